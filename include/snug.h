@@ -1,0 +1,277 @@
+/* Snug: run a language model inside the memory you have.
+ *
+ *   snug_model_open      reads a checkpoint's headers and tokenizer, and no weight
+ *   snug_plan_create     decides where every byte goes, or says what would fit
+ *   snug_session_create  carries out a plan
+ *   snug_generate        continues a prompt
+ *
+ * A call that can fail returns a status and fills `error`, which may be NULL. The library never
+ * prints or exits. Start an option struct from its _INIT macro, or pass NULL for the defaults:
+ * `struct_size` lets later releases add fields. Structs that the library returns by pointer grow
+ * at their end. Free sessions before their plan, and plans before their model. One thread at a
+ * time may use a session.
+ */
+#ifndef SNUG_H
+#define SNUG_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define SNUG_API __attribute__((visibility("default")))
+#else
+#define SNUG_API
+#endif
+
+#define SNUG_VERSION "0.1.0"
+
+/* The values are the exit statuses of the `snug` program. */
+typedef enum snug_status {
+    SNUG_OK = 0,
+    SNUG_FAILED = 1,    /* disk, network or system failure, or cancelled */
+    SNUG_BAD_USAGE = 2, /* an argument is wrong */
+    SNUG_NO_FIT = 3,    /* the model exceeds the memory, or the prompt the context */
+    SNUG_BAD_MODEL = 4  /* the checkpoint is damaged, incomplete or unsupported */
+} snug_status;
+
+typedef struct snug_error {
+    snug_status status;
+    char message[1020]; /* one line with the cause and the fix; no control characters */
+} snug_error;
+
+typedef struct snug_model snug_model;
+typedef struct snug_plan snug_plan;
+typedef struct snug_session snug_session;
+
+/* Reports `done` of `total` units of a long step. Return false to cancel it. */
+typedef struct snug_progress {
+    bool (*report)(void *user, const char *step, uint64_t done, uint64_t total);
+    void *user;
+} snug_progress;
+
+SNUG_API const char *snug_version(void);
+
+/* Frees a buffer that a snug_ function handed over, before its model is closed. */
+SNUG_API void snug_free(void *buffer);
+
+/* ---- Machine ---- */
+
+typedef struct snug_machine {
+    size_t struct_size;
+    uint64_t total_bytes;     /* installed memory */
+    uint64_t available_bytes; /* what this process can really have */
+    uint64_t budget_bytes;    /* the default budget: available, less a margin */
+    const char *bound_by;     /* the limit that set `available_bytes`, in words */
+    uint32_t threads;         /* from the affinity mask and the CPU quota */
+    const char *kernels;      /* the best instruction set that this CPU runs */
+} snug_machine;
+#define SNUG_MACHINE_INIT                                                                          \
+    { .struct_size = sizeof(snug_machine) }
+
+SNUG_API void snug_machine_read(snug_machine *machine);
+
+/* ---- Models ---- */
+
+typedef struct snug_model_options {
+    size_t struct_size;
+    bool headers_only;     /* read a Hugging Face name by range requests; it cannot be run */
+    bool tokenizer_only;   /* the checkpoint needs no weights, and only tokenizes */
+    uint64_t memory_bytes; /* ceiling while opening; 0 is what the machine has */
+    snug_progress progress;
+} snug_model_options;
+#define SNUG_MODEL_OPTIONS_INIT                                                                    \
+    { .struct_size = sizeof(snug_model_options) }
+
+typedef struct snug_model_info {
+    const char *path;
+    const char *format; /* "gguf", "safetensors" or "pytorch" */
+    const char *architecture;
+    const char *tokenizer; /* its kind, or NULL where the checkpoint has none that works */
+    uint64_t parameters;
+    uint64_t file_bytes;
+    uint32_t file_count;
+    uint32_t tensor_count;
+    uint32_t layers, width, heads, kv_heads, head_size;
+    uint32_t vocabulary;
+    uint32_t trained_context;
+    int32_t bos_token; /* -1 if there is none */
+    uint32_t end_token_count;
+    const int32_t *end_tokens;
+} snug_model_info;
+
+typedef struct snug_tensor_info {
+    size_t struct_size;
+    const char *name;
+    const char *type;
+    uint32_t rank;
+    uint64_t shape[8]; /* outermost first */
+    uint64_t bytes;
+} snug_tensor_info;
+#define SNUG_TENSOR_INFO_INIT                                                                      \
+    { .struct_size = sizeof(snug_tensor_info) }
+
+/* `name` is a file, a folder, a Hugging Face name (org/repo, org/repo:Q4_K_M), which is downloaded
+ * if need be, or a model in Ollama's store. */
+SNUG_API snug_status snug_model_open(const char *name, const snug_model_options *options,
+                                     snug_model **model, snug_error *error);
+SNUG_API void snug_model_close(snug_model *model);
+SNUG_API const snug_model_info *snug_model_describe(const snug_model *model);
+/* Returns false past the last tensor. */
+SNUG_API bool snug_model_tensor(const snug_model *model, uint32_t index, snug_tensor_info *tensor);
+
+/* Downloads into the Hugging Face cache, and writes the file or folder to run into `path`. */
+SNUG_API snug_status snug_pull(const char *name, const snug_progress *progress, char *path,
+                               size_t path_capacity, snug_error *error);
+
+/* ---- Text ---- */
+
+enum {
+    SNUG_TOKENIZE_NO_BOS = 1,    /* leave out the tokens that the model puts around a text */
+    SNUG_TOKENIZE_NO_SPECIAL = 2 /* spellings of special tokens stay text */
+};
+
+/* Free `*tokens` with snug_free. */
+SNUG_API snug_status snug_tokenize(const snug_model *model, const char *text, size_t length,
+                                   unsigned flags, int32_t **tokens, size_t *count,
+                                   snug_error *error);
+/* `*text` is valid UTF-8 and ends in a NUL. Free it with snug_free. */
+SNUG_API snug_status snug_detokenize(const snug_model *model, const int32_t *tokens, size_t count,
+                                     char **text, size_t *length, snug_error *error);
+
+/* ---- Plans ---- */
+
+/* Zero or NULL leaves a choice to the planner. */
+typedef struct snug_plan_options {
+    size_t struct_size;
+    uint64_t memory_bytes; /* ceiling on the process's peak resident memory */
+    uint64_t host_bytes;   /* what the calling program itself holds of that */
+    uint32_t context;      /* tokens a sequence */
+    uint32_t batch;
+    uint32_t threads;
+    uint32_t sequences;     /* sequences held at once */
+    uint32_t prompt_tokens; /* the planner never picks a context too short for this prompt, */
+    uint32_t new_tokens;    /* and makes room for these if it can */
+    const char *cache_type_k, *cache_type_v; /* "f16", "q8_0" or "q4_0" */
+    const char *kernels;                     /* "scalar", "avx2", "avx512" or "neon" */
+    bool all_logits;                         /* needed by snug_score */
+} snug_plan_options;
+#define SNUG_PLAN_OPTIONS_INIT                                                                     \
+    { .struct_size = sizeof(snug_plan_options) }
+
+typedef struct snug_plan_info {
+    bool fits;
+    bool fits_this_machine; /* false where the plan needs more than this machine has now */
+    const char *refusal;    /* unless it fits: the need, the budget and flags that work */
+    const char *budget_bound_by;
+    uint64_t budget_bytes;
+    uint64_t peak_bytes;     /* the sum of the five parts below */
+    uint64_t minimum_bytes;  /* the smallest budget that fits these options */
+    uint64_t resident_bytes; /* the smallest budget that streams nothing */
+    uint64_t weight_bytes, stream_buffer_bytes, cache_bytes, scratch_bytes, overhead_bytes;
+    uint64_t streamed_bytes_per_token;
+    uint32_t context, batch, threads, sequences;
+    uint32_t largest_context;          /* that fits the budget, streaming if need be; or 0 */
+    uint32_t largest_resident_context; /* that fits with nothing streamed; or 0 */
+    const char *cache_type_k, *cache_type_v;
+    const char *kernels;
+} snug_plan_info;
+
+/* A plan that does not fit is still made, with `fits` false: running it gives SNUG_NO_FIT. */
+SNUG_API snug_status snug_plan_create(const snug_model *model, const snug_plan_options *options,
+                                      snug_plan **plan, snug_error *error);
+SNUG_API void snug_plan_free(snug_plan *plan);
+SNUG_API const snug_plan_info *snug_plan_describe(const snug_plan *plan);
+
+typedef struct snug_speed {
+    size_t struct_size;
+    double tokens_per_second;       /* decoding at the start of the context */
+    double memory_bytes_per_second; /* weights through the kernels */
+    double disk_bytes_per_second;   /* 0 if nothing is streamed */
+    bool disk_assumed;              /* the files are not here, so a typical SSD stands in */
+} snug_speed;
+#define SNUG_SPEED_INIT                                                                            \
+    { .struct_size = sizeof(snug_speed) }
+
+/* Times this machine's kernels, and its disk if the plan streams, for about a tenth of a second. */
+SNUG_API snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed,
+                                        snug_error *error);
+
+/* ---- Sessions ---- */
+
+SNUG_API snug_status snug_session_create(const snug_plan *plan, const snug_progress *progress,
+                                         snug_session **session, snug_error *error);
+SNUG_API void snug_session_free(snug_session *session);
+
+typedef struct snug_token {
+    int32_t id;       /* -1 for a last call that only releases text that was held back */
+    const char *text; /* whole UTF-8 characters, maybe none; never part of a stop string */
+    size_t text_length;
+    const float *logits; /* the raw logits behind `id`, `vocabulary` of them; NULL for id -1 */
+} snug_token;
+
+typedef struct snug_generate_options {
+    size_t struct_size;
+    int64_t max_tokens; /* negative: until the text or the context ends */
+    float temperature;  /* 0 is greedy */
+    int32_t top_k;      /* 0 is off */
+    float top_p, min_p;
+    float repeat_penalty;
+    int32_t repeat_window; /* recent tokens that the penalty sees; -1 is all */
+    uint64_t seed;
+    bool ignore_end_tokens; /* go on past end-of-text tokens */
+    const char *const *stops;
+    size_t stop_count;
+    bool (*on_token)(void *user, const snug_token *token); /* return false to stop */
+    void *user;
+    snug_progress progress; /* of the prompt */
+} snug_generate_options;
+#define SNUG_GENERATE_OPTIONS_INIT                                                                 \
+    {                                                                                              \
+        .struct_size = sizeof(snug_generate_options), .max_tokens = -1, .temperature = 0.8f,       \
+        .top_k = 40, .top_p = 0.95f, .min_p = 0.05f, .repeat_penalty = 1.0f, .repeat_window = 64   \
+    }
+
+typedef enum snug_finish {
+    SNUG_FINISH_END_TOKEN,
+    SNUG_FINISH_STOP_STRING,
+    SNUG_FINISH_MAX_TOKENS,
+    SNUG_FINISH_CONTEXT_FULL,
+    SNUG_FINISH_CANCELLED
+} snug_finish;
+
+typedef struct snug_result {
+    size_t struct_size;
+    snug_finish finish;
+    uint32_t reused_tokens; /* of the prompt, found in the cache */
+    uint32_t new_tokens;
+    double prompt_seconds;
+    double decode_seconds;    /* from the first new token to the last */
+    uint64_t disk_read_bytes; /* weights streamed for this call */
+} snug_result;
+#define SNUG_RESULT_INIT                                                                           \
+    { .struct_size = sizeof(snug_result) }
+
+/* Continues `prompt`, evaluating only what follows the prefix that the session has already seen.
+ * `result` may be NULL. */
+SNUG_API snug_status snug_generate(snug_session *session, const int32_t *prompt, size_t count,
+                                   const snug_generate_options *options, snug_result *result,
+                                   snug_error *error);
+
+/* From an empty context, writes ln P(tokens[i] | tokens[0..i)) to log_probabilities[i - first] for
+ * each i from `first`, which is at least 1. Needs a plan with `all_logits`. */
+SNUG_API snug_status snug_score(snug_session *session, const int32_t *tokens, size_t count,
+                                size_t first, double *log_probabilities, snug_error *error);
+
+/* The highest resident memory of this process so far. */
+SNUG_API uint64_t snug_peak_resident_bytes(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

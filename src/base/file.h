@@ -1,0 +1,49 @@
+/* Read-only files and folders. Local ones are made here; hub/ makes remote ones. */
+#ifndef SNUG_BASE_FILE_H
+#define SNUG_BASE_FILE_H
+
+#include "base/buffer.h"
+
+typedef struct file file;
+struct file {
+    const char *path; /* for a remote file, a name for messages */
+    uint64_t size;
+    int descriptor;      /* -1 for a remote file */
+    int64_t modified_ns; /* when it was opened */
+    /* Reads exactly `bytes`, which lie inside the file. */
+    snug_status (*read)(file *self, uint64_t offset, void *out, size_t bytes, snug_error *error);
+    void (*close)(file *self);
+};
+
+/* Regular files only. One that is missing or unreadable is SNUG_BAD_MODEL. */
+snug_status file_open(ledger *book, const char *path, file **opened, snug_error *error);
+/* A range past the end is SNUG_BAD_MODEL ("cut off"); a failing disk is SNUG_FAILED. */
+snug_status file_read(file *source, uint64_t offset, void *out, size_t bytes, snug_error *error);
+/* SNUG_FAILED if a local file was shortened or rewritten since it was opened. */
+snug_status file_check_unchanged(const file *source, snug_error *error);
+/* Accepts NULL. */
+void file_close(file *source);
+
+typedef struct folder folder;
+struct folder {
+    const char *path;
+    /* `name` is relative. An absent file gives SNUG_OK and NULL; a dangling link is an error. */
+    snug_status (*open)(folder *self, const char *name, file **opened, snug_error *error);
+    /* Appends the name of each entry, NUL-terminated, in no order. */
+    snug_status (*list)(folder *self, buffer *names, snug_error *error);
+    void (*close)(folder *self);
+};
+
+snug_status folder_open(ledger *book, const char *path, folder **opened, snug_error *error);
+/* Accepts NULL. */
+void folder_close(folder *source);
+
+/* Where a checkpoint is: one file of a folder, or the whole folder if `file_name` is empty. */
+typedef struct location {
+    folder *home;
+    char file_name[512];
+} location;
+
+snug_status location_open(ledger *book, const char *path, location *found, snug_error *error);
+
+#endif

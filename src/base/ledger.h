@@ -1,0 +1,38 @@
+/* Every allocation is charged to a ledger, which refuses to pass its limit. Thread-safe. */
+#ifndef SNUG_BASE_LEDGER_H
+#define SNUG_BASE_LEDGER_H
+
+#include "base/error.h"
+
+#include <stdatomic.h>
+
+typedef struct ledger {
+    uint64_t limit;
+    _Atomic uint64_t used;
+    _Atomic uint64_t peak;
+    _Atomic uint64_t allocations; /* how many were ever made */
+} ledger;
+
+void ledger_init(ledger *book, uint64_t limit);
+
+/* What an allocation of `bytes` is charged, bookkeeping included. */
+uint64_t ledger_cost(uint64_t bytes);
+
+/* Zeroed and 16-byte aligned; NULL past the limit. From LEDGER_PAGED_BYTES on, memory is 64-byte
+ * aligned and goes back to the system when it is freed. */
+#define LEDGER_PAGED_BYTES 32768
+void *ledger_alloc(ledger *book, uint64_t bytes);
+/* Like realloc: new bytes are not zeroed, and on failure `memory` stays valid. */
+void *ledger_resize(ledger *book, void *memory, uint64_t bytes);
+/* Accepts NULL. */
+void ledger_free(void *memory);
+
+/* For memory that comes from elsewhere, such as a mapped file. */
+bool ledger_charge(ledger *book, uint64_t bytes);
+void ledger_refund(ledger *book, uint64_t bytes);
+
+/* The error for a refused allocation; `what` completes "not enough memory for". */
+void ledger_explain(const ledger *book, const char *what, snug_error *error);
+#define FAIL_MEMORY(book, what, error) (ledger_explain((book), (what), (error)), SNUG_NO_FIT)
+
+#endif

@@ -1,0 +1,46 @@
+/* A read-only tree of settings: a JSON document, or a GGUF file's metadata. */
+#ifndef SNUG_BASE_VALUE_H
+#define SNUG_BASE_VALUE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum value_kind {
+    VALUE_NULL,
+    VALUE_BOOL,
+    VALUE_INTEGER,
+    VALUE_REAL,
+    VALUE_STRING,
+    VALUE_ARRAY,
+    VALUE_OBJECT,
+    VALUE_STORED_ARRAY /* a long GGUF array that stays in its file: see format/gguf.h */
+} value_kind;
+
+typedef struct value value;
+struct value {
+    const char *key; /* its name, as a member of an object */
+    value_kind kind;
+    uint32_t count; /* bytes of a string, or items of an array or object */
+    union {
+        bool boolean;
+        int64_t integer;
+        double real;
+        const char *string; /* NUL-terminated */
+        const value *items;
+        const struct gguf_stored_array *stored;
+    };
+};
+
+/* NULL if `object` is NULL or no object, or if the member is absent or null. The last of two equal
+ * keys wins, as in Python. The search is linear. */
+const value *value_get(const value *object, const char *key);
+
+/* These accept NULL, and return false or NULL for another kind. 4.0 counts as an integer. */
+bool value_as_integer(const value *item, int64_t *out);
+bool value_as_real(const value *item, double *out);
+const char *value_as_string(const value *item);
+bool value_is_true(const value *item);
+bool value_is_string(const value *item, const char *expected);
+
+#endif

@@ -1,0 +1,109 @@
+/* The CPU back end: threaded ops over the kernels of one instruction set.
+ *
+ * Nothing here allocates, fails, or reads outside its arguments. A token's result never depends on
+ * the number of threads, on the other tokens of the batch, or on how a matrix is cut into ranges of
+ * rows: that is what makes logits bit-identical at every budget. Values are dense rows of f32. */
+#ifndef SNUG_CPU_CPU_H
+#define SNUG_CPU_CPU_H
+
+#include "base/pool.h"
+#include "model/graph.h"
+
+typedef struct cpu_kernels cpu_kernels;
+
+/* The best set that this CPU runs for NULL; NULL if it cannot run the named one. */
+const cpu_kernels *cpu_kernels_find(const char *name);
+const char *cpu_kernels_name(const cpu_kernels *kernels);
+
+/* Scratch for any number of tokens up to the one asked about. Nearly all of it must really be
+ * touched by a full batch, since the plan is held to the measured peak. */
+typedef struct cpu_scratch_size {
+    uint64_t shared_bytes, thread_bytes;
+} cpu_scratch_size;
+
+typedef struct cpu {
+    const cpu_kernels *kernels;
+    pool *workers;
+    uint8_t *shared_scratch; /* 64-byte aligned */
+    uint8_t *thread_scratch; /* `thread_bytes` for each thread, each 64-byte aligned */
+    uint64_t thread_bytes;
+} cpu;
+
+/* ---- Matrix products ---- */
+
+/* The two paths round differently, so the caller picks by the tokens' role, not by the batch. */
+typedef enum matmul_path {
+    MATMUL_FUSED, /* straight from the stored blocks: decoding, and a few tokens at once */
+    MATMUL_PANEL  /* unpacks a panel of rows once for many tokens: prompts */
+} matmul_path;
+
+/* About where MATMUL_PANEL becomes the faster path. */
+#define MATMUL_PANEL_TOKENS 12
+
+typedef struct matmul_input {
+    const float *values;
+    uint32_t tokens;
+    matmul_path path;
+    const uint32_t *column_order; /* column i of the matrix meets value order[i]; or NULL */
+} matmul_input;
+
+cpu_scratch_size cpu_matmul_scratch(const cpu_kernels *kernels, const row_format *format,
+                                    uint32_t tokens);
+
+/* Puts the input into the shared scratch, in the form that rows of `format` are multiplied by. */
+void cpu_matmul_prepare(const cpu *backend, const row_format *format, const matmul_input *input);
+
+/* Whether an input prepared for `a` also serves `b`. */
+bool cpu_matmul_shares_input(const cpu_kernels *kernels, const row_format *a, const row_format *b,
+                             matmul_path path);
+
+/* out[token * out_stride + row] for `count` rows of any alignment, from the prepared input. */
+void cpu_matmul(const cpu *backend, const row_format *format, const matmul_input *input,
+                const void *rows, uint32_t count, float *out, uint64_t out_stride);
+
+/* ---- Attention ---- */
+
+#define CACHE_PAGE_TOKENS 64
+
+/* TYPE_F16, TYPE_Q8_0 or TYPE_Q4_0; the last two need a head size that divides by 32. */
+typedef struct cache_types {
+    weight_type key, value;
+} cache_types;
+
+/* One sequence's tokens in a batch, and its cache for one attention op. Position p lives in page
+ * pages[p / CACHE_PAGE_TOKENS % page_count], so a short table is a ring for a sliding window. The
+ * layout inside a page is the back end's. Slots past the last token hold stale bytes. */
+typedef struct attention_span {
+    uint32_t position, tokens;
+    uint8_t *cache; /* page 0; 64-byte aligned */
+    const uint32_t *pages;
+    uint32_t page_count;
+    cache_types types;
+} attention_span;
+
+/* A multiple of 64. */
+uint64_t cpu_cache_page_bytes(const attention_op *shape, cache_types types);
+cpu_scratch_size cpu_attention_scratch(const cpu_kernels *kernels, const attention_op *shape,
+                                       uint32_t tokens, uint32_t context);
+void cpu_attention(const cpu *backend, const attention_op *shape, const attention_span *span,
+                   const float *queries, const float *keys, const float *values, float *out);
+
+/* ---- Row by row. These use no scratch, and `out` may be the first input. ---- */
+
+void cpu_norm(const cpu *backend, const norm_op *norm, const float *weight, const float *bias,
+              const float *in, float *out, uint32_t tokens, uint32_t width);
+void cpu_rope(const cpu *backend, const rope_op *rope, const float *angles, uint32_t angle_width,
+              const float *in, float *out, uint32_t tokens, uint32_t width);
+/* `gate` may be NULL. */
+void cpu_activate(const cpu *backend, activation function, const float *in, const float *gate,
+                  float *out, uint32_t tokens, uint32_t width);
+void cpu_add(const cpu *backend, const float *a, const float *b, float *out, uint32_t tokens,
+             uint32_t width);
+/* rows = rows × scale + bias, for each column; either may be NULL. */
+void cpu_scale_and_bias(const cpu *backend, const float *scale, const float *bias, float *rows,
+                        uint32_t tokens, uint32_t width);
+
+/* Drops memory from the CPU's caches where it can, so that a timing sees main memory. */
+void cpu_evict(const void *memory, uint64_t bytes);
+
+#endif

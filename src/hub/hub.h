@@ -1,0 +1,17 @@
+/* From a model's name to its files: a path, Ollama's store, or the Hugging Face cache and hub. */
+#ifndef SNUG_HUB_HUB_H
+#define SNUG_HUB_HUB_H
+
+#include "base/file.h"
+
+typedef enum hub_need {
+    HUB_NEED_WEIGHTS,  /* downloads whatever running needs */
+    HUB_NEED_HEADERS,  /* downloads no weights: files that are not cached are read by range */
+    HUB_NEED_TOKENIZER /* likewise, and a repository without weights will do */
+} hub_need;
+
+/* `progress` may be NULL. */
+snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
+                       location *found, snug_error *error);
+
+#endif

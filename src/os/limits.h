@@ -1,0 +1,23 @@
+/* What this process may really use. */
+#ifndef SNUG_OS_LIMITS_H
+#define SNUG_OS_LIMITS_H
+
+#include <stdint.h>
+
+typedef struct os_memory_limits {
+    uint64_t total_bytes;
+    /* The most that the whole process can hold without swap, what it holds now included: the
+     * tightest of available memory, cgroup limits, rlimits and strict overcommit. */
+    uint64_t available_bytes;
+    const char *bound_by; /* static words, such as "the cgroup limit" or "ulimit -v" */
+} os_memory_limits;
+
+/* `root` goes before /proc and /sys: "" but in tests. */
+os_memory_limits os_read_memory_limits(const char *root);
+
+/* Physical cores in the affinity mask, capped by the cgroup's CPU quota; at least 1. */
+uint32_t os_usable_threads(const char *root);
+
+uint64_t os_peak_resident_bytes(void);
+
+#endif

@@ -1,0 +1,74 @@
+/* The table of stored types: block geometry and the scalar unpacker of each. */
+#ifndef SNUG_QUANT_TYPES_H
+#define SNUG_QUANT_TYPES_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Below 64, the values are GGUF's type ids. */
+typedef enum weight_type {
+    TYPE_F32 = 0,
+    TYPE_F16 = 1,
+    TYPE_Q4_0 = 2,
+    TYPE_Q4_1 = 3,
+    TYPE_Q5_0 = 6,
+    TYPE_Q5_1 = 7,
+    TYPE_Q8_0 = 8,
+    TYPE_Q2_K = 10,
+    TYPE_Q3_K = 11,
+    TYPE_Q4_K = 12,
+    TYPE_Q5_K = 13,
+    TYPE_Q6_K = 14,
+    TYPE_IQ2_XXS = 16,
+    TYPE_IQ2_XS = 17,
+    TYPE_IQ3_XXS = 18,
+    TYPE_IQ1_S = 19,
+    TYPE_IQ4_NL = 20,
+    TYPE_IQ3_S = 21,
+    TYPE_IQ2_S = 22,
+    TYPE_IQ4_XS = 23,
+    TYPE_I8 = 24,
+    TYPE_I16 = 25,
+    TYPE_I32 = 26,
+    TYPE_I64 = 27,
+    TYPE_F64 = 28,
+    TYPE_IQ1_M = 29,
+    TYPE_BF16 = 30,
+    TYPE_MXFP4 = 39,
+    TYPE_U8 = 64,
+    TYPE_BOOL,
+    TYPE_U16,
+    TYPE_U32,
+    TYPE_U64,
+    TYPE_F8_E4M3,
+    TYPE_F8_E5M2,
+    TYPE_COUNT
+} weight_type;
+
+/* One row of a matrix as the kernels see it. */
+typedef struct row_format {
+    weight_type type;
+    uint32_t columns;
+    uint32_t group; /* columns that share a scale, for types that leave this open; else 0 */
+    uint64_t bytes;
+} row_format;
+
+typedef struct type_traits {
+    const char *name;
+    uint32_t block_values;
+    uint32_t block_bytes;
+    /* Unpacks columns [first, first + count) of a row of any alignment. `first` is a multiple of
+     * 256, and so is `count` unless it ends the row. NULL if the type cannot be a weight. */
+    void (*unpack)(const row_format *format, const void *row, uint32_t first, uint32_t count,
+                   float *out);
+} type_traits;
+
+/* NULL for an id that is not in the table. */
+const type_traits *type_find(uint32_t id);
+
+/* False if `columns` is not a whole number of blocks. */
+bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format);
+
+void row_unpack(const row_format *format, const void *row, float *out);
+
+#endif

@@ -1,0 +1,25 @@
+/* Picks the next token from logits, reproducibly for a seed. Allocates nothing. */
+#ifndef SNUG_TEXT_SAMPLER_H
+#define SNUG_TEXT_SAMPLER_H
+
+#include "base/error.h"
+
+typedef struct sampler {
+    snug_generate_options settings;
+    uint32_t vocabulary;
+    void *scratch;
+    uint64_t random_state;
+} sampler;
+
+uint64_t sampler_scratch_bytes(uint32_t vocabulary);
+
+/* Settings out of range are SNUG_BAD_USAGE. `scratch` is 8-byte aligned. */
+snug_status sampler_init(sampler *picker, const snug_generate_options *settings,
+                         uint32_t vocabulary, void *scratch, snug_error *error);
+
+/* `history` is the sequence so far, for the repeat penalty. Draws at most one random number.
+ * Returns -1 if a logit is NaN or +infinity, or none is finite. */
+int32_t sampler_pick(sampler *picker, const float *logits, const int32_t *history,
+                     size_t history_count);
+
+#endif
