@@ -1,0 +1,66 @@
+#include "text/utf8.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+utf8_char utf8_read_multibyte(const char *text, size_t length) {
+    const uint8_t lead = (uint8_t)text[0];
+    if (lead < 0xc2 || lead > 0xf4) {
+        return (utf8_char){UTF8_BROKEN, 1};
+    }
+    const uint32_t needed = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+    uint8_t lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    uint8_t highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    int32_t code = lead & (0x7f >> needed);
+    for (uint32_t i = 1; i < needed; i++) {
+        if (i == length) {
+            return (utf8_char){UTF8_CUT_OFF, i};
+        }
+        const uint8_t next = (uint8_t)text[i];
+        if (next < lowest || next > highest) {
+            return (utf8_char){UTF8_BROKEN, i};
+        }
+        code = code << 6 | (next & 0x3f);
+        lowest = 0x80;
+        highest = 0xbf;
+    }
+    return (utf8_char){code, needed};
+}
+
+utf8_char utf8_read_last(text_view text) {
+    size_t length = 1;
+    while (length < 4 && length < text.length && (text.data[text.length - length] & 0xc0) == 0x80) {
+        length++;
+    }
+    const utf8_char last = utf8_read(text.data + text.length - length, length);
+    return last.length == length ? last : (utf8_char){UTF8_BROKEN, 1};
+}
+
+size_t utf8_valid_length(text_view text) {
+    size_t at = 0;
+    while (at < text.length) {
+        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        if (next.code < 0) {
+            break;
+        }
+        at += next.length;
+    }
+    return at;
+}
+
+size_t utf8_write(int32_t code, char *out) {
+    return (size_t)utf8proc_encode_char(code, (utf8proc_uint8_t *)out);
+}
+
+text_view text_of(const char *string) {
+    return (text_view){string, strlen(string)};
+}
+
+bool text_equals(text_view a, text_view b) {
+    return a.length == b.length && text_starts_with(a, b);
+}
+
+bool text_starts_with(text_view text, text_view start) {
+    return start.length == 0 ||
+           (text.length >= start.length && memcmp(text.data, start.data, start.length) == 0);
+}
