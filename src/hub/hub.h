@@ -5,9 +5,10 @@
 #include "base/file.h"
 
 typedef enum hub_need {
-    HUB_NEED_WEIGHTS,  /* downloads whatever running needs */
-    HUB_NEED_HEADERS,  /* downloads no weights: files that are not cached are read by range */
-    HUB_NEED_TOKENIZER /* likewise, and a repository without weights will do */
+    HUB_NEED_WEIGHTS,   /* downloads whatever running needs, unless the cache has it */
+    HUB_NEED_HEADERS,   /* downloads no weights: files that are not cached are read by range */
+    HUB_NEED_TOKENIZER, /* likewise, and a repository without weights will do */
+    HUB_NEED_LATEST     /* like HUB_NEED_WEIGHTS, but always asks for a newer revision */
 } hub_need;
 
 /* `progress` may be NULL. */
