@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Below 64, the values are GGUF's type ids. */
+/* Below TYPE_GGUF_LIMIT, the values are GGUF's type ids. */
 typedef enum weight_type {
     TYPE_F32 = 0,
     TYPE_F16 = 1,
@@ -35,7 +35,8 @@ typedef enum weight_type {
     TYPE_IQ1_M = 29,
     TYPE_BF16 = 30,
     TYPE_MXFP4 = 39,
-    TYPE_U8 = 64,
+    TYPE_GGUF_LIMIT = 64,
+    TYPE_U8 = TYPE_GGUF_LIMIT,
     TYPE_BOOL,
     TYPE_U16,
     TYPE_U32,
@@ -53,18 +54,23 @@ typedef struct row_format {
     uint64_t bytes;
 } row_format;
 
+/* Unpacks columns [first, first + count) of a row of any alignment. `first` is a multiple of 256,
+ * and so is `count` unless it ends the row. */
+typedef void row_unpacker(const row_format *format, const void *row, uint32_t first, uint32_t count,
+                          float *out);
+
 typedef struct type_traits {
     const char *name;
     uint32_t block_values;
     uint32_t block_bytes;
-    /* Unpacks columns [first, first + count) of a row of any alignment. `first` is a multiple of
-     * 256, and so is `count` unless it ends the row. NULL if the type cannot be a weight. */
-    void (*unpack)(const row_format *format, const void *row, uint32_t first, uint32_t count,
-                   float *out);
+    row_unpacker *unpack; /* NULL if the type cannot be a weight */
 } type_traits;
 
 /* NULL for an id that is not in the table. */
 const type_traits *type_find(uint32_t id);
+
+/* For messages: the name of a GGUF type id that is known but not in the table, or else NULL. */
+const char *type_foreign_name(uint32_t id);
 
 /* False if `columns` is not a whole number of blocks. */
 bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format);
