@@ -17,6 +17,8 @@ void *arena_alloc(arena *memory, uint64_t bytes);
 char *arena_copy_text(arena *memory, const char *text, size_t length);
 char *arena_format(arena *memory, const char *format, ...) PRINTF_LIKE(2);
 
+/* Forgets every allocation, cheaply while they all fit one block. */
+void arena_recycle(arena *memory);
 void arena_release(arena *memory);
 
 #endif

@@ -21,6 +21,8 @@ snug_status file_open(ledger *book, const char *path, file **opened, snug_error 
 snug_status file_read(file *source, uint64_t offset, void *out, size_t bytes, snug_error *error);
 /* SNUG_FAILED if a local file was shortened or rewritten since it was opened. */
 snug_status file_check_unchanged(const file *source, snug_error *error);
+/* The SNUG_FAILED for a read that gave the errno value `code`, or 0 if it came up short. */
+snug_status file_explain_read(const file *source, int code, snug_error *error);
 /* Accepts NULL. */
 void file_close(file *source);
 

@@ -7,6 +7,7 @@
 #include "base/value.h"
 
 #define JSON_MAX_DEPTH 64
+#define JSON_MAX_BYTES (UINT64_C(256) << 20)
 
 /* Takes over the children of a container, so that a huge one never becomes a tree. */
 typedef struct json_visitor {

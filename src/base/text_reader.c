@@ -1,0 +1,62 @@
+#include "base/text_reader.h"
+
+#include "base/size.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+snug_status text_reader_open(text_reader *reader, file *source, uint64_t offset, uint64_t bytes,
+                             snug_error *error) {
+    *reader = (text_reader){source, offset, size_add(offset, bytes), TEXT_UTF8};
+    uint8_t start[3] = {1, 1, 1};
+    TRY(file_read(source, offset, start, size_min(bytes, sizeof start), error));
+    if (memcmp(start, "\xEF\xBB\xBF", 3) == 0) {
+        reader->offset += 3;
+    } else if (memcmp(start, "\xFF\xFE", 2) == 0 || memcmp(start, "\xFE\xFF", 2) == 0) {
+        reader->encoding = start[0] == 0xFF ? TEXT_UTF16_LITTLE : TEXT_UTF16_BIG;
+        reader->offset += 2;
+    } else if ((start[0] == 0) != (start[1] == 0)) {
+        reader->encoding = start[1] == 0 ? TEXT_UTF16_LITTLE : TEXT_UTF16_BIG;
+    }
+    return SNUG_OK;
+}
+
+static int32_t unit_at(const text_reader *reader, const uint8_t *units, size_t index) {
+    const size_t high = reader->encoding == TEXT_UTF16_LITTLE;
+    return units[2 * index + high] << 8 | units[2 * index + 1 - high];
+}
+
+static snug_status next_utf16(text_reader *reader, uint8_t *piece, size_t *length,
+                              snug_error *error) {
+    uint8_t units[4096];
+    const size_t count = size_min(reader->end - reader->offset, sizeof units) / 2;
+    TRY(file_read(reader->source, reader->offset, units, 2 * count, error));
+    size_t used = 0;
+    while (used < count) {
+        int32_t point = unit_at(reader, units, used);
+        if ((point & 0xFC00) == 0xD800 && used + 1 < count) {
+            const int32_t low = unit_at(reader, units, ++used);
+            point = (low & 0xFC00) == 0xDC00 ? 0x10000 + ((point & 0x3FF) << 10 | (low & 0x3FF))
+                                             : 0xFFFD;
+        } else if ((point & 0xFC00) == 0xD800 && used > 0) {
+            break; /* its other half starts the next piece */
+        }
+        used++;
+        *length += (size_t)utf8proc_encode_char(point, piece + *length);
+    }
+    reader->offset += 2 * used;
+    return SNUG_OK;
+}
+
+snug_status text_reader_next(text_reader *reader, uint8_t piece[TEXT_PIECE_BYTES], size_t *length,
+                             snug_error *error) {
+    *length = 0;
+    if (reader->encoding != TEXT_UTF8) {
+        return next_utf16(reader, piece, length, error);
+    }
+    const size_t bytes = size_min(reader->end - reader->offset, TEXT_PIECE_BYTES);
+    TRY(file_read(reader->source, reader->offset, piece, bytes, error));
+    reader->offset += bytes;
+    *length = bytes;
+    return SNUG_OK;
+}

@@ -1,0 +1,59 @@
+#include "os/pages.h"
+
+#include <errno.h>
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
+
+uint64_t os_page_bytes(void) {
+    return (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+void *os_pages_alloc(uint64_t bytes, bool huge) {
+    void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (pages == MAP_FAILED) {
+        return NULL;
+    }
+    /* Where huge pages are on for everything, one touched byte would cost 2 MiB. */
+    (void)madvise(pages, bytes, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    return pages;
+}
+
+void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes) {
+    void *moved = mremap(pages, old_bytes, new_bytes, MREMAP_MAYMOVE);
+    return moved == MAP_FAILED ? NULL : moved;
+}
+
+void *os_pages_map(int descriptor, uint64_t offset, uint64_t bytes) {
+    void *pages = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, (off_t)offset);
+    return pages == MAP_FAILED ? NULL : pages;
+}
+
+int os_pages_load(void *pages, uint64_t bytes) {
+    while (madvise(pages, bytes, MADV_POPULATE_READ) != 0) {
+        if (errno == EFAULT || errno == EHWPOISON) {
+            return EIO;
+        }
+        if (errno != EINTR) {
+            /* Kernels before 5.14 can only start the reads; first use then waits for them. */
+            (void)madvise(pages, bytes, MADV_WILLNEED);
+            break;
+        }
+    }
+    return 0;
+}
+
+void os_pages_free(void *pages, uint64_t bytes) {
+    (void)munmap(pages, bytes);
+}
+
+void os_trim_heap(void) {
+#ifdef __GLIBC__
+    (void)malloc_trim(0);
+#endif
+}
