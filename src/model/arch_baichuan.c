@@ -1,0 +1,56 @@
+/* Baichuan 1 and 2: Llama with a fused QKV. The 7B models use RoPE and the 13B models ALiBi, and
+ * version 2 normalises its head. No key declares either. */
+#include "model/architecture.h"
+
+#define WIDTH_7B 4096
+#define WIDTH_13B 5120
+#define LAYERS_7B 32
+#define LAYERS_13B 40
+#define VOCABULARY_VERSION_2 125696
+
+static const tensor_names baichuan_names = {.modules[ROLE_QKV] = "self_attn.W_pack"};
+
+/* vLLM takes any width but the 7B's for ALiBi, and llama.cpp the 13B's depth. They agree on the
+ * published models. For other sizes the length key decides: only the 7B code has
+ * max_position_embeddings. */
+static bool uses_alibi(settings *reader, const design *shape) {
+    const value *stated = settings_gguf(reader, KEY_ALIBI_BIAS);
+    if (stated) {
+        return settings_real(reader, stated, 0, 0, ALIBI_USUAL_BIAS) > 0;
+    }
+    const bool by_width = shape->width != WIDTH_7B, by_depth = shape->layers == LAYERS_13B;
+    if (by_width == by_depth || shape->width == WIDTH_13B) {
+        return by_width;
+    }
+    return reader->gguf_name ? by_depth : !settings_config(reader, "max_position_embeddings");
+}
+
+static void baichuan_read(settings *reader, design *shape) {
+    shape->positions = uses_alibi(reader, shape) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
+    /* Fine-tunes add tokens. Converters differ on normalising, and twice does no harm. */
+    shape->unit_head_rows = shape->vocabulary >= VOCABULARY_VERSION_2;
+}
+
+static const char *baichuan_caveat(const design *shape) {
+    return shape->layers == (shape->positions == POSITIONS_ALIBI ? LAYERS_13B : LAYERS_7B)
+               ? NULL
+               : "llama.cpp runs Baichuan only with 32 layers and RoPE, or 40 layers and ALiBi";
+}
+
+const architecture baichuan_architecture = {
+    .name = "baichuan",
+    .defaults = {.layers = LAYERS_7B,
+                 .width = WIDTH_7B,
+                 .heads = 32,
+                 .ffn_width = 11008,
+                 .vocabulary = 64000,
+                 .context = 4096,
+                 .epsilon = 1e-6f},
+    .keys = &llama_keys,
+    .family_names = &llama_names,
+    .names = &baichuan_names,
+    .gguf = {.name = "baichuan", .adjacent_pairs = true},
+    .read = baichuan_read,
+    .build = llama_build,
+    .llama_cpp_caveat = baichuan_caveat,
+};

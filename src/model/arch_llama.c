@@ -1,0 +1,55 @@
+/* Llama 1 to 3.x: RMSNorm before each block, RoPE, grouped key-value heads and a gated FFN. */
+#include "model/blocks.h"
+
+const config_keys llama_keys = {.kv_heads = "num_key_value_heads",
+                                .head_size = "head_dim",
+                                .ffn_width = "intermediate_size",
+                                .epsilon = "rms_norm_eps",
+                                .activation = "hidden_act"};
+
+const tensor_names llama_names = {
+    .trunk = "model.",
+    .layer = "layers",
+    .modules[ROLE_TOKEN_TABLE] = "embed_tokens",
+    .modules[ROLE_FINAL_NORM] = "norm",
+    .modules[ROLE_ATTENTION_NORM] = "input_layernorm",
+    .modules[ROLE_QUERY] = "self_attn.q_proj",
+    .modules[ROLE_KEY] = "self_attn.k_proj",
+    .modules[ROLE_VALUE] = "self_attn.v_proj",
+    .modules[ROLE_ATTENTION_OUTPUT] = "self_attn.o_proj",
+    .modules[ROLE_FFN_NORM] = "post_attention_layernorm",
+    .modules[ROLE_GATE] = "mlp.gate_proj",
+    .modules[ROLE_UP] = "mlp.up_proj",
+    .modules[ROLE_DOWN] = "mlp.down_proj",
+};
+
+static void llama_read(settings *reader, design *shape) {
+    shape->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
+    shape->output_bias = shape->qkv_bias;
+    shape->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
+}
+
+void llama_build(builder *b) {
+    value_id x = block_tokens(b, b->design.width);
+    while (builder_next_layer(b)) {
+        x = block_add(b, x, block_attention(b, block_norm(b, x, ROLE_ATTENTION_NORM)));
+        x = block_add(b, x, block_gated_ffn(b, block_norm(b, x, ROLE_FFN_NORM)));
+    }
+    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+}
+
+const architecture llama_architecture = {
+    .name = "llama",
+    .defaults = {.layers = 32,
+                 .width = 4096,
+                 .heads = 32,
+                 .ffn_width = 11008,
+                 .vocabulary = 32000,
+                 .context = 2048,
+                 .epsilon = 1e-6f},
+    .keys = &llama_keys,
+    .names = &llama_names,
+    .gguf = {.name = "llama", .adjacent_pairs = true, .rope_divisors = true},
+    .read = llama_read,
+    .build = llama_build,
+};

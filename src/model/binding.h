@@ -1,0 +1,41 @@
+/* From roles to the checkpoint's tensors, in the builder's current layer. */
+#ifndef SNUG_MODEL_BINDING_H
+#define SNUG_MODEL_BINDING_H
+
+#include "model/builder.h"
+
+typedef enum binding_kind {
+    BOUND_MATRIX,
+    BOUND_VECTOR,
+    BOUND_BIAS,
+    BOUND_PACKER_BIAS /* one that the model lacks, which a quantiser added, full of zeros */
+} binding_kind;
+
+/* The record of one use of a tensor. */
+typedef struct binding {
+    binding_kind kind;
+    weight_role role;
+    uint32_t layer;
+    weight source;
+} binding;
+
+/* Picks the names that this checkpoint uses. For GGUF, also takes the vocabulary's size. */
+void binding_start(builder *b);
+
+bool binding_exists(const builder *b, weight_role role);
+
+matrix_id bind_matrix(builder *b, weight_role role, uint32_t rows, uint32_t columns);
+/* For a matrix whose rows are looked up. */
+matrix_id bind_table(builder *b, weight_role role, uint32_t rows, uint32_t columns);
+/* The token table itself where the head is tied to it. */
+matrix_id bind_head(builder *b, uint32_t columns);
+vector_id bind_vector(builder *b, weight_role role, uint32_t length);
+/* Unless it is `expected`, a bias is bound only where config.json has no say: in GGUF, and beside
+ * a packed matrix. Otherwise this is NO_ID. */
+vector_id bind_bias(builder *b, weight_role role, uint32_t length, bool expected);
+vector_id bind_inverse_row_norms(builder *b, matrix_id matrix);
+
+/* A tensor of the model that no op uses means that we misread the model. */
+void binding_refuse_unused(builder *b);
+
+#endif

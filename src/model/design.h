@@ -1,0 +1,59 @@
+/* A model's settings in one form, whichever format and spelling they came in. */
+#ifndef SNUG_MODEL_DESIGN_H
+#define SNUG_MODEL_DESIGN_H
+
+#include "model/graph.h"
+#include "model/rope.h"
+
+/* Limits, all far above real models. They also keep every product of two within 32 bits. */
+#define MAX_LAYERS 1024
+#define MAX_HEADS 4096
+#define MAX_HEAD_SIZE 4096
+#define MAX_WIDTH (1u << 20)
+#define MAX_VOCABULARY (1u << 24)
+
+#define ALIBI_USUAL_BIAS 8
+
+typedef enum position_kind { POSITIONS_ROTARY, POSITIONS_ALIBI, POSITIONS_TABLE } position_kind;
+
+typedef struct design {
+    uint32_t layers, width, vocabulary, context;
+    uint32_t heads;
+    uint32_t kv_heads;  /* 0 becomes `heads` */
+    uint32_t head_size; /* 0 becomes width / heads */
+    uint32_t ffn_width; /* 0 becomes 4 × width */
+    float epsilon;
+    activation activation;
+
+    bool centered_norms; /* LayerNorm with a bias rather than RMSNorm */
+    bool bare_norms;     /* without weight or bias */
+    bool head_norms;     /* each query and key head is normalised before RoPE */
+    bool qkv_bias, output_bias, ffn_bias;
+    bool tied;           /* without a head of its own, the embedding table serves */
+    bool unit_head_rows; /* NormHead: each row of the head is divided by its length */
+
+    position_kind positions;
+    rope_settings rope;
+    float alibi_bias;         /* slopes fall to 2 to the minus this */
+    bool alibi_before_scale;  /* the bias is scaled along with the dot products */
+    uint32_t window;          /* 0 is none */
+    const bool *window_layer; /* which layers have the window; NULL is all */
+} design;
+
+/* The keys of config.json that differ between families. NULL where the family has no such key. */
+typedef struct config_keys {
+    const char *kv_heads, *head_size, *ffn_width, *epsilon, *activation;
+} config_keys;
+
+/* Reads the sizes that every architecture has into `shape`, which comes in with the defaults. */
+void design_read(settings *reader, const config_keys *keys, design *shape);
+
+/* Reads config.json's sliding_window and layer_types. Without the latter, layers from
+ * `first_layer` on have the window. */
+void design_read_window(settings *reader, uint32_t first_layer, design *shape);
+
+/* Once the architecture has had its say: derives what is still 0, checks that the sizes agree, and
+ * reads the settings of the chosen kind of positions. */
+void design_complete(settings *reader, design *shape);
+
+#endif
