@@ -4,41 +4,50 @@
 #include "quant/unpack.h"
 
 static const type_traits types[TYPE_COUNT] = {
-    [TYPE_F32] = {"F32", 1, 4, unpack_f32},
-    [TYPE_F16] = {"F16", 1, 2, unpack_f16},
-    [TYPE_BF16] = {"BF16", 1, 2, unpack_bf16},
-    [TYPE_F64] = {"F64", 1, 8, unpack_f64},
-    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1, unpack_f8_e4m3},
-    [TYPE_F8_E5M2] = {"F8_E5M2", 1, 1, unpack_f8_e5m2},
-    [TYPE_Q4_0] = {"Q4_0", BLOCK_VALUES, sizeof(block_q4_0), unpack_q4_0},
-    [TYPE_Q4_1] = {"Q4_1", BLOCK_VALUES, sizeof(block_q4_1), unpack_q4_1},
-    [TYPE_Q5_0] = {"Q5_0", BLOCK_VALUES, sizeof(block_q5_0), unpack_q5_0},
-    [TYPE_Q5_1] = {"Q5_1", BLOCK_VALUES, sizeof(block_q5_1), unpack_q5_1},
-    [TYPE_Q8_0] = {"Q8_0", BLOCK_VALUES, sizeof(block_q8_0), unpack_q8_0},
-    [TYPE_IQ4_NL] = {"IQ4_NL", BLOCK_VALUES, sizeof(block_iq4_nl), unpack_iq4_nl},
-    [TYPE_MXFP4] = {"MXFP4", BLOCK_VALUES, sizeof(block_mxfp4), unpack_mxfp4},
-    [TYPE_Q2_K] = {"Q2_K", SUPER_BLOCK_VALUES, sizeof(block_q2_k), unpack_q2_k},
-    [TYPE_Q3_K] = {"Q3_K", SUPER_BLOCK_VALUES, sizeof(block_q3_k), unpack_q3_k},
-    [TYPE_Q4_K] = {"Q4_K", SUPER_BLOCK_VALUES, sizeof(block_q4_k), unpack_q4_k},
-    [TYPE_Q5_K] = {"Q5_K", SUPER_BLOCK_VALUES, sizeof(block_q5_k), unpack_q5_k},
-    [TYPE_Q6_K] = {"Q6_K", SUPER_BLOCK_VALUES, sizeof(block_q6_k), unpack_q6_k},
-    [TYPE_IQ1_S] = {"IQ1_S", SUPER_BLOCK_VALUES, sizeof(block_iq1_s), unpack_iq1_s},
-    [TYPE_IQ1_M] = {"IQ1_M", SUPER_BLOCK_VALUES, sizeof(block_iq1_m), unpack_iq1_m},
-    [TYPE_IQ2_XXS] = {"IQ2_XXS", SUPER_BLOCK_VALUES, sizeof(block_iq2_xxs), unpack_iq2_xxs},
-    [TYPE_IQ2_XS] = {"IQ2_XS", SUPER_BLOCK_VALUES, sizeof(block_iq2_xs), unpack_iq2_xs},
-    [TYPE_IQ2_S] = {"IQ2_S", SUPER_BLOCK_VALUES, sizeof(block_iq2_s), unpack_iq2_s},
-    [TYPE_IQ3_XXS] = {"IQ3_XXS", SUPER_BLOCK_VALUES, sizeof(block_iq3_xxs), unpack_iq3_xxs},
-    [TYPE_IQ3_S] = {"IQ3_S", SUPER_BLOCK_VALUES, sizeof(block_iq3_s), unpack_iq3_s},
-    [TYPE_IQ4_XS] = {"IQ4_XS", SUPER_BLOCK_VALUES, sizeof(block_iq4_xs), unpack_iq4_xs},
-    [TYPE_BOOL] = {"BOOL", 1, 1, NULL},
-    [TYPE_I8] = {"I8", 1, 1, NULL},
-    [TYPE_I16] = {"I16", 1, 2, NULL},
-    [TYPE_I32] = {"I32", 1, 4, NULL},
-    [TYPE_I64] = {"I64", 1, 8, NULL},
-    [TYPE_U8] = {"U8", 1, 1, NULL},
-    [TYPE_U16] = {"U16", 1, 2, NULL},
-    [TYPE_U32] = {"U32", 1, 4, NULL},
-    [TYPE_U64] = {"U64", 1, 8, NULL},
+    [TYPE_F32] = {"F32", 1, 4, unpack_f32, 0},
+    [TYPE_F16] = {"F16", 1, 2, unpack_f16, 0},
+    [TYPE_BF16] = {"BF16", 1, 2, unpack_bf16, 0},
+    [TYPE_F64] = {"F64", 1, 8, unpack_f64, 0},
+    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1, unpack_f8_e4m3, 0},
+    [TYPE_F8_E5M2] = {"F8_E5M2", 1, 1, unpack_f8_e5m2, 0},
+    [TYPE_Q4_0] = {"Q4_0", BLOCK_VALUES, sizeof(block_q4_0), unpack_q4_0, 0},
+    [TYPE_Q4_1] = {"Q4_1", BLOCK_VALUES, sizeof(block_q4_1), unpack_q4_1, 0},
+    [TYPE_Q5_0] = {"Q5_0", BLOCK_VALUES, sizeof(block_q5_0), unpack_q5_0, 0},
+    [TYPE_Q5_1] = {"Q5_1", BLOCK_VALUES, sizeof(block_q5_1), unpack_q5_1, 0},
+    [TYPE_Q8_0] = {"Q8_0", BLOCK_VALUES, sizeof(block_q8_0), unpack_q8_0, 0},
+    [TYPE_IQ4_NL] = {"IQ4_NL", BLOCK_VALUES, sizeof(block_iq4_nl), unpack_iq4_nl, 0},
+    [TYPE_MXFP4] = {"MXFP4", BLOCK_VALUES, sizeof(block_mxfp4), unpack_mxfp4, 0},
+    [TYPE_Q2_K] = {"Q2_K", SUPER_BLOCK_VALUES, sizeof(block_q2_k), unpack_q2_k, 0},
+    [TYPE_Q3_K] = {"Q3_K", SUPER_BLOCK_VALUES, sizeof(block_q3_k), unpack_q3_k, 0},
+    [TYPE_Q4_K] = {"Q4_K", SUPER_BLOCK_VALUES, sizeof(block_q4_k), unpack_q4_k, 0},
+    [TYPE_Q5_K] = {"Q5_K", SUPER_BLOCK_VALUES, sizeof(block_q5_k), unpack_q5_k, 0},
+    [TYPE_Q6_K] = {"Q6_K", SUPER_BLOCK_VALUES, sizeof(block_q6_k), unpack_q6_k, 0},
+    [TYPE_IQ1_S] = {"IQ1_S", SUPER_BLOCK_VALUES, sizeof(block_iq1_s), unpack_iq1_s, 0},
+    [TYPE_IQ1_M] = {"IQ1_M", SUPER_BLOCK_VALUES, sizeof(block_iq1_m), unpack_iq1_m, 0},
+    [TYPE_IQ2_XXS] = {"IQ2_XXS", SUPER_BLOCK_VALUES, sizeof(block_iq2_xxs), unpack_iq2_xxs, 0},
+    [TYPE_IQ2_XS] = {"IQ2_XS", SUPER_BLOCK_VALUES, sizeof(block_iq2_xs), unpack_iq2_xs, 0},
+    [TYPE_IQ2_S] = {"IQ2_S", SUPER_BLOCK_VALUES, sizeof(block_iq2_s), unpack_iq2_s, 0},
+    [TYPE_IQ3_XXS] = {"IQ3_XXS", SUPER_BLOCK_VALUES, sizeof(block_iq3_xxs), unpack_iq3_xxs, 0},
+    [TYPE_IQ3_S] = {"IQ3_S", SUPER_BLOCK_VALUES, sizeof(block_iq3_s), unpack_iq3_s, 0},
+    [TYPE_IQ4_XS] = {"IQ4_XS", SUPER_BLOCK_VALUES, sizeof(block_iq4_xs), unpack_iq4_xs, 0},
+    [TYPE_INT2] = {"INT2", BLOCK_VALUES, 8, unpack_grouped, 4},
+    [TYPE_INT3] = {"INT3", BLOCK_VALUES, 12, unpack_grouped, 4},
+    [TYPE_INT4] = {"INT4", BLOCK_VALUES, 16, unpack_grouped, 4},
+    [TYPE_INT8] = {"INT8", BLOCK_VALUES, 32, unpack_grouped, 4},
+    [TYPE_INT2_WIDE] = {"INT2_WIDE", BLOCK_VALUES, 8, unpack_grouped, 8},
+    [TYPE_INT3_WIDE] = {"INT3_WIDE", BLOCK_VALUES, 12, unpack_grouped, 8},
+    [TYPE_INT4_WIDE] = {"INT4_WIDE", BLOCK_VALUES, 16, unpack_grouped, 8},
+    [TYPE_INT8_WIDE] = {"INT8_WIDE", BLOCK_VALUES, 32, unpack_grouped, 8},
+    [TYPE_F8_SCALED] = {"F8_SCALED", 1, 1, unpack_f8_scaled, 4},
+    [TYPE_BOOL] = {"BOOL", 1, 1, NULL, 0},
+    [TYPE_I8] = {"I8", 1, 1, NULL, 0},
+    [TYPE_I16] = {"I16", 1, 2, NULL, 0},
+    [TYPE_I32] = {"I32", 1, 4, NULL, 0},
+    [TYPE_I64] = {"I64", 1, 8, NULL, 0},
+    [TYPE_U8] = {"U8", 1, 1, NULL, 0},
+    [TYPE_U16] = {"U16", 1, 2, NULL, 0},
+    [TYPE_U32] = {"U32", 1, 4, NULL, 0},
+    [TYPE_U64] = {"U64", 1, 8, NULL, 0},
 };
 
 /* Ids from 133 up are ik_llama.cpp's own. */
@@ -79,10 +88,13 @@ const char *type_foreign_name(uint32_t id) {
 
 bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format) {
     const type_traits *traits = type_find(type);
-    if (!traits || columns % traits->block_values != 0) {
+    if (!traits || (traits->group_bytes ? group == 0 : columns % traits->block_values != 0)) {
         return false;
     }
-    const uint64_t bytes = (uint64_t)(columns / traits->block_values) * traits->block_bytes;
+    uint64_t bytes = size_div_up(columns, traits->block_values) * traits->block_bytes;
+    if (traits->group_bytes) {
+        bytes += size_div_up(columns, group) * traits->group_bytes;
+    }
     *format = (row_format){.type = type, .columns = columns, .group = group, .bytes = bytes};
     return true;
 }

@@ -43,6 +43,16 @@ typedef enum weight_type {
     TYPE_U64,
     TYPE_F8_E4M3,
     TYPE_F8_E5M2,
+    /* What packed checkpoints are repacked into: see quant/grouped.h. */
+    TYPE_INT2,
+    TYPE_INT3,
+    TYPE_INT4,
+    TYPE_INT8,
+    TYPE_INT2_WIDE,
+    TYPE_INT3_WIDE,
+    TYPE_INT4_WIDE,
+    TYPE_INT8_WIDE,
+    TYPE_F8_SCALED,
     TYPE_COUNT
 } weight_type;
 
@@ -64,6 +74,7 @@ typedef struct type_traits {
     uint32_t block_values;
     uint32_t block_bytes;
     row_unpacker *unpack; /* NULL if the type cannot be a weight */
+    uint32_t group_bytes; /* for each of a row's groups, if the type leaves their size open */
 } type_traits;
 
 /* NULL for an id that is not in the table. */
@@ -72,7 +83,8 @@ const type_traits *type_find(uint32_t id);
 /* For messages: the name of a GGUF type id that is known but not in the table, or else NULL. */
 const char *type_foreign_name(uint32_t id);
 
-/* False if `columns` is not a whole number of blocks. */
+/* False if `columns` is not a whole number of blocks. A grouped type takes any `columns`, but
+ * needs a `group`. */
 bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format);
 
 void row_unpack(const row_format *format, const void *row, float *out);

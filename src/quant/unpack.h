@@ -12,6 +12,7 @@ row_unpacker unpack_iq4_nl, unpack_iq4_xs, unpack_mxfp4;
 row_unpacker unpack_q2_k, unpack_q3_k, unpack_q4_k, unpack_q5_k, unpack_q6_k;
 row_unpacker unpack_iq1_s, unpack_iq1_m, unpack_iq2_xxs, unpack_iq2_xs, unpack_iq2_s;
 row_unpacker unpack_iq3_xxs, unpack_iq3_s;
+row_unpacker unpack_grouped, unpack_f8_scaled;
 
 /* Defines unpack_<type> from decode_<type>, which turns one block_<type> into `values` floats. */
 #define DEFINE_BLOCK_UNPACKER(type, values)                                                        \

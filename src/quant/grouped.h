@@ -1,0 +1,59 @@
+/* The row types that packed checkpoints are repacked into. A row is one record for each `group`
+ * columns, then its codes. The last group may be short.
+ *
+ * INTn       value = scale × (code − zero). A record is an f32 scale whose lowest byte is replaced
+ *            by the zero, which loses nothing of a scale that was f16 or bf16.
+ * INTn_WIDE  value = scale × code + offset. A record is those two, as f32.
+ * F8_SCALED  value = scale × code. A record is an f32, and a code is an E4M3 number.
+ *
+ * Integer codes are unsigned, n bits each, lowest bit first, and padded with zeros to a multiple of
+ * 32 codes. That is the quantisers' own order, so repacking mostly moves whole words. */
+#ifndef SNUG_QUANT_GROUPED_H
+#define SNUG_QUANT_GROUPED_H
+
+#include "quant/half.h"
+#include "quant/types.h"
+
+#define GROUP_ZERO_MASK 0xFFU
+#define WIDE_RECORD_BYTES 8
+
+typedef struct grouped_layout {
+    uint32_t bits; /* of a code */
+    uint32_t groups;
+    uint32_t record_bytes;
+    uint64_t codes_offset;
+} grouped_layout;
+
+static inline grouped_layout grouped_layout_of(const row_format *format) {
+    const type_traits *traits = type_find(format->type);
+    const uint32_t groups = (format->columns - 1) / format->group + 1;
+    return (grouped_layout){.bits = 8 * traits->block_bytes / traits->block_values,
+                            .groups = groups,
+                            .record_bytes = traits->group_bytes,
+                            .codes_offset = (uint64_t)groups * traits->group_bytes};
+}
+
+/* value = scale × code + offset */
+typedef struct group_line {
+    float scale, offset;
+} group_line;
+
+/* For the integer types. */
+static inline group_line group_read(const uint8_t *record, uint32_t record_bytes) {
+    if (record_bytes == WIDE_RECORD_BYTES) {
+        return (group_line){load_f32(record), load_f32(record + 4)};
+    }
+    const uint32_t both = load_u32(record);
+    const float scale = float_from_bits(both & ~GROUP_ZERO_MASK);
+    return (group_line){scale, -scale * (float)(both & GROUP_ZERO_MASK)};
+}
+
+/* Field `index` of a stream of `bits`-wide fields, lowest bit first. `bits` is at most 8. */
+static inline uint32_t bit_field_at(const uint8_t *stream, uint64_t index, uint32_t bits) {
+    const uint8_t *first = stream + index * bits / 8;
+    const uint32_t shift = (uint32_t)(index * bits % 8);
+    const uint32_t both = shift + bits > 8 ? load_u16(first) : *first;
+    return both >> shift & ((1U << bits) - 1);
+}
+
+#endif
