@@ -77,13 +77,13 @@ static const tensor *find(const binding *job, const char *suffix) {
 /* TYPE_F32 stands for any of the usual floating-point types. */
 static snug_status check_type(const binding *job, const tensor *part, weight_type type) {
     if (type == TYPE_F32 ? !is_float(part->type) : part->type != type) {
-        return FAIL(job->error, SNUG_UNSUPPORTED,
+        return FAIL(job->error, SNUG_BAD_MODEL,
                     "tensor %s has type %s, and only %s is supported there; " PACKING_ADVICE,
                     part->name, type_find(part->type)->name,
                     type == TYPE_F32 ? "F16, BF16 or F32" : type_find(type)->name);
     }
     if (!tensor_is_dense(part)) {
-        return FAIL(job->error, SNUG_UNSUPPORTED,
+        return FAIL(job->error, SNUG_BAD_MODEL,
                     "tensor %s is a strided view, which is not supported in a packed weight; save "
                     "it with .contiguous()",
                     part->name);
@@ -140,7 +140,8 @@ static snug_status find_bits(const binding *job, uint32_t axis, uint32_t *bits) 
 }
 
 /* How many rows or columns share a scale, given that there are `groups` scales along that axis. */
-static snug_status find_group(const binding *job, group_axis axis, uint64_t groups, uint32_t *size) {
+static snug_status find_group(const binding *job, group_axis axis, uint64_t groups,
+                              uint32_t *size) {
     const uint32_t length = axis == AXIS_ROWS ? job->rows : job->columns;
     const tensor *scales = job->bound->parts[PART_SCALES];
     *size = groups == 1 ? length : packing_group_size(job->source->packing, axis, length, groups);
@@ -226,7 +227,7 @@ static snug_status refuse_scaled_activation(const binding *job) {
     for (size_t i = 0; i < COUNT_OF(siblings); i++) {
         const tensor *scales = checkpoint_find_part(job->source, parent, siblings[i]);
         if (scales) {
-            return FAIL(job->error, SNUG_UNSUPPORTED,
+            return FAIL(job->error, SNUG_BAD_MODEL,
                         "tensor %s holds AWQ's scales for an activation function, which are not "
                         "supported; use a GPTQ or GGUF copy of the model",
                         scales->name);
@@ -239,7 +240,7 @@ static snug_status bind_awq(const binding *job) {
     const tensor *codes = job->bound->parts[PART_CODES];
     TRY(refuse_scaled_activation(job));
     if (job->rows % 8 != 0 || job->columns % 8 != 0) {
-        return FAIL(job->error, SNUG_UNSUPPORTED,
+        return FAIL(job->error, SNUG_BAD_MODEL,
                     "tensor %s is an AWQ weight of %u outputs and %u inputs, but both must be "
                     "multiples of 8",
                     codes->name, job->rows, job->columns);
@@ -293,9 +294,9 @@ snug_status packed_bind(const checkpoint *source, const char *module, uint32_t r
                         uint32_t columns, weight *bound, snug_error *error) {
     const char *foreign = foreign_packing(source, module);
     if (foreign) {
-        return FAIL(error, SNUG_UNSUPPORTED,
-                    "%s is stored in the %s layout, which is not supported; " PACKING_ADVICE, module,
-                    foreign);
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s is stored in the %s layout, which is not supported; " PACKING_ADVICE,
+                    module, foreign);
     }
     TRY(packing_check(source->packing, error));
 

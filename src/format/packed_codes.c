@@ -122,7 +122,8 @@ static void load_awq(const stored_codes *codes, tile part, lanes *out) {
 #pragma GCC unroll 2
         for (uint32_t half = 0; half < 2; half++) {
             lanes rows[LANES] = {square[awq_nibble(4 * half)], square[awq_nibble(4 * half + 1)],
-                                 square[awq_nibble(4 * half + 2)], square[awq_nibble(4 * half + 3)]};
+                                 square[awq_nibble(4 * half + 2)],
+                                 square[awq_nibble(4 * half + 3)]};
             transpose_words(rows);
 #pragma GCC unroll 4
             for (size_t i = 0; i < LANES; i++) {

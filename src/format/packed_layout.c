@@ -20,9 +20,9 @@ static bool rows_run_across(packing kind, uint32_t part) {
  * before it. */
 static uint64_t index_of_row(const weight *view, uint32_t part, uint64_t row, bool round_up) {
     uint64_t divisor = part == PART_SCALES ? view->detail[DETAIL_SCALE_ROWS] : 1;
-    const bool rows_share_words = part == PART_ZEROS ? view->parts[part]->type == TYPE_I32
-                                                     : part == PART_CODES &&
-                                                           view->detail[DETAIL_PACKING] == PACKING_AWQ;
+    const bool rows_share_words =
+        part == PART_ZEROS ? view->parts[part]->type == TYPE_I32
+                           : part == PART_CODES && view->detail[DETAIL_PACKING] == PACKING_AWQ;
     if (rows_share_words) {
         row *= grouped_layout_of(&view->format).bits;
         divisor = 32;
@@ -39,7 +39,7 @@ static extent part_lines(const weight *view, uint32_t part, uint32_t first, uint
     const uint64_t pitch = stored->rank == 2 ? stored->shape[1] * width : width;
     if (rows_run_across(view->detail[DETAIL_PACKING], part)) {
         return (extent){stored->file, stored->offset + begin * width, length * width,
-                        stored->shape[0], pitch};
+                        stored->rank > 0 ? stored->shape[0] : 1, pitch};
     }
     return (extent){stored->file, stored->offset + begin * pitch, pitch, length, pitch};
 }
@@ -109,7 +109,8 @@ static inline void split_zeros(packing kind, uint32_t bits, uint32_t words[8], u
         for (uint32_t word = 0; word < 4; word++) {
 #pragma GCC unroll 8
             for (uint32_t i = 0; i < 8; i++) {
-                zeros[8 * word + i] = words[word] >> 4 * (kind == PACKING_AWQ ? awq_nibble(i) : i) & 15;
+                zeros[8 * word + i] =
+                    words[word] >> 4 * (kind == PACKING_AWQ ? awq_nibble(i) : i) & 15;
             }
         }
         return;
@@ -156,7 +157,8 @@ static void read_step_down(const group_job *job, size_t group, group_step *step)
             line++;
         }
     }
-    /* Signed values are stored plus half their range, which is then the zero of a symmetric grid. */
+    /* Signed values are stored plus half their range, which is then the zero of a symmetric grid.
+     */
     memset(step->zeros, 1 << (bits - 1), sizeof step->zeros);
     if (job->zeros.type == TYPE_I32) {
         uint32_t words[8] = {0};
@@ -267,7 +269,7 @@ static snug_status sort_columns(const weight *view, const void *column_groups, u
         }
         const uint64_t place = (uint64_t)group * format->group + filled[group];
         if (filled[group] == format->group || place >= format->columns) {
-            return FAIL(error, SNUG_UNSUPPORTED,
+            return FAIL(error, SNUG_BAD_MODEL,
                         "tensor %s puts more than %u columns in group %" PRId64
                         ", and groups of uneven size are not supported; check that group_size "
                         "is %u",
@@ -286,12 +288,11 @@ snug_status weight_order_columns(ledger *book, const weight *view, const void *c
     if (order_is_unset(view, column_groups)) {
         return SNUG_OK;
     }
-    arena memory = {.book = book};
-    const uint64_t bytes = sizeof(uint32_t) * grouped_layout_of(&view->format).groups;
-    uint32_t *filled = arena_alloc(&memory, bytes);
-    const snug_status status =
-        filled ? sort_columns(view, column_groups, filled, order, reordered, error)
-               : NOMEM;
-    arena_release(&memory);
+    uint32_t *filled = ledger_alloc(book, sizeof *filled * grouped_layout_of(&view->format).groups);
+    if (!filled) {
+        return FAIL_MEMORY(book, "the order of a weight's columns", error);
+    }
+    const snug_status status = sort_columns(view, column_groups, filled, order, reordered, error);
+    ledger_free(filled);
     return status;
 }

@@ -34,7 +34,7 @@ static snug_status check_choice(const value *settings, const char *key, const ch
             return SNUG_OK;
         }
     }
-    return FAIL(error, SNUG_UNSUPPORTED,
+    return FAIL(error, SNUG_BAD_MODEL,
                 "the quantisation's %s is \"%.60s\", which is not supported; " PACKING_ADVICE, key,
                 item->string);
 }
@@ -42,7 +42,7 @@ static snug_status check_choice(const value *settings, const char *key, const ch
 static snug_status check_unset(const value *settings, const char *key, const char *effect,
                                snug_error *error) {
     if (is_filled(value_get(settings, key))) {
-        return FAIL(error, SNUG_UNSUPPORTED,
+        return FAIL(error, SNUG_BAD_MODEL,
                     "the quantisation sets %s (%s), which is not supported; " PACKING_ADVICE, key,
                     effect);
     }
@@ -74,8 +74,8 @@ static const value *schemes_of(const value *settings, uint32_t *count) {
 }
 
 static snug_status check_compressed(const value *settings, snug_error *error) {
-    const char *const *formats = CHOICES("pack-quantized", "float-quantized", "naive-quantized",
-                                         "mixed-precision", "dense");
+    const char *const *formats =
+        CHOICES("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense");
     TRY(check_choice(settings, "format", formats, error));
     TRY(check_choice(value_get(settings, "sparsity_config"), "format", CHOICES("dense"), error));
     TRY(check_unset(settings, "transform_config", "rotated activations", error));

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/value.h"
 
-#define PACKING_ADVICE                                                                                \
+#define PACKING_ADVICE                                                                             \
     "use a GGUF, GPTQ, AWQ GEMM, pack-quantized, FP8 or unquantised copy of the model"
 
 /* Refuses, by name, methods and layouts that we do not read and settings that we would ignore at

@@ -68,7 +68,8 @@ void unpack_grouped(const row_format *format, const void *row, uint32_t first, u
         }
         for (uint32_t column = start, run; column < end; column += run) {
             run = run_length(format, column, end);
-            const uint8_t *record = records + (size_t)(column / format->group) * layout.record_bytes;
+            const uint8_t *record =
+                records + (size_t)(column / format->group) * layout.record_bytes;
             expand_run(codes + (column - start), run, group_read(record, layout.record_bytes),
                        out + (column - first));
         }
