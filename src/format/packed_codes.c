@@ -174,14 +174,14 @@ static size_t words_in_row(const stored_codes *codes) {
 
 static void move_in_order(const stored_codes *codes, size_t rows, uint8_t *out, uint64_t pitch) {
     const size_t words = words_in_row(codes);
-    lanes buffer[TILE_WORDS * TILE_VECTORS];
+    lanes staged[TILE_WORDS * TILE_VECTORS];
     for (size_t panel = 0; panel < rows; panel += PANEL_ROWS) {
         for (size_t word = 0; word < words; word += TILE_WORDS) {
             for (size_t row = panel; row < size_min(rows, panel + PANEL_ROWS); row += TILE_ROWS) {
                 const tile part = {row, size_min(TILE_ROWS, rows - row), word,
                                    size_min(TILE_WORDS, words - word), TILE_VECTORS};
-                load_tile(codes, part, buffer);
-                store_tile(buffer, part, out, pitch);
+                load_tile(codes, part, staged);
+                store_tile(staged, part, out, pitch);
             }
         }
     }
@@ -234,7 +234,7 @@ ALWAYS_INLINE void move_strips(const stored_codes *codes, const uint32_t *order,
                                size_t vectors, lanes *strip, uint8_t *out, uint64_t pitch) {
     const size_t words = words_in_row(codes);
     const uint32_t even_bits = codes->columns % 8 == 0 ? codes->bits : 0;
-    lanes buffer[TILE_WORDS * LANES];
+    lanes staged[TILE_WORDS * LANES];
     for (size_t row = 0; row < rows; row += vectors * LANES) {
         tile part = {row, size_min(vectors * LANES, rows - row), 0, words, vectors};
         load_tile(codes, part, strip);
@@ -243,14 +243,14 @@ ALWAYS_INLINE void move_strips(const stored_codes *codes, const uint32_t *order,
             for (size_t i = 0; i < part.words; i++) {
                 const size_t index = part.word + i;
                 if (even_bits == 4) {
-                    gather_word(strip, vectors, 4, order + 8 * index, buffer + i * vectors);
+                    gather_word(strip, vectors, 4, order + 8 * index, staged + i * vectors);
                 } else if (even_bits == 8) {
-                    gather_word(strip, vectors, 8, order + 4 * index, buffer + i * vectors);
+                    gather_word(strip, vectors, 8, order + 4 * index, staged + i * vectors);
                 } else {
-                    gather_any_word(strip, vectors, codes, order, index, buffer + i * vectors);
+                    gather_any_word(strip, vectors, codes, order, index, staged + i * vectors);
                 }
             }
-            store_tile(buffer, part, out, pitch);
+            store_tile(staged, part, out, pitch);
         }
     }
 }
