@@ -159,13 +159,17 @@ typedef struct snug_plan_options {
     const char *cache_type_k, *cache_type_v; /* "f16", "q8_0" or "q4_0" */
     const char *kernels;                     /* "scalar", "avx2", "avx512" or "neon" */
     bool all_logits;                         /* needed by snug_score */
+    /* Speculation: each pass also checks up to this many guessed tokens. They come from the text's
+     * own n-grams, or from `draft_model`, which stays resident. The output does not change. */
+    uint32_t draft_tokens;
+    const snug_model *draft_model;
 } snug_plan_options;
 #define SNUG_PLAN_OPTIONS_INIT                                                                     \
     { .struct_size = sizeof(snug_plan_options) }
 
 typedef struct snug_plan_info {
     bool fits;
-    bool fits_this_machine; /* false where the plan needs more than this machine has now */
+    bool fits_this_machine; /* false where this machine cannot honour the budget now */
     const char *refusal;    /* unless it fits: the need, the budget and flags that work */
     const char *budget_bound_by;
     uint64_t budget_bytes;
@@ -252,6 +256,7 @@ typedef struct snug_result {
     double prompt_seconds;
     double decode_seconds;    /* from the first new token to the last */
     uint64_t disk_read_bytes; /* weights streamed for this call */
+    uint32_t drafted_tokens, accepted_tokens;
 } snug_result;
 #define SNUG_RESULT_INIT                                                                           \
     { .struct_size = sizeof(snug_result) }
@@ -266,6 +271,19 @@ SNUG_API snug_status snug_generate(snug_session *session, const int32_t *prompt,
  * each i from `first`, which is at least 1. Needs a plan with `all_logits`. */
 SNUG_API snug_status snug_score(snug_session *session, const int32_t *tokens, size_t count,
                                 size_t first, double *log_probabilities, snug_error *error);
+
+typedef struct snug_bench {
+    size_t struct_size;
+    uint32_t depth;         /* in: random tokens evaluated first, and not timed */
+    uint32_t prompt_tokens; /* in: then these as a prompt, */
+    uint32_t new_tokens;    /* in: then these one at a time, for all the plan's sequences at once */
+    double prompt_seconds, decode_seconds; /* out */
+} snug_bench;
+#define SNUG_BENCH_INIT                                                                            \
+    { .struct_size = sizeof(snug_bench) }
+
+/* Times one run. The counts are for each sequence; a depth that is already cached is reused. */
+SNUG_API snug_status snug_bench_run(snug_session *session, snug_bench *bench, snug_error *error);
 
 /* The highest resident memory of this process so far. */
 SNUG_API uint64_t snug_peak_resident_bytes(void);

@@ -79,7 +79,7 @@ void *ledger_alloc(ledger *book, uint64_t bytes) {
     if (!ledger_charge(book, cost)) {
         return NULL;
     }
-    uint8_t *block = is_paged(bytes) ? os_pages_alloc(cost, false) : heap_alloc(bytes);
+    uint8_t *block = is_paged(bytes) ? os_pages_alloc(cost) : heap_alloc(bytes);
     if (block == NULL) {
         ledger_refund(book, cost);
         return NULL;

@@ -2,13 +2,14 @@
 #ifndef SNUG_OS_PAGES_H
 #define SNUG_OS_PAGES_H
 
-#include <stdbool.h>
 #include <stdint.h>
 
 uint64_t os_page_bytes(void);
 
-/* Zeroed pages, or NULL. Ask for `huge` pages only for memory that will all be touched. */
-void *os_pages_alloc(uint64_t bytes, bool huge);
+/* Zeroed pages, or NULL. */
+void *os_pages_alloc(uint64_t bytes);
+/* Only for memory that will all be touched. */
+void os_pages_prefer_huge(void *memory, uint64_t bytes);
 /* Keeps the contents, maybe at a new address; NULL on failure. */
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 /* Maps a page-aligned range of a file for reading; NULL on failure. */
@@ -19,5 +20,7 @@ void os_pages_free(void *pages, uint64_t bytes);
 
 /* Gives the C library's freed heap back to the system. */
 void os_trim_heap(void);
+/* What this process holds now; 0 if that is unknown. */
+uint64_t os_resident_bytes(void);
 
 #endif

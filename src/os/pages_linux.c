@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,15 +15,20 @@ uint64_t os_page_bytes(void) {
     return (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
-void *os_pages_alloc(uint64_t bytes, bool huge) {
+void *os_pages_alloc(uint64_t bytes) {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) {
         return NULL;
     }
     /* Where huge pages are on for everything, one touched byte would cost 2 MiB. */
-    (void)madvise(pages, bytes, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    (void)madvise(pages, bytes, MADV_NOHUGEPAGE);
     return pages;
+}
+
+void os_pages_prefer_huge(void *memory, uint64_t bytes) {
+    const uint64_t into_page = (uintptr_t)memory % os_page_bytes();
+    (void)madvise((char *)memory - into_page, bytes + into_page, MADV_HUGEPAGE);
 }
 
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes) {
@@ -56,4 +63,16 @@ void os_trim_heap(void) {
 #ifdef __GLIBC__
     (void)malloc_trim(0);
 #endif
+}
+
+uint64_t os_resident_bytes(void) {
+    char line[128] = "";
+    FILE *figures = fopen("/proc/self/statm", "re");
+    if (figures == NULL) {
+        return 0;
+    }
+    char *second = fgets(line, sizeof line, figures);
+    (void)fclose(figures);
+    (void)strtoull(line, &second, 10);
+    return strtoull(second, NULL, 10) * os_page_bytes();
 }
