@@ -1,0 +1,122 @@
+#include "format/diagnosis.h"
+
+#include "base/size.h"
+#include "format/file_name.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define HEAD_BYTES 264 /* reaches tar's signature */
+
+#define OLD_GGML                                                                                   \
+    "is in an old GGML format (GGML, GGMF or GGJT), which GGUF replaced in August 2023; download " \
+    "a GGUF of the model, or use convert_llama_ggml_to_gguf.py from llama.cpp"
+#define COMPRESSED "is a compressed archive; unpack it and give the model that is inside"
+
+static const struct {
+    size_t offset;
+    const char *signature, *verdict;
+} strangers[] = {
+    {0, "version https://git-lfs",
+     "is a Git LFS pointer, not the weights; run `git lfs pull` in its repository, or give the "
+     "model's Hugging Face name"},
+    {0, "PWRI", "is a PowerInfer file, which is not supported yet; use an ordinary GGUF"},
+    {0, "lmgg", OLD_GGML},
+    {0, "fmgg", OLD_GGML},
+    {0, "tjgg", OLD_GGML},
+    {0, "algg", ADAPTER_REFUSAL},
+    {0, "\x1f\x8b\x08", COMPRESSED},
+    {0, "\x28\xb5\x2f\xfd", COMPRESSED},
+    {0, "\xfd\x37zXZ", COMPRESSED},
+    {0, "7z\xbc\xaf", COMPRESSED},
+    {257, "ustar",
+     "is a tar archive; unpack it or, if PyTorch wrote it, save it again with a current PyTorch"},
+};
+
+static bool starts_with(const char *head, const char *signature) {
+    return strncmp(head, signature, strlen(signature)) == 0;
+}
+
+static const char *describe_stranger(const char head[HEAD_BYTES + 1], uint64_t size) {
+    static const char zeros[HEAD_BYTES];
+    if (size == 0) {
+        return "is empty; download it again";
+    }
+    for (size_t i = 0; i < COUNT_OF(strangers); i++) {
+        if (starts_with(head + strangers[i].offset, strangers[i].signature)) {
+            return strangers[i].verdict;
+        }
+    }
+    const char *text = head + strspn(head, "\xef\xbb\xbf \t\r\n");
+    if (text[0] == '<' && strlen(text) >= 6) {
+        return "is an HTML page, not the weights; download the file itself (on Hugging Face, "
+               "/resolve/ in the address instead of /blob/), logged in if the model is gated";
+    }
+    if (size <= sizeof(uint64_t)) {
+        return "is cut off within its first bytes; download it again";
+    }
+    if (memcmp(head, zeros, HEAD_BYTES) == 0) {
+        return "starts with zeros, as an unfinished download does; download it again";
+    }
+    return NULL;
+}
+
+snug_status diagnose_format(file *source, checkpoint_format *format, snug_error *error) {
+    char head[HEAD_BYTES + 1] = {0};
+    TRY(file_read(source, 0, head, size_min(source->size, HEAD_BYTES), error));
+    if (starts_with(head, "GGUF")) {
+        *format = FORMAT_GGUF;
+        return SNUG_OK;
+    }
+    /* A safetensors file starts with a length, which could spell any short signature. */
+    const bool opens_json = head[8] == '{';
+    const char *verdict = opens_json && head[7] == 0 ? NULL : describe_stranger(head, source->size);
+    if (verdict) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s %s", source->path, verdict);
+    }
+    if (opens_json) {
+        *format = FORMAT_SAFETENSORS;
+        return SNUG_OK;
+    }
+    const bool is_pickle = head[0] == '\x80' && head[1] >= 2 && head[1] <= 5;
+    if (is_pickle || starts_with(head, "PK\3\4")) {
+        *format = FORMAT_PYTORCH;
+        return SNUG_OK;
+    }
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s is not a GGUF, safetensors or PyTorch file, or its start is damaged; give the "
+                "model's weights or their folder, or download it again",
+                source->path);
+}
+
+snug_status diagnose_name(const folder *home, const char *name, snug_error *error) {
+    if (file_name_starts(name, "adapter_model.")) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s/%s " ADAPTER_REFUSAL, home->path, name);
+    }
+    if (file_name_starts(name, "consolidated.") && !file_name_ends(name, ".gguf")) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s/%s is in Meta's original layout (consolidated weights with params.json), "
+                    "which is not supported; use the model's Hugging Face version, which has a "
+                    "config.json, or a GGUF of it",
+                    home->path, name);
+    }
+    return SNUG_OK;
+}
+
+void diagnose_damage(const file *source, snug_error *error, const char *format, ...) {
+    char cause[600];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    error_set(error, SNUG_BAD_MODEL, "%s is damaged: %s; download it again", source->path, cause);
+}
+
+void diagnose_cut_off(const file *source, const char *what, uint64_t needed, snug_error *error) {
+    error_set(error, SNUG_BAD_MODEL,
+              "%s is cut off or damaged: it has %" PRIu64 " bytes, but %s needs %" PRIu64
+              "; download it again",
+              source->path, source->size, what, needed);
+}

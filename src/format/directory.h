@@ -1,0 +1,41 @@
+/* Collects a checkpoint's files and tensors for the readers, and checks what they all must. */
+#ifndef SNUG_FORMAT_DIRECTORY_H
+#define SNUG_FORMAT_DIRECTORY_H
+
+#include "format/checkpoint.h"
+
+#define MAX_FILES 4096
+#define MAX_TENSORS 262144
+#define MAX_TENSOR_NAME 1024
+
+typedef struct directory {
+    ledger *book;
+    checkpoint *target; /* owns the files and tensors from the moment they are added */
+    folder *weights;    /* where the weight files are */
+    bool settings_only;
+    buffer files, tensors;
+} directory;
+
+/* Opens a file of `weights` as the next file. `*opened` is NULL if it is absent. */
+snug_status directory_add_file(directory *list, const char *name, file **opened, snug_error *error);
+/* Likewise for one more part of a set, which must exist and be in the checkpoint's format. */
+snug_status directory_add_shard(directory *list, const char *name, file **opened,
+                                snug_error *error);
+/* Closes the last file, of which no tensor was added. */
+void directory_drop_file(directory *list);
+
+/* Copies `entry` and its name as a tensor of the last file, without checking its range. */
+snug_status directory_add_tensor(directory *list, const tensor *entry, size_t name_length,
+                                 snug_error *error);
+
+/* Checks that the tensors from index `first` on lie in the last file and do not overlap. */
+snug_status directory_check_ranges(directory *list, uint32_t first, snug_error *error);
+
+/* Sorts the tensors, so that checkpoint_find works, and refuses duplicates. */
+snug_status directory_finish(directory *list, snug_error *error);
+
+/* Sets row-major strides and `bytes`, which saturates. False if a row is no whole number of
+ * blocks. */
+bool tensor_make_dense(tensor *entry);
+
+#endif

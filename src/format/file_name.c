@@ -1,0 +1,62 @@
+#include "format/file_name.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define MAX_DIGITS 9
+
+bool file_name_starts(const char *name, const char *prefix) {
+    return strncasecmp(name, prefix, strlen(prefix)) == 0;
+}
+
+bool file_name_ends(const char *name, const char *suffix) {
+    const size_t length = strlen(name), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcasecmp(name + length - suffix_length, suffix) == 0;
+}
+
+/* The start of the number that ends at `end`, or NULL. */
+static const char *number_before(const char *name, const char *end) {
+    const char *start = end;
+    while (start > name && start[-1] >= '0' && start[-1] <= '9') {
+        start--;
+    }
+    return start < end && end - start <= MAX_DIGITS ? start : NULL;
+}
+
+bool part_name_parse(const char *name, part_name *part) {
+    static const char joint[] = "-of-";
+    const char *extension = strrchr(name, '.');
+    const char *total = extension ? number_before(name, extension) : NULL;
+    if (!total || (size_t)(total - name) < strlen(joint)) {
+        return false;
+    }
+    const char *suffix = total - strlen(joint);
+    const char *number = number_before(name, suffix);
+    if (!number || !file_name_starts(suffix, joint)) {
+        return false;
+    }
+    *part = (part_name){.name = name,
+                        .prefix_length = (int)(number - name),
+                        .digits = *number == '0' ? (int)(suffix - number) : 1,
+                        .suffix = suffix,
+                        .number = (uint32_t)strtoul(number, NULL, 10),
+                        .total = (uint32_t)strtoul(total, NULL, 10)};
+    return true;
+}
+
+void part_name_format(const part_name *part, uint32_t number, char out[FILE_NAME_BYTES]) {
+    snprintf(out, FILE_NAME_BYTES, "%.*s%0*u%s", part->prefix_length, part->name, part->digits,
+             number, part->suffix);
+}
+
+bool part_name_same_set(const char *a, const char *b) {
+    part_name first, second;
+    if (!part_name_parse(a, &first) || !part_name_parse(b, &second)) {
+        return strcmp(a, b) == 0;
+    }
+    return first.prefix_length == second.prefix_length &&
+           strncmp(a, b, (size_t)first.prefix_length) == 0 &&
+           strcmp(first.suffix, second.suffix) == 0;
+}

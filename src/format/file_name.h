@@ -1,0 +1,29 @@
+/* The conventions in the names of weight files. Letter case never matters. */
+#ifndef SNUG_FORMAT_FILE_NAME_H
+#define SNUG_FORMAT_FILE_NAME_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define FILE_NAME_BYTES 512
+
+bool file_name_starts(const char *name, const char *prefix);
+bool file_name_ends(const char *name, const char *suffix);
+
+/* One of a numbered set, such as "model-00002-of-00005.safetensors". */
+typedef struct part_name {
+    const char *name;
+    int prefix_length; /* "model-" */
+    int digits;
+    const char *suffix; /* "-of-00005.safetensors" */
+    uint32_t number, total;
+} part_name;
+
+bool part_name_parse(const char *name, part_name *part);
+/* The name of another part of the same set. */
+void part_name_format(const part_name *part, uint32_t number, char out[FILE_NAME_BYTES]);
+/* Whether the names are equal but for a part's number. */
+bool part_name_same_set(const char *a, const char *b);
+
+#endif

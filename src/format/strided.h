@@ -1,0 +1,13 @@
+/* The layout of a plain matrix that is transposed, or is a view with strides of its own. */
+#ifndef SNUG_FORMAT_STRIDED_H
+#define SNUG_FORMAT_STRIDED_H
+
+#include "format/layout.h"
+
+/* Indexes into `detail`, which holds the tensor's axis for each. */
+enum { STRIDED_ROW_AXIS, STRIDED_COLUMN_AXIS };
+
+/* For types without blocks. It takes any range of rows. */
+extern const struct weight_layout strided_layout;
+
+#endif
