@@ -1,0 +1,150 @@
+/* The tokenizer.ggml.* keys of a GGUF file, with llama.cpp's defaults. */
+#include "format/gguf.h"
+#include "text/end_tokens.h"
+#include "text/split_presets.h"
+#include "text/tokenizer_parts.h"
+
+#include <string.h>
+
+#define KEY(name) "tokenizer.ggml." name
+#define BAICHUAN_2_TOKENS 125696
+
+static snug_status visit_token(void *table, uint32_t index, const value *item, snug_error *error) {
+    if (item->kind != VALUE_STRING) {
+        return FAIL(error, SNUG_BAD_MODEL, "token %u is not a string", index);
+    }
+    return token_table_set(table, index, value_text(item), TOKEN_NORMAL, error);
+}
+
+static snug_status visit_type(void *user, uint32_t index, const value *item, snug_error *error) {
+    token_table *table = user;
+    int64_t type;
+    if (!value_as_integer(item, &type) || type < TOKEN_ABSENT || type > TOKEN_BYTE) {
+        return FAIL(error, SNUG_BAD_MODEL, "the type of token %u is not one of 0 to 6", index);
+    }
+    if (index < table->count) {
+        token_table_entry(table, (int32_t)index)->type = (uint8_t)type;
+    }
+    return SNUG_OK;
+}
+
+static snug_status visit_score(void *table, uint32_t index, const value *item, snug_error *error) {
+    double score;
+    if (!value_as_real(item, &score)) {
+        return FAIL(error, SNUG_BAD_MODEL, "the score of token %u is not a number", index);
+    }
+    return token_table_add_score(table, score, error);
+}
+
+/* llama.cpp accepts merges of tokens that do not exist, so published files may have some. */
+static snug_status visit_merge(void *table, uint32_t index, const value *item, snug_error *error) {
+    if (item->kind != VALUE_STRING) {
+        return FAIL(error, SNUG_BAD_MODEL, "merge %u is not a string", index);
+    }
+    text_view left, right;
+    bool known;
+    token_merge_parse(value_text(item), &left, &right);
+    return token_table_add_merge(table, left, right, &known, error);
+}
+
+static snug_status read_array(tokenizer *loading, const value *metadata, const char *key,
+                              uint32_t least, gguf_item_visitor *visit, snug_error *error) {
+    const value *array = value_get(metadata, key);
+    if (array == NULL || (array->kind != VALUE_ARRAY && array->kind != VALUE_STORED_ARRAY)) {
+        return FAIL(error, SNUG_BAD_MODEL, "the array %s is missing", key);
+    }
+    if (array->count < least || array->count > TOKEN_MAX_COUNT) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s has %u items, not %u to %d", key, array->count,
+                    least, TOKEN_MAX_COUNT);
+    }
+    return gguf_visit_array(loading->book, array, visit, &loading->model.table, error);
+}
+
+/* An id outside the vocabulary counts as absent. */
+static int32_t read_id(const tokenizer *loading, const value *metadata, const char *key,
+                       int32_t if_absent) {
+    const int64_t count = loading->model.table.count;
+    int64_t id;
+    if (value_as_integer(value_get(metadata, key), &id) && id >= 0 && id < count) {
+        return (int32_t)id;
+    }
+    return if_absent < count ? if_absent : -1;
+}
+
+static void read_ids(tokenizer *loading, const value *metadata, bool adds_bos) {
+    const bool is_llama = loading->model.by_score;
+    loading->model.unknown = is_llama ? read_id(loading, metadata, KEY("unknown_token_id"), 0) : -1;
+    loading->bos = read_id(loading, metadata, KEY("bos_token_id"), is_llama ? 1 : -1);
+    loading->eos = read_id(loading, metadata, KEY("eos_token_id"), is_llama ? 2 : -1);
+    loading->padding = read_id(loading, metadata, KEY("padding_token_id"), -1);
+    tokenizer_set_frames(loading, value_flag(metadata, KEY("add_bos_token"), adds_bos),
+                         value_flag(metadata, KEY("add_eos_token"), false));
+}
+
+static snug_status read_llama(tokenizer *loading, const value *metadata, snug_error *error) {
+    const uint32_t count = loading->model.table.count;
+    TRY(read_array(loading, metadata, KEY("scores"), count, visit_score, error));
+    const bool is_baichuan_2 =
+        count == BAICHUAN_2_TOKENS &&
+        value_is_string(value_get(metadata, "general.architecture"), "baichuan");
+    const bool adds_space = value_flag(metadata, KEY("add_space_prefix"), !is_baichuan_2);
+    TRY(tokenizer_use_sentencepiece(loading, adds_space ? PREFIX_ALWAYS : PREFIX_NEVER, error));
+    read_ids(loading, metadata, true);
+    return SNUG_OK;
+}
+
+static snug_status read_gpt2(tokenizer *loading, const value *metadata, snug_error *error) {
+    const text_view name = value_text(value_get(metadata, KEY("pre")));
+    const split_preset *preset = split_preset_find(name.length > 0 ? name.data : "default");
+    if (preset == NULL) {
+        return FAIL(error, SNUG_BAD_MODEL, "the pre-tokenizer \"%.80s\" (%s) is not supported",
+                    name.data, KEY("pre"));
+    }
+    TRY(read_array(loading, metadata, KEY("merges"), 0, visit_merge, error));
+    TRY(tokenizer_end_normalizers(loading, error));
+    TRY(split_preset_apply(preset, &loading->steps, error));
+    loading->byte_level = true;
+    loading->model.ignore_merges = preset->ignore_merges;
+    read_ids(loading, metadata, preset->adds_bos);
+    return SNUG_OK;
+}
+
+/* GGUF cannot say that a token swallows white space. Like llama.cpp, know Phi-3 by its name. */
+static bool strips_right(const char *model_name, text_view token) {
+    return (strcasestr(model_name, "phi-3") != NULL || strcasestr(model_name, "phi3") != NULL) &&
+           !text_equals(token, text_of("<unk>")) && !text_equals(token, text_of("<s>")) &&
+           !text_equals(token, text_of("<|endoftext|>"));
+}
+
+static void mark_added_tokens(token_table *table, const value *metadata) {
+    const char *model_name = value_text(value_get(metadata, "general.name")).data;
+    end_tokens_mark(table);
+    for (int32_t id = 0; id < (int32_t)table->count; id++) {
+        token_entry *entry = token_table_entry(table, id);
+        if (token_is_special(entry) || entry->type == TOKEN_USER_DEFINED) {
+            const bool strips = strips_right(model_name, token_table_text(table, id));
+            entry->match = MATCH_RAW | (strips ? MATCH_STRIP_RIGHT : 0);
+        }
+    }
+}
+
+snug_status tokenizer_read_gguf(tokenizer *loading, const value *metadata, snug_error *error) {
+    const value *model = value_get(metadata, KEY("model"));
+    if (model == NULL || value_is_string(model, "none") || value_is_string(model, "no_vocab")) {
+        return SNUG_OK;
+    }
+    const bool is_llama = value_is_string(model, "llama");
+    if (!is_llama && !value_is_string(model, "gpt2")) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "the kind \"%.80s\" (%s) is not supported; \"llama\" and \"gpt2\" are",
+                    value_text(model).data, KEY("model"));
+    }
+    token_table *table = &loading->model.table;
+    TRY(read_array(loading, metadata, KEY("tokens"), 1, visit_token, error));
+    TRY(token_table_index(table, error));
+    if (value_get(metadata, KEY("token_type")) != NULL) {
+        TRY(read_array(loading, metadata, KEY("token_type"), table->count, visit_type, error));
+    }
+    mark_added_tokens(table, metadata);
+    return is_llama ? read_llama(loading, metadata, error) : read_gpt2(loading, metadata, error);
+}

@@ -1,0 +1,87 @@
+/* The inside of a tokenizer, shared by the readers of its formats. */
+#ifndef SNUG_TEXT_TOKENIZER_PARTS_H
+#define SNUG_TEXT_TOKENIZER_PARTS_H
+
+#include "text/bpe.h"
+#include "text/pipeline.h"
+#include "text/tokenizer.h"
+
+#define MAX_FRAME_TOKENS 8
+
+/* What goes before or after every text. */
+typedef struct token_frame {
+    int32_t ids[MAX_FRAME_TOKENS];
+    size_t count;
+} token_frame;
+
+struct tokenizer {
+    ledger *book;
+    bpe_model model;
+    /* Raw added tokens, the normalisers, normalised added tokens, then the pre-tokenizers. */
+    pipeline steps;
+    size_t normalizers_end;
+    added_set raw_tokens, late_tokens;
+    piece_normalizer piece_rules;
+    token_frame before, after;
+    bool has_template;         /* tokenizer.json set the two frames */
+    int32_t bos, eos, padding; /* or -1 */
+    bool byte_level;           /* tokens are spelled in the byte alphabet */
+    bool marks_spaces;         /* tokens have SPACE_MARK for a space */
+    bool drops_first_space;    /* when decoding */
+};
+
+/* A Hugging Face folder while its tokenizer is read. */
+typedef struct tokenizer_files {
+    arena memory;
+    folder *home;
+    const value *model_config; /* config.json; both may be NULL */
+    const value *config;       /* tokenizer_config.json */
+} tokenizer_files;
+
+/* Each reader leaves the table empty if its files are not there. */
+snug_status tokenizer_read_gguf(tokenizer *loading, const value *metadata, snug_error *error);
+snug_status tokenizer_read_json(tokenizer *loading, tokenizer_files *files, snug_error *error);
+snug_status tokenizer_read_sentencepiece(tokenizer *loading, tokenizer_files *files,
+                                         snug_error *error);
+snug_status tokenizer_read_vocab_and_merges(tokenizer *loading, tokenizer_files *files,
+                                            snug_error *error);
+
+/* The normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. */
+snug_status tokenizer_read_components(tokenizer *loading, const value *root, snug_error *error);
+
+/* Applies tokenizer_config.json, special_tokens_map.json and added_tokens.json. */
+snug_status tokenizer_read_config(tokenizer *loading, tokenizer_files *files, snug_error *error);
+/* `description` has "content" and flags, as in added_tokens and added_tokens_decoder. */
+snug_status tokenizer_add_described(tokenizer *loading, int64_t id, const value *description,
+                                    snug_error *error);
+
+/* Call it between adding the normalisers and the pre-tokenizers. */
+snug_status tokenizer_end_normalizers(tokenizer *loading, snug_error *error);
+/* Adds SentencePiece's normaliser, with `piece_rules`, as the only step. */
+snug_status tokenizer_use_sentencepiece(tokenizer *loading, prefix_scheme scheme,
+                                        snug_error *error);
+/* Sets the frames to BOS and EOS, where there are such tokens. */
+void tokenizer_set_frames(tokenizer *loading, bool add_bos, bool add_eos);
+
+/* Reads a whole file into `memory`. `text->data` is NULL if it is absent. */
+snug_status tokenizer_read_file(arena *memory, folder *home, const char *name, text_view *text,
+                                snug_error *error);
+text_view text_without_bom(text_view text);
+
+/* A string's text, or else an empty one. */
+static inline text_view value_text(const value *item) {
+    return value_as_string(item) != NULL ? (text_view){item->string, item->count}
+                                         : TEXT_LITERAL("");
+}
+
+static inline bool value_flag(const value *object, const char *key, bool if_absent) {
+    const value *flag = value_get(object, key);
+    return flag != NULL ? value_is_true(flag) : if_absent;
+}
+
+/* An array's length, or else 0. */
+static inline uint32_t value_length(const value *item) {
+    return item != NULL && item->kind == VALUE_ARRAY ? item->count : 0;
+}
+
+#endif
