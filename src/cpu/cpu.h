@@ -90,7 +90,7 @@ void cpu_attention(const cpu *backend, const attention_op *shape, const attentio
 
 /* ---- Row by row. These use no scratch, and `out` may be the first input. ---- */
 
-void cpu_norm(const cpu *backend, const norm_op *norm, const float *weight, const float *bias,
+void cpu_norm(const cpu *backend, const norm_op *norm, const float *scale, const float *bias,
               const float *in, float *out, uint32_t tokens, uint32_t width);
 void cpu_rope(const cpu *backend, const rope_op *rope, const float *angles, uint32_t angle_width,
               const float *in, float *out, uint32_t tokens, uint32_t width);

@@ -1,0 +1,165 @@
+/* Attention over the paged cache, against the definition with arithmetic in doubles. */
+#include "cpu_check.h"
+#include "quant/half.h"
+
+typedef struct problem {
+    attention_op shape;
+    cache_types types;
+    uint32_t tokens;
+    bool alibi;
+    const float *queries, *keys, *values;
+} problem;
+
+/* Values that the type holds exactly, once the first of each 32 has set the scale. */
+static const float *random_storable(checker *test, size_t count, weight_type type) {
+    float *floats = random_floats(test, count, 1);
+    const float extreme = type == TYPE_Q4_0 ? -8 : 127;
+    for (size_t i = 0; i < count; i++) {
+        const float code = i % 32 ? roundf(floats[i] * (fabsf(extreme) - 1)) : extreme;
+        const float step = (type == TYPE_Q4_0 ? 0.25F : 0.015625F) * (i / 32 % 3 ? 1 : -0.5F);
+        floats[i] = type == TYPE_F16 ? f16_to_float(f16_from_float(2 * floats[i])) : code * step;
+    }
+    return floats;
+}
+
+/* In batches of `batch` tokens. The pages lie backwards, and with a window they are a ring. */
+static const float *solve(checker *test, pool *workers, const problem *task, uint32_t batch) {
+    const attention_op *shape = &task->shape;
+    const uint64_t width = (uint64_t)shape->heads * shape->head_size;
+    const uint64_t kv_width = (uint64_t)shape->kv_heads * shape->head_size;
+    const uint32_t page_count = (uint32_t)size_div_up(
+        shape->window ? shape->window + batch - 1 : task->tokens, CACHE_PAGE_TOKENS);
+    uint32_t *pages = fenced_bytes(test, page_count * sizeof *pages);
+    for (uint32_t i = 0; i < page_count; i++) {
+        pages[i] = page_count - 1 - i;
+    }
+    const uint64_t page_bytes = cpu_cache_page_bytes(shape, task->types);
+    CHECK(test, page_bytes % CACHE_LINE == 0);
+    attention_span span = {.cache = fenced_bytes(test, page_count * page_bytes),
+                           .pages = pages,
+                           .page_count = page_count,
+                           .types = task->types};
+    const cpu backend =
+        fenced_cpu(test, test->kernels, workers,
+                   cpu_attention_scratch(test->kernels, shape, batch, task->tokens));
+    float *out = fenced_floats(test, task->tokens * width);
+    for (uint32_t at = 0; at < task->tokens; at += span.tokens) {
+        /* A sequence ends in single tokens, whatever the batch. */
+        const uint32_t left = task->tokens - at;
+        span.position = at;
+        span.tokens = left <= 2 ? 1 : (uint32_t)size_min(left - 2, batch);
+        cpu_attention(&backend, shape, &span, task->queries + at * width,
+                      task->keys + at * kv_width, task->values + at * kv_width, out + at * width);
+    }
+    return out;
+}
+
+static void check_head(checker *test, const problem *task, uint64_t token, uint64_t head,
+                       const float *out) {
+    const attention_op *shape = &task->shape;
+    const uint64_t size = shape->head_size;
+    const uint64_t at = (token * shape->heads + head) * size;
+    double sums[256] = {0};
+    double total = 0;
+    for (uint64_t key = shape->window ? size_sub(token + 1, shape->window) : 0; key <= token;
+         key++) {
+        const uint64_t kv_at =
+            (key * shape->kv_heads + head / (shape->heads / shape->kv_heads)) * size;
+        double score = 0;
+        for (uint64_t d = 0; d < size; d++) {
+            score += (double)task->queries[at + d] * task->keys[kv_at + d];
+        }
+        const double share = exp(score * shape->scale -
+                                 (shape->slopes ? shape->slopes[head] * (double)(token - key) : 0));
+        for (uint64_t d = 0; d < size; d++) {
+            sums[d] += share * task->values[kv_at + d];
+        }
+        total += share;
+    }
+    for (uint64_t d = 0; d < size; d++) {
+        CHECK(test, fabs(out[at + d] - sums[d] / total) < 2e-5);
+    }
+}
+
+static void check_problem(checker *test, problem task) {
+    attention_op *shape = &task.shape;
+    const size_t size = (size_t)task.tokens * shape->heads * shape->head_size;
+    const size_t kv_size = (size_t)task.tokens * shape->kv_heads * shape->head_size;
+    (void)snprintf(test->subject, sizeof test->subject, "%u/%u heads of %u, window %u, %u tokens",
+                   shape->heads, shape->kv_heads, shape->head_size, shape->window, task.tokens);
+    float *slopes = fenced_floats(test, shape->heads);
+    for (uint32_t head = 0; head < shape->heads; head++) {
+        slopes[head] = 1.0F / (float)(2 << 2 * (head % 5));
+    }
+    shape->slopes = task.alibi ? slopes : NULL;
+    shape->scale = 1 / sqrtf((float)shape->head_size);
+    task.queries = random_floats(test, size, 4);
+    task.keys = random_storable(test, kv_size, task.types.key);
+    task.values = random_storable(test, kv_size, task.types.value);
+
+    const float *whole = solve(test, test->one_thread, &task, task.tokens);
+    for (uint32_t token = 0; token < task.tokens; token++) {
+        if (token % (1 + task.tokens / 40) == 0 || task.tokens - token <= 3) {
+            for (uint32_t head = 0; head < shape->heads; head++) {
+                check_head(test, &task, token, head, whole);
+            }
+        }
+    }
+    CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, 37), size));
+    CHECK(test, same_bits(whole, solve(test, test->one_thread, &task, 1), size));
+    fenced_release(test);
+}
+
+/* Keys and values beyond the range of f16 are clamped, and leave every output finite. */
+static void check_huge_values(checker *test, weight_type type) {
+    problem task = {.shape = {.heads = 1, .kv_heads = 1, .head_size = 32, .scale = 1},
+                    .types = {type, type},
+                    .tokens = 9};
+    const size_t size = (size_t)task.tokens * task.shape.head_size;
+    (void)snprintf(test->subject, sizeof test->subject, "huge %s", type_find(type)->name);
+    task.queries = random_floats(test, size, 1);
+    task.keys = task.values = random_floats(test, size, 1e9F);
+    const float *out = solve(test, test->one_thread, &task, task.tokens);
+    for (size_t i = 0; i < size; i++) {
+        CHECK(test, fabsf(out[i]) < 66000);
+    }
+    CHECK(test, out[0] * task.values[0] > 0 && fabsf(out[0]) > 50000);
+    fenced_release(test);
+}
+
+static void check_set(checker *test) {
+    static const struct {
+        uint32_t heads, kv_heads, head_size, window, tokens;
+        bool alibi;
+        cache_types types;
+    } cases[] = {
+        {8, 2, 64, 0, 140, false, {TYPE_F16, TYPE_F16}},
+        {3, 3, 20, 0, 70, true, {TYPE_F16, TYPE_F16}},
+        {71, 1, 2, 0, 67, true, {TYPE_F16, TYPE_F16}},
+        {14, 1, 6, 0, 520, false, {TYPE_F16, TYPE_F16}},
+        {2, 1, 80, 50, 200, false, {TYPE_F16, TYPE_F16}},
+        {1, 1, 256, 1, 70, false, {TYPE_F16, TYPE_F16}},
+        {2, 2, 16, 130, 700, true, {TYPE_F16, TYPE_F16}},
+        {1, 1, 2, 0, 8300, false, {TYPE_F16, TYPE_F16}},
+        {6, 2, 96, 0, 75, false, {TYPE_Q8_0, TYPE_Q8_0}},
+        {2, 1, 64, 70, 150, true, {TYPE_Q4_0, TYPE_Q4_0}},
+        {2, 2, 32, 0, 66, false, {TYPE_F16, TYPE_Q8_0}},
+        {2, 1, 32, 0, 66, false, {TYPE_Q8_0, TYPE_Q4_0}},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        check_problem(test, (problem){.shape = {.heads = cases[i].heads,
+                                                .kv_heads = cases[i].kv_heads,
+                                                .head_size = cases[i].head_size,
+                                                .window = cases[i].window},
+                                      .types = cases[i].types,
+                                      .tokens = cases[i].tokens,
+                                      .alibi = cases[i].alibi});
+    }
+    check_huge_values(test, TYPE_F16);
+    check_huge_values(test, TYPE_Q8_0);
+    check_huge_values(test, TYPE_Q4_0);
+}
+
+int main(void) {
+    return check_every_set(check_set);
+}

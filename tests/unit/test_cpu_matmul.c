@@ -1,0 +1,189 @@
+/* Matrix products of every type, against the type's `unpack` with arithmetic in doubles. */
+#include "cpu_check.h"
+
+typedef struct problem {
+    row_format format;
+    uint32_t rows, tokens;
+    const uint8_t *weights;
+    const float *values;
+    const uint32_t *order;
+    matmul_path path;
+} problem;
+
+/* Random bytes reach every code. A block is drawn again until its scales are of a sane size. */
+static void random_block(checker *test, const row_format *format, uint8_t *block) {
+    float unpacked[PANEL_COLUMNS];
+    for (bool sane = false; !sane;) {
+        for (uint64_t i = 0; i < format->bytes; i++) {
+            block[i] = (uint8_t)(random_bits(test) >> 24);
+        }
+        row_unpack(format, block, unpacked);
+        float total = 0;
+        for (uint32_t i = 0; i < format->columns; i++) {
+            total += fabsf(unpacked[i]);
+        }
+        sane = total > 0.2F * (float)format->columns && total < 4.0F * (float)format->columns;
+    }
+}
+
+static const uint8_t *random_rows(checker *test, const row_format *format, uint32_t rows) {
+    enum { KINDS = 61 };
+    const uint32_t columns = format->group ? format->group : type_find(format->type)->block_values;
+    row_format block;
+    CHECK(test, row_format_make(format->type, columns, format->group, &block));
+    uint8_t *kinds = fenced_bytes(test, KINDS * block.bytes);
+    for (uint32_t i = 0; i < KINDS; i++) {
+        random_block(test, &block, kinds + i * block.bytes);
+    }
+    /* An odd count of rows starts at an odd address, and an even one ends at the fence. */
+    uint8_t *stored = fenced_bytes(test, rows * format->bytes + rows % 2);
+    for (uint64_t at = 0; at < rows * format->bytes; at += block.bytes) {
+        memcpy(stored + at, kinds + random_bits(test) % KINDS * block.bytes, block.bytes);
+    }
+    return stored;
+}
+
+/* With `on_grid`, int8 holds the values exactly, so even a quantised kernel must be precise. */
+static const float *random_input(checker *test, const problem *task, bool on_grid) {
+    const uint64_t columns = task->format.columns;
+    float *values = random_floats(test, task->tokens * columns, 1);
+    for (uint64_t i = 0; on_grid && i < task->tokens * columns; i++) {
+        const uint64_t group = i / columns + i % columns / 32;
+        const float code = i % columns % 32 == group % 32 ? -127 : roundf(values[i] * 127);
+        /* Some groups are all 0, and some are all extreme, which must not overflow a sum. */
+        const float special = group % 14 ? 127 : 0;
+        values[i] = (group % 7 ? code : special) / (float)(32 << group % 3);
+    }
+    return values;
+}
+
+/* Cuts the work into pieces of at most `most_rows` rows and `most_tokens` tokens. */
+static const float *solve(checker *test, const cpu_kernels *kernels, pool *workers,
+                          const problem *task, uint32_t most_rows, uint32_t most_tokens) {
+    const row_format *format = &task->format;
+    const cpu backend =
+        fenced_cpu(test, kernels, workers, cpu_matmul_scratch(kernels, format, most_tokens));
+    float *out = fenced_floats(test, (size_t)task->tokens * task->rows);
+    for (uint64_t token = 0; token < task->tokens; token += most_tokens) {
+        const matmul_input input = {task->values + token * format->columns,
+                                    (uint32_t)size_min(task->tokens - token, most_tokens),
+                                    task->path, task->order};
+        cpu_matmul_prepare(&backend, format, &input);
+        for (uint32_t row = 0; row < task->rows; row += most_rows) {
+            cpu_matmul(&backend, format, &input, task->weights + row * format->bytes,
+                       (uint32_t)size_min(task->rows - row, most_rows),
+                       out + token * task->rows + row, task->rows);
+        }
+    }
+    return out;
+}
+
+static const float *solve_whole(checker *test, const cpu_kernels *kernels, const problem *task) {
+    return solve(test, kernels, test->one_thread, task, task->rows, task->tokens);
+}
+
+/* Errors are measured against the length of the vector of products. */
+static void check_values(checker *test, const problem *task, const float *out, double tolerance) {
+    const uint64_t columns = task->format.columns;
+    const float *twin = solve_whole(test, &cpu_kernels_scalar, task);
+    float *weights = fenced_floats(test, columns);
+    for (uint64_t row = 0; row < task->rows; row++) {
+        row_unpack(&task->format, task->weights + row * task->format.bytes, weights);
+        for (uint64_t token = 0; token < task->tokens; token++) {
+            double sum = 0;
+            double squares = 0;
+            for (uint64_t i = 0; i < columns; i++) {
+                const double term =
+                    (double)weights[i] *
+                    task->values[token * columns + (task->order ? task->order[i] : i)];
+                sum += term;
+                squares += term * term;
+            }
+            const uint64_t at = token * task->rows + row;
+            CHECK(test, fabs(out[at] - sum) <= tolerance * sqrt(squares));
+            CHECK(test, fabsf(out[at] - twin[at]) <= 1e-4 * sqrt(squares));
+        }
+    }
+}
+
+static void check_path(checker *test, problem *task) {
+    const size_t size = (size_t)task->tokens * task->rows;
+    task->values = random_input(test, task, true);
+    const float *whole = solve_whole(test, test->kernels, task);
+    check_values(test, task, whole, 1e-4);
+
+    const uint32_t cuts[][2] = {{task->rows, task->tokens}, {37, 5}, {task->rows, 1}};
+    for (size_t i = 0; i < COUNT_OF(cuts); i++) {
+        pool *workers = i == 0 ? test->many_threads : test->one_thread;
+        CHECK(test,
+              same_bits(whole, solve(test, test->kernels, workers, task, cuts[i][0], cuts[i][1]),
+                        size));
+    }
+}
+
+/* Values off the grid, in another order, and a NaN that must not get lost. */
+static void check_inputs(checker *test, problem task) {
+    const uint32_t columns = task.format.columns;
+    uint32_t *order = fenced_bytes(test, columns * sizeof *order);
+    for (uint32_t i = 0; i < columns; i++) {
+        order[i] = (i * 11 + 3) % columns;
+    }
+    task.tokens = 2;
+    task.order = order;
+    float *values = random_floats(test, 2 * (size_t)columns, 3);
+    task.values = values;
+    const matmul_kernel *own = test->kernels->matmul[task.format.type];
+    check_values(test, &task, solve_whole(test, test->kernels, &task),
+                 own && own->form.quantised ? 0.03 : 1e-4);
+    values[columns + order[0]] = NAN;
+    const float *out = solve_whole(test, test->kernels, &task);
+    CHECK(test, !isnan(out[task.rows - 1]) && isnan(out[task.rows]));
+}
+
+static void check_shape(checker *test, weight_type type, uint32_t columns, uint32_t rows,
+                        uint32_t tokens) {
+    problem task = {.rows = rows, .tokens = tokens};
+    if (!row_format_make(type, columns, 0, &task.format)) {
+        return;
+    }
+    for (task.path = MATMUL_FUSED; task.path <= MATMUL_PANEL; task.path++) {
+        (void)snprintf(test->subject, sizeof test->subject, "%s, %u x %u, %u tokens, path %d",
+                       type_find(type)->name, rows, columns, tokens, task.path);
+        task.weights = random_rows(test, &task.format, rows);
+        check_path(test, &task);
+        check_inputs(test, task);
+        fenced_release(test);
+    }
+}
+
+static void check_sharing(checker *test) {
+    row_format f16;
+    row_format f32;
+    row_format q4_0;
+    row_format q8_0;
+    CHECK(test, row_format_make(TYPE_F16, 64, 0, &f16) && row_format_make(TYPE_F32, 64, 0, &f32));
+    CHECK(test,
+          row_format_make(TYPE_Q4_0, 64, 0, &q4_0) && row_format_make(TYPE_Q8_0, 96, 0, &q8_0));
+    CHECK(test, cpu_matmul_shares_input(test->kernels, &f16, &f32, MATMUL_PANEL));
+    CHECK(test, cpu_matmul_shares_input(test->kernels, &q4_0, &q4_0, MATMUL_FUSED));
+    CHECK(test, !cpu_matmul_shares_input(test->kernels, &q4_0, &q8_0, MATMUL_FUSED));
+}
+
+static void check_set(checker *test) {
+    for (uint32_t id = 0; id < TYPE_COUNT; id++) {
+        if (type_find(id) && type_find(id)->unpack) {
+            check_shape(test, id, 512, 80, 19);
+            check_shape(test, id, 256, 3, 2);
+            check_shape(test, id, 288, 35, 7);
+            check_shape(test, id, 297, 70, 3);
+            check_shape(test, id, 40, 17, 13);
+        }
+    }
+    check_shape(test, TYPE_Q4_0, 32, 130, 530);
+    check_shape(test, TYPE_F16, 8, 66, 530);
+    check_sharing(test);
+}
+
+int main(void) {
+    return check_every_set(check_set);
+}
