@@ -1,8 +1,160 @@
 #include "hub/hub.h"
 
+#include "base/size.h"
+#include "hub/download.h"
+#include "hub/libcurl.h"
+#include "hub/ollama.h"
+#include "hub/remote.h"
+#include "hub/settings.h"
+#include "os/file.h"
+
+#include <string.h>
+
+#define NETWORK_RESIDENT_BYTES (14 * MIB)
+
+uint64_t hub_resident_bytes(void) {
+    return libcurl_is_loaded() ? NETWORK_RESIDENT_BYTES : 0;
+}
+
+static snug_status open_path(ledger *book, const char *path, hub_need need, location *found,
+                             snug_error *error) {
+    cache store;
+    if (!cache_recognise(&store, book, path)) {
+        return location_open(book, path, found, error);
+    }
+    if (!store.commit[0]) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "%s holds several revisions and none is main; name a folder under its "
+                    "snapshots/",
+                    path);
+    }
+    /* The format readers say best what a folder lacks. */
+    return cache_open(&store, "", need != HUB_NEED_TOKENIZER, false, found, NULL) == SNUG_OK
+               ? SNUG_OK
+               : location_open(book, cache_snapshot(&store).text, found, error);
+}
+
+/* The branch moves last, so an interrupted update leaves the earlier
+ * revision in use. Sets `*owned` to NULL if `found` takes the repository over. */
+static snug_status fetch_listed(repository **owned, hub_need need, bool was_cached,
+                                const snug_progress *progress, location *found, snug_error *error) {
+    repository *source = *owned;
+    listing *all = &source->all;
+    const bool whole = need == HUB_NEED_WEIGHTS || need == HUB_NEED_LATEST;
+    TRY(listing_choose(all, source->name.tag, need != HUB_NEED_TOKENIZER, error));
+    if (whole || !all->gguf) {
+        cache_begin(&source->store, all);
+    }
+    TRY(download_files(source, ROLE_SETTINGS, progress, error));
+    TRY(listing_choose_shards(all, cache_snapshot(&source->store).text, error));
+    if (whole) {
+        TRY(download_files(source, ROLE_WEIGHTS, progress, error));
+    }
+    if (whole || (!all->gguf && !was_cached)) {
+        TRY(cache_move_ref(&source->store, source->name.revision, error));
+    }
+    if (whole || (need == HUB_NEED_TOKENIZER && !all->gguf)) {
+        return cache_open_chosen(&source->store, all, found, error);
+    }
+    TRY(remote_open(source, found, error));
+    *owned = NULL;
+    return SNUG_OK;
+}
+
+static snug_status open_repository(repository **owned, hub_need need, const snug_progress *progress,
+                                   location *found, snug_error *error) {
+    repository *source = *owned;
+    const char *tag = source->name.tag;
+    const bool needs_weights = need != HUB_NEED_TOKENIZER;
+    cache_resolve(&source->store, source->name.revision);
+    const cache earlier = source->store;
+    if (need != HUB_NEED_LATEST &&
+        cache_open(&earlier, tag, needs_weights, true, found, NULL) == SNUG_OK) {
+        return SNUG_OK;
+    }
+    const bool offline = settings_offline();
+    const snug_status status =
+        offline ? FAIL(error, SNUG_FAILED,
+                       "HF_HUB_OFFLINE forbids a download, and %s does not hold the whole model; "
+                       "unset it, or copy the cache from a machine that has run `snug pull`",
+                       earlier.folder.text)
+                : repository_list(source, error);
+    if (status == SNUG_OK) {
+        return fetch_listed(owned, need, earlier.commit[0] != '\0', progress, found, error);
+    }
+    if ((offline || need != HUB_NEED_LATEST) &&
+        cache_open(&earlier, tag, needs_weights, false, found, NULL) == SNUG_OK) {
+        return SNUG_OK;
+    }
+    if (!source->name.has_host && !earlier.commit[0]) {
+        error_prefix(error, "no such file or folder, and as a Hugging Face name");
+    }
+    return status;
+}
+
+/* "models/llama" and "out/model.gguf" are valid names on the hub too, but hardly meant as such. */
+static bool looks_like_path(const hub_name *name) {
+    static const char *const endings[] = {".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json"};
+    if (name->has_host || name->tag[0]) {
+        return false;
+    }
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        if (file_name_ends(name->repository, endings[i])) {
+            return true;
+        }
+    }
+    cache store;
+    return os_path_kind_of(name->owner) == OS_PATH_FOLDER &&
+           (cache_init(&store, NULL, name, NULL) != SNUG_OK ||
+            os_path_kind_of(store.folder.text) == OS_PATH_ABSENT);
+}
+
+static snug_status explain_absence(const char *text, bool is_hub_name, const char *ollama_tags,
+                                   snug_error *error) {
+    if (*ollama_tags) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s: no such file or folder, and Ollama has that model only with the tags %s",
+                    text, ollama_tags);
+    }
+    if (is_hub_name) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s: no such file or folder; if it is a Hugging Face name, write hf.co/%s",
+                    text, text);
+    }
+    const bool is_path = *text && strchr("/.~", *text);
+    return FAIL(error, SNUG_BAD_MODEL, "%.600s: no such file or folder%s", text,
+                is_path ? ""
+                        : ", and no model in Ollama's store; a Hugging Face name looks like "
+                          "owner/repository or owner/repository:Q4_K_M");
+}
+
 snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
                        location *found, snug_error *error) {
-    (void)need;
-    (void)progress;
-    return location_open(book, name, found, error);
+    /* In a working folder that we may not read, every relative name is of the other kind. */
+    const os_path_kind kind = os_path_kind_of(name);
+    if (kind != OS_PATH_ABSENT && (name[0] == '/' || os_path_kind_of(".") == OS_PATH_FOLDER)) {
+        return open_path(book, name, need, found, error);
+    }
+    hub_name parsed;
+    const bool is_hub_name = name_parse(name, &parsed);
+    long_text ollama_tags = {""};
+    if (!(need == HUB_NEED_LATEST && is_hub_name && parsed.has_host)) {
+        TRY(ollama_locate(book, name, found, &ollama_tags, error));
+        if (found->home) {
+            return SNUG_OK;
+        }
+    }
+    if (!is_hub_name || looks_like_path(&parsed)) {
+        return explain_absence(name, is_hub_name, ollama_tags.text, error);
+    }
+    repository *source = NULL;
+    snug_status status = repository_create(book, &parsed, &source, error);
+    if (status == SNUG_OK) {
+        status = open_repository(&source, need, progress, found, error);
+    }
+    repository_free(source);
+    if (status != SNUG_OK) {
+        error_prefix(error, "%s", name);
+    }
+    return status;
 }

@@ -15,4 +15,8 @@ typedef enum hub_need {
 snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
                        location *found, snug_error *error);
 
+/* A bound on what libcurl and its TLS libraries keep resident, outside any ledger, once this
+ * process has used the network; 0 before that. */
+uint64_t hub_resident_bytes(void);
+
 #endif

@@ -1,0 +1,376 @@
+#include "hub/http.h"
+
+#include "base/size.h"
+#include "hub/libcurl.h"
+#include "hub/settings.h"
+#include "os/fs.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_REDIRECTS 10
+#define MAX_ATTEMPTS 5 /* in a row that bring no new byte */
+#define FIRST_PAUSE_MS 250
+#define LONGEST_PAUSE_MS 60000
+#define PAUSE_STEP_MS 50
+#define CONNECT_SECONDS 20L
+#define RECEIVE_BUFFER_BYTES 131072L
+
+struct http {
+    libcurl curl;
+    CURL *handle;
+    bool has_connected;
+    long_text endpoint;
+    long_text origin; /* scheme, host and port, and a slash: the only place that gets the token */
+    long_text host;
+    long_text authorization;
+    struct curl_slist token_header;
+    char detail[CURL_ERROR_SIZE];
+};
+
+/* What one response said; numbers that it left out are SIZE_HUGE. */
+typedef struct response {
+    uint64_t length, range_start, range_total, retry_seconds;
+    uint64_t position; /* in the file, of the next byte of the body */
+    uint64_t ignored_bytes;
+    char etag[sizeof((http_reply){0}.hash)];
+} response;
+
+typedef struct transfer {
+    http *client;
+    const http_request *request;
+    http_reply *reply;
+    response last;
+    uint64_t next;      /* the first byte that is still wanted */
+    snug_status status; /* a failure that no retry would mend */
+    snug_error *error;
+} transfer;
+
+static const char *header_value(const char *line, const char *name) {
+    return file_name_starts(line, name) ? line + strlen(name) + strspn(line + strlen(name), " \t")
+                                        : NULL;
+}
+
+static uint64_t parse_count(const char *text) {
+    return text && *text >= '0' && *text <= '9' ? strtoull(text, NULL, 10) : SIZE_HUGE;
+}
+
+static void copy_bare(char *out, size_t capacity, const char *text) {
+    text += file_name_starts(text, "W/") ? 2 : 0;
+    text += *text == '"';
+    (void)snprintf(out, capacity, "%.*s", (int)strcspn(text, "\" \r\n"), text);
+}
+
+static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
+    (void)one;
+    transfer *job = user;
+    response *last = &job->last;
+    char line[256];
+    (void)snprintf(line, sizeof line, "%.*s", (int)size_min(bytes, sizeof line - 1), data);
+    const char *text;
+    if (file_name_starts(line, "HTTP/")) {
+        *last = (response){.length = SIZE_HUGE, .range_start = SIZE_HUGE, .range_total = SIZE_HUGE};
+        job->client->curl.easy_getinfo(job->client->handle, CURLINFO_RESPONSE_CODE,
+                                       &job->reply->code);
+    } else if ((text = header_value(line, "content-length:"))) {
+        last->length = parse_count(text);
+    } else if ((text = header_value(line, "content-range:"))) {
+        const char *slash = strchr(text, '/');
+        last->position = last->range_start = parse_count(header_value(text, "bytes"));
+        last->range_total = parse_count(slash ? slash + 1 : NULL);
+    } else if ((text = header_value(line, "retry-after:"))) {
+        last->retry_seconds = parse_count(text) == SIZE_HUGE ? 0 : parse_count(text);
+    } else if ((text = header_value(line, "etag:"))) {
+        copy_bare(last->etag, sizeof last->etag, text);
+    } else if ((text = header_value(line, "x-linked-etag:"))) {
+        copy_bare(job->reply->hash, sizeof job->reply->hash, text);
+    } else if ((text = header_value(line, "x-linked-size:"))) {
+        job->reply->size = parse_count(text);
+    } else if ((text = header_value(line, "x-error-code:"))) {
+        copy_bare(job->reply->error_code, sizeof job->reply->error_code, text);
+    }
+    return bytes;
+}
+
+static bool wants_part(const transfer *job) {
+    return job->request->method >= HTTP_REST &&
+           (job->next > 0 || job->request->end < job->request->file_bytes);
+}
+
+static snug_status check_extent(const transfer *job, size_t bytes) {
+    const http_request *request = job->request;
+    const response *last = &job->last;
+    const bool partial = job->reply->code == 206;
+    if (!partial && request->method == HTTP_RANGE &&
+        (request->offset > 0 || request->end < request->file_bytes)) {
+        return FAIL(job->error, SNUG_FAILED,
+                    "%s ignores range requests, so headers cannot be read alone; download the "
+                    "model with `snug pull` first",
+                    http_host(job->client));
+    }
+    const uint64_t total = partial ? last->range_total : last->length;
+    if (last->position > job->next || (total != SIZE_HUGE && total != request->file_bytes) ||
+        size_add(last->position, bytes) > request->file_bytes) {
+        return FAIL(job->error, SNUG_FAILED,
+                    "the server's reply does not match the size of %" PRIu64
+                    " bytes that it announced, or the range that was asked for; try again later",
+                    request->file_bytes);
+    }
+    return SNUG_OK;
+}
+
+static bool goes_on(transfer *job) {
+    const http_request *request = job->request;
+    if (job->status == SNUG_OK && request->go_on && !request->go_on(request->user)) {
+        job->status = FAIL(job->error, SNUG_FAILED, "the download was cancelled");
+    }
+    return job->status == SNUG_OK;
+}
+
+/* Returning less than `bytes` ends the transfer. */
+static size_t on_body(char *data, size_t one, size_t bytes, void *user) {
+    (void)one;
+    transfer *job = user;
+    const http_request *request = job->request;
+    if (job->reply->code != 200 && job->reply->code != 206) {
+        job->last.ignored_bytes += bytes;
+        return job->last.ignored_bytes <= MIB ? bytes : 0;
+    }
+    const uint64_t start = job->last.position;
+    uint64_t end = size_add(start, bytes);
+    if (request->method != HTTP_GET) {
+        job->status = check_extent(job, bytes);
+        end = size_min(end, request->end);
+    } else if (start > job->next) {
+        return 0;
+    }
+    if (job->status == SNUG_OK && end > job->next) {
+        job->status = request->write(request->user, job->next, data + (job->next - start),
+                                     end - job->next, job->error);
+        job->next = end;
+    }
+    job->last.position = end;
+    return goes_on(job) ? end - start : 0;
+}
+
+static int on_progress(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_send,
+                       curl_off_t sent) {
+    (void)to_get, (void)got, (void)to_send, (void)sent;
+    return !goes_on(user);
+}
+
+static CURLcode perform(transfer *job, const char *address) {
+    http *client = job->client;
+    CURL *handle = client->handle;
+    const libcurl *curl = &client->curl;
+    char range[48];
+    (void)snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, job->next, job->request->end - 1);
+    const bool trusted = http_has_token(client) && file_name_starts(address, client->origin.text);
+    curl->easy_setopt(handle, CURLOPT_HTTPHEADER, trusted ? &client->token_header : NULL);
+    curl->easy_setopt(handle, CURLOPT_RANGE, wants_part(job) ? range : NULL);
+    curl->easy_setopt(handle, job->request->method == HTTP_HEAD ? CURLOPT_NOBODY : CURLOPT_HTTPGET,
+                      1L);
+    curl->easy_setopt(handle, CURLOPT_HEADERDATA, job);
+    curl->easy_setopt(handle, CURLOPT_WRITEDATA, job);
+    curl->easy_setopt(handle, CURLOPT_XFERINFODATA, job);
+    client->detail[0] = '\0';
+    job->reply->code = 0;
+    const CURLcode code = curl->easy_setopt(handle, CURLOPT_URL, address);
+    return code != CURLE_OK ? code : curl->easy_perform(handle);
+}
+
+/* The hub describes a large file in the redirect to its store, whose own ETag is another. */
+static bool is_described(const transfer *job) {
+    return job->request->method == HTTP_HEAD && job->reply->code < 400 && job->reply->hash[0] &&
+           job->reply->size != SIZE_HUGE;
+}
+
+/* Redirects are followed here, not by libcurl, so that one rule decides who gets the token. */
+static CURLcode follow(transfer *job) {
+    http *client = job->client;
+    const long_text first = text_format("%s%s", client->endpoint.text, job->request->path);
+    const char *address = first.text;
+    *job->reply = (http_reply){.size = SIZE_HUGE};
+    for (int hop = 0; hop <= MAX_REDIRECTS; hop++) {
+        const bool secure = file_name_starts(address, "https://");
+        const CURLcode code = perform(job, address);
+        client->has_connected |= job->reply->code != 0;
+        client->curl.easy_getinfo(client->handle, CURLINFO_REDIRECT_URL, &address);
+        if (code != CURLE_OK || !address || job->reply->code / 100 != 3 || is_described(job)) {
+            return code;
+        }
+        if (!file_name_starts(address, "https://") &&
+            (secure || !file_name_starts(address, "http://"))) {
+            job->status = FAIL(job->error, SNUG_FAILED,
+                               "%s redirects to an address that is not https; check HF_ENDPOINT",
+                               http_host(client));
+            return code;
+        }
+    }
+    return CURLE_TOO_MANY_REDIRECTS;
+}
+
+static bool is_done(transfer *job, CURLcode code) {
+    http_reply *reply = job->reply;
+    if (job->request->method >= HTTP_REST) {
+        return job->next == job->request->end;
+    }
+    if (code == CURLE_OK && reply->code == 200 && !is_described(job)) {
+        reply->size = reply->size != SIZE_HUGE ? reply->size : job->last.length;
+        if (!reply->hash[0]) {
+            memcpy(reply->hash, job->last.etag, sizeof reply->hash);
+        }
+    }
+    return code == CURLE_OK && (reply->code == 200 || is_described(job));
+}
+
+static bool is_worth_retrying(const transfer *job, CURLcode code) {
+    const long answer = job->reply->code;
+    if (answer >= 300) {
+        return answer == 408 || answer == 429 || answer >= 500;
+    }
+    /* A machine without a network, or with the wrong certificates, hears so at once. */
+    return job->client->has_connected || code == CURLE_GOT_NOTHING || code == CURLE_RECV_ERROR ||
+           code == CURLE_SEND_ERROR;
+}
+
+static snug_status explain(const transfer *job, CURLcode code) {
+    const http *client = job->client;
+    if (job->reply->code >= 400) {
+        return FAIL(job->error, SNUG_FAILED, "%s answered with HTTP status %ld; try again later",
+                    http_host(client), job->reply->code);
+    }
+    const char *cause = client->detail[0]  ? client->detail
+                        : code != CURLE_OK ? client->curl.easy_strerror(code)
+                                           : "the reply was incomplete";
+    const bool untrusted =
+        code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
+    return FAIL(job->error, SNUG_FAILED, "the connection to %s failed (%s); %s", http_host(client),
+                cause,
+                untrusted               ? "point CURL_CA_BUNDLE at your network's certificates"
+                : client->has_connected ? "run the command again to resume"
+                                        : "check the network, HTTPS_PROXY and HF_ENDPOINT");
+}
+
+static void pause_after(transfer *job, int failures) {
+    const uint64_t wanted = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1,
+                                     size_mul(job->last.retry_seconds, 1000));
+    for (uint64_t waited = 0; waited < size_min(wanted, LONGEST_PAUSE_MS) && goes_on(job);
+         waited += PAUSE_STEP_MS) {
+        fs_sleep_ms(PAUSE_STEP_MS);
+    }
+}
+
+snug_status http_send(http *client, const http_request *request, http_reply *reply,
+                      snug_error *error) {
+    transfer job = {client, request, reply, .next = request->offset, .error = error};
+    for (int failures = 0; job.status == SNUG_OK;) {
+        const uint64_t start = job.next;
+        const CURLcode code = follow(&job);
+        if (job.status != SNUG_OK || is_done(&job, code)) {
+            break;
+        }
+        job.next = request->method == HTTP_GET ? 0 : job.next;
+        failures = job.next > start ? 0 : failures + 1;
+        if (failures == MAX_ATTEMPTS || !is_worth_retrying(&job, code)) {
+            return explain(&job, code);
+        }
+        pause_after(&job, failures);
+    }
+    return job.status;
+}
+
+static void configure(http *client) {
+    CURL *handle = client->handle;
+    const libcurl *curl = &client->curl;
+    curl->easy_setopt(handle, CURLOPT_USERAGENT, "snug/" SNUG_VERSION);
+    curl->easy_setopt(handle, CURLOPT_ERRORBUFFER, client->detail);
+    curl->easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+    curl->easy_setopt(handle, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    /* With HTTP/2, libcurl may buffer a whole flow-control window of 32 MiB. */
+    curl->easy_setopt(handle, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+    curl->easy_setopt(handle, CURLOPT_BUFFERSIZE, RECEIVE_BUFFER_BYTES);
+    curl->easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, CONNECT_SECONDS);
+    curl->easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl->easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, settings_stall_seconds());
+    curl->easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
+    curl->easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
+    curl->easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
+    curl->easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+    static const char *const bundles[] = {"REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"};
+    for (size_t i = 0; i < COUNT_OF(bundles); i++) {
+        if (settings_get(bundles[i])) {
+            curl->easy_setopt(handle, CURLOPT_CAINFO, settings_get(bundles[i]));
+        }
+    }
+    if (settings_get("SSL_CERT_DIR")) {
+        curl->easy_setopt(handle, CURLOPT_CAPATH, settings_get("SSL_CERT_DIR"));
+    }
+}
+
+static snug_status start(ledger *book, http *client, snug_error *error) {
+    long_text token;
+    TRY(settings_token(book, &token, error));
+    if (token.text[0]) {
+        client->authorization = text_format("Authorization: Bearer %s", token.text);
+        client->token_header.data = client->authorization.text;
+    }
+    TRY(settings_endpoint(&client->endpoint, error));
+    const char *endpoint = client->endpoint.text, *host = strchr(endpoint, '/') + 2;
+    const char *end = host + strcspn(host, "/"), *login = memrchr(host, '@', (size_t)(end - host));
+    host = login ? login + 1 : host;
+    client->origin = text_format("%.*s/", (int)(end - endpoint), endpoint);
+    client->host = text_format("%.*s", (int)(end - host), host);
+
+    TRY(libcurl_load(&client->curl, error));
+    if (client->curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) {
+        client->handle = client->curl.easy_init();
+    }
+    if (!client->handle) {
+        return FAIL(error, SNUG_FAILED, "libcurl did not start; raise ulimit -v if one is set");
+    }
+    configure(client);
+    return SNUG_OK;
+}
+
+snug_status http_open(ledger *book, http **opened, snug_error *error) {
+    http *client = ledger_alloc(book, sizeof *client);
+    if (!client) {
+        return FAIL_MEMORY(book, "a connection", error);
+    }
+    const snug_status status = start(book, client, error);
+    if (status != SNUG_OK) {
+        http_close(client);
+        return status;
+    }
+    *opened = client;
+    return SNUG_OK;
+}
+
+void http_close(http *client) {
+    if (client && client->handle) {
+        client->curl.easy_cleanup(client->handle);
+        client->curl.global_cleanup();
+    }
+    ledger_free(client);
+}
+
+bool http_has_token(const http *client) {
+    return client->authorization.text[0] != '\0';
+}
+
+const char *http_host(const http *client) {
+    return client->host.text;
+}
+
+long_text http_escape(const char *name, bool keep_slashes) {
+    long_text out = {""};
+    size_t length = 0;
+    for (const char *at = name; *at && length + 4 <= sizeof out.text; at++) {
+        const bool plain = strchr(WORD_CHARACTERS, *at) || (*at == '/' && keep_slashes);
+        length += (size_t)snprintf(out.text + length, 4, plain ? "%c" : "%%%02X", (uint8_t)*at);
+    }
+    return out;
+}

@@ -1,0 +1,51 @@
+/* Requests to the hub: redirects, the token, time-outs and retries. */
+#ifndef SNUG_HUB_HTTP_H
+#define SNUG_HUB_HTTP_H
+
+#include "base/ledger.h"
+#include "hub/name.h"
+
+typedef struct http http;
+
+typedef enum http_method {
+    HTTP_HEAD,
+    HTTP_GET,   /* a body of unknown size; a retry starts it again */
+    HTTP_REST,  /* a file from `offset` on; a server that ignores Range only costs time */
+    HTTP_RANGE, /* a part of a file; a server that ignores Range is refused */
+} http_method;
+
+typedef struct http_request {
+    http_method method;
+    const char *path;     /* follows the endpoint; already escaped */
+    uint64_t offset, end; /* for HTTP_REST and HTTP_RANGE, */
+    uint64_t file_bytes;  /* with the size of the whole file */
+    /* Takes the body, in order. */
+    snug_status (*write)(void *user, uint64_t offset, const void *data, size_t bytes,
+                         snug_error *error);
+    /* Called often, also while nothing arrives; false cancels. May be NULL. */
+    bool (*go_on)(void *user);
+    void *user;
+} http_request;
+
+typedef struct http_reply {
+    long code;           /* of the last response; 0 if there was none */
+    char error_code[32]; /* the hub's X-Error-Code */
+    char hash[80];       /* for HTTP_HEAD: the ETag, bare; unchecked */
+    uint64_t size;       /* for HTTP_HEAD; SIZE_HUGE if the server gave none */
+} http_reply;
+
+snug_status http_open(ledger *book, http **opened, snug_error *error);
+/* Accepts NULL. */
+void http_close(http *client);
+bool http_has_token(const http *client);
+/* The endpoint's host, for messages. */
+const char *http_host(const http *client);
+
+/* Fills `reply` also on failure. */
+snug_status http_send(http *client, const http_request *request, http_reply *reply,
+                      snug_error *error);
+
+/* Percent-encodes a name of at most NAME_MAX_BYTES. */
+long_text http_escape(const char *name, bool keep_slashes);
+
+#endif

@@ -1,0 +1,143 @@
+#include "hub/name.h"
+
+#include "base/file.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#define LIST_MAX_BYTES 640
+
+bool name_is_hex(const char *text, size_t digits) {
+    return strspn(text, "0123456789abcdef") == digits && text[digits] == '\0';
+}
+
+bool name_is_safe(const char *path) {
+    for (const char *at = path; *at; at++) {
+        if ((unsigned char)*at < ' ' || *at == '\x7f' || *at == '\\') {
+            return false;
+        }
+    }
+    for (const char *part = path;; part++) {
+        const size_t length = strcspn(part, "/");
+        if (strspn(part, ".") == length) {
+            return false;
+        }
+        part += length;
+        if (*part == '\0') {
+            return part - path <= NAME_MAX_BYTES;
+        }
+    }
+}
+
+static bool skip(const char **cursor, const char *start) {
+    const bool found = file_name_starts(*cursor, start);
+    *cursor += found ? strlen(start) : 0;
+    return found;
+}
+
+static bool skip_host(const char **cursor) {
+    if (skip(cursor, "hf://")) {
+        return true;
+    }
+    const char *rest = *cursor;
+    (void)(skip(&rest, "https://") || skip(&rest, "http://"));
+    (void)skip(&rest, "www.");
+    if (!skip(&rest, "huggingface.co/") && !skip(&rest, "hf.co/")) {
+        return false;
+    }
+    *cursor = rest;
+    return true;
+}
+
+/* Copies a safe, non-empty name up to one of `stops`. */
+static bool take(const char **cursor, const char *stops, char *out, size_t capacity) {
+    const size_t length = strcspn(*cursor, stops);
+    if (length >= capacity) {
+        return false;
+    }
+    memcpy(out, *cursor, length);
+    out[length] = '\0';
+    *cursor += length;
+    return name_is_safe(out);
+}
+
+/* The hub's own rule. "--" would make two names share a folder of the cache. */
+static bool is_hub_word(const char *word) {
+    return word[strspn(word, WORD_CHARACTERS)] == '\0' && !strchr(".-", word[0]) &&
+           !strstr(word, "--") && !strstr(word, "..");
+}
+
+/* What a browser shows after the repository: /tree/REVISION or /blob/REVISION/FILE. */
+static bool parse_page(const char *rest, hub_name *name) {
+    if (skip(&rest, "tree/") || skip(&rest, "blob/") || skip(&rest, "resolve/")) {
+        if (!take(&rest, "/?#", name->revision, sizeof name->revision) ||
+            (skip(&rest, "/") && *rest && !take(&rest, "?#", name->tag, sizeof name->tag))) {
+            return false;
+        }
+        if (file_name_ends(name->tag, ".safetensors") || file_name_ends(name->tag, ".json")) {
+            name->tag[0] = '\0';
+        }
+    }
+    return *rest == '\0' || *rest == '?' || *rest == '#';
+}
+
+bool name_parse(const char *text, hub_name *name) {
+    *name = (hub_name){.revision = "main"};
+    name->has_host = skip_host(&text);
+    if (!take(&text, "/", name->owner, sizeof name->owner) || !skip(&text, "/") ||
+        !take(&text, "/:@?", name->repository, sizeof name->repository) ||
+        !is_hub_word(name->owner) || !is_hub_word(name->repository)) {
+        return false;
+    }
+    if (name->has_host && (skip(&text, "/") || *text == '?')) {
+        return parse_page(text, name);
+    }
+    bool valid = true;
+    while (valid && *text) {
+        valid = skip(&text, ":")
+                    ? take(&text, "@", name->tag, sizeof name->tag)
+                    : skip(&text, "@") && take(&text, ":", name->revision, sizeof name->revision);
+    }
+    /* Ollama's way of naming no tag. */
+    if (strcasecmp(name->tag, "latest") == 0) {
+        name->tag[0] = '\0';
+    }
+    return valid;
+}
+
+snug_status names_in_folder(const char *path, buffer *names, snug_error *error) {
+    folder *home;
+    TRY(folder_open(names->book, path, &home, error));
+    const snug_status status = home->list(home, names, error);
+    folder_close(home);
+    return status;
+}
+
+const char *names_next(const buffer *names, const char *name) {
+    const char *first = names->data;
+    const size_t offset = name ? (size_t)(name - first) + strlen(name) + 1 : 0;
+    return offset < names->size ? first + offset : NULL;
+}
+
+long_text text_format(const char *format, ...) {
+    long_text out;
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = vsnprintf(out.text, sizeof out.text, format, arguments);
+    va_end(arguments);
+    if (length < 0 || length >= (int)sizeof out.text) {
+        out.text[0] = '\0';
+    }
+    return out;
+}
+
+void text_list_add(long_text *list, const char *item, size_t length) {
+    const size_t used = strlen(list->text);
+    if (!file_name_ends(list->text, "...")) {
+        const bool fits = used + length <= LIST_MAX_BYTES;
+        (void)snprintf(list->text + used, sizeof list->text - used, "%s%.*s", used ? ", " : "",
+                       fits ? (int)length : 3, fits ? item : "...");
+    }
+}

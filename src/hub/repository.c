@@ -1,0 +1,158 @@
+#include "hub/repository.h"
+
+#include "base/json.h"
+#include "base/size.h"
+
+#include <string.h>
+
+#define LISTING_MAX_BYTES (12 * MIB)
+#define FILE_MAX_BYTES (UINT64_C(1) << 50)
+#define TOKEN_PAGE "https://huggingface.co/settings/tokens"
+
+snug_status repository_create(ledger *book, const hub_name *name, repository **created,
+                              snug_error *error) {
+    cache store;
+    TRY(cache_init(&store, book, name, error));
+    *created = ledger_alloc(book, sizeof **created);
+    if (!*created) {
+        return FAIL_MEMORY(book, "a repository", error);
+    }
+    **created = (repository){book, *name, store, listing_empty(book), NULL};
+    return SNUG_OK;
+}
+
+void repository_free(repository *source) {
+    if (source) {
+        http_close(source->client);
+        listing_release(&source->all);
+        ledger_free(source);
+    }
+}
+
+/* `file_name` is NULL for the listing. The hub answers 401 for a repository that does not exist,
+ * so as not to reveal private ones. */
+static snug_status explain_refusal(const repository *source, const char *file_name,
+                                   const http_reply *reply, snug_error *error) {
+    const hub_name *name = &source->name;
+    const char *host = http_host(source->client);
+    const char *token_fix = http_has_token(source->client)
+                                ? "check that your token (HF_TOKEN) is valid and may read it"
+                                : "set HF_TOKEN to a token from " TOKEN_PAGE;
+    if (strcmp(reply->error_code, "RevisionNotFound") == 0) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s has no branch, tag or commit \"%s\" of it (HTTP %ld); check what follows @",
+                    host, name->revision, reply->code);
+    }
+    if (file_name && reply->code == 404) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s lists this file but does not serve it (HTTP 404)",
+                    host);
+    }
+    if (file_name || reply->code == 403 || strcmp(reply->error_code, "GatedRepo") == 0) {
+        return FAIL(error, SNUG_FAILED,
+                    "%s refuses access (HTTP %ld); if the model is gated, accept its terms at "
+                    "https://huggingface.co/%s/%s and %s",
+                    host, reply->code, name->owner, name->repository, token_fix);
+    }
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s has no such repository (HTTP %ld); check the spelling, or if it is private, %s",
+                host, reply->code, token_fix);
+}
+
+static snug_status ask(repository *source, const char *file_name, const http_request *request,
+                       http_reply *reply, snug_error *error) {
+    snug_status status = http_send(source->client, request, reply, error);
+    if (status != SNUG_OK && (reply->code == 401 || reply->code == 403 || reply->code == 404)) {
+        status = explain_refusal(source, file_name, reply, error);
+    }
+    if (status != SNUG_OK && file_name) {
+        error_prefix(error, "%s", file_name);
+    }
+    return status;
+}
+
+static snug_status collect(void *user, uint64_t offset, const void *data, size_t bytes,
+                           snug_error *error) {
+    buffer *body = user;
+    body->size = offset;
+    if (offset + bytes > LISTING_MAX_BYTES) {
+        return FAIL(error, SNUG_FAILED, "the list of files is over %s long",
+                    size_format(LISTING_MAX_BYTES).text);
+    }
+    return buffer_append(body, data, bytes) ? SNUG_OK
+                                            : FAIL_MEMORY(body->book, "the list of files", error);
+}
+
+static snug_status read_listing(repository *source, const buffer *body, arena *memory,
+                                snug_error *error) {
+    const value *root = NULL;
+    if (body->size > 0 && json_parse(memory, "the list of files", body->data, body->size, &root,
+                                     error) == SNUG_NO_FIT) {
+        return SNUG_NO_FIT;
+    }
+    const char *commit = value_as_string(value_get(root, "sha"));
+    const char *asked = source->name.revision;
+    const value *files = value_get(root, "siblings");
+    if (!commit || !name_is_hex(commit, COMMIT_DIGITS) || !files || files->kind != VALUE_ARRAY ||
+        (name_is_hex(asked, COMMIT_DIGITS) && strcmp(asked, commit) != 0)) {
+        return FAIL(error, SNUG_FAILED,
+                    "%s did not answer with the revision's commit and files; check HF_ENDPOINT, "
+                    "and whether this network wants you to sign in",
+                    http_host(source->client));
+    }
+    cache_resolve(&source->store, commit);
+    for (uint32_t i = 0; i < files->count; i++) {
+        const char *name = value_as_string(value_get(&files->items[i], "rfilename"));
+        TRY(listing_add(&source->all, name ? name : "", error));
+    }
+    return SNUG_OK;
+}
+
+snug_status repository_list(repository *source, snug_error *error) {
+    TRY(http_open(source->book, &source->client, error));
+    const hub_name *name = &source->name;
+    const long_text path = text_format("/api/models/%s/%s/revision/%s", name->owner,
+                                       name->repository, http_escape(name->revision, false).text);
+    buffer body = {.book = source->book};
+    arena memory = {.book = source->book};
+    const http_request request = {HTTP_GET, path.text, .write = collect, .user = &body};
+    http_reply reply;
+    snug_status status = ask(source, NULL, &request, &reply, error);
+    if (status == SNUG_OK) {
+        status = read_listing(source, &body, &memory, error);
+    }
+    arena_release(&memory);
+    buffer_release(&body);
+    return status;
+}
+
+/* By commit, so that a push in the middle of a download cannot mix two revisions. */
+static long_text file_path(const repository *source, const listed_file *entry) {
+    return text_format("/%s/%s/resolve/%s/%s", source->name.owner, source->name.repository,
+                       source->store.commit, http_escape(entry->name, true).text);
+}
+
+snug_status repository_describe(repository *source, listed_file *entry, snug_error *error) {
+    const long_text path = file_path(source, entry);
+    http_reply reply;
+    TRY(ask(source, entry->name, &(http_request){HTTP_HEAD, .path = path.text}, &reply, error));
+    if (reply.size > FILE_MAX_BYTES ||
+        !(name_is_hex(reply.hash, SHA1_DIGITS) || name_is_hex(reply.hash, SHA256_DIGITS))) {
+        return FAIL(error, SNUG_FAILED,
+                    "%s gave no valid size and hash for %s, so a download could not be checked; "
+                    "check HF_ENDPOINT and any proxy",
+                    http_host(source->client), entry->name);
+    }
+    entry->size = reply.size;
+    memcpy(entry->hash, reply.hash, sizeof entry->hash);
+    return SNUG_OK;
+}
+
+snug_status repository_read(repository *source, const listed_file *entry, http_request request,
+                            snug_error *error) {
+    const long_text path = file_path(source, entry);
+    request.path = path.text;
+    request.file_bytes = entry->size;
+    http_reply reply;
+    return request.offset < request.end ? ask(source, entry->name, &request, &reply, error)
+                                        : SNUG_OK;
+}

@@ -1,0 +1,130 @@
+#include "hub/settings.h"
+
+#include "base/file.h"
+#include "base/size.h"
+#include "os/file.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define BLANKS " \t\r\n"
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+/* With the limits on names, these keep every path and address inside a long_text. */
+#define FOLDER_MAX_BYTES 2048
+#define ENDPOINT_MAX_BYTES 512
+#define DEFAULT_STALL_SECONDS 30
+#define LONGEST_STALL_SECONDS 86400
+
+const char *settings_get(const char *variable) {
+    const char *text = getenv(variable);
+    return text && *text ? text : NULL;
+}
+
+static const char *get_either(const char *variable, const char *older_name) {
+    const char *text = settings_get(variable);
+    return text ? text : settings_get(older_name);
+}
+
+static bool is_true(const char *text) {
+    return text && (strcmp(text, "1") == 0 || strcasecmp(text, "on") == 0 ||
+                    strcasecmp(text, "yes") == 0 || strcasecmp(text, "true") == 0);
+}
+
+bool settings_offline(void) {
+    return is_true(get_either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
+}
+
+/* Expands "~"; empty if there is no home folder. */
+static long_text expand(const char *path, const char *suffix) {
+    if (path[0] != '~' || (path[1] != '/' && path[1] != '\0')) {
+        return text_format("%s%s", path, suffix);
+    }
+    const char *home = settings_get("HOME");
+    return home ? text_format("%s%s%s", home, path + 1, suffix) : (long_text){""};
+}
+
+static long_text in_hub_home(const char *suffix) {
+    const char *home = settings_get("HF_HOME"), *caches = settings_get("XDG_CACHE_HOME");
+    return home ? expand(home, suffix)
+                : expand(caches ? caches : "~/.cache", text_format("/huggingface%s", suffix).text);
+}
+
+snug_status settings_cache_folder(long_text *path, snug_error *error) {
+    const char *chosen = get_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
+    *path = chosen ? expand(chosen, "") : in_hub_home("/hub");
+    if (path->text[0] == '\0' || strlen(path->text) > FOLDER_MAX_BYTES) {
+        return FAIL(error, SNUG_FAILED,
+                    "there is no folder for downloads; set HF_HOME to a path of under %d bytes",
+                    FOLDER_MAX_BYTES);
+    }
+    return SNUG_OK;
+}
+
+static long_text trim(const char *text, const char *unwanted) {
+    text += strspn(text, unwanted);
+    size_t length = strlen(text);
+    while (length > 0 && strchr(unwanted, text[length - 1])) {
+        length--;
+    }
+    return text_format("%.*s", (int)length, text);
+}
+
+snug_status settings_endpoint(long_text *endpoint, snug_error *error) {
+    const char *chosen = settings_get("HF_ENDPOINT");
+    *endpoint = trim(chosen ? chosen : "https://huggingface.co", BLANKS "/");
+    const char *text = endpoint->text;
+    if (strlen(text) > ENDPOINT_MAX_BYTES ||
+        !(file_name_starts(text, "https://") || file_name_starts(text, "http://"))) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "HF_ENDPOINT must be an https:// or http:// address of at most %d bytes",
+                    ENDPOINT_MAX_BYTES);
+    }
+    return SNUG_OK;
+}
+
+snug_status settings_read_word(ledger *book, const char *path, long_text *word, snug_error *error) {
+    *word = (long_text){""};
+    if (os_path_kind_of(path) != OS_PATH_FILE) {
+        return SNUG_OK;
+    }
+    file *source;
+    TRY(file_open(book, path, &source, error));
+    const snug_status status =
+        file_read(source, 0, word->text, size_min(source->size, sizeof word->text - 1), error);
+    file_close(source);
+    const bool marked = file_name_starts(word->text, BYTE_ORDER_MARK);
+    *word = trim(word->text + (marked ? strlen(BYTE_ORDER_MARK) : 0), BLANKS);
+    return status;
+}
+
+snug_status settings_token(ledger *book, long_text *token, snug_error *error) {
+    *token = (long_text){""};
+    if (is_true(settings_get("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) {
+        return SNUG_OK;
+    }
+    const char *given = get_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    const char *chosen = settings_get("HF_TOKEN_PATH");
+    const long_text path = chosen ? expand(chosen, "") : in_hub_home("/token");
+    if (given) {
+        *token = trim(given, BLANKS);
+    } else {
+        TRY(settings_read_word(book, path.text, token, error));
+    }
+    for (const char *at = token->text; *at; at++) {
+        if ((unsigned char)*at <= ' ' || (unsigned char)*at > '~') {
+            return FAIL(error, SNUG_BAD_USAGE,
+                        "the token in %s holds a space or a character outside ASCII; copy it "
+                        "again from https://huggingface.co/settings/tokens",
+                        given ? "HF_TOKEN" : path.text);
+        }
+    }
+    return SNUG_OK;
+}
+
+long settings_stall_seconds(void) {
+    const char *text = settings_get("HF_HUB_DOWNLOAD_TIMEOUT");
+    const long seconds = text ? strtol(text, NULL, 10) : 0;
+    return seconds > 0 ? (long)size_min((uint64_t)seconds, LONGEST_STALL_SECONDS)
+                       : DEFAULT_STALL_SECONDS;
+}

@@ -1,0 +1,67 @@
+/* locate NEED NAME [FILE OFFSET:BYTES...]: prints where a model is, or those ranges of one of its
+ * files. With SNUG_CANCEL_AFTER set, it cancels a download once that many bytes are done. */
+#include "base/size.h"
+#include "hub/hub.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool go_on(void *user, const char *step, uint64_t done, uint64_t total) {
+    (void)step, (void)total;
+    return !user || done < strtoull(user, NULL, 10);
+}
+
+static snug_status print_range(ledger *book, file *source, const char *range, snug_error *error) {
+    char *rest;
+    const uint64_t offset = strtoull(range, &rest, 10), bytes = strtoull(rest + 1, NULL, 10);
+    void *data = ledger_alloc(book, bytes);
+    const snug_status status =
+        data ? file_read(source, offset, data, bytes, error) : FAIL_MEMORY(book, "a range", error);
+    if (status == SNUG_OK) {
+        (void)fwrite(data, 1, bytes, stdout);
+    }
+    ledger_free(data);
+    return status;
+}
+
+static snug_status run(ledger *book, int count, char **arguments, snug_error *error) {
+    static const char *const needs[] = {"weights", "headers", "tokenizer", "latest"};
+    hub_need need = HUB_NEED_WEIGHTS;
+    while (need < HUB_NEED_LATEST && strcmp(needs[need], arguments[1]) != 0) {
+        need++;
+    }
+    const snug_progress progress = {go_on, getenv("SNUG_CANCEL_AFTER")};
+    location found;
+    TRY(hub_locate(book, arguments[2], need, &progress, &found, error));
+    file *source = NULL;
+    snug_status status = SNUG_OK;
+    if (count == 3) {
+        printf("%s/%s", found.home->path, found.file_name);
+    } else {
+        status = found.home->open(found.home, arguments[3], &source, error);
+    }
+    folder_close(found.home);
+    for (int i = 4; source && status == SNUG_OK && i < count; i++) {
+        status = print_range(book, source, arguments[i], error);
+    }
+    file_close(source);
+    return status;
+}
+
+int main(int count, char **arguments) {
+    if (count < 3) {
+        return SNUG_BAD_USAGE;
+    }
+    ledger book;
+    ledger_init(&book, 32 * MIB);
+    snug_error error;
+    const snug_status status = run(&book, count, arguments, &error);
+    if (status != SNUG_OK) {
+        (void)fprintf(stderr, "%s\n", error.message);
+    }
+    if (book.used != 0) {
+        abort();
+    }
+    return (int)status;
+}
