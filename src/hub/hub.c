@@ -2,19 +2,12 @@
 
 #include "base/size.h"
 #include "hub/download.h"
-#include "hub/libcurl.h"
 #include "hub/ollama.h"
 #include "hub/remote.h"
 #include "hub/settings.h"
 #include "os/file.h"
 
 #include <string.h>
-
-#define NETWORK_RESIDENT_BYTES (14 * MIB)
-
-uint64_t hub_resident_bytes(void) {
-    return libcurl_is_loaded() ? NETWORK_RESIDENT_BYTES : 0;
-}
 
 static snug_status open_path(ledger *book, const char *path, hub_need need, location *found,
                              snug_error *error) {

@@ -11,12 +11,9 @@ typedef enum hub_need {
     HUB_NEED_LATEST     /* like HUB_NEED_WEIGHTS, but always asks for a newer revision */
 } hub_need;
 
-/* `progress` may be NULL. */
+/* `progress` may be NULL. Using the network leaves about 11 MiB of libraries resident, outside the
+ * ledger, so measure the process and read its limits afterwards. */
 snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
                        location *found, snug_error *error);
-
-/* A bound on what libcurl and its TLS libraries keep resident, outside any ledger, once this
- * process has used the network; 0 before that. */
-uint64_t hub_resident_bytes(void);
 
 #endif

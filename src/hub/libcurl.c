@@ -19,16 +19,11 @@ static const struct {
     FUNCTION(easy_cleanup), FUNCTION(easy_strerror),
 };
 
-static void *open_library(int flags) {
+snug_status libcurl_load(libcurl *curl, snug_error *error) {
     void *library = NULL;
     for (size_t i = 0; !library && i < COUNT_OF(library_names); i++) {
-        library = dlopen(library_names[i], RTLD_LAZY | RTLD_LOCAL | flags);
+        library = dlopen(library_names[i], RTLD_LAZY | RTLD_LOCAL);
     }
-    return library;
-}
-
-snug_status libcurl_load(libcurl *curl, snug_error *error) {
-    void *library = open_library(0);
     for (size_t i = 0; i < COUNT_OF(functions); i++) {
         void *function = library ? dlsym(library, functions[i].name) : NULL;
         if (!function) {
@@ -40,12 +35,4 @@ snug_status libcurl_load(libcurl *curl, snug_error *error) {
         memcpy((char *)curl + functions[i].offset, &function, sizeof function);
     }
     return SNUG_OK;
-}
-
-bool libcurl_is_loaded(void) {
-    void *library = open_library(RTLD_NOLOAD);
-    if (library) {
-        dlclose(library);
-    }
-    return library != NULL;
 }

@@ -19,6 +19,5 @@ typedef struct libcurl {
 } libcurl;
 
 snug_status libcurl_load(libcurl *curl, snug_error *error);
-bool libcurl_is_loaded(void);
 
 #endif
