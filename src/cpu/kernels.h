@@ -47,7 +47,7 @@ typedef struct matmul_kernel {
     uint32_t fused_rows; /* the size of a fused kernel's row set: at most MAX_LANES */
     uint32_t
         panel_row_step; /* `pack` takes multiples of this; if above 1, both paths round alike */
-    void (*prepare)(input_form form, const float *values, uint32_t columns, void *slice);
+    void (*prepare)(const float *values, uint32_t columns, void *slice);
     /* Writes sums[token * fused_rows + row]. */
     void (*fused)(const row_set *rows, const prepared_input *input, float *sums);
     /* Unpacks `columns` columns from `first` on, of `count` rows. */

@@ -74,7 +74,7 @@ static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
             for (uint32_t i = 0; order && i < count; i++) {
                 gathered[i] = values[order[column + i]];
             }
-            job->kernel->prepare(job->kernel->form, order ? gathered : values + column, count,
+            job->kernel->prepare(order ? gathered : values + column, count,
                                  slice_at(job, column, token));
         }
     }

@@ -3,6 +3,10 @@
 #define SET_TABLE cpu_kernels_avx2
 #define LANES 8
 #define PRODUCT_VECTORS 2
+#define CODED_VECTORS 2
+#define CODED_TOKENS 4
+#define WIDE_ZERO 0
+#define DOT_ORIGIN 0
 
 #include "cpu/kernels/lanes.h"
 
@@ -74,6 +78,49 @@ INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
     words[1] = (vu)_mm256_unpackhi_epi64(low_01, low_23);
     words[2] = (vu)_mm256_unpacklo_epi64(high_01, high_23);
     words[3] = (vu)_mm256_unpackhi_epi64(high_01, high_23);
+}
+
+INLINE vu vu_look_up(const void *table, vu indices) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
+                                   (__m256i)indices);
+}
+
+INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
+    const vu places = (vu){0, 4, 8, 12, 0, 4, 8, 12} + byte;
+    return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)(places * 0x01010101));
+}
+
+/* Unless the codes are wide, a lane is two sums of 16 bits. They may wrap on the way, but the start
+ * centres them, so they end in range. */
+INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+    __m128i sums = _mm_setzero_si128();
+    UNROLLED for (uint32_t i = 0; i < count; i += 16) {
+        sums = _mm_sub_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8((char)form.zero),
+                                                     _mm_loadu_si128((const void *)(values + i))));
+    }
+    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
+    return _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1)));
+}
+
+INLINE __m256i add_pairs(__m256i shorts) {
+    return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+}
+
+INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+    if (form.wide) {
+        /* Unsigned codes of 8 bits would saturate, so the activations take over their signs. */
+        dot += (vi)add_pairs(_mm256_maddubs_epi16(
+            _mm256_abs_epi8((__m256i)codes), _mm256_sign_epi8((__m256i)values, (__m256i)codes)));
+    } else {
+        dot = (vi)_mm256_add_epi16((__m256i)dot,
+                                   _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
+    }
+    __asm__("" : "+x"(dot)); /* else the compiler regroups the sums, and runs out of registers */
+    return dot;
+}
+
+INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+    return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m256i)dot)) * scale;
 }
 
 #include "cpu/kernels/table.h"

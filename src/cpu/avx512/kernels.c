@@ -3,6 +3,10 @@
 #define SET_TABLE cpu_kernels_avx512
 #define LANES 16
 #define PRODUCT_VECTORS 4
+#define CODED_VECTORS 4
+#define CODED_TOKENS 4
+#define WIDE_ZERO 128
+#define DOT_ORIGIN ROUNDER_BITS
 
 #include "cpu/kernels/lanes.h"
 
@@ -70,6 +74,38 @@ INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
     words[1] = (vu)_mm512_unpackhi_epi64(low_01, low_23);
     words[2] = (vu)_mm512_unpacklo_epi64(high_01, high_23);
     words[3] = (vu)_mm512_unpackhi_epi64(high_01, high_23);
+}
+
+INLINE vu vu_look_up(const void *table, vu indices) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)),
+                                   (__m512i)indices);
+}
+
+INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
+    const vu places = (vu)_mm512_set4_epi32(12, 8, 4, 0) + byte;
+    return (vu)_mm512_shuffle_epi8((__m512i)words, (__m512i)(places * 0x01010101));
+}
+
+/* A lane counts from ROUNDER_BITS, so it is a float all along and needs no conversion. */
+INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+    __m128i sums = _mm_setzero_si128();
+    UNROLLED for (uint32_t i = 0; i < count; i += 16) {
+        sums = _mm_dpbusd_epi32(sums, _mm_set1_epi8((char)form.zero),
+                                _mm_loadu_si128((const void *)(values + i)));
+    }
+    sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4E));
+    return ROUNDER_BITS - _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xB1)));
+}
+
+INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+    (void)form;
+    return (vi)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)values);
+}
+
+/* Exact but for the last rounding, as long as `scale` has at most 22 significant bits. */
+INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+    (void)form;
+    return vf_fma((vf)dot, scale, scale * -ROUNDER);
 }
 
 #include "cpu/kernels/table.h"

@@ -39,8 +39,7 @@ static void float_unpack(const row_set *rows, uint32_t row, uint32_t first, uint
     float_pad(slice, columns);
 }
 
-static void float_prepare(input_form form, const float *values, uint32_t columns, void *slice) {
-    (void)form;
+static void float_prepare(const float *values, uint32_t columns, void *slice) {
     memcpy(slice, values, columns * sizeof *values);
     float_pad(slice, columns);
 }

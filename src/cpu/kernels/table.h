@@ -3,6 +3,8 @@
 #define SNUG_CPU_KERNELS_TABLE_H
 
 #include "cpu/kernels/attend.h"
+#include "cpu/kernels/decode_k.h"
+#include "cpu/kernels/decode_small.h"
 #include "cpu/kernels/floats.h"
 #include "cpu/kernels/rowwise.h"
 
@@ -13,6 +15,19 @@ const cpu_kernels SET_TABLE = {
             [TYPE_F32] = &f32_kernel,
             [TYPE_F16] = &f16_kernel,
             [TYPE_BF16] = &bf16_kernel,
+            [TYPE_Q4_0] = &q4_0_kernel,
+            [TYPE_Q4_1] = &q4_1_kernel,
+            [TYPE_Q5_0] = &q5_0_kernel,
+            [TYPE_Q5_1] = &q5_1_kernel,
+            [TYPE_Q8_0] = &q8_0_kernel,
+            [TYPE_IQ4_NL] = &iq4_nl_kernel,
+            [TYPE_MXFP4] = &mxfp4_kernel,
+            [TYPE_Q2_K] = &q2_k_kernel,
+            [TYPE_Q3_K] = &q3_k_kernel,
+            [TYPE_Q4_K] = &q4_k_kernel,
+            [TYPE_Q5_K] = &q5_k_kernel,
+            [TYPE_Q6_K] = &q6_k_kernel,
+            [TYPE_IQ4_XS] = &iq4_xs_kernel,
         },
     .store_key = cache_store_key,
     .store_value = cache_store_value,

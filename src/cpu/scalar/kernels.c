@@ -4,6 +4,13 @@
 #define LANES 1
 /* The width in vectors of a tile of floats. */
 #define PRODUCT_VECTORS 2
+/* The vectors of rows and the tokens of a tile of codes. */
+#define CODED_VECTORS 2
+#define CODED_TOKENS 2
+/* The zero of codes of 8 bits: 0 if they are signed, or 128. */
+#define WIDE_ZERO 0
+/* Where a dot product starts when the codes' zero is 0. */
+#define DOT_ORIGIN 0
 
 #include "cpu/kernels/lanes.h"
 
@@ -65,6 +72,46 @@ INLINE void vi_store_i8(int8_t *to, vi values) {
 INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
     (void)stride;
     memcpy(words, first, 4 * sizeof *words);
+}
+
+/* ---- Four bytes in each lane ---- */
+
+/* Each byte is an index into a table of 16. */
+INLINE vu vu_look_up(const void *table, vu indices) {
+    uint8_t bytes[4];
+    store_u32(bytes, indices[0]);
+    for (uint32_t i = 0; i < 4; i++) {
+        bytes[i] = ((const uint8_t *)table)[bytes[i]];
+    }
+    return (vu){load_u32(bytes)};
+}
+
+INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
+    return (words >> 8 * byte & 0xFF) * 0x01010101;
+}
+
+/* The start of a dot product with these 16 or 32 activations that cancels the codes' zero. How a
+ * lane holds a product under way is the set's own business. */
+INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+    int32_t sum = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        sum += values[i];
+    }
+    return -form.zero * sum;
+}
+
+/* Adds the products of four codes and four activations. */
+INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+    (void)form;
+    UNROLLED for (uint32_t bit = 0; bit < 32; bit += 8) {
+        dot[0] += (int8_t)(codes[0] >> bit) * (int8_t)(values[0] >> bit);
+    }
+    return dot;
+}
+
+INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+    (void)form;
+    return vf_from_ints(dot) * scale;
 }
 
 #include "cpu/kernels/table.h"

@@ -1,0 +1,155 @@
+/* Times one kernel, for tuning. The figures are the best of several rounds.
+ *
+ *   kernel_speed SET THREADS matmul TYPE[,TYPE...] ROWS COLUMNS TOKENS
+ *   kernel_speed SET THREADS attention TYPE[,TYPE...] HEADS KV_HEADS HEAD_SIZE DEPTH TOKENS
+ *
+ * A round goes through many copies of the weights or the cache, so they come from main memory. */
+#include "base/size.h"
+#include "cpu/cpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <time.h>
+
+#define ROUNDS 7
+#define POOL_BYTES (400 * MIB)
+#define ROUND_OPERATIONS 4e10
+
+typedef struct trial {
+    cpu backend;
+    uint8_t *stored;
+    float *in, *out;
+    uint64_t bytes; /* of one copy */
+    double operations;
+    row_format format;
+    matmul_input input;
+    uint32_t rows;
+    attention_op shape;
+    attention_span span;
+} trial;
+
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+/* Bytes that make small normal numbers, whichever float they end up in. */
+static void *filled(uint64_t bytes) {
+    uint8_t *memory = aligned_alloc(64, size_round_up(bytes + 1, 64));
+    if (!memory) {
+        abort();
+    }
+    for (uint64_t i = 0; i < size_min(bytes, 4099); i++) {
+        memory[i] = (uint8_t)(0x34 + i * i % 4099 % 9);
+    }
+    for (uint64_t done = 4099; done < bytes; done *= 2) {
+        memcpy(memory + done, memory, size_min(done, bytes - done));
+    }
+    return memory;
+}
+
+static void run_matmul(const trial *test, uint8_t *copy) {
+    cpu_matmul_prepare(&test->backend, &test->format, &test->input);
+    cpu_matmul(&test->backend, &test->format, &test->input, copy, test->rows, test->out,
+               test->rows);
+}
+
+static void run_attention(const trial *test, uint8_t *copy) {
+    attention_span span = test->span;
+    span.cache = copy;
+    cpu_attention(&test->backend, &test->shape, &span, test->in, test->in, test->in, test->out);
+}
+
+static void report(trial *test, weight_type type, cpu_scratch_size scratch,
+                   void (*run)(const trial *test, uint8_t *copy)) {
+    test->backend.shared_scratch = filled(scratch.shared_bytes);
+    test->backend.thread_scratch =
+        filled(scratch.thread_bytes * pool_threads(test->backend.workers));
+    test->backend.thread_bytes = scratch.thread_bytes;
+    const uint64_t copies = POOL_BYTES / test->bytes;
+    const uint64_t runs = size_min(copies, 1 + (uint64_t)(ROUND_OPERATIONS / test->operations));
+    double best = 1e9;
+    for (uint64_t round = 0; round < ROUNDS && copies > 0; round++) {
+        const double start = seconds_now();
+        for (uint64_t i = 0; i < runs; i++) {
+            run(test, test->stored + (round * runs + i) % copies * test->bytes);
+        }
+        const double each = (seconds_now() - start) / (double)runs;
+        best = each < best ? each : best;
+    }
+    printf("%-8s %9.1f us %6.1f GB/s %7.1f GOP/s\n", type_find(type)->name, best * 1e6,
+           (double)test->bytes / best * 1e-9, test->operations / best * 1e-9);
+    free(test->backend.shared_scratch);
+    free(test->backend.thread_scratch);
+}
+
+static void time_matmul(trial *test, weight_type type, const uint32_t *sizes) {
+    const uint32_t tokens = sizes[2];
+    if (!row_format_make(type, sizes[1], 0, &test->format)) {
+        return;
+    }
+    test->rows = sizes[0];
+    test->bytes = test->rows * test->format.bytes;
+    test->operations = 2.0 * test->rows * sizes[1] * tokens;
+    test->input = (matmul_input){test->in, tokens,
+                                 tokens < MATMUL_PANEL_TOKENS ? MATMUL_FUSED : MATMUL_PANEL, NULL};
+    report(test, type, cpu_matmul_scratch(test->backend.kernels, &test->format, tokens),
+           run_matmul);
+}
+
+static void time_attention(trial *test, weight_type type, const uint32_t *sizes) {
+    const uint32_t depth = sizes[3];
+    const uint32_t tokens = sizes[4];
+    const uint32_t count = (uint32_t)size_div_up(depth + tokens, CACHE_PAGE_TOKENS);
+    uint32_t *pages = filled(count * sizeof *pages);
+    for (uint32_t i = 0; i < count; i++) {
+        pages[i] = i;
+    }
+    test->shape =
+        (attention_op){.heads = sizes[0], .kv_heads = sizes[1], .head_size = sizes[2], .scale = 1};
+    test->span = (attention_span){depth, tokens, NULL, pages, count, {type, type}};
+    test->bytes = count * cpu_cache_page_bytes(&test->shape, test->span.types);
+    test->operations = 4.0 * sizes[0] * sizes[2] * tokens * (depth + (tokens + 1) / 2.0);
+    report(test, type,
+           cpu_attention_scratch(test->backend.kernels, &test->shape, tokens, depth + tokens),
+           run_attention);
+    free(pages);
+}
+
+int main(int argc, char **argv) {
+    const bool matmul = argc == 8 && strcmp(argv[3], "matmul") == 0;
+    const bool attention = argc == 10 && strcmp(argv[3], "attention") == 0;
+    ledger book;
+    ledger_init(&book, SIZE_HUGE);
+    trial test = {.backend.kernels = matmul || attention ? cpu_kernels_find(argv[1]) : NULL};
+    if (!test.backend.kernels || pool_create(&book, (uint32_t)strtoul(argv[2], NULL, 10),
+                                             &test.backend.workers, NULL) != SNUG_OK) {
+        (void)fputs("usage: see the top of tests/probes/kernel_speed.c\n", stderr);
+        return 2;
+    }
+    uint32_t sizes[5] = {0};
+    for (int i = 5; i < argc; i++) {
+        sizes[i - 5] = (uint32_t)strtoul(argv[i], NULL, 10);
+    }
+    const uint64_t floats =
+        matmul ? size_max(sizes[0], sizes[1]) * sizes[2] : (uint64_t)sizes[0] * sizes[2] * sizes[4];
+    test.stored = filled(POOL_BYTES);
+    test.in = filled(floats * sizeof(float));
+    test.out = filled(floats * sizeof(float));
+    for (char *names = argv[4]; names;) {
+        const char *name = strsep(&names, ",");
+        for (uint32_t id = 0; id < TYPE_COUNT; id++) {
+            if (type_find(id) && strcasecmp(name, type_find(id)->name) == 0) {
+                (matmul ? time_matmul : time_attention)(&test, id, sizes);
+            }
+        }
+    }
+    free(test.stored);
+    free(test.in);
+    free(test.out);
+    pool_destroy(test.backend.workers);
+    return 0;
+}
