@@ -8,5 +8,6 @@
 snug_status gguf_read(directory *list, file *source, const char *name, snug_error *error);
 
 snug_status safetensors_read(directory *list, file *source, snug_error *error);
+snug_status pytorch_read(directory *list, file *source, snug_error *error);
 
 #endif

@@ -15,6 +15,9 @@ static snug_status read_tensors(directory *list, file *source, snug_error *error
     if (list->target->format == FORMAT_SAFETENSORS) {
         return safetensors_read(list, source, error);
     }
+    if (list->target->format == FORMAT_PYTORCH) {
+        return pytorch_read(list, source, error);
+    }
     return FAIL_DAMAGED(source, error, "it is not a safetensors or PyTorch file");
 }
 
