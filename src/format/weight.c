@@ -1,11 +1,12 @@
 #include "format/weight.h"
 
+#include "format/packed.h"
 #include "format/strided.h"
 
 #include <string.h>
 
 bool weight_exists(const checkpoint *source, const char *module) {
-    return checkpoint_find_part(source, module, ".weight") != NULL;
+    return packed_exists(source, module) || checkpoint_find_part(source, module, ".weight");
 }
 
 static snug_status refuse_missing(const checkpoint *source, const char *name, const char *suffix,
@@ -81,6 +82,15 @@ static snug_status bind_plain(const checkpoint *source, const tensor *found, con
 
 snug_status weight_bind(const checkpoint *source, const char *module, uint32_t rows,
                         uint32_t columns, unsigned flags, weight *bound, snug_error *error) {
+    if (packed_exists(source, module)) {
+        if (flags & BIND_PLAIN) {
+            return FAIL(error, SNUG_BAD_MODEL,
+                        "%s of %s is a packed embedding table, which is not supported; use a "
+                        "version of the model that leaves its embeddings unquantised",
+                        module, source->path);
+        }
+        return packed_bind(source, module, rows, columns, bound, error);
+    }
     const tensor *found = checkpoint_find_part(source, module, ".weight");
     if (!found) {
         return refuse_missing(source, module, ".weight", error);
