@@ -99,6 +99,12 @@ bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_for
     return true;
 }
 
+bool row_format_is_regular(const row_format *format) {
+    return types[format->type].group_bytes == 0 ||
+           (format->group % BLOCK_VALUES == 0 && format->columns % BLOCK_VALUES == 0 &&
+            format->columns > BLOCK_VALUES);
+}
+
 void row_unpack(const row_format *format, const void *row, float *out) {
     types[format->type].unpack(format, row, 0, format->columns, out);
 }
