@@ -75,7 +75,9 @@ def test_gptq(make, bits, group, shuffled, version):
 @pytest.mark.parametrize("bits", [3, 4, 8])
 @pytest.mark.parametrize("columns", [100, 4544, 11008, 28672, 53248])
 def test_reordered_rows_of_any_length(make, packer, bits, columns):
-    settings = gptq_settings(group_size=64) if packer is gptq else compressed_settings(group_size=64)
+    settings = (
+        gptq_settings(group_size=64) if packer is gptq else compressed_settings(group_size=64)
+    )
     packer = partial(packer, bits=bits, group=64, shuffled=True)
     make(packer, settings, rows=18, columns=columns).assert_read()
 

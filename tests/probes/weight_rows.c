@@ -1,6 +1,6 @@
-/* weight_rows CHECKPOINT MODULE ROWS COLUMNS READ_ROWS REPACK_ROWS: binds a packed weight, reads and
- * repacks it in ranges of those sizes, and writes its values as f32. Prints its row format, or the
- * error, to standard error. */
+/* weight_rows CHECKPOINT MODULE ROWS COLUMNS READ_ROWS REPACK_ROWS: binds a packed weight, reads
+ * and repacks it in ranges of those sizes, and writes its values as f32. Prints its row format, or
+ * the error, to standard error. */
 #include "base/size.h"
 #include "format/weight.h"
 

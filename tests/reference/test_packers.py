@@ -147,7 +147,11 @@ def pack_block_fp8(linear, block):
 
 
 def test_block_fp8(tmp_path):
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [64, 128]}
+    settings = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [64, 128],
+    }
     assert_matches_transformers(tmp_path, partial(pack_block_fp8, block=(64, 128)), settings)
 
 
