@@ -2,39 +2,54 @@
 
 #include "base/json.h"
 #include "base/size.h"
+#include "base/text_reader.h"
 
 #define MAX_FILE_BYTES (128 * MIB)
 
-snug_status tokenizer_read_file(arena *memory, folder *home, const char *name, text_view *text,
+static snug_status read_contents(file *source, bool is_text, buffer *contents, snug_error *error) {
+    if (source->size > MAX_FILE_BYTES) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s has %s, and the limit is %s", source->path,
+                    size_format(source->size).text, size_format(MAX_FILE_BYTES).text);
+    }
+    if (!is_text) {
+        return buffer_extend(contents, source->size) != NULL
+                   ? file_read(source, 0, contents->data, source->size, error)
+                   : FAIL_MEMORY(contents->book, source->path, error);
+    }
+    text_reader reader;
+    TRY(text_reader_open(&reader, source, 0, source->size, error));
+    for (size_t length = 1; length > 0;) {
+        uint8_t *piece = buffer_extend(contents, TEXT_PIECE_BYTES);
+        if (piece == NULL) {
+            return FAIL_MEMORY(contents->book, source->path, error);
+        }
+        TRY(text_reader_next(&reader, piece, &length, error));
+        contents->size -= TEXT_PIECE_BYTES - length;
+    }
+    return SNUG_OK;
+}
+
+snug_status tokenizer_read_file(folder *home, const char *name, bool is_text, buffer *contents,
                                 snug_error *error) {
     file *source = NULL;
-    *text = (text_view){0};
     TRY(home->open(home, name, &source, error));
-    if (source == NULL) {
-        return SNUG_OK;
-    }
-    snug_status status;
-    char *bytes = NULL;
-    if (source->size > MAX_FILE_BYTES) {
-        status = FAIL(error, SNUG_BAD_MODEL, "%s has %s, and the limit is %s", source->path,
-                      size_format(source->size).text, size_format(MAX_FILE_BYTES).text);
-    } else if ((bytes = arena_alloc(memory, source->size + 1)) == NULL) {
-        status = FAIL_MEMORY(memory->book, name, error);
-    } else {
-        status = file_read(source, 0, bytes, source->size, error);
-        *text = (text_view){bytes, source->size};
-    }
+    const snug_status status =
+        source != NULL ? read_contents(source, is_text, contents, error) : SNUG_OK;
     file_close(source);
-    if (status == SNUG_OK && text_starts_with(*text, TEXT_LITERAL("version https://git-lfs"))) {
+    if (status == SNUG_OK &&
+        text_starts_with(buffer_text(contents), text_of("version https://git-lfs"))) {
         return FAIL(error, SNUG_BAD_MODEL, "%s is a Git LFS pointer; run `git lfs pull` in %s",
                     name, home->path);
     }
     return status;
 }
 
-text_view text_without_bom(text_view text) {
-    const text_view bom = TEXT_LITERAL("\xef\xbb\xbf");
-    return text_starts_with(text, bom) ? text_slice(text, bom.length, text.length) : text;
+snug_status tokenizer_blame(const folder *home, const char *name, snug_status status,
+                            snug_error *error) {
+    if (status != SNUG_OK) {
+        error_prefix(error, "%s/%s", home->path, name);
+    }
+    return status;
 }
 
 snug_status tokenizer_end_normalizers(tokenizer *loading, snug_error *error) {
@@ -206,7 +221,7 @@ static snug_status encode_text(const tokenizer *vocabulary, text_view text, bool
         if (!unicode_repair(text, &repaired)) {
             status = FAIL_MEMORY(ids->book, "tokenizing", error);
         }
-        text = (text_view){repaired.data, repaired.size};
+        text = buffer_text(&repaired);
     }
     if (status == SNUG_OK) {
         status = pipeline_run(&vocabulary->steps, 0, vocabulary->steps.count, text, &output, error);

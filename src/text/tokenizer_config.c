@@ -49,7 +49,7 @@ snug_status tokenizer_add_described(tokenizer *loading, int64_t id, const value 
 }
 
 static snug_status add_by_id(tokenizer *loading, const value *tokens, snug_error *error) {
-    for (uint32_t i = 0; tokens->kind == VALUE_OBJECT && i < tokens->count; i++) {
+    for (uint32_t i = 0; tokens != NULL && tokens->kind == VALUE_OBJECT && i < tokens->count; i++) {
         const char *key = tokens->items[i].key;
         char *end;
         const long long id = strtoll(key, &end, 10);
@@ -144,13 +144,10 @@ snug_status tokenizer_read_config(tokenizer *loading, tokenizer_files *files, sn
         TRY(json_read_named(&files->memory, files->home, "special_tokens_map.json", NULL, &names,
                             error));
     }
-    const snug_status status = by_id != NULL ? add_by_id(loading, by_id, error)
-                                             : add_by_spelling(loading, by_spelling, error);
-    if (status != SNUG_OK) {
-        error_prefix(error, "%s/%s", files->home->path,
-                     by_id != NULL ? "tokenizer_config.json" : "added_tokens.json");
-        return status;
-    }
+    TRY(tokenizer_blame(files->home, "tokenizer_config.json", add_by_id(loading, by_id, error),
+                        error));
+    TRY(tokenizer_blame(files->home, "added_tokens.json",
+                        add_by_spelling(loading, by_spelling, error), error));
     name_special_tokens(loading, files->config);
     name_special_tokens(loading, names);
     choose_frames(loading, files);

@@ -10,6 +10,8 @@ enum { KEEP, VISIT_TOKENS, VISIT_MERGES, SKIP };
 
 typedef struct model_reader {
     token_table *table;
+    const folder *home;
+    const char *name;
     bool indexed;
     bool merges_came_first; /* so that they take a second pass */
     bool is_second_pass;
@@ -78,6 +80,15 @@ static snug_status add_merge_line(token_table *table, text_view line, snug_error
     return add_merge(table, left, right, error);
 }
 
+static snug_status add_listed_merge(model_reader *reader, const value *merge, snug_error *error) {
+    TRY(ensure_indexed(reader, error));
+    if (value_length(merge) == 2) {
+        return add_merge(reader->table, value_text(&merge->items[0]), value_text(&merge->items[1]),
+                         error);
+    }
+    return add_merge_line(reader->table, value_text(merge), error);
+}
+
 static snug_status visit_model(void *user, int tag, const value *child, size_t key_length,
                                snug_error *error) {
     model_reader *reader = user;
@@ -85,15 +96,10 @@ static snug_status visit_model(void *user, int tag, const value *child, size_t k
     if (tag == SKIP || (tag == VISIT_TOKENS && child->key == NULL)) {
         return SNUG_OK;
     }
-    if (tag == VISIT_TOKENS) {
-        return add_token(reader->table, child, key_length, error);
-    }
-    TRY(ensure_indexed(reader, error));
-    if (value_length(child) == 2) {
-        return add_merge(reader->table, value_text(&child->items[0]), value_text(&child->items[1]),
-                         error);
-    }
-    return add_merge_line(reader->table, value_text(child), error);
+    const snug_status status = tag == VISIT_TOKENS
+                                   ? add_token(reader->table, child, key_length, error)
+                                   : add_listed_merge(reader, child, error);
+    return tokenizer_blame(reader->home, reader->name, status, error);
 }
 
 static snug_status check_model(const value *model, const token_table *table, snug_error *error) {
@@ -138,7 +144,7 @@ static snug_status read_settings(tokenizer *loading, const value *root, snug_err
 
 snug_status tokenizer_read_json(tokenizer *loading, tokenizer_files *files, snug_error *error) {
     const char *name = "tokenizer.json";
-    model_reader reader = {.table = &loading->model.table};
+    model_reader reader = {.table = &loading->model.table, .home = files->home, .name = name};
     const json_visitor visitor = {claim_model, visit_model, &reader};
     const value *root = NULL;
     TRY(json_read_named(&files->memory, files->home, name, &visitor, &root, error));
@@ -151,11 +157,7 @@ snug_status tokenizer_read_json(tokenizer *loading, tokenizer_files *files, snug
         reader.is_second_pass = true;
         TRY(json_read_named(&files->memory, files->home, name, &visitor, &again, error));
     }
-    const snug_status status = read_settings(loading, root, error);
-    if (status != SNUG_OK) {
-        error_prefix(error, "%s/%s", files->home->path, name);
-    }
-    return status;
+    return tokenizer_blame(files->home, name, read_settings(loading, root, error), error);
 }
 
 static snug_status read_merge_lines(token_table *table, text_view text, snug_error *error) {
@@ -194,31 +196,33 @@ static snug_status add_steps_of_class(tokenizer *loading, const tokenizer_files 
 }
 
 static snug_status read_merges(tokenizer *loading, tokenizer_files *files, snug_error *error) {
-    text_view merges;
-    TRY(tokenizer_read_file(&files->memory, files->home, "merges.txt", &merges, error));
-    if (merges.length == 0 || loading->model.table.count == 0) {
-        return FAIL(error, SNUG_BAD_MODEL, "one of them is missing or empty; download it again");
-    }
+    buffer merges = {.book = loading->book};
     TRY(token_table_index(&loading->model.table, error));
-    TRY(read_merge_lines(&loading->model.table, text_without_bom(merges), error));
-    return add_steps_of_class(loading, files, error);
+    snug_status status = tokenizer_read_file(files->home, "merges.txt", true, &merges, error);
+    if (status == SNUG_OK) {
+        status = read_merge_lines(&loading->model.table, buffer_text(&merges), error);
+    }
+    buffer_release(&merges);
+    TRY(status);
+    if (token_table_merge_count(&loading->model.table) == 0) {
+        return FAIL(error, SNUG_BAD_MODEL, "it is missing or empty; download it again");
+    }
+    return SNUG_OK;
 }
 
 snug_status tokenizer_read_vocab_and_merges(tokenizer *loading, tokenizer_files *files,
                                             snug_error *error) {
     token_table *table = &loading->model.table;
-    model_reader reader = {.table = table};
+    model_reader reader = {.table = table, .home = files->home, .name = "vocab.json"};
     const json_visitor visitor = {claim_root, visit_model, &reader};
     const value *root = NULL;
-    TRY(json_read_named(&files->memory, files->home, "vocab.json", &visitor, &root, error));
+    TRY(json_read_named(&files->memory, files->home, reader.name, &visitor, &root, error));
     if (root == NULL) {
         return SNUG_OK;
     }
-    const snug_status status = read_merges(loading, files, error);
-    if (status != SNUG_OK) {
-        error_prefix(error, "vocab.json and merges.txt in %s", files->home->path);
-        return status;
-    }
+    TRY(tokenizer_blame(files->home, "merges.txt", read_merges(loading, files, error), error));
+    TRY(tokenizer_blame(files->home, reader.name, add_steps_of_class(loading, files, error),
+                        error));
     loading->byte_level = true;
     loading->bos = loading->eos = token_table_find(table, text_of("<|endoftext|>"));
     if (loading->eos >= 0) {

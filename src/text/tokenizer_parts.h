@@ -63,10 +63,17 @@ snug_status tokenizer_use_sentencepiece(tokenizer *loading, prefix_scheme scheme
 /* Sets the frames to BOS and EOS, where there are such tokens. */
 void tokenizer_set_frames(tokenizer *loading, bool add_bos, bool add_eos);
 
-/* Reads a whole file into `memory`. `text->data` is NULL if it is absent. */
-snug_status tokenizer_read_file(arena *memory, folder *home, const char *name, text_view *text,
+/* Fills an empty buffer, whose `data` stays NULL if the file is absent. Text becomes UTF-8. */
+snug_status tokenizer_read_file(folder *home, const char *name, bool is_text, buffer *contents,
                                 snug_error *error);
-text_view text_without_bom(text_view text);
+
+/* Passes `status` on, with the file's path before the message of a failure. */
+snug_status tokenizer_blame(const folder *home, const char *name, snug_status status,
+                            snug_error *error);
+
+static inline text_view buffer_text(const buffer *bytes) {
+    return (text_view){bytes->data, bytes->size};
+}
 
 /* A string's text, or else an empty one. */
 static inline text_view value_text(const value *item) {

@@ -197,12 +197,12 @@ static snug_status read_message(tokenizer *loading, text_view message, const val
 snug_status tokenizer_read_sentencepiece(tokenizer *loading, tokenizer_files *files,
                                          snug_error *error) {
     const char *name = "tokenizer.model";
-    text_view message;
-    TRY(tokenizer_read_file(&files->memory, files->home, name, &message, error));
-    const snug_status status =
-        message.data != NULL ? read_message(loading, message, files->config, error) : SNUG_OK;
-    if (status != SNUG_OK) {
-        error_prefix(error, "%s/%s", files->home->path, name);
+    buffer message = {.book = loading->book};
+    snug_status status = tokenizer_read_file(files->home, name, false, &message, error);
+    if (status == SNUG_OK && message.data != NULL) {
+        status = read_message(loading, buffer_text(&message), files->config, error);
+        status = tokenizer_blame(files->home, name, status, error);
     }
+    buffer_release(&message);
     return status;
 }

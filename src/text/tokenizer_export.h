@@ -1,0 +1,18 @@
+/* A tokenizer from a Hugging Face folder, as the values of GGUF's tokenizer.* keys. */
+#ifndef SNUG_TEXT_TOKENIZER_EXPORT_H
+#define SNUG_TEXT_TOKENIZER_EXPORT_H
+
+#include "text/tokenizer.h"
+
+/* Builds an object whose members are the metadata entries to write, such as tokenizer.ggml.tokens
+ * and tokenizer.chat_template. Store a lone integer as u32, an array of integers as i32 and one of
+ * reals as f32. The object lives in `memory` and borrows nothing.
+ *
+ * `rows` is the height of the model's embedding, to which the tokens are padded or cut.
+ * `*caveat` is NULL, or a sentence for the user on texts that the GGUF will tokenize differently.
+ * A tokenizer that GGUF cannot describe is SNUG_BAD_MODEL. */
+snug_status tokenizer_export(arena *memory, const checkpoint *source, const tokenizer *vocabulary,
+                             uint32_t rows, const value **metadata, const char **caveat,
+                             snug_error *error);
+
+#endif
