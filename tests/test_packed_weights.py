@@ -79,7 +79,7 @@ def test_reordered_rows_of_any_length(make, packer, bits, columns):
         gptq_settings(group_size=64) if packer is gptq else compressed_settings(group_size=64)
     )
     packer = partial(packer, bits=bits, group=64, shuffled=True)
-    make(packer, settings, rows=18, columns=columns).assert_read()
+    make(packer, settings, rows=50, columns=columns).assert_read()
 
 
 @pytest.mark.parametrize("packer", [gptq, awq, compressed])

@@ -4,7 +4,13 @@
 #include "format/packed_layout.h"
 #include "quant/grouped.h"
 
-typedef uint32_t lanes __attribute__((vector_size(16)));
+typedef uint32_t lanes __attribute__((vector_size(16), may_alias));
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
+#endif
 
 #define LANES 4
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
@@ -14,8 +20,10 @@ typedef uint32_t lanes __attribute__((vector_size(16)));
 #define TILE_WORDS 32
 /* Tiles are visited across this many rows first, which uses up each cache line of AWQ's. */
 #define PANEL_ROWS 128
-/* Reordering needs whole rows at hand, as many as fit in these 64 KiB of stack. */
-#define STRIP_VECTORS 4096
+#define AWQ_LINES_AHEAD 32
+/* Reordering needs a strip of whole rows at hand. This is the most that goes on the stack: 64 KiB.
+ */
+#define STACK_STRIP_VECTORS 4096
 
 /* Words [word, word + words) of rows [row, row + rows). In memory, word w of rows 4v to 4v + 3 is
  * vector w × vectors + v. */
@@ -30,29 +38,29 @@ static inline lanes lanes_load(const uint8_t *bytes) {
 }
 
 ALWAYS_INLINE void transpose_words(lanes square[LANES]) {
-    const lanes *in = square;
-    const lanes low_01 = {in[0][0], in[1][0], in[0][1], in[1][1]};
-    const lanes low_23 = {in[2][0], in[3][0], in[2][1], in[3][1]};
-    const lanes high_01 = {in[0][2], in[1][2], in[0][3], in[1][3]};
-    const lanes high_23 = {in[2][2], in[3][2], in[2][3], in[3][3]};
-    square[0] = (lanes){low_01[0], low_01[1], low_23[0], low_23[1]};
-    square[1] = (lanes){low_01[2], low_01[3], low_23[2], low_23[3]};
-    square[2] = (lanes){high_01[0], high_01[1], high_23[0], high_23[1]};
-    square[3] = (lanes){high_01[2], high_01[3], high_23[2], high_23[3]};
+    const lanes low_01 = SHUFFLE(square[0], square[1], 0, 4, 1, 5);
+    const lanes low_23 = SHUFFLE(square[2], square[3], 0, 4, 1, 5);
+    const lanes high_01 = SHUFFLE(square[0], square[1], 2, 6, 3, 7);
+    const lanes high_23 = SHUFFLE(square[2], square[3], 2, 6, 3, 7);
+    square[0] = SHUFFLE(low_01, low_23, 0, 1, 4, 5);
+    square[1] = SHUFFLE(low_01, low_23, 2, 3, 6, 7);
+    square[2] = SHUFFLE(high_01, high_23, 0, 1, 4, 5);
+    square[3] = SHUFFLE(high_01, high_23, 2, 3, 6, 7);
 }
 
-/* In each lane, nibble j of word i trades places with nibble i of word j. */
-ALWAYS_INLINE void transpose_nibbles(lanes square[8]) {
-    static const uint32_t masks[3] = {0x0F0F0F0F, 0x00FF00FF, 0x0000FFFF};
+/* Cuts the words of `count` vectors into as many fields. In each lane, field j of word i trades
+ * places with field i of word j. */
+ALWAYS_INLINE void transpose_fields(lanes *square, size_t count) {
 #pragma GCC unroll 3
-    for (int stage = 0; stage < 3; stage++) {
-        const int step = 1 << stage;
+    for (size_t step = 1; step < count; step *= 2) {
+        const uint32_t shift = (uint32_t)(32 / count * step);
+        const uint32_t even_fields = UINT32_MAX / ((1U << shift) + 1);
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) {
+        for (size_t i = 0; i < count; i++) {
             if (!(i & step)) {
-                const lanes change = ((square[i] >> 4 * step) ^ square[i + step]) & masks[stage];
+                const lanes change = (square[i] >> shift ^ square[i + step]) & even_fields;
                 square[i + step] ^= change;
-                square[i] ^= change << 4 * step;
+                square[i] ^= change << shift;
             }
         }
     }
@@ -107,18 +115,17 @@ ALWAYS_INLINE void load_compressed(const stored_codes *codes, tile part, lanes *
 }
 
 /* Eight lines of 32 rows make one word of each row. */
-static void load_awq(const stored_codes *codes, tile part, lanes *out) {
+ALWAYS_INLINE void load_awq(const stored_codes *codes, tile part, lanes *out) {
     const uint64_t pitch = codes->pitch;
     const uint8_t *line = codes->start + part.word * 8 * pitch + part.row / 2;
     for (size_t word = 0; word < part.words; word++, out += TILE_VECTORS) {
-        lanes square[8];
+        lanes square[8] = {{0}};
 #pragma GCC unroll 8
         for (size_t i = 0; i < 8; i++, line += pitch) {
-            uint8_t padded[sizeof(lanes)] = {0};
-            square[i] =
-                lanes_load(part.rows == TILE_ROWS ? line : memcpy(padded, line, part.rows / 2));
+            prefetch_line(line, AWQ_LINES_AHEAD * pitch);
+            memcpy(&square[i], line, part.rows / 2);
         }
-        transpose_nibbles(square);
+        transpose_fields(square, 8);
 #pragma GCC unroll 2
         for (uint32_t half = 0; half < 2; half++) {
             lanes rows[LANES] = {square[awq_nibble(4 * half)], square[awq_nibble(4 * half + 1)],
@@ -135,9 +142,7 @@ static void load_awq(const stored_codes *codes, tile part, lanes *out) {
 
 ALWAYS_INLINE void load_tile(const stored_codes *codes, tile part, lanes *out) {
     const bool whole = part.rows == part.vectors * LANES;
-    if (codes->kind == PACKING_AWQ) {
-        load_awq(codes, part, out);
-    } else if (codes->kind != PACKING_COMPRESSED && whole) {
+    if (codes->kind != PACKING_COMPRESSED && whole) {
         load_gptq(codes, part, out);
     } else if (whole && part.words % LANES == 0) {
         load_compressed(codes, part, out);
@@ -180,30 +185,52 @@ static void move_in_order(const stored_codes *codes, size_t rows, uint8_t *out, 
             for (size_t row = panel; row < size_min(rows, panel + PANEL_ROWS); row += TILE_ROWS) {
                 const tile part = {row, size_min(TILE_ROWS, rows - row), word,
                                    size_min(TILE_WORDS, words - word), TILE_VECTORS};
-                load_tile(codes, part, staged);
+                if (codes->kind != PACKING_AWQ) {
+                    load_tile(codes, part, staged);
+                } else if (part.rows == TILE_ROWS) { /* the same call, with fixed-size copies */
+                    load_awq(codes, (tile){row, TILE_ROWS, word, part.words, TILE_VECTORS}, staged);
+                } else {
+                    load_awq(codes, part, staged);
+                }
                 store_tile(staged, part, out, pitch);
             }
         }
     }
 }
 
-/* One word of the reordered rows, for codes that fill words evenly. `order` starts at its first. */
+typedef struct reordering {
+    const stored_codes *codes;
+    const uint32_t *order;
+    size_t rows;
+    uint8_t *out;
+    uint64_t pitch;
+} reordering;
+
+/* Where no code straddles a field, a strip's fields are transposed first. Then a vector holds few
+ * columns of many rows, and one shift moves a column for all of them. */
+ALWAYS_INLINE void transpose_strip(lanes *strip, size_t words, size_t vectors) {
+    for (size_t word = 0; word < words; word++) {
+        transpose_fields(strip + word * vectors, vectors);
+    }
+}
+
+/* One word of the reordered rows, from a transposed strip. `order` starts at its first column. */
 ALWAYS_INLINE void gather_word(const lanes *strip, size_t vectors, uint32_t bits,
                                const uint32_t *order, lanes *out) {
-    const uint32_t per_word = 32 / bits;
-    lanes word[LANES] = {{0}};
-#pragma GCC unroll 16
-    for (uint32_t i = 0; i < per_word; i++) {
-        const lanes *source = strip + order[i] / per_word * vectors;
-        const uint32_t shift = order[i] % per_word * bits;
-#pragma GCC unroll 4
-        for (size_t v = 0; v < vectors; v++) {
-            word[v] |= (source[v] >> shift & ((1U << bits) - 1)) << i * bits;
-        }
+    const uint32_t field_bits = (uint32_t)(32 / vectors);
+    const uint32_t per_field = field_bits / bits;
+    const uint32_t first_codes =
+        UINT32_MAX / (UINT32_MAX >> (32 - field_bits)) * ((1U << bits) - 1);
+    lanes fields[LANES] = {{0}};
+#pragma GCC unroll 8
+    for (uint32_t i = 0; i < 32 / bits; i++) {
+        const lanes code = strip[order[i] / per_field] >> order[i] % per_field * bits & first_codes;
+        fields[i / per_field] |= code << i % per_field * bits;
     }
+    transpose_fields(fields, vectors);
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; v++) {
-        out[v] = word[v];
+        out[v] = fields[v];
     }
 }
 
@@ -230,29 +257,36 @@ ALWAYS_INLINE void gather_any_word(const lanes *strip, size_t vectors, const sto
     memcpy(out, word, vectors * sizeof *out);
 }
 
-ALWAYS_INLINE void move_strips(const stored_codes *codes, const uint32_t *order, size_t rows,
-                               size_t vectors, lanes *strip, uint8_t *out, uint64_t pitch) {
+/* Reorders up to `vectors` × 4 rows from `row` on, and returns how many. */
+ALWAYS_INLINE size_t move_strip(const reordering *job, size_t row, size_t vectors, lanes *strip) {
+    const stored_codes *codes = job->codes;
+    const uint32_t *order = job->order;
     const size_t words = words_in_row(codes);
     const uint32_t even_bits = codes->columns % 8 == 0 ? codes->bits : 0;
-    lanes staged[TILE_WORDS * LANES];
-    for (size_t row = 0; row < rows; row += vectors * LANES) {
-        tile part = {row, size_min(vectors * LANES, rows - row), 0, words, vectors};
-        load_tile(codes, part, strip);
-        for (; part.word < words; part.word += TILE_WORDS) {
-            part.words = size_min(TILE_WORDS, words - part.word);
-            for (size_t i = 0; i < part.words; i++) {
-                const size_t index = part.word + i;
-                if (even_bits == 4) {
-                    gather_word(strip, vectors, 4, order + 8 * index, staged + i * vectors);
-                } else if (even_bits == 8) {
-                    gather_word(strip, vectors, 8, order + 4 * index, staged + i * vectors);
-                } else {
-                    gather_any_word(strip, vectors, codes, order, index, staged + i * vectors);
-                }
-            }
-            store_tile(staged, part, out, pitch);
-        }
+    tile part = {row, size_min(vectors * LANES, job->rows - row), 0, words, vectors};
+    load_tile(codes, part, strip);
+    if (even_bits == 4 || even_bits == 8) {
+        transpose_strip(strip, words, vectors);
     }
+    const uint8_t *next_strip = word_address(codes, row + part.rows, 0);
+    const uint64_t word_step = codes->kind == PACKING_COMPRESSED ? 4 * part.rows : codes->pitch;
+    lanes staged[TILE_WORDS * LANES];
+    for (; part.word < words; part.word += TILE_WORDS) {
+        part.words = size_min(TILE_WORDS, words - part.word);
+        for (size_t i = 0; i < part.words; i++) {
+            const size_t index = part.word + i;
+            prefetch_line(next_strip, index * word_step);
+            if (even_bits == 4) {
+                gather_word(strip, vectors, 4, order + 8 * index, staged + i * vectors);
+            } else if (even_bits == 8) {
+                gather_word(strip, vectors, 8, order + 4 * index, staged + i * vectors);
+            } else {
+                gather_any_word(strip, vectors, codes, order, index, staged + i * vectors);
+            }
+        }
+        store_tile(staged, part, job->out, job->pitch);
+    }
+    return part.rows;
 }
 
 /* For rows so long that not even four fit in a strip. */
@@ -282,20 +316,28 @@ static void move_code_by_code(const stored_codes *codes, const uint32_t *order, 
 }
 
 /* Not inlined, so that only models with reordered columns touch this much stack. */
-__attribute__((noinline)) static void move_reordered(const stored_codes *codes,
-                                                     const uint32_t *order, size_t rows,
-                                                     uint8_t *out, uint64_t pitch) {
-    lanes strip[STRIP_VECTORS];
-    const size_t room = STRIP_VECTORS / words_in_row(codes);
-    if (room >= 4) {
-        move_strips(codes, order, rows, 4, strip, out, pitch);
-    } else if (room >= 2) {
-        move_strips(codes, order, rows, 2, strip, out, pitch);
-    } else if (room == 1) {
-        move_strips(codes, order, rows, 1, strip, out, pitch);
-    } else {
-        for (size_t row = 0; row < rows; row++) {
-            move_code_by_code(codes, order, row, out + row * pitch);
+__attribute__((noinline)) static void move_reordered(const reordering *job) {
+    lanes on_stack[STACK_STRIP_VECTORS];
+    const size_t stack_room = STACK_STRIP_VECTORS / words_in_row(job->codes);
+    for (size_t row = 0; row < job->rows;) {
+        lanes *strip = on_stack;
+        size_t room = stack_room;
+        const size_t widest_rows = (size_t)4 * LANES;
+        if (room < 4 && row + 2 * widest_rows <= job->rows) {
+            /* A long strip borrows the place of the rows that come after it. */
+            uint8_t *unwritten = job->out + (row + widest_rows) * job->pitch;
+            strip = (lanes *)(unwritten + (0 - (uintptr_t)unwritten) % sizeof *strip);
+            room = 4;
+        }
+        if (room >= 4) {
+            row += move_strip(job, row, 4, strip);
+        } else if (room >= 2) {
+            row += move_strip(job, row, 2, strip);
+        } else if (room == 1) {
+            row += move_strip(job, row, 1, strip);
+        } else {
+            move_code_by_code(job->codes, job->order, row, job->out + row * job->pitch);
+            row++;
         }
     }
 }
@@ -303,7 +345,7 @@ __attribute__((noinline)) static void move_reordered(const stored_codes *codes,
 void packed_move_codes(const stored_codes *codes, const uint32_t *order, uint32_t rows,
                        uint8_t *out, uint64_t out_pitch) {
     if (order) {
-        move_reordered(codes, order, rows, out, out_pitch);
+        move_reordered(&(reordering){codes, order, rows, out, out_pitch});
     } else if (codes->kind == PACKING_COMPRESSED || codes->kind == PACKING_FP8) {
         for (size_t row = 0; row < rows; row++) {
             memcpy(out + row * out_pitch, codes->start + row * codes->pitch, codes->pitch);

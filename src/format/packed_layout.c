@@ -217,16 +217,15 @@ static void packed_repack(const weight *view, const stored_rows *stored,
     const grouped_layout layout = grouped_layout_of(&view->format);
     const uint64_t pitch = view->format.bytes;
     uint8_t *rows = out;
-    const uint64_t whole_words = (uint64_t)view->format.columns * layout.bits / 32;
-    const uint64_t padding_offset = layout.codes_offset + 4 * whole_words;
-    for (size_t row = 0; padding_offset < pitch && row < count; row++) {
-        memset(rows + row * pitch + padding_offset, 0, pitch - padding_offset);
-    }
-
     const part_view part = view_part(view, stored, PART_CODES, first);
     const stored_codes codes = {view->detail[DETAIL_PACKING], layout.bits, view->format.columns,
                                 part.start, part.pitch};
     packed_move_codes(&codes, column_order, count, rows + layout.codes_offset, pitch);
+    const uint64_t used =
+        layout.codes_offset + 4 * size_div_up((uint64_t)codes.columns * codes.bits, 32);
+    for (size_t row = 0; used < pitch && row < count; row++) {
+        memset(rows + row * pitch + used, 0, pitch - used);
+    }
     for (uint32_t row = 0; row < count; row += WEIGHT_ROW_STEP) {
         move_groups(view, stored, first + row, (uint32_t)size_min(WEIGHT_ROW_STEP, count - row),
                     rows + row * pitch);

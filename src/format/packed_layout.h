@@ -30,7 +30,8 @@ typedef struct stored_codes {
     uint64_t pitch; /* between the lines of the stored matrix */
 } stored_codes;
 
-/* Writes each row's codes as one stream of bits, in `order` if there is one. */
+/* Writes each row's codes as one stream of bits, in `order` if there is one. The gaps between the
+ * streams, of at least four bytes, may be overwritten. */
 void packed_move_codes(const stored_codes *codes, const uint32_t *order, uint32_t rows,
                        uint8_t *out, uint64_t out_pitch);
 
