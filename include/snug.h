@@ -128,6 +128,37 @@ SNUG_API bool snug_model_tensor(const snug_model *model, uint32_t index, snug_te
 SNUG_API snug_status snug_pull(const char *name, const snug_progress *progress, char *path,
                                size_t path_capacity, snug_error *error);
 
+/* ---- Converting ---- */
+
+typedef struct snug_convert_options {
+    size_t struct_size;
+    const char *type;      /* F16, BF16, F32, Q8_0, Q4_0 or Q4_K_M; NULL is the closer 16-bit one */
+    uint64_t memory_bytes; /* ceiling on the process's peak resident memory; 0 is what there is */
+    uint32_t threads;      /* 0 is the usable cores */
+    snug_progress progress;
+} snug_convert_options;
+#define SNUG_CONVERT_OPTIONS_INIT                                                                  \
+    { .struct_size = sizeof(snug_convert_options) }
+
+/* Its strings are static. */
+typedef struct snug_conversion {
+    size_t struct_size;
+    const char *type;
+    uint64_t file_bytes;
+    uint32_t tensor_count;
+    bool quantized_twice;         /* the source was quantised too, so the two losses add up */
+    const char *model_caveat;     /* how llama.cpp will run the file differently, or NULL */
+    const char *tokenizer_caveat; /* how it tokenizes differently from its source, or NULL */
+} snug_conversion;
+#define SNUG_CONVERSION_INIT                                                                       \
+    { .struct_size = sizeof(snug_conversion) }
+
+/* Writes the model `name`, as snug_model_open takes it, to the new GGUF file `output`. That appears
+ * whole or not at all, and never in place of another file. `result` may be NULL. */
+SNUG_API snug_status snug_convert(const char *name, const char *output,
+                                  const snug_convert_options *options, snug_conversion *result,
+                                  snug_error *error);
+
 /* ---- Text ---- */
 
 enum {

@@ -1,0 +1,20 @@
+/* Writes any checkpoint that can be run as one GGUF file. */
+#ifndef SNUG_CONVERT_CONVERT_H
+#define SNUG_CONVERT_CONVERT_H
+
+#include "convert/gguf_writer.h"
+#include "convert/mix.h"
+
+typedef struct convert_request {
+    const mix *recipe; /* NULL for the closest 16-bit type */
+    uint32_t threads;
+    uint64_t overhead_bytes; /* what the process holds outside of the ledger, for messages */
+    snug_progress progress;
+} convert_request;
+
+/* Writes and finishes `out`, within the ledger's limit. */
+snug_status convert_checkpoint(ledger *book, const checkpoint *source,
+                               const convert_request *request, gguf_writer *out,
+                               snug_conversion *result, snug_error *error);
+
+#endif

@@ -1,0 +1,94 @@
+#include "convert/header.h"
+
+#include "format/gguf_metadata.h"
+#include "text/tokenizer_export.h"
+
+#define FILE_TYPE_KEY "general.file_type"
+#define QUANTIZATION_KEY "general.quantization_version"
+#define QUANTIZATION_VERSION 2
+
+/* These describe how the source was stored, not the model. */
+static bool describes_storage(const char *key) {
+    static const char *const prefixes[] = {FILE_TYPE_KEY, QUANTIZATION_KEY, "general.alignment",
+                                           "split.", "quantize."};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
+        if (strncmp(key, prefixes[i], strlen(prefixes[i])) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static snug_status copy_metadata(arena *scratch, file *source, gguf_writer *out,
+                                 snug_error *error) {
+    gguf_metadata header;
+    cursor input;
+    snug_status status =
+        cursor_open(scratch->book, source, 0, GGUF_MAX_HEADER_BYTES, &input, error);
+    if (status == SNUG_OK) {
+        status = gguf_metadata_read(scratch, &input, &header);
+    }
+    cursor_close(&input);
+    for (uint32_t i = 0; status == SNUG_OK && i < header.pairs->count; i++) {
+        if (!describes_storage(header.pairs->items[i].key)) {
+            gguf_writer_copy_pair(out, source, header.starts[i],
+                                  header.starts[i + 1] - header.starts[i]);
+        }
+    }
+    return status;
+}
+
+static void put_members(gguf_writer *out, const value *object) {
+    for (uint32_t i = 0; i < object->count; i++) {
+        gguf_writer_pair(out, &object->items[i]);
+    }
+}
+
+static snug_status translate_metadata(arena *scratch, const checkpoint *source,
+                                      const model_export *model, gguf_writer *out,
+                                      const char **caveat, snug_error *error) {
+    static const value no_tokenizer = {
+        .key = "tokenizer.ggml.model", .kind = VALUE_STRING, .count = 4, .string = "none"};
+    put_members(out, model->metadata);
+    tokenizer *vocabulary;
+    TRY(tokenizer_load(scratch->book, source, &vocabulary, error));
+    if (!vocabulary) {
+        gguf_writer_pair(out, &no_tokenizer);
+        *caveat = "the checkpoint has no tokenizer, so the file takes only token ids";
+        return SNUG_OK;
+    }
+    const value *keys;
+    const snug_status status =
+        tokenizer_export(scratch, source, vocabulary, model->vocabulary, &keys, caveat, error);
+    tokenizer_free(vocabulary);
+    if (status == SNUG_OK) {
+        put_members(out, keys);
+    }
+    return status;
+}
+
+static void put_count(gguf_writer *out, const char *key, uint32_t count) {
+    gguf_writer_pair(out, &(value){.key = key, .kind = VALUE_INTEGER, .integer = count});
+}
+
+snug_status header_write(ledger *book, const checkpoint *source, const model_export *model,
+                         const mix *recipe, gguf_writer *out, const char **caveat,
+                         snug_error *error) {
+    *caveat = NULL;
+    arena scratch = {.book = book};
+    const snug_status status =
+        source->format == FORMAT_GGUF
+            ? copy_metadata(&scratch, source->files[0], out, error)
+            : translate_metadata(&scratch, source, model, out, caveat, error);
+    arena_release(&scratch);
+    TRY(status);
+    put_count(out, FILE_TYPE_KEY, recipe->file_type);
+    put_count(out, QUANTIZATION_KEY, QUANTIZATION_VERSION);
+    for (uint32_t i = 0; i < model->tensor_count; i++) {
+        const export_tensor *entry = &model->tensors[i];
+        const row_format format = mix_format(recipe, model, entry);
+        gguf_writer_declare(out, entry->name, entry->is_vector ? 0 : entry->rows, &format);
+    }
+    gguf_writer_end_header(out);
+    return out->status;
+}

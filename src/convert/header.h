@@ -1,0 +1,13 @@
+/* The header of a converted file: its metadata, its tokenizer and its list of tensors. */
+#ifndef SNUG_CONVERT_HEADER_H
+#define SNUG_CONVERT_HEADER_H
+
+#include "convert/gguf_writer.h"
+#include "convert/mix.h"
+
+/* `*caveat` is NULL, or says how the file will tokenize differently from its source. */
+snug_status header_write(ledger *book, const checkpoint *source, const model_export *model,
+                         const mix *recipe, gguf_writer *out, const char **caveat,
+                         snug_error *error);
+
+#endif

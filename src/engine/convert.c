@@ -1,0 +1,79 @@
+#include "convert/convert.h"
+
+#include "base/pool.h"
+#include "base/size.h"
+#include "hub/hub.h"
+#include "os/limits.h"
+#include "os/pages.h"
+
+#include <string.h>
+
+/* Pages of code and of the C library's heap that the work will touch. */
+#define UNCOUNTED_BYTES (3 * MIB)
+/* Beyond this, the disk sets the pace. */
+#define MOST_DEFAULT_THREADS 64
+
+/* Leaves the ledger what the rest of the process does not hold of the budget. */
+static snug_status set_limit(ledger *book, uint64_t budget, convert_request *request,
+                             snug_error *error) {
+    request->overhead_bytes =
+        os_resident_bytes() + UNCOUNTED_BYTES + (uint64_t)request->threads * POOL_STACK_BYTES;
+    if (budget < request->overhead_bytes + MIB) {
+        return FAIL(error, SNUG_NO_FIT,
+                    "a budget of %s is too small to convert anything; --mem 128M suits most models",
+                    size_format(budget).text);
+    }
+    book->limit = budget - request->overhead_bytes;
+    return SNUG_OK;
+}
+
+static snug_status open_source(ledger *book, const char *name, uint64_t budget,
+                               convert_request *request, checkpoint **source, snug_error *error) {
+    location where;
+    TRY(hub_locate(book, name, HUB_NEED_WEIGHTS, &request->progress, &where, error));
+    /* A download leaves its libraries resident. */
+    const snug_status status = set_limit(book, budget, request, error);
+    if (status != SNUG_OK) {
+        folder_close(where.home);
+        return status;
+    }
+    return checkpoint_open(book, &where, false, source, error);
+}
+
+snug_status snug_convert(const char *name, const char *output, const snug_convert_options *options,
+                         snug_conversion *result, snug_error *error) {
+    snug_convert_options chosen = SNUG_CONVERT_OPTIONS_INIT;
+    if (options) {
+        memcpy(&chosen, options, size_min(options->struct_size, sizeof chosen));
+    }
+    if (!name || !output || !output[0]) {
+        return FAIL(error, SNUG_BAD_USAGE, "converting needs a model and the path of a new file");
+    }
+    convert_request request = {.progress = chosen.progress};
+    TRY(mix_find(chosen.type, &request.recipe, error));
+    request.threads =
+        (uint32_t)(chosen.threads ? size_min(chosen.threads, POOL_MAX_THREADS)
+                                  : size_min(os_usable_threads(""), MOST_DEFAULT_THREADS));
+    const uint64_t budget = size_min(chosen.memory_bytes ? chosen.memory_bytes : SIZE_HUGE,
+                                     os_read_memory_limits("").available_bytes);
+    ledger book;
+    ledger_init(&book, 0);
+    TRY(set_limit(&book, budget, &request, error));
+
+    /* The output comes first, so that a taken name is refused before a download. */
+    gguf_writer *out;
+    TRY(gguf_writer_open(&book, output, &out, error));
+    checkpoint *source = NULL;
+    snug_conversion made;
+    snug_status status = open_source(&book, name, budget, &request, &source, error);
+    if (status == SNUG_OK) {
+        status = convert_checkpoint(&book, source, &request, out, &made, error);
+    }
+    checkpoint_close(source);
+    gguf_writer_close(out);
+    if (status == SNUG_OK && result) {
+        made.struct_size = result->struct_size;
+        memcpy(result, &made, size_min(result->struct_size, sizeof made));
+    }
+    return status;
+}
