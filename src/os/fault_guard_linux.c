@@ -1,0 +1,78 @@
+#include "os/fault_guard.h"
+
+#include "os/thread.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <sys/mman.h>
+
+/* The handler may take this lock, because no holder touches a mapped file. */
+static atomic_flag busy = ATOMIC_FLAG_INIT;
+static os_fault_guard *guards;
+static struct sigaction earlier;
+
+static void lock(void) {
+    while (atomic_flag_test_and_set(&busy)) {
+        os_thread_yield();
+    }
+}
+
+static bool replace_with_zeros(uintptr_t address) {
+    for (os_fault_guard *guard = guards; guard != NULL; guard = guard->next) {
+        for (const os_mapping *at = guard->mappings; at < guard->mappings + guard->count; at++) {
+            if (address - (uintptr_t)at->pages < at->bytes) {
+                atomic_store(&guard->faulted, at);
+                return mmap(at->pages, at->bytes, PROT_READ,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
+            }
+        }
+    }
+    return false;
+}
+
+static void on_bus_error(int number, siginfo_t *details, void *context) {
+    const int saved = errno;
+    lock();
+    const bool ours = details->si_code > 0 && replace_with_zeros((uintptr_t)details->si_addr);
+    const struct sigaction next = earlier;
+    atomic_flag_clear(&busy);
+    errno = saved;
+    if (ours) {
+        return;
+    }
+    if (next.sa_flags & SA_SIGINFO) {
+        next.sa_sigaction(number, details, context);
+    } else if (next.sa_handler != SIG_DFL && next.sa_handler != SIG_IGN) {
+        next.sa_handler(number);
+    } else {
+        (void)sigaction(number, &next, NULL);
+        (void)raise(number);
+    }
+}
+
+void os_fault_guard_add(os_fault_guard *guard) {
+    lock();
+    if (guards == NULL) {
+        const struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+        (void)sigaction(SIGBUS, &action, &earlier);
+    }
+    guard->next = guards;
+    guards = guard;
+    atomic_flag_clear(&busy);
+}
+
+void os_fault_guard_remove(os_fault_guard *guard) {
+    lock();
+    os_fault_guard **link = &guards;
+    while (*link != NULL && *link != guard) {
+        link = &(*link)->next;
+    }
+    if (*link != NULL) {
+        *link = guard->next;
+        if (guards == NULL) {
+            (void)sigaction(SIGBUS, &earlier, NULL);
+        }
+    }
+    atomic_flag_clear(&busy);
+}

@@ -1,0 +1,171 @@
+#include "plan/footprint.h"
+
+#include "plan/sizes.h"
+
+/* The runtime's own structs, then its tables: an entry for each op, weight and sequence. */
+#define RUNTIME_STRUCT_BYTES (160 * KIB)
+#define TABLE_ENTRY_BYTES 64
+#define REPACK_BYTES (4 * MIB)
+
+static void count_lookup(sizer *sizes, const weight *view, uint32_t rows) {
+    rows = (uint32_t)size_min(rows, view->rows);
+    /* The rows as the kernels take them, and after them the same rows as they are stored. */
+    const uint64_t stored = view->layout != NULL ? piece_measure(view, 0, rows).slot : 0;
+    sizes->lookup_bytes =
+        size_max(sizes->lookup_bytes, size_add(stored, rows * view->format.bytes));
+}
+
+static void count_matrix(sizer *sizes, const weight *view) {
+    slot_range_add(&sizes->slots, view);
+    if (view->layout == NULL) {
+        sizes->mapped_bytes = size_add(sizes->mapped_bytes, mapped_matrix_bytes(view));
+        return;
+    }
+    const uint64_t bytes = owned_row_bytes(view, view->rows);
+    sizes->owned_bytes = size_add(sizes->owned_bytes, bytes);
+    const uint64_t repacked = size_max(REPACK_BYTES, WEIGHT_ROW_STEP * view->format.bytes);
+    sizes->repack_bytes = size_max(sizes->repack_bytes, size_min(bytes, repacked));
+    sizes->vector_bytes += column_order_bytes(view);
+    if (view->column_groups != NULL) {
+        sizes->lookup_bytes = size_max(sizes->lookup_bytes, view->column_groups->bytes);
+    }
+}
+
+bool sizer_init(sizer *sizes, ledger *book, const graph *model) {
+    *sizes = (sizer){0};
+    for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
+        if (step->kind == OP_MATMUL) {
+            count_matrix(sizes, &model->matrices[step->matmul.matrix]);
+        } else if (step->kind == OP_EMBED) {
+            count_lookup(sizes, &model->matrices[step->embed.table], 1);
+        }
+    }
+    for (uint32_t i = 0; i < model->vector_count; i++) {
+        sizes->vector_bytes += held_vector_bytes(&model->vectors[i]);
+        count_lookup(sizes, &model->vectors[i].source, WEIGHT_ROW_STEP);
+    }
+    return activation_placer_init(&sizes->placer, book, model);
+}
+
+static void size_working_regions(const sizer *sizes, const plan_request *request,
+                                 shape_choice shape, uint64_t regions[REGION_COUNT]) {
+    const graph *model = sizes->placer.model;
+    const uint32_t output_rows = (uint32_t)size_min(request->output_rows, shape.batch);
+    cpu_scratch_size most = {0};
+    for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
+        cpu_scratch_size needed = {0};
+        if (step->kind == OP_MATMUL) {
+            const uint32_t tokens =
+                model->values[step->out].outputs_only ? output_rows : shape.batch;
+            needed = cpu_matmul_scratch(request->kernels,
+                                        &model->matrices[step->matmul.matrix].format, tokens);
+        } else if (step->kind == OP_ATTENTION) {
+            const attention_op *layer = &step->attention;
+            needed = cpu_attention_scratch(request->kernels, layer, shape.batch, shape.context);
+            const uint64_t pages =
+                (uint64_t)cache_page_count(layer, shape.context, shape.batch) * request->sequences;
+            regions[REGION_CACHE] =
+                size_add(regions[REGION_CACHE],
+                         size_mul(pages, cpu_cache_page_bytes(layer, request->cache)));
+        }
+        most.shared_bytes = size_max(most.shared_bytes, needed.shared_bytes);
+        most.thread_bytes = size_max(most.thread_bytes, needed.thread_bytes);
+    }
+    regions[REGION_SHARED_SCRATCH] = most.shared_bytes;
+    regions[REGION_THREAD_SCRATCH] =
+        size_mul(size_round_up(most.thread_bytes, 128), request->threads);
+    regions[REGION_ACTIVATIONS] = activations_place(&sizes->placer, shape.batch, output_rows);
+}
+
+static uint64_t region_cost(const footprint *count, region which) {
+    const uint64_t bytes = count->regions[which];
+    return bytes == 0 ? 0 : ledger_cost(region_allocation_bytes(bytes));
+}
+
+plan_request draft_request(const plan_request *request, shape_choice shape) {
+    return (plan_request){.model = request->draft,
+                          .kernels = request->kernels,
+                          .budget_bytes = SIZE_HUGE - 1,
+                          .context = shape.context,
+                          .batch = shape.batch,
+                          .threads = request->threads,
+                          .sequences = 1,
+                          .output_rows = 1,
+                          .cache = request->cache};
+}
+
+static void add_draft(const sizer *sizes, const plan_request *request, shape_choice shape,
+                      memory_use *use) {
+    const plan_request beside = draft_request(request, shape);
+    const memory_use draft = footprint_resident(sizes->draft, &beside, shape).use;
+    use->weights = size_add(use->weights, draft.weights);
+    use->stream_buffer = size_add(use->stream_buffer, draft.stream_buffer);
+    use->cache = size_add(use->cache, draft.cache);
+    use->scratch = size_add(use->scratch, draft.scratch);
+    use->overhead = size_add(use->overhead, draft.overhead);
+}
+
+static uint64_t sum_of(const memory_use *use) {
+    return size_add(size_add(use->weights, use->stream_buffer),
+                    size_add(size_add(use->cache, use->scratch), use->overhead));
+}
+
+/* Everything but the matrices and the ring. */
+static footprint count_common(const sizer *sizes, const plan_request *request, shape_choice shape,
+                              uint64_t staging_bytes) {
+    const graph *model = sizes->placer.model;
+    footprint count = {
+        .regions = {[REGION_VECTORS] = sizes->vector_bytes, [REGION_STAGING] = staging_bytes}};
+    size_working_regions(sizes, request, shape, count.regions);
+    count.use.weights = region_cost(&count, REGION_VECTORS);
+    count.use.cache = region_cost(&count, REGION_CACHE);
+    count.use.scratch = size_add(size_add(region_cost(&count, REGION_ACTIVATIONS),
+                                          region_cost(&count, REGION_SHARED_SCRATCH)),
+                                 region_cost(&count, REGION_THREAD_SCRATCH));
+    const uint64_t entries =
+        (uint64_t)model->op_count + model->matrix_count + model->vector_count + request->sequences;
+    const uint64_t page_table = size_div_up(shape.context, CACHE_PAGE_TOKENS) * sizeof(uint32_t);
+    count.use.overhead = size_add(region_cost(&count, REGION_STAGING),
+                                  RUNTIME_STRUCT_BYTES + entries * TABLE_ENTRY_BYTES + page_table);
+    return count;
+}
+
+static footprint finish(const sizer *sizes, const plan_request *request, shape_choice shape,
+                        footprint count) {
+    count.use.weights = size_add(count.use.weights, region_cost(&count, REGION_OWNED));
+    if (sizes->draft != NULL) {
+        add_draft(sizes, request, shape, &count.use);
+    }
+    count.runtime_bytes = sum_of(&count.use);
+    const uint64_t stacks = (uint64_t)(request->threads - 1) * POOL_STACK_BYTES +
+                            (uint64_t)READER_THREADS * READER_STACK_BYTES;
+    const uint64_t outside = size_add(size_add(request->held_bytes, stacks),
+                                      size_mul(request->token_bytes, shape.context));
+    count.use.overhead = size_add(count.use.overhead, outside);
+    count.use.overhead += size_sub(request->earlier_peak, sum_of(&count.use));
+    count.peak_bytes = sum_of(&count.use);
+    return count;
+}
+
+footprint footprint_resident(const sizer *sizes, const plan_request *request, shape_choice shape) {
+    footprint count = count_common(sizes, request, shape, sizes->lookup_bytes);
+    count.regions[REGION_OWNED] = sizes->owned_bytes;
+    count.use.weights = size_add(count.use.weights, sizes->mapped_bytes);
+    if (sizes->owned_bytes > 0) {
+        /* The ring is gone before the cache and the scratch are made, so it borrows their room. */
+        const uint64_t borrowed = size_add(count.use.cache, count.use.scratch);
+        count.reader = ring_choose(sizes->slots, borrowed);
+        count.use.stream_buffer = size_sub(ring_cost(count.reader), borrowed);
+    }
+    return finish(sizes, request, shape, count);
+}
+
+footprint footprint_streamed(const sizer *sizes, const plan_request *request, shape_choice shape,
+                             ring reader, uint64_t owned_bytes) {
+    footprint count =
+        count_common(sizes, request, shape, size_max(sizes->lookup_bytes, sizes->repack_bytes));
+    count.regions[REGION_OWNED] = owned_bytes;
+    count.reader = reader;
+    count.use.stream_buffer = ring_cost(reader);
+    return finish(sizes, request, shape, count);
+}

@@ -1,0 +1,141 @@
+#include "plan/ladder.h"
+
+#include "base/size.h"
+
+#define BEST_BATCH 512
+#define USEFUL_CONTEXT 4096
+#define LEAST_CONTEXT 512
+/* While streaming, a larger batch may take this share of the memory that is left for weights. */
+#define BATCH_SHARE_DIVISOR 4
+
+uint32_t ladder_context_limit(const plan_request *request) {
+    if (request->context != 0) {
+        return request->context;
+    }
+    uint64_t limit = size_min(request->model->trained_context, PLAN_MAX_CONTEXT);
+    if (request->draft != NULL && request->draft->context_is_hard_limit) {
+        limit = size_min(limit, request->draft->trained_context);
+    }
+    return (uint32_t)limit;
+}
+
+static uint32_t context_of_at_least(const plan_request *request, uint64_t least, uint64_t tokens) {
+    if (request->context != 0) {
+        return request->context;
+    }
+    return (uint32_t)size_min(size_max(least, tokens), ladder_context_limit(request));
+}
+
+static uint32_t useful_context(const plan_request *request) {
+    return context_of_at_least(request, USEFUL_CONTEXT,
+                               request->prompt_tokens + size_max(request->new_tokens, 1));
+}
+
+static uint32_t least_context(const plan_request *request) {
+    return context_of_at_least(request, LEAST_CONTEXT, (uint64_t)request->prompt_tokens + 1);
+}
+
+/* The user's batch overrides `batch`. A pass takes a token of each sequence, at the least. */
+static shape_choice shape_of(const plan_request *request, uint32_t context, uint32_t batch) {
+    const uint64_t wanted =
+        size_max(request->batch != 0 ? request->batch : batch, request->sequences);
+    return (shape_choice){context,
+                          (uint32_t)size_min(wanted, (uint64_t)context * request->sequences)};
+}
+
+static uint64_t resident_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
+    return footprint_resident(sizes, request, shape).peak_bytes;
+}
+
+/* With every matrix streamed through the smallest ring. */
+static uint64_t streamed_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
+    return footprint_streamed(sizes, request, shape, ring_choose(sizes->slots, 0), 0).peak_bytes;
+}
+
+static uint64_t least_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
+    return size_min(resident_peak(sizes, request, shape), streamed_peak(sizes, request, shape));
+}
+
+typedef uint64_t peak_function(const sizer *sizes, const plan_request *request, shape_choice shape);
+
+/* The longest context in (fitting, most] that fits, or `fitting`. Short of `most`, it is a whole
+ * number of pages. */
+static uint32_t longest_context(const sizer *sizes, const plan_request *request,
+                                peak_function *peak, uint32_t batch, uint32_t fitting,
+                                uint32_t most) {
+    if (peak(sizes, request, shape_of(request, most, batch)) <= request->budget_bytes) {
+        return most;
+    }
+    uint32_t low = fitting / CACHE_PAGE_TOKENS;
+    for (uint32_t high = (most - 1) / CACHE_PAGE_TOKENS; low < high;) {
+        const uint32_t pages = (low + high + 1) / 2;
+        const shape_choice shape = shape_of(request, pages * CACHE_PAGE_TOKENS, batch);
+        if (peak(sizes, request, shape) <= request->budget_bytes) {
+            low = pages;
+        } else {
+            high = pages - 1;
+        }
+    }
+    return (uint32_t)size_max(fitting, (uint64_t)low * CACHE_PAGE_TOKENS);
+}
+
+static rung try_resident(const sizer *sizes, const plan_request *request, uint32_t context,
+                         uint32_t most) {
+    for (uint32_t batch = BEST_BATCH; batch >= LEAST_BATCH; batch /= 2) {
+        if (resident_peak(sizes, request, shape_of(request, context, batch)) <=
+            request->budget_bytes) {
+            context = longest_context(sizes, request, resident_peak, batch, context, most);
+            return (rung){true, false, shape_of(request, context, batch)};
+        }
+    }
+    return (rung){.fits = false};
+}
+
+static rung try_streamed(const sizer *sizes, const plan_request *request, uint32_t context) {
+    const shape_choice least = shape_of(request, context, LEAST_BATCH);
+    const uint64_t floor = streamed_peak(sizes, request, least);
+    if (floor > request->budget_bytes) {
+        return (rung){false, floor < resident_peak(sizes, request, least), least};
+    }
+    const uint64_t allowed = floor + (request->budget_bytes - floor) / BATCH_SHARE_DIVISOR;
+    uint32_t batch = BEST_BATCH;
+    while (batch > LEAST_BATCH &&
+           streamed_peak(sizes, request, shape_of(request, context, batch)) > allowed) {
+        batch /= 2;
+    }
+    return (rung){true, true, shape_of(request, context, batch)};
+}
+
+rung ladder_climb(const sizer *sizes, const plan_request *request) {
+    const uint32_t least = least_context(request);
+    uint32_t context = useful_context(request);
+    uint32_t most = ladder_context_limit(request);
+    for (;;) {
+        rung found = try_resident(sizes, request, context, most);
+        if (!found.fits) {
+            found = try_streamed(sizes, request, context);
+        }
+        if (found.fits || context == least) {
+            return found;
+        }
+        /* Halving, unlike the longest context that fits, leaves room for a quick ring and batch. */
+        most = context;
+        context = (uint32_t)size_max(context / 2, least);
+    }
+}
+
+uint64_t ladder_minimum_bytes(const sizer *sizes, const plan_request *request) {
+    return least_peak(sizes, request, shape_of(request, least_context(request), LEAST_BATCH));
+}
+
+uint64_t ladder_resident_bytes(const sizer *sizes, const plan_request *request) {
+    return resident_peak(sizes, request, shape_of(request, useful_context(request), LEAST_BATCH));
+}
+
+uint32_t ladder_largest_context(const sizer *sizes, const plan_request *request, bool may_stream) {
+    plan_request any_context = *request;
+    any_context.context = 0;
+    const uint32_t most = (uint32_t)size_max(ladder_context_limit(&any_context), request->context);
+    return longest_context(sizes, request, may_stream ? least_peak : resident_peak, LEAST_BATCH, 0,
+                           most);
+}

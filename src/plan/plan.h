@@ -1,0 +1,84 @@
+/* The planner: an op list, a budget and a request go in, and every byte's place comes out. It does
+ * no I/O, so a plan can be made for any machine. */
+#ifndef SNUG_PLAN_PLAN_H
+#define SNUG_PLAN_PLAN_H
+
+#include "cpu/cpu.h"
+
+#define PLAN_MAX_CONTEXT (UINT32_C(1) << 26)
+#define PLAN_MAX_BATCH 65536
+#define PLAN_MAX_SEQUENCES 256
+
+typedef struct plan_request {
+    const graph *model;
+    const graph *draft; /* a second model that stays resident beside it, or NULL */
+    const cpu_kernels *kernels;
+    uint64_t budget_bytes;
+    uint64_t held_bytes;     /* outside the runtime: program, tokenizer, sampler, the caller's */
+    uint64_t token_bytes;    /* likewise, for each token of context */
+    uint64_t earlier_peak;   /* the most that the process held before it came to plan */
+    uint32_t context, batch; /* 0 leaves them to the planner */
+    uint32_t threads, sequences;
+    uint32_t output_rows; /* rows of logits that one pass may ask for; the batch caps it */
+    uint32_t prompt_tokens, new_tokens;
+    cache_types cache;
+} plan_request;
+
+/* The runtime's large allocations, each made once and at exactly the planned size. */
+typedef enum region {
+    REGION_OWNED,   /* resident rows that are not mapped */
+    REGION_VECTORS, /* norms, biases and column orders */
+    REGION_STAGING, /* rows read on demand, and streamed rows after repacking */
+    REGION_CACHE,
+    REGION_ACTIVATIONS,
+    REGION_SHARED_SCRATCH,
+    REGION_THREAD_SCRATCH,
+    REGION_COUNT
+} region;
+
+/* Where a matrix lives. Its first rows are resident; the rest are read again for every pass. A
+ * table that is only looked up has no home: its rows are read as they are needed. */
+typedef struct home {
+    bool mapped;
+    uint32_t resident_rows;
+    uint32_t piece_rows; /* how many rows one slot of the ring takes */
+} home;
+
+/* The buffer that weights are read through. It outlasts loading only if some are streamed. */
+typedef struct ring {
+    uint32_t slots;
+    uint64_t slot_bytes;
+} ring;
+
+typedef struct memory_use {
+    uint64_t weights, stream_buffer, cache, scratch, overhead;
+} memory_use;
+
+typedef struct footprint {
+    uint64_t regions[REGION_COUNT];
+    ring reader;
+    memory_use use;
+    uint64_t peak_bytes;    /* the sum of `use` */
+    uint64_t runtime_bytes; /* the part of the peak that runtimes allocate or map */
+} footprint;
+
+typedef struct plan {
+    plan_request request;
+    bool fits; /* otherwise this describes the smallest plan, which may not be run */
+    uint32_t context, batch, output_rows;
+    footprint memory; /* its totals count the draft model too */
+    uint64_t streamed_bytes_per_token;
+    uint64_t minimum_bytes, resident_bytes;
+    uint32_t largest_context, largest_resident_context;
+    home *homes;             /* for each matrix */
+    uint64_t *value_offsets; /* into REGION_ACTIVATIONS, for each value */
+    struct plan *draft;
+    char refusal[sizeof(((snug_error *)0)->message)];
+} plan;
+
+/* Fails only for a request that makes no sense; one that does not fit gives a refusal. */
+snug_status plan_make(ledger *book, const plan_request *request, plan **made, snug_error *error);
+/* Accepts NULL. */
+void plan_free(plan *chosen);
+
+#endif

@@ -1,0 +1,44 @@
+/* The sizes that the planner counts and the runtime then takes, so that the two cannot differ. */
+#ifndef SNUG_PLAN_SIZES_H
+#define SNUG_PLAN_SIZES_H
+
+#include "base/size.h"
+#include "cpu/cpu.h"
+#include "os/pages.h"
+
+/* Pages that one sequence keeps for an attention op: fewer than the context's, under a window. */
+static inline uint32_t cache_page_count(const attention_op *shape, uint32_t context,
+                                        uint32_t batch) {
+    const uint64_t all = size_div_up(context, CACHE_PAGE_TOKENS);
+    /* A batch is stored before it attends, and its first token's window may start mid-page. */
+    const uint64_t recent = size_div_up((uint64_t)shape->window + batch, CACHE_PAGE_TOKENS) + 1;
+    return (uint32_t)(shape->window == 0 ? all : size_min(all, recent));
+}
+
+/* The whole pages that mapping a matrix takes. */
+static inline uint64_t mapped_matrix_bytes(const weight *view) {
+    const uint64_t page = os_page_bytes();
+    return size_round_up(view->parts[0]->offset % page + view->rows * view->format.bytes, page);
+}
+
+static inline uint64_t owned_row_bytes(const weight *view, uint32_t rows) {
+    return size_round_up(size_mul(rows, view->format.bytes), 64);
+}
+
+static inline uint64_t held_vector_bytes(const graph_vector *vector) {
+    const weight *source = &vector->source;
+    const uint64_t length = vector->inverse_row_norms ? source->rows : source->format.columns;
+    return size_round_up(length * sizeof(float), 64);
+}
+
+static inline uint64_t column_order_bytes(const weight *view) {
+    const uint64_t length = view->column_groups != NULL ? view->format.columns : 0;
+    return size_round_up(length * sizeof(uint32_t), 64);
+}
+
+/* What to ask the ledger for: from this size on, it aligns memory as the kernels need it. */
+static inline uint64_t region_allocation_bytes(uint64_t bytes) {
+    return size_max(bytes, LEDGER_PAGED_BYTES);
+}
+
+#endif

@@ -1,0 +1,229 @@
+/* One forward pass: the op list, run on the CPU. */
+#include "runtime/runtime.h"
+
+#include "runtime/rows.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct pass {
+    runtime *machine;
+    const graph *model;
+    const token_batch *work;
+    uint32_t tokens, outputs;
+    const op *prepared; /* the matmul whose input the shared scratch holds, or NULL */
+} pass;
+
+static float *value_at(const pass *run, value_id id) {
+    const runtime *machine = run->machine;
+    return id == NO_ID ? NULL
+                       : (float *)(machine->activations + machine->chosen->value_offsets[id]);
+}
+
+static size_t width_of(const pass *run, value_id id) {
+    return run->model->values[id].width;
+}
+
+static uint32_t rows_of(const pass *run, value_id id) {
+    return run->model->values[id].outputs_only ? run->outputs : run->tokens;
+}
+
+static const float *vector_at(const pass *run, vector_id id) {
+    return id == NO_ID ? NULL : run->machine->loaded.vectors[id];
+}
+
+static uint32_t table_row(const pass *run, const embed_op *embed, uint32_t token) {
+    if (!embed->by_position) {
+        return (uint32_t)run->work->tokens[token];
+    }
+    const span *part = run->work->spans;
+    for (; token >= part->count; part++) {
+        token -= part->count;
+    }
+    return part->position + token + embed->position_offset;
+}
+
+/* A token needs one row of the table, so the table takes no memory: rows are read as needed. */
+static snug_status run_embed(const pass *run, const op *step, snug_error *error) {
+    const weights *loaded = &run->machine->loaded;
+    const weight *table = &run->model->matrices[step->embed.table];
+    const uint32_t resident_rows = loaded->chosen->homes[step->embed.table].resident_rows;
+    for (uint32_t i = 0; i < run->tokens; i++) {
+        const uint32_t row = table_row(run, &step->embed, i);
+        if (row >= resident_rows) {
+            rows_announce(loaded->source, table, row);
+        }
+    }
+    for (uint32_t i = 0; i < run->tokens; i++) {
+        const uint32_t row = table_row(run, &step->embed, i);
+        const uint8_t *stored = loaded->staging;
+        if (row < resident_rows) {
+            stored = loaded->matrices[step->embed.table].rows + row * table->format.bytes;
+        } else {
+            TRY(rows_read(loaded->source, table, row, 1, loaded->staging, error));
+        }
+        row_unpack(&table->format, stored, value_at(run, step->out) + i * width_of(run, step->out));
+    }
+    return SNUG_OK;
+}
+
+static bool input_is_prepared(const pass *run, const op *step, const matmul_input *input) {
+    if (run->prepared == NULL || run->prepared->in[0] != step->in[0]) {
+        return false;
+    }
+    const matrix_id earlier = run->prepared->matmul.matrix;
+    return run->machine->loaded.matrices[earlier].column_order == input->column_order &&
+           cpu_matmul_shares_input(run->machine->backend.kernels,
+                                   &run->model->matrices[earlier].format,
+                                   &run->model->matrices[step->matmul.matrix].format, input->path);
+}
+
+static snug_status run_matmul(pass *run, const op *step, snug_error *error) {
+    runtime *machine = run->machine;
+    const matmul_op *product = &step->matmul;
+    const weight *view = &run->model->matrices[product->matrix];
+    const bool outputs_only = run->model->values[step->out].outputs_only;
+    const matmul_input input = {.values = value_at(run, step->in[0]),
+                                .tokens = rows_of(run, step->out),
+                                .path = outputs_only ? run->work->output_path : run->work->path,
+                                .column_order =
+                                    machine->loaded.matrices[product->matrix].column_order};
+    if (!input_is_prepared(run, step, &input)) {
+        cpu_matmul_prepare(&machine->backend, &view->format, &input);
+        run->prepared = step;
+    }
+    float *out = value_at(run, step->out);
+    TRY(weights_multiply(&machine->loaded, &machine->backend, product->matrix, &input, out, error));
+    if (product->scale != NO_ID || product->bias != NO_ID) {
+        cpu_scale_and_bias(&machine->backend, vector_at(run, product->scale),
+                           vector_at(run, product->bias), out, input.tokens, view->rows);
+    }
+    return SNUG_OK;
+}
+
+static void run_split(const pass *run, const op *step) {
+    const split_op *split = &step->split;
+    const size_t runs = width_of(run, step->out) / split->run;
+    float *out = value_at(run, step->out);
+    for (uint32_t row = 0; row < rows_of(run, step->out); row++) {
+        const float *in = value_at(run, step->in[0]) + row * width_of(run, step->in[0]);
+        for (size_t i = 0; i < runs; i++, out += split->run) {
+            memcpy(out, in + split->first + i * split->stride, split->run * sizeof *out);
+        }
+    }
+}
+
+static void run_angles(const pass *run, const op *step) {
+    const size_t pairs = width_of(run, step->out) / 2;
+    float *out = value_at(run, step->out);
+    for (uint32_t k = 0; k < run->work->span_count; k++) {
+        const span *part = &run->work->spans[k];
+        const rope_frequencies *rope =
+            part->extended ? &step->angles.extended : &step->angles.usual;
+        const float *divisors = vector_at(run, rope->divisors);
+        for (uint32_t token = 0; token < part->count; token++, out += 2 * pairs) {
+            for (size_t i = 0; i < pairs; i++) {
+                /* In f32, like the training code, whose rounding matters at long positions. */
+                const float radians = rope->radians[i] / (divisors != NULL ? divisors[i] : 1);
+                const float angle = (float)(part->position + token) * radians;
+                out[i] = cosf(angle) * rope->magnitude;
+                out[pairs + i] = sinf(angle) * rope->magnitude;
+            }
+        }
+    }
+}
+
+static void run_attention(pass *run, const op *step) {
+    size_t row = 0;
+    for (uint32_t i = 0; i < run->work->span_count; i++) {
+        const span *part = &run->work->spans[i];
+        const attention_span place = kv_cache_open(&run->machine->cache, step->attention.state,
+                                                   part->sequence, part->position, part->count);
+        const float *in[OP_MAX_INPUTS];
+        for (size_t k = 0; k < OP_MAX_INPUTS; k++) {
+            in[k] = value_at(run, step->in[k]) + row * width_of(run, step->in[k]);
+        }
+        cpu_attention(&run->machine->backend, &step->attention, &place, in[0], in[1], in[2],
+                      value_at(run, step->out) + row * width_of(run, step->out));
+        row += part->count;
+    }
+    run->prepared = NULL;
+}
+
+static void run_keep_outputs(const pass *run, const op *step) {
+    const size_t width = width_of(run, step->out);
+    const float *span_end = value_at(run, step->in[0]);
+    float *out = value_at(run, step->out);
+    for (uint32_t i = 0; i < run->work->span_count; i++) {
+        const span *part = &run->work->spans[i];
+        span_end += part->count * width;
+        memcpy(out, span_end - part->outputs * width, part->outputs * width * sizeof *out);
+        out += part->outputs * width;
+    }
+}
+
+static snug_status run_op(pass *run, const op *step, snug_error *error) {
+    const cpu *backend = &run->machine->backend;
+    const float *first = value_at(run, step->in[0]);
+    const float *second = value_at(run, step->in[1]);
+    float *out = value_at(run, step->out);
+    const uint32_t rows = rows_of(run, step->out);
+    const uint32_t width = run->model->values[step->out].width;
+    switch (step->kind) {
+    case OP_EMBED:
+        return run_embed(run, step, error);
+    case OP_MATMUL:
+        return run_matmul(run, step, error);
+    case OP_NORM:
+        cpu_norm(backend, &step->norm, vector_at(run, step->norm.weight),
+                 vector_at(run, step->norm.bias), first, out, rows, width);
+        break;
+    case OP_SPLIT:
+        run_split(run, step);
+        break;
+    case OP_ANGLES:
+        run_angles(run, step);
+        break;
+    case OP_ROPE:
+        cpu_rope(backend, &step->rope, second, run->model->values[step->in[1]].width, first, out,
+                 rows, width);
+        break;
+    case OP_ATTENTION:
+        run_attention(run, step);
+        break;
+    case OP_ACTIVATE:
+        cpu_activate(backend, step->activate, first, second, out, rows, width);
+        break;
+    case OP_ADD:
+        cpu_add(backend, first, second, out, rows, width);
+        break;
+    case OP_KEEP_OUTPUTS:
+        run_keep_outputs(run, step);
+        break;
+    }
+    return SNUG_OK;
+}
+
+static snug_status run_pass(pass *run, snug_error *error) {
+    const graph *model = run->model;
+    const uint32_t op_count = run->outputs > 0 ? model->op_count : model->first_output_op;
+    weights_begin_pass(&run->machine->loaded, op_count);
+    for (uint32_t i = 0; i < op_count; i++) {
+        TRY(run_op(run, &model->ops[i], error));
+    }
+    return weights_check_files(&run->machine->loaded, error);
+}
+
+snug_status runtime_forward(runtime *machine, const token_batch *work, const float **logits,
+                            snug_error *error) {
+    pass run = {.machine = machine, .model = machine->chosen->request.model, .work = work};
+    for (uint32_t i = 0; i < work->span_count; i++) {
+        run.tokens += work->spans[i].count;
+        run.outputs += work->spans[i].outputs;
+    }
+    *logits = value_at(&run, run.model->ops[run.model->op_count - 1].out);
+    if (machine->fault.status != SNUG_OK || run_pass(&run, &machine->fault) != SNUG_OK) {
+        return FAIL(error, machine->fault.status, "%s", machine->fault.message);
+    }
+    return SNUG_OK;
+}

@@ -1,0 +1,46 @@
+/* Carries out a plan: holds the weights, the cache and the scratch, and runs forward passes. */
+#ifndef SNUG_RUNTIME_RUNTIME_H
+#define SNUG_RUNTIME_RUNTIME_H
+
+#include "runtime/kv_cache.h"
+#include "runtime/weights.h"
+
+typedef struct runtime {
+    const plan *chosen;
+    cpu backend;
+    weights loaded;
+    kv_cache cache;
+    uint8_t *activations;
+    snug_error fault; /* why a pass failed; every later pass fails the same way */
+} runtime;
+
+/* Consecutive tokens of one sequence. */
+typedef struct span {
+    uint32_t sequence, position, count;
+    uint32_t outputs; /* logits are wanted for this many of its last tokens */
+    bool extended;    /* the sequence is longer than the graph's `extended_after` */
+} span;
+
+/* At most the plan's batch of tokens and its output_rows of outputs. */
+typedef struct token_batch {
+    const int32_t *tokens; /* of each span in turn, all inside the vocabulary */
+    const span *spans;
+    uint32_t span_count;
+    matmul_path path, output_path;
+} token_batch;
+
+/* Borrows all of its arguments. */
+snug_status runtime_create(ledger *book, const checkpoint *source, const plan *chosen,
+                           pool *workers, const snug_progress *progress, runtime **created,
+                           snug_error *error);
+/* Accepts NULL. */
+void runtime_destroy(runtime *machine);
+
+/* `*logits` has a row for each output, valid until the next pass. Allocates nothing. */
+snug_status runtime_forward(runtime *machine, const token_batch *work, const float **logits,
+                            snug_error *error);
+
+/* Bytes that the disk has delivered for weights so far, loading included. */
+uint64_t runtime_read_bytes(const runtime *machine);
+
+#endif

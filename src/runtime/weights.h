@@ -1,0 +1,51 @@
+/* A model's weights in the homes that the plan gave them. */
+#ifndef SNUG_RUNTIME_WEIGHTS_H
+#define SNUG_RUNTIME_WEIGHTS_H
+
+#include "os/fault_guard.h"
+#include "runtime/streamer.h"
+
+typedef struct placed_matrix {
+    const uint8_t *rows;          /* the resident ones */
+    const uint32_t *column_order; /* or NULL */
+} placed_matrix;
+
+/* The next piece to ask the disk for. Reading runs ahead of the compute, into the next pass too. */
+typedef struct read_cursor {
+    uint32_t op, row;
+    bool in_next_pass;
+    uint32_t pass_end; /* the ops of the pass that is running */
+} read_cursor;
+
+typedef struct weights {
+    ledger *book;
+    const checkpoint *source;
+    const graph *model;
+    const plan *chosen;
+    pool *workers;
+    placed_matrix *matrices;
+    const float **vectors;
+    os_mapping *mappings; /* for each matrix */
+    os_fault_guard guard;
+    uint8_t *owned, *vector_memory, *staging;
+    streamer *reader;
+    read_cursor ahead;
+} weights;
+
+/* Release `loaded` whether or not this succeeds. */
+snug_status weights_load(weights *loaded, ledger *book, const checkpoint *source,
+                         const plan *chosen, pool *workers, const snug_progress *progress,
+                         snug_error *error);
+void weights_release(weights *loaded);
+
+/* Fails if a file has changed or could not be read, since wrong bytes may have been used. */
+snug_status weights_check_files(const weights *loaded, snug_error *error);
+
+/* A pass runs ops [0, op_count), which is all of them or those before the first output op. */
+void weights_begin_pass(weights *loaded, uint32_t op_count);
+
+/* Multiplies the prepared input by a whole matrix. Matrices must come in the order of their ops. */
+snug_status weights_multiply(weights *loaded, const cpu *backend, matrix_id id,
+                             const matmul_input *input, float *out, snug_error *error);
+
+#endif
