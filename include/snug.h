@@ -57,7 +57,7 @@ typedef struct snug_progress {
 SNUG_API const char *snug_version(void);
 
 /* Frees a buffer that a snug_ function handed over, before its model is closed. */
-SNUG_API void snug_free(void *buffer);
+SNUG_API void snug_free(void *memory);
 
 /* ---- Machine ---- */
 
@@ -308,6 +308,7 @@ typedef struct snug_bench {
     uint32_t depth;         /* in: random tokens evaluated first, and not timed */
     uint32_t prompt_tokens; /* in: then these as a prompt, */
     uint32_t new_tokens;    /* in: then these one at a time, for all the plan's sequences at once */
+    snug_progress progress; /* in */
     double prompt_seconds, decode_seconds; /* out */
 } snug_bench;
 #define SNUG_BENCH_INIT                                                                            \

@@ -1,0 +1,83 @@
+#include "engine/drafter.h"
+
+#include "base/size.h"
+
+#define FIRST_LENGTH 3
+#define LEAST_MATCH 2
+#define MOST_MATCH 32
+/* Pauses double with each miss, up to 2 to this power of passes. */
+#define MOST_PAUSE_BITS 6
+
+drafter drafter_start(sequence *model, uint32_t vocabulary) {
+    return (drafter){.model = model, .vocabulary = vocabulary, .length = FIRST_LENGTH};
+}
+
+/* Finds the latest, longest earlier copy of the text's end, and guesses what followed it. */
+static uint32_t guess_from_text(int32_t *text, uint32_t length, uint32_t most) {
+    uint32_t best_match = LEAST_MATCH - 1;
+    uint32_t best_end = 0;
+    for (uint32_t end = length - 1; end > 0 && best_match < MOST_MATCH; end--) {
+        uint32_t match = 0;
+        while (match < end && match < MOST_MATCH &&
+               text[end - 1 - match] == text[length - 1 - match]) {
+            match++;
+        }
+        if (match > best_match) {
+            best_match = match;
+            best_end = end;
+        }
+    }
+    /* A longer match is better evidence, and earns a longer guess. */
+    const uint32_t count = best_end == 0 ? 0 : (uint32_t)size_min(most, 2 * best_match - 2);
+    for (uint32_t i = 0; i < count; i++) {
+        text[length + i] = text[best_end + i];
+    }
+    return count;
+}
+
+static snug_status guess_from_model(const drafter *guesser, int32_t *text, uint32_t length,
+                                    uint32_t most, uint32_t *guessed, snug_error *error) {
+    const graph *model = guesser->model->machine->chosen->request.model;
+    if (check_token_ids(model, text, length, NULL) != SNUG_OK) {
+        return SNUG_OK; /* the text has a token that only the larger vocabulary knows */
+    }
+    const uint32_t shared_vocabulary = (uint32_t)size_min(model->vocabulary, guesser->vocabulary);
+    for (; *guessed < most; ++*guessed) {
+        const sequence_goal goal = {.tokens = text, .count = length + *guessed, .outputs = 1};
+        sequence_result reached;
+        TRY(sequence_reach(guesser->model, &goal, &reached, error));
+        uint32_t best = 0;
+        for (uint32_t i = 1; i < shared_vocabulary; i++) {
+            best = reached.logits[i] > reached.logits[best] ? i : best;
+        }
+        text[goal.count] = (int32_t)best;
+    }
+    return SNUG_OK;
+}
+
+snug_status drafter_guess(drafter *guesser, int32_t *text, uint32_t length, uint32_t most,
+                          uint32_t *guessed, snug_error *error) {
+    *guessed = 0;
+    most = (uint32_t)size_min(most, guesser->length);
+    if (guesser->pause > 0) {
+        guesser->pause--;
+    } else if (most > 0 && guesser->model != NULL) {
+        return guess_from_model(guesser, text, length, most, guessed, error);
+    } else if (most > 0) {
+        *guessed = guess_from_text(text, length, most);
+    }
+    return SNUG_OK;
+}
+
+void drafter_learn(drafter *guesser, uint32_t guessed, uint32_t accepted) {
+    if (guessed == 0) {
+        return;
+    }
+    guesser->length = accepted == guessed ? (uint32_t)size_max(guesser->length, 2 * guessed + 1)
+                                          : (guesser->length + 1) / 2;
+    if (accepted > 0) {
+        guesser->misses = 0;
+        return;
+    }
+    guesser->pause = (1U << size_min(guesser->misses++, MOST_PAUSE_BITS)) - 1;
+}

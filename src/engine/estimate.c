@@ -1,0 +1,202 @@
+/* Expected decoding speed, from short timings of this machine's kernels and disk. */
+#include "base/size.h"
+#include "engine/options.h"
+#include "engine/planning.h"
+#include "os/pages.h"
+#include "os/thread.h"
+#include "plan/pieces.h"
+#include "runtime/rows.h"
+#include "runtime/streamer.h"
+
+#include <math.h>
+
+#define SAMPLE_BYTES (16 * MIB)
+#define TIMINGS 3
+/* Every type reads these bytes as ordinary numbers: no NaN, and nothing subnormal. */
+#define SAMPLE_FILL 0x31
+#define DISK_SAMPLE_BYTES (96 * MIB)
+#define DISK_SAMPLE_SECONDS 0.06
+#define ASSUMED_DISK_BYTES_PER_SECOND 2e9
+
+typedef struct estimator {
+    const snug_plan *planned;
+    ledger book;
+    pool *workers;
+    uint8_t *sample;
+    uint64_t sample_bytes;
+    snug_error *error;
+} estimator;
+
+static double median_of_three(const double *seconds) {
+    return fmax(fmin(seconds[0], seconds[1]), fmin(fmax(seconds[0], seconds[1]), seconds[2]));
+}
+
+/* Seconds for each byte of rows like this matrix's, multiplied from main memory. */
+static snug_status time_multiply(estimator *probe, const weight *view, double *seconds_per_byte) {
+    const plan_request *request = &probe->planned->chosen->request;
+    const row_format *format = &view->format;
+    const uint32_t rows = (uint32_t)(probe->sample_bytes / format->bytes);
+    const cpu_scratch_size scratch = cpu_matmul_scratch(request->kernels, format, 1);
+    const uint64_t shared_bytes = size_round_up(scratch.shared_bytes, 64);
+    const uint64_t thread_bytes = size_round_up(scratch.thread_bytes, 64);
+    const uint64_t scratch_bytes = shared_bytes + thread_bytes * request->threads;
+    const uint64_t value_bytes = ((uint64_t)format->columns + rows) * sizeof(float);
+    uint8_t *memory = ledger_alloc(&probe->book, LEDGER_PAGED_BYTES + scratch_bytes + value_bytes);
+    if (memory == NULL) {
+        return FAIL_MEMORY(&probe->book, "timing the kernels", probe->error);
+    }
+    float *values = memset(memory + scratch_bytes, 0x3F, value_bytes);
+    const cpu backend = {request->kernels, probe->workers, memory, memory + shared_bytes,
+                         thread_bytes};
+    const matmul_input input = {.values = values, .tokens = 1, .path = MATMUL_FUSED};
+    cpu_matmul_prepare(&backend, format, &input);
+    double seconds[TIMINGS];
+    for (int i = 0; i < TIMINGS; i++) {
+        cpu_evict(probe->sample, probe->sample_bytes);
+        const double started = os_seconds();
+        cpu_matmul(&backend, format, &input, probe->sample, rows, values + format->columns, rows);
+        seconds[i] = os_seconds() - started;
+    }
+    ledger_free(memory);
+    *seconds_per_byte = median_of_three(seconds) / (double)size_max(rows * format->bytes, 1);
+    return SNUG_OK;
+}
+
+/* Seconds for each row of this matrix that has to be repacked; 0 if the sample is too small. */
+static double time_repack(const estimator *probe, const weight *view) {
+    const uint64_t half = probe->sample_bytes / 2;
+    const uint32_t rows = piece_rows(view, half / 2);
+    if (piece_measure(view, 0, rows).stored > half || rows * view->format.bytes > half) {
+        return 0;
+    }
+    const stored_rows stored = {0, rows, {probe->sample, probe->sample, probe->sample}};
+    cpu_evict(probe->sample, half);
+    const double started = os_seconds();
+    rows_repack(probe->workers, view, &stored, NULL, 0, rows, probe->sample + half);
+    const double seconds = os_seconds() - started;
+    memset(probe->sample + half, SAMPLE_FILL, half);
+    return seconds / rows;
+}
+
+/* Times one matrix of each type, and takes the others to run at the same rate. */
+static snug_status time_pass(estimator *probe, double *seconds, uint64_t *bytes) {
+    const plan *chosen = probe->planned->chosen;
+    const graph *model = chosen->request.model;
+    double multiply_rates[TYPE_COUNT] = {0};
+    double repack_rates[TYPE_COUNT] = {0};
+    for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
+        if (step->kind != OP_MATMUL) {
+            continue;
+        }
+        const weight *view = &model->matrices[step->matmul.matrix];
+        const weight_type type = view->format.type;
+        if (multiply_rates[type] == 0) {
+            TRY(time_multiply(probe, view, &multiply_rates[type]));
+        }
+        const uint32_t streamed = view->rows - chosen->homes[step->matmul.matrix].resident_rows;
+        const uint64_t repacked_bytes = view->layout != NULL ? streamed * view->format.bytes : 0;
+        if (repacked_bytes > 0 && repack_rates[type] == 0) {
+            repack_rates[type] = time_repack(probe, view) / (double)view->format.bytes;
+        }
+        *bytes += view->rows * view->format.bytes;
+        *seconds += multiply_rates[type] * (double)(view->rows * view->format.bytes) +
+                    repack_rates[type] * (double)repacked_bytes;
+    }
+    return SNUG_OK;
+}
+
+static snug_status time_kernels(estimator *probe, double *seconds, uint64_t *bytes) {
+    probe->sample_bytes = size_min(SAMPLE_BYTES, probe->book.limit / 2);
+    probe->sample = ledger_alloc(&probe->book, probe->sample_bytes);
+    if (probe->sample == NULL) {
+        return FAIL_MEMORY(&probe->book, "timing the kernels", probe->error);
+    }
+    os_pages_prefer_huge(probe->sample, probe->sample_bytes);
+    memset(probe->sample, SAMPLE_FILL, probe->sample_bytes);
+    snug_status status = pool_create(&probe->book, probe->planned->chosen->request.threads,
+                                     &probe->workers, probe->error);
+    if (status == SNUG_OK) {
+        status = time_pass(probe, seconds, bytes);
+    }
+    pool_destroy(probe->workers);
+    ledger_free(probe->sample);
+    return status;
+}
+
+static snug_status finish_read(streamer *reader, snug_error *error) {
+    piece arrived;
+    stored_rows rows;
+    TRY(streamer_wait(reader, &arrived, &rows, error));
+    streamer_release(reader);
+    return SNUG_OK;
+}
+
+/* Reads the first streamed pieces just as a pass would, and throws them away. */
+static snug_status read_sample(const estimator *probe, streamer *reader, double *bytes_per_second) {
+    const plan *chosen = probe->planned->chosen;
+    const graph *model = chosen->request.model;
+    const double started = os_seconds();
+    uint64_t asked_bytes = 0;
+    for (uint32_t i = 0; i < model->matrix_count; i++) {
+        const home *place = &chosen->homes[i];
+        const weight *view = &model->matrices[i];
+        for (uint32_t first = place->resident_rows;
+             place->piece_rows > 0 && first < view->rows && asked_bytes < DISK_SAMPLE_BYTES &&
+             (asked_bytes == 0 || os_seconds() - started < DISK_SAMPLE_SECONDS);
+             first += place->piece_rows) {
+            if (!streamer_has_room(reader) || streamer_pending(reader) > READER_THREADS) {
+                TRY(finish_read(reader, probe->error));
+            }
+            const uint32_t count = (uint32_t)size_min(place->piece_rows, view->rows - first);
+            streamer_request(reader, (piece){(matrix_id)i, first, count});
+            asked_bytes += piece_measure(view, first, count).read;
+        }
+    }
+    while (streamer_pending(reader) > 0) {
+        TRY(finish_read(reader, probe->error));
+    }
+    *bytes_per_second = (double)asked_bytes / (os_seconds() - started);
+    return SNUG_OK;
+}
+
+static snug_status time_disk(estimator *probe, snug_speed *speed) {
+    const snug_model *model = probe->planned->model;
+    const ring shape = probe->planned->chosen->memory.reader;
+    speed->disk_assumed = !model_is_local(model) || ring_cost(shape) > probe->book.limit;
+    if (speed->disk_assumed) {
+        speed->disk_bytes_per_second = ASSUMED_DISK_BYTES_PER_SECOND;
+        return SNUG_OK;
+    }
+    streamer *reader;
+    TRY(streamer_create(&probe->book, model->source, model->ops, shape, true, &reader,
+                        probe->error));
+    const snug_status status = read_sample(probe, reader, &speed->disk_bytes_per_second);
+    streamer_destroy(reader);
+    return status;
+}
+
+snug_status snug_plan_estimate(const snug_plan *planned, snug_speed *speed, snug_error *error) {
+    const plan *chosen = planned->chosen;
+    if (!chosen->fits) {
+        return FAIL(error, SNUG_NO_FIT, "%s", chosen->refusal);
+    }
+    /* The timings borrow the room of the runtime, which does not exist yet. */
+    estimator probe = {.planned = planned, .error = error};
+    ledger_init(&probe.book,
+                size_min(chosen->memory.runtime_bytes, planned->machine.budget_bytes / 2));
+    double compute_seconds = 0;
+    uint64_t bytes = 0;
+    TRY(time_kernels(&probe, &compute_seconds, &bytes));
+    snug_speed found = {.struct_size = sizeof found,
+                        .memory_bytes_per_second = (double)bytes / compute_seconds};
+    double disk_seconds = 0;
+    if (chosen->streamed_bytes_per_token > 0) {
+        TRY(time_disk(&probe, &found));
+        disk_seconds = (double)chosen->streamed_bytes_per_token / found.disk_bytes_per_second;
+    }
+    /* The two overlap, but share the memory bus and the cores, which matters most when they take
+     * about equally long. */
+    found.tokens_per_second = 1 / hypot(compute_seconds, disk_seconds);
+    copy_shared_fields(speed, &found);
+    return SNUG_OK;
+}

@@ -1,0 +1,181 @@
+#include "engine/model.h"
+
+#include "base/size.h"
+#include "engine/options.h"
+#include "hub/hub.h"
+#include "os/pages.h"
+
+#include <stdio.h>
+
+/* A program starts at under half of this, and touches the rest of its code and stack as it runs. */
+#define LEAST_PROCESS_BYTES (8 * MIB)
+#define PROCESS_GROWTH_BYTES (4 * MIB)
+/* A budget below this does not stop the headers being read, so that the refusal can say what the
+ * model needs. The plan counts what opening took. */
+#define LEAST_OPENING_BYTES (128 * MIB)
+
+/* Rounded, so that the same command gives the same plan. */
+static uint64_t measure_process(void) {
+    const uint64_t bytes = size_round_up(os_resident_bytes() + PROCESS_GROWTH_BYTES, 4 * MIB);
+    return size_max(bytes, LEAST_PROCESS_BYTES);
+}
+
+static uint64_t opening_limit(uint64_t memory_bytes) {
+    snug_machine machine = SNUG_MACHINE_INIT;
+    snug_machine_read(&machine);
+    const uint64_t asked =
+        memory_bytes != 0 ? size_max(memory_bytes, LEAST_OPENING_BYTES) : SIZE_HUGE;
+    return size_sub(size_min(asked, machine.available_bytes), LEAST_PROCESS_BYTES);
+}
+
+/* A model whose tokenizer is absent or unsupported still runs on token ids. */
+static snug_status load_tokenizer(snug_model *model, snug_error *error) {
+    const snug_status status =
+        tokenizer_load(model->book, model->source, &model->vocabulary, &model->no_tokenizer);
+    if (status == SNUG_OK && model->vocabulary == NULL) {
+        error_set(&model->no_tokenizer, SNUG_BAD_MODEL,
+                  "%s has no tokenizer. Add the model's tokenizer.json or tokenizer.model, or pass "
+                  "ids with --tokens and --json",
+                  model->source->path);
+    } else if (status != SNUG_OK && status != SNUG_BAD_MODEL) {
+        return FAIL(error, status, "%s", model->no_tokenizer.message);
+    }
+    return special_tokens_read(model->source, model->vocabulary, &model->special, error);
+}
+
+static void describe(snug_model *model) {
+    static const char *const formats[] = {
+        [FORMAT_GGUF] = "gguf", [FORMAT_SAFETENSORS] = "safetensors", [FORMAT_PYTORCH] = "pytorch"};
+    const checkpoint *source = model->source;
+    snug_model_info *info = &model->info;
+    *info = (snug_model_info){.path = source->path,
+                              .format = formats[source->format],
+                              .architecture = "",
+                              .file_count = source->file_count,
+                              .tensor_count = source->tensor_count,
+                              .bos_token = model->special.bos,
+                              .end_token_count = model->special.end_count,
+                              .end_tokens = model->special.ends};
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        info->file_bytes += source->files[i]->size;
+    }
+    if (model->vocabulary != NULL) {
+        info->tokenizer = tokenizer_kind(model->vocabulary);
+        info->vocabulary = tokenizer_size(model->vocabulary);
+    }
+    const graph *ops = model->ops;
+    if (ops == NULL) {
+        return;
+    }
+    info->architecture = ops->architecture;
+    info->layers = ops->layers;
+    info->width = ops->width;
+    info->heads = ops->heads;
+    info->kv_heads = ops->kv_heads;
+    info->head_size = ops->head_size;
+    info->vocabulary = ops->vocabulary;
+    info->trained_context = ops->trained_context;
+    for (uint32_t i = 0; i < ops->matrix_count; i++) {
+        info->parameters += (uint64_t)ops->matrices[i].rows * ops->matrices[i].format.columns;
+    }
+    for (uint32_t i = 0; i < ops->vector_count; i++) {
+        const graph_vector *vector = &ops->vectors[i];
+        info->parameters += vector->inverse_row_norms ? 0 : vector->source.format.columns;
+    }
+}
+
+static snug_status open_parts(snug_model *model, const char *name,
+                              const snug_model_options *options, snug_error *error) {
+    const hub_need need = options->tokenizer_only ? HUB_NEED_TOKENIZER
+                          : options->headers_only ? HUB_NEED_HEADERS
+                                                  : HUB_NEED_WEIGHTS;
+    location where;
+    TRY(hub_locate(model->book, name, need, &options->progress, &where, error));
+    model->process_bytes = measure_process();
+    TRY(checkpoint_open(model->book, &where, options->tokenizer_only, &model->source, error));
+    if (!options->tokenizer_only) {
+        TRY(model_describe(model->book, model->source, &model->ops, error));
+    }
+    TRY(load_tokenizer(model, error));
+    describe(model);
+    os_trim_heap();
+    model->opened_bytes = atomic_load(&model->book->used);
+    return SNUG_OK;
+}
+
+snug_status snug_model_open(const char *name, const snug_model_options *options, snug_model **model,
+                            snug_error *error) {
+    *model = NULL;
+    if (name == NULL || name[0] == '\0') {
+        return FAIL(error, SNUG_BAD_USAGE, "no model was named. Give a file, a folder or org/repo");
+    }
+    snug_model_options chosen = SNUG_MODEL_OPTIONS_INIT;
+    copy_shared_fields(&chosen, options);
+    /* The model holds its own ledger, so it takes whole pages that no ledger has to track. */
+    snug_model *opened = os_pages_alloc(sizeof *opened);
+    if (opened == NULL) {
+        return FAIL(error, SNUG_NO_FIT, "there is no memory left to open a model. Free some");
+    }
+    opened->book = &opened->own_book;
+    ledger_init(opened->book, opening_limit(chosen.memory_bytes));
+    const snug_status status = open_parts(opened, name, &chosen, error);
+    if (status != SNUG_OK) {
+        snug_model_close(opened);
+        return status;
+    }
+    *model = opened;
+    return SNUG_OK;
+}
+
+void snug_model_close(snug_model *model) {
+    if (model != NULL) {
+        tokenizer_free(model->vocabulary);
+        graph_free(model->ops);
+        checkpoint_close(model->source);
+        os_pages_free(model, sizeof *model);
+    }
+}
+
+const snug_model_info *snug_model_describe(const snug_model *model) {
+    return &model->info;
+}
+
+bool snug_model_tensor(const snug_model *model, uint32_t index, snug_tensor_info *info) {
+    if (index >= model->source->tensor_count) {
+        return false;
+    }
+    const tensor *entry = &model->source->tensors[index];
+    const type_traits *type = type_find(entry->type);
+    snug_tensor_info found = {.struct_size = sizeof found,
+                              .name = entry->name,
+                              .type = type != NULL ? type->name : "unknown",
+                              .rank = entry->rank,
+                              .bytes = entry->bytes};
+    memcpy(found.shape, entry->shape, sizeof entry->shape);
+    copy_shared_fields(info, &found);
+    return true;
+}
+
+bool model_is_local(const snug_model *model) {
+    for (uint32_t i = 0; i < model->source->file_count; i++) {
+        if (model->source->files[i]->descriptor < 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+snug_status snug_pull(const char *name, const snug_progress *progress, char *path,
+                      size_t path_capacity, snug_error *error) {
+    ledger book;
+    ledger_init(&book, opening_limit(0));
+    location where;
+    TRY(hub_locate(&book, name, HUB_NEED_LATEST, progress, &where, error));
+    const int length = snprintf(path, path_capacity, "%s%s%s", where.home->path,
+                                where.file_name[0] != '\0' ? "/" : "", where.file_name);
+    folder_close(where.home);
+    if (length < 0 || (size_t)length >= path_capacity) {
+        return FAIL(error, SNUG_BAD_USAGE, "the path needs a buffer of %d bytes", length + 1);
+    }
+    return SNUG_OK;
+}

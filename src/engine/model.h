@@ -1,0 +1,24 @@
+/* An open checkpoint with its op list and tokenizer. */
+#ifndef SNUG_ENGINE_MODEL_H
+#define SNUG_ENGINE_MODEL_H
+
+#include "model/model.h"
+#include "text/tokenizer.h"
+
+struct snug_model {
+    ledger *book; /* everything that the model holds, and the tokens and plans made from it */
+    checkpoint *source;
+    graph *ops;            /* NULL if it was opened only to tokenize */
+    tokenizer *vocabulary; /* or NULL, and then `no_tokenizer` says why */
+    snug_error no_tokenizer;
+    special_tokens special;
+    snug_model_info info;
+    uint64_t process_bytes; /* the program, its libraries and whatever it held before opening */
+    uint64_t opened_bytes;  /* on `book`, once it was open */
+    ledger own_book;
+};
+
+/* Whether its weights are on this machine rather than read by range. */
+bool model_is_local(const snug_model *model);
+
+#endif

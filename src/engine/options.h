@@ -1,0 +1,21 @@
+/* Public structs start with their size, so a program built against another release still works. */
+#ifndef SNUG_ENGINE_OPTIONS_H
+#define SNUG_ENGINE_OPTIONS_H
+
+#include <stddef.h>
+#include <string.h>
+
+/* Copies the fields that both structs have, and keeps `to`'s size. Either may be NULL. */
+static inline void copy_shared_fields(void *to, const void *from) {
+    if (to == NULL || from == NULL) {
+        return;
+    }
+    const size_t to_size = *(const size_t *)to;
+    const size_t from_size = *(const size_t *)from;
+    const size_t shared = to_size < from_size ? to_size : from_size;
+    if (shared > sizeof(size_t)) {
+        memcpy((size_t *)to + 1, (const size_t *)from + 1, shared - sizeof(size_t));
+    }
+}
+
+#endif

@@ -1,0 +1,224 @@
+#include "engine/planning.h"
+
+#include "base/size.h"
+#include "engine/options.h"
+#include "engine/session.h"
+
+#include <inttypes.h>
+#include <strings.h>
+
+/* What a caller may hold without declaring it: a prompt's ids, output, buffers. */
+#define CALLER_BYTES MIB
+#define CALLER_BYTES_PER_TOKEN 32
+#define PLAN_BYTES_PER_ENTRY 32
+#define DEFAULT_DRAFT_TOKENS 8
+/* Related models pad the same vocabulary differently. */
+#define VOCABULARY_PADDING 512
+
+static const struct {
+    const char *name;
+    weight_type type;
+} cache_type_names[] = {{"f16", TYPE_F16}, {"q8_0", TYPE_Q8_0}, {"q4_0", TYPE_Q4_0}};
+
+/* Also turns `*name` into the static, lower-case spelling. */
+static snug_status find_cache_type(const char **name, weight_type *type, snug_error *error) {
+    for (size_t i = 0; i < COUNT_OF(cache_type_names); i++) {
+        if (*name == NULL || strcasecmp(*name, cache_type_names[i].name) == 0) {
+            *name = cache_type_names[i].name;
+            *type = cache_type_names[i].type;
+            return SNUG_OK;
+        }
+    }
+    return FAIL(error, SNUG_BAD_USAGE, "there is no cache type '%s'. Use f16, q8_0 or q4_0", *name);
+}
+
+static snug_status check_models(const snug_plan *planned, snug_error *error) {
+    const snug_model *draft = planned->draft_model;
+    if (planned->model->ops == NULL || (draft != NULL && draft->ops == NULL)) {
+        return FAIL(error, SNUG_BAD_USAGE, "a model opened with tokenizer_only cannot be planned");
+    }
+    if (planned->draft_tokens > MAX_DRAFT_TOKENS) {
+        return FAIL(error, SNUG_BAD_USAGE, "a draft of %u tokens is too long; the limit is %d",
+                    planned->draft_tokens, MAX_DRAFT_TOKENS);
+    }
+    const uint32_t ours = planned->model->ops->vocabulary;
+    const uint32_t theirs = draft != NULL ? draft->ops->vocabulary : ours;
+    if (size_max(ours, theirs) - size_min(ours, theirs) > VOCABULARY_PADDING) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "the draft model has %u tokens and the model has %u. Use a draft model of the "
+                    "same family",
+                    theirs, ours);
+    }
+    return SNUG_OK;
+}
+
+static void count_model(const snug_model *model, plan_request *request) {
+    const uint64_t entries = (uint64_t)model->ops->value_count + model->ops->matrix_count;
+    request->held_bytes =
+        size_add(request->held_bytes, model->opened_bytes + entries * PLAN_BYTES_PER_ENTRY);
+    request->earlier_peak = size_add(request->earlier_peak, atomic_load(&model->book->peak));
+}
+
+static snug_status make_request(snug_plan *planned, const snug_plan_options *options,
+                                plan_request *request, snug_error *error) {
+    const snug_model *model = planned->model;
+    const uint32_t sequences = (uint32_t)size_max(options->sequences, 1);
+    const uint64_t process_bytes = size_add(model->process_bytes, options->host_bytes);
+    *request = (plan_request){
+        .model = model->ops,
+        .draft = planned->draft_model != NULL ? planned->draft_model->ops : NULL,
+        .kernels = cpu_kernels_find(options->kernels),
+        .budget_bytes = size_min(planned->info.budget_bytes, SIZE_HUGE - 1),
+        .held_bytes = size_add(process_bytes, CALLER_BYTES + session_fixed_bytes(model)),
+        .token_bytes = CALLER_BYTES_PER_TOKEN + SESSION_BYTES_PER_TOKEN,
+        .earlier_peak = process_bytes,
+        .context = options->context,
+        .batch = options->batch,
+        .threads = options->threads != 0 ? options->threads : planned->machine.threads,
+        .sequences = sequences,
+        .output_rows = options->all_logits
+                           ? PLAN_MAX_BATCH
+                           : (uint32_t)size_max(sequences, planned->draft_tokens + 1),
+        .prompt_tokens = options->prompt_tokens,
+        .new_tokens = options->new_tokens};
+    count_model(model, request);
+    if (planned->draft_model != NULL) {
+        count_model(planned->draft_model, request);
+    }
+    if (request->kernels == NULL) {
+        return FAIL(error, SNUG_BAD_USAGE, "this CPU cannot run the '%s' kernels. Its best are %s",
+                    options->kernels, planned->machine.kernels);
+    }
+    TRY(find_cache_type(&planned->info.cache_type_k, &request->cache.key, error));
+    return find_cache_type(&planned->info.cache_type_v, &request->cache.value, error);
+}
+
+/* A budget equal to a container's limit is a little more than is available in it. That is taken as
+ * "all of it", not refused. */
+static bool budget_is_within_reach(const snug_plan *planned) {
+    const uint64_t available = planned->machine.available_bytes;
+    return planned->info.budget_bytes <= size_add(available, size_max(available / 32, 32 * MIB));
+}
+
+static snug_status choose(snug_plan *planned, plan_request *request, snug_error *error) {
+    ledger *book = planned->model->book;
+    TRY(plan_make(book, request, &planned->chosen, error));
+    const uint64_t safe_bytes = planned->machine.budget_bytes;
+    if (planned->chosen->fits && planned->chosen->memory.peak_bytes > safe_bytes &&
+        planned->chosen->minimum_bytes <= safe_bytes && budget_is_within_reach(planned)) {
+        plan_free(planned->chosen);
+        request->budget_bytes = safe_bytes;
+        return plan_make(book, request, &planned->chosen, error);
+    }
+    return SNUG_OK;
+}
+
+static void describe(snug_plan *planned) {
+    const plan *chosen = planned->chosen;
+    snug_plan_info *info = &planned->info;
+    info->fits = chosen->fits;
+    info->fits_this_machine = budget_is_within_reach(planned) &&
+                              chosen->memory.peak_bytes <= planned->machine.available_bytes;
+    info->refusal = chosen->fits ? NULL : chosen->refusal;
+    info->peak_bytes = chosen->memory.peak_bytes;
+    info->minimum_bytes = chosen->minimum_bytes;
+    info->resident_bytes = chosen->resident_bytes;
+    info->weight_bytes = chosen->memory.use.weights;
+    info->stream_buffer_bytes = chosen->memory.use.stream_buffer;
+    info->cache_bytes = chosen->memory.use.cache;
+    info->scratch_bytes = chosen->memory.use.scratch;
+    info->overhead_bytes = chosen->memory.use.overhead;
+    info->streamed_bytes_per_token = chosen->streamed_bytes_per_token;
+    info->context = chosen->context;
+    info->batch = chosen->batch;
+    info->threads = chosen->request.threads;
+    info->sequences = chosen->request.sequences;
+    info->largest_context = chosen->largest_context;
+    info->largest_resident_context = chosen->largest_resident_context;
+    info->kernels = cpu_kernels_name(chosen->request.kernels);
+}
+
+static snug_status fill(snug_plan *planned, const snug_plan_options *options, snug_error *error) {
+    planned->draft_model = options->draft_model;
+    planned->draft_tokens = options->draft_tokens == 0 && options->draft_model != NULL
+                                ? DEFAULT_DRAFT_TOKENS
+                                : options->draft_tokens;
+    planned->all_logits = options->all_logits;
+    planned->machine.struct_size = sizeof planned->machine;
+    snug_machine_read(&planned->machine);
+    const bool given = options->memory_bytes != 0;
+    planned->info = (snug_plan_info){.budget_bytes = given ? options->memory_bytes
+                                                           : planned->machine.budget_bytes,
+                                     .budget_bound_by = given ? "--mem" : planned->machine.bound_by,
+                                     .cache_type_k = options->cache_type_k,
+                                     .cache_type_v = options->cache_type_v};
+    TRY(check_models(planned, error));
+    plan_request request;
+    TRY(make_request(planned, options, &request, error));
+    TRY(choose(planned, &request, error));
+    describe(planned);
+    return SNUG_OK;
+}
+
+snug_status snug_plan_create(const snug_model *model, const snug_plan_options *options,
+                             snug_plan **created, snug_error *error) {
+    *created = NULL;
+    snug_plan_options chosen = SNUG_PLAN_OPTIONS_INIT;
+    copy_shared_fields(&chosen, options);
+    snug_plan *planned = ledger_alloc(model->book, sizeof *planned);
+    if (planned == NULL) {
+        return FAIL_MEMORY(model->book, "the plan", error);
+    }
+    planned->model = model;
+    const snug_status status = fill(planned, &chosen, error);
+    if (status != SNUG_OK) {
+        snug_plan_free(planned);
+        return status;
+    }
+    *created = planned;
+    return SNUG_OK;
+}
+
+void snug_plan_free(snug_plan *planned) {
+    if (planned != NULL) {
+        plan_free(planned->chosen);
+        ledger_free(planned);
+    }
+}
+
+const snug_plan_info *snug_plan_describe(const snug_plan *planned) {
+    return &planned->info;
+}
+
+static snug_status refuse_budget(const snug_plan *planned, snug_error *error) {
+    const snug_machine *machine = &planned->machine;
+    const size_text budget = size_format(planned->info.budget_bytes);
+    const size_text available = size_format(machine->available_bytes);
+    if (planned->info.minimum_bytes > machine->budget_bytes) {
+        return FAIL(
+            error, SNUG_NO_FIT,
+            "the budget is %s, but this process can have only %s, bound by %s, and the model "
+            "needs at least %s. Leave out --mem to see flags that would work",
+            budget.text, available.text, machine->bound_by,
+            size_format(planned->info.minimum_bytes).text);
+    }
+    return FAIL(
+        error, SNUG_NO_FIT,
+        "the budget is %s, but this process can have only %s, bound by %s. This would work: "
+        "--mem %" PRIu64 "M; or no --mem at all",
+        budget.text, available.text, machine->bound_by, machine->budget_bytes / MIB);
+}
+
+snug_status plan_check_runnable(const snug_plan *planned, snug_error *error) {
+    if (!planned->info.fits) {
+        return FAIL(error, SNUG_NO_FIT, "%s", planned->info.refusal);
+    }
+    if (!planned->info.fits_this_machine) {
+        return refuse_budget(planned, error);
+    }
+    if (!model_is_local(planned->model) ||
+        (planned->draft_model != NULL && !model_is_local(planned->draft_model))) {
+        return FAIL(error, SNUG_BAD_USAGE, "a model opened with headers_only cannot be run");
+    }
+    return SNUG_OK;
+}

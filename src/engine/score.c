@@ -1,0 +1,62 @@
+/* How likely the model finds each token of a text. */
+#include "base/size.h"
+#include "engine/session.h"
+
+#include <math.h>
+
+typedef struct score_job {
+    const float *logits;
+    uint32_t vocabulary;
+    const int32_t *targets;
+    double *out;
+} score_job;
+
+static void score_row(void *argument, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const score_job *job = argument;
+    const float *logits = job->logits + (size_t)row * job->vocabulary;
+    float highest = logits[0];
+    for (uint32_t i = 1; i < job->vocabulary; i++) {
+        highest = logits[i] > highest ? logits[i] : highest;
+    }
+    double total = 0;
+    for (uint32_t i = 0; i < job->vocabulary; i++) {
+        total += expf(logits[i] - highest);
+    }
+    job->out[row] = (double)logits[job->targets[row]] - highest - log(total);
+}
+
+snug_status snug_score(snug_session *session, const int32_t *tokens, size_t count, size_t first,
+                       double *log_probabilities, snug_error *error) {
+    const snug_plan *planned = session->planned;
+    if (!planned->all_logits || first < 1 || first > count) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "scoring needs a plan with all_logits, and a first token from 1 to %zu", count);
+    }
+    TRY(session_check_length(session, "text", count, error));
+    TRY(check_token_ids(planned->model->ops, tokens, count, error));
+    session->target.length = 0;
+    session->bench_depth = 0;
+    for (size_t next = first; next < count;) {
+        const uint32_t rows = (uint32_t)size_min(planned->chosen->output_rows, count - next);
+        const sequence_goal goal = {.tokens = tokens,
+                                    .count = (uint32_t)next + rows - 1,
+                                    .outputs = rows,
+                                    .scored_length = (uint32_t)count};
+        sequence_result reached;
+        TRY(sequence_reach(&session->target, &goal, &reached, error));
+        score_job job = {reached.logits, planned->model->ops->vocabulary, tokens + next,
+                         log_probabilities + (next - first)};
+        pool_run(session->workers, rows, score_row, &job);
+        next += rows;
+    }
+    for (size_t i = first; i < count; i++) {
+        if (isnan(log_probabilities[i - first])) {
+            return FAIL(error, SNUG_BAD_MODEL,
+                        "%s gave logits that are not finite at position %zu: its weights are "
+                        "damaged. Download or convert it again",
+                        planned->model->source->path, i);
+        }
+    }
+    return SNUG_OK;
+}

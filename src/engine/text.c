@@ -1,0 +1,54 @@
+/* The public calls between text and token ids. */
+#include "engine/model.h"
+
+static snug_status need_tokenizer(const snug_model *model, snug_error *error) {
+    return model->vocabulary != NULL
+               ? SNUG_OK
+               : FAIL(error, SNUG_BAD_MODEL, "%s", model->no_tokenizer.message);
+}
+
+snug_status snug_tokenize(const snug_model *model, const char *text, size_t length, unsigned flags,
+                          int32_t **tokens, size_t *count, snug_error *error) {
+    *tokens = NULL;
+    *count = 0;
+    TRY(need_tokenizer(model, error));
+    /* The caller's text is part of the process's peak, which a later plan has to cover. */
+    if (!ledger_charge(model->book, length)) {
+        return FAIL_MEMORY(model->book, "the text", error);
+    }
+    buffer ids = {.book = model->book};
+    const snug_status status =
+        tokenizer_encode(model->vocabulary, text, length, flags, &ids, error);
+    ledger_refund(model->book, length);
+    if (status != SNUG_OK) {
+        buffer_release(&ids);
+        return status;
+    }
+    *tokens = ids.data;
+    *count = ids.size / sizeof **tokens;
+    return SNUG_OK;
+}
+
+snug_status snug_detokenize(const snug_model *model, const int32_t *tokens, size_t count,
+                            char **text, size_t *length, snug_error *error) {
+    *text = NULL;
+    *length = 0;
+    TRY(need_tokenizer(model, error));
+    detokenizer stream = {.vocabulary = model->vocabulary, .show_special = true, .at_start = true};
+    const size_t room = detokenizer_max_bytes(model->vocabulary) + 1;
+    buffer out = {.book = model->book};
+    for (size_t i = 0; i <= count; i++) {
+        char *end = buffer_extend(&out, room);
+        if (end == NULL) {
+            buffer_release(&out);
+            return FAIL_MEMORY(model->book, "the text", error);
+        }
+        const size_t written = i < count ? detokenizer_push(&stream, tokens[i], end)
+                                         : detokenizer_finish(&stream, end);
+        end[written] = '\0';
+        out.size -= room - written;
+    }
+    *text = out.data;
+    *length = out.size;
+    return SNUG_OK;
+}
