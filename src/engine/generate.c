@@ -37,12 +37,12 @@ static bool is_end_token(const generation *run, int32_t id) {
     return false;
 }
 
-static void deliver(generation *run, int32_t id, filtered_text piece, const float *logits) {
-    const snug_token token = {id, piece.length > 0 ? piece.text : "", piece.length, logits};
-    if (piece.stopped) {
+static void deliver(generation *run, int32_t id, filtered_text spelled, const float *logits) {
+    const snug_token token = {id, spelled.length > 0 ? spelled.text : "", spelled.length, logits};
+    if (spelled.stopped) {
         finish(run, SNUG_FINISH_STOP_STRING);
     }
-    if (run->options.on_token != NULL && (id >= 0 || piece.length > 0) &&
+    if (run->options.on_token != NULL && (id >= 0 || spelled.length > 0) &&
         !run->options.on_token(run->options.user, &token)) {
         finish(run, SNUG_FINISH_CANCELLED);
     }
@@ -51,15 +51,15 @@ static void deliver(generation *run, int32_t id, filtered_text piece, const floa
 static void emit(generation *run, int32_t id, const float *logits) {
     run->session->text[run->length++] = id;
     run->result.new_tokens++;
-    filtered_text piece = {0};
+    filtered_text spelled = {0};
     if (is_end_token(run, id)) {
         finish(run, SNUG_FINISH_END_TOKEN);
     } else if (run->model->vocabulary != NULL) {
         char *spelling = run->session->piece_scratch;
-        piece =
+        spelled =
             stop_filter_push(&run->stops, spelling, detokenizer_push(&run->speller, id, spelling));
     }
-    deliver(run, id, piece, logits);
+    deliver(run, id, spelled, logits);
     if (run->result.new_tokens == run->options.max_tokens) {
         finish(run, SNUG_FINISH_MAX_TOKENS);
     } else if (run->length >= run->chosen->context) {
