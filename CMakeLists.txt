@@ -54,6 +54,12 @@ if(cli_sources)
   target_link_libraries(snug PRIVATE snug_static PkgConfig::DEPS m)
 endif()
 
+add_executable(generate examples/generate.c)
+target_link_libraries(generate PRIVATE snug_shared)
+
+add_executable(limits bench/limits.c)
+target_link_libraries(limits PRIVATE Threads::Threads)
+
 if(SNUG_TESTS)
   enable_testing()
   pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)

@@ -1,0 +1,65 @@
+# The everyday commands. CMake does the building.
+BUILD ?= build
+JOBS ?= $(shell nproc 2>/dev/null || echo 2)
+CMAKE_FLAGS ?=
+VENV ?= build/venv
+
+SNUG = $(BUILD)/snug
+C_FILES = $(shell find include src tests examples bench -name '*.[ch]')
+# CMake's own make would otherwise inherit this one's job server and warn about it.
+COMPILE = MAKEFLAGS=--no-print-directory cmake --build $(BUILD) --parallel $(JOBS)
+
+DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_FALLBACK = openai-community/gpt2
+DEMO_QUESTION = Why is the sky blue?
+
+.PHONY: all demo test lint format clean configure-tests
+.NOTPARALLEL:
+
+all:
+	@tools/install-packages build
+	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
+	@$(COMPILE) --target snug snug_shared limits
+
+demo: all
+	@if $(SNUG) pull $(DEMO_MODEL); then \
+	    printf '\n> %s\n' '$(DEMO_QUESTION)'; \
+	    $(SNUG) run $(DEMO_MODEL) --temp 0 -n 200 -e \
+	        -p '<|im_start|>user\n$(DEMO_QUESTION)<|im_end|>\n<|im_start|>assistant\n'; \
+	else \
+	    printf 'Trying %s instead.\n\n> The sky is blue because...\n' $(DEMO_FALLBACK); \
+	    $(SNUG) run $(DEMO_FALLBACK) --temp 0 --repeat-penalty 1.2 -n 48 \
+	        -p 'The sky is blue because'; \
+	fi
+
+configure-tests:
+	@tools/install-packages build test
+	@cmake -B $(BUILD) --log-level=WARNING -DSNUG_TESTS=ON $(CMAKE_FLAGS)
+
+test: configure-tests $(VENV)/test.installed
+	@$(COMPILE)
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	SNUG_BUILD_DIR=$(BUILD) $(VENV)/bin/pytest tests --ignore=tests/reference
+
+lint: configure-tests $(VENV)/lint.installed
+	@tools/install-packages lint
+	@clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	@tools/tidy $(BUILD) $(JOBS)
+
+format: $(VENV)/lint.installed
+	@tools/install-packages lint
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff check --select I --fix
+	$(VENV)/bin/ruff format
+
+$(VENV)/%.installed: tools/requirements/%.txt
+	@tools/install-packages python
+	test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,141 @@
+/* Measures the memory bandwidth and arithmetic rates that bound any engine on this machine, and
+ * prints them as JSON:  limits THREADS
+ * The arithmetic is AVX2's; on other processors those rates are null. */
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum {
+    MAX_THREADS = 1024,
+    TRIALS = 5,
+    MEMORY_BYTES = 1 << 30, /* well past any cache */
+    STREAMS = 4,            /* a core reads faster from several distant places than from one */
+    CHAINS = 12,            /* independent sums, enough to hide each instruction's latency */
+    STEPS = 1 << 24
+};
+
+typedef struct share {
+    const uint64_t *words;
+    size_t count;
+    double work; /* bytes or operations done */
+    volatile uint64_t sink;
+} share;
+
+typedef void *workload(void *);
+
+static void *read_memory(void *argument) {
+    share *mine = argument;
+    size_t length = mine->count / STREAMS;
+    uint64_t sum = 0;
+    for (size_t i = 0; i < length; i += 64 / sizeof sum) /* one word fetches its whole cache line */
+#pragma GCC unroll STREAMS
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            sum += mine->words[stream * length + i];
+    mine->sink = sum;
+    mine->work = (double)(length * STREAMS * sizeof sum);
+    return NULL;
+}
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+/* Keeps the compiler from knowing a register's value, so that it cannot drop or merge the work. */
+#define OPAQUE(vector) __asm__ volatile("" : "+x"(vector))
+
+__attribute__((target("avx2,fma"))) static void *multiply_floats(void *argument) {
+    __m256 sums[CHAINS] = {0}, factor = _mm256_set1_ps(0.5f);
+    for (int step = 0; step < STEPS; step++)
+#pragma GCC unroll CHAINS
+        for (int chain = 0; chain < CHAINS; chain++) {
+            __m256 sum = _mm256_fmadd_ps(factor, factor, sums[chain]);
+            OPAQUE(sum);
+            sums[chain] = sum;
+        }
+    ((share *)argument)->work = 2.0 * 8 * CHAINS * STEPS;
+    return NULL;
+}
+
+/* Summed in 16 bits, the fastest form, which no kernel can keep up without widening at times. */
+__attribute__((target("avx2"))) static void *multiply_bytes(void *argument) {
+    __m256i sums[CHAINS] = {0}, factor = _mm256_set1_epi8(3);
+    for (int step = 0; step < STEPS; step++)
+#pragma GCC unroll CHAINS
+        for (int chain = 0; chain < CHAINS; chain++) {
+            OPAQUE(factor);
+            __m256i sum = _mm256_add_epi16(sums[chain], _mm256_maddubs_epi16(factor, factor));
+            OPAQUE(sum);
+            sums[chain] = sum;
+        }
+    ((share *)argument)->work = 2.0 * 32 * CHAINS * STEPS;
+    return NULL;
+}
+
+static workload *arithmetic(bool floats) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return NULL;
+    return floats ? multiply_floats : multiply_bytes;
+}
+#else
+static workload *arithmetic(bool floats) {
+    (void)floats;
+    return NULL;
+}
+#endif
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static double rate_of(workload *work, share *shares, size_t threads) {
+    pthread_t workers[MAX_THREADS];
+    double start = now(), done = 0;
+    for (size_t i = 0; i < threads; i++)
+        if (pthread_create(&workers[i], NULL, work, &shares[i]) != 0) {
+            fputs("limits: cannot start a thread\n", stderr);
+            exit(1);
+        }
+    for (size_t i = 0; i < threads; i++) {
+        pthread_join(workers[i], NULL);
+        done += shares[i].work;
+    }
+    return done / (now() - start);
+}
+
+static void print_best(const char *prefix, workload *work, share *shares, size_t threads) {
+    double best = 0;
+    for (int trial = 0; work && trial < TRIALS; trial++) {
+        double rate = rate_of(work, shares, threads);
+        best = rate > best ? rate : best;
+    }
+    printf(work ? "%s%.4g" : "%snull", prefix, best);
+}
+
+int main(int argc, char **argv) {
+    static share shares[MAX_THREADS];
+    size_t threads = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
+    if (threads < 1 || threads > MAX_THREADS) {
+        fputs("usage: limits THREADS\n", stderr);
+        return 2;
+    }
+    uint64_t *words = malloc(MEMORY_BYTES);
+    if (!words) {
+        fputs("limits: cannot allocate 1 GiB\n", stderr);
+        return 1;
+    }
+    memset(words, 1, MEMORY_BYTES);
+    size_t each = MEMORY_BYTES / sizeof *words / threads;
+    for (size_t i = 0; i < threads; i++)
+        shares[i] = (share){.words = words + i * each, .count = each};
+    print_best("{\"bytes_per_second\": ", read_memory, shares, threads);
+    print_best(", \"f32_operations_per_second\": ", arithmetic(true), shares, threads);
+    print_best(", \"int8_operations_per_second\": ", arithmetic(false), shares, threads);
+    puts("}");
+    free(words);
+    return 0;
+}

@@ -1,0 +1,33 @@
+#include "cli.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "terminal.h"
+
+void cli_set_error(snug_error *error, snug_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    error->status = status;
+}
+
+bool cli_flush(cli *app) {
+    if ((fflush(stdout) != 0 || ferror(stdout)) && app->output_errno == 0)
+        app->output_errno = errno ? errno : EIO;
+    return app->output_errno == 0;
+}
+
+void cli_note(cli *app, const char *format, ...) {
+    char line[2 * sizeof app->error.message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    progress_clear(&app->bar);
+    fputs("snug: ", stderr);
+    terminal_print(stderr, line);
+    fputc('\n', stderr);
+}

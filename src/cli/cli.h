@@ -1,0 +1,65 @@
+/* What the commands share. */
+#ifndef SNUG_CLI_H
+#define SNUG_CLI_H
+
+#include "options.h"
+#include "progress.h"
+#include "report.h"
+#include "snug.h"
+
+/* A command fills this in as it goes; main reports the error and releases the rest. */
+struct cli {
+    cli_options options;
+    snug_error error;
+    report *json; /* NULL without --json */
+    progress_bar bar;
+    int output_errno; /* of the first write to standard output that failed */
+
+    snug_model *model, *draft_model;
+    int32_t *tokens; /* the prompt */
+    size_t token_count;
+    snug_plan *plan;
+    snug_session *session;
+};
+
+snug_status command_run(cli *app);
+snug_status command_plan(cli *app);
+snug_status command_inspect(cli *app);
+snug_status command_devices(cli *app);
+snug_status command_tokenize(cli *app);
+snug_status command_perplexity(cli *app);
+snug_status command_pull(cli *app);
+snug_status command_bench(cli *app);
+
+#define CLI_TRY(call)                                                                              \
+    do {                                                                                           \
+        snug_status status_ = (call);                                                              \
+        if (status_ != SNUG_OK)                                                                    \
+            return status_;                                                                        \
+    } while (0)
+
+__attribute__((format(printf, 3, 4))) void cli_set_error(snug_error *error, snug_status status,
+                                                         const char *format, ...);
+#define CLI_FAIL(error, status, ...) (cli_set_error(error, status, __VA_ARGS__), status)
+
+/* Returns false once standard output has stopped taking what is written. */
+bool cli_flush(cli *app);
+/* Writes a line to standard error, clear of the progress bar. */
+__attribute__((format(printf, 2, 3))) void cli_note(cli *app, const char *format, ...);
+
+typedef enum model_use { USE_WEIGHTS, USE_HEADERS, USE_TOKENIZER } model_use;
+
+snug_status cli_open_model(cli *app, model_use use);
+/* The planner's options as far as the flags decide them. */
+snug_plan_options cli_plan_options(const cli *app);
+/* Opens the model, reads the prompt and plans for it: all that `run` and `plan` have in common. */
+snug_status cli_plan_generation(cli *app, model_use use);
+/* Gives the refusal of a plan that does not fit. */
+snug_status cli_require_fit(cli *app);
+/* Announces the plan in one line and carries it out. */
+snug_status cli_start_session(cli *app);
+void cli_report_plan(report *json, const snug_plan_info *plan);
+/* What a finished session was planned to take, and took. */
+void cli_report_session(const cli *app);
+
+#endif

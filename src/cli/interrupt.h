@@ -1,0 +1,10 @@
+/* Ctrl-C and its kin ask the command to wind up. A second one ends the process at once. */
+#ifndef SNUG_CLI_INTERRUPT_H
+#define SNUG_CLI_INTERRUPT_H
+
+/* Also turns a closed pipe and a file size limit from signals into write errors. */
+void interrupt_install(void);
+/* The signal that has arrived, or 0. */
+int interrupt_signal(void);
+
+#endif

@@ -1,0 +1,22 @@
+/* The file of --logits. A plain file appears under its name only once it is complete. */
+#ifndef SNUG_CLI_LOGITS_FILE_H
+#define SNUG_CLI_LOGITS_FILE_H
+
+#include <limits.h>
+
+#include "cli.h"
+
+typedef struct logits_file {
+    const char *path;         /* NULL without --logits, and then every call does nothing */
+    char temporary[PATH_MAX]; /* empty for a pipe, a device or a link, which is written in place */
+    int descriptor;
+    bool is_standard_output;
+    int write_errno;
+} logits_file;
+
+snug_status logits_file_open(logits_file *file, cli *app);
+bool logits_file_write(logits_file *file, const float *logits, size_t count);
+/* Keeps the file if `status` is SNUG_OK and every write went through. Returns the first failure. */
+snug_status logits_file_close(logits_file *file, snug_status status, snug_error *error);
+
+#endif

@@ -1,0 +1,76 @@
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli.h"
+#include "interrupt.h"
+
+static snug_status dispatch(cli *app) {
+    const cli_options *options = &app->options;
+    if (options->version) {
+        if (app->json)
+            report_string(app->json, "version", snug_version());
+        else
+            printf("snug %s\n", snug_version());
+        return SNUG_OK;
+    }
+    if (options->help) {
+        help_print(options->command);
+        return SNUG_OK;
+    }
+    return options->command->execute(app);
+}
+
+static void release(cli *app) {
+    if (app->session)
+        snug_session_free(app->session);
+    if (app->plan)
+        snug_plan_free(app->plan);
+    if (app->draft_model)
+        snug_model_close(app->draft_model);
+    if (app->model)
+        snug_model_close(app->model);
+    free(app->tokens);
+}
+
+static void finish_report(cli *app, snug_status status) {
+    if (status != SNUG_OK) {
+        report_open_object(app->json, "error");
+        report_count(app->json, "status", status);
+        report_string(app->json, "message", app->error.message);
+        report_close_object(app->json);
+    }
+    report_finish(app->json);
+}
+
+int main(int argc, char **argv) {
+    cli app = {0};
+    report json;
+    setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
+    interrupt_install();
+
+    snug_status status = options_parse(argc, argv, &app.options, &app.error);
+    if (app.options.json && !app.options.help) {
+        if (report_start(&json))
+            app.json = &json;
+        else
+            status = CLI_FAIL(&app.error, SNUG_FAILED, "out of memory");
+    }
+    if (status == SNUG_OK)
+        status = dispatch(&app);
+    progress_clear(&app.bar);
+    release(&app);
+
+    if (status != SNUG_OK && interrupt_signal())
+        status = CLI_FAIL(&app.error, SNUG_FAILED, "interrupted");
+    if (app.json)
+        finish_report(&app, status);
+    /* A reader that closed its pipe has all that it wanted. */
+    if (!cli_flush(&app) && app.output_errno != EPIPE && status == SNUG_OK && !interrupt_signal())
+        status = CLI_FAIL(&app.error, SNUG_FAILED, "cannot write to standard output: %s",
+                          strerror(app.output_errno));
+    if (status != SNUG_OK)
+        cli_note(&app, "%s", app.error.message);
+    return interrupt_signal() ? 128 + interrupt_signal() : (int)status;
+}

@@ -1,0 +1,91 @@
+/* The command line, parsed. One table of commands and one of flags drive both parsing and help. */
+#ifndef SNUG_CLI_OPTIONS_H
+#define SNUG_CLI_OPTIONS_H
+
+#include "snug.h"
+
+typedef struct cli cli;
+
+enum {
+    FOR_RUN = 1 << 0,
+    FOR_PLAN = 1 << 1,
+    FOR_INSPECT = 1 << 2,
+    FOR_DEVICES = 1 << 3,
+    FOR_TOKENIZE = 1 << 4,
+    FOR_PERPLEXITY = 1 << 5,
+    FOR_PULL = 1 << 6,
+    FOR_BENCH = 1 << 7,
+    FOR_ALL = 0xffff
+};
+
+enum { OPTIONS_MAX_STOPS = 64, OPTIONS_MAX_REPETITIONS = 1000 };
+
+typedef struct cli_command {
+    const char *name;
+    unsigned bit;
+    snug_status (*execute)(cli *);
+    const char *operands;
+    const char *summary;
+    const char *examples; /* each line ends in a newline */
+} cli_command;
+
+typedef struct stop_list {
+    const char *items[OPTIONS_MAX_STOPS];
+    size_t count;
+} stop_list;
+
+/* Strings point into argv. A count of zero leaves the choice to the planner. */
+typedef struct cli_options {
+    const cli_command *command; /* NULL for the program's own help and version */
+    const char *model;
+    const char *prompt, *prompt_file, *token_list;
+    bool escape, no_bos, no_parse_special;
+
+    uint64_t memory_bytes;
+    int64_t context, batch, threads, sequences;
+    const char *cache_type_k, *cache_type_v, *kernels;
+
+    int64_t new_tokens, top_k, repeat_window, seed;
+    float temperature, top_p, min_p, repeat_penalty;
+    stop_list stops;
+    bool ignore_eos;
+    int64_t draft_tokens;
+    const char *draft_model;
+
+    int64_t chunks;
+    int64_t bench_prompt, bench_decode, bench_depth, repetitions;
+
+    const char *logits_path;
+    bool tensors, json, help, version;
+} cli_options;
+
+typedef struct cli_flag cli_flag;
+
+/* Stores `text` in `field`. Returns NULL, or what the flag takes instead, to follow "takes". */
+typedef const char *flag_parser(const cli_flag *flag, const char *text, void *field);
+
+struct cli_flag {
+    const char *spellings; /* separated by spaces */
+    const char *value;     /* its name in the help; NULL for a switch */
+    unsigned commands;
+    flag_parser *parse;
+    size_t offset;
+    const char *help; /* NULL hides the flag */
+    double low, high; /* of a number */
+};
+
+/* Both tables end in a row of zeros. */
+extern const cli_command cli_commands[];
+extern const cli_flag cli_flags[];
+
+flag_parser parse_switch, parse_text, parse_integer, parse_real, parse_size, parse_choice,
+    parse_stop, parse_no_accelerator;
+
+cli_options options_defaults(void);
+/* Sets `json` even when it fails, so that the failure can be reported in that form. */
+snug_status options_parse(int argc, char **argv, cli_options *options, snug_error *error);
+
+/* `command` is NULL for the list of commands. */
+void help_print(const cli_command *command);
+
+#endif

@@ -1,0 +1,146 @@
+/* snug plan */
+#include "cli.h"
+#include "terminal.h"
+
+enum { PART_COUNT = 6, WIDEST_BAR = 72, NARROWEST_BAR = 2 * PART_COUNT };
+
+typedef struct part {
+    const char *name;
+    char glyph;
+    const char *colour; /* the glyph hides in its background, and shows when the bar is copied */
+    uint64_t bytes;
+    char detail[64];
+} part;
+
+static void list_parts(const snug_plan_info *plan, part parts[PART_COUNT]) {
+    uint64_t spare = plan->fits ? plan->budget_bytes - plan->peak_bytes : 0;
+    parts[0] = (part){"weights", '#', "34;44", plan->weight_bytes, ""};
+    parts[1] = (part){"stream buffer", '>', "36;46", plan->stream_buffer_bytes, ""};
+    parts[2] = (part){"cache", '=', "32;42", plan->cache_bytes, ""};
+    parts[3] = (part){"scratch", '+', "33;43", plan->scratch_bytes, ""};
+    parts[4] = (part){"overhead", '*', "35;45", plan->overhead_bytes, ""};
+    parts[5] = (part){"free", '.', "2", spare, ""};
+    char sequences[16] = "";
+    if (plan->sequences > 1)
+        snprintf(sequences, sizeof sequences, "%u x ", plan->sequences);
+    snprintf(parts[2].detail, sizeof parts[2].detail, "%s%u tokens, %s keys, %s values", sequences,
+             plan->context, plan->cache_type_k, plan->cache_type_v);
+    snprintf(parts[3].detail, sizeof parts[3].detail, "batch %u, %u thread%s, %s kernels",
+             plan->batch, plan->threads, plan->threads == 1 ? "" : "s", plan->kernels);
+}
+
+static void print_cells(const part *of, int cells) {
+    bool coloured = terminal_has_colour(stdout);
+    if (coloured)
+        printf("\033[%sm", of->colour);
+    for (int i = 0; i < cells; i++)
+        putchar(of->glyph);
+    if (coloured)
+        fputs("\033[0m", stdout);
+}
+
+/* Every part that is not empty gets a cell, and the largest absorbs the rounding. */
+static void print_bar(const part parts[PART_COUNT]) {
+    int width = terminal_columns(stdout) - 3;
+    width = width > WIDEST_BAR ? WIDEST_BAR : width < NARROWEST_BAR ? NARROWEST_BAR : width;
+    double total = 0;
+    for (int i = 0; i < PART_COUNT; i++)
+        total += (double)parts[i].bytes;
+    int cells[PART_COUNT], used = 0, largest = 0;
+    for (int i = 0; i < PART_COUNT; i++) {
+        cells[i] = parts[i].bytes ? (int)((double)parts[i].bytes / total * width) : 0;
+        cells[i] += parts[i].bytes && !cells[i];
+        used += cells[i];
+        largest = parts[i].bytes > parts[largest].bytes ? i : largest;
+    }
+    cells[largest] += width - used;
+    putchar('[');
+    for (int i = 0; i < PART_COUNT; i++)
+        print_cells(&parts[i], cells[i]);
+    puts("]");
+}
+
+static void print_memory(const snug_plan_info *plan) {
+    part parts[PART_COUNT];
+    list_parts(plan, parts);
+    putchar('\n');
+    print_bar(parts);
+    for (const part *row = parts; row < parts + PART_COUNT; row++) {
+        if (row->bytes == 0)
+            continue;
+        putchar(' ');
+        print_cells(row, 1);
+        printf(" %-14s%9s%s%s\n", row->name, figure_bytes(row->bytes).text,
+               *row->detail ? "   " : "", row->detail);
+    }
+    putchar('\n');
+}
+
+/* Rounded up, so that it works when typed after --mem. */
+static unsigned long long mebibytes(uint64_t bytes) {
+    return (bytes >> 20) + (bytes % (1 << 20) != 0);
+}
+
+static void print_speed(const snug_speed *speed) {
+    char disk[96] = "";
+    if (speed->disk_bytes_per_second > 0)
+        snprintf(disk, sizeof disk, ", with the disk %s %s/s",
+                 speed->disk_assumed ? "assumed to read" : "reading",
+                 figure_bytes((uint64_t)speed->disk_bytes_per_second).text);
+    terminal_row("Speed", "about %s%s", figure_speed(speed->tokens_per_second).text, disk);
+}
+
+static void print_plan(const snug_model_info *model, const snug_plan_info *plan,
+                       const snug_speed *speed) {
+    terminal_row("Model", "%s (%s, %s parameters, %s)", model->path, model->architecture,
+                 figure_count(model->parameters).text, figure_bytes(model->file_bytes).text);
+    terminal_row("Budget", "%s (%s)", figure_bytes(plan->budget_bytes).text, plan->budget_bound_by);
+    terminal_row("Peak", "%s: %s", figure_bytes(plan->peak_bytes).text,
+                 plan->fits ? "fits" : "does not fit");
+    if (speed)
+        print_speed(speed);
+    print_memory(plan);
+    if (plan->streamed_bytes_per_token > 0)
+        terminal_row("Streamed", "%s from disk for every token",
+                     figure_bytes(plan->streamed_bytes_per_token).text);
+    else
+        terminal_row("Streamed", "nothing");
+    terminal_row("Least memory", "--mem %lluM, or --mem %lluM with nothing streamed",
+                 mebibytes(plan->minimum_bytes), mebibytes(plan->resident_bytes));
+    if (plan->largest_resident_context == plan->largest_context && plan->largest_context > 0)
+        terminal_row("Most context", "-c %u", plan->largest_context);
+    else if (plan->largest_resident_context > 0)
+        terminal_row("Most context", "-c %u, or -c %u with nothing streamed", plan->largest_context,
+                     plan->largest_resident_context);
+    else if (plan->largest_context > 0)
+        terminal_row("Most context", "-c %u, streaming", plan->largest_context);
+    if (plan->fits && !plan->fits_this_machine)
+        terminal_row(
+            "Note",
+            "for another machine: this one cannot give that budget now. The speed is this one's.");
+}
+
+static void report_speed(report *json, const snug_speed *speed) {
+    report_real(json, "expected_tokens_per_second", speed->tokens_per_second);
+    report_real(json, "memory_bytes_per_second", speed->memory_bytes_per_second);
+    report_real(json, "disk_bytes_per_second", speed->disk_bytes_per_second);
+    report_bool(json, "disk_assumed", speed->disk_assumed);
+}
+
+snug_status command_plan(cli *app) {
+    CLI_TRY(cli_plan_generation(app, USE_HEADERS));
+    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    snug_speed speed = SNUG_SPEED_INIT;
+    snug_error cause;
+    bool timed = plan->fits && snug_plan_estimate(app->plan, &speed, &cause) == SNUG_OK;
+    if (plan->fits && !timed)
+        cli_note(app, "cannot estimate the speed: %s", cause.message);
+    if (app->json) {
+        cli_report_plan(app->json, plan);
+        if (timed)
+            report_speed(app->json, &speed);
+    } else {
+        print_plan(snug_model_describe(app->model), plan, timed ? &speed : NULL);
+    }
+    return cli_require_fit(app);
+}

@@ -1,0 +1,19 @@
+/* The prompt, from -p, -f, standard input or --tokens. */
+#ifndef SNUG_CLI_PROMPT_H
+#define SNUG_CLI_PROMPT_H
+
+#include "cli.h"
+#include "encoding.h"
+
+bool prompt_is_given(const cli_options *options);
+
+/* Fills `text`, or app->tokens where ids were given. The caller frees `text`, also on failure. */
+snug_status prompt_read(cli *app, owned_text *text);
+/* Fills app->tokens from `text`, or checks the ids that were given against the vocabulary. */
+snug_status prompt_tokenize(cli *app, const owned_text *text, unsigned flags);
+
+/* Reads the prompt, so that a mistake in it shows before a download; then opens the model and
+ * tokenizes. As in llama.cpp, a file's last line end is no part of the prompt. */
+snug_status prompt_load(cli *app, model_use use, unsigned flags);
+
+#endif

@@ -1,0 +1,186 @@
+/* snug run */
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "cli.h"
+#include "interrupt.h"
+#include "logits_file.h"
+#include "terminal.h"
+
+typedef struct generation {
+    cli *app;
+    logits_file logits;
+    uint64_t seed;
+    int32_t *tokens;
+    size_t token_count, token_capacity;
+    FILE *text_stream;
+    bool to_terminal;
+    bool text_started, line_open;
+    double load_seconds;
+    snug_result result;
+} generation;
+
+/* 32 bits, which every reader of JSON keeps exact. */
+static uint32_t random_seed(void) {
+    uint32_t seed;
+    return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid();
+}
+
+static void start_text(generation *run) {
+    if (run->text_started)
+        return;
+    run->text_started = true;
+    progress_clear(&run->app->bar);
+    if (run->app->json)
+        report_open_string(run->app->json, "text");
+}
+
+static void print_token(generation *run, const snug_token *token) {
+    if (!snug_model_describe(run->app->model)->tokenizer) {
+        if (token->id >= 0)
+            fprintf(run->text_stream, "%s%d", run->line_open ? "," : "", token->id);
+        run->line_open |= token->id >= 0;
+    } else if (token->text_length > 0) {
+        if (run->to_terminal)
+            terminal_print_prose(run->text_stream, token->text, token->text_length);
+        else
+            fwrite(token->text, 1, token->text_length, run->text_stream);
+        run->line_open = token->text[token->text_length - 1] != '\n';
+    }
+    fflush(run->text_stream);
+}
+
+static bool on_token(void *user, const snug_token *token) {
+    generation *run = user;
+    cli *app = run->app;
+    start_text(run);
+    if (token->id >= 0) {
+        if (run->token_count < run->token_capacity)
+            run->tokens[run->token_count++] = token->id;
+        if (!logits_file_write(&run->logits, token->logits,
+                               snug_model_describe(app->model)->vocabulary))
+            return false;
+    }
+    if (app->json)
+        report_piece(app->json, token->text, token->text_length);
+    else
+        print_token(run, token);
+    return cli_flush(app) && !interrupt_signal();
+}
+
+static snug_status generate(generation *run) {
+    cli *app = run->app;
+    const cli_options *flags = &app->options;
+    snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
+    options.max_tokens = flags->new_tokens;
+    options.temperature = flags->temperature;
+    options.top_k = (int32_t)flags->top_k;
+    options.top_p = flags->top_p;
+    options.min_p = flags->min_p;
+    options.repeat_penalty = flags->repeat_penalty;
+    options.repeat_window = (int32_t)flags->repeat_window;
+    options.seed = run->seed;
+    options.ignore_end_tokens = flags->ignore_eos;
+    options.stops = flags->stops.items;
+    options.stop_count = flags->stops.count;
+    options.on_token = on_token;
+    options.user = run;
+    options.progress = progress_hook(&app->bar);
+    snug_status status = snug_generate(app->session, app->tokens, app->token_count, &options,
+                                       &run->result, &app->error);
+    start_text(run);
+    if (app->json)
+        report_close_string();
+    else if (run->line_open) /* a pipe gets the text alone */
+        fputc('\n', run->to_terminal ? run->text_stream : stderr);
+    return status;
+}
+
+static double rate(double tokens, double seconds) {
+    return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
+}
+
+static double prompt_rate(const generation *run) {
+    return rate((double)run->app->token_count, run->result.prompt_seconds);
+}
+
+/* The first new token comes from the prompt's pass. */
+static double decode_rate(const generation *run) {
+    return rate((double)run->result.new_tokens - 1, run->result.decode_seconds);
+}
+
+static void report_run(const generation *run) {
+    static const char *const details[] = {[SNUG_FINISH_END_TOKEN] = "end_token",
+                                          [SNUG_FINISH_STOP_STRING] = "stop_string",
+                                          [SNUG_FINISH_MAX_TOKENS] = "max_tokens",
+                                          [SNUG_FINISH_CONTEXT_FULL] = "context_full",
+                                          [SNUG_FINISH_CANCELLED] = "cancelled"};
+    const cli *app = run->app;
+    snug_finish finish = run->result.finish;
+    bool cut_short = finish == SNUG_FINISH_MAX_TOKENS || finish == SNUG_FINISH_CONTEXT_FULL;
+    report *json = app->json;
+    report_tokens(json, "tokens", run->tokens, run->token_count);
+    report_string(json, "finish_reason", cut_short ? "length" : "stop");
+    report_string(json, "finish_detail", details[finish]);
+    report_count(json, "prompt_tokens", app->token_count);
+    report_tokens(json, "prompt_token_ids", app->tokens, app->token_count);
+    report_count(json, "seed", run->seed);
+    cli_report_session(app);
+    report_count(json, "drafted_tokens", run->result.drafted_tokens);
+    report_count(json, "accepted_tokens", run->result.accepted_tokens);
+    report_count(json, "disk_read_bytes", run->result.disk_read_bytes);
+    report_real(json, "load_seconds", run->load_seconds);
+    report_real(json, "prompt_tokens_per_second", prompt_rate(run));
+    report_real(json, "tokens_per_second", decode_rate(run));
+}
+
+static void print_summary(const generation *run) {
+    cli *app = run->app;
+    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    if (run->result.finish == SNUG_FINISH_CONTEXT_FULL)
+        cli_note(app, "stopped because the context of %u tokens is full%s", plan->context,
+                 plan->context < snug_model_describe(app->model)->trained_context
+                     ? "; raise it with -c"
+                     : "");
+    if (run->result.drafted_tokens > 0)
+        cli_note(app, "%u of %u guessed tokens were right", run->result.accepted_tokens,
+                 run->result.drafted_tokens);
+    bool timed = decode_rate(run) > 0;
+    cli_note(app, "prompt %zu at %s, generated %u%s%s, peak memory %s", app->token_count,
+             figure_speed(prompt_rate(run)).text, run->result.new_tokens, timed ? " at " : "",
+             timed ? figure_speed(decode_rate(run)).text : "",
+             figure_bytes(snug_peak_resident_bytes()).text);
+}
+
+static snug_status load_and_generate(generation *run, double started) {
+    cli *app = run->app;
+    CLI_TRY(cli_start_session(app));
+    run->load_seconds = progress_now() - started;
+    run->text_stream = run->logits.is_standard_output ? stderr : stdout;
+    run->to_terminal = isatty(fileno(run->text_stream));
+    run->token_capacity = (size_t)snug_plan_describe(app->plan)->context + 1;
+    run->tokens = malloc(run->token_capacity * sizeof *run->tokens);
+    if (!run->tokens)
+        return CLI_FAIL(&app->error, SNUG_FAILED, "out of memory");
+    if (!app->json && !snug_model_describe(app->model)->tokenizer)
+        cli_note(app, "this checkpoint has no tokenizer, so the output is token ids");
+    return generate(run);
+}
+
+snug_status command_run(cli *app) {
+    double started = progress_now();
+    generation run = {.app = app, .result = SNUG_RESULT_INIT};
+    run.seed = app->options.seed >= 0 ? (uint64_t)app->options.seed : random_seed();
+    CLI_TRY(cli_plan_generation(app, USE_WEIGHTS));
+    CLI_TRY(logits_file_open(&run.logits, app));
+    snug_status status = load_and_generate(&run, started);
+    status = logits_file_close(&run.logits, status, &app->error);
+    if (status == SNUG_OK && app->json)
+        report_run(&run);
+    /* In a terminal the summary would land inside the JSON, which has the same figures. */
+    if (status == SNUG_OK && cli_flush(app) && !(app->json && run.to_terminal))
+        print_summary(&run);
+    free(run.tokens);
+    return status;
+}

@@ -1,0 +1,129 @@
+/* From a model's name to a session: the steps that several commands take. */
+#include <stdio.h>
+
+#include "cli.h"
+#include "prompt.h"
+#include "terminal.h"
+
+static snug_status open_model(cli *app, const char *name, model_use use, snug_model **model) {
+    snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
+    options.headers_only = use == USE_HEADERS;
+    options.tokenizer_only = use == USE_TOKENIZER;
+    /* `plan` has to open the model to say how far short a tiny --mem falls. */
+    options.memory_bytes = use == USE_WEIGHTS ? app->options.memory_bytes : 0;
+    options.progress = progress_hook(&app->bar);
+    snug_status status = snug_model_open(name, &options, model, &app->error);
+    progress_clear(&app->bar);
+    return status;
+}
+
+snug_status cli_open_model(cli *app, model_use use) {
+    return open_model(app, app->options.model, use, &app->model);
+}
+
+snug_plan_options cli_plan_options(const cli *app) {
+    const cli_options *flags = &app->options;
+    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    options.memory_bytes = flags->memory_bytes;
+    options.context = (uint32_t)flags->context;
+    options.batch = (uint32_t)flags->batch;
+    options.threads = flags->threads > 0 ? (uint32_t)flags->threads : 0;
+    options.sequences = (uint32_t)flags->sequences;
+    options.cache_type_k = flags->cache_type_k;
+    options.cache_type_v = flags->cache_type_v;
+    options.kernels = flags->kernels;
+    return options;
+}
+
+snug_status cli_plan_generation(cli *app, model_use use) {
+    if (use == USE_WEIGHTS || prompt_is_given(&app->options)) {
+        CLI_TRY(prompt_load(app, use, 0));
+        if (app->token_count == 0)
+            return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+                            "the prompt is empty; give one with -p TEXT, with -f FILE or on "
+                            "standard input");
+    } else {
+        CLI_TRY(cli_open_model(app, use));
+    }
+    if (app->options.draft_model)
+        CLI_TRY(open_model(app, app->options.draft_model, use, &app->draft_model));
+    /* No host_bytes: what is left of the prompt, and the new ids, are 8 bytes a context token,
+     * which every plan allows its caller. */
+    snug_plan_options options = cli_plan_options(app);
+    options.draft_tokens = (uint32_t)app->options.draft_tokens;
+    options.draft_model = app->draft_model;
+    options.prompt_tokens = (uint32_t)app->token_count;
+    options.new_tokens = app->options.new_tokens > 0 ? (uint32_t)app->options.new_tokens : 0;
+    return snug_plan_create(app->model, &options, &app->plan, &app->error);
+}
+
+snug_status cli_require_fit(cli *app) {
+    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    return plan->fits ? SNUG_OK : CLI_FAIL(&app->error, SNUG_NO_FIT, "%s", plan->refusal);
+}
+
+static void announce(cli *app, const snug_plan_info *plan) {
+    char streaming[128] = "";
+    if (plan->streamed_bytes_per_token > 0) {
+        snug_speed speed = SNUG_SPEED_INIT;
+        bool timed = snug_plan_estimate(app->plan, &speed, NULL) == SNUG_OK;
+        snprintf(streaming, sizeof streaming, "; reads %s a token from disk%s%s",
+                 figure_bytes(plan->streamed_bytes_per_token).text, timed ? ", expect " : "",
+                 timed ? figure_speed(speed.tokens_per_second).text : "");
+    }
+    cli_note(app, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s",
+             figure_bytes(plan->peak_bytes).text, figure_bytes(plan->budget_bytes).text,
+             plan->budget_bound_by, plan->context, plan->batch, plan->threads,
+             plan->threads == 1 ? "" : "s", plan->kernels, streaming);
+}
+
+snug_status cli_start_session(cli *app) {
+    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    if (app->json && !plan->fits)
+        cli_report_plan(app->json, plan);
+    CLI_TRY(cli_require_fit(app));
+    if (plan->fits_this_machine)
+        announce(app, plan);
+    snug_progress progress = progress_hook(&app->bar);
+    return snug_session_create(app->plan, &progress, &app->session, &app->error);
+}
+
+void cli_report_plan(report *json, const snug_plan_info *plan) {
+    report_bool(json, "fits", plan->fits);
+    report_bool(json, "fits_this_machine", plan->fits_this_machine);
+    report_count(json, "budget_bytes", plan->budget_bytes);
+    report_string(json, "budget_bound_by", plan->budget_bound_by);
+    report_count(json, "peak_bytes", plan->peak_bytes);
+    report_count(json, "minimum_bytes", plan->minimum_bytes);
+    report_count(json, "resident_bytes", plan->resident_bytes);
+    report_count(json, "weight_bytes", plan->weight_bytes);
+    report_count(json, "stream_buffer_bytes", plan->stream_buffer_bytes);
+    report_count(json, "cache_bytes", plan->cache_bytes);
+    report_count(json, "scratch_bytes", plan->scratch_bytes);
+    report_count(json, "overhead_bytes", plan->overhead_bytes);
+    report_count(json, "streamed_bytes_per_token", plan->streamed_bytes_per_token);
+    report_count(json, "context", plan->context);
+    report_count(json, "batch", plan->batch);
+    report_count(json, "threads", plan->threads);
+    report_count(json, "sequences", plan->sequences);
+    report_count(json, "largest_context", plan->largest_context);
+    report_count(json, "largest_resident_context", plan->largest_resident_context);
+    report_string(json, "cache_type_k", plan->cache_type_k);
+    report_string(json, "cache_type_v", plan->cache_type_v);
+    report_string(json, "kernels", plan->kernels);
+    report_open_array(json, "devices");
+    report_close_array(json);
+}
+
+void cli_report_session(const cli *app) {
+    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    report *json = app->json;
+    report_count(json, "context", plan->context);
+    report_count(json, "batch", plan->batch);
+    report_count(json, "threads", plan->threads);
+    report_string(json, "kernels", plan->kernels);
+    report_count(json, "budget_bytes", plan->budget_bytes);
+    report_count(json, "planned_peak_bytes", plan->peak_bytes);
+    report_count(json, "measured_peak_bytes", snug_peak_resident_bytes());
+    report_count(json, "streamed_bytes_per_token", plan->streamed_bytes_per_token);
+}

@@ -1,0 +1,142 @@
+/* Every command and every flag. */
+#include "cli.h"
+
+const cli_command cli_commands[] = {
+    {"run", FOR_RUN, command_run, "MODEL", "Continue a prompt",
+     "snug run openai-community/gpt2 -p \"Once upon a time\" -n 64\n"
+     "snug run model.gguf --mem 2G --temp 0 < prompt.txt\n"},
+    {"plan", FOR_PLAN, command_plan, "MODEL", "Show where every byte would go, without loading",
+     "snug plan model.gguf\n"
+     "snug plan org/repo:Q4_K_M --mem 64G -c 32768\n"},
+    {"inspect", FOR_INSPECT, command_inspect, "MODEL", "Describe a checkpoint",
+     "snug inspect model.gguf --tensors\n"},
+    {"devices", FOR_DEVICES, command_devices, "", "Describe this machine's memory and processor",
+     "snug devices --json\n"},
+    {"tokenize", FOR_TOKENIZE, command_tokenize, "MODEL", "Turn text into token ids, or back",
+     "snug tokenize model.gguf -p \"Hello world\"\n"
+     "snug tokenize model.gguf --tokens 15496,995\n"},
+    {"perplexity", FOR_PERPLEXITY, command_perplexity, "MODEL",
+     "Measure quality on a text, as llama-perplexity does",
+     "snug perplexity model.gguf -f wiki.test.raw --chunks 20\n"},
+    {"bench", FOR_BENCH, command_bench, "MODEL", "Measure speed, as llama-bench does",
+     "snug bench model.gguf\n"
+     "snug bench model.gguf -p 0 -n 32 -d 4096\n"},
+    {"pull", FOR_PULL, command_pull, "MODEL", "Download a model from Hugging Face",
+     "snug pull HuggingFaceTB/SmolLM2-135M-Instruct\n"},
+    {0},
+};
+
+enum {
+    GENERATING = FOR_RUN | FOR_PLAN, /* `plan` takes any command line of `run` */
+    PROMPTED = GENERATING | FOR_TOKENIZE | FOR_PERPLEXITY,
+    PLANNED = GENERATING | FOR_PERPLEXITY | FOR_BENCH,
+    MAX_TOKENS = INT32_MAX
+};
+
+#define FIELD(name) offsetof(cli_options, name)
+#define SWITCH(spellings, commands, field, help)                                                   \
+    { spellings, NULL, commands, parse_switch, FIELD(field), help, 0, 0 }
+#define VALUE(spellings, value, commands, parser, field, help)                                     \
+    { spellings, value, commands, parser, FIELD(field), help, 0, 0 }
+#define INTEGER(spellings, commands, field, low, high, help)                                       \
+    { spellings, "N", commands, parse_integer, FIELD(field), help, low, high }
+#define REAL(spellings, field, low, high, help)                                                    \
+    { spellings, "X", GENERATING, parse_real, FIELD(field), help, low, high }
+/* `harmless` lists the values that ask for no accelerator. */
+#define ACCELERATOR(spellings, harmless, help)                                                     \
+    { spellings, harmless, PLANNED, parse_no_accelerator, 0, help, 0, 0 }
+
+const cli_flag cli_flags[] = {
+    VALUE("-m -hf --model --hf-repo", "MODEL", FOR_ALL & ~FOR_DEVICES, parse_text, model,
+          "A file, a checkpoint folder, org/repo or org/repo:Q4_K_M"),
+
+    VALUE("-p --prompt", "TEXT", PROMPTED, parse_text, prompt, "The text"),
+    VALUE("-f --file", "FILE", PROMPTED, parse_text, prompt_file,
+          "Read the text from a file; - is standard input"),
+    VALUE("--tokens", "1,2,3", PROMPTED, parse_text, token_list, "Token ids instead of text"),
+    SWITCH("-e --escape", PROMPTED, escape, "Read \\n, \\r, \\t and \\\\ in -p and --stop"),
+    SWITCH("--no-bos", PROMPTED, no_bos, "Add no token around the text"),
+    SWITCH("--no-parse-special", PROMPTED & ~FOR_PERPLEXITY, no_parse_special,
+           "Treat spellings of special tokens as plain text"),
+
+    INTEGER("-n --predict --n-predict", GENERATING, new_tokens, -2, MAX_TOKENS,
+            "New tokens (default -1: until the text or the context ends)"),
+    REAL("--temp --temperature", temperature, 0, 1e6, "Temperature; 0 is greedy (default 0.8)"),
+    INTEGER("--top-k", GENERATING, top_k, 0, MAX_TOKENS,
+            "Keep the N likeliest tokens; 0 is off (default 40)"),
+    REAL("--top-p", top_p, 0, 1, "Keep this much of the probability (default 0.95)"),
+    REAL("--min-p", min_p, 0, 1, "Drop tokens below X times the best (default 0.05)"),
+    REAL("--repeat-penalty", repeat_penalty, 1e-3, 1e6, "Penalise recent tokens (default 1: off)"),
+    INTEGER("--repeat-last-n", GENERATING, repeat_window, -1, MAX_TOKENS,
+            "Tokens that count as recent; -1 is all (default 64)"),
+    INTEGER("-s --seed", GENERATING, seed, -1, (double)INT64_MAX, "Seed (default -1: random)"),
+    VALUE("-r --stop --reverse-prompt", "TEXT", GENERATING, parse_stop, stops,
+          "Stop before this text; may be repeated"),
+    SWITCH("--ignore-eos", GENERATING, ignore_eos, "Go on past end-of-text tokens"),
+    INTEGER("--draft --draft-max", GENERATING, draft_tokens, 0, 64,
+            "Check up to N guessed tokens a pass (default 0, or 8 with -md)"),
+    VALUE("-md --model-draft", "MODEL", GENERATING, parse_text, draft_model,
+          "Guess with this small model instead of the text's own n-grams"),
+    VALUE("--logits", "FILE", GENERATING, parse_text, logits_path,
+          "Write each new token's raw logits as little-endian f32"),
+
+    INTEGER("-c --ctx-size", FOR_PERPLEXITY, context, 4, MAX_TOKENS,
+            "Tokens in a chunk (default 512)"),
+    INTEGER("--chunks", FOR_PERPLEXITY, chunks, -1, MAX_TOKENS,
+            "Score at most N chunks (default -1: all)"),
+
+    INTEGER("-p --n-prompt", FOR_BENCH, bench_prompt, 0, 1 << 24,
+            "Prompt tokens to time; 0 skips the test (default 512)"),
+    INTEGER("-n --n-gen", FOR_BENCH, bench_decode, 0, 1 << 24,
+            "New tokens to time; 0 skips the test (default 128)"),
+    INTEGER("-d --n-depth", FOR_BENCH, bench_depth, 0, 1 << 24,
+            "Tokens already in the context (default 0)"),
+    INTEGER("-r --repetitions", FOR_BENCH, repetitions, 1, OPTIONS_MAX_REPETITIONS,
+            "Runs of each test (default 3)"),
+
+    VALUE("--mem", "SIZE", PLANNED, parse_size, memory_bytes,
+          "Ceiling on peak memory: 8G, 512M, 75% (default: what is free)"),
+    INTEGER("-c --ctx-size", GENERATING | FOR_BENCH, context, 0, MAX_TOKENS,
+            "Context in tokens (default 0: the planner chooses)"),
+    INTEGER("-b --batch-size", PLANNED, batch, 1, MAX_TOKENS, "Prompt tokens evaluated at once"),
+    INTEGER("-t --threads", PLANNED, threads, -1, 1024, "Threads (default -1: the usable cores)"),
+    INTEGER("-np --parallel", FOR_PLAN | FOR_BENCH, sequences, 1, 1024,
+            "Sequences at once (default 1)"),
+    VALUE("-ctk --cache-type-k", "f16|q8_0|q4_0", PLANNED, parse_choice, cache_type_k,
+          "Type of the key cache (default f16)"),
+    VALUE("-ctv --cache-type-v", "f16|q8_0|q4_0", PLANNED, parse_choice, cache_type_v,
+          "Type of the value cache (default f16)"),
+    VALUE("--kernels", "NAME", PLANNED, parse_text, kernels,
+          "scalar, avx2, avx512 or neon (default: the best that runs here)"),
+    ACCELERATOR("-dev --device", "none|cpu", "This build runs on the CPU only"),
+    ACCELERATOR("-ngl --gpu-layers --n-gpu-layers", "0", NULL),
+    ACCELERATOR("--vram-budget", "0", NULL),
+    ACCELERATOR("-sm --split-mode", "none|layer", NULL),
+    ACCELERATOR("-ts --tensor-split", "0", NULL),
+
+    SWITCH("--tensors", FOR_INSPECT, tensors, "List every tensor"),
+    SWITCH("--json", FOR_ALL, json, "Print one JSON object and nothing else"),
+    SWITCH("-h --help", FOR_ALL, help, "Show this help"),
+    SWITCH("--version", FOR_ALL, version, NULL),
+    {0},
+};
+
+cli_options options_defaults(void) {
+    const snug_generate_options sampling = SNUG_GENERATE_OPTIONS_INIT;
+    return (cli_options){
+        .new_tokens = sampling.max_tokens,
+        .temperature = sampling.temperature,
+        .top_k = sampling.top_k,
+        .top_p = sampling.top_p,
+        .min_p = sampling.min_p,
+        .repeat_penalty = sampling.repeat_penalty,
+        .repeat_window = sampling.repeat_window,
+        .seed = -1,
+        .draft_tokens = -1,
+        .sequences = 1,
+        .chunks = -1,
+        .bench_prompt = 512,
+        .bench_decode = 128,
+        .repetitions = 3,
+    };
+}

@@ -1,0 +1,25 @@
+/* The running mean and spread of a series, by Welford's method. */
+#ifndef SNUG_CLI_TALLY_H
+#define SNUG_CLI_TALLY_H
+
+#include <math.h>
+#include <stdint.h>
+
+typedef struct tally {
+    uint64_t count;
+    double mean;
+    double squares; /* of the distances from the mean */
+} tally;
+
+static inline void tally_add(tally *series, double value) {
+    double distance = value - series->mean;
+    series->mean += distance / (double)++series->count;
+    series->squares += distance * (value - series->mean);
+}
+
+/* The sample standard deviation. */
+static inline double tally_deviation(const tally *series) {
+    return series->count > 1 ? sqrt(series->squares / (double)(series->count - 1)) : 0;
+}
+
+#endif

@@ -1,0 +1,31 @@
+/* Text and figures for people to read. */
+#ifndef SNUG_CLI_TERMINAL_H
+#define SNUG_CLI_TERMINAL_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+/* Whether `stream` is a terminal that understands escape sequences. */
+bool terminal_is_interactive(FILE *stream);
+bool terminal_has_colour(FILE *stream);
+int terminal_columns(FILE *stream);
+
+/* Spells out control characters and invalid UTF-8 as \xNN. */
+void terminal_print(FILE *stream, const char *text);
+/* The same for running text, whose tabs and line ends are kept. */
+void terminal_print_prose(FILE *stream, const char *text, size_t length);
+/* A row of a two-column table on standard output. */
+__attribute__((format(printf, 2, 3))) void terminal_row(const char *label, const char *format, ...);
+
+/* Returned by value, so that `figure_bytes(n).text` can be an argument of printf. */
+typedef struct figure {
+    char text[40];
+} figure;
+
+figure figure_bytes(uint64_t bytes);
+figure figure_count(uint64_t count);
+/* Seconds a token where that reads better than tokens a second. */
+figure figure_speed(double tokens_per_second);
+
+#endif
