@@ -1,0 +1,113 @@
+"""What snug convert writes: against transformers, in llama.cpp, and beside llama-quantize."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+from support import tiny_gguf, tiny_models, vocabularies
+from support.baichuan import VOCABULARY_2, Baichuan
+from support.program import logits, snug
+from support.tiny_models import CASES, PROMPT, build, distance, forward, save, weights_of
+
+TOLERANCE = 0.01
+LONG_TEXT = Path("/usr/share/common-licenses/GPL-3")
+
+
+def convert(folder, kind, status=0):
+    out = folder / f"{kind}.gguf"
+    snug("convert", folder, "-o", out, "--type", kind, status=status)
+    return out
+
+
+def with_tokenizer(folder):
+    small = vocabularies.train(vocabularies.byte_level(), vocab_size=tiny_models.VOCABULARY)
+    small.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def assert_llama_cpp_follows(llama_cpp, path, truth):
+    tokens, theirs = tiny_gguf.llama_cpp_logits(llama_cpp("llama-debug"), path)
+    assert distance(theirs, truth(tokens)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_setting_survives_or_is_refused(name, tmp_path):
+    model = build(CASES[name].config)
+    save(tmp_path, CASES[name].config, weights_of(model))
+    out = convert(tmp_path, "F32", status=0 if CASES[name].gguf else 4)
+    assert out.exists() == CASES[name].gguf
+    if out.exists():
+        assert distance(logits(out, PROMPT)[0][0], forward(model)(PROMPT)) < TOLERANCE
+        again = tmp_path / "again.gguf"
+        snug("convert", out, again, "--type", "F32")
+        assert again.read_bytes() == out.read_bytes()
+
+
+@pytest.mark.parametrize("name", [n for n, case in CASES.items() if case.gguf and case.llama_cpp])
+def test_llama_cpp_runs_it(name, tmp_path, llama_cpp):
+    model = build(CASES[name].config)
+    with_tokenizer(save(tmp_path, CASES[name].config, weights_of(model)))
+    assert_llama_cpp_follows(llama_cpp, convert(tmp_path, "F32"), forward(model))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(False, 32), (True, 40), (False, 32, 5, 80, 96, VOCABULARY_2)],
+    ids=["7b", "13b", "2-7b"],
+)
+def test_llama_cpp_runs_baichuan(settings, tmp_path, llama_cpp):
+    model = Baichuan(*settings)
+    with_tokenizer(save(tmp_path, model.config, model.weights))
+    assert_llama_cpp_follows(llama_cpp, convert(tmp_path, "F32"), model)
+
+
+def quantize(llama_cpp, source, mix):
+    out = source.with_name(f"theirs-{mix}.gguf")
+    subprocess.run([llama_cpp("llama-quantize"), source, out, mix], capture_output=True, check=True)
+    return out
+
+
+def types_of(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 16}
+MIXED = {
+    "llama": tiny_models.LLAMA | WIDE | {"intermediate_size": 256},
+    "llama-70b": tiny_models.LLAMA | WIDE | {"intermediate_size": 32, "num_hidden_layers": 80},
+    "narrow": tiny_models.QWEN2 | {"tie_word_embeddings": True},
+    "phi3": tiny_models.PHI3 | WIDE,
+    "falcon": tiny_models.FALCON | WIDE | {"ffn_hidden_size": 256},
+    "gpt2": tiny_models.GPT2 | {"n_embd": 256, "n_head": 4, "n_layer": 9, "n_inner": 256},
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_types_are_those_of_llama_quantize(name, tmp_path, llama_cpp):
+    with_tokenizer(save(tmp_path, MIXED[name], weights_of(build(MIXED[name]))))
+    source = convert(tmp_path, "F16")
+    for mix in ("Q8_0", "Q4_0", "Q4_K_M"):
+        assert types_of(convert(tmp_path, mix)) == types_of(quantize(llama_cpp, source, mix))
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_perplexity_is_that_of_llama_quantize(name, real_model, llama_cpp, tmp_path):
+    if not LONG_TEXT.exists():
+        pytest.skip(f"{LONG_TEXT} is absent")
+    text = tmp_path / "text.txt"
+    text.write_text(" ".join(LONG_TEXT.read_text().split()[:1000]))
+
+    def perplexity(model):
+        command = [llama_cpp("llama-perplexity"), "-m", model, "-f", text, "-c", "128", "-t", "2"]
+        report = subprocess.run(command, capture_output=True, check=True, text=True)
+        model.unlink()
+        return float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+
+    source, ours = tmp_path / "source.gguf", tmp_path / "ours.gguf"
+    snug("convert", real_model(name), source, "--type", "F32")
+    snug("convert", real_model(name), ours, "--type", "Q4_K_M")
+    theirs = perplexity(quantize(llama_cpp, source, "Q4_K_M"))
+    source.unlink()
+    assert perplexity(ours) == pytest.approx(theirs, rel=0.01)
