@@ -9,11 +9,11 @@ from support import vocabularies as v
 from tokenizers import Regex
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 MODELS = {"openai-community/gpt2": "gpt-2", "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm"}
 TEXTS = v.random_texts(11, 3000, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-# llama.cpp knows an older Unicode, and approximates letter case outside ASCII.
+# llama.cpp knows an older Unicode, and does not fold the long s.
 PROSE = "".join(v.random_texts(12, 300, rare=0)).replace("\0", "").replace("\u017f", "s")
 
 
@@ -24,6 +24,11 @@ def llama_tokenize(llama_cpp, path, text):
     return json.loads(done.stdout)
 
 
+def as_published(folder):
+    """AutoTokenizer would swap SmolLM2's pre-tokenizer for that of its class, GPT-2's."""
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
 def write_loadable(path, metadata):
     sizes = ["context_length", "embedding_length", "block_count", "attention.head_count"]
     return v.write_gguf(path, metadata | {f"llama.{name}": 1 for name in sizes})
@@ -32,12 +37,12 @@ def write_loadable(path, metadata):
 @pytest.mark.parametrize("name", MODELS)
 def test_real_folder(real_model, tmp_path, name):
     folder = real_model(name)
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference = as_published(folder)
     v.assert_encodes(folder, TEXTS, reference.encode)
     sequences = [reference.encode(text) for text in TEXTS]
     expected = reference.backend_tokenizer.decode_batch(sequences, skip_special_tokens=False)
     assert v.decode(folder, sequences, show_special=True) == expected
-    assert v.describe(folder)["ends"] == [reference.eos_token_id]
+    assert v.describe(folder)["ends"] == [json.loads((folder / "config.json").read_text())["eos_token_id"]]
     if name.endswith("gpt2"):
         for older in ("vocab.json", "merges.txt"):
             shutil.copy(folder / older, tmp_path)
@@ -46,12 +51,12 @@ def test_real_folder(real_model, tmp_path, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_reads_an_exported_tokenizer(real_model, llama_cpp, tmp_path, name):
-    reference = AutoTokenizer.from_pretrained(real_model(name))
+    reference = as_published(real_model(name))
     metadata, caveat = v.export(real_model(name), len(reference) + 3)
     assert (metadata["tokenizer.ggml.pre"], caveat) == (MODELS[name], False)
     assert metadata.get("tokenizer.chat_template") == reference.chat_template
     path = write_loadable(tmp_path / "v.gguf", metadata)
-    text = PROSE.replace("\x1c", "") + "<|im_end|> <|endoftext|>x"
+    text = PROSE + "<|im_end|> <|endoftext|>x"
     assert llama_tokenize(llama_cpp, path, text) == reference.encode(text)
     v.assert_encodes(path, TEXTS, reference.encode)
 
@@ -65,13 +70,19 @@ def unsplit_metadata(tmp_path_factory):
     return v.export(v.write_folder(folder, tokenizer_json=document), 900)[0]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["default", "gpt-2", "mpt", "olmo", "llama3", "falcon3", "dbrx", "qwen2", "deepseek-r1-qwen", "qwen35", "smollm", "starcoder", "refact", "command-r", "tekken", "gpt-4o", "bloom", "poro-chat", "viking", "deepseek-llm", "deepseek-coder", "deepseek-v3", "bailingmoe", "seed-coder"],
-)
+PRE_NAMES = """default gpt-2 mpt olmo llama3 falcon3 dbrx qwen2 deepseek-r1-qwen qwen35 smollm
+starcoder refact command-r tekken gpt-4o bloom poro-chat viking deepseek-llm deepseek-coder
+deepseek-v3 bailingmoe seed-coder"""
+
+
+@pytest.mark.parametrize("name", PRE_NAMES.split())
 def test_named_pre_tokenizer(llama_cpp, tmp_path, unsplit_metadata, name):
     path = write_loadable(tmp_path / "v.gguf", unsplit_metadata | {"tokenizer.ggml.pre": name})
-    text = PROSE.encode("ascii", "ignore").decode() if name in ("tekken", "gpt-4o") else PROSE
+    text = PROSE
+    if name in ("tekken", "gpt-4o"):  # llama.cpp knows letter case only in ASCII
+        text = text.encode("ascii", "ignore").decode()
+    if name in ("deepseek-llm", "deepseek-coder"):  # and takes wide spaces out of their ranges
+        text = text.replace("\u3000", "").replace("\u2028", "")
     assert v.encode(path, [text]) == [llama_tokenize(llama_cpp, path, text)]
 
 

@@ -18,12 +18,15 @@ from support.program import HANG_SECONDS, probe
 NO_BOS, NO_SPECIAL = 1, 2
 MARK = "\u2581"
 SPECIALS = ["<unk>", "<s>", "</s>"]
+WORDS = """
+the quick brown fox Hello World HELLO camelCase I'm we'll HE'S don't 're x_y a.b
+0 7 42 123 1234 1234567 3.14 ! ?! ... , ( ) [ ] | ` $ + = / // <s </ s> -> "
+caf\xe9 cafe\u0301 \u0130 '\u017f \ufb01 \xb2 \xbd \u0663\u0664 \u216b \u03a3\u03c2
+\u4f60\u597d \u4e16\u754c\u3002 \u304b\u306a\u30fc \ud55c\uad6d \u1100\u1161\u11a8
+\u043f\u0440\u0438 \u0939\u093f\u0928\u094d \u0e44\u0e17\u0e22 \U0001f600 \u2026
+"""
 FRAGMENTS = [
-    *["the", "quick", "brown", "fox", "Hello", "World", "HELLO", "camelCase", "I'm", "we'll", "HE'S", "don't", "'re", "x_y", "a.b"],
-    *['0', '7', '42', '123', '1234', '1234567', '3.14', '!', '?!', '...', ',', '(', ')', '[', ']', '|', '`', '$', '+', '=', '/', '//', '<s', '</', 's>', '->', '"'],
-    *["café", "café", "İ", "'ſ", "ﬁ", "²", "½", "٣٤", "Ⅻ", "Σς"],
-    *["你好", "世界。", "かなー", "한국", "각"],
-    *["при", "हिन्", "ไทย", "😀", "…"],
+    *WORDS.split(),
     *[" "] * 20,
     *["  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n", "\xa0", "\u3000", "\u2028", "\x85"],
     *["\u180e", "\u200d", "\ufeff", "\x00", "\x1c", "\x7f", MARK, "a\u0323\u0307\u0323"],
