@@ -66,7 +66,9 @@ static void narrow_to_outputs(builder *b) {
             }
         }
     }
-    builder_append(b, &b->ops, tail, tail_count * sizeof *tail);
+    for (uint32_t i = 0; i < tail_count; i++) {
+        builder_append(b, &b->ops, &tail[i], sizeof *tail);
+    }
     graph_value *values = b->values.data;
     for (size_t i = first; i < b->values.size / sizeof *values; i++) {
         values[i].outputs_only = true;

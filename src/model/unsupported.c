@@ -3,14 +3,15 @@
 #include <string.h>
 
 static const char *const config_keys_off =
-    "num_experts num_local_experts n_routed_experts attn_logit_softcapping final_logit_softcapping "
-    "clip_qkv add_cross_attention is_encoder_decoder use_bidirectional_attention pruned_heads "
-    "per_layer_config rope_interleaved no_rope_layers attention_chunk_size llama_4_scaling "
-    "use_qk_norm qk_layernorm attention_multiplier query_pre_attn_scalar scale_depth";
+    "attn_logit_softcapping final_logit_softcapping clip_qkv add_cross_attention "
+    "is_encoder_decoder use_bidirectional_attention pruned_heads per_layer_config rope_interleaved "
+    "no_rope_layers attention_chunk_size llama_4_scaling use_qk_norm qk_layernorm "
+    "attention_multiplier query_pre_attn_scalar scale_depth";
+static const char *const config_keys_off_or_one = "num_experts num_local_experts n_routed_experts";
 static const char *const config_keys_one =
     "is_causal embedding_multiplier residual_multiplier logits_scaling logit_scale scale_emb";
 
-static const char *const gguf_keys_one =
+static const char *const gguf_keys_off_or_one =
     "logit_scale embedding_scale residual_scale rope.scaling.yarn_ext_factor";
 /* These say nothing about the logits, or converters write them whether they apply or not. */
 static const char *const gguf_keys_harmless =
@@ -35,7 +36,8 @@ void unsupported_unless(settings *reader, const value *item, double neutral) {
 }
 
 static void check_config_key(settings *reader, const value *item) {
-    if (word_listed(config_keys_off, item->key)) {
+    if (word_listed(config_keys_off, item->key) ||
+        (word_listed(config_keys_off_or_one, item->key) && !equals(item, 1))) {
         unsupported_unless(reader, item, 0);
     } else if (word_listed(config_keys_one, item->key)) {
         unsupported_unless(reader, item, 1);
@@ -60,7 +62,7 @@ static void check_gguf_key(settings *reader, const value *item) {
     if (strcmp(name, "attention.causal") == 0) {
         unsupported_unless(reader, item, 1);
     } else if (!was_read(reader, name) && !word_listed(gguf_keys_harmless, name) &&
-               !(word_listed(gguf_keys_one, name) && equals(item, 1))) {
+               !(word_listed(gguf_keys_off_or_one, name) && equals(item, 1))) {
         unsupported_unless(reader, item, 0);
     }
 }

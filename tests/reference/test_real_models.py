@@ -1,0 +1,74 @@
+"""Published models: logits against transformers, and quantised perplexity against llama.cpp."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from support import tiny_gguf
+from support.program import logits, snug
+from support.tiny_models import distance
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GPT2 = "openai-community/gpt2"
+PROMPT = "The lighthouse keeper counted 214 steps every night, and on the last one he always"
+# A text that every Debian system has, and that never changes.
+LONG_TEXT = Path("/usr/share/common-licenses/GPL-3")
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_logits_match_transformers(name, real_model):
+    folder = real_model(name)
+    prompt = AutoTokenizer.from_pretrained(folder)(PROMPT).input_ids
+    rows, new = logits(folder, prompt, n=8)
+    with torch.no_grad():
+        truth = load(folder)(torch.tensor([prompt + new[:-1]])).logits[0, -8:].numpy()
+    for ours, theirs in zip(rows, truth, strict=True):
+        # A large offset that all logits share, as GPT-2's have, would hide any error.
+        assert distance(ours - ours.mean(), theirs - theirs.mean()) < 0.02
+        assert distance(ours, theirs) < 0.02
+
+
+@pytest.fixture(scope="module")
+def gpt2_gguf(real_model, llama_cpp, tmp_path_factory):
+    folder = real_model(GPT2)
+
+    def add_vocabulary(writer, size):
+        ids = json.loads((folder / "vocab.json").read_text())
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_list(sorted(ids, key=ids.get))
+        writer.add_token_types([1] * (size - 1) + [3])
+        writer.add_token_merges((folder / "merges.txt").read_text().splitlines()[1:])
+        writer.add_bos_token_id(size - 1)
+        writer.add_eos_token_id(size - 1)
+
+    path = tmp_path_factory.mktemp("gpt2") / "f32.gguf"
+    yield tiny_gguf.write(path, load(folder), add_vocabulary)
+    path.unlink()
+
+
+@pytest.mark.parametrize("mix", ["Q8_0", "Q4_0", "Q4_K_M"])
+def test_quantised_perplexity_matches_llama_cpp(mix, gpt2_gguf, llama_cpp, tmp_path):
+    if not LONG_TEXT.exists():
+        pytest.skip(f"{LONG_TEXT} is absent")
+    text, model = tmp_path / "text.txt", tmp_path / "quantised.gguf"
+    text.write_text(" ".join(LONG_TEXT.read_text().split()[:1000]))
+    subprocess.run(
+        [llama_cpp("llama-quantize"), gpt2_gguf, model, mix], capture_output=True, check=True
+    )
+    flags = ["-m", model, "-f", text, "-c", "128", "-t", "2"]
+    report = subprocess.run(
+        [llama_cpp("llama-perplexity"), *flags], capture_output=True, check=True, text=True
+    )
+    theirs = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+    ours = snug("perplexity", *flags, "--json").json()["perplexity"]
+    model.unlink()
+    print(f"{mix}: {ours:.4f} against llama.cpp's {theirs:.4f}")
+    assert ours == pytest.approx(theirs, rel=0.01)
