@@ -16,6 +16,8 @@
 
 #define GROUP_ZERO_MASK 0xFFU
 #define WIDE_RECORD_BYTES 8
+/* A regular row is a multiple of this. */
+#define GROUPED_PAIR_VALUES 64
 
 typedef struct grouped_layout {
     uint32_t bits; /* of a code */

@@ -1,6 +1,7 @@
 #include "quant/types.h"
 
 #include "base/size.h"
+#include "quant/grouped.h"
 #include "quant/unpack.h"
 
 static const type_traits types[TYPE_COUNT] = {
@@ -101,8 +102,7 @@ bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_for
 
 bool row_format_is_regular(const row_format *format) {
     return types[format->type].group_bytes == 0 ||
-           (format->group % BLOCK_VALUES == 0 && format->columns % BLOCK_VALUES == 0 &&
-            format->columns > BLOCK_VALUES);
+           (format->group % BLOCK_VALUES == 0 && format->columns % GROUPED_PAIR_VALUES == 0);
 }
 
 void row_unpack(const row_format *format, const void *row, float *out) {

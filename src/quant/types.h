@@ -87,8 +87,8 @@ const char *type_foreign_name(uint32_t id);
  * needs a `group`. */
 bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format);
 
-/* False for a grouped type whose groups are not whole blocks, or whose rows are a single block:
- * only `unpack` reads those. */
+/* False for a grouped type whose groups are not whole blocks, or whose rows are not whole
+ * pairs of blocks: only `unpack` reads those. */
 bool row_format_is_regular(const row_format *format);
 
 void row_unpack(const row_format *format, const void *row, float *out);

@@ -3,6 +3,7 @@
 #define SNUG_CPU_KERNELS_TABLE_H
 
 #include "cpu/kernels/attend.h"
+#include "cpu/kernels/decode_grouped.h"
 #include "cpu/kernels/decode_k.h"
 #include "cpu/kernels/decode_small.h"
 #include "cpu/kernels/floats.h"
@@ -28,6 +29,11 @@ const cpu_kernels SET_TABLE = {
             [TYPE_Q5_K] = &q5_k_kernel,
             [TYPE_Q6_K] = &q6_k_kernel,
             [TYPE_IQ4_XS] = &iq4_xs_kernel,
+            [TYPE_INT2] = &int2_kernel,
+            [TYPE_INT3] = &int3_kernel,
+            [TYPE_INT4] = &int4_kernel,
+            [TYPE_INT8] = &int8_kernel,
+            [TYPE_INT4_WIDE] = &int4_wide_kernel,
         },
     .store_key = cache_store_key,
     .store_value = cache_store_value,
