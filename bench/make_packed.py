@@ -6,7 +6,6 @@ They have no tokenizer, so run them with --tokens. Prints the path to give to sn
 import argparse
 import json
 import math
-import pickle
 import struct
 import sys
 import zipfile
@@ -19,14 +18,14 @@ from typing import IO, Any
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from support import packing, synthetic
+from support import packing, synthetic, torch_files
 from support.synthetic import Shape
 
 GROUP = 128
 # Longer tensors repeat, out of step with their rows.
 FRESH_VALUES = 2_000_003
 WIDTHS = {"F16": 2, "BF16": 2, "F32": 4, "I32": 4}
-STORAGES = {"F16": "HalfStorage", "F32": "FloatStorage", "I32": "IntStorage"}
+STORAGES = {"F16": "float16", "F32": "float32", "I32": "int32"}
 # The spread of 4-bit codes that are all equally likely.
 CODE_SPREAD = 4.6
 
@@ -119,27 +118,15 @@ def model_tensors(shape: Shape, dtype: str, packer: Packer) -> list[Tensor]:
     return found
 
 
-def pickled(item: str | int | tuple[Any, ...]) -> bytes:
-    if isinstance(item, str):
-        return pickle.BINUNICODE + struct.pack("<I", len(item)) + item.encode()
-    if isinstance(item, int):
-        return pickle.BININT + struct.pack("<i", item)
-    parts = (part if isinstance(part, bytes) else pickled(part) for part in item)
-    return pickle.MARK + b"".join(parts) + pickle.TUPLE
-
-
 def state_dict_pickle(tensors: list[Tensor]) -> bytes:
-    """What torch.save writes, with tensor i in storage i."""
-    ordered_dict = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickled(()) + pickle.REDUCE
-    rebuild = pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v2\n"
-    items = b""
+    """With tensor i in storage i."""
+    views = {}
     for key, tensor in enumerate(tensors):
-        kind = pickle.GLOBAL + f"torch\n{STORAGES[tensor.dtype]}\n".encode()
-        storage = pickled(("storage", kind, str(key), "cpu", math.prod(tensor.shape)))
+        # Only its type and size are read, so it takes no memory.
+        storage = np.broadcast_to(np.zeros((), STORAGES[tensor.dtype]), tensor.shape)
         strides = (*tensor.shape[1:], 1)
-        view = (storage + pickle.BINPERSID, 0, tensor.shape, strides, pickle.NEWFALSE, ordered_dict)
-        items += pickled(tensor.name) + rebuild + pickled(view) + pickle.REDUCE
-    return pickle.PROTO + b"\2" + ordered_dict + pickle.MARK + items + pickle.SETITEMS + pickle.STOP
+        views[tensor.name] = torch_files.view(str(key), storage, 0, tensor.shape, strides)
+    return bytes(torch_files.dumps(views))
 
 
 def write_pytorch(path: Path, tensors: list[Tensor]) -> None:
