@@ -9,7 +9,9 @@
 #define MIN_PASS_TOKENS 48
 /* Tokens multiplied between two bursts of prefetches: a multiple of every set's tile. */
 #define BURST_TOKENS 12
+#ifndef TASKS_PER_THREAD
 #define TASKS_PER_THREAD 8
+#endif
 /* Smaller tasks cost more to hand out than to do. */
 #define MIN_TASK_BYTES 32768
 #define MIN_TASK_VALUES 16384
@@ -117,6 +119,12 @@ static void fuse_set(const matmul_job *job, uint32_t row, uint32_t row_step, uin
 
 static void fuse_rows(const matmul_job *job, uint32_t row, uint32_t end) {
     const uint32_t size = job->kernel->fused_rows;
+#ifdef DIST
+    uint32_t step = (end - row) / size;
+    if (step > 1 && step * job->format->bytes % 1024 == 0) step--;
+    for (uint32_t i = 0; i < step; i++) fuse_set(job, row + i, step, size, row + i + 1);
+    row += step * size;
+#endif
     for (; end - row >= size; row += size) {
         fuse_set(job, row, 1, size, end - row >= 2 * size ? row + size : row);
     }
@@ -143,51 +151,88 @@ static void run_fused(matmul_job *job) {
 
 /* ---- The panel path ---- */
 
-/* Prefetches about where rows [first, end) of a set hold the panel that starts at `column`. */
-static void prefetch_panel(const row_set *set, uint32_t first, uint32_t end, uint32_t column) {
-    const row_format *format = set->format;
-    const uint64_t from = format->bytes * column / format->columns;
-    const uint64_t to =
-        size_min(format->bytes * (column + PANEL_COLUMNS) / format->columns, format->bytes);
-    for (uint32_t row = first; row < end; row++) {
-        for (uint64_t at = from; at < to; at += CACHE_LINE) {
-            __builtin_prefetch(set->first + row * set->stride + at, 0, 2);
+/* PANEL_ROWS rows or fewer, against the tokens of one pass. */
+typedef struct panel_pass {
+    row_set set;
+    uint32_t rows, first_token, tokens;
+    uint8_t *panel;
+    float (*sums)[PANEL_ROWS];
+    float *out;
+} panel_pass;
+
+/* Inlined, or the compiler finds that it has no effect and drops the calls. */
+static inline __attribute__((always_inline)) void prefetch_rows(const void *first, uint64_t stride, uint64_t rows, uint64_t bytes) {
+    for (uint64_t row = 0; row < rows; row++) {
+        for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
+            __builtin_prefetch((const uint8_t *)first + row * stride + at, 0, 2);
+        }
+    }
+}
+
+static void write_sums(const matmul_job *job, const panel_pass *pass, uint32_t first,
+                       uint32_t count) {
+    for (uint64_t token = first; token < first + count; token++) {
+        float *out = pass->out + token * job->out_stride;
+        if (pass->rows == PANEL_ROWS) { /* a fixed size is copied inline */
+            memcpy(out, pass->sums[token], sizeof *pass->sums);
+        } else {
+            memcpy(out, pass->sums[token], pass->rows * sizeof *out);
+        }
+    }
+}
+
+/* Memory is touched a little at a time between the products, so that the two overlap: the weights
+ * of the next panel, or with the last panel the outputs. */
+static void multiply_panel(const matmul_job *job, const panel_pass *pass, uint32_t column) {
+    const row_format *format = job->format;
+    const uint32_t columns = span_from(column, format->columns, PANEL_COLUMNS);
+    const bool last = column + columns == format->columns;
+    const uint64_t next = format->bytes * (column + columns) / format->columns;
+    const uint64_t next_bytes =
+        size_min(format->bytes * PANEL_COLUMNS / format->columns, format->bytes - next);
+    const uint32_t burst_rows =
+        (uint32_t)size_div_up(pass->rows, size_div_up(pass->tokens, BURST_TOKENS));
+
+    job->kernel->pack(&pass->set, pass->rows, column, columns, pass->panel);
+    for (uint32_t token = 0, row = 0; token < pass->tokens; token += BURST_TOKENS) {
+        const uint32_t tokens = span_from(token, pass->tokens, BURST_TOKENS);
+        const uint32_t rows = span_from(row, pass->rows, burst_rows);
+        if (last) {
+            prefetch_rows(pass->out + token * job->out_stride, job->out_stride * sizeof(float),
+                          tokens, pass->rows * sizeof(float));
+        } else {
+            prefetch_rows(pass->set.first + row * format->bytes + next, format->bytes, rows,
+                          next_bytes);
+        }
+        row += rows;
+        job->kernel->multiply(pass->panel, columns, slice_at(job, column, pass->first_token + token),
+                              tokens, pass->sums[token]);
+        if (last) {
+            write_sums(job, pass, token, tokens);
         }
     }
 }
 
 static void panel_task(void *argument, uint32_t task, uint32_t thread) {
     const matmul_job *job = argument;
-    const matmul_kernel *kernel = job->kernel;
     const uint32_t panels = (uint32_t)size_div_up(job->count, PANEL_ROWS);
     const uint32_t row = task % panels * PANEL_ROWS;
-    const uint32_t rows = span_from(row, job->count, PANEL_ROWS);
     const uint32_t first = task / panels * job->task_tokens;
-    const uint32_t tokens = span_from(first, job->input->tokens, job->task_tokens);
-    const uint32_t burst_rows = (uint32_t)size_div_up(rows, size_div_up(tokens, BURST_TOKENS));
     const uint8_t *stored = job->rows + row * job->format->bytes;
-    const row_set set = {job->format, stored, job->format->bytes, stored};
-    uint8_t *panel = cpu_thread_scratch(job->backend, thread);
-    float(*sums)[PANEL_ROWS] = (void *)(panel + kernel->panel_bytes);
-
-    memset(sums, 0, tokens * sizeof *sums);
-    if (rows < PANEL_ROWS) {
-        memset(panel, 0, kernel->panel_bytes); /* stale subnormals would be slow */
+    uint8_t *scratch = cpu_thread_scratch(job->backend, thread);
+    const panel_pass pass = {.set = {job->format, stored, job->format->bytes, stored},
+                             .rows = span_from(row, job->count, PANEL_ROWS),
+                             .first_token = first,
+                             .tokens = span_from(first, job->input->tokens, job->task_tokens),
+                             .panel = scratch,
+                             .sums = (void *)(scratch + job->kernel->panel_bytes),
+                             .out = job->out + first * job->out_stride + row};
+    memset(pass.sums, 0, pass.tokens * sizeof *pass.sums);
+    if (pass.rows < PANEL_ROWS) {
+        memset(pass.panel, 0, job->kernel->panel_bytes); /* stale subnormals would be slow */
     }
     for (uint32_t column = 0; column < job->format->columns; column += PANEL_COLUMNS) {
-        const uint32_t columns = span_from(column, job->format->columns, PANEL_COLUMNS);
-        kernel->pack(&set, rows, column, columns, panel);
-        for (uint32_t token = 0, fetched = 0; token < tokens; token += BURST_TOKENS) {
-            const uint32_t fetch_end = fetched + span_from(fetched, rows, burst_rows);
-            prefetch_panel(&set, fetched, fetch_end, column + columns);
-            fetched = fetch_end;
-            kernel->multiply(panel, columns, slice_at(job, column, first + token),
-                             span_from(token, tokens, BURST_TOKENS), sums[token]);
-        }
-    }
-    for (uint32_t token = 0; token < tokens; token++) {
-        memcpy(job->out + (first + token) * job->out_stride + row, sums[token],
-               rows * sizeof(float));
+        multiply_panel(job, &pass, column);
     }
 }
 

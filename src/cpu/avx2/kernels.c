@@ -3,8 +3,10 @@
 #define SET_TABLE cpu_kernels_avx2
 #define LANES 8
 #define PRODUCT_VECTORS 2
+#ifndef CODED_VECTORS
 #define CODED_VECTORS 2
 #define CODED_TOKENS 4
+#endif
 #define WIDE_ZERO 0
 #define DOT_ORIGIN 0
 

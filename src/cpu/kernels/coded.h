@@ -99,7 +99,7 @@ typedef struct group_sink {
     prepared_input input;
     float *sums;
     vf *panel;
-    const uint8_t *ahead;
+    const uint8_t *ahead, *first;
     uint64_t ahead_stride;
 } group_sink;
 
@@ -161,7 +161,20 @@ INLINE void sink_emit(group_sink *sink, const coded_group *group) {
                    sink->panel + index * PANEL_VECTORS * packed_vectors(sink->form));
         return;
     }
+#ifndef NOFAR
     sink_prefetch(sink);
+#endif
+#ifdef NEAR
+    {
+        const uint8_t *p = sink->first + index % 8 * (LANES / 8) * sink->ahead_stride + index / 8 * 8 * sink->group_bytes;
+        UNROLLED for (int l = 0; l < LANES / 8; l++) UNROLLED for (uint32_t at = 0; at < 8 * sink->group_bytes; at += 64) {
+            __builtin_prefetch(p + l * sink->ahead_stride + at + NEAR);
+#ifdef FAR
+            __builtin_prefetch(p + l * sink->ahead_stride + at + FAR, 0, 2);
+#endif
+        }
+    }
+#endif
     const input_group *input =
         (const input_group *)(sink->input.slices + index / SLICE_GROUPS * sink->input.pitch) +
         index % SLICE_GROUPS;
@@ -187,7 +200,7 @@ INLINE void decode_columns(coded_type type, block_decoder *decode, row_set rows,
     const uint32_t groups = type.block_values / BLOCK_VALUES;
     sink->form = type.form;
     sink->group_bytes = (uint32_t)size_div_up(type.block_bytes, groups);
-    sink->ahead = rows.ahead;
+    sink->ahead = rows.ahead; sink->first = rows.first;
     sink->ahead_stride = rows.stride;
     for (uint32_t block = 0; block < columns / type.block_values; block++) {
         sink->group = block * groups;
@@ -220,31 +233,61 @@ INLINE void coded_pack(coded_type type, block_decoder *decode, row_set rows, uin
 /* ---- The panel's product ---- */
 
 /* One group of CODED_VECTORS vectors of rows, for a few tokens. */
-INLINE void multiply_tile(input_form form, const vf *packed, const input_group *input,
-                          uint32_t tokens, float *sums) {
+INLINE void multiply_group(input_form form, const vf *packed, const input_group *input,
+                          uint32_t tokens, vf (*sums)[CODED_VECTORS]) {
     const uint32_t words = GROUP_WORDS / form_parts(form);
     UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
         vi dots[CODED_TOKENS][CODED_VECTORS];
         UNROLLED for (uint32_t word = part * words; word < (part + 1) * words; word++) {
+            vu codes[CODED_VECTORS];
+            UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+                codes[v] = (vu)packed[v * packed_vectors(form) + word];
+                IN_REGISTER(codes[v]);
+            }
             UNROLLED for (uint64_t t = 0; t < tokens; t++) {
                 const input_group *own = input + t * SLICE_GROUPS;
                 UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
-                    dots[t][v] = dot_step(
-                        form, word % words ? dots[t][v] : dot_begin(form, own, part),
-                        (vu)packed[v * packed_vectors(form) + word], input_word(own, word));
+                    const vi dot = word % words ? dots[t][v] : dot_begin(form, own, part);
+                    dots[t][v] = dot_step(form, dot, codes[v], input_word(own, word));
+                    IN_REGISTER(dots[t][v]);
                 }
             }
         }
         UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
-            const vf *factors = packed + v * packed_vectors(form) + GROUP_WORDS +
-                                (size_t)part * (form.offsets ? 2 : 1);
+            const vf *factors =
+                packed + v * packed_vectors(form) + GROUP_WORDS + (size_t)part * (form.offsets ? 2 : 1);
             coded_group group;
             group.scales[part] = factors[0];
             group.offsets[part] = factors[form.offsets];
             UNROLLED for (uint64_t t = 0; t < tokens; t++) {
-                vf *sum = (vf *)(sums + t * PANEL_ROWS) + v;
-                *sum = add_part(form, *sum, dots[t][v], &group, input + t * SLICE_GROUPS, part);
+                sums[t][v] = add_part(form, sums[t][v], dots[t][v], &group, input + t * SLICE_GROUPS, part);
             }
+        }
+    }
+}
+
+/* Its share of the input of two tiles on is prefetched, since a prompt's does not fit in L2. */
+INLINE void multiply_tile(input_form form, const vf *panel, uint32_t columns,
+                          const input_group *input, uint32_t tokens, uint64_t vector, vf *sums) {
+    const uint32_t step = tokens * sizeof *input * CODED_VECTORS / PANEL_VECTORS;
+    const uint8_t *ahead = (const uint8_t *)(input + 2UL * tokens * SLICE_GROUPS) +
+                           vector / CODED_VECTORS * SLICE_GROUPS * step;
+    vf held[CODED_TOKENS][CODED_VECTORS];
+    UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+        UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+            held[t][v] = sums[t * PANEL_VECTORS + vector + v];
+        }
+    }
+    for (uint64_t group = 0; group < columns / BLOCK_VALUES; group++) {
+        UNROLLED for (uint32_t at = 0; at < step; at += CACHE_LINE) {
+            __builtin_prefetch(ahead + group * step + at);
+        }
+        multiply_group(form, panel + (group * PANEL_VECTORS + vector) * packed_vectors(form),
+                       input + group, tokens, held);
+    }
+    UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+        UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+            sums[t * PANEL_VECTORS + vector + v] = held[t][v];
         }
     }
 }
@@ -254,17 +297,9 @@ INLINE uint64_t multiply_band(input_form form, const vf *panel, uint32_t columns
                               const input_group *slices, uint64_t token, uint32_t end,
                               uint32_t tokens, float *sums) {
     for (; end - token >= tokens; token += tokens) {
-        const input_group *input = slices + token * SLICE_GROUPS;
-        const uint8_t *ahead = (const uint8_t *)(input + 2 * (size_t)tokens * SLICE_GROUPS);
-        const uint32_t step = tokens * sizeof *input * CODED_VECTORS / PANEL_VECTORS;
-        for (uint64_t v = 0; v < PANEL_VECTORS; v += CODED_VECTORS) {
-            for (uint64_t group = 0; group < columns / BLOCK_VALUES; group++, ahead += step) {
-                UNROLLED for (uint32_t at = 0; at < step; at += CACHE_LINE) {
-                    __builtin_prefetch(ahead + at);
-                }
-                multiply_tile(form, panel + (group * PANEL_VECTORS + v) * packed_vectors(form),
-                              input + group, tokens, sums + token * PANEL_ROWS + v * LANES);
-            }
+        for (uint64_t vector = 0; vector < PANEL_VECTORS; vector += CODED_VECTORS) {
+            multiply_tile(form, panel, columns, slices + token * SLICE_GROUPS, tokens, vector,
+                          (vf *)(sums + token * PANEL_ROWS));
         }
     }
     return token;
