@@ -30,7 +30,7 @@ typedef struct matmul_job {
 
 static const matmul_kernel *kernel_for(const cpu_kernels *kernels, const row_format *format) {
     const matmul_kernel *own = kernels->matmul[format->type];
-    return own ? own : kernels->matmul[TYPE_F32];
+    return own && row_format_is_regular(format) ? own : kernels->matmul[TYPE_F32];
 }
 
 static uint32_t span_from(uint32_t first, uint32_t end, uint32_t most) {
