@@ -143,6 +143,9 @@ static snug_status take_flag(char ***cursor, cli_options *options, snug_error *e
     if (flag->offset == offsetof(cli_options, model) && options->model)
         return CLI_FAIL(error, SNUG_BAD_USAGE, "two models are given, '%.200s' and '%.200s'",
                         options->model, value);
+    if (flag->offset == offsetof(cli_options, output_path) && options->output_path)
+        return CLI_FAIL(error, SNUG_BAD_USAGE, "two outputs are given, '%.200s' and '%.200s'",
+                        options->output_path, value);
     return store_value(flag, name, value, options, error);
 }
 
@@ -153,6 +156,8 @@ static snug_status take_operand(const char *operand, cli_options *options, snug_
         return select_command(operand, options, error);
     else if (*options->command->operands && !options->model)
         options->model = operand;
+    else if (options->command->bit == FOR_CONVERT && !options->output_path)
+        options->output_path = operand;
     else
         return CLI_FAIL(error, SNUG_BAD_USAGE, "unexpected argument '%.200s'%s", operand,
                         options->command->bit & (FOR_RUN | FOR_TOKENIZE)

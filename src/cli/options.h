@@ -15,6 +15,7 @@ enum {
     FOR_PERPLEXITY = 1 << 5,
     FOR_PULL = 1 << 6,
     FOR_BENCH = 1 << 7,
+    FOR_CONVERT = 1 << 8,
     FOR_ALL = 0xffff
 };
 
@@ -54,6 +55,8 @@ typedef struct cli_options {
 
     int64_t chunks;
     int64_t bench_prompt, bench_decode, bench_depth, repetitions;
+
+    const char *output_path, *output_type;
 
     const char *logits_path;
     bool tensors, json, help, version;

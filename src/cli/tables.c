@@ -23,6 +23,9 @@ const cli_command cli_commands[] = {
      "snug bench model.gguf -p 0 -n 32 -d 4096\n"},
     {"pull", FOR_PULL, command_pull, "MODEL", "Download a model from Hugging Face",
      "snug pull HuggingFaceTB/SmolLM2-135M-Instruct\n"},
+    {"convert", FOR_CONVERT, command_convert, "MODEL OUTPUT", "Write a checkpoint as a GGUF file",
+     "snug convert org/repo model.gguf --type Q4_K_M\n"
+     "snug convert llama-30b-4bit.pt -o llama-30b.gguf --type Q8_0 --mem 512M\n"},
     {0},
 };
 
@@ -94,12 +97,18 @@ const cli_flag cli_flags[] = {
     INTEGER("-r --repetitions", FOR_BENCH, repetitions, 1, OPTIONS_MAX_REPETITIONS,
             "Runs of each test (default 3)"),
 
-    VALUE("--mem", "SIZE", PLANNED, parse_size, memory_bytes,
+    VALUE("-o --outfile", "FILE", FOR_CONVERT, parse_text, output_path,
+          "OUTPUT, which must not exist yet"),
+    VALUE("--type --outtype", "TYPE", FOR_CONVERT, parse_text, output_type,
+          "F16, BF16, F32, Q8_0, Q4_0 or Q4_K_M (default: F16 or BF16)"),
+
+    VALUE("--mem", "SIZE", PLANNED | FOR_CONVERT, parse_size, memory_bytes,
           "Ceiling on peak memory: 8G, 512M, 75% (default: what is free)"),
     INTEGER("-c --ctx-size", GENERATING | FOR_BENCH, context, 0, MAX_TOKENS,
             "Context in tokens (default 0: the planner chooses)"),
     INTEGER("-b --batch-size", PLANNED, batch, 1, MAX_TOKENS, "Prompt tokens evaluated at once"),
-    INTEGER("-t --threads", PLANNED, threads, -1, 1024, "Threads (default -1: the usable cores)"),
+    INTEGER("-t --threads", PLANNED | FOR_CONVERT, threads, -1, 1024,
+            "Threads (default -1: the usable cores)"),
     INTEGER("-np --parallel", FOR_PLAN | FOR_BENCH, sequences, 1, 1024,
             "Sequences at once (default 1)"),
     VALUE("-ctk --cache-type-k", "f16|q8_0|q4_0", PLANNED, parse_choice, cache_type_k,
