@@ -138,7 +138,7 @@ def test_older_spellings_and_other_key_order(tmp_path):
 def test_vocab_and_merges(tmp_path, name, encoding):
     tokenizer = v.style(name)
     tokenizer.model.save(str(tmp_path))
-    merges = (tmp_path / "merges.txt").read_text(encoding="utf-8").replace("\n", "\r\n")
+    merges = (tmp_path / "merges.txt").read_text(encoding="utf-8").replace("\n", " \r\n") + " "
     names = {"bos_token": {"content": "</s>"}, "eos_token": "</s>", "unk_token": "<unk>"}
     v.write_folder(
         tmp_path,

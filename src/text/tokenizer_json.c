@@ -164,7 +164,11 @@ static snug_status read_merge_lines(token_table *table, text_view text, snug_err
     for (size_t at = 0, end; at < text.length; at = end + 1) {
         const char *newline = memchr(text.data + at, '\n', text.length - at);
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
-        const text_view line = text_slice(text, at, end - (end > at && text.data[end - 1] == '\r'));
+        text_view line = text_slice(text, at, end);
+        /* Byte-level tokens spell blanks otherwise, so these are an editor's. */
+        while (line.length > 0 && memchr(" \t\r", line.data[line.length - 1], 3) != NULL) {
+            line.length--;
+        }
         if (line.length > 0) {
             TRY(add_merge_line(table, line, error));
         }
