@@ -1,4 +1,6 @@
 /* snug convert */
+#include <string.h>
+
 #include "cli.h"
 #include "terminal.h"
 
@@ -18,6 +20,9 @@ snug_status command_convert(cli *app) {
     if (!flags->output_path || !*flags->output_path)
         return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
                         "name the file to write, as in 'snug convert MODEL -o new.gguf'");
+    if (strcmp(flags->output_path, "-") == 0)
+        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+                        "convert does not write to standard output; name a file");
     snug_convert_options options = SNUG_CONVERT_OPTIONS_INIT;
     options.type = flags->output_type;
     options.memory_bytes = flags->memory_bytes;

@@ -19,11 +19,20 @@ static bool next_spelling(word *spelling) {
     return spelling->length > 0;
 }
 
+/* llama.cpp also takes --top_k for --top-k. */
+static bool is_spelled(word name, word spelling) {
+    if (name.length != spelling.length)
+        return false;
+    for (int i = 0; i < name.length; i++)
+        if ((name.start[i] == '_' ? '-' : name.start[i]) != spelling.start[i])
+            return false;
+    return true;
+}
+
 static const cli_flag *find_flag(word name, unsigned commands) {
     for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
         for (word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
-            if ((flag->commands & commands) && spelling.length == name.length &&
-                memcmp(spelling.start, name.start, (size_t)name.length) == 0)
+            if ((flag->commands & commands) && is_spelled(name, spelling))
                 return flag;
     return NULL;
 }
@@ -149,6 +158,12 @@ static snug_status take_flag(char ***cursor, cli_options *options, snug_error *e
     return store_value(flag, name, value, options, error);
 }
 
+static const char *hint_for_stray_operand(const cli_command *command) {
+    if (command->bit & (FOR_RUN | FOR_TOKENIZE))
+        return "; text goes in quotes after -p";
+    return command->bit == FOR_CONVERT ? "; the type goes after --type" : "";
+}
+
 static snug_status take_operand(const char *operand, cli_options *options, snug_error *error) {
     if (!options->command && strcmp(operand, "help") == 0)
         options->help = true;
@@ -160,9 +175,7 @@ static snug_status take_operand(const char *operand, cli_options *options, snug_
         options->output_path = operand;
     else
         return CLI_FAIL(error, SNUG_BAD_USAGE, "unexpected argument '%.200s'%s", operand,
-                        options->command->bit & (FOR_RUN | FOR_TOKENIZE)
-                            ? "; text goes in quotes after -p"
-                            : "");
+                        hint_for_stray_operand(options->command));
     return SNUG_OK;
 }
 
@@ -198,6 +211,8 @@ static snug_status check_together(cli_options *options, snug_error *error) {
             "--no-bos and --no-parse-special apply to text; --tokens are used as given");
     if (options->draft_model && options->draft_tokens == 0)
         return CLI_FAIL(error, SNUG_BAD_USAGE, "--draft 0 leaves the model of -md unused");
+    if (options->micro_batch && (!options->batch || options->micro_batch < options->batch))
+        options->batch = options->micro_batch;
     if (options->draft_tokens < 0)
         options->draft_tokens = options->draft_model ? DEFAULT_DRAFT_TOKENS : 0;
     if (options->escape && options->prompt)

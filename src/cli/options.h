@@ -43,7 +43,7 @@ typedef struct cli_options {
     bool escape, no_bos, no_parse_special;
 
     uint64_t memory_bytes;
-    int64_t context, batch, threads, sequences;
+    int64_t context, batch, micro_batch, threads, sequences;
     const char *cache_type_k, *cache_type_v, *kernels;
 
     int64_t new_tokens, top_k, repeat_window, seed;
@@ -60,6 +60,7 @@ typedef struct cli_options {
 
     const char *logits_path;
     bool tensors, json, help, version;
+    bool default_restated; /* by a flag of llama.cpp that asks for what Snug does anyway */
 } cli_options;
 
 typedef struct cli_flag cli_flag;

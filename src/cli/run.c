@@ -176,10 +176,10 @@ snug_status command_run(cli *app) {
     CLI_TRY(logits_file_open(&run.logits, app));
     snug_status status = load_and_generate(&run, started);
     status = logits_file_close(&run.logits, status, &app->error);
+    /* Where the two streams meet, a summary would land inside the JSON, which has its figures. */
     if (status == SNUG_OK && app->json)
         report_run(&run);
-    /* In a terminal the summary would land inside the JSON, which has the same figures. */
-    if (status == SNUG_OK && cli_flush(app) && !(app->json && run.to_terminal))
+    else if (status == SNUG_OK && cli_flush(app))
         print_summary(&run);
     free(run.tokens);
     return status;

@@ -84,6 +84,11 @@ snug_status cli_start_session(cli *app) {
     CLI_TRY(cli_require_fit(app));
     if (plan->fits_this_machine)
         announce(app, plan);
+    uint32_t trained = snug_model_describe(app->model)->trained_context;
+    if (plan->context > trained)
+        cli_note(app,
+                 "warning: the model was trained on %u tokens, and may write nonsense beyond them",
+                 trained);
     snug_progress progress = progress_hook(&app->bar);
     return snug_session_create(app->plan, &progress, &app->session, &app->error);
 }

@@ -82,6 +82,8 @@ const cli_flag cli_flags[] = {
           "Guess with this small model instead of the text's own n-grams"),
     VALUE("--logits", "FILE", GENERATING, parse_text, logits_path,
           "Write each new token's raw logits as little-endian f32"),
+    SWITCH("-no-cnv --no-conversation --no-display-prompt --no-warmup", GENERATING,
+           default_restated, NULL),
 
     INTEGER("-c --ctx-size", FOR_PERPLEXITY, context, 4, MAX_TOKENS,
             "Tokens in a chunk (default 512)"),
@@ -107,6 +109,7 @@ const cli_flag cli_flags[] = {
     INTEGER("-c --ctx-size", GENERATING | FOR_BENCH, context, 0, MAX_TOKENS,
             "Context in tokens (default 0: the planner chooses)"),
     INTEGER("-b --batch-size", PLANNED, batch, 1, MAX_TOKENS, "Prompt tokens evaluated at once"),
+    INTEGER("-ub --ubatch-size", PLANNED, micro_batch, 1, MAX_TOKENS, NULL),
     INTEGER("-t --threads", PLANNED | FOR_CONVERT, threads, -1, 1024,
             "Threads (default -1: the usable cores)"),
     INTEGER("-np --parallel", FOR_PLAN | FOR_BENCH, sequences, 1, 1024,

@@ -3,7 +3,17 @@ import re
 import pytest
 from support.program import ROOT, SANITIZED, snug
 
-COMMANDS = ["run", "plan", "inspect", "devices", "tokenize", "perplexity", "bench", "pull"]
+COMMANDS = [
+    "run",
+    "plan",
+    "inspect",
+    "devices",
+    "tokenize",
+    "perplexity",
+    "bench",
+    "pull",
+    "convert",
+]
 
 
 def flags_of(command):
@@ -43,7 +53,10 @@ def test_version():
         ("run m hello", "after -p"),
         ("devices m", "unexpected argument 'm'"),
         ("run m --tmep 1", "did you mean '--temp'"),
-        ("run m --top_k 1", "did you mean '--top-k'"),
+        ("run m --topk 1", "did you mean '--top-k'"),
+        ("convert m a.gguf -o b.gguf", "two outputs"),
+        ("convert m a.gguf Q4_0", "unexpected argument 'Q4_0'; the type goes after --type"),
+        ("convert m -", "name a file"),
         ("run m --memory 1G", "did you mean '--mem'"),
         ("run m -mem 1G", "did you mean '--mem'"),
         ("inspect m --temp 1", "--temp does not apply to 'inspect'"),
@@ -126,6 +139,13 @@ def test_long_spellings_and_cpu_only_flags(model):
     plan = snug("plan", "--model", model, *flags.split(), "--json").json()
     chosen = [plan[key] for key in ("context", "batch", "threads", "cache_type_k", "cache_type_v")]
     assert chosen == [96, 8, 1, "q8_0", "f16"]
+
+
+@pytest.mark.parametrize("batches", ["-b 64 -ub 8", "-ub 8 -b 64", "-ub 8", "-b 8 -ub 64"])
+def test_a_command_line_of_llama_cpp(model, batches):
+    flags = f"{batches} --ctx_size 96 -no-cnv --no-display-prompt"
+    plan = snug("plan", model, *flags.split(), "--json").json()
+    assert (plan["batch"], plan["context"]) == (8, 96)
 
 
 def test_control_codes_in_arguments_are_spelled_out():

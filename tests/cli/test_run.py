@@ -42,7 +42,20 @@ def test_a_full_context_is_announced(run):
     result = run("-c", 32, *GREEDY, "--json")
     assert result.json()["finish_reason"] == "length"
     assert result.json()["finish_detail"] == "context_full"
-    assert "context of 32 tokens is full" in result.stderr
+    assert "context of 32 tokens is full" in run("-c", 32, *GREEDY).stderr
+
+
+def test_a_context_beyond_the_trained_one_gets_a_warning(run):
+    trained = synthetic.TINY.context
+    assert "warning" not in run("-c", trained, "-n", 1).stderr
+    assert f"trained on {trained} tokens" in run("-c", trained + 1, "-n", 1).stderr
+
+
+def test_json_stays_whole_when_the_streams_are_merged(model):
+    merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with start("run", model, "-p", "hello", "-n", 3, *GREEDY, "--json", **merged) as child:
+        last_line = child.stdout.read().splitlines()[-1]
+    assert len(json.loads(last_line)["tokens"]) == 3
 
 
 def test_a_stop_string_ends_the_text(run):
