@@ -212,6 +212,11 @@ static void add_binding(exporter *e, const binding *use) {
     }
 }
 
+static bool holds_divisors(const binding *use) {
+    return use->role == ROLE_ROPE_DIVISORS || use->role == ROLE_ROPE_SHORT_DIVISORS ||
+           use->role == ROLE_ROPE_LONG_DIVISORS;
+}
+
 static void describe_file(builder *b, model_export *out) {
     const binding *uses = b->bindings.data;
     const size_t use_count = b->bindings.size / sizeof *uses;
@@ -241,8 +246,16 @@ static void describe_file(builder *b, model_export *out) {
     add_divisors(&e, rope->extended_divisors ? ROLE_ROPE_SHORT_DIVISORS : ROLE_ROPE_DIVISORS,
                  rope->divisors);
     add_divisors(&e, ROLE_ROPE_LONG_DIVISORS, rope->extended_divisors);
+    /* Stored divisors go where computed ones do, so that converting again changes no byte. */
     for (size_t i = 0; i < use_count; i++) {
-        add_binding(&e, &uses[i]);
+        if (holds_divisors(&uses[i])) {
+            add_binding(&e, &uses[i]);
+        }
+    }
+    for (size_t i = 0; i < use_count; i++) {
+        if (!holds_divisors(&uses[i])) {
+            add_binding(&e, &uses[i]);
+        }
     }
     const char *caveat = b->kind->llama_cpp_caveat ? b->kind->llama_cpp_caveat(shape) : NULL;
     out->caveat = caveat ? caveat : out->caveat;
