@@ -43,6 +43,7 @@ const architecture gpt2_architecture = {
                  .epsilon = 1e-5f,
                  .activation = ACTIVATION_GELU_TANH,
                  .positions = POSITIONS_TABLE,
+                 .head_outliers = true,
                  GPT_STYLE},
     .keys = &gpt2_keys,
     .names = &gpt2_names,

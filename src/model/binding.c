@@ -111,7 +111,7 @@ static bool head_is_token_table(const builder *b) {
            same_storage(find(b, ROLE_HEAD, ".weight"), matrix_at(b, b->token_table)->parts[0]);
 }
 
-matrix_id bind_head(builder *b, uint32_t columns) {
+static matrix_id bind_head_or_table(builder *b, uint32_t columns) {
     if (binding_exists(b, ROLE_HEAD) && !head_is_token_table(b)) {
         return bind_matrix(b, ROLE_HEAD, b->design.vocabulary, columns);
     }
@@ -122,6 +122,14 @@ matrix_id bind_head(builder *b, uint32_t columns) {
                         spell(b, ROLE_HEAD, ".weight").text);
     }
     return b->token_table;
+}
+
+matrix_id bind_head(builder *b, uint32_t columns) {
+    const matrix_id head = bind_head_or_table(b, columns);
+    if (builder_ok(b)) {
+        ((weight *)b->matrices.data)[head].format.float_input = b->design.head_outliers;
+    }
+    return head;
 }
 
 static vector_id bind_row(builder *b, binding_kind kind, weight_role role, uint32_t length) {

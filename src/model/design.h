@@ -31,6 +31,7 @@ typedef struct design {
     bool qkv_bias, output_bias, ffn_bias;
     bool tied;           /* without a head of its own, the embedding table serves */
     bool unit_head_rows; /* NormHead: each row of the head is divided by its length */
+    bool head_outliers;  /* a few inputs of the head dwarf the rest, so int8 cannot hold them */
 
     position_kind positions;
     rope_settings rope;

@@ -101,6 +101,9 @@ bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_for
 }
 
 bool row_format_is_regular(const row_format *format) {
+    if (format->float_input && types[format->type].block_values > 1) {
+        return false;
+    }
     return types[format->type].group_bytes == 0 ||
            (format->group % BLOCK_VALUES == 0 && format->columns % GROUPED_PAIR_VALUES == 0);
 }

@@ -60,7 +60,8 @@ typedef enum weight_type {
 typedef struct row_format {
     weight_type type;
     uint32_t columns;
-    uint32_t group; /* columns that share a scale, for types that leave this open; else 0 */
+    uint32_t group;   /* columns that share a scale, for types that leave this open; else 0 */
+    bool float_input; /* the values that the row meets would not survive rounding to int8 */
     uint64_t bytes;
 } row_format;
 
@@ -87,8 +88,8 @@ const char *type_foreign_name(uint32_t id);
  * needs a `group`. */
 bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format);
 
-/* False for a grouped type whose groups are not whole blocks, or whose rows are not whole
- * pairs of blocks: only `unpack` reads those. */
+/* False for rows that only `unpack` may read: those with `float_input`, and those of a grouped type
+ * whose groups are not whole blocks, or whose length is not whole pairs of blocks. */
 bool row_format_is_regular(const row_format *format);
 
 void row_unpack(const row_format *format, const void *row, float *out);
