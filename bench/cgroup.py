@@ -60,6 +60,27 @@ def set_cap(group: Path, version: int, cap_bytes: int) -> None:
 
 
 @contextmanager
+def nested_groups(*caps: int) -> Iterator[Path]:
+    """Yields the innermost of new groups with these caps in bytes, the outermost first."""
+    proc = Path("/proc/self")
+    group, version = own_group((proc / "cgroup").read_text(), (proc / "mountinfo").read_text())
+    with ExitStack() as cleanup:
+        for depth, cap_bytes in enumerate(caps):
+            if version == 2 and depth == 0:
+                delegate_memory(group, cleanup)
+            elif version == 2:
+                (group / "cgroup.subtree_control").write_text("+memory")
+            group = cleanup.enter_context(child_group(group, "snug-cap"))
+            set_cap(group, version, cap_bytes)
+        yield group
+
+
+def entering(group: Path) -> list[str]:
+    """The words to put before a command so that it runs in the group."""
+    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+
+
+@contextmanager
 def memory_cap(cap_bytes: int) -> Iterator[list[str]]:
     """Yields the words to put before a command so that it runs under the cap; 0 is no cap."""
     if not cap_bytes:
@@ -67,20 +88,13 @@ def memory_cap(cap_bytes: int) -> Iterator[list[str]]:
         return
     with ExitStack() as cleanup:
         try:
-            proc = Path("/proc/self")
-            parent, version = own_group(
-                (proc / "cgroup").read_text(), (proc / "mountinfo").read_text()
-            )
-            if version == 2:
-                delegate_memory(parent, cleanup)
-            group = cleanup.enter_context(child_group(parent, "snug-cap"))
-            set_cap(group, version, cap_bytes)
+            group = cleanup.enter_context(nested_groups(cap_bytes))
         except OSError as cause:
             raise SystemExit(
                 f"cannot create a cgroup: {cause}. Run as root, and with cgroup v2 in a group of "
                 "its own: systemd-run --scope -p Delegate=yes bench/compare.py ..."
             ) from cause
-        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+        yield entering(group)
 
 
 def drop_page_cache(path: Path) -> None:

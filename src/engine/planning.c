@@ -102,8 +102,12 @@ static bool budget_is_within_reach(const snug_plan *planned) {
 
 static snug_status choose(snug_plan *planned, plan_request *request, snug_error *error) {
     ledger *book = planned->model->book;
-    TRY(plan_make(book, request, &planned->chosen, error));
     const uint64_t safe_bytes = planned->machine.budget_bytes;
+    if (budget_is_within_reach(planned)) {
+        request->machine_bytes = safe_bytes;
+        request->machine_bound_by = planned->machine.bound_by;
+    }
+    TRY(plan_make(book, request, &planned->chosen, error));
     if (planned->chosen->fits && planned->chosen->memory.peak_bytes > safe_bytes &&
         planned->chosen->minimum_bytes <= safe_bytes && budget_is_within_reach(planned)) {
         plan_free(planned->chosen);
@@ -190,23 +194,26 @@ const snug_plan_info *snug_plan_describe(const snug_plan *planned) {
     return &planned->info;
 }
 
+/* Plans again with what the machine has, to say what would work on it. */
 static snug_status refuse_budget(const snug_plan *planned, snug_error *error) {
     const snug_machine *machine = &planned->machine;
-    const size_text budget = size_format(planned->info.budget_bytes);
-    const size_text available = size_format(machine->available_bytes);
-    if (planned->info.minimum_bytes > machine->budget_bytes) {
-        return FAIL(
-            error, SNUG_NO_FIT,
-            "the budget is %s, but this process can have only %s, bound by %s, and the model "
-            "needs at least %s. Leave out --mem to see flags that would work",
-            budget.text, available.text, machine->bound_by,
-            size_format(planned->info.minimum_bytes).text);
+    plan_request request = planned->chosen->request;
+    request.budget_bytes = request.machine_bytes = machine->budget_bytes;
+    request.machine_bound_by = machine->bound_by;
+    plan *here;
+    TRY(plan_make(planned->model->book, &request, &here, error));
+    if (here->fits) {
+        error_set(error, SNUG_NO_FIT, "This would work: --mem %" PRIu64 "M; or no --mem at all",
+                  machine->budget_bytes / MIB);
+    } else {
+        error_set(error, SNUG_NO_FIT, "Without --mem, %s", here->refusal);
     }
-    return FAIL(
-        error, SNUG_NO_FIT,
-        "the budget is %s, but this process can have only %s, bound by %s. This would work: "
-        "--mem %" PRIu64 "M; or no --mem at all",
-        budget.text, available.text, machine->bound_by, machine->budget_bytes / MIB);
+    plan_free(here);
+    return FAIL(error, SNUG_NO_FIT,
+                "the budget is %s, but this process can have only %s, bound by %s. %s",
+                size_format(planned->info.budget_bytes).text,
+                size_format(machine->available_bytes).text, machine->bound_by,
+                error != NULL ? error->message : "");
 }
 
 snug_status plan_check_runnable(const snug_plan *planned, snug_error *error) {

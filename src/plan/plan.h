@@ -14,6 +14,10 @@ typedef struct plan_request {
     const graph *draft; /* a second model that stays resident beside it, or NULL */
     const cpu_kernels *kernels;
     uint64_t budget_bytes;
+    /* The most that the machine gives, and the limit behind that in words. A refusal suggests
+     * nothing larger. NULL for a machine that is not known. */
+    uint64_t machine_bytes;
+    const char *machine_bound_by;
     uint64_t held_bytes;     /* outside the runtime: program, tokenizer, sampler, the caller's */
     uint64_t token_bytes;    /* likewise, for each token of context */
     uint64_t earlier_peak;   /* the most that the process held before it came to plan */

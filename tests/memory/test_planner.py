@@ -1,0 +1,66 @@
+"""The ladder, on models of real shapes that are only planned."""
+
+import itertools
+
+import pytest
+from support import synthetic
+from support.hub_user import user  # noqa: F401
+from support.memory import GIB, MIB, budget, plan
+from support.mock_hub import files_under
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    path = tmp_path_factory.mktemp("shapes") / "8b.gguf"
+    return synthetic.write_gguf(path, synthetic.SHAPES["8b"], "Q4_K_M", hollow=True)
+
+
+def test_the_rungs_come_in_order(llama_8b):
+    sizes = (64 * GIB, 8 * GIB, 4 * GIB, 256 * MIB)
+    ample, shorter, streamed, least = (plan(llama_8b, *budget(size)) for size in sizes)
+    assert (ample["context"], ample["streamed_bytes_per_token"]) == (131072, 0)
+    assert 4096 < shorter["context"] < 131072 and shorter["streamed_bytes_per_token"] == 0
+    assert streamed["context"] == 4096 and streamed["streamed_bytes_per_token"] > 0
+    assert 512 <= least["context"] < 4096
+    assert {rung["cache_type_k"] for rung in (ample, shorter, streamed, least)} == {"f16"}
+
+
+def test_what_the_user_set_is_kept_and_spare_memory_goes_to_weights(llama_8b):
+    sizes = [256 * MIB, GIB, 2 * GIB, 4 * GIB]
+    plans = [plan(llama_8b, "-c", 512, "-b", 100, *budget(size)) for size in sizes]
+    for described in plans:
+        assert (described["context"], described["batch"]) == (512, 100)
+        assert 0 <= described["budget_bytes"] - described["peak_bytes"] < 4 * MIB
+    for smaller, larger in itertools.pairwise(plans):
+        saved = smaller["streamed_bytes_per_token"] - larger["streamed_bytes_per_token"]
+        assert saved == pytest.approx(larger["budget_bytes"] - smaller["budget_bytes"], rel=0.05)
+
+
+def test_the_largest_contexts_are_the_largest(llama_8b):
+    described = plan(llama_8b, "--mem", "6G")
+    most, resident = described["largest_context"], described["largest_resident_context"]
+    assert plan(llama_8b, "--mem", "6G", "-c", most)["fits"]
+    plan(llama_8b, "--mem", "6G", "-c", most + 64, status=3)
+    assert plan(llama_8b, "--mem", "6G", "-c", resident)["streamed_bytes_per_token"] == 0
+    assert plan(llama_8b, "--mem", "6G", "-c", resident + 64)["streamed_bytes_per_token"] > 0
+
+
+def test_a_window_bounds_the_cache(models):
+    short, long = (plan(models("window"), "-b", 32, "-c", size) for size in (1024, 8192))
+    assert short["cache_bytes"] == long["cache_bytes"] < MIB
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_hub_name_is_planned_from_its_headers(user, models, kind):  # noqa: F811
+    local = models(kind)
+    files = files_under(local if local.is_dir() else local.parent)
+    user.hub.publish("org/model", files)
+    flags = ("-c", 512, "-b", 32, "--mem", "1G")
+    remote, here = plan("org/model", *flags), plan(local, *flags)
+    for part in ("weight_bytes", "cache_bytes", "scratch_bytes"):
+        assert remote[part] == here[part]
+    streaming = plan("org/model", *flags, *budget(remote["resident_bytes"] - 8 * MIB))
+    assert streaming["disk_assumed"] and streaming["expected_tokens_per_second"] > 0
+    sent = sum(request.sent_bytes for request in user.hub.requests)
+    assert sent / 2 < sum(map(len, files.values())) / 8
+    assert not [path for path in user.home.rglob("*") if path.stat().st_size > MIB]

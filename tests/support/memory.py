@@ -1,0 +1,74 @@
+"""Helpers for the tests of the memory promise."""
+
+import contextlib
+import random
+import subprocess
+
+import cgroup
+import pytest
+
+from support.program import SANITIZED, probe, snug
+
+MIB = 1 << 20
+GIB = 1 << 30
+KINDS = ["gguf", "safetensors", "gpt2", "gptq", "window"]
+FILTERS_UNAVAILABLE = 77
+
+measures_memory = pytest.mark.skipif(SANITIZED, reason="a sanitizer takes memory of its own")
+
+
+def token_ids(count, seed=0):
+    return random.Random(seed).choices(range(3, 256), k=count)
+
+
+def prompt(count, seed=0):
+    return "--tokens", ",".join(map(str, token_ids(count, seed)))
+
+
+def budget(size):
+    return "--mem", f"{int(size)}B"
+
+
+def plan(model, *flags, **options):
+    return snug("plan", model, "--json", *flags, **options).json()
+
+
+def run(model, *flags, **options):
+    return snug("run", model, "--temp", 0, "--ignore-eos", "--json", *flags, **options)
+
+
+def budget_between(model, share, *flags):
+    """From the least that runs, at a share of 0, to the least that streams nothing, at 1."""
+    bounds = plan(model, *flags)
+    least, resident = bounds["minimum_bytes"], bounds["resident_bytes"]
+    return budget(least + share * (resident - least))
+
+
+def assert_promise_kept(result):
+    """Sanitized builds skip the tests that exist for this; the others check what they can."""
+    report = result.json()
+    assert report["planned_peak_bytes"] <= report["budget_bytes"]
+    assert SANITIZED or result.peak_bytes <= report["planned_peak_bytes"]
+    return report
+
+
+def faulty_disk(fault, number=0):
+    wrapper = [str(probe("faulty_disk")), fault, str(number)]
+    if subprocess.run([*wrapper, "true"], check=False).returncode == FILTERS_UNAVAILABLE:
+        pytest.skip("this system cannot filter system calls")
+    return wrapper
+
+
+def ulimit(flag, size):
+    return ["sh", "-c", f'ulimit {flag} {size // 1024} && exec "$@"', "sh"]
+
+
+@contextlib.contextmanager
+def capped(*sizes):
+    """The wrapper for a command in nested cgroups with these limits, the outermost first."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            group = cleanup.enter_context(cgroup.nested_groups(*sizes))
+        except OSError as cause:
+            pytest.skip(f"cannot create a cgroup: {cause}")
+        yield cgroup.entering(group)
