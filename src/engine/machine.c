@@ -4,8 +4,10 @@
 #include "engine/options.h"
 #include "os/limits.h"
 
-/* For page tables and other kernel memory, which limits count too, and for the neighbours. */
-#define MARGIN_PERCENT 3
+/* For page tables and other kernel memory, which limits count too, and for the neighbours. The
+ * machine's own figure is only the kernel's estimate, and every other program moves it. */
+#define LIMIT_MARGIN_PERCENT 1
+#define MACHINE_MARGIN_PERCENT 3
 #define LEAST_MARGIN_BYTES (8 * MIB)
 #define MOST_MARGIN_BYTES GIB
 
@@ -17,15 +19,19 @@ void snug_free(void *memory) {
     ledger_free(memory);
 }
 
+static uint64_t less_margin(uint64_t bytes, uint64_t percent) {
+    const uint64_t margin = size_max(bytes / 100 * percent, LEAST_MARGIN_BYTES);
+    return size_round_down(size_sub(bytes, size_min(margin, MOST_MARGIN_BYTES)), MIB);
+}
+
 void snug_machine_read(snug_machine *machine) {
     const os_memory_limits limits = os_read_memory_limits("");
-    const uint64_t share = limits.available_bytes / 100 * MARGIN_PERCENT;
-    const uint64_t margin = size_min(size_max(share, LEAST_MARGIN_BYTES), MOST_MARGIN_BYTES);
     const snug_machine found = {
         .struct_size = sizeof found,
         .total_bytes = limits.total_bytes,
         .available_bytes = limits.available_bytes,
-        .budget_bytes = size_round_down(size_sub(limits.available_bytes, margin), MIB),
+        .budget_bytes = size_min(less_margin(limits.available_bytes, LIMIT_MARGIN_PERCENT),
+                                 less_margin(limits.machine_bytes, MACHINE_MARGIN_PERCENT)),
         .bound_by = limits.bound_by,
         .threads = (uint32_t)size_min(os_usable_threads(""), POOL_MAX_THREADS),
         .kernels = cpu_kernels_name(cpu_kernels_find(NULL))};

@@ -110,6 +110,7 @@ os_memory_limits os_read_memory_limits(const char *root) {
     const uint64_t own = own_status(root, "RssAnon:");
     os_memory_limits limits = {.available_bytes = UNLIMITED};
     apply_machine(&limits, root, own);
+    limits.machine_bytes = limits.available_bytes;
     apply_cgroups(&limits, root, own);
     apply_address_space(&limits, root, own);
     return limits;

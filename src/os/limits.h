@@ -6,6 +6,7 @@
 
 typedef struct os_memory_limits {
     uint64_t total_bytes;
+    uint64_t machine_bytes; /* what `available_bytes` would be without any limit */
     /* The most that the whole process can hold without swap, what it holds now included: the
      * tightest of available memory, cgroup limits, rlimits and strict overcommit. */
     uint64_t available_bytes;

@@ -4,9 +4,13 @@
 
 #define BEST_BATCH 512
 #define USEFUL_CONTEXT 4096
+/* Once weights have to be streamed, every byte of cache is a byte more to read for each token. */
+#define LEAN_CONTEXT 1024
 #define LEAST_CONTEXT 512
-/* While streaming, a larger batch may take this share of the memory that is left for weights. */
+/* While streaming, a larger batch may take this share of the memory that is left for weights, */
 #define BATCH_SHARE_DIVISOR 4
+/* and add this share to what each token reads. */
+#define BATCH_READS_DIVISOR 16
 
 uint32_t ladder_context_limit(const plan_request *request) {
     if (request->context != 0) {
@@ -26,9 +30,13 @@ static uint32_t context_of_at_least(const plan_request *request, uint64_t least,
     return (uint32_t)size_min(size_max(least, tokens), ladder_context_limit(request));
 }
 
-static uint32_t useful_context(const plan_request *request) {
-    return context_of_at_least(request, USEFUL_CONTEXT,
-                               request->prompt_tokens + size_max(request->new_tokens, 1));
+uint32_t ladder_answer_tokens(const plan_request *request) {
+    return request->new_tokens != 0 ? request->new_tokens : LEAST_CONTEXT;
+}
+
+static uint32_t context_with_answer(const plan_request *request, uint64_t least) {
+    return context_of_at_least(request, least,
+                               (uint64_t)request->prompt_tokens + ladder_answer_tokens(request));
 }
 
 static uint32_t least_context(const plan_request *request) {
@@ -94,10 +102,13 @@ static rung try_resident(const sizer *sizes, const plan_request *request, uint32
 static rung try_streamed(const sizer *sizes, const plan_request *request, uint32_t context) {
     const shape_choice least = shape_of(request, context, LEAST_BATCH);
     const uint64_t floor = streamed_peak(sizes, request, least);
+    const uint64_t resident = resident_peak(sizes, request, least);
     if (floor > request->budget_bytes) {
-        return (rung){false, floor < resident_peak(sizes, request, least), least};
+        return (rung){false, floor < resident, least};
     }
-    const uint64_t allowed = floor + (request->budget_bytes - floor) / BATCH_SHARE_DIVISOR;
+    const uint64_t allowed =
+        floor + size_min((request->budget_bytes - floor) / BATCH_SHARE_DIVISOR,
+                         (resident - request->budget_bytes) / BATCH_READS_DIVISOR);
     uint32_t batch = BEST_BATCH;
     while (batch > LEAST_BATCH &&
            streamed_peak(sizes, request, shape_of(request, context, batch)) > allowed) {
@@ -108,10 +119,13 @@ static rung try_streamed(const sizer *sizes, const plan_request *request, uint32
 
 rung ladder_climb(const sizer *sizes, const plan_request *request) {
     const uint32_t least = least_context(request);
-    uint32_t context = useful_context(request);
-    uint32_t most = ladder_context_limit(request);
-    for (;;) {
-        rung found = try_resident(sizes, request, context, most);
+    uint32_t most = context_with_answer(request, USEFUL_CONTEXT);
+    rung found = try_resident(sizes, request, most, ladder_context_limit(request));
+    if (found.fits) {
+        return found;
+    }
+    for (uint32_t context = context_with_answer(request, LEAN_CONTEXT);;) {
+        found = try_resident(sizes, request, context, most);
         if (!found.fits) {
             found = try_streamed(sizes, request, context);
         }
@@ -129,7 +143,8 @@ uint64_t ladder_minimum_bytes(const sizer *sizes, const plan_request *request) {
 }
 
 uint64_t ladder_resident_bytes(const sizer *sizes, const plan_request *request) {
-    return resident_peak(sizes, request, shape_of(request, useful_context(request), LEAST_BATCH));
+    const uint32_t context = context_with_answer(request, LEAN_CONTEXT);
+    return resident_peak(sizes, request, shape_of(request, context, LEAST_BATCH));
 }
 
 uint32_t ladder_largest_context(const sizer *sizes, const plan_request *request, bool may_stream) {

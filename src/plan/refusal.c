@@ -11,8 +11,6 @@
 /* What a machine gives moves a little, and advice must still hold at the next start. */
 #define DRIFT_DIVISOR 100
 #define LEAST_DRIFT_BYTES MIB
-/* Room that a suggested context leaves for an answer of unknown length. */
-#define ANSWER_TOKENS 256
 
 typedef struct advice {
     const sizer *sizes;
@@ -145,7 +143,7 @@ static bool suggest_context_at_any_cost(advice *list, uint32_t context) {
 
 static void suggest_fitting_the_prompt(advice *list) {
     const plan_request *request = &list->refused->request;
-    uint64_t answer = request->new_tokens != 0 ? request->new_tokens : ANSWER_TOKENS;
+    uint64_t answer = ladder_answer_tokens(request);
     while (answer > 0 && !suggest_context_at_any_cost(list, context_for(request, answer))) {
         answer /= 2;
     }

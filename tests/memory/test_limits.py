@@ -25,7 +25,7 @@ SHORT_RUN = (*prompt(5), "-n", 3)
 def assert_bound(model, wrapper, words, size):
     described = plan(model, wrapper=wrapper)
     assert described["budget_bound_by"] == words
-    assert 0.97 * size - 16 * MIB <= described["budget_bytes"] < size
+    assert 0.99 * size - 16 * MIB <= described["budget_bytes"] < size
     cgroup.drop_page_cache(model)
     result = run(model, *SHORT_RUN, wrapper=wrapper)
     assert f"({words})" in result.stderr

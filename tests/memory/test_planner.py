@@ -5,7 +5,7 @@ import itertools
 import pytest
 from support import synthetic
 from support.hub_user import user  # noqa: F401
-from support.memory import GIB, MIB, budget, plan
+from support.memory import GIB, MIB, budget, plan, prompt
 from support.mock_hub import files_under
 
 
@@ -16,13 +16,19 @@ def llama_8b(tmp_path_factory):
 
 
 def test_the_rungs_come_in_order(llama_8b):
-    sizes = (64 * GIB, 8 * GIB, 4 * GIB, 256 * MIB)
-    ample, shorter, streamed, least = (plan(llama_8b, *budget(size)) for size in sizes)
+    plans = [plan(llama_8b, "--mem", size) for size in ("64G", "8G", "4.6G", "4G", "128M")]
+    ample, shorter, lean, streamed, least = plans
     assert (ample["context"], ample["streamed_bytes_per_token"]) == (131072, 0)
     assert 4096 < shorter["context"] < 131072 and shorter["streamed_bytes_per_token"] == 0
-    assert streamed["context"] == 4096 and streamed["streamed_bytes_per_token"] > 0
-    assert 512 <= least["context"] < 4096
-    assert {rung["cache_type_k"] for rung in (ample, shorter, streamed, least)} == {"f16"}
+    assert 1024 <= lean["context"] < 4096 and lean["streamed_bytes_per_token"] == 0
+    assert streamed["context"] == 1024 and streamed["streamed_bytes_per_token"] > 0
+    assert least["context"] == 512 and least["streamed_bytes_per_token"] > 0
+    assert {rung["cache_type_k"] for rung in plans} == {"f16"}
+
+
+@pytest.mark.parametrize(("flags", "room"), [((), 512), (("-n", 3000), 3000)])
+def test_a_long_prompt_leaves_room_for_its_answer(llama_8b, flags, room):
+    assert plan(llama_8b, "--mem", "4G", *prompt(5000), *flags)["context"] == 5000 + room
 
 
 def test_what_the_user_set_is_kept_and_spare_memory_goes_to_weights(llama_8b):
