@@ -14,8 +14,10 @@
 #define TIMINGS 3
 /* Every type reads these bytes as ordinary numbers: no NaN, and nothing subnormal. */
 #define SAMPLE_FILL 0x31
-#define DISK_SAMPLE_BYTES (96 * MIB)
-#define DISK_SAMPLE_SECONDS 0.06
+#define DISK_SAMPLE_BYTES (32 * MIB)
+#define DISK_SAMPLE_SECONDS 0.02
+#define DISK_SAMPLE_SLOTS 4
+#define DISK_SAMPLE_PIECE_BYTES (2 * MIB)
 #define ASSUMED_DISK_BYTES_PER_SECOND 2e9
 
 typedef struct estimator {
@@ -27,8 +29,8 @@ typedef struct estimator {
     snug_error *error;
 } estimator;
 
-static double median_of_three(const double *seconds) {
-    return fmax(fmin(seconds[0], seconds[1]), fmin(fmax(seconds[0], seconds[1]), seconds[2]));
+static double median_of_three(const double *values) {
+    return fmax(fmin(values[0], values[1]), fmin(fmax(values[0], values[1]), values[2]));
 }
 
 /* Seconds for each byte of rows like this matrix's, multiplied from main memory. */
@@ -131,25 +133,29 @@ static snug_status finish_read(streamer *reader, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Reads the first streamed pieces just as a pass would, and throws them away. */
-static snug_status read_sample(const estimator *probe, streamer *reader, double *bytes_per_second) {
+/* Reads streamed rows from matrix `start` on, as a pass would, and throws them away. */
+static snug_status read_sample(const estimator *probe, streamer *reader, uint32_t start,
+                               double *bytes_per_second) {
     const plan *chosen = probe->planned->chosen;
     const graph *model = chosen->request.model;
     const double started = os_seconds();
     uint64_t asked_bytes = 0;
     for (uint32_t i = 0; i < model->matrix_count; i++) {
-        const home *place = &chosen->homes[i];
-        const weight *view = &model->matrices[i];
-        for (uint32_t first = place->resident_rows;
-             place->piece_rows > 0 && first < view->rows && asked_bytes < DISK_SAMPLE_BYTES &&
-             (asked_bytes == 0 || os_seconds() - started < DISK_SAMPLE_SECONDS);
-             first += place->piece_rows) {
-            if (!streamer_has_room(reader) || streamer_pending(reader) > READER_THREADS) {
+        const uint32_t id = (start + i) % model->matrix_count;
+        const home *place = &chosen->homes[id];
+        const weight *view = &model->matrices[id];
+        uint32_t first = place->piece_rows > 0 ? place->resident_rows : view->rows;
+        while (first < view->rows && asked_bytes < DISK_SAMPLE_BYTES &&
+               (asked_bytes == 0 || os_seconds() - started < DISK_SAMPLE_SECONDS)) {
+            if (!streamer_has_room(reader)) {
                 TRY(finish_read(reader, probe->error));
             }
-            const uint32_t count = (uint32_t)size_min(place->piece_rows, view->rows - first);
-            streamer_request(reader, (piece){(matrix_id)i, first, count});
+            const uint64_t most =
+                size_min(place->piece_rows, piece_rows(view, DISK_SAMPLE_PIECE_BYTES));
+            const uint32_t count = (uint32_t)size_min(most, view->rows - first);
+            streamer_request(reader, (piece){(matrix_id)id, first, count});
             asked_bytes += piece_measure(view, first, count).read;
+            first += count;
         }
     }
     while (streamer_pending(reader) > 0) {
@@ -161,7 +167,8 @@ static snug_status read_sample(const estimator *probe, streamer *reader, double 
 
 static snug_status time_disk(estimator *probe, snug_speed *speed) {
     const snug_model *model = probe->planned->model;
-    const ring shape = probe->planned->chosen->memory.reader;
+    ring shape = probe->planned->chosen->memory.reader;
+    shape.slots = (uint32_t)size_min(shape.slots, DISK_SAMPLE_SLOTS);
     speed->disk_assumed = !model_is_local(model) || ring_cost(shape) > probe->book.limit;
     if (speed->disk_assumed) {
         speed->disk_bytes_per_second = ASSUMED_DISK_BYTES_PER_SECOND;
@@ -170,7 +177,12 @@ static snug_status time_disk(estimator *probe, snug_speed *speed) {
     streamer *reader;
     TRY(streamer_create(&probe->book, model->source, model->ops, shape, true, &reader,
                         probe->error));
-    const snug_status status = read_sample(probe, reader, &speed->disk_bytes_per_second);
+    snug_status status = SNUG_OK;
+    double rates[TIMINGS] = {0};
+    for (uint32_t i = 0; i < TIMINGS && status == SNUG_OK; i++) {
+        status = read_sample(probe, reader, model->ops->matrix_count / TIMINGS * i, &rates[i]);
+    }
+    speed->disk_bytes_per_second = median_of_three(rates);
     streamer_destroy(reader);
     return status;
 }

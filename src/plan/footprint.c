@@ -154,7 +154,7 @@ footprint footprint_resident(const sizer *sizes, const plan_request *request, sh
     if (sizes->owned_bytes > 0) {
         /* The ring is gone before the cache and the scratch are made, so it borrows their room. */
         const uint64_t borrowed = size_add(count.use.cache, count.use.scratch);
-        count.reader = ring_choose(sizes->slots, borrowed);
+        count.reader = ring_choose(sizes->slots, size_min(borrowed, AMPLE_RING_BYTES));
         count.use.stream_buffer = size_sub(ring_cost(count.reader), borrowed);
     }
     return finish(sizes, request, shape, count);

@@ -4,8 +4,9 @@
 #include "os/file.h"
 
 #define SMALLEST_SLOT_BYTES (512 * KIB)
-#define BEST_SLOT_BYTES (4 * MIB)
-#define BEST_RING_BYTES (32 * MIB)
+#define BEST_SLOT_BYTES (8 * MIB)
+#define BEST_RING_BYTES (128 * MIB)
+#define LEAST_READS_IN_FLIGHT 4
 /* A matrix stored by columns is scanned whole for each piece, so it is cut into only a few. */
 #define MOST_PIECES_WITH_GAPS 4
 
@@ -79,7 +80,7 @@ ring ring_choose(slot_range range, uint64_t room) {
                    range.best};
     /* A few reads in flight matter more than their size. */
     while (ring_cost(reader) > room && (reader.slots > 2 || reader.slot_bytes > range.least)) {
-        if (reader.slots > READER_THREADS || reader.slot_bytes == range.least) {
+        if (reader.slots > LEAST_READS_IN_FLIGHT || reader.slot_bytes == range.least) {
             reader.slots--;
         } else {
             const uint64_t smaller = size_round_down(reader.slot_bytes / 2, OS_DIRECT_ALIGNMENT);

@@ -5,7 +5,9 @@
 #include "plan/plan.h"
 
 #define RING_MAX_SLOTS 16
-#define READER_THREADS 4
+/* Enough to keep a disk busy. A larger ring also bridges the times when the compute is held up. */
+#define AMPLE_RING_BYTES (UINT64_C(33) << 20)
+#define READER_THREADS 8
 #define READER_STACK_BYTES 65536
 /* Runs with gaps between them are read through a window of this size at the slot's end. */
 #define WINDOW_BYTES (UINT64_C(256) << 10)

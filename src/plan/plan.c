@@ -5,8 +5,10 @@
 #include "plan/ladder.h"
 #include "plan/refusal.h"
 
-/* While streaming, a larger ring may take this share of the memory that is left for weights. */
+/* While streaming, a larger ring may take this share of the memory that is left for weights, */
 #define RING_SHARE_DIVISOR 3
+/* and, past an ample size, add this share to what each token reads. */
+#define RING_READS_DIVISOR 4
 
 static snug_status check_model(const plan_request *request, const graph *model, snug_error *error) {
     if (model->context_is_hard_limit && request->context > model->trained_context) {
@@ -47,7 +49,10 @@ static footprint place_streamed(const sizer *sizes, shape_choice shape, plan *ma
     const ring least = ring_choose(sizes->slots, 0);
     const uint64_t spare = size_sub(
         request.budget_bytes, footprint_streamed(sizes, &request, shape, least, 0).peak_bytes);
-    const ring reader = ring_choose(sizes->slots, ring_cost(least) + spare / RING_SHARE_DIVISOR);
+    const uint64_t missing = size_sub(size_add(sizes->mapped_bytes, sizes->owned_bytes), spare);
+    const ring reader = ring_choose(
+        sizes->slots, size_min(ring_cost(least) + spare / RING_SHARE_DIVISOR,
+                               size_max(missing / RING_READS_DIVISOR, AMPLE_RING_BYTES)));
     const uint64_t rounding = 2 * ledger_cost(LEDGER_PAGED_BYTES);
     const uint64_t room = size_sub(spare, ring_cost(reader) - ring_cost(least) + rounding);
     const uint64_t kept = homes_keep_share(request.model, reader, room, made->homes);

@@ -36,10 +36,11 @@ def test_what_the_user_set_is_kept_and_spare_memory_goes_to_weights(llama_8b):
     plans = [plan(llama_8b, "-c", 512, "-b", 100, *budget(size)) for size in sizes]
     for described in plans:
         assert (described["context"], described["batch"]) == (512, 100)
-        assert 0 <= described["budget_bytes"] - described["peak_bytes"] < 4 * MIB
+        assert 0 <= described["budget_bytes"] - described["peak_bytes"] < 8 * MIB
     for smaller, larger in itertools.pairwise(plans):
         saved = smaller["streamed_bytes_per_token"] - larger["streamed_bytes_per_token"]
-        assert saved == pytest.approx(larger["budget_bytes"] - smaller["budget_bytes"], rel=0.05)
+        saved += larger["stream_buffer_bytes"] - smaller["stream_buffer_bytes"]
+        assert saved == pytest.approx(larger["budget_bytes"] - smaller["budget_bytes"], rel=0.02)
 
 
 def test_the_largest_contexts_are_the_largest(llama_8b):
