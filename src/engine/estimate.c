@@ -14,10 +14,9 @@
 #define TIMINGS 3
 /* Every type reads these bytes as ordinary numbers: no NaN, and nothing subnormal. */
 #define SAMPLE_FILL 0x31
-#define DISK_SAMPLE_BYTES (32 * MIB)
-#define DISK_SAMPLE_SECONDS 0.02
-#define DISK_SAMPLE_SLOTS 4
-#define DISK_SAMPLE_PIECE_BYTES (2 * MIB)
+#define FIRST_DISK_SAMPLE_BYTES (4 * MIB)
+#define MOST_DISK_SAMPLE_BYTES (128 * MIB)
+#define DISK_SAMPLE_SECONDS 0.04
 #define ASSUMED_DISK_BYTES_PER_SECOND 2e9
 
 typedef struct estimator {
@@ -133,9 +132,9 @@ static snug_status finish_read(streamer *reader, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Reads streamed rows from matrix `start` on, as a pass would, and throws them away. */
+/* Reads streamed pieces from matrix `start` on, just as a pass would, and throws them away. */
 static snug_status read_sample(const estimator *probe, streamer *reader, uint32_t start,
-                               double *bytes_per_second) {
+                               uint64_t bytes, double *bytes_per_second) {
     const plan *chosen = probe->planned->chosen;
     const graph *model = chosen->request.model;
     const double started = os_seconds();
@@ -144,18 +143,15 @@ static snug_status read_sample(const estimator *probe, streamer *reader, uint32_
         const uint32_t id = (start + i) % model->matrix_count;
         const home *place = &chosen->homes[id];
         const weight *view = &model->matrices[id];
-        uint32_t first = place->piece_rows > 0 ? place->resident_rows : view->rows;
-        while (first < view->rows && asked_bytes < DISK_SAMPLE_BYTES &&
-               (asked_bytes == 0 || os_seconds() - started < DISK_SAMPLE_SECONDS)) {
+        for (uint32_t first = place->resident_rows;
+             place->piece_rows > 0 && first < view->rows && asked_bytes <= bytes;
+             first += place->piece_rows) {
             if (!streamer_has_room(reader)) {
                 TRY(finish_read(reader, probe->error));
             }
-            const uint64_t most =
-                size_min(place->piece_rows, piece_rows(view, DISK_SAMPLE_PIECE_BYTES));
-            const uint32_t count = (uint32_t)size_min(most, view->rows - first);
+            const uint32_t count = (uint32_t)size_min(place->piece_rows, view->rows - first);
             streamer_request(reader, (piece){(matrix_id)id, first, count});
             asked_bytes += piece_measure(view, first, count).read;
-            first += count;
         }
     }
     while (streamer_pending(reader) > 0) {
@@ -165,10 +161,23 @@ static snug_status read_sample(const estimator *probe, streamer *reader, uint32_
     return SNUG_OK;
 }
 
+/* Samples grow as the disk proves quick. The best one counts, since one stall ruins a short one. */
+static snug_status read_samples(const estimator *probe, streamer *reader, double *best) {
+    const uint32_t matrices = probe->planned->model->ops->matrix_count;
+    uint64_t bytes = FIRST_DISK_SAMPLE_BYTES;
+    for (uint32_t i = 0; i < TIMINGS; i++) {
+        double rate;
+        TRY(read_sample(probe, reader, matrices / TIMINGS * i, bytes, &rate));
+        *best = fmax(*best, rate);
+        bytes = (uint64_t)fmin(*best * DISK_SAMPLE_SECONDS, MOST_DISK_SAMPLE_BYTES);
+    }
+    return SNUG_OK;
+}
+
 static snug_status time_disk(estimator *probe, snug_speed *speed) {
     const snug_model *model = probe->planned->model;
     ring shape = probe->planned->chosen->memory.reader;
-    shape.slots = (uint32_t)size_min(shape.slots, DISK_SAMPLE_SLOTS);
+    shape.slots = (uint32_t)size_min(shape.slots, READER_THREADS);
     speed->disk_assumed = !model_is_local(model) || ring_cost(shape) > probe->book.limit;
     if (speed->disk_assumed) {
         speed->disk_bytes_per_second = ASSUMED_DISK_BYTES_PER_SECOND;
@@ -177,12 +186,7 @@ static snug_status time_disk(estimator *probe, snug_speed *speed) {
     streamer *reader;
     TRY(streamer_create(&probe->book, model->source, model->ops, shape, true, &reader,
                         probe->error));
-    snug_status status = SNUG_OK;
-    double rates[TIMINGS] = {0};
-    for (uint32_t i = 0; i < TIMINGS && status == SNUG_OK; i++) {
-        status = read_sample(probe, reader, model->ops->matrix_count / TIMINGS * i, &rates[i]);
-    }
-    speed->disk_bytes_per_second = median_of_three(rates);
+    const snug_status status = read_samples(probe, reader, &speed->disk_bytes_per_second);
     streamer_destroy(reader);
     return status;
 }

@@ -25,6 +25,10 @@ piece_size piece_measure(const weight *view, uint32_t first, uint32_t count) {
             const uint64_t gap = size_sub(part->pitch, part->run_bytes);
             read_per_run += gap < SKIPPED_GAP_BYTES ? gap : OS_DIRECT_ALIGNMENT;
             size.has_gaps = true;
+        } else {
+            /* A read starts and ends on a boundary. */
+            const uint64_t end = part->offset + part->runs * part->run_bytes;
+            size.read += part->offset % OS_DIRECT_ALIGNMENT + (-end % OS_DIRECT_ALIGNMENT);
         }
         size.stored = size_add(size.stored, size_mul(part->runs, part->run_bytes));
         size.read = size_add(size.read, size_mul(part->runs, read_per_run));

@@ -94,9 +94,8 @@ def test_a_prompt_past_the_trained_context(tmp_path, models):
 
 @pytest.mark.parametrize(("given", "new"), [(30, 10), (39, 1), (40, 1)])
 def test_generation_stops_at_a_full_context_and_says_so(model, given, new):
-    result = run(model, *prompt(given), "-c", 40, "-n", 100)
-    assert len(result.json()["tokens"]) == new and result.json()["finish_reason"] == "length"
-    assert "context of 40 tokens is full" in result.stderr
+    report = run(model, *prompt(given), "-c", 40, "-n", 100).json()
+    assert len(report["tokens"]) == new and report["finish_detail"] == "context_full"
 
 
 def test_absurd_sizes_are_refused_without_overflow(large_model):

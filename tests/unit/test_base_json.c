@@ -1,0 +1,153 @@
+/* The JSON reader: values, encodings, limits and running out of memory. */
+#include "base/json.h"
+#include "base/size.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+typedef struct fixture {
+    ledger book;
+    arena memory;
+    buffer text;
+    snug_error error;
+} fixture;
+
+static int set_up(void **state) {
+    fixture *with = test_calloc(1, sizeof *with);
+    ledger_init(&with->book, 64 * MIB);
+    with->memory.book = with->text.book = &with->book;
+    *state = with;
+    return 0;
+}
+
+/* Fails the test if anything leaked. */
+static int tear_down(void **state) {
+    fixture *with = *state;
+    arena_release(&with->memory);
+    buffer_release(&with->text);
+    const int leaked = with->book.used != 0;
+    test_free(with);
+    return leaked;
+}
+
+static void add(fixture *with, const char *text, size_t times) {
+    for (size_t i = 0; i < times; i++) {
+        assert_true(buffer_append(&with->text, text, strlen(text)));
+    }
+}
+
+static snug_status parse_added(fixture *with, const value **root) {
+    return json_parse(&with->memory, "x.json", with->text.data, with->text.size, root,
+                      &with->error);
+}
+
+static const value *parse(fixture *with) {
+    const value *root;
+    assert_int_equal(parse_added(with, &root), SNUG_OK);
+    with->text.size = 0;
+    return root;
+}
+
+static void expect_refusal(fixture *with, const char *cause) {
+    const value *root;
+    assert_int_equal(parse_added(with, &root), SNUG_BAD_MODEL);
+    assert_non_null(strstr(with->error.message, "x.json"));
+    assert_non_null(strstr(with->error.message, cause));
+    with->text.size = 0;
+}
+
+static void values_keep_their_kinds(void **state) {
+    add(*state,
+        "{\"whole\": 1, \"big\": 9223372036854775808, \"round\": 4.0, \"small\": 1e-5,\r\n"
+        " \"none\": null, \"list\": [true, {\"text\": \"a\\u0000\\u00e9\"}], \"whole\": -7}",
+        1);
+    const value *root = parse(*state);
+    int64_t integer;
+    double real;
+    assert_true(value_as_integer(value_get(root, "whole"), &integer) && integer == -7);
+    assert_true(value_as_integer(value_get(root, "round"), &integer) && integer == 4);
+    assert_false(value_as_integer(value_get(root, "big"), &integer));
+    assert_false(value_as_integer(value_get(root, "small"), &integer));
+    assert_true(value_as_real(value_get(root, "small"), &real) && real == 1e-5);
+    assert_null(value_get(root, "none"));
+    const value *list = value_get(root, "list");
+    assert_true(list->count == 2 && value_is_true(&list->items[0]));
+    const value *text = value_get(&list->items[1], "text");
+    assert_int_equal(text->count, 4);
+    assert_memory_equal(text->string, "a\0\xC3\xA9", 5);
+    assert_false(value_is_string(text, "a"));
+}
+
+/* Long enough that characters of two units straddle the pieces that it is read in. */
+static void utf16_and_byte_order_marks(void **state) {
+    enum { FACES = 40000 };
+    fixture *with = *state;
+    for (size_t high = 0; high < 2; high++) {
+        for (size_t i = 0; i < 2 * FACES + 4; i++) {
+            static const uint16_t start[] = {0xFEFF, ' ', '"'}, face[] = {0xDE00, 0xD83D};
+            const uint16_t unit = i < 3 ? start[i] : i < 2 * FACES + 3 ? face[i % 2] : '"';
+            uint8_t *bytes = buffer_extend(&with->text, 2);
+            bytes[high] = (uint8_t)(unit >> 8);
+            bytes[1 - high] = (uint8_t)unit;
+        }
+        const value *text = parse(with);
+        assert_int_equal(text->count, 4 * FACES);
+        for (size_t i = 0; i < FACES; i++) {
+            assert_memory_equal(text->string + 4 * i, "\xF0\x9F\x98\x80", 4);
+        }
+    }
+    add(with, "\xEF\xBB\xBF true", 1);
+    assert_true(value_is_true(parse(with)));
+}
+
+static void bad_syntax_is_refused(void **state) {
+    static const char *const texts[] = {"", "{", "[1,]", "{\"a\" 1}", "{} {}", "\"\xFF\"", "'a'"};
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
+        add(*state, texts[i], 1);
+        expect_refusal(*state, "not valid JSON near byte");
+    }
+}
+
+static void limits_are_stated(void **state) {
+    add(*state, "[", JSON_MAX_DEPTH);
+    add(*state, "]", JSON_MAX_DEPTH);
+    assert_int_equal(parse(*state)->count, 1);
+    add(*state, "[", JSON_MAX_DEPTH + 1);
+    expect_refusal(*state, "deeper than 64");
+    add(*state, "1", 401);
+    expect_refusal(*state, "400 digits");
+    add(*state, "\"", 1);
+    add(*state, "sixteen letters.", 5 * MIB / 16);
+    expect_refusal(*state, "4.0 MiB");
+}
+
+static void running_out_of_memory_anywhere_leaks_nothing(void **state) {
+    fixture *with = *state;
+    add(with, "[", 1);
+    add(with, "{\"key\": [1, 2.5, \"a\\nb\"]}, ", 1000);
+    add(with, "null]", 1);
+    const uint64_t before = with->book.used;
+    snug_status status = SNUG_NO_FIT;
+    for (with->book.limit = before; status == SNUG_NO_FIT; with->book.limit += KIB) {
+        const value *root;
+        status = parse_added(with, &root);
+        arena_release(&with->memory);
+        assert_int_equal(with->book.used, before);
+    }
+    assert_int_equal(status, SNUG_OK);
+    assert_true(with->book.limit > before + 100 * KIB);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(values_keep_their_kinds, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(utf16_and_byte_order_marks, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(bad_syntax_is_refused, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(limits_are_stated, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(running_out_of_memory_anywhere_leaks_nothing, set_up,
+                                        tear_down)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
