@@ -105,8 +105,11 @@ static void print_plan(const snug_model_info *model, const snug_plan_info *plan,
                      figure_bytes(plan->streamed_bytes_per_token).text);
     else
         terminal_row("Streamed", "nothing");
-    terminal_row("Least memory", "--mem %lluM, or --mem %lluM with nothing streamed",
-                 mebibytes(plan->minimum_bytes), mebibytes(plan->resident_bytes));
+    if (mebibytes(plan->minimum_bytes) == mebibytes(plan->resident_bytes))
+        terminal_row("Least memory", "--mem %lluM", mebibytes(plan->minimum_bytes));
+    else
+        terminal_row("Least memory", "--mem %lluM, or --mem %lluM with nothing streamed",
+                     mebibytes(plan->minimum_bytes), mebibytes(plan->resident_bytes));
     if (plan->largest_resident_context == plan->largest_context && plan->largest_context > 0)
         terminal_row("Most context", "-c %u", plan->largest_context);
     else if (plan->largest_resident_context > 0)

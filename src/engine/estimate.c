@@ -9,9 +9,14 @@
 #include "runtime/streamer.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #define SAMPLE_BYTES (16 * MIB)
-#define TIMINGS 3
+#define KERNEL_TIMINGS 11
+#define KERNEL_SECONDS 0.025
+/* A pass takes about this much longer than its matrix products alone. */
+#define PASS_FACTOR 1.1
+#define DISK_TIMINGS 3
 /* Every type reads these bytes as ordinary numbers: no NaN, and nothing subnormal. */
 #define SAMPLE_FILL 0x31
 #define FIRST_DISK_SAMPLE_BYTES (4 * MIB)
@@ -28,8 +33,8 @@ typedef struct estimator {
     snug_error *error;
 } estimator;
 
-static double median_of_three(const double *values) {
-    return fmax(fmin(values[0], values[1]), fmin(fmax(values[0], values[1]), values[2]));
+static int compare_seconds(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
 /* Seconds for each byte of rows like this matrix's, multiplied from main memory. */
@@ -51,15 +56,18 @@ static snug_status time_multiply(estimator *probe, const weight *view, double *s
                          thread_bytes};
     const matmul_input input = {.values = values, .tokens = 1, .path = MATMUL_FUSED};
     cpu_matmul_prepare(&backend, format, &input);
-    double seconds[TIMINGS];
-    for (int i = 0; i < TIMINGS; i++) {
+    double seconds[KERNEL_TIMINGS];
+    size_t count = 0;
+    for (double spent = 0; count < KERNEL_TIMINGS && spent < KERNEL_SECONDS; count++) {
         cpu_evict(probe->sample, probe->sample_bytes);
         const double started = os_seconds();
         cpu_matmul(&backend, format, &input, probe->sample, rows, values + format->columns, rows);
-        seconds[i] = os_seconds() - started;
+        seconds[count] = os_seconds() - started;
+        spent += seconds[count];
     }
     ledger_free(memory);
-    *seconds_per_byte = median_of_three(seconds) / (double)size_max(rows * format->bytes, 1);
+    qsort(seconds, count, sizeof *seconds, compare_seconds);
+    *seconds_per_byte = seconds[(count - 1) / 2] / (double)size_max(rows * format->bytes, 1);
     return SNUG_OK;
 }
 
@@ -165,9 +173,9 @@ static snug_status read_sample(const estimator *probe, streamer *reader, uint32_
 static snug_status read_samples(const estimator *probe, streamer *reader, double *best) {
     const uint32_t matrices = probe->planned->model->ops->matrix_count;
     uint64_t bytes = FIRST_DISK_SAMPLE_BYTES;
-    for (uint32_t i = 0; i < TIMINGS; i++) {
+    for (uint32_t i = 0; i < DISK_TIMINGS; i++) {
         double rate;
-        TRY(read_sample(probe, reader, matrices / TIMINGS * i, bytes, &rate));
+        TRY(read_sample(probe, reader, matrices / DISK_TIMINGS * i, bytes, &rate));
         *best = fmax(*best, rate);
         bytes = (uint64_t)fmin(*best * DISK_SAMPLE_SECONDS, MOST_DISK_SAMPLE_BYTES);
     }
@@ -212,7 +220,7 @@ snug_status snug_plan_estimate(const snug_plan *planned, snug_speed *speed, snug
     }
     /* The two overlap, but share the memory bus and the cores, which matters most when they take
      * about equally long. */
-    found.tokens_per_second = 1 / hypot(compute_seconds, disk_seconds);
+    found.tokens_per_second = 1 / hypot(PASS_FACTOR * compute_seconds, disk_seconds);
     copy_shared_fields(speed, &found);
     return SNUG_OK;
 }

@@ -209,11 +209,10 @@ static snug_status refuse_budget(const snug_plan *planned, snug_error *error) {
         error_set(error, SNUG_NO_FIT, "Without --mem, %s", here->refusal);
     }
     plan_free(here);
-    return FAIL(error, SNUG_NO_FIT,
-                "the budget is %s, but this process can have only %s, bound by %s. %s",
-                size_format(planned->info.budget_bytes).text,
-                size_format(machine->available_bytes).text, machine->bound_by,
-                error != NULL ? error->message : "");
+    return FAIL(
+        error, SNUG_NO_FIT, "the budget is %s, but this process can have only %s, bound by %s. %s",
+        size_format(planned->info.budget_bytes).text, size_format(machine->available_bytes).text,
+        machine->bound_by, error != NULL ? error->message : "");
 }
 
 snug_status plan_check_runnable(const snug_plan *planned, snug_error *error) {

@@ -121,7 +121,9 @@ def test_a_large_tokenizer_and_a_long_prompt_in_a_small_budget(tmp_path, text):
 @pytest.mark.parametrize("share", [0, 1])
 def test_speculation_is_in_the_plan(models, share):
     flags = ("-md", models("safetensors"), "-c", 128, *prompt(110))
-    assert_plan_is_tight(run(models("gguf"), *flags, *budget_between(models("gguf"), share, *flags)))
+    assert_plan_is_tight(
+        run(models("gguf"), *flags, *budget_between(models("gguf"), share, *flags))
+    )
 
 
 @pytest.mark.parametrize("size", ["24M", "1G"])

@@ -90,7 +90,9 @@ def test_a_file_that_changes_while_in_use(model, tmp_path, share, damage, words)
     flags = (*prompt(3), "-c", 512)
     flags += budget_between(path, share, *flags)
     # The logits fill the pipe, so the run cannot end before the damage is done.
-    with start("run", path, *flags, "--ignore-eos", "--logits", "-", stdout=subprocess.PIPE) as child:
+    with start(
+        "run", path, *flags, "--ignore-eos", "--logits", "-", stdout=subprocess.PIPE
+    ) as child:
         assert child.stdout.read(1)
         damage(path)
         message = child.communicate()[1].decode(errors="replace")
