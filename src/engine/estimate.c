@@ -172,12 +172,14 @@ static snug_status read_sample(const estimator *probe, streamer *reader, uint32_
 /* Samples grow as the disk proves quick. The best one counts, since one stall ruins a short one. */
 static snug_status read_samples(const estimator *probe, streamer *reader, double *best) {
     const uint32_t matrices = probe->planned->model->ops->matrix_count;
+    const uint64_t most = size_min(probe->planned->chosen->streamed_bytes_per_token / DISK_TIMINGS,
+                                   MOST_DISK_SAMPLE_BYTES);
     uint64_t bytes = FIRST_DISK_SAMPLE_BYTES;
     for (uint32_t i = 0; i < DISK_TIMINGS; i++) {
         double rate;
         TRY(read_sample(probe, reader, matrices / DISK_TIMINGS * i, bytes, &rate));
         *best = fmax(*best, rate);
-        bytes = (uint64_t)fmin(*best * DISK_SAMPLE_SECONDS, MOST_DISK_SAMPLE_BYTES);
+        bytes = (uint64_t)fmin(*best * DISK_SAMPLE_SECONDS, (double)most);
     }
     return SNUG_OK;
 }

@@ -23,7 +23,7 @@ def bytes_read(model, *flags):
 def test_a_token_reads_what_the_plan_says(models, kind, share):
     flags = (*prompt(3), "-c", 128)
     flags += budget_between(models(kind), share, *flags)
-    tokens = 20
+    tokens = 24  # enough to drown the timing of the disk, which reads up to a pass at the start
     start_only, _ = bytes_read(models(kind), *flags, "-n", 1)
     total, report = bytes_read(models(kind), *flags, "-n", 1 + tokens)
     planned = pytest.approx(report["streamed_bytes_per_token"], rel=0.05)
