@@ -16,8 +16,11 @@ typedef struct pass {
 
 static float *value_at(const pass *run, value_id id) {
     const runtime *machine = run->machine;
-    return id == NO_ID ? NULL
-                       : (float *)(machine->activations + machine->chosen->value_offsets[id]);
+    return (float *)(machine->activations + machine->chosen->value_offsets[id]);
+}
+
+static const float *input_at(const pass *run, value_id id) {
+    return id == NO_ID ? NULL : value_at(run, id);
 }
 
 static size_t width_of(const pass *run, value_id id) {
@@ -164,8 +167,8 @@ static void run_keep_outputs(const pass *run, const op *step) {
 
 static snug_status run_op(pass *run, const op *step, snug_error *error) {
     const cpu *backend = &run->machine->backend;
-    const float *first = value_at(run, step->in[0]);
-    const float *second = value_at(run, step->in[1]);
+    const float *first = input_at(run, step->in[0]);
+    const float *second = input_at(run, step->in[1]);
     float *out = value_at(run, step->out);
     const uint32_t rows = rows_of(run, step->out);
     const uint32_t width = run->model->values[step->out].width;
