@@ -70,7 +70,8 @@ class Engine:
         disk_bytes = 512 * (blocks_read() - blocks)
         if work.kind == "start":
             return Sample(1 / seconds, disk_bytes)
-        output = done.stdout + done.stderr if work.kind == "sequences" else done.stdout
+        in_logs = work.kind == "sequences" or flags.get("--repack") == "0"
+        output = done.stdout + done.stderr if in_logs else done.stdout
         try:
             return Sample(self.read_rate(output, work), disk_bytes)
         except (ValueError, LookupError) as cause:
@@ -83,6 +84,13 @@ def blocks_read() -> int:
 
 def words(flags: Flags) -> list[str]:
     return [word for pair in flags.items() for word in pair]
+
+
+def as_switches(flags: Flags) -> list[str]:
+    """llama.cpp's other programs have switches where llama-bench has settings."""
+    switches = {("-rtr", "1"): ["-rtr"], ("-rtr", "0"): [], ("--repack", "0"): ["--no-repack"]}
+    switches |= {("-mmp", "0"): ["--no-mmap"], ("-mmp", "1"): []}
+    return [word for pair in flags.items() for word in switches.get(pair, pair)]
 
 
 class Snug(Engine):
@@ -100,12 +108,16 @@ class Snug(Engine):
 
 
 class Peer(Engine):
-    """`program` is llama-bench. Several sequences need llama-batched-bench beside it."""
+    """`program` is llama-bench. Several sequences need llama-batched-bench beside it, and a cap
+    that leaves no room for llama.cpp's repacked weights needs llama-completion."""
 
     def __init__(self, name: str, program: Path, threads: int) -> None:
         super().__init__(name, program, threads)
         usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
         self.known_flags = set(re.findall(r"(?<!\S)--?[a-z][\w-]*", usage))
+        self.completion = program.with_name("llama-completion")
+        if self.completion.exists():
+            self.known_flags.add("--repack")
 
     def choices(self, work: Work) -> dict[str, list[str]]:
         """The settings worth trying, each with its likeliest best value first."""
@@ -113,6 +125,7 @@ class Peer(Engine):
         settings = {
             "-fa": ["1", "0"],
             "-rtr": ["1", "0"] if copying_is_free else ["0"],
+            "--repack": ["0", "1"] if work.kind == "capped" else [],
             "-mmp": ["1", "0"],
             "-ub": {"prompt": ["512", "256", "128"], "capped": ["32", "512"]}.get(work.kind, []),
         }
@@ -124,6 +137,9 @@ class Peer(Engine):
         common = ["-m", model, "-t", self.threads]
         if work.kind == "sequences":
             return self.batched_command(work, flags) + common
+        if flags.get("--repack") == "0":
+            return self.unrepacked_command(work, flags) + common
+        flags = {flag: value for flag, value in flags.items() if flag != "--repack"}
         sizes: list[object] = ["-p", work.prompt, "-n", work.new]
         if work.depth and "-d" in self.known_flags:
             sizes += ["-d", work.depth]
@@ -137,15 +153,20 @@ class Peer(Engine):
         program = self.program.with_name("llama-batched-bench")
         if not program.exists():
             raise RunError(f"{program} is missing")
-        # That program has switches where llama-bench has settings.
-        switches = {("-rtr", "1"): ["-rtr"], ("-rtr", "0"): []}
-        switches |= {("-mmp", "0"): ["--no-mmap"], ("-mmp", "1"): []}
-        translated = [word for pair in flags.items() for word in switches.get(pair, pair)]
         context = work.sequences * (work.depth + work.new + 256)
         sizes = ["-npp", work.depth, "-ntg", work.new, "-npl", work.sequences, "-c", context]
-        return [program, *sizes, *translated]
+        return [program, *sizes, *as_switches(flags)]
+
+    def unrepacked_command(self, work: Work, flags: Flags) -> list[object]:
+        """llama-bench cannot turn repacking off. Here the prompt's pass is the warm-up."""
+        sizes = ["-p", "a", "-n", work.new + 1, "-c", work.new + 64]
+        plain = ["--ignore-eos", "-no-cnv", "--no-warmup", "-fit", "off"]
+        return [self.completion, *sizes, *plain, *as_switches(flags)]
 
     def read_rate(self, output: str, work: Work) -> float:
+        logged = re.search(r" runs +\( *([\d.]+) ms per token", output)
+        if logged and work.kind == "capped":
+            return 1000 / float(logged[1])
         if work.kind != "sequences":
             return float(json.loads(output[output.index("[\n") :])[-1]["avg_ts"])
         rows = [line.split("|") for line in output.splitlines() if line.startswith("|")]
