@@ -38,6 +38,12 @@ static bool runs_avx512(void) {
                         bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL,
                         bit_AVX512VNNI);
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+static bool runs_neon(void) {
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+}
 #endif
 
 static const struct {
@@ -47,6 +53,8 @@ static const struct {
 #if defined(__x86_64__)
     {&cpu_kernels_avx512, runs_avx512},
     {&cpu_kernels_avx2, runs_avx2},
+#elif defined(__aarch64__)
+    {&cpu_kernels_neon, runs_neon},
 #endif
     {&cpu_kernels_scalar, NULL},
 };

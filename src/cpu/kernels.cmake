@@ -11,4 +11,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernel_set(avx2 -O3 -mavx2 -mfma -mf16c -mtune=haswell)
   add_kernel_set(avx512 -O3 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c
                  -mtune=haswell)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernel_set(neon -O3 -march=armv8.2-a+dotprod)
 endif()

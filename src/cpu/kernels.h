@@ -16,13 +16,12 @@
 /* The most tokens of one call of a fused kernel. */
 #define FUSED_TOKENS 16
 
-/* How activations are prepared. Kernels with equal forms can share an input. */
+/* What a kernel on integer codes needs to know of its weights to prepare activations for them. */
 typedef struct input_form {
-    bool quantised; /* int8 with a scale for every 32; else f32, and the rest is unused */
-    bool wide;      /* the weights' codes take all 8 bits */
-    bool halves;    /* the weights have a scale for every 16 columns, not 32 */
-    bool offsets;   /* and an offset beside each scale */
-    uint8_t zero;   /* the code that stands for 0 */
+    bool wide;    /* the codes take all 8 bits */
+    bool halves;  /* there is a scale for every 16 columns, not 32 */
+    bool offsets; /* and an offset beside each scale */
+    uint8_t zero; /* the code that stands for 0 */
 } input_form;
 
 /* A prepared input is cut into slices of PANEL_COLUMNS columns of one token. All tokens' slices of
@@ -37,16 +36,16 @@ typedef struct prepared_input {
 typedef struct row_set {
     const row_format *format;
     const uint8_t *first;
-    uint64_t stride;      /* 0 repeats one row */
-    const uint8_t *ahead; /* the first row of the set that comes next: only prefetched */
+    uint64_t stride; /* 0 repeats one row */
 } row_set;
 
 typedef struct matmul_kernel {
-    input_form form;
+    bool quantises; /* activations become int8, with a scale for every 32 */
     uint32_t slice_bytes, panel_bytes;
     uint32_t fused_rows; /* the size of a fused kernel's row set: at most MAX_LANES */
-    uint32_t
-        panel_row_step; /* `pack` takes multiples of this; if above 1, both paths round alike */
+    /* `pack` takes multiples of this. If it is above 1, `fused` and `multiply` round alike. */
+    uint32_t panel_row_step;
+    /* Kernels that have the same function here can share an input. */
     void (*prepare)(const float *values, uint32_t columns, void *slice);
     /* Writes sums[token * fused_rows + row]. */
     void (*fused)(const row_set *rows, const prepared_input *input, float *sums);
@@ -111,6 +110,8 @@ typedef struct query_block {
 struct cpu_kernels {
     const char *name;
     const matmul_kernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
+    /* Where set, these take over MATMUL_FUSED for rows of a slice or more. They have no panel. */
+    const matmul_kernel *decoding[TYPE_COUNT];
 
     void (*store_key)(const cache_plane *plane, uint32_t slot, const float *key, uint32_t size);
     void (*store_value)(const cache_plane *plane, uint32_t slot, const float *values,

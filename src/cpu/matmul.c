@@ -9,9 +9,13 @@
 #define MIN_PASS_TOKENS 48
 /* Tokens multiplied between two bursts of prefetches: a multiple of every set's tile. */
 #define BURST_TOKENS 12
-#ifndef TASKS_PER_THREAD
-#define TASKS_PER_THREAD 8
-#endif
+#define PANEL_TASKS_PER_THREAD 4
+/* Up to this many tokens, multiplying blocks as they are decoded beats writing a panel. */
+#define UNPACKED_TOKENS 8
+/* The tasks of a fused product halve in size this often, so that few are needed to end together. */
+#define HALVINGS 4
+/* Rows that lie a multiple of this apart compete for the same few cache sets. */
+#define ALIASING_BYTES 1024
 /* Smaller tasks cost more to hand out than to do. */
 #define MIN_TASK_BYTES 32768
 #define MIN_TASK_VALUES 16384
@@ -25,12 +29,18 @@ typedef struct matmul_job {
     uint32_t count;
     float *out;
     uint64_t out_stride;
-    uint32_t task_rows, task_tokens;
+    uint32_t task_tokens;
+    uint32_t rounds, round_tasks;
 } matmul_job;
 
-static const matmul_kernel *kernel_for(const cpu_kernels *kernels, const row_format *format) {
+static const matmul_kernel *kernel_for(const cpu_kernels *kernels, const row_format *format,
+                                       matmul_path path) {
     const matmul_kernel *own = kernels->matmul[format->type];
-    return own && row_format_is_regular(format) ? own : kernels->matmul[TYPE_F32];
+    if (!own || !row_format_is_regular(format)) {
+        return kernels->matmul[TYPE_F32];
+    }
+    const matmul_kernel *decoding = kernels->decoding[format->type];
+    return decoding && path == MATMUL_FUSED && format->columns >= PANEL_COLUMNS ? decoding : own;
 }
 
 static uint32_t span_from(uint32_t first, uint32_t end, uint32_t most) {
@@ -44,19 +54,19 @@ static uint8_t *slice_at(const matmul_job *job, uint32_t column, uint32_t token)
 
 cpu_scratch_size cpu_matmul_scratch(const cpu_kernels *kernels, const row_format *format,
                                     uint32_t tokens) {
-    const matmul_kernel *kernel = kernel_for(kernels, format);
+    const matmul_kernel *kernel = kernel_for(kernels, format, MATMUL_PANEL);
+    const uint64_t slice_bytes =
+        size_max(kernel->slice_bytes, kernel_for(kernels, format, MATMUL_FUSED)->slice_bytes);
     const uint64_t slices = size_div_up(format->columns, PANEL_COLUMNS) * tokens;
     const uint64_t sums = size_min(tokens, PASS_TOKENS) * PANEL_ROWS * sizeof(float);
-    return (cpu_scratch_size){size_round_up(size_mul(slices, kernel->slice_bytes), CACHE_LINE),
+    return (cpu_scratch_size){size_round_up(size_mul(slices, slice_bytes), CACHE_LINE),
                               kernel->panel_bytes + sums};
 }
 
 bool cpu_matmul_shares_input(const cpu_kernels *kernels, const row_format *a, const row_format *b,
                              matmul_path path) {
-    (void)path; /* both paths read the same form */
     return a->columns == b->columns &&
-           memcmp(&kernel_for(kernels, a)->form, &kernel_for(kernels, b)->form,
-                  sizeof(input_form)) == 0;
+           kernel_for(kernels, a, path)->prepare == kernel_for(kernels, b, path)->prepare;
 }
 
 /* ---- Preparing the input ---- */
@@ -84,7 +94,7 @@ static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
 
 void cpu_matmul_prepare(const cpu *backend, const row_format *format, const matmul_input *input) {
     matmul_job job = {.backend = backend,
-                      .kernel = kernel_for(backend->kernels, format),
+                      .kernel = kernel_for(backend->kernels, format, input->path),
                       .format = format,
                       .input = input,
                       .task_tokens = (uint32_t)size_div_up(MIN_TASK_VALUES, format->columns)};
@@ -95,13 +105,11 @@ void cpu_matmul_prepare(const cpu *backend, const row_format *format, const matm
 /* ---- The fused path ---- */
 
 /* The first `kept` rows of a set, which are `row_step` rows apart from `row` on. */
-static void fuse_set(const matmul_job *job, uint32_t row, uint32_t row_step, uint32_t kept,
-                     uint32_t next_row) {
+static void fuse_set(const matmul_job *job, uint32_t row, uint32_t row_step, uint32_t kept) {
     const matmul_kernel *kernel = job->kernel;
     const uint64_t bytes = job->format->bytes;
     const uint32_t tokens = job->input->tokens;
-    const row_set set = {job->format, job->rows + row * bytes, row_step * bytes,
-                         job->rows + next_row * bytes};
+    const row_set set = {job->format, job->rows + row * bytes, row_step * bytes};
     _Alignas(CACHE_LINE) float sums[FUSED_TOKENS * MAX_LANES];
     for (uint32_t first = 0; first < tokens; first += FUSED_TOKENS) {
         const prepared_input input = {slice_at(job, 0, first),
@@ -117,36 +125,52 @@ static void fuse_set(const matmul_job *job, uint32_t row, uint32_t row_step, uin
     }
 }
 
+/* The rows of a set lie far apart, so that memory is read in several long streams. */
 static void fuse_rows(const matmul_job *job, uint32_t row, uint32_t end) {
     const uint32_t size = job->kernel->fused_rows;
-#ifdef DIST
-    uint32_t step = (end - row) / size;
-    if (step > 1 && step * job->format->bytes % 1024 == 0) step--;
-    for (uint32_t i = 0; i < step; i++) fuse_set(job, row + i, step, size, row + i + 1);
-    row += step * size;
-#endif
-    for (; end - row >= size; row += size) {
-        fuse_set(job, row, 1, size, end - row >= 2 * size ? row + size : row);
+    while (end - row >= size) {
+        uint32_t step = (end - row) / size;
+        if (step > 1 && step * job->format->bytes % ALIASING_BYTES == 0) {
+            step--;
+        }
+        for (uint32_t i = 0; i < step; i++) {
+            fuse_set(job, row + i, step, size);
+        }
+        row += step * size;
     }
     for (; row < end; row++) {
-        fuse_set(job, row, 0, 1, row);
+        fuse_set(job, row, 0, 1);
     }
+}
+
+/* Each round of a task for every thread takes half of the rows that are left; the last takes all.
+ */
+static uint32_t fused_task_start(const matmul_job *job, uint32_t task) {
+    const uint32_t round = task / job->round_tasks;
+    if (round == job->rounds) {
+        return job->count;
+    }
+    const uint64_t left = job->count >> round;
+    const uint64_t taken = round + 1 < job->rounds ? left - left / 2 : left;
+    const uint64_t start = job->count - left + taken * (task % job->round_tasks) / job->round_tasks;
+    return (uint32_t)size_round_down(start, job->kernel->fused_rows);
 }
 
 static void fused_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
     const matmul_job *job = argument;
-    const uint32_t first = task * job->task_rows;
-    fuse_rows(job, first, first + span_from(first, job->count, job->task_rows));
+    fuse_rows(job, fused_task_start(job, task), fused_task_start(job, task + 1));
 }
 
 static void run_fused(matmul_job *job) {
-    const uint64_t tasks = (uint64_t)pool_threads(job->backend->workers) * TASKS_PER_THREAD;
-    const uint64_t rows = size_max(size_div_up(job->count, tasks),
-                                   MIN_TASK_BYTES / job->format->bytes / job->input->tokens);
-    job->task_rows = (uint32_t)size_round_up(rows, MAX_LANES);
-    pool_run(job->backend->workers, (uint32_t)size_div_up(job->count, job->task_rows), fused_task,
-             job);
+    const uint64_t most_tasks =
+        size_div_up(job->count * job->format->bytes * job->input->tokens, MIN_TASK_BYTES);
+    job->round_tasks = (uint32_t)size_min(pool_threads(job->backend->workers), most_tasks);
+    job->rounds = 1;
+    while (job->rounds <= HALVINGS && most_tasks >> job->rounds >= job->round_tasks) {
+        job->rounds++;
+    }
+    pool_run(job->backend->workers, job->rounds * job->round_tasks, fused_task, job);
 }
 
 /* ---- The panel path ---- */
@@ -161,7 +185,8 @@ typedef struct panel_pass {
 } panel_pass;
 
 /* Inlined, or the compiler finds that it has no effect and drops the calls. */
-static inline __attribute__((always_inline)) void prefetch_rows(const void *first, uint64_t stride, uint64_t rows, uint64_t bytes) {
+static inline __attribute__((always_inline)) void prefetch_rows(const void *first, uint64_t stride,
+                                                                uint64_t rows, uint64_t bytes) {
     for (uint64_t row = 0; row < rows; row++) {
         for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
             __builtin_prefetch((const uint8_t *)first + row * stride + at, 0, 2);
@@ -205,8 +230,9 @@ static void multiply_panel(const matmul_job *job, const panel_pass *pass, uint32
                           next_bytes);
         }
         row += rows;
-        job->kernel->multiply(pass->panel, columns, slice_at(job, column, pass->first_token + token),
-                              tokens, pass->sums[token]);
+        job->kernel->multiply(pass->panel, columns,
+                              slice_at(job, column, pass->first_token + token), tokens,
+                              pass->sums[token]);
         if (last) {
             write_sums(job, pass, token, tokens);
         }
@@ -220,7 +246,7 @@ static void panel_task(void *argument, uint32_t task, uint32_t thread) {
     const uint32_t first = task / panels * job->task_tokens;
     const uint8_t *stored = job->rows + row * job->format->bytes;
     uint8_t *scratch = cpu_thread_scratch(job->backend, thread);
-    const panel_pass pass = {.set = {job->format, stored, job->format->bytes, stored},
+    const panel_pass pass = {.set = {job->format, stored, job->format->bytes},
                              .rows = span_from(row, job->count, PANEL_ROWS),
                              .first_token = first,
                              .tokens = span_from(first, job->input->tokens, job->task_tokens),
@@ -239,7 +265,7 @@ static void panel_task(void *argument, uint32_t task, uint32_t thread) {
 static void run_panels(matmul_job *job) {
     const uint32_t tokens = job->input->tokens;
     const uint64_t panels = size_div_up(job->count, PANEL_ROWS);
-    const uint64_t tasks = (uint64_t)pool_threads(job->backend->workers) * TASKS_PER_THREAD / 2;
+    const uint64_t tasks = (uint64_t)pool_threads(job->backend->workers) * PANEL_TASKS_PER_THREAD;
     const uint64_t passes =
         size_max(size_div_up(tokens, PASS_TOKENS),
                  size_min(size_div_up(tasks, panels), tokens / MIN_PASS_TOKENS));
@@ -252,7 +278,7 @@ static void run_panels(matmul_job *job) {
 void cpu_matmul(const cpu *backend, const row_format *format, const matmul_input *input,
                 const void *rows, uint32_t count, float *out, uint64_t out_stride) {
     matmul_job job = {.backend = backend,
-                      .kernel = kernel_for(backend->kernels, format),
+                      .kernel = kernel_for(backend->kernels, format, input->path),
                       .format = format,
                       .input = input,
                       .rows = rows,
@@ -262,7 +288,8 @@ void cpu_matmul(const cpu *backend, const row_format *format, const matmul_input
     if (count == 0 || input->tokens == 0) {
         return;
     }
-    if (input->path == MATMUL_FUSED) {
+    if (input->path == MATMUL_FUSED ||
+        (job.kernel->panel_row_step > 1 && input->tokens <= UNPACKED_TOKENS)) {
         run_fused(&job);
         return;
     }

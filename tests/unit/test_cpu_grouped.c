@@ -82,7 +82,7 @@ static void check_sharing(checker *test) {
         CHECK(test, row_format_make(types[i], 256, 128, &formats[i]));
         for (size_t j = 0; j <= i; j++) {
             CHECK(test, cpu_matmul_shares_input(test->kernels, &formats[i], &formats[j],
-                                                MATMUL_FUSED) == (i == j));
+                                                MATMUL_PANEL) == (i == j));
         }
     }
 }

@@ -134,7 +134,7 @@ static void check_inputs(checker *test, problem task) {
     task.values = values;
     const matmul_kernel *own = test->kernels->matmul[task.format.type];
     check_values(test, &task, solve_whole(test, test->kernels, &task),
-                 own && own->form.quantised ? 0.03 : 1e-4);
+                 own && own->quantises ? 0.03 : 1e-4);
     values[columns + order[0]] = NAN;
     const float *out = solve_whole(test, test->kernels, &task);
     CHECK(test, !isnan(out[task.rows - 1]) && isnan(out[task.rows]));

@@ -3,12 +3,11 @@
 #define SET_TABLE cpu_kernels_avx2
 #define LANES 8
 #define PRODUCT_VECTORS 2
-#ifndef CODED_VECTORS
 #define CODED_VECTORS 2
 #define CODED_TOKENS 4
-#endif
 #define WIDE_ZERO 0
 #define DOT_ORIGIN 0
+#define IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
 
 #include "cpu/kernels/lanes.h"
 
@@ -124,5 +123,7 @@ INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
 INLINE vf dot_finish(input_form form, vi dot, vf scale) {
     return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m256i)dot)) * scale;
 }
+
+#include "cpu/x86/slices.h"
 
 #include "cpu/kernels/table.h"

@@ -3,12 +3,13 @@
 #define SET_TABLE cpu_kernels_avx512
 #define LANES 16
 #define PRODUCT_VECTORS 4
-#ifndef CODED_VECTORS
 #define CODED_VECTORS 4
 #define CODED_TOKENS 3
-#endif
 #define WIDE_ZERO 128
 #define DOT_ORIGIN ROUNDER_BITS
+#ifndef IN_REGISTER /* an emulation has no such registers */
+#define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#endif
 
 #include "cpu/kernels/lanes.h"
 
@@ -60,19 +61,6 @@ INLINE void vi_store_i8(int8_t *to, vi values) {
 
 INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
     __m512i rows[4];
-#if 1
-    const uint8_t *q[4];
-    uint64_t s1 = stride, s3 = 3 * stride;
-    __asm__("" : "+r"(s1), "+r"(s3));
-    UNROLLED for (int i = 0; i < 4; i++) { q[i] = i ? q[i-1] + 4 * s1 : first; __asm__("" : "+r"(q[i])); }
-    UNROLLED for (uint64_t i = 0; i < 4; i++) {
-        const uint64_t o = i == 3 ? s3 : i * s1;
-        const __m256i low = _mm256_loadu2_m128i((const void *)(q[1] + o), (const void *)(q[0] + o));
-        rows[i] = _mm512_inserti32x4(_mm512_castsi256_si512(low), _mm_loadu_si128((const void *)(q[2] + o)), 2);
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(q[3] + o)), 3);
-    }
-    if (0)
-#endif
     UNROLLED for (uint64_t i = 0; i < 4; i++) {
         const __m256i low = _mm256_loadu2_m128i((const void *)(first + (i + 4) * stride),
                                                 (const void *)(first + i * stride));
@@ -122,5 +110,7 @@ INLINE vf dot_finish(input_form form, vi dot, vf scale) {
     (void)form;
     return vf_fma((vf)dot, scale, scale * -ROUNDER);
 }
+
+#include "cpu/x86/slices.h"
 
 #include "cpu/kernels/table.h"

@@ -93,14 +93,11 @@ typedef enum sink_kind { SINK_ONE_TOKEN, SINK_TOKENS, SINK_PANEL } sink_kind;
 typedef struct group_sink {
     sink_kind kind;
     input_form form;
-    uint32_t group_bytes; /* stored for a row, rounded up */
-    uint32_t group;       /* how many were emitted */
+    uint32_t group; /* how many were emitted */
     vf sum;
     prepared_input input;
     float *sums;
     vf *panel;
-    const uint8_t *ahead, *first;
-    uint64_t ahead_stride;
 } group_sink;
 
 /* Decodes block number `block` of each row. */
@@ -135,25 +132,6 @@ INLINE vf add_group(input_form form, vf sum, const coded_group *group, const inp
     return sum;
 }
 
-#ifndef STREAMS
-#define STREAMS 4
-#endif
-#ifndef LOCALITY
-#define LOCALITY 2
-#endif
-/* The next set of rows is read in order, in a few streams, at the pace of this one. */
-INLINE void sink_prefetch(group_sink *sink) {
-    const uint32_t streams = LANES < STREAMS ? LANES : STREAMS;
-    const uint32_t bytes = sink->group_bytes * LANES / streams;
-    UNROLLED for (uint32_t stream = 0; stream < streams; stream++) {
-        UNROLLED for (uint32_t at = 0; at < bytes; at += CACHE_LINE) {
-            __builtin_prefetch(sink->ahead + stream * (LANES / streams) * sink->ahead_stride + at,
-                               0, LOCALITY);
-        }
-    }
-    sink->ahead += bytes;
-}
-
 INLINE void sink_emit(group_sink *sink, const coded_group *group) {
     const uint64_t index = sink->group++;
     if (sink->kind == SINK_PANEL) {
@@ -161,20 +139,6 @@ INLINE void sink_emit(group_sink *sink, const coded_group *group) {
                    sink->panel + index * PANEL_VECTORS * packed_vectors(sink->form));
         return;
     }
-#ifndef NOFAR
-    sink_prefetch(sink);
-#endif
-#ifdef NEAR
-    {
-        const uint8_t *p = sink->first + index % 8 * (LANES / 8) * sink->ahead_stride + index / 8 * 8 * sink->group_bytes;
-        UNROLLED for (int l = 0; l < LANES / 8; l++) UNROLLED for (uint32_t at = 0; at < 8 * sink->group_bytes; at += 64) {
-            __builtin_prefetch(p + l * sink->ahead_stride + at + NEAR);
-#ifdef FAR
-            __builtin_prefetch(p + l * sink->ahead_stride + at + FAR, 0, 2);
-#endif
-        }
-    }
-#endif
     const input_group *input =
         (const input_group *)(sink->input.slices + index / SLICE_GROUPS * sink->input.pitch) +
         index % SLICE_GROUPS;
@@ -192,16 +156,13 @@ INLINE void sink_emit(group_sink *sink, const coded_group *group) {
 
 typedef struct coded_type {
     input_form form;
-    uint32_t block_values, block_bytes;
+    uint32_t block_values;
 } coded_type;
 
 INLINE void decode_columns(coded_type type, block_decoder *decode, row_set rows, uint32_t first,
                            uint32_t columns, group_sink *sink) {
     const uint32_t groups = type.block_values / BLOCK_VALUES;
     sink->form = type.form;
-    sink->group_bytes = (uint32_t)size_div_up(type.block_bytes, groups);
-    sink->ahead = rows.ahead; sink->first = rows.first;
-    sink->ahead_stride = rows.stride;
     for (uint32_t block = 0; block < columns / type.block_values; block++) {
         sink->group = block * groups;
         decode(&rows, first / type.block_values + block, sink);
@@ -234,7 +195,7 @@ INLINE void coded_pack(coded_type type, block_decoder *decode, row_set rows, uin
 
 /* One group of CODED_VECTORS vectors of rows, for a few tokens. */
 INLINE void multiply_group(input_form form, const vf *packed, const input_group *input,
-                          uint32_t tokens, vf (*sums)[CODED_VECTORS]) {
+                           uint32_t tokens, vf (*sums)[CODED_VECTORS]) {
     const uint32_t words = GROUP_WORDS / form_parts(form);
     UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
         vi dots[CODED_TOKENS][CODED_VECTORS];
@@ -254,13 +215,14 @@ INLINE void multiply_group(input_form form, const vf *packed, const input_group 
             }
         }
         UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
-            const vf *factors =
-                packed + v * packed_vectors(form) + GROUP_WORDS + (size_t)part * (form.offsets ? 2 : 1);
+            const vf *factors = packed + v * packed_vectors(form) + GROUP_WORDS +
+                                (size_t)part * (form.offsets ? 2 : 1);
             coded_group group;
             group.scales[part] = factors[0];
             group.offsets[part] = factors[form.offsets];
             UNROLLED for (uint64_t t = 0; t < tokens; t++) {
-                sums[t][v] = add_part(form, sums[t][v], dots[t][v], &group, input + t * SLICE_GROUPS, part);
+                sums[t][v] =
+                    add_part(form, sums[t][v], dots[t][v], &group, input + t * SLICE_GROUPS, part);
             }
         }
     }
@@ -324,18 +286,17 @@ INLINE void coded_multiply(input_form form, const vf *panel, uint32_t columns,
         coded_multiply((input_form)name, panel, columns, slices, tokens, sums);                    \
     }
 
-/* Defines name_kernel from decode_name, which takes blocks of `values` columns and `bytes` bytes.
- */
-#define CODED_KERNEL(name, form_name, values, bytes)                                               \
+/* Defines name_kernel from decode_name, which takes blocks of `values` columns. */
+#define CODED_KERNEL(name, form_name, values)                                                      \
     static void name##_fused(const row_set *rows, const prepared_input *input, float *sums) {      \
-        coded_fused((coded_type){form_name, values, bytes}, decode_##name, rows, input, sums);     \
+        coded_fused((coded_type){form_name, values}, decode_##name, rows, input, sums);            \
     }                                                                                              \
     static void name##_pack(const row_set *rows, uint32_t count, uint32_t first, uint32_t columns, \
                             void *panel) {                                                         \
-        coded_pack((coded_type){form_name, values, bytes}, decode_##name, *rows, count, first,     \
-                   columns, panel);                                                                \
+        coded_pack((coded_type){form_name, values}, decode_##name, *rows, count, first, columns,   \
+                   panel);                                                                         \
     }                                                                                              \
-    static const matmul_kernel name##_kernel = {.form = form_name,                                 \
+    static const matmul_kernel name##_kernel = {.quantises = true,                                 \
                                                 .slice_bytes = sizeof(coded_slice),                \
                                                 .panel_bytes = sizeof(coded_group) *               \
                                                                SLICE_GROUPS * PANEL_VECTORS,       \

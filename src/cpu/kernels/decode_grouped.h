@@ -9,12 +9,12 @@
 #include "quant/grouped.h"
 
 /* Up to 4 bits, a group's zero is taken from its codes, which spares every token the offset. The
- * form's zero then keeps them unsigned. It also sets the forms with interleaved columns apart. */
+ * form's zero then keeps them unsigned. */
 /* clang-format off */
-#define FORM_INT2      {.quantised = true, .zero = 3}
-#define FORM_INT4      {.quantised = true, .zero = 15}
-#define FORM_INT4_WIDE {.quantised = true, .offsets = true, .zero = 8}
-#define FORM_INT8      {.quantised = true, .wide = true, .offsets = true, .zero = WIDE_ZERO}
+#define FORM_INT2      {.zero = 3}
+#define FORM_INT4      {.zero = 15}
+#define FORM_INT4_WIDE {.offsets = true, .zero = 8}
+#define FORM_INT8      {.wide = true, .offsets = true, .zero = WIDE_ZERO}
 /* clang-format on */
 
 INLINE void prepare_interleaved(input_form form, uint32_t bits, const float *values,
@@ -120,11 +120,10 @@ GROUPED_DECODER(int4, 4, 4)
 GROUPED_DECODER(int8, 8, 4)
 GROUPED_DECODER(int4_wide, 4, WIDE_RECORD_BYTES)
 
-/* The sizes only pace the prefetches, so they count a record for each pair. */
-CODED_KERNEL(int2, FORM_INT2, GROUPED_PAIR_VALUES, 16 + 4);
-CODED_KERNEL(int3, FORM_CENTRED_4, GROUPED_PAIR_VALUES, 24 + 4);
-CODED_KERNEL(int4, FORM_INT4, GROUPED_PAIR_VALUES, 32 + 4);
-CODED_KERNEL(int8, FORM_INT8, GROUPED_PAIR_VALUES, 64 + 4);
-CODED_KERNEL(int4_wide, FORM_INT4_WIDE, GROUPED_PAIR_VALUES, 32 + 4);
+CODED_KERNEL(int2, FORM_INT2, GROUPED_PAIR_VALUES);
+CODED_KERNEL(int3, FORM_CENTRED_4, GROUPED_PAIR_VALUES);
+CODED_KERNEL(int4, FORM_INT4, GROUPED_PAIR_VALUES);
+CODED_KERNEL(int8, FORM_INT8, GROUPED_PAIR_VALUES);
+CODED_KERNEL(int4_wide, FORM_INT4_WIDE, GROUPED_PAIR_VALUES);
 
 #endif

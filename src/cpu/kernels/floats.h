@@ -55,7 +55,6 @@ INLINE void float_dots(weight_type type, const row_set *rows, uint32_t columns, 
     for (uint64_t column = 0; column < columns; column += LANES) {
         UNROLLED for (uint32_t row = 0; row < FLOAT_ROWS; row++) {
             const vf weights = float_load(type, rows->first + row * rows->stride, column);
-            __builtin_prefetch(rows->ahead + row * rows->stride + column * float_bytes(type), 0, 2);
             UNROLLED for (uint64_t token = 0; token < tokens; token++) {
                 const vf values = vf_load(slices + token * PANEL_COLUMNS + column);
                 sums[token][row] = vf_fma(weights, values, sums[token][row]);
@@ -86,7 +85,7 @@ static void float_unpacked_dots(const row_set *rows, uint32_t first, uint32_t co
         float_unpack(rows, row, first, columns, unpacked[row]);
     }
     const uint8_t *bytes = (const uint8_t *)unpacked;
-    const row_set plain = {NULL, bytes, sizeof(float_slice), bytes};
+    const row_set plain = {NULL, bytes, sizeof(float_slice)};
     float_slice_dots(TYPE_F32, &plain, columns, slices, tokens, totals);
 }
 
@@ -99,7 +98,7 @@ INLINE void float_fused(weight_type type, const row_set *rows, const prepared_in
         const float *slices = (const float *)(input->slices + first / PANEL_COLUMNS * input->pitch);
         if (float_is_direct(type, rows->format, columns)) {
             const uint64_t at = first * float_bytes(type);
-            const row_set part = {NULL, rows->first + at, rows->stride, rows->ahead + at};
+            const row_set part = {NULL, rows->first + at, rows->stride};
             float_slice_dots(type, &part, columns, slices, input->tokens, totals);
         } else {
             float_unpacked_dots(rows, first, columns, slices, input->tokens, totals);

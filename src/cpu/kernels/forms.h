@@ -7,13 +7,13 @@
 #include <stddef.h>
 
 /* clang-format off */
-#define FORM_4_BITS        {.quantised = true, .offsets = true}
-#define FORM_5_BITS        {.quantised = true, .offsets = true, .zero = 16}
-#define FORM_CENTRED_4     {.quantised = true, .zero = 8}
-#define FORM_CENTRED_5     {.quantised = true, .zero = 16}
-#define FORM_HALVES        {.quantised = true, .halves = true, .offsets = true}
-#define FORM_CENTRED_HALVES {.quantised = true, .halves = true, .zero = 32}
-#define FORM_WIDE          {.quantised = true, .wide = true, .zero = WIDE_ZERO}
+#define FORM_4_BITS        {.offsets = true}
+#define FORM_5_BITS        {.offsets = true, .zero = 16}
+#define FORM_CENTRED_4     {.zero = 8}
+#define FORM_CENTRED_5     {.zero = 16}
+#define FORM_HALVES        {.halves = true, .offsets = true}
+#define FORM_CENTRED_HALVES {.halves = true, .zero = 32}
+#define FORM_WIDE          {.wide = true, .zero = WIDE_ZERO}
 /* clang-format on */
 
 CODED_FORM(FORM_4_BITS)

@@ -1,5 +1,5 @@
 /* The vector types of one set. Its kernels.c defines LANES, includes this, defines the primitives
- * that docs/kernels.md lists, and then includes table.h. */
+ * that scalar/kernels.c lists, and then includes table.h. */
 #ifndef SNUG_CPU_KERNELS_LANES_H
 #define SNUG_CPU_KERNELS_LANES_H
 
@@ -9,8 +9,6 @@
 /* For bodies whose loop counts and branches become constants where they are used. */
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-
-#define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));

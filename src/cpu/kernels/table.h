@@ -35,6 +35,9 @@ const cpu_kernels SET_TABLE = {
             [TYPE_INT8] = &int8_kernel,
             [TYPE_INT4_WIDE] = &int4_wide_kernel,
         },
+#ifdef SET_DECODING
+    .decoding = {SET_DECODING},
+#endif
     .store_key = cache_store_key,
     .store_value = cache_store_value,
     .attend = attend_page,

@@ -11,6 +11,8 @@
 #define WIDE_ZERO 0
 /* Where a dot product starts when the codes' zero is 0. */
 #define DOT_ORIGIN 0
+/* Keeps the compiler from regrouping a tile's sums, which takes more registers than there are. */
+#define IN_REGISTER(x) (void)(x)
 
 #include "cpu/kernels/lanes.h"
 
