@@ -6,6 +6,8 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* The handler may take this lock, because no holder touches a mapped file. */
 static atomic_flag busy = ATOMIC_FLAG_INIT;
@@ -23,8 +25,10 @@ static bool replace_with_zeros(uintptr_t address) {
         for (const os_mapping *at = guard->mappings; at < guard->mappings + guard->count; at++) {
             if (address - (uintptr_t)at->pages < at->bytes) {
                 atomic_store(&guard->faulted, at);
-                return mmap(at->pages, at->bytes, PROT_READ,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED;
+                /* The bare call is safe in a handler; sanitizers and allocators wrap mmap. */
+                const long flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+                return syscall(SYS_mmap, at->pages, at->bytes, (long)PROT_READ, flags, -1L, 0L) !=
+                       -1;
             }
         }
     }
