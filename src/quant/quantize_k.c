@@ -1,51 +1,47 @@
 /* A group's values lie on a line, scale × code + offset. The search tries several roundings, fits a
- * line to each by weighted least squares and keeps the best. That line must then be stored as small
- * multiples of the block's scales, so the nearest few are tried too. Four groups are searched at
- * once, one in each lane of a vector. */
+ * line to each by weighted least squares and keeps the best, which is then stored as small
+ * multiples of the block's scales. Four groups are searched at once, one in each lane of a vector.
+ *
+ * The tries, the weights and the order of every sum follow llama-quantize's method without an
+ * importance matrix, so both store the same values. Any other search, even one with a smaller
+ * error, moves a small model's perplexity by a percent either way. */
 #include "quant/quantize_k.h"
 
 #include <math.h>
 
 #define LANES 4
-#define MAX_BUNDLES 4
 #define MAX_GROUP 32
+#define MAX_GROUPS 16
+#define STRETCH_STEP 0.1F
+/* Q6_K takes anything smaller for zero. */
+#define NEGLIGIBLE 1e-15F
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t masks __attribute__((vector_size(4 * LANES)));
 
-/* What tells the types apart. Without offsets, codes and multiples are signed. */
+/* What tells the types apart. Each try spreads a group over STRETCH_STEP more codes than the one
+ * before: from `first_stretch` more than there are, or for Q6_K evenly about none. */
 typedef struct k_shape {
     size_t group;
     float lowest_code, highest_code;
-    float lowest_multiple, highest_multiple;
-    bool has_offsets;
+    float first_stretch;
+    int tries;
 } k_shape;
 
 /* Four groups. */
 typedef struct bundle {
     floats values[MAX_GROUP], weights[MAX_GROUP];
-    floats least, most;
-    floats weight_sum, value_sum; /* Σw and Σwx */
+    floats codes[MAX_GROUP]; /* of the latest rounding */
 } bundle;
 
 typedef struct line {
     floats scale, offset;
 } line;
 
-/* Σwq, Σwq² and Σwqx over the codes q of one rounding. */
-typedef struct code_sums {
-    floats codes, squares, products;
-} code_sums;
-
-typedef struct candidate {
-    line choice;
-    floats error;
-} candidate;
-
 /* A block before its bits are packed. Codes count up from the lowest. */
 typedef struct k_block {
     uint16_t scale, min_scale;
-    int8_t scales[16], mins[16];
+    int8_t scales[MAX_GROUPS], mins[MAX_GROUPS];
     uint8_t codes[SUPER_BLOCK_VALUES];
 } k_block;
 
@@ -72,6 +68,10 @@ static inline floats greater(floats a, floats b) {
     return a;
 }
 
+static inline floats magnitudes(floats numbers) {
+    return greater(numbers, -numbers);
+}
+
 static inline floats nearest_within(floats numbers, float lowest, float highest) {
     const float units_in_last_place = 0x1.8p23F;
     return lesser(greater(numbers, splat(lowest)), splat(highest)) + units_in_last_place -
@@ -82,190 +82,212 @@ static inline floats divide_or_zero(floats dividend, floats divisor) {
     return choose(divisor != 0, dividend / divisor, splat(0));
 }
 
-/* Large values weigh more, since models suffer more from errors in them. */
-static void bundle_load(bundle *groups, const k_shape *shape, const float *values, float factor) {
-    floats squares = {0};
-    groups->least = groups->most = groups->weight_sum = groups->value_sum = splat(0);
-    for (size_t i = 0; i < shape->group; i++) {
+static void bundle_load(bundle *groups, size_t group, const float *values) {
+    for (size_t i = 0; i < group; i++) {
         const float *first = values + i;
-        const floats value = (floats){first[0], first[shape->group], first[2 * shape->group],
-                                      first[3 * shape->group]} *
-                             factor;
-        groups->values[i] = value;
-        groups->least = lesser(value, groups->least);
-        groups->most = greater(value, groups->most);
-        squares += value * value;
+        groups->values[i] = (floats){first[0], first[group], first[2 * group], first[3 * group]};
+    }
+}
+
+/* ---- Lines with an offset: Q4_K and Q5_K ---- */
+
+/* Σw and Σwx, then Σwq, Σwq² and Σwqx over the codes q of one rounding. */
+typedef struct sums {
+    floats weights, values;
+    floats codes, squares, products;
+} sums;
+
+/* Large values weigh more, since models suffer more from errors in them. */
+static sums weigh_values(bundle *groups, size_t group) {
+    floats squares = {0};
+    for (size_t i = 0; i < group; i++) {
+        squares += groups->values[i] * groups->values[i];
     }
     floats typical;
     for (int lane = 0; lane < LANES; lane++) {
-        typical[lane] = sqrtf(squares[lane] / (float)shape->group);
+        typical[lane] = sqrtf(squares[lane] / (float)group);
     }
-    for (size_t i = 0; i < shape->group; i++) {
-        groups->weights[i] = typical + greater(groups->values[i], -groups->values[i]);
-        groups->weight_sum += groups->weights[i];
-        groups->value_sum += groups->weights[i] * groups->values[i];
+    sums total = {0};
+    for (size_t i = 0; i < group; i++) {
+        groups->weights[i] = typical + magnitudes(groups->values[i]);
+        total.weights += groups->weights[i];
+        total.values += groups->weights[i] * groups->values[i];
     }
+    return total;
 }
 
-static inline floats code_for(const k_shape *shape, floats value, floats offset, floats inverse) {
-    return nearest_within((value - offset) * inverse, shape->lowest_code, shape->highest_code);
-}
-
-static code_sums round_to_line(const bundle *groups, const k_shape *shape, line target) {
-    const floats inverse = divide_or_zero(splat(1), target.scale);
-    code_sums sums = {0};
+static sums round_from(bundle *groups, const k_shape *shape, floats offset, floats inverse,
+                       sums total) {
     for (size_t i = 0; i < shape->group; i++) {
-        const floats code = code_for(shape, groups->values[i], target.offset, inverse);
+        const floats value = groups->values[i];
+        const floats code = nearest_within((value - offset) * inverse, 0, shape->highest_code);
         const floats weighted = groups->weights[i] * code;
-        sums.codes += weighted;
-        sums.squares += weighted * code;
-        sums.products += weighted * groups->values[i];
+        groups->codes[i] = code;
+        total.codes += weighted;
+        total.squares += weighted * code;
+        total.products += weighted * value;
     }
-    return sums;
+    return total;
 }
 
-/* The weighted squared error, less Σwx², which is the same for every line. */
-static floats line_error(const bundle *groups, code_sums sums, line fit) {
-    return fit.scale * (fit.scale * sums.squares + 2 * (fit.offset * sums.codes - sums.products)) +
-           fit.offset * (fit.offset * groups->weight_sum - 2 * groups->value_sum);
-}
-
-/* Offsets cannot be positive, so where the best one is, the line goes through the origin. */
-static line fit_line(const bundle *groups, const k_shape *shape, code_sums sums) {
-    const line through_origin = {divide_or_zero(sums.products, sums.squares), splat(0)};
-    if (!shape->has_offsets) {
-        return through_origin;
+static floats line_error(const bundle *groups, size_t group, line fit) {
+    floats error = {0};
+    for (size_t i = 0; i < group; i++) {
+        const floats miss = fit.scale * groups->codes[i] + fit.offset - groups->values[i];
+        error += groups->weights[i] * (miss * miss);
     }
-    const floats whole = groups->weight_sum * sums.squares;
-    const floats spread = whole - sums.codes * sums.codes;
-    const floats slope =
-        (groups->weight_sum * sums.products - sums.codes * groups->value_sum) / spread;
-    const floats scale = choose(spread > whole * 1e-4F, greater(slope, splat(0)), splat(0));
-    const floats offset =
-        divide_or_zero(groups->value_sum - scale * sums.codes, groups->weight_sum);
-    return (line){choose(offset < 0, scale, greater(through_origin.scale, splat(0))),
-                  lesser(offset, splat(0))};
+    return error;
 }
 
-static void keep_better(candidate *best, line choice, floats error) {
-    const masks better = error < best->error;
-    best->choice.scale = choose(better, choice.scale, best->choice.scale);
-    best->choice.offset = choose(better, choice.offset, best->choice.offset);
-    best->error = lesser(error, best->error);
+/* Offsets cannot be positive, so where the best one is, the line goes through the origin. Codes
+ * that are all the same fit no line, and give NaN, which is never the better. */
+static line fit_line(sums of) {
+    const floats spread = of.weights * of.squares - of.codes * of.codes;
+    const floats divisor = choose(spread > 0, spread, splat(NAN));
+    const floats scale = (of.weights * of.products - of.values * of.codes) / divisor;
+    const floats offset = (of.squares * of.values - of.codes * of.products) / divisor;
+    return (line){choose(offset > 0, of.products / of.squares, scale),
+                  choose(offset > 0, splat(0), offset)};
 }
 
-static void try_rounding(const bundle *groups, const k_shape *shape, line target, candidate *best) {
-    const code_sums sums = round_to_line(groups, shape, target);
-    const line fit = fit_line(groups, shape, sums);
-    keep_better(best, fit, line_error(groups, sums, fit));
-}
-
-/* Each try stretches the group's range over a little more or less than all the codes. */
-static line search_line(const bundle *groups, const k_shape *shape) {
-    candidate best = {.error = splat(INFINITY)};
-    const floats extreme = choose(groups->most > -groups->least, groups->most, groups->least);
-    for (int step = -5; step <= 5; step++) {
-        if (shape->has_offsets) {
-            const floats scale =
-                (groups->most - groups->least) / (shape->highest_code + 0.2F * (float)step);
-            const floats centred = (groups->most + groups->least - scale * shape->highest_code) / 2;
-            try_rounding(groups, shape, (line){scale, centred}, &best);
-            if (step % 2 != 0) {
-                try_rounding(groups, shape, (line){scale, groups->least}, &best);
-            }
-        } else {
-            const floats scale = extreme / (shape->lowest_code + 0.5F + 0.25F * (float)step);
-            try_rounding(groups, shape, (line){scale, splat(0)}, &best);
-        }
-    }
-    try_rounding(groups, shape, best.choice, &best);
-    return best.choice;
-}
-
-/* The multiples of `unit` that do best, among those next to the ideal line's. */
-static line search_multiples(const bundle *groups, const k_shape *shape, line ideal, line unit) {
-    candidate best = {.error = splat(INFINITY)};
-    const floats scale = divide_or_zero(ideal.scale, unit.scale);
-    const floats offset = divide_or_zero(ideal.offset, unit.offset);
-    const int offset_reach = shape->has_offsets ? 1 : 0;
-    for (int scale_step = -1; scale_step <= 1; scale_step++) {
-        for (int offset_step = -offset_reach; offset_step <= offset_reach; offset_step++) {
-            const line multiples = {
-                nearest_within(scale + (float)scale_step, shape->lowest_multiple,
-                               shape->highest_multiple),
-                nearest_within(offset + (float)offset_step, 0, shape->highest_multiple)};
-            const line stored = {multiples.scale * unit.scale, multiples.offset * unit.offset};
-            keep_better(&best, multiples,
-                        line_error(groups, round_to_line(groups, shape, stored), stored));
-        }
-    }
-    return best.choice;
-}
-
-/* Rounds away from zero: scales are often subnormal as f16, and one that is a percent too small
- * would put the largest multiple out of reach. */
-static uint16_t f16_covering(float number) {
-    const uint16_t half = f16_from_float(number);
-    return (uint16_t)(half + (fabsf(f16_to_float(half)) < fabsf(number)));
-}
-
-static void choose_block_scales(const k_shape *shape, const line *lines, size_t bundles,
-                                float magnitude, k_block *out) {
-    float scale = 0;
-    float offset = 0;
-    for (size_t i = 0; i < bundles * LANES; i++) {
-        const float own = lines[i / LANES].scale[i % LANES];
-        scale = fabsf(own) > fabsf(scale) ? own : scale;
-        offset = fmaxf(offset, -lines[i / LANES].offset[i % LANES]);
-    }
-    const float farthest = shape->has_offsets ? shape->highest_multiple : shape->lowest_multiple;
-    out->scale = f16_covering(scale * magnitude / farthest);
-    out->min_scale = f16_covering(offset * magnitude / shape->highest_multiple);
-}
-
-static void write_bundle(const bundle *groups, const k_shape *shape, line multiples, line unit,
-                         size_t first_group, k_block *out) {
-    const floats inverse = divide_or_zero(splat(1), multiples.scale * unit.scale);
-    const floats offset = multiples.offset * unit.offset;
-    for (size_t lane = 0; lane < LANES; lane++) {
-        out->scales[first_group + lane] = (int8_t)multiples.scale[lane];
-        out->mins[first_group + lane] = (int8_t)multiples.offset[lane];
-    }
+static line search_line(bundle *groups, const k_shape *shape) {
+    floats least = splat(0), most = groups->values[0];
     for (size_t i = 0; i < shape->group; i++) {
+        least = lesser(groups->values[i], least);
+        most = greater(groups->values[i], most);
+    }
+    const sums total = weigh_values(groups, shape->group);
+    const floats inverse = shape->highest_code / (most - least);
+    line best = {1 / inverse, least};
+    round_from(groups, shape, least, inverse, total);
+    floats best_error = line_error(groups, shape->group, best);
+    for (int i = 0; i < shape->tries; i++) {
+        const float span = shape->first_stretch + STRETCH_STEP * (float)i + shape->highest_code;
+        const line fit =
+            fit_line(round_from(groups, shape, best.offset, span / (most - best.offset), total));
+        const floats error = line_error(groups, shape->group, fit);
+        const masks better = (error < best_error) & (most != least);
+        best =
+            (line){choose(better, fit.scale, best.scale), choose(better, fit.offset, best.offset)};
+        best_error = choose(better, error, best_error);
+    }
+    return best;
+}
+
+/* ---- Lines through the origin: Q6_K ---- */
+
+static sums round_about_zero(const bundle *groups, const k_shape *shape, floats inverse) {
+    sums total = {0};
+    for (size_t i = 0; i < shape->group; i++) {
+        const floats value = groups->values[i], weight = value * value;
         const floats code =
-            code_for(shape, groups->values[i], offset, inverse) - shape->lowest_code;
-        const masks whole = __builtin_convertvector(code, masks);
-        for (size_t lane = 0; lane < LANES; lane++) {
-            out->codes[(first_group + lane) * shape->group + i] = (uint8_t)whole[lane];
+            nearest_within(value * inverse, shape->lowest_code, shape->highest_code);
+        total.squares += weight * code * code;
+        total.products += weight * value * code;
+    }
+    return total;
+}
+
+/* The extreme value goes to the lowest code, which has the most room. The best line is the one that
+ * explains the most: (Σwqx)² / Σwq². */
+static floats search_scale(const bundle *groups, const k_shape *shape) {
+    floats extreme = splat(0);
+    for (size_t i = 0; i < shape->group; i++) {
+        const floats value = groups->values[i];
+        extreme = choose(magnitudes(value) > magnitudes(extreme), value, extreme);
+    }
+    const sums plain = round_about_zero(groups, shape, shape->lowest_code / extreme);
+    floats best = divide_or_zero(plain.products, plain.squares);
+    floats explained = best * plain.products;
+    for (int i = -shape->tries / 2; i <= shape->tries / 2; i++) {
+        if (i == 0) {
+            continue;
         }
+        const float reach = shape->lowest_code - STRETCH_STEP * (float)i;
+        const sums of = round_about_zero(groups, shape, reach / extreme);
+        const masks better =
+            (of.squares > 0) & (of.products * of.products > explained * of.squares);
+        best = choose(better, of.products / of.squares, best);
+        explained = choose(better, best * of.products, explained);
+    }
+    return choose(magnitudes(extreme) < NEGLIGIBLE, splat(0), best);
+}
+
+/* ---- Blocks ---- */
+
+/* Rounds the values to the lines that the block can store. False if its scales overflowed. */
+static bool choose_codes(const float *values, const k_shape *shape, k_block *block) {
+    const float unit = f16_to_float(block->scale), min_unit = f16_to_float(block->min_scale);
+    for (size_t first = 0; first < SUPER_BLOCK_VALUES; first += LANES) {
+        const size_t group = first / shape->group;
+        floats run;
+        memcpy(&run, values + first, sizeof run);
+        const floats steps = divide_or_zero(run + min_unit * (float)block->mins[group],
+                                            splat(unit * (float)block->scales[group]));
+        const floats codes = nearest_within(steps, shape->lowest_code, shape->highest_code);
+        for (size_t lane = 0; lane < LANES; lane++) {
+            block->codes[first + lane] = (uint8_t)(codes[lane] - shape->lowest_code);
+        }
+    }
+    return isfinite(unit) && isfinite(min_unit);
+}
+
+static void choose_multiples(const float *wanted, size_t count, float inverse, float lowest,
+                             float highest, int8_t *multiples) {
+    for (size_t i = 0; i < count; i++) {
+        multiples[i] = (int8_t)nearest_within(splat(inverse * wanted[i]), lowest, highest)[0];
     }
 }
 
-static bool search_block(const float *values, const k_shape *shape, k_block *out) {
-    const float largest = largest_magnitude(values, SUPER_BLOCK_VALUES);
-    if (!isfinite(largest)) {
-        return false;
+/* Returns the unit, as f16, of which each of eight amounts is a multiple from 0 to 63. */
+static uint16_t share_unit(const float *amounts, int8_t *multiples) {
+    float most = 0;
+    for (size_t i = 0; i < 8; i++) {
+        most = fmaxf(most, amounts[i]);
     }
-    /* The search sees values of about 1, so that its sums neither overflow nor vanish. */
-    const float magnitude = fmaxf(largest, 0x1p-40F);
-    const size_t bundles = SUPER_BLOCK_VALUES / (LANES * shape->group);
-    bundle groups[MAX_BUNDLES];
-    line lines[MAX_BUNDLES];
-    for (size_t i = 0; i < bundles; i++) {
-        bundle_load(&groups[i], shape, values + i * LANES * shape->group, 1 / magnitude);
-        lines[i] = search_line(&groups[i], shape);
+    choose_multiples(amounts, 8, most > 0 ? 63 / most : 0, 0, 63, multiples);
+    return f16_from_float(most / 63);
+}
+
+/* No f16 scale reaches this far, and below it the search's sums cannot overflow. */
+static bool is_searchable(const float *values) {
+    return largest_magnitude(values, SUPER_BLOCK_VALUES) < 0x1p29F;
+}
+
+static bool search_with_offsets(const float *values, const k_shape *shape, k_block *out) {
+    float scales[8], mins[8];
+    for (size_t first = 0; first < 8; first += LANES) {
+        bundle groups;
+        bundle_load(&groups, shape->group, values + first * shape->group);
+        const line found = search_line(&groups, shape);
+        for (size_t lane = 0; lane < LANES; lane++) {
+            scales[first + lane] = found.scale[lane];
+            mins[first + lane] = -found.offset[lane];
+        }
     }
-    choose_block_scales(shape, lines, bundles, magnitude, out);
-    const line unit = {splat(f16_to_float(out->scale) / magnitude),
-                       splat(-f16_to_float(out->min_scale) / magnitude)};
-    if (!isfinite(unit.scale[0]) || !isfinite(unit.offset[0])) {
-        return false;
+    out->scale = share_unit(scales, out->scales);
+    out->min_scale = share_unit(mins, out->mins);
+    return is_searchable(values) && choose_codes(values, shape, out);
+}
+
+static bool search_without_offsets(const float *values, const k_shape *shape, k_block *out) {
+    float scales[MAX_GROUPS], extreme = 0;
+    for (size_t first = 0; first < MAX_GROUPS; first += LANES) {
+        bundle groups;
+        bundle_load(&groups, shape->group, values + first * shape->group);
+        const floats found = search_scale(&groups, shape);
+        for (size_t lane = 0; lane < LANES; lane++) {
+            scales[first + lane] = found[lane];
+            extreme = fabsf(found[lane]) > fabsf(extreme) ? found[lane] : extreme;
+        }
     }
-    for (size_t i = 0; i < bundles; i++) {
-        const line multiples = search_multiples(&groups[i], shape, lines[i], unit);
-        write_bundle(&groups[i], shape, multiples, unit, i * LANES, out);
+    *out = (k_block){0};
+    if (fabsf(extreme) >= NEGLIGIBLE) {
+        const float inverse = INT8_MIN / extreme;
+        out->scale = f16_from_float(1 / inverse);
+        choose_multiples(scales, MAX_GROUPS, inverse, INT8_MIN, INT8_MAX, out->scales);
     }
-    return true;
+    return is_searchable(values) && choose_codes(values, shape, out);
 }
 
 /* Puts bits [position, position + width) of a run of 32 codes into a field of 32 bytes. */
@@ -279,9 +301,9 @@ static inline void put_field(const uint8_t *restrict codes, unsigned position, u
 /* Q4_K, or with `high` Q5_K, whose first three fields are the same. The block starts zeroed. */
 static bool quantize_nibble_runs(const float *values, block_q4_k *head, uint8_t *nibbles,
                                  uint8_t *high) {
-    const k_shape shape = {32, 0, high ? 31 : 15, 0, 63, true};
+    static const k_shape four_bits = {32, 0, 15, -1, 21}, five_bits = {32, 0, 31, -0.5F, 16};
     k_block found;
-    if (!search_block(values, &shape, &found)) {
+    if (!search_with_offsets(values, high ? &five_bits : &four_bits, &found)) {
         return false;
     }
     store_u16(head->scale, found.scale);
@@ -311,10 +333,10 @@ bool quantize_q5_k(const float *values, void *block) {
 }
 
 bool quantize_q6_k(const float *values, void *block) {
-    static const k_shape shape = {16, -32, 31, -128, 127, false};
+    static const k_shape shape = {.group = 16, .lowest_code = -32, .highest_code = 31, .tries = 19};
     block_q6_k *out = memset(block, 0, sizeof *out);
     k_block found;
-    if (!search_block(values, &shape, &found)) {
+    if (!search_without_offsets(values, &shape, &found)) {
         return false;
     }
     store_u16(out->scale, found.scale);

@@ -1,18 +1,15 @@
 """What snug convert writes: against transformers, in llama.cpp, and beside llama-quantize."""
 
-import re
-import subprocess
-from pathlib import Path
-
 import gguf
+import numpy as np
 import pytest
 from support import tiny_gguf, tiny_models, vocabularies
 from support.baichuan import VOCABULARY_2, Baichuan
 from support.program import logits, snug
+from support.published import PUBLISHED, llama_perplexity, perplexity, perplexity_flags, quantize
 from support.tiny_models import CASES, PROMPT, build, distance, forward, save, weights_of
 
 TOLERANCE = 0.01
-LONG_TEXT = Path("/usr/share/common-licenses/GPL-3")
 
 
 def convert(folder, kind, status=0):
@@ -63,14 +60,15 @@ def test_llama_cpp_runs_baichuan(settings, tmp_path, llama_cpp):
     assert_llama_cpp_follows(llama_cpp, convert(tmp_path, "F32"), model)
 
 
-def quantize(llama_cpp, source, mix):
-    out = source.with_name(f"theirs-{mix}.gguf")
-    subprocess.run([llama_cpp("llama-quantize"), source, out, mix], capture_output=True, check=True)
-    return out
-
-
-def types_of(path):
-    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+def assert_same_values(ours, theirs):
+    wanted = {tensor.name: tensor for tensor in gguf.GGUFReader(theirs).tensors}
+    for tensor in gguf.GGUFReader(ours).tensors:
+        twin = wanted.pop(tensor.name)
+        assert tensor.tensor_type == twin.tensor_type, tensor.name
+        if not np.array_equal(tensor.data, twin.data):
+            values = [gguf.dequantize(one.data, one.tensor_type) for one in (tensor, twin)]
+            assert np.array_equal(*values), tensor.name
+    assert not wanted
 
 
 WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 16}
@@ -85,29 +83,23 @@ MIXED = {
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_types_are_those_of_llama_quantize(name, tmp_path, llama_cpp):
+def test_tensors_are_those_of_llama_quantize(name, tmp_path, llama_cpp):
     with_tokenizer(save(tmp_path, MIXED[name], weights_of(build(MIXED[name]))))
-    source = convert(tmp_path, "F16")
+    source = convert(tmp_path, "F32")
     for mix in ("Q8_0", "Q4_0", "Q4_K_M"):
-        assert types_of(convert(tmp_path, mix)) == types_of(quantize(llama_cpp, source, mix))
+        assert_same_values(convert(tmp_path, mix), quantize(llama_cpp, source, mix))
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_perplexity_is_that_of_llama_quantize(name, real_model, llama_cpp, tmp_path):
-    if not LONG_TEXT.exists():
-        pytest.skip(f"{LONG_TEXT} is absent")
-    text = tmp_path / "text.txt"
-    text.write_text(" ".join(LONG_TEXT.read_text().split()[:1000]))
-
-    def perplexity(model):
-        command = [llama_cpp("llama-perplexity"), "-m", model, "-f", text, "-c", "128", "-t", "2"]
-        report = subprocess.run(command, capture_output=True, check=True, text=True)
-        model.unlink()
-        return float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
-
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_real_model_comes_out_as_from_llama_quantize(name, real_model, llama_cpp, tmp_path):
     source, ours = tmp_path / "source.gguf", tmp_path / "ours.gguf"
     snug("convert", real_model(name), source, "--type", "F32")
     snug("convert", real_model(name), ours, "--type", "Q4_K_M")
-    theirs = perplexity(quantize(llama_cpp, source, "Q4_K_M"))
-    source.unlink()
-    assert perplexity(ours) == pytest.approx(theirs, rel=0.01)
+    theirs = quantize(llama_cpp, source, "Q4_K_M")
+    assert_same_values(ours, theirs)
+    flags = perplexity_flags(tmp_path)
+    figures = [llama_perplexity(llama_cpp, model, flags) for model in (ours, theirs)]
+    assert figures[0] == pytest.approx(figures[1], rel=0.01)
+    assert perplexity(ours, flags) == pytest.approx(figures[0], rel=0.01)
+    for path in (source, ours, theirs):
+        path.unlink()

@@ -14,6 +14,11 @@ VALUES = {
     "uniform": lambda rng: rng.uniform(-1, 1, SHAPE),
     "positive": lambda rng: abs(rng.standard_normal(SHAPE)),
     "uneven columns": lambda rng: rng.standard_normal(SHAPE) * rng.lognormal(-5, 1, SHAPE[1]),
+    "negative": lambda rng: -abs(rng.standard_normal(SHAPE)),
+    "sparse": lambda rng: rng.standard_normal(SHAPE) * (rng.random(SHAPE) < 0.02),
+    "flat groups": lambda rng: rng.standard_normal((SHAPE[0], SHAPE[1] // 32)).repeat(32, 1),
+    "few levels": lambda rng: rng.integers(-8, 8, SHAPE) / 64,
+    "tiny": lambda rng: rng.standard_normal(SHAPE) * 1e-5,
 }
 
 
@@ -38,12 +43,9 @@ def ggml_quantize(llama_cpp):
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
 @pytest.mark.parametrize("spread", VALUES)
-def test_error_is_no_worse_than_llama_quantizes(ggml_quantize, name, spread):
+def test_values_are_those_of_llama_quantize(ggml_quantize, name, spread):
+    """A group whose scale is zero may have any codes, so bytes could differ."""
     kind = gguf.GGMLQuantizationType[name]
     values = VALUES[spread](np.random.default_rng(4)).astype(np.float32)
-    ours, theirs = (
-        np.linalg.norm(gguf.dequantize(stored, kind) - values)
-        for stored in (rows.quantize(name, values), ggml_quantize(kind, values))
-    )
-    print(f"{name}, {spread}: {ours / theirs:.4f} of llama-quantize's error")
-    assert ours <= theirs
+    ours, theirs = rows.quantize(name, values), ggml_quantize(kind, values)
+    np.testing.assert_array_equal(gguf.dequantize(ours, kind), gguf.dequantize(theirs, kind))

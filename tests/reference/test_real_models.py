@@ -1,28 +1,30 @@
 """Published models: logits against transformers, and quantised perplexity against llama.cpp."""
 
 import json
-import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from support import tiny_gguf
-from support.program import logits, snug
+from support.program import logits
+from support.published import (
+    GPT2,
+    PUBLISHED,
+    llama_perplexity,
+    perplexity,
+    perplexity_flags,
+    quantize,
+)
 from support.tiny_models import distance
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-GPT2 = "openai-community/gpt2"
 PROMPT = "The lighthouse keeper counted 214 steps every night, and on the last one he always"
-# A text that every Debian system has, and that never changes.
-LONG_TEXT = Path("/usr/share/common-licenses/GPL-3")
 
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_logits_match_transformers(name, real_model):
     folder = real_model(name)
     prompt = AutoTokenizer.from_pretrained(folder)(PROMPT).input_ids
@@ -56,19 +58,10 @@ def gpt2_gguf(real_model, llama_cpp, tmp_path_factory):
 
 @pytest.mark.parametrize("mix", ["Q8_0", "Q4_0", "Q4_K_M"])
 def test_quantised_perplexity_matches_llama_cpp(mix, gpt2_gguf, llama_cpp, tmp_path):
-    if not LONG_TEXT.exists():
-        pytest.skip(f"{LONG_TEXT} is absent")
-    text, model = tmp_path / "text.txt", tmp_path / "quantised.gguf"
-    text.write_text(" ".join(LONG_TEXT.read_text().split()[:1000]))
-    subprocess.run(
-        [llama_cpp("llama-quantize"), gpt2_gguf, model, mix], capture_output=True, check=True
-    )
-    flags = ["-m", model, "-f", text, "-c", "128", "-t", "2"]
-    report = subprocess.run(
-        [llama_cpp("llama-perplexity"), *flags], capture_output=True, check=True, text=True
-    )
-    theirs = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
-    ours = snug("perplexity", *flags, "--json").json()["perplexity"]
+    """llama.cpp must be built with BLAS: without it, it rounds the head's input and loses 4%."""
+    flags = perplexity_flags(tmp_path)
+    model = quantize(llama_cpp, gpt2_gguf, mix)
+    ours, theirs = perplexity(model, flags), llama_perplexity(llama_cpp, model, flags)
     model.unlink()
     print(f"{mix}: {ours:.4f} against llama.cpp's {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.01)

@@ -42,7 +42,9 @@ def test_real_folder(real_model, tmp_path, name):
     sequences = [reference.encode(text) for text in TEXTS]
     expected = reference.backend_tokenizer.decode_batch(sequences, skip_special_tokens=False)
     assert v.decode(folder, sequences, show_special=True) == expected
-    assert v.describe(folder)["ends"] == [json.loads((folder / "config.json").read_text())["eos_token_id"]]
+    assert v.describe(folder)["ends"] == [
+        json.loads((folder / "config.json").read_text())["eos_token_id"]
+    ]
     if name.endswith("gpt2"):
         for older in ("vocab.json", "merges.txt"):
             shutil.copy(folder / older, tmp_path)

@@ -1,0 +1,40 @@
+"""The published models that tests run, and their perplexity here and in llama.cpp."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.program import snug
+
+GPT2 = "openai-community/gpt2"
+PUBLISHED = [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"]
+# A text that every Debian system has, and that never changes.
+LONG_TEXT = Path("/usr/share/common-licenses/GPL-3")
+
+
+def quantize(llama_cpp, source, mix):
+    out = source.with_name(f"theirs-{mix}.gguf")
+    subprocess.run([llama_cpp("llama-quantize"), source, out, mix], capture_output=True, check=True)
+    return out
+
+
+def perplexity_flags(folder):
+    """Flags that both programs take."""
+    if not LONG_TEXT.exists():
+        pytest.skip(f"{LONG_TEXT} is absent")
+    text = folder / "text.txt"
+    text.write_text(" ".join(LONG_TEXT.read_text().split()[:1000]))
+    return ["-f", text, "-c", "128"]
+
+
+def perplexity(model, flags):
+    return snug("perplexity", model, *flags, "--json").json()["perplexity"]
+
+
+def llama_perplexity(llama_cpp, model, flags):
+    """On one thread, since its threads spin while they wait for a busy core."""
+    command = [llama_cpp("llama-perplexity"), "-m", model, *flags, "-t", "1", "--no-warmup"]
+    report = subprocess.run(command, capture_output=True, check=True, text=True)
+    return float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
