@@ -221,9 +221,10 @@ ALWAYS_INLINE void gather_word(const lanes *strip, size_t vectors, uint32_t bits
     const uint32_t per_field = field_bits / bits;
     const uint32_t first_codes =
         UINT32_MAX / (UINT32_MAX >> (32 - field_bits)) * ((1U << bits) - 1);
+    const uint32_t per_word = 32 / bits;
     lanes fields[LANES] = {{0}};
 #pragma GCC unroll 8
-    for (uint32_t i = 0; i < 32 / bits; i++) {
+    for (uint32_t i = 0; i < per_word; i++) {
         const lanes code = strip[order[i] / per_field] >> order[i] % per_field * bits & first_codes;
         fields[i / per_field] |= code << i % per_field * bits;
     }
