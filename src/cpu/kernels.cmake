@@ -2,6 +2,9 @@
 # instruction set flags, so the rest of the library runs on any CPU of the architecture.
 function(add_kernel_set name)
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${name}/kernels.c)
+  if(SNUG_SANITIZE)
+    list(APPEND ARGN -O1 -DUNEXPANDED_KERNELS)
+  endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
   set(kernel_sources ${kernel_sources} ${source} PARENT_SCOPE)
 endfunction()

@@ -116,7 +116,7 @@ INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
         dot = (vi)_mm256_add_epi16((__m256i)dot,
                                    _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
     }
-    __asm__("" : "+x"(dot)); /* else the compiler regroups the sums, and runs out of registers */
+    IN_REGISTER(dot);
     return dot;
 }
 

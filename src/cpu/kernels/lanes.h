@@ -6,9 +6,15 @@
 #include "cpu/kernels.h"
 #include "quant/blocks.h"
 
-/* For bodies whose loop counts and branches become constants where they are used. */
+/* For bodies whose loop counts and branches become constants where they are used. Under sanitizers
+ * or an emulation of the intrinsics, expanding them would take the compiler many minutes. */
+#ifdef UNEXPANDED_KERNELS
+#define INLINE static inline
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));

@@ -1,8 +1,8 @@
 /* Decoding kernels whose lanes run along a row, for the AVX2 and AVX-512 sets.
  *
- * Turning rows into lanes, as kernels/coded.h does, pays only when many tokens share the work.
- * Here the stored bytes stay where they are, and the activations are put into their order. Products
- * are added up in 16 bits until each lane holds one group, so a whole slice is scaled at once. */
+ * Turning rows into lanes, as kernels/coded.h does, pays only when many tokens share the work. Here
+ * a lane is one group of a row's slice, so the slice is scaled at once, and activations that were
+ * put into the same order are read as whole vectors. */
 #ifndef SNUG_CPU_X86_LENGTHWISE_H
 #define SNUG_CPU_X86_LENGTHWISE_H
 
@@ -13,26 +13,29 @@
 /* A core reads memory fastest from a few distant places at once, with little prefetching. */
 #define STREAMED_ROWS 4
 #define PREFETCH_BYTES 256
-/* Half of a vector of codes. */
+/* A slice is 16 chunks of this many columns, in two sets of eight lanes. */
 #define CHUNK_VALUES 16
 
 typedef struct lengthwise_form {
-    input_form input;
-    bool interleaved;                /* a group's chunks are its even and its odd columns */
-    uint8_t chunks[SLICE_GROUPS][2]; /* the chunk in each half of each vector of codes */
+    input_form input; /* with halves, each set is a part with scales of its own */
+    bool crossed;     /* lanes i and i + 4 of a set make up a group, and not lane i of each set */
+    bool interleaved; /* a group's chunks are its even and its odd columns */
+    uint8_t chunks[2][8];
 } lengthwise_form;
 
-/* A weight is scale × factor × (code − zero) + offset. Lane 4h + i is the group in half h of
- * vectors 2i and 2i + 1; or in a form with halves, for part p, the chunk in half h of vector
- * 4p + i. Wide forms have no factors. */
+/* Vector i of a set has four columns of each lane's chunk, from column 4i on. */
+typedef __m256i chunk_set[4];
+
+/* A weight is scale × factor × (code − zero) + offset. Wide forms have no factors. In a crossed
+ * form, these have the groups of the first set and then those of the second. */
 typedef struct stored_slice {
-    __m256i codes[SLICE_GROUPS];
+    chunk_set codes[2];
     __m256i factors[2]; /* in both halves of each lane */
     __m256 scales, offsets[2];
 } stored_slice;
 
 typedef struct input_slice {
-    __m256i codes[SLICE_GROUPS];
+    chunk_set codes[2];
     __m256i starts[2]; /* they cancel the zero */
     __m256 scales[2], sums[2];
 } input_slice;
@@ -56,31 +59,44 @@ INLINE __m256i multiply_codes(input_form form, __m256i codes, __m256i values) {
                      : _mm256_maddubs_epi16(codes, values);
 }
 
-/* The dot products of one part, a lane for each; as two 16-bit sums unless the form is wide. */
-INLINE __m256i slice_dots(input_form form, const __m256i *codes, const __m256i *values,
-                          uint32_t part) {
-    __m256i dots[4];
-    UNROLLED for (uint32_t i = 0; i < 4; i++) {
-        const uint32_t at = form.halves ? 4 * part + i : 2 * i;
-        dots[i] = multiply_codes(form, codes[at], values[at]);
-        if (!form.halves) {
-            dots[i] = add_lanes(form, dots[i], multiply_codes(form, codes[at + 1], values[at + 1]));
-        }
-    }
-    const __m256i low = add_lanes(form, _mm256_unpacklo_epi32(dots[0], dots[1]),
-                                  _mm256_unpackhi_epi32(dots[0], dots[1]));
-    const __m256i high = add_lanes(form, _mm256_unpacklo_epi32(dots[2], dots[3]),
-                                   _mm256_unpackhi_epi32(dots[2], dots[3]));
-    return add_lanes(form, _mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
+/* Before, vector i has the chunk of lane i and then that of lane i + 4. */
+INLINE void turn_chunks(chunk_set set) {
+    const __m256i low_01 = _mm256_unpacklo_epi32(set[0], set[1]);
+    const __m256i high_01 = _mm256_unpackhi_epi32(set[0], set[1]);
+    const __m256i low_23 = _mm256_unpacklo_epi32(set[2], set[3]);
+    const __m256i high_23 = _mm256_unpackhi_epi32(set[2], set[3]);
+    set[0] = _mm256_unpacklo_epi64(low_01, low_23);
+    set[1] = _mm256_unpackhi_epi64(low_01, low_23);
+    set[2] = _mm256_unpacklo_epi64(high_01, high_23);
+    set[3] = _mm256_unpackhi_epi64(high_01, high_23);
 }
 
-INLINE __m256i dots_with_constant(bool halves, uint8_t code, const input_slice *input,
-                                  uint32_t part) {
-    __m256i codes[SLICE_GROUPS];
-    UNROLLED for (uint32_t i = 0; i < SLICE_GROUPS; i++) {
-        codes[i] = _mm256_set1_epi8((char)code);
+INLINE __m256i set_dots(input_form form, const chunk_set codes, const chunk_set values) {
+    __m256i dots = multiply_codes(form, codes[0], values[0]);
+    UNROLLED for (uint32_t i = 1; i < 4; i++) {
+        dots = add_lanes(form, dots, multiply_codes(form, codes[i], values[i]));
     }
-    return slice_dots((input_form){.halves = halves}, codes, input->codes, part);
+    return dots;
+}
+
+/* The dot products of one part, a lane for each; as two 16-bit sums unless the form is wide. */
+INLINE __m256i slice_dots(const lengthwise_form *form, const chunk_set codes[2],
+                          const chunk_set values[2], uint32_t part) {
+    const __m256i first = set_dots(form->input, codes[part], values[part]);
+    if (form->input.halves) {
+        return first;
+    }
+    const __m256i second = set_dots(form->input, codes[1], values[1]);
+    return form->crossed ? add_lanes(form->input, _mm256_blend_epi32(first, second, 0xF0),
+                                     _mm256_permute2x128_si256(first, second, 0x21))
+                         : add_lanes(form->input, first, second);
+}
+
+INLINE __m256i dots_with_constant(const lengthwise_form *form, uint8_t code,
+                                  const input_slice *input, uint32_t part) {
+    const __m256i same = _mm256_set1_epi8((char)code);
+    const chunk_set codes[2] = {{same, same, same, same}, {same, same, same, same}};
+    return slice_dots(form, codes, input->codes, part);
 }
 
 INLINE __m128i input_chunk(const lengthwise_form *form, const input_group *groups, uint32_t chunk) {
@@ -97,49 +113,56 @@ INLINE __m128i input_chunk(const lengthwise_form *form, const input_group *group
 INLINE void lengthwise_prepare(const lengthwise_form *form, const float *values, uint32_t columns,
                                input_slice *slice) {
     const uint32_t skipped = SLICE_GROUPS - columns / BLOCK_VALUES;
-    const bool halves = form->input.halves;
     coded_slice groups;
     if (skipped > 0) {
         memset(groups, 0, sizeof groups);
     }
     coded_prepare((input_form){0}, values, columns, groups + skipped);
-    UNROLLED for (uint32_t i = 0; i < SLICE_GROUPS; i++) {
-        slice->codes[i] = _mm256_set_m128i(input_chunk(form, groups, form->chunks[i][1]),
-                                           input_chunk(form, groups, form->chunks[i][0]));
+    UNROLLED for (uint32_t set = 0; set < 2; set++) {
+        UNROLLED for (uint32_t i = 0; i < 4; i++) {
+            slice->codes[set][i] =
+                _mm256_set_m128i(input_chunk(form, groups, form->chunks[set][i + 4]),
+                                 input_chunk(form, groups, form->chunks[set][i]));
+        }
+        turn_chunks(slice->codes[set]);
     }
     UNROLLED for (uint32_t part = 0; part < form_parts(form->input); part++) {
         __m256 scales = _mm256_setzero_ps();
         UNROLLED for (uint32_t lane = 0; lane < 8; lane++) {
-            const uint32_t vector = halves ? 4 * part + lane % 4 : 2 * (lane % 4);
-            scales[lane] = groups[form->chunks[vector][lane / 4] / 2].scale;
+            scales[lane] = groups[form->chunks[form->crossed ? lane / 4 : part][lane] / 2].scale;
         }
         slice->scales[part] = scales;
         if (form->input.zero) {
-            slice->starts[part] = dots_with_constant(halves, form->input.zero, slice, part);
+            slice->starts[part] = dots_with_constant(form, form->input.zero, slice, part);
         }
         if (form->input.offsets) {
             slice->sums[part] =
-                scales * _mm256_cvtepi32_ps(add_halves(dots_with_constant(halves, 1, slice, part)));
+                scales * _mm256_cvtepi32_ps(add_halves(dots_with_constant(form, 1, slice, part)));
         }
     }
 }
 
-INLINE __m256 add_slice(input_form form, __m256 sum, const stored_slice *stored,
+INLINE __m256 add_slice(const lengthwise_form *form, __m256 sum, const stored_slice *stored,
                         const input_slice *input) {
-    UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
+    __m256 scaled = _mm256_setzero_ps();
+    UNROLLED for (uint32_t part = 0; part < form_parts(form->input); part++) {
         __m256i dots = slice_dots(form, stored->codes, input->codes, part);
-        if (form.zero) {
+        if (form->input.zero) {
             dots = _mm256_sub_epi16(dots, input->starts[part]);
         }
-        if (!form.wide) {
+        if (!form->input.wide) {
             dots = _mm256_madd_epi16(dots, stored->factors[part]);
         }
-        sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots) * stored->scales, input->scales[part], sum);
-        if (form.offsets) {
+        if (part == 0) {
+            scaled = _mm256_cvtepi32_ps(dots) * input->scales[0];
+        } else {
+            scaled = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), input->scales[1], scaled);
+        }
+        if (form->input.offsets) {
             sum = _mm256_fmadd_ps(stored->offsets[part], input->sums[part], sum);
         }
     }
-    return sum;
+    return _mm256_fmadd_ps(scaled, stored->scales, sum);
 }
 
 INLINE float add_up(__m256 sums) {
@@ -148,38 +171,53 @@ INLINE float add_up(__m256 sums) {
     return part[0] + part[1];
 }
 
-/* `slice_bytes` are stored for a whole slice, in blocks that end with the row. */
-INLINE void lengthwise_tokens(input_form form, uint32_t slice_bytes, slice_decoder *decode,
-                              row_set rows, prepared_input input, float *out) {
+typedef struct lengthwise_type {
+    const lengthwise_form *form;
+    uint32_t slice_bytes; /* of blocks that end with the row */
+    slice_decoder *decode;
+} lengthwise_type;
+
+INLINE void add_row_slice(lengthwise_type type, const row_format *format, const uint8_t *row,
+                          uint32_t column, prepared_input input, __m256 *sums) {
+    const uint8_t *blocks = row + (format->bytes - (uint64_t)(format->columns - column) *
+                                                       type.slice_bytes / PANEL_COLUMNS);
+    UNROLLED for (uint32_t ahead = 0; ahead + 16 < type.slice_bytes; ahead += CACHE_LINE) {
+        __builtin_prefetch(blocks + PREFETCH_BYTES + ahead);
+    }
+    const input_slice *slices = (const input_slice *)input.slices;
+    __asm__("" : "+r"(slices)); /* else the input is kept in registers, and then spilled */
+    stored_slice stored;
+    type.decode(format, row, column, blocks, &stored);
+    _Pragma("GCC unroll 2") for (uint64_t token = 0; token < input.tokens; token++) {
+        sums[token] = add_slice(type.form, sums[token], &stored, slices + token);
+    }
+}
+
+/* With `one_token` a constant, the sums stay in registers. Both ways give the same bits. */
+INLINE void lengthwise_rows(lengthwise_type type, bool one_token, row_set rows,
+                            prepared_input input, float *out) {
     const row_format format = *rows.format;
-    __m256 sums[FUSED_TOKENS][STREAMED_ROWS];
-    for (uint32_t token = 0; token < input.tokens; token++) {
-        UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
-            sums[token][i] = _mm256_setzero_ps();
-        }
+    input.tokens = one_token ? 1 : input.tokens;
+    __m256 sums[STREAMED_ROWS][FUSED_TOKENS];
+    UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
+        memset(sums[i], 0, input.tokens * sizeof **sums);
     }
     for (uint32_t next = 0; next < format.columns; next += PANEL_COLUMNS) {
         const uint32_t column = (uint32_t)size_min(next, format.columns - PANEL_COLUMNS);
-        const uint64_t at =
-            format.bytes - (uint64_t)(format.columns - column) * slice_bytes / PANEL_COLUMNS;
-        UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
-            const uint8_t *row = rows.first + i * rows.stride;
-            UNROLLED for (uint32_t ahead = 0; ahead + 16 < slice_bytes; ahead += CACHE_LINE) {
-                __builtin_prefetch(row + at + PREFETCH_BYTES + ahead);
+        if (one_token) {
+            UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
+                add_row_slice(type, &format, rows.first + i * rows.stride, column, input, sums[i]);
             }
-            const input_slice *slices = (const input_slice *)input.slices;
-            __asm__("" : "+r"(slices)); /* else the input is kept in registers, and then spilled */
-            stored_slice stored;
-            decode(&format, row, column, row + at, &stored);
-            for (uint32_t token = 0; token < input.tokens; token++) {
-                sums[token][i] = add_slice(form, sums[token][i], &stored, slices + token);
+        } else {
+            _Pragma("GCC unroll 1") for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
+                add_row_slice(type, &format, rows.first + i * rows.stride, column, input, sums[i]);
             }
         }
         input.slices += input.pitch;
     }
     for (uint32_t token = 0; token < input.tokens; token++) {
         UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
-            *out++ = add_up(sums[token][i]);
+            *out++ = add_up(sums[i][token]);
         }
     }
 }
@@ -194,11 +232,11 @@ INLINE void lengthwise_tokens(input_form form, uint32_t slice_bytes, slice_decod
 /* Defines name_lengthwise from slice_of_name. */
 #define LENGTHWISE_KERNEL(name, form_name, bytes)                                                  \
     static void name##_along_rows(const row_set *rows, const prepared_input *input, float *sums) { \
+        const lengthwise_type type = {&(form_name), bytes, slice_of_##name};                       \
         if (input->tokens == 1) {                                                                  \
-            const prepared_input one = {input->slices, input->pitch, 1};                           \
-            lengthwise_tokens((form_name).input, bytes, slice_of_##name, *rows, one, sums);        \
+            lengthwise_rows(type, true, *rows, *input, sums);                                      \
         } else {                                                                                   \
-            lengthwise_tokens((form_name).input, bytes, slice_of_##name, *rows, *input, sums);     \
+            lengthwise_rows(type, false, *rows, *input, sums);                                     \
         }                                                                                          \
     }                                                                                              \
     static const matmul_kernel name##_lengthwise = {.quantises = true,                             \
