@@ -5,7 +5,7 @@ import itertools
 import pytest
 from support import synthetic
 from support.hub_user import user  # noqa: F401
-from support.memory import GIB, MIB, budget, plan, prompt
+from support.memory import GIB, MIB, budget, measures_memory, plan, prompt
 from support.mock_hub import files_under
 
 
@@ -31,6 +31,7 @@ def test_a_long_prompt_leaves_room_for_its_answer(llama_8b, flags, room):
     assert plan(llama_8b, "--mem", "4G", *prompt(5000), *flags)["context"] == 5000 + room
 
 
+@measures_memory
 def test_what_the_user_set_is_kept_and_spare_memory_goes_to_weights(llama_8b):
     sizes = [256 * MIB, GIB, 2 * GIB, 4 * GIB]
     plans = [plan(llama_8b, "-c", 512, "-b", 100, *budget(size)) for size in sizes]
@@ -43,6 +44,7 @@ def test_what_the_user_set_is_kept_and_spare_memory_goes_to_weights(llama_8b):
         assert saved == pytest.approx(larger["budget_bytes"] - smaller["budget_bytes"], rel=0.02)
 
 
+@measures_memory
 def test_the_largest_contexts_are_the_largest(llama_8b):
     described = plan(llama_8b, "--mem", "6G")
     most, resident = described["largest_context"], described["largest_resident_context"]

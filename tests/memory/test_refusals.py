@@ -33,6 +33,7 @@ def refuse_and_follow(model, *flags, **options):
     return message, followed
 
 
+@measures_memory
 @pytest.mark.parametrize(
     ("flags", "short", "expected"),
     [
@@ -66,6 +67,7 @@ def test_a_limit_that_no_flag_fits_is_named(model):
     assert "ulimit -v" in message and not followed
 
 
+@measures_memory
 def test_a_refusal_reads_no_weight(model):
     no_weights = faulty_disk("reads-from", gguf.GGUFReader(model).data_offset)
     least = plan(model)["minimum_bytes"]
@@ -78,6 +80,7 @@ def test_a_prompt_longer_than_the_context_is_refused_with_both_counts(model):
     assert "41 tokens" in message and "holds 40" in message and followed == ["-c"]
 
 
+@measures_memory
 def test_a_long_prompt_may_need_memory_as_well_as_context(model):
     flags = ("-c", 64, *prompt(400), "-n", 2)
     least = budget(plan(model, "-c", 64)["minimum_bytes"])

@@ -7,7 +7,7 @@ import subprocess
 import gguf
 import pytest
 from support.cli import start
-from support.memory import KINDS, budget_between, faulty_disk, prompt, run
+from support.memory import KINDS, budget_between, faulty_disk, measures_memory, prompt, run
 
 # A shell's counters take in those of the children that it has waited for.
 COUNTING_READS = ["sh", "-c", '"$@" && grep rchar /proc/$$/io >&2', "sh"]
@@ -18,6 +18,7 @@ def bytes_read(model, *flags):
     return int(result.stderr.split()[-1]), result.json()
 
 
+@measures_memory
 @pytest.mark.parametrize("share", [0, 0.5])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_reads_what_the_plan_says(models, kind, share):
@@ -37,6 +38,7 @@ def test_one_pass_over_the_disk_serves_a_whole_batch(model):
     assert report["disk_read_bytes"] == pytest.approx(report["streamed_bytes_per_token"], rel=0.05)
 
 
+@measures_memory
 def test_no_tensor_has_to_fit(large_model):
     head = max(tensor.n_bytes for tensor in gguf.GGUFReader(large_model).tensors)
     flags = (*prompt(2), "-c", 64, "-n", 2)
@@ -58,7 +60,7 @@ def test_a_file_system_without_direct_reads(models, tmp_path, kind, fault):
     assert (tmp_path / "streamed").read_bytes() == (tmp_path / "resident").read_bytes()
 
 
-@pytest.mark.parametrize("share", [0, 0.6])
+@pytest.mark.parametrize("share", [0, 0.3])
 def test_a_read_error_while_streaming(model, share):
     head = gguf.GGUFReader(model).tensors[-1]
     wrapper = faulty_disk("reads-from", head.data_offset - 4096)

@@ -41,7 +41,8 @@ def budget_between(model, share, *flags):
     """From the least that runs, at a share of 0, to the least that streams nothing, at 1."""
     bounds = plan(model, *flags)
     least, resident = bounds["minimum_bytes"], bounds["resident_bytes"]
-    return budget(least + share * (resident - least))
+    # A sanitizer's own memory can move the planner's count of the program by one step.
+    return budget(least + share * (resident - least) + (4 * MIB if SANITIZED else 0))
 
 
 def assert_promise_kept(result):
