@@ -3,6 +3,7 @@ project(snug VERSION 0.1.0 LANGUAGES C)
 
 option(SNUG_TESTS "Build the unit tests" OFF)
 set(SNUG_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(SNUG_GGML "" CACHE PATH "The ggml to build the device module for; empty builds none")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -52,6 +53,10 @@ file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 if(cli_sources)
   add_executable(snug ${cli_sources})
   target_link_libraries(snug PRIVATE snug_static PkgConfig::DEPS m)
+endif()
+
+if(SNUG_GGML)
+  include(src/device/ggml/module.cmake)
 endif()
 
 add_executable(generate examples/generate.c)

@@ -3,8 +3,12 @@ BUILD ?= build
 JOBS ?= $(shell nproc 2>/dev/null || echo 2)
 CMAKE_FLAGS ?=
 VENV ?= build/venv
+# For `make ggml`: the prefix of a ggml of your own, or else the conda-forge package to fetch.
+GGML ?=
+GGML_PACKAGE ?= llama.cpp=9222
 
 SNUG = $(BUILD)/snug
+GGML_PREFIX = $(shell realpath -m $(or $(GGML),$(BUILD)/ggml))
 C_FILES = $(shell find include src tests examples bench -name '*.[ch]')
 # CMake's own make would otherwise inherit this one's job server and warn about it.
 COMPILE = MAKEFLAGS=--no-print-directory cmake --build $(BUILD) --parallel $(JOBS)
@@ -13,13 +17,21 @@ DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_FALLBACK = openai-community/gpt2
 DEMO_QUESTION = Why is the sky blue?
 
-.PHONY: all demo test lint format clean configure-tests
+.PHONY: all ggml demo test test-devices lint format clean configure-tests
 .NOTPARALLEL:
 
 all:
 	@tools/install-packages build
 	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 	@$(COMPILE) --target snug snug_shared limits
+
+# The build remembers the ggml, so a later `make` keeps the module up to date.
+ggml:
+	@tools/install-packages build
+	@$(if $(GGML),true,tools/install-ggml '$(GGML_PREFIX)' '$(GGML_PACKAGE)')
+	@cmake -B $(BUILD) --log-level=WARNING -DSNUG_GGML='$(GGML_PREFIX)' $(CMAKE_FLAGS)
+	@$(COMPILE) --target snug snug_shared
+	@$(SNUG) devices
 
 demo: all
 	@if $(SNUG) pull $(DEMO_MODEL); then \
@@ -40,6 +52,10 @@ test: configure-tests $(VENV)/test.installed
 	@$(COMPILE)
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	SNUG_BUILD_DIR=$(BUILD) $(VENV)/bin/pytest tests --ignore=tests/reference
+
+test-devices: configure-tests ggml $(VENV)/test.installed
+	@$(COMPILE)
+	SNUG_BUILD_DIR=$(BUILD) $(VENV)/bin/pytest tests/devices
 
 lint: configure-tests $(VENV)/lint.installed
 	@tools/install-packages lint

@@ -75,6 +75,29 @@ typedef struct snug_machine {
 
 SNUG_API void snug_machine_read(snug_machine *machine);
 
+/* ---- Devices: GPUs and NPUs, through the device module that `make ggml` builds ---- */
+
+typedef struct snug_devices snug_devices;
+
+typedef struct snug_device_info {
+    const char *name; /* "CUDA0" */
+    const char *description;
+    const char *backend; /* "cuda", "vulkan", … */
+    const char *kind;    /* "discrete"; or, in host memory, "shared" or "software" */
+    uint64_t total_bytes, free_bytes;
+    bool by_default; /* a plan that names no devices uses it */
+} snug_device_info;
+
+/* Asks the drivers, in other processes. Without the module, the list is empty. */
+SNUG_API snug_status snug_devices_find(snug_devices **devices, snug_error *error);
+SNUG_API void snug_devices_free(snug_devices *devices);
+/* NULL past the last device. */
+SNUG_API const snug_device_info *snug_devices_describe(const snug_devices *devices, uint32_t index);
+/* Why devices may be missing from the list, or NULL. */
+SNUG_API const char *snug_devices_note(const snug_devices *devices);
+/* All that they answered, as JSON: the contents of a plan's `device_record`. */
+SNUG_API const char *snug_devices_record(const snug_devices *devices);
+
 /* ---- Models ---- */
 
 typedef struct snug_model_options {
@@ -176,6 +199,12 @@ SNUG_API snug_status snug_detokenize(const snug_model *model, const int32_t *tok
 
 /* ---- Plans ---- */
 
+/* Both zero keeps a device out of the plan. */
+typedef struct snug_device_budget {
+    uint64_t bytes;
+    double share; /* of its total memory, from 0 to 1, where `bytes` is 0 */
+} snug_device_budget;
+
 /* Zero or NULL leaves a choice to the planner. */
 typedef struct snug_plan_options {
     size_t struct_size;
@@ -194,6 +223,15 @@ typedef struct snug_plan_options {
      * own n-grams, or from `draft_model`, which stays resident. The output does not change. */
     uint32_t draft_tokens;
     const snug_model *draft_model;
+
+    const char *devices; /* "CUDA0,CUDA1", or "none"; by default, the real accelerators */
+    const snug_device_budget *device_budgets; /* one for all, or one each; at most what is free */
+    const float *device_split;                /* each device's proportion of the layers */
+    uint32_t device_budget_count, device_split_count;
+    uint32_t
+        device_layers; /* the last so many must be on devices; any more, the output matrix too */
+    bool single_device;
+    const char *device_record; /* a file that stands in for the devices; the plan cannot be run */
 } snug_plan_options;
 #define SNUG_PLAN_OPTIONS_INIT                                                                     \
     { .struct_size = sizeof(snug_plan_options) }
@@ -214,13 +252,30 @@ typedef struct snug_plan_info {
     uint32_t largest_resident_context; /* that fits with nothing streamed; or 0 */
     const char *cache_type_k, *cache_type_v;
     const char *kernels;
+    uint32_t device_count;
+    uint64_t device_host_bytes; /* of `overhead_bytes`: drivers, and devices in host memory */
+    const char *device_note;    /* what stays on the CPU and why, or NULL */
 } snug_plan_info;
+
+typedef struct snug_device_plan {
+    const char *name, *description;
+    const char *budget_bound_by;
+    bool in_host_memory;
+    bool has_output; /* the output matrix, which is not one of the `layers` */
+    uint32_t layers, first_layer;
+    uint64_t budget_bytes;
+    uint64_t planned_bytes; /* the sum of the five parts below */
+    uint64_t weight_bytes, cache_bytes, scratch_bytes, mask_bytes;
+    uint64_t headroom_bytes; /* left for the driver to allocate */
+} snug_device_plan;
 
 /* A plan that does not fit is still made, with `fits` false: running it gives SNUG_NO_FIT. */
 SNUG_API snug_status snug_plan_create(const snug_model *model, const snug_plan_options *options,
                                       snug_plan **plan, snug_error *error);
 SNUG_API void snug_plan_free(snug_plan *plan);
 SNUG_API const snug_plan_info *snug_plan_describe(const snug_plan *plan);
+/* NULL past the last device. */
+SNUG_API const snug_device_plan *snug_plan_device(const snug_plan *plan, uint32_t index);
 
 typedef struct snug_speed {
     size_t struct_size;
@@ -232,7 +287,8 @@ typedef struct snug_speed {
 #define SNUG_SPEED_INIT                                                                            \
     { .struct_size = sizeof(snug_speed) }
 
-/* Times this machine's kernels, and its disk if the plan streams, for about a tenth of a second. */
+/* Times this machine's kernels, and its disk if the plan streams, for about a tenth of a second.
+ * Fails for a plan that uses a device. */
 SNUG_API snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed,
                                         snug_error *error);
 
@@ -241,6 +297,22 @@ SNUG_API snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed
 SNUG_API snug_status snug_session_create(const snug_plan *plan, const snug_progress *progress,
                                          snug_session **session, snug_error *error);
 SNUG_API void snug_session_free(snug_session *session);
+/* The plan being carried out. If a device turned out short of memory and its layers were not
+ * forced, this is a second, smaller plan that the session owns; its context may be shorter. */
+SNUG_API const snug_plan *snug_session_plan(const snug_session *session);
+
+typedef struct snug_device_use {
+    size_t struct_size;
+    uint64_t allocated_bytes; /* its plan's, less the headroom */
+    uint64_t graphs_built, graphs_run;
+} snug_device_use;
+#define SNUG_DEVICE_USE_INIT                                                                       \
+    { .struct_size = sizeof(snug_device_use) }
+
+/* Asks a device of the session's plan. Returns false past the last. */
+SNUG_API bool snug_session_device(snug_session *session, uint32_t index, snug_device_use *use);
+/* snug_peak_resident_bytes, plus the peak of the process that drives the session's devices. */
+SNUG_API uint64_t snug_session_peak_bytes(snug_session *session);
 
 typedef struct snug_token {
     int32_t id;       /* -1 for a last call that only releases text that was held back */

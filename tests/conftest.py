@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from support.program import ROOT
 
+# Only the tests of devices use the device module, whether or not it has been built.
+os.environ["SNUG_GGML"] = ""
+
 
 @pytest.fixture(scope="session")
 def shared_data():

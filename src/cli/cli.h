@@ -59,7 +59,9 @@ snug_status cli_plan_generation(cli *app, model_use use);
 snug_status cli_require_fit(cli *app);
 /* Announces the plan in one line and carries it out. */
 snug_status cli_start_session(cli *app);
-void cli_report_plan(report *json, const snug_plan_info *plan);
+/* The plan in force, which a session may have made anew. */
+const snug_plan *cli_plan(const cli *app);
+void cli_report_plan(const cli *app);
 /* What a finished session was planned to take, and took. */
 void cli_report_session(const cli *app);
 

@@ -117,10 +117,6 @@ static snug_status store_value(const cli_flag *flag, word name, const char *valu
     const char *wanted = flag->parse(flag, value, (char *)options + flag->offset);
     if (!wanted)
         return SNUG_OK;
-    if (flag->parse == parse_no_accelerator)
-        return CLI_FAIL(error, SNUG_BAD_USAGE,
-                        "this build has no accelerators and runs on the CPU; drop '%.*s %.100s'",
-                        name.length, name.start, value);
     char range[64] = "";
     if (flag->high > INT32_MAX)
         snprintf(range, sizeof range, " from %.10g up, within 63 bits", flag->low);

@@ -19,7 +19,7 @@ enum {
     FOR_ALL = 0xffff
 };
 
-enum { OPTIONS_MAX_STOPS = 64, OPTIONS_MAX_REPETITIONS = 1000 };
+enum { OPTIONS_MAX_STOPS = 64, OPTIONS_MAX_DEVICES = 32, OPTIONS_MAX_REPETITIONS = 1000 };
 
 typedef struct cli_command {
     const char *name;
@@ -35,6 +35,16 @@ typedef struct stop_list {
     size_t count;
 } stop_list;
 
+typedef struct budget_list {
+    snug_device_budget items[OPTIONS_MAX_DEVICES];
+    uint32_t count;
+} budget_list;
+
+typedef struct split_list {
+    float items[OPTIONS_MAX_DEVICES];
+    uint32_t count;
+} split_list;
+
 /* Strings point into argv. A count of zero leaves the choice to the planner. */
 typedef struct cli_options {
     const cli_command *command; /* NULL for the program's own help and version */
@@ -45,6 +55,11 @@ typedef struct cli_options {
     uint64_t memory_bytes;
     int64_t context, batch, micro_batch, threads, sequences;
     const char *cache_type_k, *cache_type_v, *kernels;
+
+    const char *devices, *split_mode, *device_record;
+    budget_list device_budgets;
+    split_list device_split;
+    int64_t device_layers; /* -1 leaves them to the planner */
 
     int64_t new_tokens, top_k, repeat_window, seed;
     float temperature, top_p, min_p, repeat_penalty;
@@ -59,7 +74,7 @@ typedef struct cli_options {
     const char *output_path, *output_type;
 
     const char *logits_path;
-    bool tensors, json, help, version;
+    bool tensors, record, json, help, version;
     bool default_restated; /* by a flag of llama.cpp that asks for what Snug does anyway */
 } cli_options;
 
@@ -83,7 +98,7 @@ extern const cli_command cli_commands[];
 extern const cli_flag cli_flags[];
 
 flag_parser parse_switch, parse_text, parse_integer, parse_real, parse_size, parse_choice,
-    parse_stop, parse_no_accelerator;
+    parse_stop, parse_budgets, parse_split, parse_layers;
 
 cli_options options_defaults(void);
 /* Sets `json` even when it fails, so that the failure can be reported in that form. */

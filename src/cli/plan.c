@@ -2,7 +2,7 @@
 #include "cli.h"
 #include "terminal.h"
 
-enum { PART_COUNT = 6, WIDEST_BAR = 72, NARROWEST_BAR = 2 * PART_COUNT };
+enum { PART_COUNT = 7, WIDEST_BAR = 72, NARROWEST_BAR = 2 * PART_COUNT };
 
 typedef struct part {
     const char *name;
@@ -18,8 +18,10 @@ static void list_parts(const snug_plan_info *plan, part parts[PART_COUNT]) {
     parts[1] = (part){"stream buffer", '>', "36;46", plan->stream_buffer_bytes, ""};
     parts[2] = (part){"cache", '=', "32;42", plan->cache_bytes, ""};
     parts[3] = (part){"scratch", '+', "33;43", plan->scratch_bytes, ""};
-    parts[4] = (part){"overhead", '*', "35;45", plan->overhead_bytes, ""};
-    parts[5] = (part){"free", '.', "2", spare, ""};
+    parts[4] = (part){"overhead", '*', "35;45", plan->overhead_bytes - plan->device_host_bytes, ""};
+    parts[5] = (part){"devices", '%', "31;41", plan->device_host_bytes,
+                      "drivers, and devices that work in host memory"};
+    parts[6] = (part){"free", '.', "2", spare, ""};
     char sequences[16] = "";
     if (plan->sequences > 1)
         snprintf(sequences, sizeof sequences, "%u x ", plan->sequences);
@@ -60,10 +62,7 @@ static void print_bar(const part parts[PART_COUNT]) {
     puts("]");
 }
 
-static void print_memory(const snug_plan_info *plan) {
-    part parts[PART_COUNT];
-    list_parts(plan, parts);
-    putchar('\n');
+static void print_parts(const part parts[PART_COUNT]) {
     print_bar(parts);
     for (const part *row = parts; row < parts + PART_COUNT; row++) {
         if (row->bytes == 0)
@@ -74,6 +73,38 @@ static void print_memory(const snug_plan_info *plan) {
                *row->detail ? "   " : "", row->detail);
     }
     putchar('\n');
+}
+
+static void print_device(const snug_device_plan *device) {
+    terminal_row(device->name, "%s%s", device->description,
+                 device->in_host_memory ? ", in host memory" : "");
+    if (device->planned_bytes == 0) {
+        terminal_row("", "unused\n");
+        return;
+    }
+    terminal_row("", "%s of %s (%s): %u layer%s%s", figure_bytes(device->planned_bytes).text,
+                 figure_bytes(device->budget_bytes).text, device->budget_bound_by, device->layers,
+                 device->layers == 1 ? "" : "s",
+                 device->has_output ? " and the output matrix" : "");
+    bool fits = device->planned_bytes <= device->budget_bytes;
+    const part parts[PART_COUNT] = {
+        {"weights", '#', "34;44", device->weight_bytes, ""},
+        {"cache", '=', "32;42", device->cache_bytes, ""},
+        {"scratch", '+', "33;43", device->scratch_bytes, ""},
+        {"masks", '/', "36;46", device->mask_bytes, ""},
+        {"headroom", '*', "35;45", device->headroom_bytes, "left to the driver"},
+        {"free", '.', "2", fits ? device->budget_bytes - device->planned_bytes : 0, ""},
+        {"", ' ', "", 0, ""}};
+    print_parts(parts);
+}
+
+static void print_memory(const snug_plan *planned) {
+    part parts[PART_COUNT];
+    list_parts(snug_plan_describe(planned), parts);
+    putchar('\n');
+    print_parts(parts);
+    for (uint32_t i = 0; snug_plan_device(planned, i); i++)
+        print_device(snug_plan_device(planned, i));
 }
 
 /* Rounded up, so that it works when typed after --mem. */
@@ -90,8 +121,9 @@ static void print_speed(const snug_speed *speed) {
     terminal_row("Speed", "about %s%s", figure_speed(speed->tokens_per_second).text, disk);
 }
 
-static void print_plan(const snug_model_info *model, const snug_plan_info *plan,
+static void print_plan(const snug_model_info *model, const snug_plan *planned,
                        const snug_speed *speed) {
+    const snug_plan_info *plan = snug_plan_describe(planned);
     terminal_row("Model", "%s (%s, %s parameters, %s)", model->path, model->architecture,
                  figure_count(model->parameters).text, figure_bytes(model->file_bytes).text);
     terminal_row("Budget", "%s (%s)", figure_bytes(plan->budget_bytes).text, plan->budget_bound_by);
@@ -99,7 +131,9 @@ static void print_plan(const snug_model_info *model, const snug_plan_info *plan,
                  plan->fits ? "fits" : "does not fit");
     if (speed)
         print_speed(speed);
-    print_memory(plan);
+    print_memory(planned);
+    if (plan->device_note)
+        terminal_row("Devices", "%s", plan->device_note);
     if (plan->streamed_bytes_per_token > 0)
         terminal_row("Streamed", "%s from disk for every token",
                      figure_bytes(plan->streamed_bytes_per_token).text);
@@ -118,9 +152,8 @@ static void print_plan(const snug_model_info *model, const snug_plan_info *plan,
     else if (plan->largest_context > 0)
         terminal_row("Most context", "-c %u, streaming", plan->largest_context);
     if (plan->fits && !plan->fits_this_machine)
-        terminal_row(
-            "Note",
-            "for another machine: this one cannot give that budget now. The speed is this one's.");
+        terminal_row("Note", "for another machine: this one cannot give that budget now.%s",
+                     speed ? " The speed is this one's." : "");
 }
 
 static void report_speed(report *json, const snug_speed *speed) {
@@ -135,15 +168,16 @@ snug_status command_plan(cli *app) {
     const snug_plan_info *plan = snug_plan_describe(app->plan);
     snug_speed speed = SNUG_SPEED_INIT;
     snug_error cause;
-    bool timed = plan->fits && snug_plan_estimate(app->plan, &speed, &cause) == SNUG_OK;
-    if (plan->fits && !timed)
+    bool can_time = plan->fits && plan->device_host_bytes == 0;
+    bool timed = can_time && snug_plan_estimate(app->plan, &speed, &cause) == SNUG_OK;
+    if (can_time && !timed)
         cli_note(app, "cannot estimate the speed: %s", cause.message);
     if (app->json) {
-        cli_report_plan(app->json, plan);
+        cli_report_plan(app);
         if (timed)
             report_speed(app->json, &speed);
     } else {
-        print_plan(snug_model_describe(app->model), plan, timed ? &speed : NULL);
+        print_plan(snug_model_describe(app->model), app->plan, timed ? &speed : NULL);
     }
     return cli_require_fit(app);
 }

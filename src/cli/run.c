@@ -137,7 +137,7 @@ static void report_run(const generation *run) {
 
 static void print_summary(const generation *run) {
     cli *app = run->app;
-    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    const snug_plan_info *plan = snug_plan_describe(cli_plan(app));
     if (run->result.finish == SNUG_FINISH_CONTEXT_FULL)
         cli_note(app, "stopped because the context of %u tokens is full%s", plan->context,
                  plan->context < snug_model_describe(app->model)->trained_context
@@ -150,7 +150,7 @@ static void print_summary(const generation *run) {
     cli_note(app, "prompt %zu at %s, generated %u%s%s, peak memory %s", app->token_count,
              figure_speed(prompt_rate(run)).text, run->result.new_tokens, timed ? " at " : "",
              timed ? figure_speed(decode_rate(run)).text : "",
-             figure_bytes(snug_peak_resident_bytes()).text);
+             figure_bytes(snug_session_peak_bytes(app->session)).text);
 }
 
 static snug_status load_and_generate(generation *run, double started) {
@@ -159,7 +159,7 @@ static snug_status load_and_generate(generation *run, double started) {
     run->load_seconds = progress_now() - started;
     run->text_stream = run->logits.is_standard_output ? stderr : stdout;
     run->to_terminal = isatty(fileno(run->text_stream));
-    run->token_capacity = (size_t)snug_plan_describe(app->plan)->context + 1;
+    run->token_capacity = (size_t)snug_plan_describe(cli_plan(app))->context + 1;
     run->tokens = malloc(run->token_capacity * sizeof *run->tokens);
     if (!run->tokens)
         return CLI_FAIL(&app->error, SNUG_FAILED, "out of memory");

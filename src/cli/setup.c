@@ -1,5 +1,7 @@
 /* From a model's name to a session: the steps that several commands take. */
 #include <stdio.h>
+#include <string.h>
+#include <strings.h>
 
 #include "cli.h"
 #include "prompt.h"
@@ -32,6 +34,16 @@ snug_plan_options cli_plan_options(const cli *app) {
     options.cache_type_k = flags->cache_type_k;
     options.cache_type_v = flags->cache_type_v;
     options.kernels = flags->kernels;
+    bool cpu_only =
+        flags->device_layers == 0 || (flags->devices && strcasecmp(flags->devices, "cpu") == 0);
+    options.devices = cpu_only ? "none" : flags->devices;
+    options.device_budgets = flags->device_budgets.items;
+    options.device_budget_count = flags->device_budgets.count;
+    options.device_split = flags->device_split.items;
+    options.device_split_count = flags->device_split.count;
+    options.device_layers = flags->device_layers > 0 ? (uint32_t)flags->device_layers : 0;
+    options.single_device = flags->split_mode && strcasecmp(flags->split_mode, "none") == 0;
+    options.device_record = flags->device_record;
     return options;
 }
 
@@ -62,38 +74,99 @@ snug_status cli_require_fit(cli *app) {
     return plan->fits ? SNUG_OK : CLI_FAIL(&app->error, SNUG_NO_FIT, "%s", plan->refusal);
 }
 
-static void announce(cli *app, const snug_plan_info *plan) {
+const snug_plan *cli_plan(const cli *app) {
+    return app->session ? snug_session_plan(app->session) : app->plan;
+}
+
+static void list_devices(const snug_plan *plan, char *text, size_t capacity) {
+    const snug_device_plan *device;
+    for (uint32_t i = 0; (device = snug_plan_device(plan, i)); i++) {
+        size_t used = strlen(text);
+        if (device->planned_bytes > 0)
+            snprintf(text + used, capacity - used, "; %s: %u layer%s%s in %s of %s", device->name,
+                     device->layers, device->layers == 1 ? "" : "s",
+                     device->has_output ? " and the output" : "",
+                     figure_bytes(device->planned_bytes).text,
+                     figure_bytes(device->budget_bytes).text);
+    }
+}
+
+static void announce(cli *app) {
+    const snug_plan_info *plan = snug_plan_describe(cli_plan(app));
+    char devices[1600] = "";
+    list_devices(cli_plan(app), devices, sizeof devices);
+    if (plan->device_note)
+        cli_note(app, "%s", plan->device_note);
     char streaming[128] = "";
     if (plan->streamed_bytes_per_token > 0) {
         snug_speed speed = SNUG_SPEED_INIT;
-        bool timed = snug_plan_estimate(app->plan, &speed, NULL) == SNUG_OK;
+        bool timed = snug_plan_estimate(cli_plan(app), &speed, NULL) == SNUG_OK;
         snprintf(streaming, sizeof streaming, "; reads %s a token from disk%s%s",
                  figure_bytes(plan->streamed_bytes_per_token).text, timed ? ", expect " : "",
                  timed ? figure_speed(speed.tokens_per_second).text : "");
     }
-    cli_note(app, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s",
+    cli_note(app, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s%s",
              figure_bytes(plan->peak_bytes).text, figure_bytes(plan->budget_bytes).text,
              plan->budget_bound_by, plan->context, plan->batch, plan->threads,
-             plan->threads == 1 ? "" : "s", plan->kernels, streaming);
+             plan->threads == 1 ? "" : "s", plan->kernels, streaming, devices);
 }
 
 snug_status cli_start_session(cli *app) {
     const snug_plan_info *plan = snug_plan_describe(app->plan);
     if (app->json && !plan->fits)
-        cli_report_plan(app->json, plan);
+        cli_report_plan(app);
     CLI_TRY(cli_require_fit(app));
     if (plan->fits_this_machine)
-        announce(app, plan);
+        announce(app);
     uint32_t trained = snug_model_describe(app->model)->trained_context;
     if (plan->context > trained)
         cli_note(app,
                  "warning: the model was trained on %u tokens, and may write nonsense beyond them",
                  trained);
     snug_progress progress = progress_hook(&app->bar);
-    return snug_session_create(app->plan, &progress, &app->session, &app->error);
+    CLI_TRY(snug_session_create(app->plan, &progress, &app->session, &app->error));
+    if (cli_plan(app) != app->plan)
+        announce(app);
+    return SNUG_OK;
 }
 
-void cli_report_plan(report *json, const snug_plan_info *plan) {
+static void report_devices(const cli *app) {
+    report *json = app->json;
+    const snug_plan_info *plan = snug_plan_describe(cli_plan(app));
+    report_count(json, "device_host_bytes", plan->device_host_bytes);
+    report_string(json, "device_note", plan->device_note);
+    report_open_array(json, "devices");
+    const snug_device_plan *device;
+    for (uint32_t i = 0; (device = snug_plan_device(cli_plan(app), i)); i++) {
+        report_open_object(json, NULL);
+        report_string(json, "name", device->name);
+        report_string(json, "description", device->description);
+        report_bool(json, "in_host_memory", device->in_host_memory);
+        report_count(json, "budget_bytes", device->budget_bytes);
+        report_string(json, "budget_bound_by", device->budget_bound_by);
+        report_count(json, "planned_bytes", device->planned_bytes);
+        report_count(json, "layers", device->layers);
+        report_count(json, "first_layer", device->first_layer);
+        report_bool(json, "has_output", device->has_output);
+        report_count(json, "weight_bytes", device->weight_bytes);
+        report_count(json, "cache_bytes", device->cache_bytes);
+        report_count(json, "scratch_bytes", device->scratch_bytes);
+        report_count(json, "mask_bytes", device->mask_bytes);
+        report_count(json, "headroom_bytes", device->headroom_bytes);
+        snug_device_use use = SNUG_DEVICE_USE_INIT;
+        if (app->session && snug_session_device(app->session, i, &use)) {
+            report_count(json, "allocated_bytes", use.allocated_bytes);
+            report_count(json, "graphs_built", use.graphs_built);
+            report_count(json, "graphs_run", use.graphs_run);
+        }
+        report_close_object(json);
+    }
+    report_close_array(json);
+}
+
+void cli_report_plan(const cli *app) {
+    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    report *json = app->json;
     report_bool(json, "fits", plan->fits);
     report_bool(json, "fits_this_machine", plan->fits_this_machine);
     report_count(json, "budget_bytes", plan->budget_bytes);
@@ -116,12 +189,11 @@ void cli_report_plan(report *json, const snug_plan_info *plan) {
     report_string(json, "cache_type_k", plan->cache_type_k);
     report_string(json, "cache_type_v", plan->cache_type_v);
     report_string(json, "kernels", plan->kernels);
-    report_open_array(json, "devices");
-    report_close_array(json);
+    report_devices(app);
 }
 
 void cli_report_session(const cli *app) {
-    const snug_plan_info *plan = snug_plan_describe(app->plan);
+    const snug_plan_info *plan = snug_plan_describe(cli_plan(app));
     report *json = app->json;
     report_count(json, "context", plan->context);
     report_count(json, "batch", plan->batch);
@@ -129,6 +201,7 @@ void cli_report_session(const cli *app) {
     report_string(json, "kernels", plan->kernels);
     report_count(json, "budget_bytes", plan->budget_bytes);
     report_count(json, "planned_peak_bytes", plan->peak_bytes);
-    report_count(json, "measured_peak_bytes", snug_peak_resident_bytes());
+    report_count(json, "measured_peak_bytes", snug_session_peak_bytes(app->session));
     report_count(json, "streamed_bytes_per_token", plan->streamed_bytes_per_token);
+    report_devices(app);
 }

@@ -10,8 +10,9 @@ const cli_command cli_commands[] = {
      "snug plan org/repo:Q4_K_M --mem 64G -c 32768\n"},
     {"inspect", FOR_INSPECT, command_inspect, "MODEL", "Describe a checkpoint",
      "snug inspect model.gguf --tensors\n"},
-    {"devices", FOR_DEVICES, command_devices, "", "Describe this machine's memory and processor",
-     "snug devices --json\n"},
+    {"devices", FOR_DEVICES, command_devices, "", "Describe this machine's memory and devices",
+     "snug devices --json\n"
+     "snug devices --record > server.json\n"},
     {"tokenize", FOR_TOKENIZE, command_tokenize, "MODEL", "Turn text into token ids, or back",
      "snug tokenize model.gguf -p \"Hello world\"\n"
      "snug tokenize model.gguf --tokens 15496,995\n"},
@@ -45,9 +46,6 @@ enum {
     { spellings, "N", commands, parse_integer, FIELD(field), help, low, high }
 #define REAL(spellings, field, low, high, help)                                                    \
     { spellings, "X", GENERATING, parse_real, FIELD(field), help, low, high }
-/* `harmless` lists the values that ask for no accelerator. */
-#define ACCELERATOR(spellings, harmless, help)                                                     \
-    { spellings, harmless, PLANNED, parse_no_accelerator, 0, help, 0, 0 }
 
 const cli_flag cli_flags[] = {
     VALUE("-m -hf --model --hf-repo", "MODEL", FOR_ALL & ~FOR_DEVICES, parse_text, model,
@@ -120,12 +118,20 @@ const cli_flag cli_flags[] = {
           "Type of the value cache (default f16)"),
     VALUE("--kernels", "NAME", PLANNED, parse_text, kernels,
           "scalar, avx2, avx512 or neon (default: the best that runs here)"),
-    ACCELERATOR("-dev --device", "none|cpu", "This build runs on the CPU only"),
-    ACCELERATOR("-ngl --gpu-layers --n-gpu-layers", "0", NULL),
-    ACCELERATOR("--vram-budget", "0", NULL),
-    ACCELERATOR("-sm --split-mode", "none|layer", NULL),
-    ACCELERATOR("-ts --tensor-split", "0", NULL),
+    VALUE("-dev --device", "A,B", PLANNED, parse_text, devices,
+          "Names from 'snug devices', or none (default: the real accelerators)"),
+    VALUE("--vram-budget", "SIZE[,SIZE]", PLANNED, parse_budgets, device_budgets,
+          "Ceiling on each device: 12, 7500M, 80% (default: what is free)"),
+    VALUE("-ngl --gpu-layers --n-gpu-layers", "N|all|auto", PLANNED, parse_layers, device_layers,
+          "Layers that must be on devices (default auto: as many as fit)"),
+    VALUE("-sm --split-mode", "none|layer", PLANNED, parse_choice, split_mode,
+          "Use one device, or share the layers out (default layer)"),
+    VALUE("-ts --tensor-split", "3,1", PLANNED, parse_split, device_split,
+          "Each device's proportion of the layers (default: by budget)"),
+    VALUE("--device-record", "FILE", FOR_PLAN, parse_text, device_record,
+          "Plan for the devices in this output of 'snug devices --record'"),
 
+    SWITCH("--record", FOR_DEVICES, record, "Print the devices' answers, for plan --device-record"),
     SWITCH("--tensors", FOR_INSPECT, tensors, "List every tensor"),
     SWITCH("--json", FOR_ALL, json, "Print one JSON object and nothing else"),
     SWITCH("-h --help", FOR_ALL, help, "Show this help"),
@@ -146,6 +152,7 @@ cli_options options_defaults(void) {
         .seed = -1,
         .draft_tokens = -1,
         .sequences = 1,
+        .device_layers = -1,
         .chunks = -1,
         .bench_prompt = 512,
         .bench_decode = 128,

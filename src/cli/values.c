@@ -1,5 +1,6 @@
 /* Parsers of flags' values. Each takes the whole text or nothing. */
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -7,6 +8,8 @@
 #include "options.h"
 
 #define DIGITS "0123456789"
+
+enum { ITEM_BYTES = 48 };
 
 const char *parse_switch(const cli_flag *flag, const char *text, void *field) {
     (void)flag, (void)text;
@@ -110,7 +113,67 @@ const char *parse_stop(const cli_flag *flag, const char *text, void *field) {
     return NULL;
 }
 
-const char *parse_no_accelerator(const cli_flag *flag, const char *text, void *field) {
-    (void)field;
-    return is_choice(flag->value, text) ? NULL : flag->value;
+/* Copies the next item of a list into `item`, and returns the rest, or NULL after the last. */
+static const char *next_item(const char *list, const char *separators, char item[ITEM_BYTES]) {
+    list += strspn(list, " ");
+    size_t length = strcspn(list, separators);
+    snprintf(item, ITEM_BYTES, "%.*s", length < ITEM_BYTES ? (int)length : 0, list);
+    return list[length] ? list + length + 1 : NULL;
+}
+
+static const char *parse_budget(const cli_flag *flag, const char *text, snug_device_budget *out) {
+    char *end;
+    double number = strtod(text, &end);
+    bool is_number = end != text && end == text + strspn(text, DIGITS ".");
+    *out = (snug_device_budget){0};
+    if (is_number && number == 0 && (!*end || *end == '%' || unit_bytes(end) != 0))
+        return NULL;
+    if (is_number && strcmp(end + (*end == ' '), "%") == 0) {
+        out->share = number / 100;
+        return number <= 100 ? NULL : "at most 100% of a device";
+    }
+    char with_unit[ITEM_BYTES + 1];
+    snprintf(with_unit, sizeof with_unit, "%s%s", text, is_number && !*end ? "G" : "");
+    return parse_size(flag, with_unit, &out->bytes);
+}
+
+const char *parse_budgets(const cli_flag *flag, const char *text, void *field) {
+    budget_list *budgets = field;
+    const char *wanted = NULL;
+    for (budgets->count = 0; text && !wanted; budgets->count++) {
+        if (budgets->count == OPTIONS_MAX_DEVICES)
+            return "at most 32 sizes";
+        char item[ITEM_BYTES];
+        text = next_item(text, ",", item);
+        wanted = parse_budget(flag, item, &budgets->items[budgets->count]);
+    }
+    return wanted;
+}
+
+const char *parse_split(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    split_list *split = field;
+    bool any = false;
+    for (split->count = 0; text; split->count++) {
+        char item[ITEM_BYTES];
+        text = next_item(text, ",/", item);
+        if (split->count == OPTIONS_MAX_DEVICES ||
+            parse_real(&(cli_flag){.high = 1e15}, item, &split->items[split->count]))
+            return "up to 32 proportions, such as 3,1";
+        any |= split->items[split->count] > 0;
+    }
+    /* To llama.cpp, all zeros mean the default. */
+    split->count = any ? split->count : 0;
+    return NULL;
+}
+
+const char *parse_layers(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    if (is_choice("all|auto", text)) {
+        *(int64_t *)field = is_choice("all", text) ? INT32_MAX : -1;
+        return NULL;
+    }
+    return parse_integer(&(cli_flag){.low = -1, .high = INT32_MAX}, text, field)
+               ? "a number of layers, all or auto"
+               : NULL;
 }

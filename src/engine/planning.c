@@ -1,8 +1,10 @@
 #include "engine/planning.h"
 
 #include "base/size.h"
+#include "engine/devices.h"
 #include "engine/options.h"
 #include "engine/session.h"
+#include "plan/device_ladder.h"
 
 #include <inttypes.h>
 #include <strings.h>
@@ -100,19 +102,20 @@ static bool budget_is_within_reach(const snug_plan *planned) {
     return planned->info.budget_bytes <= size_add(available, size_max(available / 32, 32 * MIB));
 }
 
-static snug_status choose(snug_plan *planned, plan_request *request, snug_error *error) {
+static snug_status choose(snug_plan *planned, snug_error *error) {
+    plan_request *request = &planned->asked;
     ledger *book = planned->model->book;
     const uint64_t safe_bytes = planned->machine.budget_bytes;
     if (budget_is_within_reach(planned)) {
         request->machine_bytes = safe_bytes;
         request->machine_bound_by = planned->machine.bound_by;
     }
-    TRY(plan_make(book, request, &planned->chosen, error));
+    TRY(plan_make_with_devices(book, request, planned->devices, &planned->chosen, error));
     if (planned->chosen->fits && planned->chosen->memory.peak_bytes > safe_bytes &&
         planned->chosen->minimum_bytes <= safe_bytes && budget_is_within_reach(planned)) {
         plan_free(planned->chosen);
         request->budget_bytes = safe_bytes;
-        return plan_make(book, request, &planned->chosen, error);
+        return plan_make_with_devices(book, request, planned->devices, &planned->chosen, error);
     }
     return SNUG_OK;
 }
@@ -121,7 +124,7 @@ static void describe(snug_plan *planned) {
     const plan *chosen = planned->chosen;
     snug_plan_info *info = &planned->info;
     info->fits = chosen->fits;
-    info->fits_this_machine = budget_is_within_reach(planned) &&
+    info->fits_this_machine = !planned->replayed && budget_is_within_reach(planned) &&
                               chosen->memory.peak_bytes <= planned->machine.available_bytes;
     info->refusal = chosen->fits ? NULL : chosen->refusal;
     info->peak_bytes = chosen->memory.peak_bytes;
@@ -140,6 +143,7 @@ static void describe(snug_plan *planned) {
     info->largest_context = chosen->largest_context;
     info->largest_resident_context = chosen->largest_resident_context;
     info->kernels = cpu_kernels_name(chosen->request.kernels);
+    plan_describe_devices(planned);
 }
 
 static snug_status fill(snug_plan *planned, const snug_plan_options *options, snug_error *error) {
@@ -157,9 +161,9 @@ static snug_status fill(snug_plan *planned, const snug_plan_options *options, sn
                                      .cache_type_k = options->cache_type_k,
                                      .cache_type_v = options->cache_type_v};
     TRY(check_models(planned, error));
-    plan_request request;
-    TRY(make_request(planned, options, &request, error));
-    TRY(choose(planned, &request, error));
+    TRY(make_request(planned, options, &planned->asked, error));
+    TRY(plan_find_devices(planned, options, error));
+    TRY(choose(planned, error));
     describe(planned);
     return SNUG_OK;
 }
@@ -183,8 +187,50 @@ snug_status snug_plan_create(const snug_model *model, const snug_plan_options *o
     return SNUG_OK;
 }
 
+static snug_status fill_with_less(snug_plan *planned, const snug_plan *first, const shortage *lack,
+                                  snug_error *error) {
+    *planned = *first;
+    planned->chosen = NULL;
+    planned->devices = ledger_alloc(first->model->book, sizeof *planned->devices);
+    if (planned->devices == NULL) {
+        return FAIL_MEMORY(first->model->book, "the plan", error);
+    }
+    *planned->devices = *first->devices;
+    chosen_device *device = &planned->devices->devices[lack->device];
+    device->facts.host_bytes += lack->extra_host_bytes;
+    if (lack->budget_bytes < device->budget_bytes) {
+        device->budget_bytes = lack->budget_bytes;
+        device->bound_by = "a shortage at the first try";
+    }
+    error_set(&planned->device_note, SNUG_OK, "planned again with less, because %s",
+              lack->cause.message);
+    TRY(choose(planned, error));
+    describe(planned);
+    return SNUG_OK;
+}
+
+snug_status plan_with_less(const snug_plan *first, const shortage *lack, snug_plan **second,
+                           snug_error *error) {
+    *second = NULL;
+    if (first->devices->layers != LAYERS_AUTOMATIC) {
+        return SNUG_OK;
+    }
+    snug_plan *planned = ledger_alloc(first->model->book, sizeof *planned);
+    if (planned == NULL) {
+        return FAIL_MEMORY(first->model->book, "the plan", error);
+    }
+    const snug_status status = fill_with_less(planned, first, lack, error);
+    if (status == SNUG_OK && planned->info.fits && planned->info.fits_this_machine) {
+        *second = planned;
+    } else {
+        snug_plan_free(planned);
+    }
+    return status;
+}
+
 void snug_plan_free(snug_plan *planned) {
     if (planned != NULL) {
+        ledger_free(planned->devices);
         plan_free(planned->chosen);
         ledger_free(planned);
     }
@@ -197,11 +243,11 @@ const snug_plan_info *snug_plan_describe(const snug_plan *planned) {
 /* Plans again with what the machine has, to say what would work on it. */
 static snug_status refuse_budget(const snug_plan *planned, snug_error *error) {
     const snug_machine *machine = &planned->machine;
-    plan_request request = planned->chosen->request;
+    plan_request request = planned->asked;
     request.budget_bytes = request.machine_bytes = machine->budget_bytes;
     request.machine_bound_by = machine->bound_by;
     plan *here;
-    TRY(plan_make(planned->model->book, &request, &here, error));
+    TRY(plan_make_with_devices(planned->model->book, &request, planned->devices, &here, error));
     if (here->fits) {
         error_set(error, SNUG_NO_FIT, "This would work: --mem %" PRIu64 "M; or no --mem at all",
                   machine->budget_bytes / MIB);
@@ -218,6 +264,9 @@ static snug_status refuse_budget(const snug_plan *planned, snug_error *error) {
 snug_status plan_check_runnable(const snug_plan *planned, snug_error *error) {
     if (!planned->info.fits) {
         return FAIL(error, SNUG_NO_FIT, "%s", planned->info.refusal);
+    }
+    if (planned->replayed) {
+        return FAIL(error, SNUG_BAD_USAGE, "a plan for a record of devices cannot be run");
     }
     if (!planned->info.fits_this_machine) {
         return refuse_budget(planned, error);

@@ -3,7 +3,7 @@
 #define SNUG_ENGINE_PLANNING_H
 
 #include "engine/model.h"
-#include "plan/plan.h"
+#include "runtime/devices.h"
 
 #define MAX_DRAFT_TOKENS 64
 
@@ -12,10 +12,20 @@ struct snug_plan {
     const snug_model *draft_model; /* or NULL */
     uint32_t draft_tokens;
     bool all_logits;
+    plan_request asked;
+    device_choice *devices; /* or NULL */
+    bool replayed;          /* they are a record's, not this machine's */
     plan *chosen;
     snug_machine machine;
     snug_plan_info info;
+    snug_error device_note;
+    snug_device_plan device_plans[DEVICE_MAX_COUNT];
 };
+
+/* Plans again, asking less of the device that fell short. `*second` is NULL if its layers were
+ * forced, or if the new plan does not fit. */
+snug_status plan_with_less(const snug_plan *first, const shortage *lack, snug_plan **second,
+                           snug_error *error);
 
 /* Fails with the reason if the plan cannot be carried out here. */
 snug_status plan_check_runnable(const snug_plan *planned, snug_error *error);

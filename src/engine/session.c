@@ -39,7 +39,8 @@ static snug_status start_sequence(snug_session *session, const snug_model *model
                           &state->machine, error);
 }
 
-static snug_status start(snug_session *session, const snug_progress *progress, snug_error *error) {
+static snug_status start(snug_session *session, const snug_progress *progress, shortage *lack,
+                         snug_error *error) {
     const snug_plan *planned = session->planned;
     const snug_model *model = planned->model;
     const plan *chosen = planned->chosen;
@@ -54,6 +55,9 @@ static snug_status start(snug_session *session, const snug_progress *progress, s
     }
     TRY(pool_create(book, chosen->request.threads, &session->workers, error));
     TRY(start_sequence(session, model, chosen, progress, &session->target, error));
+    if (plan_uses_devices(chosen)) {
+        TRY(devices_start(session->target.machine, progress, lack, error));
+    }
     if (planned->draft_model == NULL) {
         return SNUG_OK;
     }
@@ -61,10 +65,8 @@ static snug_status start(snug_session *session, const snug_progress *progress, s
                           error);
 }
 
-snug_status snug_session_create(const snug_plan *planned, const snug_progress *progress,
-                                snug_session **created, snug_error *error) {
-    *created = NULL;
-    TRY(plan_check_runnable(planned, error));
+static snug_status carry_out(const snug_plan *planned, const snug_progress *progress,
+                             shortage *lack, snug_session **created, snug_error *error) {
     /* Tokenizing a long prompt leaves freed heap behind, which the plan does not count. */
     os_trim_heap();
     snug_session *session = ledger_alloc(planned->model->book, sizeof *session);
@@ -75,13 +77,38 @@ snug_status snug_session_create(const snug_plan *planned, const snug_progress *p
     const plan *chosen = planned->chosen;
     ledger_init(&session->book, chosen->memory.runtime_bytes + session_fixed_bytes(planned->model) +
                                     chosen->context * SESSION_BYTES_PER_TOKEN);
-    const snug_status status = start(session, progress, error);
+    const snug_status status = start(session, progress, lack, error);
     if (status != SNUG_OK) {
         snug_session_free(session);
         return status;
     }
     *created = session;
     return SNUG_OK;
+}
+
+snug_status snug_session_create(const snug_plan *planned, const snug_progress *progress,
+                                snug_session **created, snug_error *error) {
+    *created = NULL;
+    TRY(plan_check_runnable(planned, error));
+    shortage lack = {0};
+    snug_status status = carry_out(planned, progress, &lack, created, error);
+    snug_plan *second = NULL;
+    if (lack.happened) {
+        TRY(plan_with_less(planned, &lack, &second, error));
+    }
+    if (second != NULL) {
+        status = carry_out(second, progress, &lack, created, error);
+        if (status == SNUG_OK) {
+            (*created)->second_plan = second;
+        } else {
+            snug_plan_free(second);
+        }
+    }
+    return status;
+}
+
+const snug_plan *snug_session_plan(const snug_session *session) {
+    return session->planned;
 }
 
 void snug_session_free(snug_session *session) {
@@ -97,5 +124,6 @@ void snug_session_free(snug_session *session) {
     ledger_free(session->sampler_scratch);
     ledger_free(session->piece_scratch);
     ledger_free(session->stop_scratch);
+    snug_plan_free(session->second_plan);
     ledger_free(session);
 }

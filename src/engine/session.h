@@ -11,6 +11,7 @@
 struct snug_session {
     ledger book; /* its limit is what the plan gave the session, so nothing can go uncounted */
     const snug_plan *planned;
+    snug_plan *second_plan; /* `planned`, if the session made it after a shortage; else NULL */
     pool *workers;
     sequence target;
     sequence draft; /* its `machine` is NULL without a draft model */

@@ -16,16 +16,17 @@ typedef int32_t vector_id;
 #define OP_MAX_INPUTS 3
 
 typedef enum op_kind {
-    OP_EMBED,       /* a row of a matrix for each token or position */
-    OP_NORM,        /* in[0] normalised, times weight, plus bias */
-    OP_MATMUL,      /* in[0] times a matrix, times scale, plus bias */
-    OP_SPLIT,       /* some columns of in[0]: a part of a fused projection */
-    OP_ANGLES,      /* for each position, the cosines and then the sines of RoPE's angles */
-    OP_ROPE,        /* each head of in[0] rotated by the angles in[1] */
-    OP_ATTENTION,   /* stores keys in[1] and values in[2], then attends causally from in[0] */
-    OP_ACTIVATE,    /* f(in[0]), times in[1] if there is one */
-    OP_ADD,         /* in[0] + in[1] */
-    OP_KEEP_OUTPUTS /* the rows of in[0] whose logits are wanted */
+    OP_EMBED,        /* a row of a matrix for each token or position */
+    OP_NORM,         /* in[0] normalised, times weight, plus bias */
+    OP_MATMUL,       /* in[0] times a matrix, times scale, plus bias */
+    OP_SPLIT,        /* some columns of in[0]: a part of a fused projection */
+    OP_ANGLES,       /* for each position, the cosines and then the sines of RoPE's angles */
+    OP_ROPE,         /* each head of in[0] rotated by the angles in[1] */
+    OP_ATTENTION,    /* stores keys in[1] and values in[2], then attends causally from in[0] */
+    OP_ACTIVATE,     /* f(in[0]), times in[1] if there is one */
+    OP_ADD,          /* in[0] + in[1] */
+    OP_KEEP_OUTPUTS, /* the rows of in[0] whose logits are wanted */
+    OP_DEVICE        /* a run of ops on a device; only a plan's own op list has these */
 } op_kind;
 
 typedef enum activation {
@@ -98,6 +99,7 @@ typedef struct op {
         rope_op rope;
         attention_op attention;
         activation activate;
+        uint32_t segment;
     };
 } op;
 

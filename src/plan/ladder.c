@@ -2,7 +2,6 @@
 
 #include "base/size.h"
 
-#define BEST_BATCH 512
 #define USEFUL_CONTEXT 4096
 /* Once weights have to be streamed, every byte of cache is a byte more to read for each token. */
 #define LEAN_CONTEXT 1024
@@ -43,12 +42,16 @@ static uint32_t least_context(const plan_request *request) {
     return context_of_at_least(request, LEAST_CONTEXT, (uint64_t)request->prompt_tokens + 1);
 }
 
-/* The user's batch overrides `batch`. A pass takes a token of each sequence, at the least. */
-static shape_choice shape_of(const plan_request *request, uint32_t context, uint32_t batch) {
+shape_choice shape_of(const plan_request *request, uint32_t context, uint32_t batch) {
     const uint64_t wanted =
         size_max(request->batch != 0 ? request->batch : batch, request->sequences);
     return (shape_choice){context,
                           (uint32_t)size_min(wanted, (uint64_t)context * request->sequences)};
+}
+
+ladder_contexts ladder_list_contexts(const plan_request *request) {
+    return (ladder_contexts){context_with_answer(request, USEFUL_CONTEXT),
+                             context_with_answer(request, LEAN_CONTEXT), least_context(request)};
 }
 
 static uint64_t resident_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {

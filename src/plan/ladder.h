@@ -5,6 +5,7 @@
 #include "plan/footprint.h"
 
 #define LEAST_BATCH 32
+#define BEST_BATCH 512
 
 typedef struct rung {
     bool fits; /* otherwise this is the smallest rung */
@@ -23,6 +24,16 @@ uint32_t ladder_largest_context(const sizer *sizes, const plan_request *request,
 
 /* The room that a context should leave after the prompt. */
 uint32_t ladder_answer_tokens(const plan_request *request);
+
+/* The contexts that the ladder aims for: while all is resident, once it streams, and at worst. */
+typedef struct ladder_contexts {
+    uint32_t useful, lean, least;
+} ladder_contexts;
+
+ladder_contexts ladder_list_contexts(const plan_request *request);
+
+/* The user's batch overrides `batch`. A pass takes a token of each sequence, at the least. */
+shape_choice shape_of(const plan_request *request, uint32_t context, uint32_t batch);
 
 /* The longest prompt that the request allows. */
 uint32_t ladder_context_limit(const plan_request *request);

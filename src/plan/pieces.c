@@ -80,6 +80,9 @@ uint64_t ring_cost(ring reader) {
 }
 
 ring ring_choose(slot_range range, uint64_t room) {
+    if (range.best == 0) {
+        return (ring){0}; /* every matrix is on a device */
+    }
     ring reader = {(uint32_t)size_min(size_max(BEST_RING_BYTES / range.best, 3), RING_MAX_SLOTS),
                    range.best};
     /* A few reads in flight matter more than their size. */

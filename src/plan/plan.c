@@ -129,6 +129,7 @@ snug_status plan_make(ledger *book, const plan_request *request, plan **made, sn
 void plan_free(plan *chosen) {
     if (chosen != NULL) {
         plan_free(chosen->draft);
+        offload_free(chosen->split);
         ledger_free(chosen->homes);
         ledger_free(chosen->value_offsets);
         ledger_free(chosen);

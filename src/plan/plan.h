@@ -3,7 +3,7 @@
 #ifndef SNUG_PLAN_PLAN_H
 #define SNUG_PLAN_PLAN_H
 
-#include "cpu/cpu.h"
+#include "plan/offload.h"
 
 #define PLAN_MAX_CONTEXT (UINT32_C(1) << 26)
 #define PLAN_MAX_BATCH 65536
@@ -77,8 +77,14 @@ typedef struct plan {
     home *homes;             /* for each matrix */
     uint64_t *value_offsets; /* into REGION_ACTIVATIONS, for each value */
     struct plan *draft;
+    /* NULL if no device was considered. If any is used, all of the above is the host's part. */
+    offload *split;
     char refusal[sizeof(((snug_error *)0)->message)];
 } plan;
+
+static inline bool plan_uses_devices(const plan *chosen) {
+    return chosen->split != NULL && chosen->split->segment_count > 0;
+}
 
 /* Fails only for a request that makes no sense; one that does not fit gives a refusal. */
 snug_status plan_make(ledger *book, const plan_request *request, plan **made, snug_error *error);

@@ -1,6 +1,7 @@
-/* One forward pass: the op list, run on the CPU. */
+/* One forward pass: the op list, run on the CPU but for what the plan gave to devices. */
 #include "runtime/runtime.h"
 
+#include "runtime/devices.h"
 #include "runtime/rows.h"
 
 #include <math.h>
@@ -177,6 +178,8 @@ static snug_status run_op(pass *run, const op *step, snug_error *error) {
         return run_embed(run, step, error);
     case OP_MATMUL:
         return run_matmul(run, step, error);
+    case OP_DEVICE:
+        return devices_run(run->machine, step, run->work, error);
     case OP_NORM:
         cpu_norm(backend, &step->norm, vector_at(run, step->norm.weight),
                  vector_at(run, step->norm.bias), first, out, rows, width);

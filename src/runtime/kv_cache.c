@@ -19,14 +19,24 @@ snug_status kv_cache_init(kv_cache *cache, ledger *book, const plan *chosen, snu
         cache->pages[i] = i;
     }
     TRY(region_alloc(book, chosen, REGION_CACHE, &cache->memory, error));
+    /* A window on a device limits rewinding like any other, though its memory is not here. */
+    const graph *whole = chosen->split != NULL ? chosen->split->cut.model : model;
+    for (const op *step = whole->ops; step < whole->ops + whole->op_count; step++) {
+        if (step->kind == OP_ATTENTION) {
+            const attention_op *shape = &step->attention;
+            cache->layers[shape->state] =
+                (cache_layer){.page_count = cache_page_count(shape, chosen->context, chosen->batch),
+                              .window = shape->window};
+        }
+    }
     uint8_t *next = cache->memory;
     for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
         if (step->kind == OP_ATTENTION) {
-            const attention_op *shape = &step->attention;
-            const uint32_t pages = cache_page_count(shape, chosen->context, chosen->batch);
-            const uint64_t bytes = pages * cpu_cache_page_bytes(shape, cache->types);
-            cache->layers[shape->state] = (cache_layer){next, bytes, pages, shape->window};
-            next += bytes * chosen->request.sequences;
+            cache_layer *layer = &cache->layers[step->attention.state];
+            layer->memory = next;
+            layer->sequence_bytes =
+                layer->page_count * cpu_cache_page_bytes(&step->attention, cache->types);
+            next += layer->sequence_bytes * chosen->request.sequences;
         }
     }
     return SNUG_OK;
@@ -39,10 +49,14 @@ void kv_cache_release(kv_cache *cache) {
     ledger_free(cache->written);
 }
 
+void kv_cache_note(kv_cache *cache, uint32_t sequence, uint32_t end) {
+    cache->written[sequence] = (uint32_t)size_max(cache->written[sequence], end);
+}
+
 attention_span kv_cache_open(kv_cache *cache, uint32_t state, uint32_t sequence, uint32_t position,
                              uint32_t count) {
     const cache_layer *layer = &cache->layers[state];
-    cache->written[sequence] = (uint32_t)size_max(cache->written[sequence], position + count);
+    kv_cache_note(cache, sequence, position + count);
     return (attention_span){.position = position,
                             .tokens = count,
                             .cache = layer->memory + sequence * layer->sequence_bytes,

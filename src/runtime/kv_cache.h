@@ -27,6 +27,9 @@ void kv_cache_release(kv_cache *cache);
 attention_span kv_cache_open(kv_cache *cache, uint32_t state, uint32_t sequence, uint32_t position,
                              uint32_t count);
 
+/* Records how far a sequence has been written where a device keeps the cache. */
+void kv_cache_note(kv_cache *cache, uint32_t sequence, uint32_t end);
+
 /* Returns the position that a sequence can go on from: `position`, or 0 where a sliding window has
  * already overwritten what that position needs. */
 uint32_t kv_cache_rewind(kv_cache *cache, uint32_t sequence, uint32_t position);

@@ -5,20 +5,28 @@
 
 #define TASKS_PER_THREAD 2
 
-snug_status rows_read(const checkpoint *source, const weight *view, uint32_t first, uint32_t count,
-                      uint8_t *staging, snug_error *error) {
+snug_status rows_read_stored(const checkpoint *source, const weight *view, uint32_t first,
+                             uint32_t count, uint8_t *staging, stored_rows *stored,
+                             snug_error *error) {
     extent parts[WEIGHT_MAX_PARTS];
     const uint32_t part_count = weight_extents(view, first, count, parts);
-    stored_rows stored = {.first = first, .count = count};
+    *stored = (stored_rows){.first = first, .count = count};
     uint8_t *out = view->layout != NULL ? staging + count * view->format.bytes : staging;
     for (uint32_t i = 0; i < part_count; i++) {
         const extent *part = &parts[i];
-        stored.parts[i] = out;
+        stored->parts[i] = out;
         for (uint64_t run = 0; run < part->runs; run++, out += part->run_bytes) {
             TRY(file_read(source->files[part->file], part->offset + run * part->pitch, out,
                           part->run_bytes, error));
         }
     }
+    return SNUG_OK;
+}
+
+snug_status rows_read(const checkpoint *source, const weight *view, uint32_t first, uint32_t count,
+                      uint8_t *staging, snug_error *error) {
+    stored_rows stored;
+    TRY(rows_read_stored(source, view, first, count, staging, &stored, error));
     if (view->layout != NULL) {
         weight_repack(view, &stored, NULL, first, count, staging);
     }

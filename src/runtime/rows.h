@@ -9,6 +9,11 @@
 snug_status rows_read(const checkpoint *source, const weight *view, uint32_t first, uint32_t count,
                       uint8_t *staging, snug_error *error);
 
+/* The same without the repacking: rows that need it are left after the room for its result. */
+snug_status rows_read_stored(const checkpoint *source, const weight *view, uint32_t first,
+                             uint32_t count, uint8_t *staging, stored_rows *stored,
+                             snug_error *error);
+
 /* Lets the disk start on a row that rows_read will soon want. */
 void rows_announce(const checkpoint *source, const weight *view, uint32_t row);
 

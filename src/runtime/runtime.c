@@ -1,12 +1,15 @@
 #include "runtime/runtime.h"
 
+#include "runtime/devices.h"
 #include "runtime/region.h"
 
 static snug_status make_working_memory(runtime *machine, ledger *book, snug_error *error) {
     const plan *chosen = machine->chosen;
     cpu *backend = &machine->backend;
     TRY(kv_cache_init(&machine->cache, book, chosen, error));
-    TRY(region_alloc(book, chosen, REGION_ACTIVATIONS, &machine->activations, error));
+    if (!plan_uses_devices(chosen)) {
+        TRY(region_alloc(book, chosen, REGION_ACTIVATIONS, &machine->activations, error));
+    }
     TRY(region_alloc(book, chosen, REGION_SHARED_SCRATCH, &backend->shared_scratch, error));
     return region_alloc(book, chosen, REGION_THREAD_SCRATCH, &backend->thread_scratch, error);
 }
@@ -44,7 +47,8 @@ void runtime_destroy(runtime *machine) {
     }
     weights_release(&machine->loaded);
     kv_cache_release(&machine->cache);
-    ledger_free(machine->activations);
+    ledger_free(machine->accelerators == NULL ? machine->activations : NULL);
+    devices_stop(machine->accelerators);
     ledger_free(machine->backend.shared_scratch);
     ledger_free(machine->backend.thread_scratch);
     ledger_free(machine);

@@ -5,13 +5,16 @@
 #include "runtime/kv_cache.h"
 #include "runtime/weights.h"
 
+typedef struct devices devices;
+
 typedef struct runtime {
     const plan *chosen;
     cpu backend;
     weights loaded;
     kv_cache cache;
-    uint8_t *activations;
-    snug_error fault; /* why a pass failed; every later pass fails the same way */
+    devices *accelerators; /* or NULL */
+    uint8_t *activations;  /* with accelerators, memory that is shared with their module */
+    snug_error fault;      /* why a pass failed; every later pass fails the same way */
 } runtime;
 
 /* Consecutive tokens of one sequence. */
@@ -29,7 +32,7 @@ typedef struct token_batch {
     matmul_path path, output_path;
 } token_batch;
 
-/* Borrows all of its arguments. */
+/* Borrows all of its arguments. A plan that uses devices needs devices_start as well. */
 snug_status runtime_create(ledger *book, const checkpoint *source, const plan *chosen,
                            pool *workers, const snug_progress *progress, runtime **created,
                            snug_error *error);

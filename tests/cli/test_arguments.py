@@ -90,9 +90,9 @@ def test_version():
         ("run m --tokens 4294967297", "ids such as"),
         ("run m -f missing.txt", "cannot open missing.txt"),
         ("run m -f .", "Is a directory"),
-        ("run m -ngl 99", "no accelerators"),
-        ("run m --device CUDA0", "no accelerators"),
-        ("run m --vram-budget 8", "no accelerators"),
+        ("run m -ngl 1.5", "a number of layers"),
+        ("run m --device-record f", "does not apply"),
+        ("run m --vram-budget 8X", "a size in"),
         ("bench m -p 0 -n 0", "nothing to time"),
     ],
 )

@@ -1,0 +1,40 @@
+/* Turns a segment's ops into a ggml graph. Every node has the address that the plan gave it, so
+ * neither ggml's scheduler nor its allocator is involved. */
+#ifndef SNUG_DEVICE_GGML_LOWER_H
+#define SNUG_DEVICE_GGML_LOWER_H
+
+#include "device/ggml/store.h"
+
+typedef struct graph_key {
+    pass_shape shape;
+    uint32_t cells[WIRE_MAX_MASKS]; /* that attention reads */
+} graph_key;
+
+/* A tensor that the graph has no use for is NULL. */
+typedef struct lowered {
+    graph_key key;
+    struct ggml_context *context;
+    struct ggml_cgraph *nodes; /* NULL until it is built */
+    struct ggml_tensor *in, *out, *positions, *output_ids;
+    struct ggml_tensor *masks[WIRE_MAX_MASKS], *cell_ids[WIRE_MAX_MASKS];
+} lowered;
+
+typedef struct program {
+    store *home;
+    wire_segment head;
+    wire_op *ops;
+    uint32_t op_count;
+    struct ggml_tensor **values; /* while lowering: the input, then each op's result */
+} program;
+
+/* Builds `result` anew for its key, in the memory that it had. */
+snug_status lower_program(const program *source, lowered *result, snug_error *error);
+
+/* These two are asked about as they are used. `gate` may be NULL. */
+struct ggml_tensor *lower_activation(struct ggml_context *context, activation function,
+                                     struct ggml_tensor *x, struct ggml_tensor *gate);
+struct ggml_tensor *lower_rotation(struct ggml_context *context, struct ggml_tensor *heads,
+                                   struct ggml_tensor *positions, struct ggml_tensor *periods,
+                                   int rotated, bool adjacent, float magnitude);
+
+#endif

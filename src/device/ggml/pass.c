@@ -1,0 +1,129 @@
+#include "device/ggml/pass.h"
+
+#include "base/size.h"
+#include "quant/half.h"
+
+#include <math.h>
+
+static graph_key key_of(const wire_scratch *layout, const wire_pass *pass) {
+    uint64_t end = 0;
+    for (uint32_t i = 0; i < pass->shape.streams; i++) {
+        end = size_max(end, (uint64_t)pass->positions[i] + pass->shape.tokens);
+    }
+    /* Rounding is what lets one graph serve that many tokens in a row. */
+    end = pass->shape.rehearsal ? SIZE_HUGE : size_round_up(end, WIRE_CELL_STEP);
+    graph_key key = {.shape = pass->shape};
+    for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
+        key.cells[i] = (uint32_t)size_min(end, layout->masks[i].cells);
+    }
+    return key;
+}
+
+static snug_status find_graph(runner *segment, const wire_pass *pass, const lowered **found,
+                              snug_error *error) {
+    store *home = segment->source.home;
+    const graph_key key = key_of(&home->layout, pass);
+    size_t chosen = 0;
+    bool kept = false;
+    for (size_t i = 0; !kept && i < MODULE_GRAPHS; i++) {
+        kept = memcmp(&segment->graphs[i].key, &key, sizeof key) == 0;
+        chosen = kept || segment->last_used[i] < segment->last_used[chosen] ? i : chosen;
+    }
+    segment->last_used[chosen] = ++home->usage.graphs_run;
+    *found = &segment->graphs[chosen];
+    if (kept) {
+        return SNUG_OK;
+    }
+    home->usage.graphs_built++;
+    segment->graphs[chosen].key = key;
+    return lower_program(&segment->source, &segment->graphs[chosen], error);
+}
+
+static uint32_t position_of(const wire_pass *pass, uint32_t row) {
+    return pass->positions[row / pass->shape.tokens] + row % pass->shape.tokens;
+}
+
+static void write_lists(const lowered *built, const wire_scratch *layout, const wire_pass *pass,
+                        void *staging) {
+    const pass_shape *shape = &pass->shape;
+    const uint32_t rows = shape->streams * shape->tokens;
+    int32_t *narrow = staging;
+    if (built->positions != NULL) {
+        for (uint32_t row = 0; row < rows; row++) {
+            narrow[row] = (int32_t)position_of(pass, row);
+        }
+        store_write(built->positions, narrow, 0, ggml_nbytes(built->positions));
+    }
+    if (built->output_ids != NULL) {
+        for (uint32_t i = 0; i < shape->streams * shape->outputs; i++) {
+            narrow[i] = (int32_t)((i / shape->outputs + 1) * shape->tokens - shape->outputs +
+                                  i % shape->outputs);
+        }
+        store_write(built->output_ids, narrow, 0, ggml_nbytes(built->output_ids));
+    }
+    int64_t *wide = staging;
+    for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
+        if (built->cell_ids[i] == NULL) {
+            continue;
+        }
+        const int64_t cells = layout->masks[i].cells;
+        for (uint32_t row = 0; row < rows; row++) {
+            wide[row] = (shape->first_sequence + row / shape->tokens) * cells +
+                        position_of(pass, row) % cells;
+        }
+        store_write(built->cell_ids[i], wide, 0, ggml_nbytes(built->cell_ids[i]));
+    }
+}
+
+/* Cells [first, first + count) of the row for a query at `position`. */
+static void fill_mask(const wire_mask *ring, uint32_t position, uint32_t first, uint32_t count,
+                      uint16_t *out) {
+    const uint16_t hidden = f16_from_float(-INFINITY);
+    const uint32_t own = position % ring->cells;
+    const uint32_t seen = (uint32_t)size_min(position + 1, ring->window ? ring->window : SIZE_HUGE);
+    for (uint32_t cell = first; cell < first + count; cell++) {
+        const uint32_t age = cell <= own ? own - cell : own + ring->cells - cell;
+        const uint16_t bias = ring->alibi != 0 ? f16_from_float(-ring->alibi * (float)age) : 0;
+        *out++ = age < seen ? bias : hidden;
+    }
+}
+
+/* A piece at a time, since a whole mask is as large as the batch times the context. */
+static void write_mask(struct ggml_tensor *mask, const wire_mask *ring, const wire_pass *pass,
+                       uint16_t *staging) {
+    const uint64_t cells = (uint64_t)mask->ne[0];
+    const uint64_t total = (uint64_t)ggml_nelements(mask);
+    for (uint64_t done = 0, end; done < total; done = end) {
+        end = size_min(total, done + MODULE_COPY_BYTES / sizeof *staging);
+        for (uint64_t at = done, count; at < end; at += count) {
+            count = size_min(cells - at % cells, end - at);
+            fill_mask(ring, position_of(pass, (uint32_t)(at / cells)), (uint32_t)(at % cells),
+                      (uint32_t)count, staging + (at - done));
+        }
+        store_write(mask, staging, done * sizeof *staging, (end - done) * sizeof *staging);
+    }
+}
+
+snug_status pass_run(runner *segment, const wire_pass *pass, uint8_t *shared, void *staging,
+                     snug_error *error) {
+    const store *home = segment->source.home;
+    const lowered *built;
+    TRY(find_graph(segment, pass, &built, error));
+    if (pass->shape.rehearsal) {
+        /* Zeros stay finite, so what a rehearsal leaves in the cache is harmless. */
+        ggml_backend_buffer_clear(home->scratch, 0);
+    } else {
+        store_write(built->in, shared + pass->in_offset, 0, ggml_nbytes(built->in));
+    }
+    write_lists(built, &home->layout, pass, staging);
+    for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
+        if (built->masks[i] != NULL) {
+            write_mask(built->masks[i], &home->layout.masks[i], pass, staging);
+        }
+    }
+    TRY(store_compute(home, built->nodes, error));
+    if (built->out != NULL && !pass->shape.rehearsal) {
+        store_read(built->out, shared + pass->out_offset);
+    }
+    return SNUG_OK;
+}

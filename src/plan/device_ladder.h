@@ -1,0 +1,12 @@
+/* Plans with devices. They are filled first, at a useful context; the CPU's planner then fits the
+ * rest into memory or streams it. The context grows only while no layer loses its place by it. */
+#ifndef SNUG_PLAN_DEVICE_LADDER_H
+#define SNUG_PLAN_DEVICE_LADDER_H
+
+#include "plan/plan.h"
+
+/* As plan_make, which it comes down to where `choice` is NULL or has no device. */
+snug_status plan_make_with_devices(ledger *book, const plan_request *request,
+                                   const device_choice *choice, plan **made, snug_error *error);
+
+#endif

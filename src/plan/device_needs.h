@@ -1,0 +1,53 @@
+/* What ops need of a device. The planner counts these, and the runtime asks for the same. */
+#ifndef SNUG_PLAN_DEVICE_NEEDS_H
+#define SNUG_PLAN_DEVICE_NEEDS_H
+
+#include "cpu/cpu.h"
+#include "plan/stages.h"
+
+/* A model at one context and batch. */
+typedef struct workload {
+    const outline *cut;
+    uint32_t context, batch, output_rows, sequences;
+    cache_types cache;
+    bool symmetric; /* see recode_is_symmetric */
+} workload;
+
+/* Fills the places of wire_op's `held`. An unused one has no rows. */
+void op_held_tensors(const workload *work, const device_facts *device, const op *step,
+                     wire_tensor held[WIRE_MAX_HELD]);
+
+/* ALiBi's slopes in ggml's terms: `*factor` times the usual series for `*max_bias`. */
+bool alibi_as_series(const attention_op *attention, float *max_bias, float *factor);
+
+/* The sum of some stages' needs. Start from zeros. */
+typedef struct device_load {
+    uint32_t layers, op_count;
+    bool has_output;
+    uint64_t weight_bytes, cache_bytes;
+    uint64_t slots, masks; /* a bit for each */
+    uint64_t temporary_bytes;
+    uint64_t pool_bytes;           /* what a back end may allocate by itself to run an op */
+    uint64_t largest_matrix_bytes; /* of the quantised ones */
+} device_load;
+
+typedef struct obstacle {
+    char text[200]; /* follows the device's name: "cannot multiply Q4_K" */
+} obstacle;
+
+/* False, with `*why` and a spoilt `*load`, if the device cannot run the stage. */
+bool load_add_stage(const workload *work, const device_facts *device, uint32_t index,
+                    device_load *load, obstacle *why);
+
+typedef struct device_use {
+    uint64_t weights, cache, scratch, masks, headroom;
+    uint64_t allocated; /* all but the headroom */
+    uint64_t total;
+    wire_scratch layout;
+    uint64_t slot_offsets[MAX_SLOTS];
+} device_use;
+
+void load_measure(const workload *work, const device_facts *device, const device_load *load,
+                  device_use *use);
+
+#endif

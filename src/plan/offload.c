@@ -1,0 +1,205 @@
+#include "plan/offload.h"
+
+#include "base/size.h"
+#include "plan/pieces.h"
+
+#include <string.h>
+
+#define STAGING_HALF_BYTES (4 * MIB)
+#define MODULE_PROGRAM_BYTES (8 * MIB)
+#define RUNTIME_STRUCT_BYTES (128 * KIB)
+/* Sorting a matrix's columns by group takes a few numbers for each. */
+#define ORDER_BYTES_PER_COLUMN 32
+
+offload *offload_create(ledger *book, const graph *model, const device_choice *choice) {
+    offload *split = ledger_alloc(book, sizeof *split);
+    if (split == NULL) {
+        return NULL;
+    }
+    arena *memory = &split->memory;
+    memory->book = book;
+    split->choice = *choice;
+    const uint64_t stages = (uint64_t)model->state_count + 1;
+    split->layers = (placement){.choice = &split->choice,
+                                .work = {.cut = &split->cut, .symmetric = choice->symmetric},
+                                .owners = arena_alloc(memory, stages)};
+    split->segments = arena_alloc(memory, stages * sizeof *split->segments);
+    split->host_ops = arena_alloc(memory, model->op_count * sizeof *split->host_ops);
+    split->host_matrices = arena_alloc(memory, model->matrix_count * sizeof *split->host_matrices);
+    if (split->layers.owners == NULL || split->segments == NULL || split->host_ops == NULL ||
+        split->host_matrices == NULL || !outline_make(memory, model, &split->cut)) {
+        offload_free(split);
+        return NULL;
+    }
+    return split;
+}
+
+void offload_free(offload *split) {
+    if (split != NULL) {
+        arena_release(&split->memory);
+        ledger_free(split);
+    }
+}
+
+static void find_segments(offload *split) {
+    const uint8_t *owners = split->layers.owners;
+    split->segment_count = 0;
+    for (uint32_t i = 0; i <= split->cut.layers; i++) {
+        const stage *part = &split->cut.stages[i];
+        if (owners[i] != ON_CPU && i > 0 && owners[i] == owners[i - 1]) {
+            stage *run = &split->segments[split->segment_count - 1].ops;
+            run->end_op = part->end_op;
+            run->out = part->out;
+        } else if (owners[i] != ON_CPU) {
+            split->segments[split->segment_count++] = (segment){owners[i], *part};
+        }
+    }
+}
+
+static void make_host_graph(offload *split) {
+    const graph *model = split->cut.model;
+    graph *host = &split->host;
+    *host = *model;
+    host->memory = (arena){0};
+    host->ops = split->host_ops;
+    host->matrices =
+        memcpy(split->host_matrices, model->matrices, model->matrix_count * sizeof(weight));
+    host->op_count = 0;
+    const segment *next = split->segments;
+    const segment *const end = next + split->segment_count;
+    const bool rotates = memchr(split->layers.owners, ON_CPU, split->cut.layers) != NULL;
+    for (uint32_t i = 0; i < model->op_count; i++) {
+        const op *step = &model->ops[i];
+        const bool moved = next < end && i >= next->ops.first_op;
+        if (!moved || (step->kind == OP_ANGLES && rotates)) {
+            split->host_ops[host->op_count++] = *step;
+        } else if (step->kind == OP_MATMUL) {
+            split->host_matrices[step->matmul.matrix].column_groups = NULL;
+        }
+        if (moved && i == next->ops.first_op) {
+            split->host_ops[host->op_count++] = (op){.kind = OP_DEVICE,
+                                                     .in = {next->ops.in, NO_ID, NO_ID},
+                                                     .out = next->ops.out,
+                                                     .segment = (uint32_t)(next - split->segments)};
+        }
+        next += moved && i + 1 == next->ops.end_op;
+        if (i < model->first_output_op) {
+            host->first_output_op = host->op_count;
+        }
+    }
+}
+
+op_walk op_walk_start(const offload *split, uint32_t device) {
+    return (op_walk){.split = split, .device = device, .run = split->segments};
+}
+
+bool op_walk_next(op_walk *walk) {
+    const offload *split = walk->split;
+    const segment *const end = split->segments + split->segment_count;
+    while (walk->run < end &&
+           (walk->run->device != walk->device || walk->next_op >= walk->run->ops.end_op)) {
+        walk->run++;
+    }
+    if (walk->run == end) {
+        return false;
+    }
+    walk->next_op = (uint32_t)size_max(walk->next_op, walk->run->ops.first_op);
+    walk->step = &split->cut.model->ops[walk->next_op++];
+    op_held_tensors(&split->layers.work, &split->choice.devices[walk->device].facts, walk->step,
+                    walk->held);
+    for (size_t i = 0; i < WIRE_MAX_HELD; i++) {
+        walk->ids[i] = walk->held[i].rows > 0 ? walk->next_id++ : NO_ID;
+    }
+    return true;
+}
+
+uint64_t offload_upload_bytes(const weight *view, weight_type type, uint32_t rows) {
+    const type_traits *traits = type_find(type);
+    uint64_t row_bytes = view->format.bytes;
+    if (type != view->format.type) {
+        row_bytes += (uint64_t)view->format.columns / traits->block_values * traits->block_bytes;
+    }
+    const uint64_t stored = view->layout != NULL ? piece_measure(view, 0, rows).slot : 0;
+    return size_round_up(size_add(stored, size_mul(rows, row_bytes)), 64);
+}
+
+static void size_uploads(offload *split) {
+    const graph *model = split->cut.model;
+    uint64_t half = 0;
+    uint64_t sorting = 0;
+    for (uint32_t device = 0; device < split->choice.count; device++) {
+        for (op_walk walk = op_walk_start(split, device); op_walk_next(&walk);) {
+            const op *step = walk.step;
+            const wire_tensor *held = walk.held;
+            for (size_t k = 0; k < WIRE_MAX_HELD; k++) {
+                half = size_max(half, held[k].rows == 1 ? held[k].columns * sizeof(float) : 0);
+            }
+            if (step->kind == OP_MATMUL) {
+                const weight *view = &model->matrices[step->matmul.matrix];
+                const weight_type type = held[HELD_MATRIX].type;
+                const uint32_t least = (uint32_t)size_min(WEIGHT_ROW_STEP, view->rows);
+                const uint64_t whole = offload_upload_bytes(view, type, view->rows);
+                half = size_max(size_max(half, size_min(whole, STAGING_HALF_BYTES)),
+                                offload_upload_bytes(view, type, least));
+                sorting = size_max(sorting, held[HELD_ORDER].rows * held[HELD_ORDER].columns);
+            }
+        }
+    }
+    split->staging_bytes = 2 * size_round_up(half, 4 * KIB);
+    split->table_bytes = RUNTIME_STRUCT_BYTES + sorting * ORDER_BYTES_PER_COLUMN +
+                         model->op_count * (sizeof(wire_op) + WIRE_MAX_HELD * sizeof(wire_tensor)) +
+                         model->value_count * sizeof(value_id);
+}
+
+static bool shares_driver_with_earlier(const offload *split, uint32_t device) {
+    const chosen_device *devices = split->choice.devices;
+    for (uint32_t i = 0; i < device; i++) {
+        if (split->layers.loads[i].op_count > 0 &&
+            strcmp(devices[i].facts.backend, devices[device].facts.backend) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void size_module(offload *split) {
+    uint64_t tensors = (uint64_t)split->segment_count * MODULE_TENSORS_PER_GRAPH;
+    uint64_t transformed = 0;
+    split->module_bytes = MODULE_PROGRAM_BYTES + MODULE_COPY_BYTES;
+    split->in_host_bytes = 0;
+    for (uint32_t i = 0; i < split->choice.count; i++) {
+        const device_facts *device = &split->choice.devices[i].facts;
+        const device_load *load = &split->layers.loads[i];
+        if (load->op_count == 0) {
+            continue;
+        }
+        tensors += (uint64_t)load->op_count * MODULE_TENSORS_PER_OP;
+        split->module_bytes += device->host_bytes;
+        split->module_bytes += shares_driver_with_earlier(split, i) ? 0 : device->driver_bytes;
+        /* CANN gathers a quantised matrix on the host, and rearranges it into a second copy. */
+        if (strcmp(device->backend, "cann") == 0) {
+            transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
+        }
+        device_use use;
+        placement_use(&split->layers, i, &use);
+        split->in_host_bytes =
+            size_add(split->in_host_bytes, device->kind != DEVICE_DISCRETE ? use.total : 0);
+    }
+    split->module_bytes += transformed + tensors * (MODULE_GRAPHS + 1) * MODULE_TENSOR_BYTES;
+}
+
+void offload_settle(offload *split) {
+    find_segments(split);
+    make_host_graph(split);
+    size_uploads(split);
+    size_module(split);
+}
+
+uint64_t offload_host_bytes(const offload *split) {
+    const graph *model = split->cut.model;
+    /* This struct and its arena, which grows in blocks. */
+    const uint64_t own = 128 * KIB + 2 * (model->op_count * (sizeof(op) + sizeof(stage)) +
+                                          model->matrix_count * sizeof(weight));
+    const uint64_t running = split->staging_bytes + split->table_bytes + split->module_bytes;
+    return own + (split->segment_count > 0 ? size_add(running, split->in_host_bytes) : 0);
+}

@@ -1,0 +1,311 @@
+#include "runtime/upload.h"
+
+#include "base/progress.h"
+#include "base/size.h"
+#include "device/recode.h"
+#include "runtime/rows.h"
+
+#include <string.h>
+
+#define RECODED_ROWS 16
+
+typedef struct uploader {
+    runtime *machine;
+    devices *running;
+    const graph *model;
+    const snug_progress *progress;
+    uint64_t done_bytes, total_bytes;
+    uint64_t half_bytes;
+    bool in_second_half, reply_due, device_failed;
+    wire_op *ops; /* of the segment so far */
+    uint32_t op_count;
+    value_id *local_ids; /* for each value, its number within the segment */
+    snug_error *error;
+} uploader;
+
+static uint64_t staging_offset(const uploader *job) {
+    return job->running->staging_offset + (job->in_second_half ? job->half_bytes : 0);
+}
+
+static void *staging(const uploader *job) {
+    return job->running->link.module.shared + staging_offset(job);
+}
+
+static snug_status await_reply(uploader *job) {
+    const snug_status status =
+        job->reply_due ? link_receive(&job->running->link, NULL, NULL, job->error) : SNUG_OK;
+    job->reply_due = false;
+    job->device_failed = status != SNUG_OK;
+    return status;
+}
+
+static snug_status post(uploader *job, const link_request *request) {
+    TRY(await_reply(job));
+    job->running->blamed = request->target;
+    link_send(&job->running->link, request);
+    job->reply_due = true;
+    return SNUG_OK;
+}
+
+/* Sends the start of the current half, and turns to the other. */
+static snug_status send_staged(uploader *job, const op_walk *at, int which, uint64_t offset,
+                               uint64_t bytes) {
+    const wire_upload part = {(uint32_t)at->ids[which], offset, bytes, staging_offset(job)};
+    job->in_second_half = !job->in_second_half;
+    return post(job, &(link_request){.kind = REQUEST_UPLOAD,
+                                     .target = at->device,
+                                     .head = &part,
+                                     .head_bytes = sizeof part});
+}
+
+/* For a list of 32-bit items; NULL sends nothing. */
+static snug_status send_list(uploader *job, const op_walk *at, int which, const void *items) {
+    const uint64_t bytes = at->held[which].columns * sizeof(float);
+    if (items == NULL) {
+        return SNUG_OK;
+    }
+    memmove(staging(job), items, bytes);
+    return send_staged(job, at, which, 0, bytes);
+}
+
+static const float *vector_at(const uploader *job, vector_id id) {
+    return id == NO_ID ? NULL : job->machine->loaded.vectors[id];
+}
+
+typedef struct recode_job {
+    const row_format *from;
+    row_format to;
+    const uint8_t *rows;
+    uint8_t *out;
+    uint32_t count;
+    atomic_bool out_of_range;
+} recode_job;
+
+static void recode_task(void *argument, uint32_t task, uint32_t thread) {
+    (void)thread;
+    recode_job *job = argument;
+    const uint64_t first = (uint64_t)task * RECODED_ROWS;
+    for (uint64_t row = first; row < size_min(first + RECODED_ROWS, job->count); row++) {
+        if (!recode_row(job->from, job->rows + row * job->from->bytes, job->to.type,
+                        job->out + row * job->to.bytes)) {
+            atomic_store(&job->out_of_range, true);
+        }
+    }
+}
+
+/* Leaves rows [first, first + count) at the start of the staging, in the type `to`. */
+static snug_status stage_rows(uploader *job, const weight *view, const row_format *to,
+                              const uint32_t *order, uint32_t first, uint32_t count) {
+    const weights *loaded = &job->machine->loaded;
+    const bool recoded = to->type != view->format.type;
+    uint8_t *out = staging(job);
+    uint8_t *rows = recoded ? out + count * to->bytes : out;
+    stored_rows stored;
+    TRY(rows_read_stored(loaded->source, view, first, count, rows, &stored, job->error));
+    if (view->layout != NULL) {
+        rows_repack(loaded->workers, view, &stored, order, first, count, rows);
+    }
+    recode_job task = {&view->format, *to, rows, out, count, false};
+    if (recoded) {
+        pool_run(loaded->workers, (uint32_t)size_div_up(count, RECODED_ROWS), recode_task, &task);
+    }
+    if (atomic_load(&task.out_of_range)) {
+        return FAIL(job->error, SNUG_BAD_MODEL,
+                    "%s does not fit the devices' type %s: a scale is beyond 16 bits, or the "
+                    "settings say \"sym\": true though its zeros are off centre. Correct the "
+                    "settings, or use --device none",
+                    view->name, type_find(to->type)->name);
+    }
+    return SNUG_OK;
+}
+
+static snug_status send_rows(uploader *job, const op_walk *at, const weight *view,
+                             const uint32_t *order) {
+    row_format to;
+    (void)row_format_make(at->held[HELD_MATRIX].type, view->format.columns, 0, &to);
+    uint32_t step = view->rows;
+    while (step > WEIGHT_ROW_STEP && offload_upload_bytes(view, to.type, step) > job->half_bytes) {
+        step = (uint32_t)size_round_down(size_max(step - step / 8 - 1, WEIGHT_ROW_STEP),
+                                         WEIGHT_ROW_STEP);
+    }
+    for (uint32_t first = 0, count; first < view->rows; first += count) {
+        count = (uint32_t)size_min(step, view->rows - first);
+        TRY(stage_rows(job, view, &to, order, first, count));
+        TRY(send_staged(job, at, HELD_MATRIX, first * to.bytes, count * to.bytes));
+        job->done_bytes += count * view->format.bytes;
+        TRY(progress_report(job->progress, "uploading", job->done_bytes, job->total_bytes,
+                            job->error));
+    }
+    return SNUG_OK;
+}
+
+static snug_status send_ordered_rows(uploader *job, const op_walk *at, const weight *view,
+                                     uint32_t *order, wire_op *sent) {
+    const tensor *groups = view->column_groups;
+    void *stored = order + view->format.columns;
+    bool reordered;
+    TRY(file_read(job->machine->loaded.source->files[groups->file], groups->offset, stored,
+                  groups->bytes, job->error));
+    TRY(weight_order_columns(&job->running->book, view, stored, order, &reordered, job->error));
+    if (!reordered) {
+        order = NULL;
+        sent->held[HELD_ORDER] = NO_ID;
+    }
+    TRY(send_list(job, at, HELD_ORDER, order));
+    return send_rows(job, at, view, order);
+}
+
+static snug_status send_matrix(uploader *job, const op_walk *at, wire_op *sent) {
+    const weight *view = &job->model->matrices[at->step->matmul.matrix];
+    if (view->column_groups == NULL) {
+        return send_rows(job, at, view, NULL);
+    }
+    ledger *book = &job->running->book;
+    uint32_t *order =
+        ledger_alloc(book, view->format.columns * sizeof *order + view->column_groups->bytes);
+    const snug_status status = order != NULL ? send_ordered_rows(job, at, view, order, sent)
+                                             : FAIL_MEMORY(book, view->name, job->error);
+    ledger_free(order);
+    return status;
+}
+
+static snug_status send_rope(uploader *job, const op_walk *at, wire_op *sent) {
+    const value_id angles = at->step->in[1];
+    const angles_op *source = &job->model->ops[at->split->cut.writers[angles]].angles;
+    sent->rotated_width = job->model->values[angles].width;
+    for (int which = HELD_USUAL; which <= HELD_EXTENDED && at->ids[which] != NO_ID; which++) {
+        const rope_frequencies *rope = which == HELD_USUAL ? &source->usual : &source->extended;
+        const float *divisors = vector_at(job, rope->divisors);
+        float *periods = staging(job);
+        for (uint32_t i = 0; i < sent->rotated_width / 2; i++) {
+            periods[i] = (divisors != NULL ? divisors[i] : 1) / rope->radians[i];
+        }
+        sent->magnitudes[which] = rope->magnitude;
+        TRY(send_list(job, at, which, periods));
+    }
+    return SNUG_OK;
+}
+
+static void describe_attention(const op_walk *at, wire_op *sent) {
+    const attention_op *attention = &at->step->attention;
+    const cache_types types = at->split->layers.work.cache;
+    float factor;
+    (void)alibi_as_series(attention, &sent->max_bias, &factor);
+    sent->step.attention.slopes = NULL;
+    sent->mask = outline_mask(&at->split->cut, attention);
+    sent->flash = device_has_flash(&at->split->choice.devices[at->device].facts, types.key,
+                                   types.value, attention->head_size);
+}
+
+static snug_status send_held(uploader *job, const op_walk *at, wire_op *sent) {
+    const op *step = at->step;
+    switch (step->kind) {
+    case OP_NORM:
+        TRY(send_list(job, at, HELD_SCALE, vector_at(job, step->norm.weight)));
+        return send_list(job, at, HELD_BIAS, vector_at(job, step->norm.bias));
+    case OP_MATMUL:
+        TRY(send_list(job, at, HELD_SCALE, vector_at(job, step->matmul.scale)));
+        TRY(send_list(job, at, HELD_BIAS, vector_at(job, step->matmul.bias)));
+        return send_matrix(job, at, sent);
+    case OP_ROPE:
+        return send_rope(job, at, sent);
+    case OP_ATTENTION:
+        describe_attention(at, sent);
+        return SNUG_OK;
+    default:
+        return SNUG_OK;
+    }
+}
+
+/* Whether an earlier op of the device has the same sizes and types. */
+static bool repeats_earlier(const op_walk *at) {
+    const graph_value *values = at->split->cut.model->values;
+    if (at->step->kind != OP_MATMUL && at->step->kind != OP_ATTENTION) {
+        return false;
+    }
+    for (op_walk other = op_walk_start(at->split, at->device);
+         op_walk_next(&other) && other.step != at->step;) {
+        if (other.step->kind == at->step->kind && other.held[0].type == at->held[0].type &&
+            other.held[0].columns == at->held[0].columns &&
+            other.held[0].rows == at->held[0].rows &&
+            values[other.step->out].outputs_only == values[at->step->out].outputs_only) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static wire_value locate(const offload *split, const device_use *use, value_id id) {
+    return (wire_value){split->cut.model->values[id], use->slot_offsets[split->cut.slot_of[id]]};
+}
+
+static snug_status send_op(uploader *job, const op_walk *at, const device_use *use) {
+    wire_op *sent = &job->ops[job->op_count++];
+    *sent = (wire_op){.step = *at->step,
+                      .out = locate(at->split, use, at->step->out),
+                      .repeats = repeats_earlier(at)};
+    memcpy(sent->held, at->ids, sizeof sent->held);
+    for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
+        const value_id id = at->step->in[i];
+        sent->step.in[i] = outline_is_data(&at->split->cut, id) ? job->local_ids[id] : NO_ID;
+    }
+    job->local_ids[at->step->out] = (value_id)job->op_count;
+    return send_held(job, at, sent);
+}
+
+static snug_status send_segment(uploader *job, const segment *run) {
+    const offload *split = job->running->split;
+    device_use use;
+    placement_use(&split->layers, run->device, &use);
+    wire_segment head = {.device = run->device, .in = locate(split, &use, run->ops.in)};
+    job->op_count = 0;
+    job->local_ids[run->ops.in] = 0;
+    for (op_walk at = op_walk_start(split, run->device); op_walk_next(&at);) {
+        if (at.run == run && at.step->kind != OP_ANGLES) {
+            TRY(send_op(job, &at, &use));
+            head.first_output_op += !job->model->values[at.step->out].outputs_only;
+        }
+    }
+    return post(job, &(link_request){REQUEST_SEGMENT, run->device, &head, job->ops, sizeof head,
+                                     job->op_count * sizeof *job->ops});
+}
+
+static snug_status send_segments(uploader *job) {
+    const offload *split = job->running->split;
+    if (job->ops == NULL || job->local_ids == NULL) {
+        return FAIL_MEMORY(&job->running->book, "the devices' ops", job->error);
+    }
+    for (uint32_t device = 0; device < split->choice.count; device++) {
+        for (op_walk at = op_walk_start(split, device); op_walk_next(&at);) {
+            if (at.step->kind == OP_MATMUL) {
+                const weight *view = &job->model->matrices[at.step->matmul.matrix];
+                job->total_bytes += view->rows * view->format.bytes;
+            }
+        }
+    }
+    for (uint32_t i = 0; i < split->segment_count; i++) {
+        TRY(send_segment(job, &split->segments[i]));
+    }
+    TRY(await_reply(job));
+    return weights_check_files(&job->machine->loaded, job->error);
+}
+
+snug_status upload_all(runtime *machine, const snug_progress *progress, bool *blameless,
+                       snug_error *error) {
+    devices *running = machine->accelerators;
+    const graph *model = running->split->cut.model;
+    uploader job = {.machine = machine,
+                    .running = running,
+                    .model = model,
+                    .progress = progress,
+                    .half_bytes = running->split->staging_bytes / 2,
+                    .ops = ledger_alloc(&running->book, model->op_count * sizeof(wire_op)),
+                    .local_ids =
+                        ledger_alloc(&running->book, model->value_count * sizeof(value_id)),
+                    .error = error};
+    const snug_status status = send_segments(&job);
+    *blameless = status != SNUG_OK && !job.device_failed;
+    ledger_free(job.ops);
+    ledger_free(job.local_ids);
+    return status;
+}
