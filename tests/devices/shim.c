@@ -1,0 +1,201 @@
+/* Preloaded into the device module, this stands between it and ggml. It turns ggml's CPU back end
+ * into cards with limited memory, breaks them on demand, and logs what they are asked for.
+ *
+ *   SHIM_CARDS     the free bytes that each card claims, separated by commas
+ *   SHIM_CAPACITY  the bytes that the first card really has
+ *   SHIM_POOL      the bytes that a card's driver takes for itself once it runs a model
+ *   SHIM_HOST_POOL the same, of host memory
+ *   SHIM_FAULT     see the calls of has_fault; some strike at the SHIM_AFTER'th computation
+ *   SHIM_LOG       a file that gets a line for each allocation and each new graph */
+#include <dlfcn.h>
+#include <ggml-backend.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+#define REAL(name) ((__typeof__(&(name)))dlsym(RTLD_NEXT, #name))
+#define MOST_CARDS 8
+/* The module's test of its copies is a smaller graph than this. */
+#define LEAST_MODEL_NODES 2
+
+static char cards[MOST_CARDS]; /* their addresses are the cards' handles */
+static ggml_backend_dev_t processor;
+static size_t card; /* the one that was last spoken of */
+static size_t held[MOST_CARDS];
+static size_t computations;
+static bool pool_taken;
+
+static size_t setting(const char *name, size_t index) {
+    const char *text = getenv(name);
+    for (; text != NULL && index > 0; index--) {
+        text = strchr(text, ',') != NULL ? strchr(text, ',') + 1 : NULL;
+    }
+    return text != NULL ? strtoull(text, NULL, 10) : 0;
+}
+
+static bool has_fault(const char *name) {
+    const char *fault = getenv("SHIM_FAULT");
+    return fault != NULL && strcmp(fault, name) == 0;
+}
+
+static void record(const char *what, size_t amount) {
+    const char *path = getenv("SHIM_LOG");
+    FILE *log = path != NULL ? fopen(path, "ae") : NULL;
+    if (log != NULL) {
+        (void)fprintf(log, "%s %zu %zu\n", what, card, amount);
+        (void)fclose(log);
+    }
+}
+
+static bool is_card(ggml_backend_dev_t device) {
+    return (uintptr_t)device - (uintptr_t)cards < MOST_CARDS;
+}
+
+static ggml_backend_dev_t behind(ggml_backend_dev_t device) {
+    card = is_card(device) ? (size_t)((char *)device - cards) : card;
+    return is_card(device) ? processor : device;
+}
+
+static bool has_cards(ggml_backend_reg_t reg) {
+    return setting("SHIM_CARDS", 0) > 0 && strcmp(ggml_backend_reg_name(reg), "CPU") == 0;
+}
+
+EXPORTED const char *ggml_commit(void) {
+    return has_fault("version") ? "0ddba11" : REAL(ggml_commit)();
+}
+
+EXPORTED size_t ggml_backend_reg_dev_count(ggml_backend_reg_t reg) {
+    size_t count = REAL(ggml_backend_reg_dev_count)(reg);
+    if (has_fault("probe") && strcmp(ggml_backend_reg_name(reg), "CPU") == 0) {
+        GGML_ABORT("the driver does not match the kernel");
+    }
+    while (has_cards(reg) && count < MOST_CARDS && setting("SHIM_CARDS", count) > 0) {
+        count++;
+    }
+    return count;
+}
+
+EXPORTED ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t reg, size_t index) {
+    Dl_info caller;
+    (void)dladdr(__builtin_return_address(0), &caller);
+    if (!has_cards(reg) || strstr(caller.dli_fname, "libggml") != NULL) {
+        return REAL(ggml_backend_reg_dev_get)(reg, index);
+    }
+    processor = REAL(ggml_backend_reg_dev_get)(reg, 0);
+    return (ggml_backend_dev_t)&cards[index];
+}
+
+EXPORTED ggml_backend_t ggml_backend_dev_init(ggml_backend_dev_t device, const char *params) {
+    return REAL(ggml_backend_dev_init)(behind(device), params);
+}
+
+EXPORTED ggml_backend_buffer_type_t ggml_backend_dev_buffer_type(ggml_backend_dev_t device) {
+    return REAL(ggml_backend_dev_buffer_type)(behind(device));
+}
+
+EXPORTED const char *ggml_backend_dev_name(ggml_backend_dev_t device) {
+    static char name[32];
+    const char *real = REAL(ggml_backend_dev_name)(behind(device));
+    (void)snprintf(name, sizeof name, "Card%zu", card);
+    return is_card(device) ? name : real;
+}
+
+EXPORTED void ggml_backend_dev_memory(ggml_backend_dev_t device, size_t *free, size_t *total) {
+    REAL(ggml_backend_dev_memory)(behind(device), free, total);
+    if (is_card(device)) {
+        *total = setting("SHIM_CARDS", card);
+        *free = *total - held[card] - (pool_taken ? setting("SHIM_POOL", 0) : 0);
+    }
+}
+
+EXPORTED void ggml_backend_dev_get_props(ggml_backend_dev_t device,
+                                         struct ggml_backend_dev_props *props) {
+    REAL(ggml_backend_dev_get_props)(behind(device), props);
+    ggml_backend_dev_memory(device, &props->memory_free, &props->memory_total);
+    if (is_card(device) || has_fault("disguise")) {
+        props->type = GGML_BACKEND_DEVICE_TYPE_GPU;
+        props->description = "A card";
+    }
+}
+
+EXPORTED bool ggml_backend_dev_supports_op(ggml_backend_dev_t device,
+                                           const struct ggml_tensor *op) {
+    const bool refused =
+        (has_fault("no flash") && op->op == GGML_OP_FLASH_ATTN_EXT) ||
+        (has_fault("no Q6_K") && op->op == GGML_OP_MUL_MAT && op->src[0]->type == GGML_TYPE_Q6_K) ||
+        (has_fault("no Q5_0") && op->op == GGML_OP_MUL_MAT && op->src[0]->type == GGML_TYPE_Q5_0);
+    return !refused && REAL(ggml_backend_dev_supports_op)(behind(device), op);
+}
+
+static bool is_over_capacity(size_t more) {
+    return card == 0 && getenv("SHIM_CAPACITY") != NULL &&
+           held[0] + more > setting("SHIM_CAPACITY", 0);
+}
+
+EXPORTED ggml_backend_buffer_t ggml_backend_buft_alloc_buffer(ggml_backend_buffer_type_t buft,
+                                                              size_t size) {
+    if (is_over_capacity(size)) {
+        return NULL;
+    }
+    held[card] += size;
+    record("allocation", size);
+    return REAL(ggml_backend_buft_alloc_buffer)(buft, size);
+}
+
+EXPORTED size_t ggml_backend_buft_get_max_size(ggml_backend_buffer_type_t buft) {
+    return has_fault("small buffers") ? 300000 : REAL(ggml_backend_buft_get_max_size)(buft);
+}
+
+EXPORTED struct ggml_cgraph *ggml_new_graph_custom(struct ggml_context *ctx, size_t size,
+                                                   bool grads) {
+    record("graph", size);
+    return REAL(ggml_new_graph_custom)(ctx, size, grads);
+}
+
+EXPORTED void ggml_backend_tensor_get(const struct ggml_tensor *tensor, void *data, size_t offset,
+                                      size_t size) {
+    REAL(ggml_backend_tensor_get)(tensor, data, offset, size);
+    if (has_fault("zeroing copy") && card == 1) {
+        memset(data, 0, size);
+    }
+}
+
+static void take_pools(void) {
+    static void *host_pool;
+    const size_t host_bytes = setting("SHIM_HOST_POOL", 0);
+    if (is_over_capacity(setting("SHIM_POOL", 0))) {
+        GGML_ABORT("CUDA error: out of memory");
+    }
+    if (!pool_taken && host_bytes > 0 && (host_pool = malloc(host_bytes)) != NULL) {
+        explicit_bzero(host_pool, host_bytes);
+    }
+    pool_taken = true;
+}
+
+EXPORTED enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend,
+                                                     struct ggml_cgraph *cgraph) {
+    if (ggml_graph_n_nodes(cgraph) >= LEAST_MODEL_NODES) {
+        take_pools();
+    }
+    if (has_fault("chatter")) {
+        (void)printf("%100000s\n", "a driver's remark");
+        (void)fflush(stdout);
+    }
+    if (++computations == setting("SHIM_AFTER", 0)) {
+        if (has_fault("abort")) {
+            GGML_ABORT("the device was lost");
+        }
+        if (has_fault("segfault") || has_fault("kill")) {
+            const int number = has_fault("kill") ? SIGKILL : SIGSEGV;
+            (void)signal(SIGSEGV, SIG_DFL);
+            (void)raise(number);
+        }
+        if (has_fault("exit")) {
+            _Exit(7);
+        }
+        return GGML_STATUS_FAILED;
+    }
+    return REAL(ggml_backend_graph_compute)(backend, cgraph);
+}

@@ -1,0 +1,74 @@
+/* Runs passes that mix several sequences, and writes their logits to standard output.
+ *
+ * Usage: sequences MODEL DEVICES PASS...
+ * A pass is spans joined by commas, each SEQUENCE:POSITION:COUNT:OUTPUTS. */
+#include "engine/session.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define SEQUENCES 4
+#define BATCH 48
+
+static uint32_t take_number(char **text) {
+    const uint32_t number = (uint32_t)strtoul(*text, text, 10);
+    *text += **text != '\0';
+    return number;
+}
+
+static snug_status run_pass(runtime *machine, char *text, snug_error *error) {
+    const uint32_t vocabulary = machine->chosen->request.model->vocabulary;
+    span spans[SEQUENCES] = {0};
+    int32_t tokens[BATCH];
+    token_batch work = {.tokens = tokens, .spans = spans};
+    uint32_t count = 0;
+    uint32_t outputs = 0;
+    while (*text != '\0' && work.span_count < SEQUENCES) {
+        span *part = &spans[work.span_count++];
+        part->sequence = take_number(&text);
+        part->position = take_number(&text);
+        part->count = take_number(&text);
+        part->outputs = take_number(&text);
+        outputs += part->outputs;
+        for (uint32_t i = 0; i < part->count && count < BATCH; i++) {
+            tokens[count++] =
+                (int32_t)((part->sequence * 97 + (part->position + i) * 31) % vocabulary);
+        }
+    }
+    const float *logits;
+    TRY(runtime_forward(machine, &work, &logits, error));
+    (void)fwrite(logits, sizeof *logits * vocabulary, outputs, stdout);
+    return SNUG_OK;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 3) {
+        return SNUG_BAD_USAGE;
+    }
+    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    options.devices = argv[2];
+    options.context = 1024;
+    options.batch = BATCH;
+    options.threads = 1;
+    options.sequences = SEQUENCES;
+    options.all_logits = true;
+    snug_model *model = NULL;
+    snug_plan *planned = NULL;
+    snug_session *session = NULL;
+    snug_error error;
+    bool ok = snug_model_open(argv[1], NULL, &model, &error) == SNUG_OK &&
+              snug_plan_create(model, &options, &planned, &error) == SNUG_OK &&
+              snug_session_create(planned, NULL, &session, &error) == SNUG_OK;
+    for (int i = 3; ok && i < argc; i++) {
+        ok = run_pass(session->target.machine, argv[i], &error) == SNUG_OK;
+    }
+    if (ok) {
+        (void)fprintf(stderr, "%u\n", kv_cache_rewind(&session->target.machine->cache, 0, 9));
+    } else {
+        (void)fprintf(stderr, "%s\n", error.message);
+    }
+    snug_session_free(session);
+    snug_plan_free(planned);
+    snug_model_close(model);
+    return ok ? 0 : (int)error.status;
+}

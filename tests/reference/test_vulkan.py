@@ -1,0 +1,63 @@
+"""Mesa's software Vulkan, which ggml takes for two devices. Each new shader takes it seconds to
+compile, so these tests keep to few types and one size of batch."""
+
+from functools import partial
+
+import pytest
+from support import packing, synthetic
+from support.devices import MODULE, assert_like_cpu, logged, needs_module, run, shim
+from support.memory import budget_between
+from support.program import snug
+from support.tiny_models import CASES, PROMPT, build, save, weights_of
+
+pytestmark = needs_module
+
+ONE, TWO = ("--device", "Vulkan0"), ("--device", "Vulkan0,Vulkan1")
+SMALL = ("-b", 16, "-c", 64)
+# Vulkan's products of many tokens sum in f16, and Snug's integer ones round activations to 8 bits.
+TOLERANCE = 0.02
+CODED_TOLERANCE = 0.05
+
+
+@pytest.fixture(autouse=True)
+def two_devices(monkeypatch):
+    monkeypatch.setenv("SNUG_GGML", str(MODULE))
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0,0")
+    if "Vulkan1" not in snug("devices").stdout:
+        pytest.skip("there is no Vulkan device: install mesa-vulkan-drivers")
+
+
+def tiny(name, folder):
+    return save(folder, CASES[name].config, weights_of(build(CASES[name].config)))
+
+
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [("llama3", ONE), ("bloom", ONE), ("llama3", TWO), ("qwen3-layer-types", TWO), ("gpt2", TWO)],
+)
+def test_logits(name, where, tmp_path):
+    assert_like_cpu(tiny(name, tmp_path), where, *SMALL, tolerance=TOLERANCE, prompt=PROMPT)
+
+
+def test_a_gptq_model_on_a_device_in_memory_and_on_the_disk(tmp_path):
+    shape = synthetic.Shape(layers=4, width=512, ffn=2048, heads=32, kv_heads=32)
+    packer = partial(packing.gptq, symmetric=True, shuffled=True)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    config = packing.llama_config(shape) | {"quantization_config": settings}
+    packing.write_folder(tmp_path, config, packing.llama_tensors(lambda _: packer, shape)[0])
+    flags = [*ONE, "-ngl", 1, *budget_between(tmp_path, 0.7, *ONE, "-ngl", 1, *SMALL)]
+    plan = snug("plan", tmp_path, *flags, *SMALL, "--json").json()
+    assert plan["devices"][0]["layers"] == 1
+    assert plan["weight_bytes"] > 1 << 20 and plan["streamed_bytes_per_token"] > 1 << 20
+    assert_like_cpu(tmp_path, flags, *SMALL, tolerance=CODED_TOLERANCE, prompt=PROMPT)
+
+
+def test_real_cards_are_used_unasked_and_take_the_planned_bytes(tmp_path):
+    model = tiny("llama3", tmp_path)
+    assert run(model, *SMALL).json()["devices"] == [], "software devices are slower than the CPU"
+    disguised = shim(cards=(), fault="disguise", log=tmp_path / "log")
+    report = run(model, *SMALL, prompt=PROMPT, env=disguised).json()
+    planned = [device["planned_bytes"] - device["headroom_bytes"] for device in report["devices"]]
+    assert [device["allocated_bytes"] for device in report["devices"]] == planned
+    assert min(planned) > 0 and sum(logged(tmp_path / "log", "allocation", 0)) == sum(planned)
+    assert report["measured_peak_bytes"] <= report["planned_peak_bytes"]
