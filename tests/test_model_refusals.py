@@ -58,6 +58,7 @@ def scaling(**parameters):
 
 
 BAD_CONFIGS = [
+    ({"rope_theta": float("nan")}, "rope_theta"),
     ({"model_type": "mamba"}, '"mamba" is not supported; the supported ones are llama, mistral'),
     ({"model_type": ABSENT, "architectures": []}, "lacks model_type"),
     ({"model_type": 7}, "model_type in config.json is 7, but must be a string"),
@@ -147,6 +148,7 @@ def test_harmless_extras_change_nothing(tmp_path):
         "sliding_window": 4,
         "use_sliding_window": False,
         "pretraining_tp": 2,
+        "training": {"best_loss": float("inf"), "last_loss": float("nan")},
     }
     tensors = {
         "model.layers.0.self_attn.rotary_emb.inv_freq": zeros(8),

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <locale.h>
+#include <math.h>
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +23,32 @@ typedef struct open_container {
     size_t first_child; /* an index into `children` */
     int tag;
 } open_container;
+
+/* Python writes NaN and Infinity, and transformers reads them, but YAJL does not. So they are
+ * respelled as numbers of the same length. Only NaN's spelling keeps a capital E. */
+typedef struct respelling {
+    bool in_string, escaped;
+    const char *expected, *replacement; /* the rest of a word; NULL outside one */
+} respelling;
+
+static void respell(respelling *at, uint8_t *text, size_t length) {
+    for (uint8_t *byte = text; byte < text + length; byte++) {
+        if (at->in_string) {
+            at->in_string = at->escaped || *byte != '"';
+            at->escaped = !at->escaped && *byte == '\\';
+        } else if (at->expected != NULL && *at->expected != '\0') {
+            *byte = (char)*byte == *at->expected++ ? *at->replacement : '?';
+            at->replacement++;
+        } else if (*byte == 'N' || *byte == 'I') {
+            at->expected = *byte == 'N' ? "aN" : "nfinity";
+            at->replacement = *byte == 'N' ? "E0" : "e999999";
+            *byte = '1';
+        } else {
+            at->in_string = *byte == '"';
+            *byte = *byte == 'E' ? 'e' : *byte;
+        }
+    }
+}
 
 typedef struct parser {
     const char *name;
@@ -110,6 +137,9 @@ static int on_number(void *user, const char *text, size_t length) {
         state->status = FAIL(state->error, SNUG_BAD_MODEL, "%s has a number of over %d digits",
                              state->name, MAX_NUMBER_BYTES);
         return 0;
+    }
+    if (memchr(text, 'E', length) != NULL) {
+        return add_value(state, (value){.kind = VALUE_REAL, .real = NAN});
     }
     memcpy(digits, text, length);
     digits[length] = '\0';
@@ -221,10 +251,12 @@ static snug_status feed(parser *state, text_reader *reader) {
                                              .yajl_end_array = on_close};
     yajl_alloc_funcs allocator = {allocate_block, resize_block, free_block, state};
     yajl_handle handle = yajl_alloc(&callbacks, &allocator, state);
+    respelling words = {0};
     uint64_t offset = 0;
     uint64_t bytes_without_event = 0;
     for (size_t length = 1; length > 0; offset += length) {
         TRY(text_reader_next(reader, state->piece, &length, state->error));
+        respell(&words, state->piece, length);
         const uint64_t events = state->events;
         const yajl_status parsed =
             length > 0 ? yajl_parse(handle, state->piece, length) : yajl_complete_parse(handle);

@@ -2,6 +2,7 @@
 #include "base/json.h"
 #include "base/size.h"
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <string.h>
@@ -104,11 +105,20 @@ static void utf16_and_byte_order_marks(void **state) {
 }
 
 static void bad_syntax_is_refused(void **state) {
-    static const char *const texts[] = {"", "{", "[1,]", "{\"a\" 1}", "{} {}", "\"\xFF\"", "'a'"};
+    static const char *const texts[] = {"",         "{",   "[1,]",  "{\"a\" 1}", "{} {}",
+                                        "\"\xFF\"", "'a'", "[Inf]", "[NaM]",     "[nan]"};
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         add(*state, texts[i], 1);
         expect_refusal(*state, "not valid JSON near byte");
     }
+}
+
+static void pythons_words_are_numbers(void **state) {
+    add(*state, "[NaN, Infinity, -Infinity, 1E0, \"\\\"NaN\\\\\", NaN]", 1);
+    const value *items = parse(*state)->items;
+    assert_true(isnan(items[0].real) && isnan(items[5].real));
+    assert_true(items[1].real == INFINITY && items[2].real == -INFINITY && items[3].real == 1);
+    assert_string_equal(items[4].string, "\"NaN\\");
 }
 
 static void limits_are_stated(void **state) {
@@ -146,6 +156,7 @@ int main(void) {
         cmocka_unit_test_setup_teardown(values_keep_their_kinds, set_up, tear_down),
         cmocka_unit_test_setup_teardown(utf16_and_byte_order_marks, set_up, tear_down),
         cmocka_unit_test_setup_teardown(bad_syntax_is_refused, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(pythons_words_are_numbers, set_up, tear_down),
         cmocka_unit_test_setup_teardown(limits_are_stated, set_up, tear_down),
         cmocka_unit_test_setup_teardown(running_out_of_memory_anywhere_leaks_nothing, set_up,
                                         tear_down)};
