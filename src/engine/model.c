@@ -8,7 +8,11 @@
 #include <stdio.h>
 
 /* A program starts at under half of this, and touches the rest of its code and stack as it runs. */
+#ifdef __SANITIZE_ADDRESS__
+#define LEAST_PROCESS_BYTES (20 * MIB)
+#else
 #define LEAST_PROCESS_BYTES (8 * MIB)
+#endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
 /* A budget below this does not stop the headers being read, so that the refusal can say what the
  * model needs. The plan counts what opening took. */
