@@ -217,7 +217,9 @@ def start_converting(tmp_path, out, shape):
     """Returns the process once it has written a part of its file."""
     source = synthetic.write_gguf(tmp_path / "hollow.gguf", shape, hollow=True)
     command = [SNUG, "convert", source, out, "--type", "Q4_K_M", "-t", "1"]
-    child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    # A shell's background jobs inherit an ignored SIGINT, which snug would respect.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
     while child.poll() is None:
         for link in Path(f"/proc/{child.pid}/fd").iterdir():
             try:

@@ -4,6 +4,7 @@
 #include "base/size.h"
 #include "quant/grouped.h"
 
+#include <assert.h>
 #include <inttypes.h>
 
 static uint64_t value_bytes(const tensor *part) {
@@ -201,9 +202,11 @@ static void move_groups(const weight *view, const stored_rows *stored, uint32_t 
                            .rows = rows,
                            .scale_rows = view->detail[DETAIL_SCALE_ROWS],
                            .rows_into_scale = first % view->detail[DETAIL_SCALE_ROWS]};
+    const bool across = rows_run_across(job.kind, PART_SCALES);
+    assert(job.scales.start && (job.zeros.start || !across)); /* binding requires them */
     group_step step = {0};
     for (size_t group = 0; group < job.layout.groups; group++) {
-        if (rows_run_across(job.kind, PART_SCALES)) {
+        if (across) {
             read_step_across(&job, group, &step);
         } else {
             read_step_down(&job, group, &step);

@@ -203,7 +203,7 @@ static void memoize(machine *state, uint64_t index) {
         reject(state, "remembers too many objects");
         return;
     }
-    if (needed > held) {
+    if (held == 0 || needed > held) {
         void *added = require(state, buffer_extend(&state->memo, needed - held));
         if (!added) {
             return;

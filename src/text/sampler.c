@@ -144,7 +144,7 @@ static size_t keep_weight(candidate *all, size_t count, double best, double need
 static size_t keep_likely(const snug_generate_options *settings, candidate *all, size_t count,
                           double best) {
     if (settings->top_p >= 1) {
-        return keep_from(all, count, best + log(settings->min_p));
+        return keep_from(all, count, best + log((double)settings->min_p));
     }
     const double total = total_weight(all, count, best, 1);
     /* Candidates lighter than this cannot, even all together, reach into the top p. */
