@@ -3,17 +3,20 @@
 
 #include <string.h>
 
-/* A thread's sums for this many tokens stay in L2 while it walks along a panel's rows. */
-#define PASS_TOKENS 512
+/* While a thread walks along a panel's rows, this many tokens' sums stay in L2, and their inputs in
+ * L3. */
+#define PASS_TOKENS 264
 /* Fewer tokens than this do not pay for unpacking a panel again on another thread. */
 #define MIN_PASS_TOKENS 48
 /* Tokens multiplied between two bursts of prefetches: a multiple of every set's tile. */
-#define BURST_TOKENS 12
+#define BURST_TOKENS 24
 #define PANEL_TASKS_PER_THREAD 4
 /* Up to this many tokens, multiplying blocks as they are decoded beats writing a panel. */
 #define UNPACKED_TOKENS 8
 /* The tasks of a fused product halve in size this often, so that few are needed to end together. */
 #define HALVINGS 4
+/* Sets of rows whose outputs are written together; no fewer than the rows of a set. */
+#define RUN_SETS MAX_LANES
 /* Rows that lie a multiple of this apart compete for the same few cache sets. */
 #define ALIASING_BYTES 1024
 /* Smaller tasks cost more to hand out than to do. */
@@ -104,22 +107,30 @@ void cpu_matmul_prepare(const cpu *backend, const row_format *format, const matm
 
 /* ---- The fused path ---- */
 
-/* The first `kept` rows of a set, which are `row_step` rows apart from `row` on. */
-static void fuse_set(const matmul_job *job, uint32_t row, uint32_t row_step, uint32_t kept) {
+/* `count` sets from `row` on, each a row after the last. The first `kept` rows of a set are wanted,
+ * and they are `row_step` rows apart. Outputs are written in runs, since those of different tokens
+ * and rows tend to push each other out of the cache. */
+static void fuse_sets(const matmul_job *job, uint32_t row, uint32_t count, uint32_t row_step,
+                      uint32_t kept) {
     const matmul_kernel *kernel = job->kernel;
     const uint64_t bytes = job->format->bytes;
     const uint32_t tokens = job->input->tokens;
-    const row_set set = {job->format, job->rows + row * bytes, row_step * bytes};
-    _Alignas(CACHE_LINE) float sums[FUSED_TOKENS * MAX_LANES];
+    _Alignas(CACHE_LINE) float sums[RUN_SETS][FUSED_TOKENS * MAX_LANES + MAX_LANES];
     for (uint32_t first = 0; first < tokens; first += FUSED_TOKENS) {
         const prepared_input input = {slice_at(job, 0, first),
                                       (uint64_t)tokens * kernel->slice_bytes,
                                       span_from(first, tokens, FUSED_TOKENS)};
-        kernel->fused(&set, &input, sums);
-        for (uint32_t token = 0; token < input.tokens; token++) {
-            float *out = job->out + (first + token) * job->out_stride + row;
+        for (uint32_t set = 0; set < count; set++) {
+            kernel->fused(
+                &(row_set){job->format, job->rows + (row + set) * bytes, row_step * bytes}, &input,
+                sums[set]);
+        }
+        for (uint64_t token = 0; token < input.tokens; token++) {
             for (uint64_t i = 0; i < kept; i++) {
-                out[i * row_step] = sums[(uint64_t)token * kernel->fused_rows + i];
+                float *out = job->out + (first + token) * job->out_stride + row + i * row_step;
+                for (uint32_t set = 0; set < count; set++) {
+                    out[set] = sums[set][token * kernel->fused_rows + i];
+                }
             }
         }
     }
@@ -133,14 +144,12 @@ static void fuse_rows(const matmul_job *job, uint32_t row, uint32_t end) {
         if (step > 1 && step * job->format->bytes % ALIASING_BYTES == 0) {
             step--;
         }
-        for (uint32_t i = 0; i < step; i++) {
-            fuse_set(job, row + i, step, size);
+        for (uint32_t i = 0; i < step; i += RUN_SETS) {
+            fuse_sets(job, row + i, span_from(i, step, RUN_SETS), step, size);
         }
         row += step * size;
     }
-    for (; row < end; row++) {
-        fuse_set(job, row, 0, 1);
-    }
+    fuse_sets(job, row, end - row, 0, 1);
 }
 
 /* Each round of a task for every thread takes half of the rows that are left; the last takes all.

@@ -31,7 +31,7 @@ INLINE void product_tile(const product *job, bool f16, uint64_t row, uint32_t ro
             sums[r][v] = job->adds ? vf_load(out + r * job->out_stride + v * LANES) : vf_splat(0);
         }
     }
-    for (uint64_t k = 0; k < job->depth; k++) {
+    _Pragma("GCC unroll 4") for (uint64_t k = 0; k < job->depth; k++) {
         vf right[PRODUCT_VECTORS];
         UNROLLED for (uint64_t v = 0; v < vectors; v++) {
             const uint64_t at = (k * job->right_stride + column + v * LANES) * value_bytes;

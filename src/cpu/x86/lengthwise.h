@@ -165,10 +165,11 @@ INLINE __m256 add_slice(const lengthwise_form *form, __m256 sum, const stored_sl
     return _mm256_fmadd_ps(scaled, stored->scales, sum);
 }
 
-INLINE float add_up(__m256 sums) {
-    __m128 part = _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
-    part += _mm_movehl_ps(part, part);
-    return part[0] + part[1];
+/* The total of each of four vectors. */
+INLINE __m128 add_up(chunk_set sums) {
+    turn_chunks(sums);
+    const __m256 halves = ((__m256)sums[0] + (__m256)sums[1]) + ((__m256)sums[2] + (__m256)sums[3]);
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
 typedef struct lengthwise_type {
@@ -215,10 +216,10 @@ INLINE void lengthwise_rows(lengthwise_type type, bool one_token, row_set rows,
         }
         input.slices += input.pitch;
     }
-    for (uint32_t token = 0; token < input.tokens; token++) {
-        UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
-            *out++ = add_up(sums[i][token]);
-        }
+    for (uint64_t token = 0; token < input.tokens; token++) {
+        chunk_set four = {(__m256i)sums[0][token], (__m256i)sums[1][token], (__m256i)sums[2][token],
+                          (__m256i)sums[3][token]};
+        _mm_storeu_ps(out + token * STREAMED_ROWS, add_up(four));
     }
 }
 
