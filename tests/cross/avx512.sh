@@ -16,5 +16,5 @@ cc "${flags[@]}" -mavx2 -mfma -mf16c -Wno-psabi -include tests/cross/avx512_emul
     -Dcpu_kernels_avx512=cpu_kernels_avx2 -c src/cpu/avx512/kernels.c -o $out/kernels.o
 for source in tests/unit/test_cpu_*.c; do
     cc "${flags[@]}" "$source" $out/kernels.o build/libsnug.a -lutf8proc -lm -pthread -o $out/test
-    $out/test | grep --label="$source" -H 'avx512 passed'
+    SNUG_BEST_SET_ONLY=1 $out/test | grep --label="$source" -H 'avx512 passed'
 done

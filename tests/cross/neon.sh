@@ -31,7 +31,7 @@ PKG_CONFIG_SYSROOT_DIR=$root PKG_CONFIG_LIBDIR=$libraries/pkgconfig:$root/usr/sh
     -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_C_FLAGS="-isystem $root/usr/include"
 cmake --build "$out" --parallel "$(nproc)" --target snug
 
-export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
+export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SNUG_BEST_SET_ONLY=1
 for source in tests/unit/test_cpu_*.c; do
     aarch64-linux-gnu-gcc -std=c11 -O2 -D_GNU_SOURCE -ffp-contract=off -Iinclude -Isrc "$source" \
         "$out/libsnug.a" "$libraries/libutf8proc.a" -lm -pthread -o "$out/test"

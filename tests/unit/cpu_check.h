@@ -91,7 +91,8 @@ static inline int check_every_set(void (*check)(checker *test)) {
     ledger_init(&test.book, SIZE_HUGE);
     CHECK(&test, pool_create(&test.book, 1, &test.one_thread, NULL) == SNUG_OK);
     CHECK(&test, pool_create(&test.book, 3, &test.many_threads, NULL) == SNUG_OK);
-    for (uint32_t i = 0; cpu_kernels_at(i); i++) {
+    const uint32_t most = getenv("SNUG_BEST_SET_ONLY") ? 1 : UINT32_MAX; /* emulators are slow */
+    for (uint32_t i = 0; i < most && cpu_kernels_at(i); i++) {
         test.kernels = cpu_kernels_at(i);
         test.random = 1;
         CHECK(&test, cpu_kernels_find(test.kernels->name) == test.kernels);
