@@ -1,4 +1,4 @@
-"""The whole program on emulated CPUs: it picks kernels that they have, and gives the same answers."""
+"""On emulated CPUs, the program picks kernels that they have and gives the same answers."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Speed does not cost quality: on a quantised file we stay as close to the f32 model as llama.cpp."""
+"""On a quantised file we stay as close to the f32 model as llama.cpp does."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ SLOW = pytest.mark.skipif("SNUG_SLOW_TESTS" not in os.environ, reason="set SNUG_
 
 
 def llama_cpp_rows(llama_cpp, model, folder):
-    """The chunks that llama-perplexity evaluates, and its log-probabilities for their second halves."""
+    """llama-perplexity's chunks, and its log-probabilities for their second halves."""
     stored = folder / "logits.bin"
     # Batches under 32 use its own int8 kernels, as a native build does, and not f32 through BLAS.
     flags = [*perplexity_flags(folder), "--chunks", str(CHUNKS), "-ub", "16", "-t", "1"]
