@@ -79,7 +79,8 @@ static void print_device(const snug_device_plan *device) {
     terminal_row(device->name, "%s%s", device->description,
                  device->in_host_memory ? ", in host memory" : "");
     if (device->planned_bytes == 0) {
-        terminal_row("", "unused\n");
+        terminal_row("", "unused");
+        putchar('\n');
         return;
     }
     terminal_row("", "%s of %s (%s): %u layer%s%s", figure_bytes(device->planned_bytes).text,
@@ -152,7 +153,7 @@ static void print_plan(const snug_model_info *model, const snug_plan *planned,
     else if (plan->largest_context > 0)
         terminal_row("Most context", "-c %u, streaming", plan->largest_context);
     if (plan->fits && !plan->fits_this_machine)
-        terminal_row("Note", "for another machine: this one cannot give that budget now.%s",
+        terminal_row("Note", "for another machine: this one cannot carry it out now.%s",
                      speed ? " The speed is this one's." : "");
 }
 

@@ -215,6 +215,8 @@ def test_the_plan_draws_a_bar_for_each_device(llama, tmp_path):
     shown = snug("plan", llama(), "--device-record", record, "--mem", "8G").stdout
     assert len(re.findall(r"^\[.{12,}\]$", shown, re.M)) == 3
     assert shown.count("left to the driver") == 2 and "CUDA1" in shown
+    shown = snug("plan", llama(), "--device-record", record, "--mem", "8G", "-ts", 1).stdout
+    assert re.search(r"^CUDA1 .*\n +unused$", shown, re.M)
 
 
 @pytest.mark.parametrize(
