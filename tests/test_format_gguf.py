@@ -112,6 +112,7 @@ DAMAGE = {
     "half a block": (raw(tensors=[entry("a", (48, 2), kind=8)]), "not whole Q8_0 blocks"),
     "five dimensions": (raw(tensors=[entry("a", (1,) * 5)]), "5 dimensions"),
     "foreign type": (raw(tensors=[entry("a", kind=34)]), "tensor a has type TQ1_0"),
+    "type of a fork": (raw(tensors=[entry("a", kind=139)]), "tensor a has type IQ4_K"),
     "type of safetensors": (raw(tensors=[entry("a", kind=64)]), "type unknown (id 64)"),
 }
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support import synthetic
+from support.checkpoints import write_shards
 from support.program import logits, snug
 
 SHAPE = synthetic.Shape(layers=2, width=64, ffn=96, heads=4, kv_heads=2, vocabulary=288)
@@ -226,3 +227,19 @@ def test_old_gguf_spelling_of_linear_scaling(tmp_path):
     keys = {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}
     assert np.array_equal(old, logits(gguf_file(tmp_path, keys), TOKENS)[0])
     assert not np.allclose(old, logits(tmp_path / "clean.gguf", TOKENS)[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_index_that_lists_a_dropped_head_and_buffers(tmp_path, tied):
+    whole = folder(tmp_path, {"tie_word_embeddings": tied}, {"lm_head.weight": ABSENT})
+    weights = whole / "model.safetensors"
+    index = write_shards(whole, load_file(weights))
+    content = json.loads(index.read_text())
+    shard = content["weight_map"]["model.norm.weight"]
+    for name in ("lm_head.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"):
+        content["weight_map"][name] = shard
+    index.write_text(json.dumps(content))
+    if tied:
+        assert np.array_equal(logits(index, TOKENS)[0], logits(weights, TOKENS)[0])
+    else:
+        assert "lacks lm_head.weight" in refusal(index)

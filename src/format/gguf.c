@@ -11,16 +11,10 @@
 /* From here on, weight_type's values are not GGUF's. */
 #define GGUF_TYPE_IDS 64
 
-/* ggml's types that have no unpacker here, for messages. */
-static const char *const foreign_types[GGUF_TYPE_IDS] = {
-    [4] = "Q4_2",        [5] = "Q4_3",        [9] = "Q8_1",   [15] = "Q8_K",  [31] = "Q4_0_4_4",
-    [32] = "Q4_0_4_8",   [33] = "Q4_0_8_8",   [34] = "TQ1_0", [35] = "TQ2_0", [36] = "IQ4_NL_4_4",
-    [37] = "IQ4_NL_4_8", [38] = "IQ4_NL_8_8", [40] = "NVFP4", [41] = "Q1_0"};
-
-static snug_status refuse_type(const cursor *input, const char *name, uint64_t id) {
-    const char *type = id < GGUF_TYPE_IDS ? foreign_types[id] : NULL;
+static snug_status refuse_type(const cursor *input, const char *name, uint32_t id) {
+    const char *type = type_foreign_name(id);
     return FAIL(input->error, SNUG_BAD_MODEL,
-                "%s: tensor %s has type %s (id %" PRIu64 "), which is not supported; use another "
+                "%s: tensor %s has type %s (id %u), which is not supported; use another "
                 "quantisation of the model, such as Q4_K_M or Q8_0",
                 input->source->path, name, type ? type : "unknown", id);
 }

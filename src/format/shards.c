@@ -112,6 +112,12 @@ static snug_status visit(void *user, int tag, const value *child, size_t key_len
     return SNUG_OK;
 }
 
+/* Converters drop a tied head and RoPE's buffers from the shards, but may keep the index as it was.
+ * A head that is needed after all is missed when the model is bound. */
+static bool may_be_dropped(const char *name) {
+    return strcmp(name, "lm_head.weight") == 0 || file_name_ends(name, ".inv_freq");
+}
+
 static snug_status follow_index(directory *list, file *source, shard_index *index,
                                 snug_error *error) {
     if (source->size > MAX_INDEX_BYTES) {
@@ -131,7 +137,7 @@ static snug_status follow_index(directory *list, file *source, shard_index *inde
     const placement *placements = index->placements.data;
     for (size_t i = 0; i < index->placements.size / sizeof *placements; i++) {
         const tensor *entry = checkpoint_find(list->target, placements[i].tensor);
-        if (!entry || entry->file != placements[i].shard) {
+        if (entry ? entry->file != placements[i].shard : !may_be_dropped(placements[i].tensor)) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s puts tensor %s in %s, which lacks it; the index and the shards may be "
                         "from different versions, so download them again",
