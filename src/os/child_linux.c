@@ -21,6 +21,8 @@
 #define FIRST_UNUSED (PARENT_MEMORY + 1)
 /* How long a child that has lost its channel gets to end by itself. */
 #define GRACE_MS 5000
+/* One that is stuck in a driver's kernel code never dies, so it is then left behind. */
+#define DYING_MS 10000
 
 bool os_path_beside_code(const char *name, char *path, size_t capacity) {
     static const char anchor = 0;
@@ -140,7 +142,17 @@ static void take_output(os_child *child) {
     child->said[kept + (size_t)got] = '\0';
 }
 
+/* Leaves its status to be collected. */
+static bool has_ended(const os_child *child) {
+    siginfo_t ending = {0};
+    return child->process != 0 &&
+           (waitid(P_PID, (id_t)child->process, &ending, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+            ending.si_pid != 0);
+}
+
 int os_child_receive(os_child *child, void *out, size_t bytes, uint32_t patience) {
+    /* A process that a driver has forked keeps the channel open after the child's death. */
+    bool ended = false;
     /* Counting waits, not reading the clock, forgives the time that both spend stopped. */
     for (uint32_t silent_seconds = 0; bytes > 0;) {
         struct pollfd watched[] = {{child->channel, POLLIN, 0}, {child->output, POLLIN, 0}};
@@ -151,6 +163,10 @@ int os_child_receive(os_child *child, void *out, size_t bytes, uint32_t patience
         if (ready == 0 && ++silent_seconds == patience) {
             return ETIMEDOUT;
         }
+        if (ready == 0 && ended) {
+            return EPIPE;
+        }
+        ended = ready == 0 && has_ended(child);
         if (watched[1].revents != 0) {
             take_output(child);
         } else if (watched[0].revents != 0) {
@@ -165,25 +181,29 @@ int os_child_receive(os_child *child, void *out, size_t bytes, uint32_t patience
     return 0;
 }
 
+static bool await_end(os_child *child, int most_ms, int *status) {
+    pid_t ended = 0;
+    for (int waited = 0; ended == 0 && waited < most_ms; waited++) {
+        struct pollfd watched = {child->output, POLLIN, 0};
+        if (poll(&watched, 1, 1) > 0) {
+            take_output(child);
+        } else {
+            ended = waitpid(child->process, status, WNOHANG);
+        }
+    }
+    return ended != 0;
+}
+
 int os_child_stop(os_child *child) {
     if (child->process == 0) {
         return 0;
     }
     close_open(&child->channel);
     int status = 0;
-    pid_t ended = 0;
-    for (int waited = 0; ended == 0 && waited < GRACE_MS; waited++) {
-        struct pollfd watched = {child->output, POLLIN, 0};
-        if (poll(&watched, 1, 1) > 0) {
-            take_output(child);
-        } else {
-            ended = waitpid(child->process, &status, WNOHANG);
-        }
-    }
-    if (ended == 0) {
+    if (!await_end(child, GRACE_MS, &status)) {
         (void)kill(child->process, SIGKILL);
-        while (waitpid(child->process, &status, 0) < 0 && errno == EINTR) {
-        }
+        status = W_EXITCODE(0, SIGKILL);
+        (void)await_end(child, DYING_MS, &status);
     }
     child->process = 0;
     return WIFSIGNALED(status) ? WTERMSIG(status) : -WEXITSTATUS(status);

@@ -10,6 +10,10 @@
 /* Up to this many tokens, back ends multiply straight from the stored blocks. */
 #define FUSED_TOKENS 8
 #define HALF_BYTES 2
+/* With several sequences or a batch this large, CUDA's flash attention first scans the mask in
+ * whole tiles of rows, the last of which may reach past its end. */
+#define SCANNED_BATCH 1024
+#define SCANNED_TILE_ROWS 64
 
 static uint64_t rows_of(const workload *work, graph_value shape) {
     return shape.outputs_only ? work->output_rows : work->batch;
@@ -254,6 +258,11 @@ static uint64_t take(const device_facts *device, wire_scratch *layout, weight_ty
     return offset;
 }
 
+static uint64_t mask_rows(const workload *work) {
+    const bool scanned = work->sequences > 1 || work->batch >= SCANNED_BATCH;
+    return (uint64_t)work->batch + (scanned ? SCANNED_TILE_ROWS : 0);
+}
+
 void load_measure(const workload *work, const device_facts *device, const device_load *load,
                   device_use *use) {
     *use = (device_use){.weights = load->weight_bytes, .cache = load->cache_bytes};
@@ -280,7 +289,7 @@ void load_measure(const workload *work, const device_facts *device, const device
             (void)alibi_as_series(cut->masks[i], &max_bias, &mask->alibi);
             mask->window = cut->masks[i]->window;
             mask->cells = cache_cells(work, cut->masks[i]);
-            mask->offset = take(device, layout, TYPE_F16, mask->cells, work->batch);
+            mask->offset = take(device, layout, TYPE_F16, mask->cells, mask_rows(work));
             mask->cell_ids_offset = take(device, layout, TYPE_I64, work->batch, 1);
         }
     }

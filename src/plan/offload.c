@@ -176,7 +176,7 @@ static void size_module(offload *split) {
         tensors += (uint64_t)load->op_count * MODULE_TENSORS_PER_OP;
         split->module_bytes += device->host_bytes;
         split->module_bytes += shares_driver_with_earlier(split, i) ? 0 : device->driver_bytes;
-        /* CANN gathers a quantised matrix on the host, and rearranges it into a second copy. */
+        /* The module gathers a quantised matrix for CANN, which rearranges it into a copy. */
         if (strcmp(device->backend, "cann") == 0) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
         }

@@ -2,6 +2,7 @@
  * into cards with limited memory, breaks them on demand, and logs what they are asked for.
  *
  *   SHIM_CARDS     the free bytes that each card claims, separated by commas
+ *   SHIM_MODEL     the cards' description
  *   SHIM_CAPACITY  the bytes that the first card really has
  *   SHIM_POOL      the bytes that a card's driver takes for itself once it runs a model
  *   SHIM_HOST_POOL the same, of host memory
@@ -9,14 +10,18 @@
  *   SHIM_LOG       a file that gets a line for each allocation and each new graph */
 #include <dlfcn.h>
 #include <ggml-backend.h>
+#include <glob.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 #define REAL(name) ((__typeof__(&(name)))dlsym(RTLD_NEXT, #name))
 #define MOST_CARDS 8
+#define CHANNEL 3
 /* The module's test of its copies is a smaller graph than this. */
 #define LEAST_MODEL_NODES 2
 
@@ -26,6 +31,7 @@ static size_t card; /* the one that was last spoken of */
 static size_t held[MOST_CARDS];
 static size_t computations;
 static bool pool_taken;
+static void *cpu_library;
 
 static size_t setting(const char *name, size_t index) {
     const char *text = getenv(name);
@@ -64,6 +70,39 @@ static bool has_cards(ggml_backend_reg_t reg) {
 
 EXPORTED const char *ggml_commit(void) {
     return has_fault("version") ? "0ddba11" : REAL(ggml_commit)();
+}
+
+/* Where the module looks for CANN it finds this library, which hands out the CPU back end. */
+EXPORTED int glob(const char *pattern, int flags, int (*errfunc)(const char *, int),
+                  glob_t *pglob) {
+    const char *name = strstr(pattern, "libggml-cann");
+    if (!has_fault("old CANN") || name == NULL) {
+        return REAL(glob)(pattern, flags, errfunc, pglob);
+    }
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%.*slibggml-cpu.so", (int)(name - pattern), pattern);
+    cpu_library = dlopen(path, RTLD_NOW);
+    Dl_info own;
+    (void)dladdr(cards, &own);
+    return REAL(glob)(cpu_library != NULL ? own.dli_fname : pattern, flags, errfunc, pglob);
+}
+
+EXPORTED ggml_backend_reg_t ggml_backend_cann_reg(void);
+ggml_backend_reg_t ggml_backend_cann_reg(void) {
+    return ((ggml_backend_reg_t(*)(void))dlsym(cpu_library, "ggml_backend_cpu_reg"))();
+}
+
+EXPORTED void ggml_backend_tensor_set(struct ggml_tensor *tensor, const void *data, size_t offset,
+                                      size_t size) {
+    if (has_fault("old CANN") && ggml_is_quantized(tensor->type) && size < ggml_nbytes(tensor)) {
+        GGML_ABORT("a piece was taken for the whole matrix");
+    }
+    REAL(ggml_backend_tensor_set)(tensor, data, offset, size);
+}
+
+/* This one acts in Snug itself. */
+EXPORTED int kill(pid_t pid, int sig) {
+    return has_fault("unkillable") ? 0 : REAL(kill)(pid, sig);
 }
 
 EXPORTED size_t ggml_backend_reg_dev_count(ggml_backend_reg_t reg) {
@@ -116,7 +155,7 @@ EXPORTED void ggml_backend_dev_get_props(ggml_backend_dev_t device,
     ggml_backend_dev_memory(device, &props->memory_free, &props->memory_total);
     if (is_card(device) || has_fault("disguise")) {
         props->type = GGML_BACKEND_DEVICE_TYPE_GPU;
-        props->description = "A card";
+        props->description = getenv("SHIM_MODEL") != NULL ? getenv("SHIM_MODEL") : "A card";
     }
 }
 
@@ -184,7 +223,11 @@ EXPORTED enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend,
         (void)fflush(stdout);
     }
     if (++computations == setting("SHIM_AFTER", 0)) {
-        if (has_fault("abort")) {
+        if (has_fault("abort beside a fork") && fork() == 0) {
+            /* It outlives the module, until Snug hangs up. */
+            _Exit((int)read(CHANNEL, &(char){0}, 1));
+        }
+        if (has_fault("abort") || has_fault("abort beside a fork")) {
             GGML_ABORT("the device was lost");
         }
         if (has_fault("segfault") || has_fault("kill")) {

@@ -1,5 +1,6 @@
 """Whatever a device or its driver does, Snug ends with one message and a status."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -46,6 +47,18 @@ def test_a_module_that_does_not_start(model, tmp_path, script, words):
 
 
 @needs_module
+def test_a_module_that_cannot_be_killed_is_left_behind(model, tmp_path):
+    module, note = tmp_path / "module", tmp_path / "process"
+    module.write_text(f"#!/bin/sh\necho $$ >{note}\nprintf 'from the future' >&3\nexec sleep 300\n")
+    module.chmod(0o755)
+    message = failure(model, "-ngl", 1, env=shim(fault="unkillable") | {"SNUG_GGML": module})
+    stuck = int(note.read_text())
+    assert is_running(stuck)
+    os.kill(stuck, signal.SIGKILL)
+    assert "another version of Snug" in message
+
+
+@needs_module
 def test_a_wrong_ggml_version(model):
     message = failure(model, *ON_GGML, env=shim(cards=(), fault="version"))
     assert "built for ggml" in message and "0ddba11" in message and "make ggml" in message
@@ -65,6 +78,7 @@ def test_a_back_end_that_aborts_when_it_is_asked(model):
     [
         ("compute", "a computation failed"),
         ("abort", "the device was lost"),
+        ("abort beside a fork", "the device was lost"),
         ("segfault", "crashed (Segmentation fault)"),
         ("kill", "was killed"),
         ("exit", "ended with status 7"),

@@ -210,6 +210,11 @@ def test_a_device_without_flash_attention_gets_scratch_for_the_scores(llama, rep
     assert plain["scratch_bytes"] - flash["scratch_bytes"] >= 8192 * 256 * 32 * 4
 
 
+def test_a_mask_has_room_for_the_whole_tiles_that_cuda_scans(llama, replay):
+    (device,) = replay(llama("Q4_0"), [card(24 * GIB)], "-c", 8192, "-b", 1030)["devices"]
+    assert device["mask_bytes"] >= 17 * 64 * 8192 * 2
+
+
 def test_the_plan_draws_a_bar_for_each_device(llama, tmp_path):
     record = write_record(tmp_path / "two.json", [card(12 * GIB), card(8 * GIB)])
     shown = snug("plan", llama(), "--device-record", record, "--mem", "8G").stdout

@@ -211,6 +211,21 @@ def test_uploads_take_little_of_the_host_and_the_rest_streams(tmp_path, variable
     assert planned["peak_bytes"] < 100 * MIB < path.stat().st_size / 1.8
 
 
+def test_cann_gets_quantised_matrices_whole(tmp_path, variables):
+    shape = synthetic.Shape(layers=1, width=1024, ffn=5120, heads=16, kv_heads=4)
+    path = synthetic.write_gguf(tmp_path / "wide.gguf", shape, "Q8_0")
+    variables(shim(cards=(2048 * MIB,), fault="old CANN"))
+    assert_like_cpu(path, ["--device", "Card0"], "-b", 16, "-c", 64, tolerance=CODED_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("Orin", "shared"), ("NVIDIA GB10", "shared"), ("NVIDIA GB200", "discrete")]
+)
+def test_nvidias_integrated_chips_are_known_by_name(name, kind):
+    found = snug("devices", "--record", env=shim(model=name)).json()["devices"]
+    assert {device["kind"] for device in found if device["description"] == name} == {kind}
+
+
 def test_a_record_replays_to_the_same_plan(model, tmp_path, variables):
     variables(shim(cards=(9 * MIB, 5 * MIB)))
     (tmp_path / "record.json").write_text(snug("devices", "--record").stdout)

@@ -68,9 +68,8 @@ static snug_status serve(module *self, const wire_request *request, snug_error *
     case REQUEST_OPEN:
         return open_device(self, request->target, error);
     case REQUEST_UPLOAD:
-        store_write(self->devices[request->target].tensors[upload->tensor],
-                    self->shared + upload->shared_offset, upload->offset, upload->bytes);
-        break;
+        return store_upload(&self->devices[request->target], &self->book, upload,
+                            self->shared + upload->shared_offset, error);
     case REQUEST_SEGMENT:
         return add_segment(self, error);
     case REQUEST_RUN:

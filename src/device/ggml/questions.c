@@ -188,6 +188,13 @@ static device_kind kind_of(const struct ggml_backend_dev_props *props, const cha
     if (props->type == GGML_BACKEND_DEVICE_TYPE_CPU) {
         return DEVICE_SOFTWARE;
     }
+    /* Its CUDA back end calls every device discrete, even those of Jetson and DGX Spark. */
+    static const char *const integrated[] = {"Tegra", "Xavier", "Orin", "Thor", "GB10"};
+    for (size_t i = 0; i < COUNT_OF(integrated); i++) {
+        if (strstr(props->description, integrated[i]) != NULL) {
+            return DEVICE_SHARED;
+        }
+    }
     return props->type == GGML_BACKEND_DEVICE_TYPE_GPU && strcmp(backend, "metal") != 0
                ? DEVICE_DISCRETE
                : DEVICE_SHARED;

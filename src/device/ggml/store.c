@@ -28,6 +28,29 @@ void store_read(const struct ggml_tensor *item, void *out) {
     }
 }
 
+snug_status store_upload(store *home, ledger *book, const wire_upload *piece, const void *data,
+                         snug_error *error) {
+    struct ggml_tensor *item = home->tensors[piece->tensor];
+    if (!home->wants_whole_matrices || !ggml_is_quantized(item->type)) {
+        store_write(item, data, piece->offset, piece->bytes);
+        return SNUG_OK;
+    }
+    const uint64_t bytes = ggml_nbytes(item);
+    if (home->gathered == NULL) {
+        home->gathered = ledger_alloc(book, bytes);
+    }
+    if (home->gathered == NULL) {
+        return FAIL_MEMORY(book, "a matrix on its way to the device", error);
+    }
+    memcpy(home->gathered + piece->offset, data, piece->bytes);
+    if (piece->offset + piece->bytes == bytes) {
+        ggml_backend_tensor_set(item, home->gathered, 0, bytes);
+        ledger_free(home->gathered);
+        home->gathered = NULL;
+    }
+    return SNUG_OK;
+}
+
 snug_status store_compute(const store *home, struct ggml_cgraph *nodes, snug_error *error) {
     const enum ggml_status status = ggml_backend_graph_compute(home->backend, nodes);
     if (status == GGML_STATUS_SUCCESS) {
@@ -62,6 +85,9 @@ static snug_status start_backend(store *opened, const wire_device *wanted, snug_
     if (opened->device == NULL) {
         return FAIL(error, SNUG_FAILED, "it is no longer there");
     }
+    /* CANN rearranges a quantised matrix as it arrives. Its older versions take any piece for the
+     * whole, and read and write past the end of it. */
+    opened->wants_whole_matrices = strcmp(traits->name, "cann") == 0;
     opened->free_at_first = free_bytes(opened);
     opened->backend = ggml_backend_dev_init(opened->device, NULL);
     if (opened->backend == NULL) {

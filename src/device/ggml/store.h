@@ -14,6 +14,8 @@ typedef struct store {
     wire_scratch layout;
     uint64_t free_at_first;
     wire_usage usage;
+    bool wants_whole_matrices;
+    uint8_t *gathered; /* the pieces so far of such a matrix */
 } store;
 
 /* Also checks that data survives the way to the device and back. */
@@ -26,6 +28,10 @@ bool store_place(const store *home, struct ggml_tensor *item, uint64_t offset, u
 /* Both wait for the copy, and keep the driver's own staging buffer small. */
 void store_write(struct ggml_tensor *item, const void *data, uint64_t offset, uint64_t bytes);
 void store_read(const struct ggml_tensor *item, void *out);
+
+/* A tensor's pieces come in order, with no other tensor's between them. */
+snug_status store_upload(store *home, ledger *book, const wire_upload *piece, const void *data,
+                         snug_error *error);
 
 /* Returns when the device has finished. */
 snug_status store_compute(const store *home, struct ggml_cgraph *nodes, snug_error *error);
