@@ -64,9 +64,10 @@ def main() -> None:
             plain, drafts = runs["plain"], runs["drafts"]
             if plain["tokens"] != drafts["tokens"]:
                 raise SystemExit(f"{task}: drafts changed the text")
-            ratios.append(drafts["tokens_per_second"] / plain["tokens_per_second"])
+            rates = plain["tokens_per_second"], drafts["tokens_per_second"]
+            ratios.append(rates[1] / rates[0])
             print(
-                f"  {plain['tokens_per_second']:.1f} to {drafts['tokens_per_second']:.1f} tokens/s,",
+                f"  {rates[0]:.1f} to {rates[1]:.1f} tokens/s,",
                 f"{drafts['accepted_tokens']} of {drafts['drafted_tokens']} guesses right",
                 f"in {len(plain['tokens'])} tokens",
             )
