@@ -203,14 +203,18 @@ def print_row(row: Row) -> None:
     sys.stdout.flush()
 
 
-def measure_limits(snug: Path, threads: int) -> Row:
+def raise_limits(limits: Row, snug: Path, threads: int) -> None:
+    """Keeps the best rates seen, since a busy host can only make the machine look slower."""
     program = snug.with_name("limits")
     if not program.exists():
         sys.exit(f"{program} is missing: run make, or pass --no-limits")
-    limits: Row = json_of(program, threads)
+    for name, rate in json_of(program, threads).items():
+        limits[name] = rate and max(rate, limits.get(name, 0))
+
+
+def print_limits(limits: Row) -> None:
     units = zip(limits.values(), ["GB/s", "f32 GFLOP/s", "int8 GOP/s"], strict=True)
     print("Limits:", ", ".join(f"{rate / 1e9:.0f} {unit}" for rate, unit in units if rate))
-    return limits
 
 
 def processor_name() -> str:
@@ -224,15 +228,19 @@ def main() -> int:
     threads = arguments.threads or json_of(snug, "devices", "--json")["threads"]
     engines: list[Engine] = [Snug("snug", snug, threads)]
     engines += [Peer(name, Path(path).absolute(), threads) for name, path in arguments.peer]
-    limits = None if arguments.no_limits else measure_limits(snug, threads)
+    limits: Row = {}
+    if not arguments.no_limits:
+        raise_limits(limits, snug, threads)
     rows: list[Row] = []
     results = {"processor": processor_name(), "threads": threads, "limits": limits, "rows": rows}
     for model in arguments.models:
         print(f"{model.name}, {threads} threads, median of {arguments.rounds}", flush=True)
         tensors = json_of(snug, "inspect", model, "--tensors", "--json")["tensors"]
-        ceiling = ceilings(tensors, limits) if limits else {}
         for work in list_work(arguments):
             row = compare(engines, model, work, arguments)
+            if limits and work.kind in ("prompt", "decode"):
+                raise_limits(limits, snug, threads)
+            ceiling = ceilings(tensors, limits) if limits else {}
             if work.kind in ceiling and "median" in row["engines"]["snug"]:
                 row["share_of_limit"] = row["engines"]["snug"]["median"] / ceiling[work.kind]
             print_row(row)
@@ -242,6 +250,8 @@ def main() -> int:
                 arguments.json.write_text(json.dumps(results, indent=1) + "\n")
             if arguments.svg:
                 arguments.svg.write_text(chart.draw([results]), encoding="utf-8")
+    if limits:
+        print_limits(limits)
     return int(any("error" in row["engines"]["snug"] for row in rows))
 
 
