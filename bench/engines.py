@@ -8,6 +8,7 @@ import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import cgroup
 
@@ -48,14 +49,15 @@ class Engine:
         raise NotImplementedError
 
     def measure(self, model: Path, work: Work, flags: Flags) -> Sample:
-        command = [str(word) for word in self.command(model, work, flags)]
+        command = [str(word) for word in self.command(model.absolute(), work, flags)]
         if work.cap_bytes:
             cgroup.drop_page_cache(model)
-        with cgroup.memory_cap(work.cap_bytes) as prefix:
+        with cgroup.memory_cap(work.cap_bytes) as prefix, TemporaryDirectory() as folder:
             blocks = blocks_read()
             started = time.perf_counter()
             done = subprocess.run(
                 prefix + command,
+                cwd=folder,  # some peers leave a log there
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",

@@ -10,6 +10,8 @@
 #define BATCH_SHARE_DIVISOR 4
 /* and add this share to what each token reads. */
 #define BATCH_READS_DIVISOR 16
+/* The kernels take no more tokens than this through a panel, so a larger batch only saves reads. */
+#define RESIDENT_BATCH 256
 
 uint32_t ladder_context_limit(const plan_request *request) {
     if (request->context != 0) {
@@ -92,7 +94,7 @@ static uint32_t longest_context(const sizer *sizes, const plan_request *request,
 
 static rung try_resident(const sizer *sizes, const plan_request *request, uint32_t context,
                          uint32_t most) {
-    for (uint32_t batch = BEST_BATCH; batch >= LEAST_BATCH; batch /= 2) {
+    for (uint32_t batch = RESIDENT_BATCH; batch >= LEAST_BATCH; batch /= 2) {
         if (resident_peak(sizes, request, shape_of(request, context, batch)) <=
             request->budget_bytes) {
             context = longest_context(sizes, request, resident_peak, batch, context, most);

@@ -176,7 +176,9 @@ static void refuse_memory(advice *list) {
     const plan *refused = list->refused;
     state_shortfall(list);
     const bool streams = refused->streamed_bytes_per_token > 0;
-    suggest_budget(list, refused->minimum_bytes, streams ? " (streams weights from disk)" : "");
+    if (!streams || size_round_up(refused->minimum_bytes, MIB) < refused->resident_bytes) {
+        suggest_budget(list, refused->minimum_bytes, streams ? " (streams weights from disk)" : "");
+    }
     if (streams) {
         suggest_budget(list, refused->resident_bytes, " (keeps them all in memory)");
     }

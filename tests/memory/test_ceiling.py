@@ -67,9 +67,11 @@ def test_the_cache_is_touched_only_as_the_context_grows(large_model):
 
 
 def test_bf16_is_not_widened(tmp_path):
-    folder = synthetic.write_folder(tmp_path, synthetic.Shape(4, 1024, 4096, 8, 4, 8000, 256))
+    # With a tied head, no table stays on disk to make up for the scratch of a wide layer.
+    shape = synthetic.Shape(2, 1024, 12288, 8, 4, 8000, 576, tied=True)
+    folder = synthetic.write_folder(tmp_path, shape)
     size = (folder / "model.safetensors").stat().st_size
-    result = run(folder, *prompt(250))
+    result = run(folder, *prompt(570))
     assert size > 128 * MIB and result.json()["streamed_bytes_per_token"] == 0
     assert result.peak_bytes <= size + plan(folder)["cache_bytes"] + 64 * MIB
 
