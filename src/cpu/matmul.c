@@ -224,8 +224,8 @@ static void multiply_panel(const matmul_job *job, const panel_pass *pass, uint32
     const uint64_t next = format->bytes * (column + columns) / format->columns;
     const uint64_t next_bytes =
         size_min(format->bytes * PANEL_COLUMNS / format->columns, format->bytes - next);
-    const uint32_t burst_rows =
-        (uint32_t)size_div_up(pass->rows, size_div_up(pass->tokens, BURST_TOKENS));
+    const uint32_t burst_rows = (uint32_t)size_div_up((uint64_t)pass->rows * BURST_TOKENS,
+                                                      size_max(pass->tokens, BURST_TOKENS));
 
     job->kernel->pack(&pass->set, pass->rows, column, columns, pass->panel);
     for (uint32_t token = 0, row = 0; token < pass->tokens; token += BURST_TOKENS) {

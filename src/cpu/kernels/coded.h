@@ -91,13 +91,13 @@ typedef enum sink_kind { SINK_ONE_TOKEN, SINK_TOKENS, SINK_PANEL } sink_kind;
 
 /* All but the positions are constants once a decoder is inlined. */
 typedef struct group_sink {
-    sink_kind kind;
-    input_form form;
-    uint32_t group; /* how many were emitted */
     vf sum;
-    prepared_input input;
     float *sums;
     vf *panel;
+    prepared_input input;
+    sink_kind kind;
+    uint32_t group; /* how many were emitted */
+    input_form form;
 } group_sink;
 
 /* Decodes block number `block` of each row. */
@@ -279,11 +279,11 @@ INLINE void coded_multiply(input_form form, const vf *panel, uint32_t columns,
 /* Types of one form share the kernels that never see their blocks. */
 #define CODED_FORM(name)                                                                           \
     static void name##_prepare(const float *values, uint32_t columns, void *slice) {               \
-        coded_prepare((input_form)name, values, columns, slice);                                   \
+        coded_prepare(name, values, columns, slice);                                               \
     }                                                                                              \
     static void name##_multiply(const void *panel, uint32_t columns, const void *slices,           \
                                 uint32_t tokens, float *sums) {                                    \
-        coded_multiply((input_form)name, panel, columns, slices, tokens, sums);                    \
+        coded_multiply(name, panel, columns, slices, tokens, sums);                                \
     }
 
 /* Defines name_kernel from decode_name, which takes blocks of `values` columns. */

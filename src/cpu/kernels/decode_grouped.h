@@ -11,10 +11,10 @@
 /* Up to 4 bits, a group's zero is taken from its codes, which spares every token the offset. The
  * form's zero then keeps them unsigned. */
 /* clang-format off */
-#define FORM_INT2      {.zero = 3}
-#define FORM_INT4      {.zero = 15}
-#define FORM_INT4_WIDE {.offsets = true, .zero = 8}
-#define FORM_INT8      {.wide = true, .offsets = true, .zero = WIDE_ZERO}
+#define FORM_INT2      ((input_form){.zero = 3})
+#define FORM_INT4      ((input_form){.zero = 15})
+#define FORM_INT4_WIDE ((input_form){.offsets = true, .zero = 8})
+#define FORM_INT8      ((input_form){.wide = true, .offsets = true, .zero = WIDE_ZERO})
 /* clang-format on */
 
 INLINE void prepare_interleaved(input_form form, uint32_t bits, const float *values,
@@ -31,7 +31,7 @@ INLINE void prepare_interleaved(input_form form, uint32_t bits, const float *val
 
 #define INTERLEAVED_FORM(name, bits)                                                               \
     static void name##_prepare(const float *values, uint32_t columns, void *slice) {               \
-        prepare_interleaved((input_form)name, bits, values, columns, slice);                       \
+        prepare_interleaved(name, bits, values, columns, slice);                                   \
     }
 
 INTERLEAVED_FORM(FORM_INT2, 2)

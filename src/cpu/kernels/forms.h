@@ -7,13 +7,13 @@
 #include <stddef.h>
 
 /* clang-format off */
-#define FORM_4_BITS        {.offsets = true}
-#define FORM_5_BITS        {.offsets = true, .zero = 16}
-#define FORM_CENTRED_4     {.zero = 8}
-#define FORM_CENTRED_5     {.zero = 16}
-#define FORM_HALVES        {.halves = true, .offsets = true}
-#define FORM_CENTRED_HALVES {.halves = true, .zero = 32}
-#define FORM_WIDE          {.wide = true, .zero = WIDE_ZERO}
+#define FORM_4_BITS        ((input_form){.offsets = true})
+#define FORM_5_BITS        ((input_form){.offsets = true, .zero = 16})
+#define FORM_CENTRED_4     ((input_form){.zero = 8})
+#define FORM_CENTRED_5     ((input_form){.zero = 16})
+#define FORM_HALVES        ((input_form){.halves = true, .offsets = true})
+#define FORM_CENTRED_HALVES ((input_form){.halves = true, .zero = 32})
+#define FORM_WIDE          ((input_form){.wide = true, .zero = WIDE_ZERO})
 /* clang-format on */
 
 CODED_FORM(FORM_4_BITS)
