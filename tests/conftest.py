@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from support.program import ROOT
 
+pytest_plugins = ["support.hub_user"]
+
 # Only the tests of devices use the device module, whether or not it has been built.
 os.environ["SNUG_GGML"] = ""
 

@@ -6,8 +6,6 @@ import json
 import pytest
 from support.mock_hub import files_under
 
-pytest_plugins = ["support.hub_user"]
-
 SETTINGS = ["config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"]
 CLUTTER = ["README.md", "onnx/model.onnx", "original/consolidated.00.pth", "training_args.bin"]
 CLUTTER += ["consolidated.safetensors", "adapter_model.safetensors", "old/model.safetensors"]

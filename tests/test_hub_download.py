@@ -14,8 +14,6 @@ from support import synthetic
 from support.mock_hub import MockHub, blob_name, files_under
 from support.program import SANITIZED, SNUG, snug
 
-pytest_plugins = ["support.hub_user"]
-
 NAME = "model.safetensors"
 WEIGHTS = random.Random(1).randbytes(3_000_000)
 FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "added_tokens.json": b"", NAME: WEIGHTS}
