@@ -25,9 +25,11 @@ static void random_row(checker *test, const row_format *format, uint8_t *row) {
 /* Whole numbers with 127 in each block, which int8 holds exactly. Token 0 is all extremes. */
 static const float *exact_input(checker *test, size_t columns) {
     float *values = random_floats(test, TOKENS * columns, 127);
-    CHECK(test, columns > 0);
-    for (size_t i = 0; i < TOKENS * columns; i++) {
-        values[i] = i < columns || i % columns % 32 == 5 ? 127 : roundf(values[i]);
+    for (size_t token = 0; token < TOKENS; token++) {
+        float *row = values + token * columns;
+        for (size_t i = 0; i < columns; i++) {
+            row[i] = token == 0 || i % 32 == 5 ? 127 : roundf(row[i]);
+        }
     }
     return values;
 }
