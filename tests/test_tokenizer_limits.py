@@ -5,6 +5,7 @@ import random
 
 import pytest
 from support import vocabularies as v
+from support.program import SANITIZED
 
 MEGABYTE = 1 << 20
 
@@ -123,6 +124,7 @@ def test_running_out_of_memory_anywhere_leaks_nothing(tmp_path):
         assert int(v.drive(path, "starve", 512)) > 10
 
 
+@pytest.mark.skipif(SANITIZED, reason="the ledger allocates differently under sanitizers")
 @pytest.mark.parametrize("name", ["qwen2", "tekken", "falcon", "phi3"])
 def test_a_megabyte_of_one_thing_takes_little_memory(tmp_path, name):
     """Quadratic time would also run into the probe's time limit."""
