@@ -10,9 +10,9 @@
 
 #include <immintrin.h>
 
-/* A core reads memory fastest from a few distant places at once, with little prefetching. */
+/* A core reads memory fastest from a few distant places at once. */
 #define STREAMED_ROWS 4
-#define PREFETCH_BYTES 256
+#define PREFETCH_BYTES 768
 /* A slice is 16 chunks of this many columns, in two sets of eight lanes. */
 #define CHUNK_VALUES 16
 
