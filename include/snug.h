@@ -220,7 +220,8 @@ typedef struct snug_plan_options {
     const char *kernels;                     /* "scalar", "avx2", "avx512" or "neon" */
     bool all_logits;                         /* needed by snug_score */
     /* Speculation: each pass also checks up to this many guessed tokens. They come from the text's
-     * own n-grams, or from `draft_model`, which stays resident. The output does not change. */
+     * own n-grams, or from `draft_model`, which stays resident. On the CPU the output does not
+     * change. */
     uint32_t draft_tokens;
     const snug_model *draft_model;
 
