@@ -1,8 +1,8 @@
 #include "cluster/fingerprint.h"
 
+#include "base/hash.h"
 #include "base/size.h"
 
-#include <nettle/sha2.h>
 #include <string.h>
 
 /* A fine-tune or another quantisation changes nearly every block of the tensors that it touches.
@@ -12,35 +12,32 @@
 #define PIECE_BYTES (64 * KIB)
 #define MOST_SAMPLED_TENSORS 2048
 
-static void add(struct sha256_ctx *hash, const void *data, size_t bytes) {
-    sha256_update(hash, bytes, data);
-}
-
-static void add_text(struct sha256_ctx *hash, const char *text) {
-    add(hash, text, strlen(text) + 1);
+static void add_text(hasher *hash, const char *text) {
+    hash_add(hash, text, strlen(text) + 1);
 }
 
 /* Also starts the hash afresh. */
-static uint64_t digest(struct sha256_ctx *hash) {
+static uint64_t digest(hasher *hash) {
     uint64_t sum;
-    sha256_digest(hash, sizeof sum, (uint8_t *)&sum);
+    const hash_digest whole = hash_finish(hash);
+    memcpy(&sum, whole.bytes, sizeof sum);
     return sum;
 }
 
-static void add_value(struct sha256_ctx *hash, const value *item) {
+static void add_value(hasher *hash, const value *item) {
     if (item == NULL) {
         return;
     }
     add_text(hash, item->key != NULL ? item->key : "");
-    add(hash, &item->kind, sizeof item->kind);
+    hash_add(hash, &item->kind, sizeof item->kind);
     if (item->kind == VALUE_BOOL) {
-        add(hash, &item->boolean, sizeof item->boolean);
+        hash_add(hash, &item->boolean, sizeof item->boolean);
     } else if (item->kind == VALUE_INTEGER || item->kind == VALUE_REAL) {
-        add(hash, &item->integer, sizeof item->integer);
+        hash_add(hash, &item->integer, sizeof item->integer);
     } else if (item->kind == VALUE_STRING) {
         add_text(hash, item->string);
     } else if (item->kind == VALUE_STORED_ARRAY) {
-        add(hash, &item->count, sizeof item->count);
+        hash_add(hash, &item->count, sizeof item->count);
     } else if (item->kind == VALUE_ARRAY || item->kind == VALUE_OBJECT) {
         for (uint32_t i = 0; i < item->count; i++) {
             add_value(hash, &item->items[i]);
@@ -48,18 +45,18 @@ static void add_value(struct sha256_ctx *hash, const value *item) {
     }
 }
 
-static snug_status add_range(struct sha256_ctx *hash, file *holder, uint64_t offset, uint64_t bytes,
+static snug_status add_range(hasher *hash, file *holder, uint64_t offset, uint64_t bytes,
                              snug_error *error) {
     uint8_t piece[PIECE_BYTES];
     for (uint64_t done = 0, count; done < bytes; done += count) {
         count = size_min(bytes - done, sizeof piece);
         TRY(file_read(holder, offset + done, piece, count, error));
-        add(hash, piece, count);
+        hash_add(hash, piece, count);
     }
     return SNUG_OK;
 }
 
-static snug_status add_weights(struct sha256_ctx *hash, const checkpoint *source, bool reads_all,
+static snug_status add_weights(hasher *hash, const checkpoint *source, bool reads_all,
                                snug_error *error) {
     const uint64_t stride = reads_all ? 1 : size_div_up(source->tensor_count, MOST_SAMPLED_TENSORS);
     for (uint64_t i = 0; i < source->tensor_count; i += stride) {
@@ -89,15 +86,14 @@ static bool is_local(const checkpoint *source) {
 
 snug_status fingerprint_take(const checkpoint *source, bool reads_all, fingerprint *taken,
                              snug_error *error) {
-    struct sha256_ctx hash;
-    sha256_init(&hash);
+    hasher hash = hash_sha256();
     add_value(&hash, source->settings);
     add_value(&hash, source->packing);
     taken->settings = digest(&hash);
     for (const tensor *at = source->tensors; at < source->tensors + source->tensor_count; at++) {
         add_text(&hash, at->name);
-        add(&hash, &at->type, sizeof at->type);
-        add(&hash, at->shape, at->rank * sizeof *at->shape);
+        hash_add(&hash, &at->type, sizeof at->type);
+        hash_add(&hash, at->shape, at->rank * sizeof *at->shape);
     }
     taken->tensors = digest(&hash);
     taken->samples = 0;

@@ -1,14 +1,12 @@
 #include "hub/download.h"
 
+#include "base/hash.h"
 #include "base/size.h"
 #include "os/fs.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <nettle/base16.h>
-#include <nettle/nettle-meta.h>
-#include <nettle/sha1.h>
-#include <nettle/sha2.h>
 #include <string.h>
 
 #define PARTIAL ".incomplete"
@@ -22,11 +20,7 @@ typedef struct download {
     long_text partial, step;
     int descriptor;
     uint64_t done; /* bytes that are on the disk and in the hash */
-    const struct nettle_hash *algorithm;
-    union {
-        struct sha1_ctx sha1;
-        struct sha256_ctx sha256;
-    } hash;
+    hasher hash;
 } download;
 
 static bool report(void *user) {
@@ -40,27 +34,25 @@ static snug_status report_or_cancel(download *job, snug_error *error) {
     return report(job) ? SNUG_OK : FAIL(error, SNUG_FAILED, "the download was cancelled");
 }
 
-static void hash_start(download *job) {
+static void start_hash(download *job) {
     const bool in_git = strlen(job->entry->hash) == SHA1_DIGITS;
     job->done = 0;
-    job->algorithm = in_git ? &nettle_sha1 : &nettle_sha256;
-    job->algorithm->init(&job->hash);
+    job->hash = in_git ? hash_sha1() : hash_sha256();
     if (in_git) {
         const long_text header = text_format("blob %" PRIu64, job->entry->size);
-        job->algorithm->update(&job->hash, strlen(header.text) + 1, (const uint8_t *)header.text);
+        hash_add(&job->hash, header.text, strlen(header.text) + 1);
     }
 }
 
-static void hash_add(download *job, const void *data, size_t bytes) {
-    job->algorithm->update(&job->hash, bytes, data);
+static void take(download *job, const void *data, size_t bytes) {
+    hash_add(&job->hash, data, bytes);
     job->done += bytes;
 }
 
 static bool hash_matches(download *job) {
-    uint8_t digest[SHA256_DIGEST_SIZE];
+    const hash_digest digest = hash_finish(&job->hash);
     char digits[SHA256_DIGITS + 1] = "";
-    job->algorithm->digest(&job->hash, job->algorithm->digest_size, digest);
-    base16_encode_update(digits, job->algorithm->digest_size, digest);
+    base16_encode_update(digits, job->hash.algorithm->digest_size, digest.bytes);
     return strcmp(digits, job->entry->hash) == 0;
 }
 
@@ -75,7 +67,7 @@ static snug_status hash_earlier_part(download *job, snug_error *error) {
         const size_t bytes = size_min(CHUNK_BYTES, size - job->done);
         status = file_read(earlier, job->done, chunk, bytes, error);
         if (status == SNUG_OK) {
-            hash_add(job, chunk, bytes);
+            take(job, chunk, bytes);
             status = report_or_cancel(job, error);
         }
     }
@@ -87,14 +79,14 @@ static snug_status hash_earlier_part(download *job, snug_error *error) {
 static snug_status store(void *user, uint64_t offset, const void *data, size_t bytes,
                          snug_error *error) {
     download *job = user;
-    hash_add(job, data, bytes);
+    take(job, data, bytes);
     return cache_check_write(fs_write(job->descriptor, offset, data, bytes), job->partial.text,
                              error);
 }
 
 static snug_status complete_partial(download *job, snug_error *error) {
     TRY(cache_check_write(fs_open(job->partial.text, &job->descriptor), job->partial.text, error));
-    hash_start(job);
+    start_hash(job);
     snug_status status = hash_earlier_part(job, error);
     if (status == SNUG_OK) {
         const http_request request = {HTTP_REST,      .offset = job->done, .end = job->entry->size,
@@ -126,7 +118,7 @@ static snug_status fetch_blob(download *job, const char *blob, snug_error *error
     return FAIL(error, SNUG_FAILED,
                 "%s does not match its %s hash %s, and was discarded; try again, and if it "
                 "happens again check HF_ENDPOINT and any proxy",
-                job->entry->name, job->algorithm->name, job->entry->hash);
+                job->entry->name, job->hash.algorithm->name, job->entry->hash);
 }
 
 static bool is_in_snapshot(const cache *home, const listed_file *entry) {
