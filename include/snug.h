@@ -556,6 +556,10 @@ typedef struct snug_generate_options {
         .top_k = 40, .top_p = 0.95f, .min_p = 0.05f, .repeat_penalty = 1.0f, .repeat_window = 64   \
     }
 
+/* Overwrites the sampling settings that the checkpoint has values for, so call it before setting
+ * your own. Returns the key of one whose value is out of range and was passed over, or NULL. */
+SNUG_API const char *snug_model_sampling(const snug_model *model, snug_generate_options *options);
+
 typedef enum snug_finish {
     SNUG_FINISH_END_TOKEN,
     SNUG_FINISH_STOP_STRING,

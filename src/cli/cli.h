@@ -54,7 +54,8 @@ snug_status cli_open_model(cli *app, model_use use);
 snug_status cli_open_draft_model(cli *app, model_use use);
 /* Opens app->chat, with the template of --chat-template-file if there is one. */
 snug_status cli_open_chat(cli *app);
-/* The sampler's options as far as the flags decide them. Without --seed, each call draws one. */
+/* The sampler's options: the flags, then the model's, then ours. Without --seed, each call draws
+ * one. */
 snug_generate_options cli_generate_options(const cli *app);
 /* The planner's options as far as the flags decide them. */
 snug_plan_options cli_plan_options(const cli *app);

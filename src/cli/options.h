@@ -78,8 +78,9 @@ typedef struct cli_options {
     float sparse_threshold; /* NaN leaves it to the file */
     bool no_predictors;
 
-    int64_t new_tokens, top_k, repeat_window, seed;
-    float temperature, top_p, min_p, repeat_penalty;
+    int64_t new_tokens, seed;
+    int64_t top_k, repeat_window;                    /* INT64_MIN leaves them to the model */
+    float temperature, top_p, min_p, repeat_penalty; /* NaN does likewise */
     stop_list stops;
     bool ignore_eos;
     int64_t draft_tokens;
@@ -94,7 +95,7 @@ typedef struct cli_options {
     int64_t port, cache_tokens, connections, timeout;
     int64_t queue; /* -1 leaves it to the server */
     uint64_t body_bytes;
-    bool log_requests;
+    bool no_api_key, log_requests;
 
     int64_t chunks;
     int64_t bench_prompt, bench_decode, bench_depth, repetitions;

@@ -51,16 +51,25 @@ static uint32_t random_seed(void) {
     return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid();
 }
 
+static float real_or(float flag, float otherwise) {
+    return isnan(flag) ? otherwise : flag;
+}
+
+static int32_t integer_or(int64_t flag, int32_t otherwise) {
+    return flag == INT64_MIN ? otherwise : (int32_t)flag;
+}
+
 snug_generate_options cli_generate_options(const cli *app) {
     const cli_options *flags = &app->options;
     snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
+    snug_model_sampling(app->model, &options);
     options.max_tokens = flags->new_tokens;
-    options.temperature = flags->temperature;
-    options.top_k = (int32_t)flags->top_k;
-    options.top_p = flags->top_p;
-    options.min_p = flags->min_p;
-    options.repeat_penalty = flags->repeat_penalty;
-    options.repeat_window = (int32_t)flags->repeat_window;
+    options.temperature = real_or(flags->temperature, options.temperature);
+    options.top_k = integer_or(flags->top_k, options.top_k);
+    options.top_p = real_or(flags->top_p, options.top_p);
+    options.min_p = real_or(flags->min_p, options.min_p);
+    options.repeat_penalty = real_or(flags->repeat_penalty, options.repeat_penalty);
+    options.repeat_window = integer_or(flags->repeat_window, options.repeat_window);
     options.seed = flags->seed >= 0 ? (uint64_t)flags->seed : random_seed();
     options.ignore_end_tokens = flags->ignore_eos;
     options.stops = flags->stops.items;
@@ -181,6 +190,10 @@ snug_status cli_start_session(cli *app) {
         cli_note(app,
                  "warning: the model was trained on %u tokens, and may write nonsense beyond them",
                  trained);
+    const char *unusable =
+        snug_model_sampling(app->model, &(snug_generate_options)SNUG_GENERATE_OPTIONS_INIT);
+    if (unusable)
+        cli_note(app, "the checkpoint's %s is out of range, and counts as absent", unusable);
     snug_progress progress = progress_hook(&app->bar);
     TRY(snug_session_create(app->plan, &progress, &app->session, &app->error));
     if (cli_plan(app) != app->plan)

@@ -121,9 +121,10 @@ static void put_scalar(gguf_writer *out, const value *item) {
 }
 
 void gguf_writer_pair(gguf_writer *out, const value *pair) {
+    const bool is_negative = pair->kind == VALUE_INTEGER && pair->integer < 0;
     out->pair_count++;
     put_text(out, pair->key, strlen(pair->key));
-    put_integer(out, type_of(pair, GGUF_U32), 4);
+    put_integer(out, type_of(pair, is_negative ? GGUF_I32 : GGUF_U32), 4);
     if (pair->kind != VALUE_ARRAY) {
         put_scalar(out, pair);
         return;

@@ -23,7 +23,8 @@ snug_status gguf_writer_open(ledger *book, const char *path, gguf_writer **opene
 /* Accepts NULL. */
 void gguf_writer_close(gguf_writer *out);
 
-/* First come the pairs. An integer is written as u32, or in an array as i32, and a real as f32. */
+/* First come the pairs. An integer is written as u32, or as i32 if it is negative or in an array,
+ * and a real as f32. */
 void gguf_writer_pair(gguf_writer *out, const value *pair);
 /* Copies a pair of another GGUF file as it is stored. */
 void gguf_writer_copy_pair(gguf_writer *out, file *source, uint64_t offset, uint64_t bytes);

@@ -3,6 +3,7 @@
 #include "base/affix.h"
 #include "format/gguf_metadata.h"
 #include "format/ollama_dialect.h"
+#include "text/sampling_settings.h"
 #include "text/tokenizer_export.h"
 
 #define FILE_TYPE_KEY "general.file_type"
@@ -53,12 +54,22 @@ static void put_members(gguf_writer *out, const value *object, const value *chan
     }
 }
 
+static void put_sampling(gguf_writer *out, const checkpoint *source) {
+    const sampling_settings settings = sampling_settings_read(source);
+    for (size_t i = 0; i < COUNT_OF(settings.pairs); i++) {
+        if (settings.pairs[i].kind != VALUE_NULL) {
+            gguf_writer_pair(out, &settings.pairs[i]);
+        }
+    }
+}
+
 static snug_status translate_metadata(arena *scratch, const checkpoint *source,
                                       const model_export *model, const value *changed,
                                       gguf_writer *out, const char **caveat, snug_error *error) {
     static const value no_tokenizer = {
         .key = "tokenizer.ggml.model", .kind = VALUE_STRING, .count = 4, .string = "none"};
     put_members(out, model->metadata, changed);
+    put_sampling(out, source);
     tokenizer *vocabulary;
     TRY(tokenizer_load(scratch->book, source, &vocabulary, error));
     if (!vocabulary) {
