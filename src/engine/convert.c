@@ -2,6 +2,8 @@
 
 #include "base/pool.h"
 #include "base/size.h"
+#include "engine/model.h"
+#include "engine/unwritten.h"
 #include "hub/hub.h"
 #include "os/limits.h"
 #include "os/pages.h"
@@ -27,6 +29,14 @@ static snug_status set_limit(ledger *book, uint64_t budget, convert_request *req
     return SNUG_OK;
 }
 
+static snug_status check_weights(ledger *book, const checkpoint *source, snug_error *error) {
+    graph *ops;
+    TRY(model_describe(book, source, (prediction_choice){0}, &ops, error));
+    const snug_status status = unwritten_check(source, ops, error);
+    graph_free(ops);
+    return status;
+}
+
 static snug_status open_source(ledger *book, const char *name, uint64_t budget,
                                convert_request *request, checkpoint **source, snug_error *error) {
     location where;
@@ -37,7 +47,8 @@ static snug_status open_source(ledger *book, const char *name, uint64_t budget,
         folder_close(where.home);
         return status;
     }
-    return checkpoint_open(book, &where, false, source, error);
+    TRY(model_open_checkpoint(book, &where, false, source, error));
+    return check_weights(book, *source, error);
 }
 
 snug_status snug_convert(const char *name, const char *output, const snug_convert_options *options,

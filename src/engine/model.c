@@ -6,6 +6,7 @@
 #include "hub/hub.h"
 #include "os/pages.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 
@@ -36,6 +37,22 @@ static uint64_t opening_limit(uint64_t memory_bytes) {
     return size_sub(size_min(asked, machine.available_bytes), LEAST_PROCESS_BYTES);
 }
 
+static int format_path(const location *where, char *path, size_t capacity) {
+    return snprintf(path, capacity, "%s%s%s", where->home->path,
+                    where->file_name[0] != '\0' ? "/" : "", where->file_name);
+}
+
+snug_status model_open_checkpoint(ledger *book, const location *where, bool settings_only,
+                                  checkpoint **opened, snug_error *error) {
+    char path[PATH_MAX];
+    (void)format_path(where, path, sizeof path);
+    const snug_status status = checkpoint_open(book, where, settings_only, opened, error);
+    if (status == SNUG_BAD_MODEL) {
+        hub_suggest_repair(book, path, error);
+    }
+    return status;
+}
+
 /* A model whose tokenizer is absent or unsupported still runs on token ids. */
 static snug_status load_tokenizer(snug_model *model, snug_error *error) {
     const snug_status status =
@@ -45,7 +62,9 @@ static snug_status load_tokenizer(snug_model *model, snug_error *error) {
                   "%s has no tokenizer. Add the model's tokenizer.json or tokenizer.model, or pass "
                   "ids with --tokens and --json",
                   model->source->path);
-    } else if (status != SNUG_OK && status != SNUG_BAD_MODEL) {
+    } else if (status == SNUG_BAD_MODEL) {
+        hub_suggest_repair(model->book, model->source->path, &model->no_tokenizer);
+    } else if (status != SNUG_OK) {
         return FAIL(error, status, "%s", model->no_tokenizer.message);
     }
     return special_tokens_read(model->source, model->vocabulary, &model->special, error);
@@ -147,7 +166,7 @@ static snug_status open_parts(snug_model *model, const char *name,
     location where;
     TRY(hub_locate(model->book, name, need, &options->progress, &where, error));
     model->process_bytes = measure_process();
-    TRY(checkpoint_open(model->book, &where, options->tokenizer_only, &model->source, error));
+    TRY(model_open_checkpoint(model->book, &where, options->tokenizer_only, &model->source, error));
     if (!options->tokenizer_only) {
         TRY(describe_ops(model, options, error));
     }
@@ -229,8 +248,7 @@ snug_status snug_pull(const char *name, const snug_progress *progress, char *pat
     ledger_init(&book, opening_limit(0));
     location where;
     TRY(hub_locate(&book, name, HUB_NEED_LATEST, progress, &where, error));
-    const int length = snprintf(path, path_capacity, "%s%s%s", where.home->path,
-                                where.file_name[0] != '\0' ? "/" : "", where.file_name);
+    const int length = format_path(&where, path, path_capacity);
     folder_close(where.home);
     if (length < 0 || (size_t)length >= path_capacity) {
         return FAIL(error, SNUG_BAD_USAGE, "the path needs a buffer of %d bytes", length + 1);

@@ -21,6 +21,10 @@ struct snug_model {
     ledger own_book, own_chat_book;
 };
 
+/* Like checkpoint_open, but the refusal of a cached file says how to repair it. */
+snug_status model_open_checkpoint(ledger *book, const location *where, bool settings_only,
+                                  checkpoint **opened, snug_error *error);
+
 /* Whether its weights are on this machine rather than read by range. */
 bool model_is_local(const snug_model *model);
 

@@ -5,6 +5,7 @@
 #include "engine/model.h"
 #include "engine/sequence.h"
 #include "engine/sparsify_passes.h"
+#include "engine/unwritten.h"
 #include "os/pages.h"
 #include "sparsify/fit.h"
 #include "sparsify/powerinfer_file.h"
@@ -294,6 +295,7 @@ snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t
         .source = model, .options = SNUG_SPARSIFY_OPTIONS_INIT, .made = SNUG_SPARSIFICATION_INIT};
     copy_shared_fields(&job.options, options);
     TRY(check_options(model, output, &job.options, error));
+    TRY(unwritten_check(model->source, model->ops, error));
     snug_status status = prepare(&job, tokens, count, output, error);
     if (status == SNUG_OK) {
         status = run_steps(&job, error);

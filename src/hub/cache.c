@@ -1,16 +1,19 @@
 #include "hub/cache.h"
 
+#include "base/affix.h"
 #include "hub/settings.h"
 #include "os/fs.h"
 
 #include <string.h>
 
 #define MAX_FOLDER_DEPTH 8
+#define REPOSITORY_PREFIX "models--"
+#define SNAPSHOTS "/snapshots/"
 
 snug_status cache_init(cache *store, ledger *book, const hub_name *name, snug_error *error) {
     long_text root;
     TRY(settings_cache_folder(&root, error));
-    const long_text leaf = text_format("models--%s--%s", name->owner, name->repository);
+    const long_text leaf = text_format(REPOSITORY_PREFIX "%s--%s", name->owner, name->repository);
     *store = (cache){.book = book,
                      .folder = text_format("%s/%s", root.text, leaf.text),
                      .locks = text_format("%s/.locks/%s", root.text, leaf.text)};
@@ -26,7 +29,7 @@ static long_text listing_path(const cache *store) {
 }
 
 long_text cache_snapshot(const cache *store) {
-    return text_format("%s/snapshots/%s", store->folder.text, store->commit);
+    return text_format("%s" SNAPSHOTS "%s", store->folder.text, store->commit);
 }
 
 long_text cache_file(const cache *store, const char *name) {
@@ -190,4 +193,29 @@ bool cache_recognise(cache *store, ledger *book, const char *path) {
     }
     buffer_release(&names);
     return any;
+}
+
+long_text cache_name_of(ledger *book, const char *path) {
+    const char *leaf = strstr(path, REPOSITORY_PREFIX);
+    const char *snapshot = leaf ? strstr(leaf, SNAPSHOTS) : NULL;
+    const char *owner = leaf ? leaf + strlen(REPOSITORY_PREFIX) : NULL;
+    const char *joint = snapshot ? strstr(owner, "--") : NULL;
+    if (!joint || joint + 2 > snapshot) {
+        return (long_text){""};
+    }
+    const char *commit = snapshot + strlen(SNAPSHOTS), *inside = strchrnul(commit, '/');
+    const bool is_gguf = ends_caseless(inside, ".gguf");
+    const long_text plain =
+        text_format("%.*s/%.*s%s%s", (int)(joint - owner), owner, (int)(snapshot - joint - 2),
+                    joint + 2, is_gguf ? ":" : "", is_gguf ? inside + 1 : "");
+    hub_name name;
+    cache store;
+    if (!name_parse(plain.text, &name) || cache_init(&store, book, &name, NULL) != SNUG_OK ||
+        !starts_with(path, store.folder.text)) {
+        return (long_text){""};
+    }
+    cache_resolve(&store, "main");
+    return store.commit[0] && starts_with(commit, store.commit)
+               ? plain
+               : text_format("%s@%.*s", plain.text, (int)(inside - commit), commit);
 }

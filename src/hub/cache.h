@@ -46,5 +46,7 @@ snug_status cache_check_write(int code, const char *path, snug_error *error);
 
 /* Whether `path` is such a folder; then `store` is set to its main or only snapshot. */
 bool cache_recognise(cache *store, ledger *book, const char *path);
+/* The name that stands for this snapshot, or for a GGUF file in it; empty for any other path. */
+long_text cache_name_of(ledger *book, const char *path);
 
 #endif

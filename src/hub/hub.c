@@ -167,3 +167,13 @@ snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug
     }
     return status;
 }
+
+void hub_suggest_repair(ledger *book, const char *path, snug_error *error) {
+    const long_text name = cache_name_of(book, path);
+    if (error && name.text[0]) {
+        const bool plain = name.text[strspn(name.text, WORD_CHARACTERS "/:@")] == '\0';
+        const char *quote = plain ? "" : "'";
+        error_set(error, error->status, "%s. `snug pull %s%s%s` repairs damaged files in the cache",
+                  error->message, quote, name.text, quote);
+    }
+}

@@ -16,4 +16,7 @@ typedef enum hub_need {
 snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
                        location *found, snug_error *error);
 
+/* If the model at `path` lies in the cache, adds the command that repairs it to the message. */
+void hub_suggest_repair(ledger *book, const char *path, snug_error *error);
+
 #endif

@@ -32,6 +32,14 @@ int fs_free_bytes(const char *path, uint64_t *bytes) {
     return disk.f_blocks ? 0 : ENOTSUP;
 }
 
+bool fs_next_hole(int descriptor, uint64_t from, uint64_t *start, uint64_t *end) {
+    const off_t hole = lseek(descriptor, (off_t)from, SEEK_HOLE);
+    const off_t data = hole < 0 ? hole : lseek(descriptor, hole, SEEK_DATA);
+    *start = (uint64_t)hole;
+    *end = (uint64_t)(data < 0 ? lseek(descriptor, 0, SEEK_END) : data);
+    return hole >= 0 && (off_t)*end > hole;
+}
+
 int fs_make_parents(const char *path) {
     char parent[PATH_MAX];
     if (snprintf(parent, sizeof parent, "%s", path) >= (int)sizeof parent) {

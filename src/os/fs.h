@@ -10,6 +10,9 @@ uint64_t fs_file_bytes(const char *path);
 /* What an unprivileged user may still write to the disk that holds `path`. */
 int fs_free_bytes(const char *path, uint64_t *bytes);
 
+/* The first range at or after `from` that was never written. False if the system knows of none. */
+bool fs_next_hole(int descriptor, uint64_t from, uint64_t *start, uint64_t *end);
+
 /* Makes every folder that leads to `path`. */
 int fs_make_parents(const char *path);
 

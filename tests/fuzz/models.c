@@ -18,6 +18,10 @@ snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug
     return SNUG_OK;
 }
 
+void hub_suggest_repair(ledger *book, const char *path, snug_error *error) {
+    (void)book, (void)path, (void)error;
+}
+
 void snug_machine_read(snug_machine *machine) {
     machine->available_bytes = FUZZ_MEMORY_BYTES;
 }

@@ -226,7 +226,10 @@ def add_settings(writer, shape):
 
 
 def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False):
-    """A `hollow` file has holes for weights, so it takes no time and no disk."""
+    """A `hollow` file has holes for matrices, so it takes no time and no disk.
+
+    Its norms and the last byte of each matrix are set, or it would be an unfinished download.
+    """
     writer = gguf.GGUFWriter(path, shape.architecture)
     add_settings(writer, shape)
     add_vocabulary(writer, shape.vocabulary)
@@ -247,11 +250,11 @@ def write_gguf(path, shape=TINY, mix="F16", seed=0, hollow=False):
         out.seek(0, 2)
         for name, size, kind, length in entries:
             out.seek(-out.tell() % 32, 1)
-            if hollow:
-                out.seek(length, 1)
+            if hollow and len(size) > 1:
+                out.seek(length - 1, 1)
+                out.write(b"\1")
             else:
                 out.writelines(piece.data for piece in random_pieces(rng, name, size, kind, shape))
-        out.truncate()
     return Path(path)
 
 
