@@ -7,6 +7,7 @@
 #include "cpu/kernels.h"
 
 #include <float.h>
+#include <math.h>
 #include <string.h>
 
 #define SEGMENT_TOKENS (8 * CACHE_PAGE_TOKENS)
@@ -163,7 +164,8 @@ static void softmax_clear(softmax_state *states, uint32_t head_size, uint32_t co
 static void softmax_begin(const attention_job *job, softmax_state *state, uint64_t head) {
     softmax_clear(state, job->shape->head_size, 1);
     if (job->sinks) {
-        *state = (softmax_state){job->sinks[head % job->shape->heads], 1};
+        const float sink = job->sinks[head % job->shape->heads];
+        *state = (softmax_state){sink, isnan(sink) ? NAN : 1}; /* comparisons would drop a NaN */
     }
 }
 

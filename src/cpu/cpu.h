@@ -228,8 +228,10 @@ typedef struct attention_input {
     const attention_span *spans;
     uint32_t span_count;
     const float *queries;
-    const float *keys, *values; /* NULL if the cache has these tokens already */
-    const float *sinks;         /* one for each head; or NULL */
+    /* Within the range of f16, though a whole key may be NaN: a hidden value is multiplied by 0.
+     * NULL if the cache has these tokens already. */
+    const float *keys, *values;
+    const float *sinks; /* one for each head; or NULL */
 } attention_input;
 
 /* A multiple of 64. */
@@ -241,6 +243,8 @@ void cpu_attend(const cpu *backend, const attention_op *shape, const attention_i
 
 /* ---- Row by row. These use no scratch, and `out` may be the first input. ---- */
 
+/* The largest magnitude, or NaN if a value is not finite. */
+float cpu_largest(const cpu *backend, const float *in, uint32_t count);
 void cpu_norm(const cpu *backend, const norm_op *norm, const float *scale, const float *bias,
               const float *in, float *out, uint32_t tokens, uint32_t width);
 void cpu_rope(const cpu *backend, const rope_op *rope, const float *angles, uint32_t angle_width,

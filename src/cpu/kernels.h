@@ -163,6 +163,7 @@ struct cpu_kernels {
 
     void (*delta_rule)(const delta_chunk *chunk);
 
+    float (*largest)(const float *in, uint32_t count);
     void (*norm)(const norm_op *norm, const float *scale, const float *bias, const float *in,
                  float *out);
     void (*rotate)(bool adjacent, const float *angles, uint32_t pairs, float *head);

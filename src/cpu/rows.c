@@ -47,6 +47,10 @@ static void run_rows(const cpu *backend, row_job job, const float *in, float *ou
     pool_run(backend->workers, (uint32_t)size_div_up(tokens, job.task_tokens), row_task, &job);
 }
 
+float cpu_largest(const cpu *backend, const float *in, uint32_t count) {
+    return backend->kernels->largest(in, count);
+}
+
 static const float *second_row(const row_job *job, uint64_t token) {
     return job->second ? job->second + token * job->second_width : NULL;
 }

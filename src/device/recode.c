@@ -8,8 +8,6 @@
 
 #include <math.h>
 
-#define F16_MAX 65504.0F
-
 bool recode_is_symmetric(const checkpoint *source) {
     const value *overrides = value_get(source->packing, "dynamic");
     return value_is_true(value_get(source->packing, "sym")) &&
@@ -65,7 +63,7 @@ static bool to_floats(const row_format *from, const uint8_t *row, weight_type to
         type_find(from->type)->unpack(from, row, first, count, values);
         for (size_t i = 0; to == TYPE_F16 && i < count; i++) {
             store_f16(out + 2 * (first + i), values[i]);
-            in_range &= !(fabsf(values[i]) > F16_MAX);
+            in_range &= !(fabsf(values[i]) > F16_LARGEST);
         }
         if (to == TYPE_F32) {
             memcpy(out + (size_t)first * sizeof *values, values, count * sizeof *values);
@@ -126,11 +124,11 @@ static bool to_blocks(const row_format *from, const uint8_t *row, weight_type to
         uint32_t codes[BLOCK_VALUES];
         const uint32_t seen = read_codes(row + layout.codes_offset + column / 8 * layout.bits,
                                          layout.bits, shift, codes);
-        in_range &= seen < (uint32_t)levels && !(fabsf(line.scale) > F16_MAX);
+        in_range &= seen < (uint32_t)levels && !(fabsf(line.scale) > F16_LARGEST);
         store_f16(out, line.scale);
         if (keeps_offset) {
             store_f16(out + 2, line.offset);
-            in_range &= !(fabsf(line.offset) > F16_MAX);
+            in_range &= !(fabsf(line.offset) > F16_LARGEST);
         }
         write_codes(codes, to, out + (keeps_offset ? 4 : 2));
     }

@@ -2,6 +2,7 @@
 #include "base/size.h"
 #include "engine/admission.h"
 #include "engine/session.h"
+#include "runtime/cache_range.h"
 
 #include <math.h>
 
@@ -58,11 +59,8 @@ snug_status snug_score_with_progress(snug_session *session, const int32_t *token
         next += rows;
     }
     for (size_t i = first; i < count; i++) {
-        if (isnan(log_probabilities[i - first])) {
-            return FAIL(error, SNUG_BAD_MODEL,
-                        "%s gave logits that are not finite at position %zu: its weights are "
-                        "damaged. Download or convert it again",
-                        planned->model->source->path, i);
+        if (!isfinite(log_probabilities[i - first])) {
+            return cache_range_explain_logits(session->machine, i, error);
         }
     }
     return SNUG_OK;

@@ -7,6 +7,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#define F16_LARGEST 65504.0F
+#define F16_SMALLEST_NORMAL 0x1p-14F
+#define F16_SMALLEST 0x1p-24F
+
 static inline uint16_t load_u16(const void *bytes) {
     uint16_t field;
     memcpy(&field, bytes, sizeof field);

@@ -2,6 +2,7 @@
 #include "runtime/runtime.h"
 
 #include "plan/experts.h"
+#include "runtime/cache_range.h"
 #include "runtime/devices.h"
 #include "runtime/early_route.h"
 #include "runtime/relay.h"
@@ -18,6 +19,7 @@ typedef struct pass {
     const token_batch *work;
     uint32_t tokens, outputs;
     const op *prepared; /* the matmul whose input the shared scratch holds, or NULL */
+    bool attended;      /* the next matmul projects the result of attention */
 } pass;
 
 static float *value_at(const pass *run, value_id id) {
@@ -110,6 +112,10 @@ static snug_status run_matmul(pass *run, const op *step, const float *in, float 
     }
     TRY(weights_multiply(&machine->loaded, &machine->backend, product->matrix, &input,
                          row_at(run, step->in[1], 0), out, error));
+    if (run->attended) {
+        cache_range_check_projection(machine, view, in, out, input.tokens);
+        run->attended = false;
+    }
     if (product->scale != NO_ID || product->bias != NO_ID) {
         cpu_scale_and_bias(&machine->backend, vector_at(run, product->scale),
                            vector_at(run, product->bias), out, input.tokens, view->rows);
@@ -153,6 +159,10 @@ static void run_attention(pass *run, const op *step) {
     const attention_op *shape = &step->attention;
     /* An op that borrows its cache may come after OP_KEEP_OUTPUTS. */
     const bool outputs_only = run->model->values[step->out].outputs_only;
+    cache_range_check_inputs(run->machine, shape, row_at(run, step->in[0], 0),
+                             row_at(run, step->in[1], 0), row_at(run, step->in[2], 0),
+                             rows_of(run, step->out));
+    run->attended = true;
     size_t row = 0;
     for (uint32_t next = 0; next < run->work->span_count;) {
         attention_span places[SPANS_AT_ONCE];

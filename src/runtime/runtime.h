@@ -24,6 +24,7 @@ typedef struct runtime {
     struct relay *pipe;          /* carries the values of OP_RECEIVE and OP_SEND; or NULL */
     uint8_t *activations;        /* with accelerators, memory that is shared with their module */
     snug_error fault;            /* why a pass failed; every later pass fails the same way */
+    snug_error out_of_range;     /* what last left the range of the cache, if anything has */
     const pass_watcher *watcher; /* or NULL */
 } runtime;
 

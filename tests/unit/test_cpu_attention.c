@@ -129,20 +129,27 @@ static void check_problem(checker *test, problem task) {
     fenced_release(test);
 }
 
-/* Keys and values beyond the range of f16 are clamped, and leave every output finite. */
-static void check_huge_values(checker *test, weight_type type) {
-    problem task = {.shape = {.heads = 1, .kv_heads = 1, .head_size = 32, .scale = 1},
-                    .types = {type, type},
-                    .tokens = 9};
-    const size_t size = (size_t)task.tokens * task.shape.head_size;
-    (void)snprintf(test->subject, sizeof test->subject, "huge %s", type_find(type)->name);
-    task.queries = random_floats(test, size, 1);
-    task.keys = task.values = random_floats(test, size, 1e9F);
-    const float *out = solve(test, test->one_thread, &task, task.tokens, false);
-    for (size_t i = 0; i < size; i++) {
-        CHECK(test, fabsf(out[i]) < 66000);
+/* A key of NaN spoils the tokens that see it, and no bit of any other. */
+static void check_poisoned_key(checker *test, weight_type type) {
+    enum { TOKENS = 12, SIZE = 32, POISONED = 4, WINDOW = 3 };
+    problem task = {
+        .shape = {.heads = 1, .kv_heads = 1, .head_size = SIZE, .scale = 1, .window = WINDOW},
+        .types = {type, type},
+        .tokens = TOKENS};
+    (void)snprintf(test->subject, sizeof test->subject, "NaN in %s", type_find(type)->name);
+    float *keys = random_floats(test, (size_t)TOKENS * SIZE, 1);
+    task.keys = keys;
+    task.queries = task.values = random_floats(test, (size_t)TOKENS * SIZE, 1);
+    const float *clean = solve(test, test->one_thread, &task, TOKENS, false);
+    for (size_t i = 0; i < SIZE; i++) {
+        keys[(size_t)POISONED * SIZE + i] = NAN;
     }
-    CHECK(test, out[0] * task.values[0] > 0 && fabsf(out[0]) > 50000);
+    const float *out = solve(test, test->one_thread, &task, TOKENS, false);
+    for (size_t token = 0; token < TOKENS; token++) {
+        const bool sees = token >= POISONED && token < POISONED + WINDOW;
+        CHECK(test, sees ? isnan(out[token * SIZE])
+                         : same_bits(out + token * SIZE, clean + token * SIZE, SIZE));
+    }
     fenced_release(test);
 }
 
@@ -226,9 +233,9 @@ static void check_set(checker *test) {
                                       .tokens = i == 0 ? 530 : 70});
     }
     check_sequences(test);
-    check_huge_values(test, TYPE_F16);
-    check_huge_values(test, TYPE_Q8_0);
-    check_huge_values(test, TYPE_Q4_0);
+    check_poisoned_key(test, TYPE_F16);
+    check_poisoned_key(test, TYPE_Q8_0);
+    check_poisoned_key(test, TYPE_Q4_0);
 }
 
 int main(void) {

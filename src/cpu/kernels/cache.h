@@ -4,18 +4,11 @@
 
 #include "cpu/kernels/vector_math.h"
 
-#define F16_LARGEST 65504.0F
-
-/* What is stored is always finite, so a weight of 0 really removes a position from a sum. */
-INLINE vf cache_clamp(vf values) {
-    return vf_min(vf_max(values, vf_splat(-F16_LARGEST)), vf_splat(F16_LARGEST));
-}
-
 /* Writes each value `stride` halves after the last. */
 INLINE void cache_store_f16(uint8_t *to, uint64_t stride, const float *values, uint32_t size) {
     for (uint32_t first = 0; first < size; first += LANES) {
         uint16_t halves[LANES];
-        vf_store_f16(halves, cache_clamp(vf_load_some(values + first, size - first)));
+        vf_store_f16(halves, vf_load_some(values + first, size - first));
         for (uint64_t i = 0; i < size_min(size - first, LANES); i++) {
             store_u16(to + (first + i) * stride * 2, halves[i]);
         }
@@ -24,22 +17,24 @@ INLINE void cache_store_f16(uint8_t *to, uint64_t stride, const float *values, u
 
 /* The value of largest magnitude gets the code `extreme`. */
 static void cache_quantise(const float *values, float extreme, uint8_t scale[2], int8_t *codes) {
-    float clamped[BLOCK_VALUES];
     vf highest = vf_splat(0);
     vf lowest = vf_splat(0);
     for (uint32_t i = 0; i < BLOCK_VALUES; i += LANES) {
-        const vf some = cache_clamp(vf_load(values + i));
-        vf_store(clamped + i, some);
+        const vf some = vf_load(values + i);
         highest = vf_max(some, highest);
         lowest = vf_min(some, lowest);
     }
     const float above = vf_highest(highest);
     const float below = vf_highest(-lowest);
-    const float step = (above >= below ? above : -below) / extreme;
-    const float inverse = fabsf(step) > 1e-30F ? 1 / step : 0;
-    store_f16(scale, step);
+    float step = (above >= below ? above : -below) / extreme;
+    /* A subnormal scale is coarse, so the codes are taken from the one that is stored. */
+    if (fabsf(step) < F16_SMALLEST_NORMAL) {
+        step = copysignf(ceilf(fabsf(step) / F16_SMALLEST) * F16_SMALLEST, step);
+    }
+    const float inverse = step != 0 ? 1 / step : 0;
+    store_f16(scale, isnan(values[0]) ? NAN : step);
     for (uint32_t i = 0; i < BLOCK_VALUES; i += LANES) {
-        vi_store_i8(codes + i, vf_round(vf_load(clamped + i) * inverse));
+        vi_store_i8(codes + i, vf_round(vf_load(values + i) * inverse));
     }
 }
 

@@ -44,6 +44,17 @@ static void row_accumulate(const float *in, const float *bias, float factor, flo
     }
 }
 
+static float row_largest(const float *in, uint32_t count) {
+    vf largest = vf_splat(0);
+    vi finite = ~(vi){0};
+    for (uint32_t i = 0; i < count; i += LANES) {
+        const vf magnitudes = vf_abs(vf_load_some(in + i, count - i));
+        largest = vf_max(magnitudes, largest);
+        finite &= magnitudes < INFINITY;
+    }
+    return vf_highest(largest) + vf_sum(vf_select(finite, vf_splat(0), vf_splat(NAN)));
+}
+
 /* The mean of in - shift, or of its square. Runs of floats are added up in a double, so that the
  * error does not grow with the width. */
 INLINE float row_mean(const float *in, float shift, bool squared, uint32_t count) {

@@ -46,6 +46,7 @@ const cpu_kernels SET_TABLE = {
     .attend = attend_page,
     .merge = attend_merge,
     .delta_rule = delta_rule,
+    .largest = row_largest,
     .norm = row_norm,
     .rotate = row_rotate,
     .activate = row_activate,
