@@ -548,7 +548,13 @@ typedef struct snug_generate_options {
     float presence_penalty, frequency_penalty; /* OpenAI's, over the new tokens */
     const snug_logit_bias *biases;
     size_t bias_count;
-    bool exact_reuse; /* take from the cache only what gives a cold run's logits, bit for bit */
+    /* Take from the cache only what gives a cold run's logits, bit for bit. Greedy settings imply
+     * it: a temperature or top_p of at most 0.01, a top_k of 1, or a min_p of 0.99 or more. */
+    bool exact_reuse;
+    /* Prefixes are reused only within one scope. Give each user their own: a hit in the cache tells
+     * what an earlier prompt was. */
+    uint64_t cache_scope;
+    bool no_prefix_cache; /* reuse nothing, and leave nothing for later prompts */
 } snug_generate_options;
 #define SNUG_GENERATE_OPTIONS_INIT                                                                 \
     {                                                                                              \
@@ -592,7 +598,7 @@ SNUG_API size_t snug_token_spelling(const snug_model *model, int32_t id, char *b
                                     size_t capacity);
 
 /* ---- Jobs: generations that share a session's passes. None of these calls allocates. On the CPU,
- * with `exact_reuse`, a job's tokens do not depend on any other job. ---- */
+ * the tokens of a job that is greedy or has `exact_reuse` do not depend on any other job. ---- */
 
 typedef struct snug_job snug_job;
 

@@ -101,10 +101,18 @@ def test_a_second_turn_evaluates_only_what_is_new_and_agrees_with_a_cold_run(mod
         answer = session.generate(first, 200)["tokens"]
         session.generate(text(2, 100))
         second = first + answer + text(3, 20)
-        warm, cold = session.generate(second), alone.cold(second)
+        warm, cold = session.generate(second, temperature=1), alone.cold(second, temperature=1)
     assert warm["reused"] == len(first + answer) - 1
     assert warm["tokens"] == cold["tokens"]
     np.testing.assert_allclose(warm["logits"], cold["logits"], atol=2e-3)
+
+
+def test_a_greedy_second_turn_reuses_the_first_prompt_and_equals_a_cold_run(model):
+    first = text(1, 150)
+    with Session(model, 2) as session, Session(model) as alone:
+        second = first + session.generate(first, 200)["tokens"] + text(3, 5)
+        warm, cold = session.generate(second), alone.cold(second)
+    assert warm["digest"] == cold["digest"] and warm["reused"] >= len(first) - 1
 
 
 def test_a_turn_that_rewrites_a_long_answer_goes_back_to_the_end_of_the_prompt(model):

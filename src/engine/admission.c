@@ -54,13 +54,17 @@ static bool has_room(const snug_session *session, uint32_t pages) {
            admission_reserved_pages(session) + pages <= cache->pool_pages;
 }
 
-static prefix find_prefix(const snug_session *session, const int32_t *prompt, uint32_t count,
-                          bool exact) {
+static prefix find_prefix(const snug_session *session, cache_owner owner, const int32_t *prompt,
+                          uint32_t count, bool exact) {
     const kv_cache *cache = cache_of(session);
     const bool extended = sequence_is_extended(&session->jobs->state, count);
-    const bool is_long = sequence_prompt_path(session->machine->chosen, count) == MATMUL_PANEL;
+    const plan *chosen = session->machine->chosen;
+    const bool is_long = sequence_is_long_path(chosen, sequence_prompt_path(chosen, count));
     prefix best = {0};
     for (snug_job *job = session->jobs; job < jobs_end(session); job++) {
+        if (!cache_owner_equals(job->state.owner, owner)) {
+            continue;
+        }
         const uint32_t match = sequence_match(&job->state, prompt, count, extended);
         const uint64_t trusted = !exact ? match : is_long ? job->state.exact_length : 0;
         const uint32_t length = kv_cache_reach(
@@ -77,12 +81,13 @@ static prefix find_prefix(const snug_session *session, const int32_t *prompt, ui
 
 /* Up to the last question; or further, if the prompt leaves an earlier one there. The whole pages
  * before such a branch are likelier to suit the next one too. */
-static uint32_t find_opening(const snug_session *session, const int32_t *prompt, uint32_t count,
-                             const snug_turn *turn) {
+static uint32_t find_opening(const snug_session *session, cache_owner owner, const int32_t *prompt,
+                             uint32_t count, const snug_turn *turn) {
     uint64_t most = turn != NULL ? turn_opening_count(turn) : 0;
     for (const snug_job *job = session->jobs; job < jobs_end(session); job++) {
         const uint32_t match = sequence_match(&job->state, prompt, count, job->state.extended);
-        if (match < size_min(job->stable_length, job->state.length)) {
+        if (cache_owner_equals(job->state.owner, owner) &&
+            match < size_min(job->stable_length, job->state.length)) {
             most = size_max(most, match - match % CACHE_PAGE_TOKENS);
         }
     }
@@ -162,7 +167,9 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     if (session->holds_bench) {
         (void)admission_clear(session, NULL);
     }
-    prefix found = find_prefix(session, prompt, count, options->exact_reuse);
+    const uint64_t stamp = ++session->clock;
+    const cache_owner owner = {options->cache_scope, options->no_prefix_cache ? stamp : 0};
+    prefix found = find_prefix(session, owner, prompt, count, options->exact_reuse);
     snug_job *job = choose_job(session, found);
     if (found.holder != job && !cache_of(session)->can_copy) {
         found = (prefix){0};
@@ -175,10 +182,10 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     if (job == NULL || !has_room(session, pages - (uint32_t)shared)) {
         return NULL;
     }
-    const uint32_t opening = find_opening(session, prompt, count, options->turn);
+    const uint32_t opening = find_opening(session, owner, prompt, count, options->turn);
     *job = (snug_job){.session = session,
                       .state = job->state,
-                      .stamp = ++session->clock,
+                      .stamp = stamp,
                       .busy = true,
                       .options = *options,
                       .prompt_length = count,
@@ -192,6 +199,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
         job->stable_length =
             (uint32_t)size_min(count - 1, snug_turn_describe(options->turn)->stable_count);
     }
+    sequence_claim(&job->state, owner);
     take_prefix(job, found);
     memcpy(job->state.tokens, prompt, count * sizeof *prompt);
     job->state.extended = sequence_is_extended(&job->state, count);
@@ -199,8 +207,8 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 }
 
 void admission_catch_up(snug_job *job) {
-    const prefix found =
-        find_prefix(job->session, job->state.tokens, job->prompt_length, job->options.exact_reuse);
+    const prefix found = find_prefix(job->session, job->state.owner, job->state.tokens,
+                                     job->prompt_length, job->options.exact_reuse);
     if (found.length <= job->state.length || !cache_of(job->session)->can_copy) {
         return;
     }
@@ -270,6 +278,7 @@ snug_status admission_clear(snug_session *session, snug_error *error) {
     }
     for (snug_job *job = session->jobs; job < jobs_end(session); job++) {
         sequence_rewind(&job->state, 0);
+        job->state.owner = (cache_owner){0};
     }
     session->holds_bench = false;
     return SNUG_OK;

@@ -14,6 +14,9 @@
  * waiting, it catches up before it guesses on. */
 #define MOST_TOKENS_BEHIND 8
 
+/* Clients that may not send a temperature or a top-p of 0 ask for greedy decoding with this. */
+#define NEARLY_GREEDY 0.01F
+
 enum { TURN_SNAPSHOT, OPENING_SNAPSHOT };
 
 static void finish(snug_job *job, snug_finish reason) {
@@ -40,6 +43,11 @@ static snug_status check_request(snug_session *session, const int32_t *prompt, s
     return check_token_ids(model->ops, prompt, count, error);
 }
 
+static bool is_greedy(const snug_generate_options *options) {
+    return options->temperature <= NEARLY_GREEDY || options->top_k == 1 ||
+           options->top_p <= NEARLY_GREEDY || options->min_p >= 1 - NEARLY_GREEDY;
+}
+
 snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t count,
                            const snug_generate_options *options, snug_job **started,
                            snug_error *error) {
@@ -47,6 +55,7 @@ snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t 
     copy_shared_fields(&settings, options);
     *started = NULL;
     TRY(check_request(session, prompt, count, &settings, error));
+    settings.exact_reuse |= is_greedy(&settings);
     snug_job *job = relay_is_congested(&session->passes)
                         ? NULL
                         : admission_admit(session, prompt, (uint32_t)count, &settings);
@@ -159,6 +168,9 @@ static uint32_t longest_useful_draft(const snug_job *job) {
 }
 
 void job_guess(snug_job *job) {
+    if (job->guesser.model != NULL) {
+        sequence_claim(job->guesser.model, job->state.owner);
+    }
     snug_error cause;
     if (drafter_guess(&job->guesser, job->state.tokens, job->length, longest_useful_draft(job),
                       &job->guessed, &cause) != SNUG_OK) {
@@ -259,6 +271,9 @@ void job_release_if_abandoned(snug_job *job) {
     if (job->abandoned && job->in_flight == 0) {
         job->busy = false;
         job->stamp = ++job->session->clock;
+        if (job->options.no_prefix_cache) {
+            sequence_rewind(&job->state, 0);
+        }
     }
 }
 

@@ -10,6 +10,10 @@ matmul_path sequence_prompt_path(const plan *chosen, uint32_t tokens) {
     return size_min(tokens, chosen->batch) >= MATMUL_PANEL_TOKENS ? MATMUL_PANEL : MATMUL_FUSED;
 }
 
+bool sequence_is_long_path(const plan *chosen, matmul_path path) {
+    return path == sequence_prompt_path(chosen, UINT32_MAX);
+}
+
 snug_status check_token_ids(const graph *model, const int32_t *tokens, size_t count,
                             snug_error *error) {
     for (size_t i = 0; i < count; i++) {
@@ -47,12 +51,20 @@ void sequence_fork(sequence *state, const sequence *source, uint32_t position) {
     state->exact_length = (uint32_t)size_min(source->exact_length, state->length);
 }
 
+void sequence_claim(sequence *state, cache_owner owner) {
+    if (!cache_owner_equals(state->owner, owner)) {
+        sequence_rewind(state, 0);
+        state->owner = owner;
+    }
+}
+
 span sequence_span(const sequence *state, uint32_t count, uint32_t outputs) {
     return (span){state->index, state->length, count, outputs, state->extended};
 }
 
 void sequence_advance(sequence *state, uint32_t count, matmul_path path) {
-    if (path == MATMUL_PANEL && state->exact_length == state->length) {
+    if (sequence_is_long_path(state->machine->chosen, path) &&
+        state->exact_length == state->length) {
         state->exact_length += count;
     }
     state->length += count;

@@ -4,6 +4,16 @@
 
 #include "runtime/runtime.h"
 
+/* Whose tokens a sequence holds. Nobody else may reuse them. */
+typedef struct cache_owner {
+    uint64_t scope;
+    uint64_t lone_job; /* the stamp of a job that shares nothing, or 0 */
+} cache_owner;
+
+static inline bool cache_owner_equals(cache_owner a, cache_owner b) {
+    return a.scope == b.scope && a.lone_job == b.lone_job;
+}
+
 typedef struct sequence {
     runtime *machine;
     uint32_t index;
@@ -11,6 +21,7 @@ typedef struct sequence {
     uint32_t length;       /* of those that have been evaluated */
     uint32_t exact_length; /* of those that were evaluated as a cold, long prompt would be */
     bool extended;
+    cache_owner owner;
 } sequence;
 
 /* Whether a text of this length has LongRoPE's other angles, at every position. */
@@ -24,6 +35,9 @@ uint32_t sequence_match(const sequence *state, const int32_t *tokens, uint32_t c
 void sequence_rewind(sequence *state, uint32_t position);
 /* Likewise from what another sequence holds. The caller fills in the tokens. */
 void sequence_fork(sequence *state, const sequence *source, uint32_t position);
+
+/* Empties the sequence if it holds another owner's tokens. */
+void sequence_claim(sequence *state, cache_owner owner);
 
 /* The span for its next tokens, and the record that a pass has run it. */
 span sequence_span(const sequence *state, uint32_t count, uint32_t outputs);
@@ -48,6 +62,9 @@ snug_status sequence_reach(sequence *state, const sequence_goal *goal, const flo
 /* The path for `tokens` new tokens of a prompt. It depends on their number and not on the batch
  * that the budget allows, so that the answers do not either. */
 matmul_path sequence_prompt_path(const plan *chosen, uint32_t tokens);
+
+/* Whether that is the path of the longest prompts, which `exact_length` counts. */
+bool sequence_is_long_path(const plan *chosen, matmul_path path);
 
 snug_status check_token_ids(const graph *model, const int32_t *tokens, size_t count,
                             snug_error *error);
