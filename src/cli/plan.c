@@ -13,7 +13,7 @@ typedef struct part {
     char glyph;
     const char *colour; /* the glyph hides in its background, and shows when the bar is copied */
     uint64_t bytes;
-    char detail[64];
+    char detail[128];
 } part;
 
 static void list_parts(const snug_plan_info *plan, part parts[PART_COUNT]) {
@@ -26,10 +26,13 @@ static void list_parts(const snug_plan_info *plan, part parts[PART_COUNT]) {
     parts[5] = (part){"devices", '%', "31;41", plan->device_host_bytes,
                       "drivers, and devices that work in host memory"};
     parts[6] = (part){"free", '.', "2", spare, ""};
-    char sequences[16] = "";
-    if (plan->sequences > 1)
-        snprintf(sequences, sizeof sequences, "%u x ", plan->sequences);
-    snprintf(parts[2].detail, sizeof parts[2].detail, "%s%u tokens, %s keys, %s values", sequences,
+    char sharing[64] = "";
+    if (plan->sequences > 1 && plan->cache_tokens < (uint64_t)plan->sequences * plan->context)
+        snprintf(sharing, sizeof sharing, "%u tokens shared by %u, each up to ", plan->cache_tokens,
+                 plan->sequences);
+    else if (plan->sequences > 1)
+        snprintf(sharing, sizeof sharing, "%u x ", plan->sequences);
+    snprintf(parts[2].detail, sizeof parts[2].detail, "%s%u tokens, %s keys, %s values", sharing,
              plan->context, plan->cache_type_k, plan->cache_type_v);
     snprintf(parts[3].detail, sizeof parts[3].detail, "batch %u, %u thread%s, %s kernels",
              plan->batch, plan->threads, plan->threads == 1 ? "" : "s", plan->kernels);

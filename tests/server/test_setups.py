@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import synthetic
+from support.program import snug
 from support.serving import CHAT, TEXT, serving
 
 HYBRID = synthetic.Shape(layers=4, width=64, ffn=64, heads=2, kv_heads=1, delta_heads=1)
@@ -75,3 +76,13 @@ def test_the_log_has_counts_and_nothing_that_a_client_wrote(model):
         with server.begin(TEXT, {**body, "max_tokens": -1}):
             server.wait_for(requests_running=1)
         assert logged().startswith(f"{TEXT}: the connection closed, id ")
+
+
+def test_the_plan_says_how_the_slots_share_the_cache(model):
+    def cache_line(tokens):
+        flags = "--for", "serve", "-c", 4096, "-np", 8, "--cache-tokens", tokens
+        return re.search(r"= cache .*", snug("plan", model, *flags).stdout)[0]
+
+    assert "4096 tokens shared by 8" in cache_line(4096) and " x " not in cache_line(4096)
+    assert "8192 tokens shared by 8, each up to 4096 tokens" in cache_line(8192)
+    assert "8 x 4096 tokens" in cache_line(8 * 4096)
