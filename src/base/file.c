@@ -39,7 +39,7 @@ static void close_local(file *self) {
     ledger_free(self);
 }
 
-static snug_status explain_open(const char *path, int code, snug_error *error) {
+snug_status file_explain_open(const char *path, int code, snug_error *error) {
     if (os_path_kind_of(path) == OS_PATH_DANGLING_LINK) {
         return FAIL(
             error, SNUG_BAD_MODEL,
@@ -59,7 +59,7 @@ snug_status file_open(ledger *book, const char *path, file **opened, snug_error 
     int descriptor;
     const int code = os_file_open(path, &descriptor);
     if (code != 0) {
-        return explain_open(path, code, error);
+        return file_explain_open(path, code, error);
     }
     os_file_facts facts;
     if (os_file_describe(descriptor, &facts) != 0 || !facts.regular) {
@@ -142,7 +142,7 @@ static snug_status list_folder(folder *self, buffer *names, snug_error *error) {
     listing list = {names, true};
     const int code = os_folder_list(self->path, add_name, &list);
     if (code != 0) {
-        return explain_open(self->path, code, error);
+        return file_explain_open(self->path, code, error);
     }
     return list.complete ? SNUG_OK : FAIL_MEMORY(names->book, "a folder's listing", error);
 }
@@ -190,7 +190,7 @@ snug_status location_open(ledger *book, const char *path, location *found, snug_
     const char *slash = strrchr(path, '/');
     const char *name = slash != NULL ? slash + 1 : path;
     if (kind == OS_PATH_ABSENT || strlen(name) >= sizeof found->file_name) {
-        return explain_open(path, ENOENT, error);
+        return file_explain_open(path, ENOENT, error);
     }
     memcpy(found->file_name, name, strlen(name) + 1);
     return slash != NULL ? make_folder(book, path, (size_t)(name - path), &found->home, error)

@@ -17,6 +17,8 @@ struct file {
 
 /* Regular files only. One that is missing or unreadable is SNUG_BAD_MODEL. */
 snug_status file_open(ledger *book, const char *path, file **opened, snug_error *error);
+/* The error for a path that gave the errno value `code` when it was opened. */
+snug_status file_explain_open(const char *path, int code, snug_error *error);
 /* A range past the end is SNUG_BAD_MODEL ("cut off"); a failing disk is SNUG_FAILED. */
 snug_status file_read(file *source, uint64_t offset, void *out, size_t bytes, snug_error *error);
 /* SNUG_FAILED if a local file was shortened or rewritten since it was opened. */

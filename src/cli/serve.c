@@ -17,6 +17,7 @@ typedef struct service {
     server_wishes wishes; /* that the plan was made for */
     snug_error no_chat;
     char name[MAX_NAME_BYTES + 1];
+    char made_key[MADE_KEY_LENGTH + 1]; /* or empty */
 } service;
 
 static snug_status plan_for(cli *app, const server_wishes *wishes, snug_plan **plan) {
@@ -103,11 +104,15 @@ static snug_status read_access(cli *app, access_rules *rules) {
     rules->own_host = flags->host;
     rules->hosts = flags->allowed_hosts;
     rules->origins = flags->allowed_origins;
+    if (flags->no_api_key && (flags->api_key || flags->api_key_file))
+        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+                        "--no-api-key contradicts %s. Drop one of the two",
+                        flags->api_key ? "--api-key" : "--api-key-file");
     if (flags->api_key)
         TRY(access_add_keys(rules, flags->api_key, "--api-key", &app->error));
     if (flags->api_key_file)
         TRY(access_add_key_file(rules, flags->api_key_file, &app->error));
-    if (variable && rules->key_count == 0)
+    if (variable && rules->key_count == 0 && !flags->no_api_key)
         TRY(access_add_keys(rules, variable, "SNUG_API_KEY", &app->error));
     return access_check_lists(rules, &app->error);
 }
@@ -135,14 +140,19 @@ static void note(void *app, const char *line) {
     cli_note(app, "%s", line);
 }
 
-static void announce(cli *app, const server_setup *setup) {
+static void announce(cli *app, const service *server) {
+    const server_setup *setup = &server->setup;
     const served *offer = &setup->offer;
     const os_listener *listener = &setup->listener;
     if (!offer->chat)
         cli_note(app, "only /v1/completions will answer: %s", offer->no_chat);
-    if (!listener->is_loopback && setup->access.key_count == 0)
-        cli_note(app, "warning: anyone who can reach this machine can use the server; see "
-                      "--api-key");
+    if (server->made_key[0]) {
+        cli_note(app, "other machines can connect, so requests need a key. --api-key-file sets one "
+                      "that lasts, and --no-api-key turns keys off");
+        cli_note(app, "API key: %s", server->made_key);
+    } else if (app->options.no_api_key) {
+        cli_note(app, "keys are off: anyone who can reach this port can use the server");
+    }
     cli_note(app, "%u at once over %u tokens of cache, %u in the queue, bodies up to %s",
              offer->sizes.slots, snug_plan_describe(offer->plan)->cache_tokens, offer->sizes.queue,
              figure_bytes(offer->sizes.body_bytes).text);
@@ -152,6 +162,9 @@ static void announce(cli *app, const server_setup *setup) {
 }
 
 static snug_status load_and_serve(cli *app, service *server) {
+    access_rules *rules = &server->setup.access;
+    if (!server->setup.listener.is_loopback && rules->key_count == 0 && !app->options.no_api_key)
+        TRY(access_make_key(rules, server->made_key, &app->error));
     TRY(prepare(app, USE_WEIGHTS, server));
     TRY(cli_start_session(app));
     server_setup *setup = &server->setup;
@@ -167,7 +180,7 @@ static snug_status load_and_serve(cli *app, service *server) {
         .seeded = app->options.seed >= 0,
         .sizes = server_sizes_for(&server->wishes, snug_plan_describe(cli_plan(app))->context),
         .started = time(NULL)};
-    announce(app, setup);
+    announce(app, server);
     TRY(server_run(setup, &app->error));
     interrupt_forget(); /* a signal is how a server is meant to end */
     if (app->json)

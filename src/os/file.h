@@ -26,6 +26,10 @@ typedef struct os_file_facts {
 } os_file_facts;
 
 int os_file_open(const char *path, int *descriptor);
+/* For a pipe or a device, which is read once from its start. Waits for a pipe's writer. */
+int os_stream_open(const char *path, int *descriptor);
+/* Reads until it has `capacity` bytes or the stream ends. A signal gives EINTR. */
+int os_stream_read(int descriptor, void *out, size_t capacity, size_t *got);
 /* Opens the same file again, for reads that bypass the page cache. Not every file system can. */
 int os_file_reopen_direct(int descriptor, int *direct);
 void os_file_close(int descriptor);

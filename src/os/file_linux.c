@@ -28,6 +28,26 @@ int os_file_open(const char *path, int *descriptor) {
     return *descriptor < 0 ? errno : 0;
 }
 
+int os_stream_open(const char *path, int *descriptor) {
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
+    /* A socket has no name to open it by, and some programs give their children one. */
+    if (*descriptor < 0 && errno == ENXIO && strcmp(path, "/dev/stdin") == 0) {
+        *descriptor = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
+    }
+    return *descriptor < 0 ? errno : 0;
+}
+
+int os_stream_read(int descriptor, void *out, size_t capacity, size_t *got) {
+    *got = 0;
+    for (ssize_t count = 1; count > 0 && *got < capacity; *got += (size_t)count) {
+        count = read(descriptor, (char *)out + *got, capacity - *got);
+        if (count < 0) {
+            return errno;
+        }
+    }
+    return 0;
+}
+
 int os_file_reopen_direct(int descriptor, int *direct) {
     /* Through /proc, so that it is the same file even if its name was replaced meanwhile. */
     char path[40];

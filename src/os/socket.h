@@ -41,5 +41,7 @@ void os_wait(struct pollfd *watched, size_t count, double seconds, int (*alerted
 
 /* Fills up to 256 bytes that nobody can predict. */
 int os_random(void *bytes, size_t count);
+/* Likewise `length` letters and digits, and a NUL. */
+int os_random_name(char *name, size_t length);
 
 #endif

@@ -120,3 +120,13 @@ void os_wait(struct pollfd *watched, size_t count, double seconds, int (*alerted
 int os_random(void *bytes, size_t count) {
     return getentropy(bytes, count) == 0 ? 0 : errno;
 }
+
+int os_random_name(char *name, size_t length) {
+    static const char digits[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    const int code = os_random(name, length);
+    for (size_t i = 0; i < length; i++) {
+        name[i] = digits[(uint8_t)name[i] % (sizeof digits - 1)];
+    }
+    name[length] = '\0';
+    return code;
+}

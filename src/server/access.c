@@ -2,9 +2,9 @@
 
 #include "base/size.h"
 #include "base/whole_file.h"
+#include "os/socket.h"
 
 #include <nettle/memops.h>
-#include <nettle/sha2.h>
 #include <string.h>
 #include <strings.h>
 
@@ -62,25 +62,36 @@ static bool is_listed(const char *list, span (*tidy)(span), span wanted) {
     return false;
 }
 
-static void digest(span key, uint8_t out[KEY_DIGEST_BYTES]) {
-    struct sha256_ctx hash;
-    sha256_init(&hash);
-    sha256_update(&hash, key.length, (const uint8_t *)key.text);
-    sha256_digest(&hash, KEY_DIGEST_BYTES, out);
+static hash_digest digest(span key) {
+    hasher hash = hash_sha256();
+    hash_add(&hash, key.text, key.length);
+    return hash_finish(&hash);
+}
+
+/* As in a shell, a # inside a word starts no comment, so a key may have one. */
+static span without_comment(span line) {
+    for (size_t i = 0; i < line.length; i++) {
+        if (line.text[i] == '#' &&
+            (i == 0 || line.text[i - 1] == ' ' || line.text[i - 1] == '\t')) {
+            return trimmed(line.text, i);
+        }
+    }
+    return line;
 }
 
 static snug_status add_keys(access_rules *rules, const char *list, bool is_file, const char *source,
                             snug_error *error) {
     const uint32_t before = rules->key_count;
     for (span key; next_item(&list, is_file ? "\r\n" : ",\n", &key);) {
-        if (is_file && key.text[0] == '#') {
+        key = is_file ? without_comment(key) : key;
+        if (key.length == 0) {
             continue;
         }
         if (rules->key_count == MAX_KEYS) {
             return FAIL(error, SNUG_BAD_USAGE, "%s has too many keys; the limit is %d", source,
                         MAX_KEYS);
         }
-        digest(key, rules->key_digests[rules->key_count++]);
+        rules->key_digests[rules->key_count++] = digest(key);
     }
     return rules->key_count > before
                ? SNUG_OK
@@ -93,10 +104,6 @@ snug_status access_add_keys(access_rules *rules, const char *list, const char *s
 }
 
 static snug_status read_key_file(file *source, buffer *text, snug_error *error) {
-    if (source->size > MAX_KEY_FILE_BYTES) {
-        return FAIL(error, SNUG_BAD_USAGE, "%s is larger than %s. It should hold one key a line",
-                    source->path, size_format(MAX_KEY_FILE_BYTES).text);
-    }
     TRY(whole_file_read(source, true, text, error));
     if (!buffer_append(text, "", 1)) {
         return FAIL_MEMORY(text->book, source->path, error);
@@ -111,7 +118,7 @@ snug_status access_add_key_file(access_rules *rules, const char *path, snug_erro
     ledger_init(&book, MIB);
     buffer text = {.book = &book};
     file *source = NULL;
-    const bool read = file_open(&book, path, &source, error) == SNUG_OK &&
+    const bool read = whole_file_open(&book, path, MAX_KEY_FILE_BYTES, &source, error) == SNUG_OK &&
                       read_key_file(source, &text, error) == SNUG_OK &&
                       add_keys(rules, text.data, true, path, error) == SNUG_OK;
     buffer_release(&text);
@@ -121,6 +128,14 @@ snug_status access_add_key_file(access_rules *rules, const char *path, snug_erro
         error->status = SNUG_BAD_USAGE;
     }
     return read ? SNUG_OK : SNUG_BAD_USAGE;
+}
+
+snug_status access_make_key(access_rules *rules, char key[MADE_KEY_LENGTH + 1], snug_error *error) {
+    const int code = os_random_name(key, MADE_KEY_LENGTH);
+    return code == 0
+               ? access_add_keys(rules, key, "the system", error)
+               : FAIL(error, SNUG_FAILED,
+                      "cannot make an API key: %s. Give one with --api-key-file", strerror(code));
 }
 
 snug_status access_check_lists(const access_rules *rules, snug_error *error) {
@@ -191,7 +206,8 @@ bool access_check_origin(const access_rules *rules, const credentials *given, bo
                   given->origin != NULL ? given->origin : "other sites");
 }
 
-bool access_check_key(const access_rules *rules, const credentials *given, rejection *why) {
+bool access_check_key(const access_rules *rules, const credentials *given, uint32_t *key,
+                      rejection *why) {
     static const char scheme[] = "Bearer ";
     const char *header = given->authorization;
     if (rules->key_count == 0) {
@@ -202,12 +218,12 @@ bool access_check_key(const access_rules *rules, const credentials *given, rejec
                       "this server needs an API key. Send the header 'Authorization: Bearer KEY'");
     }
     /* Digests have one length, so the time tells nothing of a key or of its length. */
-    uint8_t offered[KEY_DIGEST_BYTES];
     header += sizeof scheme - 1;
-    digest(trimmed(header, strlen(header)), offered);
-    int matches = 0;
+    const hash_digest offered = digest(trimmed(header, strlen(header)));
+    *key = 0;
     for (uint32_t i = 0; i < rules->key_count; i++) {
-        matches |= memeql_sec(offered, rules->key_digests[i], KEY_DIGEST_BYTES);
+        const int matches = memeql_sec(&offered, &rules->key_digests[i], sizeof offered);
+        *key = matches ? i + 1 : *key;
     }
-    return matches != 0 || REJECT(why, 401, "invalid_api_key", NULL, "the API key is wrong");
+    return *key != 0 || REJECT(why, 401, "invalid_api_key", NULL, "the API key is wrong");
 }

@@ -84,7 +84,7 @@ static bool read_seed(const reading *at, const value *given) {
         return REJECT_VALUE(at, "%s", "a signed 64-bit integer");
     }
     at->asked->options.seed = (uint64_t)seed;
-    at->asked->options.exact_reuse = seed != -1; /* llama.cpp's clients mean "any" by -1 */
+    at->asked->has_seed = seed != -1; /* llama.cpp's clients mean "any" by -1 */
     return true;
 }
 
@@ -257,6 +257,7 @@ static const parameter parameters[] = {
     FIELD("repeat_penalty", BOTH, read_real, options.repeat_penalty, 1e-3, 1e6),
     FIELD("repeat_last_n", BOTH, read_integer, options.repeat_window, -1, INT32_MAX),
     FIELD("ignore_eos", BOTH, read_switch, options.ignore_end_tokens, 0, 0),
+    FIELD("cache_prompt", BOTH, read_switch, cache_prompt, 0, 0),
     READ("seed", BOTH, read_seed),
     READ("service_tier", BOTH, read_tier),
     READ("stop", BOTH, read_stops),
@@ -291,7 +292,6 @@ static const parameter parameters[] = {
     ONLY("verbosity", CHAT, "\"medium\"", "ask in a system message instead"),
     ONLY("functions", CHAT, "[]", "use 'tools'"),
     ONLY("function_call", CHAT, "\"none\"", "use 'tool_choice'"),
-    ONLY("cache_prompt", BOTH, "true", "a 'seed' gives a cold run's answer"),
 
     /* Clients of llama.cpp and vLLM send these whether or not they are switched on. */
     SAMPLER_OFF("typical_p", "1"),
@@ -334,7 +334,8 @@ bool parameters_read(request *asked, const served *offer, const value *body, rej
     *options = offer->defaults;
     options->stops = NULL; /* a request owns these */
     options->stop_count = 0;
-    options->exact_reuse = offer->seeded;
+    asked->has_seed = offer->seeded;
+    asked->cache_prompt = true;
     if (!asked->is_chat && options->max_tokens < 0) {
         options->max_tokens = DEFAULT_COMPLETION_TOKENS;
     }
@@ -352,6 +353,10 @@ bool parameters_read(request *asked, const served *offer, const value *body, rej
     options->top_k = options->top_k < 0 ? 0 : options->top_k; /* vLLM's "off" */
     options->seed += asked->index % (uint32_t)asked->answers_per_prompt;
     asked->choices = (uint32_t)asked->answers_per_prompt;
-    return options->exact_reuse || os_random(&options->seed, sizeof options->seed) == 0 ||
+    /* Log probabilities show the rounding that a draw would hide. */
+    options->exact_reuse = asked->has_seed || asked->alternatives >= 0;
+    options->cache_scope = asked->key;
+    options->no_prefix_cache = !asked->cache_prompt;
+    return asked->has_seed || os_random(&options->seed, sizeof options->seed) == 0 ||
            REJECT(why, 500, "server_error", NULL, "the system gave no random seed; send a 'seed'");
 }

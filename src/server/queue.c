@@ -110,16 +110,6 @@ static void lend_more(queue *line) {
     }
 }
 
-static void name(exchange *task) {
-    static const char digits[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-    uint8_t random[EXCHANGE_ID_LENGTH] = {0};
-    (void)os_random(random, sizeof random);
-    for (size_t i = 0; i < sizeof random; i++) {
-        task->id[i] = digits[random[i] % (sizeof digits - 1)];
-    }
-    task->created = time(NULL);
-}
-
 static bool has_places(const queue *line, const request *asked, rejection *why) {
     const uint32_t places = line->offer->sizes.slots + line->offer->sizes.queue;
     const uint32_t most = (uint32_t)size_min(places, MAX_CHOICES);
@@ -146,7 +136,8 @@ static exchange *read_choice(queue *line, request asked, const char *body, size_
         request_release(&asked);
     } else {
         task->asked = asked;
-        name(task);
+        (void)os_random_name(task->id, EXCHANGE_ID_LENGTH);
+        task->created = time(NULL);
     }
     /* Otherwise the heap would keep what reading took, while the next request maps its own. */
     os_trim_heap();
@@ -175,8 +166,9 @@ static exchange *read_choices(queue *line, request asked, const char *body, size
     return first;
 }
 
-exchange *queue_submit(queue *line, bool is_chat, const char *body, size_t length, rejection *why) {
-    const request blank = {.is_chat = is_chat, .choices = 1, .book = &line->requests};
+exchange *queue_submit(queue *line, bool is_chat, uint32_t key, const char *body, size_t length,
+                       rejection *why) {
+    const request blank = {.is_chat = is_chat, .key = key, .choices = 1, .book = &line->requests};
     queue_advance(line);
     exchange *first =
         has_places(line, &blank, why) ? read_choices(line, blank, body, length, why) : NULL;

@@ -27,7 +27,8 @@ void queue_close(queue *line);
 
 /* Returns the request's first choice, or NULL with a rejection if the request is wrong or the queue
  * is full. */
-exchange *queue_submit(queue *line, bool is_chat, const char *body, size_t length, rejection *why);
+exchange *queue_submit(queue *line, bool is_chat, uint32_t key, const char *body, size_t length,
+                       rejection *why);
 /* Its client has read the answers, or has gone. */
 void queue_release(queue *line, exchange *first);
 /* Takes back what the worker is done with, and lends it more. */

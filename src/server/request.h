@@ -13,9 +13,11 @@
 typedef struct request {
     bool is_chat;   /* the caller's to set */
     uint32_t index; /* likewise */
+    uint32_t key;   /* likewise: the number of its API key, or 0 */
     int32_t answers_per_prompt;
     uint32_t choices;
     bool stream, include_usage;
+    bool has_seed, cache_prompt;
     int32_t alternatives; /* to report beside each token's log probability; -1 reports neither */
     snug_generate_options options;
     const int32_t *prompt;

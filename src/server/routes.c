@@ -132,7 +132,7 @@ static bool check_headers(client *peer, const char *path, const char *method) {
     if (is_preflight(method)) {
         return true;
     }
-    return (way == NULL || !way->needs_key || access_check_key(rules, &given, why)) &&
+    return (way == NULL || !way->needs_key || access_check_key(rules, &given, &peer->key, why)) &&
            check_route(peer, path, method) &&
            (!generates(way) ||
             (check_body_type(peer) && check_body_size(peer, announced_bytes(peer))));
@@ -212,8 +212,8 @@ static enum MHD_Result take_request(client *peer, const char *path, const char *
                                    : respond_with_status(peer, way->type, way->write);
     }
     peer->phase = CLIENT_ANSWERED;
-    peer->task = queue_submit(&peer->host->line, way->is_chat, peer->body ? peer->body : "",
-                              peer->received, &peer->why);
+    peer->task = queue_submit(&peer->host->line, way->is_chat, peer->key,
+                              peer->body ? peer->body : "", peer->received, &peer->why);
     drop_body(peer);
     return peer->task != NULL ? answer_when_ready(peer) : refuse(peer);
 }

@@ -26,6 +26,7 @@ typedef struct client {
     bool cut;
 
     const struct route *route;
+    uint32_t key;  /* the number of its API key, or 0 */
     rejection why; /* held until the body has passed */
     char *body;
     size_t received;

@@ -1,15 +1,14 @@
 """Who may ask. Every request goes to the test's own server; only its headers name other places."""
 
+import re
+
 import openai
 import pytest
-from support.serving import TEXT, serving
+from support.program import snug
+from support.serving import TEXT, bearer, serving
 
 BODY = {"prompt": "a", "max_tokens": 1}
 APP = "https://app.example"
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
 
 
 def test_the_default_is_loopback(server):
@@ -82,3 +81,46 @@ def test_key_files_as_editors_save_them(model, tmp_path, encoding):
             server.get("/plan", bearer(key)).status for key in ("a,b", "last", "a", "# old")
         ]
         assert statuses == [200, 200, 401, 401]
+
+
+def test_a_comment_after_a_key_is_no_part_of_it(model, tmp_path):
+    path = tmp_path / "keys.txt"
+    path.write_text("first # Ann's\nsecond\t#Bo # left\nthi#rd\n  # fourth\n")
+    with serving(model, "-c", 64, "--api-key-file", path) as server:
+        for key in "first", "second", "thi#rd":
+            assert server.get("/plan", bearer(key)).status == 200
+        for key in "first # Ann's", "Ann's", "thi", "fourth", "":
+            assert server.get("/plan", bearer(key)).status == 401
+
+
+def test_beyond_loopback_the_server_makes_a_key(model):
+    keys = set()
+    for _ in range(2):
+        with serving(model, "-c", 64, "--host", "0.0.0.0") as server:
+            assert server.post(TEXT, BODY).status == server.get("/metrics").status == 401
+            keys.add(key := re.search(r"API key: (\w{32})\n", server.notes)[1])
+            assert server.post(TEXT, BODY, bearer(key)).status == 200
+            assert server.get("/").status == server.get("/health").status == 200
+    assert len(keys) == 2
+    with serving(model, "-c", 64, "--host", "0.0.0.0", "--api-key", "own") as server:
+        assert "API key" not in server.notes
+        assert server.post(TEXT, BODY, bearer("own")).status == 200
+
+
+def test_keys_go_off_only_in_so_many_words(model, tmp_path):
+    flags = "-c", 64, "--host", "0.0.0.0"
+    with serving(model, *flags, "--no-api-key", env={"SNUG_API_KEY": "unused"}) as server:
+        assert server.post(TEXT, BODY).status == 200 and "keys are off" in server.notes
+    empty, keys = tmp_path / "empty.txt", tmp_path / "keys.txt"
+    empty.write_text(" # none yet\n")
+    keys.write_text("k")
+    for wrong in (
+        ("--api-key", ""),
+        ("--api-key-file", empty),
+        ("--api-key-file", "/dev/null"),
+        ("--api-key", "k", "--no-api-key"),
+        ("--api-key-file", keys, "--no-api-key"),
+    ):
+        assert wrong[0] in snug("serve", model, "--port", 0, *flags, *wrong, status=2).stderr
+    refused = snug("serve", model, "--port", 0, *flags, env={"SNUG_API_KEY": ""}, status=2)
+    assert "SNUG_API_KEY" in refused.stderr

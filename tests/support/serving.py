@@ -19,6 +19,10 @@ PATIENCE_SECONDS = 120
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
 @dataclass
 class Response:
     status: int
@@ -31,7 +35,7 @@ class Response:
     def chunks(self):
         *events, done, rest = self.body.decode().split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
-        return [json.loads(event.removeprefix("data: ")) for event in events]
+        return [json.loads(event.removeprefix("data: ")) for event in events if event[0] != ":"]
 
 
 def read_response(connection):
@@ -100,6 +104,12 @@ class Server:
             assert time.monotonic() < deadline, use
             time.sleep(0.005)
 
+    def wait_for_note(self, words):
+        while words not in (line := self.process.stderr.readline()):
+            assert line, self.notes
+            self.notes += line
+        return line
+
     def memory(self, field):
         """VmHWM or VmRSS, as the kernel counts it."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -121,17 +131,16 @@ def refusing(port):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None, program=SNUG, wrapper=(), stdout=None):
-    """Yields a Server, and afterwards expects it to drain and to exit with status 0."""
+def serving(model, *flags, env=None, program=SNUG, wrapper=(), status=0, **popen):
+    """Yields a Server, and afterwards expects it to drain and to exit with `status`."""
     command = [str(part) for part in (*wrapper, program, "serve", model, "--port", 0, *flags)]
     environment = {name: text for name, text in os.environ.items() if name != "SNUG_API_KEY"}
     with subprocess.Popen(
         command,
-        stdin=subprocess.DEVNULL,
-        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
         env={**environment, **(env or {})},
+        **{"stdin": subprocess.DEVNULL, **popen},
     ) as process:
         try:
             notes = ""
@@ -144,7 +153,7 @@ def serving(model, *flags, env=None, program=SNUG, wrapper=(), stdout=None):
                 os.kill(process_of(process, 0), signal.SIGTERM)
             else:
                 process.send_signal(signal.SIGTERM)
-            assert process.wait(PATIENCE_SECONDS) == 0
+            assert process.wait(PATIENCE_SECONDS) == status
         except BaseException:
             process.kill()
             print(process.stderr.read())
