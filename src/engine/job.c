@@ -8,6 +8,7 @@
 #include "engine/admission.h"
 #include "engine/session.h"
 #include "os/thread.h"
+#include "runtime/cache_range.h"
 #include "text/suppressed_tokens.h"
 
 /* A recurrent model evaluates accepted guesses again after a miss. With more than this many
@@ -206,10 +207,7 @@ static int32_t pick(snug_job *job, const float *logits) {
                   "no token can follow at position %u: the logit biases or the schema rule out all",
                   job->length);
     } else {
-        error_set(&cause, SNUG_BAD_MODEL,
-                  "%s gave logits that are not finite at position %u: its weights are damaged. "
-                  "Download or convert it again",
-                  model->source->path, job->length);
+        (void)cache_range_explain_logits(job->session->machine, job->length, &cause);
     }
     job_fail(job, &cause);
     return -1;
