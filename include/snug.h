@@ -131,7 +131,7 @@ typedef struct snug_model_info {
     uint32_t end_token_count;
     const int32_t *end_tokens;
     bool has_predictors; /* it is a PowerInfer file */
-    const char *warning; /* why the weights look damaged, or NULL */
+    const char *warning; /* always NULL: snug_session_create refuses weights that are damaged */
 } snug_model_info;
 
 typedef struct snug_tensor_info {

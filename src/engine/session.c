@@ -5,6 +5,7 @@
 #include "engine/admission.h"
 #include "engine/cluster.h"
 #include "engine/spread.h"
+#include "engine/unwritten.h"
 #include "os/pages.h"
 
 /* The session, its plan and its pool, and the rounding of its allocations. */
@@ -110,6 +111,11 @@ static snug_status carry_out(const snug_plan *planned, const snug_progress *prog
 
 static snug_status load(const snug_plan *planned, const snug_progress *progress,
                         snug_session **created, snug_error *error) {
+    const snug_model *draft = planned->draft_model;
+    TRY(unwritten_check(planned->model->source, planned->model->ops, error));
+    if (draft != NULL) {
+        TRY(unwritten_check(draft->source, draft->ops, error));
+    }
     shortage lack = {0};
     snug_status status = carry_out(planned, progress, &lack, created, error);
     snug_plan *second = NULL;
