@@ -4,10 +4,7 @@
 static datum find_method(rendering *run, datum item, datum name, const builtin *methods) {
     render_spend(run, 1);
     const builtin *method = builtin_find(methods, str_view(name));
-    if (method == NULL) {
-        return NO_DATUM;
-    }
-    return method->call != NULL ? builtin_bind(run, method, item) : datum_undefined(name);
+    return method != NULL ? builtin_bind(run, method, item) : NO_DATUM;
 }
 
 datum access_own_attribute(rendering *run, datum item, datum name) {
@@ -27,7 +24,9 @@ datum access_own_attribute(rendering *run, datum item, datum name) {
     case DATUM_RANGE:
         return find_method(run, item, name, list_methods);
     case DATUM_DICT:
-        return find_method(run, item, name, dict_methods);
+        return builtin_find(dict_mutators, str_view(name)) != NULL
+                   ? datum_undefined(name)
+                   : find_method(run, item, name, dict_methods);
     case DATUM_NAMESPACE:
         return dict_get(run, item, name);
     case DATUM_CYCLER:
@@ -59,6 +58,7 @@ static datum own_item(rendering *run, datum item, datum key) {
     if (!is_indexed(item) || !datum_is_whole(key)) {
         return NO_DATUM;
     }
+    item = list_unbox(item);
     const int64_t index = key.integer < 0 ? key.integer + datum_length(run, item) : key.integer;
     if (index < 0 || index >= item.length) {
         return NO_DATUM;
@@ -76,6 +76,15 @@ datum access_attribute(rendering *run, datum item, datum name) {
         found = own_item(run, item, name);
     }
     return found.kind != DATUM_ABSENT ? heap_pin(run, found) : datum_undefined(name);
+}
+
+/* In transformers' sandbox such a method is undefined, and calling it fails. Only the call differs
+ * here, so whatever renders there renders the same. */
+datum access_callee(rendering *run, datum item, datum name) {
+    const datum mutator = item.kind == DATUM_LIST   ? find_method(run, item, name, list_mutators)
+                          : item.kind == DATUM_DICT ? find_method(run, item, name, dict_mutators)
+                                                    : NO_DATUM;
+    return mutator.kind != DATUM_ABSENT ? mutator : access_attribute(run, item, name);
 }
 
 datum access_item(rendering *run, datum item, datum key) {
@@ -118,6 +127,7 @@ datum access_slice(rendering *run, datum item, datum start, datum stop, datum st
     if (!is_indexed(item)) {
         datum_reject(run, item, "cannot be sliced");
     }
+    item = list_unbox(item);
     int64_t stride = datum_integer_or(run, step, 1);
     if (stride == 0) {
         render_fail(run, "a slice's step cannot be zero");

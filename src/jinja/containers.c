@@ -6,6 +6,15 @@
 #define KEYS_A_STEP 4
 #define MAX_RANGE 100000 /* as in Jinja's sandbox */
 
+datum list_box(rendering *run, datum item) {
+    if (item.kind != DATUM_LIST || item.is_boxed) {
+        return item;
+    }
+    datum box = EMPTY_LIST;
+    list_append(run, &box, item);
+    return (datum){.kind = DATUM_LIST, .is_boxed = true, .owner = box.owner};
+}
+
 datum list_slice(datum list, size_t start, size_t end) {
     list.start += start;
     list.length = (uint32_t)(end - start);
@@ -186,6 +195,34 @@ void dict_set(rendering *run, datum dict, datum key, datum item) {
         place = entry + 1;
     }
     *place = item;
+}
+
+void dict_update(rendering *run, datum dict, datum source) {
+    if (source.kind == DATUM_DICT) {
+        for (size_t i = 0; i < dict_size(source); i++) {
+            dict_set(run, dict, dict_key(source, i), dict_value(source, i));
+        }
+        return;
+    }
+    const datum pairs = datum_items(run, source);
+    for (size_t i = 0; i < pairs.length; i++) {
+        const datum pair = datum_need_pair(run, list_at(pairs, i));
+        dict_set(run, dict, list_at(pair, 0), list_at(pair, 1));
+    }
+}
+
+datum dict_remove(rendering *run, datum dict, datum key) {
+    dict_need_key(run, key);
+    datum *found = find_value(run, dict, key);
+    if (found == NULL) {
+        return NO_DATUM;
+    }
+    const datum item = heap_pin(run, *found);
+    buffer *entries = &dict.owner->contents;
+    const datum *end = (const datum *)entries->data + 2 * dict_size(dict);
+    memmove(found - 1, found + 1, (size_t)(end - (found + 1)) * sizeof item);
+    entries->size -= 2 * sizeof item;
+    return item;
 }
 
 datum dict_view(rendering *run, datum dict, datum_kind kind) {

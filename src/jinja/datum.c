@@ -40,7 +40,7 @@ bool datum_truth(datum item) {
         return datum_is_whole(item) && item.integer != 0;
     }
     if (item.kind < DATUM_GENERATOR) {
-        return item.length > 0;
+        return list_unbox(item).length > 0;
     }
     return item.kind != DATUM_DICT || dict_size(item) > 0;
 }
@@ -123,6 +123,8 @@ bool datum_equals(rendering *run, datum left, datum right) {
     if (left.kind != right.kind) {
         return false;
     }
+    left = list_unbox(left);
+    right = list_unbox(right);
     switch (left.kind) {
     case DATUM_UNDEFINED:
     case DATUM_NONE:
@@ -151,6 +153,8 @@ bool datum_less(rendering *run, datum left, datum right, bool or_equal) {
     if (datum_is_number(left) && datum_is_number(right)) {
         return or_equal ? exact(left) <= exact(right) : exact(left) < exact(right);
     }
+    left = list_unbox(left);
+    right = list_unbox(right);
     const size_t shorter = size_min(left.length, right.length);
     if (left.kind == DATUM_STRING && right.kind == DATUM_STRING) {
         render_spend_bytes(run, shorter);
@@ -193,6 +197,7 @@ bool datum_contains(rendering *run, datum container, datum item) {
 }
 
 int64_t datum_length(rendering *run, datum item) {
+    item = list_unbox(item);
     switch (item.kind) {
     case DATUM_UNDEFINED:
         return 0;
@@ -229,6 +234,7 @@ datum datum_items(rendering *run, datum iterable) {
     if (iterable.kind == DATUM_STRING) {
         return list_characters(run, iterable);
     }
+    iterable = list_unbox(iterable);
     if (iterable.kind == DATUM_UNDEFINED || iterable.owner == NULL) {
         return EMPTY_LIST;
     }

@@ -76,6 +76,14 @@ static inline datum list_at(datum list, size_t index) {
     return ((const datum *)list.owner->contents.data)[list.start + index];
 }
 
+/* A range never changes. A list that a template holds is a box around one, so that a method can
+ * change it under all its names. Both functions leave any other value as it is. */
+datum list_box(rendering *run, datum item);
+static inline datum list_unbox(datum item) {
+    return item.kind == DATUM_LIST && item.is_boxed ? list_at(item, 0) : item;
+}
+
+/* These take ranges. */
 datum list_slice(datum list, size_t start, size_t end);
 void list_append(rendering *run, datum *list, datum item);
 void list_extend(rendering *run, datum *list, datum more);
@@ -96,6 +104,10 @@ datum dict_value(datum dict, size_t index);
 /* NO_DATUM if it is not there. */
 datum dict_get(rendering *run, datum dict, datum key);
 void dict_set(rendering *run, datum dict, datum key, datum item);
+/* Sets the entries of a dict, or the pairs of anything else. */
+void dict_update(rendering *run, datum dict, datum source);
+/* Returns the value, pinned, or NO_DATUM if it is not there. */
+datum dict_remove(rendering *run, datum dict, datum key);
 /* `kind` is DATUM_KEYS, DATUM_VALUES or DATUM_ITEMS. */
 datum dict_view(rendering *run, datum dict, datum_kind kind);
 void dict_need_key(rendering *run, datum key);
@@ -189,6 +201,8 @@ datum operator_negate(rendering *run, datum item);
 
 /* Python's attribute alone, or NO_DATUM. */
 datum access_own_attribute(rendering *run, datum item, datum name);
+/* `item.name` where it is called at once, which may also be a method that changes `item`. */
+datum access_callee(rendering *run, datum item, datum name);
 /* `item.name` and `item[key]`: each falls back on the other. */
 datum access_attribute(rendering *run, datum item, datum name);
 datum access_item(rendering *run, datum item, datum key);

@@ -62,6 +62,15 @@ static datum evaluate_call(rendering *run, const node *call, datum subject) {
     return builtin_call(run, builtin_need(run, call->function, call->constant), subject, given);
 }
 
+static datum evaluate_callee(rendering *run, const node *callee) {
+    if (callee->kind != NODE_ATTRIBUTE) {
+        return evaluate(run, callee);
+    }
+    const datum subject = evaluate(run, callee->first);
+    run->line = callee->line;
+    return access_callee(run, subject, callee->constant);
+}
+
 static datum evaluate_operator(rendering *run, const node *expression, datum left, datum *right) {
     *right = evaluate(run, expression->second);
     run->line = expression->line;
@@ -148,6 +157,8 @@ static datum evaluate_kind(rendering *run, const node *expression) {
         return evaluate_capture(run, expression);
     case NODE_MACRO:
         return evaluate_macro(run, expression);
+    case NODE_CALL:
+        return evaluate_call(run, expression, evaluate_callee(run, expression->first));
     default:
         return evaluate_on(run, expression, evaluate(run, expression->first));
     }
@@ -159,7 +170,10 @@ datum evaluate(rendering *run, const node *expression) {
     }
     const size_t height = heap_height(run);
     render_enter(run);
-    const datum result = evaluate_kind(run, expression);
+    datum result = evaluate_kind(run, expression);
+    if (result.kind == DATUM_LIST) {
+        result = list_box(run, heap_pin(run, result));
+    }
     render_leave(run);
     heap_unpin(run, height);
     return heap_pin(run, result);

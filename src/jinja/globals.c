@@ -12,29 +12,9 @@ static datum make_range(rendering *run, const invocation *call) {
     return range_new(run, start, stop, datum_integer_or(run, call->given[2], 1));
 }
 
-static void add_entries(rendering *run, datum dict, datum source) {
-    if (source.kind == DATUM_DICT) {
-        for (size_t i = 0; i < dict_size(source); i++) {
-            dict_set(run, dict, dict_key(source, i), dict_value(source, i));
-        }
-        return;
-    }
-    const datum pairs = datum_items(run, source);
-    for (size_t i = 0; i < pairs.length; i++) {
-        const datum pair = datum_need_pair(run, list_at(pairs, i));
-        dict_set(run, dict, list_at(pair, 0), list_at(pair, 1));
-    }
-}
-
 static datum make_dict(rendering *run, const invocation *call) {
     const datum dict = dict_new(run);
-    if (call->rest.positional.length > 1) {
-        render_fail(run, "a dict or a namespace is made of one value, and of keywords");
-    }
-    if (call->rest.positional.length == 1) {
-        add_entries(run, dict, list_at(call->rest.positional, 0));
-    }
-    add_entries(run, dict, call->rest.named);
+    dict_update_from(run, dict, call->rest);
     return datum_as(dict, call->variant);
 }
 

@@ -51,6 +51,7 @@ typedef struct datum {
     union {
         bool is_safe;  /* a string is Markup */
         bool is_group; /* a tuple comes from groupby */
+        bool is_boxed; /* a list is the one item of its owner: see list_box */
     };
     uint32_t length;
     cell *owner;

@@ -202,7 +202,8 @@ static datum filter_groupby(rendering *run, const invocation *call) {
         while (end < items.length && datum_equals(run, list_at(keys, start), list_at(keys, end))) {
             end++;
         }
-        datum group = list_pair(run, list_at(names, start), list_slice(items, start, end));
+        const datum members = list_box(run, list_slice(items, start, end));
+        datum group = list_pair(run, list_at(names, start), members);
         group.is_group = true;
         list_append(run, &groups, group);
     }
@@ -225,7 +226,7 @@ static datum filter_batch(rendering *run, const invocation *call) {
         while (batch.length < size && datum_is_given(call->given[1])) {
             list_append(run, &batch, call->given[1]);
         }
-        list_append(run, &batches, batch);
+        list_append(run, &batches, list_box(run, batch));
     }
     return generator_of(batches);
 }
@@ -241,7 +242,7 @@ static datum filter_slice(rendering *run, const invocation *call) {
         if (!is_long && datum_is_given(call->given[1])) {
             list_append(run, &slice, call->given[1]);
         }
-        list_append(run, &slices, slice);
+        list_append(run, &slices, list_box(run, slice));
     }
     return generator_of(slices);
 }

@@ -127,13 +127,13 @@ static datum apply_arithmetic(rendering *run, operator_kind kind, datum left, da
         return calculate(run, kind, left, right);
     }
     if (kind == OPERATOR_ADD && is_sequence(left) && left.kind == right.kind) {
-        return concatenate(run, left, right);
+        return concatenate(run, list_unbox(left), list_unbox(right));
     }
     if (kind == OPERATOR_MULTIPLY && is_sequence(left) && datum_is_whole(right)) {
-        return repeat(run, left, right.integer);
+        return repeat(run, list_unbox(left), right.integer);
     }
     if (kind == OPERATOR_MULTIPLY && datum_is_whole(left) && is_sequence(right)) {
-        return repeat(run, right, left.integer);
+        return repeat(run, list_unbox(right), left.integer);
     }
     if (kind == OPERATOR_REMAINDER && left.kind == DATUM_STRING) {
         return format_with_percent(run, left, right);

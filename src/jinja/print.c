@@ -157,7 +157,7 @@ void datum_append_repr(rendering *run, datum *out, datum item) {
         append_quoted(run, out, item);
         break;
     case DATUM_LIST:
-        append_items(run, out, "[", item, "]");
+        append_items(run, out, "[", list_unbox(item), "]");
         break;
     case DATUM_TUPLE:
         append_items(run, out, "(", item, item.length == 1 ? ",)" : ")");
@@ -266,7 +266,7 @@ static void write_json(json_writer *writer, datum item) {
         append_spelled(run, out, item, spell_for_json, writer->style->only_ascii);
         str_append_text(run, out, "\"");
     } else if (item.kind == DATUM_LIST || item.kind == DATUM_TUPLE || item.kind == DATUM_DICT) {
-        write_container(writer, item);
+        write_container(writer, list_unbox(item));
     } else {
         datum_reject(run, item, "cannot be written as JSON");
     }

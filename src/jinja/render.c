@@ -38,6 +38,7 @@ static datum import_container(rendering *run, const jinja_input *input) {
         }
     }
     render_leave(run);
+    container = list_box(run, container);
     heap_unpin(run, height);
     return heap_pin(run, container);
 }

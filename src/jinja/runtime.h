@@ -52,7 +52,7 @@ typedef struct invocation {
 /* A filter, test, method or global function. Tables of them end in a row of zeros. */
 typedef struct builtin {
     const char *name;
-    datum (*call)(rendering *run, const invocation *call); /* NULL if it would change `self` */
+    datum (*call)(rendering *run, const invocation *call);
     /* Names with spaces between. A '?' follows an optional one, and a last '*' takes the rest. */
     const char *parameters;
     int variant; /* for rows that share a function */
@@ -62,6 +62,7 @@ extern const builtin builtin_tests[], builtin_globals[];
 extern const builtin text_filters[], list_filters[], value_filters[];
 extern const builtin string_methods[], case_methods[], list_methods[], dict_methods[],
     loop_methods[], cycler_methods[];
+extern const builtin list_mutators[], dict_mutators[]; /* the methods that change `self` */
 
 /* Both give NULL if there is none. */
 const builtin *builtin_find(const builtin *table, text_view name);
@@ -84,6 +85,8 @@ typedef enum letter_case {
     CASE_FOLDED
 } letter_case;
 
+/* As Python's dict.update. */
+void dict_update_from(rendering *run, datum dict, arguments given);
 /* `characters` may be left out, for white space. */
 datum str_strip(rendering *run, datum string, datum characters, int sides);
 /* A negative `limit` is none. */

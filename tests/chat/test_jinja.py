@@ -73,6 +73,14 @@ STATEMENTS = r"""
 {{ strftime_now('%Y %%%z') }}
 {{ xs.append(1) }}
 {{ d.update({}) }}
+{% set a = [] %}{% set b = a %}{% set c = a + [] %}{% set e = a[:] %}{{ a.append(1) }}{{ b }}{{ c }}{{ e }}{{ b is sameas a }}
+{% set ns = namespace(q=[]) %}{% for i in xs %}{{ ns.q.append(i) }}{% endfor %}{{ ns.q.pop(0) }}{{ ns.q }}
+{% macro f(a) %}{{ a.append(0) }}{% endmacro %}{% for i in xs %}{{ f(ws) }}{{ f([i]) }}{% endfor %}{{ ws }}
+{% for m in ms %}{{ m.setdefault('k', []).append(m.pop('n')) }}{% endfor %}{{ ms }}{{ d.A.reverse() }}{{ d | tojson }}
+{% for b in xs | batch(3) %}{{ b.append(0) }}{{ b }}{% endfor %}{% for b in xs | slice(3) %}{{ b.pop() }}{{ b }}{% endfor %}
+{% for k, g in ms | groupby('role') %}{{ g.clear() }}{{ g }}{% endfor %}{{ xs + [xs.pop()] }}
+{{ (1, 2).append(3) }}
+{{ range(3).pop() }}
 {{ s.__class__ }}{{ xs.append is defined }}{{ d.pop is defined }}{{ d.items is callable }}{{ d['items'] }}
 {{ {'a': {'b': 1}} }}{{ {1: 2, 1.0: 3, none: (), 'k': (1,),} }}{{ [[1, 2]].0.1 }}{{ 'a' "b" }}
 {{ '\x41\u00e9\U0001F600\101\a\q\'\\' }}{{ "}}" }}{{ 1_000 }}{{ 0x1F }}{{ 0b11 }}{{ 0o17 }}{{ 1e3 }}{{ 1.5E-2 }}
@@ -188,6 +196,36 @@ def test_random_expressions():
     assert expression_differences(expressions) == []
 
 
+def test_methods_that_change_lists_and_dicts():
+    rng = random.Random(5)
+    lists, dicts = ["xs", "ws", "a", "b"], ["d", "d.c", "o"]
+    of_lists = """append(n) append([s]) extend(xs) extend('ab') extend(d.c) insert(1,x) insert(-9,0)
+    insert(9,1) insert(-1,2) pop() pop(0) pop(1) pop(-2) remove(1) clear() reverse() sort()
+    sort(reverse=true)""".split()
+    of_dicts = """update(k=xs) update({'b':2},e=3) update([(1,2)]) pop('b') pop('e',0) popitem()
+    setdefault('b') setdefault('k',a) clear()""".split()
+    bindings = """a=xs a=ws[1:] a=xs+[1] a=b.copy() b=a b=a|list b=a[:-1] b=a*1 b=xs|sort o=d
+    o=d.copy() o=dict(o)""".split()
+
+    def step():
+        if rng.random() < 0.3:
+            return f"{{% set {rng.choice(bindings)} %}}"
+        names, methods = (lists, of_lists) if rng.random() < 0.7 else (dicts, of_dicts)
+        return f"{{{{ {rng.choice(names)}.{rng.choice(methods)} }}}}"
+
+    start, end = "{% set a, b, o = [], [2, 1], {} %}", "{{ [xs, ws, a, b, d, o] }}"
+    templates = [start + "".join(step() for _ in range(6)) + end for _ in range(400 * SCALE)]
+    assert differences(templates, VARIABLES) == []
+
+
+def test_lists_and_dicts_that_hold_themselves_are_collected():
+    cycles = "{% set a = [v ~ i] %}{% set o = {'a': a} %}{% set _ = a.extend([a, o]) %}"
+    kept = "{% set _ = queue.append([v ~ i]) %}{% set _ = queue.pop(0) and queue.reverse() %}"
+    template = f"{{% set queue = [0] %}}{{% for i in range(5000) %}}{cycles}{kept}{{% endfor %}}"
+    [rendered] = render_all([template + "{{ queue[0][0][-5:] }}"], {"v": "x" * 1000}, 2 << 20)
+    assert rendered.text == "x4999"
+
+
 def test_white_space_around_tags():
     rng = random.Random(3)
     texts = ["", "", " ", "\n", "\n\n", "  \n  ", "\r\n\t", "a", " a ", "\n a", "\xa0", "{", "\r"]
@@ -262,6 +300,10 @@ def repeated(times, statement, start):
         ("{% set ns = namespace() %}{% set ns.a = ns %}{{ ns }}", "1000 levels"),
         (repeated(5000, "[ns.v]", "[]") + "{{ ns.v | tojson }}", "1000 levels"),
         (repeated(5000, "[ns.v]", "[]") + "{{ ns.v < ns.v[0] }}", "1000 levels"),
+        ("{% set a = [] %}{{ a.append(a) }}{{ a | tojson }}", "1000 levels"),
+        ("{% set a = {} %}{{ a.update(k=a) }}{{ a == a.copy() }}", "1000 levels"),
+        (repeated(99, "ns.v.extend(ns.v) or ns.v", "[1]"), "not enough memory"),
+        (repeated(99999, "ns.v.insert(0, i) or ns.v", "[]"), "50000000 steps"),
         ("{{ ('{0:' * 5000).format(1) }}", "1000 levels"),
         ("{{ 'a' * 10 ** 12 }}", "64.0 MiB of text"),
         ("{{ '%999999999999s' % 1 }}", "64.0 MiB of text"),

@@ -1,6 +1,7 @@
 """Renders templates with our engine, and with jinja2 as transformers sets it up."""
 
 import copy
+import functools
 import io
 import json
 import subprocess
@@ -44,20 +45,33 @@ def to_json(x, ensure_ascii=False, indent=None, separators=None, sort_keys=False
     return json.dumps(x, ensure_ascii=ensure_ascii, **options)
 
 
-ENVIRONMENT = jinja2.sandbox.ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols]
-)
-ENVIRONMENT.filters["tojson"] = to_json
-ENVIRONMENT.globals["raise_exception"] = raise_exception
-ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+def environment(sandbox):
+    made = sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols])
+    made.filters["tojson"] = to_json
+    made.globals["raise_exception"] = raise_exception
+    made.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return made
+
+
+ENVIRONMENT = environment(jinja2.sandbox.ImmutableSandboxedEnvironment)
+MUTABLE_ENVIRONMENT = environment(jinja2.sandbox.SandboxedEnvironment)
+
+
+@functools.lru_cache(maxsize=64)
+def compiled(sandbox, template):
+    return sandbox.from_string(template)
 
 
 def reference(template, variables):
-    """None where jinja2 fails. The variables are copied, since its `indent` appends to a list."""
-    try:
-        return ENVIRONMENT.from_string(template).render(copy.deepcopy(variables))
-    except Exception:
-        return None
+    """None where jinja2 fails, even in the sandbox that lets lists and dicts change."""
+    for sandbox in (ENVIRONMENT, MUTABLE_ENVIRONMENT):
+        try:
+            return compiled(sandbox, template).render(copy.deepcopy(variables))
+        except jinja2.sandbox.SecurityError:
+            continue
+        except Exception:
+            break
+    return None
 
 
 def differences(templates, variables):
