@@ -61,7 +61,9 @@ typedef struct device_facts {
     uint64_t row_padding; /* a quantised tensor is padded to a multiple of this many columns */
     uint64_t max_tensor_bytes;
     uint64_t matrix_types, expert_types, cache_types; /* a bit for each weight_type */
-    uint64_t abilities;                               /* a bit for each device_ability */
+    /* The cache types for which flash attention writes working copies behind its result. */
+    uint64_t flash_copy_types;
+    uint64_t abilities; /* a bit for each device_ability */
     /* For each type of keys and of values, bit i stands for heads of (i + 1) steps. */
     uint64_t flash_heads[DEVICE_CACHE_TYPES][DEVICE_CACHE_TYPES];
 } device_facts;

@@ -7,7 +7,7 @@
 #include "device/facts.h"
 
 /* Raise this with any change to the meaning of what follows, or of an op. */
-#define PROTOCOL_VERSION 3
+#define PROTOCOL_VERSION 4
 
 #define WIRE_MAX_BACKENDS 8
 #define WIRE_MAX_MASKS 4
@@ -64,21 +64,25 @@ typedef struct wire_greeting {
     char backends[WIRE_MAX_BACKENDS][16];
 } wire_greeting;
 
+/* A part of the one scratch buffer of a device. */
+typedef struct wire_slot {
+    uint64_t offset, bytes;
+} wire_slot;
+
 /* Attention ops with the same window share a mask. Position p of a sequence is in cell p % cells.
  */
 typedef struct wire_mask {
     uint32_t window, cells;
     bool outputs_only; /* it has a row for each output, as borrowed attention may */
     float alibi;       /* each entry is this times the key's position less the query's */
-    uint64_t offset, cell_ids_offset;
+    wire_slot entries, cell_ids;
 } wire_mask;
 
-/* Offsets into the one scratch buffer of a device. */
 typedef struct wire_scratch {
     uint64_t bytes;
-    uint64_t positions_offsets[2]; /* of the tokens, and of the outputs */
-    uint64_t output_ids_offset;
-    uint64_t temporary_offset, temporary_bytes; /* for whichever op is running */
+    wire_slot positions[2]; /* of the tokens, and of the outputs */
+    wire_slot output_ids;
+    wire_slot temporary; /* for whichever op is running */
     wire_mask masks[WIRE_MAX_MASKS];
 } wire_scratch;
 
@@ -114,7 +118,7 @@ typedef struct wire_upload {
 
 typedef struct wire_value {
     graph_value shape;
-    uint64_t offset;
+    wire_slot slot;
     uint64_t shared_offset; /* if it crosses, its place in the shared memory */
 } wire_value;
 

@@ -46,6 +46,7 @@ static const struct {
 } sets[] = {{FIELD(matrix_types), type_name, false},
             {FIELD(expert_types), type_name, true},
             {FIELD(cache_types), type_name, false},
+            {FIELD(flash_copy_types), type_name, true},
             {FIELD(abilities), device_ability_name, false}};
 
 typedef struct pair_key {

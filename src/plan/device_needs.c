@@ -14,6 +14,8 @@
  * whole tiles of rows, the last of which may reach past its end. */
 #define SCANNED_BATCH 1024
 #define SCANNED_TILE_ROWS 64
+/* Each copy behind the result of flash attention starts at an aligned address. */
+#define COPY_PADDING_HALVES 1024
 /* CUDA convolves only whole blocks of this many columns, and only these numbers of taps. */
 #define CONVOLVED_COLUMNS 128
 #define LEAST_TAPS 3
@@ -259,7 +261,18 @@ static void survey_attention(const survey *job, const op *step) {
                           working_bytes(job, TYPE_F16, width, cells * work->sequences) +
                               working_bytes(job, TYPE_F32, attention->head_size, queries)));
     }
-    if (!flash || !plain) {
+    const uint64_t copying = job->device->flash_copy_types;
+    if (flash && (bit_is_set(copying, types.key) || bit_is_set(copying, types.value))) {
+        /* Behind the result lie at most 16-bit copies of it, the queries, the keys and the values,
+         * and a scale. */
+        const uint64_t queries = (uint64_t)work->batch * attention->heads;
+        const uint64_t rows =
+            size_add(2 * queries, size_mul(2 * attention->kv_heads, cells * work->sequences));
+        const uint64_t halves = size_add(size_mul(rows, attention->head_size), COPY_PADDING_HALVES);
+        raise_to(&job->load->temporary_bytes,
+                 size_add(working_bytes(job, TYPE_F32, attention->head_size, queries),
+                          device_tensor_bytes(job->device, TYPE_F16, halves, 1)));
+    } else if (!flash || !plain) {
         const uint64_t copied = size_mul(2 * width, cells * work->sequences);
         const uint64_t scores = flash ? 0 : cells * work->batch * attention->heads;
         raise_to(&job->load->pool_bytes, size_mul(size_add(copied, scores), HALF_BYTES));
@@ -371,11 +384,11 @@ bool load_add_neurons(const workload *work, const device_facts *device, const op
     return why->text[0] == '\0';
 }
 
-static uint64_t take(const device_facts *device, wire_scratch *layout, weight_type type,
-                     uint64_t columns, uint64_t rows) {
-    const uint64_t offset = layout->bytes;
-    layout->bytes = size_add(offset, device_tensor_bytes(device, type, columns, rows));
-    return offset;
+static wire_slot take(const device_facts *device, wire_scratch *layout, weight_type type,
+                      uint64_t columns, uint64_t rows) {
+    const wire_slot slot = {layout->bytes, device_tensor_bytes(device, type, columns, rows)};
+    layout->bytes = size_add(slot.offset, slot.bytes);
+    return slot;
 }
 
 static uint64_t mask_rows(const workload *work, graph_value shape) {
@@ -393,15 +406,14 @@ void load_measure(const workload *work, const device_facts *device, const device
     wire_scratch *layout = &use->layout;
     for (uint32_t i = 0; i < cut->slot_count; i++) {
         if (bit_is_set(load->slots, i)) {
-            use->slot_offsets[i] =
+            use->slots[i] =
                 take(device, layout, TYPE_F32, cut->slots[i].width, rows_of(work, cut->slots[i]));
         }
     }
-    layout->positions_offsets[false] = take(device, layout, TYPE_I32, work->batch, 1);
-    layout->positions_offsets[true] = take(device, layout, TYPE_I32, work->output_rows, 1);
-    layout->output_ids_offset = take(device, layout, TYPE_I32, work->output_rows, 1);
-    layout->temporary_bytes = load->temporary_bytes;
-    layout->temporary_offset = take(device, layout, TYPE_I8, load->temporary_bytes, 1);
+    layout->positions[false] = take(device, layout, TYPE_I32, work->batch, 1);
+    layout->positions[true] = take(device, layout, TYPE_I32, work->output_rows, 1);
+    layout->output_ids = take(device, layout, TYPE_I32, work->output_rows, 1);
+    layout->temporary = take(device, layout, TYPE_I8, load->temporary_bytes, 1);
     use->scratch = layout->bytes;
     for (uint32_t i = 0; i < cut->mask_count; i++) {
         if (bit_is_set(load->masks, i)) {
@@ -413,8 +425,8 @@ void load_measure(const workload *work, const device_facts *device, const device
             mask->window = attention->window;
             mask->outputs_only = shape.outputs_only;
             mask->cells = device_cache_cells(work, attention);
-            mask->offset = take(device, layout, TYPE_F16, mask->cells, mask_rows(work, shape));
-            mask->cell_ids_offset = take(device, layout, TYPE_I64, work->batch, 1);
+            mask->entries = take(device, layout, TYPE_F16, mask->cells, mask_rows(work, shape));
+            mask->cell_ids = take(device, layout, TYPE_I64, work->batch, 1);
         }
     }
     use->masks = layout->bytes - use->scratch;

@@ -38,7 +38,7 @@ typedef struct device_use {
     uint64_t allocated; /* all but the headroom */
     uint64_t total;
     wire_scratch layout;
-    uint64_t slot_offsets[MAX_SLOTS];
+    wire_slot slots[MAX_SLOTS];
 } device_use;
 
 void load_measure(const workload *work, const device_facts *device, const device_load *load,

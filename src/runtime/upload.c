@@ -325,8 +325,7 @@ static bool repeats_earlier(const op_walk *at) {
 }
 
 static wire_value locate(const uploader *job, const device_use *use, value_id id) {
-    return (wire_value){job->model->values[id],
-                        use->slot_offsets[job->running->split->cut.slot_of[id]],
+    return (wire_value){job->model->values[id], use->slots[job->running->split->cut.slot_of[id]],
                         job->machine->chosen->value_offsets[id]};
 }
 

@@ -8,6 +8,7 @@
  *   SHIM_HOST_POOL the same, of host memory
  *   SHIM_START     A,B: the host memory that the driver takes as it starts, and for each device
  *   SHIM_LACKS     the name of an op that the cards do not have
+ *   SHIM_GREEDY    the name of an op that wants SHIM_ROOM bytes behind its result, and fills them
  *   SHIM_FAULT     see the calls of has_fault; some strike at the SHIM_AFTER'th computation
  *   SHIM_LOG       a file that gets a line for each allocation and each new graph */
 #include <dlfcn.h>
@@ -25,6 +26,7 @@
 #define REAL(name) ((__typeof__(&(name)))dlsym(RTLD_NEXT, #name))
 #define MOST_CARDS 8
 #define CHANNEL 3
+#define COPY_ALIGNMENT 128
 /* The module's test of its copies is a smaller graph than this. */
 #define LEAST_MODEL_NODES 2
 
@@ -226,6 +228,49 @@ void copy_tensor(struct ggml_tensor *from, struct ggml_tensor *to) {
     REAL(ggml_backend_tensor_copy)(from, to);
 }
 
+/* What a back end wants behind a result. CUDA puts 16-bit copies of a quantised cache there, and
+ * SYCL those of any cache, of the queries and of the result. */
+static size_t room_behind(const struct ggml_tensor *node) {
+    const char *greedy = getenv("SHIM_GREEDY");
+    if (greedy != NULL && strcmp(greedy, ggml_op_name(node->op)) == 0) {
+        return setting("SHIM_ROOM", 0);
+    }
+    const bool all = has_fault("SYCL's copies");
+    if (node->op != GGML_OP_FLASH_ATTN_EXT || !(all || has_fault("CUDA's copies"))) {
+        return 0;
+    }
+    size_t bytes = all ? ggml_nbytes(node) + COPY_ALIGNMENT : 0;
+    for (int i = 1; i <= 2; i++) {
+        if (all || node->src[i]->type != GGML_TYPE_F16) {
+            bytes += COPY_ALIGNMENT + (size_t)ggml_nelements(node->src[i]) * sizeof(ggml_fp16_t);
+        }
+    }
+    return bytes;
+}
+
+/* ggml_backend_buffer_get_alloc_size calls this too. */
+EXPORTED size_t ggml_backend_buft_get_alloc_size(ggml_backend_buffer_type_t buft,
+                                                 const struct ggml_tensor *tensor) {
+    return REAL(ggml_backend_buft_get_alloc_size)(buft, tensor) + room_behind(tensor);
+}
+
+/* Node by node, each after filling the room behind its result with NaN. */
+static enum ggml_status compute_with_copies(ggml_backend_t backend, struct ggml_cgraph *whole) {
+    const size_t bytes = ggml_graph_overhead_custom(1, false);
+    struct ggml_context *context = ggml_init((struct ggml_init_params){.mem_size = bytes});
+    struct ggml_cgraph *one = REAL(ggml_new_graph_custom)(context, 1, false);
+    enum ggml_status status = GGML_STATUS_SUCCESS;
+    for (int i = 0; i < ggml_graph_n_nodes(whole) && status == GGML_STATUS_SUCCESS; i++) {
+        struct ggml_tensor *node = ggml_graph_node(whole, i);
+        memset((char *)node->data + ggml_nbytes(node), 0xff, room_behind(node));
+        ggml_graph_clear(one);
+        ggml_graph_add_node(one, node);
+        status = REAL(ggml_backend_graph_compute)(backend, one);
+    }
+    ggml_free(context);
+    return status;
+}
+
 static void take_pools(void) {
     if (is_over_capacity(setting("SHIM_POOL", 0))) {
         GGML_ABORT("CUDA error: out of memory");
@@ -262,6 +307,9 @@ EXPORTED enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend,
             _Exit(7);
         }
         return GGML_STATUS_FAILED;
+    }
+    if (has_fault("CUDA's copies") || has_fault("SYCL's copies") || getenv("SHIM_GREEDY")) {
+        return compute_with_copies(backend, cgraph);
     }
     return REAL(ggml_backend_graph_compute)(backend, cgraph);
 }

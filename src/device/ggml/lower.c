@@ -8,27 +8,43 @@
 #define CLAMPED_SLOPE 1.702F
 #define CLAMPED_LIMIT 7.0F
 
-node *place(lowering *job, node *item, uint64_t offset) {
-    job->misplaced |= !store_place(job->source->home, item, offset, job->layout->bytes);
+/* A back end may write past the end of a result, into room that it asks for here. */
+static uint64_t room_for(const lowering *job, const node *item) {
+    ggml_backend_buffer_t scratch = job->source->home->scratch;
+    return size_round_up(ggml_backend_buffer_get_alloc_size(scratch, item),
+                         ggml_backend_buffer_get_alignment(scratch));
+}
+
+node *place(lowering *job, node *item, wire_slot slot) {
+    if (job->misplaced == NULL &&
+        !store_place(job->source->home, item, slot.offset, slot.offset + slot.bytes)) {
+        job->misplaced = item;
+    }
     return item;
 }
 
-node *in_result(lowering *job, node *item) {
-    return place(job, item, job->current->out.offset);
+node *in_temporary(lowering *job, node *item) {
+    const wire_slot all = job->layout->temporary;
+    const wire_slot rest = {all.offset + job->temporary_used,
+                            size_sub(all.bytes, job->temporary_used)};
+    job->temporary_used += room_for(job, item);
+    return place(job, item, rest);
 }
 
-node *in_temporary(lowering *job, node *item) {
-    const uint64_t offset = job->layout->temporary_offset + job->temporary_used;
-    job->temporary_used += size_round_up(
-        ggml_nbytes(item), ggml_backend_buffer_get_alignment(job->source->home->scratch));
-    job->misplaced |= job->temporary_used > job->layout->temporary_bytes;
-    return place(job, item, offset);
+node *in_result(lowering *job, node *item) {
+    const wire_slot slot = job->current->out.slot;
+    if (room_for(job, item) > slot.bytes) {
+        item = ggml_cont(job->context, in_temporary(job, item));
+    }
+    return place(job, item, slot);
 }
 
 node *in_place(lowering *job, node *item) {
     const char *base = ggml_backend_buffer_get_base(job->source->home->scratch);
     const char *over = item->src[0]->data;
-    return over != NULL ? place(job, item, (uint64_t)(over - base)) : item;
+    return over != NULL
+               ? place(job, item, (wire_slot){(uint64_t)(over - base), room_for(job, item->src[0])})
+               : item;
 }
 
 node *run_now(const lowering *job, node *item) {
@@ -43,13 +59,13 @@ static int64_t rows_of(const lowering *job, graph_value form) {
 static node *fresh_value(lowering *job, wire_value form) {
     node *item =
         ggml_new_tensor_2d(job->context, GGML_TYPE_F32, form.shape.width, rows_of(job, form.shape));
-    return place(job, item, form.offset);
+    return place(job, item, form.slot);
 }
 
-node *list_input(lowering *job, node **input, enum ggml_type type, uint32_t each, uint64_t offset) {
+node *list_input(lowering *job, node **input, enum ggml_type type, uint32_t each, wire_slot slot) {
     if (*input == NULL) {
         *input = ggml_new_tensor_1d(job->context, type, (int64_t)job->shape->streams * each);
-        ggml_set_input(place(job, *input, offset));
+        ggml_set_input(place(job, *input, slot));
     }
     return *input;
 }
@@ -142,9 +158,8 @@ static node *lower_rope(lowering *job, const rope_op *rope) {
     const wire_op *current = job->current;
     const int which = job->shape->extended ? HELD_EXTENDED : HELD_USUAL;
     const bool kept = current->out.shape.outputs_only;
-    node *positions =
-        list_input(job, &job->result->positions[kept], GGML_TYPE_I32,
-                   rows_in_stream(job->shape, kept), job->layout->positions_offsets[kept]);
+    node *positions = list_input(job, &job->result->positions[kept], GGML_TYPE_I32,
+                                 rows_in_stream(job->shape, kept), job->layout->positions[kept]);
     node *heads = operand(job, 0, current->out.shape.width / rope->head_size);
     return in_result(job, lower_rotation(job->context, heads, positions, held(job, which),
                                          (int)current->rotated_width, rope->adjacent,
@@ -194,7 +209,7 @@ static node *lower_scale(lowering *job, const scale_op *scale) {
 
 static node *lower_keep_outputs(lowering *job) {
     node *ids = list_input(job, &job->result->output_ids, GGML_TYPE_I32, job->shape->outputs,
-                           job->layout->output_ids_offset);
+                           job->layout->output_ids);
     return in_result(job, ggml_get_rows(job->context, matrix_operand(job, 0), ids));
 }
 
@@ -236,8 +251,10 @@ static node *lower_op(lowering *job) {
 
 /* The plan rests on a few questions; here the device answers for the very nodes that it gets. */
 static snug_status finish_nodes(const lowering *job, snug_error *error) {
-    if (job->misplaced) {
-        return FAIL(error, SNUG_FAILED, "its tensors need more scratch than its answers promised");
+    if (job->misplaced != NULL) {
+        return FAIL(error, SNUG_FAILED,
+                    "it wants %s of scratch for %s, more than its answers promised",
+                    size_format(room_for(job, job->misplaced)).text, ggml_op_desc(job->misplaced));
     }
     for (node *item = ggml_get_first_tensor(job->context); item != NULL;
          item = ggml_get_next_tensor(job->context, item)) {
@@ -273,7 +290,7 @@ static void start_graph(const program *source, lowered *result) {
 snug_status lower_program(const program *source, lowered *result, snug_error *error) {
     start_graph(source, result);
     const pass_shape *shape = &result->key.shape;
-    lowering job = {source, result, result->context, &source->home->layout, shape, NULL, 0, false};
+    lowering job = {source, result, result->context, &source->home->layout, shape, NULL, 0, NULL};
     node **values = memset(result->values, 0, (OP_MAX_INPUTS + source->op_count) * sizeof(node *));
     for (uint32_t i = 0; i < source->head.input_count; i++) {
         if (rows_of(&job, source->head.in[i].shape) > 0) {

@@ -3,7 +3,7 @@
 static void store_fresh(lowering *job, node *cache, node *fresh) {
     const uint32_t mask = job->current->mask;
     node *ids = list_input(job, &job->result->cell_ids[mask], GGML_TYPE_I64, job->shape->tokens,
-                           job->layout->masks[mask].cell_ids_offset);
+                           job->layout->masks[mask].cell_ids);
     fresh = ggml_view_2d(job->context, fresh, cache->ne[0], ids->ne[0],
                          (size_t)cache->ne[0] * sizeof(float), 0);
     run_now(job, ggml_set_rows(job->context, cache, fresh, ids));
@@ -32,7 +32,7 @@ static node *mask_input(lowering *job, uint32_t which, uint32_t rows) {
     if (*mask == NULL) {
         *mask = ggml_new_tensor_4d(job->context, GGML_TYPE_F16, job->result->key.cells[which], rows,
                                    1, job->shape->streams);
-        ggml_set_input(place(job, *mask, job->layout->masks[which].offset));
+        ggml_set_input(place(job, *mask, job->layout->masks[which].entries));
     }
     return *mask;
 }

@@ -15,10 +15,11 @@ typedef struct lowering {
     const pass_shape *shape;
     const wire_op *current;
     uint64_t temporary_used;
-    bool misplaced;
+    const node *misplaced; /* the first tensor that did not fit its slot, or NULL */
 } lowering;
 
-node *place(lowering *job, node *item, uint64_t offset);
+/* Sets `misplaced` if the back end wants more room for the tensor than the slot has. */
+node *place(lowering *job, node *item, wire_slot slot);
 /* A step of the current op that writes where its result goes, maybe over the step before. */
 node *in_result(lowering *job, node *item);
 node *in_temporary(lowering *job, node *item);
@@ -29,7 +30,7 @@ node *in_place(lowering *job, node *item);
 node *run_now(const lowering *job, node *item);
 
 /* A list that the host fills before each pass. */
-node *list_input(lowering *job, node **input, enum ggml_type type, uint32_t each, uint64_t offset);
+node *list_input(lowering *job, node **input, enum ggml_type type, uint32_t each, wire_slot slot);
 
 /* These give NULL for what the current op lacks. */
 node *held(const lowering *job, int which);

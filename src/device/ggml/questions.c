@@ -61,17 +61,23 @@ static void make_attention(const interview *ask, bool sinks) {
     (void)ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), shares);
 }
 
-static void make_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
+/* Returns whether a result wants more room than its own. */
+static bool make_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
                        float cap, bool sinks) {
     struct ggml_context *context = ask->context;
-    for (int64_t tokens = 1; tokens <= TOKENS; tokens *= TOKENS) {
+    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(ask->device);
+    bool copies = false;
+    for (int64_t tokens = 1; tokens <= TOKENS * TOKENS; tokens *= TOKENS) {
         struct ggml_tensor *mixed = ggml_flash_attn_ext(
             context, ggml_new_tensor_3d(context, GGML_TYPE_F32, size, tokens, HEADS),
             ggml_new_tensor_3d(context, (enum ggml_type)key, size, WIRE_CELL_STEP, HEADS),
             ggml_new_tensor_3d(context, (enum ggml_type)value_type, size, WIRE_CELL_STEP, HEADS),
             ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, tokens), 1, 0, cap);
         ggml_flash_attn_ext_add_sinks(mixed, sinks ? floats(ask, HEADS, 1) : NULL);
+        copies |= ggml_backend_dev_supports_op(ask->device, mixed) &&
+                  ggml_backend_buft_get_alloc_size(memory, mixed) > ggml_nbytes(mixed);
     }
+    return copies;
 }
 
 static void make_activation(const interview *ask, activation function) {
@@ -161,10 +167,10 @@ static bool has_ability(const interview *ask, device_ability ability) {
         (void)ggml_tanh(context, x);
         break;
     case ABILITY_FLASH_SINKS:
-        make_flash(ask, TYPE_F16, TYPE_F16, HEAD, 0, true);
+        (void)make_flash(ask, TYPE_F16, TYPE_F16, HEAD, 0, true);
         break;
     case ABILITY_FLASH_CAP:
-        make_flash(ask, TYPE_F16, TYPE_F16, CAPPED_HEAD, 30, false);
+        (void)make_flash(ask, TYPE_F16, TYPE_F16, CAPPED_HEAD, 30, false);
         break;
     case ABILITY_ROUTE:
         make_route(ask);
@@ -205,12 +211,15 @@ static bool multiplies(const interview *ask, weight_type type, bool stacked) {
     return runs(ask);
 }
 
-static bool has_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size) {
+static bool has_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
+                      uint64_t *copy_types) {
     if (size % type_find(key)->block_values != 0 ||
         size % type_find(value_type)->block_values != 0) {
         return false;
     }
-    make_flash(ask, key, value_type, size, 0, false);
+    if (make_flash(ask, key, value_type, size, 0, false)) {
+        *copy_types |= UINT64_C(1) << (key != TYPE_F16 ? key : value_type);
+    }
     return runs(ask);
 }
 
@@ -231,8 +240,9 @@ static void ask_about_ops(const interview *ask, device_facts *facts) {
         for (uint32_t v = 0; v < DEVICE_CACHE_TYPES; v++) {
             for (uint32_t bit = 0; bit < 64; bit++) {
                 const int64_t size = (bit + 1) * DEVICE_HEAD_STEP;
-                facts->flash_heads[k][v] |=
-                    (uint64_t)has_flash(ask, key, device_cache_type(v), size) << bit;
+                facts->flash_heads[k][v] |= (uint64_t)has_flash(ask, key, device_cache_type(v),
+                                                                size, &facts->flash_copy_types)
+                                            << bit;
             }
         }
     }
