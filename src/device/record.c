@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/size.h"
+#include "base/whole_file.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -198,9 +199,6 @@ static snug_status read_device(const value *entry, device_facts *device, snug_er
 }
 
 static snug_status read_list(arena *memory, file *source, device_list *devices, snug_error *error) {
-    if (source->size > RECORD_MAX_BYTES) {
-        return FAIL(error, SNUG_BAD_USAGE, "it is larger than 1 MiB");
-    }
     const value *root;
     TRY(json_read(memory, source, 0, source->size, NULL, &root, error));
     const value *entries = value_get(root, "devices");
@@ -223,7 +221,7 @@ snug_status record_read(ledger *book, const char *path, device_list *devices, sn
     arena memory = {.book = book};
     file *source = NULL;
     snug_error cause;
-    const bool read = file_open(book, path, &source, &cause) == SNUG_OK &&
+    const bool read = whole_file_open(book, path, RECORD_MAX_BYTES, &source, &cause) == SNUG_OK &&
                       read_list(&memory, source, devices, &cause) == SNUG_OK;
     file_close(source);
     arena_release(&memory);
