@@ -1,5 +1,6 @@
 #include "convert/gguf_writer.h"
 
+#include "base/tmpfs.h"
 #include "format/gguf_metadata.h"
 #include "os/fs.h"
 
@@ -169,6 +170,9 @@ void gguf_writer_declare(gguf_writer *out, const char *name, uint32_t matrices, 
 void gguf_writer_end_header(gguf_writer *out) {
     gguf_writer_align(out);
     flush(out);
+    if (out->status == SNUG_OK) {
+        out->status = tmpfs_check_room(out->target.folder, out->data_bytes, out->error);
+    }
     if (out->status != SNUG_OK) {
         return;
     }

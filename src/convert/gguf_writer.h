@@ -34,7 +34,8 @@ void gguf_writer_copy_pair(gguf_writer *out, file *source, uint64_t offset, uint
 void gguf_writer_declare(gguf_writer *out, const char *name, uint32_t matrices, uint32_t rows,
                          const row_format *format);
 
-/* Then the header ends. This fails if the disk has no room for the data. */
+/* Then the header ends. This fails if the disk, or on tmpfs the memory, has no room for the data.
+ */
 void gguf_writer_end_header(gguf_writer *out);
 
 /* Then come the tensors' bytes, in the same order, each followed by gguf_writer_align. */

@@ -1,4 +1,6 @@
 /* The public view of this machine and this process. */
+#include "engine/machine.h"
+
 #include "base/size.h"
 #include "base/sized_struct.h"
 #include "cpu/cpu.h"
@@ -24,17 +26,21 @@ static uint64_t less_margin(uint64_t bytes, uint64_t percent) {
     return size_round_down(size_sub(bytes, size_min(margin, MOST_MARGIN_BYTES)), MIB);
 }
 
+snug_machine machine_read(uint64_t tmpfs_bytes) {
+    const os_memory_limits limits = os_read_memory_limits_mapping("", tmpfs_bytes);
+    return (snug_machine){.struct_size = sizeof(snug_machine),
+                          .total_bytes = limits.total_bytes,
+                          .available_bytes = limits.available_bytes,
+                          .budget_bytes =
+                              size_min(less_margin(limits.available_bytes, LIMIT_MARGIN_PERCENT),
+                                       less_margin(limits.machine_bytes, MACHINE_MARGIN_PERCENT)),
+                          .bound_by = limits.bound_by,
+                          .threads = (uint32_t)size_min(os_usable_threads(""), POOL_MAX_THREADS),
+                          .kernels = cpu_kernels_name(cpu_kernels_find(NULL))};
+}
+
 void snug_machine_read(snug_machine *machine) {
-    const os_memory_limits limits = os_read_memory_limits("");
-    const snug_machine found = {
-        .struct_size = sizeof found,
-        .total_bytes = limits.total_bytes,
-        .available_bytes = limits.available_bytes,
-        .budget_bytes = size_min(less_margin(limits.available_bytes, LIMIT_MARGIN_PERCENT),
-                                 less_margin(limits.machine_bytes, MACHINE_MARGIN_PERCENT)),
-        .bound_by = limits.bound_by,
-        .threads = (uint32_t)size_min(os_usable_threads(""), POOL_MAX_THREADS),
-        .kernels = cpu_kernels_name(cpu_kernels_find(NULL))};
+    const snug_machine found = machine_read(0);
     copy_shared_fields(machine, &found);
 }
 

@@ -4,8 +4,10 @@
 #include "base/sized_struct.h"
 #include "engine/cluster.h"
 #include "engine/devices.h"
+#include "engine/machine.h"
 #include "engine/plan_request.h"
 #include "engine/spread.h"
+#include "os/limits.h"
 #include "plan/device_ladder.h"
 
 #include <inttypes.h>
@@ -15,6 +17,8 @@
 #define DEFAULT_DRAFT_TOKENS 8
 /* Related models pad the same vocabulary differently. */
 #define VOCABULARY_PADDING 512
+/* Plans that count on files on tmpfs, before one is made that does not. */
+#define TMPFS_TRIES 3
 
 static snug_status check_models(const snug_plan *planned, snug_error *error) {
     const snug_model *draft = planned->draft_model;
@@ -154,8 +158,7 @@ static void read_machine(snug_plan *planned, const snug_plan_options *options) {
         *machine = options->cluster->machine;
         return;
     }
-    machine->struct_size = sizeof *machine;
-    snug_machine_read(machine);
+    *machine = machine_read(0);
     if (options->rank_count > 1) {
         /* Nothing is known of the hosts but their budgets. */
         machine->available_bytes = machine->budget_bytes = SIZE_HUGE / 2;
@@ -204,13 +207,57 @@ snug_status plan_prepare(const snug_model *model, const snug_plan_options *optio
     return status;
 }
 
+typedef struct file_bytes {
+    uint64_t in_memory, on_disk;
+} file_bytes;
+
+static void count_files(const snug_model *model, file_bytes *sum) {
+    for (uint32_t i = 0; model != NULL && i < model->source->file_count; i++) {
+        const file *item = model->source->files[i];
+        const uint64_t held = size_min(os_file_memory_bytes(item->descriptor), item->size);
+        sum->in_memory += held;
+        sum->on_disk += item->size - held;
+    }
+}
+
+/* The machine counts a checkpoint on tmpfs as taken, and the plan counts what it maps of it again.
+ * So the machine has that much more for a plan, but only if the plan does map it. */
+static snug_status settle_alone(snug_plan *planned, bool budget_is_given, snug_error *error) {
+    file_bytes files = {0};
+    count_files(planned->model, &files);
+    count_files(planned->draft_model, &files);
+    if (files.in_memory == 0) {
+        return plan_settle(planned, error);
+    }
+    const plan_request asked = planned->asked;
+    for (uint64_t credit = files.in_memory, tries = 1;; tries++) {
+        planned->machine = machine_read(credit);
+        planned->asked = asked;
+        if (!budget_is_given) {
+            planned->info.budget_bytes = planned->asked.budget_bytes =
+                planned->machine.budget_bytes;
+            planned->info.budget_bound_by = planned->machine.bound_by;
+        }
+        TRY(plan_settle(planned, error));
+        const uint64_t mapped = size_sub(planned->chosen->memory.mapped_bytes, files.on_disk);
+        if (mapped >= credit) {
+            return SNUG_OK;
+        }
+        credit = tries < TMPFS_TRIES ? mapped : 0;
+        plan_free(planned->chosen);
+        planned->chosen = NULL;
+    }
+}
+
 snug_status snug_plan_create(const snug_model *model, const snug_plan_options *options,
                              snug_plan **created, snug_error *error) {
     snug_plan_options chosen = SNUG_PLAN_OPTIONS_INIT;
     copy_shared_fields(&chosen, options);
     TRY(plan_prepare(model, &chosen, created, error));
-    const snug_status status = (*created)->ranks > 1 ? spread_settle(*created, &chosen, error)
-                                                     : plan_settle(*created, error);
+    const snug_status status =
+        (*created)->ranks > 1
+            ? spread_settle(*created, &chosen, error)
+            : settle_alone(*created, chosen.memory_bytes != 0 || chosen.rank_count > 0, error);
     if (status != SNUG_OK) {
         snug_plan_free(*created);
         *created = NULL;

@@ -2,8 +2,11 @@
 
 #include "os/limits_proc.h"
 
+#include <linux/magic.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define UNLIMITED UINT64_MAX
@@ -31,6 +34,19 @@ static uint64_t own_status(const char *root, const char *key) {
     return proc_number(root, "proc/self/status", key, 0);
 }
 
+static uint64_t arc_stat(const char *root, const char *key) {
+    return proc_kstat(root, "proc/spl/kstat/zfs/arcstats", key);
+}
+
+/* ZFS caches files outside the page cache, so MemAvailable leaves out what it would give back. A
+ * cache larger than all that is `used` is the host's, seen from a container. */
+static uint64_t reclaimable_arc(const char *root, uint64_t used) {
+    const uint64_t size = arc_stat(root, "size ");
+    return size == 0 || size > used
+               ? 0
+               : less(size, arc_stat(root, "c_min ") + arc_stat(root, "anon_size "));
+}
+
 static void apply_machine(os_memory_limits *limits, const char *root, uint64_t own) {
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     limits->total_bytes = meminfo(root, "MemTotal:", (uint64_t)sysconf(_SC_PHYS_PAGES) * page);
@@ -39,7 +55,8 @@ static void apply_machine(os_memory_limits *limits, const char *root, uint64_t o
         available = meminfo(root, "MemFree:", (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page) +
                     meminfo(root, "Active(file):", 0) + meminfo(root, "Inactive(file):", 0);
     }
-    tighten(limits, "available memory", limits->total_bytes, less(limits->total_bytes, available),
+    const uint64_t used = less(limits->total_bytes, available);
+    tighten(limits, "available memory", limits->total_bytes, used - reclaimable_arc(root, used),
             own);
 }
 
@@ -105,15 +122,41 @@ static void apply_address_space(os_memory_limits *limits, const char *root, uint
     }
 }
 
-os_memory_limits os_read_memory_limits(const char *root) {
+os_memory_limits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
     /* Our file-backed pages are page cache, which already counts as free. */
     const uint64_t own = own_status(root, "RssAnon:");
+    /* What has gone to swap is not held, and would have to come back. */
+    const uint64_t shared = tmpfs_bytes > 0 ? meminfo(root, "Shmem:", 0) : 0;
+    const uint64_t held = own + (tmpfs_bytes < shared ? tmpfs_bytes : shared);
     os_memory_limits limits = {.available_bytes = UNLIMITED};
-    apply_machine(&limits, root, own);
+    apply_machine(&limits, root, held);
     limits.machine_bytes = limits.available_bytes;
-    apply_cgroups(&limits, root, own);
+    apply_cgroups(&limits, root, held);
+    limits.tmpfs_room_bytes = less(limits.available_bytes, held);
     apply_address_space(&limits, root, own);
     return limits;
+}
+
+os_memory_limits os_read_memory_limits(const char *root) {
+    return os_read_memory_limits_mapping(root, 0);
+}
+
+static bool is_in_memory(const struct statfs *system) {
+    return system->f_type == TMPFS_MAGIC || system->f_type == RAMFS_MAGIC;
+}
+
+bool os_folder_is_in_memory(const char *path) {
+    struct statfs system;
+    return statfs(path, &system) == 0 && is_in_memory(&system);
+}
+
+uint64_t os_file_memory_bytes(int descriptor) {
+    struct statfs system;
+    struct stat facts;
+    return fstatfs(descriptor, &system) == 0 && is_in_memory(&system) &&
+                   fstat(descriptor, &facts) == 0
+               ? (uint64_t)facts.st_blocks * S_BLKSIZE
+               : 0;
 }
 
 /* To the nearest whole CPU: a thread with little quota behind it only makes the others wait. */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define LINE_BYTES (2 * PATH_MAX)
+#define SHORT_LINE_BYTES 128
 
 static FILE *open_in(const char *folder, const char *name) {
     char path[PATH_MAX];
@@ -46,18 +47,30 @@ static uint64_t parse_number(const char *text, uint64_t fallback) {
     return strcmp(unit, " kB") == 0 ? number * 1024 : number;
 }
 
-uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
+/* Returns what follows `key` in the first line that starts with it, or else "". */
+static const char *find_line(const char *folder, const char *name, const char *key,
+                             char line[SHORT_LINE_BYTES]) {
     FILE *stream = open_in(folder, name);
     if (!stream) {
-        return fallback;
+        return "";
     }
-    char line[128];
     bool found = false;
-    while (!found && next_line(stream, line, sizeof line)) {
+    while (!found && next_line(stream, line, SHORT_LINE_BYTES)) {
         found = strncmp(line, key, strlen(key)) == 0;
     }
     (void)fclose(stream);
-    return found ? parse_number(line + strlen(key), fallback) : fallback;
+    return found ? line + strlen(key) : "";
+}
+
+uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
+    char line[SHORT_LINE_BYTES];
+    return parse_number(find_line(folder, name, key, line), fallback);
+}
+
+uint64_t proc_kstat(const char *folder, const char *name, const char *key) {
+    char line[SHORT_LINE_BYTES];
+    const char *last_column = strrchr(find_line(folder, name, key, line), ' ');
+    return last_column ? parse_number(last_column, 0) : 0;
 }
 
 static bool list_has(char *list, const char *word) {

@@ -12,6 +12,9 @@
  * `fallback` stands in for a missing file or key, and for "max" and "-1". */
 uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback);
 
+/* The figure on the line "key type figure" of a ZFS kstat file, or 0. */
+uint64_t proc_kstat(const char *folder, const char *name, const char *key);
+
 /* Reads the first line of `folder`/`name`. */
 bool proc_line(const char *folder, const char *name, char *line, size_t capacity);
 

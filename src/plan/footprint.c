@@ -127,9 +127,12 @@ plan_request draft_request(const plan_request *request, shape_choice shape) {
 }
 
 static void add_draft(const sizer *sizes, const plan_request *request, shape_choice shape,
-                      memory_use *use) {
+                      footprint *count) {
     const plan_request beside = draft_request(request, shape);
-    const memory_use draft = footprint_resident(sizes->draft, &beside, shape).use;
+    const footprint whole = footprint_resident(sizes->draft, &beside, shape);
+    const memory_use draft = whole.use;
+    memory_use *use = &count->use;
+    count->mapped_bytes = size_add(count->mapped_bytes, whole.mapped_bytes);
     use->weights = size_add(use->weights, draft.weights);
     use->stream_buffer = size_add(use->stream_buffer, draft.stream_buffer);
     use->cache = size_add(use->cache, draft.cache);
@@ -167,12 +170,13 @@ static footprint count_common(const sizer *sizes, const plan_request *request, s
 
 static footprint finish(const sizer *sizes, const plan_request *request, shape_choice shape,
                         footprint count) {
+    count.use.weights = size_add(count.use.weights, count.mapped_bytes);
     count.use.weights = size_add(count.use.weights, region_cost(&count, REGION_OWNED));
     count.use.weights = size_add(count.use.weights, region_cost(&count, REGION_EXPERTS));
     count.use.stream_buffer =
         size_add(count.use.stream_buffer, region_cost(&count, REGION_TRANSIT));
     if (sizes->draft != NULL) {
-        add_draft(sizes, request, shape, &count.use);
+        add_draft(sizes, request, shape, &count);
     }
     count.runtime_bytes = sum_of(&count.use);
     /* Experts have reader threads of their own. */
@@ -214,7 +218,7 @@ static footprint count_resident_matrices(const sizer *sizes, const plan_request 
                                          shape_choice shape) {
     footprint count = count_common(sizes, request, shape, sizes->lookup_bytes);
     count.regions[REGION_OWNED] = sizes->owned_bytes;
-    count.use.weights = size_add(count.use.weights, sizes->mapped_bytes);
+    count.mapped_bytes = sizes->mapped_bytes;
     if (sizes->owned_bytes > 0) {
         /* The ring is gone before the cache and the scratch are made, so it borrows their room. */
         const uint64_t borrowed = size_add(count.use.cache, count.use.scratch);
@@ -226,10 +230,10 @@ static footprint count_resident_matrices(const sizer *sizes, const plan_request 
 
 footprint footprint_resident(const sizer *sizes, const plan_request *request, shape_choice shape) {
     footprint count = count_resident_matrices(sizes, request, shape);
-    count.use.weights = size_add(count.use.weights, sizes->experts.mapped_bytes);
+    count.mapped_bytes = size_add(count.mapped_bytes, sizes->experts.mapped_bytes);
     set_expert_regions(&count, transit_for_loading(&sizes->experts), sizes->experts.owned_bytes);
     const neuron_sizes *neurons = &sizes->neurons;
-    count.use.weights = size_add(count.use.weights, neurons->mapped_bytes);
+    count.mapped_bytes = size_add(count.mapped_bytes, neurons->mapped_bytes);
     if (neurons->owned_bytes > 0) {
         add_neuron_slots(sizes, &count, neurons->owned_bytes, neurons->best_read_bytes);
     }

@@ -91,6 +91,7 @@ typedef struct footprint {
     memory_use use;
     uint64_t peak_bytes;    /* the sum of `use` */
     uint64_t runtime_bytes; /* the part of the peak that runtimes allocate or map */
+    uint64_t mapped_bytes;  /* the part of that which they map */
 } footprint;
 
 typedef struct plan {

@@ -1,7 +1,9 @@
 #include "sparsify/spool.h"
 
 #include "base/size.h"
+#include "base/tmpfs.h"
 #include "os/fs.h"
+#include "os/limits.h"
 #include "quant/half.h"
 
 #include <errno.h>
@@ -83,6 +85,8 @@ snug_status spool_open(spool *store, const char *beside, const subject *model, u
     TRY(explain(store, output_file_create_scratch(store->path, &store->target), error));
     store->is_open = true;
     const uint64_t bytes = predictor_offset(store, model->layer_count);
+    TRY(tmpfs_check_room(store->target.folder, size_add(bytes, other_bytes), error));
+    store->tmpfs_bytes = os_folder_is_in_memory(store->target.folder) ? bytes + other_bytes : 0;
     uint64_t room;
     if (fs_free_bytes(store->target.folder, &room) == 0 && room < size_add(bytes, other_bytes)) {
         return FAIL(error, SNUG_FAILED,

@@ -13,6 +13,7 @@ typedef struct spool {
     bool is_open;
     output_file target;
     char path[PATH_MAX];
+    uint64_t tmpfs_bytes; /* the memory that it and the output will take as files */
 } spool;
 
 /* ---- A sample: the size of the FFN's input, that input at size 1, and who fired ---- */

@@ -68,6 +68,32 @@ static void available_memory_has_no_swap(void **state) {
     expect_mib(*state, 9, "available memory");
 }
 
+static void put_arc(const char *root, uint64_t mib) {
+    char text[400];
+    (void)snprintf(text, sizeof text,
+                   "9 1 0x01 147 39984 1 2\nname                            type data\n"
+                   "c_min                           4    536870912\n"
+                   "size                            4    %" PRIu64 "\n"
+                   "anon_size                       4    1048576\n",
+                   mib * MIB);
+    put(root, "proc/spl/kstat/zfs/arcstats", text);
+}
+
+static void zfs_gives_its_cache_back(void **state) {
+    put_arc(*state, 6144);
+    expect_mib(*state, 8194 + 6144 - 512 - 1, "available memory");
+    put_arc(*state, 100);
+    expect_mib(*state, 8194, "available memory");
+    put_arc(*state, 65536); /* a container's host */
+    expect_mib(*state, 8194, "available memory");
+}
+
+static void only_resident_tmpfs_pages_are_free_to_map(void **state) {
+    put(*state, "proc/meminfo", "MemTotal: 16777216 kB\nMemAvailable: 1024 kB\nShmem: 10240 kB");
+    assert_int_equal(os_read_memory_limits_mapping(*state, 4 * MIB).available_bytes, 7 * MIB);
+    assert_int_equal(os_read_memory_limits_mapping(*state, GIB).available_bytes, 13 * MIB);
+}
+
 static void v2_takes_the_tightest_ancestor(void **state) {
     const char *root = *state;
     put(root, "proc/self/cgroup", "0::/a/b:c\n");
@@ -207,6 +233,8 @@ static void the_peak_outlives_the_memory(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_MACHINE(available_memory_has_no_swap),
+        ON_MACHINE(zfs_gives_its_cache_back),
+        ON_MACHINE(only_resident_tmpfs_pages_are_free_to_map),
         ON_MACHINE(v2_takes_the_tightest_ancestor),
         ON_MACHINE(a_namespace_has_its_limit_at_the_mount),
         ON_MACHINE(v1_wins_in_a_hybrid_container),
