@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#define RECORD_VERSION 1
 #define RECORD_MAX_BYTES MIB
 #define MOST_BYTES (INT64_C(1) << 50)
 
@@ -120,7 +121,7 @@ static void put_device(writer *out, const device_facts *device) {
 
 bool record_write(const device_list *devices, buffer *text) {
     writer out = {.text = text};
-    put(&out, "{\"devices\": [");
+    put(&out, "{\"version\": %d, \"devices\": [", RECORD_VERSION);
     for (uint32_t i = 0; i < devices->count; i++) {
         put(&out, "%s\n  {\n", i > 0 ? "," : "");
         put_device(&out, &devices->items[i]);
@@ -201,6 +202,11 @@ static snug_status read_device(const value *entry, device_facts *device, snug_er
 static snug_status read_list(arena *memory, file *source, device_list *devices, snug_error *error) {
     const value *root;
     TRY(json_read(memory, source, 0, source->size, NULL, &root, error));
+    int64_t version;
+    if (value_as_integer(value_get(root, "version"), &version) && version > RECORD_VERSION) {
+        return FAIL(error, SNUG_BAD_USAGE, "a later release wrote it, in version %" PRId64,
+                    version);
+    }
     const value *entries = value_get(root, "devices");
     if (!is_array(entries)) {
         return refuse_field("devices", error);

@@ -57,3 +57,11 @@ def test_room_that_was_not_planned_is_found_or_refused(tmp_path, op, room):
         assert (tmp_path / "ours").read_bytes() == (tmp_path / "right").read_bytes()
     else:
         assert result.status == 1 and "more than its answers promised" in result.stderr
+
+
+def test_a_record_of_a_later_version_is_refused(model, tmp_path):
+    record = json.loads(snug("devices", "--record", env=shim()).stdout)
+    assert record["version"] == 1
+    (tmp_path / "record.json").write_text(json.dumps(record | {"version": 2}))
+    result = snug("plan", model, "--device-record", tmp_path / "record.json", status=2)
+    assert "a later release wrote it" in result.stderr
