@@ -50,7 +50,8 @@ snug_status cluster_execute(cli *app) {
     snug_cluster_options options = SNUG_CLUSTER_OPTIONS_INIT;
     options.memory_bytes = app->options.memory_bytes;
     options.patience_seconds = (uint32_t)app->options.rank_timeout;
-    options.compare_all_weights = app->options.rank_verify;
+    options.compare_all_weights =
+        app->options.rank_verify || (command->bit != FOR_PLAN && !app->options.no_rank_verify);
     options.on_lost = end_job;
     options.user = app;
     if (os_launcher_rank() == 0)

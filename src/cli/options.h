@@ -72,7 +72,7 @@ typedef struct cli_options {
     size_list rank_budgets;
     split_list rank_split;
     int64_t rank_timeout;
-    bool rank_verify;
+    bool rank_verify, no_rank_verify;
     int64_t device_layers; /* -1 leaves them to the planner */
 
     float sparse_threshold; /* NaN leaves it to the file */

@@ -223,7 +223,9 @@ const cli_flag cli_flags[] = {
     INTEGER("--rank-timeout", PLANNED, rank_timeout, 1, 86400,
             "Under mpirun: seconds until a silent rank is lost (default 20)"),
     SWITCH("--rank-verify", PLANNED, rank_verify,
-           "Under mpirun: compare every weight of the ranks' files, not samples"),
+           "Under mpirun: compare every weight of the ranks' files, for plan too"),
+    SWITCH("--no-rank-verify", PLANNED, no_rank_verify,
+           "Under mpirun: compare only samples, which starts sooner"),
     VALUE("--device-record", "FILE", FOR_PLAN, parse_text, device_record,
           "Plan for the devices in this output of 'snug devices --record'"),
 

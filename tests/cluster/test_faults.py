@@ -39,9 +39,11 @@ def test_different_file(other, cause, model_of):
     assert f"rank 1 on {HOST} has another checkpoint" in result.stderr and cause in result.stderr
 
 
-@pytest.mark.parametrize(("share", "flags"), [(1, []), (0.3, ["--rank-verify"])])
+@pytest.mark.parametrize(
+    ("share", "flags"), [(1, ["--no-rank-verify"]), (0.3, []), (0.3, ["--rank-verify"])]
+)
 def test_one_changed_byte(share, flags, model_of, tmp_path):
-    """Samples cover a tensor's end, and --rank-verify all of it."""
+    """Samples cover a tensor's end, and the default all of it."""
     model = model_of("dense")
     largest = max(GGUFReader(model).tensors, key=lambda tensor: tensor.n_bytes)
     content = bytearray(model.read_bytes())
@@ -53,8 +55,7 @@ def test_one_changed_byte(share, flags, model_of, tmp_path):
 
 def test_a_copy_elsewhere_is_the_same_file(model_of, tmp_path):
     copy = shutil.copy(model_of("dense"), tmp_path / "copy.gguf")
-    flags = *SHORT, "--rank-verify"
-    assert launch(["run", model_of("dense"), *flags], ["run", copy, *flags]).status == 0
+    assert launch(["run", model_of("dense"), *SHORT], ["run", copy, *SHORT]).status == 0
 
 
 def test_different_version(model_of, tmp_path):
