@@ -5,6 +5,8 @@
 #include "base/size.h"
 #include "format/diagnosis.h"
 #include "format/discovery.h"
+#include "format/gptq_zeros.h"
+#include "format/packed_settings.h"
 #include "format/shards.h"
 
 #include <string.h>
@@ -19,6 +21,14 @@ static snug_status read_packing_file(checkpoint *target, const value **packing, 
     return SNUG_OK;
 }
 
+static snug_status read_packing(checkpoint *target, snug_error *error) {
+    const value *in_config = value_get(target->settings, "quantization_config"), *own_file;
+    TRY(read_packing_file(target, &own_file, error));
+    target->packing = in_config ? in_config : own_file;
+    target->gptq_v2 = packing_is_gptq_v2(target->packing, own_file);
+    return gptq_zeros_detect(target, &target->gptq_v2, error);
+}
+
 static snug_status read_settings(checkpoint *target, bool required, snug_error *error) {
     arena *memory = &target->memory;
     TRY(json_read_named(memory, target->home, "config.json", NULL, &target->settings, error));
@@ -30,8 +40,22 @@ static snug_status read_settings(checkpoint *target, bool required, snug_error *
     }
     TRY(json_read_named(memory, target->home, "generation_config.json", NULL, &target->generation,
                         error));
-    target->packing = value_get(target->settings, "quantization_config");
-    return target->packing ? SNUG_OK : read_packing_file(target, &target->packing, error);
+    return read_packing(target, error);
+}
+
+/* transformers would apply the adapter, so the weights alone are another model. */
+static snug_status refuse_adapter(const checkpoint *target, snug_error *error) {
+    file *config;
+    TRY(target->home->open(target->home, "adapter_config.json", &config, error));
+    if (!config) {
+        return SNUG_OK;
+    }
+    file_close(config);
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s has a LoRA adapter (adapter_config.json) beside its weights, and Snug cannot "
+                "apply adapters; merge it into them (merge_and_unload in PEFT), or move "
+                "adapter_config.json away to run the weights without it",
+                target->home->path);
 }
 
 static snug_status check_is_model(const checkpoint *target, snug_error *error) {
@@ -88,8 +112,11 @@ static snug_status read_checkpoint(directory *list, const char *name, snug_error
     if (!list->settings_only) {
         TRY(check_is_model(target, error));
     }
-    return target->format == FORMAT_GGUF ? SNUG_OK
-                                         : read_settings(target, !list->settings_only, error);
+    if (target->format == FORMAT_GGUF) {
+        return SNUG_OK;
+    }
+    TRY(read_settings(target, !list->settings_only, error));
+    return list->settings_only ? SNUG_OK : refuse_adapter(target, error);
 }
 
 snug_status checkpoint_open(ledger *book, const location *where, bool settings_only,

@@ -1,4 +1,5 @@
-/* A checkpoint opened in place: its settings and a directory of tensors. No weight is read. */
+/* A checkpoint opened in place: its settings and a directory of tensors. No weight is read, but
+ * for a sample of GPTQ's zero points. */
 #ifndef SNUG_FORMAT_CHECKPOINT_H
 #define SNUG_FORMAT_CHECKPOINT_H
 
@@ -35,6 +36,7 @@ typedef struct checkpoint {
     const value *settings;   /* config.json, or GGUF's metadata as one flat object */
     const value *generation; /* generation_config.json, or NULL */
     const value *packing;    /* quantization_config or quantize_config.json, or NULL */
+    bool gptq_v2;            /* GPTQ's zero points are stored as they are, and not less one */
     file **files;
     uint32_t file_count;
     tensor *tensors; /* sorted by name */

@@ -124,14 +124,21 @@ static uint64_t words_for(uint64_t codes, uint32_t bits) {
     return size_div_up(codes * bits, 32);
 }
 
-static snug_status find_bits(const binding *job, uint32_t axis, uint32_t *bits) {
+uint32_t packed_bits(uint64_t codes, uint64_t words) {
     static const uint32_t widths[] = {4, 8, 2, 3};
-    const tensor *codes = job->bound->parts[PART_CODES];
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
-        *bits = widths[i];
-        if (length_of(codes, axis) == words_for(job->columns, *bits)) {
-            return SNUG_OK;
+        if (words == words_for(codes, widths[i])) {
+            return widths[i];
         }
+    }
+    return 0;
+}
+
+static snug_status find_bits(const binding *job, uint32_t axis, uint32_t *bits) {
+    const tensor *codes = job->bound->parts[PART_CODES];
+    *bits = packed_bits(job->columns, length_of(codes, axis));
+    if (*bits != 0) {
+        return SNUG_OK;
     }
     return FAIL(job->error, SNUG_BAD_MODEL,
                 "tensor %s has shape %s, which is not %u inputs at 2, 3, 4 or 8 bits; other widths "
@@ -213,8 +220,7 @@ static snug_status bind_gptq(const binding *job) {
     if (find(job, ".g_idx")) {
         TRY(take_column_groups(job, ".g_idx"));
     }
-    return take_scales_and_zeros(
-        job, packing_is_gptq_v2(job->source->packing) ? PACKING_GPTQ_V2 : PACKING_GPTQ, bits);
+    return take_scales_and_zeros(job, job->source->gptq_v2 ? PACKING_GPTQ_V2 : PACKING_GPTQ, bits);
 }
 
 /* In models with GELU, AutoAWQ divides the activation by a vector that lies beside the module. */

@@ -113,9 +113,13 @@ bool packing_is_awq(const value *settings) {
     return method ? text_is(method, "awq") : value_get(settings, "w_bit") != NULL;
 }
 
-bool packing_is_gptq_v2(const value *settings) {
+static const char *stated_format(const value *settings) {
     const char *format = text_setting(settings, "checkpoint_format");
-    return text_is(format ? format : text_setting(settings, "format"), "gptq_v2");
+    return format ? format : text_setting(settings, "format");
+}
+
+bool packing_is_gptq_v2(const value *settings, const value *own_file) {
+    return text_is(stated_format(stated_format(settings) ? settings : own_file), "gptq_v2");
 }
 
 static bool is_asymmetric(const value *weights) {

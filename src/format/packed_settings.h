@@ -13,7 +13,8 @@
 snug_status packing_check(const value *settings, snug_error *error);
 
 bool packing_is_awq(const value *settings);
-bool packing_is_gptq_v2(const value *settings);
+/* By the label. The quantiser's `own_file` counts where `settings` name no format. */
+bool packing_is_gptq_v2(const value *settings, const value *own_file);
 
 /* Whether each of compressed-tensors' schemes calls for zero points, or for an order of columns. */
 bool packing_needs_zeros(const value *settings);
