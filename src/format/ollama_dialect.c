@@ -101,6 +101,19 @@ static void rename_tensors(translation *work, const char *from, const char *to) 
 
 /* ---- The families ---- */
 
+/* Ollama gives RoPE a head's share of the width, also where heads have a size of their own. */
+static bool is_llama(const translation *work) {
+    const int64_t size = integer(get(work, ".attention.head_dim"));
+    const int64_t columns = integer(get(work, ".rope.dimension_count"));
+    const int64_t heads = integer(get(work, ".attention.head_count"));
+    return size > 0 && heads > 0 && columns != size &&
+           columns == integer(get(work, ".embedding_length")) / heads;
+}
+
+static void translate_llama(translation *work) {
+    drop(work, ".rope.dimension_count");
+}
+
 static bool is_gemma3(const translation *work) {
     return get(work, ".rope.local.freq_base") || get(work, ".mm.tokens_per_image") ||
            get(work, ".vision.block_count");
@@ -202,7 +215,7 @@ static const struct dialect {
 } dialects[] = {
     {"gemma3", is_gemma3, translate_gemma3},   {"gemma4", is_gemma4, translate_gemma4},
     {"qwen35", is_qwen3_5, translate_qwen3_5}, {"qwen35moe", is_qwen3_5, translate_qwen3_5},
-    {"gptoss", NULL, translate_gpt_oss},
+    {"gptoss", NULL, translate_gpt_oss},       {"llama", is_llama, translate_llama},
 };
 
 /* Its first gpt-oss files interleave gate and up under the name that llama.cpp has for halves. */

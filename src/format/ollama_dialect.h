@@ -1,5 +1,6 @@
-/* Ollama's own converter wrote Gemma 3, Gemma 4, Qwen3.5 and gpt-oss with other keys and tensor
- * names than llama.cpp's. This puts them into llama.cpp's terms, so that nothing else need know. */
+/* Ollama's own converter wrote Llama, Gemma 3, Gemma 4, Qwen3.5 and gpt-oss with other keys and
+ * tensor names than llama.cpp's. This puts them into llama.cpp's terms, so that nothing else need
+ * know. */
 #ifndef SNUG_FORMAT_OLLAMA_DIALECT_H
 #define SNUG_FORMAT_OLLAMA_DIALECT_H
 

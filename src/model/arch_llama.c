@@ -22,9 +22,10 @@ const tensor_names llama_names = {
     .modules[ROLE_KEY_NORM] = "self_attn.k_norm",
     .modules[ROLE_ROUTER] = "mlp.gate",
     .modules[ROLE_EXPERT_GATE_UP] = "=mlp.experts.gate_up_proj",
-    .modules[ROLE_EXPERT_GATE] = "mlp.experts.*.gate_proj",
-    .modules[ROLE_EXPERT_UP] = "mlp.experts.*.up_proj",
-    .modules[ROLE_EXPERT_DOWN] = "mlp.experts.*.down_proj =mlp.experts.down_proj",
+    .modules[ROLE_EXPERT_GATE] = "mlp.experts.*.gate_proj mlp.switch_mlp.gate_proj",
+    .modules[ROLE_EXPERT_UP] = "mlp.experts.*.up_proj mlp.switch_mlp.up_proj",
+    .modules[ROLE_EXPERT_DOWN] =
+        "mlp.experts.*.down_proj =mlp.experts.down_proj mlp.switch_mlp.down_proj",
 };
 
 static void llama_read(settings *reader, design *shape) {

@@ -57,9 +57,8 @@ static void qwen3_moe_read(settings *reader, design *shape) {
     read_bias(reader, shape);
     read_dense_layers(reader, shape);
     unsupported_unless(reader, settings_config(reader, "use_qk_norm"), 1);
-    shape->experts.renormalised =
-        reader->gguf_name ||
-        settings_flag(reader, settings_config(reader, "norm_topk_prob"), false);
+    const value *renormalised = settings_either(reader, "norm_topk_prob", KEY_OLLAMA_RENORMALISED);
+    shape->experts.renormalised = settings_flag(reader, renormalised, reader->gguf_name != NULL);
     if (!shape->experts.renormalised) {
         reader->beyond_gguf = "norm_topk_prob";
     }

@@ -1,6 +1,7 @@
 /* Qwen3.5: three gated delta nets to each attention, whose output is gated too. The variant with
  * experts also has a shared one. */
-#include "model/architecture.h"
+#include "base/affix.h"
+#include "model/builder.h"
 #include "model/unsupported.h"
 
 #include <inttypes.h>
@@ -81,6 +82,23 @@ static void qwen3_5_moe_read(settings *reader, design *shape) {
                      &shape->experts.shared_width);
 }
 
+/* MLX stores a kernel as [channels, taps, 1], where transformers has [channels, 1, taps]. */
+static bool was_saved_by_mlx(const checkpoint *source) {
+    for (uint32_t i = 0; i < source->tensor_count; i++) {
+        const tensor *entry = &source->tensors[i];
+        if (ends_caseless(entry->name, ".linear_attn.conv1d.weight")) {
+            return entry->rank == 3 && entry->shape[1] > 1 && entry->shape[2] == 1;
+        }
+    }
+    return false;
+}
+
+static void qwen3_5_build(builder *b) {
+    /* MLX adds the one to the norms' weights as it converts them. */
+    b->design.offset_norms = !was_saved_by_mlx(b->source);
+    llama_build(b);
+}
+
 const architecture qwen3_5_architecture = {
     .name = "qwen3_5",
     .aliases = "qwen3_5_text",
@@ -91,7 +109,7 @@ const architecture qwen3_5_architecture = {
     .names = &qwen3_5_names,
     .gguf = {.name = "qwen35", .names = &qwen3_5_gguf_names},
     .read = qwen3_5_read,
-    .build = llama_build,
+    .build = qwen3_5_build,
 };
 
 const architecture qwen3_5_moe_architecture = {
@@ -110,5 +128,5 @@ const architecture qwen3_5_moe_architecture = {
     .names = &qwen3_5_names,
     .gguf = {.name = "qwen35moe", .names = &qwen3_5_gguf_names},
     .read = qwen3_5_moe_read,
-    .build = llama_build,
+    .build = qwen3_5_build,
 };

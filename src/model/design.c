@@ -196,6 +196,12 @@ static void complete_heads(settings *reader, design *shape) {
     }
     local->head_size = local->head_size ? local->head_size : shape->head_size;
     unsupported_unless(reader, settings_gguf(reader, KEY_VALUE_SIZE), shape->head_size);
+    const value *restated = settings_gguf(reader, KEY_OLLAMA_HEAD_SIZE);
+    if (settings_count(reader, restated, shape->head_size, 1, MAX_HEAD_SIZE) != shape->head_size) {
+        settings_reject(reader, restated,
+                        "but the other keys give heads of %" PRIu32 ": convert the model again",
+                        shape->head_size);
+    }
 }
 
 static void complete_experts(settings *reader, design *shape) {

@@ -13,6 +13,8 @@
 #define LEAST_FACTOR 1e-6
 #define MOST_FACTOR 1e9
 #define MOST_MAGNITUDE 100
+/* A magnitude may be written with only three decimals. */
+#define RESTATED_WITHIN 1e-3
 /* The divisor with which GGUF stops a pair from turning. */
 #define STILL 1e30F
 
@@ -252,6 +254,14 @@ static void read_config(settings *reader, uint32_t head_size, uint32_t context,
     }
 }
 
+/* llama.cpp's converter has one key for `attn_factor`, which multiplies the usual magnitude, and
+ * for `attention_factor`, which replaces it. Published models use the latter to restate it. */
+static double read_gguf_yarn_magnitude(settings *reader, double factor) {
+    const double usual = yarn_magnitude(factor, 1);
+    const double stated = read_magnitude(reader, settings_gguf(reader, KEY_YARN_MAGNITUDE), 1);
+    return fabs(stated - usual) < RESTATED_WITHIN ? stated : usual * stated;
+}
+
 static void read_gguf(settings *reader, uint32_t head_size, uint32_t context, rope_settings *rope) {
     if (rope->sectioned) {
         settings_gguf(reader, KEY_ROPE_SECTIONS);
@@ -282,8 +292,7 @@ static void read_gguf(settings *reader, uint32_t head_size, uint32_t context, ro
             read_nonzero(reader, settings_gguf(reader, KEY_YARN_BETA_SLOW), YARN_BETA_SLOW);
         rope->fractional_ramp =
             !settings_flag(reader, settings_gguf(reader, KEY_YARN_TRUNCATE), true);
-        rope->magnitude *= read_magnitude(reader, settings_gguf(reader, KEY_YARN_MAGNITUDE),
-                                          yarn_magnitude(factor, 1));
+        rope->magnitude *= read_gguf_yarn_magnitude(reader, factor);
     } else if (word_listed("linear", type)) {
         rope->scaling = factor == 1 ? ROPE_UNSCALED : ROPE_LINEAR;
         rope->factor = factor;
