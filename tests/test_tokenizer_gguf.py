@@ -6,6 +6,7 @@ import unicodedata
 import pytest
 from sentencepiece import SentencePieceProcessor
 from support import vocabularies as v
+from tokenizers import decoders
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
@@ -43,6 +44,7 @@ def test_gemma4(tmp_path):
     tokenizer = v.style("merges-across-spaces")
     tokenizer.normalizer = norm.Replace(" ", v.MARK)
     tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace(v.MARK, " "), decoders.ByteFallback()])
     folder = v.write_folder(tmp_path / "model", tokenizer_json=tokenizer)
     metadata, _ = v.export(folder, tokenizer.get_vocab_size())
     merges = [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
@@ -70,10 +72,13 @@ def test_exported_tokenizer_gives_the_same_ids(tmp_path, name):
     metadata, caveat = v.export(folder, tokenizer.get_vocab_size() + 5)
     assert metadata[GGUF + "pre"] == (name if name in v.BYTE_STYLES else "default")
     assert caveat == (name == "qwen2")
+    v.assert_encodes(v.write_gguf(tmp_path / "v.gguf", metadata), TEXTS, v.ids_of(tokenizer))
+    # Other converters, and Snug's earlier one, write only llama.cpp's keys.
+    standard = {key: item for key, item in metadata.items() if ".snug." not in key}
     texts = [unicodedata.normalize("NFC", text) for text in TEXTS]
     if name == "falcon":
         texts = [text for text in texts if text.isascii()]
-    v.assert_encodes(v.write_gguf(tmp_path / "v.gguf", metadata), texts, v.ids_of(tokenizer))
+    v.assert_encodes(v.write_gguf(tmp_path / "old.gguf", standard), texts, v.ids_of(tokenizer))
 
 
 def test_powerinfers_opt_splits_as_gpt2_without_saying_so(tmp_path):

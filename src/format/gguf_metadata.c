@@ -28,6 +28,7 @@ typedef struct parser {
     cursor *input;
     arena *memory;
     uint64_t held, uneven_items;
+    bool holds_any_length; /* the current array stays in memory, however long it is */
 } parser;
 
 /* 0 for the types whose values differ in size. */
@@ -147,7 +148,7 @@ static value read_value(parser *state, gguf_type type, unsigned depth) {
         return read_number(input, type);
     }
     const uint32_t count = read_array_start(input, depth, &type);
-    if (count > MAX_HELD_ITEMS) {
+    if (count > MAX_HELD_ITEMS && !state->holds_any_length) {
         const uint64_t start = input->position;
         skip_items(state, type, count, depth + 1);
         struct gguf_stored_array *stored = hold(state, sizeof *stored);
@@ -220,6 +221,8 @@ snug_status gguf_metadata_read(arena *memory, cursor *input, gguf_metadata *foun
         if (key.count == 0 || strlen(key.string) != key.count) {
             return cursor_reject(input, "the key of setting %u is empty or holds a NUL", i);
         }
+        /* Sampling goes through this list for every token. */
+        state.holds_any_length = strcmp(key.string, SUPPRESSED_TOKENS_KEY) == 0;
         pairs[i] = read_value(&state, read_type(input), 0);
         pairs[i].key = key.string;
     }

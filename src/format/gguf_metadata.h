@@ -9,6 +9,7 @@
 
 #define GGUF_MAX_HEADER_BYTES (256 * MIB)
 #define GGUF_DEFAULT_ALIGNMENT 32
+#define SUPPRESSED_TOKENS_KEY "tokenizer.ggml.suppress_tokens"
 
 typedef enum gguf_type {
     GGUF_U8,

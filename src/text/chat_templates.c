@@ -1,7 +1,13 @@
 #include "text/chat_templates.h"
 
+#include "base/affix.h"
 #include "base/json.h"
 #include "base/whole_file.h"
+#include "text/tokenizer_parts.h"
+
+/* Names such as bos_token, each followed by its spelling. */
+#define NAMED_TOKENS_KEY OWN_KEY("named_tokens")
+#define MOST_NAMED_TOKENS 256
 
 static const struct {
     const char *name, *file_name, *gguf_key;
@@ -9,10 +15,6 @@ static const struct {
     {"default", "chat_template.jinja", "tokenizer.chat_template"},
     {"tool_use", "additional_chat_templates/tool_use.jinja", "tokenizer.chat_template.tool_use"},
 };
-
-const char *chat_template_gguf_key(template_variant variant) {
-    return variants[variant].gguf_key;
-}
 
 static snug_status read_own_file(arena *memory, folder *home, const char *name, text_view *text,
                                  snug_error *error) {
@@ -64,6 +66,25 @@ static snug_status read_folder(arena *memory, folder *home, chat_templates *foun
     return SNUG_OK;
 }
 
+static snug_status read_named_tokens(arena *memory, const value *list, chat_templates *found,
+                                     snug_error *error) {
+    const size_t count = value_array_length(list) / 2;
+    if (count == 0) {
+        return SNUG_OK;
+    }
+    value *config = arena_alloc(memory, (count + 1) * sizeof *config);
+    if (config == NULL) {
+        return FAIL_MEMORY(memory->book, "the chat template's tokens", error);
+    }
+    *config = (value){.kind = VALUE_OBJECT, .count = (uint32_t)count, .items = config + 1};
+    for (size_t i = 0; i < count; i++) {
+        config[1 + i] = list->items[2 * i + 1];
+        config[1 + i].key = value_text(&list->items[2 * i]).data;
+    }
+    found->config = config;
+    return SNUG_OK;
+}
+
 snug_status chat_templates_find(arena *memory, const checkpoint *source, chat_templates *found,
                                 snug_error *error) {
     *found = (chat_templates){0};
@@ -72,6 +93,63 @@ snug_status chat_templates_find(arena *memory, const checkpoint *source, chat_te
     }
     for (int variant = 0; variant < TEMPLATE_VARIANTS; variant++) {
         found->texts[variant] = value_text(value_get(source->settings, variants[variant].gguf_key));
+    }
+    return read_named_tokens(memory, value_get(source->settings, NAMED_TOKENS_KEY), found, error);
+}
+
+bool chat_role_ids_find(const checkpoint *source, int64_t *user, int64_t *assistant) {
+    const bool gguf = source->format == FORMAT_GGUF;
+    const value *ids = gguf ? source->settings : source->generation;
+    const char *user_key = gguf ? OWN_KEY("user_token_id") : "user_token_id";
+    const char *assistant_key = gguf ? OWN_KEY("assistant_token_id") : "assistant_token_id";
+    return value_as_integer(value_get(ids, user_key), user) &&
+           value_as_integer(value_get(ids, assistant_key), assistant);
+}
+
+/* Returns the new number of items. */
+static uint32_t list_named_tokens(pair_list *list, const value *names, value *items,
+                                  uint32_t count) {
+    for (uint32_t i = 0; names != NULL && names->kind == VALUE_OBJECT && i < names->count; i++) {
+        const value *item = &names->items[i], *content = value_get(item, "content");
+        const value *spelling = content != NULL ? content : item;
+        if (ends_caseless(item->key, "_token") && spelling->kind == VALUE_STRING &&
+            count < 2 * MOST_NAMED_TOKENS) {
+            items[count++] = pair_list_string(list, text_of(item->key));
+            items[count++] = pair_list_string(list, value_text(spelling));
+        }
+    }
+    return count;
+}
+
+static void put_named_tokens(pair_list *list, const value *config) {
+    value items[2 * MOST_NAMED_TOKENS];
+    uint32_t count = list_named_tokens(list, config, items, 0);
+    count = list_named_tokens(list, value_get(config, "extra_special_tokens"), items, count);
+    value *kept = count > 0 ? pair_list_put_array(list, NAMED_TOKENS_KEY, count) : NULL;
+    if (kept != NULL) {
+        memcpy(kept, items, count * sizeof *items);
+    }
+}
+
+snug_status chat_templates_put(pair_list *list, const checkpoint *source, snug_error *error) {
+    chat_templates found;
+    TRY(chat_templates_find(list->memory, source, &found, error));
+    for (int variant = 0; variant < TEMPLATE_VARIANTS; variant++) {
+        if (found.texts[variant].length > 0) {
+            pair_list_put_text(list, variants[variant].gguf_key, found.texts[variant]);
+        }
+    }
+    value *names = found.texts[TEMPLATE_TOOL_USE].length > 0
+                       ? pair_list_put_array(list, "tokenizer.chat_templates", 1)
+                       : NULL;
+    if (names != NULL) {
+        names[0] = pair_list_string(list, text_of(variants[TEMPLATE_TOOL_USE].name));
+    }
+    put_named_tokens(list, found.config);
+    int64_t user, assistant;
+    if (chat_role_ids_find(source, &user, &assistant)) {
+        pair_list_put(list, OWN_KEY("user_token_id"), value_of_integer(user));
+        pair_list_put(list, OWN_KEY("assistant_token_id"), value_of_integer(assistant));
     }
     return SNUG_OK;
 }

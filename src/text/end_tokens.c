@@ -1,17 +1,25 @@
 #include "text/end_tokens.h"
 
 #include "base/size.h"
-#include "text/tokenizer_parts.h"
+#include "text/tokenizer_rules.h"
+
+const char *const end_token_keys[] = {GGML_KEY("eos_token_id"), GGML_KEY("eot_token_id"),
+                                      GGML_KEY("eom_token_id")};
 
 static const char *const end_spellings[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>",
-    "<|eom_id|>",    "<|im_end|>",      "<|end|>",
-    "<|return|>",    "<|call|>",        "<|calls|>",
-    "<|flush|>",     "<end_of_turn>",   "<end_of_utterance>",
-    "<EOT>",         "_<EOT>",          "[EOT]",
-    "[EOS]",         "<turn|>",         "<｜end▁of▁sentence｜>",
-    "<|fim_pad|>",   "<fim-pad>",       "<fim_pad>",
-    "<|repo_name|>", "<reponame>",      "<|file_sep|>",
+    "<|endoftext|>", "<|end_of_text|>",
+    "<|eot_id|>",    "<|eom_id|>",
+    "<|im_end|>",    "<|end|>",
+    "<|return|>",    "<|call|>",
+    "<|calls|>",     "<|flush|>",
+    "<end_of_turn>", "<end_of_utterance>",
+    "<EOT>",         "_<EOT>",
+    "[EOT]",         "[EOS]",
+    "<turn|>",       "<｜end▁of▁sentence｜>",
+    "<|fim_pad|>",   "<fim-pad>",
+    "<fim_pad>",     "<|repo_name|>",
+    "<reponame>",    "<|file_sep|>",
+    "<|eot|>",       "[e~[",
 };
 /* Ordinary text in some vocabularies, so these count only as control tokens. */
 static const char *const ambiguous_spellings[] = {"</s>", "<eos>"};
@@ -67,15 +75,33 @@ static int32_t id_of(const value *item) {
     return value_as_integer(item, &id) && id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
 }
 
+/* `ends` is an id, a list of them, or NULL. */
+static snug_status add_listed(special_tokens *found, const value *ends, const char *where,
+                              snug_error *error) {
+    const bool is_list = ends != NULL && ends->kind == VALUE_ARRAY;
+    for (uint32_t i = 0; ends != NULL && i < (is_list ? ends->count : 1); i++) {
+        const value *end = is_list ? &ends->items[i] : ends;
+        int64_t number;
+        if (!value_as_integer(end, &number)) {
+            return FAIL(error, SNUG_BAD_MODEL, "%s in %s must be an integer or a list of integers",
+                        ends->key, where);
+        }
+        TRY(add_end(found, id_of(end), error));
+    }
+    return SNUG_OK;
+}
+
 static snug_status read_gguf(const value *metadata, const tokenizer *vocabulary,
                              special_tokens *found, snug_error *error) {
-    static const char *const keys[] = {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id",
-                                       "tokenizer.ggml.eom_token_id"};
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        TRY(add_end(found, id_of(value_get(metadata, keys[i])), error));
+    for (size_t i = 0; i < COUNT_OF(end_token_keys); i++) {
+        TRY(add_end(found, id_of(value_get(metadata, end_token_keys[i])), error));
     }
-    if (vocabulary == NULL) {
-        found->bos = id_of(value_get(metadata, "tokenizer.ggml.bos_token_id"));
+    TRY(add_listed(found, value_get(metadata, END_TOKEN_LIST_KEY), "the GGUF metadata", error));
+    /* `snug convert` lists exactly the end tokens of its source. */
+    if (vocabulary == NULL || tokenizer_rules_apply_to(metadata)) {
+        if (found->bos < 0) {
+            found->bos = id_of(value_get(metadata, GGML_KEY("bos_token_id")));
+        }
         return SNUG_OK;
     }
     const token_table *table = &vocabulary->model.table;
@@ -95,28 +121,27 @@ static snug_status read_config(const value *config, const char *name, const toke
     if (found->bos < 0) {
         found->bos = bos;
     }
-    const bool is_list = ends != NULL && ends->kind == VALUE_ARRAY;
-    for (uint32_t i = 0; ends != NULL && i < (is_list ? ends->count : 1); i++) {
-        const value *end = is_list ? &ends->items[i] : ends;
-        int64_t number;
-        if (!value_as_integer(end, &number)) {
-            return FAIL(error, SNUG_BAD_MODEL,
-                        "eos_token_id in %s must be an integer or a list of integers", name);
-        }
-        TRY(add_end(found, id_of(end), error));
-    }
-    return SNUG_OK;
+    return add_listed(found, ends, name, error);
+}
+
+static snug_status read_folder(const checkpoint *source, const tokenizer *vocabulary,
+                               special_tokens *found, snug_error *error) {
+    TRY(read_config(source->generation, "generation_config.json", vocabulary, found, error));
+    TRY(read_config(source->settings, "config.json", vocabulary, found, error));
+    return read_config(value_get(source->settings, "text_config"), "config.json", vocabulary, found,
+                       error);
 }
 
 snug_status special_tokens_read(const checkpoint *source, const tokenizer *vocabulary,
                                 special_tokens *found, snug_error *error) {
     *found = (special_tokens){.bos = vocabulary != NULL ? vocabulary->bos : -1};
     TRY(add_end(found, vocabulary != NULL ? vocabulary->eos : -1, error));
-    if (source->format == FORMAT_GGUF) {
-        return read_gguf(source->settings, vocabulary, found, error);
+    TRY(source->format == FORMAT_GGUF ? read_gguf(source->settings, vocabulary, found, error)
+                                      : read_folder(source, vocabulary, found, error));
+    if (vocabulary == NULL) {
+        return SNUG_OK;
     }
-    TRY(read_config(source->generation, "generation_config.json", vocabulary, found, error));
-    TRY(read_config(source->settings, "config.json", vocabulary, found, error));
-    return read_config(value_get(source->settings, "text_config"), "config.json", vocabulary, found,
-                       error);
+    /* Gemma 4 writes this after its calls. Past it, the model would make up their results. */
+    return add_end(found, token_table_find(&vocabulary->model.table, text_of("<|tool_response>")),
+                   error);
 }

@@ -4,7 +4,11 @@
 
 #include "text/token_table.h"
 
-/* Makes control tokens of them, which older converters did not. */
+/* llama.cpp's keys for one end token each, and Ollama's for a list. */
+extern const char *const end_token_keys[3];
+#define END_TOKEN_LIST_KEY "tokenizer.ggml.eos_token_ids"
+
+/* Makes control tokens of those with such a spelling, which older converters did not. */
 void end_tokens_mark(token_table *table);
 
 #endif

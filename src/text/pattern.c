@@ -49,7 +49,7 @@ static snug_status compile(ledger *book, const buffer *translated, pattern *comp
 }
 
 snug_status pattern_compile(ledger *book, text_view source, pattern *compiled, snug_error *error) {
-    *compiled = (pattern){.book = book};
+    *compiled = (pattern){.source = source, .book = book};
     buffer translated = {.book = book};
     snug_status status = pattern_translate(source, &translated, error);
     if (status == SNUG_OK) {

@@ -12,7 +12,8 @@ typedef struct pattern {
     text_view literal;
     bool (*is_member)(int32_t code);
     struct pcre2_real_code_8 *regex;
-    ledger *book; /* is charged for the expression's machine code */
+    text_view source; /* of the expression; borrowed */
+    ledger *book;     /* is charged for the expression's machine code */
     uint64_t machine_code_bytes;
 } pattern;
 

@@ -8,6 +8,16 @@
 #define MAX_GROWTH 64
 #define SPARE_BYTES 4096
 
+const char *const split_behavior_names[] = {
+    [SPLIT_ISOLATED] = "Isolated",
+    [SPLIT_REMOVED] = "Removed",
+    [SPLIT_CONTIGUOUS] = "Contiguous",
+    [SPLIT_MERGED_WITH_PREVIOUS] = "MergedWithPrevious",
+    [SPLIT_MERGED_WITH_NEXT] = "MergedWithNext",
+};
+const char *const prefix_scheme_names[] = {
+    [PREFIX_NEVER] = "never", [PREFIX_FIRST] = "first", [PREFIX_ALWAYS] = "always"};
+
 static bool keep_text(arena *memory, text_view *text) {
     text->data = text->length > 0 ? arena_copy_text(memory, text->data, text->length) : "";
     return text->data != NULL;
@@ -22,7 +32,8 @@ snug_status pipeline_add(pipeline *steps, text_step step, snug_error *error) {
     text_step *added = &steps->steps[steps->count++];
     *added = step;
     if (!keep_text(&steps->memory, &added->text) ||
-        !keep_text(&steps->memory, &added->wanted.literal)) {
+        !keep_text(&steps->memory, &added->wanted.literal) ||
+        !keep_text(&steps->memory, &added->wanted.source)) {
         return FAIL_MEMORY(steps->memory.book, "the tokenizer", error);
     }
     return SNUG_OK;

@@ -30,6 +30,10 @@ typedef enum split_behavior {
     SPLIT_MERGED_WITH_NEXT
 } split_behavior;
 
+/* As tokenizer.json spells them. */
+extern const char *const split_behavior_names[SPLIT_MERGED_WITH_NEXT + 1];
+extern const char *const prefix_scheme_names[PREFIX_ALWAYS + 1];
+
 typedef struct text_step {
     step_kind kind;
     pattern wanted;       /* to replace or split at */

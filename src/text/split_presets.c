@@ -36,7 +36,7 @@
 static const split_preset presets[] = {
     {"gpt-2", "phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum",
      .patterns = {GPT2_PATTERN}},
-    {"llama-bpe", "llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2",
+    {"llama-bpe", "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
      .patterns = {GPT4("\\p{N}{1,3}")}, .ignore_merges = true, .adds_bos = true},
     {"dbrx", "smaug-bpe glm4 chatglm-bpe", .patterns = {GPT4("\\p{N}{1,3}")}},
     {"qwen2",
@@ -49,7 +49,8 @@ static const split_preset presets[] = {
     {"smollm", "starcoder refact command-r codeshell exaone minerva-7b",
      .patterns = {"\\p{N}", GPT2_PATTERN}},
     {"falcon", "", .patterns = {"[\\p{P}$+<=>^~|`]+", GPT2_PATTERN, "[0-9]+", "[0-9]{3}"}},
-    {"tekken", "", .patterns = {CASED("", "\\p{N}")}, .ignore_merges = true, .adds_bos = true},
+    {"tekken", "pixtral", .patterns = {CASED("", "\\p{N}")}, .ignore_merges = true,
+     .adds_bos = true},
     {"gpt-4o", "llama4 minimax-m2 kanana2", .patterns = {CASED(CONTRACTION "?", "\\p{N}{1,3}")}},
     {"bloom", "poro-chat gpt3-finnish", .patterns = {BLOOM}},
     {"viking", "", .patterns = {BLOOM, "\\p{N}"}},

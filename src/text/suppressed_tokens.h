@@ -3,8 +3,7 @@
 #define SNUG_TEXT_SUPPRESSED_TOKENS_H
 
 #include "format/checkpoint.h"
-
-#define SUPPRESSED_TOKENS_KEY "tokenizer.ggml.suppress_tokens"
+#include "format/gguf_metadata.h"
 
 /* A list that is not empty, or NULL. */
 const value *suppressed_tokens_find(const checkpoint *source);

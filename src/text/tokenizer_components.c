@@ -19,8 +19,8 @@ typedef struct component_family {
     size_t count;
 } component_family;
 
-static snug_status read_text(const value *settings, const char *key, text_view *text,
-                             snug_error *error) {
+snug_status tokenizer_read_text(const value *settings, const char *key, text_view *text,
+                                snug_error *error) {
     *text = value_text(value_get(settings, key));
     if (value_as_string(value_get(settings, key)) == NULL || text->length > TOKEN_MAX_BYTES ||
         utf8_valid_length(*text) < text->length) {
@@ -30,9 +30,8 @@ static snug_status read_text(const value *settings, const char *key, text_view *
     return SNUG_OK;
 }
 
-/* Leaves `*choice` alone if the key is absent. */
-static snug_status read_choice(const value *settings, const char *key, const char *const *names,
-                               unsigned count, unsigned *choice, snug_error *error) {
+snug_status tokenizer_read_choice(const value *settings, const char *key, const char *const *names,
+                                  unsigned count, unsigned *choice, snug_error *error) {
     const value *name = value_get(settings, key);
     for (unsigned i = 0; i < count; i++) {
         if (value_is_string(name, names[i])) {
@@ -46,15 +45,9 @@ static snug_status read_choice(const value *settings, const char *key, const cha
 }
 
 static snug_status read_behavior(const value *settings, text_step *step, snug_error *error) {
-    static const char *const names[] = {
-        [SPLIT_ISOLATED] = "Isolated",
-        [SPLIT_REMOVED] = "Removed",
-        [SPLIT_CONTIGUOUS] = "Contiguous",
-        [SPLIT_MERGED_WITH_PREVIOUS] = "MergedWithPrevious",
-        [SPLIT_MERGED_WITH_NEXT] = "MergedWithNext",
-    };
     unsigned choice = SPLIT_ISOLATED;
-    TRY(read_choice(settings, "behavior", names, COUNT_OF(names), &choice, error));
+    TRY(tokenizer_read_choice(settings, "behavior", split_behavior_names,
+                              COUNT_OF(split_behavior_names), &choice, error));
     step->behavior = (split_behavior)choice;
     return SNUG_OK;
 }
@@ -66,7 +59,7 @@ static snug_status add_with_pattern(tokenizer *loading, const value *settings, t
         TRY(pattern_compile(loading->book, value_text(value_get(source, "Regex")), &step.wanted,
                             error));
     } else {
-        TRY(read_text(source, "String", &step.wanted.literal, error));
+        TRY(tokenizer_read_text(source, "String", &step.wanted.literal, error));
         if (step.wanted.literal.length == 0) {
             return FAIL(error, SNUG_BAD_MODEL, "its pattern is empty");
         }
@@ -89,13 +82,13 @@ static snug_status read_lowercase(tokenizer *loading, const value *settings, snu
 
 static snug_status read_prepend(tokenizer *loading, const value *settings, snug_error *error) {
     text_step step = {.kind = STEP_PREPEND, .scheme = PREFIX_ALWAYS};
-    TRY(read_text(settings, "prepend", &step.text, error));
+    TRY(tokenizer_read_text(settings, "prepend", &step.text, error));
     return pipeline_add(&loading->steps, step, error);
 }
 
 static snug_status read_replace(tokenizer *loading, const value *settings, snug_error *error) {
     text_step step = {.kind = STEP_REPLACE};
-    TRY(read_text(settings, "content", &step.text, error));
+    TRY(tokenizer_read_text(settings, "content", &step.text, error));
     return add_with_pattern(loading, settings, step, error);
 }
 
@@ -155,13 +148,12 @@ static snug_status read_whitespace(tokenizer *loading, const value *settings, sn
 
 static snug_status read_metaspace_scheme(const value *settings, prefix_scheme *scheme,
                                          snug_error *error) {
-    static const char *const names[] = {
-        [PREFIX_NEVER] = "never", [PREFIX_FIRST] = "first", [PREFIX_ALWAYS] = "always"};
     if (!value_is_string(value_get(settings, "replacement"), SPACE_MARK)) {
         return FAIL(error, SNUG_BAD_MODEL, "only the replacement " SPACE_MARK " is supported");
     }
     unsigned choice = PREFIX_ALWAYS;
-    TRY(read_choice(settings, "prepend_scheme", names, COUNT_OF(names), &choice, error));
+    TRY(tokenizer_read_choice(settings, "prepend_scheme", prefix_scheme_names,
+                              COUNT_OF(prefix_scheme_names), &choice, error));
     *scheme = value_flag(settings, "add_prefix_space", true) ? (prefix_scheme)choice : PREFIX_NEVER;
     return SNUG_OK;
 }

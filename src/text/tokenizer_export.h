@@ -9,8 +9,9 @@
  * reals as f32. The object lives in `memory` and borrows nothing.
  *
  * `rows` is the height of the model's embedding, to which the tokens are padded or cut.
- * `*caveat` is NULL, or a sentence for the user on texts that the GGUF will tokenize differently.
- * A tokenizer that GGUF cannot describe is SNUG_BAD_MODEL. */
+ * Snug tokenizes with the result exactly as with `vocabulary`, which may be NULL. `*caveat` is
+ * NULL, or a sentence for the user on what llama.cpp will do differently. A tokenizer that GGUF
+ * cannot describe is SNUG_BAD_MODEL. */
 snug_status tokenizer_export(arena *memory, const checkpoint *source, const tokenizer *vocabulary,
                              uint32_t rows, const value **metadata, const char **caveat,
                              snug_error *error);

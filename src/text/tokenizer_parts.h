@@ -8,6 +8,17 @@
 
 #define MAX_FRAME_TOKENS 8
 
+/* GGUF's keys, and those that only Snug reads. */
+#define GGML_KEY(name) "tokenizer.ggml." name
+#define OWN_KEY(name) "tokenizer.snug." name
+
+/* A GGUF file lists a token for each row of the embedding, and then apart any that have none. */
+#define TOKEN_LISTS 2
+typedef struct token_keys {
+    const char *tokens, *types, *scores;
+} token_keys;
+extern const token_keys token_lists[TOKEN_LISTS];
+
 /* What goes before or after every text. */
 typedef struct token_frame {
     int32_t ids[MAX_FRAME_TOKENS];
@@ -48,6 +59,13 @@ snug_status tokenizer_read_vocab_and_merges(tokenizer *loading, tokenizer_files 
 
 /* The normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. */
 snug_status tokenizer_read_components(tokenizer *loading, const value *root, snug_error *error);
+
+/* A member of `settings` that must be valid text, no longer than a token. */
+snug_status tokenizer_read_text(const value *settings, const char *key, text_view *text,
+                                snug_error *error);
+/* A member that must be one of `names`. Leaves `*choice` alone if it is absent. */
+snug_status tokenizer_read_choice(const value *settings, const char *key, const char *const *names,
+                                  unsigned count, unsigned *choice, snug_error *error);
 
 /* Applies tokenizer_config.json, special_tokens_map.json and added_tokens.json. */
 snug_status tokenizer_read_config(tokenizer *loading, tokenizer_files *files, snug_error *error);

@@ -61,6 +61,25 @@ def sentencepiece(folder):
         yield bundle({"tokenizer.model": model} | SETTINGS)
 
 
+OWN_RULES = {
+    "for_model": "gpt2",
+    "for_pre": "qwen2",
+    "byte_level": True,
+    "step.1.kind": "normal_form",
+    "step.1.form": "NFC",
+    "step.2.kind": "sentencepiece",
+    "step.3.kind": "added_tokens",
+    "step.4.kind": "split",
+    "step.4.regex": r"\s+",
+    "step.5.kind": "replace",
+    "step.5.class": "digit",
+    "step.5.text": "a",
+    "added_tokens": [1 << 8 | 1, 5 << 8 | 18],
+    "extra_tokens": ["<image>"],
+    "named_tokens": ["eos_token", "</s>"],
+}
+
+
 def gguf_vocabulary(folder):
     common = {
         "tokens": TOKENS,
@@ -75,6 +94,8 @@ def gguf_vocabulary(folder):
         {"model": "llama", "scores": [-1.0 * i for i in range(len(TOKENS))]},
         {"model": "llama", "tokens": [*TOKENS, *map(str, range(1100))], "token_type": [1] * 1112},
         {"model": "gemma4", "merges": MERGES, "add_space_prefix": False},
+        {"model": "gpt2", "merges": MERGES, "pre": "qwen2", "eos_token_ids": [2, 5]}
+        | {f"tokenizer.snug.{key}": item for key, item in OWN_RULES.items()},
         *({"model": "gpt2", "merges": MERGES, "pre": name} for name in v.BYTE_STYLES),
     ]:
         yield bundle({"v.gguf": v.write_gguf(folder / "v.gguf", common | own).read_bytes()})

@@ -75,11 +75,15 @@ def write_gguf(path, arrays, prepare=None, **options):
         prepare(writer)
     for name, array in arrays.items():
         writer.add_tensor(name, array)
+    finish_gguf(writer)
+    return path
+
+
+def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def write_shards(folder, arrays, stem="model", extension="safetensors", save=save_file):
