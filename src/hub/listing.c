@@ -13,6 +13,7 @@ static const char *const settings_files[] = {
     "quant_config.json",     "tokenizer.json",          "tokenizer.model",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja",   "chat_template.json",      "additional_chat_templates/tool_use.jinja",
+    "adapter_config.json",
 };
 
 /* In transformers' order of preference. */
