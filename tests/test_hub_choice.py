@@ -67,6 +67,40 @@ def test_a_tag_picks_one_gguf(user, name, chosen):
     assert files_under(snapshot) == made_up(chosen)
 
 
+NO_MODELS = ["m.imatrix.gguf", "m-imatrix.gguf", "m-BF16-imatrix.gguf", "imatrix_unsloth.gguf"]
+NO_MODELS += ["MTP/m-Q4_K_M.gguf", "MTP/m-Q8_0-MTP.gguf", "m-Q8_0-MTP.gguf", "m-MTP-Q4_K_M.gguf"]
+NO_MODELS += ["m-F16-LoRA.gguf", "lora/m-Q4_K_M.gguf", "m.mmproj-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("other", NO_MODELS)
+def test_what_comes_with_a_model_is_no_choice(user, other):
+    user.hub.publish("org/one", made_up(["m-Q5_0.gguf", other]))
+    user.hub.publish("org/two", made_up(["m-Q5_0.gguf", "m-Q4_K_M.gguf", other]))
+    assert user.pull("org/one").name == "m-Q5_0.gguf"
+    for name in ("org/two", "org/two:Q4_K_M"):
+        assert user.pull(name).read_text() == "the content of m-Q4_K_M.gguf"
+    for tag in ("Q8_0", "F16", "BF16"):
+        assert user.refusal(f"org/two:{tag}", 2).strip().endswith("one of: Q4_K_M, Q5_0")
+
+
+@pytest.mark.parametrize(
+    ("files", "tag"),
+    [
+        (["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q4_K_M.gguf"], ""),
+        (["m-Q8_0-mtp.gguf", "m-Q4_K_M-mtp.gguf"], ":Q8_0"),
+        (["m-MTP-Q8_0.gguf", "m-Q4_K_M.gguf"], ":Q8_0"),
+        (["m-MTP-Q8_0.gguf", "m-Q8_0.gguf"], ":MTP-Q8_0"),
+        (["m-IQ2XXS-chat-imatrix.gguf", "m-imatrix.gguf"], ""),
+        (["imatrix/m-imatrix-Q4_K_M.gguf", "m-Q8_0.gguf"], ""),
+        (["m-lora.Q4_K_M.gguf", "m-lora.Q8_0.gguf"], ""),
+        (["flora-smtp-Q4_K_M.gguf", "m-Q8_0.gguf"], ""),
+    ],
+)
+def test_a_whole_model_may_have_such_a_word_in_its_name(user, files, tag):
+    user.hub.publish("org/m", made_up(files))
+    assert user.pull(f"org/m{tag}").read_text() == f"the content of {files[0]}"
+
+
 def test_a_powerinfer_file_comes_with_its_statistics(user):
     needed = ["prosparse-7b.gguf", "activation/activation_0.pt", "activation/activation_1.pt"]
     user.hub.publish("org/m", made_up([*needed, "config.json", "README.md"]))

@@ -1,7 +1,9 @@
 #include "hub/gguf_choice.h"
 
 #include "base/affix.h"
+#include "base/size.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #define DEFAULT_TAG "Q4_K_M"
@@ -12,16 +14,54 @@ typedef struct candidate {
     const char *name;
     size_t base, stem_end; /* where the name starts after its folders, and ends before any split */
     part_name split;       /* `total` is 0 for a single file */
+    bool may_be_addition;  /* a draft head or an adapter, or else a model with one built in */
 } candidate;
+
+static bool starts_word(const char *name, const char *at) {
+    return at == name || !isalnum((unsigned char)at[-1]);
+}
+
+static bool names_addition(const char *name) {
+    static const char *const words[] = {"mtp",  "eagle3", "dflash",  "dspark",
+                                        "lora", "loras",  "adapter", "adapters"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        for (const char *at = name; (at = strcasestr(at, words[i])) != NULL; at++) {
+            if (starts_word(name, at) && !isalpha((unsigned char)at[strlen(words[i])])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Such as Q4_K_M, IQ2XXS or MXFP4. */
+static bool names_quantization(const char *name) {
+    static const char *const starts[] = {"q", "iq", "tq", "mxfp", "nvfp"};
+    for (const char *at = name; *at; at++) {
+        for (size_t i = 0; starts_word(name, at) && i < COUNT_OF(starts); i++) {
+            if (starts_caseless(at, starts[i]) && isdigit((unsigned char)at[strlen(starts[i])])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* An image projector, a draft head, or the importance matrix behind a quantisation, is no model.
+ * A model that was quantised with an imatrix names its type too. */
+static bool is_no_model(const char *name, const char *base) {
+    return strcasestr(name, "mmproj") || file_name_is_draft_head(base) ||
+           starts_caseless(name, "mtp/") || strcasestr(name, "/mtp/") ||
+           (strcasestr(base, "imatrix") && !names_quantization(base));
+}
 
 static bool read_candidate(const char *name, candidate *model) {
     const char *slash = strrchr(name, '/'), *base = slash ? slash + 1 : name;
-    /* An image projector, a draft head, or the statistics behind a quantisation, is no model. */
-    if (!ends_caseless(name, ".gguf") || strcasestr(name, "mmproj") ||
-        starts_caseless(base, "imatrix") || file_name_is_draft_head(base)) {
+    if (!ends_caseless(name, ".gguf") || is_no_model(name, base)) {
         return false;
     }
-    *model = (candidate){name, (size_t)(base - name), .stem_end = strlen(name) - EXTENSION_BYTES};
+    *model = (candidate){name, (size_t)(base - name), strlen(name) - EXTENSION_BYTES,
+                         .may_be_addition = names_addition(name)};
     if (!part_name_parse(name, &model->split)) {
         return true;
     }
@@ -30,14 +70,22 @@ static bool read_candidate(const char *name, candidate *model) {
     return model->split.number == 1;
 }
 
-bool gguf_choice_exists(const listing *all) {
+static bool read_candidate_of_sort(const char *name, bool may_be_addition, candidate *model) {
+    return read_candidate(name, model) && model->may_be_addition == may_be_addition;
+}
+
+static bool has_candidate(const listing *all, bool may_be_addition) {
     candidate model;
     for (size_t i = 0; i < all->count; i++) {
-        if (read_candidate(all->files[i].name, &model)) {
+        if (read_candidate_of_sort(all->files[i].name, may_be_addition, &model)) {
             return true;
         }
     }
     return false;
+}
+
+bool gguf_choice_exists(const listing *all) {
+    return has_candidate(all, false) || has_candidate(all, true);
 }
 
 typedef enum match { MATCH_NONE, MATCH_INSIDE, MATCH_END, MATCH_BASE_NAME, MATCH_PATH } match;
@@ -62,14 +110,16 @@ static match match_tag(const candidate *model, const char *tag) {
     return best;
 }
 
-/* Returns how many models match best, with their names in `rivals`. */
-static size_t find_best(const listing *all, const char *tag, candidate *best, long_text *rivals) {
+/* Returns how many models of one sort match best, with their names in `rivals`. */
+static size_t find_best(const listing *all, const char *tag, bool may_be_addition, match least,
+                        candidate *best, long_text *rivals) {
     size_t count = 0;
-    match best_match = MATCH_INSIDE;
+    match best_match = least;
     candidate model;
     for (size_t i = 0; i < all->count; i++) {
-        const match found =
-            read_candidate(all->files[i].name, &model) ? match_tag(&model, tag) : MATCH_NONE;
+        const match found = read_candidate_of_sort(all->files[i].name, may_be_addition, &model)
+                                ? match_tag(&model, tag)
+                                : MATCH_NONE;
         /* Some repositories hold a model both whole and in parts. */
         if (found < best_match ||
             (model.split.total > 0 && found != MATCH_PATH &&
@@ -89,11 +139,11 @@ static size_t find_best(const listing *all, const char *tag, candidate *best, lo
 }
 
 /* The last word of each name, which is usually its quantisation. */
-static long_text list_tags(const listing *all) {
+static long_text list_tags(const listing *all, bool may_be_addition) {
     long_text tags = {""};
     candidate model;
     for (size_t i = 0; i < all->count; i++) {
-        if (read_candidate(all->files[i].name, &model)) {
+        if (read_candidate_of_sort(all->files[i].name, may_be_addition, &model)) {
             size_t start = model.stem_end;
             while (start > model.base && !strchr("-.", model.name[start - 1])) {
                 start--;
@@ -142,15 +192,20 @@ snug_status gguf_choose(listing *all, const char *tag, snug_error *error) {
     }
     candidate model = {0};
     long_text rivals;
-    size_t count = find_best(all, tag, &model, &rivals);
+    /* Where every name has a word such as MTP or LoRA, it describes the model. Beside plainer
+     * names, such a file is chosen only by a tag that ends its name and fits none of them. */
+    const bool all_marked = !has_candidate(all, false);
+    size_t count = find_best(all, tag, all_marked, MATCH_INSIDE, &model, &rivals);
     if (count > 1 && !*tag) {
         tag = DEFAULT_TAG;
-        count = find_best(all, tag, &model, &rivals);
+        count = find_best(all, tag, all_marked, MATCH_INSIDE, &model, &rivals);
+    } else if (count == 0) {
+        count = find_best(all, tag, true, MATCH_END, &model, &rivals);
     }
     if (count == 0) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "no GGUF file has the tag %s; end the name with a colon and one of: %s", tag,
-                    list_tags(all).text);
+                    list_tags(all, all_marked).text);
     }
     if (count > 1) {
         return FAIL(error, SNUG_BAD_USAGE,
