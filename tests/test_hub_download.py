@@ -3,12 +3,14 @@
 import fcntl
 import json
 import os
+import pwd
 import random
 import shutil
 import signal
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,6 +48,11 @@ def spoil(hub, when, times=None, **changes):
 
 def weights(request):
     return request.at_store
+
+
+def download(request):
+    """Not a look at the headers."""
+    return weights(request) and request.range.endswith(f"-{len(WEIGHTS) - 1}")
 
 
 def description(request):
@@ -86,6 +93,12 @@ def test_the_cache_can_move(user, hub, env, place):
     assert (user.home / place / BLOB).read_bytes() == WEIGHTS
 
 
+def test_the_cache_is_found_without_home(user):
+    """Offline, so that nothing is written there."""
+    message = user.refusal("org/absent", 1, HOME=None, HF_HUB_OFFLINE="1")
+    assert f"{pwd.getpwuid(os.getuid()).pw_dir}/.cache/huggingface/hub/models--org" in message
+
+
 def test_only_pull_looks_for_a_newer_revision(user, hub):
     old = user.pull("org/m")
     hub.publish("org/m", FILES | {"config.json": b"{ }"})
@@ -123,22 +136,57 @@ def test_without_a_network_the_cache_still_serves(user, hub):
         assert "check the network" in user.refusal("org/m", 1)
 
 
-def test_pull_mends_missing_and_cut_files(user, hub):
-    snapshot = user.pull("org/m")
-    (user.cache / BLOB).write_bytes(WEIGHTS[:10])
-    (snapshot / "config.json").resolve().unlink()
+def replace_link(path, make):
+    path.unlink()
+    make(path)
+
+
+DAMAGE = {
+    "reversed": lambda path: path.write_bytes(path.read_bytes()[::-1]),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:1]),
+    "dangling": lambda path: path.resolve().unlink(),
+    "another blob": lambda path: replace_link(path, lambda p: p.symlink_to("tokenizer.json")),
+    "no link": lambda path: replace_link(path, lambda p: p.write_bytes(FILES[p.name][::-1])),
+}
+
+
+@pytest.mark.parametrize("name", [NAME, "config.json"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_pull_repairs_the_cache(user, hub, name, damage):
+    DAMAGE[damage](user.pull("org/m") / name)
+    hub.requests.clear()
+    assert files_under(user.pull("org/m")) == FILES
+    assert not any(hub.sent_bytes(other) for other in FILES if other != name)
+
+
+def test_a_new_revision_does_not_inherit_damage(user, hub):
+    DAMAGE["reversed"](user.pull("org/m") / NAME)
+    hub.publish("org/m", FILES)
     assert files_under(user.pull("org/m")) == FILES
 
 
+def test_a_damaged_file_stays_until_it_is_replaced(user, hub):
+    path = user.pull("org/m") / NAME
+    DAMAGE["reversed"](path)
+    spoil(hub, download, status=404)
+    user.refusal("org/m", 4)
+    assert path.read_bytes() == WEIGHTS[::-1]
+
+
+def test_pull_reports_damage_when_it_is_offline(user, hub):
+    DAMAGE["reversed"](user.pull("org/m") / NAME)
+    assert f"{NAME} is damaged" in user.refusal("org/m", 1, HF_HUB_OFFLINE="1")
+
+
 def test_dropped_connections_resume(user, hub):
-    spoiled = spoil(hub, weights, cut_after=450_000)
+    spoiled = spoil(hub, download, cut_after=450_000)
     assert files_under(user.pull("org/m")) == FILES
     assert len(spoiled) == 7 and sum(request.sent_bytes for request in spoiled) == len(WEIGHTS)
 
 
 def test_a_stalled_connection_is_replaced(user, hub):
     over = threading.Event()
-    spoil(hub, weights, 1, cut_after=0, hold=over)
+    spoil(hub, download, 1, cut_after=0, hold=over)
     assert files_under(user.pull("org/m", HF_HUB_DOWNLOAD_TIMEOUT="1")) == FILES
     over.set()
 
@@ -153,6 +201,60 @@ def test_retries_are_bounded(user, hub):
     spoiled = spoil(hub, weights, status=500)
     assert "500" in user.refusal("org/m", 1)
     assert len(spoiled) == 5
+
+
+@pytest.mark.parametrize(
+    ("when", "headers"),
+    [
+        (listing, {"RateLimit": '"api";r=0;t=1'}),
+        (description, {"RateLimit": '"day"; r=70; t=80000, "resolvers"; r=0; t=1'}),
+        (download, {"Retry-After": 2}),
+    ],
+)
+def test_a_rate_limit_is_waited_out(user, hub, when, headers):
+    asked = []
+
+    def limit(request, reply):
+        if when(request):
+            asked.append(time.monotonic())
+            if len(asked) == 1:
+                vars(reply).update(status=429, headers=headers, body=b"")
+
+    hub.tamper = limit
+    assert files_under(user.pull("org/m")) == FILES
+    assert asked[1] - asked[0] >= 2
+
+
+@pytest.mark.parametrize(("status", "remaining"), [(429, 7), (503, 0)])
+def test_a_rate_limit_that_is_not_the_cause_is_not_waited_for(user, hub, status, remaining):
+    spoil(hub, listing, 1, status=status, headers={"RateLimit": f'"api";r={remaining};t=86400'})
+    assert files_under(user.pull("org/m")) == FILES
+
+
+def test_a_wait_of_hours_is_refused_at_once(user, hub):
+    spoiled = spoil(hub, listing, status=429, headers={"RateLimit": '"api";r=0;t=7199'})
+    assert "try again in 120 minutes, or set HF_TOKEN" in user.refusal("org/m", 1)
+    assert len(spoiled) == 1
+
+
+@pytest.mark.parametrize(("command", "when"), [("pull", listing), ("plan", weights)])
+def test_ctrl_c_ends_the_wait_for_a_rate_limit(user, hub, command, when):
+    spoiled = spoil(hub, when, status=429, headers={"RateLimit": '"api";r=0;t=299'})
+    with start(command, "org/m") as child:
+        while not spoiled and child.poll() is None:
+            time.sleep(0.01)
+        child.send_signal(signal.SIGINT)
+        assert child.wait(60) == 128 + signal.SIGINT
+    assert len(spoiled) == 1
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_large_file_comes_in_bounded_ranges_or_else_at_once(user, hub, ranges):
+    large = WEIGHTS * 12
+    hub.publish("org/m", FILES | {NAME: large})
+    hub.ranges, hub.largest_body = ranges, 32 << 20 if ranges else None
+    assert (user.pull("org/m") / NAME).read_bytes() == large
+    assert len(list(filter(weights, hub.requests))) == (3 if ranges else 2)  # one for the headers
 
 
 def test_a_cancelled_download_resumes(user, hub):
@@ -202,7 +304,6 @@ def test_whatever_an_earlier_run_left(user, hub, left, ranges):
         (weights, {"body": WEIGHTS + b"!", "headers": {"Content-Length": None}}, "size of"),
         (weights, {"status": 206, "headers": {"Content-Range": "bytes 5-9/3000000"}}, "range"),
         (description, {"headers": {"X-Linked-Etag": '"../../../escaped"'}}, "no valid size"),
-        (description, {"headers": {"X-Linked-Size": 2**49}}, "of disk space"),
         (description, {"headers": {"X-Linked-Size": 2**64 - 2}}, "no valid size"),
         (listing, {"body": b'{"sha": "../../../escaped", "siblings": []}'}, "HF_ENDPOINT"),
         (listing, {"body": b"<html>Sign in</html>"}, "sign in"),
@@ -219,6 +320,12 @@ def test_wrong_answers_never_enter_the_cache(user, hub, when, changes, words):
     assert files_under(user.find("org/m")) == FILES
 
 
+def test_the_disk_must_have_room(user, hub):
+    sizes = {"X-Linked-Size": 2**49, "Content-Range": f"bytes 0-16383/{2**49}"}
+    spoil(hub, lambda request: request.path.endswith(NAME), headers=sizes)
+    assert "of disk space" in user.refusal("org/m", 1)
+
+
 @pytest.mark.parametrize(
     "name", ["../../../x.gguf", "HOME/x.gguf", "a/../../x.gguf", "\x1b[0m.gguf"]
 )
@@ -232,7 +339,7 @@ def test_hostile_file_names(user, hub, name):
 
 
 def test_two_pulls_download_once(user, hub):
-    spoiled = spoil(hub, weights, cut_after=1_000_000)
+    spoiled = spoil(hub, download, cut_after=1_000_000)
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(user.pull, ["org/m"] * 2)
     assert first == second and files_under(first) == FILES
@@ -250,6 +357,12 @@ def test_the_lock_of_huggingface_hub_is_honoured(user, hub):
     assert not any(map(weights, hub.requests))
 
 
+@pytest.mark.parametrize("umask", ["000", "022", "077"])
+def test_the_group_of_a_shared_cache_can_take_the_locks(user, hub, umask):
+    snug("pull", "org/m", wrapper=("sh", "-c", f'umask {umask}; exec "$@"', "sh"))
+    assert {lock.stat().st_mode & 0o777 for lock in user.cache.rglob("*.lock")} == {0o664}
+
+
 def test_an_unwritable_cache(user, hub):
     (user.home / "file").touch()
     assert "set HF_HOME" in user.refusal("org/m", 1, HF_HOME="file/below")
@@ -263,6 +376,18 @@ def test_the_token_goes_to_the_hub_alone(user, hub, in_file):
     assert files_under(user.pull("org/m", HF_TOKEN=None if in_file else TOKEN)) == FILES
     sent = {(request.at_store, request.authorization) for request in hub.requests}
     assert sent == {(False, f"Bearer {TOKEN}"), (True, None)}
+
+
+def test_a_public_model_needs_no_valid_token(user, hub):
+    hub.expired_token = TOKEN
+    assert files_under(user.pull("org/m", HF_TOKEN=TOKEN)) == FILES
+    assert sum(bool(request.authorization) for request in hub.requests) == 1
+
+
+def test_an_expired_token_is_named_where_one_is_needed(user, hub):
+    hub.expired_token, hub.token = TOKEN, "hf_another"
+    assert "has expired" in user.refusal("org/m", 1, HF_TOKEN=TOKEN)
+    assert "has expired" in user.refusal("org/private", 4, HF_TOKEN=TOKEN)
 
 
 def test_gated_models(user, hub):

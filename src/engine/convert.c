@@ -29,6 +29,35 @@ static snug_status set_limit(ledger *book, uint64_t budget, convert_request *req
     return SNUG_OK;
 }
 
+typedef struct opening {
+    ledger *book;
+    uint64_t budget;
+    convert_request *request;
+} opening;
+
+static snug_status open_within_budget(const opening *job, const location *where,
+                                      checkpoint **source, snug_error *error) {
+    /* The network leaves its libraries resident. */
+    const snug_status status = set_limit(job->book, job->budget, job->request, error);
+    if (status != SNUG_OK) {
+        folder_close(where->home);
+        return status;
+    }
+    return model_open_checkpoint(job->book, where, false, source, error);
+}
+
+static snug_status screen_headers(void *user, const location *remote, snug_error *error) {
+    const opening *job = user;
+    checkpoint *source;
+    TRY(open_within_budget(job, remote, &source, error));
+    model_export *contents = NULL;
+    const snug_status status = model_export_create(job->book, source, &contents, error);
+    model_export_free(contents);
+    checkpoint_close(source);
+    os_trim_heap();
+    return status;
+}
+
 static snug_status check_weights(ledger *book, const checkpoint *source, snug_error *error) {
     graph *ops;
     TRY(model_describe(book, source, (prediction_choice){0}, &ops, error));
@@ -39,15 +68,11 @@ static snug_status check_weights(ledger *book, const checkpoint *source, snug_er
 
 static snug_status open_source(ledger *book, const char *name, uint64_t budget,
                                convert_request *request, checkpoint **source, snug_error *error) {
+    opening job = {book, budget, request};
+    const hub_request wanted = {HUB_NEED_WEIGHTS, &request->progress, screen_headers, &job};
     location where;
-    TRY(hub_locate(book, name, HUB_NEED_WEIGHTS, &request->progress, &where, error));
-    /* A download leaves its libraries resident. */
-    const snug_status status = set_limit(book, budget, request, error);
-    if (status != SNUG_OK) {
-        folder_close(where.home);
-        return status;
-    }
-    TRY(model_open_checkpoint(book, &where, false, source, error));
+    TRY(hub_locate(book, name, &wanted, &where, error));
+    TRY(open_within_budget(&job, &where, source, error));
     return check_weights(book, *source, error);
 }
 

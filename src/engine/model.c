@@ -144,18 +144,20 @@ static snug_status describe_ops(snug_model *model, const snug_model_options *opt
     return model_rank_neurons(model->source, model->ops, &model->no_statistics, error);
 }
 
-/* Only a warning, since a matrix of zeros is valid. */
-static const char *warn_of_blanks(checkpoint *source) {
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        const tensor *blank = diagnose_blank(source, i);
-        if (blank != NULL) {
-            return arena_format(&source->memory,
-                                "%s has zeros for %s, as an unfinished download does; if the "
-                                "answers are nonsense, download it again",
-                                source->files[i]->path, blank->name);
-        }
-    }
-    return NULL;
+/* Closes `source`. */
+static snug_status check_supported(ledger *book, checkpoint *source, snug_error *error) {
+    graph *ops = NULL;
+    const snug_status status = model_describe(book, source, (prediction_choice){0}, &ops, error);
+    graph_free(ops);
+    checkpoint_close(source);
+    os_trim_heap();
+    return status;
+}
+
+static snug_status screen_headers(void *book, const location *remote, snug_error *error) {
+    checkpoint *source;
+    TRY(checkpoint_open(book, remote, false, &source, error));
+    return check_supported(book, source, error);
 }
 
 static snug_status open_parts(snug_model *model, const char *name,
@@ -164,7 +166,8 @@ static snug_status open_parts(snug_model *model, const char *name,
                           : options->headers_only ? HUB_NEED_HEADERS
                                                   : HUB_NEED_WEIGHTS;
     location where;
-    TRY(hub_locate(model->book, name, need, &options->progress, &where, error));
+    const hub_request request = {need, &model->progress, screen_headers, model->book};
+    TRY(hub_locate(model->book, name, &request, &where, error));
     model->process_bytes = measure_process();
     TRY(model_open_checkpoint(model->book, &where, options->tokenizer_only, &model->source, error));
     if (!options->tokenizer_only) {
@@ -172,7 +175,6 @@ static snug_status open_parts(snug_model *model, const char *name,
     }
     TRY(load_tokenizer(model, error));
     describe(model);
-    model->info.warning = need == HUB_NEED_WEIGHTS ? warn_of_blanks(model->source) : NULL;
     os_trim_heap();
     model->opened_bytes = atomic_load(&model->book->used);
     return SNUG_OK;
@@ -195,7 +197,9 @@ snug_status snug_model_open(const char *name, const snug_model_options *options,
     ledger_init(opened->book, opening_limit(chosen.memory_bytes));
     opened->chat_book = &opened->own_chat_book;
     ledger_init(opened->chat_book, opened->book->limit);
+    opened->progress = chosen.progress;
     const snug_status status = open_parts(opened, name, &chosen, error);
+    opened->progress = (snug_progress){0};
     if (status != SNUG_OK) {
         snug_model_close(opened);
         return status;
@@ -242,12 +246,24 @@ bool model_is_local(const snug_model *model) {
     return true;
 }
 
+/* A range has no hash, so only the whole download can tell whether a file is damaged. */
+static snug_status screen_for_pull(void *book, const location *remote, snug_error *error) {
+    checkpoint *source;
+    snug_error cause;
+    const snug_status status = checkpoint_open(book, remote, false, &source, &cause);
+    if (status == SNUG_OK) {
+        return check_supported(book, source, error);
+    }
+    return diagnose_blames_download(&cause) ? SNUG_OK : FAIL(error, status, "%s", cause.message);
+}
+
 snug_status snug_pull(const char *name, const snug_progress *progress, char *path,
                       size_t path_capacity, snug_error *error) {
     ledger book;
     ledger_init(&book, opening_limit(0));
     location where;
-    TRY(hub_locate(&book, name, HUB_NEED_LATEST, progress, &where, error));
+    const hub_request request = {HUB_NEED_LATEST, progress, screen_for_pull, &book};
+    TRY(hub_locate(&book, name, &request, &where, error));
     const int length = format_path(&where, path, path_capacity);
     folder_close(where.home);
     if (length < 0 || (size_t)length >= path_capacity) {

@@ -15,6 +15,7 @@ struct snug_model {
     prediction_choice prediction;
     snug_error no_statistics; /* why its neurons are not ranked; or empty */
     snug_model_info info;
+    snug_progress progress; /* the caller's while it opens; remote files point to it */
     uint64_t process_bytes; /* the program, its libraries and whatever it held before opening */
     uint64_t opened_bytes;  /* on `book`, once it was open */
     ledger *chat_book;      /* its chat formats, which plans count too */

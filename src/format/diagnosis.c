@@ -12,7 +12,6 @@
 #include <string.h>
 
 #define HEAD_BYTES 264 /* reaches tar's signature */
-#define SAMPLE_BYTES 4096
 
 #define OLD_GGML                                                                                   \
     "is in an old GGML format (GGML, GGMF or GGJT), which GGUF replaced in August 2023; download " \
@@ -149,30 +148,6 @@ snug_status diagnose_leftover(const folder *home, const char *name, snug_error *
     return SNUG_OK;
 }
 
-static bool is_blank_at(const checkpoint *source, const tensor *entry, uint64_t offset) {
-    static const char zeros[SAMPLE_BYTES];
-    char sample[SAMPLE_BYTES];
-    return file_read(source->files[entry->file], entry->offset + offset, sample, sizeof sample,
-                     NULL) == SNUG_OK &&
-           memcmp(sample, zeros, sizeof sample) == 0;
-}
-
-const tensor *diagnose_blank(const checkpoint *source, uint32_t file_index) {
-    const tensor *last = NULL;
-    for (uint32_t i = 0; i < source->tensor_count; i++) {
-        const tensor *entry = &source->tensors[i];
-        if (entry->file == file_index && entry->rank >= 2 && entry->bytes / 2 >= SAMPLE_BYTES &&
-            ends_caseless(entry->name, "weight") && (!last || entry->offset > last->offset)) {
-            last = entry;
-        }
-    }
-    /* The end alone may be the rows that pad a vocabulary. */
-    return last && is_blank_at(source, last, last->bytes - SAMPLE_BYTES) &&
-                   is_blank_at(source, last, last->bytes / 2)
-               ? last
-               : NULL;
-}
-
 void diagnose_damage(const file *source, snug_error *error, const char *format, ...) {
     char cause[600];
     va_list arguments;
@@ -187,4 +162,8 @@ void diagnose_cut_off(const file *source, const char *what, uint64_t needed, snu
               "%s is cut off or damaged: it has %" PRIu64 " bytes, but %s needs %" PRIu64
               "; download it again",
               source->path, source->size, what, needed);
+}
+
+bool diagnose_blames_download(const snug_error *refusal) {
+    return refusal->status == SNUG_BAD_MODEL && strcasestr(refusal->message, "download it again");
 }

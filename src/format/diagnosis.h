@@ -13,10 +13,6 @@ snug_status diagnose_name(const folder *home, const char *name, snug_error *erro
 /* Fails if the name shows why a download did not leave the file that was wanted. */
 snug_status diagnose_leftover(const folder *home, const char *name, snug_error *error);
 
-/* Some downloaders make a file at its full size, then fill it in. Samples the file's last matrix,
- * and returns it if that is still zeros. */
-const tensor *diagnose_blank(const checkpoint *source, uint32_t file_index);
-
 void diagnose_damage(const file *source, snug_error *error, const char *format, ...) PRINTF_LIKE(3);
 #define FAIL_DAMAGED(source, error, ...)                                                           \
     (diagnose_damage((source), (error), __VA_ARGS__), SNUG_BAD_MODEL)
@@ -25,6 +21,9 @@ void diagnose_damage(const file *source, snug_error *error, const char *format, 
 void diagnose_cut_off(const file *source, const char *what, uint64_t needed, snug_error *error);
 #define FAIL_CUT_OFF(source, what, needed, error)                                                  \
     (diagnose_cut_off((source), (what), (needed), (error)), SNUG_BAD_MODEL)
+
+/* Whether a refusal blames this copy of a file, rather than the model. */
+bool diagnose_blames_download(const snug_error *refusal);
 
 #define POWERINFER_MAGIC "PWRI"
 

@@ -1,6 +1,7 @@
 #include "hub/cache.h"
 
 #include "base/affix.h"
+#include "hub/checksum.h"
 #include "hub/settings.h"
 #include "os/fs.h"
 
@@ -38,6 +39,13 @@ long_text cache_file(const cache *store, const char *name) {
 
 long_text cache_blob(const cache *store, const listed_file *entry, const char *suffix) {
     return text_format("%s/blobs/%s%s", store->folder.text, entry->hash, suffix);
+}
+
+long_text cache_linked_hash(const cache *store, const char *name) {
+    long_text target;
+    const bool linked = fs_read_link(cache_file(store, name).text, target.text, sizeof target.text);
+    const char *slash = linked ? strrchr(target.text, '/') : NULL;
+    return text_format("%s", slash && name_is_hash(slash + 1) ? slash + 1 : "");
 }
 
 void cache_resolve(cache *store, const char *revision) {
@@ -124,6 +132,35 @@ snug_status cache_open(const cache *store, const char *tag, bool needs_weights, 
     snug_status status = choose_cached(store, tag, needs_weights, strict, &all, error);
     if (status == SNUG_OK) {
         status = cache_open_chosen(store, &all, found, error);
+    }
+    listing_release(&all);
+    return status;
+}
+
+static snug_status verify_file(const cache *store, listed_file *entry,
+                               const snug_progress *progress, snug_error *error) {
+    const long_text hash = cache_linked_hash(store, entry->name);
+    const long_text path = cache_file(store, entry->name);
+    bool intact = true;
+    if (hash.text[0]) {
+        memcpy(entry->hash, hash.text, sizeof entry->hash);
+        entry->size = fs_file_bytes(path.text);
+        TRY(checksum_verify(store->book, entry, path.text, progress, &intact, error));
+    }
+    return intact
+               ? SNUG_OK
+               : FAIL(error, SNUG_FAILED,
+                      "%s is damaged, and HF_HUB_OFFLINE forbids its repair; unset it", path.text);
+}
+
+snug_status cache_verify(const cache *store, const char *tag, const snug_progress *progress,
+                         snug_error *error) {
+    listing all = listing_empty(store->book);
+    snug_status status = choose_cached(store, tag, true, false, &all, error);
+    for (size_t i = 0; status == SNUG_OK && i < all.count; i++) {
+        if (all.files[i].role != ROLE_UNUSED) {
+            status = verify_file(store, &all.files[i], progress, error);
+        }
     }
     listing_release(&all);
     return status;

@@ -26,10 +26,16 @@ long_text cache_snapshot(const cache *store);
 long_text cache_file(const cache *store, const char *name);
 long_text cache_blob(const cache *store, const listed_file *entry, const char *suffix);
 
+/* The name of the blob that a file of the snapshot links to; empty if it is no such link. */
+long_text cache_linked_hash(const cache *store, const char *name);
+
 /* Opens the model if the snapshot has all of it. When `strict` is false, it does without a
  * tokenizer, and chooses among the files that are there rather than those that the hub has. */
 snug_status cache_open(const cache *store, const char *tag, bool needs_weights, bool strict,
                        location *found, snug_error *error);
+/* Checks the model's files against the hashes that name their blobs, without the hub. */
+snug_status cache_verify(const cache *store, const char *tag, const snug_progress *progress,
+                         snug_error *error);
 /* Opens the files that were chosen from `all`. */
 snug_status cache_open_chosen(const cache *store, const listing *all, location *found,
                               snug_error *error);

@@ -1,6 +1,7 @@
 #include "hub/http.h"
 
 #include "base/affix.h"
+#include "base/progress.h"
 #include "base/size.h"
 #include "hub/libcurl.h"
 #include "hub/settings.h"
@@ -14,15 +15,22 @@
 #define MAX_REDIRECTS 10
 #define MAX_ATTEMPTS 5 /* in a row that bring no new byte */
 #define FIRST_PAUSE_MS 250
-#define LONGEST_PAUSE_MS 60000
+/* The hub counts requests over five minutes. */
+#define LONGEST_WAIT_SECONDS 900
 #define PAUSE_STEP_MS 50
 #define CONNECT_SECONDS 20L
 #define RECEIVE_BUFFER_BYTES 131072L
+/* The hub's store answers 400 when it is asked for some tens of GB at once. Ranges grow with what
+ * has arrived, since each costs a redirect and counts towards the rate limit. */
+#define FIRST_RANGE_BYTES (32 * MIB)
+#define LARGEST_RANGE_BYTES (512 * MIB)
 
 struct http {
     libcurl curl;
     CURL *handle;
-    bool has_connected;
+    const snug_progress *progress;
+    bool has_connected, ignores_ranges;
+    token_use token;
     long_text endpoint;
     long_text origin; /* scheme, host and port, and a slash: the only place that gets the token */
     long_text host;
@@ -33,8 +41,9 @@ struct http {
 
 /* What one response said; numbers that it left out are SIZE_HUGE. */
 typedef struct response {
-    uint64_t length, range_total, retry_seconds;
-    uint64_t position; /* in the file, of the next byte of the body */
+    uint64_t length, range_total;
+    uint64_t reset_seconds; /* until a rate limit that is used up starts afresh; or 0 */
+    uint64_t position;      /* in the file, of the next byte of the body */
     uint64_t ignored_bytes;
     char etag[sizeof((http_reply){0}.hash)];
 } response;
@@ -44,6 +53,7 @@ typedef struct transfer {
     const http_request *request;
     http_reply *reply;
     response last;
+    bool sent_token;    /* with the last request */
     uint64_t next;      /* the first byte that is still wanted */
     snug_status status; /* a failure that no retry would mend */
     snug_error *error;
@@ -64,6 +74,25 @@ static void copy_bare(char *out, size_t capacity, const char *text) {
     (void)snprintf(out, capacity, "%.*s", (int)strcspn(text, "\" \r\n"), text);
 }
 
+static uint64_t parameter(const char *item, const char *name) {
+    for (const char *at = item; (at = strchr(at, ';')) != NULL;) {
+        at += 1 + strspn(at + 1, " \t");
+        if (starts_caseless(at, name)) {
+            return parse_count(header_value(at, name));
+        }
+    }
+    return SIZE_HUGE;
+}
+
+/* In "api";r=0;t=55, no request remains for 55 seconds. Those are rounded, so one is added. */
+static void read_rate_limits(response *last, char *list) {
+    for (const char *item; (item = strsep(&list, ",")) != NULL;) {
+        if (parameter(item, "r=") == 0 && parameter(item, "t=") != SIZE_HUGE) {
+            last->reset_seconds = size_max(last->reset_seconds, parameter(item, "t=") + 1);
+        }
+    }
+}
+
 static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
     (void)one;
     transfer *job = user;
@@ -81,8 +110,8 @@ static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
         const char *slash = strchr(text, '/');
         last->position = parse_count(header_value(text, "bytes"));
         last->range_total = parse_count(slash ? slash + 1 : NULL);
-    } else if ((text = header_value(line, "retry-after:"))) {
-        last->retry_seconds = parse_count(text) == SIZE_HUGE ? 0 : parse_count(text);
+    } else if (starts_caseless(line, "ratelimit:")) {
+        read_rate_limits(last, line);
     } else if ((text = header_value(line, "etag:"))) {
         copy_bare(last->etag, sizeof last->etag, text);
     } else if ((text = header_value(line, "x-linked-etag:"))) {
@@ -95,17 +124,13 @@ static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
     return bytes;
 }
 
-static bool wants_part(const transfer *job) {
-    return job->request->method >= HTTP_REST &&
-           (job->next > 0 || job->request->end < job->request->file_bytes);
-}
-
 static snug_status check_extent(const transfer *job, size_t bytes) {
     const http_request *request = job->request;
     const response *last = &job->last;
     const bool partial = job->reply->code == 206;
     if (!partial && request->method == HTTP_RANGE &&
         (request->offset > 0 || request->end < request->file_bytes)) {
+        job->client->ignores_ranges = true;
         return FAIL(job->error, SNUG_FAILED,
                     "%s ignores range requests, so headers cannot be read alone; download the "
                     "model with `snug pull` first",
@@ -124,7 +149,9 @@ static snug_status check_extent(const transfer *job, size_t bytes) {
 
 static bool goes_on(transfer *job) {
     const http_request *request = job->request;
-    if (job->status == SNUG_OK && request->go_on && !request->go_on(request->user)) {
+    if (job->status == SNUG_OK && !request->go_on) {
+        job->status = progress_report(job->client->progress, "Asking the hub", 0, 0, job->error);
+    } else if (job->status == SNUG_OK && !request->go_on(request->user)) {
         job->status = FAIL(job->error, SNUG_FAILED, "the download was cancelled");
     }
     return job->status == SNUG_OK;
@@ -166,11 +193,13 @@ static CURLcode perform(transfer *job, const char *address) {
     http *client = job->client;
     CURL *handle = client->handle;
     const libcurl *curl = &client->curl;
+    const uint64_t most = size_min(size_max(job->next, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES);
     char range[48];
-    (void)snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, job->next, job->request->end - 1);
-    const bool trusted = http_has_token(client) && starts_caseless(address, client->origin.text);
-    curl->easy_setopt(handle, CURLOPT_HTTPHEADER, trusted ? &client->token_header : NULL);
-    curl->easy_setopt(handle, CURLOPT_RANGE, wants_part(job) ? range : NULL);
+    (void)snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, job->next,
+                   size_min(job->request->end, job->next + most) - 1);
+    job->sent_token = client->token == TOKEN_SENT && starts_caseless(address, client->origin.text);
+    curl->easy_setopt(handle, CURLOPT_HTTPHEADER, job->sent_token ? &client->token_header : NULL);
+    curl->easy_setopt(handle, CURLOPT_RANGE, job->request->method >= HTTP_REST ? range : NULL);
     curl->easy_setopt(handle, job->request->method == HTTP_HEAD ? CURLOPT_NOBODY : CURLOPT_HTTPGET,
                       1L);
     curl->easy_setopt(handle, CURLOPT_HEADERDATA, job);
@@ -237,8 +266,22 @@ static bool is_worth_retrying(const transfer *job, CURLcode code) {
            code == CURLE_SEND_ERROR;
 }
 
+/* How long the server wants to be left alone. The hub states its rate limit in every reply. */
+static uint64_t wait_seconds(const transfer *job) {
+    curl_off_t retry_after = 0;
+    job->client->curl.easy_getinfo(job->client->handle, CURLINFO_RETRY_AFTER, &retry_after);
+    return size_max(retry_after > 0 ? (uint64_t)retry_after : 0,
+                    job->reply->code == 429 ? job->last.reset_seconds : 0);
+}
+
 static snug_status explain(const transfer *job, CURLcode code) {
     const http *client = job->client;
+    if (job->reply->code == 429) {
+        return FAIL(job->error, SNUG_FAILED,
+                    "%s has had too many requests (HTTP 429); try again in %" PRIu64 " minutes%s",
+                    http_host(client), size_max(size_div_up(wait_seconds(job), 60), 5),
+                    client->token == TOKEN_SENT ? "" : ", or set HF_TOKEN for a higher limit");
+    }
     if (job->reply->code >= 400) {
         return FAIL(job->error, SNUG_FAILED, "%s answered with HTTP status %ld; try again later",
                     http_host(client), job->reply->code);
@@ -256,11 +299,18 @@ static snug_status explain(const transfer *job, CURLcode code) {
 }
 
 static void pause_after(transfer *job, int failures) {
-    const uint64_t wanted = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1,
-                                     size_mul(job->last.retry_seconds, 1000));
-    for (uint64_t waited = 0; waited < size_min(wanted, LONGEST_PAUSE_MS) && goes_on(job);
-         waited += PAUSE_STEP_MS) {
+    const uint64_t asked = wait_seconds(job) * 1000;
+    const uint64_t wanted = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1, asked);
+    const long_text step =
+        text_format("Waiting %" PRIu64 " s, as %s asks", asked / 1000, http_host(job->client));
+    for (uint64_t waited = 0; waited < wanted && job->status == SNUG_OK; waited += PAUSE_STEP_MS) {
         fs_sleep_ms(PAUSE_STEP_MS);
+        if (asked > 0) {
+            job->status =
+                progress_report(job->client->progress, step.text, waited, wanted, job->error);
+        } else {
+            (void)goes_on(job);
+        }
     }
 }
 
@@ -273,9 +323,17 @@ snug_status http_send(http *client, const http_request *request, http_reply *rep
         if (job.status != SNUG_OK || is_done(&job, code)) {
             break;
         }
+        if (reply->code == 401 && job.sent_token) {
+            client->token = TOKEN_REJECTED;
+            continue;
+        }
         job.next = request->method == HTTP_GET ? 0 : job.next;
         failures = job.next > start ? 0 : failures + 1;
-        if (failures == MAX_ATTEMPTS || !is_worth_retrying(&job, code)) {
+        if (failures == 0 && code == CURLE_OK) {
+            continue; /* with the next range */
+        }
+        if (failures == MAX_ATTEMPTS || !is_worth_retrying(&job, code) ||
+            wait_seconds(&job) > LONGEST_WAIT_SECONDS) {
             return explain(&job, code);
         }
         pause_after(&job, failures);
@@ -317,6 +375,7 @@ static snug_status start(ledger *book, http *client, snug_error *error) {
     if (token.text[0]) {
         client->authorization = text_format("Authorization: Bearer %s", token.text);
         client->token_header.data = client->authorization.text;
+        client->token = TOKEN_SENT;
     }
     TRY(settings_endpoint(&client->endpoint, error));
     const char *endpoint = client->endpoint.text, *host = strchr(endpoint, '/') + 2;
@@ -336,11 +395,13 @@ static snug_status start(ledger *book, http *client, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status http_open(ledger *book, http **opened, snug_error *error) {
+snug_status http_open(ledger *book, const snug_progress *progress, http **opened,
+                      snug_error *error) {
     http *client = ledger_alloc(book, sizeof *client);
     if (!client) {
         return FAIL_MEMORY(book, "a connection", error);
     }
+    client->progress = progress;
     const snug_status status = start(book, client, error);
     if (status != SNUG_OK) {
         http_close(client);
@@ -358,8 +419,12 @@ void http_close(http *client) {
     ledger_free(client);
 }
 
-bool http_has_token(const http *client) {
-    return client->authorization.text[0] != '\0';
+token_use http_token_use(const http *client) {
+    return client->token;
+}
+
+bool http_ignores_ranges(const http *client) {
+    return client->ignores_ranges;
 }
 
 const char *http_host(const http *client) {

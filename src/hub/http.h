@@ -10,7 +10,7 @@ typedef struct http http;
 typedef enum http_method {
     HTTP_HEAD,
     HTTP_GET,   /* a body of unknown size; a retry starts it again */
-    HTTP_REST,  /* a file from `offset` on; a server that ignores Range only costs time */
+    HTTP_REST,  /* a file from `offset` on, in ranges; a server may ignore them */
     HTTP_RANGE, /* a part of a file; a server that ignores Range is refused */
 } http_method;
 
@@ -22,7 +22,8 @@ typedef struct http_request {
     /* Takes the body, in order. */
     snug_status (*write)(void *user, uint64_t offset, const void *data, size_t bytes,
                          snug_error *error);
-    /* Called often, also while nothing arrives; false cancels. May be NULL. */
+    /* Called often, also while nothing arrives; false cancels. If it is NULL, the client's
+     * progress is called. */
     bool (*go_on)(void *user);
     void *user;
 } http_request;
@@ -34,10 +35,17 @@ typedef struct http_reply {
     uint64_t size;       /* for HTTP_HEAD; SIZE_HUGE if the server gave none */
 } http_reply;
 
-snug_status http_open(ledger *book, http **opened, snug_error *error);
+/* A token that the hub rejects is not sent again, since a public repository needs none. */
+typedef enum token_use { TOKEN_NONE, TOKEN_SENT, TOKEN_REJECTED } token_use;
+
+/* `progress` hears of waits, and may cancel them. It may be NULL. */
+snug_status http_open(ledger *book, const snug_progress *progress, http **opened,
+                      snug_error *error);
 /* Accepts NULL. */
 void http_close(http *client);
-bool http_has_token(const http *client);
+token_use http_token_use(const http *client);
+/* Whether an HTTP_RANGE request was refused for that reason. */
+bool http_ignores_ranges(const http *client);
 /* The endpoint's host, for messages. */
 const char *http_host(const http *client);
 

@@ -28,21 +28,37 @@ static snug_status open_path(ledger *book, const char *path, hub_need need, loca
                : location_open(book, cache_snapshot(&store).text, found, error);
 }
 
+static snug_status screen_weights(repository *source, const hub_request *request,
+                                  snug_error *error) {
+    if (!request->screen || download_missing_bytes(source, ROLE_WEIGHTS) == 0) {
+        return SNUG_OK;
+    }
+    location remote;
+    TRY(remote_open(source, false, &remote, error));
+    const snug_status status = request->screen(request->user, &remote, error);
+    /* Such a mirror can only send the whole model. */
+    return http_ignores_ranges(source->client) ? SNUG_OK : status;
+}
+
 /* The branch moves last, so an interrupted update leaves the earlier
  * revision in use. Sets `*owned` to NULL if `found` takes the repository over. */
-static snug_status fetch_listed(repository **owned, hub_need need, bool was_cached,
-                                const snug_progress *progress, location *found, snug_error *error) {
+static snug_status fetch_listed(repository **owned, const hub_request *request, bool was_cached,
+                                location *found, snug_error *error) {
     repository *source = *owned;
     listing *all = &source->all;
+    const hub_need need = request->need;
     const bool whole = need == HUB_NEED_WEIGHTS || need == HUB_NEED_LATEST;
     TRY(listing_choose(all, source->name.tag, need != HUB_NEED_TOKENIZER, error));
     if (whole || !all->gguf) {
         cache_begin(&source->store, all);
     }
-    TRY(download_files(source, ROLE_SETTINGS, progress, error));
+    TRY(download_survey(source, ROLE_SETTINGS, true, error));
+    TRY(download_files(source, ROLE_SETTINGS, error));
     TRY(listing_choose_shards(all, cache_snapshot(&source->store).text, error));
     if (whole) {
-        TRY(download_files(source, ROLE_WEIGHTS, progress, error));
+        TRY(download_survey(source, ROLE_WEIGHTS, need == HUB_NEED_LATEST, error));
+        TRY(screen_weights(source, request, error));
+        TRY(download_files(source, ROLE_WEIGHTS, error));
     }
     if (whole || (!all->gguf && !was_cached)) {
         TRY(cache_move_ref(&source->store, source->name.revision, error));
@@ -50,14 +66,15 @@ static snug_status fetch_listed(repository **owned, hub_need need, bool was_cach
     if (whole || (need == HUB_NEED_TOKENIZER && !all->gguf)) {
         return cache_open_chosen(&source->store, all, found, error);
     }
-    TRY(remote_open(source, found, error));
+    TRY(remote_open(source, true, found, error));
     *owned = NULL;
     return SNUG_OK;
 }
 
-static snug_status open_repository(repository **owned, hub_need need, const snug_progress *progress,
-                                   location *found, snug_error *error) {
+static snug_status open_repository(repository **owned, const hub_request *request, location *found,
+                                   snug_error *error) {
     repository *source = *owned;
+    const hub_need need = request->need;
     const char *tag = source->name.tag;
     const bool needs_weights = need != HUB_NEED_TOKENIZER;
     cache_resolve(&source->store, source->name.revision);
@@ -74,11 +91,17 @@ static snug_status open_repository(repository **owned, hub_need need, const snug
                        earlier.folder.text)
                 : repository_list(source, error);
     if (status == SNUG_OK) {
-        return fetch_listed(owned, need, earlier.commit[0] != '\0', progress, found, error);
+        return fetch_listed(owned, request, earlier.commit[0] != '\0', found, error);
     }
     if ((offline || need != HUB_NEED_LATEST) &&
         cache_open(&earlier, tag, needs_weights, false, found, NULL) == SNUG_OK) {
-        return SNUG_OK;
+        const snug_status checked = need == HUB_NEED_LATEST
+                                        ? cache_verify(&earlier, tag, source->progress, error)
+                                        : SNUG_OK;
+        if (checked != SNUG_OK) {
+            folder_close(found->home);
+        }
+        return checked;
     }
     if (!source->name.has_host && !earlier.commit[0]) {
         error_prefix(error, "no such file or folder, and as a Hugging Face name");
@@ -136,8 +159,9 @@ static snug_status explain_absence(const char *text, bool is_hub_name, const cha
                           "owner/repository or owner/repository:Q4_K_M");
 }
 
-snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
-                       location *found, snug_error *error) {
+snug_status hub_locate(ledger *book, const char *name, const hub_request *request, location *found,
+                       snug_error *error) {
+    const hub_need need = request->need;
     /* In a working folder that we may not read, every relative name is of the other kind. */
     const os_path_kind kind = os_path_kind_of(name);
     if (kind != OS_PATH_ABSENT && (name[0] == '/' || os_path_kind_of(".") == OS_PATH_FOLDER)) {
@@ -157,9 +181,9 @@ snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug
         return explain_absence(name, is_hub_name, ollama_tags.text, error);
     }
     repository *source = NULL;
-    snug_status status = repository_create(book, &parsed, &source, error);
+    snug_status status = repository_create(book, &parsed, request->progress, &source, error);
     if (status == SNUG_OK) {
-        status = open_repository(&source, need, progress, found, error);
+        status = open_repository(&source, request, found, error);
     }
     repository_free(source);
     if (status != SNUG_OK) {

@@ -10,9 +10,13 @@
 
 typedef enum file_role { ROLE_UNUSED, ROLE_SETTINGS, ROLE_WEIGHTS } file_role;
 
+/* The snapshot's copy of a file. One of the wrong size counts as missing. */
+typedef enum copy_state { COPY_TRUSTED, COPY_MISSING, COPY_DAMAGED } copy_state;
+
 typedef struct listed_file {
     const char *name;
     file_role role;
+    copy_state state;
     uint64_t size;                /* these two are known once the hub has been asked */
     char hash[SHA256_DIGITS + 1]; /* SHA-256 of the content, or git's SHA-1 of the blob */
 } listed_file;

@@ -14,6 +14,10 @@ bool name_is_hex(const char *text, size_t digits) {
     return strspn(text, "0123456789abcdef") == digits && text[digits] == '\0';
 }
 
+bool name_is_hash(const char *text) {
+    return name_is_hex(text, SHA1_DIGITS) || name_is_hex(text, SHA256_DIGITS);
+}
+
 bool name_is_safe(const char *path) {
     for (const char *at = path; *at; at++) {
         if ((unsigned char)*at < ' ' || *at == '\x7f' || *at == '\\') {

@@ -25,6 +25,8 @@ bool name_parse(const char *text, hub_name *name);
 bool name_is_safe(const char *path);
 /* Exactly `digits` lower-case hexadecimal digits. */
 bool name_is_hex(const char *text, size_t digits);
+/* A SHA-1 or a SHA-256 in such digits. */
+bool name_is_hash(const char *text);
 
 /* Appends the entries of a local folder to `names`. */
 snug_status names_in_folder(const char *path, buffer *names, snug_error *error);

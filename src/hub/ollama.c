@@ -106,9 +106,8 @@ static snug_status open_manifest(ledger *book, const char *store, const char *pa
 snug_status ollama_locate(ledger *book, const char *name, location *found, long_text *other_tags,
                           snug_error *error) {
     const long_text wanted = manifest_name(name);
-    const char *home = settings_get("HOME");
-    const long_text own = text_format("%s/.ollama/models", home ? home : "");
-    const char *const stores[] = {settings_get("OLLAMA_MODELS"), home ? own.text : NULL,
+    const long_text own = settings_expand("~/.ollama/models", "");
+    const char *const stores[] = {settings_get("OLLAMA_MODELS"), own.text[0] ? own.text : NULL,
                                   "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models"};
     found->home = NULL;
     *other_tags = (long_text){""};

@@ -14,6 +14,7 @@
 typedef struct remote_folder {
     folder base;
     repository *source;
+    bool owns_source;
     uint32_t users;   /* the folder and its open files, which may be closed in any order */
     long_text inside; /* the subfolder of the repository that this is, with its slash */
     long_text path;
@@ -31,7 +32,7 @@ typedef struct remote_file {
 
 static void release(remote_folder *home) {
     if (--home->users == 0) {
-        repository_free(home->source);
+        repository_free(home->owns_source ? home->source : NULL);
         ledger_free(home->window);
         ledger_free(home);
     }
@@ -93,7 +94,7 @@ static snug_status open_file(folder *self, const char *name, file **opened, snug
         return SNUG_OK;
     }
     const long_text cached = cache_file(&source->store, entry->name);
-    if (os_path_kind_of(cached.text) == OS_PATH_FILE) {
+    if (entry->state == COPY_TRUSTED && os_path_kind_of(cached.text) == OS_PATH_FILE) {
         return file_open(source->book, cached.text, opened, error);
     }
     if (!entry->hash[0]) {
@@ -133,7 +134,7 @@ static void close_folder(folder *self) {
     release((remote_folder *)self);
 }
 
-snug_status remote_open(repository *source, location *found, snug_error *error) {
+snug_status remote_open(repository *source, bool takes_over, location *found, snug_error *error) {
     remote_folder *home = ledger_alloc(source->book, sizeof *home);
     uint8_t *window = ledger_alloc(source->book, LARGEST_WINDOW_BYTES);
     if (!home || !window) {
@@ -145,6 +146,7 @@ snug_status remote_open(repository *source, location *found, snug_error *error) 
     const int inside = slash ? (int)(slash - gguf) : 0;
     home->base = (folder){home->path.text, open_file, list_files, close_folder};
     home->source = source;
+    home->owns_source = takes_over;
     home->users = 1;
     home->window = window;
     home->inside = text_format("%.*s%s", inside, gguf, slash ? "/" : "");

@@ -4,7 +4,8 @@
 
 #include "hub/repository.h"
 
-/* Shows the files that were chosen from the listing. Takes over `source` if it succeeds. */
-snug_status remote_open(repository *source, location *found, snug_error *error);
+/* Shows the files that were chosen from the listing. With `takes_over`, success makes `source`
+ * the folder's to free. */
+snug_status remote_open(repository *source, bool takes_over, location *found, snug_error *error);
 
 #endif

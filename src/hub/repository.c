@@ -9,15 +9,15 @@
 #define FILE_MAX_BYTES (UINT64_C(1) << 50)
 #define TOKEN_PAGE "https://huggingface.co/settings/tokens"
 
-snug_status repository_create(ledger *book, const hub_name *name, repository **created,
-                              snug_error *error) {
+snug_status repository_create(ledger *book, const hub_name *name, const snug_progress *progress,
+                              repository **created, snug_error *error) {
     cache store;
     TRY(cache_init(&store, book, name, error));
     *created = ledger_alloc(book, sizeof **created);
     if (!*created) {
         return FAIL_MEMORY(book, "a repository", error);
     }
-    **created = (repository){book, *name, store, listing_empty(book), NULL};
+    **created = (repository){book, *name, store, listing_empty(book), progress, NULL};
     return SNUG_OK;
 }
 
@@ -35,9 +35,12 @@ static snug_status explain_refusal(const repository *source, const char *file_na
                                    const http_reply *reply, snug_error *error) {
     const hub_name *name = &source->name;
     const char *host = http_host(source->client);
-    const char *token_fix = http_has_token(source->client)
-                                ? "check that your token (HF_TOKEN) is valid and may read it"
-                                : "set HF_TOKEN to a token from " TOKEN_PAGE;
+    static const char *const token_fixes[] = {
+        [TOKEN_NONE] = "set HF_TOKEN to a token from " TOKEN_PAGE,
+        [TOKEN_SENT] = "check that your token (HF_TOKEN) may read it",
+        [TOKEN_REJECTED] = "replace your token (HF_TOKEN), which is wrong or has expired, with "
+                           "one from " TOKEN_PAGE};
+    const char *token_fix = token_fixes[http_token_use(source->client)];
     if (strcmp(reply->error_code, "RevisionNotFound") == 0) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s has no branch, tag or commit \"%s\" of it (HTTP %ld); check what follows @",
@@ -108,7 +111,7 @@ static snug_status read_listing(repository *source, const buffer *body, arena *m
 }
 
 snug_status repository_list(repository *source, snug_error *error) {
-    TRY(http_open(source->book, &source->client, error));
+    TRY(http_open(source->book, source->progress, &source->client, error));
     const hub_name *name = &source->name;
     const long_text path = text_format("/api/models/%s/%s/revision/%s", name->owner,
                                        name->repository, http_escape(name->revision, false).text);
@@ -135,8 +138,7 @@ snug_status repository_describe(repository *source, listed_file *entry, snug_err
     const long_text path = file_path(source, entry);
     http_reply reply;
     TRY(ask(source, entry->name, &(http_request){HTTP_HEAD, .path = path.text}, &reply, error));
-    if (reply.size > FILE_MAX_BYTES ||
-        !(name_is_hex(reply.hash, SHA1_DIGITS) || name_is_hex(reply.hash, SHA256_DIGITS))) {
+    if (reply.size > FILE_MAX_BYTES || !name_is_hash(reply.hash)) {
         return FAIL(error, SNUG_FAILED,
                     "%s gave no valid size and hash for %s, so a download could not be checked; "
                     "check HF_ENDPOINT and any proxy",

@@ -10,12 +10,13 @@ typedef struct repository {
     hub_name name;
     cache store;
     listing all;
-    http *client; /* NULL until repository_list */
+    const snug_progress *progress; /* or NULL */
+    http *client;                  /* NULL until repository_list */
 } repository;
 
 /* Touches neither the network nor the disk. */
-snug_status repository_create(ledger *book, const hub_name *name, repository **created,
-                              snug_error *error);
+snug_status repository_create(ledger *book, const hub_name *name, const snug_progress *progress,
+                              repository **created, snug_error *error);
 /* Accepts NULL. */
 void repository_free(repository *source);
 

@@ -3,7 +3,7 @@
 #include "base/affix.h"
 #include "base/file.h"
 #include "base/size.h"
-#include "os/file.h"
+#include "os/fs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -36,24 +36,29 @@ bool settings_offline(void) {
     return is_true(get_either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 }
 
-/* Expands "~"; empty if there is no home folder. */
-static long_text expand(const char *path, const char *suffix) {
+long_text settings_expand(const char *path, const char *suffix) {
     if (path[0] != '~' || (path[1] != '/' && path[1] != '\0')) {
         return text_format("%s%s", path, suffix);
     }
+    /* A service or a cron job may have no HOME. */
+    long_text listed;
     const char *home = settings_get("HOME");
+    if (!home && fs_account_home(listed.text, sizeof listed.text)) {
+        home = listed.text;
+    }
     return home ? text_format("%s%s%s", home, path + 1, suffix) : (long_text){""};
 }
 
 static long_text in_hub_home(const char *suffix) {
     const char *home = settings_get("HF_HOME"), *caches = settings_get("XDG_CACHE_HOME");
-    return home ? expand(home, suffix)
-                : expand(caches ? caches : "~/.cache", text_format("/huggingface%s", suffix).text);
+    return home ? settings_expand(home, suffix)
+                : settings_expand(caches ? caches : "~/.cache",
+                                  text_format("/huggingface%s", suffix).text);
 }
 
 snug_status settings_cache_folder(long_text *path, snug_error *error) {
     const char *chosen = get_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
-    *path = chosen ? expand(chosen, "") : in_hub_home("/hub");
+    *path = chosen ? settings_expand(chosen, "") : in_hub_home("/hub");
     if (path->text[0] == '\0' || strlen(path->text) > FOLDER_MAX_BYTES) {
         return FAIL(error, SNUG_FAILED,
                     "there is no folder for downloads; set HF_HOME to a path of under %d bytes",
@@ -106,7 +111,7 @@ snug_status settings_token(ledger *book, long_text *token, snug_error *error) {
     }
     const char *given = get_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
     const char *chosen = settings_get("HF_TOKEN_PATH");
-    const long_text path = chosen ? expand(chosen, "") : in_hub_home("/token");
+    const long_text path = chosen ? settings_expand(chosen, "") : in_hub_home("/token");
     if (given) {
         *token = trim(given, BLANKS);
     } else {

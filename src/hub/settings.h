@@ -8,6 +8,9 @@
 /* NULL if the variable is unset or empty. */
 const char *settings_get(const char *variable);
 
+/* Replaces a leading "~" by the home folder, and adds `suffix`; empty if there is no home. */
+long_text settings_expand(const char *path, const char *suffix);
+
 bool settings_offline(void);
 snug_status settings_cache_folder(long_text *path, snug_error *error);
 /* Without a slash at its end. */

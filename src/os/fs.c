@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -12,6 +13,7 @@
 #include <unistd.h>
 
 #define WRITE_BACK_BYTES (16u << 20)
+#define ACCOUNT_BYTES 16384
 
 static int outcome(int result) {
     return result < 0 ? errno : 0;
@@ -20,6 +22,24 @@ static int outcome(int result) {
 uint64_t fs_file_bytes(const char *path) {
     struct stat status;
     return stat(path, &status) == 0 && S_ISREG(status.st_mode) ? (uint64_t)status.st_size : 0;
+}
+
+bool fs_has_size(const char *path, uint64_t bytes) {
+    return os_path_kind_of(path) == OS_PATH_FILE && fs_file_bytes(path) == bytes;
+}
+
+bool fs_read_link(const char *path, char *target, size_t capacity) {
+    const ssize_t length = readlink(path, target, capacity);
+    const bool fits = length > 0 && (size_t)length < capacity;
+    target[fits ? length : 0] = '\0';
+    return fits;
+}
+
+bool fs_account_home(char *path, size_t capacity) {
+    char strings[ACCOUNT_BYTES];
+    struct passwd account, *found;
+    return getpwuid_r(getuid(), &account, strings, sizeof strings, &found) == 0 && found &&
+           account.pw_dir[0] && (size_t)snprintf(path, capacity, "%s", account.pw_dir) < capacity;
 }
 
 int fs_free_bytes(const char *path, uint64_t *bytes) {
@@ -82,6 +102,17 @@ int fs_write(int descriptor, uint64_t offset, const void *data, size_t bytes) {
 int fs_sync(int descriptor) {
     const int code = outcome(fdatasync(descriptor));
     return code == EINVAL ? 0 : code;
+}
+
+int fs_open_lock(const char *path, int *descriptor) {
+    const int code = fs_open(path, descriptor);
+    if (code == 0) {
+        (void)fchmod(*descriptor, 0664); /* only its owner can */
+    } else if (code == EACCES) {
+        /* Another user's file can be locked without the right to write to it. */
+        *descriptor = open(path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+    }
+    return *descriptor >= 0 ? 0 : code;
 }
 
 int fs_try_lock(int descriptor) {

@@ -6,6 +6,12 @@
 
 /* Follows links; 0 if `path` is no file. */
 uint64_t fs_file_bytes(const char *path);
+bool fs_has_size(const char *path, uint64_t bytes);
+/* False if `path` is no link, or its target does not fit. */
+bool fs_read_link(const char *path, char *target, size_t capacity);
+
+/* The user's home folder by the system's list of users. */
+bool fs_account_home(char *path, size_t capacity);
 
 /* What an unprivileged user may still write to the disk that holds `path`. */
 int fs_free_bytes(const char *path, uint64_t *bytes);
@@ -22,6 +28,8 @@ int fs_open(const char *path, int *descriptor);
 int fs_write(int descriptor, uint64_t offset, const void *data, size_t bytes);
 int fs_sync(int descriptor);
 
+/* Opens or makes a file to lock, which the owner's group may use too, whatever the umask. */
+int fs_open_lock(const char *path, int *descriptor);
 /* Takes an exclusive lock that lasts until the file is closed; EWOULDBLOCK if another holds it. */
 int fs_try_lock(int descriptor);
 /* For the pause before another try. */

@@ -11,9 +11,9 @@
 
 static text_view bundle_at_hand;
 
-snug_status hub_locate(ledger *book, const char *name, hub_need need, const snug_progress *progress,
-                       location *found, snug_error *error) {
-    (void)name, (void)need, (void)progress, (void)error;
+snug_status hub_locate(ledger *book, const char *name, const hub_request *request, location *found,
+                       snug_error *error) {
+    (void)name, (void)request, (void)error;
     *found = (location){.home = bundle_open(book, bundle_at_hand)};
     return SNUG_OK;
 }

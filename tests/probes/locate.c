@@ -33,7 +33,7 @@ static snug_status run(ledger *book, int count, char **arguments, snug_error *er
     }
     const snug_progress progress = {go_on, getenv("SNUG_CANCEL_AFTER")};
     location found;
-    TRY(hub_locate(book, arguments[2], need, &progress, &found, error));
+    TRY(hub_locate(book, arguments[2], &(hub_request){need, .progress = &progress}, &found, error));
     file *source = NULL;
     snug_status status = SNUG_OK;
     if (count == 3) {

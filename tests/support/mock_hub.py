@@ -91,6 +91,8 @@ class MockHub:
         self.revisions = {}
         self.requests = []
         self.token = None  # that every file needs
+        self.expired_token = None  # that fails every request, even for a public file
+        self.largest_body = None  # beyond which the store answers 400
         self.redirects = True  # a mirror serves files itself
         self.ranges = True
         self.tamper = lambda request, reply: None
@@ -114,7 +116,8 @@ class MockHub:
         is_listing = parts[:2] == ["api", "models"]
         is_redirected = parts[0] == "moved"
         owner, name, _, revision, *path = parts[2 if is_listing else is_redirected :]
-        if (f"{owner}/{name}", "main") not in self.revisions:
+        is_expired = self.expired_token and request.authorization == f"Bearer {self.expired_token}"
+        if is_expired or (f"{owner}/{name}", "main") not in self.revisions:
             return Reply(401, {})
         if (f"{owner}/{name}", revision) not in self.revisions:
             return Reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -136,7 +139,9 @@ class MockHub:
             headers |= {"X-Linked-Size": len(files[file]), "Location": self.store.address + target}
             return Reply(302, headers, b"Found")
         headers = {"ETag": f'"{"e" * 64}"' if request.at_store else etag, "X-Repo-Commit": commit}
-        return self.content(request, headers, files[file])
+        reply = self.content(request, headers, files[file])
+        too_large = request.at_store and self.largest_body and len(reply.body) > self.largest_body
+        return Reply(400, {}) if too_large else reply
 
     def content(self, request, headers, content):
         if not (request.range and self.ranges):
