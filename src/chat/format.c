@@ -2,7 +2,7 @@
 
 #include "base/size.h"
 #include "base/whole_file.h"
-#include "chat/prompt.h"
+#include "chat/probe.h"
 #include "text/tokenizer_parts.h"
 
 #include <string.h>
@@ -74,7 +74,7 @@ static snug_status open_variant(snug_chat *chat, const chat_model *model, text_v
         if (variant->text == NULL) {
             return FAIL_MEMORY(book, "the chat format", error);
         }
-        prompt_probe_content(chat, variant);
+        probe_template(chat, variant);
     }
     TRY(marker_guard_init(&variant->guard, book, model->vocabulary, text, error));
     return reply_format_create(book, model->vocabulary, model->special, variant->text,

@@ -1,50 +1,10 @@
 #include "chat/prompt.h"
 
-#include "base/json.h"
+#include "chat/adapt.h"
 #include "chat/reply_style.h"
 #include "text/tokenizer_parts.h"
 
 #include <string.h>
-
-#define PROBE_BYTES MIB
-#define PROBE_TEXT "PROBE-4711"
-#define PROBE_REQUEST(content) "{\"messages\": [{\"role\": \"user\", \"content\": " content "}]}"
-
-static snug_status render(const chat_request *request, ledger *book, jinja_output *output,
-                          snug_error *error) {
-    arena memory = {.book = book};
-    jinja_input variables;
-    *output = (jinja_output){.hit_limit = true};
-    snug_status status = request_variables(&memory, request, &variables, error);
-    if (status == SNUG_OK) {
-        status = jinja_render(request->variant->compiled, book, &variables, output, error);
-    }
-    arena_release(&memory);
-    return status;
-}
-
-/* The first style is transformers'. If no other works either, its failure is the one reported. */
-static snug_status render_in_any_style(chat_request *request, ledger *book, jinja_output *output,
-                                       snug_error *error) {
-    static const call_style other_styles[] = {{CONTENT_ABSENT, true},
-                                              {CONTENT_NONE, false},
-                                              {CONTENT_NONE, true},
-                                              {CONTENT_EMPTY, false},
-                                              {CONTENT_EMPTY, true}};
-    const snug_status status = render(request, book, output, error);
-    if (status == SNUG_OK) {
-        return SNUG_OK;
-    }
-    for (size_t i = 0; request->has_calls && !output->hit_limit && i < COUNT_OF(other_styles);
-         i++) {
-        request->style = other_styles[i];
-        if (render(request, book, output, NULL) == SNUG_OK) {
-            return SNUG_OK;
-        }
-    }
-    error_prefix(error, "the chat template cannot render this request");
-    return status;
-}
 
 /* Takes over the rendered text. */
 static snug_status encode(const chat_request *request, jinja_output *rendered, chat_prompt *prompt,
@@ -84,7 +44,7 @@ snug_status prompt_build(chat_request *request, chat_prompt *prompt, snug_error 
         return prompt_from_role_ids(request, prompt, error);
     }
     jinja_output rendered;
-    TRY(render_in_any_style(request, prompt->ids.book, &rendered, error));
+    TRY(adapt_and_render(request, prompt->ids.book, &rendered, error));
     if (request->leaves_answer_open) {
         TRY(cut_at_open_answer(&rendered, error));
     }
@@ -103,7 +63,7 @@ static size_t count_shared(const chat_request *request, const int32_t *ids, size
     chat_prompt prompt = {{.book = book}, {.book = book}};
     jinja_output rendered;
     size_t shared = count;
-    if (render(&next, book, &rendered, NULL) == SNUG_OK &&
+    if (adapt_render_again(&next, book, &rendered) == SNUG_OK &&
         encode(&next, &rendered, &prompt, NULL) == SNUG_OK) {
         const int32_t *next_ids = prompt.ids.data;
         const size_t most = size_min(count, prompt.ids.size / sizeof *ids);
@@ -140,43 +100,4 @@ size_t prompt_opening_count(const chat_request *request, const int32_t *ids, siz
         }
     }
     return 0;
-}
-
-/* Leaves `output` empty unless the template shows the probe's text. */
-static void render_probe(const snug_chat *chat, const chat_variant *variant, const char *json,
-                         ledger *book, jinja_output *output) {
-    arena memory = {.book = book};
-    const value *body;
-    chat_request request;
-    *output = (jinja_output){0};
-    if (json_parse(&memory, "a probe", json, strlen(json), &body, NULL) == SNUG_OK &&
-        request_check(chat, body, &request, NULL) == SNUG_OK) {
-        request.variant = variant;
-        if (render(&request, book, output, NULL) == SNUG_OK &&
-            !memmem(output->text.data, output->text.size, PROBE_TEXT, strlen(PROBE_TEXT))) {
-            jinja_output_release(output);
-        }
-    }
-    arena_release(&memory);
-}
-
-/* A template that knows only strings prints a list of parts as Python would, and one that knows
- * only parts prints nothing of a string. */
-void prompt_probe_content(const snug_chat *chat, chat_variant *variant) {
-    ledger book;
-    ledger_init(&book, PROBE_BYTES);
-    jinja_output of_string, of_parts = {0};
-    variant->takes_strings = variant->takes_parts = true;
-    render_probe(chat, variant, PROBE_REQUEST("\"" PROBE_TEXT "\""), &book, &of_string);
-    if (!of_string.hit_limit) {
-        render_probe(chat, variant,
-                     PROBE_REQUEST("[{\"type\": \"text\", \"text\": \"" PROBE_TEXT "\"}]"), &book,
-                     &of_parts);
-    }
-    variant->takes_strings = of_string.text.size > 0;
-    variant->takes_parts = of_parts.text.size > 0 &&
-                           (!variant->takes_strings ||
-                            text_equals(buffer_text(&of_string.text), buffer_text(&of_parts.text)));
-    jinja_output_release(&of_string);
-    jinja_output_release(&of_parts);
 }

@@ -9,7 +9,7 @@ typedef struct chat_prompt {
     buffer text, ids;
 } chat_prompt;
 
-/* Notes in `request` the style of calls that the template took. */
+/* Notes in `request` the repairs that its template needed. */
 snug_status prompt_build(chat_request *request, chat_prompt *prompt, snug_error *error);
 /* How many of a prompt's ids the next request's prompt should start with. */
 size_t prompt_stable_count(const chat_request *request, const int32_t *ids, size_t count,
@@ -17,9 +17,6 @@ size_t prompt_stable_count(const chat_request *request, const int32_t *ids, size
 /* How many of the `stable_count` ids come before the user's last message; 0 if that is unknown, or
  * if the request ends with another role's. */
 size_t prompt_opening_count(const chat_request *request, const int32_t *ids, size_t stable_count);
-
-/* Finds out which forms of content the variant's template takes. */
-void prompt_probe_content(const snug_chat *chat, chat_variant *variant);
 
 /* For a format without a template: each message is a role's id and its text. */
 snug_status prompt_from_role_ids(const chat_request *request, chat_prompt *prompt,

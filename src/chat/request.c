@@ -69,6 +69,24 @@ static bool is_tool_result(const value *message) {
     return is_one_of(value_get(message, "role"), roles, COUNT_OF(roles));
 }
 
+message_role request_role(const value *message) {
+    const value *role = value_get(message, "role");
+    return is_tool_result(message)              ? ROLE_TOOL
+           : value_is_string(role, "user")      ? ROLE_USER
+           : value_is_string(role, "assistant") ? ROLE_ASSISTANT
+                                                : ROLE_SYSTEM;
+}
+
+const value *request_reasoning(const value *message) {
+    static const char *const keys[] = {"reasoning_content", "thinking", "reasoning"};
+    const value *found = NULL;
+    for (size_t i = 0; value_text(found).length == 0 && i < COUNT_OF(keys); i++) {
+        const value *given = value_get(message, keys[i]);
+        found = given != NULL ? given : found;
+    }
+    return found;
+}
+
 bool request_has_parts(const value *message) {
     const value *content = value_get(message, "content");
     if (content == NULL || content->kind != VALUE_ARRAY) {

@@ -1,5 +1,6 @@
 /* Baichuan's chat format. Its role tokens are spelled differently in each version, and each text is
  * tokenized alone, so no template could stand for it. */
+#include "chat/conversation.h"
 #include "chat/prompt.h"
 #include "text/tokenizer_parts.h"
 
@@ -12,15 +13,16 @@ static snug_status add_role(const chat_request *request, int32_t id, chat_prompt
                : FAIL_MEMORY(prompt->ids.book, "the prompt", error);
 }
 
-static snug_status add_text(const chat_request *request, const value *message, chat_prompt *prompt,
-                            snug_error *error) {
-    arena memory = {.book = prompt->ids.book};
-    const value *content = request_text(&memory, message);
+static snug_status add_message(const chat_request *request, const chat_message *message,
+                               chat_prompt *prompt, snug_error *error) {
+    const snug_chat *chat = request->chat;
+    if (message->role != ROLE_SYSTEM) {
+        TRY(add_role(request, message->role == ROLE_USER ? chat->user_id : chat->assistant_id,
+                     prompt, error));
+    }
     const size_t start = prompt->text.size;
-    const bool fits = content != NULL && unicode_repair(value_text(content), &prompt->text);
-    arena_release(&memory);
-    if (!fits) {
-        return FAIL_MEMORY(memory.book, "the prompt", error);
+    if (!compose_flatten(&message->content, &prompt->text, NULL)) {
+        return FAIL_MEMORY(prompt->ids.book, "the prompt", error);
     }
     if (prompt->text.size == start) {
         return SNUG_OK;
@@ -29,26 +31,39 @@ static snug_status add_text(const chat_request *request, const value *message, c
     return marker_guard_encode(&request->variant->guard, text, NULL, &prompt->ids, error);
 }
 
+/* The format has one system message at the start, and leaves every answer open. */
+static snug_status add_messages(const chat_request *request, arena *memory, chat_prompt *prompt,
+                                snug_error *error) {
+    composer work = {.memory = memory,
+                     .repairs =
+                         REPAIR_BIT(REPAIR_JOIN_SYSTEMS) | REPAIR_BIT(REPAIR_LATE_SYSTEM_AS_USER)};
+    chat_request untagged = *request;
+    untagged.leaves_answer_open = false;
+    const call_links *links;
+    TRY(past_calls_read(memory, request->messages, &links, error));
+    const chat_message *message = conversation_arrange(&work, memory, &untagged, links);
+    if (work.out_of_memory) {
+        return FAIL_MEMORY(memory->book, "the prompt", error);
+    }
+    for (; message != NULL; message = message->next) {
+        TRY(add_message(request, message, prompt, error));
+    }
+    return SNUG_OK;
+}
+
 snug_status prompt_from_role_ids(const chat_request *request, chat_prompt *prompt,
                                  snug_error *error) {
-    const snug_chat *chat = request->chat;
-    if (request->tools != NULL || request->has_calls) {
+    bool uses_tools = request->tools != NULL || request->has_calls;
+    for (uint32_t i = 0; i < request->messages->count; i++) {
+        uses_tools |= request_role(&request->messages->items[i]) == ROLE_TOOL;
+    }
+    if (uses_tools) {
         return FAIL(error, SNUG_BAD_USAGE, "this model's chat format has no tools");
     }
-    for (uint32_t i = 0; i < request->messages->count; i++) {
-        const value *message = &request->messages->items[i], *role = value_get(message, "role");
-        const bool is_user = value_is_string(role, "user");
-        if (is_user || value_is_string(role, "assistant")) {
-            TRY(add_role(request, is_user ? chat->user_id : chat->assistant_id, prompt, error));
-        } else if (i > 0 ||
-                   !(value_is_string(role, "system") || value_is_string(role, "developer"))) {
-            return FAIL(error, SNUG_BAD_USAGE,
-                        "messages[%u]: this model's chat format has one system message at the "
-                        "start, and then only the user and the assistant",
-                        i);
-        }
-        TRY(add_text(request, message, prompt, error));
-    }
-    return request->adds_generation_prompt ? add_role(request, chat->assistant_id, prompt, error)
-                                           : SNUG_OK;
+    arena memory = {.book = prompt->ids.book};
+    const snug_status status = add_messages(request, &memory, prompt, error);
+    arena_release(&memory);
+    return status == SNUG_OK && request->adds_generation_prompt
+               ? add_role(request, request->chat->assistant_id, prompt, error)
+               : status;
 }

@@ -29,13 +29,16 @@ void jinja_free(jinja_template *compiled);
 typedef struct jinja_input jinja_input;
 struct jinja_input {
     value data;
-    uint8_t mark;             /* of all its strings and keys */
-    const jinja_input *parts; /* if not NULL, these stand for the items of `data` */
+    uint8_t mark; /* of all its strings and keys */
+    /* If not NULL, these stand for the items of `data`. A string's are joined, and those of them
+     * that are no strings are written as JSON. */
+    const jinja_input *parts;
 };
 
 typedef struct jinja_output {
     buffer text, marks; /* of one length */
     bool hit_limit;     /* it failed for one of the limits above, or for memory */
+    uint64_t steps;
 } jinja_output;
 
 /* `variables` is an object. A template that fails is SNUG_BAD_USAGE. Memory that the template no

@@ -43,6 +43,34 @@ static datum import_container(rendering *run, const jinja_input *input) {
     return heap_pin(run, container);
 }
 
+/* `text` has a cell that is pinned. */
+static void append_parts(rendering *run, datum *text, const jinja_input *input) {
+    const json_style style = {.indent = NO_DATUM, .comma = str_of(", "), .colon = str_of(": ")};
+    const size_t height = heap_height(run);
+    render_enter(run);
+    for (const jinja_input *part = input->parts; part < input->parts + input->data.count; part++) {
+        if (part->data.kind != VALUE_STRING) {
+            datum_append_json(run, text, import(run, part), &style);
+        } else if (part->parts != NULL) {
+            append_parts(run, text, part);
+        } else {
+            str_append(run, text, import(run, part));
+        }
+        heap_unpin(run, height);
+    }
+    render_leave(run);
+}
+
+static datum import_string(rendering *run, const jinja_input *input) {
+    if (input->parts == NULL) {
+        return import_text(run, (text_view){input->data.string, input->data.count}, input->mark);
+    }
+    datum text = EMPTY_STRING;
+    str_append_text(run, &text, "");
+    append_parts(run, &text, input);
+    return text;
+}
+
 static datum import(rendering *run, const jinja_input *input) {
     const value *data = &input->data;
     switch (data->kind) {
@@ -53,7 +81,7 @@ static datum import(rendering *run, const jinja_input *input) {
     case VALUE_REAL:
         return datum_real(data->real);
     case VALUE_STRING:
-        return import_text(run, (text_view){data->string, data->count}, input->mark);
+        return import_string(run, input);
     case VALUE_ARRAY:
     case VALUE_OBJECT:
         return import_container(run, input);
@@ -85,13 +113,14 @@ static void render(rendering *run, const jinja_template *compiled, const jinja_i
 
 snug_status jinja_render(const jinja_template *compiled, ledger *book, const jinja_input *variables,
                          jinja_output *output, snug_error *error) {
-    *output = (jinja_output){{.book = book}, {.book = book}, false};
+    *output = (jinja_output){.text.book = book, .marks.book = book};
     rendering run = {.book = book, .pins = {.book = book}, .error = error};
     const locale_t host_locale = plain_locale_enter();
     render(&run, compiled, variables, output);
     plain_locale_leave(host_locale);
     heap_release(&run);
     output->hit_limit = run.hit_limit;
+    output->steps = run.steps;
     return run.status;
 }
 

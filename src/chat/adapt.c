@@ -1,0 +1,211 @@
+/* A template says what it refuses by failing, but not what it leaves out. So a skeleton of the
+ * conversation is rendered too, with a numbered tag for each text, and the tags are counted. */
+#include "chat/adapt.h"
+
+#include "chat/splice.h"
+#include "chat/variables.h"
+
+#include <string.h>
+
+#define MAX_SEARCH_STEPS (8 * (uint64_t)JINJA_MAX_STEPS)
+#define EDITING_REPAIRS (REPAIR_BIT(REPAIR_HIDE_MARKERS) | REPAIR_BIT(REPAIR_SPLICE_CONTENT))
+#define REFUSED UINT32_MAX /* as a number of lost texts */
+
+typedef struct search {
+    const chat_request *request;
+    const call_links *links;
+    ledger *book;
+    uint64_t steps;
+    repair_set applicable; /* in the latest try */
+    repair_set best, best_applicable;
+    uint32_t best_loss;
+    snug_status status; /* of the latest failure, and so is `error` */
+    snug_error error;
+    bool is_stopped; /* by a limit */
+} search;
+
+static snug_status render(search *state, composer *work, jinja_output *output, snug_error *error) {
+    arena memory = {.book = state->book};
+    jinja_input variables;
+    work->memory = &memory;
+    *output = (jinja_output){.hit_limit = true};
+    snug_status status = variables_compose(work, state->request, state->links, &variables, error);
+    if (status == SNUG_OK) {
+        status =
+            jinja_render(state->request->variant->compiled, state->book, &variables, output, error);
+    }
+    if (status == SNUG_OK && (work->repairs & work->applicable & EDITING_REPAIRS) &&
+        !splice_output(work, text_of(state->request->variant->call_opening), output)) {
+        status = FAIL_MEMORY(state->book, "the prompt", error);
+    }
+    state->steps += output->steps;
+    work->memory = NULL;
+    arena_release(&memory);
+    return status;
+}
+
+static uint32_t count_lost(search *state, text_view text, uint32_t tag_count) {
+    bool *is_shown = ledger_alloc(state->book, (uint64_t)tag_count + 1);
+    if (is_shown == NULL) {
+        state->status = FAIL_MEMORY(state->book, "the request", &state->error);
+        state->is_stopped = true;
+        return REFUSED;
+    }
+    const char *at = text.data, *end = text.data + text.length;
+    uint32_t lost = tag_count;
+    while ((at = memmem(at, (size_t)(end - at), SKELETON_TAG, strlen(SKELETON_TAG))) != NULL) {
+        const char *digits = at + strlen(SKELETON_TAG);
+        uint64_t number = 0;
+        for (at = digits; at < end && *at >= '0' && *at <= '9' && number < tag_count; at++) {
+            number = 10 * number + (uint64_t)(*at - '0');
+        }
+        if (at > digits && number < tag_count && !is_shown[number]) {
+            is_shown[number] = true;
+            lost--;
+        }
+    }
+    ledger_free(is_shown);
+    return lost;
+}
+
+/* Too deep a recursion does not stop the search, since an odd schema causes it in some templates.
+ */
+static bool try_render(search *state, composer *work, jinja_output *output) {
+    const snug_status status = render(state, work, output, &state->error);
+    if (status != SNUG_OK) {
+        state->status = status;
+        state->is_stopped = status == SNUG_NO_FIT || output->steps > JINJA_MAX_STEPS;
+    }
+    return status == SNUG_OK;
+}
+
+/* Returns how many texts the prompt in `output` lacks. A template that takes the request but not
+ * its skeleton reads the texts, and is believed. */
+static uint32_t try_keeping(search *state, repair_set repairs, jinja_output *output) {
+    composer skeleton = {.repairs = repairs, .is_skeleton = true}, work = {.repairs = repairs};
+    const uint32_t lost = try_render(state, &skeleton, output)
+                              ? count_lost(state, buffer_text(&output->text), skeleton.tag_count)
+                              : 0;
+    jinja_output_release(output);
+    const bool renders = !state->is_stopped && try_render(state, &work, output);
+    state->applicable = work.applicable;
+    return renders ? lost : REFUSED;
+}
+
+static uint32_t try_repairs(search *state, repair_set repairs) {
+    if (state->steps > MAX_SEARCH_STEPS) {
+        state->is_stopped = true;
+        state->status = FAIL(&state->error, SNUG_BAD_USAGE,
+                             "adapting the conversation to it passed the limit of %llu steps",
+                             (unsigned long long)MAX_SEARCH_STEPS);
+        return REFUSED;
+    }
+    jinja_output output;
+    const uint32_t loss = try_keeping(state, repairs, &output);
+    jinja_output_release(&output);
+    return loss;
+}
+
+static bool is_over(const search *state) {
+    return state->best_loss == 0 || state->is_stopped;
+}
+
+static void consider(search *state, repair_set repairs) {
+    const uint32_t loss = try_repairs(state, repairs);
+    const bool is_fewer = (repairs & ~state->best) == 0;
+    if (loss < state->best_loss || (loss == state->best_loss && is_fewer)) {
+        state->best_loss = loss;
+        state->best = repairs;
+        state->best_applicable = state->applicable;
+    }
+}
+
+/* A template fails at its first complaint, so one repair shows no gain while another is missing.
+ * They are piled up until the template is content. */
+static void add_repairs(search *state, repair_set style) {
+    for (int next = 0; next < FIRST_STYLE_REPAIR && !is_over(state); next++) {
+        if (state->applicable & REPAIR_BIT(next)) {
+            consider(state, style | (REPAIR_BIT(next + 1) - 1));
+        }
+    }
+}
+
+/* The first style is transformers', and has been tried without repairs. */
+static void find_repairs(search *state) {
+    static const repair_set other_styles[] = {
+        REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
+        REPAIR_BIT(REPAIR_NULL_CONTENT),
+        REPAIR_BIT(REPAIR_NULL_CONTENT) | REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
+        REPAIR_BIT(REPAIR_EMPTY_CONTENT),
+        REPAIR_BIT(REPAIR_EMPTY_CONTENT) | REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
+        REPAIR_BIT(REPAIR_CALLS_AS_TEXT)};
+    add_repairs(state, 0);
+    for (size_t i = 0; state->request->has_calls && i < COUNT_OF(other_styles) && !is_over(state);
+         i++) {
+        consider(state, other_styles[i]);
+        add_repairs(state, other_styles[i]);
+    }
+}
+
+/* The latest repairs go first. One that goes may have been why another was needed. */
+static void drop_needless_repairs(search *state) {
+    for (repair_set before = 0; before != state->best;) {
+        before = state->best;
+        for (int which = REPAIR_COUNT; which-- > 0 && !state->is_stopped;) {
+            if (state->best & state->best_applicable & REPAIR_BIT(which)) {
+                consider(state, state->best & ~REPAIR_BIT(which));
+            }
+        }
+    }
+    state->best &= state->best_applicable;
+}
+
+/* The first complaint may be about something that could be repaired, so the last is given too. */
+static snug_status report(const search *state, const snug_error *first, snug_error *error) {
+    const bool differs = first != NULL && strcmp(first->message, state->error.message) != 0;
+    return FAIL(error, state->status, "the chat template cannot render this request: %s%s%s",
+                differs ? first->message : "", differs ? "; and once it is adapted: " : "",
+                state->error.message);
+}
+
+/* What a template leaves out of every form of a conversation, it leaves out by design. */
+static snug_status search_and_render(search *state, jinja_output *output, snug_error *error) {
+    state->best_loss = try_keeping(state, 0, output);
+    if (state->best_loss == 0) {
+        return SNUG_OK;
+    }
+    jinja_output_release(output);
+    const snug_error first = state->error;
+    const bool is_refused = state->best_loss == REFUSED;
+    find_repairs(state);
+    if (state->best_loss == REFUSED || state->is_stopped) {
+        return report(state, is_refused ? &first : NULL, error);
+    }
+    drop_needless_repairs(state);
+    return render(state, &(composer){.repairs = state->best}, output, error);
+}
+
+snug_status adapt_and_render(chat_request *request, ledger *book, jinja_output *output,
+                             snug_error *error) {
+    arena memory = {.book = book};
+    search state = {.request = request, .book = book};
+    snug_status status = past_calls_read(&memory, request->messages, &state.links, error);
+    if (status == SNUG_OK) {
+        status = search_and_render(&state, output, error);
+    }
+    request->repairs = state.best;
+    arena_release(&memory);
+    return status;
+}
+
+snug_status adapt_render_again(const chat_request *request, ledger *book, jinja_output *output) {
+    arena memory = {.book = book};
+    search state = {.request = request, .book = book};
+    *output = (jinja_output){.hit_limit = true};
+    snug_status status = past_calls_read(&memory, request->messages, &state.links, NULL);
+    if (status == SNUG_OK) {
+        status = render(&state, &(composer){.repairs = request->repairs}, output, NULL);
+    }
+    arena_release(&memory);
+    return status;
+}

@@ -1,0 +1,13 @@
+/* Renders a request, with the fewest repairs that make its template take it and show all of it. */
+#ifndef SNUG_CHAT_ADAPT_H
+#define SNUG_CHAT_ADAPT_H
+
+#include "chat/request.h"
+
+/* Notes the repairs in `request`. */
+snug_status adapt_and_render(chat_request *request, ledger *book, jinja_output *output,
+                             snug_error *error);
+/* With the repairs that `request` has, and no others. */
+snug_status adapt_render_again(const chat_request *request, ledger *book, jinja_output *output);
+
+#endif

@@ -1,0 +1,10 @@
+/* Learns a template's habits from small conversations. */
+#ifndef SNUG_CHAT_PROBE_H
+#define SNUG_CHAT_PROBE_H
+
+#include "chat/format.h"
+
+/* Sets the variant's flags. */
+void probe_template(const snug_chat *chat, chat_variant *variant);
+
+#endif

@@ -1,0 +1,11 @@
+/* A request as its template sees it. */
+#ifndef SNUG_CHAT_VARIABLES_H
+#define SNUG_CHAT_VARIABLES_H
+
+#include "chat/past_calls.h"
+#include "chat/request.h"
+
+snug_status variables_compose(composer *work, const chat_request *request, const call_links *links,
+                              jinja_input *variables, snug_error *error);
+
+#endif
