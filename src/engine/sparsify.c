@@ -151,9 +151,11 @@ static snug_status prepare(sparsifying *job, const int32_t *tokens, size_t count
     TRY(powerinfer_file_start(&job->book, &job->target, error));
     output_file_draft_path(&job->target.out->target, job->draft_path);
     TRY(allocate(job, error));
-    TRY(plan_steps(job, budget, error));
-    return spool_open(&job->store, output, &job->model, job->text.chunks * job->text.chunk_tokens,
-                      job->target.file_bytes, error);
+    TRY(spool_open(&job->store, output, &job->model, job->text.chunks * job->text.chunk_tokens,
+                   job->target.file_bytes, error));
+    job->run.memory_bytes =
+        size_min(budget, size_sub(machine.budget_bytes, job->store.tmpfs_bytes));
+    return plan_steps(job, job->run.memory_bytes, error);
 }
 
 /* ---- Fitting and writing ---- */
