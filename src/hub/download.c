@@ -1,6 +1,7 @@
 #include "hub/download.h"
 
 #include "base/size.h"
+#include "base/tmpfs.h"
 #include "hub/checksum.h"
 #include "os/fs.h"
 
@@ -171,7 +172,7 @@ static snug_status check_room(const cache *home, uint64_t needed, snug_error *er
                     "HF_HOME to a folder on a larger disk",
                     size_format(needed).text, home->folder.text, size_format(room).text);
     }
-    return SNUG_OK;
+    return tmpfs_check_room(blobs.text, needed, error);
 }
 
 snug_status download_files(repository *source, file_role role, snug_error *error) {
