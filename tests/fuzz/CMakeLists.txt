@@ -18,7 +18,7 @@ set(patterns base/* chat/* format/* grammar/* jinja/* model/* text/* engine/mode
              server/window)
 list(TRANSFORM patterns REPLACE ".+" "${root}/src/\\0.c")
 file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
-list(FILTER parsers EXCLUDE REGEX "/base/(hash|pool).c$")
+list(FILTER parsers EXCLUDE REGEX "/base/(hash|pool|tmpfs).c$")
 file(GLOB targets CONFIGURE_DEPENDS *.c)
 
 add_executable(fuzzer ${parsers} ${targets})
