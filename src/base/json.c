@@ -231,7 +231,14 @@ static snug_status feed(parser *state, text_reader *reader) {
     uint64_t offset = 0;
     uint64_t bytes_without_event = 0;
     for (size_t waiting = 0, added = 1; added > 0;) {
-        TRY(text_reader_next(reader, state->piece + waiting, &added, state->error));
+        const snug_status status =
+            text_reader_next(reader, state->piece + waiting, &added, state->error);
+        if (reader->bad_byte.text[0] != '\0') {
+            return FAIL(state->error, status,
+                        "%s is not valid JSON near byte %" PRIu64 ", where it is not UTF-8: %s",
+                        state->name, offset + waiting, reader->bad_byte.text);
+        }
+        TRY(status);
         waiting += added;
         const size_t length = json_respell(&respelling, state->piece, waiting, added == 0);
         const uint64_t events = state->events;

@@ -3,11 +3,31 @@
 #include "base/size.h"
 #include "base/utf8.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
+
+void text_position_advance(text_position *position, text_view passed) {
+    for (const char *end; (end = memchr(passed.data, '\n', passed.length)) != NULL;) {
+        *position = (text_position){position->line + 1, 0};
+        passed = text_slice(passed, (size_t)(end - passed.data) + 1, passed.length);
+    }
+    position->column += utf8_count(passed);
+}
+
+byte_explanation text_explain_byte(text_position position, uint8_t byte) {
+    byte_explanation explanation;
+    (void)snprintf(explanation.text, sizeof explanation.text,
+                   "line %" PRIu64 " has the byte 0x%02x at column %" PRIu64
+                   ". Convert the text to UTF-8 from the encoding that it has, for example with "
+                   "`iconv -f WINDOWS-1252 -t UTF-8`",
+                   position.line + 1, byte, position.column + 1);
+    return explanation;
+}
 
 snug_status text_reader_open(text_reader *reader, file *source, uint64_t offset, uint64_t bytes,
                              snug_error *error) {
-    *reader = (text_reader){source, offset, size_add(offset, bytes), TEXT_UTF8};
+    *reader = (text_reader){.source = source, .offset = offset, .end = size_add(offset, bytes)};
     uint8_t start[4] = {1, 1, 1, 1};
     TRY(file_read(source, offset, start, size_min(bytes, sizeof start), error));
     if (memcmp(start, "\xFF\xFE\0\0", 4) == 0 || memcmp(start, "\0\0\xFE\xFF", 4) == 0) {
@@ -63,7 +83,15 @@ snug_status text_reader_next(text_reader *reader, uint8_t piece[TEXT_PIECE_BYTES
     }
     const size_t bytes = size_min(reader->end - reader->offset, TEXT_PIECE_BYTES);
     TRY(file_read(reader->source, reader->offset, piece, bytes, error));
-    reader->offset += bytes;
-    *length = bytes;
+    /* What is not valid starts the next piece, which either completes it or fails. */
+    const text_view valid = {(char *)piece, utf8_valid_length((text_view){(char *)piece, bytes})};
+    if (valid.length == 0 && bytes > 0) {
+        reader->bad_byte = text_explain_byte(reader->position, piece[0]);
+        return FAIL(error, SNUG_BAD_MODEL, "%s is not UTF-8: %s", reader->source->path,
+                    reader->bad_byte.text);
+    }
+    text_position_advance(&reader->position, valid);
+    reader->offset += valid.length;
+    *length = valid.length;
     return SNUG_OK;
 }
