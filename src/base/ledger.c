@@ -45,6 +45,16 @@ uint64_t ledger_cost(uint64_t bytes) {
     return size_round_up(bytes + sizeof(header) + HEAP_BOOKKEEPING_BYTES, 16);
 }
 
+static void record_peak(ledger *book, uint64_t total) {
+    uint64_t peak = atomic_load(&book->peak);
+    while (peak < total && !atomic_compare_exchange_weak(&book->peak, &peak, total)) {
+    }
+}
+
+void ledger_raise_peak(ledger *book, uint64_t bytes) {
+    record_peak(book, size_add(atomic_load(&book->used), bytes));
+}
+
 bool ledger_charge(ledger *book, uint64_t bytes) {
     uint64_t used = atomic_load(&book->used);
     uint64_t total;
@@ -54,9 +64,7 @@ bool ledger_charge(ledger *book, uint64_t bytes) {
             return false;
         }
     } while (!atomic_compare_exchange_weak(&book->used, &used, total));
-    uint64_t peak = atomic_load(&book->peak);
-    while (peak < total && !atomic_compare_exchange_weak(&book->peak, &peak, total)) {
-    }
+    record_peak(book, total);
     atomic_fetch_add(&book->allocations, 1);
     return true;
 }

@@ -30,6 +30,8 @@ void ledger_free(void *memory);
 /* For memory that comes from elsewhere, such as a mapped file. */
 bool ledger_charge(ledger *book, uint64_t bytes);
 void ledger_refund(ledger *book, uint64_t bytes);
+/* Notes that `bytes` were held for a while beside what is in use, under another ledger's limit. */
+void ledger_raise_peak(ledger *book, uint64_t bytes);
 
 /* The error for a refused allocation; `what` completes "not enough memory for". */
 void ledger_explain(const ledger *book, const char *what, snug_error *error);

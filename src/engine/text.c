@@ -51,6 +51,8 @@ snug_status snug_tokenize_within(const snug_model *model, const char *text, size
     if (*count > 0 && capacity > 0) {
         memcpy(tokens, ids.data, size_min(*count, capacity) * sizeof *tokens);
     }
+    /* A later plan has to cover this peak too. */
+    ledger_raise_peak(model->book, length + atomic_load(&book.peak));
     buffer_release(&ids);
     return status;
 }
