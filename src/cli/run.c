@@ -1,4 +1,5 @@
 /* snug run */
+#include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -46,6 +47,16 @@ static void print_token(generation *run, const snug_token *token) {
     fflush(run->text_stream);
 }
 
+/* A file of logits is still wanted when nobody reads the text. */
+static bool output_is_wanted(generation *run) {
+    cli *app = run->app;
+    if (cli_flush(app))
+        return true;
+    if (run->logits.is_plain && app->output_errno == EBADF)
+        app->output_errno = EPIPE;
+    return run->logits.is_plain && app->output_errno == EPIPE;
+}
+
 static bool on_token(void *user, const snug_token *token) {
     generation *run = user;
     cli *app = run->app;
@@ -61,7 +72,7 @@ static bool on_token(void *user, const snug_token *token) {
         report_piece(app->json, token->text, token->text_length);
     else
         print_token(run, token);
-    return cli_flush(app) && !interrupt_signal();
+    return output_is_wanted(run) && !interrupt_signal();
 }
 
 static snug_status generate(generation *run) {
@@ -141,6 +152,8 @@ static snug_status load_and_generate(generation *run, double started) {
         return CLI_FAIL_MEMORY(&app->error);
     if (!app->json && !snug_model_describe(app->model)->tokenizer)
         cli_note(app, "this checkpoint has no tokenizer, so the output is token ids");
+    if (app->json)
+        interrupt_resume_calls();
     return generate(run);
 }
 
@@ -150,7 +163,8 @@ snug_status command_run(cli *app) {
     TRY(cli_plan_generation(app, USE_WEIGHTS));
     TRY(logits_file_open(&run.logits, app));
     snug_status status = load_and_generate(&run, started);
-    status = logits_file_close(&run.logits, status, &app->error);
+    bool is_whole = run.result.finish != SNUG_FINISH_CANCELLED && !interrupt_signal();
+    status = logits_file_close(&run.logits, status, is_whole, app);
     /* Where the two streams meet, a summary would land inside the JSON, which has its figures. */
     if (status == SNUG_OK && app->json)
         report_run(&run);

@@ -1,5 +1,5 @@
-/* A new file that gets its name only once it is whole, and never in place of another. Functions
- * that can fail return an errno value. */
+/* A new file that gets its name only once it is whole, and in place of another only where that is
+ * asked for. Functions that can fail return an errno value. */
 #ifndef SNUG_OS_OUTPUT_FILE_H
 #define SNUG_OS_OUTPUT_FILE_H
 
@@ -16,11 +16,21 @@ typedef struct output_file {
 int output_file_create(const char *path, output_file *out);
 /* One that is never published, so `path` may be taken. */
 int output_file_create_scratch(const char *path, output_file *out);
+/* One for output_file_replace, with at most the permissions of `mode`. */
+int output_file_create_replacement(const char *path, unsigned mode, output_file *out);
 /* A path that opens the file until it is published or closed. */
 void output_file_draft_path(const output_file *out, char path[PATH_MAX]);
 /* Flushes the file to the disk and names it. EEXIST if the name has been taken meanwhile. */
 int output_file_publish(output_file *out);
+/* Flushes the file to the disk and puts it in place of whatever has its name. */
+int output_file_replace(output_file *out);
 /* Discards the file unless it was published. Call it only after a successful create. */
 void output_file_close(output_file *out);
+
+/* The name that writing to `path` would reach, which need not exist yet. A link to an open
+ * descriptor, such as /dev/fd/3, is not followed: its file may have no name. */
+int output_file_follow_links(const char *path, char resolved[PATH_MAX]);
+/* Opens a file in `folder` that has no name, and that only its owner may read. */
+int output_file_open_temporary(const char *folder, int *descriptor);
 
 #endif

@@ -5,11 +5,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define DESCRIPTORS "/proc/self/fd"
+#define MAX_LINKS 40
 
 static int require_absent(const char *path) {
     struct stat status;
@@ -19,7 +21,12 @@ static int require_absent(const char *path) {
     return errno == ENOENT ? 0 : errno;
 }
 
-int output_file_create_scratch(const char *path, output_file *out) {
+static int name_draft(const output_file *out, char draft[PATH_MAX]) {
+    const int length = snprintf(draft, PATH_MAX, "%s.%d.partial", out->path, gettid());
+    return length < PATH_MAX ? 0 : ENAMETOOLONG;
+}
+
+int output_file_create_replacement(const char *path, unsigned mode, output_file *out) {
     *out = (output_file){.path = path, .descriptor = -1, .folder = "."};
     const char *slash = strrchr(path, '/');
     if (slash) {
@@ -27,17 +34,21 @@ int output_file_create_scratch(const char *path, output_file *out) {
     }
     /* A file without a name vanishes with its process, however that ends. */
     if (access(DESCRIPTORS, X_OK) == 0) {
-        out->descriptor = open(out->folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+        out->descriptor = open(out->folder, O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
     }
     if (out->descriptor >= 0) {
         return 0;
     }
-    const int length = snprintf(out->draft, sizeof out->draft, "%s.%d.partial", path, gettid());
-    if (length >= (int)sizeof out->draft) {
-        return ENAMETOOLONG;
+    const int code = name_draft(out, out->draft);
+    if (code != 0) {
+        return code;
     }
-    out->descriptor = open(out->draft, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+    out->descriptor = open(out->draft, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
     return out->descriptor < 0 ? errno : 0;
+}
+
+int output_file_create_scratch(const char *path, output_file *out) {
+    return output_file_create_replacement(path, 0666, out);
 }
 
 int output_file_create(const char *path, output_file *out) {
@@ -65,14 +76,32 @@ static int rename_draft(output_file *out) {
     return code != 0 ? code : fs_rename(out->draft, out->path);
 }
 
+static int link_unnamed(const output_file *out, const char *name) {
+    char self[PATH_MAX];
+    output_file_draft_path(out, self);
+    return linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0 ? 0 : errno;
+}
+
 int output_file_publish(output_file *out) {
     const int code = fs_sync(out->descriptor);
     if (code != 0 || out->draft[0]) {
         return code != 0 ? code : rename_draft(out);
     }
-    char self[PATH_MAX];
-    output_file_draft_path(out, self);
-    return linkat(AT_FDCWD, self, AT_FDCWD, out->path, AT_SYMLINK_FOLLOW) == 0 ? 0 : errno;
+    return link_unnamed(out, out->path);
+}
+
+/* A link cannot replace a file, so a file without a name first gets that of a draft. */
+int output_file_replace(output_file *out) {
+    int code = fs_sync(out->descriptor);
+    if (code == 0 && !out->draft[0]) {
+        char draft[PATH_MAX];
+        code = name_draft(out, draft);
+        code = code != 0 ? code : link_unnamed(out, draft);
+        if (code == 0) {
+            memcpy(out->draft, draft, PATH_MAX);
+        }
+    }
+    return code != 0 ? code : fs_rename(out->draft, out->path);
 }
 
 void output_file_close(output_file *out) {
@@ -80,4 +109,42 @@ void output_file_close(output_file *out) {
     if (out->draft[0]) {
         (void)fs_remove(out->draft);
     }
+}
+
+static bool is_ordinary_link(const char *path) {
+    struct stat entry;
+    struct stat descriptors;
+    return lstat(path, &entry) == 0 && S_ISLNK(entry.st_mode) &&
+           (stat(DESCRIPTORS, &descriptors) != 0 || descriptors.st_dev != entry.st_dev);
+}
+
+int output_file_follow_links(const char *path, char resolved[PATH_MAX]) {
+    if (snprintf(resolved, PATH_MAX, "%s", path) >= PATH_MAX) {
+        return ENAMETOOLONG;
+    }
+    for (int links = 0; is_ordinary_link(resolved); links++) {
+        char target[PATH_MAX] = "";
+        if (links == MAX_LINKS || readlink(resolved, target, sizeof target - 1) < 0) {
+            return links == MAX_LINKS ? ELOOP : errno;
+        }
+        const char *slash = strrchr(resolved, '/');
+        const int kept = slash != NULL && target[0] != '/' ? (int)(slash - resolved) + 1 : 0;
+        if (snprintf(resolved + kept, (size_t)(PATH_MAX - kept), "%s", target) >= PATH_MAX - kept) {
+            return ENAMETOOLONG;
+        }
+    }
+    return path[0] != '\0' ? 0 : ENOENT;
+}
+
+int output_file_open_temporary(const char *folder, int *descriptor) {
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/snug-XXXXXX", folder) >= (int)sizeof path) {
+        return ENAMETOOLONG;
+    }
+    *descriptor = mkostemp(path, O_CLOEXEC);
+    if (*descriptor < 0) {
+        return errno;
+    }
+    (void)fs_remove(path);
+    return 0;
 }
