@@ -1,8 +1,9 @@
 /* One turn of `snug chat`: making room for it, and showing its answer. */
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/size.h"
 #include "base/utf8.h"
 #include "chat.h"
 #include "figure.h"
@@ -12,53 +13,76 @@
 #define DIM "\033[2m"
 #define PLAIN "\033[0m"
 
+/* A buffer that grows holds its old bytes and twice as many new ones. */
+enum { ANSWER_COPIES = 3 };
 enum { ANSWER_SHARE = 4, MOST_RESERVED_TOKENS = 2048, GAUGE_CELLS = 20, QUOTED_BYTES = 40 };
 
-static void forget_turns(chat *state, size_t count) {
-    conversation *talk = &state->talk;
-    if (count == 0)
-        return;
-    char turns[64];
-    size_t first = talk->forgotten + 1;
-    if (count == 1)
-        snprintf(turns, sizeof turns, "turn %zu", first);
+/* Names the turns from `first` up to `end`, which have left the context. */
+static snug_status note_dropped(chat *state, size_t first, size_t end) {
+    if (end == first)
+        return SNUG_OK;
+    char turns[96], question[2 * QUOTED_BYTES];
+    if (end == first + 1)
+        snprintf(turns, sizeof turns, "turn %zu", end);
     else
-        snprintf(turns, sizeof turns, "turns %zu to %zu, the last of them", first,
-                 first + count - 1);
-    const owned_text *question = &talk->turns[count - 1].question;
-    size_t line = strcspn(question->bytes, "\n");
+        snprintf(turns, sizeof turns, "turns %zu to %zu, the last of them", first + 1, end);
+    exchange last;
+    TRY(conversation_get(&state->talk, end - 1, &last, &state->app->error));
+    TRY(conversation_quote(&state->talk, &last.question, question, sizeof question,
+                           &state->app->error));
     size_t quoted =
-        utf8_valid_length((text_view){question->bytes, line < QUOTED_BYTES ? line : QUOTED_BYTES});
-    cli_note(state->app, "the context is full, so the chat drops %s: \"%.*s%s\"", turns,
-             (int)quoted, question->bytes, quoted < question->length ? "..." : "");
-    conversation_forget(talk, count);
+        utf8_valid_length((text_view){question, size_min(strcspn(question, "\n"), QUOTED_BYTES)});
+    cli_note(state->app,
+             "the context is full, so the prompt drops %s: \"%.*s%s\". /save still writes "
+             "every turn",
+             turns, (int)quoted, question, question[quoted] ? "..." : "");
+    return SNUG_OK;
 }
 
-/* The first turn from which the conversation costs at most `limit`, or else the last turn. */
-static size_t first_within(const conversation *talk, size_t first, size_t limit) {
-    for (size_t cost = conversation_cost(talk, first); cost > limit && first + 1 < talk->count;)
-        cost -= exchange_cost(&talk->turns[first++]);
-    return first;
+/* Moves the window on until its turns cost at most `limit`, or only the question is left. */
+static snug_status narrow_window(chat *state, size_t earlier_turns, exchange *asked, uint64_t limit,
+                                 uint64_t *cost) {
+    context_window *window = &asked->window;
+    *cost = state->talk.system.content.length + exchange_cost(asked, false);
+    size_t first = earlier_turns;
+    for (; first > window->first_turn; first--) {
+        exchange turn;
+        TRY(conversation_get(&state->talk, first - 1, &turn, &state->app->error));
+        uint64_t added = exchange_cost(&turn, first > window->first_reasoning);
+        if (*cost + added > limit)
+            break;
+        *cost += added;
+    }
+    window->first_turn = first;
+    return SNUG_OK;
 }
 
-void chat_trim(chat *state) {
-    conversation *talk = &state->talk;
-    if (conversation_cost(talk, 0) <= state->text_limit)
-        return;
-    for (size_t i = 0; i < talk->count; i++)
-        text_clear(&talk->turns[i].reasoning);
-    forget_turns(state, first_within(talk, 0, state->text_limit));
+/* Most templates leave old reasoning out, so that goes before any turn does. */
+static snug_status keep_within_text_limit(chat *state, size_t earlier_turns, exchange *asked,
+                                          uint64_t *cost) {
+    size_t first = asked->window.first_turn;
+    TRY(narrow_window(state, earlier_turns, asked, state->text_limit, cost));
+    if (asked->window.first_turn > first) {
+        asked->window = (context_window){first, earlier_turns};
+        TRY(narrow_window(state, earlier_turns, asked, state->text_limit, cost));
+    }
+    return *cost <= state->text_limit ? SNUG_OK : chat_refuse_length(state);
 }
 
-static snug_status create_turn(chat *state, size_t first, snug_turn **turn) {
-    owned_text request = {0};
+snug_status chat_create_turn(chat *state, size_t earlier_turns, const exchange *asked,
+                             snug_turn **turn) {
+    snug_error *error = &state->app->error;
+    ledger book;
+    ledger_init(&book, state->working_bytes);
+    buffer request = {.book = &book};
     snug_turn_options options = SNUG_TURN_OPTIONS_INIT;
     options.working_bytes = state->working_bytes;
-    snug_status status = conversation_request(&state->talk, first, state->effort, &request)
-                             ? snug_turn_create(state->app->chat, request.bytes, request.length,
-                                                &options, turn, &state->app->error)
-                             : CLI_FAIL_MEMORY(&state->app->error);
-    free(request.bytes);
+    snug_status status =
+        conversation_request(&state->talk, earlier_turns, asked, state->effort, &request, error);
+    if (status == SNUG_OK)
+        status =
+            snug_turn_create(state->app->chat, request.data, request.size, &options, turn, error);
+    buffer_release(&request);
     return status;
 }
 
@@ -69,13 +93,16 @@ static size_t answer_room(const chat *state, size_t context) {
 }
 
 /* Dropping a turn has the rest evaluated again, so it goes down to half of the context at once. */
-static snug_status create_fitting_turn(chat *state, snug_turn **turn) {
-    const conversation *talk = &state->talk;
-    size_t context = snug_plan_describe(cli_plan(state->app))->context, first = 0;
+static snug_status create_fitting_turn(chat *state, size_t earlier_turns, exchange *asked,
+                                       snug_turn **turn) {
+    size_t context = snug_plan_describe(cli_plan(state->app))->context;
+    size_t first = asked->window.first_turn;
+    uint64_t cost;
+    TRY(keep_within_text_limit(state, earlier_turns, asked, &cost));
     for (;;) {
-        TRY(create_turn(state, first, turn));
+        TRY(chat_create_turn(state, earlier_turns, asked, turn));
         size_t count = snug_turn_describe(*turn)->token_count;
-        bool is_last = first + 1 == talk->count;
+        bool is_last = asked->window.first_turn == earlier_turns;
         if (count < context && (is_last || count + answer_room(state, context) <= context))
             break;
         snug_turn_free(*turn);
@@ -85,15 +112,14 @@ static snug_status create_fitting_turn(chat *state, snug_turn **turn) {
                             "the prompt of this message alone has %zu tokens, and the context is "
                             "%zu; shorten it, or raise -c",
                             count, context);
-        first = first_within(talk, first, conversation_cost(talk, first) * (context / 2) / count);
+        TRY(narrow_window(state, earlier_turns, asked, cost * (context / 2) / count, &cost));
     }
-    forget_turns(state, first);
-    return SNUG_OK;
+    return note_dropped(state, first, asked->window.first_turn);
 }
 
 typedef struct answering {
     chat *state;
-    exchange *turn;
+    buffer answer, reasoning;
     size_t cost;
     FILE *open_line; /* the stream whose last line has not ended */
     bool was_reasoning, ran_out;
@@ -133,11 +159,10 @@ static bool on_token(void *user, const snug_token *token) {
     progress_clear(&app->bar);
     for (size_t i = 0; i < token->part_count && !work->ran_out; i++) {
         const snug_part *part = &token->parts[i];
-        owned_text *text =
-            part->kind == SNUG_PART_REASONING ? &work->turn->reasoning : &work->turn->answer;
-        work->cost += text_cost(part->text, part->text_length);
+        buffer *text = part->kind == SNUG_PART_REASONING ? &work->reasoning : &work->answer;
+        work->cost += text_cost((text_view){part->text, part->text_length});
         work->ran_out = work->cost > work->state->text_limit ||
-                        !text_append(text, part->text, part->text_length);
+                        !buffer_append(text, part->text, part->text_length);
         if (!work->ran_out && !app->json && part->text_length > 0)
             show(work, part);
     }
@@ -160,9 +185,9 @@ static void print_gauge(const chat *state, size_t prompt_tokens, const snug_resu
     fputs(dims ? PLAIN "\n\n" : "\n\n", stderr);
 }
 
-static void report_text(report *json, const char *key, const owned_text *text) {
+static void report_text(report *json, const char *key, const buffer *text) {
     report_open_string(json, key);
-    report_piece(json, text->bytes, text->length);
+    report_piece(json, text->data, text->size);
     report_close_string();
 }
 
@@ -175,8 +200,8 @@ static void sum_up(const answering *work, size_t prompt_tokens, const snug_resul
         return;
     }
     report_open_object(app->json, NULL);
-    report_text(app->json, "text", &work->turn->answer);
-    report_text(app->json, "reasoning", &work->turn->reasoning);
+    report_text(app->json, "text", &work->answer);
+    report_text(app->json, "reasoning", &work->reasoning);
     cli_report_finish(app, result->finish);
     report_count(app->json, "prompt_tokens", prompt_tokens);
     report_count(app->json, "reused_tokens", result->reused_tokens);
@@ -184,36 +209,43 @@ static void sum_up(const answering *work, size_t prompt_tokens, const snug_resul
     report_close_object(app->json);
 }
 
-static snug_status generate(chat *state, snug_turn *turn) {
+static snug_status generate(answering *work, snug_turn *turn) {
+    chat *state = work->state;
     cli *app = state->app;
-    answering work = {.state = state, .turn = &state->talk.turns[state->talk.count - 1]};
     snug_generate_options options = cli_generate_options(app);
     options.seed += state->answers++;
     options.turn = turn;
     options.on_token = on_token;
-    options.user = &work;
+    options.user = work;
     options.progress = progress_hook(&app->bar);
     const snug_turn_info *prompt = snug_turn_describe(turn);
     snug_result result = SNUG_RESULT_INIT;
     snug_status status = snug_generate(app->session, prompt->tokens, prompt->token_count, &options,
                                        &result, &app->error);
     progress_clear(&app->bar);
-    end_line(&work);
+    end_line(work);
     if (interrupt_signal() && result.new_tokens == 0)
         return CLI_FAIL(&app->error, SNUG_FAILED, "stopped before the answer began");
     TRY(status);
-    if (!text_append(&work.turn->answer, "", 0))
-        return CLI_FAIL_MEMORY(&state->app->error);
-    sum_up(&work, prompt->token_count, &result);
+    sum_up(work, prompt->token_count, &result);
     return SNUG_OK;
 }
 
-snug_status chat_answer(chat *state) {
+snug_status chat_answer(chat *state, size_t earlier_turns, exchange *asked) {
+    ledger book;
+    ledger_init(&book, ANSWER_COPIES * state->text_limit);
+    answering work = {.state = state, .answer.book = &book, .reasoning.book = &book};
     snug_turn *turn = NULL;
-    chat_trim(state);
-    snug_status status = create_fitting_turn(state, &turn);
+    asked->answer = (chat_message){0};
+    snug_status status = create_fitting_turn(state, earlier_turns, asked, &turn);
     if (status == SNUG_OK)
-        status = generate(state, turn);
+        status = generate(&work, turn);
     snug_turn_free(turn);
+    if (status == SNUG_OK)
+        status =
+            conversation_store(&state->talk, "assistant", buffer_text(&work.answer),
+                               buffer_text(&work.reasoning), &asked->answer, &state->app->error);
+    buffer_release(&work.answer);
+    buffer_release(&work.reasoning);
     return status;
 }

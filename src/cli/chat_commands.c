@@ -1,14 +1,13 @@
 /* The commands of `snug chat` that start with a slash. */
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/size.h"
 #include "chat.h"
-
-/* Loading holds the file, its UTF-8, and the conversation that it becomes. */
-enum { WORKING_BYTES_PER_FILE_BYTE = 6 };
+#include "conversation_file.h"
 
 snug_status chat_set_thinking(chat *state, const char *setting) {
     static const struct {
@@ -25,16 +24,13 @@ snug_status chat_set_thinking(chat *state, const char *setting) {
                     "thinking is on, off, auto, low, medium or high, not '%.40s'", setting);
 }
 
-snug_status chat_set_system(chat *state, const char *text, size_t length) {
-    TRY(chat_check_text(state, text, length));
-    text_clear(&state->talk.system);
-    if (length > 0 && !text_append(&state->talk.system, text, length))
-        return CLI_FAIL_MEMORY(&state->app->error);
-    return SNUG_OK;
-}
-
 static snug_status set_system(chat *state, const char *text) {
-    TRY(chat_set_system(state, text, strlen(text)));
+    TRY(chat_check_text(state, text_of(text)));
+    if (*text)
+        TRY(conversation_store(&state->talk, "system", text_of(text), (text_view){0},
+                               &state->talk.system, &state->app->error));
+    else
+        state->talk.system = (chat_message){0};
     cli_note(state->app, "the system prompt is %s", *text ? "set" : "removed");
     return SNUG_OK;
 }
@@ -47,14 +43,13 @@ static snug_status set_thinking(chat *state, const char *setting) {
 
 static snug_status clear(chat *state, const char *unused) {
     (void)unused;
-    conversation_forget(&state->talk, state->talk.count);
-    state->talk.forgotten = 0;
+    conversation_clear(&state->talk);
     cli_note(state->app, "a new conversation starts");
     return SNUG_OK;
 }
 
 static snug_status need_turn(chat *state) {
-    return state->talk.count > 0
+    return conversation_count(&state->talk) > 0
                ? SNUG_OK
                : CLI_FAIL(&state->app->error, SNUG_BAD_USAGE, "nothing has been asked yet");
 }
@@ -71,20 +66,12 @@ static snug_status retry(chat *state, const char *unused) {
     (void)unused;
     TRY(need_turn(state));
     conversation *talk = &state->talk;
-    exchange *last = &talk->turns[talk->count - 1];
-    owned_text old_answer = last->answer;
-    last->answer = (owned_text){0};
-    text_clear(&last->reasoning);
-    snug_status status = chat_answer(state);
-    if (status == SNUG_OK) {
-        text_clear(&old_answer);
-        return SNUG_OK;
-    }
-    last = &talk->turns[talk->count - 1]; /* turns may have been dropped */
-    text_clear(&last->reasoning);
-    text_clear(&last->answer);
-    last->answer = old_answer;
-    return status;
+    size_t earlier_turns = conversation_count(talk) - 1;
+    exchange last;
+    TRY(conversation_get(talk, earlier_turns, &last, &state->app->error));
+    TRY(chat_answer(state, earlier_turns, &last));
+    conversation_undo(talk);
+    return conversation_add(talk, &last, &state->app->error);
 }
 
 /* No shell has seen it, so quotes around it and a leading ~/ are still there. */
@@ -102,7 +89,7 @@ static snug_status expand_path(chat *state, const char *typed, char path[PATH_MA
 }
 
 static void note_turns(chat *state, const char *verb, const char *preposition, const char *path) {
-    size_t count = state->talk.count;
+    size_t count = conversation_count(&state->talk);
     cli_note(state->app, "%s %zu turn%s %s %s", verb, count, count == 1 ? "" : "s", preposition,
              path);
 }
@@ -118,10 +105,8 @@ static snug_status save(chat *state, const char *typed) {
 static snug_status load(chat *state, const char *typed) {
     char path[PATH_MAX];
     TRY(expand_path(state, typed, path));
-    TRY(conversation_load(state->app, &state->talk, path,
-                          state->working_bytes / WORKING_BYTES_PER_FILE_BYTE));
+    TRY(conversation_load(&state->talk, path, &state->app->error));
     note_turns(state, "loaded", "from", path);
-    chat_trim(state);
     return SNUG_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "encoding.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -7,130 +8,175 @@
 #include "base/size.h"
 #include "base/utf8.h"
 #include "cli.h"
+#include "interrupt.h"
 
 enum { HIGH_SURROGATE = 0xd800, LOW_SURROGATE = 0xdc00, SURROGATE_END = 0xe000 };
 
-static bool is_character(uint32_t code) {
-    return code <= 0x10ffff && (code < HIGH_SURROGATE || code >= SURROGATE_END);
+static snug_status refuse_byte(const char *source, text_position place, char byte,
+                               snug_error *error) {
+    return CLI_FAIL(error, SNUG_BAD_USAGE, "%.700s is not UTF-8: %s", source,
+                    text_explain_byte(place, (uint8_t)byte).text);
 }
 
-typedef struct encoding {
-    const char *mark;
-    size_t mark_length, unit;
-    bool big_endian;
-} encoding;
+snug_status encoding_require_utf8(text_view text, const char *source, snug_error *error) {
+    size_t valid = utf8_valid_length(text);
+    if (valid == text.length)
+        return SNUG_OK;
+    text_position place = {0};
+    text_position_advance(&place, text_slice(text, 0, valid));
+    return refuse_byte(source, place, text.data[valid], error);
+}
+
+/* Returns the length of the byte order mark, and sets `from` if there is one. */
+static size_t read_mark(text_view text, encoding *from) {
+    static const struct {
+        text_view mark;
+        encoding from;
+    } marked[] = {{{"\xef\xbb\xbf", 3}, {1, false}},
+                  {{"\xff\xfe\0\0", 4}, {4, false}},
+                  {{"\0\0\xfe\xff", 4}, {4, true}},
+                  {{"\xff\xfe", 2}, {2, false}},
+                  {{"\xfe\xff", 2}, {2, true}}};
+    for (size_t i = 0; i < COUNT_OF(marked); i++) {
+        if (text_starts_with(text, marked[i].mark)) {
+            *from = marked[i].from;
+            return marked[i].mark.length;
+        }
+    }
+    return 0;
+}
 
 /* UTF-16 without a mark shows in mostly ASCII text, where every other byte is zero. */
-static bool has_zero_high_bytes(const owned_text *text, size_t high) {
+static bool has_zero_high_bytes(text_view text, size_t high) {
     size_t zeros[2] = {0, 0};
-    for (size_t i = 0; i < text->length; i++)
-        zeros[i % 2] += text->bytes[i] == '\0';
-    return text->length >= 4 && text->length % 2 == 0 && zeros[high] > text->length / 4 &&
+    for (size_t i = 0; i < text.length; i++)
+        zeros[i % 2] += text.data[i] == '\0';
+    return text.length >= 4 && text.length % 2 == 0 && zeros[high] > text.length / 4 &&
            zeros[!high] <= zeros[high] / 4;
 }
 
-static encoding detect(const owned_text *text) {
-    static const encoding marked[] = {
-        {"\xef\xbb\xbf", 3, 1, false}, {"\xff\xfe\0\0", 4, 4, false}, {"\0\0\xfe\xff", 4, 4, true},
-        {"\xff\xfe", 2, 2, false},     {"\xfe\xff", 2, 2, true},
-    };
-    for (size_t i = 0; i < COUNT_OF(marked); i++)
-        if (text->length >= marked[i].mark_length &&
-            memcmp(text->bytes, marked[i].mark, marked[i].mark_length) == 0)
-            return marked[i];
-    bool big_endian = has_zero_high_bytes(text, 0);
-    return (encoding){"", 0, big_endian || has_zero_high_bytes(text, 1) ? 2 : 1, big_endian};
-}
-
-/* Past the end of the text, gives a value that is no character. */
-static uint32_t take_unit(const owned_text *text, const encoding *from, size_t *position) {
-    if (text->length - *position < from->unit)
-        return UINT32_MAX;
-    const unsigned char *bytes = (const unsigned char *)text->bytes + *position;
+static uint32_t unit_at(const char *bytes, encoding from) {
     uint32_t unit = 0;
-    for (size_t i = 0; i < from->unit; i++)
-        unit = unit << 8 | bytes[from->big_endian ? i : from->unit - 1 - i];
-    *position += from->unit;
+    for (size_t i = 0; i < from.unit; i++)
+        unit = unit << 8 | (uint8_t)bytes[from.big_endian ? i : from.unit - 1 - i];
     return unit;
 }
 
-static uint32_t join_surrogates(uint32_t high, uint32_t low) {
-    if (low < LOW_SURROGATE || low >= SURROGATE_END)
-        return UINT32_MAX;
-    return 0x10000 + ((high - HIGH_SURROGATE) << 10) + (low - LOW_SURROGATE);
-}
-
-static uint32_t take_character(const owned_text *text, const encoding *from, size_t *position) {
-    uint32_t code = take_unit(text, from, position);
-    if (from->unit != 2 || code < HIGH_SURROGATE || code >= LOW_SURROGATE)
-        return code;
-    return join_surrogates(code, take_unit(text, from, position));
+/* Like utf8_read, in any of the encodings. */
+static utf8_char decode(text_view text, encoding from) {
+    if (from.unit == 1)
+        return utf8_read(text.data, text.length);
+    utf8_char cut_off = {UTF8_CUT_OFF, (uint32_t)text.length};
+    if (text.length < from.unit)
+        return cut_off;
+    uint32_t code = unit_at(text.data, from);
+    if (from.unit == 2 && code >= HIGH_SURROGATE && code < LOW_SURROGATE) {
+        if (text.length < 4)
+            return cut_off;
+        uint32_t low = unit_at(text.data + 2, from);
+        if (low >= LOW_SURROGATE && low < SURROGATE_END)
+            return (utf8_char){
+                (int32_t)(0x10000 + ((code - HIGH_SURROGATE) << 10) + (low - LOW_SURROGATE)), 4};
+    }
+    bool is_character = code <= 0x10ffff && (code < HIGH_SURROGATE || code >= SURROGATE_END);
+    return (utf8_char){is_character ? (int32_t)code : UTF8_BROKEN, (uint32_t)from.unit};
 }
 
 snug_status encoding_to_utf8(owned_text *text, const char *source, snug_error *error) {
-    encoding from = detect(text);
+    text_view saved = {text->bytes, text->length};
+    bool big_endian = has_zero_high_bytes(saved, 0);
+    encoding from = {big_endian || has_zero_high_bytes(saved, 1) ? 2 : 1, big_endian};
+    size_t position = read_mark(saved, &from);
     if (from.unit == 1) {
-        text->length -= from.mark_length;
-        memmove(text->bytes, text->bytes + from.mark_length, text->length);
-        return SNUG_OK;
+        text->length -= position;
+        memmove(text->bytes, text->bytes + position, text->length);
+        return encoding_require_utf8((text_view){text->bytes, text->length}, source, error);
     }
     owned_text converted = {malloc(text->length / 2 * 3 + 1), 0};
     if (!converted.bytes)
         return CLI_FAIL(error, SNUG_NO_FIT, "out of memory while reading %s", source);
-    for (size_t position = from.mark_length; position < text->length;) {
-        size_t start = position;
-        uint32_t code = take_character(text, &from, &position);
-        if (!is_character(code)) {
+    while (position < saved.length) {
+        utf8_char next = decode(text_slice(saved, position, saved.length), from);
+        if (next.code < 0) {
             free(converted.bytes);
             return CLI_FAIL(error, SNUG_BAD_USAGE,
                             "%s starts as UTF-%zu but is damaged at byte %zu; save it as UTF-8",
-                            source, 8 * from.unit, start);
+                            source, 8 * from.unit, position);
         }
-        converted.length += utf8_write((int32_t)code, converted.bytes + converted.length);
+        converted.length += utf8_write(next.code, converted.bytes + converted.length);
+        position += next.length;
     }
     free(text->bytes);
     *text = converted;
     return SNUG_OK;
 }
 
-static int read_byte(text_stream *stream) {
-    return stream->waiting > 0 ? stream->opening[2 - stream->waiting--] : getc(stream->source);
+void text_stream_start(text_stream *stream, int descriptor, const char *source) {
+    bool is_terminal = isatty(descriptor);
+    *stream = (text_stream){.descriptor = descriptor,
+                            .source = source,
+                            .from.unit = is_terminal ? 1 : 0,
+                            .is_terminal = is_terminal};
 }
 
-static uint32_t read_unit(text_stream *stream) {
-    int first = read_byte(stream), second = first == EOF ? EOF : read_byte(stream);
-    if (second == EOF)
-        return UINT32_MAX;
-    return (uint32_t)(stream->big_endian ? first << 8 | second : second << 8 | first);
+static text_view unread(const text_stream *stream) {
+    return (text_view){stream->bytes + stream->taken, stream->filled - stream->taken};
+}
+
+/* Keys that are typed ahead stay with the terminal, for Ctrl-C to discard or the shell to read. */
+static bool read_more(text_stream *stream) {
+    memmove(stream->bytes, stream->bytes + stream->taken, stream->filled - stream->taken);
+    stream->filled -= stream->taken;
+    stream->taken = 0;
+    ssize_t got = interrupt_read(stream->descriptor, stream->bytes + stream->filled,
+                                 stream->is_terminal ? 1 : sizeof stream->bytes - stream->filled);
+    if (got < 0 && errno != EINTR && stream->fault.status == SNUG_OK)
+        cli_set_error(&stream->fault, SNUG_FAILED, "cannot read %.800s: %s", stream->source,
+                      strerror(errno));
+    stream->filled += got > 0 ? (size_t)got : 0;
+    return got > 0;
 }
 
 /* UTF-16 opens with its mark or mostly with a zero byte, and UTF-8 text has neither. */
-static bool start_stream(text_stream *stream) {
-    int first = getc(stream->source);
-    if (first == EOF)
+static bool detect_encoding(text_stream *stream) {
+    if (!read_more(stream))
         return false;
-    int second = first == '\n' && isatty(fileno(stream->source)) ? EOF : getc(stream->source);
-    stream->big_endian = first == 0xfe || first == 0;
-    stream->is_utf16 = stream->big_endian || first == 0xff || second == 0;
-    stream->waiting = second == EOF ? 1 : 2;
-    stream->opening[0] = first;
-    stream->opening[1] = second == EOF ? first : second;
-    return stream->has_started = true;
+    const char *start = stream->bytes;
+    size_t wanted = start[0] == '\0' || (uint8_t)start[0] >= 0xef ? 4 : 2;
+    while (stream->filled < wanted && read_more(stream)) {
+    }
+    bool is_utf16 = stream->filled >= 2 && (start[0] == '\0') != (start[1] == '\0');
+    stream->from = (encoding){is_utf16 ? 2 : 1, start[0] == '\0'};
+    stream->taken = read_mark(unread(stream), &stream->from);
+    return true;
 }
 
-size_t encoding_read(text_stream *stream, char character[4]) {
-    if (!stream->has_started && !start_stream(stream))
-        return 0;
-    if (!stream->is_utf16) {
-        int byte = read_byte(stream);
-        character[0] = (char)byte;
-        return byte != EOF;
-    }
-    uint32_t code = read_unit(stream);
-    if (code == UINT32_MAX)
-        return 0;
-    if (code >= HIGH_SURROGATE && code < LOW_SURROGATE)
-        code = join_surrogates(code, read_unit(stream));
-    character[0] = '\xff';
-    return is_character(code) && code != 0 ? utf8_write((int32_t)code, character) : 1;
+static void note_broken_character(text_stream *stream) {
+    if (stream->fault.status != SNUG_OK)
+        return;
+    if (stream->from.unit == 1)
+        refuse_byte(stream->source, stream->position, stream->bytes[stream->taken], &stream->fault);
+    else
+        cli_set_error(&stream->fault, SNUG_BAD_USAGE,
+                      "%.800s starts as UTF-%zu but is damaged in line %llu; save it as UTF-8",
+                      stream->source, 8 * stream->from.unit,
+                      (unsigned long long)stream->position.line + 1);
+}
+
+int32_t text_stream_read(text_stream *stream) {
+    if (stream->from.unit == 0 && !detect_encoding(stream))
+        return TEXT_STREAM_END;
+    if (stream->taken == stream->filled && !read_more(stream))
+        return TEXT_STREAM_END;
+    utf8_char next = decode(unread(stream), stream->from);
+    while (next.code == UTF8_CUT_OFF && read_more(stream))
+        next = decode(unread(stream), stream->from);
+    /* Text has no NUL, so the encoding is another than it seemed, such as UTF-32. */
+    bool is_broken = next.code < 0 || (next.code == 0 && stream->from.unit == 2);
+    if (is_broken)
+        note_broken_character(stream);
+    stream->taken += next.length;
+    text_position_advance(&stream->position,
+                          next.code == '\n' ? TEXT_LITERAL("\n") : TEXT_LITERAL(" "));
+    return is_broken ? TEXT_STREAM_BROKEN : next.code;
 }

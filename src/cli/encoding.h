@@ -1,29 +1,41 @@
-/* Text as editors save it, turned into UTF-8. */
+/* Text as editors save it, turned into UTF-8. Bytes that could be in any other encoding are
+ * SNUG_BAD_USAGE, with their place. `source` names the text in that message. */
 #ifndef SNUG_CLI_ENCODING_H
 #define SNUG_CLI_ENCODING_H
 
-#include <stdio.h>
-
-#include "snug.h"
+#include "base/text_reader.h"
 
 typedef struct owned_text {
     char *bytes; /* from malloc */
     size_t length;
 } owned_text;
 
-/* Drops a byte order mark, and converts UTF-16 and UTF-32. Anything else is left as it is. */
+snug_status encoding_require_utf8(text_view text, const char *source, snug_error *error);
+/* Drops a byte order mark, and converts UTF-16 and UTF-32. */
 snug_status encoding_to_utf8(owned_text *text, const char *source, snug_error *error);
 
-/* For text that is used as it arrives. Start with only `source` set. */
+typedef struct encoding {
+    size_t unit; /* 1, 2 or 4 bytes */
+    bool big_endian;
+} encoding;
+
+/* For text that is used as it arrives. */
 typedef struct text_stream {
-    FILE *source;
-    bool has_started, is_utf16, big_endian;
-    int opening[2]; /* the bytes that told the encoding */
-    size_t waiting; /* how many of them are still to be read */
+    int descriptor;
+    const char *source;
+    encoding from;
+    bool is_terminal;
+    text_position position;
+    snug_error fault; /* the first since its status was last cleared */
+    size_t taken, filled;
+    char bytes[4096];
 } text_stream;
 
-/* Reads one byte or, from UTF-16, one character as UTF-8; a damaged one becomes a byte that is not
- * UTF-8. Returns the length, which is 0 at the end. */
-size_t encoding_read(text_stream *stream, char character[4]);
+enum { TEXT_STREAM_END = -1, TEXT_STREAM_BROKEN = -2 };
+
+void text_stream_start(text_stream *stream, int descriptor, const char *source);
+/* The next character. Bytes that are none give TEXT_STREAM_BROKEN and a fault. A signal ends the
+ * text, and so does a failed read, which is a fault too. */
+int32_t text_stream_read(text_stream *stream);
 
 #endif

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/size.h"
+#include "base/utf8.h"
 #include "interrupt.h"
 #include "os/library.h"
 #include "terminal.h"
@@ -34,13 +35,23 @@ struct line_input {
     libedit library;
     EditLine *editor; /* NULL where lines are only read */
     History *lines;
-    text_stream plain;
+    uint64_t edited_lines;
+    text_stream source;
     size_t length, limit; /* the length counts on past the limit */
     char text[];
 };
 
 /* libedit's callbacks have no argument that could carry these. */
 static bool is_pasting, is_continuing;
+static text_stream *keys;
+
+/* libedit's own reader drops bytes that are not UTF-8, and misses a signal between two reads. */
+static int read_key(EditLine *editor, wchar_t *key) {
+    (void)editor;
+    int32_t code = text_stream_read(keys);
+    *key = code == TEXT_STREAM_END ? 0 : code == TEXT_STREAM_BROKEN ? 0xfffd : code;
+    return code == TEXT_STREAM_END ? -1 : 1;
+}
 
 static char *prompt_text(EditLine *editor) {
     (void)editor;
@@ -83,6 +94,8 @@ static void start_editor(line_input *input) {
     library->history(input->lines, &event, H_SETSIZE, HISTORY_LINES);
     library->history(input->lines, &event, H_SETUNIQUE, 1);
     library->el_set(editor, EL_EDITOR, "emacs");
+    keys = &input->source;
+    library->el_set(editor, EL_GETCFN, read_key);
     library->el_set(editor, EL_PROMPT, prompt_text);
     library->el_set(editor, EL_HIST, library->history, input->lines);
     library->el_set(editor, EL_ADDFN, "start-paste", "A paste starts", start_paste);
@@ -103,7 +116,7 @@ line_input *line_input_open(size_t limit) {
     if (!input)
         return NULL;
     input->limit = limit;
-    input->plain = (text_stream){.source = stdin, .has_started = isatty(STDIN_FILENO)};
+    text_stream_start(&input->source, STDIN_FILENO, "standard input");
     if (isatty(STDIN_FILENO) && terminal_is_interactive(stderr) && load_libedit(&input->library))
         start_editor(input);
     return input;
@@ -125,19 +138,26 @@ static void append(line_input *input, char byte) {
 
 static bool read_edited_line(line_input *input) {
     const libedit *library = &input->library;
+    snug_error *fault = &input->source.fault;
+    bool was_faultless = fault->status == SNUG_OK;
     int count;
     library->el_resize(input->editor);
     fputs("\033[?2004h", stderr); /* the terminal marks pastes */
     const char *line = library->el_gets(input->editor, &count);
     fputs("\033[?2004l", stderr);
     fflush(stderr);
+    bool has_broken_key = line && strstr(line, UTF8_REPLACEMENT);
+    if (was_faultless && fault->status == SNUG_BAD_USAGE && !has_broken_key) /* it was deleted */
+        fault->status = SNUG_OK;
     if (!line || count <= 0)
         return false;
+    input->source.position = (text_position){++input->edited_lines, 0};
     size_t start = input->length;
     for (; *line && *line != '\n'; line++)
         append(input, *line);
     size_t length = input->length - start;
-    if (length > 0 && length <= LONGEST_REMEMBERED_LINE && input->length <= input->limit) {
+    if (length > 0 && length <= LONGEST_REMEMBERED_LINE && input->length <= input->limit &&
+        fault->status == SNUG_OK) {
         HistEvent event;
         input->text[input->length] = '\0';
         library->history(input->lines, &event, H_ENTER, input->text + start);
@@ -151,13 +171,11 @@ static bool read_plain_line(line_input *input) {
         fflush(stderr);
     }
     size_t start = input->length;
-    char character[4];
-    clearerr(stdin);
-    for (size_t length;
-         !interrupt_signal() && (length = encoding_read(&input->plain, character));) {
-        if (character[0] == '\n')
+    for (int32_t code; (code = text_stream_read(&input->source)) != TEXT_STREAM_END;) {
+        if (code == '\n')
             return true;
-        for (size_t i = 0; i < length; i++)
+        char character[4];
+        for (size_t i = 0, length = code < 0 ? 0 : utf8_write(code, character); i < length; i++)
             append(input, character[i]);
     }
     return input->length > start;
@@ -194,9 +212,10 @@ static bool goes_on(line_input *input, size_t start, bool *is_fenced) {
     return *is_fenced ? !drop_ending(input, start, FENCE) : drop_ending(input, start, "\\");
 }
 
-input_result line_input_read(line_input *input, owned_text *message) {
+input_result line_input_read(line_input *input, owned_text *message, snug_error *error) {
     bool is_fenced = false, is_too_long = false, has_line;
     input->length = 0;
+    input->source.fault.status = SNUG_OK;
     for (is_continuing = false;; is_continuing = true) {
         size_t start = input->length;
         has_line = input->editor ? read_edited_line(input) : read_plain_line(input);
@@ -214,7 +233,11 @@ input_result line_input_read(line_input *input, owned_text *message) {
     is_pasting = false;
     input->text[input->length] = '\0';
     *message = (owned_text){input->text, input->length};
+    bool is_unreadable = input->source.fault.status != SNUG_OK;
+    if (is_unreadable)
+        *error = input->source.fault;
     return interrupt_signal()              ? INPUT_INTERRUPTED
+           : is_unreadable                 ? INPUT_UNREADABLE
            : is_too_long                   ? INPUT_TOO_LONG
            : has_line || input->length > 0 ? INPUT_MESSAGE
                                            : INPUT_END;

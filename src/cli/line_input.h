@@ -12,6 +12,7 @@ typedef struct line_input line_input;
 typedef enum input_result {
     INPUT_MESSAGE,
     INPUT_TOO_LONG,
+    INPUT_UNREADABLE,
     INPUT_INTERRUPTED,
     INPUT_END
 } input_result;
@@ -22,7 +23,8 @@ line_input *line_input_open(size_t limit);
 void line_input_close(line_input *input);
 
 /* A message goes on after a line that ends in a backslash, between two lines of """, and inside a
- * paste. It ends in a NUL, and belongs to `input` until the next call. */
-input_result line_input_read(line_input *input, owned_text *message);
+ * paste. It ends in a NUL, and belongs to `input` until the next call. INPUT_UNREADABLE sets
+ * `error`. */
+input_result line_input_read(line_input *input, owned_text *message, snug_error *error);
 
 #endif

@@ -1,13 +1,24 @@
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "cli.h"
 #include "cluster.h"
 #include "interrupt.h"
 #include "manual.h"
+#include "prompt.h"
+
+/* A file or socket would otherwise take the number of a closed stream, and get its messages. A
+ * descriptor of O_PATH holds the number, and fails reads and writes as a closed one does. */
+static void reserve_standard_streams(void) {
+    for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++)
+        if (fcntl(descriptor, F_GETFD) < 0)
+            (void)open("/", O_PATH);
+}
 
 static snug_status dispatch(cli *app) {
     const cli_options *options = &app->options;
@@ -31,6 +42,7 @@ static snug_status dispatch(cli *app) {
             completion_print(options->emitted);
         return SNUG_OK;
     }
+    TRY(prompt_check_arguments(options, &app->error));
     return cluster_execute(app);
 }
 
@@ -60,6 +72,7 @@ static void finish_report(cli *app, snug_status status) {
 int main(int argc, char **argv) {
     cli app = {0};
     report json;
+    reserve_standard_streams();
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
     interrupt_install();
 

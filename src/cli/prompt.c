@@ -6,20 +6,36 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/utf8.h"
+#include "base/size.h"
 #include "figure.h"
 #include "interrupt.h"
+#include "os/pages.h"
 #include "terminal.h"
 
 enum {
     SMALLEST_TEXT_LIMIT = 256 << 10,
     LARGEST_TEXT_LIMIT = 256 << 20,
     BUDGET_PER_TEXT_BYTE = 16, /* room for the text, its conversion, its ids and the tokenizer */
-    FIRST_CAPACITY = 16 << 10
+    FIRST_CAPACITY = 16 << 10,
+    /* Code and stack that are yet to be touched. A short text gets as much in any budget, so that
+     * the planner is reached and can say what the model needs. */
+    UNCOUNTED_BYTES = 1 << 20,
+    FRAME_TOKENS = 16 /* around a text */
 };
 
 bool prompt_is_given(const cli_options *options) {
     return options->prompt || options->prompt_file || options->token_list;
+}
+
+static snug_status check_argument(const char *text, const char *source, snug_error *error) {
+    return text ? encoding_require_utf8(text_of(text), source, error) : SNUG_OK;
+}
+
+snug_status prompt_check_arguments(const cli_options *options, snug_error *error) {
+    for (size_t i = 0; i < options->stops.count; i++)
+        TRY(check_argument(options->stops.items[i], "the text of --stop", error));
+    TRY(check_argument(options->system_prompt, "the text of -sys", error));
+    return check_argument(options->prompt, "the text of -p", error);
 }
 
 static snug_status out_of_memory(cli *app) {
@@ -53,13 +69,22 @@ static snug_status parse_token_list(cli *app) {
     return SNUG_OK;
 }
 
-static size_t text_limit(const cli_options *options) {
+static uint64_t memory_budget(uint64_t asked_bytes) {
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
-    uint64_t budget = machine.budget_bytes;
-    if (options->memory_bytes && options->memory_bytes < budget)
-        budget = options->memory_bytes;
-    uint64_t limit = budget / BUDGET_PER_TEXT_BYTE;
+    return size_min(asked_bytes ? asked_bytes : SIZE_HUGE, machine.budget_bytes);
+}
+
+uint64_t prompt_working_bytes(const cli *app) {
+    /* The --mem of `plan` is for the command that it describes, and it has to say what that needs.
+     */
+    bool is_planning = app->options.command->bit == FOR_PLAN;
+    uint64_t budget = memory_budget(is_planning ? 0 : app->options.memory_bytes);
+    return size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES), UNCOUNTED_BYTES);
+}
+
+static size_t text_limit(const cli_options *options) {
+    uint64_t limit = memory_budget(options->memory_bytes) / BUDGET_PER_TEXT_BYTE;
     if (limit < SMALLEST_TEXT_LIMIT)
         return SMALLEST_TEXT_LIMIT;
     return limit < LARGEST_TEXT_LIMIT ? limit : LARGEST_TEXT_LIMIT;
@@ -77,13 +102,14 @@ static snug_status read_to_end(cli *app, int descriptor, const char *source, own
                             source, figure_bytes(limit).text, BUDGET_PER_TEXT_BYTE,
                             figure_bytes(LARGEST_TEXT_LIMIT).text);
         if (text->length == capacity) {
-            capacity = capacity ? 2 * capacity : FIRST_CAPACITY;
+            capacity = capacity ? size_min(2 * capacity, limit + 1) : FIRST_CAPACITY;
             char *grown = realloc(text->bytes, capacity);
             if (!grown)
                 return out_of_memory(app);
             text->bytes = grown;
         }
-        ssize_t got = read(descriptor, text->bytes + text->length, capacity - text->length);
+        ssize_t got =
+            interrupt_read(descriptor, text->bytes + text->length, capacity - text->length);
         if (got == 0)
             return encoding_to_utf8(text, source, &app->error);
         if (got > 0)
@@ -122,14 +148,7 @@ static snug_status read_text(cli *app, owned_text *text) {
 snug_status prompt_read(cli *app, owned_text *text) {
     if (app->options.token_list)
         return parse_token_list(app);
-    TRY(read_text(app, text));
-    size_t valid = utf8_valid_length((text_view){text->bytes, text->length});
-    if (valid < text->length)
-        cli_note(app,
-                 "warning: the text is not UTF-8 (byte %zu is 0x%02x), so the model may misread "
-                 "it; save it as UTF-8 or UTF-16",
-                 valid, (unsigned char)text->bytes[valid]);
-    return SNUG_OK;
+    return read_text(app, text);
 }
 
 static snug_status check_ids(cli *app) {
@@ -142,6 +161,36 @@ static snug_status check_ids(cli *app) {
     return SNUG_OK;
 }
 
+snug_status prompt_refuse_size(cli *app, size_t text_bytes, uint64_t working_bytes) {
+    return CLI_FAIL(&app->error, SNUG_NO_FIT,
+                    "a text of %s needs more memory than the %s that the budget leaves for it. "
+                    "Shorten the text, or raise --mem",
+                    figure_bytes(text_bytes).text, figure_bytes(working_bytes).text);
+}
+
+/* Counts all ids, but keeps them only if `capacity` holds them. */
+static snug_status tokenize_into(cli *app, const owned_text *text, unsigned flags,
+                                 size_t capacity) {
+    free(app->tokens);
+    app->tokens = NULL;
+    uint64_t room = prompt_working_bytes(app);
+    /* The tokenizer still has its own ids while it copies them here. */
+    size_t most = room / (2 * sizeof *app->tokens);
+    capacity = size_min(capacity, most);
+    app->tokens = malloc((capacity + 1) * sizeof *app->tokens);
+    if (!app->tokens)
+        return out_of_memory(app);
+    snug_status status =
+        snug_tokenize_within(app->model, text->bytes, text->length, flags, room, app->tokens,
+                             capacity, &app->token_count, &app->error);
+    if (status == SNUG_NO_FIT || app->token_count > most)
+        return prompt_refuse_size(app, text->length, room);
+    int32_t *fitted =
+        realloc(app->tokens, (size_min(app->token_count, capacity) + 1) * sizeof *fitted);
+    app->tokens = fitted ? fitted : app->tokens;
+    return status;
+}
+
 snug_status prompt_tokenize(cli *app, const owned_text *text, unsigned flags) {
     if (app->options.token_list)
         return check_ids(app);
@@ -149,16 +198,11 @@ snug_status prompt_tokenize(cli *app, const owned_text *text, unsigned flags) {
         flags |= SNUG_TOKENIZE_NO_BOS;
     if (app->options.no_parse_special)
         flags |= SNUG_TOKENIZE_NO_SPECIAL;
-    int32_t *tokens;
-    size_t count;
-    TRY(snug_tokenize(app->model, text->bytes, text->length, flags, &tokens, &count, &app->error));
-    /* Our own copy, so that ids have one kind of owner wherever they came from. */
-    app->tokens = malloc((count + 1) * sizeof *tokens);
-    if (app->tokens && count > 0)
-        memcpy(app->tokens, tokens, count * sizeof *tokens);
-    app->token_count = count;
-    snug_free(tokens);
-    return app->tokens ? SNUG_OK : out_of_memory(app);
+    size_t capacity = text->length + FRAME_TOKENS;
+    TRY(tokenize_into(app, text, flags, capacity));
+    /* Normalising can lengthen a text, and so give it more ids than bytes. */
+    return app->token_count <= capacity ? SNUG_OK
+                                        : tokenize_into(app, text, flags, app->token_count);
 }
 
 void prompt_drop_last_line_end(owned_text *text) {

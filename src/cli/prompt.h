@@ -6,6 +6,12 @@
 #include "encoding.h"
 
 bool prompt_is_given(const cli_options *options);
+/* Refuses a text on the command line that is not UTF-8. */
+snug_status prompt_check_arguments(const cli_options *options, snug_error *error);
+
+/* What the budget has left now for work on a text, and the refusal of one that needs more. */
+uint64_t prompt_working_bytes(const cli *app);
+snug_status prompt_refuse_size(cli *app, size_t text_bytes, uint64_t working_bytes);
 
 /* Reads a file, or standard input for -, as UTF-8. The caller frees `text`, also on failure. */
 snug_status prompt_read_file(cli *app, const char *path, owned_text *text);

@@ -1,46 +1,26 @@
 """`snug chat`, from a pipe and in a terminal."""
 
-import fcntl
 import json
-import os
-import pty
-import select
+import signal
 import subprocess
 import termios
-import time
 
 import pytest
-from support.cluster import stat_of
-from support.program import SANITIZED, SNUG, snug
-from support.reciter import END, write_reciter
-
-# The last character of the last message tells the model what to say.
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] + ':' if m.role != 'assistant' }}{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' }}{% endfor %}"
-    "{{ '~' if enable_thinking is false }}{# <think></think> #}"
+from support.chatting import (
+    TEMPLATE,
+    Terminal,
+    chat,
+    saved,
+    signal_and_wait,
+    wait_until,
+    write_chat_model,
 )
-RECITALS = {
-    "?": ["Sure", " thing", END],
-    "!": ["<think>", "Hmm", "</think>", "Done", END],
-    "~": ["Quick", END],
-    "%": ["\x1b[31m", "red", END],
-    "@": ["la", "la"],
-}
+from support.program import SANITIZED, SNUG, snug
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("chat") / "reciter.gguf"
-    return write_reciter(path, RECITALS, TEMPLATE, context=65536)
-
-
-def chat(model, lines, *flags, **options):
-    return snug("chat", model, "--temp", 0, "-t", 1, *flags, stdin=lines, **options)
-
-
-def saved(path):
-    return [message["content"] for message in json.loads(path.read_text())["messages"]]
+    return write_chat_model(tmp_path_factory.mktemp("chat"))
 
 
 def test_a_pipe_gets_only_the_answers(model):
@@ -122,7 +102,7 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(model, tmp_path):
     done = chat(model, lines, "-c", 160, "-sys", "Stay")
     assert done.stdout == "Sure thing\n" * 5
     assert 'drops turns 1 to 2, the last of them: "question number 2?"' in done.stderr
-    assert saved(tmp_path / "kept")[:2] == ["Stay", questions[2]]
+    assert saved(tmp_path / "kept")[1::2] == questions
     assert "raise -c" in chat(model, "a" * 200, "-c", 160, status=3).stderr
     assert "context is full" in chat(model, "@", "-c", 160).stderr
     assert "far too long" in chat(model, "a" * 99999, "-c", 160, status=3).stderr
@@ -138,55 +118,11 @@ def test_plan_shows_the_plan_that_chat_keeps(model):
     assert snug("plan", model, "--for", "serve", "-np", 3, *flags).json()["sequences"] == 3
 
 
-class Terminal:
-    def __init__(self, model):
-        # libedit never frees its copies of the names of added functions.
-        known_leaks = model.with_name("leaks")
-        known_leaks.write_text("leak:wcsdup\n")
-        variables = {"TERM": "xterm", "LC_ALL": "C", "NO_COLOR": ""}
-        self.master, slave = pty.openpty()
-        termios.tcsetwinsize(slave, (24, 100))
-        self.child = subprocess.Popen(
-            [SNUG, "chat", model, "--temp", "0", "-t", "1"],
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            env={**os.environ, **variables, "LSAN_OPTIONS": f"suppressions={known_leaks}"},
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-        )
-        os.close(slave)
-        self.unread = b""
-
-    def read_until(self, text):
-        while text.encode() not in self.unread:
-            assert select.select([self.master], [], [], 120)[0], self.unread
-            self.unread += os.read(self.master, 65536)
-        seen, _, self.unread = self.unread.partition(text.encode())
-        return seen.decode()
-
-    def press(self, keys):
-        os.write(self.master, keys.encode())
-
-    def sleeps(self):
-        assert self.child.poll() is None, self.unread
-        return stat_of(self.child.pid)[0] == "S"
-
-    def type(self, keys):
-        """Waits until the editor sleeps in its read, which an earlier Ctrl-C would not end."""
-        self.read_until("\x1b[?2004h")
-        while termios.tcgetattr(self.master)[3] & termios.ICANON or not self.sleeps():
-            time.sleep(0.005)
-        self.press(keys)
-
-
 @pytest.fixture
 def terminal(model):
     opened = Terminal(model)
     yield opened
-    opened.child.kill()
-    opened.child.wait()
-    os.close(opened.master)
+    opened.close()
 
 
 def test_editing_history_and_pasting(terminal, tmp_path):
@@ -226,3 +162,57 @@ def test_ctrl_c_stops_only_the_answer(terminal):
     assert terminal.read_until("red").endswith("\\x1b[31m")
     terminal.type("/exit\r")
     assert terminal.child.wait() == 0
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_while_the_answer_waits_for_the_terminal(terminal, tmp_path, presses):
+    terminal.type("@\r")
+    terminal.read_until("lalala")
+    terminal.flow(termios.TCOOFF)
+    wait_until(terminal.sleeps)
+    for _ in range(presses):
+        signal_and_wait(terminal.child, signal.SIGINT)
+    terminal.flow(termios.TCOON)
+    terminal.read_until(" tokens; read")
+    terminal.type(f"/save {tmp_path}/chat\r")
+    terminal.type("/exit\r")
+    assert terminal.child.wait() == 0
+    assert saved(tmp_path / "chat")[1].startswith("lalala")
+
+
+def test_ctrl_c_between_two_reads_of_the_editor(terminal, tmp_path):
+    """The editor is held in the write that echoes a key."""
+    terminal.type("")
+    terminal.flow(termios.TCOOFF)
+    before = terminal.reads_so_far()
+    terminal.press("x")
+    wait_until(lambda: terminal.reads_so_far() != before and terminal.sleeps())
+    signal_and_wait(terminal.child, signal.SIGINT)
+    terminal.flow(termios.TCOON)
+    terminal.read_until("Ctrl-D or /exit")
+    terminal.type("a?\r")
+    terminal.type(f"/save {tmp_path}/chat\r")
+    terminal.read_until("saved")
+    assert saved(tmp_path / "chat") == ["a?", "Sure thing"]
+
+
+def test_ctrl_c_does_not_cancel_sigterm(terminal):
+    terminal.type("@\r")
+    terminal.read_until("lalala")
+    terminal.flow(termios.TCOOFF)
+    wait_until(terminal.sleeps)
+    signal_and_wait(terminal.child, signal.SIGTERM)
+    signal_and_wait(terminal.child, signal.SIGINT)
+    terminal.flow(termios.TCOON)
+    with pytest.raises(OSError):  # how a terminal says that its other end has closed
+        terminal.read_until("\x1b[?2004h")
+    assert terminal.child.wait() in (128 + signal.SIGTERM, -signal.SIGINT)
+
+
+def test_keys_that_are_not_utf8_are_refused_unless_deleted(terminal, tmp_path):
+    terminal.type(b"caf\xe9?\r")
+    terminal.read_until("line 1 has the byte 0xe9 at column 4")
+    terminal.type(b"caf\xe9?\x7f\x7fe?\r")
+    terminal.type(f"/save {tmp_path}/chat\r")
+    terminal.read_until("saved")
+    assert saved(tmp_path / "chat") == ["cafe?", "Sure thing"]

@@ -50,12 +50,6 @@ def test_damaged_utf16_is_refused(model, damaged):
     assert "damaged at byte 4" in snug("tokenize", model, stdin=damaged, status=2).stderr
 
 
-def test_another_encoding_draws_a_warning(model):
-    result = snug("tokenize", model, "--json", stdin="café".encode("cp1252"))
-    assert "not UTF-8 (byte 3 is 0xe9)" in result.stderr
-    assert result.json()["text"] == "caf\ufffd"
-
-
 def test_json_keeps_long_text_with_every_kind_of_character(model):
     text = '"\\\x00\x1b\t🙂é' * 3000
     assert snug("tokenize", model, "--json", stdin=text).json()["text"] == text
