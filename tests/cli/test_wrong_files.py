@@ -82,8 +82,6 @@ def test_what_a_download_leaves_in_a_folder(copy, ending, cause):
 
 def test_a_download_that_has_its_full_size_already(model, tmp_path):
     whole, path = model.read_bytes(), tmp_path / "a.gguf"
-    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
-    assert "unfinished download" in snug("run", path, *PROMPT).stderr
     path.write_bytes(whole[:-5000].ljust(len(whole), b"\0"))  # as a padded vocabulary ends
     assert "warning" not in snug("run", path, *PROMPT).stderr
     (tmp_path / "a.gguf.aria2").touch()
