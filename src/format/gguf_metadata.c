@@ -177,6 +177,9 @@ static snug_status read_version(cursor *input) {
                     "`gguf-convert-endian FILE little`",
                     input->source->path);
     }
+    if (version == 0 || version > UINT16_MAX) {
+        return cursor_reject(input, "it claims to be GGUF version %u", version);
+    }
     return FAIL(input->error, SNUG_BAD_MODEL,
                 "%s is GGUF version %u, and only versions 2 and 3 can be read; download another "
                 "build of the model",
