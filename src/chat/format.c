@@ -83,12 +83,11 @@ static snug_status open_variant(snug_chat *chat, const chat_model *model, text_v
 
 static snug_status read_template_file(const char *path, buffer *text, snug_error *error) {
     file *source;
-    TRY(file_open(text->book, path, &source, error));
-    const snug_status status =
-        source->size <= 2 * JINJA_MAX_SOURCE_BYTES /* as UTF-16 */
-            ? whole_file_read(source, true, text, error)
-            : FAIL(error, SNUG_BAD_USAGE, "%s has %s, and a template may have %s", path,
-                   size_format(source->size).text, size_format(JINJA_MAX_SOURCE_BYTES).text);
+    const uint64_t most_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* as UTF-16 */
+    snug_status status = whole_file_open(text->book, path, most_bytes, &source, error);
+    if (status == SNUG_OK) {
+        status = whole_file_read(source, true, text, error);
+    }
     file_close(source);
     return status == SNUG_OK && text->size == 0
                ? FAIL(error, SNUG_BAD_USAGE, "the chat template %s is empty", path)
