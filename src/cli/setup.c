@@ -25,8 +25,10 @@ static snug_status open_model(cli *app, const char *name, model_use use, snug_mo
     }
     snug_status status = snug_model_open(name, &options, model, &app->error);
     progress_clear(&app->bar);
-    if (status == SNUG_OK && snug_model_describe(*model)->warning)
-        cli_note(app, "warning: %s", snug_model_describe(*model)->warning);
+    if (status == SNUG_NO_FIT && options.memory_bytes != 0) {
+        snug_error cause = app->error;
+        cli_set_error(&app->error, status, "%s. 'snug plan' says what would work", cause.message);
+    }
     return status;
 }
 

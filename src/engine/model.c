@@ -17,9 +17,9 @@
 #define LEAST_PROCESS_BYTES (8 * MIB)
 #endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
-/* A budget below this does not stop the headers being read, so that the refusal can say what the
- * model needs. The plan counts what opening took. */
-#define LEAST_OPENING_BYTES (128 * MIB)
+/* For headers and a plan, in a budget that the program alone would fill: the refusal can then say
+ * what a small model needs. */
+#define LEAST_OPENING_BYTES (4 * MIB)
 
 /* Rounded, so that the same command gives the same plan. No step lies near what the program
  * usually starts at: 3 MiB, or 12 MiB with MPI. */
@@ -32,9 +32,10 @@ static uint64_t measure_process(void) {
 static uint64_t opening_limit(uint64_t memory_bytes) {
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
+    const uint64_t held = size_max(os_resident_bytes() + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
     const uint64_t asked =
-        memory_bytes != 0 ? size_max(memory_bytes, LEAST_OPENING_BYTES) : SIZE_HUGE;
-    return size_sub(size_min(asked, machine.available_bytes), LEAST_PROCESS_BYTES);
+        memory_bytes != 0 ? size_max(size_sub(memory_bytes, held), LEAST_OPENING_BYTES) : SIZE_HUGE;
+    return size_min(asked, size_sub(machine.available_bytes, LEAST_PROCESS_BYTES));
 }
 
 static int format_path(const location *where, char *path, size_t capacity) {

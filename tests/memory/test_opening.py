@@ -1,0 +1,26 @@
+"""A model whose headers and tokenizer alone exceed the budget is refused inside that budget."""
+
+import pytest
+from support import synthetic
+from support.memory import MIB, assert_promise_kept, budget, measures_memory, plan, run
+
+pytestmark = measures_memory
+SHORT_RUN = ("-p", "hello", "-n", 1)
+
+
+@pytest.fixture(scope="module")
+def wordy(tmp_path_factory):
+    shape = synthetic.Shape(1, 64, 64, 2, 2, 600_000, 512)
+    return synthetic.write_gguf(tmp_path_factory.mktemp("opening") / "wordy.gguf", shape, "Q4_0")
+
+
+@pytest.mark.parametrize("size", [12, 16, 20, 24])
+def test_a_refusal_stays_inside_the_budget(wordy, size):
+    result = run(wordy, *SHORT_RUN, *budget(size * MIB), status=3)
+    assert result.peak_bytes <= size * MIB
+    assert "would work" in result.stderr
+
+
+def test_plan_states_a_need_that_is_enough(wordy):
+    least = plan(wordy, *SHORT_RUN, *budget(12 * MIB), status=3)["minimum_bytes"]
+    assert_promise_kept(run(wordy, *SHORT_RUN, *budget(least)))
