@@ -4,6 +4,7 @@
 #include "format/gguf_metadata.h"
 #include "format/ollama_dialect.h"
 #include "text/sampling_settings.h"
+#include "text/split_inference.h"
 #include "text/tokenizer_export.h"
 
 #define FILE_TYPE_KEY "general.file_type"
@@ -23,7 +24,7 @@ static bool describes_storage(const char *key) {
 }
 
 static bool is_changed(const value *pair, const value *changed) {
-    return changed && strcmp(pair->key, changed->key) == 0;
+    return changed && changed->key && strcmp(pair->key, changed->key) == 0;
 }
 
 static snug_status copy_metadata(arena *scratch, file *source, const value *changed,
@@ -36,14 +37,21 @@ static snug_status copy_metadata(arena *scratch, file *source, const value *chan
         status = gguf_metadata_read(scratch, &input, &header);
     }
     cursor_close(&input);
-    for (uint32_t i = 0; status == SNUG_OK && i < header.pairs->count; i++) {
+    TRY(status);
+    value pre;
+    TRY(split_infer(scratch->book, header.pairs, &pre, error));
+    for (uint32_t i = 0; i < header.pairs->count; i++) {
         const value *pair = &header.pairs->items[i];
-        if (!describes_storage(pair->key) && !is_changed(pair, changed)) {
+        if (!describes_storage(pair->key) && !is_changed(pair, changed) &&
+            !is_changed(pair, &pre)) {
             gguf_writer_copy_pair(out, source, header.starts[i],
                                   header.starts[i + 1] - header.starts[i]);
         }
     }
-    return status;
+    if (pre.key) {
+        gguf_writer_pair(out, &pre);
+    }
+    return SNUG_OK;
 }
 
 static void put_members(gguf_writer *out, const value *object, const value *changed) {
@@ -66,17 +74,10 @@ static void put_sampling(gguf_writer *out, const checkpoint *source) {
 static snug_status translate_metadata(arena *scratch, const checkpoint *source,
                                       const model_export *model, const value *changed,
                                       gguf_writer *out, const char **caveat, snug_error *error) {
-    static const value no_tokenizer = {
-        .key = "tokenizer.ggml.model", .kind = VALUE_STRING, .count = 4, .string = "none"};
     put_members(out, model->metadata, changed);
     put_sampling(out, source);
     tokenizer *vocabulary;
     TRY(tokenizer_load(scratch->book, source, &vocabulary, error));
-    if (!vocabulary) {
-        gguf_writer_pair(out, &no_tokenizer);
-        *caveat = "the checkpoint has no tokenizer, so the file takes only token ids";
-        return SNUG_OK;
-    }
     const value *keys;
     const snug_status status =
         tokenizer_export(scratch, source, vocabulary, model->vocabulary, &keys, caveat, error);

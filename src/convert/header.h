@@ -5,7 +5,7 @@
 #include "convert/gguf_writer.h"
 #include "convert/mix.h"
 
-/* `*caveat` is NULL, or says how the file will tokenize differently from its source. */
+/* `*caveat` is NULL, or says what llama.cpp will tokenize differently. */
 snug_status header_write(ledger *book, const checkpoint *source, const model_export *model,
                          const mix *recipe, gguf_writer *out, const char **caveat,
                          snug_error *error);
