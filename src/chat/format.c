@@ -114,13 +114,12 @@ static snug_status open_template_file(snug_chat *chat, const chat_model *model, 
     return status;
 }
 
-/* A GGUF file does not store them, but every Baichuan has the same. */
+/* Other converters' GGUF files do not store them, but every Baichuan has the same. */
 static bool find_role_ids(snug_chat *chat, const checkpoint *source) {
     int64_t user = BAICHUAN_USER_ID, assistant = BAICHUAN_ASSISTANT_ID;
     const bool has_ids =
-        value_is_string(value_get(source->settings, "general.architecture"), "baichuan") ||
-        (value_as_integer(value_get(source->generation, "user_token_id"), &user) &&
-         value_as_integer(value_get(source->generation, "assistant_token_id"), &assistant));
+        chat_role_ids_find(source, &user, &assistant) ||
+        value_is_string(value_get(source->settings, "general.architecture"), "baichuan");
     chat->user_id = (int32_t)user;
     chat->assistant_id = (int32_t)assistant;
     return has_ids &&
