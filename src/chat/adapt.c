@@ -70,26 +70,44 @@ static uint32_t count_lost(search *state, text_view text, uint32_t tag_count) {
 
 /* Too deep a recursion does not stop the search, since an odd schema causes it in some templates.
  */
-static bool try_render(search *state, composer *work, jinja_output *output) {
-    const snug_status status = render(state, work, output, &state->error);
-    if (status != SNUG_OK) {
-        state->status = status;
-        state->is_stopped = status == SNUG_NO_FIT || output->steps > JINJA_MAX_STEPS;
-    }
-    return status == SNUG_OK;
+static void note_failure(search *state, snug_status status, const jinja_output *output) {
+    state->status = status;
+    state->is_stopped = status == SNUG_NO_FIT || output->steps > JINJA_MAX_STEPS;
 }
 
-/* Returns how many texts the prompt in `output` lacks. A template that takes the request but not
- * its skeleton reads the texts, and is believed. */
-static uint32_t try_keeping(search *state, repair_set repairs, jinja_output *output) {
-    composer skeleton = {.repairs = repairs, .is_skeleton = true}, work = {.repairs = repairs};
-    const uint32_t lost = try_render(state, &skeleton, output)
-                              ? count_lost(state, buffer_text(&output->text), skeleton.tag_count)
-                              : 0;
-    jinja_output_release(output);
-    const bool renders = !state->is_stopped && try_render(state, &work, output);
+/* A template that takes the request but not its skeleton reads the texts, and is believed. But a
+ * complaint that it has made of the request itself need not be heard again. */
+static uint32_t try_skeleton(search *state, repair_set repairs) {
+    composer work = {.repairs = repairs, .is_skeleton = true};
+    jinja_output output;
+    snug_error complaint;
+    const snug_status status = render(state, &work, &output, &complaint);
     state->applicable = work.applicable;
-    return renders ? lost : REFUSED;
+    if (status == SNUG_OK) {
+        const uint32_t lost = count_lost(state, buffer_text(&output.text), work.tag_count);
+        jinja_output_release(&output);
+        return lost;
+    }
+    note_failure(state, status, &output);
+    if (state->is_stopped) {
+        state->error = complaint;
+    }
+    return strcmp(complaint.message, state->error.message) == 0 ? REFUSED : 0;
+}
+
+/* Returns how many texts the prompt lacks. It is rendered unless it lacks more than the best. */
+static uint32_t try_keeping(search *state, repair_set repairs, jinja_output *output) {
+    const uint32_t lost = try_skeleton(state, repairs);
+    *output = (jinja_output){0};
+    if (lost == REFUSED || lost > state->best_loss) {
+        return lost;
+    }
+    const snug_status status =
+        render(state, &(composer){.repairs = repairs}, output, &state->error);
+    if (status != SNUG_OK) {
+        note_failure(state, status, output);
+    }
+    return status == SNUG_OK ? lost : REFUSED;
 }
 
 static uint32_t try_repairs(search *state, repair_set repairs) {
@@ -147,13 +165,18 @@ static void find_repairs(search *state) {
     }
 }
 
-/* The latest repairs go first. One that goes may have been why another was needed. */
+/* The latest repairs go first. Once one proves needed, it often is the last that is. And one that
+ * goes may have been why a later one was needed. */
 static void drop_needless_repairs(search *state) {
     for (repair_set before = 0; before != state->best;) {
         before = state->best;
         for (int which = REPAIR_COUNT; which-- > 0 && !state->is_stopped;) {
-            if (state->best & state->best_applicable & REPAIR_BIT(which)) {
-                consider(state, state->best & ~REPAIR_BIT(which));
+            const repair_set bit = REPAIR_BIT(which), earlier = bit - 1;
+            if (state->best & state->best_applicable & bit) {
+                consider(state, state->best & ~bit);
+                if ((state->best & bit) && (state->best & state->best_applicable & earlier)) {
+                    consider(state, state->best & ~earlier);
+                }
             }
         }
     }
@@ -188,7 +211,7 @@ static snug_status search_and_render(search *state, jinja_output *output, snug_e
 snug_status adapt_and_render(chat_request *request, ledger *book, jinja_output *output,
                              snug_error *error) {
     arena memory = {.book = book};
-    search state = {.request = request, .book = book};
+    search state = {.request = request, .book = book, .best_loss = REFUSED};
     snug_status status = past_calls_read(&memory, request->messages, &state.links, error);
     if (status == SNUG_OK) {
         status = search_and_render(&state, output, error);

@@ -100,9 +100,10 @@ static chat_message read_message(arrangement *list, uint32_t index) {
         message.content = skeleton_content(list, &message, index);
     }
     if (reasoning != NULL) {
-        append_text(work, &message, &message.reasoning,
-                    work->is_skeleton && reasoning->count > 0 ? TEXT_LITERAL("Thought")
-                                                              : value_text(reasoning));
+        append_text(work, &message, &message.reasoning, value_text(reasoning));
+    }
+    if (work->is_skeleton && message.reasoning.data.count > 0) {
+        message.reasoning = compose_word("Thought");
     }
     if (list->request->leaves_answer_open && source == request_last_message(list->request)) {
         compose_append(work, &message.content,

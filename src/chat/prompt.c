@@ -56,9 +56,9 @@ snug_status prompt_build(chat_request *request, chat_prompt *prompt, snug_error 
  * changes only the end. */
 static size_t count_shared(const chat_request *request, const int32_t *ids, size_t count,
                            ledger *book) {
-    const value *last = request_last_message(request);
+    const message_role last = request_role(request_last_message(request));
     chat_request next = *request;
-    next.is_continued = value_is_string(value_get(last, "role"), "user");
+    next.is_continued = last == ROLE_USER || last == ROLE_SYSTEM;
     next.adds_generation_prompt = next.is_continued;
     chat_prompt prompt = {{.book = book}, {.book = book}};
     jinja_output rendered;
