@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-#define MAX_SEARCH_STEPS (8 * (uint64_t)JINJA_MAX_STEPS)
+#define MAX_SEARCH_STEPS (16 * (uint64_t)JINJA_MAX_STEPS)
 #define EDITING_REPAIRS (REPAIR_BIT(REPAIR_HIDE_MARKERS) | REPAIR_BIT(REPAIR_SPLICE_CONTENT))
 #define REFUSED UINT32_MAX /* as a number of lost texts */
 
