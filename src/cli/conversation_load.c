@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -29,6 +30,7 @@ typedef struct loader {
     const char *problem; /* of the file */
 
     uint64_t offset, last_token_end; /* the former is that of the byte in hand */
+    uint64_t line;                   /* from 0 */
     json_span string;                /* the open one, or else the last */
     bool in_string, is_escaped;
     int awaited_digits, number_bytes;
@@ -100,8 +102,10 @@ static int on_string(void *user, const unsigned char *text, size_t length) {
 
 static int on_number(void *user, const char *text, size_t length) {
     loader *load = user;
+    char digits[WORD_BYTES];
+    copy_word(digits, (const unsigned char *)text, length);
     if (load->depth == FILE_DEPTH && is(load->member, "version") &&
-        !text_equals((text_view){text, length}, text_of(CONVERSATION_VERSION)))
+        strtod(digits, NULL) != strtod(CONVERSATION_VERSION, NULL))
         return reject(load, "it is of a version that this Snug does not know; update Snug");
     return on_other_value(load);
 }
@@ -240,6 +244,7 @@ static bool take_piece(loader *load, const char *saved, const char *respelled, s
             return false;
         if (!take_byte(load, respelled[i]))
             return false;
+        load->line += saved[i] == '\n';
     }
     return true;
 }
@@ -293,7 +298,8 @@ static snug_status read_descriptor(loader *load, int descriptor, const char *pat
     yajl_free(load->parser);
     if (is_loaded || load->status != SNUG_OK)
         return load->status;
-    return CLI_FAIL(load->error, SNUG_BAD_USAGE, "cannot load %.800s: %s", path, load->problem);
+    return CLI_FAIL(load->error, SNUG_BAD_USAGE, "cannot load %.800s: %s (line %llu)", path,
+                    load->problem, (unsigned long long)load->line + 1);
 }
 
 static snug_status read_file(loader *load, const char *path) {

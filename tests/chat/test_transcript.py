@@ -135,6 +135,12 @@ def test_a_damaged_file_is_neither_loaded_nor_replaced(model, tmp_path, value, m
     assert path.read_text() == text
 
 
+def test_a_refusal_names_the_line(model, tmp_path):
+    (tmp_path / "chat").write_text('{"version": 1.0,\n"messages": [\n{"role": "user"}\n]}')
+    said = chat(model, f"/load {tmp_path}/chat\n", *SMALL, status=2).stderr
+    assert "lacks its role or its content (line 3)" in said
+
+
 @pytest.mark.parametrize(
     "text",
     ['Our "snug-chat" notes', '{"format": "snug-chat", "version": 2, "messages": []}'],
