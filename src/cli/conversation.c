@@ -104,7 +104,7 @@ snug_status conversation_quote(const conversation *talk, const chat_message *mes
         json[length] = '"';
         (void)json_parse(&memory, "a message", json, length + 1, &start, NULL);
     }
-    text_view decoded = value_text(start);
+    text_view decoded = start ? value_text(start) : TEXT_LITERAL("");
     decoded.length = size_min(decoded.length, capacity - 1);
     snprintf(text, capacity, "%.*s", (int)utf8_valid_length(decoded), decoded.data);
     arena_release(&memory);

@@ -251,7 +251,7 @@ static bool take_piece(loader *load, const char *saved, const char *respelled, s
 
 static bool take_stream(loader *load, text_stream *source) {
     json_respelling respelling = {0};
-    char saved[PIECE_BYTES + 4], respelled[sizeof saved];
+    char saved[PIECE_BYTES + 4] = "", respelled[sizeof saved];
     size_t length = 0;
     for (int32_t code = 0; code >= 0;) {
         while (length < PIECE_BYTES && (code = text_stream_read(source)) >= 0)
