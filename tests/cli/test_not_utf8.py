@@ -5,7 +5,7 @@ from support import relu_models
 from support.chatting import chat, write_chat_model
 from support.program import snug
 
-TEXT = "naïve\nà".encode() + " café?".encode("cp1252")
+TEXT = "naïve?\nà".encode() + " café?".encode("cp1252")
 PLACE = "line 2 has the byte 0xe9 at column 6"
 
 
@@ -39,7 +39,7 @@ def test_the_flags_of_chat(chat_model, path, flag):
 
 
 def test_the_lines_of_chat(chat_model):
-    assert assert_refused("chat", chat_model, "-n", 1, "-c", 64, stdin=TEXT).stdout != ""
+    assert assert_refused("chat", chat_model, "--temp", 0, stdin=TEXT).stdout == "Sure thing\n"
     assert_refused("chat", chat_model, "-st", stdin=TEXT)
     assert_refused("chat", chat_model, stdin=b"\n/system\xe9", place="line 2 has the byte 0xe9")
     for letter in "þÿ":  # each is half of a byte order mark
