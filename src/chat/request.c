@@ -80,7 +80,7 @@ message_role request_role(const value *message) {
 const value *request_reasoning(const value *message) {
     static const char *const keys[] = {"reasoning_content", "thinking", "reasoning"};
     const value *found = NULL;
-    for (size_t i = 0; value_text(found).length == 0 && i < COUNT_OF(keys); i++) {
+    for (size_t i = 0; (found == NULL || found->count == 0) && i < COUNT_OF(keys); i++) {
         const value *given = value_get(message, keys[i]);
         found = given != NULL ? given : found;
     }

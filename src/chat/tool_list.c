@@ -49,7 +49,7 @@ static const char *likely_type(const value *schema) {
     const value *choices =
         type != NULL ? type : value_get(schema, value_get(schema, "anyOf") ? "anyOf" : "oneOf");
     if (value_as_string(type) != NULL) {
-        return type->string;
+        return value_as_string(type);
     }
     for (uint32_t i = 0; i < value_array_length(choices); i++) {
         const value *choice = &choices->items[i];

@@ -6,7 +6,9 @@ import random
 import pytest
 from support import histories as h
 from support.conversations import prompt, say
+from support.reciter import END, write_reciter
 from support.replies import Replies, tool, write_vocabulary
+from support.serving import serving
 
 TOOLS = [
     tool("first", {"type": "object", "properties": {"p": {"type": "string"}, "q": {}}}),
@@ -66,7 +68,7 @@ def answers(replies, source, body, opening, rng):
             yield replies.say(body, data[:end], source, end=False)
     for choice in ("auto", "required") if "tools" in body else (None,):
         for seed in range(6):
-            steps = rng.choice([3, 20, 100])
+            steps = rng.choice([3, 20, 100]) if seed else 2000  # long enough to reach a call
             yield replies.walk(body | {"tool_choice": choice}, seed, source, steps=steps)
 
 
@@ -75,7 +77,7 @@ def test_an_answer_is_accepted_as_history(speaker, path):
     (folder, replies), source, rng = speaker, path.read_text(), random.Random(path.stem)
     takes_tools = replies.say({"tools": TOOLS}, "", source).status == 0
     body = {"tools": TOOLS} if takes_tools else {}
-    opening = prompt(folder, body | {"messages": [QUESTION]}, path)["text"]
+    opening = h.unadapted(source, body | {"messages": [QUESTION]}) or ""
     found = list(answers(replies, source, body, opening, rng))
     assert not takes_tools or any(answer.calls for answer in found)
     messages = {json.dumps(as_message(answer, 1)) for answer in found}
@@ -93,3 +95,34 @@ def test_an_answer_is_accepted_as_history(speaker, path):
             assert h.words([said, sequel]) <= h.words(report["text"]), request
         history += [message, *sequel]
     assert "error" not in prompt(folder, body | {"messages": history}, path)
+
+
+RECITALS = {
+    "Qwen3.5-4B": {
+        "\n": ["Hm.", "</think>", "Look.", "<tool_call>\n<function=first>\n<parameter=p>\n", "/sr"]
+        + ["v", "\n</parameter>\n</function>\n</tool_call>", END]
+    },
+    "openai-gpt-oss-120b": {
+        "t": ["<|channel|>analysis<|message|>Hm.", "<|end|><|start|>assistant<|channel|>commentary"]
+        + ["<|message|>Look.<|end|><|start|>assistant<|channel|>commentary", " to=functions.first"]
+        + ['<|message|>{"p":"/sr', 'v"}', END]
+    },
+}
+
+
+@pytest.mark.parametrize("name", RECITALS)
+def test_the_server_takes_back_an_answer_that_max_tokens_cut(shared_data, tmp_path, name):
+    template = (shared_data / "templates" / f"{name}.jinja").read_text()
+    model = write_reciter(tmp_path / "m.gguf", RECITALS[name], template, context=4096)
+    with serving(model, "-c", 4096, "-t", 1) as server:
+        chat, seen = server.client().chat.completions, set()
+        options = {"model": "m", "tools": TOOLS, "temperature": 0}
+        for limit in range(1, 9):
+            answer = (
+                chat.create(messages=[QUESTION], max_tokens=limit, **options).choices[0].message
+            )
+            calls = answer.tool_calls or []
+            seen |= {(answer.content, call.function.arguments[-3:]) for call in calls}
+            results = [say("tool", "a b", tool_call_id=call.id) for call in calls]
+            chat.create(messages=[QUESTION, answer, *results, QUESTION], max_tokens=1, **options)
+    assert {("Look.", "/sr"), ("Look.", 'v"}')} <= seen
