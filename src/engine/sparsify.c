@@ -18,8 +18,8 @@
 /* Code, stack and heap that the work will touch, and the rounding of what a model measures. */
 #define UNCOUNTED_BYTES (8 * MIB)
 #define POOL_BYTES (256 * KIB)
-/* A smaller budget does not stop the planning, so that the refusal can say what would do. */
-#define LEAST_PLANNING_BYTES (128 * MIB)
+/* The header is written within the budget, unless that has less left than this. */
+#define LEAST_HEADER_BYTES (4 * MIB)
 #define MOST_EPOCHS 1000
 /* Tuning aims at this share of the misses that are allowed, since other text differs a little. */
 #define MISS_MARGIN 0.8
@@ -129,7 +129,8 @@ static snug_status prepare(sparsifying *job, const int32_t *tokens, size_t count
         size_min(options->memory_bytes ? options->memory_bytes : SIZE_HUGE, machine.budget_bytes);
     const uint32_t threads =
         (uint32_t)size_min(options->threads ? options->threads : machine.threads, POOL_MAX_THREADS);
-    ledger_init(&job->book, size_max(budget, LEAST_PLANNING_BYTES));
+    ledger_init(&job->book, size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES),
+                                     LEAST_HEADER_BYTES));
     job->caller_bytes = count * sizeof *tokens;
     job->run = (passes){&job->text, &options->progress, budget, threads};
     job->fit = (fit_request){.model = &job->model,
@@ -150,6 +151,8 @@ static snug_status prepare(sparsifying *job, const int32_t *tokens, size_t count
     TRY(gguf_writer_open(&job->book, output, &job->target.out, error));
     TRY(powerinfer_file_start(&job->book, &job->target, error));
     output_file_draft_path(&job->target.out->target, job->draft_path);
+    /* These buffers stay untouched until plan_steps has said whether they fit. */
+    job->book.limit = SIZE_HUGE;
     TRY(allocate(job, error));
     TRY(spool_open(&job->store, output, &job->model, job->text.chunks * job->text.chunk_tokens,
                    job->target.file_bytes, error));

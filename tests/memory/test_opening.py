@@ -1,8 +1,9 @@
 """A model whose headers and tokenizer alone exceed the budget is refused inside that budget."""
 
 import pytest
-from support import synthetic
+from support import relu_models, synthetic
 from support.memory import MIB, assert_promise_kept, budget, measures_memory, plan, run
+from support.program import snug
 
 pytestmark = measures_memory
 SHORT_RUN = ("-p", "hello", "-n", 1)
@@ -24,3 +25,10 @@ def test_a_refusal_stays_inside_the_budget(wordy, size):
 def test_plan_states_a_need_that_is_enough(wordy):
     least = plan(wordy, *SHORT_RUN, *budget(12 * MIB), status=3)["minimum_bytes"]
     assert_promise_kept(run(wordy, *SHORT_RUN, *budget(least)))
+
+
+def test_sparsify_is_refused_inside_the_budget(tmp_path):
+    shape = relu_models.shape_of("llama", layers=1, width=64, vocabulary=300_000)
+    source = relu_models.write(tmp_path / "source", "llama", shape=shape)
+    flags = ("-o", tmp_path / "out.gguf", "-p", relu_models.text(600), *budget(16 * MIB))
+    assert snug("sparsify", source, *flags, status=3).peak_bytes <= 16 * MIB
