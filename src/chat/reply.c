@@ -1,7 +1,7 @@
 #include "chat/reply.h"
 
 #include "base/size.h"
-#include "chat/reply_parser.h"
+#include "chat/reply_readings.h"
 #include "grammar/token_trie.h"
 #include "text/tokenizer_parts.h"
 
@@ -24,9 +24,8 @@ struct reply {
     reply_rules rules;
     reply_phase first_phase;
     bool has_begun; /* in the prompt, so its first blanks are the model's own */
-    reply_parser parser;
-    reply_output out;
-    uint64_t memory[]; /* the output's, then a token's bytes */
+    reply_readings readings;
+    char *memory; /* the readings', then a token's bytes */
 };
 
 static bool is_listed(const int32_t *tokens, uint32_t count, int32_t token) {
@@ -90,8 +89,7 @@ void reply_format_free(reply_format *format) {
 snug_status reply_create(ledger *kept, ledger *scratch, const reply_format *format,
                          const reply_request *request, reply **created, snug_error *error) {
     *created = NULL;
-    const size_t bytes = output_bytes(format->token_bytes) + format->token_bytes;
-    reply *answer = ledger_alloc(kept, sizeof *answer + bytes);
+    reply *answer = ledger_alloc(kept, sizeof *answer);
     if (answer == NULL) {
         return FAIL_MEMORY(kept, "the answer", error);
     }
@@ -100,6 +98,12 @@ snug_status reply_create(ledger *kept, ledger *scratch, const reply_format *form
     if (status != SNUG_OK) {
         reply_free(answer);
         return status;
+    }
+    answer->memory = ledger_alloc(kept, readings_bytes(&answer->rules, format->token_bytes) +
+                                            format->token_bytes);
+    if (answer->memory == NULL) {
+        reply_free(answer);
+        return FAIL_MEMORY(kept, "the answer", error);
     }
     answer->format = format;
     answer->first_phase = reply_style_first_phase(
@@ -124,18 +128,19 @@ snug_status reply_create(ledger *kept, ledger *scratch, const reply_format *form
 void reply_free(reply *answer) {
     if (answer != NULL) {
         reply_rules_release(&answer->rules);
+        ledger_free(answer->memory);
         ledger_free(answer);
     }
 }
 
 void reply_restart(reply *answer) {
     const reply_format *format = answer->format;
-    parser_start(&answer->parser, &answer->rules, answer->first_phase,
-                 format->vocabulary->drops_first_space && !answer->has_begun);
-    output_start(&answer->out, answer->memory, format->token_bytes, answer->rules.allows_calls);
+    readings_start(&answer->readings, &answer->rules, answer->memory, format->token_bytes,
+                   answer->first_phase,
+                   format->vocabulary->drops_first_space && !answer->has_begun);
     if (!answer->has_begun &&
         (answer->first_phase == PHASE_REASONING || answer->first_phase == PHASE_ANSWER)) {
-        output_marker(&answer->out);
+        output_marker(&answer->readings.main->out);
     }
 }
 
@@ -144,14 +149,14 @@ bool reply_is_constrained(const reply *answer) {
 }
 
 static text_view spell(reply *answer, int32_t token) {
-    char *text = (char *)answer->memory + output_bytes(answer->format->token_bytes);
+    char *text = answer->memory + readings_bytes(&answer->rules, answer->format->token_bytes);
     return (text_view){text, tokenizer_spell(answer->format->vocabulary, token, text)};
 }
 
 static bool try_byte(void *states, size_t length, uint8_t byte) {
     reply_parser *next = (reply_parser *)states + length + 1;
     *next = next[-1];
-    return parser_push(next, byte, false, NULL);
+    return parser_push(next, byte, NULL);
 }
 
 static free_run run_after(void *states, size_t length) {
@@ -160,9 +165,9 @@ static free_run run_after(void *states, size_t length) {
 
 static bool takes_marker(reply *answer, int32_t token) {
     const text_view text = spell(answer, token);
-    reply_parser trial = answer->parser;
+    reply_parser trial = answer->readings.main->parser;
     size_t at = 0;
-    while (at < text.length && parser_push(&trial, text.data[at], true, NULL)) {
+    while (at < text.length && parser_push(&trial, text.data[at], NULL)) {
         at++;
     }
     return at == text.length;
@@ -192,7 +197,7 @@ void reply_mask(reply *answer, float *logits, uint32_t count) {
         of_markers[i] = logit_of(logits, count, format->markers[i]);
     }
     reply_parser states[TRIE_MAX_BYTES + 1];
-    states[0] = answer->parser;
+    states[0] = answer->readings.main->parser;
     const trie_reader reader = {try_byte, run_after, states};
     bool goes_on = token_trie_mask(&format->trie, &reader, logits, count);
     for (uint32_t i = 0; i < format->marker_count; i++) {
@@ -202,30 +207,42 @@ void reply_mask(reply *answer, float *logits, uint32_t count) {
         }
     }
     /* Only a vocabulary that cannot spell some byte leaves nothing to go on with. */
-    const bool may_end = !goes_on || parser_may_end(&answer->parser);
+    const bool may_end = !goes_on || readings_may_end(&answer->readings);
     for (uint32_t i = 0; i < special->end_count; i++) {
         set_logit(logits, count, special->ends[i], may_end ? of_ends[i] : -INFINITY);
     }
 }
 
 reply_parts reply_finish(reply *answer) {
-    parser_finish(&answer->parser, &answer->out);
-    reply_parts parts = output_take(&answer->out);
-    parts.ended = true;
-    return parts;
+    return readings_finish(&answer->readings, true);
+}
+
+/* A marker counts as its spelling. Other special tokens say nothing. */
+static text_view text_said(reply *answer, int32_t token) {
+    const reply_format *format = answer->format;
+    if (!is_special(format, token)) {
+        return spell(answer, token);
+    }
+    if (!is_listed(format->markers, format->marker_count, token)) {
+        return TEXT_LITERAL("");
+    }
+    const reply_parser *parser = &answer->readings.main->parser;
+    const text_view text = spell(answer, token);
+    const bool is_stray =
+        parser->phase == PHASE_CONTENT && answer->readings.doubt == DOUBT_NONE &&
+        reply_style_is_stray(&format->style, text, place_of_next(&parser->places));
+    return is_stray ? TEXT_LITERAL("") : text;
 }
 
 reply_parts reply_push(reply *answer, int32_t token) {
-    const reply_format *format = answer->format;
-    if (is_end(format, token)) {
-        return reply_finish(answer);
+    reply_readings *readings = &answer->readings;
+    if (is_end(answer->format, token)) {
+        return readings_finish(readings, false);
     }
-    const bool special = is_special(format, token);
-    if (!special || is_listed(format->markers, format->marker_count, token)) {
-        const text_view text = spell(answer, token);
-        for (size_t i = 0; i < text.length; i++) {
-            parser_force(&answer->parser, text.data[i], special, &answer->out);
-        }
+    const text_view text = text_said(answer, token);
+    for (size_t i = 0; i < text.length; i++) {
+        readings_push(readings, text.data[i]);
     }
-    return answer->parser.phase == PHASE_ENDED ? reply_finish(answer) : output_take(&answer->out);
+    return readings->main->parser.phase == PHASE_ENDED ? readings_finish(readings, false)
+                                                       : readings_take(readings);
 }

@@ -1,8 +1,11 @@
 #include "chat/reply_arguments.h"
 
+#include "base/size.h"
+
 #include <string.h>
 
 #define MAX_BLANKS 8
+#define XML_OPENING "<parameter"
 #define XML_VALUE_END "\n</parameter>"
 
 enum {
@@ -16,15 +19,36 @@ enum {
 
 typedef enum raw_kind { XML_KEY, XML_VALUE, GEMMA_KEY, GEMMA_STRING } raw_kind;
 
+/* What may come after a value, and the JSON that it stands for. */
+typedef struct sequel {
+    const char *text;
+    char json;
+    bool is_common_text; /* so it is let through where it cannot be a sequel */
+} sequel;
+
+static const sequel xml_sequels[] = {
+    {XML_OPENING "=", ',', false}, {"</function>", '}', false}, {"</tool_call>", '}', false}, {0}};
+static const sequel gemma_sequels[] = {{",", ',', false},           {"}", '}', false},
+                                       {"]", ']', false},           {":", ':', true},
+                                       {"<tool_call|>", '}', true}, {0}};
+
+/* Neither syntax can escape a closing mark, so one ends a value only if a sequel comes next. */
 static const struct {
-    const char *closing, *json;
-    uint8_t next_mode;
+    const char *closing;
+    const sequel *sequels;
 } raw_kinds[] = {
-    [XML_KEY] = {">", "\":", BEFORE_VALUE},
-    [XML_VALUE] = {XML_VALUE_END, "\"", BETWEEN_PARAMETERS},
-    [GEMMA_KEY] = {":", "\":", IN_JSON},
-    [GEMMA_STRING] = {GEMMA_QUOTE, "\"", IN_JSON},
+    [XML_KEY] = {">", NULL},
+    [XML_VALUE] = {&XML_VALUE_END[1], xml_sequels},
+    [GEMMA_KEY] = {":", NULL},
+    [GEMMA_STRING] = {GEMMA_QUOTE, gemma_sequels},
 };
+
+/* How far the held bytes are the end of a raw value. */
+typedef struct value_end {
+    enum { END_ABSENT, END_BEGUN, END_WHOLE, END_FORBIDDEN } state;
+    size_t mark_bytes; /* up to the end of the closing mark; 0 unless that is whole */
+    const sequel *next;
+} value_end;
 
 static bool put(argument_reader *reader, uint8_t byte, reply_output *out) {
     output_byte(out, SNUG_PART_ARGUMENTS, byte);
@@ -59,7 +83,7 @@ static bool would_take(const argument_reader *reader, uint8_t byte) {
 static bool start_raw(argument_reader *reader, raw_kind kind, reply_output *out) {
     reader->mode = IN_RAW;
     reader->raw_kind = kind;
-    reader->held_count = 0;
+    reader->held_count = reader->open_marks = reader->opening_size = 0;
     return put(reader, '"', out);
 }
 
@@ -68,31 +92,136 @@ static bool replay(argument_reader *reader, size_t from, size_t count, reply_out
     uint8_t held[ARGUMENTS_MAX_HELD];
     memcpy(held, reader->held, sizeof held);
     reader->held_count = 0;
-    while (from < count && arguments_push(reader, held[from], false, out)) {
+    while (from < count && arguments_push(reader, held[from], out)) {
         from++;
     }
     return from == count;
 }
 
-/* A closing mark counts only where the string may end, so a string that must contain one can. */
-static bool push_raw(argument_reader *reader, uint8_t byte, bool is_special, reply_output *out) {
-    const char *closing = raw_kinds[reader->raw_kind].closing;
-    const size_t held = reader->held_count;
-    closing += closing[0] == '\n' && (held > 0 ? reader->held[0] : byte) != '\n';
-    if (byte == (uint8_t)closing[held] && (held > 0 || would_take(reader, '"'))) {
-        reader->held[reader->held_count++] = byte;
-        if (closing[held + 1] != '\0') {
-            return true;
+static bool put_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
+    if (reader->raw_kind == XML_VALUE) {
+        const char wanted = XML_OPENING[reader->opening_size];
+        const bool opens = wanted == '\0' && (byte == '=' || byte == ' ' || byte == '>');
+        reader->open_marks += opens && reader->open_marks < UINT8_MAX;
+        reader->opening_size =
+            wanted != '\0' && byte == (uint8_t)wanted ? reader->opening_size + 1 : byte == '<';
+    }
+    return put_escaped(reader, byte, out);
+}
+
+static bool push_key(argument_reader *reader, uint8_t byte, reply_output *out) {
+    if (byte != (uint8_t)*raw_kinds[reader->raw_kind].closing || !would_take(reader, '"')) {
+        return put_escaped(reader, byte, out);
+    }
+    reader->mode = reader->raw_kind == XML_KEY ? BEFORE_VALUE : IN_JSON;
+    reader->match.wants_listed_key = false;
+    return put_text(reader, "\":", out);
+}
+
+static bool agree_so_far(text_view held, const char *text) {
+    return memcmp(held.data, text, size_min(held.length, strlen(text))) == 0;
+}
+
+static value_end find_sequel(const argument_reader *reader, text_view rest, size_t mark_bytes) {
+    value_end found = {END_ABSENT, mark_bytes, NULL};
+    for (const sequel *next = raw_kinds[reader->raw_kind].sequels; next->text != NULL; next++) {
+        if (!agree_so_far(rest, next->text)) {
+            continue;
         }
-        reader->held_count = 0;
-        reader->mode = raw_kinds[reader->raw_kind].next_mode;
-        return put_text(reader, raw_kinds[reader->raw_kind].json, out);
+        json_match trial = reader->match;
+        trial.wants_listed_key = mark_bytes == 0;
+        if (match_push(&trial, '"') && match_push(&trial, next->json)) {
+            return (value_end){rest.length < strlen(next->text) ? END_BEGUN : END_WHOLE, mark_bytes,
+                               next};
+        }
+        /* Taken as text, it would leave the model in a value that it believes to be over. */
+        if (mark_bytes > 0 && reader->open_marks == 0 && !next->is_common_text) {
+            found.state = END_FORBIDDEN;
+        }
     }
-    if (held == 0) {
-        return !is_special && put_escaped(reader, byte, out);
+    return found;
+}
+
+static value_end find_end(const argument_reader *reader) {
+    const char *closing = raw_kinds[reader->raw_kind].closing;
+    const text_view held = {(const char *)reader->held, reader->held_count};
+    const bool starts_line = reader->raw_kind == XML_VALUE && held.data[0] == '\n';
+    const text_view line = text_slice(held, starts_line, held.length);
+    if (!agree_so_far(line, closing)) { /* The model may have left the mark out. */
+        return starts_line ? find_sequel(reader, line, 0) : (value_end){0};
     }
-    return put_escaped(reader, reader->held[0], out) && replay(reader, 1, held, out) &&
-           push_raw(reader, byte, is_special, out);
+    const size_t mark_bytes = starts_line + strlen(closing);
+    if (held.length <= mark_bytes) {
+        return (value_end){END_BEGUN, held.length == mark_bytes ? mark_bytes : 0, NULL};
+    }
+    size_t at = mark_bytes;
+    while (at < held.length && is_blank(held.data[at])) {
+        at++;
+    }
+    const bool is_within_line =
+        reader->has_own_line && !starts_line && held.data[mark_bytes] != '\n';
+    if (is_within_line || at - mark_bytes > MAX_BLANKS) {
+        return (value_end){END_ABSENT, mark_bytes, NULL};
+    }
+    return find_sequel(reader, text_slice(held, at, held.length), mark_bytes);
+}
+
+static bool take_as_text(argument_reader *reader, value_end end, reply_output *out) {
+    const size_t count = size_max(end.mark_bytes, 1);
+    if (end.mark_bytes > 0) { /* Gemma's mark opens as well as closes. */
+        reader->open_marks =
+            reader->open_marks > 0 ? reader->open_marks - 1 : reader->raw_kind == GEMMA_STRING;
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (!put_raw(reader, reader->held[i], out)) {
+            return false;
+        }
+    }
+    return replay(reader, count, reader->held_count, out);
+}
+
+static bool is_meant_as_end(argument_reader *reader, value_end end) {
+    argument_reader as_text = *reader;
+    if (!take_as_text(&as_text, end, NULL)) {
+        return true;
+    }
+    if (reader->open_marks > 0 || end.mark_bytes == 0) {
+        return doubt_raise(&reader->doubt, DOUBT_INNER_END);
+    }
+    const bool is_last = end.next->json == '}' && reader->match.depth == 1;
+    const bool is_text = is_last && doubt_raise(&reader->doubt, DOUBT_LAST_END);
+    reader->open_marks = is_text; /* Such a mark closes something, and opens nothing. */
+    return !is_text;
+}
+
+static bool take_as_end(argument_reader *reader, value_end end, reply_output *out) {
+    const bool starts_key = reader->raw_kind == XML_VALUE && end.next->json == ',';
+    reader->held_count = 0;
+    reader->mode = IN_JSON;
+    if (!put(reader, '"', out) || !put(reader, end.next->json, out) ||
+        (starts_key && !start_raw(reader, XML_KEY, out))) {
+        return false;
+    }
+    /* Without a closing mark, only a name that the schema lists shows that a value is over. */
+    reader->match.wants_listed_key = starts_key && end.mark_bytes == 0;
+    return true;
+}
+
+/* A closing mark counts only where the string may end, so a string that must contain one can. */
+static bool push_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
+    if (!arguments_are_in_value(reader)) {
+        return push_key(reader, byte, out);
+    }
+    if (reader->held_count == 0 && ((byte != '<' && byte != '\n') || !would_take(reader, '"'))) {
+        return put_raw(reader, byte, out);
+    }
+    reader->held[reader->held_count++] = byte;
+    const value_end end = find_end(reader);
+    if (end.state == END_BEGUN || end.state == END_FORBIDDEN) {
+        return end.state == END_BEGUN;
+    }
+    return end.state == END_WHOLE && is_meant_as_end(reader, end) ? take_as_end(reader, end, out)
+                                                                  : take_as_text(reader, end, out);
 }
 
 static bool awaits_value(const json_match *match) {
@@ -109,7 +238,7 @@ static bool put_python(argument_reader *reader, uint8_t byte, reply_output *out)
     return put(reader, is_truth ? byte | 0x20 : byte, out);
 }
 
-static bool push_gemma(argument_reader *reader, uint8_t byte, bool is_special, reply_output *out) {
+static bool push_gemma(argument_reader *reader, uint8_t byte, reply_output *out) {
     const match_phase phase = reader->match.phase;
     if (byte == '<' && phase != MATCH_STRING) {
         reader->expected = &GEMMA_QUOTE[1];
@@ -117,9 +246,9 @@ static bool push_gemma(argument_reader *reader, uint8_t byte, bool is_special, r
     }
     if ((phase == MATCH_FIRST_KEY || phase == MATCH_KEY) && !is_blank(byte) && byte != '}' &&
         byte != '"') {
-        return start_raw(reader, GEMMA_KEY, out) && push_raw(reader, byte, is_special, out);
+        return start_raw(reader, GEMMA_KEY, out) && push_raw(reader, byte, out);
     }
-    return !is_special && put_python(reader, byte, out);
+    return put_python(reader, byte, out);
 }
 
 static bool push_xml_json(argument_reader *reader, uint8_t byte, reply_output *out) {
@@ -160,7 +289,8 @@ static bool start_value(argument_reader *reader, uint8_t byte, reply_output *out
     if (!may_be_json && !start_raw(reader, XML_VALUE, out)) {
         return false;
     }
-    return byte == '\n' || arguments_push(reader, byte, false, out);
+    reader->has_own_line = byte == '\n';
+    return byte == '\n' || arguments_push(reader, byte, out);
 }
 
 static bool push_in_tag(argument_reader *reader, uint8_t byte, reply_output *out) {
@@ -193,6 +323,7 @@ static bool push_xml(argument_reader *reader, uint8_t byte, reply_output *out) {
 bool arguments_start(argument_reader *reader, argument_syntax syntax, const match_space *space,
                      uint32_t node, reply_output *out) {
     *reader = (argument_reader){.match = reader->match,
+                                .doubt = reader->doubt,
                                 .expected = "",
                                 .syntax = syntax,
                                 .mode = syntax == ARGUMENTS_XML ? BETWEEN_PARAMETERS : IN_JSON};
@@ -200,23 +331,27 @@ bool arguments_start(argument_reader *reader, argument_syntax syntax, const matc
            (syntax == ARGUMENTS_JSON || put(reader, '{', out));
 }
 
-bool arguments_push(argument_reader *reader, uint8_t byte, bool is_special, reply_output *out) {
+bool arguments_push(argument_reader *reader, uint8_t byte, reply_output *out) {
     if (*reader->expected != '\0') {
         return byte == (uint8_t)*reader->expected++;
     }
     if (reader->mode == IN_RAW) {
-        return push_raw(reader, byte, is_special, out);
+        return push_raw(reader, byte, out);
     }
     if (reader->syntax == ARGUMENTS_GEMMA) {
-        return push_gemma(reader, byte, is_special, out);
+        return push_gemma(reader, byte, out);
     }
     if (reader->syntax == ARGUMENTS_XML) {
-        return !is_special && push_xml(reader, byte, out);
+        return push_xml(reader, byte, out);
     }
     if (reader->match.depth == 0 && is_blank(byte)) {
         return ++reader->blanks <= MAX_BLANKS;
     }
-    return !is_special && put(reader, byte, out);
+    return put(reader, byte, out);
+}
+
+bool arguments_are_in_value(const argument_reader *reader) {
+    return reader->mode == IN_RAW && raw_kinds[reader->raw_kind].sequels != NULL;
 }
 
 bool arguments_are_complete(const argument_reader *reader) {
@@ -224,8 +359,10 @@ bool arguments_are_complete(const argument_reader *reader) {
 }
 
 free_run arguments_free_run(const argument_reader *reader) {
-    const bool in_bare_key =
-        reader->mode == IN_RAW && (reader->raw_kind == XML_KEY || reader->raw_kind == GEMMA_KEY);
-    const bool is_idle = *reader->expected == '\0' && reader->held_count == 0 && !in_bare_key;
-    return is_idle ? match_free_run(&reader->match) : (free_run){0};
+    const bool is_idle = *reader->expected == '\0' && reader->held_count == 0;
+    free_run run = is_idle ? match_free_run(&reader->match) : (free_run){0};
+    if (reader->mode == IN_RAW && !arguments_are_in_value(reader)) { /* a mark ends the key */
+        run.sorts &= ~PUNCTUATION_SORT;
+    }
+    return run;
 }

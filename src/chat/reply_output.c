@@ -1,30 +1,52 @@
 #include "chat/reply_output.h"
 
-#include "chat/reply_style.h"
+#include "base/size.h"
+#include "chat/reply_place.h"
 
 #include <string.h>
 
 #define SHORTEST_MARKER 4
 #define LONGEST_ESCAPE 6 /* \u0000 */
 
-static size_t part_room(size_t token_bytes) {
-    return token_bytes / SHORTEST_MARKER + 4;
+static size_t part_room(size_t token_bytes, output_size backlog) {
+    return token_bytes / SHORTEST_MARKER + 4 + backlog.parts;
 }
 
-static size_t text_room(size_t token_bytes) {
-    return LONGEST_ESCAPE * token_bytes + 2 * (size_t)OUTPUT_MAX_HELD;
+static size_t text_room(size_t token_bytes, output_size backlog) {
+    return size_round_up(LONGEST_ESCAPE * token_bytes + 2 * (size_t)OUTPUT_MAX_HELD + backlog.text,
+                         sizeof(uint64_t));
 }
 
-size_t output_bytes(size_t token_bytes) {
-    return part_room(token_bytes) * sizeof(snug_part) + text_room(token_bytes);
+size_t output_bytes(size_t token_bytes, output_size backlog) {
+    return part_room(token_bytes, backlog) * sizeof(snug_part) + text_room(token_bytes, backlog);
 }
 
-void output_start(reply_output *out, void *memory, size_t token_bytes, bool trims_content) {
+void output_start(reply_output *out, void *memory, size_t token_bytes, output_size backlog,
+                  bool trims_content) {
     *out = (reply_output){.parts = memory,
-                          .text = (char *)memory + part_room(token_bytes) * sizeof(snug_part),
-                          .part_room = part_room(token_bytes),
-                          .text_room = text_room(token_bytes),
+                          .backlog = backlog,
+                          .part_room = part_room(token_bytes, backlog),
+                          .text_room = text_room(token_bytes, backlog),
                           .trims_content = trims_content};
+    out->text = (char *)(out->parts + out->part_room);
+}
+
+void output_copy(reply_output *to, const reply_output *from) {
+    snug_part *parts = to->parts;
+    char *text = to->text;
+    *to = *from;
+    to->parts = parts;
+    to->text = memcpy(text, from->text, from->text_length);
+    for (size_t i = 0; i < from->part_count; i++) {
+        parts[i] = from->parts[i];
+        if (parts[i].kind != SNUG_PART_CALL) {
+            parts[i].text = text + (parts[i].text - from->text);
+        }
+    }
+}
+
+bool output_is_full(const reply_output *out) {
+    return out->part_count > out->backlog.parts || out->text_length > out->backlog.text;
 }
 
 reply_parts output_take(reply_output *out) {
@@ -111,6 +133,12 @@ void output_call(reply_output *out, text_view name) {
 void output_hold(reply_output *out, uint8_t byte) {
     if (out != NULL && out->held_count < OUTPUT_MAX_HELD) {
         out->held[out->held_count++] = (char)byte;
+    }
+}
+
+void output_unhold(reply_output *out, size_t count) {
+    if (out != NULL) {
+        out->held_count = size_sub(out->held_count, count);
     }
 }
 

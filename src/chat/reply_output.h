@@ -10,9 +10,14 @@
 #define OUTPUT_MAX_HELD 384
 #define OUTPUT_MAX_BLANKS 32
 
+typedef struct output_size {
+    size_t parts, text;
+} output_size;
+
 typedef struct reply_output {
     snug_part *parts;
     char *text;
+    output_size backlog; /* the room beyond what one token needs */
     size_t part_room, text_room, part_count, text_length;
 
     bool trims_content;  /* a marker may follow content */
@@ -24,8 +29,13 @@ typedef struct reply_output {
 } reply_output;
 
 /* The memory, 8-byte aligned, for an output whose tokens have up to `token_bytes`. */
-size_t output_bytes(size_t token_bytes);
-void output_start(reply_output *out, void *memory, size_t token_bytes, bool trims_content);
+size_t output_bytes(size_t token_bytes, output_size backlog);
+void output_start(reply_output *out, void *memory, size_t token_bytes, output_size backlog,
+                  bool trims_content);
+/* Between two outputs of one size. */
+void output_copy(reply_output *to, const reply_output *from);
+/* Whether its parts must be taken before the next token. */
+bool output_is_full(const reply_output *out);
 /* The parts since the last call. They stay valid until more is added. */
 reply_parts output_take(reply_output *out);
 
@@ -34,6 +44,8 @@ void output_byte(reply_output *out, snug_part_kind kind, uint8_t byte);
 void output_call(reply_output *out, text_view name);
 /* Keeps a byte that may be part of a marker. */
 void output_hold(reply_output *out, uint8_t byte);
+/* Forgets the last bytes that were held. */
+void output_unhold(reply_output *out, size_t count);
 /* What was held is text after all. */
 void output_release(reply_output *out, snug_part_kind kind);
 /* What was held is a marker. */

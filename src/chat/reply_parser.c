@@ -2,21 +2,26 @@
 
 #include <string.h>
 
-#define MAX_BLANKS 12
+void parser_start(reply_parser *parser, const reply_rules *rules, const match_space *space,
+                  reply_phase phase, bool drops_space) {
+    *parser =
+        (reply_parser){.rules = rules, .space = space, .phase = phase, .drops_space = drops_space};
+}
 
-void parser_start(reply_parser *parser, const reply_rules *rules, reply_phase phase,
-                  bool drops_space) {
-    *parser = (reply_parser){.rules = rules, .phase = phase, .drops_space = drops_space};
+static bool may_go_on(const reply_parser *parser) {
+    return parser->call_count == 0 || parser->rules->allows_several_calls;
 }
 
 static bool may_call(const reply_parser *parser) {
-    const reply_rules *rules = parser->rules;
-    return rules->allows_calls && (!parser->has_called || rules->allows_several_calls);
+    return parser->rules->allows_calls && may_go_on(parser);
 }
 
 static bool may_write(const reply_parser *parser) {
-    const reply_rules *rules = parser->rules;
-    return rules->allows_text && (!parser->has_called || rules->allows_several_calls);
+    return parser->rules->allows_text && !parser->is_draft && may_go_on(parser);
+}
+
+static bool may_write_document(const reply_parser *parser) {
+    return parser->rules->document != GRAMMAR_NEVER && parser->call_count == 0;
 }
 
 static bool is_in_prose(const reply_parser *parser) {
@@ -28,108 +33,67 @@ static bool is_at_opening(const reply_parser *parser) {
            (parser->phase == PHASE_START && !parser->rules->style->has_headers);
 }
 
+static bool is_in_header(const reply_parser *parser) {
+    return parser->rules->style->has_headers && may_write(parser) &&
+           (parser->phase == PHASE_START || parser->phase == PHASE_BETWEEN_MESSAGES);
+}
+
 static bool takes_text(const reply_parser *parser) {
+    const bool is_between = is_at_opening(parser) || parser->phase == PHASE_AFTER_CALL ||
+                            (parser->phase == PHASE_CLOSING_TAG && parser->leads.count == 0);
     return !parser->leads.is_committed &&
-           (is_in_prose(parser) ||
-            ((is_at_opening(parser) || parser->phase == PHASE_AFTER_CALL) && may_write(parser)));
+           (is_in_prose(parser) || (is_between && may_write(parser)));
 }
 
 static snug_part_kind text_kind(const reply_parser *parser) {
     return parser->phase == PHASE_REASONING ? SNUG_PART_REASONING : SNUG_PART_CONTENT;
 }
 
-static const reply_route *route_at(const reply_parser *parser, uint8_t index) {
-    return &parser->rules->style->routes[index];
+/* Whether the route's pattern, at this place, cannot be meant as text. */
+static bool is_sure(const reply_parser *parser, const reply_route *route, marker_place place) {
+    const bool may_be_drafted = route->need == NEEDS_CALL && parser->phase == PHASE_REASONING;
+    return !takes_text(parser) || parser->phase == PHASE_CLOSING_TAG ||
+           ((route->sure & place) != 0 && !may_be_drafted);
 }
 
-static bool is_open(const reply_parser *parser, const reply_route *route) {
-    const reply_rules *rules = parser->rules;
+static bool is_call_open(const reply_parser *parser, const reply_route *route) {
+    /* A call that is not allowed is followed too, to keep it out of the text. */
+    if (!may_call(parser)) {
+        return parser->rules->tools.count > 0 && takes_text(parser);
+    }
+    return route->sure != 0 || !is_at_opening(parser) || !may_write_document(parser);
+}
+
+static bool is_open(const reply_parser *parser, const reply_route *route, marker_place place) {
     /* An answer that starts as text is content already. */
     const bool is_like_content = parser->phase == PHASE_ANSWER && may_write(parser);
-    if ((route->from & (1U << parser->phase | is_like_content << PHASE_CONTENT)) == 0) {
+    if ((route->from & (1U << parser->phase | is_like_content << PHASE_CONTENT)) == 0 ||
+        ((route->sure | route->doubtful) & place) == 0) {
         return false;
     }
     switch (route->need) {
     case NEEDS_TEXT:
         return may_write(parser);
     case NEEDS_ANSWER:
-        return may_write(parser) || rules->document != GRAMMAR_NEVER;
-    case NEEDS_CALL: /* A call that is not allowed is followed too, to keep it out of the text. */
-        return may_call(parser) || (rules->tools.count > 0 && takes_text(parser));
+        return may_write(parser) || may_write_document(parser);
+    case NEEDS_CALL:
+        return is_call_open(parser, route);
+    case NEEDS_NO_REASONING_YET:
+        return !parser->has_reasoned;
     default:
         return true;
     }
 }
 
-static void add_lead(const reply_parser *parser, route_leads *next, uint8_t route,
-                     size_t position) {
-    const char *pattern = route_at(parser, route)->pattern;
-    for (; pattern[position] == ')' || pattern[position] == '^'; position++) {
-        next->is_committed |= pattern[position] == '^';
-    }
-    if (next->count < MAX_LEADS) {
-        next->items[next->count].route = route;
-        next->items[next->count++].position = position;
-    }
-}
-
-static void follow(const reply_parser *parser, route_leads *next, uint8_t route, size_t position,
-                   uint8_t byte);
-
-static void follow_name(const reply_parser *parser, route_leads *next, uint8_t route,
-                        size_t position, uint8_t byte) {
-    const grammar *tables = &parser->rules->space.rules;
-    const route_leads *now = &parser->leads;
-    const table_span names = now->name_length > 0 ? now->names : parser->rules->tools;
-    const text_view key = {(const char *)&byte, 1};
-    const table_span fitting = grammar_narrow_words(tables, names, now->name_length, key, key);
-    if (fitting.count > 0) {
-        next->names = fitting;
-        next->name_length = now->name_length + 1;
-        add_lead(parser, next, route, position);
-    } else if (grammar_whole_word(tables, names, now->name_length) != NULL) {
-        follow(parser, next, route, position + 1, byte);
-    }
-}
-
-static bool is_alphanumeric(uint8_t byte) {
-    return (byte >= '0' && byte <= '9') || ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z');
-}
-
-/* Adds the leads that a byte leaves of one. */
-static void follow(const reply_parser *parser, route_leads *next, uint8_t route, size_t position,
-                   uint8_t byte) {
-    const char *pattern = route_at(parser, route)->pattern;
-    const uint8_t wanted = pattern[position];
-    if (wanted == '(') {
-        follow(parser, next, route, position + 1, byte);
-        follow(parser, next, route, strchr(pattern + position, ')') - pattern, byte);
-    } else if (wanted == ')' || (wanted == '~' && !is_blank(byte))) {
-        follow(parser, next, route, position + 1, byte);
-    } else if (wanted == '~') {
-        if (parser->blanks < MAX_BLANKS) {
-            add_lead(parser, next, route, position);
-        }
-    } else if (wanted == '@') {
-        follow_name(parser, next, route, position, byte);
-    } else if (wanted == '#' ? is_alphanumeric(byte) : byte == wanted) {
-        add_lead(parser, next, route, position + 1);
-    }
-}
-
-static route_leads follow_all(const reply_parser *parser, uint8_t byte) {
-    const route_leads *now = &parser->leads;
-    route_leads next = *now;
-    next.count = 0;
-    for (uint8_t i = 0; i < now->count; i++) {
-        follow(parser, &next, now->items[i].route, now->items[i].position, byte);
-    }
-    for (uint8_t i = 0; now->count == 0 && i < parser->rules->style->route_count; i++) {
-        if (is_open(parser, route_at(parser, i))) {
-            follow(parser, &next, i, 0, byte);
+static route_leads open_routes(const reply_parser *parser, marker_place place) {
+    const reply_style *style = parser->rules->style;
+    route_leads leads = {.place = place};
+    for (uint32_t i = 0; i < style->route_count; i++) {
+        if (is_open(parser, &style->routes[i], place)) {
+            leads_add_route(&leads, i, is_sure(parser, &style->routes[i], place));
         }
     }
-    return next;
+    return leads;
 }
 
 static void enter(reply_parser *parser, reply_phase phase) {
@@ -139,42 +103,71 @@ static void enter(reply_parser *parser, reply_phase phase) {
     parser->may_be_document = false;
 }
 
-static bool arrive(reply_parser *parser, const reply_route *route, reply_output *out) {
-    const match_space *space = &parser->rules->space;
-    const uint32_t tool = parser->leads.names.first;
+static void pass_marker(reply_parser *parser, reply_phase phase, reply_output *out) {
     output_marker(out);
-    enter(parser, route->to);
-    if (route->to != PHASE_ARGUMENTS) {
-        return true;
-    }
-    parser->has_called = true;
-    output_call(out, grammar_word_text(&space->rules, tool));
-    return arguments_start(&parser->reader, parser->rules->style->arguments, space,
-                           grammar_word_at(&space->rules, tool)->meaning, out);
+    enter(parser, phase);
+    parser->header = (header_reader){0};
+    parser->places = (place_tracker){.codes_closed = parser->places.codes_closed};
+    parser->has_reasoned = parser->has_reasoned || phase == PHASE_REASONING;
 }
 
-static bool take_leads(reply_parser *parser, const route_leads *next, uint8_t byte, bool is_special,
-                       reply_output *out) {
-    parser->leads = *next;
-    parser->blanks = is_blank(byte) ? parser->blanks + 1 : 0;
-    if (!is_special) {
-        output_hold(out, byte);
-    }
-    for (uint8_t i = 0; i < next->count; i++) {
-        const reply_route *route = route_at(parser, next->items[i].route);
-        if (next->is_committed && route->need == NEEDS_CALL && !may_call(parser)) {
-            return false;
-        }
-        if (route->pattern[next->items[i].position] == '\0') {
-            return arrive(parser, route, out);
-        }
-    }
-    return true;
+static bool start_call(reply_parser *parser, tool_name name, reply_output *out) {
+    const grammar *tables = &parser->space->rules;
+    pass_marker(parser, PHASE_ARGUMENTS, out);
+    parser->call_count = parser->call_count % UINT8_MAX + 1;
+    output_call(out, grammar_word_text(tables, name.fitting.first));
+    return arguments_start(&parser->reader, parser->rules->style->arguments, parser->space,
+                           grammar_word_at(tables, name.fitting.first)->meaning, out);
 }
 
 static void become_text(reply_parser *parser, reply_output *out) {
     output_release(out, text_kind(parser));
     enter(parser, parser->phase == PHASE_REASONING ? PHASE_REASONING : PHASE_CONTENT);
+}
+
+static doubt_kind doubt_about(const reply_route *route, marker_place place) {
+    if (route->need != NEEDS_CALL) {
+        return DOUBT_MENTIONED_END;
+    }
+    return place == PLACE_IN_SENTENCE || place == PLACE_IN_CODE ? DOUBT_MENTIONED_CALL : DOUBT_CALL;
+}
+
+static bool arrive(reply_parser *parser, uint8_t index, reply_output *out) {
+    const reply_route *route = &parser->rules->style->routes[index];
+    const marker_place place = parser->leads.place;
+    const bool is_doubtful = !leads_are_sure(&parser->leads, index);
+    const bool is_barred = route->need == NEEDS_CALL && !may_call(parser);
+    if (is_barred ||
+        (is_doubtful && !doubt_raise(&parser->reader.doubt, doubt_about(route, place)))) {
+        become_text(parser, out);
+        return true;
+    }
+    if (route->to == PHASE_ARGUMENTS) {
+        parser->needs_closing_tag = is_doubtful && route->sure == 0 && place != PLACE_OPENING;
+        return start_call(parser, parser->leads.tool, out);
+    }
+    pass_marker(parser, route->to, out);
+    /* The marker that led into a header is one of its words. */
+    for (const char *at = route->pattern; route->to == PHASE_START && *at != '\0'; at++) {
+        (void)header_push(&parser->header, parser->rules, *at);
+    }
+    return route->to != PHASE_REFUSED;
+}
+
+/* Whether the leads are more likely the start of a call than text. */
+static bool is_in_call(const reply_parser *parser) {
+    return parser->leads.is_committed || parser->leads.has_tag;
+}
+
+static bool take_leads(reply_parser *parser, const route_leads *next, uint8_t byte,
+                       reply_output *out) {
+    parser->leads = *next;
+    output_hold(out, byte);
+    if (is_in_call(parser) && !may_call(parser)) {
+        return false;
+    }
+    const int route = leads_arrival(next, parser->rules->style);
+    return route < 0 || arrive(parser, route, out);
 }
 
 static bool push_document(reply_parser *parser, uint8_t byte, reply_output *out) {
@@ -184,50 +177,105 @@ static bool push_document(reply_parser *parser, uint8_t byte, reply_output *out)
 }
 
 /* A document may start like a marker, so for a while both are followed. */
-static void try_as_document(reply_parser *parser, uint8_t byte, bool is_special,
-                            reply_output *out) {
-    const reply_rules *rules = parser->rules;
-    if (parser->leads.count == 0 && is_at_opening(parser) && rules->document != GRAMMAR_NEVER) {
+static void try_as_document(reply_parser *parser, uint8_t byte, reply_output *out) {
+    if (parser->leads.count == 0 && is_at_opening(parser) && may_write_document(parser)) {
         output_marker(out);
         parser->may_be_document =
-            match_start(&parser->reader.match, &rules->space, rules->document);
+            match_start(&parser->reader.match, parser->space, parser->rules->document);
     }
-    parser->may_be_document = parser->may_be_document && !is_special &&
-                              !parser->leads.is_committed &&
+    parser->may_be_document = parser->may_be_document && !parser->leads.is_committed &&
                               match_push(&parser->reader.match, byte);
 }
 
-static bool push_in_frame(reply_parser *parser, uint8_t byte, bool is_special, reply_output *out) {
+static bool push_in_frame(reply_parser *parser, uint8_t byte, marker_place place,
+                          reply_output *out);
+
+/* The byte that broke the leads may start a marker, and so may the one before it. */
+static bool drop_leads(reply_parser *parser, uint8_t byte, marker_place place, reply_output *out) {
+    const route_leads dropped = parser->leads;
+    const bool steps_back = dropped.is_long && (dropped.last == '<' || dropped.last == '[');
+    output_unhold(out, steps_back);
+    become_text(parser, out);
+    const marker_place place_before = dropped.place == PLACE_OPENING ? PLACE_APART : dropped.place;
+    return (!steps_back || push_in_frame(parser, dropped.last, place_before, out)) &&
+           push_in_frame(parser, byte, place, out);
+}
+
+static bool push_in_frame(reply_parser *parser, uint8_t byte, marker_place place,
+                          reply_output *out) {
     if (parser->leads.count == 0 && !is_in_prose(parser) && is_blank(byte) &&
-        parser->blanks < MAX_BLANKS) {
+        parser->blanks < MAX_FRAME_BLANKS) {
         parser->blanks++;
         output_hold(out, byte);
         return true;
     }
-    try_as_document(parser, byte, is_special, out);
-    const route_leads next = follow_all(parser, byte);
+    try_as_document(parser, byte, out);
+    const route_leads now = parser->leads.count > 0 ? parser->leads : open_routes(parser, place);
+    const route_leads next = leads_follow(&now, parser->rules, byte);
     if (next.count > 0) {
-        return take_leads(parser, &next, byte, is_special, out);
+        return take_leads(parser, &next, byte, out);
     }
     if (parser->may_be_document) {
         output_release(out, SNUG_PART_CONTENT);
         return push_document(parser, byte, out);
     }
-    if (!takes_text(parser)) {
+    /* A bracket too many is a slip in the call, not the start of prose. */
+    if (!takes_text(parser) ||
+        (parser->phase == PHASE_CLOSING_TAG && strchr("}],\"", byte) != NULL)) {
         return false;
     }
-    const bool may_start_marker = parser->leads.count > 0;
-    become_text(parser, out);
-    if (may_start_marker) {
-        return push_in_frame(parser, byte, is_special, out);
+    if (parser->leads.count > 0) {
+        return drop_leads(parser, byte, place, out);
     }
-    if (!is_special) {
-        output_byte(out, text_kind(parser), byte);
+    become_text(parser, out);
+    output_byte(out, text_kind(parser), byte);
+    return true;
+}
+
+/* What is held of a header turns out to be its message. */
+static void release_header(reply_parser *parser, reply_output *out) {
+    parser->phase = header_phase(&parser->header, true);
+    parser->places.has_text = true;
+    become_text(parser, out);
+}
+
+static bool push_in_header(reply_parser *parser, uint8_t byte, reply_output *out) {
+    const header_event event = header_push(&parser->header, parser->rules, byte);
+    const header_reader *header = &parser->header;
+    const reply_phase phase = header_phase(header, false);
+    output_hold(out, byte);
+    if (phase == PHASE_ARGUMENTS && (event == HEADER_COMPLETE || event == HEADER_OVERRUN)) {
+        return start_call(parser, header->tool, out) &&
+               (event == HEADER_COMPLETE || parser_push(parser, byte, out));
+    }
+    if (event == HEADER_WORD) {
+        output_marker(out);
+    } else if (event == HEADER_COMPLETE) {
+        pass_marker(parser, phase, out);
+    } else if (event == HEADER_OVERRUN) {
+        release_header(parser, out);
+    } else if (event == HEADER_ABANDONED) {
+        if (phase != PHASE_ARGUMENTS && header->channel != CHANNEL_UNKNOWN &&
+            header->channel != CHANNEL_COMMENTARY) {
+            output_unhold(out, strlen("<|end|>"));
+            release_header(parser, out);
+        }
+        pass_marker(parser, PHASE_BETWEEN_MESSAGES, out);
+    }
+    return event != HEADER_REFUSED;
+}
+
+static bool push_in_arguments(reply_parser *parser, uint8_t byte, reply_output *out) {
+    if (!arguments_push(&parser->reader, byte, out)) {
+        return false;
+    }
+    if (arguments_are_complete(&parser->reader)) {
+        pass_marker(parser, parser->rules->style->after_arguments, out);
     }
     return true;
 }
 
-bool parser_push(reply_parser *parser, uint8_t byte, bool is_special, reply_output *out) {
+bool parser_push(reply_parser *parser, uint8_t byte, reply_output *out) {
     if (parser->drops_space) {
         parser->drops_space = false;
         if (byte == ' ') {
@@ -235,40 +283,42 @@ bool parser_push(reply_parser *parser, uint8_t byte, bool is_special, reply_outp
         }
     }
     if (parser->phase == PHASE_DOCUMENT) {
-        return !is_special && match_push(&parser->reader.match, byte) &&
-               push_document(parser, byte, out);
+        return match_push(&parser->reader.match, byte) && push_document(parser, byte, out);
     }
-    if (parser->phase != PHASE_ARGUMENTS) {
-        return parser->phase != PHASE_ENDED && push_in_frame(parser, byte, is_special, out);
+    if (parser->phase == PHASE_ARGUMENTS) {
+        return push_in_arguments(parser, byte, out);
     }
-    if (!arguments_push(&parser->reader, byte, is_special, out)) {
-        return false;
+    if (is_in_header(parser)) {
+        return push_in_header(parser, byte, out);
     }
-    if (arguments_are_complete(&parser->reader)) {
-        output_marker(out);
-        enter(parser, parser->rules->style->after_arguments);
-    }
-    return true;
+    marker_place place = is_in_prose(parser) || parser->leads.count > 0
+                             ? place_of_next(&parser->places)
+                             : PLACE_OPENING;
+    /* Nothing masks a rival, so where a call or a document is due, a marker gets more trust. */
+    place = place == PLACE_IN_SENTENCE && !may_write(parser) ? PLACE_APART : place;
+    place_push(&parser->places, byte);
+    return parser->phase != PHASE_ENDED && push_in_frame(parser, byte, place, out);
 }
 
-static bool is_matching(const reply_parser *parser) {
-    return parser->phase == PHASE_DOCUMENT || parser->phase == PHASE_ARGUMENTS ||
-           parser->may_be_document;
+void parser_give_up(reply_parser *parser, reply_output *out) {
+    become_text(parser, out);
 }
 
-void parser_force(reply_parser *parser, uint8_t byte, bool is_special, reply_output *out) {
-    reply_parser trial = *parser;
-    if (!parser_push(&trial, byte, is_special, NULL)) {
-        become_text(parser, out);
-    }
-    (void)parser_push(parser, byte, is_special, out);
-    if (is_matching(parser)) {
+void parser_compact(reply_parser *parser) {
+    if (parser->phase == PHASE_DOCUMENT || parser->phase == PHASE_ARGUMENTS ||
+        parser->may_be_document) {
         match_compact(&parser->reader.match);
+    } else {
+        parser->reader.match.top = 0;
     }
 }
 
-void parser_finish(reply_parser *parser, reply_output *out) {
-    if (takes_text(parser) || parser->may_be_document) {
+void parser_finish(reply_parser *parser, bool is_cut, reply_output *out) {
+    const header_reader *header = &parser->header;
+    if (is_in_header(parser) && !header_starts_call(header) && header->loose > 0 &&
+        (!is_cut || !header_may_be_cut(header))) {
+        release_header(parser, out);
+    } else if (parser->may_be_document || (takes_text(parser) && !(is_cut && is_in_call(parser)))) {
         output_release(out, text_kind(parser));
     }
     output_finish(out);
@@ -278,11 +328,17 @@ bool parser_may_end(const reply_parser *parser) {
     if (parser->phase == PHASE_DOCUMENT) {
         return match_may_end(&parser->reader.match);
     }
+    if (parser->phase == PHASE_CLOSING_TAG) {
+        return parser->leads.count == 0 && !parser->needs_closing_tag;
+    }
     if (parser->phase == PHASE_AFTER_CALL || parser->phase >= PHASE_COMPLETE) {
         return parser->leads.count == 0 || takes_text(parser);
     }
-    return may_write(parser) && (takes_text(parser) || (parser->phase == PHASE_BETWEEN_MESSAGES &&
-                                                        parser->leads.count == 0));
+    if (is_in_header(parser)) {
+        return !header_starts_call(&parser->header) &&
+               (parser->header.loose > 0 || parser->phase == PHASE_BETWEEN_MESSAGES);
+    }
+    return may_write(parser) && takes_text(parser);
 }
 
 free_run parser_free_run(const reply_parser *parser) {
@@ -291,6 +347,9 @@ free_run parser_free_run(const reply_parser *parser) {
     }
     if (parser->phase == PHASE_ARGUMENTS) {
         return arguments_free_run(&parser->reader);
+    }
+    if (is_in_header(parser)) {
+        return header_free_run(&parser->header, parser->rules);
     }
     return is_in_prose(parser) && parser->leads.count == 0 ? (free_run){GRAMMAR_ENDLESS, EVERY_SORT}
                                                            : (free_run){0};

@@ -61,11 +61,12 @@ static snug_status compile_any_object(rules_reader *in, uint32_t *node) {
 }
 
 static snug_status compile_parameters(rules_reader *in, const value *function, uint32_t *node) {
-    static const value no_properties = {.key = "properties", .kind = VALUE_OBJECT};
-    static const value no_parameters = {.kind = VALUE_OBJECT, .count = 1, .items = &no_properties};
+    static const value closed = {.key = "additionalProperties", .kind = VALUE_BOOL};
+    static const value no_parameters = {.kind = VALUE_OBJECT, .count = 1, .items = &closed};
     const value *parameters = value_get(function, "parameters");
     schema_options options = {.is_object = true};
     TRY(read_flag(function, "strict", &options.is_strict, in->error));
+    options.unlisted = options.is_strict ? UNLISTED_NEVER : UNLISTED_ANYWHERE;
     if (parameters != NULL && parameters->kind != VALUE_OBJECT) {
         return FAIL(in->error, SNUG_BAD_USAGE, "parameters must be a JSON schema");
     }
@@ -174,8 +175,12 @@ static snug_status read_format(rules_reader *in, const value *format) {
     if (has_schema && schema == NULL) {
         return FAIL(in->error, SNUG_BAD_USAGE, "json_schema must be an object with a \"schema\"");
     }
-    const schema_options options = {
-        .is_strict = true, .is_ordered = true, .is_object = !has_schema};
+    /* The model is not shown this schema, so only the mask can lead it to the listed properties. */
+    const bool is_exact = value_flag(described, "strict", false);
+    const schema_options options = {.is_strict = true,
+                                    .is_ordered = is_exact,
+                                    .is_object = !has_schema,
+                                    .unlisted = is_exact ? UNLISTED_NEVER : UNLISTED_LAST};
     return schema_compile(&in->draft, schema, options, &in->steps_left, &in->rules->document,
                           in->error);
 }
@@ -197,8 +202,7 @@ static snug_status read_request(rules_reader *in, ledger *kept) {
         return SNUG_OK;
     }
     rules->space.slot_count = match_slot_count(&in->draft);
-    rules->space.slots = ledger_alloc(kept, rules->space.slot_count * sizeof(match_slot));
-    if (rules->space.slots == NULL || !grammar_copy(&in->draft, &rules->space.rules)) {
+    if (!grammar_copy(&in->draft, &rules->space.rules)) {
         return FAIL_MEMORY(kept, "the request's schemas", in->error);
     }
     return SNUG_OK;
@@ -222,5 +226,19 @@ snug_status reply_rules_read(ledger *kept, ledger *scratch, const reply_style *s
 
 void reply_rules_release(reply_rules *rules) {
     grammar_release(&rules->space.rules);
-    ledger_free(rules->space.slots);
+}
+
+bool tool_name_push(tool_name *name, const reply_rules *rules, uint8_t byte) {
+    const text_view key = {(const char *)&byte, 1};
+    const table_span fitting =
+        grammar_narrow_words(&rules->space.rules, name->length > 0 ? name->fitting : rules->tools,
+                             name->length, key, key);
+    if (fitting.count > 0) {
+        *name = (tool_name){fitting, name->length + 1};
+    }
+    return fitting.count > 0;
+}
+
+bool tool_name_is_whole(const tool_name *name, const reply_rules *rules) {
+    return grammar_whole_word(&rules->space.rules, name->fitting, name->length) != NULL;
 }

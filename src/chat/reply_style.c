@@ -6,31 +6,47 @@
 
 #define FROM(phase) (1U << PHASE_##phase)
 #define FROM_OPENING (FROM(START) | FROM(ANSWER))
-#define FROM_TEXT (FROM_OPENING | FROM(CONTENT) | FROM(AFTER_CALL))
-#define CALL(from, pattern)                                                                        \
-    { (from), PHASE_ARGUMENTS, NEEDS_CALL, (pattern) }
-#define ROUTE(from, to, pattern)                                                                   \
-    { (from), PHASE_##to, NEEDS_NOTHING, (pattern) }
+#define FROM_PROSE (FROM(REASONING) | FROM(CONTENT))
+#define FROM_TEXT (FROM_OPENING | FROM_PROSE | FROM(CLOSING_TAG) | FROM(AFTER_CALL))
 
-#define NAMED_OBJECT "{~\"name\"~:~\"@\"~,~\"arguments\"~:"
-#define LLAMA_OBJECT(key) "{~(\"type\"~:~\"function\"~,~)\"name\"~:~\"@\"~,~\"" key "\"^~:"
+#define ALONE (PLACE_OPENING | PLACE_APART)
+#define USED (ALONE | PLACE_AFTER_WORD)
+#define MENTIONED (PLACE_IN_SENTENCE | PLACE_IN_CODE)
+
+#define ROUTE_IF(need, from, to, sure, pattern)                                                    \
+    { (from), PHASE_##to, NEEDS_##need, (sure), 0, (pattern) }
+#define ROUTE(from, to, pattern) ROUTE_IF(NOTHING, from, to, USED, pattern)
+#define END_OF_PROSE(from, to, doubtful, pattern)                                                  \
+    { (from), PHASE_##to, NEEDS_NOTHING, USED, (doubtful), (pattern) }
+#define CALL_AT(from, sure, doubtful, pattern)                                                     \
+    { (from), PHASE_ARGUMENTS, NEEDS_CALL, (sure), (doubtful), (pattern) }
+#define CALL(from, pattern) CALL_AT(from, USED, MENTIONED, pattern)
+/* One whose opening tag is missing. */
+#define BARE_CALL(doubtful, pattern) CALL_AT(FROM_TEXT, 0, doubtful, pattern)
+
+#define NAME_AND_ARGUMENTS "~\"name\"~:~\"@\"~,~\"arguments\"~:"
+#define LLAMA_OBJECT(key) "{~(\"type\"~:~\"function\"~,~)\"name\"~:~\"@\"~,~\"" key "\"!~:"
 #define MISTRAL_ID "#########"
+#define MISTRAL_NAME "@([CALL_ID]" MISTRAL_ID ")[ARGS]"
 #define HARMONY_TYPE "( )(<|constrain|>)(json)(JSON)<|message|>"
-#define LIST_START "^~[~" NAMED_OBJECT
+#define DEEPSEEK_NAME "function<｜tool▁sep｜>@\n```json"
+#define LIST_START "^~[~{!" NAME_AND_ARGUMENTS
 #define LIST_ROUTES                                                                                \
-    ROUTE(FROM(CALL_END), CALL_LIST, "(,~\"id\"~:~\"" MISTRAL_ID "\"~)}"),                         \
-        CALL(FROM(CALL_LIST), ",~" NAMED_OBJECT), ROUTE(FROM(CALL_LIST), AFTER_CALL, "]")
+    BARE_CALL(ALONE, "[~{" NAME_AND_ARGUMENTS),                                                    \
+        ROUTE(FROM(CALL_END), CALL_LIST, "(,~\"id\"~:~\"" MISTRAL_ID "\"~)}"),                     \
+        CALL(FROM(CALL_LIST), ",~{" NAME_AND_ARGUMENTS), ROUTE(FROM(CALL_LIST), AFTER_CALL, "]")
 
 typedef struct reasoning_markers {
     const char *open, *close;
+    const char *unnamed; /* opens a channel whose name is missing; NULL if there are no channels */
 } reasoning_markers;
 
 /* A template that has `close` in it reasons like this. */
 static const reasoning_markers reasonings[] = {
-    {"<think>", "</think>"},
-    {"<|channel>thought", "<channel|>"},
-    {"[THINK]", "[/THINK]"},
-    {"<seed:think>", "</seed:think>"},
+    {"<think>", "</think>", NULL},
+    {"<|channel>thought", "<channel|>", "<|channel>\n"},
+    {"[THINK]", "[/THINK]", NULL},
+    {"<seed:think>", "</seed:think>", NULL},
 };
 
 typedef struct call_family {
@@ -38,47 +54,60 @@ typedef struct call_family {
     const char *contradictions[3]; /* and none of these */
     argument_syntax arguments;
     reply_phase after_arguments;
-    reply_route routes[12];
+    reply_route routes[14];
 } call_family;
 
+/* The routes out of a header lead the model where it may not write text. Where it may, a
+ * header_reader takes their place. */
 static const call_family harmony = {
     .signs = {"<|channel|>", "<|message|>"},
     .after_arguments = PHASE_COMPLETE,
     .routes = {
         ROUTE(FROM(START), REASONING, "<|channel|>analysis<|message|>"),
-        {FROM(START), PHASE_ANSWER, NEEDS_ANSWER, "<|channel|>final" HARMONY_TYPE},
-        {FROM(START), PHASE_CONTENT, NEEDS_TEXT, "<|channel|>commentary<|message|>"},
+        ROUTE_IF(ANSWER, FROM(START) | FROM(REASONING), ANSWER, USED,
+                 "<|channel|>final" HARMONY_TYPE),
         CALL(FROM(START), "to=functions.@<|channel|>commentary" HARMONY_TYPE),
-        CALL(FROM(START), "<|channel|>commentary to=functions.@" HARMONY_TYPE),
+        CALL(FROM(START) | FROM(REASONING), "<|channel|>commentary to=functions.@" HARMONY_TYPE),
         CALL(FROM(START), "<|channel|>analysis to=functions.@" HARMONY_TYPE),
-        ROUTE(FROM(REASONING) | FROM(CONTENT), BETWEEN_MESSAGES, "<|end|>"),
-        ROUTE(FROM(BETWEEN_MESSAGES), START, "<|start|>assistant"),
+        END_OF_PROSE(FROM_PROSE, BETWEEN_MESSAGES, PLACE_IN_CODE, "<|end|>"),
+        ROUTE_IF(NOTHING, FROM_PROSE, START, PLACE_IN_SENTENCE, "<|end|><|start|>assistant"),
+        ROUTE(FROM(BETWEEN_MESSAGES) | FROM_PROSE, START, "<|start|>assistant"),
+        ROUTE_IF(TEXT, FROM_PROSE, START, USED, "<|channel|>"),
         ROUTE(FROM(COMPLETE), ENDED, "<|call|>"),
-        ROUTE(FROM(CONTENT) | FROM(COMPLETE), ENDED, "<|return|>"),
+        END_OF_PROSE(FROM(CONTENT) | FROM(COMPLETE), ENDED, MENTIONED, "<|return|>"),
     }};
 
 static const call_family *const families[] = {
     &harmony,
-    &(const call_family){.signs = {"<|tool_call>call:"},
-                         .arguments = ARGUMENTS_GEMMA,
-                         .after_arguments = PHASE_CALL_END,
-                         .routes = {CALL(FROM_TEXT, "<|tool_call>^call:@{"),
-                                    ROUTE(FROM(CALL_END), AFTER_CALL, "<tool_call|>"),
-                                    ROUTE(FROM(AFTER_CALL), ENDED, "<|tool_response>")}},
+    &(const call_family){
+        .signs = {"<|tool_call>call:"},
+        .arguments = ARGUMENTS_GEMMA,
+        .after_arguments = PHASE_CLOSING_TAG,
+        .routes = {CALL(FROM_TEXT, "<|tool_call>^call:!@{"), CALL(FROM_TEXT, "<|tool_call>^(:)@{"),
+                   BARE_CALL(ALONE, "call:@{"),
+                   ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "<tool_call|>"),
+                   ROUTE(FROM(CLOSING_TAG) | FROM(AFTER_CALL), ENDED, "<|tool_response>")}},
     &(const call_family){.signs = {"<tool_call>", "<function=", "<parameter="},
                          .arguments = ARGUMENTS_XML,
-                         .after_arguments = PHASE_CALL_END,
-                         .routes = {CALL(FROM_TEXT, "<tool_call>^~<function=@>"),
-                                    ROUTE(FROM(CALL_END), AFTER_CALL, "</tool_call>")}},
-    &(const call_family){.signs = {"<tool_call>", "</tool_call>", "arguments"},
-                         .contradictions = {"<arg_key>", "<tool_calls>", "<use_mcp_tool>"},
-                         .after_arguments = PHASE_CALL_END,
-                         .routes = {CALL(FROM_TEXT, "<tool_call>^~" NAMED_OBJECT),
-                                    ROUTE(FROM(CALL_END), AFTER_CALL, "}~</tool_call>")}},
+                         .after_arguments = PHASE_CLOSING_TAG,
+                         .routes = {CALL(FROM_TEXT, "<tool_call>^~<function!=@>"),
+                                    CALL(FROM_TEXT, "<function=^@>"),
+                                    ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "</tool_call>")}},
+    &(const call_family){
+        .signs = {"<tool_call>", "</tool_call>", "arguments"},
+        .contradictions = {"<arg_key>", "<tool_calls>", "<use_mcp_tool>"},
+        .after_arguments = PHASE_CALL_END,
+        .routes = {CALL(FROM_TEXT, "<tool_call>^~{!" NAME_AND_ARGUMENTS),
+                   /* The name must come first, so that the arguments can be held to a schema. */
+                   ROUTE_IF(TEXT, FROM(CONTENT), REFUSED, PLACE_APART | PLACE_AFTER_WORD,
+                            "<tool_call>~{~\"arguments"),
+                   BARE_CALL(USED | PLACE_IN_SENTENCE, "{" NAME_AND_ARGUMENTS),
+                   ROUTE(FROM(CALL_END), CLOSING_TAG, "}"),
+                   ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "</tool_call>")}},
     &(const call_family){
         .signs = {"[TOOL_CALLS]", "[ARGS]"},
         .after_arguments = PHASE_AFTER_CALL,
-        .routes = {CALL(FROM_TEXT, "[TOOL_CALLS]^~@([CALL_ID]" MISTRAL_ID ")[ARGS]")}},
+        .routes = {CALL(FROM_TEXT, "[TOOL_CALLS]^~" MISTRAL_NAME), BARE_CALL(ALONE, MISTRAL_NAME)}},
     &(const call_family){.signs = {"[TOOL_CALLS]"},
                          .after_arguments = PHASE_CALL_END,
                          .routes = {CALL(FROM_TEXT, "[TOOL_CALLS]" LIST_START), LIST_ROUTES}},
@@ -87,19 +116,20 @@ static const call_family *const families[] = {
                          .after_arguments = PHASE_CALL_END,
                          .routes = {CALL(FROM_TEXT, "<|tool_call|>" LIST_START),
                                     CALL(FROM_TEXT, "<tool_call>" LIST_START), LIST_ROUTES}},
-    &(const call_family){.signs = {"<|start_header_id|>", "ipython", "\"parameters\": "},
-                         .after_arguments = PHASE_CALL_END,
-                         .routes = {CALL(FROM_OPENING, LLAMA_OBJECT("parameters")),
-                                    CALL(FROM_OPENING, LLAMA_OBJECT("arguments")),
-                                    CALL(FROM_TEXT, "<|python_tag|>^~" LLAMA_OBJECT("parameters")),
-                                    ROUTE(FROM(CALL_END), COMPLETE, "}")}},
+    &(const call_family){
+        .signs = {"<|start_header_id|>", "ipython", "\"parameters\": "},
+        .after_arguments = PHASE_CALL_END,
+        .routes = {CALL_AT(FROM_TEXT, PLACE_OPENING, PLACE_APART, LLAMA_OBJECT("parameters")),
+                   CALL_AT(FROM_TEXT, PLACE_OPENING, PLACE_APART, LLAMA_OBJECT("arguments")),
+                   CALL(FROM_TEXT, "<|python_tag|>^!~" LLAMA_OBJECT("parameters")),
+                   CALL(FROM_TEXT, "<|python_tag|>^!~" LLAMA_OBJECT("arguments")),
+                   ROUTE(FROM(CALL_END), COMPLETE, "}")}},
     &(const call_family){
         .signs = {"<｜tool▁sep｜>", "```json"},
         .after_arguments = PHASE_CALL_END,
-        .routes = {CALL(FROM_TEXT, "<｜tool▁calls▁begin｜>^<｜tool▁call▁begin｜>function"
-                                   "<｜tool▁sep｜>@\n```json"),
+        .routes = {CALL(FROM_TEXT, "<｜tool▁calls▁begin｜>^~<｜tool▁call▁begin｜>!" DEEPSEEK_NAME),
+                   CALL(FROM_TEXT | FROM(CALL_LIST), "<｜tool▁call▁begin｜>^" DEEPSEEK_NAME),
                    ROUTE(FROM(CALL_END), CALL_LIST, "```<｜tool▁call▁end｜>"),
-                   CALL(FROM(CALL_LIST), "<｜tool▁call▁begin｜>function<｜tool▁sep｜>@\n```json"),
                    ROUTE(FROM(CALL_LIST), COMPLETE, "<｜tool▁calls▁end｜>")}},
 };
 
@@ -125,15 +155,39 @@ static void add_calls(reply_style *style, const call_family *family) {
         style->has_headers = true;
         style->reasoning_opened = "<|channel|>analysis<|message|>";
         style->reasoning_closed = "<|channel|>final<|message|>";
+        style->strays = "<|message|><|constrain|><|call|>";
     }
 }
 
+static void add_routes(reply_style *style, const reply_route *routes, size_t count) {
+    memcpy(style->routes + style->route_count, routes, count * sizeof *routes);
+    style->route_count += count;
+}
+
+/* Gemma opens its channel even when the prompt has closed it, and in the midst of an answer. */
+static void add_channel(reply_style *style, const char *open) {
+    const reply_route routes[] = {
+        ROUTE_IF(NO_REASONING_YET, FROM_OPENING, REASONING, USED, open),
+        ROUTE_IF(TEXT, FROM_TEXT & ~FROM(REASONING), REASONING, USED, open),
+    };
+    add_routes(style, routes, COUNT_OF(routes));
+}
+
 static void add_reasoning(reply_style *style, reasoning_markers markers) {
+    const uint16_t between = FROM(ANSWER) | FROM(AFTER_CALL);
+    const reply_route routes[] = {
+        ROUTE_IF(NOTHING, FROM(START) | FROM(REASONING), REASONING, PLACE_OPENING, markers.open),
+        ROUTE_IF(TEXT, between, REASONING, PLACE_OPENING, markers.open),
+        END_OF_PROSE(FROM(REASONING), ANSWER, MENTIONED, markers.close),
+        ROUTE_IF(TEXT, FROM(START) | between, ANSWER, PLACE_OPENING, markers.close),
+    };
     style->reasoning_opened = markers.open;
-    style->reasoning_closed = markers.close;
-    style->routes[style->route_count++] = (reply_route)ROUTE(FROM(START), REASONING, markers.open);
-    style->routes[style->route_count++] =
-        (reply_route)ROUTE(FROM(REASONING), ANSWER, markers.close);
+    style->reasoning_closed = style->strays = markers.close;
+    add_routes(style, routes, COUNT_OF(routes));
+    if (markers.unnamed != NULL) {
+        add_channel(style, markers.open);
+        add_channel(style, markers.unnamed);
+    }
 }
 
 reply_style reply_style_detect(const char *template_text) {
@@ -184,4 +238,9 @@ bool reply_style_uses(const reply_style *style, text_view spelling) {
         found = found || memmem(pattern, strlen(pattern), spelling.data, spelling.length) != NULL;
     }
     return found;
+}
+
+bool reply_style_is_stray(const reply_style *style, text_view spelling, marker_place place) {
+    return (place & USED) != 0 && style->strays != NULL &&
+           memmem(style->strays, strlen(style->strays), spelling.data, spelling.length) != NULL;
 }

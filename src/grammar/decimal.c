@@ -12,6 +12,10 @@
 #define EXACT_IN_DOUBLE (ONE << 53)
 #define COARSEST_DOUBLE (ONE << 11) /* the gap between doubles below 2^64 */
 #define FINEST_STEP 1024            /* its reciprocal */
+/* Where no bound is judged, a number need not fit a decimal: only a double, or 128 bits. */
+#define MOST_DIGITS 39
+#define MOST_PLACES 24
+#define MOST_POWER 308
 
 enum { AT_START, AFTER_SIGN, IN_WHOLE, AFTER_POINT, IN_FRACTION, AFTER_E, IN_EXPONENT, BROKEN };
 
@@ -155,17 +159,25 @@ bool number_range_holds(const number_range *range, const value *number) {
 static uint8_t push_digit(number_prefix *prefix, uint8_t digit) {
     if (prefix->stage <= IN_WHOLE) {
         const bool has_room =
-            prefix->digits == 0 || (prefix->whole != 0 && prefix->digits < DECIMAL_WHOLE_DIGITS);
-        prefix->whole = prefix->whole * 10 + digit;
-        prefix->digits++;
+            prefix->digits == 0 || (prefix->whole != 0 && prefix->digits < MOST_DIGITS);
+        if (prefix->digits++ < DECIMAL_WHOLE_DIGITS) {
+            prefix->whole = prefix->whole * 10 + digit;
+        }
         return has_room ? IN_WHOLE : BROKEN;
     }
     if (prefix->stage <= IN_FRACTION) {
         prefix->fraction = prefix->fraction * 10 + digit;
-        return prefix->places++ < DECIMAL_PLACES ? IN_FRACTION : BROKEN;
+        return prefix->places++ < MOST_PLACES ? IN_FRACTION : BROKEN;
     }
     prefix->exponent = prefix->exponent * 10 + digit;
-    return prefix->exponent_digits++ < 2 ? IN_EXPONENT : BROKEN;
+    const bool is_finite =
+        prefix->negative_exponent || prefix->digits + prefix->exponent <= MOST_POWER;
+    return prefix->exponent_digits++ < 3 && is_finite ? IN_EXPONENT : BROKEN;
+}
+
+static bool fits_decimal(const number_prefix *prefix) {
+    return prefix->digits <= DECIMAL_WHOLE_DIGITS && prefix->places <= DECIMAL_PLACES &&
+           prefix->exponent_digits <= 2;
 }
 
 void number_prefix_push(number_prefix *prefix, uint8_t byte) {
@@ -225,6 +237,9 @@ static bool some_exponent_fits(const number_prefix *prefix, const number_range *
 bool number_prefix_may_reach(const number_prefix *prefix, const number_range *range) {
     if (prefix->stage == BROKEN || (range->is_integer && prefix->stage > IN_WHOLE)) {
         return false;
+    }
+    if (!fits_decimal(prefix)) {
+        return !range->is_bounded;
     }
     if (prefix->stage == AFTER_SIGN) {
         return meets(range, true, 1, BEYOND);

@@ -31,7 +31,8 @@ size_t number_spell(const value *number, char out[DECIMAL_TEXT_BYTES]);
 /* The start of a number. Start one zeroed. */
 typedef struct number_prefix {
     uint64_t whole, fraction;
-    uint8_t stage, digits, places, exponent, exponent_digits;
+    uint16_t exponent;
+    uint8_t stage, digits, places, exponent_digits;
     bool negative, negative_exponent;
 } number_prefix;
 

@@ -48,9 +48,11 @@ static bool takes_property(const json_match *match, const match_frame *object, u
 
 bool frame_takes_others(const json_match *match, const match_frame *object) {
     const grammar_shape *shape = frame_shape(match, object);
-    return node_fits(match, shape->object.other_values) &&
+    const bool waits = shape->object.is_ordered || shape->object.others_come_last;
+    return !match->wants_listed_key && node_fits(match, shape->object.other_values) &&
            node_fits(match, shape->object.other_names) && has_spare_place(match, object) &&
-           (!shape->object.is_ordered || missing_count(match, object) == 0);
+           (!waits || missing_count(match, object) == 0) &&
+           (!shape->object.others_come_last || object->count > 0);
 }
 
 static bool takes_some_name(const json_match *match, const match_frame *object, table_span names) {

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #define EVERY_SORT 0xff
+#define PUNCTUATION_SORT 64
 
 /* Up to `length` characters of these sorts surely may follow. */
 typedef struct free_run {
@@ -26,7 +27,11 @@ static inline uint8_t plain_sort(int32_t code) {
     if (code >= '0' && code <= '9') {
         return 4;
     }
-    return code == ' ' ? 8 : code == '_' ? 16 : code == '-' ? 32 : code < 0x80 ? 64 : 128;
+    return code == ' '   ? 8
+           : code == '_' ? 16
+           : code == '-' ? 32
+           : code < 0x80 ? PUNCTUATION_SORT
+                         : 128;
 }
 
 #endif

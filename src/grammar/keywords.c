@@ -98,6 +98,7 @@ static const struct {
     [KEY_NOT] = {"not", is_schema},
     [KEY_CONST] = {"const", is_anything},
     [KEY_ENUM] = {"enum", is_list},
+    [KEY_NULLABLE] = {"nullable", is_anything},
 };
 
 static const char *const unsupported[] = {

@@ -36,6 +36,7 @@ typedef enum keyword {
     KEY_NOT,
     KEY_CONST,
     KEY_ENUM,
+    KEY_NULLABLE,
     KEY_COUNT
 } keyword;
 

@@ -5,7 +5,9 @@
 
 #include <string.h>
 
-#define INDENT_A_LEVEL 4
+#define INDENT_A_LEVEL 8
+#define MAX_GAP_SPACES 4 /* before the first line break */
+#define MAX_GAP_LINES 2
 #define OPEN_LEVELS (GRAMMAR_MAX_DEPTH + 2) /* with the root's and that of a string */
 
 uint32_t match_slot_count(const grammar *rules) {
@@ -235,13 +237,14 @@ static bool push_after_value(json_match *match, uint8_t byte) {
     return byte == (in_object ? '}' : ']') && close_value(match);
 }
 
-/* A gap is one space, or a new line and its indentation, so a model cannot get lost in it. */
+/* A gap has room for any usual layout, but a model cannot get lost in it. */
 static bool push_space(json_match *match, uint8_t byte) {
-    if (match->gap++ == 0) {
-        match->gap_limit = byte == '\n' ? 1 + INDENT_A_LEVEL * match->depth : 1;
-        return match->depth > 0;
+    if (byte == '\n') {
+        match->gap_spaces = 0;
+        return match->depth > 0 && ++match->gap_lines <= MAX_GAP_LINES;
     }
-    return byte != '\n' && match->gap <= match->gap_limit;
+    const uint32_t most = match->gap_lines > 0 ? INDENT_A_LEVEL * match->depth : MAX_GAP_SPACES;
+    return match->depth > 0 && ++match->gap_spaces <= most;
 }
 
 bool match_push(json_match *match, uint8_t byte) {
@@ -252,10 +255,10 @@ bool match_push(json_match *match, uint8_t byte) {
         return is_bare(byte) ? push_bare(match, byte)
                              : close_value(match) && match_push(match, byte);
     }
-    if (byte == ' ' || byte == '\n' || byte == '\t') {
+    if (byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r') {
         return push_space(match, byte);
     }
-    match->gap = 0;
+    match->gap_spaces = match->gap_lines = 0;
     switch (match->phase) {
     case MATCH_VALUE:
         return push_value(match, byte);

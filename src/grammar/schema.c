@@ -126,8 +126,14 @@ static bool negates_all(compiler *work, const value *negated) {
 }
 
 static void expand_schema(compiler *work, const value *schema, const task *next, uint32_t depth) {
+    static const value null = {.kind = VALUE_NULL};
     keywords found;
     compiler_read(work, schema, &found);
+    /* OpenAPI's "nullable" adds null to whatever else the schema says. Two choices of a oneOf that
+     * both have it are not meant to clash. */
+    if (value_is_true(found.of[KEY_NULLABLE]) && !work->seeks_overlap) {
+        expand(work, &(task){.wanted = {&null, DEMAND_CONSTANT}, .next = next}, depth + 1);
+    }
     const value *negated = found.of[KEY_NOT], *one_of = found.of[KEY_ONE_OF];
     if ((schema->kind == VALUE_BOOL && !schema->boolean) ||
         (negated != NULL && negates_all(work, negated))) {

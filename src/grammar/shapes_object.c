@@ -102,7 +102,6 @@ static bool takes_names(compiler *work, const value *schema, const grammar_shape
     return takes;
 }
 
-/* Where a schema lists properties and is silent on others, none are written. */
 static void add_others(compiler *work, grammar_shape *shape) {
     const bool has_names = shape->words.count > 0;
     bool lists = false, invites = false, is_closed = false;
@@ -111,7 +110,7 @@ static void add_others(compiler *work, grammar_shape *shape) {
     for (uint32_t i = 0; i < work->plain.count; i++) {
         const value *const *of = work->said[i].of;
         const value *patterns = patterns_of(work, i), *naming = of[KEY_PROPERTY_NAMES];
-        lists = lists || of[KEY_PROPERTIES] != NULL;
+        lists = lists || (of[KEY_PROPERTIES] != NULL && of[KEY_PROPERTIES]->count > 0);
         invites = invites || of[KEY_ADDITIONAL_PROPERTIES] != NULL || patterns != NULL;
         if (patterns != NULL && (has_names || patterns->count > 1)) {
             COMPILER_REFUSE(work, "\"patternProperties\" can be enforced only for one pattern, in "
@@ -128,7 +127,10 @@ static void add_others(compiler *work, grammar_shape *shape) {
                                   "named properties");
         }
     }
-    if (!is_closed && (invites || !lists)) {
+    const unlisted_properties unlisted =
+        invites || !lists ? UNLISTED_ANYWHERE : work->options.unlisted;
+    shape->object.others_come_last = unlisted == UNLISTED_LAST;
+    if (!is_closed && unlisted != UNLISTED_NEVER) {
         shape->object.other_values = member_node(work, NULL);
     }
     if (shape->object.other_values != GRAMMAR_NEVER) {

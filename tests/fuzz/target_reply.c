@@ -18,6 +18,8 @@ typedef struct exchange {
     arena memory;
     reply *answer;
     buffer content;
+    buffer arguments; /* of the last call */
+    bool has_call;
 } exchange;
 
 static bool start_reply(exchange *at, const value *body, text_view prompt) {
@@ -29,6 +31,19 @@ static bool start_reply(exchange *at, const value *body, text_view prompt) {
                      ALLOW(SNUG_BAD_USAGE) | ALLOW(SNUG_NO_FIT), &error);
 }
 
+static const value *parse(exchange *at, text_view text) {
+    const value *root;
+    return json_parse(&at->memory, "input", text.data, text.length, &root, NULL) == SNUG_OK ? root
+                                                                                            : NULL;
+}
+
+static void end_call(exchange *at) {
+    const text_view json = buffer_text(&at->arguments);
+    EXPECT(!at->has_call ||
+           (json.length >= 2 && json.data[0] == '{' && json.data[json.length - 1] == '}'));
+    at->arguments.size = 0;
+}
+
 /* Returns whether the answer has ended. */
 static bool take_parts(exchange *at, reply_parts parts) {
     for (size_t i = 0; i < parts.count; i++) {
@@ -36,6 +51,12 @@ static bool take_parts(exchange *at, reply_parts parts) {
         EXPECT(is_valid_text(part->text, part->text_length));
         if (part->kind == SNUG_PART_CONTENT) {
             (void)buffer_append(&at->content, part->text, part->text_length);
+        } else if (part->kind == SNUG_PART_CALL) {
+            end_call(at);
+            at->has_call = true;
+        } else if (part->kind == SNUG_PART_ARGUMENTS) {
+            EXPECT(at->has_call);
+            (void)buffer_append(&at->arguments, part->text, part->text_length);
         }
     }
     return parts.ended;
@@ -61,20 +82,15 @@ static int32_t choose_token(exchange *at, int32_t wanted, uint64_t *random) {
 static void open_exchange(exchange *at, text_view *input) {
     *at = (exchange){.speaker = take_chat_model(input)};
     ledger_init(&at->book, WORKING_BYTES);
-    at->memory.book = at->content.book = &at->book;
+    at->memory.book = at->content.book = at->arguments.book = &at->book;
 }
 
 static void close_exchange(exchange *at) {
     reply_free(at->answer);
     buffer_release(&at->content);
+    buffer_release(&at->arguments);
     arena_release(&at->memory);
     EXPECT(at->book.used == 0);
-}
-
-static const value *parse(exchange *at, text_view text) {
-    const value *root;
-    return json_parse(&at->memory, "input", text.data, text.length, &root, NULL) == SNUG_OK ? root
-                                                                                            : NULL;
 }
 
 static void walk(exchange *at, uint64_t random) {
@@ -119,7 +135,9 @@ static void recite(exchange *at, text_view text) {
     for (size_t i = 0; i < size_min(count, COUNT_OF(tokens)) && !ended; i++) {
         ended = take_parts(at, reply_push(at->answer, choose_token(at, tokens[i], NULL)));
     }
-    if (!ended) {
+    if (ended) {
+        end_call(at);
+    } else {
         (void)take_parts(at, reply_finish(at->answer));
     }
 }

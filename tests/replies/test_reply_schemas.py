@@ -20,6 +20,8 @@ from support.schemas import (
 
 BAD_USAGE, NO_FIT = 2, 3
 FORMATS = Draft202012Validator.FORMAT_CHECKER
+MISTRAL = "[TOOL_CALLS][ARGS]"
+DEFINITIONS = {"letter": text(enum=["a"]), "maybe": integer(nullable=True)}
 
 
 def validate(schema, content):
@@ -100,21 +102,88 @@ def test_strings_are_utf8(replies, broken):
 
 
 @pytest.mark.parametrize(
-    "written", ["[  1]", "[\n\n1]", "[\n     1]", " " * 13 + "1", "[]" + "\n" * 13]
+    "written", ["[     1]", "[\n\n\n1]", "[\n" + " " * 9 + "1]", " " * 13 + "1", "[]" + "\n" * 13]
 )
 def test_white_space_is_bounded(replies, written):
     assert replies.say(formatted(True), written).outcome == "refused"
 
 
-def test_properties_come_in_the_schemas_order(replies):
-    body = formatted(strict(why=text(), answer=integer()))
-    assert replies.say(body, '{"answer":1,"why":""}').outcome == "refused"
+@pytest.mark.parametrize(
+    "written", ['{\r\n\t"a":  [1] , \r\n\r\n\t"b": 2\r\n}', json.dumps({"a": [1]}, indent=8)]
+)
+def test_usual_layouts_are_kept(replies, written):
+    assert replies.say(formatted(True), written).message() == ("", written, [])
 
 
-def test_special_tokens_stay_out_of_a_document(replies):
-    for marker in ("</think>", "<|unrelated|>"):
-        assert replies.say(formatted(text()), f'"{marker}"', "</think>").outcome == "refused"
-        assert replies.say(formatted(text()), f'"{marker}"', "</think>", 0).outcome == "ended"
+def test_only_a_strict_document_keeps_the_schemas_order(replies):
+    schema, written = strict(why=text(), answer=integer()), '{"answer":1,"why":""}'
+    assert replies.say(formatted(schema, strict=True), written).outcome == "refused"
+    assert replies.say(formatted(schema), written).message() == ("", written, [])
+
+
+def takes(replies, schema, instance, **more):
+    """As a document, and as the argument of a call."""
+    body = {"tools": [tool("f", strict(a=schema) | {"$defs": DEFINITIONS}, **more)]}
+    call = replies.say(body, f"[TOOL_CALLS]f[ARGS]{json.dumps({'a': instance})}", MISTRAL)
+    document = replies.say(formatted(schema | {"$defs": DEFINITIONS}, **more), json.dumps(instance))
+    assert not call.error and not document.error
+    return document.outcome == "ended", call.outcome == "ended"
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_an_empty_list_of_properties_leaves_an_object_open(replies, is_strict):
+    schema = {"type": "object", "properties": {}}
+    assert takes(replies, schema, {"colour": {"r": 1}}, strict=is_strict) == (True, True)
+    assert takes(replies, strict(), {"colour": 1}, strict=is_strict) == (False, False)
+
+
+def test_unlisted_properties_are_taken_unless_the_request_is_strict(replies):
+    schema = {"properties": {"x": integer(), "y": integer()}, "required": ["x"]}
+    assert takes(replies, schema, {"x": 1, "more": [], "y": 2}) == (True, True)
+    assert takes(replies, schema, {"more": [], "x": 1}) == (False, True)
+    assert takes(replies, schema, {"x": 1, "more": []}, strict=True) == (False, False)
+    assert takes(replies, schema, {"x": 1, "y": "2"}) == (False, False)
+    assert takes(replies, schema, {"more": []}) == (False, False)
+
+
+def test_a_tool_without_parameters_takes_none(replies):
+    body = {"tools": [tool("f", None)]}
+    assert replies.say(body, "[TOOL_CALLS]f[ARGS]{}", MISTRAL).outcome == "ended"
+    assert replies.say(body, '[TOOL_CALLS]f[ARGS]{"a":1}', MISTRAL).outcome == "refused"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        text(minLength=1),
+        text(enum=["a", "b"]),
+        {"const": "a"},
+        {"$ref": "#/$defs/letter"},
+        {"allOf": [{"$ref": "#/$defs/letter"}]},
+        {"anyOf": [text(), array(text())]},
+        {"oneOf": [text(), array(text())]},
+    ],
+)
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_nullable_adds_null_and_nothing_else(replies, schema, is_strict):
+    for instance, is_taken in [(None, True), ("a", True), (1, False)]:
+        taken = takes(replies, schema | {"nullable": True}, instance, strict=is_strict)
+        assert taken == (is_taken, is_taken)
+    assert takes(replies, schema | {"nullable": False}, None, strict=is_strict) == (False, False)
+
+
+def test_nullable_counts_in_definitions_and_choices(replies):
+    assert takes(replies, array({"$ref": "#/$defs/maybe"}), [None, 1]) == (True, True)
+    both = {"oneOf": [text(nullable=True), integer(nullable=True)]}
+    assert takes(replies, both, None, strict=True) == (True, True)
+    narrowed = {"allOf": [{"$ref": "#/$defs/maybe"}, integer()]}
+    assert takes(replies, narrowed, None) == (False, False)
+
+
+def test_a_string_may_hold_a_marker_but_no_other_special_token(replies):
+    assert replies.say(formatted(text()), '"</think>"', "</think>").content == '"</think>"'
+    assert replies.say(formatted(text()), '"<|unrelated|>"', "</think>").outcome == "refused"
+    assert replies.say(formatted(text()), '"<|unrelated|>"', "</think>", 0).outcome == "ended"
 
 
 def doubling(levels):
@@ -181,6 +250,6 @@ def test_a_reply_is_small_and_survives_any_limit(replies):
     assert replies.ask({}).kept < 4096
     body = formatted(CASES[-2][0]) | {"tools": [tool("f", CASES[-1][0])]}
     roomy = replies.ask(body, "[TOOL_CALLS]")
-    assert roomy.status == 0 and roomy.kept < 64 * 1024
+    assert roomy.status == 0 and roomy.kept < 96 * 1024  # 32 KiB are for what doubts hold back
     limits = range(0, max(roomy.kept, roomy.figures["scratch"]), 499)
     assert {replies.ask(body, "[TOOL_CALLS]", memory=limit).status for limit in limits} == {NO_FIT}

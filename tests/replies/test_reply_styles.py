@@ -250,7 +250,7 @@ def test_harmony_joins_messages_and_survives_an_unknown_header(replies):
         {}, written + "<|channel|>final<|message|>Two.<|return|>", HARMONY, end=False
     )
     assert answer.message() == ("", "One.\nTwo.", [])
-    assert replies.say({}, "<|channel|>odd<|message|> text", HARMONY).content == "odd text"
+    assert replies.say({}, "<|channel|>odd<|message|> text", HARMONY).content == "text"
 
 
 @pytest.mark.parametrize("style", STYLES)

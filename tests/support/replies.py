@@ -35,7 +35,15 @@ FRAGMENTS = [
         b"|>",
         b"<|",
     ],
-    *[b"\n</parameter>", b"\n</parameter>\n<", b"parameter=", b"</function>", b"function", b"name"],
+    *[
+        b"\n</parameter>",
+        b"\n</parameter>\n<",
+        b"\n</parameter>\n</function>",
+        b"parameter=",
+        b"</function>",
+        b"function",
+        b"name",
+    ],
     *[
         b"think",
         b"tool_call",
@@ -60,7 +68,7 @@ FRAGMENTS = [
         b"    ",
         b" the",
     ],
-    *[b'":{}}', b'}}, {"name": "'],
+    *[b'":{}}', b'}}, {"name": "', b'<|"|>}', b'<|"|>,'],
 ]
 
 
@@ -73,8 +81,8 @@ class Answer:
     content: str = ""
     reasoning: str = ""
     calls: list = field(default_factory=list)
-    pushes: list = field(default_factory=list)
-    figures: dict = field(default_factory=dict)
+    pushes: list = field(default_factory=list, repr=False)
+    figures: dict = field(default_factory=dict, repr=False)
 
     def parsed_calls(self):
         return [(name, load(arguments)) for name, arguments in self.calls]
@@ -125,6 +133,8 @@ class Replies:
         self.tokens = [bytes.fromhex(token) for token in described["tokens"]]
         self.ids = {token: i for i, token in enumerate(self.tokens) if i != self.end}
         closing = [b'"', b"}", b"]", b",", b":", b">", b"\n</parameter>", b"</function>"]
+        closing += [b"\n</parameter>\n<", b"parameter=", b"\n</parameter>\n</function>"]
+        closing += [b'<|"|>}', b'<|"|>,']
         closing += [marker.encode() for marker in MARKERS]
         self.favourites = [self.end, *(self.ids[text] for text in closing if text in self.ids)]
 
@@ -177,8 +187,8 @@ def write_vocabulary(folder, texts=FRAGMENTS, special_markers=True):
     return write_folder(folder, tokenizer_json=tokenizer, config_json=config)
 
 
-def formatted(schema):
-    described = {"name": "answer", "schema": schema}
+def formatted(schema, **more):
+    described = {"name": "answer", "schema": schema, **more}
     return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 

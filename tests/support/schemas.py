@@ -77,6 +77,16 @@ RECORD = {
     "counts": {"red": 1},
 }
 
+IPV6 = ["2001:db8::1", "::", "fe80::1ff:fe23:4567:890a", "1:2:3:4:5::7", "::ffff:192.0.2.1"]
+URIS = [
+    "https://example.org:80/a%20b?c=d#e",
+    "http://localhost:11434",
+    "postgres://me:word@db_1/x",
+    "file:///etc/hosts",
+    "http://[::1]:8080/",
+    "data:text/plain;base64,SGk=",
+]
+
 # A schema, values that must be accepted, and texts that must not.
 CASES = [
     (True, [None, [[], {}], {"a": {"": [1, -2.5e30, "x"]}}], ["", "01", "[1,]", "{1:2}", "NaN"]),
@@ -91,14 +101,20 @@ CASES = [
     (text(pattern="^.+$"), ["a \xe9"], ['"a\u2028"', '""']),
     (text(pattern=ZOD_EMAIL, format="email"), ["a.b@c.org"], ['"a..b@c.org"']),
     (text(pattern="^\\d\\d:\\d\\d$", format="time"), ["10:30"], ['"10:30:00Z"']),
-    (text(format="date"), ["2000-02-29", "2023-12-31"], ['"1900-02-29"', '"2023-04-31"']),
+    (
+        text(format="date"),
+        ["2000-02-29", "2023-12-31", "0476-09-04"],
+        ['"1900-02-29"', '"2023-04-31"'],
+    ),
     (text(format="time"), ["23:59:59Z"], ['"24:00:00Z"']),
     (text(format="duration"), ["P1Y2M3DT4H", "PT5S", "P2W"], ['"P"']),
     (text(format="ipv4"), ["192.0.2.255"], ['"1.2.3.256"', '"01.2.3.4"']),
-    (text(format="ipv6"), ["2001:db8::1", "::"], ['":::"']),
+    (text(format="ipv6"), IPV6, ['":::"', '"1:2:3:4::5:6:7:8"']),
+    (text(format="email"), ["o'neil@xn--bcher-kva.example"], ['"a@b"', '"a..b@c.org"']),
     (text(format="hostname"), ["a-b.example.org"], ['"-a"']),
-    (text(format="uri"), ["https://example.org:80/a%20b?c=d#e"], ['"a b"']),
-    (text(format="uri-reference"), ["../a#b"], ['"a b"']),
+    (text(format="uri"), URIS, ['"a b"', '"/a"', '"http://a/\xe9"']),
+    (text(format="iri"), ["https://b\xfccher.example/\u4e16"], ['"a b"']),
+    (text(format="uri-reference"), ["../a#b", "//example.org/a", "a%20b/c"], ['"a b"']),
     (text(format="password", title="Notes", **{"x-y": 1}), ["any"], ["1"]),
     (integer(minimum=-15, maximum=1200), [-15, 0, 99, 1200], ["-16", "1201", "1.5", "-"]),
     (integer(exclusiveMinimum=90, exclusiveMaximum=130, multipleOf=7), [91, 126], ["84", "133"]),
@@ -106,6 +122,8 @@ CASES = [
     (integer(minimum=0.5, maximum=2.5), [1, 2], ["0", "3"]),
     (number(minimum=0.1, maximum=0.3), [0.1, 0.25, 0.3], ["0.09", "0.31"]),
     (number(exclusiveMinimum=0, exclusiveMaximum=1), [0.5], ["0", "1", "0.99999999999999999"]),
+    (integer(), [2**64, -(2**127)], ["1" * 40, "01"]),
+    (number(), [1e300, 5e-324, 0.00012345678901234567], ["1e309", "1e-1000"]),
     (number(minimum=0), [0, 1e-05, 2.5e17], ["-1", "1e"]),
     (number(multipleOf=0.25, minimum=-1, maximum=3), [-0.75, 2, 2.5], ["0.1"]),
     ({"enum": ["a", "ab", "\xe9", 1, 12, 1.5, None, True]}, ["a", "\xe9", 1, 12, 1.5], ["false"]),
