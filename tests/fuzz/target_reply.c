@@ -133,7 +133,7 @@ static void recite(exchange *at, text_view text) {
                                 COUNT_OF(tokens), &count, NULL) == SNUG_OK);
     bool ended = false;
     for (size_t i = 0; i < size_min(count, COUNT_OF(tokens)) && !ended; i++) {
-        ended = take_parts(at, reply_push(at->answer, choose_token(at, tokens[i], NULL)));
+        ended = take_parts(at, reply_push(at->answer, choose_token(at, tokens[i], &(uint64_t){0})));
     }
     if (ended) {
         end_call(at);
