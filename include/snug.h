@@ -178,7 +178,7 @@ typedef struct snug_conversion {
     uint32_t tensor_count;
     bool quantized_twice;         /* the source was quantised too, so the two losses add up */
     const char *model_caveat;     /* how llama.cpp will run the file differently, or NULL */
-    const char *tokenizer_caveat; /* how it tokenizes differently from its source, or NULL */
+    const char *tokenizer_caveat; /* how llama.cpp will tokenize differently, or NULL */
 } snug_conversion;
 #define SNUG_CONVERSION_INIT                                                                       \
     { .struct_size = sizeof(snug_conversion) }
@@ -496,6 +496,33 @@ SNUG_API void snug_session_free(snug_session *session);
 /* The plan being carried out. If a device turned out short of memory and its layers were not
  * forced, this is a second, smaller plan that the session owns; its context may be shorter. */
 SNUG_API const snug_plan *snug_session_plan(const snug_session *session);
+
+typedef enum snug_session_state {
+    SNUG_SESSION_USABLE,
+    SNUG_SESSION_FAILED,   /* a disk or a device failed. Reload */
+    SNUG_SESSION_CHANGED,  /* a file was touched, or has other weights in the same layout. Reload */
+    SNUG_SESSION_REPLACED, /* a file holds another model, or a part of one. Open the model again */
+    SNUG_SESSION_WRITING   /* a file has changed, and a program still has it open to write. Wait */
+} snug_session_state;
+
+typedef struct snug_session_health {
+    size_t struct_size;
+    snug_session_state state;
+    double quiet_seconds; /* since a check last saw a file change; infinite if none has */
+    snug_error cause;     /* unless it is usable */
+} snug_session_health;
+#define SNUG_SESSION_HEALTH_INIT                                                                   \
+    { .struct_size = sizeof(snug_session_health) }
+
+/* For a program that keeps a session for long: once a pass has failed, all later ones do. The first
+ * call notes the files' layout, so make it right after snug_session_create. While the session is
+ * usable, later ones cost a system call for each file. `health` may be NULL. */
+SNUG_API snug_session_state snug_session_check(snug_session *session, snug_session_health *health);
+/* Loads the weights and starts the devices again, under the same plan and with an empty cache. End
+ * the jobs first, and let no other session of the model run meanwhile. After a failure the session
+ * can only be checked, reloaded or freed. A cluster cannot reload. */
+SNUG_API snug_status snug_session_reload(snug_session *session, const snug_progress *progress,
+                                         snug_error *error);
 
 typedef struct snug_device_use {
     size_t struct_size;

@@ -110,6 +110,13 @@ snug_status file_check_unchanged(const file *source, snug_error *error) {
     return SNUG_OK;
 }
 
+void file_accept_changes(file *source) {
+    os_file_facts now;
+    if (os_file_describe(source->descriptor, &now) == 0) {
+        source->modified_ns = now.modified_ns;
+    }
+}
+
 void file_close(file *source) {
     if (source != NULL) {
         source->close(source);

@@ -9,7 +9,7 @@ struct file {
     const char *path; /* for a remote file, a name for messages */
     uint64_t size;
     int descriptor;      /* -1 for a remote file */
-    int64_t modified_ns; /* when it was opened */
+    int64_t modified_ns; /* when it was opened, or its changes were accepted */
     /* Reads exactly `bytes`, which lie inside the file. */
     snug_status (*read)(file *self, uint64_t offset, void *out, size_t bytes, snug_error *error);
     void (*close)(file *self);
@@ -23,6 +23,8 @@ snug_status file_explain_open(const char *path, int code, snug_error *error);
 snug_status file_read(file *source, uint64_t offset, void *out, size_t bytes, snug_error *error);
 /* SNUG_FAILED if a local file was shortened or rewritten since it was opened. */
 snug_status file_check_unchanged(const file *source, snug_error *error);
+/* Makes what a local file holds now the state that file_check_unchanged expects. */
+void file_accept_changes(file *source);
 /* The SNUG_FAILED for a read that gave the errno value `code`, or 0 if it came up short. */
 snug_status file_explain_read(const file *source, int code, snug_error *error);
 /* Accepts NULL. */

@@ -8,6 +8,8 @@
 #include "engine/unwritten.h"
 #include "os/pages.h"
 
+#include <math.h>
+
 /* The session, its plan and its pool, and the rounding of its allocations. */
 #define STRUCT_BYTES (128 * KIB)
 /* No batch that the planner picks is larger. */
@@ -109,13 +111,15 @@ static snug_status carry_out(const snug_plan *planned, const snug_progress *prog
     return SNUG_OK;
 }
 
-static snug_status load(const snug_plan *planned, const snug_progress *progress,
-                        snug_session **created, snug_error *error) {
+static snug_status check_written(const snug_plan *planned, snug_error *error) {
     const snug_model *draft = planned->draft_model;
     TRY(unwritten_check(planned->model->source, planned->model->ops, error));
-    if (draft != NULL) {
-        TRY(unwritten_check(draft->source, draft->ops, error));
-    }
+    return draft != NULL ? unwritten_check(draft->source, draft->ops, error) : SNUG_OK;
+}
+
+static snug_status load(const snug_plan *planned, const snug_progress *progress,
+                        snug_session **created, snug_error *error) {
+    TRY(check_written(planned, error));
     shortage lack = {0};
     snug_status status = carry_out(planned, progress, &lack, created, error);
     snug_plan *second = NULL;
@@ -183,6 +187,85 @@ void snug_session_read_use(const snug_session *session, snug_session_use *use) {
     copy_shared_fields(use, &now);
 }
 
+/* Undoes `start`, however far that came. */
+static void unload(snug_session *session) {
+    relay_release(&session->passes);
+    runtime_destroy(session->draft.machine);
+    runtime_destroy(session->machine);
+    pool_destroy(session->workers);
+    ledger_free(session->jobs);
+    ledger_free(session->tokens);
+    ledger_free(session->pass_tokens);
+    ledger_free(session->sampler_scratch);
+    ledger_free(session->adjusted_logits);
+    ledger_free(session->speech_memory);
+    session->passes = (relay){0};
+    session->draft = (sequence){0};
+    session->machine = NULL;
+    session->workers = NULL;
+    session->jobs = NULL;
+    session->tokens = session->pass_tokens = NULL;
+    session->sampler_scratch = NULL;
+    session->adjusted_logits = NULL;
+    session->speech_memory = NULL;
+}
+
+static const snug_model *watched_model(const snug_session *session, size_t index) {
+    return index == 0 ? session->planned->model : session->planned->draft_model;
+}
+
+static void check_passes(const snug_session *session, snug_session_health *health) {
+    const runtime *draft = session->draft.machine;
+    if (session->machine == NULL) {
+        error_set(&health->cause, SNUG_FAILED, "the model did not load again");
+    } else {
+        const bool is_drafts = draft != NULL && draft->fault.status != SNUG_OK;
+        health->cause = is_drafts ? draft->fault : session->machine->fault;
+    }
+    health->state = health->cause.status != SNUG_OK ? SNUG_SESSION_FAILED : SNUG_SESSION_USABLE;
+}
+
+snug_session_state snug_session_check(snug_session *session, snug_session_health *health) {
+    snug_session_health found = {.struct_size = sizeof found, .quiet_seconds = INFINITY};
+    check_passes(session, &found);
+    /* In a cluster, the pass that meets a changed file ends every rank. */
+    for (size_t i = 0; !session->leads_ranks && i < COUNT_OF(session->watches); i++) {
+        if (watched_model(session, i) != NULL) {
+            file_watch_check(&session->watches[i], watched_model(session, i), &found);
+        }
+    }
+    copy_shared_fields(health, &found);
+    return found.state;
+}
+
+static snug_status load_again(snug_session *session, const snug_progress *progress,
+                              snug_error *error) {
+    for (size_t i = 0; i < COUNT_OF(session->watches); i++) {
+        if (watched_model(session, i) != NULL) {
+            TRY(file_watch_accept(&session->watches[i], watched_model(session, i), error));
+        }
+    }
+    TRY(check_written(session->planned, error));
+    os_trim_heap();
+    return start(session, progress, &(shortage){0}, error);
+}
+
+snug_status snug_session_reload(snug_session *session, const snug_progress *progress,
+                                snug_error *error) {
+    if (session->leads_ranks) {
+        return FAIL(error, SNUG_FAILED, "a cluster cannot load its model again. Start it anew");
+    }
+    if (session->machine != NULL) {
+        TRY(admission_clear(session, error));
+    }
+    unload(session);
+    const snug_status status = load_again(session, progress, error);
+    if (status != SNUG_OK) {
+        unload(session);
+    }
+    return status;
+}
+
 void snug_session_free(snug_session *session) {
     if (session == NULL) {
         return;
@@ -194,16 +277,7 @@ void snug_session_free(snug_session *session) {
         }
         spread_unload(session->planned->parts);
     }
-    relay_release(&session->passes);
-    runtime_destroy(session->draft.machine);
-    runtime_destroy(session->machine);
-    pool_destroy(session->workers);
-    ledger_free(session->jobs);
-    ledger_free(session->tokens);
-    ledger_free(session->pass_tokens);
-    ledger_free(session->sampler_scratch);
-    ledger_free(session->adjusted_logits);
-    ledger_free(session->speech_memory);
+    unload(session);
     snug_plan_free(session->second_plan);
     ledger_free(session);
 }

@@ -2,6 +2,7 @@
 #ifndef SNUG_ENGINE_SESSION_H
 #define SNUG_ENGINE_SESSION_H
 
+#include "engine/file_watch.h"
 #include "engine/job.h"
 #include "engine/planning.h"
 #include "runtime/relay.h"
@@ -13,8 +14,9 @@ struct snug_session {
     pool *workers;
     runtime *machine;
     relay passes;
-    bool leads_ranks; /* they have loaded their parts */
-    sequence draft;   /* its `machine` is NULL without a draft model */
+    bool leads_ranks;      /* they have loaded their parts */
+    sequence draft;        /* its `machine` is NULL without a draft model */
+    file_watch watches[2]; /* of the model and the draft model, from the first check on */
 
     snug_job *jobs;       /* one for each sequence */
     uint64_t clock;       /* counts their starts and ends */

@@ -3,9 +3,12 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 os_path_kind os_path_kind_of(const char *path) {
@@ -60,16 +63,40 @@ void os_file_close(int descriptor) {
     (void)close(descriptor);
 }
 
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec);
+}
+
 int os_file_describe(int descriptor, os_file_facts *facts) {
     struct stat raw;
     if (fstat(descriptor, &raw) != 0) {
         return errno;
     }
     facts->size = (uint64_t)raw.st_size;
-    facts->modified_ns =
-        (int64_t)((uint64_t)raw.st_mtim.tv_sec * 1000000000U + (uint64_t)raw.st_mtim.tv_nsec);
+    facts->modified_ns = nanoseconds(raw.st_mtim);
+    facts->changed_ns = nanoseconds(raw.st_ctim);
+    facts->links = raw.st_nlink;
     facts->regular = S_ISREG(raw.st_mode);
     return 0;
+}
+
+/* The kernel grants a read lease only on a file without writers. NFS and SMB refuse it anyway. */
+bool os_file_has_writer(int descriptor) {
+    static const uint32_t smb1 = 0xFF534D42, smb2 = 0xFE534D42;
+    struct statfs disk;
+    if (fstatfs(descriptor, &disk) != 0 || disk.f_type == NFS_SUPER_MAGIC ||
+        (uint32_t)disk.f_type == smb1 || (uint32_t)disk.f_type == smb2) {
+        return false;
+    }
+    /* A writer that arrives during the lease sends a signal. This one is ignored by default. */
+    if (fcntl(descriptor, F_SETSIG, SIGURG) != 0) {
+        return false;
+    }
+    if (fcntl(descriptor, F_SETLEASE, F_RDLCK) != 0) {
+        return errno == EAGAIN;
+    }
+    (void)fcntl(descriptor, F_SETLEASE, F_UNLCK);
+    return false;
 }
 
 int os_file_read(int descriptor, uint64_t offset, void *out, size_t needed, size_t capacity,

@@ -21,6 +21,7 @@ typedef struct read_cursor {
 typedef struct weights {
     ledger *book;
     const checkpoint *source;
+    uint64_t version; /* weights_version, when they were loaded */
     const graph *model;
     const plan *chosen;
     pool *workers;
@@ -40,6 +41,8 @@ snug_status weights_load(weights *loaded, ledger *book, const checkpoint *source
                          snug_error *error);
 void weights_release(weights *loaded);
 
+/* Differs once a change to one of the files has been accepted. */
+uint64_t weights_version(const checkpoint *source);
 /* Fails if a file has changed or could not be read, since wrong bytes may have been used. */
 snug_status weights_check_files(const weights *loaded, snug_error *error);
 

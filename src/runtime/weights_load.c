@@ -241,8 +241,12 @@ snug_status weights_load(weights *loaded, ledger *book, const checkpoint *source
                          const plan *chosen, pool *workers, const snug_progress *progress,
                          snug_error *error) {
     const graph *model = chosen->request.model;
-    *loaded = (weights){
-        .book = book, .source = source, .model = model, .chosen = chosen, .workers = workers};
+    *loaded = (weights){.book = book,
+                        .source = source,
+                        .version = weights_version(source),
+                        .model = model,
+                        .chosen = chosen,
+                        .workers = workers};
     TRY(weights_check_files(loaded, error));
     TRY(allocate(loaded, error));
     /* First, so that sorting columns can borrow the room of the matrices and the ring. */

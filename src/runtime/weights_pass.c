@@ -45,12 +45,23 @@ void weights_begin_pass(weights *loaded, uint32_t op_count) {
     }
 }
 
+uint64_t weights_version(const checkpoint *source) {
+    uint64_t version = 0;
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        version += (uint64_t)source->files[i]->modified_ns;
+    }
+    return version;
+}
+
 snug_status weights_check_files(const weights *loaded, snug_error *error) {
     TRY(mappings_check(&loaded->mapped, error));
     for (uint32_t i = 0; i < loaded->source->file_count; i++) {
         TRY(file_check_unchanged(loaded->source->files[i], error));
     }
-    return SNUG_OK;
+    return loaded->version == weights_version(loaded->source)
+               ? SNUG_OK
+               : FAIL(error, SNUG_FAILED, "%s was changed while in use. Reload this session too",
+                      loaded->source->path);
 }
 
 typedef struct product {

@@ -1,0 +1,186 @@
+#include "engine/file_watch.h"
+
+#include "base/affix.h"
+#include "base/size.h"
+#include "os/file.h"
+#include "os/thread.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Far above real headers and tokenizers. Past it, any change counts as another model. */
+#define MOST_LAYOUT_BYTES (256 * MIB)
+
+typedef struct layout_reader {
+    hasher hash;
+    uint64_t bytes;
+} layout_reader;
+
+static bool add_range(layout_reader *reader, file *source, uint64_t start, uint64_t end) {
+    reader->bytes = size_add(reader->bytes, end - start);
+    uint8_t piece[16 * KIB];
+    for (uint64_t count; start < end; start += count) {
+        count = size_min(end - start, sizeof piece);
+        if (reader->bytes > MOST_LAYOUT_BYTES ||
+            file_read(source, start, piece, count, NULL) != SNUG_OK) {
+            return false;
+        }
+        hash_add(&reader->hash, piece, count);
+    }
+    return true;
+}
+
+/* All that lies before a file's first tensor and after its last. */
+static bool add_headers(layout_reader *reader, const checkpoint *source, uint32_t index) {
+    file *holder = source->files[index];
+    uint64_t first = holder->size, last = 0;
+    for (const tensor *at = source->tensors; at < source->tensors + source->tensor_count; at++) {
+        if (at->file == index) {
+            first = size_min(first, at->offset);
+            last = size_max(last, at->offset + at->bytes);
+        }
+    }
+    os_file_facts now;
+    return os_file_describe(holder->descriptor, &now) == 0 && now.size == holder->size &&
+           add_range(reader, holder, 0, first) &&
+           add_range(reader, holder, size_max(first, last), holder->size);
+}
+
+static bool holds_settings(const char *name) {
+    return ends_caseless(name, ".json") || ends_caseless(name, ".jinja") ||
+           ends_caseless(name, ".model") || strcmp(name, "merges.txt") == 0;
+}
+
+/* A folder lists its files in no order, so their digests are added up. */
+static bool add_settings(layout_reader *reader, const snug_model *model, hash_digest *sum) {
+    folder *home = model->source->home;
+    buffer names = {.book = model->book};
+    bool complete = home->list(home, &names, NULL) == SNUG_OK;
+    for (size_t at = 0; complete && at < names.size; at += strlen((char *)names.data + at) + 1) {
+        const char *name = (char *)names.data + at;
+        file *settings = NULL;
+        if (holds_settings(name) && home->open(home, name, &settings, NULL) == SNUG_OK &&
+            settings != NULL) {
+            complete = add_range(reader, settings, 0, settings->size);
+            const hash_digest digest = hash_finish(&reader->hash);
+            for (size_t i = 0; i < sizeof digest.bytes; i++) {
+                sum->bytes[i] += digest.bytes[i];
+            }
+        }
+        file_close(settings);
+    }
+    buffer_release(&names);
+    return complete;
+}
+
+static bool read_layout(const snug_model *model, hash_digest *layout) {
+    const checkpoint *source = model->source;
+    layout_reader reader = {.hash = hash_sha256()};
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        if (!add_headers(&reader, source, i)) {
+            return false;
+        }
+    }
+    *layout = hash_finish(&reader.hash);
+    return source->format == FORMAT_GGUF || add_settings(&reader, model, layout);
+}
+
+static bool has_same_layout(const file_watch *watch, const snug_model *model) {
+    hash_digest layout;
+    return watch->knows_layout && read_layout(model, &layout) &&
+           memcmp(layout.bytes, watch->layout.bytes, sizeof layout.bytes) == 0;
+}
+
+/* A step of FNV-1a, over a whole word. */
+static uint64_t fold(uint64_t stamp, uint64_t word) {
+    return (stamp ^ word) * UINT64_C(0x100000001b3);
+}
+
+static file_stamps read_stamps(const checkpoint *source) {
+    file_stamps stamps = {0};
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        os_file_facts now = {0};
+        (void)os_file_describe(source->files[i]->descriptor, &now);
+        stamps.contents = fold(fold(stamps.contents, now.size), (uint64_t)now.modified_ns);
+        stamps.status = fold(stamps.status, (uint64_t)now.changed_ns);
+        stamps.links = fold(stamps.links, now.links);
+    }
+    return stamps;
+}
+
+static bool differ(file_stamps a, file_stamps b) {
+    return a.contents != b.contents || a.status != b.status;
+}
+
+/* Files that changed before this are left looking changed, and of an unknown layout. */
+static void begin(file_watch *watch, const snug_model *model) {
+    const checkpoint *source = model->source;
+    watch->begun = true;
+    watch->seen = read_stamps(source);
+    watch->seen_at = os_seconds();
+    const bool is_read = read_layout(model, &watch->layout);
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        if (file_check_unchanged(source->files[i], NULL) != SNUG_OK) {
+            return;
+        }
+    }
+    watch->knows_layout = is_read;
+    watch->loaded = watch->seen;
+}
+
+static snug_session_state judge(const file_watch *watch, const snug_model *model,
+                                snug_error *cause) {
+    const checkpoint *source = model->source;
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        if (os_file_has_writer(source->files[i]->descriptor)) {
+            error_set(cause, SNUG_FAILED, "%s has changed, and a program has it open for writing",
+                      source->files[i]->path);
+            return SNUG_SESSION_WRITING;
+        }
+    }
+    const bool same = has_same_layout(watch, model);
+    error_set(cause, SNUG_FAILED, "%s was %s while in use", source->path,
+              same ? "touched or rewritten" : "cut short or overwritten with another model");
+    return same ? SNUG_SESSION_CHANGED : SNUG_SESSION_REPLACED;
+}
+
+void file_watch_check(file_watch *watch, const snug_model *model, snug_session_health *health) {
+    if (!watch->begun) {
+        begin(watch, model);
+    }
+    const file_stamps now = read_stamps(model->source);
+    /* A file that was deleted, or replaced by a rename, stays open here as it was. */
+    if (now.contents == watch->loaded.contents && now.links != watch->loaded.links) {
+        watch->loaded = watch->seen = now;
+    }
+    if (!differ(now, watch->loaded)) {
+        return;
+    }
+    if (differ(now, watch->seen)) {
+        watch->seen = now;
+        watch->seen_at = os_seconds();
+    }
+    health->quiet_seconds = fmin(health->quiet_seconds, os_seconds() - watch->seen_at);
+    snug_error cause;
+    const snug_session_state found = judge(watch, model, &cause);
+    if (found > health->state) {
+        health->state = found;
+        health->cause = cause;
+    }
+}
+
+snug_status file_watch_accept(file_watch *watch, const snug_model *model, snug_error *error) {
+    if (!watch->begun) {
+        begin(watch, model);
+    }
+    const checkpoint *source = model->source;
+    const file_stamps now = read_stamps(source);
+    if (differ(now, watch->loaded) && judge(watch, model, error) != SNUG_SESSION_CHANGED) {
+        return SNUG_FAILED;
+    }
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        file_accept_changes(source->files[i]);
+    }
+    watch->loaded = now;
+    return SNUG_OK;
+}

@@ -1,0 +1,29 @@
+/* Notices that a model's files have changed under a session, and whether its plan still suits them.
+ * A touch looks like new weights, since telling them apart would take a second copy. */
+#ifndef SNUG_ENGINE_FILE_WATCH_H
+#define SNUG_ENGINE_FILE_WATCH_H
+
+#include "base/hash.h"
+#include "engine/model.h"
+
+/* Each is folded over all the files. */
+typedef struct file_stamps {
+    uint64_t contents; /* sizes, and times of modification */
+    uint64_t status;   /* times of change, which also show a write whose time was set back */
+    uint64_t links;
+} file_stamps;
+
+/* Starts as zeros. */
+typedef struct file_watch {
+    bool begun, knows_layout;
+    hash_digest layout; /* of all that describes the model: everything but the weights */
+    file_stamps loaded, seen;
+    double seen_at;
+} file_watch;
+
+/* Makes `health` worse if the files are. */
+void file_watch_check(file_watch *watch, const snug_model *model, snug_session_health *health);
+/* For weights that are about to be loaded again. Fails unless the layout is the same. */
+snug_status file_watch_accept(file_watch *watch, const snug_model *model, snug_error *error);
+
+#endif
