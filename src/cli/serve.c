@@ -8,14 +8,19 @@
 #include "cli.h"
 #include "figure.h"
 #include "interrupt.h"
+#include "os/file.h"
 #include "server/server.h"
 
 enum { DEFAULT_SLOTS = 8, USEFUL_CONTEXT = 4096, MAX_NAME_BYTES = 256 };
+/* For the event loop, and for files that are open only for a moment. */
+enum { SPARE_DESCRIPTORS = 8 };
 
 typedef struct service {
+    cli *app;
     server_setup setup;
     server_wishes wishes; /* that the plan was made for */
     snug_error no_chat;
+    bool lacks_descriptors;
     char name[MAX_NAME_BYTES + 1];
     char made_key[MADE_KEY_LENGTH + 1]; /* or empty */
 } service;
@@ -136,8 +141,11 @@ static snug_status choose_name(cli *app, char name[MAX_NAME_BYTES + 1]) {
     return SNUG_OK;
 }
 
-static void note(void *app, const char *line) {
-    cli_note(app, "%s", line);
+static void note(void *user, const char *line) {
+    const service *server = user;
+    flockfile(stderr);
+    cli_note(server->app, "%s", line);
+    funlockfile(stderr);
 }
 
 static void announce(cli *app, const service *server) {
@@ -161,10 +169,7 @@ static void announce(cli *app, const service *server) {
              is_ipv6 ? "]" : "", listener->port);
 }
 
-static snug_status load_and_serve(cli *app, service *server) {
-    access_rules *rules = &server->setup.access;
-    if (!server->setup.listener.is_loopback && rules->key_count == 0 && !app->options.no_api_key)
-        TRY(access_make_key(rules, server->made_key, &app->error));
+static snug_status load(cli *app, service *server) {
     TRY(prepare(app, USE_WEIGHTS, server));
     TRY(cli_start_session(app));
     server_setup *setup = &server->setup;
@@ -180,6 +185,58 @@ static snug_status load_and_serve(cli *app, service *server) {
         .seeded = app->options.seed >= 0,
         .sizes = server_sizes_for(&server->wishes, snug_plan_describe(cli_plan(app))->context),
         .started = time(NULL)};
+    return SNUG_OK;
+}
+
+static snug_status reopen(void *user, snug_error *error) {
+    service *server = user;
+    cli *app = server->app;
+    const char *template = app->options.template_file;
+    if (template && os_path_kind_of(template) == OS_PATH_OTHER)
+        return CLI_FAIL(error, SNUG_FAILED,
+                        "its files hold another model now, and the template's "
+                        "pipe cannot be read twice. Start the server again");
+    server_sizes *sizes = &server->setup.offer.sizes;
+    app->options.connections = sizes->connections;
+    snug_session_free(app->session);
+    snug_plan_free(app->plan);
+    snug_chat_close(app->chat);
+    snug_model_close(app->draft_model);
+    snug_model_close(app->model);
+    app->session = NULL;
+    app->plan = NULL;
+    app->chat = NULL;
+    app->model = app->draft_model = NULL;
+    if (load(app, server) != SNUG_OK) {
+        *error = app->error;
+        return error->status;
+    }
+    if (server->lacks_descriptors)
+        server_sizes_limit_connections(sizes, sizes->connections);
+    cli_note(app, "the model is loaded again");
+    return SNUG_OK;
+}
+
+static snug_status fit_descriptors(cli *app, service *server) {
+    server_sizes *sizes = &server->setup.offer.sizes;
+    uint32_t available = os_descriptors_free(sizes->connections + SPARE_DESCRIPTORS);
+    if (available <= SPARE_DESCRIPTORS)
+        return CLI_FAIL(&app->error, SNUG_FAILED,
+                        "too many files are open to take connections. Raise ulimit -n");
+    server->lacks_descriptors = available - SPARE_DESCRIPTORS < sizes->connections;
+    if (server->lacks_descriptors) {
+        server_sizes_limit_connections(sizes, available - SPARE_DESCRIPTORS);
+        cli_note(app, "ulimit -n leaves room for %u connections", sizes->connections);
+    }
+    return SNUG_OK;
+}
+
+static snug_status load_and_serve(cli *app, service *server) {
+    server_setup *setup = &server->setup;
+    if (!setup->listener.is_loopback && setup->access.key_count == 0 && !app->options.no_api_key)
+        TRY(access_make_key(&setup->access, server->made_key, &app->error));
+    TRY(load(app, server));
+    TRY(fit_descriptors(app, server));
     announce(app, server);
     TRY(server_run(setup, &app->error));
     interrupt_forget(); /* a signal is how a server is meant to end */
@@ -193,11 +250,14 @@ static snug_status load_and_serve(cli *app, service *server) {
 
 snug_status command_serve(cli *app) {
     const cli_options *flags = &app->options;
-    service server = {.setup = {.timeout_seconds = (uint32_t)flags->timeout,
+    service server = {.app = app,
+                      .setup = {.timeout_seconds = (uint32_t)flags->timeout,
                                 .logs_requests = flags->log_requests,
                                 .stop_asked = interrupt_signal,
                                 .note = note,
-                                .user = app}};
+                                .reopen = reopen,
+                                .user = &server}};
+    os_descriptors_raise_limit();
     TRY(choose_name(app, server.name));
     TRY(read_access(app, &server.setup.access));
     /* First, so that a port in use is not found out after minutes of loading. */

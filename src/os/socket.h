@@ -26,9 +26,18 @@ typedef struct os_peer {
 
 /* EAGAIN if nobody is waiting. */
 int os_accept(const os_listener *listener, os_peer *peer);
+/* Whether bytes have arrived that nobody has read yet. */
+bool os_socket_has_unread(int descriptor);
+/* Since data last went either way, also while the connection waited to be accepted. */
+double os_socket_silent_seconds(int descriptor);
 /* Ends both directions, which whoever owns the descriptor then sees as a closed connection. */
 void os_socket_cut(int descriptor);
 void os_socket_close(int descriptor);
+
+/* Raises the limit on open descriptors as far as this process may. */
+void os_descriptors_raise_limit(void);
+/* How many more can be opened, counted up to `enough`. */
+uint32_t os_descriptors_free(uint32_t enough);
 
 /* A descriptor that any thread can make readable, until it is silenced. */
 int os_bell_create(int *bell);

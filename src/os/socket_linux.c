@@ -2,13 +2,17 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 /* Left alone, the kernel holds megabytes for each slow reader, and a cgroup counts them. */
@@ -77,6 +81,17 @@ int os_accept(const os_listener *listener, os_peer *peer) {
     return peer->descriptor < 0 ? errno : 0;
 }
 
+bool os_socket_has_unread(int descriptor) {
+    int bytes = 0;
+    return ioctl(descriptor, FIONREAD, &bytes) == 0 && bytes > 0;
+}
+
+double os_socket_silent_seconds(int descriptor) {
+    struct tcp_info facts = {0};
+    (void)getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &facts, &(socklen_t){sizeof facts});
+    return fmin(facts.tcpi_last_data_recv, facts.tcpi_last_data_sent) / 1e3;
+}
+
 void os_socket_cut(int descriptor) {
     (void)shutdown(descriptor, SHUT_RDWR);
 }
@@ -85,6 +100,23 @@ void os_socket_close(int descriptor) {
     if (descriptor >= 0) {
         (void)close(descriptor);
     }
+}
+
+void os_descriptors_raise_limit(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        (void)setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+uint32_t os_descriptors_free(uint32_t enough) {
+    const long limit = sysconf(_SC_OPEN_MAX);
+    uint32_t found = 0;
+    for (int descriptor = 0; descriptor < limit && found < enough; descriptor++) {
+        found += fcntl(descriptor, F_GETFD) < 0;
+    }
+    return found;
 }
 
 int os_bell_create(int *bell) {

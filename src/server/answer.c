@@ -42,6 +42,18 @@ void answer_release(answer *log) {
     log->records = NULL;
 }
 
+void answer_restart(answer *log, bool may_have_been_read) {
+    log->end = 0;
+    if (!may_have_been_read) {
+        atomic_store(&log->size, 0);
+        log->kinds = 0;
+    }
+}
+
+bool answer_has_diverged(const answer *log) {
+    return log->end < atomic_load(&log->size);
+}
+
 /* Leaves the best `wanted` logits in `top`, in order, and returns how many there are. */
 static uint32_t find_likeliest(const float *logits, uint32_t vocabulary, uint32_t wanted,
                                score *top) {
@@ -78,25 +90,37 @@ static uint32_t score_token(const snug_token *token, uint32_t vocabulary, uint32
     return count;
 }
 
-static bool append(answer *log, size_t *end, const snug_part *part, const score *scores,
-                   uint32_t score_count) {
+static bool repeats(const uint8_t *at, const record *head, const score *scores, const char *text) {
+    const size_t score_bytes = head->score_count * sizeof *scores;
+    return memcmp(at, head, sizeof *head) == 0 &&
+           memcmp(at + sizeof *head, (const uint8_t *)scores, score_bytes) == 0 &&
+           (head->text_length == 0 ||
+            memcmp(at + sizeof *head + score_bytes, text, head->text_length) == 0);
+}
+
+static bool append(answer *log, const snug_part *part, const score *scores, uint32_t score_count) {
     if (part->text_length == 0 && score_count == 0) {
         return true;
     }
     const record head = {part->kind, score_count, part->text_length};
     const size_t score_bytes = score_count * sizeof *scores;
     const size_t bytes = sizeof head + score_bytes + part->text_length;
-    if (head.text_length != part->text_length || bytes > log->capacity - *end) {
+    if (head.text_length != part->text_length || bytes > log->capacity - log->end) {
         return false;
     }
-    uint8_t *at = log->records + *end;
+    uint8_t *at = log->records + log->end;
+    if (log->end < atomic_load(&log->size)) {
+        const bool same = repeats(at, &head, scores, part->text);
+        log->end += same ? bytes : 0;
+        return same;
+    }
     memcpy(at, &head, sizeof head);
     memcpy(at + sizeof head, scores, score_bytes);
     if (part->text_length > 0) {
         memcpy(at + sizeof head + score_bytes, part->text, part->text_length);
         log->kinds |= 1U << part->kind;
     }
-    *end += bytes;
+    log->end += bytes;
     return true;
 }
 
@@ -106,12 +130,11 @@ bool answer_add(answer *log, const snug_token *token, uint32_t vocabulary, int32
         alternatives >= 0 ? score_token(token, vocabulary, (uint32_t)alternatives, scores) : 0;
     const snug_part plain = {SNUG_PART_CONTENT, token->text, token->text_length};
     const snug_part *parts = token->part_count > 0 ? token->parts : &plain;
-    size_t end = atomic_load(&log->size);
     bool fits = true;
     for (size_t i = 0; fits && i < size_max(token->part_count, 1); i++) {
-        fits = append(log, &end, &parts[i], scores, i == 0 ? score_count : 0);
+        fits = append(log, &parts[i], scores, i == 0 ? score_count : 0);
     }
-    atomic_store(&log->size, end);
+    atomic_store(&log->size, size_max(log->end, atomic_load(&log->size)));
     return fits;
 }
 

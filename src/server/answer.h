@@ -16,6 +16,7 @@ typedef struct answer {
     uint8_t *records;
     size_t capacity;
     _Atomic size_t size;
+    size_t end; /* of what this run has said; less than `size` while it repeats an earlier one */
     uint32_t kinds; /* a bit for each snug_part_kind that it has text of */
 } answer;
 
@@ -34,7 +35,13 @@ bool answer_reserve(answer *log, ledger *book, uint64_t bytes);
 bool answer_settle(answer *log, ledger *book);
 void answer_release(answer *log);
 
-/* Appends a token, with scores unless `alternatives` is negative. False if the log is full. */
+/* For another run of the same request. If the log may have been read, that has to repeat it. */
+void answer_restart(answer *log, bool may_have_been_read);
+/* Once a run is over: whether it failed to repeat the earlier one. */
+bool answer_has_diverged(const answer *log);
+
+/* Appends a token, with scores unless `alternatives` is negative. False if the log is full, or the
+ * token is not the one to repeat. */
 bool answer_add(answer *log, const snug_token *token, uint32_t vocabulary, int32_t alternatives);
 
 /* Reads the piece at `*offset` and moves past it. False if there is none yet. */

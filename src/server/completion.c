@@ -384,12 +384,12 @@ const rejection *completion_failure(const exchange *first) {
 }
 
 bool completion_is_ready(const exchange *first) {
-    bool finished = true;
+    bool finished = true, has_text = false;
     EACH_CHOICE(first, task) {
         finished = finished && task->finished;
+        has_text = has_text || atomic_load(&task->log.size) > 0;
     }
-    return finished || completion_failure(first) != NULL ||
-           (first->asked.stream && atomic_load(&first->started));
+    return finished || completion_failure(first) != NULL || (first->asked.stream && has_text);
 }
 
 bool completion_has_news(const exchange *first) {

@@ -7,7 +7,7 @@
 
 /* Why one of its choices failed, or NULL. */
 const rejection *completion_failure(const exchange *first);
-/* Whether the response can begin: it has failed or finished, or it is streamed and has started. */
+/* Whether the response can begin: it has failed or finished, or it is streamed and has text. */
 bool completion_is_ready(const exchange *first);
 /* Whether a stream has more to write. */
 bool completion_has_news(const exchange *first);

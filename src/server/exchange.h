@@ -42,6 +42,7 @@ struct exchange {
     exchange *next_lent;
     struct worker *borrower;
     snug_job *job;
+    uint32_t interruptions; /* by a session that had to be reloaded */
     snug_result result;
     rejection failure;
 };

@@ -10,10 +10,11 @@
     EACH(start_daemon)                                                                             \
     EACH(stop_daemon)                                                                              \
     EACH(add_connection)                                                                           \
-    EACH(get_fdset2)                                                                               \
+    EACH(get_daemon_info)                                                                          \
     EACH(get_timeout)                                                                              \
     EACH(run)                                                                                      \
     EACH(get_connection_info)                                                                      \
+    EACH(set_connection_option)                                                                    \
     EACH(lookup_connection_value)                                                                  \
     EACH(suspend_connection)                                                                       \
     EACH(resume_connection)                                                                        \

@@ -5,17 +5,22 @@
 
 #include <time.h>
 
-snug_status queue_open(queue *line, const served *offer, snug_session *session, int bell,
-                       snug_error *error) {
+snug_status queue_open(queue *line, const server_setup *setup, int bell, snug_error *error) {
+    const served *offer = &setup->offer;
     *line = (queue){.offer = offer};
     ledger_init(&line->requests, offer->sizes.requests_bytes);
     ledger_init(&line->answers, offer->sizes.answers_bytes);
-    return worker_start(&line->engine, session, offer->model, bell, error);
+    TRY(worker_start(&line->engine, setup, bell, error));
+    line->is_open = true;
+    return SNUG_OK;
 }
 
 void queue_close(queue *line) {
-    worker_stop(&line->engine);
-    queue_advance(line);
+    if (line->is_open) {
+        line->is_open = false;
+        worker_stop(&line->engine);
+        queue_advance(line);
+    }
 }
 
 static void free_exchange(exchange *task) {

@@ -14,15 +14,15 @@ typedef struct queue_totals {
 typedef struct queue {
     const served *offer;
     worker engine;
+    bool is_open;
     ledger requests, answers;
     exchange *first; /* those that are lent come before those that are not */
     uint32_t length, lent;
     queue_totals totals;
 } queue;
 
-snug_status queue_open(queue *line, const served *offer, snug_session *session, int bell,
-                       snug_error *error);
-/* Every exchange must have been released. */
+snug_status queue_open(queue *line, const server_setup *setup, int bell, snug_error *error);
+/* Every exchange must have been released. Accepts a queue that is not open. */
 void queue_close(queue *line);
 
 /* Returns the request's first choice, or NULL with a rejection if the request is wrong or the queue

@@ -18,6 +18,12 @@ void rejection_set_busy(rejection *why, const char *what) {
                   "the server is busy: %s. Try again shortly", what);
 }
 
+void rejection_set_unavailable(rejection *why) {
+    rejection_set(why, 503, "model_unavailable", NULL,
+                  "the model's files have changed, or cannot be read; the server's log has the "
+                  "cause. Try again shortly");
+}
+
 void rejection_set_from(rejection *why, const snug_error *error) {
     if (error->status == SNUG_NO_FIT) {
         rejection_set(why, 413, "request_too_large", NULL,

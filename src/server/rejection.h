@@ -20,6 +20,8 @@ void rejection_set(rejection *why, unsigned status, const char *code, const char
 
 /* The 429 for when something that requests share has run out. */
 void rejection_set_busy(rejection *why, const char *what);
+/* The 503 for while the model's files are in no state to answer from. */
+void rejection_set_unavailable(rejection *why);
 /* For a call into the library that failed over a request. */
 void rejection_set_from(rejection *why, const snug_error *error);
 

@@ -19,7 +19,9 @@ enum MHD_Result respond_with_status(client *peer, const char *type,
                                     void (*write)(server *, window *));
 enum MHD_Result respond_with_asset(client *peer, const asset *file);
 enum MHD_Result respond_to_preflight(client *peer);
-/* Its completion is ready, and has not failed. */
+/* Its completion has not failed, and is ready unless the client is owed a keep-alive. */
 enum MHD_Result respond_with_answer(client *peer);
+/* When a client that waits for the model must be sent something, or it may hang up. */
+double respond_keep_alive_due(const client *peer);
 
 #endif

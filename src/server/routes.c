@@ -1,6 +1,7 @@
 #include "server/routes.h"
 
 #include "base/affix.h"
+#include "server/eviction.h"
 #include "server/respond.h"
 #include "server/status.h"
 
@@ -159,16 +160,34 @@ static void drop_body(client *peer) {
     peer->body = NULL;
 }
 
-/* Memory is taken as bytes arrive, so announcing a body costs the server nothing. */
-static bool keep_part(client *peer, const char *part, size_t length) {
+static char *grow_body(client *peer, size_t length) {
     ledger *book = &peer->host->bodies;
     const size_t total = peer->received + length;
-    if (!check_body_size(peer, total)) {
-        return false;
-    }
     const bool crowds_out = total > SHORT_BODY_BYTES && atomic_load(&book->used) + length >
                                                             book->limit - SHORT_BODIES_RESERVE / 2;
-    char *grown = crowds_out ? NULL : ledger_resize(book, peer->body, total);
+    return crowds_out ? NULL : ledger_resize(book, peer->body, total);
+}
+
+static void drop_stalled_bodies(const client *keeper) {
+    const double now = os_seconds();
+    EACH_CLIENT(keeper->host, peer) {
+        if (peer != keeper && peer->body != NULL && eviction_due(peer) <= now) {
+            drop_body(peer);
+            rejection_set_busy(&peer->why, "this upload stalled while others needed its memory");
+        }
+    }
+}
+
+/* Memory is taken as bytes arrive, so announcing a body costs the server nothing. */
+static bool keep_part(client *peer, const char *part, size_t length) {
+    if (!check_body_size(peer, peer->received + length)) {
+        return false;
+    }
+    char *grown = grow_body(peer, length);
+    if (grown == NULL) {
+        drop_stalled_bodies(peer);
+        grown = grow_body(peer, length);
+    }
     if (grown == NULL) {
         rejection_set_busy(&peer->why, "other uploads fill the memory planned for them");
         return false;
@@ -183,6 +202,7 @@ static enum MHD_Result take_part(client *peer, const char *part, size_t *length)
         drop_body(peer);
     }
     peer->received += *length;
+    peer->received_at = os_seconds();
     *length = 0;
     return peer->body != NULL || peer->received <= MOST_DROPPED_BYTES ? MHD_YES : MHD_NO;
 }
@@ -192,11 +212,39 @@ static enum MHD_Result answer_when_ready(client *peer) {
     if (failure != NULL) {
         return respond_with_rejection(peer, failure, NULL);
     }
-    if (completion_is_ready(peer->task)) {
+    if (completion_is_ready(peer->task) || peer->owes_keep_alive) {
         return respond_with_answer(peer);
     }
     client_suspend(peer);
     return MHD_YES;
+}
+
+/* Until then a request stays unread, since the model may come back with another tokenizer. */
+static bool is_about_to_settle(const server *host, worker_state state) {
+    return (state == WORKER_SETTLING || state == WORKER_REPLACED) && !host->draining;
+}
+
+static enum MHD_Result submit(client *peer, worker_state state) {
+    if (peer->phase != CLIENT_ANSWERED) {
+        peer->phase = CLIENT_ANSWERED;
+        peer->silent_since = os_seconds();
+    }
+    if (is_about_to_settle(peer->host, state)) {
+        client_suspend(peer);
+        return MHD_YES;
+    }
+    if (state == WORKER_READY) {
+        peer->task = queue_submit(&peer->host->line, peer->route->is_chat, peer->key,
+                                  peer->body ? peer->body : "", peer->received, &peer->why);
+    } else {
+        rejection_set_unavailable(&peer->why);
+    }
+    drop_body(peer);
+    return peer->task != NULL ? answer_when_ready(peer) : refuse(peer);
+}
+
+static worker_state check_model(server *host) {
+    return host->line.is_open ? worker_check(&host->line.engine) : WORKER_FAILED;
 }
 
 static enum MHD_Result take_request(client *peer, const char *path, const char *method) {
@@ -207,15 +255,25 @@ static enum MHD_Result take_request(client *peer, const char *path, const char *
     if (is_preflight(method)) {
         return respond_to_preflight(peer);
     }
-    if (!generates(way)) {
-        return way == &asset_route ? respond_with_asset(peer, find_asset(path))
-                                   : respond_with_status(peer, way->type, way->write);
+    if (generates(way)) {
+        return submit(peer, check_model(peer->host));
     }
-    peer->phase = CLIENT_ANSWERED;
-    peer->task = queue_submit(&peer->host->line, way->is_chat, peer->key,
-                              peer->body ? peer->body : "", peer->received, &peer->why);
-    drop_body(peer);
-    return peer->task != NULL ? answer_when_ready(peer) : refuse(peer);
+    if (!peer->host->line.is_open ||
+        (way->write == status_write_health && check_model(peer->host) != WORKER_READY)) {
+        rejection_set_unavailable(&peer->why);
+        return refuse(peer);
+    }
+    return way == &asset_route ? respond_with_asset(peer, find_asset(path))
+                               : respond_with_status(peer, way->type, way->write);
+}
+
+bool routes_have_news(const client *peer) {
+    const exchange *task = peer->task;
+    if (task == NULL) {
+        return !is_about_to_settle(peer->host, atomic_load(&peer->host->line.engine.state));
+    }
+    return completion_is_ready(task) &&
+           (peer->status == 0 || !task->asked.stream || completion_has_news(task));
 }
 
 enum MHD_Result routes_handle(client *peer, const char *path, const char *method, const char *part,
@@ -232,16 +290,24 @@ enum MHD_Result routes_handle(client *peer, const char *path, const char *method
     return peer->task != NULL ? answer_when_ready(peer) : take_request(peer, path, method);
 }
 
+static const rejection *failure_of(const client *peer) {
+    return peer->task != NULL   ? completion_failure(peer->task)
+           : peer->code != NULL ? &peer->why
+                                : NULL;
+}
+
+static bool is_servers_fault(const rejection *failure) {
+    return failure != NULL && failure->status == 500;
+}
+
 /* Nothing that the client wrote goes into the line. */
 static void log_request(const client *peer) {
-    char line[256] = "";
+    char line[256 + sizeof peer->why.cause.message] = "";
     window out = {.data = line, .capacity = sizeof line - 1};
     put_format(&out, "%s: ", peer->route != NULL ? peer->route->path : "an unknown path");
-    const rejection *failure = peer->task != NULL ? completion_failure(peer->task) : NULL;
+    const rejection *failure = failure_of(peer);
     if (failure != NULL) {
         put_format(&out, "%u %s", failure->status, failure->code);
-    } else if (peer->code != NULL) {
-        put_format(&out, "%u %s", peer->status, peer->code);
     } else if (!completion_has_ended(peer->task)) {
         put(&out, "the connection closed");
     } else {
@@ -253,11 +319,17 @@ static void log_request(const client *peer) {
     if (peer->task != NULL) {
         put_format(&out, ", id %s", peer->task->id);
     }
+    if (is_servers_fault(failure)) {
+        put(&out, ": ");
+        put(&out, failure->cause.message);
+    }
     peer->host->setup->note(peer->host->setup->user, line);
 }
 
 void routes_forget(client *peer) {
-    if (peer->host->setup->logs_requests && (peer->task != NULL || peer->code != NULL)) {
+    const rejection *failure = failure_of(peer);
+    if (is_servers_fault(failure) ||
+        (peer->host->setup->logs_requests && (peer->task != NULL || failure != NULL))) {
         log_request(peer);
     }
     drop_body(peer);

@@ -7,6 +7,8 @@
 /* Called once for the headers, once for each part of the body, then until there is a response. */
 enum MHD_Result routes_handle(client *peer, const char *path, const char *method, const char *part,
                               size_t *part_length);
+/* Whether a suspended client can go on. */
+bool routes_have_news(const client *peer);
 /* Lets go of all that the request held, however it ended. */
 void routes_forget(client *peer);
 

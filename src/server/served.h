@@ -1,4 +1,4 @@
-/* The model on offer. Nothing here changes while the server runs. */
+/* The model on offer. It changes only while the server has no request under way. */
 #ifndef SNUG_SERVER_SERVED_H
 #define SNUG_SERVER_SERVED_H
 

@@ -1,22 +1,17 @@
 /* The event loop. libmicrohttpd speaks HTTP, but accepting, waiting and timing are done here: it
  * does not watch a suspended connection, and its timeout lets a sender drip bytes for ever. */
+#include "server/eviction.h"
+#include "server/respond.h"
 #include "server/routes.h"
 
 #include <errno.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
-/* A body may take this much longer than the timeout, for what has arrived of it. */
-#define SLOWEST_UPLOAD_BYTES_PER_SECOND 16384.0
-/* A connection that has been idle for less is probably about to be used. */
-#define SECONDS_BEFORE_EVICTION 1.0
 #define RETRY_SECONDS 0.02
 
-enum { WATCH_BELL, WATCH_LISTENER, WATCH_CLIENTS };
-
-#define EACH_CLIENT(host, peer)                                                                    \
-    for (client * (peer) = (host)->clients;                                                        \
-         (peer) < (host)->clients + (host)->setup->offer.sizes.connections; (peer)++)
+enum { WATCH_BELL, WATCH_LISTENER, WATCH_DAEMON, WATCH_CLIENTS };
 
 static void on_connection(void *user, struct MHD_Connection *connection, void **context,
                           enum MHD_ConnectionNotificationCode event) {
@@ -37,6 +32,10 @@ static void on_connection(void *user, struct MHD_Connection *connection, void **
     routes_forget(peer);
     host->client_count++;
     *context = peer;
+    /* No timeout. With epoll, only a connection whose timeout is not the daemon's is visited in
+     * every run, and one that closes while its response is written would otherwise never be freed.
+     */
+    (void)host->setup->http.set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
 }
 
 static enum MHD_Result on_request(void *user, struct MHD_Connection *connection, const char *path,
@@ -52,7 +51,8 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
 
 static void on_request_end(void *user, struct MHD_Connection *connection, void **context,
                            enum MHD_RequestTerminationCode cause) {
-    (void)user, (void)connection, (void)cause;
+    (void)connection, (void)cause;
+    ((server *)user)->must_run = true;
     if (*context != NULL) {
         routes_forget(*context);
         *context = NULL;
@@ -63,47 +63,39 @@ static void resume(client *peer) {
     if (peer->suspended) {
         peer->suspended = false;
         peer->since = os_seconds();
+        peer->host->must_run = true;
         peer->host->setup->http.resume_connection(peer->connection);
     }
 }
 
 static void cut(client *peer) {
-    peer->cut = true;
+    peer->cut = peer->host->must_run = true;
     os_socket_cut(peer->socket);
     resume(peer);
 }
 
-static bool has_news(const client *peer) {
-    return peer->status != 0 ? completion_has_news(peer->task) : completion_is_ready(peer->task);
+/* Nobody may keep a server waiting that has no model to offer. */
+static bool lacks_model(const server *host) {
+    return !host->line.is_open || atomic_load(&host->line.engine.state) >= WORKER_REPLACED;
 }
 
 static double deadline_of(const client *peer) {
+    const server *host = peer->host;
     if (peer->phase == CLIENT_ABSENT || peer->suspended || peer->cut) {
         return INFINITY;
     }
-    if (peer->phase == CLIENT_IDLE && peer->host->draining) {
-        return peer->since + SECONDS_BEFORE_EVICTION;
+    if (lacks_model(host) || (peer->phase == CLIENT_IDLE && host->draining)) {
+        return eviction_due(peer);
     }
-    const double kept_bytes = peer->body != NULL ? (double)peer->received : 0;
-    return peer->since + peer->host->setup->timeout_seconds +
-           kept_bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND;
-}
-
-static client *longest_idle(const server *host) {
-    client *found = NULL;
-    EACH_CLIENT(host, peer) {
-        if (peer->phase == CLIENT_IDLE && (found == NULL || peer->since < found->since)) {
-            found = peer;
-        }
-    }
-    return found;
+    const size_t kept_bytes = peer->body != NULL ? peer->received : 0;
+    return peer->since + host->setup->timeout_seconds + upload_allowance_seconds(kept_bytes);
 }
 
 static bool is_full(const server *host) {
     return host->client_count == host->setup->offer.sizes.connections;
 }
 
-/* When a newcomer can have a place, if need be an idle connection's. */
+/* When a newcomer can have a place, if need be a stalled connection's. */
 static double next_vacancy(const server *host) {
     if (host->draining) {
         return INFINITY;
@@ -111,68 +103,83 @@ static double next_vacancy(const server *host) {
     if (!is_full(host)) {
         return host->accept_after;
     }
-    const client *idle = longest_idle(host);
-    return idle != NULL && !idle->cut ? idle->since + SECONDS_BEFORE_EVICTION : INFINITY;
+    const client *stalled = eviction_choose(host);
+    return stalled != NULL ? eviction_due(stalled) : INFINITY;
 }
 
-static void accept_clients(server *host) {
+static void pause_accepting(server *host, int code) {
+    if (host->accept_after == 0 && code != ECONNABORTED) {
+        char line[200];
+        (void)snprintf(line, sizeof line, "cannot accept a connection for now: %s", strerror(code));
+        host->setup->note(host->setup->user, line);
+    }
+    host->accept_after = os_seconds() + RETRY_SECONDS;
+}
+
+/* Returns false if there was no room for the first of the newcomers. */
+static bool accept_clients(server *host) {
     const server_setup *setup = host->setup;
-    while (!is_full(host)) {
+    bool any = false;
+    for (; !is_full(host); any = true) {
         os_peer peer;
         const int code = os_accept(&setup->listener, &peer);
+        if (code == EAGAIN) {
+            host->accept_after = 0;
+            return true;
+        }
         if (code != 0) {
-            host->accept_after = code == EAGAIN ? 0 : os_seconds() + RETRY_SECONDS;
-            return;
+            pause_accepting(host, code);
+            break;
         }
         (void)setup->http.add_connection(host->daemon, peer.descriptor,
                                          (struct sockaddr *)&peer.address, peer.address_length);
+        host->must_run = true;
     }
+    return any;
 }
 
-static short events_of(const client *peer, const fd_set *readers, const fd_set *writers) {
-    if (peer->suspended) {
-        return POLLRDHUP;
-    }
-    return (short)((FD_ISSET(peer->socket, readers) ? POLLIN : 0) |
-                   (FD_ISSET(peer->socket, writers) ? POLLOUT : 0));
+static bool daemon_has_work(const server *host) {
+    MHD_UNSIGNED_LONG_LONG milliseconds;
+    return host->must_run ||
+           (host->setup->http.get_timeout(host->daemon, &milliseconds) == MHD_YES &&
+            milliseconds == 0);
+}
+
+/* libmicrohttpd misses the end of a connection that is suspended, or that ends with its data. */
+static bool is_watched(const client *peer) {
+    return peer->phase != CLIENT_ABSENT && !peer->cut &&
+           (peer->suspended || peer->phase != CLIENT_ANSWERED);
 }
 
 static void wait_for_events(server *host) {
     const server_setup *setup = host->setup;
-    fd_set readers, writers, errors;
-    FD_ZERO(&readers);
-    FD_ZERO(&writers);
-    FD_ZERO(&errors);
-    (void)setup->http.get_fdset2(host->daemon, &readers, &writers, &errors, NULL, FD_SETSIZE);
-    const double now = os_seconds();
     const double vacancy = next_vacancy(host);
-    double until = vacancy > now ? vacancy : INFINITY;
-    MHD_UNSIGNED_LONG_LONG milliseconds;
-    if (setup->http.get_timeout(host->daemon, &milliseconds) == MHD_YES) {
-        until = fmin(until, now + (double)milliseconds / 1e3);
-    }
+    const double now = os_seconds();
+    double until = daemon_has_work(host) ? now : vacancy > now ? vacancy : INFINITY;
     struct pollfd *next = host->watched;
     *next++ = (struct pollfd){.fd = host->bell, .events = POLLIN};
     *next++ = (struct pollfd){.fd = vacancy > now ? -1 : setup->listener.descriptor, POLLIN, 0};
+    *next++ = (struct pollfd){.fd = host->daemon_events, .events = POLLIN};
     EACH_CLIENT(host, peer) {
-        if (peer->phase != CLIENT_ABSENT) {
-            *next = (struct pollfd){peer->socket, events_of(peer, &readers, &writers), 0};
-            /* One that waits for nothing is between two states, and needs another run. */
-            until = fmin(until, next->events != 0 ? deadline_of(peer) : now + RETRY_SECONDS);
-            next++;
+        if (is_watched(peer)) {
+            *next++ = (struct pollfd){.fd = peer->socket, .events = POLLRDHUP};
         }
+        until = fmin(until, fmin(deadline_of(peer), respond_keep_alive_due(peer)));
     }
     os_wait(host->watched, (size_t)(next - host->watched), until - now,
             host->draining ? NULL : setup->stop_asked);
 }
 
-static void wake_clients(server *host) {
+static void wake_clients(server *host, double now) {
     const struct pollfd *watch = host->watched + WATCH_CLIENTS;
     EACH_CLIENT(host, peer) {
-        const bool stirred = peer->phase != CLIENT_ABSENT && (watch++)->revents != 0;
-        if (peer->suspended && stirred) {
+        peer->hung_up = is_watched(peer) && (watch++)->revents != 0;
+        if (peer->suspended && peer->hung_up) {
             cut(peer);
-        } else if (peer->suspended && has_news(peer)) {
+        } else if (respond_keep_alive_due(peer) <= now) {
+            peer->owes_keep_alive = true;
+            resume(peer);
+        } else if (peer->suspended && routes_have_news(peer)) {
             resume(peer);
         }
     }
@@ -183,13 +190,16 @@ static void cut_late_clients(server *host, double now) {
         if (deadline_of(peer) <= now) {
             host->timed_out += peer->phase != CLIENT_IDLE;
             cut(peer);
+        } else if (peer->hung_up && is_watched(peer) && !peer->suspended &&
+                   !daemon_has_work(host) && !os_socket_has_unread(peer->socket)) {
+            cut(peer);
         }
     }
 }
 
 static void start_draining(server *host) {
     server_setup *setup = host->setup;
-    host->draining = true;
+    host->draining = host->must_run = true;
     os_socket_close(setup->listener.descriptor);
     setup->listener.descriptor = -1;
     EACH_CLIENT(host, peer) {
@@ -197,8 +207,38 @@ static void start_draining(server *host) {
             cut(peer);
         }
     }
-    if (host->line.length > 0) {
+    if (host->line.length > 0 && host->failure.status == SNUG_OK) {
         setup->note(setup->user, "finishing the open requests; a second signal stops at once");
+    }
+}
+
+static bool uses_model(const server *host) {
+    EACH_CLIENT(host, peer) {
+        if (peer->task != NULL) {
+            return true;
+        }
+    }
+    return host->line.length > 0;
+}
+
+/* Connections stay open meanwhile, and are answered afterwards. */
+static snug_status reopen_model(server *host, snug_error *error) {
+    server_setup *setup = host->setup;
+    queue_close(&host->line);
+    TRY(setup->reopen(setup->user, error));
+    host->bodies.limit = size_max(setup->offer.sizes.bodies_bytes, atomic_load(&host->bodies.used));
+    host->must_run = true;
+    return queue_open(&host->line, setup, host->bell, error);
+}
+
+static void follow_worker(server *host) {
+    const worker_state state = atomic_load(&host->line.engine.state);
+    snug_error cause;
+    if (state == WORKER_FAILED) {
+        host->failure = host->line.engine.failure;
+    } else if (state == WORKER_REPLACED && !host->draining && !uses_model(host) &&
+               reopen_model(host, &cause) != SNUG_OK) {
+        host->failure = cause;
     }
 }
 
@@ -209,19 +249,21 @@ static void turn(server *host) {
         os_bell_silence(host->bell);
     }
     queue_advance(&host->line);
-    wake_clients(host);
-    const bool has_newcomers = host->watched[WATCH_LISTENER].revents != 0;
-    const bool was_full = is_full(host);
-    if (has_newcomers) {
-        accept_clients(host);
-    }
+    wake_clients(host, now);
+    const bool lacks_room = host->watched[WATCH_LISTENER].revents != 0 && !accept_clients(host);
+    const uint32_t clients_before = host->client_count;
+    host->must_run = false;
     (void)host->setup->http.run(host->daemon);
     /* Only now, when whatever had arrived has been read. */
     cut_late_clients(host, now);
-    if (has_newcomers && was_full && is_full(host) && next_vacancy(host) <= now) {
-        cut(longest_idle(host));
+    client *stalled =
+        lacks_room && host->client_count == clients_before ? eviction_choose(host) : NULL;
+    if (stalled != NULL && eviction_due(stalled) <= os_seconds()) {
+        host->timed_out += stalled->phase != CLIENT_IDLE;
+        cut(stalled);
     }
-    if (!host->draining && host->setup->stop_asked()) {
+    follow_worker(host);
+    if (!host->draining && (host->setup->stop_asked() || host->failure.status != SNUG_OK)) {
         start_draining(host);
     }
 }
@@ -235,19 +277,24 @@ static snug_status start_daemon(server *host, snug_error *error) {
     if (host->clients == NULL || host->watched == NULL) {
         return FAIL_MEMORY(&host->tables, "the connections", error);
     }
+    /* epoll, since select takes no descriptor past 1023. No connection keeps this timeout. */
     host->daemon = setup->http.start_daemon(
-        MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, host,
+        MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL,
+        on_request, host, MHD_OPTION_CONNECTION_TIMEOUT, setup->timeout_seconds,
         MHD_OPTION_CONNECTION_LIMIT, connections, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
         (size_t)CONNECTION_POOL_BYTES, MHD_OPTION_NOTIFY_CONNECTION, on_connection, host,
         MHD_OPTION_NOTIFY_COMPLETED, on_request_end, host, MHD_OPTION_END);
-    return host->daemon != NULL
-               ? SNUG_OK
-               : FAIL(error, SNUG_FAILED, "libmicrohttpd did not start: %s", strerror(errno));
+    if (host->daemon == NULL) {
+        return FAIL(error, SNUG_FAILED, "libmicrohttpd did not start: %s", strerror(errno));
+    }
+    host->daemon_events =
+        setup->http.get_daemon_info(host->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+    return SNUG_OK;
 }
 
 static snug_status serve(server *host, snug_error *error) {
     server_setup *setup = host->setup;
-    TRY(queue_open(&host->line, &setup->offer, setup->session, host->bell, error));
+    TRY(queue_open(&host->line, setup, host->bell, error));
     const snug_status status = start_daemon(host, error);
     if (status == SNUG_OK) {
         while (!host->draining || host->client_count > 0) {
@@ -258,7 +305,10 @@ static snug_status serve(server *host, snug_error *error) {
     queue_close(&host->line);
     ledger_free(host->clients);
     ledger_free(host->watched);
-    return status;
+    const snug_error *failure = &host->failure;
+    return failure->status == SNUG_OK ? status
+                                      : FAIL(error, failure->status,
+                                             "the server has lost its model: %s", failure->message);
 }
 
 snug_status server_run(server_setup *setup, snug_error *error) {

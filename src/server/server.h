@@ -15,12 +15,15 @@ typedef struct server_setup {
     snug_session *session;
     uint32_t timeout_seconds;
     bool logs_requests;
-    int (*stop_asked)(void); /* by a signal */
-    void (*note)(void *user, const char *line);
+    int (*stop_asked)(void);                    /* by a signal */
+    void (*note)(void *user, const char *line); /* from either thread */
+    /* Closes the model, and fills `offer` and `session` anew, with as many connections. */
+    snug_status (*reopen)(void *user, snug_error *error);
     void *user;
 } server_setup;
 
-/* Returns once it has been asked to stop, and has answered every request that it had taken. */
+/* Returns once it has been asked to stop, or has lost its model for good, and has answered every
+ * request that it had taken. */
 snug_status server_run(server_setup *setup, snug_error *error);
 
 #endif

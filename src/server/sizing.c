@@ -40,3 +40,10 @@ server_sizes server_sizes_for(const server_wishes *wishes, uint32_t context) {
                         sizes.answers_bytes;
     return sizes;
 }
+
+void server_sizes_limit_connections(server_sizes *sizes, uint32_t connections) {
+    const uint64_t requests = size_max(connections - size_div_up(connections, 4), 1);
+    sizes->connections = connections;
+    sizes->slots = (uint32_t)size_min(sizes->slots, requests);
+    sizes->queue = (uint32_t)size_min(sizes->queue, requests - sizes->slots);
+}

@@ -9,7 +9,7 @@
 
 /* Above 32 KiB, libmicrohttpd maps a connection's memory, so it cannot fragment the heap. */
 #define CONNECTION_POOL_BYTES (36 * KIB)
-/* It keeps descriptors in an fd_set, which ends at 1024. */
+/* Each turn of the event loop visits them all. */
 #define MAX_CONNECTIONS 800
 #define RESPONSE_BLOCK_BYTES (4 * KIB)
 #define STATUS_TEXT_BYTES (16 * KIB)
@@ -38,5 +38,7 @@ typedef struct server_sizes {
 } server_sizes;
 
 server_sizes server_sizes_for(const server_wishes *wishes, uint32_t context);
+/* Makes do with `connections`, and keeps some of them from requests that wait for the model. */
+void server_sizes_limit_connections(server_sizes *sizes, uint32_t connections);
 
 #endif

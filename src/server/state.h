@@ -23,6 +23,7 @@ typedef struct client {
     client_phase phase;
     double since;   /* when the phase began, or the response last moved */
     bool suspended; /* until its exchange has news */
+    bool hung_up;   /* it will send no more */
     bool cut;
 
     const struct route *route;
@@ -30,8 +31,11 @@ typedef struct client {
     rejection why; /* held until the body has passed */
     char *body;
     size_t received;
-    exchange *task; /* its first choice */
+    double received_at; /* the last of that */
+    exchange *task;     /* its first choice */
     double asked_at;
+    double silent_since; /* when its request was whole, or it was last sent something */
+    bool owes_keep_alive;
     unsigned status;  /* of its response, once that has begun */
     const char *code; /* of an error */
 } client;
@@ -39,15 +43,21 @@ typedef struct client {
 struct server {
     server_setup *setup;
     struct MHD_Daemon *daemon;
-    int bell;
+    int bell, daemon_events; /* descriptors */
     queue line;
     ledger tables, bodies;
     client *clients; /* one for each connection that there may be */
     uint32_t client_count;
     struct pollfd *watched;
     double accept_after; /* a pause, once the system had no descriptor to give */
+    bool must_run;       /* libmicrohttpd has work that no descriptor shows */
     bool draining;
+    snug_error failure; /* why the model is lost for good, if it is */
     uint64_t refused, turned_away, timed_out;
 };
+
+#define EACH_CLIENT(host, peer)                                                                    \
+    for (client * (peer) = (host)->clients;                                                        \
+         (peer) < (host)->clients + (host)->setup->offer.sizes.connections; (peer)++)
 
 #endif

@@ -1,3 +1,7 @@
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 from support import synthetic
 from support.reciter import END, spelled_in_bytes, write_reciter
@@ -58,3 +62,29 @@ def scripted(tmp_path_factory):
     path = write_reciter(tmp_path_factory.mktemp("server") / "a.gguf", RECITALS, TEMPLATE, 1024)
     with serving(path, "-t", 1) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def shim(tmp_path_factory):
+    """The variables that preload shim.c."""
+    library = tmp_path_factory.mktemp("shim") / "shim.so"
+    source = Path(__file__).with_name("shim.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+
+
+class Clock:
+    """Lets time pass at once for a server that has `env`."""
+
+    def __init__(self, shim, path):
+        self.path = path
+        self.path.touch()
+        self.env = {**shim, "CLOCK_FILE": str(path)}
+
+    def advance(self, seconds):
+        os.truncate(self.path, self.path.stat().st_size + seconds)
+
+
+@pytest.fixture
+def clock(shim, tmp_path):
+    return Clock(shim, tmp_path / "clock")

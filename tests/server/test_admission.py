@@ -1,13 +1,12 @@
 """The queue, clients that leave or dawdle, and shutting down."""
 
 import contextlib
-import select
 import signal
 import time
 from pathlib import Path
 
 import pytest
-from support.serving import TEXT, encode_request, read_response, serving
+from support.serving import TEXT, encode_request, has_data, read_response, serving
 
 LONG = 1 << 17
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
@@ -19,10 +18,6 @@ VERBOSE = {**ENDLESS, "max_tokens": 600, "logprobs": 20}
 def narrow(model):
     with serving(model, "-c", LONG, "-t", 1, "-np", 1, "--queue", 2) as server:
         yield server
-
-
-def has_data(connection, seconds=0):
-    return bool(select.select([connection], [], [], seconds)[0])
 
 
 def test_requests_wait_in_order_and_then_get_429(narrow):

@@ -5,9 +5,11 @@ import http.client
 import json
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +38,10 @@ class Response:
         *events, done, rest = self.body.decode().split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events if event[0] != ":"]
+
+
+def has_data(connection, seconds=0):
+    return bool(select.select([connection], [], [], seconds)[0])
 
 
 def read_response(connection):
@@ -105,10 +111,15 @@ class Server:
             time.sleep(0.005)
 
     def wait_for_note(self, words):
-        while words not in (line := self.process.stderr.readline()):
-            assert line, self.notes
-            self.notes += line
-        return line
+        watchdog = threading.Timer(PATIENCE_SECONDS, self.process.kill)
+        watchdog.start()
+        try:
+            while words not in (line := self.process.stderr.readline()):
+                assert line, self.notes
+                self.notes += line
+            return line
+        finally:
+            watchdog.cancel()
 
     def memory(self, field):
         """VmHWM or VmRSS, as the kernel counts it."""
