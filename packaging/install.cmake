@@ -10,7 +10,7 @@ set_target_properties(snug_shared PROPERTIES EXPORT_NAME snug)
 install(TARGETS snug)
 install(TARGETS snug_shared EXPORT snug INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES include/snug.h TYPE INCLUDE)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/snug)

@@ -1,5 +1,6 @@
 """A model whose headers and tokenizer alone exceed the budget is refused inside that budget."""
 
+import numpy as np
 import pytest
 from support import relu_models, synthetic
 from support.memory import MIB, assert_promise_kept, budget, measures_memory, plan, run
@@ -28,7 +29,9 @@ def test_plan_states_a_need_that_is_enough(wordy):
 
 
 def test_sparsify_is_refused_inside_the_budget(tmp_path):
-    shape = relu_models.shape_of("llama", layers=1, width=64, vocabulary=300_000)
-    source = relu_models.write(tmp_path / "source", "llama", shape=shape)
+    shape = relu_models.shape_of("llama", layers=1, width=64)
+    table = np.ones((300_000, shape.width), np.float16)
+    arrays = relu_models.tensors(shape) | {"token_embd.weight": table, "output.weight": table}
+    source = relu_models.write(tmp_path / "source", "llama", arrays, shape, vocab_size=len(table))
     flags = ("-o", tmp_path / "out.gguf", "-p", relu_models.text(600), *budget(16 * MIB))
     assert snug("sparsify", source, *flags, status=3).peak_bytes <= 16 * MIB
