@@ -519,8 +519,8 @@ typedef struct snug_session_health {
  * usable, later ones cost a system call for each file. `health` may be NULL. */
 SNUG_API snug_session_state snug_session_check(snug_session *session, snug_session_health *health);
 /* Loads the weights and starts the devices again, under the same plan and with an empty cache. End
- * the jobs first, and let no other session of the model run meanwhile. After a failure the session
- * can only be checked, reloaded or freed. A cluster cannot reload. */
+ * the jobs first, and let no other session of the model run meanwhile. After a failure, do not
+ * step, score or time the session until a reload succeeds. A cluster cannot reload. */
 SNUG_API snug_status snug_session_reload(snug_session *session, const snug_progress *progress,
                                          snug_error *error);
 

@@ -2,6 +2,7 @@
 which turns a race into a wrong exit status. The weights are f32, which is the least work a byte."""
 
 import dataclasses
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -53,4 +54,7 @@ def test_serving(tmp_path):
     flags = "-t", 2, "-c", 128, "-np", 3, "--chat-template-file", template
     with serving(model, *flags) as server, ThreadPoolExecutor(5) as clients:
         list(clients.map(lambda number: visit(server, number), range(10)))
+        visits = clients.map(lambda number: visit(server, number), range(5))
+        os.utime(model)
+        list(visits)
         assert server.wait_for(requests_running=0, requests_waiting=0)["requests_failed_total"] == 0

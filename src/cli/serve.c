@@ -172,6 +172,7 @@ static void announce(cli *app, const service *server) {
 static snug_status load(cli *app, service *server) {
     TRY(prepare(app, USE_WEIGHTS, server));
     TRY(cli_start_session(app));
+    (void)snug_session_check(app->session, NULL); /* it notes the files as they are now */
     server_setup *setup = &server->setup;
     setup->session = app->session;
     setup->offer = (served){

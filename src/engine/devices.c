@@ -192,8 +192,13 @@ const snug_device_plan *snug_plan_device(const snug_plan *planned, uint32_t inde
     return index < planned->info.device_count ? &planned->device_plans[index] : NULL;
 }
 
+/* A session whose reload failed has no runtime. */
+static devices *devices_of(const snug_session *session) {
+    return session->machine != NULL ? session->machine->accelerators : NULL;
+}
+
 bool snug_session_device(snug_session *session, uint32_t index, snug_device_use *use) {
-    devices *running = session->machine->accelerators;
+    devices *running = devices_of(session);
     snug_device_use found = {.struct_size = sizeof found};
     if (running != NULL && index < session->planned->info.device_count) {
         devices_refresh_usage(running);
@@ -206,7 +211,7 @@ bool snug_session_device(snug_session *session, uint32_t index, snug_device_use 
 }
 
 uint64_t snug_session_peak_bytes(snug_session *session) {
-    devices *running = session->machine->accelerators;
+    devices *running = devices_of(session);
     uint64_t module_bytes = 0;
     if (running != NULL) {
         devices_refresh_usage(running);

@@ -35,6 +35,9 @@ void job_fail(snug_job *job, const snug_error *cause) {
 static snug_status check_request(snug_session *session, const int32_t *prompt, size_t count,
                                  const snug_generate_options *options, snug_error *error) {
     const snug_model *model = session->planned->model;
+    if (session->machine == NULL) {
+        return FAIL(error, SNUG_FAILED, "the model did not load again. Reload it, or open it anew");
+    }
     if (count == 0) {
         return FAIL(error, SNUG_BAD_USAGE, "the prompt is empty. Give the model some text");
     }

@@ -164,6 +164,10 @@ const snug_plan *snug_session_plan(const snug_session *session) {
 }
 
 void snug_session_read_use(const snug_session *session, snug_session_use *use) {
+    if (session->machine == NULL) {
+        copy_shared_fields(use, &(snug_session_use)SNUG_SESSION_USE_INIT);
+        return;
+    }
     const kv_cache *cache = &session->machine->cache;
     const uint32_t reserved = admission_reserved_pages(session);
     const expert_use experts = runtime_expert_use(session->machine);

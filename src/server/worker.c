@@ -302,7 +302,6 @@ snug_status worker_start(worker *self, const server_setup *setup, int bell, snug
                      .lock = PTHREAD_MUTEX_INITIALIZER,
                      .changed = PTHREAD_COND_INITIALIZER};
     read_use(self);
-    (void)worker_check(self);
     const int code = os_thread_start(&self->thread, WORKER_STACK_BYTES, work, self);
     return code == 0 ? SNUG_OK
                      : FAIL(error, SNUG_FAILED, "cannot start a thread: %s", strerror(code));

@@ -7,11 +7,13 @@ import os
 import resource
 import shutil
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.memory import measures_memory
 from support.program import snug
-from support.serving import TEXT, encode_request, has_data, read_response, serving
+from support.serving import PATIENCE_SECONDS, TEXT, encode_request, has_data, read_response, serving
 
 LONG = 1 << 17
 ONE_SLOT = "-c", LONG, "-t", 1, "-np", 1, "--timeout", 86400
@@ -134,13 +136,15 @@ def test_stalled_uploads_give_way(model, sent):
         assert not has_data(running)
 
 
+@measures_memory
 def test_stalled_uploads_give_up_their_memory(model, clock):
     with serving(model, *ONE_SLOT, env=clock.env) as server, contextlib.ExitStack() as stack:
         body = json.dumps(SHORT).encode().ljust(server.state()["limits"]["body_bytes"])
         before = server.state()["use"]["server_bytes"]
         stall(stack, server, 3, encode_request("POST", TEXT, body)[:-1])
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while server.state()["use"]["server_bytes"] < before + 3 * len(body):
-            pass
+            assert time.monotonic() < deadline
         pass_time(server, clock, 2)
         assert server.post(TEXT, body).status == 200
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import time
 from dataclasses import replace
 
@@ -204,3 +205,19 @@ def test_a_request_that_fails_is_logged_and_harms_no_other(tmp_path, stream):
             assert "not finite" in server.wait_for_note("500 server_error")
         assert server.get("/health").status == 200
         assert server.post(TEXT, good).json()["choices"] == expected
+
+
+def test_weights_that_come_back_as_zeros_end_the_server(path):
+    size = path.stat().st_size
+    with serving(path, *FLAGS, "--json", status=4, stdout=subprocess.DEVNULL) as server:
+        os.truncate(path, size // 3)
+        os.truncate(path, size)
+        assert server.post(TEXT, BODY).status == 500
+        assert "zeros" in server.wait_for_note("lost its model")
+        server.process.wait(PATIENCE_SECONDS)
+
+
+def test_a_signal_ends_a_server_that_waits_for_its_file(path):
+    with open(path, "r+b", buffering=0) as writing, serving(path, *FLAGS) as server:
+        writing.write(b"GGUF")
+        assert server.get("/health").status == 503
