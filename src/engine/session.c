@@ -214,10 +214,6 @@ static void unload(snug_session *session) {
     session->speech_memory = NULL;
 }
 
-static const snug_model *watched_model(const snug_session *session, size_t index) {
-    return index == 0 ? session->planned->model : session->planned->draft_model;
-}
-
 static void check_passes(const snug_session *session, snug_session_health *health) {
     const runtime *draft = session->draft.machine;
     if (session->machine == NULL) {
@@ -232,10 +228,12 @@ static void check_passes(const snug_session *session, snug_session_health *healt
 snug_session_state snug_session_check(snug_session *session, snug_session_health *health) {
     snug_session_health found = {.struct_size = sizeof found, .quiet_seconds = INFINITY};
     check_passes(session, &found);
+    const snug_plan *planned = session->planned;
     /* In a cluster, the pass that meets a changed file ends every rank. */
-    for (size_t i = 0; !session->leads_ranks && i < COUNT_OF(session->watches); i++) {
-        if (watched_model(session, i) != NULL) {
-            file_watch_check(&session->watches[i], watched_model(session, i), &found);
+    if (!session->leads_ranks) {
+        file_watch_check(&session->files, planned->model, &found);
+        if (planned->draft_model != NULL) {
+            file_watch_check(&session->draft_files, planned->draft_model, &found);
         }
     }
     copy_shared_fields(health, &found);
@@ -244,12 +242,12 @@ snug_session_state snug_session_check(snug_session *session, snug_session_health
 
 static snug_status load_again(snug_session *session, const snug_progress *progress,
                               snug_error *error) {
-    for (size_t i = 0; i < COUNT_OF(session->watches); i++) {
-        if (watched_model(session, i) != NULL) {
-            TRY(file_watch_accept(&session->watches[i], watched_model(session, i), error));
-        }
+    const snug_plan *planned = session->planned;
+    TRY(file_watch_accept(&session->files, planned->model, error));
+    if (planned->draft_model != NULL) {
+        TRY(file_watch_accept(&session->draft_files, planned->draft_model, error));
     }
-    TRY(check_written(session->planned, error));
+    TRY(check_written(planned, error));
     os_trim_heap();
     return start(session, progress, &(shortage){0}, error);
 }

@@ -14,9 +14,9 @@ struct snug_session {
     pool *workers;
     runtime *machine;
     relay passes;
-    bool leads_ranks;      /* they have loaded their parts */
-    sequence draft;        /* its `machine` is NULL without a draft model */
-    file_watch watches[2]; /* of the model and the draft model, from the first check on */
+    bool leads_ranks;              /* they have loaded their parts */
+    sequence draft;                /* its `machine` is NULL without a draft model */
+    file_watch files, draft_files; /* from the first check on */
 
     snug_job *jobs;       /* one for each sequence */
     uint64_t clock;       /* counts their starts and ends */

@@ -180,28 +180,29 @@ def test_every_way_to_end_frees_the_connection(server):
         server.wait_for(connections=1)
 
 
-def limiting(soft, hard):
-    return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+def limit_descriptors(soft, hard):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def test_it_answers_with_more_descriptors_open_than_select_takes(model):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limits[1] < 2048:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if hard < 2048:
         pytest.skip("the hard limit on open files is too low")
-    with contextlib.ExitStack() as stack:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
-        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
-        held = [stack.enter_context(open(os.devnull)).fileno() for _ in range(1100)]
-        inheriting = {"pass_fds": held, "preexec_fn": limiting(1120, limits[1])}
-        with serving(model, "-c", 64, **inheriting) as server:
-            assert server.get("/health").status == 200
-            assert server.post(TEXT, {**SHORT, "stream": True}).chunks()
-            assert "ulimit" not in server.notes
+
+    def leak_descriptors():
+        limit_descriptors(1110, hard)
+        for descriptor in range(3, 1100):
+            os.dup2(0, descriptor)
+
+    with serving(model, "-c", 64, close_fds=False, preexec_fn=leak_descriptors) as server:
+        assert server.get("/health").status == 200
+        assert server.post(TEXT, {**SHORT, "stream": True}).chunks()
+        assert "ulimit" not in server.notes
 
 
 def test_a_low_limit_on_descriptors_shortens_the_queue_and_blocks_nothing(model):
     with (
-        serving(model, *ONE_SLOT, preexec_fn=limiting(24, 24)) as server,
+        serving(model, *ONE_SLOT, preexec_fn=lambda: limit_descriptors(24, 24)) as server,
         contextlib.ExitStack() as stack,
     ):
         assert "ulimit -n leaves room" in server.notes

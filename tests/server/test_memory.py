@@ -1,11 +1,14 @@
 """The server stays inside its budget, whatever its clients do and for however long."""
 
 import json
+import os
 import random
 import re
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from support import synthetic
 from support.memory import MIB, measures_memory
 from support.program import SANITIZED, snug
 from support.serving import CHAT, TEXT, encode_request, read_response, serving
@@ -132,3 +135,21 @@ def test_uploads_that_never_end_stay_inside_the_plan(model, template):
                 connection.sendall(b" ")
                 assert read_response(connection).status in (400, 429)
         assert server.memory("VmHWM") <= server.state()["plan"]["peak_bytes"]
+
+
+@measures_memory
+def test_loading_again_stays_inside_the_least_budget(template, tmp_path):
+    """The weights are streamed. The second file has one more layer, and needs no more memory."""
+    shapes = (synthetic.Shape(layers=layers, width=512, ffn=2048) for layers in (3, 4))
+    path, other = (
+        synthetic.write_gguf(tmp_path / f"{shape.layers}.gguf", shape, "Q8_0") for shape in shapes
+    )
+    flags = "-c", 256, "-t", 2, *template
+    budget = least_budget(other, *flags)
+    with serving(path, "--mem", f"{budget}B", *flags) as server:
+        assert server.state()["plan"]["streamed_bytes_per_token"] > 0
+        for change in lambda: os.utime(path), lambda: shutil.copyfile(other, path):
+            ask(server, random.Random(0))
+            change()
+        ask(server, random.Random(0))
+        assert server.memory("VmHWM") <= budget
