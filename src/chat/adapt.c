@@ -1,18 +1,18 @@
 /* A template says what it refuses by failing, but not what it leaves out. So a skeleton of the
- * conversation is rendered too, with a numbered tag for each text, and the tags are counted. */
+ * conversation is rendered too, with a numbered tag for each text that must be shown, and the tags
+ * are counted. */
 #include "chat/adapt.h"
 
-#include "chat/splice.h"
+#include "chat/digest.h"
 #include "chat/variables.h"
 
 #include <string.h>
 
-#define MAX_SEARCH_STEPS (16 * (uint64_t)JINJA_MAX_STEPS)
-#define EDITING_REPAIRS (REPAIR_BIT(REPAIR_HIDE_MARKERS) | REPAIR_BIT(REPAIR_SPLICE_CONTENT))
+#define MAX_SEARCH_STEPS (6 * (uint64_t)JINJA_MAX_STEPS)
 #define REFUSED UINT32_MAX /* as a number of lost texts */
 
 typedef struct search {
-    const chat_request *request;
+    chat_request request;
     const call_links *links;
     ledger *book;
     uint64_t steps;
@@ -24,19 +24,30 @@ typedef struct search {
     bool is_stopped; /* by a limit */
 } search;
 
+static void remove_hidden_bytes(jinja_output *output) {
+    uint8_t *text = output->text.data, *marks = output->marks.data;
+    size_t size = 0;
+    for (size_t i = 0; i < output->text.size; i++) {
+        if (marks[i] != WRITER_HIDDEN) {
+            text[size] = text[i];
+            marks[size++] = marks[i];
+        }
+    }
+    output->text.size = output->marks.size = size;
+}
+
 static snug_status render(search *state, composer *work, jinja_output *output, snug_error *error) {
     arena memory = {.book = state->book};
     jinja_input variables;
     work->memory = &memory;
     *output = (jinja_output){.hit_limit = true};
-    snug_status status = variables_compose(work, state->request, state->links, &variables, error);
+    snug_status status = variables_compose(work, &state->request, state->links, &variables, error);
     if (status == SNUG_OK) {
         status =
-            jinja_render(state->request->variant->compiled, state->book, &variables, output, error);
+            jinja_render(state->request.variant->compiled, state->book, &variables, output, error);
     }
-    if (status == SNUG_OK && (work->repairs & work->applicable & EDITING_REPAIRS) &&
-        !splice_output(work, text_of(state->request->variant->call_opening), output)) {
-        status = FAIL_MEMORY(state->book, "the prompt", error);
+    if (status == SNUG_OK && (work->repairs & REPAIR_BIT(REPAIR_HIDE_MARKERS))) {
+        remove_hidden_bytes(output);
     }
     state->steps += output->steps;
     work->memory = NULL;
@@ -95,21 +106,16 @@ static uint32_t try_skeleton(search *state, repair_set repairs) {
     return strcmp(complaint.message, state->error.message) == 0 ? REFUSED : 0;
 }
 
-/* Returns how many texts the prompt lacks. It is rendered unless it lacks more than the best. */
-static uint32_t try_keeping(search *state, repair_set repairs, jinja_output *output) {
-    const uint32_t lost = try_skeleton(state, repairs);
-    *output = (jinja_output){0};
-    if (lost == REFUSED || lost > state->best_loss) {
-        return lost;
-    }
+static bool try_rendering(search *state, repair_set repairs, jinja_output *output) {
     const snug_status status =
         render(state, &(composer){.repairs = repairs}, output, &state->error);
     if (status != SNUG_OK) {
         note_failure(state, status, output);
     }
-    return status == SNUG_OK ? lost : REFUSED;
+    return status == SNUG_OK;
 }
 
+/* Returns how many texts the prompt lacks. It is rendered unless it lacks more than the best. */
 static uint32_t try_repairs(search *state, repair_set repairs) {
     if (state->steps > MAX_SEARCH_STEPS) {
         state->is_stopped = true;
@@ -118,10 +124,14 @@ static uint32_t try_repairs(search *state, repair_set repairs) {
                              (unsigned long long)MAX_SEARCH_STEPS);
         return REFUSED;
     }
+    const uint32_t lost = try_skeleton(state, repairs);
+    if (lost == REFUSED || lost > state->best_loss) {
+        return lost;
+    }
     jinja_output output;
-    const uint32_t loss = try_keeping(state, repairs, &output);
+    const bool is_taken = try_rendering(state, repairs, &output);
     jinja_output_release(&output);
-    return loss;
+    return is_taken ? lost : REFUSED;
 }
 
 static bool is_over(const search *state) {
@@ -158,7 +168,7 @@ static void find_repairs(search *state) {
         REPAIR_BIT(REPAIR_EMPTY_CONTENT) | REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
         REPAIR_BIT(REPAIR_CALLS_AS_TEXT)};
     add_repairs(state, 0);
-    for (size_t i = 0; state->request->has_calls && i < COUNT_OF(other_styles) && !is_over(state);
+    for (size_t i = 0; state->request.has_calls && i < COUNT_OF(other_styles) && !is_over(state);
          i++) {
         consider(state, other_styles[i]);
         add_repairs(state, other_styles[i]);
@@ -192,12 +202,8 @@ static snug_status report(const search *state, const snug_error *first, snug_err
 }
 
 /* What a template leaves out of every form of a conversation, it leaves out by design. */
-static snug_status search_and_render(search *state, jinja_output *output, snug_error *error) {
-    state->best_loss = try_keeping(state, 0, output);
-    if (state->best_loss == 0) {
-        return SNUG_OK;
-    }
-    jinja_output_release(output);
+static snug_status search_repairs(search *state, snug_error *error) {
+    consider(state, 0);
     const snug_error first = state->error;
     const bool is_refused = state->best_loss == REFUSED;
     find_repairs(state);
@@ -205,27 +211,67 @@ static snug_status search_and_render(search *state, jinja_output *output, snug_e
         return report(state, is_refused ? &first : NULL, error);
     }
     drop_needless_repairs(state);
-    return render(state, &(composer){.repairs = state->best}, output, error);
+    return SNUG_OK;
+}
+
+/* The whole is searched only if the template refuses something that the digest lacks. */
+static snug_status search_and_render(search *whole, search *digest, jinja_output *output,
+                                     snug_error *error) {
+    if (try_skeleton(digest, 0) == 0 && try_rendering(whole, 0, output)) {
+        return SNUG_OK;
+    }
+    if (!whole->is_stopped && !digest->is_stopped) {
+        TRY(search_repairs(digest, error));
+        if (try_rendering(whole, digest->best, output)) {
+            whole->best = digest->best;
+            return SNUG_OK;
+        }
+    }
+    if (whole->is_stopped || digest->is_stopped) {
+        return report(whole->is_stopped ? whole : digest, NULL, error);
+    }
+    whole->steps += digest->steps;
+    TRY(search_repairs(whole, error));
+    return try_rendering(whole, whole->best, output) ? SNUG_OK : report(whole, NULL, error);
+}
+
+static snug_status search_start(search *state, const chat_request *request, const value *messages,
+                                arena *memory, snug_error *error) {
+    *state = (search){.request = *request, .book = memory->book, .best_loss = REFUSED};
+    state->request.messages = messages;
+    return past_calls_read(memory, messages, &state->links, error);
+}
+
+static snug_status adapt(chat_request *request, arena *memory, jinja_output *output,
+                         snug_error *error) {
+    search whole, digest;
+    TRY(search_start(&whole, request, request->messages, memory, error));
+    const value *kept = digest_messages(memory, request->messages, whole.links);
+    if (kept == NULL) {
+        return FAIL_MEMORY(memory->book, "the request", error);
+    }
+    digest = whole;
+    if (kept != request->messages) {
+        TRY(search_start(&digest, request, kept, memory, error));
+    }
+    TRY(search_and_render(&whole, &digest, output, error));
+    request->repairs = whole.best;
+    return SNUG_OK;
 }
 
 snug_status adapt_and_render(chat_request *request, ledger *book, jinja_output *output,
                              snug_error *error) {
     arena memory = {.book = book};
-    search state = {.request = request, .book = book, .best_loss = REFUSED};
-    snug_status status = past_calls_read(&memory, request->messages, &state.links, error);
-    if (status == SNUG_OK) {
-        status = search_and_render(&state, output, error);
-    }
-    request->repairs = state.best;
+    const snug_status status = adapt(request, &memory, output, error);
     arena_release(&memory);
     return status;
 }
 
 snug_status adapt_render_again(const chat_request *request, ledger *book, jinja_output *output) {
     arena memory = {.book = book};
-    search state = {.request = request, .book = book};
+    search state;
     *output = (jinja_output){.hit_limit = true};
-    snug_status status = past_calls_read(&memory, request->messages, &state.links, NULL);
+    snug_status status = search_start(&state, request, request->messages, &memory, NULL);
     if (status == SNUG_OK) {
         status = render(&state, &(composer){.repairs = request->repairs}, output, NULL);
     }

@@ -1,4 +1,5 @@
-/* Renders a request, with the fewest repairs that make its template take it and show all of it. */
+/* Renders a request, with the fewest repairs that make its template take it and show what the
+ * user, the system and the tools said. */
 #ifndef SNUG_CHAT_ADAPT_H
 #define SNUG_CHAT_ADAPT_H
 

@@ -2,8 +2,6 @@
 
 #include "text/unicode.h"
 
-#include <string.h>
-
 jinja_input compose_value(uint8_t writer, const value *data) {
     return (jinja_input){*data, writer, NULL};
 }
@@ -79,21 +77,13 @@ void compose_paragraph(composer *work, jinja_input *text, jinja_input more) {
     }
 }
 
-bool compose_flatten(const jinja_input *text, buffer *bytes, buffer *writers) {
-    if (text->parts != NULL) {
-        bool fits = true;
-        for (uint32_t i = 0; fits && i < text->data.count; i++) {
-            fits = compose_flatten(&text->parts[i], bytes, writers);
-        }
-        return fits;
+bool compose_flatten(const jinja_input *text, buffer *bytes) {
+    if (text->parts == NULL) {
+        return unicode_repair(value_text(&text->data), bytes);
     }
-    const size_t start = bytes->size;
-    if (text->mark != WRITER_HIDDEN && !unicode_repair(value_text(&text->data), bytes)) {
-        return false;
+    bool fits = true;
+    for (uint32_t i = 0; fits && i < text->data.count; i++) {
+        fits = compose_flatten(&text->parts[i], bytes);
     }
-    uint8_t *added = writers != NULL ? buffer_extend(writers, bytes->size - start) : NULL;
-    if (added != NULL) {
-        memset(added, text->mark, bytes->size - start);
-    }
-    return writers == NULL || added != NULL;
+    return fits;
 }

@@ -7,8 +7,8 @@
 #include "jinja/jinja.h"
 #include "text/marker_guard.h"
 
-/* These mark bytes that pass through the template and are taken out of its output: see splice.h. */
-enum { WRITER_HIDDEN = WRITER_FOREIGN + 1, WRITER_ANCHOR };
+/* Marks bytes that pass through the template and are then taken out of its output. */
+enum { WRITER_HIDDEN = WRITER_FOREIGN + 1 };
 
 /* In a skeleton, each text that the prompt must show is replaced by this and a number. */
 #define SKELETON_TAG "@#"
@@ -20,7 +20,6 @@ typedef struct composer {
     repair_set applicable; /* those that changed something, or would have */
     bool is_skeleton;
     uint32_t tag_count;
-    jinja_input splices; /* the texts that anchors stand for */
     bool out_of_memory;
 } composer;
 
@@ -50,7 +49,7 @@ void compose_append(composer *work, jinja_input *text, jinja_input piece);
 jinja_input compose_json(composer *work, jinja_input data);
 /* Appends a text as another paragraph. Either may be none or empty. */
 void compose_paragraph(composer *work, jinja_input *text, jinja_input more);
-/* Appends a text whose pieces are all strings, as valid UTF-8. `writers` may be NULL. */
-bool compose_flatten(const jinja_input *text, buffer *bytes, buffer *writers);
+/* Appends a text whose pieces are all strings, as valid UTF-8. */
+bool compose_flatten(const jinja_input *text, buffer *bytes);
 
 #endif

@@ -1,7 +1,6 @@
 #include "chat/conversation.h"
 
 #include "chat/reply_style.h"
-#include "chat/splice.h"
 
 #include <string.h>
 
@@ -11,8 +10,7 @@ typedef struct arrangement {
     const chat_request *request;
     const call_links *links;
     chat_message *first, **end;
-    uint32_t next_index;  /* of the message that follows the last one read, in the request */
-    uint32_t last_answer; /* the index of the assistant's last message without calls, or 0 */
+    uint32_t next_index; /* of the message that follows the last one read, in the request */
 } arrangement;
 
 static void insert(arrangement *list, chat_message **place, chat_message message) {
@@ -77,11 +75,20 @@ static void read_content(composer *work, chat_message *message) {
     }
 }
 
-/* Old reasoning is dropped on purpose, so it gets no tag. */
+/* What a template drops of the assistant's messages, the model was trained without. Mistral's shows
+ * the system message only in a question that ends the conversation. */
+static bool must_be_shown(const arrangement *list, const chat_message *message, uint32_t index) {
+    const chat_request *request = list->request;
+    if (message->role == ROLE_SYSTEM && index == 0 && request->variant->moves_system) {
+        const message_role last = request_role(request_last_message(request));
+        return last == ROLE_USER || last == ROLE_SYSTEM;
+    }
+    return message->role != ROLE_ASSISTANT;
+}
+
 static jinja_input skeleton_content(arrangement *list, const chat_message *message,
                                     uint32_t index) {
-    if (list->request->variant->reasons_beside_calls && index < list->last_answer &&
-        call_count(list, index) > 0) {
+    if (!must_be_shown(list, message, index)) {
         return compose_word("Text");
     }
     const jinja_input tag = compose_tag(list->work);
@@ -125,7 +132,7 @@ static void add_result(arrangement *list, uint32_t index) {
     chat_message result = read_message(list, index);
     result.answered = list->links[index].answered;
     if ((result.answered == NULL && compose_repairs(work, REPAIR_ORPHANS_AS_USER)) ||
-        compose_repairs(work, REPAIR_RESULTS_AS_USER)) {
+        compose_repairs(work, REPAIR_CALLS_AS_TEXT)) {
         const value *name = result.answered != NULL ? past_call_name(result.answered)
                                                     : value_get(result.source, "name");
         jinja_input text = compose_word("Result of ");
@@ -195,11 +202,6 @@ static void add_message(arrangement *list, uint32_t index) {
 static void read_messages(arrangement *list) {
     static const message_role continuation[] = {ROLE_ASSISTANT, ROLE_USER};
     const value *messages = list->request->messages;
-    for (uint32_t i = 0; i < messages->count; i++) {
-        if (request_role(&messages->items[i]) == ROLE_ASSISTANT && call_count(list, i) == 0) {
-            list->last_answer = i;
-        }
-    }
     for (uint32_t i = 0; i < messages->count && !list->work->out_of_memory; i++) {
         const past_call *answered = list->links[i].answered;
         if (request_role(&messages->items[i]) != ROLE_TOOL) {
@@ -221,24 +223,10 @@ static void join_next(composer *work, chat_message *message) {
     const chat_message *next = message->next;
     compose_paragraph(work, &message->content, next->content);
     compose_paragraph(work, &message->reasoning, next->reasoning);
-    message->calls = next->calls;
     message->has_text |= next->has_text;
     message->keeps_parts = false;
     message->was_system = next->was_system;
     message->next = next->next;
-}
-
-/* For a template that puts the system's text in the last question, while that ends the prompt. */
-static void move_to_last_question(arrangement *list) {
-    chat_message *system = list->first, **place = NULL;
-    for (chat_message **at = &system->next; *at != NULL; at = &(*at)->next) {
-        place = (*at)->role == ROLE_USER ? at : place;
-    }
-    if (place != NULL && place != &system->next) {
-        list->first = system->next;
-        system->next = *place;
-        *place = system;
-    }
 }
 
 /* A late one stays in its place, which keeps its meaning and the cached prefix. */
@@ -264,15 +252,13 @@ static void arrange_system(arrangement *list) {
     }
     if (as_user) {
         give_to_user(first);
-        if (list->request->variant->moves_system) {
-            move_to_last_question(list);
-        }
     }
 }
 
+/* An answer is not joined with calls, beside which many templates drop it. */
 static bool joins_next(composer *work, const chat_message *message) {
     const chat_message *next = message->next;
-    return next != NULL && next->role == message->role && !has_calls(message) &&
+    return next != NULL && next->role == message->role && !has_calls(message) && !has_calls(next) &&
            (next->role == ROLE_USER || next->role == ROLE_ASSISTANT) &&
            (message->was_system || next->was_system ||
             compose_repairs(work, REPAIR_JOIN_NEIGHBOURS));
@@ -280,21 +266,17 @@ static bool joins_next(composer *work, const chat_message *message) {
 
 static void part_content_from_calls(arrangement *list, chat_message *message) {
     composer *work = list->work;
-    if (!has_calls(message) || message->content.data.count == 0) {
+    if (!has_calls(message) || message->content.data.count == 0 ||
+        !compose_repairs(work, REPAIR_PART_CONTENT)) {
         return;
     }
-    if (message->has_text && compose_repairs(work, REPAIR_CONTENT_BEFORE_CALLS)) {
+    if (message->has_text && !list->request->variant->reasons_beside_calls) {
         insert(list, &message->next,
                (chat_message){.role = message->role, .calls = message->calls});
         message->calls = COMPOSE_NONE;
         return;
     }
-    if (message->has_text && list->request->variant->call_opening[0] != '\0' &&
-        compose_repairs(work, REPAIR_SPLICE_CONTENT)) {
-        splice_before_calls(work, message->calls, message->content, list->request->messages->count);
-    } else if (!compose_repairs(work, REPAIR_CONTENT_AS_REASONING)) {
-        return;
-    } else if (message->has_text) {
+    if (message->has_text) {
         compose_paragraph(work, &message->reasoning, message->content);
     }
     message->content = COMPOSE_NONE;
@@ -330,10 +312,12 @@ const chat_message *conversation_arrange(composer *work, arena *scratch,
     read_messages(&list);
     arrange_system(&list);
     for (chat_message *message = list.first; message != NULL; message = message->next) {
+        part_content_from_calls(&list, message);
+    }
+    for (chat_message *message = list.first; message != NULL; message = message->next) {
         while (joins_next(work, message)) {
             join_next(work, message);
         }
-        part_content_from_calls(&list, message);
     }
     add_fillers(&list);
     return list.first;

@@ -8,7 +8,6 @@
 #include "text/marker_guard.h"
 
 #define MAX_TOKEN_VARIABLES 32
-#define MAX_CALL_OPENING_BYTES 256
 
 typedef struct chat_variant {
     const char *text; /* NULL for a format of role ids, and so is `compiled` */
@@ -18,8 +17,6 @@ typedef struct chat_variant {
     bool takes_strings, takes_parts; /* as a message's content */
     bool moves_system;               /* to the last question */
     bool reasons_beside_calls; /* it shows the text beside a call only until it has answered */
-    /* What it writes from where an answer's text would start up to a call's name; or empty. */
-    char call_opening[MAX_CALL_OPENING_BYTES + 1];
 } chat_variant;
 
 struct snug_chat {

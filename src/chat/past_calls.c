@@ -146,22 +146,17 @@ snug_status past_calls_read(arena *memory, const value *messages, const call_lin
     return fits ? SNUG_OK : FAIL_MEMORY(memory->book, "the request", error);
 }
 
-static jinja_input object_of(composer *work, const past_call *call) {
-    return work->is_skeleton ? compose_single(work, "a", compose_tag(work))
-                             : compose_value(WRITER_FOREIGN, call->object);
-}
-
 /* OpenAI sends them as JSON in a string, and most templates want an object. */
 static jinja_input arguments_of(composer *work, const past_call *call, const value *given) {
     const bool is_text = value_as_string(given) != NULL;
     if (compose_repairs(work, REPAIR_TEXT_ARGUMENTS)) {
-        return is_text && !work->is_skeleton ? compose_value(WRITER_FOREIGN, given)
-                                             : compose_json(work, object_of(work, call));
+        return is_text ? compose_value(WRITER_FOREIGN, given)
+                       : compose_json(work, compose_value(WRITER_FOREIGN, call->object));
     }
     if (!call->needs_object || compose_repairs(work, REPAIR_OBJECT_ARGUMENTS)) {
-        return object_of(work, call);
+        return compose_value(WRITER_FOREIGN, call->object);
     }
-    return work->is_skeleton ? compose_tag(work) : compose_value(WRITER_FOREIGN, given);
+    return compose_value(WRITER_FOREIGN, given);
 }
 
 static jinja_input members_of(composer *work, const value *object) {
@@ -178,7 +173,7 @@ jinja_input past_call_compose(composer *work, const past_call *call) {
     const bool completes = (is_flat || given == NULL || value_get(call->source, "type") == NULL) &&
                            compose_repairs(work, REPAIR_FULL_CALLS);
     jinja_input made = members_of(work, function);
-    if (given != NULL || completes || work->is_skeleton) {
+    if (given != NULL || completes) {
         compose_add(&made, "arguments", arguments_of(work, call, given));
     }
     if (!is_flat || completes) {
@@ -198,6 +193,6 @@ jinja_input past_call_compose(composer *work, const past_call *call) {
 jinja_input past_call_as_text(composer *work, const past_call *call) {
     jinja_input made = compose_container(work, VALUE_OBJECT, 2);
     compose_add(&made, "name", compose_value(WRITER_FOREIGN, past_call_name(call)));
-    compose_add(&made, "arguments", object_of(work, call));
+    compose_add(&made, "arguments", compose_value(WRITER_FOREIGN, call->object));
     return compose_json(work, made);
 }

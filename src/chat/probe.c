@@ -22,8 +22,6 @@ static const char with_parts[] =
     REQUEST("{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"" SOUGHT "\"}]}");
 static const char with_system[] = REQUEST(SAYS("system", SOUGHT) "," SAYS("user", "a") "," SAYS(
     "assistant", OTHER) "," SAYS("user", "b"));
-static const char with_answer[] = AFTER_QUESTION(SAYS("assistant", SOUGHT));
-static const char with_call[] = AFTER_QUESTION(CALLS(""));
 static const char with_text_and_call[] = AFTER_QUESTION(CALLS(SOUGHT));
 static const char with_finished_turn[] =
     AFTER_QUESTION(CALLS(SOUGHT) "," SAYS("assistant", "c") "," SAYS("user", "d"));
@@ -80,19 +78,6 @@ static void probe_system(prober *probe, chat_variant *variant) {
     jinja_output_release(&output);
 }
 
-static text_view find_call_opening(const jinja_output *of_answer, const jinja_output *of_call) {
-    const char *text = find(of_answer, SOUGHT), *name = find(of_call, OTHER);
-    if (text == NULL || name == NULL) {
-        return TEXT_LITERAL("");
-    }
-    const text_view to_text = {of_answer->text.data, (size_t)(text - (char *)of_answer->text.data)};
-    const text_view to_name = {of_call->text.data, (size_t)(name - (char *)of_call->text.data)};
-    return text_starts_with(to_name, to_text) &&
-                   to_name.length - to_text.length <= MAX_CALL_OPENING_BYTES
-               ? text_slice(to_name, to_text.length, to_name.length)
-               : TEXT_LITERAL("");
-}
-
 static bool shows(prober *probe, const char *json, const char *text) {
     jinja_output output = render_probe(probe, json);
     const bool is_found = find(&output, text) != NULL;
@@ -104,12 +89,6 @@ static void probe_calls(prober *probe, chat_variant *variant) {
     variant->reasons_beside_calls = shows(probe, with_text_and_call, SOUGHT) &&
                                     shows(probe, with_finished_turn, OTHER) &&
                                     !shows(probe, with_finished_turn, SOUGHT);
-    jinja_output of_answer = render_probe(probe, with_answer);
-    jinja_output of_call = render_probe(probe, with_call);
-    const text_view opening = find_call_opening(&of_answer, &of_call);
-    memcpy(variant->call_opening, opening.data, opening.length);
-    jinja_output_release(&of_answer);
-    jinja_output_release(&of_call);
 }
 
 void probe_template(const snug_chat *chat, chat_variant *variant) {

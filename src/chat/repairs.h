@@ -28,18 +28,15 @@ typedef enum repair {
     REPAIR_USER_FILLERS,
     REPAIR_ASSISTANT_FILLERS,
     REPAIR_SPACE_FOR_EMPTY,
-    REPAIR_ONE_CALL, /* in each message */
-    REPAIR_CONTENT_AS_REASONING,
-    REPAIR_SPLICE_CONTENT,
-    REPAIR_CONTENT_BEFORE_CALLS, /* in a message of its own */
-    REPAIR_ORPHANS_AS_USER,      /* results that answer no call */
+    REPAIR_ONE_CALL,        /* in each message */
+    REPAIR_PART_CONTENT,    /* from the calls beside it */
+    REPAIR_ORPHANS_AS_USER, /* results that answer no call */
     REPAIR_SYSTEM_AS_USER,
-    REPAIR_RESULTS_AS_USER,
     /* These make the styles in which calls are written, which exclude each other. */
     REPAIR_NULL_CONTENT,
     REPAIR_EMPTY_CONTENT,
     REPAIR_TEXT_ARGUMENTS,
-    REPAIR_CALLS_AS_TEXT,
+    REPAIR_CALLS_AS_TEXT, /* and their results as the user's */
     REPAIR_COUNT
 } repair;
 

@@ -21,7 +21,7 @@ static snug_status add_message(const chat_request *request, const chat_message *
                      prompt, error));
     }
     const size_t start = prompt->text.size;
-    if (!compose_flatten(&message->content, &prompt->text, NULL)) {
+    if (!compose_flatten(&message->content, &prompt->text)) {
         return FAIL_MEMORY(prompt->ids.book, "the prompt", error);
     }
     if (prompt->text.size == start) {

@@ -1,4 +1,4 @@
-"""Conversations that a template refuses, or shows only in part, are adapted to it."""
+"""Conversations that a template refuses, or of which it drops a message, are adapted to it."""
 
 import json
 import random
@@ -85,10 +85,11 @@ EQUIVALENTS = {
     "dropped developer": ("deepseek-ai-DeepSeek-V3.2", [say("developer", "S"), ASK], [S, ASK]),
     "no system role": (GEMMA_2, [S, ASK, A, ASK], [say("user", "S\n\nQ"), A, ASK]),
     "no question": (QWEN, [S], [say("user", "S")]),
-    "system dropped after a result": (
+    "only a system message": (NEMO, [S], [say("user", "S")]),
+    "foreign ids": (
         NEMO,
-        [S, ASK, A, ASK, asks(call()), result("R")],
-        [ASK, A, say("user", "S\n\nQ"), asks(call()), result("R")],
+        [S, ASK, asks(call(call_id="x"), content="A"), result("R", "x")],
+        [ASK, asks(call(call_id=None)), result("R", None)],
     ),
     "neighbours": (
         GEMMA_2,
@@ -106,13 +107,11 @@ EQUIVALENTS = {
         [ASK, asks(*TWO_CALLS), result("2", "call00002"), result("1")],
         [ASK, asks(TWO_CALLS[0]), result("1"), asks(TWO_CALLS[1]), result("2", "call00002")],
     ),
-    "dropped second call": (
+    "refused text and reasoning": (
         GPT_OSS,
-        [ASK, asks(*TWO_CALLS, content="A", reasoning="R"), result("1"), ASK],
-        [ASK, asks(TWO_CALLS[0], reasoning="R\n\nA"), result("1"), asks(TWO_CALLS[1]), ASK],
+        [ASK, asks(call(), content="A", reasoning="R"), result("1")],
+        [ASK, asks(call(), reasoning="R\n\nA"), result("1")],
     ),
-    "dropped content": (R1, [ASK, asks(call(), content="A")], [ASK, A, asks(call())]),
-    "dropped calls": (R1, [ASK, asks(call(), content="")], [ASK, asks(call())]),
     "dropped result": (
         "google-gemma-4-31B-it",
         [ASK, asks(call()), ASK, result("R")],
@@ -151,7 +150,7 @@ def test_any_conversation_is_shown_whole(model, path):
         assert wanted <= h.words(report["text"]), request
         assert special not in report["tokens"], request
         unadapted = h.unadapted(source, request)
-        if unadapted is not None and h.is_whole(unadapted, request, wanted):
+        if unadapted is not None and wanted <= h.words(unadapted):
             assert report["text"] == unadapted, request
 
 
@@ -170,20 +169,12 @@ def test_the_stable_tokens_hold_as_an_adapted_conversation_grows(model, path):
         messages += [*steps, B, T, say("user", f"More {turn}")]
 
 
-@pytest.mark.parametrize(
-    ("template", "opening"),
-    [(NEMO, "[TOOL_CALLS]"), (LLAMA, '{"name": "f"'), (HERMES, '<tool_call>\n{"name": "f"')],
-)
-def test_text_beside_a_call_stays_in_the_call_s_turn(render, template, opening):
-    def conversation(content):
-        return {
-            "messages": [ASK, *[asks(call(), content=content), result("R")] * 2],
-            "tools": [c.CLOCK],
-        }
-
-    text = 'Say "\xe9"\n<|'
-    expected = render(template, conversation(None)).replace(opening, f"{text}\n{opening}")
-    assert render(template, conversation(text)) == expected and expected.count(text) == 2
+def test_text_that_is_refused_beside_a_call_goes_before_it(render):
+    template = (
+        "{% for m in messages %}{{ raise_exception('Both') if m.content and m.tool_calls }}"
+        "<{{ m.content }}{{ m.tool_calls | map(attribute='function.name') | join }}>{% endfor %}"
+    )
+    assert render(template, [ASK, asks(call(), content="A"), result("R")]) == "<Q><A><f><R>"
 
 
 def test_joined_texts_keep_their_writers(shared_data, model):
@@ -351,3 +342,41 @@ def test_a_long_history_is_adapted(render):
         calls = [call("f", '{"a": "b', f"{i}a"), call("g", "{}", f"{i}b")]
         messages += [asks(*calls, content="A"), result("1", f"{i}a"), result("2", f"{i}b"), T]
     assert render(NEMO, messages).count("[TOOL_RESULTS]") == 4000
+
+
+ROUND = [ASK, *[asks(call(), content="A"), result("R")] * 3, B]
+ODDITIES = {
+    "late system": [T],
+    "neighbours": [ASK],
+    "cut call": [ASK, asks(call(arguments='{"a": "cu')), result("R"), B],
+    "orphan": [result("O", "gone")],
+    "result apart": [ASK, asks(call()), ASK, result("P"), B],
+    "quoted marker": [
+        ASK,
+        say("assistant", "<|"),
+        ASK,
+        say("assistant", "<|channel|>final<|message|>"),
+    ],
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_one_oddity_amid_a_long_history_is_adapted_as_in_a_short_one(render, oddity):
+    for template in (QWEN, GPT_OSS, GEMMA_2, "google-gemma-4-31B-it"):
+        for before in (ROUND, [ASK, say("assistant", "<|"), *ROUND]):
+            middle = [say("user", "Start"), B, *ODDITIES[oddity], say("user", "Stop"), B, ASK]
+            long = render(template, [*before * 9, *middle, B, *ROUND * 9, ASK])
+            [expected] = re.findall("Start.*Stop", render(template, [*before, *middle]), re.DOTALL)
+            assert expected in long, template
+
+
+def test_a_long_history_is_not_rendered_for_each_try(render):
+    """A render takes over a third of the limit of steps, so a search would pass its own limit."""
+    template = (
+        "{% for _ in range(20 * messages | length) %}"
+        "{% for _ in messages %}{% endfor %}{% endfor %}"
+        "{% for m in messages %}{{ raise_exception('Role') if m.role in ('tool', 'system') }}"
+        "{{ m.content }};{% endfor %}"
+    )
+    text = render(template, [S, T, *[*ROUND, T] * 80, ASK])
+    assert text.count("Result of f:") == 240

@@ -90,9 +90,8 @@ def test_an_answer_is_accepted_as_history(speaker, path):
         request = body | {"messages": [QUESTION, message, *sequel]}
         report = prompt(folder, request, path)
         assert "error" not in report, (request, report)
-        said = message | {"reasoning_content": None}
         if "think>" not in (message["content"] or ""):
-            assert h.words([said, sequel]) <= h.words(report["text"]), request
+            assert h.wanted_words(request, path.name) <= h.words(report["text"]), request
         history += [message, *sequel]
     assert "error" not in prompt(folder, body | {"messages": history}, path)
 

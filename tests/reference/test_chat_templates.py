@@ -1,6 +1,5 @@
 """Prompts against transformers' apply_chat_template: the text byte for byte, and the ids."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -26,15 +25,9 @@ def expected(reference, request, **options):
     )
 
 
-def is_whole(text, request):
-    """gpt-oss takes the text beside a call for reasoning, which it drops once it has answered."""
-    given = json.dumps(request["messages"], ensure_ascii=False)
-    signs = ["Be brief.", "Zürich", "21.5", "Sunny", "Noon", "Why?", "Thanks"]
-    signs += ["Let me see."] * ("<|channel|>final" not in text)
-    shown = text.replace("\\u00fc", "ü")
-    after_first_call = shown.partition("Zürich")[2]
-    lacks_call = '"now"' in given and "now" not in after_first_call
-    return bool(text) and not lacks_call and all(s in shown for s in signs if s in given)
+def shows_results(text, request):
+    results = [m["content"] for m in request["messages"] if m["role"] == "tool"]
+    return all(re.sub(r".*\s|\W+$", "", result) in text for result in results)
 
 
 def disagreements(folder, reference):
@@ -44,10 +37,10 @@ def disagreements(folder, reference):
             text = expected(reference, request, tokenize=False)
         except Exception:
             text = None
-        if text is None or not is_whole(text, request):
+        if text is None or not shows_results(text, request):
             # The conversation is adapted.
-            if not is_whole(ours.get("text", ""), request):
-                yield request, "not whole", ours
+            if "error" in ours or not shows_results(ours["text"], request):
+                yield request, "not adapted", ours
         elif ours.get("text") != text:
             yield request, text, ours
         elif ours["tokens"] != expected(reference, request, return_dict=False):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import dropwhile
 from pathlib import Path
 
 from support.conversations import say
@@ -47,7 +48,7 @@ def odd_tool(rng, name):
 
 
 class Author:
-    """Each text that a prompt must show has a word of its own, followed by `suffix`."""
+    """Each text has a word of its own, followed by `suffix`."""
 
     def __init__(self, rng, suffix=""):
         self.rng, self.suffix, self.count = rng, suffix, 0
@@ -124,14 +125,12 @@ def words(item):
 
 
 def wanted_words(request, template_name):
-    """gpt-oss takes the text beside a call for reasoning, which it drops once it has answered."""
-    wanted, has_answered = set(), False
-    for message in reversed(request["messages"]):
-        calls = message.get("tool_calls")
-        is_old_reasoning = calls and has_answered and "gpt-oss" in template_name
-        wanted |= words(calls if is_old_reasoning else message)
-        has_answered |= message["role"] == "assistant" and not calls
-    return wanted
+    """Calls and the text beside them are the template's to drop. Mistral's shows the system message
+    only in a question that ends the conversation."""
+    messages = request["messages"]
+    if "Mistral" in template_name and messages[-1]["role"] in ("assistant", "tool"):
+        messages = list(dropwhile(lambda m: m["role"] in ("system", "developer"), messages))
+    return words([message["content"] for message in messages if not message.get("tool_calls")])
 
 
 def as_transformers(message, source):
@@ -163,9 +162,3 @@ def unadapted(source, request):
     messages = [as_transformers(message, source) for message in request["messages"]]
     tools = request.get("tools")
     return reference(source, variables | {"messages": messages, "tools": tools, "documents": None})
-
-
-def is_whole(text, request, wanted):
-    """A call whose arguments have no word might be missing unseen."""
-    calls = [call for message in request["messages"] for call in message.get("tool_calls", [])]
-    return wanted <= words(text) and all(words(call) for call in calls)
