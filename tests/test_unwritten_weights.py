@@ -1,5 +1,6 @@
 """Downloads that have their full size but not their content, and valid models with zeros."""
 
+import json
 import os
 import random
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support import checkpoints, packing, relu_models, synthetic, torch_files
 from support.program import snug
 from support.reciter import END, write_reciter
@@ -77,6 +79,55 @@ def test_zeros_that_start_with_a_row_are_refused(tmp_path, first, rows):
     assert CAUSE in refusal(path)
 
 
+def write_two_shards(folder, arrays, config, apart):
+    """Returns the second shard, which holds the tensors whose names contain `apart`."""
+    checkpoints.configure(folder, **config)
+    files = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    places = {name: files[apart in name] for name in arrays}
+    for file in files:
+        save_file({name: arrays[name] for name in arrays if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder / files[1]
+
+
+def zero_the_data(path, share):
+    """The last `share` of what follows a safetensors file's header."""
+    whole = path.read_bytes()
+    data = len(whole) - 8 - int.from_bytes(whole[:8], "little")
+    path.write_bytes(with_zeros(whole, len(whole) - int(data * share), len(whole)))
+
+
+@pytest.mark.parametrize(
+    ("apart", "share"),
+    [
+        ("1.mlp", 1),
+        ("1.mlp", 1 / 2),
+        ("o_proj", 1),
+        ("o_proj", 1 / 2),
+        ("1.mlp.down", 1 / 2),
+        ("1.mlp.up", 1),
+    ],
+)
+def test_a_shard_without_a_norm_is_refused(tmp_path, apart, share):
+    zero_the_data(write_two_shards(tmp_path, arrays_of(), synthetic.config(SHAPE), apart), share)
+    assert "00002-of-00002.safetensors has zeros" in refusal(tmp_path)
+
+
+def test_a_shard_of_experts_is_refused(tmp_path):
+    arrays = {name: values for name, values in arrays_of().items() if "mlp" not in name}
+    rng, width = np.random.default_rng(1), SHAPE.width
+    for layer in range(SHAPE.layers):
+        experts = [f"experts.{i}.w{part}" for i in range(2) for part in (1, 2, 3)]
+        for part, rows in {"gate": 2, **dict.fromkeys(experts, width)}.items():
+            values = rng.standard_normal((rows, width)) / 16
+            arrays[f"model.layers.{layer}.block_sparse_moe.{part}.weight"] = values.astype("f2")
+    config = {"model_type": "mixtral", "num_local_experts": 2, "intermediate_size": width}
+    shard = write_two_shards(tmp_path, arrays, synthetic.config(SHAPE) | config, "experts")
+    snug("run", tmp_path, *PROMPT)
+    zero_the_data(shard, 1 / 2)
+    assert CAUSE in refusal(tmp_path)
+
+
 def test_one_missing_piece_between_the_samples_is_refused(tmp_path):
     path = synthetic.write_gguf(tmp_path / "m.gguf", replace(SHAPE, vocabulary=65536), "Q8_0")
     whole, piece = path.read_bytes(), 16 * KIB
@@ -134,8 +185,12 @@ VALID_ZEROS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "shards"])
-@pytest.mark.parametrize("case", VALID_ZEROS)
+# With a shard for each tensor, "no layer at all" is what a download of only the headers leaves.
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [(case, "safetensors") for case in VALID_ZEROS]
+    + [(case, "shards") for case in VALID_ZEROS if case != "no layer at all"],
+)
 def test_valid_zeros_run_and_convert(tmp_path, case, kind):
     arrays = arrays_of()
     for part, where in VALID_ZEROS[case].items():
@@ -145,6 +200,16 @@ def test_valid_zeros_run_and_convert(tmp_path, case, kind):
     snug("convert", model, tmp_path / "out.gguf", "--type", "Q8_0")
     for path in (model, tmp_path / "out.gguf"):
         assert "warning" not in snug("run", path, *PROMPT).stderr
+
+
+@pytest.mark.parametrize(("block", "share"), [(4, 0.05), (32, 0.3)])
+def test_pruned_rows_among_sparse_ones_are_valid(tmp_path, block, share):
+    arrays, rng = arrays_of(), np.random.default_rng(2)
+    for name in [name for name in arrays if "_proj" in name]:
+        rows, columns = arrays[name].shape
+        arrays[name][np.arange(rows) // 48 % 2 == 1] = 0
+        arrays[name][np.repeat(rng.random((rows, columns // block)) < share, block, 1)] = 0
+    snug("run", write(tmp_path, "safetensors", arrays)[0], *PROMPT)
 
 
 def test_norms_that_scale_by_one_plus_zero_are_valid(tmp_path):

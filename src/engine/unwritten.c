@@ -1,5 +1,6 @@
 /* Valid models have zeros too, in biases, padding, pruned neurons and whole matrices. But those
- * fill whole rows, and they spare the norms and most of the vocabulary. A download does neither. */
+ * fill whole rows, and they spare the norms, most of the vocabulary and the second half of a file.
+ * A download does not. */
 #include "engine/unwritten.h"
 
 #include "base/size.h"
@@ -15,6 +16,8 @@
 #define LEAST_GAP_BYTES (16 * KIB)
 /* A row may start or end with fewer zero bytes by chance. */
 #define LEAST_CUT_BYTES 8
+/* Enough of a matrix to show whether pruning has left zeros within its rows. */
+#define DENSE_BYTES (4 * KIB)
 
 typedef struct survey {
     const checkpoint *source;
@@ -48,9 +51,9 @@ static bool is_zeros(survey *job, uint32_t index, uint64_t offset, uint64_t byte
     return true;
 }
 
-/* Whether up to SAMPLE_BYTES, from `start` in the tensor, have as few zeros as trained weights. */
+/* Whether up to DENSE_BYTES, from `start` in the tensor, have as few zeros as trained weights. */
 static bool is_dense(survey *job, const tensor *entry, uint64_t start, size_t bytes) {
-    uint32_t words[SAMPLE_BYTES / sizeof(uint32_t)];
+    uint32_t words[DENSE_BYTES / sizeof(uint32_t)];
     if (size_add(start, bytes) > entry->bytes ||
         !read_range(job, entry->file, entry->offset + start, words, bytes)) {
         return false;
@@ -60,10 +63,13 @@ static bool is_dense(survey *job, const tensor *entry, uint64_t start, size_t by
     for (size_t i = 0; i < count; i++) {
         zeros += words[i] == 0;
     }
-    return zeros <= count / 16;
+    return zeros <= count / 256;
 }
 
 static void refuse(survey *job, const tensor *entry) {
+    if (job->status != SNUG_OK) {
+        return;
+    }
     job->status = FAIL(job->error, SNUG_BAD_MODEL,
                        "%s has zeros in place of the weights of %s, as an unfinished download "
                        "does; let it finish, or download it again",
@@ -97,8 +103,9 @@ static uint64_t row_bytes(const tensor *matrix) {
 static bool cuts_row(survey *job, const tensor *matrix, uint64_t edge, bool zeros_follow) {
     const uint64_t row = row_bytes(matrix), column = edge % row;
     const size_t cut = size_min(zeros_follow ? (row - column) % row : column, SAMPLE_BYTES);
+    const size_t beside = size_min(zeros_follow ? edge : matrix->bytes - edge, DENSE_BYTES);
     return cut >= LEAST_CUT_BYTES &&
-           is_dense(job, matrix, zeros_follow ? edge - SAMPLE_BYTES : edge, SAMPLE_BYTES) &&
+           is_dense(job, matrix, zeros_follow ? edge - beside : edge, beside) &&
            is_dense(job, matrix, zeros_follow ? edge - row : edge + row - cut, cut);
 }
 
@@ -186,6 +193,50 @@ static void check_essentials(survey *job, const graph *ops) {
     }
 }
 
+/* ---- Zeros for the second half of a file ---- */
+
+/* The experts' matrices follow the others. */
+static const weight *used_matrix(const graph *ops, size_t index) {
+    if (index < ops->matrix_count) {
+        return &ops->matrices[index];
+    }
+    index -= ops->matrix_count;
+    return &ops->experts[index / EXPERT_MATRICES].matrices[index % EXPERT_MATRICES];
+}
+
+static uint64_t start_of_data(const checkpoint *source, uint32_t index) {
+    uint64_t start = source->files[index]->size;
+    for (const tensor *at = source->tensors; at < source->tensors + source->tensor_count; at++) {
+        start = at->file == index ? size_min(start, at->offset) : start;
+    }
+    return start;
+}
+
+/* A shard may have no norm that would tell. An added layer starts with zeros for the matrices that
+ * write to the residual stream, so one of those passes where it has the shard to itself. */
+static void check_second_half(survey *job, const graph *ops, uint32_t index) {
+    const uint64_t start = start_of_data(job->source, index), end = job->source->files[index]->size;
+    const uint64_t middle = start + (end - start) / 2;
+    if (!is_zeros(job, index, middle, end - middle)) {
+        return;
+    }
+    const size_t count = ops->matrix_count + (size_t)ops->expert_count * EXPERT_MATRICES;
+    const tensor *passed = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const weight *matrix = used_matrix(ops, i);
+        const tensor *entry = matrix->parts[0];
+        if (entry == passed || entry->file != index || entry->offset + entry->bytes <= middle) {
+            continue;
+        }
+        if (passed != NULL || matrix->rows != ops->width || entry->offset >= middle ||
+            !is_zeros(job, index, start, middle - start)) {
+            refuse(job, entry);
+            return;
+        }
+        passed = entry;
+    }
+}
+
 snug_status unwritten_check(const checkpoint *source, const graph *ops, snug_error *error) {
     survey job = {source, MOST_HOLES, .error = error};
     uint64_t total = 0;
@@ -202,6 +253,9 @@ snug_status unwritten_check(const checkpoint *source, const graph *ops, snug_err
     }
     if (job.saw_zeros) {
         check_essentials(&job, ops);
+        for (uint32_t i = 0; i < source->file_count; i++) {
+            check_second_half(&job, ops, i);
+        }
     }
     return job.status;
 }
