@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#define MAX_UNLISTED_ARGUMENTS 2
+
 typedef struct rules_reader {
     const reply_request *request;
     reply_rules *rules;
@@ -66,7 +68,7 @@ static snug_status compile_parameters(rules_reader *in, const value *function, u
     const value *parameters = value_get(function, "parameters");
     schema_options options = {.is_object = true};
     TRY(read_flag(function, "strict", &options.is_strict, in->error));
-    options.unlisted = options.is_strict ? UNLISTED_NEVER : UNLISTED_ANYWHERE;
+    options.max_unlisted = options.is_strict ? 0 : MAX_UNLISTED_ARGUMENTS;
     if (parameters != NULL && parameters->kind != VALUE_OBJECT) {
         return FAIL(in->error, SNUG_BAD_USAGE, "parameters must be a JSON schema");
     }
@@ -176,11 +178,8 @@ static snug_status read_format(rules_reader *in, const value *format) {
         return FAIL(in->error, SNUG_BAD_USAGE, "json_schema must be an object with a \"schema\"");
     }
     /* The model is not shown this schema, so only the mask can lead it to the listed properties. */
-    const bool is_exact = value_flag(described, "strict", false);
-    const schema_options options = {.is_strict = true,
-                                    .is_ordered = is_exact,
-                                    .is_object = !has_schema,
-                                    .unlisted = is_exact ? UNLISTED_NEVER : UNLISTED_LAST};
+    const schema_options options = {
+        .is_strict = true, .is_ordered = true, .is_object = !has_schema};
     return schema_compile(&in->draft, schema, options, &in->steps_left, &in->rules->document,
                           in->error);
 }

@@ -54,9 +54,10 @@ typedef struct compiler {
 #define KNOWN_AS_NODE 100
 
 void compiler_fail(compiler *work, const char *format, ...) PRINTF_LIKE(2);
-/* Fails only a strict schema. */
+/* Fails only a strict schema. In another, what is not enforced may forbid unlisted properties. */
 #define COMPILER_REFUSE(work, ...)                                                                 \
-    ((work)->options.is_strict ? compiler_fail((work), __VA_ARGS__) : (void)0)
+    ((work)->options.is_strict ? compiler_fail((work), __VA_ARGS__)                                \
+                               : (void)((work)->options.max_unlisted = 0))
 /* These four return whether all is still well. */
 bool compiler_is_well(const compiler *work);
 bool compiler_has_memory(compiler *work, bool allocated);

@@ -48,11 +48,12 @@ static bool takes_property(const json_match *match, const match_frame *object, u
 
 bool frame_takes_others(const json_match *match, const match_frame *object) {
     const grammar_shape *shape = frame_shape(match, object);
-    const bool waits = shape->object.is_ordered || shape->object.others_come_last;
+    const uint32_t max_others = shape->object.max_others;
+    const bool waits = shape->object.is_ordered || max_others > 0;
     return !match->wants_listed_key && node_fits(match, shape->object.other_values) &&
            node_fits(match, shape->object.other_names) && has_spare_place(match, object) &&
            (!waits || missing_count(match, object) == 0) &&
-           (!shape->object.others_come_last || object->count > 0);
+           (max_others == 0 || object->count < max_others + __builtin_popcountll(object->seen));
 }
 
 static bool takes_some_name(const json_match *match, const match_frame *object, table_span names) {

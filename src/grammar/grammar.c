@@ -51,10 +51,8 @@ static uint64_t node_height(const grammar *rules, uint32_t node) {
 
 static uint64_t members_height(const grammar *rules, const grammar_shape *shape) {
     uint64_t required = 0;
-    uint64_t lowest = shape->object.others_come_last
-                          ? GRAMMAR_ENDLESS
-                          : size_max(node_height(rules, shape->object.other_names),
-                                     node_height(rules, shape->object.other_values));
+    uint64_t lowest = size_max(node_height(rules, shape->object.other_names),
+                               node_height(rules, shape->object.other_values));
     for (uint32_t i = 0; i < shape->words.count; i++) {
         const grammar_property *property = grammar_property_of(rules, shape, i);
         const uint64_t height = node_height(rules, property->node);

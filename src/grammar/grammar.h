@@ -57,7 +57,7 @@ typedef struct grammar_shape {
             uint32_t properties, required; /* the first one, and a count */
             uint32_t other_names, other_values;
             bool is_ordered;
-            bool others_come_last; /* after the required ones, and never first */
+            uint8_t max_others; /* after the required ones; 0 for no such rule */
         } object;
         struct {
             table_span prefix; /* nodes, in TABLE_LISTS */

@@ -141,6 +141,8 @@ static void expand_schema(compiler *work, const value *schema, const task *next,
     }
     if (one_of != NULL && work->options.is_strict) {
         check_one_of(work, schema, one_of);
+    } else if (one_of != NULL) {
+        work->options.max_unlisted = 0; /* since one could make a value meet two choices */
     }
     /* A trial must not demand a discriminator that the schema itself leaves optional. */
     const bool is_tagged = one_of != NULL && !work->seeks_overlap;

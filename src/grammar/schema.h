@@ -9,18 +9,13 @@
 #define SCHEMA_MAX_STEPS 60000000
 #endif
 
-/* When an object takes other properties, if its schema lists some and is silent on the rest. */
-typedef enum unlisted_properties {
-    UNLISTED_ANYWHERE,
-    UNLISTED_LAST, /* after the required ones, and never first */
-    UNLISTED_NEVER
-} unlisted_properties;
-
 typedef struct schema_options {
     bool is_strict;  /* refuses what it cannot enforce; otherwise that is left out */
     bool is_ordered; /* properties come in the schema's order */
     bool is_object;  /* the value must be an object too */
-    unlisted_properties unlisted;
+    /* How many other properties an object takes, if its schema lists some and is silent on the
+     * rest. They follow the required ones. With more freedom, small models invent them for ever. */
+    uint8_t max_unlisted;
 } schema_options;
 
 /* Adds to `rules`, with scratch on their ledger, and spends from `*steps_left`. A NULL schema takes

@@ -127,10 +127,11 @@ static void add_others(compiler *work, grammar_shape *shape) {
                                   "named properties");
         }
     }
-    const unlisted_properties unlisted =
-        invites || !lists ? UNLISTED_ANYWHERE : work->options.unlisted;
-    shape->object.others_come_last = unlisted == UNLISTED_LAST;
-    if (!is_closed && unlisted != UNLISTED_NEVER) {
+    if (lists && !invites) {
+        shape->object.max_others = shape->object.is_ordered ? 0 : work->options.max_unlisted;
+        is_closed = is_closed || shape->object.max_others == 0;
+    }
+    if (!is_closed) {
         shape->object.other_values = member_node(work, NULL);
     }
     if (shape->object.other_values != GRAMMAR_NEVER) {
@@ -147,6 +148,8 @@ void shapes_merge_object(compiler *work, grammar_shape *shape) {
     if (!compiler_is_well(work)) {
         return;
     }
+    shape->object.is_ordered =
+        work->options.is_ordered || shape->words.count > GRAMMAR_MAX_UNORDERED;
     add_others(work, shape);
     for (uint32_t i = 0; i < shape->words.count; i++) {
         grammar_property *property =
@@ -160,7 +163,5 @@ void shapes_merge_object(compiler *work, grammar_shape *shape) {
         COMPILER_REFUSE(work, "\"minProperties\" above 1 cannot be enforced. Use \"required\"");
     }
     shape->min = work->seeks_overlap ? 0 : size_min(shape->min, 1);
-    shape->object.is_ordered =
-        work->options.is_ordered || shape->words.count > GRAMMAR_MAX_UNORDERED;
     grammar_sort_words(rules, shape->words);
 }

@@ -115,10 +115,9 @@ def test_usual_layouts_are_kept(replies, written):
     assert replies.say(formatted(True), written).message() == ("", written, [])
 
 
-def test_only_a_strict_document_keeps_the_schemas_order(replies):
-    schema, written = strict(why=text(), answer=integer()), '{"answer":1,"why":""}'
-    assert replies.say(formatted(schema, strict=True), written).outcome == "refused"
-    assert replies.say(formatted(schema), written).message() == ("", written, [])
+def test_properties_come_in_the_schemas_order(replies):
+    body = formatted(strict(why=text(), answer=integer()))
+    assert replies.say(body, '{"answer":1,"why":""}').outcome == "refused"
 
 
 def takes(replies, schema, instance, **more):
@@ -137,13 +136,30 @@ def test_an_empty_list_of_properties_leaves_an_object_open(replies, is_strict):
     assert takes(replies, strict(), {"colour": 1}, strict=is_strict) == (False, False)
 
 
-def test_unlisted_properties_are_taken_unless_the_request_is_strict(replies):
+def test_a_call_takes_a_few_unlisted_properties_and_a_document_none(replies):
     schema = {"properties": {"x": integer(), "y": integer()}, "required": ["x"]}
-    assert takes(replies, schema, {"x": 1, "more": [], "y": 2}) == (True, True)
-    assert takes(replies, schema, {"more": [], "x": 1}) == (False, True)
+    assert takes(replies, schema, {"x": 1, "more": [], "y": 2, "z": 3}) == (False, True)
+    assert takes(replies, schema, {"x": 1, "a": 1, "b": 2, "y": 2}) == (False, True)
+    many = {"x": 1, "a": 1, "b": 2, "c": 3}
+    assert takes(replies, schema, many) == (False, False)
+    assert takes(replies, schema | {"additionalProperties": True}, many) == (True, True)
+    assert takes(replies, schema, {"more": [], "x": 1}) == (False, False)
     assert takes(replies, schema, {"x": 1, "more": []}, strict=True) == (False, False)
     assert takes(replies, schema, {"x": 1, "y": "2"}) == (False, False)
-    assert takes(replies, schema, {"more": []}) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [{"properties": {key: integer()}, "required": [key]} for key in "xy"]},
+        {"properties": {"x": integer()}, "unevaluatedProperties": False},
+        {"properties": {"x": integer()}, "propertyNames": {"pattern": "x"}},
+    ],
+)
+def test_an_unlisted_argument_cannot_break_what_is_not_enforced(replies, schema):
+    body = {"tools": [tool("f", schema)]}
+    assert replies.say(body, '[TOOL_CALLS]f[ARGS]{"x":1}', MISTRAL).outcome == "ended"
+    assert replies.say(body, '[TOOL_CALLS]f[ARGS]{"x":1,"y":2}', MISTRAL).outcome == "refused"
 
 
 def test_a_tool_without_parameters_takes_none(replies):
