@@ -38,15 +38,16 @@
 
 typedef struct reasoning_markers {
     const char *open, *close;
+    const char *line;    /* `open` and its line break, which nobody writes in a mere mention */
     const char *unnamed; /* opens a channel whose name is missing; NULL if there are no channels */
 } reasoning_markers;
 
 /* A template that has `close` in it reasons like this. */
 static const reasoning_markers reasonings[] = {
-    {"<think>", "</think>", NULL},
-    {"<|channel>thought", "<channel|>", "<|channel>\n"},
-    {"[THINK]", "[/THINK]", NULL},
-    {"<seed:think>", "</seed:think>", NULL},
+    {"<think>", "</think>", NULL, NULL},
+    {"<|channel>thought", "<channel|>", "<|channel>thought\n", "<|channel>\n"},
+    {"[THINK]", "[/THINK]", NULL, NULL},
+    {"<seed:think>", "</seed:think>", NULL, NULL},
 };
 
 typedef struct call_family {
@@ -187,6 +188,9 @@ static void add_reasoning(reply_style *style, reasoning_markers markers) {
     if (markers.unnamed != NULL) {
         add_channel(style, markers.open);
         add_channel(style, markers.unnamed);
+        const reply_route in_sentence =
+            ROUTE_IF(TEXT, FROM(CONTENT), REASONING, PLACE_IN_SENTENCE, markers.line);
+        add_routes(style, &in_sentence, 1);
     }
 }
 

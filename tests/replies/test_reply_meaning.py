@@ -329,6 +329,8 @@ def test_gemmas_thoughts_stay_out_of_the_content(read, body, prompt):
         ("Use `<|channel>thought` and <channel|>.", "", "Use `<|channel>thought` and <channel|>."),
     ]:
         assert read(GEMMA, written, body, prompt=prompt) == (reasoning, content, [])
+    reasoning, content, _ = read(GEMMA, "Well, <|channel>thought\nHm.<channel|>so.", body)
+    assert (reasoning, content.split()) == ("Hm.", ["Well,", "so."])
 
 
 def test_gemma_may_think_once_before_a_document(read, replies):
