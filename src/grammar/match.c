@@ -5,9 +5,7 @@
 
 #include <string.h>
 
-#define INDENT_A_LEVEL 8
-#define MAX_GAP_SPACES 4 /* before the first line break */
-#define MAX_GAP_LINES 2
+#define INDENT_A_LEVEL 4
 #define OPEN_LEVELS (GRAMMAR_MAX_DEPTH + 2) /* with the root's and that of a string */
 
 uint32_t match_slot_count(const grammar *rules) {
@@ -237,14 +235,13 @@ static bool push_after_value(json_match *match, uint8_t byte) {
     return byte == (in_object ? '}' : ']') && close_value(match);
 }
 
-/* A gap has room for any usual layout, but a model cannot get lost in it. */
+/* A gap is one space, or a new line and its indentation, so a model cannot get lost in it. */
 static bool push_space(json_match *match, uint8_t byte) {
-    if (byte == '\n') {
-        match->gap_spaces = 0;
-        return match->depth > 0 && ++match->gap_lines <= MAX_GAP_LINES;
+    if (match->gap++ == 0) {
+        match->gap_limit = byte == '\n' ? 1 + INDENT_A_LEVEL * match->depth : 1;
+        return match->depth > 0;
     }
-    const uint32_t most = match->gap_lines > 0 ? INDENT_A_LEVEL * match->depth : MAX_GAP_SPACES;
-    return match->depth > 0 && ++match->gap_spaces <= most;
+    return byte != '\n' && match->gap <= match->gap_limit;
 }
 
 bool match_push(json_match *match, uint8_t byte) {
@@ -255,10 +252,10 @@ bool match_push(json_match *match, uint8_t byte) {
         return is_bare(byte) ? push_bare(match, byte)
                              : close_value(match) && match_push(match, byte);
     }
-    if (byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r') {
+    if (byte == ' ' || byte == '\n' || byte == '\t') {
         return push_space(match, byte);
     }
-    match->gap_spaces = match->gap_lines = 0;
+    match->gap = 0;
     switch (match->phase) {
     case MATCH_VALUE:
         return push_value(match, byte);

@@ -54,8 +54,7 @@ typedef struct json_match {
     uint32_t level, top;
     uint32_t characters, bytes; /* of the string or bare value so far */
     uint8_t phase, depth;
-    uint16_t gap_spaces; /* on the last line of the white space so far */
-    uint8_t gap_lines;
+    uint8_t gap, gap_limit; /* white space */
     bool in_key;
     bool wants_listed_key; /* the key at hand may not be one that the schema leaves open */
     union {

@@ -102,15 +102,13 @@ def test_strings_are_utf8(replies, broken):
 
 
 @pytest.mark.parametrize(
-    "written", ["[     1]", "[\n\n\n1]", "[\n" + " " * 9 + "1]", " " * 13 + "1", "[]" + "\n" * 13]
+    "written", ["[  1]", "[\n\n1]", "[\n     1]", " " * 13 + "1", "[]" + "\n" * 13]
 )
 def test_white_space_is_bounded(replies, written):
     assert replies.say(formatted(True), written).outcome == "refused"
 
 
-@pytest.mark.parametrize(
-    "written", ['{\r\n\t"a":  [1] , \r\n\r\n\t"b": 2\r\n}', json.dumps({"a": [1]}, indent=8)]
-)
+@pytest.mark.parametrize("written", [json.dumps({"a": [1]}, indent=i) for i in (None, 2, 4, "\t")])
 def test_usual_layouts_are_kept(replies, written):
     assert replies.say(formatted(True), written).message() == ("", written, [])
 
