@@ -3,7 +3,9 @@
 #include "base/progress.h"
 #include "base/size.h"
 #include "device/recode.h"
+#include "device/weight_check.h"
 #include "plan/uploads.h"
+#include "quant/half.h"
 #include "runtime/hot_rows.h"
 #include "runtime/rows.h"
 
@@ -55,12 +57,26 @@ static snug_status post(uploader *job, const link_request *request) {
 /* Sends the start of the current half, and turns to the other. */
 static snug_status send_staged(uploader *job, const op_walk *at, int which, uint64_t offset,
                                uint64_t bytes) {
+    if (!weight_check_finite(at->held[which].type, staging(job), bytes)) {
+        return FAIL(job->error, SNUG_BAD_MODEL,
+                    "%s holds a number that is not finite: its weights are damaged. Download or "
+                    "convert it again",
+                    job->machine->loaded.source->path);
+    }
     const wire_upload part = {(uint32_t)at->ids[which], offset, bytes, staging_offset(job)};
     job->in_second_half = !job->in_second_half;
     return post(job, &(link_request){.kind = REQUEST_UPLOAD,
                                      .target = at->device,
                                      .head = &part,
                                      .head_bytes = sizeof part});
+}
+
+static snug_status refuse_range(const uploader *job, const char *what) {
+    return FAIL(job->error, SNUG_BAD_MODEL,
+                "%s cannot be computed rightly on a device: %.200s is so large that its results "
+                "leave the range of the 16-bit KV cache and arithmetic. Use --device none, which "
+                "checks each number, or a checkpoint that runs in float16",
+                job->machine->loaded.source->path, what);
 }
 
 /* For a tensor of 32-bit items; NULL sends nothing. */
@@ -140,6 +156,10 @@ static snug_status send_rows(uploader *job, const op_walk *at, int which, uint32
     for (uint32_t first = 0, count; first < view->rows; first += count) {
         count = (uint32_t)size_min(step, view->rows - first);
         TRY(stage_rows(job, view, &to, order, first, count));
+        /* A matrix is scaled as a whole, so one row stands for many. */
+        if (!weight_check_gain(&to, staging(job))) {
+            return refuse_range(job, view->name);
+        }
         TRY(send_staged(job, at, which, (above + first) * to.bytes, count * to.bytes));
         job->done_bytes += count * view->format.bytes;
         TRY(progress_report(job->progress, "uploading", job->done_bytes, job->total_bytes,
@@ -276,7 +296,12 @@ static snug_status send_neurons(uploader *job, const op_walk *at) {
 static snug_status send_held(uploader *job, const op_walk *at, wire_op *sent) {
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
         const vector_id id = op_held_vector(&at->split->cut, at->step, which);
-        TRY(send_list(job, at, which, vector_at(job, id)));
+        const float *vector = vector_at(job, id);
+        const uint32_t length = (uint32_t)(at->held[which].rows * at->held[which].columns);
+        if (vector != NULL && cpu_largest(&job->machine->backend, vector, length) > F16_LARGEST) {
+            return refuse_range(job, "a norm or a bias");
+        }
+        TRY(send_list(job, at, which, vector));
     }
     switch (at->step->kind) {
     case OP_MATMUL:
