@@ -16,6 +16,7 @@ enum {
     SMALLEST_TEXT_LIMIT = 256 << 10,
     LARGEST_TEXT_LIMIT = 256 << 20,
     BUDGET_PER_TEXT_BYTE = 16, /* room for the text, its conversion, its ids and the tokenizer */
+    ROOM_PER_SHORT_TEXT_BYTE = 32,
     FIRST_CAPACITY = 16 << 10,
     /* Code and stack that are yet to be touched. A short text gets as much in any budget, so that
      * the planner is reached and can say what the model needs. */
@@ -176,7 +177,6 @@ static snug_status tokenize_into(cli *app, const owned_text *text, unsigned flag
     uint64_t room = prompt_working_bytes(app);
     /* The tokenizer still has its own ids while it copies them here. */
     size_t most = room / (2 * sizeof *app->tokens);
-    capacity = size_min(capacity, most);
     app->tokens = malloc((capacity + 1) * sizeof *app->tokens);
     if (!app->tokens)
         return out_of_memory(app);
@@ -198,9 +198,11 @@ snug_status prompt_tokenize(cli *app, const owned_text *text, unsigned flags) {
         flags |= SNUG_TOKENIZE_NO_BOS;
     if (app->options.no_parse_special)
         flags |= SNUG_TOKENIZE_NO_SPECIAL;
-    size_t capacity = text->length + FRAME_TOKENS;
+    /* A long text is counted first, lest a copy of too many ids overrun the budget. A short one
+     * takes a second pass only if normalising gives it more ids than bytes. */
+    bool is_short = text->length <= prompt_working_bytes(app) / ROOM_PER_SHORT_TEXT_BYTE;
+    size_t capacity = is_short ? text->length + FRAME_TOKENS : 0;
     TRY(tokenize_into(app, text, flags, capacity));
-    /* Normalising can lengthen a text, and so give it more ids than bytes. */
     return app->token_count <= capacity ? SNUG_OK
                                         : tokenize_into(app, text, flags, app->token_count);
 }

@@ -17,9 +17,12 @@
 #define LEAST_PROCESS_BYTES (8 * MIB)
 #endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
-/* For headers and a plan, in a budget that the program alone would fill: the refusal can then say
- * what a small model needs. */
+/* For headers and a plan, in a budget that the program alone would nearly fill: the refusal can
+ * then say what a small model needs. */
 #define LEAST_OPENING_BYTES (4 * MIB)
+#define TINY_BUDGET_BYTES (2 * LEAST_PROCESS_BYTES)
+/* An ordinary template fits in this, which the process's growth allows for. */
+#define LEAST_CHAT_BYTES (2 * MIB)
 
 /* Rounded, so that the same command gives the same plan. No step lies near what the program
  * usually starts at: 3 MiB, or 12 MiB with MPI. */
@@ -33,8 +36,9 @@ static uint64_t opening_limit(uint64_t memory_bytes) {
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
     const uint64_t held = size_max(os_resident_bytes() + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
+    const uint64_t least = memory_bytes < TINY_BUDGET_BYTES ? LEAST_OPENING_BYTES : 0;
     const uint64_t asked =
-        memory_bytes != 0 ? size_max(size_sub(memory_bytes, held), LEAST_OPENING_BYTES) : SIZE_HUGE;
+        memory_bytes != 0 ? size_max(size_sub(memory_bytes, held), least) : SIZE_HUGE;
     return size_min(asked, size_sub(machine.available_bytes, LEAST_PROCESS_BYTES));
 }
 
@@ -196,8 +200,6 @@ snug_status snug_model_open(const char *name, const snug_model_options *options,
     }
     opened->book = &opened->own_book;
     ledger_init(opened->book, opening_limit(chosen.memory_bytes));
-    opened->chat_book = &opened->own_chat_book;
-    ledger_init(opened->chat_book, opened->book->limit);
     opened->progress = chosen.progress;
     const snug_status status = open_parts(opened, name, &chosen, error);
     opened->progress = (snug_progress){0};
@@ -205,6 +207,9 @@ snug_status snug_model_open(const char *name, const snug_model_options *options,
         snug_model_close(opened);
         return status;
     }
+    opened->chat_book = &opened->own_chat_book;
+    ledger_init(opened->chat_book,
+                size_max(opened->book->limit - opened->opened_bytes, LEAST_CHAT_BYTES));
     *model = opened;
     return SNUG_OK;
 }

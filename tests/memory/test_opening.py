@@ -23,6 +23,24 @@ def test_a_refusal_stays_inside_the_budget(wordy, size):
     assert "would work" in result.stderr
 
 
+@pytest.mark.parametrize("size", range(22, 32, 2))
+def test_what_the_model_has_left_bounds_a_draft_and_a_template(wordy, tmp_path, size):
+    (tmp_path / "long.jinja").write_text("{{ messages[0].content }}{{ 1 + 2 }}" * 25_000)
+    for command, *flags in [
+        ("chat", "--chat-template-file", tmp_path / "long.jinja"),
+        ("run", "-md", wordy, *SHORT_RUN),
+    ]:
+        result = snug(command, wordy, *flags, *budget(size * MIB), stdin="", status=3)
+        assert result.peak_bytes <= size * MIB
+
+
+@pytest.mark.parametrize("size", [36, 40, 44])
+def test_too_many_ids_are_refused_inside_the_budget(wordy, tmp_path, size):
+    (tmp_path / "text").write_text("word " * (size * MIB // 16 // 5))
+    result = run(wordy, "-f", tmp_path / "text", *budget(size * MIB), status=3)
+    assert result.peak_bytes <= size * MIB
+
+
 def test_plan_states_a_need_that_is_enough(wordy):
     least = plan(wordy, *SHORT_RUN, *budget(12 * MIB), status=3)["minimum_bytes"]
     assert_promise_kept(run(wordy, *SHORT_RUN, *budget(least)))
