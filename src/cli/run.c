@@ -47,14 +47,15 @@ static void print_token(generation *run, const snug_token *token) {
     fflush(run->text_stream);
 }
 
-/* A file of logits is still wanted when nobody reads the text. */
+/* The logits of -n tokens are still wanted when nobody reads the text. Without -n, the run might
+ * go on for hours and fill the disk. */
 static bool output_is_wanted(generation *run) {
     cli *app = run->app;
     if (cli_flush(app))
         return true;
     if (run->logits.is_plain && app->output_errno == EBADF)
         app->output_errno = EPIPE;
-    return run->logits.is_plain && app->output_errno == EPIPE;
+    return run->logits.is_plain && app->output_errno == EPIPE && app->options.new_tokens >= 0;
 }
 
 static bool on_token(void *user, const snug_token *token) {
@@ -164,6 +165,11 @@ snug_status command_run(cli *app) {
     TRY(logits_file_open(&run.logits, app));
     snug_status status = load_and_generate(&run, started);
     bool is_whole = run.result.finish != SNUG_FINISH_CANCELLED && !interrupt_signal();
+    if (status == SNUG_OK && !is_whole && run.logits.is_plain && app->output_errno == EPIPE)
+        status = CLI_FAIL(&app->error, SNUG_FAILED,
+                          "the reader of the text left before the run had ended, so its logits are "
+                          "not written to %.800s. Say with -n how many tokens they are wanted for",
+                          run.logits.path);
     status = logits_file_close(&run.logits, status, is_whole, app);
     /* Where the two streams meet, a summary would land inside the JSON, which has its figures. */
     if (status == SNUG_OK && app->json)

@@ -154,6 +154,15 @@ def test_the_logits_are_whole_though_the_text_has_no_reader(model, expected, tmp
     assert (tmp_path / "logits").read_bytes() == expected
 
 
+def test_a_run_without_an_end_stops_with_its_reader(model, expected, tmp_path):
+    (tmp_path / "logits").write_bytes(expected)
+    with closed_pipe() as closed:
+        flags = ("--tokens", "1,5", *GREEDY, "--logits", tmp_path / "logits")
+        with start("run", model, *flags, stdout=closed) as child:
+            assert b"Say with -n" in child.stderr.read() and child.wait() == 1
+    assert (tmp_path / "logits").read_bytes() == expected
+
+
 def test_a_run_that_cannot_print_keeps_the_earlier_logits(model, expected, tmp_path):
     (tmp_path / "logits").write_bytes(expected)
     with open("/dev/full", "wb") as full:
