@@ -97,7 +97,7 @@ static void note_turns(chat *state, const char *verb, const char *preposition, c
 static snug_status save(chat *state, const char *typed) {
     char path[PATH_MAX];
     TRY(expand_path(state, typed, path));
-    TRY(conversation_save(&state->talk, path, &state->app->error));
+    TRY(conversation_save(&state->talk, path, state->is_interactive, &state->app->error));
     note_turns(state, "saved", "to", path);
     return SNUG_OK;
 }

@@ -28,6 +28,7 @@ void conversation_clear(conversation *talk) {
     spill_buffer_truncate(&talk->json, talk->system.whole.offset + talk->system.whole.length);
     spill_buffer_release(&talk->turns);
     spill_buffer_release(&talk->members);
+    talk->file = talk->spared = (struct stat){0};
 }
 
 size_t conversation_count(const conversation *talk) {

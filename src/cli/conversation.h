@@ -3,6 +3,8 @@
 #ifndef SNUG_CLI_CONVERSATION_H
 #define SNUG_CLI_CONVERSATION_H
 
+#include <sys/stat.h>
+
 #include "base/buffer.h"
 #include "cli.h"
 #include "spill_buffer.h"
@@ -35,6 +37,8 @@ typedef struct conversation {
     spill_buffer turns;   /* an exchange each */
     spill_buffer members; /* of a loaded file, beside its messages: each ready to be written */
     chat_message system;
+    struct stat file;   /* that it was last loaded from or saved to, as that was then */
+    struct stat spared; /* another chat's, which /save has refused once to replace */
 } conversation;
 
 void conversation_release(conversation *talk);

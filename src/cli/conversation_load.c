@@ -289,6 +289,8 @@ static snug_status read_descriptor(loader *load, int descriptor, const char *pat
     struct stat facts;
     if (fstat(descriptor, &facts) != 0 || !S_ISREG(facts.st_mode))
         return CLI_FAIL(load->error, SNUG_BAD_USAGE, "%.800s is not a file", path);
+    if (load->talk)
+        load->talk->file = facts;
     load->parser = yajl_alloc(&callbacks, NULL, load);
     if (!load->parser)
         return CLI_FAIL_MEMORY(load->error);

@@ -80,7 +80,26 @@ static bool may_replace(const char *path) {
            (S_ISREG(existing.st_mode) && (existing.st_size == 0 || conversation_is_saved_at(path)));
 }
 
-snug_status conversation_save(const conversation *talk, const char *path, snug_error *error) {
+static bool is_same_version(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino && a->st_size == b->st_size &&
+           memcmp(&a->st_mtim, &b->st_mtim, sizeof a->st_mtim) == 0;
+}
+
+/* /save for /load, or after /clear, would cost a whole chat. */
+static snug_status refuse_other_chat_once(conversation *talk, const char *path, snug_error *error) {
+    struct stat existing;
+    if (stat(path, &existing) != 0 || existing.st_size == 0 ||
+        is_same_version(&existing, &talk->file) || is_same_version(&existing, &talk->spared))
+        return SNUG_OK;
+    talk->spared = existing;
+    return CLI_FAIL(error, SNUG_BAD_USAGE,
+                    "%.800s holds another conversation, so nothing was saved; choose another name, "
+                    "or repeat the command to replace it",
+                    path);
+}
+
+snug_status conversation_save(conversation *talk, const char *path, bool asks_twice,
+                              snug_error *error) {
     file_writer out = {.talk = talk, .path = path, .error = error};
     char resolved[PATH_MAX];
     TRY(check(&out, output_file_follow_links(path, resolved)));
@@ -89,10 +108,14 @@ snug_status conversation_save(const conversation *talk, const char *path, snug_e
                         "%.800s is not a saved conversation that this Snug can load, so it stays; "
                         "choose another name",
                         path);
+    if (asks_twice)
+        TRY(refuse_other_chat_once(talk, path, error));
     TRY(check(&out, output_file_create_replacement(resolved, 0600, &out.draft)));
     snug_status status = write_draft(&out);
     if (status == SNUG_OK)
         status = check(&out, output_file_replace(&out.draft));
     output_file_close(&out.draft);
+    if (status == SNUG_OK)
+        (void)stat(path, &talk->file);
     return status;
 }

@@ -147,6 +147,27 @@ def test_a_retry_that_fails_keeps_the_old_answer(terminal, tmp_path):
     assert saved(tmp_path / "kept") == ["a" * 70000, "Old"]
 
 
+def test_another_chat_is_replaced_only_when_asked_twice(model, terminal, tmp_path):
+    path = tmp_path / "chat"
+
+    def save(outcome):
+        terminal.type(f"/save {path}\r")
+        terminal.read_until(outcome)
+        return saved(path)[::2]
+
+    chat(model, f"a?\n/save {path}\n")
+    terminal.type("b?\r")
+    assert save("holds another conversation") == ["a?"]
+    terminal.type(f"/load {path}\r")
+    terminal.type("c?\r")
+    assert save("saved 2 turns") == save("saved 2 turns") == ["a?", "c?"]
+    chat(model, f"elsewhere?\n/save {path}\n")
+    assert save("holds another conversation") == ["elsewhere?"]
+    assert save("saved 2 turns") == ["a?", "c?"]
+    terminal.type("/clear\r")
+    assert save("holds another conversation") == ["a?", "c?"]
+
+
 def test_ctrl_c_stops_only_the_answer(terminal):
     for _ in range(2):
         terminal.type("@\r")
