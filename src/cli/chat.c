@@ -97,6 +97,7 @@ snug_status command_chat(cli *app) {
         status = cli_start_session(app);
     if (status == SNUG_OK) {
         progress_clear(&app->bar);
+        (void)snug_session_check(app->session, NULL); /* it notes the files as they are now */
         chat_read_limits(&state);
         if (app->json)
             report_open_array(app->json, "answers");

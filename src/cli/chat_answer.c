@@ -209,9 +209,25 @@ static void sum_up(const answering *work, size_t prompt_tokens, const snug_resul
     report_close_object(app->json);
 }
 
+static snug_status reload_if_needed(cli *app) {
+    snug_session_health health = SNUG_SESSION_HEALTH_INIT;
+    snug_session_state found = snug_session_check(app->session, &health);
+    if (found == SNUG_SESSION_USABLE)
+        return SNUG_OK;
+    if (found == SNUG_SESSION_WRITING || found == SNUG_SESSION_REPLACED)
+        return CLI_FAIL(&app->error, SNUG_FAILED, "%s. %s", health.cause.message,
+                        found == SNUG_SESSION_WRITING
+                            ? "Ask again once it is written"
+                            : "/save the conversation, and /load it in a new chat");
+    cli_note(app, "loading the model again: %s", health.cause.message);
+    snug_progress progress = progress_hook(&app->bar);
+    return snug_session_reload(app->session, &progress, &app->error);
+}
+
 static snug_status generate(answering *work, snug_turn *turn) {
     chat *state = work->state;
     cli *app = state->app;
+    TRY(reload_if_needed(app));
     snug_generate_options options = cli_generate_options(app);
     options.seed += state->answers++;
     options.turn = turn;
