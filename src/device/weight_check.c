@@ -1,6 +1,5 @@
 #include "device/weight_check.h"
 
-#include "base/size.h"
 #include "quant/blocks.h"
 
 #include <math.h>
@@ -71,14 +70,5 @@ bool weight_check_finite(weight_type type, const uint8_t *blocks, uint64_t bytes
 }
 
 bool weight_check_gain(const row_format *format, const void *row) {
-    float squares = 0;
-    for (uint32_t first = 0; first < format->columns; first += SUPER_BLOCK_VALUES) {
-        float values[SUPER_BLOCK_VALUES];
-        const uint32_t count = (uint32_t)size_min(SUPER_BLOCK_VALUES, format->columns - first);
-        type_find(format->type)->unpack(format, row, first, count, values);
-        for (uint32_t i = 0; i < count; i++) {
-            squares += values[i] * values[i];
-        }
-    }
-    return isnan(squares) || squares <= LONGEST_ROW * LONGEST_ROW;
+    return !(row_length(format, row) > LONGEST_ROW);
 }

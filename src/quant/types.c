@@ -4,6 +4,8 @@
 #include "quant/grouped.h"
 #include "quant/unpack.h"
 
+#include <math.h>
+
 static const type_traits types[TYPE_COUNT] = {
     [TYPE_F32] = {"F32", 1, 4, unpack_f32, 0},
     [TYPE_F16] = {"F16", 1, 2, unpack_f16, 0},
@@ -110,4 +112,17 @@ bool row_format_is_regular(const row_format *format) {
 
 void row_unpack(const row_format *format, const void *row, float *out) {
     types[format->type].unpack(format, row, 0, format->columns, out);
+}
+
+double row_length(const row_format *format, const void *row) {
+    double squares = 0;
+    for (uint32_t first = 0; first < format->columns; first += SUPER_BLOCK_VALUES) {
+        float values[SUPER_BLOCK_VALUES];
+        const uint32_t count = (uint32_t)size_min(SUPER_BLOCK_VALUES, format->columns - first);
+        types[format->type].unpack(format, row, first, count, values);
+        for (uint32_t i = 0; i < count; i++) {
+            squares += (double)values[i] * values[i];
+        }
+    }
+    return sqrt(squares);
 }

@@ -93,5 +93,7 @@ bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_for
 bool row_format_is_regular(const row_format *format);
 
 void row_unpack(const row_format *format, const void *row, float *out);
+/* Its Euclidean length. */
+double row_length(const row_format *format, const void *row);
 
 #endif

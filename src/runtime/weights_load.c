@@ -9,8 +9,6 @@
 
 #include <math.h>
 
-#define UNPACKED_AT_ONCE 256
-
 typedef struct loader {
     weights *loaded;
     const snug_progress *progress;
@@ -25,17 +23,8 @@ static snug_status advance(loader *state, uint64_t bytes) {
 }
 
 static float inverse_norm(const row_format *format, const uint8_t *row) {
-    double squares = 0;
-    for (uint32_t first = 0; first < format->columns; first += UNPACKED_AT_ONCE) {
-        float values[UNPACKED_AT_ONCE];
-        const uint32_t count = (uint32_t)size_min(UNPACKED_AT_ONCE, format->columns - first);
-        type_find(format->type)->unpack(format, row, first, count, values);
-        for (uint32_t i = 0; i < count; i++) {
-            squares += (double)values[i] * values[i];
-        }
-    }
     /* The floor is that of PyTorch's normalize. */
-    return (float)(1 / fmax(sqrt(squares), 1e-12));
+    return (float)(1 / fmax(row_length(format, row), 1e-12));
 }
 
 static void unpack_vector_row(const graph_vector *vector, const uint8_t *row, float *out) {
