@@ -7,7 +7,6 @@
 #define MIN_TASK_SCORES 4096
 
 typedef struct route_job {
-    const cpu *backend;
     const route_op *route;
     const float *scales, *scores;
     float *out;
@@ -28,9 +27,11 @@ static void choose_best(const float *scores, uint32_t count, uint32_t used, uint
 static void route_token(const route_job *job, const float *scores, float *out) {
     uint32_t ids[CPU_MAX_EXPERTS_USED + 1] = {0};
     choose_best(scores, job->count, job->used, ids);
+    float highest = scores[ids[0]];
     /* A score that is NaN is never chosen, but must not go unnoticed. */
-    const float highest =
-        isnan(cpu_largest(job->backend, scores, job->count)) ? NAN : scores[ids[0]];
+    for (uint32_t id = 0; id < job->count; id++) {
+        highest = isnan(scores[id]) ? NAN : highest;
+    }
     const bool chosen_only = job->route->renormalised;
     double total = 0;
     for (uint32_t i = 0; i < (chosen_only ? job->used : job->count); i++) {
@@ -54,8 +55,7 @@ static void route_task(void *argument, uint32_t task, uint32_t thread) {
 
 void cpu_route(const cpu *backend, const route_op *route, const float *scales, const float *scores,
                float *out, uint32_t tokens, uint32_t count, uint32_t used) {
-    route_job job = {.backend = backend,
-                     .route = route,
+    route_job job = {.route = route,
                      .scales = scales,
                      .scores = scores,
                      .tokens = tokens,
