@@ -89,4 +89,9 @@ if(SNUG_TESTS)
       add_test(NAME ${name} COMMAND ${name})
     endif()
   endforeach()
+  add_library(server_shim MODULE tests/server/shim.c)
+  set_target_properties(server_shim PROPERTIES LIBRARY_OUTPUT_DIRECTORY tests
+                                               C_VISIBILITY_PRESET default)
+  # A sanitizer may call it before it has started up.
+  target_compile_options(server_shim PRIVATE -fno-sanitize=all)
 endif()

@@ -510,6 +510,9 @@ typedef struct snug_session_health {
     snug_session_state state;
     double quiet_seconds; /* since a check last saw a file change; infinite if none has */
     snug_error cause;     /* unless it is usable */
+    /* A file that was deleted, moved or renamed over, or NULL. The session keeps what it has open.
+     */
+    const char *moved_path;
 } snug_session_health;
 #define SNUG_SESSION_HEALTH_INIT                                                                   \
     { .struct_size = sizeof(snug_session_health) }

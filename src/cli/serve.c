@@ -189,7 +189,7 @@ static snug_status load(cli *app, service *server) {
     return SNUG_OK;
 }
 
-static snug_status reopen(void *user, snug_error *error) {
+static snug_status reopen(void *user, bool *may_mend, snug_error *error) {
     service *server = user;
     cli *app = server->app;
     const char *template = app->options.template_file;
@@ -210,6 +210,7 @@ static snug_status reopen(void *user, snug_error *error) {
     app->model = app->draft_model = NULL;
     if (load(app, server) != SNUG_OK) {
         *error = app->error;
+        *may_mend = error->status == SNUG_BAD_MODEL && !app->plan;
         return error->status;
     }
     if (server->lacks_descriptors)
@@ -239,8 +240,9 @@ static snug_status load_and_serve(cli *app, service *server) {
     TRY(load(app, server));
     TRY(fit_descriptors(app, server));
     announce(app, server);
-    TRY(server_run(setup, &app->error));
+    snug_status status = server_run(setup, &app->error);
     interrupt_forget(); /* a signal is how a server is meant to end */
+    TRY(status);
     if (app->json)
         cli_report_session(app);
     else

@@ -2,8 +2,8 @@
 
 #include "base/affix.h"
 #include "base/size.h"
-#include "os/file.h"
 #include "os/thread.h"
+#include "os/writers.h"
 
 #include <math.h>
 #include <string.h>
@@ -109,7 +109,7 @@ static file_stamps read_stamps(const checkpoint *source) {
 }
 
 static bool differ(file_stamps a, file_stamps b) {
-    return a.contents != b.contents || a.status != b.status;
+    return a.contents != b.contents || a.status != b.status || a.links != b.links;
 }
 
 /* Files that changed before this are left looking changed, and of an unknown layout. */
@@ -128,15 +128,37 @@ static void begin(file_watch *watch, const snug_model *model) {
     watch->loaded = watch->seen;
 }
 
+static bool is_same_file(const file *source, os_file_id id) {
+    os_file_facts now;
+    return os_file_describe(source->descriptor, &now) == 0 && now.id.device == id.device &&
+           now.id.inode == id.inode;
+}
+
+typedef struct writer_search {
+    const checkpoint *source;
+    const file *found;
+} writer_search;
+
+static bool is_changed_file(void *user, os_file_id id) {
+    writer_search *search = user;
+    for (uint32_t i = 0; i < search->source->file_count; i++) {
+        const file *each = search->source->files[i];
+        if (is_same_file(each, id) && file_check_unchanged(each, NULL) != SNUG_OK) {
+            search->found = each;
+            return true;
+        }
+    }
+    return false;
+}
+
 static snug_session_state judge(const file_watch *watch, const snug_model *model,
                                 snug_error *cause) {
     const checkpoint *source = model->source;
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        if (os_file_has_writer(source->files[i]->descriptor)) {
-            error_set(cause, SNUG_FAILED, "%s has changed, and a program has it open for writing",
-                      source->files[i]->path);
-            return SNUG_SESSION_WRITING;
-        }
+    writer_search search = {.source = source};
+    if (os_find_written_file(is_changed_file, &search)) {
+        error_set(cause, SNUG_FAILED, "%s has changed, and a program has it open for writing",
+                  search.found->path);
+        return SNUG_SESSION_WRITING;
     }
     const bool same = has_same_layout(watch, model);
     error_set(cause, SNUG_FAILED, "%s was %s while in use", source->path,
@@ -144,14 +166,36 @@ static snug_session_state judge(const file_watch *watch, const snug_model *model
     return same ? SNUG_SESSION_CHANGED : SNUG_SESSION_REPLACED;
 }
 
+/* A file that was deleted, moved or renamed over stays open here as it was. That moves its time of
+ * change too, which then is no sign of a write. */
+static void follow_names(file_watch *watch, const checkpoint *source, file_stamps now) {
+    uint32_t moved = 0;
+    watch->moved_path = NULL;
+    for (uint32_t i = 0; i < source->file_count; i++) {
+        const file *each = source->files[i];
+        os_file_id id;
+        if (!os_path_find_file(each->path, &id) || !is_same_file(each, id)) {
+            watch->moved_path = each->path;
+            moved++;
+        }
+    }
+    if (now.contents == watch->loaded.contents &&
+        (now.links != watch->loaded.links || moved != watch->moved_count)) {
+        watch->loaded = watch->seen = now;
+    }
+    watch->moved_count = moved;
+}
+
 void file_watch_check(file_watch *watch, const snug_model *model, snug_session_health *health) {
     if (!watch->begun) {
         begin(watch, model);
     }
     const file_stamps now = read_stamps(model->source);
-    /* A file that was deleted, or replaced by a rename, stays open here as it was. */
-    if (now.contents == watch->loaded.contents && now.links != watch->loaded.links) {
-        watch->loaded = watch->seen = now;
+    if (differ(now, watch->loaded)) {
+        follow_names(watch, model->source, now);
+    }
+    if (watch->moved_path != NULL) {
+        health->moved_path = watch->moved_path;
     }
     if (!differ(now, watch->loaded)) {
         return;

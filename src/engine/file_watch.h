@@ -19,6 +19,8 @@ typedef struct file_watch {
     hash_digest layout; /* of all that describes the model: everything but the weights */
     file_stamps loaded, seen;
     double seen_at;
+    uint32_t moved_count;   /* of files that their paths no longer lead to */
+    const char *moved_path; /* one of those, or NULL */
 } file_watch;
 
 /* Makes `health` worse if the files are. */

@@ -19,7 +19,15 @@ typedef enum os_path_kind {
 
 os_path_kind os_path_kind_of(const char *path);
 
+typedef struct os_file_id {
+    uint64_t device, inode;
+} os_file_id;
+
+/* False unless the path leads to a regular file. */
+bool os_path_find_file(const char *path, os_file_id *id);
+
 typedef struct os_file_facts {
+    os_file_id id;
     uint64_t size;
     int64_t modified_ns;
     int64_t changed_ns; /* also moves with its name and mode, and no program can set it back */
@@ -36,10 +44,6 @@ int os_stream_read(int descriptor, void *out, size_t capacity, size_t *got);
 int os_file_reopen_direct(int descriptor, int *direct);
 void os_file_close(int descriptor);
 int os_file_describe(int descriptor, os_file_facts *facts);
-
-/* Whether a program has the file open for writing. False where the system does not tell: for
- * another user's file, or over a network. */
-bool os_file_has_writer(int descriptor);
 
 /* Reads up to `capacity` bytes, and stops once it has `needed` or the file ends. */
 int os_file_read(int descriptor, uint64_t offset, void *out, size_t needed, size_t capacity,

@@ -3,12 +3,10 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/magic.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 os_path_kind os_path_kind_of(const char *path) {
@@ -72,6 +70,7 @@ int os_file_describe(int descriptor, os_file_facts *facts) {
     if (fstat(descriptor, &raw) != 0) {
         return errno;
     }
+    facts->id = (os_file_id){raw.st_dev, raw.st_ino};
     facts->size = (uint64_t)raw.st_size;
     facts->modified_ns = nanoseconds(raw.st_mtim);
     facts->changed_ns = nanoseconds(raw.st_ctim);
@@ -80,23 +79,14 @@ int os_file_describe(int descriptor, os_file_facts *facts) {
     return 0;
 }
 
-/* The kernel grants a read lease only on a file without writers. NFS and SMB refuse it anyway. */
-bool os_file_has_writer(int descriptor) {
-    static const uint32_t smb1 = 0xFF534D42, smb2 = 0xFE534D42;
-    struct statfs disk;
-    if (fstatfs(descriptor, &disk) != 0 || disk.f_type == NFS_SUPER_MAGIC ||
-        (uint32_t)disk.f_type == smb1 || (uint32_t)disk.f_type == smb2) {
+bool os_path_find_file(const char *path, os_file_id *id) {
+    struct statx raw;
+    /* Without a question to the file's server, which may never answer. */
+    if (statx(AT_FDCWD, path, AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO, &raw) != 0) {
         return false;
     }
-    /* A writer that arrives during the lease sends a signal. This one is ignored by default. */
-    if (fcntl(descriptor, F_SETSIG, SIGURG) != 0) {
-        return false;
-    }
-    if (fcntl(descriptor, F_SETLEASE, F_RDLCK) != 0) {
-        return errno == EAGAIN;
-    }
-    (void)fcntl(descriptor, F_SETLEASE, F_UNLCK);
-    return false;
+    *id = (os_file_id){makedev(raw.stx_dev_major, raw.stx_dev_minor), raw.stx_ino};
+    return S_ISREG(raw.stx_mode);
 }
 
 int os_file_read(int descriptor, uint64_t offset, void *out, size_t needed, size_t capacity,

@@ -221,7 +221,8 @@ static enum MHD_Result answer_when_ready(client *peer) {
 
 /* Until then a request stays unread, since the model may come back with another tokenizer. */
 static bool is_about_to_settle(const server *host, worker_state state) {
-    return (state == WORKER_SETTLING || state == WORKER_REPLACED) && !host->draining;
+    return (state == WORKER_SETTLING || state == WORKER_REPLACED) && host->line.is_open &&
+           !host->draining;
 }
 
 static enum MHD_Result submit(client *peer, worker_state state) {

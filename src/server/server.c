@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define RETRY_SECONDS 0.02
+#define SECONDS_BETWEEN_REOPENINGS 1.0
 
 enum { WATCH_BELL, WATCH_LISTENER, WATCH_DAEMON, WATCH_CLIENTS };
 
@@ -222,23 +223,39 @@ static bool uses_model(const server *host) {
 }
 
 /* Connections stay open meanwhile, and are answered afterwards. */
-static snug_status reopen_model(server *host, snug_error *error) {
+static snug_status reopen_model(server *host, bool *may_mend, snug_error *error) {
     server_setup *setup = host->setup;
-    queue_close(&host->line);
-    TRY(setup->reopen(setup->user, error));
-    host->bodies.limit = size_max(setup->offer.sizes.bodies_bytes, atomic_load(&host->bodies.used));
     host->must_run = true;
+    queue_close(&host->line);
+    TRY(setup->reopen(setup->user, may_mend, error));
+    host->bodies.limit = size_max(setup->offer.sizes.bodies_bytes, atomic_load(&host->bodies.used));
     return queue_open(&host->line, setup, host->bell, error);
 }
 
-static void follow_worker(server *host) {
+/* A file that does not open may be a copy that has paused. No timer tries it again: requests do. */
+static void try_to_reopen(server *host) {
+    bool may_mend = false;
+    snug_error cause = {0};
+    if (reopen_model(host, &may_mend, &cause) != SNUG_OK) {
+        host->reopen_after = os_seconds() + SECONDS_BETWEEN_REOPENINGS;
+        if (!may_mend) {
+            host->failure = cause;
+        } else if (strcmp(cause.message, host->absence.message) != 0) {
+            char line[sizeof cause.message + 64];
+            (void)snprintf(line, sizeof line, "waiting for a model that opens: %s", cause.message);
+            host->setup->note(host->setup->user, line);
+        }
+    }
+    host->absence = cause;
+}
+
+static void follow_worker(server *host, double now) {
     const worker_state state = atomic_load(&host->line.engine.state);
-    snug_error cause;
     if (state == WORKER_FAILED) {
         host->failure = host->line.engine.failure;
     } else if (state == WORKER_REPLACED && !host->draining && !uses_model(host) &&
-               reopen_model(host, &cause) != SNUG_OK) {
-        host->failure = cause;
+               now >= host->reopen_after) {
+        try_to_reopen(host);
     }
 }
 
@@ -249,6 +266,7 @@ static void turn(server *host) {
         os_bell_silence(host->bell);
     }
     queue_advance(&host->line);
+    follow_worker(host, now);
     wake_clients(host, now);
     const bool lacks_room = host->watched[WATCH_LISTENER].revents != 0 && !accept_clients(host);
     const uint32_t clients_before = host->client_count;
@@ -262,7 +280,6 @@ static void turn(server *host) {
         host->timed_out += stalled->phase != CLIENT_IDLE;
         cut(stalled);
     }
-    follow_worker(host);
     if (!host->draining && (host->setup->stop_asked() || host->failure.status != SNUG_OK)) {
         start_draining(host);
     }
@@ -305,7 +322,7 @@ static snug_status serve(server *host, snug_error *error) {
     queue_close(&host->line);
     ledger_free(host->clients);
     ledger_free(host->watched);
-    const snug_error *failure = &host->failure;
+    const snug_error *failure = host->failure.status != SNUG_OK ? &host->failure : &host->absence;
     return failure->status == SNUG_OK ? status
                                       : FAIL(error, failure->status,
                                              "the server has lost its model: %s", failure->message);

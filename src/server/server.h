@@ -17,8 +17,9 @@ typedef struct server_setup {
     bool logs_requests;
     int (*stop_asked)(void);                    /* by a signal */
     void (*note)(void *user, const char *line); /* from either thread */
-    /* Closes the model, and fills `offer` and `session` anew, with as many connections. */
-    snug_status (*reopen)(void *user, snug_error *error);
+    /* Closes the model, and fills `offer` and `session` anew, with as many connections. After a
+     * failure, `may_mend` says that the files hold no model, so a later call may find one. */
+    snug_status (*reopen)(void *user, bool *may_mend, snug_error *error);
     void *user;
 } server_setup;
 

@@ -53,6 +53,8 @@ struct server {
     bool must_run;       /* libmicrohttpd has work that no descriptor shows */
     bool draining;
     snug_error failure; /* why the model is lost for good, if it is */
+    snug_error absence; /* why its files do not open, until they do */
+    double reopen_after;
     uint64_t refused, turned_away, timed_out;
 };
 

@@ -7,10 +7,8 @@
 
 #define SECONDS_BETWEEN_USE_READINGS 0.1
 #define SECONDS_BETWEEN_CHECKS 0.1
-/* Files are taken as they are once nothing has changed them for so long. One that looks like
- * another model is likelier to be a copy that has paused. */
-#define CHANGED_QUIET_SECONDS 1.0
-#define REPLACED_QUIET_SECONDS 2.0
+/* Files are taken as they are once nothing has changed them for so long. */
+#define QUIET_SECONDS 1.0
 /* How long requests wait for files to settle. */
 #define PATIENCE_SECONDS 5.0
 /* How often a request starts over. A disk or a device that fails it once more ends the server. */
@@ -172,6 +170,19 @@ static void note(const worker *self, const char *event, const char *detail) {
     self->setup->note(self->setup->user, line);
 }
 
+static snug_session_health check_session(worker *self) {
+    snug_session_health health = SNUG_SESSION_HEALTH_INIT;
+    (void)snug_session_check(self->session, &health);
+    if (health.moved_path != NULL && !self->noted_move) {
+        note(self,
+             "the model stays as it was loaded, until a restart. This file was deleted, moved or "
+             "renamed over: ",
+             health.moved_path);
+    }
+    self->noted_move = health.moved_path != NULL;
+    return health;
+}
+
 static void refuse_all(worker *self) {
     for (exchange *task = self->lent; task != NULL; task = task->next_lent) {
         if (atomic_load(&self->state) == WORKER_FAILED) {
@@ -232,13 +243,13 @@ static bool is_whole(snug_session_state found) {
 
 /* Returns false while there is nothing to do but to wait for the files. */
 static bool try_to_recover(worker *self, double waited_seconds) {
-    snug_session_health health = SNUG_SESSION_HEALTH_INIT;
-    const snug_session_state found = snug_session_check(self->session, &health);
-    if (found == SNUG_SESSION_REPLACED && health.quiet_seconds >= REPLACED_QUIET_SECONDS) {
+    const snug_session_health health = check_session(self);
+    const snug_session_state found = health.state;
+    if (found == SNUG_SESSION_REPLACED && health.quiet_seconds >= QUIET_SECONDS) {
         set_state(self, WORKER_REPLACED);
         return true;
     }
-    if (is_whole(found) && health.quiet_seconds >= CHANGED_QUIET_SECONDS) {
+    if (is_whole(found) && health.quiet_seconds >= QUIET_SECONDS) {
         return reload(self);
     }
     if (waited_seconds > PATIENCE_SECONDS) {
@@ -255,8 +266,8 @@ static bool is_done(const worker *self) {
 }
 
 static void recover_if_needed(worker *self) {
-    snug_session_health health = SNUG_SESSION_HEALTH_INIT;
-    if (snug_session_check(self->session, &health) == SNUG_SESSION_USABLE) {
+    const snug_session_health health = check_session(self);
+    if (health.state == SNUG_SESSION_USABLE) {
         set_state(self, WORKER_READY);
         return;
     }
@@ -330,9 +341,8 @@ void worker_lend(worker *self, exchange *task) {
 
 worker_state worker_check(worker *self) {
     pthread_mutex_lock(&self->lock);
-    const snug_session_state found = self->is_idle && !is_done(self)
-                                         ? snug_session_check(self->session, NULL)
-                                         : SNUG_SESSION_USABLE;
+    const snug_session_state found =
+        self->is_idle && !is_done(self) ? check_session(self).state : SNUG_SESSION_USABLE;
     if (found != SNUG_SESSION_USABLE) {
         set_state(self, is_whole(found) ? WORKER_READY : WORKER_SETTLING);
         wake(self);

@@ -32,6 +32,8 @@ typedef struct worker {
     bool is_idle; /* whoever holds the lock may use the session */
     snug_session_use use;
 
+    bool noted_move; /* belongs to whoever may use the session */
+
     exchange *lent; /* the thread's own, like the rest */
     bool has_news;
     double use_read_at;

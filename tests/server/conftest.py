@@ -1,9 +1,8 @@
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 from support import synthetic
+from support.program import probe
 from support.reciter import END, spelled_in_bytes, write_reciter
 from support.serving import serving
 
@@ -65,11 +64,10 @@ def scripted(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shim(tmp_path_factory):
+def shim():
     """The variables that preload shim.c."""
-    library = tmp_path_factory.mktemp("shim") / "shim.so"
-    source = Path(__file__).with_name("shim.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    library = probe("libserver_shim.so")
+    assert library.exists()
     return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": "verify_asan_link_order=0"}
 
 

@@ -28,7 +28,7 @@ def pass_time(server, clock, seconds):
 
 
 def begin_response(connection):
-    assert has_data(connection, 5)
+    assert has_data(connection, PATIENCE_SECONDS)
     response = http.client.HTTPResponse(connection)
     response.begin()
     assert response.status == 200
@@ -112,7 +112,7 @@ def test_a_whole_answer_holds_back_its_status_until_node_would_hang_up(
                 with pytest.raises(http.client.IncompleteRead) as broken:
                     response.read()
                 assert json.loads(broken.value.partial)["error"]["code"] == "model_unavailable"
-                server.process.wait(60)
+                server.wait_for_note("waiting for a model")
             else:
                 first.close()
                 assert json.loads(response.read())["usage"]["completion_tokens"] == 2
@@ -160,7 +160,8 @@ def test_readers_that_stall_give_way(model, clock):
             asking.sendall(encode_request("GET", "/health"))
             for _ in range(100):
                 clock.advance(6)
-                slow.send(b" ")
+                with contextlib.suppress(OSError):  # it may have been cut already
+                    slow.send(b" ")
                 if has_data(asking, 0.2):
                     break
             assert has_data(asking) and read_response(asking).status == 200

@@ -48,17 +48,30 @@ def wait_for_health(server, status):
         time.sleep(0.02)
 
 
-def test_a_touch_a_move_and_a_rename_over_it_leave_the_answers_right(models, path):
+def test_a_touch_leaves_the_answers_right(models, path):
     expected = models["first"][1]
     with serving(path, *FLAGS) as server:
         assert answer_of(server) == expected
         os.utime(path)
         assert server.get("/health").status == 200 and answer_of(server) == expected
         assert str(path) in server.wait_for_note("was touched or rewritten")
-        moved = path.rename(path.with_name("moved.gguf"))
-        assert answer_of(server) == expected
-        os.replace(shutil.copy(models["wider"][0], path), moved)
-        assert answer_of(server) == expected
+
+
+@pytest.mark.parametrize("event", ["deleted", "moved", "renamed over"])
+def test_a_file_that_loses_its_name_is_logged_once_and_not_loaded_again(models, path, event):
+    with serving(path, *FLAGS) as server:
+        if event == "deleted":
+            path.unlink()
+        elif event == "moved":
+            path.rename(path.with_name("moved.gguf"))
+        else:
+            os.replace(shutil.copy(models["wider"][0], path.with_name("new.gguf")), path)
+        assert server.get("/health").status == 200
+        assert answer_of(server) == answer_of(server) == models["first"][1]
+        server.process.terminate()
+        notes = server.process.stderr.read()
+        server.process.wait(PATIENCE_SECONDS)
+    assert notes.count(f"renamed over: {path}") == 1 and "loaded again" not in notes
 
 
 @pytest.mark.parametrize("other", ["same layout", "wider"])
@@ -122,11 +135,35 @@ def test_nothing_is_answered_from_a_file_that_is_half_written(models, path, cloc
         assert answer_of(server) == models["same layout"][1]
 
 
-def test_a_file_that_stays_cut_off_ends_the_server(path):
-    with serving(path, *FLAGS, status=4) as server:
+def test_a_file_that_is_cut_off_is_waited_for(models, path, clock):
+    """As is a copy that pauses, where the server cannot see its writer."""
+    with serving(path, *FLAGS, "--timeout", 86400, env=clock.env) as server:
         os.truncate(path, path.stat().st_size // 2)
         assert server.get("/health").status == server.post(TEXT, BODY).status == 503
-        assert "cut off" in server.wait_for_note("lost its model")
+        first_note = server.wait_for_note("waiting for a model")
+        clock.advance(10)
+        assert server.post(TEXT, BODY).status == server.get("/plan").status == 503
+        shutil.copyfile(models["wider"][0], path)
+        clock.advance(10)
+        wait_for_health(server, 200)
+        assert answer_of(server) == models["wider"][1]
+        server.wait_for_note("the model is loaded again")
+        assert "cut off" in first_note and first_note not in server.notes
+
+
+def test_a_server_that_is_stopped_without_a_model_says_so(path):
+    with serving(path, *FLAGS, "--json", status=4, stdout=subprocess.DEVNULL) as server:
+        os.truncate(path, 0)
+        assert server.get("/health").status == 503
+        server.wait_for_note("waiting for a model")
+
+
+def test_another_model_that_does_not_fit_ends_the_server(path, tmp_path):
+    large = synthetic.write_gguf(tmp_path / "large.gguf", replace(SHAPE, layers=64), "Q8_0")
+    with serving(path, *FLAGS, "--mem", "400M", status=3) as server:
+        shutil.copyfile(large, path)
+        assert server.post(TEXT, BODY).status == 503
+        server.wait_for_note("lost its model")
         server.process.wait(PATIENCE_SECONDS)
 
 
