@@ -48,7 +48,9 @@ def test_a_greedy_answer_depends_on_its_request_alone(wide):
     prompts = [ids(seed, 90) for seed in range(len(GREEDY))]
     with serving(wide, "-t", 1) as server:
         cold = [answer(prompt, GREEDY[0])[0] for prompt in prompts]
-    with serving(wide, "-t", 1) as server, ThreadPoolExecutor(len(GREEDY)) as pool:
+    # Each request forks into a free slot. With fewer, it would evict a prompt yet to be asked.
+    roomy = ("-t", 1, "-np", 2 * len(GREEDY))
+    with serving(wide, *roomy) as server, ThreadPoolExecutor(len(GREEDY)) as pool:
         for prompt in prompts:
             ask_in_steps(server, prompt)
         warm, cached = zip(*pool.map(answer, prompts, GREEDY), strict=True)
