@@ -5,7 +5,6 @@
 
 #include "base/size.h"
 #include "hub/hub.h"
-#include "os/file.h"
 #include "os/fs.h"
 
 #include <string.h>
@@ -128,11 +127,6 @@ static void check_edge(survey *job, uint32_t index, uint64_t blank, uint64_t fil
 
 /* Samples evenly from `first` to `last`, and follows up each change between zeros and data. */
 static void sample(survey *job, uint32_t index, uint64_t first, uint64_t last, uint64_t step) {
-    /* Announced together, the reads of a cold file overlap. */
-    for (uint64_t at = first; at < last; at += step) {
-        os_file_advise(job->source->files[index]->descriptor, at, SAMPLE_BYTES,
-                       OS_ADVICE_NEEDED_SOON);
-    }
     bool was_blank = is_zeros(job, index, first, SAMPLE_BYTES);
     for (uint64_t before = first, at; before < last; before = at) {
         at = size_min(before + step, last);
