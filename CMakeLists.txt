@@ -94,4 +94,6 @@ if(SNUG_TESTS)
                                                C_VISIBILITY_PRESET default)
   # A sanitizer may call it before it has started up.
   target_compile_options(server_shim PRIVATE -fno-sanitize=all)
+  add_library(linger MODULE tests/reference/linger.c)
+  set_target_properties(linger PROPERTIES LIBRARY_OUTPUT_DIRECTORY tests)
 endif()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.program import snug
+from support.program import probe, snug
 
 GPT2 = "openai-community/gpt2"
 PUBLISHED = [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -40,8 +40,9 @@ def llama_estimate(llama_cpp, model, flags):
     """The perplexity and its standard error. One thread, as more spin waiting for a busy core."""
     command = [llama_cpp("llama-perplexity"), "-m", model, *flags, "-t", "1", "--no-warmup"]
     # It exits without waiting for its logging thread, so a busy machine can lose the last line.
+    lingering = os.environ | {"LD_PRELOAD": str(probe("liblinger.so"))}
     for _ in range(5):
-        report = subprocess.run(command, capture_output=True, check=True, text=True)
+        report = subprocess.run(command, capture_output=True, check=True, text=True, env=lingering)
         if figures := re.search(r"PPL = ([\d.]+) \+/- ([\d.]+)", report.stdout + report.stderr):
             return float(figures[1]), float(figures[2])
     pytest.fail(f"llama-perplexity printed no estimate:\n{report.stderr[-2000:]}")
