@@ -33,9 +33,11 @@ set_property(TARGET PkgConfig::DEPS APPEND PROPERTY INTERFACE_INCLUDE_DIRECTORIE
              ${CURL_INCLUDE_DIRS})
 set_property(TARGET PkgConfig::DEPS APPEND PROPERTY INTERFACE_LINK_LIBRARIES ${CMAKE_DL_LIBS})
 
-file(GLOB library_sources CONFIGURE_DEPENDS src/*/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|server)/[^/]*$")
-include(src/cpu/kernels.cmake OPTIONAL)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+# The program, the modules and the kernel sets are built with settings of their own.
+list(FILTER library_sources EXCLUDE REGEX
+     "^${CMAKE_SOURCE_DIR}/src/(cli|server|cluster/mpi|backend/device/ggml|backend/cpu/[^/]+)/")
+include(src/backend/cpu/kernels.cmake OPTIONAL)
 
 add_library(snug_objects OBJECT ${library_sources} ${kernel_sources})
 target_include_directories(snug_objects PUBLIC include src)
@@ -50,11 +52,11 @@ foreach(library snug_static snug_shared)
 endforeach()
 set_target_properties(snug_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 pkg_check_modules(EDIT REQUIRED libedit)
 # Only its headers, like libcurl's.
 pkg_check_modules(MICROHTTPD REQUIRED libmicrohttpd)
-file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
+file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/server/*.c)
 include(src/server/assets.cmake)
 add_executable(snug ${cli_sources} ${server_sources} ${asset_source})
 target_include_directories(snug PRIVATE src ${MICROHTTPD_INCLUDE_DIRS} ${EDIT_INCLUDE_DIRS})
@@ -63,7 +65,7 @@ target_link_libraries(snug PRIVATE snug_static PkgConfig::DEPS Threads::Threads 
 include(src/cluster/mpi/module.cmake)
 
 if(SNUG_GGML)
-  include(src/device/ggml/module.cmake)
+  include(src/backend/device/ggml/module.cmake)
 endif()
 
 add_executable(generate examples/generate.c)
@@ -77,9 +79,10 @@ include(packaging/install.cmake)
 if(SNUG_TESTS)
   enable_testing()
   pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
-  # test_*.c are cmocka suites; the other programs there are probes that pytest drives.
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/unit/*.c tests/probes/*.c)
-  foreach(source ${test_sources})
+  # test_*.c are cmocka suites, and the probes are programs that pytest drives.
+  file(GLOB_RECURSE test_suites CONFIGURE_DEPENDS tests/test_*.c)
+  file(GLOB probes CONFIGURE_DEPENDS tests/probes/*.c)
+  foreach(source ${test_suites} ${probes})
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})
     set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests)

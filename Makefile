@@ -89,14 +89,14 @@ test: build-tests $(VENV)/test.installed
 
 test-devices: configure-tests ggml $(VENV)/test.installed
 	@$(COMPILE)
-	SNUG_BUILD_DIR=$(BUILD) $(VENV)/bin/pytest tests/devices
+	SNUG_BUILD_DIR=$(BUILD) $(VENV)/bin/pytest tests/backend/device
 
 test-threads: $(VENV)/test.installed
 	@$(MAKE) --no-print-directory configure-tests BUILD=$(BUILD)/threads \
 	    CMAKE_FLAGS='-DSNUG_SANITIZE=thread $(CMAKE_FLAGS)'
 	@$(call compile,$(BUILD)/threads) --target snug test_pool peak_of
 	$(BUILD)/threads/tests/test_pool
-	SNUG_SANITIZED=1 SNUG_BUILD_DIR=$(BUILD)/threads $(VENV)/bin/pytest tests/test_threads.py
+	SNUG_SANITIZED=1 SNUG_BUILD_DIR=$(BUILD)/threads $(VENV)/bin/pytest tests/engine/test_threads.py
 
 fuzz: $(VENV)/test.installed
 	@tools/install-packages build fuzz

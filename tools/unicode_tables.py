@@ -1,4 +1,4 @@
-"""Writes src/text/unicode_tables.h: where `tokenizers` and our libraries disagree on Unicode.
+"""Writes src/tokenizer/unicode_tables.h: where `tokenizers` and our libraries disagree on Unicode.
 
 Run it with Python 3.11, whose Unicode 14 is that of PCRE2 10.42, and with utf8proc installed.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-TARGET = Path(__file__).parent.parent / "src" / "text" / "unicode_tables.h"
+TARGET = Path(__file__).parent.parent / "src" / "tokenizer" / "unicode_tables.h"
 CHARACTERS = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
 CATEGORIES = "Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Cf"
 UTF8PROC = ctypes.CDLL(ctypes.util.find_library("utf8proc"))

@@ -14,7 +14,7 @@ typedef enum value_kind {
     VALUE_STRING,
     VALUE_ARRAY,
     VALUE_OBJECT,
-    VALUE_STORED_ARRAY /* a long GGUF array that stays in its file: see format/gguf.h */
+    VALUE_STORED_ARRAY /* a long GGUF array that stays in its file: see format/gguf/gguf.h */
 } value_kind;
 
 typedef struct value value;

@@ -1,6 +1,6 @@
 #include "chat/compose.h"
 
-#include "text/unicode.h"
+#include "tokenizer/unicode.h"
 
 jinja_input compose_value(uint8_t writer, const value *data) {
     return (jinja_input){*data, writer, NULL};

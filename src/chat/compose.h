@@ -5,7 +5,7 @@
 #include "base/arena.h"
 #include "chat/repairs.h"
 #include "jinja/jinja.h"
-#include "text/marker_guard.h"
+#include "tokenizer/marker_guard.h"
 
 /* Marks bytes that pass through the template and are then taken out of its output. */
 enum { WRITER_HIDDEN = WRITER_FOREIGN + 1 };

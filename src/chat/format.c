@@ -3,7 +3,7 @@
 #include "base/size.h"
 #include "base/whole_file.h"
 #include "chat/probe.h"
-#include "text/tokenizer_parts.h"
+#include "tokenizer/tokenizer_parts.h"
 
 #include <string.h>
 

@@ -4,8 +4,8 @@
 
 #include "chat/reply.h"
 #include "jinja/jinja.h"
-#include "text/chat_templates.h"
-#include "text/marker_guard.h"
+#include "tokenizer/chat_templates.h"
+#include "tokenizer/marker_guard.h"
 
 #define MAX_TOKEN_VARIABLES 32
 

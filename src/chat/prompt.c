@@ -2,7 +2,7 @@
 
 #include "chat/adapt.h"
 #include "chat/reply_style.h"
-#include "text/tokenizer_parts.h"
+#include "tokenizer/tokenizer_parts.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include "base/size.h"
 #include "chat/reply_readings.h"
 #include "grammar/token_trie.h"
-#include "text/tokenizer_parts.h"
+#include "tokenizer/tokenizer_parts.h"
 
 #include <math.h>
 

@@ -5,7 +5,7 @@
 
 #include "base/utf8.h"
 #include "base/value.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 /* What is the same for all of a model's answers. Read-only, so threads may share it. */
 typedef struct reply_format reply_format;

@@ -2,7 +2,7 @@
  * tokenized alone, so no template could stand for it. */
 #include "chat/conversation.h"
 #include "chat/prompt.h"
-#include "text/tokenizer_parts.h"
+#include "tokenizer/tokenizer_parts.h"
 
 static snug_status add_role(const chat_request *request, int32_t id, chat_prompt *prompt,
                             snug_error *error) {

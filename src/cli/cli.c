@@ -1,10 +1,10 @@
-#include "cli.h"
+#include "cli/cli.h"
 
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "terminal.h"
+#include "cli/terminal/terminal.h"
 
 void cli_set_error(snug_error *error, snug_status status, const char *format, ...) {
     va_list arguments;

@@ -1,11 +1,11 @@
 /* What the commands share. */
-#ifndef SNUG_CLI_H
-#define SNUG_CLI_H
+#ifndef SNUG_CLI_CLI_H
+#define SNUG_CLI_CLI_H
 
 #include "base/error.h"
-#include "options.h"
-#include "progress.h"
-#include "report.h"
+#include "cli/args/options.h"
+#include "cli/terminal/progress.h"
+#include "cli/report.h"
 #include "snug.h"
 
 /* A command fills this in as it goes; main reports the error and releases the rest. */

@@ -1,13 +1,13 @@
-#include "cluster.h"
+#include "cli/cluster.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "base/affix.h"
-#include "figure.h"
-#include "interrupt.h"
+#include "cli/terminal/figure.h"
+#include "cli/terminal/interrupt.h"
 #include "os/launcher.h"
-#include "terminal.h"
+#include "cli/terminal/terminal.h"
 
 enum {
     SPREAD_COMMANDS = FOR_RUN | FOR_PLAN | FOR_PERPLEXITY | FOR_BENCH | FOR_CHAT | FOR_SERVE,

@@ -2,7 +2,7 @@
 #ifndef SNUG_CLI_CLUSTER_H
 #define SNUG_CLI_CLUSTER_H
 
-#include "cli.h"
+#include "cli/cli.h"
 
 /* Whether this is another rank, and would only repeat what rank 0 prints or writes. */
 bool cluster_leaves_it_to_rank_0(const cli_options *options);

@@ -1,4 +1,4 @@
-#include "conversation.h"
+#include "cli/conversation.h"
 
 #include <stdio.h>
 #include <string.h>

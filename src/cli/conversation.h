@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 
 #include "base/buffer.h"
-#include "cli.h"
-#include "spill_buffer.h"
+#include "cli/cli.h"
+#include "cli/spill_buffer.h"
 
 #define CONVERSATION_BYTES (3 * SPILL_BUFFER_BYTES)
 

@@ -2,7 +2,7 @@
 #ifndef SNUG_CLI_CONVERSATION_FILE_H
 #define SNUG_CLI_CONVERSATION_FILE_H
 
-#include "conversation.h"
+#include "cli/conversation.h"
 
 #define CONVERSATION_FORMAT "snug-chat"
 #define CONVERSATION_VERSION "1"

@@ -12,9 +12,9 @@
 #include "base/json.h"
 #include "base/json_respell.h"
 #include "base/utf8.h"
-#include "conversation_file.h"
-#include "encoding.h"
-#include "interrupt.h"
+#include "cli/conversation_file.h"
+#include "cli/encoding.h"
+#include "cli/terminal/interrupt.h"
 
 #define NOT_JSON "it is not valid JSON"
 #define NOT_TEXT "a message holds more than text"

@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 
 #include "base/size.h"
-#include "conversation_file.h"
+#include "cli/conversation_file.h"
 #include "os/fs.h"
 #include "os/output_file.h"
 

@@ -1,4 +1,4 @@
-#include "encoding.h"
+#include "cli/encoding.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -7,8 +7,8 @@
 
 #include "base/size.h"
 #include "base/utf8.h"
-#include "cli.h"
-#include "interrupt.h"
+#include "cli/cli.h"
+#include "cli/terminal/interrupt.h"
 
 enum { HIGH_SURROGATE = 0xd800, LOW_SURROGATE = 0xdc00, SURROGATE_END = 0xe000 };
 

@@ -1,4 +1,4 @@
-#include "logits_file.h"
+#include "cli/logits_file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "logits_target.h"
+#include "cli/logits_target.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "logits are written as they lie in memory");

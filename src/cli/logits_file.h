@@ -2,7 +2,7 @@
 #ifndef SNUG_CLI_LOGITS_FILE_H
 #define SNUG_CLI_LOGITS_FILE_H
 
-#include "cli.h"
+#include "cli/cli.h"
 #include "os/output_file.h"
 
 typedef struct logits_file {

@@ -1,4 +1,4 @@
-#include "logits_target.h"
+#include "cli/logits_target.h"
 
 #include <dirent.h>
 #include <fcntl.h>

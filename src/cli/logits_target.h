@@ -2,7 +2,7 @@
 #ifndef SNUG_CLI_LOGITS_TARGET_H
 #define SNUG_CLI_LOGITS_TARGET_H
 
-#include "cli.h"
+#include "cli/cli.h"
 
 /* Whether `path` leads to the file or pipe that `descriptor` has open. A device does not count. */
 bool logits_target_is_stream(const char *path, int descriptor);

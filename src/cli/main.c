@@ -6,11 +6,11 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "cli.h"
-#include "cluster.h"
-#include "interrupt.h"
-#include "manual.h"
-#include "prompt.h"
+#include "cli/cli.h"
+#include "cli/cluster.h"
+#include "cli/terminal/interrupt.h"
+#include "cli/args/manual.h"
+#include "cli/prompt.h"
 
 /* A file or socket would otherwise take the number of a closed stream, and get its messages. A
  * descriptor of O_PATH holds the number, and fails reads and writes as a closed one does. */

@@ -1,4 +1,4 @@
-#include "prompt.h"
+#include "cli/prompt.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -7,10 +7,10 @@
 #include <unistd.h>
 
 #include "base/size.h"
-#include "figure.h"
-#include "interrupt.h"
+#include "cli/terminal/figure.h"
+#include "cli/terminal/interrupt.h"
 #include "os/pages.h"
-#include "terminal.h"
+#include "cli/terminal/terminal.h"
 
 enum {
     SMALLEST_TEXT_LIMIT = 256 << 10,

@@ -2,8 +2,8 @@
 #ifndef SNUG_CLI_PROMPT_H
 #define SNUG_CLI_PROMPT_H
 
-#include "cli.h"
-#include "encoding.h"
+#include "cli/cli.h"
+#include "cli/encoding.h"
 
 bool prompt_is_given(const cli_options *options);
 /* Refuses a text on the command line that is not UTF-8. */

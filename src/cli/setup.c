@@ -6,10 +6,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "cli.h"
-#include "cluster.h"
-#include "figure.h"
-#include "prompt.h"
+#include "cli/cli.h"
+#include "cli/cluster.h"
+#include "cli/terminal/figure.h"
+#include "cli/prompt.h"
 
 static snug_status open_model(cli *app, const char *name, model_use use, snug_model **model) {
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;

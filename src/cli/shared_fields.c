@@ -1,6 +1,6 @@
 /* The fields that several commands have in their --json. */
-#include "cli.h"
-#include "cluster.h"
+#include "cli/cli.h"
+#include "cli/cluster.h"
 
 static void report_devices(const cli *app) {
     report *json = app->json;

@@ -1,4 +1,4 @@
-#include "spill_buffer.h"
+#include "cli/spill_buffer.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/size.h"
-#include "cli.h"
+#include "cli/cli.h"
 #include "os/fs.h"
 #include "os/output_file.h"
 

@@ -4,13 +4,13 @@
 #include "engine/planning.h"
 #include "os/pages.h"
 #include "os/thread.h"
-#include "plan/experts.h"
-#include "plan/neurons.h"
-#include "plan/pieces.h"
-#include "runtime/expert_timing.h"
-#include "runtime/neuron_timing.h"
-#include "runtime/rows.h"
-#include "runtime/streamer.h"
+#include "plan/host/experts.h"
+#include "plan/host/neurons.h"
+#include "plan/host/pieces.h"
+#include "weights/expert_timing.h"
+#include "weights/neuron_timing.h"
+#include "weights/rows.h"
+#include "weights/streamer.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -9,7 +9,7 @@
 #include "engine/session.h"
 #include "os/thread.h"
 #include "runtime/cache_range.h"
-#include "text/suppressed_tokens.h"
+#include "sampling/suppressed_tokens.h"
 
 /* A recurrent model evaluates accepted guesses again after a miss. With more than this many
  * waiting, it catches up before it guesses on. */

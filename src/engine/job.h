@@ -4,7 +4,7 @@
 
 #include "engine/drafter.h"
 #include "engine/speaker.h"
-#include "text/sampler.h"
+#include "sampling/sampler.h"
 
 /* There is one for each of the plan's sequences. An idle one's sequence is kept for reuse. */
 struct snug_job {

@@ -3,7 +3,7 @@
 
 #include "base/size.h"
 #include "base/sized_struct.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "os/limits.h"
 
 /* For page tables and other kernel memory, which limits count too, and for the neighbours. The

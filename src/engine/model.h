@@ -3,7 +3,7 @@
 #define SNUG_ENGINE_MODEL_H
 
 #include "model/model.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 struct snug_model {
     ledger *book; /* everything that the model holds, and the tokens and plans made from it */

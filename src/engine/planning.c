@@ -8,7 +8,7 @@
 #include "engine/plan_request.h"
 #include "engine/spread.h"
 #include "os/limits.h"
-#include "plan/device_ladder.h"
+#include "plan/device/ladder.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
 
 #include "base/size.h"
 #include "cluster/fingerprint.h"
-#include "plan/share.h"
+#include "plan/cluster/share.h"
 #include "quant/half.h"
 
 #include <stdio.h>

@@ -4,7 +4,7 @@
 
 #include "chat/reply.h"
 #include "engine/model.h"
-#include "text/stop_filter.h"
+#include "sampling/stop_filter.h"
 
 #define SPEECH_MAX_PARTS 16
 

@@ -5,7 +5,7 @@
 #include "engine/cluster.h"
 #include "engine/rank.h"
 #include "engine/session.h"
-#include "plan/division.h"
+#include "plan/cluster/division.h"
 
 #include <math.h>
 

@@ -2,7 +2,7 @@
 #ifndef SNUG_ENGINE_UNWRITTEN_H
 #define SNUG_ENGINE_UNWRITTEN_H
 
-#include "model/graph.h"
+#include "graph/graph.h"
 
 /* SNUG_BAD_MODEL if samples of the files show zeros where no valid model has them. */
 snug_status unwritten_check(const checkpoint *source, const graph *ops, snug_error *error);

@@ -5,8 +5,8 @@
 #include "base/size.h"
 #include "format/diagnosis.h"
 #include "format/discovery.h"
-#include "format/gptq_zeros.h"
-#include "format/packed_settings.h"
+#include "format/packed/gptq_zeros.h"
+#include "format/packed/packed_settings.h"
 #include "format/shards.h"
 
 #include <string.h>

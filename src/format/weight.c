@@ -1,8 +1,8 @@
 #include "format/weight.h"
 
 #include "base/size.h"
-#include "format/mxfp4.h"
-#include "format/packed.h"
+#include "format/packed/mxfp4.h"
+#include "format/packed/packed.h"
 #include "format/strided.h"
 
 #include <string.h>

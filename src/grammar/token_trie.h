@@ -3,7 +3,7 @@
 #define SNUG_GRAMMAR_TOKEN_TRIE_H
 
 #include "grammar/free_run.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 /* Longer tokens are left out, like special and empty ones. */
 #define TRIE_MAX_BYTES 128

@@ -1,6 +1,6 @@
 /* The methods of Python's str that change case or classify characters. */
 #include "jinja/runtime.h"
-#include "text/unicode.h"
+#include "tokenizer/unicode.h"
 
 #include <utf8proc.h>
 

@@ -1,7 +1,7 @@
 /* The Jinja of chat templates, as transformers renders it. A compiled template is read-only, so
  * threads may share it. */
-#ifndef SNUG_JINJA_H
-#define SNUG_JINJA_H
+#ifndef SNUG_JINJA_JINJA_H
+#define SNUG_JINJA_JINJA_H
 
 #include "base/buffer.h"
 #include "base/size.h"

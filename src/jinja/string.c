@@ -1,6 +1,6 @@
 /* Strings whose bytes carry marks. */
 #include "jinja/datum.h"
-#include "text/unicode.h"
+#include "tokenizer/unicode.h"
 
 #include <stdarg.h>
 #include <stdio.h>

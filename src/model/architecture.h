@@ -1,8 +1,8 @@
-/* One architecture: its names, its defaults and its forward pass. Each has a file arch_*.c. */
+/* One architecture: its names, its defaults and its forward pass. Each has a file in arch/. */
 #ifndef SNUG_MODEL_ARCHITECTURE_H
 #define SNUG_MODEL_ARCHITECTURE_H
 
-#include "model/design.h"
+#include "model/config/config.h"
 #include "model/names.h"
 
 struct builder;

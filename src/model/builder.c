@@ -2,7 +2,7 @@
 
 #include "model/binding.h"
 #include "model/model.h"
-#include "model/unsupported.h"
+#include "model/config/unsupported.h"
 
 #include <math.h>
 #include <string.h>

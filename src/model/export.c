@@ -1,7 +1,7 @@
 #include "model/export.h"
 
 #include "model/binding.h"
-#include "model/blocks.h"
+#include "model/blocks/blocks.h"
 #include "model/export_keys.h"
 
 #include <string.h>

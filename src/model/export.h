@@ -3,7 +3,7 @@
 #ifndef SNUG_MODEL_EXPORT_H
 #define SNUG_MODEL_EXPORT_H
 
-#include "model/graph.h"
+#include "graph/graph.h"
 #include "model/names.h"
 
 typedef struct export_tensor {

@@ -2,7 +2,7 @@
 #ifndef SNUG_MODEL_MODEL_H
 #define SNUG_MODEL_MODEL_H
 
-#include "model/graph.h"
+#include "graph/graph.h"
 
 /* What a user may change about a model with predictors. All zeros changes nothing. */
 typedef struct prediction_choice {

@@ -1,6 +1,6 @@
 /* Orders each layer's neurons by how often they fire. */
 #include "base/size.h"
-#include "format/firing_counts.h"
+#include "format/torch/firing_counts.h"
 #include "model/model.h"
 
 #include <math.h>

@@ -1,9 +1,9 @@
 #include "plan/plan.h"
 
 #include "base/size.h"
-#include "plan/homes.h"
-#include "plan/ladder.h"
-#include "plan/refusal.h"
+#include "plan/host/homes.h"
+#include "plan/host/ladder.h"
+#include "plan/host/refusal.h"
 
 /* While streaming, a larger ring may take this share of the memory that is left for weights, */
 #define RING_SHARE_DIVISOR 3

@@ -3,7 +3,7 @@
 #ifndef SNUG_PLAN_PLAN_H
 #define SNUG_PLAN_PLAN_H
 
-#include "plan/offload.h"
+#include "plan/device/offload.h"
 
 #define PLAN_MAX_CONTEXT (UINT32_C(1) << 26)
 #define PLAN_MAX_BATCH 65536

@@ -3,7 +3,7 @@
 #define SNUG_PLAN_SIZES_H
 
 #include "base/size.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "os/pages.h"
 
 /* Pages that one sequence keeps for an attention op: fewer than the context's, under a window. */

@@ -1,7 +1,7 @@
 #include "runtime/devices.h"
 
 #include "base/size.h"
-#include "plan/uploads.h"
+#include "plan/device/uploads.h"
 #include "runtime/upload.h"
 
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef SNUG_RUNTIME_DEVICES_H
 #define SNUG_RUNTIME_DEVICES_H
 
-#include "device/link.h"
+#include "backend/device/link.h"
 #include "runtime/runtime.h"
 
 struct devices {

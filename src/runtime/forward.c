@@ -1,12 +1,12 @@
 /* One forward pass: the op list, run on the CPU but for what the plan gave to devices. */
 #include "runtime/runtime.h"
 
-#include "plan/experts.h"
+#include "plan/host/experts.h"
 #include "runtime/cache_range.h"
 #include "runtime/devices.h"
 #include "runtime/early_route.h"
 #include "runtime/relay.h"
-#include "runtime/rows.h"
+#include "weights/rows.h"
 
 #include <math.h>
 #include <string.h>

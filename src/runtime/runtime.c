@@ -1,7 +1,7 @@
 #include "runtime/runtime.h"
 
 #include "runtime/devices.h"
-#include "runtime/region.h"
+#include "weights/region.h"
 
 static snug_status make_working_memory(runtime *machine, ledger *book, snug_error *error) {
     const plan *chosen = machine->chosen;

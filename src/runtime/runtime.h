@@ -2,8 +2,8 @@
 #ifndef SNUG_RUNTIME_RUNTIME_H
 #define SNUG_RUNTIME_RUNTIME_H
 
-#include "runtime/kv_cache.h"
-#include "runtime/weights.h"
+#include "kv/kv_cache.h"
+#include "weights/weights.h"
 
 typedef struct devices devices;
 

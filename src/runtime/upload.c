@@ -2,12 +2,12 @@
 
 #include "base/progress.h"
 #include "base/size.h"
-#include "device/recode.h"
-#include "device/weight_check.h"
-#include "plan/uploads.h"
+#include "backend/device/recode.h"
+#include "backend/device/weight_check.h"
+#include "plan/device/uploads.h"
 #include "quant/half.h"
-#include "runtime/hot_rows.h"
-#include "runtime/rows.h"
+#include "weights/hot_rows.h"
+#include "weights/rows.h"
 
 #include <math.h>
 #include <string.h>

@@ -4,7 +4,7 @@
 #define SNUG_SERVER_EXCHANGE_H
 
 #include "server/answer.h"
-#include "server/request.h"
+#include "server/dialects/request.h"
 
 #define EXCHANGE_ID_LENGTH 24
 

@@ -2,7 +2,7 @@
 #ifndef SNUG_SERVER_REJECTION_H
 #define SNUG_SERVER_REJECTION_H
 
-#include "server/window.h"
+#include "server/http/window.h"
 
 typedef struct rejection {
     unsigned status;    /* HTTP's; 0 while nothing is wrong */

@@ -1,8 +1,8 @@
 #include "server/routes.h"
 
 #include "base/affix.h"
-#include "server/eviction.h"
-#include "server/respond.h"
+#include "server/http/eviction.h"
+#include "server/http/respond.h"
 #include "server/status.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* The event loop. libmicrohttpd speaks HTTP, but accepting, waiting and timing are done here: it
  * does not watch a suspended connection, and its timeout lets a sender drip bytes for ever. */
-#include "server/eviction.h"
-#include "server/respond.h"
+#include "server/http/eviction.h"
+#include "server/http/respond.h"
 #include "server/routes.h"
 
 #include <errno.h>

@@ -1,10 +1,10 @@
 /* The HTTP server. The calling thread runs every connection, and one more runs the model. */
-#ifndef SNUG_SERVER_H
-#define SNUG_SERVER_H
+#ifndef SNUG_SERVER_SERVER_H
+#define SNUG_SERVER_SERVER_H
 
 #include "os/socket.h"
-#include "server/access.h"
-#include "server/libmicrohttpd.h"
+#include "server/http/access.h"
+#include "server/http/libmicrohttpd.h"
 #include "server/served.h"
 
 typedef struct server_setup {

@@ -2,7 +2,7 @@
 #ifndef SNUG_SERVER_STATE_H
 #define SNUG_SERVER_STATE_H
 
-#include "server/completion.h"
+#include "server/dialects/completion.h"
 #include "server/queue.h"
 #include "server/server.h"
 

@@ -42,6 +42,6 @@ run_suite() {
 }
 export out libraries
 export -f run_suite
-printf '%s\n' tests/unit/test_cpu_*.c |
+printf '%s\n' tests/backend/cpu/test_cpu_*.c |
     xargs -P "$(nproc)" -I SUITE bash -euo pipefail -c 'run_suite SUITE'
-SNUG_ARM_PROGRAM=$out/snug "${PYTEST:-build/venv/bin/pytest}" tests/test_other_cpus.py
+SNUG_ARM_PROGRAM=$out/snug "${PYTEST:-build/venv/bin/pytest}" tests/backend/cpu/test_other_cpus.py

@@ -12,12 +12,12 @@ get_filename_component(root ../.. ABSOLUTE)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET yajl libpcre2-8 libutf8proc)
 
-set(patterns base/* chat/* format/* grammar/* jinja/* model/* text/* engine/model engine/text
-             os/file_linux os/pages_linux os/socket_linux quant/grids quant/types quant/unpack_*
-             server/answer server/parameters server/rejection server/request server/sizing
-             server/window)
+set(patterns base/* chat/* format/* grammar/* jinja/* model/* tokenizer/* sampling/* engine/model
+             api/text os/linux/file os/linux/pages os/linux/socket quant/grids quant/types
+             quant/unpack_* server/answer server/dialects/parameters server/rejection
+             server/dialects/request server/sizing server/http/window)
 list(TRANSFORM patterns REPLACE ".+" "${root}/src/\\0.c")
-file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
+file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ${patterns})
 list(FILTER parsers EXCLUDE REGEX "/base/(hash|pool|tmpfs).c$")
 file(GLOB targets CONFIGURE_DEPENDS *.c)
 

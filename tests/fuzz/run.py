@@ -17,17 +17,17 @@ from support.program import ROOT
 
 # The generator of each target's seeds, and the sources whose strings make its dictionary.
 TARGETS = {
-    "gguf": (seeds_checkpoints.gguf, "format/gguf* model/*"),
-    "safetensors": (seeds_checkpoints.safetensors, "format/* quant/types"),
-    "zip": (seeds_checkpoints.zip_archive, "format/zip format/pytorch format/diagnosis"),
-    "pickle": (seeds_checkpoints.pickle, "format/pickle format/pytorch format/state_dict"),
-    "config": (seeds_checkpoints.config, "model/* format/packed*"),
-    "tokenizer_json": (seeds_tokenizers.tokenizer_json, "text/*"),
-    "sentencepiece": (seeds_tokenizers.sentencepiece, "text/tokenizer_[cs]*"),
-    "gguf_vocabulary": (seeds_tokenizers.gguf_vocabulary, "text/*_gguf text/split* text/end*"),
+    "gguf": (seeds_checkpoints.gguf, "format/gguf/* model/**/*"),
+    "safetensors": (seeds_checkpoints.safetensors, "format/**/* quant/types"),
+    "zip": (seeds_checkpoints.zip_archive, "format/torch/zip format/torch/pytorch format/diagnosis"),
+    "pickle": (seeds_checkpoints.pickle, "format/torch/p* format/torch/state_dict"),
+    "config": (seeds_checkpoints.config, "model/**/* format/packed/*"),
+    "tokenizer_json": (seeds_tokenizers.tokenizer_json, "tokenizer/*"),
+    "sentencepiece": (seeds_tokenizers.sentencepiece, "tokenizer/tokenizer_[cs]*"),
+    "gguf_vocabulary": (seeds_tokenizers.gguf_vocabulary, "tokenizer/*_gguf tokenizer/split* tokenizer/end*"),
     "jinja": (seeds_chat.jinja, "jinja/*"),
     "schema": (seeds_chat.schema, "grammar/*"),
-    "request": (seeds_chat.request, "server/parameters chat/*"),
+    "request": (seeds_chat.request, "server/dialects/* chat/*"),
     "reply": (seeds_chat.reply, "chat/reply*"),
 }
 JINJA_TAGS = ["{{ ", " }}", "{% ", " %}", "{%-", "-%}", "{% endif %}", "{% endfor %}"]

@@ -1,7 +1,7 @@
 /* Opens a bundle as a checkpoint, describes its model, and reads weights as loading would. */
 #include "harness.h"
 
-#include "format/gguf.h"
+#include "format/gguf/gguf.h"
 #include "model/export.h"
 #include "model/model.h"
 

@@ -2,7 +2,7 @@
 #include "harness.h"
 
 #include "base/json.h"
-#include "server/request.h"
+#include "server/dialects/request.h"
 
 #include <string.h>
 

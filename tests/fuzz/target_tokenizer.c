@@ -2,7 +2,7 @@
 #include "harness.h"
 
 #include "engine/model.h"
-#include "text/tokenizer_export.h"
+#include "tokenizer/tokenizer_export.h"
 
 #define SPELLED_TOKENS 24
 

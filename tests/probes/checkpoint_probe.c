@@ -5,7 +5,7 @@
  *   checkpoint_probe mutate PATH SEED ROUNDS                    opens damaged copies of it
  */
 #include "base/size.h"
-#include "format/gguf.h"
+#include "format/gguf/gguf.h"
 #include "format/weight.h"
 
 #include <inttypes.h>

@@ -7,7 +7,7 @@
  *
  * A round goes through many copies of the weights or state, so they come from main memory. */
 #include "base/size.h"
-#include "cpu/cpu.h"
+#include "backend/cpu/cpu.h"
 #include "os/pages.h"
 
 #include <stdio.h>

@@ -74,7 +74,7 @@ def write_record(path, devices):
 
 
 def shim(cards=(GIB, GIB), **settings):
-    """The variables that put tests/devices/shim.c before ggml."""
+    """The variables that put tests/backend/device/shim.c before ggml."""
     return {
         "LD_PRELOAD": str(probe("libggml_shim.so")),
         "ASAN_OPTIONS": "verify_asan_link_order=0",

@@ -1,0 +1,102 @@
+/* The public calls between text and token ids. */
+#include "base/size.h"
+#include "base/sized_struct.h"
+#include "chat/format.h"
+#include "engine/model.h"
+#include "tokenizer/token_table.h"
+
+#include <string.h>
+
+static snug_status need_tokenizer(const snug_model *model, snug_error *error) {
+    return model->vocabulary != NULL
+               ? SNUG_OK
+               : FAIL(error, SNUG_BAD_MODEL, "%s", model->no_tokenizer.message);
+}
+
+snug_status snug_tokenize(const snug_model *model, const char *text, size_t length, unsigned flags,
+                          int32_t **tokens, size_t *count, snug_error *error) {
+    *tokens = NULL;
+    *count = 0;
+    TRY(need_tokenizer(model, error));
+    /* The caller's text is part of the process's peak, which a later plan has to cover. */
+    if (!ledger_charge(model->book, length)) {
+        return FAIL_MEMORY(model->book, "the text", error);
+    }
+    buffer ids = {.book = model->book};
+    const snug_status status =
+        tokenizer_encode(model->vocabulary, text, length, flags, &ids, error);
+    ledger_refund(model->book, length);
+    if (status != SNUG_OK) {
+        buffer_release(&ids);
+        return status;
+    }
+    *tokens = ids.data;
+    *count = ids.size / sizeof **tokens;
+    return SNUG_OK;
+}
+
+snug_status snug_tokenize_within(const snug_model *model, const char *text, size_t length,
+                                 unsigned flags, uint64_t working_bytes, int32_t *tokens,
+                                 size_t capacity, size_t *count, snug_error *error) {
+    *count = 0;
+    TRY(need_tokenizer(model, error));
+    ledger book;
+    ledger_init(&book, working_bytes);
+    buffer ids = {.book = &book};
+    const snug_status status =
+        tokenizer_encode(model->vocabulary, text, length, flags, &ids, error);
+    if (status == SNUG_OK) {
+        *count = ids.size / sizeof *tokens;
+    }
+    if (*count > 0 && capacity > 0) {
+        memcpy(tokens, ids.data, size_min(*count, capacity) * sizeof *tokens);
+    }
+    /* A later plan has to cover this peak too. */
+    ledger_raise_peak(model->book, length + atomic_load(&book.peak));
+    buffer_release(&ids);
+    return status;
+}
+
+snug_status snug_detokenize(const snug_model *model, const int32_t *tokens, size_t count,
+                            char **text, size_t *length, snug_error *error) {
+    *text = NULL;
+    *length = 0;
+    TRY(need_tokenizer(model, error));
+    detokenizer stream = {.vocabulary = model->vocabulary, .show_special = true, .at_start = true};
+    const size_t room = detokenizer_max_bytes(model->vocabulary) + 1;
+    buffer out = {.book = model->book};
+    for (size_t i = 0; i <= count; i++) {
+        char *end = buffer_extend(&out, room);
+        if (end == NULL) {
+            buffer_release(&out);
+            return FAIL_MEMORY(model->book, "the text", error);
+        }
+        const size_t written = i < count ? detokenizer_push(&stream, tokens[i], end)
+                                         : detokenizer_finish(&stream, end);
+        end[written] = '\0';
+        out.size -= room - written;
+    }
+    *text = out.data;
+    *length = out.size;
+    return SNUG_OK;
+}
+
+size_t snug_token_spelling(const snug_model *model, int32_t id, char *bytes, size_t capacity) {
+    char whole[TOKEN_MAX_BYTES];
+    const size_t length =
+        model->vocabulary != NULL ? tokenizer_spell(model->vocabulary, id, whole) : 0;
+    if (length > 0 && capacity > 0) {
+        memcpy(bytes, whole, size_min(length, capacity));
+    }
+    return length;
+}
+
+snug_status snug_chat_open(const snug_model *model, const snug_chat_options *options,
+                           snug_chat **chat, snug_error *error) {
+    *chat = NULL;
+    TRY(need_tokenizer(model, error));
+    snug_chat_options chosen = SNUG_CHAT_OPTIONS_INIT;
+    copy_shared_fields(&chosen, options);
+    const chat_model parts = {model->source, model->vocabulary, &model->special};
+    return chat_format_open(model->chat_book, &parts, chosen.template_file, chat, error);
+}

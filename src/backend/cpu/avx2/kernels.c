@@ -1,0 +1,118 @@
+/* The AVX2 set, with FMA and F16C. scalar/kernels.c says what each primitive means. */
+#define SET_NAME "avx2"
+#define SET_TABLE cpu_kernels_avx2
+#define LANES 8
+#define PRODUCT_VECTORS 2
+#define CODED_VECTORS 2
+#define CODED_TOKENS 4
+#define WIDE_ZERO 0
+#define DOT_ORIGIN 0
+#define IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
+
+#include "backend/cpu/kernels/lanes.h"
+#include "backend/cpu/x86/paired_start.h"
+
+#include <immintrin.h>
+
+INLINE vf vf_fma(vf a, vf b, vf c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE vf vf_min(vf a, vf b) {
+    return _mm256_min_ps(a, b);
+}
+
+INLINE vf vf_max(vf a, vf b) {
+    return _mm256_max_ps(a, b);
+}
+
+INLINE float vf_sum(vf x) {
+    __m128 part = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    part += _mm_movehl_ps(part, part);
+    return part[0] + part[1];
+}
+
+INLINE float vf_highest(vf x) {
+    __m128 part = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    part = _mm_max_ps(part, _mm_movehl_ps(part, part));
+    return _mm_max_ss(part, _mm_movehdup_ps(part))[0];
+}
+
+INLINE vf vf_load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+
+INLINE void vf_store_f16(void *to, vf values) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE vf vf_from_f16(vu words) {
+    const __m256i low_halves = _mm256_set1_epi64x(0x0D0C090805040100);
+    const __m256i packed = _mm256_shuffle_epi8((__m256i)words, low_halves);
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08)));
+}
+
+INLINE vu vu_load_u16(const void *from) {
+    return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+
+INLINE vi vi_load_i8(const void *from) {
+    return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
+INLINE void vi_store_i8(int8_t *to, vi values) {
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
+                                           _mm256_extracti128_si256((__m256i)values, 1));
+    _mm_storel_epi64((void *)to, _mm_packs_epi16(shorts, shorts));
+}
+
+INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
+    __m256i rows[4];
+    UNROLLED for (uint64_t i = 0; i < 4; i++) {
+        rows[i] = _mm256_loadu2_m128i((const void *)(first + (i + 4) * stride),
+                                      (const void *)(first + i * stride));
+    }
+    const __m256i low_01 = _mm256_unpacklo_epi32(rows[0], rows[1]);
+    const __m256i low_23 = _mm256_unpacklo_epi32(rows[2], rows[3]);
+    const __m256i high_01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
+    const __m256i high_23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
+    words[0] = (vu)_mm256_unpacklo_epi64(low_01, low_23);
+    words[1] = (vu)_mm256_unpackhi_epi64(low_01, low_23);
+    words[2] = (vu)_mm256_unpacklo_epi64(high_01, high_23);
+    words[3] = (vu)_mm256_unpackhi_epi64(high_01, high_23);
+}
+
+INLINE vu vu_look_up(const void *table, vu indices) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
+                                   (__m256i)indices);
+}
+
+INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
+    const vu places = (vu){0, 4, 8, 12, 0, 4, 8, 12} + byte;
+    return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)(places * 0x01010101));
+}
+
+INLINE __m256i add_pairs(__m256i shorts) {
+    return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+}
+
+INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+    if (form.wide) {
+        /* Unsigned codes of 8 bits would saturate, so the activations take over their signs. */
+        dot += (vi)add_pairs(_mm256_maddubs_epi16(
+            _mm256_abs_epi8((__m256i)codes), _mm256_sign_epi8((__m256i)values, (__m256i)codes)));
+    } else {
+        dot = (vi)_mm256_add_epi16((__m256i)dot,
+                                   _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
+    }
+    IN_REGISTER(dot);
+    return dot;
+}
+
+INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+    return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m256i)dot)) * scale;
+}
+
+#include "backend/cpu/x86/slices.h"
+
+#include "backend/cpu/kernels/table.h"

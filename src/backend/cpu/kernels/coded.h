@@ -1,0 +1,311 @@
+/* Matrix kernels for types that store integer codes, with activations in int8.
+ *
+ * Lanes are rows. A type's decoder turns its stored blocks into groups of 32 columns and emits each
+ * to a sink, which multiplies it at once (the fused path) or writes it to a panel. Both paths add
+ * the same terms in the same order, so they agree to the bit. */
+#ifndef SNUG_BACKEND_CPU_KERNELS_CODED_H
+#define SNUG_BACKEND_CPU_KERNELS_CODED_H
+
+#include "backend/cpu/kernels/vector_math.h"
+
+#define GROUP_WORDS (BLOCK_VALUES / 4)
+#define SLICE_GROUPS (PANEL_COLUMNS / BLOCK_VALUES)
+#define PANEL_VECTORS (PANEL_ROWS / LANES)
+
+/* A weight is scale × (code − form.zero) + offset. The second scale and offset are for the last 16
+ * columns of a form with halves. Unless the form is wide, the magnitudes of code − zero for the
+ * columns of one scale may add up to 512 at most: AVX2 sums their products in two 16-bit halves. */
+typedef struct coded_group {
+    vu codes[GROUP_WORDS]; /* four columns in each lane */
+    vf scales[2], offsets[2];
+} coded_group;
+
+/* An activation is scale × code. */
+typedef struct input_group {
+    int8_t codes[BLOCK_VALUES];
+    float scale;
+    int32_t starts[2]; /* dot_start for each scale of the weights */
+    float sums[2];     /* of the activations that meet each offset */
+} input_group;
+
+typedef input_group coded_slice[SLICE_GROUPS];
+
+INLINE uint32_t form_parts(input_form form) {
+    return form.halves ? 2 : 1;
+}
+
+/* ---- Activations ---- */
+
+INLINE void quantise_group(input_form form, const float *values, input_group *group) {
+    vf largest = vf_splat(0);
+    vf poison = vf_splat(0); /* NaN if a value is not finite, which a maximum could lose */
+    UNROLLED for (uint32_t i = 0; i < BLOCK_VALUES; i += LANES) {
+        largest = vf_max(vf_abs(vf_load(values + i)), largest);
+        poison = vf_fma(vf_load(values + i), vf_splat(0), poison);
+    }
+    const float magnitude = vf_highest(largest);
+    const float inverse = magnitude > 1e-30F ? 127 / magnitude : 0;
+    const float scale = magnitude * (1.0F / 127) + vf_sum(poison);
+    const uint32_t columns = BLOCK_VALUES / form_parts(form);
+    group->scale = scale;
+    UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
+        vi sum = {0};
+        UNROLLED for (uint32_t i = part * columns; i < (part + 1) * columns; i += LANES) {
+            const vi codes = vf_round(vf_load(values + i) * inverse);
+            vi_store_i8(group->codes + i, codes);
+            sum = (vi)((vu)sum + (vu)codes);
+        }
+        if (form.zero) {
+            group->starts[part] = dot_start(form, group->codes + (size_t)part * columns, columns);
+        }
+        if (form.offsets) {
+            group->sums[part] = scale * vf_sum(vf_from_ints(sum));
+        }
+    }
+}
+
+INLINE void coded_prepare(input_form form, const float *values, uint32_t columns,
+                          input_group *slice) {
+    for (uint32_t first = 0; first < columns; first += BLOCK_VALUES) {
+        quantise_group(form, values + first, slice++);
+    }
+}
+
+INLINE vi dot_begin(input_form form, const input_group *input, uint32_t part) {
+    return (vi)vu_splat(form.zero ? (uint32_t)input->starts[part] : DOT_ORIGIN);
+}
+
+INLINE vu input_word(const input_group *input, uint64_t word) {
+    return vu_splat(load_u32(input->codes + 4 * word));
+}
+
+INLINE vf add_part(input_form form, vf sum, vi dot, const coded_group *group,
+                   const input_group *input, uint32_t part) {
+    sum = vf_fma(dot_finish(form, dot, group->scales[part]), vf_splat(input->scale), sum);
+    return form.offsets ? vf_fma(group->offsets[part], vf_splat(input->sums[part]), sum) : sum;
+}
+
+/* ---- Sinks ---- */
+
+typedef enum sink_kind { SINK_ONE_TOKEN, SINK_TOKENS, SINK_PANEL } sink_kind;
+
+/* All but the positions are constants once a decoder is inlined. */
+typedef struct group_sink {
+    vf sum;
+    float *sums;
+    vf *panel;
+    prepared_input input;
+    sink_kind kind;
+    uint32_t group; /* how many were emitted */
+    input_form form;
+} group_sink;
+
+/* Decodes block number `block` of each row. */
+typedef void block_decoder(const row_set *rows, uint64_t block, group_sink *sink);
+
+/* A panel has, for each group and each vector of rows, the codes, the scales and any offsets. */
+INLINE uint64_t packed_vectors(input_form form) {
+    return GROUP_WORDS + form_parts(form) * (form.offsets ? 2 : 1);
+}
+
+INLINE void pack_group(input_form form, const coded_group *group, vf *packed) {
+    UNROLLED for (uint32_t word = 0; word < GROUP_WORDS; word++) {
+        *packed++ = (vf)group->codes[word];
+    }
+    UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
+        *packed++ = group->scales[part];
+        if (form.offsets) {
+            *packed++ = group->offsets[part];
+        }
+    }
+}
+
+INLINE vf add_group(input_form form, vf sum, const coded_group *group, const input_group *input) {
+    const uint32_t words = GROUP_WORDS / form_parts(form);
+    UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
+        vi dot = dot_begin(form, input, part);
+        UNROLLED for (uint32_t word = part * words; word < (part + 1) * words; word++) {
+            dot = dot_step(form, dot, group->codes[word], input_word(input, word));
+        }
+        sum = add_part(form, sum, dot, group, input, part);
+    }
+    return sum;
+}
+
+INLINE void sink_emit(group_sink *sink, const coded_group *group) {
+    const uint64_t index = sink->group++;
+    if (sink->kind == SINK_PANEL) {
+        pack_group(sink->form, group,
+                   sink->panel + index * PANEL_VECTORS * packed_vectors(sink->form));
+        return;
+    }
+    const input_group *input =
+        (const input_group *)(sink->input.slices + index / SLICE_GROUPS * sink->input.pitch) +
+        index % SLICE_GROUPS;
+    if (sink->kind == SINK_ONE_TOKEN) {
+        sink->sum = add_group(sink->form, sink->sum, group, input);
+        return;
+    }
+    for (uint64_t token = 0; token < sink->input.tokens; token++) {
+        float *sums = sink->sums + token * LANES;
+        vf_store(sums, add_group(sink->form, vf_load(sums), group, input + token * SLICE_GROUPS));
+    }
+}
+
+/* ---- The kernels of a type ---- */
+
+typedef struct coded_type {
+    input_form form;
+    uint32_t block_values;
+} coded_type;
+
+INLINE void decode_columns(coded_type type, block_decoder *decode, row_set rows, uint32_t first,
+                           uint32_t columns, group_sink *sink) {
+    const uint32_t groups = type.block_values / BLOCK_VALUES;
+    sink->form = type.form;
+    for (uint32_t block = 0; block < columns / type.block_values; block++) {
+        sink->group = block * groups;
+        decode(&rows, first / type.block_values + block, sink);
+    }
+}
+
+INLINE void coded_fused(coded_type type, block_decoder *decode, const row_set *rows,
+                        const prepared_input *input, float *sums) {
+    if (input->tokens == 1) {
+        group_sink sink = {.kind = SINK_ONE_TOKEN, .input = *input};
+        decode_columns(type, decode, *rows, 0, rows->format->columns, &sink);
+        vf_store(sums, sink.sum);
+    } else {
+        group_sink sink = {.kind = SINK_TOKENS, .input = *input, .sums = sums};
+        memset(sums, 0, input->tokens * sizeof(vf));
+        decode_columns(type, decode, *rows, 0, rows->format->columns, &sink);
+    }
+}
+
+INLINE void coded_pack(coded_type type, block_decoder *decode, row_set rows, uint32_t count,
+                       uint32_t first, uint32_t columns, vf *panel) {
+    for (uint64_t vector = 0; vector < count / LANES; vector++) {
+        group_sink sink = {.kind = SINK_PANEL, .panel = panel + vector * packed_vectors(type.form)};
+        decode_columns(type, decode, rows, first, columns, &sink);
+        rows.first += LANES * rows.stride;
+    }
+}
+
+/* ---- The panel's product ---- */
+
+/* One group of CODED_VECTORS vectors of rows, for a few tokens. */
+INLINE void multiply_group(input_form form, const vf *packed, const input_group *input,
+                           uint32_t tokens, vf (*sums)[CODED_VECTORS]) {
+    const uint32_t words = GROUP_WORDS / form_parts(form);
+    UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
+        vi dots[CODED_TOKENS][CODED_VECTORS];
+        UNROLLED for (uint32_t word = part * words; word < (part + 1) * words; word++) {
+            vu codes[CODED_VECTORS];
+            UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+                codes[v] = (vu)packed[v * packed_vectors(form) + word];
+                IN_REGISTER(codes[v]);
+            }
+            UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+                const input_group *own = input + t * SLICE_GROUPS;
+                UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+                    const vi dot = word % words ? dots[t][v] : dot_begin(form, own, part);
+                    dots[t][v] = dot_step(form, dot, codes[v], input_word(own, word));
+                    IN_REGISTER(dots[t][v]);
+                }
+            }
+        }
+        UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+            const vf *factors = packed + v * packed_vectors(form) + GROUP_WORDS +
+                                (size_t)part * (form.offsets ? 2 : 1);
+            coded_group group;
+            group.scales[part] = factors[0];
+            group.offsets[part] = factors[form.offsets];
+            UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+                sums[t][v] =
+                    add_part(form, sums[t][v], dots[t][v], &group, input + t * SLICE_GROUPS, part);
+            }
+        }
+    }
+}
+
+/* Its share of the input of two tiles on is prefetched, since a prompt's does not fit in L2. */
+INLINE void multiply_tile(input_form form, const vf *panel, uint32_t columns,
+                          const input_group *input, uint32_t tokens, uint64_t vector, vf *sums) {
+    const uint32_t step = tokens * sizeof *input * CODED_VECTORS / PANEL_VECTORS;
+    const uint8_t *ahead = (const uint8_t *)(input + 2UL * tokens * SLICE_GROUPS) +
+                           vector / CODED_VECTORS * SLICE_GROUPS * step;
+    vf held[CODED_TOKENS][CODED_VECTORS];
+    UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+        UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+            held[t][v] = sums[t * PANEL_VECTORS + vector + v];
+        }
+    }
+    for (uint64_t group = 0; group < columns / BLOCK_VALUES; group++) {
+        UNROLLED for (uint32_t at = 0; at < step; at += CACHE_LINE) {
+            __builtin_prefetch(ahead + group * step + at);
+        }
+        multiply_group(form, panel + (group * PANEL_VECTORS + vector) * packed_vectors(form),
+                       input + group, tokens, held);
+    }
+    UNROLLED for (uint64_t t = 0; t < tokens; t++) {
+        UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
+            sums[t * PANEL_VECTORS + vector + v] = held[t][v];
+        }
+    }
+}
+
+/* Covers what it can of the tokens from `token` on with tiles of one size. Returns the next. */
+INLINE uint64_t multiply_band(input_form form, const vf *panel, uint32_t columns,
+                              const input_group *slices, uint64_t token, uint32_t end,
+                              uint32_t tokens, float *sums) {
+    for (; end - token >= tokens; token += tokens) {
+        for (uint64_t vector = 0; vector < PANEL_VECTORS; vector += CODED_VECTORS) {
+            multiply_tile(form, panel, columns, slices + token * SLICE_GROUPS, tokens, vector,
+                          (vf *)(sums + token * PANEL_ROWS));
+        }
+    }
+    return token;
+}
+
+INLINE void coded_multiply(input_form form, const vf *panel, uint32_t columns,
+                           const input_group *slices, uint32_t tokens, float *sums) {
+    uint64_t token = multiply_band(form, panel, columns, slices, 0, tokens, CODED_TOKENS, sums);
+    token = multiply_band(form, panel, columns, slices, token, tokens, 2, sums);
+    multiply_band(form, panel, columns, slices, token, tokens, 1, sums);
+}
+
+/* ---- Definitions ---- */
+
+/* Types of one form share the kernels that never see their blocks. */
+#define CODED_FORM(name)                                                                           \
+    static void name##_prepare(const float *values, uint32_t columns, void *slice) {               \
+        coded_prepare(name, values, columns, slice);                                               \
+    }                                                                                              \
+    static void name##_multiply(const void *panel, uint32_t columns, const void *slices,           \
+                                uint32_t tokens, float *sums) {                                    \
+        coded_multiply(name, panel, columns, slices, tokens, sums);                                \
+    }
+
+/* Defines name_kernel from decode_name, which takes blocks of `values` columns. */
+#define CODED_KERNEL(name, form_name, values)                                                      \
+    static void name##_fused(const row_set *rows, const prepared_input *input, float *sums) {      \
+        coded_fused((coded_type){form_name, values}, decode_##name, rows, input, sums);            \
+    }                                                                                              \
+    static void name##_pack(const row_set *rows, uint32_t count, uint32_t first, uint32_t columns, \
+                            void *panel) {                                                         \
+        coded_pack((coded_type){form_name, values}, decode_##name, *rows, count, first, columns,   \
+                   panel);                                                                         \
+    }                                                                                              \
+    static const matmul_kernel name##_kernel = {.quantises = true,                                 \
+                                                .slice_bytes = sizeof(coded_slice),                \
+                                                .panel_bytes = sizeof(coded_group) *               \
+                                                               SLICE_GROUPS * PANEL_VECTORS,       \
+                                                .fused_rows = LANES,                               \
+                                                .panel_row_step = LANES,                           \
+                                                .burst_tokens = CODED_TOKENS,                      \
+                                                .prepare = form_name##_prepare,                    \
+                                                .fused = name##_fused,                             \
+                                                .pack = name##_pack,                               \
+                                                .multiply = form_name##_multiply}
+
+#endif

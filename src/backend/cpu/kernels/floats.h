@@ -1,0 +1,211 @@
+/* Matrix kernels that keep activations in f32: for F32, F16 and BF16, and through its scalar
+ * `unpack` for any type that has no kernel of its own. */
+#ifndef SNUG_BACKEND_CPU_KERNELS_FLOATS_H
+#define SNUG_BACKEND_CPU_KERNELS_FLOATS_H
+
+#include "backend/cpu/kernels/product.h"
+
+#define FLOAT_ROWS 4
+#define FLOAT_TOKENS PRODUCT_VECTORS
+
+typedef float float_slice[PANEL_COLUMNS];
+
+INLINE uint64_t float_bytes(weight_type type) {
+    return type == TYPE_F32 ? 4 : 2;
+}
+
+INLINE vf float_load(weight_type type, const uint8_t *values, uint64_t index) {
+    const uint8_t *from = values + index * float_bytes(type);
+    if (type == TYPE_F32) {
+        return vf_load(from);
+    }
+    return type == TYPE_F16 ? vf_load_f16(from) : (vf)(vu_load_u16(from) << 16);
+}
+
+/* Whether a slice can be loaded in whole vectors, without `unpack`. */
+INLINE bool float_is_direct(weight_type type, const row_format *format, uint32_t columns) {
+    return format->type == type && columns % LANES == 0;
+}
+
+static void float_pad(float *slice, uint32_t columns) {
+    memset(slice + columns, 0, (size_round_up(columns, MAX_LANES) - columns) * sizeof *slice);
+}
+
+static void float_unpack(const row_set *rows, uint32_t row, uint32_t first, uint32_t columns,
+                         float *slice) {
+    const row_format *format = rows->format;
+    type_find(format->type)
+        ->unpack(format, rows->first + row * rows->stride, first, columns, slice);
+    float_pad(slice, columns);
+}
+
+static void float_prepare(const float *values, uint32_t columns, void *slice) {
+    memcpy(slice, values, columns * sizeof *values);
+    float_pad(slice, columns);
+}
+
+/* ---- Fused: lanes are columns, and are added up at the end of the row. ---- */
+
+INLINE void float_dots(weight_type type, const row_set *rows, uint32_t columns, const float *slices,
+                       uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
+    vf sums[FLOAT_TOKENS][FLOAT_ROWS];
+    UNROLLED for (uint32_t i = 0; i < tokens * FLOAT_ROWS; i++) {
+        sums[i / FLOAT_ROWS][i % FLOAT_ROWS] = totals[i / FLOAT_ROWS][i % FLOAT_ROWS];
+    }
+    for (uint64_t column = 0; column < columns; column += LANES) {
+        UNROLLED for (uint32_t row = 0; row < FLOAT_ROWS; row++) {
+            const vf weights = float_load(type, rows->first + row * rows->stride, column);
+            UNROLLED for (uint64_t token = 0; token < tokens; token++) {
+                const vf values = vf_load(slices + token * PANEL_COLUMNS + column);
+                sums[token][row] = vf_fma(weights, values, sums[token][row]);
+            }
+        }
+    }
+    UNROLLED for (uint32_t i = 0; i < tokens * FLOAT_ROWS; i++) {
+        totals[i / FLOAT_ROWS][i % FLOAT_ROWS] = sums[i / FLOAT_ROWS][i % FLOAT_ROWS];
+    }
+}
+
+INLINE void float_slice_dots(weight_type type, const row_set *rows, uint32_t columns,
+                             const float *slices, uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
+    uint64_t token = 0;
+    for (; tokens - token >= FLOAT_TOKENS; token += FLOAT_TOKENS) {
+        float_dots(type, rows, columns, slices + token * PANEL_COLUMNS, FLOAT_TOKENS,
+                   totals + token);
+    }
+    for (; token < tokens; token++) {
+        float_dots(type, rows, columns, slices + token * PANEL_COLUMNS, 1, totals + token);
+    }
+}
+
+static void float_unpacked_dots(const row_set *rows, uint32_t first, uint32_t columns,
+                                const float *slices, uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
+    _Alignas(CACHE_LINE) float_slice unpacked[FLOAT_ROWS];
+    for (uint32_t row = 0; row < FLOAT_ROWS; row++) {
+        float_unpack(rows, row, first, columns, unpacked[row]);
+    }
+    const uint8_t *bytes = (const uint8_t *)unpacked;
+    const row_set plain = {NULL, bytes, sizeof(float_slice)};
+    float_slice_dots(TYPE_F32, &plain, columns, slices, tokens, totals);
+}
+
+INLINE void float_fused(weight_type type, const row_set *rows, const prepared_input *input,
+                        float *sums) {
+    vf totals[FUSED_TOKENS][FLOAT_ROWS];
+    memset(totals, 0, input->tokens * sizeof *totals);
+    for (uint32_t first = 0; first < rows->format->columns; first += PANEL_COLUMNS) {
+        const uint32_t columns = (uint32_t)size_min(rows->format->columns - first, PANEL_COLUMNS);
+        const float *slices = (const float *)(input->slices + first / PANEL_COLUMNS * input->pitch);
+        if (float_is_direct(type, rows->format, columns)) {
+            const uint64_t at = first * float_bytes(type);
+            const row_set part = {NULL, rows->first + at, rows->stride};
+            float_slice_dots(type, &part, columns, slices, input->tokens, totals);
+        } else {
+            float_unpacked_dots(rows, first, columns, slices, input->tokens, totals);
+        }
+    }
+    for (uint32_t i = 0; i < input->tokens * FLOAT_ROWS; i++) {
+        sums[i] = vf_sum(totals[i / FLOAT_ROWS][i % FLOAT_ROWS]);
+    }
+}
+
+/* Each set of rows prefetches the next, since no hardware guesses where that lies. */
+INLINE void float_listed(weight_type type, const row_list *list, const prepared_input *input,
+                         float *sums) {
+    const uint32_t columns = list->format->columns;
+    const uint32_t line_values = CACHE_LINE / float_bytes(type);
+    for (uint32_t row = 0; row < list->count; row += FLOAT_ROWS) {
+        const uint8_t *rows[2 * FLOAT_ROWS];
+        UNROLLED for (uint32_t i = 0; i < 2 * FLOAT_ROWS; i++) {
+            rows[i] = row_list_at(list, row + i);
+        }
+        vf totals[FLOAT_ROWS] = {0};
+        for (uint64_t column = 0; column < columns; column += line_values) {
+            const float *values =
+                (const float *)(input->slices + column / PANEL_COLUMNS * input->pitch) +
+                column % PANEL_COLUMNS;
+            UNROLLED for (uint32_t i = 0; i < FLOAT_ROWS; i++) {
+                __builtin_prefetch(rows[FLOAT_ROWS + i] + column * float_bytes(type), 0, 2);
+                UNROLLED for (uint32_t at = 0; at < line_values; at += LANES) {
+                    totals[i] = vf_fma(float_load(type, rows[i], column + at), vf_load(values + at),
+                                       totals[i]);
+                }
+            }
+        }
+        for (uint32_t i = 0; i < FLOAT_ROWS && row + i < list->count; i++) {
+            sums[row + i] = vf_sum(totals[i]);
+        }
+    }
+}
+
+/* ---- Panel: lanes are rows. It is a strip of PRODUCT_WIDTH rows after another. ---- */
+
+typedef float float_strip[PANEL_COLUMNS][PRODUCT_WIDTH];
+
+INLINE void float_pack(weight_type type, const row_set *rows, uint32_t count, uint32_t first,
+                       uint32_t columns, float_strip *panel) {
+    _Alignas(CACHE_LINE) float_slice plain[LANES];
+    for (uint32_t start = 0; start < count; start += LANES) {
+        for (uint32_t lane = 0, row = start; lane < LANES; lane++, row++) {
+            if (row >= count) {
+                memset(plain[lane], 0, sizeof(float_slice));
+            } else if (float_is_direct(type, rows->format, columns)) {
+                for (uint32_t i = 0; i < columns; i += LANES) {
+                    vf_store(plain[lane] + i,
+                             float_load(type, rows->first + row * rows->stride, first + i));
+                }
+            } else {
+                float_unpack(rows, row, first, columns, plain[lane]);
+            }
+        }
+        transpose_rows((const float *)plain, PANEL_COLUMNS, columns,
+                       (float *)panel[start / PRODUCT_WIDTH] + start % PRODUCT_WIDTH,
+                       sizeof **panel / sizeof(float));
+    }
+}
+
+static void float_multiply(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
+                           float *sums) {
+    for (uint32_t row = 0; row < PANEL_ROWS; row += PRODUCT_WIDTH) {
+        product_run(&(product){
+            .rows = tokens,
+            .depth = columns,
+            .columns = PRODUCT_WIDTH,
+            .left = slices,
+            .left_stride = PANEL_COLUMNS,
+            .right = (const uint8_t *)panel + row / PRODUCT_WIDTH * sizeof(float_strip),
+            .right_stride = (uint64_t)PRODUCT_WIDTH,
+            .out = sums + row,
+            .out_stride = PANEL_ROWS,
+            .adds = true,
+        });
+    }
+}
+
+#define FLOAT_KERNEL(name, type)                                                                   \
+    static void name##_fused(const row_set *rows, const prepared_input *input, float *sums) {      \
+        float_fused(type, rows, input, sums);                                                      \
+    }                                                                                              \
+    static void name##_listed(const row_list *rows, const prepared_input *input, float *sums) {    \
+        float_listed(type, rows, input, sums);                                                     \
+    }                                                                                              \
+    static void name##_pack(const row_set *rows, uint32_t count, uint32_t first, uint32_t columns, \
+                            void *panel) {                                                         \
+        float_pack(type, rows, count, first, columns, panel);                                      \
+    }                                                                                              \
+    static const matmul_kernel name##_kernel = {.slice_bytes = sizeof(float_slice),                \
+                                                .panel_bytes = PANEL_ROWS * sizeof(float_slice),   \
+                                                .fused_rows = FLOAT_ROWS,                          \
+                                                .panel_row_step = 1,                               \
+                                                .burst_tokens = WHOLE_TILE_TOKENS,                 \
+                                                .prepare = float_prepare,                          \
+                                                .fused = name##_fused,                             \
+                                                .listed = name##_listed,                           \
+                                                .pack = name##_pack,                               \
+                                                .multiply = float_multiply}
+
+FLOAT_KERNEL(f32, TYPE_F32);
+FLOAT_KERNEL(f16, TYPE_F16);
+FLOAT_KERNEL(bf16, TYPE_BF16);
+
+#endif

@@ -1,0 +1,58 @@
+/* The table of a set, once its primitives are defined. */
+#ifndef SNUG_BACKEND_CPU_KERNELS_TABLE_H
+#define SNUG_BACKEND_CPU_KERNELS_TABLE_H
+
+#include "backend/cpu/kernels/add_rows.h"
+#include "backend/cpu/kernels/attend.h"
+#include "backend/cpu/kernels/decode_grouped.h"
+#include "backend/cpu/kernels/decode_k.h"
+#include "backend/cpu/kernels/decode_small.h"
+#include "backend/cpu/kernels/delta.h"
+#include "backend/cpu/kernels/floats.h"
+#include "backend/cpu/kernels/rowwise.h"
+
+const cpu_kernels SET_TABLE = {
+    .name = SET_NAME,
+    .matmul =
+        {
+            [TYPE_F32] = &f32_kernel,
+            [TYPE_F16] = &f16_kernel,
+            [TYPE_BF16] = &bf16_kernel,
+            [TYPE_Q4_0] = &q4_0_kernel,
+            [TYPE_Q4_1] = &q4_1_kernel,
+            [TYPE_Q5_0] = &q5_0_kernel,
+            [TYPE_Q5_1] = &q5_1_kernel,
+            [TYPE_Q8_0] = &q8_0_kernel,
+            [TYPE_IQ4_NL] = &iq4_nl_kernel,
+            [TYPE_MXFP4] = &mxfp4_kernel,
+            [TYPE_Q2_K] = &q2_k_kernel,
+            [TYPE_Q3_K] = &q3_k_kernel,
+            [TYPE_Q4_K] = &q4_k_kernel,
+            [TYPE_Q5_K] = &q5_k_kernel,
+            [TYPE_Q6_K] = &q6_k_kernel,
+            [TYPE_IQ4_XS] = &iq4_xs_kernel,
+            [TYPE_INT2] = &int2_kernel,
+            [TYPE_INT3] = &int3_kernel,
+            [TYPE_INT4] = &int4_kernel,
+            [TYPE_INT8] = &int8_kernel,
+            [TYPE_INT4_WIDE] = &int4_wide_kernel,
+        },
+#ifdef SET_DECODING
+    .decoding = {SET_DECODING},
+#endif
+    .add_rows = add_rows,
+    .store_key = cache_store_key,
+    .store_value = cache_store_value,
+    .attend = attend_page,
+    .merge = attend_merge,
+    .delta_rule = delta_rule,
+    .largest = row_largest,
+    .norm = row_norm,
+    .rotate = row_rotate,
+    .activate = row_activate,
+    .affine = row_affine,
+    .scale = row_scale,
+    .accumulate = row_accumulate,
+};
+
+#endif

@@ -1,0 +1,345 @@
+#include "backend/device/ggml/questions.h"
+
+#include "base/size.h"
+#include "backend/device/ggml/backends.h"
+#include "backend/device/ggml/lower.h"
+#include "os/limits.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define WIDTH 512
+#define HEAD 64
+#define HEADS 4
+#define TOKENS 16
+#define CAPPED_HEAD 128
+#define EXPERTS 8
+#define MOST_TENSORS 64
+#define SOFTWARE_HEADROOM_BYTES MIB
+
+/* Its tensors have shapes and no memory. */
+typedef struct interview {
+    ggml_backend_dev_t device;
+    struct ggml_context *context;
+} interview;
+
+static struct ggml_tensor *floats(const interview *ask, int64_t columns, int64_t rows) {
+    return ggml_new_tensor_2d(ask->context, GGML_TYPE_F32, columns, rows);
+}
+
+static struct ggml_tensor *ids(const interview *ask, enum ggml_type type) {
+    return ggml_new_tensor_1d(ask->context, type, TOKENS);
+}
+
+/* Whether the device runs every op made since the last question. */
+static bool runs(const interview *ask) {
+    bool all = true;
+    for (struct ggml_tensor *node = ggml_get_first_tensor(ask->context); node != NULL;
+         node = ggml_get_next_tensor(ask->context, node)) {
+        all &= node->op == GGML_OP_NONE || ggml_backend_dev_supports_op(ask->device, node);
+    }
+    ggml_reset(ask->context);
+    return all;
+}
+
+static void make_rope(const interview *ask, int rotated) {
+    struct ggml_tensor *heads =
+        ggml_new_tensor_3d(ask->context, GGML_TYPE_F32, HEAD, HEADS, TOKENS);
+    for (int adjacent = 0; adjacent < 2; adjacent++) {
+        (void)lower_rotation(ask->context, heads, ids(ask, GGML_TYPE_I32), floats(ask, HEAD, 1),
+                             rotated, adjacent, 1);
+    }
+}
+
+static void make_attention(const interview *ask, bool sinks) {
+    struct ggml_context *context = ask->context;
+    struct ggml_tensor *cache = ggml_new_tensor_2d(context, GGML_TYPE_F16, HEAD, WIRE_CELL_STEP);
+    struct ggml_tensor *mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, TOKENS);
+    struct ggml_tensor *scores = ggml_mul_mat(context, cache, floats(ask, HEAD, TOKENS));
+    struct ggml_tensor *shares = ggml_soft_max_ext(context, scores, mask, 1, 8);
+    ggml_soft_max_add_sinks(shares, sinks ? floats(ask, 1, 1) : NULL);
+    (void)ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), shares);
+}
+
+/* Returns whether a result wants more room than its own. */
+static bool make_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
+                       float cap, bool sinks) {
+    struct ggml_context *context = ask->context;
+    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(ask->device);
+    bool copies = false;
+    for (int64_t tokens = 1; tokens <= TOKENS * TOKENS; tokens *= TOKENS) {
+        struct ggml_tensor *mixed = ggml_flash_attn_ext(
+            context, ggml_new_tensor_3d(context, GGML_TYPE_F32, size, tokens, HEADS),
+            ggml_new_tensor_3d(context, (enum ggml_type)key, size, WIRE_CELL_STEP, HEADS),
+            ggml_new_tensor_3d(context, (enum ggml_type)value_type, size, WIRE_CELL_STEP, HEADS),
+            ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, tokens), 1, 0, cap);
+        ggml_flash_attn_ext_add_sinks(mixed, sinks ? floats(ask, HEADS, 1) : NULL);
+        copies |= ggml_backend_dev_supports_op(ask->device, mixed) &&
+                  ggml_backend_buft_get_alloc_size(memory, mixed) > ggml_nbytes(mixed);
+    }
+    return copies;
+}
+
+static void make_activation(const interview *ask, activation function) {
+    struct ggml_tensor *x = floats(ask, WIDTH, TOKENS);
+    if (function != ACTIVATION_CLAMPED_SWIGLU) {
+        (void)lower_activation(ask->context, function, x, NULL);
+    }
+    if (function != ACTIVATION_SIGMOID) {
+        (void)lower_activation(ask->context, function, x, floats(ask, WIDTH, TOKENS));
+    }
+}
+
+/* Two experts for each token. */
+static struct ggml_tensor *chosen_experts(const interview *ask, int64_t tokens) {
+    return ggml_new_tensor_2d(ask->context, GGML_TYPE_I32, 2, tokens);
+}
+
+static void make_route(const interview *ask) {
+    struct ggml_context *context = ask->context;
+    struct ggml_tensor *scores = ggml_soft_max(context, floats(ask, DEVICE_MAX_EXPERTS, TOKENS));
+    struct ggml_tensor *scales =
+        ggml_repeat_4d(context, floats(ask, 1, EXPERTS), 1, EXPERTS, TOKENS, 1);
+    (void)ggml_argsort(context, scores, GGML_SORT_ORDER_DESC);
+    (void)ggml_get_rows(context, scales, chosen_experts(ask, TOKENS));
+}
+
+static void make_convolution(const interview *ask) {
+    struct ggml_context *context = ask->context;
+    struct ggml_tensor *x = ggml_transpose(context, floats(ask, WIDTH, TOKENS));
+    x = ggml_concat(context, floats(ask, 3, WIDTH), x, 0);
+    (void)ggml_silu(context, ggml_ssm_conv(context, x, floats(ask, 4, WIDTH)));
+}
+
+static bool make_delta_nets(const interview *ask) {
+    struct ggml_context *context = ask->context;
+    struct ggml_tensor *gates = ggml_new_tensor_3d(context, GGML_TYPE_F32, 1, HEADS, TOKENS);
+    bool made = true;
+    for (int64_t size = DEVICE_LEAST_DELTA_HEAD; size <= DEVICE_MAX_DELTA_HEAD; size *= 2) {
+        struct ggml_tensor *x =
+            ggml_repeat_4d(context, floats(ask, size, 1), size, HEADS, TOKENS, 1);
+        x = ggml_scale(context, ggml_rms_norm(context, x, 1e-5F), 2);
+        made &= lower_delta_rule(context, (struct ggml_tensor *[]){x, x, x},
+                                 ggml_softplus(context, gates), ggml_sigmoid(context, gates),
+                                 floats(ask, size * size * HEADS, 1)) != NULL;
+    }
+    return made;
+}
+
+static bool has_ability(const interview *ask, device_ability ability) {
+    struct ggml_context *context = ask->context;
+    struct ggml_tensor *x = floats(ask, WIDTH, TOKENS);
+    bool exists = true;
+    switch (ability) {
+    case ABILITY_ARITHMETIC:
+        (void)ggml_cont(context, ggml_transpose(context, ggml_add(context, x, x)));
+        (void)ggml_mul(context, x, floats(ask, WIDTH, 1));
+        break;
+    case ABILITY_GATHER:
+        (void)ggml_get_rows(context, x, ids(ask, GGML_TYPE_I32));
+        break;
+    case ABILITY_RMS_NORM:
+        (void)ggml_rms_norm(context, x, 1e-5F);
+        break;
+    case ABILITY_LAYER_NORM:
+        (void)ggml_norm(context, x, 1e-5F);
+        break;
+    case ABILITY_ROPE:
+    case ABILITY_PARTIAL_ROPE:
+        make_rope(ask, ability == ABILITY_ROPE ? HEAD : HEAD / 2);
+        break;
+    case ABILITY_SILU:
+    case ABILITY_GELU:
+    case ABILITY_GELU_TANH:
+    case ABILITY_RELU:
+    case ABILITY_SIGMOID:
+    case ABILITY_CLAMPED_SWIGLU:
+        make_activation(ask, (activation)(ability - ABILITY_SILU));
+        break;
+    case ABILITY_ATTENTION:
+    case ABILITY_SINKS:
+        make_attention(ask, ability == ABILITY_SINKS);
+        break;
+    case ABILITY_SCALE:
+        (void)ggml_scale(context, x, 2);
+        break;
+    case ABILITY_TANH:
+        (void)ggml_tanh(context, x);
+        break;
+    case ABILITY_FLASH_SINKS:
+        (void)make_flash(ask, TYPE_F16, TYPE_F16, HEAD, 0, true);
+        break;
+    case ABILITY_FLASH_CAP:
+        (void)make_flash(ask, TYPE_F16, TYPE_F16, CAPPED_HEAD, 30, false);
+        break;
+    case ABILITY_ROUTE:
+        make_route(ask);
+        break;
+    case ABILITY_EXPERT_BIASES:
+        (void)ggml_add_id(context, ggml_reshape_3d(context, x, WIDTH, 2, TOKENS / 2),
+                          floats(ask, WIDTH, EXPERTS), chosen_experts(ask, TOKENS / 2));
+        break;
+    case ABILITY_CONVOLVE:
+        make_convolution(ask);
+        break;
+    case ABILITY_DELTA_NET:
+    case ABILITY_COUNT:
+        exists = make_delta_nets(ask);
+        break;
+    }
+    return runs(ask) && exists;
+}
+
+static bool multiplies(const interview *ask, weight_type type, bool stacked) {
+    const type_traits *ours = type_find(type);
+    const enum ggml_type theirs = (enum ggml_type)type;
+    if (ours == NULL || ours->unpack == NULL || type == TYPE_F64 || theirs >= GGML_TYPE_COUNT ||
+        ggml_blck_size(theirs) != ours->block_values ||
+        ggml_type_size(theirs) != ours->block_bytes) {
+        return false;
+    }
+    struct ggml_context *context = ask->context;
+    struct ggml_tensor *matrix =
+        ggml_new_tensor_3d(context, theirs, WIDTH, WIDTH, stacked ? EXPERTS : 1);
+    for (int64_t tokens = 1; tokens <= WIDTH; tokens *= WIDTH) {
+        struct ggml_tensor *x = floats(ask, WIDTH, tokens);
+        (void)(stacked
+                   ? ggml_mul_mat_id(context, matrix, ggml_reshape_3d(context, x, WIDTH, 1, tokens),
+                                     chosen_experts(ask, tokens))
+                   : ggml_mul_mat(context, matrix, x));
+    }
+    return runs(ask);
+}
+
+static bool has_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
+                      uint64_t *copy_types) {
+    if (size % type_find(key)->block_values != 0 ||
+        size % type_find(value_type)->block_values != 0) {
+        return false;
+    }
+    if (make_flash(ask, key, value_type, size, 0, false)) {
+        *copy_types |= UINT64_C(1) << (key != TYPE_F16 ? key : value_type);
+    }
+    return runs(ask);
+}
+
+static void ask_about_ops(const interview *ask, device_facts *facts) {
+    for (uint32_t ability = 0; ability < ABILITY_COUNT; ability++) {
+        facts->abilities |= (uint64_t)has_ability(ask, ability) << ability;
+    }
+    for (uint32_t type = 0; type < TYPE_GGUF_LIMIT; type++) {
+        facts->matrix_types |= (uint64_t)multiplies(ask, type, false) << type;
+        facts->expert_types |= (uint64_t)multiplies(ask, type, true) << type;
+    }
+    for (uint32_t k = 0; k < DEVICE_CACHE_TYPES; k++) {
+        const weight_type key = device_cache_type(k);
+        (void)ggml_set_rows(ask->context,
+                            ggml_new_tensor_2d(ask->context, (enum ggml_type)key, WIDTH, WIDTH),
+                            floats(ask, WIDTH, TOKENS), ids(ask, GGML_TYPE_I64));
+        facts->cache_types |= (uint64_t)runs(ask) << key;
+        for (uint32_t v = 0; v < DEVICE_CACHE_TYPES; v++) {
+            for (uint32_t bit = 0; bit < 64; bit++) {
+                const int64_t size = (bit + 1) * DEVICE_HEAD_STEP;
+                facts->flash_heads[k][v] |= (uint64_t)has_flash(ask, key, device_cache_type(v),
+                                                                size, &facts->flash_copy_types)
+                                            << bit;
+            }
+        }
+    }
+}
+
+/* Vulkan binds only so much of a buffer at once, and says so only by refusing an op. */
+static uint64_t largest_tensor(const interview *ask) {
+    uint64_t fitting = 1;
+    for (uint64_t most = 64 * GIB / (WIDTH * sizeof(float)); fitting < most;) {
+        const uint64_t rows = (fitting + most + 1) / 2;
+        (void)ggml_add(ask->context, floats(ask, WIDTH, (int64_t)rows), floats(ask, WIDTH, 1));
+        if (runs(ask)) {
+            fitting = rows;
+        } else {
+            most = rows - 1;
+        }
+    }
+    return fitting * WIDTH * sizeof(float);
+}
+
+static void ask_about_memory(const interview *ask, device_facts *facts) {
+    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(ask->device);
+    facts->alignment = ggml_backend_buft_get_alignment(memory);
+    const int64_t block = ggml_blck_size(GGML_TYPE_Q8_0);
+    const size_t padded = ggml_backend_buft_get_alloc_size(
+        memory, ggml_new_tensor_1d(ask->context, GGML_TYPE_Q8_0, block));
+    facts->row_padding = padded / ggml_type_size(GGML_TYPE_Q8_0) * (uint64_t)block;
+    facts->max_tensor_bytes = largest_tensor(ask);
+}
+
+static device_kind kind_of(const struct ggml_backend_dev_props *props, const char *backend) {
+    /* ggml takes Vulkan's software drivers for discrete cards, and Apple's unified memory too. */
+    static const char *const software[] = {"llvmpipe", "lavapipe", "SwiftShader"};
+    for (size_t i = 0; i < COUNT_OF(software); i++) {
+        if (strcasestr(props->description, software[i]) != NULL) {
+            return DEVICE_SOFTWARE;
+        }
+    }
+    if (props->type == GGML_BACKEND_DEVICE_TYPE_CPU) {
+        return DEVICE_SOFTWARE;
+    }
+    /* Its CUDA back end calls every device discrete, even those of Jetson and DGX Spark. */
+    static const char *const integrated[] = {"Tegra", "Xavier", "Orin", "Thor", "GB10"};
+    for (size_t i = 0; i < COUNT_OF(integrated); i++) {
+        if (strstr(props->description, integrated[i]) != NULL) {
+            return DEVICE_SHARED;
+        }
+    }
+    return props->type == GGML_BACKEND_DEVICE_TYPE_GPU && strcmp(backend, "metal") != 0
+               ? DEVICE_DISCRETE
+               : DEVICE_SHARED;
+}
+
+/* Resident memory differs from run to run with the page cache, and rounding alone would turn that
+ * into whole steps. So `least` lies well above the usual figure, and the same command gives the
+ * same plan. */
+static uint64_t steadied(uint64_t resident_bytes, uint64_t least) {
+    return size_round_up(size_max(resident_bytes, least), 16 * MIB);
+}
+
+static void ask_device(const interview *ask, const backend_traits *traits, device_facts *facts) {
+    const uint64_t before = os_peak_resident_bytes();
+    ask_about_memory(ask, facts);
+    ask_about_ops(ask, facts);
+    struct ggml_backend_dev_props props = {0};
+    ggml_backend_dev_get_props(ask->device, &props);
+    (void)snprintf(facts->name, sizeof facts->name, "%s", backend_device_name(ask->device));
+    (void)snprintf(facts->description, sizeof facts->description, "%s", props.description);
+    (void)snprintf(facts->backend, sizeof facts->backend, "%s", traits->name);
+    (void)snprintf(facts->bus_id, sizeof facts->bus_id, "%s",
+                   props.device_id != NULL ? props.device_id : "");
+    facts->kind = kind_of(&props, traits->name);
+    facts->total_bytes = props.memory_total;
+    facts->free_bytes = size_min(props.memory_free, props.memory_total);
+    facts->headroom_bytes =
+        facts->kind == DEVICE_SOFTWARE ? SOFTWARE_HEADROOM_BYTES : traits->headroom_bytes;
+    const uint64_t growth = size_sub(os_peak_resident_bytes(), before);
+    facts->host_bytes =
+        steadied(growth, traits->least_driver_bytes / 4) + traits->host_headroom_bytes;
+}
+
+snug_status questions_ask(const char *backend, device_facts answers[DEVICE_MAX_COUNT],
+                          uint32_t *count, snug_error *error) {
+    const backend_traits *traits;
+    ggml_backend_reg_t registry;
+    TRY(backend_load(backend, &traits, &registry, error));
+    *count = registry != NULL
+                 ? (uint32_t)size_min(ggml_backend_reg_dev_count(registry), DEVICE_MAX_COUNT)
+                 : 0;
+    const uint64_t driver_bytes = steadied(os_peak_resident_bytes(), traits->least_driver_bytes);
+    interview ask = {.context = ggml_init((struct ggml_init_params){
+                         .mem_size = MOST_TENSORS * ggml_tensor_overhead(), .no_alloc = true})};
+    for (uint32_t i = 0; i < *count; i++) {
+        ask.device = ggml_backend_reg_dev_get(registry, i);
+        answers[i] = (device_facts){.driver_bytes = driver_bytes};
+        ask_device(&ask, traits, &answers[i]);
+    }
+    ggml_free(ask.context);
+    return SNUG_OK;
+}

@@ -1,0 +1,38 @@
+/* Snug's end of the conversation with the device module. However the module ends, the caller gets
+ * a status and a message. */
+#ifndef SNUG_BACKEND_DEVICE_LINK_H
+#define SNUG_BACKEND_DEVICE_LINK_H
+
+#include "backend/device/protocol.h"
+#include "os/child.h"
+
+#define MODULE_ADVICE "Run 'make ggml' in Snug's folder to build it: see docs/devices.md"
+
+typedef struct device_link {
+    os_child module;
+    wire_greeting greeting;
+    uint32_t patience; /* seconds that a reply may take; 0 is any time */
+} device_link;
+
+/* Whether there is a module to start. */
+bool link_is_possible(void);
+
+/* Close `link` whether or not this succeeds. */
+snug_status link_open(device_link *link, uint64_t shared_bytes, snug_error *error);
+void link_close(device_link *link);
+
+typedef struct link_request {
+    request_kind kind;
+    uint32_t target;
+    const void *head, *items; /* sent back to back */
+    uint64_t head_bytes, item_bytes;
+} link_request;
+
+/* Each request needs a link_receive before the next. A failure to send shows there. */
+void link_send(device_link *link, const link_request *request);
+
+/* `*bytes` goes in as the room in `out`, and comes back as the size of the reply; both may be NULL.
+ * SNUG_NO_FIT if the device was short of memory, and SNUG_FAILED for any other fault. */
+snug_status link_receive(device_link *link, void *out, size_t *bytes, snug_error *error);
+
+#endif

@@ -1,0 +1,12 @@
+/* Asks the devices of this machine what they have and what they can do. */
+#ifndef SNUG_BACKEND_DEVICE_PROBE_H
+#define SNUG_BACKEND_DEVICE_PROBE_H
+
+#include "base/error.h"
+#include "backend/device/facts.h"
+
+/* Each back end is asked in a process of its own, so one that crashes costs only its own devices
+ * and a line of `found->trouble`. Fails if the module does not start. */
+snug_status devices_probe(bool with_ggml_cpu, device_list *found, snug_error *error);
+
+#endif

@@ -1,0 +1,180 @@
+/* What Snug and its device module say to each other. The module runs in a process of its own,
+ * because ggml and the drivers below it abort on errors. It greets, then answers each request with
+ * one reply. Bulk data goes through memory that the two share. */
+#ifndef SNUG_BACKEND_DEVICE_PROTOCOL_H
+#define SNUG_BACKEND_DEVICE_PROTOCOL_H
+
+#include "backend/device/facts.h"
+
+/* Raise this with any change to the meaning of what follows, or of an op. */
+#define PROTOCOL_VERSION 4
+
+#define WIRE_MAX_BACKENDS 8
+#define WIRE_MAX_MASKS 4
+#define WIRE_MAX_HELD 7
+#define WIRE_MAX_STREAMS 256
+#define WIRE_MAX_EXPERTS_USED 64
+/* A cache has a multiple of this many cells, and attention reads a multiple of it. */
+#define WIRE_CELL_STEP 256
+
+/* What the module takes of host memory, apart from ggml and the drivers. */
+#define MODULE_COPY_BYTES (UINT64_C(4) << 20) /* it copies at most this much at once */
+#define MODULE_GRAPHS 4                       /* kept for each segment */
+#define MODULE_TENSORS_PER_GRAPH 48           /* besides those of its ops */
+#define MODULE_TENSOR_BYTES 512
+
+/* The tensors that an op becomes, views included: at most, or for the simple ones on average. */
+static inline uint32_t module_op_tensors(op_kind kind, uint32_t experts_used) {
+    return kind == OP_EXPERTS ? 40 + 2 * experts_used
+           : kind == OP_DELTA_NET || kind == OP_ATTENTION || kind == OP_NEURONS ? 32
+           : kind == OP_CONVOLVE                                                ? 16
+                                                                                : 8;
+}
+
+typedef enum request_kind {
+    REQUEST_PROBE,   /* a back end's name; gives a device_facts for each of its devices */
+    REQUEST_OPEN,    /* wire_device and its wire_tensors */
+    REQUEST_UPLOAD,  /* wire_upload */
+    REQUEST_SEGMENT, /* wire_segment and its wire_ops */
+    REQUEST_RUN,     /* wire_pass */
+    REQUEST_COPY,    /* wire_copy */
+    REQUEST_USAGE    /* gives wire_usage */
+} request_kind;
+
+typedef struct wire_request {
+    request_kind kind;
+    uint32_t target; /* a device or a segment; each counts from 0 in the order of their requests */
+    uint64_t bytes;  /* that follow */
+} wire_request;
+
+/* SNUG_NO_FIT means that the device was short of memory. A failure's bytes are its message. */
+typedef struct wire_reply {
+    snug_status status;
+    uint32_t bytes;
+} wire_reply;
+
+/* The first thing said. Its layout never changes. */
+typedef struct wire_version {
+    uint32_t protocol, op_bytes;
+} wire_version;
+
+/* The reply that follows it. */
+typedef struct wire_greeting {
+    uint32_t backend_count;
+    char backends[WIRE_MAX_BACKENDS][16];
+} wire_greeting;
+
+/* A part of the one scratch buffer of a device. */
+typedef struct wire_slot {
+    uint64_t offset, bytes;
+} wire_slot;
+
+/* Attention ops with the same window share a mask. Position p of a sequence is in cell p % cells.
+ */
+typedef struct wire_mask {
+    uint32_t window, cells;
+    bool outputs_only; /* it has a row for each output, as borrowed attention may */
+    float alibi;       /* each entry is this times the key's position less the query's */
+    wire_slot entries, cell_ids;
+} wire_mask;
+
+typedef struct wire_scratch {
+    uint64_t bytes;
+    wire_slot positions[2]; /* of the tokens, and of the outputs */
+    wire_slot output_ids;
+    wire_slot temporary; /* for whichever op is running */
+    wire_mask masks[WIRE_MAX_MASKS];
+} wire_scratch;
+
+typedef struct wire_device {
+    char backend[16], name[32];
+    uint32_t threads;
+    wire_scratch scratch;
+} wire_device;
+
+typedef enum tensor_role {
+    TENSOR_WEIGHT,
+    TENSOR_CELLS, /* keys or values for a whole context, with a slot for each sequence */
+    TENSOR_FIXED  /* a window's ring or a recurrent state, with slots for the snapshots too */
+} tensor_role;
+
+typedef struct wire_tensor {
+    weight_type type;
+    tensor_role role;
+    uint64_t columns, rows;
+    uint64_t slot_rows; /* unless it is a weight */
+} wire_tensor;
+
+/* In every tensor of a role, slot `to` becomes what slot `from` is for its first tokens. */
+typedef struct wire_copy {
+    tensor_role role;
+    uint32_t to, from, tokens;
+} wire_copy;
+
+typedef struct wire_upload {
+    uint32_t tensor;
+    uint64_t offset, bytes, shared_offset;
+} wire_upload;
+
+typedef struct wire_value {
+    graph_value shape;
+    wire_slot slot;
+    uint64_t shared_offset; /* if it crosses, its place in the shared memory */
+} wire_value;
+
+/* The places in `held`, for each kind of op. */
+enum { HELD_MATRIX, HELD_SCALE, HELD_BIAS, HELD_ORDER }; /* norms and scales have some too */
+enum { HELD_USUAL, HELD_EXTENDED };                      /* RoPE: positions for each radian */
+enum { HELD_KEYS, HELD_VALUES, HELD_SINKS };
+enum { HELD_STATE, HELD_KERNEL };
+enum { HELD_DECAY_RATE = HELD_STATE + 1, HELD_DECAY_BIAS };
+/* After the experts' stacked matrices. */
+enum { HELD_EXPERT_BIASES = EXPERT_MATRICES, HELD_EXPERT_SCALES = 2 * EXPERT_MATRICES };
+/* After the hot neurons' matrices, of which the down has a column for each, as ggml needs it. */
+enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS, HELD_DOWN_BIAS };
+
+typedef struct wire_op {
+    /* Without pointers. The segment's inputs come first, so op i writes value OP_MAX_INPUTS + i.
+     * Experts take a router's scores as in[1], and route for themselves. */
+    op step;
+    wire_value out;
+    bool leaves;                 /* the host wants its result */
+    int32_t held[WIRE_MAX_HELD]; /* the device's tensors, or NO_ID */
+    bool repeats;                /* an earlier op needs the same of the driver */
+    uint32_t rotated_width;
+    float magnitudes[2];
+    bool flash;
+    uint32_t mask;
+    float max_bias; /* ALiBi, as ggml takes it */
+    uint32_t experts_used;
+    bool renormalised;
+} wire_op;
+
+/* A run of ops that the host does not interrupt. */
+typedef struct wire_segment {
+    uint32_t device, input_count;
+    wire_value in[OP_MAX_INPUTS];
+} wire_segment;
+
+/* All that decides a graph, but for how far attention reads. A stream is one sequence's part. */
+typedef struct pass_shape {
+    uint32_t first_sequence, streams;
+    uint32_t tokens, outputs; /* of each stream */
+    uint32_t extended;
+    uint32_t rehearsal; /* no data goes in or out, attention reads all, and repeats are left out */
+} pass_shape;
+
+typedef struct wire_pass {
+    pass_shape shape;
+    uint32_t earlier_tokens, earlier_outputs; /* rows before its own in the shared memory */
+    uint32_t positions[WIRE_MAX_STREAMS];
+} wire_pass;
+
+typedef struct wire_usage {
+    uint64_t allocated_bytes; /* the sizes of the device's buffers, as ggml gives them */
+    uint64_t taken_bytes;     /* how far its free memory has fallen since it was opened */
+    uint64_t graphs_built, graphs_run;
+    uint64_t host_peak_bytes; /* of the whole module, less the shared memory */
+} wire_usage;
+
+#endif

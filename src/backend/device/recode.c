@@ -1,0 +1,141 @@
+#include "backend/device/recode.h"
+
+#include "base/size.h"
+#include "backend/device/facts.h"
+#include "format/packed/packed_layout.h"
+#include "quant/blocks.h"
+#include "quant/grouped.h"
+
+#include <math.h>
+
+bool recode_is_symmetric(const checkpoint *source) {
+    const value *overrides = value_get(source->packing, "dynamic");
+    return value_is_true(value_get(source->packing, "sym")) &&
+           (overrides == NULL || overrides->count == 0);
+}
+
+static bool has_integer_codes(weight_type type) {
+    return type >= TYPE_INT2 && type <= TYPE_INT8_WIDE;
+}
+
+static uint64_t bit(weight_type type) {
+    return UINT64_C(1) << type;
+}
+
+static uint64_t types_for_codes(const weight *view, bool symmetric) {
+    const grouped_layout layout = grouped_layout_of(&view->format);
+    /* Sixteen bits are an affordable home only for codes that had eight. */
+    const uint64_t widened = layout.bits == 8 ? bit(TYPE_F16) : 0;
+    if (view->format.group % BLOCK_VALUES != 0 || view->format.columns % BLOCK_VALUES != 0) {
+        return widened;
+    }
+    if (layout.record_bytes == WIDE_RECORD_BYTES) {
+        return layout.bits <= 4 ? bit(TYPE_Q4_1) : widened;
+    }
+    const bool centered = symmetric || view->parts[PART_ZEROS] == NULL;
+    const uint32_t needed = layout.bits + (centered ? 0 : 1);
+    return (needed <= 4 ? bit(TYPE_Q4_0) : 0) | (needed <= 5 ? bit(TYPE_Q5_0) : 0) |
+           (needed <= 8 ? bit(TYPE_Q8_0) : 0) | widened;
+}
+
+weight_type recode_choose(const weight *view, bool symmetric, uint64_t types) {
+    static const weight_type narrowest_first[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q5_0,
+                                                  TYPE_Q8_0, TYPE_F16,  TYPE_F32};
+    const weight_type own = view->format.type;
+    if (own < TYPE_GGUF_LIMIT && own != TYPE_F64) {
+        return bit_is_set(types, own) ? own : RECODE_NO_TYPE;
+    }
+    types &= has_integer_codes(own) ? types_for_codes(view, symmetric)
+                                    : bit(own == TYPE_F64 ? TYPE_F32 : TYPE_F16);
+    for (size_t i = 0; i < COUNT_OF(narrowest_first); i++) {
+        if (bit_is_set(types, narrowest_first[i])) {
+            return narrowest_first[i];
+        }
+    }
+    return RECODE_NO_TYPE;
+}
+
+static bool to_floats(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out) {
+    bool in_range = true;
+    for (uint32_t first = 0; first < from->columns; first += SUPER_BLOCK_VALUES) {
+        float values[SUPER_BLOCK_VALUES];
+        const uint32_t count = (uint32_t)size_min(SUPER_BLOCK_VALUES, from->columns - first);
+        type_find(from->type)->unpack(from, row, first, count, values);
+        for (size_t i = 0; to == TYPE_F16 && i < count; i++) {
+            store_f16(out + 2 * (first + i), values[i]);
+            in_range &= !(fabsf(values[i]) > F16_LARGEST);
+        }
+        if (to == TYPE_F32) {
+            memcpy(out + (size_t)first * sizeof *values, values, count * sizeof *values);
+        }
+    }
+    return in_range;
+}
+
+/* Adds `shift` to a block of codes. Returns every bit that a result has set. */
+static uint32_t read_codes(const uint8_t *packed, uint32_t bits, int32_t shift,
+                           uint32_t codes[BLOCK_VALUES]) {
+    for (size_t i = 0; bits == 4 && i < BLOCK_VALUES / 2; i++) {
+        codes[2 * i] = packed[i] & 15;
+        codes[2 * i + 1] = packed[i] >> 4;
+    }
+    for (size_t i = 0; bits != 4 && i < BLOCK_VALUES; i++) {
+        codes[i] = bit_field_at(packed, i, bits);
+    }
+    uint32_t seen = 0;
+    for (size_t i = 0; i < BLOCK_VALUES; i++) {
+        codes[i] += (uint32_t)shift;
+        seen |= codes[i];
+    }
+    return seen;
+}
+
+/* The part of a block after its scale. `codes` are unsigned. */
+static void write_codes(const uint32_t codes[BLOCK_VALUES], weight_type to, uint8_t *out) {
+    if (to == TYPE_Q8_0) {
+        for (size_t i = 0; i < BLOCK_VALUES; i++) {
+            out[i] = (uint8_t)(codes[i] ^ 128);
+        }
+        return;
+    }
+    if (to == TYPE_Q5_0) {
+        uint32_t high = 0;
+        for (uint32_t i = 0; i < BLOCK_VALUES; i++) {
+            high |= (codes[i] >> 4 & 1) << i;
+        }
+        store_u32(out, high);
+        out += sizeof high;
+    }
+    for (size_t i = 0; i < BLOCK_VALUES / 2; i++) {
+        out[i] = (uint8_t)((codes[i] & 15) | codes[i + BLOCK_VALUES / 2] << 4);
+    }
+}
+
+static bool to_blocks(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out) {
+    const grouped_layout layout = grouped_layout_of(from);
+    const uint32_t block_bytes = type_find(to)->block_bytes;
+    const int32_t levels = to == TYPE_Q8_0 ? 256 : to == TYPE_Q5_0 ? 32 : 16;
+    bool in_range = true;
+    for (size_t column = 0; column < from->columns; column += BLOCK_VALUES, out += block_bytes) {
+        const uint8_t *record = row + column / from->group * layout.record_bytes;
+        const group_line line = group_read(record, layout.record_bytes);
+        const bool keeps_offset = to == TYPE_Q4_1;
+        const int32_t shift = keeps_offset ? 0 : levels / 2 - record[0];
+        uint32_t codes[BLOCK_VALUES];
+        const uint32_t seen = read_codes(row + layout.codes_offset + column / 8 * layout.bits,
+                                         layout.bits, shift, codes);
+        in_range &= seen < (uint32_t)levels && !(fabsf(line.scale) > F16_LARGEST);
+        store_f16(out, line.scale);
+        if (keeps_offset) {
+            store_f16(out + 2, line.offset);
+            in_range &= !(fabsf(line.offset) > F16_LARGEST);
+        }
+        write_codes(codes, to, out + (keeps_offset ? 4 : 2));
+    }
+    return in_range;
+}
+
+bool recode_row(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out) {
+    return to == TYPE_F16 || to == TYPE_F32 ? to_floats(from, row, to, out)
+                                            : to_blocks(from, row, to, out);
+}

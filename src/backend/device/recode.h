@@ -1,0 +1,21 @@
+/* Puts rows that ggml has no type for into one that it has.
+ *
+ * Integer codes keep their values: a block of Q4_0, Q5_0 or Q8_0 is a scale times code − zero, in
+ * the narrowest that holds every such difference. Floats only ever round to 16 bits. */
+#ifndef SNUG_BACKEND_DEVICE_RECODE_H
+#define SNUG_BACKEND_DEVICE_RECODE_H
+
+#include "format/weight.h"
+
+#define RECODE_NO_TYPE TYPE_COUNT
+
+/* Whether a checkpoint's settings promise that every zero lies in the middle of its codes. */
+bool recode_is_symmetric(const checkpoint *source);
+
+/* The type that `view` takes on a device which multiplies `types`, or RECODE_NO_TYPE. */
+weight_type recode_choose(const weight *view, bool symmetric, uint64_t types);
+
+/* False if a scale or a code is beyond `to`, which recode_choose gave. */
+bool recode_row(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out);
+
+#endif

@@ -1,0 +1,105 @@
+#include "cli/args/manual.h"
+
+#include <stdio.h>
+
+#include "cli/args/options.h"
+#include "cli/args/spelling.h"
+
+/* Left alone, troff would typeset these so that a command could not be pasted. */
+static void print_literal(word text) {
+    fputs("\\&", stdout);
+    for (const char *c = text.start; c < text.start + text.length; c++) {
+        if (*c == '-')
+            fputs("\\-", stdout);
+        else if (*c == '\\')
+            fputs("\\e", stdout);
+        else if (*c == '\'')
+            fputs("\\(aq", stdout);
+        else
+            putchar(*c);
+    }
+}
+
+static void print_line(const char *line) {
+    print_literal((word){line, (int)strcspn(line, "\n")});
+    putchar('\n');
+}
+
+static void print_command(const cli_command *command) {
+    printf(".TP\n\\fB%s\\fR \\fI%s\\fR\n", command->name, command->operands);
+    print_line(command->summary);
+    puts(".IP\n.EX");
+    for (const char *line = command->examples; *line; line = strchr(line, '\n') + 1)
+        print_line(line);
+    puts(".EE");
+}
+
+static void print_flag(const cli_flag *flag) {
+    const char *separator = ".TP\n";
+    for (word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = ", ") {
+        printf("%s\\fB", separator);
+        print_literal(spelling);
+        fputs("\\fR", stdout);
+    }
+    printf(" \\fI%s\\fR\n", flag->value ? flag->value : "");
+    print_line(flag->help);
+    if (flag->commands == FOR_ALL)
+        return;
+    separator = ".br\nFor ";
+    for (const cli_command *command = cli_commands; command->name; command++)
+        if (flag->commands & command->bit) {
+            printf("%s%s", separator, command->name);
+            separator = ", ";
+        }
+    puts(".");
+}
+
+static void print_entries(const char *heading, const char *const (*entries)[2]) {
+    printf(".SH %s\n", heading);
+    for (; (*entries)[0]; entries++) {
+        printf(".TP\n.B %s\n", (*entries)[0]);
+        print_line((*entries)[1]);
+    }
+}
+
+static const char *const variables[][2] = {
+    {"HF_TOKEN", "The token for gated and private models on Hugging Face."},
+    {"HF_HOME", "Where downloads are kept (default ~/.cache/huggingface)."},
+    {"HF_HUB_OFFLINE", "If 1, only models that are already downloaded are used."},
+    {"SNUG_API_KEY", "The keys that the server requires."},
+    {"SNUG_GGML", "The path of the device module. Empty turns it off."},
+    {"NO_COLOR", "If set, nothing is coloured."},
+    {0},
+};
+
+static const char *const statuses[][2] = {
+    {"0", "Done, or the reader closed the pipe."},
+    {"1", "Failed while running."},
+    {"2", "Wrong usage."},
+    {"3", "Does not fit: the model in the memory, or the prompt in the context."},
+    {"4", "The checkpoint is damaged, incomplete or unsupported."},
+    {"130", "Ctrl-C."},
+    {0},
+};
+
+void manual_print(void) {
+    printf(".TH SNUG 1 \"\" \"Snug %s\" \"User Commands\"\n", snug_version());
+    puts(".nh\n.ad l\n"
+         ".SH NAME\nsnug \\- run a language model inside the memory you have\n"
+         ".SH SYNOPSIS\n\\fBsnug\\fR \\fICOMMAND\\fR [\\fIMODEL\\fR] [\\fIFLAGS\\fR]\n"
+         ".SH DESCRIPTION\n"
+         "Snug plans every byte before it reads a weight. A model then runs inside the budget,\n"
+         "with what does not fit streamed from disk, or Snug says why not and what would work.\n"
+         ".PP\n\\fIMODEL\\fR is a file, a checkpoint folder or a Hugging Face name.\n"
+         "Results go to standard output. Progress and messages go to standard error.\n"
+         ".SH COMMANDS");
+    for (const cli_command *command = cli_commands; command->name; command++)
+        print_command(command);
+    puts(".SH OPTIONS");
+    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
+        if (flag->help)
+            print_flag(flag);
+    print_entries("ENVIRONMENT", variables);
+    print_entries("EXIT STATUS", statuses);
+    puts(".SH SEE ALSO\nThe full manual is in \\fIshare/doc/snug\\fR, under Snug's prefix.");
+}

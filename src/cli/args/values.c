@@ -1,0 +1,192 @@
+/* Parsers of flags' values. Each takes the whole text or nothing. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "cli/args/options.h"
+
+#define DIGITS "0123456789"
+
+enum { ITEM_BYTES = 48 };
+
+const char *parse_switch(const cli_flag *flag, const char *text, void *field) {
+    (void)flag, (void)text;
+    *(bool *)field = true;
+    return NULL;
+}
+
+const char *parse_text(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    *(const char **)field = text;
+    return NULL;
+}
+
+const char *parse_integer(const cli_flag *flag, const char *text, void *field) {
+    const char *digits = text + (*text == '-');
+    errno = 0;
+    long long value = strtoll(text, NULL, 10);
+    if (!*digits || digits[strspn(digits, DIGITS)] || errno || (double)value < flag->low ||
+        (double)value > flag->high)
+        return "a whole number";
+    *(int64_t *)field = value;
+    return NULL;
+}
+
+const char *parse_real(const cli_flag *flag, const char *text, void *field) {
+    char *end;
+    double value = strtod(text, &end);
+    bool decimal = *text && !text[strspn(text, DIGITS ".eE+-")];
+    if (!decimal || *end || value < flag->low || value > flag->high)
+        return "a number";
+    *(float *)field = (float)value;
+    return NULL;
+}
+
+/* Returns 0 for a unit that is not one. */
+static long double unit_bytes(const char *unit) {
+    if (strcasecmp(unit, "B") == 0)
+        return 1;
+    static const char prefixes[] = "KMGT";
+    long double binary = 1, decimal = 1;
+    for (const char *prefix = prefixes; *prefix; prefix++) {
+        binary *= 1024, decimal *= 1000;
+        if (strncasecmp(unit, prefix, 1) != 0)
+            continue;
+        if (!unit[1] || strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0)
+            return binary;
+        if (strcasecmp(unit + 1, "B") == 0)
+            return decimal;
+    }
+    return 0;
+}
+
+const char *parse_size(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    char *end;
+    long double number = strtold(text, &end);
+    const char *unit = end + (*end == ' ');
+    if (end == text || end != text + strspn(text, DIGITS "."))
+        return "a size such as 8G, 512M, 8GB or 75%";
+    if (!*unit)
+        return "a size with a unit, such as 8G, 512M or 123456B";
+
+    long double bytes = number * unit_bytes(unit);
+    if (strcmp(unit, "%") == 0) {
+        if (number > 100)
+            return "at most 100% of the available memory";
+        snug_machine machine = SNUG_MACHINE_INIT;
+        snug_machine_read(&machine);
+        bytes = number / 100 * (long double)machine.available_bytes;
+    } else if (unit_bytes(unit) == 0) {
+        return "a size in B, K, M, G or T (binary), KB, MB, GB or TB (decimal), or %";
+    }
+    if (bytes < 1 || bytes > 0x1p60L)
+        return "a size between 1B and 1048576T";
+    *(uint64_t *)field = (uint64_t)(bytes + 0.5L);
+    return NULL;
+}
+
+static bool is_choice(const char *choices, const char *text) {
+    for (const char *choice = choices; *choice; choice += *choice == '|') {
+        size_t length = strcspn(choice, "|");
+        if (strlen(text) == length && strncasecmp(choice, text, length) == 0)
+            return true;
+        choice += length;
+    }
+    return false;
+}
+
+const char *parse_choice(const cli_flag *flag, const char *text, void *field) {
+    return is_choice(flag->value, text) ? parse_text(flag, text, field) : flag->value;
+}
+
+const char *parse_stop(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    stop_list *stops = field;
+    if (!*text)
+        return "some text";
+    if (stops->count == OPTIONS_MAX_STOPS)
+        return "at most 64 texts";
+    stops->items[stops->count++] = text;
+    return NULL;
+}
+
+/* Copies the next item of a list into `item`, and returns the rest, or NULL after the last. */
+static const char *next_item(const char *list, const char *separators, char item[ITEM_BYTES]) {
+    list += strspn(list, " ");
+    size_t length = strcspn(list, separators);
+    snprintf(item, ITEM_BYTES, "%.*s", length < ITEM_BYTES ? (int)length : 0, list);
+    return list[length] ? list + length + 1 : NULL;
+}
+
+static const char *parse_budget(const cli_flag *flag, const char *text, snug_device_budget *out) {
+    char *end;
+    double number = strtod(text, &end);
+    bool is_number = end != text && end == text + strspn(text, DIGITS ".");
+    *out = (snug_device_budget){0};
+    if (is_number && number == 0 && (!*end || *end == '%' || unit_bytes(end) != 0))
+        return NULL;
+    if (is_number && strcmp(end + (*end == ' '), "%") == 0) {
+        out->share = number / 100;
+        return number <= 100 ? NULL : "at most 100% of a device";
+    }
+    char with_unit[ITEM_BYTES + 1];
+    snprintf(with_unit, sizeof with_unit, "%s%s", text, is_number && !*end ? "G" : "");
+    return parse_size(flag, with_unit, &out->bytes);
+}
+
+const char *parse_budgets(const cli_flag *flag, const char *text, void *field) {
+    budget_list *budgets = field;
+    const char *wanted = NULL;
+    for (budgets->count = 0; text && !wanted; budgets->count++) {
+        if (budgets->count == OPTIONS_MAX_DEVICES)
+            return "at most 32 sizes";
+        char item[ITEM_BYTES];
+        text = next_item(text, ",", item);
+        wanted = parse_budget(flag, item, &budgets->items[budgets->count]);
+    }
+    return wanted;
+}
+
+const char *parse_sizes(const cli_flag *flag, const char *text, void *field) {
+    size_list *sizes = field;
+    const char *wanted = NULL;
+    for (sizes->count = 0; text && !wanted; sizes->count++) {
+        if (sizes->count == OPTIONS_MAX_DEVICES)
+            return "at most 32 sizes";
+        char item[ITEM_BYTES];
+        text = next_item(text, ",", item);
+        wanted = parse_size(flag, item, &sizes->items[sizes->count]);
+    }
+    return wanted;
+}
+
+const char *parse_split(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    split_list *split = field;
+    bool any = false;
+    for (split->count = 0; text; split->count++) {
+        char item[ITEM_BYTES];
+        text = next_item(text, ",/", item);
+        if (split->count == OPTIONS_MAX_DEVICES ||
+            parse_real(&(cli_flag){.high = 1e15}, item, &split->items[split->count]))
+            return "up to 32 proportions, such as 3,1";
+        any |= split->items[split->count] > 0;
+    }
+    /* To llama.cpp, all zeros mean the default. */
+    split->count = any ? split->count : 0;
+    return NULL;
+}
+
+const char *parse_layers(const cli_flag *flag, const char *text, void *field) {
+    (void)flag;
+    if (is_choice("all|auto", text)) {
+        *(int64_t *)field = is_choice("all", text) ? INT32_MAX : -1;
+        return NULL;
+    }
+    return parse_integer(&(cli_flag){.low = -1, .high = INT32_MAX}, text, field)
+               ? "a number of layers, all or auto"
+               : NULL;
+}

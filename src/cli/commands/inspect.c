@@ -1,0 +1,143 @@
+/* snug inspect */
+#include <inttypes.h>
+#include <string.h>
+
+#include "cli/cli.h"
+#include "cli/terminal/figure.h"
+#include "cli/terminal/interrupt.h"
+#include "cli/terminal/terminal.h"
+
+enum { MAX_TYPES = 64 };
+
+typedef struct type_total {
+    const char *name;
+    uint32_t tensors;
+    uint64_t bytes;
+} type_total;
+
+/* Returns the number of types, which come in order of first use. */
+static size_t total_by_type(const snug_model *model, type_total totals[MAX_TYPES]) {
+    size_t count = 0;
+    snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
+    for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
+        size_t type = 0;
+        while (type < count && strcmp(totals[type].name, tensor.type) != 0)
+            type++;
+        if (type == MAX_TYPES)
+            continue;
+        if (type == count)
+            totals[count++] = (type_total){tensor.type, 0, 0};
+        totals[type].tensors++;
+        totals[type].bytes += tensor.bytes;
+    }
+    return count;
+}
+
+static void report_tensors(report *json, const snug_model *model) {
+    snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
+    report_open_array(json, "tensors");
+    for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
+        report_open_object(json, NULL);
+        report_string(json, "name", tensor.name);
+        report_string(json, "type", tensor.type);
+        report_open_array(json, "shape");
+        for (uint32_t axis = 0; axis < tensor.rank; axis++)
+            report_count(json, NULL, tensor.shape[axis]);
+        report_close_array(json);
+        report_count(json, "bytes", tensor.bytes);
+        report_close_object(json);
+    }
+    report_close_array(json);
+}
+
+static void report_model(report *json, const snug_model_info *info, const type_total *types,
+                         size_t type_count) {
+    report_string(json, "path", info->path);
+    report_string(json, "format", info->format);
+    report_bool(json, "has_predictors", info->has_predictors);
+    report_string(json, "architecture", info->architecture);
+    report_count(json, "parameters", info->parameters);
+    report_count(json, "file_bytes", info->file_bytes);
+    report_count(json, "file_count", info->file_count);
+    report_count(json, "tensor_count", info->tensor_count);
+    report_count(json, "layers", info->layers);
+    report_count(json, "width", info->width);
+    report_count(json, "heads", info->heads);
+    report_count(json, "kv_heads", info->kv_heads);
+    report_count(json, "head_size", info->head_size);
+    report_count(json, "trained_context", info->trained_context);
+    report_count(json, "vocabulary", info->vocabulary);
+    report_string(json, "tokenizer", info->tokenizer);
+    if (info->bos_token >= 0)
+        report_count(json, "bos_token", (uint64_t)info->bos_token);
+    else
+        report_string(json, "bos_token", NULL);
+    report_tokens(json, "end_tokens", info->end_tokens, info->end_token_count);
+    report_open_array(json, "types");
+    for (const type_total *type = types; type < types + type_count; type++) {
+        report_open_object(json, NULL);
+        report_string(json, "type", type->name);
+        report_count(json, "tensors", type->tensors);
+        report_count(json, "bytes", type->bytes);
+        report_close_object(json);
+    }
+    report_close_array(json);
+}
+
+static void print_tensors(const snug_model *model) {
+    snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
+    printf("\n%-8s %-20s %9s  %s\n", "Type", "Shape", "Size", "Name");
+    for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
+        char shape[8 * 24] = "";
+        for (uint32_t axis = 0; axis < tensor.rank; axis++)
+            snprintf(shape + strlen(shape), sizeof shape - strlen(shape), "%s%" PRIu64,
+                     axis ? " x " : "", tensor.shape[axis]);
+        char start[sizeof shape + 128];
+        snprintf(start, sizeof start, "%-8.32s %-20s %9s  ", tensor.type, shape,
+                 figure_bytes(tensor.bytes).text);
+        terminal_print(stdout, start);
+        terminal_print(stdout, tensor.name);
+        putchar('\n');
+    }
+}
+
+static void print_model(const snug_model_info *info, const type_total *types, size_t type_count) {
+    terminal_row("Path", "%s", info->path);
+    terminal_row("Format", "%s%s, %s in %u file%s", info->format,
+                 info->has_predictors ? " with PowerInfer's predictors" : "",
+                 figure_bytes(info->file_bytes).text, info->file_count,
+                 info->file_count == 1 ? "" : "s");
+    terminal_row("Architecture", "%s, %s parameters", info->architecture,
+                 figure_count(info->parameters).text);
+    terminal_row("Layers", "%u of width %u", info->layers, info->width);
+    terminal_row("Heads", "%u of size %u, %u for keys and values", info->heads, info->head_size,
+                 info->kv_heads);
+    terminal_row("Context", "%u tokens", info->trained_context);
+    terminal_row("Tokenizer", "%s; vocabulary of %u", info->tokenizer ? info->tokenizer : "none",
+                 info->vocabulary);
+    if (info->bos_token >= 0)
+        terminal_row("Start token", "%d", info->bos_token);
+    for (uint32_t i = 0; i < info->end_token_count; i++)
+        terminal_row(i ? "" : "End tokens", "%d", info->end_tokens[i]);
+    for (size_t i = 0; i < type_count; i++)
+        terminal_row(i ? "" : "Tensors", "%-8s %9s in %u", types[i].name,
+                     figure_bytes(types[i].bytes).text, types[i].tensors);
+}
+
+snug_status command_inspect(cli *app) {
+    TRY(cli_open_model(app, USE_HEADERS));
+    interrupt_enforce(); /* the output may wait for a reader that has stalled */
+    const snug_model_info *info = snug_model_describe(app->model);
+    type_total types[MAX_TYPES];
+    size_t type_count = total_by_type(app->model, types);
+    if (app->json) {
+        report_model(app->json, info, types, type_count);
+        if (app->options.tensors)
+            report_tensors(app->json, app->model);
+    } else {
+        print_model(info, types, type_count);
+        if (app->options.tensors)
+            print_tensors(app->model);
+    }
+    return SNUG_OK;
+}

@@ -1,0 +1,17 @@
+/* Sizes, counts and speeds for people to read. */
+#ifndef SNUG_CLI_TERMINAL_FIGURE_H
+#define SNUG_CLI_TERMINAL_FIGURE_H
+
+#include <stdint.h>
+
+/* Returned by value, so that `figure_bytes(n).text` can be an argument of printf. */
+typedef struct figure {
+    char text[40];
+} figure;
+
+figure figure_bytes(uint64_t bytes);
+figure figure_count(uint64_t count);
+/* Seconds a token where that reads better than tokens a second. */
+figure figure_speed(double tokens_per_second);
+
+#endif

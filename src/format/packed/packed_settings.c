@@ -1,0 +1,189 @@
+#include "format/packed/packed_settings.h"
+
+#include "base/size.h"
+
+#include <strings.h>
+
+static const char *text_setting(const value *settings, const char *key) {
+    return value_as_string(value_get(settings, key));
+}
+
+static bool text_is(const char *text, const char *expected) {
+    return text && strcasecmp(text, expected) == 0;
+}
+
+static bool is_filled(const value *item) {
+    if (!item || item->kind == VALUE_BOOL) {
+        return value_is_true(item);
+    }
+    return item->kind == VALUE_INTEGER || item->kind == VALUE_REAL || item->count > 0;
+}
+
+/* An absent setting passes. `allowed` ends with NULL. */
+static snug_status check_choice(const value *settings, const char *key, const char *const *allowed,
+                                snug_error *error) {
+    const value *item = value_get(settings, key);
+    if (!item) {
+        return SNUG_OK;
+    }
+    if (item->kind != VALUE_STRING) {
+        return FAIL(error, SNUG_BAD_MODEL, "the quantisation setting %s must be a string", key);
+    }
+    for (; *allowed; allowed++) {
+        if (text_is(item->string, *allowed)) {
+            return SNUG_OK;
+        }
+    }
+    return FAIL(error, SNUG_BAD_MODEL,
+                "the quantisation's %s is \"%.60s\", which is not supported; " PACKING_ADVICE, key,
+                item->string);
+}
+
+static snug_status check_unset(const value *settings, const char *key, const char *effect,
+                               snug_error *error) {
+    if (is_filled(value_get(settings, key))) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "the quantisation sets %s (%s), which is not supported; " PACKING_ADVICE, key,
+                    effect);
+    }
+    return SNUG_OK;
+}
+
+#define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static snug_status check_awq(const value *settings, snug_error *error) {
+    TRY(check_choice(settings, "version", CHOICES("gemm"), error));
+    TRY(check_choice(settings, "format", CHOICES("gemm"), error));
+    TRY(check_choice(settings, "checkpoint_format", CHOICES("gemm"), error));
+    if (text_is(text_setting(settings, "backend"), "llm-awq")) {
+        return check_unset(settings, "backend", "llm-awq", error);
+    }
+    return SNUG_OK;
+}
+
+static snug_status check_gptq(const value *settings, snug_error *error) {
+    TRY(check_choice(settings, "checkpoint_format", CHOICES("gptq", "gptq_v2"), error));
+    TRY(check_choice(settings, "format", CHOICES("gptq", "gptq_v2"), error));
+    return check_unset(settings, "is_marlin_format", "the Marlin layout", error);
+}
+
+static const value *schemes_of(const value *settings, uint32_t *count) {
+    const value *schemes = value_get(settings, "config_groups");
+    *count = schemes && schemes->kind == VALUE_OBJECT ? schemes->count : 0;
+    return *count ? schemes->items : NULL;
+}
+
+static snug_status check_compressed(const value *settings, snug_error *error) {
+    const char *const *formats =
+        CHOICES("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense");
+    TRY(check_choice(settings, "format", formats, error));
+    TRY(check_choice(value_get(settings, "sparsity_config"), "format", CHOICES("dense"), error));
+    TRY(check_unset(settings, "transform_config", "rotated activations", error));
+    uint32_t count;
+    const value *schemes = schemes_of(settings, &count);
+    for (uint32_t i = 0; i < count; i++) {
+        TRY(check_choice(&schemes[i], "format", formats, error));
+        /* FP8 activations only speed up GPUs: the weights are not adjusted to them. */
+        if (!text_is(text_setting(value_get(&schemes[i], "input_activations"), "type"), "float")) {
+            TRY(check_unset(&schemes[i], "input_activations", "integer activations", error));
+        }
+    }
+    return SNUG_OK;
+}
+
+snug_status packing_check(const value *settings, snug_error *error) {
+    TRY(check_choice(settings, "quant_method",
+                     CHOICES("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8"), error));
+    TRY(check_choice(settings, "pack_dtype", CHOICES("int32", "torch.int32"), error));
+    TRY(check_unset(settings, "adapter", "a low-rank correction", error));
+    TRY(check_unset(settings, "rotation", "rotated activations", error));
+    const char *method = text_setting(settings, "quant_method");
+    if (packing_is_awq(settings)) {
+        return check_awq(settings, error);
+    }
+    if (text_is(method, "compressed-tensors")) {
+        return check_compressed(settings, error);
+    }
+    return !method || text_is(method, "gptq") ? check_gptq(settings, error) : SNUG_OK;
+}
+
+bool packing_is_awq(const value *settings) {
+    const char *method = text_setting(settings, "quant_method");
+    /* AutoAWQ's first quant_config.json names no method. */
+    return method ? text_is(method, "awq") : value_get(settings, "w_bit") != NULL;
+}
+
+static const char *stated_format(const value *settings) {
+    const char *format = text_setting(settings, "checkpoint_format");
+    return format ? format : text_setting(settings, "format");
+}
+
+bool packing_is_gptq_v2(const value *settings, const value *own_file) {
+    return text_is(stated_format(stated_format(settings) ? settings : own_file), "gptq_v2");
+}
+
+static bool is_asymmetric(const value *weights) {
+    const value *symmetric = value_get(weights, "symmetric");
+    return symmetric && !value_is_true(symmetric);
+}
+
+static bool is_reordered(const value *weights) {
+    const value *order = value_get(weights, "actorder");
+    return value_is_true(order) || text_is(value_as_string(order), "group") ||
+           text_is(value_as_string(order), "dynamic");
+}
+
+static bool every_scheme(const value *settings, bool (*holds)(const value *weights)) {
+    uint32_t count;
+    const value *schemes = schemes_of(settings, &count);
+    for (uint32_t i = 0; i < count; i++) {
+        if (!holds(value_get(&schemes[i], "weights"))) {
+            return false;
+        }
+    }
+    return count > 0;
+}
+
+bool packing_needs_zeros(const value *settings) {
+    return every_scheme(settings, is_asymmetric);
+}
+
+bool packing_needs_order(const value *settings) {
+    return every_scheme(settings, is_reordered);
+}
+
+/* The size that one object of settings declares, if it fits. */
+static uint32_t own_group_size(const value *object, group_axis axis, uint32_t length,
+                               uint64_t groups) {
+    static const char *const keys[] = {"group_size", "q_group_size", "weight_block_size",
+                                       "block_structure"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const value *item = value_get(object, keys[i]);
+        if (item && item->kind == VALUE_ARRAY) {
+            item = item->count == 2 ? &item->items[axis] : NULL;
+        } else if (axis == AXIS_ROWS) {
+            continue;
+        }
+        int64_t size;
+        if (value_as_integer(item, &size) && size > 0 && size < length &&
+            size_div_up(length, (uint64_t)size) == groups) {
+            return (uint32_t)size;
+        }
+    }
+    return 0;
+}
+
+uint32_t packing_group_size(const value *settings, group_axis axis, uint32_t length,
+                            uint64_t groups) {
+    uint32_t size = own_group_size(settings, axis, length, groups);
+    const value *overrides = value_get(settings, "dynamic");
+    uint32_t count = overrides && overrides->kind == VALUE_OBJECT ? overrides->count : 0;
+    for (uint32_t i = 0; i < count && size == 0; i++) {
+        size = own_group_size(&overrides->items[i], axis, length, groups);
+    }
+    const value *schemes = schemes_of(settings, &count);
+    for (uint32_t i = 0; i < count && size == 0; i++) {
+        size = own_group_size(value_get(&schemes[i], "weights"), axis, length, groups);
+    }
+    return size;
+}

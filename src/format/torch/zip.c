@@ -1,0 +1,190 @@
+#include "format/torch/zip.h"
+
+#include "base/size.h"
+#include "format/cursor.h"
+#include "format/diagnosis.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define MAX_ENTRIES 262144
+#define MAX_DIRECTORY_BYTES (64 * MIB)
+#define MAX_COMMENT_BYTES 65535
+
+#define LOCAL_HEADER_BYTES 30
+#define END_BYTES 22
+#define LOCATOR_BYTES 20
+#define END64_BYTES 56
+#define CENTRAL_SIGNATURE 0x02014b50
+#define ZIP64_FIELD 1
+#define FLAG_ENCRYPTED 1
+
+typedef struct central_directory {
+    uint64_t count, bytes, offset;
+} central_directory;
+
+static uint64_t field(const uint8_t *record, size_t offset, size_t bytes) {
+    uint64_t number = 0;
+    memcpy(&number, record + offset, bytes);
+    return number;
+}
+
+static snug_status read_end64(file *source, uint64_t offset, central_directory *found,
+                              snug_error *error) {
+    uint8_t record[END64_BYTES];
+    TRY(file_read(source, offset, record, sizeof record, error));
+    if (memcmp(record, "PK\6\6", 4) != 0) {
+        return FAIL_DAMAGED(source, error, "its zip64 end record is not where it should be");
+    }
+    *found = (central_directory){field(record, 32, 8), field(record, 40, 8), field(record, 48, 8)};
+    return SNUG_OK;
+}
+
+static snug_status find_directory(arena *memory, file *source, central_directory *found,
+                                  snug_error *error) {
+    const size_t bytes = size_min(source->size, LOCATOR_BYTES + END_BYTES + MAX_COMMENT_BYTES);
+    uint8_t *tail = arena_alloc(memory, bytes);
+    if (!tail) {
+        return FAIL_MEMORY(memory->book, "a zip directory", error);
+    }
+    TRY(file_read(source, source->size - bytes, tail, bytes, error));
+    for (size_t at = size_sub(bytes + 1, END_BYTES); at-- > 0;) {
+        const uint8_t *end = tail + at;
+        if (memcmp(end, "PK\5\6", 4) != 0 || at + END_BYTES + field(end, 20, 2) > bytes) {
+            continue;
+        }
+        if (at >= LOCATOR_BYTES && memcmp(end - LOCATOR_BYTES, "PK\6\7", 4) == 0) {
+            return read_end64(source, field(end - LOCATOR_BYTES, 8, 8), found, error);
+        }
+        *found = (central_directory){field(end, 10, 2), field(end, 12, 4), field(end, 16, 4)};
+        return SNUG_OK;
+    }
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s is cut off: its %" PRIu64 " bytes end without the zip directory; download it "
+                "again",
+                source->path, source->size);
+}
+
+/* The zip64 field holds, in this order, just those of the numbers that did not fit in 32 bits. */
+static void widen(cursor *input, uint64_t extra_bytes, uint64_t *const numbers[3]) {
+    const uint64_t end = input->position + extra_bytes;
+    while (input->status == SNUG_OK && input->position + 4 <= end) {
+        const uint64_t id = cursor_integer(input, 2), bytes = cursor_integer(input, 2);
+        const uint64_t next = size_min(input->position + bytes, end);
+        for (size_t i = 0; i < 3 && id == ZIP64_FIELD; i++) {
+            if (*numbers[i] == UINT32_MAX && input->position + 8 <= next) {
+                *numbers[i] = cursor_integer(input, 8);
+            }
+        }
+        cursor_skip(input, next - input->position);
+    }
+    cursor_skip(input, end - input->position);
+}
+
+static snug_status read_entry(arena *memory, cursor *input, zip_entry *entry) {
+    uint8_t record[46];
+    cursor_read(input, record, sizeof record);
+    if (field(record, 0, 4) != CENTRAL_SIGNATURE) {
+        return cursor_reject(input, "its zip directory has an entry without a signature");
+    }
+    const size_t name_length = field(record, 28, 2);
+    char *name = arena_alloc(memory, name_length + 1);
+    if (!name) {
+        return FAIL_MEMORY(memory->book, "a zip directory", input->error);
+    }
+    cursor_read(input, name, name_length);
+    *entry = (zip_entry){.name = name,
+                         .size = field(record, 24, 4),
+                         .header = field(record, 42, 4),
+                         .is_encoded = (record[8] & FLAG_ENCRYPTED) || field(record, 10, 2) != 0};
+    uint64_t stored_size = field(record, 20, 4);
+    widen(input, field(record, 30, 2), (uint64_t *[]){&entry->size, &stored_size, &entry->header});
+    cursor_skip(input, field(record, 32, 2));
+    if (!entry->is_encoded && stored_size != entry->size) {
+        return cursor_reject(input, "its entry %s has two sizes", name);
+    }
+    return input->status;
+}
+
+static int compare_places(const void *a, const void *b) {
+    const zip_entry *left = a, *right = b;
+    return (left->header > right->header) - (left->header < right->header);
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const zip_entry *)a)->name, ((const zip_entry *)b)->name);
+}
+
+static snug_status order_entries(zip_archive *archive, uint64_t end, snug_error *error) {
+    zip_entry *entries = archive->entries;
+    qsort(entries, archive->count, sizeof *entries, compare_places);
+    for (uint32_t i = 0; i < archive->count; i++) {
+        entries[i].limit = i + 1 < archive->count ? size_min(entries[i + 1].header, end) : end;
+    }
+    qsort(entries, archive->count, sizeof *entries, compare_names);
+    for (uint32_t i = 1; i < archive->count; i++) {
+        if (compare_names(&entries[i - 1], &entries[i]) == 0) {
+            return FAIL_DAMAGED(archive->source, error, "it has a duplicate of the entry %s",
+                                entries[i].name);
+        }
+    }
+    return SNUG_OK;
+}
+
+snug_status zip_open(arena *memory, file *source, zip_archive *archive, snug_error *error) {
+    central_directory central;
+    TRY(find_directory(memory, source, &central, error));
+    if (central.count == 0 || central.count > MAX_ENTRIES) {
+        return FAIL_DAMAGED(source, error, "it claims %" PRIu64 " entries, outside of 1 to %d",
+                            central.count, MAX_ENTRIES);
+    }
+    if (size_add(central.offset, central.bytes) > source->size) {
+        return FAIL_CUT_OFF(source, "its zip directory", size_add(central.offset, central.bytes),
+                            error);
+    }
+    *archive = (zip_archive){.source = source,
+                             .entries = arena_alloc(memory, central.count * sizeof(zip_entry)),
+                             .count = (uint32_t)central.count};
+    if (!archive->entries) {
+        return FAIL_MEMORY(memory->book, "a zip directory", error);
+    }
+    cursor input;
+    snug_status status = cursor_open(memory->book, source, central.offset,
+                                     size_min(central.bytes, MAX_DIRECTORY_BYTES), &input, error);
+    for (uint32_t i = 0; i < archive->count && status == SNUG_OK; i++) {
+        status = read_entry(memory, &input, &archive->entries[i]);
+    }
+    cursor_close(&input);
+    TRY(status);
+    return order_entries(archive, central.offset, error);
+}
+
+const zip_entry *zip_find(const zip_archive *archive, const char *name) {
+    const zip_entry wanted = {.name = name};
+    return bsearch(&wanted, archive->entries, archive->count, sizeof wanted, compare_names);
+}
+
+snug_status zip_locate(const zip_archive *archive, const zip_entry *entry, bool exact,
+                       uint64_t *offset, snug_error *error) {
+    file *source = archive->source;
+    if (entry->is_encoded) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s was zipped again, and its entry %s is compressed (deflated) or encrypted, "
+                    "so it cannot be read in place; unzip it and store it with `zip -0 -r`, or "
+                    "load and save it with PyTorch",
+                    source->path, entry->name);
+    }
+    *offset = size_add(entry->header, LOCAL_HEADER_BYTES + strlen(entry->name));
+    if (exact && *offset <= entry->limit) {
+        uint8_t record[LOCAL_HEADER_BYTES];
+        TRY(file_read(source, entry->header, record, sizeof record, error));
+        if (memcmp(record, "PK\3\4", 4) != 0 || field(record, 26, 2) != strlen(entry->name)) {
+            return FAIL_DAMAGED(source, error, "its entry %s has no header", entry->name);
+        }
+        *offset += field(record, 28, 2);
+    }
+    if (size_add(*offset, entry->size) > entry->limit) {
+        return FAIL_DAMAGED(source, error, "its entry %s overlaps what follows it", entry->name);
+    }
+    return SNUG_OK;
+}

@@ -1,0 +1,27 @@
+/* Bamboo: Llama with a ReLU on both inputs of the gated FFN. */
+#include "model/blocks/blocks.h"
+
+static void bamboo_build(builder *b) {
+    if (!b->source->has_predictors) {
+        settings_refuse(&b->settings, "Bamboo runs only from a PowerInfer file: get the model's "
+                                      "*.powerinfer.gguf");
+    }
+    llama_build(b);
+}
+
+const architecture bamboo_architecture = {
+    .name = "bamboo",
+    .defaults = {.layers = 32,
+                 .width = 4096,
+                 .heads = 32,
+                 .ffn_width = 14336,
+                 .vocabulary = 32000,
+                 .context = 32768,
+                 .epsilon = 1e-5f,
+                 .activation = ACTIVATION_RELU,
+                 .rectified_up = true},
+    .keys = &llama_keys,
+    .names = &llama_names,
+    .gguf = {.name = "bamboo", .adjacent_pairs = true, .rope_divisors = true, .predictors = true},
+    .build = bamboo_build,
+};

@@ -1,0 +1,124 @@
+/* Gemma 2: norms before and after each block, scaled embeddings, a window on every other layer and
+ * soft caps. Gemma 3 normalises heads instead of capping, and has a second RoPE for its windows. */
+#include "model/blocks/blocks.h"
+
+#include <math.h>
+
+#define MOST_CAP 1e6
+#define USUAL_QUERY_SCALAR 256
+#define GEMMA2_WINDOW 4096
+#define GEMMA2_27B_LAYERS 46
+#define GEMMA3_27B_LAYERS 62
+
+static const config_keys gemma_keys = {LLAMA_KEYS, .activation = "hidden_activation"};
+
+const tensor_names gemma_names = {
+    .modules[ROLE_AFTER_ATTENTION_NORM] = "post_attention_layernorm",
+    .modules[ROLE_FFN_NORM] = "pre_feedforward_layernorm",
+    .modules[ROLE_AFTER_FFN_NORM] = "post_feedforward_layernorm",
+    /* Only Gemma 4 has these: */
+    .modules[ROLE_LAYER_SCALE] = "=layer_scalar",
+    .modules[ROLE_LAYER_INPUT_TABLE] = "embed_tokens_per_layer",
+    .modules[ROLE_LAYER_INPUT_PROJECTION] = "per_layer_model_projection",
+    .modules[ROLE_LAYER_INPUT_NORM] = "per_layer_projection_norm",
+    .modules[ROLE_LAYER_INPUT_GATE] = "per_layer_input_gate",
+    .modules[ROLE_LAYER_INPUT_OUTPUT] = "per_layer_projection",
+    .modules[ROLE_AFTER_LAYER_INPUT_NORM] = "post_per_layer_input_norm",
+    .modules[ROLE_ROUTER] = "router.proj",
+    .modules[ROLE_ROUTER_SCALE] = "=router.scale",
+    .modules[ROLE_EXPERT_SCALES] = "=router.per_expert_scale",
+    .modules[ROLE_EXPERT_GATE_UP] = "=experts.gate_up_proj",
+    .modules[ROLE_EXPERT_GATE] = "experts.*.gate_proj",
+    .modules[ROLE_EXPERT_UP] = "experts.*.up_proj",
+    .modules[ROLE_EXPERT_DOWN] = "=experts.down_proj experts.*.down_proj",
+    .modules[ROLE_EXPERTS_NORM] = "pre_feedforward_layernorm_2",
+    .modules[ROLE_AFTER_EXPERTS_NORM] = "post_feedforward_layernorm_2",
+    .modules[ROLE_AFTER_DENSE_NORM] = "post_feedforward_layernorm_1",
+};
+
+static void read_cap(settings *reader, const char *spelling, gguf_key key, float *cap) {
+    const double usual = settings_is_null(reader, spelling) ? 0 : *cap;
+    *cap = (float)settings_real(reader, settings_either(reader, spelling, key), usual, 0, MOST_CAP);
+}
+
+void gemma_read(settings *reader, design *shape) {
+    design_read_window(reader, 0, shape);
+    read_cap(reader, "final_logit_softcapping", KEY_LOGIT_CAP, &shape->logit_cap);
+    shape->embedding_scale = sqrtf((float)shape->width);
+    shape->qkv_bias = settings_option(reader, "attention_bias", false);
+    shape->output_bias = shape->qkv_bias;
+}
+
+/* GGUF has no key for it: llama.cpp knows the one model that differs by its number of layers. */
+static void read_query_scalar(settings *reader, uint32_t layers_of_27b, design *shape) {
+    const bool by_width = shape->layers == layers_of_27b || shape->head_size == 0;
+    const uint32_t implied = by_width ? shape->width / shape->heads : shape->head_size;
+    const double scalar =
+        settings_real(reader, settings_config(reader, "query_pre_attn_scalar"),
+                      reader->gguf_name ? implied : USUAL_QUERY_SCALAR, 1, MAX_WIDTH);
+    if (scalar != implied) {
+        reader->beyond_gguf = "query_pre_attn_scalar";
+    }
+    shape->attention_scale = (float)(1 / sqrt(fmax(scalar, 1)));
+}
+
+static void gemma2_read(settings *reader, design *shape) {
+    gemma_read(reader, shape);
+    read_query_scalar(reader, GEMMA2_27B_LAYERS, shape);
+    read_cap(reader, "attn_logit_softcapping", KEY_ATTENTION_CAP, &shape->attention_cap);
+    /* For what a file leaves out, llama.cpp takes the published models' values. */
+    if (reader->gguf_name && !settings_gguf(reader, KEY_WINDOW)) {
+        shape->window = GEMMA2_WINDOW;
+    }
+    if (shape->attention_cap == 0 || shape->logit_cap == 0) {
+        reader->beyond_gguf = "lack of soft caps";
+    }
+}
+
+static void gemma3_read(settings *reader, design *shape) {
+    const value *period = settings_config(reader, "sliding_window_pattern");
+    shape->window_period = settings_count(reader, period, shape->window_period, 1, MAX_LAYERS);
+    gemma_read(reader, shape);
+    read_query_scalar(reader, GEMMA3_27B_LAYERS, shape);
+}
+
+static void gemma_build(builder *b) {
+    value_id x = block_tokens(b, b->design.width);
+    while (builder_next_layer(b)) {
+        value_id change = block_attention(b, block_norm(b, x, ROLE_ATTENTION_NORM));
+        x = block_add_normed(b, x, change, ROLE_AFTER_ATTENTION_NORM);
+        change = block_gated_ffn(b, block_norm(b, x, ROLE_FFN_NORM));
+        x = block_add_normed(b, x, change, ROLE_AFTER_FFN_NORM);
+    }
+    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+}
+
+const architecture gemma2_architecture = {
+    .name = "gemma2",
+    .defaults = {GEMMA_DEFAULTS, .layers = 26, .vocabulary = 256000, .context = 8192,
+                 .offset_norms = true, .window = GEMMA2_WINDOW, .window_period = 2,
+                 .attention_cap = 50, .logit_cap = 30},
+    .keys = &gemma_keys,
+    .own_keys = OWN_GEMMA_KEYS " attn_logit_softcapping",
+    .family_names = &llama_names,
+    .names = &gemma_names,
+    .gguf = {.name = "gemma2", .windows = true},
+    .read = gemma2_read,
+    .build = gemma_build,
+};
+
+const architecture gemma3_architecture = {
+    .name = "gemma3",
+    .aliases = "gemma3_text",
+    .multimodal = true,
+    .defaults = {GEMMA_DEFAULTS, GEMMA_TWO_ROPES(NULL), .layers = 26, .vocabulary = 262208,
+                 .context = 131072, .offset_norms = true, .head_norms = true, .window = 4096,
+                 .window_period = 6},
+    .keys = &gemma_keys,
+    .own_keys = OWN_GEMMA_KEYS,
+    .family_names = &llama_names,
+    .names = &gemma_names,
+    .gguf = {.name = "gemma3", .windows = true},
+    .read = gemma3_read,
+    .build = gemma_build,
+};

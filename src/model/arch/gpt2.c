@@ -1,0 +1,53 @@
+/* GPT-2: learned positions, LayerNorm before each block, and biases everywhere. */
+#include "model/blocks/blocks.h"
+
+static const config_keys gpt2_keys = {
+    .ffn_width = "n_inner", .epsilon = "layer_norm_epsilon", .activation = "activation_function"};
+
+static const tensor_names gpt2_names = {
+    .trunk = "transformer.",
+    .layer = "h",
+    .modules[ROLE_TOKEN_TABLE] = "wte",
+    .modules[ROLE_POSITION_TABLE] = "wpe",
+    .modules[ROLE_FINAL_NORM] = "ln_f",
+    .modules[ROLE_ATTENTION_NORM] = "ln_1",
+    .modules[ROLE_QKV] = "attn.c_attn",
+    .modules[ROLE_ATTENTION_OUTPUT] = "attn.c_proj",
+    .modules[ROLE_FFN_NORM] = "ln_2",
+    .modules[ROLE_UP] = "mlp.c_fc",
+    .modules[ROLE_DOWN] = "mlp.c_proj",
+};
+
+static void gpt2_build(builder *b) {
+    const bool by_head_size = settings_option(&b->settings, "scale_attn_weights", true);
+    const bool by_depth = settings_option(&b->settings, "scale_attn_by_inverse_layer_idx", false);
+    const float scale = by_head_size ? b->attention_scale : 1;
+
+    value_id x = block_tokens(b, b->design.width);
+    x = block_add(b, x, block_positions(b, 0));
+    while (builder_next_layer(b)) {
+        b->attention_scale = by_depth ? scale / (float)(b->layer + 1) : scale;
+        x = block_add(b, x, block_attention(b, block_norm(b, x, ROLE_ATTENTION_NORM)));
+        x = block_add(b, x, block_ffn(b, block_norm(b, x, ROLE_FFN_NORM)));
+    }
+    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+}
+
+const architecture gpt2_architecture = {
+    .name = "gpt2",
+    .defaults = {.layers = 12,
+                 .width = 768,
+                 .heads = 12,
+                 .vocabulary = 50257,
+                 .context = 1024,
+                 .epsilon = 1e-5f,
+                 .activation = ACTIVATION_GELU_TANH,
+                 .positions = POSITIONS_TABLE,
+                 .head_outliers = true,
+                 GPT_STYLE},
+    .keys = &gpt2_keys,
+    .names = &gpt2_names,
+    .transposed = true,
+    .gguf = {.name = "gpt2", .fused_qkv = true},
+    .build = gpt2_build,
+};

@@ -1,0 +1,63 @@
+/* gpt-oss: biases everywhere, attention sinks, a window on every other layer, YaRN, and experts
+ * with a clamped activation. */
+#include "model/architecture.h"
+#include "model/config/unsupported.h"
+
+#define SWIGLU_LIMIT 7
+#define SWIGLU_ALPHA 1.702
+
+static const value usual_yarn[] = {
+    SETTING_TEXT("rope_type", "yarn"),
+    SETTING_REAL("factor", 32),
+    SETTING_REAL("original_max_position_embeddings", 4096),
+    {.key = "truncate", .kind = VALUE_BOOL, .boolean = false},
+};
+static const value usual_rope = SETTING_OBJECT("rope_parameters", usual_yarn);
+
+static const config_keys gpt_oss_keys = {LLAMA_KEYS, EXPERT_KEYS};
+
+static const tensor_names gpt_oss_names = {
+    .modules[ROLE_SINKS] = "=self_attn.sinks",
+    .modules[ROLE_ROUTER] = "mlp.router",
+    .modules[ROLE_EXPERT_DOWN] = "=mlp.experts.down_proj",
+};
+
+static const tensor_names gpt_oss_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+
+static void gpt_oss_read(settings *reader, design *shape) {
+    design_require_experts(reader, shape);
+    design_read_window(reader, 0, shape);
+    settings_essential(reader, NULL, KEY_WINDOW);
+    shape->qkv_bias = settings_option(reader, "attention_bias", true);
+    shape->output_bias = shape->qkv_bias;
+    unsupported_unless(reader, settings_config(reader, "swiglu_limit"), SWIGLU_LIMIT);
+    unsupported_unless(reader, settings_config(reader, "swiglu_alpha"), SWIGLU_ALPHA);
+}
+
+const architecture gpt_oss_architecture = {
+    .name = "gpt_oss",
+    .aliases = "gptoss",
+    .defaults = {.layers = 36,
+                 .width = 2880,
+                 .heads = 64,
+                 .kv_heads = 8,
+                 .head_size = 64,
+                 .ffn_width = 2880,
+                 .vocabulary = 201088,
+                 .context = 131072,
+                 .epsilon = 1e-5f,
+                 .activation = ACTIVATION_CLAMPED_SWIGLU,
+                 .sinks = true,
+                 .window = 128,
+                 .window_period = 2,
+                 .rope = {.base = 150000, .usual = &usual_rope},
+                 .experts = {.count = 128, .used = 4, .renormalised = true, .biased = true}},
+    .keys = &gpt_oss_keys,
+    .own_keys = OWN_EXPERT_KEYS,
+    .family_names = &llama_names,
+    .names = &gpt_oss_names,
+    .interleaved_experts = true,
+    .gguf = {.name = "gpt-oss", .windows = true, .names = &gpt_oss_gguf_names},
+    .read = gpt_oss_read,
+    .build = llama_build,
+};

@@ -1,0 +1,100 @@
+/* OPT: GPT's blocks with ReLU. The 350m model normalises after each block instead of before it,
+ * and projects to and from narrower embeddings. */
+#include "model/binding.h"
+#include "model/blocks/blocks.h"
+
+/* The table was trained with fairseq, which keeps two rows for padding. */
+#define POSITION_OFFSET 2
+
+static const config_keys opt_keys = {.ffn_width = "ffn_dim", .activation = "activation_function"};
+
+static const tensor_names opt_names = {
+    .trunk = "model.",
+    .layer = "decoder.layers",
+    .modules[ROLE_TOKEN_TABLE] = "decoder.embed_tokens",
+    .modules[ROLE_POSITION_TABLE] = "decoder.embed_positions",
+    .modules[ROLE_PROJECT_IN] = "decoder.project_in",
+    .modules[ROLE_PROJECT_OUT] = "decoder.project_out",
+    .modules[ROLE_FINAL_NORM] = "decoder.final_layer_norm",
+    .modules[ROLE_ATTENTION_NORM] = "self_attn_layer_norm",
+    .modules[ROLE_QUERY] = "self_attn.q_proj",
+    .modules[ROLE_KEY] = "self_attn.k_proj",
+    .modules[ROLE_VALUE] = "self_attn.v_proj",
+    .modules[ROLE_ATTENTION_OUTPUT] = "self_attn.out_proj",
+    .modules[ROLE_FFN_NORM] = "final_layer_norm",
+    .modules[ROLE_UP] = "fc1",
+    .modules[ROLE_DOWN] = "fc2",
+};
+
+static void opt_read(settings *reader, design *shape) {
+    shape->qkv_bias = settings_option(reader, "enable_bias", true);
+    shape->output_bias = shape->qkv_bias;
+    shape->ffn_bias = shape->qkv_bias;
+    shape->bare_norms = !settings_option(reader, "layer_norm_elementwise_affine", true);
+}
+
+static value_id residual(builder *b, value_id x, value_id (*block)(builder *, value_id),
+                         weight_role norm, bool norm_first) {
+    return norm_first ? block_add(b, x, block(b, block_norm(b, x, norm)))
+                      : block_norm(b, block_add(b, x, block(b, x)), norm);
+}
+
+static void opt_build(builder *b) {
+    settings *reader = &b->settings;
+    const bool norm_first = settings_option(reader, "do_layer_norm_before", true);
+    const bool final_norm = !settings_option(reader, "_remove_final_layer_norm", false);
+    const value *narrow = settings_config(reader, "word_embed_proj_dim");
+    const uint32_t width = b->design.width;
+    const uint32_t embedding_width = settings_count(reader, narrow, width, 1, MAX_WIDTH);
+
+    value_id x = block_tokens(b, embedding_width);
+    if (embedding_width != width) {
+        reader->beyond_gguf = narrow->key;
+        x = block_linear(b, x, ROLE_PROJECT_IN, width, false);
+    }
+    /* PowerInfer's converter counts the padding rows as context. */
+    if (b->source->has_predictors) {
+        b->design.context =
+            binding_count_rows(b, ROLE_POSITION_TABLE, POSITION_OFFSET + 1, MAX_CONTEXT) -
+            POSITION_OFFSET;
+    }
+    x = block_add(b, x, block_positions(b, POSITION_OFFSET));
+    while (builder_next_layer(b)) {
+        x = residual(b, x, block_attention, ROLE_ATTENTION_NORM, norm_first);
+        x = b->source->has_predictors
+                ? block_add(b, x, block_neurons(b, block_norm(b, x, ROLE_FFN_NORM), x, false))
+                : residual(b, x, block_ffn, ROLE_FFN_NORM, norm_first);
+    }
+    if (norm_first && final_norm) {
+        x = block_norm(b, x, ROLE_FINAL_NORM);
+    }
+    if (embedding_width != width) {
+        x = block_linear(b, x, ROLE_PROJECT_OUT, embedding_width, false);
+    }
+    block_head(b, x);
+}
+
+static const char *opt_caveat(const design *shape) {
+    (void)shape;
+    return "llama.cpp has no OPT architecture, so the file uses PowerInfer's names";
+}
+
+const architecture opt_architecture = {
+    .name = "opt",
+    .defaults = {.layers = 12,
+                 .width = 768,
+                 .heads = 12,
+                 .ffn_width = 3072,
+                 .vocabulary = 50272,
+                 .context = 2048,
+                 .epsilon = 1e-5f,
+                 .activation = ACTIVATION_RELU,
+                 .positions = POSITIONS_TABLE,
+                 GPT_STYLE},
+    .keys = &opt_keys,
+    .names = &opt_names,
+    .gguf = {.name = "opt", .predictors = true},
+    .read = opt_read,
+    .build = opt_build,
+    .llama_cpp_caveat = opt_caveat,
+};

@@ -1,0 +1,107 @@
+/* Qwen2 is Llama with biases on queries, keys and values. Qwen3 normalises query and key heads
+ * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. */
+#include "model/architecture.h"
+#include "model/config/unsupported.h"
+
+#define QWEN_DEFAULTS                                                                              \
+    .layers = 32, .width = 4096, .heads = 32, .kv_heads = 32, .ffn_width = 22016,                  \
+    .vocabulary = 151936, .context = 32768, .epsilon = 1e-6f, .window = 4096
+
+const config_keys qwen_moe_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act",
+                                   .expert_width = "moe_intermediate_size"};
+
+static void read_window(settings *reader, uint32_t first_layer, design *shape) {
+    design_read_window(reader, first_layer, shape);
+    if (!reader->gguf_name &&
+        !settings_flag(reader, settings_config(reader, "use_sliding_window"), false)) {
+        shape->window = 0;
+    }
+}
+
+static void read_bias(settings *reader, design *shape) {
+    shape->qkv_bias = settings_option(reader, "attention_bias", false);
+    shape->output_bias = shape->qkv_bias;
+}
+
+static void qwen2_read(settings *reader, design *shape) {
+    const value *first_layer = settings_config(reader, "max_window_layers");
+    read_window(reader, settings_count(reader, first_layer, 28, 0, UINT32_MAX), shape);
+}
+
+static void qwen3_read(settings *reader, design *shape) {
+    qwen2_read(reader, shape);
+    read_bias(reader, shape);
+}
+
+static void read_dense_layers(settings *reader, design *shape) {
+    const uint32_t period =
+        settings_count(reader, settings_config(reader, "decoder_sparse_step"), 1, 1, MAX_LAYERS);
+    const value *list = settings_config(reader, "mlp_only_layers");
+    const uint32_t listed = value_array_length(list);
+    const value *items = settings_list(reader, list, listed);
+    bool *dense = design_read_layer_types(reader, NULL, NULL, period, shape);
+    for (uint32_t i = 0; dense && items && i < listed; i++) {
+        const uint32_t layer = settings_count(reader, &items[i], 0, 0, UINT32_MAX);
+        if (layer < shape->layers) {
+            dense[layer] = true;
+        }
+    }
+    shape->experts.dense_layer = dense;
+    if (period > 1 || listed > 0) {
+        reader->beyond_gguf = period > 1 ? "decoder_sparse_step" : "mlp_only_layers";
+    }
+}
+
+static void qwen3_moe_read(settings *reader, design *shape) {
+    read_window(reader, 0, shape);
+    read_bias(reader, shape);
+    read_dense_layers(reader, shape);
+    unsupported_unless(reader, settings_config(reader, "use_qk_norm"), 1);
+    const value *renormalised = settings_either(reader, "norm_topk_prob", KEY_OLLAMA_RENORMALISED);
+    shape->experts.renormalised = settings_flag(reader, renormalised, reader->gguf_name != NULL);
+    if (!shape->experts.renormalised) {
+        reader->beyond_gguf = "norm_topk_prob";
+    }
+}
+
+const architecture qwen2_architecture = {
+    .name = "qwen2",
+    .defaults = {QWEN_DEFAULTS, .qkv_bias = true},
+    .keys = &llama_keys,
+    .names = &llama_names,
+    .gguf = {.name = "qwen2"},
+    .read = qwen2_read,
+    .build = llama_build,
+};
+
+const architecture qwen3_architecture = {
+    .name = "qwen3",
+    .defaults = {QWEN_DEFAULTS, .head_size = 128, .head_norms = true},
+    .keys = &llama_keys,
+    .names = &llama_names,
+    .gguf = {.name = "qwen3"},
+    .read = qwen3_read,
+    .build = llama_build,
+};
+
+const architecture qwen3_moe_architecture = {
+    .name = "qwen3_moe",
+    .aliases = "qwen3moe",
+    .defaults = {.layers = 24,
+                 .width = 2048,
+                 .heads = 32,
+                 .kv_heads = 4,
+                 .ffn_width = 6144,
+                 .vocabulary = 151936,
+                 .context = 32768,
+                 .epsilon = 1e-6f,
+                 .window = 4096,
+                 .head_norms = true,
+                 .experts = {.count = 128, .used = 8, .width = 768}},
+    .keys = &qwen_moe_keys,
+    .own_keys = OWN_EXPERT_KEYS " use_qk_norm",
+    .names = &llama_names,
+    .gguf = {.name = "qwen3moe"},
+    .read = qwen3_moe_read,
+    .build = llama_build,
+};

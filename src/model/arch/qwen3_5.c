@@ -1,0 +1,132 @@
+/* Qwen3.5: three gated delta nets to each attention, whose output is gated too. The variant with
+ * experts also has a shared one. */
+#include "base/affix.h"
+#include "model/builder.h"
+#include "model/config/unsupported.h"
+
+#include <inttypes.h>
+
+#define ATTENTION_PERIOD 4
+
+#define QWEN3_5_DEFAULTS                                                                           \
+    .heads = 16, .head_size = 256, .vocabulary = 248320, .context = 32768, .epsilon = 1e-6f,       \
+    .head_norms = true, .offset_norms = true, .gated_attention = true,                             \
+    .rope = {.may_be_partial = true, .share = 0.25, .sectioned = true, .sections = {11, 11, 10}},  \
+    .delta = {.key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4}
+
+static const tensor_names qwen3_5_names = {
+    .modules[ROLE_DELTA_QKV] = "linear_attn.in_proj_qkv",
+    .modules[ROLE_DELTA_GATE] = "linear_attn.in_proj_z",
+    .modules[ROLE_DELTA_DECAY] = "linear_attn.in_proj_a",
+    .modules[ROLE_DELTA_RATE] = "linear_attn.in_proj_b",
+    .modules[ROLE_DELTA_KERNEL] = "linear_attn.conv1d",
+    .modules[ROLE_DELTA_DECAY_RATE] = "=linear_attn.A_log",
+    .modules[ROLE_DELTA_DECAY_BIAS] = "=linear_attn.dt_bias",
+    .modules[ROLE_DELTA_NORM] = "linear_attn.norm",
+    .modules[ROLE_DELTA_OUTPUT] = "linear_attn.out_proj",
+    .modules[ROLE_SHARED_ROUTER] = "mlp.shared_expert_gate",
+    .modules[ROLE_SHARED_GATE] = "mlp.shared_expert.gate_proj",
+    .modules[ROLE_SHARED_UP] = "mlp.shared_expert.up_proj",
+    .modules[ROLE_SHARED_DOWN] = "mlp.shared_expert.down_proj",
+};
+
+static const tensor_names qwen3_5_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+
+static void read_delta_sizes(settings *reader, delta_design *delta) {
+    design_read_size(reader, "linear_conv_kernel_dim", KEY_DELTA_TAPS, MAX_TAPS, &delta->taps);
+    design_read_size(reader, "linear_key_head_dim", KEY_DELTA_KEY_SIZE, MAX_DELTA_SIZE,
+                     &delta->key_size);
+    design_read_size(reader, "linear_num_key_heads", KEY_DELTA_KEY_HEADS, MAX_HEADS,
+                     &delta->key_heads);
+    design_read_size(reader, "linear_num_value_heads", KEY_DELTA_VALUE_HEADS, MAX_HEADS,
+                     &delta->value_heads);
+    const uint32_t heads = reader->gguf_name ? delta->value_heads : 1;
+    uint32_t columns = heads * delta->value_size;
+    design_read_size(reader, "linear_value_head_dim", KEY_DELTA_VALUE_WIDTH, heads * MAX_DELTA_SIZE,
+                     &columns);
+    delta->value_size = columns / heads;
+    if (columns % heads != 0 || delta->value_heads % delta->key_heads != 0) {
+        settings_refuse(reader,
+                        "the delta net's %" PRIu32
+                        " value heads cannot share its columns and its %" PRIu32
+                        " key heads evenly: the model's settings are damaged",
+                        delta->value_heads, delta->key_heads);
+    }
+}
+
+static void qwen3_5_read(settings *reader, design *shape) {
+    read_delta_sizes(reader, &shape->delta);
+    const value *interval =
+        settings_either(reader, "full_attention_interval", KEY_ATTENTION_PERIOD);
+    const uint32_t period = settings_count(reader, interval, ATTENTION_PERIOD, 1, UINT32_MAX);
+    const value *types = settings_either(reader, "layer_types", KEY_RECURRENT_LAYERS);
+    shape->delta.layer = design_read_layer_types(reader, types, "linear_attention", period, shape);
+    shape->qkv_bias = settings_option(reader, "attention_bias", false);
+    shape->output_bias = shape->qkv_bias;
+    unsupported_unless(reader, settings_config(reader, "attn_output_gate"), 1);
+    unsupported_unless(reader, settings_config(reader, "mlp_only_layers"), 0);
+    const value *function = settings_config(reader, "hidden_act");
+    if (function && shape->activation != ACTIVATION_SILU) {
+        settings_reject(reader, function, "but the delta net's convolution has only silu");
+    }
+    const value *gate = settings_config(reader, "output_gate_type");
+    if (!word_listed("silu swish", settings_text(reader, gate, "silu"))) {
+        settings_reject(reader, gate, "but the delta net's gate has only silu");
+    }
+}
+
+static void qwen3_5_moe_read(settings *reader, design *shape) {
+    qwen3_5_read(reader, shape);
+    design_require_experts(reader, shape);
+    design_read_size(reader, "shared_expert_intermediate_size", KEY_SHARED_EXPERT_WIDTH, MAX_WIDTH,
+                     &shape->experts.shared_width);
+}
+
+/* MLX stores a kernel as [channels, taps, 1], where transformers has [channels, 1, taps]. */
+static bool was_saved_by_mlx(const checkpoint *source) {
+    for (uint32_t i = 0; i < source->tensor_count; i++) {
+        const tensor *entry = &source->tensors[i];
+        if (ends_caseless(entry->name, ".linear_attn.conv1d.weight")) {
+            return entry->rank == 3 && entry->shape[1] > 1 && entry->shape[2] == 1;
+        }
+    }
+    return false;
+}
+
+static void qwen3_5_build(builder *b) {
+    /* MLX adds the one to the norms' weights as it converts them. */
+    b->design.offset_norms = !was_saved_by_mlx(b->source);
+    llama_build(b);
+}
+
+const architecture qwen3_5_architecture = {
+    .name = "qwen3_5",
+    .aliases = "qwen3_5_text",
+    .multimodal = true,
+    .defaults = {QWEN3_5_DEFAULTS, .layers = 32, .width = 4096, .kv_heads = 4, .ffn_width = 12288},
+    .keys = &llama_keys,
+    .family_names = &llama_names,
+    .names = &qwen3_5_names,
+    .gguf = {.name = "qwen35", .names = &qwen3_5_gguf_names},
+    .read = qwen3_5_read,
+    .build = qwen3_5_build,
+};
+
+const architecture qwen3_5_moe_architecture = {
+    .name = "qwen3_5_moe",
+    .aliases = "qwen3_5_moe_text qwen3_5moe",
+    .multimodal = true,
+    .defaults = {QWEN3_5_DEFAULTS, .layers = 40, .width = 2048, .kv_heads = 2,
+                 .experts = {.count = 256,
+                             .used = 8,
+                             .width = 512,
+                             .shared_width = 512,
+                             .renormalised = true}},
+    .keys = &qwen_moe_keys,
+    .own_keys = OWN_EXPERT_KEYS,
+    .family_names = &llama_names,
+    .names = &qwen3_5_names,
+    .gguf = {.name = "qwen35moe", .names = &qwen3_5_gguf_names},
+    .read = qwen3_5_moe_read,
+    .build = qwen3_5_build,
+};

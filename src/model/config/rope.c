@@ -1,0 +1,340 @@
+#include "model/config/rope.h"
+
+#include "base/size.h"
+#include "model/config/unsupported.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#define DEFAULT_BASE 10000
+#define LEAST_BASE 1.001
+#define MOST_BASE 1e30
+#define LEAST_FACTOR 1e-6
+#define MOST_FACTOR 1e9
+#define MOST_MAGNITUDE 100
+/* A magnitude may be written with only three decimals. */
+#define RESTATED_WITHIN 1e-3
+/* The divisor with which GGUF stops a pair from turning. */
+#define STILL 1e30F
+
+static const char *const known_parameters =
+    "rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings "
+    "max_position_embeddings finetuned attention_factor attn_factor beta_fast beta_slow mscale "
+    "mscale_all_dim truncate short_factor long_factor low_freq_factor high_freq_factor "
+    "extrapolation_factor";
+
+static const value *first_of(const value *preferred, const value *other) {
+    return preferred ? preferred : other;
+}
+
+static double read_factor(settings *reader, const value *item, double fallback) {
+    return settings_real(reader, item, fallback, LEAST_FACTOR, MOST_FACTOR);
+}
+
+/* For settings that say "not set" with a zero. */
+static double read_nonzero(settings *reader, const value *item, double fallback) {
+    return settings_real(reader, item, 0, 0, MOST_FACTOR) == 0
+               ? fallback
+               : read_factor(reader, item, fallback);
+}
+
+static double read_magnitude(settings *reader, const value *item, double fallback) {
+    return settings_real(reader, item, fallback, LEAST_FACTOR, MOST_MAGNITUDE);
+}
+
+static const value *required(settings *reader, const value *parameters, const char *key) {
+    const value *item = value_get(parameters, key);
+    if (!item) {
+        settings_refuse(reader, "%s in config.json lacks %s", parameters->key, key);
+    }
+    return item;
+}
+
+static void set_pairs(settings *reader, uint32_t columns, rope_settings *rope) {
+    if (columns == 0 || columns % 2 != 0) {
+        settings_refuse(reader,
+                        "RoPE would rotate %" PRIu32 " columns of each head, but needs pairs: "
+                        "check the head size and the number of heads",
+                        columns);
+    }
+    rope->pairs = columns / 2;
+}
+
+static double unscaled_radians(const rope_settings *rope, uint32_t pair) {
+    return pow(rope->base, -(double)pair / rope->pairs);
+}
+
+double yarn_magnitude(double factor, double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
+}
+
+static void read_yarn(settings *reader, const value *parameters, rope_settings *rope) {
+    rope->beta_fast = read_nonzero(reader, value_get(parameters, "beta_fast"), YARN_BETA_FAST);
+    rope->beta_slow = read_nonzero(reader, value_get(parameters, "beta_slow"), YARN_BETA_SLOW);
+    rope->fractional_ramp = !settings_flag(reader, value_get(parameters, "truncate"), true);
+    unsupported_unless(reader, value_get(parameters, "extrapolation_factor"), 1);
+
+    const double above = read_nonzero(reader, value_get(parameters, "mscale"), 0);
+    const double below = read_nonzero(reader, value_get(parameters, "mscale_all_dim"), 0);
+    const double usual = above != 0 && below != 0 ? yarn_magnitude(rope->factor, above) /
+                                                        yarn_magnitude(rope->factor, below)
+                                                  : yarn_magnitude(rope->factor, 1);
+    rope->magnitude = read_magnitude(reader, value_get(parameters, "attention_factor"), usual) *
+                      read_magnitude(reader, value_get(parameters, "attn_factor"), 1);
+}
+
+static void read_llama3(settings *reader, const value *parameters, rope_settings *rope) {
+    const double factor = read_factor(reader, required(reader, parameters, "factor"), 1);
+    const double low = read_factor(reader, required(reader, parameters, "low_freq_factor"), 1);
+    const double high = settings_real(reader, required(reader, parameters, "high_freq_factor"), 1,
+                                      low, MOST_FACTOR);
+    float *divisors = settings_alloc(reader, rope->pairs * sizeof *divisors);
+    for (uint32_t pair = 0; divisors && pair < rope->pairs; pair++) {
+        const double turns = rope->original_context * unscaled_radians(rope, pair) / (2 * M_PI);
+        const double kept = turns >= high ? 1 : turns <= low ? 0 : (turns - low) / (high - low);
+        divisors[pair] = (float)(1 / ((1 - kept) / factor + kept));
+    }
+    rope->divisors = divisors;
+}
+
+/* Only a share of the pairs turn, at the speeds that they would have if all did. */
+static void read_proportional(settings *reader, const value *parameters, rope_settings *rope) {
+    const float factor = (float)read_factor(reader, value_get(parameters, "factor"), 1);
+    const uint32_t turning = (uint32_t)(rope->share * rope->pairs);
+    float *divisors = settings_alloc(reader, rope->pairs * sizeof *divisors);
+    for (uint32_t pair = 0; divisors && pair < rope->pairs; pair++) {
+        divisors[pair] = pair < turning ? factor : STILL;
+    }
+    rope->divisors = divisors;
+}
+
+static const float *read_divisors(settings *reader, const value *list, uint32_t pairs) {
+    const value *items = settings_list(reader, list, pairs);
+    float *divisors = items ? settings_alloc(reader, pairs * sizeof *divisors) : NULL;
+    for (uint32_t pair = 0; divisors && pair < pairs; pair++) {
+        divisors[pair] = (float)read_factor(reader, &items[pair], 1);
+    }
+    return divisors;
+}
+
+static void read_longrope(settings *reader, const value *parameters, double stretch,
+                          rope_settings *rope) {
+    rope->divisors =
+        read_divisors(reader, required(reader, parameters, "short_factor"), rope->pairs);
+    rope->extended_divisors =
+        read_divisors(reader, required(reader, parameters, "long_factor"), rope->pairs);
+    const double usual = stretch <= 1 ? 1 : sqrt(1 + log(stretch) / log(rope->original_context));
+    rope->magnitude = read_magnitude(reader, value_get(parameters, "attention_factor"), usual);
+}
+
+static const value *find_type(const value *parameters) {
+    return first_of(value_get(parameters, "rope_type"), value_get(parameters, "type"));
+}
+
+static void read_scaling(settings *reader, const value *parameters, uint32_t context,
+                         rope_settings *rope) {
+    const value *named = find_type(parameters);
+    const char *type = settings_text(reader, named, "default");
+    const value *factor = value_get(parameters, "factor");
+    const double stretch = read_factor(reader, factor, (double)context / rope->original_context);
+    /* Early Phi-3 checkpoints call LongRoPE "su" or "yarn". */
+    const bool has_lists = value_get(parameters, "long_factor") != NULL;
+    if (word_listed(has_lists ? "longrope su yarn" : "longrope su", type)) {
+        rope->scaling = ROPE_LONG;
+        read_longrope(reader, parameters, stretch, rope);
+    } else if (word_listed("yarn", type)) {
+        rope->scaling = ROPE_YARN;
+        rope->factor = stretch;
+        read_yarn(reader, parameters, rope);
+    } else if (word_listed("llama3", type)) {
+        rope->scaling = ROPE_LLAMA3;
+        read_llama3(reader, parameters, rope);
+    } else if (word_listed("proportional", type)) {
+        read_proportional(reader, parameters, rope);
+    } else if (word_listed("linear", type)) {
+        rope->scaling = ROPE_LINEAR;
+        rope->factor = read_factor(reader, required(reader, parameters, "factor"), 1);
+    } else if (!word_listed("default", type)) {
+        settings_refuse(
+            reader,
+            "%s in config.json has the RoPE type \"%.80s\", which is not supported; "
+            "the supported types are default, linear, llama3, yarn, longrope and proportional",
+            parameters->key, type);
+    } else if (factor && !named) {
+        required(reader, parameters, "rope_type");
+    }
+}
+
+static bool is_local(const rope_settings *rope) {
+    return rope->layer_type && strcmp(rope->layer_type, WINDOW_LAYER) == 0;
+}
+
+/* NULL for an empty one. */
+static const value *as_object(settings *reader, const value *item) {
+    if (item && item->kind != VALUE_OBJECT) {
+        settings_reject(reader, item, "but must be an object");
+        return NULL;
+    }
+    return item && item->count > 0 ? item : NULL;
+}
+
+static const value *for_layer_type(settings *reader, const value *all, const rope_settings *rope) {
+    if (!all || !rope->layer_type) {
+        return all;
+    }
+    for (uint32_t i = 0; i < all->count; i++) {
+        if (!word_listed(FULL_LAYER " " WINDOW_LAYER, all->items[i].key)) {
+            settings_reject(reader, all, "but may hold only " FULL_LAYER " and " WINDOW_LAYER);
+        }
+    }
+    return as_object(reader, value_get(all, rope->layer_type));
+}
+
+/* Gemma 3's rope_scaling is for the layers without a window, unless it names the types. */
+static const value *find_older(settings *reader, const rope_settings *rope) {
+    const value *older = as_object(reader, settings_config(reader, "rope_scaling"));
+    if (value_get(older, FULL_LAYER)) {
+        return for_layer_type(reader, older, rope);
+    }
+    return is_local(rope) ? NULL : older;
+}
+
+static void read_sections(settings *reader, const value *parameters, rope_settings *rope) {
+    const uint32_t count = COUNT_OF(rope->sections);
+    const value *items = settings_list(reader, value_get(parameters, "mrope_section"), count);
+    for (uint32_t i = 0; items && i < count; i++) {
+        rope->sections[i] = settings_count(reader, &items[i], 0, 0, INT32_MAX);
+    }
+}
+
+static void read_pairs(settings *reader, const value *parameters, uint32_t head_size,
+                       rope_settings *rope) {
+    const value *share = first_of(value_get(parameters, "partial_rotary_factor"),
+                                  settings_config(reader, "partial_rotary_factor"));
+    const bool proportional = value_is_string(find_type(parameters), "proportional");
+    if (!rope->may_be_partial && !proportional) {
+        unsupported_unless(reader, share, 1);
+    }
+    rope->share = settings_real(reader, share, rope->share, 0, 1);
+    set_pairs(reader, proportional ? head_size : (uint32_t)(head_size * rope->share), rope);
+    if (rope->sectioned) {
+        read_sections(reader, parameters, rope);
+    }
+}
+
+static void read_config(settings *reader, uint32_t head_size, uint32_t context,
+                        rope_settings *rope) {
+    /* transformers 5 writes rope_parameters, but the older rope_scaling wins if it says anything.
+     */
+    const value *stated = as_object(reader, settings_config(reader, "rope_parameters"));
+    const value *newer = for_layer_type(reader, first_of(stated, rope->usual), rope);
+    const value *parameters = first_of(find_older(reader, rope), newer);
+    const value *outer_base =
+        settings_config(reader, is_local(rope) ? "rope_local_base_freq" : "rope_theta");
+    const value *base = first_of(value_get(parameters, "rope_theta"),
+                                 first_of(outer_base, value_get(newer, "rope_theta")));
+    rope->base = settings_real(reader, base, rope->base, LEAST_BASE, MOST_BASE);
+    read_pairs(reader, parameters, head_size, rope);
+
+    const char *original = "original_max_position_embeddings";
+    rope->original_context = settings_count(
+        reader, first_of(settings_config(reader, original), value_get(parameters, original)),
+        rope->original_context ? rope->original_context : context, 2, MAX_CONTEXT);
+    if (!parameters) {
+        return;
+    }
+    read_scaling(reader, parameters, context, rope);
+    for (uint32_t i = 0; i < parameters->count; i++) {
+        const char *key = parameters->items[i].key;
+        if (!word_listed(known_parameters, key) &&
+            !(rope->sectioned && word_listed("mrope_section mrope_interleaved", key))) {
+            unsupported_unless(reader, &parameters->items[i], 0);
+        }
+    }
+}
+
+/* llama.cpp's converter has one key for `attn_factor`, which multiplies the usual magnitude, and
+ * for `attention_factor`, which replaces it. Published models use the latter to restate it. */
+static double read_gguf_yarn_magnitude(settings *reader, double factor) {
+    const double usual = yarn_magnitude(factor, 1);
+    const double stated = read_magnitude(reader, settings_gguf(reader, KEY_YARN_MAGNITUDE), 1);
+    return fabs(stated - usual) < RESTATED_WITHIN ? stated : usual * stated;
+}
+
+static void read_gguf(settings *reader, uint32_t head_size, uint32_t context, rope_settings *rope) {
+    if (rope->sectioned) {
+        settings_gguf(reader, KEY_ROPE_SECTIONS);
+    }
+    const bool local = is_local(rope);
+    const value *columns = settings_gguf(reader, local ? KEY_LOCAL_ROPE_COLUMNS : KEY_ROPE_COLUMNS);
+    set_pairs(reader, settings_count(reader, columns, head_size, 2, head_size), rope);
+    const value *base = settings_gguf(reader, local ? KEY_LOCAL_ROPE_BASE : KEY_ROPE_BASE);
+    rope->base = settings_real(reader, base, DEFAULT_BASE, LEAST_BASE, MOST_BASE);
+    if (local) {
+        return;
+    }
+    const value *original = settings_gguf(reader, KEY_ROPE_ORIGINAL_CONTEXT);
+    const uint32_t stated = settings_count(reader, original, 0, 0, MAX_CONTEXT);
+    rope->original_context = stated ? stated : context;
+    rope->magnitude = read_magnitude(reader, settings_gguf(reader, KEY_ROPE_MAGNITUDE), 1);
+
+    const double old_factor = read_nonzero(reader, settings_gguf(reader, KEY_ROPE_OLD_FACTOR), 1);
+    const double factor = read_nonzero(reader, settings_gguf(reader, KEY_ROPE_FACTOR), old_factor);
+    const value *named = settings_gguf(reader, KEY_ROPE_SCALING);
+    const char *type = settings_text(reader, named, "linear");
+    if (word_listed("yarn", type)) {
+        rope->scaling = ROPE_YARN;
+        rope->factor = factor;
+        rope->beta_fast =
+            read_nonzero(reader, settings_gguf(reader, KEY_YARN_BETA_FAST), YARN_BETA_FAST);
+        rope->beta_slow =
+            read_nonzero(reader, settings_gguf(reader, KEY_YARN_BETA_SLOW), YARN_BETA_SLOW);
+        rope->fractional_ramp =
+            !settings_flag(reader, settings_gguf(reader, KEY_YARN_TRUNCATE), true);
+        rope->magnitude *= read_gguf_yarn_magnitude(reader, factor);
+    } else if (word_listed("linear", type)) {
+        rope->scaling = factor == 1 ? ROPE_UNSCALED : ROPE_LINEAR;
+        rope->factor = factor;
+    } else if (word_listed("longrope", type)) {
+        rope->scaling = ROPE_LONG;
+    } else if (!word_listed("none", type)) {
+        settings_reject(reader, named,
+                        "which is not supported; the supported types are none, linear, yarn and "
+                        "longrope");
+    }
+}
+
+void rope_read(settings *reader, uint32_t head_size, uint32_t context, rope_settings *rope) {
+    rope->base = rope->base != 0 ? rope->base : DEFAULT_BASE;
+    rope->share = rope->share != 0 ? rope->share : 1;
+    rope->factor = 1;
+    rope->magnitude = 1;
+    (reader->gguf_name ? read_gguf : read_config)(reader, head_size, context, rope);
+}
+
+/* The pair, as a real number, that makes this many turns over the original context. */
+static double pair_with_turns(const rope_settings *rope, double turns) {
+    return rope->pairs * log(rope->original_context / (turns * 2 * M_PI)) / log(rope->base);
+}
+
+/* How much of a pair's frequency YaRN interpolates: none for fast pairs, all for slow ones. */
+static double yarn_ramp(const rope_settings *rope, uint32_t pair) {
+    double low = pair_with_turns(rope, rope->beta_fast);
+    double high = pair_with_turns(rope, rope->beta_slow);
+    low = fmax(rope->fractional_ramp ? low : floor(low), 0);
+    high = fmin(rope->fractional_ramp ? high : ceil(high), 2.0 * rope->pairs - 1);
+    const double span = high == low ? 0.001 : high - low;
+    return fmin(fmax((pair - low) / span, 0), 1);
+}
+
+const float *rope_radians(settings *reader, const rope_settings *rope, const float *divisors) {
+    float *radians = settings_alloc(reader, rope->pairs * sizeof *radians);
+    for (uint32_t pair = 0; radians && pair < rope->pairs; pair++) {
+        const double interpolated = rope->scaling == ROPE_YARN ? yarn_ramp(rope, pair) : 1;
+        const double slowed = 1 - interpolated + interpolated / rope->factor;
+        radians[pair] =
+            (float)(unscaled_radians(rope, pair) * slowed / (divisors ? divisors[pair] : 1));
+    }
+    return radians;
+}

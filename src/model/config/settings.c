@@ -1,0 +1,270 @@
+#include "model/config/settings.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#define KEY_BYTES 96
+
+static const char *const gguf_key_names[KEY_COUNT] = {
+    [KEY_LAYERS] = "block_count",
+    [KEY_CONTEXT] = "context_length",
+    [KEY_WIDTH] = "embedding_length",
+    [KEY_FFN_WIDTH] = "feed_forward_length",
+    [KEY_VOCABULARY] = "vocab_size",
+    [KEY_HEADS] = "attention.head_count",
+    [KEY_KV_HEADS] = "attention.head_count_kv",
+    [KEY_KEY_SIZE] = "attention.key_length",
+    [KEY_VALUE_SIZE] = "attention.value_length",
+    [KEY_OLLAMA_HEAD_SIZE] = "attention.head_dim",
+    [KEY_EPSILON] = "attention.layer_norm_epsilon",
+    [KEY_RMS_EPSILON] = "attention.layer_norm_rms_epsilon",
+    [KEY_WINDOW] = "attention.sliding_window",
+    [KEY_WINDOW_PATTERN] = "attention.sliding_window_pattern",
+    [KEY_ALIBI_BIAS] = "attention.max_alibi_bias",
+    [KEY_ROPE_COLUMNS] = "rope.dimension_count",
+    [KEY_ROPE_BASE] = "rope.freq_base",
+    [KEY_ROPE_SCALING] = "rope.scaling.type",
+    [KEY_ROPE_FACTOR] = "rope.scaling.factor",
+    [KEY_ROPE_OLD_FACTOR] = "rope.scale_linear",
+    [KEY_ROPE_MAGNITUDE] = "rope.scaling.attn_factor",
+    [KEY_ROPE_ORIGINAL_CONTEXT] = "rope.scaling.original_context_length",
+    [KEY_YARN_MAGNITUDE] = "rope.scaling.yarn_attn_factor",
+    [KEY_YARN_BETA_FAST] = "rope.scaling.yarn_beta_fast",
+    [KEY_YARN_BETA_SLOW] = "rope.scaling.yarn_beta_slow",
+    [KEY_YARN_TRUNCATE] = "rope.scaling.yarn_truncate",
+    [KEY_EXPERTS] = "expert_count",
+    [KEY_EXPERTS_USED] = "expert_used_count",
+    [KEY_EXPERT_WIDTH] = "expert_feed_forward_length",
+    [KEY_OLLAMA_RENORMALISED] = "norm_top_k_prob",
+    [KEY_SHARED_EXPERT_WIDTH] = "expert_shared_feed_forward_length",
+    [KEY_DRAFT_LAYERS] = "nextn_predict_layers",
+    [KEY_EMBEDDING_SCALE] = "embedding_scale",
+    [KEY_RESIDUAL_SCALE] = "residual_scale",
+    [KEY_LOGIT_DIVISOR] = "logit_scale",
+    [KEY_ATTENTION_SCALE] = "attention.scale",
+    [KEY_ATTENTION_CAP] = "attn_logit_softcapping",
+    [KEY_LOGIT_CAP] = "final_logit_softcapping",
+    [KEY_ROPE_FINETUNED] = "rope.scaling.finetuned",
+    [KEY_ROPE_SECTIONS] = "rope.dimension_sections",
+    [KEY_LOCAL_ROPE_BASE] = "rope.freq_base_swa",
+    [KEY_LOCAL_ROPE_COLUMNS] = "rope.dimension_count_swa",
+    [KEY_LOCAL_KEY_SIZE] = "attention.key_length_swa",
+    [KEY_LOCAL_VALUE_SIZE] = "attention.value_length_swa",
+    [KEY_BORROWING_LAYERS] = "attention.shared_kv_layers",
+    [KEY_LAYER_INPUT_WIDTH] = "embedding_length_per_layer_input",
+    [KEY_ATTENTION_PERIOD] = "full_attention_interval",
+    [KEY_RECURRENT_LAYERS] = "attention.recurrent_layers",
+    [KEY_DELTA_TAPS] = "ssm.conv_kernel",
+    [KEY_DELTA_KEY_SIZE] = "ssm.state_size",
+    [KEY_DELTA_KEY_HEADS] = "ssm.group_count",
+    [KEY_DELTA_VALUE_HEADS] = "ssm.time_step_rank",
+    [KEY_DELTA_VALUE_WIDTH] = "ssm.inner_size",
+};
+
+const char *gguf_key_name(gguf_key key) {
+    return gguf_key_names[key];
+}
+
+void settings_refuse(settings *reader, const char *format, ...) {
+    if (!settings_ok(reader)) {
+        return;
+    }
+    char message[sizeof reader->error->message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    reader->status = FAIL(reader->error, SNUG_BAD_MODEL, "%s", message);
+}
+
+static void show_value(const value *item, char *text, size_t capacity) {
+    switch (item->kind) {
+    case VALUE_NULL:
+        snprintf(text, capacity, "null");
+        break;
+    case VALUE_BOOL:
+        snprintf(text, capacity, "%s", item->boolean ? "true" : "false");
+        break;
+    case VALUE_INTEGER:
+        snprintf(text, capacity, "%" PRId64, item->integer);
+        break;
+    case VALUE_REAL:
+        snprintf(text, capacity, "%g", item->real);
+        break;
+    case VALUE_STRING:
+        snprintf(text, capacity, "\"%.80s\"", item->string);
+        break;
+    case VALUE_OBJECT:
+        snprintf(text, capacity, "an object");
+        break;
+    case VALUE_ARRAY:
+    case VALUE_STORED_ARRAY:
+        snprintf(text, capacity, "a list of %" PRIu32, item->count);
+        break;
+    }
+}
+
+void settings_reject(settings *reader, const value *item, const char *complaint, ...) {
+    char shown[KEY_BYTES], reason[400];
+    show_value(item, shown, sizeof shown);
+    va_list arguments;
+    va_start(arguments, complaint);
+    vsnprintf(reason, sizeof reason, complaint, arguments);
+    va_end(arguments);
+    settings_refuse(reader, "%.200s in %s is %s, %s", item->key,
+                    reader->gguf_name ? "the GGUF metadata" : "config.json", shown, reason);
+}
+
+void settings_out_of_memory(settings *reader) {
+    if (settings_ok(reader)) {
+        reader->status =
+            FAIL_MEMORY(reader->memory->book, "the model's description", reader->error);
+    }
+}
+
+void *settings_alloc(settings *reader, uint64_t bytes) {
+    void *memory = settings_ok(reader) ? arena_alloc(reader->memory, bytes) : NULL;
+    if (!memory) {
+        settings_out_of_memory(reader);
+    }
+    return memory;
+}
+
+/* Copies the first word of `*words` and steps past it. */
+static bool next_word(const char **words, char word[KEY_BYTES]) {
+    if (!*words || !**words) {
+        return false;
+    }
+    const size_t length = strcspn(*words, " ");
+    snprintf(word, KEY_BYTES, "%.*s", (int)length, *words);
+    *words += length + strspn(*words + length, " ");
+    return true;
+}
+
+bool word_listed(const char *words, const char *word) {
+    char listed[KEY_BYTES];
+    while (next_word(&words, listed)) {
+        if (strcasecmp(listed, word) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+const value *settings_config(const settings *reader, const char *spellings) {
+    char key[KEY_BYTES];
+    while (!reader->gguf_name && next_word(&spellings, key)) {
+        const value *item = value_get(reader->root, key);
+        if (item) {
+            return item;
+        }
+    }
+    return NULL;
+}
+
+const value *settings_gguf(settings *reader, gguf_key key) {
+    if (!reader->gguf_name) {
+        return NULL;
+    }
+    char name[KEY_BYTES];
+    snprintf(name, sizeof name, "%s.%s", reader->gguf_name, gguf_key_names[key]);
+    reader->gguf_keys_read[key] = true;
+    return value_get(reader->root, name);
+}
+
+const value *settings_either(settings *reader, const char *spellings, gguf_key key) {
+    return reader->gguf_name ? settings_gguf(reader, key) : settings_config(reader, spellings);
+}
+
+const value *settings_essential(settings *reader, const char *spellings, gguf_key key) {
+    const value *item = settings_either(reader, spellings, key);
+    if (!item && reader->gguf_name) {
+        settings_refuse(reader, "the GGUF metadata lacks %s.%s: convert the model again",
+                        reader->gguf_name, gguf_key_names[key]);
+    }
+    return item;
+}
+
+bool settings_is_null(const settings *reader, const char *key) {
+    if (!key || value_get(reader->root, key)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < reader->root->count; i++) {
+        if (strcmp(reader->root->items[i].key, key) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+uint32_t settings_count(settings *reader, const value *item, uint32_t fallback, uint32_t least,
+                        uint32_t most) {
+    int64_t number;
+    if (value_as_integer(item, &number) && number >= least && number <= most) {
+        return (uint32_t)number;
+    }
+    if (item) {
+        settings_reject(reader, item, "but must be a whole number from %" PRIu32 " to %" PRIu32,
+                        least, most);
+    }
+    return fallback;
+}
+
+double settings_real(settings *reader, const value *item, double fallback, double least,
+                     double most) {
+    double number;
+    if (value_as_real(item, &number) && number >= least && number <= most) {
+        return number;
+    }
+    if (item) {
+        settings_reject(reader, item, "but must be a number from %g to %g", least, most);
+    }
+    return fallback;
+}
+
+bool settings_flag(settings *reader, const value *item, bool fallback) {
+    if (!item) {
+        return fallback;
+    }
+    if (item->kind == VALUE_BOOL) {
+        return item->boolean;
+    }
+    if (item->kind == VALUE_INTEGER && (item->integer == 0 || item->integer == 1)) {
+        return item->integer == 1;
+    }
+    settings_reject(reader, item, "but must be true or false");
+    return fallback;
+}
+
+const char *settings_text(settings *reader, const value *item, const char *fallback) {
+    const char *text = value_as_string(item);
+    if (item && !text) {
+        settings_reject(reader, item, "but must be a string");
+    }
+    return text ? text : fallback;
+}
+
+const value *settings_list(settings *reader, const value *item, uint32_t length) {
+    if (item && (item->kind != VALUE_ARRAY || item->count != length)) {
+        settings_reject(reader, item, "but must be a list of %" PRIu32, length);
+        return NULL;
+    }
+    /* The copies take the list's key, so that a message about one of them names it. */
+    value *items = item ? settings_alloc(reader, length * sizeof *items) : NULL;
+    for (uint32_t i = 0; items && i < length; i++) {
+        items[i] = item->items[i];
+        items[i].key = item->key;
+    }
+    return items;
+}
+
+bool settings_option(settings *reader, const char *key, bool usual) {
+    const bool chosen = settings_flag(reader, settings_config(reader, key), usual);
+    if (chosen != usual) {
+        reader->beyond_gguf = key;
+    }
+    return chosen;
+}

@@ -1,0 +1,129 @@
+/* Typed, range-checked access to config.json or GGUF metadata.
+ *
+ * The first error sticks: later calls return their fallback, so a caller checks `status` once. */
+#ifndef SNUG_MODEL_CONFIG_SETTINGS_H
+#define SNUG_MODEL_CONFIG_SETTINGS_H
+
+#include "base/arena.h"
+#include "base/size.h"
+#include "base/value.h"
+
+/* The keys below "<architecture>." that we read and write. */
+typedef enum gguf_key {
+    KEY_LAYERS,
+    KEY_CONTEXT,
+    KEY_WIDTH,
+    KEY_FFN_WIDTH,
+    KEY_VOCABULARY,
+    KEY_HEADS,
+    KEY_KV_HEADS,
+    KEY_KEY_SIZE,
+    KEY_VALUE_SIZE,
+    KEY_OLLAMA_HEAD_SIZE,
+    KEY_EPSILON,
+    KEY_RMS_EPSILON,
+    KEY_WINDOW,
+    KEY_WINDOW_PATTERN,
+    KEY_ALIBI_BIAS,
+    KEY_ROPE_COLUMNS,
+    KEY_ROPE_BASE,
+    KEY_ROPE_SCALING,
+    KEY_ROPE_FACTOR,
+    KEY_ROPE_OLD_FACTOR,
+    KEY_ROPE_MAGNITUDE,
+    KEY_ROPE_ORIGINAL_CONTEXT,
+    KEY_YARN_MAGNITUDE,
+    KEY_YARN_BETA_FAST,
+    KEY_YARN_BETA_SLOW,
+    KEY_YARN_TRUNCATE,
+    KEY_EXPERTS,
+    KEY_EXPERTS_USED,
+    KEY_EXPERT_WIDTH,
+    KEY_OLLAMA_RENORMALISED,
+    KEY_SHARED_EXPERT_WIDTH,
+    KEY_DRAFT_LAYERS,
+    KEY_EMBEDDING_SCALE,
+    KEY_RESIDUAL_SCALE,
+    KEY_LOGIT_DIVISOR,
+    KEY_ATTENTION_SCALE,
+    KEY_ATTENTION_CAP,
+    KEY_LOGIT_CAP,
+    KEY_ROPE_FINETUNED,
+    KEY_ROPE_SECTIONS,
+    KEY_LOCAL_ROPE_BASE,
+    KEY_LOCAL_ROPE_COLUMNS,
+    KEY_LOCAL_KEY_SIZE,
+    KEY_LOCAL_VALUE_SIZE,
+    KEY_BORROWING_LAYERS,
+    KEY_LAYER_INPUT_WIDTH,
+    KEY_ATTENTION_PERIOD,
+    KEY_RECURRENT_LAYERS,
+    KEY_DELTA_TAPS,
+    KEY_DELTA_KEY_SIZE,
+    KEY_DELTA_KEY_HEADS,
+    KEY_DELTA_VALUE_HEADS,
+    KEY_DELTA_VALUE_WIDTH,
+    KEY_COUNT
+} gguf_key;
+
+const char *gguf_key_name(gguf_key key);
+
+typedef struct settings {
+    const value *root;
+    const value *outer;    /* the whole config.json, where `root` is its text_config; else NULL */
+    const char *gguf_name; /* the architecture that prefixes the keys; NULL for config.json */
+    arena *memory;
+    snug_status status;
+    snug_error *error;
+    bool gguf_keys_read[KEY_COUNT];
+    const char *beyond_gguf; /* a setting in force that GGUF has no key for, or NULL */
+} settings;
+
+/* For defaults that are written as values. */
+#define SETTING_REAL(name, number)                                                                 \
+    { .key = (name), .kind = VALUE_REAL, .real = (number) }
+#define SETTING_TEXT(name, text)                                                                   \
+    { .key = (name), .kind = VALUE_STRING, .count = sizeof(text) - 1, .string = (text) }
+#define SETTING_OBJECT(name, members)                                                              \
+    { .key = (name), .kind = VALUE_OBJECT, .count = COUNT_OF(members), .items = (members) }
+
+static inline bool settings_ok(const settings *reader) {
+    return reader->status == SNUG_OK;
+}
+
+/* Records SNUG_BAD_MODEL. */
+void settings_refuse(settings *reader, const char *format, ...) PRINTF_LIKE(2);
+/* Refuses with "<item> is <its value>, <complaint>". */
+void settings_reject(settings *reader, const value *item, const char *complaint, ...)
+    PRINTF_LIKE(3);
+void settings_out_of_memory(settings *reader);
+/* Zeroed; NULL after any error. */
+void *settings_alloc(settings *reader, uint64_t bytes);
+
+/* Lookups give NULL for an absent or null item, and for the other format's keys. `spellings` are
+ * separated by spaces, the first one present wins, and NULL finds nothing. */
+const value *settings_config(const settings *reader, const char *spellings);
+const value *settings_gguf(settings *reader, gguf_key key);
+const value *settings_either(settings *reader, const char *spellings, gguf_key key);
+/* Like settings_either, but GGUF, which has no defaults, must have the key. */
+const value *settings_essential(settings *reader, const char *spellings, gguf_key key);
+/* Whether config.json says `null`, which for some keys is not the same as saying nothing. */
+bool settings_is_null(const settings *reader, const char *key);
+
+/* Conversions give `fallback` for a NULL item, and refuse another type or a value out of range. */
+uint32_t settings_count(settings *reader, const value *item, uint32_t fallback, uint32_t least,
+                        uint32_t most);
+double settings_real(settings *reader, const value *item, double fallback, double least,
+                     double most);
+bool settings_flag(settings *reader, const value *item, bool fallback);
+const char *settings_text(settings *reader, const value *item, const char *fallback);
+/* The items of a list that must have `length` of them, or NULL. */
+const value *settings_list(settings *reader, const value *item, uint32_t length);
+
+/* A flag of config.json that GGUF cannot hold, and that is `usual` there. */
+bool settings_option(settings *reader, const char *key, bool usual);
+
+/* Whether `word`, in any letter case, is one of the space-separated `words`. */
+bool word_listed(const char *words, const char *word);
+
+#endif

@@ -1,0 +1,195 @@
+#include "os/limits.h"
+
+#include "os/linux/limits_proc.h"
+
+#include <linux/magic.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#define UNLIMITED UINT64_MAX
+#define STRICT_OVERCOMMIT 2
+
+static uint64_t less(uint64_t amount, uint64_t taken) {
+    return amount > taken ? amount - taken : 0;
+}
+
+/* Under `limit`, everybody holds `used`, of which `own` is already this process's. */
+static void tighten(os_memory_limits *limits, const char *words, uint64_t limit, uint64_t used,
+                    uint64_t own) {
+    const uint64_t available = less(limit, less(used, own));
+    if (limit != UNLIMITED && available < limits->available_bytes) {
+        limits->available_bytes = available;
+        limits->bound_by = words;
+    }
+}
+
+static uint64_t meminfo(const char *root, const char *key, uint64_t fallback) {
+    return proc_number(root, "proc/meminfo", key, fallback);
+}
+
+static uint64_t own_status(const char *root, const char *key) {
+    return proc_number(root, "proc/self/status", key, 0);
+}
+
+static uint64_t arc_stat(const char *root, const char *key) {
+    return proc_kstat(root, "proc/spl/kstat/zfs/arcstats", key);
+}
+
+/* ZFS caches files outside the page cache, so MemAvailable leaves out what it would give back. A
+ * cache larger than all that is `used` is the host's, seen from a container. */
+static uint64_t reclaimable_arc(const char *root, uint64_t used) {
+    const uint64_t size = arc_stat(root, "size ");
+    return size == 0 || size > used
+               ? 0
+               : less(size, arc_stat(root, "c_min ") + arc_stat(root, "anon_size "));
+}
+
+static void apply_machine(os_memory_limits *limits, const char *root, uint64_t own) {
+    const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    limits->total_bytes = meminfo(root, "MemTotal:", (uint64_t)sysconf(_SC_PHYS_PAGES) * page);
+    uint64_t available = meminfo(root, "MemAvailable:", UNLIMITED);
+    if (available == UNLIMITED) {
+        available = meminfo(root, "MemFree:", (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page) +
+                    meminfo(root, "Active(file):", 0) + meminfo(root, "Inactive(file):", 0);
+    }
+    const uint64_t used = less(limits->total_bytes, available);
+    tighten(limits, "available memory", limits->total_bytes, used - reclaimable_arc(root, used),
+            own);
+}
+
+static uint64_t group_stat(const cgroup *group, const char *key) {
+    return proc_number(group->folder, "memory.stat", key, 0);
+}
+
+/* The kernel keeps shared memory and locked pages off the two file lists, so these are exactly the
+ * page cache that it can drop. */
+static uint64_t group_held(const cgroup *group) {
+    if (group->version == 1) {
+        return less(proc_number(group->folder, "memory.usage_in_bytes", "", 0),
+                    group_stat(group, "total_active_file ") +
+                        group_stat(group, "total_inactive_file "));
+    }
+    return less(proc_number(group->folder, "memory.current", "", 0),
+                group_stat(group, "active_file ") + group_stat(group, "inactive_file ") +
+                    group_stat(group, "slab_reclaimable "));
+}
+
+static uint64_t group_limit(const cgroup *group) {
+    if (group->version == 2) {
+        return proc_number(group->folder, "memory.max", "", UNLIMITED);
+    }
+    /* This one takes in the ancestors that a container cannot see. */
+    const uint64_t inherited =
+        proc_number(group->folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED);
+    const uint64_t own = proc_number(group->folder, "memory.limit_in_bytes", "", UNLIMITED);
+    return inherited < own ? inherited : own;
+}
+
+static void apply_cgroups(os_memory_limits *limits, const char *root, uint64_t own) {
+    cgroup group;
+    if (!cgroup_find(root, "memory", &group)) {
+        return;
+    }
+    do {
+        const uint64_t held = group_held(&group);
+        tighten(limits, "the cgroup limit", group_limit(&group), held, own);
+        tighten(limits, "the cgroup's memory.high",
+                proc_number(group.folder, "memory.high", "", UNLIMITED), held, own);
+    } while (cgroup_ascend(&group) && proc_number(group.folder, "memory.use_hierarchy", "", 1));
+}
+
+static uint64_t soft_limit(int resource) {
+    struct rlimit limit;
+    const bool limited = getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+    return limited ? limit.rlim_cur : UNLIMITED;
+}
+
+/* These limits count address space, whether or not it is resident. */
+static void apply_address_space(os_memory_limits *limits, const char *root, uint64_t own) {
+    tighten(limits, "ulimit -v", soft_limit(RLIMIT_AS), own_status(root, "VmSize:"),
+            own_status(root, "VmRSS:"));
+    tighten(limits, "ulimit -d", soft_limit(RLIMIT_DATA), own_status(root, "VmData:"), own);
+    if (proc_number(root, "proc/sys/vm/overcommit_memory", "", 0) == STRICT_OVERCOMMIT) {
+        /* The kernel also holds back a reserve for root, and up to 1/32 of a process's size. */
+        const uint64_t admin = proc_number(root, "proc/sys/vm/admin_reserve_kbytes", "", 0) * 1024;
+        const uint64_t user = proc_number(root, "proc/sys/vm/user_reserve_kbytes", "", 0) * 1024;
+        const uint64_t share = limits->available_bytes / 32;
+        tighten(limits, "strict overcommit", meminfo(root, "CommitLimit:", UNLIMITED),
+                meminfo(root, "Committed_AS:", 0) + admin + (user < share ? user : share), own);
+    }
+}
+
+os_memory_limits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
+    /* Our file-backed pages are page cache, which already counts as free. */
+    const uint64_t own = own_status(root, "RssAnon:");
+    /* What has gone to swap is not held, and would have to come back. */
+    const uint64_t shared = tmpfs_bytes > 0 ? meminfo(root, "Shmem:", 0) : 0;
+    const uint64_t held = own + (tmpfs_bytes < shared ? tmpfs_bytes : shared);
+    os_memory_limits limits = {.available_bytes = UNLIMITED};
+    apply_machine(&limits, root, held);
+    limits.machine_bytes = limits.available_bytes;
+    apply_cgroups(&limits, root, held);
+    limits.tmpfs_room_bytes = less(limits.available_bytes, held);
+    apply_address_space(&limits, root, own);
+    return limits;
+}
+
+os_memory_limits os_read_memory_limits(const char *root) {
+    return os_read_memory_limits_mapping(root, 0);
+}
+
+static bool is_in_memory(const struct statfs *system) {
+    return system->f_type == TMPFS_MAGIC || system->f_type == RAMFS_MAGIC;
+}
+
+bool os_folder_is_in_memory(const char *path) {
+    struct statfs system;
+    return statfs(path, &system) == 0 && is_in_memory(&system);
+}
+
+uint64_t os_file_memory_bytes(int descriptor) {
+    struct statfs system;
+    struct stat facts;
+    return fstatfs(descriptor, &system) == 0 && is_in_memory(&system) &&
+                   fstat(descriptor, &facts) == 0
+               ? (uint64_t)facts.st_blocks * S_BLKSIZE
+               : 0;
+}
+
+/* To the nearest whole CPU: a thread with little quota behind it only makes the others wait. */
+static uint64_t group_cpus(const cgroup *group) {
+    uint64_t quota = 0, period = 0;
+    char line[64];
+    if (group->version == 1) {
+        quota = proc_number(group->folder, "cpu.cfs_quota_us", "", 0);
+        period = proc_number(group->folder, "cpu.cfs_period_us", "", 0);
+    } else if (proc_line(group->folder, "cpu.max", line, sizeof line)) {
+        char *rest;
+        quota = strtoull(line, &rest, 10);
+        period = strtoull(rest, NULL, 10);
+    }
+    return quota && period ? (quota + period / 2) / period : UNLIMITED;
+}
+
+uint32_t os_usable_threads(const char *root) {
+    cpu_mask mask;
+    uint64_t threads = sched_getaffinity(0, sizeof mask, mask.sets) == 0
+                           ? proc_count_cores(root, &mask)
+                           : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    cgroup group;
+    for (bool more = cgroup_find(root, "cpu", &group); more; more = cgroup_ascend(&group)) {
+        const uint64_t quota = group_cpus(&group);
+        threads = quota < threads ? quota : threads;
+    }
+    return threads ? (uint32_t)threads : 1;
+}
+
+uint64_t os_peak_resident_bytes(void) {
+    /* getrusage is second choice: its figure can be that of the program that started us. */
+    struct rusage usage = {0};
+    getrusage(RUSAGE_SELF, &usage);
+    return proc_number("", "proc/self/status", "VmHWM:", (uint64_t)usage.ru_maxrss * 1024);
+}

@@ -1,0 +1,211 @@
+#include "os/linux/limits_proc.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LINE_BYTES (2 * PATH_MAX)
+#define SHORT_LINE_BYTES 128
+
+static FILE *open_in(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    const int length = snprintf(path, sizeof path, "%s/%s", folder, name);
+    return length < (int)sizeof path ? fopen(path, "re") : NULL;
+}
+
+/* Keeps the start of a line that is too long, such as an overlay mount's. */
+static bool next_line(FILE *stream, char *line, size_t capacity) {
+    if (!fgets(line, (int)capacity, stream)) {
+        return false;
+    }
+    const size_t length = strcspn(line, "\n");
+    for (int byte = (unsigned char)line[length]; byte != '\n' && byte != EOF;) {
+        byte = fgetc(stream);
+    }
+    line[length] = '\0';
+    return true;
+}
+
+bool proc_line(const char *folder, const char *name, char *line, size_t capacity) {
+    FILE *stream = open_in(folder, name);
+    if (!stream) {
+        return false;
+    }
+    const bool found = next_line(stream, line, capacity);
+    (void)fclose(stream);
+    return found;
+}
+
+static uint64_t parse_number(const char *text, uint64_t fallback) {
+    text += strspn(text, " \t");
+    if (!isdigit((unsigned char)*text)) {
+        return fallback;
+    }
+    char *unit;
+    const uint64_t number = strtoull(text, &unit, 10);
+    return strcmp(unit, " kB") == 0 ? number * 1024 : number;
+}
+
+/* Returns what follows `key` in the first line that starts with it, or else "". */
+static const char *find_line(const char *folder, const char *name, const char *key,
+                             char line[SHORT_LINE_BYTES]) {
+    FILE *stream = open_in(folder, name);
+    if (!stream) {
+        return "";
+    }
+    bool found = false;
+    while (!found && next_line(stream, line, SHORT_LINE_BYTES)) {
+        found = strncmp(line, key, strlen(key)) == 0;
+    }
+    (void)fclose(stream);
+    return found ? line + strlen(key) : "";
+}
+
+uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
+    char line[SHORT_LINE_BYTES];
+    return parse_number(find_line(folder, name, key, line), fallback);
+}
+
+uint64_t proc_kstat(const char *folder, const char *name, const char *key) {
+    char line[SHORT_LINE_BYTES];
+    const char *last_column = strrchr(find_line(folder, name, key, line), ' ');
+    return last_column ? parse_number(last_column, 0) : 0;
+}
+
+static bool list_has(char *list, const char *word) {
+    while (list) {
+        if (strcmp(strsep(&list, ","), word) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Returns the hierarchy's version, or 0. In a hybrid layout, version 1 has the controller. */
+static int read_membership(const char *root, const char *controller, char path[PATH_MAX]) {
+    FILE *stream = open_in(root, "proc/self/cgroup");
+    if (!stream) {
+        return 0;
+    }
+    int version = 0;
+    char line[PATH_MAX];
+    while (version != 1 && next_line(stream, line, sizeof line)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        char *controllers = strsep(&rest, ":");
+        const bool unified = rest && *controllers == '\0';
+        if (unified || (rest && list_has(controllers, controller))) {
+            version = unified ? 2 : 1;
+            memcpy(path, rest, strlen(rest) + 1);
+        }
+    }
+    (void)fclose(stream);
+    return version;
+}
+
+/* mountinfo writes a space as \040. */
+static char *unescape(char *text) {
+    char *out = text;
+    for (const char *in = text; *in; in++) {
+        if (*in == '\\' && strspn(in + 1, "01234567") >= 3) {
+            *out++ = (char)((in[1] - '0') * 64 + (in[2] - '0') * 8 + (in[3] - '0'));
+            in += 3;
+        } else {
+            *out++ = *in;
+        }
+    }
+    *out = '\0';
+    return text;
+}
+
+typedef struct cgroup_mount {
+    const char *top; /* the group that appears at `point` */
+    const char *point;
+} cgroup_mount;
+
+/* A line reads "id parent device top point options... - type source options". */
+static bool parse_mount(char *line, int version, const char *controller, cgroup_mount *mount) {
+    char *tail = strstr(line, " - ");
+    if (!tail) {
+        return false;
+    }
+    tail += strlen(" - ");
+    const char *type = strsep(&tail, " ");
+    strsep(&tail, " ");
+    if (strcmp(type, version == 2 ? "cgroup2" : "cgroup") != 0 ||
+        (version == 1 && !list_has(tail, controller))) {
+        return false;
+    }
+    char *fields[5];
+    for (size_t i = 0; i < 5; i++) {
+        fields[i] = strsep(&line, " ");
+    }
+    if (!fields[4]) {
+        return false;
+    }
+    *mount = (cgroup_mount){unescape(fields[3]), unescape(fields[4])};
+    return true;
+}
+
+/* What follows `top` in `path`; NULL if the group lies outside it. */
+static const char *path_below(const char *path, const char *top) {
+    const size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
+    if (strncmp(path, top, length) != 0) {
+        return NULL;
+    }
+    const char *rest = strcmp(path + length, "/") == 0 ? "" : path + length;
+    const bool climbs = strcmp(rest, "/..") == 0 || strncmp(rest, "/../", 4) == 0;
+    return (*rest == '\0' || *rest == '/') && !climbs ? rest : NULL;
+}
+
+bool cgroup_find(const char *root, const char *controller, cgroup *group) {
+    char path[PATH_MAX];
+    group->version = read_membership(root, controller, path);
+    FILE *stream = group->version ? open_in(root, "proc/self/mountinfo") : NULL;
+    if (!stream) {
+        return false;
+    }
+    /* The last mount that holds the group wins, since it may cover an earlier one. If none does,
+     * as when a container's namespace and mount disagree, the mount's own limits are the best
+     * evidence there is. */
+    bool found = false, exact = false;
+    char line[LINE_BYTES];
+    cgroup_mount mount;
+    while (next_line(stream, line, sizeof line)) {
+        if (!parse_mount(line, group->version, controller, &mount)) {
+            continue;
+        }
+        const char *below = path_below(path, mount.top);
+        if (below || !exact) {
+            exact = below != NULL;
+            group->mount_length = strlen(root) + strlen(mount.point);
+            found = snprintf(group->folder, sizeof group->folder, "%s%s%s", root, mount.point,
+                             below ? below : "") < (int)sizeof group->folder;
+        }
+    }
+    (void)fclose(stream);
+    return found;
+}
+
+bool cgroup_ascend(cgroup *group) {
+    char *slash = strrchr(group->folder + group->mount_length, '/');
+    if (slash) {
+        *slash = '\0';
+    }
+    return slash != NULL;
+}
+
+uint32_t proc_count_cores(const char *root, const cpu_mask *mask) {
+    cpu_mask cores = {0};
+    for (size_t cpu = 0; cpu < sizeof *mask * CHAR_BIT; cpu++) {
+        if (CPU_ISSET_S(cpu, sizeof *mask, mask->sets)) {
+            char name[96];
+            (void)snprintf(name, sizeof name,
+                           "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list", cpu);
+            const uint64_t first_sibling = proc_number(root, name, "", cpu);
+            CPU_SET_S(first_sibling, sizeof cores, cores.sets);
+        }
+    }
+    return (uint32_t)CPU_COUNT_S(sizeof cores, cores.sets);
+}

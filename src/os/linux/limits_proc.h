@@ -1,0 +1,40 @@
+/* Reading /proc and the cgroup file systems, for limits.c. */
+#ifndef SNUG_OS_LINUX_LIMITS_PROC_H
+#define SNUG_OS_LINUX_LIMITS_PROC_H
+
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* The number after `key` at the start of a line of `folder`/`name`; in bytes if "kB" follows it.
+ * `fallback` stands in for a missing file or key, and for "max" and "-1". */
+uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback);
+
+/* The figure on the line "key type figure" of a ZFS kstat file, or 0. */
+uint64_t proc_kstat(const char *folder, const char *name, const char *key);
+
+/* Reads the first line of `folder`/`name`. */
+bool proc_line(const char *folder, const char *name, char *line, size_t capacity);
+
+typedef struct cgroup {
+    int version;
+    char folder[PATH_MAX];
+    size_t mount_length; /* the part of `folder` that is the mount point */
+} cgroup;
+
+/* Finds this process's group in the hierarchy that has `controller`. */
+bool cgroup_find(const char *root, const char *controller, cgroup *group);
+/* Moves to the parent, unless this is the highest group that can be seen. */
+bool cgroup_ascend(cgroup *group);
+
+/* 32,768 CPUs: four times the most that Linux can be built for. */
+typedef struct cpu_mask {
+    cpu_set_t sets[32];
+} cpu_mask;
+
+/* The CPUs of `mask`, with the threads of one core counted once. */
+uint32_t proc_count_cores(const char *root, const cpu_mask *mask);
+
+#endif

@@ -1,0 +1,13 @@
+/* Gives the room that its layers leave on a device to their hottest neurons. */
+#ifndef SNUG_PLAN_DEVICE_HOT_NEURONS_H
+#define SNUG_PLAN_DEVICE_HOT_NEURONS_H
+
+#include "plan/device/placement.h"
+
+/* Sets the hot counts, and adds them to the loads. */
+void hot_neurons_place(placement *made);
+
+/* Why neurons of layers on devices stay on the CPU. */
+void hot_neurons_explain(const placement *made, char *text, size_t capacity);
+
+#endif

@@ -1,0 +1,21 @@
+/* Places a graph's values in one arena, so that those alive together never overlap. */
+#ifndef SNUG_PLAN_HOST_ACTIVATIONS_H
+#define SNUG_PLAN_HOST_ACTIVATIONS_H
+
+#include "graph/graph.h"
+
+typedef struct activation_placer {
+    const graph *model;
+    uint32_t *last_use; /* for each value, the last op that reads it */
+    value_id *alive;    /* in order of offset */
+    uint64_t *offsets;  /* the result, for each value */
+} activation_placer;
+
+/* False past the ledger's limit. Release the placer in either case. */
+bool activation_placer_init(activation_placer *placer, ledger *book, const graph *model);
+void activation_placer_release(activation_placer *placer);
+
+/* Fills `offsets`, and returns the size of the arena. */
+uint64_t activations_place(const activation_placer *placer, uint32_t batch, uint32_t output_rows);
+
+#endif

@@ -1,0 +1,50 @@
+/* The rungs from "everything resident" down to a refusal. None changes the model's answers. */
+#ifndef SNUG_PLAN_HOST_LADDER_H
+#define SNUG_PLAN_HOST_LADDER_H
+
+#include "plan/host/footprint.h"
+
+#define LEAST_BATCH 32
+#define BEST_BATCH 512
+
+typedef enum streamed_part {
+    STREAMS_NOTHING,
+    STREAMS_EXPERTS, /* or neurons */
+    STREAMS_MATRICES /* and all experts */
+} streamed_part;
+
+typedef struct rung {
+    bool fits; /* otherwise this is the smallest rung */
+    streamed_part streams;
+    shape_choice shape;
+} rung;
+
+rung ladder_climb(const sizer *sizes, const plan_request *request);
+
+/* The smallest budgets that fit the request: at all, and from which on nothing is streamed. */
+uint64_t ladder_minimum_bytes(const sizer *sizes, const plan_request *request);
+uint64_t ladder_resident_bytes(const sizer *sizes, const plan_request *request);
+
+/* The largest -c that fits the budget, up to the trained context; 0 if none does. */
+uint32_t ladder_largest_context(const sizer *sizes, const plan_request *request, bool may_stream);
+
+/* The largest batch that is worth its memory. */
+uint32_t ladder_best_batch(const graph *model);
+
+/* The room that a context should leave after the prompt. */
+uint32_t ladder_answer_tokens(const plan_request *request);
+
+/* The contexts that the ladder aims for: while all is resident, once it streams, and at worst. */
+typedef struct ladder_contexts {
+    uint32_t useful, lean, least;
+} ladder_contexts;
+
+ladder_contexts ladder_list_contexts(const plan_request *request);
+
+/* The user's batch overrides `batch`. A pass takes a token of each sequence, at the least. */
+shape_choice shape_of(const plan_request *request, uint32_t context, uint32_t batch);
+
+/* The longest prompt that the request allows. */
+uint32_t ladder_context_limit(const plan_request *request);
+
+#endif

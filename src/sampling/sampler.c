@@ -1,0 +1,269 @@
+/* The stages are llama.cpp's: repeat penalty, top-k, top-p, min-p, then temperature. Each filter
+ * drops the worst candidates, so a heap with the worst on top does the job of a sort. */
+#include "sampling/sampler.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+/* Far past any use, and small enough that no sum of them overflows. */
+#define MOST_ADJUSTMENT 1e6F
+
+typedef struct candidate {
+    float logit;
+    int32_t id;
+} candidate;
+
+uint64_t sampler_scratch_bytes(uint32_t vocabulary) {
+    return (uint64_t)vocabulary * sizeof(candidate);
+}
+
+static snug_status check_fraction(const char *name, float setting, snug_error *error) {
+    if (!(setting >= 0 && setting <= 1)) {
+        return FAIL(error, SNUG_BAD_USAGE, "%s is %g; use a number from 0 to 1", name, setting);
+    }
+    return SNUG_OK;
+}
+
+static snug_status check_adjustments(const snug_generate_options *settings, uint32_t vocabulary,
+                                     snug_error *error) {
+    if (!(fabsf(settings->presence_penalty) <= MOST_ADJUSTMENT &&
+          fabsf(settings->frequency_penalty) <= MOST_ADJUSTMENT)) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "the presence and frequency penalties are %g and %g; use -2 to 2",
+                    settings->presence_penalty, settings->frequency_penalty);
+    }
+    for (size_t i = 0; i < settings->bias_count; i++) {
+        const snug_logit_bias item = settings->biases[i];
+        if (item.token < 0 || (uint32_t)item.token >= vocabulary) {
+            return FAIL(error, SNUG_BAD_USAGE,
+                        "a logit bias names token %d, but the vocabulary runs from 0 to %u",
+                        item.token, vocabulary - 1);
+        }
+        if (!(item.bias <= MOST_ADJUSTMENT)) {
+            return FAIL(error, SNUG_BAD_USAGE, "the bias of token %d is %g; use -100 to 100",
+                        item.token, item.bias);
+        }
+    }
+    return SNUG_OK;
+}
+
+snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabulary,
+                          snug_error *error) {
+    if (!isfinite(settings->temperature) || settings->temperature < 0) {
+        return FAIL(error, SNUG_BAD_USAGE, "the temperature is %g; use 0 (greedy) or more",
+                    settings->temperature);
+    }
+    if (settings->top_k < 0) {
+        return FAIL(error, SNUG_BAD_USAGE, "top-k is %d; use 0 (off) or more", settings->top_k);
+    }
+    TRY(check_fraction("top-p", settings->top_p, error));
+    TRY(check_fraction("min-p", settings->min_p, error));
+    if (!isfinite(settings->repeat_penalty) || settings->repeat_penalty <= 0) {
+        return FAIL(error, SNUG_BAD_USAGE, "the repeat penalty is %g; use more than 0 (1 is off)",
+                    settings->repeat_penalty);
+    }
+    if (settings->repeat_window < -1) {
+        return FAIL(error, SNUG_BAD_USAGE, "the repeat window is %d; use -1 (all) or more",
+                    settings->repeat_window);
+    }
+    return check_adjustments(settings, vocabulary, error);
+}
+
+sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch) {
+    return (sampler){*settings, vocabulary, scratch, settings->seed};
+}
+
+bool sampler_adjusts(const sampler *picker) {
+    const snug_generate_options *settings = &picker->settings;
+    return settings->presence_penalty != 0 || settings->frequency_penalty != 0 ||
+           settings->bias_count > 0;
+}
+
+void sampler_adjust(const sampler *picker, const float *logits, const int32_t *new_tokens,
+                    size_t count, float *out) {
+    const snug_generate_options *settings = &picker->settings;
+    memcpy(out, logits, picker->vocabulary * sizeof *out);
+    for (size_t i = 0; i < count; i++) {
+        out[new_tokens[i]] = logits[new_tokens[i]] - settings->presence_penalty;
+    }
+    for (size_t i = 0; i < count; i++) {
+        out[new_tokens[i]] -= settings->frequency_penalty;
+    }
+    for (size_t i = 0; i < settings->bias_count; i++) {
+        out[settings->biases[i].token] += settings->biases[i].bias;
+    }
+}
+
+/* SplitMix64, as a number in [0, 1). */
+static double draw(sampler *picker) {
+    uint64_t bits = picker->random_state += UINT64_C(0x9e3779b97f4a7c15);
+    bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
+}
+
+static bool is_worse(candidate a, candidate b) {
+    return a.logit < b.logit || (a.logit == b.logit && a.id > b.id);
+}
+
+static void sift_down(candidate *heap, size_t count, size_t at) {
+    const candidate moving = heap[at];
+    for (size_t child = 2 * at + 1; child < count; at = child, child = 2 * at + 1) {
+        child += child + 1 < count && is_worse(heap[child + 1], heap[child]);
+        if (!is_worse(heap[child], moving)) {
+            break;
+        }
+        heap[at] = heap[child];
+    }
+    heap[at] = moving;
+}
+
+static void make_heap(candidate *heap, size_t count) {
+    for (size_t at = count / 2; at-- > 0;) {
+        sift_down(heap, count, at);
+    }
+}
+
+/* Starts from the raw logit each time, so a token that recurs is penalised once. */
+static void penalise(const sampler *picker, const float *logits, const int32_t *history,
+                     size_t count) {
+    const float penalty = picker->settings.repeat_penalty;
+    const int32_t window = picker->settings.repeat_window;
+    candidate *all = picker->scratch;
+    for (size_t i = window >= 0 && (size_t)window < count ? count - (size_t)window : 0; i < count;
+         i++) {
+        const uint32_t id = (uint32_t)history[i];
+        if (id < picker->vocabulary && isfinite(logits[id])) {
+            all[id].logit = logits[id] > 0 ? fminf(logits[id] / penalty, FLT_MAX)
+                                           : fmaxf(logits[id] * penalty, -FLT_MAX);
+        }
+    }
+}
+
+static size_t keep_top_k(candidate *all, size_t count, size_t k) {
+    if (k == 0 || k >= count) {
+        return count;
+    }
+    make_heap(all, k);
+    for (size_t i = k; i < count; i++) {
+        if (is_worse(all[0], all[i])) {
+            all[0] = all[i];
+            sift_down(all, k, 0);
+        }
+    }
+    return k;
+}
+
+static size_t keep_from(candidate *all, size_t count, double lowest_logit) {
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (all[i].logit >= lowest_logit) {
+            all[kept++] = all[i];
+        }
+    }
+    return kept;
+}
+
+static double weight_of(candidate item, double best, double temperature) {
+    return expf((float)fmax((item.logit - best) / temperature, -FLT_MAX));
+}
+
+static double total_weight(const candidate *all, size_t count, double best, double temperature) {
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += weight_of(all[i], best, temperature);
+    }
+    return total;
+}
+
+/* Keeps the fewest best candidates that weigh `needed` together. */
+static size_t keep_weight(candidate *all, size_t count, double best, double needed) {
+    double left = total_weight(all, count, best, 1);
+    make_heap(all, count);
+    while (count > 1) {
+        left -= weight_of(all[0], best, 1);
+        if (left < needed) {
+            break;
+        }
+        all[0] = all[--count];
+        sift_down(all, count, 0);
+    }
+    return count;
+}
+
+static size_t keep_likely(const snug_generate_options *settings, candidate *all, size_t count,
+                          double best) {
+    if (settings->top_p >= 1) {
+        return keep_from(all, count, best + log((double)settings->min_p));
+    }
+    const double total = total_weight(all, count, best, 1);
+    /* Candidates lighter than this cannot, even all together, reach into the top p. */
+    const double negligible = fmin(1, (1 - settings->top_p) * total / (double)count);
+    count = keep_from(all, count, best + log(fmax(settings->min_p, negligible)));
+    return keep_weight(all, count, best, settings->top_p * total);
+}
+
+/* keep_top_k, in one pass over the logits once the first k are in `all`. */
+static size_t scan_top_k(candidate *all, size_t k, const float *logits, size_t count) {
+    make_heap(all, k);
+    float worst = all[0].logit;
+    for (size_t i = k; i < count; i++) {
+        if (logits[i] <= worst) {
+            continue;
+        }
+        if (!(logits[i] < INFINITY)) {
+            return 0;
+        }
+        all[0] = (candidate){logits[i], (int32_t)i};
+        sift_down(all, k, 0);
+        worst = all[0].logit;
+    }
+    return k;
+}
+
+/* Leaves the top k in the scratch. Returns their number, or 0 if a logit is not a number. */
+static size_t gather(const sampler *picker, const float *logits, const int32_t *history,
+                     size_t history_count) {
+    const snug_generate_options *settings = &picker->settings;
+    candidate *all = picker->scratch;
+    const size_t count = picker->vocabulary;
+    const size_t k = settings->temperature == 0 ? 1 : (size_t)settings->top_k;
+    const bool scans = settings->repeat_penalty == 1 && k > 0 && k < count;
+    for (size_t i = 0; i < (scans ? k : count); i++) {
+        if (!(logits[i] < INFINITY)) {
+            return 0;
+        }
+        all[i] = (candidate){logits[i], (int32_t)i};
+    }
+    if (scans) {
+        return scan_top_k(all, k, logits, count);
+    }
+    penalise(picker, logits, history, history_count);
+    return keep_top_k(all, count, k);
+}
+
+int32_t sampler_pick(sampler *picker, const float *logits, const int32_t *history,
+                     size_t history_count) {
+    const snug_generate_options *settings = &picker->settings;
+    candidate *all = picker->scratch;
+    size_t count = gather(picker, logits, history, history_count);
+    candidate best = {-INFINITY, -1};
+    for (size_t i = 0; i < count; i++) {
+        if (all[i].logit > best.logit) {
+            best = all[i];
+        }
+    }
+    if (best.id < 0 || settings->temperature == 0) {
+        return best.id;
+    }
+    count = keep_likely(settings, all, count, best.logit);
+    double left = draw(picker) * total_weight(all, count, best.logit, settings->temperature);
+    for (size_t i = 0; i < count; i++) {
+        left -= weight_of(all[i], best.logit, settings->temperature);
+        if (left < 0) {
+            return all[i].id;
+        }
+    }
+    return best.id;
+}

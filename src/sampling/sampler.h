@@ -1,0 +1,32 @@
+/* Picks the next token from logits, reproducibly for a seed. Allocates nothing. */
+#ifndef SNUG_SAMPLING_SAMPLER_H
+#define SNUG_SAMPLING_SAMPLER_H
+
+#include "base/error.h"
+
+typedef struct sampler {
+    snug_generate_options settings;
+    uint32_t vocabulary;
+    void *scratch;
+    uint64_t random_state;
+} sampler;
+
+uint64_t sampler_scratch_bytes(uint32_t vocabulary);
+
+/* Settings out of range are SNUG_BAD_USAGE. */
+snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabulary,
+                          snug_error *error);
+/* `scratch` is 8-byte aligned, and holds nothing from one pick to the next. */
+sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch);
+
+/* Whether the settings have biases, or penalties for `new_tokens`; and the logits with those. */
+bool sampler_adjusts(const sampler *picker);
+void sampler_adjust(const sampler *picker, const float *logits, const int32_t *new_tokens,
+                    size_t count, float *out);
+
+/* `history` is the sequence so far, for the repeat penalty. Draws at most one random number.
+ * Returns -1 if a logit is NaN or +infinity, or none is finite. */
+int32_t sampler_pick(sampler *picker, const float *logits, const int32_t *history,
+                     size_t history_count);
+
+#endif

@@ -1,0 +1,90 @@
+#include "sampling/sampling_settings.h"
+
+#define GGUF_PREFIX "general.sampling."
+
+enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, REPEAT_PENALTY, REPEAT_WINDOW, PRESENCE, FREQUENCY };
+
+typedef struct setting {
+    const char *gguf_key;
+    const char *json_key; /* llama.cpp's converter also takes the end of the GGUF key there */
+    size_t field;         /* of snug_generate_options: an int32_t or a float */
+    bool is_integer;
+    double low, high;
+} setting;
+
+#define FIELD(name) offsetof(snug_generate_options, name)
+
+static const setting known[SAMPLING_SETTING_COUNT] = {
+    [TEMPERATURE] = {GGUF_PREFIX "temp", "temperature", FIELD(temperature), false, 0, 1e6},
+    [TOP_K] = {GGUF_PREFIX "top_k", "top_k", FIELD(top_k), true, -1, INT32_MAX},
+    [TOP_P] = {GGUF_PREFIX "top_p", "top_p", FIELD(top_p), false, 0, 1},
+    [MIN_P] = {GGUF_PREFIX "min_p", "min_p", FIELD(min_p), false, 0, 1},
+    [REPEAT_PENALTY] = {GGUF_PREFIX "penalty_repeat", "repetition_penalty", FIELD(repeat_penalty),
+                        false, 1e-3, 1e6},
+    [REPEAT_WINDOW] = {GGUF_PREFIX "penalty_last_n", "repeat_last_n", FIELD(repeat_window), true,
+                       -1, INT32_MAX},
+    [PRESENCE] = {GGUF_PREFIX "penalty_present", "presence_penalty", FIELD(presence_penalty), false,
+                  -2, 2},
+    [FREQUENCY] = {GGUF_PREFIX "penalty_freq", "frequency_penalty", FIELD(frequency_penalty), false,
+                   -2, 2},
+};
+
+static value pair_of(const setting *kind, double number) {
+    return kind->is_integer
+               ? (value){.key = kind->gguf_key, .kind = VALUE_INTEGER, .integer = (int64_t)number}
+               : (value){.key = kind->gguf_key, .kind = VALUE_REAL, .real = number};
+}
+
+static const value *find(const checkpoint *source, const setting *kind) {
+    if (source->format == FORMAT_GGUF) {
+        return value_get(source->settings, kind->gguf_key);
+    }
+    const value *found = value_get(source->generation, kind->json_key);
+    return found != NULL ? found
+                         : value_get(source->generation, kind->gguf_key + sizeof GGUF_PREFIX - 1);
+}
+
+/* What transformers makes of a generation_config.json beyond its numbers. */
+static void follow_transformers(const value *generation, value *pairs) {
+    const value *samples = value_get(generation, "do_sample");
+    if (samples != NULL && samples->kind == VALUE_BOOL && !samples->boolean) {
+        pairs[TEMPERATURE] = pair_of(&known[TEMPERATURE], 0);
+    }
+    const value *penalty = &pairs[REPEAT_PENALTY];
+    if (value_get(generation, known[REPEAT_PENALTY].json_key) != NULL &&
+        penalty->kind != VALUE_NULL && penalty->real != 1 &&
+        pairs[REPEAT_WINDOW].kind == VALUE_NULL) {
+        pairs[REPEAT_WINDOW] = pair_of(&known[REPEAT_WINDOW], -1); /* the whole sequence */
+    }
+}
+
+sampling_settings sampling_settings_read(const checkpoint *source) {
+    sampling_settings settings = {0};
+    for (size_t i = 0; i < SAMPLING_SETTING_COUNT; i++) {
+        const setting *kind = &known[i];
+        const value *given = find(source, kind);
+        double number;
+        int64_t whole;
+        if (value_as_real(given, &number) && number >= kind->low && number <= kind->high &&
+            (!kind->is_integer || value_as_integer(given, &whole))) {
+            /* vLLM turns top-k off with -1. */
+            settings.pairs[i] = pair_of(kind, i == TOP_K && number < 0 ? 0 : number);
+        } else if (given != NULL) {
+            settings.unusable = given->key;
+        }
+    }
+    follow_transformers(source->generation, settings.pairs);
+    return settings;
+}
+
+void sampling_settings_apply(const sampling_settings *settings, snug_generate_options *options) {
+    for (size_t i = 0; i < SAMPLING_SETTING_COUNT; i++) {
+        const value *pair = &settings->pairs[i];
+        void *field = (char *)options + known[i].field;
+        if (pair->kind == VALUE_INTEGER) {
+            *(int32_t *)field = (int32_t)pair->integer;
+        } else if (pair->kind == VALUE_REAL) {
+            *(float *)field = (float)pair->real;
+        }
+    }
+}

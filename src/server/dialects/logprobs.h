@@ -1,0 +1,27 @@
+/* A piece's scores, in the two shapes that OpenAI has for them. */
+#ifndef SNUG_SERVER_DIALECTS_LOGPROBS_H
+#define SNUG_SERVER_DIALECTS_LOGPROBS_H
+
+#include "server/answer.h"
+#include "server/http/window.h"
+
+/* Chat's: an object for each token. */
+void logprobs_put(window *out, const snug_model *model, const piece *scored);
+
+/* Completions': four arrays, with an item in each for each token. */
+typedef enum logprobs_column {
+    COLUMN_TOKENS,
+    COLUMN_SCORES,
+    COLUMN_ALTERNATIVES,
+    COLUMN_OFFSETS,
+    COLUMN_COUNT
+} logprobs_column;
+
+/* Also closes the column before, or opens the object. */
+void logprobs_open_column(window *out, logprobs_column column);
+void logprobs_put_legacy(window *out, const snug_model *model, logprobs_column column,
+                         const piece *scored, size_t text_offset);
+/* How far the piece's token moves the text offset. */
+size_t logprobs_characters(const snug_model *model, const piece *scored);
+
+#endif

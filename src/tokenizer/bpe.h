@@ -1,0 +1,31 @@
+/* Byte-pair encoding of one word, in n log n time and about 17 bytes a character. */
+#ifndef SNUG_TOKENIZER_BPE_H
+#define SNUG_TOKENIZER_BPE_H
+
+#include "tokenizer/token_table.h"
+#include "tokenizer/unicode.h"
+
+typedef struct bpe_model {
+    token_table table;
+    bool by_score;      /* SentencePiece: any token is a merge, and the highest score goes first */
+    bool ignore_merges; /* a word that is a token is taken whole */
+    bool byte_fallback; /* an unknown character becomes <0xNN> tokens */
+    bool fuse_unknown;
+    int32_t unknown; /* with -1, unknown characters are dropped */
+
+    /* Set by bpe_prepare. */
+    int32_t byte_ids[256];
+    int32_t character_ids[BYTE_ALPHABET_END];
+    bool ends_word[256]; /* no token has this byte before a space mark */
+} bpe_model;
+
+typedef struct bpe_scratch {
+    buffer symbols, tree;
+} bpe_scratch;
+
+void bpe_prepare(bpe_model *model);
+
+/* Appends the int32_t ids of a valid word that is shorter than 4 GiB. False if memory runs out. */
+bool bpe_encode(const bpe_model *model, text_view word, bpe_scratch *scratch, buffer *ids);
+
+#endif

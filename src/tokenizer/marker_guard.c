@@ -1,0 +1,123 @@
+#include "tokenizer/marker_guard.h"
+
+#include "base/size.h"
+#include "tokenizer/tokenizer_parts.h"
+
+#include <string.h>
+
+/* Answers are split at these, whether or not the template has them. */
+static const char *const known_markers[] = {"<think>",      "</think>",        "<tool_call>",
+                                            "</tool_call>", "<tool_response>", "</tool_response>"};
+
+static bool is_known_marker(text_view spelling) {
+    for (size_t i = 0; i < COUNT_OF(known_markers); i++) {
+        if (text_equals(spelling, text_of(known_markers[i]))) {
+            return true;
+        }
+    }
+    return text_starts_with(spelling, text_of("<|")) || text_starts_with(spelling, text_of("<｜"));
+}
+
+/* Vocabularies also add words, runs of white space and punctuation, which are only text. */
+static bool may_be_marker(text_view spelling) {
+    bool has_letter = false, has_symbol = false;
+    for (size_t at = 0; at < spelling.length;) {
+        const utf8_char next = utf8_read(spelling.data + at, spelling.length - at);
+        has_letter |= unicode_is_word(next.code);
+        has_symbol |=
+            !unicode_is_word(next.code) && !unicode_is_space(next.code) &&
+            !text_starts_with(text_slice(spelling, at, spelling.length), TEXT_LITERAL(SPACE_MARK));
+        at += next.length;
+    }
+    return has_letter && has_symbol;
+}
+
+static uint8_t first_barred_writer(const added_token *token, text_view template_text) {
+    if (token->special) {
+        return WRITER_TRUSTED;
+    }
+    const bool is_marker =
+        is_known_marker(token->text) ||
+        (may_be_marker(token->text) &&
+         memmem(template_text.data, template_text.length, token->text.data, token->text.length));
+    return is_marker ? WRITER_FOREIGN : 0;
+}
+
+snug_status marker_guard_init(marker_guard *guard, ledger *book, const tokenizer *vocabulary,
+                              text_view template_text, snug_error *error) {
+    const token_table *table = &vocabulary->model.table;
+    *guard = (marker_guard){.vocabulary = vocabulary,
+                            .barred_writers = ledger_alloc(book, table->count),
+                            .late_markers.tokens.book = book,
+                            .first_tokens.tokens.book = book};
+    buffer *late = &guard->late_markers.tokens, *first = &guard->first_tokens.tokens;
+    bool fits = guard->barred_writers != NULL;
+    for (int32_t id = 0; fits && (uint32_t)id < table->count; id++) {
+        const token_entry *entry = token_table_entry(table, id);
+        const added_token token = {token_table_text(table, id), id, entry->match,
+                                   token_is_special(entry)};
+        if (entry->match != 0 && token.text.length > 0 &&
+            utf8_valid_length(token.text) == token.text.length) {
+            guard->barred_writers[id] = first_barred_writer(&token, template_text);
+            fits = guard->barred_writers[id] == 0 || (entry->match & MATCH_RAW) ||
+                   buffer_append(late, &token, sizeof token);
+        }
+    }
+    const buffer *raw = &vocabulary->raw_tokens.tokens;
+    if (!fits || (late->size > 0 && !(buffer_append(first, raw->data, raw->size) &&
+                                      buffer_append(first, late->data, late->size)))) {
+        return FAIL_MEMORY(book, "the chat's markers", error);
+    }
+    added_set_sort(&guard->late_markers);
+    added_set_sort(&guard->first_tokens);
+    return SNUG_OK;
+}
+
+void marker_guard_release(marker_guard *guard) {
+    ledger_free(guard->barred_writers);
+    buffer_release(&guard->late_markers.tokens);
+    buffer_release(&guard->first_tokens.tokens);
+}
+
+/* Whether normalising a text in pieces gives something else than normalising it whole. */
+static bool normalizes_ends(const tokenizer *vocabulary) {
+    for (size_t i = 0; i < vocabulary->normalizers_end; i++) {
+        const text_step *step = &vocabulary->steps.steps[i];
+        if (step->kind == STEP_STRIP || step->scheme != PREFIX_NEVER) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool forges_late_marker(const marker_guard *guard, text_view text,
+                               const added_filter *filter) {
+    for (size_t at = 0; at < text.length; at++) {
+        const added_token *token =
+            guard->late_markers.starts_one[(uint8_t)text.data[at]]
+                ? added_set_longest(&guard->late_markers, text_slice(text, at, text.length))
+                : NULL;
+        if (token != NULL && added_filter_bars(filter, token, at)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Normalising loses track of the writers, so the late markers are cut out before it, and barred
+ * after it. Where that would change an honest prompt's tokens, it is done only for a forged one. */
+snug_status marker_guard_encode(const marker_guard *guard, text_view text, const uint8_t *writers,
+                                buffer *ids, snug_error *error) {
+    pipeline_output output = {.ids = ids,
+                              .first_filter = {true, guard->barred_writers, writers},
+                              .late_filter = {true, guard->barred_writers, NULL}};
+    if (guard->late_markers.tokens.size > 0) {
+        if (!normalizes_ends(guard->vocabulary) ||
+            forges_late_marker(guard, text, &output.first_filter)) {
+            output.first_tokens = &guard->first_tokens;
+        } else {
+            output.late_filter.barred_marks = NULL;
+        }
+    }
+    return tokenizer_encode_filtered(guard->vocabulary, text, output, error);
+}

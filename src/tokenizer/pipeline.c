@@ -1,0 +1,250 @@
+#include "tokenizer/pipeline.h"
+
+#include "base/size.h"
+#include "tokenizer/unicode.h"
+
+/* Steps that each lengthen a text would multiply it without bound. Real ones stay under 25 times,
+ * which takes NFKD's longest ligature spelled in the byte alphabet. */
+#define MAX_GROWTH 64
+#define SPARE_BYTES 4096
+
+const char *const split_behavior_names[] = {
+    [SPLIT_ISOLATED] = "Isolated",
+    [SPLIT_REMOVED] = "Removed",
+    [SPLIT_CONTIGUOUS] = "Contiguous",
+    [SPLIT_MERGED_WITH_PREVIOUS] = "MergedWithPrevious",
+    [SPLIT_MERGED_WITH_NEXT] = "MergedWithNext",
+};
+const char *const prefix_scheme_names[] = {
+    [PREFIX_NEVER] = "never", [PREFIX_FIRST] = "first", [PREFIX_ALWAYS] = "always"};
+
+static bool keep_text(arena *memory, text_view *text) {
+    text->data = text->length > 0 ? arena_copy_text(memory, text->data, text->length) : "";
+    return text->data != NULL;
+}
+
+snug_status pipeline_add(pipeline *steps, text_step step, snug_error *error) {
+    if (steps->count == PIPELINE_MAX_STEPS) {
+        pattern_release(&step.wanted);
+        return FAIL(error, SNUG_BAD_MODEL, "it has more than %d normalising and splitting steps",
+                    PIPELINE_MAX_STEPS);
+    }
+    text_step *added = &steps->steps[steps->count++];
+    *added = step;
+    if (!keep_text(&steps->memory, &added->text) ||
+        !keep_text(&steps->memory, &added->wanted.literal) ||
+        !keep_text(&steps->memory, &added->wanted.source)) {
+        return FAIL_MEMORY(steps->memory.book, "the tokenizer", error);
+    }
+    return SNUG_OK;
+}
+
+snug_status pipeline_add_split(pipeline *steps, const char *expression, snug_error *error) {
+    text_step step = {.kind = STEP_SPLIT};
+    TRY(pattern_compile(steps->memory.book, text_of(expression), &step.wanted, error));
+    return pipeline_add(steps, step, error);
+}
+
+snug_status pipeline_add_prefix(pipeline *steps, text_view prefix, prefix_scheme scheme,
+                                snug_error *error) {
+    const text_step step = {
+        .kind = STEP_PREPEND, .text = prefix, .scheme = scheme, .unless_present = true};
+    return pipeline_add(steps, step, error);
+}
+
+void pipeline_release(pipeline *steps) {
+    for (size_t i = 0; i < steps->count; i++) {
+        pattern_release(&steps->steps[i].wanted);
+    }
+    arena_release(&steps->memory);
+}
+
+typedef struct piece {
+    text_view text;
+    bool is_first; /* it starts where the whole text does */
+} piece;
+
+typedef struct pipeline_state {
+    const text_step *steps;
+    size_t end;
+    const pipeline_output *output;
+    snug_error *error;
+    uint64_t most_bytes;                  /* that one step may write, over all pieces */
+    uint64_t written[PIPELINE_MAX_STEPS]; /* for the pieces before this one */
+    buffer rewritten[PIPELINE_MAX_STEPS];
+    pattern_search searches[PIPELINE_MAX_STEPS];
+} pipeline_state;
+
+static snug_status run_step(pipeline_state *state, size_t index, piece input);
+
+static snug_status check_fit(const pipeline_state *state, bool fits) {
+    return fits ? SNUG_OK : FAIL_MEMORY(state->output->ids->book, "tokenizing", state->error);
+}
+
+static snug_status check_growth(const pipeline_state *state, size_t index) {
+    if (state->written[index] + state->rewritten[index].size > state->most_bytes) {
+        return FAIL(state->error, SNUG_BAD_MODEL,
+                    "the tokenizer's steps make a text over %d times as long; use the model's "
+                    "original tokenizer",
+                    MAX_GROWTH);
+    }
+    return SNUG_OK;
+}
+
+static snug_status pass_on(pipeline_state *state, size_t index, piece input, size_t start,
+                           size_t end) {
+    return run_step(state, index + 1,
+                    (piece){text_slice(input.text, start, end), input.is_first && start == 0});
+}
+
+static snug_status cut_added_tokens(pipeline_state *state, size_t index, piece input) {
+    const pipeline_output *output = state->output;
+    const added_set *tokens = index == 0 && output->first_tokens != NULL
+                                  ? output->first_tokens
+                                  : state->steps[index].tokens;
+    const added_filter *filter = index == 0 ? &output->first_filter : &output->late_filter;
+    for (size_t at = 0; at < input.text.length;) {
+        const added_match found = added_set_find(tokens, input.text, at, filter);
+        TRY(pass_on(state, index, input, at, found.start));
+        TRY(check_fit(state, found.id < 0 ||
+                                 buffer_append(state->output->ids, &found.id, sizeof found.id)));
+        at = found.end;
+    }
+    return SNUG_OK;
+}
+
+/* The part of a piece that a split has gathered and not yet passed on. */
+typedef struct gathered {
+    size_t start, end;
+    bool is_match; /* its last stretch is one */
+} gathered;
+
+static bool stays_joined(split_behavior behavior, bool left_is_match, bool right_is_match) {
+    return (behavior == SPLIT_CONTIGUOUS && left_is_match == right_is_match) ||
+           (behavior == SPLIT_MERGED_WITH_PREVIOUS && !left_is_match && right_is_match) ||
+           (behavior == SPLIT_MERGED_WITH_NEXT && left_is_match && !right_is_match);
+}
+
+static snug_status gather(pipeline_state *state, size_t index, piece input, gathered *part,
+                          size_t end, bool is_match) {
+    const text_step *step = &state->steps[index];
+    is_match = is_match != step->invert;
+    if (!stays_joined(step->behavior, part->is_match, is_match)) {
+        TRY(pass_on(state, index, input, part->start, part->end));
+        part->start = is_match && step->behavior == SPLIT_REMOVED ? end : part->end;
+    }
+    part->end = end;
+    part->is_match = is_match;
+    return SNUG_OK;
+}
+
+static snug_status split(pipeline_state *state, size_t index, piece input) {
+    pattern_search *search = &state->searches[index];
+    gathered part = {0};
+    TRY(pattern_search_begin(search, &state->steps[index].wanted, input.text, state->error));
+    while (part.end < input.text.length) {
+        TRY(pattern_search_next(search, state->error));
+        const size_t gap_end = search->matched ? search->start : input.text.length;
+        if (gap_end > part.end) {
+            TRY(gather(state, index, input, &part, gap_end, false));
+        }
+        if (search->matched) {
+            TRY(gather(state, index, input, &part, search->end, true));
+        }
+    }
+    return pass_on(state, index, input, part.start, part.end);
+}
+
+static snug_status strip(pipeline_state *state, size_t index, piece input) {
+    const text_step *step = &state->steps[index];
+    const size_t start = step->strip_left ? unicode_leading_space(input.text) : 0;
+    const text_view rest = text_slice(input.text, start, input.text.length);
+    return pass_on(state, index, input, start,
+                   input.text.length - (step->strip_right ? unicode_trailing_space(rest) : 0));
+}
+
+static snug_status replace(pipeline_state *state, size_t index, piece *input, buffer *out) {
+    const text_step *step = &state->steps[index];
+    const text_view text = input->text;
+    pattern_search *search = &state->searches[index];
+    TRY(pattern_search_begin(search, &step->wanted, text, state->error));
+    for (size_t at = 0;; at = search->end) {
+        TRY(pattern_search_next(search, state->error));
+        if (!search->matched) {
+            return check_fit(state, buffer_append(out, text.data + at, text.length - at));
+        }
+        if (search->start == 0 && search->end > 0 && step->text.length == 0) {
+            input->is_first = false;
+        }
+        TRY(check_fit(state, buffer_append(out, text.data + at, search->start - at) &&
+                                 buffer_append(out, step->text.data, step->text.length)));
+        TRY(check_growth(state, index));
+    }
+}
+
+static bool gets_prefix(const text_step *step, piece input) {
+    return (step->scheme == PREFIX_ALWAYS || (step->scheme == PREFIX_FIRST && input.is_first)) &&
+           !(step->unless_present && text_starts_with(input.text, step->text));
+}
+
+static snug_status run_step(pipeline_state *state, size_t index, piece input) {
+    if (input.text.length == 0) {
+        return SNUG_OK;
+    }
+    if (index == state->end) {
+        return state->output->word(state->output->user, input.text, state->error);
+    }
+    const text_step *step = &state->steps[index];
+    buffer *out = &state->rewritten[index];
+    state->written[index] += out->size;
+    out->size = 0;
+    bool fits = true;
+    switch (step->kind) {
+    case STEP_ADDED_TOKENS:
+        return cut_added_tokens(state, index, input);
+    case STEP_SPLIT:
+        return split(state, index, input);
+    case STEP_STRIP:
+        return strip(state, index, input);
+    case STEP_PREPEND:
+        if (!gets_prefix(step, input)) {
+            return run_step(state, index + 1, input);
+        }
+        fits = buffer_append(out, step->text.data, step->text.length) &&
+               buffer_append(out, input.text.data, input.text.length);
+        break;
+    case STEP_REPLACE:
+        TRY(replace(state, index, &input, out));
+        break;
+    case STEP_NORMAL_FORM:
+        fits = unicode_normalize(input.text, step->form, out);
+        break;
+    case STEP_LOWERCASE:
+        fits = unicode_lowercase(input.text, out);
+        break;
+    case STEP_SENTENCEPIECE:
+        fits = piece_normalize(step->rules, input.text, gets_prefix(step, input), out);
+        break;
+    case STEP_BYTE_ALPHABET:
+        fits = byte_alphabet_spell(input.text, out);
+        break;
+    }
+    TRY(check_fit(state, fits));
+    TRY(check_growth(state, index));
+    return run_step(state, index + 1, (piece){{out->data, out->size}, input.is_first});
+}
+
+snug_status pipeline_run(const pipeline *steps, size_t first, size_t end, text_view text,
+                         const pipeline_output *output, snug_error *error) {
+    pipeline_state state = {.steps = steps->steps, .end = end, .output = output, .error = error};
+    state.most_bytes = size_add(size_mul(text.length, MAX_GROWTH), SPARE_BYTES);
+    for (size_t i = first; i < end; i++) {
+        state.rewritten[i].book = state.searches[i].disguised.book = output->ids->book;
+    }
+    const snug_status status = run_step(&state, first, (piece){text, true});
+    for (size_t i = first; i < end; i++) {
+        buffer_release(&state.rewritten[i]);
+        pattern_search_release(&state.searches[i]);
+    }
+    return status;
+}

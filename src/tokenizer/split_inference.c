@@ -1,0 +1,78 @@
+#include "tokenizer/split_inference.h"
+
+#include "base/size.h"
+#include "format/gguf/gguf.h"
+#include "tokenizer/tokenizer_rules.h"
+
+#include <string.h>
+
+#define ANY_ID UINT32_MAX
+
+/* Tokens that fine-tunes keep. The first match in this order wins. */
+static const struct {
+    const char *pre, *spelling;
+    uint32_t id;
+} landmarks[] = {
+    {"llama-bpe", "<|begin_of_text|>", 128000},
+    {"llama-bpe", "<|eot_id|>", 128009},
+    {"qwen2", "<|endoftext|>", 151643},
+    {"qwen35", "<|endoftext|>", 248044},
+    {"gpt-4o", "<|endoftext|>", 199999},
+    {"dbrx", "<|endoftext|>", 100257}, /* Phi-4 */
+    {"gpt-2", "<|endoftext|>", 50256},
+    {"tekken", "[INST]", 3},
+    {"smollm", "<repo_name>", 3},
+    {"smollm", "<fim_prefix>", 1},       /* StarCoder and Granite 3 */
+    {"llama-bpe", "<|eot_id|>", ANY_ID}, /* a pruned vocabulary */
+};
+
+/* For the architectures that came with one vocabulary. */
+static const struct {
+    const char *pre, *architecture;
+} usual[] = {
+    {"qwen2", "qwen2"},      {"qwen2", "qwen3"},    {"qwen2", "qwen3moe"}, {"qwen35", "qwen35"},
+    {"qwen35", "qwen35moe"}, {"gpt-4o", "gpt-oss"}, {"gpt-2", "gpt2"},     {"gpt-2", "opt"},
+    {"falcon", "falcon"},    {"bloom", "bloom"},
+};
+
+static snug_status visit_token(void *user, uint32_t id, const value *item, snug_error *error) {
+    (void)error;
+    size_t *best = user;
+    for (size_t i = 0; i < *best; i++) {
+        if ((landmarks[i].id == id || landmarks[i].id == ANY_ID) &&
+            value_is_string(item, landmarks[i].spelling)) {
+            *best = i;
+        }
+    }
+    return SNUG_OK;
+}
+
+static const char *find_usual(const value *metadata) {
+    for (size_t i = 0; i < COUNT_OF(usual); i++) {
+        if (value_is_string(value_get(metadata, "general.architecture"), usual[i].architecture)) {
+            return usual[i].pre;
+        }
+    }
+    return NULL;
+}
+
+snug_status split_infer(ledger *book, const value *metadata, value *pre, snug_error *error) {
+    *pre = (value){0};
+    const value *stated = value_get(metadata, GGML_KEY("pre"));
+    const value *tokens = value_get(metadata, GGML_KEY("tokens"));
+    if (!value_is_string(value_get(metadata, GGML_KEY("model")), "gpt2") || tokens == NULL ||
+        (value_text(stated).length > 0 && !value_is_string(stated, "default")) ||
+        tokenizer_rules_apply_to(metadata)) {
+        return SNUG_OK;
+    }
+    size_t best = COUNT_OF(landmarks);
+    TRY(gguf_visit_array(book, tokens, visit_token, &best, error));
+    const char *name = best < COUNT_OF(landmarks) ? landmarks[best].pre : find_usual(metadata);
+    if (name != NULL) {
+        *pre = (value){.key = GGML_KEY("pre"),
+                       .kind = VALUE_STRING,
+                       .count = (uint32_t)strlen(name),
+                       .string = name};
+    }
+    return SNUG_OK;
+}

@@ -1,0 +1,331 @@
+/* The parts of tokenizer.json around its model. Each type has a reader; others are refused. */
+#include "base/size.h"
+#include "tokenizer/split_presets.h"
+#include "tokenizer/tokenizer_parts.h"
+
+#include <string.h>
+
+typedef snug_status component_reader(tokenizer *loading, const value *settings, snug_error *error);
+
+typedef struct component {
+    const char *type;
+    component_reader *read; /* NULL for a type that changes no id and no text */
+} component;
+
+typedef struct component_family {
+    const char *key;
+    const char *list_key; /* of a Sequence */
+    const component *members;
+    size_t count;
+} component_family;
+
+snug_status tokenizer_read_text(const value *settings, const char *key, text_view *text,
+                                snug_error *error) {
+    *text = value_text(value_get(settings, key));
+    if (value_as_string(value_get(settings, key)) == NULL || text->length > TOKEN_MAX_BYTES ||
+        utf8_valid_length(*text) < text->length) {
+        return FAIL(error, SNUG_BAD_MODEL, "\"%s\" must be UTF-8 text of at most %d bytes", key,
+                    TOKEN_MAX_BYTES);
+    }
+    return SNUG_OK;
+}
+
+snug_status tokenizer_read_choice(const value *settings, const char *key, const char *const *names,
+                                  unsigned count, unsigned *choice, snug_error *error) {
+    const value *name = value_get(settings, key);
+    for (unsigned i = 0; i < count; i++) {
+        if (value_is_string(name, names[i])) {
+            *choice = i;
+            return SNUG_OK;
+        }
+    }
+    return name == NULL ? SNUG_OK
+                        : FAIL(error, SNUG_BAD_MODEL, "the %s \"%.80s\" is not supported", key,
+                               value_text(name).data);
+}
+
+static snug_status read_behavior(const value *settings, text_step *step, snug_error *error) {
+    unsigned choice = SPLIT_ISOLATED;
+    TRY(tokenizer_read_choice(settings, "behavior", split_behavior_names,
+                              COUNT_OF(split_behavior_names), &choice, error));
+    step->behavior = (split_behavior)choice;
+    return SNUG_OK;
+}
+
+static snug_status add_with_pattern(tokenizer *loading, const value *settings, text_step step,
+                                    snug_error *error) {
+    const value *source = value_get(settings, "pattern");
+    if (value_get(source, "Regex") != NULL) {
+        TRY(pattern_compile(loading->book, value_text(value_get(source, "Regex")), &step.wanted,
+                            error));
+    } else {
+        TRY(tokenizer_read_text(source, "String", &step.wanted.literal, error));
+        if (step.wanted.literal.length == 0) {
+            return FAIL(error, SNUG_BAD_MODEL, "its pattern is empty");
+        }
+    }
+    return pipeline_add(&loading->steps, step, error);
+}
+
+static snug_status read_normal_form(tokenizer *loading, const value *settings, snug_error *error) {
+    const char *type = value_text(value_get(settings, "type")).data;
+    const unsigned form = (strchr(type, 'C') != NULL ? NORMAL_FORM_COMPOSED : 0) |
+                          (strchr(type, 'K') != NULL ? NORMAL_FORM_COMPATIBLE : 0);
+    return pipeline_add(&loading->steps, (text_step){.kind = STEP_NORMAL_FORM, .form = form},
+                        error);
+}
+
+static snug_status read_lowercase(tokenizer *loading, const value *settings, snug_error *error) {
+    (void)settings;
+    return pipeline_add(&loading->steps, (text_step){.kind = STEP_LOWERCASE}, error);
+}
+
+static snug_status read_prepend(tokenizer *loading, const value *settings, snug_error *error) {
+    text_step step = {.kind = STEP_PREPEND, .scheme = PREFIX_ALWAYS};
+    TRY(tokenizer_read_text(settings, "prepend", &step.text, error));
+    return pipeline_add(&loading->steps, step, error);
+}
+
+static snug_status read_replace(tokenizer *loading, const value *settings, snug_error *error) {
+    text_step step = {.kind = STEP_REPLACE};
+    TRY(tokenizer_read_text(settings, "content", &step.text, error));
+    return add_with_pattern(loading, settings, step, error);
+}
+
+static snug_status read_strip(tokenizer *loading, const value *settings, snug_error *error) {
+    const text_step step = {.kind = STEP_STRIP,
+                            .strip_left = value_flag(settings, "strip_left", true),
+                            .strip_right = value_flag(settings, "strip_right", true)};
+    return pipeline_add(&loading->steps, step, error);
+}
+
+static snug_status read_byte_level(tokenizer *loading, const value *settings, snug_error *error) {
+    if (value_flag(settings, "add_prefix_space", true)) {
+        TRY(pipeline_add_prefix(&loading->steps, text_of(" "), PREFIX_ALWAYS, error));
+    }
+    if (value_flag(settings, "use_regex", true)) {
+        TRY(pipeline_add_split(&loading->steps, GPT2_PATTERN, error));
+    }
+    loading->byte_level = true;
+    return pipeline_add(&loading->steps, (text_step){.kind = STEP_BYTE_ALPHABET}, error);
+}
+
+static snug_status read_split(tokenizer *loading, const value *settings, snug_error *error) {
+    text_step step = {.kind = STEP_SPLIT, .invert = value_flag(settings, "invert", false)};
+    TRY(read_behavior(settings, &step, error));
+    return add_with_pattern(loading, settings, step, error);
+}
+
+static snug_status add_split_at(tokenizer *loading, bool (*is_member)(int32_t),
+                                split_behavior behavior, snug_error *error) {
+    const text_step step = {
+        .kind = STEP_SPLIT, .wanted.is_member = is_member, .behavior = behavior};
+    return pipeline_add(&loading->steps, step, error);
+}
+
+static snug_status read_digits(tokenizer *loading, const value *settings, snug_error *error) {
+    const bool individual = value_flag(settings, "individual_digits", false);
+    return add_split_at(loading, unicode_is_digit, individual ? SPLIT_ISOLATED : SPLIT_CONTIGUOUS,
+                        error);
+}
+
+static snug_status read_punctuation(tokenizer *loading, const value *settings, snug_error *error) {
+    text_step step;
+    TRY(read_behavior(settings, &step, error));
+    return add_split_at(loading, unicode_is_punctuation, step.behavior, error);
+}
+
+static snug_status read_whitespace_split(tokenizer *loading, const value *settings,
+                                         snug_error *error) {
+    (void)settings;
+    return add_split_at(loading, unicode_is_space, SPLIT_REMOVED, error);
+}
+
+static snug_status read_whitespace(tokenizer *loading, const value *settings, snug_error *error) {
+    TRY(read_whitespace_split(loading, settings, error));
+    return add_split_at(loading, unicode_is_word, SPLIT_CONTIGUOUS, error);
+}
+
+static snug_status read_metaspace_scheme(const value *settings, prefix_scheme *scheme,
+                                         snug_error *error) {
+    if (!value_is_string(value_get(settings, "replacement"), SPACE_MARK)) {
+        return FAIL(error, SNUG_BAD_MODEL, "only the replacement " SPACE_MARK " is supported");
+    }
+    unsigned choice = PREFIX_ALWAYS;
+    TRY(tokenizer_read_choice(settings, "prepend_scheme", prefix_scheme_names,
+                              COUNT_OF(prefix_scheme_names), &choice, error));
+    *scheme = value_flag(settings, "add_prefix_space", true) ? (prefix_scheme)choice : PREFIX_NEVER;
+    return SNUG_OK;
+}
+
+static snug_status read_metaspace(tokenizer *loading, const value *settings, snug_error *error) {
+    const text_view mark = text_of(SPACE_MARK);
+    const text_step replace = {.kind = STEP_REPLACE, .wanted.literal = text_of(" "), .text = mark};
+    const text_step split = {
+        .kind = STEP_SPLIT, .wanted.literal = mark, .behavior = SPLIT_MERGED_WITH_NEXT};
+    prefix_scheme scheme;
+    TRY(read_metaspace_scheme(settings, &scheme, error));
+    TRY(pipeline_add(&loading->steps, replace, error));
+    TRY(pipeline_add_prefix(&loading->steps, mark, scheme, error));
+    loading->marks_spaces = true;
+    return value_flag(settings, "split", true) ? pipeline_add(&loading->steps, split, error)
+                                               : SNUG_OK;
+}
+
+static snug_status add_to_frame(tokenizer *loading, token_frame *frame, const value *item,
+                                snug_error *error) {
+    int64_t id;
+    if (!value_as_integer(item, &id) || id < 0 || id >= loading->model.table.count) {
+        return FAIL(error, SNUG_BAD_MODEL, "it adds a token that is not in the vocabulary");
+    }
+    if (frame->count == MAX_FRAME_TOKENS) {
+        return FAIL(error, SNUG_BAD_MODEL, "it adds more than %d tokens on one side",
+                    MAX_FRAME_TOKENS);
+    }
+    frame->ids[frame->count++] = (int32_t)id;
+    return SNUG_OK;
+}
+
+static snug_status claim_frames(tokenizer *loading, snug_error *error) {
+    if (loading->has_template) {
+        return FAIL(error, SNUG_BAD_MODEL, "only one post-processor may add tokens");
+    }
+    loading->has_template = true;
+    return SNUG_OK;
+}
+
+static snug_status read_template(tokenizer *loading, const value *settings, snug_error *error) {
+    const value *parts = value_get(settings, "single");
+    unsigned texts = 0;
+    TRY(claim_frames(loading, error));
+    for (uint32_t i = 0; i < value_array_length(parts); i++) {
+        if (value_get(&parts->items[i], "Sequence") != NULL) {
+            texts++;
+            continue;
+        }
+        const char *name =
+            value_text(value_get(value_get(&parts->items[i], "SpecialToken"), "id")).data;
+        const value *ids = value_get(value_get(value_get(settings, "special_tokens"), name), "ids");
+        if (value_array_length(ids) == 0) {
+            return FAIL(error, SNUG_BAD_MODEL, "it gives no id for \"%.80s\"", name);
+        }
+        for (uint32_t j = 0; j < ids->count; j++) {
+            TRY(add_to_frame(loading, texts == 0 ? &loading->before : &loading->after,
+                             &ids->items[j], error));
+        }
+    }
+    return texts == 1 ? SNUG_OK : FAIL(error, SNUG_BAD_MODEL, "it must hold the text exactly once");
+}
+
+/* RoBERTa's and BERT's: "cls" and "sep" are each a spelling and an id. */
+static snug_status read_cls_and_sep(tokenizer *loading, const value *settings, snug_error *error) {
+    const value *cls = value_get(settings, "cls"), *sep = value_get(settings, "sep");
+    TRY(claim_frames(loading, error));
+    TRY(add_to_frame(loading, &loading->before,
+                     value_array_length(cls) == 2 ? &cls->items[1] : NULL, error));
+    return add_to_frame(loading, &loading->after,
+                        value_array_length(sep) == 2 ? &sep->items[1] : NULL, error);
+}
+
+static snug_status decode_byte_level(tokenizer *loading, const value *settings, snug_error *error) {
+    (void)settings;
+    (void)error;
+    loading->byte_level = true;
+    return SNUG_OK;
+}
+
+static snug_status decode_metaspace(tokenizer *loading, const value *settings, snug_error *error) {
+    prefix_scheme scheme;
+    TRY(read_metaspace_scheme(settings, &scheme, error));
+    loading->marks_spaces = true;
+    loading->drops_first_space = scheme != PREFIX_NEVER;
+    return SNUG_OK;
+}
+
+static snug_status decode_replace(tokenizer *loading, const value *settings, snug_error *error) {
+    if (!value_is_string(value_get(value_get(settings, "pattern"), "String"), SPACE_MARK) ||
+        !value_is_string(value_get(settings, "content"), " ")) {
+        return FAIL(error, SNUG_BAD_MODEL, "only replacing " SPACE_MARK " by a space is supported");
+    }
+    loading->marks_spaces = true;
+    return SNUG_OK;
+}
+
+static snug_status decode_strip(tokenizer *loading, const value *settings, snug_error *error) {
+    int64_t start, stop;
+    if (!value_is_string(value_get(settings, "content"), " ") ||
+        !value_as_integer(value_get(settings, "start"), &start) || start < 0 || start > 1 ||
+        !value_as_integer(value_get(settings, "stop"), &stop) || stop != 0) {
+        return FAIL(error, SNUG_BAD_MODEL, "only stripping one leading space is supported");
+    }
+    loading->drops_first_space = start == 1;
+    return SNUG_OK;
+}
+
+static const component normalizers[] = {
+    {"NFC", read_normal_form},  {"NFD", read_normal_form},     {"NFKC", read_normal_form},
+    {"NFKD", read_normal_form}, {"Lowercase", read_lowercase}, {"Prepend", read_prepend},
+    {"Replace", read_replace},  {"Strip", read_strip},
+};
+static const component pre_tokenizers[] = {
+    {"ByteLevel", read_byte_level},
+    {"Split", read_split},
+    {"Digits", read_digits},
+    {"Punctuation", read_punctuation},
+    {"Metaspace", read_metaspace},
+    {"Whitespace", read_whitespace},
+    {"WhitespaceSplit", read_whitespace_split},
+};
+static const component post_processors[] = {
+    {"ByteLevel", NULL},
+    {"TemplateProcessing", read_template},
+    {"RobertaProcessing", read_cls_and_sep},
+    {"BertProcessing", read_cls_and_sep},
+};
+static const component decoders[] = {
+    {"ByteLevel", decode_byte_level}, {"Metaspace", decode_metaspace}, {"Replace", decode_replace},
+    {"Strip", decode_strip},          {"ByteFallback", NULL},          {"Fuse", NULL},
+};
+
+static snug_status read_component(tokenizer *loading, const component_family *family,
+                                  const value *settings, snug_error *error) {
+    const char *type = value_text(value_get(settings, "type")).data;
+    const value *list = value_get(settings, family->list_key);
+    if (strcmp(type, "Sequence") == 0 && list != NULL && list->kind == VALUE_ARRAY) {
+        for (uint32_t i = 0; i < list->count; i++) {
+            TRY(read_component(loading, family, &list->items[i], error));
+        }
+        return SNUG_OK;
+    }
+    for (const component *known = family->members; known < family->members + family->count;
+         known++) {
+        if (strcmp(type, known->type) == 0) {
+            const snug_status status =
+                known->read != NULL ? known->read(loading, settings, error) : SNUG_OK;
+            if (status != SNUG_OK) {
+                error_prefix(error, "the %s %s", family->key, type);
+            }
+            return status;
+        }
+    }
+    return FAIL(error, SNUG_BAD_MODEL, "the %s \"%.80s\" is not supported", family->key, type);
+}
+
+snug_status tokenizer_read_components(tokenizer *loading, const value *root, snug_error *error) {
+    static const component_family families[] = {
+        {"normalizer", "normalizers", normalizers, COUNT_OF(normalizers)},
+        {"pre_tokenizer", "pretokenizers", pre_tokenizers, COUNT_OF(pre_tokenizers)},
+        {"post_processor", "processors", post_processors, COUNT_OF(post_processors)},
+        {"decoder", "decoders", decoders, COUNT_OF(decoders)},
+    };
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const value *settings = value_get(root, families[i].key);
+        if (settings != NULL) {
+            TRY(read_component(loading, &families[i], settings, error));
+        }
+        if (families[i].members == normalizers) {
+            TRY(tokenizer_end_normalizers(loading, error));
+        }
+    }
+    return SNUG_OK;
+}

@@ -1,0 +1,242 @@
+/* tokenizer.json, and the older vocab.json with merges.txt. Neither ever becomes a whole tree. */
+#include "base/json.h"
+#include "base/size.h"
+#include "base/whole_file.h"
+#include "tokenizer/split_presets.h"
+#include "tokenizer/tokenizer_parts.h"
+
+#include <string.h>
+
+enum { KEEP, VISIT_TOKENS, VISIT_MERGES, SKIP };
+
+typedef struct model_reader {
+    token_table *table;
+    const folder *home;
+    const char *name;
+    bool indexed;
+    bool merges_came_first; /* so that they take a second pass */
+    bool is_second_pass;
+} model_reader;
+
+static int claim_model(void *user, const char *const *keys, size_t depth) {
+    model_reader *reader = user;
+    if (depth != 2 || keys[0] == NULL || keys[1] == NULL || strcmp(keys[0], "model") != 0) {
+        return KEEP;
+    }
+    if (strcmp(keys[1], "vocab") == 0) {
+        return reader->is_second_pass ? SKIP : VISIT_TOKENS;
+    }
+    if (strcmp(keys[1], "merges") != 0) {
+        return KEEP;
+    }
+    reader->merges_came_first |= reader->table->count == 0;
+    return reader->table->count == 0 ? SKIP : VISIT_MERGES;
+}
+
+static int claim_root(void *user, const char *const *keys, size_t depth) {
+    (void)user;
+    (void)keys;
+    return depth == 0 ? VISIT_TOKENS : KEEP;
+}
+
+static snug_status add_token(token_table *table, const value *member, size_t key_length,
+                             snug_error *error) {
+    int64_t id;
+    if (!value_as_integer(member, &id)) {
+        return FAIL(error, SNUG_BAD_MODEL, "the id of the token \"%.80s\" is not an integer",
+                    member->key);
+    }
+    if (id >= 0 && id < table->count && token_table_entry(table, (int32_t)id)->length > 0) {
+        return FAIL(error, SNUG_BAD_MODEL, "the token \"%.80s\" has id %lld, like another one",
+                    member->key, (long long)id);
+    }
+    return token_table_set(table, id, (text_view){member->key, key_length}, TOKEN_NORMAL, error);
+}
+
+static snug_status ensure_indexed(model_reader *reader, snug_error *error) {
+    const bool was_indexed = reader->indexed;
+    reader->indexed = true;
+    return was_indexed ? SNUG_OK : token_table_index(reader->table, error);
+}
+
+static snug_status add_merge(token_table *table, text_view left, text_view right,
+                             snug_error *error) {
+    bool known;
+    TRY(token_table_add_merge(table, left, right, &known, error));
+    if (!known) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "merge %u (\"%.*s\" + \"%.*s\") does not join two tokens into a third",
+                    token_table_merge_count(table) + 1, (int)size_min(left.length, 80), left.data,
+                    (int)size_min(right.length, 80), right.data);
+    }
+    return SNUG_OK;
+}
+
+static snug_status add_merge_line(token_table *table, text_view line, snug_error *error) {
+    if (text_starts_with(line, text_of("#version"))) {
+        return SNUG_OK;
+    }
+    text_view left, right;
+    token_merge_parse(line, &left, &right);
+    return add_merge(table, left, right, error);
+}
+
+static snug_status add_listed_merge(model_reader *reader, const value *merge, snug_error *error) {
+    TRY(ensure_indexed(reader, error));
+    if (value_array_length(merge) == 2) {
+        return add_merge(reader->table, value_text(&merge->items[0]), value_text(&merge->items[1]),
+                         error);
+    }
+    return add_merge_line(reader->table, value_text(merge), error);
+}
+
+static snug_status visit_model(void *user, int tag, const value *child, size_t key_length,
+                               snug_error *error) {
+    model_reader *reader = user;
+    /* Unigram's vocabulary is a list. Its name makes a better message, so pass over it here. */
+    if (tag == SKIP || (tag == VISIT_TOKENS && child->key == NULL)) {
+        return SNUG_OK;
+    }
+    const snug_status status = tag == VISIT_TOKENS
+                                   ? add_token(reader->table, child, key_length, error)
+                                   : add_listed_merge(reader, child, error);
+    return tokenizer_blame(reader->home, reader->name, status, error);
+}
+
+static snug_status check_model(const value *model, const token_table *table, snug_error *error) {
+    const value *type = value_get(model, "type");
+    if (type != NULL && !value_is_string(type, "BPE")) {
+        return FAIL(error, SNUG_BAD_MODEL, "the model \"%.80s\" is not supported; only BPE is",
+                    value_text(type).data);
+    }
+    const value *merges = value_get(model, "merges");
+    if (table->count == 0 || merges == NULL || merges->kind != VALUE_ARRAY) {
+        return FAIL(error, SNUG_BAD_MODEL, "it has no BPE model with a vocab and merges");
+    }
+    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
+    for (size_t i = 0; i < COUNT_OF(affixes); i++) {
+        if (value_text(value_get(model, affixes[i])).length > 0) {
+            return FAIL(error, SNUG_BAD_MODEL, "%s is not supported", affixes[i]);
+        }
+    }
+    double dropout;
+    if (value_as_real(value_get(model, "dropout"), &dropout) && dropout != 0) {
+        return FAIL(error, SNUG_BAD_MODEL, "BPE dropout is for training; set it to null");
+    }
+    return SNUG_OK;
+}
+
+static snug_status read_settings(tokenizer *loading, const value *root, snug_error *error) {
+    bpe_model *bpe = &loading->model;
+    const value *model = value_get(root, "model");
+    TRY(check_model(model, &bpe->table, error));
+    bpe->ignore_merges = value_flag(model, "ignore_merges", false);
+    bpe->byte_fallback = value_flag(model, "byte_fallback", false);
+    bpe->fuse_unknown = value_flag(model, "fuse_unk", false);
+    bpe->unknown = token_table_find(&bpe->table, value_text(value_get(model, "unk_token")));
+    const value *added = value_get(root, "added_tokens");
+    for (uint32_t i = 0; i < value_array_length(added); i++) {
+        int64_t id = -1;
+        (void)value_as_integer(value_get(&added->items[i], "id"), &id);
+        TRY(tokenizer_add_described(loading, id, &added->items[i], error));
+    }
+    return tokenizer_read_components(loading, root, error);
+}
+
+snug_status tokenizer_read_json(tokenizer *loading, tokenizer_files *files, snug_error *error) {
+    const char *name = "tokenizer.json";
+    model_reader reader = {.table = &loading->model.table, .home = files->home, .name = name};
+    const json_visitor visitor = {claim_model, visit_model, &reader};
+    const value *root = NULL;
+    TRY(json_read_named(&files->memory, files->home, name, &visitor, &root, error));
+    if (root == NULL) {
+        return SNUG_OK;
+    }
+    TRY(ensure_indexed(&reader, error));
+    if (reader.merges_came_first) {
+        const value *again;
+        reader.is_second_pass = true;
+        TRY(json_read_named(&files->memory, files->home, name, &visitor, &again, error));
+    }
+    return tokenizer_blame(files->home, name, read_settings(loading, root, error), error);
+}
+
+static bool is_blank(char byte) {
+    return byte == ' ' || byte == '\t' || byte == '\r';
+}
+
+static snug_status read_merge_lines(token_table *table, text_view text, snug_error *error) {
+    for (size_t at = 0, end; at < text.length; at = end + 1) {
+        const char *newline = memchr(text.data + at, '\n', text.length - at);
+        end = newline != NULL ? (size_t)(newline - text.data) : text.length;
+        text_view line = text_slice(text, at, end);
+        /* Byte-level tokens spell blanks otherwise, so these are an editor's. */
+        while (line.length > 0 && is_blank(line.data[line.length - 1])) {
+            line.length--;
+        }
+        if (line.length > 0) {
+            TRY(add_merge_line(table, line, error));
+        }
+    }
+    return SNUG_OK;
+}
+
+/* These two files do not say how text is split; the tokenizer's class does. */
+static snug_status add_steps_of_class(tokenizer *loading, const tokenizer_files *files,
+                                      snug_error *error) {
+    const text_view name = value_text(value_get(files->config, "tokenizer_class"));
+    const text_view model_type = value_text(value_get(files->model_config, "model_type"));
+    const bool is_qwen = name.length > 0 ? text_starts_with(name, text_of("Qwen2Tokenizer"))
+                                         : text_starts_with(model_type, text_of("qwen"));
+    if (name.length > 0 && !is_qwen && !text_starts_with(name, text_of("GPT2Tokenizer")) &&
+        !text_starts_with(name, text_of("CodeGenTokenizer"))) {
+        return FAIL(error, SNUG_BAD_MODEL, "the class \"%.80s\" needs a tokenizer.json", name.data);
+    }
+    pipeline *steps = &loading->steps;
+    if (is_qwen) {
+        const text_step compose = {.kind = STEP_NORMAL_FORM, .form = NORMAL_FORM_COMPOSED};
+        TRY(pipeline_add(steps, compose, error));
+    }
+    TRY(tokenizer_end_normalizers(loading, error));
+    if (value_flag(files->config, "add_prefix_space", false)) {
+        TRY(pipeline_add_prefix(steps, text_of(" "), PREFIX_ALWAYS, error));
+    }
+    return split_preset_apply(split_preset_find(is_qwen ? "qwen2" : "gpt-2"), steps, error);
+}
+
+static snug_status read_merges(tokenizer *loading, tokenizer_files *files, snug_error *error) {
+    buffer merges = {.book = loading->book};
+    TRY(token_table_index(&loading->model.table, error));
+    snug_status status = whole_file_read_named(files->home, "merges.txt", true, &merges, error);
+    if (status == SNUG_OK) {
+        status = read_merge_lines(&loading->model.table, buffer_text(&merges), error);
+    }
+    buffer_release(&merges);
+    TRY(status);
+    if (token_table_merge_count(&loading->model.table) == 0) {
+        return FAIL(error, SNUG_BAD_MODEL, "it is missing or empty; download it again");
+    }
+    return SNUG_OK;
+}
+
+snug_status tokenizer_read_vocab_and_merges(tokenizer *loading, tokenizer_files *files,
+                                            snug_error *error) {
+    token_table *table = &loading->model.table;
+    model_reader reader = {.table = table, .home = files->home, .name = "vocab.json"};
+    const json_visitor visitor = {claim_root, visit_model, &reader};
+    const value *root = NULL;
+    TRY(json_read_named(&files->memory, files->home, reader.name, &visitor, &root, error));
+    if (root == NULL) {
+        return SNUG_OK;
+    }
+    TRY(tokenizer_blame(files->home, "merges.txt", read_merges(loading, files, error), error));
+    TRY(tokenizer_blame(files->home, reader.name, add_steps_of_class(loading, files, error),
+                        error));
+    loading->byte_level = true;
+    loading->bos = loading->eos = token_table_find(table, text_of("<|endoftext|>"));
+    if (loading->eos >= 0) {
+        token_table_entry(table, loading->eos)->type = TOKEN_CONTROL;
+        token_table_entry(table, loading->eos)->match = MATCH_RAW;
+    }
+    return SNUG_OK;
+}

@@ -1,0 +1,36 @@
+/* Characters as the `tokenizers` package sees them, whose parts each know another Unicode. */
+#ifndef SNUG_TOKENIZER_UNICODE_H
+#define SNUG_TOKENIZER_UNICODE_H
+
+#include "base/buffer.h"
+#include "base/utf8.h"
+
+/* U+2581, which SentencePiece writes for a space. */
+#define SPACE_MARK "\xe2\x96\x81"
+
+bool unicode_is_space(int32_t code);
+bool unicode_is_word(int32_t code);
+bool unicode_is_digit(int32_t code);
+bool unicode_is_punctuation(int32_t code);
+
+/* For a character that PCRE2 would misjudge, one of the same category and length; otherwise 0. */
+int32_t unicode_stand_in(int32_t code);
+
+/* The bytes of white space at either end of valid text. */
+size_t unicode_leading_space(text_view text);
+size_t unicode_trailing_space(text_view text);
+
+/* GPT-2's alphabet has a printable character for each byte. Any other decodes to -1. */
+#define BYTE_ALPHABET_END 0x144
+int byte_alphabet_decode(int32_t code);
+
+enum { NORMAL_FORM_COMPOSED = 1, NORMAL_FORM_COMPATIBLE = 2 };
+
+/* These append to `out`, and return false past its ledger's limit. Only the first accepts text
+ * that is not UTF-8, whose broken bytes it turns into U+FFFD. */
+bool unicode_repair(text_view text, buffer *out);
+bool unicode_lowercase(text_view text, buffer *out);
+bool unicode_normalize(text_view text, unsigned form, buffer *out);
+bool byte_alphabet_spell(text_view text, buffer *out);
+
+#endif

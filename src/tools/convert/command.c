@@ -1,0 +1,115 @@
+#include "tools/convert/convert.h"
+
+#include "base/pool.h"
+#include "base/size.h"
+#include "engine/model.h"
+#include "engine/unwritten.h"
+#include "hub/hub.h"
+#include "os/limits.h"
+#include "os/pages.h"
+
+#include <string.h>
+
+/* Pages of code and of the C library's heap that the work will touch. */
+#define UNCOUNTED_BYTES (3 * MIB)
+/* Beyond this, the disk sets the pace. */
+#define MOST_DEFAULT_THREADS 64
+
+/* Leaves the ledger what the rest of the process does not hold of the budget. */
+static snug_status set_limit(ledger *book, uint64_t budget, convert_request *request,
+                             snug_error *error) {
+    request->overhead_bytes =
+        os_resident_bytes() + UNCOUNTED_BYTES + (uint64_t)request->threads * POOL_STACK_BYTES;
+    if (budget < request->overhead_bytes + MIB) {
+        return FAIL(error, SNUG_NO_FIT,
+                    "a budget of %s is too small to convert anything; --mem 128M suits most models",
+                    size_format(budget).text);
+    }
+    book->limit = budget - request->overhead_bytes;
+    return SNUG_OK;
+}
+
+typedef struct opening {
+    ledger *book;
+    uint64_t budget;
+    convert_request *request;
+} opening;
+
+static snug_status open_within_budget(const opening *job, const location *where,
+                                      checkpoint **source, snug_error *error) {
+    /* The network leaves its libraries resident. */
+    const snug_status status = set_limit(job->book, job->budget, job->request, error);
+    if (status != SNUG_OK) {
+        folder_close(where->home);
+        return status;
+    }
+    return model_open_checkpoint(job->book, where, false, source, error);
+}
+
+static snug_status screen_headers(void *user, const location *remote, snug_error *error) {
+    const opening *job = user;
+    checkpoint *source;
+    TRY(open_within_budget(job, remote, &source, error));
+    model_export *contents = NULL;
+    const snug_status status = model_export_create(job->book, source, &contents, error);
+    model_export_free(contents);
+    checkpoint_close(source);
+    os_trim_heap();
+    return status;
+}
+
+static snug_status check_weights(ledger *book, const checkpoint *source, snug_error *error) {
+    graph *ops;
+    TRY(model_describe(book, source, (prediction_choice){0}, &ops, error));
+    const snug_status status = unwritten_check(source, ops, error);
+    graph_free(ops);
+    return status;
+}
+
+static snug_status open_source(ledger *book, const char *name, uint64_t budget,
+                               convert_request *request, checkpoint **source, snug_error *error) {
+    opening job = {book, budget, request};
+    const hub_request wanted = {HUB_NEED_WEIGHTS, &request->progress, screen_headers, &job};
+    location where;
+    TRY(hub_locate(book, name, &wanted, &where, error));
+    TRY(open_within_budget(&job, &where, source, error));
+    return check_weights(book, *source, error);
+}
+
+snug_status snug_convert(const char *name, const char *output, const snug_convert_options *options,
+                         snug_conversion *result, snug_error *error) {
+    snug_convert_options chosen = SNUG_CONVERT_OPTIONS_INIT;
+    if (options) {
+        memcpy(&chosen, options, size_min(options->struct_size, sizeof chosen));
+    }
+    if (!name || !output || !output[0]) {
+        return FAIL(error, SNUG_BAD_USAGE, "converting needs a model and the path of a new file");
+    }
+    convert_request request = {.progress = chosen.progress};
+    TRY(mix_find(chosen.type, &request.recipe, error));
+    request.threads =
+        (uint32_t)(chosen.threads ? size_min(chosen.threads, POOL_MAX_THREADS)
+                                  : size_min(os_usable_threads(""), MOST_DEFAULT_THREADS));
+    const uint64_t budget = size_min(chosen.memory_bytes ? chosen.memory_bytes : SIZE_HUGE,
+                                     os_read_memory_limits("").available_bytes);
+    ledger book;
+    ledger_init(&book, 0);
+    TRY(set_limit(&book, budget, &request, error));
+
+    /* The output comes first, so that a taken name is refused before a download. */
+    gguf_writer *out;
+    TRY(gguf_writer_open(&book, output, &out, error));
+    checkpoint *source = NULL;
+    snug_conversion made;
+    snug_status status = open_source(&book, name, budget, &request, &source, error);
+    if (status == SNUG_OK) {
+        status = convert_checkpoint(&book, source, &request, out, &made, error);
+    }
+    checkpoint_close(source);
+    gguf_writer_close(out);
+    if (status == SNUG_OK && result) {
+        made.struct_size = result->struct_size;
+        memcpy(result, &made, size_min(result->struct_size, sizeof made));
+    }
+    return status;
+}

@@ -1,0 +1,137 @@
+/* The choices are those of llama-quantize without an importance matrix, so that a file has the size
+ * and the quality that its name promises. */
+#include "tools/convert/mix.h"
+
+#include "base/size.h"
+
+#include <strings.h>
+
+#define LAYERS_OF_70B 80
+#define EXPERTS_OF_MIXTRAL 8
+
+static const mix mixes[] = {{"F16", 1, TYPE_F16},   {"BF16", 32, TYPE_BF16},
+                            {"F32", 0, TYPE_F32},   {"Q8_0", 7, TYPE_Q8_0},
+                            {"Q4_0", 2, TYPE_Q4_0}, {"Q4_K_M", 15, TYPE_Q4_K}};
+
+static const mix *find(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(mixes); i++) {
+        if (strcasecmp(name, mixes[i].name) == 0) {
+            return &mixes[i];
+        }
+    }
+    return NULL;
+}
+
+snug_status mix_find(const char *name, const mix **found, snug_error *error) {
+    *found = name ? find(name) : NULL;
+    if (!*found && name && strcasecmp(name, "auto") != 0) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "cannot convert to '%s'; the types are F16, BF16, F32, Q8_0, Q4_0 and Q4_K_M",
+                    name);
+    }
+    return SNUG_OK;
+}
+
+const mix *mix_closest(const model_export *model) {
+    for (uint32_t i = 0; i < model->tensor_count; i++) {
+        if (model->tensors[i].source.format.type == TYPE_BF16) {
+            return find("BF16");
+        }
+    }
+    return find("F16");
+}
+
+static bool is_architecture(const model_export *model, const char *name) {
+    return value_is_string(value_get(model->metadata, "general.architecture"), name);
+}
+
+/* The first and last eighths of the layers, and every third between. */
+static bool is_sensitive(uint32_t layer, uint32_t layers) {
+    return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+}
+
+static bool holds_values(const export_tensor *entry) {
+    return !entry->is_vector &&
+           (entry->role == ROLE_VALUE || entry->role == ROLE_QKV || entry->role == ROLE_DELTA_QKV);
+}
+
+/* Not every layer has values, so their tensors are counted instead. */
+static bool has_sensitive_values(const model_export *model, const export_tensor *entry) {
+    uint32_t before = 0, count = 0;
+    for (uint32_t i = 0; i < model->tensor_count; i++) {
+        count += holds_values(&model->tensors[i]);
+        before += holds_values(&model->tensors[i]) && model->tensors[i].layer < entry->layer;
+    }
+    return is_sensitive(before, count);
+}
+
+static weight_type choose_k_type(const model_export *model, const export_tensor *entry) {
+    if (model->experts == EXPERTS_OF_MIXTRAL && entry->role == ROLE_ATTENTION_OUTPUT) {
+        return TYPE_Q5_K;
+    }
+    const bool sensitive = is_sensitive(entry->layer, model->layers);
+    if (entry->role == ROLE_DOWN && is_architecture(model, "falcon")) {
+        if (entry->layer < model->layers / 16) {
+            return TYPE_Q6_K;
+        }
+        return sensitive ? TYPE_Q5_K : TYPE_Q4_K;
+    }
+    const bool is_down = entry->role == ROLE_DOWN || entry->role == ROLE_EXPERT_DOWN ||
+                         entry->role == ROLE_SHARED_DOWN;
+    if (holds_values(entry) ? has_sensitive_values(model, entry) : is_down && sensitive) {
+        return TYPE_Q6_K;
+    }
+    /* Its values are so few that more bits cost little. */
+    const bool is_70b = model->layers == LAYERS_OF_70B && model->kv_heads < model->heads &&
+                        (is_architecture(model, "llama") || is_architecture(model, "qwen2"));
+    return holds_values(entry) && is_70b ? TYPE_Q5_K : TYPE_Q4_K;
+}
+
+static weight_type choose_type(const mix *recipe, const model_export *model,
+                               const export_tensor *entry) {
+    if (entry->is_vector || entry->is_small || entry->role == ROLE_POSITION_TABLE ||
+        entry->role == ROLE_ROUTER) {
+        return TYPE_F32;
+    }
+    const weight_type stored = entry->source.format.type;
+    /* They were trained as such, so any other type would be larger and no better. */
+    if (entry->experts && stored == TYPE_MXFP4) {
+        return TYPE_MXFP4;
+    }
+    if (entry->role == ROLE_LAYER_INPUT_PROJECTION && type_find(recipe->usual)->block_values > 1) {
+        return stored == TYPE_BF16 || stored == TYPE_F16 ? stored : TYPE_F32;
+    }
+    if (recipe->usual != TYPE_Q4_0 && recipe->usual != TYPE_Q4_K) {
+        return recipe->usual;
+    }
+    const bool is_table = entry->role == ROLE_TOKEN_TABLE || entry->role == ROLE_LAYER_INPUT_TABLE;
+    if (model->tied ? is_table : entry->role == ROLE_HEAD) {
+        return is_architecture(model, "falcon") ? TYPE_Q8_0 : TYPE_Q6_K;
+    }
+    if (model->experts == EXPERTS_OF_MIXTRAL && (holds_values(entry) || entry->role == ROLE_KEY)) {
+        return TYPE_Q8_0;
+    }
+    return recipe->usual == TYPE_Q4_K ? choose_k_type(model, entry) : recipe->usual;
+}
+
+/* For rows that are no whole number of the type's blocks. */
+static weight_type fall_back(weight_type type) {
+    switch (type) {
+    case TYPE_Q4_K:
+        return TYPE_Q5_0;
+    case TYPE_Q5_K:
+    case TYPE_Q6_K:
+        return TYPE_Q8_0;
+    default:
+        return TYPE_F16;
+    }
+}
+
+row_format mix_format(const mix *recipe, const model_export *model, const export_tensor *entry) {
+    weight_type type = choose_type(recipe, model, entry);
+    row_format format;
+    while (!row_format_make(type, entry->columns, 0, &format)) {
+        type = fall_back(type);
+    }
+    return format;
+}

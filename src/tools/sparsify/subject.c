@@ -1,0 +1,180 @@
+#include "tools/sparsify/subject.h"
+
+#include "base/size.h"
+
+#include <string.h>
+#include <strings.h>
+
+#define RANK_STEP 32
+/* A predictor usually has this share of its FFN's weights, as PowerInfer's own have. */
+#define USUAL_SHARE 0.125
+
+static bool is_bias(const export_tensor *entry) {
+    return strcmp(strrchr(entry->name, '.'), ".bias") == 0;
+}
+
+const export_tensor *subject_tensor(const subject *model, weight_role role, uint32_t layer,
+                                    bool bias) {
+    for (uint32_t i = 0; i < model->contents->tensor_count; i++) {
+        const export_tensor *entry = &model->contents->tensors[i];
+        if (entry->role == role && entry->layer == layer && is_bias(entry) == bias) {
+            return entry;
+        }
+    }
+    return NULL;
+}
+
+bool subject_is(const subject *model, const char *architecture) {
+    return value_is_string(value_get(model->contents->metadata, "general.architecture"),
+                           architecture);
+}
+
+/* ---- In the op list ---- */
+
+static const op *producer(const graph *ops, value_id wanted) {
+    for (uint32_t i = 0; i < ops->op_count; i++) {
+        if (ops->ops[i].out == wanted) {
+            return ops->ops[i].kind == OP_KEEP_OUTPUTS ? producer(ops, ops->ops[i].in[0])
+                                                       : &ops->ops[i];
+        }
+    }
+    return NULL;
+}
+
+/* What fed `step`, if that is of this kind. */
+static const op *fed_by(const graph *ops, const op *step, op_kind kind) {
+    const op *earlier = step ? producer(ops, step->in[0]) : NULL;
+    return earlier && earlier->kind == kind ? earlier : NULL;
+}
+
+static snug_status require_relu(const checkpoint *source, const graph *ops, snug_error *error) {
+    if (source->has_predictors) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s has predictors already. Run it as it is, or sparsify the original "
+                    "checkpoint",
+                    source->path);
+    }
+    if (ops->expert_count > 0) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s is a mixture of experts, not a ReLU model: its routers already skip most "
+                    "of its weights. Run it as it is",
+                    source->path);
+    }
+    for (const op *step = ops->ops; step < ops->ops + ops->op_count; step++) {
+        if (step->kind == OP_ACTIVATE && step->activate != ACTIVATION_RELU) {
+            const bool is_gelu =
+                step->activate == ACTIVATION_GELU || step->activate == ACTIVATION_GELU_TANH;
+            return FAIL(error, SNUG_BAD_MODEL,
+                        "%s is not sparse enough: it uses %s, not ReLU, so none of its neurons is "
+                        "ever silent. Use a ReLU model, such as OPT, ReluLLaMA or ReluFalcon%s",
+                        source->path, is_gelu ? "GELU" : "SiLU",
+                        source->format == FORMAT_GGUF
+                            ? ", from its original folder: GGUF does not record the activation"
+                            : "");
+        }
+    }
+    return SNUG_OK;
+}
+
+static bool find_values(const graph *ops, subject *model) {
+    uint32_t found = 0;
+    for (const op *step = ops->ops; step < ops->ops + ops->op_count; step++) {
+        const op *relu = step->kind == OP_MATMUL ? fed_by(ops, step, OP_ACTIVATE) : NULL;
+        const op *norm = fed_by(ops, fed_by(ops, relu, OP_MATMUL), OP_NORM);
+        if (norm && found < model->layer_count) {
+            model->layers[found++] =
+                (subject_layer){.input = producer(ops, norm->in[0])->out, .activations = relu->out};
+            model->neurons = ops->values[relu->out].width;
+            model->norm = norm->norm;
+            model->op_count = (uint32_t)(relu - ops->ops) + 1;
+        }
+    }
+    return found == model->layer_count;
+}
+
+/* ---- Among the tensors ---- */
+
+static bool find_tensors(subject *model) {
+    const weight_role deciding = subject_tensor(model, ROLE_GATE, 0, false) ? ROLE_GATE : ROLE_UP;
+    const weight_role norm = subject_tensor(model, ROLE_FFN_NORM, 0, false) ? ROLE_FFN_NORM
+                             : subject_tensor(model, ROLE_PARALLEL_FFN_NORM, 0, false)
+                                 ? ROLE_PARALLEL_FFN_NORM
+                                 : ROLE_ATTENTION_NORM;
+    model->matrices = deciding == ROLE_GATE ? 3 : 2;
+    for (uint32_t i = 0; i < model->layer_count; i++) {
+        subject_layer *layer = &model->layers[i];
+        layer->deciding = subject_tensor(model, deciding, i, false);
+        layer->deciding_bias = subject_tensor(model, deciding, i, true);
+        layer->gain = subject_tensor(model, norm, i, false);
+        layer->norm_bias = subject_tensor(model, norm, i, true);
+        if (!layer->deciding || !layer->gain) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* ---- The new file's types and sizes ---- */
+
+static snug_status choose_type(subject *model, const char *type, snug_error *error) {
+    if (!type || strcasecmp(type, "auto") == 0) {
+        const row_format *stored = &model->layers[0].deciding->source.format;
+        type = stored->bytes < stored->columns ? "Q4_0" : "F16";
+    }
+    if (strcasecmp(type, "F16") != 0 && strcasecmp(type, "Q4_0") != 0) {
+        return FAIL(error, SNUG_BAD_USAGE, "a PowerInfer file is F16 or Q4_0, not '%s'", type);
+    }
+    return mix_find(type, &model->recipe, error);
+}
+
+double subject_predictor_share(const subject *model) {
+    const double width = model->width, neurons = model->neurons;
+    return model->rank * (width + neurons) / (model->matrices * width * neurons);
+}
+
+static snug_status choose_rank(subject *model, uint32_t rank, snug_error *error) {
+    const uint64_t most = size_round_up(model->width, RANK_STEP);
+    if (rank % RANK_STEP != 0 || rank > most) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "--predictor-rank takes a multiple of %d, up to %u for this model, not %u",
+                    RANK_STEP, (uint32_t)most, rank);
+    }
+    model->rank = RANK_STEP;
+    const uint64_t steps = (uint64_t)(USUAL_SHARE / subject_predictor_share(model) + 0.5);
+    model->rank = rank ? rank : (uint32_t)size_max(steps, 1) * RANK_STEP;
+    /* Four bits would blur the scores, and sixteen would double what every token reads. */
+    row_format_make(TYPE_Q8_0, model->rank, 0, &model->expand);
+    if (!row_format_make(TYPE_Q8_0, model->width, 0, &model->reduce)) {
+        row_format_make(TYPE_F16, model->width, 0, &model->reduce);
+    }
+    return SNUG_OK;
+}
+
+snug_status subject_find(ledger *book, const checkpoint *source, const graph *ops, const char *type,
+                         uint32_t rank, subject *model, snug_error *error) {
+    *model = (subject){.source = source,
+                       .layer_count = ops->layers,
+                       .width = ops->width,
+                       .context = ops->trained_context};
+    TRY(require_relu(source, ops, error));
+    TRY(model_export_create_relu(book, source, &model->contents, error));
+    model->layers = ledger_alloc(book, ops->layers * sizeof *model->layers);
+    if (!model->layers) {
+        return FAIL_MEMORY(book, "the list of layers", error);
+    }
+    const bool known =
+        subject_is(model, "llama") || subject_is(model, "falcon") || subject_is(model, "opt");
+    if (!known || !find_values(ops, model) || !find_tensors(model)) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "a PowerInfer file holds a Llama, Mistral, Falcon or OPT, but %s is a %s. Run "
+                    "it as it is",
+                    source->path, ops->architecture);
+    }
+    TRY(choose_type(model, type, error));
+    return choose_rank(model, rank, error);
+}
+
+void subject_release(subject *model) {
+    ledger_free(model->layers);
+    model_export_free(model->contents);
+}

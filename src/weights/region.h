@@ -1,0 +1,11 @@
+/* Allocates the regions that a plan has sized. */
+#ifndef SNUG_WEIGHTS_REGION_H
+#define SNUG_WEIGHTS_REGION_H
+
+#include "plan/plan.h"
+
+/* `*memory` is 64-byte aligned, or NULL for an empty region. Free it with ledger_free. */
+snug_status region_alloc(ledger *book, const plan *chosen, region which, uint8_t **memory,
+                         snug_error *error);
+
+#endif

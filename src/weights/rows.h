@@ -1,0 +1,24 @@
+/* Gets rows of a weight into the form that kernels take. */
+#ifndef SNUG_WEIGHTS_ROWS_H
+#define SNUG_WEIGHTS_ROWS_H
+
+#include "base/pool.h"
+#include "format/weight.h"
+
+/* Reads a few rows through the page cache, to the start of `staging`, which the plan has sized. */
+snug_status rows_read(const checkpoint *source, const weight *view, uint32_t first, uint32_t count,
+                      uint8_t *staging, snug_error *error);
+
+/* The same without the repacking: rows that need it are left after the room for its result. */
+snug_status rows_read_stored(const checkpoint *source, const weight *view, uint32_t first,
+                             uint32_t count, uint8_t *staging, stored_rows *stored,
+                             snug_error *error);
+
+/* Lets the disk start on a row that rows_read will soon want. */
+void rows_announce(const checkpoint *source, const weight *view, uint32_t row);
+
+/* Copies or repacks rows [first, first + count) of `stored` to `out`, on every thread. */
+void rows_repack(pool *workers, const weight *view, const stored_rows *stored,
+                 const uint32_t *column_order, uint32_t first, uint32_t count, uint8_t *out);
+
+#endif
