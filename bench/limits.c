@@ -18,17 +18,17 @@ enum {
     STEPS = 1 << 24
 };
 
-typedef struct share {
+typedef struct Share {
     const uint64_t *words;
     size_t count;
     double work; /* bytes or operations done */
     volatile uint64_t sink;
-} share;
+} Share;
 
-typedef void *workload(void *);
+typedef void *Workload(void *);
 
 static void *read_memory(void *argument) {
-    share *mine = argument;
+    Share *mine = argument;
     size_t length = mine->count / STREAMS;
     uint64_t sum = 0;
     for (size_t i = 0; i < length; i += 64 / sizeof sum) /* one word fetches its whole cache line */
@@ -60,7 +60,7 @@ static void *read_memory(void *argument) {
                 OPAQUE(sum);                                                                       \
                 sums[chain] = sum;                                                                 \
             }                                                                                      \
-        ((share *)argument)->work = 2.0 * sizeof(vector) / sizeof(element) * CHAINS * STEPS;       \
+        ((Share *)argument)->work = 2.0 * sizeof(vector) / sizeof(element) * CHAINS * STEPS;       \
         return NULL;                                                                               \
     }
 /* NOLINTEND(bugprone-macro-parentheses) */
@@ -75,7 +75,7 @@ DEFINE_ARITHMETIC(bytes_512, "avx512bw", __m512i, int8_t,
 DEFINE_ARITHMETIC(bytes_vnni, "avx512vnni", __m512i, int8_t,
                   _mm512_dpbusd_epi32(sum, factor, factor))
 
-static workload *arithmetic(bool floats) {
+static Workload *arithmetic(bool floats) {
     if (__builtin_cpu_supports("avx512vnni"))
         return floats ? floats_512 : bytes_vnni;
     if (__builtin_cpu_supports("avx512bw"))
@@ -85,7 +85,7 @@ static workload *arithmetic(bool floats) {
     return NULL;
 }
 #else
-static workload *arithmetic(bool floats) {
+static Workload *arithmetic(bool floats) {
     (void)floats;
     return NULL;
 }
@@ -97,11 +97,11 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-static double rate_of(workload *work, share *shares, size_t threads) {
+static double rate_of(Workload *workload, Share *shares, size_t threads) {
     pthread_t workers[MAX_THREADS];
     double start = now(), done = 0;
     for (size_t i = 0; i < threads; i++)
-        if (pthread_create(&workers[i], NULL, work, &shares[i]) != 0) {
+        if (pthread_create(&workers[i], NULL, workload, &shares[i]) != 0) {
             fputs("limits: cannot start a thread\n", stderr);
             exit(1);
         }
@@ -112,17 +112,17 @@ static double rate_of(workload *work, share *shares, size_t threads) {
     return done / (now() - start);
 }
 
-static void print_best(const char *prefix, workload *work, share *shares, size_t threads) {
+static void print_best(const char *prefix, Workload *workload, Share *shares, size_t threads) {
     double best = 0;
-    for (int trial = 0; work && trial < TRIALS; trial++) {
-        double rate = rate_of(work, shares, threads);
+    for (int trial = 0; workload && trial < TRIALS; trial++) {
+        double rate = rate_of(workload, shares, threads);
         best = rate > best ? rate : best;
     }
-    printf(work ? "%s%.4g" : "%snull", prefix, best);
+    printf(workload ? "%s%.4g" : "%snull", prefix, best);
 }
 
 int main(int argc, char **argv) {
-    static share shares[MAX_THREADS];
+    static Share shares[MAX_THREADS];
     size_t threads = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
     if (threads < 1 || threads > MAX_THREADS) {
         fputs("usage: limits THREADS\n", stderr);
@@ -136,7 +136,7 @@ int main(int argc, char **argv) {
     memset(words, 1, MEMORY_BYTES);
     size_t each = MEMORY_BYTES / sizeof *words / threads;
     for (size_t i = 0; i < threads; i++)
-        shares[i] = (share){.words = words + i * each, .count = each};
+        shares[i] = (Share){.words = words + i * each, .count = each};
     print_best("{\"bytes_per_second\": ", read_memory, shares, threads);
     print_best(", \"f32_operations_per_second\": ", arithmetic(true), shares, threads);
     print_best(", \"int8_operations_per_second\": ", arithmetic(false), shares, threads);

@@ -3,7 +3,7 @@
 #include "sampling/sampling_settings.h"
 
 const char *snug_model_sampling(const snug_model *model, snug_generate_options *options) {
-    const sampling_settings settings = sampling_settings_read(model->source);
+    const SamplingSettings settings = sampling_settings_read(model->checkpoint);
     snug_generate_options whole = SNUG_GENERATE_OPTIONS_INIT;
     copy_shared_fields(&whole, options);
     sampling_settings_apply(&settings, &whole);

@@ -8,7 +8,7 @@
 #include <string.h>
 
 static snug_status need_tokenizer(const snug_model *model, snug_error *error) {
-    return model->vocabulary != NULL
+    return model->tokenizer != NULL
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_MODEL, "%s", model->no_tokenizer.message);
 }
@@ -19,13 +19,12 @@ snug_status snug_tokenize(const snug_model *model, const char *text, size_t leng
     *count = 0;
     TRY(need_tokenizer(model, error));
     /* The caller's text is part of the process's peak, which a later plan has to cover. */
-    if (!ledger_charge(model->book, length)) {
-        return FAIL_MEMORY(model->book, "the text", error);
+    if (!ledger_charge(model->ledger, length)) {
+        return FAIL_MEMORY(model->ledger, "the text", error);
     }
-    buffer ids = {.book = model->book};
-    const snug_status status =
-        tokenizer_encode(model->vocabulary, text, length, flags, &ids, error);
-    ledger_refund(model->book, length);
+    Buffer ids = {.ledger = model->ledger};
+    const snug_status status = tokenizer_encode(model->tokenizer, text, length, flags, &ids, error);
+    ledger_refund(model->ledger, length);
     if (status != SNUG_OK) {
         buffer_release(&ids);
         return status;
@@ -40,11 +39,10 @@ snug_status snug_tokenize_within(const snug_model *model, const char *text, size
                                  size_t capacity, size_t *count, snug_error *error) {
     *count = 0;
     TRY(need_tokenizer(model, error));
-    ledger book;
-    ledger_init(&book, working_bytes);
-    buffer ids = {.book = &book};
-    const snug_status status =
-        tokenizer_encode(model->vocabulary, text, length, flags, &ids, error);
+    Ledger ledger;
+    ledger_init(&ledger, working_bytes);
+    Buffer ids = {.ledger = &ledger};
+    const snug_status status = tokenizer_encode(model->tokenizer, text, length, flags, &ids, error);
     if (status == SNUG_OK) {
         *count = ids.size / sizeof *tokens;
     }
@@ -52,7 +50,7 @@ snug_status snug_tokenize_within(const snug_model *model, const char *text, size
         memcpy(tokens, ids.data, size_min(*count, capacity) * sizeof *tokens);
     }
     /* A later plan has to cover this peak too. */
-    ledger_raise_peak(model->book, length + atomic_load(&book.peak));
+    ledger_raise_peak(model->ledger, length + atomic_load(&ledger.peak));
     buffer_release(&ids);
     return status;
 }
@@ -62,14 +60,14 @@ snug_status snug_detokenize(const snug_model *model, const int32_t *tokens, size
     *text = NULL;
     *length = 0;
     TRY(need_tokenizer(model, error));
-    detokenizer stream = {.vocabulary = model->vocabulary, .show_special = true, .at_start = true};
-    const size_t room = detokenizer_max_bytes(model->vocabulary) + 1;
-    buffer out = {.book = model->book};
+    Detokenizer stream = {.tokenizer = model->tokenizer, .show_special = true, .at_start = true};
+    const size_t room = detokenizer_max_bytes(model->tokenizer) + 1;
+    Buffer out = {.ledger = model->ledger};
     for (size_t i = 0; i <= count; i++) {
         char *end = buffer_extend(&out, room);
         if (end == NULL) {
             buffer_release(&out);
-            return FAIL_MEMORY(model->book, "the text", error);
+            return FAIL_MEMORY(model->ledger, "the text", error);
         }
         const size_t written = i < count ? detokenizer_push(&stream, tokens[i], end)
                                          : detokenizer_finish(&stream, end);
@@ -84,7 +82,7 @@ snug_status snug_detokenize(const snug_model *model, const int32_t *tokens, size
 size_t snug_token_spelling(const snug_model *model, int32_t id, char *bytes, size_t capacity) {
     char whole[TOKEN_MAX_BYTES];
     const size_t length =
-        model->vocabulary != NULL ? tokenizer_spell(model->vocabulary, id, whole) : 0;
+        model->tokenizer != NULL ? tokenizer_spell(model->tokenizer, id, whole) : 0;
     if (length > 0 && capacity > 0) {
         memcpy(bytes, whole, size_min(length, capacity));
     }
@@ -97,6 +95,6 @@ snug_status snug_chat_open(const snug_model *model, const snug_chat_options *opt
     TRY(need_tokenizer(model, error));
     snug_chat_options chosen = SNUG_CHAT_OPTIONS_INIT;
     copy_shared_fields(&chosen, options);
-    const chat_model parts = {model->source, model->vocabulary, &model->special};
+    const ChatModel parts = {model->checkpoint, model->tokenizer, &model->special};
     return chat_format_open(model->chat_book, &parts, chosen.template_file, chat, error);
 }

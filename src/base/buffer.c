@@ -4,13 +4,13 @@
 
 #include <string.h>
 
-void *buffer_extend(buffer *array, size_t bytes) {
+void *buffer_extend(Buffer *array, size_t bytes) {
     const uint64_t size = size_add(array->size, bytes);
     if (size > array->capacity || array->data == NULL) {
         /* Large buffers grow without a copy, so small steps cost little and waste little. */
         const uint64_t step = array->capacity < MIB ? array->capacity + 64 : array->capacity / 8;
         const uint64_t capacity = size_max(size, array->capacity + step);
-        void *data = ledger_resize(array->book, array->data, capacity);
+        void *data = ledger_resize(array->ledger, array->data, capacity);
         if (data == NULL) {
             return NULL;
         }
@@ -22,7 +22,7 @@ void *buffer_extend(buffer *array, size_t bytes) {
     return added;
 }
 
-bool buffer_append(buffer *array, const void *data, size_t bytes) {
+bool buffer_append(Buffer *array, const void *data, size_t bytes) {
     void *added = buffer_extend(array, bytes);
     if (added != NULL && bytes > 0) {
         memcpy(added, data, bytes);
@@ -30,7 +30,7 @@ bool buffer_append(buffer *array, const void *data, size_t bytes) {
     return added != NULL;
 }
 
-void buffer_release(buffer *array) {
+void buffer_release(Buffer *array) {
     ledger_free(array->data);
-    *array = (buffer){.book = array->book};
+    *array = (Buffer){.ledger = array->ledger};
 }

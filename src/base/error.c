@@ -9,7 +9,7 @@
 static void replace_unprintable(char *text) {
     const size_t length = strlen(text);
     for (size_t at = 0; at < length;) {
-        const utf8_char next = utf8_read(text + at, length - at);
+        const Utf8Char next = utf8_read(text + at, length - at);
         if (next.code < 0x20 || (next.code >= 0x7F && next.code < 0xA0)) {
             text[at++] = '?';
         } else {

@@ -10,33 +10,33 @@
 
 #define MAX_PATH_BYTES 4096
 
-typedef struct local_file {
-    file base;
+typedef struct LocalFile {
+    File base;
     char path[];
-} local_file;
+} LocalFile;
 
-typedef struct local_folder {
-    folder base;
-    ledger *book;
+typedef struct LocalFolder {
+    Folder base;
+    Ledger *ledger;
     char path[];
-} local_folder;
+} LocalFolder;
 
-snug_status file_explain_read(const file *source, int code, snug_error *error) {
-    TRY(file_check_unchanged(source, error));
+snug_status file_explain_read(const File *file, int code, snug_error *error) {
+    TRY(file_check_unchanged(file, error));
     return FAIL(error, SNUG_FAILED, "cannot read %s: %s. Check the disk, then try again",
-                source->path, strerror(code != 0 ? code : EIO));
+                file->path, strerror(code != 0 ? code : EIO));
 }
 
-static snug_status read_local(file *self, uint64_t offset, void *out, size_t bytes,
+static snug_status read_local(File *file, uint64_t offset, void *out, size_t bytes,
                               snug_error *error) {
     size_t got;
-    const int code = os_file_read(self->descriptor, offset, out, bytes, bytes, &got);
-    return code == 0 && got == bytes ? SNUG_OK : file_explain_read(self, code, error);
+    const int code = os_file_read(file->descriptor, offset, out, bytes, bytes, &got);
+    return code == 0 && got == bytes ? SNUG_OK : file_explain_read(file, code, error);
 }
 
-static void close_local(file *self) {
-    os_file_close(self->descriptor);
-    ledger_free(self);
+static void close_local(File *file) {
+    os_file_close(file->descriptor);
+    ledger_free(file);
 }
 
 snug_status file_explain_open(const char *path, int code, snug_error *error) {
@@ -54,14 +54,14 @@ snug_status file_explain_open(const char *path, int code, snug_error *error) {
                 "cannot open %s: %s. Check the path and its permissions", path, strerror(code));
 }
 
-snug_status file_open(ledger *book, const char *path, file **opened, snug_error *error) {
+snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_error *error) {
     *opened = NULL;
     int descriptor;
     const int code = os_file_open(path, &descriptor);
     if (code != 0) {
         return file_explain_open(path, code, error);
     }
-    os_file_facts facts;
+    OsFileFacts facts;
     if (os_file_describe(descriptor, &facts) != 0 || !facts.regular) {
         os_file_close(descriptor);
         return FAIL(error, SNUG_BAD_MODEL,
@@ -69,130 +69,130 @@ snug_status file_open(ledger *book, const char *path, file **opened, snug_error 
                     path);
     }
     const size_t path_bytes = strlen(path) + 1;
-    local_file *local = ledger_alloc(book, sizeof *local + path_bytes);
+    LocalFile *local = ledger_alloc(ledger, sizeof *local + path_bytes);
     if (local == NULL) {
         os_file_close(descriptor);
-        return FAIL_MEMORY(book, "the checkpoint's files", error);
+        return FAIL_MEMORY(ledger, "the checkpoint's files", error);
     }
     memcpy(local->path, path, path_bytes);
     local->base =
-        (file){local->path, facts.size, descriptor, facts.modified_ns, read_local, close_local};
+        (File){local->path, facts.size, descriptor, facts.modified_ns, read_local, close_local};
     *opened = &local->base;
     return SNUG_OK;
 }
 
-snug_status file_read(file *source, uint64_t offset, void *out, size_t bytes, snug_error *error) {
-    if (size_add(offset, bytes) > source->size) {
+snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error) {
+    if (size_add(offset, bytes) > file->size) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is cut off: it has %" PRIu64 " bytes, but needs at least %" PRIu64
                     ". Download it again",
-                    source->path, source->size, size_add(offset, bytes));
+                    file->path, file->size, size_add(offset, bytes));
     }
-    return bytes == 0 ? SNUG_OK : source->read(source, offset, out, bytes, error);
+    return bytes == 0 ? SNUG_OK : file->read(file, offset, out, bytes, error);
 }
 
-snug_status file_check_unchanged(const file *source, snug_error *error) {
-    os_file_facts now;
-    if (source->descriptor < 0 || os_file_describe(source->descriptor, &now) != 0) {
+snug_status file_check_unchanged(const File *file, snug_error *error) {
+    OsFileFacts now;
+    if (file->descriptor < 0 || os_file_describe(file->descriptor, &now) != 0) {
         return SNUG_OK;
     }
-    if (now.size < source->size) {
+    if (now.size < file->size) {
         return FAIL(error, SNUG_FAILED,
                     "%s shrank from %" PRIu64 " to %" PRIu64
                     " bytes while in use. Restore the file and start again",
-                    source->path, source->size, now.size);
+                    file->path, file->size, now.size);
     }
-    if (now.modified_ns != source->modified_ns) {
+    if (now.modified_ns != file->modified_ns) {
         return FAIL(error, SNUG_FAILED,
                     "%s was changed while in use. Start again once it is completely written",
-                    source->path);
+                    file->path);
     }
     return SNUG_OK;
 }
 
-void file_accept_changes(file *source) {
-    os_file_facts now;
-    if (os_file_describe(source->descriptor, &now) == 0) {
-        source->modified_ns = now.modified_ns;
+void file_accept_changes(File *file) {
+    OsFileFacts now;
+    if (os_file_describe(file->descriptor, &now) == 0) {
+        file->modified_ns = now.modified_ns;
     }
 }
 
-void file_close(file *source) {
-    if (source != NULL) {
-        source->close(source);
+void file_close(File *file) {
+    if (file != NULL) {
+        file->close(file);
     }
 }
 
-static snug_status open_in_folder(folder *self, const char *name, file **opened,
+static snug_status open_in_folder(Folder *folder, const char *name, File **opened,
                                   snug_error *error) {
     *opened = NULL;
     char path[MAX_PATH_BYTES];
-    const int length = snprintf(path, sizeof path, "%s/%s", self->path, name);
+    const int length = snprintf(path, sizeof path, "%s/%s", folder->path, name);
     if (length < 0 || (size_t)length >= sizeof path || os_path_kind_of(path) == OS_PATH_ABSENT) {
         return SNUG_OK;
     }
-    return file_open(((local_folder *)self)->book, path, opened, error);
+    return file_open(((LocalFolder *)folder)->ledger, path, opened, error);
 }
 
-typedef struct listing {
-    buffer *names;
+typedef struct Listing {
+    Buffer *names;
     bool complete;
-} listing;
+} Listing;
 
 static bool add_name(void *user, const char *name) {
-    listing *list = user;
-    list->complete = buffer_append(list->names, name, strlen(name) + 1);
-    return list->complete;
+    Listing *listing = user;
+    listing->complete = buffer_append(listing->names, name, strlen(name) + 1);
+    return listing->complete;
 }
 
-static snug_status list_folder(folder *self, buffer *names, snug_error *error) {
-    listing list = {names, true};
-    const int code = os_folder_list(self->path, add_name, &list);
+static snug_status list_folder(Folder *folder, Buffer *names, snug_error *error) {
+    Listing listing = {names, true};
+    const int code = os_folder_list(folder->path, add_name, &listing);
     if (code != 0) {
-        return file_explain_open(self->path, code, error);
+        return file_explain_open(folder->path, code, error);
     }
-    return list.complete ? SNUG_OK : FAIL_MEMORY(names->book, "a folder's listing", error);
+    return listing.complete ? SNUG_OK : FAIL_MEMORY(names->ledger, "a folder's listing", error);
 }
 
-static void close_folder(folder *self) {
-    ledger_free(self);
+static void close_folder(Folder *folder) {
+    ledger_free(folder);
 }
 
-static snug_status make_folder(ledger *book, const char *path, size_t length, folder **opened,
+static snug_status make_folder(Ledger *ledger, const char *path, size_t length, Folder **opened,
                                snug_error *error) {
     while (length > 1 && path[length - 1] == '/') {
         length--;
     }
-    local_folder *local = ledger_alloc(book, sizeof *local + length + 1);
+    LocalFolder *local = ledger_alloc(ledger, sizeof *local + length + 1);
     if (local == NULL) {
-        return FAIL_MEMORY(book, "the checkpoint's files", error);
+        return FAIL_MEMORY(ledger, "the checkpoint's files", error);
     }
     memcpy(local->path, path, length);
-    local->book = book;
-    local->base = (folder){local->path, open_in_folder, list_folder, close_folder};
+    local->ledger = ledger;
+    local->base = (Folder){local->path, open_in_folder, list_folder, close_folder};
     *opened = &local->base;
     return SNUG_OK;
 }
 
-snug_status folder_open(ledger *book, const char *path, folder **opened, snug_error *error) {
+snug_status folder_open(Ledger *ledger, const char *path, Folder **opened, snug_error *error) {
     *opened = NULL;
     if (os_path_kind_of(path) != OS_PATH_FOLDER) {
         return FAIL(error, SNUG_BAD_MODEL, "%s is not a folder. Check the path", path);
     }
-    return make_folder(book, path, strlen(path), opened, error);
+    return make_folder(ledger, path, strlen(path), opened, error);
 }
 
-void folder_close(folder *source) {
+void folder_close(Folder *source) {
     if (source != NULL) {
         source->close(source);
     }
 }
 
-snug_status location_open(ledger *book, const char *path, location *found, snug_error *error) {
-    *found = (location){0};
-    const os_path_kind kind = os_path_kind_of(path);
+snug_status location_open(Ledger *ledger, const char *path, Location *found, snug_error *error) {
+    *found = (Location){0};
+    const OsPathKind kind = os_path_kind_of(path);
     if (kind == OS_PATH_FOLDER) {
-        return folder_open(book, path, &found->home, error);
+        return folder_open(ledger, path, &found->folder, error);
     }
     const char *slash = strrchr(path, '/');
     const char *name = slash != NULL ? slash + 1 : path;
@@ -200,6 +200,6 @@ snug_status location_open(ledger *book, const char *path, location *found, snug_
         return file_explain_open(path, ENOENT, error);
     }
     memcpy(found->file_name, name, strlen(name) + 1);
-    return slash != NULL ? make_folder(book, path, (size_t)(name - path), &found->home, error)
-                         : make_folder(book, ".", 1, &found->home, error);
+    return slash != NULL ? make_folder(ledger, path, (size_t)(name - path), &found->folder, error)
+                         : make_folder(ledger, ".", 1, &found->folder, error);
 }

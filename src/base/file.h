@@ -4,52 +4,52 @@
 
 #include "base/buffer.h"
 
-typedef struct file file;
-struct file {
+typedef struct File File;
+struct File {
     const char *path; /* for a remote file, a name for messages */
     uint64_t size;
     int descriptor;      /* -1 for a remote file */
     int64_t modified_ns; /* when it was opened, or its changes were accepted */
     /* Reads exactly `bytes`, which lie inside the file. */
-    snug_status (*read)(file *self, uint64_t offset, void *out, size_t bytes, snug_error *error);
-    void (*close)(file *self);
+    snug_status (*read)(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error);
+    void (*close)(File *file);
 };
 
 /* Regular files only. One that is missing or unreadable is SNUG_BAD_MODEL. */
-snug_status file_open(ledger *book, const char *path, file **opened, snug_error *error);
+snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_error *error);
 /* The error for a path that gave the errno value `code` when it was opened. */
 snug_status file_explain_open(const char *path, int code, snug_error *error);
 /* A range past the end is SNUG_BAD_MODEL ("cut off"); a failing disk is SNUG_FAILED. */
-snug_status file_read(file *source, uint64_t offset, void *out, size_t bytes, snug_error *error);
+snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error);
 /* SNUG_FAILED if a local file was shortened or rewritten since it was opened. */
-snug_status file_check_unchanged(const file *source, snug_error *error);
+snug_status file_check_unchanged(const File *file, snug_error *error);
 /* Makes what a local file holds now the state that file_check_unchanged expects. */
-void file_accept_changes(file *source);
+void file_accept_changes(File *file);
 /* The SNUG_FAILED for a read that gave the errno value `code`, or 0 if it came up short. */
-snug_status file_explain_read(const file *source, int code, snug_error *error);
+snug_status file_explain_read(const File *file, int code, snug_error *error);
 /* Accepts NULL. */
-void file_close(file *source);
+void file_close(File *file);
 
-typedef struct folder folder;
-struct folder {
+typedef struct Folder Folder;
+struct Folder {
     const char *path;
     /* `name` is relative. An absent file gives SNUG_OK and NULL; a dangling link is an error. */
-    snug_status (*open)(folder *self, const char *name, file **opened, snug_error *error);
+    snug_status (*open)(Folder *folder, const char *name, File **opened, snug_error *error);
     /* Appends the name of each entry, NUL-terminated, in no order. */
-    snug_status (*list)(folder *self, buffer *names, snug_error *error);
-    void (*close)(folder *self);
+    snug_status (*list)(Folder *folder, Buffer *names, snug_error *error);
+    void (*close)(Folder *folder);
 };
 
-snug_status folder_open(ledger *book, const char *path, folder **opened, snug_error *error);
+snug_status folder_open(Ledger *ledger, const char *path, Folder **opened, snug_error *error);
 /* Accepts NULL. */
-void folder_close(folder *source);
+void folder_close(Folder *source);
 
 /* Where a checkpoint is: one file of a folder, or the whole folder if `file_name` is empty. */
-typedef struct location {
-    folder *home;
+typedef struct Location {
+    Folder *folder;
     char file_name[512];
-} location;
+} Location;
 
-snug_status location_open(ledger *book, const char *path, location *found, snug_error *error);
+snug_status location_open(Ledger *ledger, const char *path, Location *found, snug_error *error);
 
 #endif

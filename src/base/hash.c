@@ -2,26 +2,26 @@
 
 #include <nettle/version.h>
 
-static hasher start(const struct nettle_hash *algorithm) {
-    hasher hash = {.algorithm = algorithm};
+static Hasher start(const struct nettle_hash *algorithm) {
+    Hasher hash = {.algorithm = algorithm};
     algorithm->init(&hash.state);
     return hash;
 }
 
-hasher hash_sha1(void) {
+Hasher hash_sha1(void) {
     return start(&nettle_sha1);
 }
 
-hasher hash_sha256(void) {
+Hasher hash_sha256(void) {
     return start(&nettle_sha256);
 }
 
-void hash_add(hasher *hash, const void *data, size_t bytes) {
+void hash_add(Hasher *hash, const void *data, size_t bytes) {
     hash->algorithm->update(&hash->state, bytes, data);
 }
 
-hash_digest hash_finish(hasher *hash) {
-    hash_digest digest = {{0}};
+HashDigest hash_finish(Hasher *hash) {
+    HashDigest digest = {{0}};
 #if NETTLE_VERSION_MAJOR >= 4
     hash->algorithm->digest(&hash->state, digest.bytes);
 #else

@@ -6,23 +6,23 @@
 #include <nettle/sha1.h>
 #include <nettle/sha2.h>
 
-typedef struct hasher {
+typedef struct Hasher {
     const struct nettle_hash *algorithm;
     union {
         struct sha1_ctx sha1;
         struct sha256_ctx sha256;
     } state;
-} hasher;
+} Hasher;
 
 /* A shorter digest is followed by zeros. */
-typedef struct hash_digest {
+typedef struct HashDigest {
     uint8_t bytes[SHA256_DIGEST_SIZE];
-} hash_digest;
+} HashDigest;
 
-hasher hash_sha1(void);
-hasher hash_sha256(void);
-void hash_add(hasher *hash, const void *data, size_t bytes);
+Hasher hash_sha1(void);
+Hasher hash_sha256(void);
+void hash_add(Hasher *hash, const void *data, size_t bytes);
 /* Also starts the hash afresh. */
-hash_digest hash_finish(hasher *hash);
+HashDigest hash_finish(Hasher *hash);
 
 #endif

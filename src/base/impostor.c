@@ -44,10 +44,10 @@ static void narrow(char *head, size_t length) {
     *out = '\0';
 }
 
-snug_status impostor_check(file *source, snug_error *error) {
+snug_status impostor_check(File *file, snug_error *error) {
     char head[HEAD_BYTES + 1] = {0};
-    const size_t length = size_min(source->size, HEAD_BYTES);
-    TRY(file_read(source, 0, head, length, error));
+    const size_t length = size_min(file->size, HEAD_BYTES);
+    TRY(file_read(file, 0, head, length, error));
     narrow(head, length);
     const char *text = head + strspn(head, "\xef\xbb\xbf \t\r\n");
     for (size_t i = 0; i < COUNT_OF(impostors); i++) {
@@ -55,12 +55,12 @@ snug_status impostor_check(file *source, snug_error *error) {
             continue;
         }
         if (impostors[i].verdict != NULL) {
-            return FAIL(error, SNUG_BAD_MODEL, "%s %s", source->path, impostors[i].verdict);
+            return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, impostors[i].verdict);
         }
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s holds a web server's message (%.*s); check the address and download it "
                     "again, following redirects (curl -fL), logged in if the model is gated",
-                    source->path, (int)strcspn(text, "\r\n"), text);
+                    file->path, (int)strcspn(text, "\r\n"), text);
     }
     return SNUG_OK;
 }

@@ -5,7 +5,7 @@
 #include "base/file.h"
 
 /* SNUG_BAD_MODEL, with the cause and the fix, for a pointer, a web page or a server's refusal. */
-snug_status impostor_check(file *source, snug_error *error);
+snug_status impostor_check(File *file, snug_error *error);
 
 #define IMPOSTOR_WEB_PAGE                                                                          \
     "is an HTML page; download the file itself (on Hugging Face, /resolve/ in the address "        \

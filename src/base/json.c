@@ -19,20 +19,20 @@
 #define MAX_NUMBER_BYTES 400
 #define YAJL_BLOCKS 16
 
-typedef struct open_container {
-    value self;
+typedef struct OpenContainer {
+    Value self;
     size_t key_length;
     size_t first_child; /* an index into `children` */
     int tag;
-} open_container;
+} OpenContainer;
 
-typedef struct parser {
+typedef struct Parser {
     const char *name;
-    arena *tree;
-    arena visited; /* holds one child of a claimed container at a time */
-    const json_visitor *visitor;
-    buffer children;
-    open_container stack[JSON_MAX_DEPTH];
+    Arena *tree;
+    Arena visited; /* holds one child of a claimed container at a time */
+    const JsonVisitor *visitor;
+    Buffer children;
+    OpenContainer stack[JSON_MAX_DEPTH];
     const char *keys[JSON_MAX_DEPTH];
     size_t depth;
     size_t claimed_depth; /* of the children being visited, or 0 */
@@ -45,9 +45,9 @@ typedef struct parser {
     jmp_buf out_of_memory;
     void *yajl_blocks[YAJL_BLOCKS];
     uint8_t piece[JSON_PAIR_BYTES + TEXT_PIECE_BYTES];
-} parser;
+} Parser;
 
-static void **find_block(parser *state, const void *block) {
+static void **find_block(Parser *state, const void *block) {
     for (size_t i = 0; i < YAJL_BLOCKS; i++) {
         if (state->yajl_blocks[i] == block) {
             return &state->yajl_blocks[i];
@@ -57,9 +57,9 @@ static void **find_block(parser *state, const void *block) {
 }
 
 static void *resize_block(void *user, void *block, size_t bytes) {
-    parser *state = user;
+    Parser *state = user;
     void **entry = find_block(state, block);
-    void *resized = ledger_resize(state->tree->book, block, bytes);
+    void *resized = ledger_resize(state->tree->ledger, block, bytes);
     if (resized == NULL) {
         longjmp(state->out_of_memory, 1);
     }
@@ -76,16 +76,16 @@ static void free_block(void *user, void *block) {
     ledger_free(block);
 }
 
-static int stop_for_memory(parser *state) {
-    state->status = FAIL_MEMORY(state->tree->book, state->name, state->error);
+static int stop_for_memory(Parser *state) {
+    state->status = FAIL_MEMORY(state->tree->ledger, state->name, state->error);
     return 0;
 }
 
-static arena *current_arena(parser *state) {
+static Arena *current_arena(Parser *state) {
     return state->claimed_depth != 0 ? &state->visited : state->tree;
 }
 
-static int add_value(parser *state, value item) {
+static int add_value(Parser *state, Value item) {
     item.key = state->key;
     state->key = NULL;
     state->events++;
@@ -99,15 +99,15 @@ static int add_value(parser *state, value item) {
 }
 
 static int on_null(void *user) {
-    return add_value(user, (value){.kind = VALUE_NULL});
+    return add_value(user, (Value){.kind = VALUE_NULL});
 }
 
 static int on_boolean(void *user, int truth) {
-    return add_value(user, (value){.kind = VALUE_BOOL, .boolean = truth != 0});
+    return add_value(user, (Value){.kind = VALUE_BOOL, .boolean = truth != 0});
 }
 
 static int on_number(void *user, const char *text, size_t length) {
-    parser *state = user;
+    Parser *state = user;
     char digits[MAX_NUMBER_BYTES + 1];
     if (length > MAX_NUMBER_BYTES) {
         state->status = FAIL(state->error, SNUG_BAD_MODEL, "%s has a number of over %d digits",
@@ -115,7 +115,7 @@ static int on_number(void *user, const char *text, size_t length) {
         return 0;
     }
     if (memchr(text, 'E', length) != NULL) {
-        return add_value(state, (value){.kind = VALUE_REAL, .real = NAN});
+        return add_value(state, (Value){.kind = VALUE_REAL, .real = NAN});
     }
     memcpy(digits, text, length);
     digits[length] = '\0';
@@ -123,7 +123,7 @@ static int on_number(void *user, const char *text, size_t length) {
     errno = 0;
     const long long integer = strtoll(digits, &end, 10);
     if (*end == '\0' && errno == 0) {
-        return add_value(state, (value){.kind = VALUE_INTEGER, .integer = integer});
+        return add_value(state, (Value){.kind = VALUE_INTEGER, .integer = integer});
     }
     /* The host program's locale may use a decimal comma. */
     const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
@@ -132,7 +132,7 @@ static int on_number(void *user, const char *text, size_t length) {
     }
     const double real = strtod_l(digits, NULL, plain);
     freelocale(plain);
-    return add_value(state, (value){.kind = VALUE_REAL, .real = real});
+    return add_value(state, (Value){.kind = VALUE_REAL, .real = real});
 }
 
 static int on_string(void *user, const unsigned char *text, size_t length) {
@@ -141,27 +141,27 @@ static int on_string(void *user, const unsigned char *text, size_t length) {
         return stop_for_memory(user);
     }
     return add_value(user,
-                     (value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = copy});
+                     (Value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = copy});
 }
 
 static int on_key(void *user, const unsigned char *text, size_t length) {
-    parser *state = user;
+    Parser *state = user;
     state->key = arena_copy_text(current_arena(state), (const char *)text, length);
     state->key_length = length;
     state->events++;
     return state->key != NULL || stop_for_memory(state);
 }
 
-static int open_value(parser *state, value_kind kind) {
+static int open_value(Parser *state, ValueKind kind) {
     if (state->depth == JSON_MAX_DEPTH) {
         state->status = FAIL(state->error, SNUG_BAD_MODEL, "%s nests deeper than %d levels",
                              state->name, JSON_MAX_DEPTH);
         return 0;
     }
-    open_container *opened = &state->stack[state->depth];
-    *opened = (open_container){.self = {.key = state->key, .kind = kind},
-                               .key_length = state->key_length,
-                               .first_child = state->children.size / sizeof(value)};
+    OpenContainer *opened = &state->stack[state->depth];
+    *opened = (OpenContainer){.self = {.key = state->key, .kind = kind},
+                              .key_length = state->key_length,
+                              .first_child = state->children.size / sizeof(Value)};
     if (state->depth > 0) {
         state->keys[state->depth - 1] = state->key;
     }
@@ -183,20 +183,20 @@ static int on_array(void *user) {
 }
 
 static int on_close(void *user) {
-    parser *state = user;
-    open_container *closed = &state->stack[--state->depth];
+    Parser *state = user;
+    OpenContainer *closed = &state->stack[--state->depth];
     if (closed->tag != 0) {
         state->claimed_depth = 0;
     }
-    const size_t kept_bytes = closed->first_child * sizeof(value);
+    const size_t kept_bytes = closed->first_child * sizeof(Value);
     const size_t bytes = state->children.size - kept_bytes;
     if (bytes > 0) {
-        value *items = arena_alloc(current_arena(state), bytes);
+        Value *items = arena_alloc(current_arena(state), bytes);
         if (items == NULL) {
             return stop_for_memory(state);
         }
         closed->self.items = memcpy(items, (uint8_t *)state->children.data + kept_bytes, bytes);
-        closed->self.count = (uint32_t)(bytes / sizeof(value));
+        closed->self.count = (uint32_t)(bytes / sizeof(Value));
     }
     state->children.size = kept_bytes;
     state->key = closed->self.key;
@@ -204,7 +204,7 @@ static int on_close(void *user) {
     return add_value(state, closed->self);
 }
 
-static snug_status explain_syntax(parser *state, yajl_handle handle, uint64_t offset) {
+static snug_status explain_syntax(Parser *state, yajl_handle handle, uint64_t offset) {
     if (state->status != SNUG_OK) {
         return state->status;
     }
@@ -215,7 +215,7 @@ static snug_status explain_syntax(parser *state, yajl_handle handle, uint64_t of
                 state->name, offset, reason);
 }
 
-static snug_status feed(parser *state, text_reader *reader) {
+static snug_status feed(Parser *state, TextReader *reader) {
     static const yajl_callbacks callbacks = {.yajl_null = on_null,
                                              .yajl_boolean = on_boolean,
                                              .yajl_number = on_number,
@@ -227,7 +227,7 @@ static snug_status feed(parser *state, text_reader *reader) {
                                              .yajl_end_array = on_close};
     yajl_alloc_funcs allocator = {allocate_block, resize_block, free_block, state};
     yajl_handle handle = yajl_alloc(&callbacks, &allocator, state);
-    json_respelling respelling = {0};
+    JsonRespelling respelling = {0};
     uint64_t offset = 0;
     uint64_t bytes_without_event = 0;
     for (size_t waiting = 0, added = 1; added > 0;) {
@@ -258,35 +258,35 @@ static snug_status feed(parser *state, text_reader *reader) {
                                                          : explain_syntax(state, handle, offset);
 }
 
-static snug_status parse(parser *state, text_reader *reader, const value **root) {
+static snug_status parse(Parser *state, TextReader *reader, const Value **root) {
     if (setjmp(state->out_of_memory) != 0) {
-        return FAIL_MEMORY(state->tree->book, state->name, state->error);
+        return FAIL_MEMORY(state->tree->ledger, state->name, state->error);
     }
     TRY(feed(state, reader));
-    value *top = arena_alloc(state->tree, sizeof *top);
+    Value *top = arena_alloc(state->tree, sizeof *top);
     if (top == NULL) {
-        return FAIL_MEMORY(state->tree->book, state->name, state->error);
+        return FAIL_MEMORY(state->tree->ledger, state->name, state->error);
     }
     *root = memcpy(top, state->children.data, sizeof *top);
     return SNUG_OK;
 }
 
-snug_status json_read(arena *memory, file *source, uint64_t offset, uint64_t bytes,
-                      const json_visitor *visitor, const value **root, snug_error *error) {
+snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
+                      const JsonVisitor *visitor, const Value **root, snug_error *error) {
     *root = NULL;
     if (bytes > JSON_MAX_BYTES) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s holds %s of JSON; the limit is %s", source->path,
+        return FAIL(error, SNUG_BAD_MODEL, "%s holds %s of JSON; the limit is %s", file->path,
                     size_format(bytes).text, size_format(JSON_MAX_BYTES).text);
     }
-    text_reader reader;
-    TRY(text_reader_open(&reader, source, offset, bytes, error));
-    parser *state = ledger_alloc(memory->book, sizeof *state);
+    TextReader reader;
+    TRY(text_reader_open(&reader, file, offset, bytes, error));
+    Parser *state = ledger_alloc(arena->ledger, sizeof *state);
     if (state == NULL) {
-        return FAIL_MEMORY(memory->book, source->path, error);
+        return FAIL_MEMORY(arena->ledger, file->path, error);
     }
-    state->name = source->path;
-    state->tree = memory;
-    state->visited.book = state->children.book = memory->book;
+    state->name = file->path;
+    state->tree = arena;
+    state->visited.ledger = state->children.ledger = arena->ledger;
     state->visitor = visitor;
     state->error = error;
     const snug_status status = parse(state, &reader, root);
@@ -299,40 +299,40 @@ snug_status json_read(arena *memory, file *source, uint64_t offset, uint64_t byt
     return status;
 }
 
-snug_status json_read_named(arena *memory, folder *home, const char *name,
-                            const json_visitor *visitor, const value **root, snug_error *error) {
+snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
+                            const JsonVisitor *visitor, const Value **root, snug_error *error) {
     *root = NULL;
-    file *source;
-    TRY(home->open(home, name, &source, error));
-    if (source == NULL) {
+    File *file;
+    TRY(folder->open(folder, name, &file, error));
+    if (file == NULL) {
         return SNUG_OK;
     }
-    snug_status status = impostor_check(source, error);
+    snug_status status = impostor_check(file, error);
     if (status == SNUG_OK) {
-        status = json_read(memory, source, 0, source->size, visitor, root, error);
+        status = json_read(arena, file, 0, file->size, visitor, root, error);
     }
     if (status == SNUG_OK && (*root)->kind != VALUE_OBJECT) {
         status = FAIL(error, SNUG_BAD_MODEL, "%s does not hold a JSON object. Download it again",
-                      source->path);
+                      file->path);
     }
-    file_close(source);
+    file_close(file);
     return status;
 }
 
-typedef struct text_file {
-    file base;
+typedef struct TextFile {
+    File base;
     const char *text;
-} text_file;
+} TextFile;
 
-static snug_status read_text(file *self, uint64_t offset, void *out, size_t bytes,
+static snug_status read_text(File *file, uint64_t offset, void *out, size_t bytes,
                              snug_error *error) {
     (void)error;
-    memcpy(out, ((text_file *)self)->text + offset, bytes);
+    memcpy(out, ((TextFile *)file)->text + offset, bytes);
     return SNUG_OK;
 }
 
-snug_status json_parse(arena *memory, const char *name, const char *text, size_t length,
-                       const value **root, snug_error *error) {
-    text_file source = {{.path = name, .size = length, .descriptor = -1, .read = read_text}, text};
-    return json_read(memory, &source.base, 0, length, NULL, root, error);
+snug_status json_parse(Arena *arena, const char *name, const char *text, size_t length,
+                       const Value **root, snug_error *error) {
+    TextFile source = {{.path = name, .size = length, .descriptor = -1, .read = read_text}, text};
+    return json_read(arena, &source.base, 0, length, NULL, root, error);
 }

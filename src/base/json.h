@@ -10,27 +10,27 @@
 #define JSON_MAX_BYTES (UINT64_C(256) << 20)
 
 /* Takes over the children of a container, so that a huge one never becomes a tree. */
-typedef struct json_visitor {
+typedef struct JsonVisitor {
     /* Called as a container opens, with the keys that lead to it (NULL for an array's item; depth
      * 0 is the root). Return 0 to keep it in the tree, or a tag to have its children visited. */
     int (*claim)(void *user, const char *const *keys, size_t depth);
     /* `child` lives only during the call. An object's key may hold NULs, so its length is given. */
-    snug_status (*visit)(void *user, int tag, const value *child, size_t key_length,
+    snug_status (*visit)(void *user, int tag, const Value *child, size_t key_length,
                          snug_error *error);
     void *user;
-} json_visitor;
+} JsonVisitor;
 
 /* Parses a range of a file. Bad JSON is SNUG_BAD_MODEL. A claimed container stays in the tree with
  * its kind and no items. `visitor` may be NULL. */
-snug_status json_read(arena *memory, file *source, uint64_t offset, uint64_t bytes,
-                      const json_visitor *visitor, const value **root, snug_error *error);
+snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
+                      const JsonVisitor *visitor, const Value **root, snug_error *error);
 
 /* Parses a file of a folder, which must hold an object; `*root` is NULL if the file is absent. */
-snug_status json_read_named(arena *memory, folder *home, const char *name,
-                            const json_visitor *visitor, const value **root, snug_error *error);
+snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
+                            const JsonVisitor *visitor, const Value **root, snug_error *error);
 
 /* `name` is for messages. */
-snug_status json_parse(arena *memory, const char *name, const char *text, size_t length,
-                       const value **root, snug_error *error);
+snug_status json_parse(Arena *arena, const char *name, const char *text, size_t length,
+                       const Value **root, snug_error *error);
 
 #endif

@@ -4,13 +4,13 @@
 
 #define ESCAPE_BYTES (JSON_PAIR_BYTES / 2)
 
-typedef enum surrogate { NO_SURROGATE, HIGH_SURROGATE, LOW_SURROGATE } surrogate;
+typedef enum Surrogate { NO_SURROGATE, HIGH_SURROGATE, LOW_SURROGATE } Surrogate;
 
 static bool is_one_of(uint8_t byte, const char *choices) {
     return byte != '\0' && strchr(choices, byte) != NULL;
 }
 
-static surrogate surrogate_at(const uint8_t *text, size_t left) {
+static Surrogate surrogate_at(const uint8_t *text, size_t left) {
     static const char digits[] = "0123456789abcdefABCDEF";
     if (left < ESCAPE_BYTES || memcmp(text, "\\u", 2) != 0 || !is_one_of(text[2], "dD") ||
         !is_one_of(text[4], digits) || !is_one_of(text[5], digits)) {
@@ -22,9 +22,9 @@ static surrogate surrogate_at(const uint8_t *text, size_t left) {
 }
 
 /* Returns how many bytes from the backslash on are done. */
-static size_t respell_escape(json_respelling *at, uint8_t *text, size_t left) {
+static size_t respell_escape(JsonRespelling *at, uint8_t *text, size_t left) {
     static const uint8_t replacement[ESCAPE_BYTES] = {'\\', 'u', 'F', 'F', 'F', 'D'};
-    const surrogate first = surrogate_at(text, left);
+    const Surrogate first = surrogate_at(text, left);
     if (first == NO_SURROGATE) {
         at->escaped = true;
         return 1;
@@ -37,7 +37,7 @@ static size_t respell_escape(json_respelling *at, uint8_t *text, size_t left) {
     return ESCAPE_BYTES;
 }
 
-static void respell_outside_strings(json_respelling *at, uint8_t *byte) {
+static void respell_outside_strings(JsonRespelling *at, uint8_t *byte) {
     if (at->expected != NULL && *at->expected != '\0') {
         *byte = (char)*byte == *at->expected++ ? *at->replacement : '?';
         at->replacement++;
@@ -51,7 +51,7 @@ static void respell_outside_strings(json_respelling *at, uint8_t *byte) {
     }
 }
 
-size_t json_respell(json_respelling *at, uint8_t *piece, size_t length, bool is_last) {
+size_t json_respell(JsonRespelling *at, uint8_t *piece, size_t length, bool is_last) {
     size_t done = 0;
     while (done < length) {
         if (!at->in_string) {

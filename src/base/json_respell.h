@@ -14,13 +14,13 @@
 #define JSON_PAIR_BYTES 12
 
 /* Starts as zeros. */
-typedef struct json_respelling {
+typedef struct JsonRespelling {
     bool in_string, escaped;
     const char *expected, *replacement; /* the rest of a word; NULL outside one */
-} json_respelling;
+} JsonRespelling;
 
 /* Returns how many bytes are done. The rest, fewer than JSON_PAIR_BYTES and none in the last piece,
  * must start the next piece. */
-size_t json_respell(json_respelling *at, uint8_t *piece, size_t length, bool is_last);
+size_t json_respell(JsonRespelling *at, uint8_t *piece, size_t length, bool is_last);
 
 #endif

@@ -6,14 +6,14 @@
 
 #include <stdatomic.h>
 
-typedef struct ledger {
+typedef struct Ledger {
     uint64_t limit;
     _Atomic uint64_t used;
     _Atomic uint64_t peak;
     _Atomic uint64_t allocations; /* how many were ever made */
-} ledger;
+} Ledger;
 
-void ledger_init(ledger *book, uint64_t limit);
+void ledger_init(Ledger *ledger, uint64_t limit);
 
 /* What an allocation of `bytes` is charged, bookkeeping included. */
 uint64_t ledger_cost(uint64_t bytes);
@@ -21,20 +21,20 @@ uint64_t ledger_cost(uint64_t bytes);
 /* Zeroed and 16-byte aligned; NULL past the limit. From LEDGER_PAGED_BYTES on, memory is 64-byte
  * aligned and goes back to the system when it is freed. */
 #define LEDGER_PAGED_BYTES 32768
-void *ledger_alloc(ledger *book, uint64_t bytes);
+void *ledger_alloc(Ledger *ledger, uint64_t bytes);
 /* Like realloc: new bytes are not zeroed, and on failure `memory` stays valid. */
-void *ledger_resize(ledger *book, void *memory, uint64_t bytes);
+void *ledger_resize(Ledger *ledger, void *memory, uint64_t bytes);
 /* Accepts NULL. */
 void ledger_free(void *memory);
 
 /* For memory that comes from elsewhere, such as a mapped file. */
-bool ledger_charge(ledger *book, uint64_t bytes);
-void ledger_refund(ledger *book, uint64_t bytes);
+bool ledger_charge(Ledger *ledger, uint64_t bytes);
+void ledger_refund(Ledger *ledger, uint64_t bytes);
 /* Notes that `bytes` were held for a while beside what is in use, under another ledger's limit. */
-void ledger_raise_peak(ledger *book, uint64_t bytes);
+void ledger_raise_peak(Ledger *ledger, uint64_t bytes);
 
 /* The error for a refused allocation; `what` completes "not enough memory for". */
-void ledger_explain(const ledger *book, const char *what, snug_error *error);
-#define FAIL_MEMORY(book, what, error) (ledger_explain((book), (what), (error)), SNUG_NO_FIT)
+void ledger_explain(const Ledger *ledger, const char *what, snug_error *error);
+#define FAIL_MEMORY(ledger, what, error) (ledger_explain((ledger), (what), (error)), SNUG_NO_FIT)
 
 #endif

@@ -10,33 +10,33 @@
 #define SPINS 200
 #define SECONDS_BEFORE_SLEEP 300e-6
 
-typedef struct worker {
-    pool *owner;
+typedef struct Worker {
+    Pool *owner;
     uint32_t index;
-    os_thread thread;
-} worker;
+    OsThread thread;
+} Worker;
 
 /* A word that threads wait on, alone in its cache lines. */
-typedef struct signal_word {
+typedef struct SignalWord {
     _Atomic uint32_t value;
     _Atomic uint32_t sleepers;
     char padding[120];
-} signal_word;
+} SignalWord;
 
-struct pool {
+struct Pool {
     /* A run ends when its tasks are done, not when every thread has seen it, so a thread that is
      * descheduled while idle holds nobody up. A claimed task keeps the fields below stable. */
-    signal_word unclaimed;
-    signal_word unfinished;
-    pool_task *task;
+    SignalWord unclaimed;
+    SignalWord unfinished;
+    PoolTask *task;
     void *job;
     uint32_t count;
     bool closing;
     uint32_t threads;
-    worker workers[];
+    Worker workers[];
 };
 
-static void wait_for_change(signal_word *word, uint32_t seen) {
+static void wait_for_change(SignalWord *word, uint32_t seen) {
     double deadline = 0;
     for (uint32_t spin = 0; atomic_load_explicit(&word->value, memory_order_acquire) == seen;) {
         if (++spin % SPINS != 0) {
@@ -53,91 +53,91 @@ static void wait_for_change(signal_word *word, uint32_t seen) {
     }
 }
 
-static void wake_sleepers(signal_word *word, uint32_t most) {
+static void wake_sleepers(SignalWord *word, uint32_t most) {
     if (atomic_load(&word->sleepers) != 0) {
         os_wake(&word->value, (uint32_t)size_min(most, POOL_MAX_THREADS));
     }
 }
 
 /* Returns false once the pool is closing. */
-static bool work(pool *workers, uint32_t thread) {
-    uint32_t left = atomic_load(&workers->unclaimed.value);
+static bool work(Pool *pool, uint32_t thread) {
+    uint32_t left = atomic_load(&pool->unclaimed.value);
     while (left != 0) {
-        if (!atomic_compare_exchange_weak(&workers->unclaimed.value, &left, left - 1)) {
+        if (!atomic_compare_exchange_weak(&pool->unclaimed.value, &left, left - 1)) {
             continue;
         }
-        if (workers->closing) {
+        if (pool->closing) {
             return false;
         }
-        workers->task(workers->job, workers->count - left, thread);
-        if (atomic_fetch_sub(&workers->unfinished.value, 1) == 1) {
-            wake_sleepers(&workers->unfinished, 1);
+        pool->task(pool->job, pool->count - left, thread);
+        if (atomic_fetch_sub(&pool->unfinished.value, 1) == 1) {
+            wake_sleepers(&pool->unfinished, 1);
         }
-        left = atomic_load(&workers->unclaimed.value);
+        left = atomic_load(&pool->unclaimed.value);
     }
     return true;
 }
 
 static void *run_worker(void *argument) {
-    const worker *self = argument;
+    const Worker *worker = argument;
     do {
-        wait_for_change(&self->owner->unclaimed, 0);
-    } while (work(self->owner, self->index));
+        wait_for_change(&worker->owner->unclaimed, 0);
+    } while (work(worker->owner, worker->index));
     return NULL;
 }
 
-snug_status pool_create(ledger *book, uint32_t threads, pool **created, snug_error *error) {
+snug_status pool_create(Ledger *ledger, uint32_t threads, Pool **created, snug_error *error) {
     *created = NULL;
-    pool *workers = ledger_alloc(book, sizeof *workers + threads * sizeof(worker));
-    if (workers == NULL) {
-        return FAIL_MEMORY(book, "the threads", error);
+    Pool *pool = ledger_alloc(ledger, sizeof *pool + threads * sizeof(Worker));
+    if (pool == NULL) {
+        return FAIL_MEMORY(ledger, "the threads", error);
     }
-    for (workers->threads = 1; workers->threads < threads; workers->threads++) {
-        worker *added = &workers->workers[workers->threads];
-        *added = (worker){.owner = workers, .index = workers->threads};
+    for (pool->threads = 1; pool->threads < threads; pool->threads++) {
+        Worker *added = &pool->workers[pool->threads];
+        *added = (Worker){.owner = pool, .index = pool->threads};
         const int code = os_thread_start(&added->thread, POOL_STACK_BYTES, run_worker, added);
         if (code != 0) {
-            pool_destroy(workers);
+            pool_destroy(pool);
             return FAIL(error, SNUG_FAILED, "cannot start %u threads: %s. Ask for fewer with -t",
                         threads, strerror(code));
         }
     }
-    *created = workers;
+    *created = pool;
     return SNUG_OK;
 }
 
-void pool_destroy(pool *workers) {
-    if (workers == NULL) {
+void pool_destroy(Pool *pool) {
+    if (pool == NULL) {
         return;
     }
-    workers->closing = true;
-    atomic_store(&workers->unclaimed.value, workers->threads);
-    wake_sleepers(&workers->unclaimed, workers->threads);
-    for (uint32_t i = 1; i < workers->threads; i++) {
-        os_thread_join(workers->workers[i].thread);
+    pool->closing = true;
+    atomic_store(&pool->unclaimed.value, pool->threads);
+    wake_sleepers(&pool->unclaimed, pool->threads);
+    for (uint32_t i = 1; i < pool->threads; i++) {
+        os_thread_join(pool->workers[i].thread);
     }
-    ledger_free(workers);
+    ledger_free(pool);
 }
 
-uint32_t pool_threads(const pool *workers) {
-    return workers->threads;
+uint32_t pool_threads(const Pool *pool) {
+    return pool->threads;
 }
 
-void pool_run(pool *workers, uint32_t count, pool_task *task, void *job) {
-    if (count <= 1 || workers->threads == 1) {
+void pool_run(Pool *pool, uint32_t count, PoolTask *task, void *job) {
+    if (count <= 1 || pool->threads == 1) {
         for (uint32_t i = 0; i < count; i++) {
             task(job, i, 0);
         }
         return;
     }
-    workers->task = task;
-    workers->job = job;
-    workers->count = count;
-    atomic_store(&workers->unfinished.value, count);
-    atomic_store(&workers->unclaimed.value, count);
-    wake_sleepers(&workers->unclaimed, count - 1);
-    (void)work(workers, 0);
-    for (uint32_t left; (left = atomic_load(&workers->unfinished.value)) != 0;) {
-        wait_for_change(&workers->unfinished, left);
+    pool->task = task;
+    pool->job = job;
+    pool->count = count;
+    atomic_store(&pool->unfinished.value, count);
+    atomic_store(&pool->unclaimed.value, count);
+    wake_sleepers(&pool->unclaimed, count - 1);
+    (void)work(pool, 0);
+    for (uint32_t left; (left = atomic_load(&pool->unfinished.value)) != 0;) {
+        wait_for_change(&pool->unfinished, left);
     }
 }

@@ -8,17 +8,17 @@
 /* A task may use half of this. */
 #define POOL_STACK_BYTES 131072
 
-typedef struct pool pool;
+typedef struct Pool Pool;
 
 /* `thread` is below pool_threads() and owns that thread's scratch; the caller is thread 0. */
-typedef void pool_task(void *job, uint32_t task, uint32_t thread);
+typedef void PoolTask(void *job, uint32_t task, uint32_t thread);
 
-snug_status pool_create(ledger *book, uint32_t threads, pool **created, snug_error *error);
-void pool_destroy(pool *workers);
-uint32_t pool_threads(const pool *workers);
+snug_status pool_create(Ledger *ledger, uint32_t threads, Pool **created, snug_error *error);
+void pool_destroy(Pool *pool);
+uint32_t pool_threads(const Pool *pool);
 
 /* Runs tasks 0 to count - 1, each claimed in order by whichever thread is free, and returns when
  * all are done. A single task runs on the caller. Allocates nothing; not re-entrant. */
-void pool_run(pool *workers, uint32_t count, pool_task *task, void *job);
+void pool_run(Pool *pool, uint32_t count, PoolTask *task, void *job);
 
 #endif

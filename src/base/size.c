@@ -2,9 +2,9 @@
 
 #include <stdio.h>
 
-size_text size_format(uint64_t bytes) {
+SizeText size_format(uint64_t bytes) {
     static const char *const units[] = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-    size_text out;
+    SizeText out;
     if (bytes < KIB) {
         (void)snprintf(out.text, sizeof out.text, "%u bytes", (unsigned)bytes);
         return out;

@@ -46,11 +46,11 @@ static inline uint64_t size_max(uint64_t a, uint64_t b) {
     return a > b ? a : b;
 }
 
-typedef struct size_text {
+typedef struct SizeText {
     char text[24];
-} size_text;
+} SizeText;
 
 /* "1.50 GiB", for messages: size_format(bytes).text lives to the end of the statement. */
-size_text size_format(uint64_t bytes);
+SizeText size_format(uint64_t bytes);
 
 #endif

@@ -7,16 +7,16 @@
 #include <stdio.h>
 #include <string.h>
 
-void text_position_advance(text_position *position, text_view passed) {
+void text_position_advance(TextPosition *position, TextView passed) {
     for (const char *end; (end = memchr(passed.data, '\n', passed.length)) != NULL;) {
-        *position = (text_position){position->line + 1, 0};
+        *position = (TextPosition){position->line + 1, 0};
         passed = text_slice(passed, (size_t)(end - passed.data) + 1, passed.length);
     }
     position->column += utf8_count(passed);
 }
 
-byte_explanation text_explain_byte(text_position position, uint8_t byte) {
-    byte_explanation explanation;
+ByteExplanation text_explain_byte(TextPosition position, uint8_t byte) {
+    ByteExplanation explanation;
     (void)snprintf(explanation.text, sizeof explanation.text,
                    "line %" PRIu64 " has the byte 0x%02x at column %" PRIu64
                    ". Convert the text to UTF-8 from the encoding that it has, for example with "
@@ -25,13 +25,13 @@ byte_explanation text_explain_byte(text_position position, uint8_t byte) {
     return explanation;
 }
 
-snug_status text_reader_open(text_reader *reader, file *source, uint64_t offset, uint64_t bytes,
+snug_status text_reader_open(TextReader *reader, File *file, uint64_t offset, uint64_t bytes,
                              snug_error *error) {
-    *reader = (text_reader){.source = source, .offset = offset, .end = size_add(offset, bytes)};
+    *reader = (TextReader){.file = file, .offset = offset, .end = size_add(offset, bytes)};
     uint8_t start[4] = {1, 1, 1, 1};
-    TRY(file_read(source, offset, start, size_min(bytes, sizeof start), error));
+    TRY(file_read(file, offset, start, size_min(bytes, sizeof start), error));
     if (memcmp(start, "\xFF\xFE\0\0", 4) == 0 || memcmp(start, "\0\0\xFE\xFF", 4) == 0) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s is in UTF-32. Save it as UTF-8", source->path);
+        return FAIL(error, SNUG_BAD_MODEL, "%s is in UTF-32. Save it as UTF-8", file->path);
     }
     if (memcmp(start, "\xEF\xBB\xBF", 3) == 0) {
         reader->offset += 3;
@@ -44,16 +44,16 @@ snug_status text_reader_open(text_reader *reader, file *source, uint64_t offset,
     return SNUG_OK;
 }
 
-static int32_t unit_at(const text_reader *reader, const uint8_t *units, size_t index) {
+static int32_t unit_at(const TextReader *reader, const uint8_t *units, size_t index) {
     const size_t high = reader->encoding == TEXT_UTF16_LITTLE;
     return units[2 * index + high] << 8 | units[2 * index + 1 - high];
 }
 
-static snug_status next_utf16(text_reader *reader, uint8_t *piece, size_t *length,
+static snug_status next_utf16(TextReader *reader, uint8_t *piece, size_t *length,
                               snug_error *error) {
     uint8_t units[4096];
     const size_t count = size_min(reader->end - reader->offset, sizeof units) / 2;
-    TRY(file_read(reader->source, reader->offset, units, 2 * count, error));
+    TRY(file_read(reader->file, reader->offset, units, 2 * count, error));
     size_t used = 0;
     while (used < count) {
         int32_t point = unit_at(reader, units, used);
@@ -75,19 +75,19 @@ static snug_status next_utf16(text_reader *reader, uint8_t *piece, size_t *lengt
     return SNUG_OK;
 }
 
-snug_status text_reader_next(text_reader *reader, uint8_t piece[TEXT_PIECE_BYTES], size_t *length,
+snug_status text_reader_next(TextReader *reader, uint8_t piece[TEXT_PIECE_BYTES], size_t *length,
                              snug_error *error) {
     *length = 0;
     if (reader->encoding != TEXT_UTF8) {
         return next_utf16(reader, piece, length, error);
     }
     const size_t bytes = size_min(reader->end - reader->offset, TEXT_PIECE_BYTES);
-    TRY(file_read(reader->source, reader->offset, piece, bytes, error));
+    TRY(file_read(reader->file, reader->offset, piece, bytes, error));
     /* What is not valid starts the next piece, which either completes it or fails. */
-    const text_view valid = {(char *)piece, utf8_valid_length((text_view){(char *)piece, bytes})};
+    const TextView valid = {(char *)piece, utf8_valid_length((TextView){(char *)piece, bytes})};
     if (valid.length == 0 && bytes > 0) {
         reader->bad_byte = text_explain_byte(reader->position, piece[0]);
-        return FAIL(error, SNUG_BAD_MODEL, "%s is not UTF-8: %s", reader->source->path,
+        return FAIL(error, SNUG_BAD_MODEL, "%s is not UTF-8: %s", reader->file->path,
                     reader->bad_byte.text);
     }
     text_position_advance(&reader->position, valid);

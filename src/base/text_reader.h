@@ -7,35 +7,35 @@
 
 #define TEXT_PIECE_BYTES 65536
 
-typedef enum text_encoding { TEXT_UTF8, TEXT_UTF16_LITTLE, TEXT_UTF16_BIG } text_encoding;
+typedef enum TextEncoding { TEXT_UTF8, TEXT_UTF16_LITTLE, TEXT_UTF16_BIG } TextEncoding;
 
 /* Both count from 0, and the column counts characters. */
-typedef struct text_position {
+typedef struct TextPosition {
     uint64_t line, column;
-} text_position;
+} TextPosition;
 
-void text_position_advance(text_position *position, text_view passed);
+void text_position_advance(TextPosition *position, TextView passed);
 
-typedef struct byte_explanation {
+typedef struct ByteExplanation {
     char text[256];
-} byte_explanation;
+} ByteExplanation;
 
 /* For a message about a byte that is not UTF-8: its place, its value and the fix. */
-byte_explanation text_explain_byte(text_position position, uint8_t byte);
+ByteExplanation text_explain_byte(TextPosition position, uint8_t byte);
 
-typedef struct text_reader {
-    file *source;
+typedef struct TextReader {
+    File *file;
     uint64_t offset, end;
-    text_encoding encoding;
-    text_position position;
-    byte_explanation bad_byte; /* empty unless that is why a read failed */
-} text_reader;
+    TextEncoding encoding;
+    TextPosition position;
+    ByteExplanation bad_byte; /* empty unless that is why a read failed */
+} TextReader;
 
-snug_status text_reader_open(text_reader *reader, file *source, uint64_t offset, uint64_t bytes,
+snug_status text_reader_open(TextReader *reader, File *file, uint64_t offset, uint64_t bytes,
                              snug_error *error);
 
 /* `*length` is 0 at the end. A piece holds whole characters. */
-snug_status text_reader_next(text_reader *reader, uint8_t piece[TEXT_PIECE_BYTES], size_t *length,
+snug_status text_reader_next(TextReader *reader, uint8_t piece[TEXT_PIECE_BYTES], size_t *length,
                              snug_error *error);
 
 #endif

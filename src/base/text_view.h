@@ -6,19 +6,19 @@
 #include <stddef.h>
 
 /* Bytes that someone else owns. They may hold NULs. */
-typedef struct text_view {
+typedef struct TextView {
     const char *data;
     size_t length;
-} text_view;
+} TextView;
 
-#define TEXT_LITERAL(literal) ((text_view){(literal), sizeof(literal) - 1})
+#define TEXT_LITERAL(literal) ((TextView){(literal), sizeof(literal) - 1})
 
-text_view text_of(const char *string);
-bool text_equals(text_view a, text_view b);
-bool text_starts_with(text_view text, text_view start);
+TextView text_of(const char *string);
+bool text_equals(TextView a, TextView b);
+bool text_starts_with(TextView text, TextView start);
 
-static inline text_view text_slice(text_view text, size_t start, size_t end) {
-    return (text_view){text.data + start, end - start};
+static inline TextView text_slice(TextView text, size_t start, size_t end) {
+    return (TextView){text.data + start, end - start};
 }
 
 #endif

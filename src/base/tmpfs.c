@@ -11,7 +11,7 @@ snug_status tmpfs_check_room(const char *folder, uint64_t bytes, snug_error *err
     if (!os_folder_is_in_memory(folder)) {
         return SNUG_OK;
     }
-    const os_memory_limits limits = os_read_memory_limits("");
+    const OsMemoryLimits limits = os_read_memory_limits("");
     const uint64_t room = size_sub(limits.tmpfs_room_bytes, WORKING_BYTES + bytes / INDEX_DIVISOR);
     return bytes <= room
                ? SNUG_OK

@@ -2,10 +2,10 @@
 
 #include <utf8proc.h>
 
-utf8_char utf8_read_multibyte(const char *text, size_t length) {
+Utf8Char utf8_read_multibyte(const char *text, size_t length) {
     const uint8_t lead = (uint8_t)text[0];
     if (lead < 0xc2 || lead > 0xf4) {
-        return (utf8_char){UTF8_BROKEN, 1};
+        return (Utf8Char){UTF8_BROKEN, 1};
     }
     const uint32_t needed = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
     uint8_t lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
@@ -13,32 +13,32 @@ utf8_char utf8_read_multibyte(const char *text, size_t length) {
     int32_t code = lead & (0x7f >> needed);
     for (uint32_t i = 1; i < needed; i++) {
         if (i == length) {
-            return (utf8_char){UTF8_CUT_OFF, i};
+            return (Utf8Char){UTF8_CUT_OFF, i};
         }
         const uint8_t next = (uint8_t)text[i];
         if (next < lowest || next > highest) {
-            return (utf8_char){UTF8_BROKEN, i};
+            return (Utf8Char){UTF8_BROKEN, i};
         }
         code = code << 6 | (next & 0x3f);
         lowest = 0x80;
         highest = 0xbf;
     }
-    return (utf8_char){code, needed};
+    return (Utf8Char){code, needed};
 }
 
-utf8_char utf8_read_last(text_view text) {
+Utf8Char utf8_read_last(TextView text) {
     size_t length = 1;
     while (length < 4 && length < text.length && utf8_continues(text.data[text.length - length])) {
         length++;
     }
-    const utf8_char last = utf8_read(text.data + text.length - length, length);
-    return last.length == length ? last : (utf8_char){UTF8_BROKEN, 1};
+    const Utf8Char last = utf8_read(text.data + text.length - length, length);
+    return last.length == length ? last : (Utf8Char){UTF8_BROKEN, 1};
 }
 
-size_t utf8_valid_length(text_view text) {
+size_t utf8_valid_length(TextView text) {
     size_t at = 0;
     while (at < text.length) {
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         if (next.code < 0) {
             break;
         }
@@ -47,11 +47,11 @@ size_t utf8_valid_length(text_view text) {
     return at;
 }
 
-bool utf8_is_valid(text_view text) {
+bool utf8_is_valid(TextView text) {
     return utf8_valid_length(text) == text.length;
 }
 
-size_t utf8_count(text_view text) {
+size_t utf8_count(TextView text) {
     size_t count = 0;
     for (size_t i = 0; i < text.length; i++) {
         count += !utf8_continues(text.data[i]);

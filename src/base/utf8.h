@@ -10,17 +10,17 @@
 
 enum { UTF8_BROKEN = -1, UTF8_CUT_OFF = -2 };
 
-typedef struct utf8_char {
+typedef struct Utf8Char {
     int32_t code;    /* or one of the two above */
     uint32_t length; /* at least 1; if broken, the bytes that one U+FFFD stands for */
-} utf8_char;
+} Utf8Char;
 
-utf8_char utf8_read_multibyte(const char *text, size_t length);
+Utf8Char utf8_read_multibyte(const char *text, size_t length);
 
 /* The first character of a text that is not empty. */
-static inline utf8_char utf8_read(const char *text, size_t length) {
+static inline Utf8Char utf8_read(const char *text, size_t length) {
     const uint8_t lead = (uint8_t)text[0];
-    return lead < 0x80 ? (utf8_char){lead, 1} : utf8_read_multibyte(text, length);
+    return lead < 0x80 ? (Utf8Char){lead, 1} : utf8_read_multibyte(text, length);
 }
 
 /* Whether a byte is one of a character's later ones. */
@@ -29,12 +29,12 @@ static inline bool utf8_continues(char byte) {
 }
 
 /* The last character of a text that is not empty. */
-utf8_char utf8_read_last(text_view text);
+Utf8Char utf8_read_last(TextView text);
 /* The length of the longest start of `text` that is valid. */
-size_t utf8_valid_length(text_view text);
-bool utf8_is_valid(text_view text);
+size_t utf8_valid_length(TextView text);
+bool utf8_is_valid(TextView text);
 /* How many characters start in `text`. */
-size_t utf8_count(text_view text);
+size_t utf8_count(TextView text);
 /* Writes up to 4 bytes, and returns how many. */
 size_t utf8_write(int32_t code, char *out);
 

@@ -3,12 +3,12 @@
 #include <math.h>
 #include <string.h>
 
-const value *value_get(const value *object, const char *key) {
+const Value *value_get(const Value *object, const char *key) {
     if (object == NULL || object->kind != VALUE_OBJECT) {
         return NULL;
     }
     for (uint32_t i = object->count; i-- > 0;) {
-        const value *member = &object->items[i];
+        const Value *member = &object->items[i];
         if (strcmp(member->key, key) == 0) {
             return member->kind == VALUE_NULL ? NULL : member;
         }
@@ -16,7 +16,7 @@ const value *value_get(const value *object, const char *key) {
     return NULL;
 }
 
-bool value_as_integer(const value *item, int64_t *out) {
+bool value_as_integer(const Value *item, int64_t *out) {
     if (item != NULL && item->kind == VALUE_INTEGER) {
         *out = item->integer;
         return true;
@@ -29,7 +29,7 @@ bool value_as_integer(const value *item, int64_t *out) {
     return false;
 }
 
-bool value_as_real(const value *item, double *out) {
+bool value_as_real(const Value *item, double *out) {
     if (item == NULL || (item->kind != VALUE_INTEGER && item->kind != VALUE_REAL)) {
         return false;
     }
@@ -37,15 +37,15 @@ bool value_as_real(const value *item, double *out) {
     return true;
 }
 
-const char *value_as_string(const value *item) {
+const char *value_as_string(const Value *item) {
     return item != NULL && item->kind == VALUE_STRING ? item->string : NULL;
 }
 
-bool value_is_true(const value *item) {
+bool value_is_true(const Value *item) {
     return item != NULL && item->kind == VALUE_BOOL && item->boolean;
 }
 
-bool value_is_string(const value *item, const char *expected) {
+bool value_is_string(const Value *item, const char *expected) {
     const char *text = value_as_string(item);
     return text != NULL && item->count == strlen(expected) && strcmp(text, expected) == 0;
 }

@@ -6,9 +6,9 @@
 #include "chat/request.h"
 
 /* Notes the repairs in `request`. */
-snug_status adapt_and_render(chat_request *request, ledger *book, jinja_output *output,
+snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
                              snug_error *error);
 /* With the repairs that `request` has, and no others. */
-snug_status adapt_render_again(const chat_request *request, ledger *book, jinja_output *output);
+snug_status adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output);
 
 #endif

@@ -9,16 +9,16 @@
 #define MOST_CLOSING_BYTES (sizeof "\":null" + JSON_MAX_DEPTH)
 
 /* Leaves `object` NULL if the text is none. False if memory runs out. */
-static bool parse_object(arena *memory, text_view text, const value **object) {
-    const value *root;
-    const snug_status status = json_parse(memory, "arguments", text.data, text.length, &root, NULL);
+static bool parse_object(Arena *arena, TextView text, const Value **object) {
+    const Value *root;
+    const snug_status status = json_parse(arena, "arguments", text.data, text.length, &root, NULL);
     *object = status == SNUG_OK && root->kind == VALUE_OBJECT ? root : NULL;
     return status != SNUG_NO_FIT;
 }
 
 /* Writes what ends the open string, then `missing`, then what ends each open container. Returns
  * where that ends, or NULL if no container is open. */
-static char *write_closing(text_view text, const char *missing, char *out) {
+static char *write_closing(TextView text, const char *missing, char *out) {
     char closers[JSON_MAX_DEPTH];
     size_t depth = 0;
     bool in_string = false;
@@ -48,42 +48,42 @@ static char *write_closing(text_view text, const char *missing, char *out) {
 }
 
 /* The parser judges each way of ending the text, from those that drop the least of it. */
-static bool close_object(arena *memory, text_view text, const value **object) {
+static bool close_object(Arena *arena, TextView text, const Value **object) {
     static const char *const missing[] = {"", "null", ":null"};
-    char *copy = ledger_alloc(memory->book, text.length + MOST_CLOSING_BYTES);
+    char *copy = ledger_alloc(arena->ledger, text.length + MOST_CLOSING_BYTES);
     bool fits = copy != NULL;
     const size_t ways = (size_min(text.length, MOST_UNFINISHED_BYTES) + 1) * COUNT_OF(missing);
     for (size_t way = 0; fits && *object == NULL && way < ways; way++) {
-        const text_view kept = text_slice(text, 0, text.length - way / COUNT_OF(missing));
+        const TextView kept = text_slice(text, 0, text.length - way / COUNT_OF(missing));
         const char *end = write_closing(kept, missing[way % COUNT_OF(missing)],
                                         mempcpy(copy, kept.data, kept.length));
         if (end == NULL) {
             break;
         }
-        const text_view closed = {copy, (size_t)(end - copy)};
-        arena trial = {.book = memory->book};
+        const TextView closed = {copy, (size_t)(end - copy)};
+        Arena trial = {.ledger = arena->ledger};
         fits = parse_object(&trial, closed, object);
         arena_release(&trial);
-        fits = fits && (*object == NULL || parse_object(memory, closed, object));
+        fits = fits && (*object == NULL || parse_object(arena, closed, object));
     }
     ledger_free(copy);
     return fits;
 }
 
-static const value *wrap(arena *memory, const value *given) {
-    value *made = arena_alloc(memory, 2 * sizeof *made);
+static const Value *wrap(Arena *arena, const Value *given) {
+    Value *made = arena_alloc(arena, 2 * sizeof *made);
     if (made != NULL) {
-        made[0] = (value){.kind = VALUE_OBJECT, .count = 1, .items = &made[1]};
+        made[0] = (Value){.kind = VALUE_OBJECT, .count = 1, .items = &made[1]};
         made[1] = *given;
         made[1].key = "arguments";
     }
     return made;
 }
 
-const value *arguments_read(arena *memory, const value *given, bool *is_mended) {
-    static const value empty = {.kind = VALUE_OBJECT};
-    const text_view text = value_text(given);
-    const value *object = NULL;
+const Value *arguments_read(Arena *arena, const Value *given, bool *is_mended) {
+    static const Value empty = {.kind = VALUE_OBJECT};
+    const TextView text = value_text(given);
+    const Value *object = NULL;
     *is_mended = false;
     if (given == NULL || value_is_string(given, "")) {
         return &empty;
@@ -91,7 +91,7 @@ const value *arguments_read(arena *memory, const value *given, bool *is_mended) 
     if (given->kind == VALUE_OBJECT) {
         return given;
     }
-    if (!parse_object(memory, text, &object) || object != NULL) {
+    if (!parse_object(arena, text, &object) || object != NULL) {
         return object;
     }
     *is_mended = true;
@@ -99,8 +99,8 @@ const value *arguments_read(arena *memory, const value *given, bool *is_mended) 
         (strspn(text.data, " \n\r\t") == text.length || value_is_string(given, "null"))) {
         return &empty;
     }
-    if (!close_object(memory, text, &object) || object != NULL) {
+    if (!close_object(arena, text, &object) || object != NULL) {
         return object;
     }
-    return wrap(memory, given);
+    return wrap(arena, given);
 }

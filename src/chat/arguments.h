@@ -7,6 +7,6 @@
 
 /* `given` may be NULL. JSON that was cut short is closed, and anything else that is no object
  * becomes the member "arguments" of one; both set `is_mended`. NULL if memory runs out. */
-const value *arguments_read(arena *memory, const value *given, bool *is_mended);
+const Value *arguments_read(Arena *arena, const Value *given, bool *is_mended);
 
 #endif

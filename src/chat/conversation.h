@@ -5,13 +5,13 @@
 #include "chat/past_calls.h"
 #include "chat/request.h"
 
-typedef struct chat_message chat_message;
-struct chat_message {
-    chat_message *next;
-    const value *source; /* has its other members; NULL if a repair made it or changed its role */
-    message_role role;
-    jinja_input content, reasoning, calls; /* each may be none; a result's content may be data */
-    const past_call *answered;
+typedef struct ChatMessage ChatMessage;
+struct ChatMessage {
+    ChatMessage *next;
+    const Value *source; /* has its other members; NULL if a repair made it or changed its role */
+    MessageRole role;
+    JinjaInput content, reasoning, calls; /* each may be none; a result's content may be data */
+    const PastCall *answered;
     bool has_text;    /* its content is more than white space */
     bool keeps_parts; /* its content is still just the source's list of parts */
     bool was_system, is_filler;
@@ -19,7 +19,7 @@ struct chat_message {
 
 /* The list is made in `scratch`, and what its messages hold in the composer's memory. It is cut
  * short if memory runs out. */
-const chat_message *conversation_arrange(composer *work, arena *scratch,
-                                         const chat_request *request, const call_links *links);
+const ChatMessage *conversation_arrange(Composer *composer, Arena *scratch,
+                                        const ChatRequest *request, const CallLinks *links);
 
 #endif

@@ -8,34 +8,34 @@
 #define MAX_SUCCESSIONS 256
 
 /* A message, and for one with calls all that follows up to their last result. */
-typedef struct exchange {
+typedef struct Exchange {
     uint32_t start, end;
     uint64_t kind; /* a hash of all in it that a repair depends on */
-} exchange;
+} Exchange;
 
-typedef struct successions {
+typedef struct Successions {
     uint64_t seen[MAX_SUCCESSIONS];
     size_t count;
-} successions;
+} Successions;
 
 static uint64_t mix(uint64_t hash, uint64_t number) {
     hash = (hash ^ number) * UINT64_C(0x9e3779b97f4a7c15);
     return hash ^ hash >> 32;
 }
 
-static uint64_t mix_member(uint64_t hash, const value *member) {
+static uint64_t mix_member(uint64_t hash, const Value *member) {
     if (member == NULL) {
         return mix(hash, UINT64_MAX);
     }
-    const text_view text = value_text(member);
+    const TextView text = value_text(member);
     hash = mix(hash, member->kind);
     hash = mix(hash, (text.length > 0) + (strspn(text.data, " \n\r\t") < text.length));
     return mix(hash, memmem(text.data, text.length, "<|", 2) != NULL);
 }
 
-static uint64_t mix_message(uint64_t hash, const value *message) {
+static uint64_t mix_message(uint64_t hash, const Value *message) {
     static const char *const keys[] = {"content", "name", "tool_call_id"};
-    const text_view role = value_text(value_get(message, "role"));
+    const TextView role = value_text(value_get(message, "role"));
     for (size_t i = 0; i < role.length; i++) {
         hash = mix(hash, (uint8_t)role.data[i]);
     }
@@ -45,17 +45,17 @@ static uint64_t mix_message(uint64_t hash, const value *message) {
     return mix_member(hash, request_reasoning(message));
 }
 
-static uint64_t mix_call(uint64_t hash, const past_call *call) {
+static uint64_t mix_call(uint64_t hash, const PastCall *call) {
     const bool repeats_id = call->last_with_id == NULL;
     hash = mix(hash, call->source->count);
     hash = mix_member(hash, value_get(value_get(call->source, "function"), "arguments"));
     return mix(hash, 4U * call->needs_object + 2U * repeats_id + (call->new_id[0] != '\0'));
 }
 
-static exchange read_exchange(const value *messages, const call_links *links, uint32_t start) {
-    exchange read = {start, start + 1, 0};
+static Exchange read_exchange(const Value *messages, const CallLinks *links, uint32_t start) {
+    Exchange read = {start, start + 1, 0};
     for (uint32_t at = start; at < read.end; at++) {
-        const value *message = &messages->items[at];
+        const Value *message = &messages->items[at];
         read.kind = mix(mix_message(read.kind, message), links[at].answered != NULL);
         for (uint32_t i = 0; i < value_array_length(value_get(message, "tool_calls")); i++) {
             read.kind = mix_call(read.kind, &links[at].calls[i]);
@@ -66,7 +66,7 @@ static exchange read_exchange(const value *messages, const call_links *links, ui
 }
 
 /* Once the table is full, all that it lacks stays new. */
-static bool note_succession(successions *known, const exchange *before, const exchange *after) {
+static bool note_succession(Successions *known, const Exchange *before, const Exchange *after) {
     const uint64_t pair = mix(mix(1, before->kind), after->kind);
     for (size_t i = 0; i < known->count; i++) {
         if (known->seen[i] == pair) {
@@ -81,11 +81,11 @@ static bool note_succession(successions *known, const exchange *before, const ex
 
 /* A stretch that has nothing new and leads back to the kind before it is cut out. So no exchange
  * comes to follow a kind that it does not follow in the conversation. */
-static uint32_t keep_exchanges(const value *messages, const call_links *links, exchange *kept) {
-    successions known = {0};
+static uint32_t keep_exchanges(const Value *messages, const CallLinks *links, Exchange *kept) {
+    Successions known = {0};
     uint32_t count = 0, last_needed = 0;
     for (uint32_t start = 0; start < messages->count;) {
-        const exchange next = read_exchange(messages, links, start);
+        const Exchange next = read_exchange(messages, links, start);
         start = next.end;
         if (count == 0 || note_succession(&known, &kept[count - 1], &next) ||
             next.start < END_MESSAGES || next.end + END_MESSAGES > messages->count) {
@@ -103,8 +103,8 @@ static uint32_t keep_exchanges(const value *messages, const call_links *links, e
     return count;
 }
 
-const value *digest_messages(arena *memory, const value *messages, const call_links *links) {
-    exchange *kept = ledger_alloc(memory->book, messages->count * sizeof *kept);
+const Value *digest_messages(Arena *arena, const Value *messages, const CallLinks *links) {
+    Exchange *kept = ledger_alloc(arena->ledger, messages->count * sizeof *kept);
     if (kept == NULL) {
         return NULL;
     }
@@ -113,11 +113,10 @@ const value *digest_messages(arena *memory, const value *messages, const call_li
     for (uint32_t i = 0; i < count; i++) {
         length += kept[i].end - kept[i].start;
     }
-    value *digest = length < messages->count
-                        ? arena_alloc(memory, ((size_t)length + 1) * sizeof *digest)
-                        : NULL;
+    Value *digest =
+        length < messages->count ? arena_alloc(arena, ((size_t)length + 1) * sizeof *digest) : NULL;
     if (digest != NULL) {
-        *digest = (value){.kind = VALUE_ARRAY, .count = length, .items = digest + 1};
+        *digest = (Value){.kind = VALUE_ARRAY, .count = length, .items = digest + 1};
         void *end = digest + 1;
         for (uint32_t i = 0; i < count; i++) {
             end = mempcpy(end, &messages->items[kept[i].start],

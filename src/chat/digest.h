@@ -7,6 +7,6 @@
 
 /* Keeps both ends, and one of each way in which a kind of message follows another. A short
  * conversation is its own digest. NULL if memory runs out. */
-const value *digest_messages(arena *memory, const value *messages, const call_links *links);
+const Value *digest_messages(Arena *arena, const Value *messages, const CallLinks *links);
 
 #endif

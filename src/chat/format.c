@@ -10,26 +10,26 @@
 #define BAICHUAN_USER_ID 195
 #define BAICHUAN_ASSISTANT_ID 196
 
-static snug_status add_token_variable(snug_chat *chat, const char *name, text_view spelling,
+static snug_status add_token_variable(snug_chat *chat, const char *name, TextView spelling,
                                       snug_error *error) {
     if (spelling.length == 0 || chat->token_variable_count == MAX_TOKEN_VARIABLES) {
         return SNUG_OK;
     }
-    const value variable = {.key = arena_copy_text(&chat->memory, name, strlen(name)),
+    const Value variable = {.key = arena_copy_text(&chat->arena, name, strlen(name)),
                             .kind = VALUE_STRING,
                             .count = (uint32_t)spelling.length,
                             .string =
-                                arena_copy_text(&chat->memory, spelling.data, spelling.length)};
+                                arena_copy_text(&chat->arena, spelling.data, spelling.length)};
     chat->token_variables[chat->token_variable_count++] = variable;
     return variable.key != NULL && variable.string != NULL
                ? SNUG_OK
-               : FAIL_MEMORY(chat->memory.book, "the chat format", error);
+               : FAIL_MEMORY(chat->arena.ledger, "the chat format", error);
 }
 
-static snug_status add_named_tokens(snug_chat *chat, const value *names, snug_error *error) {
+static snug_status add_named_tokens(snug_chat *chat, const Value *names, snug_error *error) {
     static const char ending[] = "_token";
     for (uint32_t i = 0; names != NULL && names->kind == VALUE_OBJECT && i < names->count; i++) {
-        const value *item = &names->items[i], *content = value_get(item, "content");
+        const Value *item = &names->items[i], *content = value_get(item, "content");
         const size_t length = strlen(item->key);
         if (length > strlen(ending) && strcmp(item->key + length - strlen(ending), ending) == 0) {
             TRY(add_token_variable(chat, item->key, value_text(content != NULL ? content : item),
@@ -40,24 +40,24 @@ static snug_status add_named_tokens(snug_chat *chat, const value *names, snug_er
 }
 
 /* Of two with one name, a template sees the later. */
-static snug_status add_token_variables(snug_chat *chat, const chat_model *model,
-                                       const value *config, snug_error *error) {
-    const tokenizer *vocabulary = model->vocabulary;
+static snug_status add_token_variables(snug_chat *chat, const ChatModel *model, const Value *config,
+                                       snug_error *error) {
+    const Tokenizer *tokenizer = model->tokenizer;
     const bool is_configured = value_get(config, "eos_token") != NULL;
     const int32_t first_end = model->special->end_count > 0 ? model->special->ends[0] : -1;
     const struct {
         const char *name;
         int32_t id;
     } roles[] = {
-        {"bos_token", is_configured ? vocabulary->bos : model->special->bos},
+        {"bos_token", is_configured ? tokenizer->bos : model->special->bos},
         {"eos_token", first_end},
-        {"pad_token", vocabulary->padding},
-        {"unk_token", vocabulary->model.unknown},
+        {"pad_token", tokenizer->padding},
+        {"unk_token", tokenizer->model.unknown},
     };
     for (size_t i = 0; i < COUNT_OF(roles); i++) {
-        if (roles[i].id >= 0 && (uint32_t)roles[i].id < tokenizer_size(vocabulary)) {
+        if (roles[i].id >= 0 && (uint32_t)roles[i].id < tokenizer_size(tokenizer)) {
             TRY(add_token_variable(chat, roles[i].name,
-                                   token_table_text(&vocabulary->model.table, roles[i].id), error));
+                                   token_table_text(&tokenizer->model.table, roles[i].id), error));
         }
     }
     TRY(add_named_tokens(chat, config, error));
@@ -65,38 +65,38 @@ static snug_status add_token_variables(snug_chat *chat, const chat_model *model,
 }
 
 /* `text` is empty for a format of role ids. */
-static snug_status open_variant(snug_chat *chat, const chat_model *model, text_view text,
-                                chat_variant *variant, snug_error *error) {
-    ledger *book = chat->memory.book;
+static snug_status open_variant(snug_chat *chat, const ChatModel *model, TextView text,
+                                ChatVariant *variant, snug_error *error) {
+    Ledger *ledger = chat->arena.ledger;
     if (text.length > 0) {
-        TRY(jinja_compile(book, text, &variant->compiled, error));
-        variant->text = arena_copy_text(&chat->memory, text.data, text.length);
+        TRY(jinja_compile(ledger, text, &variant->compiled, error));
+        variant->text = arena_copy_text(&chat->arena, text.data, text.length);
         if (variant->text == NULL) {
-            return FAIL_MEMORY(book, "the chat format", error);
+            return FAIL_MEMORY(ledger, "the chat format", error);
         }
         probe_template(chat, variant);
     }
-    TRY(marker_guard_init(&variant->guard, book, model->vocabulary, text, error));
-    return reply_format_create(book, model->vocabulary, model->special, variant->text,
+    TRY(marker_guard_init(&variant->guard, ledger, model->tokenizer, text, error));
+    return reply_format_create(ledger, model->tokenizer, model->special, variant->text,
                                &variant->replies, error);
 }
 
-static snug_status read_template_file(const char *path, buffer *text, snug_error *error) {
-    file *source;
+static snug_status read_template_file(const char *path, Buffer *text, snug_error *error) {
+    File *file;
     const uint64_t most_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* as UTF-16 */
-    snug_status status = whole_file_open(text->book, path, most_bytes, &source, error);
+    snug_status status = whole_file_open(text->ledger, path, most_bytes, &file, error);
     if (status == SNUG_OK) {
-        status = whole_file_read(source, true, text, error);
+        status = whole_file_read(file, true, text, error);
     }
-    file_close(source);
+    file_close(file);
     return status == SNUG_OK && text->size == 0
                ? FAIL(error, SNUG_BAD_USAGE, "the chat template %s is empty", path)
                : status;
 }
 
-static snug_status open_template_file(snug_chat *chat, const chat_model *model, const char *path,
+static snug_status open_template_file(snug_chat *chat, const ChatModel *model, const char *path,
                                       snug_error *error) {
-    buffer text = {.book = chat->memory.book};
+    Buffer text = {.ledger = chat->arena.ledger};
     snug_status status = read_template_file(path, &text, error);
     if (status == SNUG_OK) {
         status = open_variant(chat, model, buffer_text(&text), chat->variants, error);
@@ -115,26 +115,26 @@ static snug_status open_template_file(snug_chat *chat, const chat_model *model, 
 }
 
 /* Other converters' GGUF files do not store them, but every Baichuan has the same. */
-static bool find_role_ids(snug_chat *chat, const checkpoint *source) {
+static bool find_role_ids(snug_chat *chat, const Checkpoint *checkpoint) {
     int64_t user = BAICHUAN_USER_ID, assistant = BAICHUAN_ASSISTANT_ID;
     const bool has_ids =
-        chat_role_ids_find(source, &user, &assistant) ||
-        value_is_string(value_get(source->settings, "general.architecture"), "baichuan");
+        chat_role_ids_find(checkpoint, &user, &assistant) ||
+        value_is_string(value_get(checkpoint->settings, "general.architecture"), "baichuan");
     chat->user_id = (int32_t)user;
     chat->assistant_id = (int32_t)assistant;
     return has_ids &&
-           size_max((uint64_t)user, (uint64_t)assistant) < tokenizer_size(chat->vocabulary);
+           size_max((uint64_t)user, (uint64_t)assistant) < tokenizer_size(chat->tokenizer);
 }
 
-static snug_status open_role_ids(snug_chat *chat, const chat_model *model, snug_error *error) {
+static snug_status open_role_ids(snug_chat *chat, const ChatModel *model, snug_error *error) {
     TRY(open_variant(chat, model, TEXT_LITERAL(""), chat->variants, error));
     uint8_t *barred_writers = chat->variants->guard.barred_writers;
     barred_writers[chat->user_id] = barred_writers[chat->assistant_id] = WRITER_TRUSTED;
     return SNUG_OK;
 }
 
-static snug_status open_own_template(snug_chat *chat, const chat_model *model, text_view text,
-                                     chat_variant *variant, snug_error *error) {
+static snug_status open_own_template(snug_chat *chat, const ChatModel *model, TextView text,
+                                     ChatVariant *variant, snug_error *error) {
     snug_error cause;
     /* Some converters store only the name of a format. */
     const snug_status status = memchr(text.data, '{', text.length) != NULL
@@ -143,48 +143,49 @@ static snug_status open_own_template(snug_chat *chat, const chat_model *model, t
     if (status == SNUG_OK) {
         return SNUG_OK;
     }
-    return FAIL(error, status, "the chat template of %s: %s%s", model->source->path, cause.message,
+    return FAIL(error, status, "the chat template of %s: %s%s", model->checkpoint->path,
+                cause.message,
                 status == SNUG_BAD_MODEL ? ". Give another with --chat-template-file FILE" : "");
 }
 
-static snug_status open_own_format(snug_chat *chat, const chat_model *model,
-                                   const chat_templates *found, snug_error *error) {
-    if (found->texts[TEMPLATE_DEFAULT].length == 0) {
-        return find_role_ids(chat, model->source)
+static snug_status open_own_format(snug_chat *chat, const ChatModel *model,
+                                   const ChatTemplates *templates, snug_error *error) {
+    if (templates->texts[TEMPLATE_DEFAULT].length == 0) {
+        return find_role_ids(chat, model->checkpoint)
                    ? open_role_ids(chat, model, error)
                    : FAIL(error, SNUG_BAD_MODEL,
                           "%s has no chat template, so it may be a base model that only continues "
                           "text. Use its instruct version, or give a template with "
                           "--chat-template-file FILE",
-                          model->source->path);
+                          model->checkpoint->path);
     }
     for (int variant = 0; variant < TEMPLATE_VARIANTS; variant++) {
-        if (found->texts[variant].length > 0) {
-            TRY(open_own_template(chat, model, found->texts[variant], &chat->variants[variant],
+        if (templates->texts[variant].length > 0) {
+            TRY(open_own_template(chat, model, templates->texts[variant], &chat->variants[variant],
                                   error));
         }
     }
     return SNUG_OK;
 }
 
-static snug_status open_format(snug_chat *chat, const chat_model *model, const char *template_file,
-                               arena *scratch, snug_error *error) {
-    chat_templates found;
-    TRY(chat_templates_find(scratch, model->source, &found, error));
-    TRY(add_token_variables(chat, model, found.config, error));
+static snug_status open_format(snug_chat *chat, const ChatModel *model, const char *template_file,
+                               Arena *scratch, snug_error *error) {
+    ChatTemplates templates;
+    TRY(chat_templates_find(scratch, model->checkpoint, &templates, error));
+    TRY(add_token_variables(chat, model, templates.config, error));
     return template_file != NULL ? open_template_file(chat, model, template_file, error)
-                                 : open_own_format(chat, model, &found, error);
+                                 : open_own_format(chat, model, &templates, error);
 }
 
-snug_status chat_format_open(ledger *book, const chat_model *model, const char *template_file,
+snug_status chat_format_open(Ledger *ledger, const ChatModel *model, const char *template_file,
                              snug_chat **chat, snug_error *error) {
-    snug_chat *opened = ledger_alloc(book, sizeof *opened);
+    snug_chat *opened = ledger_alloc(ledger, sizeof *opened);
     if (opened == NULL) {
-        return FAIL_MEMORY(book, "the chat format", error);
+        return FAIL_MEMORY(ledger, "the chat format", error);
     }
-    opened->memory.book = book;
-    opened->vocabulary = model->vocabulary;
-    arena scratch = {.book = book};
+    opened->arena.ledger = ledger;
+    opened->tokenizer = model->tokenizer;
+    Arena scratch = {.ledger = ledger};
     const snug_status status = open_format(opened, model, template_file, &scratch, error);
     arena_release(&scratch);
     if (status == SNUG_OK) {
@@ -204,6 +205,6 @@ void snug_chat_close(snug_chat *chat) {
         marker_guard_release(&chat->variants[variant].guard);
         jinja_free(chat->variants[variant].compiled);
     }
-    arena_release(&chat->memory);
+    arena_release(&chat->arena);
     ledger_free(chat);
 }

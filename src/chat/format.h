@@ -9,34 +9,34 @@
 
 #define MAX_TOKEN_VARIABLES 32
 
-typedef struct chat_variant {
+typedef struct ChatVariant {
     const char *text; /* NULL for a format of role ids, and so is `compiled` */
-    jinja_template *compiled;
-    marker_guard guard;
-    reply_format *replies;           /* NULL if the model has no such variant */
+    JinjaTemplate *compiled;
+    MarkerGuard guard;
+    ReplyFormat *replies;            /* NULL if the model has no such variant */
     bool takes_strings, takes_parts; /* as a message's content */
     bool moves_system;               /* to the last question */
     bool reasons_beside_calls; /* it shows the text beside a call only until it has answered */
-} chat_variant;
+} ChatVariant;
 
 struct snug_chat {
-    arena memory;
-    const tokenizer *vocabulary;
-    chat_variant variants[TEMPLATE_VARIANTS];
-    value token_variables[MAX_TOKEN_VARIABLES]; /* bos_token and the like */
+    Arena arena;
+    const Tokenizer *tokenizer;
+    ChatVariant variants[TEMPLATE_VARIANTS];
+    Value token_variables[MAX_TOKEN_VARIABLES]; /* bos_token and the like */
     uint32_t token_variable_count;
     int32_t user_id, assistant_id; /* Baichuan's, which has no template */
 };
 
 /* What a format is made from. The tokenizer must outlive it. */
-typedef struct chat_model {
-    const checkpoint *source;
-    const tokenizer *vocabulary;
-    const special_tokens *special;
-} chat_model;
+typedef struct ChatModel {
+    const Checkpoint *checkpoint;
+    const Tokenizer *tokenizer;
+    const SpecialTokens *special;
+} ChatModel;
 
 /* `template_file` may be NULL. */
-snug_status chat_format_open(ledger *book, const chat_model *model, const char *template_file,
+snug_status chat_format_open(Ledger *ledger, const ChatModel *model, const char *template_file,
                              snug_chat **chat, snug_error *error);
 
 #endif

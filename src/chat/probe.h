@@ -5,6 +5,6 @@
 #include "chat/format.h"
 
 /* Sets the variant's flags. */
-void probe_template(const snug_chat *chat, chat_variant *variant);
+void probe_template(const snug_chat *chat, ChatVariant *variant);
 
 #endif

@@ -7,7 +7,7 @@
 #include <string.h>
 
 /* Takes over the rendered text. */
-static snug_status encode(const chat_request *request, jinja_output *rendered, chat_prompt *prompt,
+static snug_status encode(const ChatRequest *request, JinjaOutput *rendered, ChatPrompt *prompt,
                           snug_error *error) {
     prompt->text = rendered->text;
     const snug_status status =
@@ -18,7 +18,7 @@ static snug_status encode(const chat_request *request, jinja_output *rendered, c
 }
 
 /* Cuts at the last tag. A template that trimmed the tag's space would have trimmed the answer's. */
-static snug_status cut_at_open_answer(jinja_output *rendered, snug_error *error) {
+static snug_status cut_at_open_answer(JinjaOutput *rendered, snug_error *error) {
     const size_t length = strlen(OPEN_ANSWER_TAG) - 1;
     const char *text = rendered->text.data;
     size_t end = rendered->text.size;
@@ -39,12 +39,12 @@ static snug_status cut_at_open_answer(jinja_output *rendered, snug_error *error)
     return SNUG_OK;
 }
 
-snug_status prompt_build(chat_request *request, chat_prompt *prompt, snug_error *error) {
+snug_status prompt_build(ChatRequest *request, ChatPrompt *prompt, snug_error *error) {
     if (request->variant->compiled == NULL) {
         return prompt_from_role_ids(request, prompt, error);
     }
-    jinja_output rendered;
-    TRY(adapt_and_render(request, prompt->ids.book, &rendered, error));
+    JinjaOutput rendered;
+    TRY(adapt_and_render(request, prompt->ids.ledger, &rendered, error));
     if (request->leaves_answer_open) {
         TRY(cut_at_open_answer(&rendered, error));
     }
@@ -54,16 +54,16 @@ snug_status prompt_build(chat_request *request, chat_prompt *prompt, snug_error 
 /* Templates move a system message or drop reasoning once a user speaks again, so the surest way to
  * know is to render the next request. After a tool's result, another call is as likely, and that
  * changes only the end. */
-static size_t count_shared(const chat_request *request, const int32_t *ids, size_t count,
-                           ledger *book) {
-    const message_role last = request_role(request_last_message(request));
-    chat_request next = *request;
+static size_t count_shared(const ChatRequest *request, const int32_t *ids, size_t count,
+                           Ledger *ledger) {
+    const MessageRole last = request_role(request_last_message(request));
+    ChatRequest next = *request;
     next.is_continued = last == ROLE_USER || last == ROLE_SYSTEM;
     next.adds_generation_prompt = next.is_continued;
-    chat_prompt prompt = {{.book = book}, {.book = book}};
-    jinja_output rendered;
+    ChatPrompt prompt = {{.ledger = ledger}, {.ledger = ledger}};
+    JinjaOutput rendered;
     size_t shared = count;
-    if (adapt_render_again(&next, book, &rendered) == SNUG_OK &&
+    if (adapt_render_again(&next, ledger, &rendered) == SNUG_OK &&
         encode(&next, &rendered, &prompt, NULL) == SNUG_OK) {
         const int32_t *next_ids = prompt.ids.data;
         const size_t most = size_min(count, prompt.ids.size / sizeof *ids);
@@ -75,21 +75,21 @@ static size_t count_shared(const chat_request *request, const int32_t *ids, size
     return shared;
 }
 
-size_t prompt_stable_count(const chat_request *request, const int32_t *ids, size_t count,
-                           ledger *book) {
+size_t prompt_stable_count(const ChatRequest *request, const int32_t *ids, size_t count,
+                           Ledger *ledger) {
     if (request->variant->compiled == NULL) {
         return count;
     }
-    const size_t shared = count_shared(request, ids, count, book);
+    const size_t shared = count_shared(request, ids, count, ledger);
     /* An ordinary token may merge with the text that comes to follow it. */
-    const token_table *table = &request->chat->vocabulary->model.table;
+    const TokenTable *table = &request->chat->tokenizer->model.table;
     return shared - (shared > 0 && token_table_entry(table, ids[shared - 1])->match == 0);
 }
 
 /* A message starts with the marker that starts the answer too. A wrong guess costs only time. */
-size_t prompt_opening_count(const chat_request *request, const int32_t *ids, size_t stable_count) {
-    const value *last = request_last_message(request);
-    const token_table *table = &request->chat->vocabulary->model.table;
+size_t prompt_opening_count(const ChatRequest *request, const int32_t *ids, size_t stable_count) {
+    const Value *last = request_last_message(request);
+    const TokenTable *table = &request->chat->tokenizer->model.table;
     size_t at = value_is_string(value_get(last, "role"), "user") ? stable_count : 0;
     for (int32_t marker = -1; at-- > 0;) {
         if (ids[at] == marker) {

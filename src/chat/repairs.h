@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-typedef enum repair {
+typedef enum Repair {
     /* Where either of two repairs would satisfy a template, it gets the earlier. */
     REPAIR_USUAL_ROLES,  /* system for developer, and tool for ipython */
     REPAIR_JOIN_SYSTEMS, /* those that open the conversation */
@@ -38,11 +38,11 @@ typedef enum repair {
     REPAIR_TEXT_ARGUMENTS,
     REPAIR_CALLS_AS_TEXT, /* and their results as the user's */
     REPAIR_COUNT
-} repair;
+} Repair;
 
 #define FIRST_STYLE_REPAIR REPAIR_NULL_CONTENT
 
-typedef uint64_t repair_set;
-#define REPAIR_BIT(which) ((repair_set)1 << (which))
+typedef uint64_t RepairSet;
+#define REPAIR_BIT(which) ((RepairSet)1 << (which))
 
 #endif

@@ -9,22 +9,22 @@
 
 #define MAX_MARKERS 32
 
-struct reply_format {
-    const tokenizer *vocabulary;
-    const special_tokens *special;
-    reply_style style;
-    token_trie trie;
+struct ReplyFormat {
+    const Tokenizer *tokenizer;
+    const SpecialTokens *special;
+    ReplyStyle style;
+    TokenTrie trie;
     size_t token_bytes;
     int32_t markers[MAX_MARKERS]; /* the special tokens that the style uses */
     uint32_t marker_count;
 };
 
-struct reply {
-    const reply_format *format;
-    reply_rules rules;
-    reply_phase first_phase;
+struct Reply {
+    const ReplyFormat *format;
+    ReplyRules rules;
+    ReplyPhase first_phase;
     bool has_begun; /* in the prompt, so its first blanks are the model's own */
-    reply_readings readings;
+    ReplyReadings readings;
     char *memory; /* the readings', then a token's bytes */
 };
 
@@ -37,18 +37,18 @@ static bool is_listed(const int32_t *tokens, uint32_t count, int32_t token) {
     return false;
 }
 
-static bool is_special(const reply_format *format, int32_t token) {
-    const token_table *table = &format->vocabulary->model.table;
+static bool is_special(const ReplyFormat *format, int32_t token) {
+    const TokenTable *table = &format->tokenizer->model.table;
     return token >= 0 && (uint32_t)token < table->count &&
            token_is_special(token_table_entry(table, token));
 }
 
-static bool is_end(const reply_format *format, int32_t token) {
+static bool is_end(const ReplyFormat *format, int32_t token) {
     return is_listed(format->special->ends, format->special->end_count, token);
 }
 
-static void find_markers(reply_format *format) {
-    const token_table *table = &format->vocabulary->model.table;
+static void find_markers(ReplyFormat *format) {
+    const TokenTable *table = &format->tokenizer->model.table;
     for (int32_t token = 0; (uint32_t)token < table->count; token++) {
         if (format->marker_count < MAX_MARKERS && is_special(format, token) &&
             !is_end(format, token) &&
@@ -58,18 +58,18 @@ static void find_markers(reply_format *format) {
     }
 }
 
-snug_status reply_format_create(ledger *book, const tokenizer *vocabulary,
-                                const special_tokens *special, const char *template_text,
-                                reply_format **created, snug_error *error) {
+snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
+                                const SpecialTokens *special, const char *template_text,
+                                ReplyFormat **created, snug_error *error) {
     *created = NULL;
-    reply_format *format = ledger_alloc(book, sizeof *format);
+    ReplyFormat *format = ledger_alloc(ledger, sizeof *format);
     if (format == NULL) {
-        return FAIL_MEMORY(book, "the chat format", error);
+        return FAIL_MEMORY(ledger, "the chat format", error);
     }
-    *format = (reply_format){
-        .vocabulary = vocabulary, .special = special, .style = reply_style_detect(template_text)};
+    *format = (ReplyFormat){
+        .tokenizer = tokenizer, .special = special, .style = reply_style_detect(template_text)};
     find_markers(format);
-    const snug_status status = token_trie_build(book, vocabulary, &format->trie, error);
+    const snug_status status = token_trie_build(ledger, tokenizer, &format->trie, error);
     if (status != SNUG_OK) {
         ledger_free(format);
         return status;
@@ -79,17 +79,17 @@ snug_status reply_format_create(ledger *book, const tokenizer *vocabulary,
     return SNUG_OK;
 }
 
-void reply_format_free(reply_format *format) {
+void reply_format_free(ReplyFormat *format) {
     if (format != NULL) {
         token_trie_release(&format->trie);
         ledger_free(format);
     }
 }
 
-snug_status reply_create(ledger *kept, ledger *scratch, const reply_format *format,
-                         const reply_request *request, reply **created, snug_error *error) {
+snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
+                         const ReplyRequest *request, Reply **created, snug_error *error) {
     *created = NULL;
-    reply *answer = ledger_alloc(kept, sizeof *answer);
+    Reply *answer = ledger_alloc(kept, sizeof *answer);
     if (answer == NULL) {
         return FAIL_MEMORY(kept, "the answer", error);
     }
@@ -107,7 +107,7 @@ snug_status reply_create(ledger *kept, ledger *scratch, const reply_format *form
     }
     answer->format = format;
     answer->first_phase = reply_style_first_phase(
-        &format->style, (text_view){request->prompt, request->prompt_length});
+        &format->style, (TextView){request->prompt, request->prompt_length});
     if (format->style.route_count == 0 && answer->rules.allows_text) {
         answer->first_phase = PHASE_CONTENT;
     }
@@ -125,7 +125,7 @@ snug_status reply_create(ledger *kept, ledger *scratch, const reply_format *form
     return SNUG_OK;
 }
 
-void reply_free(reply *answer) {
+void reply_free(Reply *answer) {
     if (answer != NULL) {
         reply_rules_release(&answer->rules);
         ledger_free(answer->memory);
@@ -133,39 +133,38 @@ void reply_free(reply *answer) {
     }
 }
 
-void reply_restart(reply *answer) {
-    const reply_format *format = answer->format;
+void reply_restart(Reply *answer) {
+    const ReplyFormat *format = answer->format;
     readings_start(&answer->readings, &answer->rules, answer->memory, format->token_bytes,
-                   answer->first_phase,
-                   format->vocabulary->drops_first_space && !answer->has_begun);
+                   answer->first_phase, format->tokenizer->drops_first_space && !answer->has_begun);
     if (!answer->has_begun &&
         (answer->first_phase == PHASE_REASONING || answer->first_phase == PHASE_ANSWER)) {
         output_marker(&answer->readings.main->out);
     }
 }
 
-bool reply_is_constrained(const reply *answer) {
+bool reply_is_constrained(const Reply *answer) {
     return reply_rules_constrain(&answer->rules);
 }
 
-static text_view spell(reply *answer, int32_t token) {
+static TextView spell(Reply *answer, int32_t token) {
     char *text = answer->memory + readings_bytes(&answer->rules, answer->format->token_bytes);
-    return (text_view){text, tokenizer_spell(answer->format->vocabulary, token, text)};
+    return (TextView){text, tokenizer_spell(answer->format->tokenizer, token, text)};
 }
 
 static bool try_byte(void *states, size_t length, uint8_t byte) {
-    reply_parser *next = (reply_parser *)states + length + 1;
+    ReplyParser *next = (ReplyParser *)states + length + 1;
     *next = next[-1];
     return parser_push(next, byte, NULL);
 }
 
-static free_run run_after(void *states, size_t length) {
-    return parser_free_run((reply_parser *)states + length);
+static FreeRun run_after(void *states, size_t length) {
+    return parser_free_run((ReplyParser *)states + length);
 }
 
-static bool takes_marker(reply *answer, int32_t token) {
-    const text_view text = spell(answer, token);
-    reply_parser trial = answer->readings.main->parser;
+static bool takes_marker(Reply *answer, int32_t token) {
+    const TextView text = spell(answer, token);
+    ReplyParser trial = answer->readings.main->parser;
     size_t at = 0;
     while (at < text.length && parser_push(&trial, text.data[at], NULL)) {
         at++;
@@ -183,9 +182,9 @@ static void set_logit(float *logits, uint32_t count, int32_t token, float logit)
     }
 }
 
-void reply_mask(reply *answer, float *logits, uint32_t count) {
-    const reply_format *format = answer->format;
-    const special_tokens *special = format->special;
+void reply_mask(Reply *answer, float *logits, uint32_t count) {
+    const ReplyFormat *format = answer->format;
+    const SpecialTokens *special = format->special;
     if (!reply_is_constrained(answer)) {
         return;
     }
@@ -196,9 +195,9 @@ void reply_mask(reply *answer, float *logits, uint32_t count) {
     for (uint32_t i = 0; i < format->marker_count; i++) {
         of_markers[i] = logit_of(logits, count, format->markers[i]);
     }
-    reply_parser states[TRIE_MAX_BYTES + 1];
+    ReplyParser states[TRIE_MAX_BYTES + 1];
     states[0] = answer->readings.main->parser;
-    const trie_reader reader = {try_byte, run_after, states};
+    const TrieReader reader = {try_byte, run_after, states};
     bool goes_on = token_trie_mask(&format->trie, &reader, logits, count);
     for (uint32_t i = 0; i < format->marker_count; i++) {
         if (takes_marker(answer, format->markers[i])) {
@@ -213,33 +212,33 @@ void reply_mask(reply *answer, float *logits, uint32_t count) {
     }
 }
 
-reply_parts reply_finish(reply *answer) {
+ReplyParts reply_finish(Reply *answer) {
     return readings_finish(&answer->readings, true);
 }
 
 /* A marker counts as its spelling. Other special tokens say nothing. */
-static text_view text_said(reply *answer, int32_t token) {
-    const reply_format *format = answer->format;
+static TextView text_said(Reply *answer, int32_t token) {
+    const ReplyFormat *format = answer->format;
     if (!is_special(format, token)) {
         return spell(answer, token);
     }
     if (!is_listed(format->markers, format->marker_count, token)) {
         return TEXT_LITERAL("");
     }
-    const reply_parser *parser = &answer->readings.main->parser;
-    const text_view text = spell(answer, token);
+    const ReplyParser *parser = &answer->readings.main->parser;
+    const TextView text = spell(answer, token);
     const bool is_stray =
         parser->phase == PHASE_CONTENT && answer->readings.doubt == DOUBT_NONE &&
         reply_style_is_stray(&format->style, text, place_of_next(&parser->places));
     return is_stray ? TEXT_LITERAL("") : text;
 }
 
-reply_parts reply_push(reply *answer, int32_t token) {
-    reply_readings *readings = &answer->readings;
+ReplyParts reply_push(Reply *answer, int32_t token) {
+    ReplyReadings *readings = &answer->readings;
     if (is_end(answer->format, token)) {
         return readings_finish(readings, false);
     }
-    const text_view text = text_said(answer, token);
+    const TextView text = text_said(answer, token);
     for (size_t i = 0; i < text.length; i++) {
         readings_push(readings, text.data[i]);
     }

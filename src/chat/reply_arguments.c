@@ -17,25 +17,25 @@ enum {
     UNDECIDED     /* whether an XML value is a string or JSON */
 };
 
-typedef enum raw_kind { XML_KEY, XML_VALUE, GEMMA_KEY, GEMMA_STRING } raw_kind;
+typedef enum RawKind { XML_KEY, XML_VALUE, GEMMA_KEY, GEMMA_STRING } RawKind;
 
 /* What may come after a value, and the JSON that it stands for. */
-typedef struct sequel {
+typedef struct Sequel {
     const char *text;
     char json;
     bool is_common_text; /* so it is let through where it cannot be a sequel */
-} sequel;
+} Sequel;
 
-static const sequel xml_sequels[] = {
+static const Sequel xml_sequels[] = {
     {XML_OPENING "=", ',', false}, {"</function>", '}', false}, {"</tool_call>", '}', false}, {0}};
-static const sequel gemma_sequels[] = {{",", ',', false},           {"}", '}', false},
+static const Sequel gemma_sequels[] = {{",", ',', false},           {"}", '}', false},
                                        {"]", ']', false},           {":", ':', true},
                                        {"<tool_call|>", '}', true}, {0}};
 
 /* Neither syntax can escape a closing mark, so one ends a value only if a sequel comes next. */
 static const struct {
     const char *closing;
-    const sequel *sequels;
+    const Sequel *sequels;
 } raw_kinds[] = {
     [XML_KEY] = {">", NULL},
     [XML_VALUE] = {&XML_VALUE_END[1], xml_sequels},
@@ -44,25 +44,25 @@ static const struct {
 };
 
 /* How far the held bytes are the end of a raw value. */
-typedef struct value_end {
+typedef struct ValueEnd {
     enum { END_ABSENT, END_BEGUN, END_WHOLE, END_FORBIDDEN } state;
     size_t mark_bytes; /* up to the end of the closing mark; 0 unless that is whole */
-    const sequel *next;
-} value_end;
+    const Sequel *next;
+} ValueEnd;
 
-static bool put(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool put(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     output_byte(out, SNUG_PART_ARGUMENTS, byte);
     return match_push(&reader->match, byte);
 }
 
-static bool put_text(argument_reader *reader, const char *text, reply_output *out) {
+static bool put_text(ArgumentReader *reader, const char *text, ReplyOutput *out) {
     while (*text != '\0' && put(reader, *text, out)) {
         text++;
     }
     return *text == '\0';
 }
 
-static bool put_escaped(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool put_escaped(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     static const char plain[] = "\"\\\n\r\t", letters[] = "\"\\nrt", hex[] = "0123456789abcdef";
     if (byte >= ' ' && byte != '"' && byte != '\\') {
         return put(reader, byte, out);
@@ -75,12 +75,12 @@ static bool put_escaped(argument_reader *reader, uint8_t byte, reply_output *out
            put(reader, hex[byte & 15], out);
 }
 
-static bool would_take(const argument_reader *reader, uint8_t byte) {
-    json_match trial = reader->match;
+static bool would_take(const ArgumentReader *reader, uint8_t byte) {
+    JsonMatch trial = reader->match;
     return match_push(&trial, byte);
 }
 
-static bool start_raw(argument_reader *reader, raw_kind kind, reply_output *out) {
+static bool start_raw(ArgumentReader *reader, RawKind kind, ReplyOutput *out) {
     reader->mode = IN_RAW;
     reader->raw_kind = kind;
     reader->held_count = reader->open_marks = reader->opening_size = 0;
@@ -88,7 +88,7 @@ static bool start_raw(argument_reader *reader, raw_kind kind, reply_output *out)
 }
 
 /* Pushes what is held again, in the mode that has been set since. */
-static bool replay(argument_reader *reader, size_t from, size_t count, reply_output *out) {
+static bool replay(ArgumentReader *reader, size_t from, size_t count, ReplyOutput *out) {
     uint8_t held[ARGUMENTS_MAX_HELD];
     memcpy(held, reader->held, sizeof held);
     reader->held_count = 0;
@@ -98,7 +98,7 @@ static bool replay(argument_reader *reader, size_t from, size_t count, reply_out
     return from == count;
 }
 
-static bool put_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool put_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (reader->raw_kind == XML_VALUE) {
         const char wanted = XML_OPENING[reader->opening_size];
         const bool opens = wanted == '\0' && (byte == '=' || byte == ' ' || byte == '>');
@@ -109,7 +109,7 @@ static bool put_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
     return put_escaped(reader, byte, out);
 }
 
-static bool push_key(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool push_key(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (byte != (uint8_t)*raw_kinds[reader->raw_kind].closing || !would_take(reader, '"')) {
         return put_escaped(reader, byte, out);
     }
@@ -118,21 +118,21 @@ static bool push_key(argument_reader *reader, uint8_t byte, reply_output *out) {
     return put_text(reader, "\":", out);
 }
 
-static bool agree_so_far(text_view held, const char *text) {
+static bool agree_so_far(TextView held, const char *text) {
     return memcmp(held.data, text, size_min(held.length, strlen(text))) == 0;
 }
 
-static value_end find_sequel(const argument_reader *reader, text_view rest, size_t mark_bytes) {
-    value_end found = {END_ABSENT, mark_bytes, NULL};
-    for (const sequel *next = raw_kinds[reader->raw_kind].sequels; next->text != NULL; next++) {
+static ValueEnd find_sequel(const ArgumentReader *reader, TextView rest, size_t mark_bytes) {
+    ValueEnd found = {END_ABSENT, mark_bytes, NULL};
+    for (const Sequel *next = raw_kinds[reader->raw_kind].sequels; next->text != NULL; next++) {
         if (!agree_so_far(rest, next->text)) {
             continue;
         }
-        json_match trial = reader->match;
+        JsonMatch trial = reader->match;
         trial.wants_listed_key = mark_bytes == 0;
         if (match_push(&trial, '"') && match_push(&trial, next->json)) {
-            return (value_end){rest.length < strlen(next->text) ? END_BEGUN : END_WHOLE, mark_bytes,
-                               next};
+            return (ValueEnd){rest.length < strlen(next->text) ? END_BEGUN : END_WHOLE, mark_bytes,
+                              next};
         }
         /* Taken as text, it would leave the model in a value that it believes to be over. */
         if (mark_bytes > 0 && reader->open_marks == 0 && !next->is_common_text) {
@@ -142,17 +142,17 @@ static value_end find_sequel(const argument_reader *reader, text_view rest, size
     return found;
 }
 
-static value_end find_end(const argument_reader *reader) {
+static ValueEnd find_end(const ArgumentReader *reader) {
     const char *closing = raw_kinds[reader->raw_kind].closing;
-    const text_view held = {(const char *)reader->held, reader->held_count};
+    const TextView held = {(const char *)reader->held, reader->held_count};
     const bool starts_line = reader->raw_kind == XML_VALUE && held.data[0] == '\n';
-    const text_view line = text_slice(held, starts_line, held.length);
+    const TextView line = text_slice(held, starts_line, held.length);
     if (!agree_so_far(line, closing)) { /* The model may have left the mark out. */
-        return starts_line ? find_sequel(reader, line, 0) : (value_end){0};
+        return starts_line ? find_sequel(reader, line, 0) : (ValueEnd){0};
     }
     const size_t mark_bytes = starts_line + strlen(closing);
     if (held.length <= mark_bytes) {
-        return (value_end){END_BEGUN, held.length == mark_bytes ? mark_bytes : 0, NULL};
+        return (ValueEnd){END_BEGUN, held.length == mark_bytes ? mark_bytes : 0, NULL};
     }
     size_t at = mark_bytes;
     while (at < held.length && is_blank(held.data[at])) {
@@ -161,12 +161,12 @@ static value_end find_end(const argument_reader *reader) {
     const bool is_within_line =
         reader->has_own_line && !starts_line && held.data[mark_bytes] != '\n';
     if (is_within_line || at - mark_bytes > MAX_BLANKS) {
-        return (value_end){END_ABSENT, mark_bytes, NULL};
+        return (ValueEnd){END_ABSENT, mark_bytes, NULL};
     }
     return find_sequel(reader, text_slice(held, at, held.length), mark_bytes);
 }
 
-static bool take_as_text(argument_reader *reader, value_end end, reply_output *out) {
+static bool take_as_text(ArgumentReader *reader, ValueEnd end, ReplyOutput *out) {
     const size_t count = size_max(end.mark_bytes, 1);
     if (end.mark_bytes > 0) { /* Gemma's mark opens as well as closes. */
         reader->open_marks =
@@ -180,8 +180,8 @@ static bool take_as_text(argument_reader *reader, value_end end, reply_output *o
     return replay(reader, count, reader->held_count, out);
 }
 
-static bool is_meant_as_end(argument_reader *reader, value_end end) {
-    argument_reader as_text = *reader;
+static bool is_meant_as_end(ArgumentReader *reader, ValueEnd end) {
+    ArgumentReader as_text = *reader;
     if (!take_as_text(&as_text, end, NULL)) {
         return true;
     }
@@ -194,7 +194,7 @@ static bool is_meant_as_end(argument_reader *reader, value_end end) {
     return !is_text;
 }
 
-static bool take_as_end(argument_reader *reader, value_end end, reply_output *out) {
+static bool take_as_end(ArgumentReader *reader, ValueEnd end, ReplyOutput *out) {
     const bool starts_key = reader->raw_kind == XML_VALUE && end.next->json == ',';
     reader->held_count = 0;
     reader->mode = IN_JSON;
@@ -208,7 +208,7 @@ static bool take_as_end(argument_reader *reader, value_end end, reply_output *ou
 }
 
 /* A closing mark counts only where the string may end, so a string that must contain one can. */
-static bool push_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool push_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (!arguments_are_in_value(reader)) {
         return push_key(reader, byte, out);
     }
@@ -216,7 +216,7 @@ static bool push_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
         return put_raw(reader, byte, out);
     }
     reader->held[reader->held_count++] = byte;
-    const value_end end = find_end(reader);
+    const ValueEnd end = find_end(reader);
     if (end.state == END_BEGUN || end.state == END_FORBIDDEN) {
         return end.state == END_BEGUN;
     }
@@ -224,12 +224,12 @@ static bool push_raw(argument_reader *reader, uint8_t byte, reply_output *out) {
                                                                   : take_as_text(reader, end, out);
 }
 
-static bool awaits_value(const json_match *match) {
+static bool awaits_value(const JsonMatch *match) {
     return match->phase == MATCH_VALUE || match->phase == MATCH_FIRST_ITEM;
 }
 
 /* Templates print Python's True, False and None, so models have learnt them. */
-static bool put_python(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool put_python(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (awaits_value(&reader->match) && byte == 'N') {
         reader->expected = "one";
         return put_text(reader, "null", out);
@@ -238,8 +238,8 @@ static bool put_python(argument_reader *reader, uint8_t byte, reply_output *out)
     return put(reader, is_truth ? byte | 0x20 : byte, out);
 }
 
-static bool push_gemma(argument_reader *reader, uint8_t byte, reply_output *out) {
-    const match_phase phase = reader->match.phase;
+static bool push_gemma(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
+    const MatchPhase phase = reader->match.phase;
     if (byte == '<' && phase != MATCH_STRING) {
         reader->expected = &GEMMA_QUOTE[1];
         return start_raw(reader, GEMMA_STRING, out);
@@ -251,7 +251,7 @@ static bool push_gemma(argument_reader *reader, uint8_t byte, reply_output *out)
     return put_python(reader, byte, out);
 }
 
-static bool push_xml_json(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool push_xml_json(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (reader->match.depth > 1) {
         return put_python(reader, byte, out);
     }
@@ -265,10 +265,10 @@ static bool push_xml_json(argument_reader *reader, uint8_t byte, reply_output *o
 }
 
 /* Where the schema allows a string and more, a value is JSON if it reads as JSON. */
-static bool push_undecided(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool push_undecided(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     reader->held[reader->held_count++] = byte;
     const size_t count = reader->held_count;
-    argument_reader trial = *reader;
+    ArgumentReader trial = *reader;
     trial.mode = IN_JSON;
     if (!replay(&trial, 0, count, NULL)) {
         return start_raw(reader, XML_VALUE, out) && replay(reader, 0, count, out);
@@ -280,7 +280,7 @@ static bool push_undecided(argument_reader *reader, uint8_t byte, reply_output *
     return replay(reader, 0, count, out);
 }
 
-static bool start_value(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool start_value(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     bool may_be_json = false;
     for (const char *start = "{[-0123456789tfn"; *start != '\0' && !may_be_json; start++) {
         may_be_json = would_take(reader, *start);
@@ -293,7 +293,7 @@ static bool start_value(argument_reader *reader, uint8_t byte, reply_output *out
     return byte == '\n' || arguments_push(reader, byte, out);
 }
 
-static bool push_in_tag(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool push_in_tag(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (byte == '/') {
         reader->expected = "function>";
         return put(reader, '}', out);
@@ -303,7 +303,7 @@ static bool push_in_tag(argument_reader *reader, uint8_t byte, reply_output *out
            start_raw(reader, XML_KEY, out);
 }
 
-static bool push_xml(argument_reader *reader, uint8_t byte, reply_output *out) {
+static bool push_xml(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     switch (reader->mode) {
     case BETWEEN_PARAMETERS:
         reader->blanks = is_blank(byte) ? reader->blanks + 1 : 0;
@@ -320,18 +320,18 @@ static bool push_xml(argument_reader *reader, uint8_t byte, reply_output *out) {
     }
 }
 
-bool arguments_start(argument_reader *reader, argument_syntax syntax, const match_space *space,
-                     uint32_t node, reply_output *out) {
-    *reader = (argument_reader){.match = reader->match,
-                                .doubt = reader->doubt,
-                                .expected = "",
-                                .syntax = syntax,
-                                .mode = syntax == ARGUMENTS_XML ? BETWEEN_PARAMETERS : IN_JSON};
+bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, const MatchSpace *space,
+                     uint32_t node, ReplyOutput *out) {
+    *reader = (ArgumentReader){.match = reader->match,
+                               .doubt = reader->doubt,
+                               .expected = "",
+                               .syntax = syntax,
+                               .mode = syntax == ARGUMENTS_XML ? BETWEEN_PARAMETERS : IN_JSON};
     return match_start(&reader->match, space, node) &&
            (syntax == ARGUMENTS_JSON || put(reader, '{', out));
 }
 
-bool arguments_push(argument_reader *reader, uint8_t byte, reply_output *out) {
+bool arguments_push(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (*reader->expected != '\0') {
         return byte == (uint8_t)*reader->expected++;
     }
@@ -350,17 +350,17 @@ bool arguments_push(argument_reader *reader, uint8_t byte, reply_output *out) {
     return put(reader, byte, out);
 }
 
-bool arguments_are_in_value(const argument_reader *reader) {
+bool arguments_are_in_value(const ArgumentReader *reader) {
     return reader->mode == IN_RAW && raw_kinds[reader->raw_kind].sequels != NULL;
 }
 
-bool arguments_are_complete(const argument_reader *reader) {
+bool arguments_are_complete(const ArgumentReader *reader) {
     return reader->match.phase == MATCH_DONE && *reader->expected == '\0';
 }
 
-free_run arguments_free_run(const argument_reader *reader) {
+FreeRun arguments_free_run(const ArgumentReader *reader) {
     const bool is_idle = *reader->expected == '\0' && reader->held_count == 0;
-    free_run run = is_idle ? match_free_run(&reader->match) : (free_run){0};
+    FreeRun run = is_idle ? match_free_run(&reader->match) : (FreeRun){0};
     if (reader->mode == IN_RAW && !arguments_are_in_value(reader)) { /* a mark ends the key */
         run.sorts &= ~PUNCTUATION_SORT;
     }

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum doubt_kind {
+typedef enum DoubtKind {
     DOUBT_NONE,
     /* These are taken as text. */
     DOUBT_CALL,           /* a call in reasoning, or one without its opening tag */
@@ -15,15 +15,15 @@ typedef enum doubt_kind {
     DOUBT_INNER_END,      /* the end of a value, which may belong to an example in the value */
     /* This is taken as a marker. */
     DOUBT_LAST_END /* the end of the last value and of the arguments */
-} doubt_kind;
+} DoubtKind;
 
-typedef struct reply_doubt {
+typedef struct ReplyDoubt {
     uint8_t kind;      /* of the latest */
     uint8_t other_way; /* the kind at which a rival takes the other way, or DOUBT_NONE */
-} reply_doubt;
+} ReplyDoubt;
 
 /* Returns whether to take the other way. A model that garbles one value's marks garbles more. */
-static inline bool doubt_raise(reply_doubt *doubt, doubt_kind kind) {
+static inline bool doubt_raise(ReplyDoubt *doubt, DoubtKind kind) {
     const bool takes_other_way = doubt->other_way == kind;
     doubt->kind = kind;
     if (takes_other_way && kind != DOUBT_INNER_END) {

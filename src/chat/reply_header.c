@@ -7,25 +7,25 @@
 #define MAX_LOOSE_BYTES 160
 #define MAX_NOISE_BYTES 8 /* before a word that is no marker; after more, it is just text */
 
-static bool ends_with(const header_reader *header, const char *word) {
+static bool ends_with(const HeaderReader *header, const char *word) {
     const size_t length = strlen(word);
     return memcmp(header->tail + HEADER_TAIL_BYTES - length, word, length) == 0;
 }
 
-static bool ends_with_word(const header_reader *header, const char *word) {
+static bool ends_with_word(const HeaderReader *header, const char *word) {
     return ends_with(header, word) && header->loose <= strlen(word) + MAX_NOISE_BYTES;
 }
 
-static bool is_in_recipient(const header_reader *header) {
+static bool is_in_recipient(const HeaderReader *header) {
     return header->recipient >= TO_UNDECIDED && header->recipient <= TO_FUNCTION;
 }
 
-static bool bars_calls(const reply_rules *rules) {
+static bool bars_calls(const ReplyRules *rules) {
     return rules->tools.count > 0 && !rules->allows_calls;
 }
 
 /* With tools on offer, a recipient is held to their names. */
-static bool take_recipient(header_reader *header, const reply_rules *rules, uint8_t byte) {
+static bool take_recipient(HeaderReader *header, const ReplyRules *rules, uint8_t byte) {
     if (header->recipient == TO_UNDECIDED) {
         header->recipient = byte == 'a' ? TO_ASSISTANT : TO_FUNCTION;
     }
@@ -44,7 +44,7 @@ static bool take_recipient(header_reader *header, const reply_rules *rules, uint
     return tool_name_is_whole(&header->tool, rules) && (is_blank(byte) || byte == '<');
 }
 
-static bool take_word(header_reader *header, const reply_rules *rules) {
+static bool take_word(HeaderReader *header, const ReplyRules *rules) {
     static const char *const channels[] = {[CHANNEL_ANALYSIS] = "analysis",
                                            [CHANNEL_COMMENTARY] = "commentary",
                                            [CHANNEL_FINAL] = "final"};
@@ -73,7 +73,7 @@ static bool take_word(header_reader *header, const reply_rules *rules) {
     return ends_with(header, "<|start|>") || ends_with(header, "<|constrain|>");
 }
 
-header_event header_push(header_reader *header, const reply_rules *rules, uint8_t byte) {
+HeaderEvent header_push(HeaderReader *header, const ReplyRules *rules, uint8_t byte) {
     memmove(header->tail, header->tail + 1, HEADER_TAIL_BYTES - 1);
     header->tail[HEADER_TAIL_BYTES - 1] = (char)byte;
     if (is_in_recipient(header)) {
@@ -99,12 +99,12 @@ header_event header_push(header_reader *header, const reply_rules *rules, uint8_
     return starts_arguments || header->loose > MAX_LOOSE_BYTES ? HEADER_OVERRUN : HEADER_LOOSE;
 }
 
-free_run header_free_run(const header_reader *header, const reply_rules *rules) {
-    const free_run run = {MAX_LOOSE_BYTES - header->loose, EVERY_SORT & ~PUNCTUATION_SORT};
-    return is_in_recipient(header) || bars_calls(rules) ? (free_run){0} : run;
+FreeRun header_free_run(const HeaderReader *header, const ReplyRules *rules) {
+    const FreeRun run = {MAX_LOOSE_BYTES - header->loose, EVERY_SORT & ~PUNCTUATION_SORT};
+    return is_in_recipient(header) || bars_calls(rules) ? (FreeRun){0} : run;
 }
 
-reply_phase header_phase(const header_reader *header, bool is_loose) {
+ReplyPhase header_phase(const HeaderReader *header, bool is_loose) {
     if (header_starts_call(header)) {
         return PHASE_ARGUMENTS;
     }
@@ -117,7 +117,7 @@ reply_phase header_phase(const header_reader *header, bool is_loose) {
     return is_private ? PHASE_REASONING : PHASE_CONTENT;
 }
 
-bool header_may_be_cut(const header_reader *header) {
+bool header_may_be_cut(const HeaderReader *header) {
     const size_t count = size_min(header->loose, HEADER_TAIL_BYTES);
     const bool has_bracket = memchr(header->tail + HEADER_TAIL_BYTES - count, '<', count) != NULL;
     return has_bracket || header->recipient != TO_USER ||

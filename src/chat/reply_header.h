@@ -7,51 +7,51 @@
 
 #define HEADER_TAIL_BYTES 13
 
-typedef enum header_channel {
+typedef enum HeaderChannel {
     CHANNEL_ABSENT,
     CHANNEL_UNKNOWN,
     CHANNEL_ANALYSIS,
     CHANNEL_COMMENTARY,
     CHANNEL_FINAL
-} header_channel;
+} HeaderChannel;
 
-typedef enum header_recipient {
+typedef enum HeaderRecipient {
     TO_USER,
     TO_UNDECIDED, /* after to= */
     TO_ASSISTANT,
     TO_FUNCTION, /* whose name is not whole yet */
     TO_TOOL,
     TO_STRANGER /* nothing that the request offers */
-} header_recipient;
+} HeaderRecipient;
 
 /* Start one zeroed. */
-typedef struct header_reader {
-    tool_name tool;
+typedef struct HeaderReader {
+    ToolName tool;
     char tail[HEADER_TAIL_BYTES]; /* the latest bytes */
     uint8_t loose;                /* bytes since the last word that was known */
     uint8_t spelled;              /* bytes of the recipient */
     uint8_t channel, recipient;
     bool has_words;
-} header_reader;
+} HeaderReader;
 
-typedef enum header_event {
+typedef enum HeaderEvent {
     HEADER_REFUSED,
     HEADER_LOOSE, /* the byte is, so far, of no known word */
     HEADER_WORD,  /* it is of one, and so are the loose bytes before it, or else they are noise */
     HEADER_COMPLETE,  /* it ends <|message|> */
     HEADER_ABANDONED, /* it ends <|end|> */
     HEADER_OVERRUN    /* the loose bytes and this one are the message, which had no <|message|> */
-} header_event;
+} HeaderEvent;
 
-header_event header_push(header_reader *header, const reply_rules *rules, uint8_t byte);
-free_run header_free_run(const header_reader *header, const reply_rules *rules);
+HeaderEvent header_push(HeaderReader *header, const ReplyRules *rules, uint8_t byte);
+FreeRun header_free_run(const HeaderReader *header, const ReplyRules *rules);
 /* Where the message belongs. Loose bytes are content only if the header surely says so. */
-reply_phase header_phase(const header_reader *header, bool is_loose);
+ReplyPhase header_phase(const HeaderReader *header, bool is_loose);
 
 /* Whether the loose bytes may be the start of one of its words. */
-bool header_may_be_cut(const header_reader *header);
+bool header_may_be_cut(const HeaderReader *header);
 
-static inline bool header_starts_call(const header_reader *header) {
+static inline bool header_starts_call(const HeaderReader *header) {
     return header->recipient == TO_FUNCTION || header->recipient == TO_TOOL;
 }
 

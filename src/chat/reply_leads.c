@@ -2,32 +2,32 @@
 
 #include <string.h>
 
-typedef struct lead_step {
-    const reply_rules *rules;
-    const route_leads *now;
-    route_leads next;
+typedef struct LeadStep {
+    const ReplyRules *rules;
+    const RouteLeads *now;
+    RouteLeads next;
     uint8_t byte;
-} lead_step;
+} LeadStep;
 
-static const char *pattern_of(const lead_step *step, uint8_t route) {
+static const char *pattern_of(const LeadStep *step, uint8_t route) {
     return step->rules->style->routes[route].pattern;
 }
 
-static void add_lead(route_leads *leads, uint8_t route, size_t position) {
+static void add_lead(RouteLeads *leads, uint8_t route, size_t position) {
     if (leads->count < MAX_LEADS) {
         leads->items[leads->count].route = route;
         leads->items[leads->count++].position = position;
     }
 }
 
-void leads_add_route(route_leads *leads, uint8_t route, bool is_sure) {
+void leads_add_route(RouteLeads *leads, uint8_t route, bool is_sure) {
     leads->sure |= (uint32_t)is_sure << route;
     add_lead(leads, route, 0);
 }
 
-static void keep(lead_step *step, uint8_t route, size_t position) {
+static void keep(LeadStep *step, uint8_t route, size_t position) {
     const char *pattern = pattern_of(step, route);
-    route_leads *next = &step->next;
+    RouteLeads *next = &step->next;
     const bool is_sure = leads_are_sure(next, route);
     for (; pattern[position] != '\0' && strchr(")^!", pattern[position]) != NULL; position++) {
         next->has_tag |= pattern[position] == '^' && is_sure;
@@ -36,11 +36,11 @@ static void keep(lead_step *step, uint8_t route, size_t position) {
     add_lead(next, route, position);
 }
 
-static void follow(lead_step *step, uint8_t route, size_t position);
+static void follow(LeadStep *step, uint8_t route, size_t position);
 
-static void follow_name(lead_step *step, uint8_t route, size_t position) {
-    route_leads *next = &step->next;
-    tool_name tool = step->now->tool;
+static void follow_name(LeadStep *step, uint8_t route, size_t position) {
+    RouteLeads *next = &step->next;
+    ToolName tool = step->now->tool;
     if (tool_name_push(&tool, step->rules, step->byte)) {
         next->tool = tool;
         keep(step, route, position);
@@ -52,7 +52,7 @@ static void follow_name(lead_step *step, uint8_t route, size_t position) {
 }
 
 /* Keeps the leads that the byte leaves of one. */
-static void follow(lead_step *step, uint8_t route, size_t position) {
+static void follow(LeadStep *step, uint8_t route, size_t position) {
     const char *pattern = pattern_of(step, route);
     const uint8_t wanted = pattern[position], byte = step->byte;
     if (wanted == '(') {
@@ -72,8 +72,8 @@ static void follow(lead_step *step, uint8_t route, size_t position) {
 }
 
 /* False once the leads that were reading a name have died, so that another may start one. */
-static bool has_name(const lead_step *step) {
-    const route_leads *next = &step->next;
+static bool has_name(const LeadStep *step) {
+    const RouteLeads *next = &step->next;
     bool found = next->tool.length > step->now->tool.length;
     for (uint8_t i = 0; i < next->count && !found; i++) {
         found =
@@ -82,8 +82,8 @@ static bool has_name(const lead_step *step) {
     return found;
 }
 
-route_leads leads_follow(const route_leads *leads, const reply_rules *rules, uint8_t byte) {
-    lead_step step = {rules, leads, *leads, byte};
+RouteLeads leads_follow(const RouteLeads *leads, const ReplyRules *rules, uint8_t byte) {
+    LeadStep step = {rules, leads, *leads, byte};
     step.next.count = 0;
     step.next.is_long = leads->last != '\0';
     step.next.last = byte;
@@ -92,12 +92,12 @@ route_leads leads_follow(const route_leads *leads, const reply_rules *rules, uin
         follow(&step, leads->items[i].route, leads->items[i].position);
     }
     if (step.next.tool.length > 0 && !has_name(&step)) {
-        step.next.tool = (tool_name){0};
+        step.next.tool = (ToolName){0};
     }
     return step.next;
 }
 
-int leads_arrival(const route_leads *leads, const reply_style *style) {
+int leads_arrival(const RouteLeads *leads, const ReplyStyle *style) {
     for (uint8_t i = 0; i < leads->count; i++) {
         if (style->routes[leads->items[i].route].pattern[leads->items[i].position] == '\0') {
             return leads->items[i].route;

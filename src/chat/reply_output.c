@@ -8,30 +8,30 @@
 #define SHORTEST_MARKER 4
 #define LONGEST_ESCAPE 6 /* \u0000 */
 
-static size_t part_room(size_t token_bytes, output_size backlog) {
+static size_t part_room(size_t token_bytes, OutputSize backlog) {
     return token_bytes / SHORTEST_MARKER + 4 + backlog.parts;
 }
 
-static size_t text_room(size_t token_bytes, output_size backlog) {
+static size_t text_room(size_t token_bytes, OutputSize backlog) {
     return size_round_up(LONGEST_ESCAPE * token_bytes + 2 * (size_t)OUTPUT_MAX_HELD + backlog.text,
                          sizeof(uint64_t));
 }
 
-size_t output_bytes(size_t token_bytes, output_size backlog) {
+size_t output_bytes(size_t token_bytes, OutputSize backlog) {
     return part_room(token_bytes, backlog) * sizeof(snug_part) + text_room(token_bytes, backlog);
 }
 
-void output_start(reply_output *out, void *memory, size_t token_bytes, output_size backlog,
+void output_start(ReplyOutput *out, void *memory, size_t token_bytes, OutputSize backlog,
                   bool trims_content) {
-    *out = (reply_output){.parts = memory,
-                          .backlog = backlog,
-                          .part_room = part_room(token_bytes, backlog),
-                          .text_room = text_room(token_bytes, backlog),
-                          .trims_content = trims_content};
+    *out = (ReplyOutput){.parts = memory,
+                         .backlog = backlog,
+                         .part_room = part_room(token_bytes, backlog),
+                         .text_room = text_room(token_bytes, backlog),
+                         .trims_content = trims_content};
     out->text = (char *)(out->parts + out->part_room);
 }
 
-void output_copy(reply_output *to, const reply_output *from) {
+void output_copy(ReplyOutput *to, const ReplyOutput *from) {
     snug_part *parts = to->parts;
     char *text = to->text;
     *to = *from;
@@ -45,17 +45,17 @@ void output_copy(reply_output *to, const reply_output *from) {
     }
 }
 
-bool output_is_full(const reply_output *out) {
+bool output_is_full(const ReplyOutput *out) {
     return out->part_count > out->backlog.parts || out->text_length > out->backlog.text;
 }
 
-reply_parts output_take(reply_output *out) {
-    const reply_parts parts = {out->parts, out->part_count, false};
+ReplyParts output_take(ReplyOutput *out) {
+    const ReplyParts parts = {out->parts, out->part_count, false};
     out->part_count = out->text_length = 0;
     return parts;
 }
 
-static void append(reply_output *out, const char *text, size_t length) {
+static void append(ReplyOutput *out, const char *text, size_t length) {
     const bool goes_on = out->part_count > 0 && out->parts[out->part_count - 1].kind == out->kind;
     if (length == 0 || out->text_length + length > out->text_room ||
         (!goes_on && out->part_count == out->part_room)) {
@@ -69,12 +69,12 @@ static void append(reply_output *out, const char *text, size_t length) {
     out->parts[out->part_count - 1].text_length += length;
 }
 
-static void append_blanks(reply_output *out) {
+static void append_blanks(ReplyOutput *out) {
     append(out, out->blanks, out->blank_count);
     out->blank_count = 0;
 }
 
-static void add_character(reply_output *out, const char *text, size_t length) {
+static void add_character(ReplyOutput *out, const char *text, size_t length) {
     const bool is_prose = out->kind != SNUG_PART_ARGUMENTS;
     const bool trims = out->kind == SNUG_PART_REASONING || (is_prose && out->trims_content);
     if (is_blank(text[0]) && (trims || (is_prose && out->after_marker))) {
@@ -94,14 +94,14 @@ static void add_character(reply_output *out, const char *text, size_t length) {
     append(out, text, length);
 }
 
-static void end_character(reply_output *out) {
+static void end_character(ReplyOutput *out) {
     if (out->unfinished_count > 0) {
         out->unfinished_count = 0;
         add_character(out, UTF8_REPLACEMENT, strlen(UTF8_REPLACEMENT));
     }
 }
 
-void output_byte(reply_output *out, snug_part_kind kind, uint8_t byte) {
+void output_byte(ReplyOutput *out, snug_part_kind kind, uint8_t byte) {
     if (out == NULL) {
         return;
     }
@@ -111,7 +111,7 @@ void output_byte(reply_output *out, snug_part_kind kind, uint8_t byte) {
         out->kind = kind;
     }
     out->unfinished[out->unfinished_count++] = (char)byte;
-    const utf8_char next = utf8_read(out->unfinished, out->unfinished_count);
+    const Utf8Char next = utf8_read(out->unfinished, out->unfinished_count);
     if (next.code >= 0) {
         out->unfinished_count = 0;
         add_character(out, out->unfinished, next.length);
@@ -124,25 +124,25 @@ void output_byte(reply_output *out, snug_part_kind kind, uint8_t byte) {
     }
 }
 
-void output_call(reply_output *out, text_view name) {
+void output_call(ReplyOutput *out, TextView name) {
     if (out != NULL && out->part_count < out->part_room) {
         out->parts[out->part_count++] = (snug_part){SNUG_PART_CALL, name.data, name.length};
     }
 }
 
-void output_hold(reply_output *out, uint8_t byte) {
+void output_hold(ReplyOutput *out, uint8_t byte) {
     if (out != NULL && out->held_count < OUTPUT_MAX_HELD) {
         out->held[out->held_count++] = (char)byte;
     }
 }
 
-void output_unhold(reply_output *out, size_t count) {
+void output_unhold(ReplyOutput *out, size_t count) {
     if (out != NULL) {
         out->held_count = size_sub(out->held_count, count);
     }
 }
 
-void output_release(reply_output *out, snug_part_kind kind) {
+void output_release(ReplyOutput *out, snug_part_kind kind) {
     if (out != NULL) {
         for (uint32_t i = 0; i < out->held_count; i++) {
             output_byte(out, kind, out->held[i]);
@@ -151,7 +151,7 @@ void output_release(reply_output *out, snug_part_kind kind) {
     }
 }
 
-void output_marker(reply_output *out) {
+void output_marker(ReplyOutput *out) {
     if (out != NULL) {
         end_character(out);
         out->held_count = out->blank_count = 0;
@@ -159,7 +159,7 @@ void output_marker(reply_output *out) {
     }
 }
 
-void output_finish(reply_output *out) {
+void output_finish(ReplyOutput *out) {
     end_character(out);
     if (out->kind == SNUG_PART_CONTENT) {
         append_blanks(out);

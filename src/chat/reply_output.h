@@ -10,14 +10,14 @@
 #define OUTPUT_MAX_HELD 384
 #define OUTPUT_MAX_BLANKS 32
 
-typedef struct output_size {
+typedef struct OutputSize {
     size_t parts, text;
-} output_size;
+} OutputSize;
 
-typedef struct reply_output {
+typedef struct ReplyOutput {
     snug_part *parts;
     char *text;
-    output_size backlog; /* the room beyond what one token needs */
+    OutputSize backlog; /* the room beyond what one token needs */
     size_t part_room, text_room, part_count, text_length;
 
     bool trims_content;  /* a marker may follow content */
@@ -26,30 +26,30 @@ typedef struct reply_output {
     snug_part_kind kind; /* of `unfinished` and `blanks` */
     uint32_t held_count, unfinished_count, blank_count;
     char held[OUTPUT_MAX_HELD], unfinished[4], blanks[OUTPUT_MAX_BLANKS];
-} reply_output;
+} ReplyOutput;
 
 /* The memory, 8-byte aligned, for an output whose tokens have up to `token_bytes`. */
-size_t output_bytes(size_t token_bytes, output_size backlog);
-void output_start(reply_output *out, void *memory, size_t token_bytes, output_size backlog,
+size_t output_bytes(size_t token_bytes, OutputSize backlog);
+void output_start(ReplyOutput *out, void *memory, size_t token_bytes, OutputSize backlog,
                   bool trims_content);
 /* Between two outputs of one size. */
-void output_copy(reply_output *to, const reply_output *from);
+void output_copy(ReplyOutput *to, const ReplyOutput *from);
 /* Whether its parts must be taken before the next token. */
-bool output_is_full(const reply_output *out);
+bool output_is_full(const ReplyOutput *out);
 /* The parts since the last call. They stay valid until more is added. */
-reply_parts output_take(reply_output *out);
+ReplyParts output_take(ReplyOutput *out);
 
-void output_byte(reply_output *out, snug_part_kind kind, uint8_t byte);
+void output_byte(ReplyOutput *out, snug_part_kind kind, uint8_t byte);
 /* Borrows `name`. */
-void output_call(reply_output *out, text_view name);
+void output_call(ReplyOutput *out, TextView name);
 /* Keeps a byte that may be part of a marker. */
-void output_hold(reply_output *out, uint8_t byte);
+void output_hold(ReplyOutput *out, uint8_t byte);
 /* Forgets the last bytes that were held. */
-void output_unhold(reply_output *out, size_t count);
+void output_unhold(ReplyOutput *out, size_t count);
 /* What was held is text after all. */
-void output_release(reply_output *out, snug_part_kind kind);
+void output_release(ReplyOutput *out, snug_part_kind kind);
 /* What was held is a marker. */
-void output_marker(reply_output *out);
-void output_finish(reply_output *out);
+void output_marker(ReplyOutput *out);
+void output_finish(ReplyOutput *out);
 
 #endif

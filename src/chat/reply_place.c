@@ -8,7 +8,7 @@ static bool is_one_of(uint8_t byte, const char *bytes) {
     return byte != '\0' && strchr(bytes, byte) != NULL;
 }
 
-static void close_code(place_tracker *tracker) {
+static void close_code(PlaceTracker *tracker) {
     tracker->code = 0;
     tracker->is_block = false;
     tracker->codes_closed++;
@@ -16,7 +16,7 @@ static void close_code(place_tracker *tracker) {
 
 /* Models nest blocks without lengthening the outer fence, so a fence that names a language opens
  * another. */
-static void end_fence_in_block(place_tracker *tracker, uint8_t next) {
+static void end_fence_in_block(PlaceTracker *tracker, uint8_t next) {
     if (tracker->run_starts_line && is_alphanumeric(next)) {
         tracker->inner_blocks += tracker->inner_blocks < UINT8_MAX;
     } else if (tracker->run_starts_line || is_blank(next)) {
@@ -24,7 +24,7 @@ static void end_fence_in_block(place_tracker *tracker, uint8_t next) {
     }
 }
 
-static void end_run(place_tracker *tracker, uint8_t next) {
+static void end_run(PlaceTracker *tracker, uint8_t next) {
     const uint8_t run = tracker->run;
     if (tracker->last == '~' && (run < SHORTEST_FENCE || !tracker->run_starts_line)) {
         return;
@@ -38,7 +38,7 @@ static void end_run(place_tracker *tracker, uint8_t next) {
     }
 }
 
-void place_push(place_tracker *tracker, uint8_t byte) {
+void place_push(PlaceTracker *tracker, uint8_t byte) {
     if (tracker->run > 0 && byte != tracker->last) {
         end_run(tracker, byte);
         tracker->run = 0;
@@ -59,8 +59,8 @@ void place_push(place_tracker *tracker, uint8_t byte) {
     tracker->last = byte;
 }
 
-marker_place place_of_next(const place_tracker *tracker) {
-    place_tracker ahead = *tracker;
+MarkerPlace place_of_next(const PlaceTracker *tracker) {
+    PlaceTracker ahead = *tracker;
     if (ahead.run > 0) {
         end_run(&ahead, '<');
     }

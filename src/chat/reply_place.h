@@ -6,17 +6,17 @@
 #include <stdint.h>
 
 /* Each is a bit, so that a route can name several. */
-typedef enum marker_place {
+typedef enum MarkerPlace {
     PLACE_OPENING = 1,     /* only white space has come since the last marker */
     PLACE_APART = 2,       /* at the start of a line, or after punctuation */
     PLACE_AFTER_WORD = 4,  /* with no space between */
     PLACE_IN_SENTENCE = 8, /* where a word would stand, or indented */
     PLACE_IN_CODE = 16,    /* in a Markdown code span or code block */
     PLACE_IN_QUOTES = 32   /* straight after an opening quotation mark */
-} marker_place;
+} MarkerPlace;
 
 /* Start one zeroed. */
-typedef struct place_tracker {
+typedef struct PlaceTracker {
     uint8_t last;         /* byte */
     uint8_t last_visible; /* the last byte that is no space or tab */
     uint8_t run;          /* backticks or tildes in a row, whose meaning the next byte decides */
@@ -24,11 +24,11 @@ typedef struct place_tracker {
     uint8_t inner_blocks; /* that are open inside a code block */
     uint8_t codes_closed; /* a count that wraps around */
     bool is_block, has_text, run_starts_line, after_opening_quote;
-} place_tracker;
+} PlaceTracker;
 
-void place_push(place_tracker *tracker, uint8_t byte);
+void place_push(PlaceTracker *tracker, uint8_t byte);
 /* Of a marker that would start with the next byte. */
-marker_place place_of_next(const place_tracker *tracker);
+MarkerPlace place_of_next(const PlaceTracker *tracker);
 
 static inline bool is_blank(uint8_t byte) {
     return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';

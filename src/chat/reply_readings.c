@@ -5,32 +5,32 @@
 #include <string.h>
 
 /* What a doubt may hold back. */
-static output_size backlog_of(const reply_rules *rules) {
+static OutputSize backlog_of(const ReplyRules *rules) {
     if (rules->allows_calls) {
-        return (output_size){.parts = 64, .text = 16 * KIB};
+        return (OutputSize){.parts = 64, .text = 16 * KIB};
     }
-    return rules->style->route_count > 0 ? (output_size){.parts = 8, .text = 4 * KIB}
-                                         : (output_size){0};
+    return rules->style->route_count > 0 ? (OutputSize){.parts = 8, .text = 4 * KIB}
+                                         : (OutputSize){0};
 }
 
-static size_t reading_bytes(const reply_rules *rules, size_t token_bytes) {
-    return rules->space.slot_count * sizeof(match_slot) +
+static size_t reading_bytes(const ReplyRules *rules, size_t token_bytes) {
+    return rules->space.slot_count * sizeof(MatchSlot) +
            output_bytes(token_bytes, backlog_of(rules));
 }
 
-static size_t reading_count(const reply_rules *rules) {
+static size_t reading_count(const ReplyRules *rules) {
     return rules->style->route_count > 0 ? 2 : 1;
 }
 
-size_t readings_bytes(const reply_rules *rules, size_t token_bytes) {
+size_t readings_bytes(const ReplyRules *rules, size_t token_bytes) {
     return reading_count(rules) * reading_bytes(rules, token_bytes);
 }
 
-void readings_start(reply_readings *readings, const reply_rules *rules, void *memory,
-                    size_t token_bytes, reply_phase phase, bool drops_space) {
-    *readings = (reply_readings){.main = &readings->both[0], .rival = &readings->both[1]};
+void readings_start(ReplyReadings *readings, const ReplyRules *rules, void *memory,
+                    size_t token_bytes, ReplyPhase phase, bool drops_space) {
+    *readings = (ReplyReadings){.main = &readings->both[0], .rival = &readings->both[1]};
     for (size_t i = 0; i < reading_count(rules); i++) {
-        reading *each = &readings->both[i];
+        Reading *each = &readings->both[i];
         each->space = rules->space;
         each->space.slots = (void *)((char *)memory + i * reading_bytes(rules, token_bytes));
         output_start(&each->out, each->space.slots + each->space.slot_count, token_bytes,
@@ -39,9 +39,9 @@ void readings_start(reply_readings *readings, const reply_rules *rules, void *me
     }
 }
 
-static void settle(reply_readings *readings, bool rival_wins) {
+static void settle(ReplyReadings *readings, bool rival_wins) {
     if (rival_wins) {
-        reading *loser = readings->main;
+        Reading *loser = readings->main;
         readings->main = readings->rival;
         readings->rival = loser;
         readings->main->parser.is_draft = false;
@@ -50,8 +50,8 @@ static void settle(reply_readings *readings, bool rival_wins) {
     readings->doubt = DOUBT_NONE;
 }
 
-static bool push_to_rival(reply_readings *readings, uint8_t byte) {
-    reading *rival = readings->rival;
+static bool push_to_rival(ReplyReadings *readings, uint8_t byte) {
+    Reading *rival = readings->rival;
     const bool lives = parser_push(&rival->parser, byte, &rival->out);
     if (lives) {
         parser_compact(&rival->parser);
@@ -59,19 +59,19 @@ static bool push_to_rival(reply_readings *readings, uint8_t byte) {
     return lives;
 }
 
-static bool is_about_a_call(doubt_kind doubt) {
+static bool is_about_a_call(DoubtKind doubt) {
     return doubt == DOUBT_CALL || doubt == DOUBT_MENTIONED_CALL;
 }
 
 /* `next` is the main parser after `byte`. */
-static void start_rival(reply_readings *readings, const reply_parser *next, uint8_t byte) {
-    const reading *main = readings->main;
-    reading *rival = readings->rival;
-    const doubt_kind doubt = next->reader.doubt.kind;
+static void start_rival(ReplyReadings *readings, const ReplyParser *next, uint8_t byte) {
+    const Reading *main = readings->main;
+    Reading *rival = readings->rival;
+    const DoubtKind doubt = next->reader.doubt.kind;
     rival->parser = main->parser;
     rival->parser.space = rival->parser.reader.match.space = &rival->space;
     memcpy(rival->space.slots, main->space.slots,
-           main->parser.reader.match.top * sizeof(match_slot));
+           main->parser.reader.match.top * sizeof(MatchSlot));
     output_copy(&rival->out, &main->out);
     rival->parser.reader.doubt.other_way = doubt;
     if (push_to_rival(readings, byte)) {
@@ -85,7 +85,7 @@ static void start_rival(reply_readings *readings, const reply_parser *next, uint
 }
 
 /* Whether the main parser, now `next`, has read something that shows it to be right. */
-static bool is_confirmed(const reply_readings *readings, const reply_parser *next) {
+static bool is_confirmed(const ReplyReadings *readings, const ReplyParser *next) {
     if (next->call_count != readings->call_count || next->phase == PHASE_DOCUMENT ||
         (readings->was_in_code && next->places.codes_closed != readings->codes_closed)) {
         return true;
@@ -100,8 +100,8 @@ static bool is_confirmed(const reply_readings *readings, const reply_parser *nex
 }
 
 /* Returns whether the rival has won, and so has taken the byte. */
-static bool weigh_rival(reply_readings *readings, const reply_parser *next, uint8_t byte) {
-    const reply_parser *rival = &readings->rival->parser;
+static bool weigh_rival(ReplyReadings *readings, const ReplyParser *next, uint8_t byte) {
+    const ReplyParser *rival = &readings->rival->parser;
     const uint8_t rivals_calls = rival->call_count;
     const bool lives = push_to_rival(readings, byte);
     /* A draft that leads straight into a sure call was meant too. */
@@ -114,9 +114,9 @@ static bool weigh_rival(reply_readings *readings, const reply_parser *next, uint
     return wins;
 }
 
-void readings_push(reply_readings *readings, uint8_t byte) {
-    reading *main = readings->main;
-    reply_parser next = main->parser;
+void readings_push(ReplyReadings *readings, uint8_t byte) {
+    Reading *main = readings->main;
+    ReplyParser next = main->parser;
     next.reader.doubt.kind = DOUBT_NONE;
     const bool is_valid = parser_push(&next, byte, NULL);
     if (readings->doubt != DOUBT_NONE && weigh_rival(readings, &next, byte)) {
@@ -132,7 +132,7 @@ void readings_push(reply_readings *readings, uint8_t byte) {
 }
 
 /* For a doubt that can wait no longer. Nobody drafts so long a call, or quotes so long a text. */
-static bool is_rival_likelier(const reply_readings *readings) {
+static bool is_rival_likelier(const ReplyReadings *readings) {
     if (readings->doubt == DOUBT_INNER_END) {
         return readings->rival->parser.phase == PHASE_ARGUMENTS;
     }
@@ -140,26 +140,26 @@ static bool is_rival_likelier(const reply_readings *readings) {
            (readings->doubt == DOUBT_CALL && readings->main->parser.phase == readings->phase);
 }
 
-reply_parts readings_take(reply_readings *readings) {
+ReplyParts readings_take(ReplyReadings *readings) {
     if (readings->doubt != DOUBT_NONE &&
         (output_is_full(&readings->main->out) || output_is_full(&readings->rival->out))) {
         settle(readings, is_rival_likelier(readings));
     }
-    return readings->doubt == DOUBT_NONE ? output_take(&readings->main->out) : (reply_parts){0};
+    return readings->doubt == DOUBT_NONE ? output_take(&readings->main->out) : (ReplyParts){0};
 }
 
-static bool rival_may_end(const reply_readings *readings) {
+static bool rival_may_end(const ReplyReadings *readings) {
     return readings->doubt != DOUBT_NONE && parser_may_end(&readings->rival->parser);
 }
 
-reply_parts readings_finish(reply_readings *readings, bool is_cut) {
+ReplyParts readings_finish(ReplyReadings *readings, bool is_cut) {
     settle(readings, is_cut ? readings->doubt == DOUBT_MENTIONED_END : rival_may_end(readings));
     parser_finish(&readings->main->parser, is_cut, &readings->main->out);
-    reply_parts parts = output_take(&readings->main->out);
+    ReplyParts parts = output_take(&readings->main->out);
     parts.ended = true;
     return parts;
 }
 
-bool readings_may_end(const reply_readings *readings) {
+bool readings_may_end(const ReplyReadings *readings) {
     return parser_may_end(&readings->main->parser) || rival_may_end(readings);
 }

@@ -6,30 +6,30 @@
 
 #include "chat/reply_parser.h"
 
-typedef struct reading {
-    reply_parser parser;
-    reply_output out;
-    match_space space;
-} reading;
+typedef struct Reading {
+    ReplyParser parser;
+    ReplyOutput out;
+    MatchSpace space;
+} Reading;
 
-typedef struct reply_readings {
-    reading both[2];
-    reading *main, *rival; /* the mask follows `main` */
-    doubt_kind doubt;      /* DOUBT_NONE while there is no rival */
+typedef struct ReplyReadings {
+    Reading both[2];
+    Reading *main, *rival; /* the mask follows `main` */
+    DoubtKind doubt;       /* DOUBT_NONE while there is no rival */
     /* Of `main`, when the doubt arose. */
     uint8_t phase, call_count, codes_closed;
     bool was_in_code;
-} reply_readings;
+} ReplyReadings;
 
 /* The memory, 8-byte aligned, for tokens of up to `token_bytes`. */
-size_t readings_bytes(const reply_rules *rules, size_t token_bytes);
-void readings_start(reply_readings *readings, const reply_rules *rules, void *memory,
-                    size_t token_bytes, reply_phase phase, bool drops_space);
-void readings_push(reply_readings *readings, uint8_t byte);
+size_t readings_bytes(const ReplyRules *rules, size_t token_bytes);
+void readings_start(ReplyReadings *readings, const ReplyRules *rules, void *memory,
+                    size_t token_bytes, ReplyPhase phase, bool drops_space);
+void readings_push(ReplyReadings *readings, uint8_t byte);
 /* The parts that are settled, once for each token. They stay valid until more is pushed. */
-reply_parts readings_take(reply_readings *readings);
+ReplyParts readings_take(ReplyReadings *readings);
 /* Settles everything. `is_cut` is for an answer that the model did not end. */
-reply_parts readings_finish(reply_readings *readings, bool is_cut);
-bool readings_may_end(const reply_readings *readings);
+ReplyParts readings_finish(ReplyReadings *readings, bool is_cut);
+bool readings_may_end(const ReplyReadings *readings);
 
 #endif

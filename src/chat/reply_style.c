@@ -36,31 +36,31 @@
         ROUTE(FROM(CALL_END), CALL_LIST, "(,~\"id\"~:~\"" MISTRAL_ID "\"~)}"),                     \
         CALL(FROM(CALL_LIST), ",~{" NAME_AND_ARGUMENTS), ROUTE(FROM(CALL_LIST), AFTER_CALL, "]")
 
-typedef struct reasoning_markers {
+typedef struct ReasoningMarkers {
     const char *open, *close;
     const char *line;    /* `open` and its line break, which nobody writes in a mere mention */
     const char *unnamed; /* opens a channel whose name is missing; NULL if there are no channels */
-} reasoning_markers;
+} ReasoningMarkers;
 
 /* A template that has `close` in it reasons like this. */
-static const reasoning_markers reasonings[] = {
+static const ReasoningMarkers reasonings[] = {
     {"<think>", "</think>", NULL, NULL},
     {"<|channel>thought", "<channel|>", "<|channel>thought\n", "<|channel>\n"},
     {"[THINK]", "[/THINK]", NULL, NULL},
     {"<seed:think>", "</seed:think>", NULL, NULL},
 };
 
-typedef struct call_family {
+typedef struct CallFamily {
     const char *signs[3];          /* the template has all of these, */
     const char *contradictions[3]; /* and none of these */
-    argument_syntax arguments;
-    reply_phase after_arguments;
-    reply_route routes[14];
-} call_family;
+    ArgumentSyntax arguments;
+    ReplyPhase after_arguments;
+    ReplyRoute routes[14];
+} CallFamily;
 
 /* The routes out of a header lead the model where it may not write text. Where it may, a
  * header_reader takes their place. */
-static const call_family harmony = {
+static const CallFamily harmony = {
     .signs = {"<|channel|>", "<|message|>"},
     .after_arguments = PHASE_COMPLETE,
     .routes = {
@@ -78,9 +78,9 @@ static const call_family harmony = {
         END_OF_PROSE(FROM(CONTENT) | FROM(COMPLETE), ENDED, MENTIONED, "<|return|>"),
     }};
 
-static const call_family *const families[] = {
+static const CallFamily *const families[] = {
     &harmony,
-    &(const call_family){
+    &(const CallFamily){
         .signs = {"<|tool_call>call:"},
         .arguments = ARGUMENTS_GEMMA,
         .after_arguments = PHASE_CLOSING_TAG,
@@ -88,13 +88,13 @@ static const call_family *const families[] = {
                    BARE_CALL(ALONE, "call:@{"),
                    ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "<tool_call|>"),
                    ROUTE(FROM(CLOSING_TAG) | FROM(AFTER_CALL), ENDED, "<|tool_response>")}},
-    &(const call_family){.signs = {"<tool_call>", "<function=", "<parameter="},
-                         .arguments = ARGUMENTS_XML,
-                         .after_arguments = PHASE_CLOSING_TAG,
-                         .routes = {CALL(FROM_TEXT, "<tool_call>^~<function!=@>"),
-                                    CALL(FROM_TEXT, "<function=^@>"),
-                                    ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "</tool_call>")}},
-    &(const call_family){
+    &(const CallFamily){.signs = {"<tool_call>", "<function=", "<parameter="},
+                        .arguments = ARGUMENTS_XML,
+                        .after_arguments = PHASE_CLOSING_TAG,
+                        .routes = {CALL(FROM_TEXT, "<tool_call>^~<function!=@>"),
+                                   CALL(FROM_TEXT, "<function=^@>"),
+                                   ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "</tool_call>")}},
+    &(const CallFamily){
         .signs = {"<tool_call>", "</tool_call>", "arguments"},
         .contradictions = {"<arg_key>", "<tool_calls>", "<use_mcp_tool>"},
         .after_arguments = PHASE_CALL_END,
@@ -105,19 +105,19 @@ static const call_family *const families[] = {
                    BARE_CALL(USED | PLACE_IN_SENTENCE, "{" NAME_AND_ARGUMENTS),
                    ROUTE(FROM(CALL_END), CLOSING_TAG, "}"),
                    ROUTE(FROM(CLOSING_TAG), AFTER_CALL, "</tool_call>")}},
-    &(const call_family){
+    &(const CallFamily){
         .signs = {"[TOOL_CALLS]", "[ARGS]"},
         .after_arguments = PHASE_AFTER_CALL,
         .routes = {CALL(FROM_TEXT, "[TOOL_CALLS]^~" MISTRAL_NAME), BARE_CALL(ALONE, MISTRAL_NAME)}},
-    &(const call_family){.signs = {"[TOOL_CALLS]"},
-                         .after_arguments = PHASE_CALL_END,
-                         .routes = {CALL(FROM_TEXT, "[TOOL_CALLS]" LIST_START), LIST_ROUTES}},
+    &(const CallFamily){.signs = {"[TOOL_CALLS]"},
+                        .after_arguments = PHASE_CALL_END,
+                        .routes = {CALL(FROM_TEXT, "[TOOL_CALLS]" LIST_START), LIST_ROUTES}},
     /* Granite 3.1 spells out another marker than its template has. */
-    &(const call_family){.signs = {"<|tool_call|>", "<|start_of_role|>"},
-                         .after_arguments = PHASE_CALL_END,
-                         .routes = {CALL(FROM_TEXT, "<|tool_call|>" LIST_START),
-                                    CALL(FROM_TEXT, "<tool_call>" LIST_START), LIST_ROUTES}},
-    &(const call_family){
+    &(const CallFamily){.signs = {"<|tool_call|>", "<|start_of_role|>"},
+                        .after_arguments = PHASE_CALL_END,
+                        .routes = {CALL(FROM_TEXT, "<|tool_call|>" LIST_START),
+                                   CALL(FROM_TEXT, "<tool_call>" LIST_START), LIST_ROUTES}},
+    &(const CallFamily){
         .signs = {"<|start_header_id|>", "ipython", "\"parameters\": "},
         .after_arguments = PHASE_CALL_END,
         .routes = {CALL_AT(FROM_TEXT, PLACE_OPENING, PLACE_APART, LLAMA_OBJECT("parameters")),
@@ -125,7 +125,7 @@ static const call_family *const families[] = {
                    CALL(FROM_TEXT, "<|python_tag|>^!~" LLAMA_OBJECT("parameters")),
                    CALL(FROM_TEXT, "<|python_tag|>^!~" LLAMA_OBJECT("arguments")),
                    ROUTE(FROM(CALL_END), COMPLETE, "}")}},
-    &(const call_family){
+    &(const CallFamily){
         .signs = {"<｜tool▁sep｜>", "```json"},
         .after_arguments = PHASE_CALL_END,
         .routes = {CALL(FROM_TEXT, "<｜tool▁calls▁begin｜>^~<｜tool▁call▁begin｜>!" DEEPSEEK_NAME),
@@ -134,7 +134,7 @@ static const call_family *const families[] = {
                    ROUTE(FROM(CALL_LIST), COMPLETE, "<｜tool▁calls▁end｜>")}},
 };
 
-static bool is_of_family(const char *text, const call_family *family) {
+static bool is_of_family(const char *text, const CallFamily *family) {
     for (size_t i = 0; i < COUNT_OF(family->signs); i++) {
         if ((family->signs[i] != NULL && strstr(text, family->signs[i]) == NULL) ||
             (family->contradictions[i] != NULL &&
@@ -145,11 +145,11 @@ static bool is_of_family(const char *text, const call_family *family) {
     return true;
 }
 
-static void add_calls(reply_style *style, const call_family *family) {
+static void add_calls(ReplyStyle *style, const CallFamily *family) {
     style->has_calls = true;
     style->arguments = family->arguments;
     style->after_arguments = family->after_arguments;
-    for (const reply_route *route = family->routes; route->pattern != NULL; route++) {
+    for (const ReplyRoute *route = family->routes; route->pattern != NULL; route++) {
         style->routes[style->route_count++] = *route;
     }
     if (family == &harmony) {
@@ -160,23 +160,23 @@ static void add_calls(reply_style *style, const call_family *family) {
     }
 }
 
-static void add_routes(reply_style *style, const reply_route *routes, size_t count) {
+static void add_routes(ReplyStyle *style, const ReplyRoute *routes, size_t count) {
     memcpy(style->routes + style->route_count, routes, count * sizeof *routes);
     style->route_count += count;
 }
 
 /* Gemma opens its channel even when the prompt has closed it, and in the midst of an answer. */
-static void add_channel(reply_style *style, const char *open) {
-    const reply_route routes[] = {
+static void add_channel(ReplyStyle *style, const char *open) {
+    const ReplyRoute routes[] = {
         ROUTE_IF(NO_REASONING_YET, FROM_OPENING, REASONING, USED, open),
         ROUTE_IF(TEXT, FROM_TEXT & ~FROM(REASONING), REASONING, USED, open),
     };
     add_routes(style, routes, COUNT_OF(routes));
 }
 
-static void add_reasoning(reply_style *style, reasoning_markers markers) {
+static void add_reasoning(ReplyStyle *style, ReasoningMarkers markers) {
     const uint16_t between = FROM(ANSWER) | FROM(AFTER_CALL);
-    const reply_route routes[] = {
+    const ReplyRoute routes[] = {
         ROUTE_IF(NOTHING, FROM(START) | FROM(REASONING), REASONING, PLACE_OPENING, markers.open),
         ROUTE_IF(TEXT, between, REASONING, PLACE_OPENING, markers.open),
         END_OF_PROSE(FROM(REASONING), ANSWER, MENTIONED, markers.close),
@@ -188,15 +188,15 @@ static void add_reasoning(reply_style *style, reasoning_markers markers) {
     if (markers.unnamed != NULL) {
         add_channel(style, markers.open);
         add_channel(style, markers.unnamed);
-        const reply_route in_sentence =
+        const ReplyRoute in_sentence =
             ROUTE_IF(TEXT, FROM(CONTENT), REASONING, PLACE_IN_SENTENCE, markers.line);
         add_routes(style, &in_sentence, 1);
     }
 }
 
-reply_style reply_style_detect(const char *template_text) {
+ReplyStyle reply_style_detect(const char *template_text) {
     const char *text = template_text != NULL ? template_text : "";
-    reply_style style = {0};
+    ReplyStyle style = {0};
     for (size_t i = 0; i < COUNT_OF(families) && !style.has_calls; i++) {
         if (is_of_family(text, families[i])) {
             add_calls(&style, families[i]);
@@ -210,12 +210,12 @@ reply_style reply_style_detect(const char *template_text) {
     return style;
 }
 
-static bool ends_with(text_view text, const char *end) {
+static bool ends_with(TextView text, const char *end) {
     return end != NULL && text.length >= strlen(end) &&
            memcmp(text.data + text.length - strlen(end), end, strlen(end)) == 0;
 }
 
-reply_phase reply_style_first_phase(const reply_style *style, text_view prompt) {
+ReplyPhase reply_style_first_phase(const ReplyStyle *style, TextView prompt) {
     while (prompt.length > 0 && is_blank(prompt.data[prompt.length - 1])) {
         prompt.length--;
     }
@@ -225,17 +225,17 @@ reply_phase reply_style_first_phase(const reply_style *style, text_view prompt) 
     return ends_with(prompt, style->reasoning_closed) ? PHASE_ANSWER : PHASE_START;
 }
 
-static bool contains(text_view text, const char *part) {
+static bool contains(TextView text, const char *part) {
     return part != NULL && memmem(text.data, text.length, part, strlen(part)) != NULL;
 }
 
-reply_phase reply_style_phase_after(const reply_style *style, text_view begun) {
+ReplyPhase reply_style_phase_after(const ReplyStyle *style, TextView begun) {
     return contains(begun, style->reasoning_opened) && !contains(begun, style->reasoning_closed)
                ? PHASE_REASONING
                : PHASE_CONTENT;
 }
 
-bool reply_style_uses(const reply_style *style, text_view spelling) {
+bool reply_style_uses(const ReplyStyle *style, TextView spelling) {
     bool found = style->arguments == ARGUMENTS_GEMMA && text_equals(spelling, text_of(GEMMA_QUOTE));
     for (uint32_t i = 0; i < style->route_count && spelling.length > 1; i++) {
         const char *pattern = style->routes[i].pattern;
@@ -244,7 +244,7 @@ bool reply_style_uses(const reply_style *style, text_view spelling) {
     return found;
 }
 
-bool reply_style_is_stray(const reply_style *style, text_view spelling, marker_place place) {
+bool reply_style_is_stray(const ReplyStyle *style, TextView spelling, MarkerPlace place) {
     return (place & USED) != 0 && style->strays != NULL &&
            memmem(style->strays, strlen(style->strays), spelling.data, spelling.length) != NULL;
 }

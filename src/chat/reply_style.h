@@ -8,7 +8,7 @@
 
 #define MAX_ROUTES 20
 
-typedef enum reply_phase {
+typedef enum ReplyPhase {
     PHASE_START,
     PHASE_REASONING,
     PHASE_ANSWER, /* the reasoning is over, and nothing has followed yet */
@@ -23,50 +23,50 @@ typedef enum reply_phase {
     PHASE_COMPLETE, /* only the end may follow */
     PHASE_ENDED,
     PHASE_REFUSED /* a route that leads here cannot be finished */
-} reply_phase;
+} ReplyPhase;
 
-typedef enum route_need {
+typedef enum RouteNeed {
     NEEDS_NOTHING,
     NEEDS_TEXT,
     NEEDS_ANSWER, /* text or a document */
     NEEDS_CALL,
     NEEDS_NO_REASONING_YET
-} route_need;
+} RouteNeed;
 
 /* In a pattern, ~ is optional white space, @ a tool's name, # a letter or a digit, and what is in
  * parentheses may be left out. ^ ends a call's opening tag. Text that gets past a tag and a name
  * must go on to the end, and so must text that gets past ! with no prose before it. Until then, it
  * may still turn out to be text. */
-typedef struct reply_route {
+typedef struct ReplyRoute {
     uint16_t from; /* a bit for each phase */
     uint8_t to, need;
     uint8_t sure, doubtful; /* places; in the others, the pattern is text */
     const char *pattern;
-} reply_route;
+} ReplyRoute;
 
-typedef enum argument_syntax { ARGUMENTS_JSON, ARGUMENTS_XML, ARGUMENTS_GEMMA } argument_syntax;
+typedef enum ArgumentSyntax { ARGUMENTS_JSON, ARGUMENTS_XML, ARGUMENTS_GEMMA } ArgumentSyntax;
 
 #define GEMMA_QUOTE "<|\"|>"
 
-typedef struct reply_style {
-    reply_route routes[MAX_ROUTES];
+typedef struct ReplyStyle {
+    ReplyRoute routes[MAX_ROUTES];
     uint32_t route_count;
     const char *reasoning_opened, *reasoning_closed; /* at the end of a prompt; or NULL */
     const char *strays; /* special tokens that mean nothing in content; or NULL */
     bool has_calls;
     bool has_headers; /* every message starts with one */
-    argument_syntax arguments;
-    reply_phase after_arguments;
-} reply_style;
+    ArgumentSyntax arguments;
+    ReplyPhase after_arguments;
+} ReplyStyle;
 
 /* `template_text` may be NULL. */
-reply_style reply_style_detect(const char *template_text);
-reply_phase reply_style_first_phase(const reply_style *style, text_view prompt);
+ReplyStyle reply_style_detect(const char *template_text);
+ReplyPhase reply_style_first_phase(const ReplyStyle *style, TextView prompt);
 /* For an answer that the prompt has begun. */
-reply_phase reply_style_phase_after(const reply_style *style, text_view begun);
+ReplyPhase reply_style_phase_after(const ReplyStyle *style, TextView begun);
 /* Whether a special token with this spelling is part of the style. */
-bool reply_style_uses(const reply_style *style, text_view spelling);
+bool reply_style_uses(const ReplyStyle *style, TextView spelling);
 /* Whether a special token in content is dropped at this place. */
-bool reply_style_is_stray(const reply_style *style, text_view spelling, marker_place place);
+bool reply_style_is_stray(const ReplyStyle *style, TextView spelling, MarkerPlace place);
 
 #endif

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static bool is_one_of(const value *item, const char *const *names, size_t count) {
+static bool is_one_of(const Value *item, const char *const *names, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (value_is_string(item, names[i])) {
             return true;
@@ -13,23 +13,23 @@ static bool is_one_of(const value *item, const char *const *names, size_t count)
 }
 
 /* An absent member passes. */
-static snug_status check_kind(const value *object, const char *key, value_kind kind,
+static snug_status check_kind(const Value *object, const char *key, ValueKind kind,
                               snug_error *error) {
     static const char *const names[] = {[VALUE_BOOL] = "true or false",
                                         [VALUE_STRING] = "a string",
                                         [VALUE_ARRAY] = "an array",
                                         [VALUE_OBJECT] = "an object"};
-    const value *member = value_get(object, key);
+    const Value *member = value_get(object, key);
     return member == NULL || member->kind == kind
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_USAGE, "'%s' must be %s", key, names[kind]);
 }
 
-static snug_status check_each(const value *object, const char *key,
-                              snug_status (*check)(const value *, snug_error *),
+static snug_status check_each(const Value *object, const char *key,
+                              snug_status (*check)(const Value *, snug_error *),
                               snug_error *error) {
     TRY(check_kind(object, key, VALUE_ARRAY, error));
-    const value *list = value_get(object, key);
+    const Value *list = value_get(object, key);
     for (uint32_t i = 0; i < value_array_length(list); i++) {
         const snug_status status = check(&list->items[i], error);
         if (status != SNUG_OK) {
@@ -40,16 +40,16 @@ static snug_status check_each(const value *object, const char *key,
     return SNUG_OK;
 }
 
-const value *request_part_text(const value *part) {
+const Value *request_part_text(const Value *part) {
     static const char *const text_types[] = {"text", "input_text", "output_text"};
-    const value *type = value_get(part, "type");
-    const value *text = is_one_of(type, text_types, COUNT_OF(text_types)) ? value_get(part, "text")
+    const Value *type = value_get(part, "type");
+    const Value *text = is_one_of(type, text_types, COUNT_OF(text_types)) ? value_get(part, "text")
                         : value_is_string(type, "refusal") ? value_get(part, "refusal")
                                                            : part;
     return value_as_string(text) != NULL ? text : NULL;
 }
 
-static snug_status check_part(const value *part, snug_error *error) {
+static snug_status check_part(const Value *part, snug_error *error) {
     const char *type = value_as_string(value_get(part, "type"));
     if (request_part_text(part) != NULL) {
         return SNUG_OK;
@@ -64,31 +64,31 @@ static snug_status check_part(const value *part, snug_error *error) {
                 type);
 }
 
-static bool is_tool_result(const value *message) {
+static bool is_tool_result(const Value *message) {
     static const char *const roles[] = {"tool", "ipython"};
     return is_one_of(value_get(message, "role"), roles, COUNT_OF(roles));
 }
 
-message_role request_role(const value *message) {
-    const value *role = value_get(message, "role");
+MessageRole request_role(const Value *message) {
+    const Value *role = value_get(message, "role");
     return is_tool_result(message)              ? ROLE_TOOL
            : value_is_string(role, "user")      ? ROLE_USER
            : value_is_string(role, "assistant") ? ROLE_ASSISTANT
                                                 : ROLE_SYSTEM;
 }
 
-const value *request_reasoning(const value *message) {
+const Value *request_reasoning(const Value *message) {
     static const char *const keys[] = {"reasoning_content", "thinking", "reasoning"};
-    const value *found = NULL;
+    const Value *found = NULL;
     for (size_t i = 0; (found == NULL || found->count == 0) && i < COUNT_OF(keys); i++) {
-        const value *given = value_get(message, keys[i]);
+        const Value *given = value_get(message, keys[i]);
         found = given != NULL ? given : found;
     }
     return found;
 }
 
-bool request_has_parts(const value *message) {
-    const value *content = value_get(message, "content");
+bool request_has_parts(const Value *message) {
+    const Value *content = value_get(message, "content");
     if (content == NULL || content->kind != VALUE_ARRAY) {
         return false;
     }
@@ -96,9 +96,9 @@ bool request_has_parts(const value *message) {
            (content->count > 0 && value_as_string(value_get(content->items, "type")) != NULL);
 }
 
-const value *request_text(arena *memory, const value *message) {
-    static const value empty = {.kind = VALUE_STRING, .string = ""};
-    const value *content = value_get(message, "content");
+const Value *request_text(Arena *arena, const Value *message) {
+    static const Value empty = {.kind = VALUE_STRING, .string = ""};
+    const Value *content = value_get(message, "content");
     if (content == NULL || content->kind == VALUE_STRING) {
         return content != NULL ? content : &empty;
     }
@@ -109,20 +109,20 @@ const value *request_text(arena *memory, const value *message) {
     for (uint32_t i = 0; i < content->count; i++) {
         length += request_part_text(&content->items[i])->count;
     }
-    value *joined = arena_alloc(memory, sizeof *joined + length + 1);
+    Value *joined = arena_alloc(arena, sizeof *joined + length + 1);
     if (joined != NULL) {
         char *end = (char *)(joined + 1);
-        *joined = (value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = end};
+        *joined = (Value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = end};
         for (uint32_t i = 0; i < content->count; i++) {
-            const value *text = request_part_text(&content->items[i]);
+            const Value *text = request_part_text(&content->items[i]);
             end = mempcpy(end, text->string, text->count);
         }
     }
     return joined;
 }
 
-static snug_status check_content(const value *message, snug_error *error) {
-    const value *content = value_get(message, "content");
+static snug_status check_content(const Value *message, snug_error *error) {
+    const Value *content = value_get(message, "content");
     if (content == NULL) {
         return value_is_string(value_get(message, "role"), "assistant")
                    ? SNUG_OK
@@ -136,15 +136,15 @@ static snug_status check_content(const value *message, snug_error *error) {
                : FAIL(error, SNUG_BAD_USAGE, "'content' must be a string or an array of parts");
 }
 
-static snug_status check_call(const value *call, snug_error *error) {
-    const value *function = value_get(call, "function");
+static snug_status check_call(const Value *call, snug_error *error) {
+    const Value *function = value_get(call, "function");
     if (value_as_string(value_get(function != NULL ? function : call, "name")) == NULL) {
         return FAIL(error, SNUG_BAD_USAGE, "a call needs a 'function' with a 'name'");
     }
     return check_kind(call, "id", VALUE_STRING, error);
 }
 
-static snug_status check_message(const value *message, snug_error *error) {
+static snug_status check_message(const Value *message, snug_error *error) {
     static const char *const roles[] = {"system", "developer", "user", "assistant"};
     static const char *const texts[] = {"name", "tool_call_id", "reasoning_content", "reasoning",
                                         "thinking"};
@@ -167,16 +167,16 @@ static snug_status check_message(const value *message, snug_error *error) {
     return check_each(message, "tool_calls", check_call, error);
 }
 
-static snug_status check_tool(const value *tool, snug_error *error) {
+static snug_status check_tool(const Value *tool, snug_error *error) {
     return tool->kind == VALUE_OBJECT ? SNUG_OK
                                       : FAIL(error, SNUG_BAD_USAGE, "a tool must be an object");
 }
 
-static snug_status check_settings(const value *body, snug_error *error) {
+static snug_status check_settings(const Value *body, snug_error *error) {
     static const char *const efforts[] = {"none", "minimal", "low", "medium",
                                           "high", "xhigh",   "max"};
-    const value *effort = value_get(body, "reasoning_effort");
-    const value *keywords = value_get(body, "chat_template_kwargs");
+    const Value *effort = value_get(body, "reasoning_effort");
+    const Value *keywords = value_get(body, "chat_template_kwargs");
     if (effort != NULL && !is_one_of(effort, efforts, COUNT_OF(efforts))) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "'reasoning_effort' must be none, minimal, low, medium, high, xhigh or max");
@@ -191,8 +191,8 @@ static snug_status check_settings(const value *body, snug_error *error) {
     return check_kind(body, "add_generation_prompt", VALUE_BOOL, error);
 }
 
-static snug_status check_open_answer(const chat_request *request, snug_error *error) {
-    const value *last = request_last_message(request);
+static snug_status check_open_answer(const ChatRequest *request, snug_error *error) {
+    const Value *last = request_last_message(request);
     if (request->adds_generation_prompt) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "'continue_final_message' and 'add_generation_prompt' cannot both be true");
@@ -206,9 +206,9 @@ static snug_status check_open_answer(const chat_request *request, snug_error *er
                       "content and without calls");
 }
 
-snug_status request_check(const snug_chat *chat, const value *body, chat_request *request,
+snug_status request_check(const snug_chat *chat, const Value *body, ChatRequest *request,
                           snug_error *error) {
-    const value *messages = value_get(body, "messages"), *tools = value_get(body, "tools");
+    const Value *messages = value_get(body, "messages"), *tools = value_get(body, "tools");
     if (value_array_length(messages) == 0) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "a request is an object whose 'messages' is an array of at least one message");
@@ -218,8 +218,8 @@ snug_status request_check(const snug_chat *chat, const value *body, chat_request
     TRY(check_settings(body, error));
     const bool has_tools = value_array_length(tools) > 0;
     const bool is_open = value_flag(body, "continue_final_message", false);
-    const chat_variant *for_tools = &chat->variants[TEMPLATE_TOOL_USE];
-    *request = (chat_request){
+    const ChatVariant *for_tools = &chat->variants[TEMPLATE_TOOL_USE];
+    *request = (ChatRequest){
         .chat = chat,
         .variant = has_tools && for_tools->replies != NULL ? for_tools : chat->variants,
         .body = body,

@@ -6,6 +6,6 @@
 
 /* `tools` is NULL if there are none. The repairs change only what the prompt shows: calls are still
  * held to the request's own schemas. */
-jinja_input tool_list_compose(composer *work, const value *tools);
+JinjaInput tool_list_compose(Composer *composer, const Value *tools);
 
 #endif

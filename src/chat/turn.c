@@ -12,41 +12,41 @@
 #define DEFAULT_BYTES_PER_REQUEST_BYTE 32
 
 struct snug_turn {
-    ledger book; /* of all that it holds, itself included */
+    Ledger ledger; /* of all that it holds, itself included */
     snug_turn_info info;
     size_t opening_count;
-    reply *answer;
+    Reply *answer;
 };
 
-typedef struct turn_work {
-    ledger book;
+typedef struct TurnWork {
+    Ledger ledger;
     snug_turn_options options;
-    arena memory; /* of the request's JSON */
-    chat_request request;
-    chat_prompt prompt;
-} turn_work;
+    Arena arena; /* of the request's JSON */
+    ChatRequest request;
+    ChatPrompt prompt;
+} TurnWork;
 
 /* What the turn keeps counts towards the working ceiling too. */
-static void *keep(snug_turn *turn, turn_work *work, const void *data, size_t bytes,
+static void *keep(snug_turn *turn, TurnWork *work, const void *data, size_t bytes,
                   snug_error *error) {
-    if (!ledger_charge(&work->book, ledger_cost(bytes + 1))) {
-        ledger_explain(&work->book, "the prompt", error);
+    if (!ledger_charge(&work->ledger, ledger_cost(bytes + 1))) {
+        ledger_explain(&work->ledger, "the prompt", error);
         return NULL;
     }
-    void *copy = ledger_alloc(&turn->book, bytes + 1);
+    void *copy = ledger_alloc(&turn->ledger, bytes + 1);
     if (copy == NULL) {
         error_set(error, SNUG_NO_FIT,
                   "the prompt has %zu tokens, and a request may keep only %s. Shorten it",
-                  turn->info.token_count, size_format(turn->book.limit).text);
+                  turn->info.token_count, size_format(turn->ledger.limit).text);
     } else if (bytes > 0) {
         memcpy(copy, data, bytes);
     }
     return copy;
 }
 
-static snug_status keep_prompt(snug_turn *turn, turn_work *work, snug_error *error) {
+static snug_status keep_prompt(snug_turn *turn, TurnWork *work, snug_error *error) {
     snug_turn_info *info = &turn->info;
-    const chat_prompt *prompt = &work->prompt;
+    const ChatPrompt *prompt = &work->prompt;
     info->token_count = prompt->ids.size / sizeof *info->tokens;
     info->tokens = keep(turn, work, prompt->ids.data, prompt->ids.size, error);
     buffer_release(&work->prompt.ids);
@@ -59,33 +59,33 @@ static snug_status keep_prompt(snug_turn *turn, turn_work *work, snug_error *err
 }
 
 /* The answer grows on both ledgers at once, so it may keep half of the room that is left. */
-static snug_status prepare_answer(snug_turn *turn, turn_work *work, snug_error *error) {
-    const uint64_t held = atomic_load(&turn->book.used);
-    const uint64_t room = size_min((work->book.limit - atomic_load(&work->book.used)) / 2,
-                                   size_sub(turn->book.limit, held));
-    turn->book.limit = held + room;
-    work->book.limit -= room;
-    const buffer *text = &work->prompt.text;
-    reply_request request = {work->request.body, text->data, text->size, {0}};
+static snug_status prepare_answer(snug_turn *turn, TurnWork *work, snug_error *error) {
+    const uint64_t held = atomic_load(&turn->ledger.used);
+    const uint64_t room = size_min((work->ledger.limit - atomic_load(&work->ledger.used)) / 2,
+                                   size_sub(turn->ledger.limit, held));
+    turn->ledger.limit = held + room;
+    work->ledger.limit -= room;
+    const Buffer *text = &work->prompt.text;
+    ReplyRequest request = {work->request.body, text->data, text->size, {0}};
     if (work->request.leaves_answer_open) {
-        const value *begun = request_text(&work->memory, request_last_message(&work->request));
+        const Value *begun = request_text(&work->arena, request_last_message(&work->request));
         if (begun == NULL) {
-            return FAIL_MEMORY(&work->book, "the request", error);
+            return FAIL_MEMORY(&work->ledger, "the request", error);
         }
-        request.begun = (text_view){begun->string, begun->count};
+        request.begun = (TextView){begun->string, begun->count};
     }
-    TRY(reply_create(&turn->book, &work->book, work->request.variant->replies, &request,
+    TRY(reply_create(&turn->ledger, &work->ledger, work->request.variant->replies, &request,
                      &turn->answer, error));
-    work->book.limit += room - (atomic_load(&turn->book.used) - held);
+    work->ledger.limit += room - (atomic_load(&turn->ledger.used) - held);
     return SNUG_OK;
 }
 
-static snug_status read_request(const snug_chat *chat, text_view json, turn_work *work,
+static snug_status read_request(const snug_chat *chat, TextView json, TurnWork *work,
                                 snug_error *error) {
-    const value *body;
+    const Value *body;
     snug_error cause;
     const snug_status status =
-        json_parse(&work->memory, "the request", json.data, json.length, &body, &cause);
+        json_parse(&work->arena, "the request", json.data, json.length, &body, &cause);
     if (status != SNUG_OK) {
         /* The reader's advice is for a file of a checkpoint. */
         const char *advice = strstr(cause.message, ". Mend it");
@@ -96,8 +96,8 @@ static snug_status read_request(const snug_chat *chat, text_view json, turn_work
     return request_check(chat, body, &work->request, error);
 }
 
-static snug_status fill_turn(const snug_chat *chat, text_view json, snug_turn *turn,
-                             turn_work *work, snug_error *error) {
+static snug_status fill_turn(const snug_chat *chat, TextView json, snug_turn *turn, TurnWork *work,
+                             snug_error *error) {
     TRY(read_request(chat, json, work, error));
     TRY(prompt_build(&work->request, &work->prompt, error));
     TRY(keep_prompt(turn, work, error));
@@ -107,9 +107,9 @@ static snug_status fill_turn(const snug_chat *chat, text_view json, snug_turn *t
     buffer_release(&work->prompt.text);
     snug_turn_info *info = &turn->info;
     info->stable_count =
-        prompt_stable_count(&work->request, info->tokens, info->token_count, &work->book);
+        prompt_stable_count(&work->request, info->tokens, info->token_count, &work->ledger);
     turn->opening_count = prompt_opening_count(&work->request, info->tokens, info->stable_count);
-    info->held_bytes = atomic_load(&turn->book.used);
+    info->held_bytes = atomic_load(&turn->ledger.used);
     return SNUG_OK;
 }
 
@@ -117,28 +117,28 @@ snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t 
                              const snug_turn_options *options, snug_turn **turn,
                              snug_error *error) {
     *turn = NULL;
-    turn_work work = {.options = SNUG_TURN_OPTIONS_INIT};
+    TurnWork work = {.options = SNUG_TURN_OPTIONS_INIT};
     copy_shared_fields(&work.options, options);
-    ledger_init(&work.book, work.options.working_bytes != 0
-                                ? work.options.working_bytes
-                                : size_add(DEFAULT_WORKING_BYTES,
-                                           size_mul(length, DEFAULT_BYTES_PER_REQUEST_BYTE)));
-    work.memory.book = work.prompt.text.book = work.prompt.ids.book = &work.book;
+    ledger_init(&work.ledger, work.options.working_bytes != 0
+                                  ? work.options.working_bytes
+                                  : size_add(DEFAULT_WORKING_BYTES,
+                                             size_mul(length, DEFAULT_BYTES_PER_REQUEST_BYTE)));
+    work.arena.ledger = work.prompt.text.ledger = work.prompt.ids.ledger = &work.ledger;
     /* It holds its own ledger, so it takes a page that is charged by hand. */
     snug_turn *made =
-        ledger_charge(&work.book, os_page_bytes()) ? os_pages_alloc(sizeof *made) : NULL;
+        ledger_charge(&work.ledger, os_page_bytes()) ? os_pages_alloc(sizeof *made) : NULL;
     if (made == NULL) {
-        return FAIL_MEMORY(&work.book, "the request", error);
+        return FAIL_MEMORY(&work.ledger, "the request", error);
     }
-    ledger_init(&made->book,
+    ledger_init(&made->ledger,
                 work.options.kept_bytes != 0 ? work.options.kept_bytes : SIZE_HUGE - 1);
     const snug_status status =
-        ledger_charge(&made->book, os_page_bytes())
-            ? fill_turn(chat, (text_view){request, length}, made, &work, error)
-            : FAIL_MEMORY(&made->book, "the request", error);
+        ledger_charge(&made->ledger, os_page_bytes())
+            ? fill_turn(chat, (TextView){request, length}, made, &work, error)
+            : FAIL_MEMORY(&made->ledger, "the request", error);
     buffer_release(&work.prompt.text);
     buffer_release(&work.prompt.ids);
-    arena_release(&work.memory);
+    arena_release(&work.arena);
     if (status == SNUG_OK) {
         *turn = made;
     } else {
@@ -164,6 +164,6 @@ size_t turn_opening_count(const snug_turn *turn) {
     return turn->opening_count;
 }
 
-reply *turn_reply(snug_turn *turn) {
+Reply *turn_reply(snug_turn *turn) {
     return turn->answer;
 }

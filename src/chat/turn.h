@@ -5,7 +5,7 @@
 #include "chat/reply.h"
 
 /* NULL for a turn that is `prompt_only`. */
-reply *turn_reply(snug_turn *turn);
+Reply *turn_reply(snug_turn *turn);
 /* Its prompt's tokens before the last question, or 0. */
 size_t turn_opening_count(const snug_turn *turn);
 

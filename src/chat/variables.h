@@ -5,7 +5,7 @@
 #include "chat/past_calls.h"
 #include "chat/request.h"
 
-snug_status variables_compose(composer *work, const chat_request *request, const call_links *links,
-                              jinja_input *variables, snug_error *error);
+snug_status variables_compose(Composer *composer, const ChatRequest *request,
+                              const CallLinks *links, JinjaInput *variables, snug_error *error);
 
 #endif

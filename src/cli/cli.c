@@ -14,19 +14,19 @@ void cli_set_error(snug_error *error, snug_status status, const char *format, ..
     error->status = status;
 }
 
-bool cli_flush(cli *app) {
-    if ((fflush(stdout) != 0 || ferror(stdout)) && app->output_errno == 0)
-        app->output_errno = errno ? errno : EIO;
-    return app->output_errno == 0;
+bool cli_flush(Cli *cli) {
+    if ((fflush(stdout) != 0 || ferror(stdout)) && cli->output_errno == 0)
+        cli->output_errno = errno ? errno : EIO;
+    return cli->output_errno == 0;
 }
 
-void cli_note(cli *app, const char *format, ...) {
-    char line[2 * sizeof app->error.message];
+void cli_note(Cli *cli, const char *format, ...) {
+    char line[2 * sizeof cli->error.message];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
-    progress_clear(&app->bar);
+    progress_clear(&cli->bar);
     fputs("snug: ", stderr);
     terminal_print(stderr, line);
     fputc('\n', stderr);

@@ -17,102 +17,106 @@ enum {
     QUOTED_JSON_BYTES = 256
 };
 
-void conversation_release(conversation *talk) {
-    spill_buffer_release(&talk->json);
-    spill_buffer_release(&talk->turns);
-    spill_buffer_release(&talk->members);
-    *talk = (conversation){0};
+void conversation_release(Conversation *conversation) {
+    spill_buffer_release(&conversation->json);
+    spill_buffer_release(&conversation->turns);
+    spill_buffer_release(&conversation->members);
+    *conversation = (Conversation){0};
 }
 
-void conversation_clear(conversation *talk) {
-    spill_buffer_truncate(&talk->json, talk->system.whole.offset + talk->system.whole.length);
-    spill_buffer_release(&talk->turns);
-    spill_buffer_release(&talk->members);
-    talk->file = talk->spared = (struct stat){0};
+void conversation_clear(Conversation *conversation) {
+    spill_buffer_truncate(&conversation->json,
+                          conversation->system.whole.offset + conversation->system.whole.length);
+    spill_buffer_release(&conversation->turns);
+    spill_buffer_release(&conversation->members);
+    conversation->file = conversation->spared = (struct stat){0};
 }
 
-size_t conversation_count(const conversation *talk) {
-    return talk->turns.size / sizeof(exchange);
+size_t conversation_count(const Conversation *conversation) {
+    return conversation->turns.size / sizeof(Exchange);
 }
 
-snug_status conversation_get(const conversation *talk, size_t index, exchange *turn,
+snug_status conversation_get(const Conversation *conversation, size_t index, Exchange *exchange,
                              snug_error *error) {
-    return spill_buffer_read(&talk->turns, index * sizeof *turn, turn, sizeof *turn, error);
+    return spill_buffer_read(&conversation->turns, index * sizeof *exchange, exchange,
+                             sizeof *exchange, error);
 }
 
-snug_status conversation_add(conversation *talk, const exchange *turn, snug_error *error) {
-    uint64_t size = talk->turns.size;
-    snug_status status = spill_buffer_append(&talk->turns, turn, sizeof *turn, error);
+snug_status conversation_add(Conversation *conversation, const Exchange *exchange,
+                             snug_error *error) {
+    uint64_t size = conversation->turns.size;
+    snug_status status =
+        spill_buffer_append(&conversation->turns, exchange, sizeof *exchange, error);
     if (status != SNUG_OK)
-        spill_buffer_truncate(&talk->turns, size);
+        spill_buffer_truncate(&conversation->turns, size);
     return status;
 }
 
-void conversation_undo(conversation *talk) {
-    spill_buffer_truncate(&talk->turns, talk->turns.size - sizeof(exchange));
+void conversation_undo(Conversation *conversation) {
+    spill_buffer_truncate(&conversation->turns, conversation->turns.size - sizeof(Exchange));
 }
 
-typedef struct message_writer {
-    spill_buffer *json;
+typedef struct MessageWriter {
+    SpillBuffer *json;
     yajl_gen strings;
     snug_status status;
     snug_error *error;
-} message_writer;
+} MessageWriter;
 
 static void put_bytes(void *user, const char *bytes, size_t length) {
-    message_writer *out = user;
+    MessageWriter *out = user;
     if (out->status == SNUG_OK)
         out->status = spill_buffer_append(out->json, bytes, length, out->error);
 }
 
-static json_span put_member(message_writer *out, const char *opening, text_view text) {
+static JsonSpan put_member(MessageWriter *out, const char *opening, TextView text) {
     put_bytes(out, opening, strlen(opening));
     uint64_t start = out->json->size;
     yajl_gen_string(out->strings, (const unsigned char *)(text.data ? text.data : ""), text.length);
     yajl_gen_reset(out->strings, NULL);
-    return (json_span){start, out->json->size - start};
+    return (JsonSpan){start, out->json->size - start};
 }
 
-snug_status conversation_store(conversation *talk, const char *role, text_view content,
-                               text_view reasoning, chat_message *stored, snug_error *error) {
-    message_writer out = {&talk->json, yajl_gen_alloc(NULL), SNUG_OK, error};
+snug_status conversation_store(Conversation *conversation, const char *role, TextView content,
+                               TextView reasoning, ChatMessage *stored, snug_error *error) {
+    MessageWriter out = {&conversation->json, yajl_gen_alloc(NULL), SNUG_OK, error};
     if (!out.strings)
         return CLI_FAIL_MEMORY(error);
     yajl_gen_config(out.strings, yajl_gen_print_callback, put_bytes, &out);
-    chat_message made = {.whole.offset = talk->json.size};
+    ChatMessage made = {.whole.offset = conversation->json.size};
     put_member(&out, "{" MEMBER_BREAK "\"role\": ", text_of(role));
     made.content = put_member(&out, "," MEMBER_BREAK "\"content\": ", content);
     if (reasoning.length > 0)
         made.reasoning = put_member(&out, "," MEMBER_BREAK "\"reasoning_content\": ", reasoning);
     put_bytes(&out, MESSAGE_END, strlen(MESSAGE_END));
     yajl_gen_free(out.strings);
-    made.whole.length = talk->json.size - made.whole.offset;
+    made.whole.length = conversation->json.size - made.whole.offset;
     if (out.status == SNUG_OK)
         *stored = made;
     return out.status;
 }
 
-snug_status conversation_quote(const conversation *talk, const chat_message *message, char *text,
-                               size_t capacity, snug_error *error) {
+snug_status conversation_quote(const Conversation *conversation, const ChatMessage *message,
+                               char *text, size_t capacity, snug_error *error) {
     char json[QUOTED_JSON_BYTES + 1];
     size_t length = size_min(message->content.length - 1, QUOTED_JSON_BYTES);
-    TRY(spill_buffer_read(&talk->json, message->content.offset, json, length, error));
-    ledger book;
-    ledger_init(&book, MIB);
-    arena memory = {.book = &book};
-    const value *start = NULL;
+    TRY(spill_buffer_read(&conversation->json, message->content.offset, json, length, error));
+    Ledger ledger;
+    ledger_init(&ledger, MIB);
+    Arena arena = {.ledger = &ledger};
+    const Value *start = NULL;
     for (; !start && length > 0; length--) { /* the cut may fall inside an escape or a character */
         json[length] = '"';
-        (void)json_parse(&memory, "a message", json, length + 1, &start, NULL);
+        (void)json_parse(&arena, "a message", json, length + 1, &start, NULL);
     }
-    text_view decoded = start ? value_text(start) : TEXT_LITERAL("");
+    TextView decoded = start ? value_text(start) : TEXT_LITERAL("");
     decoded.length = size_min(decoded.length, capacity - 1);
     snprintf(text, capacity, "%.*s", (int)utf8_valid_length(decoded), decoded.data);
-    arena_release(&memory);
+    arena_release(&arena);
     return SNUG_OK;
 }
 
-size_t text_cost(text_view text) {
+size_t text_cost(TextView text) {
     size_t cost = text.length;
     for (size_t i = 0; i < text.length; i++) {
         bool has_letter = text.data[i] != '\0' && strchr("\b\f\n\r\t\"\\", text.data[i]);
@@ -121,58 +125,58 @@ size_t text_cost(text_view text) {
     return cost;
 }
 
-uint64_t exchange_cost(const exchange *turn, bool with_reasoning) {
-    return TURN_BYTES + turn->question.content.length + turn->answer.content.length +
-           (with_reasoning ? turn->answer.reasoning.length : 0);
+uint64_t exchange_cost(const Exchange *exchange, bool with_reasoning) {
+    return TURN_BYTES + exchange->question.content.length + exchange->answer.content.length +
+           (with_reasoning ? exchange->answer.reasoning.length : 0);
 }
 
-typedef struct request_writer {
-    const conversation *talk;
-    buffer *json;
+typedef struct RequestWriter {
+    const Conversation *conversation;
+    Buffer *json;
     snug_error *error;
-} request_writer;
+} RequestWriter;
 
 /* Writes `before`, and then what `span` holds. */
-static snug_status put_span(request_writer *out, const char *before, json_span span) {
+static snug_status put_span(RequestWriter *out, const char *before, JsonSpan span) {
     size_t length = strlen(before);
     char *added = buffer_extend(out->json, length + span.length);
     if (!added)
-        return FAIL_MEMORY(out->json->book, "the request", out->error);
-    return spill_buffer_read(&out->talk->json, span.offset, mempcpy(added, before, length),
+        return FAIL_MEMORY(out->json->ledger, "the request", out->error);
+    return spill_buffer_read(&out->conversation->json, span.offset, mempcpy(added, before, length),
                              span.length, out->error);
 }
 
-static snug_status put_text(request_writer *out, const char *text) {
-    return put_span(out, text, (json_span){0});
+static snug_status put_text(RequestWriter *out, const char *text) {
+    return put_span(out, text, (JsonSpan){0});
 }
 
 #define OPEN_MESSAGE(role) "{\"role\":\"" role "\",\"content\":"
 
-static snug_status put_turn(request_writer *out, size_t index, bool with_reasoning) {
-    exchange turn;
-    TRY(conversation_get(out->talk, index, &turn, out->error));
-    TRY(put_span(out, OPEN_MESSAGE("user"), turn.question.content));
-    TRY(put_span(out, "}," OPEN_MESSAGE("assistant"), turn.answer.content));
-    if (with_reasoning && turn.answer.reasoning.length > strlen("\"\""))
-        TRY(put_span(out, ",\"reasoning_content\":", turn.answer.reasoning));
+static snug_status put_turn(RequestWriter *out, size_t index, bool with_reasoning) {
+    Exchange exchange;
+    TRY(conversation_get(out->conversation, index, &exchange, out->error));
+    TRY(put_span(out, OPEN_MESSAGE("user"), exchange.question.content));
+    TRY(put_span(out, "}," OPEN_MESSAGE("assistant"), exchange.answer.content));
+    if (with_reasoning && exchange.answer.reasoning.length > strlen("\"\""))
+        TRY(put_span(out, ",\"reasoning_content\":", exchange.answer.reasoning));
     return put_text(out, "},");
 }
 
-snug_status conversation_request(const conversation *talk, size_t earlier_turns,
-                                 const exchange *asked, const char *effort, buffer *json,
+snug_status conversation_request(const Conversation *conversation, size_t earlier_turns,
+                                 const Exchange *exchange, const char *effort, Buffer *json,
                                  snug_error *error) {
-    request_writer out = {talk, json, error};
+    RequestWriter out = {conversation, json, error};
     char setting[64] = "{";
     if (effort)
         snprintf(setting, sizeof setting, "{\"reasoning_effort\":\"%s\",", effort);
     TRY(put_text(&out, setting));
     TRY(put_text(&out, "\"messages\":["));
-    if (talk->system.content.length > 0) {
-        TRY(put_span(&out, OPEN_MESSAGE("system"), talk->system.content));
+    if (conversation->system.content.length > 0) {
+        TRY(put_span(&out, OPEN_MESSAGE("system"), conversation->system.content));
         TRY(put_text(&out, "},"));
     }
-    for (size_t i = asked->window.first_turn; i < earlier_turns; i++)
-        TRY(put_turn(&out, i, i >= asked->window.first_reasoning));
-    TRY(put_span(&out, OPEN_MESSAGE("user"), asked->question.content));
+    for (size_t i = exchange->window.first_turn; i < earlier_turns; i++)
+        TRY(put_turn(&out, i, i >= exchange->window.first_reasoning));
+    TRY(put_span(&out, OPEN_MESSAGE("user"), exchange->question.content));
     return put_text(&out, "}]}");
 }

@@ -11,61 +11,62 @@
 
 #define CONVERSATION_BYTES (3 * SPILL_BUFFER_BYTES)
 
-typedef struct json_span {
+typedef struct JsonSpan {
     uint64_t offset, length; /* in the conversation's `json` */
-} json_span;
+} JsonSpan;
 
 /* The object, and two of its strings with their quotes. What is absent has no length. */
-typedef struct chat_message {
-    json_span whole, content, reasoning;
-} chat_message;
+typedef struct ChatMessage {
+    JsonSpan whole, content, reasoning;
+} ChatMessage;
 
 /* The part of the transcript that the model sees: the turns from one index on, and the reasoning of
  * those from another. */
-typedef struct context_window {
+typedef struct ContextWindow {
     size_t first_turn, first_reasoning;
-} context_window;
+} ContextWindow;
 
-typedef struct exchange {
-    chat_message question, answer;
-    context_window window; /* that it was answered in, and that the next turn starts from */
-} exchange;
+typedef struct Exchange {
+    ChatMessage question, answer;
+    ContextWindow window; /* that it was answered in, and that the next turn starts from */
+} Exchange;
 
 /* Start one zeroed. */
-typedef struct conversation {
-    spill_buffer json;
-    spill_buffer turns;   /* an exchange each */
-    spill_buffer members; /* of a loaded file, beside its messages: each ready to be written */
-    chat_message system;
+typedef struct Conversation {
+    SpillBuffer json;
+    SpillBuffer turns;   /* an exchange each */
+    SpillBuffer members; /* of a loaded file, beside its messages: each ready to be written */
+    ChatMessage system;
     struct stat file;   /* that it was last loaded from or saved to, as that was then */
     struct stat spared; /* another chat's, which /save has refused once to replace */
-} conversation;
+} Conversation;
 
-void conversation_release(conversation *talk);
+void conversation_release(Conversation *conversation);
 /* Removes all but the system prompt. */
-void conversation_clear(conversation *talk);
+void conversation_clear(Conversation *conversation);
 
-size_t conversation_count(const conversation *talk);
-snug_status conversation_get(const conversation *talk, size_t index, exchange *turn,
+size_t conversation_count(const Conversation *conversation);
+snug_status conversation_get(const Conversation *conversation, size_t index, Exchange *exchange,
                              snug_error *error);
-snug_status conversation_add(conversation *talk, const exchange *turn, snug_error *error);
-void conversation_undo(conversation *talk);
+snug_status conversation_add(Conversation *conversation, const Exchange *exchange,
+                             snug_error *error);
+void conversation_undo(Conversation *conversation);
 
 /* Stores a message, for the caller to make part of a turn or the system prompt. */
-snug_status conversation_store(conversation *talk, const char *role, text_view content,
-                               text_view reasoning, chat_message *stored, snug_error *error);
+snug_status conversation_store(Conversation *conversation, const char *role, TextView content,
+                               TextView reasoning, ChatMessage *stored, snug_error *error);
 /* The first characters of a message, up to `capacity` bytes with the NUL. */
-snug_status conversation_quote(const conversation *talk, const chat_message *message, char *text,
-                               size_t capacity, snug_error *error);
+snug_status conversation_quote(const Conversation *conversation, const ChatMessage *message,
+                               char *text, size_t capacity, snug_error *error);
 
 /* At least what these take in a request. */
-size_t text_cost(text_view text);
-uint64_t exchange_cost(const exchange *turn, bool with_reasoning);
+size_t text_cost(TextView text);
+uint64_t exchange_cost(const Exchange *exchange, bool with_reasoning);
 
-/* An OpenAI request for the answer to `asked`, which follows the first `earlier_turns` turns.
+/* An OpenAI request for the answer to `exchange`, which follows the first `earlier_turns` turns.
  * `effort` may be NULL. */
-snug_status conversation_request(const conversation *talk, size_t earlier_turns,
-                                 const exchange *asked, const char *effort, buffer *json,
+snug_status conversation_request(const Conversation *conversation, size_t earlier_turns,
+                                 const Exchange *exchange, const char *effort, Buffer *json,
                                  snug_error *error);
 
 #endif

@@ -9,10 +9,10 @@
 
 /* Leaves what is at `path` as it was if it fails. With `asks_twice`, it replaces a chat other than
  * that of `talk->file` only at the second call. */
-snug_status conversation_save(conversation *talk, const char *path, bool asks_twice,
+snug_status conversation_save(Conversation *conversation, const char *path, bool asks_twice,
                               snug_error *error);
-/* Leaves `talk` as it was if it fails. Meanwhile it holds a second conversation. */
-snug_status conversation_load(conversation *talk, const char *path, snug_error *error);
+/* Leaves `conversation` as it was if it fails. Meanwhile it holds a second conversation. */
+snug_status conversation_load(Conversation *conversation, const char *path, snug_error *error);
 /* Whether the file names itself a saved conversation, and would load. */
 bool conversation_is_saved_at(const char *path);
 

@@ -12,26 +12,26 @@
 
 enum { HIGH_SURROGATE = 0xd800, LOW_SURROGATE = 0xdc00, SURROGATE_END = 0xe000 };
 
-static snug_status refuse_byte(const char *source, text_position place, char byte,
+static snug_status refuse_byte(const char *source, TextPosition place, char byte,
                                snug_error *error) {
     return CLI_FAIL(error, SNUG_BAD_USAGE, "%.700s is not UTF-8: %s", source,
                     text_explain_byte(place, (uint8_t)byte).text);
 }
 
-snug_status encoding_require_utf8(text_view text, const char *source, snug_error *error) {
+snug_status encoding_require_utf8(TextView text, const char *source, snug_error *error) {
     size_t valid = utf8_valid_length(text);
     if (valid == text.length)
         return SNUG_OK;
-    text_position place = {0};
+    TextPosition place = {0};
     text_position_advance(&place, text_slice(text, 0, valid));
     return refuse_byte(source, place, text.data[valid], error);
 }
 
 /* Returns the length of the byte order mark, and sets `from` if there is one. */
-static size_t read_mark(text_view text, encoding *from) {
+static size_t read_mark(TextView text, Encoding *from) {
     static const struct {
-        text_view mark;
-        encoding from;
+        TextView mark;
+        Encoding from;
     } marked[] = {{{"\xef\xbb\xbf", 3}, {1, false}},
                   {{"\xff\xfe\0\0", 4}, {4, false}},
                   {{"\0\0\xfe\xff", 4}, {4, true}},
@@ -47,7 +47,7 @@ static size_t read_mark(text_view text, encoding *from) {
 }
 
 /* UTF-16 without a mark shows in mostly ASCII text, where every other byte is zero. */
-static bool has_zero_high_bytes(text_view text, size_t high) {
+static bool has_zero_high_bytes(TextView text, size_t high) {
     size_t zeros[2] = {0, 0};
     for (size_t i = 0; i < text.length; i++)
         zeros[i % 2] += text.data[i] == '\0';
@@ -55,7 +55,7 @@ static bool has_zero_high_bytes(text_view text, size_t high) {
            zeros[!high] <= zeros[high] / 4;
 }
 
-static uint32_t unit_at(const char *bytes, encoding from) {
+static uint32_t unit_at(const char *bytes, Encoding from) {
     uint32_t unit = 0;
     for (size_t i = 0; i < from.unit; i++)
         unit = unit << 8 | (uint8_t)bytes[from.big_endian ? i : from.unit - 1 - i];
@@ -63,10 +63,10 @@ static uint32_t unit_at(const char *bytes, encoding from) {
 }
 
 /* Like utf8_read, in any of the encodings. */
-static utf8_char decode(text_view text, encoding from) {
+static Utf8Char decode(TextView text, Encoding from) {
     if (from.unit == 1)
         return utf8_read(text.data, text.length);
-    utf8_char cut_off = {UTF8_CUT_OFF, (uint32_t)text.length};
+    Utf8Char cut_off = {UTF8_CUT_OFF, (uint32_t)text.length};
     if (text.length < from.unit)
         return cut_off;
     uint32_t code = unit_at(text.data, from);
@@ -75,28 +75,28 @@ static utf8_char decode(text_view text, encoding from) {
             return cut_off;
         uint32_t low = unit_at(text.data + 2, from);
         if (low >= LOW_SURROGATE && low < SURROGATE_END)
-            return (utf8_char){
+            return (Utf8Char){
                 (int32_t)(0x10000 + ((code - HIGH_SURROGATE) << 10) + (low - LOW_SURROGATE)), 4};
     }
     bool is_character = code <= 0x10ffff && (code < HIGH_SURROGATE || code >= SURROGATE_END);
-    return (utf8_char){is_character ? (int32_t)code : UTF8_BROKEN, (uint32_t)from.unit};
+    return (Utf8Char){is_character ? (int32_t)code : UTF8_BROKEN, (uint32_t)from.unit};
 }
 
-snug_status encoding_to_utf8(owned_text *text, const char *source, snug_error *error) {
-    text_view saved = {text->bytes, text->length};
+snug_status encoding_to_utf8(OwnedText *text, const char *source, snug_error *error) {
+    TextView saved = {text->bytes, text->length};
     bool big_endian = has_zero_high_bytes(saved, 0);
-    encoding from = {big_endian || has_zero_high_bytes(saved, 1) ? 2 : 1, big_endian};
+    Encoding from = {big_endian || has_zero_high_bytes(saved, 1) ? 2 : 1, big_endian};
     size_t position = read_mark(saved, &from);
     if (from.unit == 1) {
         text->length -= position;
         memmove(text->bytes, text->bytes + position, text->length);
-        return encoding_require_utf8((text_view){text->bytes, text->length}, source, error);
+        return encoding_require_utf8((TextView){text->bytes, text->length}, source, error);
     }
-    owned_text converted = {malloc(text->length / 2 * 3 + 1), 0};
+    OwnedText converted = {malloc(text->length / 2 * 3 + 1), 0};
     if (!converted.bytes)
         return CLI_FAIL(error, SNUG_NO_FIT, "out of memory while reading %s", source);
     while (position < saved.length) {
-        utf8_char next = decode(text_slice(saved, position, saved.length), from);
+        Utf8Char next = decode(text_slice(saved, position, saved.length), from);
         if (next.code < 0) {
             free(converted.bytes);
             return CLI_FAIL(error, SNUG_BAD_USAGE,
@@ -111,20 +111,20 @@ snug_status encoding_to_utf8(owned_text *text, const char *source, snug_error *e
     return SNUG_OK;
 }
 
-void text_stream_start(text_stream *stream, int descriptor, const char *source) {
+void text_stream_start(TextStream *stream, int descriptor, const char *source) {
     bool is_terminal = isatty(descriptor);
-    *stream = (text_stream){.descriptor = descriptor,
-                            .source = source,
-                            .from.unit = is_terminal ? 1 : 0,
-                            .is_terminal = is_terminal};
+    *stream = (TextStream){.descriptor = descriptor,
+                           .source = source,
+                           .from.unit = is_terminal ? 1 : 0,
+                           .is_terminal = is_terminal};
 }
 
-static text_view unread(const text_stream *stream) {
-    return (text_view){stream->bytes + stream->taken, stream->filled - stream->taken};
+static TextView unread(const TextStream *stream) {
+    return (TextView){stream->bytes + stream->taken, stream->filled - stream->taken};
 }
 
 /* Keys that are typed ahead stay with the terminal, for Ctrl-C to discard or the shell to read. */
-static bool read_more(text_stream *stream) {
+static bool read_more(TextStream *stream) {
     memmove(stream->bytes, stream->bytes + stream->taken, stream->filled - stream->taken);
     stream->filled -= stream->taken;
     stream->taken = 0;
@@ -138,7 +138,7 @@ static bool read_more(text_stream *stream) {
 }
 
 /* UTF-16 opens with its mark or mostly with a zero byte, and UTF-8 text has neither. */
-static bool detect_encoding(text_stream *stream) {
+static bool detect_encoding(TextStream *stream) {
     if (!read_more(stream))
         return false;
     const char *start = stream->bytes;
@@ -146,12 +146,12 @@ static bool detect_encoding(text_stream *stream) {
     while (stream->filled < wanted && read_more(stream)) {
     }
     bool is_utf16 = stream->filled >= 2 && (start[0] == '\0') != (start[1] == '\0');
-    stream->from = (encoding){is_utf16 ? 2 : 1, start[0] == '\0'};
+    stream->from = (Encoding){is_utf16 ? 2 : 1, start[0] == '\0'};
     stream->taken = read_mark(unread(stream), &stream->from);
     return true;
 }
 
-static void note_broken_character(text_stream *stream) {
+static void note_broken_character(TextStream *stream) {
     if (stream->fault.status != SNUG_OK)
         return;
     if (stream->from.unit == 1)
@@ -163,12 +163,12 @@ static void note_broken_character(text_stream *stream) {
                       (unsigned long long)stream->position.line + 1);
 }
 
-int32_t text_stream_read(text_stream *stream) {
+int32_t text_stream_read(TextStream *stream) {
     if (stream->from.unit == 0 && !detect_encoding(stream))
         return TEXT_STREAM_END;
     if (stream->taken == stream->filled && !read_more(stream))
         return TEXT_STREAM_END;
-    utf8_char next = decode(unread(stream), stream->from);
+    Utf8Char next = decode(unread(stream), stream->from);
     while (next.code == UTF8_CUT_OFF && read_more(stream))
         next = decode(unread(stream), stream->from);
     /* Text has no NUL, so the encoding is another than it seemed, such as UTF-32. */

@@ -5,37 +5,37 @@
 
 #include "base/text_reader.h"
 
-typedef struct owned_text {
+typedef struct OwnedText {
     char *bytes; /* from malloc */
     size_t length;
-} owned_text;
+} OwnedText;
 
-snug_status encoding_require_utf8(text_view text, const char *source, snug_error *error);
+snug_status encoding_require_utf8(TextView text, const char *source, snug_error *error);
 /* Drops a byte order mark, and converts UTF-16 and UTF-32. */
-snug_status encoding_to_utf8(owned_text *text, const char *source, snug_error *error);
+snug_status encoding_to_utf8(OwnedText *text, const char *source, snug_error *error);
 
-typedef struct encoding {
+typedef struct Encoding {
     size_t unit; /* 1, 2 or 4 bytes */
     bool big_endian;
-} encoding;
+} Encoding;
 
 /* For text that is used as it arrives. */
-typedef struct text_stream {
+typedef struct TextStream {
     int descriptor;
     const char *source;
-    encoding from;
+    Encoding from;
     bool is_terminal;
-    text_position position;
+    TextPosition position;
     snug_error fault; /* the first since its status was last cleared */
     size_t taken, filled;
     char bytes[4096];
-} text_stream;
+} TextStream;
 
 enum { TEXT_STREAM_END = -1, TEXT_STREAM_BROKEN = -2 };
 
-void text_stream_start(text_stream *stream, int descriptor, const char *source);
+void text_stream_start(TextStream *stream, int descriptor, const char *source);
 /* The next character. Bytes that are none give TEXT_STREAM_BROKEN and a fault. A signal ends the
  * text, and so does a failed read, which is a fault too. */
-int32_t text_stream_read(text_stream *stream);
+int32_t text_stream_read(TextStream *stream);
 
 #endif

@@ -13,7 +13,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "logits are written as they lie in memory");
 
 /* Returns an errno value. */
-static int open_for_writing(logits_file *file, const char *path) {
+static int open_for_writing(LogitsFile *file, const char *path) {
     int code = file->is_standard_output ? 0 : output_file_follow_links(path, file->resolved);
     if (code != 0)
         return code;
@@ -36,29 +36,29 @@ static snug_status cannot_write(const char *path, int cause, snug_error *error) 
                     strerror(cause));
 }
 
-snug_status logits_file_open(logits_file *file, cli *app) {
-    const char *path = app->options.logits_path;
-    *file = (logits_file){0};
+snug_status logits_file_open(LogitsFile *file, Cli *cli) {
+    const char *path = cli->options.logits_path;
+    *file = (LogitsFile){0};
     if (!path)
         return SNUG_OK;
     const char *named = strcmp(path, "-") == 0 ? "/dev/stdout" : path;
-    TRY(logits_target_check(app, named));
+    TRY(logits_target_check(cli, named));
     file->is_standard_output = named != path || logits_target_is_stream(path, STDOUT_FILENO);
-    if (file->is_standard_output && app->json)
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+    if (file->is_standard_output && cli->report)
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "--json and --logits cannot share standard output; give --logits a file");
     if (logits_target_is_stream(named, STDERR_FILENO))
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "standard error and --logits cannot share %.800s; redirect one elsewhere",
                         named);
     int code = open_for_writing(file, path);
     if (code != 0)
-        return cannot_write(path, code, &app->error);
+        return cannot_write(path, code, &cli->error);
     file->path = path;
     return SNUG_OK;
 }
 
-bool logits_file_write(logits_file *file, const float *logits, size_t count) {
+bool logits_file_write(LogitsFile *file, const float *logits, size_t count) {
     const char *bytes = (const char *)logits;
     struct pollfd room = {.fd = file->descriptor, .events = POLLOUT};
     for (size_t left = count * sizeof *logits; file->path && left > 0;) {
@@ -74,7 +74,7 @@ bool logits_file_write(logits_file *file, const float *logits, size_t count) {
     return true;
 }
 
-snug_status logits_file_close(logits_file *file, snug_status status, bool is_whole, cli *app) {
+snug_status logits_file_close(LogitsFile *file, snug_status status, bool is_whole, Cli *cli) {
     if (!file->path)
         return status;
     /* Ctrl-C and a reader that has seen enough both end the run, but neither is a failure. */
@@ -84,12 +84,12 @@ snug_status logits_file_close(logits_file *file, snug_status status, bool is_who
     if (file->is_plain) {
         if (status == SNUG_OK && !cause && is_whole)
             cause = output_file_replace(&file->draft);
-        else if (status == SNUG_OK && !cause && !app->json)
-            cli_note(app, "the run was cut short, so its logits are not written to %.800s",
+        else if (status == SNUG_OK && !cause && !cli->report)
+            cli_note(cli, "the run was cut short, so its logits are not written to %.800s",
                      file->path);
         output_file_close(&file->draft);
     } else if (close(file->descriptor) != 0 && !cause) {
         cause = errno;
     }
-    return status == SNUG_OK && cause ? cannot_write(file->path, cause, &app->error) : status;
+    return status == SNUG_OK && cause ? cannot_write(file->path, cause, &cli->error) : status;
 }

@@ -16,10 +16,10 @@
 /* A checkpoint keeps its neuron statistics and further templates one folder down. */
 enum { SAMPLED_VALUES = 256, CHECKPOINT_DEPTH = 2 };
 
-typedef union file_start {
+typedef union FileStart {
     float values[SAMPLED_VALUES];
     char text[SAMPLED_VALUES * sizeof(float) + 1];
-} file_start;
+} FileStart;
 
 static bool is_same_file(const struct stat *a, const struct stat *b) {
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
@@ -36,7 +36,7 @@ bool logits_target_is_stream(const char *path, int descriptor) {
 }
 
 /* Read as floats, text and the integers of a header are tiny or huge. */
-static bool holds_logits(const file_start *start, off_t bytes) {
+static bool holds_logits(const FileStart *start, off_t bytes) {
     for (size_t i = 0; i < SAMPLED_VALUES; i++) {
         float value = start->values[i], size = fabsf(value);
         bool is_suppressed = value < -1e30f;
@@ -107,8 +107,8 @@ static bool belongs_to(const snug_model *model, const struct stat *target) {
     return names_file(info->path, target);
 }
 
-static bool is_model_file(const cli *app, const char *path, const struct stat *target) {
-    file_start start = {0};
+static bool is_model_file(const Cli *cli, const char *path, const struct stat *target) {
+    FileStart start = {0};
     FILE *stream = fopen(path, "re");
     bool is_read = stream && fread(start.text, 1, sizeof start.values, stream) > 0;
     if (stream)
@@ -118,19 +118,19 @@ static bool is_model_file(const cli *app, const char *path, const struct stat *t
     char resolved[PATH_MAX];
     return starts_as_model_file(start.text) || lies_in_a_checkpoint(path) ||
            (realpath(path, resolved) && lies_in_a_checkpoint(resolved)) ||
-           belongs_to(app->model, target) || belongs_to(app->draft_model, target);
+           belongs_to(cli->model, target) || belongs_to(cli->draft_model, target);
 }
 
-snug_status logits_target_check(cli *app, const char *path) {
+snug_status logits_target_check(Cli *cli, const char *path) {
     struct stat target;
     if (stat(path, &target) != 0 || !S_ISREG(target.st_mode))
         return SNUG_OK;
-    if (names_file(app->options.prompt_file, &target) ||
+    if (names_file(cli->options.prompt_file, &target) ||
         logits_target_is_stream(path, STDIN_FILENO))
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "--logits would overwrite the input %.800s; choose another name", path);
-    if (is_model_file(app, path, &target))
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+    if (is_model_file(cli, path, &target))
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "--logits would overwrite %.800s, which holds no logits and looks like a "
                         "file of a model; choose another name",
                         path);

@@ -8,6 +8,6 @@
 bool logits_target_is_stream(const char *path, int descriptor);
 /* Refuses an input of this run, and a file of any checkpoint. Earlier logits pass under any name.
  */
-snug_status logits_target_check(cli *app, const char *path);
+snug_status logits_target_check(Cli *cli, const char *path);
 
 #endif

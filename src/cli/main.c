@@ -6,11 +6,11 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "cli/args/manual.h"
 #include "cli/cli.h"
 #include "cli/cluster.h"
-#include "cli/terminal/interrupt.h"
-#include "cli/args/manual.h"
 #include "cli/prompt.h"
+#include "cli/terminal/interrupt.h"
 
 /* A file or socket would otherwise take the number of a closed stream, and get its messages. A
  * descriptor of O_PATH holds the number, and fails reads and writes as a closed one does. */
@@ -20,11 +20,11 @@ static void reserve_standard_streams(void) {
             (void)open("/", O_PATH);
 }
 
-static snug_status dispatch(cli *app) {
-    const cli_options *options = &app->options;
+static snug_status dispatch(Cli *cli) {
+    const CliOptions *options = &cli->options;
     if (options->version) {
-        if (app->json)
-            report_string(app->json, "version", snug_version());
+        if (cli->report)
+            report_string(cli->report, "version", snug_version());
         else
             printf("snug %s\n", snug_version());
         return SNUG_OK;
@@ -34,72 +34,72 @@ static snug_status dispatch(cli *app) {
         return SNUG_OK;
     }
     if (options->emitted) {
-        if (app->json)
-            return CLI_FAIL(&app->error, SNUG_BAD_USAGE, "--emit prints no JSON; leave out --json");
+        if (cli->report)
+            return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--emit prints no JSON; leave out --json");
         if (strcasecmp(options->emitted, "man") == 0)
             manual_print();
         else
             completion_print(options->emitted);
         return SNUG_OK;
     }
-    TRY(prompt_check_arguments(options, &app->error));
-    return cluster_execute(app);
+    TRY(prompt_check_arguments(options, &cli->error));
+    return cluster_execute(cli);
 }
 
-static void release(cli *app) {
-    if (app->session)
-        snug_session_free(app->session);
-    if (app->plan)
-        snug_plan_free(app->plan);
-    snug_chat_close(app->chat);
-    if (app->draft_model)
-        snug_model_close(app->draft_model);
-    if (app->model)
-        snug_model_close(app->model);
-    free(app->tokens);
+static void release(Cli *cli) {
+    if (cli->session)
+        snug_session_free(cli->session);
+    if (cli->plan)
+        snug_plan_free(cli->plan);
+    snug_chat_close(cli->chat);
+    if (cli->draft_model)
+        snug_model_close(cli->draft_model);
+    if (cli->model)
+        snug_model_close(cli->model);
+    free(cli->tokens);
 }
 
-static void finish_report(cli *app, snug_status status) {
+static void finish_report(Cli *cli, snug_status status) {
     if (status != SNUG_OK) {
-        report_open_object(app->json, "error");
-        report_count(app->json, "status", status);
-        report_string(app->json, "message", app->error.message);
-        report_close_object(app->json);
+        report_open_object(cli->report, "error");
+        report_count(cli->report, "status", status);
+        report_string(cli->report, "message", cli->error.message);
+        report_close_object(cli->report);
     }
-    report_finish(app->json);
+    report_finish(cli->report);
 }
 
 int main(int argc, char **argv) {
-    cli app = {0};
-    report json;
+    Cli cli = {0};
+    Report report;
     reserve_standard_streams();
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
     interrupt_install();
 
-    snug_status status = options_parse(argc, argv, &app.options, &app.error);
-    if (status == SNUG_OK && cluster_leaves_it_to_rank_0(&app.options))
+    snug_status status = options_parse(argc, argv, &cli.options, &cli.error);
+    if (status == SNUG_OK && cluster_leaves_it_to_rank_0(&cli.options))
         return SNUG_OK;
-    if (app.options.json && !app.options.help) {
-        if (report_start(&json))
-            app.json = &json;
+    if (cli.options.json && !cli.options.help) {
+        if (report_start(&report))
+            cli.report = &report;
         else
-            status = CLI_FAIL_MEMORY(&app.error);
+            status = CLI_FAIL_MEMORY(&cli.error);
     }
     if (status == SNUG_OK)
-        status = dispatch(&app);
-    progress_clear(&app.bar);
-    release(&app);
+        status = dispatch(&cli);
+    progress_clear(&cli.bar);
+    release(&cli);
 
     if (status != SNUG_OK && interrupt_signal())
-        status = CLI_FAIL(&app.error, SNUG_FAILED, "interrupted");
-    if (app.json)
-        finish_report(&app, status);
+        status = CLI_FAIL(&cli.error, SNUG_FAILED, "interrupted");
+    if (cli.report)
+        finish_report(&cli, status);
     /* A reader that closed its pipe has all that it wanted. */
-    if (!cli_flush(&app) && app.output_errno != EPIPE && status == SNUG_OK && !interrupt_signal())
-        status = CLI_FAIL(&app.error, SNUG_FAILED, "cannot write to standard output: %s",
-                          strerror(app.output_errno));
-    if (status != SNUG_OK && app.error.message[0] != '\0')
-        cli_note(&app, "%s", app.error.message);
-    snug_cluster_leave(app.cluster, status);
+    if (!cli_flush(&cli) && cli.output_errno != EPIPE && status == SNUG_OK && !interrupt_signal())
+        status = CLI_FAIL(&cli.error, SNUG_FAILED, "cannot write to standard output: %s",
+                          strerror(cli.output_errno));
+    if (status != SNUG_OK && cli.error.message[0] != '\0')
+        cli_note(&cli, "%s", cli.error.message);
+    snug_cluster_leave(cli.cluster, status);
     return interrupt_signal() ? 128 + interrupt_signal() : (int)status;
 }

@@ -8,43 +8,43 @@
 
 #include "cli/cli.h"
 #include "cli/cluster.h"
-#include "cli/terminal/figure.h"
 #include "cli/prompt.h"
+#include "cli/terminal/figure.h"
 
-static snug_status open_model(cli *app, const char *name, model_use use, snug_model **model) {
+static snug_status open_model(Cli *cli, const char *name, ModelUse use, snug_model **model) {
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
     options.headers_only = use == USE_HEADERS;
     options.tokenizer_only = use == USE_TOKENIZER;
     /* `plan` has to open the model to say how far short a tiny --mem falls. */
-    options.memory_bytes = use == USE_WEIGHTS ? app->options.memory_bytes : 0;
-    options.progress = progress_hook(&app->bar);
-    if (model == &app->model) {
-        const float *threshold = &app->options.sparse_threshold;
+    options.memory_bytes = use == USE_WEIGHTS ? cli->options.memory_bytes : 0;
+    options.progress = progress_hook(&cli->bar);
+    if (model == &cli->model) {
+        const float *threshold = &cli->options.sparse_threshold;
         options.sparse_threshold = isnan(*threshold) ? NULL : threshold;
-        options.no_predictors = app->options.no_predictors;
+        options.no_predictors = cli->options.no_predictors;
     }
-    snug_status status = snug_model_open(name, &options, model, &app->error);
-    progress_clear(&app->bar);
+    snug_status status = snug_model_open(name, &options, model, &cli->error);
+    progress_clear(&cli->bar);
     if (status == SNUG_NO_FIT && options.memory_bytes != 0) {
-        snug_error cause = app->error;
-        cli_set_error(&app->error, status, "%s. 'snug plan' says what would work", cause.message);
+        snug_error cause = cli->error;
+        cli_set_error(&cli->error, status, "%s. 'snug plan' says what would work", cause.message);
     }
     return status;
 }
 
-snug_status cli_open_model(cli *app, model_use use) {
-    return open_model(app, app->options.model, use, &app->model);
+snug_status cli_open_model(Cli *cli, ModelUse use) {
+    return open_model(cli, cli->options.model, use, &cli->model);
 }
 
-snug_status cli_open_draft_model(cli *app, model_use use) {
-    const char *name = app->options.draft_model;
-    return name ? open_model(app, name, use, &app->draft_model) : SNUG_OK;
+snug_status cli_open_draft_model(Cli *cli, ModelUse use) {
+    const char *name = cli->options.draft_model;
+    return name ? open_model(cli, name, use, &cli->draft_model) : SNUG_OK;
 }
 
-snug_status cli_open_chat(cli *app) {
+snug_status cli_open_chat(Cli *cli) {
     snug_chat_options options = SNUG_CHAT_OPTIONS_INIT;
-    options.template_file = app->options.template_file;
-    return snug_chat_open(app->model, &options, &app->chat, &app->error);
+    options.template_file = cli->options.template_file;
+    return snug_chat_open(cli->model, &options, &cli->chat, &cli->error);
 }
 
 /* 32 bits, which every reader of JSON keeps exact. */
@@ -61,10 +61,10 @@ static int32_t integer_or(int64_t flag, int32_t otherwise) {
     return flag == INT64_MIN ? otherwise : (int32_t)flag;
 }
 
-snug_generate_options cli_generate_options(const cli *app) {
-    const cli_options *flags = &app->options;
+snug_generate_options cli_generate_options(const Cli *cli) {
+    const CliOptions *flags = &cli->options;
     snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
-    snug_model_sampling(app->model, &options);
+    snug_model_sampling(cli->model, &options);
     options.max_tokens = flags->new_tokens;
     options.temperature = real_or(flags->temperature, options.temperature);
     options.top_k = integer_or(flags->top_k, options.top_k);
@@ -79,8 +79,8 @@ snug_generate_options cli_generate_options(const cli *app) {
     return options;
 }
 
-snug_plan_options cli_plan_options(const cli *app) {
-    const cli_options *flags = &app->options;
+snug_plan_options cli_plan_options(const Cli *cli) {
+    const CliOptions *flags = &cli->options;
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
     options.memory_bytes = flags->memory_bytes;
     options.context = (uint32_t)flags->context;
@@ -91,7 +91,7 @@ snug_plan_options cli_plan_options(const cli *app) {
     options.cache_type_v = flags->cache_type_v;
     options.kernels = flags->kernels;
     options.draft_tokens = (uint32_t)flags->draft_tokens;
-    options.draft_model = app->draft_model;
+    options.draft_model = cli->draft_model;
     bool cpu_only =
         flags->device_layers == 0 || (flags->devices && strcasecmp(flags->devices, "cpu") == 0);
     options.devices = cpu_only ? "none" : flags->devices;
@@ -104,7 +104,7 @@ snug_plan_options cli_plan_options(const cli *app) {
         flags->all_experts_on_host ? UINT32_MAX : (uint32_t)flags->host_expert_layers;
     options.single_device = flags->split_mode && strcasecmp(flags->split_mode, "none") == 0;
     options.device_record = flags->device_record;
-    options.cluster = app->cluster;
+    options.cluster = cli->cluster;
     options.rank_budgets = flags->rank_budgets.items;
     options.rank_count = flags->rank_budgets.count;
     options.rank_split = flags->rank_split.count > 0 ? flags->rank_split.items : NULL;
@@ -112,32 +112,32 @@ snug_plan_options cli_plan_options(const cli *app) {
     return options;
 }
 
-snug_status cli_plan_generation(cli *app, model_use use) {
-    if (use == USE_WEIGHTS || prompt_is_given(&app->options)) {
-        TRY(prompt_load(app, use, 0));
-        if (app->token_count == 0)
-            return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+snug_status cli_plan_generation(Cli *cli, ModelUse use) {
+    if (use == USE_WEIGHTS || prompt_is_given(&cli->options)) {
+        TRY(prompt_load(cli, use, 0));
+        if (cli->token_count == 0)
+            return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                             "the prompt is empty; give one with -p TEXT, with -f FILE or on "
                             "standard input");
     } else {
-        TRY(cli_open_model(app, use));
+        TRY(cli_open_model(cli, use));
     }
-    TRY(cli_open_draft_model(app, use));
+    TRY(cli_open_draft_model(cli, use));
     /* No host_bytes: what is left of the prompt, and the new ids, are 8 bytes a context token,
      * which every plan allows its caller. */
-    snug_plan_options options = cli_plan_options(app);
-    options.prompt_tokens = (uint32_t)app->token_count;
-    options.new_tokens = app->options.new_tokens > 0 ? (uint32_t)app->options.new_tokens : 0;
-    return snug_plan_create(app->model, &options, &app->plan, &app->error);
+    snug_plan_options options = cli_plan_options(cli);
+    options.prompt_tokens = (uint32_t)cli->token_count;
+    options.new_tokens = cli->options.new_tokens > 0 ? (uint32_t)cli->options.new_tokens : 0;
+    return snug_plan_create(cli->model, &options, &cli->plan, &cli->error);
 }
 
-snug_status cli_require_fit(cli *app) {
-    const snug_plan_info *plan = snug_plan_describe(app->plan);
-    return plan->fits ? SNUG_OK : CLI_FAIL(&app->error, SNUG_NO_FIT, "%s", plan->refusal);
+snug_status cli_require_fit(Cli *cli) {
+    const snug_plan_info *plan = snug_plan_describe(cli->plan);
+    return plan->fits ? SNUG_OK : CLI_FAIL(&cli->error, SNUG_NO_FIT, "%s", plan->refusal);
 }
 
-const snug_plan *cli_plan(const cli *app) {
-    return app->session ? snug_session_plan(app->session) : app->plan;
+const snug_plan *cli_plan(const Cli *cli) {
+    return cli->session ? snug_session_plan(cli->session) : cli->plan;
 }
 
 static void list_devices(const snug_plan *plan, char *text, size_t capacity) {
@@ -157,48 +157,48 @@ static void list_devices(const snug_plan *plan, char *text, size_t capacity) {
     }
 }
 
-static void announce(cli *app) {
-    const snug_plan_info *plan = snug_plan_describe(cli_plan(app));
+static void announce(Cli *cli) {
+    const snug_plan_info *plan = snug_plan_describe(cli_plan(cli));
     char devices[1600] = "";
-    list_devices(cli_plan(app), devices, sizeof devices);
+    list_devices(cli_plan(cli), devices, sizeof devices);
     if (plan->device_note)
-        cli_note(app, "%s", plan->device_note);
+        cli_note(cli, "%s", plan->device_note);
     if (plan->neuron_note)
-        cli_note(app, "%s", plan->neuron_note);
+        cli_note(cli, "%s", plan->neuron_note);
     char streaming[128] = "";
     if (plan->streamed_bytes_per_token > 0) {
         snug_speed speed = SNUG_SPEED_INIT;
-        bool timed = snug_plan_estimate(cli_plan(app), &speed, NULL) == SNUG_OK;
+        bool timed = snug_plan_estimate(cli_plan(cli), &speed, NULL) == SNUG_OK;
         snprintf(streaming, sizeof streaming, "; reads %s a token from disk%s%s",
                  figure_bytes(plan->streamed_bytes_per_token).text, timed ? ", expect " : "",
                  timed ? figure_speed(speed.tokens_per_second).text : "");
     }
-    cli_note(app, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s%s",
+    cli_note(cli, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s%s",
              figure_bytes(plan->peak_bytes).text, figure_bytes(plan->budget_bytes).text,
              plan->budget_bound_by, plan->context, plan->batch, plan->threads,
              plan->threads == 1 ? "" : "s", plan->kernels, streaming, devices);
-    cluster_announce(app);
+    cluster_announce(cli);
 }
 
-snug_status cli_start_session(cli *app) {
-    const snug_plan_info *plan = snug_plan_describe(app->plan);
-    if (app->json && !plan->fits)
-        cli_report_plan(app);
-    TRY(cli_require_fit(app));
+snug_status cli_start_session(Cli *cli) {
+    const snug_plan_info *plan = snug_plan_describe(cli->plan);
+    if (cli->report && !plan->fits)
+        cli_report_plan(cli);
+    TRY(cli_require_fit(cli));
     if (plan->fits_this_machine)
-        announce(app);
-    uint32_t trained = snug_model_describe(app->model)->trained_context;
+        announce(cli);
+    uint32_t trained = snug_model_describe(cli->model)->trained_context;
     if (plan->context > trained)
-        cli_note(app,
+        cli_note(cli,
                  "warning: the model was trained on %u tokens, and may write nonsense beyond them",
                  trained);
     const char *unusable =
-        snug_model_sampling(app->model, &(snug_generate_options)SNUG_GENERATE_OPTIONS_INIT);
+        snug_model_sampling(cli->model, &(snug_generate_options)SNUG_GENERATE_OPTIONS_INIT);
     if (unusable)
-        cli_note(app, "the checkpoint's %s is out of range, and counts as absent", unusable);
-    snug_progress progress = progress_hook(&app->bar);
-    TRY(snug_session_create(app->plan, &progress, &app->session, &app->error));
-    if (cli_plan(app) != app->plan)
-        announce(app);
+        cli_note(cli, "the checkpoint's %s is out of range, and counts as absent", unusable);
+    snug_progress progress = progress_hook(&cli->bar);
+    TRY(snug_session_create(cli->plan, &progress, &cli->session, &cli->error));
+    if (cli_plan(cli) != cli->plan)
+        announce(cli);
     return SNUG_OK;
 }

@@ -9,20 +9,20 @@
 
 #define SPILL_BUFFER_BYTES (128 << 10)
 
-typedef struct spill_buffer {
+typedef struct SpillBuffer {
     uint64_t size;
     uint64_t spilled; /* the first so many bytes are in the file, and the rest in `tail` */
     char *tail;
     bool has_file;
     int descriptor;
-} spill_buffer;
+} SpillBuffer;
 
 /* A failure may have added a part of `bytes`. */
-snug_status spill_buffer_append(spill_buffer *store, const void *bytes, size_t count,
+snug_status spill_buffer_append(SpillBuffer *buffer, const void *bytes, size_t count,
                                 snug_error *error);
-snug_status spill_buffer_read(const spill_buffer *store, uint64_t offset, void *out, size_t count,
+snug_status spill_buffer_read(const SpillBuffer *buffer, uint64_t offset, void *out, size_t count,
                               snug_error *error);
-void spill_buffer_truncate(spill_buffer *store, uint64_t size);
-void spill_buffer_release(spill_buffer *store);
+void spill_buffer_truncate(SpillBuffer *buffer, uint64_t size);
+void spill_buffer_release(SpillBuffer *buffer);
 
 #endif

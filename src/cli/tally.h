@@ -5,20 +5,20 @@
 #include <math.h>
 #include <stdint.h>
 
-typedef struct tally {
+typedef struct Tally {
     uint64_t count;
     double mean;
     double squares; /* of the distances from the mean */
-} tally;
+} Tally;
 
-static inline void tally_add(tally *series, double value) {
+static inline void tally_add(Tally *series, double value) {
     double distance = value - series->mean;
     series->mean += distance / (double)++series->count;
     series->squares += distance * (value - series->mean);
 }
 
 /* The sample standard deviation. */
-static inline double tally_deviation(const tally *series) {
+static inline double tally_deviation(const Tally *series) {
     return series->count > 1 ? sqrt(series->squares / (double)(series->count - 1)) : 0;
 }
 

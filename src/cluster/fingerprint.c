@@ -12,19 +12,19 @@
 #define PIECE_BYTES (64 * KIB)
 #define MOST_SAMPLED_TENSORS 2048
 
-static void add_text(hasher *hash, const char *text) {
+static void add_text(Hasher *hash, const char *text) {
     hash_add(hash, text, strlen(text) + 1);
 }
 
 /* Also starts the hash afresh. */
-static uint64_t digest(hasher *hash) {
+static uint64_t digest(Hasher *hash) {
     uint64_t sum;
-    const hash_digest whole = hash_finish(hash);
+    const HashDigest whole = hash_finish(hash);
     memcpy(&sum, whole.bytes, sizeof sum);
     return sum;
 }
 
-static void add_value(hasher *hash, const value *item) {
+static void add_value(Hasher *hash, const Value *item) {
     if (item == NULL) {
         return;
     }
@@ -45,7 +45,7 @@ static void add_value(hasher *hash, const value *item) {
     }
 }
 
-static snug_status add_range(hasher *hash, file *holder, uint64_t offset, uint64_t bytes,
+static snug_status add_range(Hasher *hash, File *holder, uint64_t offset, uint64_t bytes,
                              snug_error *error) {
     uint8_t piece[PIECE_BYTES];
     for (uint64_t done = 0, count; done < bytes; done += count) {
@@ -56,55 +56,57 @@ static snug_status add_range(hasher *hash, file *holder, uint64_t offset, uint64
     return SNUG_OK;
 }
 
-static snug_status add_weights(hasher *hash, const checkpoint *source, bool reads_all,
+static snug_status add_weights(Hasher *hash, const Checkpoint *checkpoint, bool reads_all,
                                snug_error *error) {
-    const uint64_t stride = reads_all ? 1 : size_div_up(source->tensor_count, MOST_SAMPLED_TENSORS);
-    for (uint64_t i = 0; i < source->tensor_count; i += stride) {
-        const tensor *entry = &source->tensors[i];
-        file *holder = source->files[entry->file];
-        if (reads_all || entry->bytes <= SAMPLES * SAMPLE_BYTES) {
-            TRY(add_range(hash, holder, entry->offset, entry->bytes, error));
+    const uint64_t stride =
+        reads_all ? 1 : size_div_up(checkpoint->tensor_count, MOST_SAMPLED_TENSORS);
+    for (uint64_t i = 0; i < checkpoint->tensor_count; i += stride) {
+        const Tensor *tensor = &checkpoint->tensors[i];
+        File *holder = checkpoint->files[tensor->file];
+        if (reads_all || tensor->bytes <= SAMPLES * SAMPLE_BYTES) {
+            TRY(add_range(hash, holder, tensor->offset, tensor->bytes, error));
             continue;
         }
         for (uint64_t k = 0; k < SAMPLES; k++) {
-            const uint64_t start = (entry->bytes - SAMPLE_BYTES) * k / (SAMPLES - 1);
-            TRY(add_range(hash, holder, entry->offset + start, SAMPLE_BYTES, error));
+            const uint64_t start = (tensor->bytes - SAMPLE_BYTES) * k / (SAMPLES - 1);
+            TRY(add_range(hash, holder, tensor->offset + start, SAMPLE_BYTES, error));
         }
     }
     return SNUG_OK;
 }
 
 /* A model that is only planned for may be remote, at a request for each read. */
-static bool is_local(const checkpoint *source) {
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        if (source->files[i]->descriptor < 0) {
+static bool is_local(const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        if (checkpoint->files[i]->descriptor < 0) {
             return false;
         }
     }
     return true;
 }
 
-snug_status fingerprint_take(const checkpoint *source, bool reads_all, fingerprint *taken,
+snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Fingerprint *taken,
                              snug_error *error) {
-    hasher hash = hash_sha256();
-    add_value(&hash, source->settings);
-    add_value(&hash, source->packing);
+    Hasher hash = hash_sha256();
+    add_value(&hash, checkpoint->settings);
+    add_value(&hash, checkpoint->packing);
     taken->settings = digest(&hash);
-    for (const tensor *at = source->tensors; at < source->tensors + source->tensor_count; at++) {
+    for (const Tensor *at = checkpoint->tensors;
+         at < checkpoint->tensors + checkpoint->tensor_count; at++) {
         add_text(&hash, at->name);
         hash_add(&hash, &at->type, sizeof at->type);
         hash_add(&hash, at->shape, at->rank * sizeof *at->shape);
     }
     taken->tensors = digest(&hash);
     taken->samples = 0;
-    if (is_local(source)) {
-        TRY(add_weights(&hash, source, reads_all, error));
+    if (is_local(checkpoint)) {
+        TRY(add_weights(&hash, checkpoint, reads_all, error));
         taken->samples = digest(&hash);
     }
     return SNUG_OK;
 }
 
-const char *fingerprint_difference(const fingerprint *first, const fingerprint *second) {
+const char *fingerprint_difference(const Fingerprint *first, const Fingerprint *second) {
     if (first->tensors != second->tensors) {
         return "its tensors have other names, shapes or types";
     }

@@ -6,10 +6,10 @@
 #include "format/checkpoint.h"
 
 /* Of samples of the weights, unless it `reads_all`. */
-snug_status fingerprint_take(const checkpoint *source, bool reads_all, fingerprint *taken,
+snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Fingerprint *taken,
                              snug_error *error);
 
 /* What differs, in words; NULL if nothing does. */
-const char *fingerprint_difference(const fingerprint *first, const fingerprint *second);
+const char *fingerprint_difference(const Fingerprint *first, const Fingerprint *second);
 
 #endif

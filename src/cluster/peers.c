@@ -29,10 +29,10 @@ bool peers_are_launched(void) {
     return size != NULL && strtol(size, NULL, 10) > 1;
 }
 
-static snug_status load_module(const transport **mpi, snug_error *error) {
+static snug_status load_module(const Transport **mpi, snug_error *error) {
     char path[4096] = "";
     const char *const names[] = {path, NULL};
-    const os_symbol symbol = {TRANSPORT_SYMBOL_NAME, 0};
+    const OsSymbol symbol = {TRANSPORT_SYMBOL_NAME, 0};
     const char *cause = os_path_beside_code(TRANSPORT_MODULE, path, sizeof path)
                             ? os_library_load(names, &symbol, 1, (void *)mpi)
                             : TRANSPORT_MODULE " is missing";
@@ -45,18 +45,18 @@ static snug_status load_module(const transport **mpi, snug_error *error) {
     return SNUG_OK;
 }
 
-static void report_loss(const peers *group) {
-    if (group->on_lost != NULL) {
-        group->on_lost(group->user, group->loss.message);
+static void report_loss(const Peers *peers) {
+    if (peers->on_lost != NULL) {
+        peers->on_lost(peers->user, peers->loss.message);
     }
 }
 
 static void *limit_meeting(void *argument) {
-    peers *group = argument;
-    const uint32_t seconds = group->patience_seconds + MEETING_GRACE_SECONDS;
+    Peers *peers = argument;
+    const uint32_t seconds = peers->patience_seconds + MEETING_GRACE_SECONDS;
     for (uint32_t tick = 0; tick < seconds * TICKS_PER_SECOND; tick++) {
-        os_sleep_on_for(&group->blocked, 1, 1.0 / TICKS_PER_SECOND);
-        if (atomic_load(&group->blocked) == 0) {
+        os_sleep_on_for(&peers->blocked, 1, 1.0 / TICKS_PER_SECOND);
+        if (atomic_load(&peers->blocked) == 0) {
             return NULL;
         }
     }
@@ -65,30 +65,30 @@ static void *limit_meeting(void *argument) {
               "rank %u on %s has waited %u seconds for the other ranks to %s. Check that all run "
               "the same command and can reach each other, or raise --rank-timeout",
               os_launcher_rank(), os_host_read().name, seconds,
-              group->mpi == NULL ? "start" : "end");
-    peers_give_up(group, &cause);
-    report_loss(group);
-    peers_abort(group, SNUG_FAILED);
+              peers->mpi == NULL ? "start" : "end");
+    peers_give_up(peers, &cause);
+    report_loss(peers);
+    peers_abort(peers, SNUG_FAILED);
     return NULL;
 }
 
 /* Around a call in which MPI would wait for ever for a rank that does not come. */
-static void begin_meeting(peers *group) {
-    atomic_store(&group->blocked, 1);
-    if (os_thread_start(&group->watcher, WATCHER_STACK_BYTES, limit_meeting, group) != 0) {
-        atomic_store(&group->blocked, 0);
+static void begin_meeting(Peers *peers) {
+    atomic_store(&peers->blocked, 1);
+    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, limit_meeting, peers) != 0) {
+        atomic_store(&peers->blocked, 0);
     }
 }
 
-static void end_meeting(peers *group) {
-    if (atomic_exchange(&group->blocked, 0) != 0) {
-        os_wake(&group->blocked, 1);
-        os_thread_join(group->watcher);
+static void end_meeting(Peers *peers) {
+    if (atomic_exchange(&peers->blocked, 0) != 0) {
+        os_wake(&peers->blocked, 1);
+        os_thread_join(peers->watcher);
     }
 }
 
-snug_status peers_start(peers *group, snug_error *error) {
-    const transport *mpi;
+snug_status peers_start(Peers *peers, snug_error *error) {
+    const Transport *mpi;
     TRY(load_module(&mpi, error));
     /* Unasked, mpirun pins a rank to one core or socket, as suits programs without threads. */
     if (getenv("OMPI_MCA_orte_bound_at_launch") != NULL &&
@@ -99,35 +99,35 @@ snug_status peers_start(peers *group, snug_error *error) {
         getenv("OMPI_MCA_orte_rankfile") == NULL) {
         os_use_all_cpus();
     }
-    (void)pthread_mutex_init(&group->lock, NULL);
-    begin_meeting(group);
-    const bool started = mpi->start(&group->rank, &group->count);
-    end_meeting(group);
+    (void)pthread_mutex_init(&peers->lock, NULL);
+    begin_meeting(peers);
+    const bool started = mpi->start(&peers->rank, &peers->count);
+    end_meeting(peers);
     if (!started) {
         return FAIL(error, SNUG_FAILED, "MPI did not start with support for threads on %s",
                     os_host_read().name);
     }
-    group->mpi = mpi;
-    if (group->count > CLUSTER_MAX_RANKS) {
-        return FAIL(error, SNUG_BAD_USAGE, "there are %u ranks; the limit is %d", group->count,
+    peers->mpi = mpi;
+    if (peers->count > CLUSTER_MAX_RANKS) {
+        return FAIL(error, SNUG_BAD_USAGE, "there are %u ranks; the limit is %d", peers->count,
                     CLUSTER_MAX_RANKS);
     }
     return SNUG_OK;
 }
 
 /* With the lock held. */
-static void note_broken_link(peers *group, uint32_t rank) {
-    if (group->loss.status == SNUG_OK) {
-        error_set(&group->loss, SNUG_FAILED,
+static void note_broken_link(Peers *peers, uint32_t rank) {
+    if (peers->loss.status == SNUG_OK) {
+        error_set(&peers->loss, SNUG_FAILED,
                   "rank %u lost its link to rank %u on %s. Check that host and the network",
-                  group->rank, rank, group->members[rank].host.name);
+                  peers->rank, rank, peers->members[rank].host.name);
     }
 }
 
 /* With the lock held. Ticks are counted, not timed, so that a suspended job blames nobody. */
-static void exchange_pulses(peers *group, uint32_t rank) {
-    const transport *mpi = group->mpi;
-    peer *other = &group->members[rank];
+static void exchange_pulses(Peers *peers, uint32_t rank) {
+    const Transport *mpi = peers->mpi;
+    Peer *other = &peers->members[rank];
     bool works = !other->pulse_out.open || mpi->advance(&other->pulse_out);
     if (works && !other->pulse_out.open) {
         works = mpi->send(&other->pulse_out, NULL, 0, rank, TAG_PULSE);
@@ -141,126 +141,126 @@ static void exchange_pulses(peers *group, uint32_t rank) {
         other->silent_ticks = arrived ? 0 : other->silent_ticks;
     }
     if (!works) {
-        note_broken_link(group, rank);
-    } else if (other->silent_ticks > group->patience_seconds * TICKS_PER_SECOND &&
-               group->loss.status == SNUG_OK) {
-        error_set(&group->loss, SNUG_FAILED,
+        note_broken_link(peers, rank);
+    } else if (other->silent_ticks > peers->patience_seconds * TICKS_PER_SECOND &&
+               peers->loss.status == SNUG_OK) {
+        error_set(&peers->loss, SNUG_FAILED,
                   "rank %u has heard nothing from rank %u on %s for %u seconds. Check that host "
                   "and the network, or raise --rank-timeout",
-                  group->rank, rank, other->host.name, group->patience_seconds);
+                  peers->rank, rank, other->host.name, peers->patience_seconds);
     }
 }
 
 static void *watch(void *argument) {
-    peers *group = argument;
-    for (bool lost = false; !lost && atomic_load(&group->watching) != 0;) {
-        (void)pthread_mutex_lock(&group->lock);
-        const bool known = group->loss.status != SNUG_OK;
-        for (uint32_t rank = 0; rank < group->count; rank++) {
-            if (group->members[rank].watched && !known) {
-                exchange_pulses(group, rank);
+    Peers *peers = argument;
+    for (bool lost = false; !lost && atomic_load(&peers->watching) != 0;) {
+        (void)pthread_mutex_lock(&peers->lock);
+        const bool known = peers->loss.status != SNUG_OK;
+        for (uint32_t rank = 0; rank < peers->count; rank++) {
+            if (peers->members[rank].watched && !known) {
+                exchange_pulses(peers, rank);
             }
         }
-        lost = group->loss.status != SNUG_OK;
-        (void)pthread_mutex_unlock(&group->lock);
+        lost = peers->loss.status != SNUG_OK;
+        (void)pthread_mutex_unlock(&peers->lock);
         if (known) {
-            os_sleep_on_for(&group->watching, 1, REPORTING_SECONDS);
+            os_sleep_on_for(&peers->watching, 1, REPORTING_SECONDS);
         }
-        if (lost && atomic_load(&group->watching) != 0) {
-            report_loss(group);
+        if (lost && atomic_load(&peers->watching) != 0) {
+            report_loss(peers);
         }
-        os_sleep_on_for(&group->watching, 1, 1.0 / TICKS_PER_SECOND);
+        os_sleep_on_for(&peers->watching, 1, 1.0 / TICKS_PER_SECOND);
     }
     return NULL;
 }
 
-snug_status peers_watch(peers *group, snug_error *error) {
-    for (uint32_t rank = 0; rank < group->count; rank++) {
-        const bool is_neighbour = rank == rank_after(group->rank, group->count) ||
-                                  rank == rank_before(group->rank, group->count);
-        group->members[rank].watched =
-            rank != group->rank && (rank == 0 || group->rank == 0 || is_neighbour);
+snug_status peers_watch(Peers *peers, snug_error *error) {
+    for (uint32_t rank = 0; rank < peers->count; rank++) {
+        const bool is_neighbour = rank == rank_after(peers->rank, peers->count) ||
+                                  rank == rank_before(peers->rank, peers->count);
+        peers->members[rank].watched =
+            rank != peers->rank && (rank == 0 || peers->rank == 0 || is_neighbour);
     }
-    atomic_store(&group->watching, 1);
-    if (os_thread_start(&group->watcher, WATCHER_STACK_BYTES, watch, group) != 0) {
-        atomic_store(&group->watching, 0);
-        error_set(&group->loss, SNUG_FAILED, "rank %u cannot start a thread", group->rank);
-        return FAIL(error, SNUG_FAILED, "%s", group->loss.message);
+    atomic_store(&peers->watching, 1);
+    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, watch, peers) != 0) {
+        atomic_store(&peers->watching, 0);
+        error_set(&peers->loss, SNUG_FAILED, "rank %u cannot start a thread", peers->rank);
+        return FAIL(error, SNUG_FAILED, "%s", peers->loss.message);
     }
     return SNUG_OK;
 }
 
-void peers_finish(peers *group) {
-    if (atomic_exchange(&group->watching, 0) != 0) {
-        os_wake(&group->watching, 1);
-        os_thread_join(group->watcher);
+void peers_finish(Peers *peers) {
+    if (atomic_exchange(&peers->watching, 0) != 0) {
+        os_wake(&peers->watching, 1);
+        os_thread_join(peers->watcher);
     }
-    for (peer *other = group->members; other < group->members + CLUSTER_MAX_RANKS; other++) {
+    for (Peer *other = peers->members; other < peers->members + CLUSTER_MAX_RANKS; other++) {
         if (other->pulse_in.open) {
-            group->mpi->drop(&other->pulse_in);
+            peers->mpi->drop(&other->pulse_in);
         }
     }
-    begin_meeting(group);
-    group->mpi->finish();
-    end_meeting(group);
+    begin_meeting(peers);
+    peers->mpi->finish();
+    end_meeting(peers);
 }
 
-void peers_abort(peers *group, snug_status status) {
-    atomic_store(&group->watching, 0);
-    (void)pthread_mutex_lock(&group->lock);
+void peers_abort(Peers *peers, snug_status status) {
+    atomic_store(&peers->watching, 0);
+    (void)pthread_mutex_lock(&peers->lock);
     os_end_launcher_within(LAUNCHER_GRACE_SECONDS);
-    if (group->mpi == NULL || atomic_load(&group->blocked) != 0) {
+    if (peers->mpi == NULL || atomic_load(&peers->blocked) != 0) {
         os_end_rank((int)status);
     }
-    group->mpi->abort((int)status);
-    (void)pthread_mutex_unlock(&group->lock);
+    peers->mpi->abort((int)status);
+    (void)pthread_mutex_unlock(&peers->lock);
 }
 
-void peers_give_up(peers *group, const snug_error *cause) {
-    (void)pthread_mutex_lock(&group->lock);
-    if (group->loss.status == SNUG_OK) {
-        group->loss = *cause;
+void peers_give_up(Peers *peers, const snug_error *cause) {
+    (void)pthread_mutex_lock(&peers->lock);
+    if (peers->loss.status == SNUG_OK) {
+        peers->loss = *cause;
     }
-    (void)pthread_mutex_unlock(&group->lock);
+    (void)pthread_mutex_unlock(&peers->lock);
 }
 
-bool peers_are_lost(peers *group) {
-    (void)pthread_mutex_lock(&group->lock);
-    const bool lost = group->loss.status != SNUG_OK;
-    (void)pthread_mutex_unlock(&group->lock);
+bool peers_are_lost(Peers *peers) {
+    (void)pthread_mutex_lock(&peers->lock);
+    const bool lost = peers->loss.status != SNUG_OK;
+    (void)pthread_mutex_unlock(&peers->lock);
     return lost;
 }
 
 /* Releases the lock, after a call to MPI that `worked` or not. */
-static snug_status conclude(peers *group, bool worked, uint32_t rank, snug_error *error) {
+static snug_status conclude(Peers *peers, bool worked, uint32_t rank, snug_error *error) {
     if (!worked) {
-        note_broken_link(group, rank);
+        note_broken_link(peers, rank);
     }
-    const snug_status status = group->loss.status;
+    const snug_status status = peers->loss.status;
     if (status != SNUG_OK) {
-        error_set(error, status, "%s", group->loss.message);
+        error_set(error, status, "%s", peers->loss.message);
     }
-    (void)pthread_mutex_unlock(&group->lock);
+    (void)pthread_mutex_unlock(&peers->lock);
     return status;
 }
 
 /* Takes the lock. After a loss MPI is left alone, since it may still hold buffers that are gone. */
-static bool may_call(peers *group) {
-    (void)pthread_mutex_lock(&group->lock);
-    return group->loss.status == SNUG_OK;
+static bool may_call(Peers *peers) {
+    (void)pthread_mutex_lock(&peers->lock);
+    return peers->loss.status == SNUG_OK;
 }
 
-snug_status peers_post(peers *group, ticket *message, const void *data, uint32_t bytes,
-                       uint32_t rank, message_tag tag, snug_error *error) {
-    const bool worked = may_call(group) && group->mpi->send(message, data, bytes, rank, tag);
-    return conclude(group, worked, rank, error);
+snug_status peers_post(Peers *peers, Ticket *message, const void *data, uint32_t bytes,
+                       uint32_t rank, MessageTag tag, snug_error *error) {
+    const bool worked = may_call(peers) && peers->mpi->send(message, data, bytes, rank, tag);
+    return conclude(peers, worked, rank, error);
 }
 
-snug_status peers_wait(peers *group, ticket *message, uint32_t rank, snug_error *error) {
+snug_status peers_wait(Peers *peers, Ticket *message, uint32_t rank, snug_error *error) {
     const double started = os_seconds();
     for (uint32_t polls = 1; message->open; polls++) {
-        const bool worked = may_call(group) && group->mpi->advance(message);
-        TRY(conclude(group, worked, rank, error));
+        const bool worked = may_call(peers) && peers->mpi->advance(message);
+        TRY(conclude(peers, worked, rank, error));
         if (message->open && polls % POLLS_PER_PAUSE == 0) {
             const double pause = (os_seconds() - started) / PAUSE_DIVISOR;
             os_sleep(fmin(fmax(pause, SHORTEST_PAUSE), LONGEST_PAUSE));
@@ -269,38 +269,38 @@ snug_status peers_wait(peers *group, ticket *message, uint32_t rank, snug_error 
     return SNUG_OK;
 }
 
-snug_status peers_send(peers *group, const void *data, uint64_t bytes, uint32_t rank,
-                       message_tag tag, snug_error *error) {
+snug_status peers_send(Peers *peers, const void *data, uint64_t bytes, uint32_t rank,
+                       MessageTag tag, snug_error *error) {
     for (uint64_t done = 0, count; done < bytes; done += count) {
         count = size_min(bytes - done, MOST_MESSAGE_BYTES);
-        ticket message = {0};
-        TRY(peers_post(group, &message, (const uint8_t *)data + done, (uint32_t)count, rank, tag,
+        Ticket message = {0};
+        TRY(peers_post(peers, &message, (const uint8_t *)data + done, (uint32_t)count, rank, tag,
                        error));
-        TRY(peers_wait(group, &message, rank, error));
+        TRY(peers_wait(peers, &message, rank, error));
     }
     return SNUG_OK;
 }
 
-static snug_status receive_one(peers *group, void *data, uint32_t capacity, uint32_t rank,
-                               message_tag tag, snug_error *error) {
-    ticket message = {0};
-    const bool worked = may_call(group) && group->mpi->receive(&message, data, capacity, rank, tag);
-    TRY(conclude(group, worked, rank, error));
-    return peers_wait(group, &message, rank, error);
+static snug_status receive_one(Peers *peers, void *data, uint32_t capacity, uint32_t rank,
+                               MessageTag tag, snug_error *error) {
+    Ticket message = {0};
+    const bool worked = may_call(peers) && peers->mpi->receive(&message, data, capacity, rank, tag);
+    TRY(conclude(peers, worked, rank, error));
+    return peers_wait(peers, &message, rank, error);
 }
 
-snug_status peers_receive(peers *group, void *data, uint64_t capacity, uint32_t rank,
-                          message_tag tag, snug_error *error) {
+snug_status peers_receive(Peers *peers, void *data, uint64_t capacity, uint32_t rank,
+                          MessageTag tag, snug_error *error) {
     for (uint64_t done = 0, count; done < capacity; done += count) {
         count = size_min(capacity - done, MOST_MESSAGE_BYTES);
-        TRY(receive_one(group, (uint8_t *)data + done, (uint32_t)count, rank, tag, error));
+        TRY(receive_one(peers, (uint8_t *)data + done, (uint32_t)count, rank, tag, error));
     }
     return SNUG_OK;
 }
 
-snug_status peers_meet(peers *group, uint32_t rank, snug_error *error) {
-    ticket own = {0};
-    TRY(peers_post(group, &own, NULL, 0, rank, TAG_READY, error));
-    TRY(receive_one(group, NULL, 0, rank, TAG_READY, error));
-    return peers_wait(group, &own, rank, error);
+snug_status peers_meet(Peers *peers, uint32_t rank, snug_error *error) {
+    Ticket own = {0};
+    TRY(peers_post(peers, &own, NULL, 0, rank, TAG_READY, error));
+    TRY(receive_one(peers, NULL, 0, rank, TAG_READY, error));
+    return peers_wait(peers, &own, rank, error);
 }

@@ -10,14 +10,14 @@
 #define CLUSTER_PROTOCOL 2
 
 /* The first thing said. Its layout never changes. */
-typedef struct greeting {
+typedef struct Greeting {
     uint32_t protocol, order_bytes;
     char version[32];
-    os_host host;
+    OsHost host;
     uint64_t memory_bytes; /* as asked for, or 0 */
-} greeting;
+} Greeting;
 
-typedef enum order_kind {
+typedef enum OrderKind {
     ORDER_SURVEY, /* what it has to offer under `terms` */
     ORDER_PLAN,   /* its plan for `share` */
     ORDER_LOAD,   /* the same, carried out */
@@ -26,48 +26,48 @@ typedef enum order_kind {
     ORDER_UNLOAD, /* no answer */
     ORDER_STOP,
     ORDER_LEAVE /* no answer; comes once all have stopped */
-} order_kind;
+} OrderKind;
 
 /* The plan's options that have to be the same on every rank. */
-typedef struct rank_terms {
+typedef struct RankTerms {
     uint32_t context, batch, sequences, prompt_tokens, new_tokens, draft_tokens, cache_tokens;
     uint32_t all_logits, shared_cache, snapshots;
     char cache_type_k[8], cache_type_v[8];
-} rank_terms;
+} RankTerms;
 
 /* Zeros leave the last three to the rank's own planner. */
-typedef struct rank_share {
+typedef struct RankShare {
     uint32_t first_layer, end_layer;
     uint32_t context, batch, shared_tokens;
-} rank_share;
+} RankShare;
 
-typedef struct order {
-    order_kind kind;
+typedef struct Order {
+    OrderKind kind;
     snug_status outcome; /* of the whole job, with ORDER_STOP */
-    rank_terms terms;
-    rank_share share;
+    RankTerms terms;
+    RankShare share;
     uint32_t reads_all; /* with ORDER_SURVEY: the fingerprint is of every weight */
     uint32_t span_count, token_count, edit_count;
     uint32_t path, output_path;
-} order;
+} Order;
 
 /* Hashes of a checkpoint, apart so that a message can say what differs. */
-typedef struct fingerprint {
+typedef struct Fingerprint {
     uint64_t settings, tensors, samples;
-} fingerprint;
+} Fingerprint;
 
-typedef struct rank_answer {
+typedef struct RankAnswer {
     snug_error problem; /* with SNUG_OK, its message says why a plan does not fit or cannot run */
-    fingerprint checkpoint;
+    Fingerprint checkpoint;
     uint64_t room_bytes; /* for layers, on the host and its devices */
     uint64_t token_bytes;
     bool fits, fits_this_machine, can_copy;
-    rank_share share; /* as planned */
+    RankShare share; /* as planned */
     uint32_t threads, device_layers, largest_context, largest_resident_context;
     char budget_bound_by[64], kernels[16];
     uint64_t budget_bytes, peak_bytes, minimum_bytes, resident_bytes;
     uint64_t weight_bytes, cache_bytes, streamed_bytes_per_token;
     uint64_t measured_peak_bytes;
-} rank_answer;
+} RankAnswer;
 
 #endif

@@ -12,19 +12,19 @@
 #define TRANSPORT_SYMBOL_NAME "snug_transport_1"
 
 /* A message that is under way. */
-typedef struct ticket {
+typedef struct Ticket {
     uint64_t request;
     bool open;
-} ticket;
+} Ticket;
 
-typedef struct transport {
+typedef struct Transport {
     bool (*start)(uint32_t *rank, uint32_t *count);
     void (*finish)(void);
     void (*abort)(int status); /* ends every rank */
-    bool (*send)(ticket *message, const void *data, uint32_t bytes, uint32_t rank, int tag);
-    bool (*receive)(ticket *message, void *data, uint32_t capacity, uint32_t rank, int tag);
-    bool (*advance)(ticket *message); /* closes it once it has arrived */
-    void (*drop)(ticket *message);
-} transport;
+    bool (*send)(Ticket *message, const void *data, uint32_t bytes, uint32_t rank, int tag);
+    bool (*receive)(Ticket *message, void *data, uint32_t capacity, uint32_t rank, int tag);
+    bool (*advance)(Ticket *message); /* closes it once it has arrived */
+    void (*drop)(Ticket *message);
+} Transport;
 
 #endif

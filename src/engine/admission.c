@@ -9,14 +9,14 @@
 /* Reserved for an answer whose length nobody has limited, however small its share is. */
 #define LEAST_ANSWER_TOKENS 256
 
-typedef struct prefix {
+typedef struct Prefix {
     snug_job *holder; /* or NULL */
     uint32_t length;
     bool repeated; /* it has the whole prompt, though the last token must be evaluated again */
-} prefix;
+} Prefix;
 
-static kv_cache *cache_of(const snug_session *session) {
-    return &session->machine->cache;
+static KvCache *cache_of(const snug_session *session) {
+    return &session->runtime->cache;
 }
 
 static snug_job *jobs_end(const snug_session *session) {
@@ -27,14 +27,14 @@ static snug_job *jobs_end(const snug_session *session) {
 static uint32_t pages_in_use(const snug_job *job, const snug_job *end) {
     const snug_session *session = job->session;
     /* When LongRoPE switches, a job starts over in pages of its own. */
-    if (session->planned->model->ops->extended_after != 0) {
+    if (session->plan->model->ops->extended_after != 0) {
         return 0;
     }
     uint64_t most = 0;
     for (const snug_job *other = session->jobs; other < end; other++) {
         if (other->busy) {
-            most = size_max(most, kv_cache_common_pages(cache_of(session), job->state.index,
-                                                        other->state.index));
+            most = size_max(most, kv_cache_common_pages(cache_of(session), job->sequence.index,
+                                                        other->sequence.index));
         }
     }
     return (uint32_t)most;
@@ -49,31 +49,31 @@ uint32_t admission_reserved_pages(const snug_session *session) {
 }
 
 static bool has_room(const snug_session *session, uint32_t pages) {
-    const kv_cache *cache = cache_of(session);
+    const KvCache *cache = cache_of(session);
     return cache->pool_pages / cache->sequences == cache->table_pages ||
            admission_reserved_pages(session) + pages <= cache->pool_pages;
 }
 
-static prefix find_prefix(const snug_session *session, cache_owner owner, const int32_t *prompt,
+static Prefix find_prefix(const snug_session *session, CacheOwner owner, const int32_t *prompt,
                           uint32_t count, bool exact) {
-    const kv_cache *cache = cache_of(session);
-    const bool extended = sequence_is_extended(&session->jobs->state, count);
-    const plan *chosen = session->machine->chosen;
-    const bool is_long = sequence_is_long_path(chosen, sequence_prompt_path(chosen, count));
-    prefix best = {0};
+    const KvCache *cache = cache_of(session);
+    const bool extended = sequence_is_extended(&session->jobs->sequence, count);
+    const Plan *plan = session->runtime->plan;
+    const bool is_long = sequence_is_long_path(plan, sequence_prompt_path(plan, count));
+    Prefix best = {0};
     for (snug_job *job = session->jobs; job < jobs_end(session); job++) {
-        if (!cache_owner_equals(job->state.owner, owner)) {
+        if (!cache_owner_equals(job->sequence.owner, owner)) {
             continue;
         }
-        const uint32_t match = sequence_match(&job->state, prompt, count, extended);
-        const uint64_t trusted = !exact ? match : is_long ? job->state.exact_length : 0;
+        const uint32_t match = sequence_match(&job->sequence, prompt, count, extended);
+        const uint64_t trusted = !exact ? match : is_long ? job->sequence.exact_length : 0;
         const uint32_t length = kv_cache_reach(
-            cache, job->state.index, (uint32_t)size_min(size_min(match, trusted), count - 1));
+            cache, job->sequence.index, (uint32_t)size_min(size_min(match, trusted), count - 1));
         /* Among equals an idle one is best, since it can be continued in place. */
         const bool better = length > best.length || (length == best.length && best.holder != NULL &&
                                                      best.holder->busy && !job->busy);
         if (better && (cache->can_copy || !job->busy)) {
-            best = (prefix){job, length, match == count};
+            best = (Prefix){job, length, match == count};
         }
     }
     return best;
@@ -81,13 +81,14 @@ static prefix find_prefix(const snug_session *session, cache_owner owner, const 
 
 /* Up to the last question; or further, if the prompt leaves an earlier one there. The whole pages
  * before such a branch are likelier to suit the next one too. */
-static uint32_t find_opening(const snug_session *session, cache_owner owner, const int32_t *prompt,
+static uint32_t find_opening(const snug_session *session, CacheOwner owner, const int32_t *prompt,
                              uint32_t count, const snug_turn *turn) {
     uint64_t most = turn != NULL ? turn_opening_count(turn) : 0;
     for (const snug_job *job = session->jobs; job < jobs_end(session); job++) {
-        const uint32_t match = sequence_match(&job->state, prompt, count, job->state.extended);
-        if (cache_owner_equals(job->state.owner, owner) &&
-            match < size_min(job->stable_length, job->state.length)) {
+        const uint32_t match =
+            sequence_match(&job->sequence, prompt, count, job->sequence.extended);
+        if (cache_owner_equals(job->sequence.owner, owner) &&
+            match < size_min(job->stable_length, job->sequence.length)) {
             most = size_max(most, match - match % CACHE_PAGE_TOKENS);
         }
     }
@@ -98,10 +99,10 @@ static uint32_t find_opening(const snug_session *session, cache_owner owner, con
 static snug_job *longest_idle(const snug_session *session, bool holding) {
     snug_job *oldest = NULL;
     for (snug_job *job = session->jobs; job < jobs_end(session); job++) {
-        if (job->busy || (holding && job->state.length == 0)) {
+        if (job->busy || (holding && job->sequence.length == 0)) {
             continue;
         }
-        if (job->state.length == 0) {
+        if (job->sequence.length == 0) {
             return job;
         }
         oldest = oldest == NULL || job->stamp < oldest->stamp ? job : oldest;
@@ -110,9 +111,9 @@ static snug_job *longest_idle(const snug_session *session, bool holding) {
 }
 
 /* A conversation goes on in place. A prompt that shares only its opening with one leaves it be. */
-static snug_job *choose_job(const snug_session *session, prefix found) {
+static snug_job *choose_job(const snug_session *session, Prefix found) {
     if (found.holder != NULL && !found.holder->busy) {
-        const uint32_t held = found.holder->state.length;
+        const uint32_t held = found.holder->sequence.length;
         if (found.length >= size_min(found.holder->stable_length, held) ||
             (!cache_of(session)->can_copy && found.length >= held / 2)) {
             return found.holder;
@@ -122,7 +123,7 @@ static snug_job *choose_job(const snug_session *session, prefix found) {
 }
 
 static uint32_t pages_to_reserve(const snug_session *session, uint32_t count, int64_t max_tokens) {
-    const kv_cache *cache = cache_of(session);
+    const KvCache *cache = cache_of(session);
     const uint64_t share = (uint64_t)(cache->pool_pages / cache->sequences) * CACHE_PAGE_TOKENS;
     const uint64_t wanted = max_tokens >= 0
                                 ? size_add(count, size_sub((uint64_t)max_tokens, 1))
@@ -130,11 +131,11 @@ static uint32_t pages_to_reserve(const snug_session *session, uint32_t count, in
     return (uint32_t)size_min(cache_pages_for(size_min(wanted, UINT32_MAX)), cache->table_pages);
 }
 
-static void take_prefix(snug_job *job, prefix found) {
+static void take_prefix(snug_job *job, Prefix found) {
     if (found.holder == job || found.length == 0) {
-        sequence_rewind(&job->state, found.length);
+        sequence_rewind(&job->sequence, found.length);
     } else {
-        sequence_fork(&job->state, &found.holder->state, found.length);
+        sequence_fork(&job->sequence, &found.holder->sequence, found.length);
     }
     job_begin_prompt(job, found.repeated);
 }
@@ -168,11 +169,11 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
         (void)admission_clear(session, NULL);
     }
     const uint64_t stamp = ++session->clock;
-    const cache_owner owner = {options->cache_scope, options->no_prefix_cache ? stamp : 0};
-    prefix found = find_prefix(session, owner, prompt, count, options->exact_reuse);
+    const CacheOwner owner = {options->cache_scope, options->no_prefix_cache ? stamp : 0};
+    Prefix found = find_prefix(session, owner, prompt, count, options->exact_reuse);
     snug_job *job = choose_job(session, found);
     if (found.holder != job && !cache_of(session)->can_copy) {
-        found = (prefix){0};
+        found = (Prefix){0};
     }
     const uint32_t pages = pages_to_reserve(session, count, options->max_tokens);
     const uint64_t shared = found.holder == NULL
@@ -184,7 +185,7 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     }
     const uint32_t opening = find_opening(session, owner, prompt, count, options->turn);
     *job = (snug_job){.session = session,
-                      .state = job->state,
+                      .sequence = job->sequence,
                       .stamp = stamp,
                       .busy = true,
                       .options = *options,
@@ -199,23 +200,23 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
         job->stable_length =
             (uint32_t)size_min(count - 1, snug_turn_describe(options->turn)->stable_count);
     }
-    sequence_claim(&job->state, owner);
+    sequence_claim(&job->sequence, owner);
     take_prefix(job, found);
-    memcpy(job->state.tokens, prompt, count * sizeof *prompt);
-    job->state.extended = sequence_is_extended(&job->state, count);
+    memcpy(job->sequence.tokens, prompt, count * sizeof *prompt);
+    job->sequence.extended = sequence_is_extended(&job->sequence, count);
     return job;
 }
 
 void admission_catch_up(snug_job *job) {
-    const prefix found = find_prefix(job->session, job->state.owner, job->state.tokens,
+    const Prefix found = find_prefix(job->session, job->sequence.owner, job->sequence.tokens,
                                      job->prompt_length, job->options.exact_reuse);
-    if (found.length <= job->state.length || !cache_of(job->session)->can_copy) {
+    if (found.length <= job->sequence.length || !cache_of(job->session)->can_copy) {
         return;
     }
     /* The pages that it shares now may be all that lets its reservation fit. */
-    const uint32_t held = job->state.length / CACHE_PAGE_TOKENS;
-    if (kv_cache_common_pages(cache_of(job->session), job->state.index,
-                              found.holder->state.index) == held ||
+    const uint32_t held = job->sequence.length / CACHE_PAGE_TOKENS;
+    if (kv_cache_common_pages(cache_of(job->session), job->sequence.index,
+                              found.holder->sequence.index) == held ||
         has_room(job->session, held)) {
         take_prefix(job, found);
     }
@@ -253,20 +254,20 @@ void admission_extend(snug_session *session) {
     }
 }
 
-static bool is_short_of_pages(const kv_cache *cache, const span *spans, uint32_t count) {
+static bool is_short_of_pages(const KvCache *cache, const Span *spans, uint32_t count) {
     uint32_t wanted = 0;
-    for (const span *part = spans; part < spans + count; part++) {
-        wanted += kv_cache_pages_wanted(cache, part->sequence, part->position + part->count);
+    for (const Span *span = spans; span < spans + count; span++) {
+        wanted += kv_cache_pages_wanted(cache, span->sequence, span->position + span->count);
     }
     return wanted > cache->free_count;
 }
 
-void admission_make_room(snug_session *session, const span *spans, uint32_t count) {
+void admission_make_room(snug_session *session, const Span *spans, uint32_t count) {
     /* With nothing left to drop, the reservations vouch for the rest. */
     for (snug_job *victim; is_short_of_pages(cache_of(session), spans, count) &&
                            (victim = longest_idle(session, true)) != NULL;) {
-        sequence_rewind(&victim->state,
-                        (cache_pages_for(victim->state.length) - 1) * CACHE_PAGE_TOKENS);
+        sequence_rewind(&victim->sequence,
+                        (cache_pages_for(victim->sequence.length) - 1) * CACHE_PAGE_TOKENS);
     }
 }
 
@@ -277,8 +278,8 @@ snug_status admission_clear(snug_session *session, snug_error *error) {
         }
     }
     for (snug_job *job = session->jobs; job < jobs_end(session); job++) {
-        sequence_rewind(&job->state, 0);
-        job->state.owner = (cache_owner){0};
+        sequence_rewind(&job->sequence, 0);
+        job->sequence.owner = (CacheOwner){0};
     }
     session->holds_bench = false;
     return SNUG_OK;

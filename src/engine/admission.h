@@ -19,7 +19,7 @@ void admission_catch_up(snug_job *job);
 void admission_extend(snug_session *session);
 
 /* Frees the pages that these spans of busy jobs are about to take. */
-void admission_make_room(snug_session *session, const span *spans, uint32_t count);
+void admission_make_room(snug_session *session, const Span *spans, uint32_t count);
 
 uint32_t admission_reserved_pages(const snug_session *session);
 

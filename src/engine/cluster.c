@@ -10,24 +10,24 @@
 
 #define DEFAULT_PATIENCE_SECONDS 20
 
-static snug_status exchange_greetings(peers *group, greeting *all, snug_error *error) {
-    const uint64_t table_bytes = group->count * sizeof *all;
-    if (group->rank != 0) {
-        TRY(peers_send(group, &all[group->rank], sizeof *all, 0, TAG_GREETING, error));
-        return peers_receive(group, all, table_bytes, 0, TAG_GREETING, error);
+static snug_status exchange_greetings(Peers *peers, Greeting *all, snug_error *error) {
+    const uint64_t table_bytes = peers->count * sizeof *all;
+    if (peers->rank != 0) {
+        TRY(peers_send(peers, &all[peers->rank], sizeof *all, 0, TAG_GREETING, error));
+        return peers_receive(peers, all, table_bytes, 0, TAG_GREETING, error);
     }
-    for (uint32_t rank = 1; rank < group->count; rank++) {
-        TRY(peers_receive(group, &all[rank], sizeof *all, rank, TAG_GREETING, error));
+    for (uint32_t rank = 1; rank < peers->count; rank++) {
+        TRY(peers_receive(peers, &all[rank], sizeof *all, rank, TAG_GREETING, error));
     }
-    for (uint32_t rank = 1; rank < group->count; rank++) {
-        TRY(peers_send(group, all, table_bytes, rank, TAG_GREETING, error));
+    for (uint32_t rank = 1; rank < peers->count; rank++) {
+        TRY(peers_send(peers, all, table_bytes, rank, TAG_GREETING, error));
     }
     return SNUG_OK;
 }
 
-static snug_status check_versions(const greeting *all, uint32_t count, snug_error *error) {
+static snug_status check_versions(const Greeting *all, uint32_t count, snug_error *error) {
     for (uint32_t rank = 1; rank < count; rank++) {
-        const greeting *other = &all[rank];
+        const Greeting *other = &all[rank];
         if (other->protocol != all->protocol || other->order_bytes != all->order_bytes ||
             strcmp(other->version, all->version) != 0) {
             return FAIL(error, SNUG_BAD_USAGE,
@@ -42,13 +42,13 @@ static snug_status check_versions(const greeting *all, uint32_t count, snug_erro
 
 /* Ranks with a budget of their own come first, and the others share what is left equally. Where
  * budgets ask for too much, an equal part is still each one's due. */
-static uint64_t share_of(uint64_t bytes, const greeting *all, const peers *group,
+static uint64_t share_of(uint64_t bytes, const Greeting *all, const Peers *peers,
                          bool same_cgroup) {
-    const greeting *own = &all[group->rank];
+    const Greeting *own = &all[peers->rank];
     uint64_t left = bytes;
     uint64_t neighbours = 0;
     uint64_t sharers = 1;
-    for (const greeting *other = all; other < all + group->count; other++) {
+    for (const Greeting *other = all; other < all + peers->count; other++) {
         if (other != own && other->host.machine == own->host.machine &&
             (!same_cgroup || other->host.memory_group == own->host.memory_group)) {
             left = size_sub(left, other->memory_bytes);
@@ -59,16 +59,16 @@ static uint64_t share_of(uint64_t bytes, const greeting *all, const peers *group
     return own->memory_bytes != 0 ? size_max(left, bytes / (neighbours + 1)) : left / sharers;
 }
 
-static void share_machine(snug_cluster *cluster, const greeting *all) {
-    const peers *group = &cluster->group;
+static void share_machine(snug_cluster *cluster, const Greeting *all) {
+    const Peers *peers = &cluster->peers;
     snug_machine *machine = &cluster->machine;
     machine->struct_size = sizeof *machine;
     snug_machine_read(machine);
-    const os_memory_limits limits = os_read_memory_limits("");
+    const OsMemoryLimits limits = os_read_memory_limits("");
     const uint64_t margin = machine->available_bytes - machine->budget_bytes;
-    uint64_t share = share_of(limits.machine_bytes, all, group, false);
+    uint64_t share = share_of(limits.machine_bytes, all, peers, false);
     if (strstr(limits.bound_by, "cgroup") != NULL) {
-        share = size_min(share, share_of(limits.available_bytes, all, group, true));
+        share = size_min(share, share_of(limits.available_bytes, all, peers, true));
     }
     if (share < size_min(limits.available_bytes, machine->available_bytes)) {
         machine->available_bytes = share;
@@ -76,27 +76,27 @@ static void share_machine(snug_cluster *cluster, const greeting *all) {
         machine->bound_by = "its share of a host with several ranks";
     }
     uint32_t on_same_cpus = 0;
-    for (const greeting *other = all; other < all + group->count; other++) {
-        on_same_cpus += other->host.machine == all[group->rank].host.machine &&
-                        other->host.cpus == all[group->rank].host.cpus;
+    for (const Greeting *other = all; other < all + peers->count; other++) {
+        on_same_cpus += other->host.machine == all[peers->rank].host.machine &&
+                        other->host.cpus == all[peers->rank].host.cpus;
     }
     machine->threads = (uint32_t)size_max(machine->threads / size_max(on_same_cpus, 1), 1);
 }
 
 static snug_status greet(snug_cluster *cluster, uint64_t memory_bytes, snug_error *error) {
-    peers *group = &cluster->group;
-    greeting all[CLUSTER_MAX_RANKS] = {0};
-    all[group->rank] = (greeting){.protocol = CLUSTER_PROTOCOL,
-                                  .order_bytes = sizeof(order) + sizeof(rank_answer),
+    Peers *peers = &cluster->peers;
+    Greeting all[CLUSTER_MAX_RANKS] = {0};
+    all[peers->rank] = (Greeting){.protocol = CLUSTER_PROTOCOL,
+                                  .order_bytes = sizeof(Order) + sizeof(RankAnswer),
                                   .version = SNUG_VERSION,
                                   .host = os_host_read(),
                                   .memory_bytes = memory_bytes};
-    TRY(exchange_greetings(group, all, error));
-    for (uint32_t rank = 0; rank < group->count; rank++) {
-        group->members[rank].host = all[rank].host;
+    TRY(exchange_greetings(peers, all, error));
+    for (uint32_t rank = 0; rank < peers->count; rank++) {
+        peers->members[rank].host = all[rank].host;
     }
-    cluster->info.host = group->members[group->rank].host.name;
-    TRY(check_versions(all, group->count, error));
+    cluster->info.host = peers->members[peers->rank].host.name;
+    TRY(check_versions(all, peers->count, error));
     share_machine(cluster, all);
     cluster->takes_orders = true;
     return SNUG_OK;
@@ -115,21 +115,21 @@ snug_status snug_cluster_join(const snug_cluster_options *options, snug_cluster 
     if (cluster == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left to join a cluster. Free some");
     }
-    peers *group = &cluster->group;
-    group->patience_seconds =
+    Peers *peers = &cluster->peers;
+    peers->patience_seconds =
         chosen.patience_seconds != 0 ? chosen.patience_seconds : DEFAULT_PATIENCE_SECONDS;
-    group->on_lost = chosen.on_lost;
-    group->user = chosen.user;
+    peers->on_lost = chosen.on_lost;
+    peers->user = chosen.user;
     cluster->owes_full_comparison = chosen.compare_all_weights;
-    const snug_status status = peers_start(group, error);
-    if (group->mpi == NULL) {
+    const snug_status status = peers_start(peers, error);
+    if (peers->mpi == NULL) {
         os_pages_free(cluster, sizeof *cluster);
         return status;
     }
-    cluster->info = (snug_cluster_info){group->rank, group->count, ""};
+    cluster->info = (snug_cluster_info){peers->rank, peers->count, ""};
     *joined = cluster;
     TRY(status);
-    TRY(peers_watch(group, error));
+    TRY(peers_watch(peers, error));
     return greet(cluster, chosen.memory_bytes, error);
 }
 
@@ -137,18 +137,18 @@ const snug_cluster_info *snug_cluster_describe(const snug_cluster *cluster) {
     return &cluster->info;
 }
 
-snug_status cluster_order(snug_cluster *cluster, order given, const rank_share *shares,
+snug_status cluster_order(snug_cluster *cluster, Order order, const RankShare *shares,
                           snug_error *error) {
-    for (uint32_t rank = 1; rank < cluster->group.count; rank++) {
-        given.share = shares != NULL ? shares[rank] : given.share;
-        TRY(peers_send(&cluster->group, &given, sizeof given, rank, TAG_ORDER, error));
+    for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {
+        order.share = shares != NULL ? shares[rank] : order.share;
+        TRY(peers_send(&cluster->peers, &order, sizeof order, rank, TAG_ORDER, error));
     }
     return SNUG_OK;
 }
 
-snug_status cluster_collect(snug_cluster *cluster, rank_answer *answers, snug_error *error) {
-    for (uint32_t rank = 1; rank < cluster->group.count; rank++) {
-        TRY(peers_receive(&cluster->group, &answers[rank], sizeof *answers, rank, TAG_ANSWER,
+snug_status cluster_collect(snug_cluster *cluster, RankAnswer *answers, snug_error *error) {
+    for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {
+        TRY(peers_receive(&cluster->peers, &answers[rank], sizeof *answers, rank, TAG_ANSWER,
                           error));
     }
     return SNUG_OK;
@@ -156,27 +156,27 @@ snug_status cluster_collect(snug_cluster *cluster, rank_answer *answers, snug_er
 
 /* No rank stops giving signs of life before all have stopped working. */
 static snug_status stop_others(snug_cluster *cluster, snug_status outcome) {
-    TRY(cluster_order(cluster, (order){.kind = ORDER_STOP, .outcome = outcome}, NULL, NULL));
-    for (uint32_t rank = 1; rank < cluster->group.count; rank++) {
-        rank_answer answer;
-        TRY(peers_receive(&cluster->group, &answer, sizeof answer, rank, TAG_ANSWER, NULL));
+    TRY(cluster_order(cluster, (Order){.kind = ORDER_STOP, .outcome = outcome}, NULL, NULL));
+    for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {
+        RankAnswer answer;
+        TRY(peers_receive(&cluster->peers, &answer, sizeof answer, rank, TAG_ANSWER, NULL));
     }
-    return cluster_order(cluster, (order){.kind = ORDER_LEAVE}, NULL, NULL);
+    return cluster_order(cluster, (Order){.kind = ORDER_LEAVE}, NULL, NULL);
 }
 
 void snug_cluster_leave(snug_cluster *cluster, snug_status outcome) {
     if (cluster == NULL) {
         return;
     }
-    peers *group = &cluster->group;
+    Peers *peers = &cluster->peers;
     const bool orderly =
-        !peers_are_lost(group) &&
+        !peers_are_lost(peers) &&
         (!cluster->takes_orders ||
-         (group->rank == 0 ? stop_others(cluster, outcome) == SNUG_OK : cluster->stopped));
+         (peers->rank == 0 ? stop_others(cluster, outcome) == SNUG_OK : cluster->stopped));
     if (!orderly) {
-        peers_abort(group, outcome != SNUG_OK ? outcome : SNUG_FAILED);
+        peers_abort(peers, outcome != SNUG_OK ? outcome : SNUG_FAILED);
         return;
     }
-    peers_finish(group);
+    peers_finish(peers);
     os_pages_free(cluster, sizeof *cluster);
 }

@@ -9,7 +9,7 @@
 #define CLUSTER_GROWTH_BYTES (UINT64_C(12) << 20)
 
 struct snug_cluster {
-    peers group;
+    Peers peers;
     snug_cluster_info info;
     snug_machine machine; /* this rank's share of its host, read before any rank loads */
     bool takes_orders;    /* all ranks speak one protocol */
@@ -18,9 +18,9 @@ struct snug_cluster {
 };
 
 /* On rank 0: to every other rank, each with its own share if `shares` is not NULL. */
-snug_status cluster_order(snug_cluster *cluster, order given, const rank_share *shares,
+snug_status cluster_order(snug_cluster *cluster, Order order, const RankShare *shares,
                           snug_error *error);
 /* Fills all but answers[0]. */
-snug_status cluster_collect(snug_cluster *cluster, rank_answer *answers, snug_error *error);
+snug_status cluster_collect(snug_cluster *cluster, RankAnswer *answers, snug_error *error);
 
 #endif

@@ -6,10 +6,9 @@
 
 /* Sets the plan's `devices`, or leaves it NULL. Trouble with devices that nobody asked for is no
  * failure, and goes into its `device_note`. */
-snug_status plan_find_devices(snug_plan *planned, const snug_plan_options *options,
-                              snug_error *error);
+snug_status plan_find_devices(snug_plan *plan, const snug_plan_options *options, snug_error *error);
 
 /* Fills in what the plan says of devices, once it is chosen. */
-void plan_describe_devices(snug_plan *planned);
+void plan_describe_devices(snug_plan *plan);
 
 #endif

@@ -8,8 +8,8 @@
 /* Pauses double with each miss, up to 2 to this power of passes. */
 #define MOST_PAUSE_BITS 6
 
-drafter drafter_start(sequence *model, uint32_t vocabulary) {
-    return (drafter){.model = model, .vocabulary = vocabulary, .length = FIRST_LENGTH};
+Drafter drafter_start(Sequence *model, uint32_t vocabulary) {
+    return (Drafter){.model = model, .vocabulary = vocabulary, .length = FIRST_LENGTH};
 }
 
 /* Finds the latest, longest earlier copy of the text's end, and guesses what followed it. */
@@ -35,19 +35,19 @@ static uint32_t guess_from_text(int32_t *text, uint32_t length, uint32_t most) {
     return count;
 }
 
-static snug_status guess_from_model(const drafter *guesser, int32_t *text, uint32_t length,
+static snug_status guess_from_model(const Drafter *drafter, int32_t *text, uint32_t length,
                                     uint32_t most, uint32_t *guessed, snug_error *error) {
-    const graph *model = guesser->model->machine->chosen->request.model;
-    if (check_token_ids(model, text, length, NULL) != SNUG_OK) {
+    const Graph *graph = drafter->model->runtime->plan->request.graph;
+    if (check_token_ids(graph, text, length, NULL) != SNUG_OK) {
         return SNUG_OK; /* the text has a token that only the larger vocabulary knows */
     }
-    const uint32_t shared_vocabulary = (uint32_t)size_min(model->vocabulary, guesser->vocabulary);
+    const uint32_t shared_vocabulary = (uint32_t)size_min(graph->vocabulary, drafter->vocabulary);
     for (; *guessed < most; ++*guessed) {
-        const sequence_goal goal = {.tokens = text, .count = length + *guessed, .outputs = 1};
+        const SequenceGoal goal = {.tokens = text, .count = length + *guessed, .outputs = 1};
         const float *logits;
-        TRY(sequence_reach(guesser->model, &goal, &logits, error));
+        TRY(sequence_reach(drafter->model, &goal, &logits, error));
         if (*guessed == 0) {
-            sequence_save_for_guesses(guesser->model);
+            sequence_save_for_guesses(drafter->model);
         }
         uint32_t best = 0;
         for (uint32_t i = 1; i < shared_vocabulary; i++) {
@@ -58,29 +58,29 @@ static snug_status guess_from_model(const drafter *guesser, int32_t *text, uint3
     return SNUG_OK;
 }
 
-snug_status drafter_guess(drafter *guesser, int32_t *text, uint32_t length, uint32_t most,
+snug_status drafter_guess(Drafter *drafter, int32_t *text, uint32_t length, uint32_t most,
                           uint32_t *guessed, snug_error *error) {
     *guessed = 0;
-    most = (uint32_t)size_min(most, guesser->length);
-    if (guesser->pause > 0) {
-        guesser->pause--;
-    } else if (most > 0 && guesser->model != NULL) {
-        return guess_from_model(guesser, text, length, most, guessed, error);
+    most = (uint32_t)size_min(most, drafter->length);
+    if (drafter->pause > 0) {
+        drafter->pause--;
+    } else if (most > 0 && drafter->model != NULL) {
+        return guess_from_model(drafter, text, length, most, guessed, error);
     } else if (most > 0) {
         *guessed = guess_from_text(text, length, most);
     }
     return SNUG_OK;
 }
 
-void drafter_learn(drafter *guesser, uint32_t guessed, uint32_t accepted) {
+void drafter_learn(Drafter *drafter, uint32_t guessed, uint32_t accepted) {
     if (guessed == 0) {
         return;
     }
-    guesser->length = accepted == guessed ? (uint32_t)size_max(guesser->length, 2 * guessed + 1)
-                                          : (guesser->length + 1) / 2;
+    drafter->length = accepted == guessed ? (uint32_t)size_max(drafter->length, 2 * guessed + 1)
+                                          : (drafter->length + 1) / 2;
     if (accepted > 0) {
-        guesser->misses = 0;
+        drafter->misses = 0;
         return;
     }
-    guesser->pause = (1U << size_min(guesser->misses++, MOST_PAUSE_BITS)) - 1;
+    drafter->pause = (1U << size_min(drafter->misses++, MOST_PAUSE_BITS)) - 1;
 }

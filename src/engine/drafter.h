@@ -5,20 +5,20 @@
 
 #include "engine/sequence.h"
 
-typedef struct drafter {
-    sequence *model; /* a draft model, or NULL to guess from the text's own n-grams */
+typedef struct Drafter {
+    Sequence *model; /* a draft model, or NULL to guess from the text's own n-grams */
     uint32_t vocabulary;
     uint32_t length; /* of the next draft: it grows while guesses hit, and shrinks as they miss */
     uint32_t pause;  /* passes to sit out */
     uint32_t misses; /* drafts in a row of which nothing was kept */
-} drafter;
+} Drafter;
 
-drafter drafter_start(sequence *model, uint32_t vocabulary);
+Drafter drafter_start(Sequence *model, uint32_t vocabulary);
 
 /* Appends up to `most` guesses after text[0, length), and says how many. */
-snug_status drafter_guess(drafter *guesser, int32_t *text, uint32_t length, uint32_t most,
+snug_status drafter_guess(Drafter *drafter, int32_t *text, uint32_t length, uint32_t most,
                           uint32_t *guessed, snug_error *error);
 
-void drafter_learn(drafter *guesser, uint32_t guessed, uint32_t accepted);
+void drafter_learn(Drafter *drafter, uint32_t guessed, uint32_t accepted);
 
 #endif

@@ -11,18 +11,18 @@
 /* Far above real headers and tokenizers. Past it, any change counts as another model. */
 #define MOST_LAYOUT_BYTES (256 * MIB)
 
-typedef struct layout_reader {
-    hasher hash;
+typedef struct LayoutReader {
+    Hasher hash;
     uint64_t bytes;
-} layout_reader;
+} LayoutReader;
 
-static bool add_range(layout_reader *reader, file *source, uint64_t start, uint64_t end) {
+static bool add_range(LayoutReader *reader, File *file, uint64_t start, uint64_t end) {
     reader->bytes = size_add(reader->bytes, end - start);
     uint8_t piece[16 * KIB];
     for (uint64_t count; start < end; start += count) {
         count = size_min(end - start, sizeof piece);
         if (reader->bytes > MOST_LAYOUT_BYTES ||
-            file_read(source, start, piece, count, NULL) != SNUG_OK) {
+            file_read(file, start, piece, count, NULL) != SNUG_OK) {
             return false;
         }
         hash_add(&reader->hash, piece, count);
@@ -31,16 +31,17 @@ static bool add_range(layout_reader *reader, file *source, uint64_t start, uint6
 }
 
 /* All that lies before a file's first tensor and after its last. */
-static bool add_headers(layout_reader *reader, const checkpoint *source, uint32_t index) {
-    file *holder = source->files[index];
+static bool add_headers(LayoutReader *reader, const Checkpoint *checkpoint, uint32_t index) {
+    File *holder = checkpoint->files[index];
     uint64_t first = holder->size, last = 0;
-    for (const tensor *at = source->tensors; at < source->tensors + source->tensor_count; at++) {
+    for (const Tensor *at = checkpoint->tensors;
+         at < checkpoint->tensors + checkpoint->tensor_count; at++) {
         if (at->file == index) {
             first = size_min(first, at->offset);
             last = size_max(last, at->offset + at->bytes);
         }
     }
-    os_file_facts now;
+    OsFileFacts now;
     return os_file_describe(holder->descriptor, &now) == 0 && now.size == holder->size &&
            add_range(reader, holder, 0, first) &&
            add_range(reader, holder, size_max(first, last), holder->size);
@@ -52,17 +53,17 @@ static bool holds_settings(const char *name) {
 }
 
 /* A folder lists its files in no order, so their digests are added up. */
-static bool add_settings(layout_reader *reader, const snug_model *model, hash_digest *sum) {
-    folder *home = model->source->home;
-    buffer names = {.book = model->book};
-    bool complete = home->list(home, &names, NULL) == SNUG_OK;
+static bool add_settings(LayoutReader *reader, const snug_model *model, HashDigest *sum) {
+    Folder *folder = model->checkpoint->folder;
+    Buffer names = {.ledger = model->ledger};
+    bool complete = folder->list(folder, &names, NULL) == SNUG_OK;
     for (size_t at = 0; complete && at < names.size; at += strlen((char *)names.data + at) + 1) {
         const char *name = (char *)names.data + at;
-        file *settings = NULL;
-        if (holds_settings(name) && home->open(home, name, &settings, NULL) == SNUG_OK &&
+        File *settings = NULL;
+        if (holds_settings(name) && folder->open(folder, name, &settings, NULL) == SNUG_OK &&
             settings != NULL) {
             complete = add_range(reader, settings, 0, settings->size);
-            const hash_digest digest = hash_finish(&reader->hash);
+            const HashDigest digest = hash_finish(&reader->hash);
             for (size_t i = 0; i < sizeof digest.bytes; i++) {
                 sum->bytes[i] += digest.bytes[i];
             }
@@ -73,20 +74,20 @@ static bool add_settings(layout_reader *reader, const snug_model *model, hash_di
     return complete;
 }
 
-static bool read_layout(const snug_model *model, hash_digest *layout) {
-    const checkpoint *source = model->source;
-    layout_reader reader = {.hash = hash_sha256()};
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        if (!add_headers(&reader, source, i)) {
+static bool read_layout(const snug_model *model, HashDigest *layout) {
+    const Checkpoint *checkpoint = model->checkpoint;
+    LayoutReader reader = {.hash = hash_sha256()};
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        if (!add_headers(&reader, checkpoint, i)) {
             return false;
         }
     }
     *layout = hash_finish(&reader.hash);
-    return source->format == FORMAT_GGUF || add_settings(&reader, model, layout);
+    return checkpoint->format == FORMAT_GGUF || add_settings(&reader, model, layout);
 }
 
-static bool has_same_layout(const file_watch *watch, const snug_model *model) {
-    hash_digest layout;
+static bool has_same_layout(const FileWatch *watch, const snug_model *model) {
+    HashDigest layout;
     return watch->knows_layout && read_layout(model, &layout) &&
            memcmp(layout.bytes, watch->layout.bytes, sizeof layout.bytes) == 0;
 }
@@ -96,11 +97,11 @@ static uint64_t fold(uint64_t stamp, uint64_t word) {
     return (stamp ^ word) * UINT64_C(0x100000001b3);
 }
 
-static file_stamps read_stamps(const checkpoint *source) {
-    file_stamps stamps = {0};
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        os_file_facts now = {0};
-        (void)os_file_describe(source->files[i]->descriptor, &now);
+static FileStamps read_stamps(const Checkpoint *checkpoint) {
+    FileStamps stamps = {0};
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        OsFileFacts now = {0};
+        (void)os_file_describe(checkpoint->files[i]->descriptor, &now);
         stamps.contents = fold(fold(stamps.contents, now.size), (uint64_t)now.modified_ns);
         stamps.status = fold(stamps.status, (uint64_t)now.changed_ns);
         stamps.links = fold(stamps.links, now.links);
@@ -108,19 +109,19 @@ static file_stamps read_stamps(const checkpoint *source) {
     return stamps;
 }
 
-static bool differ(file_stamps a, file_stamps b) {
+static bool differ(FileStamps a, FileStamps b) {
     return a.contents != b.contents || a.status != b.status || a.links != b.links;
 }
 
 /* Files that changed before this are left looking changed, and of an unknown layout. */
-static void begin(file_watch *watch, const snug_model *model) {
-    const checkpoint *source = model->source;
+static void begin(FileWatch *watch, const snug_model *model) {
+    const Checkpoint *checkpoint = model->checkpoint;
     watch->begun = true;
-    watch->seen = read_stamps(source);
+    watch->seen = read_stamps(checkpoint);
     watch->seen_at = os_seconds();
     const bool is_read = read_layout(model, &watch->layout);
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        if (file_check_unchanged(source->files[i], NULL) != SNUG_OK) {
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        if (file_check_unchanged(checkpoint->files[i], NULL) != SNUG_OK) {
             return;
         }
     }
@@ -128,21 +129,21 @@ static void begin(file_watch *watch, const snug_model *model) {
     watch->loaded = watch->seen;
 }
 
-static bool is_same_file(const file *source, os_file_id id) {
-    os_file_facts now;
-    return os_file_describe(source->descriptor, &now) == 0 && now.id.device == id.device &&
+static bool is_same_file(const File *file, OsFileId id) {
+    OsFileFacts now;
+    return os_file_describe(file->descriptor, &now) == 0 && now.id.device == id.device &&
            now.id.inode == id.inode;
 }
 
-typedef struct writer_search {
-    const checkpoint *source;
-    const file *found;
-} writer_search;
+typedef struct WriterSearch {
+    const Checkpoint *checkpoint;
+    const File *found;
+} WriterSearch;
 
-static bool is_changed_file(void *user, os_file_id id) {
-    writer_search *search = user;
-    for (uint32_t i = 0; i < search->source->file_count; i++) {
-        const file *each = search->source->files[i];
+static bool is_changed_file(void *user, OsFileId id) {
+    WriterSearch *search = user;
+    for (uint32_t i = 0; i < search->checkpoint->file_count; i++) {
+        const File *each = search->checkpoint->files[i];
         if (is_same_file(each, id) && file_check_unchanged(each, NULL) != SNUG_OK) {
             search->found = each;
             return true;
@@ -151,29 +152,29 @@ static bool is_changed_file(void *user, os_file_id id) {
     return false;
 }
 
-static snug_session_state judge(const file_watch *watch, const snug_model *model,
+static snug_session_state judge(const FileWatch *watch, const snug_model *model,
                                 snug_error *cause) {
-    const checkpoint *source = model->source;
-    writer_search search = {.source = source};
+    const Checkpoint *checkpoint = model->checkpoint;
+    WriterSearch search = {.checkpoint = checkpoint};
     if (os_find_written_file(is_changed_file, &search)) {
         error_set(cause, SNUG_FAILED, "%s has changed, and a program has it open for writing",
                   search.found->path);
         return SNUG_SESSION_WRITING;
     }
     const bool same = has_same_layout(watch, model);
-    error_set(cause, SNUG_FAILED, "%s was %s while in use", source->path,
+    error_set(cause, SNUG_FAILED, "%s was %s while in use", checkpoint->path,
               same ? "touched or rewritten" : "cut short or overwritten with another model");
     return same ? SNUG_SESSION_CHANGED : SNUG_SESSION_REPLACED;
 }
 
 /* A file that was deleted, moved or renamed over stays open here as it was. That moves its time of
  * change too, which then is no sign of a write. */
-static void follow_names(file_watch *watch, const checkpoint *source, file_stamps now) {
+static void follow_names(FileWatch *watch, const Checkpoint *checkpoint, FileStamps now) {
     uint32_t moved = 0;
     watch->moved_path = NULL;
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        const file *each = source->files[i];
-        os_file_id id;
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        const File *each = checkpoint->files[i];
+        OsFileId id;
         if (!os_path_find_file(each->path, &id) || !is_same_file(each, id)) {
             watch->moved_path = each->path;
             moved++;
@@ -186,13 +187,13 @@ static void follow_names(file_watch *watch, const checkpoint *source, file_stamp
     watch->moved_count = moved;
 }
 
-void file_watch_check(file_watch *watch, const snug_model *model, snug_session_health *health) {
+void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_health *health) {
     if (!watch->begun) {
         begin(watch, model);
     }
-    const file_stamps now = read_stamps(model->source);
+    const FileStamps now = read_stamps(model->checkpoint);
     if (differ(now, watch->loaded)) {
-        follow_names(watch, model->source, now);
+        follow_names(watch, model->checkpoint, now);
     }
     if (watch->moved_path != NULL) {
         health->moved_path = watch->moved_path;
@@ -213,17 +214,17 @@ void file_watch_check(file_watch *watch, const snug_model *model, snug_session_h
     }
 }
 
-snug_status file_watch_accept(file_watch *watch, const snug_model *model, snug_error *error) {
+snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_error *error) {
     if (!watch->begun) {
         begin(watch, model);
     }
-    const checkpoint *source = model->source;
-    const file_stamps now = read_stamps(source);
+    const Checkpoint *checkpoint = model->checkpoint;
+    const FileStamps now = read_stamps(checkpoint);
     if (differ(now, watch->loaded) && judge(watch, model, error) != SNUG_SESSION_CHANGED) {
         return SNUG_FAILED;
     }
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        file_accept_changes(source->files[i]);
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        file_accept_changes(checkpoint->files[i]);
     }
     watch->loaded = now;
     return SNUG_OK;

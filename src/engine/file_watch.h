@@ -7,25 +7,25 @@
 #include "engine/model.h"
 
 /* Each is folded over all the files. */
-typedef struct file_stamps {
+typedef struct FileStamps {
     uint64_t contents; /* sizes, and times of modification */
     uint64_t status;   /* times of change, which also show a write whose time was set back */
     uint64_t links;
-} file_stamps;
+} FileStamps;
 
 /* Starts as zeros. */
-typedef struct file_watch {
+typedef struct FileWatch {
     bool begun, knows_layout;
-    hash_digest layout; /* of all that describes the model: everything but the weights */
-    file_stamps loaded, seen;
+    HashDigest layout; /* of all that describes the model: everything but the weights */
+    FileStamps loaded, seen;
     double seen_at;
     uint32_t moved_count;   /* of files that their paths no longer lead to */
     const char *moved_path; /* one of those, or NULL */
-} file_watch;
+} FileWatch;
 
 /* Makes `health` worse if the files are. */
-void file_watch_check(file_watch *watch, const snug_model *model, snug_session_health *health);
+void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_health *health);
 /* For weights that are about to be loaded again. Fails unless the layout is the same. */
-snug_status file_watch_accept(file_watch *watch, const snug_model *model, snug_error *error);
+snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_error *error);
 
 #endif

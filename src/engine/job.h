@@ -9,7 +9,7 @@
 /* There is one for each of the plan's sequences. An idle one's sequence is kept for reuse. */
 struct snug_job {
     snug_session *session;
-    sequence state;      /* its tokens are the prompt, then the new ones */
+    Sequence sequence;   /* its tokens are the prompt, then the new ones */
     uint64_t stamp;      /* of its start while it is busy, else of its end */
     uint64_t decoded_at; /* likewise, of its last pass that decoded */
     bool busy, done;
@@ -20,7 +20,7 @@ struct snug_job {
     uint32_t opening_length;        /* of that, which prompts that branch off should repeat */
     uint32_t reserved_pages;
     uint32_t snapshot_at; /* where in the prompt to save a snapshot, or 0 */
-    matmul_path prompt_path;
+    MatmulPath prompt_path;
     uint32_t prompt_path_end; /* tokens from here on take the path of decoding */
     bool prompt_begun;
     bool restarted;     /* its tokens so far are being evaluated again, like a prompt */
@@ -28,9 +28,9 @@ struct snug_job {
     bool abandoned;     /* its caller has ended it, and it stays busy only until those land */
     uint32_t guessed;   /* tokens past `length` that the coming pass checks */
 
-    sampler picker;
-    drafter guesser;
-    speaker voice;
+    Sampler sampler;
+    Drafter drafter;
+    OutputStream output;
 
     double started, first_token;
     uint64_t read_bytes_before;

@@ -1,9 +1,9 @@
 /* The public view of this machine and this process. */
 #include "engine/machine.h"
 
+#include "backend/cpu/cpu.h"
 #include "base/size.h"
 #include "base/sized_struct.h"
-#include "backend/cpu/cpu.h"
 #include "os/limits.h"
 
 /* For page tables and other kernel memory, which limits count too, and for the neighbours. The
@@ -27,7 +27,7 @@ static uint64_t less_margin(uint64_t bytes, uint64_t percent) {
 }
 
 snug_machine machine_read(uint64_t tmpfs_bytes) {
-    const os_memory_limits limits = os_read_memory_limits_mapping("", tmpfs_bytes);
+    const OsMemoryLimits limits = os_read_memory_limits_mapping("", tmpfs_bytes);
     return (snug_machine){.struct_size = sizeof(snug_machine),
                           .total_bytes = limits.total_bytes,
                           .available_bytes = limits.available_bytes,

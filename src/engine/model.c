@@ -42,18 +42,18 @@ static uint64_t opening_limit(uint64_t memory_bytes) {
     return size_min(asked, size_sub(machine.available_bytes, LEAST_PROCESS_BYTES));
 }
 
-static int format_path(const location *where, char *path, size_t capacity) {
-    return snprintf(path, capacity, "%s%s%s", where->home->path,
+static int format_path(const Location *where, char *path, size_t capacity) {
+    return snprintf(path, capacity, "%s%s%s", where->folder->path,
                     where->file_name[0] != '\0' ? "/" : "", where->file_name);
 }
 
-snug_status model_open_checkpoint(ledger *book, const location *where, bool settings_only,
-                                  checkpoint **opened, snug_error *error) {
+snug_status model_open_checkpoint(Ledger *ledger, const Location *where, bool settings_only,
+                                  Checkpoint **opened, snug_error *error) {
     char path[PATH_MAX];
     (void)format_path(where, path, sizeof path);
-    const snug_status status = checkpoint_open(book, where, settings_only, opened, error);
+    const snug_status status = checkpoint_open(ledger, where, settings_only, opened, error);
     if (status == SNUG_BAD_MODEL) {
-        hub_suggest_repair(book, path, error);
+        hub_suggest_repair(ledger, path, error);
     }
     return status;
 }
@@ -61,46 +61,46 @@ snug_status model_open_checkpoint(ledger *book, const location *where, bool sett
 /* A model whose tokenizer is absent or unsupported still runs on token ids. */
 static snug_status load_tokenizer(snug_model *model, snug_error *error) {
     const snug_status status =
-        tokenizer_load(model->book, model->source, &model->vocabulary, &model->no_tokenizer);
-    if (status == SNUG_OK && model->vocabulary == NULL) {
+        tokenizer_load(model->ledger, model->checkpoint, &model->tokenizer, &model->no_tokenizer);
+    if (status == SNUG_OK && model->tokenizer == NULL) {
         error_set(&model->no_tokenizer, SNUG_BAD_MODEL,
                   "%s has no tokenizer. Add the model's tokenizer.json or tokenizer.model, or pass "
                   "ids with --tokens and --json",
-                  model->source->path);
+                  model->checkpoint->path);
     } else if (status == SNUG_BAD_MODEL) {
-        hub_suggest_repair(model->book, model->source->path, &model->no_tokenizer);
+        hub_suggest_repair(model->ledger, model->checkpoint->path, &model->no_tokenizer);
     } else if (status != SNUG_OK) {
         return FAIL(error, status, "%s", model->no_tokenizer.message);
     }
-    return special_tokens_read(model->source, model->vocabulary, &model->special, error);
+    return special_tokens_read(model->checkpoint, model->tokenizer, &model->special, error);
 }
 
-static uint64_t values_in(const weight *view) {
-    return (uint64_t)view->rows * view->format.columns;
+static uint64_t values_in(const Weight *weight) {
+    return (uint64_t)weight->rows * weight->format.columns;
 }
 
 static void describe(snug_model *model) {
     static const char *const formats[] = {
         [FORMAT_GGUF] = "gguf", [FORMAT_SAFETENSORS] = "safetensors", [FORMAT_PYTORCH] = "pytorch"};
-    const checkpoint *source = model->source;
+    const Checkpoint *checkpoint = model->checkpoint;
     snug_model_info *info = &model->info;
-    *info = (snug_model_info){.path = source->path,
-                              .format = formats[source->format],
+    *info = (snug_model_info){.path = checkpoint->path,
+                              .format = formats[checkpoint->format],
                               .architecture = "",
-                              .file_count = source->file_count,
-                              .tensor_count = source->tensor_count,
+                              .file_count = checkpoint->file_count,
+                              .tensor_count = checkpoint->tensor_count,
                               .bos_token = model->special.bos,
                               .end_token_count = model->special.end_count,
                               .end_tokens = model->special.ends,
-                              .has_predictors = source->has_predictors};
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        info->file_bytes += source->files[i]->size;
+                              .has_predictors = checkpoint->has_predictors};
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        info->file_bytes += checkpoint->files[i]->size;
     }
-    if (model->vocabulary != NULL) {
-        info->tokenizer = tokenizer_kind(model->vocabulary);
-        info->vocabulary = tokenizer_size(model->vocabulary);
+    if (model->tokenizer != NULL) {
+        info->tokenizer = tokenizer_kind(model->tokenizer);
+        info->vocabulary = tokenizer_size(model->tokenizer);
     }
-    const graph *ops = model->ops;
+    const Graph *ops = model->ops;
     if (ops == NULL) {
         return;
     }
@@ -116,7 +116,7 @@ static void describe(snug_model *model) {
         info->parameters += values_in(&ops->matrices[i]);
     }
     for (uint32_t i = 0; i < ops->vector_count; i++) {
-        const graph_vector *vector = &ops->vectors[i];
+        const GraphVector *vector = &ops->vectors[i];
         info->parameters += vector->inverse_row_norms ? 0 : values_in(&vector->source);
     }
     for (uint32_t i = 0; ops->neurons != NULL && i < ops->layers; i++) {
@@ -134,54 +134,56 @@ static void describe(snug_model *model) {
 static snug_status describe_ops(snug_model *model, const snug_model_options *options,
                                 snug_error *error) {
     const float *threshold = options->sparse_threshold;
-    if (threshold != NULL && (!model->source->has_predictors || options->no_predictors)) {
+    if (threshold != NULL && (!model->checkpoint->has_predictors || options->no_predictors)) {
         return FAIL(error, SNUG_BAD_USAGE, "--sparse-threshold needs predictors, but %s %s",
-                    options->no_predictors ? "--no-predictors" : model->source->path,
+                    options->no_predictors ? "--no-predictors" : model->checkpoint->path,
                     options->no_predictors ? "turns them off. Drop one of the two"
                                            : "has none. Drop it, or add some with `snug sparsify`");
     }
     if (threshold != NULL && !isfinite(*threshold)) {
         return FAIL(error, SNUG_BAD_USAGE, "--sparse-threshold must be a finite number");
     }
-    model->prediction = (prediction_choice){options->no_predictors, threshold != NULL,
-                                            threshold != NULL ? *threshold : 0};
-    TRY(model_describe(model->book, model->source, model->prediction, &model->ops, error));
-    return model_rank_neurons(model->source, model->ops, &model->no_statistics, error);
+    model->prediction = (PredictionChoice){options->no_predictors, threshold != NULL,
+                                           threshold != NULL ? *threshold : 0};
+    TRY(model_describe(model->ledger, model->checkpoint, model->prediction, &model->ops, error));
+    return model_rank_neurons(model->checkpoint, model->ops, &model->no_statistics, error);
 }
 
-/* Closes `source`. */
-static snug_status check_supported(ledger *book, checkpoint *source, snug_error *error) {
-    graph *ops = NULL;
-    const snug_status status = model_describe(book, source, (prediction_choice){0}, &ops, error);
+/* Closes `checkpoint`. */
+static snug_status check_supported(Ledger *ledger, Checkpoint *checkpoint, snug_error *error) {
+    Graph *ops = NULL;
+    const snug_status status =
+        model_describe(ledger, checkpoint, (PredictionChoice){0}, &ops, error);
     graph_free(ops);
-    checkpoint_close(source);
+    checkpoint_close(checkpoint);
     os_trim_heap();
     return status;
 }
 
-static snug_status screen_headers(void *book, const location *remote, snug_error *error) {
-    checkpoint *source;
-    TRY(checkpoint_open(book, remote, false, &source, error));
-    return check_supported(book, source, error);
+static snug_status screen_headers(void *ledger, const Location *remote, snug_error *error) {
+    Checkpoint *checkpoint;
+    TRY(checkpoint_open(ledger, remote, false, &checkpoint, error));
+    return check_supported(ledger, checkpoint, error);
 }
 
 static snug_status open_parts(snug_model *model, const char *name,
                               const snug_model_options *options, snug_error *error) {
-    const hub_need need = options->tokenizer_only ? HUB_NEED_TOKENIZER
-                          : options->headers_only ? HUB_NEED_HEADERS
-                                                  : HUB_NEED_WEIGHTS;
-    location where;
-    const hub_request request = {need, &model->progress, screen_headers, model->book};
-    TRY(hub_locate(model->book, name, &request, &where, error));
+    const HubNeed need = options->tokenizer_only ? HUB_NEED_TOKENIZER
+                         : options->headers_only ? HUB_NEED_HEADERS
+                                                 : HUB_NEED_WEIGHTS;
+    Location where;
+    const HubRequest request = {need, &model->progress, screen_headers, model->ledger};
+    TRY(hub_locate(model->ledger, name, &request, &where, error));
     model->process_bytes = measure_process();
-    TRY(model_open_checkpoint(model->book, &where, options->tokenizer_only, &model->source, error));
+    TRY(model_open_checkpoint(model->ledger, &where, options->tokenizer_only, &model->checkpoint,
+                              error));
     if (!options->tokenizer_only) {
         TRY(describe_ops(model, options, error));
     }
     TRY(load_tokenizer(model, error));
     describe(model);
     os_trim_heap();
-    model->opened_bytes = atomic_load(&model->book->used);
+    model->opened_bytes = atomic_load(&model->ledger->used);
     return SNUG_OK;
 }
 
@@ -198,8 +200,8 @@ snug_status snug_model_open(const char *name, const snug_model_options *options,
     if (opened == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left to open a model. Free some");
     }
-    opened->book = &opened->own_book;
-    ledger_init(opened->book, opening_limit(chosen.memory_bytes));
+    opened->ledger = &opened->own_book;
+    ledger_init(opened->ledger, opening_limit(chosen.memory_bytes));
     opened->progress = chosen.progress;
     const snug_status status = open_parts(opened, name, &chosen, error);
     opened->progress = (snug_progress){0};
@@ -209,16 +211,16 @@ snug_status snug_model_open(const char *name, const snug_model_options *options,
     }
     opened->chat_book = &opened->own_chat_book;
     ledger_init(opened->chat_book,
-                size_max(opened->book->limit - opened->opened_bytes, LEAST_CHAT_BYTES));
+                size_max(opened->ledger->limit - opened->opened_bytes, LEAST_CHAT_BYTES));
     *model = opened;
     return SNUG_OK;
 }
 
 void snug_model_close(snug_model *model) {
     if (model != NULL) {
-        tokenizer_free(model->vocabulary);
+        tokenizer_free(model->tokenizer);
         graph_free(model->ops);
-        checkpoint_close(model->source);
+        checkpoint_close(model->checkpoint);
         os_pages_free(model, sizeof *model);
     }
 }
@@ -228,24 +230,24 @@ const snug_model_info *snug_model_describe(const snug_model *model) {
 }
 
 bool snug_model_tensor(const snug_model *model, uint32_t index, snug_tensor_info *info) {
-    if (index >= model->source->tensor_count) {
+    if (index >= model->checkpoint->tensor_count) {
         return false;
     }
-    const tensor *entry = &model->source->tensors[index];
-    const type_traits *type = type_find(entry->type);
+    const Tensor *tensor = &model->checkpoint->tensors[index];
+    const TypeTraits *type = type_find(tensor->type);
     snug_tensor_info found = {.struct_size = sizeof found,
-                              .name = entry->name,
+                              .name = tensor->name,
                               .type = type != NULL ? type->name : "unknown",
-                              .rank = entry->rank,
-                              .bytes = entry->bytes};
-    memcpy(found.shape, entry->shape, sizeof entry->shape);
+                              .rank = tensor->rank,
+                              .bytes = tensor->bytes};
+    memcpy(found.shape, tensor->shape, sizeof tensor->shape);
     copy_shared_fields(info, &found);
     return true;
 }
 
 bool model_is_local(const snug_model *model) {
-    for (uint32_t i = 0; i < model->source->file_count; i++) {
-        if (model->source->files[i]->descriptor < 0) {
+    for (uint32_t i = 0; i < model->checkpoint->file_count; i++) {
+        if (model->checkpoint->files[i]->descriptor < 0) {
             return false;
         }
     }
@@ -253,25 +255,25 @@ bool model_is_local(const snug_model *model) {
 }
 
 /* A range has no hash, so only the whole download can tell whether a file is damaged. */
-static snug_status screen_for_pull(void *book, const location *remote, snug_error *error) {
-    checkpoint *source;
+static snug_status screen_for_pull(void *ledger, const Location *remote, snug_error *error) {
+    Checkpoint *checkpoint;
     snug_error cause;
-    const snug_status status = checkpoint_open(book, remote, false, &source, &cause);
+    const snug_status status = checkpoint_open(ledger, remote, false, &checkpoint, &cause);
     if (status == SNUG_OK) {
-        return check_supported(book, source, error);
+        return check_supported(ledger, checkpoint, error);
     }
     return diagnose_blames_download(&cause) ? SNUG_OK : FAIL(error, status, "%s", cause.message);
 }
 
 snug_status snug_pull(const char *name, const snug_progress *progress, char *path,
                       size_t path_capacity, snug_error *error) {
-    ledger book;
-    ledger_init(&book, opening_limit(0));
-    location where;
-    const hub_request request = {HUB_NEED_LATEST, progress, screen_for_pull, &book};
-    TRY(hub_locate(&book, name, &request, &where, error));
+    Ledger ledger;
+    ledger_init(&ledger, opening_limit(0));
+    Location where;
+    const HubRequest request = {HUB_NEED_LATEST, progress, screen_for_pull, &ledger};
+    TRY(hub_locate(&ledger, name, &request, &where, error));
     const int length = format_path(&where, path, path_capacity);
-    folder_close(where.home);
+    folder_close(where.folder);
     if (length < 0 || (size_t)length >= path_capacity) {
         return FAIL(error, SNUG_BAD_USAGE, "the path needs a buffer of %d bytes", length + 1);
     }

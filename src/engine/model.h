@@ -6,25 +6,25 @@
 #include "tokenizer/tokenizer.h"
 
 struct snug_model {
-    ledger *book; /* everything that the model holds, and the tokens and plans made from it */
-    checkpoint *source;
-    graph *ops;            /* NULL if it was opened only to tokenize */
-    tokenizer *vocabulary; /* or NULL, and then `no_tokenizer` says why */
+    Ledger *ledger; /* everything that the model holds, and the tokens and plans made from it */
+    Checkpoint *checkpoint;
+    Graph *ops;           /* NULL if it was opened only to tokenize */
+    Tokenizer *tokenizer; /* or NULL, and then `no_tokenizer` says why */
     snug_error no_tokenizer;
-    special_tokens special;
-    prediction_choice prediction;
+    SpecialTokens special;
+    PredictionChoice prediction;
     snug_error no_statistics; /* why its neurons are not ranked; or empty */
     snug_model_info info;
     snug_progress progress; /* the caller's while it opens; remote files point to it */
     uint64_t process_bytes; /* the program, its libraries and whatever it held before opening */
-    uint64_t opened_bytes;  /* on `book`, once it was open */
-    ledger *chat_book;      /* its chat formats, which plans count too */
-    ledger own_book, own_chat_book;
+    uint64_t opened_bytes;  /* on `ledger`, once it was open */
+    Ledger *chat_book;      /* its chat formats, which plans count too */
+    Ledger own_book, own_chat_book;
 };
 
 /* Like checkpoint_open, but the refusal of a cached file says how to repair it. */
-snug_status model_open_checkpoint(ledger *book, const location *where, bool settings_only,
-                                  checkpoint **opened, snug_error *error);
+snug_status model_open_checkpoint(Ledger *ledger, const Location *where, bool settings_only,
+                                  Checkpoint **opened, snug_error *error);
 
 /* Whether its weights are on this machine rather than read by range. */
 bool model_is_local(const snug_model *model);

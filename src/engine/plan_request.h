@@ -5,7 +5,7 @@
 #include "engine/planning.h"
 
 /* Needs the plan's machine, budget, draft and ranks. Also spells the cache types of its `info`. */
-snug_status plan_request_make(snug_plan *planned, const snug_plan_options *options,
-                              plan_request *request, snug_error *error);
+snug_status plan_request_make(snug_plan *plan, const snug_plan_options *options,
+                              PlanRequest *request, snug_error *error);
 
 #endif

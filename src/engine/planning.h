@@ -12,10 +12,10 @@ struct snug_plan {
     const snug_model *draft_model; /* or NULL */
     uint32_t draft_tokens;
     bool all_logits, snapshots;
-    plan_request asked;
-    device_choice *devices; /* or NULL */
-    bool replayed;          /* they are a record's, not this machine's */
-    plan *chosen;
+    PlanRequest asked;
+    DeviceChoice *devices; /* or NULL */
+    bool replayed;         /* they are a record's, not this machine's */
+    Plan *plan;
     snug_machine machine;
     snug_plan_info info;
     snug_error device_note;
@@ -23,22 +23,22 @@ struct snug_plan {
 
     snug_cluster *cluster; /* or NULL */
     uint32_t ranks;        /* of that, or of one that is described; else 1 */
-    arena share_memory;    /* of the op list that is asked for, if that is a rank's share */
-    struct spread *parts;  /* on rank 0; else NULL */
-    bool borrows_ranks;    /* those two are an earlier plan's */
+    Arena share_memory;    /* of the op list that is asked for, if that is a rank's share */
+    struct ClusterPlan *cluster_plan; /* on rank 0; else NULL */
+    bool borrows_ranks;               /* those two are an earlier plan's */
 };
 
 /* All but the planner's choice, which plan_settle then makes for `asked`. */
 snug_status plan_prepare(const snug_model *model, const snug_plan_options *options,
                          snug_plan **prepared, snug_error *error);
-snug_status plan_settle(snug_plan *planned, snug_error *error);
+snug_status plan_settle(snug_plan *plan, snug_error *error);
 
 /* Plans again, asking less of the device that fell short. `*second` is NULL if its layers were
  * forced, or if the new plan does not fit. */
-snug_status plan_with_less(const snug_plan *first, const shortage *lack, snug_plan **second,
+snug_status plan_with_less(const snug_plan *first, const Shortage *shortage, snug_plan **second,
                            snug_error *error);
 
 /* Fails with the reason if the plan cannot be carried out here. */
-snug_status plan_check_runnable(const snug_plan *planned, snug_error *error);
+snug_status plan_check_runnable(const snug_plan *plan, snug_error *error);
 
 #endif

@@ -6,12 +6,12 @@
 #include "engine/planning.h"
 
 /* For a plan that plan_prepare has made. */
-rank_terms rank_terms_of(const snug_plan *planned, const snug_plan_options *options);
+RankTerms rank_terms_of(const snug_plan *plan, const snug_plan_options *options);
 /* Borrows `terms`. */
-void rank_terms_apply(const rank_terms *terms, snug_plan_options *options);
+void rank_terms_apply(const RankTerms *terms, snug_plan_options *options);
 
 /* Both put a failure into the answer. */
-void rank_survey(const snug_plan *planned, bool reads_all, rank_answer *answer);
-void rank_plan(snug_plan *planned, rank_share share, rank_answer *answer);
+void rank_survey(const snug_plan *plan, bool reads_all, RankAnswer *answer);
+void rank_plan(snug_plan *plan, RankShare share, RankAnswer *answer);
 
 #endif

@@ -8,15 +8,15 @@
 #include "runtime/relay.h"
 
 struct snug_session {
-    ledger book; /* its limit is what the plan gave the session, so nothing can go uncounted */
-    const snug_plan *planned;
+    Ledger ledger; /* its limit is what the plan gave the session, so nothing can go uncounted */
+    const snug_plan *plan;
     snug_plan *second_plan; /* `planned`, if the session made it after a shortage; else NULL */
-    pool *workers;
-    runtime *machine;
-    relay passes;
-    bool leads_ranks;              /* they have loaded their parts */
-    sequence draft;                /* its `machine` is NULL without a draft model */
-    file_watch files, draft_files; /* from the first check on */
+    Pool *pool;
+    Runtime *runtime;
+    Relay relay;
+    bool leads_ranks;             /* they have loaded their parts */
+    Sequence draft;               /* its `machine` is NULL without a draft model */
+    FileWatch files, draft_files; /* from the first check on */
 
     snug_job *jobs;       /* one for each sequence */
     uint64_t clock;       /* counts their starts and ends */
@@ -25,7 +25,7 @@ struct snug_session {
     void *sampler_scratch;
     float *adjusted_logits;
     char *speech_memory;
-    speech speech;
+    OutputBuffers speech;
 
     bool holds_bench;     /* the cache has a benchmark's random tokens, which no job knows of */
     uint32_t bench_depth; /* so many of them in every sequence */
@@ -33,8 +33,8 @@ struct snug_session {
 };
 
 /* What a session takes beside its runtimes: once, and for each token of the context. */
-uint64_t session_fixed_bytes(const snug_plan *planned, const plan_request *request);
-uint64_t session_token_bytes(const plan_request *request);
+uint64_t session_fixed_bytes(const snug_plan *plan, const PlanRequest *request);
+uint64_t session_token_bytes(const PlanRequest *request);
 
 /* SNUG_NO_FIT, with both counts, for more tokens than the context holds. */
 snug_status session_check_length(const snug_session *session, const char *what, size_t tokens,

@@ -5,6 +5,6 @@
 #include "graph/graph.h"
 
 /* SNUG_BAD_MODEL if samples of the files show zeros where no valid model has them. */
-snug_status unwritten_check(const checkpoint *source, const graph *ops, snug_error *error);
+snug_status unwritten_check(const Checkpoint *checkpoint, const Graph *ops, snug_error *error);
 
 #endif

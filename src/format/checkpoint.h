@@ -10,48 +10,44 @@
 
 #define TENSOR_MAX_RANK 6
 
-typedef struct tensor {
+typedef struct Tensor {
     const char *name;
-    weight_type type;
+    WeightType type;
     uint32_t rank;
     uint64_t shape[TENSOR_MAX_RANK];   /* outermost first, also for GGUF */
     uint64_t strides[TENSOR_MAX_RANK]; /* in values */
     uint32_t file;                     /* an index into `files` */
     uint64_t offset;                   /* of the first value */
     uint64_t bytes;                    /* from there to the end of the last; inside the file */
-} tensor;
+} Tensor;
 
-typedef enum checkpoint_format {
-    FORMAT_GGUF,
-    FORMAT_SAFETENSORS,
-    FORMAT_PYTORCH
-} checkpoint_format;
+typedef enum CheckpointFormat { FORMAT_GGUF, FORMAT_SAFETENSORS, FORMAT_PYTORCH } CheckpointFormat;
 
-typedef struct checkpoint {
-    arena memory;
-    checkpoint_format format;
+typedef struct Checkpoint {
+    Arena arena;
+    CheckpointFormat format;
     bool has_predictors;     /* PowerInfer's GGUF, whose FFNs use ReLU */
     const char *path;        /* for messages */
-    folder *home;            /* holds the tokenizer files, unless the format is GGUF */
-    const value *settings;   /* config.json, or GGUF's metadata as one flat object */
-    const value *generation; /* generation_config.json, or NULL */
-    const value *packing;    /* quantization_config or quantize_config.json, or NULL */
+    Folder *folder;          /* holds the tokenizer files, unless the format is GGUF */
+    const Value *settings;   /* config.json, or GGUF's metadata as one flat object */
+    const Value *generation; /* generation_config.json, or NULL */
+    const Value *packing;    /* quantization_config or quantize_config.json, or NULL */
     bool gptq_v2;            /* GPTQ's zero points are stored as they are, and not less one */
-    file **files;
+    File **files;
     uint32_t file_count;
-    tensor *tensors; /* sorted by name */
+    Tensor *tensors; /* sorted by name */
     uint32_t tensor_count;
-} checkpoint;
+} Checkpoint;
 
 /* Takes over `where->home`, also on failure. With `settings_only`, the tensor directory stays
  * empty, and neither weights nor config.json need exist. */
-snug_status checkpoint_open(ledger *book, const location *where, bool settings_only,
-                            checkpoint **opened, snug_error *error);
+snug_status checkpoint_open(Ledger *ledger, const Location *where, bool settings_only,
+                            Checkpoint **opened, snug_error *error);
 /* Accepts NULL. */
-void checkpoint_close(checkpoint *source);
+void checkpoint_close(Checkpoint *checkpoint);
 
 /* NULL if there is none. */
-const tensor *checkpoint_find(const checkpoint *source, const char *name);
-bool checkpoint_has_prefix(const checkpoint *source, const char *prefix);
+const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name);
+bool checkpoint_has_prefix(const Checkpoint *checkpoint, const char *prefix);
 
 #endif

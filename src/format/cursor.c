@@ -11,88 +11,88 @@
 #define LOCAL_PIECE (128 * KIB)
 #define REMOTE_PIECE (4 * MIB)
 
-snug_status cursor_open(ledger *book, file *source, uint64_t offset, uint64_t allowance,
-                        cursor *input, snug_error *error) {
-    *input = (cursor){.source = source,
-                      .position = offset,
-                      .limit = size_min(source->size, size_add(offset, allowance)),
-                      .allowance = allowance,
-                      .capacity = source->descriptor < 0 ? REMOTE_PIECE : LOCAL_PIECE,
-                      .piece = FIRST_PIECE,
-                      .error = error};
-    input->window = ledger_alloc(book, input->capacity);
-    if (!input->window) {
-        input->status = FAIL_MEMORY(book, "reading a header", error);
+snug_status cursor_open(Ledger *ledger, File *file, uint64_t offset, uint64_t allowance,
+                        Cursor *cursor, snug_error *error) {
+    *cursor = (Cursor){.file = file,
+                       .position = offset,
+                       .limit = size_min(file->size, size_add(offset, allowance)),
+                       .allowance = allowance,
+                       .capacity = file->descriptor < 0 ? REMOTE_PIECE : LOCAL_PIECE,
+                       .piece = FIRST_PIECE,
+                       .error = error};
+    cursor->window = ledger_alloc(ledger, cursor->capacity);
+    if (!cursor->window) {
+        cursor->status = FAIL_MEMORY(ledger, "reading a header", error);
     }
-    return input->status;
+    return cursor->status;
 }
 
-void cursor_close(cursor *input) {
-    ledger_free(input->window);
-    input->window = NULL;
+void cursor_close(Cursor *cursor) {
+    ledger_free(cursor->window);
+    cursor->window = NULL;
 }
 
-static void stop(cursor *input, snug_status status) {
-    input->status = status;
-    input->window_end = 0;
+static void stop(Cursor *cursor, snug_status status) {
+    cursor->status = status;
+    cursor->window_end = 0;
 }
 
-static bool has_room(cursor *input, uint64_t bytes) {
-    const uint64_t end = size_add(input->position, bytes);
-    if (input->status != SNUG_OK || end <= input->limit) {
-        return input->status == SNUG_OK;
+static bool has_room(Cursor *cursor, uint64_t bytes) {
+    const uint64_t end = size_add(cursor->position, bytes);
+    if (cursor->status != SNUG_OK || end <= cursor->limit) {
+        return cursor->status == SNUG_OK;
     }
-    if (end > input->source->size) {
-        stop(input, FAIL_CUT_OFF(input->source, "its header", end, input->error));
+    if (end > cursor->file->size) {
+        stop(cursor, FAIL_CUT_OFF(cursor->file, "its header", end, cursor->error));
     } else {
-        cursor_reject(input, "its header is longer than the limit of %s",
-                      size_format(input->allowance).text);
+        cursor_reject(cursor, "its header is longer than the limit of %s",
+                      size_format(cursor->allowance).text);
     }
     return false;
 }
 
-static void refill(cursor *input) {
-    const size_t bytes = size_min(input->piece, input->limit - input->position);
-    input->piece = size_min(input->piece * 4, input->capacity);
-    input->window_start = input->position;
-    input->window_end = input->position + bytes;
+static void refill(Cursor *cursor) {
+    const size_t bytes = size_min(cursor->piece, cursor->limit - cursor->position);
+    cursor->piece = size_min(cursor->piece * 4, cursor->capacity);
+    cursor->window_start = cursor->position;
+    cursor->window_end = cursor->position + bytes;
     const snug_status status =
-        file_read(input->source, input->position, input->window, bytes, input->error);
+        file_read(cursor->file, cursor->position, cursor->window, bytes, cursor->error);
     if (status != SNUG_OK) {
-        stop(input, status);
+        stop(cursor, status);
     }
 }
 
-void cursor_read(cursor *input, void *out, size_t bytes) {
+void cursor_read(Cursor *cursor, void *out, size_t bytes) {
     uint8_t *next = out;
-    while (bytes > 0 && has_room(input, bytes)) {
-        if (input->position >= input->window_end) {
-            refill(input);
+    while (bytes > 0 && has_room(cursor, bytes)) {
+        if (cursor->position >= cursor->window_end) {
+            refill(cursor);
             continue;
         }
-        const size_t taken = size_min(bytes, input->window_end - input->position);
-        memcpy(next, input->window + (input->position - input->window_start), taken);
-        input->position += taken;
+        const size_t taken = size_min(bytes, cursor->window_end - cursor->position);
+        memcpy(next, cursor->window + (cursor->position - cursor->window_start), taken);
+        cursor->position += taken;
         next += taken;
         bytes -= taken;
     }
     memset(next, 0, bytes);
 }
 
-void cursor_skip(cursor *input, uint64_t bytes) {
-    if (has_room(input, bytes)) {
-        input->position += bytes;
+void cursor_skip(Cursor *cursor, uint64_t bytes) {
+    if (has_room(cursor, bytes)) {
+        cursor->position += bytes;
     }
 }
 
-snug_status cursor_reject(cursor *input, const char *format, ...) {
-    if (input->status == SNUG_OK) {
+snug_status cursor_reject(Cursor *cursor, const char *format, ...) {
+    if (cursor->status == SNUG_OK) {
         char cause[512];
         va_list arguments;
         va_start(arguments, format);
         vsnprintf(cause, sizeof cause, format, arguments);
         va_end(arguments);
-        stop(input, FAIL_DAMAGED(input->source, input->error, "%s", cause));
+        stop(cursor, FAIL_DAMAGED(cursor->file, cursor->error, "%s", cause));
     }
-    return input->status;
+    return cursor->status;
 }

@@ -9,8 +9,8 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "weights are used as they are stored");
 
-typedef struct cursor {
-    file *source;
+typedef struct Cursor {
+    File *file;
     uint64_t position; /* of the next byte */
     uint64_t limit;    /* a header that goes past this is refused */
     uint64_t allowance;
@@ -19,30 +19,30 @@ typedef struct cursor {
     size_t capacity, piece;
     snug_status status;
     snug_error *error;
-} cursor;
+} Cursor;
 
 /* The header starts at `offset` and may be `allowance` bytes long. Close it also on failure. */
-snug_status cursor_open(ledger *book, file *source, uint64_t offset, uint64_t allowance,
-                        cursor *input, snug_error *error);
-void cursor_close(cursor *input);
+snug_status cursor_open(Ledger *ledger, File *file, uint64_t offset, uint64_t allowance,
+                        Cursor *cursor, snug_error *error);
+void cursor_close(Cursor *cursor);
 
-void cursor_read(cursor *input, void *out, size_t bytes);
-void cursor_skip(cursor *input, uint64_t bytes);
+void cursor_read(Cursor *cursor, void *out, size_t bytes);
+void cursor_skip(Cursor *cursor, uint64_t bytes);
 
 /* An unsigned little-endian integer of at most 8 bytes. */
-static inline uint64_t cursor_integer(cursor *input, size_t bytes) {
+static inline uint64_t cursor_integer(Cursor *cursor, size_t bytes) {
     uint64_t number = 0;
-    if (input->position + bytes <= input->window_end) {
-        memcpy(&number, input->window + (input->position - input->window_start), bytes);
-        input->position += bytes;
+    if (cursor->position + bytes <= cursor->window_end) {
+        memcpy(&number, cursor->window + (cursor->position - cursor->window_start), bytes);
+        cursor->position += bytes;
     } else {
-        cursor_read(input, &number, bytes);
+        cursor_read(cursor, &number, bytes);
     }
     return number;
 }
 
 /* Fails with "<file> is damaged: <cause>" and the fix, unless it has already failed. Returns the
  * cursor's status. */
-snug_status cursor_reject(cursor *input, const char *format, ...) PRINTF_LIKE(2);
+snug_status cursor_reject(Cursor *cursor, const char *format, ...) PRINTF_LIKE(2);
 
 #endif

@@ -63,33 +63,33 @@ static const char *describe_stranger(const char head[HEAD_BYTES + 1], uint64_t s
 }
 
 /* aria2 gives the file its name and its full size at once, and keeps a second until it is done. */
-static snug_status check_finished(const file *source, snug_error *error) {
+static snug_status check_finished(const File *file, snug_error *error) {
     char marker[PATH_MAX];
-    snprintf(marker, sizeof marker, "%s.aria2", source->path);
-    if (source->descriptor >= 0 && strcmp(marker, source->path) != 0 &&
+    snprintf(marker, sizeof marker, "%s.aria2", file->path);
+    if (file->descriptor >= 0 && strcmp(marker, file->path) != 0 &&
         os_path_kind_of(marker) == OS_PATH_FILE) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is an unfinished download; resume it with aria2c -c, or remove the .aria2 "
                     "file beside it if it is complete",
-                    source->path);
+                    file->path);
     }
     return SNUG_OK;
 }
 
-snug_status diagnose_format(file *source, checkpoint_format *format, snug_error *error) {
-    TRY(check_finished(source, error));
+snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *error) {
+    TRY(check_finished(file, error));
     char head[HEAD_BYTES + 1] = {0};
-    TRY(file_read(source, 0, head, size_min(source->size, HEAD_BYTES), error));
+    TRY(file_read(file, 0, head, size_min(file->size, HEAD_BYTES), error));
     if (starts_with(head, "GGUF") || starts_with(head, POWERINFER_MAGIC)) {
         *format = FORMAT_GGUF;
         return SNUG_OK;
     }
-    TRY(impostor_check(source, error));
+    TRY(impostor_check(file, error));
     /* A safetensors file starts with a length, which could spell any short signature. */
     const bool opens_json = head[8] == '{';
-    const char *verdict = opens_json && head[7] == 0 ? NULL : describe_stranger(head, source->size);
+    const char *verdict = opens_json && head[7] == 0 ? NULL : describe_stranger(head, file->size);
     if (verdict) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s %s", source->path, verdict);
+        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, verdict);
     }
     if (opens_json) {
         *format = FORMAT_SAFETENSORS;
@@ -103,65 +103,65 @@ snug_status diagnose_format(file *source, checkpoint_format *format, snug_error 
     return FAIL(error, SNUG_BAD_MODEL,
                 "%s is not a GGUF, safetensors or PyTorch file, or its start is damaged; give the "
                 "model's weights or their folder, or download it again",
-                source->path);
+                file->path);
 }
 
-snug_status diagnose_name(const folder *home, const char *name, snug_error *error) {
+snug_status diagnose_name(const Folder *folder, const char *name, snug_error *error) {
     static const char *const foreign[] = {".onnx", ".h5", ".msgpack", ".tflite", ".keras", ".npz"};
     for (size_t i = 0; i < COUNT_OF(foreign); i++) {
         if (ends_caseless(name, foreign[i])) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s/%s is for another runtime; download the model's GGUF, safetensors or "
                         "PyTorch files",
-                        home->path, name);
+                        folder->path, name);
         }
     }
     if (starts_caseless(name, "adapter_model.")) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s/%s " ADAPTER_REFUSAL, home->path, name);
+        return FAIL(error, SNUG_BAD_MODEL, "%s/%s " ADAPTER_REFUSAL, folder->path, name);
     }
     if (starts_caseless(name, "consolidated.") && !ends_caseless(name, ".gguf")) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s/%s is in Meta's original layout (consolidated weights with params.json), "
                     "which is not supported; use the model's Hugging Face version, which has a "
                     "config.json, or a GGUF of it",
-                    home->path, name);
+                    folder->path, name);
     }
     return SNUG_OK;
 }
 
-snug_status diagnose_leftover(const folder *home, const char *name, snug_error *error) {
+snug_status diagnose_leftover(const Folder *folder, const char *name, snug_error *error) {
     static const char *const unfinished[] = {".part",     ".partial",    ".crdownload",
                                              ".download", ".incomplete", ".!qb"};
     for (size_t i = 0; i < COUNT_OF(unfinished); i++) {
         if (ends_caseless(name, unfinished[i])) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s/%s is an unfinished download; let it finish, or start it again",
-                        home->path, name);
+                        folder->path, name);
         }
     }
     if (strstr(name, "?download=")) {
         return FAIL(
             error, SNUG_BAD_MODEL,
             "%s/%s has the end of its address in its name; rename such files to end before the ?",
-            home->path, name);
+            folder->path, name);
     }
     return SNUG_OK;
 }
 
-void diagnose_damage(const file *source, snug_error *error, const char *format, ...) {
+void diagnose_damage(const File *file, snug_error *error, const char *format, ...) {
     char cause[600];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    error_set(error, SNUG_BAD_MODEL, "%s is damaged: %s; download it again", source->path, cause);
+    error_set(error, SNUG_BAD_MODEL, "%s is damaged: %s; download it again", file->path, cause);
 }
 
-void diagnose_cut_off(const file *source, const char *what, uint64_t needed, snug_error *error) {
+void diagnose_cut_off(const File *file, const char *what, uint64_t needed, snug_error *error) {
     error_set(error, SNUG_BAD_MODEL,
               "%s is cut off or damaged: it has %" PRIu64 " bytes, but %s needs %" PRIu64
               "; download it again",
-              source->path, source->size, what, needed);
+              file->path, file->size, what, needed);
 }
 
 bool diagnose_blames_download(const snug_error *refusal) {

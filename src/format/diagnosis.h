@@ -5,20 +5,20 @@
 #include "format/checkpoint.h"
 
 /* Fails, saying what the file is instead, unless it is in a format that can be read. */
-snug_status diagnose_format(file *source, checkpoint_format *format, snug_error *error);
+snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *error);
 
 /* Fails if the name is that of weights which cannot be run as they are, such as an adapter's. */
-snug_status diagnose_name(const folder *home, const char *name, snug_error *error);
+snug_status diagnose_name(const Folder *folder, const char *name, snug_error *error);
 
 /* Fails if the name shows why a download did not leave the file that was wanted. */
-snug_status diagnose_leftover(const folder *home, const char *name, snug_error *error);
+snug_status diagnose_leftover(const Folder *folder, const char *name, snug_error *error);
 
-void diagnose_damage(const file *source, snug_error *error, const char *format, ...) PRINTF_LIKE(3);
+void diagnose_damage(const File *file, snug_error *error, const char *format, ...) PRINTF_LIKE(3);
 #define FAIL_DAMAGED(source, error, ...)                                                           \
     (diagnose_damage((source), (error), __VA_ARGS__), SNUG_BAD_MODEL)
 
 /* `what` needs the file to be `needed` bytes long. */
-void diagnose_cut_off(const file *source, const char *what, uint64_t needed, snug_error *error);
+void diagnose_cut_off(const File *file, const char *what, uint64_t needed, snug_error *error);
 #define FAIL_CUT_OFF(source, what, needed, error)                                                  \
     (diagnose_cut_off((source), (what), (needed), (error)), SNUG_BAD_MODEL)
 

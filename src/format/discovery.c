@@ -11,44 +11,45 @@
 
 #define PATH_BYTES 4096
 
-typedef struct listing {
-    buffer text, pointers;
+typedef struct Listing {
+    Buffer text, pointers;
     const char **names; /* sorted */
     size_t count;
-} listing;
+} Listing;
 
 static int compare_names(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
 /* Leaves out hidden files, among them the "._" twins that macOS writes. */
-static snug_status listing_read(ledger *book, folder *home, listing *list, snug_error *error) {
-    *list = (listing){.text = {.book = book}, .pointers = {.book = book}};
-    TRY(home->list(home, &list->text, error));
-    const char *text = list->text.data;
-    for (size_t at = 0; at < list->text.size; at += strlen(text + at) + 1) {
+static snug_status listing_read(Ledger *ledger, Folder *folder, Listing *listing,
+                                snug_error *error) {
+    *listing = (Listing){.text = {.ledger = ledger}, .pointers = {.ledger = ledger}};
+    TRY(folder->list(folder, &listing->text, error));
+    const char *text = listing->text.data;
+    for (size_t at = 0; at < listing->text.size; at += strlen(text + at) + 1) {
         const char *name = text + at;
-        if (name[0] != '.' && !buffer_append(&list->pointers, &name, sizeof name)) {
-            return FAIL_MEMORY(book, "a folder's listing", error);
+        if (name[0] != '.' && !buffer_append(&listing->pointers, &name, sizeof name)) {
+            return FAIL_MEMORY(ledger, "a folder's listing", error);
         }
     }
-    list->names = list->pointers.data;
-    list->count = list->pointers.size / sizeof *list->names;
-    if (list->count > 1) {
-        qsort(list->names, list->count, sizeof *list->names, compare_names);
+    listing->names = listing->pointers.data;
+    listing->count = listing->pointers.size / sizeof *listing->names;
+    if (listing->count > 1) {
+        qsort(listing->names, listing->count, sizeof *listing->names, compare_names);
     }
     return SNUG_OK;
 }
 
-static void listing_release(listing *list) {
-    buffer_release(&list->text);
-    buffer_release(&list->pointers);
+static void listing_release(Listing *listing) {
+    buffer_release(&listing->text);
+    buffer_release(&listing->pointers);
 }
 
-static const char *listing_find(const listing *list, const char *name) {
-    for (size_t i = 0; i < list->count; i++) {
-        if (strcasecmp(list->names[i], name) == 0) {
-            return list->names[i];
+static const char *listing_find(const Listing *listing, const char *name) {
+    for (size_t i = 0; i < listing->count; i++) {
+        if (strcasecmp(listing->names[i], name) == 0) {
+            return listing->names[i];
         }
     }
     return NULL;
@@ -92,7 +93,7 @@ static size_t model_name_length(const char *weights_name) {
 }
 
 /* The filters of `choose`. */
-typedef bool name_filter(const char *name, const char *hint);
+typedef bool NameFilter(const char *name, const char *hint);
 
 static bool is_safetensors(const char *name, const char *prefix) {
     return ends_caseless(name, ".safetensors") && !is_bystander(name) &&
@@ -122,17 +123,17 @@ static bool belongs_to_folder(const char *weights_name, const char *folder_name)
 
 /* ---- Choosing ---- */
 
-typedef struct choice {
+typedef struct Choice {
     const char *first;
     size_t count; /* a numbered set counts once */
     char names[600];
-} choice;
+} Choice;
 
-static choice choose(const listing *list, name_filter *accepts, const char *hint) {
-    choice made = {0};
+static Choice choose(const Listing *listing, NameFilter *accepts, const char *hint) {
+    Choice made = {0};
     const char *last = NULL;
-    for (size_t i = 0; i < list->count; i++) {
-        const char *name = list->names[i];
+    for (size_t i = 0; i < listing->count; i++) {
+        const char *name = listing->names[i];
         if (!accepts(name, hint) || (last && part_name_same_set(last, name))) {
             continue;
         }
@@ -149,64 +150,64 @@ static choice choose(const listing *list, name_filter *accepts, const char *hint
     return made;
 }
 
-static void take(discovery *found, const char *name) {
-    snprintf(found->name, sizeof found->name, "%s", name ? name : "");
+static void take(Discovery *discovery, const char *name) {
+    snprintf(discovery->name, sizeof discovery->name, "%s", name ? name : "");
 }
 
-static snug_status take_only(const folder *home, const choice *made, discovery *found,
+static snug_status take_only(const Folder *folder, const Choice *made, Discovery *discovery,
                              snug_error *error) {
     if (made->count > 1) {
         return FAIL(error, SNUG_BAD_MODEL, "%s holds %zu models; give the path of one of them: %s",
-                    home->path, made->count, made->names);
+                    folder->path, made->count, made->names);
     }
-    take(found, made->first);
+    take(discovery, made->first);
     return SNUG_OK;
 }
 
 /* In the order of transformers. */
-static const struct family {
-    name_filter *accepts;
+static const struct Family {
+    NameFilter *accepts;
     const char *whole, *index;
 } families[] = {{is_safetensors, "model.safetensors", "model.safetensors.index.json"},
                 {is_pytorch, "pytorch_model.bin", "pytorch_model.bin.index.json"}};
 
 /* An index is often left over from the model that a single file was made from. */
-static const char *find_usual(const listing *list, const struct family *kind) {
-    const char *whole = listing_find(list, kind->whole);
-    const choice all = choose(list, kind->accepts, "");
-    part_name part;
+static const char *find_usual(const Listing *listing, const struct Family *kind) {
+    const char *whole = listing_find(listing, kind->whole);
+    const Choice all = choose(listing, kind->accepts, "");
+    PartName part;
     if (whole || all.count == 0 || (all.count == 1 && !part_name_parse(all.first, &part))) {
         return whole;
     }
-    return listing_find(list, kind->index);
+    return listing_find(listing, kind->index);
 }
 
-static snug_status find_configured(const folder *home, const listing *list, const char *base_name,
-                                   discovery *found, snug_error *error) {
+static snug_status find_configured(const Folder *folder, const Listing *listing,
+                                   const char *base_name, Discovery *discovery, snug_error *error) {
     char preferred[FILE_NAME_BYTES];
     snprintf(preferred, sizeof preferred, "%s.", base_name ? base_name : "");
-    for (size_t i = 0; i < COUNT_OF(families) && !found->name[0]; i++) {
-        take(found, find_usual(list, &families[i]));
+    for (size_t i = 0; i < COUNT_OF(families) && !discovery->name[0]; i++) {
+        take(discovery, find_usual(listing, &families[i]));
     }
-    for (size_t i = 0; i < COUNT_OF(families) && !found->name[0]; i++) {
-        choice made = choose(list, families[i].accepts, preferred);
+    for (size_t i = 0; i < COUNT_OF(families) && !discovery->name[0]; i++) {
+        Choice made = choose(listing, families[i].accepts, preferred);
         if (made.count == 0) {
-            made = choose(list, families[i].accepts, "");
+            made = choose(listing, families[i].accepts, "");
         }
-        TRY(take_only(home, &made, found, error));
+        TRY(take_only(folder, &made, discovery, error));
     }
     return SNUG_OK;
 }
 
-static snug_status find_gguf(const folder *home, const listing *list, discovery *found,
+static snug_status find_gguf(const Folder *folder, const Listing *listing, Discovery *discovery,
                              snug_error *error) {
     /* "imatrix" names calibration data, but also the models that were quantised with it. */
-    choice made = choose(list, is_gguf, "imatrix");
+    Choice made = choose(listing, is_gguf, "imatrix");
     if (made.count == 0) {
-        made = choose(list, is_gguf, NULL);
+        made = choose(listing, is_gguf, NULL);
     }
-    found->is_gguf = made.count > 0;
-    return take_only(home, &made, found, error);
+    discovery->is_gguf = made.count > 0;
+    return take_only(folder, &made, discovery, error);
 }
 
 /* Splits a folder's path as it is written, since a link's target has other neighbours. */
@@ -225,24 +226,24 @@ static const char *split_parent(const char *path, char text[PATH_BYTES], const c
     return slash + 1;
 }
 
-static snug_status find_beside(ledger *book, const folder *home, discovery *found,
+static snug_status find_beside(Ledger *ledger, const Folder *folder, Discovery *discovery,
                                snug_error *error) {
     char text[PATH_BYTES];
     const char *parent;
-    const char *folder_name = split_parent(home->path, text, &parent);
-    folder *outer;
-    if (folder_open(book, parent, &outer, NULL) != SNUG_OK) {
+    const char *folder_name = split_parent(folder->path, text, &parent);
+    Folder *outer;
+    if (folder_open(ledger, parent, &outer, NULL) != SNUG_OK) {
         return SNUG_OK;
     }
-    listing list;
+    Listing listing;
     snug_status status = SNUG_OK;
-    if (listing_read(book, outer, &list, NULL) == SNUG_OK) {
-        const choice made = choose(&list, belongs_to_folder, folder_name);
-        status = take_only(outer, &made, found, error);
+    if (listing_read(ledger, outer, &listing, NULL) == SNUG_OK) {
+        const Choice made = choose(&listing, belongs_to_folder, folder_name);
+        status = take_only(outer, &made, discovery, error);
     }
-    listing_release(&list);
-    if (found->name[0]) {
-        found->outer = outer;
+    listing_release(&listing);
+    if (discovery->name[0]) {
+        discovery->outer = outer;
     } else {
         folder_close(outer);
     }
@@ -250,63 +251,63 @@ static snug_status find_beside(ledger *book, const folder *home, discovery *foun
 }
 
 /* Nothing here can run. Reading a lone index or an old file says why better than "no weights". */
-static snug_status find_culprit(const folder *home, const listing *list, discovery *found,
+static snug_status find_culprit(const Folder *folder, const Listing *listing, Discovery *discovery,
                                 snug_error *error) {
-    for (size_t i = 0; i < list->count; i++) {
-        TRY(diagnose_leftover(home, list->names[i], error));
+    for (size_t i = 0; i < listing->count; i++) {
+        TRY(diagnose_leftover(folder, listing->names[i], error));
     }
-    for (size_t i = 0; i < list->count && !found->name[0]; i++) {
-        const char *name = list->names[i];
-        TRY(diagnose_name(home, name, error));
+    for (size_t i = 0; i < listing->count && !discovery->name[0]; i++) {
+        const char *name = listing->names[i];
+        TRY(diagnose_name(folder, name, error));
         if (is_old_ggml(name) || ends_caseless(name, ".index.json")) {
-            take(found, name);
+            take(discovery, name);
         }
     }
-    if (!found->name[0]) {
+    if (!discovery->name[0]) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s holds no weights (.gguf, .safetensors, .bin, .pt or .pth); download them "
                     "into it, or give the folder that has them",
-                    home->path);
+                    folder->path);
     }
     return SNUG_OK;
 }
 
-static snug_status search(ledger *book, const folder *home, const listing *list,
-                          const char *base_name, discovery *found, snug_error *error) {
-    const bool has_config = listing_find(list, "config.json") != NULL;
+static snug_status search(Ledger *ledger, const Folder *folder, const Listing *listing,
+                          const char *base_name, Discovery *discovery, snug_error *error) {
+    const bool has_config = listing_find(listing, "config.json") != NULL;
     if (has_config) {
-        TRY(find_configured(home, list, base_name, found, error));
+        TRY(find_configured(folder, listing, base_name, discovery, error));
     }
-    if (!found->name[0]) {
-        TRY(find_gguf(home, list, found, error));
+    if (!discovery->name[0]) {
+        TRY(find_gguf(folder, listing, discovery, error));
     }
-    if (!found->name[0]) {
-        TRY(has_config ? find_beside(book, home, found, error)
-                       : find_configured(home, list, base_name, found, error));
+    if (!discovery->name[0]) {
+        TRY(has_config ? find_beside(ledger, folder, discovery, error)
+                       : find_configured(folder, listing, base_name, discovery, error));
     }
-    return found->name[0] ? SNUG_OK : find_culprit(home, list, found, error);
+    return discovery->name[0] ? SNUG_OK : find_culprit(folder, listing, discovery, error);
 }
 
-snug_status discover_weights(ledger *book, folder *home, const char *base_name, discovery *found,
-                             snug_error *error) {
-    *found = (discovery){0};
-    listing list;
-    snug_status status = listing_read(book, home, &list, error);
+snug_status discover_weights(Ledger *ledger, Folder *folder, const char *base_name,
+                             Discovery *discovery, snug_error *error) {
+    *discovery = (Discovery){0};
+    Listing listing;
+    snug_status status = listing_read(ledger, folder, &listing, error);
     if (status == SNUG_OK) {
-        status = search(book, home, &list, base_name, found, error);
+        status = search(ledger, folder, &listing, base_name, discovery, error);
     }
-    listing_release(&list);
+    listing_release(&listing);
     return status;
 }
 
-static folder *open_if_configured(ledger *book, folder *outer, const char *name) {
+static Folder *open_if_configured(Ledger *ledger, Folder *outer, const char *name) {
     char path[PATH_BYTES];
     snprintf(path, sizeof path, "%s/%s", outer->path, name);
-    folder *inner;
-    if (folder_open(book, path, &inner, NULL) != SNUG_OK) {
+    Folder *inner;
+    if (folder_open(ledger, path, &inner, NULL) != SNUG_OK) {
         return NULL;
     }
-    file *config;
+    File *config;
     if (inner->open(inner, "config.json", &config, NULL) != SNUG_OK || !config) {
         folder_close(inner);
         return NULL;
@@ -315,19 +316,19 @@ static folder *open_if_configured(ledger *book, folder *outer, const char *name)
     return inner;
 }
 
-snug_status discover_config_folder(ledger *book, folder *outer, const char *weights_name,
-                                   folder **found, snug_error *error) {
+snug_status discover_config_folder(Ledger *ledger, Folder *outer, const char *weights_name,
+                                   Folder **found, snug_error *error) {
     *found = NULL;
     if (model_name_length(weights_name) == 0) {
         return SNUG_OK;
     }
-    listing list;
-    const snug_status status = listing_read(book, outer, &list, error);
-    for (size_t i = 0; i < list.count && !*found; i++) {
-        if (belongs_to_folder(weights_name, list.names[i])) {
-            *found = open_if_configured(book, outer, list.names[i]);
+    Listing listing;
+    const snug_status status = listing_read(ledger, outer, &listing, error);
+    for (size_t i = 0; i < listing.count && !*found; i++) {
+        if (belongs_to_folder(weights_name, listing.names[i])) {
+            *found = open_if_configured(ledger, outer, listing.names[i]);
         }
     }
-    listing_release(&list);
+    listing_release(&listing);
     return status;
 }

@@ -5,19 +5,19 @@
 #include "format/checkpoint.h"
 #include "format/file_name.h"
 
-typedef struct discovery {
+typedef struct Discovery {
     char name[FILE_NAME_BYTES]; /* a weight file or an index of shards */
-    folder *outer; /* the caller's to close: the parent folder, if the file is there; or NULL */
+    Folder *outer; /* the caller's to close: the parent folder, if the file is there; or NULL */
     bool is_gguf;  /* set also when the search fails for finding several */
-} discovery;
+} Discovery;
 
 /* `base_name` is the file name, without an extension, that the settings prefer, or NULL. */
-snug_status discover_weights(ledger *book, folder *home, const char *base_name, discovery *found,
-                             snug_error *error);
+snug_status discover_weights(Ledger *ledger, Folder *folder, const char *base_name,
+                             Discovery *discovery, snug_error *error);
 
 /* For weights such as llama-30b-4bit.pt, opens the llama-30b folder beside them if it holds a
  * config.json. Otherwise `*found` is NULL. */
-snug_status discover_config_folder(ledger *book, folder *outer, const char *weights_name,
-                                   folder **found, snug_error *error);
+snug_status discover_config_folder(Ledger *ledger, Folder *outer, const char *weights_name,
+                                   Folder **found, snug_error *error);
 
 #endif

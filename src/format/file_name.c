@@ -22,7 +22,7 @@ static const char *number_before(const char *name, const char *end) {
     return start < end && end - start <= MAX_DIGITS ? start : NULL;
 }
 
-bool part_name_parse(const char *name, part_name *part) {
+bool part_name_parse(const char *name, PartName *part) {
     static const char joint[] = "-of-";
     const char *extension = strrchr(name, '.');
     const char *total = extension ? number_before(name, extension) : NULL;
@@ -34,22 +34,22 @@ bool part_name_parse(const char *name, part_name *part) {
     if (!number || !starts_caseless(suffix, joint)) {
         return false;
     }
-    *part = (part_name){.name = name,
-                        .prefix_length = (int)(number - name),
-                        .digits = *number == '0' ? (int)(suffix - number) : 1,
-                        .suffix = suffix,
-                        .number = (uint32_t)strtoul(number, NULL, 10),
-                        .total = (uint32_t)strtoul(total, NULL, 10)};
+    *part = (PartName){.name = name,
+                       .prefix_length = (int)(number - name),
+                       .digits = *number == '0' ? (int)(suffix - number) : 1,
+                       .suffix = suffix,
+                       .number = (uint32_t)strtoul(number, NULL, 10),
+                       .total = (uint32_t)strtoul(total, NULL, 10)};
     return true;
 }
 
-void part_name_format(const part_name *part, uint32_t number, char out[FILE_NAME_BYTES]) {
+void part_name_format(const PartName *part, uint32_t number, char out[FILE_NAME_BYTES]) {
     snprintf(out, FILE_NAME_BYTES, "%.*s%0*u%s", part->prefix_length, part->name, part->digits,
              number, part->suffix);
 }
 
 bool part_name_same_set(const char *a, const char *b) {
-    part_name first, second;
+    PartName first, second;
     if (!part_name_parse(a, &first) || !part_name_parse(b, &second)) {
         return strcmp(a, b) == 0;
     }

@@ -12,17 +12,17 @@
 bool file_name_is_draft_head(const char *name);
 
 /* One of a numbered set, such as "model-00002-of-00005.safetensors". */
-typedef struct part_name {
+typedef struct PartName {
     const char *name;
     int prefix_length; /* "model-" */
     int digits;
     const char *suffix; /* "-of-00005.safetensors" */
     uint32_t number, total;
-} part_name;
+} PartName;
 
-bool part_name_parse(const char *name, part_name *part);
+bool part_name_parse(const char *name, PartName *part);
 /* The name of another part of the same set. */
-void part_name_format(const part_name *part, uint32_t number, char out[FILE_NAME_BYTES]);
+void part_name_format(const PartName *part, uint32_t number, char out[FILE_NAME_BYTES]);
 /* Whether the names are equal but for a part's number. */
 bool part_name_same_set(const char *a, const char *b);
 

@@ -5,50 +5,50 @@
 
 #define QUOTA_BYTES (40 * MIB)
 
-void quota_open(quota *share, ledger *parent) {
-    ledger_init(&share->book, size_min(QUOTA_BYTES, size_sub(parent->limit, parent->used)));
-    share->parent = parent;
+void quota_open(Quota *quota, Ledger *parent) {
+    ledger_init(&quota->ledger, size_min(QUOTA_BYTES, size_sub(parent->limit, parent->used)));
+    quota->parent = parent;
 }
 
-snug_status quota_settle(quota *share, const file *source, snug_status status, snug_error *error) {
-    if (status == SNUG_NO_FIT && share->book.limit == QUOTA_BYTES) {
-        return FAIL_DAMAGED(source, error, "parsing it takes more than the limit of %s",
+snug_status quota_settle(Quota *quota, const File *file, snug_status status, snug_error *error) {
+    if (status == SNUG_NO_FIT && quota->ledger.limit == QUOTA_BYTES) {
+        return FAIL_DAMAGED(file, error, "parsing it takes more than the limit of %s",
                             size_format(QUOTA_BYTES).text);
     }
-    if (status == SNUG_NO_FIT || !ledger_charge(share->parent, share->book.peak)) {
-        return FAIL_MEMORY(share->parent, source->path, error);
+    if (status == SNUG_NO_FIT || !ledger_charge(quota->parent, quota->ledger.peak)) {
+        return FAIL_MEMORY(quota->parent, file->path, error);
     }
     /* The charge was for the parent's record of its peak. */
-    ledger_refund(share->parent, share->book.peak);
+    ledger_refund(quota->parent, quota->ledger.peak);
     return status;
 }
 
-typedef struct relay {
-    const json_visitor *visitor;
+typedef struct Relay {
+    const JsonVisitor *visitor;
     snug_status status;
-} relay;
+} Relay;
 
 static int relay_claim(void *user, const char *const *keys, size_t depth) {
-    const json_visitor *visitor = ((relay *)user)->visitor;
+    const JsonVisitor *visitor = ((Relay *)user)->visitor;
     return visitor->claim(visitor->user, keys, depth);
 }
 
-static snug_status relay_visit(void *user, int tag, const value *child, size_t key_length,
+static snug_status relay_visit(void *user, int tag, const Value *child, size_t key_length,
                                snug_error *error) {
-    relay *link = user;
-    link->status = link->visitor->visit(link->visitor->user, tag, child, key_length, error);
-    return link->status;
+    Relay *relay = user;
+    relay->status = relay->visitor->visit(relay->visitor->user, tag, child, key_length, error);
+    return relay->status;
 }
 
-snug_status quota_visit_json(ledger *book, file *source, uint64_t offset, uint64_t bytes,
-                             const json_visitor *visitor, snug_error *error) {
-    quota share;
-    quota_open(&share, book);
-    relay link = {.visitor = visitor};
-    const json_visitor relayed = {.claim = relay_claim, .visit = relay_visit, .user = &link};
-    arena tree = {.book = &share.book};
-    const value *root;
-    const snug_status status = json_read(&tree, source, offset, bytes, &relayed, &root, error);
+snug_status quota_visit_json(Ledger *ledger, File *file, uint64_t offset, uint64_t bytes,
+                             const JsonVisitor *visitor, snug_error *error) {
+    Quota quota;
+    quota_open(&quota, ledger);
+    Relay relay = {.visitor = visitor};
+    const JsonVisitor relayed = {.claim = relay_claim, .visit = relay_visit, .user = &relay};
+    Arena tree = {.ledger = &quota.ledger};
+    const Value *root;
+    const snug_status status = json_read(&tree, file, offset, bytes, &relayed, &root, error);
     arena_release(&tree);
-    return link.status != SNUG_OK ? link.status : quota_settle(&share, source, status, error);
+    return relay.status != SNUG_OK ? relay.status : quota_settle(&quota, file, status, error);
 }

@@ -5,18 +5,18 @@
 
 #include "base/json.h"
 
-typedef struct quota {
-    ledger book; /* allocate from this */
-    ledger *parent;
-} quota;
+typedef struct Quota {
+    Ledger ledger; /* allocate from this */
+    Ledger *parent;
+} Quota;
 
-void quota_open(quota *share, ledger *parent);
+void quota_open(Quota *quota, Ledger *parent);
 
 /* Turns the status of work that allocated only from the quota into the one to report. */
-snug_status quota_settle(quota *share, const file *source, snug_status status, snug_error *error);
+snug_status quota_settle(Quota *quota, const File *file, snug_status status, snug_error *error);
 
 /* json_read under a quota, for the visits alone. */
-snug_status quota_visit_json(ledger *book, file *source, uint64_t offset, uint64_t bytes,
-                             const json_visitor *visitor, snug_error *error);
+snug_status quota_visit_json(Ledger *ledger, File *file, uint64_t offset, uint64_t bytes,
+                             const JsonVisitor *visitor, snug_error *error);
 
 #endif

@@ -5,9 +5,9 @@
 #include "format/directory.h"
 
 /* Sets the checkpoint's settings too, and adds the other parts if `name` is one of a split set. */
-snug_status gguf_read(directory *list, file *source, const char *name, snug_error *error);
+snug_status gguf_read(Directory *directory, File *file, const char *name, snug_error *error);
 
-snug_status safetensors_read(directory *list, file *source, snug_error *error);
-snug_status pytorch_read(directory *list, file *source, snug_error *error);
+snug_status safetensors_read(Directory *directory, File *file, snug_error *error);
+snug_status pytorch_read(Directory *directory, File *file, snug_error *error);
 
 #endif

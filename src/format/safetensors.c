@@ -14,18 +14,18 @@
 
 static const struct {
     const char *name;
-    weight_type type;
+    WeightType type;
 } dtypes[] = {{"BF16", TYPE_BF16},       {"F16", TYPE_F16},         {"F32", TYPE_F32},
               {"F64", TYPE_F64},         {"I8", TYPE_I8},           {"I16", TYPE_I16},
               {"I32", TYPE_I32},         {"I64", TYPE_I64},         {"U8", TYPE_U8},
               {"U16", TYPE_U16},         {"U32", TYPE_U32},         {"U64", TYPE_U64},
               {"F8_E4M3", TYPE_F8_E4M3}, {"F8_E5M2", TYPE_F8_E5M2}, {"BOOL", TYPE_BOOL}};
 
-typedef struct header_reader {
-    directory *list;
-    const file *source;
+typedef struct HeaderReader {
+    Directory *directory;
+    const File *file;
     uint64_t data_start;
-} header_reader;
+} HeaderReader;
 
 static int claim_root(void *user, const char *const *keys, size_t depth) {
     (void)user;
@@ -33,12 +33,12 @@ static int claim_root(void *user, const char *const *keys, size_t depth) {
     return depth == 0;
 }
 
-static bool read_sizes(const value *array, uint32_t capacity, uint64_t *out, uint32_t *count) {
+static bool read_sizes(const Value *array, uint32_t capacity, uint64_t *out, uint32_t *count) {
     if (!array || array->kind != VALUE_ARRAY || array->count > capacity) {
         return false;
     }
     for (*count = 0; *count < array->count; (*count)++) {
-        const value *item = &array->items[*count];
+        const Value *item = &array->items[*count];
         if (item->kind != VALUE_INTEGER || item->integer < 0) {
             return false;
         }
@@ -47,23 +47,23 @@ static bool read_sizes(const value *array, uint32_t capacity, uint64_t *out, uin
     return true;
 }
 
-static snug_status add_entry(void *user, int tag, const value *member, size_t name_length,
+static snug_status add_entry(void *user, int tag, const Value *member, size_t name_length,
                              snug_error *error) {
     (void)tag;
-    const header_reader *reader = user;
+    const HeaderReader *reader = user;
     const char *name = member->key;
     if (!name || strcmp(name, "__metadata__") == 0) {
         return SNUG_OK;
     }
-    tensor entry = {.name = name};
+    Tensor tensor = {.name = name};
     uint64_t range[2];
     uint32_t ends;
     const char *dtype = value_as_string(value_get(member, "dtype"));
     if (!dtype ||
-        !read_sizes(value_get(member, "shape"), TENSOR_MAX_RANK, entry.shape, &entry.rank) ||
+        !read_sizes(value_get(member, "shape"), TENSOR_MAX_RANK, tensor.shape, &tensor.rank) ||
         !read_sizes(value_get(member, "data_offsets"), 2, range, &ends) || ends != 2 ||
         range[0] > range[1]) {
-        return FAIL_DAMAGED(reader->source, error,
+        return FAIL_DAMAGED(reader->file, error,
                             "tensor %s needs a dtype, a shape of at most %d sizes and two "
                             "ascending data_offsets",
                             name, TENSOR_MAX_RANK);
@@ -76,35 +76,35 @@ static snug_status add_entry(void *user, int tag, const value *member, size_t na
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s: tensor %s has type %s, which is not supported; use a BF16, GPTQ, AWQ or "
                     "GGUF version of the model",
-                    reader->source->path, name, dtype);
+                    reader->file->path, name, dtype);
     }
-    entry.type = dtypes[known].type;
-    entry.offset = reader->data_start + range[0];
-    tensor_make_dense(&entry);
-    if (entry.bytes != range[1] - range[0]) {
-        return FAIL_DAMAGED(reader->source, error,
+    tensor.type = dtypes[known].type;
+    tensor.offset = reader->data_start + range[0];
+    tensor_make_dense(&tensor);
+    if (tensor.bytes != range[1] - range[0]) {
+        return FAIL_DAMAGED(reader->file, error,
                             "tensor %s is %s of shape %s, which does not match its %" PRIu64
                             " bytes",
-                            name, dtype, tensor_shape_format(&entry).text, range[1] - range[0]);
+                            name, dtype, tensor_shape_format(&tensor).text, range[1] - range[0]);
     }
-    return directory_add_tensor(reader->list, &entry, name_length, error);
+    return directory_add_tensor(reader->directory, &tensor, name_length, error);
 }
 
-snug_status safetensors_read(directory *list, file *source, snug_error *error) {
+snug_status safetensors_read(Directory *directory, File *file, snug_error *error) {
     uint64_t header_bytes;
-    TRY(file_read(source, 0, &header_bytes, sizeof header_bytes, error));
+    TRY(file_read(file, 0, &header_bytes, sizeof header_bytes, error));
     if (header_bytes > MAX_HEADER_BYTES) {
-        return FAIL_DAMAGED(source, error,
-                            "its header claims %" PRIu64 " bytes, and the limit is %d",
+        return FAIL_DAMAGED(file, error, "its header claims %" PRIu64 " bytes, and the limit is %d",
                             header_bytes, MAX_HEADER_BYTES);
     }
-    header_reader reader = {
-        .list = list, .source = source, .data_start = sizeof header_bytes + header_bytes};
-    if (reader.data_start > source->size) {
-        return FAIL_CUT_OFF(source, "its header", reader.data_start, error);
+    HeaderReader reader = {
+        .directory = directory, .file = file, .data_start = sizeof header_bytes + header_bytes};
+    if (reader.data_start > file->size) {
+        return FAIL_CUT_OFF(file, "its header", reader.data_start, error);
     }
-    const uint32_t first = list->target->tensor_count;
-    const json_visitor visitor = {.claim = claim_root, .visit = add_entry, .user = &reader};
-    TRY(quota_visit_json(list->book, source, sizeof header_bytes, header_bytes, &visitor, error));
-    return directory_check_ranges(list, first, error);
+    const uint32_t first = directory->target->tensor_count;
+    const JsonVisitor visitor = {.claim = claim_root, .visit = add_entry, .user = &reader};
+    TRY(quota_visit_json(directory->ledger, file, sizeof header_bytes, header_bytes, &visitor,
+                         error));
+    return directory_check_ranges(directory, first, error);
 }

@@ -13,35 +13,35 @@
 
 #define MAX_INDEX_BYTES (64 * MIB)
 
-static snug_status read_tensors(directory *list, file *source, snug_error *error) {
-    if (list->target->format == FORMAT_SAFETENSORS) {
-        return safetensors_read(list, source, error);
+static snug_status read_tensors(Directory *directory, File *file, snug_error *error) {
+    if (directory->target->format == FORMAT_SAFETENSORS) {
+        return safetensors_read(directory, file, error);
     }
-    if (list->target->format == FORMAT_PYTORCH) {
-        return pytorch_read(list, source, error);
+    if (directory->target->format == FORMAT_PYTORCH) {
+        return pytorch_read(directory, file, error);
     }
-    return FAIL_DAMAGED(source, error, "it is not a safetensors or PyTorch file");
+    return FAIL_DAMAGED(file, error, "it is not a safetensors or PyTorch file");
 }
 
-static snug_status read_shard(directory *list, const char *name, snug_error *error) {
-    file *source;
-    TRY(directory_add_shard(list, name, &source, error));
-    return read_tensors(list, source, error);
+static snug_status read_shard(Directory *directory, const char *name, snug_error *error) {
+    File *file;
+    TRY(directory_add_shard(directory, name, &file, error));
+    return read_tensors(directory, file, error);
 }
 
 /* ---- Sets with an index ---- */
 
-typedef struct placement {
+typedef struct DevicePlacement {
     const char *tensor;
     uint32_t shard;
-} placement;
+} DevicePlacement;
 
-typedef struct shard_index {
-    const file *source;
-    arena memory;
-    buffer shards;     /* const char *, without repeats */
-    buffer placements; /* placement */
-} shard_index;
+typedef struct ShardIndex {
+    const File *file;
+    Arena arena;
+    Buffer shards;     /* const char *, without repeats */
+    Buffer placements; /* placement */
+} ShardIndex;
 
 enum { IN_WEIGHT_MAP = 1, IN_OTHER };
 
@@ -66,7 +66,7 @@ static bool stays_in_folder(const char *path) {
     return true;
 }
 
-static snug_status number_shard(shard_index *index, const char *name, uint32_t *number,
+static snug_status number_shard(ShardIndex *index, const char *name, uint32_t *number,
                                 snug_error *error) {
     const char *const *names = index->shards.data;
     const uint32_t count = (uint32_t)(index->shards.size / sizeof *names);
@@ -80,36 +80,36 @@ static snug_status number_shard(shard_index *index, const char *name, uint32_t *
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s points to %s, which is outside its folder; put the shards beside the index "
                     "and name them without a path",
-                    index->source->path, name);
+                    index->file->path, name);
     }
     if (count == MAX_FILES) {
-        return FAIL_DAMAGED(index->source, error, "it names more than %d shards", MAX_FILES);
+        return FAIL_DAMAGED(index->file, error, "it names more than %d shards", MAX_FILES);
     }
     *number = count;
-    const char *copy = arena_copy_text(&index->memory, name, strlen(name));
+    const char *copy = arena_copy_text(&index->arena, name, strlen(name));
     if (!copy || !buffer_append(&index->shards, &copy, sizeof copy)) {
-        return FAIL_MEMORY(index->memory.book, "the index of shards", error);
+        return FAIL_MEMORY(index->arena.ledger, "the index of shards", error);
     }
     return SNUG_OK;
 }
 
-static snug_status visit(void *user, int tag, const value *child, size_t key_length,
+static snug_status visit(void *user, int tag, const Value *child, size_t key_length,
                          snug_error *error) {
-    shard_index *index = user;
+    ShardIndex *index = user;
     if (tag != IN_WEIGHT_MAP) {
         return SNUG_OK;
     }
     if (!child->key || child->kind != VALUE_STRING || child->count == 0 ||
         child->count >= FILE_NAME_BYTES || strlen(child->string) != child->count) {
-        return FAIL_DAMAGED(index->source, error, "weight_map must map tensors to file names");
+        return FAIL_DAMAGED(index->file, error, "weight_map must map tensors to file names");
     }
-    if (index->placements.size == MAX_TENSORS * sizeof(placement)) {
-        return FAIL_DAMAGED(index->source, error, "it names more than %d tensors", MAX_TENSORS);
+    if (index->placements.size == MAX_TENSORS * sizeof(DevicePlacement)) {
+        return FAIL_DAMAGED(index->file, error, "it names more than %d tensors", MAX_TENSORS);
     }
-    placement added = {.tensor = arena_copy_text(&index->memory, child->key, key_length)};
+    DevicePlacement added = {.tensor = arena_copy_text(&index->arena, child->key, key_length)};
     TRY(number_shard(index, child->string, &added.shard, error));
     if (!added.tensor || !buffer_append(&index->placements, &added, sizeof added)) {
-        return FAIL_MEMORY(index->memory.book, "the index of shards", error);
+        return FAIL_MEMORY(index->arena.ledger, "the index of shards", error);
     }
     return SNUG_OK;
 }
@@ -120,102 +120,103 @@ static bool may_be_dropped(const char *name) {
     return strcmp(name, "lm_head.weight") == 0 || ends_caseless(name, ".inv_freq");
 }
 
-static snug_status follow_index(directory *list, file *source, shard_index *index,
+static snug_status follow_index(Directory *directory, File *file, ShardIndex *index,
                                 snug_error *error) {
-    if (source->size > MAX_INDEX_BYTES) {
-        return FAIL_DAMAGED(source, error, "it is over the limit of %s for an index",
+    if (file->size > MAX_INDEX_BYTES) {
+        return FAIL_DAMAGED(file, error, "it is over the limit of %s for an index",
                             size_format(MAX_INDEX_BYTES).text);
     }
-    TRY(impostor_check(source, error));
-    const json_visitor visitor = {.claim = claim, .visit = visit, .user = index};
-    TRY(quota_visit_json(list->book, source, 0, source->size, &visitor, error));
+    TRY(impostor_check(file, error));
+    const JsonVisitor visitor = {.claim = claim, .visit = visit, .user = index};
+    TRY(quota_visit_json(directory->ledger, file, 0, file->size, &visitor, error));
     const char *const *shards = index->shards.data;
     if (!shards) {
-        return FAIL_DAMAGED(source, error, "it has no weight_map, or an empty one");
+        return FAIL_DAMAGED(file, error, "it has no weight_map, or an empty one");
     }
     for (size_t i = 0; i < index->shards.size / sizeof *shards; i++) {
-        TRY(read_shard(list, shards[i], error));
+        TRY(read_shard(directory, shards[i], error));
     }
-    TRY(directory_finish(list, error));
-    const placement *placements = index->placements.data;
+    TRY(directory_finish(directory, error));
+    const DevicePlacement *placements = index->placements.data;
     for (size_t i = 0; i < index->placements.size / sizeof *placements; i++) {
-        const tensor *entry = checkpoint_find(list->target, placements[i].tensor);
-        if (entry ? entry->file != placements[i].shard : !may_be_dropped(placements[i].tensor)) {
+        const Tensor *tensor = checkpoint_find(directory->target, placements[i].tensor);
+        if (tensor ? tensor->file != placements[i].shard : !may_be_dropped(placements[i].tensor)) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s puts tensor %s in %s, which lacks it; the index and the shards may be "
                         "from different versions, so download them again",
-                        source->path, placements[i].tensor, shards[placements[i].shard]);
+                        file->path, placements[i].tensor, shards[placements[i].shard]);
         }
     }
     return SNUG_OK;
 }
 
 /* `*found` is false if there is no such index. */
-static snug_status read_indexed(directory *list, const char *name, bool *found, snug_error *error) {
-    file *source;
-    TRY(list->weights->open(list->weights, name, &source, error));
-    *found = source != NULL;
-    if (!source) {
+static snug_status read_indexed(Directory *directory, const char *name, bool *found,
+                                snug_error *error) {
+    File *file;
+    TRY(directory->weights->open(directory->weights, name, &file, error));
+    *found = file != NULL;
+    if (!file) {
         return SNUG_OK;
     }
-    shard_index index = {.source = source,
-                         .memory = {.book = list->book},
-                         .shards = {.book = list->book},
-                         .placements = {.book = list->book}};
-    const snug_status status = follow_index(list, source, &index, error);
+    ShardIndex index = {.file = file,
+                        .arena = {.ledger = directory->ledger},
+                        .shards = {.ledger = directory->ledger},
+                        .placements = {.ledger = directory->ledger}};
+    const snug_status status = follow_index(directory, file, &index, error);
     buffer_release(&index.placements);
     buffer_release(&index.shards);
-    arena_release(&index.memory);
-    file_close(source);
+    arena_release(&index.arena);
+    file_close(file);
     return status;
 }
 
 /* ---- Sets that are known by a member ---- */
 
-static snug_status read_numbered(directory *list, const part_name *set, snug_error *error) {
+static snug_status read_numbered(Directory *directory, const PartName *set, snug_error *error) {
     char name[FILE_NAME_BYTES + sizeof ".index.json"];
     const int stem_length = set->prefix_length > 0 ? set->prefix_length - 1 : 0;
     snprintf(name, sizeof name, "%.*s%s.index.json", stem_length, set->name,
              strrchr(set->name, '.'));
     bool indexed;
-    TRY(read_indexed(list, name, &indexed, error));
+    TRY(read_indexed(directory, name, &indexed, error));
     if (indexed) {
         return SNUG_OK;
     }
     for (uint32_t number = 1; number <= set->total; number++) {
         part_name_format(set, number, name);
-        TRY(read_shard(list, name, error));
+        TRY(read_shard(directory, name, error));
     }
-    return directory_finish(list, error);
+    return directory_finish(directory, error);
 }
 
-static snug_status refuse_absent(const directory *list, const char *name, snug_error *error) {
-    return FAIL(error, SNUG_BAD_MODEL, "%s/%s does not exist; check the path", list->weights->path,
-                name);
+static snug_status refuse_absent(const Directory *directory, const char *name, snug_error *error) {
+    return FAIL(error, SNUG_BAD_MODEL, "%s/%s does not exist; check the path",
+                directory->weights->path, name);
 }
 
-snug_status shards_read(directory *list, const char *name, snug_error *error) {
+snug_status shards_read(Directory *directory, const char *name, snug_error *error) {
     if (ends_caseless(name, ".json")) {
         bool found;
-        TRY(read_indexed(list, name, &found, error));
-        return found ? SNUG_OK : refuse_absent(list, name, error);
+        TRY(read_indexed(directory, name, &found, error));
+        return found ? SNUG_OK : refuse_absent(directory, name, error);
     }
-    file *source;
-    TRY(directory_add_file(list, name, &source, error));
-    if (!source) {
-        return refuse_absent(list, name, error);
+    File *file;
+    TRY(directory_add_file(directory, name, &file, error));
+    if (!file) {
+        return refuse_absent(directory, name, error);
     }
-    TRY(diagnose_format(source, &list->target->format, error));
-    part_name set;
-    if (list->target->format == FORMAT_GGUF) {
-        TRY(gguf_read(list, source, name, error));
-    } else if (list->settings_only) {
+    TRY(diagnose_format(file, &directory->target->format, error));
+    PartName set;
+    if (directory->target->format == FORMAT_GGUF) {
+        TRY(gguf_read(directory, file, name, error));
+    } else if (directory->settings_only) {
         return SNUG_OK;
     } else if (part_name_parse(name, &set) && set.total > 1) {
-        directory_drop_file(list);
-        return read_numbered(list, &set, error);
+        directory_drop_file(directory);
+        return read_numbered(directory, &set, error);
     } else {
-        TRY(read_tensors(list, source, error));
+        TRY(read_tensors(directory, file, error));
     }
-    return directory_finish(list, error);
+    return directory_finish(directory, error);
 }

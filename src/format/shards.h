@@ -5,6 +5,6 @@
 #include "format/directory.h"
 
 /* `name` is a whole checkpoint, any one of its shards, or their index. Finishes the directory. */
-snug_status shards_read(directory *list, const char *name, snug_error *error);
+snug_status shards_read(Directory *directory, const char *name, snug_error *error);
 
 #endif

@@ -8,70 +8,70 @@
 #define TILE 32
 
 /* How some rows are fetched, and where their values then lie. All counts are in values. */
-typedef struct walk {
+typedef struct Walk {
     uint64_t row_stride; /* in the file */
     uint64_t runs, run, pitch;
     uint64_t row_step, column_step; /* in memory */
-} walk;
+} Walk;
 
-static walk plan_walk(const weight *view, uint32_t count) {
-    const uint64_t *strides = view->parts[0]->strides;
-    const uint32_t *detail = view->detail;
-    const uint64_t columns = view->format.columns;
+static Walk plan_walk(const Weight *weight, uint32_t count) {
+    const uint64_t *strides = weight->parts[0]->strides;
+    const uint32_t *detail = weight->detail;
+    const uint64_t columns = weight->format.columns;
     const uint64_t down =
-        view->rows > 1 ? strides[detail[STRIDED_ROW_AXIS]] * detail[STRIDED_ROW_STEP] : 0;
+        weight->rows > 1 ? strides[detail[STRIDED_ROW_AXIS]] * detail[STRIDED_ROW_STEP] : 0;
     const uint64_t across =
         columns > 1 ? strides[detail[STRIDED_COLUMN_AXIS]] * detail[STRIDED_COLUMN_STEP] : 0;
     const uint64_t row_span = (columns - 1) * across + 1;
     const uint64_t column_span = (count - 1) * down + 1;
     if (down >= row_span) {
-        return (walk){down, count, row_span, down, row_span, across};
+        return (Walk){down, count, row_span, down, row_span, across};
     }
-    if (view->rows > 1 && across > (view->rows - 1) * down) {
-        return (walk){down, columns, column_span, across, down, column_span};
+    if (weight->rows > 1 && across > (weight->rows - 1) * down) {
+        return (Walk){down, columns, column_span, across, down, column_span};
     }
     const uint64_t span = row_span + column_span - 1;
-    return (walk){down, 1, span, span, down, across};
+    return (Walk){down, 1, span, span, down, across};
 }
 
-static uint32_t strided_extents(const weight *view, uint32_t first, uint32_t count,
-                                extent out[WEIGHT_MAX_PARTS]) {
-    const tensor *values = view->parts[0];
+static uint32_t strided_extents(const Weight *weight, uint32_t first, uint32_t count,
+                                Extent out[WEIGHT_MAX_PARTS]) {
+    const Tensor *values = weight->parts[0];
     const uint64_t size = type_find(values->type)->block_bytes;
-    const walk plan = plan_walk(view, count);
-    out[0] = (extent){.file = values->file,
-                      .offset = weight_offset(view) + first * plan.row_stride * size,
+    const Walk plan = plan_walk(weight, count);
+    out[0] = (Extent){.file = values->file,
+                      .offset = weight_offset(weight) + first * plan.row_stride * size,
                       .run_bytes = plan.run * size,
                       .runs = plan.runs,
                       .pitch = plan.pitch * size};
     return 1;
 }
 
-typedef uint16_t halves __attribute__((vector_size(16)));
-typedef uint32_t words __attribute__((vector_size(16)));
+typedef uint16_t Halves __attribute__((vector_size(16)));
+typedef uint32_t Words __attribute__((vector_size(16)));
 
 /* Transposes a square of 16-byte lines. Interleaving line i with line i + side / 2, log2(side)
  * times over, is a transposition. */
 static inline __attribute__((always_inline)) void
 transpose_square(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pitch, size_t size) {
-    const size_t side = sizeof(words) / size;
-    words lines[8], mixed[8];
+    const size_t side = sizeof(Words) / size;
+    Words lines[8], mixed[8];
 #pragma GCC unroll 8
     for (size_t i = 0; i < side; i++) {
-        memcpy(&lines[i], in + i * in_pitch, sizeof(words));
+        memcpy(&lines[i], in + i * in_pitch, sizeof(Words));
     }
 #pragma GCC unroll 3
     for (size_t round = size == 2 ? 0 : 1; round < 3; round++) {
 #pragma GCC unroll 4
         for (size_t i = 0; i < side / 2; i++) {
-            const words a = lines[i], b = lines[i + side / 2];
-            const halves c = (halves)a, d = (halves)b;
+            const Words a = lines[i], b = lines[i + side / 2];
+            const Halves c = (Halves)a, d = (Halves)b;
             mixed[2 * i] = size == 2
-                               ? (words)(halves){c[0], d[0], c[1], d[1], c[2], d[2], c[3], d[3]}
-                               : (words){a[0], b[0], a[1], b[1]};
+                               ? (Words)(Halves){c[0], d[0], c[1], d[1], c[2], d[2], c[3], d[3]}
+                               : (Words){a[0], b[0], a[1], b[1]};
             mixed[2 * i + 1] = size == 2
-                                   ? (words)(halves){c[4], d[4], c[5], d[5], c[6], d[6], c[7], d[7]}
-                                   : (words){a[2], b[2], a[3], b[3]};
+                                   ? (Words)(Halves){c[4], d[4], c[5], d[5], c[6], d[6], c[7], d[7]}
+                                   : (Words){a[2], b[2], a[3], b[3]};
         }
 #pragma GCC unroll 8
         for (size_t i = 0; i < side; i++) {
@@ -80,13 +80,13 @@ transpose_square(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pi
     }
 #pragma GCC unroll 8
     for (size_t i = 0; i < side; i++) {
-        memcpy(out + i * out_pitch, &lines[i], sizeof(words));
+        memcpy(out + i * out_pitch, &lines[i], sizeof(Words));
     }
 }
 
 static inline __attribute__((always_inline)) void
 transpose_tile(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pitch, size_t size) {
-    const size_t side = sizeof(words) / size;
+    const size_t side = sizeof(Words) / size;
     for (size_t row = 0; row < TILE; row += side) {
         for (size_t column = 0; column < TILE; column += side) {
             transpose_square(in + column * in_pitch + row * size, in_pitch,
@@ -95,13 +95,13 @@ transpose_tile(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pitc
     }
 }
 
-typedef struct copy_steps {
+typedef struct CopySteps {
     size_t size;                  /* of a value */
     size_t row_step, column_step; /* of the input, in bytes */
     size_t out_pitch;
-} copy_steps;
+} CopySteps;
 
-static inline __attribute__((always_inline)) void copy_values(const copy_steps *steps,
+static inline __attribute__((always_inline)) void copy_values(const CopySteps *steps,
                                                               const uint8_t *in, size_t rows,
                                                               size_t columns, uint8_t *restrict out,
                                                               size_t size) {
@@ -113,7 +113,7 @@ static inline __attribute__((always_inline)) void copy_values(const copy_steps *
     }
 }
 
-static void copy_tile(const copy_steps *steps, const uint8_t *in, size_t rows, size_t columns,
+static void copy_tile(const CopySteps *steps, const uint8_t *in, size_t rows, size_t columns,
                       uint8_t *out) {
     const size_t size = steps->size;
     const bool is_transposed = steps->row_step == size && rows == TILE && columns == TILE;
@@ -128,14 +128,15 @@ static void copy_tile(const copy_steps *steps, const uint8_t *in, size_t rows, s
     }
 }
 
-static void strided_repack(const weight *view, const stored_rows *stored,
+static void strided_repack(const Weight *weight, const StoredRows *stored,
                            const uint32_t *column_order, uint32_t first, uint32_t count,
                            void *out) {
     (void)column_order;
-    const size_t size = type_find(view->format.type)->block_bytes, columns = view->format.columns;
-    const walk plan = plan_walk(view, stored->count);
-    const copy_steps steps = {size, plan.row_step * size, plan.column_step * size,
-                              view->format.bytes};
+    const size_t size = type_find(weight->format.type)->block_bytes,
+                 columns = weight->format.columns;
+    const Walk plan = plan_walk(weight, stored->count);
+    const CopySteps steps = {size, plan.row_step * size, plan.column_step * size,
+                             weight->format.bytes};
     const uint8_t *in = stored->parts[0] + (first - stored->first) * steps.row_step;
     uint8_t *rows = out;
     if (plan.column_step == 1) {
@@ -153,4 +154,4 @@ static void strided_repack(const weight *view, const stored_rows *stored,
     }
 }
 
-const struct weight_layout strided_layout = {strided_extents, strided_repack};
+const struct WeightLayout strided_layout = {strided_extents, strided_repack};

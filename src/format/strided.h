@@ -8,6 +8,6 @@
 enum { STRIDED_ROW_AXIS, STRIDED_COLUMN_AXIS, STRIDED_ROW_STEP, STRIDED_COLUMN_STEP };
 
 /* For types without blocks. It takes any range of rows. */
-extern const struct weight_layout strided_layout;
+extern const struct WeightLayout strided_layout;
 
 #endif

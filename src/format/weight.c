@@ -7,26 +7,26 @@
 
 #include <string.h>
 
-snug_status tensor_refuse_missing(const checkpoint *source, const char *name, const char *suffix,
-                                  snug_error *error) {
+snug_status tensor_refuse_missing(const Checkpoint *checkpoint, const char *name,
+                                  const char *suffix, snug_error *error) {
     return FAIL(error, SNUG_BAD_MODEL,
                 "tensor %s%s is missing from %s; the checkpoint is incomplete or does not match "
                 "its settings, so download it again",
-                name, suffix, source->path);
+                name, suffix, checkpoint->path);
 }
 
-snug_status tensor_refuse_shape(const checkpoint *source, const tensor *found, const tensor *wanted,
-                                snug_error *error) {
+snug_status tensor_refuse_shape(const Checkpoint *checkpoint, const Tensor *found,
+                                const Tensor *wanted, snug_error *error) {
     return FAIL(error, SNUG_BAD_MODEL,
                 "tensor %s of %s has shape %s, but the settings call for %s; check that %s",
-                found->name, source->path, tensor_shape_format(found).text,
+                found->name, checkpoint->path, tensor_shape_format(found).text,
                 tensor_shape_format(wanted).text,
-                source->format == FORMAT_GGUF ? "the file was converted correctly"
-                                              : "config.json belongs to these weights");
+                checkpoint->format == FORMAT_GGUF ? "the file was converted correctly"
+                                                  : "config.json belongs to these weights");
 }
 
 /* Finds the axis of `found` for each of `wanted`. Axes of size 1 come and go between formats. */
-static bool match_axes(const tensor *found, const tensor *wanted, uint32_t axes[]) {
+static bool match_axes(const Tensor *found, const Tensor *wanted, uint32_t axes[]) {
     uint32_t axis = 0;
     for (uint32_t i = 0; i <= wanted->rank; i++) {
         while (axis < found->rank && found->shape[axis] == 1) {
@@ -43,28 +43,29 @@ static bool match_axes(const tensor *found, const tensor *wanted, uint32_t axes[
 }
 
 /* The shape of a tensor that holds such a matrix. */
-static tensor shape_around(uint32_t rows, uint32_t columns, const tensor_cut *cut) {
+static Tensor shape_around(uint32_t rows, uint32_t columns, const TensorCut *cut) {
     const uint64_t down = rows * size_max(cut->rows.parts, 1);
     const uint64_t across = columns * size_max(cut->columns.parts, 1);
-    tensor wanted = {.rank = cut->count ? 3 : 2, .shape = {cut->count}};
+    Tensor wanted = {.rank = cut->count ? 3 : 2, .shape = {cut->count}};
     wanted.shape[wanted.rank - 2] = cut->transposed ? across : down;
     wanted.shape[wanted.rank - 1] = cut->transposed ? down : across;
     return wanted;
 }
 
 /* `wanted` is the shape that `found` must have: a vector's, or that around the cut. */
-static snug_status bind_plain(const checkpoint *source, const tensor *found, const tensor *wanted,
-                              const tensor_cut *cut, weight *bound, snug_error *error) {
-    const type_traits *traits = type_find(found->type);
+static snug_status bind_plain(const Checkpoint *checkpoint, const Tensor *found,
+                              const Tensor *wanted, const TensorCut *cut, Weight *bound,
+                              snug_error *error) {
+    const TypeTraits *traits = type_find(found->type);
     if (!traits->unpack) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "tensor %s of %s has type %s, which cannot be run as a weight; use a BF16, "
                     "GPTQ, AWQ or GGUF version of the model",
-                    found->name, source->path, traits->name);
+                    found->name, checkpoint->path, traits->name);
     }
     uint32_t axes[3] = {0};
     if (!match_axes(found, wanted, axes) || found->bytes == 0) {
-        return tensor_refuse_shape(source, found, wanted, error);
+        return tensor_refuse_shape(checkpoint, found, wanted, error);
     }
     const uint32_t last = wanted->rank - 1, before = last > 0 ? last - 1 : 0;
     const uint32_t down = cut->transposed ? last : before, across = cut->transposed ? before : last;
@@ -75,7 +76,7 @@ static snug_status bind_plain(const checkpoint *source, const tensor *found, con
     const uint64_t skipped = cut->index * found->strides[axes[0]] +
                              axis_cut_first(cut->rows, rows) * row_stride +
                              axis_cut_first(cut->columns, columns) * column_stride;
-    *bound = (weight){.name = found->name,
+    *bound = (Weight){.name = found->name,
                       .rows = rows,
                       .parts = {found},
                       .skip = skipped / traits->block_values * traits->block_bytes};
@@ -86,7 +87,7 @@ static snug_status bind_plain(const checkpoint *source, const tensor *found, con
         return FAIL(error, SNUG_BAD_MODEL,
                     "tensor %s of %s has %s blocks that do not run along its rows of %u values; "
                     "convert the model again",
-                    found->name, source->path, traits->name, columns);
+                    found->name, checkpoint->path, traits->name, columns);
     }
     if (!is_row_major) {
         bound->layout = &strided_layout;
@@ -98,76 +99,76 @@ static snug_status bind_plain(const checkpoint *source, const tensor *found, con
     return SNUG_OK;
 }
 
-snug_status weight_bind(const checkpoint *source, const char *module, uint32_t rows,
-                        uint32_t columns, unsigned flags, weight *bound, snug_error *error) {
-    if (packed_exists(source, module)) {
+snug_status weight_bind(const Checkpoint *checkpoint, const char *module, uint32_t rows,
+                        uint32_t columns, unsigned flags, Weight *bound, snug_error *error) {
+    if (packed_exists(checkpoint, module)) {
         if (flags & BIND_PLAIN) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s of %s is a packed embedding table, which is not supported; use a "
                         "version of the model that leaves its embeddings unquantised",
-                        module, source->path);
+                        module, checkpoint->path);
         }
-        return packed_bind(source, module, rows, columns, bound, error);
+        return packed_bind(checkpoint, module, rows, columns, bound, error);
     }
-    const tensor *found = checkpoint_find_part(source, module, ".weight");
+    const Tensor *found = checkpoint_find_part(checkpoint, module, ".weight");
     if (!found) {
-        return tensor_refuse_missing(source, module, ".weight", error);
+        return tensor_refuse_missing(checkpoint, module, ".weight", error);
     }
-    const tensor_cut whole = {.transposed = (flags & BIND_TRANSPOSED) != 0};
-    const tensor wanted = shape_around(rows, columns, &whole);
-    return bind_plain(source, found, &wanted, &whole, bound, error);
+    const TensorCut whole = {.transposed = (flags & BIND_TRANSPOSED) != 0};
+    const Tensor wanted = shape_around(rows, columns, &whole);
+    return bind_plain(checkpoint, found, &wanted, &whole, bound, error);
 }
 
-snug_status weight_bind_cut(const checkpoint *source, const char *name, uint32_t rows,
-                            uint32_t columns, const tensor_cut *cut, weight *bound,
+snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint32_t rows,
+                            uint32_t columns, const TensorCut *cut, Weight *bound,
                             snug_error *error) {
-    const tensor *found = checkpoint_find(source, name);
-    if (!found && checkpoint_find_part(source, name, "_blocks")) {
-        return mxfp4_bind(source, name, rows, columns, cut, bound, error);
+    const Tensor *found = checkpoint_find(checkpoint, name);
+    if (!found && checkpoint_find_part(checkpoint, name, "_blocks")) {
+        return mxfp4_bind(checkpoint, name, rows, columns, cut, bound, error);
     }
     if (!found) {
-        return tensor_refuse_missing(source, name, "", error);
+        return tensor_refuse_missing(checkpoint, name, "", error);
     }
     if (found->type == TYPE_F8_E4M3 || found->type == TYPE_F8_E5M2) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "tensor %s of %s stacks FP8 matrices, which is not supported; use a version "
                     "with a tensor for each expert, or a BF16 or GGUF one",
-                    name, source->path);
+                    name, checkpoint->path);
     }
-    const tensor wanted = shape_around(rows, columns, cut);
-    return bind_plain(source, found, &wanted, cut, bound, error);
+    const Tensor wanted = shape_around(rows, columns, cut);
+    return bind_plain(checkpoint, found, &wanted, cut, bound, error);
 }
 
-snug_status weight_bind_vector(const checkpoint *source, const char *name, uint32_t length,
-                               weight *bound, snug_error *error) {
-    const tensor *found = checkpoint_find(source, name);
+snug_status weight_bind_vector(const Checkpoint *checkpoint, const char *name, uint32_t length,
+                               Weight *bound, snug_error *error) {
+    const Tensor *found = checkpoint_find(checkpoint, name);
     if (!found) {
-        return tensor_refuse_missing(source, name, "", error);
+        return tensor_refuse_missing(checkpoint, name, "", error);
     }
-    const tensor wanted = {.rank = 1, .shape = {length}};
-    return bind_plain(source, found, &wanted, &(tensor_cut){0}, bound, error);
+    const Tensor wanted = {.rank = 1, .shape = {length}};
+    return bind_plain(checkpoint, found, &wanted, &(TensorCut){0}, bound, error);
 }
 
-uint32_t weight_extents(const weight *view, uint32_t first, uint32_t count,
-                        extent out[WEIGHT_MAX_PARTS]) {
-    if (view->layout) {
-        return view->layout->extents(view, first, count, out);
+uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
+                        Extent out[WEIGHT_MAX_PARTS]) {
+    if (weight->layout) {
+        return weight->layout->extents(weight, first, count, out);
     }
-    const uint64_t bytes = count * view->format.bytes;
-    out[0] = (extent){.file = view->parts[0]->file,
-                      .offset = weight_offset(view) + first * view->format.bytes,
+    const uint64_t bytes = count * weight->format.bytes;
+    out[0] = (Extent){.file = weight->parts[0]->file,
+                      .offset = weight_offset(weight) + first * weight->format.bytes,
                       .run_bytes = bytes,
                       .runs = 1,
                       .pitch = bytes};
     return 1;
 }
 
-void weight_repack(const weight *view, const stored_rows *stored, const uint32_t *column_order,
+void weight_repack(const Weight *weight, const StoredRows *stored, const uint32_t *column_order,
                    uint32_t first, uint32_t count, void *out) {
-    if (view->layout) {
-        view->layout->repack(view, stored, column_order, first, count, out);
+    if (weight->layout) {
+        weight->layout->repack(weight, stored, column_order, first, count, out);
     } else {
-        memcpy(out, stored->parts[0] + (first - stored->first) * view->format.bytes,
-               count * view->format.bytes);
+        memcpy(out, stored->parts[0] + (first - stored->first) * weight->format.bytes,
+               count * weight->format.bytes);
     }
 }

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ONE ((decimal)INT64_C(1000000000000000000))
+#define ONE ((Decimal)INT64_C(1000000000000000000))
 #define BEYOND (ONE * ONE * 10) /* the first magnitude with too many digits */
 #define ALL_DIGITS (DECIMAL_WHOLE_DIGITS + DECIMAL_PLACES)
 #define EXACT_IN_DOUBLE (ONE << 53)
@@ -19,16 +19,16 @@
 
 enum { AT_START, AFTER_SIGN, IN_WHOLE, AFTER_POINT, IN_FRACTION, AFTER_E, IN_EXPONENT, BROKEN };
 
-static decimal power_of_ten(int exponent) {
-    decimal power = 1;
+static Decimal power_of_ten(int exponent) {
+    Decimal power = 1;
     while (exponent-- > 0) {
         power *= 10;
     }
     return power;
 }
 
-static decimal round_to(decimal number, decimal unit, bool down) {
-    const decimal rest = (number % unit + unit) % unit;
+static Decimal round_to(Decimal number, Decimal unit, bool down) {
+    const Decimal rest = (number % unit + unit) % unit;
     return number - rest + (down || rest == 0 ? 0 : unit);
 }
 
@@ -42,7 +42,7 @@ static void print_shortest(double real, bool scientific, char out[DECIMAL_TEXT_B
     }
 }
 
-size_t number_spell(const value *number, char out[DECIMAL_TEXT_BYTES]) {
+size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]) {
     int64_t integer;
     if (value_as_integer(number, &integer)) {
         return (size_t)snprintf(out, DECIMAL_TEXT_BYTES, "%" PRId64, integer);
@@ -59,13 +59,13 @@ size_t number_spell(const value *number, char out[DECIMAL_TEXT_BYTES]) {
 
 /* By its shortest spelling, so that 0.1 is one tenth. Rounding to a double keeps order, so a text
  * on the right side of this is on the right side of `real`. */
-static decimal from_real(double real, bool down) {
+static Decimal from_real(double real, bool down) {
     if (fabs(real) >= 0x1p53) {
-        return (decimal)fmax(-2e19, fmin(real, 2e19)) * ONE;
+        return (Decimal)fmax(-2e19, fmin(real, 2e19)) * ONE;
     }
     char text[DECIMAL_TEXT_BYTES];
     print_shortest(real, true, text);
-    decimal digits = 0;
+    Decimal digits = 0;
     int shift = DECIMAL_PLACES + 1;
     const char *at = text;
     for (; *at != 'e'; at++) {
@@ -78,20 +78,20 @@ static decimal from_real(double real, bool down) {
     if (shift >= 0) {
         return digits * power_of_ten(shift);
     }
-    const decimal unit = power_of_ten(-shift < ALL_DIGITS ? -shift : ALL_DIGITS);
+    const Decimal unit = power_of_ten(-shift < ALL_DIGITS ? -shift : ALL_DIGITS);
     return round_to(digits, unit, down) / unit;
 }
 
-static decimal from_value(const value *number, bool down) {
+static Decimal from_value(const Value *number, bool down) {
     return number->kind == VALUE_INTEGER ? number->integer * ONE : from_real(number->real, down);
 }
 
-number_range number_range_all(bool is_integer) {
-    return (number_range){1 - BEYOND, BEYOND - 1, is_integer ? ONE : 1, is_integer, false};
+NumberRange number_range_all(bool is_integer) {
+    return (NumberRange){1 - BEYOND, BEYOND - 1, is_integer ? ONE : 1, is_integer, false};
 }
 
-void number_range_bound(number_range *range, const value *number, bool is_upper, bool exclusive) {
-    decimal edge = from_value(number, is_upper);
+void number_range_bound(NumberRange *range, const Value *number, bool is_upper, bool exclusive) {
+    Decimal edge = from_value(number, is_upper);
     const bool is_huge = edge >= EXACT_IN_DOUBLE || edge <= -EXACT_IN_DOUBLE;
     double real = 0;
     if (exclusive && is_huge) {
@@ -110,53 +110,53 @@ void number_range_bound(number_range *range, const value *number, bool is_upper,
     }
 }
 
-bool number_range_step(number_range *range, const value *number) {
+bool number_range_step(NumberRange *range, const Value *number) {
     double real = 0;
     if (!value_as_real(number, &real) || real <= 0 || real >= 0x1p43 ||
         real * FINEST_STEP != floor(real * FINEST_STEP)) {
         return false;
     }
-    const decimal step = (decimal)(real * FINEST_STEP) * (ONE / FINEST_STEP);
-    decimal divisor = step;
-    decimal other = range->step;
+    const Decimal step = (Decimal)(real * FINEST_STEP) * (ONE / FINEST_STEP);
+    Decimal divisor = step;
+    Decimal other = range->step;
     do {
-        const decimal rest = divisor % other;
+        const Decimal rest = divisor % other;
         divisor = other;
         other = rest;
     } while (other != 0);
-    const decimal factor = step / divisor;
+    const Decimal factor = step / divisor;
     range->step = factor > BEYOND / range->step ? BEYOND : range->step * factor;
     range->is_bounded = true;
     /* Past this, reading the text as a double would move it off the multiple. */
     if (!range->is_integer || number->kind == VALUE_REAL) {
-        const value most = {.kind = VALUE_INTEGER, .integer = INT64_C(1) << 43};
-        const value least = {.kind = VALUE_INTEGER, .integer = -most.integer};
+        const Value most = {.kind = VALUE_INTEGER, .integer = INT64_C(1) << 43};
+        const Value least = {.kind = VALUE_INTEGER, .integer = -most.integer};
         number_range_bound(range, &most, true, false);
         number_range_bound(range, &least, false, false);
     }
     return true;
 }
 
-static bool meets(const number_range *range, bool negative, decimal least, decimal most) {
-    decimal low = negative ? -most : least, high = negative ? -least : most;
+static bool meets(const NumberRange *range, bool negative, Decimal least, Decimal most) {
+    Decimal low = negative ? -most : least, high = negative ? -least : most;
     low = low > range->low ? low : range->low;
     high = high < range->high ? high : range->high;
     return low <= high && (!range->is_bounded || round_to(low, range->step, false) <= high);
 }
 
-bool number_range_is_empty(const number_range *range) {
+bool number_range_is_empty(const NumberRange *range) {
     return !meets(range, false, -BEYOND, BEYOND);
 }
 
-bool number_range_holds(const number_range *range, const value *number) {
-    const decimal exact = from_value(number, true);
+bool number_range_holds(const NumberRange *range, const Value *number) {
+    const Decimal exact = from_value(number, true);
     if (exact != from_value(number, false)) {
         return range->step == 1 && exact >= range->low && exact < range->high;
     }
     return exact % range->step == 0 && (!range->is_bounded || meets(range, false, exact, exact));
 }
 
-static uint8_t push_digit(number_prefix *prefix, uint8_t digit) {
+static uint8_t push_digit(NumberPrefix *prefix, uint8_t digit) {
     if (prefix->stage <= IN_WHOLE) {
         const bool has_room =
             prefix->digits == 0 || (prefix->whole != 0 && prefix->digits < MOST_DIGITS);
@@ -175,12 +175,12 @@ static uint8_t push_digit(number_prefix *prefix, uint8_t digit) {
     return prefix->exponent_digits++ < 3 && is_finite ? IN_EXPONENT : BROKEN;
 }
 
-static bool fits_decimal(const number_prefix *prefix) {
+static bool fits_decimal(const NumberPrefix *prefix) {
     return prefix->digits <= DECIMAL_WHOLE_DIGITS && prefix->places <= DECIMAL_PLACES &&
            prefix->exponent_digits <= 2;
 }
 
-void number_prefix_push(number_prefix *prefix, uint8_t byte) {
+void number_prefix_push(NumberPrefix *prefix, uint8_t byte) {
     const uint8_t stage = prefix->stage;
     if (byte >= '0' && byte <= '9' && stage != BROKEN) {
         prefix->stage = push_digit(prefix, byte - '0');
@@ -199,28 +199,28 @@ void number_prefix_push(number_prefix *prefix, uint8_t byte) {
     }
 }
 
-static decimal last_place(const number_prefix *prefix) {
+static Decimal last_place(const NumberPrefix *prefix) {
     return power_of_ten(DECIMAL_PLACES - prefix->places);
 }
 
-static decimal magnitude(const number_prefix *prefix) {
+static Decimal magnitude(const NumberPrefix *prefix) {
     return prefix->whole * ONE + prefix->fraction * last_place(prefix);
 }
 
-static bool is_in_when_scaled(const number_prefix *prefix, const number_range *range, bool down,
+static bool is_in_when_scaled(const NumberPrefix *prefix, const NumberRange *range, bool down,
                               int exponent) {
     if (!range->is_bounded || exponent > ALL_DIGITS) {
         return !range->is_bounded;
     }
-    const decimal size = magnitude(prefix), scale = power_of_ten(exponent);
+    const Decimal size = magnitude(prefix), scale = power_of_ten(exponent);
     if (down ? size % scale != 0 : size > BEYOND / scale) {
         return false;
     }
-    const decimal scaled = down ? size / scale : size * scale;
+    const Decimal scaled = down ? size / scale : size * scale;
     return meets(range, prefix->negative, scaled, scaled);
 }
 
-static bool some_exponent_fits(const number_prefix *prefix, const number_range *range) {
+static bool some_exponent_fits(const NumberPrefix *prefix, const NumberRange *range) {
     const int typed = prefix->exponent, digits = prefix->exponent_digits;
     for (int exponent = 0; exponent < 100; exponent++) {
         const bool is_next =
@@ -234,7 +234,7 @@ static bool some_exponent_fits(const number_prefix *prefix, const number_range *
     return false;
 }
 
-bool number_prefix_may_reach(const number_prefix *prefix, const number_range *range) {
+bool number_prefix_may_reach(const NumberPrefix *prefix, const NumberRange *range) {
     if (prefix->stage == BROKEN || (range->is_integer && prefix->stage > IN_WHOLE)) {
         return false;
     }
@@ -248,7 +248,7 @@ bool number_prefix_may_reach(const number_prefix *prefix, const number_range *ra
         return some_exponent_fits(prefix, range);
     }
     const bool may_grow = prefix->stage == IN_WHOLE && prefix->whole != 0;
-    decimal least = magnitude(prefix), width = last_place(prefix);
+    Decimal least = magnitude(prefix), width = last_place(prefix);
     for (int more = may_grow ? DECIMAL_WHOLE_DIGITS - prefix->digits : 0; more >= 0; more--) {
         if (meets(range, prefix->negative, least, least + width - 1)) {
             return true;
@@ -259,7 +259,7 @@ bool number_prefix_may_reach(const number_prefix *prefix, const number_range *ra
     return false;
 }
 
-bool number_prefix_is_in(const number_prefix *prefix, const number_range *range) {
+bool number_prefix_is_in(const NumberPrefix *prefix, const NumberRange *range) {
     const bool is_whole = prefix->stage == IN_WHOLE || prefix->stage == IN_FRACTION ||
                           (prefix->stage == IN_EXPONENT && prefix->exponent_digits > 0);
     return is_whole &&

@@ -8,36 +8,36 @@
 #define DECIMAL_PLACES 18
 #define DECIMAL_TEXT_BYTES 32
 
-typedef __int128 decimal; /* in units of 10^-DECIMAL_PLACES */
+typedef __int128 Decimal; /* in units of 10^-DECIMAL_PLACES */
 
 /* The multiples of `step` from `low` to `high`. */
-typedef struct number_range {
-    decimal low, high, step;
+typedef struct NumberRange {
+    Decimal low, high, step;
     bool is_integer; /* written without a point or an exponent */
     bool is_bounded; /* a bound or a step was given */
-} number_range;
+} NumberRange;
 
 /* A `number` below is a finite VALUE_INTEGER or VALUE_REAL. */
-number_range number_range_all(bool is_integer);
-void number_range_bound(number_range *range, const value *number, bool is_upper, bool exclusive);
+NumberRange number_range_all(bool is_integer);
+void number_range_bound(NumberRange *range, const Value *number, bool is_upper, bool exclusive);
 /* False for a step that binary floating point, which validators use, does not divide exactly. */
-bool number_range_step(number_range *range, const value *number);
-bool number_range_is_empty(const number_range *range);
-bool number_range_holds(const number_range *range, const value *number);
+bool number_range_step(NumberRange *range, const Value *number);
+bool number_range_is_empty(const NumberRange *range);
+bool number_range_holds(const NumberRange *range, const Value *number);
 
 /* The shortest text that reads back as `number`. */
-size_t number_spell(const value *number, char out[DECIMAL_TEXT_BYTES]);
+size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]);
 
 /* The start of a number. Start one zeroed. */
-typedef struct number_prefix {
+typedef struct NumberPrefix {
     uint64_t whole, fraction;
     uint16_t exponent;
     uint8_t stage, digits, places, exponent_digits;
     bool negative, negative_exponent;
-} number_prefix;
+} NumberPrefix;
 
-void number_prefix_push(number_prefix *prefix, uint8_t byte);
-bool number_prefix_may_reach(const number_prefix *prefix, const number_range *range);
-bool number_prefix_is_in(const number_prefix *prefix, const number_range *range);
+void number_prefix_push(NumberPrefix *prefix, uint8_t byte);
+bool number_prefix_may_reach(const NumberPrefix *prefix, const NumberRange *range);
+bool number_prefix_is_in(const NumberPrefix *prefix, const NumberRange *range);
 
 #endif

@@ -67,7 +67,7 @@ static const struct {
     {"uri-template", ""},
 };
 
-const char *format_pattern(const value *name) {
+const char *format_pattern(const Value *name) {
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         if (value_is_string(name, formats[i].name)) {
             return formats[i].pattern;

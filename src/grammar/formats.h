@@ -6,6 +6,6 @@
 
 /* NULL for a name that the standard does not define, which is only a note to the reader, and
  * empty for one that no pattern describes. */
-const char *format_pattern(const value *name);
+const char *format_pattern(const Value *name);
 
 #endif

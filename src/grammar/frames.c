@@ -2,20 +2,20 @@
 
 #include "grammar/automaton.h"
 
-static const grammar *rules_of(const json_match *match) {
-    return &match->space->rules;
+static const Grammar *rules_of(const JsonMatch *match) {
+    return &match->space->grammar;
 }
 
-bool frame_has_room_for(const json_match *match, uint32_t height) {
+bool frame_has_room_for(const JsonMatch *match, uint32_t height) {
     return (uint64_t)match->depth + height <= GRAMMAR_MAX_DEPTH;
 }
 
-static bool node_fits(const json_match *match, uint32_t node) {
+static bool node_fits(const JsonMatch *match, uint32_t node) {
     return frame_has_room_for(match, grammar_node_at(rules_of(match), node)->height);
 }
 
-static uint32_t missing_count(const json_match *match, const match_frame *object) {
-    const grammar_shape *shape = frame_shape(match, object);
+static uint32_t missing_count(const JsonMatch *match, const MatchFrame *object) {
+    const GrammarShape *shape = frame_shape(match, object);
     if (shape->object.is_ordered) {
         return object->seen == shape->words.count
                    ? 0
@@ -29,14 +29,14 @@ static uint32_t missing_count(const json_match *match, const match_frame *object
     return missing;
 }
 
-static bool has_spare_place(const json_match *match, const match_frame *object) {
+static bool has_spare_place(const JsonMatch *match, const MatchFrame *object) {
     const uint32_t max = frame_shape(match, object)->max;
     return max == GRAMMAR_ENDLESS || object->count + missing_count(match, object) < max;
 }
 
-static bool takes_property(const json_match *match, const match_frame *object, uint32_t position) {
-    const grammar_shape *shape = frame_shape(match, object);
-    const grammar_property *property = grammar_property_of(rules_of(match), shape, position);
+static bool takes_property(const JsonMatch *match, const MatchFrame *object, uint32_t position) {
+    const GrammarShape *shape = frame_shape(match, object);
+    const GrammarProperty *property = grammar_property_of(rules_of(match), shape, position);
     const bool is_open =
         shape->object.is_ordered
             ? position >= object->seen &&
@@ -46,8 +46,8 @@ static bool takes_property(const json_match *match, const match_frame *object, u
            (property->is_required || has_spare_place(match, object));
 }
 
-bool frame_takes_others(const json_match *match, const match_frame *object) {
-    const grammar_shape *shape = frame_shape(match, object);
+bool frame_takes_others(const JsonMatch *match, const MatchFrame *object) {
+    const GrammarShape *shape = frame_shape(match, object);
     const uint32_t max_others = shape->object.max_others;
     const bool waits = shape->object.is_ordered || max_others > 0;
     return !match->wants_listed_key && node_fits(match, shape->object.other_values) &&
@@ -56,7 +56,7 @@ bool frame_takes_others(const json_match *match, const match_frame *object) {
            (max_others == 0 || object->count < max_others + __builtin_popcountll(object->seen));
 }
 
-static bool takes_some_name(const json_match *match, const match_frame *object, table_span names) {
+static bool takes_some_name(const JsonMatch *match, const MatchFrame *object, TableSpan names) {
     for (uint32_t i = names.first; i < names.first + names.count; i++) {
         if (takes_property(match, object, grammar_word_at(rules_of(match), i)->meaning)) {
             return true;
@@ -65,40 +65,40 @@ static bool takes_some_name(const json_match *match, const match_frame *object, 
     return false;
 }
 
-bool frame_takes_keys(const json_match *match, const match_frame *object) {
+bool frame_takes_keys(const JsonMatch *match, const MatchFrame *object) {
     return frame_takes_others(match, object) ||
            takes_some_name(match, object, frame_shape(match, object)->words);
 }
 
-static const match_frame *object_of_key(const json_match *match, const match_frame *key) {
+static const MatchFrame *object_of_key(const JsonMatch *match, const MatchFrame *key) {
     return level_frame(match, match->space->slots[match->level].head.above,
                        __builtin_ctzll(key->parents));
 }
 
-static bool take_one_of(const json_match *match, match_frame *frame, code_range codes) {
-    const grammar_shape *shape = frame_shape(match, frame);
+static bool take_one_of(const JsonMatch *match, MatchFrame *frame, CodeRange codes) {
+    const GrammarShape *shape = frame_shape(match, frame);
     if (shape->kind == SHAPE_TEXT) {
         return automaton_step(rules_of(match), shape, &frame->state, match->characters, codes);
     }
     char low[4], high[4];
     frame->words = grammar_narrow_words(rules_of(match), frame->words, match->bytes,
-                                        (text_view){low, utf8_write((int32_t)codes.low, low)},
-                                        (text_view){high, utf8_write((int32_t)codes.high, high)});
+                                        (TextView){low, utf8_write((int32_t)codes.low, low)},
+                                        (TextView){high, utf8_write((int32_t)codes.high, high)});
     if (shape->kind == SHAPE_STRINGS) {
         return frame->words.count > 0;
     }
-    const match_frame *object = object_of_key(match, frame);
+    const MatchFrame *object = object_of_key(match, frame);
     return frame_takes_others(match, object) || takes_some_name(match, object, frame->words);
 }
 
-bool frame_take_character(const json_match *match, match_frame *frame, const void *argument) {
-    return take_one_of(match, frame, ((const character_choice *)argument)->ranges[0]);
+bool frame_take_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    return take_one_of(match, frame, ((const CharacterChoice *)argument)->ranges[0]);
 }
 
-bool frame_await_character(const json_match *match, match_frame *frame, const void *argument) {
-    const code_range *ranges = ((const character_choice *)argument)->ranges;
+bool frame_await_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const CodeRange *ranges = ((const CharacterChoice *)argument)->ranges;
     for (size_t i = 0; i < 2; i++) {
-        match_frame trial = *frame;
+        MatchFrame trial = *frame;
         if (ranges[i].low <= ranges[i].high && take_one_of(match, &trial, ranges[i])) {
             return true;
         }
@@ -106,22 +106,22 @@ bool frame_await_character(const json_match *match, match_frame *frame, const vo
     return false;
 }
 
-static const number_range *range_of(const json_match *match, const grammar_shape *shape) {
-    return GRAMMAR_ROW(rules_of(match), TABLE_RANGES, number_range, shape->range);
+static const NumberRange *range_of(const JsonMatch *match, const GrammarShape *shape) {
+    return GRAMMAR_ROW(rules_of(match), TABLE_RANGES, NumberRange, shape->range);
 }
 
-bool frame_take_bare_byte(const json_match *match, match_frame *frame, const void *argument) {
-    const grammar_shape *shape = frame_shape(match, frame);
+bool frame_take_bare_byte(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const GrammarShape *shape = frame_shape(match, frame);
     if (shape->kind == SHAPE_NUMBER) {
         return number_prefix_may_reach(&match->number, range_of(match, shape));
     }
-    const text_view byte = {argument, 1};
+    const TextView byte = {argument, 1};
     frame->words = grammar_narrow_words(rules_of(match), frame->words, match->bytes, byte, byte);
     return frame->words.count > 0;
 }
 
-bool frame_end_value(const json_match *match, match_frame *frame, const void *argument) {
-    const grammar_shape *shape = frame_shape(match, frame);
+bool frame_end_value(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const GrammarShape *shape = frame_shape(match, frame);
     (void)argument;
     switch (shape->kind) {
     case SHAPE_OBJECT:
@@ -137,8 +137,8 @@ bool frame_end_value(const json_match *match, match_frame *frame, const void *ar
     }
 }
 
-bool frame_take_comma(const json_match *match, match_frame *frame, const void *argument) {
-    const grammar_shape *shape = frame_shape(match, frame);
+bool frame_take_comma(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const GrammarShape *shape = frame_shape(match, frame);
     (void)argument;
     if (shape->kind == SHAPE_OBJECT) {
         return frame_takes_keys(match, frame);
@@ -147,14 +147,14 @@ bool frame_take_comma(const json_match *match, match_frame *frame, const void *a
     return node_fits(match, frame->child);
 }
 
-bool frame_take_key(const json_match *match, match_frame *object, const match_frame *key) {
-    const grammar_shape *shape = frame_shape(match, object);
+bool frame_take_key(const JsonMatch *match, MatchFrame *object, const MatchFrame *key) {
+    const GrammarShape *shape = frame_shape(match, object);
     object->child = shape->object.other_values;
     if (key->shape != object->shape) {
-        match_frame name = *key;
+        MatchFrame name = *key;
         return frame_end_value(match, &name, NULL);
     }
-    const grammar_word *name = grammar_whole_word(rules_of(match), key->words, match->bytes);
+    const GrammarWord *name = grammar_whole_word(rules_of(match), key->words, match->bytes);
     if (name == NULL) {
         return frame_takes_others(match, object);
     }
@@ -167,12 +167,12 @@ bool frame_take_key(const json_match *match, match_frame *object, const match_fr
     return true;
 }
 
-free_run frame_free_run(const json_match *match, const match_frame *frame) {
-    const grammar_shape *shape = frame_shape(match, frame);
+FreeRun frame_free_run(const JsonMatch *match, const MatchFrame *frame) {
+    const GrammarShape *shape = frame_shape(match, frame);
     if (shape->kind == SHAPE_TEXT) {
         return automaton_free_run(rules_of(match), shape, frame->state, match->characters);
     }
     const bool is_free =
         shape->kind == SHAPE_OBJECT && frame_takes_others(match, object_of_key(match, frame));
-    return is_free ? (free_run){GRAMMAR_ENDLESS, EVERY_SORT} : (free_run){0};
+    return is_free ? (FreeRun){GRAMMAR_ENDLESS, EVERY_SORT} : (FreeRun){0};
 }

@@ -5,32 +5,32 @@
 
 #include "grammar/match.h"
 
-typedef bool frame_step(const json_match *match, match_frame *frame, const void *argument);
+typedef bool FrameStep(const JsonMatch *match, MatchFrame *frame, const void *argument);
 
 /* The argument is a character_choice. A key's frame has the object's shape. */
-frame_step frame_take_character;
+FrameStep frame_take_character;
 /* The same for part of a character. */
-frame_step frame_await_character;
+FrameStep frame_await_character;
 /* The argument is the byte. */
-frame_step frame_take_bare_byte;
+FrameStep frame_take_bare_byte;
 /* These have no argument. */
-frame_step frame_end_value;
-frame_step frame_take_comma;
+FrameStep frame_end_value;
+FrameStep frame_take_comma;
 
-bool frame_has_room_for(const json_match *match, uint32_t height);
+bool frame_has_room_for(const JsonMatch *match, uint32_t height);
 /* Whether an object may go on with a property that has no name in the schema. */
-bool frame_takes_others(const json_match *match, const match_frame *object);
-bool frame_takes_keys(const json_match *match, const match_frame *object);
+bool frame_takes_others(const JsonMatch *match, const MatchFrame *object);
+bool frame_takes_keys(const JsonMatch *match, const MatchFrame *object);
 /* Ends `key`, and readies `object` for its value. */
-bool frame_take_key(const json_match *match, match_frame *object, const match_frame *key);
-free_run frame_free_run(const json_match *match, const match_frame *frame);
+bool frame_take_key(const JsonMatch *match, MatchFrame *object, const MatchFrame *key);
+FreeRun frame_free_run(const JsonMatch *match, const MatchFrame *frame);
 
-static inline const grammar_shape *frame_shape(const json_match *match, const match_frame *frame) {
-    return grammar_shape_at(&match->space->rules, frame->shape);
+static inline const GrammarShape *frame_shape(const JsonMatch *match, const MatchFrame *frame) {
+    return grammar_shape_at(&match->space->grammar, frame->shape);
 }
 
-static inline const match_frame *level_frame(const json_match *match, uint32_t level,
-                                             uint32_t index) {
+static inline const MatchFrame *level_frame(const JsonMatch *match, uint32_t level,
+                                            uint32_t index) {
     return &match->space->slots[level + 1 + index].frame;
 }
 

@@ -9,10 +9,10 @@
 #define PUNCTUATION_SORT 64
 
 /* Up to `length` characters of these sorts surely may follow. */
-typedef struct free_run {
+typedef struct FreeRun {
     uint32_t length;
     uint8_t sorts;
-} free_run;
+} FreeRun;
 
 /* A bit for each sort of plain character. It is 0 for one that may end a string, a line or a text
  * before a marker, and for a broken one. */

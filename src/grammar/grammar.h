@@ -16,42 +16,42 @@
 #define GRAMMAR_ENDLESS UINT32_MAX
 #define LAST_CODE_POINT 0x10ffff
 
-typedef struct table_span {
+typedef struct TableSpan {
     uint32_t first, count;
-} table_span;
+} TableSpan;
 
-typedef struct code_range {
+typedef struct CodeRange {
     uint32_t low, high;
-} code_range;
+} CodeRange;
 
-typedef struct grammar_node {
-    table_span shapes; /* in TABLE_LISTS */
+typedef struct GrammarNode {
+    TableSpan shapes; /* in TABLE_LISTS */
     uint32_t height;
-} grammar_node;
+} GrammarNode;
 
-typedef enum shape_kind {
+typedef enum ShapeKind {
     SHAPE_OBJECT,
     SHAPE_ARRAY,
     SHAPE_TEXT,
     SHAPE_STRINGS, /* a choice of strings */
     SHAPE_NUMBER,
     SHAPE_WORDS /* a choice of numbers, true, false and null, as they are spelled */
-} shape_kind;
+} ShapeKind;
 
 /* What the first byte of a value tells. */
-typedef enum value_class { CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING, CLASS_BARE } value_class;
+typedef enum ValueClass { CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING, CLASS_BARE } ValueClass;
 
 /* Reads code points. It has no states where any text will do. */
-typedef struct text_automaton {
-    table_span states; /* the first is the start; each is a table_span of edges */
-    uint32_t lengths;  /* in TABLE_LISTS: its shortest endings, then its loops */
-} text_automaton;
+typedef struct TextAutomaton {
+    TableSpan states; /* the first is the start; each is a table_span of edges */
+    uint32_t lengths; /* in TABLE_LISTS: its shortest endings, then its loops */
+} TextAutomaton;
 
-typedef struct grammar_shape {
-    shape_kind kind;
+typedef struct GrammarShape {
+    ShapeKind kind;
     uint32_t height;
     uint32_t min, max; /* characters, items or members */
-    table_span words;  /* sorted: the choices, or the names of the properties */
+    TableSpan words;   /* sorted: the choices, or the names of the properties */
     union {
         struct {
             uint32_t properties, required; /* the first one, and a count */
@@ -60,31 +60,31 @@ typedef struct grammar_shape {
             uint8_t max_others; /* after the required ones; 0 for no such rule */
         } object;
         struct {
-            table_span prefix; /* nodes, in TABLE_LISTS */
+            TableSpan prefix; /* nodes, in TABLE_LISTS */
             uint32_t rest;
         } array;
-        text_automaton text;
+        TextAutomaton text;
         uint32_t range;
     };
-} grammar_shape;
+} GrammarShape;
 
-typedef struct grammar_property {
+typedef struct GrammarProperty {
     uint32_t node;
     uint16_t required_before; /* how many earlier ones are */
     bool is_required;
-} grammar_property;
+} GrammarProperty;
 
-typedef struct grammar_word {
-    table_span text;
+typedef struct GrammarWord {
+    TableSpan text;
     uint32_t meaning; /* such as the position of the property that it names */
-} grammar_word;
+} GrammarWord;
 
-typedef struct grammar_edge {
-    code_range codes;
+typedef struct GrammarEdge {
+    CodeRange codes;
     uint32_t target;
-} grammar_edge;
+} GrammarEdge;
 
-typedef enum grammar_table {
+typedef enum GrammarTable {
     TABLE_NODES,
     TABLE_SHAPES,
     TABLE_PROPERTIES,
@@ -95,63 +95,63 @@ typedef enum grammar_table {
     TABLE_EDGES,
     TABLE_LISTS,
     TABLE_COUNT
-} grammar_table;
+} GrammarTable;
 
-typedef struct grammar {
-    buffer tables[TABLE_COUNT];
+typedef struct Grammar {
+    Buffer tables[TABLE_COUNT];
     uint32_t width; /* the shapes to make room for at one place of a value */
-} grammar;
+} Grammar;
 
 #define GRAMMAR_ROW(rules, table, type, index) ((type *)(rules)->tables[table].data + (index))
 #define GRAMMAR_ROWS(rules, table, type) ((uint32_t)((rules)->tables[table].size / sizeof(type)))
 
-static inline grammar_node *grammar_node_at(const grammar *rules, uint32_t index) {
-    return GRAMMAR_ROW(rules, TABLE_NODES, grammar_node, index);
+static inline GrammarNode *grammar_node_at(const Grammar *grammar, uint32_t index) {
+    return GRAMMAR_ROW(grammar, TABLE_NODES, GrammarNode, index);
 }
 
-static inline grammar_shape *grammar_shape_at(const grammar *rules, uint32_t index) {
-    return GRAMMAR_ROW(rules, TABLE_SHAPES, grammar_shape, index);
+static inline GrammarShape *grammar_shape_at(const Grammar *grammar, uint32_t index) {
+    return GRAMMAR_ROW(grammar, TABLE_SHAPES, GrammarShape, index);
 }
 
-static inline grammar_word *grammar_word_at(const grammar *rules, uint32_t index) {
-    return GRAMMAR_ROW(rules, TABLE_WORDS, grammar_word, index);
+static inline GrammarWord *grammar_word_at(const Grammar *grammar, uint32_t index) {
+    return GRAMMAR_ROW(grammar, TABLE_WORDS, GrammarWord, index);
 }
 
-static inline uint32_t grammar_listed(const grammar *rules, uint32_t index) {
-    return *GRAMMAR_ROW(rules, TABLE_LISTS, uint32_t, index);
+static inline uint32_t grammar_listed(const Grammar *grammar, uint32_t index) {
+    return *GRAMMAR_ROW(grammar, TABLE_LISTS, uint32_t, index);
 }
 
-static inline const grammar_property *
-grammar_property_of(const grammar *rules, const grammar_shape *object, uint32_t position) {
-    return GRAMMAR_ROW(rules, TABLE_PROPERTIES, grammar_property,
+static inline const GrammarProperty *
+grammar_property_of(const Grammar *grammar, const GrammarShape *object, uint32_t position) {
+    return GRAMMAR_ROW(grammar, TABLE_PROPERTIES, GrammarProperty,
                        object->object.properties + position);
 }
 
-static inline value_class shape_class(const grammar_shape *shape) {
-    static const value_class classes[] = {CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING,
-                                          CLASS_STRING, CLASS_BARE,  CLASS_BARE};
+static inline ValueClass shape_class(const GrammarShape *shape) {
+    static const ValueClass classes[] = {CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING,
+                                         CLASS_STRING, CLASS_BARE,  CLASS_BARE};
     return classes[shape->kind];
 }
 
-void grammar_init(grammar *rules, ledger *book);
-void grammar_release(grammar *rules);
+void grammar_init(Grammar *grammar, Ledger *ledger);
+void grammar_release(Grammar *grammar);
 /* Fills a new grammar, with no spare room. False past its ledger's limit. */
-bool grammar_copy(const grammar *from, grammar *to);
+bool grammar_copy(const Grammar *from, Grammar *to);
 /* Forgets what was added since `before` was copied from `*rules`. */
-void grammar_truncate(grammar *rules, const grammar *before);
+void grammar_truncate(Grammar *grammar, const Grammar *before);
 
 /* The node of an array's item, or GRAMMAR_NEVER past the last one. */
-uint32_t grammar_item(const grammar *rules, const grammar_shape *array, uint32_t position);
+uint32_t grammar_item(const Grammar *grammar, const GrammarShape *array, uint32_t position);
 /* Works out the heights of the nodes from `first_node` on, and of their shapes. */
-void grammar_measure(grammar *rules, uint32_t first_node);
+void grammar_measure(Grammar *grammar, uint32_t first_node);
 
-text_view grammar_word_text(const grammar *rules, uint32_t word);
-void grammar_sort_words(grammar *rules, table_span words);
+TextView grammar_word_text(const Grammar *grammar, uint32_t word);
+void grammar_sort_words(Grammar *grammar, TableSpan words);
 /* `words` agree in their first `offset` bytes. Keeps those that go on with something from `low` to
  * `high`, in the order of bytes. */
-table_span grammar_narrow_words(const grammar *rules, table_span words, uint32_t offset,
-                                text_view low, text_view high);
+TableSpan grammar_narrow_words(const Grammar *grammar, TableSpan words, uint32_t offset,
+                               TextView low, TextView high);
 /* The one of such words that ends at `offset`, or NULL. */
-const grammar_word *grammar_whole_word(const grammar *rules, table_span words, uint32_t offset);
+const GrammarWord *grammar_whole_word(const Grammar *grammar, TableSpan words, uint32_t offset);
 
 #endif

@@ -4,35 +4,35 @@
 
 #include <string.h>
 
-#define HIGH_SURROGATES ((code_range){0xd800, 0xdbff})
-#define LOW_SURROGATES ((code_range){0xdc00, 0xdfff})
-#define NO_CODES ((code_range){1, 0})
+#define HIGH_SURROGATES ((CodeRange){0xd800, 0xdbff})
+#define LOW_SURROGATES ((CodeRange){0xdc00, 0xdfff})
+#define NO_CODES ((CodeRange){1, 0})
 #define FIRST_ASTRAL 0x10000
 #define SURROGATE_BITS 10
 
 enum { IDLE, IN_UTF8, AFTER_BACKSLASH, IN_HEX, BEFORE_SECOND, BEFORE_SECOND_U, IN_SECOND_HEX };
 
-static code_range overlap(code_range a, code_range b) {
-    return (code_range){size_max(a.low, b.low), size_min(a.high, b.high)};
+static CodeRange overlap(CodeRange a, CodeRange b) {
+    return (CodeRange){size_max(a.low, b.low), size_min(a.high, b.high)};
 }
 
-static bool is_empty(code_range range) {
+static bool is_empty(CodeRange range) {
     return range.low > range.high;
 }
 
-static code_range completions(uint32_t bits, unsigned missing_bits) {
-    return (code_range){bits << missing_bits, ((bits + 1) << missing_bits) - 1};
+static CodeRange completions(uint32_t bits, unsigned missing_bits) {
+    return (CodeRange){bits << missing_bits, ((bits + 1) << missing_bits) - 1};
 }
 
 /* A range that has surrogates in its middle keeps them: its ends are what is looked at. */
-static code_range without_surrogates(code_range range) {
+static CodeRange without_surrogates(CodeRange range) {
     if (range.high >= HIGH_SURROGATES.low && range.high <= LOW_SURROGATES.high) {
         range.high = HIGH_SURROGATES.low - 1;
     }
     return range;
 }
 
-static string_event conclude(string_reader *reader, character_choice *choice, code_range codes) {
+static StringEvent conclude(StringReader *reader, CharacterChoice *choice, CodeRange codes) {
     choice->ranges[0] = codes;
     if (is_empty(codes) && is_empty(choice->ranges[1])) {
         return STRING_BROKEN;
@@ -44,13 +44,13 @@ static string_event conclude(string_reader *reader, character_choice *choice, co
     return STRING_CHARACTER;
 }
 
-static string_event conclude_utf8(string_reader *reader, character_choice *choice) {
-    const code_range codes = overlap(completions(reader->bits, 6 * reader->left),
-                                     (code_range){reader->base, LAST_CODE_POINT});
+static StringEvent conclude_utf8(StringReader *reader, CharacterChoice *choice) {
+    const CodeRange codes = overlap(completions(reader->bits, 6 * reader->left),
+                                    (CodeRange){reader->base, LAST_CODE_POINT});
     return conclude(reader, choice, without_surrogates(codes));
 }
 
-static string_event start_character(string_reader *reader, uint8_t byte, character_choice *choice) {
+static StringEvent start_character(StringReader *reader, uint8_t byte, CharacterChoice *choice) {
     static const uint32_t least[] = {0, 0x80, 0x800, FIRST_ASTRAL};
     if (byte == '"') {
         return STRING_END;
@@ -59,36 +59,36 @@ static string_event start_character(string_reader *reader, uint8_t byte, charact
         return STRING_BROKEN;
     }
     if (byte == '\\') {
-        *reader = (string_reader){.stage = AFTER_BACKSLASH, .left = 4};
-        return conclude(reader, choice, (code_range){0, LAST_CODE_POINT});
+        *reader = (StringReader){.stage = AFTER_BACKSLASH, .left = 4};
+        return conclude(reader, choice, (CodeRange){0, LAST_CODE_POINT});
     }
     const uint8_t left = (byte >= 0xc0) + (byte >= 0xe0) + (byte >= 0xf0);
-    *reader = (string_reader){left == 0 ? byte : byte & (0x3f >> left), least[left], IN_UTF8, left};
+    *reader = (StringReader){left == 0 ? byte : byte & (0x3f >> left), least[left], IN_UTF8, left};
     return conclude_utf8(reader, choice);
 }
 
-static string_event conclude_first_unit(string_reader *reader, character_choice *choice) {
-    const code_range units = completions(reader->bits, 4 * reader->left);
-    const code_range highs = overlap(units, HIGH_SURROGATES);
+static StringEvent conclude_first_unit(StringReader *reader, CharacterChoice *choice) {
+    const CodeRange units = completions(reader->bits, 4 * reader->left);
+    const CodeRange highs = overlap(units, HIGH_SURROGATES);
     if (!is_empty(highs)) {
-        choice->ranges[1] = (code_range){
+        choice->ranges[1] = (CodeRange){
             FIRST_ASTRAL + ((highs.low - HIGH_SURROGATES.low) << SURROGATE_BITS),
             FIRST_ASTRAL + ((highs.high - HIGH_SURROGATES.low + 1) << SURROGATE_BITS) - 1};
         if (reader->left == 0) {
-            *reader = (string_reader){0, choice->ranges[1].low, BEFORE_SECOND, 4};
+            *reader = (StringReader){0, choice->ranges[1].low, BEFORE_SECOND, 4};
         }
     }
     return conclude(reader, choice, without_surrogates(units));
 }
 
-static string_event conclude_second_unit(string_reader *reader, character_choice *choice) {
-    const code_range lows = overlap(completions(reader->bits, 4 * reader->left), LOW_SURROGATES);
+static StringEvent conclude_second_unit(StringReader *reader, CharacterChoice *choice) {
+    const CodeRange lows = overlap(completions(reader->bits, 4 * reader->left), LOW_SURROGATES);
     const uint32_t shift = reader->base - LOW_SURROGATES.low;
     return conclude(reader, choice,
-                    is_empty(lows) ? NO_CODES : (code_range){lows.low + shift, lows.high + shift});
+                    is_empty(lows) ? NO_CODES : (CodeRange){lows.low + shift, lows.high + shift});
 }
 
-static string_event push_escape(string_reader *reader, uint8_t byte, character_choice *choice) {
+static StringEvent push_escape(StringReader *reader, uint8_t byte, CharacterChoice *choice) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     if (byte == 'u') {
         reader->stage = IN_HEX;
@@ -97,10 +97,10 @@ static string_event push_escape(string_reader *reader, uint8_t byte, character_c
     const char *letter = memchr(letters, byte, sizeof letters - 1);
     const uint32_t code = letter != NULL ? (uint8_t)meanings[letter - letters] : 0;
     reader->left = 0;
-    return conclude(reader, choice, letter != NULL ? (code_range){code, code} : NO_CODES);
+    return conclude(reader, choice, letter != NULL ? (CodeRange){code, code} : NO_CODES);
 }
 
-static string_event push_hex(string_reader *reader, uint8_t byte, character_choice *choice) {
+static StringEvent push_hex(StringReader *reader, uint8_t byte, CharacterChoice *choice) {
     const uint8_t small = byte | 0x20;
     const bool is_digit = byte >= '0' && byte <= '9';
     if (!is_digit && (small < 'a' || small > 'f')) {
@@ -112,7 +112,7 @@ static string_event push_hex(string_reader *reader, uint8_t byte, character_choi
                                    : conclude_second_unit(reader, choice);
 }
 
-string_event string_reader_push(string_reader *reader, uint8_t byte, character_choice *choice) {
+StringEvent string_reader_push(StringReader *reader, uint8_t byte, CharacterChoice *choice) {
     choice->ranges[1] = NO_CODES;
     switch (reader->stage) {
     case IDLE:

@@ -6,21 +6,21 @@
 #include "grammar/grammar.h"
 
 /* Start one zeroed. */
-typedef struct string_reader {
+typedef struct StringReader {
     uint32_t bits, base; /* `base` is the least code point that the character may have */
     uint8_t stage, left;
-} string_reader;
+} StringReader;
 
-typedef enum string_event { STRING_BROKEN, STRING_PART, STRING_CHARACTER, STRING_END } string_event;
+typedef enum StringEvent { STRING_BROKEN, STRING_PART, STRING_CHARACTER, STRING_END } StringEvent;
 
 /* What the character at hand is or may become. A range with `low` above `high` is empty. */
-typedef struct character_choice {
-    code_range ranges[2];
-} character_choice;
+typedef struct CharacterChoice {
+    CodeRange ranges[2];
+} CharacterChoice;
 
-string_event string_reader_push(string_reader *reader, uint8_t byte, character_choice *choice);
+StringEvent string_reader_push(StringReader *reader, uint8_t byte, CharacterChoice *choice);
 
-static inline bool string_reader_is_idle(const string_reader *reader) {
+static inline bool string_reader_is_idle(const StringReader *reader) {
     return reader->stage == 0;
 }
 

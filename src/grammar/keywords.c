@@ -8,54 +8,54 @@
 
 #define MAX_SEGMENT_BYTES 512
 
-static bool is_anything(const value *item) {
+static bool is_anything(const Value *item) {
     (void)item;
     return true;
 }
 
-static bool is_string(const value *item) {
+static bool is_string(const Value *item) {
     return item->kind == VALUE_STRING;
 }
 
-static bool is_flag(const value *item) {
+static bool is_flag(const Value *item) {
     return item->kind == VALUE_BOOL;
 }
 
-static bool is_list(const value *item) {
+static bool is_list(const Value *item) {
     return item->kind == VALUE_ARRAY;
 }
 
-static bool is_map(const value *item) {
+static bool is_map(const Value *item) {
     return item->kind == VALUE_OBJECT;
 }
 
-static bool is_schema(const value *item) {
+static bool is_schema(const Value *item) {
     return is_map(item) || is_flag(item);
 }
 
-static bool is_schema_or_list(const value *item) {
+static bool is_schema_or_list(const Value *item) {
     return is_schema(item) || is_list(item);
 }
 
-static bool is_number(const value *item) {
+static bool is_number(const Value *item) {
     double real;
     return value_as_real(item, &real) && isfinite(real);
 }
 
-static bool is_number_or_flag(const value *item) {
+static bool is_number_or_flag(const Value *item) {
     return is_number(item) || is_flag(item);
 }
 
-static bool is_count(const value *item) {
+static bool is_count(const Value *item) {
     double real;
     return value_as_real(item, &real) && real >= 0 && real == floor(real);
 }
 
-static bool is_type(const value *item) {
+static bool is_type(const Value *item) {
     return keywords_types(item) != 0;
 }
 
-static bool is_names(const value *item) {
+static bool is_names(const Value *item) {
     for (uint32_t i = 0; is_list(item) && i < item->count; i++) {
         if (!is_string(&item->items[i])) {
             return false;
@@ -66,7 +66,7 @@ static bool is_names(const value *item) {
 
 static const struct {
     const char *name;
-    bool (*is_well_formed)(const value *item);
+    bool (*is_well_formed)(const Value *item);
 } supported[KEY_COUNT] = {
     [KEY_TYPE] = {"type", is_type},
     [KEY_PROPERTIES] = {"properties", is_map},
@@ -106,33 +106,33 @@ static const char *const unsupported[] = {
     "$dynamicRef", "unevaluatedItems", "unevaluatedProperties", "$recursiveRef",    "divisibleBy",
 };
 
-static void read_member(const value *member, keywords *found) {
-    for (keyword key = 0; key < KEY_COUNT; key++) {
+static void read_member(const Value *member, Keywords *keywords) {
+    for (Keyword key = 0; key < KEY_COUNT; key++) {
         if (strcmp(member->key, supported[key].name) == 0) {
             if (supported[key].is_well_formed(member)) {
-                *(key < KEY_REF ? &found->own_count : &found->leading_count) += 1;
-                found->of[key] = member;
+                *(key < KEY_REF ? &keywords->own_count : &keywords->leading_count) += 1;
+                keywords->of[key] = member;
             } else if (member->kind != VALUE_NULL) {
-                found->malformed = member;
+                keywords->malformed = member;
             }
             return;
         }
     }
     for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
         if (strcmp(member->key, unsupported[i]) == 0) {
-            found->unsupported = member;
+            keywords->unsupported = member;
         }
     }
 }
 
-void keywords_read(const value *schema, keywords *found) {
-    *found = (keywords){0};
+void keywords_read(const Value *schema, Keywords *keywords) {
+    *keywords = (Keywords){0};
     for (uint32_t i = 0; is_map(schema) && i < schema->count; i++) {
-        read_member(&schema->items[i], found);
+        read_member(&schema->items[i], keywords);
     }
 }
 
-static unsigned named_type(const value *name) {
+static unsigned named_type(const Value *name) {
     static const char *const names[] = {"null",   "boolean", "integer", "number",
                                         "string", "array",   "object"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
@@ -143,7 +143,7 @@ static unsigned named_type(const value *name) {
     return 0;
 }
 
-unsigned keywords_types(const value *type) {
+unsigned keywords_types(const Value *type) {
     unsigned types = named_type(type);
     for (uint32_t i = 0; is_list(type) && i < type->count; i++) {
         if (named_type(&type->items[i]) == 0) {
@@ -154,7 +154,7 @@ unsigned keywords_types(const value *type) {
     return types;
 }
 
-const value *schema_member(const value *object, text_view key) {
+const Value *schema_member(const Value *object, TextView key) {
     for (uint32_t i = object != NULL && is_map(object) ? object->count : 0; i-- > 0;) {
         const char *name = object->items[i].key;
         if (strncmp(name, key.data, key.length) == 0 &&
@@ -182,8 +182,8 @@ static const char *read_segment(const char *at, const char *end, char *out) {
     return at;
 }
 
-const value *schema_follow(const value *root, text_view reference, uint64_t *steps) {
-    const value *found = text_starts_with(reference, TEXT_LITERAL("#")) ? root : NULL;
+const Value *schema_follow(const Value *root, TextView reference, uint64_t *steps) {
+    const Value *found = text_starts_with(reference, TEXT_LITERAL("#")) ? root : NULL;
     const char *end = reference.data + reference.length;
     for (const char *at = reference.data + 1; found != NULL && at < end;) {
         char segment[MAX_SEGMENT_BYTES + 1], *rest;
@@ -202,7 +202,7 @@ const value *schema_follow(const value *root, text_view reference, uint64_t *ste
     return found;
 }
 
-bool schema_may_equal(const value *a, const value *b) {
+bool schema_may_equal(const Value *a, const Value *b) {
     int64_t left, right;
     if (value_as_integer(a, &left) && value_as_integer(b, &right)) {
         return left == right;

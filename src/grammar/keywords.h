@@ -5,7 +5,7 @@
 #include "base/utf8.h"
 #include "base/value.h"
 
-typedef enum keyword {
+typedef enum Keyword {
     KEY_TYPE,
     KEY_PROPERTIES,
     KEY_REQUIRED,
@@ -38,7 +38,7 @@ typedef enum keyword {
     KEY_ENUM,
     KEY_NULLABLE,
     KEY_COUNT
-} keyword;
+} Keyword;
 
 enum {
     TYPE_NULL = 1,
@@ -51,26 +51,26 @@ enum {
     TYPE_ANY = 127
 };
 
-typedef struct keywords {
-    const value *of[KEY_COUNT];           /* NULL if absent or malformed */
+typedef struct Keywords {
+    const Value *of[KEY_COUNT];           /* NULL if absent or malformed */
     uint32_t own_count, leading_count;    /* of those before KEY_REF, and of the others */
-    const value *malformed, *unsupported; /* one of each, or NULL */
-} keywords;
+    const Value *malformed, *unsupported; /* one of each, or NULL */
+} Keywords;
 
-void keywords_read(const value *schema, keywords *found);
+void keywords_read(const Value *schema, Keywords *keywords);
 /* The TYPE_* bits that a "type" allows; 0 if it is malformed. */
-unsigned keywords_types(const value *type);
+unsigned keywords_types(const Value *type);
 
 /* Unlike value_get, this finds a null. */
-const value *schema_member(const value *object, text_view key);
+const Value *schema_member(const Value *object, TextView key);
 /* The value that a "#/..." leads to, or NULL. Adds the members that it looked at to `*steps`. */
-const value *schema_follow(const value *root, text_view reference, uint64_t *steps);
+const Value *schema_follow(const Value *root, TextView reference, uint64_t *steps);
 /* As JSON Schema has it: 1 equals 1.0, and the order of members does not count. Where both are
  * containers, only their kinds and sizes are compared. */
-bool schema_may_equal(const value *a, const value *b);
+bool schema_may_equal(const Value *a, const Value *b);
 
-static inline text_view schema_text(const value *string) {
-    return (text_view){string->string, string->count};
+static inline TextView schema_text(const Value *string) {
+    return (TextView){string->string, string->count};
 }
 
 #endif

@@ -8,25 +8,25 @@
 #define INDENT_A_LEVEL 4
 #define OPEN_LEVELS (GRAMMAR_MAX_DEPTH + 2) /* with the root's and that of a string */
 
-uint32_t match_slot_count(const grammar *rules) {
-    return (OPEN_LEVELS + MATCH_MAX_RUN + 2) * (rules->width + 1);
+uint32_t match_slot_count(const Grammar *grammar) {
+    return (OPEN_LEVELS + MATCH_MAX_RUN + 2) * (grammar->width + 1);
 }
 
-static match_slot *slot_at(const json_match *match, uint32_t index) {
+static MatchSlot *slot_at(const JsonMatch *match, uint32_t index) {
     return &match->space->slots[index];
 }
 
-static uint32_t frame_count(const json_match *match, uint32_t level) {
+static uint32_t frame_count(const JsonMatch *match, uint32_t level) {
     return slot_at(match, level)->head.count;
 }
 
-static uint32_t level_above(const json_match *match, uint32_t level) {
+static uint32_t level_above(const JsonMatch *match, uint32_t level) {
     return slot_at(match, level)->head.above;
 }
 
 /* A draft is a level at `top`, which counts only once it is kept. */
-static bool draft_begin(const json_match *match, uint32_t above) {
-    if (match->top + 1 + match->space->rules.width > match->space->slot_count) {
+static bool draft_begin(const JsonMatch *match, uint32_t above) {
+    if (match->top + 1 + match->space->grammar.width > match->space->slot_count) {
         return false;
     }
     slot_at(match, match->top)->head.count = 0;
@@ -35,36 +35,36 @@ static bool draft_begin(const json_match *match, uint32_t above) {
 }
 
 /* Leaving a frame out only narrows what is taken. */
-static void draft_add(const json_match *match, const match_frame *frame) {
-    match_slot *head = slot_at(match, match->top);
-    if (head->head.count < match->space->rules.width) {
+static void draft_add(const JsonMatch *match, const MatchFrame *frame) {
+    MatchSlot *head = slot_at(match, match->top);
+    if (head->head.count < match->space->grammar.width) {
         head[++head->head.count].frame = *frame;
     }
 }
 
-static bool draft_keep(json_match *match) {
+static bool draft_keep(JsonMatch *match) {
     match->level = match->top;
     match->top += 1 + frame_count(match, match->level);
     return frame_count(match, match->level) > 0;
 }
 
-bool match_start(json_match *match, const match_space *space, uint32_t node) {
-    *match = (json_match){.space = space, .top = match->top, .phase = MATCH_VALUE};
+bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node) {
+    *match = (JsonMatch){.space = space, .top = match->top, .phase = MATCH_VALUE};
     if (!draft_begin(match, 0)) {
         return false;
     }
-    draft_add(match, &(match_frame){.child = node});
+    draft_add(match, &(MatchFrame){.child = node});
     return draft_keep(match);
 }
 
-static bool advance(json_match *match, frame_step *step, const void *argument) {
+static bool advance(JsonMatch *match, FrameStep *step, const void *argument) {
     if (!draft_begin(match, level_above(match, match->level))) {
         return false;
     }
     bool changed = false;
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
-        const match_frame *old = level_frame(match, match->level, i);
-        match_frame frame = *old;
+        const MatchFrame *old = level_frame(match, match->level, i);
+        MatchFrame frame = *old;
         const bool lives = step(match, &frame, argument);
         if (lives) {
             draft_add(match, &frame);
@@ -74,49 +74,49 @@ static bool advance(json_match *match, frame_step *step, const void *argument) {
     return !changed || draft_keep(match);
 }
 
-static void draft_shape(const json_match *match, uint32_t index, uint64_t parent) {
-    const grammar *rules = &match->space->rules;
-    const grammar_shape *shape = grammar_shape_at(rules, index);
+static void draft_shape(const JsonMatch *match, uint32_t index, uint64_t parent) {
+    const Grammar *grammar = &match->space->grammar;
+    const GrammarShape *shape = grammar_shape_at(grammar, index);
     for (uint32_t i = 1; i <= frame_count(match, match->top); i++) {
-        match_frame *known = &slot_at(match, match->top + i)->frame;
+        MatchFrame *known = &slot_at(match, match->top + i)->frame;
         if (known->shape == index) {
             known->parents |= parent;
             return;
         }
     }
-    match_frame frame = {.parents = parent, .shape = index};
+    MatchFrame frame = {.parents = parent, .shape = index};
     if (shape->kind == SHAPE_STRINGS || shape->kind == SHAPE_WORDS) {
         frame.words = shape->words;
     } else if (shape->kind == SHAPE_ARRAY) {
-        frame.child = grammar_item(rules, shape, 0);
+        frame.child = grammar_item(grammar, shape, 0);
     }
     draft_add(match, &frame);
 }
 
-static void draft_node(const json_match *match, uint32_t node, value_class class, uint32_t parent) {
-    const grammar *rules = &match->space->rules;
-    const table_span shapes = grammar_node_at(rules, node)->shapes;
+static void draft_node(const JsonMatch *match, uint32_t node, ValueClass class, uint32_t parent) {
+    const Grammar *grammar = &match->space->grammar;
+    const TableSpan shapes = grammar_node_at(grammar, node)->shapes;
     for (uint32_t i = shapes.first; i < shapes.first + shapes.count; i++) {
-        const grammar_shape *shape = grammar_shape_at(rules, grammar_listed(rules, i));
+        const GrammarShape *shape = grammar_shape_at(grammar, grammar_listed(grammar, i));
         if (shape_class(shape) == class && frame_has_room_for(match, shape->height)) {
-            draft_shape(match, grammar_listed(rules, i), UINT64_C(1) << parent);
+            draft_shape(match, grammar_listed(grammar, i), UINT64_C(1) << parent);
         }
     }
 }
 
-static void enter(json_match *match, match_phase phase) {
+static void enter(JsonMatch *match, MatchPhase phase) {
     match->phase = phase;
     match->characters = match->bytes = 0;
     if (phase == MATCH_STRING) {
-        match->reader = (string_reader){0};
+        match->reader = (StringReader){0};
     } else {
-        match->number = (number_prefix){0};
+        match->number = (NumberPrefix){0};
     }
 }
 
-static bool open_value(json_match *match, value_class class) {
-    static const match_phase phases[] = {MATCH_FIRST_KEY, MATCH_FIRST_ITEM, MATCH_STRING,
-                                         MATCH_BARE};
+static bool open_value(JsonMatch *match, ValueClass class) {
+    static const MatchPhase phases[] = {MATCH_FIRST_KEY, MATCH_FIRST_ITEM, MATCH_STRING,
+                                        MATCH_BARE};
     if (!draft_begin(match, match->level)) {
         return false;
     }
@@ -128,18 +128,18 @@ static bool open_value(json_match *match, value_class class) {
     return draft_keep(match);
 }
 
-static bool close_value(json_match *match) {
+static bool close_value(JsonMatch *match) {
     const uint32_t above = level_above(match, match->level);
     uint64_t parents = 0;
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
-        match_frame frame = *level_frame(match, match->level, i);
+        MatchFrame frame = *level_frame(match, match->level, i);
         parents |= frame_end_value(match, &frame, NULL) ? frame.parents : 0;
     }
     if (!draft_begin(match, level_above(match, above))) {
         return false;
     }
     for (; parents != 0; parents &= parents - 1) {
-        match_frame parent = *level_frame(match, above, __builtin_ctzll(parents));
+        MatchFrame parent = *level_frame(match, above, __builtin_ctzll(parents));
         parent.count++;
         draft_add(match, &parent);
     }
@@ -148,19 +148,19 @@ static bool close_value(json_match *match) {
     return draft_keep(match);
 }
 
-static bool open_key(json_match *match) {
+static bool open_key(JsonMatch *match) {
     if (!draft_begin(match, match->level)) {
         return false;
     }
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
-        const match_frame *object = level_frame(match, match->level, i);
-        const grammar_shape *shape = frame_shape(match, object);
+        const MatchFrame *object = level_frame(match, match->level, i);
+        const GrammarShape *shape = frame_shape(match, object);
         if (shape->words.count == 0 && frame_takes_others(match, object)) {
             draft_node(match, shape->object.other_names, CLASS_STRING, i);
         } else if (frame_takes_keys(match, object)) {
-            draft_add(match, &(match_frame){.parents = UINT64_C(1) << i,
-                                            .words = shape->words,
-                                            .shape = object->shape});
+            draft_add(match, &(MatchFrame){.parents = UINT64_C(1) << i,
+                                           .words = shape->words,
+                                           .shape = object->shape});
         }
     }
     enter(match, MATCH_STRING);
@@ -168,15 +168,15 @@ static bool open_key(json_match *match) {
     return draft_keep(match);
 }
 
-static bool close_key(json_match *match) {
+static bool close_key(JsonMatch *match) {
     const uint32_t above = level_above(match, match->level);
     if (!draft_begin(match, level_above(match, above))) {
         return false;
     }
     for (uint32_t parent = 0; parent < frame_count(match, above); parent++) {
         for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
-            const match_frame *key = level_frame(match, match->level, i);
-            match_frame object = *level_frame(match, above, parent);
+            const MatchFrame *key = level_frame(match, match->level, i);
+            MatchFrame object = *level_frame(match, above, parent);
             if ((key->parents >> parent & 1) != 0 && frame_take_key(match, &object, key)) {
                 draft_add(match, &object);
                 break;
@@ -188,9 +188,9 @@ static bool close_key(json_match *match) {
     return draft_keep(match);
 }
 
-static bool push_in_string(json_match *match, uint8_t byte) {
-    character_choice choice;
-    const string_event event = string_reader_push(&match->reader, byte, &choice);
+static bool push_in_string(JsonMatch *match, uint8_t byte) {
+    CharacterChoice choice;
+    const StringEvent event = string_reader_push(&match->reader, byte, &choice);
     if (event == STRING_END) {
         return match->in_key ? close_key(match) : close_value(match);
     }
@@ -209,14 +209,14 @@ static bool is_bare(uint8_t byte) {
            byte == '+' || byte == '.' || byte == 'E';
 }
 
-static bool push_bare(json_match *match, uint8_t byte) {
+static bool push_bare(JsonMatch *match, uint8_t byte) {
     number_prefix_push(&match->number, byte);
     const bool lives = advance(match, frame_take_bare_byte, &byte);
     match->bytes++;
     return lives;
 }
 
-static bool push_value(json_match *match, uint8_t byte) {
+static bool push_value(JsonMatch *match, uint8_t byte) {
     if (is_bare(byte)) {
         return open_value(match, CLASS_BARE) && push_bare(match, byte);
     }
@@ -225,7 +225,7 @@ static bool push_value(json_match *match, uint8_t byte) {
            (byte == '"' && open_value(match, CLASS_STRING));
 }
 
-static bool push_after_value(json_match *match, uint8_t byte) {
+static bool push_after_value(JsonMatch *match, uint8_t byte) {
     const bool in_object =
         frame_shape(match, level_frame(match, match->level, 0))->kind == SHAPE_OBJECT;
     if (byte == ',') {
@@ -236,7 +236,7 @@ static bool push_after_value(json_match *match, uint8_t byte) {
 }
 
 /* A gap is one space, or a new line and its indentation, so a model cannot get lost in it. */
-static bool push_space(json_match *match, uint8_t byte) {
+static bool push_space(JsonMatch *match, uint8_t byte) {
     if (match->gap++ == 0) {
         match->gap_limit = byte == '\n' ? 1 + INDENT_A_LEVEL * match->depth : 1;
         return match->depth > 0;
@@ -244,7 +244,7 @@ static bool push_space(json_match *match, uint8_t byte) {
     return byte != '\n' && match->gap <= match->gap_limit;
 }
 
-bool match_push(json_match *match, uint8_t byte) {
+bool match_push(JsonMatch *match, uint8_t byte) {
     if (match->phase == MATCH_STRING) {
         return push_in_string(match, byte);
     }
@@ -275,39 +275,39 @@ bool match_push(json_match *match, uint8_t byte) {
     }
 }
 
-bool match_end_value(json_match *match) {
+bool match_end_value(JsonMatch *match) {
     return match->phase == MATCH_BARE
                ? close_value(match)
                : match->phase == MATCH_AFTER_VALUE || match->phase == MATCH_DONE;
 }
 
-bool match_may_end(const json_match *match) {
-    json_match trial = *match;
+bool match_may_end(const JsonMatch *match) {
+    JsonMatch trial = *match;
     return match_end_value(&trial) && trial.phase == MATCH_DONE;
 }
 
 /* Returns where the level has moved to. A level always lies after the one above it. */
-static uint32_t compact_level(json_match *match, uint32_t level, uint32_t levels_above) {
+static uint32_t compact_level(JsonMatch *match, uint32_t level, uint32_t levels_above) {
     const uint32_t above =
         levels_above > 0 ? compact_level(match, level_above(match, level), levels_above - 1) : 0;
     const uint32_t moved = match->top, slots = 1 + frame_count(match, level);
-    memmove(slot_at(match, moved), slot_at(match, level), slots * sizeof(match_slot));
+    memmove(slot_at(match, moved), slot_at(match, level), slots * sizeof(MatchSlot));
     slot_at(match, moved)->head.above = above;
     match->top += slots;
     return moved;
 }
 
-void match_compact(json_match *match) {
+void match_compact(JsonMatch *match) {
     const bool in_scalar = match->phase == MATCH_STRING || match->phase == MATCH_BARE;
     match->top = 0;
     match->level = compact_level(match, match->level, match->depth + in_scalar);
 }
 
-free_run match_free_run(const json_match *match) {
+FreeRun match_free_run(const JsonMatch *match) {
     const bool is_idle = match->phase == MATCH_STRING && string_reader_is_idle(&match->reader);
-    free_run best = {0};
+    FreeRun best = {0};
     for (uint32_t i = 0; is_idle && i < frame_count(match, match->level); i++) {
-        const free_run run = frame_free_run(match, level_frame(match, match->level, i));
+        const FreeRun run = frame_free_run(match, level_frame(match, match->level, i));
         best = run.sorts > best.sorts ? run : best;
     }
     return best;

@@ -11,33 +11,33 @@
 /* The bytes that may be pushed between two calls of match_compact. More may be refused. */
 #define MATCH_MAX_RUN 56
 
-typedef struct match_frame {
+typedef struct MatchFrame {
     uint64_t parents; /* a bit for each frame of the level above that it would suit */
     union {
-        uint64_t seen;    /* an object's properties as bits, or the next one if they are ordered */
-        table_span words; /* those that still fit */
-        uint32_t state;   /* of an automaton */
+        uint64_t seen;   /* an object's properties as bits, or the next one if they are ordered */
+        TableSpan words; /* those that still fit */
+        uint32_t state;  /* of an automaton */
     };
     uint32_t shape;
     uint32_t count; /* the items or members so far */
     uint32_t child; /* the node of the value that comes next */
-} match_frame;
+} MatchFrame;
 
 /* A level is a head and then its frames. */
-typedef union match_slot {
+typedef union MatchSlot {
     struct {
         uint32_t count, above;
     } head;
-    match_frame frame;
-} match_slot;
+    MatchFrame frame;
+} MatchSlot;
 
-typedef struct match_space {
-    grammar rules;
-    match_slot *slots; /* match_slot_count of them */
+typedef struct MatchSpace {
+    Grammar grammar;
+    MatchSlot *slots; /* match_slot_count of them */
     uint32_t slot_count;
-} match_space;
+} MatchSpace;
 
-typedef enum match_phase {
+typedef enum MatchPhase {
     MATCH_VALUE,
     MATCH_FIRST_ITEM,
     MATCH_FIRST_KEY,
@@ -47,10 +47,10 @@ typedef enum match_phase {
     MATCH_STRING,
     MATCH_BARE, /* in a number, true, false or null */
     MATCH_DONE
-} match_phase;
+} MatchPhase;
 
-typedef struct json_match {
-    const match_space *space;
+typedef struct JsonMatch {
+    const MatchSpace *space;
     uint32_t level, top;
     uint32_t characters, bytes; /* of the string or bare value so far */
     uint8_t phase, depth;
@@ -58,22 +58,22 @@ typedef struct json_match {
     bool in_key;
     bool wants_listed_key; /* the key at hand may not be one that the schema leaves open */
     union {
-        string_reader reader;
-        number_prefix number;
+        StringReader reader;
+        NumberPrefix number;
     };
-} json_match;
+} JsonMatch;
 
-uint32_t match_slot_count(const grammar *rules);
+uint32_t match_slot_count(const Grammar *grammar);
 /* `match` is zeroed or was in use. Its levels are spared for the snapshots that have them, so this
  * may find no room. */
-bool match_start(json_match *match, const match_space *space, uint32_t node);
+bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node);
 /* After false, `match` is of no more use. */
-bool match_push(json_match *match, uint8_t byte);
+bool match_push(JsonMatch *match, uint8_t byte);
 /* Ends a bare value, which nothing in itself does. False if the value at hand is unfinished. */
-bool match_end_value(json_match *match);
-bool match_may_end(const json_match *match);
+bool match_end_value(JsonMatch *match);
+bool match_may_end(const JsonMatch *match);
 /* Gives back the room of old levels. Snapshots are then void. */
-void match_compact(json_match *match);
-free_run match_free_run(const json_match *match);
+void match_compact(JsonMatch *match);
+FreeRun match_free_run(const JsonMatch *match);
 
 #endif

@@ -10,95 +10,98 @@
 #define MAX_RANGES 16384
 #define LAST_DIGIT 0x1ffff
 
-typedef struct regex_parser {
-    regex_program *program;
+typedef struct RegexParser {
+    RegexProgram *program;
     const char *at, *end;
     uint32_t depth;
     bool is_unwanted; /* in a negative lookahead */
     snug_status status;
     const char *reason;
-} regex_parser;
+} RegexParser;
 
-static void give_up(regex_parser *in, snug_status status, const char *reason) {
-    if (in->status == SNUG_OK) {
-        in->status = status;
-        in->reason = reason;
+static void give_up(RegexParser *parser, snug_status status, const char *reason) {
+    if (parser->status == SNUG_OK) {
+        parser->status = status;
+        parser->reason = reason;
     }
-    in->at = in->end;
+    parser->at = parser->end;
 }
 
-static void refuse(regex_parser *in, const char *reason) {
-    give_up(in, SNUG_BAD_USAGE, reason);
+static void refuse(RegexParser *parser, const char *reason) {
+    give_up(parser, SNUG_BAD_USAGE, reason);
 }
 
-static bool take(regex_parser *in, const char *text) {
-    const bool found = text_starts_with((text_view){in->at, in->end - in->at}, text_of(text));
-    in->at += found ? strlen(text) : 0;
+static bool take(RegexParser *parser, const char *text) {
+    const bool found =
+        text_starts_with((TextView){parser->at, parser->end - parser->at}, text_of(text));
+    parser->at += found ? strlen(text) : 0;
     return found;
 }
 
-static bool next_is_one_of(const regex_parser *in, const char *bytes) {
-    return in->at < in->end && *in->at != '\0' && strchr(bytes, *in->at) != NULL;
+static bool next_is_one_of(const RegexParser *parser, const char *bytes) {
+    return parser->at < parser->end && *parser->at != '\0' && strchr(bytes, *parser->at) != NULL;
 }
 
-static uint32_t op_count(const regex_parser *in) {
-    return in->program->ops.size / sizeof(regex_op);
+static uint32_t op_count(const RegexParser *parser) {
+    return parser->program->ops.size / sizeof(RegexOp);
 }
 
-static uint32_t range_count(const regex_parser *in) {
-    return in->program->ranges.size / sizeof(code_range);
+static uint32_t range_count(const RegexParser *parser) {
+    return parser->program->ranges.size / sizeof(CodeRange);
 }
 
-static regex_op *op_at(const regex_parser *in, uint32_t index) {
-    return (regex_op *)in->program->ops.data + index;
+static RegexOp *op_at(const RegexParser *parser, uint32_t index) {
+    return (RegexOp *)parser->program->ops.data + index;
 }
 
-static void insert(regex_parser *in, uint32_t index, regex_op op) {
-    const uint32_t count = op_count(in);
-    if (in->status != SNUG_OK || count >= REGEX_MAX_OPS) {
-        refuse(in, "it repeats too much");
-    } else if (buffer_extend(&in->program->ops, sizeof op) == NULL) {
-        give_up(in, SNUG_NO_FIT, NULL);
+static void insert(RegexParser *parser, uint32_t index, RegexOp op) {
+    const uint32_t count = op_count(parser);
+    if (parser->status != SNUG_OK || count >= REGEX_MAX_OPS) {
+        refuse(parser, "it repeats too much");
+    } else if (buffer_extend(&parser->program->ops, sizeof op) == NULL) {
+        give_up(parser, SNUG_NO_FIT, NULL);
     } else {
-        op.condition = in->program->condition_count - 1;
-        memmove(op_at(in, index + 1), op_at(in, index), (count - index) * sizeof op);
-        *op_at(in, index) = op;
+        op.condition = parser->program->condition_count - 1;
+        memmove(op_at(parser, index + 1), op_at(parser, index), (count - index) * sizeof op);
+        *op_at(parser, index) = op;
     }
 }
 
-static void emit(regex_parser *in, regex_code code, int32_t jump) {
-    insert(in, op_count(in), (regex_op){.code = code, .jump = jump});
+static void emit(RegexParser *parser, RegexCode code, int32_t jump) {
+    insert(parser, op_count(parser), (RegexOp){.code = code, .jump = jump});
 }
 
 /* Its ranges are those from `first` on. */
-static void emit_set(regex_parser *in, regex_code code, uint32_t first) {
-    insert(in, op_count(in), (regex_op){.code = code, .ranges = {first, range_count(in) - first}});
+static void emit_set(RegexParser *parser, RegexCode code, uint32_t first) {
+    insert(parser, op_count(parser),
+           (RegexOp){.code = code, .ranges = {first, range_count(parser) - first}});
 }
 
-static void add_range(regex_parser *in, uint32_t low, uint32_t high) {
-    if (range_count(in) >= MAX_RANGES) {
-        refuse(in, "it has too many character classes");
-    } else if (!buffer_append(&in->program->ranges, &(code_range){low, high}, sizeof(code_range))) {
-        give_up(in, SNUG_NO_FIT, NULL);
+static void add_range(RegexParser *parser, uint32_t low, uint32_t high) {
+    if (range_count(parser) >= MAX_RANGES) {
+        refuse(parser, "it has too many character classes");
+    } else if (!buffer_append(&parser->program->ranges, &(CodeRange){low, high},
+                              sizeof(CodeRange))) {
+        give_up(parser, SNUG_NO_FIT, NULL);
     }
 }
 
-static void add_complement(regex_parser *in, const code_range *sorted, size_t count) {
+static void add_complement(RegexParser *parser, const CodeRange *sorted, size_t count) {
     uint32_t low = 0;
     for (size_t i = 0; i <= count; i++) {
         const uint32_t end = i < count ? sorted[i].low : LAST_CODE_POINT + 1;
         if (low < end) {
-            add_range(in, low, end - 1);
+            add_range(parser, low, end - 1);
         }
         low = i < count ? sorted[i].high + 1 : low;
     }
 }
 
-static size_t list_digits(code_range *out, size_t room, uint32_t last) {
+static size_t list_digits(CodeRange *out, size_t room, uint32_t last) {
     size_t count = 0;
     for (uint32_t code = '0'; code <= last && count < room; code += 5) {
         if (utf8proc_category((int32_t)code) == UTF8PROC_CATEGORY_ND) {
-            out[count] = (code_range){code, code};
+            out[count] = (CodeRange){code, code};
             while (utf8proc_category((int32_t)out[count].low - 1) == UTF8PROC_CATEGORY_ND) {
                 out[count].low--;
             }
@@ -112,17 +115,17 @@ static size_t list_digits(code_range *out, size_t room, uint32_t last) {
 }
 
 /* \d, \w, \s or a capital of them. What is being ruled out takes its widest meaning. */
-static void add_named_class(regex_parser *in, char letter, bool is_ruled_out) {
-    static const code_range word[] = {
+static void add_named_class(RegexParser *parser, char letter, bool is_ruled_out) {
+    static const CodeRange word[] = {
         {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}, {0x80, LAST_CODE_POINT}};
-    static const code_range space[] = {{'\t', '\r'}, {' ', ' '}};
-    static const code_range any_space[] = {{'\t', '\r'},     {0x1c, ' '},      {0x85, 0x85},
-                                           {0xa0, 0xa0},     {0x1680, 0x1680}, {0x2000, 0x200a},
-                                           {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f},
-                                           {0x3000, 0x3000}, {0xfeff, 0xfeff}};
+    static const CodeRange space[] = {{'\t', '\r'}, {' ', ' '}};
+    static const CodeRange any_space[] = {{'\t', '\r'},     {0x1c, ' '},      {0x85, 0x85},
+                                          {0xa0, 0xa0},     {0x1680, 0x1680}, {0x2000, 0x200a},
+                                          {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f},
+                                          {0x3000, 0x3000}, {0xfeff, 0xfeff}};
     const bool is_capital = letter < 'a', is_wide = is_capital != is_ruled_out;
-    code_range digits[128];
-    const code_range *ranges = word;
+    CodeRange digits[128];
+    const CodeRange *ranges = word;
     size_t count = COUNT_OF(word) - !is_wide;
     if (letter == 'd' || letter == 'D') {
         ranges = digits;
@@ -132,262 +135,264 @@ static void add_named_class(regex_parser *in, char letter, bool is_ruled_out) {
         count = is_wide ? COUNT_OF(any_space) : COUNT_OF(space);
     }
     if (is_capital) {
-        add_complement(in, ranges, count);
+        add_complement(parser, ranges, count);
     }
     for (size_t i = 0; i < count && !is_capital; i++) {
-        add_range(in, ranges[i].low, ranges[i].high);
+        add_range(parser, ranges[i].low, ranges[i].high);
     }
 }
 
-static uint32_t read_hex(regex_parser *in, int digits) {
+static uint32_t read_hex(RegexParser *parser, int digits) {
     uint32_t code = 0;
-    for (; digits > 0 && next_is_one_of(in, "0123456789abcdefABCDEF"); digits--, in->at++) {
-        code = code * 16 + (*in->at <= '9' ? *in->at - '0' : (*in->at | 0x20) - 'a' + 10);
+    for (; digits > 0 && next_is_one_of(parser, "0123456789abcdefABCDEF"); digits--, parser->at++) {
+        code =
+            code * 16 + (*parser->at <= '9' ? *parser->at - '0' : (*parser->at | 0x20) - 'a' + 10);
     }
     if (digits > 0) {
-        refuse(in, "it has a broken \\x or \\u escape");
+        refuse(parser, "it has a broken \\x or \\u escape");
     }
     return code;
 }
 
 /* One character, or -1 after adding a named class. */
-static int32_t read_character(regex_parser *in, bool is_ruled_out) {
-    const bool is_escaped = take(in, "\\");
-    const utf8_char next =
-        in->at < in->end ? utf8_read(in->at, in->end - in->at) : (utf8_char){UTF8_CUT_OFF, 0};
-    const bool is_class = is_escaped && next_is_one_of(in, "dDwWsS");
-    const bool is_control = is_escaped && next_is_one_of(in, "tnvfr");
-    in->at += next.length;
+static int32_t read_character(RegexParser *parser, bool is_ruled_out) {
+    const bool is_escaped = take(parser, "\\");
+    const Utf8Char next = parser->at < parser->end ? utf8_read(parser->at, parser->end - parser->at)
+                                                   : (Utf8Char){UTF8_CUT_OFF, 0};
+    const bool is_class = is_escaped && next_is_one_of(parser, "dDwWsS");
+    const bool is_control = is_escaped && next_is_one_of(parser, "tnvfr");
+    parser->at += next.length;
     if (next.code < 0) {
-        refuse(in, "it ends too soon or is not UTF-8");
+        refuse(parser, "it ends too soon or is not UTF-8");
     } else if (is_class) {
-        add_named_class(in, (char)next.code, is_ruled_out);
+        add_named_class(parser, (char)next.code, is_ruled_out);
     } else if (is_control) {
         static const char letters[] = "tnvfr";
         return '\t' + (int32_t)(strchr(letters, next.code) - letters);
     } else if (is_escaped && (next.code == 'x' || next.code == 'u')) {
-        return (int32_t)read_hex(in, next.code == 'x' ? 2 : 4);
+        return (int32_t)read_hex(parser, next.code == 'x' ? 2 : 4);
     } else if (is_escaped && ((next.code >= '0' && next.code <= '9') ||
                               ((next.code | 0x20) >= 'a' && (next.code | 0x20) <= 'z'))) {
-        refuse(in, "backreferences and escapes such as \\b and \\p are not supported");
+        refuse(parser, "backreferences and escapes such as \\b and \\p are not supported");
     } else {
         return next.code;
     }
     return -1;
 }
 
-static void parse_class(regex_parser *in) {
-    const uint32_t first = range_count(in);
-    const bool is_negated = take(in, "^"), is_ruled_out = is_negated != in->is_unwanted;
-    if (next_is_one_of(in, "]")) {
-        refuse(in, "it has an empty character class");
+static void parse_class(RegexParser *parser) {
+    const uint32_t first = range_count(parser);
+    const bool is_negated = take(parser, "^"), is_ruled_out = is_negated != parser->is_unwanted;
+    if (next_is_one_of(parser, "]")) {
+        refuse(parser, "it has an empty character class");
     }
-    while (in->status == SNUG_OK && !take(in, "]")) {
-        const int32_t low = read_character(in, is_ruled_out);
+    while (parser->status == SNUG_OK && !take(parser, "]")) {
+        const int32_t low = read_character(parser, is_ruled_out);
         int32_t high = low;
-        if (low >= 0 && in->end - in->at > 1 && in->at[1] != ']' && take(in, "-")) {
-            high = read_character(in, is_ruled_out);
+        if (low >= 0 && parser->end - parser->at > 1 && parser->at[1] != ']' && take(parser, "-")) {
+            high = read_character(parser, is_ruled_out);
         }
         if (high < low) {
-            refuse(in, "it has a broken range");
+            refuse(parser, "it has a broken range");
         } else if (low >= 0) {
-            add_range(in, low, high);
+            add_range(parser, low, high);
         }
     }
-    emit_set(in, is_negated ? REGEX_NOT_IN : REGEX_IN, first);
+    emit_set(parser, is_negated ? REGEX_NOT_IN : REGEX_IN, first);
 }
 
-static bool parse_choice(regex_parser *in);
+static bool parse_choice(RegexParser *parser);
 
-static void parse_to_parenthesis(regex_parser *in) {
-    if (++in->depth > MAX_GROUP_DEPTH) {
-        refuse(in, "its groups nest too deeply");
+static void parse_to_parenthesis(RegexParser *parser) {
+    if (++parser->depth > MAX_GROUP_DEPTH) {
+        refuse(parser, "its groups nest too deeply");
         return;
     }
-    (void)parse_choice(in);
-    in->depth--;
-    if (!take(in, ")")) {
-        refuse(in, "a group is not closed");
+    (void)parse_choice(parser);
+    parser->depth--;
+    if (!take(parser, ")")) {
+        refuse(parser, "a group is not closed");
     }
 }
 
-static void parse_group(regex_parser *in) {
-    if ((take(in, "?P<") || take(in, "?<")) && !take(in, "?")) {
-        const char *close = memchr(in->at, '>', in->end - in->at);
-        if (close == NULL || next_is_one_of(in, "=!")) {
-            refuse(in, "lookbehind is not supported");
+static void parse_group(RegexParser *parser) {
+    if ((take(parser, "?P<") || take(parser, "?<")) && !take(parser, "?")) {
+        const char *close = memchr(parser->at, '>', parser->end - parser->at);
+        if (close == NULL || next_is_one_of(parser, "=!")) {
+            refuse(parser, "lookbehind is not supported");
         } else {
-            in->at = close + 1;
+            parser->at = close + 1;
         }
-    } else if (!take(in, "?:") && take(in, "?")) {
-        refuse(in, "flags are not supported, and lookahead only straight after the first ^");
+    } else if (!take(parser, "?:") && take(parser, "?")) {
+        refuse(parser, "flags are not supported, and lookahead only straight after the first ^");
     }
-    parse_to_parenthesis(in);
+    parse_to_parenthesis(parser);
 }
 
-static void parse_atom(regex_parser *in) {
-    const uint32_t first = range_count(in);
-    if (take(in, "(")) {
-        parse_group(in);
-    } else if (take(in, "[")) {
-        parse_class(in);
-    } else if (take(in, "^") || take(in, "\\A")) {
-        emit(in, REGEX_BEGIN, 0);
-    } else if (take(in, "$") || take(in, "\\Z") || take(in, "\\z")) {
-        if (in->is_unwanted) { /* In some validators, $ matches before a last newline. */
-            emit(in, REGEX_FORK, 2);
-            add_range(in, '\n', '\n');
-            emit_set(in, REGEX_IN, first);
+static void parse_atom(RegexParser *parser) {
+    const uint32_t first = range_count(parser);
+    if (take(parser, "(")) {
+        parse_group(parser);
+    } else if (take(parser, "[")) {
+        parse_class(parser);
+    } else if (take(parser, "^") || take(parser, "\\A")) {
+        emit(parser, REGEX_BEGIN, 0);
+    } else if (take(parser, "$") || take(parser, "\\Z") || take(parser, "\\z")) {
+        if (parser->is_unwanted) { /* In some validators, $ matches before a last newline. */
+            emit(parser, REGEX_FORK, 2);
+            add_range(parser, '\n', '\n');
+            emit_set(parser, REGEX_IN, first);
         }
-        emit(in, REGEX_END, 0);
-    } else if (take(in, ".")) {
-        add_range(in, '\n', '\n');
-        if (!in->is_unwanted) {
-            add_range(in, '\r', '\r');
-            add_range(in, 0x2028, 0x2029);
+        emit(parser, REGEX_END, 0);
+    } else if (take(parser, ".")) {
+        add_range(parser, '\n', '\n');
+        if (!parser->is_unwanted) {
+            add_range(parser, '\r', '\r');
+            add_range(parser, 0x2028, 0x2029);
         }
-        emit_set(in, REGEX_NOT_IN, first);
-    } else if (next_is_one_of(in, "*+?")) {
-        refuse(in, "it has a quantifier with nothing to repeat");
+        emit_set(parser, REGEX_NOT_IN, first);
+    } else if (next_is_one_of(parser, "*+?")) {
+        refuse(parser, "it has a quantifier with nothing to repeat");
     } else {
-        const int32_t code = read_character(in, in->is_unwanted);
+        const int32_t code = read_character(parser, parser->is_unwanted);
         if (code >= 0) {
-            add_range(in, code, code);
+            add_range(parser, code, code);
         }
-        emit_set(in, REGEX_IN, first);
+        emit_set(parser, REGEX_IN, first);
     }
 }
 
-static uint32_t read_count(regex_parser *in, uint32_t if_absent) {
-    uint32_t count = next_is_one_of(in, "0123456789") ? 0 : if_absent;
-    for (; next_is_one_of(in, "0123456789"); in->at++) {
-        count = size_min(count * 10 + (*in->at - '0'), REGEX_MAX_OPS);
+static uint32_t read_count(RegexParser *parser, uint32_t if_absent) {
+    uint32_t count = next_is_one_of(parser, "0123456789") ? 0 : if_absent;
+    for (; next_is_one_of(parser, "0123456789"); parser->at++) {
+        count = size_min(count * 10 + (*parser->at - '0'), REGEX_MAX_OPS);
     }
     return count;
 }
 
-static bool read_quantifier(regex_parser *in, uint32_t *least, uint32_t *most) {
-    const char *start = in->at;
-    if (next_is_one_of(in, "*+?")) {
-        *least = *in->at == '+';
-        *most = *in->at++ == '?' ? 1 : GRAMMAR_ENDLESS;
+static bool read_quantifier(RegexParser *parser, uint32_t *least, uint32_t *most) {
+    const char *start = parser->at;
+    if (next_is_one_of(parser, "*+?")) {
+        *least = *parser->at == '+';
+        *most = *parser->at++ == '?' ? 1 : GRAMMAR_ENDLESS;
         return true;
     }
-    if (take(in, "{") && next_is_one_of(in, "0123456789,")) {
-        *least = read_count(in, 0);
-        *most = take(in, ",") ? read_count(in, GRAMMAR_ENDLESS) : *least;
-        if (take(in, "}")) {
+    if (take(parser, "{") && next_is_one_of(parser, "0123456789,")) {
+        *least = read_count(parser, 0);
+        *most = take(parser, ",") ? read_count(parser, GRAMMAR_ENDLESS) : *least;
+        if (take(parser, "}")) {
             return true;
         }
     }
-    in->at = start;
+    parser->at = start;
     return false;
 }
 
 /* Replaces the ops from `start` on by repeats of them. */
-static void repeat(regex_parser *in, uint32_t start, uint32_t least, uint32_t most) {
-    const int32_t length = (int32_t)(op_count(in) - start);
+static void repeat(RegexParser *parser, uint32_t start, uint32_t least, uint32_t most) {
+    const int32_t length = (int32_t)(op_count(parser) - start);
     const bool loops = most == GRAMMAR_ENDLESS;
     const uint32_t copies = loops ? least + 1 : most;
-    for (uint32_t copy = 0; copy < copies && length > 0 && in->status == SNUG_OK; copy++) {
+    for (uint32_t copy = 0; copy < copies && length > 0 && parser->status == SNUG_OK; copy++) {
         if (copy >= least) {
-            emit(in, REGEX_FORK, loops ? length + 2 : (int32_t)(copies - copy) * (length + 1));
+            emit(parser, REGEX_FORK, loops ? length + 2 : (int32_t)(copies - copy) * (length + 1));
         }
         for (int32_t i = 0; i < length; i++) {
-            insert(in, op_count(in), *op_at(in, start + i));
+            insert(parser, op_count(parser), *op_at(parser, start + i));
         }
         if (copy >= least && loops) {
-            emit(in, REGEX_JUMP, -length - 1);
+            emit(parser, REGEX_JUMP, -length - 1);
         }
     }
     if (length > 0) {
-        in->program->ops.size -= length * sizeof(regex_op);
-        memmove(op_at(in, start), op_at(in, start + length),
-                (op_count(in) - start) * sizeof(regex_op));
+        parser->program->ops.size -= length * sizeof(RegexOp);
+        memmove(op_at(parser, start), op_at(parser, start + length),
+                (op_count(parser) - start) * sizeof(RegexOp));
     }
 }
 
-static void parse_sequence(regex_parser *in) {
-    while (in->at < in->end && !next_is_one_of(in, "|)")) {
-        const uint32_t start = op_count(in);
+static void parse_sequence(RegexParser *parser) {
+    while (parser->at < parser->end && !next_is_one_of(parser, "|)")) {
+        const uint32_t start = op_count(parser);
         uint32_t least, most;
-        parse_atom(in);
-        if (read_quantifier(in, &least, &most)) {
-            (void)take(in, "?");
+        parse_atom(parser);
+        if (read_quantifier(parser, &least, &most)) {
+            (void)take(parser, "?");
             if (least > most) {
-                refuse(in, "it has a broken count");
+                refuse(parser, "it has a broken count");
             }
-            repeat(in, start, least, most);
+            repeat(parser, start, least, most);
         }
     }
 }
 
 /* Returns whether there was more than one alternative. */
-static bool parse_choice(regex_parser *in) {
-    uint32_t start = op_count(in);
+static bool parse_choice(RegexParser *parser) {
+    uint32_t start = op_count(parser);
     int32_t open_jump = -1; /* these are chained, until the end is known */
-    for (parse_sequence(in); take(in, "|"); parse_sequence(in)) {
-        insert(in, start, (regex_op){.code = REGEX_FORK, .jump = op_count(in) - start + 2});
-        emit(in, REGEX_JUMP, open_jump);
-        start = op_count(in);
+    for (parse_sequence(parser); take(parser, "|"); parse_sequence(parser)) {
+        insert(parser, start, (RegexOp){.code = REGEX_FORK, .jump = op_count(parser) - start + 2});
+        emit(parser, REGEX_JUMP, open_jump);
+        start = op_count(parser);
         open_jump = (int32_t)start - 1;
     }
     const bool has_several = open_jump >= 0;
-    while (open_jump >= 0 && in->status == SNUG_OK) {
-        const int32_t earlier = op_at(in, open_jump)->jump;
-        op_at(in, open_jump)->jump = (int32_t)op_count(in) - open_jump;
+    while (open_jump >= 0 && parser->status == SNUG_OK) {
+        const int32_t earlier = op_at(parser, open_jump)->jump;
+        op_at(parser, open_jump)->jump = (int32_t)op_count(parser) - open_jump;
         open_jump = earlier;
     }
     return has_several;
 }
 
-static void start_condition(regex_parser *in, bool is_wanted) {
-    regex_program *program = in->program;
+static void start_condition(RegexParser *parser, bool is_wanted) {
+    RegexProgram *program = parser->program;
     if (program->condition_count == REGEX_MAX_CONDITIONS) {
-        refuse(in, "it has too many lookaheads");
+        refuse(parser, "it has too many lookaheads");
         return;
     }
-    in->is_unwanted = !is_wanted;
+    parser->is_unwanted = !is_wanted;
     program->wanted |= (uint32_t)is_wanted << program->condition_count;
-    program->entries[program->condition_count++] = op_count(in);
+    program->entries[program->condition_count++] = op_count(parser);
 }
 
 /* Returns whether there were any. */
-static bool parse_lookaheads(regex_parser *in) {
-    const char *start = in->at;
+static bool parse_lookaheads(RegexParser *parser) {
+    const char *start = parser->at;
     bool found = false;
-    if (take(in, "^")) {
-        while (take(in, "(?=") || take(in, "(?!")) {
-            start_condition(in, in->at[-1] == '=');
-            parse_to_parenthesis(in);
-            emit(in, REGEX_MATCH, 0);
+    if (take(parser, "^")) {
+        while (take(parser, "(?=") || take(parser, "(?!")) {
+            start_condition(parser, parser->at[-1] == '=');
+            parse_to_parenthesis(parser);
+            emit(parser, REGEX_MATCH, 0);
             found = true;
         }
     }
-    in->at = found ? in->at : start;
+    parser->at = found ? parser->at : start;
     return found;
 }
 
-snug_status regex_add(regex_program *program, text_view source, const char **reason) {
-    regex_parser in = {.program = program, .at = source.data, .end = source.data + source.length};
+snug_status regex_add(RegexProgram *program, TextView source, const char **reason) {
+    RegexParser parser = {
+        .program = program, .at = source.data, .end = source.data + source.length};
     if (source.length > MAX_SOURCE_BYTES) {
-        refuse(&in, "it is longer than 8192 bytes");
+        refuse(&parser, "it is longer than 8192 bytes");
     }
-    const bool looks_ahead = parse_lookaheads(&in);
-    start_condition(&in, true);
-    const uint32_t start = op_count(&in);
-    if (parse_choice(&in) && looks_ahead) {
-        refuse(&in, "a lookahead must apply to all alternatives");
+    const bool looks_ahead = parse_lookaheads(&parser);
+    start_condition(&parser, true);
+    const uint32_t start = op_count(&parser);
+    if (parse_choice(&parser) && looks_ahead) {
+        refuse(&parser, "a lookahead must apply to all alternatives");
     }
-    if (in.at < in.end) {
-        refuse(&in, "it closes a group that is not open");
+    if (parser.at < parser.end) {
+        refuse(&parser, "it closes a group that is not open");
     }
-    emit(&in, REGEX_MATCH, 0);
-    if (in.status == SNUG_OK && !looks_ahead && op_at(&in, start)->code != REGEX_BEGIN) {
-        insert(&in, start, (regex_op){.code = REGEX_JUMP, .jump = -2});
-        insert(&in, start, (regex_op){.code = REGEX_NOT_IN});
-        insert(&in, start, (regex_op){.code = REGEX_FORK, .jump = 3});
+    emit(&parser, REGEX_MATCH, 0);
+    if (parser.status == SNUG_OK && !looks_ahead && op_at(&parser, start)->code != REGEX_BEGIN) {
+        insert(&parser, start, (RegexOp){.code = REGEX_JUMP, .jump = -2});
+        insert(&parser, start, (RegexOp){.code = REGEX_NOT_IN});
+        insert(&parser, start, (RegexOp){.code = REGEX_FORK, .jump = 3});
     }
-    *reason = in.reason;
-    return in.status;
+    *reason = parser.reason;
+    return parser.status;
 }

@@ -8,26 +8,26 @@
 
 #define SHORT_TAIL 16 /* is copied whole, whatever the real length */
 
-typedef struct trie_entry {
+typedef struct TrieEntry {
     uint32_t token;
     uint8_t length, shared; /* `shared` with the one before */
     uint8_t plain_from;     /* the rest is whole, plain characters */
     uint8_t sorts;          /* of those */
-} trie_entry;
+} TrieEntry;
 
-typedef struct spellings {
-    buffer bytes;
+typedef struct Spellings {
+    Buffer bytes;
     uint32_t *starts; /* by token */
-} spellings;
+} Spellings;
 
-static text_view spelling_of(const spellings *all, const trie_entry *entry) {
-    return (text_view){(const char *)all->bytes.data + all->starts[entry->token], entry->length};
+static TextView spelling_of(const Spellings *all, const TrieEntry *entry) {
+    return (TextView){(const char *)all->bytes.data + all->starts[entry->token], entry->length};
 }
 
-static trie_entry describe(uint32_t token, text_view text) {
-    trie_entry entry = {.token = token, .length = text.length};
+static TrieEntry describe(uint32_t token, TextView text) {
+    TrieEntry entry = {.token = token, .length = text.length};
     for (size_t at = 0; at < text.length;) {
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         const uint8_t sort = plain_sort(next.code);
         at += next.length;
         entry.plain_from = sort == 0 ? at : entry.plain_from;
@@ -37,19 +37,19 @@ static trie_entry describe(uint32_t token, text_view text) {
 }
 
 /* 0 is for a token that has ended. */
-static unsigned sort_key(const spellings *all, const trie_entry *entry, size_t depth) {
+static unsigned sort_key(const Spellings *all, const TrieEntry *entry, size_t depth) {
     return depth < entry->length ? 1 + (uint8_t)spelling_of(all, entry).data[depth] : 0;
 }
 
-static void swap(trie_entry *a, trie_entry *b) {
-    const trie_entry kept = *a;
+static void swap(TrieEntry *a, TrieEntry *b) {
+    const TrieEntry kept = *a;
     *a = *b;
     *b = kept;
 }
 
 /* Sorts by one bit of the key at a time, in place: qsort would take memory that no ledger sees, and
  * much longer. It recurses into the smaller part only. */
-static void sort(const spellings *all, trie_entry *entries, size_t count, size_t depth) {
+static void sort(const Spellings *all, TrieEntry *entries, size_t count, size_t depth) {
     while (count > 1) {
         unsigned some = 0, every = ~0U;
         for (size_t i = 0; i < count; i++) {
@@ -77,35 +77,35 @@ static void sort(const spellings *all, trie_entry *entries, size_t count, size_t
     }
 }
 
-static bool spell_all(const tokenizer *vocabulary, token_trie *trie, spellings *all) {
-    const uint32_t size = tokenizer_size(vocabulary);
-    const size_t longest = detokenizer_max_bytes(vocabulary);
-    trie_entry *entries = buffer_extend(&trie->entries, size * sizeof *entries);
-    all->starts = ledger_alloc(all->bytes.book, size * sizeof *all->starts);
+static bool spell_all(const Tokenizer *tokenizer, TokenTrie *trie, Spellings *all) {
+    const uint32_t size = tokenizer_size(tokenizer);
+    const size_t longest = detokenizer_max_bytes(tokenizer);
+    TrieEntry *entries = buffer_extend(&trie->entries, size * sizeof *entries);
+    all->starts = ledger_alloc(all->bytes.ledger, size * sizeof *all->starts);
     for (uint32_t token = 0, others = size; token < size; token++) {
         char *text = buffer_extend(&all->bytes, longest);
         if (entries == NULL || all->starts == NULL || text == NULL) {
             return false;
         }
-        size_t length = tokenizer_spell(vocabulary, (int32_t)token, text);
+        size_t length = tokenizer_spell(tokenizer, (int32_t)token, text);
         trie->longest = size_max(trie->longest, length);
         if (length > TRIE_MAX_BYTES ||
-            token_is_special(token_table_entry(&vocabulary->model.table, (int32_t)token))) {
+            token_is_special(token_table_entry(&tokenizer->model.table, (int32_t)token))) {
             length = 0;
         }
         all->starts[token] = all->bytes.size - longest;
         all->bytes.size -= longest - length;
-        entries[length > 0 ? trie->count++ : --others] = describe(token, (text_view){text, length});
+        entries[length > 0 ? trie->count++ : --others] = describe(token, (TextView){text, length});
     }
     return true;
 }
 
-static bool keep_tails(token_trie *trie, const spellings *all) {
-    trie_entry *entries = trie->entries.data;
-    text_view before = TEXT_LITERAL("");
+static bool keep_tails(TokenTrie *trie, const Spellings *all) {
+    TrieEntry *entries = trie->entries.data;
+    TextView before = TEXT_LITERAL("");
     size_t bytes = SHORT_TAIL;
-    for (trie_entry *entry = entries; entry < entries + trie->count; entry++) {
-        const text_view text = spelling_of(all, entry);
+    for (TrieEntry *entry = entries; entry < entries + trie->count; entry++) {
+        const TextView text = spelling_of(all, entry);
         while (entry->shared < size_min(before.length, text.length) &&
                before.data[entry->shared] == text.data[entry->shared]) {
             entry->shared++;
@@ -114,18 +114,18 @@ static bool keep_tails(token_trie *trie, const spellings *all) {
         before = text;
     }
     char *tail = buffer_extend(&trie->tails, bytes);
-    for (trie_entry *entry = entries; tail != NULL && entry < entries + trie->count; entry++) {
+    for (TrieEntry *entry = entries; tail != NULL && entry < entries + trie->count; entry++) {
         memcpy(tail, spelling_of(all, entry).data + entry->shared, entry->length - entry->shared);
         tail += entry->length - entry->shared;
     }
     return tail != NULL;
 }
 
-snug_status token_trie_build(ledger *book, const tokenizer *vocabulary, token_trie *trie,
+snug_status token_trie_build(Ledger *ledger, const Tokenizer *tokenizer, TokenTrie *trie,
                              snug_error *error) {
-    *trie = (token_trie){.entries.book = book, .tails.book = book};
-    spellings all = {.bytes.book = book};
-    bool built = spell_all(vocabulary, trie, &all) && all.bytes.data != NULL;
+    *trie = (TokenTrie){.entries.ledger = ledger, .tails.ledger = ledger};
+    Spellings all = {.bytes.ledger = ledger};
+    bool built = spell_all(tokenizer, trie, &all) && all.bytes.data != NULL;
     if (built) {
         sort(&all, trie->entries.data, trie->count, 0);
         built = keep_tails(trie, &all);
@@ -134,26 +134,26 @@ snug_status token_trie_build(ledger *book, const tokenizer *vocabulary, token_tr
     ledger_free(all.starts);
     if (!built) {
         token_trie_release(trie);
-        return FAIL_MEMORY(book, "the sorted vocabulary", error);
+        return FAIL_MEMORY(ledger, "the sorted vocabulary", error);
     }
     return SNUG_OK;
 }
 
-void token_trie_release(token_trie *trie) {
+void token_trie_release(TokenTrie *trie) {
     buffer_release(&trie->entries);
     buffer_release(&trie->tails);
 }
 
-typedef struct trie_walk {
-    const trie_reader *reader;
+typedef struct TrieWalk {
+    const TrieReader *reader;
     size_t known; /* the states up to this length are those of `text` */
     uint8_t text[TRIE_MAX_BYTES + SHORT_TAIL];
-    free_run runs[TRIE_MAX_BYTES + 1];
-} trie_walk;
+    FreeRun runs[TRIE_MAX_BYTES + 1];
+} TrieWalk;
 
 /* If the token is refused, the byte at `walk->known` is the cause. */
-static bool takes(trie_walk *walk, const trie_entry *entry) {
-    const trie_reader *reader = walk->reader;
+static bool takes(TrieWalk *walk, const TrieEntry *entry) {
+    const TrieReader *reader = walk->reader;
     size_t at = size_min(walk->known, entry->shared);
     while (at < entry->length &&
            (at < entry->plain_from || entry->length - at > walk->runs[at].length ||
@@ -169,15 +169,15 @@ static bool takes(trie_walk *walk, const trie_entry *entry) {
     return true;
 }
 
-bool token_trie_mask(const token_trie *trie, const trie_reader *reader, float *logits,
+bool token_trie_mask(const TokenTrie *trie, const TrieReader *reader, float *logits,
                      uint32_t count) {
-    const trie_entry *entries = trie->entries.data;
+    const TrieEntry *entries = trie->entries.data;
     const uint32_t size = trie->entries.size / sizeof *entries;
     const uint8_t *tail = trie->tails.data;
-    trie_walk walk = {.reader = reader, .runs = {reader->run_after(reader->states, 0)}};
+    TrieWalk walk = {.reader = reader, .runs = {reader->run_after(reader->states, 0)}};
     bool any = false, refused = false;
     for (uint32_t i = 0; i < size; i++) {
-        const trie_entry *entry = &entries[i];
+        const TrieEntry *entry = &entries[i];
         const size_t tail_length = entry->length - entry->shared;
         refused = i >= trie->count || (refused && entry->shared > walk.known);
         if (!refused) {

@@ -8,27 +8,27 @@
 /* Longer tokens are left out, like special and empty ones. */
 #define TRIE_MAX_BYTES 128
 
-typedef struct token_trie {
-    buffer entries; /* a trie_entry for every token; those left out come last */
-    buffer tails;   /* the bytes of each that the one before it does not share */
+typedef struct TokenTrie {
+    Buffer entries; /* a trie_entry for every token; those left out come last */
+    Buffer tails;   /* the bytes of each that the one before it does not share */
     uint32_t count; /* without those left out */
     size_t longest; /* of all tokens, in bytes */
-} token_trie;
+} TokenTrie;
 
 /* Follows a text. It has a state for each length up to TRIE_MAX_BYTES, and that for 0 is set. */
-typedef struct trie_reader {
+typedef struct TrieReader {
     /* Sets the state for `length + 1`, unless the byte is refused. */
     bool (*push)(void *states, size_t length, uint8_t byte);
-    free_run (*run_after)(void *states, size_t length);
+    FreeRun (*run_after)(void *states, size_t length);
     void *states;
-} trie_reader;
+} TrieReader;
 
-snug_status token_trie_build(ledger *book, const tokenizer *vocabulary, token_trie *trie,
+snug_status token_trie_build(Ledger *ledger, const Tokenizer *tokenizer, TokenTrie *trie,
                              snug_error *error);
-void token_trie_release(token_trie *trie);
+void token_trie_release(TokenTrie *trie);
 /* Sets the logits of refused tokens, and of all others, to -infinity. Returns whether any token is
  * left. */
-bool token_trie_mask(const token_trie *trie, const trie_reader *reader, float *logits,
+bool token_trie_mask(const TokenTrie *trie, const TrieReader *reader, float *logits,
                      uint32_t count);
 
 #endif

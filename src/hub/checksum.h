@@ -5,15 +5,15 @@
 #include "base/hash.h"
 #include "hub/listing.h"
 
-hasher checksum_start(const listed_file *entry);
+Hasher checksum_start(const ListedFile *entry);
 /* Adds the first `bytes` of a local file. */
-snug_status checksum_add_file(ledger *book, hasher *hash, const listed_file *entry,
+snug_status checksum_add_file(Ledger *ledger, Hasher *hash, const ListedFile *entry,
                               const char *path, uint64_t bytes, const snug_progress *progress,
                               snug_error *error);
-bool checksum_matches(hasher *hash, const listed_file *entry);
+bool checksum_matches(Hasher *hash, const ListedFile *entry);
 
 /* Whether the file at `path` has the entry's size and hash. */
-snug_status checksum_verify(ledger *book, const listed_file *entry, const char *path,
+snug_status checksum_verify(Ledger *ledger, const ListedFile *entry, const char *path,
                             const snug_progress *progress, bool *intact, snug_error *error);
 
 #endif

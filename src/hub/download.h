@@ -5,10 +5,11 @@
 #include "hub/repository.h"
 
 /* Notes the state of every file that has `role`: by its hash if it `verifies`, else by its size. */
-snug_status download_survey(repository *source, file_role role, bool verifies, snug_error *error);
+snug_status download_survey(Repository *repository, FileRole role, bool verifies,
+                            snug_error *error);
 /* After a survey: how much of those files has yet to arrive. */
-uint64_t download_missing_bytes(const repository *source, file_role role);
+uint64_t download_missing_bytes(const Repository *repository, FileRole role);
 /* After a survey: completes the snapshot with them. */
-snug_status download_files(repository *source, file_role role, snug_error *error);
+snug_status download_files(Repository *repository, FileRole role, snug_error *error);
 
 #endif

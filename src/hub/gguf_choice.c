@@ -10,12 +10,12 @@
 #define EXTENSION_BYTES (sizeof ".gguf" - 1)
 
 /* A model: one file, or the first part of a split one. */
-typedef struct candidate {
+typedef struct Candidate {
     const char *name;
     size_t base, stem_end; /* where the name starts after its folders, and ends before any split */
-    part_name split;       /* `total` is 0 for a single file */
+    PartName split;        /* `total` is 0 for a single file */
     bool may_be_addition;  /* a draft head or an adapter, or else a model with one built in */
-} candidate;
+} Candidate;
 
 static bool starts_word(const char *name, const char *at) {
     return at == name || !isalnum((unsigned char)at[-1]);
@@ -55,12 +55,12 @@ static bool is_no_model(const char *name, const char *base) {
            (strcasestr(base, "imatrix") && !names_quantization(base));
 }
 
-static bool read_candidate(const char *name, candidate *model) {
+static bool read_candidate(const char *name, Candidate *model) {
     const char *slash = strrchr(name, '/'), *base = slash ? slash + 1 : name;
     if (!ends_caseless(name, ".gguf") || is_no_model(name, base)) {
         return false;
     }
-    *model = (candidate){name, (size_t)(base - name), strlen(name) - EXTENSION_BYTES,
+    *model = (Candidate){name, (size_t)(base - name), strlen(name) - EXTENSION_BYTES,
                          .may_be_addition = names_addition(name)};
     if (!part_name_parse(name, &model->split)) {
         return true;
@@ -70,38 +70,38 @@ static bool read_candidate(const char *name, candidate *model) {
     return model->split.number == 1;
 }
 
-static bool read_candidate_of_sort(const char *name, bool may_be_addition, candidate *model) {
+static bool read_candidate_of_sort(const char *name, bool may_be_addition, Candidate *model) {
     return read_candidate(name, model) && model->may_be_addition == may_be_addition;
 }
 
-static bool has_candidate(const listing *all, bool may_be_addition) {
-    candidate model;
-    for (size_t i = 0; i < all->count; i++) {
-        if (read_candidate_of_sort(all->files[i].name, may_be_addition, &model)) {
+static bool has_candidate(const Listing *listing, bool may_be_addition) {
+    Candidate model;
+    for (size_t i = 0; i < listing->count; i++) {
+        if (read_candidate_of_sort(listing->files[i].name, may_be_addition, &model)) {
             return true;
         }
     }
     return false;
 }
 
-bool gguf_choice_exists(const listing *all) {
-    return has_candidate(all, false) || has_candidate(all, true);
+bool gguf_choice_exists(const Listing *listing) {
+    return has_candidate(listing, false) || has_candidate(listing, true);
 }
 
-typedef enum match { MATCH_NONE, MATCH_INSIDE, MATCH_END, MATCH_BASE_NAME, MATCH_PATH } match;
+typedef enum Match { MATCH_NONE, MATCH_INSIDE, MATCH_END, MATCH_BASE_NAME, MATCH_PATH } Match;
 
 /* A tag must be whole words. An underscore does not end one, or Q4_K would match Q4_K_M. */
-static match match_tag(const candidate *model, const char *tag) {
+static Match match_tag(const Candidate *model, const char *tag) {
     const char *name = model->name;
     const size_t length = strlen(tag);
-    match best = length == 0 ? MATCH_INSIDE : MATCH_NONE;
+    Match best = length == 0 ? MATCH_INSIDE : MATCH_NONE;
     for (size_t start = 0; length > 0 && name[start]; start++) {
         const size_t end = start + length;
         if ((start > 0 && !strchr("-._/ ", name[start - 1])) ||
             !starts_caseless(name + start, tag) || !strchr("-./ ", name[end])) {
             continue;
         }
-        const match found = end != model->stem_end && name[end] ? MATCH_INSIDE
+        const Match found = end != model->stem_end && name[end] ? MATCH_INSIDE
                             : start == 0                        ? MATCH_PATH
                             : start == model->base              ? MATCH_BASE_NAME
                                                                 : MATCH_END;
@@ -111,19 +111,20 @@ static match match_tag(const candidate *model, const char *tag) {
 }
 
 /* Returns how many models of one sort match best, with their names in `rivals`. */
-static size_t find_best(const listing *all, const char *tag, bool may_be_addition, match least,
-                        candidate *best, long_text *rivals) {
+static size_t find_best(const Listing *listing, const char *tag, bool may_be_addition, Match least,
+                        Candidate *best, LongText *rivals) {
     size_t count = 0;
-    match best_match = least;
-    candidate model;
-    for (size_t i = 0; i < all->count; i++) {
-        const match found = read_candidate_of_sort(all->files[i].name, may_be_addition, &model)
+    Match best_match = least;
+    Candidate model;
+    for (size_t i = 0; i < listing->count; i++) {
+        const Match found = read_candidate_of_sort(listing->files[i].name, may_be_addition, &model)
                                 ? match_tag(&model, tag)
                                 : MATCH_NONE;
         /* Some repositories hold a model both whole and in parts. */
         if (found < best_match ||
             (model.split.total > 0 && found != MATCH_PATH &&
-             listing_find(all, text_format("%.*s.gguf", (int)model.stem_end, model.name).text))) {
+             listing_find(listing,
+                          text_format("%.*s.gguf", (int)model.stem_end, model.name).text))) {
             continue;
         }
         if (found > best_match || count == 0) {
@@ -139,16 +140,16 @@ static size_t find_best(const listing *all, const char *tag, bool may_be_additio
 }
 
 /* The last word of each name, which is usually its quantisation. */
-static long_text list_tags(const listing *all, bool may_be_addition) {
-    long_text tags = {""};
-    candidate model;
-    for (size_t i = 0; i < all->count; i++) {
-        if (read_candidate_of_sort(all->files[i].name, may_be_addition, &model)) {
+static LongText list_tags(const Listing *listing, bool may_be_addition) {
+    LongText tags = {""};
+    Candidate model;
+    for (size_t i = 0; i < listing->count; i++) {
+        if (read_candidate_of_sort(listing->files[i].name, may_be_addition, &model)) {
             size_t start = model.stem_end;
             while (start > model.base && !strchr("-.", model.name[start - 1])) {
                 start--;
             }
-            const long_text tag =
+            const LongText tag =
                 text_format(" %.*s,", (int)(model.stem_end - start), model.name + start);
             if (!strstr(text_format(" %s,", tags.text).text, tag.text)) {
                 text_list_add(&tags, model.name + start, model.stem_end - start);
@@ -159,24 +160,23 @@ static long_text list_tags(const listing *all, bool may_be_addition) {
 }
 
 /* A PowerInfer file's neurons are placed by the statistics beside it. */
-static void choose_statistics(listing *all, const candidate *model) {
-    const long_text start =
-        text_format("%.*sactivation/activation_", (int)model->base, model->name);
-    for (size_t i = 0; i < all->count; i++) {
-        listed_file *entry = &all->files[i];
+static void choose_statistics(Listing *listing, const Candidate *model) {
+    const LongText start = text_format("%.*sactivation/activation_", (int)model->base, model->name);
+    for (size_t i = 0; i < listing->count; i++) {
+        ListedFile *entry = &listing->files[i];
         if (starts_caseless(entry->name, start.text) && ends_caseless(entry->name, ".pt")) {
             entry->role = ROLE_WEIGHTS;
         }
     }
 }
 
-static snug_status choose_parts(listing *all, const candidate *model, snug_error *error) {
-    all->gguf = model->name;
-    listing_find(all, model->name)->role = ROLE_WEIGHTS;
+static snug_status choose_parts(Listing *listing, const Candidate *model, snug_error *error) {
+    listing->gguf = model->name;
+    listing_find(listing, model->name)->role = ROLE_WEIGHTS;
     for (uint32_t part = 2; part <= model->split.total; part++) {
         char name[FILE_NAME_BYTES];
         part_name_format(&model->split, part, name);
-        listed_file *entry = listing_find(all, name);
+        ListedFile *entry = listing_find(listing, name);
         if (!entry) {
             return FAIL(error, SNUG_BAD_MODEL, "the part %s is missing", name);
         }
@@ -185,33 +185,33 @@ static snug_status choose_parts(listing *all, const candidate *model, snug_error
     return SNUG_OK;
 }
 
-snug_status gguf_choose(listing *all, const char *tag, snug_error *error) {
-    if (!gguf_choice_exists(all)) {
+snug_status gguf_choose(Listing *listing, const char *tag, snug_error *error) {
+    if (!gguf_choice_exists(listing)) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "a tag picks a GGUF file, and the repository has none; leave out \":%s\"", tag);
     }
-    candidate model = {0};
-    long_text rivals;
+    Candidate model = {0};
+    LongText rivals;
     /* Where every name has a word such as MTP or LoRA, it describes the model. Beside plainer
      * names, such a file is chosen only by a tag that ends its name and fits none of them. */
-    const bool all_marked = !has_candidate(all, false);
-    size_t count = find_best(all, tag, all_marked, MATCH_INSIDE, &model, &rivals);
+    const bool all_marked = !has_candidate(listing, false);
+    size_t count = find_best(listing, tag, all_marked, MATCH_INSIDE, &model, &rivals);
     if (count > 1 && !*tag) {
         tag = DEFAULT_TAG;
-        count = find_best(all, tag, all_marked, MATCH_INSIDE, &model, &rivals);
+        count = find_best(listing, tag, all_marked, MATCH_INSIDE, &model, &rivals);
     } else if (count == 0) {
-        count = find_best(all, tag, true, MATCH_END, &model, &rivals);
+        count = find_best(listing, tag, true, MATCH_END, &model, &rivals);
     }
     if (count == 0) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "no GGUF file has the tag %s; end the name with a colon and one of: %s", tag,
-                    list_tags(all, all_marked).text);
+                    list_tags(listing, all_marked).text);
     }
     if (count > 1) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "%zu GGUF files have the tag %s; end the name with a colon and one of: %s",
                     count, tag, rivals.text);
     }
-    choose_statistics(all, &model);
-    return choose_parts(all, &model, error);
+    choose_statistics(listing, &model);
+    return choose_parts(listing, &model, error);
 }

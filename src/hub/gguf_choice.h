@@ -4,9 +4,9 @@
 
 #include "hub/listing.h"
 
-bool gguf_choice_exists(const listing *all);
+bool gguf_choice_exists(const Listing *listing);
 
 /* Chooses one file, with all its parts. An empty tag means the only file, or else Q4_K_M. */
-snug_status gguf_choose(listing *all, const char *tag, snug_error *error);
+snug_status gguf_choose(Listing *listing, const char *tag, snug_error *error);
 
 #endif

@@ -25,39 +25,39 @@
 #define FIRST_RANGE_BYTES (32 * MIB)
 #define LARGEST_RANGE_BYTES (512 * MIB)
 
-struct http {
-    libcurl curl;
+struct Http {
+    Libcurl curl;
     CURL *handle;
     const snug_progress *progress;
     bool has_connected, ignores_ranges;
-    token_use token;
-    long_text endpoint;
-    long_text origin; /* scheme, host and port, and a slash: the only place that gets the token */
-    long_text host;
-    long_text authorization;
+    TokenUse token;
+    LongText endpoint;
+    LongText origin; /* scheme, host and port, and a slash: the only place that gets the token */
+    LongText host;
+    LongText authorization;
     struct curl_slist token_header;
     char detail[CURL_ERROR_SIZE];
 };
 
 /* What one response said; numbers that it left out are SIZE_HUGE. */
-typedef struct response {
+typedef struct Response {
     uint64_t length, range_total;
     uint64_t reset_seconds; /* until a rate limit that is used up starts afresh; or 0 */
     uint64_t position;      /* in the file, of the next byte of the body */
     uint64_t ignored_bytes;
-    char etag[sizeof((http_reply){0}.hash)];
-} response;
+    char etag[sizeof((HttpReply){0}.hash)];
+} Response;
 
-typedef struct transfer {
-    http *client;
-    const http_request *request;
-    http_reply *reply;
-    response last;
+typedef struct Transfer {
+    Http *client;
+    const HttpRequest *request;
+    HttpReply *reply;
+    Response last;
     bool sent_token;    /* with the last request */
     uint64_t next;      /* the first byte that is still wanted */
     snug_status status; /* a failure that no retry would mend */
     snug_error *error;
-} transfer;
+} Transfer;
 
 static const char *header_value(const char *line, const char *name) {
     return starts_caseless(line, name) ? line + strlen(name) + strspn(line + strlen(name), " \t")
@@ -85,7 +85,7 @@ static uint64_t parameter(const char *item, const char *name) {
 }
 
 /* In "api";r=0;t=55, no request remains for 55 seconds. Those are rounded, so one is added. */
-static void read_rate_limits(response *last, char *list) {
+static void read_rate_limits(Response *last, char *list) {
     for (const char *item; (item = strsep(&list, ",")) != NULL;) {
         if (parameter(item, "r=") == 0 && parameter(item, "t=") != SIZE_HUGE) {
             last->reset_seconds = size_max(last->reset_seconds, parameter(item, "t=") + 1);
@@ -95,15 +95,15 @@ static void read_rate_limits(response *last, char *list) {
 
 static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
     (void)one;
-    transfer *job = user;
-    response *last = &job->last;
+    Transfer *transfer = user;
+    Response *last = &transfer->last;
     char line[256];
     (void)snprintf(line, sizeof line, "%.*s", (int)size_min(bytes, sizeof line - 1), data);
     const char *text;
     if (starts_caseless(line, "HTTP/")) {
-        *last = (response){.length = SIZE_HUGE, .range_total = SIZE_HUGE};
-        job->client->curl.easy_getinfo(job->client->handle, CURLINFO_RESPONSE_CODE,
-                                       &job->reply->code);
+        *last = (Response){.length = SIZE_HUGE, .range_total = SIZE_HUGE};
+        transfer->client->curl.easy_getinfo(transfer->client->handle, CURLINFO_RESPONSE_CODE,
+                                            &transfer->reply->code);
     } else if ((text = header_value(line, "content-length:"))) {
         last->length = parse_count(text);
     } else if ((text = header_value(line, "content-range:"))) {
@@ -115,31 +115,31 @@ static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
     } else if ((text = header_value(line, "etag:"))) {
         copy_bare(last->etag, sizeof last->etag, text);
     } else if ((text = header_value(line, "x-linked-etag:"))) {
-        copy_bare(job->reply->hash, sizeof job->reply->hash, text);
+        copy_bare(transfer->reply->hash, sizeof transfer->reply->hash, text);
     } else if ((text = header_value(line, "x-linked-size:"))) {
-        job->reply->size = parse_count(text);
+        transfer->reply->size = parse_count(text);
     } else if ((text = header_value(line, "x-error-code:"))) {
-        copy_bare(job->reply->error_code, sizeof job->reply->error_code, text);
+        copy_bare(transfer->reply->error_code, sizeof transfer->reply->error_code, text);
     }
     return bytes;
 }
 
-static snug_status check_extent(const transfer *job, size_t bytes) {
-    const http_request *request = job->request;
-    const response *last = &job->last;
-    const bool partial = job->reply->code == 206;
+static snug_status check_extent(const Transfer *transfer, size_t bytes) {
+    const HttpRequest *request = transfer->request;
+    const Response *last = &transfer->last;
+    const bool partial = transfer->reply->code == 206;
     if (!partial && request->method == HTTP_RANGE &&
         (request->offset > 0 || request->end < request->file_bytes)) {
-        job->client->ignores_ranges = true;
-        return FAIL(job->error, SNUG_FAILED,
+        transfer->client->ignores_ranges = true;
+        return FAIL(transfer->error, SNUG_FAILED,
                     "%s ignores range requests, so headers cannot be read alone; download the "
                     "model with `snug pull` first",
-                    http_host(job->client));
+                    http_host(transfer->client));
     }
     const uint64_t total = partial ? last->range_total : last->length;
-    if (last->position > job->next || (total != SIZE_HUGE && total != request->file_bytes) ||
+    if (last->position > transfer->next || (total != SIZE_HUGE && total != request->file_bytes) ||
         size_add(last->position, bytes) > request->file_bytes) {
-        return FAIL(job->error, SNUG_FAILED,
+        return FAIL(transfer->error, SNUG_FAILED,
                     "the server's reply does not match the size of %" PRIu64
                     " bytes that it announced, or the range that was asked for; try again later",
                     request->file_bytes);
@@ -147,40 +147,42 @@ static snug_status check_extent(const transfer *job, size_t bytes) {
     return SNUG_OK;
 }
 
-static bool goes_on(transfer *job) {
-    const http_request *request = job->request;
-    if (job->status == SNUG_OK && !request->go_on) {
-        job->status = progress_report(job->client->progress, "Asking the hub", 0, 0, job->error);
-    } else if (job->status == SNUG_OK && !request->go_on(request->user)) {
-        job->status = FAIL(job->error, SNUG_FAILED, "the download was cancelled");
+static bool goes_on(Transfer *transfer) {
+    const HttpRequest *request = transfer->request;
+    if (transfer->status == SNUG_OK && !request->go_on) {
+        transfer->status =
+            progress_report(transfer->client->progress, "Asking the hub", 0, 0, transfer->error);
+    } else if (transfer->status == SNUG_OK && !request->go_on(request->user)) {
+        transfer->status = FAIL(transfer->error, SNUG_FAILED, "the download was cancelled");
     }
-    return job->status == SNUG_OK;
+    return transfer->status == SNUG_OK;
 }
 
 /* Returning less than `bytes` ends the transfer. */
 static size_t on_body(char *data, size_t one, size_t bytes, void *user) {
     (void)one;
-    transfer *job = user;
-    const http_request *request = job->request;
-    if (job->reply->code != 200 && job->reply->code != 206) {
-        job->last.ignored_bytes += bytes;
-        return job->last.ignored_bytes <= MIB ? bytes : 0;
+    Transfer *transfer = user;
+    const HttpRequest *request = transfer->request;
+    if (transfer->reply->code != 200 && transfer->reply->code != 206) {
+        transfer->last.ignored_bytes += bytes;
+        return transfer->last.ignored_bytes <= MIB ? bytes : 0;
     }
-    const uint64_t start = job->last.position;
+    const uint64_t start = transfer->last.position;
     uint64_t end = size_add(start, bytes);
     if (request->method != HTTP_GET) {
-        job->status = check_extent(job, bytes);
+        transfer->status = check_extent(transfer, bytes);
         end = size_min(end, request->end);
-    } else if (start > job->next) {
+    } else if (start > transfer->next) {
         return 0;
     }
-    if (job->status == SNUG_OK && end > job->next) {
-        job->status = request->write(request->user, job->next, data + (job->next - start),
-                                     end - job->next, job->error);
-        job->next = end;
+    if (transfer->status == SNUG_OK && end > transfer->next) {
+        transfer->status =
+            request->write(request->user, transfer->next, data + (transfer->next - start),
+                           end - transfer->next, transfer->error);
+        transfer->next = end;
     }
-    job->last.position = end;
-    return goes_on(job) ? end - start : 0;
+    transfer->last.position = end;
+    return goes_on(transfer) ? end - start : 0;
 }
 
 static int on_progress(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_send,
@@ -189,161 +191,169 @@ static int on_progress(void *user, curl_off_t to_get, curl_off_t got, curl_off_t
     return !goes_on(user);
 }
 
-static CURLcode perform(transfer *job, const char *address) {
-    http *client = job->client;
+static CURLcode perform(Transfer *transfer, const char *address) {
+    Http *client = transfer->client;
     CURL *handle = client->handle;
-    const libcurl *curl = &client->curl;
-    const uint64_t most = size_min(size_max(job->next, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES);
+    const Libcurl *curl = &client->curl;
+    const uint64_t most =
+        size_min(size_max(transfer->next, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES);
     char range[48];
-    (void)snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, job->next,
-                   size_min(job->request->end, job->next + most) - 1);
-    job->sent_token = client->token == TOKEN_SENT && starts_caseless(address, client->origin.text);
-    curl->easy_setopt(handle, CURLOPT_HTTPHEADER, job->sent_token ? &client->token_header : NULL);
-    curl->easy_setopt(handle, CURLOPT_RANGE, job->request->method >= HTTP_REST ? range : NULL);
-    curl->easy_setopt(handle, job->request->method == HTTP_HEAD ? CURLOPT_NOBODY : CURLOPT_HTTPGET,
-                      1L);
-    curl->easy_setopt(handle, CURLOPT_HEADERDATA, job);
-    curl->easy_setopt(handle, CURLOPT_WRITEDATA, job);
-    curl->easy_setopt(handle, CURLOPT_XFERINFODATA, job);
+    (void)snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, transfer->next,
+                   size_min(transfer->request->end, transfer->next + most) - 1);
+    transfer->sent_token =
+        client->token == TOKEN_SENT && starts_caseless(address, client->origin.text);
+    curl->easy_setopt(handle, CURLOPT_HTTPHEADER,
+                      transfer->sent_token ? &client->token_header : NULL);
+    curl->easy_setopt(handle, CURLOPT_RANGE, transfer->request->method >= HTTP_REST ? range : NULL);
+    curl->easy_setopt(
+        handle, transfer->request->method == HTTP_HEAD ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
+    curl->easy_setopt(handle, CURLOPT_HEADERDATA, transfer);
+    curl->easy_setopt(handle, CURLOPT_WRITEDATA, transfer);
+    curl->easy_setopt(handle, CURLOPT_XFERINFODATA, transfer);
     client->detail[0] = '\0';
-    job->reply->code = 0;
+    transfer->reply->code = 0;
     const CURLcode code = curl->easy_setopt(handle, CURLOPT_URL, address);
     return code != CURLE_OK ? code : curl->easy_perform(handle);
 }
 
 /* The hub describes a large file in the redirect to its store, whose own ETag is another. */
-static bool is_described(const transfer *job) {
-    return job->request->method == HTTP_HEAD && job->reply->code < 400 && job->reply->hash[0] &&
-           job->reply->size != SIZE_HUGE;
+static bool is_described(const Transfer *transfer) {
+    return transfer->request->method == HTTP_HEAD && transfer->reply->code < 400 &&
+           transfer->reply->hash[0] && transfer->reply->size != SIZE_HUGE;
 }
 
 /* Redirects are followed here, not by libcurl, so that one rule decides who gets the token. */
-static CURLcode follow(transfer *job) {
-    http *client = job->client;
-    const long_text first = text_format("%s%s", client->endpoint.text, job->request->path);
+static CURLcode follow(Transfer *transfer) {
+    Http *client = transfer->client;
+    const LongText first = text_format("%s%s", client->endpoint.text, transfer->request->path);
     const char *address = first.text;
-    *job->reply = (http_reply){.size = SIZE_HUGE};
+    *transfer->reply = (HttpReply){.size = SIZE_HUGE};
     for (int hop = 0; hop <= MAX_REDIRECTS; hop++) {
         const bool secure = starts_caseless(address, "https://");
-        const CURLcode code = perform(job, address);
-        client->has_connected |= job->reply->code != 0;
+        const CURLcode code = perform(transfer, address);
+        client->has_connected |= transfer->reply->code != 0;
         client->curl.easy_getinfo(client->handle, CURLINFO_REDIRECT_URL, &address);
-        if (code != CURLE_OK || !address || job->reply->code / 100 != 3 || is_described(job)) {
+        if (code != CURLE_OK || !address || transfer->reply->code / 100 != 3 ||
+            is_described(transfer)) {
             return code;
         }
         if (!starts_caseless(address, "https://") &&
             (secure || !starts_caseless(address, "http://"))) {
-            job->status = FAIL(job->error, SNUG_FAILED,
-                               "%s redirects to an address that is not https; check HF_ENDPOINT",
-                               http_host(client));
+            transfer->status =
+                FAIL(transfer->error, SNUG_FAILED,
+                     "%s redirects to an address that is not https; check HF_ENDPOINT",
+                     http_host(client));
             return code;
         }
     }
     return CURLE_TOO_MANY_REDIRECTS;
 }
 
-static bool is_done(transfer *job, CURLcode code) {
-    http_reply *reply = job->reply;
-    if (job->request->method >= HTTP_REST) {
-        return job->next == job->request->end;
+static bool is_done(Transfer *transfer, CURLcode code) {
+    HttpReply *reply = transfer->reply;
+    if (transfer->request->method >= HTTP_REST) {
+        return transfer->next == transfer->request->end;
     }
-    if (code == CURLE_OK && reply->code == 200 && !is_described(job)) {
-        reply->size = reply->size != SIZE_HUGE ? reply->size : job->last.length;
+    if (code == CURLE_OK && reply->code == 200 && !is_described(transfer)) {
+        reply->size = reply->size != SIZE_HUGE ? reply->size : transfer->last.length;
         if (!reply->hash[0]) {
-            memcpy(reply->hash, job->last.etag, sizeof reply->hash);
+            memcpy(reply->hash, transfer->last.etag, sizeof reply->hash);
         }
     }
-    return code == CURLE_OK && (reply->code == 200 || is_described(job));
+    return code == CURLE_OK && (reply->code == 200 || is_described(transfer));
 }
 
-static bool is_worth_retrying(const transfer *job, CURLcode code) {
-    const long answer = job->reply->code;
+static bool is_worth_retrying(const Transfer *transfer, CURLcode code) {
+    const long answer = transfer->reply->code;
     if (answer >= 300) {
         return answer == 408 || answer == 429 || answer >= 500;
     }
     /* A machine without a network, or with the wrong certificates, hears so at once. */
-    return job->client->has_connected || code == CURLE_GOT_NOTHING || code == CURLE_RECV_ERROR ||
-           code == CURLE_SEND_ERROR;
+    return transfer->client->has_connected || code == CURLE_GOT_NOTHING ||
+           code == CURLE_RECV_ERROR || code == CURLE_SEND_ERROR;
 }
 
 /* How long the server wants to be left alone. The hub states its rate limit in every reply. */
-static uint64_t wait_seconds(const transfer *job) {
+static uint64_t wait_seconds(const Transfer *transfer) {
     curl_off_t retry_after = 0;
-    job->client->curl.easy_getinfo(job->client->handle, CURLINFO_RETRY_AFTER, &retry_after);
+    transfer->client->curl.easy_getinfo(transfer->client->handle, CURLINFO_RETRY_AFTER,
+                                        &retry_after);
     return size_max(retry_after > 0 ? (uint64_t)retry_after : 0,
-                    job->reply->code == 429 ? job->last.reset_seconds : 0);
+                    transfer->reply->code == 429 ? transfer->last.reset_seconds : 0);
 }
 
-static snug_status explain(const transfer *job, CURLcode code) {
-    const http *client = job->client;
-    if (job->reply->code == 429) {
-        return FAIL(job->error, SNUG_FAILED,
+static snug_status explain(const Transfer *transfer, CURLcode code) {
+    const Http *client = transfer->client;
+    if (transfer->reply->code == 429) {
+        return FAIL(transfer->error, SNUG_FAILED,
                     "%s has had too many requests (HTTP 429); try again in %" PRIu64 " minutes%s",
-                    http_host(client), size_max(size_div_up(wait_seconds(job), 60), 5),
+                    http_host(client), size_max(size_div_up(wait_seconds(transfer), 60), 5),
                     client->token == TOKEN_SENT ? "" : ", or set HF_TOKEN for a higher limit");
     }
-    if (job->reply->code >= 400) {
-        return FAIL(job->error, SNUG_FAILED, "%s answered with HTTP status %ld; try again later",
-                    http_host(client), job->reply->code);
+    if (transfer->reply->code >= 400) {
+        return FAIL(transfer->error, SNUG_FAILED,
+                    "%s answered with HTTP status %ld; try again later", http_host(client),
+                    transfer->reply->code);
     }
     const char *cause = client->detail[0]  ? client->detail
                         : code != CURLE_OK ? client->curl.easy_strerror(code)
                                            : "the reply was incomplete";
     const bool untrusted =
         code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
-    return FAIL(job->error, SNUG_FAILED, "the connection to %s failed (%s); %s", http_host(client),
-                cause,
+    return FAIL(transfer->error, SNUG_FAILED, "the connection to %s failed (%s); %s",
+                http_host(client), cause,
                 untrusted               ? "point CURL_CA_BUNDLE at your network's certificates"
                 : client->has_connected ? "run the command again to resume"
                                         : "check the network, HTTPS_PROXY and HF_ENDPOINT");
 }
 
-static void pause_after(transfer *job, int failures) {
-    const uint64_t asked = wait_seconds(job) * 1000;
+static void pause_after(Transfer *transfer, int failures) {
+    const uint64_t asked = wait_seconds(transfer) * 1000;
     const uint64_t wanted = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1, asked);
-    const long_text step =
-        text_format("Waiting %" PRIu64 " s, as %s asks", asked / 1000, http_host(job->client));
-    for (uint64_t waited = 0; waited < wanted && job->status == SNUG_OK; waited += PAUSE_STEP_MS) {
+    const LongText step =
+        text_format("Waiting %" PRIu64 " s, as %s asks", asked / 1000, http_host(transfer->client));
+    for (uint64_t waited = 0; waited < wanted && transfer->status == SNUG_OK;
+         waited += PAUSE_STEP_MS) {
         fs_sleep_ms(PAUSE_STEP_MS);
         if (asked > 0) {
-            job->status =
-                progress_report(job->client->progress, step.text, waited, wanted, job->error);
+            transfer->status = progress_report(transfer->client->progress, step.text, waited,
+                                               wanted, transfer->error);
         } else {
-            (void)goes_on(job);
+            (void)goes_on(transfer);
         }
     }
 }
 
-snug_status http_send(http *client, const http_request *request, http_reply *reply,
+snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply,
                       snug_error *error) {
-    transfer job = {client, request, reply, .next = request->offset, .error = error};
-    for (int failures = 0; job.status == SNUG_OK;) {
-        const uint64_t start = job.next;
-        const CURLcode code = follow(&job);
-        if (job.status != SNUG_OK || is_done(&job, code)) {
+    Transfer transfer = {client, request, reply, .next = request->offset, .error = error};
+    for (int failures = 0; transfer.status == SNUG_OK;) {
+        const uint64_t start = transfer.next;
+        const CURLcode code = follow(&transfer);
+        if (transfer.status != SNUG_OK || is_done(&transfer, code)) {
             break;
         }
-        if (reply->code == 401 && job.sent_token) {
+        if (reply->code == 401 && transfer.sent_token) {
             client->token = TOKEN_REJECTED;
             continue;
         }
-        job.next = request->method == HTTP_GET ? 0 : job.next;
-        failures = job.next > start ? 0 : failures + 1;
+        transfer.next = request->method == HTTP_GET ? 0 : transfer.next;
+        failures = transfer.next > start ? 0 : failures + 1;
         if (failures == 0 && code == CURLE_OK) {
             continue; /* with the next range */
         }
-        if (failures == MAX_ATTEMPTS || !is_worth_retrying(&job, code) ||
-            wait_seconds(&job) > LONGEST_WAIT_SECONDS) {
-            return explain(&job, code);
+        if (failures == MAX_ATTEMPTS || !is_worth_retrying(&transfer, code) ||
+            wait_seconds(&transfer) > LONGEST_WAIT_SECONDS) {
+            return explain(&transfer, code);
         }
-        pause_after(&job, failures);
+        pause_after(&transfer, failures);
     }
-    return job.status;
+    return transfer.status;
 }
 
-static void configure(http *client) {
+static void configure(Http *client) {
     CURL *handle = client->handle;
-    const libcurl *curl = &client->curl;
+    const Libcurl *curl = &client->curl;
     curl->easy_setopt(handle, CURLOPT_USERAGENT, "snug/" SNUG_VERSION);
     curl->easy_setopt(handle, CURLOPT_ERRORBUFFER, client->detail);
     curl->easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
@@ -369,9 +379,9 @@ static void configure(http *client) {
     }
 }
 
-static snug_status start(ledger *book, http *client, snug_error *error) {
-    long_text token;
-    TRY(settings_token(book, &token, error));
+static snug_status start(Ledger *ledger, Http *client, snug_error *error) {
+    LongText token;
+    TRY(settings_token(ledger, &token, error));
     if (token.text[0]) {
         client->authorization = text_format("Authorization: Bearer %s", token.text);
         client->token_header.data = client->authorization.text;
@@ -395,14 +405,14 @@ static snug_status start(ledger *book, http *client, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status http_open(ledger *book, const snug_progress *progress, http **opened,
+snug_status http_open(Ledger *ledger, const snug_progress *progress, Http **opened,
                       snug_error *error) {
-    http *client = ledger_alloc(book, sizeof *client);
+    Http *client = ledger_alloc(ledger, sizeof *client);
     if (!client) {
-        return FAIL_MEMORY(book, "a connection", error);
+        return FAIL_MEMORY(ledger, "a connection", error);
     }
     client->progress = progress;
-    const snug_status status = start(book, client, error);
+    const snug_status status = start(ledger, client, error);
     if (status != SNUG_OK) {
         http_close(client);
         return status;
@@ -411,7 +421,7 @@ snug_status http_open(ledger *book, const snug_progress *progress, http **opened
     return SNUG_OK;
 }
 
-void http_close(http *client) {
+void http_close(Http *client) {
     if (client && client->handle) {
         client->curl.easy_cleanup(client->handle);
         client->curl.global_cleanup();
@@ -419,20 +429,20 @@ void http_close(http *client) {
     ledger_free(client);
 }
 
-token_use http_token_use(const http *client) {
+TokenUse http_token_use(const Http *client) {
     return client->token;
 }
 
-bool http_ignores_ranges(const http *client) {
+bool http_ignores_ranges(const Http *client) {
     return client->ignores_ranges;
 }
 
-const char *http_host(const http *client) {
+const char *http_host(const Http *client) {
     return client->host.text;
 }
 
-long_text http_escape(const char *name, bool keep_slashes) {
-    long_text out = {""};
+LongText http_escape(const char *name, bool keep_slashes) {
+    LongText out = {""};
     size_t length = 0;
     for (const char *at = name; *at && length + 4 <= sizeof out.text; at++) {
         const bool plain = strchr(WORD_CHARACTERS, *at) || (*at == '/' && keep_slashes);

@@ -5,17 +5,17 @@
 #include "base/ledger.h"
 #include "hub/name.h"
 
-typedef struct http http;
+typedef struct Http Http;
 
-typedef enum http_method {
+typedef enum HttpMethod {
     HTTP_HEAD,
     HTTP_GET,   /* a body of unknown size; a retry starts it again */
     HTTP_REST,  /* a file from `offset` on, in ranges; a server may ignore them */
     HTTP_RANGE, /* a part of a file; a server that ignores Range is refused */
-} http_method;
+} HttpMethod;
 
-typedef struct http_request {
-    http_method method;
+typedef struct HttpRequest {
+    HttpMethod method;
     const char *path;     /* follows the endpoint; already escaped */
     uint64_t offset, end; /* for HTTP_REST and HTTP_RANGE, */
     uint64_t file_bytes;  /* with the size of the whole file */
@@ -26,34 +26,34 @@ typedef struct http_request {
      * progress is called. */
     bool (*go_on)(void *user);
     void *user;
-} http_request;
+} HttpRequest;
 
-typedef struct http_reply {
+typedef struct HttpReply {
     long code;           /* of the last response; 0 if there was none */
     char error_code[32]; /* the hub's X-Error-Code */
     char hash[80];       /* for HTTP_HEAD: the ETag, bare; unchecked */
     uint64_t size;       /* for HTTP_HEAD; SIZE_HUGE if the server gave none */
-} http_reply;
+} HttpReply;
 
 /* A token that the hub rejects is not sent again, since a public repository needs none. */
-typedef enum token_use { TOKEN_NONE, TOKEN_SENT, TOKEN_REJECTED } token_use;
+typedef enum TokenUse { TOKEN_NONE, TOKEN_SENT, TOKEN_REJECTED } TokenUse;
 
 /* `progress` hears of waits, and may cancel them. It may be NULL. */
-snug_status http_open(ledger *book, const snug_progress *progress, http **opened,
+snug_status http_open(Ledger *ledger, const snug_progress *progress, Http **opened,
                       snug_error *error);
 /* Accepts NULL. */
-void http_close(http *client);
-token_use http_token_use(const http *client);
+void http_close(Http *client);
+TokenUse http_token_use(const Http *client);
 /* Whether an HTTP_RANGE request was refused for that reason. */
-bool http_ignores_ranges(const http *client);
+bool http_ignores_ranges(const Http *client);
 /* The endpoint's host, for messages. */
-const char *http_host(const http *client);
+const char *http_host(const Http *client);
 
 /* Fills `reply` also on failure. */
-snug_status http_send(http *client, const http_request *request, http_reply *reply,
+snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply,
                       snug_error *error);
 
 /* Percent-encodes a name of at most NAME_MAX_BYTES. */
-long_text http_escape(const char *name, bool keep_slashes);
+LongText http_escape(const char *name, bool keep_slashes);
 
 #endif

@@ -6,15 +6,15 @@
 static const char *const library_names[] = {"libcurl.so.4", "libcurl-gnutls.so.4", NULL};
 
 #define FUNCTION(name)                                                                             \
-    { "curl_" #name, offsetof(libcurl, name) }
+    { "curl_" #name, offsetof(Libcurl, name) }
 
-static const os_symbol functions[] = {
+static const OsSymbol functions[] = {
     FUNCTION(global_init),  FUNCTION(global_cleanup), FUNCTION(easy_init),
     FUNCTION(easy_setopt),  FUNCTION(easy_perform),   FUNCTION(easy_getinfo),
     FUNCTION(easy_cleanup), FUNCTION(easy_strerror),
 };
 
-snug_status libcurl_load(libcurl *curl, snug_error *error) {
+snug_status libcurl_load(Libcurl *curl, snug_error *error) {
     const char *cause = os_library_load(library_names, functions, COUNT_OF(functions), curl);
     if (cause) {
         return FAIL(error, SNUG_FAILED,

@@ -7,7 +7,7 @@
 
 #include <curl/curl.h>
 
-typedef struct libcurl {
+typedef struct Libcurl {
     CURLcode (*global_init)(long flags);
     void (*global_cleanup)(void);
     CURL *(*easy_init)(void);
@@ -16,8 +16,8 @@ typedef struct libcurl {
     CURLcode (*easy_getinfo)(CURL *handle, CURLINFO info, ...);
     void (*easy_cleanup)(CURL *handle);
     const char *(*easy_strerror)(CURLcode code);
-} libcurl;
+} Libcurl;
 
-snug_status libcurl_load(libcurl *curl, snug_error *error);
+snug_status libcurl_load(Libcurl *curl, snug_error *error);
 
 #endif

@@ -28,48 +28,49 @@ static const char *const other_files[] = {"consolidated", "adapter_",  "training
                                           "optimizer",    "scheduler", "rng_state",
                                           "scaler",       "openvino",  "ggml"};
 
-listing listing_empty(ledger *book) {
-    return (listing){.names = {.book = book}, .storage = {.book = book}};
+Listing listing_empty(Ledger *ledger) {
+    return (Listing){.names = {.ledger = ledger}, .storage = {.ledger = ledger}};
 }
 
-void listing_release(listing *all) {
-    arena_release(&all->names);
-    buffer_release(&all->storage);
-    *all = listing_empty(all->names.book);
+void listing_release(Listing *listing) {
+    arena_release(&listing->names);
+    buffer_release(&listing->storage);
+    *listing = listing_empty(listing->names.ledger);
 }
 
-snug_status listing_add(listing *all, const char *name, snug_error *error) {
+snug_status listing_add(Listing *listing, const char *name, snug_error *error) {
     if (!name_is_safe(name)) {
         return SNUG_OK;
     }
-    if (all->count == LISTING_MAX_FILES) {
+    if (listing->count == LISTING_MAX_FILES) {
         return FAIL(error, SNUG_BAD_MODEL, "the repository has over %d files", LISTING_MAX_FILES);
     }
-    const listed_file entry = {.name = arena_copy_text(&all->names, name, strlen(name))};
-    if (!entry.name || !buffer_append(&all->storage, &entry, sizeof entry)) {
-        return FAIL_MEMORY(all->names.book, "the list of files", error);
+    const ListedFile entry = {.name = arena_copy_text(&listing->names, name, strlen(name))};
+    if (!entry.name || !buffer_append(&listing->storage, &entry, sizeof entry)) {
+        return FAIL_MEMORY(listing->names.ledger, "the list of files", error);
     }
-    all->files = all->storage.data;
-    all->count++;
+    listing->files = listing->storage.data;
+    listing->count++;
     return SNUG_OK;
 }
 
 static int compare_names(const void *left, const void *right) {
-    return strcmp(((const listed_file *)left)->name, ((const listed_file *)right)->name);
+    return strcmp(((const ListedFile *)left)->name, ((const ListedFile *)right)->name);
 }
 
-listed_file *listing_find(const listing *all, const char *name) {
-    const listed_file key = {.name = name};
-    return all->count ? bsearch(&key, all->files, all->count, sizeof key, compare_names) : NULL;
+ListedFile *listing_find(const Listing *listing, const char *name) {
+    const ListedFile key = {.name = name};
+    return listing->count ? bsearch(&key, listing->files, listing->count, sizeof key, compare_names)
+                          : NULL;
 }
 
-bool listing_has_tokenizer(const listing *all) {
-    return listing_find(all, "tokenizer.json") || listing_find(all, "tokenizer.model") ||
-           (listing_find(all, "vocab.json") && listing_find(all, "merges.txt"));
+bool listing_has_tokenizer(const Listing *listing) {
+    return listing_find(listing, "tokenizer.json") || listing_find(listing, "tokenizer.model") ||
+           (listing_find(listing, "vocab.json") && listing_find(listing, "merges.txt"));
 }
 
-static void choose_setting(listing *all, const char *name) {
-    listed_file *entry = listing_find(all, name);
+static void choose_setting(Listing *listing, const char *name) {
+    ListedFile *entry = listing_find(listing, name);
     if (entry) {
         entry->role = ROLE_SETTINGS;
     }
@@ -82,23 +83,23 @@ static bool may_hold_weights(const char *name, const char *ending) {
         }
     }
     /* A shard is of no use without its index. */
-    part_name shard;
+    PartName shard;
     return ends_caseless(name, ending) && !strchr(name, '/') && !part_name_parse(name, &shard);
 }
 
 /* Returns how many files are equally good, with their names in `rivals`. */
-static size_t find_weights(const listing *all, listed_file **found, long_text *rivals) {
+static size_t find_weights(const Listing *listing, ListedFile **found, LongText *rivals) {
     for (size_t i = 0; i < COUNT_OF(usual_weights); i++) {
-        *found = listing_find(all, usual_weights[i]);
+        *found = listing_find(listing, usual_weights[i]);
         if (*found) {
             return 1;
         }
     }
     size_t count = 0;
     for (size_t ending = 0; count == 0 && ending < COUNT_OF(weight_endings); ending++) {
-        for (size_t i = 0; i < all->count; i++) {
-            if (may_hold_weights(all->files[i].name, weight_endings[ending])) {
-                *found = &all->files[i];
+        for (size_t i = 0; i < listing->count; i++) {
+            if (may_hold_weights(listing->files[i].name, weight_endings[ending])) {
+                *found = &listing->files[i];
                 text_list_add(rivals, (*found)->name, strlen((*found)->name));
                 count++;
             }
@@ -107,25 +108,27 @@ static size_t find_weights(const listing *all, listed_file **found, long_text *r
     return count;
 }
 
-snug_status listing_choose(listing *all, const char *tag, bool needs_weights, snug_error *error) {
-    if (all->count > 0) {
-        qsort(all->files, all->count, sizeof *all->files, compare_names);
+snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights,
+                           snug_error *error) {
+    if (listing->count > 0) {
+        qsort(listing->files, listing->count, sizeof *listing->files, compare_names);
     }
-    listed_file *weights = NULL;
-    long_text rivals = {""};
-    const size_t sets = listing_find(all, "config.json") ? find_weights(all, &weights, &rivals) : 0;
-    if (*tag || (sets != 1 && gguf_choice_exists(all))) {
-        return gguf_choose(all, tag, error);
+    ListedFile *weights = NULL;
+    LongText rivals = {""};
+    const size_t sets =
+        listing_find(listing, "config.json") ? find_weights(listing, &weights, &rivals) : 0;
+    if (*tag || (sets != 1 && gguf_choice_exists(listing))) {
+        return gguf_choose(listing, tag, error);
     }
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
-        choose_setting(all, settings_files[i]);
+        choose_setting(listing, settings_files[i]);
     }
-    if (!listing_find(all, "tokenizer.json")) {
-        choose_setting(all, "vocab.json");
-        choose_setting(all, "merges.txt");
+    if (!listing_find(listing, "tokenizer.json")) {
+        choose_setting(listing, "vocab.json");
+        choose_setting(listing, "merges.txt");
     }
     if (!needs_weights) {
-        return listing_has_tokenizer(all)
+        return listing_has_tokenizer(listing)
                    ? SNUG_OK
                    : FAIL(error, SNUG_BAD_MODEL,
                           "it has no tokenizer.json, tokenizer.model or vocab.json");
@@ -141,8 +144,8 @@ snug_status listing_choose(listing *all, const char *tag, bool needs_weights, sn
                     "tokenizer, and give the path",
                     rivals.text);
     }
-    all->index = ends_caseless(weights->name, ".json") ? weights->name : NULL;
-    weights->role = all->index ? ROLE_SETTINGS : ROLE_WEIGHTS;
+    listing->index = ends_caseless(weights->name, ".json") ? weights->name : NULL;
+    weights->role = listing->index ? ROLE_SETTINGS : ROLE_WEIGHTS;
     return SNUG_OK;
 }
 
@@ -151,37 +154,37 @@ static int claim_weight_map(void *user, const char *const *keys, size_t depth) {
     return depth == 1 && keys[0] && strcmp(keys[0], "weight_map") == 0;
 }
 
-static snug_status choose_shard(void *user, int tag, const value *child, size_t key_length,
+static snug_status choose_shard(void *user, int tag, const Value *child, size_t key_length,
                                 snug_error *error) {
     (void)tag, (void)key_length;
-    const listing *all = user;
+    const Listing *listing = user;
     const char *name = value_as_string(child);
-    listed_file *shard = name ? listing_find(all, name) : NULL;
+    ListedFile *shard = name ? listing_find(listing, name) : NULL;
     if (!shard) {
         return FAIL(error, SNUG_BAD_MODEL, "%s names the shard \"%s\", which is missing",
-                    all->index, name ? name : "");
+                    listing->index, name ? name : "");
     }
     shard->role = shard->role == ROLE_UNUSED ? ROLE_WEIGHTS : shard->role;
     return SNUG_OK;
 }
 
-snug_status listing_choose_shards(listing *all, const char *snapshot, snug_error *error) {
-    if (!all->index) {
+snug_status listing_choose_shards(Listing *listing, const char *snapshot, snug_error *error) {
+    if (!listing->index) {
         return SNUG_OK;
     }
-    file *source;
-    TRY(file_open(all->names.book, text_format("%s/%s", snapshot, all->index).text, &source,
+    File *file;
+    TRY(file_open(listing->names.ledger, text_format("%s/%s", snapshot, listing->index).text, &file,
                   error));
-    const json_visitor visitor = {claim_weight_map, choose_shard, all};
-    const value *root;
+    const JsonVisitor visitor = {claim_weight_map, choose_shard, listing};
+    const Value *root;
     const snug_status status =
-        json_read(&all->names, source, 0, source->size, &visitor, &root, error);
-    file_close(source);
+        json_read(&listing->names, file, 0, file->size, &visitor, &root, error);
+    file_close(file);
     TRY(status);
-    for (size_t i = 0; i < all->count; i++) {
-        if (all->files[i].role == ROLE_WEIGHTS) {
+    for (size_t i = 0; i < listing->count; i++) {
+        if (listing->files[i].role == ROLE_WEIGHTS) {
             return SNUG_OK;
         }
     }
-    return FAIL(error, SNUG_BAD_MODEL, "%s names no shards in a weight_map", all->index);
+    return FAIL(error, SNUG_BAD_MODEL, "%s names no shards in a weight_map", listing->index);
 }

@@ -75,7 +75,7 @@ static bool is_hub_word(const char *word) {
 }
 
 /* What a browser shows after the repository: /tree/REVISION or /blob/REVISION/FILE. */
-static bool parse_page(const char *rest, hub_name *name) {
+static bool parse_page(const char *rest, HubName *name) {
     if (skip(&rest, "tree/") || skip(&rest, "blob/") || skip(&rest, "resolve/")) {
         if (!take(&rest, "/?#", name->revision, sizeof name->revision) ||
             (skip(&rest, "/") && *rest && !take(&rest, "?#", name->tag, sizeof name->tag))) {
@@ -88,8 +88,8 @@ static bool parse_page(const char *rest, hub_name *name) {
     return *rest == '\0' || *rest == '?' || *rest == '#';
 }
 
-bool name_parse(const char *text, hub_name *name) {
-    *name = (hub_name){.revision = "main"};
+bool name_parse(const char *text, HubName *name) {
+    *name = (HubName){.revision = "main"};
     name->has_host = skip_host(&text);
     if (!take(&text, "/", name->owner, sizeof name->owner) || !skip(&text, "/") ||
         !take(&text, "/:@?", name->repository, sizeof name->repository) ||
@@ -112,22 +112,22 @@ bool name_parse(const char *text, hub_name *name) {
     return valid;
 }
 
-snug_status names_in_folder(const char *path, buffer *names, snug_error *error) {
-    folder *home;
-    TRY(folder_open(names->book, path, &home, error));
-    const snug_status status = home->list(home, names, error);
-    folder_close(home);
+snug_status names_in_folder(const char *path, Buffer *names, snug_error *error) {
+    Folder *folder;
+    TRY(folder_open(names->ledger, path, &folder, error));
+    const snug_status status = folder->list(folder, names, error);
+    folder_close(folder);
     return status;
 }
 
-const char *names_next(const buffer *names, const char *name) {
+const char *names_next(const Buffer *names, const char *name) {
     const char *first = names->data;
     const size_t offset = name ? (size_t)(name - first) + strlen(name) + 1 : 0;
     return offset < names->size ? first + offset : NULL;
 }
 
-long_text text_format(const char *format, ...) {
-    long_text out;
+LongText text_format(const char *format, ...) {
+    LongText out;
     va_list arguments;
     va_start(arguments, format);
     const int length = vsnprintf(out.text, sizeof out.text, format, arguments);
@@ -138,7 +138,7 @@ long_text text_format(const char *format, ...) {
     return out;
 }
 
-void text_list_add(long_text *list, const char *item, size_t length) {
+void text_list_add(LongText *list, const char *item, size_t length) {
     const size_t used = strlen(list->text);
     if (!ends_caseless(list->text, "...")) {
         const bool fits = used + length <= LIST_MAX_BYTES;

@@ -11,15 +11,15 @@
 #define SHA1_DIGITS 40
 #define SHA256_DIGITS 64
 
-typedef struct hub_name {
+typedef struct HubName {
     char owner[97], repository[97];
     char revision[NAME_MAX_BYTES + 1]; /* "main" unless one is given */
     char tag[NAME_MAX_BYTES + 1];      /* picks a GGUF file; may be empty */
     bool has_host;                     /* so it cannot be a mistyped path */
-} hub_name;
+} HubName;
 
 /* Reads [hf.co/]owner/repository[:tag][@revision], or the address of a page on the hub. */
-bool name_parse(const char *text, hub_name *name);
+bool name_parse(const char *text, HubName *name);
 
 /* Whether `path` stays inside the folder that it is joined to, and is fit to print. */
 bool name_is_safe(const char *path);
@@ -29,18 +29,18 @@ bool name_is_hex(const char *text, size_t digits);
 bool name_is_hash(const char *text);
 
 /* Appends the entries of a local folder to `names`. */
-snug_status names_in_folder(const char *path, buffer *names, snug_error *error);
+snug_status names_in_folder(const char *path, Buffer *names, snug_error *error);
 /* The first of them if `name` is NULL, else the next; NULL after the last. */
-const char *names_next(const buffer *names, const char *name);
+const char *names_next(const Buffer *names, const char *name);
 
 /* A path, address or list. Like size_text, it lives to the end of the statement that made it. */
-typedef struct long_text {
+typedef struct LongText {
     char text[4096];
-} long_text;
+} LongText;
 
 /* Text that does not fit comes out empty, so that it never names the wrong file. */
-long_text text_format(const char *format, ...) PRINTF_LIKE(1);
+LongText text_format(const char *format, ...) PRINTF_LIKE(1);
 /* Adds to a list for a message, with commas between; a long one ends in "...". */
-void text_list_add(long_text *list, const char *item, size_t length);
+void text_list_add(LongText *list, const char *item, size_t length);
 
 #endif

@@ -14,7 +14,7 @@
 #define DIGEST_START "sha256:"
 
 /* host/user/model/tag, as under manifests/; empty if `name` is no name of Ollama's. */
-static long_text manifest_name(const char *name) {
+static LongText manifest_name(const char *name) {
     const char *colon = strrchr(name, ':');
     const bool tagged = colon && !strchr(colon, '/');
     const int length = tagged ? (int)(colon - name) : (int)strlen(name);
@@ -25,14 +25,14 @@ static long_text manifest_name(const char *name) {
         slashes += *at == '/';
     }
     if (slashes >= COUNT_OF(defaults)) {
-        return (long_text){""};
+        return (LongText){""};
     }
     return text_format("%s%.*s/%s", defaults[slashes], length, name, tagged ? colon + 1 : "latest");
 }
 
 /* Adds the entry `part` to `path`, in any letter case as Ollama does. `others` gets the rest. */
-static bool descend(ledger *book, long_text *path, const char *part, long_text *others) {
-    buffer names = {.book = book};
+static bool descend(Ledger *ledger, LongText *path, const char *part, LongText *others) {
+    Buffer names = {.ledger = ledger};
     const char *match = NULL;
     const bool listed = names_in_folder(path->text, &names, NULL) == SNUG_OK;
     for (const char *name = NULL; listed && (name = names_next(&names, name));) {
@@ -49,23 +49,23 @@ static bool descend(ledger *book, long_text *path, const char *part, long_text *
     return match != NULL;
 }
 
-static bool find_manifest(ledger *book, const char *store, long_text name, long_text *path,
-                          long_text *other_tags) {
+static bool find_manifest(Ledger *ledger, const char *store, LongText name, LongText *path,
+                          LongText *other_tags) {
     *path = text_format("%s/manifests", store);
     for (char *rest = name.text; rest;) {
         const char *part = strsep(&rest, "/");
-        if (!descend(book, path, part, rest ? NULL : other_tags)) {
+        if (!descend(ledger, path, part, rest ? NULL : other_tags)) {
             return false;
         }
     }
     return true;
 }
 
-static snug_status find_blob(const char *store, const value *manifest, long_text *blob,
+static snug_status find_blob(const char *store, const Value *manifest, LongText *blob,
                              snug_error *error) {
-    const value *layers = value_get(manifest, "layers"), *model = NULL;
+    const Value *layers = value_get(manifest, "layers"), *model = NULL;
     for (uint32_t i = 0; layers && layers->kind == VALUE_ARRAY && i < layers->count; i++) {
-        const value *type = value_get(&layers->items[i], "mediaType");
+        const Value *type = value_get(&layers->items[i], "mediaType");
         if (value_is_string(type, LAYER_TYPE "adapter")) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "it adds a LoRA adapter, which Snug does not apply; name its base model, "
@@ -87,34 +87,34 @@ static snug_status find_blob(const char *store, const value *manifest, long_text
     return SNUG_OK;
 }
 
-static snug_status open_manifest(ledger *book, const char *store, const char *path, location *found,
-                                 snug_error *error) {
-    file *source;
-    TRY(file_open(book, path, &source, error));
-    arena memory = {.book = book};
-    const value *manifest;
-    long_text blob;
-    snug_status status = json_read(&memory, source, 0, source->size, NULL, &manifest, error);
+static snug_status open_manifest(Ledger *ledger, const char *store, const char *path,
+                                 Location *found, snug_error *error) {
+    File *file;
+    TRY(file_open(ledger, path, &file, error));
+    Arena arena = {.ledger = ledger};
+    const Value *manifest;
+    LongText blob;
+    snug_status status = json_read(&arena, file, 0, file->size, NULL, &manifest, error);
     if (status == SNUG_OK) {
         status = find_blob(store, manifest, &blob, error);
     }
-    arena_release(&memory);
-    file_close(source);
-    return status == SNUG_OK ? location_open(book, blob.text, found, error) : status;
+    arena_release(&arena);
+    file_close(file);
+    return status == SNUG_OK ? location_open(ledger, blob.text, found, error) : status;
 }
 
-snug_status ollama_locate(ledger *book, const char *name, location *found, long_text *other_tags,
+snug_status ollama_locate(Ledger *ledger, const char *name, Location *found, LongText *other_tags,
                           snug_error *error) {
-    const long_text wanted = manifest_name(name);
-    const long_text own = settings_expand("~/.ollama/models", "");
+    const LongText wanted = manifest_name(name);
+    const LongText own = settings_expand("~/.ollama/models", "");
     const char *const stores[] = {settings_get("OLLAMA_MODELS"), own.text[0] ? own.text : NULL,
                                   "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models"};
-    found->home = NULL;
-    *other_tags = (long_text){""};
+    found->folder = NULL;
+    *other_tags = (LongText){""};
     for (size_t i = 0; name_is_safe(wanted.text) && i < COUNT_OF(stores); i++) {
-        long_text path;
-        if (stores[i] && find_manifest(book, stores[i], wanted, &path, other_tags)) {
-            const snug_status status = open_manifest(book, stores[i], path.text, found, error);
+        LongText path;
+        if (stores[i] && find_manifest(ledger, stores[i], wanted, &path, other_tags)) {
+            const snug_status status = open_manifest(ledger, stores[i], path.text, found, error);
             if (status != SNUG_OK) {
                 error_prefix(error, "Ollama's model %s", name);
             }

@@ -7,7 +7,7 @@
 
 /* `name` is [[host/]user/]model[:tag]. If no store has it, the status is SNUG_OK, `found->home` is
  * NULL, and `other_tags` lists the tags that the model does have. */
-snug_status ollama_locate(ledger *book, const char *name, location *found, long_text *other_tags,
+snug_status ollama_locate(Ledger *ledger, const char *name, Location *found, LongText *other_tags,
                           snug_error *error);
 
 #endif

@@ -4,8 +4,9 @@
 
 #include "hub/repository.h"
 
-/* Shows the files that were chosen from the listing. With `takes_over`, success makes `source`
+/* Shows the files that were chosen from the listing. With `takes_over`, success makes `repository`
  * the folder's to free. */
-snug_status remote_open(repository *source, bool takes_over, location *found, snug_error *error);
+snug_status remote_open(Repository *repository, bool takes_over, Location *found,
+                        snug_error *error);
 
 #endif

@@ -5,27 +5,27 @@
 #include "hub/cache.h"
 #include "hub/http.h"
 
-typedef struct repository {
-    ledger *book;
-    hub_name name;
-    cache store;
-    listing all;
+typedef struct Repository {
+    Ledger *ledger;
+    HubName name;
+    HubCache cache;
+    Listing listing;
     const snug_progress *progress; /* or NULL */
-    http *client;                  /* NULL until repository_list */
-} repository;
+    Http *client;                  /* NULL until repository_list */
+} Repository;
 
 /* Touches neither the network nor the disk. */
-snug_status repository_create(ledger *book, const hub_name *name, const snug_progress *progress,
-                              repository **created, snug_error *error);
+snug_status repository_create(Ledger *ledger, const HubName *name, const snug_progress *progress,
+                              Repository **created, snug_error *error);
 /* Accepts NULL. */
-void repository_free(repository *source);
+void repository_free(Repository *repository);
 
 /* Asks the hub for the revision's commit and files. */
-snug_status repository_list(repository *source, snug_error *error);
+snug_status repository_list(Repository *repository, snug_error *error);
 /* Asks for a file's size and hash. */
-snug_status repository_describe(repository *source, listed_file *entry, snug_error *error);
+snug_status repository_describe(Repository *repository, ListedFile *entry, snug_error *error);
 /* Sends `request` for a file that was described; its path and file_bytes are filled in here. */
-snug_status repository_read(repository *source, const listed_file *entry, http_request request,
+snug_status repository_read(Repository *repository, const ListedFile *entry, HttpRequest request,
                             snug_error *error);
 
 #endif

@@ -36,27 +36,27 @@ bool settings_offline(void) {
     return is_true(get_either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 }
 
-long_text settings_expand(const char *path, const char *suffix) {
+LongText settings_expand(const char *path, const char *suffix) {
     if (path[0] != '~' || (path[1] != '/' && path[1] != '\0')) {
         return text_format("%s%s", path, suffix);
     }
     /* A service or a cron job may have no HOME. */
-    long_text listed;
+    LongText listed;
     const char *home = settings_get("HOME");
     if (!home && fs_account_home(listed.text, sizeof listed.text)) {
         home = listed.text;
     }
-    return home ? text_format("%s%s%s", home, path + 1, suffix) : (long_text){""};
+    return home ? text_format("%s%s%s", home, path + 1, suffix) : (LongText){""};
 }
 
-static long_text in_hub_home(const char *suffix) {
+static LongText in_hub_home(const char *suffix) {
     const char *home = settings_get("HF_HOME"), *caches = settings_get("XDG_CACHE_HOME");
     return home ? settings_expand(home, suffix)
                 : settings_expand(caches ? caches : "~/.cache",
                                   text_format("/huggingface%s", suffix).text);
 }
 
-snug_status settings_cache_folder(long_text *path, snug_error *error) {
+snug_status settings_cache_folder(LongText *path, snug_error *error) {
     const char *chosen = get_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
     *path = chosen ? settings_expand(chosen, "") : in_hub_home("/hub");
     if (path->text[0] == '\0' || strlen(path->text) > FOLDER_MAX_BYTES) {
@@ -67,7 +67,7 @@ snug_status settings_cache_folder(long_text *path, snug_error *error) {
     return SNUG_OK;
 }
 
-static long_text trim(const char *text, const char *unwanted) {
+static LongText trim(const char *text, const char *unwanted) {
     text += strspn(text, unwanted);
     size_t length = strlen(text);
     while (length > 0 && strchr(unwanted, text[length - 1])) {
@@ -76,7 +76,7 @@ static long_text trim(const char *text, const char *unwanted) {
     return text_format("%.*s", (int)length, text);
 }
 
-snug_status settings_endpoint(long_text *endpoint, snug_error *error) {
+snug_status settings_endpoint(LongText *endpoint, snug_error *error) {
     const char *chosen = settings_get("HF_ENDPOINT");
     *endpoint = trim(chosen ? chosen : "https://huggingface.co", BLANKS "/");
     const char *text = endpoint->text;
@@ -89,33 +89,34 @@ snug_status settings_endpoint(long_text *endpoint, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status settings_read_word(ledger *book, const char *path, long_text *word, snug_error *error) {
-    *word = (long_text){""};
+snug_status settings_read_word(Ledger *ledger, const char *path, LongText *word,
+                               snug_error *error) {
+    *word = (LongText){""};
     if (os_path_kind_of(path) != OS_PATH_FILE) {
         return SNUG_OK;
     }
-    file *source;
-    TRY(file_open(book, path, &source, error));
+    File *file;
+    TRY(file_open(ledger, path, &file, error));
     const snug_status status =
-        file_read(source, 0, word->text, size_min(source->size, sizeof word->text - 1), error);
-    file_close(source);
+        file_read(file, 0, word->text, size_min(file->size, sizeof word->text - 1), error);
+    file_close(file);
     const bool marked = starts_caseless(word->text, BYTE_ORDER_MARK);
     *word = trim(word->text + (marked ? strlen(BYTE_ORDER_MARK) : 0), BLANKS);
     return status;
 }
 
-snug_status settings_token(ledger *book, long_text *token, snug_error *error) {
-    *token = (long_text){""};
+snug_status settings_token(Ledger *ledger, LongText *token, snug_error *error) {
+    *token = (LongText){""};
     if (is_true(settings_get("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) {
         return SNUG_OK;
     }
     const char *given = get_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
     const char *chosen = settings_get("HF_TOKEN_PATH");
-    const long_text path = chosen ? settings_expand(chosen, "") : in_hub_home("/token");
+    const LongText path = chosen ? settings_expand(chosen, "") : in_hub_home("/token");
     if (given) {
         *token = trim(given, BLANKS);
     } else {
-        TRY(settings_read_word(book, path.text, token, error));
+        TRY(settings_read_word(ledger, path.text, token, error));
     }
     for (const char *at = token->text; *at; at++) {
         if ((unsigned char)*at <= ' ' || (unsigned char)*at > '~') {

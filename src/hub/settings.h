@@ -9,18 +9,18 @@
 const char *settings_get(const char *variable);
 
 /* Replaces a leading "~" by the home folder, and adds `suffix`; empty if there is no home. */
-long_text settings_expand(const char *path, const char *suffix);
+LongText settings_expand(const char *path, const char *suffix);
 
 bool settings_offline(void);
-snug_status settings_cache_folder(long_text *path, snug_error *error);
+snug_status settings_cache_folder(LongText *path, snug_error *error);
 /* Without a slash at its end. */
-snug_status settings_endpoint(long_text *endpoint, snug_error *error);
+snug_status settings_endpoint(LongText *endpoint, snug_error *error);
 /* Empty if there is none. */
-snug_status settings_token(ledger *book, long_text *token, snug_error *error);
+snug_status settings_token(Ledger *ledger, LongText *token, snug_error *error);
 /* How long a connection may stay silent. */
 long settings_stall_seconds(void);
 
 /* Reads a file that holds one word, such as a token or a commit; empty if there is no file. */
-snug_status settings_read_word(ledger *book, const char *path, long_text *word, snug_error *error);
+snug_status settings_read_word(Ledger *ledger, const char *path, LongText *word, snug_error *error);
 
 #endif

@@ -37,25 +37,26 @@ bool char_is_alphanumeric(int32_t code) {
 }
 
 /* Some letters, such as the sharp s, become several. Their folded form tells which. */
-static void append_raised(rendering *run, datum *out, int32_t code, letter_case wanted,
+static void append_raised(Renderer *renderer, Datum *out, int32_t code, LetterCase wanted,
                           uint8_t mark) {
     int32_t folded[4];
     int boundary = 0;
     const utf8proc_ssize_t count =
         utf8proc_decompose_char(code, folded, 4, UTF8PROC_CASEFOLD, &boundary);
     if (wanted != CASE_FOLDED && (count < 2 || !is_lower(code))) {
-        str_append_char(
-            run, out, wanted == CASE_UPPER ? utf8proc_toupper(code) : utf8proc_totitle(code), mark);
+        str_append_char(renderer, out,
+                        wanted == CASE_UPPER ? utf8proc_toupper(code) : utf8proc_totitle(code),
+                        mark);
         return;
     }
     for (utf8proc_ssize_t i = 0; i < count && i < 4; i++) {
         const bool raises = wanted == CASE_UPPER || (wanted == CASE_TITLE && i == 0);
-        str_append_char(run, out, raises ? utf8proc_toupper(folded[i]) : folded[i], mark);
+        str_append_char(renderer, out, raises ? utf8proc_toupper(folded[i]) : folded[i], mark);
     }
 }
 
 /* The case of one character: lower, upper, title or folded. */
-static letter_case case_for(letter_case wanted, int32_t code, bool is_first, bool follows_cased) {
+static LetterCase case_for(LetterCase wanted, int32_t code, bool is_first, bool follows_cased) {
     switch (wanted) {
     case CASE_CAPITALIZED:
         return is_first ? CASE_TITLE : CASE_LOWER;
@@ -68,23 +69,23 @@ static letter_case case_for(letter_case wanted, int32_t code, bool is_first, boo
     }
 }
 
-datum str_change_case(rendering *run, datum string, letter_case wanted) {
-    datum out = EMPTY_STRING;
+Datum str_change_case(Renderer *renderer, Datum string, LetterCase wanted) {
+    Datum out = EMPTY_STRING;
     bool follows_cased = false;
     for (size_t at = 0, end; at < string.length; at = end) {
-        const utf8_char next = str_char_at(string, at);
+        const Utf8Char next = str_char_at(string, at);
         const uint8_t mark = str_mark_at(string, at);
-        const letter_case chosen = case_for(wanted, next.code, at == 0, follows_cased);
+        const LetterCase chosen = case_for(wanted, next.code, at == 0, follows_cased);
         end = at + next.length;
         if (chosen != CASE_LOWER) {
-            append_raised(run, &out, next.code, chosen, mark);
+            append_raised(renderer, &out, next.code, chosen, mark);
         } else if (next.code == CAPITAL_SIGMA && follows_cased &&
                    (end == string.length || !is_cased(str_char_at(string, end).code))) {
-            str_append_char(run, &out, FINAL_SIGMA, mark);
+            str_append_char(renderer, &out, FINAL_SIGMA, mark);
         } else {
-            str_append_char(run, &out, utf8proc_tolower(next.code), mark);
+            str_append_char(renderer, &out, utf8proc_tolower(next.code), mark);
             if (next.code == CAPITAL_DOTTED_I) {
-                str_append_char(run, &out, COMBINING_DOT, mark);
+                str_append_char(renderer, &out, COMBINING_DOT, mark);
             }
         }
         follows_cased = is_cased(next.code);
@@ -93,9 +94,9 @@ datum str_change_case(rendering *run, datum string, letter_case wanted) {
     return out;
 }
 
-bool str_has_case(rendering *run, datum string, letter_case wanted) {
+bool str_has_case(Renderer *renderer, Datum string, LetterCase wanted) {
     bool any_cased = false, follows_cased = false;
-    render_spend(run, string.length);
+    render_spend(renderer, string.length);
     for (size_t at = 0; at < string.length; at += str_char_at(string, at).length) {
         const int32_t code = str_char_at(string, at).code;
         if (is_cased(code) &&
@@ -108,12 +109,12 @@ bool str_has_case(rendering *run, datum string, letter_case wanted) {
     return any_cased;
 }
 
-static datum method_change_case(rendering *run, const invocation *call) {
-    return str_change_case(run, call->self, call->variant);
+static Datum method_change_case(Renderer *renderer, const Invocation *call) {
+    return str_change_case(renderer, call->self, call->variant);
 }
 
-static datum method_has_case(rendering *run, const invocation *call) {
-    return datum_bool(str_has_case(run, call->self, call->variant));
+static Datum method_has_case(Renderer *renderer, const Invocation *call) {
+    return datum_bool(str_has_case(renderer, call->self, call->variant));
 }
 
 static bool is_ascii(int32_t code) {
@@ -130,7 +131,7 @@ enum {
     CLASS_PRINTABLE
 };
 
-static datum method_is_of_class(rendering *run, const invocation *call) {
+static Datum method_is_of_class(Renderer *renderer, const Invocation *call) {
     static bool (*const classes[])(int32_t) = {[CLASS_ALPHANUMERIC] = char_is_alphanumeric,
                                                [CLASS_LETTER] = is_letter,
                                                [CLASS_DECIMAL] = is_decimal,
@@ -138,9 +139,9 @@ static datum method_is_of_class(rendering *run, const invocation *call) {
                                                [CLASS_SPACE] = char_is_space,
                                                [CLASS_ASCII] = is_ascii,
                                                [CLASS_PRINTABLE] = char_is_printable};
-    const datum string = call->self;
+    const Datum string = call->self;
     for (size_t at = 0; at < string.length; at += str_char_at(string, at).length) {
-        render_spend(run, 1);
+        render_spend(renderer, 1);
         if (!classes[call->variant](str_char_at(string, at).code)) {
             return datum_bool(false);
         }
@@ -148,7 +149,7 @@ static datum method_is_of_class(rendering *run, const invocation *call) {
     return datum_bool(string.length > 0 || call->variant >= CLASS_ASCII);
 }
 
-const builtin case_methods[] = {
+const Builtin case_methods[] = {
     {"lower", method_change_case, "", CASE_LOWER},
     {"upper", method_change_case, "", CASE_UPPER},
     {"capitalize", method_change_case, "", CASE_CAPITALIZED},

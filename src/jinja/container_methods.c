@@ -1,180 +1,181 @@
 /* The methods of lists and dicts. */
 #include "jinja/runtime.h"
 
-static datum list_count(rendering *run, const invocation *call) {
-    const datum items = list_unbox(call->self);
+static Datum list_count(Renderer *renderer, const Invocation *call) {
+    const Datum items = list_unbox(call->self);
     int64_t count = 0;
     for (size_t i = 0; i < items.length; i++) {
-        count += datum_equals(run, list_at(items, i), call->given[0]);
+        count += datum_equals(renderer, list_at(items, i), call->given[0]);
     }
     return datum_integer(count);
 }
 
-static datum list_index(rendering *run, const invocation *call) {
-    const datum items = list_unbox(call->self);
+static Datum list_index(Renderer *renderer, const Invocation *call) {
+    const Datum items = list_unbox(call->self);
     for (size_t i = 0; i < items.length; i++) {
-        if (datum_equals(run, list_at(items, i), call->given[0])) {
+        if (datum_equals(renderer, list_at(items, i), call->given[0])) {
             return datum_integer((int64_t)i);
         }
     }
-    render_fail(run, "the list does not hold the item");
+    render_fail(renderer, "the list does not hold the item");
 }
 
-static datum list_copy(rendering *run, const invocation *call) {
+static Datum list_copy(Renderer *renderer, const Invocation *call) {
     if (call->self.kind != DATUM_LIST) {
-        datum_reject(run, call->self, "has no method 'copy'");
+        datum_reject(renderer, call->self, "has no method 'copy'");
     }
     return list_unbox(call->self);
 }
 
-static datum refill(datum box, datum items) {
-    *(datum *)box.owner->contents.data = items;
+static Datum refill(Datum box, Datum items) {
+    *(Datum *)box.owner->contents.data = items;
     return NONE_DATUM;
 }
 
 /* Puts `added` in the place of the items from `start` to `end`. It copies nothing to remove items
  * at either end. */
-static datum splice(rendering *run, datum box, size_t start, size_t end, datum added) {
-    const datum old = list_unbox(box), tail = list_slice(old, end, old.length);
-    datum items = list_slice(old, 0, start);
+static Datum splice(Renderer *renderer, Datum box, size_t start, size_t end, Datum added) {
+    const Datum old = list_unbox(box), tail = list_slice(old, end, old.length);
+    Datum items = list_slice(old, 0, start);
     if (added.length > 0) {
-        list_extend(run, &items, added);
+        list_extend(renderer, &items, added);
     }
     if (items.length > 0 && tail.length > 0) {
-        list_extend(run, &items, tail);
+        list_extend(renderer, &items, tail);
     }
     return refill(box, items.length > 0 ? items : tail);
 }
 
-static datum list_method_append(rendering *run, const invocation *call) {
-    datum items = list_unbox(call->self);
-    list_append(run, &items, call->given[0]);
+static Datum list_method_append(Renderer *renderer, const Invocation *call) {
+    Datum items = list_unbox(call->self);
+    list_append(renderer, &items, call->given[0]);
     return refill(call->self, items);
 }
 
-static datum list_method_extend(rendering *run, const invocation *call) {
+static Datum list_method_extend(Renderer *renderer, const Invocation *call) {
     const size_t end = list_unbox(call->self).length;
-    return splice(run, call->self, end, end, datum_items(run, call->given[0]));
+    return splice(renderer, call->self, end, end, datum_items(renderer, call->given[0]));
 }
 
-static datum list_insert(rendering *run, const invocation *call) {
+static Datum list_insert(Renderer *renderer, const Invocation *call) {
     const int64_t length = list_unbox(call->self).length;
-    const int64_t given = datum_need_integer(run, call->given[0]);
+    const int64_t given = datum_need_integer(renderer, call->given[0]);
     const int64_t index = given < 0 ? given + length : given;
     const size_t at = index < 0 ? 0 : size_min((uint64_t)index, (uint64_t)length);
-    datum added = EMPTY_LIST;
-    list_append(run, &added, call->given[1]);
-    return splice(run, call->self, at, at, added);
+    Datum added = EMPTY_LIST;
+    list_append(renderer, &added, call->given[1]);
+    return splice(renderer, call->self, at, at, added);
 }
 
-static datum take_out(rendering *run, datum box, int64_t index) {
-    const datum items = list_unbox(box);
+static Datum take_out(Renderer *renderer, Datum box, int64_t index) {
+    const Datum items = list_unbox(box);
     if (index < 0 || index >= items.length) {
-        render_fail(run, "a list of %u items has none to pop at that index", items.length);
+        render_fail(renderer, "a list of %u items has none to pop at that index", items.length);
     }
-    const datum item = heap_pin(run, list_at(items, (size_t)index));
-    (void)splice(run, box, (size_t)index, (size_t)index + 1, EMPTY_LIST);
+    const Datum item = heap_pin(renderer, list_at(items, (size_t)index));
+    (void)splice(renderer, box, (size_t)index, (size_t)index + 1, EMPTY_LIST);
     return item;
 }
 
-static datum list_pop(rendering *run, const invocation *call) {
-    const int64_t index = datum_integer_or(run, call->given[0], -1);
-    return take_out(run, call->self, index < 0 ? index + list_unbox(call->self).length : index);
+static Datum list_pop(Renderer *renderer, const Invocation *call) {
+    const int64_t index = datum_integer_or(renderer, call->given[0], -1);
+    return take_out(renderer, call->self,
+                    index < 0 ? index + list_unbox(call->self).length : index);
 }
 
-static datum list_remove(rendering *run, const invocation *call) {
-    (void)take_out(run, call->self, list_index(run, call).integer);
+static Datum list_remove(Renderer *renderer, const Invocation *call) {
+    (void)take_out(renderer, call->self, list_index(renderer, call).integer);
     return NONE_DATUM;
 }
 
-static datum list_clear(rendering *run, const invocation *call) {
-    (void)run;
+static Datum list_clear(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     return refill(call->self, EMPTY_LIST);
 }
 
-static datum list_reverse(rendering *run, const invocation *call) {
-    return refill(call->self, list_reversed(run, list_unbox(call->self)));
+static Datum list_reverse(Renderer *renderer, const Invocation *call) {
+    return refill(call->self, list_reversed(renderer, list_unbox(call->self)));
 }
 
-static datum list_sort(rendering *run, const invocation *call) {
-    const datum items = list_unbox(call->self);
-    return refill(call->self, list_sorted(run, items, items, datum_truth(call->given[0])));
+static Datum list_sort(Renderer *renderer, const Invocation *call) {
+    const Datum items = list_unbox(call->self);
+    return refill(call->self, list_sorted(renderer, items, items, datum_truth(call->given[0])));
 }
 
-static datum default_of(const invocation *call) {
+static Datum default_of(const Invocation *call) {
     return call->given[1].kind != DATUM_ABSENT ? call->given[1] : NONE_DATUM;
 }
 
-static datum dict_method_get(rendering *run, const invocation *call) {
-    dict_need_key(run, call->given[0]);
-    const datum found = dict_get(run, call->self, call->given[0]);
+static Datum dict_method_get(Renderer *renderer, const Invocation *call) {
+    dict_need_key(renderer, call->given[0]);
+    const Datum found = dict_get(renderer, call->self, call->given[0]);
     return found.kind != DATUM_ABSENT ? found : default_of(call);
 }
 
-static datum dict_method_view(rendering *run, const invocation *call) {
-    return dict_view(run, call->self, call->variant);
+static Datum dict_method_view(Renderer *renderer, const Invocation *call) {
+    return dict_view(renderer, call->self, call->variant);
 }
 
-static datum dict_copy(rendering *run, const invocation *call) {
-    const datum copy = dict_new(run);
-    dict_update(run, copy, call->self);
+static Datum dict_copy(Renderer *renderer, const Invocation *call) {
+    const Datum copy = dict_new(renderer);
+    dict_update(renderer, copy, call->self);
     return copy;
 }
 
-static datum dict_clear(rendering *run, const invocation *call) {
-    (void)run;
+static Datum dict_clear(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     call->self.owner->contents.size = 0;
     return NONE_DATUM;
 }
 
-static datum dict_pop(rendering *run, const invocation *call) {
-    const datum found = dict_remove(run, call->self, call->given[0]);
+static Datum dict_pop(Renderer *renderer, const Invocation *call) {
+    const Datum found = dict_remove(renderer, call->self, call->given[0]);
     if (found.kind == DATUM_ABSENT && call->given[1].kind == DATUM_ABSENT) {
-        render_fail(run, "the dict does not hold the key");
+        render_fail(renderer, "the dict does not hold the key");
     }
     return found.kind != DATUM_ABSENT ? found : call->given[1];
 }
 
-static datum dict_popitem(rendering *run, const invocation *call) {
+static Datum dict_popitem(Renderer *renderer, const Invocation *call) {
     const size_t size = dict_size(call->self);
     if (size == 0) {
-        render_fail(run, "the dict is empty");
+        render_fail(renderer, "the dict is empty");
     }
-    const datum last =
-        list_pair(run, dict_key(call->self, size - 1), dict_value(call->self, size - 1));
+    const Datum last =
+        list_pair(renderer, dict_key(call->self, size - 1), dict_value(call->self, size - 1));
     call->self.owner->contents.size -= 2 * sizeof last;
     return last;
 }
 
-static datum dict_setdefault(rendering *run, const invocation *call) {
-    const datum item = dict_method_get(run, call);
-    dict_set(run, call->self, call->given[0], item);
+static Datum dict_setdefault(Renderer *renderer, const Invocation *call) {
+    const Datum item = dict_method_get(renderer, call);
+    dict_set(renderer, call->self, call->given[0], item);
     return item;
 }
 
-static datum dict_method_update(rendering *run, const invocation *call) {
-    dict_update_from(run, call->self, call->rest);
+static Datum dict_method_update(Renderer *renderer, const Invocation *call) {
+    dict_update_from(renderer, call->self, call->rest);
     return NONE_DATUM;
 }
 
-void dict_update_from(rendering *run, datum dict, arguments given) {
-    if (given.positional.length > 1) {
-        render_fail(run, "a dict or a namespace is made of one value, and of keywords");
+void dict_update_from(Renderer *renderer, Datum dict, Arguments arguments) {
+    if (arguments.positional.length > 1) {
+        render_fail(renderer, "a dict or a namespace is made of one value, and of keywords");
     }
-    if (given.positional.length == 1) {
-        dict_update(run, dict, list_at(given.positional, 0));
+    if (arguments.positional.length == 1) {
+        dict_update(renderer, dict, list_at(arguments.positional, 0));
     }
-    dict_update(run, dict, given.named);
+    dict_update(renderer, dict, arguments.named);
 }
 
-const builtin list_methods[] = {
+const Builtin list_methods[] = {
     {"count", list_count, "value", 0},
     {"index", list_index, "value", 0},
     {"copy", list_copy, "", 0},
     {0},
 };
 
-const builtin list_mutators[] = {
+const Builtin list_mutators[] = {
     {"append", list_method_append, "object", 0},
     {"extend", list_method_extend, "iterable", 0},
     {"insert", list_insert, "index object", 0},
@@ -186,7 +187,7 @@ const builtin list_mutators[] = {
     {0},
 };
 
-const builtin dict_methods[] = {
+const Builtin dict_methods[] = {
     {"get", dict_method_get, "key default?", 0},
     {"items", dict_method_view, "", DATUM_ITEMS},
     {"keys", dict_method_view, "", DATUM_KEYS},
@@ -195,7 +196,7 @@ const builtin dict_methods[] = {
     {0},
 };
 
-const builtin dict_mutators[] = {
+const Builtin dict_mutators[] = {
     {"clear", dict_clear, "", 0},           {"pop", dict_pop, "key default?", 0},
     {"popitem", dict_popitem, "", 0},       {"setdefault", dict_setdefault, "key default?", 0},
     {"update", dict_method_update, "*", 0}, {0},

@@ -3,11 +3,11 @@
 
 #include <string.h>
 
-datum datum_undefined(datum name) {
+Datum datum_undefined(Datum name) {
     return datum_as(name.kind == DATUM_STRING ? name : EMPTY_STRING, DATUM_UNDEFINED);
 }
 
-const char *datum_type_name(datum item) {
+const char *datum_type_name(Datum item) {
     static const char *const names[] = {
         [DATUM_ABSENT] = "nothing",   [DATUM_UNDEFINED] = "Undefined",
         [DATUM_NONE] = "NoneType",    [DATUM_BOOL] = "bool",
@@ -22,17 +22,17 @@ const char *datum_type_name(datum item) {
     return names[item.kind];
 }
 
-void datum_reject(rendering *run, datum item, const char *complaint) {
+void datum_reject(Renderer *renderer, Datum item, const char *complaint) {
     if (item.kind != DATUM_UNDEFINED) {
-        render_fail(run, "a value of type %s %s", datum_type_name(item), complaint);
+        render_fail(renderer, "a value of type %s %s", datum_type_name(item), complaint);
     }
     if (item.length == 0) {
-        render_fail(run, "a value is undefined");
+        render_fail(renderer, "a value is undefined");
     }
-    render_fail(run, "'%.*s' is undefined", SHOWN(item));
+    render_fail(renderer, "'%.*s' is undefined", SHOWN(item));
 }
 
-bool datum_truth(datum item) {
+bool datum_truth(Datum item) {
     if (item.kind == DATUM_REAL) {
         return item.real != 0;
     }
@@ -45,78 +45,79 @@ bool datum_truth(datum item) {
     return item.kind != DATUM_DICT || dict_size(item) > 0;
 }
 
-double datum_need_real(rendering *run, datum item) {
+double datum_need_real(Renderer *renderer, Datum item) {
     if (!datum_is_number(item)) {
-        datum_reject(run, item, "is not a number");
+        datum_reject(renderer, item, "is not a number");
     }
     return item.kind == DATUM_REAL ? item.real : (double)item.integer;
 }
 
-int64_t datum_need_integer(rendering *run, datum item) {
+int64_t datum_need_integer(Renderer *renderer, Datum item) {
     if (!datum_is_whole(item)) {
-        datum_reject(run, item, "is not an integer");
+        datum_reject(renderer, item, "is not an integer");
     }
     return item.integer;
 }
 
-datum datum_need_string(rendering *run, datum item) {
+Datum datum_need_string(Renderer *renderer, Datum item) {
     if (item.kind != DATUM_STRING) {
-        datum_reject(run, item, "is not a string");
+        datum_reject(renderer, item, "is not a string");
     }
     return item;
 }
 
-datum datum_need_pair(rendering *run, datum item) {
-    const datum pair = datum_items(run, item);
+Datum datum_need_pair(Renderer *renderer, Datum item) {
+    const Datum pair = datum_items(renderer, item);
     if (pair.length != 2) {
-        datum_reject(run, item, "is not a pair");
+        datum_reject(renderer, item, "is not a pair");
     }
     return pair;
 }
 
-int64_t datum_integer_or(rendering *run, datum item, int64_t if_not_given) {
-    return datum_is_given(item) ? datum_need_integer(run, item) : if_not_given;
+int64_t datum_integer_or(Renderer *renderer, Datum item, int64_t if_not_given) {
+    return datum_is_given(item) ? datum_need_integer(renderer, item) : if_not_given;
 }
 
 /* Wide enough to hold either kind of number exactly. */
-static long double exact(datum number) {
+static long double exact(Datum number) {
     return number.kind == DATUM_REAL ? (long double)number.real : (long double)number.integer;
 }
 
 /* The first place where two lists differ, or the length of the shorter. */
-static size_t first_difference(rendering *run, datum left, datum right) {
+static size_t first_difference(Renderer *renderer, Datum left, Datum right) {
     size_t i = 0;
-    render_enter(run);
+    render_enter(renderer);
     while (i < left.length && i < right.length &&
-           datum_equals(run, list_at(left, i), list_at(right, i))) {
+           datum_equals(renderer, list_at(left, i), list_at(right, i))) {
         i++;
     }
-    render_leave(run);
+    render_leave(renderer);
     return i;
 }
 
-static bool dicts_equal(rendering *run, datum left, datum right) {
+static bool dicts_equal(Renderer *renderer, Datum left, Datum right) {
     bool equal = dict_size(left) == dict_size(right);
-    render_enter(run);
+    render_enter(renderer);
     for (size_t i = 0; equal && i < dict_size(left); i++) {
-        equal = datum_equals(run, dict_value(left, i), dict_get(run, right, dict_key(left, i)));
+        equal = datum_equals(renderer, dict_value(left, i),
+                             dict_get(renderer, right, dict_key(left, i)));
     }
-    render_leave(run);
+    render_leave(renderer);
     return equal;
 }
 
-static bool sets_equal(rendering *run, datum left, datum right) {
+static bool sets_equal(Renderer *renderer, Datum left, Datum right) {
     bool equal = left.length == right.length;
-    render_enter(run);
+    render_enter(renderer);
     for (size_t i = 0; equal && i < left.length; i++) {
-        equal = datum_contains(run, right, list_at(left, i));
+        equal = datum_contains(renderer, right, list_at(left, i));
     }
-    render_leave(run);
+    render_leave(renderer);
     return equal;
 }
 
-bool datum_equals(rendering *run, datum left, datum right) {
-    render_spend(run, 1);
+bool datum_equals(Renderer *renderer, Datum left, Datum right) {
+    render_spend(renderer, 1);
     if (datum_is_number(left) && datum_is_number(right)) {
         return exact(left) == exact(right);
     }
@@ -131,25 +132,26 @@ bool datum_equals(rendering *run, datum left, datum right) {
         return true;
     case DATUM_STRING:
         if (left.length == right.length) {
-            render_spend_bytes(run, left.length);
+            render_spend_bytes(renderer, left.length);
         }
         return text_equals(str_view(left), str_view(right));
     case DATUM_LIST:
     case DATUM_TUPLE:
     case DATUM_RANGE:
-        return left.length == right.length && first_difference(run, left, right) == left.length;
+        return left.length == right.length &&
+               first_difference(renderer, left, right) == left.length;
     case DATUM_KEYS:
     case DATUM_ITEMS:
-        return sets_equal(run, left, right);
+        return sets_equal(renderer, left, right);
     case DATUM_DICT:
-        return dicts_equal(run, left, right);
+        return dicts_equal(renderer, left, right);
     default:
         return left.owner == right.owner && left.start == right.start;
     }
 }
 
-bool datum_less(rendering *run, datum left, datum right, bool or_equal) {
-    render_spend(run, 1);
+bool datum_less(Renderer *renderer, Datum left, Datum right, bool or_equal) {
+    render_spend(renderer, 1);
     if (datum_is_number(left) && datum_is_number(right)) {
         return or_equal ? exact(left) <= exact(right) : exact(left) < exact(right);
     }
@@ -157,89 +159,89 @@ bool datum_less(rendering *run, datum left, datum right, bool or_equal) {
     right = list_unbox(right);
     const size_t shorter = size_min(left.length, right.length);
     if (left.kind == DATUM_STRING && right.kind == DATUM_STRING) {
-        render_spend_bytes(run, shorter);
+        render_spend_bytes(renderer, shorter);
         const int order = memcmp(str_view(left).data, str_view(right).data, shorter);
         if (order != 0) {
             return order < 0;
         }
     } else if (left.kind == right.kind && (left.kind == DATUM_LIST || left.kind == DATUM_TUPLE)) {
-        const size_t at = first_difference(run, left, right);
+        const size_t at = first_difference(renderer, left, right);
         if (at < shorter) {
-            render_enter(run);
-            const bool less = datum_less(run, list_at(left, at), list_at(right, at), or_equal);
-            render_leave(run);
+            render_enter(renderer);
+            const bool less = datum_less(renderer, list_at(left, at), list_at(right, at), or_equal);
+            render_leave(renderer);
             return less;
         }
     } else if (left.kind == DATUM_UNDEFINED || right.kind == DATUM_UNDEFINED) {
-        datum_reject(run, left.kind == DATUM_UNDEFINED ? left : right, "has no order");
+        datum_reject(renderer, left.kind == DATUM_UNDEFINED ? left : right, "has no order");
     } else {
-        render_fail(run, "values of types %s and %s have no order", datum_type_name(left),
+        render_fail(renderer, "values of types %s and %s have no order", datum_type_name(left),
                     datum_type_name(right));
     }
     return left.length < right.length || (or_equal && left.length == right.length);
 }
 
-bool datum_contains(rendering *run, datum container, datum item) {
+bool datum_contains(Renderer *renderer, Datum container, Datum item) {
     if (container.kind == DATUM_STRING) {
-        return str_find(run, container, datum_need_string(run, item), 0) >= 0;
+        return str_find(renderer, container, datum_need_string(renderer, item), 0) >= 0;
     }
     if (container.kind == DATUM_DICT) {
-        dict_need_key(run, item);
-        return dict_get(run, container, item).kind != DATUM_ABSENT;
+        dict_need_key(renderer, item);
+        return dict_get(renderer, container, item).kind != DATUM_ABSENT;
     }
-    const datum items = datum_items(run, container);
+    const Datum items = datum_items(renderer, container);
     for (size_t i = 0; i < items.length; i++) {
-        if (datum_equals(run, list_at(items, i), item)) {
+        if (datum_equals(renderer, list_at(items, i), item)) {
             return true;
         }
     }
     return false;
 }
 
-int64_t datum_length(rendering *run, datum item) {
+int64_t datum_length(Renderer *renderer, Datum item) {
     item = list_unbox(item);
     switch (item.kind) {
     case DATUM_UNDEFINED:
         return 0;
     case DATUM_STRING:
-        return (int64_t)str_count_chars(run, item);
+        return (int64_t)str_count_chars(renderer, item);
     case DATUM_DICT:
         return (int64_t)dict_size(item);
     case DATUM_LOOP:
-        return loop_attribute(run, item, str_of("length")).integer;
+        return loop_attribute(renderer, item, str_of("length")).integer;
     default:
         return datum_is_listed(item) && item.kind != DATUM_GENERATOR ? (int64_t)item.length : -1;
     }
 }
 
-bool datum_is_iterable(datum item) {
+bool datum_is_iterable(Datum item) {
     return item.kind == DATUM_UNDEFINED || (item.kind >= DATUM_STRING && item.kind <= DATUM_DICT);
 }
 
-static datum list_characters(rendering *run, datum string) {
-    datum list = EMPTY_LIST;
+static Datum list_characters(Renderer *renderer, Datum string) {
+    Datum list = EMPTY_LIST;
     for (size_t at = 0, end; at < string.length; at = end) {
         end = at + str_char_at(string, at).length;
-        datum character = str_slice(string, at, end);
+        Datum character = str_slice(string, at, end);
         character.is_safe = false;
-        list_append(run, &list, character);
+        list_append(renderer, &list, character);
     }
     return list;
 }
 
-datum datum_items(rendering *run, datum iterable) {
+Datum datum_items(Renderer *renderer, Datum iterable) {
     if (!datum_is_iterable(iterable)) {
-        datum_reject(run, iterable, "cannot be looped over");
+        datum_reject(renderer, iterable, "cannot be looped over");
     }
     if (iterable.kind == DATUM_STRING) {
-        return list_characters(run, iterable);
+        return list_characters(renderer, iterable);
     }
     iterable = list_unbox(iterable);
     if (iterable.kind == DATUM_UNDEFINED || iterable.owner == NULL) {
         return EMPTY_LIST;
     }
     if (iterable.kind == DATUM_DICT) {
-        return datum_as(dict_view(run, iterable, DATUM_KEYS), DATUM_LIST);
+        return datum_as(dict_view(renderer, iterable, DATUM_KEYS), DATUM_LIST);
     }
     size_t used = 0;
     if (iterable.kind == DATUM_GENERATOR) {

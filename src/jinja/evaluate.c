@@ -1,180 +1,184 @@
 /* Expressions. */
 #include "jinja/runtime.h"
 
-static datum evaluate_list(rendering *run, const node *expression) {
-    datum list = {.kind = expression->kind == NODE_LIST ? DATUM_LIST : DATUM_TUPLE};
-    for (const node *item = expression->first; item != NULL; item = item->next) {
-        list_append(run, &list, evaluate(run, item));
+static Datum evaluate_list(Renderer *renderer, const Node *expression) {
+    Datum list = {.kind = expression->kind == NODE_LIST ? DATUM_LIST : DATUM_TUPLE};
+    for (const Node *item = expression->first; item != NULL; item = item->next) {
+        list_append(renderer, &list, evaluate(renderer, item));
     }
     return list;
 }
 
-static datum evaluate_dict(rendering *run, const node *expression) {
-    const datum dict = dict_new(run);
-    for (const node *entry = expression->first; entry != NULL; entry = entry->next->next) {
-        const datum key = evaluate(run, entry);
-        dict_set(run, dict, key, evaluate(run, entry->next));
+static Datum evaluate_dict(Renderer *renderer, const Node *expression) {
+    const Datum dict = dict_new(renderer);
+    for (const Node *entry = expression->first; entry != NULL; entry = entry->next->next) {
+        const Datum key = evaluate(renderer, entry);
+        dict_set(renderer, dict, key, evaluate(renderer, entry->next));
     }
     return dict;
 }
 
-static void add_keyword(rendering *run, arguments *given, datum name, datum item) {
-    if (given->named.owner == NULL) {
-        given->named = dict_new(run);
+static void add_keyword(Renderer *renderer, Arguments *arguments, Datum name, Datum item) {
+    if (arguments->named.owner == NULL) {
+        arguments->named = dict_new(renderer);
     }
-    dict_set(run, given->named, datum_need_string(run, name), item);
+    dict_set(renderer, arguments->named, datum_need_string(renderer, name), item);
 }
 
-static void add_keywords(rendering *run, arguments *given, datum dict) {
+static void add_keywords(Renderer *renderer, Arguments *arguments, Datum dict) {
     if (dict.kind != DATUM_DICT) {
-        datum_reject(run, dict, "cannot follow **");
+        datum_reject(renderer, dict, "cannot follow **");
     }
     for (size_t i = 0; i < dict_size(dict); i++) {
-        add_keyword(run, given, dict_key(dict, i), dict_value(dict, i));
+        add_keyword(renderer, arguments, dict_key(dict, i), dict_value(dict, i));
     }
 }
 
-static arguments evaluate_arguments(rendering *run, const node *first) {
-    arguments given = NO_ARGUMENTS;
-    for (const node *argument = first; argument != NULL; argument = argument->next) {
+static Arguments evaluate_arguments(Renderer *renderer, const Node *first) {
+    Arguments arguments = NO_ARGUMENTS;
+    for (const Node *argument = first; argument != NULL; argument = argument->next) {
         if (argument->kind == NODE_KEYWORD) {
-            add_keyword(run, &given, argument->constant, evaluate(run, argument->first));
+            add_keyword(renderer, &arguments, argument->constant,
+                        evaluate(renderer, argument->first));
         } else if (argument->kind == NODE_SPREAD_KEYWORDS) {
-            add_keywords(run, &given, evaluate(run, argument->first));
+            add_keywords(renderer, &arguments, evaluate(renderer, argument->first));
         } else if (argument->kind == NODE_SPREAD) {
-            list_extend(run, &given.positional, datum_items(run, evaluate(run, argument->first)));
+            list_extend(renderer, &arguments.positional,
+                        datum_items(renderer, evaluate(renderer, argument->first)));
         } else {
-            list_append(run, &given.positional, evaluate(run, argument));
+            list_append(renderer, &arguments.positional, evaluate(renderer, argument));
         }
     }
-    return given;
+    return arguments;
 }
 
-static datum evaluate_call(rendering *run, const node *call, datum subject) {
-    arguments given = evaluate_arguments(run, call->second);
+static Datum evaluate_call(Renderer *renderer, const Node *call, Datum subject) {
+    Arguments arguments = evaluate_arguments(renderer, call->second);
     if (call->third != NULL) {
-        add_keyword(run, &given, str_of("caller"), evaluate(run, call->third));
+        add_keyword(renderer, &arguments, str_of("caller"), evaluate(renderer, call->third));
     }
-    run->line = call->line;
+    renderer->line = call->line;
     if (call->kind == NODE_CALL) {
-        return call_datum(run, subject, given);
+        return call_datum(renderer, subject, arguments);
     }
-    return builtin_call(run, builtin_need(run, call->function, call->constant), subject, given);
+    return builtin_call(renderer, builtin_need(renderer, call->function, call->constant), subject,
+                        arguments);
 }
 
-static datum evaluate_callee(rendering *run, const node *callee) {
+static Datum evaluate_callee(Renderer *renderer, const Node *callee) {
     if (callee->kind != NODE_ATTRIBUTE) {
-        return evaluate(run, callee);
+        return evaluate(renderer, callee);
     }
-    const datum subject = evaluate(run, callee->first);
-    run->line = callee->line;
-    return access_callee(run, subject, callee->constant);
+    const Datum subject = evaluate(renderer, callee->first);
+    renderer->line = callee->line;
+    return access_callee(renderer, subject, callee->constant);
 }
 
-static datum evaluate_operator(rendering *run, const node *expression, datum left, datum *right) {
-    *right = evaluate(run, expression->second);
-    run->line = expression->line;
-    return operator_apply(run, expression->operation, left, *right);
+static Datum evaluate_operator(Renderer *renderer, const Node *expression, Datum left,
+                               Datum *right) {
+    *right = evaluate(renderer, expression->second);
+    renderer->line = expression->line;
+    return operator_apply(renderer, expression->operation, left, *right);
 }
 
-static datum evaluate_comparisons(rendering *run, const node *first, datum left) {
+static Datum evaluate_comparisons(Renderer *renderer, const Node *first, Datum left) {
     bool holds = true;
-    for (const node *comparison = first; holds && comparison; comparison = comparison->next) {
-        holds = evaluate_operator(run, comparison, left, &left).integer != 0;
+    for (const Node *comparison = first; holds && comparison; comparison = comparison->next) {
+        holds = evaluate_operator(renderer, comparison, left, &left).integer != 0;
     }
     return datum_bool(holds);
 }
 
-static datum evaluate_slice(rendering *run, const node *slice, datum subject) {
-    const datum start = evaluate(run, slice->second);
-    const datum stop = evaluate(run, slice->third);
-    return access_slice(run, subject, start, stop, evaluate(run, slice->fourth));
+static Datum evaluate_slice(Renderer *renderer, const Node *slice, Datum subject) {
+    const Datum start = evaluate(renderer, slice->second);
+    const Datum stop = evaluate(renderer, slice->third);
+    return access_slice(renderer, subject, start, stop, evaluate(renderer, slice->fourth));
 }
 
-static datum evaluate_choice(rendering *run, const node *choice, datum condition) {
-    const node *chosen = datum_truth(condition) ? choice->second : choice->third;
-    return chosen != NULL ? evaluate(run, chosen) : datum_undefined(NO_DATUM);
+static Datum evaluate_choice(Renderer *renderer, const Node *choice, Datum condition) {
+    const Node *chosen = datum_truth(condition) ? choice->second : choice->third;
+    return chosen != NULL ? evaluate(renderer, chosen) : datum_undefined(NO_DATUM);
 }
 
 /* The kinds that start from the value of their `first`. */
-static datum evaluate_on(rendering *run, const node *expression, datum subject) {
-    run->line = expression->line;
+static Datum evaluate_on(Renderer *renderer, const Node *expression, Datum subject) {
+    renderer->line = expression->line;
     switch (expression->kind) {
     case NODE_ATTRIBUTE:
-        return access_attribute(run, subject, expression->constant);
+        return access_attribute(renderer, subject, expression->constant);
     case NODE_ITEM:
-        return access_item(run, subject, evaluate(run, expression->second));
+        return access_item(renderer, subject, evaluate(renderer, expression->second));
     case NODE_SLICE:
-        return evaluate_slice(run, expression, subject);
+        return evaluate_slice(renderer, expression, subject);
     case NODE_NOT:
         return datum_bool(!datum_truth(subject));
     case NODE_NEGATIVE:
-        return operator_negate(run, subject);
+        return operator_negate(renderer, subject);
     case NODE_POSITIVE:
         return datum_is_whole(subject) ? datum_integer(subject.integer)
-                                       : datum_real(datum_need_real(run, subject));
+                                       : datum_real(datum_need_real(renderer, subject));
     case NODE_AND:
-        return datum_truth(subject) ? evaluate(run, expression->second) : subject;
+        return datum_truth(subject) ? evaluate(renderer, expression->second) : subject;
     case NODE_OR:
-        return datum_truth(subject) ? subject : evaluate(run, expression->second);
+        return datum_truth(subject) ? subject : evaluate(renderer, expression->second);
     case NODE_BINARY:
-        return evaluate_operator(run, expression, subject, &subject);
+        return evaluate_operator(renderer, expression, subject, &subject);
     case NODE_COMPARE:
-        return evaluate_comparisons(run, expression->second, subject);
+        return evaluate_comparisons(renderer, expression->second, subject);
     case NODE_CHOICE:
-        return evaluate_choice(run, expression, subject);
+        return evaluate_choice(renderer, expression, subject);
     default:
-        return evaluate_call(run, expression, subject);
+        return evaluate_call(renderer, expression, subject);
     }
 }
 
-static datum evaluate_capture(rendering *run, const node *capture) {
-    cell *outer = scope_open(run, run->scope);
-    const datum text = execute_captured(run, capture->first);
-    run->scope = outer;
+static Datum evaluate_capture(Renderer *renderer, const Node *capture) {
+    Cell *outer = scope_open(renderer, renderer->scope);
+    const Datum text = execute_captured(renderer, capture->first);
+    renderer->scope = outer;
     return text;
 }
 
-static datum evaluate_macro(rendering *run, const node *definition) {
-    cell *closure = heap_new(run);
+static Datum evaluate_macro(Renderer *renderer, const Node *definition) {
+    Cell *closure = heap_new(renderer);
     closure->definition = definition;
-    closure->scope = run->scope;
-    return (datum){.kind = DATUM_MACRO, .owner = closure};
+    closure->scope = renderer->scope;
+    return (Datum){.kind = DATUM_MACRO, .owner = closure};
 }
 
-static datum evaluate_kind(rendering *run, const node *expression) {
+static Datum evaluate_kind(Renderer *renderer, const Node *expression) {
     switch (expression->kind) {
     case NODE_CONSTANT:
         return expression->constant;
     case NODE_NAME:
-        return scope_get(run, expression->constant);
+        return scope_get(renderer, expression->constant);
     case NODE_LIST:
     case NODE_TUPLE:
-        return evaluate_list(run, expression);
+        return evaluate_list(renderer, expression);
     case NODE_DICT:
-        return evaluate_dict(run, expression);
+        return evaluate_dict(renderer, expression);
     case NODE_CAPTURE:
-        return evaluate_capture(run, expression);
+        return evaluate_capture(renderer, expression);
     case NODE_MACRO:
-        return evaluate_macro(run, expression);
+        return evaluate_macro(renderer, expression);
     case NODE_CALL:
-        return evaluate_call(run, expression, evaluate_callee(run, expression->first));
+        return evaluate_call(renderer, expression, evaluate_callee(renderer, expression->first));
     default:
-        return evaluate_on(run, expression, evaluate(run, expression->first));
+        return evaluate_on(renderer, expression, evaluate(renderer, expression->first));
     }
 }
 
-datum evaluate(rendering *run, const node *expression) {
+Datum evaluate(Renderer *renderer, const Node *expression) {
     if (expression == NULL) {
         return NO_DATUM;
     }
-    const size_t height = heap_height(run);
-    render_enter(run);
-    datum result = evaluate_kind(run, expression);
+    const size_t height = heap_height(renderer);
+    render_enter(renderer);
+    Datum result = evaluate_kind(renderer, expression);
     if (result.kind == DATUM_LIST) {
-        result = list_box(run, heap_pin(run, result));
+        result = list_box(renderer, heap_pin(renderer, result));
     }
-    render_leave(run);
-    heap_unpin(run, height);
-    return heap_pin(run, result);
+    render_leave(renderer);
+    heap_unpin(renderer, height);
+    return heap_pin(renderer, result);
 }

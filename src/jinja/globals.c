@@ -5,105 +5,106 @@
 
 #define MAX_DATE_BYTES 1024
 
-static datum make_range(rendering *run, const invocation *call) {
+static Datum make_range(Renderer *renderer, const Invocation *call) {
     const bool has_start = call->given[1].kind != DATUM_ABSENT;
-    const int64_t start = has_start ? datum_need_integer(run, call->given[0]) : 0;
-    const int64_t stop = datum_need_integer(run, call->given[has_start]);
-    return range_new(run, start, stop, datum_integer_or(run, call->given[2], 1));
+    const int64_t start = has_start ? datum_need_integer(renderer, call->given[0]) : 0;
+    const int64_t stop = datum_need_integer(renderer, call->given[has_start]);
+    return range_new(renderer, start, stop, datum_integer_or(renderer, call->given[2], 1));
 }
 
-static datum make_dict(rendering *run, const invocation *call) {
-    const datum dict = dict_new(run);
-    dict_update_from(run, dict, call->rest);
+static Datum make_dict(Renderer *renderer, const Invocation *call) {
+    const Datum dict = dict_new(renderer);
+    dict_update_from(renderer, dict, call->rest);
     return datum_as(dict, call->variant);
 }
 
-static datum make_cycler(rendering *run, const invocation *call) {
+static Datum make_cycler(Renderer *renderer, const Invocation *call) {
     if (call->rest.positional.length == 0) {
-        render_fail(run, "a cycler needs items");
+        render_fail(renderer, "a cycler needs items");
     }
-    datum cycler = {.kind = DATUM_CYCLER};
-    list_extend(run, &cycler, call->rest.positional);
+    Datum cycler = {.kind = DATUM_CYCLER};
+    list_extend(renderer, &cycler, call->rest.positional);
     return cycler;
 }
 
-static datum cycler_next(rendering *run, const invocation *call) {
-    (void)run;
+static Datum cycler_next(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     uint32_t *cursor = &call->self.owner->cursor;
-    const datum item = list_at(call->self, *cursor);
+    const Datum item = list_at(call->self, *cursor);
     *cursor = (*cursor + 1) % call->self.length;
     return item;
 }
 
-static datum cycler_reset(rendering *run, const invocation *call) {
-    (void)run;
+static Datum cycler_reset(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     call->self.owner->cursor = 0;
     return NONE_DATUM;
 }
 
-static datum joiner_call(rendering *run, const invocation *call) {
-    (void)run;
-    const datum item = list_at(call->self, call->self.owner->cursor);
+static Datum joiner_call(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
+    const Datum item = list_at(call->self, call->self.owner->cursor);
     call->self.owner->cursor = 1;
     return item;
 }
 
-static datum make_joiner(rendering *run, const invocation *call) {
-    static const builtin joiner = {"joiner", joiner_call, "", 0};
-    const datum separator = call->given[0].kind != DATUM_ABSENT ? call->given[0] : str_of(", ");
-    return builtin_bind(run, &joiner, list_pair(run, EMPTY_STRING, separator));
+static Datum make_joiner(Renderer *renderer, const Invocation *call) {
+    static const Builtin joiner = {"joiner", joiner_call, "", 0};
+    const Datum separator = call->given[0].kind != DATUM_ABSENT ? call->given[0] : str_of(", ");
+    return builtin_bind(renderer, &joiner, list_pair(renderer, EMPTY_STRING, separator));
 }
 
-static datum raise_exception(rendering *run, const invocation *call) {
-    const datum message = datum_str(run, call->given[0]);
-    render_fail(run, "%.*s", SHOWN(message));
+static Datum raise_exception(Renderer *renderer, const Invocation *call) {
+    const Datum message = datum_str(renderer, call->given[0]);
+    render_fail(renderer, "%.*s", SHOWN(message));
 }
 
 /* Python fills in microseconds itself, and its local time has no zone. */
-static datum prepare_date_format(rendering *run, datum format, long nanoseconds) {
-    datum out = EMPTY_STRING;
+static Datum prepare_date_format(Renderer *renderer, Datum format, long nanoseconds) {
+    Datum out = EMPTY_STRING;
     for (size_t at = 0; at < format.length;) {
         const char *next = str_view(format).data + at;
         const size_t length = next[0] == '%' && at + 1 < format.length ? 2 : 1;
         if (length == 2 && next[1] == 'f') {
-            str_append_format(run, &out, 0, "%06ld", nanoseconds / 1000);
+            str_append_format(renderer, &out, 0, "%06ld", nanoseconds / 1000);
         } else if (length == 1 || (next[1] != 'z' && next[1] != 'Z')) {
-            str_append(run, &out, str_slice(format, at, at + length));
+            str_append(renderer, &out, str_slice(format, at, at + length));
         }
         at += length;
     }
-    str_append_char(run, &out, 0, 0);
+    str_append_char(renderer, &out, 0, 0);
     return out;
 }
 
-static datum strftime_now(rendering *run, const invocation *call) {
-    const datum format = datum_need_string(run, call->given[0]);
+static Datum strftime_now(Renderer *renderer, const Invocation *call) {
+    const Datum format = datum_need_string(renderer, call->given[0]);
     struct timespec now;
     struct tm local;
     if (timespec_get(&now, TIME_UTC) == 0 || localtime_r(&now.tv_sec, &local) == NULL) {
-        render_fail(run, "the time cannot be read");
+        render_fail(renderer, "the time cannot be read");
     }
     char text[MAX_DATE_BYTES];
-    render_spend(run, 100);
-    const size_t length = strftime(
-        text, sizeof text, str_view(prepare_date_format(run, format, now.tv_nsec)).data, &local);
+    render_spend(renderer, 100);
+    const size_t length =
+        strftime(text, sizeof text,
+                 str_view(prepare_date_format(renderer, format, now.tv_nsec)).data, &local);
     uint8_t mark = 0;
     for (size_t i = 0; i < format.length; i++) {
         mark = (uint8_t)size_max(mark, str_mark_at(format, i));
     }
-    datum date = EMPTY_STRING;
-    const text_view valid = {text, utf8_valid_length((text_view){text, length})};
-    str_append(run, &date, str_borrow(valid, mark));
+    Datum date = EMPTY_STRING;
+    const TextView valid = {text, utf8_valid_length((TextView){text, length})};
+    str_append(renderer, &date, str_borrow(valid, mark));
     return date;
 }
 
-const builtin cycler_methods[] = {
+const Builtin cycler_methods[] = {
     {"next", cycler_next, "", 0},
     {"reset", cycler_reset, "", 0},
     {0},
 };
 
-const builtin builtin_globals[] = {
+const Builtin builtin_globals[] = {
     {"range", make_range, "start stop? step?", 0},
     {"dict", make_dict, "*", DATUM_DICT},
     {"namespace", make_dict, "*", DATUM_NAMESPACE},

@@ -7,57 +7,57 @@
 #define BYTES_A_STEP 32
 #define STEPS_A_CELL 4
 
-static _Noreturn void jump_out(rendering *run, snug_status status) {
-    if (run->line > 0) {
-        error_prefix(run->error, "line %u", run->line);
+static _Noreturn void jump_out(Renderer *renderer, snug_status status) {
+    if (renderer->line > 0) {
+        error_prefix(renderer->error, "line %u", renderer->line);
     }
-    run->status = status;
-    longjmp(run->failure, 1);
+    renderer->status = status;
+    longjmp(renderer->failure, 1);
 }
 
-void render_fail(rendering *run, const char *format, ...) {
+void render_fail(Renderer *renderer, const char *format, ...) {
     char message[800];
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    jump_out(run, FAIL(run->error, SNUG_BAD_USAGE, "%s", message));
+    jump_out(renderer, FAIL(renderer->error, SNUG_BAD_USAGE, "%s", message));
 }
 
-void render_exceed(rendering *run, const char *what) {
-    run->hit_limit = true;
-    render_fail(run, "the template passed its limit of %s", what);
+void render_exceed(Renderer *renderer, const char *what) {
+    renderer->hit_limit = true;
+    render_fail(renderer, "the template passed its limit of %s", what);
 }
 
-static _Noreturn void exceed_count(rendering *run, unsigned limit, const char *unit) {
+static _Noreturn void exceed_count(Renderer *renderer, unsigned limit, const char *unit) {
     char what[64];
     (void)snprintf(what, sizeof what, "%u %s", limit, unit);
-    render_exceed(run, what);
+    render_exceed(renderer, what);
 }
 
-void render_spend(rendering *run, uint64_t steps) {
-    run->steps = size_add(run->steps, steps);
-    if (run->steps > JINJA_MAX_STEPS) {
-        exceed_count(run, JINJA_MAX_STEPS, "steps");
+void render_spend(Renderer *renderer, uint64_t steps) {
+    renderer->steps = size_add(renderer->steps, steps);
+    if (renderer->steps > JINJA_MAX_STEPS) {
+        exceed_count(renderer, JINJA_MAX_STEPS, "steps");
     }
 }
 
-void render_spend_bytes(rendering *run, uint64_t bytes) {
-    render_spend(run, 1 + bytes / BYTES_A_STEP);
+void render_spend_bytes(Renderer *renderer, uint64_t bytes) {
+    render_spend(renderer, 1 + bytes / BYTES_A_STEP);
 }
 
-void render_enter(rendering *run) {
-    render_spend(run, 1);
-    if (++run->depth > JINJA_MAX_DEPTH) {
-        exceed_count(run, JINJA_MAX_DEPTH, "levels of nesting");
+void render_enter(Renderer *renderer) {
+    render_spend(renderer, 1);
+    if (++renderer->depth > JINJA_MAX_DEPTH) {
+        exceed_count(renderer, JINJA_MAX_DEPTH, "levels of nesting");
     }
 }
 
-void render_leave(rendering *run) {
-    run->depth--;
+void render_leave(Renderer *renderer) {
+    renderer->depth--;
 }
 
-static void reach(cell *found, cell **to_scan) {
+static void reach(Cell *found, Cell **to_scan) {
     if (found != NULL && !found->is_reached) {
         found->is_reached = true;
         found->next_to_scan = *to_scan;
@@ -66,16 +66,16 @@ static void reach(cell *found, cell **to_scan) {
 }
 
 /* Returns how many references it followed. */
-static uint64_t reach_all(const rendering *run) {
-    cell *const *pins = run->pins.data;
-    cell *to_scan = NULL;
-    uint64_t followed = heap_height(run);
-    for (size_t i = 0; i < heap_height(run); i++) {
+static uint64_t reach_all(const Renderer *renderer) {
+    Cell *const *pins = renderer->pins.data;
+    Cell *to_scan = NULL;
+    uint64_t followed = heap_height(renderer);
+    for (size_t i = 0; i < heap_height(renderer); i++) {
         reach(pins[i], &to_scan);
     }
     while (to_scan != NULL) {
-        const cell *scanned = to_scan;
-        const datum *items = scanned->contents.data;
+        const Cell *scanned = to_scan;
+        const Datum *items = scanned->contents.data;
         const size_t count = scanned->is_text ? 0 : scanned->contents.size / sizeof *items;
         to_scan = scanned->next_to_scan;
         reach(scanned->scope, &to_scan);
@@ -87,9 +87,9 @@ static uint64_t reach_all(const rendering *run) {
     return followed;
 }
 
-static void sweep(rendering *run) {
-    for (cell **link = &run->cells; *link != NULL;) {
-        cell *swept = *link;
+static void sweep(Renderer *renderer) {
+    for (Cell **link = &renderer->cells; *link != NULL;) {
+        Cell *swept = *link;
         if (swept->is_reached) {
             swept->is_reached = false;
             link = &swept->older;
@@ -102,86 +102,86 @@ static void sweep(rendering *run) {
     }
 }
 
-static void collect(rendering *run) {
-    const uint64_t followed = reach_all(run);
-    sweep(run);
-    const uint64_t used = atomic_load(&run->book->used);
-    run->collect_at = used + size_max(used / 4, LEAST_GARBAGE_BYTES);
-    render_spend(run, followed / 2);
+static void collect(Renderer *renderer) {
+    const uint64_t followed = reach_all(renderer);
+    sweep(renderer);
+    const uint64_t used = atomic_load(&renderer->ledger->used);
+    renderer->collect_at = used + size_max(used / 4, LEAST_GARBAGE_BYTES);
+    render_spend(renderer, followed / 2);
 }
 
-static _Noreturn void run_out(rendering *run) {
-    run->hit_limit = true;
-    jump_out(run, FAIL_MEMORY(run->book, "the template", run->error));
+static _Noreturn void run_out(Renderer *renderer) {
+    renderer->hit_limit = true;
+    jump_out(renderer, FAIL_MEMORY(renderer->ledger, "the template", renderer->error));
 }
 
-void *heap_extend(rendering *run, buffer *array, size_t bytes) {
+void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes) {
     const bool grows = bytes > array->capacity - array->size;
-    if (grows && size_add(atomic_load(&run->book->used), bytes) > run->collect_at) {
-        collect(run);
+    if (grows && size_add(atomic_load(&renderer->ledger->used), bytes) > renderer->collect_at) {
+        collect(renderer);
     }
     void *added = buffer_extend(array, bytes);
     if (added == NULL) {
-        collect(run);
+        collect(renderer);
         added = buffer_extend(array, bytes);
     }
     if (added == NULL) {
-        run_out(run);
+        run_out(renderer);
     }
     return added;
 }
 
 /* There is always room for one more pin, so nothing is collected before it is pinned. */
-static void pin(rendering *run, cell *used) {
-    if (run->pins.data == NULL && buffer_extend(&run->pins, 0) == NULL) {
-        run_out(run);
+static void pin(Renderer *renderer, Cell *used) {
+    if (renderer->pins.data == NULL && buffer_extend(&renderer->pins, 0) == NULL) {
+        run_out(renderer);
     }
-    (void)buffer_append(&run->pins, &used, sizeof(cell *));
-    if (buffer_extend(&run->pins, sizeof(cell *)) == NULL) {
-        collect(run);
-        if (buffer_extend(&run->pins, sizeof(cell *)) == NULL) {
-            run_out(run);
+    (void)buffer_append(&renderer->pins, &used, sizeof(Cell *));
+    if (buffer_extend(&renderer->pins, sizeof(Cell *)) == NULL) {
+        collect(renderer);
+        if (buffer_extend(&renderer->pins, sizeof(Cell *)) == NULL) {
+            run_out(renderer);
         }
     }
-    run->pins.size -= sizeof(cell *);
+    renderer->pins.size -= sizeof(Cell *);
 }
 
-cell *heap_new(rendering *run) {
-    render_spend(run, STEPS_A_CELL);
-    cell *made = NULL;
-    if (atomic_load(&run->book->used) <= run->collect_at) {
-        made = ledger_alloc(run->book, sizeof *made);
+Cell *heap_new(Renderer *renderer) {
+    render_spend(renderer, STEPS_A_CELL);
+    Cell *made = NULL;
+    if (atomic_load(&renderer->ledger->used) <= renderer->collect_at) {
+        made = ledger_alloc(renderer->ledger, sizeof *made);
     }
     if (made == NULL) {
-        collect(run);
-        made = ledger_alloc(run->book, sizeof *made);
+        collect(renderer);
+        made = ledger_alloc(renderer->ledger, sizeof *made);
     }
     if (made == NULL) {
-        run_out(run);
+        run_out(renderer);
     }
-    made->contents.book = made->marks.book = run->book;
-    made->older = run->cells;
-    run->cells = made;
-    pin(run, made);
+    made->contents.ledger = made->marks.ledger = renderer->ledger;
+    made->older = renderer->cells;
+    renderer->cells = made;
+    pin(renderer, made);
     return made;
 }
 
-datum heap_pin(rendering *run, datum item) {
+Datum heap_pin(Renderer *renderer, Datum item) {
     if (item.owner != NULL) {
-        pin(run, item.owner);
+        pin(renderer, item.owner);
     }
     return item;
 }
 
-size_t heap_height(const rendering *run) {
-    return run->pins.size / sizeof(cell *);
+size_t heap_height(const Renderer *renderer) {
+    return renderer->pins.size / sizeof(Cell *);
 }
 
-void heap_unpin(rendering *run, size_t height) {
-    run->pins.size = height * sizeof(cell *);
+void heap_unpin(Renderer *renderer, size_t height) {
+    renderer->pins.size = height * sizeof(Cell *);
 }
 
-void heap_release(rendering *run) {
-    sweep(run);
-    buffer_release(&run->pins);
+void heap_release(Renderer *renderer) {
+    sweep(renderer);
+    buffer_release(&renderer->pins);
 }

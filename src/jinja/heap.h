@@ -7,7 +7,7 @@
 
 #include <setjmp.h>
 
-typedef enum datum_kind {
+typedef enum DatumKind {
     DATUM_ABSENT, /* an argument that was not given */
     DATUM_UNDEFINED,
     DATUM_NONE,
@@ -28,16 +28,16 @@ typedef enum datum_kind {
     DATUM_LOOP,
     DATUM_MACRO,
     DATUM_BUILTIN
-} datum_kind;
+} DatumKind;
 
 /* Holds a string's bytes, or data: a list's items, or the keys and values of a dict or a scope. */
-typedef struct cell cell;
-struct cell {
-    cell *older, *next_to_scan;
-    buffer contents;
-    buffer marks;                  /* empty while all bytes have `mark` */
-    cell *scope;                   /* around a scope, a macro or a loop */
-    const struct node *definition; /* of a macro or a loop */
+typedef struct Cell Cell;
+struct Cell {
+    Cell *older, *next_to_scan;
+    Buffer contents;
+    Buffer marks;                  /* empty while all bytes have `mark` */
+    Cell *scope;                   /* around a scope, a macro or a loop */
+    const struct Node *definition; /* of a macro or a loop */
     uint32_t cursor;               /* of whatever is used up as it is read */
     uint8_t mark;
     bool is_text, is_reached;
@@ -45,7 +45,7 @@ struct cell {
 
 /* Strings and lists are ranges of a cell, so a slice copies nothing, and the range that ends a cell
  * can grow in place. An undefined value has its name as a string. */
-typedef struct datum {
+typedef struct Datum {
     uint8_t kind;
     uint8_t mark; /* of a string without an owner */
     union {
@@ -54,49 +54,49 @@ typedef struct datum {
         bool is_boxed; /* a list is the one item of its owner: see list_box */
     };
     uint32_t length;
-    cell *owner;
+    Cell *owner;
     union {
         int64_t integer; /* a boolean's too */
         double real;
         const char *bytes; /* of a string without an owner */
         size_t start;
-        const struct builtin *function; /* its owner, if any, holds what it is a method of */
+        const struct Builtin *function; /* its owner, if any, holds what it is a method of */
     };
-} datum;
+} Datum;
 
-typedef struct rendering {
-    ledger *book;
-    cell *cells;
-    buffer pins;         /* the cells that are in use whatever refers to them */
+typedef struct Renderer {
+    Ledger *ledger;
+    Cell *cells;
+    Buffer pins;         /* the cells that are in use whatever refers to them */
     uint64_t collect_at; /* bytes on the ledger */
     uint64_t steps;
     uint32_t depth, line;
-    cell *scope;
-    datum *output;
+    Cell *scope;
+    Datum *output;
     jmp_buf failure;
     snug_status status;
     bool hit_limit;
     snug_error *error;
-} rendering;
+} Renderer;
 
-_Noreturn void render_fail(rendering *run, const char *format, ...) PRINTF_LIKE(2);
+_Noreturn void render_fail(Renderer *renderer, const char *format, ...) PRINTF_LIKE(2);
 /* `what` completes "the template passed its limit of". */
-_Noreturn void render_exceed(rendering *run, const char *what);
-void render_spend(rendering *run, uint64_t steps);
+_Noreturn void render_exceed(Renderer *renderer, const char *what);
+void render_spend(Renderer *renderer, uint64_t steps);
 /* For copying or searching so many bytes. */
-void render_spend_bytes(rendering *run, uint64_t bytes);
+void render_spend_bytes(Renderer *renderer, uint64_t bytes);
 /* Around anything that recurses. */
-void render_enter(rendering *run);
-void render_leave(rendering *run);
+void render_enter(Renderer *renderer);
+void render_leave(Renderer *renderer);
 
 /* The new cell is pinned. */
-cell *heap_new(rendering *run);
+Cell *heap_new(Renderer *renderer);
 /* As buffer_extend, for a buffer of a cell that is in use. */
-void *heap_extend(rendering *run, buffer *array, size_t bytes);
-datum heap_pin(rendering *run, datum item);
+void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes);
+Datum heap_pin(Renderer *renderer, Datum item);
 /* Pins are dropped by returning to an earlier height, as each statement does when it ends. */
-size_t heap_height(const rendering *run);
-void heap_unpin(rendering *run, size_t height);
-void heap_release(rendering *run);
+size_t heap_height(const Renderer *renderer);
+void heap_unpin(Renderer *renderer, size_t height);
+void heap_release(Renderer *renderer);
 
 #endif

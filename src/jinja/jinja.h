@@ -16,35 +16,35 @@
 #endif
 #define JINJA_MAX_TEXT_BYTES (64 * MIB) /* of the output, and of any string */
 
-typedef struct jinja_template jinja_template;
+typedef struct JinjaTemplate JinjaTemplate;
 
 /* Wrong syntax is SNUG_BAD_MODEL. Messages start with the line. */
-snug_status jinja_compile(ledger *book, text_view source, jinja_template **compiled,
+snug_status jinja_compile(Ledger *ledger, TextView source, JinjaTemplate **compiled,
                           snug_error *error);
 /* Accepts NULL. */
-void jinja_free(jinja_template *compiled);
+void jinja_free(JinjaTemplate *compiled);
 
 /* Every byte of a string has a mark, which follows it through whatever the template does to it. The
  * template's own text has 0. */
-typedef struct jinja_input jinja_input;
-struct jinja_input {
-    value data;
+typedef struct JinjaInput JinjaInput;
+struct JinjaInput {
+    Value data;
     uint8_t mark; /* of all its strings and keys */
     /* If not NULL, these stand for the items of `data`. A string's are joined, and those of them
      * that are no strings are written as JSON. */
-    const jinja_input *parts;
+    const JinjaInput *parts;
 };
 
-typedef struct jinja_output {
-    buffer text, marks; /* of one length */
+typedef struct JinjaOutput {
+    Buffer text, marks; /* of one length */
     bool hit_limit;     /* it failed for one of the limits above, or for memory */
     uint64_t steps;
-} jinja_output;
+} JinjaOutput;
 
 /* `variables` is an object. A template that fails is SNUG_BAD_USAGE. Memory that the template no
  * longer reaches is reused. */
-snug_status jinja_render(const jinja_template *compiled, ledger *book, const jinja_input *variables,
-                         jinja_output *output, snug_error *error);
-void jinja_output_release(jinja_output *output);
+snug_status jinja_render(const JinjaTemplate *compiled, Ledger *ledger, const JinjaInput *variables,
+                         JinjaOutput *output, snug_error *error);
+void jinja_output_release(JinjaOutput *output);
 
 #endif

@@ -2,79 +2,81 @@
  * even when empty, has no length, and can be read once. */
 #include "jinja/runtime.h"
 
-static datum generator_of(datum fresh_list) {
+static Datum generator_of(Datum fresh_list) {
     return datum_as(fresh_list, DATUM_GENERATOR);
 }
 
-static datum split(rendering *run, datum string, const char *separator) {
-    arguments given = NO_ARGUMENTS;
-    list_append(run, &given.positional, str_of(separator));
-    return builtin_call(run, builtin_find(string_methods, text_of("split")), string, given);
+static Datum split(Renderer *renderer, Datum string, const char *separator) {
+    Arguments arguments = NO_ARGUMENTS;
+    list_append(renderer, &arguments.positional, str_of(separator));
+    return builtin_call(renderer, builtin_find(string_methods, text_of("split")), string,
+                        arguments);
 }
 
 /* The keys that an `attribute` argument such as "function.arguments.0" stands for. */
-static datum path_of(rendering *run, datum attribute) {
-    datum path = EMPTY_LIST;
+static Datum path_of(Renderer *renderer, Datum attribute) {
+    Datum path = EMPTY_LIST;
     if (attribute.kind != DATUM_STRING) {
         if (datum_is_given(attribute)) {
-            list_append(run, &path, attribute);
+            list_append(renderer, &path, attribute);
         }
         return path;
     }
-    const datum names = split(run, attribute, ".");
+    const Datum names = split(renderer, attribute, ".");
     for (size_t i = 0; i < names.length; i++) {
-        const text_view name = str_view(list_at(names, i));
+        const TextView name = str_view(list_at(names, i));
         int64_t index = name.length > 0 && name.length < 10 ? 0 : -1;
         for (size_t at = 0; index >= 0 && at < name.length; at++) {
             const int digit = name.data[at] - '0';
             index = digit >= 0 && digit <= 9 ? index * 10 + digit : -1;
         }
-        list_append(run, &path, index >= 0 ? datum_integer(index) : list_at(names, i));
+        list_append(renderer, &path, index >= 0 ? datum_integer(index) : list_at(names, i));
     }
     return path;
 }
 
-typedef struct key_rule {
-    datum attribute, fallback;
+typedef struct KeyRule {
+    Datum attribute, fallback;
     bool ignores_case;
-} key_rule;
+} KeyRule;
 
-static datum keys_of(rendering *run, datum items, key_rule rule) {
-    const datum path = path_of(run, rule.attribute);
-    datum keys = EMPTY_LIST;
+static Datum keys_of(Renderer *renderer, Datum items, KeyRule rule) {
+    const Datum path = path_of(renderer, rule.attribute);
+    Datum keys = EMPTY_LIST;
     for (size_t i = 0; i < items.length; i++) {
-        datum key = list_at(items, i);
+        Datum key = list_at(items, i);
         for (size_t step = 0; step < path.length; step++) {
-            render_spend(run, 1);
-            key = access_item(run, key, list_at(path, step));
+            render_spend(renderer, 1);
+            key = access_item(renderer, key, list_at(path, step));
             key =
                 key.kind == DATUM_UNDEFINED && datum_is_given(rule.fallback) ? rule.fallback : key;
         }
         const bool lowers = rule.ignores_case && key.kind == DATUM_STRING;
-        list_append(run, &keys, lowers ? str_change_case(run, key, CASE_LOWER) : key);
+        list_append(renderer, &keys, lowers ? str_change_case(renderer, key, CASE_LOWER) : key);
     }
     return keys;
 }
 
 /* For the filters whose arguments are case_sensitive and attribute. */
-static datum compared_keys(rendering *run, datum items, const invocation *call) {
-    return keys_of(run, items, (key_rule){call->given[1], NO_DATUM, !datum_truth(call->given[0])});
+static Datum compared_keys(Renderer *renderer, Datum items, const Invocation *call) {
+    return keys_of(renderer, items,
+                   (KeyRule){call->given[1], NO_DATUM, !datum_truth(call->given[0])});
 }
 
-static datum filter_list(rendering *run, const invocation *call) {
-    return datum_items(run, call->self);
+static Datum filter_list(Renderer *renderer, const Invocation *call) {
+    return datum_items(renderer, call->self);
 }
 
-static datum filter_length(rendering *run, const invocation *call) {
-    const int64_t length = datum_length(run, call->self);
+static Datum filter_length(Renderer *renderer, const Invocation *call) {
+    const int64_t length = datum_length(renderer, call->self);
     if (length < 0) {
-        datum_reject(run, call->self, "has no length");
+        datum_reject(renderer, call->self, "has no length");
     }
     return datum_integer(length);
 }
 
-static datum filter_first(rendering *run, const invocation *call) {
-    const datum items = datum_items(run, call->self);
+static Datum filter_first(Renderer *renderer, const Invocation *call) {
+    const Datum items = datum_items(renderer, call->self);
     if (items.length == 0) {
         return datum_undefined(NO_DATUM);
     }
@@ -84,225 +86,233 @@ static datum filter_first(rendering *run, const invocation *call) {
     return list_at(items, 0);
 }
 
-static datum filter_last(rendering *run, const invocation *call) {
+static Datum filter_last(Renderer *renderer, const Invocation *call) {
     if (call->self.kind == DATUM_GENERATOR) {
-        datum_reject(run, call->self, "has no last item; add '| list' before");
+        datum_reject(renderer, call->self, "has no last item; add '| list' before");
     }
-    const datum items = datum_items(run, call->self);
+    const Datum items = datum_items(renderer, call->self);
     return items.length > 0 ? list_at(items, items.length - 1) : datum_undefined(NO_DATUM);
 }
 
-static datum filter_reverse(rendering *run, const invocation *call) {
+static Datum filter_reverse(Renderer *renderer, const Invocation *call) {
     if (call->self.kind == DATUM_STRING) {
-        return access_slice(run, call->self, NO_DATUM, NO_DATUM, datum_integer(-1));
+        return access_slice(renderer, call->self, NO_DATUM, NO_DATUM, datum_integer(-1));
     }
-    const datum reversed = list_reversed(run, datum_items(run, call->self));
+    const Datum reversed = list_reversed(renderer, datum_items(renderer, call->self));
     return call->self.kind == DATUM_GENERATOR ? reversed : generator_of(reversed);
 }
 
-static datum filter_join(rendering *run, const invocation *call) {
-    const datum items =
-        keys_of(run, datum_items(run, call->self), (key_rule){.attribute = call->given[1]});
-    const datum separator =
-        call->given[0].kind != DATUM_ABSENT ? datum_str(run, call->given[0]) : EMPTY_STRING;
-    datum out = EMPTY_STRING;
+static Datum filter_join(Renderer *renderer, const Invocation *call) {
+    const Datum items = keys_of(renderer, datum_items(renderer, call->self),
+                                (KeyRule){.attribute = call->given[1]});
+    const Datum separator =
+        call->given[0].kind != DATUM_ABSENT ? datum_str(renderer, call->given[0]) : EMPTY_STRING;
+    Datum out = EMPTY_STRING;
     for (size_t i = 0; i < items.length; i++) {
-        str_append(run, &out, i > 0 ? separator : EMPTY_STRING);
-        str_append(run, &out, datum_str(run, list_at(items, i)));
+        str_append(renderer, &out, i > 0 ? separator : EMPTY_STRING);
+        str_append(renderer, &out, datum_str(renderer, list_at(items, i)));
     }
     return out;
 }
 
-static datum filter_sum(rendering *run, const invocation *call) {
-    const datum items =
-        keys_of(run, datum_items(run, call->self), (key_rule){.attribute = call->given[0]});
-    datum sum = call->given[1].kind != DATUM_ABSENT ? call->given[1] : datum_integer(0);
+static Datum filter_sum(Renderer *renderer, const Invocation *call) {
+    const Datum items = keys_of(renderer, datum_items(renderer, call->self),
+                                (KeyRule){.attribute = call->given[0]});
+    Datum sum = call->given[1].kind != DATUM_ABSENT ? call->given[1] : datum_integer(0);
     for (size_t i = 0; i < items.length; i++) {
-        sum = operator_apply(run, OPERATOR_ADD, sum, list_at(items, i));
+        sum = operator_apply(renderer, OPERATOR_ADD, sum, list_at(items, i));
     }
     return sum;
 }
 
-static datum filter_extreme(rendering *run, const invocation *call) {
-    const datum items = datum_items(run, call->self), keys = compared_keys(run, items, call);
+static Datum filter_extreme(Renderer *renderer, const Invocation *call) {
+    const Datum items = datum_items(renderer, call->self),
+                keys = compared_keys(renderer, items, call);
     size_t best = 0;
     for (size_t i = 1; i < items.length; i++) {
-        if (operator_apply(run, call->variant, list_at(keys, i), list_at(keys, best)).integer) {
+        if (operator_apply(renderer, call->variant, list_at(keys, i), list_at(keys, best))
+                .integer) {
             best = i;
         }
     }
     return items.length > 0 ? list_at(items, best) : datum_undefined(NO_DATUM);
 }
 
-static datum filter_unique(rendering *run, const invocation *call) {
-    const datum items = datum_items(run, call->self), keys = compared_keys(run, items, call);
-    const datum seen = dict_new(run);
-    datum kept = EMPTY_LIST;
+static Datum filter_unique(Renderer *renderer, const Invocation *call) {
+    const Datum items = datum_items(renderer, call->self),
+                keys = compared_keys(renderer, items, call);
+    const Datum seen = dict_new(renderer);
+    Datum kept = EMPTY_LIST;
     for (size_t i = 0; i < items.length; i++) {
-        dict_set(run, seen, list_at(keys, i), NONE_DATUM);
+        dict_set(renderer, seen, list_at(keys, i), NONE_DATUM);
         if (dict_size(seen) > kept.length) {
-            list_append(run, &kept, list_at(items, i));
+            list_append(renderer, &kept, list_at(items, i));
         }
     }
     return generator_of(kept);
 }
 
 /* Its attribute may be several, with commas between. */
-static datum filter_sort(rendering *run, const invocation *call) {
-    const datum items = datum_items(run, call->self);
-    datum attributes = EMPTY_LIST, columns = EMPTY_LIST, keys = EMPTY_LIST;
+static Datum filter_sort(Renderer *renderer, const Invocation *call) {
+    const Datum items = datum_items(renderer, call->self);
+    Datum attributes = EMPTY_LIST, columns = EMPTY_LIST, keys = EMPTY_LIST;
     if (call->given[2].kind == DATUM_STRING) {
-        attributes = split(run, call->given[2], ",");
+        attributes = split(renderer, call->given[2], ",");
     } else {
-        list_append(run, &attributes, call->given[2]);
+        list_append(renderer, &attributes, call->given[2]);
     }
     for (size_t i = 0; i < attributes.length; i++) {
-        const key_rule rule = {list_at(attributes, i), NO_DATUM, !datum_truth(call->given[1])};
-        list_append(run, &columns, keys_of(run, items, rule));
+        const KeyRule rule = {list_at(attributes, i), NO_DATUM, !datum_truth(call->given[1])};
+        list_append(renderer, &columns, keys_of(renderer, items, rule));
     }
     for (size_t i = 0; i < items.length; i++) {
-        datum key = EMPTY_LIST;
+        Datum key = EMPTY_LIST;
         for (size_t column = 0; column < columns.length; column++) {
-            list_append(run, &key, list_at(list_at(columns, column), i));
+            list_append(renderer, &key, list_at(list_at(columns, column), i));
         }
-        list_append(run, &keys, key);
+        list_append(renderer, &keys, key);
     }
-    return list_sorted(run, items, keys, datum_truth(call->given[0]));
+    return list_sorted(renderer, items, keys, datum_truth(call->given[0]));
 }
 
-static datum need_entries(rendering *run, datum dict) {
+static Datum need_entries(Renderer *renderer, Datum dict) {
     if (dict.kind != DATUM_DICT) {
-        datum_reject(run, dict, "is not a dict");
+        datum_reject(renderer, dict, "is not a dict");
     }
-    return dict_view(run, dict, DATUM_ITEMS);
+    return dict_view(renderer, dict, DATUM_ITEMS);
 }
 
-static datum filter_items(rendering *run, const invocation *call) {
+static Datum filter_items(Renderer *renderer, const Invocation *call) {
     return generator_of(call->self.kind == DATUM_UNDEFINED ? EMPTY_LIST
-                                                           : need_entries(run, call->self));
+                                                           : need_entries(renderer, call->self));
 }
 
-static datum filter_dictsort(rendering *run, const invocation *call) {
-    const datum by = call->given[1], entries = need_entries(run, call->self);
+static Datum filter_dictsort(Renderer *renderer, const Invocation *call) {
+    const Datum by = call->given[1], entries = need_entries(renderer, call->self);
     if (by.kind != DATUM_ABSENT && !str_is(by, "key") && !str_is(by, "value")) {
-        render_fail(run, "'dictsort' sorts by 'key' or by 'value'");
+        render_fail(renderer, "'dictsort' sorts by 'key' or by 'value'");
     }
-    const key_rule rule = {datum_integer(str_is(by, "value")), NO_DATUM,
-                           !datum_truth(call->given[0])};
-    return list_sorted(run, entries, keys_of(run, entries, rule), datum_truth(call->given[2]));
+    const KeyRule rule = {datum_integer(str_is(by, "value")), NO_DATUM,
+                          !datum_truth(call->given[0])};
+    return list_sorted(renderer, entries, keys_of(renderer, entries, rule),
+                       datum_truth(call->given[2]));
 }
 
-static datum filter_groupby(rendering *run, const invocation *call) {
-    const key_rule rule = {call->given[0], call->given[1], !datum_truth(call->given[2])};
-    datum items = datum_items(run, call->self), groups = EMPTY_LIST;
-    items = list_sorted(run, items, keys_of(run, items, rule), false);
-    const datum keys = keys_of(run, items, rule);
-    const datum names = keys_of(run, items, (key_rule){rule.attribute, rule.fallback, false});
+static Datum filter_groupby(Renderer *renderer, const Invocation *call) {
+    const KeyRule rule = {call->given[0], call->given[1], !datum_truth(call->given[2])};
+    Datum items = datum_items(renderer, call->self), groups = EMPTY_LIST;
+    items = list_sorted(renderer, items, keys_of(renderer, items, rule), false);
+    const Datum keys = keys_of(renderer, items, rule);
+    const Datum names = keys_of(renderer, items, (KeyRule){rule.attribute, rule.fallback, false});
     for (size_t start = 0, end = 1; start < items.length; start = end++) {
-        while (end < items.length && datum_equals(run, list_at(keys, start), list_at(keys, end))) {
+        while (end < items.length &&
+               datum_equals(renderer, list_at(keys, start), list_at(keys, end))) {
             end++;
         }
-        const datum members = list_box(run, list_slice(items, start, end));
-        datum group = list_pair(run, list_at(names, start), members);
+        const Datum members = list_box(renderer, list_slice(items, start, end));
+        Datum group = list_pair(renderer, list_at(names, start), members);
         group.is_group = true;
-        list_append(run, &groups, group);
+        list_append(renderer, &groups, group);
     }
     return groups;
 }
 
-static size_t need_count(rendering *run, datum count) {
-    if (datum_need_integer(run, count) <= 0) {
-        render_fail(run, "a count must be positive");
+static size_t need_count(Renderer *renderer, Datum count) {
+    if (datum_need_integer(renderer, count) <= 0) {
+        render_fail(renderer, "a count must be positive");
     }
     return (size_t)count.integer;
 }
 
-static datum filter_batch(rendering *run, const invocation *call) {
-    const datum items = datum_items(run, call->self);
-    const size_t size = need_count(run, call->given[0]);
-    datum batches = EMPTY_LIST;
+static Datum filter_batch(Renderer *renderer, const Invocation *call) {
+    const Datum items = datum_items(renderer, call->self);
+    const size_t size = need_count(renderer, call->given[0]);
+    Datum batches = EMPTY_LIST;
     for (size_t start = 0; start < items.length; start += size) {
-        datum batch = list_slice(items, start, size_min(start + size, items.length));
+        Datum batch = list_slice(items, start, size_min(start + size, items.length));
         while (batch.length < size && datum_is_given(call->given[1])) {
-            list_append(run, &batch, call->given[1]);
+            list_append(renderer, &batch, call->given[1]);
         }
-        list_append(run, &batches, list_box(run, batch));
+        list_append(renderer, &batches, list_box(renderer, batch));
     }
     return generator_of(batches);
 }
 
-static datum filter_slice(rendering *run, const invocation *call) {
-    const datum items = datum_items(run, call->self);
-    const size_t count = need_count(run, call->given[0]);
-    datum slices = EMPTY_LIST;
+static Datum filter_slice(Renderer *renderer, const Invocation *call) {
+    const Datum items = datum_items(renderer, call->self);
+    const size_t count = need_count(renderer, call->given[0]);
+    Datum slices = EMPTY_LIST;
     for (size_t i = 0, start = 0; i < count; i++) {
         const bool is_long = i < items.length % count;
-        datum slice = list_slice(items, start, start + items.length / count + is_long);
+        Datum slice = list_slice(items, start, start + items.length / count + is_long);
         start += slice.length;
         if (!is_long && datum_is_given(call->given[1])) {
-            list_append(run, &slice, call->given[1]);
+            list_append(renderer, &slice, call->given[1]);
         }
-        list_append(run, &slices, list_box(run, slice));
+        list_append(renderer, &slices, list_box(renderer, slice));
     }
     return generator_of(slices);
 }
 
-static datum take_first(rendering *run, arguments *given) {
-    const datum all = given->positional;
+static Datum take_first(Renderer *renderer, Arguments *arguments) {
+    const Datum all = arguments->positional;
     if (all.length == 0) {
-        render_fail(run, "a filter lacks the name of an attribute or of a filter");
+        render_fail(renderer, "a filter lacks the name of an attribute or of a filter");
     }
-    given->positional = list_slice(all, 1, all.length);
+    arguments->positional = list_slice(all, 1, all.length);
     return list_at(all, 0);
 }
 
-static datum filter_map(rendering *run, const invocation *call) {
+static Datum filter_map(Renderer *renderer, const Invocation *call) {
     if (!datum_truth(call->self)) {
         return generator_of(EMPTY_LIST);
     }
-    const datum items = datum_items(run, call->self);
-    arguments given = call->rest;
-    const datum attribute = dict_get(run, given.named, str_of("attribute"));
-    if (given.positional.length == 0 && attribute.kind != DATUM_ABSENT) {
-        const datum fallback = dict_get(run, given.named, str_of("default"));
-        return generator_of(keys_of(run, items, (key_rule){attribute, fallback, false}));
+    const Datum items = datum_items(renderer, call->self);
+    Arguments arguments = call->rest;
+    const Datum attribute = dict_get(renderer, arguments.named, str_of("attribute"));
+    if (arguments.positional.length == 0 && attribute.kind != DATUM_ABSENT) {
+        const Datum fallback = dict_get(renderer, arguments.named, str_of("default"));
+        return generator_of(keys_of(renderer, items, (KeyRule){attribute, fallback, false}));
     }
-    const datum name = datum_need_string(run, take_first(run, &given));
-    const builtin *filter = builtin_need(run, builtin_find_filter(str_view(name)), name);
-    datum results = EMPTY_LIST;
+    const Datum name = datum_need_string(renderer, take_first(renderer, &arguments));
+    const Builtin *filter = builtin_need(renderer, builtin_find_filter(str_view(name)), name);
+    Datum results = EMPTY_LIST;
     for (size_t i = 0; i < items.length; i++) {
-        list_append(run, &results, builtin_call(run, filter, list_at(items, i), given));
+        list_append(renderer, &results,
+                    builtin_call(renderer, filter, list_at(items, i), arguments));
     }
     return generator_of(results);
 }
 
 enum { KEEPS_PASSING = 1, BY_ATTRIBUTE = 2 };
 
-static datum filter_select(rendering *run, const invocation *call) {
+static Datum filter_select(Renderer *renderer, const Invocation *call) {
     if (!datum_truth(call->self)) {
         return generator_of(EMPTY_LIST);
     }
-    arguments given = call->rest;
-    const datum attribute = call->variant & BY_ATTRIBUTE ? take_first(run, &given) : NO_DATUM;
-    const datum items = datum_items(run, call->self);
-    const datum keys = keys_of(run, items, (key_rule){.attribute = attribute});
-    const builtin *test = NULL;
-    if (given.positional.length > 0) {
-        const datum name = datum_need_string(run, take_first(run, &given));
-        test = builtin_need(run, builtin_find(builtin_tests, str_view(name)), name);
+    Arguments arguments = call->rest;
+    const Datum attribute =
+        call->variant & BY_ATTRIBUTE ? take_first(renderer, &arguments) : NO_DATUM;
+    const Datum items = datum_items(renderer, call->self);
+    const Datum keys = keys_of(renderer, items, (KeyRule){.attribute = attribute});
+    const Builtin *test = NULL;
+    if (arguments.positional.length > 0) {
+        const Datum name = datum_need_string(renderer, take_first(renderer, &arguments));
+        test = builtin_need(renderer, builtin_find(builtin_tests, str_view(name)), name);
     }
-    datum kept = EMPTY_LIST;
+    Datum kept = EMPTY_LIST;
     for (size_t i = 0; i < items.length; i++) {
-        const datum key = list_at(keys, i);
-        const bool passes = datum_truth(test != NULL ? builtin_call(run, test, key, given) : key);
+        const Datum key = list_at(keys, i);
+        const bool passes =
+            datum_truth(test != NULL ? builtin_call(renderer, test, key, arguments) : key);
         if (passes == (call->variant & KEEPS_PASSING)) {
-            list_append(run, &kept, list_at(items, i));
+            list_append(renderer, &kept, list_at(items, i));
         }
     }
     return generator_of(kept);
 }
 
-const builtin list_filters[] = {
+const Builtin list_filters[] = {
     {"list", filter_list, "", 0},
     {"length", filter_length, "", 0},
     {"count", filter_length, "", 0},

@@ -3,151 +3,152 @@
 
 #include <string.h>
 
-static node *constant_node(parser *parse, node_kind kind, datum constant) {
-    node *made = parser_node(parse, kind, NULL, NULL);
+static Node *constant_node(Parser *parser, NodeKind kind, Datum constant) {
+    Node *made = parser_node(parser, kind, NULL, NULL);
     made->constant = constant;
     return made;
 }
 
-static node *parse_name(parser *parse) {
-    const datum name = parser_take_name(parse);
+static Node *parse_name(Parser *parser) {
+    const Datum name = parser_take_name(parser);
     if (str_is(name, "none") || str_is(name, "None")) {
-        return constant_node(parse, NODE_CONSTANT, NONE_DATUM);
+        return constant_node(parser, NODE_CONSTANT, NONE_DATUM);
     }
     const bool is_true = str_is(name, "true") || str_is(name, "True");
     if (is_true || str_is(name, "false") || str_is(name, "False")) {
-        return constant_node(parse, NODE_CONSTANT, datum_bool(is_true));
+        return constant_node(parser, NODE_CONSTANT, datum_bool(is_true));
     }
-    parse->uses |= (str_is(name, "caller") ? USES_CALLER : 0) |
-                   (str_is(name, "varargs") ? USES_VARARGS : 0) |
-                   (str_is(name, "kwargs") ? USES_KWARGS : 0);
-    return constant_node(parse, NODE_NAME, name);
+    parser->uses |= (str_is(name, "caller") ? USES_CALLER : 0) |
+                    (str_is(name, "varargs") ? USES_VARARGS : 0) |
+                    (str_is(name, "kwargs") ? USES_KWARGS : 0);
+    return constant_node(parser, NODE_NAME, name);
 }
 
-static bool is_string(const lexeme *next) {
+static bool is_string(const Lexeme *next) {
     return next->kind == LEXEME_LITERAL && next->content.kind == DATUM_STRING;
 }
 
 /* Strings side by side are one. */
-static node *parse_literal(parser *parse) {
-    const lexeme *first = parser_peek(parse, 0);
+static Node *parse_literal(Parser *parser) {
+    const Lexeme *first = parser_peek(parser, 0);
     size_t count = 1, length = first->content.length;
     for (; is_string(first) && is_string(&first[count]); count++) {
         length += first[count].content.length;
     }
-    parse->at += count;
+    parser->at += count;
     if (count == 1) {
-        return constant_node(parse, NODE_CONSTANT, first->content);
+        return constant_node(parser, NODE_CONSTANT, first->content);
     }
-    char *text = parser_alloc(parse, length);
+    char *text = parser_alloc(parser, length);
     for (size_t i = 0, at = 0; i < count; at += first[i++].content.length) {
         memcpy(text + at, first[i].content.bytes, first[i].content.length);
     }
-    return constant_node(parse, NODE_CONSTANT, str_borrow((text_view){text, length}, 0));
+    return constant_node(parser, NODE_CONSTANT, str_borrow((TextView){text, length}, 0));
 }
 
-static node *parse_collection(parser *parse, node_kind kind, const char *close) {
-    node *made = parser_node(parse, kind, NULL, NULL), **link = &made->first;
-    for (; parser_has_item(parse, made->first == NULL, close); link = &(*link)->next) {
-        *link = parse_expression(parse);
+static Node *parse_collection(Parser *parser, NodeKind kind, const char *close) {
+    Node *made = parser_node(parser, kind, NULL, NULL), **link = &made->first;
+    for (; parser_has_item(parser, made->first == NULL, close); link = &(*link)->next) {
+        *link = parse_expression(parser);
         if (kind == NODE_DICT) {
-            parser_expect(parse, ":");
+            parser_expect(parser, ":");
             link = &(*link)->next;
-            *link = parse_expression(parse);
+            *link = parse_expression(parser);
         }
     }
     return made;
 }
 
-static node *parse_primary(parser *parse) {
-    const lexeme_kind kind = parser_peek(parse, 0)->kind;
+static Node *parse_primary(Parser *parser) {
+    const LexemeKind kind = parser_peek(parser, 0)->kind;
     if (kind == LEXEME_NAME) {
-        return parse_name(parse);
+        return parse_name(parser);
     }
     if (kind == LEXEME_LITERAL) {
-        return parse_literal(parse);
+        return parse_literal(parser);
     }
-    if (parser_accept(parse, "[")) {
-        return parse_collection(parse, NODE_LIST, "]");
+    if (parser_accept(parser, "[")) {
+        return parse_collection(parser, NODE_LIST, "]");
     }
-    if (parser_accept(parse, "{")) {
-        return parse_collection(parse, NODE_DICT, "}");
+    if (parser_accept(parser, "{")) {
+        return parse_collection(parser, NODE_DICT, "}");
     }
-    if (!parser_accept(parse, "(")) {
-        parser_reject(parse, "an expression");
+    if (!parser_accept(parser, "(")) {
+        parser_reject(parser, "an expression");
     }
-    node *inner = parser_sees(parse, 0, ")") ? parser_node(parse, NODE_TUPLE, NULL, NULL)
-                                             : parse_tuple(parse, true);
-    parser_expect(parse, ")");
+    Node *inner = parser_sees(parser, 0, ")") ? parser_node(parser, NODE_TUPLE, NULL, NULL)
+                                              : parse_tuple(parser, true);
+    parser_expect(parser, ")");
     return inner;
 }
 
-static node *parse_argument(parser *parse) {
-    if (parser_accept(parse, "*")) {
-        return parser_node(parse, NODE_SPREAD, parse_expression(parse), NULL);
+static Node *parse_argument(Parser *parser) {
+    if (parser_accept(parser, "*")) {
+        return parser_node(parser, NODE_SPREAD, parse_expression(parser), NULL);
     }
-    if (parser_accept(parse, "**")) {
-        return parser_node(parse, NODE_SPREAD_KEYWORDS, parse_expression(parse), NULL);
+    if (parser_accept(parser, "**")) {
+        return parser_node(parser, NODE_SPREAD_KEYWORDS, parse_expression(parser), NULL);
     }
-    if (!parser_sees(parse, 1, "=")) {
-        return parse_expression(parse);
+    if (!parser_sees(parser, 1, "=")) {
+        return parse_expression(parser);
     }
-    node *keyword = constant_node(parse, NODE_KEYWORD, parser_take_name(parse));
-    parser_expect(parse, "=");
-    keyword->first = parse_expression(parse);
+    Node *keyword = constant_node(parser, NODE_KEYWORD, parser_take_name(parser));
+    parser_expect(parser, "=");
+    keyword->first = parse_expression(parser);
     return keyword;
 }
 
 /* After the opening parenthesis. */
-static node *parse_arguments(parser *parse) {
-    node *first = NULL;
-    for (node **link = &first; parser_has_item(parse, link == &first, ")"); link = &(*link)->next) {
-        *link = parse_argument(parse);
+static Node *parse_arguments(Parser *parser) {
+    Node *first = NULL;
+    for (Node **link = &first; parser_has_item(parser, link == &first, ")");
+         link = &(*link)->next) {
+        *link = parse_argument(parser);
     }
     return first;
 }
 
-static node *parse_call(parser *parse, node *callee) {
-    node *call = parser_node(parse, NODE_CALL, callee, NULL);
-    call->second = parse_arguments(parse);
+static Node *parse_call(Parser *parser, Node *callee) {
+    Node *call = parser_node(parser, NODE_CALL, callee, NULL);
+    call->second = parse_arguments(parser);
     return call;
 }
 
-static node *parse_bound(parser *parse) {
-    return parser_sees(parse, 0, ":") || parser_sees(parse, 0, "]") ? NULL
-                                                                    : parse_expression(parse);
+static Node *parse_bound(Parser *parser) {
+    return parser_sees(parser, 0, ":") || parser_sees(parser, 0, "]") ? NULL
+                                                                      : parse_expression(parser);
 }
 
-static node *parse_subscript(parser *parse, node *subject) {
-    node *made = parser_node(parse, NODE_ITEM, subject, NULL);
-    made->second = parser_sees(parse, 0, ":") ? NULL : parse_tuple(parse, true);
-    if (parser_accept(parse, ":")) {
+static Node *parse_subscript(Parser *parser, Node *subject) {
+    Node *made = parser_node(parser, NODE_ITEM, subject, NULL);
+    made->second = parser_sees(parser, 0, ":") ? NULL : parse_tuple(parser, true);
+    if (parser_accept(parser, ":")) {
         made->kind = NODE_SLICE;
-        made->third = parse_bound(parse);
-        made->fourth = parser_accept(parse, ":") ? parse_bound(parse) : NULL;
+        made->third = parse_bound(parser);
+        made->fourth = parser_accept(parser, ":") ? parse_bound(parser) : NULL;
     }
-    parser_expect(parse, "]");
+    parser_expect(parser, "]");
     return made;
 }
 
-static node *parse_attribute(parser *parse, node *subject) {
-    const lexeme *next = parser_peek(parse, 0);
+static Node *parse_attribute(Parser *parser, Node *subject) {
+    const Lexeme *next = parser_peek(parser, 0);
     if (next->kind == LEXEME_LITERAL && next->content.kind == DATUM_INTEGER) {
-        return parser_node(parse, NODE_ITEM, subject, parse_literal(parse));
+        return parser_node(parser, NODE_ITEM, subject, parse_literal(parser));
     }
-    node *made = constant_node(parse, NODE_ATTRIBUTE, parser_take_name(parse));
+    Node *made = constant_node(parser, NODE_ATTRIBUTE, parser_take_name(parser));
     made->first = subject;
     return made;
 }
 
-static node *parse_postfix(parser *parse, node *subject) {
+static Node *parse_postfix(Parser *parser, Node *subject) {
     for (;;) {
-        if (parser_accept(parse, ".")) {
-            subject = parse_attribute(parse, subject);
-        } else if (parser_accept(parse, "[")) {
-            subject = parse_subscript(parse, subject);
-        } else if (parser_accept(parse, "(")) {
-            subject = parse_call(parse, subject);
+        if (parser_accept(parser, ".")) {
+            subject = parse_attribute(parser, subject);
+        } else if (parser_accept(parser, "[")) {
+            subject = parse_subscript(parser, subject);
+        } else if (parser_accept(parser, "(")) {
+            subject = parse_call(parser, subject);
         } else {
             return subject;
         }
@@ -155,58 +156,58 @@ static node *parse_postfix(parser *parse, node *subject) {
 }
 
 /* An unknown name is an error only once it is reached: templates hold filters of other engines. */
-node *parse_filters(parser *parse, node *subject) {
+Node *parse_filters(Parser *parser, Node *subject) {
     do {
-        node *filter = constant_node(parse, NODE_FILTER, parser_take_name(parse));
+        Node *filter = constant_node(parser, NODE_FILTER, parser_take_name(parser));
         filter->function = builtin_find_filter(str_view(filter->constant));
         filter->first = subject;
-        filter->second = parser_accept(parse, "(") ? parse_arguments(parse) : NULL;
+        filter->second = parser_accept(parser, "(") ? parse_arguments(parser) : NULL;
         subject = filter;
-    } while (parser_accept(parse, "|"));
+    } while (parser_accept(parser, "|"));
     return subject;
 }
 
-static bool sees_bare_argument(const parser *parse) {
-    const lexeme_kind kind = parser_peek(parse, 0)->kind;
+static bool sees_bare_argument(const Parser *parser) {
+    const LexemeKind kind = parser_peek(parser, 0)->kind;
     if (kind == LEXEME_NAME) {
-        return !parser_sees(parse, 0, "else") && !parser_sees(parse, 0, "or") &&
-               !parser_sees(parse, 0, "and");
+        return !parser_sees(parser, 0, "else") && !parser_sees(parser, 0, "or") &&
+               !parser_sees(parser, 0, "and");
     }
-    return kind == LEXEME_LITERAL || parser_sees(parse, 0, "[") || parser_sees(parse, 0, "{");
+    return kind == LEXEME_LITERAL || parser_sees(parser, 0, "[") || parser_sees(parser, 0, "{");
 }
 
-static node *parse_test(parser *parse, node *subject) {
-    const bool is_negated = parser_accept(parse, "not");
-    node *test = constant_node(parse, NODE_FILTER, parser_take_name(parse));
+static Node *parse_test(Parser *parser, Node *subject) {
+    const bool is_negated = parser_accept(parser, "not");
+    Node *test = constant_node(parser, NODE_FILTER, parser_take_name(parser));
     test->function = builtin_find(builtin_tests, str_view(test->constant));
     test->first = subject;
-    if (parser_accept(parse, "(")) {
-        test->second = parse_arguments(parse);
-    } else if (sees_bare_argument(parse)) {
-        test->second = parse_postfix(parse, parse_primary(parse));
+    if (parser_accept(parser, "(")) {
+        test->second = parse_arguments(parser);
+    } else if (sees_bare_argument(parser)) {
+        test->second = parse_postfix(parser, parse_primary(parser));
     }
-    return is_negated ? parser_node(parse, NODE_NOT, test, NULL) : test;
+    return is_negated ? parser_node(parser, NODE_NOT, test, NULL) : test;
 }
 
-static node *parse_signed(parser *parse) {
-    const bool is_negative = parser_accept(parse, "-");
-    if (!is_negative && !parser_accept(parse, "+")) {
-        return parse_postfix(parse, parse_primary(parse));
+static Node *parse_signed(Parser *parser) {
+    const bool is_negative = parser_accept(parser, "-");
+    if (!is_negative && !parser_accept(parser, "+")) {
+        return parse_postfix(parser, parse_primary(parser));
     }
-    parser_enter(parse);
-    node *operand = parse_signed(parse);
-    parser_leave(parse);
-    return parser_node(parse, is_negative ? NODE_NEGATIVE : NODE_POSITIVE, operand, NULL);
+    parser_enter(parser);
+    Node *operand = parse_signed(parser);
+    parser_leave(parser);
+    return parser_node(parser, is_negative ? NODE_NEGATIVE : NODE_POSITIVE, operand, NULL);
 }
 
-static node *parse_filtered(parser *parse) {
-    for (node *subject = parse_signed(parse);;) {
-        if (parser_accept(parse, "|")) {
-            subject = parse_filters(parse, subject);
-        } else if (parser_accept(parse, "is")) {
-            subject = parse_test(parse, subject);
-        } else if (parser_accept(parse, "(")) {
-            subject = parse_call(parse, subject);
+static Node *parse_filtered(Parser *parser) {
+    for (Node *subject = parse_signed(parser);;) {
+        if (parser_accept(parser, "|")) {
+            subject = parse_filters(parser, subject);
+        } else if (parser_accept(parser, "is")) {
+            subject = parse_test(parser, subject);
+        } else if (parser_accept(parser, "(")) {
+            subject = parse_call(parser, subject);
         } else {
             return subject;
         }
@@ -216,7 +217,7 @@ static node *parse_filtered(parser *parse) {
 enum { LEVEL_COMPARISON, LEVEL_SUM, LEVEL_JOIN, LEVEL_PRODUCT, LEVEL_POWER, LEVEL_OPERAND };
 
 /* A node for the next operator, if that is of this level. */
-static node *accept_operator(parser *parse, int level) {
+static Node *accept_operator(Parser *parser, int level) {
     static const struct {
         const char *spelling;
         int level;
@@ -239,11 +240,11 @@ static node *accept_operator(parser *parse, int level) {
         [OPERATOR_NOT_IN] = {"not", LEVEL_COMPARISON},
     };
     for (size_t i = 0; i < COUNT_OF(operators); i++) {
-        if (operators[i].level == level && parser_accept(parse, operators[i].spelling)) {
+        if (operators[i].level == level && parser_accept(parser, operators[i].spelling)) {
             if (i == OPERATOR_NOT_IN) {
-                parser_expect(parse, "in");
+                parser_expect(parser, "in");
             }
-            node *made = parser_node(parse, NODE_BINARY, NULL, NULL);
+            Node *made = parser_node(parser, NODE_BINARY, NULL, NULL);
             made->operation = (uint8_t)i;
             return made;
         }
@@ -251,98 +252,99 @@ static node *accept_operator(parser *parse, int level) {
     return NULL;
 }
 
-static node *parse_arithmetic(parser *parse, int level) {
+static Node *parse_arithmetic(Parser *parser, int level) {
     if (level == LEVEL_OPERAND) {
-        return parse_filtered(parse);
+        return parse_filtered(parser);
     }
-    node *left = parse_arithmetic(parse, level + 1);
-    for (node *made; (made = accept_operator(parse, level)) != NULL; left = made) {
+    Node *left = parse_arithmetic(parser, level + 1);
+    for (Node *made; (made = accept_operator(parser, level)) != NULL; left = made) {
         made->first = left;
-        made->second = parse_arithmetic(parse, level + 1);
+        made->second = parse_arithmetic(parser, level + 1);
     }
     return left;
 }
 
-static node *parse_comparison(parser *parse) {
-    node *left = parse_arithmetic(parse, LEVEL_SUM), *rest = NULL;
-    for (node **link = &rest; (*link = accept_operator(parse, LEVEL_COMPARISON)) != NULL;
+static Node *parse_comparison(Parser *parser) {
+    Node *left = parse_arithmetic(parser, LEVEL_SUM), *rest = NULL;
+    for (Node **link = &rest; (*link = accept_operator(parser, LEVEL_COMPARISON)) != NULL;
          link = &(*link)->next) {
-        (*link)->second = parse_arithmetic(parse, LEVEL_SUM);
+        (*link)->second = parse_arithmetic(parser, LEVEL_SUM);
     }
-    return rest != NULL ? parser_node(parse, NODE_COMPARE, left, rest) : left;
+    return rest != NULL ? parser_node(parser, NODE_COMPARE, left, rest) : left;
 }
 
-static node *parse_not(parser *parse) {
-    parser_enter(parse);
-    node *made = parser_accept(parse, "not") ? parser_node(parse, NODE_NOT, parse_not(parse), NULL)
-                                             : parse_comparison(parse);
-    parser_leave(parse);
+static Node *parse_not(Parser *parser) {
+    parser_enter(parser);
+    Node *made = parser_accept(parser, "not")
+                     ? parser_node(parser, NODE_NOT, parse_not(parser), NULL)
+                     : parse_comparison(parser);
+    parser_leave(parser);
     return made;
 }
 
-static node *parse_and(parser *parse) {
-    node *left = parse_not(parse);
-    while (parser_accept(parse, "and")) {
-        left = parser_node(parse, NODE_AND, left, parse_not(parse));
+static Node *parse_and(Parser *parser) {
+    Node *left = parse_not(parser);
+    while (parser_accept(parser, "and")) {
+        left = parser_node(parser, NODE_AND, left, parse_not(parser));
     }
     return left;
 }
 
-static node *parse_or(parser *parse) {
-    node *left = parse_and(parse);
-    while (parser_accept(parse, "or")) {
-        left = parser_node(parse, NODE_OR, left, parse_and(parse));
+static Node *parse_or(Parser *parser) {
+    Node *left = parse_and(parser);
+    while (parser_accept(parser, "or")) {
+        left = parser_node(parser, NODE_OR, left, parse_and(parser));
     }
     return left;
 }
 
-node *parse_expression(parser *parse) {
-    node *made = parse_or(parse);
-    while (parser_accept(parse, "if")) {
-        made = parser_node(parse, NODE_CHOICE, parse_or(parse), made);
-        parser_enter(parse);
-        made->third = parser_accept(parse, "else") ? parse_expression(parse) : NULL;
-        parser_leave(parse);
+Node *parse_expression(Parser *parser) {
+    Node *made = parse_or(parser);
+    while (parser_accept(parser, "if")) {
+        made = parser_node(parser, NODE_CHOICE, parse_or(parser), made);
+        parser_enter(parser);
+        made->third = parser_accept(parser, "else") ? parse_expression(parser) : NULL;
+        parser_leave(parser);
     }
     return made;
 }
 
-static bool ends_tuple(const parser *parse) {
-    return parser_peek(parse, 0)->kind == LEXEME_TAG_END || parser_sees(parse, 0, ")") ||
-           parser_sees(parse, 0, "in");
+static bool ends_tuple(const Parser *parser) {
+    return parser_peek(parser, 0)->kind == LEXEME_TAG_END || parser_sees(parser, 0, ")") ||
+           parser_sees(parser, 0, "in");
 }
 
-static node *parse_sequence(parser *parse, node *(*parse_item)(parser *)) {
-    node *first = parse_item(parse);
-    if (!parser_sees(parse, 0, ",")) {
+static Node *parse_sequence(Parser *parser, Node *(*parse_item)(Parser *)) {
+    Node *first = parse_item(parser);
+    if (!parser_sees(parser, 0, ",")) {
         return first;
     }
-    for (node *last = first; parser_accept(parse, ",") && !ends_tuple(parse); last = last->next) {
-        last->next = parse_item(parse);
+    for (Node *last = first; parser_accept(parser, ",") && !ends_tuple(parser); last = last->next) {
+        last->next = parse_item(parser);
     }
-    return parser_node(parse, NODE_TUPLE, first, NULL);
+    return parser_node(parser, NODE_TUPLE, first, NULL);
 }
 
-node *parse_tuple(parser *parse, bool with_choice) {
-    return parse_sequence(parse, with_choice ? parse_expression : parse_or);
+Node *parse_tuple(Parser *parser, bool with_choice) {
+    return parse_sequence(parser, with_choice ? parse_expression : parse_or);
 }
 
-static node *parse_single_target(parser *parse) {
-    if (parser_accept(parse, "(")) {
-        parser_enter(parse);
-        node *inner = parse_target(parse);
-        parser_leave(parse);
-        parser_expect(parse, ")");
+static Node *parse_single_target(Parser *parser) {
+    if (parser_accept(parser, "(")) {
+        parser_enter(parser);
+        Node *inner = parse_target(parser);
+        parser_leave(parser);
+        parser_expect(parser, ")");
         return inner;
     }
-    node *target = constant_node(parse, NODE_NAME, parser_take_name(parse));
-    if (parser_accept(parse, ".")) {
-        target = parser_node(parse, NODE_ATTRIBUTE, target, NULL);
-        target->constant = parser_take_name(parse);
+    Node *target = constant_node(parser, NODE_NAME, parser_take_name(parser));
+    if (parser_accept(parser, ".")) {
+        target = parser_node(parser, NODE_ATTRIBUTE, target, NULL);
+        target->constant = parser_take_name(parser);
     }
     return target;
 }
 
-node *parse_target(parser *parse) {
-    return parse_sequence(parse, parse_single_target);
+Node *parse_target(Parser *parser) {
+    return parse_sequence(parser, parse_single_target);
 }

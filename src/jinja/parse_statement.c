@@ -1,192 +1,192 @@
 /* Text and tags. */
 #include "jinja/syntax.h"
 
-static node *parse_statements(parser *parse);
+static Node *parse_statements(Parser *parser);
 
-static void end_tag(parser *parse) {
-    if (parser_peek(parse, 0)->kind != LEXEME_TAG_END) {
-        parser_reject(parse, "the end of the tag");
+static void end_tag(Parser *parser) {
+    if (parser_peek(parser, 0)->kind != LEXEME_TAG_END) {
+        parser_reject(parser, "the end of the tag");
     }
-    parse->at++;
+    parser->at++;
 }
 
 /* From the end of a tag to the name in the next tag that starts no statement. */
-static node *parse_body(parser *parse, const char *last_tag) {
-    const uint32_t line = parser_peek(parse, 0)->line;
-    (void)parser_accept(parse, ":");
-    end_tag(parse);
-    parser_enter(parse);
-    node *body = parse_statements(parse);
-    parser_leave(parse);
-    if (parser_peek(parse, 0)->kind == LEXEME_END) {
-        parser_fail(parse, line, "this block has no '%s'", last_tag);
+static Node *parse_body(Parser *parser, const char *last_tag) {
+    const uint32_t line = parser_peek(parser, 0)->line;
+    (void)parser_accept(parser, ":");
+    end_tag(parser);
+    parser_enter(parser);
+    Node *body = parse_statements(parser);
+    parser_leave(parser);
+    if (parser_peek(parser, 0)->kind == LEXEME_END) {
+        parser_fail(parser, line, "this block has no '%s'", last_tag);
     }
     return body;
 }
 
-static node *parse_closed_body(parser *parse, const char *last_tag) {
-    node *body = parse_body(parse, last_tag);
-    parser_expect(parse, last_tag);
+static Node *parse_closed_body(Parser *parser, const char *last_tag) {
+    Node *body = parse_body(parser, last_tag);
+    parser_expect(parser, last_tag);
     return body;
 }
 
 /* A body that 'break' and 'continue' cannot leave. */
-static node *parse_sealed_body(parser *parse, const char *last_tag) {
-    const uint32_t loops = parse->loops;
-    parse->loops = 0;
-    node *body = parse_closed_body(parse, last_tag);
-    parse->loops = loops;
+static Node *parse_sealed_body(Parser *parser, const char *last_tag) {
+    const uint32_t loops = parser->loops;
+    parser->loops = 0;
+    Node *body = parse_closed_body(parser, last_tag);
+    parser->loops = loops;
     return body;
 }
 
-static node *parse_if(parser *parse) {
-    node *first = NULL, *last = NULL;
+static Node *parse_if(Parser *parser) {
+    Node *first = NULL, *last = NULL;
     do {
-        node *branch = parser_node(parse, NODE_IF, parse_tuple(parse, false), NULL);
-        branch->second = parse_body(parse, "endif");
+        Node *branch = parser_node(parser, NODE_IF, parse_tuple(parser, false), NULL);
+        branch->second = parse_body(parser, "endif");
         *(last != NULL ? &last->next_branch : &first) = branch;
         last = branch;
-    } while (parser_accept(parse, "elif"));
-    last->third = parser_accept(parse, "else") ? parse_body(parse, "endif") : NULL;
-    parser_expect(parse, "endif");
+    } while (parser_accept(parser, "elif"));
+    last->third = parser_accept(parser, "else") ? parse_body(parser, "endif") : NULL;
+    parser_expect(parser, "endif");
     return first;
 }
 
-static node *parse_for(parser *parse) {
-    node *loop = parser_node(parse, NODE_FOR, parse_target(parse), NULL);
-    parser_expect(parse, "in");
-    loop->second = parse_tuple(parse, false);
-    loop->fourth = parser_accept(parse, "if") ? parse_expression(parse) : NULL;
-    loop->is_recursive = parser_accept(parse, "recursive");
-    parse->loops++;
-    loop->third = parser_node(parse, NODE_BODIES, parse_body(parse, "endfor"), NULL);
-    parse->loops--;
-    loop->third->second = parser_accept(parse, "else") ? parse_body(parse, "endfor") : NULL;
-    parser_expect(parse, "endfor");
+static Node *parse_for(Parser *parser) {
+    Node *loop = parser_node(parser, NODE_FOR, parse_target(parser), NULL);
+    parser_expect(parser, "in");
+    loop->second = parse_tuple(parser, false);
+    loop->fourth = parser_accept(parser, "if") ? parse_expression(parser) : NULL;
+    loop->is_recursive = parser_accept(parser, "recursive");
+    parser->loops++;
+    loop->third = parser_node(parser, NODE_BODIES, parse_body(parser, "endfor"), NULL);
+    parser->loops--;
+    loop->third->second = parser_accept(parser, "else") ? parse_body(parser, "endfor") : NULL;
+    parser_expect(parser, "endfor");
     return loop;
 }
 
-static node *parse_capture(parser *parse, bool has_filters, const char *last_tag) {
-    node *capture = parser_node(parse, NODE_CAPTURE, NULL, NULL);
-    node *filtered = has_filters ? parse_filters(parse, capture) : capture;
-    capture->first = parse_sealed_body(parse, last_tag);
+static Node *parse_capture(Parser *parser, bool has_filters, const char *last_tag) {
+    Node *capture = parser_node(parser, NODE_CAPTURE, NULL, NULL);
+    Node *filtered = has_filters ? parse_filters(parser, capture) : capture;
+    capture->first = parse_sealed_body(parser, last_tag);
     return filtered;
 }
 
-static node *parse_set(parser *parse) {
-    node *set = parser_node(parse, NODE_SET, parse_target(parse), NULL);
-    set->second = parser_accept(parse, "=")
-                      ? parse_tuple(parse, true)
-                      : parse_capture(parse, parser_accept(parse, "|"), "endset");
+static Node *parse_set(Parser *parser) {
+    Node *set = parser_node(parser, NODE_SET, parse_target(parser), NULL);
+    set->second = parser_accept(parser, "=")
+                      ? parse_tuple(parser, true)
+                      : parse_capture(parser, parser_accept(parser, "|"), "endset");
     return set;
 }
 
-static node *parse_filter_block(parser *parse) {
-    return parser_node(parse, NODE_PRINT, parse_capture(parse, true, "endfilter"), NULL);
+static Node *parse_filter_block(Parser *parser) {
+    return parser_node(parser, NODE_PRINT, parse_capture(parser, true, "endfilter"), NULL);
 }
 
 /* transformers marks an assistant's text with it, for training. */
-static node *parse_generation(parser *parse) {
-    return parser_node(parse, NODE_WITH, NULL, parse_sealed_body(parse, "endgeneration"));
+static Node *parse_generation(Parser *parser) {
+    return parser_node(parser, NODE_WITH, NULL, parse_sealed_body(parser, "endgeneration"));
 }
 
 /* With no template to inherit from, a block only shows its contents. */
-static node *parse_named_block(parser *parse) {
-    (void)parser_take_name(parse);
-    (void)parser_accept(parse, "scoped");
-    node *block = parser_node(parse, NODE_WITH, NULL, parse_sealed_body(parse, "endblock"));
-    parse->at += parser_peek(parse, 0)->kind == LEXEME_NAME;
+static Node *parse_named_block(Parser *parser) {
+    (void)parser_take_name(parser);
+    (void)parser_accept(parser, "scoped");
+    Node *block = parser_node(parser, NODE_WITH, NULL, parse_sealed_body(parser, "endblock"));
+    parser->at += parser_peek(parser, 0)->kind == LEXEME_NAME;
     return block;
 }
 
-static node *parse_autoescape(parser *parse) {
-    if (!parser_accept(parse, "false") && !parser_accept(parse, "False")) {
-        parser_reject(parse, "'false', since escaping for HTML is not supported");
+static Node *parse_autoescape(Parser *parser) {
+    if (!parser_accept(parser, "false") && !parser_accept(parser, "False")) {
+        parser_reject(parser, "'false', since escaping for HTML is not supported");
     }
-    return parser_node(parse, NODE_WITH, NULL, parse_closed_body(parse, "endautoescape"));
+    return parser_node(parser, NODE_WITH, NULL, parse_closed_body(parser, "endautoescape"));
 }
 
-static node *parse_with(parser *parse) {
-    node *with = parser_node(parse, NODE_WITH, NULL, NULL);
-    for (node **link = &with->first; parser_peek(parse, 0)->kind != LEXEME_TAG_END;
+static Node *parse_with(Parser *parser) {
+    Node *with = parser_node(parser, NODE_WITH, NULL, NULL);
+    for (Node **link = &with->first; parser_peek(parser, 0)->kind != LEXEME_TAG_END;
          link = &(*link)->next) {
         if (with->first != NULL) {
-            parser_expect(parse, ",");
+            parser_expect(parser, ",");
         }
-        *link = parser_node(parse, NODE_SET, parse_target(parse), NULL);
-        parser_expect(parse, "=");
-        (*link)->second = parse_expression(parse);
+        *link = parser_node(parser, NODE_SET, parse_target(parser), NULL);
+        parser_expect(parser, "=");
+        (*link)->second = parse_expression(parser);
     }
-    with->second = parse_closed_body(parse, "endwith");
+    with->second = parse_closed_body(parser, "endwith");
     return with;
 }
 
 /* After the opening parenthesis. */
-static node *parse_parameters(parser *parse) {
-    node *first = NULL;
-    for (node **link = &first; parser_has_item(parse, first == NULL, ")"); link = &(*link)->next) {
-        *link = parser_node(parse, NODE_KEYWORD, NULL, NULL);
-        (*link)->constant = parser_take_name(parse);
-        (*link)->first = parser_accept(parse, "=") ? parse_expression(parse) : NULL;
+static Node *parse_parameters(Parser *parser) {
+    Node *first = NULL;
+    for (Node **link = &first; parser_has_item(parser, first == NULL, ")"); link = &(*link)->next) {
+        *link = parser_node(parser, NODE_KEYWORD, NULL, NULL);
+        (*link)->constant = parser_take_name(parser);
+        (*link)->first = parser_accept(parser, "=") ? parse_expression(parser) : NULL;
     }
     return first;
 }
 
-static node *parse_macro_body(parser *parse, datum name, node *parameters, const char *last_tag) {
-    const uint8_t outer_uses = parse->uses;
-    node *macro = parser_node(parse, NODE_MACRO, parameters, NULL);
-    parse->uses = 0;
+static Node *parse_macro_body(Parser *parser, Datum name, Node *parameters, const char *last_tag) {
+    const uint8_t outer_uses = parser->uses;
+    Node *macro = parser_node(parser, NODE_MACRO, parameters, NULL);
+    parser->uses = 0;
     macro->constant = name;
-    macro->second = parse_sealed_body(parse, last_tag);
-    macro->uses = parse->uses;
-    parse->uses |= outer_uses;
+    macro->second = parse_sealed_body(parser, last_tag);
+    macro->uses = parser->uses;
+    parser->uses |= outer_uses;
     return macro;
 }
 
-static node *parse_macro(parser *parse) {
-    node *name = parser_node(parse, NODE_NAME, NULL, NULL);
-    name->constant = parser_take_name(parse);
-    parser_expect(parse, "(");
+static Node *parse_macro(Parser *parser) {
+    Node *name = parser_node(parser, NODE_NAME, NULL, NULL);
+    name->constant = parser_take_name(parser);
+    parser_expect(parser, "(");
     return parser_node(
-        parse, NODE_SET, name,
-        parse_macro_body(parse, name->constant, parse_parameters(parse), "endmacro"));
+        parser, NODE_SET, name,
+        parse_macro_body(parser, name->constant, parse_parameters(parser), "endmacro"));
 }
 
-static node *parse_call_block(parser *parse) {
-    node *parameters = parser_accept(parse, "(") ? parse_parameters(parse) : NULL;
-    node *call = parse_expression(parse);
+static Node *parse_call_block(Parser *parser) {
+    Node *parameters = parser_accept(parser, "(") ? parse_parameters(parser) : NULL;
+    Node *call = parse_expression(parser);
     if (call->kind != NODE_CALL) {
-        parser_fail(parse, call->line, "'call' needs a call of a macro");
+        parser_fail(parser, call->line, "'call' needs a call of a macro");
     }
-    call->third = parse_macro_body(parse, str_of("caller"), parameters, "endcall");
-    return parser_node(parse, NODE_PRINT, call, NULL);
+    call->third = parse_macro_body(parser, str_of("caller"), parameters, "endcall");
+    return parser_node(parser, NODE_PRINT, call, NULL);
 }
 
-static node *parse_print(parser *parse) {
-    return parser_node(parse, NODE_PRINT, parse_tuple(parse, true), NULL);
+static Node *parse_print(Parser *parser) {
+    return parser_node(parser, NODE_PRINT, parse_tuple(parser, true), NULL);
 }
 
-static node *parse_jump(parser *parse, node_kind kind) {
-    node *jump = parser_node(parse, kind, NULL, NULL);
-    if (parse->loops == 0) {
-        parser_fail(parse, jump->line, "'break' and 'continue' belong directly inside a loop");
+static Node *parse_jump(Parser *parser, NodeKind kind) {
+    Node *jump = parser_node(parser, kind, NULL, NULL);
+    if (parser->loops == 0) {
+        parser_fail(parser, jump->line, "'break' and 'continue' belong directly inside a loop");
     }
     return jump;
 }
 
-static node *parse_break(parser *parse) {
-    return parse_jump(parse, NODE_BREAK);
+static Node *parse_break(Parser *parser) {
+    return parse_jump(parser, NODE_BREAK);
 }
 
-static node *parse_continue(parser *parse) {
-    return parse_jump(parse, NODE_CONTINUE);
+static Node *parse_continue(Parser *parser) {
+    return parse_jump(parser, NODE_CONTINUE);
 }
 
 /* NULL for a tag that goes on with a block, or ends one. */
-static node *parse_tag(parser *parse) {
+static Node *parse_tag(Parser *parse) {
     static const struct {
         const char *name;
-        node *(*parse)(parser *);
+        Node *(*parse)(Parser *);
     } tags[] = {
         {"if", parse_if},
         {"for", parse_for},
@@ -207,7 +207,7 @@ static node *parse_tag(parser *parse) {
             return tags[i].parse(parse);
         }
     }
-    const lexeme *name = parser_peek(parse, 0);
+    const Lexeme *name = parser_peek(parse, 0);
     if (name->kind != LEXEME_NAME) {
         parser_reject(parse, "the name of a tag");
     }
@@ -218,36 +218,36 @@ static node *parse_tag(parser *parse) {
     return NULL;
 }
 
-static node *parse_statement(parser *parse) {
-    const lexeme *next = parser_peek(parse, 0);
+static Node *parse_statement(Parser *parser) {
+    const Lexeme *next = parser_peek(parser, 0);
     if (next->kind == LEXEME_END) {
         return NULL;
     }
-    parse->at++;
+    parser->at++;
     if (next->kind == LEXEME_TEXT) {
-        node *text = parser_node(parse, NODE_CONSTANT, NULL, NULL);
+        Node *text = parser_node(parser, NODE_CONSTANT, NULL, NULL);
         text->constant = next->content;
         return text;
     }
-    node *statement = next->kind == LEXEME_PRINT_START ? parse_print(parse) : parse_tag(parse);
+    Node *statement = next->kind == LEXEME_PRINT_START ? parse_print(parser) : parse_tag(parser);
     if (statement != NULL) {
-        end_tag(parse);
+        end_tag(parser);
     }
     return statement;
 }
 
-static node *parse_statements(parser *parse) {
-    node *first = NULL;
-    for (node **link = &first; (*link = parse_statement(parse)) != NULL; link = &(*link)->next) {
+static Node *parse_statements(Parser *parser) {
+    Node *first = NULL;
+    for (Node **link = &first; (*link = parse_statement(parser)) != NULL; link = &(*link)->next) {
     }
     return first;
 }
 
-node *parse_template(parser *parse) {
-    node *body = parse_statements(parse);
-    const lexeme *rest = parser_peek(parse, 0);
+Node *parse_template(Parser *parser) {
+    Node *body = parse_statements(parser);
+    const Lexeme *rest = parser_peek(parser, 0);
     if (rest->kind != LEXEME_END) {
-        parser_fail(parse, rest->line, "'%.*s' belongs to no open block", SHOWN(rest->content));
+        parser_fail(parser, rest->line, "'%.*s' belongs to no open block", SHOWN(rest->content));
     }
     return body;
 }

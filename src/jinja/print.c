@@ -8,43 +8,45 @@
 #include <string.h>
 
 /* The shortest digits that read back as `real`. */
-static void append_real(rendering *run, datum *out, double real) {
+static void append_real(Renderer *renderer, Datum *out, double real) {
     if (!isfinite(real)) {
-        str_append_text(run, out, isnan(real) ? "nan" : real < 0 ? "-inf" : "inf");
+        str_append_text(renderer, out, isnan(real) ? "nan" : real < 0 ? "-inf" : "inf");
         return;
     }
     char text[32];
     int decimals = -1;
     do {
-        render_spend(run, 8);
+        render_spend(renderer, 8);
         (void)snprintf(text, sizeof text, "%.*e", ++decimals, real);
     } while (strtod(text, NULL) != real);
     const int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent < -4 || exponent >= 16) {
-        str_append_text(run, out, text);
+        str_append_text(renderer, out, text);
     } else {
-        str_append_format(run, out, 0, "%.*f", decimals > exponent ? decimals - exponent : 1, real);
+        str_append_format(renderer, out, 0, "%.*f", decimals > exponent ? decimals - exponent : 1,
+                          real);
     }
 }
 
 /* Writes the spelling of a character that needs one, and otherwise leaves `spelling` empty. */
-typedef void speller(int32_t code, int option, char spelling[16]);
+typedef void Speller(int32_t code, int option, char spelling[16]);
 
-static void append_spelled(rendering *run, datum *out, datum string, speller *spell, int option) {
+static void append_spelled(Renderer *renderer, Datum *out, Datum string, Speller *spell,
+                           int option) {
     size_t plain = 0;
-    render_spend(run, string.length / 4);
+    render_spend(renderer, string.length / 4);
     for (size_t at = 0; at < string.length;) {
-        const utf8_char next = str_char_at(string, at);
+        const Utf8Char next = str_char_at(string, at);
         char spelling[16] = "";
         spell(next.code, option, spelling);
         if (spelling[0] != '\0') {
-            str_append(run, out, str_slice(string, plain, at));
-            str_append(run, out, str_borrow(text_of(spelling), str_mark_at(string, at)));
+            str_append(renderer, out, str_slice(string, plain, at));
+            str_append(renderer, out, str_borrow(text_of(spelling), str_mark_at(string, at)));
             plain = at + next.length;
         }
         at += next.length;
     }
-    str_append(run, out, str_slice(string, plain, string.length));
+    str_append(renderer, out, str_slice(string, plain, string.length));
 }
 
 /* Spells `code` as a backslash and its letter, if it is one of `codes`. */
@@ -92,148 +94,149 @@ static void spell_for_html(int32_t code, int unused, char spelling[16]) {
     }
 }
 
-datum datum_escape(rendering *run, datum item) {
+Datum datum_escape(Renderer *renderer, Datum item) {
     if (item.kind == DATUM_STRING && item.is_safe) {
         return item;
     }
-    datum escaped = EMPTY_STRING;
-    append_spelled(run, &escaped, datum_str(run, item), spell_for_html, 0);
+    Datum escaped = EMPTY_STRING;
+    append_spelled(renderer, &escaped, datum_str(renderer, item), spell_for_html, 0);
     escaped.is_safe = true;
     return escaped;
 }
 
-static void append_quoted(rendering *run, datum *out, datum string) {
-    const text_view text = str_view(string);
+static void append_quoted(Renderer *renderer, Datum *out, Datum string) {
+    const TextView text = str_view(string);
     const bool takes_double =
         memchr(text.data, '\'', text.length) && !memchr(text.data, '"', text.length);
     const char *quote = takes_double ? "\"" : "'";
-    str_append_text(run, out, string.is_safe ? "Markup(" : "");
-    str_append_text(run, out, quote);
-    append_spelled(run, out, string, spell_for_python, quote[0]);
-    str_append_text(run, out, quote);
-    str_append_text(run, out, string.is_safe ? ")" : "");
+    str_append_text(renderer, out, string.is_safe ? "Markup(" : "");
+    str_append_text(renderer, out, quote);
+    append_spelled(renderer, out, string, spell_for_python, quote[0]);
+    str_append_text(renderer, out, quote);
+    str_append_text(renderer, out, string.is_safe ? ")" : "");
 }
 
-static void append_items(rendering *run, datum *out, const char *open, datum container,
+static void append_items(Renderer *renderer, Datum *out, const char *open, Datum container,
                          const char *close) {
     const bool has_keys = !datum_is_listed(container);
-    str_append_text(run, out, open);
+    str_append_text(renderer, out, open);
     for (size_t i = 0; i < (has_keys ? dict_size(container) : container.length); i++) {
-        str_append_text(run, out, i > 0 ? ", " : "");
+        str_append_text(renderer, out, i > 0 ? ", " : "");
         if (has_keys) {
-            datum_append_repr(run, out, dict_key(container, i));
-            str_append_text(run, out, ": ");
+            datum_append_repr(renderer, out, dict_key(container, i));
+            str_append_text(renderer, out, ": ");
         }
-        datum_append_repr(run, out, has_keys ? dict_value(container, i) : list_at(container, i));
+        datum_append_repr(renderer, out,
+                          has_keys ? dict_value(container, i) : list_at(container, i));
     }
-    str_append_text(run, out, close);
+    str_append_text(renderer, out, close);
 }
 
-static void append_range(rendering *run, datum *out, datum range) {
-    const datum arguments = range_arguments(range);
-    append_items(run, out, "range(",
+static void append_range(Renderer *renderer, Datum *out, Datum range) {
+    const Datum arguments = range_arguments(range);
+    append_items(renderer, out, "range(",
                  list_slice(arguments, 0, list_at(arguments, 2).integer == 1 ? 2 : 3), ")");
 }
 
-void datum_append_repr(rendering *run, datum *out, datum item) {
-    render_enter(run);
+void datum_append_repr(Renderer *renderer, Datum *out, Datum item) {
+    render_enter(renderer);
     switch (item.kind) {
     case DATUM_UNDEFINED:
-        str_append_text(run, out, "Undefined");
+        str_append_text(renderer, out, "Undefined");
         break;
     case DATUM_NONE:
-        str_append_text(run, out, "None");
+        str_append_text(renderer, out, "None");
         break;
     case DATUM_BOOL:
-        str_append_text(run, out, item.integer ? "True" : "False");
+        str_append_text(renderer, out, item.integer ? "True" : "False");
         break;
     case DATUM_INTEGER:
-        str_append_format(run, out, 0, "%" PRId64, item.integer);
+        str_append_format(renderer, out, 0, "%" PRId64, item.integer);
         break;
     case DATUM_REAL:
-        append_real(run, out, item.real);
+        append_real(renderer, out, item.real);
         break;
     case DATUM_STRING:
-        append_quoted(run, out, item);
+        append_quoted(renderer, out, item);
         break;
     case DATUM_LIST:
-        append_items(run, out, "[", list_unbox(item), "]");
+        append_items(renderer, out, "[", list_unbox(item), "]");
         break;
     case DATUM_TUPLE:
-        append_items(run, out, "(", item, item.length == 1 ? ",)" : ")");
+        append_items(renderer, out, "(", item, item.length == 1 ? ",)" : ")");
         break;
     case DATUM_RANGE:
-        append_range(run, out, item);
+        append_range(renderer, out, item);
         break;
     case DATUM_KEYS:
     case DATUM_VALUES:
     case DATUM_ITEMS:
-        str_append_text(run, out, datum_type_name(item));
-        append_items(run, out, "([", item, "])");
+        str_append_text(renderer, out, datum_type_name(item));
+        append_items(renderer, out, "([", item, "])");
         break;
     case DATUM_DICT:
-        append_items(run, out, "{", item, "}");
+        append_items(renderer, out, "{", item, "}");
         break;
     case DATUM_NAMESPACE:
-        append_items(run, out, "<Namespace {", item, "}>");
+        append_items(renderer, out, "<Namespace {", item, "}>");
         break;
     default: /* Python would print an address */
-        str_append_format(run, out, 0, "<%s object>", datum_type_name(item));
+        str_append_format(renderer, out, 0, "<%s object>", datum_type_name(item));
     }
-    render_leave(run);
+    render_leave(renderer);
 }
 
-datum datum_str(rendering *run, datum item) {
+Datum datum_str(Renderer *renderer, Datum item) {
     if (item.kind == DATUM_STRING) {
         return item;
     }
-    datum text = EMPTY_STRING;
+    Datum text = EMPTY_STRING;
     if (item.kind != DATUM_UNDEFINED) {
-        datum_append_repr(run, &text, item);
+        datum_append_repr(renderer, &text, item);
     }
     return text;
 }
 
-typedef struct json_writer {
-    rendering *run;
-    datum *out;
-    const json_style *style;
+typedef struct JsonWriter {
+    Renderer *renderer;
+    Datum *out;
+    const JsonStyle *style;
     int64_t level;
-} json_writer;
+} JsonWriter;
 
-static void write_json(json_writer *writer, datum item);
+static void write_json(JsonWriter *writer, Datum item);
 
-static void break_line(const json_writer *writer) {
+static void break_line(const JsonWriter *writer) {
     if (writer->style->indent.kind == DATUM_STRING) {
-        str_append_text(writer->run, writer->out, "\n");
-        str_append_times(writer->run, writer->out, writer->style->indent, writer->level);
+        str_append_text(writer->renderer, writer->out, "\n");
+        str_append_times(writer->renderer, writer->out, writer->style->indent, writer->level);
     }
 }
 
-static void write_key(json_writer *writer, datum key) {
+static void write_key(JsonWriter *writer, Datum key) {
     if (key.kind < DATUM_NONE || key.kind > DATUM_STRING) {
-        datum_reject(writer->run, key, "cannot be a key in JSON");
+        datum_reject(writer->renderer, key, "cannot be a key in JSON");
     }
     const char *quote = key.kind == DATUM_STRING ? "" : "\"";
-    str_append_text(writer->run, writer->out, quote);
+    str_append_text(writer->renderer, writer->out, quote);
     write_json(writer, key);
-    str_append_text(writer->run, writer->out, quote);
-    str_append(writer->run, writer->out, writer->style->colon);
+    str_append_text(writer->renderer, writer->out, quote);
+    str_append(writer->renderer, writer->out, writer->style->colon);
 }
 
-static void write_container(json_writer *writer, datum container) {
-    rendering *run = writer->run;
-    const size_t height = heap_height(run);
+static void write_container(JsonWriter *writer, Datum container) {
+    Renderer *renderer = writer->renderer;
+    const size_t height = heap_height(renderer);
     const bool has_keys = container.kind == DATUM_DICT;
-    datum items = has_keys ? dict_view(run, container, DATUM_ITEMS) : container;
+    Datum items = has_keys ? dict_view(renderer, container, DATUM_ITEMS) : container;
     if (has_keys && writer->style->sorts_keys) {
-        items = list_sorted(run, items, items, false);
+        items = list_sorted(renderer, items, items, false);
     }
-    str_append_text(run, writer->out, has_keys ? "{" : "[");
+    str_append_text(renderer, writer->out, has_keys ? "{" : "[");
     writer->level++;
     for (size_t i = 0; i < items.length; i++) {
-        const datum item = list_at(items, i);
-        str_append(run, writer->out, i > 0 ? writer->style->comma : EMPTY_STRING);
+        const Datum item = list_at(items, i);
+        str_append(renderer, writer->out, i > 0 ? writer->style->comma : EMPTY_STRING);
         break_line(writer);
         if (has_keys) {
             write_key(writer, list_at(item, 0));
@@ -244,36 +247,36 @@ static void write_container(json_writer *writer, datum container) {
     if (items.length > 0) {
         break_line(writer);
     }
-    str_append_text(run, writer->out, has_keys ? "}" : "]");
-    heap_unpin(run, height);
+    str_append_text(renderer, writer->out, has_keys ? "}" : "]");
+    heap_unpin(renderer, height);
 }
 
-static void write_json(json_writer *writer, datum item) {
-    rendering *run = writer->run;
-    datum *out = writer->out;
-    render_enter(run);
+static void write_json(JsonWriter *writer, Datum item) {
+    Renderer *renderer = writer->renderer;
+    Datum *out = writer->out;
+    render_enter(renderer);
     if (item.kind == DATUM_NONE) {
-        str_append_text(run, out, "null");
+        str_append_text(renderer, out, "null");
     } else if (item.kind == DATUM_BOOL) {
-        str_append_text(run, out, item.integer ? "true" : "false");
+        str_append_text(renderer, out, item.integer ? "true" : "false");
     } else if (item.kind == DATUM_REAL && !isfinite(item.real)) {
-        str_append_text(run, out, item.real < 0 ? "-" : "");
-        str_append_text(run, out, isnan(item.real) ? "NaN" : "Infinity");
+        str_append_text(renderer, out, item.real < 0 ? "-" : "");
+        str_append_text(renderer, out, isnan(item.real) ? "NaN" : "Infinity");
     } else if (datum_is_number(item)) {
-        datum_append_repr(run, out, item);
+        datum_append_repr(renderer, out, item);
     } else if (item.kind == DATUM_STRING) {
-        str_append_text(run, out, "\"");
-        append_spelled(run, out, item, spell_for_json, writer->style->only_ascii);
-        str_append_text(run, out, "\"");
+        str_append_text(renderer, out, "\"");
+        append_spelled(renderer, out, item, spell_for_json, writer->style->only_ascii);
+        str_append_text(renderer, out, "\"");
     } else if (item.kind == DATUM_LIST || item.kind == DATUM_TUPLE || item.kind == DATUM_DICT) {
         write_container(writer, list_unbox(item));
     } else {
-        datum_reject(run, item, "cannot be written as JSON");
+        datum_reject(renderer, item, "cannot be written as JSON");
     }
-    render_leave(run);
+    render_leave(renderer);
 }
 
-void datum_append_json(rendering *run, datum *out, datum item, const json_style *style) {
-    str_append_text(run, out, ""); /* gives it a cell before any pin is dropped */
-    write_json(&(json_writer){run, out, style, 0}, item);
+void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style) {
+    str_append_text(renderer, out, ""); /* gives it a cell before any pin is dropped */
+    write_json(&(JsonWriter){renderer, out, style, 0}, item);
 }

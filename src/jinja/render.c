@@ -3,76 +3,78 @@
 #include "jinja/runtime.h"
 
 /* Borrows the text, unless it has broken bytes, which become U+FFFD. */
-static datum import_text(rendering *run, text_view text, uint8_t mark) {
-    datum repaired = EMPTY_STRING;
+static Datum import_text(Renderer *renderer, TextView text, uint8_t mark) {
+    Datum repaired = EMPTY_STRING;
     for (;;) {
         const size_t valid = utf8_valid_length(text);
         if (valid == text.length && repaired.length == 0) {
             return str_borrow(text, mark);
         }
-        str_append(run, &repaired, str_borrow(text_slice(text, 0, valid), mark));
+        str_append(renderer, &repaired, str_borrow(text_slice(text, 0, valid), mark));
         if (valid == text.length) {
             return repaired;
         }
-        str_append(run, &repaired, str_borrow(TEXT_LITERAL(UTF8_REPLACEMENT), mark));
+        str_append(renderer, &repaired, str_borrow(TEXT_LITERAL(UTF8_REPLACEMENT), mark));
         text = text_slice(text, valid + utf8_read(text.data + valid, text.length - valid).length,
                           text.length);
     }
 }
 
-static datum import(rendering *run, const jinja_input *input);
+static Datum import(Renderer *renderer, const JinjaInput *input);
 
-static datum import_container(rendering *run, const jinja_input *input) {
-    const size_t height = heap_height(run);
-    datum container = input->data.kind == VALUE_OBJECT ? dict_new(run) : EMPTY_LIST;
-    render_enter(run);
+static Datum import_container(Renderer *renderer, const JinjaInput *input) {
+    const size_t height = heap_height(renderer);
+    Datum container = input->data.kind == VALUE_OBJECT ? dict_new(renderer) : EMPTY_LIST;
+    render_enter(renderer);
     for (uint32_t i = 0; i < input->data.count; i++) {
-        const jinja_input part = input->parts != NULL
-                                     ? input->parts[i]
-                                     : (jinja_input){input->data.items[i], input->mark, NULL};
-        const datum item = import(run, &part);
+        const JinjaInput part = input->parts != NULL
+                                    ? input->parts[i]
+                                    : (JinjaInput){input->data.items[i], input->mark, NULL};
+        const Datum item = import(renderer, &part);
         if (container.kind == DATUM_DICT) {
-            dict_set(run, container, import_text(run, text_of(part.data.key), input->mark), item);
+            dict_set(renderer, container,
+                     import_text(renderer, text_of(part.data.key), input->mark), item);
         } else {
-            list_append(run, &container, item);
+            list_append(renderer, &container, item);
         }
     }
-    render_leave(run);
-    container = list_box(run, container);
-    heap_unpin(run, height);
-    return heap_pin(run, container);
+    render_leave(renderer);
+    container = list_box(renderer, container);
+    heap_unpin(renderer, height);
+    return heap_pin(renderer, container);
 }
 
 /* `text` has a cell that is pinned. */
-static void append_parts(rendering *run, datum *text, const jinja_input *input) {
-    const json_style style = {.indent = NO_DATUM, .comma = str_of(", "), .colon = str_of(": ")};
-    const size_t height = heap_height(run);
-    render_enter(run);
-    for (const jinja_input *part = input->parts; part < input->parts + input->data.count; part++) {
+static void append_parts(Renderer *renderer, Datum *text, const JinjaInput *input) {
+    const JsonStyle style = {.indent = NO_DATUM, .comma = str_of(", "), .colon = str_of(": ")};
+    const size_t height = heap_height(renderer);
+    render_enter(renderer);
+    for (const JinjaInput *part = input->parts; part < input->parts + input->data.count; part++) {
         if (part->data.kind != VALUE_STRING) {
-            datum_append_json(run, text, import(run, part), &style);
+            datum_append_json(renderer, text, import(renderer, part), &style);
         } else if (part->parts != NULL) {
-            append_parts(run, text, part);
+            append_parts(renderer, text, part);
         } else {
-            str_append(run, text, import(run, part));
+            str_append(renderer, text, import(renderer, part));
         }
-        heap_unpin(run, height);
+        heap_unpin(renderer, height);
     }
-    render_leave(run);
+    render_leave(renderer);
 }
 
-static datum import_string(rendering *run, const jinja_input *input) {
+static Datum import_string(Renderer *renderer, const JinjaInput *input) {
     if (input->parts == NULL) {
-        return import_text(run, (text_view){input->data.string, input->data.count}, input->mark);
+        return import_text(renderer, (TextView){input->data.string, input->data.count},
+                           input->mark);
     }
-    datum text = EMPTY_STRING;
-    str_append_text(run, &text, "");
-    append_parts(run, &text, input);
+    Datum text = EMPTY_STRING;
+    str_append_text(renderer, &text, "");
+    append_parts(renderer, &text, input);
     return text;
 }
 
-static datum import(rendering *run, const jinja_input *input) {
-    const value *data = &input->data;
+static Datum import(Renderer *renderer, const JinjaInput *input) {
+    const Value *data = &input->data;
     switch (data->kind) {
     case VALUE_BOOL:
         return datum_bool(data->boolean);
@@ -81,50 +83,50 @@ static datum import(rendering *run, const jinja_input *input) {
     case VALUE_REAL:
         return datum_real(data->real);
     case VALUE_STRING:
-        return import_string(run, input);
+        return import_string(renderer, input);
     case VALUE_ARRAY:
     case VALUE_OBJECT:
-        return import_container(run, input);
+        return import_container(renderer, input);
     default:
         return NONE_DATUM;
     }
 }
 
 /* Takes the buffers out of the text's cell. */
-static void hand_over(rendering *run, datum text, jinja_output *output) {
-    cell *owner = text.owner;
+static void hand_over(Renderer *renderer, Datum text, JinjaOutput *output) {
+    Cell *owner = text.owner;
     if (owner->marks.size == 0) {
-        const datum unmixed = str_borrow(str_view(text), owner->mark);
-        str_copy_marks(unmixed, heap_extend(run, &owner->marks, text.length));
+        const Datum unmixed = str_borrow(str_view(text), owner->mark);
+        str_copy_marks(unmixed, heap_extend(renderer, &owner->marks, text.length));
     }
-    (void)heap_extend(run, &owner->contents, 0); /* never NULL */
+    (void)heap_extend(renderer, &owner->contents, 0); /* never NULL */
     output->text = owner->contents;
     output->marks = owner->marks;
-    owner->contents = owner->marks = (buffer){.book = run->book};
+    owner->contents = owner->marks = (Buffer){.ledger = renderer->ledger};
 }
 
-static void render(rendering *run, const jinja_template *compiled, const jinja_input *variables,
-                   jinja_output *output) {
-    if (setjmp(run->failure) == 0) {
-        run->scope = import(run, variables).owner;
-        hand_over(run, execute_captured(run, compiled->body), output);
+static void render(Renderer *renderer, const JinjaTemplate *compiled, const JinjaInput *variables,
+                   JinjaOutput *output) {
+    if (setjmp(renderer->failure) == 0) {
+        renderer->scope = import(renderer, variables).owner;
+        hand_over(renderer, execute_captured(renderer, compiled->body), output);
     }
 }
 
-snug_status jinja_render(const jinja_template *compiled, ledger *book, const jinja_input *variables,
-                         jinja_output *output, snug_error *error) {
-    *output = (jinja_output){.text.book = book, .marks.book = book};
-    rendering run = {.book = book, .pins = {.book = book}, .error = error};
+snug_status jinja_render(const JinjaTemplate *compiled, Ledger *ledger, const JinjaInput *variables,
+                         JinjaOutput *output, snug_error *error) {
+    *output = (JinjaOutput){.text.ledger = ledger, .marks.ledger = ledger};
+    Renderer renderer = {.ledger = ledger, .pins = {.ledger = ledger}, .error = error};
     const locale_t host_locale = plain_locale_enter();
-    render(&run, compiled, variables, output);
+    render(&renderer, compiled, variables, output);
     plain_locale_leave(host_locale);
-    heap_release(&run);
-    output->hit_limit = run.hit_limit;
-    output->steps = run.steps;
-    return run.status;
+    heap_release(&renderer);
+    output->hit_limit = renderer.hit_limit;
+    output->steps = renderer.steps;
+    return renderer.status;
 }
 
-void jinja_output_release(jinja_output *output) {
+void jinja_output_release(JinjaOutput *output) {
     buffer_release(&output->text);
     buffer_release(&output->marks);
 }

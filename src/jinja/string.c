@@ -7,20 +7,20 @@
 #include <string.h>
 #include <utf8proc.h>
 
-datum str_borrow(text_view text, uint8_t mark) {
-    return (datum){
+Datum str_borrow(TextView text, uint8_t mark) {
+    return (Datum){
         .kind = DATUM_STRING, .mark = mark, .length = (uint32_t)text.length, .bytes = text.data};
 }
 
-datum str_of(const char *text) {
+Datum str_of(const char *text) {
     return str_borrow(text_of(text), 0);
 }
 
-bool str_is(datum item, const char *text) {
+bool str_is(Datum item, const char *text) {
     return item.kind == DATUM_STRING && text_equals(str_view(item), text_of(text));
 }
 
-datum str_slice(datum string, size_t start, size_t end) {
+Datum str_slice(Datum string, size_t start, size_t end) {
     if (string.owner != NULL) {
         string.start += start;
     } else {
@@ -30,22 +30,22 @@ datum str_slice(datum string, size_t start, size_t end) {
     return string;
 }
 
-static bool has_mixed_marks(datum string) {
+static bool has_mixed_marks(Datum string) {
     return string.owner != NULL && string.owner->marks.size > 0;
 }
 
-uint8_t str_mark_at(datum string, size_t offset) {
+uint8_t str_mark_at(Datum string, size_t offset) {
     if (has_mixed_marks(string)) {
         return ((const uint8_t *)string.owner->marks.data)[string.start + offset];
     }
     return string.owner != NULL ? string.owner->mark : string.mark;
 }
 
-utf8_char str_char_at(datum string, size_t offset) {
+Utf8Char str_char_at(Datum string, size_t offset) {
     return utf8_read(str_view(string).data + offset, string.length - offset);
 }
 
-void str_copy_marks(datum string, uint8_t *marks) {
+void str_copy_marks(Datum string, uint8_t *marks) {
     if (has_mixed_marks(string)) {
         memcpy(marks, (const uint8_t *)string.owner->marks.data + string.start, string.length);
     } else {
@@ -54,119 +54,120 @@ void str_copy_marks(datum string, uint8_t *marks) {
 }
 
 /* `piece` may lie in `owner` itself, so it is read only after a buffer has grown. */
-static void append_to_cell(rendering *run, cell *owner, datum piece) {
+static void append_to_cell(Renderer *renderer, Cell *owner, Datum piece) {
     if (piece.length == 0) {
         return;
     }
-    render_spend_bytes(run, piece.length);
+    render_spend_bytes(renderer, piece.length);
     const size_t size = owner->contents.size;
     if (size == 0) {
         owner->mark = str_mark_at(piece, 0);
     }
     if (owner->marks.size > 0) {
-        str_copy_marks(piece, heap_extend(run, &owner->marks, piece.length));
+        str_copy_marks(piece, heap_extend(renderer, &owner->marks, piece.length));
     } else if (has_mixed_marks(piece) || str_mark_at(piece, 0) != owner->mark) {
-        uint8_t *marks = heap_extend(run, &owner->marks, size + piece.length);
+        uint8_t *marks = heap_extend(renderer, &owner->marks, size + piece.length);
         memset(marks, owner->mark, size);
         str_copy_marks(piece, marks + size);
     }
-    char *added = heap_extend(run, &owner->contents, piece.length);
+    char *added = heap_extend(renderer, &owner->contents, piece.length);
     memcpy(added, str_view(piece).data, piece.length);
 }
 
-static void check_length(rendering *run, uint64_t bytes) {
+static void check_length(Renderer *renderer, uint64_t bytes) {
     if (bytes > JINJA_MAX_TEXT_BYTES) {
         char what[64];
         (void)snprintf(what, sizeof what, "%s of text", size_format(JINJA_MAX_TEXT_BYTES).text);
-        render_exceed(run, what);
+        render_exceed(renderer, what);
     }
 }
 
-void str_append(rendering *run, datum *string, datum piece) {
-    check_length(run, (uint64_t)string->length + piece.length);
+void str_append(Renderer *renderer, Datum *string, Datum piece) {
+    check_length(renderer, (uint64_t)string->length + piece.length);
     if (string->owner == NULL || string->start + string->length != string->owner->contents.size) {
-        cell *owner = heap_new(run);
+        Cell *owner = heap_new(renderer);
         owner->is_text = true;
-        append_to_cell(run, owner, *string);
+        append_to_cell(renderer, owner, *string);
         string->owner = owner;
         string->start = 0;
     }
-    append_to_cell(run, string->owner, piece);
+    append_to_cell(renderer, string->owner, piece);
     string->length += piece.length;
 }
 
-void str_append_text(rendering *run, datum *string, const char *text) {
-    str_append(run, string, str_of(text));
+void str_append_text(Renderer *renderer, Datum *string, const char *text) {
+    str_append(renderer, string, str_of(text));
 }
 
-void str_append_char(rendering *run, datum *string, int32_t code, uint8_t mark) {
+void str_append_char(Renderer *renderer, Datum *string, int32_t code, uint8_t mark) {
     char bytes[4];
-    str_append(run, string, str_borrow((text_view){bytes, utf8_write(code, bytes)}, mark));
+    str_append(renderer, string, str_borrow((TextView){bytes, utf8_write(code, bytes)}, mark));
 }
 
-void str_append_times(rendering *run, datum *string, datum piece, int64_t times) {
+void str_append_times(Renderer *renderer, Datum *string, Datum piece, int64_t times) {
     if (piece.length == 0 || times <= 0) {
         return;
     }
     const uint64_t bytes = size_mul(piece.length, (uint64_t)times);
-    check_length(run, bytes);
+    check_length(renderer, bytes);
     const size_t start = string->length;
-    str_append(run, string, piece);
+    str_append(renderer, string, piece);
     for (size_t done = piece.length; done < bytes; done = string->length - start) {
-        str_append(run, string, str_slice(*string, start, start + size_min(done, bytes - done)));
+        str_append(renderer, string,
+                   str_slice(*string, start, start + size_min(done, bytes - done)));
     }
 }
 
-void str_append_format(rendering *run, datum *string, uint8_t mark, const char *format, ...) {
+void str_append_format(Renderer *renderer, Datum *string, uint8_t mark, const char *format, ...) {
     char text[401];
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    render_spend(run, 4);
-    str_append(run, string, str_borrow(text_of(text), mark));
+    render_spend(renderer, 4);
+    str_append(renderer, string, str_borrow(text_of(text), mark));
 }
 
-size_t str_count_chars(rendering *run, datum string) {
-    const text_view text = str_view(string);
-    render_spend_bytes(run, text.length);
+size_t str_count_chars(Renderer *renderer, Datum string) {
+    const TextView text = str_view(string);
+    render_spend_bytes(renderer, text.length);
     return utf8_count(text);
 }
 
-size_t str_char_offset(rendering *run, datum string, uint64_t index) {
-    const text_view text = str_view(string);
+size_t str_char_offset(Renderer *renderer, Datum string, uint64_t index) {
+    const TextView text = str_view(string);
     size_t at = 0;
     for (; at < text.length; at++) {
         if (!utf8_continues(text.data[at]) && index-- == 0) {
             break;
         }
     }
-    render_spend_bytes(run, at);
+    render_spend_bytes(renderer, at);
     return at;
 }
 
-int64_t str_find(rendering *run, datum string, datum part, size_t from) {
-    const text_view text = str_view(string);
+int64_t str_find(Renderer *renderer, Datum string, Datum part, size_t from) {
+    const TextView text = str_view(string);
     const char *found =
         memmem(text.data + from, text.length - from, str_view(part).data, part.length);
     const size_t end = found != NULL ? (size_t)(found - text.data) + part.length : text.length;
-    render_spend_bytes(run, end - from);
+    render_spend_bytes(renderer, end - from);
     return found != NULL ? found - text.data : -1;
 }
 
-int64_t str_find_last(rendering *run, datum string, datum part) {
-    const text_view text = str_view(string), wanted = str_view(part);
+int64_t str_find_last(Renderer *renderer, Datum string, Datum part) {
+    const TextView text = str_view(string), wanted = str_view(part);
     int64_t at = (int64_t)text.length - (int64_t)wanted.length;
     for (; at >= 0 && wanted.length > 0; at--) {
         if (text.data[at] == wanted.data[0]) {
-            render_spend_bytes(run, wanted.length);
+            render_spend_bytes(renderer, wanted.length);
             if (memcmp(text.data + at, wanted.data, wanted.length) == 0) {
                 break;
             }
         }
     }
     at = at < 0 ? -1 : at;
-    render_spend_bytes(run, (uint64_t)((int64_t)text.length - at));
+    render_spend_bytes(renderer, (uint64_t)((int64_t)text.length - at));
     return at;
 }
 

@@ -5,7 +5,7 @@
 #include "base/arena.h"
 #include "jinja/datum.h"
 
-typedef enum lexeme_kind {
+typedef enum LexemeKind {
     LEXEME_END, /* of the template */
     LEXEME_TEXT,
     LEXEME_PRINT_START,
@@ -14,16 +14,16 @@ typedef enum lexeme_kind {
     LEXEME_NAME,
     LEXEME_SYMBOL,
     LEXEME_LITERAL
-} lexeme_kind;
+} LexemeKind;
 
-typedef struct lexeme {
-    lexeme_kind kind;
+typedef struct Lexeme {
+    LexemeKind kind;
     uint32_t line;
-    datum content; /* a literal's value, or else its spelling */
-} lexeme;
+    Datum content; /* a literal's value, or else its spelling */
+} Lexeme;
 
 /* The comments name what a kind has of the fields below. Lists are linked by `next`. */
-typedef enum node_kind {
+typedef enum NodeKind {
     NODE_CONSTANT,  /* constant; as a statement, text */
     NODE_NAME,      /* constant */
     NODE_LIST,      /* first: the items */
@@ -56,33 +56,33 @@ typedef enum node_kind {
     NODE_WITH,   /* first: NODE_SET for each variable, second: the body */
     NODE_BREAK,
     NODE_CONTINUE
-} node_kind;
+} NodeKind;
 
 /* Names that a macro is given only if its body has them. */
 enum { USES_CALLER = 1, USES_VARARGS = 2, USES_KWARGS = 4 };
 
-typedef struct node node;
-struct node {
+typedef struct Node Node;
+struct Node {
     uint8_t kind, operation, uses;
     bool is_recursive;
     uint32_t line;
-    datum constant;
-    node *first, *second, *third;
+    Datum constant;
+    Node *first, *second, *third;
     union {
-        node *fourth, *next_branch;
-        const struct builtin *function;
+        Node *fourth, *next_branch;
+        const struct Builtin *function;
     };
-    node *next;
+    Node *next;
 };
 
-struct jinja_template {
-    arena memory;
-    const node *body;
+struct JinjaTemplate {
+    Arena arena;
+    const Node *body;
 };
 
-typedef struct parser {
-    arena *memory;
-    buffer lexemes;
+typedef struct Parser {
+    Arena *arena;
+    Buffer lexemes;
     size_t at;
     uint32_t nesting;
     uint32_t loops; /* around this place, inside the nearest macro */
@@ -90,45 +90,45 @@ typedef struct parser {
     jmp_buf failure;
     snug_status status;
     snug_error *error;
-} parser;
+} Parser;
 
 /* ---- lexer.c ---- */
 
 /* `source` is valid UTF-8 with "\n" for line ends and a NUL after it. It outlives the tree. */
-void lexer_run(parser *parse, text_view source);
+void lexer_run(Parser *parser, TextView source);
 
 /* ---- parser.c ---- */
 
-_Noreturn void parser_fail(parser *parse, uint32_t line, const char *format, ...) PRINTF_LIKE(3);
-_Noreturn void parser_run_out(parser *parse);
+_Noreturn void parser_fail(Parser *parser, uint32_t line, const char *format, ...) PRINTF_LIKE(3);
+_Noreturn void parser_run_out(Parser *parser);
 /* "expected <wanted>, not" what comes next. */
-_Noreturn void parser_reject(parser *parse, const char *wanted);
-void *parser_alloc(parser *parse, size_t bytes);
-node *parser_node(parser *parse, node_kind kind, node *first, node *second);
-void parser_enter(parser *parse);
-void parser_leave(parser *parse);
+_Noreturn void parser_reject(Parser *parser, const char *wanted);
+void *parser_alloc(Parser *parser, size_t bytes);
+Node *parser_node(Parser *parser, NodeKind kind, Node *first, Node *second);
+void parser_enter(Parser *parser);
+void parser_leave(Parser *parser);
 
-const lexeme *parser_peek(const parser *parse, size_t ahead);
+const Lexeme *parser_peek(const Parser *parser, size_t ahead);
 /* `spelling` is a name or a symbol. */
-bool parser_sees(const parser *parse, size_t ahead, const char *spelling);
-bool parser_accept(parser *parse, const char *spelling);
-void parser_expect(parser *parse, const char *spelling);
-datum parser_take_name(parser *parse);
+bool parser_sees(const Parser *parser, size_t ahead, const char *spelling);
+bool parser_accept(Parser *parser, const char *spelling);
+void parser_expect(Parser *parser, const char *spelling);
+Datum parser_take_name(Parser *parser);
 /* Before each item of a list that ends in `close`, which it takes. A last comma is allowed. */
-bool parser_has_item(parser *parse, bool is_first, const char *close);
+bool parser_has_item(Parser *parser, bool is_first, const char *close);
 
 /* ---- parse_expression.c ---- */
 
-node *parse_expression(parser *parse);
+Node *parse_expression(Parser *parser);
 /* Expressions with commas between them make a tuple. */
-node *parse_tuple(parser *parse, bool with_choice);
+Node *parse_tuple(Parser *parser, bool with_choice);
 /* What is assigned to. */
-node *parse_target(parser *parse);
+Node *parse_target(Parser *parser);
 /* From the name of the first of a chain of filters. */
-node *parse_filters(parser *parse, node *subject);
+Node *parse_filters(Parser *parser, Node *subject);
 
 /* ---- parse_statement.c ---- */
 
-node *parse_template(parser *parse);
+Node *parse_template(Parser *parser);
 
 #endif

@@ -9,49 +9,50 @@
     (SEQUENCES | KIND(KEYS) | KIND(VALUES) | KIND(ITEMS) | KIND(GENERATOR) | KIND(LOOP))
 #define CALLABLES (KIND(UNDEFINED) | KIND(LOOP) | KIND(MACRO) | KIND(BUILTIN))
 
-static datum test_kind(rendering *run, const invocation *call) {
-    (void)run;
+static Datum test_kind(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     return datum_bool(call->variant & (1 << call->self.kind));
 }
 
-static datum test_boolean(rendering *run, const invocation *call) {
-    (void)run;
+static Datum test_boolean(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     return datum_bool(call->self.kind == DATUM_BOOL && call->self.integer == call->variant);
 }
 
-static datum test_escaped(rendering *run, const invocation *call) {
-    (void)run;
+static Datum test_escaped(Renderer *renderer, const Invocation *call) {
+    (void)renderer;
     return datum_bool(call->self.kind == DATUM_STRING && call->self.is_safe);
 }
 
-static datum test_remainder(rendering *run, const invocation *call) {
-    const datum divisor = call->given[0].kind != DATUM_ABSENT ? call->given[0] : datum_integer(2);
-    const datum remainder = operator_apply(run, OPERATOR_REMAINDER, call->self, divisor);
-    return datum_bool(datum_equals(run, remainder, datum_integer(call->variant)));
+static Datum test_remainder(Renderer *renderer, const Invocation *call) {
+    const Datum divisor = call->given[0].kind != DATUM_ABSENT ? call->given[0] : datum_integer(2);
+    const Datum remainder = operator_apply(renderer, OPERATOR_REMAINDER, call->self, divisor);
+    return datum_bool(datum_equals(renderer, remainder, datum_integer(call->variant)));
 }
 
-static datum test_case(rendering *run, const invocation *call) {
-    return datum_bool(str_has_case(run, datum_str(run, call->self), call->variant));
+static Datum test_case(Renderer *renderer, const Invocation *call) {
+    return datum_bool(str_has_case(renderer, datum_str(renderer, call->self), call->variant));
 }
 
-static datum test_operator(rendering *run, const invocation *call) {
-    return operator_apply(run, call->variant, call->self, call->given[0]);
+static Datum test_operator(Renderer *renderer, const Invocation *call) {
+    return operator_apply(renderer, call->variant, call->self, call->given[0]);
 }
 
-static datum test_sameas(rendering *run, const invocation *call) {
-    const datum left = call->self, right = call->given[0];
+static Datum test_sameas(Renderer *renderer, const Invocation *call) {
+    const Datum left = call->self, right = call->given[0];
     const bool is_simple = left.kind >= DATUM_NONE && left.kind <= DATUM_STRING;
     return datum_bool(left.kind == right.kind && left.kind != DATUM_UNDEFINED &&
-                      (is_simple || left.owner == right.owner) && datum_equals(run, left, right));
+                      (is_simple || left.owner == right.owner) &&
+                      datum_equals(renderer, left, right));
 }
 
-static datum test_is_builtin(rendering *run, const invocation *call) {
-    const text_view name = str_view(datum_str(run, call->self));
+static Datum test_is_builtin(Renderer *renderer, const Invocation *call) {
+    const TextView name = str_view(datum_str(renderer, call->self));
     return datum_bool(call->variant ? builtin_find_filter(name)
                                     : builtin_find(builtin_tests, name));
 }
 
-const builtin builtin_tests[] = {
+const Builtin builtin_tests[] = {
     {"defined", test_kind, "", ~KIND(UNDEFINED)},
     {"undefined", test_kind, "", KIND(UNDEFINED)},
     {"none", test_kind, "", KIND(NONE)},

@@ -3,123 +3,128 @@
 
 #include <string.h>
 
-static datum plain_str(rendering *run, datum item) {
-    datum text = datum_str(run, item);
+static Datum plain_str(Renderer *renderer, Datum item) {
+    Datum text = datum_str(renderer, item);
     text.is_safe = false;
     return text;
 }
 
-static datum filter_string(rendering *run, const invocation *call) {
-    return datum_str(run, call->self);
+static Datum filter_string(Renderer *renderer, const Invocation *call) {
+    return datum_str(renderer, call->self);
 }
 
-static datum filter_safe(rendering *run, const invocation *call) {
-    datum text = datum_str(run, call->self);
+static Datum filter_safe(Renderer *renderer, const Invocation *call) {
+    Datum text = datum_str(renderer, call->self);
     text.is_safe = true;
     return text;
 }
 
-static datum filter_escape(rendering *run, const invocation *call) {
-    return datum_escape(run, call->variant ? plain_str(run, call->self) : call->self);
+static Datum filter_escape(Renderer *renderer, const Invocation *call) {
+    return datum_escape(renderer, call->variant ? plain_str(renderer, call->self) : call->self);
 }
 
-static datum filter_trim(rendering *run, const invocation *call) {
-    return str_strip(run, datum_str(run, call->self), call->given[0], SIDE_BOTH);
+static Datum filter_trim(Renderer *renderer, const Invocation *call) {
+    return str_strip(renderer, datum_str(renderer, call->self), call->given[0], SIDE_BOTH);
 }
 
-static datum filter_case(rendering *run, const invocation *call) {
-    return str_change_case(run, datum_str(run, call->self), call->variant);
+static Datum filter_case(Renderer *renderer, const Invocation *call) {
+    return str_change_case(renderer, datum_str(renderer, call->self), call->variant);
 }
 
 /* Unlike str.title, it starts a word only after a space, a hyphen or an opening bracket. */
-static datum filter_title(rendering *run, const invocation *call) {
-    const datum text = datum_str(run, call->self);
-    datum out = EMPTY_STRING;
+static Datum filter_title(Renderer *renderer, const Invocation *call) {
+    const Datum text = datum_str(renderer, call->self);
+    Datum out = EMPTY_STRING;
     for (size_t start = 0, end = 0; start < text.length; start = end) {
         for (bool ended = false; !ended && end < text.length;) {
-            const utf8_char next = str_char_at(text, end);
+            const Utf8Char next = str_char_at(text, end);
             ended = char_is_space(next.code) ||
                     (next.code > 0 && next.code < 0x80 && strchr("-({[<", next.code) != NULL);
             end += next.length;
         }
         const size_t second = start + str_char_at(text, start).length;
-        str_append(run, &out, str_change_case(run, str_slice(text, start, second), CASE_UPPER));
-        str_append(run, &out, str_change_case(run, str_slice(text, second, end), CASE_LOWER));
+        str_append(renderer, &out,
+                   str_change_case(renderer, str_slice(text, start, second), CASE_UPPER));
+        str_append(renderer, &out,
+                   str_change_case(renderer, str_slice(text, second, end), CASE_LOWER));
     }
     return out;
 }
 
-static datum filter_center(rendering *run, const invocation *call) {
-    return str_center(run, datum_str(run, call->self), datum_integer_or(run, call->given[0], 80),
-                      str_of(" "));
+static Datum filter_center(Renderer *renderer, const Invocation *call) {
+    return str_center(renderer, datum_str(renderer, call->self),
+                      datum_integer_or(renderer, call->given[0], 80), str_of(" "));
 }
 
-static datum filter_replace(rendering *run, const invocation *call) {
-    const datum text = plain_str(run, call->self), old = datum_str(run, call->given[0]);
-    return str_replace(run, text, old, datum_str(run, call->given[1]),
-                       datum_integer_or(run, call->given[2], -1));
+static Datum filter_replace(Renderer *renderer, const Invocation *call) {
+    const Datum text = plain_str(renderer, call->self), old = datum_str(renderer, call->given[0]);
+    return str_replace(renderer, text, old, datum_str(renderer, call->given[1]),
+                       datum_integer_or(renderer, call->given[2], -1));
 }
 
-static datum filter_format(rendering *run, const invocation *call) {
-    const arguments given = call->rest;
-    return format_with_percent(
-        run, datum_str(run, call->self),
-        dict_size(given.named) > 0 ? given.named : datum_as(given.positional, DATUM_TUPLE));
+static Datum filter_format(Renderer *renderer, const Invocation *call) {
+    const Arguments arguments = call->rest;
+    return format_with_percent(renderer, datum_str(renderer, call->self),
+                               dict_size(arguments.named) > 0
+                                   ? arguments.named
+                                   : datum_as(arguments.positional, DATUM_TUPLE));
 }
 
 /* A string, or a number of spaces. */
-static datum indentation(rendering *run, datum width) {
+static Datum indentation(Renderer *renderer, Datum width) {
     if (width.kind == DATUM_STRING) {
         return width;
     }
-    datum spaces = EMPTY_STRING;
-    str_append_times(run, &spaces, str_of(" "), datum_integer_or(run, width, 4));
+    Datum spaces = EMPTY_STRING;
+    str_append_times(renderer, &spaces, str_of(" "), datum_integer_or(renderer, width, 4));
     return spaces;
 }
 
-static datum filter_indent(rendering *run, const invocation *call) {
-    const datum indent = indentation(run, call->given[0]);
+static Datum filter_indent(Renderer *renderer, const Invocation *call) {
+    const Datum indent = indentation(renderer, call->given[0]);
     const bool indents_first = datum_truth(call->given[1]);
     const bool indents_blank = datum_truth(call->given[2]);
-    datum text = datum_need_string(run, call->self), out = EMPTY_STRING;
-    str_append_text(run, &text, "\n");
-    const datum lines = str_lines(run, text, false);
+    Datum text = datum_need_string(renderer, call->self), out = EMPTY_STRING;
+    str_append_text(renderer, &text, "\n");
+    const Datum lines = str_lines(renderer, text, false);
     for (size_t i = 0; i < lines.length; i++) {
-        const datum line = list_at(lines, i);
-        str_append_text(run, &out, i > 0 ? "\n" : "");
+        const Datum line = list_at(lines, i);
+        str_append_text(renderer, &out, i > 0 ? "\n" : "");
         if (i == 0 ? indents_first : indents_blank || line.length > 0) {
-            str_append(run, &out, indent);
+            str_append(renderer, &out, indent);
         }
-        str_append(run, &out, line);
+        str_append(renderer, &out, line);
     }
     out.is_safe = text.is_safe;
     return out;
 }
 
-static datum filter_truncate(rendering *run, const invocation *call) {
-    const int64_t length = datum_integer_or(run, call->given[0], 255);
-    const datum end =
-        datum_is_given(call->given[2]) ? datum_need_string(run, call->given[2]) : str_of("...");
-    const int64_t leeway = datum_integer_or(run, call->given[3], 5);
-    if (length < datum_length(run, end) || leeway < 0) {
-        render_fail(run, "'truncate' needs a length that holds its end, and no negative leeway");
+static Datum filter_truncate(Renderer *renderer, const Invocation *call) {
+    const int64_t length = datum_integer_or(renderer, call->given[0], 255);
+    const Datum end = datum_is_given(call->given[2]) ? datum_need_string(renderer, call->given[2])
+                                                     : str_of("...");
+    const int64_t leeway = datum_integer_or(renderer, call->given[3], 5);
+    if (length < datum_length(renderer, end) || leeway < 0) {
+        render_fail(renderer,
+                    "'truncate' needs a length that holds its end, and no negative leeway");
     }
-    const int64_t actual = datum_length(run, call->self);
+    const int64_t actual = datum_length(renderer, call->self);
     if (actual >= 0 && actual - length <= leeway) {
         return call->self;
     }
-    datum kept = access_slice(run, datum_need_string(run, call->self), NO_DATUM,
-                              datum_integer(length - datum_length(run, end)), NO_DATUM);
-    const int64_t space = datum_truth(call->given[1]) ? -1 : str_find_last(run, kept, str_of(" "));
+    Datum kept = access_slice(renderer, datum_need_string(renderer, call->self), NO_DATUM,
+                              datum_integer(length - datum_length(renderer, end)), NO_DATUM);
+    const int64_t space =
+        datum_truth(call->given[1]) ? -1 : str_find_last(renderer, kept, str_of(" "));
     kept = space >= 0 ? str_slice(kept, 0, (size_t)space) : kept;
-    return operator_apply(run, OPERATOR_ADD, kept, end);
+    return operator_apply(renderer, OPERATOR_ADD, kept, end);
 }
 
-static datum filter_wordcount(rendering *run, const invocation *call) {
-    const datum text = datum_str(run, call->self);
+static Datum filter_wordcount(Renderer *renderer, const Invocation *call) {
+    const Datum text = datum_str(renderer, call->self);
     int64_t count = 0;
     bool in_word = false;
-    render_spend(run, text.length);
+    render_spend(renderer, text.length);
     for (size_t at = 0; at < text.length; at += str_char_at(text, at).length) {
         const int32_t code = str_char_at(text, at).code;
         const bool is_word = code == '_' || char_is_alphanumeric(code);
@@ -129,55 +134,55 @@ static datum filter_wordcount(rendering *run, const invocation *call) {
     return datum_integer(count);
 }
 
-static void append_for_url(rendering *run, datum *out, datum item, bool in_query) {
-    const datum text = datum_str(run, item);
+static void append_for_url(Renderer *renderer, Datum *out, Datum item, bool in_query) {
+    const Datum text = datum_str(renderer, item);
     for (size_t i = 0; i < text.length; i++) {
         const uint8_t byte = (uint8_t)str_view(text).data[i];
         const bool is_plain =
             byte > 0 && byte < 0x80 &&
             (char_is_alphanumeric(byte) || strchr(in_query ? "_.-~ " : "_.-~/", byte) != NULL);
-        str_append_format(run, out, str_mark_at(text, i), is_plain ? "%c" : "%%%02X",
+        str_append_format(renderer, out, str_mark_at(text, i), is_plain ? "%c" : "%%%02X",
                           is_plain && byte == ' ' ? '+' : byte);
     }
 }
 
-static datum filter_urlencode(rendering *run, const invocation *call) {
-    datum out = EMPTY_STRING;
+static Datum filter_urlencode(Renderer *renderer, const Invocation *call) {
+    Datum out = EMPTY_STRING;
     if (call->self.kind == DATUM_STRING || !datum_is_iterable(call->self)) {
-        append_for_url(run, &out, call->self, false);
+        append_for_url(renderer, &out, call->self, false);
         return out;
     }
-    const datum pairs = call->self.kind == DATUM_DICT ? dict_view(run, call->self, DATUM_ITEMS)
-                                                      : datum_items(run, call->self);
+    const Datum pairs = call->self.kind == DATUM_DICT ? dict_view(renderer, call->self, DATUM_ITEMS)
+                                                      : datum_items(renderer, call->self);
     for (size_t i = 0; i < pairs.length; i++) {
-        const datum pair = datum_need_pair(run, list_at(pairs, i));
-        str_append_text(run, &out, i > 0 ? "&" : "");
-        append_for_url(run, &out, list_at(pair, 0), true);
-        str_append_text(run, &out, "=");
-        append_for_url(run, &out, list_at(pair, 1), true);
+        const Datum pair = datum_need_pair(renderer, list_at(pairs, i));
+        str_append_text(renderer, &out, i > 0 ? "&" : "");
+        append_for_url(renderer, &out, list_at(pair, 0), true);
+        str_append_text(renderer, &out, "=");
+        append_for_url(renderer, &out, list_at(pair, 1), true);
     }
     return out;
 }
 
 /* transformers' own, which is json.dumps and escapes nothing for HTML. */
-static datum filter_tojson(rendering *run, const invocation *call) {
+static Datum filter_tojson(Renderer *renderer, const Invocation *call) {
     const bool indents = datum_is_given(call->given[1]);
-    json_style style = {.only_ascii = datum_truth(call->given[0]),
-                        .sorts_keys = datum_truth(call->given[3]),
-                        .indent = indents ? indentation(run, call->given[1]) : NO_DATUM,
-                        .comma = str_of(indents ? "," : ", "),
-                        .colon = str_of(": ")};
+    JsonStyle style = {.only_ascii = datum_truth(call->given[0]),
+                       .sorts_keys = datum_truth(call->given[3]),
+                       .indent = indents ? indentation(renderer, call->given[1]) : NO_DATUM,
+                       .comma = str_of(indents ? "," : ", "),
+                       .colon = str_of(": ")};
     if (datum_is_given(call->given[2])) {
-        const datum separators = datum_need_pair(run, call->given[2]);
-        style.comma = datum_need_string(run, list_at(separators, 0));
-        style.colon = datum_need_string(run, list_at(separators, 1));
+        const Datum separators = datum_need_pair(renderer, call->given[2]);
+        style.comma = datum_need_string(renderer, list_at(separators, 0));
+        style.colon = datum_need_string(renderer, list_at(separators, 1));
     }
-    datum out = EMPTY_STRING;
-    datum_append_json(run, &out, call->self, &style);
+    Datum out = EMPTY_STRING;
+    datum_append_json(renderer, &out, call->self, &style);
     return out;
 }
 
-const builtin text_filters[] = {
+const Builtin text_filters[] = {
     {"string", filter_string, "", 0},
     {"safe", filter_safe, "", 0},
     {"escape", filter_escape, "", false},

@@ -30,17 +30,17 @@
     X(falcon)                                                                                      \
     X(opt)
 
-#define DECLARE(name) extern const architecture name##_architecture;
+#define DECLARE(name) extern const Architecture name##_architecture;
 #define ADDRESS(name) &name##_architecture,
 #define SPELL(name) ", " #name
 
 EACH_ARCHITECTURE(DECLARE)
-static const architecture *const registry[] = {EACH_ARCHITECTURE(ADDRESS)};
+static const Architecture *const registry[] = {EACH_ARCHITECTURE(ADDRESS)};
 static const char listing[] = EACH_ARCHITECTURE(SPELL);
 
-static const architecture *find_named(settings *reader, const char *name, bool gguf) {
+static const Architecture *find_named(SettingsReader *reader, const char *name, bool gguf) {
     for (size_t i = 0; i < COUNT_OF(registry); i++) {
-        const architecture *entry = registry[i];
+        const Architecture *entry = registry[i];
         if (gguf ? strcmp(entry->gguf.name, name) == 0
                  : word_listed(entry->name, name) || word_listed(entry->aliases, name)) {
             reader->gguf_name = gguf ? entry->gguf.name : NULL;
@@ -53,10 +53,10 @@ static const architecture *find_named(settings *reader, const char *name, bool g
 }
 
 /* Old checkpoints name only their class: LLaMAForCausalLM, GPT2LMHeadModel, BloomModel. */
-static const architecture *find_by_class(settings *reader) {
+static const Architecture *find_by_class(SettingsReader *reader) {
     static const char *const endings[] = {"ForCausalLM", "ForConditionalGeneration", "LMHeadModel",
                                           "Model"};
-    const value *classes = settings_config(reader, "architectures");
+    const Value *classes = settings_config(reader, "architectures");
     const bool listed = classes && classes->kind == VALUE_ARRAY && classes->count > 0;
     const char *class_name = listed ? value_as_string(&classes->items[0]) : NULL;
     if (!class_name) {
@@ -74,7 +74,7 @@ static const architecture *find_by_class(settings *reader) {
     return find_named(reader, name, false);
 }
 
-const architecture *architecture_find(settings *reader, bool gguf) {
+const Architecture *architecture_find(SettingsReader *reader, bool gguf) {
     if (gguf) {
         const char *name = value_as_string(value_get(reader->root, "general.architecture"));
         if (!name) {
@@ -83,9 +83,10 @@ const architecture *architecture_find(settings *reader, bool gguf) {
         return name ? find_named(reader, name, true) : NULL;
     }
     const char *name = settings_text(reader, settings_config(reader, "model_type"), "");
-    const architecture *kind = *name ? find_named(reader, name, false) : find_by_class(reader);
-    const value *text = settings_config(reader, "text_config");
-    if (kind && kind->multimodal && text) {
+    const Architecture *architecture =
+        *name ? find_named(reader, name, false) : find_by_class(reader);
+    const Value *text = settings_config(reader, "text_config");
+    if (architecture && architecture->multimodal && text) {
         if (text->kind != VALUE_OBJECT) {
             settings_reject(reader, text, "but must be an object");
             return NULL;
@@ -93,5 +94,5 @@ const architecture *architecture_find(settings *reader, bool gguf) {
         reader->outer = reader->root;
         reader->root = text;
     }
-    return kind;
+    return architecture;
 }

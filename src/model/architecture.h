@@ -5,18 +5,18 @@
 #include "model/config/config.h"
 #include "model/names.h"
 
-struct builder;
+struct Builder;
 
-typedef struct architecture {
-    const char *name;    /* config.json's model_type */
-    const char *aliases; /* other model types, separated by spaces; or NULL */
-    bool multimodal;     /* the text model may be one part, with its settings in text_config */
-    design defaults;     /* transformers', for keys that config.json leaves out */
+typedef struct Architecture {
+    const char *name;     /* config.json's model_type */
+    const char *aliases;  /* other model types, separated by spaces; or NULL */
+    bool multimodal;      /* the text model may be one part, with its settings in text_config */
+    ModelConfig defaults; /* transformers', for keys that config.json leaves out */
 
-    const config_keys *keys;
+    const ConfigKeys *keys;
     const char *own_keys; /* those that it reads of the ones that unsupported.c refuses */
-    const tensor_names *family_names; /* what `names` changes, or NULL */
-    const tensor_names *names;
+    const TensorNames *family_names; /* what `names` changes, or NULL */
+    const TensorNames *names;
     bool transposed;  /* the layers' matrices are stored [inputs, outputs] */
     bool grouped_qkv; /* a fused QKV holds each key head's queries, key and value together */
     bool interleaved_experts; /* in a fused expert, gate and up rows alternate */
@@ -30,25 +30,25 @@ typedef struct architecture {
         bool windows;        /* llama.cpp applies the sliding window */
         bool factors;        /* the scales of embeddings, residuals, scores and logits have keys */
         bool predictors;     /* PowerInfer has a form of it */
-        const tensor_names *names; /* where they differ from the usual ones, or NULL */
+        const TensorNames *names; /* where they differ from the usual ones, or NULL */
     } gguf;
 
-    /* Reads the architecture's own settings, after design_read. May be NULL. */
-    void (*read)(settings *reader, design *shape);
+    /* Reads the architecture's own settings, after config_read. May be NULL. */
+    void (*read)(SettingsReader *reader, ModelConfig *config);
     /* Emits the ops, down to the logits. */
-    void (*build)(struct builder *b);
+    void (*build)(struct Builder *builder);
     /* Why llama.cpp would not run this design as it is meant, or NULL. May be NULL. */
-    const char *(*llama_cpp_caveat)(const design *shape);
-} architecture;
+    const char *(*llama_cpp_caveat)(const ModelConfig *config);
+} Architecture;
 
 /* The architecture that a checkpoint's settings name, or NULL after refusing it. For GGUF, this
  * also points `reader` at that architecture's keys. */
-const architecture *architecture_find(settings *reader, bool gguf);
+const Architecture *architecture_find(SettingsReader *reader, bool gguf);
 
 /* Llama's parts, which most later architectures share. */
-extern const config_keys llama_keys;
-extern const tensor_names llama_names;
-void llama_build(struct builder *b);
+extern const ConfigKeys llama_keys;
+extern const TensorNames llama_names;
+void llama_build(struct Builder *builder);
 
 #define LLAMA_KEYS                                                                                 \
     .kv_heads = "num_key_value_heads", .head_size = "head_dim", .ffn_width = "intermediate_size",  \
@@ -57,7 +57,7 @@ void llama_build(struct builder *b);
     .experts = "num_local_experts num_experts", .experts_used = "num_experts_per_tok"
 #define OWN_EXPERT_KEYS "num_local_experts num_experts"
 /* With experts that are as wide as intermediate_size, and with ones that have a key for that. */
-extern const config_keys mixtral_keys, qwen_moe_keys;
+extern const ConfigKeys mixtral_keys, qwen_moe_keys;
 
 /* Gemma 4 builds on the earlier ones. */
 #define GEMMA_DEFAULTS                                                                             \
@@ -67,11 +67,11 @@ extern const config_keys mixtral_keys, qwen_moe_keys;
     .rope = {.layer_type = FULL_LAYER, .base = 1e6, .usual = (parameters)},                        \
     .local.rope = {.layer_type = WINDOW_LAYER, .usual = (parameters)}
 #define OWN_GEMMA_KEYS "final_logit_softcapping query_pre_attn_scalar"
-extern const tensor_names gemma_names;
-void gemma_read(settings *reader, design *shape);
+extern const TensorNames gemma_names;
+void gemma_read(SettingsReader *reader, ModelConfig *config);
 
 /* Falcon was derived from BLOOM. */
-extern const tensor_names bloom_names;
+extern const TensorNames bloom_names;
 
 /* The defaults that the older architectures have from GPT. */
 #define GPT_STYLE                                                                                  \

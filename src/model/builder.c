@@ -1,39 +1,39 @@
 #include "model/builder.h"
 
 #include "model/binding.h"
-#include "model/model.h"
 #include "model/config/unsupported.h"
+#include "model/model.h"
 
 #include <math.h>
 #include <string.h>
 
-int32_t builder_append(builder *b, buffer *list, const void *record, size_t bytes) {
-    if (builder_ok(b) && !buffer_append(list, record, bytes)) {
-        settings_out_of_memory(&b->settings);
+int32_t builder_append(Builder *builder, Buffer *list, const void *record, size_t bytes) {
+    if (builder_ok(builder) && !buffer_append(list, record, bytes)) {
+        settings_out_of_memory(&builder->settings);
     }
-    return builder_ok(b) ? (int32_t)(list->size / bytes - 1) : NO_ID;
+    return builder_ok(builder) ? (int32_t)(list->size / bytes - 1) : NO_ID;
 }
 
-value_id builder_emit(builder *b, op step, value_id first, value_id second, value_id third,
-                      uint32_t width) {
-    const graph_value output = {.width = width};
-    step.in[0] = first;
-    step.in[1] = second;
-    step.in[2] = third;
-    step.out = builder_append(b, &b->values, &output, sizeof output);
-    return builder_append(b, &b->ops, &step, sizeof step) == NO_ID ? NO_ID : step.out;
+ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, ValueId third,
+                     uint32_t width) {
+    const GraphValue output = {.width = width};
+    op.in[0] = first;
+    op.in[1] = second;
+    op.in[2] = third;
+    op.out = builder_append(builder, &builder->values, &output, sizeof output);
+    return builder_append(builder, &builder->ops, &op, sizeof op) == NO_ID ? NO_ID : op.out;
 }
 
-uint32_t builder_width(const builder *b, value_id x) {
-    return x == NO_ID ? 0 : ((const graph_value *)b->values.data)[x].width;
+uint32_t builder_width(const Builder *builder, ValueId x) {
+    return x == NO_ID ? 0 : ((const GraphValue *)builder->values.data)[x].width;
 }
 
-bool builder_next_layer(builder *b) {
-    b->layer = b->next_layer++;
-    return builder_ok(b) && b->layer < b->design.layers;
+bool builder_next_layer(Builder *builder) {
+    builder->layer = builder->next_layer++;
+    return builder_ok(builder) && builder->layer < builder->config.layers;
 }
 
-static void rename_inputs(op *steps, uint32_t count, value_id from, value_id to) {
+static void rename_inputs(Op *steps, uint32_t count, ValueId from, ValueId to) {
     for (uint32_t i = 0; i < count; i++) {
         for (int slot = 0; slot < OP_MAX_INPUTS; slot++) {
             steps[i].in[slot] = steps[i].in[slot] == from ? to : steps[i].in[slot];
@@ -41,48 +41,49 @@ static void rename_inputs(op *steps, uint32_t count, value_id from, value_id to)
     }
 }
 
-static bool stores_state(const op *step) {
-    return op_stores_pages(step) || step->kind == OP_CONVOLVE || step->kind == OP_DELTA_NET;
+static bool stores_state(const Op *op) {
+    return op_stores_pages(op) || op->kind == OP_CONVOLVE || op->kind == OP_DELTA_NET;
 }
 
 /* After the last op that stores state, no row affects another, so the rest of the model runs only
  * for the rows whose logits are wanted. Values are numbered as their ops until this moves some. */
-static void narrow_to_outputs(builder *b) {
-    const uint32_t count = (uint32_t)(b->ops.size / sizeof(op));
+static void narrow_to_outputs(Builder *builder) {
+    const uint32_t count = (uint32_t)(builder->ops.size / sizeof(Op));
     uint32_t first = count;
-    while (first > 0 && !stores_state((const op *)b->ops.data + first - 1)) {
+    while (first > 0 && !stores_state((const Op *)builder->ops.data + first - 1)) {
         first--;
     }
     const uint32_t tail_count = count - first;
-    op *tail = settings_alloc(&b->settings, tail_count * sizeof *tail);
+    Op *tail = settings_alloc(&builder->settings, tail_count * sizeof *tail);
     if (!tail) {
         return;
     }
-    memcpy(tail, (const op *)b->ops.data + first, tail_count * sizeof *tail);
-    b->ops.size = first * sizeof(op);
+    memcpy(tail, (const Op *)builder->ops.data + first, tail_count * sizeof *tail);
+    builder->ops.size = first * sizeof(Op);
     for (uint32_t i = 0; i < tail_count; i++) {
         for (int slot = 0; slot < OP_MAX_INPUTS; slot++) {
-            const value_id all_rows = tail[i].in[slot];
+            const ValueId all_rows = tail[i].in[slot];
             if (all_rows != NO_ID && (uint32_t)all_rows < first) {
-                const value_id kept = builder_emit(b, (op){.kind = OP_KEEP_OUTPUTS}, all_rows,
-                                                   NO_ID, NO_ID, builder_width(b, all_rows));
+                const ValueId kept = builder_emit(builder, (Op){.kind = OP_KEEP_OUTPUTS}, all_rows,
+                                                  NO_ID, NO_ID, builder_width(builder, all_rows));
                 rename_inputs(tail, tail_count, all_rows, kept);
             }
         }
     }
     for (uint32_t i = 0; i < tail_count; i++) {
-        builder_append(b, &b->ops, &tail[i], sizeof *tail);
+        builder_append(builder, &builder->ops, &tail[i], sizeof *tail);
     }
-    graph_value *values = b->values.data;
-    for (size_t i = first; i < b->values.size / sizeof *values; i++) {
+    GraphValue *values = builder->values.data;
+    for (size_t i = first; i < builder->values.size / sizeof *values; i++) {
         values[i].outputs_only = true;
     }
-    b->model->first_output_op = first;
+    builder->graph->first_output_op = first;
 }
 
 /* Copies a list into the graph's own memory. */
-static const void *keep_list(builder *b, const buffer *list, size_t record_bytes, uint32_t *count) {
-    void *copy = list->size ? settings_alloc(&b->settings, list->size) : NULL;
+static const void *keep_list(Builder *builder, const Buffer *list, size_t record_bytes,
+                             uint32_t *count) {
+    void *copy = list->size ? settings_alloc(&builder->settings, list->size) : NULL;
     if (copy) {
         memcpy(copy, list->data, list->size);
         *count = (uint32_t)(list->size / record_bytes);
@@ -90,104 +91,111 @@ static const void *keep_list(builder *b, const buffer *list, size_t record_bytes
     return copy;
 }
 
-static void fill_graph(builder *b) {
-    graph *model = b->model;
-    model->architecture = b->kind->name;
-    model->layers = b->design.layers;
-    model->width = b->design.width;
-    model->heads = b->design.heads;
-    model->kv_heads = b->design.kv_heads;
-    model->head_size = b->design.head_size;
-    model->vocabulary = b->design.vocabulary;
-    model->trained_context = b->design.context;
-    model->context_is_hard_limit = b->design.positions == POSITIONS_TABLE;
-    model->experts = b->experts;
-    model->ops = keep_list(b, &b->ops, sizeof(op), &model->op_count);
-    model->values = keep_list(b, &b->values, sizeof(graph_value), &model->value_count);
-    model->matrices = keep_list(b, &b->matrices, sizeof(weight), &model->matrix_count);
-    model->vectors = keep_list(b, &b->vectors, sizeof(graph_vector), &model->vector_count);
+static void fill_graph(Builder *builder) {
+    Graph *graph = builder->graph;
+    graph->architecture = builder->architecture->name;
+    graph->layers = builder->config.layers;
+    graph->width = builder->config.width;
+    graph->heads = builder->config.heads;
+    graph->kv_heads = builder->config.kv_heads;
+    graph->head_size = builder->config.head_size;
+    graph->vocabulary = builder->config.vocabulary;
+    graph->trained_context = builder->config.context;
+    graph->context_is_hard_limit = builder->config.positions == POSITIONS_TABLE;
+    graph->experts = builder->experts;
+    graph->ops = keep_list(builder, &builder->ops, sizeof(Op), &graph->op_count);
+    graph->values = keep_list(builder, &builder->values, sizeof(GraphValue), &graph->value_count);
+    graph->matrices = keep_list(builder, &builder->matrices, sizeof(Weight), &graph->matrix_count);
+    graph->vectors =
+        keep_list(builder, &builder->vectors, sizeof(GraphVector), &graph->vector_count);
 }
 
-static void read_design(builder *b) {
-    b->design = b->kind->defaults;
-    design_read(&b->settings, b->kind->keys, &b->design);
-    binding_start(b);
-    if (b->kind->read) {
-        b->kind->read(&b->settings, &b->design);
+static void read_config(Builder *builder) {
+    builder->config = builder->architecture->defaults;
+    config_read(&builder->settings, builder->architecture->keys, &builder->config);
+    binding_start(builder);
+    if (builder->architecture->read) {
+        builder->architecture->read(&builder->settings, &builder->config);
     }
-    design_complete(&b->settings, &b->design);
-    if (b->source->has_predictors && (!b->kind->gguf.predictors || b->design.experts.count > 0)) {
-        settings_refuse(&b->settings,
+    config_complete(&builder->settings, &builder->config);
+    if (builder->checkpoint->has_predictors &&
+        (!builder->architecture->gguf.predictors || builder->config.experts.count > 0)) {
+        settings_refuse(&builder->settings,
                         "this PowerInfer file holds a %s model%s, but only llama, bamboo, falcon "
                         "and opt without experts are supported: use an ordinary GGUF of it",
-                        b->kind->name, b->design.experts.count > 0 ? " with experts" : "");
+                        builder->architecture->name,
+                        builder->config.experts.count > 0 ? " with experts" : "");
     }
-    unsupported_check(&b->settings, b->kind->own_keys);
+    unsupported_check(&builder->settings, builder->architecture->own_keys);
 }
 
-static snug_status run_with(builder *b, ledger *book, const checkpoint *source,
-                            prediction_choice choice, snug_error *error) {
-    const buffer empty = {.book = book};
-    *b = (builder){.source = source,
-                   .model = ledger_alloc(book, sizeof *b->model),
-                   .prediction = choice,
-                   .token_table = NO_ID,
-                   .angles = {NO_ID, NO_ID},
-                   .ops = empty,
-                   .values = empty,
-                   .matrices = empty,
-                   .vectors = empty,
-                   .bindings = empty};
-    if (!b->model) {
-        return FAIL_MEMORY(book, "the model's description", error);
+static snug_status run_with(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                            PredictionChoice choice, snug_error *error) {
+    const Buffer empty = {.ledger = ledger};
+    *builder = (Builder){.checkpoint = checkpoint,
+                         .graph = ledger_alloc(ledger, sizeof *builder->graph),
+                         .prediction = choice,
+                         .token_table = NO_ID,
+                         .angles = {NO_ID, NO_ID},
+                         .ops = empty,
+                         .values = empty,
+                         .matrices = empty,
+                         .vectors = empty,
+                         .bindings = empty};
+    if (!builder->graph) {
+        return FAIL_MEMORY(ledger, "the model's description", error);
     }
-    b->model->memory.book = book;
-    b->settings = (settings){.root = source->settings, .memory = &b->model->memory, .error = error};
-    b->kind = architecture_find(&b->settings, source->format == FORMAT_GGUF);
-    if (b->kind) {
-        read_design(b);
+    builder->graph->arena.ledger = ledger;
+    builder->settings = (SettingsReader){
+        .root = checkpoint->settings, .arena = &builder->graph->arena, .error = error};
+    builder->architecture =
+        architecture_find(&builder->settings, checkpoint->format == FORMAT_GGUF);
+    if (builder->architecture) {
+        read_config(builder);
     }
-    if (b->kind && builder_ok(b)) {
-        b->attention_scale = b->design.attention_scale != 0 ? b->design.attention_scale
-                                                            : 1 / sqrtf((float)b->design.head_size);
-        b->kind->build(b);
-        binding_refuse_unused(b);
-        narrow_to_outputs(b);
-        fill_graph(b);
+    if (builder->architecture && builder_ok(builder)) {
+        builder->attention_scale = builder->config.attention_scale != 0
+                                       ? builder->config.attention_scale
+                                       : 1 / sqrtf((float)builder->config.head_size);
+        builder->architecture->build(builder);
+        binding_refuse_unused(builder);
+        narrow_to_outputs(builder);
+        fill_graph(builder);
     }
-    return b->settings.status;
+    return builder->settings.status;
 }
 
-snug_status builder_run(builder *b, ledger *book, const checkpoint *source, snug_error *error) {
-    return run_with(b, book, source, (prediction_choice){0}, error);
+snug_status builder_run(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                        snug_error *error) {
+    return run_with(builder, ledger, checkpoint, (PredictionChoice){0}, error);
 }
 
-void builder_release(builder *b) {
-    buffer_release(&b->ops);
-    buffer_release(&b->values);
-    buffer_release(&b->matrices);
-    buffer_release(&b->vectors);
-    buffer_release(&b->bindings);
-    ledger_free(b->used);
-    graph_free(b->model);
+void builder_release(Builder *builder) {
+    buffer_release(&builder->ops);
+    buffer_release(&builder->values);
+    buffer_release(&builder->matrices);
+    buffer_release(&builder->vectors);
+    buffer_release(&builder->bindings);
+    ledger_free(builder->used);
+    graph_free(builder->graph);
 }
 
-snug_status model_describe(ledger *book, const checkpoint *source, prediction_choice choice,
-                           graph **described, snug_error *error) {
-    builder b;
-    const snug_status status = run_with(&b, book, source, choice, error);
+snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
+                           Graph **described, snug_error *error) {
+    Builder builder;
+    const snug_status status = run_with(&builder, ledger, checkpoint, choice, error);
     *described = NULL;
     if (status == SNUG_OK) {
-        *described = b.model;
-        b.model = NULL;
+        *described = builder.graph;
+        builder.graph = NULL;
     }
-    builder_release(&b);
+    builder_release(&builder);
     return status;
 }
 
-void graph_free(graph *model) {
-    if (model) {
-        arena_release(&model->memory);
-        ledger_free(model);
+void graph_free(Graph *graph) {
+    if (graph) {
+        arena_release(&graph->arena);
+        ledger_free(graph);
     }
 }

@@ -6,6 +6,6 @@
 
 /* A flat object in the builder's memory, or NULL after an error. Sets `*caveat` if llama.cpp would
  * ignore one of the keys. */
-const value *export_keys(builder *b, const char **caveat);
+const Value *export_keys(Builder *builder, const char **caveat);
 
 #endif

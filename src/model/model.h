@@ -5,22 +5,22 @@
 #include "graph/graph.h"
 
 /* What a user may change about a model with predictors. All zeros changes nothing. */
-typedef struct prediction_choice {
+typedef struct PredictionChoice {
     bool off;
     bool has_threshold;
     float threshold;
-} prediction_choice;
+} PredictionChoice;
 
-/* Binds every weight and reads none. The graph borrows from `source`. */
-snug_status model_describe(ledger *book, const checkpoint *source, prediction_choice choice,
-                           graph **described, snug_error *error);
+/* Binds every weight and reads none. The graph borrows from `checkpoint`. */
+snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
+                           Graph **described, snug_error *error);
 
 /* Ranks the neurons of a model with predictors by the statistics beside it. Where those are absent
  * or damaged, a typical skew stands in, and `note` says so. */
-snug_status model_rank_neurons(const checkpoint *source, graph *model, snug_error *note,
+snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_error *note,
                                snug_error *error);
 
 /* Accepts NULL. */
-void graph_free(graph *model);
+void graph_free(Graph *graph);
 
 #endif

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum weight_role {
+typedef enum WeightRole {
     ROLE_TOKEN_TABLE,
     ROLE_POSITION_TABLE,
     ROLE_EMBEDDING_NORM,
@@ -72,38 +72,38 @@ typedef enum weight_role {
     ROLE_DELTA_OUTPUT,
     ROLE_COUNT,
     ROLE_NONE = ROLE_COUNT
-} weight_role;
+} WeightRole;
 
 #define ROLE_FIRST_IN_LAYER ROLE_ATTENTION_NORM
 
 /* A module may have several spellings, separated by spaces. In one, `*` stands for an expert's
  * number, and a leading `=` marks a bare parameter: it has no ".weight", and its bias is "_bias".
  */
-typedef struct tensor_names {
+typedef struct TensorNames {
     const char *trunk; /* before all but the head; a checkpoint may leave it out */
     const char *layer; /* before a layer's number */
     const char *modules[ROLE_COUNT];
-} tensor_names;
+} TensorNames;
 
-extern const tensor_names gguf_names;
+extern const TensorNames gguf_names;
 
-typedef struct tensor_name {
+typedef struct TensorName {
     char text[160];
     bool bare;
     bool numbered; /* it is one expert's */
-} tensor_name;
+} TensorName;
 
-typedef struct name_choice {
-    weight_role role; /* must have a name */
+typedef struct NameChoice {
+    WeightRole role; /* must have a name */
     uint32_t spelling, layer, expert;
-} name_choice;
+} NameChoice;
 
-uint32_t names_spellings(const tensor_names *names, weight_role role);
+uint32_t names_spellings(const TensorNames *names, WeightRole role);
 
 /* `suffix` is ".weight", ".bias", or "" for the module. */
-tensor_name names_spell(const tensor_names *names, name_choice choice, const char *suffix);
+TensorName names_spell(const TensorNames *names, NameChoice choice, const char *suffix);
 
 /* Overlays the names that `changes` has. */
-void names_merge(tensor_names *names, const tensor_names *changes);
+void names_merge(TensorNames *names, const TensorNames *changes);
 
 #endif

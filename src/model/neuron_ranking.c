@@ -13,38 +13,38 @@
  * and the rates fall as 1 / rank from there: a tenth of them fire, skewed as in trained models. */
 #define TYPICAL_ALWAYS_ON 0.02F
 
-typedef struct counted_neuron {
+typedef struct CountedNeuron {
     float count;
     uint32_t id;
-} counted_neuron;
+} CountedNeuron;
 
 static int compare_hottest_first(const void *a, const void *b) {
-    const counted_neuron *one = a, *other = b;
+    const CountedNeuron *one = a, *other = b;
     if (one->count != other->count) {
         return one->count > other->count ? -1 : 1;
     }
     return (one->id > other->id) - (one->id < other->id);
 }
 
-static uint32_t block_count(const graph_neurons *layer) {
+static uint32_t block_count(const GraphNeurons *layer) {
     return (uint32_t)size_div_up(neurons_count(layer), NEURON_BLOCK);
 }
 
-typedef struct ranking {
-    graph *model;
+typedef struct Ranking {
+    Graph *graph;
     float *counts; /* these two hold one layer's */
-    counted_neuron *sorted;
+    CountedNeuron *sorted;
     float *rates; /* for the blocks of all layers */
     float highest;
-} ranking;
+} Ranking;
 
 /* Leaves the blocks' mean counts as their rates. */
-static bool rank_layer(ranking *job, uint32_t index) {
-    graph_neurons *layer = &job->model->neurons[index];
+static bool rank_layer(Ranking *job, uint32_t index) {
+    GraphNeurons *layer = &job->graph->neurons[index];
     const uint32_t count = neurons_count(layer);
-    uint32_t *order = arena_alloc(&job->model->memory, count * sizeof *order);
+    uint32_t *order = arena_alloc(&job->graph->arena, count * sizeof *order);
     for (uint32_t id = 0; id < count; id++) {
-        job->sorted[id] = (counted_neuron){job->counts[id], id};
+        job->sorted[id] = (CountedNeuron){job->counts[id], id};
     }
     qsort(job->sorted, count, sizeof *job->sorted, compare_hottest_first);
     float *rates = job->rates + (size_t)index * block_count(layer);
@@ -57,18 +57,18 @@ static bool rank_layer(ranking *job, uint32_t index) {
     return order != NULL;
 }
 
-static snug_status rank_layers(ranking *job, const checkpoint *source, snug_error *error) {
-    ledger *book = job->model->memory.book;
-    for (uint32_t i = 0; i < job->model->layers; i++) {
+static snug_status rank_layers(Ranking *job, const Checkpoint *checkpoint, snug_error *error) {
+    Ledger *ledger = job->graph->arena.ledger;
+    for (uint32_t i = 0; i < job->graph->layers; i++) {
         bool found;
-        TRY(firing_counts_read(book, source, i, neurons_count(job->model->neurons), job->counts,
-                               &found, error));
+        TRY(firing_counts_read(ledger, checkpoint, i, neurons_count(job->graph->neurons),
+                               job->counts, &found, error));
         if (!found) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "there is no activation/activation_%u.pt beside the model", i);
         }
         if (!rank_layer(job, i)) {
-            return FAIL_MEMORY(book, "the neurons' statistics", error);
+            return FAIL_MEMORY(ledger, "the neurons' statistics", error);
         }
     }
     return job->highest > 0 ? SNUG_OK
@@ -76,38 +76,38 @@ static snug_status rank_layers(ranking *job, const checkpoint *source, snug_erro
 }
 
 /* The files do not say how many tokens they cover, but some neuron fires on nearly all. */
-static void set_rates(const ranking *job, bool measured) {
-    const uint32_t blocks = block_count(job->model->neurons);
-    for (uint32_t i = 0; i < job->model->layers; i++) {
+static void set_rates(const Ranking *job, bool measured) {
+    const uint32_t blocks = block_count(job->graph->neurons);
+    for (uint32_t i = 0; i < job->graph->layers; i++) {
         float *rates = job->rates + (size_t)i * blocks;
         for (uint32_t block = 0; block < blocks; block++) {
             const float typical = TYPICAL_ALWAYS_ON * (float)blocks / ((float)block + 0.5F);
             rates[block] = fminf(measured ? rates[block] / job->highest : typical, 1);
         }
-        job->model->neurons[i].rates = rates;
-        job->model->neurons[i].order = measured ? job->model->neurons[i].order : NULL;
+        job->graph->neurons[i].rates = rates;
+        job->graph->neurons[i].order = measured ? job->graph->neurons[i].order : NULL;
     }
 }
 
-snug_status model_rank_neurons(const checkpoint *source, graph *model, snug_error *note,
+snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_error *note,
                                snug_error *error) {
-    if (!model->neurons) {
+    if (!graph->neurons) {
         return SNUG_OK;
     }
-    ledger *book = model->memory.book;
-    const uint64_t count = neurons_count(model->neurons);
-    ranking job = {model, ledger_alloc(book, count * sizeof *job.counts),
-                   ledger_alloc(book, count * sizeof *job.sorted),
-                   arena_alloc(&model->memory,
-                               sizeof *job.rates * model->layers * block_count(model->neurons)),
-                   0};
+    Ledger *ledger = graph->arena.ledger;
+    const uint64_t count = neurons_count(graph->neurons);
+    Ranking job = {
+        graph, ledger_alloc(ledger, count * sizeof *job.counts),
+        ledger_alloc(ledger, count * sizeof *job.sorted),
+        arena_alloc(&graph->arena, sizeof *job.rates * graph->layers * block_count(graph->neurons)),
+        0};
     snug_error cause;
     const bool ready = job.counts && job.sorted && job.rates;
-    const snug_status status = ready ? rank_layers(&job, source, &cause) : SNUG_NO_FIT;
+    const snug_status status = ready ? rank_layers(&job, checkpoint, &cause) : SNUG_NO_FIT;
     ledger_free(job.counts);
     ledger_free(job.sorted);
     if (status == SNUG_NO_FIT) {
-        return FAIL_MEMORY(book, "the neurons' statistics", error);
+        return FAIL_MEMORY(ledger, "the neurons' statistics", error);
     }
     /* Statistics change the speed and never the answers, so the model runs without them. */
     if (status != SNUG_OK) {

@@ -10,13 +10,13 @@
 /* The descriptor that the child finds its end of the channel at. */
 #define OS_PARENT_CHANNEL 3
 
-typedef struct os_child {
+typedef struct OsChild {
     int process; /* 0 if none is running */
     int channel, output;
     uint8_t *shared;
     uint64_t shared_bytes;
     char said[600]; /* the end of what it has printed; the caller may empty it */
-} os_child;
+} OsChild;
 
 /* Writes the path of `name` in the folder of this library, or else of this program. Once they are
  * installed, that is in lib/snug under their prefix. */
@@ -24,15 +24,15 @@ bool os_path_beside_code(const char *name, char *path, size_t capacity);
 
 /* With `loud`, the child prints to our standard error and `said` stays empty. Release the child
  * whether or not this succeeds. */
-int os_child_start(os_child *child, const char *program, uint64_t shared_bytes, bool loud);
+int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, bool loud);
 
 /* EPIPE once the child is gone. ETIMEDOUT after `patience` seconds of silence, unless that is 0. */
-int os_child_receive(os_child *child, void *out, size_t bytes, uint32_t patience);
+int os_child_receive(OsChild *child, void *out, size_t bytes, uint32_t patience);
 
 /* Ends the child. Returns the signal that had killed it, or minus its exit status. */
-int os_child_stop(os_child *child);
+int os_child_stop(OsChild *child);
 /* Stops it too. Accepts one that is all zeros. */
-void os_child_release(os_child *child);
+void os_child_release(OsChild *child);
 
 int os_channel_send(int channel, const void *data, size_t bytes);
 

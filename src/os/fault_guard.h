@@ -8,19 +8,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef struct os_mapping {
+typedef struct OsMapping {
     uint8_t *pages; /* NULL for an unused entry */
     uint64_t bytes;
-} os_mapping;
+} OsMapping;
 
-typedef struct os_fault_guard {
-    const os_mapping *mappings;
+typedef struct OsFaultGuard {
+    const OsMapping *mappings;
     size_t count;
-    _Atomic(const os_mapping *) faulted;
-    struct os_fault_guard *next;
-} os_fault_guard;
+    _Atomic(const OsMapping *) faulted;
+    struct OsFaultGuard *next;
+} OsFaultGuard;
 
-void os_fault_guard_add(os_fault_guard *guard);
-void os_fault_guard_remove(os_fault_guard *guard);
+void os_fault_guard_add(OsFaultGuard *guard);
+void os_fault_guard_remove(OsFaultGuard *guard);
 
 #endif

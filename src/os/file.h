@@ -9,31 +9,31 @@
 /* Direct reads need their offset, length and address to be multiples of this. */
 #define OS_DIRECT_ALIGNMENT 4096
 
-typedef enum os_path_kind {
+typedef enum OsPathKind {
     OS_PATH_ABSENT,
     OS_PATH_DANGLING_LINK,
     OS_PATH_FILE,
     OS_PATH_FOLDER,
     OS_PATH_OTHER /* a pipe or a device, or something that we may not look at */
-} os_path_kind;
+} OsPathKind;
 
-os_path_kind os_path_kind_of(const char *path);
+OsPathKind os_path_kind_of(const char *path);
 
-typedef struct os_file_id {
+typedef struct OsFileId {
     uint64_t device, inode;
-} os_file_id;
+} OsFileId;
 
 /* False unless the path leads to a regular file. */
-bool os_path_find_file(const char *path, os_file_id *id);
+bool os_path_find_file(const char *path, OsFileId *id);
 
-typedef struct os_file_facts {
-    os_file_id id;
+typedef struct OsFileFacts {
+    OsFileId id;
     uint64_t size;
     int64_t modified_ns;
     int64_t changed_ns; /* also moves with its name and mode, and no program can set it back */
     uint64_t links;
     bool regular;
-} os_file_facts;
+} OsFileFacts;
 
 int os_file_open(const char *path, int *descriptor);
 /* For a pipe or a device, which is read once from its start. Waits for a pipe's writer. */
@@ -43,19 +43,19 @@ int os_stream_read(int descriptor, void *out, size_t capacity, size_t *got);
 /* Opens the same file again, for reads that bypass the page cache. Not every file system can. */
 int os_file_reopen_direct(int descriptor, int *direct);
 void os_file_close(int descriptor);
-int os_file_describe(int descriptor, os_file_facts *facts);
+int os_file_describe(int descriptor, OsFileFacts *facts);
 
 /* Reads up to `capacity` bytes, and stops once it has `needed` or the file ends. */
 int os_file_read(int descriptor, uint64_t offset, void *out, size_t needed, size_t capacity,
                  size_t *got);
 
-typedef enum os_file_advice {
+typedef enum OsFileAdvice {
     OS_ADVICE_NO_READAHEAD, /* for the whole descriptor */
     OS_ADVICE_NEEDED_SOON,
     OS_ADVICE_DROP_CACHE
-} os_file_advice;
+} OsFileAdvice;
 
-void os_file_advise(int descriptor, uint64_t offset, uint64_t bytes, os_file_advice advice);
+void os_file_advise(int descriptor, uint64_t offset, uint64_t bytes, OsFileAdvice advice);
 
 /* Stops early where `visit` returns false. */
 int os_folder_list(const char *path, bool (*visit)(void *user, const char *name), void *user);

@@ -5,12 +5,12 @@
 #include <stdint.h>
 
 /* Processes with equal ids share that thing. Only `machine` says anything across machines. */
-typedef struct os_host {
+typedef struct OsHost {
     char name[64];
     uint64_t machine, memory_group, cpus;
-} os_host;
+} OsHost;
 
-os_host os_host_read(void);
+OsHost os_host_read(void);
 
 /* Lets this thread, and those that it starts, run on every CPU that its cgroup allows. */
 void os_use_all_cpus(void);

@@ -4,14 +4,14 @@
 
 #include <stddef.h>
 
-typedef struct os_symbol {
+typedef struct OsSymbol {
     const char *name;
     size_t offset; /* of its pointer in the caller's table */
-} os_symbol;
+} OsSymbol;
 
 /* Fills `table` from the first of `names`, which end in NULL, that loads. Returns NULL, or why it
  * could not. */
-const char *os_library_load(const char *const *names, const os_symbol *symbols, size_t count,
+const char *os_library_load(const char *const *names, const OsSymbol *symbols, size_t count,
                             void *table);
 
 #endif

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef struct os_memory_limits {
+typedef struct OsMemoryLimits {
     uint64_t total_bytes;
     uint64_t machine_bytes; /* what `available_bytes` would be without any limit */
     /* The most that the whole process can hold without swap, what it holds now included: the
@@ -13,12 +13,12 @@ typedef struct os_memory_limits {
     uint64_t available_bytes;
     const char *bound_by;      /* static words, such as "the cgroup limit" or "ulimit -v" */
     uint64_t tmpfs_room_bytes; /* what new files on tmpfs may take beside the process */
-} os_memory_limits;
+} OsMemoryLimits;
 
 /* `root` goes before /proc and /sys: "" but in tests. */
-os_memory_limits os_read_memory_limits(const char *root);
+OsMemoryLimits os_read_memory_limits(const char *root);
 /* The same, taking so much of the files on tmpfs as the process's own: mapping them is free. */
-os_memory_limits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes);
+OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes);
 
 /* These are about tmpfs and ramfs. A file anywhere else holds 0 bytes of memory. */
 bool os_folder_is_in_memory(const char *path);

@@ -8,24 +8,24 @@
 #include <stdint.h>
 #include <sys/socket.h>
 
-typedef struct os_listener {
+typedef struct OsListener {
     int descriptor;
     char address[64]; /* numeric */
     uint16_t port;
     bool is_loopback;
-} os_listener;
+} OsListener;
 
 /* `host` is a name or an address, and port 0 is any. Returns NULL, or why it could not. */
-const char *os_listen(const char *host, uint16_t port, os_listener *listener);
+const char *os_listen(const char *host, uint16_t port, OsListener *listener);
 
-typedef struct os_peer {
+typedef struct OsPeer {
     int descriptor;
     struct sockaddr_storage address;
     socklen_t address_length;
-} os_peer;
+} OsPeer;
 
 /* EAGAIN if nobody is waiting. */
-int os_accept(const os_listener *listener, os_peer *peer);
+int os_accept(const OsListener *listener, OsPeer *peer);
 /* Whether bytes have arrived that nobody has read yet. */
 bool os_socket_has_unread(int descriptor);
 /* Since data last went either way, also while the connection waited to be accepted. */

@@ -7,11 +7,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef pthread_t os_thread;
+typedef pthread_t OsThread;
 
 /* The thread takes no signal meant for the process. Returns an errno value. */
-int os_thread_start(os_thread *thread, size_t stack_bytes, void *(*body)(void *), void *argument);
-void os_thread_join(os_thread thread);
+int os_thread_start(OsThread *thread, size_t stack_bytes, void *(*body)(void *), void *argument);
+void os_thread_join(OsThread thread);
 void os_thread_yield(void);
 
 /* Sleeps while `*word` is `seen`. May return early. */

@@ -7,6 +7,6 @@
 
 /* Whether `is_wanted` holds for a file that a program has open for writing. Programs of other
  * users, containers and machines are not seen. */
-bool os_find_written_file(bool (*is_wanted)(void *user, os_file_id id), void *user);
+bool os_find_written_file(bool (*is_wanted)(void *user, OsFileId id), void *user);
 
 #endif

@@ -15,19 +15,19 @@
 /* Covers rounding a region up to whole pages. */
 #define ROUNDING_BYTES (2 * ledger_cost(LEDGER_PAGED_BYTES))
 
-static snug_status check_model(const plan_request *request, const graph *model, snug_error *error) {
-    if (model->context_is_hard_limit && request->context > model->trained_context) {
+static snug_status check_model(const PlanRequest *request, const Graph *graph, snug_error *error) {
+    if (graph->context_is_hard_limit && request->context > graph->trained_context) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "a context of %u is too long: this %s model has only %u positions. Use -c %u",
-                    request->context, model->architecture, model->trained_context,
-                    model->trained_context);
+                    request->context, graph->architecture, graph->trained_context,
+                    graph->trained_context);
     }
-    if (!cache_type_works(model, request->cache.key) ||
-        !cache_type_works(model, request->cache.value)) {
+    if (!cache_type_works(graph, request->cache.key) ||
+        !cache_type_works(graph, request->cache.value)) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "a quantised cache needs a head size that divides by 32, but this model's is "
                     "%u. Use -ctk f16 -ctv f16",
-                    model->head_size);
+                    graph->head_size);
     }
     return SNUG_OK;
 }
@@ -38,183 +38,185 @@ static snug_status check_limit(const char *what, uint32_t given, uint32_t most, 
                : FAIL(error, SNUG_BAD_USAGE, "the %s is %u; the limit is %u", what, given, most);
 }
 
-static snug_status check_request(const plan_request *request, snug_error *error) {
+static snug_status check_request(const PlanRequest *request, snug_error *error) {
     TRY(check_limit("context", request->context, PLAN_MAX_CONTEXT, error));
     TRY(check_limit("batch", request->batch, PLAN_MAX_BATCH, error));
     TRY(check_limit("number of threads", request->threads, POOL_MAX_THREADS, error));
     TRY(check_limit("number of sequences", request->sequences, PLAN_MAX_SEQUENCES, error));
-    TRY(check_model(request, request->model, error));
+    TRY(check_model(request, request->graph, error));
     return request->draft != NULL ? check_model(request, request->draft, error) : SNUG_OK;
 }
 
 /* An earlier peak is over by now, so it must not hide room that weights can use. */
-static plan_request request_for_room(const plan *made) {
-    plan_request request = made->request;
+static PlanRequest request_for_room(const Plan *plan) {
+    PlanRequest request = plan->request;
     request.earlier_peak = 0;
     return request;
 }
 
-static uint64_t spare_bytes(const sizer *sizes, shape_choice shape, const plan *made,
-                            stream_choice streams) {
-    const plan_request request = request_for_room(made);
+static uint64_t spare_bytes(const Sizer *sizer, ShapeChoice shape, const Plan *plan,
+                            StreamChoice streams) {
+    const PlanRequest request = request_for_room(plan);
     return size_sub(request.budget_bytes,
-                    footprint_streamed(sizes, &request, shape, streams).peak_bytes);
+                    footprint_streamed(sizer, &request, shape, streams).peak_bytes);
 }
 
 /* Small reads are slow, so the hottest neurons come before the matrices. */
-static void keep_hot_neurons(const sizer *sizes, shape_choice shape, plan *made,
-                             stream_choice *streams) {
-    const neuron_sizes *neurons = &sizes->neurons;
-    const uint64_t share = spare_bytes(sizes, shape, made, *streams) / NEURON_READS_SHARE_DIVISOR;
+static void keep_hot_neurons(const Sizer *sizer, ShapeChoice shape, Plan *plan,
+                             StreamChoice *streams) {
+    const NeuronSizes *neurons = &sizer->neurons;
+    const uint64_t share = spare_bytes(sizer, shape, plan, *streams) / NEURON_READS_SHARE_DIVISOR;
     streams->neuron_read_bytes =
         size_min(neurons->best_read_bytes, neurons->least_read_bytes + share);
-    const uint64_t spare = size_sub(spare_bytes(sizes, shape, made, *streams), 2 * ROUNDING_BYTES);
+    const uint64_t spare = size_sub(spare_bytes(sizer, shape, plan, *streams), 2 * ROUNDING_BYTES);
     const uint64_t for_ring = size_min(spare / RING_SHARE_DIVISOR, AMPLE_RING_BYTES);
-    const uint64_t unwanted = size_sub(spare, size_add(sizes->mapped_bytes, sizes->owned_bytes));
+    const uint64_t unwanted = size_sub(spare, size_add(sizer->mapped_bytes, sizer->owned_bytes));
     streams->neuron_bytes = neurons_keep_hottest(
-        made, size_min(size_max(neurons->hot_bytes, unwanted), spare - for_ring));
+        plan, size_min(size_max(neurons->hot_bytes, unwanted), spare - for_ring));
 }
 
 /* A byte of a matrix is read for every token and a byte of an expert for few, so none is kept. */
-static footprint place_streamed(const sizer *sizes, shape_choice shape, plan *made) {
-    stream_choice streams = streams_least(sizes);
+static Footprint place_streamed(const Sizer *sizer, ShapeChoice shape, Plan *plan) {
+    StreamChoice streams = streams_least(sizer);
     streams.transit =
-        transit_choose(&sizes->experts,
-                       size_add(sizes->experts.transit_bytes,
-                                spare_bytes(sizes, shape, made, streams) / TRANSIT_SHARE_DIVISOR));
-    (void)experts_keep_share(made, &sizes->experts, 0);
-    if (sizes->neurons.layers > 0) {
-        keep_hot_neurons(sizes, shape, made, &streams);
+        transit_choose(&sizer->experts,
+                       size_add(sizer->experts.transit_bytes,
+                                spare_bytes(sizer, shape, plan, streams) / TRANSIT_SHARE_DIVISOR));
+    (void)experts_keep_share(plan, &sizer->experts, 0);
+    if (sizer->neurons.layers > 0) {
+        keep_hot_neurons(sizer, shape, plan, &streams);
     }
     const uint64_t least = ring_cost(streams.reader);
-    const uint64_t spare = spare_bytes(sizes, shape, made, streams);
-    const uint64_t missing = size_sub(size_add(sizes->mapped_bytes, sizes->owned_bytes), spare);
+    const uint64_t spare = spare_bytes(sizer, shape, plan, streams);
+    const uint64_t missing = size_sub(size_add(sizer->mapped_bytes, sizer->owned_bytes), spare);
     /* The disk is kept busy with neurons too, so a longer ring would only take their room. */
-    const uint64_t wanted = sizes->neurons.layers > 0 ? 0 : missing / RING_READS_DIVISOR;
-    streams.reader = ring_choose(sizes->slots, size_min(least + spare / RING_SHARE_DIVISOR,
+    const uint64_t wanted = sizer->neurons.layers > 0 ? 0 : missing / RING_READS_DIVISOR;
+    streams.reader = ring_choose(sizer->slots, size_min(least + spare / RING_SHARE_DIVISOR,
                                                         size_max(wanted, AMPLE_RING_BYTES)));
     const uint64_t room = size_sub(spare, ring_cost(streams.reader) - least + ROUNDING_BYTES);
-    streams.owned_bytes = homes_keep_share(made->request.model, streams.reader, room, made->homes);
-    return footprint_streamed(sizes, &made->request, shape, streams);
+    streams.owned_bytes =
+        homes_keep_share(plan->request.graph, streams.reader, room, plan->placements);
+    return footprint_streamed(sizer, &plan->request, shape, streams);
 }
 
-static uint64_t room_for_slots(const sizer *sizes, shape_choice shape, const plan *made) {
-    const plan_request request = request_for_room(made);
-    const uint64_t taken = footprint_cached(sizes, &request, shape, 0).peak_bytes;
+static uint64_t room_for_slots(const Sizer *sizer, ShapeChoice shape, const Plan *plan) {
+    const PlanRequest request = request_for_room(plan);
+    const uint64_t taken = footprint_cached(sizer, &request, shape, 0).peak_bytes;
     return size_sub(request.budget_bytes, size_add(taken, ROUNDING_BYTES));
 }
 
-static footprint place_cached(const sizer *sizes, shape_choice shape, plan *made) {
-    const uint64_t room = room_for_slots(sizes, shape, made);
-    return footprint_cached(sizes, &made->request, shape,
-                            sizes->neurons.layers > 0
-                                ? neurons_keep_hottest(made, room)
-                                : experts_keep_share(made, &sizes->experts, room));
+static Footprint place_cached(const Sizer *sizer, ShapeChoice shape, Plan *plan) {
+    const uint64_t room = room_for_slots(sizer, shape, plan);
+    return footprint_cached(sizer, &plan->request, shape,
+                            sizer->neurons.layers > 0
+                                ? neurons_keep_hottest(plan, room)
+                                : experts_keep_share(plan, &sizer->experts, room));
 }
 
 /* Whether matrices that would fit should give way to hot neurons, which must also win back the room
  * of the ring. */
-static bool neurons_push_out_matrices(const sizer *sizes, rung chosen, const plan *made) {
-    if (chosen.streams != STREAMS_EXPERTS || sizes->neurons.layers == 0) {
+static bool neurons_push_out_matrices(const Sizer *sizer, Rung chosen, const Plan *plan) {
+    if (chosen.streams != STREAMS_EXPERTS || sizer->neurons.layers == 0) {
         return false;
     }
     const uint64_t possible = size_min(
-        sizes->neurons.hot_bytes, spare_bytes(sizes, chosen.shape, made, streams_least(sizes)));
-    return possible > size_add(room_for_slots(sizes, chosen.shape, made), 2 * AMPLE_RING_BYTES);
+        sizer->neurons.hot_bytes, spare_bytes(sizer, chosen.shape, plan, streams_least(sizer)));
+    return possible > size_add(room_for_slots(sizer, chosen.shape, plan), 2 * AMPLE_RING_BYTES);
 }
 
-static void place(const sizer *sizes, rung chosen, plan *made) {
-    if (chosen.streams == STREAMS_MATRICES || neurons_push_out_matrices(sizes, chosen, made)) {
-        made->memory = place_streamed(sizes, chosen.shape, made);
+static void place(const Sizer *sizer, Rung chosen, Plan *plan) {
+    if (chosen.streams == STREAMS_MATRICES || neurons_push_out_matrices(sizer, chosen, plan)) {
+        plan->memory = place_streamed(sizer, chosen.shape, plan);
         return;
     }
     if (chosen.streams == STREAMS_EXPERTS) {
-        made->memory = place_cached(sizes, chosen.shape, made);
+        plan->memory = place_cached(sizer, chosen.shape, plan);
     } else {
-        made->memory = footprint_resident(sizes, &made->request, chosen.shape);
-        experts_keep_all(made);
-        neurons_keep_all(made);
+        plan->memory = footprint_resident(sizer, &plan->request, chosen.shape);
+        experts_keep_all(plan);
+        neurons_keep_all(plan);
     }
-    homes_keep_all(made->request.model, made->memory.reader, made->homes);
+    homes_keep_all(plan->request.graph, plan->memory.reader, plan->placements);
 }
 
-static void decide(const sizer *sizes, plan *made) {
-    const plan_request *request = &made->request;
-    made->minimum_bytes = ladder_minimum_bytes(sizes, request);
-    made->resident_bytes = ladder_resident_bytes(sizes, request);
-    made->largest_context = ladder_largest_context(sizes, request, true);
-    made->largest_resident_context = ladder_largest_context(sizes, request, false);
+static void decide(const Sizer *sizer, Plan *plan) {
+    const PlanRequest *request = &plan->request;
+    plan->minimum_bytes = ladder_minimum_bytes(sizer, request);
+    plan->resident_bytes = ladder_resident_bytes(sizer, request);
+    plan->largest_context = ladder_largest_context(sizer, request, true);
+    plan->largest_resident_context = ladder_largest_context(sizer, request, false);
 
-    const rung chosen = ladder_climb(sizes, request);
-    place(sizes, chosen, made);
-    made->fits = chosen.fits && request->prompt_tokens <= chosen.shape.context;
-    made->context = chosen.shape.context;
-    made->batch = chosen.shape.batch;
-    made->output_rows = (uint32_t)size_min(request->output_rows, made->batch);
-    made->streamed_bytes_per_token =
-        size_add(homes_streamed_bytes(request->model, made->homes),
-                 size_add(made->experts.bytes_per_token, made->neurons.bytes_per_token));
-    if (!made->fits) {
-        refusal_write(sizes, made);
+    const Rung chosen = ladder_climb(sizer, request);
+    place(sizer, chosen, plan);
+    plan->fits = chosen.fits && request->prompt_tokens <= chosen.shape.context;
+    plan->context = chosen.shape.context;
+    plan->batch = chosen.shape.batch;
+    plan->output_rows = (uint32_t)size_min(request->output_rows, plan->batch);
+    plan->streamed_bytes_per_token =
+        size_add(homes_streamed_bytes(request->graph, plan->placements),
+                 size_add(plan->experts.bytes_per_token, plan->neurons.bytes_per_token));
+    if (!plan->fits) {
+        refusal_write(sizer, plan);
     }
 }
 
-static snug_status fill(ledger *book, plan *made, snug_error *error) {
-    const plan_request *request = &made->request;
-    sizer sizes = {0};
-    sizer draft_sizes = {0};
-    made->homes = ledger_alloc(book, request->model->matrix_count * sizeof *made->homes);
-    made->experts.slots =
-        ledger_alloc(book, request->model->op_count * sizeof *made->experts.slots);
-    made->neurons.slots =
-        ledger_alloc(book, request->model->op_count * sizeof *made->neurons.slots);
-    const bool ready = made->homes != NULL && made->experts.slots != NULL &&
-                       made->neurons.slots != NULL && sizer_init(&sizes, book, request->model) &&
-                       (request->draft == NULL || sizer_init(&draft_sizes, book, request->draft));
+static snug_status fill(Ledger *ledger, Plan *plan, snug_error *error) {
+    const PlanRequest *request = &plan->request;
+    Sizer sizer = {0};
+    Sizer draft_sizes = {0};
+    plan->placements =
+        ledger_alloc(ledger, request->graph->matrix_count * sizeof *plan->placements);
+    plan->experts.slots =
+        ledger_alloc(ledger, request->graph->op_count * sizeof *plan->experts.slots);
+    plan->neurons.slots =
+        ledger_alloc(ledger, request->graph->op_count * sizeof *plan->neurons.slots);
+    const bool ready = plan->placements != NULL && plan->experts.slots != NULL &&
+                       plan->neurons.slots != NULL && sizer_init(&sizer, ledger, request->graph) &&
+                       (request->draft == NULL || sizer_init(&draft_sizes, ledger, request->draft));
     if (ready) {
-        sizes.draft = request->draft != NULL ? &draft_sizes : NULL;
-        decide(&sizes, made);
-        (void)activations_place(&sizes.placer, made->batch, made->output_rows);
-        made->value_offsets = sizes.placer.offsets;
-        sizes.placer.offsets = NULL;
+        sizer.draft = request->draft != NULL ? &draft_sizes : NULL;
+        decide(&sizer, plan);
+        (void)activations_place(&sizer.placer, plan->batch, plan->output_rows);
+        plan->value_offsets = sizer.placer.offsets;
+        sizer.placer.offsets = NULL;
     }
-    activation_placer_release(&sizes.placer);
+    activation_placer_release(&sizer.placer);
     activation_placer_release(&draft_sizes.placer);
     if (!ready) {
-        return FAIL_MEMORY(book, "the plan", error);
+        return FAIL_MEMORY(ledger, "the plan", error);
     }
     if (request->draft == NULL) {
         return SNUG_OK;
     }
-    const plan_request beside = draft_request(request, (shape_choice){made->context, made->batch});
-    return plan_make(book, &beside, &made->draft, error);
+    const PlanRequest beside = draft_request(request, (ShapeChoice){plan->context, plan->batch});
+    return plan_make(ledger, &beside, &plan->draft, error);
 }
 
-snug_status plan_make(ledger *book, const plan_request *request, plan **made, snug_error *error) {
-    *made = NULL;
+snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, snug_error *error) {
+    *plan = NULL;
     TRY(check_request(request, error));
-    plan *fresh = ledger_alloc(book, sizeof *fresh);
+    Plan *fresh = ledger_alloc(ledger, sizeof *fresh);
     if (fresh == NULL) {
-        return FAIL_MEMORY(book, "the plan", error);
+        return FAIL_MEMORY(ledger, "the plan", error);
     }
     fresh->request = *request;
-    const snug_status status = fill(book, fresh, error);
+    const snug_status status = fill(ledger, fresh, error);
     if (status != SNUG_OK) {
         plan_free(fresh);
         return status;
     }
-    *made = fresh;
+    *plan = fresh;
     return SNUG_OK;
 }
 
-void plan_free(plan *chosen) {
-    if (chosen != NULL) {
-        plan_free(chosen->draft);
-        offload_free(chosen->split);
-        ledger_free(chosen->homes);
-        ledger_free(chosen->experts.slots);
-        ledger_free(chosen->neurons.slots);
-        ledger_free(chosen->value_offsets);
-        ledger_free(chosen);
+void plan_free(Plan *plan) {
+    if (plan != NULL) {
+        plan_free(plan->draft);
+        offload_free(plan->offload);
+        ledger_free(plan->placements);
+        ledger_free(plan->experts.slots);
+        ledger_free(plan->neurons.slots);
+        ledger_free(plan->value_offsets);
+        ledger_free(plan);
     }
 }

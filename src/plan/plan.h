@@ -9,11 +9,11 @@
 #define PLAN_MAX_BATCH 65536
 #define PLAN_MAX_SEQUENCES 256
 
-typedef struct plan_request {
-    const graph *model;
-    const graph *whole; /* that `model` is a rank's share of, or NULL */
-    const graph *draft; /* a second model that stays resident beside it, or NULL */
-    const cpu_kernels *kernels;
+typedef struct PlanRequest {
+    const Graph *graph;
+    const Graph *whole; /* that `model` is a rank's share of, or NULL */
+    const Graph *draft; /* a second model that stays resident beside it, or NULL */
+    const CpuKernels *kernels;
     uint64_t budget_bytes;
     /* The most that the machine gives, and the limit behind that in words. A refusal suggests
      * nothing larger. NULL for a machine that is not known. */
@@ -26,16 +26,16 @@ typedef struct plan_request {
     uint32_t threads, sequences;
     uint32_t output_rows; /* rows of logits that one pass may ask for; the batch caps it */
     uint32_t prompt_tokens, new_tokens;
-    cache_types cache;
+    CacheTypes cache;
     /* With this, the sequences share the pages for so many tokens, or for one context if that is
      * more. With 0, each has a whole context's. */
     uint32_t shared_tokens;
     uint32_t snapshots,
         draft_snapshots; /* more copies of a sequence's windows and recurrent state */
-} plan_request;
+} PlanRequest;
 
 /* The runtime's large allocations, each made once and at exactly the planned size. */
-typedef enum region {
+typedef enum Region {
     REGION_OWNED,   /* resident rows that are not mapped */
     REGION_EXPERTS, /* slots for experts that are not mapped */
     REGION_TRANSIT, /* experts on their way from the disk */
@@ -48,91 +48,91 @@ typedef enum region {
     REGION_SHARED_SCRATCH,
     REGION_THREAD_SCRATCH,
     REGION_COUNT
-} region;
+} Region;
 
 /* Where a matrix lives. Its first rows are resident; the rest are read again for every pass. A
  * table that is only looked up has no home: its rows are read as they are needed. */
-typedef struct home {
+typedef struct Placement {
     bool mapped;
     bool by_columns; /* the resident rows are transposed, so that zero inputs can be skipped */
     uint32_t resident_rows;
     uint32_t piece_rows; /* how many rows one slot of the ring takes */
-} home;
+} Placement;
 
 /* The buffer that weights are read through. It outlasts loading only if some are streamed. */
-typedef struct ring {
+typedef struct Ring {
     uint32_t slots;
     uint64_t slot_bytes;
-} ring;
+} Ring;
 
-typedef struct expert_plan {
+typedef struct ExpertPlan {
     bool on_demand; /* otherwise all are loaded at the start, and mapped where they can be */
     uint32_t layers;
     uint32_t count, slot_count; /* of all layers */
     uint64_t bytes_per_token;   /* from the disk, if routing is even; any skew makes it less */
     uint32_t *slots;            /* for each op */
-} expert_plan;
+} ExpertPlan;
 
-typedef struct neuron_plan {
+typedef struct NeuronPlan {
     bool on_demand; /* otherwise all are loaded at the start, and mapped where they can be */
     uint32_t layers;
     uint64_t count, slot_count; /* of all layers, without those on devices */
     uint64_t bytes_per_token;   /* from the disk, if they fire as often as their rates say */
     uint32_t *slots;            /* for each op */
-} neuron_plan;
+} NeuronPlan;
 
-typedef struct memory_use {
+typedef struct MemoryUse {
     uint64_t weights, stream_buffer, cache, scratch, overhead;
-} memory_use;
+} MemoryUse;
 
-typedef struct footprint {
+typedef struct Footprint {
     uint64_t regions[REGION_COUNT];
-    ring reader, transit;
-    memory_use use;
+    Ring reader, transit;
+    MemoryUse use;
     uint64_t peak_bytes;    /* the sum of `use` */
     uint64_t runtime_bytes; /* the part of the peak that runtimes allocate or map */
     uint64_t mapped_bytes;  /* the part of that which they map */
-} footprint;
+} Footprint;
 
-typedef struct plan {
-    plan_request request;
+typedef struct Plan {
+    PlanRequest request;
     bool fits; /* otherwise this describes the smallest plan, which may not be run */
     uint32_t context, batch, output_rows;
-    footprint memory;                  /* its totals count the draft model too */
+    Footprint memory;                  /* its totals count the draft model too */
     uint64_t streamed_bytes_per_token; /* with the experts' and the neurons' */
-    expert_plan experts;
-    neuron_plan neurons;
+    ExpertPlan experts;
+    NeuronPlan neurons;
     uint64_t minimum_bytes, resident_bytes;
     uint32_t largest_context, largest_resident_context;
-    home *homes;             /* for each matrix */
+    Placement *placements;   /* for each matrix */
     uint64_t *value_offsets; /* into REGION_ACTIVATIONS, for each value */
-    struct plan *draft;
+    struct Plan *draft;
     /* NULL if no device was considered. If any is used, all of the above is the host's part. */
-    offload *split;
+    Offload *offload;
     char refusal[sizeof(((snug_error *)0)->message)];
-} plan;
+} Plan;
 
-static inline bool plan_uses_devices(const plan *chosen) {
-    return chosen->split != NULL && chosen->split->segment_count > 0;
+static inline bool plan_uses_devices(const Plan *plan) {
+    return plan->offload != NULL && plan->offload->segment_count > 0;
 }
 
 /* With the ops that run elsewhere too. */
-static inline const graph *plan_whole_model(const plan *chosen) {
-    if (chosen->request.whole != NULL) {
-        return chosen->request.whole;
+static inline const Graph *plan_whole_model(const Plan *plan) {
+    if (plan->request.whole != NULL) {
+        return plan->request.whole;
     }
-    return chosen->split != NULL ? chosen->split->cut.model : chosen->request.model;
+    return plan->offload != NULL ? plan->offload->cut.graph : plan->request.graph;
 }
 
 /* Whether every pass reads some matrices again, whatever becomes of experts and neurons. */
-static inline bool plan_streams_matrices(const plan *chosen) {
-    return chosen->streamed_bytes_per_token >
-           chosen->experts.bytes_per_token + chosen->neurons.bytes_per_token;
+static inline bool plan_streams_matrices(const Plan *plan) {
+    return plan->streamed_bytes_per_token >
+           plan->experts.bytes_per_token + plan->neurons.bytes_per_token;
 }
 
 /* Fails only for a request that makes no sense; one that does not fit gives a refusal. */
-snug_status plan_make(ledger *book, const plan_request *request, plan **made, snug_error *error);
+snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, snug_error *error);
 /* Accepts NULL. */
-void plan_free(plan *chosen);
+void plan_free(Plan *plan);
 
 #endif

@@ -2,17 +2,17 @@
 #ifndef SNUG_PLAN_SIZES_H
 #define SNUG_PLAN_SIZES_H
 
-#include "base/size.h"
 #include "backend/cpu/cpu.h"
+#include "base/size.h"
 #include "os/pages.h"
 
 /* Pages that one sequence keeps for an attention op: fewer than the context's, under a window. */
-static inline uint32_t cache_page_count(const attention_op *shape, uint32_t context,
+static inline uint32_t cache_page_count(const AttentionOp *attention, uint32_t context,
                                         uint32_t batch) {
     const uint64_t all = size_div_up(context, CACHE_PAGE_TOKENS);
     /* A batch is stored before it attends, and its first token's window may start mid-page. */
-    const uint64_t recent = size_div_up((uint64_t)shape->window + batch, CACHE_PAGE_TOKENS) + 1;
-    return (uint32_t)(shape->window == 0 ? all : size_min(all, recent));
+    const uint64_t recent = size_div_up((uint64_t)attention->window + batch, CACHE_PAGE_TOKENS) + 1;
+    return (uint32_t)(attention->window == 0 ? all : size_min(all, recent));
 }
 
 /* The whole pages that mapping a range of a file takes. */
@@ -22,31 +22,31 @@ static inline uint64_t mapped_bytes(uint64_t offset, uint64_t bytes) {
 }
 
 /* Of a weight without a layout. */
-static inline extent plain_extent(const weight *view) {
-    extent parts[WEIGHT_MAX_PARTS];
-    (void)weight_extents(view, 0, view->rows, parts);
+static inline Extent plain_extent(const Weight *weight) {
+    Extent parts[WEIGHT_MAX_PARTS];
+    (void)weight_extents(weight, 0, weight->rows, parts);
     return parts[0];
 }
 
 /* Whether the resident rows of a matmul's matrix are held by columns. */
-static inline bool is_held_by_columns(const graph *model, const op *step) {
-    const weight *view = &model->matrices[step->matmul.matrix];
-    return step->matmul.follows_relu && view->layout == NULL &&
-           cpu_may_hold_by_columns(&view->format);
+static inline bool is_held_by_columns(const Graph *graph, const Op *op) {
+    const Weight *weight = &graph->matrices[op->matmul.matrix];
+    return op->matmul.follows_relu && weight->layout == NULL &&
+           cpu_may_hold_by_columns(&weight->format);
 }
 
-static inline uint64_t owned_row_bytes(const weight *view, uint32_t rows) {
-    return size_round_up(size_mul(rows, view->format.bytes), 64);
+static inline uint64_t owned_row_bytes(const Weight *weight, uint32_t rows) {
+    return size_round_up(size_mul(rows, weight->format.bytes), 64);
 }
 
-static inline uint64_t held_vector_bytes(const graph_vector *vector) {
-    const weight *source = &vector->source;
+static inline uint64_t held_vector_bytes(const GraphVector *vector) {
+    const Weight *source = &vector->source;
     const uint64_t columns = vector->inverse_row_norms ? 1 : source->format.columns;
     return size_round_up(size_mul(columns * source->rows, sizeof(float)), 64);
 }
 
-static inline uint64_t column_order_bytes(const weight *view) {
-    const uint64_t length = view->column_groups != NULL ? view->format.columns : 0;
+static inline uint64_t column_order_bytes(const Weight *weight) {
+    const uint64_t length = weight->column_groups != NULL ? weight->format.columns : 0;
     return size_round_up(length * sizeof(uint32_t), 64);
 }
 

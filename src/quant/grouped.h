@@ -19,35 +19,35 @@
 /* A regular row is a multiple of this. */
 #define GROUPED_PAIR_VALUES 64
 
-typedef struct grouped_layout {
+typedef struct GroupedLayout {
     uint32_t bits; /* of a code */
     uint32_t groups;
     uint32_t record_bytes;
     uint64_t codes_offset;
-} grouped_layout;
+} GroupedLayout;
 
-static inline grouped_layout grouped_layout_of(const row_format *format) {
-    const type_traits *traits = type_find(format->type);
+static inline GroupedLayout grouped_layout_of(const RowFormat *format) {
+    const TypeTraits *traits = type_find(format->type);
     const uint32_t groups = (format->columns - 1) / format->group + 1;
-    return (grouped_layout){.bits = 8 * traits->block_bytes / traits->block_values,
-                            .groups = groups,
-                            .record_bytes = traits->group_bytes,
-                            .codes_offset = (uint64_t)groups * traits->group_bytes};
+    return (GroupedLayout){.bits = 8 * traits->block_bytes / traits->block_values,
+                           .groups = groups,
+                           .record_bytes = traits->group_bytes,
+                           .codes_offset = (uint64_t)groups * traits->group_bytes};
 }
 
 /* value = scale × code + offset */
-typedef struct group_line {
+typedef struct GroupLine {
     float scale, offset;
-} group_line;
+} GroupLine;
 
 /* For the integer types. */
-static inline group_line group_read(const uint8_t *record, uint32_t record_bytes) {
+static inline GroupLine group_read(const uint8_t *record, uint32_t record_bytes) {
     if (record_bytes == WIDE_RECORD_BYTES) {
-        return (group_line){load_f32(record), load_f32(record + 4)};
+        return (GroupLine){load_f32(record), load_f32(record + 4)};
     }
     const uint32_t both = load_u32(record);
     const float scale = float_from_bits(both & ~GROUP_ZERO_MASK);
-    return (group_line){scale, -scale * (float)(both & GROUP_ZERO_MASK)};
+    return (GroupLine){scale, -scale * (float)(both & GROUP_ZERO_MASK)};
 }
 
 /* Field `index` of a stream of `bits`-wide fields, lowest bit first. `bits` is at most 8. */

@@ -98,8 +98,8 @@ static inline void narrow_row(uint16_t (*narrow)(float), const float *restrict v
     }
 }
 
-static bool quantize_blocks(const row_format *format, const float *values, uint8_t *out) {
-    const type_traits *traits = type_find(format->type);
+static bool quantize_blocks(const RowFormat *format, const float *values, uint8_t *out) {
+    const TypeTraits *traits = type_find(format->type);
     for (size_t at = 0; at < format->columns; at += traits->block_values) {
         if (!block_quantizers[format->type](values + at, out)) {
             return false;
@@ -109,7 +109,7 @@ static bool quantize_blocks(const row_format *format, const float *values, uint8
     return true;
 }
 
-bool row_quantize(const row_format *format, const float *values, void *row) {
+bool row_quantize(const RowFormat *format, const float *values, void *row) {
     switch (format->type) {
     case TYPE_F32:
         memcpy(row, values, format->bytes);

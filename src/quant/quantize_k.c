@@ -16,98 +16,98 @@
 /* Q6_K takes anything smaller for zero. */
 #define NEGLIGIBLE 1e-15F
 
-typedef float floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t masks __attribute__((vector_size(4 * LANES)));
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Masks __attribute__((vector_size(4 * LANES)));
 
 /* What tells the types apart. Each try spreads a group over STRETCH_STEP more codes than the one
  * before: from `first_stretch` more than there are, or for Q6_K evenly about none. */
-typedef struct k_shape {
+typedef struct KShape {
     size_t group;
     float lowest_code, highest_code;
     float first_stretch;
     int tries;
-} k_shape;
+} KShape;
 
 /* Four groups. */
-typedef struct bundle {
-    floats values[MAX_GROUP], weights[MAX_GROUP];
-    floats codes[MAX_GROUP]; /* of the latest rounding */
-} bundle;
+typedef struct Bundle {
+    Floats values[MAX_GROUP], weights[MAX_GROUP];
+    Floats codes[MAX_GROUP]; /* of the latest rounding */
+} Bundle;
 
-typedef struct line {
-    floats scale, offset;
-} line;
+typedef struct Line {
+    Floats scale, offset;
+} Line;
 
 /* A block before its bits are packed. Codes count up from the lowest. */
-typedef struct k_block {
+typedef struct KBlock {
     uint16_t scale, min_scale;
     int8_t scales[MAX_GROUPS], mins[MAX_GROUPS];
     uint8_t codes[SUPER_BLOCK_VALUES];
-} k_block;
+} KBlock;
 
-static inline floats splat(float number) {
-    return (floats){number, number, number, number};
+static inline Floats splat(float number) {
+    return (Floats){number, number, number, number};
 }
 
-static inline floats choose(masks condition, floats if_true, floats if_false) {
-    return (floats)(((masks)if_true & condition) | ((masks)if_false & ~condition));
+static inline Floats choose(Masks condition, Floats if_true, Floats if_false) {
+    return (Floats)(((Masks)if_true & condition) | ((Masks)if_false & ~condition));
 }
 
 /* Both give `b` for a NaN. Written lane by lane, each becomes one instruction. */
-static inline floats lesser(floats a, floats b) {
+static inline Floats lesser(Floats a, Floats b) {
     for (int i = 0; i < LANES; i++) {
         a[i] = a[i] < b[i] ? a[i] : b[i];
     }
     return a;
 }
 
-static inline floats greater(floats a, floats b) {
+static inline Floats greater(Floats a, Floats b) {
     for (int i = 0; i < LANES; i++) {
         a[i] = a[i] > b[i] ? a[i] : b[i];
     }
     return a;
 }
 
-static inline floats magnitudes(floats numbers) {
+static inline Floats magnitudes(Floats numbers) {
     return greater(numbers, -numbers);
 }
 
-static inline floats nearest_within(floats numbers, float lowest, float highest) {
+static inline Floats nearest_within(Floats numbers, float lowest, float highest) {
     const float units_in_last_place = 0x1.8p23F;
     return lesser(greater(numbers, splat(lowest)), splat(highest)) + units_in_last_place -
            units_in_last_place;
 }
 
-static inline floats divide_or_zero(floats dividend, floats divisor) {
+static inline Floats divide_or_zero(Floats dividend, Floats divisor) {
     return choose(divisor != 0, dividend / divisor, splat(0));
 }
 
-static void bundle_load(bundle *groups, size_t group, const float *values) {
+static void bundle_load(Bundle *groups, size_t group, const float *values) {
     for (size_t i = 0; i < group; i++) {
         const float *first = values + i;
-        groups->values[i] = (floats){first[0], first[group], first[2 * group], first[3 * group]};
+        groups->values[i] = (Floats){first[0], first[group], first[2 * group], first[3 * group]};
     }
 }
 
 /* ---- Lines with an offset: Q4_K and Q5_K ---- */
 
 /* Σw and Σwx, then Σwq, Σwq² and Σwqx over the codes q of one rounding. */
-typedef struct sums {
-    floats weights, values;
-    floats codes, squares, products;
-} sums;
+typedef struct Sums {
+    Floats weights, values;
+    Floats codes, squares, products;
+} Sums;
 
 /* Large values weigh more, since models suffer more from errors in them. */
-static sums weigh_values(bundle *groups, size_t group) {
-    floats squares = {0};
+static Sums weigh_values(Bundle *groups, size_t group) {
+    Floats squares = {0};
     for (size_t i = 0; i < group; i++) {
         squares += groups->values[i] * groups->values[i];
     }
-    floats typical;
+    Floats typical;
     for (int lane = 0; lane < LANES; lane++) {
         typical[lane] = sqrtf(squares[lane] / (float)group);
     }
-    sums total = {0};
+    Sums total = {0};
     for (size_t i = 0; i < group; i++) {
         groups->weights[i] = typical + magnitudes(groups->values[i]);
         total.weights += groups->weights[i];
@@ -116,12 +116,12 @@ static sums weigh_values(bundle *groups, size_t group) {
     return total;
 }
 
-static sums round_from(bundle *groups, const k_shape *shape, floats offset, floats inverse,
-                       sums total) {
+static Sums round_from(Bundle *groups, const KShape *shape, Floats offset, Floats inverse,
+                       Sums total) {
     for (size_t i = 0; i < shape->group; i++) {
-        const floats value = groups->values[i];
-        const floats code = nearest_within((value - offset) * inverse, 0, shape->highest_code);
-        const floats weighted = groups->weights[i] * code;
+        const Floats value = groups->values[i];
+        const Floats code = nearest_within((value - offset) * inverse, 0, shape->highest_code);
+        const Floats weighted = groups->weights[i] * code;
         groups->codes[i] = code;
         total.codes += weighted;
         total.squares += weighted * code;
@@ -130,10 +130,10 @@ static sums round_from(bundle *groups, const k_shape *shape, floats offset, floa
     return total;
 }
 
-static floats line_error(const bundle *groups, size_t group, line fit) {
-    floats error = {0};
+static Floats line_error(const Bundle *groups, size_t group, Line fit) {
+    Floats error = {0};
     for (size_t i = 0; i < group; i++) {
-        const floats miss = fit.scale * groups->codes[i] + fit.offset - groups->values[i];
+        const Floats miss = fit.scale * groups->codes[i] + fit.offset - groups->values[i];
         error += groups->weights[i] * (miss * miss);
     }
     return error;
@@ -141,34 +141,34 @@ static floats line_error(const bundle *groups, size_t group, line fit) {
 
 /* Offsets cannot be positive, so where the best one is, the line goes through the origin. Codes
  * that are all the same fit no line, and give NaN, which is never the better. */
-static line fit_line(sums of) {
-    const floats spread = of.weights * of.squares - of.codes * of.codes;
-    const floats divisor = choose(spread > 0, spread, splat(NAN));
-    const floats scale = (of.weights * of.products - of.values * of.codes) / divisor;
-    const floats offset = (of.squares * of.values - of.codes * of.products) / divisor;
-    return (line){choose(offset > 0, of.products / of.squares, scale),
+static Line fit_line(Sums of) {
+    const Floats spread = of.weights * of.squares - of.codes * of.codes;
+    const Floats divisor = choose(spread > 0, spread, splat(NAN));
+    const Floats scale = (of.weights * of.products - of.values * of.codes) / divisor;
+    const Floats offset = (of.squares * of.values - of.codes * of.products) / divisor;
+    return (Line){choose(offset > 0, of.products / of.squares, scale),
                   choose(offset > 0, splat(0), offset)};
 }
 
-static line search_line(bundle *groups, const k_shape *shape) {
-    floats least = splat(0), most = groups->values[0];
+static Line search_line(Bundle *groups, const KShape *shape) {
+    Floats least = splat(0), most = groups->values[0];
     for (size_t i = 0; i < shape->group; i++) {
         least = lesser(groups->values[i], least);
         most = greater(groups->values[i], most);
     }
-    const sums total = weigh_values(groups, shape->group);
-    const floats inverse = shape->highest_code / (most - least);
-    line best = {1 / inverse, least};
+    const Sums total = weigh_values(groups, shape->group);
+    const Floats inverse = shape->highest_code / (most - least);
+    Line best = {1 / inverse, least};
     round_from(groups, shape, least, inverse, total);
-    floats best_error = line_error(groups, shape->group, best);
+    Floats best_error = line_error(groups, shape->group, best);
     for (int i = 0; i < shape->tries; i++) {
         const float span = shape->first_stretch + STRETCH_STEP * (float)i + shape->highest_code;
-        const line fit =
+        const Line fit =
             fit_line(round_from(groups, shape, best.offset, span / (most - best.offset), total));
-        const floats error = line_error(groups, shape->group, fit);
-        const masks better = (error < best_error) & (most != least);
+        const Floats error = line_error(groups, shape->group, fit);
+        const Masks better = (error < best_error) & (most != least);
         best =
-            (line){choose(better, fit.scale, best.scale), choose(better, fit.offset, best.offset)};
+            (Line){choose(better, fit.scale, best.scale), choose(better, fit.offset, best.offset)};
         best_error = choose(better, error, best_error);
     }
     return best;
@@ -176,11 +176,11 @@ static line search_line(bundle *groups, const k_shape *shape) {
 
 /* ---- Lines through the origin: Q6_K ---- */
 
-static sums round_about_zero(const bundle *groups, const k_shape *shape, floats inverse) {
-    sums total = {0};
+static Sums round_about_zero(const Bundle *groups, const KShape *shape, Floats inverse) {
+    Sums total = {0};
     for (size_t i = 0; i < shape->group; i++) {
-        const floats value = groups->values[i], weight = value * value;
-        const floats code =
+        const Floats value = groups->values[i], weight = value * value;
+        const Floats code =
             nearest_within(value * inverse, shape->lowest_code, shape->highest_code);
         total.squares += weight * code * code;
         total.products += weight * value * code;
@@ -190,22 +190,22 @@ static sums round_about_zero(const bundle *groups, const k_shape *shape, floats 
 
 /* The extreme value goes to the lowest code, which has the most room. The best line is the one that
  * explains the most: (Σwqx)² / Σwq². */
-static floats search_scale(const bundle *groups, const k_shape *shape) {
-    floats extreme = splat(0);
+static Floats search_scale(const Bundle *groups, const KShape *shape) {
+    Floats extreme = splat(0);
     for (size_t i = 0; i < shape->group; i++) {
-        const floats value = groups->values[i];
+        const Floats value = groups->values[i];
         extreme = choose(magnitudes(value) > magnitudes(extreme), value, extreme);
     }
-    const sums plain = round_about_zero(groups, shape, shape->lowest_code / extreme);
-    floats best = divide_or_zero(plain.products, plain.squares);
-    floats explained = best * plain.products;
+    const Sums plain = round_about_zero(groups, shape, shape->lowest_code / extreme);
+    Floats best = divide_or_zero(plain.products, plain.squares);
+    Floats explained = best * plain.products;
     for (int i = -shape->tries / 2; i <= shape->tries / 2; i++) {
         if (i == 0) {
             continue;
         }
         const float reach = shape->lowest_code - STRETCH_STEP * (float)i;
-        const sums of = round_about_zero(groups, shape, reach / extreme);
-        const masks better =
+        const Sums of = round_about_zero(groups, shape, reach / extreme);
+        const Masks better =
             (of.squares > 0) & (of.products * of.products > explained * of.squares);
         best = choose(better, of.products / of.squares, best);
         explained = choose(better, best * of.products, explained);
@@ -216,15 +216,15 @@ static floats search_scale(const bundle *groups, const k_shape *shape) {
 /* ---- Blocks ---- */
 
 /* Rounds the values to the lines that the block can store. False if its scales overflowed. */
-static bool choose_codes(const float *values, const k_shape *shape, k_block *block) {
+static bool choose_codes(const float *values, const KShape *shape, KBlock *block) {
     const float unit = f16_to_float(block->scale), min_unit = f16_to_float(block->min_scale);
     for (size_t first = 0; first < SUPER_BLOCK_VALUES; first += LANES) {
         const size_t group = first / shape->group;
-        floats run;
+        Floats run;
         memcpy(&run, values + first, sizeof run);
-        const floats steps = divide_or_zero(run + min_unit * (float)block->mins[group],
+        const Floats steps = divide_or_zero(run + min_unit * (float)block->mins[group],
                                             splat(unit * (float)block->scales[group]));
-        const floats codes = nearest_within(steps, shape->lowest_code, shape->highest_code);
+        const Floats codes = nearest_within(steps, shape->lowest_code, shape->highest_code);
         for (size_t lane = 0; lane < LANES; lane++) {
             block->codes[first + lane] = (uint8_t)(codes[lane] - shape->lowest_code);
         }
@@ -254,12 +254,12 @@ static bool is_searchable(const float *values) {
     return largest_magnitude(values, SUPER_BLOCK_VALUES) < 0x1p29F;
 }
 
-static bool search_with_offsets(const float *values, const k_shape *shape, k_block *out) {
+static bool search_with_offsets(const float *values, const KShape *shape, KBlock *out) {
     float scales[8], mins[8];
     for (size_t first = 0; first < 8; first += LANES) {
-        bundle groups;
+        Bundle groups;
         bundle_load(&groups, shape->group, values + first * shape->group);
-        const line found = search_line(&groups, shape);
+        const Line found = search_line(&groups, shape);
         for (size_t lane = 0; lane < LANES; lane++) {
             scales[first + lane] = found.scale[lane];
             mins[first + lane] = -found.offset[lane];
@@ -270,18 +270,18 @@ static bool search_with_offsets(const float *values, const k_shape *shape, k_blo
     return is_searchable(values) && choose_codes(values, shape, out);
 }
 
-static bool search_without_offsets(const float *values, const k_shape *shape, k_block *out) {
+static bool search_without_offsets(const float *values, const KShape *shape, KBlock *out) {
     float scales[MAX_GROUPS], extreme = 0;
     for (size_t first = 0; first < MAX_GROUPS; first += LANES) {
-        bundle groups;
+        Bundle groups;
         bundle_load(&groups, shape->group, values + first * shape->group);
-        const floats found = search_scale(&groups, shape);
+        const Floats found = search_scale(&groups, shape);
         for (size_t lane = 0; lane < LANES; lane++) {
             scales[first + lane] = found[lane];
             extreme = fabsf(found[lane]) > fabsf(extreme) ? found[lane] : extreme;
         }
     }
-    *out = (k_block){0};
+    *out = (KBlock){0};
     if (fabsf(extreme) >= NEGLIGIBLE) {
         const float inverse = INT8_MIN / extreme;
         out->scale = f16_from_float(1 / inverse);
@@ -301,8 +301,8 @@ static inline void put_field(const uint8_t *restrict codes, unsigned position, u
 /* Q4_K, or with `high` Q5_K, whose first three fields are the same. The block starts zeroed. */
 static bool quantize_nibble_runs(const float *values, block_q4_k *head, uint8_t *nibbles,
                                  uint8_t *high) {
-    static const k_shape four_bits = {32, 0, 15, -1, 21}, five_bits = {32, 0, 31, -0.5F, 16};
-    k_block found;
+    static const KShape four_bits = {32, 0, 15, -1, 21}, five_bits = {32, 0, 31, -0.5F, 16};
+    KBlock found;
     if (!search_with_offsets(values, high ? &five_bits : &four_bits, &found)) {
         return false;
     }
@@ -333,9 +333,9 @@ bool quantize_q5_k(const float *values, void *block) {
 }
 
 bool quantize_q6_k(const float *values, void *block) {
-    static const k_shape shape = {.group = 16, .lowest_code = -32, .highest_code = 31, .tries = 19};
+    static const KShape shape = {.group = 16, .lowest_code = -32, .highest_code = 31, .tries = 19};
     block_q6_k *out = memset(block, 0, sizeof *out);
-    k_block found;
+    KBlock found;
     if (!search_without_offsets(values, &shape, &found)) {
         return false;
     }

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-static const type_traits types[TYPE_COUNT] = {
+static const TypeTraits types[TYPE_COUNT] = {
     [TYPE_F32] = {"F32", 1, 4, unpack_f32, 0},
     [TYPE_F16] = {"F16", 1, 2, unpack_f16, 0},
     [TYPE_BF16] = {"BF16", 1, 2, unpack_bf16, 0},
@@ -76,7 +76,7 @@ static const struct {
     {353, "MXFP4_R8"},   {397, "Q8_K_R16"},  {398, "Q8_KV_R8"},   {399, "Q8_K_R8"},
 };
 
-const type_traits *type_find(uint32_t id) {
+const TypeTraits *type_find(uint32_t id) {
     return id < TYPE_COUNT && types[id].name ? &types[id] : NULL;
 }
 
@@ -89,8 +89,8 @@ const char *type_foreign_name(uint32_t id) {
     return NULL;
 }
 
-bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format) {
-    const type_traits *traits = type_find(type);
+bool row_format_make(WeightType type, uint32_t columns, uint32_t group, RowFormat *format) {
+    const TypeTraits *traits = type_find(type);
     if (!traits || (traits->group_bytes ? group == 0 : columns % traits->block_values != 0)) {
         return false;
     }
@@ -98,11 +98,11 @@ bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_for
     if (traits->group_bytes) {
         bytes += size_div_up(columns, group) * traits->group_bytes;
     }
-    *format = (row_format){.type = type, .columns = columns, .group = group, .bytes = bytes};
+    *format = (RowFormat){.type = type, .columns = columns, .group = group, .bytes = bytes};
     return true;
 }
 
-bool row_format_is_regular(const row_format *format) {
+bool row_format_is_regular(const RowFormat *format) {
     if (format->float_input && types[format->type].block_values > 1) {
         return false;
     }
@@ -110,11 +110,11 @@ bool row_format_is_regular(const row_format *format) {
            (format->group % BLOCK_VALUES == 0 && format->columns % GROUPED_PAIR_VALUES == 0);
 }
 
-void row_unpack(const row_format *format, const void *row, float *out) {
+void row_unpack(const RowFormat *format, const void *row, float *out) {
     types[format->type].unpack(format, row, 0, format->columns, out);
 }
 
-double row_length(const row_format *format, const void *row) {
+double row_length(const RowFormat *format, const void *row) {
     double squares = 0;
     for (uint32_t first = 0; first < format->columns; first += SUPER_BLOCK_VALUES) {
         float values[SUPER_BLOCK_VALUES];

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 /* Below TYPE_GGUF_LIMIT, the values are GGUF's type ids. */
-typedef enum weight_type {
+typedef enum WeightType {
     TYPE_F32 = 0,
     TYPE_F16 = 1,
     TYPE_Q4_0 = 2,
@@ -54,46 +54,46 @@ typedef enum weight_type {
     TYPE_INT8_WIDE,
     TYPE_F8_SCALED,
     TYPE_COUNT
-} weight_type;
+} WeightType;
 
 /* One row of a matrix as the kernels see it. */
-typedef struct row_format {
-    weight_type type;
+typedef struct RowFormat {
+    WeightType type;
     uint32_t columns;
     uint32_t group;   /* columns that share a scale, for types that leave this open; else 0 */
     bool float_input; /* the values that the row meets would not survive rounding to int8 */
     uint64_t bytes;
-} row_format;
+} RowFormat;
 
 /* Unpacks columns [first, first + count) of a row of any alignment. `first` is a multiple of 256,
  * and so is `count` unless it ends the row. */
-typedef void row_unpacker(const row_format *format, const void *row, uint32_t first, uint32_t count,
-                          float *out);
+typedef void RowUnpacker(const RowFormat *format, const void *row, uint32_t first, uint32_t count,
+                         float *out);
 
-typedef struct type_traits {
+typedef struct TypeTraits {
     const char *name;
     uint32_t block_values;
     uint32_t block_bytes;
-    row_unpacker *unpack; /* NULL if the type cannot be a weight */
+    RowUnpacker *unpack;  /* NULL if the type cannot be a weight */
     uint32_t group_bytes; /* for each of a row's groups, if the type leaves their size open */
-} type_traits;
+} TypeTraits;
 
 /* NULL for an id that is not in the table. */
-const type_traits *type_find(uint32_t id);
+const TypeTraits *type_find(uint32_t id);
 
 /* For messages: the name of a GGUF type id that is known but not in the table, or else NULL. */
 const char *type_foreign_name(uint32_t id);
 
 /* False if `columns` is not a whole number of blocks. A grouped type takes any `columns`, but
  * needs a `group`. */
-bool row_format_make(weight_type type, uint32_t columns, uint32_t group, row_format *format);
+bool row_format_make(WeightType type, uint32_t columns, uint32_t group, RowFormat *format);
 
 /* False for rows that only `unpack` may read: those with `float_input`, and those of a grouped type
  * whose groups are not whole blocks, or whose length is not whole pairs of blocks. */
-bool row_format_is_regular(const row_format *format);
+bool row_format_is_regular(const RowFormat *format);
 
-void row_unpack(const row_format *format, const void *row, float *out);
+void row_unpack(const RowFormat *format, const void *row, float *out);
 /* Its Euclidean length. */
-double row_length(const row_format *format, const void *row);
+double row_length(const RowFormat *format, const void *row);
 
 #endif

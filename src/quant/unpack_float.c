@@ -24,7 +24,7 @@ static inline float read_f8_e5m2(const uint8_t *bytes) {
             out[i] = read(in + i * (width));                                                       \
         }                                                                                          \
     }                                                                                              \
-    void unpack_##type(const row_format *format, const void *row, uint32_t first, uint32_t count,  \
+    void unpack_##type(const RowFormat *format, const void *row, uint32_t first, uint32_t count,   \
                        float *out) {                                                               \
         (void)format;                                                                              \
         const uint8_t *in = (const uint8_t *)row + (size_t)first * (width);                        \

@@ -57,12 +57,12 @@ static inline uint64_t iq3_s_points(const uint8_t index[2], unsigned ninth_bits,
 }
 
 /* A block between the two steps: its signed coordinates, and a multiple of `unit` for each 16. */
-typedef struct grid_block {
+typedef struct GridBlock {
     uint64_t codes[32];
     uint8_t steps[16]; /* the multiple is 2 × step + 1 */
-} grid_block;
+} GridBlock;
 
-static void expand_grid_block(const grid_block *block, float unit, float *out) {
+static void expand_grid_block(const GridBlock *block, float unit, float *out) {
     for (size_t group = 0; group < 16; group++) {
         expand_scaled((const int8_t *)&block->codes[2 * group],
                       unit * (float)(2 * block->steps[group] + 1), out + 16 * group);
@@ -74,7 +74,7 @@ static inline uint8_t nibble_at(const uint8_t *bytes, size_t index) {
 }
 
 static void decode_iq1_s(const block_iq1_s *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         const unsigned group = load_u16(block->groups[i / 4]);
         grid.codes[i] = iq1_point(block->points[i] | (group >> (i % 4 * 3) & 7) << 8, group >> 15);
@@ -84,7 +84,7 @@ static void decode_iq1_s(const block_iq1_s *block, float *out) {
 }
 
 static void decode_iq1_m(const block_iq1_m *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         const unsigned high = nibble_at(block->high, i);
         grid.codes[i] = iq1_point(block->points[i] | (high & 7) << 8, high >> 3);
@@ -99,7 +99,7 @@ static void decode_iq1_m(const block_iq1_m *block, float *out) {
 }
 
 static void decode_iq2_xxs(const block_iq2_xxs *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         const uint32_t group = load_u32(block->groups[i / 4].signs_and_scale);
         grid.codes[i] = iq2_point(iq2_xxs_grid[block->groups[i / 4].points[i % 4]],
@@ -110,7 +110,7 @@ static void decode_iq2_xxs(const block_iq2_xxs *block, float *out) {
 }
 
 static void decode_iq2_xs(const block_iq2_xs *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         const unsigned field = load_u16(block->points_and_signs[i]);
         grid.codes[i] = iq2_point(iq2_xs_grid[field & 511], complete_signs(field >> 9));
@@ -120,7 +120,7 @@ static void decode_iq2_xs(const block_iq2_xs *block, float *out) {
 }
 
 static void decode_iq2_s(const block_iq2_s *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         const unsigned high = block->high[i / 4] >> (i % 4 * 2) & 3;
         grid.codes[i] = iq2_point(iq2_s_grid[block->points[i] | high << 8], block->signs[i]);
@@ -130,7 +130,7 @@ static void decode_iq2_s(const block_iq2_s *block, float *out) {
 }
 
 static void decode_iq3_xxs(const block_iq3_xxs *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         const uint32_t group = load_u32(block->signs_and_scale[i / 4]);
         grid.codes[i] = iq3_xxs_points(block->points + 2 * i, complete_signs(group >> (i % 4 * 7)));
@@ -140,7 +140,7 @@ static void decode_iq3_xxs(const block_iq3_xxs *block, float *out) {
 }
 
 static void decode_iq3_s(const block_iq3_s *block, float *out) {
-    grid_block grid;
+    GridBlock grid;
     for (size_t i = 0; i < 32; i++) {
         grid.codes[i] =
             iq3_s_points(block->points + 2 * i, block->high[i / 4] >> (i % 4 * 2), block->signs[i]);

@@ -37,7 +37,7 @@ static inline void split_block(const uint8_t *restrict packed, uint32_t bits,
     }
 }
 
-static inline void expand_run(const uint8_t *restrict codes, size_t count, group_line line,
+static inline void expand_run(const uint8_t *restrict codes, size_t count, GroupLine line,
                               float *restrict out) {
     size_t done = 0;
     for (; done + 16 <= count; done += 16) {
@@ -51,13 +51,13 @@ static inline void expand_run(const uint8_t *restrict codes, size_t count, group
 }
 
 /* The columns from `column` to the end of its group, or to `end` if that comes first. */
-static inline uint32_t run_length(const row_format *format, uint32_t column, uint32_t end) {
+static inline uint32_t run_length(const RowFormat *format, uint32_t column, uint32_t end) {
     return (uint32_t)size_min(format->group - column % format->group, end - column);
 }
 
-void unpack_grouped(const row_format *format, const void *row, uint32_t first, uint32_t count,
+void unpack_grouped(const RowFormat *format, const void *row, uint32_t first, uint32_t count,
                     float *out) {
-    const grouped_layout layout = grouped_layout_of(format);
+    const GroupedLayout layout = grouped_layout_of(format);
     const uint8_t *records = row;
     for (uint32_t start = first, end; start < first + count; start = end) {
         end = start + (uint32_t)size_min(SUPER_BLOCK_VALUES, first + count - start);
@@ -88,7 +88,7 @@ static inline void scale_run(float scale, size_t count, float *values) {
     }
 }
 
-void unpack_f8_scaled(const row_format *format, const void *row, uint32_t first, uint32_t count,
+void unpack_f8_scaled(const RowFormat *format, const void *row, uint32_t first, uint32_t count,
                       float *out) {
     const uint8_t *records = row;
     unpack_f8_e4m3(format, records + grouped_layout_of(format).codes_offset, first, count, out);

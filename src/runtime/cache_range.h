@@ -7,14 +7,14 @@
 #include "runtime/runtime.h"
 
 /* Before an attention op. `keys` and `values` are NULL if it borrows its cache. */
-void cache_range_check_inputs(runtime *machine, const attention_op *shape, float *queries,
+void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, float *queries,
                               float *keys, float *values, uint32_t tokens);
 
 /* After the matrix that projects an attention op's result, and before its bias. */
-void cache_range_check_projection(runtime *machine, const weight *matrix, const float *in,
+void cache_range_check_projection(Runtime *runtime, const Weight *matrix, const float *in,
                                   float *out, uint32_t tokens);
 
 /* The SNUG_BAD_MODEL for logits that are not finite. */
-snug_status cache_range_explain_logits(const runtime *machine, size_t position, snug_error *error);
+snug_status cache_range_explain_logits(const Runtime *runtime, size_t position, snug_error *error);
 
 #endif

@@ -5,36 +5,35 @@
 #include "backend/device/link.h"
 #include "runtime/runtime.h"
 
-struct devices {
-    ledger book; /* for tables on their way to the module */
-    const offload *split;
-    device_link link;
+struct Devices {
+    Ledger ledger; /* for tables on their way to the module */
+    const Offload *offload;
+    DeviceLink link;
     uint64_t staging_offset; /* in the shared memory, after the activations */
     uint32_t blamed;         /* the device that the latest request was for */
-    wire_usage usage[DEVICE_MAX_COUNT];
+    WireUsage usage[DEVICE_MAX_COUNT];
 };
 
 /* What a start that failed for lack of memory has learnt. */
-typedef struct shortage {
+typedef struct Shortage {
     bool happened;
     uint32_t device;
     uint64_t budget_bytes;     /* a budget for that device that may work */
     uint64_t extra_host_bytes; /* what the module took beyond the plan */
     snug_error cause;
-} shortage;
+} Shortage;
 
 /* Completes a runtime whose plan uses devices: allocates, uploads, and rehearses the largest pass,
  * so that a shortage shows now. Every fault of a device is SNUG_FAILED. */
-snug_status devices_start(runtime *machine, const snug_progress *progress, shortage *lack,
+snug_status devices_start(Runtime *runtime, const snug_progress *progress, Shortage *shortage,
                           snug_error *error);
 /* Accepts NULL. */
-void devices_stop(devices *running);
+void devices_stop(Devices *devices);
 
 /* Carries out an OP_DEVICE. */
-snug_status devices_run(runtime *machine, const op *step, const token_batch *work,
-                        snug_error *error);
+snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch, snug_error *error);
 
 /* Brings `usage` up to date, unless the module is gone. */
-void devices_refresh_usage(devices *running);
+void devices_refresh_usage(Devices *devices);
 
 #endif

@@ -7,15 +7,15 @@
 
 #define EARLY_ROUTE_MOST_STEPS 6
 
-typedef struct early_route {
-    const op *after; /* writes the stream; NULL if no guess can be made */
-    const op *experts;
-    const op *steps[EARLY_ROUTE_MOST_STEPS]; /* from the OP_ROUTE back to the stream */
+typedef struct EarlyRoute {
+    const Op *after; /* writes the stream; NULL if no guess can be made */
+    const Op *experts;
+    const Op *steps[EARLY_ROUTE_MOST_STEPS]; /* from the OP_ROUTE back to the stream */
     uint32_t step_count;
     uint64_t value_bytes; /* REGION_STAGING holds two such values */
-} early_route;
+} EarlyRoute;
 
 /* For the first OP_EXPERTS from op `first` on. */
-early_route early_route_find(const plan *chosen, uint32_t first);
+EarlyRoute early_route_find(const Plan *plan, uint32_t first);
 
 #endif

@@ -14,180 +14,180 @@ static uint32_t edit_capacity(uint32_t sequences) {
 }
 
 uint64_t relay_order_bytes(uint32_t sequences, uint64_t batch) {
-    return sizeof(order) + sequences * sizeof(span) + batch * sizeof(int32_t) +
-           edit_capacity(sequences) * sizeof(cache_edit);
+    return sizeof(Order) + sequences * sizeof(Span) + batch * sizeof(int32_t) +
+           edit_capacity(sequences) * sizeof(CacheEdit);
 }
 
 static uint64_t flight_bytes(uint32_t ranks, uint32_t sequences, uint64_t batch) {
-    return size_round_up(ranks * sizeof(ticket) + relay_order_bytes(sequences, batch), 16);
+    return size_round_up(ranks * sizeof(Ticket) + relay_order_bytes(sequences, batch), 16);
 }
 
 uint64_t relay_bytes(uint32_t ranks, uint32_t sequences, uint64_t batch) {
     return ranks * flight_bytes(ranks, sequences, batch) +
-           edit_capacity(sequences) * sizeof(cache_edit);
+           edit_capacity(sequences) * sizeof(CacheEdit);
 }
 
-static ticket *tickets_at(const relay *pipe, uint32_t index) {
-    return (ticket *)(pipe->flights + index % pipe->depth * pipe->flight_bytes);
+static Ticket *tickets_at(const Relay *relay, uint32_t index) {
+    return (Ticket *)(relay->flights + index % relay->depth * relay->flight_bytes);
 }
 
-static order *order_at(const relay *pipe, uint32_t index) {
-    return (order *)(tickets_at(pipe, index) + pipe->depth);
+static Order *order_at(const Relay *relay, uint32_t index) {
+    return (Order *)(tickets_at(relay, index) + relay->depth);
 }
 
-static token_batch work_of(const order *given) {
-    const span *spans = (const span *)(given + 1);
-    return (token_batch){(const int32_t *)(spans + given->span_count), spans, given->span_count,
-                         (matmul_path)given->path, (matmul_path)given->output_path};
+static TokenBatch work_of(const Order *order) {
+    const Span *spans = (const Span *)(order + 1);
+    return (TokenBatch){(const int32_t *)(spans + order->span_count), spans, order->span_count,
+                        (MatmulPath)order->path, (MatmulPath)order->output_path};
 }
 
 static uint8_t *append(uint8_t *end, const void *data, size_t bytes) {
     return bytes > 0 ? (uint8_t *)memcpy(end, data, bytes) + bytes : end;
 }
 
-static void note_failure(relay *pipe, const snug_error *cause) {
-    if (pipe->machine->fault.status == SNUG_OK) {
-        pipe->machine->fault = *cause;
+static void note_failure(Relay *relay, const snug_error *cause) {
+    if (relay->runtime->fault.status == SNUG_OK) {
+        relay->runtime->fault = *cause;
     }
 }
 
 /* Into the next free flight. */
-static void post_order(relay *pipe, const token_batch *work) {
-    const uint32_t index = pipe->oldest + pipe->count;
-    order *given = order_at(pipe, index);
-    *given = (order){.kind = ORDER_PASS,
-                     .span_count = work->span_count,
-                     .edit_count = pipe->edit_count,
-                     .path = work->path,
-                     .output_path = work->output_path};
-    for (uint32_t i = 0; i < work->span_count; i++) {
-        given->token_count += work->spans[i].count;
+static void post_order(Relay *relay, const TokenBatch *batch) {
+    const uint32_t index = relay->oldest + relay->count;
+    Order *order = order_at(relay, index);
+    *order = (Order){.kind = ORDER_PASS,
+                     .span_count = batch->span_count,
+                     .edit_count = relay->edit_count,
+                     .path = batch->path,
+                     .output_path = batch->output_path};
+    for (uint32_t i = 0; i < batch->span_count; i++) {
+        order->token_count += batch->spans[i].count;
     }
-    uint8_t *end = append((uint8_t *)(given + 1), work->spans, work->span_count * sizeof(span));
-    end = append(end, work->tokens, given->token_count * sizeof(int32_t));
-    end = append(end, pipe->edits, pipe->edit_count * sizeof(cache_edit));
-    pipe->edit_count = 0;
-    for (uint32_t rank = 1; rank < pipe->depth; rank++) {
+    uint8_t *end = append((uint8_t *)(order + 1), batch->spans, batch->span_count * sizeof(Span));
+    end = append(end, batch->tokens, order->token_count * sizeof(int32_t));
+    end = append(end, relay->edits, relay->edit_count * sizeof(CacheEdit));
+    relay->edit_count = 0;
+    for (uint32_t rank = 1; rank < relay->depth; rank++) {
         snug_error cause;
-        if (peers_post(pipe->group, &tickets_at(pipe, index)[rank], given,
-                       (uint32_t)(end - (uint8_t *)given), rank, TAG_ORDER, &cause) != SNUG_OK) {
-            note_failure(pipe, &cause);
+        if (peers_post(relay->peers, &tickets_at(relay, index)[rank], order,
+                       (uint32_t)(end - (uint8_t *)order), rank, TAG_ORDER, &cause) != SNUG_OK) {
+            note_failure(relay, &cause);
         }
     }
 }
 
-static void close_tickets(relay *pipe, uint32_t index) {
-    for (uint32_t rank = 1; rank < pipe->depth; rank++) {
+static void close_tickets(Relay *relay, uint32_t index) {
+    for (uint32_t rank = 1; rank < relay->depth; rank++) {
         snug_error cause;
-        if (peers_wait(pipe->group, &tickets_at(pipe, index)[rank], rank, &cause) != SNUG_OK) {
-            note_failure(pipe, &cause);
+        if (peers_wait(relay->peers, &tickets_at(relay, index)[rank], rank, &cause) != SNUG_OK) {
+            note_failure(relay, &cause);
         }
     }
 }
 
-static void record_edit(void *user, const cache_edit *edit) {
-    relay *pipe = user;
-    if (pipe->next_listener != NULL) {
-        pipe->next_listener(pipe->next_user, edit);
+static void record_edit(void *user, const CacheEdit *edit) {
+    Relay *relay = user;
+    if (relay->next_listener != NULL) {
+        relay->next_listener(relay->next_user, edit);
     }
-    if (pipe->edit_count > 0 && edit->kind == EDIT_CUT) {
-        cache_edit *last = &pipe->edits[pipe->edit_count - 1];
+    if (relay->edit_count > 0 && edit->kind == EDIT_CUT) {
+        CacheEdit *last = &relay->edits[relay->edit_count - 1];
         if (last->kind == EDIT_CUT && last->to == edit->to) {
             *last = *edit;
             return;
         }
     }
-    if (pipe->edit_count == pipe->edit_capacity) {
-        post_order(pipe, &(token_batch){0});
-        close_tickets(pipe, pipe->oldest + pipe->count);
+    if (relay->edit_count == relay->edit_capacity) {
+        post_order(relay, &(TokenBatch){0});
+        close_tickets(relay, relay->oldest + relay->count);
     }
-    pipe->edits[pipe->edit_count++] = *edit;
+    relay->edits[relay->edit_count++] = *edit;
 }
 
-snug_status relay_init(relay *pipe, ledger *book, runtime *machine, peers *group,
+snug_status relay_init(Relay *relay, Ledger *ledger, Runtime *runtime, Peers *peers,
                        snug_error *error) {
-    const uint32_t sequences = machine->cache.sequences;
-    const uint32_t batch = machine->chosen->batch;
-    *pipe = (relay){.machine = machine, .group = group, .depth = group ? group->count : 1};
-    machine->pipe = pipe;
-    if (group != NULL && group->rank != 0) {
+    const uint32_t sequences = runtime->cache.sequences;
+    const uint32_t batch = runtime->plan->batch;
+    *relay = (Relay){.runtime = runtime, .peers = peers, .depth = peers ? peers->count : 1};
+    runtime->relay = relay;
+    if (peers != NULL && peers->rank != 0) {
         return SNUG_OK;
     }
-    pipe->flights = ledger_alloc(book, relay_bytes(pipe->depth, sequences, batch));
-    if (pipe->flights == NULL) {
-        return FAIL_MEMORY(book, "the passes", error);
+    relay->flights = ledger_alloc(ledger, relay_bytes(relay->depth, sequences, batch));
+    if (relay->flights == NULL) {
+        return FAIL_MEMORY(ledger, "the passes", error);
     }
-    pipe->flight_bytes = flight_bytes(pipe->depth, sequences, batch);
-    pipe->edits = (cache_edit *)(pipe->flights + pipe->depth * pipe->flight_bytes);
-    pipe->edit_capacity = edit_capacity(sequences);
-    if (group != NULL) {
-        pipe->next_listener = machine->cache.on_edit;
-        pipe->next_user = machine->cache.user;
-        machine->cache.on_edit = record_edit;
-        machine->cache.user = pipe;
+    relay->flight_bytes = flight_bytes(relay->depth, sequences, batch);
+    relay->edits = (CacheEdit *)(relay->flights + relay->depth * relay->flight_bytes);
+    relay->edit_capacity = edit_capacity(sequences);
+    if (peers != NULL) {
+        relay->next_listener = runtime->cache.on_edit;
+        relay->next_user = runtime->cache.user;
+        runtime->cache.on_edit = record_edit;
+        runtime->cache.user = relay;
     }
     return SNUG_OK;
 }
 
-void relay_release(relay *pipe) {
-    ledger_free(pipe->flights);
+void relay_release(Relay *relay) {
+    ledger_free(relay->flights);
 }
 
-void relay_launch(relay *pipe, const token_batch *work) {
+void relay_launch(Relay *relay, const TokenBatch *batch) {
     /* Now and not on landing, so that every rank takes and frees pages in the same order. */
-    for (const span *part = work->spans; part < work->spans + work->span_count; part++) {
-        kv_cache_note(&pipe->machine->cache, part->sequence, part->position + part->count);
+    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        kv_cache_note(&relay->runtime->cache, span->sequence, span->position + span->count);
     }
-    post_order(pipe, work);
-    pipe->count++;
+    post_order(relay, batch);
+    relay->count++;
 }
 
-snug_status relay_land(relay *pipe, token_batch *work, const float **logits, snug_error *error) {
-    const uint32_t index = pipe->oldest;
-    pipe->oldest = (index + 1) % pipe->depth;
-    pipe->count--;
-    *work = work_of(order_at(pipe, index));
-    const snug_status status = runtime_forward(pipe->machine, work, logits, error);
-    if (status != SNUG_OK && pipe->group != NULL) {
-        peers_give_up(pipe->group, &pipe->machine->fault);
+snug_status relay_land(Relay *relay, TokenBatch *batch, const float **logits, snug_error *error) {
+    const uint32_t index = relay->oldest;
+    relay->oldest = (index + 1) % relay->depth;
+    relay->count--;
+    *batch = work_of(order_at(relay, index));
+    const snug_status status = runtime_forward(relay->runtime, batch, logits, error);
+    if (status != SNUG_OK && relay->peers != NULL) {
+        peers_give_up(relay->peers, &relay->runtime->fault);
     }
-    close_tickets(pipe, index);
+    close_tickets(relay, index);
     return status;
 }
 
-snug_status relay_run(runtime *machine, const token_batch *work, const float **logits,
+snug_status relay_run(Runtime *runtime, const TokenBatch *batch, const float **logits,
                       snug_error *error) {
-    if (machine->pipe == NULL) {
-        return runtime_forward(machine, work, logits, error);
+    if (runtime->relay == NULL) {
+        return runtime_forward(runtime, batch, logits, error);
     }
-    token_batch landed;
-    relay_launch(machine->pipe, work);
-    return relay_land(machine->pipe, &landed, logits, error);
+    TokenBatch landed;
+    relay_launch(runtime->relay, batch);
+    return relay_land(runtime->relay, &landed, logits, error);
 }
 
-snug_status relay_follow(relay *pipe, const order *given, snug_error *error) {
-    const token_batch work = work_of(given);
-    kv_cache *cache = &pipe->machine->cache;
-    const cache_edit *edits = (const cache_edit *)(work.tokens + given->token_count);
-    for (uint32_t i = 0; i < given->edit_count; i++) {
+snug_status relay_follow(Relay *relay, const Order *order, snug_error *error) {
+    const TokenBatch batch = work_of(order);
+    KvCache *cache = &relay->runtime->cache;
+    const CacheEdit *edits = (const CacheEdit *)(batch.tokens + order->token_count);
+    for (uint32_t i = 0; i < order->edit_count; i++) {
         kv_cache_apply(cache, &edits[i]);
     }
     const float *logits;
-    return work.span_count > 0 ? runtime_forward(pipe->machine, &work, &logits, error) : SNUG_OK;
+    return batch.span_count > 0 ? runtime_forward(relay->runtime, &batch, &logits, error) : SNUG_OK;
 }
 
-static snug_status meet_if_large(peers *group, uint32_t rank, uint64_t bytes, snug_error *error) {
-    return bytes > EAGER_BYTES ? peers_meet(group, rank, error) : SNUG_OK;
+static snug_status meet_if_large(Peers *peers, uint32_t rank, uint64_t bytes, snug_error *error) {
+    return bytes > EAGER_BYTES ? peers_meet(peers, rank, error) : SNUG_OK;
 }
 
-snug_status relay_receive(relay *pipe, float *values, uint64_t count, snug_error *error) {
-    const uint32_t rank = rank_before(pipe->group->rank, pipe->group->count);
-    TRY(meet_if_large(pipe->group, rank, count * sizeof *values, error));
-    return peers_receive(pipe->group, values, count * sizeof *values, rank, TAG_VALUE, error);
+snug_status relay_receive(Relay *relay, float *values, uint64_t count, snug_error *error) {
+    const uint32_t rank = rank_before(relay->peers->rank, relay->peers->count);
+    TRY(meet_if_large(relay->peers, rank, count * sizeof *values, error));
+    return peers_receive(relay->peers, values, count * sizeof *values, rank, TAG_VALUE, error);
 }
 
-snug_status relay_send(relay *pipe, const float *values, uint64_t count, snug_error *error) {
-    const uint32_t rank = rank_after(pipe->group->rank, pipe->group->count);
-    TRY(meet_if_large(pipe->group, rank, count * sizeof *values, error));
-    return peers_send(pipe->group, values, count * sizeof *values, rank, TAG_VALUE, error);
+snug_status relay_send(Relay *relay, const float *values, uint64_t count, snug_error *error) {
+    const uint32_t rank = rank_after(relay->peers->rank, relay->peers->count);
+    TRY(meet_if_large(relay->peers, rank, count * sizeof *values, error));
+    return peers_send(relay->peers, values, count * sizeof *values, rank, TAG_VALUE, error);
 }

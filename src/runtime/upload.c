@@ -1,9 +1,9 @@
 #include "runtime/upload.h"
 
-#include "base/progress.h"
-#include "base/size.h"
 #include "backend/device/recode.h"
 #include "backend/device/weight_check.h"
+#include "base/progress.h"
+#include "base/size.h"
 #include "plan/device/uploads.h"
 #include "quant/half.h"
 #include "weights/hot_rows.h"
@@ -16,96 +16,98 @@
 /* For a pair that RoPE does not turn. Shaders need not handle infinity. */
 #define STILL_PERIOD 1e30F
 
-typedef struct uploader {
-    runtime *machine;
-    devices *running;
-    const graph *model;
+typedef struct Uploader {
+    Runtime *runtime;
+    Devices *devices;
+    const Graph *graph;
     const snug_progress *progress;
     uint64_t done_bytes, total_bytes;
     uint64_t half_bytes;
     bool in_second_half, reply_due, device_failed;
-    wire_op *ops; /* of the segment so far */
+    WireOp *ops; /* of the segment so far */
     uint32_t op_count;
-    value_id *local_ids; /* for each value, its number within the segment */
+    ValueId *local_ids; /* for each value, its number within the segment */
     snug_error *error;
-} uploader;
+} Uploader;
 
-static uint64_t staging_offset(const uploader *job) {
-    return job->running->staging_offset + (job->in_second_half ? job->half_bytes : 0);
+static uint64_t staging_offset(const Uploader *uploader) {
+    return uploader->devices->staging_offset +
+           (uploader->in_second_half ? uploader->half_bytes : 0);
 }
 
-static void *staging(const uploader *job) {
-    return job->running->link.module.shared + staging_offset(job);
+static void *staging(const Uploader *uploader) {
+    return uploader->devices->link.module.shared + staging_offset(uploader);
 }
 
-static snug_status await_reply(uploader *job) {
+static snug_status await_reply(Uploader *uploader) {
     const snug_status status =
-        job->reply_due ? link_receive(&job->running->link, NULL, NULL, job->error) : SNUG_OK;
-    job->reply_due = false;
-    job->device_failed = status != SNUG_OK;
+        uploader->reply_due ? link_receive(&uploader->devices->link, NULL, NULL, uploader->error)
+                            : SNUG_OK;
+    uploader->reply_due = false;
+    uploader->device_failed = status != SNUG_OK;
     return status;
 }
 
-static snug_status post(uploader *job, const link_request *request) {
-    TRY(await_reply(job));
-    job->running->blamed = request->target;
-    link_send(&job->running->link, request);
-    job->reply_due = true;
+static snug_status post(Uploader *uploader, const LinkRequest *request) {
+    TRY(await_reply(uploader));
+    uploader->devices->blamed = request->target;
+    link_send(&uploader->devices->link, request);
+    uploader->reply_due = true;
     return SNUG_OK;
 }
 
 /* Sends the start of the current half, and turns to the other. */
-static snug_status send_staged(uploader *job, const op_walk *at, int which, uint64_t offset,
+static snug_status send_staged(Uploader *uploader, const OpWalk *at, int which, uint64_t offset,
                                uint64_t bytes) {
-    if (!weight_check_finite(at->held[which].type, staging(job), bytes)) {
-        return FAIL(job->error, SNUG_BAD_MODEL,
+    if (!weight_check_finite(at->held[which].type, staging(uploader), bytes)) {
+        return FAIL(uploader->error, SNUG_BAD_MODEL,
                     "%s holds a number that is not finite: its weights are damaged. Download or "
                     "convert it again",
-                    job->machine->loaded.source->path);
+                    uploader->runtime->weights.checkpoint->path);
     }
-    const wire_upload part = {(uint32_t)at->ids[which], offset, bytes, staging_offset(job)};
-    job->in_second_half = !job->in_second_half;
-    return post(job, &(link_request){.kind = REQUEST_UPLOAD,
-                                     .target = at->device,
-                                     .head = &part,
-                                     .head_bytes = sizeof part});
+    const WireUpload part = {(uint32_t)at->ids[which], offset, bytes, staging_offset(uploader)};
+    uploader->in_second_half = !uploader->in_second_half;
+    return post(uploader, &(LinkRequest){.kind = REQUEST_UPLOAD,
+                                         .target = at->device,
+                                         .head = &part,
+                                         .head_bytes = sizeof part});
 }
 
-static snug_status refuse_range(const uploader *job, const char *what) {
-    return FAIL(job->error, SNUG_BAD_MODEL,
+static snug_status refuse_range(const Uploader *uploader, const char *what) {
+    return FAIL(uploader->error, SNUG_BAD_MODEL,
                 "%s cannot be computed rightly on a device: %.200s is so large that its results "
                 "leave the range of the 16-bit KV cache and arithmetic. Use --device none, which "
                 "checks each number, or a checkpoint that runs in float16",
-                job->machine->loaded.source->path, what);
+                uploader->runtime->weights.checkpoint->path, what);
 }
 
 /* For a tensor of 32-bit items; NULL sends nothing. */
-static snug_status send_list(uploader *job, const op_walk *at, int which, const void *items) {
+static snug_status send_list(Uploader *uploader, const OpWalk *at, int which, const void *items) {
     const uint64_t bytes = at->held[which].rows * at->held[which].columns * sizeof(float);
-    for (uint64_t done = 0; items != NULL && done < bytes; done += job->half_bytes) {
-        const uint64_t count = size_min(job->half_bytes, bytes - done);
-        memmove(staging(job), (const uint8_t *)items + done, count);
-        TRY(send_staged(job, at, which, done, count));
+    for (uint64_t done = 0; items != NULL && done < bytes; done += uploader->half_bytes) {
+        const uint64_t count = size_min(uploader->half_bytes, bytes - done);
+        memmove(staging(uploader), (const uint8_t *)items + done, count);
+        TRY(send_staged(uploader, at, which, done, count));
     }
     return SNUG_OK;
 }
 
-static const float *vector_at(const uploader *job, vector_id id) {
-    return id == NO_ID ? NULL : job->machine->loaded.vectors[id];
+static const float *vector_at(const Uploader *uploader, VectorId id) {
+    return id == NO_ID ? NULL : uploader->runtime->weights.vectors[id];
 }
 
-typedef struct recode_job {
-    const row_format *from;
-    row_format to;
+typedef struct RecodeJob {
+    const RowFormat *from;
+    RowFormat to;
     const uint8_t *rows;
     uint8_t *out;
     uint32_t count;
     atomic_bool out_of_range;
-} recode_job;
+} RecodeJob;
 
 static void recode_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    recode_job *job = argument;
+    RecodeJob *job = argument;
     const uint64_t first = (uint64_t)task * RECODED_ROWS;
     for (uint64_t row = first; row < size_min(first + RECODED_ROWS, job->count); row++) {
         if (!recode_row(job->from, job->rows + row * job->from->bytes, job->to.type,
@@ -116,202 +118,206 @@ static void recode_task(void *argument, uint32_t task, uint32_t thread) {
 }
 
 /* Leaves rows [first, first + count) at the start of the staging, in the type `to`. */
-static snug_status stage_rows(uploader *job, const weight *view, const row_format *to,
+static snug_status stage_rows(Uploader *uploader, const Weight *weight, const RowFormat *to,
                               const uint32_t *order, uint32_t first, uint32_t count) {
-    const weights *loaded = &job->machine->loaded;
-    const bool recoded = to->type != view->format.type;
-    uint8_t *out = staging(job);
+    const Weights *weights = &uploader->runtime->weights;
+    const bool recoded = to->type != weight->format.type;
+    uint8_t *out = staging(uploader);
     uint8_t *rows = recoded ? out + count * to->bytes : out;
-    stored_rows stored;
-    TRY(rows_read_stored(loaded->source, view, first, count, rows, &stored, job->error));
-    if (view->layout != NULL) {
-        rows_repack(loaded->workers, view, &stored, order, first, count, rows);
+    StoredRows stored;
+    TRY(rows_read_stored(weights->checkpoint, weight, first, count, rows, &stored,
+                         uploader->error));
+    if (weight->layout != NULL) {
+        rows_repack(weights->pool, weight, &stored, order, first, count, rows);
     }
-    recode_job task = {&view->format, *to, rows, out, count, false};
+    RecodeJob task = {&weight->format, *to, rows, out, count, false};
     if (recoded) {
-        pool_run(loaded->workers, (uint32_t)size_div_up(count, RECODED_ROWS), recode_task, &task);
+        pool_run(weights->pool, (uint32_t)size_div_up(count, RECODED_ROWS), recode_task, &task);
     }
     if (atomic_load(&task.out_of_range)) {
-        return FAIL(job->error, SNUG_BAD_MODEL,
+        return FAIL(uploader->error, SNUG_BAD_MODEL,
                     "%s does not fit the devices' type %s: a scale is beyond 16 bits, or the "
                     "settings say \"sym\": true though its zeros are off centre. Correct the "
                     "settings, or use --device none",
-                    view->name, type_find(to->type)->name);
+                    weight->name, type_find(to->type)->name);
     }
     return SNUG_OK;
 }
 
 /* Sends one of the matrices that op_held_matrix gives. */
-static snug_status send_rows(uploader *job, const op_walk *at, int which, uint32_t index,
+static snug_status send_rows(Uploader *uploader, const OpWalk *at, int which, uint32_t index,
                              const uint32_t *order) {
-    const weight *view = op_held_matrix(job->model, at->step, which, index);
-    const uint64_t above = (uint64_t)index * view->rows;
-    row_format to;
-    (void)row_format_make(at->held[which].type, view->format.columns, 0, &to);
-    uint32_t step = view->rows;
-    while (step > WEIGHT_ROW_STEP && upload_staging_bytes(view, to.type, step) > job->half_bytes) {
+    const Weight *weight = op_held_matrix(uploader->graph, at->op, which, index);
+    const uint64_t above = (uint64_t)index * weight->rows;
+    RowFormat to;
+    (void)row_format_make(at->held[which].type, weight->format.columns, 0, &to);
+    uint32_t step = weight->rows;
+    while (step > WEIGHT_ROW_STEP &&
+           upload_staging_bytes(weight, to.type, step) > uploader->half_bytes) {
         step = (uint32_t)size_round_down(size_max(step - step / 8 - 1, WEIGHT_ROW_STEP),
                                          WEIGHT_ROW_STEP);
     }
-    for (uint32_t first = 0, count; first < view->rows; first += count) {
-        count = (uint32_t)size_min(step, view->rows - first);
-        TRY(stage_rows(job, view, &to, order, first, count));
+    for (uint32_t first = 0, count; first < weight->rows; first += count) {
+        count = (uint32_t)size_min(step, weight->rows - first);
+        TRY(stage_rows(uploader, weight, &to, order, first, count));
         /* A matrix is scaled as a whole, so one row stands for many. */
-        if (!weight_check_gain(&to, staging(job))) {
-            return refuse_range(job, view->name);
+        if (!weight_check_gain(&to, staging(uploader))) {
+            return refuse_range(uploader, weight->name);
         }
-        TRY(send_staged(job, at, which, (above + first) * to.bytes, count * to.bytes));
-        job->done_bytes += count * view->format.bytes;
-        TRY(progress_report(job->progress, "uploading", job->done_bytes, job->total_bytes,
-                            job->error));
+        TRY(send_staged(uploader, at, which, (above + first) * to.bytes, count * to.bytes));
+        uploader->done_bytes += count * weight->format.bytes;
+        TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
+                            uploader->total_bytes, uploader->error));
     }
     return SNUG_OK;
 }
 
-static snug_status send_ordered_rows(uploader *job, const op_walk *at, const weight *view,
-                                     uint32_t *order, wire_op *sent) {
-    const tensor *groups = view->column_groups;
-    void *stored = order + view->format.columns;
+static snug_status send_ordered_rows(Uploader *uploader, const OpWalk *at, const Weight *weight,
+                                     uint32_t *order, WireOp *sent) {
+    const Tensor *groups = weight->column_groups;
+    void *stored = order + weight->format.columns;
     bool reordered;
-    TRY(file_read(job->machine->loaded.source->files[groups->file], groups->offset, stored,
-                  groups->bytes, job->error));
-    TRY(weight_order_columns(&job->running->book, view, stored, order, &reordered, job->error));
+    TRY(file_read(uploader->runtime->weights.checkpoint->files[groups->file], groups->offset,
+                  stored, groups->bytes, uploader->error));
+    TRY(weight_order_columns(&uploader->devices->ledger, weight, stored, order, &reordered,
+                             uploader->error));
     if (!reordered) {
         order = NULL;
         sent->held[HELD_ORDER] = NO_ID;
     }
-    TRY(send_list(job, at, HELD_ORDER, order));
-    return send_rows(job, at, HELD_MATRIX, 0, order);
+    TRY(send_list(uploader, at, HELD_ORDER, order));
+    return send_rows(uploader, at, HELD_MATRIX, 0, order);
 }
 
-static snug_status send_matrix(uploader *job, const op_walk *at, wire_op *sent) {
-    const weight *view = &job->model->matrices[at->step->matmul.matrix];
-    if (view->column_groups == NULL) {
-        return send_rows(job, at, HELD_MATRIX, 0, NULL);
+static snug_status send_matrix(Uploader *uploader, const OpWalk *at, WireOp *sent) {
+    const Weight *weight = &uploader->graph->matrices[at->op->matmul.matrix];
+    if (weight->column_groups == NULL) {
+        return send_rows(uploader, at, HELD_MATRIX, 0, NULL);
     }
-    ledger *book = &job->running->book;
+    Ledger *ledger = &uploader->devices->ledger;
     uint32_t *order =
-        ledger_alloc(book, view->format.columns * sizeof *order + view->column_groups->bytes);
-    const snug_status status = order != NULL ? send_ordered_rows(job, at, view, order, sent)
-                                             : FAIL_MEMORY(book, view->name, job->error);
+        ledger_alloc(ledger, weight->format.columns * sizeof *order + weight->column_groups->bytes);
+    const snug_status status = order != NULL ? send_ordered_rows(uploader, at, weight, order, sent)
+                                             : FAIL_MEMORY(ledger, weight->name, uploader->error);
     ledger_free(order);
     return status;
 }
 
-static snug_status send_rope(uploader *job, const op_walk *at, wire_op *sent) {
-    const value_id angles = at->step->in[1];
-    const op *writer = outline_writer(&at->split->cut, angles);
-    writer = writer->kind == OP_ANGLES ? writer : outline_writer(&at->split->cut, writer->in[0]);
-    const angles_op *source = &writer->angles;
-    sent->rotated_width = job->model->values[angles].width;
+static snug_status send_rope(Uploader *uploader, const OpWalk *at, WireOp *sent) {
+    const ValueId angles = at->op->in[1];
+    const Op *writer = outline_writer(&at->offload->cut, angles);
+    writer = writer->kind == OP_ANGLES ? writer : outline_writer(&at->offload->cut, writer->in[0]);
+    const AnglesOp *source = &writer->angles;
+    sent->rotated_width = uploader->graph->values[angles].width;
     for (int which = HELD_USUAL; which <= HELD_EXTENDED && at->ids[which] != NO_ID; which++) {
-        const rope_frequencies *rope = which == HELD_USUAL ? &source->usual : &source->extended;
-        const float *divisors = vector_at(job, rope->divisors);
-        float *periods = staging(job);
+        const RopeFrequencies *rope = which == HELD_USUAL ? &source->usual : &source->extended;
+        const float *divisors = vector_at(uploader, rope->divisors);
+        float *periods = staging(uploader);
         for (uint32_t i = 0; i < sent->rotated_width / 2; i++) {
             periods[i] =
                 fminf((divisors != NULL ? divisors[i] : 1) / rope->radians[i], STILL_PERIOD);
         }
         sent->magnitudes[which] = rope->magnitude;
-        TRY(send_list(job, at, which, periods));
+        TRY(send_list(uploader, at, which, periods));
     }
     return SNUG_OK;
 }
 
-static void describe_attention(const op_walk *at, wire_op *sent) {
-    const attention_op *attention = &at->step->attention;
-    const cache_types types = at->split->layers.work.cache;
+static void describe_attention(const OpWalk *at, WireOp *sent) {
+    const AttentionOp *attention = &at->op->attention;
+    const CacheTypes types = at->offload->layers.workload.cache;
     float factor;
     (void)alibi_as_series(attention, &sent->max_bias, &factor);
-    sent->step.attention.slopes = NULL;
-    sent->mask = outline_mask(&at->split->cut, at->step);
-    sent->flash = device_has_flash(&at->split->choice.devices[at->device].facts, types.key,
+    sent->op.attention.slopes = NULL;
+    sent->mask = outline_mask(&at->offload->cut, at->op);
+    sent->flash = device_has_flash(&at->offload->choice.devices[at->device].facts, types.key,
                                    types.value, attention);
-    if (!op_stores_pages(at->step)) {
-        const op *keeper = outline_keeper(&at->split->cut, at->step);
-        op_walk lender = op_walk_start(at->split, at->device);
-        while (op_walk_next(&lender) && lender.step != keeper) {
+    if (!op_stores_pages(at->op)) {
+        const Op *keeper = outline_keeper(&at->offload->cut, at->op);
+        OpWalk lender = op_walk_start(at->offload, at->device);
+        while (op_walk_next(&lender) && lender.op != keeper) {
         }
         sent->held[HELD_KEYS] = lender.ids[HELD_KEYS];
         sent->held[HELD_VALUES] = lender.ids[HELD_VALUES];
     }
 }
 
-static snug_status send_experts(uploader *job, const op_walk *at, wire_op *sent) {
-    const outline *cut = &at->split->cut;
-    sent->experts_used = outline_experts_used(cut, at->step);
-    sent->renormalised = outline_writer(cut, at->step->in[1])->route.renormalised;
+static snug_status send_experts(Uploader *uploader, const OpWalk *at, WireOp *sent) {
+    const Outline *cut = &at->offload->cut;
+    sent->experts_used = outline_experts_used(cut, at->op);
+    sent->renormalised = outline_writer(cut, at->op->in[1])->route.renormalised;
     for (int which = 0; which < EXPERT_MATRICES; which++) {
-        for (uint32_t i = 0; i < at->step->experts.count; i++) {
-            TRY(send_rows(job, at, which, i, NULL));
+        for (uint32_t i = 0; i < at->op->experts.count; i++) {
+            TRY(send_rows(uploader, at, which, i, NULL));
         }
     }
     return SNUG_OK;
 }
 
-static uint64_t row_bytes_of(const wire_tensor *held) {
-    const type_traits *traits = type_find(held->type);
+static uint64_t row_bytes_of(const WireTensor *held) {
+    const TypeTraits *traits = type_find(held->type);
     return held->columns / traits->block_values * traits->block_bytes;
 }
 
-static snug_status send_hot_matrix(uploader *job, const op_walk *at, const hot_layer *layer,
+static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *at, const HotLayer *layer,
                                    int which) {
-    const wire_tensor *held = &at->held[which];
+    const WireTensor *held = &at->held[which];
     const uint64_t bytes = row_bytes_of(held);
     for (uint32_t first = 0; first < held->rows; first += TURNED_OUTPUTS) {
         const uint32_t count = (uint32_t)size_min(TURNED_OUTPUTS, held->rows - first);
         TRY(which == NEURON_DOWN
-                ? hot_rows_turn(layer, held->type, first, count, staging(job), job->error)
-                : hot_rows_gather(layer, (size_t)which, first, count, staging(job), job->error));
-        TRY(send_staged(job, at, which, first * bytes, count * bytes));
-        job->done_bytes += count * bytes;
-        TRY(progress_report(job->progress, "uploading", job->done_bytes, job->total_bytes,
-                            job->error));
+                ? hot_rows_turn(layer, held->type, first, count, staging(uploader), uploader->error)
+                : hot_rows_gather(layer, (size_t)which, first, count, staging(uploader),
+                                  uploader->error));
+        TRY(send_staged(uploader, at, which, first * bytes, count * bytes));
+        uploader->done_bytes += count * bytes;
+        TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
+                            uploader->total_bytes, uploader->error));
     }
     return SNUG_OK;
 }
 
-static snug_status send_neurons(uploader *job, const op_walk *at) {
-    const neurons_op *shape = &at->step->neurons;
-    const hot_layer layer = {&job->machine->loaded, &job->model->neurons[shape->layer],
-                             workload_hot_count(&at->split->layers.work, at->step)};
+static snug_status send_neurons(Uploader *uploader, const OpWalk *at) {
+    const NeuronsOp *neurons = &at->op->neurons;
+    const HotLayer layer = {&uploader->runtime->weights, &uploader->graph->neurons[neurons->layer],
+                            workload_hot_count(&at->offload->layers.workload, at->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
-        TRY(send_hot_matrix(job, at, &layer, which));
+        TRY(send_hot_matrix(uploader, at, &layer, which));
     }
     if (at->ids[HELD_NEURON_IDS] != NO_ID) {
-        uint32_t *ids = staging(job);
+        uint32_t *ids = staging(uploader);
         for (uint32_t i = 0; i < layer.hot; i++) {
             ids[i] = hot_layer_id(&layer, i);
         }
-        TRY(send_list(job, at, HELD_NEURON_IDS, ids));
+        TRY(send_list(uploader, at, HELD_NEURON_IDS, ids));
     }
-    const float *all_biases = vector_at(job, shape->gate_bias);
-    float *biases = all_biases != NULL ? staging(job) : NULL;
+    const float *all_biases = vector_at(uploader, neurons->gate_bias);
+    float *biases = all_biases != NULL ? staging(uploader) : NULL;
     for (uint32_t i = 0; biases != NULL && i < layer.hot; i++) {
         biases[i] = all_biases[hot_layer_id(&layer, i)];
     }
-    return send_list(job, at, HELD_GATE_BIAS, biases);
+    return send_list(uploader, at, HELD_GATE_BIAS, biases);
 }
 
-static snug_status send_held(uploader *job, const op_walk *at, wire_op *sent) {
+static snug_status send_held(Uploader *uploader, const OpWalk *at, WireOp *sent) {
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const vector_id id = op_held_vector(&at->split->cut, at->step, which);
-        const float *vector = vector_at(job, id);
+        const VectorId id = op_held_vector(&at->offload->cut, at->op, which);
+        const float *vector = vector_at(uploader, id);
         const uint32_t length = (uint32_t)(at->held[which].rows * at->held[which].columns);
-        if (vector != NULL && cpu_largest(&job->machine->backend, vector, length) > F16_LARGEST) {
-            return refuse_range(job, "a norm or a bias");
+        if (vector != NULL && cpu_largest(&uploader->runtime->cpu, vector, length) > F16_LARGEST) {
+            return refuse_range(uploader, "a norm or a bias");
         }
-        TRY(send_list(job, at, which, vector));
+        TRY(send_list(uploader, at, which, vector));
     }
-    switch (at->step->kind) {
+    switch (at->op->kind) {
     case OP_MATMUL:
-        return send_matrix(job, at, sent);
+        return send_matrix(uploader, at, sent);
     case OP_EXPERTS:
-        return send_experts(job, at, sent);
+        return send_experts(uploader, at, sent);
     case OP_NEURONS:
-        return send_neurons(job, at);
+        return send_neurons(uploader, at);
     case OP_ROPE:
-        return send_rope(job, at, sent);
+        return send_rope(uploader, at, sent);
     case OP_ATTENTION:
         describe_attention(at, sent);
         return SNUG_OK;
@@ -320,10 +326,10 @@ static snug_status send_held(uploader *job, const op_walk *at, wire_op *sent) {
     }
 }
 
-static bool are_alike(const op_walk *one, const op_walk *other) {
-    const graph_value *values = one->split->cut.model->values;
-    const graph_value shapes[] = {values[one->step->out], values[other->step->out]};
-    bool alike = one->step->kind == other->step->kind && shapes[0].width == shapes[1].width &&
+static bool are_alike(const OpWalk *one, const OpWalk *other) {
+    const GraphValue *values = one->offload->cut.graph->values;
+    const GraphValue shapes[] = {values[one->op->out], values[other->op->out]};
+    bool alike = one->op->kind == other->op->kind && shapes[0].width == shapes[1].width &&
                  shapes[0].outputs_only == shapes[1].outputs_only;
     for (size_t i = 0; alike && i < WIRE_MAX_HELD; i++) {
         alike = one->held[i].type == other->held[i].type &&
@@ -334,14 +340,14 @@ static bool are_alike(const op_walk *one, const op_walk *other) {
 }
 
 /* Whether an op is costly, and an earlier op of the device has the same sizes and types. */
-static bool repeats_earlier(const op_walk *at) {
-    const op_kind kind = at->step->kind;
+static bool repeats_earlier(const OpWalk *at) {
+    const OpKind kind = at->op->kind;
     if (kind != OP_MATMUL && kind != OP_ATTENTION && kind != OP_EXPERTS && kind != OP_DELTA_NET &&
         kind != OP_NEURONS) {
         return false;
     }
-    for (op_walk other = op_walk_start(at->split, at->device);
-         op_walk_next(&other) && other.step != at->step;) {
+    for (OpWalk other = op_walk_start(at->offload, at->device);
+         op_walk_next(&other) && other.op != at->op;) {
         if (are_alike(at, &other)) {
             return true;
         }
@@ -349,91 +355,92 @@ static bool repeats_earlier(const op_walk *at) {
     return false;
 }
 
-static wire_value locate(const uploader *job, const device_use *use, value_id id) {
-    return (wire_value){job->model->values[id], use->slots[job->running->split->cut.slot_of[id]],
-                        job->machine->chosen->value_offsets[id]};
+static WireValue locate(const Uploader *uploader, const DeviceUse *use, ValueId id) {
+    return (WireValue){uploader->graph->values[id],
+                       use->slots[uploader->devices->offload->cut.slot_of[id]],
+                       uploader->runtime->plan->value_offsets[id]};
 }
 
-static snug_status send_op(uploader *job, const op_walk *at, const device_use *use) {
-    const outline *cut = &at->split->cut;
-    wire_op *sent = &job->ops[job->op_count];
-    *sent = (wire_op){.step = *at->step,
-                      .out = locate(job, use, at->step->out),
-                      .leaves = segment_gives(cut, at->run, at->step),
-                      .repeats = repeats_earlier(at)};
+static snug_status send_op(Uploader *uploader, const OpWalk *at, const DeviceUse *use) {
+    const Outline *cut = &at->offload->cut;
+    WireOp *sent = &uploader->ops[uploader->op_count];
+    *sent = (WireOp){.op = *at->op,
+                     .out = locate(uploader, use, at->op->out),
+                     .leaves = segment_gives(cut, at->run, at->op),
+                     .repeats = repeats_earlier(at)};
     memcpy(sent->held, at->ids, sizeof sent->held);
     for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
-        const value_id id = outline_input(cut, at->step, i);
-        sent->step.in[i] = id != NO_ID ? job->local_ids[id] : NO_ID;
+        const ValueId id = outline_input(cut, at->op, i);
+        sent->op.in[i] = id != NO_ID ? uploader->local_ids[id] : NO_ID;
     }
-    job->local_ids[at->step->out] = (value_id)(OP_MAX_INPUTS + job->op_count++);
-    return send_held(job, at, sent);
+    uploader->local_ids[at->op->out] = (ValueId)(OP_MAX_INPUTS + uploader->op_count++);
+    return send_held(uploader, at, sent);
 }
 
-static snug_status send_segment(uploader *job, const segment *run) {
-    const offload *split = job->running->split;
-    device_use use;
-    placement_use(&split->layers, run->device, &use);
-    wire_segment head = {.device = run->device, .input_count = run->input_count};
+static snug_status send_segment(Uploader *uploader, const Segment *run) {
+    const Offload *offload = uploader->devices->offload;
+    DeviceUse use;
+    placement_use(&offload->layers, run->device, &use);
+    WireSegment head = {.device = run->device, .input_count = run->input_count};
     for (uint32_t i = 0; i < run->input_count; i++) {
-        head.in[i] = locate(job, &use, run->in[i]);
-        job->local_ids[run->in[i]] = (value_id)i;
+        head.in[i] = locate(uploader, &use, run->in[i]);
+        uploader->local_ids[run->in[i]] = (ValueId)i;
     }
-    job->op_count = 0;
-    for (op_walk at = op_walk_start(split, run->device); op_walk_next(&at) && at.run <= run;) {
-        if (at.run == run && !outline_folds(&split->cut, at.step)) {
-            TRY(send_op(job, &at, &use));
+    uploader->op_count = 0;
+    for (OpWalk at = op_walk_start(offload, run->device); op_walk_next(&at) && at.run <= run;) {
+        if (at.run == run && !outline_folds(&offload->cut, at.op)) {
+            TRY(send_op(uploader, &at, &use));
         }
     }
-    return post(job, &(link_request){REQUEST_SEGMENT, run->device, &head, job->ops, sizeof head,
-                                     job->op_count * sizeof *job->ops});
+    return post(uploader, &(LinkRequest){REQUEST_SEGMENT, run->device, &head, uploader->ops,
+                                         sizeof head, uploader->op_count * sizeof *uploader->ops});
 }
 
-static uint64_t matrix_bytes(const op_walk *at) {
+static uint64_t matrix_bytes(const OpWalk *at) {
     uint64_t bytes = 0;
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const weight *view = op_held_matrix(at->split->cut.model, at->step, which, 0);
-        bytes += view != NULL ? at->held[which].rows * view->format.bytes : 0;
-        if (at->step->kind == OP_NEURONS && which < NEURON_MATRICES) {
+        const Weight *weight = op_held_matrix(at->offload->cut.graph, at->op, which, 0);
+        bytes += weight != NULL ? at->held[which].rows * weight->format.bytes : 0;
+        if (at->op->kind == OP_NEURONS && which < NEURON_MATRICES) {
             bytes += at->held[which].rows * row_bytes_of(&at->held[which]);
         }
     }
     return bytes;
 }
 
-static snug_status send_segments(uploader *job) {
-    const offload *split = job->running->split;
-    if (job->ops == NULL || job->local_ids == NULL) {
-        return FAIL_MEMORY(&job->running->book, "the devices' ops", job->error);
+static snug_status send_segments(Uploader *uploader) {
+    const Offload *offload = uploader->devices->offload;
+    if (uploader->ops == NULL || uploader->local_ids == NULL) {
+        return FAIL_MEMORY(&uploader->devices->ledger, "the devices' ops", uploader->error);
     }
-    for (uint32_t device = 0; device < split->choice.count; device++) {
-        for (op_walk at = op_walk_start(split, device); op_walk_next(&at);) {
-            job->total_bytes += matrix_bytes(&at);
+    for (uint32_t device = 0; device < offload->choice.count; device++) {
+        for (OpWalk at = op_walk_start(offload, device); op_walk_next(&at);) {
+            uploader->total_bytes += matrix_bytes(&at);
         }
     }
-    for (uint32_t i = 0; i < split->segment_count; i++) {
-        TRY(send_segment(job, &split->segments[i]));
+    for (uint32_t i = 0; i < offload->segment_count; i++) {
+        TRY(send_segment(uploader, &offload->segments[i]));
     }
-    TRY(await_reply(job));
-    return weights_check_files(&job->machine->loaded, job->error);
+    TRY(await_reply(uploader));
+    return weights_check_files(&uploader->runtime->weights, uploader->error);
 }
 
-snug_status upload_all(runtime *machine, const snug_progress *progress, bool *blameless,
+snug_status upload_all(Runtime *runtime, const snug_progress *progress, bool *blameless,
                        snug_error *error) {
-    devices *running = machine->accelerators;
-    const graph *model = running->split->cut.model;
-    uploader job = {.machine = machine,
-                    .running = running,
-                    .model = model,
-                    .progress = progress,
-                    .half_bytes = running->split->staging_bytes / 2,
-                    .ops = ledger_alloc(&running->book, model->op_count * sizeof(wire_op)),
-                    .local_ids =
-                        ledger_alloc(&running->book, model->value_count * sizeof(value_id)),
-                    .error = error};
-    const snug_status status = send_segments(&job);
-    *blameless = status != SNUG_OK && !job.device_failed;
-    ledger_free(job.ops);
-    ledger_free(job.local_ids);
+    Devices *devices = runtime->devices;
+    const Graph *graph = devices->offload->cut.graph;
+    Uploader uploader = {.runtime = runtime,
+                         .devices = devices,
+                         .graph = graph,
+                         .progress = progress,
+                         .half_bytes = devices->offload->staging_bytes / 2,
+                         .ops = ledger_alloc(&devices->ledger, graph->op_count * sizeof(WireOp)),
+                         .local_ids =
+                             ledger_alloc(&devices->ledger, graph->value_count * sizeof(ValueId)),
+                         .error = error};
+    const snug_status status = send_segments(&uploader);
+    *blameless = status != SNUG_OK && !uploader.device_failed;
+    ledger_free(uploader.ops);
+    ledger_free(uploader.local_ids);
     return status;
 }

@@ -6,7 +6,7 @@
 #include "runtime/devices.h"
 
 /* Sets `*blameless` for a failure that is the checkpoint's or the caller's, not a device's. */
-snug_status upload_all(runtime *machine, const snug_progress *progress, bool *blameless,
+snug_status upload_all(Runtime *runtime, const snug_progress *progress, bool *blameless,
                        snug_error *error);
 
 #endif

@@ -9,13 +9,13 @@
 /* Far past any use, and small enough that no sum of them overflows. */
 #define MOST_ADJUSTMENT 1e6F
 
-typedef struct candidate {
+typedef struct Candidate {
     float logit;
     int32_t id;
-} candidate;
+} Candidate;
 
 uint64_t sampler_scratch_bytes(uint32_t vocabulary) {
-    return (uint64_t)vocabulary * sizeof(candidate);
+    return (uint64_t)vocabulary * sizeof(Candidate);
 }
 
 static snug_status check_fraction(const char *name, float setting, snug_error *error) {
@@ -70,20 +70,20 @@ snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabu
     return check_adjustments(settings, vocabulary, error);
 }
 
-sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch) {
-    return (sampler){*settings, vocabulary, scratch, settings->seed};
+Sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch) {
+    return (Sampler){*settings, vocabulary, scratch, settings->seed};
 }
 
-bool sampler_adjusts(const sampler *picker) {
-    const snug_generate_options *settings = &picker->settings;
+bool sampler_adjusts(const Sampler *sampler) {
+    const snug_generate_options *settings = &sampler->settings;
     return settings->presence_penalty != 0 || settings->frequency_penalty != 0 ||
            settings->bias_count > 0;
 }
 
-void sampler_adjust(const sampler *picker, const float *logits, const int32_t *new_tokens,
+void sampler_adjust(const Sampler *sampler, const float *logits, const int32_t *new_tokens,
                     size_t count, float *out) {
-    const snug_generate_options *settings = &picker->settings;
-    memcpy(out, logits, picker->vocabulary * sizeof *out);
+    const snug_generate_options *settings = &sampler->settings;
+    memcpy(out, logits, sampler->vocabulary * sizeof *out);
     for (size_t i = 0; i < count; i++) {
         out[new_tokens[i]] = logits[new_tokens[i]] - settings->presence_penalty;
     }
@@ -96,19 +96,19 @@ void sampler_adjust(const sampler *picker, const float *logits, const int32_t *n
 }
 
 /* SplitMix64, as a number in [0, 1). */
-static double draw(sampler *picker) {
-    uint64_t bits = picker->random_state += UINT64_C(0x9e3779b97f4a7c15);
+static double draw(Sampler *sampler) {
+    uint64_t bits = sampler->random_state += UINT64_C(0x9e3779b97f4a7c15);
     bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
     bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
-static bool is_worse(candidate a, candidate b) {
+static bool is_worse(Candidate a, Candidate b) {
     return a.logit < b.logit || (a.logit == b.logit && a.id > b.id);
 }
 
-static void sift_down(candidate *heap, size_t count, size_t at) {
-    const candidate moving = heap[at];
+static void sift_down(Candidate *heap, size_t count, size_t at) {
+    const Candidate moving = heap[at];
     for (size_t child = 2 * at + 1; child < count; at = child, child = 2 * at + 1) {
         child += child + 1 < count && is_worse(heap[child + 1], heap[child]);
         if (!is_worse(heap[child], moving)) {
@@ -119,29 +119,29 @@ static void sift_down(candidate *heap, size_t count, size_t at) {
     heap[at] = moving;
 }
 
-static void make_heap(candidate *heap, size_t count) {
+static void make_heap(Candidate *heap, size_t count) {
     for (size_t at = count / 2; at-- > 0;) {
         sift_down(heap, count, at);
     }
 }
 
 /* Starts from the raw logit each time, so a token that recurs is penalised once. */
-static void penalise(const sampler *picker, const float *logits, const int32_t *history,
+static void penalise(const Sampler *sampler, const float *logits, const int32_t *history,
                      size_t count) {
-    const float penalty = picker->settings.repeat_penalty;
-    const int32_t window = picker->settings.repeat_window;
-    candidate *all = picker->scratch;
+    const float penalty = sampler->settings.repeat_penalty;
+    const int32_t window = sampler->settings.repeat_window;
+    Candidate *all = sampler->scratch;
     for (size_t i = window >= 0 && (size_t)window < count ? count - (size_t)window : 0; i < count;
          i++) {
         const uint32_t id = (uint32_t)history[i];
-        if (id < picker->vocabulary && isfinite(logits[id])) {
+        if (id < sampler->vocabulary && isfinite(logits[id])) {
             all[id].logit = logits[id] > 0 ? fminf(logits[id] / penalty, FLT_MAX)
                                            : fmaxf(logits[id] * penalty, -FLT_MAX);
         }
     }
 }
 
-static size_t keep_top_k(candidate *all, size_t count, size_t k) {
+static size_t keep_top_k(Candidate *all, size_t count, size_t k) {
     if (k == 0 || k >= count) {
         return count;
     }
@@ -155,7 +155,7 @@ static size_t keep_top_k(candidate *all, size_t count, size_t k) {
     return k;
 }
 
-static size_t keep_from(candidate *all, size_t count, double lowest_logit) {
+static size_t keep_from(Candidate *all, size_t count, double lowest_logit) {
     size_t kept = 0;
     for (size_t i = 0; i < count; i++) {
         if (all[i].logit >= lowest_logit) {
@@ -165,11 +165,11 @@ static size_t keep_from(candidate *all, size_t count, double lowest_logit) {
     return kept;
 }
 
-static double weight_of(candidate item, double best, double temperature) {
+static double weight_of(Candidate item, double best, double temperature) {
     return expf((float)fmax((item.logit - best) / temperature, -FLT_MAX));
 }
 
-static double total_weight(const candidate *all, size_t count, double best, double temperature) {
+static double total_weight(const Candidate *all, size_t count, double best, double temperature) {
     double total = 0;
     for (size_t i = 0; i < count; i++) {
         total += weight_of(all[i], best, temperature);
@@ -178,7 +178,7 @@ static double total_weight(const candidate *all, size_t count, double best, doub
 }
 
 /* Keeps the fewest best candidates that weigh `needed` together. */
-static size_t keep_weight(candidate *all, size_t count, double best, double needed) {
+static size_t keep_weight(Candidate *all, size_t count, double best, double needed) {
     double left = total_weight(all, count, best, 1);
     make_heap(all, count);
     while (count > 1) {
@@ -192,7 +192,7 @@ static size_t keep_weight(candidate *all, size_t count, double best, double need
     return count;
 }
 
-static size_t keep_likely(const snug_generate_options *settings, candidate *all, size_t count,
+static size_t keep_likely(const snug_generate_options *settings, Candidate *all, size_t count,
                           double best) {
     if (settings->top_p >= 1) {
         return keep_from(all, count, best + log((double)settings->min_p));
@@ -205,7 +205,7 @@ static size_t keep_likely(const snug_generate_options *settings, candidate *all,
 }
 
 /* keep_top_k, in one pass over the logits once the first k are in `all`. */
-static size_t scan_top_k(candidate *all, size_t k, const float *logits, size_t count) {
+static size_t scan_top_k(Candidate *all, size_t k, const float *logits, size_t count) {
     make_heap(all, k);
     float worst = all[0].logit;
     for (size_t i = k; i < count; i++) {
@@ -215,7 +215,7 @@ static size_t scan_top_k(candidate *all, size_t k, const float *logits, size_t c
         if (!(logits[i] < INFINITY)) {
             return 0;
         }
-        all[0] = (candidate){logits[i], (int32_t)i};
+        all[0] = (Candidate){logits[i], (int32_t)i};
         sift_down(all, k, 0);
         worst = all[0].logit;
     }
@@ -223,32 +223,32 @@ static size_t scan_top_k(candidate *all, size_t k, const float *logits, size_t c
 }
 
 /* Leaves the top k in the scratch. Returns their number, or 0 if a logit is not a number. */
-static size_t gather(const sampler *picker, const float *logits, const int32_t *history,
+static size_t gather(const Sampler *sampler, const float *logits, const int32_t *history,
                      size_t history_count) {
-    const snug_generate_options *settings = &picker->settings;
-    candidate *all = picker->scratch;
-    const size_t count = picker->vocabulary;
+    const snug_generate_options *settings = &sampler->settings;
+    Candidate *all = sampler->scratch;
+    const size_t count = sampler->vocabulary;
     const size_t k = settings->temperature == 0 ? 1 : (size_t)settings->top_k;
     const bool scans = settings->repeat_penalty == 1 && k > 0 && k < count;
     for (size_t i = 0; i < (scans ? k : count); i++) {
         if (!(logits[i] < INFINITY)) {
             return 0;
         }
-        all[i] = (candidate){logits[i], (int32_t)i};
+        all[i] = (Candidate){logits[i], (int32_t)i};
     }
     if (scans) {
         return scan_top_k(all, k, logits, count);
     }
-    penalise(picker, logits, history, history_count);
+    penalise(sampler, logits, history, history_count);
     return keep_top_k(all, count, k);
 }
 
-int32_t sampler_pick(sampler *picker, const float *logits, const int32_t *history,
+int32_t sampler_pick(Sampler *sampler, const float *logits, const int32_t *history,
                      size_t history_count) {
-    const snug_generate_options *settings = &picker->settings;
-    candidate *all = picker->scratch;
-    size_t count = gather(picker, logits, history, history_count);
-    candidate best = {-INFINITY, -1};
+    const snug_generate_options *settings = &sampler->settings;
+    Candidate *all = sampler->scratch;
+    size_t count = gather(sampler, logits, history, history_count);
+    Candidate best = {-INFINITY, -1};
     for (size_t i = 0; i < count; i++) {
         if (all[i].logit > best.logit) {
             best = all[i];
@@ -258,7 +258,7 @@ int32_t sampler_pick(sampler *picker, const float *logits, const int32_t *histor
         return best.id;
     }
     count = keep_likely(settings, all, count, best.logit);
-    double left = draw(picker) * total_weight(all, count, best.logit, settings->temperature);
+    double left = draw(sampler) * total_weight(all, count, best.logit, settings->temperature);
     for (size_t i = 0; i < count; i++) {
         left -= weight_of(all[i], best.logit, settings->temperature);
         if (left < 0) {

@@ -4,12 +4,12 @@
 
 #include "base/error.h"
 
-typedef struct sampler {
+typedef struct Sampler {
     snug_generate_options settings;
     uint32_t vocabulary;
     void *scratch;
     uint64_t random_state;
-} sampler;
+} Sampler;
 
 uint64_t sampler_scratch_bytes(uint32_t vocabulary);
 
@@ -17,16 +17,16 @@ uint64_t sampler_scratch_bytes(uint32_t vocabulary);
 snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabulary,
                           snug_error *error);
 /* `scratch` is 8-byte aligned, and holds nothing from one pick to the next. */
-sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch);
+Sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch);
 
 /* Whether the settings have biases, or penalties for `new_tokens`; and the logits with those. */
-bool sampler_adjusts(const sampler *picker);
-void sampler_adjust(const sampler *picker, const float *logits, const int32_t *new_tokens,
+bool sampler_adjusts(const Sampler *sampler);
+void sampler_adjust(const Sampler *sampler, const float *logits, const int32_t *new_tokens,
                     size_t count, float *out);
 
 /* `history` is the sequence so far, for the repeat penalty. Draws at most one random number.
  * Returns -1 if a logit is NaN or +infinity, or none is finite. */
-int32_t sampler_pick(sampler *picker, const float *logits, const int32_t *history,
+int32_t sampler_pick(Sampler *sampler, const float *logits, const int32_t *history,
                      size_t history_count);
 
 #endif

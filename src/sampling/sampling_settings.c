@@ -4,17 +4,17 @@
 
 enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, REPEAT_PENALTY, REPEAT_WINDOW, PRESENCE, FREQUENCY };
 
-typedef struct setting {
+typedef struct Setting {
     const char *gguf_key;
     const char *json_key; /* llama.cpp's converter also takes the end of the GGUF key there */
     size_t field;         /* of snug_generate_options: an int32_t or a float */
     bool is_integer;
     double low, high;
-} setting;
+} Setting;
 
 #define FIELD(name) offsetof(snug_generate_options, name)
 
-static const setting known[SAMPLING_SETTING_COUNT] = {
+static const Setting known[SAMPLING_SETTING_COUNT] = {
     [TEMPERATURE] = {GGUF_PREFIX "temp", "temperature", FIELD(temperature), false, 0, 1e6},
     [TOP_K] = {GGUF_PREFIX "top_k", "top_k", FIELD(top_k), true, -1, INT32_MAX},
     [TOP_P] = {GGUF_PREFIX "top_p", "top_p", FIELD(top_p), false, 0, 1},
@@ -29,28 +29,29 @@ static const setting known[SAMPLING_SETTING_COUNT] = {
                    -2, 2},
 };
 
-static value pair_of(const setting *kind, double number) {
+static Value pair_of(const Setting *kind, double number) {
     return kind->is_integer
-               ? (value){.key = kind->gguf_key, .kind = VALUE_INTEGER, .integer = (int64_t)number}
-               : (value){.key = kind->gguf_key, .kind = VALUE_REAL, .real = number};
+               ? (Value){.key = kind->gguf_key, .kind = VALUE_INTEGER, .integer = (int64_t)number}
+               : (Value){.key = kind->gguf_key, .kind = VALUE_REAL, .real = number};
 }
 
-static const value *find(const checkpoint *source, const setting *kind) {
-    if (source->format == FORMAT_GGUF) {
-        return value_get(source->settings, kind->gguf_key);
+static const Value *find(const Checkpoint *checkpoint, const Setting *kind) {
+    if (checkpoint->format == FORMAT_GGUF) {
+        return value_get(checkpoint->settings, kind->gguf_key);
     }
-    const value *found = value_get(source->generation, kind->json_key);
-    return found != NULL ? found
-                         : value_get(source->generation, kind->gguf_key + sizeof GGUF_PREFIX - 1);
+    const Value *found = value_get(checkpoint->generation, kind->json_key);
+    return found != NULL
+               ? found
+               : value_get(checkpoint->generation, kind->gguf_key + sizeof GGUF_PREFIX - 1);
 }
 
 /* What transformers makes of a generation_config.json beyond its numbers. */
-static void follow_transformers(const value *generation, value *pairs) {
-    const value *samples = value_get(generation, "do_sample");
+static void follow_transformers(const Value *generation, Value *pairs) {
+    const Value *samples = value_get(generation, "do_sample");
     if (samples != NULL && samples->kind == VALUE_BOOL && !samples->boolean) {
         pairs[TEMPERATURE] = pair_of(&known[TEMPERATURE], 0);
     }
-    const value *penalty = &pairs[REPEAT_PENALTY];
+    const Value *penalty = &pairs[REPEAT_PENALTY];
     if (value_get(generation, known[REPEAT_PENALTY].json_key) != NULL &&
         penalty->kind != VALUE_NULL && penalty->real != 1 &&
         pairs[REPEAT_WINDOW].kind == VALUE_NULL) {
@@ -58,11 +59,11 @@ static void follow_transformers(const value *generation, value *pairs) {
     }
 }
 
-sampling_settings sampling_settings_read(const checkpoint *source) {
-    sampling_settings settings = {0};
+SamplingSettings sampling_settings_read(const Checkpoint *checkpoint) {
+    SamplingSettings settings = {0};
     for (size_t i = 0; i < SAMPLING_SETTING_COUNT; i++) {
-        const setting *kind = &known[i];
-        const value *given = find(source, kind);
+        const Setting *kind = &known[i];
+        const Value *given = find(checkpoint, kind);
         double number;
         int64_t whole;
         if (value_as_real(given, &number) && number >= kind->low && number <= kind->high &&
@@ -73,13 +74,13 @@ sampling_settings sampling_settings_read(const checkpoint *source) {
             settings.unusable = given->key;
         }
     }
-    follow_transformers(source->generation, settings.pairs);
+    follow_transformers(checkpoint->generation, settings.pairs);
     return settings;
 }
 
-void sampling_settings_apply(const sampling_settings *settings, snug_generate_options *options) {
+void sampling_settings_apply(const SamplingSettings *settings, snug_generate_options *options) {
     for (size_t i = 0; i < SAMPLING_SETTING_COUNT; i++) {
-        const value *pair = &settings->pairs[i];
+        const Value *pair = &settings->pairs[i];
         void *field = (char *)options + known[i].field;
         if (pair->kind == VALUE_INTEGER) {
             *(int32_t *)field = (int32_t)pair->integer;

@@ -6,13 +6,13 @@
 
 #define SAMPLING_SETTING_COUNT 8
 
-typedef struct sampling_settings {
-    value pairs[SAMPLING_SETTING_COUNT]; /* under their GGUF keys; VALUE_NULL where there is none */
+typedef struct SamplingSettings {
+    Value pairs[SAMPLING_SETTING_COUNT]; /* under their GGUF keys; VALUE_NULL where there is none */
     const char *unusable;                /* a key whose value is out of range, or NULL */
-} sampling_settings;
+} SamplingSettings;
 
-sampling_settings sampling_settings_read(const checkpoint *source);
+SamplingSettings sampling_settings_read(const Checkpoint *checkpoint);
 /* Overwrites the options that the checkpoint has a value for. */
-void sampling_settings_apply(const sampling_settings *settings, snug_generate_options *options);
+void sampling_settings_apply(const SamplingSettings *settings, snug_generate_options *options);
 
 #endif

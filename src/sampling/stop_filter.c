@@ -4,14 +4,14 @@
 
 #include <string.h>
 
-snug_status stop_filter_init(stop_filter *filter, const char *const *stops, size_t stop_count,
+snug_status stop_filter_init(StopFilter *filter, const char *const *stops, size_t stop_count,
                              char *scratch, snug_error *error) {
     if (stop_count > STOP_MAX_COUNT) {
         return FAIL(error, SNUG_BAD_USAGE, "there are %zu stop strings; give at most %d",
                     stop_count, STOP_MAX_COUNT);
     }
     for (size_t i = 0; i < stop_count; i++) {
-        const text_view stop = text_of(stops != NULL && stops[i] != NULL ? stops[i] : "");
+        const TextView stop = text_of(stops != NULL && stops[i] != NULL ? stops[i] : "");
         if (stop.length == 0 || stop.length > STOP_MAX_BYTES) {
             return FAIL(error, SNUG_BAD_USAGE, "stop string %zu has %zu bytes; give it 1 to %d",
                         i + 1, stop.length, STOP_MAX_BYTES);
@@ -21,19 +21,19 @@ snug_status stop_filter_init(stop_filter *filter, const char *const *stops, size
                         "stop string %zu is not UTF-8, so the output can never hold it", i + 1);
         }
     }
-    *filter = (stop_filter){.stops = stops, .stop_count = stop_count};
+    *filter = (StopFilter){.stops = stops, .stop_count = stop_count};
     filter->held = scratch;
     return SNUG_OK;
 }
 
-static void drop_released(stop_filter *filter) {
+static void drop_released(StopFilter *filter) {
     filter->held_length -= filter->released;
     memmove(filter->held, filter->held + filter->released, filter->held_length);
     filter->released = 0;
 }
 
 /* Where the longest end of `text` begins that is also a start of `stop`. */
-static size_t find_unfinished(text_view text, text_view stop) {
+static size_t find_unfinished(TextView text, TextView stop) {
     size_t at = text.length > stop.length ? text.length - stop.length : 0;
     while (!text_starts_with(stop, text_slice(text, at, text.length))) {
         at++;
@@ -42,16 +42,16 @@ static size_t find_unfinished(text_view text, text_view stop) {
 }
 
 /* The stop that is complete first wins, so the result does not depend on how text is cut up. */
-filtered_text stop_filter_push(stop_filter *filter, const char *text, size_t length) {
+FilteredText stop_filter_push(StopFilter *filter, const char *text, size_t length) {
     drop_released(filter);
     if (length > 0) {
         memcpy(filter->held + filter->held_length, text, length);
         filter->held_length += length;
     }
-    const text_view held = {filter->held, filter->held_length};
+    const TextView held = {filter->held, filter->held_length};
     size_t unfinished = held.length, stop_start = 0, stop_end = SIZE_MAX;
     for (size_t i = 0; i < filter->stop_count; i++) {
-        const text_view stop = text_of(filter->stops[i]);
+        const TextView stop = text_of(filter->stops[i]);
         const char *found = memmem(held.data, held.length, stop.data, stop.length);
         if (found == NULL) {
             const size_t start = find_unfinished(held, stop);
@@ -66,11 +66,11 @@ filtered_text stop_filter_push(stop_filter *filter, const char *text, size_t len
     }
     const bool stopped = stop_end != SIZE_MAX;
     filter->released = stopped ? held.length : unfinished;
-    return (filtered_text){held.data, stopped ? stop_start : unfinished, stopped};
+    return (FilteredText){held.data, stopped ? stop_start : unfinished, stopped};
 }
 
-filtered_text stop_filter_finish(stop_filter *filter) {
+FilteredText stop_filter_finish(StopFilter *filter) {
     drop_released(filter);
     filter->released = filter->held_length;
-    return (filtered_text){filter->held, filter->held_length, false};
+    return (FilteredText){filter->held, filter->held_length, false};
 }

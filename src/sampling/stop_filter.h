@@ -7,26 +7,26 @@
 #define STOP_MAX_COUNT 64
 #define STOP_MAX_BYTES 1024
 
-typedef struct stop_filter {
+typedef struct StopFilter {
     const char *const *stops;
     size_t stop_count;
     char *held;
     size_t held_length;
     size_t released; /* of `held`, handed out by the last call */
-} stop_filter;
+} StopFilter;
 
-typedef struct filtered_text {
+typedef struct FilteredText {
     const char *text; /* valid until the next call */
     size_t length;
     bool stopped; /* a stop string follows this text */
-} filtered_text;
+} FilteredText;
 
 /* `scratch` holds STOP_MAX_BYTES plus the longest piece that will be pushed. Stops that are empty,
  * too long, too many or not UTF-8 are SNUG_BAD_USAGE. */
-snug_status stop_filter_init(stop_filter *filter, const char *const *stops, size_t stop_count,
+snug_status stop_filter_init(StopFilter *filter, const char *const *stops, size_t stop_count,
                              char *scratch, snug_error *error);
-filtered_text stop_filter_push(stop_filter *filter, const char *text, size_t length);
+FilteredText stop_filter_push(StopFilter *filter, const char *text, size_t length);
 /* Releases what is still held back. */
-filtered_text stop_filter_finish(stop_filter *filter);
+FilteredText stop_filter_finish(StopFilter *filter);
 
 #endif

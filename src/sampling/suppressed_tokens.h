@@ -6,12 +6,12 @@
 #include "format/gguf/gguf_metadata.h"
 
 /* A list that is not empty, or NULL. */
-const value *suppressed_tokens_find(const checkpoint *source);
+const Value *suppressed_tokens_find(const Checkpoint *checkpoint);
 
 /* The id of one of its items, or -1 for what is no id in the vocabulary. */
-int32_t suppressed_token_id(const value *item, uint32_t vocabulary);
+int32_t suppressed_token_id(const Value *item, uint32_t vocabulary);
 
 /* Accepts a NULL list. */
-void suppressed_tokens_mask(const value *list, float *logits, uint32_t vocabulary);
+void suppressed_tokens_mask(const Value *list, float *logits, uint32_t vocabulary);
 
 #endif

@@ -26,4 +26,4 @@ endforeach()
 
 set(asset_source "${CMAKE_CURRENT_BINARY_DIR}/assets.c")
 file(GENERATE OUTPUT "${asset_source}" CONTENT
-     "#include \"server/assets.h\"\n${arrays}const asset server_assets[] = {\n${rows}{0}};\n")
+     "#include \"server/assets.h\"\n${arrays}const Asset server_assets[] = {\n${rows}{0}};\n")

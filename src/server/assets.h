@@ -4,14 +4,14 @@
 
 #include <stddef.h>
 
-typedef struct asset {
+typedef struct Asset {
     const char *path; /* "/index.html" */
     const char *type;
     const unsigned char *bytes;
     size_t length;
-} asset;
+} Asset;
 
 /* Ends in a row of zeros. */
-extern const asset server_assets[];
+extern const Asset server_assets[];
 
 #endif

@@ -9,7 +9,7 @@
 #define EXCHANGE_ID_LENGTH 24
 
 /* How far a choice has been written to its client. */
-typedef struct choice_cursor {
+typedef struct ChoiceCursor {
     uint32_t step;
     size_t offset;     /* into the log */
     uint32_t items;    /* scored tokens that this step has passed */
@@ -17,19 +17,19 @@ typedef struct choice_cursor {
     size_t characters; /* and characters of those tokens */
     size_t sent;       /* bytes of the next unit */
     bool ended;
-} choice_cursor;
+} ChoiceCursor;
 
-typedef struct exchange exchange;
-struct exchange {
-    request asked;
+typedef struct Exchange Exchange;
+struct Exchange {
+    Request request;
     char id[EXCHANGE_ID_LENGTH + 1]; /* letters and digits */
     int64_t created;                 /* Unix time */
-    answer log;
+    Answer answer;
 
     /* The HTTP thread's. */
-    exchange *first_choice, *next_choice; /* of its request, until that is released */
-    exchange *next_queued;
-    choice_cursor written;
+    Exchange *first_choice, *next_choice; /* of its request, until that is released */
+    Exchange *next_queued;
+    ChoiceCursor written;
     bool lent;
     bool finished; /* it has left the queue, so the worker's fields may be read */
     bool settled;  /* and its log has left the memory for answers under way */
@@ -39,15 +39,15 @@ struct exchange {
     _Atomic bool returned;  /* the worker will not touch it again */
 
     /* The worker's, until it is returned. */
-    exchange *next_lent;
-    struct worker *borrower;
+    Exchange *next_lent;
+    struct Worker *borrower;
     snug_job *job;
     uint32_t interruptions; /* by a session that had to be reloaded */
     snug_result result;
-    rejection failure;
+    Rejection failure;
 };
 
 #define EACH_CHOICE(task, each)                                                                    \
-    for (exchange * (each) = (task)->first_choice; (each) != NULL; (each) = (each)->next_choice)
+    for (Exchange * (each) = (task)->first_choice; (each) != NULL; (each) = (each)->next_choice)
 
 #endif

@@ -5,36 +5,36 @@
 
 #include "server/worker.h"
 
-typedef struct queue_totals {
+typedef struct QueueTotals {
     uint64_t answered, abandoned, failed;
     uint64_t prompt_tokens, cached_tokens, drafted_tokens, accepted_tokens;
     double prompt_seconds, decode_seconds;
-} queue_totals;
+} QueueTotals;
 
-typedef struct queue {
-    const served *offer;
-    worker engine;
+typedef struct Queue {
+    const ServedModel *served;
+    Worker engine;
     bool is_open;
-    ledger requests, answers;
-    exchange *first; /* those that are lent come before those that are not */
+    Ledger requests, answers;
+    Exchange *first; /* those that are lent come before those that are not */
     uint32_t length, lent;
-    queue_totals totals;
-} queue;
+    QueueTotals totals;
+} Queue;
 
-snug_status queue_open(queue *line, const server_setup *setup, int bell, snug_error *error);
+snug_status queue_open(Queue *queue, const ServerSetup *setup, int bell, snug_error *error);
 /* Every exchange must have been released. Accepts a queue that is not open. */
-void queue_close(queue *line);
+void queue_close(Queue *queue);
 
 /* Returns the request's first choice, or NULL with a rejection if the request is wrong or the queue
  * is full. */
-exchange *queue_submit(queue *line, bool is_chat, uint32_t key, const char *body, size_t length,
-                       rejection *why);
+Exchange *queue_submit(Queue *queue, bool is_chat, uint32_t key, const char *body, size_t length,
+                       Rejection *rejection);
 /* Its client has read the answers, or has gone. */
-void queue_release(queue *line, exchange *first);
+void queue_release(Queue *queue, Exchange *first);
 /* Takes back what the worker is done with, and lends it more. */
-void queue_advance(queue *line);
+void queue_advance(Queue *queue);
 
 /* Exchanges that have a job; the rest of `length` are waiting. */
-uint32_t queue_running(const queue *line);
+uint32_t queue_running(const Queue *queue);
 
 #endif

@@ -5,7 +5,7 @@
 #include "server/sizing.h"
 #include "snug.h"
 
-typedef struct served {
+typedef struct ServedModel {
     const snug_model *model;
     const snug_plan *plan;
     const snug_chat *chat; /* or NULL, and then `no_chat` says why */
@@ -14,8 +14,8 @@ typedef struct served {
     bool name_required; /* requests that name another model are refused */
     snug_generate_options defaults;
     bool seeded; /* the defaults' seed is for every request that has none */
-    server_sizes sizes;
+    ServerSizes sizes;
     int64_t started; /* Unix time */
-} served;
+} ServedModel;
 
 #endif

@@ -16,36 +16,36 @@ enum { WATCH_BELL, WATCH_LISTENER, WATCH_DAEMON, WATCH_CLIENTS };
 
 static void on_connection(void *user, struct MHD_Connection *connection, void **context,
                           enum MHD_ConnectionNotificationCode event) {
-    server *host = user;
-    client *peer = *context;
+    Server *server = user;
+    Client *client = *context;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
-        routes_forget(peer);
-        peer->phase = CLIENT_ABSENT;
-        host->client_count--;
+        routes_forget(client);
+        client->phase = CLIENT_ABSENT;
+        server->client_count--;
         return;
     }
-    for (peer = host->clients; peer->phase != CLIENT_ABSENT;) {
-        peer++;
+    for (client = server->clients; client->phase != CLIENT_ABSENT;) {
+        client++;
     }
     const union MHD_ConnectionInfo *info =
-        host->setup->http.get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD);
-    *peer = (client){.host = host, .connection = connection, .socket = info->connect_fd};
-    routes_forget(peer);
-    host->client_count++;
-    *context = peer;
+        server->setup->http.get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD);
+    *client = (Client){.server = server, .connection = connection, .socket = info->connect_fd};
+    routes_forget(client);
+    server->client_count++;
+    *context = client;
     /* No timeout. With epoll, only a connection whose timeout is not the daemon's is visited in
      * every run, and one that closes while its response is written would otherwise never be freed.
      */
-    (void)host->setup->http.set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    (void)server->setup->http.set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
 }
 
 static enum MHD_Result on_request(void *user, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *part,
                                   size_t *part_length, void **context) {
     (void)version;
-    const server *host = user;
+    const Server *server = user;
     *context =
-        host->setup->http.get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)
+        server->setup->http.get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)
             ->socket_context;
     return routes_handle(*context, path, method, part, part_length);
 }
@@ -53,291 +53,293 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
 static void on_request_end(void *user, struct MHD_Connection *connection, void **context,
                            enum MHD_RequestTerminationCode cause) {
     (void)connection, (void)cause;
-    ((server *)user)->must_run = true;
+    ((Server *)user)->must_run = true;
     if (*context != NULL) {
         routes_forget(*context);
         *context = NULL;
     }
 }
 
-static void resume(client *peer) {
-    if (peer->suspended) {
-        peer->suspended = false;
-        peer->since = os_seconds();
-        peer->host->must_run = true;
-        peer->host->setup->http.resume_connection(peer->connection);
+static void resume(Client *client) {
+    if (client->suspended) {
+        client->suspended = false;
+        client->since = os_seconds();
+        client->server->must_run = true;
+        client->server->setup->http.resume_connection(client->connection);
     }
 }
 
-static void cut(client *peer) {
-    peer->cut = peer->host->must_run = true;
-    os_socket_cut(peer->socket);
-    resume(peer);
+static void cut(Client *client) {
+    client->cut = client->server->must_run = true;
+    os_socket_cut(client->socket);
+    resume(client);
 }
 
 /* Nobody may keep a server waiting that has no model to offer. */
-static bool lacks_model(const server *host) {
-    return !host->line.is_open || atomic_load(&host->line.engine.state) >= WORKER_REPLACED;
+static bool lacks_model(const Server *server) {
+    return !server->queue.is_open || atomic_load(&server->queue.engine.state) >= WORKER_REPLACED;
 }
 
-static double deadline_of(const client *peer) {
-    const server *host = peer->host;
-    if (peer->phase == CLIENT_ABSENT || peer->suspended || peer->cut) {
+static double deadline_of(const Client *client) {
+    const Server *server = client->server;
+    if (client->phase == CLIENT_ABSENT || client->suspended || client->cut) {
         return INFINITY;
     }
-    if (lacks_model(host) || (peer->phase == CLIENT_IDLE && host->draining)) {
-        return eviction_due(peer);
+    if (lacks_model(server) || (client->phase == CLIENT_IDLE && server->draining)) {
+        return eviction_due(client);
     }
-    const size_t kept_bytes = peer->body != NULL ? peer->received : 0;
-    return peer->since + host->setup->timeout_seconds + upload_allowance_seconds(kept_bytes);
+    const size_t kept_bytes = client->body != NULL ? client->received : 0;
+    return client->since + server->setup->timeout_seconds + upload_allowance_seconds(kept_bytes);
 }
 
-static bool is_full(const server *host) {
-    return host->client_count == host->setup->offer.sizes.connections;
+static bool is_full(const Server *server) {
+    return server->client_count == server->setup->served.sizes.connections;
 }
 
 /* When a newcomer can have a place, if need be a stalled connection's. */
-static double next_vacancy(const server *host) {
-    if (host->draining) {
+static double next_vacancy(const Server *server) {
+    if (server->draining) {
         return INFINITY;
     }
-    if (!is_full(host)) {
-        return host->accept_after;
+    if (!is_full(server)) {
+        return server->accept_after;
     }
-    const client *stalled = eviction_choose(host);
+    const Client *stalled = eviction_choose(server);
     return stalled != NULL ? eviction_due(stalled) : INFINITY;
 }
 
-static void pause_accepting(server *host, int code) {
-    if (host->accept_after == 0 && code != ECONNABORTED) {
+static void pause_accepting(Server *server, int code) {
+    if (server->accept_after == 0 && code != ECONNABORTED) {
         char line[200];
         (void)snprintf(line, sizeof line, "cannot accept a connection for now: %s", strerror(code));
-        host->setup->note(host->setup->user, line);
+        server->setup->note(server->setup->user, line);
     }
-    host->accept_after = os_seconds() + RETRY_SECONDS;
+    server->accept_after = os_seconds() + RETRY_SECONDS;
 }
 
 /* Returns false if there was no room for the first of the newcomers. */
-static bool accept_clients(server *host) {
-    const server_setup *setup = host->setup;
+static bool accept_clients(Server *server) {
+    const ServerSetup *setup = server->setup;
     bool any = false;
-    for (; !is_full(host); any = true) {
-        os_peer peer;
+    for (; !is_full(server); any = true) {
+        OsPeer peer;
         const int code = os_accept(&setup->listener, &peer);
         if (code == EAGAIN) {
-            host->accept_after = 0;
+            server->accept_after = 0;
             return true;
         }
         if (code != 0) {
-            pause_accepting(host, code);
+            pause_accepting(server, code);
             break;
         }
-        (void)setup->http.add_connection(host->daemon, peer.descriptor,
+        (void)setup->http.add_connection(server->daemon, peer.descriptor,
                                          (struct sockaddr *)&peer.address, peer.address_length);
-        host->must_run = true;
+        server->must_run = true;
     }
     return any;
 }
 
-static bool daemon_has_work(const server *host) {
+static bool daemon_has_work(const Server *server) {
     MHD_UNSIGNED_LONG_LONG milliseconds;
-    return host->must_run ||
-           (host->setup->http.get_timeout(host->daemon, &milliseconds) == MHD_YES &&
+    return server->must_run ||
+           (server->setup->http.get_timeout(server->daemon, &milliseconds) == MHD_YES &&
             milliseconds == 0);
 }
 
 /* libmicrohttpd misses the end of a connection that is suspended, or that ends with its data. */
-static bool is_watched(const client *peer) {
-    return peer->phase != CLIENT_ABSENT && !peer->cut &&
-           (peer->suspended || peer->phase != CLIENT_ANSWERED);
+static bool is_watched(const Client *client) {
+    return client->phase != CLIENT_ABSENT && !client->cut &&
+           (client->suspended || client->phase != CLIENT_ANSWERED);
 }
 
-static void wait_for_events(server *host) {
-    const server_setup *setup = host->setup;
-    const double vacancy = next_vacancy(host);
+static void wait_for_events(Server *server) {
+    const ServerSetup *setup = server->setup;
+    const double vacancy = next_vacancy(server);
     const double now = os_seconds();
-    double until = daemon_has_work(host) ? now : vacancy > now ? vacancy : INFINITY;
-    struct pollfd *next = host->watched;
-    *next++ = (struct pollfd){.fd = host->bell, .events = POLLIN};
+    double until = daemon_has_work(server) ? now : vacancy > now ? vacancy : INFINITY;
+    struct pollfd *next = server->watched;
+    *next++ = (struct pollfd){.fd = server->bell, .events = POLLIN};
     *next++ = (struct pollfd){.fd = vacancy > now ? -1 : setup->listener.descriptor, POLLIN, 0};
-    *next++ = (struct pollfd){.fd = host->daemon_events, .events = POLLIN};
-    EACH_CLIENT(host, peer) {
-        if (is_watched(peer)) {
-            *next++ = (struct pollfd){.fd = peer->socket, .events = POLLRDHUP};
+    *next++ = (struct pollfd){.fd = server->daemon_events, .events = POLLIN};
+    EACH_CLIENT(server, client) {
+        if (is_watched(client)) {
+            *next++ = (struct pollfd){.fd = client->socket, .events = POLLRDHUP};
         }
-        until = fmin(until, fmin(deadline_of(peer), respond_keep_alive_due(peer)));
+        until = fmin(until, fmin(deadline_of(client), respond_keep_alive_due(client)));
     }
-    os_wait(host->watched, (size_t)(next - host->watched), until - now,
-            host->draining ? NULL : setup->stop_asked);
+    os_wait(server->watched, (size_t)(next - server->watched), until - now,
+            server->draining ? NULL : setup->stop_asked);
 }
 
-static void wake_clients(server *host, double now) {
-    const struct pollfd *watch = host->watched + WATCH_CLIENTS;
-    EACH_CLIENT(host, peer) {
-        peer->hung_up = is_watched(peer) && (watch++)->revents != 0;
-        if (peer->suspended && peer->hung_up) {
-            cut(peer);
-        } else if (respond_keep_alive_due(peer) <= now) {
-            peer->owes_keep_alive = true;
-            resume(peer);
-        } else if (peer->suspended && routes_have_news(peer)) {
-            resume(peer);
-        }
-    }
-}
-
-static void cut_late_clients(server *host, double now) {
-    EACH_CLIENT(host, peer) {
-        if (deadline_of(peer) <= now) {
-            host->timed_out += peer->phase != CLIENT_IDLE;
-            cut(peer);
-        } else if (peer->hung_up && is_watched(peer) && !peer->suspended &&
-                   !daemon_has_work(host) && !os_socket_has_unread(peer->socket)) {
-            cut(peer);
+static void wake_clients(Server *server, double now) {
+    const struct pollfd *watch = server->watched + WATCH_CLIENTS;
+    EACH_CLIENT(server, client) {
+        client->hung_up = is_watched(client) && (watch++)->revents != 0;
+        if (client->suspended && client->hung_up) {
+            cut(client);
+        } else if (respond_keep_alive_due(client) <= now) {
+            client->owes_keep_alive = true;
+            resume(client);
+        } else if (client->suspended && routes_have_news(client)) {
+            resume(client);
         }
     }
 }
 
-static void start_draining(server *host) {
-    server_setup *setup = host->setup;
-    host->draining = host->must_run = true;
+static void cut_late_clients(Server *server, double now) {
+    EACH_CLIENT(server, client) {
+        if (deadline_of(client) <= now) {
+            server->timed_out += client->phase != CLIENT_IDLE;
+            cut(client);
+        } else if (client->hung_up && is_watched(client) && !client->suspended &&
+                   !daemon_has_work(server) && !os_socket_has_unread(client->socket)) {
+            cut(client);
+        }
+    }
+}
+
+static void start_draining(Server *server) {
+    ServerSetup *setup = server->setup;
+    server->draining = server->must_run = true;
     os_socket_close(setup->listener.descriptor);
     setup->listener.descriptor = -1;
-    EACH_CLIENT(host, peer) {
-        if (peer->phase == CLIENT_IDLE) {
-            cut(peer);
+    EACH_CLIENT(server, client) {
+        if (client->phase == CLIENT_IDLE) {
+            cut(client);
         }
     }
-    if (host->line.length > 0 && host->failure.status == SNUG_OK) {
+    if (server->queue.length > 0 && server->failure.status == SNUG_OK) {
         setup->note(setup->user, "finishing the open requests; a second signal stops at once");
     }
 }
 
-static bool uses_model(const server *host) {
-    EACH_CLIENT(host, peer) {
-        if (peer->task != NULL) {
+static bool uses_model(const Server *server) {
+    EACH_CLIENT(server, client) {
+        if (client->exchange != NULL) {
             return true;
         }
     }
-    return host->line.length > 0;
+    return server->queue.length > 0;
 }
 
 /* Connections stay open meanwhile, and are answered afterwards. */
-static snug_status reopen_model(server *host, bool *may_mend, snug_error *error) {
-    server_setup *setup = host->setup;
-    host->must_run = true;
-    queue_close(&host->line);
+static snug_status reopen_model(Server *server, bool *may_mend, snug_error *error) {
+    ServerSetup *setup = server->setup;
+    server->must_run = true;
+    queue_close(&server->queue);
     TRY(setup->reopen(setup->user, may_mend, error));
-    host->bodies.limit = size_max(setup->offer.sizes.bodies_bytes, atomic_load(&host->bodies.used));
-    return queue_open(&host->line, setup, host->bell, error);
+    server->bodies.limit =
+        size_max(setup->served.sizes.bodies_bytes, atomic_load(&server->bodies.used));
+    return queue_open(&server->queue, setup, server->bell, error);
 }
 
 /* A file that does not open may be a copy that has paused. No timer tries it again: requests do. */
-static void try_to_reopen(server *host) {
+static void try_to_reopen(Server *server) {
     bool may_mend = false;
     snug_error cause = {0};
-    if (reopen_model(host, &may_mend, &cause) != SNUG_OK) {
-        host->reopen_after = os_seconds() + SECONDS_BETWEEN_REOPENINGS;
+    if (reopen_model(server, &may_mend, &cause) != SNUG_OK) {
+        server->reopen_after = os_seconds() + SECONDS_BETWEEN_REOPENINGS;
         if (!may_mend) {
-            host->failure = cause;
-        } else if (strcmp(cause.message, host->absence.message) != 0) {
+            server->failure = cause;
+        } else if (strcmp(cause.message, server->absence.message) != 0) {
             char line[sizeof cause.message + 64];
             (void)snprintf(line, sizeof line, "waiting for a model that opens: %s", cause.message);
-            host->setup->note(host->setup->user, line);
+            server->setup->note(server->setup->user, line);
         }
     }
-    host->absence = cause;
+    server->absence = cause;
 }
 
-static void follow_worker(server *host, double now) {
-    const worker_state state = atomic_load(&host->line.engine.state);
+static void follow_worker(Server *server, double now) {
+    const WorkerState state = atomic_load(&server->queue.engine.state);
     if (state == WORKER_FAILED) {
-        host->failure = host->line.engine.failure;
-    } else if (state == WORKER_REPLACED && !host->draining && !uses_model(host) &&
-               now >= host->reopen_after) {
-        try_to_reopen(host);
+        server->failure = server->queue.engine.failure;
+    } else if (state == WORKER_REPLACED && !server->draining && !uses_model(server) &&
+               now >= server->reopen_after) {
+        try_to_reopen(server);
     }
 }
 
-static void turn(server *host) {
-    wait_for_events(host);
+static void turn(Server *server) {
+    wait_for_events(server);
     const double now = os_seconds();
-    if (host->watched[WATCH_BELL].revents != 0) {
-        os_bell_silence(host->bell);
+    if (server->watched[WATCH_BELL].revents != 0) {
+        os_bell_silence(server->bell);
     }
-    queue_advance(&host->line);
-    follow_worker(host, now);
-    wake_clients(host, now);
-    const bool lacks_room = host->watched[WATCH_LISTENER].revents != 0 && !accept_clients(host);
-    const uint32_t clients_before = host->client_count;
-    host->must_run = false;
-    (void)host->setup->http.run(host->daemon);
+    queue_advance(&server->queue);
+    follow_worker(server, now);
+    wake_clients(server, now);
+    const bool lacks_room = server->watched[WATCH_LISTENER].revents != 0 && !accept_clients(server);
+    const uint32_t clients_before = server->client_count;
+    server->must_run = false;
+    (void)server->setup->http.run(server->daemon);
     /* Only now, when whatever had arrived has been read. */
-    cut_late_clients(host, now);
-    client *stalled =
-        lacks_room && host->client_count == clients_before ? eviction_choose(host) : NULL;
+    cut_late_clients(server, now);
+    Client *stalled =
+        lacks_room && server->client_count == clients_before ? eviction_choose(server) : NULL;
     if (stalled != NULL && eviction_due(stalled) <= os_seconds()) {
-        host->timed_out += stalled->phase != CLIENT_IDLE;
+        server->timed_out += stalled->phase != CLIENT_IDLE;
         cut(stalled);
     }
-    if (!host->draining && (host->setup->stop_asked() || host->failure.status != SNUG_OK)) {
-        start_draining(host);
+    if (!server->draining && (server->setup->stop_asked() || server->failure.status != SNUG_OK)) {
+        start_draining(server);
     }
 }
 
-static snug_status start_daemon(server *host, snug_error *error) {
-    const server_setup *setup = host->setup;
-    const uint32_t connections = setup->offer.sizes.connections;
-    host->clients = ledger_alloc(&host->tables, connections * sizeof *host->clients);
-    host->watched =
-        ledger_alloc(&host->tables, (WATCH_CLIENTS + connections) * sizeof *host->watched);
-    if (host->clients == NULL || host->watched == NULL) {
-        return FAIL_MEMORY(&host->tables, "the connections", error);
+static snug_status start_daemon(Server *server, snug_error *error) {
+    const ServerSetup *setup = server->setup;
+    const uint32_t connections = setup->served.sizes.connections;
+    server->clients = ledger_alloc(&server->tables, connections * sizeof *server->clients);
+    server->watched =
+        ledger_alloc(&server->tables, (WATCH_CLIENTS + connections) * sizeof *server->watched);
+    if (server->clients == NULL || server->watched == NULL) {
+        return FAIL_MEMORY(&server->tables, "the connections", error);
     }
     /* epoll, since select takes no descriptor past 1023. No connection keeps this timeout. */
-    host->daemon = setup->http.start_daemon(
+    server->daemon = setup->http.start_daemon(
         MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL,
-        on_request, host, MHD_OPTION_CONNECTION_TIMEOUT, setup->timeout_seconds,
+        on_request, server, MHD_OPTION_CONNECTION_TIMEOUT, setup->timeout_seconds,
         MHD_OPTION_CONNECTION_LIMIT, connections, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
-        (size_t)CONNECTION_POOL_BYTES, MHD_OPTION_NOTIFY_CONNECTION, on_connection, host,
-        MHD_OPTION_NOTIFY_COMPLETED, on_request_end, host, MHD_OPTION_END);
-    if (host->daemon == NULL) {
+        (size_t)CONNECTION_POOL_BYTES, MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
+        MHD_OPTION_NOTIFY_COMPLETED, on_request_end, server, MHD_OPTION_END);
+    if (server->daemon == NULL) {
         return FAIL(error, SNUG_FAILED, "libmicrohttpd did not start: %s", strerror(errno));
     }
-    host->daemon_events =
-        setup->http.get_daemon_info(host->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+    server->daemon_events =
+        setup->http.get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
     return SNUG_OK;
 }
 
-static snug_status serve(server *host, snug_error *error) {
-    server_setup *setup = host->setup;
-    TRY(queue_open(&host->line, setup, host->bell, error));
-    const snug_status status = start_daemon(host, error);
+static snug_status serve(Server *server, snug_error *error) {
+    ServerSetup *setup = server->setup;
+    TRY(queue_open(&server->queue, setup, server->bell, error));
+    const snug_status status = start_daemon(server, error);
     if (status == SNUG_OK) {
-        while (!host->draining || host->client_count > 0) {
-            turn(host);
+        while (!server->draining || server->client_count > 0) {
+            turn(server);
         }
-        setup->http.stop_daemon(host->daemon);
+        setup->http.stop_daemon(server->daemon);
     }
-    queue_close(&host->line);
-    ledger_free(host->clients);
-    ledger_free(host->watched);
-    const snug_error *failure = host->failure.status != SNUG_OK ? &host->failure : &host->absence;
+    queue_close(&server->queue);
+    ledger_free(server->clients);
+    ledger_free(server->watched);
+    const snug_error *failure =
+        server->failure.status != SNUG_OK ? &server->failure : &server->absence;
     return failure->status == SNUG_OK ? status
                                       : FAIL(error, failure->status,
                                              "the server has lost its model: %s", failure->message);
 }
 
-snug_status server_run(server_setup *setup, snug_error *error) {
-    const server_sizes *sizes = &setup->offer.sizes;
-    server host = {.setup = setup};
-    ledger_init(&host.tables, sizes->tables_bytes);
-    ledger_init(&host.bodies, sizes->bodies_bytes);
-    const int code = os_bell_create(&host.bell);
+snug_status server_run(ServerSetup *setup, snug_error *error) {
+    const ServerSizes *sizes = &setup->served.sizes;
+    Server server = {.setup = setup};
+    ledger_init(&server.tables, sizes->tables_bytes);
+    ledger_init(&server.bodies, sizes->bodies_bytes);
+    const int code = os_bell_create(&server.bell);
     if (code != 0) {
         return FAIL(error, SNUG_FAILED, "cannot start the server: %s", strerror(code));
     }
-    const snug_status status = serve(&host, error);
-    os_socket_close(host.bell);
+    const snug_status status = serve(&server, error);
+    os_socket_close(server.bell);
     return status;
 }

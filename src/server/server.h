@@ -7,11 +7,11 @@
 #include "server/http/libmicrohttpd.h"
 #include "server/served.h"
 
-typedef struct server_setup {
-    libmicrohttpd http;
-    os_listener listener; /* the server closes it, and sets its descriptor to -1, to drain */
-    access_rules access;
-    served offer;
+typedef struct ServerSetup {
+    Libmicrohttpd http;
+    OsListener listener; /* the server closes it, and sets its descriptor to -1, to drain */
+    AccessRules access;
+    ServedModel served;
     snug_session *session;
     uint32_t timeout_seconds;
     bool logs_requests;
@@ -21,10 +21,10 @@ typedef struct server_setup {
      * failure, `may_mend` says that the files hold no model, so a later call may find one. */
     snug_status (*reopen)(void *user, bool *may_mend, snug_error *error);
     void *user;
-} server_setup;
+} ServerSetup;
 
 /* Returns once it has been asked to stop, or has lost its model for good, and has answered every
  * request that it had taken. */
-snug_status server_run(server_setup *setup, snug_error *error);
+snug_status server_run(ServerSetup *setup, snug_error *error);
 
 #endif

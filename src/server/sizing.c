@@ -12,17 +12,17 @@
 #define PROGRAM_BYTES MIB
 #define ROUNDING_BYTES (64 * KIB)
 
-server_sizes server_sizes_for(const server_wishes *wishes, uint32_t context) {
-    const bool lean = wishes->lean;
+ServerSizes server_sizes_for(const ServerOptions *options, uint32_t context) {
+    const bool lean = options->lean;
     const uint64_t tokens = context;
-    server_sizes sizes = {.slots = wishes->slots};
-    sizes.queue = wishes->queue >= 0 ? (uint32_t)wishes->queue : lean ? 32 : 64;
+    ServerSizes sizes = {.slots = options->slots};
+    sizes.queue = options->queue >= 0 ? (uint32_t)options->queue : lean ? 32 : 64;
     const uint32_t requests = sizes.slots + sizes.queue;
-    sizes.connections = wishes->connections != 0
-                            ? wishes->connections
+    sizes.connections = options->connections != 0
+                            ? options->connections
                             : (uint32_t)size_min(requests + (lean ? 8 : 24), MAX_CONNECTIONS);
-    sizes.body_bytes = wishes->body_bytes != 0
-                           ? size_min(wishes->body_bytes, GIB)
+    sizes.body_bytes = options->body_bytes != 0
+                           ? size_min(options->body_bytes, GIB)
                            : (lean ? 128 * KIB : MIB) + tokens * BODY_BYTES_PER_TOKEN;
     sizes.working_bytes = 2 * MIB + sizes.body_bytes * WORKING_BYTES_PER_BODY_BYTE;
     sizes.request_bytes = (lean ? 512 * KIB : 2 * MIB) + tokens * sizeof(int32_t);
@@ -41,7 +41,7 @@ server_sizes server_sizes_for(const server_wishes *wishes, uint32_t context) {
     return sizes;
 }
 
-void server_sizes_limit_connections(server_sizes *sizes, uint32_t connections) {
+void server_sizes_limit_connections(ServerSizes *sizes, uint32_t connections) {
     const uint64_t requests = size_max(connections - size_div_up(connections, 4), 1);
     sizes->connections = connections;
     sizes->slots = (uint32_t)size_min(sizes->slots, requests);

@@ -18,15 +18,15 @@
 #define SHORT_BODY_BYTES (32 * KIB)
 #define SHORT_BODIES_RESERVE MIB
 
-typedef struct server_wishes {
+typedef struct ServerOptions {
     uint32_t slots;
     bool lean;            /* memory is short */
     int32_t queue;        /* or negative */
     uint32_t connections; /* or 0 */
     uint64_t body_bytes;  /* or 0 */
-} server_wishes;
+} ServerOptions;
 
-typedef struct server_sizes {
+typedef struct ServerSizes {
     uint32_t slots, queue, connections;
     uint64_t body_bytes;    /* one request's body */
     uint64_t working_bytes; /* turning one body into a prompt */
@@ -35,10 +35,10 @@ typedef struct server_sizes {
     uint64_t bodies_bytes, requests_bytes, answers_bytes; /* all of each kind together */
     uint64_t tables_bytes;
     uint64_t total_bytes;
-} server_sizes;
+} ServerSizes;
 
-server_sizes server_sizes_for(const server_wishes *wishes, uint32_t context);
+ServerSizes server_sizes_for(const ServerOptions *options, uint32_t context);
 /* Makes do with `connections`, and keeps some of them from requests that wait for the model. */
-void server_sizes_limit_connections(server_sizes *sizes, uint32_t connections);
+void server_sizes_limit_connections(ServerSizes *sizes, uint32_t connections);
 
 #endif

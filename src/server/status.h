@@ -4,12 +4,12 @@
 
 #include "server/state.h"
 
-void status_write_health(server *host, window *out);
-void status_write_model(server *host, window *out);
-void status_write_models(server *host, window *out);
+void status_write_health(Server *server, Window *out);
+void status_write_model(Server *server, Window *out);
+void status_write_models(Server *server, Window *out);
 /* The plan and its live use, as JSON. */
-void status_write_plan(server *host, window *out);
+void status_write_plan(Server *server, Window *out);
 /* In Prometheus's text format. */
-void status_write_metrics(server *host, window *out);
+void status_write_metrics(Server *server, Window *out);
 
 #endif

@@ -24,18 +24,18 @@ static bool is_end_token(const snug_model_info *model, int32_t id) {
 }
 
 static bool on_token(void *user, const snug_token *token) {
-    exchange *task = user;
-    worker *self = task->borrower;
-    const request *asked = &task->asked;
-    const bool is_scored = token->id >= 0 && (asked->options.ignore_end_tokens ||
-                                              !is_end_token(self->model, token->id));
-    atomic_fetch_add(&self->generated_tokens, token->id >= 0);
-    self->has_news |= asked->stream;
-    return answer_add(&task->log, token, self->model->vocabulary,
-                      is_scored ? asked->alternatives : -1);
+    Exchange *exchange = user;
+    Worker *worker = exchange->borrower;
+    const Request *request = &exchange->request;
+    const bool is_scored = token->id >= 0 && (request->options.ignore_end_tokens ||
+                                              !is_end_token(worker->model, token->id));
+    atomic_fetch_add(&worker->generated_tokens, token->id >= 0);
+    worker->has_news |= request->stream;
+    return answer_add(&exchange->answer, token, worker->model->vocabulary,
+                      is_scored ? request->alternatives : -1);
 }
 
-static void append(exchange **list, exchange *more) {
+static void append(Exchange **list, Exchange *more) {
     while (*list != NULL) {
         list = &(*list)->next_lent;
     }
@@ -43,45 +43,45 @@ static void append(exchange **list, exchange *more) {
 }
 
 /* Sleeps while there is nothing to do. Returns false once there never will be. */
-static bool take_arrivals(worker *self) {
-    pthread_mutex_lock(&self->lock);
-    while (self->is_idle && !atomic_load(&self->closing)) {
-        pthread_cond_wait(&self->changed, &self->lock);
+static bool take_arrivals(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    while (worker->is_idle && !atomic_load(&worker->closing)) {
+        pthread_cond_wait(&worker->changed, &worker->lock);
     }
-    append(&self->lent, self->arrivals);
-    self->arrivals = NULL;
-    pthread_mutex_unlock(&self->lock);
-    return self->lent != NULL || !atomic_load(&self->closing);
+    append(&worker->lent, worker->arrivals);
+    worker->arrivals = NULL;
+    pthread_mutex_unlock(&worker->lock);
+    return worker->lent != NULL || !atomic_load(&worker->closing);
 }
 
-static void fail(exchange *task, const snug_error *cause) {
+static void fail(Exchange *exchange, const snug_error *cause) {
     const bool is_clients = cause->status == SNUG_BAD_USAGE;
-    rejection_set(&task->failure, is_clients ? 400 : 500,
+    rejection_set(&exchange->failure, is_clients ? 400 : 500,
                   is_clients ? "invalid_request" : "server_error", NULL, "%s", cause->message);
 }
 
 /* Returns false if the exchange has to wait for room in the cache. */
-static bool start_job(worker *self, exchange *task) {
-    request *asked = &task->asked;
-    asked->options.on_token = on_token;
-    asked->options.user = task;
-    task->borrower = self;
+static bool start_job(Worker *worker, Exchange *exchange) {
+    Request *request = &exchange->request;
+    request->options.on_token = on_token;
+    request->options.user = exchange;
+    exchange->borrower = worker;
     snug_error error;
-    if (snug_job_start(self->session, asked->prompt, asked->prompt_tokens, &asked->options,
-                       &task->job, &error) != SNUG_OK) {
-        fail(task, &error);
+    if (snug_job_start(worker->session, request->prompt, request->prompt_tokens, &request->options,
+                       &exchange->job, &error) != SNUG_OK) {
+        fail(exchange, &error);
         return true;
     }
-    atomic_store(&task->started, task->job != NULL);
-    return task->job != NULL;
+    atomic_store(&exchange->started, exchange->job != NULL);
+    return exchange->job != NULL;
 }
 
 /* Nothing overtakes a request that waits for room, so a large one cannot starve. */
-static bool start_jobs(worker *self) {
+static bool start_jobs(Worker *worker) {
     bool any = false;
-    for (exchange *task = self->lent; task != NULL; task = task->next_lent) {
-        if (task->job == NULL && !atomic_load(&task->abandoned)) {
-            if (!start_job(self, task)) {
+    for (Exchange *exchange = worker->lent; exchange != NULL; exchange = exchange->next_lent) {
+        if (exchange->job == NULL && !atomic_load(&exchange->abandoned)) {
+            if (!start_job(worker, exchange)) {
                 break;
             }
             any = true;
@@ -90,123 +90,124 @@ static bool start_jobs(worker *self) {
     return any;
 }
 
-static void read_use(worker *self) {
+static void read_use(Worker *worker) {
     snug_session_use use = SNUG_SESSION_USE_INIT;
-    snug_session_read_use(self->session, &use);
-    self->use_read_at = os_seconds();
-    pthread_mutex_lock(&self->lock);
-    self->use = use;
-    pthread_mutex_unlock(&self->lock);
+    snug_session_read_use(worker->session, &use);
+    worker->use_read_at = os_seconds();
+    pthread_mutex_lock(&worker->lock);
+    worker->use = use;
+    pthread_mutex_unlock(&worker->lock);
 }
 
-static bool is_over(const exchange *task) {
-    return task->failure.status != 0 || atomic_load(&task->abandoned) ||
-           (task->job != NULL && snug_job_done(task->job));
+static bool is_over(const Exchange *exchange) {
+    return exchange->failure.status != 0 || atomic_load(&exchange->abandoned) ||
+           (exchange->job != NULL && snug_job_done(exchange->job));
 }
 
-static void end_job(worker *self, exchange *task) {
+static void end_job(Worker *worker, Exchange *exchange) {
     snug_error error;
-    task->result = (snug_result)SNUG_RESULT_INIT;
-    if (task->job == NULL) {
+    exchange->result = (snug_result)SNUG_RESULT_INIT;
+    if (exchange->job == NULL) {
         return;
     }
-    if (snug_job_end(task->job, &task->result, &error) != SNUG_OK) {
-        fail(task, &error);
-    } else if (answer_has_diverged(&task->log)) {
+    if (snug_job_end(exchange->job, &exchange->result, &error) != SNUG_OK) {
+        fail(exchange, &error);
+    } else if (answer_has_diverged(&exchange->answer)) {
         rejection_set(
-            &task->failure, 503, "model_unavailable", NULL,
+            &exchange->failure, 503, "model_unavailable", NULL,
             "the model was loaded again during this answer, and now gives another. Ask again");
     }
-    read_use(self);
+    read_use(worker);
 }
 
 /* Gives back what is over, and tells the HTTP thread: once a step, not once a token. With
  * `may_rest`, a worker that has nothing left is idle by the time that a client has its answer. */
-static void report(worker *self, bool may_rest) {
-    exchange *over = NULL;
-    for (exchange **link = &self->lent; *link != NULL;) {
-        exchange *task = *link;
-        if (is_over(task)) {
-            *link = task->next_lent;
-            end_job(self, task);
-            task->next_lent = over;
-            over = task;
+static void report(Worker *worker, bool may_rest) {
+    Exchange *over = NULL;
+    for (Exchange **link = &worker->lent; *link != NULL;) {
+        Exchange *exchange = *link;
+        if (is_over(exchange)) {
+            *link = exchange->next_lent;
+            end_job(worker, exchange);
+            exchange->next_lent = over;
+            over = exchange;
         } else {
-            link = &task->next_lent;
+            link = &exchange->next_lent;
         }
     }
-    if (may_rest && self->lent == NULL) {
-        pthread_mutex_lock(&self->lock);
-        self->is_idle = self->arrivals == NULL;
-        pthread_mutex_unlock(&self->lock);
+    if (may_rest && worker->lent == NULL) {
+        pthread_mutex_lock(&worker->lock);
+        worker->is_idle = worker->arrivals == NULL;
+        pthread_mutex_unlock(&worker->lock);
     }
-    for (exchange *next; over != NULL; over = next) {
+    for (Exchange *next; over != NULL; over = next) {
         next = over->next_lent;
         atomic_store(&over->returned, true);
-        self->has_news = true;
+        worker->has_news = true;
     }
-    if (self->has_news) {
-        self->has_news = false;
-        os_bell_ring(self->bell);
+    if (worker->has_news) {
+        worker->has_news = false;
+        os_bell_ring(worker->bell);
     }
 }
 
 /* ---- Recovery ---- */
 
-static void set_state(worker *self, worker_state state) {
-    if (atomic_exchange(&self->state, state) != state) {
-        os_bell_ring(self->bell);
+static void set_state(Worker *worker, WorkerState state) {
+    if (atomic_exchange(&worker->state, state) != state) {
+        os_bell_ring(worker->bell);
     }
 }
 
-static void give_up(worker *self, const snug_error *cause) {
-    self->failure = *cause;
-    set_state(self, WORKER_FAILED);
+static void give_up(Worker *worker, const snug_error *cause) {
+    worker->failure = *cause;
+    set_state(worker, WORKER_FAILED);
 }
 
-static void note(const worker *self, const char *event, const char *detail) {
+static void note(const Worker *worker, const char *event, const char *detail) {
     char line[sizeof(snug_error) + 100];
     (void)snprintf(line, sizeof line, "%s%s", event, detail);
-    self->setup->note(self->setup->user, line);
+    worker->setup->note(worker->setup->user, line);
 }
 
-static snug_session_health check_session(worker *self) {
+static snug_session_health check_session(Worker *worker) {
     snug_session_health health = SNUG_SESSION_HEALTH_INIT;
-    (void)snug_session_check(self->session, &health);
-    if (health.moved_path != NULL && !self->noted_move) {
-        note(self,
+    (void)snug_session_check(worker->session, &health);
+    if (health.moved_path != NULL && !worker->noted_move) {
+        note(worker,
              "the model stays as it was loaded, until a restart. This file was deleted, moved or "
              "renamed over: ",
              health.moved_path);
     }
-    self->noted_move = health.moved_path != NULL;
+    worker->noted_move = health.moved_path != NULL;
     return health;
 }
 
-static void refuse_all(worker *self) {
-    for (exchange *task = self->lent; task != NULL; task = task->next_lent) {
-        if (atomic_load(&self->state) == WORKER_FAILED) {
-            rejection_set(&task->failure, 500, "server_error", NULL, "%s", self->failure.message);
+static void refuse_all(Worker *worker) {
+    for (Exchange *exchange = worker->lent; exchange != NULL; exchange = exchange->next_lent) {
+        if (atomic_load(&worker->state) == WORKER_FAILED) {
+            rejection_set(&exchange->failure, 500, "server_error", NULL, "%s",
+                          worker->failure.message);
         } else {
-            rejection_set_unavailable(&task->failure);
+            rejection_set_unavailable(&exchange->failure);
         }
     }
 }
 
 /* They start over after the reload, so that no answer comes of two sets of weights. */
-static void interrupt_jobs(worker *self, const snug_session_health *health) {
-    for (exchange *task = self->lent; task != NULL; task = task->next_lent) {
-        if (task->job == NULL) {
+static void interrupt_jobs(Worker *worker, const snug_session_health *health) {
+    for (Exchange *exchange = worker->lent; exchange != NULL; exchange = exchange->next_lent) {
+        if (exchange->job == NULL) {
             continue;
         }
-        (void)snug_job_end(task->job, NULL, NULL);
-        task->job = NULL;
-        atomic_store(&task->started, false);
-        answer_restart(&task->log, task->asked.stream);
-        if (++task->interruptions > MOST_INTERRUPTIONS) {
-            rejection_set_unavailable(&task->failure);
+        (void)snug_job_end(exchange->job, NULL, NULL);
+        exchange->job = NULL;
+        atomic_store(&exchange->started, false);
+        answer_restart(&exchange->answer, exchange->request.stream);
+        if (++exchange->interruptions > MOST_INTERRUPTIONS) {
+            rejection_set_unavailable(&exchange->failure);
             if (health->state == SNUG_SESSION_FAILED) {
-                give_up(self, &health->cause);
+                give_up(worker, &health->cause);
             }
         }
     }
@@ -214,25 +215,25 @@ static void interrupt_jobs(worker *self, const snug_session_health *health) {
 
 static bool is_wanted(void *user, const char *step, uint64_t done, uint64_t total) {
     (void)step, (void)done, (void)total;
-    const worker *self = user;
-    return !atomic_load(&self->closing);
+    const Worker *worker = user;
+    return !atomic_load(&worker->closing);
 }
 
 /* Returns false if the files changed again meanwhile. */
-static bool reload(worker *self) {
+static bool reload(Worker *worker) {
     snug_error error;
-    set_state(self, WORKER_READY);
+    set_state(worker, WORKER_READY);
     const snug_status status =
-        snug_session_reload(self->session, &(snug_progress){is_wanted, self}, &error);
-    const snug_session_state found = snug_session_check(self->session, NULL);
+        snug_session_reload(worker->session, &(snug_progress){is_wanted, worker}, &error);
+    const snug_session_state found = snug_session_check(worker->session, NULL);
     if (found != SNUG_SESSION_USABLE && found != SNUG_SESSION_FAILED) {
         return false;
     }
     if (status == SNUG_OK) {
-        note(self, "the model is loaded again", "");
-        read_use(self);
+        note(worker, "the model is loaded again", "");
+        read_use(worker);
     } else {
-        give_up(self, &error);
+        give_up(worker, &error);
     }
     return true;
 }
@@ -242,118 +243,119 @@ static bool is_whole(snug_session_state found) {
 }
 
 /* Returns false while there is nothing to do but to wait for the files. */
-static bool try_to_recover(worker *self, double waited_seconds) {
-    const snug_session_health health = check_session(self);
+static bool try_to_recover(Worker *worker, double waited_seconds) {
+    const snug_session_health health = check_session(worker);
     const snug_session_state found = health.state;
     if (found == SNUG_SESSION_REPLACED && health.quiet_seconds >= QUIET_SECONDS) {
-        set_state(self, WORKER_REPLACED);
+        set_state(worker, WORKER_REPLACED);
         return true;
     }
     if (is_whole(found) && health.quiet_seconds >= QUIET_SECONDS) {
-        return reload(self);
+        return reload(worker);
     }
     if (waited_seconds > PATIENCE_SECONDS) {
-        set_state(self, WORKER_WAITING);
-        refuse_all(self);
+        set_state(worker, WORKER_WAITING);
+        refuse_all(worker);
     } else {
-        set_state(self, is_whole(found) ? WORKER_READY : WORKER_SETTLING);
+        set_state(worker, is_whole(found) ? WORKER_READY : WORKER_SETTLING);
     }
     return false;
 }
 
-static bool is_done(const worker *self) {
-    return atomic_load(&self->state) >= WORKER_REPLACED;
+static bool is_done(const Worker *worker) {
+    return atomic_load(&worker->state) >= WORKER_REPLACED;
 }
 
-static void recover_if_needed(worker *self) {
-    const snug_session_health health = check_session(self);
+static void recover_if_needed(Worker *worker) {
+    const snug_session_health health = check_session(worker);
     if (health.state == SNUG_SESSION_USABLE) {
-        set_state(self, WORKER_READY);
+        set_state(worker, WORKER_READY);
         return;
     }
-    note(self, "the model has to be loaded again: ", health.cause.message);
-    interrupt_jobs(self, &health);
+    note(worker, "the model has to be loaded again: ", health.cause.message);
+    interrupt_jobs(worker, &health);
     for (const double began = os_seconds();
-         !is_done(self) && !try_to_recover(self, os_seconds() - began);) {
-        report(self, false);
+         !is_done(worker) && !try_to_recover(worker, os_seconds() - began);) {
+        report(worker, false);
         os_sleep(SECONDS_BETWEEN_CHECKS);
-        if (!take_arrivals(self)) {
+        if (!take_arrivals(worker)) {
             return;
         }
     }
 }
 
 static void *work(void *argument) {
-    worker *self = argument;
-    while (take_arrivals(self)) {
-        if (!is_done(self)) {
-            recover_if_needed(self);
+    Worker *worker = argument;
+    while (take_arrivals(worker)) {
+        if (!is_done(worker)) {
+            recover_if_needed(worker);
         }
-        if (is_done(self)) {
-            refuse_all(self);
+        if (is_done(worker)) {
+            refuse_all(worker);
         }
-        report(self, true);
-        if (self->lent == NULL) {
+        report(worker, true);
+        if (worker->lent == NULL) {
             continue;
         }
-        if (start_jobs(self) || os_seconds() - self->use_read_at > SECONDS_BETWEEN_USE_READINGS) {
-            read_use(self);
+        if (start_jobs(worker) ||
+            os_seconds() - worker->use_read_at > SECONDS_BETWEEN_USE_READINGS) {
+            read_use(worker);
         }
-        (void)snug_session_step(self->session);
+        (void)snug_session_step(worker->session);
     }
     return NULL;
 }
 
-snug_status worker_start(worker *self, const server_setup *setup, int bell, snug_error *error) {
-    *self = (worker){.setup = setup,
-                     .session = setup->session,
-                     .model = snug_model_describe(setup->offer.model),
-                     .bell = bell,
-                     .is_idle = true,
-                     .lock = PTHREAD_MUTEX_INITIALIZER,
-                     .changed = PTHREAD_COND_INITIALIZER};
-    read_use(self);
-    const int code = os_thread_start(&self->thread, WORKER_STACK_BYTES, work, self);
+snug_status worker_start(Worker *worker, const ServerSetup *setup, int bell, snug_error *error) {
+    *worker = (Worker){.setup = setup,
+                       .session = setup->session,
+                       .model = snug_model_describe(setup->served.model),
+                       .bell = bell,
+                       .is_idle = true,
+                       .lock = PTHREAD_MUTEX_INITIALIZER,
+                       .changed = PTHREAD_COND_INITIALIZER};
+    read_use(worker);
+    const int code = os_thread_start(&worker->thread, WORKER_STACK_BYTES, work, worker);
     return code == 0 ? SNUG_OK
                      : FAIL(error, SNUG_FAILED, "cannot start a thread: %s", strerror(code));
 }
 
 /* With the lock held. */
-static void wake(worker *self) {
-    self->is_idle = false;
-    pthread_cond_signal(&self->changed);
+static void wake(Worker *worker) {
+    worker->is_idle = false;
+    pthread_cond_signal(&worker->changed);
 }
 
-void worker_stop(worker *self) {
-    pthread_mutex_lock(&self->lock);
-    atomic_store(&self->closing, true);
-    wake(self);
-    pthread_mutex_unlock(&self->lock);
-    os_thread_join(self->thread);
+void worker_stop(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    atomic_store(&worker->closing, true);
+    wake(worker);
+    pthread_mutex_unlock(&worker->lock);
+    os_thread_join(worker->thread);
 }
 
-void worker_lend(worker *self, exchange *task) {
-    pthread_mutex_lock(&self->lock);
-    append(&self->arrivals, task);
-    wake(self);
-    pthread_mutex_unlock(&self->lock);
+void worker_lend(Worker *worker, Exchange *exchange) {
+    pthread_mutex_lock(&worker->lock);
+    append(&worker->arrivals, exchange);
+    wake(worker);
+    pthread_mutex_unlock(&worker->lock);
 }
 
-worker_state worker_check(worker *self) {
-    pthread_mutex_lock(&self->lock);
+WorkerState worker_check(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
     const snug_session_state found =
-        self->is_idle && !is_done(self) ? check_session(self).state : SNUG_SESSION_USABLE;
+        worker->is_idle && !is_done(worker) ? check_session(worker).state : SNUG_SESSION_USABLE;
     if (found != SNUG_SESSION_USABLE) {
-        set_state(self, is_whole(found) ? WORKER_READY : WORKER_SETTLING);
-        wake(self);
+        set_state(worker, is_whole(found) ? WORKER_READY : WORKER_SETTLING);
+        wake(worker);
     }
-    pthread_mutex_unlock(&self->lock);
-    return atomic_load(&self->state);
+    pthread_mutex_unlock(&worker->lock);
+    return atomic_load(&worker->state);
 }
 
-snug_session_use worker_read_use(worker *self) {
-    pthread_mutex_lock(&self->lock);
-    const snug_session_use use = self->use;
-    pthread_mutex_unlock(&self->lock);
+snug_session_use worker_read_use(Worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    const snug_session_use use = worker->use;
+    pthread_mutex_unlock(&worker->lock);
     return use;
 }

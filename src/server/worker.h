@@ -7,46 +7,46 @@
 #include "server/exchange.h"
 #include "server/server.h"
 
-typedef enum worker_state {
+typedef enum WorkerState {
     WORKER_READY,    /* or loading weights that are whole, for which requests wait */
     WORKER_SETTLING, /* the model's files are changing, which may be over in a moment */
     WORKER_WAITING,  /* it was not, so requests are refused until it is */
     WORKER_REPLACED, /* the worker is done: the model has to be opened again */
     WORKER_FAILED    /* likewise, and nothing will help */
-} worker_state;
+} WorkerState;
 
-typedef struct worker {
-    const server_setup *setup;
+typedef struct Worker {
+    const ServerSetup *setup;
     snug_session *session;
     const snug_model_info *model;
     int bell; /* rung when an exchange has news, or the state changes */
-    os_thread thread;
+    OsThread thread;
     _Atomic uint64_t generated_tokens;
-    _Atomic worker_state state;
+    _Atomic WorkerState state;
     snug_error failure; /* written before the state becomes WORKER_FAILED */
     _Atomic bool closing;
 
     pthread_mutex_t lock; /* of the next four */
     pthread_cond_t changed;
-    exchange *arrivals;
+    Exchange *arrivals;
     bool is_idle; /* whoever holds the lock may use the session */
     snug_session_use use;
 
     bool noted_move; /* belongs to whoever may use the session */
 
-    exchange *lent; /* the thread's own, like the rest */
+    Exchange *lent; /* the thread's own, like the rest */
     bool has_news;
     double use_read_at;
-} worker;
+} Worker;
 
-snug_status worker_start(worker *self, const server_setup *setup, int bell, snug_error *error);
+snug_status worker_start(Worker *worker, const ServerSetup *setup, int bell, snug_error *error);
 /* Waits until every exchange has been returned. */
-void worker_stop(worker *self);
+void worker_stop(Worker *worker);
 
-void worker_lend(worker *self, exchange *task);
+void worker_lend(Worker *worker, Exchange *exchange);
 /* Its state, after a look at the model's files if it is idle and would not notice a change. */
-worker_state worker_check(worker *self);
+WorkerState worker_check(Worker *worker);
 /* As of a recent step; it never waits for one. */
-snug_session_use worker_read_use(worker *self);
+snug_session_use worker_read_use(Worker *worker);
 
 #endif

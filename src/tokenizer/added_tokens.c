@@ -7,7 +7,7 @@
 #include <string.h>
 
 static int compare_tokens(const void *left, const void *right) {
-    const added_token *a = left, *b = right;
+    const AddedToken *a = left, *b = right;
     const int order = memcmp(a->text.data, b->text.data, size_min(a->text.length, b->text.length));
     if (order != 0) {
         return order;
@@ -16,8 +16,8 @@ static int compare_tokens(const void *left, const void *right) {
                                             : a->id - b->id;
 }
 
-void added_set_sort(added_set *set) {
-    const added_token *tokens = set->tokens.data;
+void added_set_sort(AddedSet *set) {
+    const AddedToken *tokens = set->tokens.data;
     const size_t count = set->tokens.size / sizeof *tokens;
     if (count > 0) {
         qsort(set->tokens.data, count, sizeof *tokens, compare_tokens);
@@ -27,12 +27,12 @@ void added_set_sort(added_set *set) {
     }
 }
 
-static int byte_at(const added_token *token, size_t depth) {
+static int byte_at(const AddedToken *token, size_t depth) {
     return depth < token->text.length ? (uint8_t)token->text.data[depth] : -1;
 }
 
 /* The first token of a range that is not empty whose byte at `depth` is `byte` or more. */
-static size_t first_from(const added_token *tokens, size_t low, size_t high, size_t depth,
+static size_t first_from(const AddedToken *tokens, size_t low, size_t high, size_t depth,
                          int byte) {
     if (byte_at(&tokens[low], depth) >= byte) {
         return low;
@@ -52,8 +52,8 @@ static size_t first_from(const added_token *tokens, size_t low, size_t high, siz
 }
 
 /* The sorted array serves as a trie: each byte narrows the range of tokens that still agree. */
-const added_token *added_set_longest(const added_set *set, text_view text) {
-    const added_token *tokens = set->tokens.data, *longest = NULL;
+const AddedToken *added_set_longest(const AddedSet *set, TextView text) {
+    const AddedToken *tokens = set->tokens.data, *longest = NULL;
     size_t low = 0, high = set->tokens.size / sizeof *tokens;
     for (size_t depth = 0; depth < text.length && low < high; depth++) {
         const int byte = (uint8_t)text.data[depth];
@@ -67,12 +67,12 @@ const added_token *added_set_longest(const added_set *set, text_view text) {
     return longest;
 }
 
-static bool touches_word(text_view before, text_view after) {
+static bool touches_word(TextView before, TextView after) {
     return (before.length > 0 && unicode_is_word(utf8_read_last(before).code)) ||
            (after.length > 0 && unicode_is_word(utf8_read(after.data, after.length).code));
 }
 
-bool added_filter_bars(const added_filter *filter, const added_token *token, size_t at) {
+bool added_filter_bars(const AddedFilter *filter, const AddedToken *token, size_t at) {
     const uint8_t barred = filter->barred_marks != NULL ? filter->barred_marks[token->id] : 0;
     for (size_t i = 0; barred > 0 && i < token->text.length; i++) {
         if (filter->marks == NULL || filter->marks[at + i] >= barred) {
@@ -82,17 +82,17 @@ bool added_filter_bars(const added_filter *filter, const added_token *token, siz
     return false;
 }
 
-added_match added_set_find(const added_set *set, text_view text, size_t from,
-                           const added_filter *filter) {
+AddedMatch added_set_find(const AddedSet *set, TextView text, size_t from,
+                          const AddedFilter *filter) {
     for (size_t at = from; at < text.length; at++) {
-        const added_token *token = set->starts_one[(uint8_t)text.data[at]]
-                                       ? added_set_longest(set, text_slice(text, at, text.length))
-                                       : NULL;
+        const AddedToken *token = set->starts_one[(uint8_t)text.data[at]]
+                                      ? added_set_longest(set, text_slice(text, at, text.length))
+                                      : NULL;
         if (token == NULL || added_filter_bars(filter, token, at)) {
             continue;
         }
-        added_match found = {token->id, at, at + token->text.length};
-        const text_view after = text_slice(text, found.end, text.length);
+        AddedMatch found = {token->id, at, at + token->text.length};
+        const TextView after = text_slice(text, found.end, text.length);
         if ((token->special && !filter->with_special) ||
             ((token->match & MATCH_SINGLE_WORD) && touches_word(text_slice(text, 0, at), after))) {
             at = found.end - 1;
@@ -106,5 +106,5 @@ added_match added_set_find(const added_set *set, text_view text, size_t from,
         }
         return found;
     }
-    return (added_match){-1, text.length, text.length};
+    return (AddedMatch){-1, text.length, text.length};
 }

@@ -4,40 +4,40 @@
 
 #include "tokenizer/token_table.h"
 
-typedef struct added_token {
-    text_view text; /* not empty, and valid UTF-8; it outlives the set */
+typedef struct AddedToken {
+    TextView text; /* not empty, and valid UTF-8; it outlives the set */
     int32_t id;
     uint8_t match;
     bool special;
-} added_token;
+} AddedToken;
 
 /* Append added_token records to `tokens`, then sort them. */
-typedef struct added_set {
-    buffer tokens;
+typedef struct AddedSet {
+    Buffer tokens;
     bool starts_one[256];
-} added_set;
+} AddedSet;
 
-void added_set_sort(added_set *set);
+void added_set_sort(AddedSet *set);
 
 /* The longest token that `text` starts with, or NULL. */
-const added_token *added_set_longest(const added_set *set, text_view text);
+const AddedToken *added_set_longest(const AddedSet *set, TextView text);
 
-typedef struct added_match {
+typedef struct AddedMatch {
     int32_t id;        /* -1 if there is none; both offsets are then the end of the text */
     size_t start, end; /* with the white space that the token swallows */
-} added_match;
+} AddedMatch;
 
 /* Which spellings count as their tokens. */
-typedef struct added_filter {
+typedef struct AddedFilter {
     bool with_special;
     /* For each id, the least mark that a byte of its spelling may not have, or 0. May be NULL. */
     const uint8_t *barred_marks;
     const uint8_t *marks; /* one for each byte of the text; NULL stands for the highest */
-} added_filter;
+} AddedFilter;
 
-bool added_filter_bars(const added_filter *filter, const added_token *token, size_t at);
+bool added_filter_bars(const AddedFilter *filter, const AddedToken *token, size_t at);
 
-added_match added_set_find(const added_set *set, text_view text, size_t from,
-                           const added_filter *filter);
+AddedMatch added_set_find(const AddedSet *set, TextView text, size_t from,
+                          const AddedFilter *filter);
 
 #endif

@@ -9,40 +9,40 @@
 /* Symbols to a leaf of the tree. Most words are a single leaf. */
 #define LEAF_SYMBOLS 16
 
-typedef struct symbol {
+typedef struct Symbol {
     int32_t id;     /* -1 for a character that is no token */
     uint32_t rank;  /* of the merge with the next symbol */
     uint32_t start; /* in the word */
     /* The distances to the neighbours that are left, which a token's length bounds. */
     uint16_t back, forward;
-} symbol;
+} Symbol;
 
 /* A tournament tree finds the best merge. Unlike a heap, it holds no stale entries. */
-typedef struct merger {
-    const bpe_model *model;
-    text_view word;
-    symbol *symbols;
+typedef struct Merger {
+    const BpeModel *model;
+    TextView word;
+    Symbol *symbols;
     size_t count;
     uint64_t *tree; /* a rank above a symbol's index; the root is 1 */
     size_t leaves;
-} merger;
+} Merger;
 
 /* Text never turns into a control token by merging. */
-static int32_t find_piece(const bpe_model *model, text_view text) {
+static int32_t find_piece(const BpeModel *model, TextView text) {
     const int32_t id = token_table_find(&model->table, text);
     if (id < 0 || !model->by_score) {
         return id;
     }
-    const token_type type = token_table_entry(&model->table, id)->type;
+    const TokenType type = token_table_entry(&model->table, id)->type;
     return type == TOKEN_NORMAL || type == TOKEN_USER_DEFINED ? id : -1;
 }
 
-void bpe_prepare(bpe_model *model) {
+void bpe_prepare(BpeModel *model) {
     char name[8];
     for (int32_t code = 0; code < BYTE_ALPHABET_END; code++) {
-        model->character_ids[code] = find_piece(model, (text_view){name, utf8_write(code, name)});
+        model->character_ids[code] = find_piece(model, (TextView){name, utf8_write(code, name)});
     }
-    const text_view mark = TEXT_LITERAL(SPACE_MARK);
+    const TextView mark = TEXT_LITERAL(SPACE_MARK);
     const bool has_mark = find_piece(model, mark) >= 0;
     for (unsigned byte = 0; byte < 256; byte++) {
         (void)snprintf(name, sizeof name, "<0x%02X>", byte);
@@ -54,7 +54,7 @@ void bpe_prepare(bpe_model *model) {
         model->ends_word[byte] = has_mark;
     }
     for (uint32_t id = 0; has_mark && id < model->table.count; id++) {
-        const text_view text = token_table_text(&model->table, (int32_t)id);
+        const TextView text = token_table_text(&model->table, (int32_t)id);
         for (size_t at = 1; at < text.length; at++) {
             if (text.data[at] == mark.data[0] &&
                 text_starts_with(text_slice(text, at, text.length), mark)) {
@@ -65,7 +65,7 @@ void bpe_prepare(bpe_model *model) {
 }
 
 /* Writes up to 4 ids for a character that is no token, and returns how many. */
-static size_t spell_unknown(const bpe_model *model, text_view character, bool *after_unknown,
+static size_t spell_unknown(const BpeModel *model, TextView character, bool *after_unknown,
                             int32_t *ids) {
     size_t count = 0;
     while (count < character.length &&
@@ -82,11 +82,11 @@ static size_t spell_unknown(const bpe_model *model, text_view character, bool *a
 }
 
 /* SentencePiece deals with unknown characters after merging, `tokenizers` before. */
-static bool split_characters(const bpe_model *model, text_view word, buffer *symbols) {
+static bool split_characters(const BpeModel *model, TextView word, Buffer *symbols) {
     bool after_unknown = false;
     for (size_t at = 0; at < word.length;) {
-        const utf8_char next = utf8_read(word.data + at, word.length - at);
-        const text_view character = {word.data + at, next.length};
+        const Utf8Char next = utf8_read(word.data + at, word.length - at);
+        const TextView character = {word.data + at, next.length};
         int32_t ids[4] = {(uint32_t)next.code < BYTE_ALPHABET_END ? model->character_ids[next.code]
                                                                   : find_piece(model, character)};
         size_t count = 1;
@@ -95,26 +95,26 @@ static bool split_characters(const bpe_model *model, text_view word, buffer *sym
         } else {
             after_unknown = false;
         }
-        symbol *added = buffer_extend(symbols, count * sizeof *added);
+        Symbol *added = buffer_extend(symbols, count * sizeof *added);
         if (added == NULL) {
             return false;
         }
         for (size_t i = 0; i < count; i++) {
-            added[i] = (symbol){ids[i], NO_RANK, (uint32_t)at, 1, 1};
+            added[i] = (Symbol){ids[i], NO_RANK, (uint32_t)at, 1, 1};
         }
         at += next.length;
     }
     return true;
 }
 
-static size_t next_of(const merger *work, size_t at) {
-    return at + work->symbols[at].forward;
+static size_t next_of(const Merger *merger, size_t at) {
+    return at + merger->symbols[at].forward;
 }
 
-static text_view text_through(const merger *work, size_t first, size_t last) {
-    const size_t after = next_of(work, last);
-    return text_slice(work->word, work->symbols[first].start,
-                      after < work->count ? work->symbols[after].start : work->word.length);
+static TextView text_through(const Merger *merger, size_t first, size_t last) {
+    const size_t after = next_of(merger, last);
+    return text_slice(merger->word, merger->symbols[first].start,
+                      after < merger->count ? merger->symbols[after].start : merger->word.length);
 }
 
 /* A float's bits, arranged so that a higher score is a lower number. */
@@ -124,82 +124,83 @@ static uint32_t rank_of_score(float score) {
     return bits >> 31 ? bits : INT32_MAX - bits;
 }
 
-static uint32_t rank_at(const merger *work, size_t at) {
-    const token_table *table = &work->model->table;
-    const size_t next = next_of(work, at);
-    if (next == work->count) {
+static uint32_t rank_at(const Merger *merger, size_t at) {
+    const TokenTable *table = &merger->model->table;
+    const size_t next = next_of(merger, at);
+    if (next == merger->count) {
         return NO_RANK;
     }
-    if (!work->model->by_score) {
-        return (uint32_t)token_table_find_merge(table, work->symbols[at].id,
-                                                work->symbols[next].id);
+    if (!merger->model->by_score) {
+        return (uint32_t)token_table_find_merge(table, merger->symbols[at].id,
+                                                merger->symbols[next].id);
     }
-    const int32_t id = find_piece(work->model, text_through(work, at, next));
+    const int32_t id = find_piece(merger->model, text_through(merger, at, next));
     return id < 0 ? NO_RANK : rank_of_score(token_table_score(table, id));
 }
 
-static uint64_t best_of_leaf(const merger *work, size_t leaf) {
-    const size_t end = size_min((leaf + 1) * LEAF_SYMBOLS, work->count);
+static uint64_t best_of_leaf(const Merger *merger, size_t leaf) {
+    const size_t end = size_min((leaf + 1) * LEAF_SYMBOLS, merger->count);
     uint64_t best = UINT64_MAX;
     for (size_t at = leaf * LEAF_SYMBOLS; at < end; at++) {
-        best = size_min(best, (uint64_t)work->symbols[at].rank << 32 | at);
+        best = size_min(best, (uint64_t)merger->symbols[at].rank << 32 | at);
     }
     return best;
 }
 
-static void replay_leaf(merger *work, size_t leaf) {
-    size_t node = work->leaves + leaf;
-    work->tree[node] = best_of_leaf(work, leaf);
+static void replay_leaf(Merger *merger, size_t leaf) {
+    size_t node = merger->leaves + leaf;
+    merger->tree[node] = best_of_leaf(merger, leaf);
     for (node /= 2; node > 0; node /= 2) {
-        work->tree[node] = size_min(work->tree[2 * node], work->tree[2 * node + 1]);
+        merger->tree[node] = size_min(merger->tree[2 * node], merger->tree[2 * node + 1]);
     }
 }
 
-static void merge_at(merger *work, size_t at) {
-    const size_t right = next_of(work, at);
-    symbol *left = &work->symbols[at];
-    left->id = work->model->by_score ? find_piece(work->model, text_through(work, at, right))
-                                     : token_table_merge(&work->model->table, left->rank).merged;
-    left->forward += work->symbols[right].forward;
-    if (next_of(work, at) < work->count) {
-        work->symbols[next_of(work, at)].back = left->forward;
+static void merge_at(Merger *merger, size_t at) {
+    const size_t right = next_of(merger, at);
+    Symbol *left = &merger->symbols[at];
+    left->id = merger->model->by_score
+                   ? find_piece(merger->model, text_through(merger, at, right))
+                   : token_table_merge(&merger->model->table, left->rank).merged;
+    left->forward += merger->symbols[right].forward;
+    if (next_of(merger, at) < merger->count) {
+        merger->symbols[next_of(merger, at)].back = left->forward;
     }
-    work->symbols[right].rank = NO_RANK;
-    left->rank = rank_at(work, at);
+    merger->symbols[right].rank = NO_RANK;
+    left->rank = rank_at(merger, at);
     const size_t before = at > 0 ? at - left->back : at;
     if (before != at) {
-        work->symbols[before].rank = rank_at(work, before);
+        merger->symbols[before].rank = rank_at(merger, before);
     }
-    replay_leaf(work, at / LEAF_SYMBOLS);
+    replay_leaf(merger, at / LEAF_SYMBOLS);
     if (before / LEAF_SYMBOLS != at / LEAF_SYMBOLS) {
-        replay_leaf(work, before / LEAF_SYMBOLS);
+        replay_leaf(merger, before / LEAF_SYMBOLS);
     }
     if (right / LEAF_SYMBOLS != at / LEAF_SYMBOLS) {
-        replay_leaf(work, right / LEAF_SYMBOLS);
+        replay_leaf(merger, right / LEAF_SYMBOLS);
     }
 }
 
-static void merge_all(merger *work) {
-    for (size_t at = 0; at < work->count; at++) {
-        work->symbols[at].rank = rank_at(work, at);
+static void merge_all(Merger *merger) {
+    for (size_t at = 0; at < merger->count; at++) {
+        merger->symbols[at].rank = rank_at(merger, at);
     }
-    for (size_t node = 2 * work->leaves - 1; node > 0; node--) {
-        work->tree[node] = node >= work->leaves
-                               ? best_of_leaf(work, node - work->leaves)
-                               : size_min(work->tree[2 * node], work->tree[2 * node + 1]);
+    for (size_t node = 2 * merger->leaves - 1; node > 0; node--) {
+        merger->tree[node] = node >= merger->leaves
+                                 ? best_of_leaf(merger, node - merger->leaves)
+                                 : size_min(merger->tree[2 * node], merger->tree[2 * node + 1]);
     }
-    while (work->tree[1] >> 32 != NO_RANK) {
-        merge_at(work, (uint32_t)work->tree[1]);
+    while (merger->tree[1] >> 32 != NO_RANK) {
+        merge_at(merger, (uint32_t)merger->tree[1]);
     }
 }
 
-static bool append_ids(const merger *work, buffer *out) {
+static bool append_ids(const Merger *merger, Buffer *out) {
     bool after_unknown = false;
-    for (size_t at = 0; at < work->count; at = next_of(work, at)) {
-        int32_t ids[4] = {work->symbols[at].id};
+    for (size_t at = 0; at < merger->count; at = next_of(merger, at)) {
+        int32_t ids[4] = {merger->symbols[at].id};
         size_t count = 1;
         if (ids[0] < 0) {
-            count = spell_unknown(work->model, text_through(work, at, at), &after_unknown, ids);
+            count = spell_unknown(merger->model, text_through(merger, at, at), &after_unknown, ids);
         } else {
             after_unknown = false;
         }
@@ -210,23 +211,23 @@ static bool append_ids(const merger *work, buffer *out) {
     return true;
 }
 
-static bool encode_part(const bpe_model *model, text_view part, bpe_scratch *scratch, buffer *ids) {
+static bool encode_part(const BpeModel *model, TextView part, BpeScratch *scratch, Buffer *ids) {
     scratch->symbols.size = scratch->tree.size = 0;
     if (!split_characters(model, part, &scratch->symbols)) {
         return false;
     }
-    merger work = {.model = model, .word = part, .symbols = scratch->symbols.data};
-    work.count = scratch->symbols.size / sizeof(symbol);
-    work.leaves = work.count / LEAF_SYMBOLS + 1;
-    work.tree = buffer_extend(&scratch->tree, 2 * work.leaves * sizeof *work.tree);
-    if (work.tree == NULL) {
+    Merger merger = {.model = model, .word = part, .symbols = scratch->symbols.data};
+    merger.count = scratch->symbols.size / sizeof(Symbol);
+    merger.leaves = merger.count / LEAF_SYMBOLS + 1;
+    merger.tree = buffer_extend(&scratch->tree, 2 * merger.leaves * sizeof *merger.tree);
+    if (merger.tree == NULL) {
         return false;
     }
-    merge_all(&work);
-    return append_ids(&work, ids);
+    merge_all(&merger);
+    return append_ids(&merger, ids);
 }
 
-bool bpe_encode(const bpe_model *model, text_view word, bpe_scratch *scratch, buffer *ids) {
+bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffer *ids) {
     const int32_t whole = model->ignore_merges ? find_piece(model, word) : -1;
     if (whole >= 0 && !token_is_special(token_table_entry(&model->table, whole))) {
         return buffer_append(ids, &whole, sizeof whole);

@@ -5,8 +5,8 @@
 #include "tokenizer/token_table.h"
 #include "tokenizer/unicode.h"
 
-typedef struct bpe_model {
-    token_table table;
+typedef struct BpeModel {
+    TokenTable table;
     bool by_score;      /* SentencePiece: any token is a merge, and the highest score goes first */
     bool ignore_merges; /* a word that is a token is taken whole */
     bool byte_fallback; /* an unknown character becomes <0xNN> tokens */
@@ -17,15 +17,15 @@ typedef struct bpe_model {
     int32_t byte_ids[256];
     int32_t character_ids[BYTE_ALPHABET_END];
     bool ends_word[256]; /* no token has this byte before a space mark */
-} bpe_model;
+} BpeModel;
 
-typedef struct bpe_scratch {
-    buffer symbols, tree;
-} bpe_scratch;
+typedef struct BpeScratch {
+    Buffer symbols, tree;
+} BpeScratch;
 
-void bpe_prepare(bpe_model *model);
+void bpe_prepare(BpeModel *model);
 
 /* Appends the int32_t ids of a valid word that is shorter than 4 GiB. False if memory runs out. */
-bool bpe_encode(const bpe_model *model, text_view word, bpe_scratch *scratch, buffer *ids);
+bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffer *ids);
 
 #endif

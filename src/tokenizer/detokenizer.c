@@ -4,24 +4,24 @@
 #include <string.h>
 
 /* Each byte of a token, and the unfinished character before it, may become a U+FFFD. */
-size_t detokenizer_max_bytes(const tokenizer *vocabulary) {
-    return ((size_t)vocabulary->model.table.longest + 1) * strlen(UTF8_REPLACEMENT);
+size_t detokenizer_max_bytes(const Tokenizer *tokenizer) {
+    return ((size_t)tokenizer->model.table.longest + 1) * strlen(UTF8_REPLACEMENT);
 }
 
-size_t detokenizer_finish(detokenizer *stream, char *out) {
+size_t detokenizer_finish(Detokenizer *stream, char *out) {
     const size_t length = stream->pending_count > 0 ? utf8_write(0xfffd, out) : 0;
     stream->pending_count = 0;
     return length;
 }
 
-static size_t push_byte(detokenizer *stream, uint8_t byte, char *out) {
-    const bool is_added_space = stream->at_start && stream->vocabulary->drops_first_space;
+static size_t push_byte(Detokenizer *stream, uint8_t byte, char *out) {
+    const bool is_added_space = stream->at_start && stream->tokenizer->drops_first_space;
     stream->at_start = false;
     if (is_added_space && byte == ' ') {
         return 0;
     }
     stream->pending[stream->pending_count++] = byte;
-    const utf8_char next = utf8_read((const char *)stream->pending, stream->pending_count);
+    const Utf8Char next = utf8_read((const char *)stream->pending, stream->pending_count);
     if (next.code == UTF8_CUT_OFF) {
         return 0;
     }
@@ -31,9 +31,9 @@ static size_t push_byte(detokenizer *stream, uint8_t byte, char *out) {
     return byte_is_left ? written + push_byte(stream, byte, out + written) : written;
 }
 
-static bool is_in_byte_alphabet(text_view text) {
+static bool is_in_byte_alphabet(TextView text) {
     for (size_t at = 0; at < text.length;) {
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         if (byte_alphabet_decode(next.code) < 0) {
             return false;
         }
@@ -43,7 +43,7 @@ static bool is_in_byte_alphabet(text_view text) {
 }
 
 /* The byte that a token spelled <0xNN> stands for, or -1. */
-static int fallback_byte(const token_entry *entry, text_view text) {
+static int fallback_byte(const TokenEntry *entry, TextView text) {
     if (entry->type != TOKEN_BYTE || text.length != strlen("<0xNN>")) {
         return -1;
     }
@@ -51,33 +51,33 @@ static int fallback_byte(const token_entry *entry, text_view text) {
     return (int)strtol(digits, NULL, 16);
 }
 
-size_t tokenizer_spell(const tokenizer *vocabulary, int32_t token, char *out) {
-    const token_table *table = &vocabulary->model.table;
+size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out) {
+    const TokenTable *table = &tokenizer->model.table;
     if (token < 0 || (uint32_t)token >= table->count) {
         return 0;
     }
-    const token_entry *entry = token_table_entry(table, token);
+    const TokenEntry *entry = token_table_entry(table, token);
     if (entry->type == TOKEN_UNUSED) {
         return 0;
     }
-    const text_view text = token_table_text(table, token);
+    const TextView text = token_table_text(table, token);
     const int fallback = fallback_byte(entry, text);
     if (fallback >= 0) {
         *out = (char)fallback;
         return 1;
     }
     const bool in_alphabet =
-        vocabulary->byte_level && entry->match == 0 && is_in_byte_alphabet(text);
-    const bool has_marks = vocabulary->marks_spaces && !token_is_special(entry);
+        tokenizer->byte_level && entry->match == 0 && is_in_byte_alphabet(text);
+    const bool has_marks = tokenizer->marks_spaces && !token_is_special(entry);
     size_t written = 0;
     for (size_t at = 0; at < text.length;) {
-        const text_view rest = text_slice(text, at, text.length);
-        utf8_char next = {(uint8_t)rest.data[0], 1};
+        const TextView rest = text_slice(text, at, text.length);
+        Utf8Char next = {(uint8_t)rest.data[0], 1};
         if (in_alphabet) {
             next = utf8_read(rest.data, rest.length);
             next.code = byte_alphabet_decode(next.code);
         } else if (has_marks && text_starts_with(rest, TEXT_LITERAL(SPACE_MARK))) {
-            next = (utf8_char){' ', sizeof SPACE_MARK - 1};
+            next = (Utf8Char){' ', sizeof SPACE_MARK - 1};
         }
         out[written++] = (char)next.code;
         at += next.length;
@@ -85,11 +85,11 @@ size_t tokenizer_spell(const tokenizer *vocabulary, int32_t token, char *out) {
     return written;
 }
 
-size_t detokenizer_push(detokenizer *stream, int32_t token, char *out) {
+size_t detokenizer_push(Detokenizer *stream, int32_t token, char *out) {
     char bytes[TOKEN_MAX_BYTES];
-    const size_t length = tokenizer_spell(stream->vocabulary, token, bytes);
+    const size_t length = tokenizer_spell(stream->tokenizer, token, bytes);
     if (length > 0 && !stream->show_special &&
-        token_is_special(token_table_entry(&stream->vocabulary->model.table, token))) {
+        token_is_special(token_table_entry(&stream->tokenizer->model.table, token))) {
         return 0;
     }
     size_t written = 0;

@@ -24,7 +24,7 @@ static const char *const end_spellings[] = {
 /* Ordinary text in some vocabularies, so these count only as control tokens. */
 static const char *const ambiguous_spellings[] = {"</s>", "<eos>"};
 
-static int32_t find_end_spelling(const token_table *table, const char *spelling) {
+static int32_t find_end_spelling(const TokenTable *table, const char *spelling) {
     /* In the formats that have these two, <|end|> closes a message and more follow. */
     const bool has_messages = token_table_find(table, text_of("<|return|>")) >= 0 ||
                               token_table_find(table, text_of("<|flush|>")) >= 0;
@@ -34,7 +34,7 @@ static int32_t find_end_spelling(const token_table *table, const char *spelling)
     return token_table_find(table, text_of(spelling));
 }
 
-void end_tokens_mark(token_table *table) {
+void end_tokens_mark(TokenTable *table) {
     for (size_t i = 0; i < COUNT_OF(end_spellings); i++) {
         const int32_t id = find_end_spelling(table, end_spellings[i]);
         if (id >= 0) {
@@ -43,7 +43,7 @@ void end_tokens_mark(token_table *table) {
     }
 }
 
-static snug_status add_end(special_tokens *found, int32_t id, snug_error *error) {
+static snug_status add_end(SpecialTokens *found, int32_t id, snug_error *error) {
     bool is_new = id >= 0;
     for (uint32_t i = 0; i < found->end_count; i++) {
         is_new = is_new && found->ends[i] != id;
@@ -58,7 +58,7 @@ static snug_status add_end(special_tokens *found, int32_t id, snug_error *error)
     return SNUG_OK;
 }
 
-static snug_status add_spelled(special_tokens *found, const token_table *table,
+static snug_status add_spelled(SpecialTokens *found, const TokenTable *table,
                                const char *const *spellings, size_t count, snug_error *error) {
     for (size_t i = 0; i < count; i++) {
         const int32_t id = find_end_spelling(table, spellings[i]);
@@ -70,17 +70,17 @@ static snug_status add_spelled(special_tokens *found, const token_table *table,
 }
 
 /* Files write -1, or its unsigned twin, for "none". */
-static int32_t id_of(const value *item) {
+static int32_t id_of(const Value *item) {
     int64_t id;
     return value_as_integer(item, &id) && id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
 }
 
 /* `ends` is an id, a list of them, or NULL. */
-static snug_status add_listed(special_tokens *found, const value *ends, const char *where,
+static snug_status add_listed(SpecialTokens *found, const Value *ends, const char *where,
                               snug_error *error) {
     const bool is_list = ends != NULL && ends->kind == VALUE_ARRAY;
     for (uint32_t i = 0; ends != NULL && i < (is_list ? ends->count : 1); i++) {
-        const value *end = is_list ? &ends->items[i] : ends;
+        const Value *end = is_list ? &ends->items[i] : ends;
         int64_t number;
         if (!value_as_integer(end, &number)) {
             return FAIL(error, SNUG_BAD_MODEL, "%s in %s must be an integer or a list of integers",
@@ -91,31 +91,31 @@ static snug_status add_listed(special_tokens *found, const value *ends, const ch
     return SNUG_OK;
 }
 
-static snug_status read_gguf(const value *metadata, const tokenizer *vocabulary,
-                             special_tokens *found, snug_error *error) {
+static snug_status read_gguf(const Value *metadata, const Tokenizer *tokenizer,
+                             SpecialTokens *found, snug_error *error) {
     for (size_t i = 0; i < COUNT_OF(end_token_keys); i++) {
         TRY(add_end(found, id_of(value_get(metadata, end_token_keys[i])), error));
     }
     TRY(add_listed(found, value_get(metadata, END_TOKEN_LIST_KEY), "the GGUF metadata", error));
     /* `snug convert` lists exactly the end tokens of its source. */
-    if (vocabulary == NULL || tokenizer_rules_apply_to(metadata)) {
+    if (tokenizer == NULL || tokenizer_rules_apply_to(metadata)) {
         if (found->bos < 0) {
             found->bos = id_of(value_get(metadata, GGML_KEY("bos_token_id")));
         }
         return SNUG_OK;
     }
-    const token_table *table = &vocabulary->model.table;
+    const TokenTable *table = &tokenizer->model.table;
     TRY(add_spelled(found, table, end_spellings, COUNT_OF(end_spellings), error));
     return add_spelled(found, table, ambiguous_spellings, COUNT_OF(ambiguous_spellings), error);
 }
 
-static snug_status read_config(const value *config, const char *name, const tokenizer *vocabulary,
-                               special_tokens *found, snug_error *error) {
+static snug_status read_config(const Value *config, const char *name, const Tokenizer *tokenizer,
+                               SpecialTokens *found, snug_error *error) {
     const int32_t bos = id_of(value_get(config, "bos_token_id"));
-    const value *ends = value_get(config, "eos_token_id");
+    const Value *ends = value_get(config, "eos_token_id");
     /* The first conversions of LLaMA say 0 and 1 for the tokenizer's 1 and 2. */
-    if (vocabulary != NULL && bos == 0 && id_of(ends) == 1 && vocabulary->bos == 1 &&
-        vocabulary->eos == 2) {
+    if (tokenizer != NULL && bos == 0 && id_of(ends) == 1 && tokenizer->bos == 1 &&
+        tokenizer->eos == 2) {
         return SNUG_OK;
     }
     if (found->bos < 0) {
@@ -124,24 +124,24 @@ static snug_status read_config(const value *config, const char *name, const toke
     return add_listed(found, ends, name, error);
 }
 
-static snug_status read_folder(const checkpoint *source, const tokenizer *vocabulary,
-                               special_tokens *found, snug_error *error) {
-    TRY(read_config(source->generation, "generation_config.json", vocabulary, found, error));
-    TRY(read_config(source->settings, "config.json", vocabulary, found, error));
-    return read_config(value_get(source->settings, "text_config"), "config.json", vocabulary, found,
-                       error);
+static snug_status read_folder(const Checkpoint *checkpoint, const Tokenizer *tokenizer,
+                               SpecialTokens *found, snug_error *error) {
+    TRY(read_config(checkpoint->generation, "generation_config.json", tokenizer, found, error));
+    TRY(read_config(checkpoint->settings, "config.json", tokenizer, found, error));
+    return read_config(value_get(checkpoint->settings, "text_config"), "config.json", tokenizer,
+                       found, error);
 }
 
-snug_status special_tokens_read(const checkpoint *source, const tokenizer *vocabulary,
-                                special_tokens *found, snug_error *error) {
-    *found = (special_tokens){.bos = vocabulary != NULL ? vocabulary->bos : -1};
-    TRY(add_end(found, vocabulary != NULL ? vocabulary->eos : -1, error));
-    TRY(source->format == FORMAT_GGUF ? read_gguf(source->settings, vocabulary, found, error)
-                                      : read_folder(source, vocabulary, found, error));
-    if (vocabulary == NULL) {
+snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *tokenizer,
+                                SpecialTokens *found, snug_error *error) {
+    *found = (SpecialTokens){.bos = tokenizer != NULL ? tokenizer->bos : -1};
+    TRY(add_end(found, tokenizer != NULL ? tokenizer->eos : -1, error));
+    TRY(checkpoint->format == FORMAT_GGUF ? read_gguf(checkpoint->settings, tokenizer, found, error)
+                                          : read_folder(checkpoint, tokenizer, found, error));
+    if (tokenizer == NULL) {
         return SNUG_OK;
     }
     /* Gemma 4 writes this after its calls. Past it, the model would make up their results. */
-    return add_end(found, token_table_find(&vocabulary->model.table, text_of("<|tool_response>")),
+    return add_end(found, token_table_find(&tokenizer->model.table, text_of("<|tool_response>")),
                    error);
 }

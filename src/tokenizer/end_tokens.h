@@ -9,6 +9,6 @@ extern const char *const end_token_keys[3];
 #define END_TOKEN_LIST_KEY "tokenizer.ggml.eos_token_ids"
 
 /* Makes control tokens of those with such a spelling, which older converters did not. */
-void end_tokens_mark(token_table *table);
+void end_tokens_mark(TokenTable *table);
 
 #endif

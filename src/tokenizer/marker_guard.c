@@ -9,7 +9,7 @@
 static const char *const known_markers[] = {"<think>",      "</think>",        "<tool_call>",
                                             "</tool_call>", "<tool_response>", "</tool_response>"};
 
-static bool is_known_marker(text_view spelling) {
+static bool is_known_marker(TextView spelling) {
     for (size_t i = 0; i < COUNT_OF(known_markers); i++) {
         if (text_equals(spelling, text_of(known_markers[i]))) {
             return true;
@@ -19,10 +19,10 @@ static bool is_known_marker(text_view spelling) {
 }
 
 /* Vocabularies also add words, runs of white space and punctuation, which are only text. */
-static bool may_be_marker(text_view spelling) {
+static bool may_be_marker(TextView spelling) {
     bool has_letter = false, has_symbol = false;
     for (size_t at = 0; at < spelling.length;) {
-        const utf8_char next = utf8_read(spelling.data + at, spelling.length - at);
+        const Utf8Char next = utf8_read(spelling.data + at, spelling.length - at);
         has_letter |= unicode_is_word(next.code);
         has_symbol |=
             !unicode_is_word(next.code) && !unicode_is_space(next.code) &&
@@ -32,7 +32,7 @@ static bool may_be_marker(text_view spelling) {
     return has_letter && has_symbol;
 }
 
-static uint8_t first_barred_writer(const added_token *token, text_view template_text) {
+static uint8_t first_barred_writer(const AddedToken *token, TextView template_text) {
     if (token->special) {
         return WRITER_TRUSTED;
     }
@@ -43,19 +43,19 @@ static uint8_t first_barred_writer(const added_token *token, text_view template_
     return is_marker ? WRITER_FOREIGN : 0;
 }
 
-snug_status marker_guard_init(marker_guard *guard, ledger *book, const tokenizer *vocabulary,
-                              text_view template_text, snug_error *error) {
-    const token_table *table = &vocabulary->model.table;
-    *guard = (marker_guard){.vocabulary = vocabulary,
-                            .barred_writers = ledger_alloc(book, table->count),
-                            .late_markers.tokens.book = book,
-                            .first_tokens.tokens.book = book};
-    buffer *late = &guard->late_markers.tokens, *first = &guard->first_tokens.tokens;
+snug_status marker_guard_init(MarkerGuard *guard, Ledger *ledger, const Tokenizer *tokenizer,
+                              TextView template_text, snug_error *error) {
+    const TokenTable *table = &tokenizer->model.table;
+    *guard = (MarkerGuard){.tokenizer = tokenizer,
+                           .barred_writers = ledger_alloc(ledger, table->count),
+                           .late_markers.tokens.ledger = ledger,
+                           .first_tokens.tokens.ledger = ledger};
+    Buffer *late = &guard->late_markers.tokens, *first = &guard->first_tokens.tokens;
     bool fits = guard->barred_writers != NULL;
     for (int32_t id = 0; fits && (uint32_t)id < table->count; id++) {
-        const token_entry *entry = token_table_entry(table, id);
-        const added_token token = {token_table_text(table, id), id, entry->match,
-                                   token_is_special(entry)};
+        const TokenEntry *entry = token_table_entry(table, id);
+        const AddedToken token = {token_table_text(table, id), id, entry->match,
+                                  token_is_special(entry)};
         if (entry->match != 0 && token.text.length > 0 &&
             utf8_valid_length(token.text) == token.text.length) {
             guard->barred_writers[id] = first_barred_writer(&token, template_text);
@@ -63,26 +63,26 @@ snug_status marker_guard_init(marker_guard *guard, ledger *book, const tokenizer
                    buffer_append(late, &token, sizeof token);
         }
     }
-    const buffer *raw = &vocabulary->raw_tokens.tokens;
+    const Buffer *raw = &tokenizer->raw_tokens.tokens;
     if (!fits || (late->size > 0 && !(buffer_append(first, raw->data, raw->size) &&
                                       buffer_append(first, late->data, late->size)))) {
-        return FAIL_MEMORY(book, "the chat's markers", error);
+        return FAIL_MEMORY(ledger, "the chat's markers", error);
     }
     added_set_sort(&guard->late_markers);
     added_set_sort(&guard->first_tokens);
     return SNUG_OK;
 }
 
-void marker_guard_release(marker_guard *guard) {
+void marker_guard_release(MarkerGuard *guard) {
     ledger_free(guard->barred_writers);
     buffer_release(&guard->late_markers.tokens);
     buffer_release(&guard->first_tokens.tokens);
 }
 
 /* Whether normalising a text in pieces gives something else than normalising it whole. */
-static bool normalizes_ends(const tokenizer *vocabulary) {
-    for (size_t i = 0; i < vocabulary->normalizers_end; i++) {
-        const text_step *step = &vocabulary->steps.steps[i];
+static bool normalizes_ends(const Tokenizer *tokenizer) {
+    for (size_t i = 0; i < tokenizer->normalizers_end; i++) {
+        const TextStep *step = &tokenizer->pipeline.steps[i];
         if (step->kind == STEP_STRIP || step->scheme != PREFIX_NEVER) {
             return true;
         }
@@ -90,10 +90,9 @@ static bool normalizes_ends(const tokenizer *vocabulary) {
     return false;
 }
 
-static bool forges_late_marker(const marker_guard *guard, text_view text,
-                               const added_filter *filter) {
+static bool forges_late_marker(const MarkerGuard *guard, TextView text, const AddedFilter *filter) {
     for (size_t at = 0; at < text.length; at++) {
-        const added_token *token =
+        const AddedToken *token =
             guard->late_markers.starts_one[(uint8_t)text.data[at]]
                 ? added_set_longest(&guard->late_markers, text_slice(text, at, text.length))
                 : NULL;
@@ -106,18 +105,18 @@ static bool forges_late_marker(const marker_guard *guard, text_view text,
 
 /* Normalising loses track of the writers, so the late markers are cut out before it, and barred
  * after it. Where that would change an honest prompt's tokens, it is done only for a forged one. */
-snug_status marker_guard_encode(const marker_guard *guard, text_view text, const uint8_t *writers,
-                                buffer *ids, snug_error *error) {
-    pipeline_output output = {.ids = ids,
-                              .first_filter = {true, guard->barred_writers, writers},
-                              .late_filter = {true, guard->barred_writers, NULL}};
+snug_status marker_guard_encode(const MarkerGuard *guard, TextView text, const uint8_t *writers,
+                                Buffer *ids, snug_error *error) {
+    PipelineOutput output = {.ids = ids,
+                             .first_filter = {true, guard->barred_writers, writers},
+                             .late_filter = {true, guard->barred_writers, NULL}};
     if (guard->late_markers.tokens.size > 0) {
-        if (!normalizes_ends(guard->vocabulary) ||
+        if (!normalizes_ends(guard->tokenizer) ||
             forges_late_marker(guard, text, &output.first_filter)) {
             output.first_tokens = &guard->first_tokens;
         } else {
             output.late_filter.barred_marks = NULL;
         }
     }
-    return tokenizer_encode_filtered(guard->vocabulary, text, output, error);
+    return tokenizer_encode_filtered(guard->tokenizer, text, output, error);
 }

@@ -12,22 +12,22 @@ enum {
     WRITER_FOREIGN  /* anyone else */
 };
 
-typedef struct marker_guard {
-    const tokenizer *vocabulary;
+typedef struct MarkerGuard {
+    const Tokenizer *tokenizer;
     uint8_t *barred_writers; /* for each id, the first writer who may not spell it, or 0 */
-    added_set late_markers;  /* those that are otherwise found only after normalising */
-    added_set first_tokens;  /* the same, with the tokens that are found before; empty if none */
-} marker_guard;
+    AddedSet late_markers;   /* those that are otherwise found only after normalising */
+    AddedSet first_tokens;   /* the same, with the tokens that are found before; empty if none */
+} MarkerGuard;
 
 /* Markers are the special tokens, and the added ones that the template names or that look like
  * them. Release the guard also on failure. */
-snug_status marker_guard_init(marker_guard *guard, ledger *book, const tokenizer *vocabulary,
-                              text_view template_text, snug_error *error);
-void marker_guard_release(marker_guard *guard);
+snug_status marker_guard_init(MarkerGuard *guard, Ledger *ledger, const Tokenizer *tokenizer,
+                              TextView template_text, snug_error *error);
+void marker_guard_release(MarkerGuard *guard);
 
 /* Appends the ids of valid UTF-8, with no token around them. `writers` has one for each byte, or is
  * NULL for foreign text. */
-snug_status marker_guard_encode(const marker_guard *guard, text_view text, const uint8_t *writers,
-                                buffer *ids, snug_error *error);
+snug_status marker_guard_encode(const MarkerGuard *guard, TextView text, const uint8_t *writers,
+                                Buffer *ids, snug_error *error);
 
 #endif

@@ -13,18 +13,18 @@
 #define FIRST_ALLOWANCE (1 << 24)
 #define ALLOWANCE_PER_BYTE 256
 
-static void *allocate(size_t bytes, void *book) {
-    return ledger_alloc(book, bytes);
+static void *allocate(size_t bytes, void *ledger) {
+    return ledger_alloc(ledger, bytes);
 }
 
-static void deallocate(void *memory, void *book) {
-    (void)book;
+static void deallocate(void *memory, void *ledger) {
+    (void)ledger;
     ledger_free(memory);
 }
 
-static snug_status compile(ledger *book, const buffer *translated, pattern *compiled,
+static snug_status compile(Ledger *ledger, const Buffer *translated, Pattern *compiled,
                            snug_error *error) {
-    pcre2_general_context *memory = pcre2_general_context_create(allocate, deallocate, book);
+    pcre2_general_context *memory = pcre2_general_context_create(allocate, deallocate, ledger);
     pcre2_compile_context *context = memory != NULL ? pcre2_compile_context_create(memory) : NULL;
     int failure = PCRE2_ERROR_HEAP_FAILED;
     if (context != NULL) {
@@ -41,19 +41,19 @@ static snug_status compile(ledger *book, const buffer *translated, pattern *comp
         return SNUG_OK;
     }
     if (failure == PCRE2_ERROR_HEAP_FAILED) {
-        return FAIL_MEMORY(book, "a regular expression", error);
+        return FAIL_MEMORY(ledger, "a regular expression", error);
     }
     PCRE2_UCHAR reason[160];
     pcre2_get_error_message(failure, reason, sizeof reason);
     return FAIL(error, SNUG_BAD_MODEL, "%s", (const char *)reason);
 }
 
-snug_status pattern_compile(ledger *book, text_view source, pattern *compiled, snug_error *error) {
-    *compiled = (pattern){.source = source, .book = book};
-    buffer translated = {.book = book};
+snug_status pattern_compile(Ledger *ledger, TextView source, Pattern *compiled, snug_error *error) {
+    *compiled = (Pattern){.source = source, .ledger = ledger};
+    Buffer translated = {.ledger = ledger};
     snug_status status = pattern_translate(source, &translated, error);
     if (status == SNUG_OK) {
-        status = compile(book, &translated, compiled, error);
+        status = compile(ledger, &translated, compiled, error);
     }
     buffer_release(&translated);
     if (status != SNUG_OK) {
@@ -65,25 +65,25 @@ snug_status pattern_compile(ledger *book, text_view source, pattern *compiled, s
     if (pcre2_jit_compile(compiled->regex, PCRE2_JIT_COMPLETE) == 0) {
         pcre2_pattern_info(compiled->regex, PCRE2_INFO_JITSIZE, &bytes);
     }
-    if (!ledger_charge(book, bytes)) {
+    if (!ledger_charge(ledger, bytes)) {
         pattern_release(compiled);
-        return FAIL_MEMORY(book, "a regular expression", error);
+        return FAIL_MEMORY(ledger, "a regular expression", error);
     }
     compiled->machine_code_bytes = bytes;
     return SNUG_OK;
 }
 
-void pattern_release(pattern *compiled) {
+void pattern_release(Pattern *compiled) {
     if (compiled->regex != NULL) {
         pcre2_code_free(compiled->regex);
-        ledger_refund(compiled->book, compiled->machine_code_bytes);
+        ledger_refund(compiled->ledger, compiled->machine_code_bytes);
         compiled->regex = NULL;
     }
 }
 
-static bool create_match_state(pattern_search *search) {
+static bool create_match_state(PatternSearch *search) {
     pcre2_general_context *memory =
-        pcre2_general_context_create(allocate, deallocate, search->disguised.book);
+        pcre2_general_context_create(allocate, deallocate, search->disguised.ledger);
     if (memory != NULL) {
         search->match = pcre2_match_data_create(1, memory);
         search->limits = pcre2_match_context_create(memory);
@@ -94,8 +94,8 @@ static bool create_match_state(pattern_search *search) {
 }
 
 /* Copies the text only if it has a character that needs a stand-in. Offsets stay the same. */
-static bool disguise(pattern_search *search) {
-    const text_view text = search->text;
+static bool disguise(PatternSearch *search) {
+    const TextView text = search->text;
     search->disguised.size = 0;
     for (size_t at = 0; at < text.length; at++) {
         const int32_t stand_in =
@@ -115,7 +115,7 @@ static bool disguise(pattern_search *search) {
     return true;
 }
 
-snug_status pattern_search_begin(pattern_search *search, const pattern *wanted, text_view text,
+snug_status pattern_search_begin(PatternSearch *search, const Pattern *wanted, TextView text,
                                  snug_error *error) {
     search->wanted = wanted;
     search->text = text;
@@ -125,13 +125,13 @@ snug_status pattern_search_begin(pattern_search *search, const pattern *wanted, 
         return SNUG_OK;
     }
     if ((search->match == NULL && !create_match_state(search)) || !disguise(search)) {
-        return FAIL_MEMORY(search->disguised.book, "splitting the text", error);
+        return FAIL_MEMORY(search->disguised.ledger, "splitting the text", error);
     }
     search->allowance += (uint64_t)text.length * ALLOWANCE_PER_BYTE;
     return SNUG_OK;
 }
 
-static snug_status match_regex(pattern_search *search, size_t from, snug_error *error) {
+static snug_status match_regex(PatternSearch *search, size_t from, snug_error *error) {
     uint32_t options = PCRE2_NO_UTF_CHECK;
     uint64_t steps = FREE_STEPS;
     int result;
@@ -149,7 +149,7 @@ static snug_status match_regex(pattern_search *search, size_t from, snug_error *
         }
     }
     if (result == PCRE2_ERROR_NOMEMORY) {
-        return FAIL_MEMORY(search->disguised.book, "splitting the text", error);
+        return FAIL_MEMORY(search->disguised.ledger, "splitting the text", error);
     }
     if (result < PCRE2_ERROR_NOMATCH) {
         return FAIL(error, SNUG_BAD_MODEL,
@@ -165,7 +165,7 @@ static snug_status match_regex(pattern_search *search, size_t from, snug_error *
 }
 
 /* As in Oniguruma, an empty match right after another match does not count. */
-static snug_status next_regex(pattern_search *search, snug_error *error) {
+static snug_status next_regex(PatternSearch *search, snug_error *error) {
     const bool after_match = search->matched;
     const size_t from = search->end;
     TRY(match_regex(search, from, error));
@@ -176,20 +176,20 @@ static snug_status next_regex(pattern_search *search, snug_error *error) {
         search->matched = false;
         return SNUG_OK;
     }
-    const utf8_char skipped = utf8_read(search->text.data + from, search->text.length - from);
+    const Utf8Char skipped = utf8_read(search->text.data + from, search->text.length - from);
     return match_regex(search, from + skipped.length, error);
 }
 
-snug_status pattern_search_next(pattern_search *search, snug_error *error) {
-    const pattern *wanted = search->wanted;
-    const text_view text = search->text;
+snug_status pattern_search_next(PatternSearch *search, snug_error *error) {
+    const Pattern *wanted = search->wanted;
+    const TextView text = search->text;
     if (wanted->regex != NULL) {
         return next_regex(search, error);
     }
     search->matched = false;
     if (wanted->is_member != NULL) {
         while (!search->matched && search->end < text.length) {
-            const utf8_char next = utf8_read(text.data + search->end, text.length - search->end);
+            const Utf8Char next = utf8_read(text.data + search->end, text.length - search->end);
             search->start = search->end;
             search->end += next.length;
             search->matched = wanted->is_member(next.code);
@@ -206,7 +206,7 @@ snug_status pattern_search_next(pattern_search *search, snug_error *error) {
     return SNUG_OK;
 }
 
-void pattern_search_release(pattern_search *search) {
+void pattern_search_release(PatternSearch *search) {
     pcre2_match_data_free(search->match);
     pcre2_match_context_free(search->limits);
     buffer_release(&search->disguised);

@@ -7,7 +7,7 @@
 /* Real rules replace a few characters; this ends the walk through a trie that loops. */
 #define MAX_RULE_BYTES 256
 
-static bool are_short(text_view texts) {
+static bool are_short(TextView texts) {
     size_t length = 0;
     for (size_t at = 0; at < texts.length && length <= MAX_RULE_BYTES; at++) {
         length = texts.data[at] == '\0' ? 0 : length + 1;
@@ -16,7 +16,7 @@ static bool are_short(text_view texts) {
 }
 
 /* The map is a 32-bit size, a Darts-clone double array of that size, and NUL-terminated texts. */
-snug_status piece_normalizer_set_map(piece_normalizer *rules, text_view map, snug_error *error) {
+snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_error *error) {
     uint32_t trie_bytes = 0;
     if (map.length > sizeof trie_bytes) {
         memcpy(&trie_bytes, map.data, sizeof trie_bytes);
@@ -34,7 +34,7 @@ snug_status piece_normalizer_set_map(piece_normalizer *rules, text_view map, snu
 }
 
 /* Outside the array lies a unit that no byte leads to, and whose value is too large. */
-static uint32_t unit_at(text_view trie, size_t index) {
+static uint32_t unit_at(TextView trie, size_t index) {
     uint32_t unit = UINT32_MAX;
     if (index < trie.length / sizeof unit) {
         memcpy(&unit, trie.data + index * sizeof unit, sizeof unit);
@@ -46,13 +46,13 @@ static uint32_t offset_of(uint32_t unit) {
     return (unit >> 10) << ((unit & 0x200) >> 6);
 }
 
-static bool is_inside_character(text_view text, size_t at) {
+static bool is_inside_character(TextView text, size_t at) {
     return at < text.length && utf8_continues(text.data[at]);
 }
 
 /* Returns how many bytes at the start of `text` turn into `*replacement`. */
-static size_t replace_start(const piece_normalizer *rules, text_view text, text_view *replacement) {
-    const added_token *exempt = added_set_longest(rules->exempt, text);
+static size_t replace_start(const PieceNormalizer *rules, TextView text, TextView *replacement) {
+    const AddedToken *exempt = added_set_longest(rules->exempt, text);
     size_t length = exempt != NULL ? exempt->text.length : utf8_read(text.data, text.length).length;
     *replacement = text_slice(text, 0, length);
     size_t node = offset_of(unit_at(rules->trie, 0));
@@ -73,7 +73,7 @@ static size_t replace_start(const piece_normalizer *rules, text_view text, text_
     return length;
 }
 
-static bool append_escaped(buffer *out, text_view text) {
+static bool append_escaped(Buffer *out, TextView text) {
     bool fits = true;
     for (size_t at = 0; fits && at < text.length; at++) {
         fits = text.data[at] == ' ' ? buffer_append(out, SPACE_MARK, strlen(SPACE_MARK))
@@ -82,11 +82,11 @@ static bool append_escaped(buffer *out, text_view text) {
     return fits;
 }
 
-bool piece_normalize(const piece_normalizer *rules, text_view text, bool add_prefix, buffer *out) {
+bool piece_normalize(const PieceNormalizer *rules, TextView text, bool add_prefix, Buffer *out) {
     bool fits = append_escaped(out, text_of(add_prefix ? " " : ""));
     bool skip_spaces = rules->squeeze_spaces;
     for (size_t at = 0; fits && at < text.length;) {
-        text_view next;
+        TextView next;
         at += replace_start(rules, text_slice(text, at, text.length), &next);
         while (skip_spaces && next.length > 0 && next.data[0] == ' ') {
             next = text_slice(next, 1, next.length);

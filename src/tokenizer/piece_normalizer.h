@@ -4,18 +4,18 @@
 
 #include "tokenizer/added_tokens.h"
 
-typedef enum prefix_scheme { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } prefix_scheme;
+typedef enum PrefixScheme { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } PrefixScheme;
 
-typedef struct piece_normalizer {
-    text_view trie, replacements; /* both empty for the identity */
-    const added_set *exempt;      /* from replacement */
+typedef struct PieceNormalizer {
+    TextView trie, replacements; /* both empty for the identity */
+    const AddedSet *exempt;      /* from replacement */
     bool squeeze_spaces;
-} piece_normalizer;
+} PieceNormalizer;
 
 /* Takes the model's precompiled_charsmap, which must outlive the normaliser. */
-snug_status piece_normalizer_set_map(piece_normalizer *rules, text_view map, snug_error *error);
+snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_error *error);
 
 /* Appends to an empty `out`. False if memory runs out. */
-bool piece_normalize(const piece_normalizer *rules, text_view text, bool add_prefix, buffer *out);
+bool piece_normalize(const PieceNormalizer *rules, TextView text, bool add_prefix, Buffer *out);
 
 #endif

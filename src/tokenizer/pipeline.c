@@ -18,70 +18,70 @@ const char *const split_behavior_names[] = {
 const char *const prefix_scheme_names[] = {
     [PREFIX_NEVER] = "never", [PREFIX_FIRST] = "first", [PREFIX_ALWAYS] = "always"};
 
-static bool keep_text(arena *memory, text_view *text) {
-    text->data = text->length > 0 ? arena_copy_text(memory, text->data, text->length) : "";
+static bool keep_text(Arena *arena, TextView *text) {
+    text->data = text->length > 0 ? arena_copy_text(arena, text->data, text->length) : "";
     return text->data != NULL;
 }
 
-snug_status pipeline_add(pipeline *steps, text_step step, snug_error *error) {
-    if (steps->count == PIPELINE_MAX_STEPS) {
+snug_status pipeline_add(Pipeline *pipeline, TextStep step, snug_error *error) {
+    if (pipeline->count == PIPELINE_MAX_STEPS) {
         pattern_release(&step.wanted);
         return FAIL(error, SNUG_BAD_MODEL, "it has more than %d normalising and splitting steps",
                     PIPELINE_MAX_STEPS);
     }
-    text_step *added = &steps->steps[steps->count++];
+    TextStep *added = &pipeline->steps[pipeline->count++];
     *added = step;
-    if (!keep_text(&steps->memory, &added->text) ||
-        !keep_text(&steps->memory, &added->wanted.literal) ||
-        !keep_text(&steps->memory, &added->wanted.source)) {
-        return FAIL_MEMORY(steps->memory.book, "the tokenizer", error);
+    if (!keep_text(&pipeline->arena, &added->text) ||
+        !keep_text(&pipeline->arena, &added->wanted.literal) ||
+        !keep_text(&pipeline->arena, &added->wanted.source)) {
+        return FAIL_MEMORY(pipeline->arena.ledger, "the tokenizer", error);
     }
     return SNUG_OK;
 }
 
-snug_status pipeline_add_split(pipeline *steps, const char *expression, snug_error *error) {
-    text_step step = {.kind = STEP_SPLIT};
-    TRY(pattern_compile(steps->memory.book, text_of(expression), &step.wanted, error));
-    return pipeline_add(steps, step, error);
+snug_status pipeline_add_split(Pipeline *pipeline, const char *expression, snug_error *error) {
+    TextStep step = {.kind = STEP_SPLIT};
+    TRY(pattern_compile(pipeline->arena.ledger, text_of(expression), &step.wanted, error));
+    return pipeline_add(pipeline, step, error);
 }
 
-snug_status pipeline_add_prefix(pipeline *steps, text_view prefix, prefix_scheme scheme,
+snug_status pipeline_add_prefix(Pipeline *pipeline, TextView prefix, PrefixScheme scheme,
                                 snug_error *error) {
-    const text_step step = {
+    const TextStep step = {
         .kind = STEP_PREPEND, .text = prefix, .scheme = scheme, .unless_present = true};
-    return pipeline_add(steps, step, error);
+    return pipeline_add(pipeline, step, error);
 }
 
-void pipeline_release(pipeline *steps) {
-    for (size_t i = 0; i < steps->count; i++) {
-        pattern_release(&steps->steps[i].wanted);
+void pipeline_release(Pipeline *pipeline) {
+    for (size_t i = 0; i < pipeline->count; i++) {
+        pattern_release(&pipeline->steps[i].wanted);
     }
-    arena_release(&steps->memory);
+    arena_release(&pipeline->arena);
 }
 
-typedef struct piece {
-    text_view text;
+typedef struct Piece {
+    TextView text;
     bool is_first; /* it starts where the whole text does */
-} piece;
+} Piece;
 
-typedef struct pipeline_state {
-    const text_step *steps;
+typedef struct PipelineState {
+    const TextStep *steps;
     size_t end;
-    const pipeline_output *output;
+    const PipelineOutput *output;
     snug_error *error;
     uint64_t most_bytes;                  /* that one step may write, over all pieces */
     uint64_t written[PIPELINE_MAX_STEPS]; /* for the pieces before this one */
-    buffer rewritten[PIPELINE_MAX_STEPS];
-    pattern_search searches[PIPELINE_MAX_STEPS];
-} pipeline_state;
+    Buffer rewritten[PIPELINE_MAX_STEPS];
+    PatternSearch searches[PIPELINE_MAX_STEPS];
+} PipelineState;
 
-static snug_status run_step(pipeline_state *state, size_t index, piece input);
+static snug_status run_step(PipelineState *state, size_t index, Piece input);
 
-static snug_status check_fit(const pipeline_state *state, bool fits) {
-    return fits ? SNUG_OK : FAIL_MEMORY(state->output->ids->book, "tokenizing", state->error);
+static snug_status check_fit(const PipelineState *state, bool fits) {
+    return fits ? SNUG_OK : FAIL_MEMORY(state->output->ids->ledger, "tokenizing", state->error);
 }
 
-static snug_status check_growth(const pipeline_state *state, size_t index) {
+static snug_status check_growth(const PipelineState *state, size_t index) {
     if (state->written[index] + state->rewritten[index].size > state->most_bytes) {
         return FAIL(state->error, SNUG_BAD_MODEL,
                     "the tokenizer's steps make a text over %d times as long; use the model's "
@@ -91,20 +91,20 @@ static snug_status check_growth(const pipeline_state *state, size_t index) {
     return SNUG_OK;
 }
 
-static snug_status pass_on(pipeline_state *state, size_t index, piece input, size_t start,
+static snug_status pass_on(PipelineState *state, size_t index, Piece input, size_t start,
                            size_t end) {
     return run_step(state, index + 1,
-                    (piece){text_slice(input.text, start, end), input.is_first && start == 0});
+                    (Piece){text_slice(input.text, start, end), input.is_first && start == 0});
 }
 
-static snug_status cut_added_tokens(pipeline_state *state, size_t index, piece input) {
-    const pipeline_output *output = state->output;
-    const added_set *tokens = index == 0 && output->first_tokens != NULL
-                                  ? output->first_tokens
-                                  : state->steps[index].tokens;
-    const added_filter *filter = index == 0 ? &output->first_filter : &output->late_filter;
+static snug_status cut_added_tokens(PipelineState *state, size_t index, Piece input) {
+    const PipelineOutput *output = state->output;
+    const AddedSet *tokens = index == 0 && output->first_tokens != NULL
+                                 ? output->first_tokens
+                                 : state->steps[index].tokens;
+    const AddedFilter *filter = index == 0 ? &output->first_filter : &output->late_filter;
     for (size_t at = 0; at < input.text.length;) {
-        const added_match found = added_set_find(tokens, input.text, at, filter);
+        const AddedMatch found = added_set_find(tokens, input.text, at, filter);
         TRY(pass_on(state, index, input, at, found.start));
         TRY(check_fit(state, found.id < 0 ||
                                  buffer_append(state->output->ids, &found.id, sizeof found.id)));
@@ -114,20 +114,20 @@ static snug_status cut_added_tokens(pipeline_state *state, size_t index, piece i
 }
 
 /* The part of a piece that a split has gathered and not yet passed on. */
-typedef struct gathered {
+typedef struct Gathered {
     size_t start, end;
     bool is_match; /* its last stretch is one */
-} gathered;
+} Gathered;
 
-static bool stays_joined(split_behavior behavior, bool left_is_match, bool right_is_match) {
+static bool stays_joined(SplitBehavior behavior, bool left_is_match, bool right_is_match) {
     return (behavior == SPLIT_CONTIGUOUS && left_is_match == right_is_match) ||
            (behavior == SPLIT_MERGED_WITH_PREVIOUS && !left_is_match && right_is_match) ||
            (behavior == SPLIT_MERGED_WITH_NEXT && left_is_match && !right_is_match);
 }
 
-static snug_status gather(pipeline_state *state, size_t index, piece input, gathered *part,
+static snug_status gather(PipelineState *state, size_t index, Piece input, Gathered *part,
                           size_t end, bool is_match) {
-    const text_step *step = &state->steps[index];
+    const TextStep *step = &state->steps[index];
     is_match = is_match != step->invert;
     if (!stays_joined(step->behavior, part->is_match, is_match)) {
         TRY(pass_on(state, index, input, part->start, part->end));
@@ -138,9 +138,9 @@ static snug_status gather(pipeline_state *state, size_t index, piece input, gath
     return SNUG_OK;
 }
 
-static snug_status split(pipeline_state *state, size_t index, piece input) {
-    pattern_search *search = &state->searches[index];
-    gathered part = {0};
+static snug_status split(PipelineState *state, size_t index, Piece input) {
+    PatternSearch *search = &state->searches[index];
+    Gathered part = {0};
     TRY(pattern_search_begin(search, &state->steps[index].wanted, input.text, state->error));
     while (part.end < input.text.length) {
         TRY(pattern_search_next(search, state->error));
@@ -155,18 +155,18 @@ static snug_status split(pipeline_state *state, size_t index, piece input) {
     return pass_on(state, index, input, part.start, part.end);
 }
 
-static snug_status strip(pipeline_state *state, size_t index, piece input) {
-    const text_step *step = &state->steps[index];
+static snug_status strip(PipelineState *state, size_t index, Piece input) {
+    const TextStep *step = &state->steps[index];
     const size_t start = step->strip_left ? unicode_leading_space(input.text) : 0;
-    const text_view rest = text_slice(input.text, start, input.text.length);
+    const TextView rest = text_slice(input.text, start, input.text.length);
     return pass_on(state, index, input, start,
                    input.text.length - (step->strip_right ? unicode_trailing_space(rest) : 0));
 }
 
-static snug_status replace(pipeline_state *state, size_t index, piece *input, buffer *out) {
-    const text_step *step = &state->steps[index];
-    const text_view text = input->text;
-    pattern_search *search = &state->searches[index];
+static snug_status replace(PipelineState *state, size_t index, Piece *input, Buffer *out) {
+    const TextStep *step = &state->steps[index];
+    const TextView text = input->text;
+    PatternSearch *search = &state->searches[index];
     TRY(pattern_search_begin(search, &step->wanted, text, state->error));
     for (size_t at = 0;; at = search->end) {
         TRY(pattern_search_next(search, state->error));
@@ -182,20 +182,20 @@ static snug_status replace(pipeline_state *state, size_t index, piece *input, bu
     }
 }
 
-static bool gets_prefix(const text_step *step, piece input) {
+static bool gets_prefix(const TextStep *step, Piece input) {
     return (step->scheme == PREFIX_ALWAYS || (step->scheme == PREFIX_FIRST && input.is_first)) &&
            !(step->unless_present && text_starts_with(input.text, step->text));
 }
 
-static snug_status run_step(pipeline_state *state, size_t index, piece input) {
+static snug_status run_step(PipelineState *state, size_t index, Piece input) {
     if (input.text.length == 0) {
         return SNUG_OK;
     }
     if (index == state->end) {
         return state->output->word(state->output->user, input.text, state->error);
     }
-    const text_step *step = &state->steps[index];
-    buffer *out = &state->rewritten[index];
+    const TextStep *step = &state->steps[index];
+    Buffer *out = &state->rewritten[index];
     state->written[index] += out->size;
     out->size = 0;
     bool fits = true;
@@ -231,17 +231,17 @@ static snug_status run_step(pipeline_state *state, size_t index, piece input) {
     }
     TRY(check_fit(state, fits));
     TRY(check_growth(state, index));
-    return run_step(state, index + 1, (piece){{out->data, out->size}, input.is_first});
+    return run_step(state, index + 1, (Piece){{out->data, out->size}, input.is_first});
 }
 
-snug_status pipeline_run(const pipeline *steps, size_t first, size_t end, text_view text,
-                         const pipeline_output *output, snug_error *error) {
-    pipeline_state state = {.steps = steps->steps, .end = end, .output = output, .error = error};
+snug_status pipeline_run(const Pipeline *pipeline, size_t first, size_t end, TextView text,
+                         const PipelineOutput *output, snug_error *error) {
+    PipelineState state = {.steps = pipeline->steps, .end = end, .output = output, .error = error};
     state.most_bytes = size_add(size_mul(text.length, MAX_GROWTH), SPARE_BYTES);
     for (size_t i = first; i < end; i++) {
-        state.rewritten[i].book = state.searches[i].disguised.book = output->ids->book;
+        state.rewritten[i].ledger = state.searches[i].disguised.ledger = output->ids->ledger;
     }
-    const snug_status status = run_step(&state, first, (piece){text, true});
+    const snug_status status = run_step(&state, first, (Piece){text, true});
     for (size_t i = first; i < end; i++) {
         buffer_release(&state.rewritten[i]);
         pattern_search_release(&state.searches[i]);

@@ -9,7 +9,7 @@
 
 #define PIPELINE_MAX_STEPS 32
 
-typedef enum step_kind {
+typedef enum StepKind {
     STEP_ADDED_TOKENS,
     STEP_NORMAL_FORM,
     STEP_LOWERCASE,
@@ -19,62 +19,62 @@ typedef enum step_kind {
     STEP_SENTENCEPIECE,
     STEP_BYTE_ALPHABET,
     STEP_SPLIT
-} step_kind;
+} StepKind;
 
 /* What a split does with its matches. */
-typedef enum split_behavior {
+typedef enum SplitBehavior {
     SPLIT_ISOLATED,
     SPLIT_REMOVED,
     SPLIT_CONTIGUOUS,
     SPLIT_MERGED_WITH_PREVIOUS,
     SPLIT_MERGED_WITH_NEXT
-} split_behavior;
+} SplitBehavior;
 
 /* As tokenizer.json spells them. */
 extern const char *const split_behavior_names[SPLIT_MERGED_WITH_NEXT + 1];
 extern const char *const prefix_scheme_names[PREFIX_ALWAYS + 1];
 
-typedef struct text_step {
-    step_kind kind;
-    pattern wanted;       /* to replace or split at */
-    text_view text;       /* to prepend or replace with */
-    prefix_scheme scheme; /* which pieces get a prefix */
-    bool unless_present;  /* no second prefix */
-    split_behavior behavior;
+typedef struct TextStep {
+    StepKind kind;
+    Pattern wanted;      /* to replace or split at */
+    TextView text;       /* to prepend or replace with */
+    PrefixScheme scheme; /* which pieces get a prefix */
+    bool unless_present; /* no second prefix */
+    SplitBehavior behavior;
     bool invert;
     bool strip_left, strip_right;
     unsigned form;
-    const added_set *tokens;
-    const piece_normalizer *rules;
-} text_step;
+    const AddedSet *tokens;
+    const PieceNormalizer *rules;
+} TextStep;
 
-/* Start one zeroed, with `memory.book` set. */
-typedef struct pipeline {
-    arena memory;
-    text_step steps[PIPELINE_MAX_STEPS];
+/* Start one zeroed, with `memory.ledger` set. */
+typedef struct Pipeline {
+    Arena arena;
+    TextStep steps[PIPELINE_MAX_STEPS];
     size_t count;
-} pipeline;
+} Pipeline;
 
 /* Copies the step's texts, and takes over its pattern, also on failure. */
-snug_status pipeline_add(pipeline *steps, text_step step, snug_error *error);
+snug_status pipeline_add(Pipeline *pipeline, TextStep step, snug_error *error);
 /* Adds a split that isolates the matches of a regular expression. */
-snug_status pipeline_add_split(pipeline *steps, const char *expression, snug_error *error);
+snug_status pipeline_add_split(Pipeline *pipeline, const char *expression, snug_error *error);
 /* Adds a step that makes pieces start with `prefix`. */
-snug_status pipeline_add_prefix(pipeline *steps, text_view prefix, prefix_scheme scheme,
+snug_status pipeline_add_prefix(Pipeline *pipeline, TextView prefix, PrefixScheme scheme,
                                 snug_error *error);
-void pipeline_release(pipeline *steps);
+void pipeline_release(Pipeline *pipeline);
 
 /* Where the results go, in order. Words are not empty, and live only during the call. */
-typedef struct pipeline_output {
-    snug_status (*word)(void *user, text_view word, snug_error *error);
+typedef struct PipelineOutput {
+    snug_status (*word)(void *user, TextView word, snug_error *error);
     void *user;
-    buffer *ids; /* gets the int32_t ids of added tokens; its ledger pays for scratch */
-    added_filter first_filter, late_filter; /* of the first step, and of those after normalising */
-    const added_set *first_tokens;          /* stands in for the first step's, unless NULL */
-} pipeline_output;
+    Buffer *ids; /* gets the int32_t ids of added tokens; its ledger pays for scratch */
+    AddedFilter first_filter, late_filter; /* of the first step, and of those after normalising */
+    const AddedSet *first_tokens;          /* stands in for the first step's, unless NULL */
+} PipelineOutput;
 
 /* Runs the steps from `first` up to `end` over valid UTF-8. */
-snug_status pipeline_run(const pipeline *steps, size_t first, size_t end, text_view text,
-                         const pipeline_output *output, snug_error *error);
+snug_status pipeline_run(const Pipeline *pipeline, size_t first, size_t end, TextView text,
+                         const PipelineOutput *output, snug_error *error);
 
 #endif

@@ -35,7 +35,7 @@ static const struct {
     {"falcon", "falcon"},    {"bloom", "bloom"},
 };
 
-static snug_status visit_token(void *user, uint32_t id, const value *item, snug_error *error) {
+static snug_status visit_token(void *user, uint32_t id, const Value *item, snug_error *error) {
     (void)error;
     size_t *best = user;
     for (size_t i = 0; i < *best; i++) {
@@ -47,7 +47,7 @@ static snug_status visit_token(void *user, uint32_t id, const value *item, snug_
     return SNUG_OK;
 }
 
-static const char *find_usual(const value *metadata) {
+static const char *find_usual(const Value *metadata) {
     for (size_t i = 0; i < COUNT_OF(usual); i++) {
         if (value_is_string(value_get(metadata, "general.architecture"), usual[i].architecture)) {
             return usual[i].pre;
@@ -56,20 +56,20 @@ static const char *find_usual(const value *metadata) {
     return NULL;
 }
 
-snug_status split_infer(ledger *book, const value *metadata, value *pre, snug_error *error) {
-    *pre = (value){0};
-    const value *stated = value_get(metadata, GGML_KEY("pre"));
-    const value *tokens = value_get(metadata, GGML_KEY("tokens"));
+snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_error *error) {
+    *pre = (Value){0};
+    const Value *stated = value_get(metadata, GGML_KEY("pre"));
+    const Value *tokens = value_get(metadata, GGML_KEY("tokens"));
     if (!value_is_string(value_get(metadata, GGML_KEY("model")), "gpt2") || tokens == NULL ||
         (value_text(stated).length > 0 && !value_is_string(stated, "default")) ||
         tokenizer_rules_apply_to(metadata)) {
         return SNUG_OK;
     }
     size_t best = COUNT_OF(landmarks);
-    TRY(gguf_visit_array(book, tokens, visit_token, &best, error));
+    TRY(gguf_visit_array(ledger, tokens, visit_token, &best, error));
     const char *name = best < COUNT_OF(landmarks) ? landmarks[best].pre : find_usual(metadata);
     if (name != NULL) {
-        *pre = (value){.key = GGML_KEY("pre"),
+        *pre = (Value){.key = GGML_KEY("pre"),
                        .kind = VALUE_STRING,
                        .count = (uint32_t)strlen(name),
                        .string = name};

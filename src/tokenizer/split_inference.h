@@ -8,6 +8,6 @@
 
 /* `*pre` becomes the pair that the metadata should have. Its key is NULL if the file names a
  * pre-tokenizer itself, needs none, or is of no known family. */
-snug_status split_infer(ledger *book, const value *metadata, value *pre, snug_error *error);
+snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_error *error);
 
 #endif

@@ -33,7 +33,7 @@
     "\\x{104d8}-\\x{104fb}\\x{10c80}-\\x{10cb2}\\x{10cc0}-\\x{10cf2}\\x{118a0}-\\x{118df}"         \
     "\\x{1e900}-\\x{1e943}]+"
 
-static const split_preset presets[] = {
+static const SplitPreset presets[] = {
     {"gpt-2", "phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum",
      .patterns = {GPT2_PATTERN}},
     {"llama-bpe", "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
@@ -69,14 +69,14 @@ static const split_preset presets[] = {
     {"default", "", .patterns = {"[\\p{P}$+<=>^~|]+", GPT2_PATTERN, "\\p{N}+", "[0-9]{3}"}},
 };
 
-const split_preset *split_preset_at(size_t index) {
+const SplitPreset *split_preset_at(size_t index) {
     return index < COUNT_OF(presets) ? &presets[index] : NULL;
 }
 
 static bool lists(const char *names, const char *name) {
     while (*names != '\0') {
         const size_t length = strcspn(names, " ");
-        if (text_equals((text_view){names, length}, text_of(name))) {
+        if (text_equals((TextView){names, length}, text_of(name))) {
             return true;
         }
         names += length + (names[length] == ' ');
@@ -84,7 +84,7 @@ static bool lists(const char *names, const char *name) {
     return false;
 }
 
-const split_preset *split_preset_find(const char *name) {
+const SplitPreset *split_preset_find(const char *name) {
     for (size_t i = 0; i < COUNT_OF(presets); i++) {
         if (strcmp(presets[i].name, name) == 0 || lists(presets[i].aliases, name)) {
             return &presets[i];
@@ -93,9 +93,9 @@ const split_preset *split_preset_find(const char *name) {
     return NULL;
 }
 
-snug_status split_preset_apply(const split_preset *preset, pipeline *steps, snug_error *error) {
+snug_status split_preset_apply(const SplitPreset *preset, Pipeline *pipeline, snug_error *error) {
     for (size_t i = 0; i < COUNT_OF(preset->patterns) && preset->patterns[i] != NULL; i++) {
-        TRY(pipeline_add_split(steps, preset->patterns[i], error));
+        TRY(pipeline_add_split(pipeline, preset->patterns[i], error));
     }
-    return pipeline_add(steps, (text_step){.kind = STEP_BYTE_ALPHABET}, error);
+    return pipeline_add(pipeline, (TextStep){.kind = STEP_BYTE_ALPHABET}, error);
 }

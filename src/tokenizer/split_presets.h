@@ -7,19 +7,19 @@
 #define GPT2_PATTERN                                                                               \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 
-typedef struct split_preset {
+typedef struct SplitPreset {
     const char *name;
     const char *aliases; /* separated by spaces */
     const char *patterns[6];
     bool ignore_merges;
     bool adds_bos; /* unless the file says otherwise */
-} split_preset;
+} SplitPreset;
 
 /* Both give NULL if there is none. */
-const split_preset *split_preset_at(size_t index);
-const split_preset *split_preset_find(const char *name);
+const SplitPreset *split_preset_at(size_t index);
+const SplitPreset *split_preset_find(const char *name);
 
 /* Adds the preset's splits and the byte alphabet. */
-snug_status split_preset_apply(const split_preset *preset, pipeline *steps, snug_error *error);
+snug_status split_preset_apply(const SplitPreset *preset, Pipeline *pipeline, snug_error *error);
 
 #endif

@@ -7,54 +7,54 @@ static const char sample[] =
     "7 42 123 1234 1234567 a1b22 3.14 -x\n\n  \n\t\tcafé naïve Ünï ﬁ Иди किती "
     "x\xcc\x81y 是谁。、かなカナ 한국 ٣٤ ... “q” … \xf0\x9f\x98\x80!\r\n.\n  end  ";
 
-static snug_status collect_word(void *words, text_view word, snug_error *error) {
-    buffer *list = words;
+static snug_status collect_word(void *words, TextView word, snug_error *error) {
+    Buffer *list = words;
     return buffer_append(list, word.data, word.length) && buffer_append(list, "", 1)
                ? SNUG_OK
-               : FAIL_MEMORY(list->book, "recognising the tokenizer", error);
+               : FAIL_MEMORY(list->ledger, "recognising the tokenizer", error);
 }
 
-static snug_status cut_sample(const pipeline *steps, buffer *words, snug_error *error) {
-    static const added_set no_tokens;
-    pipeline plain = *steps; /* a view, which is not released */
+static snug_status cut_sample(const Pipeline *pipeline, Buffer *words, snug_error *error) {
+    static const AddedSet no_tokens;
+    Pipeline plain = *pipeline; /* a view, which is not released */
     for (size_t i = 0; i < plain.count; i++) {
         plain.steps[i].tokens = &no_tokens;
     }
-    buffer no_ids = {.book = words->book};
-    const pipeline_output output = {.word = collect_word, .user = words, .ids = &no_ids};
+    Buffer no_ids = {.ledger = words->ledger};
+    const PipelineOutput output = {.word = collect_word, .user = words, .ids = &no_ids};
     return pipeline_run(&plain, 0, plain.count, text_of(sample), &output, error);
 }
 
-static snug_status cuts_alike(gguf_pipeline candidate, const buffer *expected, bool *alike,
+static snug_status cuts_alike(GgufPipeline candidate, const Buffer *expected, bool *alike,
                               snug_error *error) {
-    static const added_set no_tokens;
-    const piece_normalizer identity = {.exempt = &no_tokens};
-    const text_step spaces = {.kind = STEP_SENTENCEPIECE,
-                              .scheme = candidate.adds_space ? PREFIX_ALWAYS : PREFIX_NEVER,
-                              .rules = &identity};
-    pipeline steps = {.memory.book = expected->book};
-    buffer words = {.book = expected->book};
+    static const AddedSet no_tokens;
+    const PieceNormalizer identity = {.exempt = &no_tokens};
+    const TextStep spaces = {.kind = STEP_SENTENCEPIECE,
+                             .scheme = candidate.adds_space ? PREFIX_ALWAYS : PREFIX_NEVER,
+                             .rules = &identity};
+    Pipeline pipeline = {.arena.ledger = expected->ledger};
+    Buffer words = {.ledger = expected->ledger};
     snug_status status = candidate.preset != NULL
-                             ? split_preset_apply(candidate.preset, &steps, error)
-                             : pipeline_add(&steps, spaces, error);
+                             ? split_preset_apply(candidate.preset, &pipeline, error)
+                             : pipeline_add(&pipeline, spaces, error);
     if (status == SNUG_OK) {
-        status = cut_sample(&steps, &words, error);
+        status = cut_sample(&pipeline, &words, error);
     }
     *alike = text_equals(buffer_text(&words), buffer_text(expected));
     buffer_release(&words);
-    pipeline_release(&steps);
+    pipeline_release(&pipeline);
     return status;
 }
 
-static snug_status find_alike(const bpe_model *model, const buffer *words, gguf_pipeline *found,
+static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPipeline *found,
                               snug_error *error) {
     bool alike = false, any = false;
     for (int adds_space = 0; adds_space <= 1 && model->byte_fallback && !any; adds_space++) {
-        *found = (gguf_pipeline){NULL, adds_space};
+        *found = (GgufPipeline){NULL, adds_space};
         TRY(cuts_alike(*found, words, &any, error));
     }
     for (size_t i = 0; split_preset_at(i) != NULL; i++) {
-        const gguf_pipeline candidate = {split_preset_at(i), false};
+        const GgufPipeline candidate = {split_preset_at(i), false};
         TRY(cuts_alike(candidate, words, &alike, error));
         if (alike && (!any || candidate.preset->ignore_merges == model->ignore_merges)) {
             *found = candidate;
@@ -67,12 +67,12 @@ static snug_status find_alike(const bpe_model *model, const buffer *words, gguf_
                       "run the folder as it is");
 }
 
-snug_status split_recognize(ledger *book, const tokenizer *vocabulary, gguf_pipeline *found,
+snug_status split_recognize(Ledger *ledger, const Tokenizer *tokenizer, GgufPipeline *found,
                             snug_error *error) {
-    buffer words = {.book = book};
-    snug_status status = cut_sample(&vocabulary->steps, &words, error);
+    Buffer words = {.ledger = ledger};
+    snug_status status = cut_sample(&tokenizer->pipeline, &words, error);
     if (status == SNUG_OK) {
-        status = find_alike(&vocabulary->model, &words, found, error);
+        status = find_alike(&tokenizer->model, &words, found, error);
     }
     buffer_release(&words);
     return status;

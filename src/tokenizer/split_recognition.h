@@ -5,13 +5,13 @@
 #include "tokenizer/split_presets.h"
 #include "tokenizer/tokenizer_parts.h"
 
-typedef struct gguf_pipeline {
-    const split_preset *preset; /* NULL for SentencePiece's */
+typedef struct GgufPipeline {
+    const SplitPreset *preset; /* NULL for SentencePiece's */
     bool adds_space;
-} gguf_pipeline;
+} GgufPipeline;
 
 /* SNUG_BAD_MODEL if it has none of them. */
-snug_status split_recognize(ledger *book, const tokenizer *vocabulary, gguf_pipeline *found,
+snug_status split_recognize(Ledger *ledger, const Tokenizer *tokenizer, GgufPipeline *found,
                             snug_error *error);
 
 #endif

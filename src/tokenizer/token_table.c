@@ -21,7 +21,7 @@ static uint64_t hash_word(uint64_t state, uint64_t word) {
     return fold(fold(state ^ word, UINT64_C(0x9e3779b97f4a7c15)), UINT64_C(0xbf58476d1ce4e5b9));
 }
 
-static uint64_t hash_text(uint64_t seed, text_view text) {
+static uint64_t hash_text(uint64_t seed, TextView text) {
     uint64_t state = seed * (2 * text.length + 1), word;
     size_t at = 0;
     for (; at + sizeof word <= text.length; at += sizeof word) {
@@ -42,16 +42,16 @@ static int32_t index_in(uint32_t slot) {
     return (int32_t)(slot & ID_MASK) - 1;
 }
 
-void token_table_init(token_table *table, ledger *book) {
-    const buffer empty = {.book = book};
-    *table = (token_table){.texts = empty, .entries = empty, .merges = empty, .scores = empty};
+void token_table_init(TokenTable *table, Ledger *ledger) {
+    const Buffer empty = {.ledger = ledger};
+    *table = (TokenTable){.texts = empty, .entries = empty, .merges = empty, .scores = empty};
     /* A file's author cannot know the seed, and so cannot choose tokens that collide. */
     struct timespec now = {0};
     (void)timespec_get(&now, TIME_UTC);
     table->seed = hash_word((uintptr_t)table, (uint64_t)now.tv_sec << 30 ^ (uint64_t)now.tv_nsec);
 }
 
-void token_table_release(token_table *table) {
+void token_table_release(TokenTable *table) {
     buffer_release(&table->texts);
     buffer_release(&table->entries);
     buffer_release(&table->merges);
@@ -60,19 +60,19 @@ void token_table_release(token_table *table) {
     ledger_free(table->by_pair.slots);
 }
 
-static snug_status index_create(ledger *book, uint32_t count, hash_index *index,
+static snug_status index_create(Ledger *ledger, uint32_t count, HashIndex *index,
                                 snug_error *error) {
     uint32_t size = 16;
     while (size < count + count / 2) {
         size *= 2;
     }
     ledger_free(index->slots);
-    *index = (hash_index){ledger_alloc(book, size * sizeof *index->slots), size - 1};
-    return index->slots != NULL ? SNUG_OK : FAIL_MEMORY(book, "the vocabulary's index", error);
+    *index = (HashIndex){ledger_alloc(ledger, size * sizeof *index->slots), size - 1};
+    return index->slots != NULL ? SNUG_OK : FAIL_MEMORY(ledger, "the vocabulary's index", error);
 }
 
 /* The slot that holds `text`, or else the free one where it belongs. */
-static uint32_t *text_slot(const token_table *table, text_view text, uint64_t hash) {
+static uint32_t *text_slot(const TokenTable *table, TextView text, uint64_t hash) {
     for (uint32_t at = (uint32_t)hash;; at++) {
         uint32_t *slot = &table->by_text.slots[at & table->by_text.mask];
         if (*slot == 0 || ((*slot & ~ID_MASK) == tag_of(hash) &&
@@ -82,7 +82,7 @@ static uint32_t *text_slot(const token_table *table, text_view text, uint64_t ha
     }
 }
 
-static uint32_t *pair_slot(const token_table *table, uint64_t pair, uint64_t hash) {
+static uint32_t *pair_slot(const TokenTable *table, uint64_t pair, uint64_t hash) {
     const uint64_t *merges = table->merges.data;
     for (uint32_t at = (uint32_t)hash;; at++) {
         uint32_t *slot = &table->by_pair.slots[at & table->by_pair.mask];
@@ -93,8 +93,8 @@ static uint32_t *pair_slot(const token_table *table, uint64_t pair, uint64_t has
     }
 }
 
-static void index_token(token_table *table, int32_t id) {
-    const text_view text = token_table_text(table, id);
+static void index_token(TokenTable *table, int32_t id) {
+    const TextView text = token_table_text(table, id);
     if (text.length > 0) {
         const uint64_t hash = hash_text(table->seed, text);
         *text_slot(table, text, hash) = tag_of(hash) | (uint32_t)(id + 1);
@@ -102,8 +102,8 @@ static void index_token(token_table *table, int32_t id) {
     }
 }
 
-snug_status token_table_index(token_table *table, snug_error *error) {
-    TRY(index_create(table->texts.book, table->count, &table->by_text, error));
+snug_status token_table_index(TokenTable *table, snug_error *error) {
+    TRY(index_create(table->texts.ledger, table->count, &table->by_text, error));
     table->indexed = 0;
     for (uint32_t id = 0; id < table->count; id++) {
         index_token(table, (int32_t)id);
@@ -111,7 +111,7 @@ snug_status token_table_index(token_table *table, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status token_table_set(token_table *table, int64_t id, text_view text, token_type type,
+snug_status token_table_set(TokenTable *table, int64_t id, TextView text, TokenType type,
                             snug_error *error) {
     if (id < 0 || id >= TOKEN_MAX_COUNT) {
         return FAIL(error, SNUG_BAD_MODEL, "a token has id %lld, outside 0 to %d", (long long)id,
@@ -122,17 +122,17 @@ snug_status token_table_set(token_table *table, int64_t id, text_view text, toke
                     "token %lld has %zu bytes; the limits are %d each and %s for all",
                     (long long)id, text.length, TOKEN_MAX_BYTES, size_format(MAX_TEXT_BYTES).text);
     }
-    const size_t missing = size_sub((uint64_t)id + 1, table->count) * sizeof(token_entry);
+    const size_t missing = size_sub((uint64_t)id + 1, table->count) * sizeof(TokenEntry);
     void *added = buffer_extend(&table->entries, missing);
     const size_t offset = table->texts.size;
     if (added == NULL || !buffer_append(&table->texts, text.data, text.length)) {
-        return FAIL_MEMORY(table->texts.book, "the vocabulary", error);
+        return FAIL_MEMORY(table->texts.ledger, "the vocabulary", error);
     }
     memset(added, 0, missing);
-    table->count = (uint32_t)(table->entries.size / sizeof(token_entry));
+    table->count = (uint32_t)(table->entries.size / sizeof(TokenEntry));
     table->longest = (uint32_t)size_max(table->longest, text.length);
     *token_table_entry(table, (int32_t)id) =
-        (token_entry){(uint32_t)offset, (uint16_t)text.length, (uint8_t)type, 0};
+        (TokenEntry){(uint32_t)offset, (uint16_t)text.length, (uint8_t)type, 0};
     if (table->by_text.slots == NULL) {
         return SNUG_OK;
     }
@@ -143,14 +143,14 @@ snug_status token_table_set(token_table *table, int64_t id, text_view text, toke
     return SNUG_OK;
 }
 
-int32_t token_table_find(const token_table *table, text_view text) {
+int32_t token_table_find(const TokenTable *table, TextView text) {
     if (text.length > table->longest) {
         return -1;
     }
     return index_in(*text_slot(table, text, hash_text(table->seed, text)));
 }
 
-snug_status token_table_add_score(token_table *table, double score, snug_error *error) {
+snug_status token_table_add_score(TokenTable *table, double score, snug_error *error) {
     const float narrow = (float)score + 0.0f; /* -0 ties with 0 */
     if (isnan(score)) {
         return FAIL(error, SNUG_BAD_MODEL, "the score of token %zu is not a number",
@@ -158,14 +158,14 @@ snug_status token_table_add_score(token_table *table, double score, snug_error *
     }
     return buffer_append(&table->scores, &narrow, sizeof narrow)
                ? SNUG_OK
-               : FAIL_MEMORY(table->scores.book, "the vocabulary's scores", error);
+               : FAIL_MEMORY(table->scores.ledger, "the vocabulary's scores", error);
 }
 
-float token_table_score(const token_table *table, int32_t id) {
+float token_table_score(const TokenTable *table, int32_t id) {
     return (size_t)id < table->scores.size / sizeof(float) ? ((float *)table->scores.data)[id] : 0;
 }
 
-void token_merge_parse(text_view line, text_view *left, text_view *right) {
+void token_merge_parse(TextView line, TextView *left, TextView *right) {
     const char *space = line.length > 1 ? memchr(line.data + 1, ' ', line.length - 1) : NULL;
     *left = line;
     *right = TEXT_LITERAL("");
@@ -175,7 +175,7 @@ void token_merge_parse(text_view line, text_view *left, text_view *right) {
     }
 }
 
-snug_status token_table_add_merge(token_table *table, text_view left, text_view right, bool *known,
+snug_status token_table_add_merge(TokenTable *table, TextView left, TextView right, bool *known,
                                   snug_error *error) {
     char joined[TOKEN_MAX_BYTES];
     *known = false;
@@ -184,7 +184,7 @@ snug_status token_table_add_merge(token_table *table, text_view left, text_view 
     }
     memcpy(joined, left.data, left.length);
     memcpy(joined + left.length, right.data, right.length);
-    const int32_t merged = token_table_find(table, (text_view){joined, left.length + right.length});
+    const int32_t merged = token_table_find(table, (TextView){joined, left.length + right.length});
     const int32_t first = token_table_find(table, left), second = token_table_find(table, right);
     if (first < 0 || second < 0 || merged < 0) {
         return SNUG_OK;
@@ -197,39 +197,39 @@ snug_status token_table_add_merge(token_table *table, text_view left, text_view 
         (uint64_t)first | (uint64_t)second << ID_BITS | (uint64_t)merged << 2 * ID_BITS;
     return buffer_append(&table->merges, &packed, sizeof packed)
                ? SNUG_OK
-               : FAIL_MEMORY(table->merges.book, "the vocabulary's merges", error);
+               : FAIL_MEMORY(table->merges.ledger, "the vocabulary's merges", error);
 }
 
-uint32_t token_table_merge_count(const token_table *table) {
+uint32_t token_table_merge_count(const TokenTable *table) {
     return (uint32_t)(table->merges.size / sizeof(uint64_t));
 }
 
-token_merge token_table_merge(const token_table *table, uint32_t rank) {
+TokenMerge token_table_merge(const TokenTable *table, uint32_t rank) {
     const uint64_t packed = ((const uint64_t *)table->merges.data)[rank];
-    return (token_merge){(int32_t)(packed & ID_MASK), (int32_t)(packed >> ID_BITS & ID_MASK),
-                         (int32_t)(packed >> 2 * ID_BITS)};
+    return (TokenMerge){(int32_t)(packed & ID_MASK), (int32_t)(packed >> ID_BITS & ID_MASK),
+                        (int32_t)(packed >> 2 * ID_BITS)};
 }
 
-int32_t token_table_find_merge(const token_table *table, int32_t left, int32_t right) {
+int32_t token_table_find_merge(const TokenTable *table, int32_t left, int32_t right) {
     const uint64_t pair = (uint64_t)left | (uint64_t)right << ID_BITS;
     return index_in(*pair_slot(table, pair, hash_word(table->seed, pair)));
 }
 
-static void trim(buffer *array) {
-    void *smaller = array->size > 0 ? ledger_resize(array->book, array->data, array->size) : NULL;
+static void trim(Buffer *array) {
+    void *smaller = array->size > 0 ? ledger_resize(array->ledger, array->data, array->size) : NULL;
     if (smaller != NULL) {
         array->data = smaller;
         array->capacity = array->size;
     }
 }
 
-snug_status token_table_finish(token_table *table, snug_error *error) {
+snug_status token_table_finish(TokenTable *table, snug_error *error) {
     trim(&table->texts);
     trim(&table->entries);
     trim(&table->merges);
     trim(&table->scores);
     const uint32_t count = token_table_merge_count(table);
-    TRY(index_create(table->merges.book, count, &table->by_pair, error));
+    TRY(index_create(table->merges.ledger, count, &table->by_pair, error));
     for (uint32_t rank = 0; rank < count; rank++) {
         const uint64_t pair = ((const uint64_t *)table->merges.data)[rank] & PAIR_MASK;
         const uint64_t hash = hash_word(table->seed, pair);

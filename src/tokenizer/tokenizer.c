@@ -3,151 +3,155 @@
 
 #include "base/json.h"
 
-snug_status tokenizer_blame(const folder *home, const char *name, snug_status status,
+snug_status tokenizer_blame(const Folder *folder, const char *name, snug_status status,
                             snug_error *error) {
     if (status != SNUG_OK) {
-        error_prefix(error, "%s/%s", home->path, name);
+        error_prefix(error, "%s/%s", folder->path, name);
     }
     return status;
 }
 
-snug_status tokenizer_end_normalizers(tokenizer *loading, snug_error *error) {
-    loading->normalizers_end = loading->steps.count;
-    const text_step step = {.kind = STEP_ADDED_TOKENS, .tokens = &loading->late_tokens};
-    return pipeline_add(&loading->steps, step, error);
+snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error) {
+    tokenizer->normalizers_end = tokenizer->pipeline.count;
+    const TextStep step = {.kind = STEP_ADDED_TOKENS, .tokens = &tokenizer->late_tokens};
+    return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
-snug_status tokenizer_use_sentencepiece(tokenizer *loading, prefix_scheme scheme,
+snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme scheme,
                                         snug_error *error) {
-    loading->model.by_score = loading->model.byte_fallback = loading->model.fuse_unknown = true;
-    loading->marks_spaces = true;
-    loading->drops_first_space = scheme != PREFIX_NEVER;
-    loading->piece_rules.exempt = &loading->late_tokens;
-    const text_step step = {
-        .kind = STEP_SENTENCEPIECE, .scheme = scheme, .rules = &loading->piece_rules};
-    TRY(pipeline_add(&loading->steps, step, error));
-    return tokenizer_end_normalizers(loading, error);
+    tokenizer->model.by_score = tokenizer->model.byte_fallback = tokenizer->model.fuse_unknown =
+        true;
+    tokenizer->marks_spaces = true;
+    tokenizer->drops_first_space = scheme != PREFIX_NEVER;
+    tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
+    const TextStep step = {
+        .kind = STEP_SENTENCEPIECE, .scheme = scheme, .rules = &tokenizer->piece_rules};
+    TRY(pipeline_add(&tokenizer->pipeline, step, error));
+    return tokenizer_end_normalizers(tokenizer, error);
 }
 
-void tokenizer_set_frames(tokenizer *loading, bool add_bos, bool add_eos) {
-    loading->before = (token_frame){{loading->bos}, add_bos && loading->bos >= 0};
-    loading->after = (token_frame){{loading->eos}, add_eos && loading->eos >= 0};
+void tokenizer_set_frames(Tokenizer *tokenizer, bool add_bos, bool add_eos) {
+    tokenizer->before = (TokenFrame){{tokenizer->bos}, add_bos && tokenizer->bos >= 0};
+    tokenizer->after = (TokenFrame){{tokenizer->eos}, add_eos && tokenizer->eos >= 0};
 }
 
-typedef struct spelling {
-    arena *memory;
-    text_view text;
-} spelling;
+typedef struct Spelling {
+    Arena *arena;
+    TextView text;
+} Spelling;
 
-static snug_status keep_spelling(void *user, text_view word, snug_error *error) {
-    spelling *kept = user;
-    kept->text = (text_view){arena_copy_text(kept->memory, word.data, word.length), word.length};
+static snug_status keep_spelling(void *user, TextView word, snug_error *error) {
+    Spelling *kept = user;
+    kept->text = (TextView){arena_copy_text(kept->arena, word.data, word.length), word.length};
     return kept->text.data != NULL ? SNUG_OK
-                                   : FAIL_MEMORY(kept->memory->book, "the added tokens", error);
+                                   : FAIL_MEMORY(kept->arena->ledger, "the added tokens", error);
 }
 
-static snug_status index_added_token(tokenizer *loading, int32_t id, snug_error *error) {
-    const token_entry *entry = token_table_entry(&loading->model.table, id);
-    added_token token = {token_table_text(&loading->model.table, id), id, entry->match,
-                         token_is_special(entry)};
+static snug_status index_added_token(Tokenizer *tokenizer, int32_t id, snug_error *error) {
+    const TokenEntry *entry = token_table_entry(&tokenizer->model.table, id);
+    AddedToken token = {token_table_text(&tokenizer->model.table, id), id, entry->match,
+                        token_is_special(entry)};
     if (!utf8_is_valid(token.text)) {
         return SNUG_OK; /* no text can hold it */
     }
     if (entry->match & MATCH_NORMALIZED) {
-        spelling normalized = {.memory = &loading->steps.memory};
-        buffer no_ids = {.book = loading->book};
-        const pipeline_output output = {.word = keep_spelling, .user = &normalized, .ids = &no_ids};
-        TRY(pipeline_run(&loading->steps, 1, loading->normalizers_end, token.text, &output, error));
+        Spelling normalized = {.arena = &tokenizer->pipeline.arena};
+        Buffer no_ids = {.ledger = tokenizer->ledger};
+        const PipelineOutput output = {.word = keep_spelling, .user = &normalized, .ids = &no_ids};
+        TRY(pipeline_run(&tokenizer->pipeline, 1, tokenizer->normalizers_end, token.text, &output,
+                         error));
         token.text = normalized.text;
     }
-    added_set *set = entry->match & MATCH_RAW ? &loading->raw_tokens : &loading->late_tokens;
+    AddedSet *set = entry->match & MATCH_RAW ? &tokenizer->raw_tokens : &tokenizer->late_tokens;
     if (token.text.length > 0 && !buffer_append(&set->tokens, &token, sizeof token)) {
-        return FAIL_MEMORY(loading->book, "the added tokens", error);
+        return FAIL_MEMORY(tokenizer->ledger, "the added tokens", error);
     }
     return SNUG_OK;
 }
 
-static snug_status finish(tokenizer *loading, snug_error *error) {
-    token_table *table = &loading->model.table;
+static snug_status finish(Tokenizer *tokenizer, snug_error *error) {
+    TokenTable *table = &tokenizer->model.table;
     TRY(token_table_finish(table, error));
-    bpe_prepare(&loading->model);
+    bpe_prepare(&tokenizer->model);
     for (int32_t id = 0; id < (int32_t)table->count; id++) {
         if (token_table_entry(table, id)->match != 0) {
-            TRY(index_added_token(loading, id, error));
+            TRY(index_added_token(tokenizer, id, error));
         }
     }
-    added_set_sort(&loading->raw_tokens);
-    added_set_sort(&loading->late_tokens);
+    added_set_sort(&tokenizer->raw_tokens);
+    added_set_sort(&tokenizer->late_tokens);
     return SNUG_OK;
 }
 
-static snug_status read_folder(tokenizer *loading, tokenizer_files *files, snug_error *error) {
-    const token_table *table = &loading->model.table;
-    TRY(json_read_named(&files->memory, files->home, "tokenizer_config.json", NULL, &files->config,
+static snug_status read_folder(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
+    const TokenTable *table = &tokenizer->model.table;
+    TRY(json_read_named(&files->arena, files->folder, "tokenizer_config.json", NULL, &files->config,
                         error));
-    TRY(tokenizer_read_json(loading, files, error));
+    TRY(tokenizer_read_json(tokenizer, files, error));
     if (table->count == 0) {
-        TRY(tokenizer_read_sentencepiece(loading, files, error));
+        TRY(tokenizer_read_sentencepiece(tokenizer, files, error));
     }
     if (table->count == 0) {
-        TRY(tokenizer_read_vocab_and_merges(loading, files, error));
+        TRY(tokenizer_read_vocab_and_merges(tokenizer, files, error));
     }
-    return table->count > 0 ? tokenizer_read_config(loading, files, error) : SNUG_OK;
+    return table->count > 0 ? tokenizer_read_config(tokenizer, files, error) : SNUG_OK;
 }
 
-static snug_status read_any(tokenizer *loading, const checkpoint *source, snug_error *error) {
-    const text_step first = {.kind = STEP_ADDED_TOKENS, .tokens = &loading->raw_tokens};
-    TRY(pipeline_add(&loading->steps, first, error));
-    tokenizer_files files = {{.book = loading->book}, source->home, source->settings, NULL};
+static snug_status read_any(Tokenizer *tokenizer, const Checkpoint *checkpoint, snug_error *error) {
+    const TextStep first = {.kind = STEP_ADDED_TOKENS, .tokens = &tokenizer->raw_tokens};
+    TRY(pipeline_add(&tokenizer->pipeline, first, error));
+    TokenizerFiles files = {
+        {.ledger = tokenizer->ledger}, checkpoint->folder, checkpoint->settings, NULL};
     snug_status status = SNUG_OK;
-    if (source->format == FORMAT_GGUF) {
-        status = tokenizer_read_gguf(loading, source->settings, error);
+    if (checkpoint->format == FORMAT_GGUF) {
+        status = tokenizer_read_gguf(tokenizer, checkpoint->settings, error);
         if (status != SNUG_OK) {
-            error_prefix(error, "the tokenizer in %s", source->path);
+            error_prefix(error, "the tokenizer in %s", checkpoint->path);
         }
-    } else if (source->home != NULL) {
-        status = read_folder(loading, &files, error);
+    } else if (checkpoint->folder != NULL) {
+        status = read_folder(tokenizer, &files, error);
     }
-    arena_release(&files.memory);
-    return status == SNUG_OK && loading->model.table.count > 0 ? finish(loading, error) : status;
+    arena_release(&files.arena);
+    return status == SNUG_OK && tokenizer->model.table.count > 0 ? finish(tokenizer, error)
+                                                                 : status;
 }
 
-snug_status tokenizer_load(ledger *book, const checkpoint *source, tokenizer **loaded,
+snug_status tokenizer_load(Ledger *ledger, const Checkpoint *checkpoint, Tokenizer **loaded,
                            snug_error *error) {
     *loaded = NULL;
-    tokenizer *loading = ledger_alloc(book, sizeof *loading);
-    if (loading == NULL) {
-        return FAIL_MEMORY(book, "the tokenizer", error);
+    Tokenizer *tokenizer = ledger_alloc(ledger, sizeof *tokenizer);
+    if (tokenizer == NULL) {
+        return FAIL_MEMORY(ledger, "the tokenizer", error);
     }
-    loading->book = loading->steps.memory.book = book;
-    loading->raw_tokens.tokens.book = loading->late_tokens.tokens.book = book;
-    loading->bos = loading->eos = loading->padding = loading->model.unknown = -1;
-    token_table_init(&loading->model.table, book);
-    const snug_status status = read_any(loading, source, error);
-    if (status == SNUG_OK && loading->model.table.count > 0) {
-        *loaded = loading;
+    tokenizer->ledger = tokenizer->pipeline.arena.ledger = ledger;
+    tokenizer->raw_tokens.tokens.ledger = tokenizer->late_tokens.tokens.ledger = ledger;
+    tokenizer->bos = tokenizer->eos = tokenizer->padding = tokenizer->model.unknown = -1;
+    token_table_init(&tokenizer->model.table, ledger);
+    const snug_status status = read_any(tokenizer, checkpoint, error);
+    if (status == SNUG_OK && tokenizer->model.table.count > 0) {
+        *loaded = tokenizer;
     } else {
-        tokenizer_free(loading);
+        tokenizer_free(tokenizer);
     }
     return status;
 }
 
-void tokenizer_free(tokenizer *vocabulary) {
-    if (vocabulary != NULL) {
-        token_table_release(&vocabulary->model.table);
-        pipeline_release(&vocabulary->steps);
-        buffer_release(&vocabulary->raw_tokens.tokens);
-        buffer_release(&vocabulary->late_tokens.tokens);
-        ledger_free(vocabulary);
+void tokenizer_free(Tokenizer *tokenizer) {
+    if (tokenizer != NULL) {
+        token_table_release(&tokenizer->model.table);
+        pipeline_release(&tokenizer->pipeline);
+        buffer_release(&tokenizer->raw_tokens.tokens);
+        buffer_release(&tokenizer->late_tokens.tokens);
+        ledger_free(tokenizer);
     }
 }
 
-const char *tokenizer_kind(const tokenizer *vocabulary) {
-    return vocabulary->byte_level     ? "byte-level BPE"
-           : vocabulary->marks_spaces ? "SentencePiece BPE"
-                                      : "BPE";
+const char *tokenizer_kind(const Tokenizer *tokenizer) {
+    return tokenizer->byte_level     ? "byte-level BPE"
+           : tokenizer->marks_spaces ? "SentencePiece BPE"
+                                     : "BPE";
 }
 
-uint32_t tokenizer_size(const tokenizer *vocabulary) {
-    return vocabulary->model.table.count;
+uint32_t tokenizer_size(const Tokenizer *tokenizer) {
+    return tokenizer->model.table.count;
 }

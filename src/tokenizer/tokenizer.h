@@ -4,49 +4,49 @@
 
 #include "format/checkpoint.h"
 
-typedef struct tokenizer tokenizer;
+typedef struct Tokenizer Tokenizer;
 
 #define MAX_END_TOKENS 32
 
-typedef struct special_tokens {
+typedef struct SpecialTokens {
     int32_t bos; /* or -1 */
     uint32_t end_count;
     int32_t ends[MAX_END_TOKENS];
-} special_tokens;
+} SpecialTokens;
 
 /* From GGUF metadata, tokenizer.json or tokenizer.model. `*loaded` is NULL if there is none. */
-snug_status tokenizer_load(ledger *book, const checkpoint *source, tokenizer **loaded,
+snug_status tokenizer_load(Ledger *ledger, const Checkpoint *checkpoint, Tokenizer **loaded,
                            snug_error *error);
 /* Accepts NULL. */
-void tokenizer_free(tokenizer *vocabulary);
-const char *tokenizer_kind(const tokenizer *vocabulary);
-uint32_t tokenizer_size(const tokenizer *vocabulary);
+void tokenizer_free(Tokenizer *tokenizer);
+const char *tokenizer_kind(const Tokenizer *tokenizer);
+uint32_t tokenizer_size(const Tokenizer *tokenizer);
 
-/* Every end-of-text id that the checkpoint declares anywhere. `vocabulary` may be NULL. */
-snug_status special_tokens_read(const checkpoint *source, const tokenizer *vocabulary,
-                                special_tokens *found, snug_error *error);
+/* Every end-of-text id that the checkpoint declares anywhere. `tokenizer` may be NULL. */
+snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *tokenizer,
+                                SpecialTokens *found, snug_error *error);
 
-/* Appends int32_t ids. `flags` are SNUG_TOKENIZE_*. Scratch is charged to `tokens->book`. */
-snug_status tokenizer_encode(const tokenizer *vocabulary, const char *text, size_t length,
-                             unsigned flags, buffer *tokens, snug_error *error);
+/* Appends int32_t ids. `flags` are SNUG_TOKENIZE_*. Scratch is charged to `tokens->ledger`. */
+snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
+                             unsigned flags, Buffer *tokens, snug_error *error);
 
 /* A token's own bytes, which may split a character; a special token's too. Writes at most a third
  * of detokenizer_max_bytes, and none for an unused or unknown id. */
-size_t tokenizer_spell(const tokenizer *vocabulary, int32_t token, char *out);
+size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out);
 
 /* Turns tokens into valid UTF-8, holding back the start of a character until it is whole. */
-typedef struct detokenizer {
-    const tokenizer *vocabulary;
+typedef struct Detokenizer {
+    const Tokenizer *tokenizer;
     bool show_special; /* spell special tokens out instead of dropping them */
     bool at_start;     /* of a text, where the space that encoding added is dropped */
     uint8_t pending[4];
     uint32_t pending_count;
-} detokenizer;
+} Detokenizer;
 
 /* The most bytes that one call below writes. */
-size_t detokenizer_max_bytes(const tokenizer *vocabulary);
+size_t detokenizer_max_bytes(const Tokenizer *tokenizer);
 /* Both return the bytes written. An unknown id writes nothing; broken bytes become U+FFFD. */
-size_t detokenizer_push(detokenizer *stream, int32_t token, char *out);
-size_t detokenizer_finish(detokenizer *stream, char *out);
+size_t detokenizer_push(Detokenizer *stream, int32_t token, char *out);
+size_t detokenizer_finish(Detokenizer *stream, char *out);
 
 #endif

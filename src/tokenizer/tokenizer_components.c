@@ -5,21 +5,21 @@
 
 #include <string.h>
 
-typedef snug_status component_reader(tokenizer *loading, const value *settings, snug_error *error);
+typedef snug_status ComponentReader(Tokenizer *tokenizer, const Value *settings, snug_error *error);
 
-typedef struct component {
+typedef struct Component {
     const char *type;
-    component_reader *read; /* NULL for a type that changes no id and no text */
-} component;
+    ComponentReader *read; /* NULL for a type that changes no id and no text */
+} Component;
 
-typedef struct component_family {
+typedef struct ComponentFamily {
     const char *key;
     const char *list_key; /* of a Sequence */
-    const component *members;
+    const Component *members;
     size_t count;
-} component_family;
+} ComponentFamily;
 
-snug_status tokenizer_read_text(const value *settings, const char *key, text_view *text,
+snug_status tokenizer_read_text(const Value *settings, const char *key, TextView *text,
                                 snug_error *error) {
     *text = value_text(value_get(settings, key));
     if (value_as_string(value_get(settings, key)) == NULL || text->length > TOKEN_MAX_BYTES ||
@@ -30,9 +30,9 @@ snug_status tokenizer_read_text(const value *settings, const char *key, text_vie
     return SNUG_OK;
 }
 
-snug_status tokenizer_read_choice(const value *settings, const char *key, const char *const *names,
+snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
                                   unsigned count, unsigned *choice, snug_error *error) {
-    const value *name = value_get(settings, key);
+    const Value *name = value_get(settings, key);
     for (unsigned i = 0; i < count; i++) {
         if (value_is_string(name, names[i])) {
             *choice = i;
@@ -44,19 +44,19 @@ snug_status tokenizer_read_choice(const value *settings, const char *key, const 
                                value_text(name).data);
 }
 
-static snug_status read_behavior(const value *settings, text_step *step, snug_error *error) {
+static snug_status read_behavior(const Value *settings, TextStep *step, snug_error *error) {
     unsigned choice = SPLIT_ISOLATED;
     TRY(tokenizer_read_choice(settings, "behavior", split_behavior_names,
                               COUNT_OF(split_behavior_names), &choice, error));
-    step->behavior = (split_behavior)choice;
+    step->behavior = (SplitBehavior)choice;
     return SNUG_OK;
 }
 
-static snug_status add_with_pattern(tokenizer *loading, const value *settings, text_step step,
+static snug_status add_with_pattern(Tokenizer *tokenizer, const Value *settings, TextStep step,
                                     snug_error *error) {
-    const value *source = value_get(settings, "pattern");
+    const Value *source = value_get(settings, "pattern");
     if (value_get(source, "Regex") != NULL) {
-        TRY(pattern_compile(loading->book, value_text(value_get(source, "Regex")), &step.wanted,
+        TRY(pattern_compile(tokenizer->ledger, value_text(value_get(source, "Regex")), &step.wanted,
                             error));
     } else {
         TRY(tokenizer_read_text(source, "String", &step.wanted.literal, error));
@@ -64,89 +64,90 @@ static snug_status add_with_pattern(tokenizer *loading, const value *settings, t
             return FAIL(error, SNUG_BAD_MODEL, "its pattern is empty");
         }
     }
-    return pipeline_add(&loading->steps, step, error);
+    return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
-static snug_status read_normal_form(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status read_normal_form(Tokenizer *tokenizer, const Value *settings,
+                                    snug_error *error) {
     const char *type = value_text(value_get(settings, "type")).data;
     const unsigned form = (strchr(type, 'C') != NULL ? NORMAL_FORM_COMPOSED : 0) |
                           (strchr(type, 'K') != NULL ? NORMAL_FORM_COMPATIBLE : 0);
-    return pipeline_add(&loading->steps, (text_step){.kind = STEP_NORMAL_FORM, .form = form},
+    return pipeline_add(&tokenizer->pipeline, (TextStep){.kind = STEP_NORMAL_FORM, .form = form},
                         error);
 }
 
-static snug_status read_lowercase(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status read_lowercase(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     (void)settings;
-    return pipeline_add(&loading->steps, (text_step){.kind = STEP_LOWERCASE}, error);
+    return pipeline_add(&tokenizer->pipeline, (TextStep){.kind = STEP_LOWERCASE}, error);
 }
 
-static snug_status read_prepend(tokenizer *loading, const value *settings, snug_error *error) {
-    text_step step = {.kind = STEP_PREPEND, .scheme = PREFIX_ALWAYS};
+static snug_status read_prepend(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    TextStep step = {.kind = STEP_PREPEND, .scheme = PREFIX_ALWAYS};
     TRY(tokenizer_read_text(settings, "prepend", &step.text, error));
-    return pipeline_add(&loading->steps, step, error);
+    return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
-static snug_status read_replace(tokenizer *loading, const value *settings, snug_error *error) {
-    text_step step = {.kind = STEP_REPLACE};
+static snug_status read_replace(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    TextStep step = {.kind = STEP_REPLACE};
     TRY(tokenizer_read_text(settings, "content", &step.text, error));
-    return add_with_pattern(loading, settings, step, error);
+    return add_with_pattern(tokenizer, settings, step, error);
 }
 
-static snug_status read_strip(tokenizer *loading, const value *settings, snug_error *error) {
-    const text_step step = {.kind = STEP_STRIP,
-                            .strip_left = value_flag(settings, "strip_left", true),
-                            .strip_right = value_flag(settings, "strip_right", true)};
-    return pipeline_add(&loading->steps, step, error);
+static snug_status read_strip(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    const TextStep step = {.kind = STEP_STRIP,
+                           .strip_left = value_flag(settings, "strip_left", true),
+                           .strip_right = value_flag(settings, "strip_right", true)};
+    return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
-static snug_status read_byte_level(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status read_byte_level(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     if (value_flag(settings, "add_prefix_space", true)) {
-        TRY(pipeline_add_prefix(&loading->steps, text_of(" "), PREFIX_ALWAYS, error));
+        TRY(pipeline_add_prefix(&tokenizer->pipeline, text_of(" "), PREFIX_ALWAYS, error));
     }
     if (value_flag(settings, "use_regex", true)) {
-        TRY(pipeline_add_split(&loading->steps, GPT2_PATTERN, error));
+        TRY(pipeline_add_split(&tokenizer->pipeline, GPT2_PATTERN, error));
     }
-    loading->byte_level = true;
-    return pipeline_add(&loading->steps, (text_step){.kind = STEP_BYTE_ALPHABET}, error);
+    tokenizer->byte_level = true;
+    return pipeline_add(&tokenizer->pipeline, (TextStep){.kind = STEP_BYTE_ALPHABET}, error);
 }
 
-static snug_status read_split(tokenizer *loading, const value *settings, snug_error *error) {
-    text_step step = {.kind = STEP_SPLIT, .invert = value_flag(settings, "invert", false)};
+static snug_status read_split(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    TextStep step = {.kind = STEP_SPLIT, .invert = value_flag(settings, "invert", false)};
     TRY(read_behavior(settings, &step, error));
-    return add_with_pattern(loading, settings, step, error);
+    return add_with_pattern(tokenizer, settings, step, error);
 }
 
-static snug_status add_split_at(tokenizer *loading, bool (*is_member)(int32_t),
-                                split_behavior behavior, snug_error *error) {
-    const text_step step = {
-        .kind = STEP_SPLIT, .wanted.is_member = is_member, .behavior = behavior};
-    return pipeline_add(&loading->steps, step, error);
+static snug_status add_split_at(Tokenizer *tokenizer, bool (*is_member)(int32_t),
+                                SplitBehavior behavior, snug_error *error) {
+    const TextStep step = {.kind = STEP_SPLIT, .wanted.is_member = is_member, .behavior = behavior};
+    return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
-static snug_status read_digits(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status read_digits(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     const bool individual = value_flag(settings, "individual_digits", false);
-    return add_split_at(loading, unicode_is_digit, individual ? SPLIT_ISOLATED : SPLIT_CONTIGUOUS,
+    return add_split_at(tokenizer, unicode_is_digit, individual ? SPLIT_ISOLATED : SPLIT_CONTIGUOUS,
                         error);
 }
 
-static snug_status read_punctuation(tokenizer *loading, const value *settings, snug_error *error) {
-    text_step step;
+static snug_status read_punctuation(Tokenizer *tokenizer, const Value *settings,
+                                    snug_error *error) {
+    TextStep step;
     TRY(read_behavior(settings, &step, error));
-    return add_split_at(loading, unicode_is_punctuation, step.behavior, error);
+    return add_split_at(tokenizer, unicode_is_punctuation, step.behavior, error);
 }
 
-static snug_status read_whitespace_split(tokenizer *loading, const value *settings,
+static snug_status read_whitespace_split(Tokenizer *tokenizer, const Value *settings,
                                          snug_error *error) {
     (void)settings;
-    return add_split_at(loading, unicode_is_space, SPLIT_REMOVED, error);
+    return add_split_at(tokenizer, unicode_is_space, SPLIT_REMOVED, error);
 }
 
-static snug_status read_whitespace(tokenizer *loading, const value *settings, snug_error *error) {
-    TRY(read_whitespace_split(loading, settings, error));
-    return add_split_at(loading, unicode_is_word, SPLIT_CONTIGUOUS, error);
+static snug_status read_whitespace(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    TRY(read_whitespace_split(tokenizer, settings, error));
+    return add_split_at(tokenizer, unicode_is_word, SPLIT_CONTIGUOUS, error);
 }
 
-static snug_status read_metaspace_scheme(const value *settings, prefix_scheme *scheme,
+static snug_status read_metaspace_scheme(const Value *settings, PrefixScheme *scheme,
                                          snug_error *error) {
     if (!value_is_string(value_get(settings, "replacement"), SPACE_MARK)) {
         return FAIL(error, SNUG_BAD_MODEL, "only the replacement " SPACE_MARK " is supported");
@@ -154,28 +155,28 @@ static snug_status read_metaspace_scheme(const value *settings, prefix_scheme *s
     unsigned choice = PREFIX_ALWAYS;
     TRY(tokenizer_read_choice(settings, "prepend_scheme", prefix_scheme_names,
                               COUNT_OF(prefix_scheme_names), &choice, error));
-    *scheme = value_flag(settings, "add_prefix_space", true) ? (prefix_scheme)choice : PREFIX_NEVER;
+    *scheme = value_flag(settings, "add_prefix_space", true) ? (PrefixScheme)choice : PREFIX_NEVER;
     return SNUG_OK;
 }
 
-static snug_status read_metaspace(tokenizer *loading, const value *settings, snug_error *error) {
-    const text_view mark = text_of(SPACE_MARK);
-    const text_step replace = {.kind = STEP_REPLACE, .wanted.literal = text_of(" "), .text = mark};
-    const text_step split = {
+static snug_status read_metaspace(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    const TextView mark = text_of(SPACE_MARK);
+    const TextStep replace = {.kind = STEP_REPLACE, .wanted.literal = text_of(" "), .text = mark};
+    const TextStep split = {
         .kind = STEP_SPLIT, .wanted.literal = mark, .behavior = SPLIT_MERGED_WITH_NEXT};
-    prefix_scheme scheme;
+    PrefixScheme scheme;
     TRY(read_metaspace_scheme(settings, &scheme, error));
-    TRY(pipeline_add(&loading->steps, replace, error));
-    TRY(pipeline_add_prefix(&loading->steps, mark, scheme, error));
-    loading->marks_spaces = true;
-    return value_flag(settings, "split", true) ? pipeline_add(&loading->steps, split, error)
+    TRY(pipeline_add(&tokenizer->pipeline, replace, error));
+    TRY(pipeline_add_prefix(&tokenizer->pipeline, mark, scheme, error));
+    tokenizer->marks_spaces = true;
+    return value_flag(settings, "split", true) ? pipeline_add(&tokenizer->pipeline, split, error)
                                                : SNUG_OK;
 }
 
-static snug_status add_to_frame(tokenizer *loading, token_frame *frame, const value *item,
+static snug_status add_to_frame(Tokenizer *tokenizer, TokenFrame *frame, const Value *item,
                                 snug_error *error) {
     int64_t id;
-    if (!value_as_integer(item, &id) || id < 0 || id >= loading->model.table.count) {
+    if (!value_as_integer(item, &id) || id < 0 || id >= tokenizer->model.table.count) {
         return FAIL(error, SNUG_BAD_MODEL, "it adds a token that is not in the vocabulary");
     }
     if (frame->count == MAX_FRAME_TOKENS) {
@@ -186,18 +187,18 @@ static snug_status add_to_frame(tokenizer *loading, token_frame *frame, const va
     return SNUG_OK;
 }
 
-static snug_status claim_frames(tokenizer *loading, snug_error *error) {
-    if (loading->has_template) {
+static snug_status claim_frames(Tokenizer *tokenizer, snug_error *error) {
+    if (tokenizer->has_template) {
         return FAIL(error, SNUG_BAD_MODEL, "only one post-processor may add tokens");
     }
-    loading->has_template = true;
+    tokenizer->has_template = true;
     return SNUG_OK;
 }
 
-static snug_status read_template(tokenizer *loading, const value *settings, snug_error *error) {
-    const value *parts = value_get(settings, "single");
+static snug_status read_template(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    const Value *parts = value_get(settings, "single");
     unsigned texts = 0;
-    TRY(claim_frames(loading, error));
+    TRY(claim_frames(tokenizer, error));
     for (uint32_t i = 0; i < value_array_length(parts); i++) {
         if (value_get(&parts->items[i], "Sequence") != NULL) {
             texts++;
@@ -205,12 +206,12 @@ static snug_status read_template(tokenizer *loading, const value *settings, snug
         }
         const char *name =
             value_text(value_get(value_get(&parts->items[i], "SpecialToken"), "id")).data;
-        const value *ids = value_get(value_get(value_get(settings, "special_tokens"), name), "ids");
+        const Value *ids = value_get(value_get(value_get(settings, "special_tokens"), name), "ids");
         if (value_array_length(ids) == 0) {
             return FAIL(error, SNUG_BAD_MODEL, "it gives no id for \"%.80s\"", name);
         }
         for (uint32_t j = 0; j < ids->count; j++) {
-            TRY(add_to_frame(loading, texts == 0 ? &loading->before : &loading->after,
+            TRY(add_to_frame(tokenizer, texts == 0 ? &tokenizer->before : &tokenizer->after,
                              &ids->items[j], error));
         }
     }
@@ -218,56 +219,59 @@ static snug_status read_template(tokenizer *loading, const value *settings, snug
 }
 
 /* RoBERTa's and BERT's: "cls" and "sep" are each a spelling and an id. */
-static snug_status read_cls_and_sep(tokenizer *loading, const value *settings, snug_error *error) {
-    const value *cls = value_get(settings, "cls"), *sep = value_get(settings, "sep");
-    TRY(claim_frames(loading, error));
-    TRY(add_to_frame(loading, &loading->before,
+static snug_status read_cls_and_sep(Tokenizer *tokenizer, const Value *settings,
+                                    snug_error *error) {
+    const Value *cls = value_get(settings, "cls"), *sep = value_get(settings, "sep");
+    TRY(claim_frames(tokenizer, error));
+    TRY(add_to_frame(tokenizer, &tokenizer->before,
                      value_array_length(cls) == 2 ? &cls->items[1] : NULL, error));
-    return add_to_frame(loading, &loading->after,
+    return add_to_frame(tokenizer, &tokenizer->after,
                         value_array_length(sep) == 2 ? &sep->items[1] : NULL, error);
 }
 
-static snug_status decode_byte_level(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status decode_byte_level(Tokenizer *tokenizer, const Value *settings,
+                                     snug_error *error) {
     (void)settings;
     (void)error;
-    loading->byte_level = true;
+    tokenizer->byte_level = true;
     return SNUG_OK;
 }
 
-static snug_status decode_metaspace(tokenizer *loading, const value *settings, snug_error *error) {
-    prefix_scheme scheme;
+static snug_status decode_metaspace(Tokenizer *tokenizer, const Value *settings,
+                                    snug_error *error) {
+    PrefixScheme scheme;
     TRY(read_metaspace_scheme(settings, &scheme, error));
-    loading->marks_spaces = true;
-    loading->drops_first_space = scheme != PREFIX_NEVER;
+    tokenizer->marks_spaces = true;
+    tokenizer->drops_first_space = scheme != PREFIX_NEVER;
     return SNUG_OK;
 }
 
-static snug_status decode_replace(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status decode_replace(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     if (!value_is_string(value_get(value_get(settings, "pattern"), "String"), SPACE_MARK) ||
         !value_is_string(value_get(settings, "content"), " ")) {
         return FAIL(error, SNUG_BAD_MODEL, "only replacing " SPACE_MARK " by a space is supported");
     }
-    loading->marks_spaces = true;
+    tokenizer->marks_spaces = true;
     return SNUG_OK;
 }
 
-static snug_status decode_strip(tokenizer *loading, const value *settings, snug_error *error) {
+static snug_status decode_strip(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     int64_t start, stop;
     if (!value_is_string(value_get(settings, "content"), " ") ||
         !value_as_integer(value_get(settings, "start"), &start) || start < 0 || start > 1 ||
         !value_as_integer(value_get(settings, "stop"), &stop) || stop != 0) {
         return FAIL(error, SNUG_BAD_MODEL, "only stripping one leading space is supported");
     }
-    loading->drops_first_space = start == 1;
+    tokenizer->drops_first_space = start == 1;
     return SNUG_OK;
 }
 
-static const component normalizers[] = {
+static const Component normalizers[] = {
     {"NFC", read_normal_form},  {"NFD", read_normal_form},     {"NFKC", read_normal_form},
     {"NFKD", read_normal_form}, {"Lowercase", read_lowercase}, {"Prepend", read_prepend},
     {"Replace", read_replace},  {"Strip", read_strip},
 };
-static const component pre_tokenizers[] = {
+static const Component pre_tokenizers[] = {
     {"ByteLevel", read_byte_level},
     {"Split", read_split},
     {"Digits", read_digits},
@@ -276,32 +280,32 @@ static const component pre_tokenizers[] = {
     {"Whitespace", read_whitespace},
     {"WhitespaceSplit", read_whitespace_split},
 };
-static const component post_processors[] = {
+static const Component post_processors[] = {
     {"ByteLevel", NULL},
     {"TemplateProcessing", read_template},
     {"RobertaProcessing", read_cls_and_sep},
     {"BertProcessing", read_cls_and_sep},
 };
-static const component decoders[] = {
+static const Component decoders[] = {
     {"ByteLevel", decode_byte_level}, {"Metaspace", decode_metaspace}, {"Replace", decode_replace},
     {"Strip", decode_strip},          {"ByteFallback", NULL},          {"Fuse", NULL},
 };
 
-static snug_status read_component(tokenizer *loading, const component_family *family,
-                                  const value *settings, snug_error *error) {
+static snug_status read_component(Tokenizer *tokenizer, const ComponentFamily *family,
+                                  const Value *settings, snug_error *error) {
     const char *type = value_text(value_get(settings, "type")).data;
-    const value *list = value_get(settings, family->list_key);
+    const Value *list = value_get(settings, family->list_key);
     if (strcmp(type, "Sequence") == 0 && list != NULL && list->kind == VALUE_ARRAY) {
         for (uint32_t i = 0; i < list->count; i++) {
-            TRY(read_component(loading, family, &list->items[i], error));
+            TRY(read_component(tokenizer, family, &list->items[i], error));
         }
         return SNUG_OK;
     }
-    for (const component *known = family->members; known < family->members + family->count;
+    for (const Component *known = family->members; known < family->members + family->count;
          known++) {
         if (strcmp(type, known->type) == 0) {
             const snug_status status =
-                known->read != NULL ? known->read(loading, settings, error) : SNUG_OK;
+                known->read != NULL ? known->read(tokenizer, settings, error) : SNUG_OK;
             if (status != SNUG_OK) {
                 error_prefix(error, "the %s %s", family->key, type);
             }
@@ -311,20 +315,20 @@ static snug_status read_component(tokenizer *loading, const component_family *fa
     return FAIL(error, SNUG_BAD_MODEL, "the %s \"%.80s\" is not supported", family->key, type);
 }
 
-snug_status tokenizer_read_components(tokenizer *loading, const value *root, snug_error *error) {
-    static const component_family families[] = {
+snug_status tokenizer_read_components(Tokenizer *tokenizer, const Value *root, snug_error *error) {
+    static const ComponentFamily families[] = {
         {"normalizer", "normalizers", normalizers, COUNT_OF(normalizers)},
         {"pre_tokenizer", "pretokenizers", pre_tokenizers, COUNT_OF(pre_tokenizers)},
         {"post_processor", "processors", post_processors, COUNT_OF(post_processors)},
         {"decoder", "decoders", decoders, COUNT_OF(decoders)},
     };
     for (size_t i = 0; i < COUNT_OF(families); i++) {
-        const value *settings = value_get(root, families[i].key);
+        const Value *settings = value_get(root, families[i].key);
         if (settings != NULL) {
-            TRY(read_component(loading, &families[i], settings, error));
+            TRY(read_component(tokenizer, &families[i], settings, error));
         }
         if (families[i].members == normalizers) {
-            TRY(tokenizer_end_normalizers(loading, error));
+            TRY(tokenizer_end_normalizers(tokenizer, error));
         }
     }
     return SNUG_OK;

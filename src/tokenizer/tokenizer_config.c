@@ -6,16 +6,16 @@
 #include <stdlib.h>
 
 /* A token is written as its spelling, or as an object that has it as "content". */
-static text_view content_of(const value *description) {
-    const value *content = value_get(description, "content");
+static TextView content_of(const Value *description) {
+    const Value *content = value_get(description, "content");
     return value_text(content != NULL ? content : description);
 }
 
-static void mark_added(tokenizer *loading, int32_t id, const value *description, bool special) {
-    token_entry *entry = token_table_entry(&loading->model.table, id);
+static void mark_added(Tokenizer *tokenizer, int32_t id, const Value *description, bool special) {
+    TokenEntry *entry = token_table_entry(&tokenizer->model.table, id);
     /* With SentencePiece, transformers cuts out all added tokens before anything is normalised. */
     const bool normalized =
-        !loading->model.by_score && value_flag(description, "normalized", !special);
+        !tokenizer->model.by_score && value_flag(description, "normalized", !special);
     entry->match = (normalized ? MATCH_NORMALIZED : MATCH_RAW) |
                    (value_flag(description, "lstrip", false) ? MATCH_STRIP_LEFT : 0) |
                    (value_flag(description, "rstrip", false) ? MATCH_STRIP_RIGHT : 0) |
@@ -26,29 +26,29 @@ static void mark_added(tokenizer *loading, int32_t id, const value *description,
 }
 
 /* A spelling that the vocabulary has keeps its id there. */
-static snug_status add_token(tokenizer *loading, int64_t id, text_view content,
-                             const value *description, snug_error *error) {
-    token_table *table = &loading->model.table;
+static snug_status add_token(Tokenizer *tokenizer, int64_t id, TextView content,
+                             const Value *description, snug_error *error) {
+    TokenTable *table = &tokenizer->model.table;
     if (content.length == 0) {
         return SNUG_OK;
     }
     if (token_table_find(table, content) < 0) {
         TRY(token_table_set(table, id, content, TOKEN_USER_DEFINED, error));
     }
-    mark_added(loading, token_table_find(table, content), description,
+    mark_added(tokenizer, token_table_find(table, content), description,
                value_flag(description, "special", false));
     return SNUG_OK;
 }
 
-snug_status tokenizer_add_described(tokenizer *loading, int64_t id, const value *description,
+snug_status tokenizer_add_described(Tokenizer *tokenizer, int64_t id, const Value *description,
                                     snug_error *error) {
     if (value_as_string(value_get(description, "content")) == NULL) {
         return FAIL(error, SNUG_BAD_MODEL, "the added token %lld has no content", (long long)id);
     }
-    return add_token(loading, id, content_of(description), description, error);
+    return add_token(tokenizer, id, content_of(description), description, error);
 }
 
-static snug_status add_by_id(tokenizer *loading, const value *tokens, snug_error *error) {
+static snug_status add_by_id(Tokenizer *tokenizer, const Value *tokens, snug_error *error) {
     for (uint32_t i = 0; tokens != NULL && tokens->kind == VALUE_OBJECT && i < tokens->count; i++) {
         const char *key = tokens->items[i].key;
         char *end;
@@ -56,100 +56,100 @@ static snug_status add_by_id(tokenizer *loading, const value *tokens, snug_error
         if (end == key || *end != '\0') {
             return FAIL(error, SNUG_BAD_MODEL, "an added token has the id \"%.80s\"", key);
         }
-        TRY(tokenizer_add_described(loading, id, &tokens->items[i], error));
+        TRY(tokenizer_add_described(tokenizer, id, &tokens->items[i], error));
     }
     return SNUG_OK;
 }
 
-static bool is_added(const token_table *table, int32_t id) {
+static bool is_added(const TokenTable *table, int32_t id) {
     return id >= 0 && (token_table_entry(table, id)->match & (MATCH_RAW | MATCH_NORMALIZED)) != 0;
 }
 
-static snug_status add_by_spelling(tokenizer *loading, const value *tokens, snug_error *error) {
-    const token_table *table = &loading->model.table;
+static snug_status add_by_spelling(Tokenizer *tokenizer, const Value *tokens, snug_error *error) {
+    const TokenTable *table = &tokenizer->model.table;
     for (uint32_t i = 0; tokens != NULL && i < tokens->count; i++) {
-        const text_view content = text_of(tokens->items[i].key);
+        const TextView content = text_of(tokens->items[i].key);
         int64_t id = -1;
         (void)value_as_integer(&tokens->items[i], &id);
         if (!is_added(table, token_table_find(table, content))) {
-            TRY(add_token(loading, id, content, NULL, error));
+            TRY(add_token(tokenizer, id, content, NULL, error));
         }
     }
     return SNUG_OK;
 }
 
 /* Returns the token's id, or -1 if the vocabulary lacks it, as it does an empty spelling. */
-static int32_t mark_special(tokenizer *loading, const value *description) {
-    const token_table *table = &loading->model.table;
+static int32_t mark_special(Tokenizer *tokenizer, const Value *description) {
+    const TokenTable *table = &tokenizer->model.table;
     const int32_t id = token_table_find(table, content_of(description));
     if (is_added(table, id)) {
-        token_entry *entry = token_table_entry(table, id);
+        TokenEntry *entry = token_table_entry(table, id);
         entry->type = token_is_special(entry) ? entry->type : TOKEN_CONTROL;
     } else if (id >= 0) {
-        mark_added(loading, id, description, true);
+        mark_added(tokenizer, id, description, true);
     }
     return id;
 }
 
-static void name_special_tokens(tokenizer *loading, const value *names) {
+static void name_special_tokens(Tokenizer *tokenizer, const Value *names) {
     const struct {
         const char *key;
         int32_t *id;
     } roles[] = {
-        {"bos_token", &loading->bos},
-        {"eos_token", &loading->eos},
-        {"pad_token", &loading->padding},
+        {"bos_token", &tokenizer->bos},
+        {"eos_token", &tokenizer->eos},
+        {"pad_token", &tokenizer->padding},
         {"unk_token", NULL},
         {"sep_token", NULL},
         {"cls_token", NULL},
         {"mask_token", NULL},
     };
     for (size_t i = 0; i < COUNT_OF(roles); i++) {
-        const int32_t id = mark_special(loading, value_get(names, roles[i].key));
+        const int32_t id = mark_special(tokenizer, value_get(names, roles[i].key));
         if (id >= 0 && roles[i].id != NULL) {
             *roles[i].id = id;
         }
     }
     static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        const value *list = value_get(names, lists[i]);
+        const Value *list = value_get(names, lists[i]);
         for (uint32_t j = 0; j < value_array_length(list); j++) {
-            mark_special(loading, &list->items[j]);
+            mark_special(tokenizer, &list->items[j]);
         }
     }
 }
 
-static void choose_frames(tokenizer *loading, const tokenizer_files *files) {
-    if (loading->has_template) {
-        if (loading->bos < 0 && loading->before.count > 0) {
-            loading->bos = loading->before.ids[0];
+static void choose_frames(Tokenizer *tokenizer, const TokenizerFiles *files) {
+    if (tokenizer->has_template) {
+        if (tokenizer->bos < 0 && tokenizer->before.count > 0) {
+            tokenizer->bos = tokenizer->before.ids[0];
         }
         return;
     }
     const bool is_baichuan =
         value_is_string(value_get(files->model_config, "model_type"), "baichuan");
     tokenizer_set_frames(
-        loading,
-        value_flag(files->config, "add_bos_token", loading->model.by_score && !is_baichuan),
+        tokenizer,
+        value_flag(files->config, "add_bos_token", tokenizer->model.by_score && !is_baichuan),
         value_flag(files->config, "add_eos_token", false));
 }
 
 /* As in transformers, the two older files count only without an added_tokens_decoder. */
-snug_status tokenizer_read_config(tokenizer *loading, tokenizer_files *files, snug_error *error) {
-    const value *by_id = value_get(files->config, "added_tokens_decoder");
-    const value *by_spelling = NULL, *names = NULL;
+snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
+    const Value *by_id = value_get(files->config, "added_tokens_decoder");
+    const Value *by_spelling = NULL, *names = NULL;
     if (by_id == NULL) {
-        TRY(json_read_named(&files->memory, files->home, "added_tokens.json", NULL, &by_spelling,
+        TRY(json_read_named(&files->arena, files->folder, "added_tokens.json", NULL, &by_spelling,
                             error));
-        TRY(json_read_named(&files->memory, files->home, "special_tokens_map.json", NULL, &names,
+        TRY(json_read_named(&files->arena, files->folder, "special_tokens_map.json", NULL, &names,
                             error));
     }
-    TRY(tokenizer_blame(files->home, "tokenizer_config.json", add_by_id(loading, by_id, error),
+    TRY(tokenizer_blame(files->folder, "tokenizer_config.json", add_by_id(tokenizer, by_id, error),
                         error));
-    TRY(tokenizer_blame(files->home, "added_tokens.json",
-                        add_by_spelling(loading, by_spelling, error), error));
-    name_special_tokens(loading, files->config);
-    name_special_tokens(loading, names);
-    choose_frames(loading, files);
+    TRY(tokenizer_blame(files->folder, "added_tokens.json",
+                        add_by_spelling(tokenizer, by_spelling, error), error));
+    name_special_tokens(tokenizer, files->config);
+    name_special_tokens(tokenizer, names);
+    choose_frames(tokenizer, files);
     return SNUG_OK;
 }

@@ -2,15 +2,15 @@
 #include "base/size.h"
 #include "tokenizer/tokenizer_parts.h"
 
-typedef struct word_encoder {
-    const bpe_model *model;
-    bpe_scratch scratch;
-    buffer *ids;
+typedef struct WordEncoder {
+    const BpeModel *model;
+    BpeScratch scratch;
+    Buffer *ids;
     const uint8_t *barred_marks;
-} word_encoder;
+} WordEncoder;
 
 /* A few vocabularies can merge their way to an added token. */
-static bool made_barred_token(const word_encoder *encoder, size_t from_byte) {
+static bool made_barred_token(const WordEncoder *encoder, size_t from_byte) {
     const int32_t *ids = encoder->ids->data;
     const size_t count = encoder->barred_marks != NULL ? encoder->ids->size / sizeof *ids : 0;
     for (size_t i = from_byte / sizeof *ids; i < count; i++) {
@@ -21,7 +21,7 @@ static bool made_barred_token(const word_encoder *encoder, size_t from_byte) {
     return false;
 }
 
-static bool encode_characters(word_encoder *encoder, text_view word) {
+static bool encode_characters(WordEncoder *encoder, TextView word) {
     bool fits = true;
     for (size_t at = 0, end; fits && at < word.length; at = end) {
         end = at + utf8_read(word.data + at, word.length - at).length;
@@ -31,8 +31,8 @@ static bool encode_characters(word_encoder *encoder, text_view word) {
     return fits;
 }
 
-static snug_status encode_word(void *user, text_view word, snug_error *error) {
-    word_encoder *encoder = user;
+static snug_status encode_word(void *user, TextView word, snug_error *error) {
+    WordEncoder *encoder = user;
     if (word.length > INT32_MAX) {
         return FAIL(error, SNUG_BAD_USAGE, "the text has %s in one piece; the limit is 2 GiB",
                     size_format(word.length).text);
@@ -43,55 +43,55 @@ static snug_status encode_word(void *user, text_view word, snug_error *error) {
         encoder->ids->size = size_before;
         fits = encode_characters(encoder, word);
     }
-    return fits ? SNUG_OK : FAIL_MEMORY(encoder->ids->book, "tokenizing", error);
+    return fits ? SNUG_OK : FAIL_MEMORY(encoder->ids->ledger, "tokenizing", error);
 }
 
-snug_status tokenizer_encode_filtered(const tokenizer *vocabulary, text_view text,
-                                      pipeline_output output, snug_error *error) {
-    const buffer empty = {.book = output.ids->book};
-    word_encoder encoder = {
-        &vocabulary->model, {empty, empty}, output.ids, output.late_filter.barred_marks};
+snug_status tokenizer_encode_filtered(const Tokenizer *tokenizer, TextView text,
+                                      PipelineOutput output, snug_error *error) {
+    const Buffer empty = {.ledger = output.ids->ledger};
+    WordEncoder encoder = {
+        &tokenizer->model, {empty, empty}, output.ids, output.late_filter.barred_marks};
     output.word = encode_word;
     output.user = &encoder;
     const snug_status status =
-        pipeline_run(&vocabulary->steps, 0, vocabulary->steps.count, text, &output, error);
+        pipeline_run(&tokenizer->pipeline, 0, tokenizer->pipeline.count, text, &output, error);
     buffer_release(&encoder.scratch.symbols);
     buffer_release(&encoder.scratch.tree);
     return status;
 }
 
-static snug_status encode_text(const tokenizer *vocabulary, text_view text, bool with_special,
-                               buffer *ids, snug_error *error) {
-    buffer repaired = {.book = ids->book};
-    const added_filter filter = {.with_special = with_special};
-    const pipeline_output output = {.ids = ids, .first_filter = filter, .late_filter = filter};
+static snug_status encode_text(const Tokenizer *tokenizer, TextView text, bool with_special,
+                               Buffer *ids, snug_error *error) {
+    Buffer repaired = {.ledger = ids->ledger};
+    const AddedFilter filter = {.with_special = with_special};
+    const PipelineOutput output = {.ids = ids, .first_filter = filter, .late_filter = filter};
     snug_status status = SNUG_OK;
     if (!utf8_is_valid(text)) {
         if (!unicode_repair(text, &repaired)) {
-            status = FAIL_MEMORY(ids->book, "tokenizing", error);
+            status = FAIL_MEMORY(ids->ledger, "tokenizing", error);
         }
         text = buffer_text(&repaired);
     }
     if (status == SNUG_OK) {
-        status = tokenizer_encode_filtered(vocabulary, text, output, error);
+        status = tokenizer_encode_filtered(tokenizer, text, output, error);
     }
     buffer_release(&repaired);
     return status;
 }
 
-static snug_status append_frame(const token_frame *frame, unsigned flags, buffer *ids,
+static snug_status append_frame(const TokenFrame *frame, unsigned flags, Buffer *ids,
                                 snug_error *error) {
     if ((flags & SNUG_TOKENIZE_NO_BOS) ||
         buffer_append(ids, frame->ids, frame->count * sizeof *frame->ids)) {
         return SNUG_OK;
     }
-    return FAIL_MEMORY(ids->book, "tokenizing", error);
+    return FAIL_MEMORY(ids->ledger, "tokenizing", error);
 }
 
-snug_status tokenizer_encode(const tokenizer *vocabulary, const char *text, size_t length,
-                             unsigned flags, buffer *tokens, snug_error *error) {
-    TRY(append_frame(&vocabulary->before, flags, tokens, error));
-    TRY(encode_text(vocabulary, (text_view){text, length}, !(flags & SNUG_TOKENIZE_NO_SPECIAL),
+snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
+                             unsigned flags, Buffer *tokens, snug_error *error) {
+    TRY(append_frame(&tokenizer->before, flags, tokens, error));
+    TRY(encode_text(tokenizer, (TextView){text, length}, !(flags & SNUG_TOKENIZE_NO_SPECIAL),
                     tokens, error));
-    return append_frame(&vocabulary->after, flags, tokens, error);
+    return append_frame(&tokenizer->after, flags, tokens, error);
 }

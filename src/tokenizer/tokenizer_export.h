@@ -6,14 +6,14 @@
 
 /* Builds an object whose members are the metadata entries to write, such as tokenizer.ggml.tokens
  * and tokenizer.chat_template. Store a lone integer as u32, an array of integers as i32 and one of
- * reals as f32. The object lives in `memory` and borrows nothing.
+ * reals as f32. The object lives in `arena` and borrows nothing.
  *
  * `rows` is the height of the model's embedding, to which the tokens are padded or cut.
- * Snug tokenizes with the result exactly as with `vocabulary`, which may be NULL. `*caveat` is
+ * Snug tokenizes with the result exactly as with `tokenizer`, which may be NULL. `*caveat` is
  * NULL, or a sentence for the user on what llama.cpp will do differently. A tokenizer that GGUF
  * cannot describe is SNUG_BAD_MODEL. */
-snug_status tokenizer_export(arena *memory, const checkpoint *source, const tokenizer *vocabulary,
-                             uint32_t rows, const value **metadata, const char **caveat,
+snug_status tokenizer_export(Arena *arena, const Checkpoint *checkpoint, const Tokenizer *tokenizer,
+                             uint32_t rows, const Value **metadata, const char **caveat,
                              snug_error *error);
 
 #endif

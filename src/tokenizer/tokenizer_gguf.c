@@ -9,19 +9,19 @@
 
 #define BAICHUAN_2_TOKENS 125696
 
-const token_keys token_lists[] = {
+const TokenKeys token_lists[] = {
     {GGML_KEY("tokens"), GGML_KEY("token_type"), GGML_KEY("scores")},
     {OWN_KEY("extra_tokens"), OWN_KEY("extra_token_type"), OWN_KEY("extra_scores")},
 };
 
 /* The table, and the id that an array's first item is about. */
-typedef struct array_target {
-    token_table *table;
+typedef struct ArrayTarget {
+    TokenTable *table;
     uint32_t first;
-} array_target;
+} ArrayTarget;
 
-static snug_status visit_token(void *user, uint32_t index, const value *item, snug_error *error) {
-    const array_target *target = user;
+static snug_status visit_token(void *user, uint32_t index, const Value *item, snug_error *error) {
+    const ArrayTarget *target = user;
     if (item->kind != VALUE_STRING) {
         return FAIL(error, SNUG_BAD_MODEL, "token %u is not a string", index);
     }
@@ -29,8 +29,8 @@ static snug_status visit_token(void *user, uint32_t index, const value *item, sn
                            error);
 }
 
-static snug_status visit_type(void *user, uint32_t index, const value *item, snug_error *error) {
-    const array_target *target = user;
+static snug_status visit_type(void *user, uint32_t index, const Value *item, snug_error *error) {
+    const ArrayTarget *target = user;
     int64_t type;
     if (!value_as_integer(item, &type) || type < TOKEN_ABSENT || type > TOKEN_BYTE) {
         return FAIL(error, SNUG_BAD_MODEL, "the type of token %u is not one of 0 to 6", index);
@@ -41,8 +41,8 @@ static snug_status visit_type(void *user, uint32_t index, const value *item, snu
     return SNUG_OK;
 }
 
-static snug_status visit_score(void *user, uint32_t index, const value *item, snug_error *error) {
-    const array_target *target = user;
+static snug_status visit_score(void *user, uint32_t index, const Value *item, snug_error *error) {
+    const ArrayTarget *target = user;
     double score;
     if (!value_as_real(item, &score)) {
         return FAIL(error, SNUG_BAD_MODEL, "the score of token %u is not a number", index);
@@ -51,21 +51,21 @@ static snug_status visit_score(void *user, uint32_t index, const value *item, sn
 }
 
 /* llama.cpp accepts merges of tokens that do not exist, so published files may have some. */
-static snug_status visit_merge(void *user, uint32_t index, const value *item, snug_error *error) {
-    const array_target *target = user;
+static snug_status visit_merge(void *user, uint32_t index, const Value *item, snug_error *error) {
+    const ArrayTarget *target = user;
     if (item->kind != VALUE_STRING) {
         return FAIL(error, SNUG_BAD_MODEL, "merge %u is not a string", index);
     }
-    text_view left, right;
+    TextView left, right;
     bool known;
     token_merge_parse(value_text(item), &left, &right);
     return token_table_add_merge(target->table, left, right, &known, error);
 }
 
-static snug_status read_array(tokenizer *loading, const value *metadata, const char *key,
-                              uint32_t first, uint32_t least, gguf_item_visitor *visit,
+static snug_status read_array(Tokenizer *tokenizer, const Value *metadata, const char *key,
+                              uint32_t first, uint32_t least, GgufItemVisitor *visit,
                               snug_error *error) {
-    const value *array = value_get(metadata, key);
+    const Value *array = value_get(metadata, key);
     if (array == NULL || (array->kind != VALUE_ARRAY && array->kind != VALUE_STORED_ARRAY)) {
         return FAIL(error, SNUG_BAD_MODEL, "the array %s is missing", key);
     }
@@ -73,33 +73,33 @@ static snug_status read_array(tokenizer *loading, const value *metadata, const c
         return FAIL(error, SNUG_BAD_MODEL, "%s has %u items, not %u to %d", key, array->count,
                     least, TOKEN_MAX_COUNT);
     }
-    array_target target = {&loading->model.table, first};
-    return gguf_visit_array(loading->book, array, visit, &target, error);
+    ArrayTarget target = {&tokenizer->model.table, first};
+    return gguf_visit_array(tokenizer->ledger, array, visit, &target, error);
 }
 
-static snug_status read_merges(tokenizer *loading, const value *metadata, snug_error *error) {
-    return read_array(loading, metadata, GGML_KEY("merges"), 0, 0, visit_merge, error);
+static snug_status read_merges(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
+    return read_array(tokenizer, metadata, GGML_KEY("merges"), 0, 0, visit_merge, error);
 }
 
 /* Appends a list's tokens to the table. */
-static snug_status read_tokens(tokenizer *loading, const value *metadata, const token_keys *keys,
+static snug_status read_tokens(Tokenizer *tokenizer, const Value *metadata, const TokenKeys *keys,
                                bool with_scores, snug_error *error) {
-    token_table *table = &loading->model.table;
+    TokenTable *table = &tokenizer->model.table;
     const uint32_t first = table->count;
-    TRY(read_array(loading, metadata, keys->tokens, first, 1, visit_token, error));
+    TRY(read_array(tokenizer, metadata, keys->tokens, first, 1, visit_token, error));
     const uint32_t count = table->count - first;
     if (value_get(metadata, keys->types) != NULL) {
-        TRY(read_array(loading, metadata, keys->types, first, count, visit_type, error));
+        TRY(read_array(tokenizer, metadata, keys->types, first, count, visit_type, error));
     }
     return with_scores
-               ? read_array(loading, metadata, keys->scores, first, count, visit_score, error)
+               ? read_array(tokenizer, metadata, keys->scores, first, count, visit_score, error)
                : SNUG_OK;
 }
 
 /* An id outside the vocabulary counts as absent. */
-static int32_t read_id(const tokenizer *loading, const value *metadata, const char *key,
+static int32_t read_id(const Tokenizer *tokenizer, const Value *metadata, const char *key,
                        int32_t if_absent) {
-    const int64_t count = loading->model.table.count;
+    const int64_t count = tokenizer->model.table.count;
     int64_t id;
     if (value_as_integer(value_get(metadata, key), &id) && id >= 0 && id < count) {
         return (int32_t)id;
@@ -107,74 +107,74 @@ static int32_t read_id(const tokenizer *loading, const value *metadata, const ch
     return if_absent < count ? if_absent : -1;
 }
 
-static void read_ids(tokenizer *loading, const value *metadata, int32_t usual_bos,
+static void read_ids(Tokenizer *tokenizer, const Value *metadata, int32_t usual_bos,
                      int32_t usual_eos, bool adds_bos) {
-    loading->bos = read_id(loading, metadata, GGML_KEY("bos_token_id"), usual_bos);
-    loading->eos = read_id(loading, metadata, GGML_KEY("eos_token_id"), usual_eos);
-    loading->padding = read_id(loading, metadata, GGML_KEY("padding_token_id"), -1);
-    tokenizer_set_frames(loading, value_flag(metadata, GGML_KEY("add_bos_token"), adds_bos),
+    tokenizer->bos = read_id(tokenizer, metadata, GGML_KEY("bos_token_id"), usual_bos);
+    tokenizer->eos = read_id(tokenizer, metadata, GGML_KEY("eos_token_id"), usual_eos);
+    tokenizer->padding = read_id(tokenizer, metadata, GGML_KEY("padding_token_id"), -1);
+    tokenizer_set_frames(tokenizer, value_flag(metadata, GGML_KEY("add_bos_token"), adds_bos),
                          value_flag(metadata, GGML_KEY("add_eos_token"), false));
 }
 
-static snug_status read_llama(tokenizer *loading, const value *metadata, snug_error *error) {
-    const uint32_t count = loading->model.table.count;
+static snug_status read_llama(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
+    const uint32_t count = tokenizer->model.table.count;
     const bool is_baichuan_2 =
         count == BAICHUAN_2_TOKENS &&
         value_is_string(value_get(metadata, "general.architecture"), "baichuan");
     const bool adds_space = value_flag(metadata, GGML_KEY("add_space_prefix"), !is_baichuan_2);
-    TRY(tokenizer_use_sentencepiece(loading, adds_space ? PREFIX_ALWAYS : PREFIX_NEVER, error));
-    loading->model.unknown = read_id(loading, metadata, GGML_KEY("unknown_token_id"), 0);
-    read_ids(loading, metadata, 1, 2, true);
+    TRY(tokenizer_use_sentencepiece(tokenizer, adds_space ? PREFIX_ALWAYS : PREFIX_NEVER, error));
+    tokenizer->model.unknown = read_id(tokenizer, metadata, GGML_KEY("unknown_token_id"), 0);
+    read_ids(tokenizer, metadata, 1, 2, true);
     return SNUG_OK;
 }
 
-static snug_status read_gpt2(tokenizer *loading, const value *metadata, snug_error *error) {
-    value inferred;
-    TRY(split_infer(loading->book, metadata, &inferred, error));
-    const text_view name =
+static snug_status read_gpt2(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
+    Value inferred;
+    TRY(split_infer(tokenizer->ledger, metadata, &inferred, error));
+    const TextView name =
         value_text(inferred.key != NULL ? &inferred : value_get(metadata, GGML_KEY("pre")));
-    const split_preset *preset = split_preset_find(name.length > 0 ? name.data : "default");
+    const SplitPreset *preset = split_preset_find(name.length > 0 ? name.data : "default");
     if (preset == NULL) {
         return FAIL(error, SNUG_BAD_MODEL, "the pre-tokenizer \"%.80s\" (%s) is not supported",
                     name.data, GGML_KEY("pre"));
     }
-    TRY(read_merges(loading, metadata, error));
-    TRY(tokenizer_end_normalizers(loading, error));
-    TRY(split_preset_apply(preset, &loading->steps, error));
-    loading->byte_level = true;
-    loading->model.ignore_merges = preset->ignore_merges;
+    TRY(read_merges(tokenizer, metadata, error));
+    TRY(tokenizer_end_normalizers(tokenizer, error));
+    TRY(split_preset_apply(preset, &tokenizer->pipeline, error));
+    tokenizer->byte_level = true;
+    tokenizer->model.ignore_merges = preset->ignore_merges;
     const int32_t llama3_bos =
-        token_table_find(&loading->model.table, text_of("<|begin_of_text|>"));
-    read_ids(loading, metadata, llama3_bos, -1, preset->adds_bos);
+        token_table_find(&tokenizer->model.table, text_of("<|begin_of_text|>"));
+    read_ids(tokenizer, metadata, llama3_bos, -1, preset->adds_bos);
     return SNUG_OK;
 }
 
 /* Merges over whole characters, with SentencePiece's spaces and byte tokens. */
-static snug_status read_gemma4(tokenizer *loading, const value *metadata, snug_error *error) {
-    const text_step spaces = {
+static snug_status read_gemma4(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
+    const TextStep spaces = {
         .kind = STEP_REPLACE, .wanted.literal = text_of(" "), .text = text_of(SPACE_MARK)};
-    TRY(read_merges(loading, metadata, error));
-    TRY(pipeline_add(&loading->steps, spaces, error));
-    TRY(tokenizer_end_normalizers(loading, error));
-    loading->marks_spaces = loading->model.byte_fallback = true;
-    read_ids(loading, metadata, -1, -1, true);
+    TRY(read_merges(tokenizer, metadata, error));
+    TRY(pipeline_add(&tokenizer->pipeline, spaces, error));
+    TRY(tokenizer_end_normalizers(tokenizer, error));
+    tokenizer->marks_spaces = tokenizer->model.byte_fallback = true;
+    read_ids(tokenizer, metadata, -1, -1, true);
     /* Early conversions say to add no BOS, which the model needs. */
-    tokenizer_set_frames(loading, true, loading->after.count > 0);
+    tokenizer_set_frames(tokenizer, true, tokenizer->after.count > 0);
     return SNUG_OK;
 }
 
 /* GGUF cannot say that a token swallows white space. Like llama.cpp, know Phi-3 by its name. */
-static bool strips_right(const char *model_name, text_view token) {
+static bool strips_right(const char *model_name, TextView token) {
     return (strcasestr(model_name, "phi-3") != NULL || strcasestr(model_name, "phi3") != NULL) &&
            !text_equals(token, text_of("<unk>")) && !text_equals(token, text_of("<s>")) &&
            !text_equals(token, text_of("<|endoftext|>"));
 }
 
-static void mark_added_tokens(token_table *table, const value *metadata) {
+static void mark_added_tokens(TokenTable *table, const Value *metadata) {
     const char *model_name = value_text(value_get(metadata, "general.name")).data;
     end_tokens_mark(table);
     for (int32_t id = 0; id < (int32_t)table->count; id++) {
-        token_entry *entry = token_table_entry(table, id);
+        TokenEntry *entry = token_table_entry(table, id);
         if (token_is_special(entry) || entry->type == TOKEN_USER_DEFINED) {
             const bool strips = strips_right(model_name, token_table_text(table, id));
             entry->match = MATCH_RAW | (strips ? MATCH_STRIP_RIGHT : 0);
@@ -183,31 +183,31 @@ static void mark_added_tokens(token_table *table, const value *metadata) {
 }
 
 /* A file from `snug convert` leaves nothing to defaults or to spellings. */
-static snug_status read_with_rules(tokenizer *loading, const value *metadata, snug_error *error) {
+static snug_status read_with_rules(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     const bool by_score = value_flag(metadata, OWN_KEY("by_score"), false);
-    TRY(read_tokens(loading, metadata, &token_lists[0], by_score, error));
+    TRY(read_tokens(tokenizer, metadata, &token_lists[0], by_score, error));
     if (value_get(metadata, token_lists[1].tokens) != NULL) {
-        TRY(read_tokens(loading, metadata, &token_lists[1], by_score, error));
+        TRY(read_tokens(tokenizer, metadata, &token_lists[1], by_score, error));
     }
-    TRY(token_table_index(&loading->model.table, error));
+    TRY(token_table_index(&tokenizer->model.table, error));
     if (!by_score) {
-        TRY(read_merges(loading, metadata, error));
+        TRY(read_merges(tokenizer, metadata, error));
     }
-    loading->model.unknown = read_id(loading, metadata, GGML_KEY("unknown_token_id"), -1);
-    read_ids(loading, metadata, -1, -1, false);
+    tokenizer->model.unknown = read_id(tokenizer, metadata, GGML_KEY("unknown_token_id"), -1);
+    read_ids(tokenizer, metadata, -1, -1, false);
     if (value_get(metadata, OWN_KEY("bos_token_id")) != NULL) {
-        loading->bos = read_id(loading, metadata, OWN_KEY("bos_token_id"), -1);
+        tokenizer->bos = read_id(tokenizer, metadata, OWN_KEY("bos_token_id"), -1);
     }
-    return tokenizer_rules_read(loading, metadata, error);
+    return tokenizer_rules_read(tokenizer, metadata, error);
 }
 
-snug_status tokenizer_read_gguf(tokenizer *loading, const value *metadata, snug_error *error) {
-    const value *model = value_get(metadata, GGML_KEY("model"));
+snug_status tokenizer_read_gguf(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
+    const Value *model = value_get(metadata, GGML_KEY("model"));
     if (model == NULL || value_is_string(model, "none") || value_is_string(model, "no_vocab")) {
         return SNUG_OK;
     }
     if (tokenizer_rules_apply_to(metadata)) {
-        return read_with_rules(loading, metadata, error);
+        return read_with_rules(tokenizer, metadata, error);
     }
     const bool is_llama = value_is_string(model, "llama");
     const bool is_gemma4 = value_is_string(model, "gemma4");
@@ -217,9 +217,11 @@ snug_status tokenizer_read_gguf(tokenizer *loading, const value *metadata, snug_
             "the kind \"%.80s\" (%s) is not supported; \"llama\", \"gpt2\" and \"gemma4\" are",
             value_text(model).data, GGML_KEY("model"));
     }
-    token_table *table = &loading->model.table;
-    TRY(read_tokens(loading, metadata, &token_lists[0], is_llama, error));
+    TokenTable *table = &tokenizer->model.table;
+    TRY(read_tokens(tokenizer, metadata, &token_lists[0], is_llama, error));
     TRY(token_table_index(table, error));
     mark_added_tokens(table, metadata);
-    return (is_llama ? read_llama : is_gemma4 ? read_gemma4 : read_gpt2)(loading, metadata, error);
+    return (is_llama    ? read_llama
+            : is_gemma4 ? read_gemma4
+                        : read_gpt2)(tokenizer, metadata, error);
 }

@@ -9,17 +9,17 @@
 
 enum { KEEP, VISIT_TOKENS, VISIT_MERGES, SKIP };
 
-typedef struct model_reader {
-    token_table *table;
-    const folder *home;
+typedef struct ModelReader {
+    TokenTable *table;
+    const Folder *folder;
     const char *name;
     bool indexed;
     bool merges_came_first; /* so that they take a second pass */
     bool is_second_pass;
-} model_reader;
+} ModelReader;
 
 static int claim_model(void *user, const char *const *keys, size_t depth) {
-    model_reader *reader = user;
+    ModelReader *reader = user;
     if (depth != 2 || keys[0] == NULL || keys[1] == NULL || strcmp(keys[0], "model") != 0) {
         return KEEP;
     }
@@ -39,7 +39,7 @@ static int claim_root(void *user, const char *const *keys, size_t depth) {
     return depth == 0 ? VISIT_TOKENS : KEEP;
 }
 
-static snug_status add_token(token_table *table, const value *member, size_t key_length,
+static snug_status add_token(TokenTable *table, const Value *member, size_t key_length,
                              snug_error *error) {
     int64_t id;
     if (!value_as_integer(member, &id)) {
@@ -50,17 +50,16 @@ static snug_status add_token(token_table *table, const value *member, size_t key
         return FAIL(error, SNUG_BAD_MODEL, "the token \"%.80s\" has id %lld, like another one",
                     member->key, (long long)id);
     }
-    return token_table_set(table, id, (text_view){member->key, key_length}, TOKEN_NORMAL, error);
+    return token_table_set(table, id, (TextView){member->key, key_length}, TOKEN_NORMAL, error);
 }
 
-static snug_status ensure_indexed(model_reader *reader, snug_error *error) {
+static snug_status ensure_indexed(ModelReader *reader, snug_error *error) {
     const bool was_indexed = reader->indexed;
     reader->indexed = true;
     return was_indexed ? SNUG_OK : token_table_index(reader->table, error);
 }
 
-static snug_status add_merge(token_table *table, text_view left, text_view right,
-                             snug_error *error) {
+static snug_status add_merge(TokenTable *table, TextView left, TextView right, snug_error *error) {
     bool known;
     TRY(token_table_add_merge(table, left, right, &known, error));
     if (!known) {
@@ -72,16 +71,16 @@ static snug_status add_merge(token_table *table, text_view left, text_view right
     return SNUG_OK;
 }
 
-static snug_status add_merge_line(token_table *table, text_view line, snug_error *error) {
+static snug_status add_merge_line(TokenTable *table, TextView line, snug_error *error) {
     if (text_starts_with(line, text_of("#version"))) {
         return SNUG_OK;
     }
-    text_view left, right;
+    TextView left, right;
     token_merge_parse(line, &left, &right);
     return add_merge(table, left, right, error);
 }
 
-static snug_status add_listed_merge(model_reader *reader, const value *merge, snug_error *error) {
+static snug_status add_listed_merge(ModelReader *reader, const Value *merge, snug_error *error) {
     TRY(ensure_indexed(reader, error));
     if (value_array_length(merge) == 2) {
         return add_merge(reader->table, value_text(&merge->items[0]), value_text(&merge->items[1]),
@@ -90,9 +89,9 @@ static snug_status add_listed_merge(model_reader *reader, const value *merge, sn
     return add_merge_line(reader->table, value_text(merge), error);
 }
 
-static snug_status visit_model(void *user, int tag, const value *child, size_t key_length,
+static snug_status visit_model(void *user, int tag, const Value *child, size_t key_length,
                                snug_error *error) {
-    model_reader *reader = user;
+    ModelReader *reader = user;
     /* Unigram's vocabulary is a list. Its name makes a better message, so pass over it here. */
     if (tag == SKIP || (tag == VISIT_TOKENS && child->key == NULL)) {
         return SNUG_OK;
@@ -100,16 +99,16 @@ static snug_status visit_model(void *user, int tag, const value *child, size_t k
     const snug_status status = tag == VISIT_TOKENS
                                    ? add_token(reader->table, child, key_length, error)
                                    : add_listed_merge(reader, child, error);
-    return tokenizer_blame(reader->home, reader->name, status, error);
+    return tokenizer_blame(reader->folder, reader->name, status, error);
 }
 
-static snug_status check_model(const value *model, const token_table *table, snug_error *error) {
-    const value *type = value_get(model, "type");
+static snug_status check_model(const Value *model, const TokenTable *table, snug_error *error) {
+    const Value *type = value_get(model, "type");
     if (type != NULL && !value_is_string(type, "BPE")) {
         return FAIL(error, SNUG_BAD_MODEL, "the model \"%.80s\" is not supported; only BPE is",
                     value_text(type).data);
     }
-    const value *merges = value_get(model, "merges");
+    const Value *merges = value_get(model, "merges");
     if (table->count == 0 || merges == NULL || merges->kind != VALUE_ARRAY) {
         return FAIL(error, SNUG_BAD_MODEL, "it has no BPE model with a vocab and merges");
     }
@@ -126,50 +125,50 @@ static snug_status check_model(const value *model, const token_table *table, snu
     return SNUG_OK;
 }
 
-static snug_status read_settings(tokenizer *loading, const value *root, snug_error *error) {
-    bpe_model *bpe = &loading->model;
-    const value *model = value_get(root, "model");
+static snug_status read_settings(Tokenizer *tokenizer, const Value *root, snug_error *error) {
+    BpeModel *bpe = &tokenizer->model;
+    const Value *model = value_get(root, "model");
     TRY(check_model(model, &bpe->table, error));
     bpe->ignore_merges = value_flag(model, "ignore_merges", false);
     bpe->byte_fallback = value_flag(model, "byte_fallback", false);
     bpe->fuse_unknown = value_flag(model, "fuse_unk", false);
     bpe->unknown = token_table_find(&bpe->table, value_text(value_get(model, "unk_token")));
-    const value *added = value_get(root, "added_tokens");
+    const Value *added = value_get(root, "added_tokens");
     for (uint32_t i = 0; i < value_array_length(added); i++) {
         int64_t id = -1;
         (void)value_as_integer(value_get(&added->items[i], "id"), &id);
-        TRY(tokenizer_add_described(loading, id, &added->items[i], error));
+        TRY(tokenizer_add_described(tokenizer, id, &added->items[i], error));
     }
-    return tokenizer_read_components(loading, root, error);
+    return tokenizer_read_components(tokenizer, root, error);
 }
 
-snug_status tokenizer_read_json(tokenizer *loading, tokenizer_files *files, snug_error *error) {
+snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
     const char *name = "tokenizer.json";
-    model_reader reader = {.table = &loading->model.table, .home = files->home, .name = name};
-    const json_visitor visitor = {claim_model, visit_model, &reader};
-    const value *root = NULL;
-    TRY(json_read_named(&files->memory, files->home, name, &visitor, &root, error));
+    ModelReader reader = {.table = &tokenizer->model.table, .folder = files->folder, .name = name};
+    const JsonVisitor visitor = {claim_model, visit_model, &reader};
+    const Value *root = NULL;
+    TRY(json_read_named(&files->arena, files->folder, name, &visitor, &root, error));
     if (root == NULL) {
         return SNUG_OK;
     }
     TRY(ensure_indexed(&reader, error));
     if (reader.merges_came_first) {
-        const value *again;
+        const Value *again;
         reader.is_second_pass = true;
-        TRY(json_read_named(&files->memory, files->home, name, &visitor, &again, error));
+        TRY(json_read_named(&files->arena, files->folder, name, &visitor, &again, error));
     }
-    return tokenizer_blame(files->home, name, read_settings(loading, root, error), error);
+    return tokenizer_blame(files->folder, name, read_settings(tokenizer, root, error), error);
 }
 
 static bool is_blank(char byte) {
     return byte == ' ' || byte == '\t' || byte == '\r';
 }
 
-static snug_status read_merge_lines(token_table *table, text_view text, snug_error *error) {
+static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error *error) {
     for (size_t at = 0, end; at < text.length; at = end + 1) {
         const char *newline = memchr(text.data + at, '\n', text.length - at);
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
-        text_view line = text_slice(text, at, end);
+        TextView line = text_slice(text, at, end);
         /* Byte-level tokens spell blanks otherwise, so these are an editor's. */
         while (line.length > 0 && is_blank(line.data[line.length - 1])) {
             line.length--;
@@ -182,61 +181,61 @@ static snug_status read_merge_lines(token_table *table, text_view text, snug_err
 }
 
 /* These two files do not say how text is split; the tokenizer's class does. */
-static snug_status add_steps_of_class(tokenizer *loading, const tokenizer_files *files,
+static snug_status add_steps_of_class(Tokenizer *tokenizer, const TokenizerFiles *files,
                                       snug_error *error) {
-    const text_view name = value_text(value_get(files->config, "tokenizer_class"));
-    const text_view model_type = value_text(value_get(files->model_config, "model_type"));
+    const TextView name = value_text(value_get(files->config, "tokenizer_class"));
+    const TextView model_type = value_text(value_get(files->model_config, "model_type"));
     const bool is_qwen = name.length > 0 ? text_starts_with(name, text_of("Qwen2Tokenizer"))
                                          : text_starts_with(model_type, text_of("qwen"));
     if (name.length > 0 && !is_qwen && !text_starts_with(name, text_of("GPT2Tokenizer")) &&
         !text_starts_with(name, text_of("CodeGenTokenizer"))) {
         return FAIL(error, SNUG_BAD_MODEL, "the class \"%.80s\" needs a tokenizer.json", name.data);
     }
-    pipeline *steps = &loading->steps;
+    Pipeline *pipeline = &tokenizer->pipeline;
     if (is_qwen) {
-        const text_step compose = {.kind = STEP_NORMAL_FORM, .form = NORMAL_FORM_COMPOSED};
-        TRY(pipeline_add(steps, compose, error));
+        const TextStep compose = {.kind = STEP_NORMAL_FORM, .form = NORMAL_FORM_COMPOSED};
+        TRY(pipeline_add(pipeline, compose, error));
     }
-    TRY(tokenizer_end_normalizers(loading, error));
+    TRY(tokenizer_end_normalizers(tokenizer, error));
     if (value_flag(files->config, "add_prefix_space", false)) {
-        TRY(pipeline_add_prefix(steps, text_of(" "), PREFIX_ALWAYS, error));
+        TRY(pipeline_add_prefix(pipeline, text_of(" "), PREFIX_ALWAYS, error));
     }
-    return split_preset_apply(split_preset_find(is_qwen ? "qwen2" : "gpt-2"), steps, error);
+    return split_preset_apply(split_preset_find(is_qwen ? "qwen2" : "gpt-2"), pipeline, error);
 }
 
-static snug_status read_merges(tokenizer *loading, tokenizer_files *files, snug_error *error) {
-    buffer merges = {.book = loading->book};
-    TRY(token_table_index(&loading->model.table, error));
-    snug_status status = whole_file_read_named(files->home, "merges.txt", true, &merges, error);
+static snug_status read_merges(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
+    Buffer merges = {.ledger = tokenizer->ledger};
+    TRY(token_table_index(&tokenizer->model.table, error));
+    snug_status status = whole_file_read_named(files->folder, "merges.txt", true, &merges, error);
     if (status == SNUG_OK) {
-        status = read_merge_lines(&loading->model.table, buffer_text(&merges), error);
+        status = read_merge_lines(&tokenizer->model.table, buffer_text(&merges), error);
     }
     buffer_release(&merges);
     TRY(status);
-    if (token_table_merge_count(&loading->model.table) == 0) {
+    if (token_table_merge_count(&tokenizer->model.table) == 0) {
         return FAIL(error, SNUG_BAD_MODEL, "it is missing or empty; download it again");
     }
     return SNUG_OK;
 }
 
-snug_status tokenizer_read_vocab_and_merges(tokenizer *loading, tokenizer_files *files,
+snug_status tokenizer_read_vocab_and_merges(Tokenizer *tokenizer, TokenizerFiles *files,
                                             snug_error *error) {
-    token_table *table = &loading->model.table;
-    model_reader reader = {.table = table, .home = files->home, .name = "vocab.json"};
-    const json_visitor visitor = {claim_root, visit_model, &reader};
-    const value *root = NULL;
-    TRY(json_read_named(&files->memory, files->home, reader.name, &visitor, &root, error));
+    TokenTable *table = &tokenizer->model.table;
+    ModelReader reader = {.table = table, .folder = files->folder, .name = "vocab.json"};
+    const JsonVisitor visitor = {claim_root, visit_model, &reader};
+    const Value *root = NULL;
+    TRY(json_read_named(&files->arena, files->folder, reader.name, &visitor, &root, error));
     if (root == NULL) {
         return SNUG_OK;
     }
-    TRY(tokenizer_blame(files->home, "merges.txt", read_merges(loading, files, error), error));
-    TRY(tokenizer_blame(files->home, reader.name, add_steps_of_class(loading, files, error),
+    TRY(tokenizer_blame(files->folder, "merges.txt", read_merges(tokenizer, files, error), error));
+    TRY(tokenizer_blame(files->folder, reader.name, add_steps_of_class(tokenizer, files, error),
                         error));
-    loading->byte_level = true;
-    loading->bos = loading->eos = token_table_find(table, text_of("<|endoftext|>"));
-    if (loading->eos >= 0) {
-        token_table_entry(table, loading->eos)->type = TOKEN_CONTROL;
-        token_table_entry(table, loading->eos)->match = MATCH_RAW;
+    tokenizer->byte_level = true;
+    tokenizer->bos = tokenizer->eos = token_table_find(table, text_of("<|endoftext|>"));
+    if (tokenizer->eos >= 0) {
+        token_table_entry(table, tokenizer->eos)->type = TOKEN_CONTROL;
+        token_table_entry(table, tokenizer->eos)->match = MATCH_RAW;
     }
     return SNUG_OK;
 }

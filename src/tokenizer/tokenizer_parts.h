@@ -14,26 +14,26 @@
 
 /* A GGUF file lists a token for each row of the embedding, and then apart any that have none. */
 #define TOKEN_LISTS 2
-typedef struct token_keys {
+typedef struct TokenKeys {
     const char *tokens, *types, *scores;
-} token_keys;
-extern const token_keys token_lists[TOKEN_LISTS];
+} TokenKeys;
+extern const TokenKeys token_lists[TOKEN_LISTS];
 
 /* What goes before or after every text. */
-typedef struct token_frame {
+typedef struct TokenFrame {
     int32_t ids[MAX_FRAME_TOKENS];
     size_t count;
-} token_frame;
+} TokenFrame;
 
-struct tokenizer {
-    ledger *book;
-    bpe_model model;
+struct Tokenizer {
+    Ledger *ledger;
+    BpeModel model;
     /* Raw added tokens, the normalisers, normalised added tokens, then the pre-tokenizers. */
-    pipeline steps;
+    Pipeline pipeline;
     size_t normalizers_end;
-    added_set raw_tokens, late_tokens;
-    piece_normalizer piece_rules;
-    token_frame before, after;
+    AddedSet raw_tokens, late_tokens;
+    PieceNormalizer piece_rules;
+    TokenFrame before, after;
     bool has_template;         /* tokenizer.json set the two frames */
     int32_t bos, eos, padding; /* or -1 */
     bool byte_level;           /* tokens are spelled in the byte alphabet */
@@ -42,51 +42,51 @@ struct tokenizer {
 };
 
 /* A Hugging Face folder while its tokenizer is read. */
-typedef struct tokenizer_files {
-    arena memory;
-    folder *home;
-    const value *model_config; /* config.json; both may be NULL */
-    const value *config;       /* tokenizer_config.json */
-} tokenizer_files;
+typedef struct TokenizerFiles {
+    Arena arena;
+    Folder *folder;
+    const Value *model_config; /* config.json; both may be NULL */
+    const Value *config;       /* tokenizer_config.json */
+} TokenizerFiles;
 
 /* Each reader leaves the table empty if its files are not there. */
-snug_status tokenizer_read_gguf(tokenizer *loading, const value *metadata, snug_error *error);
-snug_status tokenizer_read_json(tokenizer *loading, tokenizer_files *files, snug_error *error);
-snug_status tokenizer_read_sentencepiece(tokenizer *loading, tokenizer_files *files,
+snug_status tokenizer_read_gguf(Tokenizer *tokenizer, const Value *metadata, snug_error *error);
+snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error);
+snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *files,
                                          snug_error *error);
-snug_status tokenizer_read_vocab_and_merges(tokenizer *loading, tokenizer_files *files,
+snug_status tokenizer_read_vocab_and_merges(Tokenizer *tokenizer, TokenizerFiles *files,
                                             snug_error *error);
 
 /* The normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. */
-snug_status tokenizer_read_components(tokenizer *loading, const value *root, snug_error *error);
+snug_status tokenizer_read_components(Tokenizer *tokenizer, const Value *root, snug_error *error);
 
 /* A member of `settings` that must be valid text, no longer than a token. */
-snug_status tokenizer_read_text(const value *settings, const char *key, text_view *text,
+snug_status tokenizer_read_text(const Value *settings, const char *key, TextView *text,
                                 snug_error *error);
 /* A member that must be one of `names`. Leaves `*choice` alone if it is absent. */
-snug_status tokenizer_read_choice(const value *settings, const char *key, const char *const *names,
+snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
                                   unsigned count, unsigned *choice, snug_error *error);
 
 /* Applies tokenizer_config.json, special_tokens_map.json and added_tokens.json. */
-snug_status tokenizer_read_config(tokenizer *loading, tokenizer_files *files, snug_error *error);
+snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error);
 /* `description` has "content" and flags, as in added_tokens and added_tokens_decoder. */
-snug_status tokenizer_add_described(tokenizer *loading, int64_t id, const value *description,
+snug_status tokenizer_add_described(Tokenizer *tokenizer, int64_t id, const Value *description,
                                     snug_error *error);
 
 /* Call it between adding the normalisers and the pre-tokenizers. */
-snug_status tokenizer_end_normalizers(tokenizer *loading, snug_error *error);
+snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error);
 /* Adds SentencePiece's normaliser, with `piece_rules`, as the only step. */
-snug_status tokenizer_use_sentencepiece(tokenizer *loading, prefix_scheme scheme,
+snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme scheme,
                                         snug_error *error);
 /* Sets the frames to BOS and EOS, where there are such tokens. */
-void tokenizer_set_frames(tokenizer *loading, bool add_bos, bool add_eos);
+void tokenizer_set_frames(Tokenizer *tokenizer, bool add_bos, bool add_eos);
 
 /* Encodes valid UTF-8 without frames, into the ids and with the filters of `output`. */
-snug_status tokenizer_encode_filtered(const tokenizer *vocabulary, text_view text,
-                                      pipeline_output output, snug_error *error);
+snug_status tokenizer_encode_filtered(const Tokenizer *tokenizer, TextView text,
+                                      PipelineOutput output, snug_error *error);
 
 /* Passes `status` on, with the file's path before the message of a failure. */
-snug_status tokenizer_blame(const folder *home, const char *name, snug_status status,
+snug_status tokenizer_blame(const Folder *folder, const char *name, snug_status status,
                             snug_error *error);
 
 #endif

@@ -14,24 +14,24 @@ static const struct {
     const char *key;
     size_t offset;
 } options[] = {
-    {OWN_KEY("by_score"), offsetof(tokenizer, model.by_score)},
-    {OWN_KEY("ignore_merges"), offsetof(tokenizer, model.ignore_merges)},
-    {OWN_KEY("byte_fallback"), offsetof(tokenizer, model.byte_fallback)},
-    {OWN_KEY("fuse_unknown"), offsetof(tokenizer, model.fuse_unknown)},
-    {OWN_KEY("byte_level"), offsetof(tokenizer, byte_level)},
-    {OWN_KEY("marks_spaces"), offsetof(tokenizer, marks_spaces)},
-    {OWN_KEY("drops_first_space"), offsetof(tokenizer, drops_first_space)},
-    {OWN_KEY("squeeze_spaces"), offsetof(tokenizer, piece_rules.squeeze_spaces)},
+    {OWN_KEY("by_score"), offsetof(Tokenizer, model.by_score)},
+    {OWN_KEY("ignore_merges"), offsetof(Tokenizer, model.ignore_merges)},
+    {OWN_KEY("byte_fallback"), offsetof(Tokenizer, model.byte_fallback)},
+    {OWN_KEY("fuse_unknown"), offsetof(Tokenizer, model.fuse_unknown)},
+    {OWN_KEY("byte_level"), offsetof(Tokenizer, byte_level)},
+    {OWN_KEY("marks_spaces"), offsetof(Tokenizer, marks_spaces)},
+    {OWN_KEY("drops_first_space"), offsetof(Tokenizer, drops_first_space)},
+    {OWN_KEY("squeeze_spaces"), offsetof(Tokenizer, piece_rules.squeeze_spaces)},
 };
 
 static const struct {
     const char *name;
     size_t offset;
 } step_flags[] = {
-    {"unless_present", offsetof(text_step, unless_present)},
-    {"invert", offsetof(text_step, invert)},
-    {"strip_left", offsetof(text_step, strip_left)},
-    {"strip_right", offsetof(text_step, strip_right)},
+    {"unless_present", offsetof(TextStep, unless_present)},
+    {"invert", offsetof(TextStep, invert)},
+    {"strip_left", offsetof(TextStep, strip_left)},
+    {"strip_right", offsetof(TextStep, strip_right)},
 };
 
 static const char *const kind_names[] = {
@@ -57,12 +57,12 @@ static const char *const class_names[] = {"space", "word", "digit", "punctuation
 static bool (*const class_tests[COUNT_OF(class_names)])(int32_t code) = {
     unicode_is_space, unicode_is_word, unicode_is_digit, unicode_is_punctuation};
 
-typedef struct key_text {
+typedef struct KeyText {
     char text[64];
-} key_text;
+} KeyText;
 
-static key_text step_key(size_t index, const char *field) {
-    key_text key;
+static KeyText step_key(size_t index, const char *field) {
+    KeyText key;
     (void)snprintf(key.text, sizeof key.text, OWN_KEY("step.%zu.%s"), index, field);
     return key;
 }
@@ -70,18 +70,18 @@ static key_text step_key(size_t index, const char *field) {
 /* ---- Writing ---- */
 
 /* A field that is left out is empty, false, or the first of its names. */
-static void put_field(pair_list *list, size_t index, const char *field, text_view text) {
+static void put_field(PairList *list, size_t index, const char *field, TextView text) {
     if (text.length > 0) {
         pair_list_put_text(list, step_key(index, field).text, text);
     }
 }
 
-static void put_choice(pair_list *list, size_t index, const char *field, const char *const *names,
+static void put_choice(PairList *list, size_t index, const char *field, const char *const *names,
                        unsigned choice) {
     put_field(list, index, field, text_of(choice != 0 ? names[choice] : ""));
 }
 
-static void put_step(pair_list *list, size_t index, const text_step *step) {
+static void put_step(PairList *list, size_t index, const TextStep *step) {
     put_field(list, index, "kind", text_of(kind_names[step->kind]));
     put_choice(list, index, "form", form_names, step->form);
     put_choice(list, index, "scheme", prefix_scheme_names, step->scheme);
@@ -103,12 +103,12 @@ static void put_step(pair_list *list, size_t index, const text_step *step) {
     }
 }
 
-static void put_added_tokens(pair_list *list, const token_table *table) {
+static void put_added_tokens(PairList *list, const TokenTable *table) {
     uint32_t count = 0;
     for (int32_t id = 0; (uint32_t)id < table->count; id++) {
         count += token_table_entry(table, id)->match != 0;
     }
-    value *items = count > 0 ? pair_list_put_array(list, OWN_KEY("added_tokens"), count) : NULL;
+    Value *items = count > 0 ? pair_list_put_array(list, OWN_KEY("added_tokens"), count) : NULL;
     for (int32_t id = 0; items != NULL && (uint32_t)id < table->count; id++) {
         const uint8_t match = token_table_entry(table, id)->match;
         if (match != 0) {
@@ -117,9 +117,9 @@ static void put_added_tokens(pair_list *list, const token_table *table) {
     }
 }
 
-snug_status tokenizer_rules_put(pair_list *list, const tokenizer *vocabulary, const char *model,
+snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, const char *model,
                                 const char *pre, snug_error *error) {
-    if (vocabulary->piece_rules.trie.length > 0) {
+    if (tokenizer->piece_rules.trie.length > 0) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "GGUF cannot hold the normalisation table of this tokenizer.model, so the "
                     "file would tokenize differently; run the folder as it is");
@@ -127,39 +127,39 @@ snug_status tokenizer_rules_put(pair_list *list, const tokenizer *vocabulary, co
     pair_list_put_text(list, OWN_KEY("for_model"), text_of(model));
     pair_list_put_text(list, OWN_KEY("for_pre"), text_of(pre));
     for (size_t i = 0; i < COUNT_OF(options); i++) {
-        if (*(const bool *)((const char *)vocabulary + options[i].offset)) {
+        if (*(const bool *)((const char *)tokenizer + options[i].offset)) {
             pair_list_put_flag(list, options[i].key, true);
         }
     }
     /* Step 0 always cuts out the raw added tokens. */
-    for (size_t i = 1; i < vocabulary->steps.count; i++) {
-        put_step(list, i, &vocabulary->steps.steps[i]);
+    for (size_t i = 1; i < tokenizer->pipeline.count; i++) {
+        put_step(list, i, &tokenizer->pipeline.steps[i]);
     }
-    put_added_tokens(list, &vocabulary->model.table);
+    put_added_tokens(list, &tokenizer->model.table);
     return SNUG_OK;
 }
 
 /* ---- Reading ---- */
 
-static bool says_the_same(const value *metadata, const char *own_key, const char *key) {
+static bool says_the_same(const Value *metadata, const char *own_key, const char *key) {
     const char *expected = value_as_string(value_get(metadata, own_key));
     return expected != NULL && value_is_string(value_get(metadata, key), expected);
 }
 
-bool tokenizer_rules_apply_to(const value *metadata) {
+bool tokenizer_rules_apply_to(const Value *metadata) {
     return says_the_same(metadata, OWN_KEY("for_model"), GGML_KEY("model")) &&
            says_the_same(metadata, OWN_KEY("for_pre"), GGML_KEY("pre"));
 }
 
-static snug_status read_field(const value *metadata, size_t index, const char *field,
-                              text_view *text, snug_error *error) {
-    const key_text key = step_key(index, field);
+static snug_status read_field(const Value *metadata, size_t index, const char *field,
+                              TextView *text, snug_error *error) {
+    const KeyText key = step_key(index, field);
     return value_get(metadata, key.text) != NULL
                ? tokenizer_read_text(metadata, key.text, text, error)
                : SNUG_OK;
 }
 
-static snug_status read_choices(const value *metadata, size_t index, text_step *step,
+static snug_status read_choices(const Value *metadata, size_t index, TextStep *step,
                                 snug_error *error) {
     unsigned kind = 0, scheme = 0, behavior = 0;
     TRY(tokenizer_read_choice(metadata, step_key(index, "kind").text, kind_names,
@@ -170,17 +170,17 @@ static snug_status read_choices(const value *metadata, size_t index, text_step *
                               COUNT_OF(prefix_scheme_names), &scheme, error));
     TRY(tokenizer_read_choice(metadata, step_key(index, "behavior").text, split_behavior_names,
                               COUNT_OF(split_behavior_names), &behavior, error));
-    step->kind = (step_kind)kind;
-    step->scheme = (prefix_scheme)scheme;
-    step->behavior = (split_behavior)behavior;
+    step->kind = (StepKind)kind;
+    step->scheme = (PrefixScheme)scheme;
+    step->behavior = (SplitBehavior)behavior;
     return SNUG_OK;
 }
 
-static snug_status read_pattern(ledger *book, const value *metadata, size_t index, pattern *wanted,
-                                snug_error *error) {
-    const value *regex = value_get(metadata, step_key(index, "regex").text);
+static snug_status read_pattern(Ledger *ledger, const Value *metadata, size_t index,
+                                Pattern *wanted, snug_error *error) {
+    const Value *regex = value_get(metadata, step_key(index, "regex").text);
     if (regex != NULL) {
-        return pattern_compile(book, value_text(regex), wanted, error);
+        return pattern_compile(ledger, value_text(regex), wanted, error);
     }
     unsigned class = COUNT_OF(class_names);
     TRY(tokenizer_read_choice(metadata, step_key(index, "class").text, class_names,
@@ -195,13 +195,13 @@ static snug_status read_pattern(ledger *book, const value *metadata, size_t inde
                : FAIL(error, SNUG_BAD_MODEL, "step %zu has no pattern", index);
 }
 
-static snug_status read_step(tokenizer *loading, const value *metadata, size_t index,
+static snug_status read_step(Tokenizer *tokenizer, const Value *metadata, size_t index,
                              snug_error *error) {
-    text_step step = {.rules = &loading->piece_rules};
+    TextStep step = {.rules = &tokenizer->piece_rules};
     TRY(read_choices(metadata, index, &step, error));
     if (step.kind == STEP_ADDED_TOKENS) {
-        return loading->normalizers_end == 0
-                   ? tokenizer_end_normalizers(loading, error)
+        return tokenizer->normalizers_end == 0
+                   ? tokenizer_end_normalizers(tokenizer, error)
                    : FAIL(error, SNUG_BAD_MODEL, "step %zu finds the added tokens again", index);
     }
     for (size_t i = 0; i < COUNT_OF(step_flags); i++) {
@@ -210,13 +210,13 @@ static snug_status read_step(tokenizer *loading, const value *metadata, size_t i
     }
     TRY(read_field(metadata, index, "text", &step.text, error));
     if (step.kind == STEP_SPLIT || step.kind == STEP_REPLACE) {
-        TRY(read_pattern(loading->book, metadata, index, &step.wanted, error));
+        TRY(read_pattern(tokenizer->ledger, metadata, index, &step.wanted, error));
     }
-    return pipeline_add(&loading->steps, step, error);
+    return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
-static snug_status visit_added(void *user, uint32_t index, const value *item, snug_error *error) {
-    token_table *table = user;
+static snug_status visit_added(void *user, uint32_t index, const Value *item, snug_error *error) {
+    TokenTable *table = user;
     int64_t packed;
     if (!value_as_integer(item, &packed) || packed < 0 || packed >> MATCH_BITS >= table->count) {
         return FAIL(error, SNUG_BAD_MODEL, "item %u of %s names no token", index,
@@ -226,21 +226,21 @@ static snug_status visit_added(void *user, uint32_t index, const value *item, sn
     return SNUG_OK;
 }
 
-snug_status tokenizer_rules_read(tokenizer *loading, const value *metadata, snug_error *error) {
+snug_status tokenizer_rules_read(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     for (size_t i = 0; i < COUNT_OF(options); i++) {
-        *(bool *)((char *)loading + options[i].offset) =
+        *(bool *)((char *)tokenizer + options[i].offset) =
             value_flag(metadata, options[i].key, false);
     }
-    loading->piece_rules.exempt = &loading->late_tokens;
+    tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
     for (size_t i = 1; value_get(metadata, step_key(i, "kind").text) != NULL; i++) {
-        TRY(read_step(loading, metadata, i, error));
+        TRY(read_step(tokenizer, metadata, i, error));
     }
-    if (loading->normalizers_end == 0) {
+    if (tokenizer->normalizers_end == 0) {
         return FAIL(error, SNUG_BAD_MODEL, "some of the keys %s are missing; convert it again",
                     OWN_KEY("step.*"));
     }
-    const value *added = value_get(metadata, OWN_KEY("added_tokens"));
-    return added != NULL
-               ? gguf_visit_array(loading->book, added, visit_added, &loading->model.table, error)
-               : SNUG_OK;
+    const Value *added = value_get(metadata, OWN_KEY("added_tokens"));
+    return added != NULL ? gguf_visit_array(tokenizer->ledger, added, visit_added,
+                                            &tokenizer->model.table, error)
+                         : SNUG_OK;
 }

@@ -8,13 +8,13 @@
 
 /* `model` and `pre` are the values of the tokenizer.ggml keys that the rules make exact. A
  * tokenizer that the rules cannot describe is SNUG_BAD_MODEL. */
-snug_status tokenizer_rules_put(pair_list *list, const tokenizer *vocabulary, const char *model,
+snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, const char *model,
                                 const char *pre, snug_error *error);
 
 /* False for other converters' files, and once somebody has changed those two keys. */
-bool tokenizer_rules_apply_to(const value *metadata);
+bool tokenizer_rules_apply_to(const Value *metadata);
 
 /* The tokens are in the table already. */
-snug_status tokenizer_rules_read(tokenizer *loading, const value *metadata, snug_error *error);
+snug_status tokenizer_rules_read(Tokenizer *tokenizer, const Value *metadata, snug_error *error);
 
 #endif

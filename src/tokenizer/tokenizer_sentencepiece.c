@@ -11,20 +11,20 @@ enum { TRAINER_ALGORITHM = 3, TRAINER_SPACE_AS_SUFFIX = 24, TRAINER_BOS = 46, TR
 enum { RULES_MAP = 2, RULES_ADD_PREFIX = 3, RULES_SQUEEZE_SPACES = 4, RULES_MARK_SPACES = 5 };
 enum { ALGORITHM_UNIGRAM = 1, ALGORITHM_BPE = 2 };
 
-typedef struct field {
+typedef struct Field {
     uint64_t number;
     uint64_t integer;
-    text_view bytes; /* of any field but a varint */
-} field;
+    TextView bytes; /* of any field but a varint */
+} Field;
 
-typedef struct piece_model {
-    tokenizer *loading;
+typedef struct PieceModel {
+    Tokenizer *tokenizer;
     uint64_t algorithm;
-    text_view bos, eos, map;
+    TextView bos, eos, map;
     bool add_prefix, mark_spaces, space_as_suffix, has_rules, has_denormalizer;
-} piece_model;
+} PieceModel;
 
-static bool take_varint(text_view *message, uint64_t *integer) {
+static bool take_varint(TextView *message, uint64_t *integer) {
     *integer = 0;
     for (size_t at = 0; at < message->length && at < 10; at++) {
         *integer |= (uint64_t)(message->data[at] & 0x7f) << 7 * at;
@@ -36,9 +36,9 @@ static bool take_varint(text_view *message, uint64_t *integer) {
     return false;
 }
 
-static snug_status take_field(text_view *message, field *next, snug_error *error) {
+static snug_status take_field(TextView *message, Field *next, snug_error *error) {
     uint64_t key, length = 0;
-    *next = (field){.bytes = TEXT_LITERAL("")};
+    *next = (Field){.bytes = TEXT_LITERAL("")};
     bool valid = take_varint(message, &key);
     switch (key & 7) {
     case WIRE_VARINT:
@@ -67,13 +67,13 @@ static snug_status take_field(text_view *message, field *next, snug_error *error
     return SNUG_OK;
 }
 
-static snug_status read_piece(tokenizer *loading, text_view message, snug_error *error) {
-    token_table *table = &loading->model.table;
+static snug_status read_piece(Tokenizer *tokenizer, TextView message, snug_error *error) {
+    TokenTable *table = &tokenizer->model.table;
     const int32_t id = (int32_t)table->count;
-    text_view text = TEXT_LITERAL("");
+    TextView text = TEXT_LITERAL("");
     uint64_t type = TOKEN_NORMAL;
     float score = 0;
-    for (field next; message.length > 0;) {
+    for (Field next; message.length > 0;) {
         TRY(take_field(&message, &next, error));
         if (next.number == PIECE_TEXT) {
             text = next.bytes;
@@ -86,18 +86,18 @@ static snug_status read_piece(tokenizer *loading, text_view message, snug_error 
     if (text.length == 0 || type < TOKEN_NORMAL || type > TOKEN_BYTE) {
         return FAIL(error, SNUG_BAD_MODEL, "piece %d is empty or of an unknown type", id);
     }
-    TRY(token_table_set(table, id, text, (token_type)type, error));
-    token_entry *entry = token_table_entry(table, id);
+    TRY(token_table_set(table, id, text, (TokenType)type, error));
+    TokenEntry *entry = token_table_entry(table, id);
     entry->match = token_is_special(entry)      ? MATCH_RAW
                    : type == TOKEN_USER_DEFINED ? MATCH_VERBATIM
                                                 : 0;
     if (type == TOKEN_UNKNOWN) {
-        loading->model.unknown = id;
+        tokenizer->model.unknown = id;
     }
     return token_table_add_score(table, score, error);
 }
 
-static void apply_trainer_field(piece_model *model, const field *next) {
+static void apply_trainer_field(PieceModel *model, const Field *next) {
     if (next->number == TRAINER_ALGORITHM) {
         model->algorithm = next->integer;
     } else if (next->number == TRAINER_SPACE_AS_SUFFIX) {
@@ -109,36 +109,36 @@ static void apply_trainer_field(piece_model *model, const field *next) {
     }
 }
 
-static void apply_rules_field(piece_model *model, const field *next) {
+static void apply_rules_field(PieceModel *model, const Field *next) {
     if (next->number == RULES_MAP) {
         model->map = next->bytes;
     } else if (next->number == RULES_ADD_PREFIX) {
         model->add_prefix = next->integer != 0;
     } else if (next->number == RULES_SQUEEZE_SPACES) {
-        model->loading->piece_rules.squeeze_spaces = next->integer != 0;
+        model->tokenizer->piece_rules.squeeze_spaces = next->integer != 0;
     } else if (next->number == RULES_MARK_SPACES) {
         model->mark_spaces = next->integer != 0;
     }
 }
 
-static void apply_denormalizer_field(piece_model *model, const field *next) {
+static void apply_denormalizer_field(PieceModel *model, const Field *next) {
     model->has_denormalizer |= next->number == RULES_MAP && next->bytes.length > 0;
 }
 
-static snug_status read_fields(piece_model *model, text_view message,
-                               void (*apply)(piece_model *, const field *), snug_error *error) {
-    for (field next; message.length > 0;) {
+static snug_status read_fields(PieceModel *model, TextView message,
+                               void (*apply)(PieceModel *, const Field *), snug_error *error) {
+    for (Field next; message.length > 0;) {
         TRY(take_field(&message, &next, error));
         apply(model, &next);
     }
     return SNUG_OK;
 }
 
-static snug_status read_model(piece_model *model, text_view message, snug_error *error) {
-    for (field next; message.length > 0;) {
+static snug_status read_model(PieceModel *model, TextView message, snug_error *error) {
+    for (Field next; message.length > 0;) {
         TRY(take_field(&message, &next, error));
         if (next.number == MODEL_PIECE) {
-            TRY(read_piece(model->loading, next.bytes, error));
+            TRY(read_piece(model->tokenizer, next.bytes, error));
         } else if (next.number == MODEL_TRAINER) {
             TRY(read_fields(model, next.bytes, apply_trainer_field, error));
         } else if (next.number == MODEL_NORMALIZER) {
@@ -149,7 +149,7 @@ static snug_status read_model(piece_model *model, text_view message, snug_error 
         }
     }
     /* The rules come last, so a file that is cut between two fields lacks them. */
-    if (!model->has_rules || model->loading->model.unknown < 0) {
+    if (!model->has_rules || model->tokenizer->model.unknown < 0) {
         return FAIL(error, SNUG_BAD_MODEL, "it is cut off or incomplete; download it again");
     }
     const char *unsupported = model->algorithm == ALGORITHM_UNIGRAM ? "the Unigram model"
@@ -163,7 +163,7 @@ static snug_status read_model(piece_model *model, text_view message, snug_error 
 }
 
 /* "legacy" also puts the space after each added token. Llama's class alone defaults to without. */
-static prefix_scheme choose_scheme(const piece_model *model, const value *config) {
+static PrefixScheme choose_scheme(const PieceModel *model, const Value *config) {
     if (!model->add_prefix || !value_flag(config, "add_prefix_space", true)) {
         return PREFIX_NEVER;
     }
@@ -172,37 +172,38 @@ static prefix_scheme choose_scheme(const piece_model *model, const value *config
     return value_flag(config, "legacy", !is_llama) ? PREFIX_ALWAYS : PREFIX_FIRST;
 }
 
-static snug_status read_message(tokenizer *loading, text_view message, const value *config,
+static snug_status read_message(Tokenizer *tokenizer, TextView message, const Value *config,
                                 snug_error *error) {
-    piece_model model = {.loading = loading,
-                         .algorithm = ALGORITHM_UNIGRAM,
-                         .bos = text_of("<s>"),
-                         .eos = text_of("</s>"),
-                         .add_prefix = true,
-                         .mark_spaces = true};
-    loading->piece_rules.squeeze_spaces = true;
+    PieceModel model = {.tokenizer = tokenizer,
+                        .algorithm = ALGORITHM_UNIGRAM,
+                        .bos = text_of("<s>"),
+                        .eos = text_of("</s>"),
+                        .add_prefix = true,
+                        .mark_spaces = true};
+    tokenizer->piece_rules.squeeze_spaces = true;
     TRY(read_model(&model, message, error));
-    TRY(token_table_index(&loading->model.table, error));
-    loading->bos = token_table_find(&loading->model.table, model.bos);
-    loading->eos = token_table_find(&loading->model.table, model.eos);
+    TRY(token_table_index(&tokenizer->model.table, error));
+    tokenizer->bos = token_table_find(&tokenizer->model.table, model.bos);
+    tokenizer->eos = token_table_find(&tokenizer->model.table, model.eos);
     if (model.map.length > 0) {
-        model.map.data = arena_copy_text(&loading->steps.memory, model.map.data, model.map.length);
+        model.map.data =
+            arena_copy_text(&tokenizer->pipeline.arena, model.map.data, model.map.length);
         if (model.map.data == NULL) {
-            return FAIL_MEMORY(loading->book, "the normalisation table", error);
+            return FAIL_MEMORY(tokenizer->ledger, "the normalisation table", error);
         }
-        TRY(piece_normalizer_set_map(&loading->piece_rules, model.map, error));
+        TRY(piece_normalizer_set_map(&tokenizer->piece_rules, model.map, error));
     }
-    return tokenizer_use_sentencepiece(loading, choose_scheme(&model, config), error);
+    return tokenizer_use_sentencepiece(tokenizer, choose_scheme(&model, config), error);
 }
 
-snug_status tokenizer_read_sentencepiece(tokenizer *loading, tokenizer_files *files,
+snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *files,
                                          snug_error *error) {
     const char *name = "tokenizer.model";
-    buffer message = {.book = loading->book};
-    snug_status status = whole_file_read_named(files->home, name, false, &message, error);
+    Buffer message = {.ledger = tokenizer->ledger};
+    snug_status status = whole_file_read_named(files->folder, name, false, &message, error);
     if (status == SNUG_OK && message.data != NULL) {
-        status = read_message(loading, buffer_text(&message), files->config, error);
-        status = tokenizer_blame(files->home, name, status, error);
+        status = read_message(tokenizer, buffer_text(&message), files->config, error);
+        status = tokenizer_blame(files->folder, name, status, error);
     }
     buffer_release(&message);
     return status;

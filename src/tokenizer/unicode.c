@@ -5,14 +5,14 @@
 #include <string.h>
 #include <utf8proc.h>
 
-typedef struct code_range {
+typedef struct CodeRange {
     int32_t first, last, value;
-} code_range;
+} CodeRange;
 
 #include "tokenizer/unicode_tables.h"
 
 /* The value of the range that holds `code`, or 0. */
-static int32_t look_up(const code_range *ranges, size_t count, int32_t code) {
+static int32_t look_up(const CodeRange *ranges, size_t count, int32_t code) {
     size_t low = 0, high = code < ranges[0].first ? 0 : count;
     while (low < high) {
         const size_t middle = (low + high) / 2;
@@ -47,7 +47,7 @@ bool unicode_is_space(int32_t code) {
 }
 
 bool unicode_is_word(int32_t code) {
-    static const code_range joiners_and_enclosed_letters[] = {
+    static const CodeRange joiners_and_enclosed_letters[] = {
         {0x200c, 0x200d, 1},   {0x24b6, 0x24e9, 1},   {0x1f130, 0x1f149, 1},
         {0x1f150, 0x1f169, 1}, {0x1f170, 0x1f189, 1},
     };
@@ -57,10 +57,10 @@ bool unicode_is_word(int32_t code) {
            category == UTF8PROC_CATEGORY_PC || LOOK_UP(joiners_and_enclosed_letters, code) != 0;
 }
 
-size_t unicode_leading_space(text_view text) {
+size_t unicode_leading_space(TextView text) {
     size_t at = 0;
     while (at < text.length) {
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         if (!unicode_is_space(next.code)) {
             break;
         }
@@ -69,10 +69,10 @@ size_t unicode_leading_space(text_view text) {
     return at;
 }
 
-size_t unicode_trailing_space(text_view text) {
+size_t unicode_trailing_space(TextView text) {
     size_t end = text.length;
     while (end > 0) {
-        const utf8_char last = utf8_read_last(text_slice(text, 0, end));
+        const Utf8Char last = utf8_read_last(text_slice(text, 0, end));
         if (!unicode_is_space(last.code)) {
             break;
         }
@@ -100,7 +100,7 @@ int byte_alphabet_decode(int32_t code) {
     return byte_alphabet_encode((uint8_t)byte) == code ? byte : -1;
 }
 
-bool byte_alphabet_spell(text_view text, buffer *out) {
+bool byte_alphabet_spell(TextView text, Buffer *out) {
     char *next = buffer_extend(out, 2 * text.length);
     if (next == NULL) {
         return false;
@@ -117,14 +117,14 @@ bool byte_alphabet_spell(text_view text, buffer *out) {
     return true;
 }
 
-static bool append_code(buffer *out, int32_t code) {
+static bool append_code(Buffer *out, int32_t code) {
     char bytes[4];
     return buffer_append(out, bytes, utf8_write(code, bytes));
 }
 
-bool unicode_repair(text_view text, buffer *out) {
+bool unicode_repair(TextView text, Buffer *out) {
     for (size_t at = 0; at < text.length;) {
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         if (!append_code(out, next.code < 0 ? 0xfffd : next.code)) {
             return false;
         }
@@ -133,10 +133,10 @@ bool unicode_repair(text_view text, buffer *out) {
     return true;
 }
 
-bool unicode_lowercase(text_view text, buffer *out) {
+bool unicode_lowercase(TextView text, Buffer *out) {
     enum { DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 };
     for (size_t at = 0; at < text.length;) {
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         const int32_t distance = LOOK_UP(lowercase, next.code);
         if (!append_code(out, distance != 0 ? next.code + distance : utf8proc_tolower(next.code)) ||
             (next.code == DOTTED_CAPITAL_I && !append_code(out, DOT_ABOVE))) {
@@ -152,8 +152,8 @@ static size_t combining_class(int32_t code) {
 }
 
 /* A counting sort: utf8proc's own ordering takes quadratic time on a long run of marks. */
-static bool sort_marks(ledger *book, int32_t *marks, size_t count) {
-    int32_t *sorted = ledger_alloc(book, count * sizeof *marks);
+static bool sort_marks(Ledger *ledger, int32_t *marks, size_t count) {
+    int32_t *sorted = ledger_alloc(ledger, count * sizeof *marks);
     if (sorted == NULL) {
         return false;
     }
@@ -173,7 +173,7 @@ static bool sort_marks(ledger *book, int32_t *marks, size_t count) {
 }
 
 /* Orders and composes the decomposed characters in `pending`, and moves them to `out`. */
-static bool flush_decomposed(buffer *pending, unsigned form, buffer *out) {
+static bool flush_decomposed(Buffer *pending, unsigned form, Buffer *out) {
     int32_t *codes = pending->data;
     size_t count = pending->size / sizeof *codes;
     pending->size = 0;
@@ -181,7 +181,7 @@ static bool flush_decomposed(buffer *pending, unsigned form, buffer *out) {
         for (end = start; end < count && combining_class(codes[end]) != 0;) {
             end++;
         }
-        if (end - start > 1 && !sort_marks(out->book, codes + start, end - start)) {
+        if (end - start > 1 && !sort_marks(out->ledger, codes + start, end - start)) {
             return false;
         }
     }
@@ -197,7 +197,7 @@ static bool flush_decomposed(buffer *pending, unsigned form, buffer *out) {
     return true;
 }
 
-static bool decompose(int32_t code, unsigned form, buffer *pending) {
+static bool decompose(int32_t code, unsigned form, Buffer *pending) {
     int32_t parts[32]; /* the longest decomposition, of U+FDFA, has 18 */
     const utf8proc_ssize_t count = utf8proc_decompose_char(
         code, parts, COUNT_OF(parts),
@@ -205,8 +205,8 @@ static bool decompose(int32_t code, unsigned form, buffer *pending) {
     return buffer_append(pending, parts, (size_t)count * sizeof *parts);
 }
 
-bool unicode_normalize(text_view text, unsigned form, buffer *out) {
-    buffer pending = {.book = out->book};
+bool unicode_normalize(TextView text, unsigned form, Buffer *out) {
+    Buffer pending = {.ledger = out->ledger};
     bool fits = true;
     for (size_t at = 0; fits && at < text.length;) {
         /* Nothing joins ASCII from the left, so only the last of a run can still change. */
@@ -215,7 +215,7 @@ bool unicode_normalize(text_view text, unsigned form, buffer *out) {
                ((text.data[settled] | text.data[settled + 1]) & 0x80) == 0) {
             settled++;
         }
-        const utf8_char next = utf8_read(text.data + at, text.length - at);
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
         if (LOOK_UP(not_normalized, next.code) != 0) {
             settled = at + next.length;
         }

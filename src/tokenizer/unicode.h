@@ -17,8 +17,8 @@ bool unicode_is_punctuation(int32_t code);
 int32_t unicode_stand_in(int32_t code);
 
 /* The bytes of white space at either end of valid text. */
-size_t unicode_leading_space(text_view text);
-size_t unicode_trailing_space(text_view text);
+size_t unicode_leading_space(TextView text);
+size_t unicode_trailing_space(TextView text);
 
 /* GPT-2's alphabet has a printable character for each byte. Any other decodes to -1. */
 #define BYTE_ALPHABET_END 0x144
@@ -28,9 +28,9 @@ enum { NORMAL_FORM_COMPOSED = 1, NORMAL_FORM_COMPATIBLE = 2 };
 
 /* These append to `out`, and return false past its ledger's limit. Only the first accepts text
  * that is not UTF-8, whose broken bytes it turns into U+FFFD. */
-bool unicode_repair(text_view text, buffer *out);
-bool unicode_lowercase(text_view text, buffer *out);
-bool unicode_normalize(text_view text, unsigned form, buffer *out);
-bool byte_alphabet_spell(text_view text, buffer *out);
+bool unicode_repair(TextView text, Buffer *out);
+bool unicode_lowercase(TextView text, Buffer *out);
+bool unicode_normalize(TextView text, unsigned form, Buffer *out);
+bool byte_alphabet_spell(TextView text, Buffer *out);
 
 #endif

@@ -9,46 +9,46 @@
 /* While misses wait for a transit slot, long runs of hits would leave the disk idle. */
 #define HITS_BETWEEN_MISSES 2
 
-typedef struct layer {
-    const graph_expert *experts;
-    expert_layer_size size;
+typedef struct Layer {
+    const GraphExpert *experts;
+    ExpertLayerSize size;
     uint8_t *slots;
-    expert_policy policy;
-    expert_rows *rows; /* of each expert with a slot, once it has arrived */
-} layer;
+    ExpertPolicy policy;
+    ExpertRows *rows; /* of each expert with a slot, once it has arrived */
+} Layer;
 
-struct expert_cache {
-    const checkpoint *source;
-    const plan *chosen;
-    pool *workers;
+struct ExpertCache {
+    const Checkpoint *checkpoint;
+    const Plan *plan;
+    Pool *pool;
     uint8_t *slots;
-    expert_standing *standings;
-    expert_rows *rows;
+    ExpertStanding *standings;
+    ExpertRows *rows;
     uint32_t *layer_of_op;
-    expert_loads loads;
-    expert_use use;
-    layer layers[];
+    ExpertLoads loads;
+    ExpertUse use;
+    Layer layers[];
 };
 
-static layer *layer_of(expert_cache *cache, const op *step) {
-    return &cache->layers[cache->layer_of_op[step - cache->chosen->request.model->ops]];
+static Layer *layer_of(ExpertCache *cache, const Op *op) {
+    return &cache->layers[cache->layer_of_op[op - cache->plan->request.graph->ops]];
 }
 
-static bool is_mapped(const expert_cache *cache, const layer *own) {
-    return !cache->chosen->experts.on_demand && own->size.range_count > 0;
+static bool is_mapped(const ExpertCache *cache, const Layer *own) {
+    return !cache->plan->experts.on_demand && own->size.range_count > 0;
 }
 
-static void lay_out(expert_cache *cache) {
-    const graph *model = cache->chosen->request.model;
+static void lay_out(ExpertCache *cache) {
+    const Graph *graph = cache->plan->request.graph;
     uint8_t *next = fetch_align(cache->slots);
-    layer *own = cache->layers;
-    for (uint32_t i = 0; i < model->op_count; i++) {
-        const experts_op *step = &model->ops[i].experts;
-        if (model->ops[i].kind != OP_EXPERTS) {
+    Layer *own = cache->layers;
+    for (uint32_t i = 0; i < graph->op_count; i++) {
+        const ExpertsOp *step = &graph->ops[i].experts;
+        if (graph->ops[i].kind != OP_EXPERTS) {
             continue;
         }
-        const uint32_t slots = cache->chosen->experts.slots[i];
-        *own = (layer){model->experts + step->first, expert_layer_measure(model, step), next,
+        const uint32_t slots = cache->plan->experts.slots[i];
+        *own = (Layer){graph->experts + step->first, expert_layer_measure(graph, step), next,
                        expert_policy_make(cache->standings + step->first, step->count, slots),
                        cache->rows + step->first};
         if (slots > 0 && !is_mapped(cache, own)) {
@@ -58,31 +58,31 @@ static void lay_out(expert_cache *cache) {
     }
 }
 
-static snug_status allocate(expert_cache *cache, ledger *book, snug_error *error) {
-    const graph *model = cache->chosen->request.model;
-    cache->standings = ledger_alloc(book, model->expert_count * sizeof *cache->standings);
-    cache->rows = ledger_alloc(book, model->expert_count * sizeof *cache->rows);
-    cache->layer_of_op = ledger_alloc(book, model->op_count * sizeof *cache->layer_of_op);
+static snug_status allocate(ExpertCache *cache, Ledger *ledger, snug_error *error) {
+    const Graph *graph = cache->plan->request.graph;
+    cache->standings = ledger_alloc(ledger, graph->expert_count * sizeof *cache->standings);
+    cache->rows = ledger_alloc(ledger, graph->expert_count * sizeof *cache->rows);
+    cache->layer_of_op = ledger_alloc(ledger, graph->op_count * sizeof *cache->layer_of_op);
     if (cache->standings == NULL || cache->rows == NULL || cache->layer_of_op == NULL) {
-        return FAIL_MEMORY(book, "the table of experts", error);
+        return FAIL_MEMORY(ledger, "the table of experts", error);
     }
-    TRY(region_alloc(book, cache->chosen, REGION_EXPERTS, &cache->slots, error));
+    TRY(region_alloc(ledger, cache->plan, REGION_EXPERTS, &cache->slots, error));
     lay_out(cache);
-    return expert_loads_init(&cache->loads, book, cache->source, cache->chosen, error);
+    return expert_loads_init(&cache->loads, ledger, cache->checkpoint, cache->plan, error);
 }
 
-snug_status expert_cache_create(ledger *book, const checkpoint *source, const plan *chosen,
-                                pool *workers, expert_cache **created, snug_error *error) {
+snug_status expert_cache_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
+                                Pool *pool, ExpertCache **created, snug_error *error) {
     *created = NULL;
-    expert_cache *cache =
-        ledger_alloc(book, sizeof *cache + chosen->experts.layers * sizeof *cache->layers);
+    ExpertCache *cache =
+        ledger_alloc(ledger, sizeof *cache + plan->experts.layers * sizeof *cache->layers);
     if (cache == NULL) {
-        return FAIL_MEMORY(book, "the table of experts", error);
+        return FAIL_MEMORY(ledger, "the table of experts", error);
     }
-    cache->source = source;
-    cache->chosen = chosen;
-    cache->workers = workers;
-    const snug_status status = allocate(cache, book, error);
+    cache->checkpoint = checkpoint;
+    cache->plan = plan;
+    cache->pool = pool;
+    const snug_status status = allocate(cache, ledger, error);
     if (status != SNUG_OK) {
         expert_cache_destroy(cache);
         return status;
@@ -91,7 +91,7 @@ snug_status expert_cache_create(ledger *book, const checkpoint *source, const pl
     return SNUG_OK;
 }
 
-void expert_cache_destroy(expert_cache *cache) {
+void expert_cache_destroy(ExpertCache *cache) {
     if (cache != NULL) {
         expert_loads_release(&cache->loads); /* first, since reads may be under way */
         ledger_free(cache->slots);
@@ -102,31 +102,31 @@ void expert_cache_destroy(expert_cache *cache) {
     }
 }
 
-expert_use expert_cache_use(const expert_cache *cache) {
-    expert_use use = cache->use;
+ExpertUse expert_cache_use(const ExpertCache *cache) {
+    ExpertUse use = cache->use;
     use.read_bytes = cache->loads.read_bytes;
-    return cache->chosen->experts.on_demand ? use : (expert_use){0};
+    return cache->plan->experts.on_demand ? use : (ExpertUse){0};
 }
 
-static void start_load(expert_cache *cache, layer *own, uint32_t id, uint32_t slot) {
+static void start_load(ExpertCache *cache, Layer *own, uint32_t id, uint32_t slot) {
     own->policy.experts[id].loading = true;
     expert_loads_start(&cache->loads, &own->experts[id], id, own->size.repacks,
                        slot != NO_SLOT ? own->slots + slot * own->size.slot_bytes : NULL);
 }
 
-static snug_status finish_load(const expert_cache *cache, layer *own, expert_load *load,
+static snug_status finish_load(const ExpertCache *cache, Layer *own, ExpertLoad *load,
                                snug_error *error) {
     own->policy.experts[load->id].loading = false;
-    return expert_load_finish(load, cache->workers, &own->rows[load->id], error);
+    return expert_load_finish(load, cache->pool, &own->rows[load->id], error);
 }
 
-static snug_status end_oldest_load(expert_cache *cache, layer *own, snug_error *error) {
+static snug_status end_oldest_load(ExpertCache *cache, Layer *own, snug_error *error) {
     TRY(finish_load(cache, own, expert_loads_at(&cache->loads, 0), error));
     expert_loads_end(&cache->loads, 1);
     return SNUG_OK;
 }
 
-static snug_status end_all_loads(expert_cache *cache, layer *own, snug_error *error) {
+static snug_status end_all_loads(ExpertCache *cache, Layer *own, snug_error *error) {
     while (expert_loads_pending(&cache->loads) > 0) {
         TRY(end_oldest_load(cache, own, error));
     }
@@ -135,14 +135,14 @@ static snug_status end_all_loads(expert_cache *cache, layer *own, snug_error *er
 
 /* ---- Loading all at the start ---- */
 
-static snug_status map_range(const expert_cache *cache, layer *own, const file_range *range,
-                             mappings *mapped, snug_error *error) {
+static snug_status map_range(const ExpertCache *cache, Layer *own, const FileRange *range,
+                             Mappings *mapped, snug_error *error) {
     const uint8_t *memory;
-    TRY(mappings_add(mapped, cache->source->files[range->file], range->offset, range->bytes,
+    TRY(mappings_add(mapped, cache->checkpoint->files[range->file], range->offset, range->bytes,
                      &memory, error));
     for (uint32_t id = 0; id < own->policy.count; id++) {
         for (size_t i = 0; i < EXPERT_MATRICES; i++) {
-            const extent stored = plain_extent(&own->experts[id].matrices[i]);
+            const Extent stored = plain_extent(&own->experts[id].matrices[i]);
             if (stored.file == range->file && stored.offset >= range->offset &&
                 stored.offset + stored.run_bytes <= range->offset + range->bytes) {
                 own->rows[id].matrices[i] = memory + (stored.offset - range->offset);
@@ -152,7 +152,7 @@ static snug_status map_range(const expert_cache *cache, layer *own, const file_r
     return SNUG_OK;
 }
 
-static snug_status map_layer(const expert_cache *cache, layer *own, mappings *mapped,
+static snug_status map_layer(const ExpertCache *cache, Layer *own, Mappings *mapped,
                              snug_error *error) {
     for (uint32_t id = 0; id < own->policy.count; id++) {
         own->rows[id].id = id;
@@ -164,9 +164,9 @@ static snug_status map_layer(const expert_cache *cache, layer *own, mappings *ma
     return SNUG_OK;
 }
 
-snug_status expert_cache_load(expert_cache *cache, const op *step, mappings *mapped,
+snug_status expert_cache_load(ExpertCache *cache, const Op *op, Mappings *mapped,
                               snug_error *error) {
-    layer *own = layer_of(cache, step);
+    Layer *own = layer_of(cache, op);
     if (is_mapped(cache, own)) {
         return map_layer(cache, own, mapped, error);
     }
@@ -181,8 +181,8 @@ snug_status expert_cache_load(expert_cache *cache, const op *step, mappings *map
 
 /* ---- Running an op ---- */
 
-void expert_cache_guess(expert_cache *cache, const op *step, const float *ids, uint32_t count) {
-    layer *own = layer_of(cache, step);
+void expert_cache_guess(ExpertCache *cache, const Op *op, const float *ids, uint32_t count) {
+    Layer *own = layer_of(cache, op);
     for (uint32_t i = 0; i < count; i++) {
         own->policy.experts[(uint32_t)ids[i]].wanted = true;
     }
@@ -196,19 +196,19 @@ void expert_cache_guess(expert_cache *cache, const op *step, const float *ids, u
     }
 }
 
-typedef struct visit {
-    expert_cache *cache;
-    layer *own;
-    const experts_run *run;
+typedef struct Visit {
+    ExpertCache *cache;
+    Layer *own;
+    const ExpertsRun *run;
     uint32_t next_miss, next_hit; /* where to look for them, among the chosen */
-    expert_rows ready[MOST_HITS_AT_ONCE + MOST_TRANSIT_SLOTS];
+    ExpertRows ready[MOST_HITS_AT_ONCE + MOST_TRANSIT_SLOTS];
     uint32_t ready_count, arrived_count;
-} visit;
+} Visit;
 
-static void start_misses(visit *state) {
+static void start_misses(Visit *state) {
     for (; state->next_miss < state->run->chosen_count; state->next_miss++) {
         const uint32_t id = state->run->chosen[state->next_miss];
-        const expert_standing *standing = &state->own->policy.experts[id];
+        const ExpertStanding *standing = &state->own->policy.experts[id];
         if (!standing->wanted || standing->loading || standing->slot != NO_SLOT) {
             continue;
         }
@@ -219,13 +219,13 @@ static void start_misses(visit *state) {
     }
 }
 
-static void take_hits(visit *state) {
-    const experts_run *run = state->run;
+static void take_hits(Visit *state) {
+    const ExpertsRun *run = state->run;
     const uint32_t most =
         state->next_miss < run->chosen_count ? HITS_BETWEEN_MISSES : MOST_HITS_AT_ONCE;
     for (; state->next_hit < run->wave_end && state->ready_count < most; state->next_hit++) {
         const uint32_t id = run->chosen[state->next_hit];
-        const expert_standing *standing = &state->own->policy.experts[id];
+        const ExpertStanding *standing = &state->own->policy.experts[id];
         if (standing->wanted && !standing->loading && standing->slot != NO_SLOT) {
             state->ready[state->ready_count++] = state->own->rows[id];
             state->cache->use.hits++;
@@ -234,11 +234,11 @@ static void take_hits(visit *state) {
 }
 
 /* Waits only if there is nothing else to compute. */
-static snug_status take_arrivals(visit *state, snug_error *error) {
-    expert_loads *loads = &state->cache->loads;
+static snug_status take_arrivals(Visit *state, snug_error *error) {
+    ExpertLoads *loads = &state->cache->loads;
     const uint32_t last_of_wave = state->run->chosen[state->run->wave_end - 1];
     for (; state->arrived_count < expert_loads_pending(loads); state->arrived_count++) {
-        expert_load *load = expert_loads_at(loads, state->arrived_count);
+        ExpertLoad *load = expert_loads_at(loads, state->arrived_count);
         const bool wanted = state->own->policy.experts[load->id].wanted;
         if ((wanted && load->id > last_of_wave) ||
             (state->ready_count > 0 && !expert_load_has_arrived(load))) {
@@ -253,7 +253,7 @@ static snug_status take_arrivals(visit *state, snug_error *error) {
     return SNUG_OK;
 }
 
-static snug_status run_wave(visit *state, snug_error *error) {
+static snug_status run_wave(Visit *state, snug_error *error) {
     for (uint32_t done = state->run->wave; done < state->run->wave_end;
          done += state->ready_count) {
         state->ready_count = state->arrived_count = 0;
@@ -269,9 +269,8 @@ static snug_status run_wave(visit *state, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status expert_cache_run(expert_cache *cache, const op *step, experts_run *run,
-                             snug_error *error) {
-    visit state = {.cache = cache, .own = layer_of(cache, step), .run = run};
+snug_status expert_cache_run(ExpertCache *cache, const Op *op, ExpertsRun *run, snug_error *error) {
+    Visit state = {.cache = cache, .own = layer_of(cache, op), .run = run};
     cpu_experts_begin(run);
     expert_policy_note(&state.own->policy, run->starts, run->tokens);
     start_misses(&state);

@@ -5,36 +5,36 @@
 #include "weights/region.h"
 #include "weights/rows.h"
 
-snug_status expert_loads_init(expert_loads *loads, ledger *book, const checkpoint *source,
-                              const plan *chosen, snug_error *error) {
-    loads->transit = chosen->memory.transit;
+snug_status expert_loads_init(ExpertLoads *loads, Ledger *ledger, const Checkpoint *checkpoint,
+                              const Plan *plan, snug_error *error) {
+    loads->transit = plan->memory.transit;
     if (loads->transit.slots == 0) {
         return SNUG_OK;
     }
-    TRY(region_alloc(book, chosen, REGION_TRANSIT, &loads->memory, error));
-    return fetcher_create(book, source, loads->transit.slots * EXPERT_MATRICES,
-                          chosen->experts.on_demand, &loads->disk, error);
+    TRY(region_alloc(ledger, plan, REGION_TRANSIT, &loads->memory, error));
+    return fetcher_create(ledger, checkpoint, loads->transit.slots * EXPERT_MATRICES,
+                          plan->experts.on_demand, &loads->disk, error);
 }
 
-void expert_loads_release(expert_loads *loads) {
+void expert_loads_release(ExpertLoads *loads) {
     fetcher_destroy(loads->disk);
     ledger_free(loads->memory);
 }
 
-void expert_loads_start(expert_loads *loads, const graph_expert *expert, uint32_t id, bool repacks,
+void expert_loads_start(ExpertLoads *loads, const GraphExpert *expert, uint32_t id, bool repacks,
                         uint8_t *slot) {
     const uint64_t index = loads->started++ % loads->transit.slots;
-    expert_load *load = &loads->queue[index];
+    ExpertLoad *load = &loads->queue[index];
     uint8_t *next = slot != NULL && !repacks
                         ? slot
                         : fetch_align(loads->memory) + index * loads->transit.slot_bytes;
     for (size_t i = 0; i < EXPERT_MATRICES; i++) {
-        const weight *view = &expert->matrices[i];
-        fetch *matrix = &load->matrices[i];
-        matrix->view = view;
-        matrix->rows = (stored_rows){.count = view->rows};
+        const Weight *weight = &expert->matrices[i];
+        Fetch *matrix = &load->matrices[i];
+        matrix->weight = weight;
+        matrix->rows = (StoredRows){.count = weight->rows};
         matrix->memory = next;
-        matrix->capacity = piece_measure(view, 0, view->rows).slot;
+        matrix->capacity = piece_measure(weight, 0, weight->rows).slot;
         next += matrix->capacity;
         fetcher_start(loads->disk, matrix);
     }
@@ -42,7 +42,7 @@ void expert_loads_start(expert_loads *loads, const graph_expert *expert, uint32_
     load->repacked = !repacks ? NULL : slot != NULL ? slot : next;
 }
 
-bool expert_load_has_arrived(const expert_load *load) {
+bool expert_load_has_arrived(const ExpertLoad *load) {
     bool arrived = true;
     for (size_t i = 0; i < EXPERT_MATRICES; i++) {
         arrived &= fetch_is_done(&load->matrices[i]);
@@ -50,23 +50,22 @@ bool expert_load_has_arrived(const expert_load *load) {
     return arrived;
 }
 
-snug_status expert_load_finish(expert_load *load, pool *workers, expert_rows *rows,
-                               snug_error *error) {
+snug_status expert_load_finish(ExpertLoad *load, Pool *pool, ExpertRows *rows, snug_error *error) {
     uint8_t *next = load->repacked;
     rows->id = load->id;
     for (size_t i = 0; i < EXPERT_MATRICES; i++) {
-        fetch *matrix = &load->matrices[i];
+        Fetch *matrix = &load->matrices[i];
         TRY(fetch_wait(matrix, error));
         rows->matrices[i] = next != NULL ? next : matrix->rows.parts[0];
         if (next != NULL) {
-            rows_repack(workers, matrix->view, &matrix->rows, NULL, 0, matrix->view->rows, next);
-            next += owned_row_bytes(matrix->view, matrix->view->rows);
+            rows_repack(pool, matrix->weight, &matrix->rows, NULL, 0, matrix->weight->rows, next);
+            next += owned_row_bytes(matrix->weight, matrix->weight->rows);
         }
     }
     return SNUG_OK;
 }
 
-void expert_loads_end(expert_loads *loads, uint32_t count) {
+void expert_loads_end(ExpertLoads *loads, uint32_t count) {
     for (; count > 0; count--, loads->released++) {
         for (size_t i = 0; i < EXPERT_MATRICES; i++) {
             loads->read_bytes += expert_loads_at(loads, 0)->matrices[i].read_bytes;

@@ -10,33 +10,33 @@
 /* Keeps the scores of unused experts from becoming subnormal, which is slow. */
 #define LEAST_SCORE 1e-20F
 
-expert_policy expert_policy_make(expert_standing *experts, uint32_t count, uint32_t slots) {
+ExpertPolicy expert_policy_make(ExpertStanding *experts, uint32_t count, uint32_t slots) {
     for (uint32_t id = 0; id < count; id++) {
-        experts[id] = (expert_standing){.slot = NO_SLOT};
+        experts[id] = (ExpertStanding){.slot = NO_SLOT};
     }
-    return (expert_policy){experts, count, slots, 0};
+    return (ExpertPolicy){experts, count, slots, 0};
 }
 
-void expert_policy_note(expert_policy *policy, const uint32_t *starts, uint32_t tokens) {
+void expert_policy_note(ExpertPolicy *policy, const uint32_t *starts, uint32_t tokens) {
     const float counted = fminf((float)tokens, MOST_BATCH_TOKENS);
     const float decay = exp2f(-counted / HALF_LIFE_TOKENS);
     const float worth = counted / (float)tokens;
     for (uint32_t id = 0; id < policy->count; id++) {
-        expert_standing *expert = &policy->experts[id];
+        ExpertStanding *expert = &policy->experts[id];
         const uint32_t uses = starts[id + 1] - starts[id];
         expert->score = expert->score * decay + (float)uses * worth + LEAST_SCORE;
         expert->wanted = uses > 0;
     }
 }
 
-uint32_t expert_policy_admit(expert_policy *policy, uint32_t id) {
-    expert_standing *newcomer = &policy->experts[id];
+uint32_t expert_policy_admit(ExpertPolicy *policy, uint32_t id) {
+    ExpertStanding *newcomer = &policy->experts[id];
     if (policy->filled < policy->slots) {
         newcomer->slot = policy->filled++;
         return newcomer->slot;
     }
-    expert_standing *least = newcomer;
-    for (expert_standing *at = policy->experts; at < policy->experts + policy->count; at++) {
+    ExpertStanding *least = newcomer;
+    for (ExpertStanding *at = policy->experts; at < policy->experts + policy->count; at++) {
         if (at->slot != NO_SLOT && !at->wanted && !at->loading && at->score < least->score) {
             least = at;
         }
@@ -47,7 +47,7 @@ uint32_t expert_policy_admit(expert_policy *policy, uint32_t id) {
     return slot;
 }
 
-uint32_t expert_policy_admit_early(expert_policy *policy, uint32_t id) {
+uint32_t expert_policy_admit_early(ExpertPolicy *policy, uint32_t id) {
     const float score = policy->experts[id].score;
     policy->experts[id].score += 1;
     const uint32_t slot = expert_policy_admit(policy, id);

@@ -8,27 +8,27 @@
 
 #define NO_SLOT UINT32_MAX
 
-typedef struct expert_standing {
+typedef struct ExpertStanding {
     float score;
     uint32_t slot; /* or NO_SLOT */
     bool wanted;   /* the running pass has yet to compute it, so it stays where it is */
     bool loading;  /* so it stays too */
-} expert_standing;
+} ExpertStanding;
 
-typedef struct expert_policy {
-    expert_standing *experts;
+typedef struct ExpertPolicy {
+    ExpertStanding *experts;
     uint32_t count, slots, filled;
-} expert_policy;
+} ExpertPolicy;
 
 /* With every slot empty. */
-expert_policy expert_policy_make(expert_standing *experts, uint32_t count, uint32_t slots);
+ExpertPolicy expert_policy_make(ExpertStanding *experts, uint32_t count, uint32_t slots);
 
 /* Expert `id` is wanted by starts[id + 1] - starts[id] of a pass's tokens. */
-void expert_policy_note(expert_policy *policy, const uint32_t *starts, uint32_t tokens);
+void expert_policy_note(ExpertPolicy *policy, const uint32_t *starts, uint32_t tokens);
 
 /* Gives a wanted expert a slot, if one is empty or has a lesser occupant. Returns it or NO_SLOT. */
-uint32_t expert_policy_admit(expert_policy *policy, uint32_t id);
+uint32_t expert_policy_admit(ExpertPolicy *policy, uint32_t id);
 /* The same for an expert that the next token will probably want. */
-uint32_t expert_policy_admit_early(expert_policy *policy, uint32_t id);
+uint32_t expert_policy_admit_early(ExpertPolicy *policy, uint32_t id);
 
 #endif

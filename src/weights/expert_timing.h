@@ -5,7 +5,7 @@
 #include "plan/plan.h"
 
 /* For a plan that reads experts on demand. Holds its REGION_TRANSIT for a moment. */
-snug_status expert_time_disk(ledger *book, const checkpoint *source, const plan *chosen,
+snug_status expert_time_disk(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
                              double *bytes_per_second, snug_error *error);
 
 #endif

@@ -4,41 +4,41 @@
 #include "plan/device/uploads.h"
 #include "quant/half.h"
 
-static snug_status read_part(const hot_layer *layer, const weight *view, uint32_t index,
+static snug_status read_part(const HotLayer *layer, const Weight *weight, uint32_t index,
                              uint64_t skip, uint64_t bytes, uint8_t *out, snug_error *error) {
-    const uint64_t row = weight_offset(view) + hot_layer_id(layer, index) * view->format.bytes;
-    return file_read(layer->loaded->source->files[view->parts[0]->file], row + skip, out, bytes,
-                     error);
+    const uint64_t row = weight_offset(weight) + hot_layer_id(layer, index) * weight->format.bytes;
+    return file_read(layer->weights->checkpoint->files[weight->parts[0]->file], row + skip, out,
+                     bytes, error);
 }
 
-snug_status hot_rows_gather(const hot_layer *layer, size_t matrix, uint32_t first, uint32_t count,
+snug_status hot_rows_gather(const HotLayer *layer, size_t matrix, uint32_t first, uint32_t count,
                             uint8_t *out, snug_error *error) {
-    const weight *view = &layer->neurons->matrices[matrix];
+    const Weight *weight = &layer->neurons->matrices[matrix];
     for (uint32_t i = 0; i < count; i++) {
-        TRY(read_part(layer, view, first + i, 0, view->format.bytes, out + i * view->format.bytes,
-                      error));
+        TRY(read_part(layer, weight, first + i, 0, weight->format.bytes,
+                      out + i * weight->format.bytes, error));
     }
     return SNUG_OK;
 }
 
-typedef struct turning {
-    const hot_layer *layer;
-    weight_type type;
+typedef struct Turning {
+    const HotLayer *layer;
+    WeightType type;
     uint32_t first, count;
     uint8_t *out;
     atomic_bool failed;
     snug_error cause; /* of the first task to fail */
-} turning;
+} Turning;
 
-static snug_status turn_block(const turning *job, uint32_t first, uint32_t end, snug_error *error) {
-    const weight *view = &job->layer->neurons->matrices[NEURON_DOWN];
-    row_format before, part;
-    (void)row_format_make(view->format.type, job->first, 0, &before);
-    (void)row_format_make(view->format.type, job->count, 0, &part);
+static snug_status turn_block(const Turning *job, uint32_t first, uint32_t end, snug_error *error) {
+    const Weight *weight = &job->layer->neurons->matrices[NEURON_DOWN];
+    RowFormat before, part;
+    (void)row_format_make(weight->format.type, job->first, 0, &before);
+    (void)row_format_make(weight->format.type, job->count, 0, &part);
     float values[NEURON_BLOCK][TURNED_OUTPUTS];
     for (uint32_t i = first; i < end; i++) {
         uint8_t stored[TURNED_OUTPUTS * sizeof(double)];
-        TRY(read_part(job->layer, view, i, job->first > 0 ? before.bytes : 0, part.bytes, stored,
+        TRY(read_part(job->layer, weight, i, job->first > 0 ? before.bytes : 0, part.bytes, stored,
                       error));
         row_unpack(&part, stored, values[i - first]);
     }
@@ -57,7 +57,7 @@ static snug_status turn_block(const turning *job, uint32_t first, uint32_t end, 
 
 static void turn_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    turning *job = argument;
+    Turning *job = argument;
     const uint32_t first = task * NEURON_BLOCK;
     snug_error cause;
     if (turn_block(job, first, (uint32_t)size_min(first + NEURON_BLOCK, job->layer->hot), &cause) !=
@@ -67,11 +67,11 @@ static void turn_task(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-snug_status hot_rows_turn(const hot_layer *layer, weight_type type, uint32_t first, uint32_t count,
+snug_status hot_rows_turn(const HotLayer *layer, WeightType type, uint32_t first, uint32_t count,
                           uint8_t *out, snug_error *error) {
-    turning job = {.layer = layer, .type = type, .first = first, .count = count};
+    Turning job = {.layer = layer, .type = type, .first = first, .count = count};
     job.out = out;
-    pool_run(layer->loaded->workers, (uint32_t)size_div_up(layer->hot, NEURON_BLOCK), turn_task,
+    pool_run(layer->weights->pool, (uint32_t)size_div_up(layer->hot, NEURON_BLOCK), turn_task,
              &job);
     return atomic_load(&job.failed) ? FAIL(error, job.cause.status, "%s", job.cause.message)
                                     : SNUG_OK;

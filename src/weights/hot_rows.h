@@ -4,25 +4,25 @@
 
 #include "weights/weights.h"
 
-typedef struct hot_layer {
-    const weights *loaded;
-    const graph_neurons *neurons;
+typedef struct HotLayer {
+    const Weights *weights;
+    const GraphNeurons *neurons;
     uint32_t hot;
-} hot_layer;
+} HotLayer;
 
 /* Where all are hot they keep their order, so that their scores need no gathering. */
-static inline uint32_t hot_layer_id(const hot_layer *layer, uint32_t index) {
+static inline uint32_t hot_layer_id(const HotLayer *layer, uint32_t index) {
     return layer->hot < neurons_count(layer->neurons) ? neurons_id_at(layer->neurons, index)
                                                       : index;
 }
 
 /* Rows [first, first + count) of the gate or the up, as they are stored. */
-snug_status hot_rows_gather(const hot_layer *layer, size_t matrix, uint32_t first, uint32_t count,
+snug_status hot_rows_gather(const HotLayer *layer, size_t matrix, uint32_t first, uint32_t count,
                             uint8_t *out, snug_error *error);
 
 /* Those rows of the down's transpose, in F16 or F32: at most TURNED_OUTPUTS, from a multiple of it.
  */
-snug_status hot_rows_turn(const hot_layer *layer, weight_type type, uint32_t first, uint32_t count,
+snug_status hot_rows_turn(const HotLayer *layer, WeightType type, uint32_t first, uint32_t count,
                           uint8_t *out, snug_error *error);
 
 #endif

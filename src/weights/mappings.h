@@ -6,25 +6,25 @@
 #include "base/file.h"
 #include "os/fault_guard.h"
 
-typedef struct mappings {
-    ledger *book;
-    os_mapping *ranges;
-    const file **files; /* of each range */
+typedef struct Mappings {
+    Ledger *ledger;
+    OsMapping *ranges;
+    const File **files; /* of each range */
     uint32_t count;
-    os_fault_guard guard;
-} mappings;
+    OsFaultGuard guard;
+} Mappings;
 
-/* False past the ledger's limit. Release `set` in either case. */
-bool mappings_init(mappings *set, ledger *book, uint32_t capacity);
-void mappings_release(mappings *set);
+/* False past the ledger's limit. Release `mappings` in either case. */
+bool mappings_init(Mappings *mappings, Ledger *ledger, uint32_t capacity);
+void mappings_release(Mappings *mappings);
 
 /* Maps a range and reads it in. */
-snug_status mappings_add(mappings *set, const file *source, uint64_t offset, uint64_t bytes,
+snug_status mappings_add(Mappings *mappings, const File *file, uint64_t offset, uint64_t bytes,
                          const uint8_t **memory, snug_error *error);
 /* Starts to guard the ranges. None may be added afterwards. */
-void mappings_guard(mappings *set);
+void mappings_guard(Mappings *mappings);
 
 /* Fails if a page could not be read, and so was taken for zeros. */
-snug_status mappings_check(const mappings *set, snug_error *error);
+snug_status mappings_check(const Mappings *mappings, snug_error *error);
 
 #endif

@@ -15,8 +15,8 @@
 #define VICTIM_CHOICES 8
 #define LOADED_AT_ONCE 256
 
-typedef struct held_layer {
-    const graph_neurons *neurons;
+typedef struct HeldLayer {
+    const GraphNeurons *neurons;
     const uint8_t *mapped[NEURON_MATRICES];
     /* The rest is for a layer that is not mapped. */
     uint8_t *slots;
@@ -24,45 +24,44 @@ typedef struct held_layer {
     uint32_t *occupants; /* of each slot */
     uint16_t *uses;      /* for each neuron, the recent passes that wanted it */
     uint32_t slot_count, next_victim, passes;
-} held_layer;
+} HeldLayer;
 
 _Static_assert(2 * sizeof(uint32_t) + sizeof(uint16_t) <= NEURON_TABLE_BYTES, "the plan counts it");
 
-struct neuron_store {
-    ledger *book;
-    const checkpoint *source;
-    const plan *chosen;
+struct NeuronStore {
+    Ledger *ledger;
+    const Checkpoint *checkpoint;
+    const Plan *plan;
     uint8_t *slot_memory, *read_memory;
     uint64_t slot_bytes_given;
-    scattered_reader *reader; /* NULL if every layer is mapped */
-    held_layer layers[];      /* in the order of their ops */
+    ScatteredReader *reader; /* NULL if every layer is mapped */
+    HeldLayer layers[];      /* in the order of their ops */
 };
 
-snug_status neuron_store_create(ledger *book, const checkpoint *source, const plan *chosen,
-                                neuron_store **created, snug_error *error) {
-    neuron_store *store = *created =
-        ledger_alloc(book, sizeof *store + chosen->neurons.layers * sizeof(held_layer));
+snug_status neuron_store_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
+                                NeuronStore **created, snug_error *error) {
+    NeuronStore *store = *created =
+        ledger_alloc(ledger, sizeof *store + plan->neurons.layers * sizeof(HeldLayer));
     if (store == NULL) {
-        return FAIL_MEMORY(book, "the table of neurons", error);
+        return FAIL_MEMORY(ledger, "the table of neurons", error);
     }
-    store->book = book;
-    store->source = source;
-    store->chosen = chosen;
-    TRY(region_alloc(book, chosen, REGION_NEURONS, &store->slot_memory, error));
-    TRY(region_alloc(book, chosen, REGION_NEURON_READS, &store->read_memory, error));
+    store->ledger = ledger;
+    store->checkpoint = checkpoint;
+    store->plan = plan;
+    TRY(region_alloc(ledger, plan, REGION_NEURONS, &store->slot_memory, error));
+    TRY(region_alloc(ledger, plan, REGION_NEURON_READS, &store->read_memory, error));
     return store->read_memory == NULL
                ? SNUG_OK
-               : scattered_create(book, source, store->read_memory,
-                                  chosen->memory.regions[REGION_NEURON_READS], &store->reader,
-                                  error);
+               : scattered_create(ledger, checkpoint, store->read_memory,
+                                  plan->memory.regions[REGION_NEURON_READS], &store->reader, error);
 }
 
-void neuron_store_destroy(neuron_store *store) {
+void neuron_store_destroy(NeuronStore *store) {
     if (store == NULL) {
         return;
     }
     scattered_destroy(store->reader);
-    for (uint32_t i = 0; i < store->chosen->neurons.layers; i++) {
+    for (uint32_t i = 0; i < store->plan->neurons.layers; i++) {
         ledger_free(store->layers[i].slot_of);
     }
     ledger_free(store->slot_memory);
@@ -70,14 +69,14 @@ void neuron_store_destroy(neuron_store *store) {
     ledger_free(store);
 }
 
-uint64_t neuron_store_read_bytes(const neuron_store *store) {
+uint64_t neuron_store_read_bytes(const NeuronStore *store) {
     return store->reader != NULL ? scattered_read_bytes(store->reader) : 0;
 }
 
 /* A layer's own place, or the first free one. */
-static held_layer *find_layer(neuron_store *store, const op *step) {
-    const graph_neurons *neurons = neurons_of(store->chosen->request.model, step);
-    held_layer *layer = store->layers;
+static HeldLayer *find_layer(NeuronStore *store, const Op *op) {
+    const GraphNeurons *neurons = neurons_of(store->plan->request.graph, op);
+    HeldLayer *layer = store->layers;
     while (layer->neurons != NULL && layer->neurons != neurons) {
         layer++;
     }
@@ -85,12 +84,12 @@ static held_layer *find_layer(neuron_store *store, const op *step) {
     return layer;
 }
 
-static uint64_t row_bytes(const held_layer *layer, size_t matrix) {
+static uint64_t row_bytes(const HeldLayer *layer, size_t matrix) {
     return layer->neurons->matrices[matrix].format.bytes;
 }
 
 /* The slots hold one matrix's rows after another's. */
-static uint8_t *slot_row(const held_layer *layer, size_t matrix, uint32_t slot) {
+static uint8_t *slot_row(const HeldLayer *layer, size_t matrix, uint32_t slot) {
     uint64_t offset = slot * row_bytes(layer, matrix);
     for (size_t earlier = 0; earlier < matrix; earlier++) {
         offset += layer->slot_count * row_bytes(layer, earlier);
@@ -98,18 +97,18 @@ static uint8_t *slot_row(const held_layer *layer, size_t matrix, uint32_t slot) 
     return layer->slots + offset;
 }
 
-static uint64_t bytes_to_read(const neuron_store *store, const held_layer *layer) {
+static uint64_t bytes_to_read(const NeuronStore *store, const HeldLayer *layer) {
     return neuron_read_bytes(layer->neurons, scattered_alignment(store->reader));
 }
 
 /* Half of the memory is left for the gaps between rows. */
-static uint32_t most_in_flight(const neuron_store *store, const held_layer *layer) {
+static uint32_t most_in_flight(const NeuronStore *store, const HeldLayer *layer) {
     return (uint32_t)(scattered_capacity(store->reader) / 2 / bytes_to_read(store, layer));
 }
 
 /* ---- Loading ---- */
 
-static snug_status fill_slots(neuron_store *store, const held_layer *layer, size_t matrix,
+static snug_status fill_slots(NeuronStore *store, const HeldLayer *layer, size_t matrix,
                               snug_error *error) {
     const uint32_t step = (uint32_t)size_min(most_in_flight(store, layer), LOADED_AT_ONCE);
     for (uint32_t first = 0; first < layer->slot_count; first += step) {
@@ -129,8 +128,8 @@ static snug_status fill_slots(neuron_store *store, const held_layer *layer, size
 }
 
 /* Slots go by rising id, so that they are read in the file's order. */
-static void assign_slots(held_layer *layer, uint32_t on_device) {
-    const graph_neurons *neurons = layer->neurons;
+static void assign_slots(HeldLayer *layer, uint32_t on_device) {
+    const GraphNeurons *neurons = layer->neurons;
     for (uint32_t rank = 0; rank < neurons_count(neurons); rank++) {
         const uint32_t id = neurons_id_at(neurons, rank);
         layer->slot_of[id] = rank < on_device                       ? ON_DEVICE
@@ -148,38 +147,38 @@ static void assign_slots(held_layer *layer, uint32_t on_device) {
     }
 }
 
-static snug_status make_slots(neuron_store *store, const op *step, held_layer *layer,
+static snug_status make_slots(NeuronStore *store, const Op *op, HeldLayer *layer,
                               snug_error *error) {
     const uint64_t count = neurons_count(layer->neurons);
-    layer->slot_of = ledger_alloc(store->book, count * NEURON_TABLE_BYTES);
+    layer->slot_of = ledger_alloc(store->ledger, count * NEURON_TABLE_BYTES);
     if (layer->slot_of == NULL) {
-        return FAIL_MEMORY(store->book, "the table of neurons", error);
+        return FAIL_MEMORY(store->ledger, "the table of neurons", error);
     }
     layer->occupants = layer->slot_of + count;
     layer->uses = (uint16_t *)(layer->occupants + count);
-    layer->slot_count = store->chosen->neurons.slots[step - store->chosen->request.model->ops];
+    layer->slot_count = store->plan->neurons.slots[op - store->plan->request.graph->ops];
     if (layer->slot_count > 0) {
         layer->slots = store->slot_memory + store->slot_bytes_given;
         store->slot_bytes_given += layer->slot_count * neuron_slot_bytes(layer->neurons);
     }
-    assign_slots(layer, step->neurons.on_device);
+    assign_slots(layer, op->neurons.on_device);
     return SNUG_OK;
 }
 
-snug_status neuron_store_load(neuron_store *store, const op *step, mappings *mapped,
+snug_status neuron_store_load(NeuronStore *store, const Op *op, Mappings *mapped,
                               snug_error *error) {
-    held_layer *layer = find_layer(store, step);
-    const bool has_slots = store->chosen->neurons.on_demand || step->neurons.on_device > 0;
+    HeldLayer *layer = find_layer(store, op);
+    const bool has_slots = store->plan->neurons.on_demand || op->neurons.on_device > 0;
     if (has_slots) {
-        TRY(make_slots(store, step, layer, error));
+        TRY(make_slots(store, op, layer, error));
     }
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
-        const weight *view = &layer->neurons->matrices[matrix];
-        if (view->rows > 0 && has_slots) {
+        const Weight *weight = &layer->neurons->matrices[matrix];
+        if (weight->rows > 0 && has_slots) {
             TRY(fill_slots(store, layer, matrix, error));
-        } else if (view->rows > 0) {
-            const extent stored = plain_extent(view);
-            TRY(mappings_add(mapped, store->source->files[stored.file], stored.offset,
+        } else if (weight->rows > 0) {
+            const Extent stored = plain_extent(weight);
+            TRY(mappings_add(mapped, store->checkpoint->files[stored.file], stored.offset,
                              stored.run_bytes, &layer->mapped[matrix], error));
         }
     }
@@ -189,7 +188,7 @@ snug_status neuron_store_load(neuron_store *store, const op *step, mappings *map
 /* ---- Running ---- */
 
 /* Takes the wanted neurons from `*next` on. Returns how many of them are on the disk. */
-static uint32_t list_wave(const neuron_store *store, held_layer *layer, neurons_run *run,
+static uint32_t list_wave(const NeuronStore *store, HeldLayer *layer, NeuronsRun *run,
                           uint32_t *next) {
     const uint32_t end = neurons_count(layer->neurons);
     const uint32_t most_missing = layer->slot_of != NULL ? most_in_flight(store, layer) : 1;
@@ -210,23 +209,23 @@ static uint32_t list_wave(const neuron_store *store, held_layer *layer, neurons_
 }
 
 /* Past the gate, only the rows of neurons that fire are read. */
-static void find_rows(neuron_store *store, const held_layer *layer, const neurons_run *run,
+static void find_rows(NeuronStore *store, const HeldLayer *layer, const NeuronsRun *run,
                       size_t matrix) {
-    const weight *view = &layer->neurons->matrices[matrix];
-    for (uint32_t i = 0; view->rows > 0 && i < run->wave_count; i++) {
+    const Weight *weight = &layer->neurons->matrices[matrix];
+    for (uint32_t i = 0; weight->rows > 0 && i < run->wave_count; i++) {
         const uint32_t id = run->ids[i];
         const uint8_t **row = &run->rows[matrix][i];
         if (layer->slot_of == NULL) {
-            *row = layer->mapped[matrix] + id * view->format.bytes;
+            *row = layer->mapped[matrix] + id * weight->format.bytes;
         } else if (layer->slot_of[id] != ON_DISK) {
             *row = slot_row(layer, matrix, layer->slot_of[id]);
         } else if (matrix == NEURON_GATE || run->firing[i]) {
-            *row = scattered_request(store->reader, view, id);
+            *row = scattered_request(store->reader, weight, id);
         }
     }
 }
 
-static uint32_t choose_victim(held_layer *layer) {
+static uint32_t choose_victim(HeldLayer *layer) {
     uint32_t victim = layer->next_victim;
     for (uint32_t i = 0; i < VICTIM_CHOICES; i++) {
         const uint32_t slot = layer->next_victim = (layer->next_victim + 1) % layer->slot_count;
@@ -238,7 +237,7 @@ static uint32_t choose_victim(held_layer *layer) {
 }
 
 /* A margin keeps neurons that fire about equally often from trading places by chance. */
-static void keep_frequent(held_layer *layer, const neurons_run *run, const uint32_t *missed,
+static void keep_frequent(HeldLayer *layer, const NeuronsRun *run, const uint32_t *missed,
                           uint32_t count) {
     for (const uint32_t *place = missed; place < missed + count; place++) {
         const uint32_t id = run->ids[*place];
@@ -259,7 +258,7 @@ static void keep_frequent(held_layer *layer, const neurons_run *run, const uint3
     }
 }
 
-static void learn_from_wave(held_layer *layer, const neurons_run *run) {
+static void learn_from_wave(HeldLayer *layer, const NeuronsRun *run) {
     /* Listed first, since a neuron that loses its slot below was not read. */
     uint32_t missed[NEURON_WAVE];
     uint32_t count = 0;
@@ -270,7 +269,7 @@ static void learn_from_wave(held_layer *layer, const neurons_run *run) {
     keep_frequent(layer, run, missed, count);
 }
 
-static snug_status run_wave(neuron_store *store, held_layer *layer, const neurons_run *run,
+static snug_status run_wave(NeuronStore *store, HeldLayer *layer, const NeuronsRun *run,
                             uint32_t missing, snug_error *error) {
     if (missing > 0) {
         scattered_begin(store->reader, missing * bytes_to_read(store, layer));
@@ -288,9 +287,8 @@ static snug_status run_wave(neuron_store *store, held_layer *layer, const neuron
     return SNUG_OK;
 }
 
-snug_status neuron_store_run(neuron_store *store, const op *step, neurons_run *run,
-                             snug_error *error) {
-    held_layer *layer = find_layer(store, step);
+snug_status neuron_store_run(NeuronStore *store, const Op *op, NeuronsRun *run, snug_error *error) {
+    HeldLayer *layer = find_layer(store, op);
     const uint32_t count = neurons_count(layer->neurons);
     cpu_neurons_begin(run);
     for (uint32_t next = 0; next < count;) {

@@ -7,22 +7,21 @@
 #include "plan/plan.h"
 #include "weights/mappings.h"
 
-typedef struct neuron_store neuron_store;
+typedef struct NeuronStore NeuronStore;
 
 /* Destroy `*created` whether or not this succeeds. */
-snug_status neuron_store_create(ledger *book, const checkpoint *source, const plan *chosen,
-                                neuron_store **created, snug_error *error);
+snug_status neuron_store_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
+                                NeuronStore **created, snug_error *error);
 /* Accepts NULL. */
-void neuron_store_destroy(neuron_store *store);
+void neuron_store_destroy(NeuronStore *store);
 
 /* Call it once for each OP_NEURONS. */
-snug_status neuron_store_load(neuron_store *store, const op *step, mappings *mapped,
+snug_status neuron_store_load(NeuronStore *store, const Op *op, Mappings *mapped,
                               snug_error *error);
 
-snug_status neuron_store_run(neuron_store *store, const op *step, neurons_run *run,
-                             snug_error *error);
+snug_status neuron_store_run(NeuronStore *store, const Op *op, NeuronsRun *run, snug_error *error);
 
 /* What the disk has delivered for slots and for passes. */
-uint64_t neuron_store_read_bytes(const neuron_store *store);
+uint64_t neuron_store_read_bytes(const NeuronStore *store);
 
 #endif

@@ -11,7 +11,7 @@
 #define TIMED_LAYERS 4
 
 /* Reads as many rows, evenly spread, as a token would miss in one layer. */
-static snug_status time_layer(scattered_reader *reader, const graph_neurons *layer, uint32_t slots,
+static snug_status time_layer(ScatteredReader *reader, const GraphNeurons *layer, uint32_t slots,
                               double *bytes_per_second, snug_error *error) {
     const uint64_t each = neuron_read_bytes(layer, scattered_alignment(reader));
     const uint64_t count = size_min((uint64_t)neurons_expected_from(layer, slots) + 1,
@@ -19,9 +19,10 @@ static snug_status time_layer(scattered_reader *reader, const graph_neurons *lay
     const uint64_t before = scattered_read_bytes(reader);
     const double started = os_seconds();
     scattered_begin(reader, scattered_capacity(reader));
-    for (const weight *view = layer->matrices; view < layer->matrices + NEURON_MATRICES; view++) {
-        for (uint64_t i = 0; view->rows > 0 && i < count; i++) {
-            (void)scattered_request(reader, view, (uint32_t)(i * view->rows / count));
+    for (const Weight *weight = layer->matrices; weight < layer->matrices + NEURON_MATRICES;
+         weight++) {
+        for (uint64_t i = 0; weight->rows > 0 && i < count; i++) {
+            (void)scattered_request(reader, weight, (uint32_t)(i * weight->rows / count));
         }
     }
     TRY(scattered_finish(reader, error));
@@ -30,19 +31,19 @@ static snug_status time_layer(scattered_reader *reader, const graph_neurons *lay
     return SNUG_OK;
 }
 
-snug_status neuron_time_disk(ledger *book, const checkpoint *source, const plan *chosen,
+snug_status neuron_time_disk(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
                              double *bytes_per_second, snug_error *error) {
-    const graph *model = chosen->request.model;
+    const Graph *graph = plan->request.graph;
     uint8_t *memory;
-    scattered_reader *reader;
-    TRY(region_alloc(book, chosen, REGION_NEURON_READS, &memory, error));
+    ScatteredReader *reader;
+    TRY(region_alloc(ledger, plan, REGION_NEURON_READS, &memory, error));
     snug_status status = scattered_create(
-        book, source, memory, chosen->memory.regions[REGION_NEURON_READS], &reader, error);
+        ledger, checkpoint, memory, plan->memory.regions[REGION_NEURON_READS], &reader, error);
     *bytes_per_second = 0;
     for (uint32_t i = 0, timed = 0;
-         status == SNUG_OK && i < model->op_count && timed < TIMED_LAYERS; i++) {
-        if (model->ops[i].kind == OP_NEURONS) {
-            status = time_layer(reader, neurons_of(model, &model->ops[i]), chosen->neurons.slots[i],
+         status == SNUG_OK && i < graph->op_count && timed < TIMED_LAYERS; i++) {
+        if (graph->ops[i].kind == OP_NEURONS) {
+            status = time_layer(reader, neurons_of(graph, &graph->ops[i]), plan->neurons.slots[i],
                                 bytes_per_second, error);
             timed++;
         }

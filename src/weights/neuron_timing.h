@@ -5,7 +5,7 @@
 #include "plan/plan.h"
 
 /* For a plan that reads neurons on demand. */
-snug_status neuron_time_disk(ledger *book, const checkpoint *source, const plan *chosen,
+snug_status neuron_time_disk(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
                              double *bytes_per_second, snug_error *error);
 
 #endif

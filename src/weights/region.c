@@ -2,7 +2,7 @@
 
 #include "plan/sizes.h"
 
-snug_status region_alloc(ledger *book, const plan *chosen, region which, uint8_t **memory,
+snug_status region_alloc(Ledger *ledger, const Plan *plan, Region which, uint8_t **memory,
                          snug_error *error) {
     static const char *const names[REGION_COUNT] = {
         [REGION_OWNED] = "the weights",         [REGION_VECTORS] = "the norms and biases",
@@ -11,12 +11,12 @@ snug_status region_alloc(ledger *book, const plan *chosen, region which, uint8_t
         [REGION_EXPERTS] = "the experts",       [REGION_TRANSIT] = "reading experts",
         [REGION_NEURONS] = "the neurons",       [REGION_NEURON_READS] = "reading neurons",
         [REGION_THREAD_SCRATCH] = "the threads"};
-    const uint64_t bytes = chosen->memory.regions[which];
+    const uint64_t bytes = plan->memory.regions[which];
     *memory = NULL;
     if (bytes == 0) {
         return SNUG_OK;
     }
-    *memory = ledger_alloc(book, region_allocation_bytes(bytes));
+    *memory = ledger_alloc(ledger, region_allocation_bytes(bytes));
     if (*memory == NULL) {
         return FAIL(error, SNUG_NO_FIT,
                     "the system refused %s for %s. Free some memory, or lower --mem",

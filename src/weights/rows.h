@@ -6,19 +6,19 @@
 #include "format/weight.h"
 
 /* Reads a few rows through the page cache, to the start of `staging`, which the plan has sized. */
-snug_status rows_read(const checkpoint *source, const weight *view, uint32_t first, uint32_t count,
-                      uint8_t *staging, snug_error *error);
+snug_status rows_read(const Checkpoint *checkpoint, const Weight *weight, uint32_t first,
+                      uint32_t count, uint8_t *staging, snug_error *error);
 
 /* The same without the repacking: rows that need it are left after the room for its result. */
-snug_status rows_read_stored(const checkpoint *source, const weight *view, uint32_t first,
-                             uint32_t count, uint8_t *staging, stored_rows *stored,
+snug_status rows_read_stored(const Checkpoint *checkpoint, const Weight *weight, uint32_t first,
+                             uint32_t count, uint8_t *staging, StoredRows *stored,
                              snug_error *error);
 
 /* Lets the disk start on a row that rows_read will soon want. */
-void rows_announce(const checkpoint *source, const weight *view, uint32_t row);
+void rows_announce(const Checkpoint *checkpoint, const Weight *weight, uint32_t row);
 
 /* Copies or repacks rows [first, first + count) of `stored` to `out`, on every thread. */
-void rows_repack(pool *workers, const weight *view, const stored_rows *stored,
+void rows_repack(Pool *pool, const Weight *weight, const StoredRows *stored,
                  const uint32_t *column_order, uint32_t first, uint32_t count, uint8_t *out);
 
 #endif

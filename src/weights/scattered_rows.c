@@ -12,30 +12,30 @@
 #define READ_GAP_BYTES (20 * KIB)
 #define LONGEST_READ_BYTES (512 * KIB)
 
-struct scattered_reader {
-    const checkpoint *source;
-    os_read_queue queue;
+struct ScatteredReader {
+    const Checkpoint *checkpoint;
+    OsReadQueue queue;
     uint8_t *memory;
     uint64_t capacity, alignment;
     uint64_t used, spare; /* the spare bytes may be spent on gaps */
     uint64_t read_bytes;
-    const file *failed; /* or NULL */
+    const File *failed; /* or NULL */
     int failure;        /* an errno value, or 0 for a read that came up short */
     uint32_t count;
-    os_read reads[OS_QUEUED_READS];
+    OsRead reads[OS_QUEUED_READS];
     uint32_t files[OS_QUEUED_READS];
     int direct[]; /* for each file; -1 if it must be read through the page cache */
 };
 
-static bool reads_directly(const scattered_reader *reader, uint32_t index, uint64_t alignment) {
+static bool reads_directly(const ScatteredReader *reader, uint32_t index, uint64_t alignment) {
     size_t got;
     return os_file_read(reader->direct[index], alignment, reader->memory + alignment, alignment,
                         alignment, &got) != EINVAL;
 }
 
 /* Some file systems open a file for direct reads and then refuse them. */
-static void open_direct(scattered_reader *reader, uint32_t index) {
-    const int descriptor = reader->source->files[index]->descriptor;
+static void open_direct(ScatteredReader *reader, uint32_t index) {
+    const int descriptor = reader->checkpoint->files[index]->descriptor;
     int *direct = &reader->direct[index];
     *direct = -1;
     (void)os_file_reopen_direct(descriptor, direct);
@@ -50,30 +50,30 @@ static void open_direct(scattered_reader *reader, uint32_t index) {
     }
 }
 
-snug_status scattered_create(ledger *book, const checkpoint *source, uint8_t *memory,
-                             uint64_t bytes, scattered_reader **created, snug_error *error) {
-    scattered_reader *reader = *created =
-        ledger_alloc(book, sizeof *reader + source->file_count * sizeof *reader->direct);
+snug_status scattered_create(Ledger *ledger, const Checkpoint *checkpoint, uint8_t *memory,
+                             uint64_t bytes, ScatteredReader **created, snug_error *error) {
+    ScatteredReader *reader = *created =
+        ledger_alloc(ledger, sizeof *reader + checkpoint->file_count * sizeof *reader->direct);
     if (reader == NULL) {
-        return FAIL_MEMORY(book, "reading neurons", error);
+        return FAIL_MEMORY(ledger, "reading neurons", error);
     }
-    reader->source = source;
+    reader->checkpoint = checkpoint;
     reader->queue = os_read_queue_open();
     reader->memory = fetch_align(memory);
     reader->capacity = bytes - OS_DIRECT_ALIGNMENT;
     reader->alignment = SECTOR_BYTES;
-    for (uint32_t i = 0; i < source->file_count; i++) {
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
         open_direct(reader, i);
     }
     return SNUG_OK;
 }
 
-void scattered_destroy(scattered_reader *reader) {
+void scattered_destroy(ScatteredReader *reader) {
     if (reader == NULL) {
         return;
     }
     os_read_queue_close(reader->queue);
-    for (uint32_t i = 0; i < reader->source->file_count; i++) {
+    for (uint32_t i = 0; i < reader->checkpoint->file_count; i++) {
         if (reader->direct[i] >= 0) {
             os_file_close(reader->direct[i]);
         }
@@ -81,45 +81,45 @@ void scattered_destroy(scattered_reader *reader) {
     ledger_free(reader);
 }
 
-uint64_t scattered_alignment(const scattered_reader *reader) {
+uint64_t scattered_alignment(const ScatteredReader *reader) {
     return reader->alignment;
 }
 
-uint64_t scattered_capacity(const scattered_reader *reader) {
+uint64_t scattered_capacity(const ScatteredReader *reader) {
     return reader->capacity;
 }
 
-uint64_t scattered_read_bytes(const scattered_reader *reader) {
+uint64_t scattered_read_bytes(const ScatteredReader *reader) {
     return reader->read_bytes;
 }
 
-void scattered_begin(scattered_reader *reader, uint64_t bytes) {
+void scattered_begin(ScatteredReader *reader, uint64_t bytes) {
     reader->used = 0;
     reader->spare = reader->capacity - bytes;
 }
 
 /* Does plainly what the queue did not. */
-static void complete(scattered_reader *reader, const os_read *read, const file *source) {
-    const uint64_t needed = size_min(read->bytes, source->size - read->offset);
+static void complete(ScatteredReader *reader, const OsRead *read, const File *file) {
+    const uint64_t needed = size_min(read->bytes, file->size - read->offset);
     size_t got = read->result > 0 ? (size_t)read->result : 0;
     int code = 0;
     if (got < needed) {
-        code = os_file_read(source->descriptor, read->offset, read->out, needed, read->bytes, &got);
-        os_file_advise(source->descriptor, read->offset, read->bytes, OS_ADVICE_DROP_CACHE);
+        code = os_file_read(file->descriptor, read->offset, read->out, needed, read->bytes, &got);
+        os_file_advise(file->descriptor, read->offset, read->bytes, OS_ADVICE_DROP_CACHE);
     }
     reader->read_bytes += got;
     if (code != 0 || got < needed) {
-        reader->failed = source;
+        reader->failed = file;
         reader->failure = code;
     }
 }
 
-static void flush(scattered_reader *reader) {
-    file *const *files = reader->source->files;
+static void flush(ScatteredReader *reader) {
+    File *const *files = reader->checkpoint->files;
     os_read_queue_run(&reader->queue, reader->reads, reader->count);
     /* Without a queue or direct reads, the page cache keeps them in flight. */
     for (uint32_t i = 0; i < reader->count; i++) {
-        const os_read *read = &reader->reads[i];
+        const OsRead *read = &reader->reads[i];
         if (read->result <= 0) {
             os_file_advise(files[reader->files[i]]->descriptor, read->offset, read->bytes,
                            OS_ADVICE_NEEDED_SOON);
@@ -132,12 +132,11 @@ static void flush(scattered_reader *reader) {
 }
 
 /* The read so far that a range may join, or NULL. */
-static os_read *read_to_join(scattered_reader *reader, uint32_t index, uint64_t start,
-                             uint64_t end) {
+static OsRead *read_to_join(ScatteredReader *reader, uint32_t index, uint64_t start, uint64_t end) {
     if (reader->count == 0 || reader->files[reader->count - 1] != index) {
         return NULL;
     }
-    os_read *last = &reader->reads[reader->count - 1];
+    OsRead *last = &reader->reads[reader->count - 1];
     const uint64_t gap = size_sub(start, last->offset + last->bytes);
     if (start < last->offset || end - last->offset > LONGEST_READ_BYTES ||
         gap > size_min(reader->spare, READ_GAP_BYTES)) {
@@ -147,21 +146,21 @@ static os_read *read_to_join(scattered_reader *reader, uint32_t index, uint64_t 
     return last;
 }
 
-const uint8_t *scattered_request(scattered_reader *reader, const weight *view, uint32_t row) {
-    const uint32_t index = view->parts[0]->file;
-    const uint64_t offset = weight_offset(view) + row * view->format.bytes;
+const uint8_t *scattered_request(ScatteredReader *reader, const Weight *weight, uint32_t row) {
+    const uint32_t index = weight->parts[0]->file;
+    const uint64_t offset = weight_offset(weight) + row * weight->format.bytes;
     const uint64_t start = size_round_down(offset, reader->alignment);
-    const uint64_t end = size_round_up(offset + view->format.bytes, reader->alignment);
-    os_read *read = read_to_join(reader, index, start, end);
+    const uint64_t end = size_round_up(offset + weight->format.bytes, reader->alignment);
+    OsRead *read = read_to_join(reader, index, start, end);
     if (read == NULL) {
         if (reader->count == OS_QUEUED_READS) {
             flush(reader);
         }
         reader->files[reader->count] = index;
         read = &reader->reads[reader->count++];
-        *read = (os_read){.descriptor = reader->direct[index],
-                          .offset = start,
-                          .out = reader->memory + reader->used};
+        *read = (OsRead){.descriptor = reader->direct[index],
+                         .offset = start,
+                         .out = reader->memory + reader->used};
     }
     const uint64_t growth = size_sub(end - read->offset, read->bytes);
     read->bytes += (uint32_t)growth;
@@ -169,7 +168,7 @@ const uint8_t *scattered_request(scattered_reader *reader, const weight *view, u
     return read->out + (offset - read->offset);
 }
 
-snug_status scattered_finish(scattered_reader *reader, snug_error *error) {
+snug_status scattered_finish(ScatteredReader *reader, snug_error *error) {
     flush(reader);
     return reader->failed == NULL ? SNUG_OK
                                   : file_explain_read(reader->failed, reader->failure, error);

@@ -5,29 +5,29 @@
 
 #include "plan/plan.h"
 
-typedef struct streamer streamer;
+typedef struct Streamer Streamer;
 
-typedef struct piece {
-    matrix_id matrix;
+typedef struct Piece {
+    MatrixId matrix;
     uint32_t first, count;
-} piece;
+} Piece;
 
 /* `bypass_cache` is the fetcher's. */
-snug_status streamer_create(ledger *book, const checkpoint *source, const graph *model, ring shape,
-                            bool bypass_cache, streamer **created, snug_error *error);
+snug_status streamer_create(Ledger *ledger, const Checkpoint *checkpoint, const Graph *graph,
+                            Ring shape, bool bypass_cache, Streamer **created, snug_error *error);
 /* Accepts NULL. */
-void streamer_destroy(streamer *reader);
+void streamer_destroy(Streamer *streamer);
 
 /* Pieces that were asked for and not yet released. */
-uint32_t streamer_pending(const streamer *reader);
-bool streamer_has_room(const streamer *reader);
-void streamer_request(streamer *reader, piece wanted);
+uint32_t streamer_pending(const Streamer *streamer);
+bool streamer_has_room(const Streamer *streamer);
+void streamer_request(Streamer *streamer, Piece wanted);
 
 /* Waits for the oldest pending piece, which stays valid until it is released. */
-snug_status streamer_wait(streamer *reader, piece *arrived, stored_rows *rows, snug_error *error);
-void streamer_release(streamer *reader);
+snug_status streamer_wait(Streamer *streamer, Piece *arrived, StoredRows *rows, snug_error *error);
+void streamer_release(Streamer *streamer);
 
 /* What the disk delivered for the pieces released so far. */
-uint64_t streamer_read_bytes(const streamer *reader);
+uint64_t streamer_read_bytes(const Streamer *streamer);
 
 #endif

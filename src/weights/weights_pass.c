@@ -8,26 +8,26 @@
 #define SHARE_ROWS 256
 #define GATED_TOKENS 2
 
-static void read_ahead(weights *loaded) {
-    const graph *model = loaded->model;
-    read_cursor *at = &loaded->ahead;
-    while (streamer_has_room(loaded->reader)) {
+static void read_ahead(Weights *weights) {
+    const Graph *graph = weights->graph;
+    ReadCursor *at = &weights->ahead;
+    while (streamer_has_room(weights->streamer)) {
         /* Whether the next pass wants logits is not known yet, so stop short of its output ops. */
-        if (at->op >= (at->in_next_pass ? model->first_output_op : at->pass_end)) {
+        if (at->op >= (at->in_next_pass ? graph->first_output_op : at->pass_end)) {
             if (at->in_next_pass) {
                 return;
             }
-            *at = (read_cursor){.in_next_pass = true};
+            *at = (ReadCursor){.in_next_pass = true};
             continue;
         }
-        if (model->ops[at->op].kind == OP_MATMUL) {
-            const matrix_id id = model->ops[at->op].matmul.matrix;
-            const home *place = &loaded->chosen->homes[id];
-            const uint32_t first = (uint32_t)size_max(at->row, place->resident_rows);
+        if (graph->ops[at->op].kind == OP_MATMUL) {
+            const MatrixId id = graph->ops[at->op].matmul.matrix;
+            const Placement *placement = &weights->plan->placements[id];
+            const uint32_t first = (uint32_t)size_max(at->row, placement->resident_rows);
             const uint32_t count =
-                (uint32_t)size_min(place->piece_rows, model->matrices[id].rows - first);
+                (uint32_t)size_min(placement->piece_rows, graph->matrices[id].rows - first);
             if (count > 0) {
-                streamer_request(loaded->reader, (piece){id, first, count});
+                streamer_request(weights->streamer, (Piece){id, first, count});
                 at->row = first + count;
                 continue;
             }
@@ -37,100 +37,100 @@ static void read_ahead(weights *loaded) {
     }
 }
 
-void weights_begin_pass(weights *loaded, uint32_t op_count) {
-    if (loaded->reader != NULL) {
-        loaded->ahead.in_next_pass = false;
-        loaded->ahead.pass_end = op_count;
-        read_ahead(loaded);
+void weights_begin_pass(Weights *weights, uint32_t op_count) {
+    if (weights->streamer != NULL) {
+        weights->ahead.in_next_pass = false;
+        weights->ahead.pass_end = op_count;
+        read_ahead(weights);
     }
 }
 
-uint64_t weights_version(const checkpoint *source) {
+uint64_t weights_version(const Checkpoint *checkpoint) {
     uint64_t version = 0;
-    for (uint32_t i = 0; i < source->file_count; i++) {
-        version += (uint64_t)source->files[i]->modified_ns;
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        version += (uint64_t)checkpoint->files[i]->modified_ns;
     }
     return version;
 }
 
-snug_status weights_check_files(const weights *loaded, snug_error *error) {
-    TRY(mappings_check(&loaded->mapped, error));
-    for (uint32_t i = 0; i < loaded->source->file_count; i++) {
-        TRY(file_check_unchanged(loaded->source->files[i], error));
+snug_status weights_check_files(const Weights *weights, snug_error *error) {
+    TRY(mappings_check(&weights->mapped, error));
+    for (uint32_t i = 0; i < weights->checkpoint->file_count; i++) {
+        TRY(file_check_unchanged(weights->checkpoint->files[i], error));
     }
-    return loaded->version == weights_version(loaded->source)
+    return weights->version == weights_version(weights->checkpoint)
                ? SNUG_OK
                : FAIL(error, SNUG_FAILED, "%s was changed while in use. Reload this session too",
-                      loaded->source->path);
+                      weights->checkpoint->path);
 }
 
-typedef struct product {
-    const cpu *backend;
-    const weight *view;
-    const matmul_input *input;
+typedef struct Product {
+    const CpuBackend *cpu;
+    const Weight *weight;
+    const MatmulInput *input;
     const float *gates;
     float *out;
-} product;
+} Product;
 
-static void multiply_rows(const product *job, const uint8_t *rows, uint32_t first, uint32_t count) {
-    const row_format *format = &job->view->format;
+static void multiply_rows(const Product *job, const uint8_t *rows, uint32_t first, uint32_t count) {
+    const RowFormat *format = &job->weight->format;
     /* Between them, more tokens want most rows, and share the work of unpacking those. */
     if (job->gates != NULL && job->input->path == MATMUL_FUSED &&
         job->input->tokens <= GATED_TOKENS) {
-        cpu_matmul_gated(job->backend, format, job->input, rows, count, job->gates + first,
-                         job->out + first, job->view->rows);
+        cpu_matmul_gated(job->cpu, format, job->input, rows, count, job->gates + first,
+                         job->out + first, job->weight->rows);
     } else {
-        cpu_matmul(job->backend, format, job->input, rows, count, job->out + first,
-                   job->view->rows);
+        cpu_matmul(job->cpu, format, job->input, rows, count, job->out + first, job->weight->rows);
     }
 }
 
-static snug_status multiply_next_piece(weights *loaded, const product *job, snug_error *error) {
-    piece arrived;
-    stored_rows stored;
-    TRY(streamer_wait(loaded->reader, &arrived, &stored, error));
-    if (job->view->layout == NULL) {
+static snug_status multiply_next_piece(Weights *weights, const Product *job, snug_error *error) {
+    Piece arrived;
+    StoredRows stored;
+    TRY(streamer_wait(weights->streamer, &arrived, &stored, error));
+    if (job->weight->layout == NULL) {
         multiply_rows(job, stored.parts[0], arrived.first, arrived.count);
     } else {
         const uint64_t fitting =
-            loaded->chosen->memory.regions[REGION_STAGING] / job->view->format.bytes;
+            weights->plan->memory.regions[REGION_STAGING] / job->weight->format.bytes;
         const uint32_t step = fitting >= arrived.count
                                   ? arrived.count
                                   : (uint32_t)size_round_down(fitting, WEIGHT_ROW_STEP);
         for (uint32_t done = 0; done < arrived.count; done += step) {
             const uint32_t count = (uint32_t)size_min(step, arrived.count - done);
-            rows_repack(loaded->workers, job->view, &stored, job->input->column_order,
-                        arrived.first + done, count, loaded->staging);
-            multiply_rows(job, loaded->staging, arrived.first + done, count);
+            rows_repack(weights->pool, job->weight, &stored, job->input->column_order,
+                        arrived.first + done, count, weights->staging);
+            multiply_rows(job, weights->staging, arrived.first + done, count);
         }
     }
-    streamer_release(loaded->reader);
-    read_ahead(loaded);
+    streamer_release(weights->streamer);
+    read_ahead(weights);
     return SNUG_OK;
 }
 
-snug_status weights_multiply(weights *loaded, const cpu *backend, matrix_id id,
-                             const matmul_input *input, const float *gates, float *out,
+snug_status weights_multiply(Weights *weights, const CpuBackend *cpu, MatrixId id,
+                             const MatmulInput *input, const float *gates, float *out,
                              snug_error *error) {
-    const product job = {backend, &loaded->model->matrices[id], input, gates, out};
-    const home *place = &loaded->chosen->homes[id];
-    const uint8_t *resident = loaded->matrices[id].rows;
-    const uint64_t pieces = size_div_up(job.view->rows - place->resident_rows, place->piece_rows);
+    const Product job = {cpu, &weights->graph->matrices[id], input, gates, out};
+    const Placement *placement = &weights->plan->placements[id];
+    const uint8_t *resident = weights->matrices[id].rows;
+    const uint64_t pieces =
+        size_div_up(job.weight->rows - placement->resident_rows, placement->piece_rows);
     /* Resident rows go between the pieces, so that slots come free at an even pace. */
-    uint32_t done = place->by_columns ? place->resident_rows : 0;
+    uint32_t done = placement->by_columns ? placement->resident_rows : 0;
     if (done > 0) {
-        cpu_matmul_by_columns(backend, &job.view->format, input, resident, done, out,
-                              job.view->rows);
+        cpu_matmul_by_columns(cpu, &job.weight->format, input, resident, done, out,
+                              job.weight->rows);
     }
     for (uint64_t i = 0; i <= pieces; i++) {
-        const uint64_t share = place->resident_rows * (i + 1) / (pieces + 1);
+        const uint64_t share = placement->resident_rows * (i + 1) / (pieces + 1);
         const uint32_t due = (uint32_t)(i < pieces ? size_round_down(share, SHARE_ROWS) : share);
         if (due > done) {
-            multiply_rows(&job, resident + done * job.view->format.bytes, done, due - done);
+            multiply_rows(&job, resident + done * job.weight->format.bytes, done, due - done);
             done = due;
         }
         if (i < pieces) {
-            TRY(multiply_next_piece(loaded, &job, error));
+            TRY(multiply_next_piece(weights, &job, error));
         }
     }
     return SNUG_OK;

@@ -10,51 +10,50 @@
 
 #include <cmocka.h>
 
-typedef struct fixture {
-    ledger book;
-    arena memory;
-    buffer text;
+typedef struct Fixture {
+    Ledger ledger;
+    Arena arena;
+    Buffer text;
     snug_error error;
-} fixture;
+} Fixture;
 
 static int set_up(void **state) {
-    fixture *with = test_calloc(1, sizeof *with);
-    ledger_init(&with->book, 64 * MIB);
-    with->memory.book = with->text.book = &with->book;
+    Fixture *with = test_calloc(1, sizeof *with);
+    ledger_init(&with->ledger, 64 * MIB);
+    with->arena.ledger = with->text.ledger = &with->ledger;
     *state = with;
     return 0;
 }
 
 /* Fails the test if anything leaked. */
 static int tear_down(void **state) {
-    fixture *with = *state;
-    arena_release(&with->memory);
+    Fixture *with = *state;
+    arena_release(&with->arena);
     buffer_release(&with->text);
-    const int leaked = with->book.used != 0;
+    const int leaked = with->ledger.used != 0;
     test_free(with);
     return leaked;
 }
 
-static void add(fixture *with, const char *text, size_t times) {
+static void add(Fixture *with, const char *text, size_t times) {
     for (size_t i = 0; i < times; i++) {
         assert_true(buffer_append(&with->text, text, strlen(text)));
     }
 }
 
-static snug_status parse_added(fixture *with, const value **root) {
-    return json_parse(&with->memory, "x.json", with->text.data, with->text.size, root,
-                      &with->error);
+static snug_status parse_added(Fixture *with, const Value **root) {
+    return json_parse(&with->arena, "x.json", with->text.data, with->text.size, root, &with->error);
 }
 
-static const value *parse(fixture *with) {
-    const value *root;
+static const Value *parse(Fixture *with) {
+    const Value *root;
     assert_int_equal(parse_added(with, &root), SNUG_OK);
     with->text.size = 0;
     return root;
 }
 
-static void expect_refusal(fixture *with, const char *cause) {
-    const value *root;
+static void expect_refusal(Fixture *with, const char *cause) {
+    const Value *root;
     assert_int_equal(parse_added(with, &root), SNUG_BAD_MODEL);
     assert_non_null(strstr(with->error.message, "x.json"));
     assert_non_null(strstr(with->error.message, cause));
@@ -66,7 +65,7 @@ static void values_keep_their_kinds(void **state) {
         "{\"whole\": 1, \"big\": 9223372036854775808, \"round\": 4.0, \"small\": 1e-5,\r\n"
         " \"none\": null, \"list\": [true, {\"text\": \"a\\u0000\\u00e9\"}], \"whole\": -7}",
         1);
-    const value *root = parse(*state);
+    const Value *root = parse(*state);
     int64_t integer;
     double real;
     assert_true(value_as_integer(value_get(root, "whole"), &integer) && integer == -7);
@@ -75,9 +74,9 @@ static void values_keep_their_kinds(void **state) {
     assert_false(value_as_integer(value_get(root, "small"), &integer));
     assert_true(value_as_real(value_get(root, "small"), &real) && real == 1e-5);
     assert_null(value_get(root, "none"));
-    const value *list = value_get(root, "list");
+    const Value *list = value_get(root, "list");
     assert_true(list->count == 2 && value_is_true(&list->items[0]));
-    const value *text = value_get(&list->items[1], "text");
+    const Value *text = value_get(&list->items[1], "text");
     assert_int_equal(text->count, 4);
     assert_memory_equal(text->string, "a\0\xC3\xA9", 5);
     assert_false(value_is_string(text, "a"));
@@ -85,7 +84,7 @@ static void values_keep_their_kinds(void **state) {
 
 static void half_of_a_utf16_pair_is_replaced_and_swallows_nothing(void **state) {
     static const uint16_t units[] = {0xFEFF, '"', 0xDE00, 'a', 0xD83D, 0xDE00, 0xD83D, '"'};
-    fixture *with = *state;
+    Fixture *with = *state;
     memcpy(buffer_extend(&with->text, sizeof units), units, sizeof units);
     assert_true(value_is_string(parse(with), "\uFFFDa\U0001F600\uFFFD"));
 }
@@ -93,7 +92,7 @@ static void half_of_a_utf16_pair_is_replaced_and_swallows_nothing(void **state) 
 /* At every distance from the end of a piece that it is read in. */
 static void an_escaped_half_of_a_pair_is_replaced_and_swallows_nothing(void **state) {
     static const char escapes[] = "\\ud83d\\u00e9\\uDC00\\ud83d\\uD83D\\ude00\\\\ud83d\\ud83d\"";
-    fixture *with = *state;
+    Fixture *with = *state;
     for (size_t before = 0; before < sizeof escapes + 2; before++) {
         with->text.size = 0;
         add(with, " ", TEXT_PIECE_BYTES - before);
@@ -107,7 +106,7 @@ static void an_escaped_half_of_a_pair_is_replaced_and_swallows_nothing(void **st
 /* Long enough that characters of two units straddle the pieces that it is read in. */
 static void utf16_and_byte_order_marks(void **state) {
     enum { FACES = 40000 };
-    fixture *with = *state;
+    Fixture *with = *state;
     for (size_t high = 0; high < 2; high++) {
         for (size_t i = 0; i < 2 * FACES + 4; i++) {
             static const uint16_t start[] = {0xFEFF, ' ', '"'}, face[] = {0xDE00, 0xD83D};
@@ -116,7 +115,7 @@ static void utf16_and_byte_order_marks(void **state) {
             bytes[high] = (uint8_t)(unit >> 8);
             bytes[1 - high] = (uint8_t)unit;
         }
-        const value *text = parse(with);
+        const Value *text = parse(with);
         assert_int_equal(text->count, 4 * FACES);
         for (size_t i = 0; i < FACES; i++) {
             assert_memory_equal(text->string + 4 * i, "\xF0\x9F\x98\x80", 4);
@@ -137,7 +136,7 @@ static void bad_syntax_is_refused(void **state) {
 
 static void pythons_words_are_numbers(void **state) {
     add(*state, "[NaN, Infinity, -Infinity, 1E0, \"\\\"NaN\\\\\", NaN]", 1);
-    const value *items = parse(*state)->items;
+    const Value *items = parse(*state)->items;
     assert_true(isnan(items[0].real) && isnan(items[5].real));
     assert_true(items[1].real == INFINITY && items[2].real == -INFINITY && items[3].real == 1);
     assert_string_equal(items[4].string, "\"NaN\\");
@@ -157,20 +156,20 @@ static void limits_are_stated(void **state) {
 }
 
 static void running_out_of_memory_anywhere_leaks_nothing(void **state) {
-    fixture *with = *state;
+    Fixture *with = *state;
     add(with, "[", 1);
     add(with, "{\"key\": [1, 2.5, \"a\\nb\"]}, ", 1000);
     add(with, "null]", 1);
-    const uint64_t before = with->book.used;
+    const uint64_t before = with->ledger.used;
     snug_status status = SNUG_NO_FIT;
-    for (with->book.limit = before; status == SNUG_NO_FIT; with->book.limit += KIB) {
-        const value *root;
+    for (with->ledger.limit = before; status == SNUG_NO_FIT; with->ledger.limit += KIB) {
+        const Value *root;
         status = parse_added(with, &root);
-        arena_release(&with->memory);
-        assert_int_equal(with->book.used, before);
+        arena_release(&with->arena);
+        assert_int_equal(with->ledger.used, before);
     }
     assert_int_equal(status, SNUG_OK);
-    assert_true(with->book.limit > before + 100 * KIB);
+    assert_true(with->ledger.limit > before + 100 * KIB);
 }
 
 int main(void) {

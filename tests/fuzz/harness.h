@@ -17,43 +17,42 @@ _Noreturn void report_finding(const char *expected, const char *source, int line
 bool succeeded(snug_status status, unsigned allowed, const snug_error *error);
 
 /* Returns what comes before `separator`, and leaves what follows it in `rest`. */
-text_view cut_at(text_view *rest, text_view separator);
+TextView cut_at(TextView *rest, TextView separator);
 bool is_valid_text(const char *text, size_t length);
 
 /* A file in the fuzzer's own folder, which is never freed. `data` is NULL if it is absent. */
-text_view read_fixture(const char *name);
+TextView read_fixture(const char *name);
 
 /* A folder from one input, which must outlive it. "\n@@ NAME ZEROS\n" starts each file, and that
  * many zeros follow its bytes. A file that starts with "########" has the number of bytes after
  * those in their place, as safetensors wants. */
-folder *bundle_open(ledger *book, text_view input);
+Folder *bundle_open(Ledger *ledger, TextView input);
 
 /* snug_model_open for a bundle's tokenizer. */
-snug_status open_bundled_model(text_view input, snug_model **model, snug_error *error);
+snug_status open_bundled_model(TextView input, snug_model **model, snug_error *error);
 
-typedef struct model_with_chat {
+typedef struct ModelWithChat {
     snug_model *model;
     snug_chat *chat;
-} model_with_chat;
+} ModelWithChat;
 
 /* One of the generated models, which differ in their templates. The input's first byte chooses. */
-const model_with_chat *take_chat_model(text_view *input);
+const ModelWithChat *take_chat_model(TextView *input);
 
 /* Changes one value or member of the JSON within `data`. Returns the new size, or 0 if it failed.
  */
-size_t mutate_json(uint8_t *data, size_t size, size_t capacity, text_view dictionary,
-                   uint64_t seed);
+size_t mutate_json(uint8_t *data, size_t size, size_t capacity, TextView dictionary, uint64_t seed);
 
 static inline uint32_t draw(uint64_t *state, uint64_t bound) {
     *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
     return (uint32_t)((*state >> 33) % bound);
 }
 
-void fuzz_checkpoint(text_view input);
-void fuzz_tokenizer(text_view input);
-void fuzz_jinja(text_view input);
-void fuzz_schema(text_view input);
-void fuzz_request(text_view input);
-void fuzz_reply(text_view input);
+void fuzz_checkpoint(TextView input);
+void fuzz_tokenizer(TextView input);
+void fuzz_jinja(TextView input);
+void fuzz_schema(TextView input);
+void fuzz_request(TextView input);
+void fuzz_reply(TextView input);
 
 #endif

@@ -42,7 +42,7 @@ static const char *const odd_values[] = {"0",
                                          "18446744073709551616"};
 
 /* The length of the value that starts `text`. */
-static size_t value_length(text_view text) {
+static size_t value_length(TextView text) {
     size_t depth = 0;
     bool quoted = false;
     for (size_t i = 0; i < text.length; i++) {
@@ -65,7 +65,7 @@ static size_t value_length(text_view text) {
 }
 
 /* Where something starts that follows one of `marks`, at or after a random place; 0 if nowhere. */
-static size_t place_after(text_view text, const char *marks, uint64_t *random) {
+static size_t place_after(TextView text, const char *marks, uint64_t *random) {
     const size_t start = draw(random, text.length);
     for (size_t i = 0; i < text.length; i++) {
         const size_t at = (start + i) % text.length;
@@ -76,17 +76,17 @@ static size_t place_after(text_view text, const char *marks, uint64_t *random) {
     return 0;
 }
 
-static text_view piece_after(text_view text, const char *marks, uint64_t *random) {
-    const text_view rest = text_slice(text, place_after(text, marks, random), text.length);
+static TextView piece_after(TextView text, const char *marks, uint64_t *random) {
+    const TextView rest = text_slice(text, place_after(text, marks, random), text.length);
     return text_slice(rest, 0, value_length(rest));
 }
 
 /* A dictionary's line is a JSON string too. */
-static text_view any_word(text_view dictionary, uint64_t *random) {
+static TextView any_word(TextView dictionary, uint64_t *random) {
     return piece_after(dictionary, "\n", random);
 }
 
-static text_view any_value(text_view text, text_view dictionary, uint64_t *random) {
+static TextView any_value(TextView text, TextView dictionary, uint64_t *random) {
     switch (draw(random, 4)) {
     case 0:
         return any_word(dictionary, random);
@@ -100,11 +100,11 @@ static text_view any_value(text_view text, text_view dictionary, uint64_t *rando
 #define SPELL(view) (int)(view).length, (view).data
 
 /* Writes new text to `piece`, and returns what of `text` it replaces. */
-static text_view choose_change(text_view text, text_view dictionary, uint64_t *random,
-                               char piece[MAX_PIECE]) {
-    const text_view key = any_word(dictionary, random), item = any_value(text, dictionary, random);
-    const text_view old = piece_after(text, ":[", random);
-    text_view member = piece_after(text, "{,", random);
+static TextView choose_change(TextView text, TextView dictionary, uint64_t *random,
+                              char piece[MAX_PIECE]) {
+    const TextView key = any_word(dictionary, random), item = any_value(text, dictionary, random);
+    const TextView old = piece_after(text, ":[", random);
+    TextView member = piece_after(text, "{,", random);
     switch (draw(random, 8)) {
     case 0:
     case 1:
@@ -128,18 +128,18 @@ static text_view choose_change(text_view text, text_view dictionary, uint64_t *r
     }
 }
 
-size_t mutate_json(uint8_t *data, size_t size, size_t capacity, text_view dictionary,
+size_t mutate_json(uint8_t *data, size_t size, size_t capacity, TextView dictionary,
                    uint64_t seed) {
     if (size == 0) {
         return 0;
     }
     /* Half of the changes go to the first file of a bundle, which is the one that matters most. */
-    text_view text = {(const char *)data, size}, rest = text_slice(text, 1, size);
+    TextView text = {(const char *)data, size}, rest = text_slice(text, 1, size);
     if (draw(&seed, 2)) {
         text.length = 1 + cut_at(&rest, TEXT_LITERAL("\n@@ ")).length;
     }
     char piece[MAX_PIECE] = "";
-    const text_view old = choose_change(text, dictionary, &seed, piece);
+    const TextView old = choose_change(text, dictionary, &seed, piece);
     const size_t at = (size_t)(old.data - text.data), length = strlen(piece);
     if (size - old.length + length > capacity) {
         return 0;

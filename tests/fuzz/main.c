@@ -18,9 +18,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed);
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t capacity);
 
-static const struct target {
+static const struct Target {
     const char *name;
-    void (*run)(text_view input);
+    void (*run)(TextView input);
     bool has_json;
 } targets[] = {
     {"gguf", fuzz_checkpoint, false},
@@ -37,9 +37,9 @@ static const struct target {
     {"reply", fuzz_reply, false},
 };
 
-static const struct target *chosen;
+static const struct Target *chosen;
 static const char *own_folder;
-static text_view dictionary;
+static TextView dictionary;
 
 void report_finding(const char *expected, const char *source, int line) {
     (void)fprintf(stderr, "FINDING at %s:%d: expected %s\n", source, line, expected);
@@ -58,30 +58,30 @@ bool succeeded(snug_status status, unsigned allowed, const snug_error *error) {
     return status == SNUG_OK;
 }
 
-text_view cut_at(text_view *rest, text_view separator) {
+TextView cut_at(TextView *rest, TextView separator) {
     const char *found = memmem(rest->data, rest->length, separator.data, separator.length);
-    const text_view before = {rest->data, found ? (size_t)(found - rest->data) : rest->length};
+    const TextView before = {rest->data, found ? (size_t)(found - rest->data) : rest->length};
     *rest = text_slice(*rest, before.length + (found ? separator.length : 0), rest->length);
     return before;
 }
 
 bool is_valid_text(const char *text, size_t length) {
-    return utf8_valid_length((text_view){text, length}) == length;
+    return utf8_valid_length((TextView){text, length}) == length;
 }
 
-text_view read_fixture(const char *name) {
-    static ledger book = {.limit = SIZE_HUGE};
+TextView read_fixture(const char *name) {
+    static Ledger ledger = {.limit = SIZE_HUGE};
     char path[4096];
     (void)snprintf(path, sizeof path, "%s/%s", own_folder, name);
-    file *source;
-    if (file_open(&book, path, &source, NULL) != SNUG_OK) {
-        return (text_view){0};
+    File *file;
+    if (file_open(&ledger, path, &file, NULL) != SNUG_OK) {
+        return (TextView){0};
     }
-    char *bytes = ledger_alloc(&book, source->size + 1);
+    char *bytes = ledger_alloc(&ledger, file->size + 1);
     __lsan_ignore_object(bytes);
-    EXPECT(bytes != NULL && file_read(source, 0, bytes, source->size, NULL) == SNUG_OK);
-    const text_view contents = {bytes, source->size};
-    file_close(source);
+    EXPECT(bytes != NULL && file_read(file, 0, bytes, file->size, NULL) == SNUG_OK);
+    const TextView contents = {bytes, file->size};
+    file_close(file);
     return contents;
 }
 
@@ -115,7 +115,7 @@ static void set_watchdog(time_t seconds) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     set_watchdog(HANG_SECONDS);
-    chosen->run((text_view){(const char *)data, size});
+    chosen->run((TextView){(const char *)data, size});
     set_watchdog(0);
     return 0;
 }

@@ -9,17 +9,17 @@
 
 #define MAX_CHAT_MODELS 64
 
-static text_view bundle_at_hand;
+static TextView bundle_at_hand;
 
-snug_status hub_locate(ledger *book, const char *name, const hub_request *request, location *found,
+snug_status hub_locate(Ledger *ledger, const char *name, const HubRequest *request, Location *found,
                        snug_error *error) {
     (void)name, (void)request, (void)error;
-    *found = (location){.home = bundle_open(book, bundle_at_hand)};
+    *found = (Location){.folder = bundle_open(ledger, bundle_at_hand)};
     return SNUG_OK;
 }
 
-void hub_suggest_repair(ledger *book, const char *path, snug_error *error) {
-    (void)book, (void)path, (void)error;
+void hub_suggest_repair(Ledger *ledger, const char *path, snug_error *error) {
+    (void)ledger, (void)path, (void)error;
 }
 
 void snug_machine_read(snug_machine *machine) {
@@ -32,32 +32,32 @@ const snug_plan_info *snug_plan_describe(const snug_plan *plan) {
     return &info;
 }
 
-snug_status open_bundled_model(text_view input, snug_model **model, snug_error *error) {
+snug_status open_bundled_model(TextView input, snug_model **model, snug_error *error) {
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
     options.tokenizer_only = true;
     bundle_at_hand = input;
     return snug_model_open("bundle", &options, model, error);
 }
 
-static size_t open_chat_models(model_with_chat *models) {
+static size_t open_chat_models(ModelWithChat *models) {
     size_t count = 0;
     for (; count < MAX_CHAT_MODELS; count++) {
         char name[32];
         (void)snprintf(name, sizeof name, "models/%zu", count);
-        const text_view input = read_fixture(name);
+        const TextView input = read_fixture(name);
         if (input.data == NULL) {
             break;
         }
         snug_error error;
-        model_with_chat *next = &models[count];
+        ModelWithChat *next = &models[count];
         EXPECT(succeeded(open_bundled_model(input, &next->model, &error), 0, &error));
         EXPECT(succeeded(snug_chat_open(next->model, NULL, &next->chat, &error), 0, &error));
     }
     return count;
 }
 
-const model_with_chat *take_chat_model(text_view *input) {
-    static model_with_chat models[MAX_CHAT_MODELS];
+const ModelWithChat *take_chat_model(TextView *input) {
+    static ModelWithChat models[MAX_CHAT_MODELS];
     static size_t count;
     if (count == 0) {
         __lsan_disable(); /* they stay, and hang from pages that the leak checker cannot see */

@@ -19,12 +19,18 @@ from support.program import ROOT
 TARGETS = {
     "gguf": (seeds_checkpoints.gguf, "format/gguf/* model/**/*"),
     "safetensors": (seeds_checkpoints.safetensors, "format/**/* quant/types"),
-    "zip": (seeds_checkpoints.zip_archive, "format/torch/zip format/torch/pytorch format/diagnosis"),
+    "zip": (
+        seeds_checkpoints.zip_archive,
+        "format/torch/zip format/torch/pytorch format/diagnosis",
+    ),
     "pickle": (seeds_checkpoints.pickle, "format/torch/p* format/torch/state_dict"),
     "config": (seeds_checkpoints.config, "model/**/* format/packed/*"),
     "tokenizer_json": (seeds_tokenizers.tokenizer_json, "tokenizer/*"),
     "sentencepiece": (seeds_tokenizers.sentencepiece, "tokenizer/tokenizer_[cs]*"),
-    "gguf_vocabulary": (seeds_tokenizers.gguf_vocabulary, "tokenizer/*_gguf tokenizer/split* tokenizer/end*"),
+    "gguf_vocabulary": (
+        seeds_tokenizers.gguf_vocabulary,
+        "tokenizer/*_gguf tokenizer/split* tokenizer/end*",
+    ),
     "jinja": (seeds_chat.jinja, "jinja/*"),
     "schema": (seeds_chat.schema, "grammar/*"),
     "request": (seeds_chat.request, "server/dialects/* chat/*"),

@@ -10,51 +10,51 @@
 
 static const unsigned bad_model = ALLOW(SNUG_BAD_MODEL);
 
-static snug_status check_item(void *user, uint32_t index, const value *item, snug_error *error) {
+static snug_status check_item(void *user, uint32_t index, const Value *item, snug_error *error) {
     (void)user, (void)index, (void)error;
     EXPECT(item->kind != VALUE_STRING || item->string[item->count] == '\0');
     return SNUG_OK;
 }
 
-static void visit_arrays(ledger *book, const value *settings) {
+static void visit_arrays(Ledger *ledger, const Value *settings) {
     for (uint32_t i = 0; i < settings->count; i++) {
         snug_error error;
         if (settings->items[i].kind == VALUE_STORED_ARRAY) {
-            (void)succeeded(gguf_visit_array(book, &settings->items[i], check_item, NULL, &error),
+            (void)succeeded(gguf_visit_array(ledger, &settings->items[i], check_item, NULL, &error),
                             bad_model, &error);
         }
     }
 }
 
 /* NULL if it is too large to be worth the time. */
-static uint8_t *read_extent(ledger *book, const checkpoint *source, extent stored) {
-    EXPECT(stored.file < source->file_count);
+static uint8_t *read_extent(Ledger *ledger, const Checkpoint *checkpoint, Extent stored) {
+    EXPECT(stored.file < checkpoint->file_count);
     if (size_mul(stored.runs, size_max(stored.run_bytes, 64)) > MAX_READ_BYTES) {
         return NULL;
     }
-    uint8_t *bytes = ledger_alloc(book, stored.runs * stored.run_bytes);
+    uint8_t *bytes = ledger_alloc(ledger, stored.runs * stored.run_bytes);
     for (uint64_t run = 0; run < stored.runs; run++) {
-        EXPECT(file_read(source->files[stored.file], stored.offset + run * stored.pitch,
+        EXPECT(file_read(checkpoint->files[stored.file], stored.offset + run * stored.pitch,
                          bytes + run * stored.run_bytes, stored.run_bytes, NULL) == SNUG_OK);
     }
     return bytes;
 }
 
 /* NULL if the columns stay as they are, or if their groups are refused. */
-static uint32_t *read_order(ledger *book, const checkpoint *source, const weight *view) {
-    const tensor *groups = view->column_groups;
-    uint8_t *bytes =
-        groups
-            ? read_extent(book, source, (extent){groups->file, groups->offset, groups->bytes, 1, 0})
-            : NULL;
+static uint32_t *read_order(Ledger *ledger, const Checkpoint *checkpoint, const Weight *weight) {
+    const Tensor *groups = weight->column_groups;
+    uint8_t *bytes = groups
+                         ? read_extent(ledger, checkpoint,
+                                       (Extent){groups->file, groups->offset, groups->bytes, 1, 0})
+                         : NULL;
     if (bytes == NULL) {
         return NULL;
     }
-    uint32_t *order = ledger_alloc(book, sizeof *order * view->format.columns);
+    uint32_t *order = ledger_alloc(ledger, sizeof *order * weight->format.columns);
     bool reordered = false;
     snug_error error;
-    if (!succeeded(weight_order_columns(book, view, bytes, order, &reordered, &error), bad_model,
-                   &error) ||
+    if (!succeeded(weight_order_columns(ledger, weight, bytes, order, &reordered, &error),
+                   bad_model, &error) ||
         !reordered) {
         ledger_free(order);
         order = NULL;
@@ -64,20 +64,20 @@ static uint32_t *read_order(ledger *book, const checkpoint *source, const weight
 }
 
 /* The last rows are those most likely to lie outside the file. */
-static void read_last_rows(ledger *book, const checkpoint *source, const weight *view) {
-    const uint32_t first = (uint32_t)size_round_down(view->rows - 1, WEIGHT_ROW_STEP);
-    stored_rows stored = {.first = first, .count = view->rows - first};
-    extent extents[WEIGHT_MAX_PARTS];
-    const uint32_t parts = weight_extents(view, first, stored.count, extents);
-    bool complete = view->format.bytes <= MAX_READ_BYTES / WEIGHT_ROW_STEP;
+static void read_last_rows(Ledger *ledger, const Checkpoint *checkpoint, const Weight *weight) {
+    const uint32_t first = (uint32_t)size_round_down(weight->rows - 1, WEIGHT_ROW_STEP);
+    StoredRows stored = {.first = first, .count = weight->rows - first};
+    Extent extents[WEIGHT_MAX_PARTS];
+    const uint32_t parts = weight_extents(weight, first, stored.count, extents);
+    bool complete = weight->format.bytes <= MAX_READ_BYTES / WEIGHT_ROW_STEP;
     for (uint32_t i = 0; i < parts && complete; i++) {
-        stored.parts[i] = read_extent(book, source, extents[i]);
+        stored.parts[i] = read_extent(ledger, checkpoint, extents[i]);
         complete = stored.parts[i] != NULL;
     }
     if (complete) {
-        uint32_t *order = read_order(book, source, view);
-        void *row = ledger_alloc(book, view->format.bytes);
-        weight_repack(view, &stored, order, view->rows - 1, 1, row);
+        uint32_t *order = read_order(ledger, checkpoint, weight);
+        void *row = ledger_alloc(ledger, weight->format.bytes);
+        weight_repack(weight, &stored, order, weight->rows - 1, 1, row);
         ledger_free(row);
         ledger_free(order);
     }
@@ -87,69 +87,70 @@ static void read_last_rows(ledger *book, const checkpoint *source, const weight 
 }
 
 /* For files that are no whole model. */
-static void read_as_matrix(ledger *book, const checkpoint *source, const tensor *entry) {
-    weight view;
+static void read_as_matrix(Ledger *ledger, const Checkpoint *checkpoint, const Tensor *tensor) {
+    Weight weight;
     snug_error error;
-    if (entry->rank == 2 && size_min(entry->shape[0], entry->shape[1]) > 0 &&
-        size_max(entry->shape[0], entry->shape[1]) <= INT32_MAX &&
-        succeeded(weight_bind_cut(source, entry->name, (uint32_t)entry->shape[0],
-                                  (uint32_t)entry->shape[1], &(tensor_cut){0}, &view, &error),
+    if (tensor->rank == 2 && size_min(tensor->shape[0], tensor->shape[1]) > 0 &&
+        size_max(tensor->shape[0], tensor->shape[1]) <= INT32_MAX &&
+        succeeded(weight_bind_cut(checkpoint, tensor->name, (uint32_t)tensor->shape[0],
+                                  (uint32_t)tensor->shape[1], &(TensorCut){0}, &weight, &error),
                   bad_model, &error)) {
-        read_last_rows(book, source, &view);
+        read_last_rows(ledger, checkpoint, &weight);
     }
 }
 
-static void check_directory(const checkpoint *source) {
-    for (uint32_t i = 0; i < source->tensor_count; i++) {
-        const tensor *entry = &source->tensors[i];
-        EXPECT(entry->rank <= TENSOR_MAX_RANK && entry->file < source->file_count);
-        EXPECT(size_add(entry->offset, entry->bytes) <= source->files[entry->file]->size);
-        EXPECT(checkpoint_find(source, entry->name) == entry);
+static void check_directory(const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i];
+        EXPECT(tensor->rank <= TENSOR_MAX_RANK && tensor->file < checkpoint->file_count);
+        EXPECT(size_add(tensor->offset, tensor->bytes) <= checkpoint->files[tensor->file]->size);
+        EXPECT(checkpoint_find(checkpoint, tensor->name) == tensor);
     }
 }
 
-static void use_model(ledger *book, const checkpoint *source, const graph *model) {
-    for (uint32_t i = 0; i < size_min(model->matrix_count, MAX_WEIGHTS_READ); i++) {
-        if (model->matrices[i].layout != NULL) {
-            read_last_rows(book, source, &model->matrices[i]);
+static void use_model(Ledger *ledger, const Checkpoint *checkpoint, const Graph *graph) {
+    for (uint32_t i = 0; i < size_min(graph->matrix_count, MAX_WEIGHTS_READ); i++) {
+        if (graph->matrices[i].layout != NULL) {
+            read_last_rows(ledger, checkpoint, &graph->matrices[i]);
         }
     }
-    for (size_t i = 0; i < EXPERT_MATRICES && model->expert_count > 0; i++) {
-        read_last_rows(book, source, &model->experts[model->expert_count - 1].matrices[i]);
+    for (size_t i = 0; i < EXPERT_MATRICES && graph->expert_count > 0; i++) {
+        read_last_rows(ledger, checkpoint, &graph->experts[graph->expert_count - 1].matrices[i]);
     }
-    model_export *contents = NULL;
+    ModelExport *contents = NULL;
     snug_error error;
-    (void)succeeded(model_export_create(book, source, &contents, &error), bad_model, &error);
+    (void)succeeded(model_export_create(ledger, checkpoint, &contents, &error), bad_model, &error);
     model_export_free(contents);
 }
 
-static void use_checkpoint(ledger *book, const checkpoint *source) {
-    check_directory(source);
-    if (source->format == FORMAT_GGUF) {
-        visit_arrays(book, source->settings);
+static void use_checkpoint(Ledger *ledger, const Checkpoint *checkpoint) {
+    check_directory(checkpoint);
+    if (checkpoint->format == FORMAT_GGUF) {
+        visit_arrays(ledger, checkpoint->settings);
     }
-    graph *model = NULL;
+    Graph *graph = NULL;
     snug_error error;
-    if (succeeded(model_describe(book, source, (prediction_choice){0}, &model, &error), bad_model,
-                  &error)) {
-        use_model(book, source, model);
+    if (succeeded(model_describe(ledger, checkpoint, (PredictionChoice){0}, &graph, &error),
+                  bad_model, &error)) {
+        use_model(ledger, checkpoint, graph);
     } else {
-        for (uint32_t i = 0; i < size_min(source->tensor_count, 3); i++) {
-            read_as_matrix(book, source, &source->tensors[i]);
+        for (uint32_t i = 0; i < size_min(checkpoint->tensor_count, 3); i++) {
+            read_as_matrix(ledger, checkpoint, &checkpoint->tensors[i]);
         }
     }
-    graph_free(model);
+    graph_free(graph);
 }
 
-void fuzz_checkpoint(text_view input) {
-    ledger book;
-    ledger_init(&book, FUZZ_MEMORY_BYTES);
-    checkpoint *source;
+void fuzz_checkpoint(TextView input) {
+    Ledger ledger;
+    ledger_init(&ledger, FUZZ_MEMORY_BYTES);
+    Checkpoint *checkpoint;
     snug_error error;
-    const location where = {.home = bundle_open(&book, input)};
-    if (succeeded(checkpoint_open(&book, &where, false, &source, &error), bad_model, &error)) {
-        use_checkpoint(&book, source);
+    const Location where = {.folder = bundle_open(&ledger, input)};
+    if (succeeded(checkpoint_open(&ledger, &where, false, &checkpoint, &error), bad_model,
+                  &error)) {
+        use_checkpoint(&ledger, checkpoint);
     }
-    checkpoint_close(source);
-    EXPECT(book.used == 0);
+    checkpoint_close(checkpoint);
+    EXPECT(ledger.used == 0);
 }

@@ -7,32 +7,32 @@
 /* Small, so that running out is tested too. */
 #define WORKING_BYTES (2 * MIB)
 
-static const value *variables(void) {
-    static ledger book = {.limit = SIZE_HUGE};
-    static arena memory = {.book = &book};
-    static const value *root;
+static const Value *variables(void) {
+    static Ledger ledger = {.limit = SIZE_HUGE};
+    static Arena arena = {.ledger = &ledger};
+    static const Value *root;
     if (root == NULL) {
-        const text_view text = read_fixture("variables.json");
-        EXPECT(json_parse(&memory, "variables", text.data, text.length, &root, NULL) == SNUG_OK);
+        const TextView text = read_fixture("variables.json");
+        EXPECT(json_parse(&arena, "variables", text.data, text.length, &root, NULL) == SNUG_OK);
     }
     return root;
 }
 
-void fuzz_jinja(text_view input) {
-    ledger book;
-    ledger_init(&book, WORKING_BYTES);
-    jinja_template *compiled;
-    jinja_output output = {0};
+void fuzz_jinja(TextView input) {
+    Ledger ledger;
+    ledger_init(&ledger, WORKING_BYTES);
+    JinjaTemplate *compiled;
+    JinjaOutput output = {0};
     snug_error error;
-    if (succeeded(jinja_compile(&book, input, &compiled, &error),
+    if (succeeded(jinja_compile(&ledger, input, &compiled, &error),
                   ALLOW(SNUG_BAD_MODEL) | ALLOW(SNUG_NO_FIT), &error) &&
         succeeded(
-            jinja_render(compiled, &book, &(jinja_input){*variables(), 1, NULL}, &output, &error),
+            jinja_render(compiled, &ledger, &(JinjaInput){*variables(), 1, NULL}, &output, &error),
             ALLOW(SNUG_BAD_USAGE) | ALLOW(SNUG_NO_FIT), &error)) {
         EXPECT(output.text.size == output.marks.size);
         EXPECT(is_valid_text(output.text.data, output.text.size));
     }
     jinja_output_release(&output);
     jinja_free(compiled);
-    EXPECT(book.used == 0);
+    EXPECT(ledger.used == 0);
 }

@@ -12,40 +12,40 @@
 #define WORKING_BYTES (8 * MIB)
 #define WALK_STEPS 24
 
-typedef struct exchange {
-    const model_with_chat *speaker;
-    ledger book;
-    arena memory;
-    reply *answer;
-    buffer content;
-    buffer arguments; /* of the last call */
+typedef struct Exchange {
+    const ModelWithChat *speaker;
+    Ledger ledger;
+    Arena arena;
+    Reply *answer;
+    Buffer content;
+    Buffer arguments; /* of the last call */
     bool has_call;
-} exchange;
+} Exchange;
 
-static bool start_reply(exchange *at, const value *body, text_view prompt) {
+static bool start_reply(Exchange *at, const Value *body, TextView prompt) {
     snug_error error;
-    const reply_request request = {
+    const ReplyRequest request = {
         .body = body, .prompt = prompt.data, .prompt_length = prompt.length};
-    return succeeded(reply_create(&at->book, &at->book, at->speaker->chat->variants->replies,
+    return succeeded(reply_create(&at->ledger, &at->ledger, at->speaker->chat->variants->replies,
                                   &request, &at->answer, &error),
                      ALLOW(SNUG_BAD_USAGE) | ALLOW(SNUG_NO_FIT), &error);
 }
 
-static const value *parse(exchange *at, text_view text) {
-    const value *root;
-    return json_parse(&at->memory, "input", text.data, text.length, &root, NULL) == SNUG_OK ? root
-                                                                                            : NULL;
+static const Value *parse(Exchange *at, TextView text) {
+    const Value *root;
+    return json_parse(&at->arena, "input", text.data, text.length, &root, NULL) == SNUG_OK ? root
+                                                                                           : NULL;
 }
 
-static void end_call(exchange *at) {
-    const text_view json = buffer_text(&at->arguments);
+static void end_call(Exchange *at) {
+    const TextView json = buffer_text(&at->arguments);
     EXPECT(!at->has_call ||
            (json.length >= 2 && json.data[0] == '{' && json.data[json.length - 1] == '}'));
     at->arguments.size = 0;
 }
 
 /* Returns whether the answer has ended. */
-static bool take_parts(exchange *at, reply_parts parts) {
+static bool take_parts(Exchange *at, ReplyParts parts) {
     for (size_t i = 0; i < parts.count; i++) {
         const snug_part *part = &parts.items[i];
         EXPECT(is_valid_text(part->text, part->text_length));
@@ -63,11 +63,11 @@ static bool take_parts(exchange *at, reply_parts parts) {
 }
 
 /* A mask must always leave a token. `wanted` is taken if it does, unless that is -1. */
-static int32_t choose_token(exchange *at, int32_t wanted, uint64_t *random) {
+static int32_t choose_token(Exchange *at, int32_t wanted, uint64_t *random) {
     if (wanted >= 0 && !reply_is_constrained(at->answer)) {
         return wanted;
     }
-    const uint32_t size = tokenizer_size(at->speaker->model->vocabulary);
+    const uint32_t size = tokenizer_size(at->speaker->model->tokenizer);
     float *logits = calloc(size, sizeof *logits);
     reply_mask(at->answer, logits, size);
     uint32_t token = wanted >= 0 ? (uint32_t)wanted : draw(random, size), tried = 0;
@@ -79,45 +79,45 @@ static int32_t choose_token(exchange *at, int32_t wanted, uint64_t *random) {
     return (int32_t)token;
 }
 
-static void open_exchange(exchange *at, text_view *input) {
-    *at = (exchange){.speaker = take_chat_model(input)};
-    ledger_init(&at->book, WORKING_BYTES);
-    at->memory.book = at->content.book = at->arguments.book = &at->book;
+static void open_exchange(Exchange *at, TextView *input) {
+    *at = (Exchange){.speaker = take_chat_model(input)};
+    ledger_init(&at->ledger, WORKING_BYTES);
+    at->arena.ledger = at->content.ledger = at->arguments.ledger = &at->ledger;
 }
 
-static void close_exchange(exchange *at) {
+static void close_exchange(Exchange *at) {
     reply_free(at->answer);
     buffer_release(&at->content);
     buffer_release(&at->arguments);
-    arena_release(&at->memory);
-    EXPECT(at->book.used == 0);
+    arena_release(&at->arena);
+    EXPECT(at->ledger.used == 0);
 }
 
-static void walk(exchange *at, uint64_t random) {
+static void walk(Exchange *at, uint64_t random) {
     bool ended = false;
     for (int step = 0; step < WALK_STEPS && !ended; step++) {
         ended = take_parts(at, reply_push(at->answer, choose_token(at, -1, &random)));
     }
-    EXPECT(!ended || parse(at, (text_view){at->content.data, at->content.size}) != NULL);
+    EXPECT(!ended || parse(at, (TextView){at->content.data, at->content.size}) != NULL);
 }
 
-static value object_of(const char *key, const value *members, uint32_t count) {
-    return (value){.key = key, .kind = VALUE_OBJECT, .count = count, .items = members};
+static Value object_of(const char *key, const Value *members, uint32_t count) {
+    return (Value){.key = key, .kind = VALUE_OBJECT, .count = count, .items = members};
 }
 
 /* The input is a schema for response_format. */
-void fuzz_schema(text_view input) {
-    exchange at;
-    open_exchange(&at, &(text_view){"", 0});
-    const value *given = parse(&at, input);
+void fuzz_schema(TextView input) {
+    Exchange at;
+    open_exchange(&at, &(TextView){"", 0});
+    const Value *given = parse(&at, input);
     if (given != NULL) {
-        value schema = *given;
+        Value schema = *given;
         schema.key = "schema";
-        const value format[] = {
+        const Value format[] = {
             {.key = "type", .kind = VALUE_STRING, .count = 11, .string = "json_schema"},
             object_of("json_schema", &schema, 1)};
-        const value member = object_of("response_format", format, 2);
-        const value body = object_of(NULL, &member, 1);
+        const Value member = object_of("response_format", format, 2);
+        const Value body = object_of(NULL, &member, 1);
         if (start_reply(&at, &body, TEXT_LITERAL(""))) {
             walk(&at, input.length);
         }
@@ -125,7 +125,7 @@ void fuzz_schema(text_view input) {
     close_exchange(&at);
 }
 
-static void recite(exchange *at, text_view text) {
+static void recite(Exchange *at, TextView text) {
     const snug_model *model = at->speaker->model;
     int32_t tokens[256];
     size_t count;
@@ -143,10 +143,10 @@ static void recite(exchange *at, text_view text) {
 }
 
 /* The input is a request, a prompt and the model's answer, with NULs between them. */
-void fuzz_reply(text_view input) {
-    exchange at;
+void fuzz_reply(TextView input) {
+    Exchange at;
     open_exchange(&at, &input);
-    const value *body = parse(&at, cut_at(&input, TEXT_LITERAL("\0")));
+    const Value *body = parse(&at, cut_at(&input, TEXT_LITERAL("\0")));
     if (body != NULL && body->kind == VALUE_OBJECT &&
         start_reply(&at, body, cut_at(&input, TEXT_LITERAL("\0")))) {
         recite(&at, input);

@@ -11,16 +11,16 @@ static const char sample[] = " Hello, it's 1234 caf\xc3\xa9 e\xcc\x81\xef\xac\x8
 static const char conversation[] = "{\"messages\":[{\"role\":\"user\",\"content\":\"a <s> b\"}]}";
 
 /* The text is the caller's to free. */
-static text_view decode(const snug_model *model, const int32_t *tokens, size_t count) {
+static TextView decode(const snug_model *model, const int32_t *tokens, size_t count) {
     char *text;
     size_t length;
     snug_error error;
     EXPECT(succeeded(snug_detokenize(model, tokens, count, &text, &length, &error), 0, &error));
     EXPECT(is_valid_text(text, length));
-    return (text_view){text, length};
+    return (TextView){text, length};
 }
 
-static void encode_and_decode(const snug_model *model, text_view text, unsigned flags) {
+static void encode_and_decode(const snug_model *model, TextView text, unsigned flags) {
     int32_t *tokens;
     size_t count;
     snug_error error;
@@ -36,26 +36,26 @@ static void encode_and_decode(const snug_model *model, text_view text, unsigned 
 
 /* Its own tokens are the text most likely to meet its merges and added tokens. */
 static void encode_own_tokens(const snug_model *model) {
-    const uint32_t size = tokenizer_size(model->vocabulary);
+    const uint32_t size = tokenizer_size(model->tokenizer);
     int32_t tokens[SPELLED_TOKENS];
     for (int32_t i = 0; i < SPELLED_TOKENS; i++) {
         tokens[i] = i % 2 == 0 ? i / 2 : (int32_t)size - i / 2;
     }
-    const text_view text = decode(model, tokens, SPELLED_TOKENS);
+    const TextView text = decode(model, tokens, SPELLED_TOKENS);
     encode_and_decode(model, text, SNUG_TOKENIZE_NO_SPECIAL);
     ledger_free((void *)text.data);
 }
 
 static void export_vocabulary(const snug_model *model) {
-    arena memory = {.book = model->book};
-    const value *metadata;
+    Arena arena = {.ledger = model->ledger};
+    const Value *metadata;
     const char *caveat;
     snug_error error;
-    const uint32_t rows = (uint32_t)size_min(tokenizer_size(model->vocabulary) + 1, 1000);
-    (void)succeeded(tokenizer_export(&memory, model->source, model->vocabulary, rows, &metadata,
+    const uint32_t rows = (uint32_t)size_min(tokenizer_size(model->tokenizer) + 1, 1000);
+    (void)succeeded(tokenizer_export(&arena, model->checkpoint, model->tokenizer, rows, &metadata,
                                      &caveat, &error),
                     ALLOW(SNUG_BAD_MODEL), &error);
-    arena_release(&memory);
+    arena_release(&arena);
 }
 
 static void converse(const snug_model *model) {
@@ -72,18 +72,18 @@ static void converse(const snug_model *model) {
     }
 }
 
-void fuzz_tokenizer(text_view input) {
+void fuzz_tokenizer(TextView input) {
     snug_model *model;
     snug_error error;
     if (succeeded(open_bundled_model(input, &model, &error), ALLOW(SNUG_BAD_MODEL), &error) &&
-        model->vocabulary != NULL) {
+        model->tokenizer != NULL) {
         encode_and_decode(model, TEXT_LITERAL(sample), 0);
         encode_own_tokens(model);
-        if (model->source->format != FORMAT_GGUF) {
+        if (model->checkpoint->format != FORMAT_GGUF) {
             export_vocabulary(model);
         }
         converse(model);
-        EXPECT(model->book->used == model->opened_bytes && model->chat_book->used == 0);
+        EXPECT(model->ledger->used == model->opened_bytes && model->chat_book->used == 0);
     }
     snug_model_close(model);
 }

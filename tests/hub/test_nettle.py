@@ -45,9 +45,9 @@ FINGERPRINT = """
 #include "cluster/fingerprint.h"
 #include <stdio.h>
 int main(void) {
-    checkpoint source = {.tensors = &(tensor){"name", .bytes = 0}, .tensor_count = 1,
-                         .files = &(file *){&(file){.descriptor = -1}}, .file_count = 1};
-    fingerprint taken;
+    Checkpoint source = {.tensors = &(Tensor){"name", .bytes = 0}, .tensor_count = 1,
+                         .files = &(File *){&(File){.descriptor = -1}}, .file_count = 1};
+    Fingerprint taken;
     return fingerprint_take(&source, false, &taken, NULL) != SNUG_OK ||
            fwrite(&taken.tensors, sizeof taken.tensors, 1, stdout) != 1;
 }

@@ -55,7 +55,7 @@ static int remove_machine(void **state) {
 }
 
 static void expect_mib(const char *root, uint64_t mib, const char *bound_by) {
-    const os_memory_limits limits = os_read_memory_limits(root);
+    const OsMemoryLimits limits = os_read_memory_limits(root);
     assert_string_equal(limits.bound_by, bound_by);
     assert_int_equal(limits.available_bytes, mib * MIB);
     assert_int_equal(limits.total_bytes, 16 * GIB);
@@ -183,7 +183,7 @@ static void only_strict_overcommit_binds(void **state) {
 
 static void siblings_count_once(void **state) {
     static const size_t cpus[] = {0, 1, 3, 2000, 4000, 5000};
-    cpu_mask mask = {0};
+    CpuMask mask = {0};
     for (size_t i = 0; i < COUNT_OF(cpus); i++) {
         CPU_SET_S(cpus[i], sizeof mask, mask.sets);
     }

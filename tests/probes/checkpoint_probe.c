@@ -15,7 +15,7 @@
 
 #define MAX_FLIPS 4
 
-static ledger book;
+static Ledger ledger;
 
 /* ---- A folder that looks remote, counts reads, and changes some of the bytes that are read ----
  */
@@ -28,19 +28,19 @@ static struct {
     uint8_t flip_values[MAX_FLIPS];
 } watch;
 
-typedef struct watched_file {
-    file base;
-    file *real;
-} watched_file;
+typedef struct WatchedFile {
+    File base;
+    File *real;
+} WatchedFile;
 
-typedef struct watched_folder {
-    folder base;
-    folder *real;
-} watched_folder;
+typedef struct WatchedFolder {
+    Folder base;
+    Folder *real;
+} WatchedFolder;
 
-static snug_status watched_read(file *self, uint64_t offset, void *out, size_t bytes,
+static snug_status watched_read(File *file, uint64_t offset, void *out, size_t bytes,
                                 snug_error *error) {
-    TRY(file_read(((watched_file *)self)->real, offset, out, bytes, error));
+    TRY(file_read(((WatchedFile *)file)->real, offset, out, bytes, error));
     for (unsigned i = 0; i < watch.flip_count; i++) {
         if (watch.flip_places[i] - watch.bytes < bytes) {
             ((uint8_t *)out)[watch.flip_places[i] - watch.bytes] = watch.flip_values[i];
@@ -51,17 +51,18 @@ static snug_status watched_read(file *self, uint64_t offset, void *out, size_t b
     return SNUG_OK;
 }
 
-static void watched_close(file *self) {
-    file_close(((watched_file *)self)->real);
-    ledger_free(self);
+static void watched_close(File *file) {
+    file_close(((WatchedFile *)file)->real);
+    ledger_free(file);
 }
 
-static snug_status watched_open(folder *self, const char *name, file **opened, snug_error *error) {
-    folder *real = ((watched_folder *)self)->real;
+static snug_status watched_open(Folder *folder, const char *name, File **opened,
+                                snug_error *error) {
+    Folder *real = ((WatchedFolder *)folder)->real;
     TRY(real->open(real, name, opened, error));
     if (*opened) {
-        watched_file *wrapper = ledger_alloc(&book, sizeof *wrapper);
-        *wrapper = (watched_file){**opened, *opened};
+        WatchedFile *wrapper = ledger_alloc(&ledger, sizeof *wrapper);
+        *wrapper = (WatchedFile){**opened, *opened};
         wrapper->base.read = watched_read;
         wrapper->base.close = watched_close;
         wrapper->base.descriptor = watch.remote ? -1 : wrapper->base.descriptor;
@@ -70,26 +71,26 @@ static snug_status watched_open(folder *self, const char *name, file **opened, s
     return SNUG_OK;
 }
 
-static snug_status watched_list(folder *self, buffer *names, snug_error *error) {
-    folder *real = ((watched_folder *)self)->real;
+static snug_status watched_list(Folder *folder, Buffer *names, snug_error *error) {
+    Folder *real = ((WatchedFolder *)folder)->real;
     return real->list(real, names, error);
 }
 
-static void watched_close_folder(folder *self) {
-    folder_close(((watched_folder *)self)->real);
-    ledger_free(self);
+static void watched_close_folder(Folder *folder) {
+    folder_close(((WatchedFolder *)folder)->real);
+    ledger_free(folder);
 }
 
-static snug_status open_watched(const char *path, bool settings_only, checkpoint **opened,
+static snug_status open_watched(const char *path, bool settings_only, Checkpoint **opened,
                                 snug_error *error) {
-    location where;
-    TRY(location_open(&book, path, &where, error));
-    watched_folder *wrapper = ledger_alloc(&book, sizeof *wrapper);
-    *wrapper = (watched_folder){
-        {where.home->path, watched_open, watched_list, watched_close_folder}, where.home};
-    where.home = &wrapper->base;
+    Location where;
+    TRY(location_open(&ledger, path, &where, error));
+    WatchedFolder *wrapper = ledger_alloc(&ledger, sizeof *wrapper);
+    *wrapper = (WatchedFolder){
+        {where.folder->path, watched_open, watched_list, watched_close_folder}, where.folder};
+    where.folder = &wrapper->base;
     watch.reads = watch.bytes = 0;
-    return checkpoint_open(&book, &where, settings_only, opened, error);
+    return checkpoint_open(&ledger, &where, settings_only, opened, error);
 }
 
 /* ---- Describing ---- */
@@ -102,7 +103,7 @@ static void print_text(const char *text) {
     putchar('"');
 }
 
-static snug_status print_value(void *user, uint32_t index, const value *item, snug_error *error) {
+static snug_status print_value(void *user, uint32_t index, const Value *item, snug_error *error) {
     const bool is_member = user != NULL;
     fputs(index > 0 ? "," : "", stdout);
     if (is_member) {
@@ -128,13 +129,13 @@ static snug_status print_value(void *user, uint32_t index, const value *item, sn
     case VALUE_OBJECT:
         putchar('{');
         for (uint32_t i = 0; i < item->count; i++) {
-            TRY(print_value(&book, i, &item->items[i], error));
+            TRY(print_value(&ledger, i, &item->items[i], error));
         }
         putchar('}');
         break;
     default:
         putchar('[');
-        TRY(gguf_visit_array(&book, item, print_value, NULL, error));
+        TRY(gguf_visit_array(&ledger, item, print_value, NULL, error));
         putchar(']');
     }
     return SNUG_OK;
@@ -148,23 +149,23 @@ static void print_sizes(const char *key, const uint64_t *sizes, uint32_t count) 
     putchar(']');
 }
 
-static snug_status describe(const checkpoint *source, snug_error *error) {
-    printf("{\"reads\":%" PRIu64 ",\"files\":%u,\"home\":", watch.reads, source->file_count);
-    print_text(source->home->path);
+static snug_status describe(const Checkpoint *checkpoint, snug_error *error) {
+    printf("{\"reads\":%" PRIu64 ",\"files\":%u,\"home\":", watch.reads, checkpoint->file_count);
+    print_text(checkpoint->folder->path);
     fputs(",\"settings\":", stdout);
-    TRY(print_value(NULL, 0, source->settings, error));
+    TRY(print_value(NULL, 0, checkpoint->settings, error));
     fputs(",\"packing\":", stdout);
-    TRY(print_value(NULL, 0, source->packing, error));
+    TRY(print_value(NULL, 0, checkpoint->packing, error));
     fputs(",\"tensors\":{", stdout);
-    for (uint32_t i = 0; i < source->tensor_count; i++) {
-        const tensor *entry = &source->tensors[i];
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i];
         fputs(i > 0 ? "," : "", stdout);
-        print_text(entry->name);
+        print_text(tensor->name);
         printf(":{\"type\":\"%s\",\"offset\":%" PRIu64 ",\"bytes\":%" PRIu64 ",\"file\":",
-               type_find(entry->type)->name, entry->offset, entry->bytes);
-        print_text(source->files[entry->file]->path);
-        print_sizes("shape", entry->shape, entry->rank);
-        print_sizes("strides", entry->strides, entry->rank);
+               type_find(tensor->type)->name, tensor->offset, tensor->bytes);
+        print_text(checkpoint->files[tensor->file]->path);
+        print_sizes("shape", tensor->shape, tensor->rank);
+        print_sizes("strides", tensor->strides, tensor->rank);
         putchar('}');
     }
     puts("}}");
@@ -174,22 +175,22 @@ static snug_status describe(const checkpoint *source, snug_error *error) {
 /* ---- Rows ---- */
 
 /* Buffers have their exact sizes, so that a sanitizer sees a stray access. */
-static snug_status write_range(const checkpoint *source, const weight *view, uint32_t first,
+static snug_status write_range(const Checkpoint *checkpoint, const Weight *weight, uint32_t first,
                                uint32_t count, snug_error *error) {
-    extent where[WEIGHT_MAX_PARTS];
-    weight_extents(view, first, count, where);
+    Extent where[WEIGHT_MAX_PARTS];
+    weight_extents(weight, first, count, where);
     uint8_t *bytes = malloc(where->runs * where->run_bytes);
-    uint8_t *rows = malloc(count * view->format.bytes);
+    uint8_t *rows = malloc(count * weight->format.bytes);
     snug_status status = bytes && rows ? SNUG_OK : SNUG_NO_FIT;
     for (uint64_t run = 0; run < where->runs && status == SNUG_OK; run++) {
-        status = file_read(source->files[where->file], where->offset + run * where->pitch,
+        status = file_read(checkpoint->files[where->file], where->offset + run * where->pitch,
                            bytes + run * where->run_bytes, where->run_bytes, error);
     }
-    const stored_rows stored = {first, count, {bytes}};
+    const StoredRows stored = {first, count, {bytes}};
     for (uint32_t done = 0; done < count && status == SNUG_OK; done += WEIGHT_ROW_STEP) {
         const uint32_t some = (uint32_t)size_min(WEIGHT_ROW_STEP, count - done);
-        weight_repack(view, &stored, NULL, first + done, some, rows);
-        fwrite(rows, view->format.bytes, some, stdout);
+        weight_repack(weight, &stored, NULL, first + done, some, rows);
+        fwrite(rows, weight->format.bytes, some, stdout);
     }
     free(bytes);
     free(rows);
@@ -200,13 +201,15 @@ static uint32_t number(const char *text) {
     return (uint32_t)strtoul(text, NULL, 10);
 }
 
-static snug_status write_rows(const checkpoint *source, char **words, snug_error *error) {
+static snug_status write_rows(const Checkpoint *checkpoint, char **words, snug_error *error) {
     const uint32_t rows = number(words[1]), columns = number(words[2]), step = number(words[4]);
-    weight view;
-    TRY(rows > 0 ? weight_bind(source, words[0], rows, columns, number(words[3]), &view, error)
-                 : weight_bind_vector(source, words[0], columns, &view, error));
-    for (uint32_t first = 0; first < view.rows; first += step) {
-        TRY(write_range(source, &view, first, (uint32_t)size_min(step, view.rows - first), error));
+    Weight weight;
+    TRY(rows > 0
+            ? weight_bind(checkpoint, words[0], rows, columns, number(words[3]), &weight, error)
+            : weight_bind_vector(checkpoint, words[0], columns, &weight, error));
+    for (uint32_t first = 0; first < weight.rows; first += step) {
+        TRY(write_range(checkpoint, &weight, first, (uint32_t)size_min(step, weight.rows - first),
+                        error));
     }
     return SNUG_OK;
 }
@@ -218,10 +221,10 @@ static uint64_t draw(uint64_t *state) {
     return *state >> 33;
 }
 
-static bool lies_in_its_files(const checkpoint *source) {
-    for (uint32_t i = 0; i < source->tensor_count; i++) {
-        const tensor *entry = &source->tensors[i];
-        if (size_add(entry->offset, entry->bytes) > source->files[entry->file]->size) {
+static bool lies_in_its_files(const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i];
+        if (size_add(tensor->offset, tensor->bytes) > checkpoint->files[tensor->file]->size) {
             return false;
         }
     }
@@ -230,7 +233,7 @@ static bool lies_in_its_files(const checkpoint *source) {
 
 static snug_status mutate(const char *path, uint64_t seed, uint32_t rounds, snug_error *error) {
     static const uint8_t edges[] = {0, 1, 0x7f, 0x80, 0xff, '9', '('};
-    const uint64_t header_bytes = watch.bytes, held = book.used;
+    const uint64_t header_bytes = watch.bytes, held = ledger.used;
     uint32_t refused = 0;
     for (uint32_t round = 0; round < rounds; round++) {
         watch.flip_count = 1 + (unsigned)(draw(&seed) % MAX_FLIPS);
@@ -239,11 +242,12 @@ static snug_status mutate(const char *path, uint64_t seed, uint32_t rounds, snug
             watch.flip_values[i] =
                 draw(&seed) % 2 ? edges[draw(&seed) % COUNT_OF(edges)] : (uint8_t)draw(&seed);
         }
-        checkpoint *source = NULL;
-        const snug_status status = open_watched(path, false, &source, error);
-        const bool sound = status == SNUG_OK ? lies_in_its_files(source) : status == SNUG_BAD_MODEL;
-        checkpoint_close(source);
-        if (!sound || book.used != held) {
+        Checkpoint *checkpoint = NULL;
+        const snug_status status = open_watched(path, false, &checkpoint, error);
+        const bool sound =
+            status == SNUG_OK ? lies_in_its_files(checkpoint) : status == SNUG_BAD_MODEL;
+        checkpoint_close(checkpoint);
+        if (!sound || ledger.used != held) {
             return FAIL(error, SNUG_FAILED, "round %u gave status %d, a leak or a stray tensor",
                         round, status);
         }
@@ -257,19 +261,20 @@ int main(int count, char **words) {
     if (count < 3) {
         return SNUG_BAD_USAGE;
     }
-    ledger_init(&book, 64 * MIB);
+    ledger_init(&ledger, 64 * MIB);
     watch.remote = strcmp(words[1], "remote") == 0;
     snug_error error = {0};
-    checkpoint *source = NULL;
-    snug_status status = open_watched(words[2], strcmp(words[1], "settings") == 0, &source, &error);
+    Checkpoint *checkpoint = NULL;
+    snug_status status =
+        open_watched(words[2], strcmp(words[1], "settings") == 0, &checkpoint, &error);
     if (status == SNUG_OK && count == 8) {
-        status = write_rows(source, words + 3, &error);
+        status = write_rows(checkpoint, words + 3, &error);
     } else if (status == SNUG_OK && count == 5) {
         status = mutate(words[2], number(words[3]), number(words[4]), &error);
     } else if (status == SNUG_OK) {
-        status = describe(source, &error);
+        status = describe(checkpoint, &error);
     }
-    checkpoint_close(source);
-    fprintf(stderr, "%s%s", status != SNUG_OK ? error.message : "", book.used ? " LEAK" : "");
-    return book.used ? SNUG_FAILED : (int)status;
+    checkpoint_close(checkpoint);
+    fprintf(stderr, "%s%s", status != SNUG_OK ? error.message : "", ledger.used ? " LEAK" : "");
+    return ledger.used ? SNUG_FAILED : (int)status;
 }

@@ -11,9 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void print_result(snug_status status, const ledger *book, text_view text,
+static void print_result(snug_status status, const Ledger *ledger, TextView text,
                          const uint8_t *marks) {
-    printf("%d %" PRIu64 " %zu\n", status, atomic_load(&book->peak), text.length);
+    printf("%d %" PRIu64 " %zu\n", status, atomic_load(&ledger->peak), text.length);
     fwrite(text.data, 1, text.length, stdout);
     for (size_t i = 0; i < text.length; i++) {
         putchar(marks != NULL ? marks[i] : 0);
@@ -21,45 +21,45 @@ static void print_result(snug_status status, const ledger *book, text_view text,
 }
 
 /* Returns whether it gave all of its memory back. */
-static bool render(const value *source, const value *variables, uint64_t limit) {
-    ledger book;
-    ledger_init(&book, limit);
+static bool render(const Value *source, const Value *variables, uint64_t limit) {
+    Ledger ledger;
+    ledger_init(&ledger, limit);
     snug_error error;
-    jinja_template *compiled;
-    jinja_output output = {0};
+    JinjaTemplate *compiled;
+    JinjaOutput output = {0};
     snug_status status =
-        jinja_compile(&book, (text_view){source->string, source->count}, &compiled, &error);
+        jinja_compile(&ledger, (TextView){source->string, source->count}, &compiled, &error);
     if (status == SNUG_OK) {
         status =
-            jinja_render(compiled, &book, &(jinja_input){*variables, 1, NULL}, &output, &error);
+            jinja_render(compiled, &ledger, &(JinjaInput){*variables, 1, NULL}, &output, &error);
     }
-    print_result(status, &book,
-                 status == SNUG_OK ? (text_view){output.text.data, output.text.size}
+    print_result(status, &ledger,
+                 status == SNUG_OK ? (TextView){output.text.data, output.text.size}
                                    : text_of(error.message),
                  output.marks.data);
     jinja_output_release(&output);
     jinja_free(compiled);
-    return atomic_load(&book.used) == 0;
+    return atomic_load(&ledger.used) == 0;
 }
 
 int main(int argc, char **argv) {
-    ledger book;
-    ledger_init(&book, GIB);
-    buffer input = {.book = &book};
+    Ledger ledger;
+    ledger_init(&ledger, GIB);
+    Buffer input = {.ledger = &ledger};
     char piece[4096];
     for (size_t length; (length = fread(piece, 1, sizeof piece, stdin)) > 0;) {
         (void)buffer_append(&input, piece, length);
     }
-    arena memory = {.book = &book};
-    const value *cases = NULL;
+    Arena arena = {.ledger = &ledger};
+    const Value *cases = NULL;
     bool passed =
-        argc == 2 && json_parse(&memory, "input", input.data, input.size, &cases, NULL) == SNUG_OK;
-    const value *templates = value_get(cases, "templates");
+        argc == 2 && json_parse(&arena, "input", input.data, input.size, &cases, NULL) == SNUG_OK;
+    const Value *templates = value_get(cases, "templates");
     for (uint32_t i = 0; passed && templates != NULL && i < templates->count; i++) {
         passed = render(&templates->items[i], value_get(cases, "variables"),
                         strtoull(argv[1], NULL, 10));
     }
-    arena_release(&memory);
+    arena_release(&arena);
     buffer_release(&input);
     return !passed;
 }

@@ -11,16 +11,16 @@
 
 enum { NAMES = 64, MOST_TOKENS = 4096, SHOWN_LOGITS = 16 };
 
-typedef struct record {
+typedef struct Record {
     snug_job *job;
     uint32_t vocabulary, count;
     int32_t tokens[MOST_TOKENS];
     uint64_t digest; /* FNV-1a, of all logits */
     float first_logits[SHOWN_LOGITS];
-} record;
+} Record;
 
 static bool take(void *user, const snug_token *token) {
-    record *notes = user;
+    Record *notes = user;
     if (token->id < 0) {
         return true;
     }
@@ -35,7 +35,7 @@ static bool take(void *user, const snug_token *token) {
     return true;
 }
 
-static void start(snug_session *session, record *notes, char *line) {
+static void start(snug_session *session, Record *notes, char *line) {
     snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
     options.max_tokens = strtol(line, &line, 10);
     options.exact_reuse = strtol(line, &line, 10) != 0;
@@ -54,7 +54,7 @@ static void start(snug_session *session, record *notes, char *line) {
     printf("{\"status\": %d, \"admitted\": %d}\n", status, notes->job != NULL);
 }
 
-static void step(snug_session *session, const record *all) {
+static void step(snug_session *session, const Record *all) {
     const bool worked = snug_session_step(session);
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(session, &use);
@@ -70,7 +70,7 @@ static void step(snug_session *session, const record *all) {
     printf("]}\n");
 }
 
-static void end(record *notes) {
+static void end(Record *notes) {
     snug_result result = SNUG_RESULT_INIT;
     const snug_status status = snug_job_end(notes->job, &result, NULL);
     notes->job = NULL;
@@ -89,11 +89,11 @@ static void end(record *notes) {
 }
 
 static void obey(snug_session *session, uint32_t vocabulary) {
-    static record all[NAMES];
+    static Record all[NAMES];
     static char line[8 * MOST_TOKENS];
     while (fgets(line, sizeof line, stdin) != NULL) {
         char *rest = line + strcspn(line, " ");
-        record *notes = &all[strtoul(rest, &rest, 10) % NAMES];
+        Record *notes = &all[strtoul(rest, &rest, 10) % NAMES];
         notes->vocabulary = vocabulary;
         if (strncmp(line, "start", strlen("start")) == 0) {
             start(session, notes, rest);
@@ -120,18 +120,18 @@ int main(int argc, char **argv) {
     options.threads = 1;
     options.snapshots = true;
     snug_model *model = NULL;
-    snug_plan *planned = NULL;
+    snug_plan *plan = NULL;
     snug_session *session = NULL;
     snug_error error = {0};
     if (snug_model_open(argv[1], NULL, &model, &error) == SNUG_OK &&
-        snug_plan_create(model, &options, &planned, &error) == SNUG_OK &&
-        snug_session_create(planned, NULL, &session, &error) == SNUG_OK) {
+        snug_plan_create(model, &options, &plan, &error) == SNUG_OK &&
+        snug_session_create(plan, NULL, &session, &error) == SNUG_OK) {
         obey(session, snug_model_describe(model)->vocabulary);
     } else {
         (void)fprintf(stderr, "%s\n", error.message);
     }
     snug_session_free(session);
-    snug_plan_free(planned);
+    snug_plan_free(plan);
     snug_model_close(model);
     return (int)error.status;
 }

@@ -6,8 +6,8 @@
  *   kernel_speed SET THREADS delta F32 HEADS HEAD_SIZE TOKENS
  *
  * A round goes through many copies of the weights or state, so they come from main memory. */
-#include "base/size.h"
 #include "backend/cpu/cpu.h"
+#include "base/size.h"
 #include "os/pages.h"
 
 #include <stdio.h>
@@ -20,20 +20,20 @@
 #define POOL_BYTES (500 * MIB)
 #define ROUND_OPERATIONS 4e10
 
-typedef struct trial {
-    cpu backend;
+typedef struct Trial {
+    CpuBackend cpu;
     uint8_t *stored;
     float *in, *out;
     uint64_t bytes; /* of one copy */
     double operations;
-    row_format format;
-    matmul_input input;
+    RowFormat format;
+    MatmulInput input;
     uint32_t rows;
-    attention_op shape;
-    attention_span span;
-    experts_run experts;
-    delta_net_op net;
-} trial;
+    AttentionOp attention;
+    AttentionSpan span;
+    ExpertsRun experts;
+    DeltaNetOp net;
+} Trial;
 
 static double seconds_now(void) {
     struct timespec now;
@@ -57,46 +57,43 @@ static void *filled(uint64_t bytes) {
     return memory;
 }
 
-static void run_matmul(const trial *test, uint8_t *copy) {
-    cpu_matmul_prepare(&test->backend, &test->format, &test->input);
-    cpu_matmul(&test->backend, &test->format, &test->input, copy, test->rows, test->out,
-               test->rows);
+static void run_matmul(const Trial *test, uint8_t *copy) {
+    cpu_matmul_prepare(&test->cpu, &test->format, &test->input);
+    cpu_matmul(&test->cpu, &test->format, &test->input, copy, test->rows, test->out, test->rows);
 }
 
-static void run_attention(const trial *test, uint8_t *copy) {
-    attention_span span = test->span;
+static void run_attention(const Trial *test, uint8_t *copy) {
+    AttentionSpan span = test->span;
     span.cache = copy;
-    const attention_input input = {&span, 1, test->in, test->in, test->in, NULL};
-    cpu_attend(&test->backend, &test->shape, &input, test->out);
+    const AttentionInput input = {&span, 1, test->in, test->in, test->in, NULL};
+    cpu_attend(&test->cpu, &test->attention, &input, test->out);
 }
 
-static void run_experts(const trial *test, uint8_t *copy) {
-    experts_run run = test->experts;
-    expert_rows ready[CPU_MAX_EXPERTS];
+static void run_experts(const Trial *test, uint8_t *copy) {
+    ExpertsRun run = test->experts;
+    ExpertRows ready[CPU_MAX_EXPERTS];
     const uint64_t bytes = test->rows * test->format.bytes;
     cpu_experts_begin(&run);
     while (cpu_experts_next_wave(&run)) {
         for (uint64_t i = run.wave; i < run.wave_end; i++) {
             const uint8_t *gate = copy + i * EXPERT_MATRICES * bytes;
-            ready[i] = (expert_rows){run.chosen[i], {gate, gate + bytes, gate + 2 * bytes}};
+            ready[i] = (ExpertRows){run.chosen[i], {gate, gate + bytes, gate + 2 * bytes}};
         }
         cpu_experts_compute(&run, ready + run.wave, run.wave_end - run.wave);
     }
 }
 
-static void run_delta(const trial *test, uint8_t *copy) {
+static void run_delta(const Trial *test, uint8_t *copy) {
     const float *in = test->in;
-    cpu_delta_net(&test->backend, &test->net,
-                  &(delta_net_input){in, in, in, in, in, test->input.tokens}, (float *)copy,
-                  test->out);
+    cpu_delta_net(&test->cpu, &test->net, &(DeltaNetInput){in, in, in, in, in, test->input.tokens},
+                  (float *)copy, test->out);
 }
 
-static void report(trial *test, weight_type type, cpu_scratch_size scratch,
-                   void (*run)(const trial *test, uint8_t *copy)) {
-    test->backend.shared_scratch = filled(scratch.shared_bytes);
-    test->backend.thread_scratch =
-        filled(scratch.thread_bytes * pool_threads(test->backend.workers));
-    test->backend.thread_bytes = scratch.thread_bytes;
+static void report(Trial *test, WeightType type, CpuScratchSize scratch,
+                   void (*run)(const Trial *test, uint8_t *copy)) {
+    test->cpu.shared_scratch = filled(scratch.shared_bytes);
+    test->cpu.thread_scratch = filled(scratch.thread_bytes * pool_threads(test->cpu.pool));
+    test->cpu.thread_bytes = scratch.thread_bytes;
     const uint64_t copies = POOL_BYTES / test->bytes;
     const uint64_t runs = size_min(copies, 1 + (uint64_t)(ROUND_OPERATIONS / test->operations));
     double best = 1e9;
@@ -110,15 +107,15 @@ static void report(trial *test, weight_type type, cpu_scratch_size scratch,
     }
     printf("%-8s %9.1f us %6.1f GB/s %7.1f GOP/s\n", type_find(type)->name, best * 1e6,
            (double)test->bytes / best * 1e-9, test->operations / best * 1e-9);
-    free(test->backend.shared_scratch);
-    free(test->backend.thread_scratch);
+    free(test->cpu.shared_scratch);
+    free(test->cpu.thread_scratch);
 }
 
-static matmul_path path_for(uint32_t tokens) {
+static MatmulPath path_for(uint32_t tokens) {
     return tokens < MATMUL_PANEL_TOKENS ? MATMUL_FUSED : MATMUL_PANEL;
 }
 
-static void time_matmul(trial *test, weight_type type, const uint32_t *sizes) {
+static void time_matmul(Trial *test, WeightType type, const uint32_t *sizes) {
     const uint32_t tokens = sizes[2];
     if (!row_format_make(type, sizes[1], 0, &test->format)) {
         return;
@@ -126,12 +123,11 @@ static void time_matmul(trial *test, weight_type type, const uint32_t *sizes) {
     test->rows = sizes[0];
     test->bytes = test->rows * test->format.bytes;
     test->operations = 2.0 * test->rows * sizes[1] * tokens;
-    test->input = (matmul_input){test->in, tokens, path_for(tokens), NULL};
-    report(test, type, cpu_matmul_scratch(test->backend.kernels, &test->format, tokens),
-           run_matmul);
+    test->input = (MatmulInput){test->in, tokens, path_for(tokens), NULL};
+    report(test, type, cpu_matmul_scratch(test->cpu.kernels, &test->format, tokens), run_matmul);
 }
 
-static void time_attention(trial *test, weight_type type, const uint32_t *sizes) {
+static void time_attention(Trial *test, WeightType type, const uint32_t *sizes) {
     const uint32_t depth = sizes[3];
     const uint32_t tokens = sizes[4];
     const uint32_t count = (uint32_t)size_div_up(depth + tokens, CACHE_PAGE_TOKENS);
@@ -139,21 +135,21 @@ static void time_attention(trial *test, weight_type type, const uint32_t *sizes)
     for (uint32_t i = 0; i < count; i++) {
         pages[i] = i;
     }
-    test->shape =
-        (attention_op){.heads = sizes[0], .kv_heads = sizes[1], .head_size = sizes[2], .scale = 1};
-    test->span = (attention_span){depth, tokens, NULL, pages, count, {type, type}};
-    test->bytes = count * cpu_cache_page_bytes(&test->shape, test->span.types);
+    test->attention =
+        (AttentionOp){.heads = sizes[0], .kv_heads = sizes[1], .head_size = sizes[2], .scale = 1};
+    test->span = (AttentionSpan){depth, tokens, NULL, pages, count, {type, type}};
+    test->bytes = count * cpu_cache_page_bytes(&test->attention, test->span.types);
     test->operations = 4.0 * sizes[0] * sizes[2] * tokens * (depth + (tokens + 1) / 2.0);
     report(test, type,
-           cpu_attention_scratch(test->backend.kernels, &test->shape, tokens, depth + tokens),
+           cpu_attention_scratch(test->cpu.kernels, &test->attention, tokens, depth + tokens),
            run_attention);
     free(pages);
 }
 
 /* The router's scores are random, so the tokens spread evenly. */
-static void time_experts(trial *test, weight_type type, const uint32_t *sizes) {
+static void time_experts(Trial *test, WeightType type, const uint32_t *sizes) {
     const uint32_t tokens = sizes[4];
-    experts_shape shape = {sizes[2], sizes[3], ACTIVATION_SILU, {{0}}};
+    ExpertsShape shape = {sizes[2], sizes[3], ACTIVATION_SILU, {{0}}};
     for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
         if (!row_format_make(type, sizes[i == EXPERT_DOWN ? 0 : 1], 0, &shape.formats[i])) {
             return;
@@ -165,43 +161,43 @@ static void time_experts(trial *test, weight_type type, const uint32_t *sizes) {
         random = random * 6364136223846793005U + 1442695040888963407U;
         scores[i] = (float)(random >> 40) * 0x1p-24F;
     }
-    cpu_route(&test->backend, &(route_op){0}, NULL, scores, scores + count, tokens, shape.count,
+    cpu_route(&test->cpu, &(RouteOp){0}, NULL, scores, scores + count, tokens, shape.count,
               shape.used);
-    test->experts = (experts_run){.backend = &test->backend,
-                                  .shape = shape,
-                                  .in = test->in,
-                                  .routes = scores + count,
-                                  .out = test->out,
-                                  .tokens = tokens,
-                                  .path = path_for(tokens)};
+    test->experts = (ExpertsRun){.cpu = &test->cpu,
+                                 .shape = shape,
+                                 .in = test->in,
+                                 .routes = scores + count,
+                                 .out = test->out,
+                                 .tokens = tokens,
+                                 .path = path_for(tokens)};
     test->format = shape.formats[EXPERT_GATE];
     test->rows = sizes[0];
     test->bytes = size_min((uint64_t)tokens * shape.used, shape.count) * EXPERT_MATRICES *
                   test->rows * test->format.bytes;
     test->operations = 2.0 * EXPERT_MATRICES * sizes[0] * sizes[1] * shape.used * tokens;
-    report(test, type, cpu_experts_scratch(test->backend.kernels, &shape, tokens), run_experts);
+    report(test, type, cpu_experts_scratch(test->cpu.kernels, &shape, tokens), run_experts);
     free(scores);
 }
 
-static void time_delta(trial *test, weight_type type, const uint32_t *sizes) {
-    test->net = (delta_net_op){.key_heads = sizes[0],
-                               .value_heads = sizes[0],
-                               .key_size = sizes[1],
-                               .value_size = sizes[1]};
+static void time_delta(Trial *test, WeightType type, const uint32_t *sizes) {
+    test->net = (DeltaNetOp){.key_heads = sizes[0],
+                             .value_heads = sizes[0],
+                             .key_size = sizes[1],
+                             .value_size = sizes[1]};
     test->input.tokens = sizes[2];
     test->bytes = (uint64_t)sizes[0] * sizes[1] * sizes[1] * sizeof(float);
     test->operations = 2.0 * (double)test->bytes * sizes[2]; /* four multiply-adds for each cell */
     report(test, type, cpu_delta_net_scratch(&test->net, sizes[2]), run_delta);
 }
 
-typedef struct timing {
+typedef struct Timing {
     const char *name;
     int sizes;
-    void (*time)(trial *test, weight_type type, const uint32_t *sizes);
-} timing;
+    void (*time)(Trial *test, WeightType type, const uint32_t *sizes);
+} Timing;
 
-static const timing *find_timing(int argc, char **argv) {
-    static const timing timings[] = {{"matmul", 3, time_matmul},
+static const Timing *find_timing(int argc, char **argv) {
+    static const Timing timings[] = {{"matmul", 3, time_matmul},
                                      {"attention", 5, time_attention},
                                      {"experts", 5, time_experts},
                                      {"delta", 3, time_delta}};
@@ -214,12 +210,12 @@ static const timing *find_timing(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-    const timing *chosen = find_timing(argc, argv);
-    ledger book;
-    ledger_init(&book, SIZE_HUGE);
-    trial test = {.backend.kernels = chosen ? cpu_kernels_find(argv[1]) : NULL};
-    if (!chosen || !test.backend.kernels ||
-        pool_create(&book, (uint32_t)strtoul(argv[2], NULL, 10), &test.backend.workers, NULL) !=
+    const Timing *chosen = find_timing(argc, argv);
+    Ledger ledger;
+    ledger_init(&ledger, SIZE_HUGE);
+    Trial test = {.cpu.kernels = chosen ? cpu_kernels_find(argv[1]) : NULL};
+    if (!chosen || !test.cpu.kernels ||
+        pool_create(&ledger, (uint32_t)strtoul(argv[2], NULL, 10), &test.cpu.pool, NULL) !=
             SNUG_OK) {
         (void)fputs("usage: see the top of tests/probes/kernel_speed.c\n", stderr);
         return 2;
@@ -246,6 +242,6 @@ int main(int argc, char **argv) {
     free(test.stored);
     free(test.in);
     free(test.out);
-    pool_destroy(test.backend.workers);
+    pool_destroy(test.cpu.pool);
     return 0;
 }

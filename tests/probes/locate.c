@@ -12,12 +12,12 @@ static bool go_on(void *user, const char *step, uint64_t done, uint64_t total) {
     return !user || done < strtoull(user, NULL, 10);
 }
 
-static snug_status print_range(ledger *book, file *source, const char *range, snug_error *error) {
+static snug_status print_range(Ledger *ledger, File *file, const char *range, snug_error *error) {
     char *rest;
     const uint64_t offset = strtoull(range, &rest, 10), bytes = strtoull(rest + 1, NULL, 10);
-    void *data = ledger_alloc(book, bytes);
+    void *data = ledger_alloc(ledger, bytes);
     const snug_status status =
-        data ? file_read(source, offset, data, bytes, error) : FAIL_MEMORY(book, "a range", error);
+        data ? file_read(file, offset, data, bytes, error) : FAIL_MEMORY(ledger, "a range", error);
     if (status == SNUG_OK) {
         (void)fwrite(data, 1, bytes, stdout);
     }
@@ -25,27 +25,28 @@ static snug_status print_range(ledger *book, file *source, const char *range, sn
     return status;
 }
 
-static snug_status run(ledger *book, int count, char **arguments, snug_error *error) {
+static snug_status run(Ledger *ledger, int count, char **arguments, snug_error *error) {
     static const char *const needs[] = {"weights", "headers", "tokenizer", "latest"};
-    hub_need need = HUB_NEED_WEIGHTS;
+    HubNeed need = HUB_NEED_WEIGHTS;
     while (need < HUB_NEED_LATEST && strcmp(needs[need], arguments[1]) != 0) {
         need++;
     }
     const snug_progress progress = {go_on, getenv("SNUG_CANCEL_AFTER")};
-    location found;
-    TRY(hub_locate(book, arguments[2], &(hub_request){need, .progress = &progress}, &found, error));
-    file *source = NULL;
+    Location found;
+    TRY(hub_locate(ledger, arguments[2], &(HubRequest){need, .progress = &progress}, &found,
+                   error));
+    File *file = NULL;
     snug_status status = SNUG_OK;
     if (count == 3) {
-        printf("%s/%s", found.home->path, found.file_name);
+        printf("%s/%s", found.folder->path, found.file_name);
     } else {
-        status = found.home->open(found.home, arguments[3], &source, error);
+        status = found.folder->open(found.folder, arguments[3], &file, error);
     }
-    folder_close(found.home);
-    for (int i = 4; source && status == SNUG_OK && i < count; i++) {
-        status = print_range(book, source, arguments[i], error);
+    folder_close(found.folder);
+    for (int i = 4; file && status == SNUG_OK && i < count; i++) {
+        status = print_range(ledger, file, arguments[i], error);
     }
-    file_close(source);
+    file_close(file);
     return status;
 }
 
@@ -53,14 +54,14 @@ int main(int count, char **arguments) {
     if (count < 3) {
         return SNUG_BAD_USAGE;
     }
-    ledger book;
-    ledger_init(&book, 32 * MIB);
+    Ledger ledger;
+    ledger_init(&ledger, 32 * MIB);
     snug_error error;
-    const snug_status status = run(&book, count, arguments, &error);
+    const snug_status status = run(&ledger, count, arguments, &error);
     if (status != SNUG_OK) {
         (void)fprintf(stderr, "%s\n", error.message);
     }
-    if (book.used != 0) {
+    if (ledger.used != 0) {
         abort();
     }
     return (int)status;

@@ -12,40 +12,41 @@ static const char *const kinds[] = {
     [OP_CONVOLVE] = "convolve",   [OP_DELTA_NET] = "delta",   [OP_KEEP_OUTPUTS] = "keep",
     [OP_NEURONS] = "neurons"};
 
-static void print_op(const graph *model, const op *step) {
-    const matrix_id matrix = step->kind == OP_MATMUL  ? step->matmul.matrix
-                             : step->kind == OP_EMBED ? step->embed.table
-                                                      : NO_ID;
-    printf("%s %s", kinds[step->kind], model->values[step->out].outputs_only ? "outputs" : "all");
+static void print_op(const Graph *graph, const Op *op) {
+    const MatrixId matrix = op->kind == OP_MATMUL  ? op->matmul.matrix
+                            : op->kind == OP_EMBED ? op->embed.table
+                                                   : NO_ID;
+    printf("%s %s", kinds[op->kind], graph->values[op->out].outputs_only ? "outputs" : "all");
     if (matrix != NO_ID) {
-        printf(" %s#%d", model->matrices[matrix].name, matrix);
+        printf(" %s#%d", graph->matrices[matrix].name, matrix);
     }
     putchar('\n');
 }
 
-static snug_status print_ops(ledger *book, const char *path, snug_error *error) {
-    location where;
-    checkpoint *source;
-    graph *model;
-    TRY(location_open(book, path, &where, error));
-    TRY(checkpoint_open(book, &where, false, &source, error));
-    const snug_status status = model_describe(book, source, (prediction_choice){0}, &model, error);
-    for (uint32_t i = 0; model && i < model->op_count; i++) {
-        print_op(model, &model->ops[i]);
+static snug_status print_ops(Ledger *ledger, const char *path, snug_error *error) {
+    Location where;
+    Checkpoint *checkpoint;
+    Graph *graph;
+    TRY(location_open(ledger, path, &where, error));
+    TRY(checkpoint_open(ledger, &where, false, &checkpoint, error));
+    const snug_status status =
+        model_describe(ledger, checkpoint, (PredictionChoice){0}, &graph, error);
+    for (uint32_t i = 0; graph && i < graph->op_count; i++) {
+        print_op(graph, &graph->ops[i]);
     }
-    graph_free(model);
-    checkpoint_close(source);
+    graph_free(graph);
+    checkpoint_close(checkpoint);
     return status;
 }
 
 /* Under every smaller limit, the same call must fail cleanly and give everything back. */
 int main(int count, char **arguments) {
-    ledger book;
+    Ledger ledger;
     snug_error error = {0};
     for (uint64_t limit = 0; count == 2; limit += KIB) {
-        ledger_init(&book, limit);
-        const snug_status status = print_ops(&book, arguments[1], &error);
-        if (book.used != 0) {
+        ledger_init(&ledger, limit);
+        const snug_status status = print_ops(&ledger, arguments[1], &error);
+        if (ledger.used != 0) {
             return SNUG_FAILED;
         }
         if (status != SNUG_NO_FIT) {

@@ -18,18 +18,18 @@
 #include <string.h>
 #include <time.h>
 
-typedef struct session {
-    ledger book;
-    tokenizer *vocabulary;
-    special_tokens special;
+typedef struct Session {
+    Ledger ledger;
+    Tokenizer *tokenizer;
+    SpecialTokens special;
     uint32_t size;
     float *logits;
     int32_t *allowed;
     char *template_text;
-    reply_format *format;
+    ReplyFormat *format;
     uint64_t random;
     double mask_seconds, slowest_mask;
-} session;
+} Session;
 
 static snug_error error;
 
@@ -48,12 +48,12 @@ static void print_hex(const char *bytes, size_t length) {
     putchar('"');
 }
 
-static int64_t integer_of(const value *job, const char *key, int64_t if_absent) {
+static int64_t integer_of(const Value *job, const char *key, int64_t if_absent) {
     (void)value_as_integer(value_get(job, key), &if_absent);
     return if_absent;
 }
 
-static uint32_t draw(session *state, uint32_t bound) {
+static uint32_t draw(Session *state, uint32_t bound) {
     state->random = state->random * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
     return (uint32_t)(state->random >> 33) % bound;
 }
@@ -62,7 +62,7 @@ static double cpu_seconds(void) {
     return (double)clock() / CLOCKS_PER_SEC;
 }
 
-static void mask(session *state, reply *answer) {
+static void mask(Session *state, Reply *answer) {
     memset(state->logits, 0, state->size * sizeof(float));
     const double start = cpu_seconds();
     reply_mask(answer, state->logits, state->size);
@@ -72,7 +72,7 @@ static void mask(session *state, reply *answer) {
 }
 
 /* -1 at a dead end. */
-static int32_t choose(session *state, const value *favourites) {
+static int32_t choose(Session *state, const Value *favourites) {
     uint32_t count = 0;
     const bool is_picky = favourites != NULL && draw(state, 5) < 2;
     for (uint32_t i = 0; is_picky && i < favourites->count; i++) {
@@ -86,7 +86,7 @@ static int32_t choose(session *state, const value *favourites) {
     return count > 0 ? state->allowed[draw(state, count)] : -1;
 }
 
-static bool print_parts(reply_parts parts) {
+static bool print_parts(ReplyParts parts) {
     printf("[");
     for (size_t i = 0; i < parts.count; i++) {
         printf("%s[%d,", i > 0 ? "," : "", (int)parts.items[i].kind);
@@ -97,8 +97,8 @@ static bool print_parts(reply_parts parts) {
     return parts.ended;
 }
 
-static void run(session *state, reply *answer, const value *job) {
-    const value *tokens = value_get(job, "tokens");
+static void run(Session *state, Reply *answer, const Value *job) {
+    const Value *tokens = value_get(job, "tokens");
     const uint32_t given = tokens != NULL ? tokens->count : 0;
     const bool masks = !value_is_true(value_get(job, "unmasked"));
     const char *outcome = "length";
@@ -122,30 +122,30 @@ static void run(session *state, reply *answer, const value *job) {
             break;
         }
     }
-    (void)print_parts(strcmp(outcome, "ended") != 0 ? reply_finish(answer) : (reply_parts){0});
+    (void)print_parts(strcmp(outcome, "ended") != 0 ? reply_finish(answer) : (ReplyParts){0});
     printf("],\"outcome\":\"%s\",\"mask_seconds\":%f,\"slowest_mask\":%f", outcome,
            state->mask_seconds, state->slowest_mask);
 }
 
-static void use_template(session *state, const char *text) {
+static void use_template(Session *state, const char *text) {
     if (state->format == NULL || strcmp(text, state->template_text) != 0) {
         free(state->template_text);
         state->template_text = strdup(text);
         reply_format_free(state->format);
-        check(reply_format_create(&state->book, state->vocabulary, &state->special, text,
+        check(reply_format_create(&state->ledger, state->tokenizer, &state->special, text,
                                   &state->format, &error));
     }
 }
 
-static void answer_job(session *state, const value *job) {
-    const value *prompt = value_get(job, "prompt");
-    const reply_request request = {
+static void answer_job(Session *state, const Value *job) {
+    const Value *prompt = value_get(job, "prompt");
+    const ReplyRequest request = {
         value_get(job, "body"), value_as_string(prompt), prompt != NULL ? prompt->count : 0, {0}};
     use_template(state, value_as_string(value_get(job, "template")));
-    ledger kept, scratch;
+    Ledger kept, scratch;
     ledger_init(&kept, integer_of(job, "memory", -1));
     ledger_init(&scratch, kept.limit);
-    reply *answer;
+    Reply *answer;
     const double start = cpu_seconds();
     const snug_status status =
         reply_create(&kept, &scratch, state->format, &request, &answer, &error);
@@ -165,12 +165,12 @@ static void answer_job(session *state, const value *job) {
               : FAIL(&error, SNUG_FAILED, "a reply leaked, or allocated after its creation"));
 }
 
-static void print_vocabulary(const session *state) {
-    char *text = malloc(detokenizer_max_bytes(state->vocabulary));
+static void print_vocabulary(const Session *state) {
+    char *text = malloc(detokenizer_max_bytes(state->tokenizer));
     printf("{\"end\":%d,\"tokens\":[", state->special.ends[0]);
     for (uint32_t token = 0; token < state->size; token++) {
         printf("%s", token > 0 ? "," : "");
-        print_hex(text, tokenizer_spell(state->vocabulary, (int32_t)token, text));
+        print_hex(text, tokenizer_spell(state->tokenizer, (int32_t)token, text));
     }
     puts("]}");
     free(text);
@@ -180,33 +180,33 @@ int main(int count, char **arguments) {
     if (count != 2) {
         return SNUG_BAD_USAGE;
     }
-    session state = {0};
-    ledger_init(&state.book, UINT64_MAX);
-    location where;
-    checkpoint *source;
-    check(location_open(&state.book, arguments[1], &where, &error));
-    check(checkpoint_open(&state.book, &where, true, &source, &error));
-    check(tokenizer_load(&state.book, source, &state.vocabulary, &error));
-    check(special_tokens_read(source, state.vocabulary, &state.special, &error));
-    state.size = tokenizer_size(state.vocabulary);
+    Session state = {0};
+    ledger_init(&state.ledger, UINT64_MAX);
+    Location where;
+    Checkpoint *checkpoint;
+    check(location_open(&state.ledger, arguments[1], &where, &error));
+    check(checkpoint_open(&state.ledger, &where, true, &checkpoint, &error));
+    check(tokenizer_load(&state.ledger, checkpoint, &state.tokenizer, &error));
+    check(special_tokens_read(checkpoint, state.tokenizer, &state.special, &error));
+    state.size = tokenizer_size(state.tokenizer);
     state.logits = calloc(state.size, sizeof *state.logits);
     state.allowed = calloc(state.size + 1, sizeof *state.allowed);
     print_vocabulary(&state);
     char *line = NULL;
     size_t room = 0;
     for (ssize_t length; fflush(stdout) == 0 && (length = getline(&line, &room, stdin)) > 0;) {
-        arena memory = {.book = &state.book};
-        const value *job;
-        check(json_parse(&memory, "the job", line, (size_t)length, &job, &error));
+        Arena arena = {.ledger = &state.ledger};
+        const Value *job;
+        check(json_parse(&arena, "the job", line, (size_t)length, &job, &error));
         answer_job(&state, job);
-        arena_release(&memory);
+        arena_release(&arena);
     }
     free(line);
     free(state.logits);
     free(state.allowed);
     free(state.template_text);
     reply_format_free(state.format);
-    tokenizer_free(state.vocabulary);
-    checkpoint_close(source);
-    return state.book.used == 0 ? SNUG_OK : SNUG_FAILED;
+    tokenizer_free(state.tokenizer);
+    checkpoint_close(checkpoint);
+    return state.ledger.used == 0 ? SNUG_OK : SNUG_FAILED;
 }

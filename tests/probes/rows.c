@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool format_by_name(const char *name, uint32_t columns, row_format *format) {
+static bool format_by_name(const char *name, uint32_t columns, RowFormat *format) {
     for (uint32_t id = 0; id < TYPE_COUNT; id++) {
         if (type_find(id) && strcmp(type_find(id)->name, name) == 0) {
             return row_format_make(id, columns, 0, format);
@@ -17,7 +17,7 @@ static bool format_by_name(const char *name, uint32_t columns, row_format *forma
 }
 
 /* In pieces, as the kernels ask for them. */
-static bool unpack_rows(const row_format *format, uint8_t *row, float *values) {
+static bool unpack_rows(const RowFormat *format, uint8_t *row, float *values) {
     while (fread(row, format->bytes, 1, stdin) == 1) {
         for (uint32_t first = 0; first < format->columns; first += 512) {
             const uint32_t left = format->columns - first;
@@ -31,7 +31,7 @@ static bool unpack_rows(const row_format *format, uint8_t *row, float *values) {
     return true;
 }
 
-static bool quantize_rows(const row_format *format, uint8_t *row, float *values) {
+static bool quantize_rows(const RowFormat *format, uint8_t *row, float *values) {
     while (fread(values, sizeof *values * format->columns, 1, stdin) == 1) {
         if (!row_quantize(format, values, row) || fwrite(row, format->bytes, 1, stdout) != 1) {
             return false;
@@ -41,7 +41,7 @@ static bool quantize_rows(const row_format *format, uint8_t *row, float *values)
 }
 
 int main(int argc, char **argv) {
-    row_format format;
+    RowFormat format;
     if (argc != 4 || !format_by_name(argv[2], (uint32_t)strtoul(argv[3], NULL, 10), &format)) {
         return 2;
     }

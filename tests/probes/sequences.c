@@ -16,27 +16,27 @@ static uint32_t take_number(char **text) {
     return number;
 }
 
-static snug_status run_pass(runtime *machine, char *text, snug_error *error) {
-    const uint32_t vocabulary = machine->chosen->request.model->vocabulary;
-    span spans[SEQUENCES] = {0};
+static snug_status run_pass(Runtime *runtime, char *text, snug_error *error) {
+    const uint32_t vocabulary = runtime->plan->request.graph->vocabulary;
+    Span spans[SEQUENCES] = {0};
     int32_t tokens[BATCH];
-    token_batch work = {.tokens = tokens, .spans = spans};
+    TokenBatch batch = {.tokens = tokens, .spans = spans};
     uint32_t count = 0;
     uint32_t outputs = 0;
-    while (*text != '\0' && work.span_count < SEQUENCES) {
-        span *part = &spans[work.span_count++];
-        part->sequence = take_number(&text);
-        part->position = take_number(&text);
-        part->count = take_number(&text);
-        part->outputs = take_number(&text);
-        outputs += part->outputs;
-        for (uint32_t i = 0; i < part->count && count < BATCH; i++) {
+    while (*text != '\0' && batch.span_count < SEQUENCES) {
+        Span *span = &spans[batch.span_count++];
+        span->sequence = take_number(&text);
+        span->position = take_number(&text);
+        span->count = take_number(&text);
+        span->outputs = take_number(&text);
+        outputs += span->outputs;
+        for (uint32_t i = 0; i < span->count && count < BATCH; i++) {
             tokens[count++] =
-                (int32_t)((part->sequence * 97 + (part->position + i) * 31) % vocabulary);
+                (int32_t)((span->sequence * 97 + (span->position + i) * 31) % vocabulary);
         }
     }
     const float *logits;
-    TRY(runtime_forward(machine, &work, &logits, error));
+    TRY(runtime_forward(runtime, &batch, &logits, error));
     (void)fwrite(logits, sizeof *logits * vocabulary, outputs, stdout);
     return SNUG_OK;
 }
@@ -53,22 +53,22 @@ int main(int argc, char **argv) {
     options.sequences = SEQUENCES;
     options.all_logits = true;
     snug_model *model = NULL;
-    snug_plan *planned = NULL;
+    snug_plan *plan = NULL;
     snug_session *session = NULL;
     snug_error error;
     bool ok = snug_model_open(argv[1], NULL, &model, &error) == SNUG_OK &&
-              snug_plan_create(model, &options, &planned, &error) == SNUG_OK &&
-              snug_session_create(planned, NULL, &session, &error) == SNUG_OK;
+              snug_plan_create(model, &options, &plan, &error) == SNUG_OK &&
+              snug_session_create(plan, NULL, &session, &error) == SNUG_OK;
     for (int i = 3; ok && i < argc; i++) {
-        ok = run_pass(session->machine, argv[i], &error) == SNUG_OK;
+        ok = run_pass(session->runtime, argv[i], &error) == SNUG_OK;
     }
     if (ok) {
-        (void)fprintf(stderr, "%u\n", kv_cache_rewind(&session->machine->cache, 0, 9));
+        (void)fprintf(stderr, "%u\n", kv_cache_rewind(&session->runtime->cache, 0, 9));
     } else {
         (void)fprintf(stderr, "%s\n", error.message);
     }
     snug_session_free(session);
-    snug_plan_free(planned);
+    snug_plan_free(plan);
     snug_model_close(model);
     return ok ? 0 : (int)error.status;
 }

@@ -47,13 +47,13 @@ static void print_ids(const int32_t *ids, size_t count) {
     printf("]");
 }
 
-static void encode(const tokenizer *vocabulary, unsigned flags) {
-    ledger scratch;
+static void encode(const Tokenizer *tokenizer, unsigned flags) {
+    Ledger scratch;
     ledger_init(&scratch, UINT64_MAX);
     uint32_t length;
     for (char *text; (text = read_record(&length)) != NULL; free(text)) {
-        buffer ids = {.book = &scratch};
-        check(tokenizer_encode(vocabulary, text, length, flags, &ids, &error));
+        Buffer ids = {.ledger = &scratch};
+        check(tokenizer_encode(tokenizer, text, length, flags, &ids, &error));
         print_ids(ids.data, ids.size / sizeof(int32_t));
         puts("");
         buffer_release(&ids);
@@ -62,11 +62,11 @@ static void encode(const tokenizer *vocabulary, unsigned flags) {
     check(scratch.used == 0 ? SNUG_OK : SNUG_FAILED);
 }
 
-static void decode(const tokenizer *vocabulary, bool show_special) {
-    char *out = malloc(detokenizer_max_bytes(vocabulary));
+static void decode(const Tokenizer *tokenizer, bool show_special) {
+    char *out = malloc(detokenizer_max_bytes(tokenizer));
     uint32_t length;
     for (int32_t *ids; (ids = read_record(&length)) != NULL; free(ids)) {
-        detokenizer stream = {vocabulary, show_special, .at_start = true};
+        Detokenizer stream = {tokenizer, show_special, .at_start = true};
         for (size_t i = 0; i < length / sizeof *ids; i++) {
             print_hex(out, detokenizer_push(&stream, ids[i], out));
             printf(" ");
@@ -77,17 +77,18 @@ static void decode(const tokenizer *vocabulary, bool show_special) {
     free(out);
 }
 
-static void describe(const ledger *book, const checkpoint *source, const tokenizer *vocabulary) {
-    special_tokens special;
-    check(special_tokens_read(source, vocabulary, &special, &error));
+static void describe(const Ledger *ledger, const Checkpoint *checkpoint,
+                     const Tokenizer *tokenizer) {
+    SpecialTokens special;
+    check(special_tokens_read(checkpoint, tokenizer, &special, &error));
     printf("{\"size\":%u,\"bytes\":%" PRIu64 ",\"peak\":%" PRIu64 ",\"bos\":%d,\"ends\":",
-           vocabulary != NULL ? tokenizer_size(vocabulary) : 0, (uint64_t)book->used,
-           (uint64_t)book->peak, special.bos);
+           tokenizer != NULL ? tokenizer_size(tokenizer) : 0, (uint64_t)ledger->used,
+           (uint64_t)ledger->peak, special.bos);
     print_ids(special.ends, special.end_count);
     puts("}");
 }
 
-static void print_value(const value *item) {
+static void print_value(const Value *item) {
     if (item->kind == VALUE_STRING) {
         printf("\"");
         print_hex(item->string, item->count);
@@ -108,41 +109,41 @@ static void print_value(const value *item) {
     }
 }
 
-static void export(ledger *book, const checkpoint *source, const tokenizer *vocabulary,
+static void export(Ledger *ledger, const Checkpoint *checkpoint, const Tokenizer *tokenizer,
                    uint32_t rows) {
-    arena memory = {.book = book};
-    const value *metadata;
+    Arena arena = {.ledger = ledger};
+    const Value *metadata;
     const char *caveat;
-    check(tokenizer_export(&memory, source, vocabulary, rows, &metadata, &caveat, &error));
+    check(tokenizer_export(&arena, checkpoint, tokenizer, rows, &metadata, &caveat, &error));
     printf("{\"caveat\":%s", caveat != NULL ? "true" : "false");
     for (uint32_t i = 0; i < metadata->count; i++) {
         printf(",\"%s\":", metadata->items[i].key);
         print_value(&metadata->items[i]);
     }
     puts("}");
-    arena_release(&memory);
+    arena_release(&arena);
 }
 
 /* Prints how many limits were refused. Any other failure, and any leak, ends the program. */
-static void starve(const checkpoint *source, unsigned step) {
+static void starve(const Checkpoint *checkpoint, unsigned step) {
     static const char text[] = "Hello <s> w\xc3\xb6rld\xff 12345 e\xcc\x81\xcc\xa3 \xe1\xa0\x8e";
     unsigned refusals = 0;
     for (snug_status status = SNUG_NO_FIT; status == SNUG_NO_FIT; refusals++) {
-        ledger book;
-        ledger_init(&book, (uint64_t)refusals * step);
-        tokenizer *vocabulary;
-        buffer ids = {.book = &book};
-        status = tokenizer_load(&book, source, &vocabulary, &error);
+        Ledger ledger;
+        ledger_init(&ledger, (uint64_t)refusals * step);
+        Tokenizer *tokenizer;
+        Buffer ids = {.ledger = &ledger};
+        status = tokenizer_load(&ledger, checkpoint, &tokenizer, &error);
         if (status == SNUG_OK) {
-            book.limit = book.used;
+            ledger.limit = ledger.used;
             do {
-                book.limit += 16;
-                status = tokenizer_encode(vocabulary, text, sizeof text, 0, &ids, &error);
+                ledger.limit += 16;
+                status = tokenizer_encode(tokenizer, text, sizeof text, 0, &ids, &error);
             } while (status == SNUG_NO_FIT);
         }
         buffer_release(&ids);
-        tokenizer_free(vocabulary);
-        check(book.used != 0 ? SNUG_FAILED : status == SNUG_NO_FIT ? SNUG_OK : status);
+        tokenizer_free(tokenizer);
+        check(ledger.used != 0 ? SNUG_FAILED : status == SNUG_NO_FIT ? SNUG_OK : status);
     }
     printf("%u\n", refusals - 1);
 }
@@ -153,27 +154,27 @@ int main(int count, char **arguments) {
     }
     const char *action = arguments[2];
     const unsigned number = (unsigned)strtoul(arguments[3], NULL, 10);
-    ledger files, book;
+    Ledger files, ledger;
     ledger_init(&files, UINT64_MAX);
-    ledger_init(&book, UINT64_MAX);
-    location where;
-    checkpoint *source;
-    tokenizer *vocabulary;
+    ledger_init(&ledger, UINT64_MAX);
+    Location where;
+    Checkpoint *checkpoint;
+    Tokenizer *tokenizer;
     check(location_open(&files, arguments[1], &where, &error));
-    check(checkpoint_open(&files, &where, true, &source, &error));
-    check(tokenizer_load(&book, source, &vocabulary, &error));
+    check(checkpoint_open(&files, &where, true, &checkpoint, &error));
+    check(tokenizer_load(&ledger, checkpoint, &tokenizer, &error));
     if (strcmp(action, "describe") == 0) {
-        describe(&book, source, vocabulary);
+        describe(&ledger, checkpoint, tokenizer);
     } else if (strcmp(action, "encode") == 0) {
-        encode(vocabulary, number);
+        encode(tokenizer, number);
     } else if (strcmp(action, "decode") == 0) {
-        decode(vocabulary, number != 0);
+        decode(tokenizer, number != 0);
     } else if (strcmp(action, "export") == 0) {
-        export(&book, source, vocabulary, number);
+        export(&ledger, checkpoint, tokenizer, number);
     } else {
-        starve(source, number);
+        starve(checkpoint, number);
     }
-    tokenizer_free(vocabulary);
-    checkpoint_close(source);
-    return book.used == 0 ? SNUG_OK : SNUG_FAILED;
+    tokenizer_free(tokenizer);
+    checkpoint_close(checkpoint);
+    return ledger.used == 0 ? SNUG_OK : SNUG_FAILED;
 }

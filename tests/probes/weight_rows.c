@@ -8,14 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct reading {
-    ledger book;
-    checkpoint *source;
-    weight view;
+typedef struct Reading {
+    Ledger ledger;
+    Checkpoint *checkpoint;
+    Weight weight;
     uint32_t *order;
     bool reordered;
     snug_error error;
-} reading;
+} Reading;
 
 /* Of the exact size and full of junk, so that stray and missing accesses show. */
 static void *allocate(uint64_t bytes) {
@@ -26,35 +26,35 @@ static void *allocate(uint64_t bytes) {
     return memset(memory, 0xA5, bytes);
 }
 
-static snug_status read_extent(reading *job, extent stored, uint8_t *out) {
+static snug_status read_extent(Reading *job, Extent stored, uint8_t *out) {
     for (uint64_t run = 0; run < stored.runs; run++) {
-        TRY(file_read(job->source->files[stored.file], stored.offset + run * stored.pitch,
+        TRY(file_read(job->checkpoint->files[stored.file], stored.offset + run * stored.pitch,
                       out + run * stored.run_bytes, stored.run_bytes, &job->error));
     }
     return SNUG_OK;
 }
 
-static snug_status read_order(reading *job) {
-    const tensor *groups = job->view.column_groups;
+static snug_status read_order(Reading *job) {
+    const Tensor *groups = job->weight.column_groups;
     uint8_t *bytes = allocate(groups->bytes);
-    job->order = allocate(sizeof *job->order * job->view.format.columns);
+    job->order = allocate(sizeof *job->order * job->weight.format.columns);
     snug_status status =
-        read_extent(job, (extent){groups->file, groups->offset, groups->bytes, 1, 0}, bytes);
+        read_extent(job, (Extent){groups->file, groups->offset, groups->bytes, 1, 0}, bytes);
     if (status == SNUG_OK) {
-        status = weight_order_columns(&job->book, &job->view, bytes, job->order, &job->reordered,
-                                      &job->error);
+        status = weight_order_columns(&job->ledger, &job->weight, bytes, job->order,
+                                      &job->reordered, &job->error);
     }
     free(bytes);
     return status;
 }
 
-static void print_rows(const reading *job, const stored_rows *stored, uint32_t first,
+static void print_rows(const Reading *job, const StoredRows *stored, uint32_t first,
                        uint32_t count) {
-    const row_format *format = &job->view.format;
+    const RowFormat *format = &job->weight.format;
     uint8_t *rows = allocate(count * format->bytes + 1);
     float *sorted = allocate(sizeof(float) * format->columns);
     float *values = allocate(sizeof(float) * format->columns);
-    weight_repack(&job->view, stored, job->reordered ? job->order : NULL, first, count, rows + 1);
+    weight_repack(&job->weight, stored, job->reordered ? job->order : NULL, first, count, rows + 1);
     for (uint32_t row = 0; row < count; row++) {
         for (uint32_t at = 0; at < format->columns; at += 512) {
             type_find(format->type)
@@ -71,12 +71,12 @@ static void print_rows(const reading *job, const stored_rows *stored, uint32_t f
     free(values);
 }
 
-static snug_status print_range(reading *job, uint32_t first, uint32_t count, uint32_t step) {
-    extent extents[WEIGHT_MAX_PARTS];
+static snug_status print_range(Reading *job, uint32_t first, uint32_t count, uint32_t step) {
+    Extent extents[WEIGHT_MAX_PARTS];
     uint8_t *memory[WEIGHT_MAX_PARTS] = {0};
-    stored_rows stored = {.first = first, .count = count};
+    StoredRows stored = {.first = first, .count = count};
     snug_status status = SNUG_OK;
-    const uint32_t parts = weight_extents(&job->view, first, count, extents);
+    const uint32_t parts = weight_extents(&job->weight, first, count, extents);
     for (uint32_t i = 0; i < parts && status == SNUG_OK; i++) {
         memory[i] = allocate(extents[i].runs * extents[i].run_bytes + 1);
         stored.parts[i] = memory[i] + 1;
@@ -95,14 +95,14 @@ static uint32_t number(const char *text) {
     return (uint32_t)strtoul(text, NULL, 10);
 }
 
-static snug_status print_weight(reading *job, char **argv) {
+static snug_status print_weight(Reading *job, char **argv) {
     const uint32_t rows = number(argv[3]);
     const uint32_t read_rows = number(argv[5]);
-    location where;
-    TRY(location_open(&job->book, argv[1], &where, &job->error));
-    TRY(checkpoint_open(&job->book, &where, false, &job->source, &job->error));
-    TRY(weight_bind(job->source, argv[2], rows, number(argv[4]), 0, &job->view, &job->error));
-    if (job->view.column_groups) {
+    Location where;
+    TRY(location_open(&job->ledger, argv[1], &where, &job->error));
+    TRY(checkpoint_open(&job->ledger, &where, false, &job->checkpoint, &job->error));
+    TRY(weight_bind(job->checkpoint, argv[2], rows, number(argv[4]), 0, &job->weight, &job->error));
+    if (job->weight.column_groups) {
         TRY(read_order(job));
     }
     for (uint32_t first = 0; first < rows; first += read_rows) {
@@ -115,16 +115,16 @@ int main(int argc, char **argv) {
     if (argc != 7) {
         return SNUG_BAD_USAGE;
     }
-    reading job = {0};
-    ledger_init(&job.book, SIZE_HUGE);
+    Reading job = {0};
+    ledger_init(&job.ledger, SIZE_HUGE);
     const snug_status status = print_weight(&job, argv);
     if (status == SNUG_OK) {
-        (void)fprintf(stderr, "%s %llu\n", type_find(job.view.format.type)->name,
-                      (unsigned long long)job.view.format.bytes);
+        (void)fprintf(stderr, "%s %llu\n", type_find(job.weight.format.type)->name,
+                      (unsigned long long)job.weight.format.bytes);
     } else {
         (void)fprintf(stderr, "%s\n", job.error.message);
     }
-    checkpoint_close(job.source);
+    checkpoint_close(job.checkpoint);
     free(job.order);
     return (int)status;
 }

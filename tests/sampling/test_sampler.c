@@ -13,20 +13,20 @@ static const double chances[TOKENS] = {0.05, 0.4, 0, 0.1, 0.3, 0.15};
 static const snug_generate_options plain = {
     .temperature = 1, .top_p = 1, .repeat_penalty = 1, .repeat_window = -1, .seed = 7};
 
-typedef struct fixture {
-    sampler picker;
+typedef struct Fixture {
+    Sampler sampler;
     uint64_t scratch[TOKENS];
-} fixture;
+} Fixture;
 
-static snug_status start(fixture *made, snug_generate_options settings) {
+static snug_status start(Fixture *made, snug_generate_options settings) {
     assert_true(sampler_scratch_bytes(TOKENS) <= sizeof made->scratch);
-    made->picker = sampler_start(&settings, TOKENS, made->scratch);
+    made->sampler = sampler_start(&settings, TOKENS, made->scratch);
     return sampler_check(&settings, TOKENS, NULL);
 }
 
 /* Each token's share must be within four standard deviations of its share of `weights`. */
 static void expect_shares(snug_generate_options settings, const double weights[TOKENS]) {
-    fixture made;
+    Fixture made;
     float logits[TOKENS];
     double counts[TOKENS] = {0}, total = 0;
     for (int i = 0; i < TOKENS; i++) {
@@ -35,7 +35,7 @@ static void expect_shares(snug_generate_options settings, const double weights[T
     }
     assert_int_equal(start(&made, settings), SNUG_OK);
     for (int i = 0; i < DRAWS; i++) {
-        counts[sampler_pick(&made.picker, logits, NULL, 0)]++;
+        counts[sampler_pick(&made.sampler, logits, NULL, 0)]++;
     }
     for (int i = 0; i < TOKENS; i++) {
         const double share = weights[i] / total;
@@ -74,9 +74,9 @@ static int32_t greedy(const float logits[TOKENS], float penalty, int32_t window)
     settings.temperature = 0;
     settings.repeat_penalty = penalty;
     settings.repeat_window = window;
-    fixture made;
+    Fixture made;
     assert_int_equal(start(&made, settings), SNUG_OK);
-    return sampler_pick(&made.picker, logits, history, 5);
+    return sampler_pick(&made.sampler, logits, history, 5);
 }
 
 static void penalty_applies_once_inside_its_window(void **state) {
@@ -103,9 +103,9 @@ static void presence_counts_once_frequency_each_time_and_biases_add(void **state
         {0, 0, 4, {8, -1, 3, -3, 12, -INFINITY}},
         {-1, 2, 1, {3, -2, 3, 0, 11, 5}},
     };
-    fixture made;
+    Fixture made;
     assert_int_equal(start(&made, plain), SNUG_OK);
-    assert_false(sampler_adjusts(&made.picker));
+    assert_false(sampler_adjusts(&made.sampler));
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         snug_generate_options settings = plain;
         settings.presence_penalty = cases[i].presence;
@@ -114,8 +114,8 @@ static void presence_counts_once_frequency_each_time_and_biases_add(void **state
         settings.bias_count = cases[i].bias_count;
         float adjusted[TOKENS];
         assert_int_equal(start(&made, settings), SNUG_OK);
-        assert_true(sampler_adjusts(&made.picker));
-        sampler_adjust(&made.picker, logits, written, 5, adjusted);
+        assert_true(sampler_adjusts(&made.sampler));
+        sampler_adjust(&made.sampler, logits, written, 5, adjusted);
         assert_memory_equal(adjusted, cases[i].expected, sizeof adjusted);
     }
 }
@@ -131,7 +131,7 @@ static void adjustments_out_of_range_are_refused(void **state) {
         wrong[i].bias_count = 1;
     }
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
-        fixture made;
+        Fixture made;
         assert_int_equal(start(&made, wrong[i]), SNUG_BAD_USAGE);
     }
 }
@@ -148,11 +148,11 @@ static void ties_and_broken_logits(void **state) {
 static uint64_t fingerprint(uint64_t seed) {
     snug_generate_options settings = plain;
     settings.seed = seed;
-    fixture made;
+    Fixture made;
     uint64_t picks = 0;
     assert_int_equal(start(&made, settings), SNUG_OK);
     for (int i = 0; i < 20; i++) {
-        picks = picks * TOKENS + (uint64_t)sampler_pick(&made.picker, (float[TOKENS]){0}, NULL, 0);
+        picks = picks * TOKENS + (uint64_t)sampler_pick(&made.sampler, (float[TOKENS]){0}, NULL, 0);
     }
     return picks;
 }
@@ -172,12 +172,12 @@ static void scanning_picks_what_copying_picks(void **state) {
         settings.seed = random;
         settings.top_k = trial % 7;
         settings.temperature = (float)(trial % 3);
-        fixture scanning, copying;
+        Fixture scanning, copying;
         assert_int_equal(start(&scanning, settings), SNUG_OK);
         settings.repeat_penalty = 2;
         assert_int_equal(start(&copying, settings), SNUG_OK);
-        assert_int_equal(sampler_pick(&scanning.picker, logits, NULL, 0),
-                         sampler_pick(&copying.picker, logits, NULL, 0));
+        assert_int_equal(sampler_pick(&scanning.sampler, logits, NULL, 0),
+                         sampler_pick(&copying.sampler, logits, NULL, 0));
     }
 }
 
@@ -198,7 +198,7 @@ static void settings_out_of_range_are_refused(void **state) {
     wrong[5].repeat_penalty = 0;
     wrong[6].repeat_window = -2;
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
-        fixture made;
+        Fixture made;
         assert_int_equal(start(&made, wrong[i]), SNUG_BAD_USAGE);
     }
 }

@@ -14,8 +14,8 @@ static void expect(const char *text, const char *expected, bool stopped) {
     const size_t length = strlen(text);
     for (size_t piece = 1; piece <= length; piece++) {
         char scratch[STOP_MAX_BYTES + 64], seen[64] = "";
-        stop_filter filter;
-        filtered_text out = {0};
+        StopFilter filter;
+        FilteredText out = {0};
         assert_int_equal(stop_filter_init(&filter, stops, STOP_COUNT, scratch, NULL), SNUG_OK);
         for (size_t at = 0; at < length && !out.stopped; at += piece) {
             out = stop_filter_push(&filter, text + at, length - at < piece ? length - at : piece);
@@ -41,7 +41,7 @@ static void the_cut_of_the_text_does_not_matter(void **state) {
 static void only_a_possible_start_is_held_back(void **state) {
     (void)state;
     char scratch[STOP_MAX_BYTES + 64];
-    stop_filter filter;
+    StopFilter filter;
     assert_int_equal(stop_filter_init(&filter, stops, STOP_COUNT, scratch, NULL), SNUG_OK);
     assert_int_equal(stop_filter_push(&filter, "go aaa", 6).length, 4);
     assert_int_equal(stop_filter_push(&filter, "", 0).length, 0);
@@ -53,7 +53,7 @@ static void bad_stops_are_refused(void **state) {
     char too_long[STOP_MAX_BYTES + 2] = "";
     memset(too_long, 'a', STOP_MAX_BYTES + 1);
     const char *const wrong[] = {"", "\xc3", too_long, NULL};
-    stop_filter filter;
+    StopFilter filter;
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
         assert_int_equal(stop_filter_init(&filter, &wrong[i], 1, NULL, NULL), SNUG_BAD_USAGE);
     }

@@ -9,7 +9,7 @@
 #define EXPERTS 16
 
 /* A pass in which `each` of the tokens use each expert from `first` to before `end`. */
-static uint32_t count_misses(expert_policy *policy, uint32_t first, uint32_t end, uint32_t each,
+static uint32_t count_misses(ExpertPolicy *policy, uint32_t first, uint32_t end, uint32_t each,
                              uint32_t tokens) {
     uint32_t starts[EXPERTS + 1] = {0};
     for (uint32_t id = 0; id < EXPERTS; id++) {
@@ -27,7 +27,7 @@ static uint32_t count_misses(expert_policy *policy, uint32_t first, uint32_t end
     return misses;
 }
 
-static uint32_t decode(expert_policy *policy, uint32_t first, uint32_t tokens) {
+static uint32_t decode(ExpertPolicy *policy, uint32_t first, uint32_t tokens) {
     uint32_t misses = 0;
     for (uint32_t i = 0; i < tokens; i++) {
         misses += count_misses(policy, first, first + 2, 1, 1);
@@ -37,8 +37,8 @@ static uint32_t decode(expert_policy *policy, uint32_t first, uint32_t tokens) {
 
 static void a_prompt_does_not_flush_the_slots(void **unused) {
     (void)unused;
-    expert_standing standings[EXPERTS];
-    expert_policy policy = expert_policy_make(standings, EXPERTS, 2);
+    ExpertStanding standings[EXPERTS];
+    ExpertPolicy policy = expert_policy_make(standings, EXPERTS, 2);
     assert_int_equal(decode(&policy, 3, 50), 2);
     assert_int_equal(count_misses(&policy, 0, EXPERTS, 128, 1024), EXPERTS - 2);
     assert_int_equal(decode(&policy, 3, 1), 0);
@@ -46,8 +46,8 @@ static void a_prompt_does_not_flush_the_slots(void **unused) {
 
 static void slots_follow_a_lasting_change(void **unused) {
     (void)unused;
-    expert_standing standings[EXPERTS];
-    expert_policy policy = expert_policy_make(standings, EXPERTS, 2);
+    ExpertStanding standings[EXPERTS];
+    ExpertPolicy policy = expert_policy_make(standings, EXPERTS, 2);
     (void)decode(&policy, 0, 5000);
     assert_int_equal(decode(&policy, 8, 1), 2);
     assert_int_equal(decode(&policy, 0, 1), 0);
@@ -57,8 +57,8 @@ static void slots_follow_a_lasting_change(void **unused) {
 
 static void an_expert_in_use_keeps_its_slot(void **unused) {
     (void)unused;
-    expert_standing standings[EXPERTS];
-    expert_policy policy = expert_policy_make(standings, EXPERTS, 2);
+    ExpertStanding standings[EXPERTS];
+    ExpertPolicy policy = expert_policy_make(standings, EXPERTS, 2);
     (void)decode(&policy, 0, 1);
     standings[0].wanted = standings[1].loading = true;
     standings[5].score = 100;

@@ -25,74 +25,75 @@
 #define PAGE_VISIT_TOKENS 8
 
 /* A cache head's query rows are numbered by token, then by query head within its group. */
-typedef struct attention_job {
-    const cpu *backend;
-    const attention_op *shape;
-    const attention_span *span;
+typedef struct AttentionJob {
+    const CpuBackend *cpu;
+    const AttentionOp *attention;
+    const AttentionSpan *span;
     const float *queries, *keys, *values, *sinks;
     float *out;
     uint32_t group;              /* query heads for each cache head */
     uint32_t block_rows, blocks; /* of one cache head */
     uint32_t wave;               /* the first segment being computed */
     uint64_t key_bytes, head_bytes;
-} attention_job;
+} AttentionJob;
 
 /* The tasks of several spans, numbered in one run. */
-typedef struct joint_run {
-    attention_job jobs[JOINT_SPANS];
+typedef struct JointRun {
+    AttentionJob jobs[JOINT_SPANS];
     uint32_t tasks[JOINT_SPANS];
     uint32_t count;
-    pool_task *task;
-} joint_run;
+    PoolTask *task;
+} JointRun;
 
 /* A task's queries, laid out in its thread's scratch. */
-typedef struct workspace {
-    query_block block;
-    query_row rows[BLOCK_ROWS];
+typedef struct Workspace {
+    QueryBlock block;
+    QueryRow rows[BLOCK_ROWS];
     uint32_t kv_head;
     uint64_t first_row;
-    softmax_state *totals, *parts;
-} workspace;
+    SoftmaxState *totals, *parts;
+} Workspace;
 
-static uint64_t plane_bytes(const attention_op *shape, weight_type type) {
-    const type_traits *traits = type_find(type);
-    return (uint64_t)shape->head_size / traits->block_values * traits->block_bytes *
+static uint64_t plane_bytes(const AttentionOp *attention, WeightType type) {
+    const TypeTraits *traits = type_find(type);
+    return (uint64_t)attention->head_size / traits->block_values * traits->block_bytes *
            CACHE_PAGE_TOKENS;
 }
 
-uint64_t cpu_cache_page_bytes(const attention_op *shape, cache_types types) {
-    return size_mul(plane_bytes(shape, types.key) + plane_bytes(shape, types.value),
-                    shape->kv_heads);
+uint64_t cpu_cache_page_bytes(const AttentionOp *attention, CacheTypes types) {
+    return size_mul(plane_bytes(attention, types.key) + plane_bytes(attention, types.value),
+                    attention->kv_heads);
 }
 
 static uint64_t plane_floats(uint32_t head_size) {
     return (uint64_t)attention_padded(head_size) * (CACHE_PAGE_TOKENS + MAX_LANES);
 }
 
-cpu_scratch_size cpu_attention_scratch(const cpu_kernels *kernels, const attention_op *shape,
-                                       uint32_t tokens, uint32_t context) {
+CpuScratchSize cpu_attention_scratch(const CpuKernels *kernels, const AttentionOp *attention,
+                                     uint32_t tokens, uint32_t context) {
     (void)kernels;
-    const uint64_t state = softmax_bytes(shape->head_size);
-    const uint64_t rows = size_min((uint64_t)tokens * (shape->heads / shape->kv_heads), BLOCK_ROWS);
+    const uint64_t state = softmax_bytes(attention->head_size);
+    const uint64_t rows =
+        size_min((uint64_t)tokens * (attention->heads / attention->kv_heads), BLOCK_ROWS);
     const uint64_t floats =
-        plane_floats(shape->head_size) + rows * (CACHE_PAGE_TOKENS + shape->head_size);
+        plane_floats(attention->head_size) + rows * (CACHE_PAGE_TOKENS + attention->head_size);
     const uint64_t segments = size_min(size_div_up(context, SEGMENT_TOKENS), WAVE_SEGMENTS);
-    return (cpu_scratch_size){segments > 1 ? size_mul((segments + 1) * shape->heads, state) : 0,
-                              size_round_up(2 * rows * state + floats * sizeof(float), CACHE_LINE)};
+    return (CpuScratchSize){segments > 1 ? size_mul((segments + 1) * attention->heads, state) : 0,
+                            size_round_up(2 * rows * state + floats * sizeof(float), CACHE_LINE)};
 }
 
-static uint8_t *head_in_page(const attention_job *job, uint32_t position, uint32_t kv_head) {
-    const attention_span *span = job->span;
+static uint8_t *head_in_page(const AttentionJob *job, uint32_t position, uint32_t kv_head) {
+    const AttentionSpan *span = job->span;
     const uint64_t page = span->pages[position / CACHE_PAGE_TOKENS % span->page_count];
-    return span->cache + (page * job->shape->kv_heads + kv_head) * job->head_bytes;
+    return span->cache + (page * job->attention->kv_heads + kv_head) * job->head_bytes;
 }
 
-static uint32_t first_seen(const attention_op *shape, uint32_t position) {
-    return shape->window ? (uint32_t)size_sub(position + 1, shape->window) : 0;
+static uint32_t first_seen(const AttentionOp *attention, uint32_t position) {
+    return attention->window ? (uint32_t)size_sub(position + 1, attention->window) : 0;
 }
 
 static void joint_task(void *argument, uint32_t task, uint32_t thread) {
-    joint_run *run = argument;
+    JointRun *run = argument;
     uint32_t index = 0;
     for (; task >= run->tasks[index]; index++) {
         task -= run->tasks[index];
@@ -100,14 +101,14 @@ static void joint_task(void *argument, uint32_t task, uint32_t thread) {
     run->task(&run->jobs[index], task, thread);
 }
 
-static void run_jointly(joint_run *run, bool worth_sharing, pool_task *task) {
+static void run_jointly(JointRun *run, bool worth_sharing, PoolTask *task) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < run->count; i++) {
         count += run->tasks[i];
     }
     run->task = task;
     if (worth_sharing) {
-        pool_run(run->jobs[0].backend->workers, count, joint_task, run);
+        pool_run(run->jobs[0].cpu->pool, count, joint_task, run);
         return;
     }
     for (uint32_t i = 0; i < count; i++) {
@@ -120,40 +121,42 @@ static void run_jointly(joint_run *run, bool worth_sharing, pool_task *task) {
 /* One head's part of one page, since the slots of transposed keys share cache lines. */
 static void store_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const attention_job *job = argument;
-    const attention_span *span = job->span;
-    const uint32_t size = job->shape->head_size;
-    const uint32_t kv_head = task % job->shape->kv_heads;
+    const AttentionJob *job = argument;
+    const AttentionSpan *span = job->span;
+    const uint32_t size = job->attention->head_size;
+    const uint32_t kv_head = task % job->attention->kv_heads;
     const uint32_t start =
-        (span->position / CACHE_PAGE_TOKENS + task / job->shape->kv_heads) * CACHE_PAGE_TOKENS;
+        (span->position / CACHE_PAGE_TOKENS + task / job->attention->kv_heads) * CACHE_PAGE_TOKENS;
     const uint64_t end = size_min(start + CACHE_PAGE_TOKENS, span->position + span->tokens);
     uint8_t *head = head_in_page(job, start, kv_head);
-    const cache_plane keys = {span->types.key, head, NULL};
-    const cache_plane values = {span->types.value, head + job->key_bytes, NULL};
+    const CachePlane keys = {span->types.key, head, NULL};
+    const CachePlane values = {span->types.value, head + job->key_bytes, NULL};
     for (uint64_t position = size_max(start, span->position); position < end; position++) {
-        const uint64_t at = ((position - span->position) * job->shape->kv_heads + kv_head) * size;
+        const uint64_t at =
+            ((position - span->position) * job->attention->kv_heads + kv_head) * size;
         const uint32_t slot = position % CACHE_PAGE_TOKENS;
-        job->backend->kernels->store_key(&keys, slot, job->keys + at, size);
-        job->backend->kernels->store_value(&values, slot, job->values + at, size);
+        job->cpu->kernels->store_key(&keys, slot, job->keys + at, size);
+        job->cpu->kernels->store_value(&values, slot, job->values + at, size);
     }
 }
 
-static void store_spans(joint_run *run) {
-    const attention_op *shape = run->jobs[0].shape;
+static void store_spans(JointRun *run) {
+    const AttentionOp *attention = run->jobs[0].attention;
     uint64_t cost = 0;
     for (uint32_t i = 0; i < run->count; i++) {
-        const attention_span *span = run->jobs[i].span;
+        const AttentionSpan *span = run->jobs[i].span;
         const uint64_t pages =
             size_div_up(span->position % CACHE_PAGE_TOKENS + span->tokens, CACHE_PAGE_TOKENS);
-        run->tasks[i] = (uint32_t)pages * shape->kv_heads;
-        cost += (span->tokens + pages * PAGE_VISIT_TOKENS) * shape->kv_heads * shape->head_size;
+        run->tasks[i] = (uint32_t)pages * attention->kv_heads;
+        cost +=
+            (span->tokens + pages * PAGE_VISIT_TOKENS) * attention->kv_heads * attention->head_size;
     }
     run_jointly(run, cost >= MIN_SHARED_VALUES, store_task);
 }
 
 /* ---- Attending ---- */
 
-static void softmax_clear(softmax_state *states, uint32_t head_size, uint32_t count) {
+static void softmax_clear(SoftmaxState *states, uint32_t head_size, uint32_t count) {
     memset(states, 0, count * softmax_bytes(head_size));
     for (uint32_t i = 0; i < count; i++) {
         softmax_at(states, head_size, i)->highest = -FLT_MAX;
@@ -161,66 +164,67 @@ static void softmax_clear(softmax_state *states, uint32_t head_size, uint32_t co
 }
 
 /* A sink is a score with no value, which comes before all others. */
-static void softmax_begin(const attention_job *job, softmax_state *state, uint64_t head) {
-    softmax_clear(state, job->shape->head_size, 1);
+static void softmax_begin(const AttentionJob *job, SoftmaxState *state, uint64_t head) {
+    softmax_clear(state, job->attention->head_size, 1);
     if (job->sinks) {
-        const float sink = job->sinks[head % job->shape->heads];
-        *state = (softmax_state){sink, isnan(sink) ? NAN : 1}; /* comparisons would drop a NaN */
+        const float sink = job->sinks[head % job->attention->heads];
+        *state = (SoftmaxState){sink, isnan(sink) ? NAN : 1}; /* comparisons would drop a NaN */
     }
 }
 
-static void softmax_merge(const attention_job *job, softmax_state *totals, softmax_state *parts,
+static void softmax_merge(const AttentionJob *job, SoftmaxState *totals, SoftmaxState *parts,
                           uint32_t count) {
-    const uint32_t size = job->shape->head_size;
+    const uint32_t size = job->attention->head_size;
     for (uint32_t i = 0; i < count; i++) {
-        job->backend->kernels->merge(softmax_at(totals, size, i), softmax_at(parts, size, i), size);
+        job->cpu->kernels->merge(softmax_at(totals, size, i), softmax_at(parts, size, i), size);
     }
 }
 
-static void softmax_finish(const attention_job *job, softmax_state *state, float *out) {
+static void softmax_finish(const AttentionJob *job, SoftmaxState *state, float *out) {
     const float inverse = 1.0F / state->total;
-    for (uint32_t i = 0; i < job->shape->head_size; i++) {
+    for (uint32_t i = 0; i < job->attention->head_size; i++) {
         out[i] = softmax_values(state)[i] * inverse;
     }
 }
 
 /* Which head of the whole batch a row of the workspace is. */
-static uint64_t head_index(const attention_job *job, const workspace *work, uint32_t i) {
+static uint64_t head_index(const AttentionJob *job, const Workspace *work, uint32_t i) {
     const uint64_t row = work->first_row + i;
-    return (row / job->group * job->shape->kv_heads + work->kv_head) * job->group +
+    return (row / job->group * job->attention->kv_heads + work->kv_head) * job->group +
            row % job->group;
 }
 
 /* Later tokens come first: they take longest. */
-static void workspace_open(const attention_job *job, uint32_t task, uint32_t thread,
-                           workspace *work) {
-    const attention_op *shape = job->shape;
-    const uint32_t size = shape->head_size;
+static void workspace_open(const AttentionJob *job, uint32_t task, uint32_t thread,
+                           Workspace *work) {
+    const AttentionOp *attention = job->attention;
+    const uint32_t size = attention->head_size;
     work->kv_head = task / job->blocks;
     work->first_row = (uint64_t)(job->blocks - 1 - task % job->blocks) * job->block_rows;
     const uint32_t count = (uint32_t)size_min(
         (uint64_t)job->span->tokens * job->group - work->first_row, job->block_rows);
-    work->totals = (softmax_state *)cpu_thread_scratch(job->backend, thread);
+    work->totals = (SoftmaxState *)cpu_thread_scratch(job->cpu, thread);
     work->parts = softmax_at(work->totals, size, count);
     float *plane = (float *)softmax_at(work->parts, size, count);
     float *scores = plane + plane_floats(size);
     float *queries = scores + (uint64_t)count * CACHE_PAGE_TOKENS;
-    work->block = (query_block){size, count, shape->cap, work->rows, queries, scores, plane};
+    work->block = (QueryBlock){size, count, attention->cap, work->rows, queries, scores, plane};
 
     for (uint32_t i = 0; i < count; i++) {
         const uint64_t head = head_index(job, work, i);
-        const uint32_t position = job->span->position + (uint32_t)(head / shape->heads);
-        work->rows[i] = (query_row){first_seen(shape, position), position,
-                                    shape->slopes ? shape->slopes[head % shape->heads] : 0};
+        const uint32_t position = job->span->position + (uint32_t)(head / attention->heads);
+        work->rows[i] =
+            (QueryRow){first_seen(attention, position), position,
+                       attention->slopes ? attention->slopes[head % attention->heads] : 0};
         for (uint32_t d = 0; d < size; d++) {
-            *queries++ = job->queries[head * size + d] * shape->scale;
+            *queries++ = job->queries[head * size + d] * attention->scale;
         }
     }
 }
 
-static void attend_segment(const attention_job *job, const workspace *work, uint32_t segment,
-                           softmax_state *states) {
-    const query_block *block = &work->block;
+static void attend_segment(const AttentionJob *job, const Workspace *work, uint32_t segment,
+                           SoftmaxState *states) {
+    const QueryBlock *block = &work->block;
     const uint32_t last = block->rows[block->count - 1].position;
     const uint64_t start = (uint64_t)segment * SEGMENT_TOKENS;
     softmax_clear(states, block->head_size, block->count);
@@ -229,16 +233,16 @@ static void attend_segment(const attention_job *job, const workspace *work, uint
         uint8_t *head = head_in_page(job, (uint32_t)at, work->kv_head);
         const uint8_t *next =
             head_in_page(job, (uint32_t)size_min(at + CACHE_PAGE_TOKENS, last), work->kv_head);
-        const cache_plane keys = {job->span->types.key, head, next};
-        const cache_plane values = {job->span->types.value, head + job->key_bytes,
-                                    next + job->key_bytes};
-        job->backend->kernels->attend(block, (uint32_t)at, &keys, &values, states);
+        const CachePlane keys = {job->span->types.key, head, next};
+        const CachePlane values = {job->span->types.value, head + job->key_bytes,
+                                   next + job->key_bytes};
+        job->cpu->kernels->attend(block, (uint32_t)at, &keys, &values, states);
     }
 }
 
 static void block_task(void *argument, uint32_t task, uint32_t thread) {
-    const attention_job *job = argument;
-    workspace work;
+    const AttentionJob *job = argument;
+    Workspace work;
     workspace_open(job, task, thread, &work);
     const uint32_t size = work.block.head_size;
     const uint32_t count = work.block.count;
@@ -257,91 +261,91 @@ static void block_task(void *argument, uint32_t task, uint32_t thread) {
 }
 
 /* The shared scratch holds a state for each head: first the totals, then each segment of a wave. */
-static softmax_state *shared_state(const attention_job *job, uint32_t set, uint64_t head) {
-    return softmax_at((softmax_state *)job->backend->shared_scratch, job->shape->head_size,
-                      (uint64_t)set * job->shape->heads + head);
+static SoftmaxState *shared_state(const AttentionJob *job, uint32_t set, uint64_t head) {
+    return softmax_at((SoftmaxState *)job->cpu->shared_scratch, job->attention->head_size,
+                      (uint64_t)set * job->attention->heads + head);
 }
 
 static void segment_task(void *argument, uint32_t task, uint32_t thread) {
-    const attention_job *job = argument;
-    const uint32_t blocks = job->blocks * job->shape->kv_heads;
-    workspace work;
+    const AttentionJob *job = argument;
+    const uint32_t blocks = job->blocks * job->attention->kv_heads;
+    Workspace work;
     workspace_open(job, task % blocks, thread, &work);
     attend_segment(job, &work, job->wave + task / blocks,
                    shared_state(job, 1 + task / blocks, head_index(job, &work, 0)));
 }
 
 /* For a single token, whose heads alone are too few tasks. */
-static void attend_by_segments(attention_job *job, uint32_t first, uint32_t end) {
-    const attention_op *shape = job->shape;
-    for (uint64_t head = 0; head < shape->heads; head++) {
+static void attend_by_segments(AttentionJob *job, uint32_t first, uint32_t end) {
+    const AttentionOp *attention = job->attention;
+    for (uint64_t head = 0; head < attention->heads; head++) {
         softmax_begin(job, shared_state(job, 0, head), head);
     }
     for (job->wave = first; job->wave < end; job->wave += WAVE_SEGMENTS) {
         const uint32_t segments = (uint32_t)size_min(end - job->wave, WAVE_SEGMENTS);
-        pool_run(job->backend->workers, segments * job->blocks * shape->kv_heads, segment_task,
-                 job);
+        pool_run(job->cpu->pool, segments * job->blocks * attention->kv_heads, segment_task, job);
         for (uint32_t i = 0; i < segments; i++) {
-            softmax_merge(job, shared_state(job, 0, 0), shared_state(job, 1 + i, 0), shape->heads);
+            softmax_merge(job, shared_state(job, 0, 0), shared_state(job, 1 + i, 0),
+                          attention->heads);
         }
     }
-    for (uint64_t head = 0; head < shape->heads; head++) {
-        softmax_finish(job, shared_state(job, 0, head), job->out + head * shape->head_size);
+    for (uint64_t head = 0; head < attention->heads; head++) {
+        softmax_finish(job, shared_state(job, 0, head), job->out + head * attention->head_size);
     }
 }
 
-static void attend_spans(joint_run *run) {
-    const attention_op *shape = run->jobs[0].shape;
-    const uint64_t all_tasks =
-        (uint64_t)pool_threads(run->jobs[0].backend->workers) * TASKS_PER_THREAD;
+static void attend_spans(JointRun *run) {
+    const AttentionOp *attention = run->jobs[0].attention;
+    const uint64_t all_tasks = (uint64_t)pool_threads(run->jobs[0].cpu->pool) * TASKS_PER_THREAD;
     uint64_t tokens = 0;
     for (uint32_t i = 0; i < run->count; i++) {
         tokens += run->jobs[i].span->tokens;
     }
     const uint32_t block_rows = (uint32_t)size_min(
-        size_round_up(size_div_up(tokens * shape->heads, all_tasks), MIN_BLOCK_ROWS), BLOCK_ROWS);
+        size_round_up(size_div_up(tokens * attention->heads, all_tasks), MIN_BLOCK_ROWS),
+        BLOCK_ROWS);
     uint64_t products = 0;
     for (uint32_t i = 0; i < run->count; i++) {
-        attention_job *job = &run->jobs[i];
-        const attention_span *span = job->span;
-        const uint32_t first = first_seen(shape, span->position);
+        AttentionJob *job = &run->jobs[i];
+        const AttentionSpan *span = job->span;
+        const uint32_t first = first_seen(attention, span->position);
         const uint32_t last = span->position + span->tokens - 1;
         job->block_rows = block_rows;
         job->blocks = (uint32_t)size_div_up((uint64_t)span->tokens * job->group, block_rows);
-        run->tasks[i] = job->blocks * shape->kv_heads;
+        run->tasks[i] = job->blocks * attention->kv_heads;
         if (span->tokens == 1 && run->tasks[i] < all_tasks &&
             first / SEGMENT_TOKENS < last / SEGMENT_TOKENS) {
             attend_by_segments(job, first / SEGMENT_TOKENS, last / SEGMENT_TOKENS + 1);
             run->tasks[i] = 0;
         } else {
-            const uint64_t width = (uint64_t)shape->heads * shape->head_size;
+            const uint64_t width = (uint64_t)attention->heads * attention->head_size;
             products = size_add(products, size_mul(span->tokens * width, last + 1 - first));
         }
     }
     run_jointly(run, products >= MIN_SHARED_PRODUCTS, block_task);
 }
 
-void cpu_attend(const cpu *backend, const attention_op *shape, const attention_input *input,
+void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const AttentionInput *input,
                 float *out) {
-    const uint64_t width = (uint64_t)shape->heads * shape->head_size;
-    const uint64_t kv_width = (uint64_t)shape->kv_heads * shape->head_size;
-    joint_run run;
+    const uint64_t width = (uint64_t)attention->heads * attention->head_size;
+    const uint64_t kv_width = (uint64_t)attention->kv_heads * attention->head_size;
+    JointRun run;
     run.count = 0;
     uint64_t row = 0;
     for (uint32_t i = 0; i < input->span_count; i++) {
-        const attention_span *span = &input->spans[i];
-        attention_job *job = &run.jobs[run.count];
-        *job = (attention_job){.backend = backend,
-                               .shape = shape,
-                               .span = span,
-                               .queries = input->queries + row * width,
-                               .keys = input->keys ? input->keys + row * kv_width : NULL,
-                               .values = input->keys ? input->values + row * kv_width : NULL,
-                               .sinks = input->sinks,
-                               .group = shape->heads / shape->kv_heads,
-                               .key_bytes = plane_bytes(shape, span->types.key)};
+        const AttentionSpan *span = &input->spans[i];
+        AttentionJob *job = &run.jobs[run.count];
+        *job = (AttentionJob){.cpu = cpu,
+                              .attention = attention,
+                              .span = span,
+                              .queries = input->queries + row * width,
+                              .keys = input->keys ? input->keys + row * kv_width : NULL,
+                              .values = input->keys ? input->values + row * kv_width : NULL,
+                              .sinks = input->sinks,
+                              .group = attention->heads / attention->kv_heads,
+                              .key_bytes = plane_bytes(attention, span->types.key)};
         job->out = out + row * width;
-        job->head_bytes = job->key_bytes + plane_bytes(shape, span->types.value);
+        job->head_bytes = job->key_bytes + plane_bytes(attention, span->types.value);
         row += span->tokens;
         run.count += span->tokens > 0;
         if (run.count == JOINT_SPANS || (run.count > 0 && i + 1 == input->span_count)) {

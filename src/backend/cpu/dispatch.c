@@ -49,7 +49,7 @@ static bool runs_neon(void) {
 #endif
 
 static const struct {
-    const cpu_kernels *kernels;
+    const CpuKernels *kernels;
     bool (*runs)(void);
 } sets[] = {
 #if defined(__x86_64__)
@@ -62,7 +62,7 @@ static const struct {
     {&cpu_kernels_scalar, NULL},
 };
 
-const cpu_kernels *cpu_kernels_at(uint32_t index) {
+const CpuKernels *cpu_kernels_at(uint32_t index) {
     for (size_t i = 0; i < COUNT_OF(sets); i++) {
         if ((!sets[i].runs || sets[i].runs()) && index-- == 0) {
             return sets[i].kernels;
@@ -71,15 +71,15 @@ const cpu_kernels *cpu_kernels_at(uint32_t index) {
     return NULL;
 }
 
-const cpu_kernels *cpu_kernels_find(const char *name) {
+const CpuKernels *cpu_kernels_find(const char *name) {
     for (uint32_t i = 0;; i++) {
-        const cpu_kernels *kernels = cpu_kernels_at(i);
+        const CpuKernels *kernels = cpu_kernels_at(i);
         if (!kernels || !name || strcasecmp(name, kernels->name) == 0) {
             return kernels;
         }
     }
 }
 
-const char *cpu_kernels_name(const cpu_kernels *kernels) {
+const char *cpu_kernels_name(const CpuKernels *kernels) {
     return kernels->name;
 }

@@ -15,20 +15,20 @@
 
 /* ---- The scratch ---- */
 
-typedef struct expert_pair {
+typedef struct ExpertPair {
     uint32_t token;
     float share;
-} expert_pair;
+} ExpertPair;
 
 /* Offsets into the shared scratch, which starts with `starts` and `chosen`. */
-typedef struct experts_layout {
+typedef struct ExpertsLayout {
     uint64_t pairs, inputs[EXPERT_DOWN], rooms, end;
     uint32_t wave_pairs;
     uint32_t input_count; /* 1 if gate and up share theirs */
     /* An expert's room is `pair_bytes` for each of its tokens, and so these are too. The outputs of
      * down overwrite all but its input. */
     uint64_t pair_bytes, pair_inputs[EXPERT_MATRICES], pair_outputs[EXPERT_MATRICES];
-} experts_layout;
+} ExpertsLayout;
 
 static uint64_t take(uint64_t *end, uint64_t bytes) {
     const uint64_t start = *end;
@@ -36,21 +36,21 @@ static uint64_t take(uint64_t *end, uint64_t bytes) {
     return start;
 }
 
-static uint32_t output_width(const experts_shape *shape, uint32_t matrix) {
+static uint32_t output_width(const ExpertsShape *shape, uint32_t matrix) {
     return shape->formats[matrix == EXPERT_DOWN ? EXPERT_GATE : EXPERT_DOWN].columns;
 }
 
-static experts_layout layout_for(const cpu_kernels *kernels, const experts_shape *shape,
-                                 uint32_t tokens) {
-    const row_format *gate = &shape->formats[EXPERT_GATE];
-    const row_format *up = &shape->formats[EXPERT_UP];
+static ExpertsLayout layout_for(const CpuKernels *kernels, const ExpertsShape *shape,
+                                uint32_t tokens) {
+    const RowFormat *gate = &shape->formats[EXPERT_GATE];
+    const RowFormat *up = &shape->formats[EXPERT_UP];
     const bool shared = cpu_matmul_shares_input(kernels, gate, up, MATMUL_FUSED) &&
                         cpu_matmul_shares_input(kernels, gate, up, MATMUL_PANEL);
     const uint64_t pairs = (uint64_t)tokens * shape->used;
-    experts_layout at = {.wave_pairs = (uint32_t)size_max(tokens, size_min(pairs, WAVE_PAIRS)),
-                         .input_count = shared ? 1 : 2};
+    ExpertsLayout at = {.wave_pairs = (uint32_t)size_max(tokens, size_min(pairs, WAVE_PAIRS)),
+                        .input_count = shared ? 1 : 2};
     take(&at.end, (2 * (uint64_t)shape->count + 1) * sizeof(uint32_t));
-    at.pairs = take(&at.end, pairs * sizeof(expert_pair));
+    at.pairs = take(&at.end, pairs * sizeof(ExpertPair));
     at.pair_inputs[EXPERT_DOWN] =
         take(&at.pair_bytes, matmul_token_bytes(kernels, &shape->formats[EXPERT_DOWN]));
     uint64_t down_end = at.pair_bytes;
@@ -67,9 +67,9 @@ static experts_layout layout_for(const cpu_kernels *kernels, const experts_shape
     return at;
 }
 
-cpu_scratch_size cpu_experts_scratch(const cpu_kernels *kernels, const experts_shape *shape,
-                                     uint32_t tokens) {
-    cpu_scratch_size size = {layout_for(kernels, shape, tokens).end, 0};
+CpuScratchSize cpu_experts_scratch(const CpuKernels *kernels, const ExpertsShape *shape,
+                                   uint32_t tokens) {
+    CpuScratchSize size = {layout_for(kernels, shape, tokens).end, 0};
     for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
         size.thread_bytes =
             size_max(size.thread_bytes,
@@ -78,50 +78,48 @@ cpu_scratch_size cpu_experts_scratch(const cpu_kernels *kernels, const experts_s
     return size;
 }
 
-typedef struct experts_job {
-    const experts_run *run;
-    experts_layout at;
-    expert_pair *pairs;
-    const expert_rows *experts;
+typedef struct ExpertsJob {
+    const ExpertsRun *run;
+    ExpertsLayout at;
+    ExpertPair *pairs;
+    const ExpertRows *experts;
     uint32_t count;
     uint32_t parts; /* tasks that share the tokens of an expert, or those of the batch */
     /* The matrices being multiplied, whose rows are numbered in one run. */
     uint32_t first_matrix, matrices;
     uint64_t padded_rows;
-    row_shares shares;
-} experts_job;
+    RowShares shares;
+} ExpertsJob;
 
-static experts_job job_for(const experts_run *run) {
-    experts_job job = {.run = run,
-                       .at = layout_for(run->backend->kernels, &run->shape, run->tokens)};
-    job.pairs = (expert_pair *)(run->backend->shared_scratch + job.at.pairs);
+static ExpertsJob job_for(const ExpertsRun *run) {
+    ExpertsJob job = {.run = run, .at = layout_for(run->cpu->kernels, &run->shape, run->tokens)};
+    job.pairs = (ExpertPair *)(run->cpu->shared_scratch + job.at.pairs);
     return job;
 }
 
-static uint32_t tokens_of(const experts_run *run, uint32_t id) {
+static uint32_t tokens_of(const ExpertsRun *run, uint32_t id) {
     return run->starts[id + 1] - run->starts[id];
 }
 
 /* With the input of the whole batch. */
-static matmul_job batch_product(const experts_job *job, uint32_t matrix) {
-    const experts_run *run = job->run;
-    const row_format *format = &run->shape.formats[matrix];
-    return (matmul_job){.kernel = matmul_kernel_for(run->backend->kernels, format, run->path),
-                        .format = format,
-                        .path = run->path,
-                        .tokens = run->tokens,
-                        .slices = matrix == EXPERT_DOWN
-                                      ? NULL
-                                      : run->backend->shared_scratch + job->at.inputs[matrix],
-                        .out_stride = output_width(&run->shape, matrix)};
+static MatmulJob batch_product(const ExpertsJob *job, uint32_t matrix) {
+    const ExpertsRun *run = job->run;
+    const RowFormat *format = &run->shape.formats[matrix];
+    return (MatmulJob){
+        .kernel = matmul_kernel_for(run->cpu->kernels, format, run->path),
+        .format = format,
+        .path = run->path,
+        .tokens = run->tokens,
+        .slices = matrix == EXPERT_DOWN ? NULL : run->cpu->shared_scratch + job->at.inputs[matrix],
+        .out_stride = output_width(&run->shape, matrix)};
 }
 
 /* An expert that every token uses reads the batch's input where it is. */
-static matmul_job expert_product(const experts_job *job, uint32_t id, uint32_t matrix) {
-    const experts_run *run = job->run;
+static MatmulJob expert_product(const ExpertsJob *job, uint32_t id, uint32_t matrix) {
+    const ExpertsRun *run = job->run;
     const uint64_t place = run->starts[id] - run->starts[run->chosen[run->wave]];
-    uint8_t *room = run->backend->shared_scratch + job->at.rooms + place * job->at.pair_bytes;
-    matmul_job product = batch_product(job, matrix);
+    uint8_t *room = run->cpu->shared_scratch + job->at.rooms + place * job->at.pair_bytes;
+    MatmulJob product = batch_product(job, matrix);
     product.tokens = tokens_of(run, id);
     product.out = (float *)(room + product.tokens * job->at.pair_outputs[matrix]);
     if (matrix == EXPERT_DOWN || product.tokens < run->tokens) {
@@ -130,31 +128,31 @@ static matmul_job expert_product(const experts_job *job, uint32_t id, uint32_t m
     return product;
 }
 
-static const float *bias_of(const experts_run *run, uint32_t id, uint32_t matrix) {
+static const float *bias_of(const ExpertsRun *run, uint32_t id, uint32_t matrix) {
     const float *biases = run->biases[matrix];
     return biases ? biases + (uint64_t)id * output_width(&run->shape, matrix) : NULL;
 }
 
-static uint32_t part_start(const experts_job *job, uint32_t count, uint32_t part) {
+static uint32_t part_start(const ExpertsJob *job, uint32_t count, uint32_t part) {
     return (uint32_t)((uint64_t)count * part / job->parts);
 }
 
 /* Shares out the batch's tokens, given how many rows as wide as the input they touch. */
-static void run_by_tokens(experts_job *job, uint64_t rows, pool_task *task) {
-    const experts_run *run = job->run;
+static void run_by_tokens(ExpertsJob *job, uint64_t rows, PoolTask *task) {
+    const ExpertsRun *run = job->run;
     const uint64_t values = rows * run->shape.formats[EXPERT_GATE].columns;
     job->parts =
         (uint32_t)size_min(size_min(size_div_up(values, MIN_TASK_VALUES), run->tokens),
-                           (uint64_t)pool_threads(run->backend->workers) * PROMPT_TASKS_PER_THREAD);
-    pool_run(run->backend->workers, job->parts, task, job);
+                           (uint64_t)pool_threads(run->cpu->pool) * PROMPT_TASKS_PER_THREAD);
+    pool_run(run->cpu->pool, job->parts, task, job);
 }
 
 /* ---- Grouping ---- */
 
-static void group_pairs(experts_run *run, expert_pair *pairs) {
+static void group_pairs(ExpertsRun *run, ExpertPair *pairs) {
     const uint32_t count = run->shape.count;
     const uint64_t used = run->shape.used;
-    uint32_t *starts = (uint32_t *)run->backend->shared_scratch;
+    uint32_t *starts = (uint32_t *)run->cpu->shared_scratch;
     uint32_t *chosen = starts + count + 1;
     memset(starts, 0, (count + 1) * sizeof *starts);
     for (uint64_t token = 0; token < run->tokens; token++) {
@@ -174,7 +172,7 @@ static void group_pairs(experts_run *run, expert_pair *pairs) {
     for (uint32_t token = run->tokens; token-- > 0;) {
         const float *route = run->routes + token * (2 * used);
         for (uint64_t i = 0; i < used; i++) {
-            pairs[--starts[(uint32_t)route[i]]] = (expert_pair){token, route[used + i]};
+            pairs[--starts[(uint32_t)route[i]]] = (ExpertPair){token, route[used + i]};
         }
     }
     run->starts = starts;
@@ -183,13 +181,13 @@ static void group_pairs(experts_run *run, expert_pair *pairs) {
 
 static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const experts_job *job = argument;
-    const experts_run *run = job->run;
+    const ExpertsJob *job = argument;
+    const ExpertsRun *run = job->run;
     const uint64_t width = run->shape.formats[EXPERT_GATE].columns;
     const uint32_t first = part_start(job, run->tokens, task);
     const uint32_t end = part_start(job, run->tokens, task + 1);
     for (uint32_t matrix = 0; matrix < job->at.input_count; matrix++) {
-        const matmul_job product = batch_product(job, matrix);
+        const MatmulJob product = batch_product(job, matrix);
         for (uint32_t token = first; token < end; token++) {
             matmul_prepare_token(&product, token, run->in + token * width, NULL);
         }
@@ -197,8 +195,8 @@ static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
     memset(run->out + first * width, 0, (end - first) * width * sizeof(float));
 }
 
-void cpu_experts_begin(experts_run *run) {
-    experts_job job = job_for(run);
+void cpu_experts_begin(ExpertsRun *run) {
+    ExpertsJob job = job_for(run);
     group_pairs(run, job.pairs);
     run->wave = run->wave_end = 0;
     run_by_tokens(&job, run->tokens, prepare_task);
@@ -208,12 +206,12 @@ void cpu_experts_begin(experts_run *run) {
 
 static void gather_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const experts_job *job = argument;
+    const ExpertsJob *job = argument;
     const uint32_t id = job->run->chosen[job->run->wave + task];
-    const expert_pair *pairs = job->pairs + job->run->starts[id];
+    const ExpertPair *pairs = job->pairs + job->run->starts[id];
     for (uint32_t matrix = 0; matrix < job->at.input_count; matrix++) {
-        const matmul_job from = batch_product(job, matrix);
-        const matmul_job to = expert_product(job, id, matrix);
+        const MatmulJob from = batch_product(job, matrix);
+        const MatmulJob to = expert_product(job, id, matrix);
         for (uint32_t column = 0; to.slices != from.slices && column < to.format->columns;
              column += PANEL_COLUMNS) {
             for (uint32_t i = 0; i < to.tokens; i++) {
@@ -226,31 +224,31 @@ static void gather_task(void *argument, uint32_t task, uint32_t thread) {
 
 static void sum_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const experts_job *job = argument;
-    const experts_run *run = job->run;
+    const ExpertsJob *job = argument;
+    const ExpertsRun *run = job->run;
     const uint64_t width = output_width(&run->shape, EXPERT_DOWN);
     const uint32_t first = part_start(job, run->tokens, task);
     const uint32_t end = part_start(job, run->tokens, task + 1);
     for (uint32_t index = run->wave; index < run->wave_end; index++) {
         const uint32_t id = run->chosen[index];
-        const expert_pair *pairs = job->pairs + run->starts[id];
-        const matmul_job down = expert_product(job, id, EXPERT_DOWN);
+        const ExpertPair *pairs = job->pairs + run->starts[id];
+        const MatmulJob down = expert_product(job, id, EXPERT_DOWN);
         for (uint32_t i = 0; i < down.tokens && pairs[i].token < end; i++) {
             if (pairs[i].token >= first) {
-                run->backend->kernels->accumulate(
-                    down.out + i * width, bias_of(run, id, EXPERT_DOWN), pairs[i].share,
-                    run->out + pairs[i].token * width, (uint32_t)width);
+                run->cpu->kernels->accumulate(down.out + i * width, bias_of(run, id, EXPERT_DOWN),
+                                              pairs[i].share, run->out + pairs[i].token * width,
+                                              (uint32_t)width);
             }
         }
     }
 }
 
-static uint32_t pairs_up_to(const experts_run *run, uint32_t last) {
+static uint32_t pairs_up_to(const ExpertsRun *run, uint32_t last) {
     return run->starts[run->chosen[last] + 1] - run->starts[run->chosen[run->wave]];
 }
 
-bool cpu_experts_next_wave(experts_run *run) {
-    experts_job job = job_for(run);
+bool cpu_experts_next_wave(ExpertsRun *run) {
+    ExpertsJob job = job_for(run);
     if (run->wave < run->wave_end) {
         run_by_tokens(&job, pairs_up_to(run, run->wave_end - 1), sum_task);
     }
@@ -260,7 +258,7 @@ bool cpu_experts_next_wave(experts_run *run) {
         run->wave_end++;
     }
     if (run->tokens > 1) {
-        pool_run(run->backend->workers, run->wave_end - run->wave, gather_task, &job);
+        pool_run(run->cpu->pool, run->wave_end - run->wave, gather_task, &job);
     }
     return run->wave < run->wave_end;
 }
@@ -268,26 +266,26 @@ bool cpu_experts_next_wave(experts_run *run) {
 /* ---- Products ---- */
 
 static void multiply_task(void *argument, uint32_t task, uint32_t thread) {
-    const experts_job *job = argument;
+    const ExpertsJob *job = argument;
     const uint64_t end = row_shares_start(&job->shares, task + 1);
     for (uint64_t row = row_shares_start(&job->shares, task); row < end;) {
         const uint64_t index = row / job->padded_rows;
         const uint64_t start = index * job->padded_rows;
-        const expert_rows *expert = &job->experts[index / job->matrices];
+        const ExpertRows *expert = &job->experts[index / job->matrices];
         const uint32_t matrix = job->first_matrix + (uint32_t)(index % job->matrices);
-        matmul_job product = expert_product(job, expert->id, matrix);
+        MatmulJob product = expert_product(job, expert->id, matrix);
         product.rows = expert->matrices[matrix];
         matmul_rows(&product, (uint32_t)(row - start),
                     (uint32_t)size_min(end - start, product.out_stride),
-                    cpu_thread_scratch(job->run->backend, thread));
+                    cpu_thread_scratch(job->run->cpu, thread));
         row = start + job->padded_rows;
     }
 }
 
-static void multiply(experts_job *job, uint32_t first_matrix, uint32_t matrices, uint64_t pairs) {
-    const experts_run *run = job->run;
+static void multiply(ExpertsJob *job, uint32_t first_matrix, uint32_t matrices, uint64_t pairs) {
+    const ExpertsRun *run = job->run;
     const uint64_t rows = output_width(&run->shape, first_matrix);
-    const uint32_t threads = pool_threads(run->backend->workers);
+    const uint32_t threads = pool_threads(run->cpu->pool);
     job->first_matrix = first_matrix;
     job->matrices = matrices;
     job->padded_rows = size_round_up(rows, PANEL_ROWS);
@@ -295,18 +293,17 @@ static void multiply(experts_job *job, uint32_t first_matrix, uint32_t matrices,
         row_shares_make(job->padded_rows * matrices * job->count, PANEL_ROWS,
                         threads * (run->path == MATMUL_PANEL ? PROMPT_TASKS_PER_THREAD : 1),
                         pairs * matrices * rows * run->shape.formats[first_matrix].bytes);
-    pool_run(run->backend->workers, job->shares.rounds * job->shares.round_tasks, multiply_task,
-             job);
+    pool_run(run->cpu->pool, job->shares.rounds * job->shares.round_tasks, multiply_task, job);
 }
 
 static void activate_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const experts_job *job = argument;
-    const experts_run *run = job->run;
-    const cpu_kernels *kernels = run->backend->kernels;
+    const ExpertsJob *job = argument;
+    const ExpertsRun *run = job->run;
+    const CpuKernels *kernels = run->cpu->kernels;
     const uint32_t id = job->experts[task / job->parts].id;
     const uint32_t width = output_width(&run->shape, EXPERT_GATE);
-    const matmul_job down = expert_product(job, id, EXPERT_DOWN);
+    const MatmulJob down = expert_product(job, id, EXPERT_DOWN);
     float *const outputs[] = {expert_product(job, id, EXPERT_GATE).out,
                               expert_product(job, id, EXPERT_UP).out};
     for (uint32_t token = part_start(job, down.tokens, task % job->parts);
@@ -323,11 +320,11 @@ static void activate_task(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-void cpu_experts_compute(const experts_run *run, const expert_rows *experts, uint32_t count) {
+void cpu_experts_compute(const ExpertsRun *run, const ExpertRows *experts, uint32_t count) {
     if (count == 0) {
         return;
     }
-    experts_job job = job_for(run);
+    ExpertsJob job = job_for(run);
     job.experts = experts;
     job.count = count;
     uint64_t pairs = 0;
@@ -337,6 +334,6 @@ void cpu_experts_compute(const experts_run *run, const expert_rows *experts, uin
     multiply(&job, EXPERT_GATE, 2, pairs);
     job.parts = (uint32_t)size_div_up(pairs * output_width(&run->shape, EXPERT_GATE),
                                       (uint64_t)count * MIN_TASK_VALUES);
-    pool_run(run->backend->workers, count * job.parts, activate_task, &job);
+    pool_run(run->cpu->pool, count * job.parts, activate_task, &job);
     multiply(&job, EXPERT_DOWN, 1, pairs);
 }

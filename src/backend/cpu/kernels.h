@@ -2,8 +2,8 @@
 #ifndef SNUG_BACKEND_CPU_KERNELS_H
 #define SNUG_BACKEND_CPU_KERNELS_H
 
-#include "base/size.h"
 #include "backend/cpu/cpu.h"
+#include "base/size.h"
 
 #define CACHE_LINE 64
 /* Floats in the widest vector of any set. */
@@ -19,40 +19,40 @@
 #define WHOLE_TILE_TOKENS 24
 
 /* What a kernel on integer codes needs to know of its weights to prepare activations for them. */
-typedef struct input_form {
+typedef struct InputForm {
     bool wide;    /* the codes take all 8 bits */
     bool halves;  /* there is a scale for every 16 columns, not 32 */
     bool offsets; /* and an offset beside each scale */
     uint8_t zero; /* the code that stands for 0 */
-} input_form;
+} InputForm;
 
 /* A prepared input is cut into slices of PANEL_COLUMNS columns of one token. All tokens' slices of
  * the same columns lie together. */
-typedef struct prepared_input {
+typedef struct PreparedInput {
     const uint8_t *slices; /* the first slice of the first token */
     uint64_t pitch;        /* from one slice of a token to its next */
     uint32_t tokens;
-} prepared_input;
+} PreparedInput;
 
 /* Rows that a kernel reads side by side. */
-typedef struct row_set {
-    const row_format *format;
+typedef struct RowSet {
+    const RowFormat *format;
     const uint8_t *first;
     uint64_t stride; /* 0 repeats one row */
-} row_set;
+} RowSet;
 
-typedef struct row_list {
-    const row_format *format;
+typedef struct RowList {
+    const RowFormat *format;
     const uint8_t *const *rows;
     uint32_t count;
-} row_list;
+} RowList;
 
 /* Past the end, the last row stands in. */
-static inline const uint8_t *row_list_at(const row_list *list, uint32_t index) {
+static inline const uint8_t *row_list_at(const RowList *list, uint32_t index) {
     return list->rows[size_min(index, list->count - 1)];
 }
 
-typedef struct matmul_kernel {
+typedef struct MatmulKernel {
     bool quantises; /* activations become int8, with a scale for every 32 */
     uint32_t slice_bytes, panel_bytes;
     uint32_t fused_rows; /* the size of a fused kernel's row set: at most MAX_LANES */
@@ -62,66 +62,65 @@ typedef struct matmul_kernel {
     /* Kernels that have the same function here can share an input. */
     void (*prepare)(const float *values, uint32_t columns, void *slice);
     /* Writes sums[token * fused_rows + row]. */
-    void (*fused)(const row_set *rows, const prepared_input *input, float *sums);
+    void (*fused)(const RowSet *rows, const PreparedInput *input, float *sums);
     /* For one token and rows that lie anywhere, with the bits of `fused`. May be NULL. Only for
      * rows of the kernel's own type whose length is a multiple of 32. */
-    void (*listed)(const row_list *rows, const prepared_input *input, float *sums);
+    void (*listed)(const RowList *rows, const PreparedInput *input, float *sums);
     /* Unpacks `columns` columns from `first` on, of `count` rows. */
-    void (*pack)(const row_set *rows, uint32_t count, uint32_t first, uint32_t columns,
-                 void *panel);
+    void (*pack)(const RowSet *rows, uint32_t count, uint32_t first, uint32_t columns, void *panel);
     /* Adds to sums[token * PANEL_ROWS + row]. */
     void (*multiply)(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
                      float *sums);
-} matmul_kernel;
+} MatmulKernel;
 
 /* ---- Attention ---- */
 
 /* A page holds, for each head, a plane of keys and then one of values. A plane is a row of blocks
  * for each slot, except that f16 keys are transposed: a row of slots for each dimension. */
-typedef struct cache_plane {
-    weight_type type;
+typedef struct CachePlane {
+    WeightType type;
     uint8_t *bytes;
     const uint8_t *ahead; /* the plane that comes next: only prefetched */
-} cache_plane;
+} CachePlane;
 
 /* One head of one token. It sees the positions from `first` to its own. */
-typedef struct query_row {
+typedef struct QueryRow {
     uint32_t first, position;
     float slope;
-} query_row;
+} QueryRow;
 
 /* A softmax over some positions, not yet divided by its total. The values follow, padded to a
  * multiple of MAX_LANES. */
-typedef struct softmax_state {
+typedef struct SoftmaxState {
     _Alignas(CACHE_LINE) float highest;
     float total;
-} softmax_state;
+} SoftmaxState;
 
 static inline uint32_t attention_padded(uint32_t head_size) {
     return (uint32_t)size_round_up(head_size, MAX_LANES);
 }
 
 static inline uint64_t softmax_bytes(uint32_t head_size) {
-    return sizeof(softmax_state) + attention_padded(head_size) * sizeof(float);
+    return sizeof(SoftmaxState) + attention_padded(head_size) * sizeof(float);
 }
 
-static inline softmax_state *softmax_at(softmax_state *states, uint32_t head_size, uint64_t index) {
+static inline SoftmaxState *softmax_at(SoftmaxState *states, uint32_t head_size, uint64_t index) {
     return states + index * (softmax_bytes(head_size) / sizeof *states);
 }
 
-static inline float *softmax_values(softmax_state *state) {
+static inline float *softmax_values(SoftmaxState *state) {
     return (float *)(state + 1);
 }
 
 /* Queries that share a cache head, in order of position. */
-typedef struct query_block {
+typedef struct QueryBlock {
     uint32_t head_size, count;
     float cap; /* of the scores; or 0 */
-    const query_row *rows;
+    const QueryRow *rows;
     const float *queries; /* scaled; `head_size` for each row */
     float *scores;        /* scratch: CACHE_PAGE_TOKENS for each row */
     float *plane;         /* scratch: CACHE_PAGE_TOKENS + MAX_LANES padded heads */
-} query_block;
+} QueryBlock;
 
 /* ---- The gated delta rule ---- */
 
@@ -130,7 +129,7 @@ typedef struct query_block {
 #define DELTA_STRIP 32
 
 /* Some tokens of one value head. Strides go from a token to the next. */
-typedef struct delta_chunk {
+typedef struct DeltaChunk {
     uint32_t tokens, key_size, value_size;
     const float *queries, *keys, *values;
     float *out;
@@ -138,36 +137,35 @@ typedef struct delta_chunk {
     float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* as factors */
     float *state;
     float *scratch; /* a key and a query for each token */
-} delta_chunk;
+} DeltaChunk;
 
 /* ---- The table ---- */
 
-struct cpu_kernels {
+struct CpuKernels {
     const char *name;
-    const matmul_kernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
+    const MatmulKernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
     /* Where set, these take over MATMUL_FUSED for rows of a slice or more. They have no panel. */
-    const matmul_kernel *decoding[TYPE_COUNT];
+    const MatmulKernel *decoding[TYPE_COUNT];
 
     /* Adds each row in turn, times its factor, to out[first] and the next `columns` - 1. `first` is
      * a multiple of PANEL_COLUMNS, and so is `columns` unless it ends the row. */
-    void (*add_rows)(const row_list *rows, const float *factors, uint32_t first, uint32_t columns,
+    void (*add_rows)(const RowList *rows, const float *factors, uint32_t first, uint32_t columns,
                      float *out);
 
-    void (*store_key)(const cache_plane *plane, uint32_t slot, const float *key, uint32_t size);
-    void (*store_value)(const cache_plane *plane, uint32_t slot, const float *values,
-                        uint32_t size);
+    void (*store_key)(const CachePlane *plane, uint32_t slot, const float *key, uint32_t size);
+    void (*store_value)(const CachePlane *plane, uint32_t slot, const float *values, uint32_t size);
     /* Takes the page that starts at `position` into each row's softmax. */
-    void (*attend)(const query_block *block, uint32_t position, const cache_plane *keys,
-                   const cache_plane *values, softmax_state *states);
-    void (*merge)(softmax_state *into, softmax_state *part, uint32_t head_size);
+    void (*attend)(const QueryBlock *block, uint32_t position, const CachePlane *keys,
+                   const CachePlane *values, SoftmaxState *states);
+    void (*merge)(SoftmaxState *into, SoftmaxState *part, uint32_t head_size);
 
-    void (*delta_rule)(const delta_chunk *chunk);
+    void (*delta_rule)(const DeltaChunk *chunk);
 
     float (*largest)(const float *in, uint32_t count);
-    void (*norm)(const norm_op *norm, const float *scale, const float *bias, const float *in,
+    void (*norm)(const NormOp *norm, const float *scale, const float *bias, const float *in,
                  float *out);
     void (*rotate)(bool adjacent, const float *angles, uint32_t pairs, float *head);
-    void (*activate)(activation function, const float *in, const float *gate, float *out,
+    void (*activate)(Activation function, const float *in, const float *gate, float *out,
                      uint32_t count);
     /* out = in × scale + bias; either may be NULL. */
     void (*affine)(const float *in, const float *scale, const float *bias, float *out,
@@ -180,11 +178,11 @@ struct cpu_kernels {
                        uint32_t count);
 };
 
-extern const cpu_kernels cpu_kernels_scalar, cpu_kernels_avx2, cpu_kernels_avx512bw,
+extern const CpuKernels cpu_kernels_scalar, cpu_kernels_avx2, cpu_kernels_avx512bw,
     cpu_kernels_avx512, cpu_kernels_neon;
 
-static inline uint8_t *cpu_thread_scratch(const cpu *backend, uint32_t thread) {
-    return backend->thread_scratch + thread * backend->thread_bytes;
+static inline uint8_t *cpu_thread_scratch(const CpuBackend *cpu, uint32_t thread) {
+    return cpu->thread_scratch + thread * cpu->thread_bytes;
 }
 
 #endif

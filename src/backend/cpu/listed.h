@@ -8,26 +8,26 @@
 #define LISTED_ROWS 512
 
 /* The scratch of a thread that calls listed_multiply. */
-uint64_t listed_thread_bytes(const cpu_kernels *kernels, const row_format *format);
+uint64_t listed_thread_bytes(const CpuKernels *kernels, const RowFormat *format);
 
 /* One of the job's tokens times each row, with the bits of MATMUL_FUSED. */
-void listed_multiply(const cpu *backend, uint32_t thread, const matmul_job *job, uint32_t token,
+void listed_multiply(const CpuBackend *cpu, uint32_t thread, const MatmulJob *job, uint32_t token,
                      const uint8_t *const *rows, uint32_t count, float *sums);
 
 /* How many of `count` rows each task takes: at most LISTED_ROWS. */
-uint32_t listed_task_rows(const cpu *backend, uint32_t count);
+uint32_t listed_task_rows(const CpuBackend *cpu, uint32_t count);
 
 /* out[token] += the sum over i, rising, of factors[token][i] × row i, skipping factors of 0. */
-typedef struct row_sum {
-    const row_format *format;
+typedef struct RowSum {
+    const RowFormat *format;
     const uint8_t *const *rows; /* or NULL, and then they follow each other from `first_row` */
     const uint8_t *first_row;
     const float *factors; /* `count` for each token */
     uint32_t count, tokens;
     float *out;
     uint64_t out_stride;
-} row_sum;
+} RowSum;
 
-void listed_add(const cpu *backend, const row_sum *sum);
+void listed_add(const CpuBackend *cpu, const RowSum *sum);
 
 #endif

@@ -22,22 +22,22 @@
 #define MIN_TASK_VALUES 16384
 
 /* One product, shared out among the threads. */
-typedef struct shared_product {
-    matmul_job job;
-    const cpu *backend;
-    const matmul_input *input;
+typedef struct SharedProduct {
+    MatmulJob job;
+    const CpuBackend *cpu;
+    const MatmulInput *input;
     uint32_t count;
     uint32_t task_tokens;
-    row_shares shares;
-} shared_product;
+    RowShares shares;
+} SharedProduct;
 
-const matmul_kernel *matmul_kernel_for(const cpu_kernels *kernels, const row_format *format,
-                                       matmul_path path) {
-    const matmul_kernel *own = kernels->matmul[format->type];
+const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format,
+                                      MatmulPath path) {
+    const MatmulKernel *own = kernels->matmul[format->type];
     if (!own || !row_format_is_regular(format)) {
         return kernels->matmul[TYPE_F32];
     }
-    const matmul_kernel *decoding = kernels->decoding[format->type];
+    const MatmulKernel *decoding = kernels->decoding[format->type];
     return decoding && path == MATMUL_FUSED && format->columns >= PANEL_COLUMNS ? decoding : own;
 }
 
@@ -45,41 +45,40 @@ static uint32_t span_from(uint32_t first, uint32_t end, uint32_t most) {
     return (uint32_t)size_min(end - first, most);
 }
 
-uint64_t matmul_token_bytes(const cpu_kernels *kernels, const row_format *format) {
+uint64_t matmul_token_bytes(const CpuKernels *kernels, const RowFormat *format) {
     return size_div_up(format->columns, PANEL_COLUMNS) *
            size_max(matmul_kernel_for(kernels, format, MATMUL_PANEL)->slice_bytes,
                     matmul_kernel_for(kernels, format, MATMUL_FUSED)->slice_bytes);
 }
 
-cpu_scratch_size cpu_matmul_scratch(const cpu_kernels *kernels, const row_format *format,
-                                    uint32_t tokens) {
+CpuScratchSize cpu_matmul_scratch(const CpuKernels *kernels, const RowFormat *format,
+                                  uint32_t tokens) {
     const uint64_t input = size_mul(matmul_token_bytes(kernels, format), tokens);
     const uint64_t sums = size_min(tokens, PASS_TOKENS) * PANEL_ROWS * sizeof(float);
-    return (cpu_scratch_size){size_round_up(input, CACHE_LINE),
-                              matmul_kernel_for(kernels, format, MATMUL_PANEL)->panel_bytes + sums};
+    return (CpuScratchSize){size_round_up(input, CACHE_LINE),
+                            matmul_kernel_for(kernels, format, MATMUL_PANEL)->panel_bytes + sums};
 }
 
-bool cpu_matmul_shares_input(const cpu_kernels *kernels, const row_format *a, const row_format *b,
-                             matmul_path path) {
+bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b,
+                             MatmulPath path) {
     return a->columns == b->columns && matmul_kernel_for(kernels, a, path)->prepare ==
                                            matmul_kernel_for(kernels, b, path)->prepare;
 }
 
-static shared_product product_for(const cpu *backend, const row_format *format,
-                                  const matmul_input *input) {
-    return (shared_product){
-        .job = {.kernel = matmul_kernel_for(backend->kernels, format, input->path),
-                .format = format,
-                .path = input->path,
-                .tokens = input->tokens,
-                .slices = backend->shared_scratch},
-        .backend = backend,
-        .input = input};
+static SharedProduct product_for(const CpuBackend *cpu, const RowFormat *format,
+                                 const MatmulInput *input) {
+    return (SharedProduct){.job = {.kernel = matmul_kernel_for(cpu->kernels, format, input->path),
+                                   .format = format,
+                                   .path = input->path,
+                                   .tokens = input->tokens,
+                                   .slices = cpu->shared_scratch},
+                           .cpu = cpu,
+                           .input = input};
 }
 
 /* ---- Preparing the input ---- */
 
-void matmul_prepare_token(const matmul_job *job, uint32_t token, const float *values,
+void matmul_prepare_token(const MatmulJob *job, uint32_t token, const float *values,
                           const uint32_t *order) {
     const uint32_t columns = job->format->columns;
     float gathered[PANEL_COLUMNS];
@@ -95,8 +94,8 @@ void matmul_prepare_token(const matmul_job *job, uint32_t token, const float *va
 
 static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const shared_product *product = argument;
-    const matmul_input *input = product->input;
+    const SharedProduct *product = argument;
+    const MatmulInput *input = product->input;
     const uint64_t columns = product->job.format->columns;
     const uint32_t first = task * product->task_tokens;
     const uint32_t end = first + span_from(first, input->tokens, product->task_tokens);
@@ -106,11 +105,11 @@ static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-void cpu_matmul_prepare(const cpu *backend, const row_format *format, const matmul_input *input) {
-    shared_product product = product_for(backend, format, input);
+void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input) {
+    SharedProduct product = product_for(cpu, format, input);
     product.task_tokens = (uint32_t)size_div_up(MIN_TASK_VALUES, format->columns);
-    pool_run(backend->workers, (uint32_t)size_div_up(input->tokens, product.task_tokens),
-             prepare_task, &product);
+    pool_run(cpu->pool, (uint32_t)size_div_up(input->tokens, product.task_tokens), prepare_task,
+             &product);
 }
 
 /* ---- The fused path ---- */
@@ -118,20 +117,19 @@ void cpu_matmul_prepare(const cpu *backend, const row_format *format, const matm
 /* `count` sets from `row` on, each a row after the last. The first `kept` rows of a set are wanted,
  * and they are `row_step` rows apart. Outputs are written in runs, since those of different tokens
  * and rows tend to push each other out of the cache. */
-static void fuse_sets(const matmul_job *job, uint32_t row, uint32_t count, uint32_t row_step,
+static void fuse_sets(const MatmulJob *job, uint32_t row, uint32_t count, uint32_t row_step,
                       uint32_t kept) {
-    const matmul_kernel *kernel = job->kernel;
+    const MatmulKernel *kernel = job->kernel;
     const uint64_t bytes = job->format->bytes;
     const uint32_t tokens = job->tokens;
     _Alignas(CACHE_LINE) float sums[RUN_SETS][FUSED_TOKENS * MAX_LANES + MAX_LANES];
     for (uint32_t first = 0; first < tokens; first += FUSED_TOKENS) {
-        const prepared_input input = {matmul_slice(job, 0, first),
-                                      (uint64_t)tokens * kernel->slice_bytes,
-                                      span_from(first, tokens, FUSED_TOKENS)};
+        const PreparedInput input = {matmul_slice(job, 0, first),
+                                     (uint64_t)tokens * kernel->slice_bytes,
+                                     span_from(first, tokens, FUSED_TOKENS)};
         for (uint32_t set = 0; set < count; set++) {
-            kernel->fused(
-                &(row_set){job->format, job->rows + (row + set) * bytes, row_step * bytes}, &input,
-                sums[set]);
+            kernel->fused(&(RowSet){job->format, job->rows + (row + set) * bytes, row_step * bytes},
+                          &input, sums[set]);
         }
         for (uint64_t token = 0; token < input.tokens; token++) {
             for (uint64_t i = 0; i < kept; i++) {
@@ -145,7 +143,7 @@ static void fuse_sets(const matmul_job *job, uint32_t row, uint32_t count, uint3
 }
 
 /* The rows of a set lie far apart, so that memory is read in several long streams. */
-static void fuse_rows(const matmul_job *job, uint32_t row, uint32_t end) {
+static void fuse_rows(const MatmulJob *job, uint32_t row, uint32_t end) {
     const uint32_t size = job->kernel->fused_rows;
     while (end - row >= size) {
         uint32_t step = (end - row) / size;
@@ -160,9 +158,9 @@ static void fuse_rows(const matmul_job *job, uint32_t row, uint32_t end) {
     fuse_sets(job, row, end - row, 0, 1);
 }
 
-row_shares row_shares_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes) {
+RowShares row_shares_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes) {
     const uint64_t most_tasks = size_div_up(bytes, MIN_TASK_BYTES);
-    row_shares shares = {count, step, 1, (uint32_t)size_min(round_tasks, most_tasks)};
+    RowShares shares = {count, step, 1, (uint32_t)size_min(round_tasks, most_tasks)};
     while (shares.rounds <= HALVINGS && most_tasks >> shares.rounds >= shares.round_tasks) {
         shares.rounds++;
     }
@@ -170,7 +168,7 @@ row_shares row_shares_make(uint64_t count, uint32_t step, uint32_t round_tasks, 
 }
 
 /* Each round of tasks takes half of the rows that are left; the last takes all. */
-uint64_t row_shares_start(const row_shares *shares, uint32_t task) {
+uint64_t row_shares_start(const RowShares *shares, uint32_t task) {
     const uint32_t round = task / shares->round_tasks;
     if (round == shares->rounds) {
         return shares->count;
@@ -184,30 +182,29 @@ uint64_t row_shares_start(const row_shares *shares, uint32_t task) {
 
 static void fused_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const shared_product *product = argument;
+    const SharedProduct *product = argument;
     fuse_rows(&product->job, (uint32_t)row_shares_start(&product->shares, task),
               (uint32_t)row_shares_start(&product->shares, task + 1));
 }
 
-static void run_fused(shared_product *product) {
-    const matmul_job *job = &product->job;
-    pool *workers = product->backend->workers;
-    product->shares =
-        row_shares_make(product->count, job->kernel->fused_rows, pool_threads(workers),
-                        product->count * job->format->bytes * job->tokens);
-    pool_run(workers, product->shares.rounds * product->shares.round_tasks, fused_task, product);
+static void run_fused(SharedProduct *product) {
+    const MatmulJob *job = &product->job;
+    Pool *pool = product->cpu->pool;
+    product->shares = row_shares_make(product->count, job->kernel->fused_rows, pool_threads(pool),
+                                      product->count * job->format->bytes * job->tokens);
+    pool_run(pool, product->shares.rounds * product->shares.round_tasks, fused_task, product);
 }
 
 /* ---- The panel path ---- */
 
 /* PANEL_ROWS rows or fewer, against the tokens of one pass. */
-typedef struct panel_pass {
-    row_set set;
+typedef struct PanelPass {
+    RowSet set;
     uint32_t rows, first_token, tokens;
     uint8_t *panel;
     float (*sums)[PANEL_ROWS];
     float *out;
-} panel_pass;
+} PanelPass;
 
 /* Inlined, or the compiler finds that it has no effect and drops the calls. */
 static inline __attribute__((always_inline)) void prefetch_rows(const void *first, uint64_t stride,
@@ -219,7 +216,7 @@ static inline __attribute__((always_inline)) void prefetch_rows(const void *firs
     }
 }
 
-static void write_sums(const matmul_job *job, const panel_pass *pass, uint32_t first,
+static void write_sums(const MatmulJob *job, const PanelPass *pass, uint32_t first,
                        uint32_t count) {
     for (uint64_t token = first; token < first + count; token++) {
         float *out = pass->out + token * job->out_stride;
@@ -233,8 +230,8 @@ static void write_sums(const matmul_job *job, const panel_pass *pass, uint32_t f
 
 /* Memory is touched a little at a time between the products, so that the two overlap: the weights
  * of the next panel, or with the last panel the outputs. */
-static void multiply_panel(const matmul_job *job, const panel_pass *pass, uint32_t column) {
-    const row_format *format = job->format;
+static void multiply_panel(const MatmulJob *job, const PanelPass *pass, uint32_t column) {
+    const RowFormat *format = job->format;
     const uint32_t columns = span_from(column, format->columns, PANEL_COLUMNS);
     const bool last = column + columns == format->columns;
     const uint64_t next = format->bytes * (column + columns) / format->columns;
@@ -265,15 +262,15 @@ static void multiply_panel(const matmul_job *job, const panel_pass *pass, uint32
     }
 }
 
-static void run_pass(const matmul_job *job, uint32_t row, uint32_t end, uint32_t first_token,
+static void run_pass(const MatmulJob *job, uint32_t row, uint32_t end, uint32_t first_token,
                      uint32_t most_tokens, uint8_t *scratch) {
     const uint8_t *stored = job->rows + row * job->format->bytes;
-    panel_pass pass = {.set = {job->format, stored, job->format->bytes},
-                       .rows = span_from(row, end, PANEL_ROWS),
-                       .first_token = first_token,
-                       .tokens = span_from(first_token, job->tokens, most_tokens),
-                       .sums = (void *)(scratch + job->kernel->panel_bytes),
-                       .out = job->out + first_token * job->out_stride + row};
+    PanelPass pass = {.set = {job->format, stored, job->format->bytes},
+                      .rows = span_from(row, end, PANEL_ROWS),
+                      .first_token = first_token,
+                      .tokens = span_from(first_token, job->tokens, most_tokens),
+                      .sums = (void *)(scratch + job->kernel->panel_bytes),
+                      .out = job->out + first_token * job->out_stride + row};
     pass.panel = scratch;
     memset(pass.sums, 0, pass.tokens * sizeof *pass.sums);
     if (pass.rows < PANEL_ROWS) {
@@ -291,32 +288,32 @@ static uint32_t pass_tokens(uint32_t tokens, uint64_t least_passes) {
 }
 
 static void panel_task(void *argument, uint32_t task, uint32_t thread) {
-    const shared_product *product = argument;
+    const SharedProduct *product = argument;
     const uint32_t panels = (uint32_t)size_div_up(product->count, PANEL_ROWS);
     run_pass(&product->job, task % panels * PANEL_ROWS, product->count,
              task / panels * product->task_tokens, product->task_tokens,
-             cpu_thread_scratch(product->backend, thread));
+             cpu_thread_scratch(product->cpu, thread));
 }
 
-static void run_panels(shared_product *product) {
-    pool *workers = product->backend->workers;
+static void run_panels(SharedProduct *product) {
+    Pool *pool = product->cpu->pool;
     const uint32_t tokens = product->job.tokens;
     const uint64_t panels = size_div_up(product->count, PANEL_ROWS);
-    const uint64_t tasks = (uint64_t)pool_threads(workers) * PANEL_TASKS_PER_THREAD;
+    const uint64_t tasks = (uint64_t)pool_threads(pool) * PANEL_TASKS_PER_THREAD;
     product->task_tokens =
         pass_tokens(tokens, size_min(size_div_up(tasks, panels), tokens / MIN_PASS_TOKENS));
-    pool_run(workers, (uint32_t)(panels * size_div_up(tokens, product->task_tokens)), panel_task,
+    pool_run(pool, (uint32_t)(panels * size_div_up(tokens, product->task_tokens)), panel_task,
              product);
 }
 
 /* ---- Either path ---- */
 
-static bool uses_panels(const matmul_job *job) {
+static bool uses_panels(const MatmulJob *job) {
     return job->path == MATMUL_PANEL &&
            (job->kernel->panel_row_step == 1 || job->tokens > UNPACKED_TOKENS);
 }
 
-void matmul_rows(const matmul_job *job, uint32_t first, uint32_t end, uint8_t *scratch) {
+void matmul_rows(const MatmulJob *job, uint32_t first, uint32_t end, uint8_t *scratch) {
     const uint32_t packed_end =
         uses_panels(job) ? end - (end - first) % job->kernel->panel_row_step : first;
     const uint32_t tokens = pass_tokens(job->tokens, 1);
@@ -328,9 +325,9 @@ void matmul_rows(const matmul_job *job, uint32_t first, uint32_t end, uint8_t *s
     fuse_rows(job, packed_end, end);
 }
 
-void cpu_matmul(const cpu *backend, const row_format *format, const matmul_input *input,
+void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                 const void *rows, uint32_t count, float *out, uint64_t out_stride) {
-    shared_product product = product_for(backend, format, input);
+    SharedProduct product = product_for(cpu, format, input);
     product.job.rows = rows;
     product.job.out = out;
     product.job.out_stride = out_stride;

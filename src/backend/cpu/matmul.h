@@ -4,44 +4,44 @@
 
 #include "backend/cpu/kernels.h"
 
-typedef struct matmul_job {
-    const matmul_kernel *kernel;
-    const row_format *format;
-    matmul_path path;
+typedef struct MatmulJob {
+    const MatmulKernel *kernel;
+    const RowFormat *format;
+    MatmulPath path;
     uint32_t tokens;
     uint8_t *slices; /* the prepared input */
     const uint8_t *rows;
     float *out;
     uint64_t out_stride;
-} matmul_job;
+} MatmulJob;
 
-const matmul_kernel *matmul_kernel_for(const cpu_kernels *kernels, const row_format *format,
-                                       matmul_path path);
+const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format,
+                                      MatmulPath path);
 
 /* One token's prepared input, on either path. */
-uint64_t matmul_token_bytes(const cpu_kernels *kernels, const row_format *format);
+uint64_t matmul_token_bytes(const CpuKernels *kernels, const RowFormat *format);
 
-static inline uint8_t *matmul_slice(const matmul_job *job, uint32_t column, uint32_t token) {
+static inline uint8_t *matmul_slice(const MatmulJob *job, uint32_t column, uint32_t token) {
     const uint64_t index = (uint64_t)(column / PANEL_COLUMNS) * job->tokens + token;
     return job->slices + index * job->kernel->slice_bytes;
 }
 
 /* `order` is as in matmul_input. */
-void matmul_prepare_token(const matmul_job *job, uint32_t token, const float *values,
+void matmul_prepare_token(const MatmulJob *job, uint32_t token, const float *values,
                           const uint32_t *order);
 
 /* Rows `first` to `end` - 1 for every token, with a thread's scratch. */
-void matmul_rows(const matmul_job *job, uint32_t first, uint32_t end, uint8_t *scratch);
+void matmul_rows(const MatmulJob *job, uint32_t first, uint32_t end, uint8_t *scratch);
 
 /* Rows as tasks that halve in size, so that few are needed for the threads to end together. */
-typedef struct row_shares {
+typedef struct RowShares {
     uint64_t count;
     uint32_t step; /* a task starts at a multiple of this */
     uint32_t rounds, round_tasks;
-} row_shares;
+} RowShares;
 
 /* `bytes` counts the weights once for each token that meets them. */
-row_shares row_shares_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes);
-uint64_t row_shares_start(const row_shares *shares, uint32_t task);
+RowShares row_shares_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes);
+uint64_t row_shares_start(const RowShares *shares, uint32_t task);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-static bool has_matrix(const graph_neurons *layer, size_t matrix) {
+static bool has_matrix(const GraphNeurons *layer, size_t matrix) {
     return layer->matrices[matrix].rows > 0;
 }
 
@@ -15,17 +15,17 @@ static void *take(uint8_t *base, uint64_t *used, uint64_t bytes) {
     return start;
 }
 
-static const matmul_kernel *kernel_of(const cpu_kernels *kernels, const neurons_run *run,
-                                      size_t matrix) {
+static const MatmulKernel *kernel_of(const CpuKernels *kernels, const NeuronsRun *run,
+                                     size_t matrix) {
     return matmul_kernel_for(kernels, &run->layer->matrices[matrix].format, MATMUL_FUSED);
 }
 
-static bool up_shares_input(const cpu_kernels *kernels, const neurons_run *run) {
+static bool up_shares_input(const CpuKernels *kernels, const NeuronsRun *run) {
     return has_matrix(run->layer, NEURON_GATE) && kernel_of(kernels, run, NEURON_GATE)->prepare ==
                                                       kernel_of(kernels, run, NEURON_UP)->prepare;
 }
 
-static uint64_t lay_out(const cpu_kernels *kernels, neurons_run *run, uint8_t *base) {
+static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, uint8_t *base) {
     const uint64_t count = neurons_count(run->layer);
     const uint64_t wave = size_min(count, NEURON_WAVE);
     uint64_t used = 0;
@@ -37,7 +37,7 @@ static uint64_t lay_out(const cpu_kernels *kernels, neurons_run *run, uint8_t *b
     }
     run->activity = take(base, &used, wave * run->tokens * sizeof(float));
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
-        const row_format *format = &run->layer->matrices[matrix].format;
+        const RowFormat *format = &run->layer->matrices[matrix].format;
         if (!has_matrix(run->layer, matrix)) {
             run->inputs[matrix] = NULL;
         } else if (matrix == NEURON_UP && up_shares_input(kernels, run)) {
@@ -50,10 +50,10 @@ static uint64_t lay_out(const cpu_kernels *kernels, neurons_run *run, uint8_t *b
     return used;
 }
 
-cpu_scratch_size cpu_neurons_scratch(const cpu_kernels *kernels, const graph_neurons *layer,
-                                     uint32_t tokens) {
-    cpu_scratch_size size = {
-        lay_out(kernels, &(neurons_run){.layer = layer, .tokens = tokens}, NULL), 0};
+CpuScratchSize cpu_neurons_scratch(const CpuKernels *kernels, const GraphNeurons *layer,
+                                   uint32_t tokens) {
+    CpuScratchSize size = {lay_out(kernels, &(NeuronsRun){.layer = layer, .tokens = tokens}, NULL),
+                           0};
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
         if (has_matrix(layer, matrix)) {
             size.thread_bytes = size_max(
@@ -63,40 +63,40 @@ cpu_scratch_size cpu_neurons_scratch(const cpu_kernels *kernels, const graph_neu
     return size;
 }
 
-static matmul_job job_of(const neurons_run *run, size_t matrix) {
-    return (matmul_job){.kernel = kernel_of(run->backend->kernels, run, matrix),
-                        .format = &run->layer->matrices[matrix].format,
-                        .tokens = run->tokens,
-                        .slices = run->inputs[matrix]};
+static MatmulJob job_of(const NeuronsRun *run, size_t matrix) {
+    return (MatmulJob){.kernel = kernel_of(run->cpu->kernels, run, matrix),
+                       .format = &run->layer->matrices[matrix].format,
+                       .tokens = run->tokens,
+                       .slices = run->inputs[matrix]};
 }
 
 /* A NaN keeps its neuron, so that it reaches the logits instead of hiding. */
-static bool score_keeps(const neurons_run *run, float score) {
-    return has_matrix(run->layer, NEURON_GATE) ? !(score < run->shape->threshold) : !(score <= 0);
+static bool score_keeps(const NeuronsRun *run, float score) {
+    return has_matrix(run->layer, NEURON_GATE) ? !(score < run->neurons->threshold) : !(score <= 0);
 }
 
 static void begin_token(void *argument, uint32_t token, uint32_t thread) {
     (void)thread;
-    const neurons_run *run = argument;
+    const NeuronsRun *run = argument;
     const uint64_t width = run->layer->matrices[NEURON_DOWN].format.columns;
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
         const bool is_shared = matrix == NEURON_UP && run->inputs[matrix] == *run->inputs;
         if (run->inputs[matrix] != NULL && !is_shared) {
-            const matmul_job job = job_of(run, matrix);
+            const MatmulJob job = job_of(run, matrix);
             matmul_prepare_token(&job, token, run->in + token * width, NULL);
         }
     }
-    if (run->shape->on_device == 0 && run->down_bias != NULL) {
+    if (run->neurons->on_device == 0 && run->down_bias != NULL) {
         memcpy(run->out + token * width, run->down_bias, width * sizeof(float));
-    } else if (run->shape->on_device == 0) {
+    } else if (run->neurons->on_device == 0) {
         memset(run->out + token * width, 0, width * sizeof(float));
     }
 }
 
-void cpu_neurons_begin(neurons_run *run) {
-    (void)lay_out(run->backend->kernels, run, run->backend->shared_scratch);
-    pool_run(run->backend->workers, run->tokens, begin_token, run);
-    const neurons_run local = *run;
+void cpu_neurons_begin(NeuronsRun *run) {
+    (void)lay_out(run->cpu->kernels, run, run->cpu->shared_scratch);
+    pool_run(run->cpu->pool, run->tokens, begin_token, run);
+    const NeuronsRun local = *run;
     const uint64_t count = neurons_count(run->layer);
     bool *restrict wanted = memset(run->wanted, 0, count);
     for (uint64_t token = 0; token < local.tokens; token++) {
@@ -106,27 +106,27 @@ void cpu_neurons_begin(neurons_run *run) {
     }
 }
 
-typedef struct wave_job {
-    const neurons_run *run;
+typedef struct WaveJob {
+    const NeuronsRun *run;
     uint32_t task_rows;
-} wave_job;
+} WaveJob;
 
 /* Some of a wave's neurons, for one token. */
-typedef struct neuron_list {
+typedef struct NeuronList {
     uint32_t count;
     uint32_t places[LISTED_ROWS]; /* in the wave */
     float sums[LISTED_ROWS];
-} neuron_list;
+} NeuronList;
 
 /* NOLINTBEGIN(clang-analyzer-core.uninitialized.*): it loses count of the places that were set. */
-static void multiply(const neurons_run *run, size_t matrix, uint32_t token, uint32_t thread,
-                     neuron_list *list) {
+static void multiply(const NeuronsRun *run, size_t matrix, uint32_t token, uint32_t thread,
+                     NeuronList *list) {
     const uint8_t *rows[LISTED_ROWS];
     for (uint32_t i = 0; i < list->count; i++) {
         rows[i] = run->rows[matrix][list->places[i]];
     }
-    const matmul_job job = job_of(run, matrix);
-    listed_multiply(run->backend, thread, &job, token, rows, list->count, list->sums);
+    const MatmulJob job = job_of(run, matrix);
+    listed_multiply(run->cpu, thread, &job, token, rows, list->count, list->sums);
 }
 
 static float rectify(float x) {
@@ -134,8 +134,8 @@ static float rectify(float x) {
 }
 
 static void fire_task(void *argument, uint32_t task, uint32_t thread) {
-    const wave_job *job = argument;
-    const neurons_run *run = job->run;
+    const WaveJob *job = argument;
+    const NeuronsRun *run = job->run;
     const uint32_t first = task * job->task_rows;
     const uint32_t end = (uint32_t)size_min(first + job->task_rows, run->wave_count);
     const bool predicted = has_matrix(run->layer, NEURON_GATE);
@@ -143,7 +143,7 @@ static void fire_task(void *argument, uint32_t task, uint32_t thread) {
     for (uint32_t token = 0; token < run->tokens; token++) {
         const float *scores = run->scores + (uint64_t)token * neurons_count(run->layer);
         float *activity = run->activity + (uint64_t)token * run->wave_count;
-        neuron_list list;
+        NeuronList list;
         list.count = 0;
         for (uint32_t place = first; place < end; place++) {
             activity[place] = 0;
@@ -163,13 +163,13 @@ static void fire_task(void *argument, uint32_t task, uint32_t thread) {
 }
 
 static void up_task(void *argument, uint32_t task, uint32_t thread) {
-    const wave_job *job = argument;
-    const neurons_run *run = job->run;
+    const WaveJob *job = argument;
+    const NeuronsRun *run = job->run;
     const uint32_t first = task * job->task_rows;
     const uint32_t end = (uint32_t)size_min(first + job->task_rows, run->wave_count);
     for (uint32_t token = 0; token < run->tokens; token++) {
         float *activity = run->activity + (uint64_t)token * run->wave_count;
-        neuron_list list;
+        NeuronList list;
         list.count = 0;
         for (uint32_t place = first; place < end; place++) {
             list.places[list.count] = place;
@@ -178,32 +178,31 @@ static void up_task(void *argument, uint32_t task, uint32_t thread) {
         multiply(run, NEURON_UP, token, thread, &list);
         for (uint32_t i = 0; i < list.count; i++) {
             activity[list.places[i]] *=
-                run->shape->rectified_up ? rectify(list.sums[i]) : list.sums[i];
+                run->neurons->rectified_up ? rectify(list.sums[i]) : list.sums[i];
         }
     }
 }
 /* NOLINTEND(clang-analyzer-core.uninitialized.*) */
 
-static void share_out(const neurons_run *run, pool_task *task) {
-    wave_job job = {run, listed_task_rows(run->backend, run->wave_count)};
-    pool_run(run->backend->workers, (uint32_t)size_div_up(run->wave_count, job.task_rows), task,
-             &job);
+static void share_out(const NeuronsRun *run, PoolTask *task) {
+    WaveJob job = {run, listed_task_rows(run->cpu, run->wave_count)};
+    pool_run(run->cpu->pool, (uint32_t)size_div_up(run->wave_count, job.task_rows), task, &job);
 }
 
-void cpu_neurons_fire(const neurons_run *run) {
+void cpu_neurons_fire(const NeuronsRun *run) {
     share_out(run, fire_task);
 }
 
-void cpu_neurons_add(const neurons_run *run) {
+void cpu_neurons_add(const NeuronsRun *run) {
     if (has_matrix(run->layer, NEURON_UP)) {
         share_out(run, up_task);
     }
-    const row_format *format = &run->layer->matrices[NEURON_DOWN].format;
-    listed_add(run->backend, &(row_sum){.format = format,
-                                        .rows = run->rows[NEURON_DOWN],
-                                        .factors = run->activity,
-                                        .count = run->wave_count,
-                                        .tokens = run->tokens,
-                                        .out = run->out,
-                                        .out_stride = format->columns});
+    const RowFormat *format = &run->layer->matrices[NEURON_DOWN].format;
+    listed_add(run->cpu, &(RowSum){.format = format,
+                                   .rows = run->rows[NEURON_DOWN],
+                                   .factors = run->activity,
+                                   .count = run->wave_count,
+                                   .tokens = run->tokens,
+                                   .out = run->out,
+                                   .out_stride = format->columns});
 }

@@ -6,12 +6,12 @@
 /* Smaller tasks cost more to hand out than to do. */
 #define MIN_TASK_SCORES 4096
 
-typedef struct route_job {
-    const route_op *route;
+typedef struct RouteJob {
+    const RouteOp *route;
     const float *scales, *scores;
     float *out;
     uint32_t tokens, task_tokens, count, used;
-} route_job;
+} RouteJob;
 
 /* `ids` has room for one more than `used`. */
 static void choose_best(const float *scores, uint32_t count, uint32_t used, uint32_t *ids) {
@@ -24,7 +24,7 @@ static void choose_best(const float *scores, uint32_t count, uint32_t used, uint
     }
 }
 
-static void route_token(const route_job *job, const float *scores, float *out) {
+static void route_token(const RouteJob *job, const float *scores, float *out) {
     uint32_t ids[CPU_MAX_EXPERTS_USED + 1] = {0};
     choose_best(scores, job->count, job->used, ids);
     float highest = scores[ids[0]];
@@ -46,22 +46,22 @@ static void route_token(const route_job *job, const float *scores, float *out) {
 
 static void route_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const route_job *job = argument;
+    const RouteJob *job = argument;
     const uint64_t first = (uint64_t)task * job->task_tokens;
     for (uint64_t token = first; token < size_min(first + job->task_tokens, job->tokens); token++) {
         route_token(job, job->scores + token * job->count, job->out + token * 2 * job->used);
     }
 }
 
-void cpu_route(const cpu *backend, const route_op *route, const float *scales, const float *scores,
-               float *out, uint32_t tokens, uint32_t count, uint32_t used) {
-    route_job job = {.route = route,
-                     .scales = scales,
-                     .scores = scores,
-                     .tokens = tokens,
-                     .task_tokens = (uint32_t)size_div_up(MIN_TASK_SCORES, count),
-                     .count = count,
-                     .used = used};
+void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
+               const float *scores, float *out, uint32_t tokens, uint32_t count, uint32_t used) {
+    RouteJob job = {.route = route,
+                    .scales = scales,
+                    .scores = scores,
+                    .tokens = tokens,
+                    .task_tokens = (uint32_t)size_div_up(MIN_TASK_SCORES, count),
+                    .count = count,
+                    .used = used};
     job.out = out;
-    pool_run(backend->workers, (uint32_t)size_div_up(tokens, job.task_tokens), route_task, &job);
+    pool_run(cpu->pool, (uint32_t)size_div_up(tokens, job.task_tokens), route_task, &job);
 }

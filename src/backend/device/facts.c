@@ -37,7 +37,7 @@ const char *device_ability_name(uint32_t ability) {
     return ability < ABILITY_COUNT ? names[ability] : NULL;
 }
 
-static uint32_t cache_type_index(weight_type type) {
+static uint32_t cache_type_index(WeightType type) {
     uint32_t index = 0;
     while (index + 1 < DEVICE_CACHE_TYPES && device_cache_type(index) != type) {
         index++;
@@ -45,8 +45,8 @@ static uint32_t cache_type_index(weight_type type) {
     return index;
 }
 
-bool device_has_flash(const device_facts *device, weight_type keys, weight_type values,
-                      const attention_op *attention) {
+bool device_has_flash(const DeviceFacts *device, WeightType keys, WeightType values,
+                      const AttentionOp *attention) {
     const uint32_t head_size = attention->head_size;
     /* CUDA claims to cap the scores of any head, but has kernels only for these. */
     const bool caps =
@@ -58,9 +58,9 @@ bool device_has_flash(const device_facts *device, weight_type keys, weight_type 
                       head_size / DEVICE_HEAD_STEP - 1);
 }
 
-uint64_t device_tensor_bytes(const device_facts *device, weight_type type, uint64_t columns,
+uint64_t device_tensor_bytes(const DeviceFacts *device, WeightType type, uint64_t columns,
                              uint64_t rows) {
-    const type_traits *traits = type_find(type);
+    const TypeTraits *traits = type_find(type);
     const uint64_t padding =
         traits->block_values > 1 ? size_round_up(columns, device->row_padding) - columns : 0;
     const uint64_t blocks =

@@ -15,14 +15,14 @@
 #define DEVICE_LEAST_DELTA_HEAD 32
 #define DEVICE_MAX_DELTA_HEAD 128
 
-typedef enum device_kind {
+typedef enum DeviceKind {
     DEVICE_DISCRETE, /* has memory of its own */
     DEVICE_SHARED,   /* an accelerator that works in host memory */
     DEVICE_SOFTWARE, /* the CPU, behind a driver */
     DEVICE_KIND_COUNT
-} device_kind;
+} DeviceKind;
 
-typedef enum device_ability {
+typedef enum DeviceAbility {
     ABILITY_ARITHMETIC, /* adding, multiplying and copying f32 */
     ABILITY_GATHER,
     ABILITY_RMS_NORM,
@@ -46,13 +46,13 @@ typedef enum device_ability {
     ABILITY_CONVOLVE,
     ABILITY_DELTA_NET,
     ABILITY_COUNT
-} device_ability;
+} DeviceAbility;
 
-typedef struct device_facts {
+typedef struct DeviceFacts {
     char name[32], description[128];
     char backend[16]; /* the X of libggml-X */
     char bus_id[32];  /* empty if it is unknown */
-    device_kind kind;
+    DeviceKind kind;
     uint64_t total_bytes, free_bytes;
     uint64_t headroom_bytes; /* of its memory, left to the driver whatever the model */
     uint64_t driver_bytes;   /* of host memory, once for all the devices of its back end */
@@ -66,36 +66,36 @@ typedef struct device_facts {
     uint64_t abilities; /* a bit for each device_ability */
     /* For each type of keys and of values, bit i stands for heads of (i + 1) steps. */
     uint64_t flash_heads[DEVICE_CACHE_TYPES][DEVICE_CACHE_TYPES];
-} device_facts;
+} DeviceFacts;
 
-typedef struct device_list {
+typedef struct DeviceList {
     uint32_t count;
-    device_facts items[DEVICE_MAX_COUNT];
+    DeviceFacts items[DEVICE_MAX_COUNT];
     char trouble[700]; /* the back ends that failed when they were asked; or empty */
-} device_list;
+} DeviceList;
 
 static inline bool bit_is_set(uint64_t bits, uint64_t index) {
     return index < 64 && (bits >> index & 1) != 0;
 }
 
-static inline weight_type device_cache_type(uint32_t index) {
+static inline WeightType device_cache_type(uint32_t index) {
     return index == 0 ? TYPE_F16 : index == 1 ? TYPE_Q8_0 : TYPE_Q4_0;
 }
 
 /* The abilities from ABILITY_SILU on are in the order of the activations. */
-static inline device_ability device_activation_ability(activation function) {
-    return (device_ability)(ABILITY_SILU + function);
+static inline DeviceAbility device_activation_ability(Activation function) {
+    return (DeviceAbility)(ABILITY_SILU + function);
 }
 _Static_assert(ABILITY_CLAMPED_SWIGLU - ABILITY_SILU == ACTIVATION_CLAMPED_SWIGLU, "see above");
 
 const char *device_kind_name(uint32_t kind);
 const char *device_ability_name(uint32_t ability);
 
-bool device_has_flash(const device_facts *device, weight_type keys, weight_type values,
-                      const attention_op *attention);
+bool device_has_flash(const DeviceFacts *device, WeightType keys, WeightType values,
+                      const AttentionOp *attention);
 
 /* What a tensor takes in the device's memory. */
-uint64_t device_tensor_bytes(const device_facts *device, weight_type type, uint64_t columns,
+uint64_t device_tensor_bytes(const DeviceFacts *device, WeightType type, uint64_t columns,
                              uint64_t rows);
 
 #endif

@@ -28,7 +28,7 @@ bool link_is_possible(void) {
 }
 
 /* Makes one line of what the module printed. */
-static const char *last_words(device_link *link) {
+static const char *last_words(DeviceLink *link) {
     char *const text = link->module.said;
     char *end = text;
     for (const char *at = text; *at != '\0'; at++) {
@@ -42,7 +42,7 @@ static const char *last_words(device_link *link) {
     return text;
 }
 
-static snug_status explain_loss(device_link *link, int code, snug_error *error) {
+static snug_status explain_loss(DeviceLink *link, int code, snug_error *error) {
     const int ending = os_child_stop(&link->module);
     char how[96];
     if (code == ETIMEDOUT) {
@@ -63,20 +63,20 @@ static snug_status explain_loss(device_link *link, int code, snug_error *error) 
                 words[0] != '\0' ? ": " : "", words);
 }
 
-static snug_status receive(device_link *link, void *out, size_t bytes, snug_error *error) {
+static snug_status receive(DeviceLink *link, void *out, size_t bytes, snug_error *error) {
     const int code = link->module.process != 0
                          ? os_child_receive(&link->module, out, bytes, link->patience)
                          : EPIPE;
     return code == 0 ? SNUG_OK : explain_loss(link, code, error);
 }
 
-static snug_status refuse_stranger(device_link *link, snug_error *error) {
+static snug_status refuse_stranger(DeviceLink *link, snug_error *error) {
     (void)os_child_stop(&link->module);
     return FAIL(error, SNUG_FAILED, "it belongs to another version of Snug");
 }
 
-snug_status link_receive(device_link *link, void *out, size_t *bytes, snug_error *error) {
-    wire_reply reply;
+snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error *error) {
+    WireReply reply;
     TRY(receive(link, &reply, sizeof reply, error));
     if (reply.status != SNUG_OK) {
         char message[sizeof error->message] = "";
@@ -94,9 +94,9 @@ snug_status link_receive(device_link *link, void *out, size_t *bytes, snug_error
     return receive(link, out, reply.bytes, error);
 }
 
-void link_send(device_link *link, const link_request *request) {
-    const wire_request header = {request->kind, request->target,
-                                 request->head_bytes + request->item_bytes};
+void link_send(DeviceLink *link, const LinkRequest *request) {
+    const WireRequest header = {request->kind, request->target,
+                                request->head_bytes + request->item_bytes};
     const int channel = link->module.channel;
     link->module.said[0] = '\0';
     (void)(os_channel_send(channel, &header, sizeof header) != 0 ||
@@ -104,7 +104,7 @@ void link_send(device_link *link, const link_request *request) {
            os_channel_send(channel, request->items, request->item_bytes) != 0);
 }
 
-static snug_status greet(device_link *link, const char *path, uint64_t shared_bytes,
+static snug_status greet(DeviceLink *link, const char *path, uint64_t shared_bytes,
                          snug_error *error) {
     const char *log = getenv("SNUG_GGML_LOG");
     const bool loud = log != NULL && strcmp(log, "1") == 0;
@@ -112,17 +112,17 @@ static snug_status greet(device_link *link, const char *path, uint64_t shared_by
     if (code != 0) {
         return FAIL(error, SNUG_FAILED, "%s", strerror(code));
     }
-    wire_version version;
+    WireVersion version;
     TRY(receive(link, &version, sizeof version, error));
-    if (version.protocol != PROTOCOL_VERSION || version.op_bytes != sizeof(wire_op)) {
+    if (version.protocol != PROTOCOL_VERSION || version.op_bytes != sizeof(WireOp)) {
         return refuse_stranger(link, error);
     }
     size_t bytes = sizeof link->greeting;
     return link_receive(link, &link->greeting, &bytes, error);
 }
 
-snug_status link_open(device_link *link, uint64_t shared_bytes, snug_error *error) {
-    *link = (device_link){.patience = STARTING_SECONDS};
+snug_status link_open(DeviceLink *link, uint64_t shared_bytes, snug_error *error) {
+    *link = (DeviceLink){.patience = STARTING_SECONDS};
     char path[PATH_BYTES];
     if (!find_module(path)) {
         return FAIL(error, SNUG_FAILED, "there is no device module. " MODULE_ADVICE);
@@ -135,6 +135,6 @@ snug_status link_open(device_link *link, uint64_t shared_bytes, snug_error *erro
     return SNUG_OK;
 }
 
-void link_close(device_link *link) {
+void link_close(DeviceLink *link) {
     os_child_release(&link->module);
 }

@@ -8,31 +8,31 @@
 
 #define MODULE_ADVICE "Run 'make ggml' in Snug's folder to build it: see docs/devices.md"
 
-typedef struct device_link {
-    os_child module;
-    wire_greeting greeting;
+typedef struct DeviceLink {
+    OsChild module;
+    WireGreeting greeting;
     uint32_t patience; /* seconds that a reply may take; 0 is any time */
-} device_link;
+} DeviceLink;
 
 /* Whether there is a module to start. */
 bool link_is_possible(void);
 
 /* Close `link` whether or not this succeeds. */
-snug_status link_open(device_link *link, uint64_t shared_bytes, snug_error *error);
-void link_close(device_link *link);
+snug_status link_open(DeviceLink *link, uint64_t shared_bytes, snug_error *error);
+void link_close(DeviceLink *link);
 
-typedef struct link_request {
-    request_kind kind;
+typedef struct LinkRequest {
+    RequestKind kind;
     uint32_t target;
     const void *head, *items; /* sent back to back */
     uint64_t head_bytes, item_bytes;
-} link_request;
+} LinkRequest;
 
 /* Each request needs a link_receive before the next. A failure to send shows there. */
-void link_send(device_link *link, const link_request *request);
+void link_send(DeviceLink *link, const LinkRequest *request);
 
 /* `*bytes` goes in as the room in `out`, and comes back as the size of the reply; both may be NULL.
  * SNUG_NO_FIT if the device was short of memory, and SNUG_FAILED for any other fault. */
-snug_status link_receive(device_link *link, void *out, size_t *bytes, snug_error *error);
+snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error *error);
 
 #endif

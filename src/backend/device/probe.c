@@ -5,11 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
-static snug_status ask_backend(device_link *link, const char *backend, device_list *found,
+static snug_status ask_backend(DeviceLink *link, const char *backend, DeviceList *found,
                                snug_error *error) {
-    link_send(link, &(link_request){
+    link_send(link, &(LinkRequest){
                         .kind = REQUEST_PROBE, .head = backend, .head_bytes = strlen(backend) + 1});
-    device_facts answers[DEVICE_MAX_COUNT];
+    DeviceFacts answers[DEVICE_MAX_COUNT];
     size_t bytes = sizeof answers;
     TRY(link_receive(link, answers, &bytes, error));
     for (size_t i = 0; i < bytes / sizeof *answers && found->count < DEVICE_MAX_COUNT; i++) {
@@ -18,12 +18,12 @@ static snug_status ask_backend(device_link *link, const char *backend, device_li
     return SNUG_OK;
 }
 
-snug_status devices_probe(bool with_ggml_cpu, device_list *found, snug_error *error) {
+snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *error) {
     found->count = 0;
     found->trouble[0] = '\0';
-    device_link link;
+    DeviceLink link;
     snug_status status = link_open(&link, 0, error);
-    const wire_greeting installed = link.greeting;
+    const WireGreeting installed = link.greeting;
     bool fresh = true;
     for (uint32_t i = 0; status == SNUG_OK && i < installed.backend_count; i++) {
         const char *backend = installed.backends[i];

@@ -2,11 +2,11 @@
 #ifndef SNUG_BACKEND_DEVICE_PROBE_H
 #define SNUG_BACKEND_DEVICE_PROBE_H
 
-#include "base/error.h"
 #include "backend/device/facts.h"
+#include "base/error.h"
 
 /* Each back end is asked in a process of its own, so one that crashes costs only its own devices
  * and a line of `found->trouble`. Fails if the module does not start. */
-snug_status devices_probe(bool with_ggml_cpu, device_list *found, snug_error *error);
+snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *error);
 
 #endif

@@ -24,14 +24,14 @@
 #define MODULE_TENSOR_BYTES 512
 
 /* The tensors that an op becomes, views included: at most, or for the simple ones on average. */
-static inline uint32_t module_op_tensors(op_kind kind, uint32_t experts_used) {
+static inline uint32_t module_op_tensors(OpKind kind, uint32_t experts_used) {
     return kind == OP_EXPERTS ? 40 + 2 * experts_used
            : kind == OP_DELTA_NET || kind == OP_ATTENTION || kind == OP_NEURONS ? 32
            : kind == OP_CONVOLVE                                                ? 16
                                                                                 : 8;
 }
 
-typedef enum request_kind {
+typedef enum RequestKind {
     REQUEST_PROBE,   /* a back end's name; gives a device_facts for each of its devices */
     REQUEST_OPEN,    /* wire_device and its wire_tensors */
     REQUEST_UPLOAD,  /* wire_upload */
@@ -39,88 +39,88 @@ typedef enum request_kind {
     REQUEST_RUN,     /* wire_pass */
     REQUEST_COPY,    /* wire_copy */
     REQUEST_USAGE    /* gives wire_usage */
-} request_kind;
+} RequestKind;
 
-typedef struct wire_request {
-    request_kind kind;
+typedef struct WireRequest {
+    RequestKind kind;
     uint32_t target; /* a device or a segment; each counts from 0 in the order of their requests */
     uint64_t bytes;  /* that follow */
-} wire_request;
+} WireRequest;
 
 /* SNUG_NO_FIT means that the device was short of memory. A failure's bytes are its message. */
-typedef struct wire_reply {
+typedef struct WireReply {
     snug_status status;
     uint32_t bytes;
-} wire_reply;
+} WireReply;
 
 /* The first thing said. Its layout never changes. */
-typedef struct wire_version {
+typedef struct WireVersion {
     uint32_t protocol, op_bytes;
-} wire_version;
+} WireVersion;
 
 /* The reply that follows it. */
-typedef struct wire_greeting {
+typedef struct WireGreeting {
     uint32_t backend_count;
     char backends[WIRE_MAX_BACKENDS][16];
-} wire_greeting;
+} WireGreeting;
 
 /* A part of the one scratch buffer of a device. */
-typedef struct wire_slot {
+typedef struct WireSlot {
     uint64_t offset, bytes;
-} wire_slot;
+} WireSlot;
 
 /* Attention ops with the same window share a mask. Position p of a sequence is in cell p % cells.
  */
-typedef struct wire_mask {
+typedef struct WireMask {
     uint32_t window, cells;
     bool outputs_only; /* it has a row for each output, as borrowed attention may */
     float alibi;       /* each entry is this times the key's position less the query's */
-    wire_slot entries, cell_ids;
-} wire_mask;
+    WireSlot entries, cell_ids;
+} WireMask;
 
-typedef struct wire_scratch {
+typedef struct WireScratch {
     uint64_t bytes;
-    wire_slot positions[2]; /* of the tokens, and of the outputs */
-    wire_slot output_ids;
-    wire_slot temporary; /* for whichever op is running */
-    wire_mask masks[WIRE_MAX_MASKS];
-} wire_scratch;
+    WireSlot positions[2]; /* of the tokens, and of the outputs */
+    WireSlot output_ids;
+    WireSlot temporary; /* for whichever op is running */
+    WireMask masks[WIRE_MAX_MASKS];
+} WireScratch;
 
-typedef struct wire_device {
+typedef struct WireDevice {
     char backend[16], name[32];
     uint32_t threads;
-    wire_scratch scratch;
-} wire_device;
+    WireScratch scratch;
+} WireDevice;
 
-typedef enum tensor_role {
+typedef enum TensorRole {
     TENSOR_WEIGHT,
     TENSOR_CELLS, /* keys or values for a whole context, with a slot for each sequence */
     TENSOR_FIXED  /* a window's ring or a recurrent state, with slots for the snapshots too */
-} tensor_role;
+} TensorRole;
 
-typedef struct wire_tensor {
-    weight_type type;
-    tensor_role role;
+typedef struct WireTensor {
+    WeightType type;
+    TensorRole role;
     uint64_t columns, rows;
     uint64_t slot_rows; /* unless it is a weight */
-} wire_tensor;
+} WireTensor;
 
 /* In every tensor of a role, slot `to` becomes what slot `from` is for its first tokens. */
-typedef struct wire_copy {
-    tensor_role role;
+typedef struct WireCopy {
+    TensorRole role;
     uint32_t to, from, tokens;
-} wire_copy;
+} WireCopy;
 
-typedef struct wire_upload {
+typedef struct WireUpload {
     uint32_t tensor;
     uint64_t offset, bytes, shared_offset;
-} wire_upload;
+} WireUpload;
 
-typedef struct wire_value {
-    graph_value shape;
-    wire_slot slot;
+typedef struct WireValue {
+    GraphValue shape;
+    WireSlot slot;
     uint64_t shared_offset; /* if it crosses, its place in the shared memory */
-} wire_value;
+} WireValue;
 
 /* The places in `held`, for each kind of op. */
 enum { HELD_MATRIX, HELD_SCALE, HELD_BIAS, HELD_ORDER }; /* norms and scales have some too */
@@ -133,11 +133,11 @@ enum { HELD_EXPERT_BIASES = EXPERT_MATRICES, HELD_EXPERT_SCALES = 2 * EXPERT_MAT
 /* After the hot neurons' matrices, of which the down has a column for each, as ggml needs it. */
 enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS, HELD_DOWN_BIAS };
 
-typedef struct wire_op {
+typedef struct WireOp {
     /* Without pointers. The segment's inputs come first, so op i writes value OP_MAX_INPUTS + i.
      * Experts take a router's scores as in[1], and route for themselves. */
-    op step;
-    wire_value out;
+    Op op;
+    WireValue out;
     bool leaves;                 /* the host wants its result */
     int32_t held[WIRE_MAX_HELD]; /* the device's tensors, or NO_ID */
     bool repeats;                /* an earlier op needs the same of the driver */
@@ -148,33 +148,33 @@ typedef struct wire_op {
     float max_bias; /* ALiBi, as ggml takes it */
     uint32_t experts_used;
     bool renormalised;
-} wire_op;
+} WireOp;
 
 /* A run of ops that the host does not interrupt. */
-typedef struct wire_segment {
+typedef struct WireSegment {
     uint32_t device, input_count;
-    wire_value in[OP_MAX_INPUTS];
-} wire_segment;
+    WireValue in[OP_MAX_INPUTS];
+} WireSegment;
 
 /* All that decides a graph, but for how far attention reads. A stream is one sequence's part. */
-typedef struct pass_shape {
+typedef struct PassShape {
     uint32_t first_sequence, streams;
     uint32_t tokens, outputs; /* of each stream */
     uint32_t extended;
     uint32_t rehearsal; /* no data goes in or out, attention reads all, and repeats are left out */
-} pass_shape;
+} PassShape;
 
-typedef struct wire_pass {
-    pass_shape shape;
+typedef struct WirePass {
+    PassShape shape;
     uint32_t earlier_tokens, earlier_outputs; /* rows before its own in the shared memory */
     uint32_t positions[WIRE_MAX_STREAMS];
-} wire_pass;
+} WirePass;
 
-typedef struct wire_usage {
+typedef struct WireUsage {
     uint64_t allocated_bytes; /* the sizes of the device's buffers, as ggml gives them */
     uint64_t taken_bytes;     /* how far its free memory has fallen since it was opened */
     uint64_t graphs_built, graphs_run;
     uint64_t host_peak_bytes; /* of the whole module, less the shared memory */
-} wire_usage;
+} WireUsage;
 
 #endif

@@ -1,51 +1,51 @@
 #include "backend/device/recode.h"
 
-#include "base/size.h"
 #include "backend/device/facts.h"
+#include "base/size.h"
 #include "format/packed/packed_layout.h"
 #include "quant/blocks.h"
 #include "quant/grouped.h"
 
 #include <math.h>
 
-bool recode_is_symmetric(const checkpoint *source) {
-    const value *overrides = value_get(source->packing, "dynamic");
-    return value_is_true(value_get(source->packing, "sym")) &&
+bool recode_is_symmetric(const Checkpoint *checkpoint) {
+    const Value *overrides = value_get(checkpoint->packing, "dynamic");
+    return value_is_true(value_get(checkpoint->packing, "sym")) &&
            (overrides == NULL || overrides->count == 0);
 }
 
-static bool has_integer_codes(weight_type type) {
+static bool has_integer_codes(WeightType type) {
     return type >= TYPE_INT2 && type <= TYPE_INT8_WIDE;
 }
 
-static uint64_t bit(weight_type type) {
+static uint64_t bit(WeightType type) {
     return UINT64_C(1) << type;
 }
 
-static uint64_t types_for_codes(const weight *view, bool symmetric) {
-    const grouped_layout layout = grouped_layout_of(&view->format);
+static uint64_t types_for_codes(const Weight *weight, bool symmetric) {
+    const GroupedLayout layout = grouped_layout_of(&weight->format);
     /* Sixteen bits are an affordable home only for codes that had eight. */
     const uint64_t widened = layout.bits == 8 ? bit(TYPE_F16) : 0;
-    if (view->format.group % BLOCK_VALUES != 0 || view->format.columns % BLOCK_VALUES != 0) {
+    if (weight->format.group % BLOCK_VALUES != 0 || weight->format.columns % BLOCK_VALUES != 0) {
         return widened;
     }
     if (layout.record_bytes == WIDE_RECORD_BYTES) {
         return layout.bits <= 4 ? bit(TYPE_Q4_1) : widened;
     }
-    const bool centered = symmetric || view->parts[PART_ZEROS] == NULL;
+    const bool centered = symmetric || weight->parts[PART_ZEROS] == NULL;
     const uint32_t needed = layout.bits + (centered ? 0 : 1);
     return (needed <= 4 ? bit(TYPE_Q4_0) : 0) | (needed <= 5 ? bit(TYPE_Q5_0) : 0) |
            (needed <= 8 ? bit(TYPE_Q8_0) : 0) | widened;
 }
 
-weight_type recode_choose(const weight *view, bool symmetric, uint64_t types) {
-    static const weight_type narrowest_first[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q5_0,
-                                                  TYPE_Q8_0, TYPE_F16,  TYPE_F32};
-    const weight_type own = view->format.type;
+WeightType recode_choose(const Weight *weight, bool symmetric, uint64_t types) {
+    static const WeightType narrowest_first[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q5_0,
+                                                 TYPE_Q8_0, TYPE_F16,  TYPE_F32};
+    const WeightType own = weight->format.type;
     if (own < TYPE_GGUF_LIMIT && own != TYPE_F64) {
         return bit_is_set(types, own) ? own : RECODE_NO_TYPE;
     }
-    types &= has_integer_codes(own) ? types_for_codes(view, symmetric)
+    types &= has_integer_codes(own) ? types_for_codes(weight, symmetric)
                                     : bit(own == TYPE_F64 ? TYPE_F32 : TYPE_F16);
     for (size_t i = 0; i < COUNT_OF(narrowest_first); i++) {
         if (bit_is_set(types, narrowest_first[i])) {
@@ -55,7 +55,7 @@ weight_type recode_choose(const weight *view, bool symmetric, uint64_t types) {
     return RECODE_NO_TYPE;
 }
 
-static bool to_floats(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out) {
+static bool to_floats(const RowFormat *from, const uint8_t *row, WeightType to, uint8_t *out) {
     bool in_range = true;
     for (uint32_t first = 0; first < from->columns; first += SUPER_BLOCK_VALUES) {
         float values[SUPER_BLOCK_VALUES];
@@ -91,7 +91,7 @@ static uint32_t read_codes(const uint8_t *packed, uint32_t bits, int32_t shift,
 }
 
 /* The part of a block after its scale. `codes` are unsigned. */
-static void write_codes(const uint32_t codes[BLOCK_VALUES], weight_type to, uint8_t *out) {
+static void write_codes(const uint32_t codes[BLOCK_VALUES], WeightType to, uint8_t *out) {
     if (to == TYPE_Q8_0) {
         for (size_t i = 0; i < BLOCK_VALUES; i++) {
             out[i] = (uint8_t)(codes[i] ^ 128);
@@ -111,14 +111,14 @@ static void write_codes(const uint32_t codes[BLOCK_VALUES], weight_type to, uint
     }
 }
 
-static bool to_blocks(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out) {
-    const grouped_layout layout = grouped_layout_of(from);
+static bool to_blocks(const RowFormat *from, const uint8_t *row, WeightType to, uint8_t *out) {
+    const GroupedLayout layout = grouped_layout_of(from);
     const uint32_t block_bytes = type_find(to)->block_bytes;
     const int32_t levels = to == TYPE_Q8_0 ? 256 : to == TYPE_Q5_0 ? 32 : 16;
     bool in_range = true;
     for (size_t column = 0; column < from->columns; column += BLOCK_VALUES, out += block_bytes) {
         const uint8_t *record = row + column / from->group * layout.record_bytes;
-        const group_line line = group_read(record, layout.record_bytes);
+        const GroupLine line = group_read(record, layout.record_bytes);
         const bool keeps_offset = to == TYPE_Q4_1;
         const int32_t shift = keeps_offset ? 0 : levels / 2 - record[0];
         uint32_t codes[BLOCK_VALUES];
@@ -135,7 +135,7 @@ static bool to_blocks(const row_format *from, const uint8_t *row, weight_type to
     return in_range;
 }
 
-bool recode_row(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out) {
+bool recode_row(const RowFormat *from, const uint8_t *row, WeightType to, uint8_t *out) {
     return to == TYPE_F16 || to == TYPE_F32 ? to_floats(from, row, to, out)
                                             : to_blocks(from, row, to, out);
 }

@@ -10,12 +10,12 @@
 #define RECODE_NO_TYPE TYPE_COUNT
 
 /* Whether a checkpoint's settings promise that every zero lies in the middle of its codes. */
-bool recode_is_symmetric(const checkpoint *source);
+bool recode_is_symmetric(const Checkpoint *checkpoint);
 
-/* The type that `view` takes on a device which multiplies `types`, or RECODE_NO_TYPE. */
-weight_type recode_choose(const weight *view, bool symmetric, uint64_t types);
+/* The type that `weight` takes on a device which multiplies `types`, or RECODE_NO_TYPE. */
+WeightType recode_choose(const Weight *weight, bool symmetric, uint64_t types);
 
 /* False if a scale or a code is beyond `to`, which recode_choose gave. */
-bool recode_row(const row_format *from, const uint8_t *row, weight_type to, uint8_t *out);
+bool recode_row(const RowFormat *from, const uint8_t *row, WeightType to, uint8_t *out);
 
 #endif

@@ -13,15 +13,15 @@
 #define RECORD_MAX_BYTES MIB
 #define MOST_BYTES (INT64_C(1) << 50)
 
-typedef const char *bit_namer(uint32_t index);
+typedef const char *BitNamer(uint32_t index);
 
 static const char *type_name(uint32_t id) {
-    const type_traits *traits = type_find(id);
+    const TypeTraits *traits = type_find(id);
     return traits != NULL ? traits->name : NULL;
 }
 
-#define FIELD(name) #name, offsetof(device_facts, name)
-#define TEXT_FIELD(name) FIELD(name), sizeof(((device_facts *)0)->name)
+#define FIELD(name) #name, offsetof(DeviceFacts, name)
+#define TEXT_FIELD(name) FIELD(name), sizeof(((DeviceFacts *)0)->name)
 
 static const struct {
     const char *key;
@@ -43,7 +43,7 @@ static const struct {
 static const struct {
     const char *key;
     size_t offset;
-    bit_namer *name;
+    BitNamer *name;
     bool optional; /* older records lack it */
 } sets[] = {{FIELD(matrix_types), type_name, false},
             {FIELD(expert_types), type_name, true},
@@ -51,24 +51,24 @@ static const struct {
             {FIELD(flash_copy_types), type_name, true},
             {FIELD(abilities), device_ability_name, false}};
 
-typedef struct pair_key {
+typedef struct PairKey {
     char text[24];
-} pair_key;
+} PairKey;
 
-static pair_key flash_key(uint32_t pair) {
-    pair_key key;
+static PairKey flash_key(uint32_t pair) {
+    PairKey key;
     (void)snprintf(key.text, sizeof key.text, "%s %s",
                    type_name(device_cache_type(pair / DEVICE_CACHE_TYPES)),
                    type_name(device_cache_type(pair % DEVICE_CACHE_TYPES)));
     return key;
 }
 
-typedef struct writer {
-    buffer *text;
+typedef struct Writer {
+    Buffer *text;
     bool failed;
-} writer;
+} Writer;
 
-static PRINTF_LIKE(2) void put(writer *out, const char *format, ...) {
+static PRINTF_LIKE(2) void put(Writer *out, const char *format, ...) {
     char piece[96];
     va_list arguments;
     va_start(arguments, format);
@@ -77,7 +77,7 @@ static PRINTF_LIKE(2) void put(writer *out, const char *format, ...) {
     out->failed |= !buffer_append(out->text, piece, strlen(piece));
 }
 
-static void put_flash(writer *out, const device_facts *device) {
+static void put_flash(Writer *out, const DeviceFacts *device) {
     put(out, "    \"flash_heads\": {");
     for (uint32_t pair = 0; pair < DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES; pair++) {
         put(out, "%s\n      \"%s\": [", pair > 0 ? "," : "", flash_key(pair).text);
@@ -93,7 +93,7 @@ static void put_flash(writer *out, const device_facts *device) {
     put(out, "}");
 }
 
-static void put_device(writer *out, const device_facts *device) {
+static void put_device(Writer *out, const DeviceFacts *device) {
     const char *fields = (const char *)device;
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         put(out, "    \"%s\": \"", texts[i].key);
@@ -119,8 +119,8 @@ static void put_device(writer *out, const device_facts *device) {
     put_flash(out, device);
 }
 
-bool record_write(const device_list *devices, buffer *text) {
-    writer out = {.text = text};
+bool record_write(const DeviceList *devices, Buffer *text) {
+    Writer out = {.text = text};
     put(&out, "{\"version\": %d, \"devices\": [", RECORD_VERSION);
     for (uint32_t i = 0; i < devices->count; i++) {
         put(&out, "%s\n  {\n", i > 0 ? "," : "");
@@ -135,12 +135,12 @@ static snug_status refuse_field(const char *key, snug_error *error) {
     return FAIL(error, SNUG_BAD_USAGE, "\"%s\" is missing or wrong", key);
 }
 
-static bool is_array(const value *item) {
+static bool is_array(const Value *item) {
     return item != NULL && item->kind == VALUE_ARRAY;
 }
 
 /* Gives 64 for a name that this version does not know, which it has no use for either. */
-static uint32_t find_bit(bit_namer *name, const value *item) {
+static uint32_t find_bit(BitNamer *name, const Value *item) {
     uint32_t bit = 0;
     while (bit < 64 && (name(bit) == NULL || !value_is_string(item, name(bit)))) {
         bit++;
@@ -148,9 +148,9 @@ static uint32_t find_bit(bit_namer *name, const value *item) {
     return bit;
 }
 
-static void read_flash(const value *pairs, device_facts *device) {
+static void read_flash(const Value *pairs, DeviceFacts *device) {
     for (uint32_t pair = 0; pair < DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES; pair++) {
-        const value *sizes = value_get(pairs, flash_key(pair).text);
+        const Value *sizes = value_get(pairs, flash_key(pair).text);
         for (uint32_t i = 0; is_array(sizes) && i < sizes->count; i++) {
             int64_t size;
             if (value_as_integer(&sizes->items[i], &size) && size > 0 &&
@@ -162,8 +162,8 @@ static void read_flash(const value *pairs, device_facts *device) {
     }
 }
 
-static snug_status read_device(const value *entry, device_facts *device, snug_error *error) {
-    *device = (device_facts){.kind = find_bit(device_kind_name, value_get(entry, "kind"))};
+static snug_status read_device(const Value *entry, DeviceFacts *device, snug_error *error) {
+    *device = (DeviceFacts){.kind = find_bit(device_kind_name, value_get(entry, "kind"))};
     char *fields = (char *)device;
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         const char *text = value_as_string(value_get(entry, texts[i].key));
@@ -183,7 +183,7 @@ static snug_status read_device(const value *entry, device_facts *device, snug_er
         *(uint64_t *)(fields + numbers[i].offset) = (uint64_t)number;
     }
     for (size_t i = 0; i < COUNT_OF(sets); i++) {
-        const value *names = value_get(entry, sets[i].key);
+        const Value *names = value_get(entry, sets[i].key);
         if (names == NULL && sets[i].optional) {
             continue;
         }
@@ -199,15 +199,15 @@ static snug_status read_device(const value *entry, device_facts *device, snug_er
     return device->kind < DEVICE_KIND_COUNT ? SNUG_OK : refuse_field("kind", error);
 }
 
-static snug_status read_list(arena *memory, file *source, device_list *devices, snug_error *error) {
-    const value *root;
-    TRY(json_read(memory, source, 0, source->size, NULL, &root, error));
+static snug_status read_list(Arena *arena, File *file, DeviceList *devices, snug_error *error) {
+    const Value *root;
+    TRY(json_read(arena, file, 0, file->size, NULL, &root, error));
     int64_t version;
     if (value_as_integer(value_get(root, "version"), &version) && version > RECORD_VERSION) {
         return FAIL(error, SNUG_BAD_USAGE, "a later release wrote it, in version %" PRId64,
                     version);
     }
-    const value *entries = value_get(root, "devices");
+    const Value *entries = value_get(root, "devices");
     if (!is_array(entries)) {
         return refuse_field("devices", error);
     }
@@ -221,16 +221,16 @@ static snug_status read_list(arena *memory, file *source, device_list *devices, 
     return SNUG_OK;
 }
 
-snug_status record_read(ledger *book, const char *path, device_list *devices, snug_error *error) {
+snug_status record_read(Ledger *ledger, const char *path, DeviceList *devices, snug_error *error) {
     devices->count = 0;
     devices->trouble[0] = '\0';
-    arena memory = {.book = book};
-    file *source = NULL;
+    Arena arena = {.ledger = ledger};
+    File *file = NULL;
     snug_error cause;
-    const bool read = whole_file_open(book, path, RECORD_MAX_BYTES, &source, &cause) == SNUG_OK &&
-                      read_list(&memory, source, devices, &cause) == SNUG_OK;
-    file_close(source);
-    arena_release(&memory);
+    const bool read = whole_file_open(ledger, path, RECORD_MAX_BYTES, &file, &cause) == SNUG_OK &&
+                      read_list(&arena, file, devices, &cause) == SNUG_OK;
+    file_close(file);
+    arena_release(&arena);
     return read ? SNUG_OK
                 : FAIL(error, SNUG_BAD_USAGE,
                        "%.200s is no record of devices: %.600s. 'snug devices --record' writes one",

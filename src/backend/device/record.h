@@ -2,13 +2,13 @@
 #ifndef SNUG_BACKEND_DEVICE_RECORD_H
 #define SNUG_BACKEND_DEVICE_RECORD_H
 
-#include "base/buffer.h"
 #include "backend/device/facts.h"
+#include "base/buffer.h"
 
 /* Appends the text and a NUL. False past the ledger's limit. */
-bool record_write(const device_list *devices, buffer *text);
+bool record_write(const DeviceList *devices, Buffer *text);
 
 /* A file that is missing or wrong is SNUG_BAD_USAGE. */
-snug_status record_read(ledger *book, const char *path, device_list *devices, snug_error *error);
+snug_status record_read(Ledger *ledger, const char *path, DeviceList *devices, snug_error *error);
 
 #endif

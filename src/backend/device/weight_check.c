@@ -21,7 +21,7 @@ static inline bool exponents_are_finite(const uint8_t *blocks, uint64_t bytes, u
     return !is_broken;
 }
 
-static bool scales_are_finite(weight_type type, const uint8_t *blocks, uint64_t bytes,
+static bool scales_are_finite(WeightType type, const uint8_t *blocks, uint64_t bytes,
                               uint64_t first, uint32_t count) {
     bool is_finite = true;
     for (uint64_t i = 0; i < count; i++) {
@@ -33,7 +33,7 @@ static bool scales_are_finite(weight_type type, const uint8_t *blocks, uint64_t 
 
 /* Its scale is spread over four fields, and reaches every value. */
 static bool iq1_m_is_finite(const uint8_t *blocks, uint64_t bytes) {
-    const row_format format = {.type = TYPE_IQ1_M, .columns = SUPER_BLOCK_VALUES};
+    const RowFormat format = {.type = TYPE_IQ1_M, .columns = SUPER_BLOCK_VALUES};
     float values[SUPER_BLOCK_VALUES] = {0};
     for (uint64_t offset = 0; offset < bytes && isfinite(*values); offset += sizeof(block_iq1_m)) {
         row_unpack(&format, blocks + offset, values);
@@ -41,7 +41,7 @@ static bool iq1_m_is_finite(const uint8_t *blocks, uint64_t bytes) {
     return isfinite(*values);
 }
 
-bool weight_check_finite(weight_type type, const uint8_t *blocks, uint64_t bytes) {
+bool weight_check_finite(WeightType type, const uint8_t *blocks, uint64_t bytes) {
     switch (type) {
     case TYPE_F32:
         return exponents_are_finite(blocks, bytes, 2, 4, BF16_EXPONENT);
@@ -69,6 +69,6 @@ bool weight_check_finite(weight_type type, const uint8_t *blocks, uint64_t bytes
     }
 }
 
-bool weight_check_gain(const row_format *format, const void *row) {
+bool weight_check_gain(const RowFormat *format, const void *row) {
     return !(row_length(format, row) > LONGEST_ROW);
 }

@@ -6,9 +6,9 @@
 #include "quant/types.h"
 
 /* For whole blocks of a GGUF type. Reads only their scales. */
-bool weight_check_finite(weight_type type, const uint8_t *blocks, uint64_t bytes);
+bool weight_check_finite(WeightType type, const uint8_t *blocks, uint64_t bytes);
 
 /* Whether the row's products with normalised inputs stay within the range of f16. NaN passes. */
-bool weight_check_gain(const row_format *format, const void *row);
+bool weight_check_gain(const RowFormat *format, const void *row);
 
 #endif

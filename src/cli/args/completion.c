@@ -6,18 +6,18 @@
 #include "cli/args/options.h"
 #include "cli/args/spelling.h"
 
-static bool is_offered(const cli_flag *flag, const cli_command *command) {
+static bool is_offered(const CliFlag *flag, const CliCommand *command) {
     return flag->help && (flag->commands & command->bit);
 }
 
-static bool takes_path(const cli_flag *flag) {
+static bool takes_path(const CliFlag *flag) {
     return flag->value && (strcmp(flag->value, "FILE") == 0 || strcmp(flag->value, "MODEL") == 0);
 }
 
 /* In "N|all|auto", a word in capitals stands for a value and is not one. */
-static void print_choices(const cli_flag *flag) {
+static void print_choices(const CliFlag *flag) {
     const char *separator = "";
-    for (word choice = {flag->value, 0}; next_spelling(&choice);)
+    for (Word choice = {flag->value, 0}; next_spelling(&choice);)
         if (islower((unsigned char)*choice.start)) {
             printf("%s%.*s", separator, choice.length, choice.start);
             separator = " ";
@@ -29,17 +29,17 @@ static void print_escaped(const char *text, const char *special) {
         printf("%s%c", strchr(special, *text) ? "\\" : "", *text);
 }
 
-static void print_bash_command(const cli_command *command) {
+static void print_bash_command(const CliCommand *command) {
     printf("        %s) flags='", command->name);
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
         if (is_offered(flag, command))
             printf("%s ", flag->spellings);
     puts("'\n            case $previous in");
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++) {
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
         if (!is_offered(flag, command) || !flag->value || takes_path(flag))
             continue;
         const char *separator = "                ";
-        for (word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = "|")
+        for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = "|")
             printf("%s%.*s", separator, spelling.length, spelling.start);
         fputs(") words='", stdout);
         print_choices(flag);
@@ -53,10 +53,10 @@ static void print_bash(void) {
          "    local typed=$2 previous=$3 flags= words=PATHS\n"
          "    [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}\n"
          "    case ${COMP_WORDS[1]} in");
-    for (const cli_command *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++)
         print_bash_command(command);
     fputs("    esac\n    if ((COMP_CWORD == 1)); then\n        words='", stdout);
-    for (const cli_command *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++)
         printf("%s ", command->name);
     puts("--help --version'\n"
          "    elif [[ $words == PATHS && $typed == -* ]]; then\n"
@@ -72,7 +72,7 @@ static void print_bash(void) {
 }
 
 /* Text is escaped twice: for the shell's double quotes, and for _arguments' brackets. */
-static void print_zsh_flag(const cli_flag *flag, word spelling) {
+static void print_zsh_flag(const CliFlag *flag, Word spelling) {
     const bool joins = flag->value && spelling.start[1] == '-';
     printf(" \\\n            \"*%.*s%s[", spelling.length, spelling.start, joins ? "=" : "");
     for (const char *c = flag->help; *c; c++)
@@ -90,18 +90,18 @@ static void print_zsh_flag(const cli_flag *flag, word spelling) {
 
 static void print_zsh(void) {
     puts("#compdef snug\n\nif ((CURRENT == 2)); then\n    local -a names=(");
-    for (const cli_command *command = cli_commands; command->name; command++) {
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         printf("        \"%s:", command->name);
         print_escaped(command->summary, "\\$`\"");
         puts("\"");
     }
     puts("    )\n    _describe command names\n    return\nfi\n"
          "shift words\n((CURRENT--))\ncase $words[1] in");
-    for (const cli_command *command = cli_commands; command->name; command++) {
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         printf("    %s)\n        _arguments%s", command->name,
                *command->operands ? " '*:path:_files'" : "");
-        for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
-            for (word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
+        for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
+            for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
                 if (is_offered(flag, command))
                     print_zsh_flag(flag, spelling);
         puts(" ;;");
@@ -115,13 +115,13 @@ static void print_fish_description(const char *text) {
     puts("'");
 }
 
-static void print_fish_flag(const cli_flag *flag) {
+static void print_fish_flag(const CliFlag *flag) {
     fputs("complete -c snug -n '__fish_seen_subcommand_from", stdout);
-    for (const cli_command *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++)
         if (is_offered(flag, command))
             printf(" %s", command->name);
     putchar('\'');
-    for (word spelling = {flag->spellings, 0}; next_spelling(&spelling);) {
+    for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);) {
         const int dashes = spelling.start[1] == '-' ? 2 : 1;
         printf(" -%c %.*s", dashes == 2 ? 'l' : 'o', spelling.length - dashes,
                spelling.start + dashes);
@@ -137,11 +137,11 @@ static void print_fish_flag(const cli_flag *flag) {
 }
 
 static void print_fish(void) {
-    for (const cli_command *command = cli_commands; command->name; command++) {
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         printf("complete -c snug -n __fish_use_subcommand -f -a %s", command->name);
         print_fish_description(command->summary);
     }
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
         if (flag->help)
             print_fish_flag(flag);
 }

@@ -10,7 +10,7 @@ static void print_examples(const char *lines) {
         printf("  %.*s\n", (int)strcspn(line, "\n"), line);
 }
 
-static void print_flag(const cli_flag *flag) {
+static void print_flag(const CliFlag *flag) {
     int column = printf("  ");
     for (const char *c = flag->spellings; *c; c++)
         column += *c == ' ' ? printf(", ") : printf("%c", *c);
@@ -26,7 +26,7 @@ static void print_flag(const cli_flag *flag) {
 static void print_overview(void) {
     puts("Snug runs a language model inside the memory you have.\n\n"
          "Usage: snug COMMAND [MODEL] [FLAGS]\n\nCommands:");
-    for (const cli_command *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++)
         printf("  %-12s%s\n", command->name, command->summary);
     puts("\nMODEL is a file, a checkpoint folder or a Hugging Face name.\n\nExamples:");
     print_examples(cli_commands[0].examples);
@@ -34,14 +34,14 @@ static void print_overview(void) {
          "'snug COMMAND --help' lists a command's flags; 'snug --version' gives the version.");
 }
 
-void help_print(const cli_command *command) {
+void help_print(const CliCommand *command) {
     if (!command) {
         print_overview();
         return;
     }
     printf("%s.\n\nUsage: snug %s %s%s[FLAGS]\n\nFlags:\n", command->summary, command->name,
            command->operands, *command->operands ? " " : "");
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
         if (flag->help && (flag->commands & command->bit))
             print_flag(flag);
     puts("\nExamples:");

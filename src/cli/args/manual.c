@@ -6,7 +6,7 @@
 #include "cli/args/spelling.h"
 
 /* Left alone, troff would typeset these so that a command could not be pasted. */
-static void print_literal(word text) {
+static void print_literal(Word text) {
     fputs("\\&", stdout);
     for (const char *c = text.start; c < text.start + text.length; c++) {
         if (*c == '-')
@@ -21,11 +21,11 @@ static void print_literal(word text) {
 }
 
 static void print_line(const char *line) {
-    print_literal((word){line, (int)strcspn(line, "\n")});
+    print_literal((Word){line, (int)strcspn(line, "\n")});
     putchar('\n');
 }
 
-static void print_command(const cli_command *command) {
+static void print_command(const CliCommand *command) {
     printf(".TP\n\\fB%s\\fR \\fI%s\\fR\n", command->name, command->operands);
     print_line(command->summary);
     puts(".IP\n.EX");
@@ -34,9 +34,9 @@ static void print_command(const cli_command *command) {
     puts(".EE");
 }
 
-static void print_flag(const cli_flag *flag) {
+static void print_flag(const CliFlag *flag) {
     const char *separator = ".TP\n";
-    for (word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = ", ") {
+    for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = ", ") {
         printf("%s\\fB", separator);
         print_literal(spelling);
         fputs("\\fR", stdout);
@@ -46,7 +46,7 @@ static void print_flag(const cli_flag *flag) {
     if (flag->commands == FOR_ALL)
         return;
     separator = ".br\nFor ";
-    for (const cli_command *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++)
         if (flag->commands & command->bit) {
             printf("%s%s", separator, command->name);
             separator = ", ";
@@ -93,10 +93,10 @@ void manual_print(void) {
          ".PP\n\\fIMODEL\\fR is a file, a checkpoint folder or a Hugging Face name.\n"
          "Results go to standard output. Progress and messages go to standard error.\n"
          ".SH COMMANDS");
-    for (const cli_command *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++)
         print_command(command);
     puts(".SH OPTIONS");
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
         if (flag->help)
             print_flag(flag);
     print_entries("ENVIRONMENT", variables);

@@ -2,13 +2,13 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "cli/prompt.h"
 #include "cli/args/spelling.h"
+#include "cli/prompt.h"
 
 enum { LONGEST_NAME = 40 };
 
 /* llama.cpp also takes --top_k for --top-k. */
-static bool is_spelled(word name, word spelling) {
+static bool is_spelled(Word name, Word spelling) {
     if (name.length != spelling.length)
         return false;
     for (int i = 0; i < name.length; i++)
@@ -17,9 +17,9 @@ static bool is_spelled(word name, word spelling) {
     return true;
 }
 
-static const cli_flag *find_flag(word name, unsigned commands) {
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
-        for (word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
+static const CliFlag *find_flag(Word name, unsigned commands) {
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
+        for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
             if ((flag->commands & commands) && is_spelled(name, spelling))
                 return flag;
     return NULL;
@@ -30,7 +30,7 @@ static int smaller(int a, int b) {
 }
 
 /* Insertions, deletions, replacements and swaps of neighbours that turn `a` into `b`. */
-static int edit_distance(word a, word b) {
+static int edit_distance(Word a, Word b) {
     if (a.length > LONGEST_NAME || b.length > LONGEST_NAME)
         return LONGEST_NAME;
     int cost[LONGEST_NAME + 1][LONGEST_NAME + 1] = {{0}};
@@ -49,12 +49,12 @@ static int edit_distance(word a, word b) {
     return cost[a.length][b.length];
 }
 
-typedef struct suggestion {
-    word typed, best;
+typedef struct Suggestion {
+    Word typed, best;
     int distance;
-} suggestion;
+} Suggestion;
 
-static void consider(suggestion *guess, word candidate) {
+static void consider(Suggestion *guess, Word candidate) {
     int shorter = smaller(guess->typed.length, candidate.length);
     int distance = edit_distance(guess->typed, candidate);
     if (shorter >= 5 && memcmp(guess->typed.start, candidate.start, (size_t)shorter) == 0)
@@ -66,7 +66,7 @@ static void consider(suggestion *guess, word candidate) {
     }
 }
 
-static snug_status reject_name(const char *kind, const suggestion *guess, const char *help,
+static snug_status reject_name(const char *kind, const Suggestion *guess, const char *help,
                                snug_error *error) {
     int shown = smaller(guess->typed.length, 100);
     if (guess->best.start)
@@ -76,32 +76,32 @@ static snug_status reject_name(const char *kind, const suggestion *guess, const 
                     guess->typed.start, help, *help ? " " : "");
 }
 
-static snug_status select_command(const char *name, cli_options *options, snug_error *error) {
-    suggestion guess = {.typed = {name, (int)strlen(name)}};
-    for (const cli_command *command = cli_commands; command->name; command++) {
+static snug_status select_command(const char *name, CliOptions *options, snug_error *error) {
+    Suggestion guess = {.typed = {name, (int)strlen(name)}};
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         if (strcmp(command->name, name) == 0) {
             options->command = command;
             return SNUG_OK;
         }
-        consider(&guess, (word){command->name, (int)strlen(command->name)});
+        consider(&guess, (Word){command->name, (int)strlen(command->name)});
     }
     return reject_name("command", &guess, "", error);
 }
 
-static snug_status reject_flag(word name, const cli_command *command, snug_error *error) {
+static snug_status reject_flag(Word name, const CliCommand *command, snug_error *error) {
     if (find_flag(name, FOR_ALL))
         return CLI_FAIL(error, SNUG_BAD_USAGE, "%.*s does not apply to '%s'; see 'snug %s --help'",
                         name.length, name.start, command->name, command->name);
-    suggestion guess = {.typed = name};
-    for (const cli_flag *flag = cli_flags; flag->spellings; flag++)
-        for (word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
+    Suggestion guess = {.typed = name};
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
+        for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
             if (flag->commands & command->bit)
                 consider(&guess, spelling);
     return reject_name("flag", &guess, command->name, error);
 }
 
-static snug_status store_value(const cli_flag *flag, word name, const char *value,
-                               cli_options *options, snug_error *error) {
+static snug_status store_value(const CliFlag *flag, Word name, const char *value,
+                               CliOptions *options, snug_error *error) {
     const char *wanted = flag->parse(flag, value, (char *)options + flag->offset);
     if (!wanted)
         return SNUG_OK;
@@ -115,11 +115,11 @@ static snug_status store_value(const cli_flag *flag, word name, const char *valu
 }
 
 /* Consumes the flag at `*cursor` and its value. */
-static snug_status take_flag(char ***cursor, cli_options *options, snug_error *error) {
+static snug_status take_flag(char ***cursor, CliOptions *options, snug_error *error) {
     const char *argument = *(*cursor)++;
-    word name = {argument, (int)strcspn(argument, "=")};
+    Word name = {argument, (int)strcspn(argument, "=")};
     const char *value = argument[name.length] ? argument + name.length + 1 : NULL;
-    const cli_flag *flag = find_flag(name, options->command ? options->command->bit : FOR_ALL);
+    const CliFlag *flag = find_flag(name, options->command ? options->command->bit : FOR_ALL);
     if (!options->command && (!flag || flag->commands != FOR_ALL))
         return CLI_FAIL(error, SNUG_BAD_USAGE,
                         "a command comes first, as in 'snug run MODEL -p TEXT'; see 'snug --help'");
@@ -133,22 +133,22 @@ static snug_status take_flag(char ***cursor, cli_options *options, snug_error *e
                             flag->value);
         value = *(*cursor)++;
     }
-    if (flag->offset == offsetof(cli_options, model) && options->model)
+    if (flag->offset == offsetof(CliOptions, model) && options->model)
         return CLI_FAIL(error, SNUG_BAD_USAGE, "two models are given, '%.200s' and '%.200s'",
                         options->model, value);
-    if (flag->offset == offsetof(cli_options, output_path) && options->output_path)
+    if (flag->offset == offsetof(CliOptions, output_path) && options->output_path)
         return CLI_FAIL(error, SNUG_BAD_USAGE, "two outputs are given, '%.200s' and '%.200s'",
                         options->output_path, value);
     return store_value(flag, name, value, options, error);
 }
 
-static const char *hint_for_stray_operand(const cli_command *command) {
+static const char *hint_for_stray_operand(const CliCommand *command) {
     if (command->bit & (FOR_RUN | FOR_TOKENIZE | FOR_CHAT))
         return "; text goes in quotes after -p";
     return command->bit & (FOR_CONVERT | FOR_SPARSIFY) ? "; the type goes after --type" : "";
 }
 
-static snug_status take_operand(const char *operand, cli_options *options, snug_error *error) {
+static snug_status take_operand(const char *operand, CliOptions *options, snug_error *error) {
     if (!options->command && strcmp(operand, "help") == 0)
         options->help = true;
     else if (!options->command)
@@ -179,7 +179,7 @@ static void unescape(char *text) {
     *out = '\0';
 }
 
-static snug_status check_together(cli_options *options, snug_error *error) {
+static snug_status check_together(CliOptions *options, snug_error *error) {
     if (!options->command)
         return CLI_FAIL(error, SNUG_BAD_USAGE,
                         "give a command, as in 'snug run MODEL -p TEXT'; see 'snug --help'");
@@ -215,7 +215,7 @@ static snug_status check_together(cli_options *options, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status options_parse(int argc, char **argv, cli_options *options, snug_error *error) {
+snug_status options_parse(int argc, char **argv, CliOptions *options, snug_error *error) {
     *options = options_defaults();
     snug_status status = SNUG_OK;
     bool flags_ended = false;

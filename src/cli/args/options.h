@@ -4,7 +4,7 @@
 
 #include "snug.h"
 
-typedef struct cli cli;
+typedef struct Cli Cli;
 
 enum {
     FOR_RUN = 1 << 0,
@@ -24,38 +24,38 @@ enum {
 
 enum { OPTIONS_MAX_STOPS = 64, OPTIONS_MAX_DEVICES = 32, OPTIONS_MAX_REPETITIONS = 1000 };
 
-typedef struct cli_command {
+typedef struct CliCommand {
     const char *name;
     unsigned bit;
-    snug_status (*execute)(cli *);
+    snug_status (*execute)(Cli *);
     const char *operands;
     const char *summary;
     const char *examples; /* each line ends in a newline */
-} cli_command;
+} CliCommand;
 
-typedef struct stop_list {
+typedef struct StopList {
     const char *items[OPTIONS_MAX_STOPS];
     size_t count;
-} stop_list;
+} StopList;
 
-typedef struct budget_list {
+typedef struct BudgetList {
     snug_device_budget items[OPTIONS_MAX_DEVICES];
     uint32_t count;
-} budget_list;
+} BudgetList;
 
-typedef struct size_list {
+typedef struct SizeList {
     uint64_t items[OPTIONS_MAX_DEVICES];
     uint32_t count;
-} size_list;
+} SizeList;
 
-typedef struct split_list {
+typedef struct SplitList {
     float items[OPTIONS_MAX_DEVICES];
     uint32_t count;
-} split_list;
+} SplitList;
 
 /* Strings point into argv. A count of zero leaves the choice to the planner. */
-typedef struct cli_options {
-    const cli_command *command; /* NULL for the program's own help and version */
+typedef struct CliOptions {
+    const CliCommand *command; /* NULL for the program's own help and version */
     const char *model;
     const char *prompt, *prompt_file, *token_list;
     bool escape, no_bos, no_parse_special;
@@ -65,12 +65,12 @@ typedef struct cli_options {
     const char *cache_type_k, *cache_type_v, *kernels;
 
     const char *devices, *split_mode, *device_record;
-    budget_list device_budgets;
-    split_list device_split;
+    BudgetList device_budgets;
+    SplitList device_split;
     int64_t host_expert_layers;
     bool all_experts_on_host;
-    size_list rank_budgets;
-    split_list rank_split;
+    SizeList rank_budgets;
+    SplitList rank_split;
     int64_t rank_timeout;
     bool rank_verify, no_rank_verify;
     int64_t device_layers; /* -1 leaves them to the planner */
@@ -81,7 +81,7 @@ typedef struct cli_options {
     int64_t new_tokens, seed;
     int64_t top_k, repeat_window;                    /* INT64_MIN leaves them to the model */
     float temperature, top_p, min_p, repeat_penalty; /* NaN does likewise */
-    stop_list stops;
+    StopList stops;
     bool ignore_eos;
     int64_t draft_tokens;
     const char *draft_model;
@@ -107,35 +107,35 @@ typedef struct cli_options {
     const char *logits_path, *emitted;
     bool tensors, record, json, help, version;
     bool default_restated; /* by a flag of llama.cpp that asks for what Snug does anyway */
-} cli_options;
+} CliOptions;
 
-typedef struct cli_flag cli_flag;
+typedef struct CliFlag CliFlag;
 
 /* Stores `text` in `field`. Returns NULL, or what the flag takes instead, to follow "takes". */
-typedef const char *flag_parser(const cli_flag *flag, const char *text, void *field);
+typedef const char *FlagParser(const CliFlag *flag, const char *text, void *field);
 
-struct cli_flag {
+struct CliFlag {
     const char *spellings; /* separated by spaces */
     const char *value;     /* its name in the help; NULL for a switch */
     unsigned commands;
-    flag_parser *parse;
+    FlagParser *parse;
     size_t offset;
     const char *help; /* NULL hides the flag */
     double low, high; /* of a number */
 };
 
 /* Both tables end in a row of zeros. */
-extern const cli_command cli_commands[];
-extern const cli_flag cli_flags[];
+extern const CliCommand cli_commands[];
+extern const CliFlag cli_flags[];
 
-flag_parser parse_switch, parse_text, parse_integer, parse_real, parse_size, parse_choice,
+FlagParser parse_switch, parse_text, parse_integer, parse_real, parse_size, parse_choice,
     parse_stop, parse_sizes, parse_budgets, parse_split, parse_layers;
 
-cli_options options_defaults(void);
+CliOptions options_defaults(void);
 /* Sets `json` even when it fails, so that the failure can be reported in that form. */
-snug_status options_parse(int argc, char **argv, cli_options *options, snug_error *error);
+snug_status options_parse(int argc, char **argv, CliOptions *options, snug_error *error);
 
 /* `command` is NULL for the list of commands. */
-void help_print(const cli_command *command);
+void help_print(const CliCommand *command);
 
 #endif

@@ -5,13 +5,13 @@
 #include <stdbool.h>
 #include <string.h>
 
-typedef struct word {
+typedef struct Word {
     const char *start;
     int length;
-} word;
+} Word;
 
 /* Start from {text, 0}. Words are separated by a space or a bar. */
-static inline bool next_spelling(word *spelling) {
+static inline bool next_spelling(Word *spelling) {
     spelling->start += spelling->length;
     spelling->start += *spelling->start != '\0' && spelling->length > 0;
     spelling->length = (int)strcspn(spelling->start, " |");

@@ -4,7 +4,7 @@
 #include "cli/cli.h"
 #include "server/sizing.h"
 
-const cli_command cli_commands[] = {
+const CliCommand cli_commands[] = {
     {"run", FOR_RUN, command_run, "MODEL", "Continue a prompt",
      "snug run openai-community/gpt2 -p \"Once upon a time\" -n 64\n"
      "snug run model.gguf --mem 2G --temp 0 < prompt.txt\n"},
@@ -55,7 +55,7 @@ enum {
     MAX_TOKENS = INT32_MAX
 };
 
-#define FIELD(name) offsetof(cli_options, name)
+#define FIELD(name) offsetof(CliOptions, name)
 #define SWITCH(spellings, commands, field, help)                                                   \
     { spellings, NULL, commands, parse_switch, FIELD(field), help, 0, 0 }
 #define VALUE(spellings, value, commands, parser, field, help)                                     \
@@ -65,7 +65,7 @@ enum {
 #define REAL(spellings, field, low, high, help)                                                    \
     { spellings, "X", SAMPLED, parse_real, FIELD(field), help, low, high }
 
-const cli_flag cli_flags[] = {
+const CliFlag cli_flags[] = {
     VALUE("-m -hf --model --hf-repo", "MODEL", FOR_ALL & ~FOR_DEVICES, parse_text, model,
           "A file, a checkpoint folder, org/repo or org/repo:Q4_K_M"),
 
@@ -238,10 +238,10 @@ const cli_flag cli_flags[] = {
     {0},
 };
 
-cli_options options_defaults(void) {
+CliOptions options_defaults(void) {
     const snug_generate_options sampling = SNUG_GENERATE_OPTIONS_INIT;
     const snug_sparsify_options sparsifying = SNUG_SPARSIFY_OPTIONS_INIT;
-    return (cli_options){
+    return (CliOptions){
         .new_tokens = sampling.max_tokens,
         .temperature = NAN,
         .top_k = INT64_MIN,

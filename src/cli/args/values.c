@@ -11,19 +11,19 @@
 
 enum { ITEM_BYTES = 48 };
 
-const char *parse_switch(const cli_flag *flag, const char *text, void *field) {
+const char *parse_switch(const CliFlag *flag, const char *text, void *field) {
     (void)flag, (void)text;
     *(bool *)field = true;
     return NULL;
 }
 
-const char *parse_text(const cli_flag *flag, const char *text, void *field) {
+const char *parse_text(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     *(const char **)field = text;
     return NULL;
 }
 
-const char *parse_integer(const cli_flag *flag, const char *text, void *field) {
+const char *parse_integer(const CliFlag *flag, const char *text, void *field) {
     const char *digits = text + (*text == '-');
     errno = 0;
     long long value = strtoll(text, NULL, 10);
@@ -34,7 +34,7 @@ const char *parse_integer(const cli_flag *flag, const char *text, void *field) {
     return NULL;
 }
 
-const char *parse_real(const cli_flag *flag, const char *text, void *field) {
+const char *parse_real(const CliFlag *flag, const char *text, void *field) {
     char *end;
     double value = strtod(text, &end);
     bool decimal = *text && !text[strspn(text, DIGITS ".eE+-")];
@@ -62,7 +62,7 @@ static long double unit_bytes(const char *unit) {
     return 0;
 }
 
-const char *parse_size(const cli_flag *flag, const char *text, void *field) {
+const char *parse_size(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     char *end;
     long double number = strtold(text, &end);
@@ -98,13 +98,13 @@ static bool is_choice(const char *choices, const char *text) {
     return false;
 }
 
-const char *parse_choice(const cli_flag *flag, const char *text, void *field) {
+const char *parse_choice(const CliFlag *flag, const char *text, void *field) {
     return is_choice(flag->value, text) ? parse_text(flag, text, field) : flag->value;
 }
 
-const char *parse_stop(const cli_flag *flag, const char *text, void *field) {
+const char *parse_stop(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
-    stop_list *stops = field;
+    StopList *stops = field;
     if (!*text)
         return "some text";
     if (stops->count == OPTIONS_MAX_STOPS)
@@ -121,7 +121,7 @@ static const char *next_item(const char *list, const char *separators, char item
     return list[length] ? list + length + 1 : NULL;
 }
 
-static const char *parse_budget(const cli_flag *flag, const char *text, snug_device_budget *out) {
+static const char *parse_budget(const CliFlag *flag, const char *text, snug_device_budget *out) {
     char *end;
     double number = strtod(text, &end);
     bool is_number = end != text && end == text + strspn(text, DIGITS ".");
@@ -137,8 +137,8 @@ static const char *parse_budget(const cli_flag *flag, const char *text, snug_dev
     return parse_size(flag, with_unit, &out->bytes);
 }
 
-const char *parse_budgets(const cli_flag *flag, const char *text, void *field) {
-    budget_list *budgets = field;
+const char *parse_budgets(const CliFlag *flag, const char *text, void *field) {
+    BudgetList *budgets = field;
     const char *wanted = NULL;
     for (budgets->count = 0; text && !wanted; budgets->count++) {
         if (budgets->count == OPTIONS_MAX_DEVICES)
@@ -150,8 +150,8 @@ const char *parse_budgets(const cli_flag *flag, const char *text, void *field) {
     return wanted;
 }
 
-const char *parse_sizes(const cli_flag *flag, const char *text, void *field) {
-    size_list *sizes = field;
+const char *parse_sizes(const CliFlag *flag, const char *text, void *field) {
+    SizeList *sizes = field;
     const char *wanted = NULL;
     for (sizes->count = 0; text && !wanted; sizes->count++) {
         if (sizes->count == OPTIONS_MAX_DEVICES)
@@ -163,15 +163,15 @@ const char *parse_sizes(const cli_flag *flag, const char *text, void *field) {
     return wanted;
 }
 
-const char *parse_split(const cli_flag *flag, const char *text, void *field) {
+const char *parse_split(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
-    split_list *split = field;
+    SplitList *split = field;
     bool any = false;
     for (split->count = 0; text; split->count++) {
         char item[ITEM_BYTES];
         text = next_item(text, ",/", item);
         if (split->count == OPTIONS_MAX_DEVICES ||
-            parse_real(&(cli_flag){.high = 1e15}, item, &split->items[split->count]))
+            parse_real(&(CliFlag){.high = 1e15}, item, &split->items[split->count]))
             return "up to 32 proportions, such as 3,1";
         any |= split->items[split->count] > 0;
     }
@@ -180,13 +180,13 @@ const char *parse_split(const cli_flag *flag, const char *text, void *field) {
     return NULL;
 }
 
-const char *parse_layers(const cli_flag *flag, const char *text, void *field) {
+const char *parse_layers(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     if (is_choice("all|auto", text)) {
         *(int64_t *)field = is_choice("all", text) ? INT32_MAX : -1;
         return NULL;
     }
-    return parse_integer(&(cli_flag){.low = -1, .high = INT32_MAX}, text, field)
+    return parse_integer(&(CliFlag){.low = -1, .high = INT32_MAX}, text, field)
                ? "a number of layers, all or auto"
                : NULL;
 }

@@ -9,73 +9,73 @@
 #include "cli/commands/chat.h"
 #include "cli/conversation_file.h"
 
-snug_status chat_set_thinking(chat *state, const char *setting) {
+snug_status chat_set_thinking(Chat *chat, const char *setting) {
     static const struct {
         const char *setting, *effort;
     } choices[] = {{"auto", NULL}, {"on", "medium"},     {"off", "none"},
                    {"low", "low"}, {"medium", "medium"}, {"high", "high"}};
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         if (strcasecmp(setting, choices[i].setting) == 0) {
-            state->effort = choices[i].effort;
+            chat->effort = choices[i].effort;
             return SNUG_OK;
         }
     }
-    return CLI_FAIL(&state->app->error, SNUG_BAD_USAGE,
+    return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE,
                     "thinking is on, off, auto, low, medium or high, not '%.40s'", setting);
 }
 
-static snug_status set_system(chat *state, const char *text) {
-    TRY(chat_check_text(state, text_of(text)));
+static snug_status set_system(Chat *chat, const char *text) {
+    TRY(chat_check_text(chat, text_of(text)));
     if (*text)
-        TRY(conversation_store(&state->talk, "system", text_of(text), (text_view){0},
-                               &state->talk.system, &state->app->error));
+        TRY(conversation_store(&chat->conversation, "system", text_of(text), (TextView){0},
+                               &chat->conversation.system, &chat->cli->error));
     else
-        state->talk.system = (chat_message){0};
-    cli_note(state->app, "the system prompt is %s", *text ? "set" : "removed");
+        chat->conversation.system = (ChatMessage){0};
+    cli_note(chat->cli, "the system prompt is %s", *text ? "set" : "removed");
     return SNUG_OK;
 }
 
-static snug_status set_thinking(chat *state, const char *setting) {
-    TRY(chat_set_thinking(state, setting));
-    cli_note(state->app, "thinking is %s, where the model's template has such a switch", setting);
+static snug_status set_thinking(Chat *chat, const char *setting) {
+    TRY(chat_set_thinking(chat, setting));
+    cli_note(chat->cli, "thinking is %s, where the model's template has such a switch", setting);
     return SNUG_OK;
 }
 
-static snug_status clear(chat *state, const char *unused) {
+static snug_status clear(Chat *chat, const char *unused) {
     (void)unused;
-    conversation_clear(&state->talk);
-    cli_note(state->app, "a new conversation starts");
+    conversation_clear(&chat->conversation);
+    cli_note(chat->cli, "a new conversation starts");
     return SNUG_OK;
 }
 
-static snug_status need_turn(chat *state) {
-    return conversation_count(&state->talk) > 0
+static snug_status need_turn(Chat *chat) {
+    return conversation_count(&chat->conversation) > 0
                ? SNUG_OK
-               : CLI_FAIL(&state->app->error, SNUG_BAD_USAGE, "nothing has been asked yet");
+               : CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE, "nothing has been asked yet");
 }
 
-static snug_status undo(chat *state, const char *unused) {
+static snug_status undo(Chat *chat, const char *unused) {
     (void)unused;
-    TRY(need_turn(state));
-    conversation_undo(&state->talk);
-    cli_note(state->app, "the last question and its answer are gone");
+    TRY(need_turn(chat));
+    conversation_undo(&chat->conversation);
+    cli_note(chat->cli, "the last question and its answer are gone");
     return SNUG_OK;
 }
 
-static snug_status retry(chat *state, const char *unused) {
+static snug_status retry(Chat *chat, const char *unused) {
     (void)unused;
-    TRY(need_turn(state));
-    conversation *talk = &state->talk;
-    size_t earlier_turns = conversation_count(talk) - 1;
-    exchange last;
-    TRY(conversation_get(talk, earlier_turns, &last, &state->app->error));
-    TRY(chat_answer(state, earlier_turns, &last));
-    conversation_undo(talk);
-    return conversation_add(talk, &last, &state->app->error);
+    TRY(need_turn(chat));
+    Conversation *conversation = &chat->conversation;
+    size_t earlier_turns = conversation_count(conversation) - 1;
+    Exchange last;
+    TRY(conversation_get(conversation, earlier_turns, &last, &chat->cli->error));
+    TRY(chat_answer(chat, earlier_turns, &last));
+    conversation_undo(conversation);
+    return conversation_add(conversation, &last, &chat->cli->error);
 }
 
 /* No shell has seen it, so quotes around it and a leading ~/ are still there. */
-static snug_status expand_path(chat *state, const char *typed, char path[PATH_MAX]) {
+static snug_status expand_path(Chat *chat, const char *typed, char path[PATH_MAX]) {
     int length = (int)strnlen(typed, 2UL * PATH_MAX);
     if (length >= 2 && (*typed == '"' || *typed == '\'') && typed[length - 1] == *typed) {
         typed++;
@@ -85,42 +85,42 @@ static snug_status expand_path(chat *state, const char *typed, char path[PATH_MA
     if (length > 0 && snprintf(path, PATH_MAX, "%s%.*s", home ? home : "", length - !!home,
                                typed + !!home) < PATH_MAX)
         return SNUG_OK;
-    return CLI_FAIL(&state->app->error, SNUG_BAD_USAGE, "name a file, such as chat.json");
+    return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE, "name a file, such as chat.json");
 }
 
-static void note_turns(chat *state, const char *verb, const char *preposition, const char *path) {
-    size_t count = conversation_count(&state->talk);
-    cli_note(state->app, "%s %zu turn%s %s %s", verb, count, count == 1 ? "" : "s", preposition,
+static void note_turns(Chat *chat, const char *verb, const char *preposition, const char *path) {
+    size_t count = conversation_count(&chat->conversation);
+    cli_note(chat->cli, "%s %zu turn%s %s %s", verb, count, count == 1 ? "" : "s", preposition,
              path);
 }
 
-static snug_status save(chat *state, const char *typed) {
+static snug_status save(Chat *chat, const char *typed) {
     char path[PATH_MAX];
-    TRY(expand_path(state, typed, path));
-    TRY(conversation_save(&state->talk, path, state->is_interactive, &state->app->error));
-    note_turns(state, "saved", "to", path);
+    TRY(expand_path(chat, typed, path));
+    TRY(conversation_save(&chat->conversation, path, chat->is_interactive, &chat->cli->error));
+    note_turns(chat, "saved", "to", path);
     return SNUG_OK;
 }
 
-static snug_status load(chat *state, const char *typed) {
+static snug_status load(Chat *chat, const char *typed) {
     char path[PATH_MAX];
-    TRY(expand_path(state, typed, path));
-    TRY(conversation_load(&state->talk, path, &state->app->error));
-    note_turns(state, "loaded", "from", path);
+    TRY(expand_path(chat, typed, path));
+    TRY(conversation_load(&chat->conversation, path, &chat->cli->error));
+    note_turns(chat, "loaded", "from", path);
     return SNUG_OK;
 }
 
-static snug_status leave(chat *state, const char *unused) {
+static snug_status leave(Chat *chat, const char *unused) {
     (void)unused;
-    state->has_ended = true;
+    chat->has_ended = true;
     return SNUG_OK;
 }
 
-static snug_status help(chat *state, const char *unused);
+static snug_status help(Chat *chat, const char *unused);
 
 static const struct {
     const char *name, *argument;
-    snug_status (*obey)(chat *state, const char *argument);
+    snug_status (*obey)(Chat *chat, const char *argument);
     const char *help; /* NULL hides it */
 } commands[] = {
     {"/system", "TEXT", set_system, "Set the system prompt; without a text, remove it"},
@@ -138,8 +138,8 @@ static const struct {
 };
 enum { COMMAND_COUNT = COUNT_OF(commands) };
 
-static snug_status help(chat *state, const char *unused) {
-    (void)state, (void)unused;
+static snug_status help(Chat *chat, const char *unused) {
+    (void)chat, (void)unused;
     for (size_t i = 0; i < COMMAND_COUNT; i++)
         if (commands[i].help)
             fprintf(stderr, "  %-8s%-8s%s\n", commands[i].name, commands[i].argument,
@@ -157,7 +157,7 @@ bool chat_is_command(const char *line) {
     return letters > 0 && (line[1 + letters] == '\0' || strchr(" \t\n", line[1 + letters]));
 }
 
-snug_status chat_obey(chat *state, char *line) {
+snug_status chat_obey(Chat *chat, char *line) {
     static const char blanks[] = " \t\n";
     for (size_t end = strlen(line); strchr(blanks, line[end - 1]);)
         line[--end] = '\0';
@@ -168,9 +168,9 @@ snug_status chat_obey(chat *state, char *line) {
         if (strcmp(commands[i].name, line) != 0)
             continue;
         if (*argument && !*commands[i].argument)
-            return CLI_FAIL(&state->app->error, SNUG_BAD_USAGE, "%s takes nothing after it", line);
-        return commands[i].obey(state, argument);
+            return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE, "%s takes nothing after it", line);
+        return commands[i].obey(chat, argument);
     }
-    return CLI_FAIL(&state->app->error, SNUG_BAD_USAGE,
+    return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE,
                     "there is no command %.40s; see /help, or start a message with a space", line);
 }

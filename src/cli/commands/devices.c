@@ -3,28 +3,28 @@
 #include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 
-static void report_machine(report *json, const snug_machine *machine, const snug_devices *found) {
-    report_count(json, "total_bytes", machine->total_bytes);
-    report_count(json, "available_bytes", machine->available_bytes);
-    report_string(json, "bound_by", machine->bound_by);
-    report_count(json, "budget_bytes", machine->budget_bytes);
-    report_count(json, "threads", machine->threads);
-    report_string(json, "kernels", machine->kernels);
-    report_string(json, "device_note", snug_devices_note(found));
-    report_open_array(json, "devices");
+static void report_machine(Report *report, const snug_machine *machine, const snug_devices *found) {
+    report_count(report, "total_bytes", machine->total_bytes);
+    report_count(report, "available_bytes", machine->available_bytes);
+    report_string(report, "bound_by", machine->bound_by);
+    report_count(report, "budget_bytes", machine->budget_bytes);
+    report_count(report, "threads", machine->threads);
+    report_string(report, "kernels", machine->kernels);
+    report_string(report, "device_note", snug_devices_note(found));
+    report_open_array(report, "devices");
     const snug_device_info *device;
     for (uint32_t i = 0; (device = snug_devices_describe(found, i)); i++) {
-        report_open_object(json, NULL);
-        report_string(json, "name", device->name);
-        report_string(json, "description", device->description);
-        report_string(json, "backend", device->backend);
-        report_string(json, "kind", device->kind);
-        report_count(json, "total_bytes", device->total_bytes);
-        report_count(json, "free_bytes", device->free_bytes);
-        report_bool(json, "by_default", device->by_default);
-        report_close_object(json);
+        report_open_object(report, NULL);
+        report_string(report, "name", device->name);
+        report_string(report, "description", device->description);
+        report_string(report, "backend", device->backend);
+        report_string(report, "kind", device->kind);
+        report_count(report, "total_bytes", device->total_bytes);
+        report_count(report, "free_bytes", device->free_bytes);
+        report_bool(report, "by_default", device->by_default);
+        report_close_object(report);
     }
-    report_close_array(json);
+    report_close_array(report);
 }
 
 static void print_machine(const snug_machine *machine, const snug_devices *found) {
@@ -45,21 +45,21 @@ static void print_machine(const snug_machine *machine, const snug_devices *found
         terminal_row("Accelerators", "%s", snug_devices_note(found));
 }
 
-snug_status command_devices(cli *app) {
-    if (app->options.record && app->json)
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE, "--record is JSON already; drop --json");
+snug_status command_devices(Cli *cli) {
+    if (cli->options.record && cli->report)
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--record is JSON already; drop --json");
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
     snug_devices *found;
-    TRY(snug_devices_find(&found, &app->error));
-    if (app->json)
-        report_machine(app->json, &machine, found);
-    else if (app->options.record)
+    TRY(snug_devices_find(&found, &cli->error));
+    if (cli->report)
+        report_machine(cli->report, &machine, found);
+    else if (cli->options.record)
         fputs(snug_devices_record(found), stdout);
     else
         print_machine(&machine, found);
-    if (app->options.record && snug_devices_note(found))
-        cli_note(app, "%s", snug_devices_note(found));
+    if (cli->options.record && snug_devices_note(found))
+        cli_note(cli, "%s", snug_devices_note(found));
     snug_devices_free(found);
     return SNUG_OK;
 }

@@ -9,14 +9,14 @@
 
 enum { MAX_TYPES = 64 };
 
-typedef struct type_total {
+typedef struct TypeTotal {
     const char *name;
     uint32_t tensors;
     uint64_t bytes;
-} type_total;
+} TypeTotal;
 
 /* Returns the number of types, which come in order of first use. */
-static size_t total_by_type(const snug_model *model, type_total totals[MAX_TYPES]) {
+static size_t total_by_type(const snug_model *model, TypeTotal totals[MAX_TYPES]) {
     size_t count = 0;
     snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
     for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
@@ -26,62 +26,62 @@ static size_t total_by_type(const snug_model *model, type_total totals[MAX_TYPES
         if (type == MAX_TYPES)
             continue;
         if (type == count)
-            totals[count++] = (type_total){tensor.type, 0, 0};
+            totals[count++] = (TypeTotal){tensor.type, 0, 0};
         totals[type].tensors++;
         totals[type].bytes += tensor.bytes;
     }
     return count;
 }
 
-static void report_tensors(report *json, const snug_model *model) {
+static void report_tensors(Report *report, const snug_model *model) {
     snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
-    report_open_array(json, "tensors");
+    report_open_array(report, "tensors");
     for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
-        report_open_object(json, NULL);
-        report_string(json, "name", tensor.name);
-        report_string(json, "type", tensor.type);
-        report_open_array(json, "shape");
+        report_open_object(report, NULL);
+        report_string(report, "name", tensor.name);
+        report_string(report, "type", tensor.type);
+        report_open_array(report, "shape");
         for (uint32_t axis = 0; axis < tensor.rank; axis++)
-            report_count(json, NULL, tensor.shape[axis]);
-        report_close_array(json);
-        report_count(json, "bytes", tensor.bytes);
-        report_close_object(json);
+            report_count(report, NULL, tensor.shape[axis]);
+        report_close_array(report);
+        report_count(report, "bytes", tensor.bytes);
+        report_close_object(report);
     }
-    report_close_array(json);
+    report_close_array(report);
 }
 
-static void report_model(report *json, const snug_model_info *info, const type_total *types,
+static void report_model(Report *report, const snug_model_info *info, const TypeTotal *types,
                          size_t type_count) {
-    report_string(json, "path", info->path);
-    report_string(json, "format", info->format);
-    report_bool(json, "has_predictors", info->has_predictors);
-    report_string(json, "architecture", info->architecture);
-    report_count(json, "parameters", info->parameters);
-    report_count(json, "file_bytes", info->file_bytes);
-    report_count(json, "file_count", info->file_count);
-    report_count(json, "tensor_count", info->tensor_count);
-    report_count(json, "layers", info->layers);
-    report_count(json, "width", info->width);
-    report_count(json, "heads", info->heads);
-    report_count(json, "kv_heads", info->kv_heads);
-    report_count(json, "head_size", info->head_size);
-    report_count(json, "trained_context", info->trained_context);
-    report_count(json, "vocabulary", info->vocabulary);
-    report_string(json, "tokenizer", info->tokenizer);
+    report_string(report, "path", info->path);
+    report_string(report, "format", info->format);
+    report_bool(report, "has_predictors", info->has_predictors);
+    report_string(report, "architecture", info->architecture);
+    report_count(report, "parameters", info->parameters);
+    report_count(report, "file_bytes", info->file_bytes);
+    report_count(report, "file_count", info->file_count);
+    report_count(report, "tensor_count", info->tensor_count);
+    report_count(report, "layers", info->layers);
+    report_count(report, "width", info->width);
+    report_count(report, "heads", info->heads);
+    report_count(report, "kv_heads", info->kv_heads);
+    report_count(report, "head_size", info->head_size);
+    report_count(report, "trained_context", info->trained_context);
+    report_count(report, "vocabulary", info->vocabulary);
+    report_string(report, "tokenizer", info->tokenizer);
     if (info->bos_token >= 0)
-        report_count(json, "bos_token", (uint64_t)info->bos_token);
+        report_count(report, "bos_token", (uint64_t)info->bos_token);
     else
-        report_string(json, "bos_token", NULL);
-    report_tokens(json, "end_tokens", info->end_tokens, info->end_token_count);
-    report_open_array(json, "types");
-    for (const type_total *type = types; type < types + type_count; type++) {
-        report_open_object(json, NULL);
-        report_string(json, "type", type->name);
-        report_count(json, "tensors", type->tensors);
-        report_count(json, "bytes", type->bytes);
-        report_close_object(json);
+        report_string(report, "bos_token", NULL);
+    report_tokens(report, "end_tokens", info->end_tokens, info->end_token_count);
+    report_open_array(report, "types");
+    for (const TypeTotal *type = types; type < types + type_count; type++) {
+        report_open_object(report, NULL);
+        report_string(report, "type", type->name);
+        report_count(report, "tensors", type->tensors);
+        report_count(report, "bytes", type->bytes);
+        report_close_object(report);
     }
-    report_close_array(json);
+    report_close_array(report);
 }
 
 static void print_tensors(const snug_model *model) {
@@ -101,7 +101,7 @@ static void print_tensors(const snug_model *model) {
     }
 }
 
-static void print_model(const snug_model_info *info, const type_total *types, size_t type_count) {
+static void print_model(const snug_model_info *info, const TypeTotal *types, size_t type_count) {
     terminal_row("Path", "%s", info->path);
     terminal_row("Format", "%s%s, %s in %u file%s", info->format,
                  info->has_predictors ? " with PowerInfer's predictors" : "",
@@ -124,20 +124,20 @@ static void print_model(const snug_model_info *info, const type_total *types, si
                      figure_bytes(types[i].bytes).text, types[i].tensors);
 }
 
-snug_status command_inspect(cli *app) {
-    TRY(cli_open_model(app, USE_HEADERS));
+snug_status command_inspect(Cli *cli) {
+    TRY(cli_open_model(cli, USE_HEADERS));
     interrupt_enforce(); /* the output may wait for a reader that has stalled */
-    const snug_model_info *info = snug_model_describe(app->model);
-    type_total types[MAX_TYPES];
-    size_t type_count = total_by_type(app->model, types);
-    if (app->json) {
-        report_model(app->json, info, types, type_count);
-        if (app->options.tensors)
-            report_tensors(app->json, app->model);
+    const snug_model_info *info = snug_model_describe(cli->model);
+    TypeTotal types[MAX_TYPES];
+    size_t type_count = total_by_type(cli->model, types);
+    if (cli->report) {
+        report_model(cli->report, info, types, type_count);
+        if (cli->options.tensors)
+            report_tensors(cli->report, cli->model);
     } else {
         print_model(info, types, type_count);
-        if (app->options.tensors)
-            print_tensors(app->model);
+        if (cli->options.tensors)
+            print_tensors(cli->model);
     }
     return SNUG_OK;
 }

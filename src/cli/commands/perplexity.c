@@ -9,99 +9,99 @@
 
 enum { DEFAULT_CHUNK_TOKENS = 512 };
 
-typedef struct scoring {
+typedef struct Scoring {
     size_t chunk_tokens, chunks;
     int32_t start_token; /* replaces the first of each chunk; -1 if the model adds none */
-    tally losses;
-} scoring;
+    Tally losses;
+} Scoring;
 
-static snug_status find_start_token(cli *app, int32_t *start_token) {
-    const snug_model_info *model = snug_model_describe(app->model);
+static snug_status find_start_token(Cli *cli, int32_t *start_token) {
+    const snug_model_info *model = snug_model_describe(cli->model);
     *start_token = -1;
-    if (!model->tokenizer || app->options.no_bos)
+    if (!model->tokenizer || cli->options.no_bos)
         return SNUG_OK;
     int32_t *added;
     size_t count;
-    TRY(snug_tokenize(app->model, "", 0, 0, &added, &count, &app->error));
+    TRY(snug_tokenize(cli->model, "", 0, 0, &added, &count, &cli->error));
     if (count > 0 && added[0] == model->bos_token)
         *start_token = added[0];
     snug_free(added);
     return SNUG_OK;
 }
 
-static snug_status plan_scoring(cli *app, scoring *work) {
-    const cli_options *flags = &app->options;
-    uint32_t trained = snug_model_describe(app->model)->trained_context;
-    work->chunk_tokens = (size_t)flags->context;
-    if (work->chunk_tokens == 0)
-        work->chunk_tokens =
+static snug_status plan_scoring(Cli *cli, Scoring *scoring) {
+    const CliOptions *flags = &cli->options;
+    uint32_t trained = snug_model_describe(cli->model)->trained_context;
+    scoring->chunk_tokens = (size_t)flags->context;
+    if (scoring->chunk_tokens == 0)
+        scoring->chunk_tokens =
             trained >= 4 && trained < DEFAULT_CHUNK_TOKENS ? trained : DEFAULT_CHUNK_TOKENS;
-    work->chunks = app->token_count / work->chunk_tokens;
-    if (work->chunks == 0)
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+    scoring->chunks = cli->token_count / scoring->chunk_tokens;
+    if (scoring->chunks == 0)
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "the text has %zu tokens and one chunk takes %zu; give a longer text or a "
                         "smaller -c",
-                        app->token_count, work->chunk_tokens);
-    if (flags->chunks > 0 && (size_t)flags->chunks < work->chunks)
-        work->chunks = (size_t)flags->chunks;
-    TRY(find_start_token(app, &work->start_token));
+                        cli->token_count, scoring->chunk_tokens);
+    if (flags->chunks > 0 && (size_t)flags->chunks < scoring->chunks)
+        scoring->chunks = (size_t)flags->chunks;
+    TRY(find_start_token(cli, &scoring->start_token));
 
-    snug_plan_options options = cli_plan_options(app);
-    options.context = (uint32_t)work->chunk_tokens;
+    snug_plan_options options = cli_plan_options(cli);
+    options.context = (uint32_t)scoring->chunk_tokens;
     options.all_logits = true;
-    options.host_bytes = app->token_count * sizeof *app->tokens;
-    return snug_plan_create(app->model, &options, &app->plan, &app->error);
+    options.host_bytes = cli->token_count * sizeof *cli->tokens;
+    return snug_plan_create(cli->model, &options, &cli->plan, &cli->error);
 }
 
-static snug_status score_chunks(cli *app, scoring *work, double *log_probabilities) {
-    size_t first = work->chunk_tokens / 2 + 1;
-    for (size_t chunk = 0; chunk < work->chunks; chunk++) {
+static snug_status score_chunks(Cli *cli, Scoring *scoring, double *log_probabilities) {
+    size_t first = scoring->chunk_tokens / 2 + 1;
+    for (size_t chunk = 0; chunk < scoring->chunks; chunk++) {
         char step[64] = "scoring";
         if (chunk > 0)
-            snprintf(step, sizeof step, "perplexity so far %.4f", exp(work->losses.mean));
-        if (!progress_update(&app->bar, step, chunk, work->chunks))
-            return CLI_FAIL(&app->error, SNUG_FAILED, "interrupted");
-        int32_t *tokens = app->tokens + chunk * work->chunk_tokens;
-        if (work->start_token >= 0)
-            tokens[0] = work->start_token;
-        TRY(snug_score_with_progress(app->session, tokens, work->chunk_tokens, first,
-                                     &progress_unshown, log_probabilities, &app->error));
-        for (size_t i = 0; i < work->chunk_tokens - first; i++)
-            tally_add(&work->losses, -log_probabilities[i]);
+            snprintf(step, sizeof step, "perplexity so far %.4f", exp(scoring->losses.mean));
+        if (!progress_update(&cli->bar, step, chunk, scoring->chunks))
+            return CLI_FAIL(&cli->error, SNUG_FAILED, "interrupted");
+        int32_t *tokens = cli->tokens + chunk * scoring->chunk_tokens;
+        if (scoring->start_token >= 0)
+            tokens[0] = scoring->start_token;
+        TRY(snug_score_with_progress(cli->session, tokens, scoring->chunk_tokens, first,
+                                     &progress_unshown, log_probabilities, &cli->error));
+        for (size_t i = 0; i < scoring->chunk_tokens - first; i++)
+            tally_add(&scoring->losses, -log_probabilities[i]);
     }
     return SNUG_OK;
 }
 
-static void show_result(cli *app, const scoring *work) {
-    double perplexity = exp(work->losses.mean);
+static void show_result(Cli *cli, const Scoring *scoring) {
+    double perplexity = exp(scoring->losses.mean);
     double standard_error =
-        perplexity * tally_deviation(&work->losses) / sqrt((double)work->losses.count);
-    progress_clear(&app->bar);
-    if (!app->json) {
+        perplexity * tally_deviation(&scoring->losses) / sqrt((double)scoring->losses.count);
+    progress_clear(&cli->bar);
+    if (!cli->report) {
         printf("perplexity %.4f +/- %.4f (%" PRIu64 " tokens scored, %zu x %zu read)\n", perplexity,
-               standard_error, work->losses.count, work->chunks, work->chunk_tokens);
+               standard_error, scoring->losses.count, scoring->chunks, scoring->chunk_tokens);
         return;
     }
-    report_real(app->json, "perplexity", perplexity);
-    report_real(app->json, "standard_error", standard_error);
-    report_count(app->json, "chunks", work->chunks);
-    report_count(app->json, "scored_tokens", work->losses.count);
-    cli_report_session(app);
+    report_real(cli->report, "perplexity", perplexity);
+    report_real(cli->report, "standard_error", standard_error);
+    report_count(cli->report, "chunks", scoring->chunks);
+    report_count(cli->report, "scored_tokens", scoring->losses.count);
+    cli_report_session(cli);
 }
 
-snug_status command_perplexity(cli *app) {
-    scoring work = {0};
-    if (app->options.chunks == 0)
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE, "--chunks takes 1 or more, or -1 for all");
-    TRY(prompt_load(app, USE_WEIGHTS, SNUG_TOKENIZE_NO_SPECIAL));
-    TRY(plan_scoring(app, &work));
-    TRY(cli_start_session(app));
-    double *log_probabilities = malloc(work.chunk_tokens * sizeof *log_probabilities);
+snug_status command_perplexity(Cli *cli) {
+    Scoring scoring = {0};
+    if (cli->options.chunks == 0)
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--chunks takes 1 or more, or -1 for all");
+    TRY(prompt_load(cli, USE_WEIGHTS, SNUG_TOKENIZE_NO_SPECIAL));
+    TRY(plan_scoring(cli, &scoring));
+    TRY(cli_start_session(cli));
+    double *log_probabilities = malloc(scoring.chunk_tokens * sizeof *log_probabilities);
     if (!log_probabilities)
-        return CLI_FAIL_MEMORY(&app->error);
-    snug_status status = score_chunks(app, &work, log_probabilities);
+        return CLI_FAIL_MEMORY(&cli->error);
+    snug_status status = score_chunks(cli, &scoring, log_probabilities);
     free(log_probabilities);
     if (status == SNUG_OK)
-        show_result(app, &work);
+        show_result(cli, &scoring);
     return status;
 }

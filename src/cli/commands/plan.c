@@ -8,24 +8,24 @@
 
 enum { PART_COUNT = 7, WIDEST_BAR = 72, NARROWEST_BAR = 2 * PART_COUNT };
 
-typedef struct part {
+typedef struct Part {
     const char *name;
     char glyph;
     const char *colour; /* the glyph hides in its background, and shows when the bar is copied */
     uint64_t bytes;
     char detail[128];
-} part;
+} Part;
 
-static void list_parts(const snug_plan_info *plan, part parts[PART_COUNT]) {
+static void list_parts(const snug_plan_info *plan, Part parts[PART_COUNT]) {
     uint64_t spare = plan->fits ? plan->budget_bytes - plan->peak_bytes : 0;
-    parts[0] = (part){"weights", '#', "34;44", plan->weight_bytes, ""};
-    parts[1] = (part){"stream buffer", '>', "36;46", plan->stream_buffer_bytes, ""};
-    parts[2] = (part){"cache", '=', "32;42", plan->cache_bytes, ""};
-    parts[3] = (part){"scratch", '+', "33;43", plan->scratch_bytes, ""};
-    parts[4] = (part){"overhead", '*', "35;45", plan->overhead_bytes - plan->device_host_bytes, ""};
-    parts[5] = (part){"devices", '%', "31;41", plan->device_host_bytes,
+    parts[0] = (Part){"weights", '#', "34;44", plan->weight_bytes, ""};
+    parts[1] = (Part){"stream buffer", '>', "36;46", plan->stream_buffer_bytes, ""};
+    parts[2] = (Part){"cache", '=', "32;42", plan->cache_bytes, ""};
+    parts[3] = (Part){"scratch", '+', "33;43", plan->scratch_bytes, ""};
+    parts[4] = (Part){"overhead", '*', "35;45", plan->overhead_bytes - plan->device_host_bytes, ""};
+    parts[5] = (Part){"devices", '%', "31;41", plan->device_host_bytes,
                       "drivers, and devices that work in host memory"};
-    parts[6] = (part){"free", '.', "2", spare, ""};
+    parts[6] = (Part){"free", '.', "2", spare, ""};
     char sharing[64] = "";
     if (plan->sequences > 1 && plan->cache_tokens < (uint64_t)plan->sequences * plan->context)
         snprintf(sharing, sizeof sharing, "%u tokens shared by %u, each up to ", plan->cache_tokens,
@@ -38,7 +38,7 @@ static void list_parts(const snug_plan_info *plan, part parts[PART_COUNT]) {
              plan->batch, plan->threads, plan->threads == 1 ? "" : "s", plan->kernels);
 }
 
-static void print_cells(const part *of, int cells) {
+static void print_cells(const Part *of, int cells) {
     bool coloured = terminal_has_colour(stdout);
     if (coloured)
         printf("\033[%sm", of->colour);
@@ -49,7 +49,7 @@ static void print_cells(const part *of, int cells) {
 }
 
 /* Every part that is not empty gets a cell, and the largest absorbs the rounding. */
-static void print_bar(const part parts[PART_COUNT]) {
+static void print_bar(const Part parts[PART_COUNT]) {
     int width = terminal_columns(stdout) - 3;
     width = width > WIDEST_BAR ? WIDEST_BAR : width < NARROWEST_BAR ? NARROWEST_BAR : width;
     double total = 0;
@@ -69,9 +69,9 @@ static void print_bar(const part parts[PART_COUNT]) {
     puts("]");
 }
 
-static void print_parts(const part parts[PART_COUNT]) {
+static void print_parts(const Part parts[PART_COUNT]) {
     print_bar(parts);
-    for (const part *row = parts; row < parts + PART_COUNT; row++) {
+    for (const Part *row = parts; row < parts + PART_COUNT; row++) {
         if (row->bytes == 0)
             continue;
         putchar(' ');
@@ -95,7 +95,7 @@ static void print_device(const snug_device_plan *device) {
                  device->layers == 1 ? "" : "s",
                  device->has_output ? " and the output matrix" : "");
     bool fits = device->planned_bytes <= device->budget_bytes;
-    part parts[PART_COUNT] = {
+    Part parts[PART_COUNT] = {
         {"weights", '#', "34;44", device->weight_bytes - device->neuron_bytes, ""},
         {"hot neurons", '%', "31;41", device->neuron_bytes, ""},
         {"cache", '=', "32;42", device->cache_bytes, ""},
@@ -108,13 +108,13 @@ static void print_device(const snug_device_plan *device) {
     print_parts(parts);
 }
 
-static void print_memory(const snug_plan *planned) {
-    part parts[PART_COUNT];
-    list_parts(snug_plan_describe(planned), parts);
+static void print_memory(const snug_plan *plan) {
+    Part parts[PART_COUNT];
+    list_parts(snug_plan_describe(plan), parts);
     putchar('\n');
     print_parts(parts);
-    for (uint32_t i = 0; snug_plan_device(planned, i); i++)
-        print_device(snug_plan_device(planned, i));
+    for (uint32_t i = 0; snug_plan_device(plan, i); i++)
+        print_device(snug_plan_device(plan, i));
 }
 
 /* Rounded up, so that it works when typed after --mem. */
@@ -186,35 +186,35 @@ static void print_plan(const snug_model_info *model, const snug_plan *planned,
                      speed ? " The speed is this one's." : "");
 }
 
-static void report_speed(report *json, const snug_speed *speed) {
-    report_real(json, "expected_tokens_per_second", speed->tokens_per_second);
-    report_real(json, "memory_bytes_per_second", speed->memory_bytes_per_second);
-    report_real(json, "disk_bytes_per_second", speed->disk_bytes_per_second);
-    report_bool(json, "disk_assumed", speed->disk_assumed);
+static void report_speed(Report *report, const snug_speed *speed) {
+    report_real(report, "expected_tokens_per_second", speed->tokens_per_second);
+    report_real(report, "memory_bytes_per_second", speed->memory_bytes_per_second);
+    report_real(report, "disk_bytes_per_second", speed->disk_bytes_per_second);
+    report_bool(report, "disk_assumed", speed->disk_assumed);
 }
 
-static snug_status make_plan(cli *app) {
-    const char *command = app->options.planned_command ? app->options.planned_command : "run";
-    return strcasecmp(command, "chat") == 0    ? chat_plan(app, USE_HEADERS)
-           : strcasecmp(command, "serve") == 0 ? serve_plan(app, USE_HEADERS)
-                                               : cli_plan_generation(app, USE_HEADERS);
+static snug_status make_plan(Cli *cli) {
+    const char *command = cli->options.planned_command ? cli->options.planned_command : "run";
+    return strcasecmp(command, "chat") == 0    ? chat_plan(cli, USE_HEADERS)
+           : strcasecmp(command, "serve") == 0 ? serve_plan(cli, USE_HEADERS)
+                                               : cli_plan_generation(cli, USE_HEADERS);
 }
 
-snug_status command_plan(cli *app) {
-    TRY(make_plan(app));
-    const snug_plan_info *plan = snug_plan_describe(app->plan);
+snug_status command_plan(Cli *cli) {
+    TRY(make_plan(cli));
+    const snug_plan_info *plan = snug_plan_describe(cli->plan);
     snug_speed speed = SNUG_SPEED_INIT;
     snug_error cause;
     bool can_time = plan->fits && plan->device_host_bytes == 0 && plan->rank_count == 0;
-    bool timed = can_time && snug_plan_estimate(app->plan, &speed, &cause) == SNUG_OK;
+    bool timed = can_time && snug_plan_estimate(cli->plan, &speed, &cause) == SNUG_OK;
     if (can_time && !timed)
-        cli_note(app, "cannot estimate the speed: %s", cause.message);
-    if (app->json) {
-        cli_report_plan(app);
+        cli_note(cli, "cannot estimate the speed: %s", cause.message);
+    if (cli->report) {
+        cli_report_plan(cli);
         if (timed)
-            report_speed(app->json, &speed);
+            report_speed(cli->report, &speed);
     } else {
-        print_plan(snug_model_describe(app->model), app->plan, timed ? &speed : NULL);
+        print_plan(snug_model_describe(cli->model), cli->plan, timed ? &speed : NULL);
     }
-    return cli_require_fit(app);
+    return cli_require_fit(cli);
 }

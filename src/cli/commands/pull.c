@@ -4,13 +4,13 @@
 #include "cli/cli.h"
 #include "cli/terminal/terminal.h"
 
-snug_status command_pull(cli *app) {
+snug_status command_pull(Cli *cli) {
     char path[PATH_MAX];
-    snug_progress progress = progress_hook(&app->bar);
-    TRY(snug_pull(app->options.model, &progress, path, sizeof path, &app->error));
-    progress_clear(&app->bar);
-    if (app->json) {
-        report_string(app->json, "path", path);
+    snug_progress progress = progress_hook(&cli->bar);
+    TRY(snug_pull(cli->options.model, &progress, path, sizeof path, &cli->error));
+    progress_clear(&cli->bar);
+    if (cli->report) {
+        report_string(cli->report, "path", path);
     } else {
         terminal_print(stdout, path);
         putchar('\n');

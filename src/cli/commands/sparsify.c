@@ -5,8 +5,8 @@
 #include <strings.h>
 
 #include "base/size.h"
-#include "cli/terminal/figure.h"
 #include "cli/prompt.h"
+#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 
 enum { AMPLE_FITTED_TOKENS = 8192 };
@@ -31,7 +31,7 @@ static void name_output(const char *model, char path[PATH_MAX]) {
 }
 
 /* The predictors should not depend on which system saved the text. */
-static void unify_line_ends(owned_text *text) {
+static void unify_line_ends(OwnedText *text) {
     size_t kept = 0;
     for (size_t i = 0; i < text->length; i++) {
         if (text->bytes[i] != '\r')
@@ -42,35 +42,35 @@ static void unify_line_ends(owned_text *text) {
     text->length = kept;
 }
 
-static snug_status load_text(cli *app) {
-    owned_text text = {0};
-    snug_status status = prompt_read(app, &text);
+static snug_status load_text(Cli *cli) {
+    OwnedText text = {0};
+    snug_status status = prompt_read(cli, &text);
     if (status == SNUG_OK)
-        status = cli_open_model(app, USE_WEIGHTS);
+        status = cli_open_model(cli, USE_WEIGHTS);
     if (status == SNUG_OK) {
         unify_line_ends(&text);
-        status = prompt_tokenize(app, &text, SNUG_TOKENIZE_NO_SPECIAL);
+        status = prompt_tokenize(cli, &text, SNUG_TOKENIZE_NO_SPECIAL);
     }
     free(text.bytes);
     return status;
 }
 
-typedef struct step_log {
-    cli *app;
+typedef struct StepLog {
+    Cli *cli;
     char last[64];
-} step_log;
+} StepLog;
 
 /* The work can take hours, so where no bar can be drawn each step gets a line. */
 static bool log_step(void *user, const char *step, uint64_t done, uint64_t total) {
-    step_log *steps = user;
+    StepLog *steps = user;
     if (strcmp(step, steps->last) != 0 && !terminal_is_interactive(stderr))
-        cli_note(steps->app, "%s", step);
+        cli_note(steps->cli, "%s", step);
     snprintf(steps->last, sizeof steps->last, "%s", step);
-    return progress_update(&steps->app->bar, step, done, total);
+    return progress_update(&steps->cli->bar, step, done, total);
 }
 
-static snug_sparsify_options read_options(const cli *app) {
-    const cli_options *flags = &app->options;
+static snug_sparsify_options read_options(const Cli *cli) {
+    const CliOptions *flags = &cli->options;
     snug_sparsify_options options = SNUG_SPARSIFY_OPTIONS_INIT;
     options.type = flags->output_type;
     options.memory_bytes = flags->memory_bytes;
@@ -87,24 +87,24 @@ static double change_from(double before, const snug_sparsification *made) {
     return made->perplexity / before - 1;
 }
 
-static void warn(cli *app, const snug_sparsification *made) {
+static void warn(Cli *cli, const snug_sparsification *made) {
     if (made->fitted_tokens < AMPLE_FITTED_TOKENS)
-        cli_note(app,
+        cli_note(cli,
                  "warning: only %u tokens were fitted, so the figures are rough and the predictors "
                  "may not suit other text; about 300 KB of text is best",
                  made->fitted_tokens);
-    if (made->recall < app->options.recall ||
-        change_from(made->dense_perplexity, made) > app->options.perplexity_change)
-        cli_note(app, "warning: the held-out text misses a target; give more text, or a higher "
+    if (made->recall < cli->options.recall ||
+        change_from(made->dense_perplexity, made) > cli->options.perplexity_change)
+        cli_note(cli, "warning: the held-out text misses a target; give more text, or a higher "
                       "--recall");
     if (made->kept + made->predictor_share >= 1)
-        cli_note(app, "warning: the predictors cost more than they save, so this file will be no "
+        cli_note(cli, "warning: the predictors cost more than they save, so this file will be no "
                       "faster; give more text, or try another --predictor-rank");
     if (!made->wrote_statistics)
-        cli_note(app, "warning: the output's folder has an 'activation' already, which was kept; "
+        cli_note(cli, "warning: the output's folder has an 'activation' already, which was kept; "
                       "if that is another model's, give this one a folder of its own");
     if (made->caveat)
-        cli_note(app, "warning: %s", made->caveat);
+        cli_note(cli, "warning: %s", made->caveat);
 }
 
 static void print_result(const snug_sparsification *made) {
@@ -123,51 +123,51 @@ static void print_result(const snug_sparsification *made) {
                  100 * change_from(made->source_perplexity, made), made->source_perplexity);
 }
 
-static void report_result(report *json, const char *path, const snug_sparsification *made) {
-    report_string(json, "path", path);
-    report_string(json, "type", made->type);
-    report_count(json, "file_bytes", made->file_bytes);
-    report_bool(json, "wrote_statistics", made->wrote_statistics);
-    report_count(json, "fitted_tokens", made->fitted_tokens);
-    report_count(json, "held_out_tokens", made->held_out_tokens);
-    report_real(json, "sparsity", made->sparsity);
-    report_real(json, "recall", made->recall);
-    report_real(json, "lowest_recall", made->lowest_recall);
-    report_real(json, "skipped", 1 - made->kept);
-    report_real(json, "threshold", made->threshold);
-    report_count(json, "rank", made->rank);
-    report_real(json, "predictor_share", made->predictor_share);
-    report_real(json, "perplexity", made->perplexity);
-    report_real(json, "dense_perplexity", made->dense_perplexity);
-    report_real(json, "source_perplexity", made->source_perplexity);
-    report_real(json, "perplexity_change", change_from(made->dense_perplexity, made));
-    report_string(json, "caveat", made->caveat);
-    report_count(json, "minimum_bytes", made->minimum_bytes);
-    report_count(json, "measured_peak_bytes", snug_peak_resident_bytes());
+static void report_result(Report *report, const char *path, const snug_sparsification *made) {
+    report_string(report, "path", path);
+    report_string(report, "type", made->type);
+    report_count(report, "file_bytes", made->file_bytes);
+    report_bool(report, "wrote_statistics", made->wrote_statistics);
+    report_count(report, "fitted_tokens", made->fitted_tokens);
+    report_count(report, "held_out_tokens", made->held_out_tokens);
+    report_real(report, "sparsity", made->sparsity);
+    report_real(report, "recall", made->recall);
+    report_real(report, "lowest_recall", made->lowest_recall);
+    report_real(report, "skipped", 1 - made->kept);
+    report_real(report, "threshold", made->threshold);
+    report_count(report, "rank", made->rank);
+    report_real(report, "predictor_share", made->predictor_share);
+    report_real(report, "perplexity", made->perplexity);
+    report_real(report, "dense_perplexity", made->dense_perplexity);
+    report_real(report, "source_perplexity", made->source_perplexity);
+    report_real(report, "perplexity_change", change_from(made->dense_perplexity, made));
+    report_string(report, "caveat", made->caveat);
+    report_count(report, "minimum_bytes", made->minimum_bytes);
+    report_count(report, "measured_peak_bytes", snug_peak_resident_bytes());
 }
 
-snug_status command_sparsify(cli *app) {
-    const char *path = app->options.output_path;
+snug_status command_sparsify(Cli *cli) {
+    const char *path = cli->options.output_path;
     char usual_path[PATH_MAX];
     if (!path) {
-        name_output(app->options.model, usual_path);
+        name_output(cli->options.model, usual_path);
         path = usual_path;
     }
     if (!*path || strcmp(path, "-") == 0)
-        return CLI_FAIL(&app->error, SNUG_BAD_USAGE,
+        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "sparsify does not write to standard output; name a file");
-    TRY(load_text(app));
-    snug_sparsify_options options = read_options(app);
-    step_log steps = {.app = app};
+    TRY(load_text(cli));
+    snug_sparsify_options options = read_options(cli);
+    StepLog steps = {.cli = cli};
     options.progress = (snug_progress){log_step, &steps};
     snug_sparsification made = SNUG_SPARSIFICATION_INIT;
-    TRY(snug_sparsify(app->model, app->tokens, app->token_count, path, &options, &made,
-                      &app->error));
-    warn(app, &made);
-    cli_note(app, "wrote %.800s: %s, %s, peak memory %s", path, made.type,
+    TRY(snug_sparsify(cli->model, cli->tokens, cli->token_count, path, &options, &made,
+                      &cli->error));
+    warn(cli, &made);
+    cli_note(cli, "wrote %.800s: %s, %s, peak memory %s", path, made.type,
              figure_bytes(made.file_bytes).text, figure_bytes(snug_peak_resident_bytes()).text);
-    if (app->json)
-        report_result(app->json, path, &made);
+    if (cli->report)
+        report_result(cli->report, path, &made);
     else
         print_result(&made);
     return SNUG_OK;

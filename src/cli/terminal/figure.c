@@ -3,8 +3,8 @@
 #include <stdio.h>
 
 /* Three significant digits, in the largest unit that leaves a figure of at least one. */
-static figure scaled(uint64_t amount, double step, const char *const *units) {
-    figure result;
+static Figure scaled(uint64_t amount, double step, const char *const *units) {
+    Figure result;
     double value = (double)amount;
     const char *const *unit = units;
     for (; value >= step && unit[1]; unit++)
@@ -14,18 +14,18 @@ static figure scaled(uint64_t amount, double step, const char *const *units) {
     return result;
 }
 
-figure figure_bytes(uint64_t bytes) {
+Figure figure_bytes(uint64_t bytes) {
     static const char *const units[] = {" B", " KiB", " MiB", " GiB", " TiB", NULL};
     return scaled(bytes, 1024, units);
 }
 
-figure figure_count(uint64_t count) {
+Figure figure_count(uint64_t count) {
     static const char *const units[] = {"", "K", "M", "B", "T", NULL};
     return scaled(count, 1000, units);
 }
 
-figure figure_speed(double tokens_per_second) {
-    figure result;
+Figure figure_speed(double tokens_per_second) {
+    Figure result;
     if (tokens_per_second > 0 && tokens_per_second < 1)
         snprintf(result.text, sizeof result.text, "%.1f s a token", 1 / tokens_per_second);
     else

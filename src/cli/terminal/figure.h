@@ -5,13 +5,13 @@
 #include <stdint.h>
 
 /* Returned by value, so that `figure_bytes(n).text` can be an argument of printf. */
-typedef struct figure {
+typedef struct Figure {
     char text[40];
-} figure;
+} Figure;
 
-figure figure_bytes(uint64_t bytes);
-figure figure_count(uint64_t count);
+Figure figure_bytes(uint64_t bytes);
+Figure figure_count(uint64_t count);
 /* Seconds a token where that reads better than tokens a second. */
-figure figure_speed(double tokens_per_second);
+Figure figure_speed(double tokens_per_second);
 
 #endif

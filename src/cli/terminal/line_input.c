@@ -10,8 +10,8 @@
 #include "base/size.h"
 #include "base/utf8.h"
 #include "cli/terminal/interrupt.h"
-#include "os/library.h"
 #include "cli/terminal/terminal.h"
+#include "os/library.h"
 
 #define FENCE "\"\"\""
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
@@ -19,7 +19,7 @@
 enum { HISTORY_LINES = 100, LONGEST_REMEMBERED_LINE = 2048 };
 
 /* Loaded only here, so that no other command holds it. */
-typedef struct libedit {
+typedef struct Libedit {
     __typeof__(el_init) *el_init;
     __typeof__(el_end) *el_end;
     __typeof__(el_set) *el_set;
@@ -29,21 +29,21 @@ typedef struct libedit {
     __typeof__(history_init) *history_init;
     __typeof__(history_end) *history_end;
     __typeof__(history) *history;
-} libedit;
+} Libedit;
 
-struct line_input {
-    libedit library;
+struct LineInput {
+    Libedit library;
     EditLine *editor; /* NULL where lines are only read */
     History *lines;
     uint64_t edited_lines;
-    text_stream source;
+    TextStream source;
     size_t length, limit; /* the length counts on past the limit */
     char text[];
 };
 
 /* libedit's callbacks have no argument that could carry these. */
 static bool is_pasting, is_continuing;
-static text_stream *keys;
+static TextStream *keys;
 
 /* libedit's own reader drops bytes that are not UTF-8, and misses a signal between two reads. */
 static int read_key(EditLine *editor, wchar_t *key) {
@@ -70,19 +70,19 @@ static unsigned char end_paste(EditLine *editor, int key) {
     return CC_NORM;
 }
 
-static bool load_libedit(libedit *library) {
+static bool load_libedit(Libedit *library) {
 #define FUNCTION(name)                                                                             \
-    { #name, offsetof(libedit, name) }
+    { #name, offsetof(Libedit, name) }
     static const char *const names[] = {"libedit.so.2", "libedit.so.0", NULL};
-    static const os_symbol functions[] = {
+    static const OsSymbol functions[] = {
         FUNCTION(el_init),      FUNCTION(el_end),      FUNCTION(el_set),
         FUNCTION(el_gets),      FUNCTION(el_resize),   FUNCTION(el_source),
         FUNCTION(history_init), FUNCTION(history_end), FUNCTION(history)};
     return !os_library_load(names, functions, COUNT_OF(functions), library);
 }
 
-static void start_editor(line_input *input) {
-    const libedit *library = &input->library;
+static void start_editor(LineInput *input) {
+    const Libedit *library = &input->library;
     /* In any other encoding, libedit would drop what is not ASCII. */
     if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
         setlocale(LC_CTYPE, "C.UTF-8");
@@ -111,8 +111,8 @@ static void start_editor(line_input *input) {
     input->editor = editor;
 }
 
-line_input *line_input_open(size_t limit) {
-    line_input *input = calloc(1, sizeof *input + limit + 1);
+LineInput *line_input_open(size_t limit) {
+    LineInput *input = calloc(1, sizeof *input + limit + 1);
     if (!input)
         return NULL;
     input->limit = limit;
@@ -122,7 +122,7 @@ line_input *line_input_open(size_t limit) {
     return input;
 }
 
-void line_input_close(line_input *input) {
+void line_input_close(LineInput *input) {
     if (input && input->editor)
         input->library.el_end(input->editor);
     if (input && input->lines)
@@ -130,14 +130,14 @@ void line_input_close(line_input *input) {
     free(input);
 }
 
-static void append(line_input *input, char byte) {
+static void append(LineInput *input, char byte) {
     if (input->length < input->limit)
         input->text[input->length] = byte;
     input->length++;
 }
 
-static bool read_edited_line(line_input *input) {
-    const libedit *library = &input->library;
+static bool read_edited_line(LineInput *input) {
+    const Libedit *library = &input->library;
     snug_error *fault = &input->source.fault;
     bool was_faultless = fault->status == SNUG_OK;
     int count;
@@ -151,7 +151,7 @@ static bool read_edited_line(line_input *input) {
         fault->status = SNUG_OK;
     if (!line || count <= 0)
         return false;
-    input->source.position = (text_position){++input->edited_lines, 0};
+    input->source.position = (TextPosition){++input->edited_lines, 0};
     size_t start = input->length;
     for (; *line && *line != '\n'; line++)
         append(input, *line);
@@ -165,7 +165,7 @@ static bool read_edited_line(line_input *input) {
     return true;
 }
 
-static bool read_plain_line(line_input *input) {
+static bool read_plain_line(LineInput *input) {
     if (terminal_is_attached(stdin)) {
         fputs(prompt_text(NULL), stderr);
         fflush(stderr);
@@ -182,7 +182,7 @@ static bool read_plain_line(line_input *input) {
 }
 
 /* Removes `ending` if the text from `start` has it. */
-static bool drop_ending(line_input *input, size_t start, const char *ending) {
+static bool drop_ending(LineInput *input, size_t start, const char *ending) {
     size_t length = strlen(ending);
     bool has_it = input->length <= input->limit && input->length >= start + length &&
                   memcmp(input->text + input->length - length, ending, length) == 0;
@@ -190,7 +190,7 @@ static bool drop_ending(line_input *input, size_t start, const char *ending) {
     return has_it;
 }
 
-static bool drop_opening(line_input *input, const char *opening) {
+static bool drop_opening(LineInput *input, const char *opening) {
     size_t length = strlen(opening);
     if (input->length > input->limit || input->length < length ||
         memcmp(input->text, opening, length) != 0)
@@ -201,7 +201,7 @@ static bool drop_opening(line_input *input, const char *opening) {
 }
 
 /* Takes the marks off the line from `start`, and returns whether the message goes on. */
-static bool goes_on(line_input *input, size_t start, bool *is_fenced) {
+static bool goes_on(LineInput *input, size_t start, bool *is_fenced) {
     drop_ending(input, start, "\r");
     if (!is_continuing) {
         drop_opening(input, BYTE_ORDER_MARK);
@@ -212,7 +212,7 @@ static bool goes_on(line_input *input, size_t start, bool *is_fenced) {
     return *is_fenced ? !drop_ending(input, start, FENCE) : drop_ending(input, start, "\\");
 }
 
-input_result line_input_read(line_input *input, owned_text *message, snug_error *error) {
+InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *error) {
     bool is_fenced = false, is_too_long = false, has_line;
     input->length = 0;
     input->source.fault.status = SNUG_OK;
@@ -232,7 +232,7 @@ input_result line_input_read(line_input *input, owned_text *message, snug_error 
     }
     is_pasting = false;
     input->text[input->length] = '\0';
-    *message = (owned_text){input->text, input->length};
+    *message = (OwnedText){input->text, input->length};
     bool is_unreadable = input->source.fault.status != SNUG_OK;
     if (is_unreadable)
         *error = input->source.fault;

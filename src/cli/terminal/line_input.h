@@ -7,24 +7,24 @@
 /* For libedit, its history and the terminal's description. */
 #define LINE_INPUT_BYTES (3 << 19)
 
-typedef struct line_input line_input;
+typedef struct LineInput LineInput;
 
-typedef enum input_result {
+typedef enum InputResult {
     INPUT_MESSAGE,
     INPUT_TOO_LONG,
     INPUT_UNREADABLE,
     INPUT_INTERRUPTED,
     INPUT_END
-} input_result;
+} InputResult;
 
 /* A message may have `limit` bytes. NULL if memory runs out. */
-line_input *line_input_open(size_t limit);
+LineInput *line_input_open(size_t limit);
 /* Accepts NULL. */
-void line_input_close(line_input *input);
+void line_input_close(LineInput *input);
 
 /* A message goes on after a line that ends in a backslash, between two lines of """, and inside a
  * paste. It ends in a NUL, and belongs to `input` until the next call. INPUT_UNREADABLE sets
  * `error`. */
-input_result line_input_read(line_input *input, owned_text *message, snug_error *error);
+InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *error);
 
 #endif

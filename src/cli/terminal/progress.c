@@ -1,8 +1,8 @@
 #include "cli/terminal/progress.h"
 
 #include "cli/terminal/interrupt.h"
-#include "os/thread.h"
 #include "cli/terminal/terminal.h"
+#include "os/thread.h"
 
 #define REDRAW_SECONDS 0.1
 
@@ -22,7 +22,7 @@ static void draw(const char *step, uint64_t done, uint64_t total) {
     fflush(stderr);
 }
 
-bool progress_update(progress_bar *bar, const char *step, uint64_t done, uint64_t total) {
+bool progress_update(ProgressBar *bar, const char *step, uint64_t done, uint64_t total) {
     double now = os_seconds();
     if (now >= bar->next_draw) {
         if (bar->next_draw > 0 && terminal_is_interactive(stderr)) {
@@ -38,7 +38,7 @@ static bool on_progress(void *user, const char *step, uint64_t done, uint64_t to
     return progress_update(user, step, done, total);
 }
 
-snug_progress progress_hook(progress_bar *bar) {
+snug_progress progress_hook(ProgressBar *bar) {
     return (snug_progress){on_progress, bar};
 }
 
@@ -49,10 +49,10 @@ static bool is_uninterrupted(void *user, const char *step, uint64_t done, uint64
 
 const snug_progress progress_unshown = {is_uninterrupted, NULL};
 
-void progress_clear(progress_bar *bar) {
+void progress_clear(ProgressBar *bar) {
     if (bar->visible) {
         fputs("\r\033[K", stderr);
         fflush(stderr);
     }
-    *bar = (progress_bar){0};
+    *bar = (ProgressBar){0};
 }

@@ -4,16 +4,16 @@
 
 #include "snug.h"
 
-typedef struct progress_bar {
+typedef struct ProgressBar {
     double next_draw; /* 0 before a step's first report */
     bool visible;
-} progress_bar;
+} ProgressBar;
 
 /* Returns false once the user has interrupted. */
-bool progress_update(progress_bar *bar, const char *step, uint64_t done, uint64_t total);
-snug_progress progress_hook(progress_bar *bar);
+bool progress_update(ProgressBar *bar, const char *step, uint64_t done, uint64_t total);
+snug_progress progress_hook(ProgressBar *bar);
 /* Draws nothing, and only lets Ctrl-C stop the step. */
 extern const snug_progress progress_unshown;
-void progress_clear(progress_bar *bar);
+void progress_clear(ProgressBar *bar);
 
 #endif

@@ -32,7 +32,7 @@ static void print_escaped(FILE *stream, const char *text, size_t length, bool pr
     const unsigned char *bytes = (const unsigned char *)text;
     for (size_t i = 0, valid_end = 0; i < length; i++) {
         if (i >= valid_end)
-            valid_end = i + utf8_valid_length((text_view){text + i, length - i});
+            valid_end = i + utf8_valid_length((TextView){text + i, length - i});
         bool layout = prose && (bytes[i] == '\n' || bytes[i] == '\t');
         if (prose && bytes[i] == '\r')
             continue;

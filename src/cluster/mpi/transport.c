@@ -29,19 +29,19 @@ static void abort_all(int status) {
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker, bugprone-sizeof-expression): tickets carry
  * requests from call to call, and a request may be a pointer. */
-static bool keep(ticket *message, int code, MPI_Request request) {
+static bool keep(Ticket *message, int code, MPI_Request request) {
     memcpy(&message->request, &request, sizeof request);
     message->open = code == MPI_SUCCESS && request != MPI_REQUEST_NULL;
     return code == MPI_SUCCESS;
 }
 
-static MPI_Request request_of(const ticket *message) {
+static MPI_Request request_of(const Ticket *message) {
     MPI_Request request;
     memcpy(&request, &message->request, sizeof request);
     return request;
 }
 
-static bool send_message(ticket *message, const void *data, uint32_t bytes, uint32_t rank,
+static bool send_message(Ticket *message, const void *data, uint32_t bytes, uint32_t rank,
                          int tag) {
     MPI_Request request = MPI_REQUEST_NULL;
     const int code =
@@ -49,7 +49,7 @@ static bool send_message(ticket *message, const void *data, uint32_t bytes, uint
     return keep(message, code, request);
 }
 
-static bool receive_message(ticket *message, void *data, uint32_t capacity, uint32_t rank,
+static bool receive_message(Ticket *message, void *data, uint32_t capacity, uint32_t rank,
                             int tag) {
     MPI_Request request = MPI_REQUEST_NULL;
     const int code =
@@ -57,14 +57,14 @@ static bool receive_message(ticket *message, void *data, uint32_t capacity, uint
     return keep(message, code, request);
 }
 
-static bool advance(ticket *message) {
+static bool advance(Ticket *message) {
     MPI_Request request = request_of(message);
     int arrived;
     const int code = MPI_Test(&request, &arrived, MPI_STATUS_IGNORE);
     return keep(message, code, request);
 }
 
-static void drop(ticket *message) {
+static void drop(Ticket *message) {
     MPI_Request request = request_of(message);
     (void)MPI_Cancel(&request);
     (void)MPI_Request_free(&request);
@@ -72,6 +72,6 @@ static void drop(ticket *message) {
 }
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker, bugprone-sizeof-expression) */
 
-__attribute__((visibility("default"))) extern const transport TRANSPORT_SYMBOL;
-const transport TRANSPORT_SYMBOL = {start,           finish,  abort_all, send_message,
+__attribute__((visibility("default"))) extern const Transport TRANSPORT_SYMBOL;
+const Transport TRANSPORT_SYMBOL = {start,           finish,  abort_all, send_message,
                                     receive_message, advance, drop};

@@ -2,8 +2,8 @@
 #include "format/diagnosis.h"
 #include "format/file_name.h"
 #include "format/gguf/gguf_metadata.h"
-#include "format/layout.h"
 #include "format/gguf/ollama_dialect.h"
+#include "format/layout.h"
 #include "format/readers.h"
 
 #include <inttypes.h>
@@ -13,128 +13,130 @@
 /* From here on, weight_type's values are not GGUF's. */
 #define GGUF_TYPE_IDS 64
 
-static snug_status refuse_type(const cursor *input, const char *name, uint32_t id) {
+static snug_status refuse_type(const Cursor *cursor, const char *name, uint32_t id) {
     const char *type = type_foreign_name(id);
-    return FAIL(input->error, SNUG_BAD_MODEL,
+    return FAIL(cursor->error, SNUG_BAD_MODEL,
                 "%s: tensor %s has type %s (id %u), which is not supported; use another "
                 "quantisation of the model, such as Q4_K_M or Q8_0",
-                input->source->path, name, type ? type : "unknown", id);
+                cursor->file->path, name, type ? type : "unknown", id);
 }
 
 /* Leaves the offset relative to the start of the data. */
-static snug_status read_tensor(directory *list, cursor *input, uint64_t alignment) {
+static snug_status read_tensor(Directory *directory, Cursor *cursor, uint64_t alignment) {
     char name[MAX_TENSOR_NAME + 1];
-    const uint64_t length = cursor_integer(input, 8);
+    const uint64_t length = cursor_integer(cursor, 8);
     if (length > MAX_TENSOR_NAME) {
-        return cursor_reject(input, "a tensor's name claims %" PRIu64 " bytes", length);
+        return cursor_reject(cursor, "a tensor's name claims %" PRIu64 " bytes", length);
     }
-    cursor_read(input, name, length);
+    cursor_read(cursor, name, length);
     name[length] = '\0';
-    tensor entry = {.name = name, .rank = (uint32_t)cursor_integer(input, 4)};
-    if (entry.rank > GGUF_MAX_RANK) {
-        return cursor_reject(input, "tensor %s claims %u dimensions", name, entry.rank);
+    Tensor tensor = {.name = name, .rank = (uint32_t)cursor_integer(cursor, 4)};
+    if (tensor.rank > GGUF_MAX_RANK) {
+        return cursor_reject(cursor, "tensor %s claims %u dimensions", name, tensor.rank);
     }
-    for (uint32_t axis = entry.rank; axis-- > 0;) {
-        entry.shape[axis] = cursor_integer(input, 8);
+    for (uint32_t axis = tensor.rank; axis-- > 0;) {
+        tensor.shape[axis] = cursor_integer(cursor, 8);
     }
-    const uint32_t type = (uint32_t)cursor_integer(input, 4);
-    entry.offset = cursor_integer(input, 8);
-    TRY(input->status);
+    const uint32_t type = (uint32_t)cursor_integer(cursor, 4);
+    tensor.offset = cursor_integer(cursor, 8);
+    TRY(cursor->status);
     if (type >= GGUF_TYPE_IDS || !type_find(type)) {
-        return refuse_type(input, name, type);
+        return refuse_type(cursor, name, type);
     }
-    entry.type = (weight_type)type;
-    if (!tensor_make_dense(&entry)) {
-        return cursor_reject(input, "the rows of tensor %s, of shape %s, are not whole %s blocks",
-                             name, tensor_shape_format(&entry).text, type_find(type)->name);
+    tensor.type = (WeightType)type;
+    if (!tensor_make_dense(&tensor)) {
+        return cursor_reject(cursor, "the rows of tensor %s, of shape %s, are not whole %s blocks",
+                             name, tensor_shape_format(&tensor).text, type_find(type)->name);
     }
-    if (entry.offset % alignment != 0) {
-        return cursor_reject(input, "tensor %s is not aligned to %" PRIu64 " bytes", name,
+    if (tensor.offset % alignment != 0) {
+        return cursor_reject(cursor, "tensor %s is not aligned to %" PRIu64 " bytes", name,
                              alignment);
     }
-    return directory_add_tensor(list, &entry, length, input->error);
+    return directory_add_tensor(directory, &tensor, length, cursor->error);
 }
 
-static snug_status read_tensors(directory *list, cursor *input, const gguf_metadata *header) {
+static snug_status read_tensors(Directory *directory, Cursor *cursor, const GgufMetadata *header) {
     int64_t alignment = GGUF_DEFAULT_ALIGNMENT;
-    const value *declared = value_get(header->pairs, "general.alignment");
+    const Value *declared = value_get(header->pairs, "general.alignment");
     if (declared && (!value_as_integer(declared, &alignment) || alignment <= 0 ||
                      (alignment & (alignment - 1)) != 0)) {
-        return cursor_reject(input, "general.alignment is not a power of two");
+        return cursor_reject(cursor, "general.alignment is not a power of two");
     }
     if (header->tensor_count > MAX_TENSORS) {
-        return cursor_reject(input, "it claims %" PRIu64 " tensors, and the limit is %d",
+        return cursor_reject(cursor, "it claims %" PRIu64 " tensors, and the limit is %d",
                              header->tensor_count, MAX_TENSORS);
     }
-    checkpoint *target = list->target;
+    Checkpoint *target = directory->target;
     const uint32_t first = target->tensor_count;
     for (uint64_t i = 0; i < header->tensor_count; i++) {
-        TRY(read_tensor(list, input, (uint64_t)alignment));
+        TRY(read_tensor(directory, cursor, (uint64_t)alignment));
     }
-    const uint64_t data_start = size_round_up(input->position, (uint64_t)alignment);
+    const uint64_t data_start = size_round_up(cursor->position, (uint64_t)alignment);
     for (uint32_t i = first; i < target->tensor_count; i++) {
         target->tensors[i].offset = size_add(target->tensors[i].offset, data_start);
     }
-    return directory_check_ranges(list, first, input->error);
+    return directory_check_ranges(directory, first, cursor->error);
 }
 
-static int64_t integer_or(const value *pairs, const char *key, int64_t fallback) {
+static int64_t integer_or(const Value *pairs, const char *key, int64_t fallback) {
     int64_t found;
     return value_as_integer(value_get(pairs, key), &found) ? found : fallback;
 }
 
-typedef struct split_place {
+typedef struct SplitPlace {
     int64_t index, count;
-} split_place;
+} SplitPlace;
 
 /* Says where the file belongs in its set. Only if that is `index` are its tensors added and, for
  * the first part, its settings kept. */
-static snug_status read_part(directory *list, file *source, int64_t index, split_place *place,
+static snug_status read_part(Directory *directory, File *file, int64_t index, SplitPlace *place,
                              snug_error *error) {
-    arena scratch = {.book = list->book};
-    gguf_metadata header = {0};
-    cursor input;
-    snug_status status = cursor_open(list->book, source, 0, GGUF_MAX_HEADER_BYTES, &input, error);
+    Arena scratch = {.ledger = directory->ledger};
+    GgufMetadata header = {0};
+    Cursor cursor;
+    snug_status status =
+        cursor_open(directory->ledger, file, 0, GGUF_MAX_HEADER_BYTES, &cursor, error);
     if (status == SNUG_OK) {
-        status = gguf_metadata_read(index == 0 ? &list->target->memory : &scratch, &input, &header);
+        status =
+            gguf_metadata_read(index == 0 ? &directory->target->arena : &scratch, &cursor, &header);
     }
     place->count = integer_or(header.pairs, "split.count", 1);
     place->index = place->count > 1 ? integer_or(header.pairs, "split.no", 0) : 0;
     if (index == 0) {
-        list->target->settings = header.pairs;
-        list->target->has_predictors = strcmp(header.magic, POWERINFER_MAGIC) == 0;
+        directory->target->settings = header.pairs;
+        directory->target->has_predictors = strcmp(header.magic, POWERINFER_MAGIC) == 0;
     }
-    if (status == SNUG_OK && place->index == index && !list->settings_only) {
-        status = read_tensors(list, &input, &header);
+    if (status == SNUG_OK && place->index == index && !directory->settings_only) {
+        status = read_tensors(directory, &cursor, &header);
     }
-    cursor_close(&input);
+    cursor_close(&cursor);
     arena_release(&scratch);
     return status;
 }
 
-static snug_status add_part(directory *list, const part_name *set, uint32_t index,
+static snug_status add_part(Directory *directory, const PartName *set, uint32_t index,
                             snug_error *error) {
     char name[FILE_NAME_BYTES];
-    file *source;
-    split_place place;
+    File *file;
+    SplitPlace place;
     part_name_format(set, index + 1, name);
-    TRY(directory_add_shard(list, name, &source, error));
-    if (list->target->format != FORMAT_GGUF) {
-        return FAIL_DAMAGED(source, error, "it is not a GGUF file");
+    TRY(directory_add_shard(directory, name, &file, error));
+    if (directory->target->format != FORMAT_GGUF) {
+        return FAIL_DAMAGED(file, error, "it is not a GGUF file");
     }
-    TRY(read_part(list, source, index, &place, error));
+    TRY(read_part(directory, file, index, &place, error));
     if (place.index != index || place.count != set->total) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is not part %u of %u, as its name says; download the parts again",
-                    source->path, index + 1, set->total);
+                    file->path, index + 1, set->total);
     }
     return SNUG_OK;
 }
 
-static snug_status add_other_parts(directory *list, const char *name, split_place given,
+static snug_status add_other_parts(Directory *directory, const char *name, SplitPlace given,
                                    snug_error *error) {
-    const checkpoint *target = list->target;
-    part_name set;
+    const Checkpoint *target = directory->target;
+    PartName set;
     if (!part_name_parse(name, &set) || set.total != given.count) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is one of %" PRId64 " parts, but its name does not lead to the others; "
@@ -142,14 +144,14 @@ static snug_status add_other_parts(directory *list, const char *name, split_plac
                     target->files[0]->path, given.count, given.count);
     }
     if (given.index != 0) {
-        directory_drop_file(list);
-        TRY(add_part(list, &set, 0, error));
+        directory_drop_file(directory);
+        TRY(add_part(directory, &set, 0, error));
     }
-    if (list->settings_only) {
+    if (directory->settings_only) {
         return SNUG_OK;
     }
     for (uint32_t index = 1; index < set.total; index++) {
-        TRY(add_part(list, &set, index, error));
+        TRY(add_part(directory, &set, index, error));
     }
     const int64_t total = integer_or(target->settings, "split.tensors.count", target->tensor_count);
     if (total != target->tensor_count) {
@@ -161,15 +163,15 @@ static snug_status add_other_parts(directory *list, const char *name, split_plac
     return SNUG_OK;
 }
 
-snug_status gguf_read(directory *list, file *source, const char *name, snug_error *error) {
-    split_place place;
-    TRY(read_part(list, source, 0, &place, error));
+snug_status gguf_read(Directory *directory, File *file, const char *name, snug_error *error) {
+    SplitPlace place;
+    TRY(read_part(directory, file, 0, &place, error));
     if (place.count > 1) {
-        TRY(add_other_parts(list, name, place, error));
+        TRY(add_other_parts(directory, name, place, error));
     }
-    const checkpoint *target = list->target;
+    const Checkpoint *target = directory->target;
     if (value_is_string(value_get(target->settings, "general.type"), "adapter")) {
         return FAIL(error, SNUG_BAD_MODEL, "%s " ADAPTER_REFUSAL, target->files[0]->path);
     }
-    return ollama_dialect_translate(list->target, error);
+    return ollama_dialect_translate(directory->target, error);
 }

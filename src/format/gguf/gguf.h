@@ -6,11 +6,11 @@
 #include "base/value.h"
 
 /* `item` lives only during the call. */
-typedef snug_status gguf_item_visitor(void *user, uint32_t index, const value *item,
-                                      snug_error *error);
+typedef snug_status GgufItemVisitor(void *user, uint32_t index, const Value *item,
+                                    snug_error *error);
 
 /* Visits each item of a VALUE_ARRAY or a VALUE_STORED_ARRAY. Any other kind is SNUG_BAD_MODEL. */
-snug_status gguf_visit_array(ledger *book, const value *array, gguf_item_visitor *visit, void *user,
+snug_status gguf_visit_array(Ledger *ledger, const Value *array, GgufItemVisitor *visit, void *user,
                              snug_error *error);
 
 #endif

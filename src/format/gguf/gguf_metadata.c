@@ -18,88 +18,88 @@
 /* A longer string, such as an embedded tokenizer.json, reads as null. */
 #define MAX_HELD_STRING MIB
 
-struct gguf_stored_array {
-    file *source;
+struct GgufStoredArray {
+    File *file;
     uint64_t offset, bytes;
-    gguf_type type;
+    GgufType type;
 };
 
-typedef struct parser {
-    cursor *input;
-    arena *memory;
+typedef struct Parser {
+    Cursor *cursor;
+    Arena *arena;
     uint64_t held, uneven_items;
     bool holds_any_length; /* the current array stays in memory, however long it is */
-} parser;
+} Parser;
 
 /* 0 for the types whose values differ in size. */
 static const uint8_t type_bytes[GGUF_TYPE_COUNT] = {
     [GGUF_U8] = 1,  [GGUF_I8] = 1,   [GGUF_U16] = 2, [GGUF_I16] = 2, [GGUF_U32] = 4, [GGUF_I32] = 4,
     [GGUF_F32] = 4, [GGUF_BOOL] = 1, [GGUF_U64] = 8, [GGUF_I64] = 8, [GGUF_F64] = 8};
 
-static void *hold(parser *state, uint64_t bytes) {
-    cursor *input = state->input;
+static void *hold(Parser *state, uint64_t bytes) {
+    Cursor *cursor = state->cursor;
     state->held += bytes;
     if (state->held > MAX_HELD_BYTES) {
-        cursor_reject(input, "its settings take more than the limit of %s",
+        cursor_reject(cursor, "its settings take more than the limit of %s",
                       size_format(MAX_HELD_BYTES).text);
     }
-    if (input->status != SNUG_OK) {
+    if (cursor->status != SNUG_OK) {
         return NULL;
     }
-    void *memory = arena_alloc(state->memory, size_max(bytes, 1));
+    void *memory = arena_alloc(state->arena, size_max(bytes, 1));
     if (!memory) {
-        input->status = FAIL_MEMORY(state->memory->book, "GGUF metadata", input->error);
+        cursor->status = FAIL_MEMORY(state->arena->ledger, "GGUF metadata", cursor->error);
     }
     return memory;
 }
 
-static gguf_type read_type(cursor *input) {
-    const uint64_t type = cursor_integer(input, 4);
+static GgufType read_type(Cursor *cursor) {
+    const uint64_t type = cursor_integer(cursor, 4);
     if (type >= GGUF_TYPE_COUNT) {
-        cursor_reject(input, "a setting has the unknown type %" PRIu64, type);
+        cursor_reject(cursor, "a setting has the unknown type %" PRIu64, type);
         return GGUF_U8;
     }
-    return (gguf_type)type;
+    return (GgufType)type;
 }
 
-static uint32_t read_count(cursor *input, uint64_t limit, const char *what) {
-    const uint64_t count = cursor_integer(input, 8);
+static uint32_t read_count(Cursor *cursor, uint64_t limit, const char *what) {
+    const uint64_t count = cursor_integer(cursor, 8);
     if (count > limit) {
-        cursor_reject(input, "it claims %" PRIu64 " %s, and the limit is %" PRIu64, count, what,
+        cursor_reject(cursor, "it claims %" PRIu64 " %s, and the limit is %" PRIu64, count, what,
                       limit);
         return 0;
     }
     return (uint32_t)count;
 }
 
-static uint32_t read_array_start(cursor *input, unsigned depth, gguf_type *type) {
+static uint32_t read_array_start(Cursor *cursor, unsigned depth, GgufType *type) {
     if (depth == MAX_DEPTH) {
-        cursor_reject(input, "its arrays are nested more than %d deep", MAX_DEPTH);
+        cursor_reject(cursor, "its arrays are nested more than %d deep", MAX_DEPTH);
     }
-    *type = read_type(input);
-    return read_count(input, MAX_ITEMS, "items in an array");
+    *type = read_type(cursor);
+    return read_count(cursor, MAX_ITEMS, "items in an array");
 }
 
-static void skip_items(parser *state, gguf_type type, uint32_t count, unsigned depth) {
-    cursor *input = state->input;
+static void skip_items(Parser *state, GgufType type, uint32_t count, unsigned depth) {
+    Cursor *cursor = state->cursor;
     state->uneven_items += type_bytes[type] == 0 ? count : 0;
     if (state->uneven_items > MAX_UNEVEN_ITEMS) {
-        cursor_reject(input, "its arrays claim %" PRIu64 " strings or arrays, and the limit is %d",
+        cursor_reject(cursor, "its arrays claim %" PRIu64 " strings or arrays, and the limit is %d",
                       state->uneven_items, MAX_UNEVEN_ITEMS);
     }
-    cursor_skip(input, (uint64_t)count * type_bytes[type]);
-    for (uint32_t i = 0; type_bytes[type] == 0 && i < count && input->status == SNUG_OK; i++) {
+    cursor_skip(cursor, (uint64_t)count * type_bytes[type]);
+    for (uint32_t i = 0; type_bytes[type] == 0 && i < count && cursor->status == SNUG_OK; i++) {
         if (type == GGUF_STRING) {
-            cursor_skip(input, cursor_integer(input, 8));
+            cursor_skip(cursor, cursor_integer(cursor, 8));
         } else {
-            gguf_type inner;
-            const uint32_t inner_count = read_array_start(input, depth, &inner);
+            GgufType inner;
+            const uint32_t inner_count = read_array_start(cursor, depth, &inner);
             skip_items(state, inner, inner_count, depth + 1);
         }
     }
 }
 
-static value read_number(cursor *input, gguf_type type) {
+static Value read_number(Cursor *cursor, GgufType type) {
     const union {
         uint64_t u64;
         int64_t i64;
@@ -108,89 +108,88 @@ static value read_number(cursor *input, gguf_type type) {
         int8_t i8;
         float f32;
         double f64;
-    } bits = {cursor_integer(input, type_bytes[type])};
+    } bits = {cursor_integer(cursor, type_bytes[type])};
     switch (type) {
     case GGUF_BOOL:
-        return (value){.kind = VALUE_BOOL, .boolean = bits.u64 != 0};
+        return (Value){.kind = VALUE_BOOL, .boolean = bits.u64 != 0};
     case GGUF_F32:
-        return (value){.kind = VALUE_REAL, .real = bits.f32};
+        return (Value){.kind = VALUE_REAL, .real = bits.f32};
     case GGUF_F64:
-        return (value){.kind = VALUE_REAL, .real = bits.f64};
+        return (Value){.kind = VALUE_REAL, .real = bits.f64};
     case GGUF_I8:
-        return (value){.kind = VALUE_INTEGER, .integer = (int64_t)bits.i8};
+        return (Value){.kind = VALUE_INTEGER, .integer = (int64_t)bits.i8};
     case GGUF_I16:
-        return (value){.kind = VALUE_INTEGER, .integer = bits.i16};
+        return (Value){.kind = VALUE_INTEGER, .integer = bits.i16};
     case GGUF_I32:
-        return (value){.kind = VALUE_INTEGER, .integer = bits.i32};
+        return (Value){.kind = VALUE_INTEGER, .integer = bits.i32};
     default:
         return type == GGUF_U64 && bits.i64 < 0
-                   ? (value){.kind = VALUE_REAL, .real = (double)bits.u64}
-                   : (value){.kind = VALUE_INTEGER, .integer = bits.i64};
+                   ? (Value){.kind = VALUE_REAL, .real = (double)bits.u64}
+                   : (Value){.kind = VALUE_INTEGER, .integer = bits.i64};
     }
 }
 
-static value read_text(parser *state, uint64_t length) {
+static Value read_text(Parser *state, uint64_t length) {
     char *text = length <= MAX_HELD_STRING ? hold(state, length + 1) : NULL;
     if (!text) {
-        cursor_skip(state->input, length);
-        return (value){.kind = VALUE_NULL};
+        cursor_skip(state->cursor, length);
+        return (Value){.kind = VALUE_NULL};
     }
-    cursor_read(state->input, text, length);
-    return (value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = text};
+    cursor_read(state->cursor, text, length);
+    return (Value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = text};
 }
 
-static value read_value(parser *state, gguf_type type, unsigned depth) {
-    cursor *input = state->input;
+static Value read_value(Parser *state, GgufType type, unsigned depth) {
+    Cursor *cursor = state->cursor;
     if (type == GGUF_STRING) {
-        return read_text(state, cursor_integer(input, 8));
+        return read_text(state, cursor_integer(cursor, 8));
     }
     if (type != GGUF_ARRAY) {
-        return read_number(input, type);
+        return read_number(cursor, type);
     }
-    const uint32_t count = read_array_start(input, depth, &type);
+    const uint32_t count = read_array_start(cursor, depth, &type);
     if (count > MAX_HELD_ITEMS && !state->holds_any_length) {
-        const uint64_t start = input->position;
+        const uint64_t start = cursor->position;
         skip_items(state, type, count, depth + 1);
-        struct gguf_stored_array *stored = hold(state, sizeof *stored);
+        struct GgufStoredArray *stored = hold(state, sizeof *stored);
         if (stored) {
-            *stored =
-                (struct gguf_stored_array){input->source, start, input->position - start, type};
+            *stored = (struct GgufStoredArray){cursor->file, start, cursor->position - start, type};
         }
-        return (value){.kind = VALUE_STORED_ARRAY, .count = count, .stored = stored};
+        return (Value){.kind = VALUE_STORED_ARRAY, .count = count, .stored = stored};
     }
-    value *items = hold(state, count * sizeof *items);
-    for (uint32_t i = 0; items && i < count && input->status == SNUG_OK; i++) {
+    Value *items = hold(state, count * sizeof *items);
+    for (uint32_t i = 0; items && i < count && cursor->status == SNUG_OK; i++) {
         items[i] = read_value(state, type, depth + 1);
     }
-    return (value){.kind = VALUE_ARRAY, .count = count, .items = items};
+    return (Value){.kind = VALUE_ARRAY, .count = count, .items = items};
 }
 
-static snug_status read_version(cursor *input) {
-    const uint32_t version = (uint32_t)cursor_integer(input, 4);
+static snug_status read_version(Cursor *cursor) {
+    const uint32_t version = (uint32_t)cursor_integer(cursor, 4);
     const uint32_t swapped = __builtin_bswap32(version);
-    if (input->status != SNUG_OK || version == 2 || version == 3) {
-        return input->status;
+    if (cursor->status != SNUG_OK || version == 2 || version == 3) {
+        return cursor->status;
     }
     if (swapped >= 1 && swapped <= 3) {
-        return FAIL(input->error, SNUG_BAD_MODEL,
+        return FAIL(cursor->error, SNUG_BAD_MODEL,
                     "%s is a big-endian GGUF; download the little-endian file, or make it with "
                     "`gguf-convert-endian FILE little`",
-                    input->source->path);
+                    cursor->file->path);
     }
     if (version == 0 || version > UINT16_MAX) {
-        return cursor_reject(input, "it claims to be GGUF version %u", version);
+        return cursor_reject(cursor, "it claims to be GGUF version %u", version);
     }
-    return FAIL(input->error, SNUG_BAD_MODEL,
+    return FAIL(cursor->error, SNUG_BAD_MODEL,
                 "%s is GGUF version %u, and only versions 2 and 3 can be read; download another "
                 "build of the model",
-                input->source->path, version);
+                cursor->file->path, version);
 }
 
 static int compare_keys(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static void reject_duplicates(parser *state, const value *pairs, uint32_t count) {
+static void reject_duplicates(Parser *state, const Value *pairs, uint32_t count) {
     const char **keys = hold(state, count * sizeof *keys);
     if (!keys) {
         return;
@@ -201,64 +200,64 @@ static void reject_duplicates(parser *state, const value *pairs, uint32_t count)
     qsort(keys, count, sizeof *keys, compare_keys);
     for (uint32_t i = 1; i < count; i++) {
         if (strcmp(keys[i - 1], keys[i]) == 0) {
-            cursor_reject(state->input, "it has a duplicate of the setting %s", keys[i]);
+            cursor_reject(state->cursor, "it has a duplicate of the setting %s", keys[i]);
         }
     }
 }
 
-snug_status gguf_metadata_read(arena *memory, cursor *input, gguf_metadata *found) {
-    cursor_read(input, found->magic, sizeof found->magic - 1);
-    TRY(read_version(input));
-    parser state = {.input = input, .memory = memory};
-    found->tensor_count = cursor_integer(input, 8);
-    const uint32_t count = read_count(input, MAX_PAIRS, "settings");
-    value *root = hold(&state, (count + 1) * sizeof *root);
+snug_status gguf_metadata_read(Arena *arena, Cursor *cursor, GgufMetadata *found) {
+    cursor_read(cursor, found->magic, sizeof found->magic - 1);
+    TRY(read_version(cursor));
+    Parser state = {.cursor = cursor, .arena = arena};
+    found->tensor_count = cursor_integer(cursor, 8);
+    const uint32_t count = read_count(cursor, MAX_PAIRS, "settings");
+    Value *root = hold(&state, (count + 1) * sizeof *root);
     uint64_t *starts = hold(&state, (count + 1) * sizeof *starts);
     if (!root || !starts) {
-        return input->status;
+        return cursor->status;
     }
-    value *pairs = root + 1;
+    Value *pairs = root + 1;
     for (uint32_t i = 0; i < count; i++) {
-        starts[i] = input->position;
-        const value key = read_text(&state, read_count(input, MAX_KEY_BYTES, "bytes in a key"));
+        starts[i] = cursor->position;
+        const Value key = read_text(&state, read_count(cursor, MAX_KEY_BYTES, "bytes in a key"));
         if (key.count == 0 || strlen(key.string) != key.count) {
-            return cursor_reject(input, "the key of setting %u is empty or holds a NUL", i);
+            return cursor_reject(cursor, "the key of setting %u is empty or holds a NUL", i);
         }
         /* Sampling goes through this list for every token. */
         state.holds_any_length = strcmp(key.string, SUPPRESSED_TOKENS_KEY) == 0;
-        pairs[i] = read_value(&state, read_type(input), 0);
+        pairs[i] = read_value(&state, read_type(cursor), 0);
         pairs[i].key = key.string;
     }
-    starts[count] = input->position;
+    starts[count] = cursor->position;
     reject_duplicates(&state, pairs, count);
-    *root = (value){.kind = VALUE_OBJECT, .count = count, .items = pairs};
+    *root = (Value){.kind = VALUE_OBJECT, .count = count, .items = pairs};
     found->pairs = root;
     found->starts = starts;
-    return input->status;
+    return cursor->status;
 }
 
 /* A string is left in `text`. An array within a stored array reads as null. */
-static snug_status read_stored_item(cursor *input, gguf_type type, buffer *text, value *item) {
-    *item = (value){.kind = VALUE_NULL};
+static snug_status read_stored_item(Cursor *cursor, GgufType type, Buffer *text, Value *item) {
+    *item = (Value){.kind = VALUE_NULL};
     if (type == GGUF_ARRAY) {
-        skip_items(&(parser){.input = input}, type, 1, 1);
+        skip_items(&(Parser){.cursor = cursor}, type, 1, 1);
     } else if (type == GGUF_STRING) {
-        const uint32_t length = read_count(input, MAX_HELD_STRING, "bytes in an array's string");
+        const uint32_t length = read_count(cursor, MAX_HELD_STRING, "bytes in an array's string");
         text->size = 0;
         char *bytes = buffer_extend(text, length + 1);
         if (!bytes) {
-            return FAIL_MEMORY(text->book, "a GGUF string", input->error);
+            return FAIL_MEMORY(text->ledger, "a GGUF string", cursor->error);
         }
-        cursor_read(input, bytes, length);
+        cursor_read(cursor, bytes, length);
         bytes[length] = '\0';
-        *item = (value){.kind = VALUE_STRING, .count = length, .string = bytes};
+        *item = (Value){.kind = VALUE_STRING, .count = length, .string = bytes};
     } else {
-        *item = read_number(input, type);
+        *item = read_number(cursor, type);
     }
-    return input->status;
+    return cursor->status;
 }
 
-snug_status gguf_visit_array(ledger *book, const value *array, gguf_item_visitor *visit, void *user,
+snug_status gguf_visit_array(Ledger *ledger, const Value *array, GgufItemVisitor *visit, void *user,
                              snug_error *error) {
     if (array && array->kind == VALUE_ARRAY) {
         for (uint32_t i = 0; i < array->count; i++) {
@@ -270,19 +269,19 @@ snug_status gguf_visit_array(ledger *book, const value *array, gguf_item_visitor
         return FAIL(error, SNUG_BAD_MODEL, "%s must be an array; download the file again",
                     array && array->key ? array->key : "a setting");
     }
-    const struct gguf_stored_array *stored = array->stored;
-    buffer text = {.book = book};
-    cursor input;
+    const struct GgufStoredArray *stored = array->stored;
+    Buffer text = {.ledger = ledger};
+    Cursor cursor;
     snug_status status =
-        cursor_open(book, stored->source, stored->offset, stored->bytes, &input, error);
+        cursor_open(ledger, stored->file, stored->offset, stored->bytes, &cursor, error);
     for (uint32_t i = 0; i < array->count && status == SNUG_OK; i++) {
-        value item;
-        status = read_stored_item(&input, stored->type, &text, &item);
+        Value item;
+        status = read_stored_item(&cursor, stored->type, &text, &item);
         if (status == SNUG_OK) {
             status = visit(user, i, &item, error);
         }
     }
-    cursor_close(&input);
+    cursor_close(&cursor);
     buffer_release(&text);
     return status;
 }

@@ -11,7 +11,7 @@
 #define GGUF_DEFAULT_ALIGNMENT 32
 #define SUPPRESSED_TOKENS_KEY "tokenizer.ggml.suppress_tokens"
 
-typedef enum gguf_type {
+typedef enum GgufType {
     GGUF_U8,
     GGUF_I8,
     GGUF_U16,
@@ -26,16 +26,16 @@ typedef enum gguf_type {
     GGUF_I64,
     GGUF_F64,
     GGUF_TYPE_COUNT
-} gguf_type;
+} GgufType;
 
-typedef struct gguf_metadata {
-    const value *pairs;     /* an object, in the file's order */
+typedef struct GgufMetadata {
+    const Value *pairs;     /* an object, in the file's order */
     const uint64_t *starts; /* pair i is the file's bytes [starts[i], starts[i + 1]) */
     uint64_t tensor_count;
     char magic[sizeof "GGUF"];
-} gguf_metadata;
+} GgufMetadata;
 
-/* Reads from the start of a file, and leaves `input` at the first tensor's description. */
-snug_status gguf_metadata_read(arena *memory, cursor *input, gguf_metadata *found);
+/* Reads from the start of a file, and leaves `cursor` at the first tensor's description. */
+snug_status gguf_metadata_read(Arena *arena, Cursor *cursor, GgufMetadata *found);
 
 #endif

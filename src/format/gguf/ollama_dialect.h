@@ -10,6 +10,6 @@
 #define DIALECT_KEY "snug.translated_from"
 
 /* For a GGUF checkpoint whose tensors are not yet sorted. Leaves other files as they are. */
-snug_status ollama_dialect_translate(checkpoint *target, snug_error *error);
+snug_status ollama_dialect_translate(Checkpoint *target, snug_error *error);
 
 #endif

@@ -6,6 +6,6 @@
 
 /* Some published labels are wrong, so for a symmetric quantisation, whose zero
  * points are known, this reads a few KiB of them. Otherwise `*gptq_v2` keeps the label's value. */
-snug_status gptq_zeros_detect(const checkpoint *source, bool *gptq_v2, snug_error *error);
+snug_status gptq_zeros_detect(const Checkpoint *checkpoint, bool *gptq_v2, snug_error *error);
 
 #endif

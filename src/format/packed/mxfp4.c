@@ -11,16 +11,16 @@ enum { PART_BLOCKS, PART_EXPONENTS };
 enum { DETAIL_ROW_STEP };
 
 /* Interleaved rows are far smaller than a page, so those in between are read too. */
-static uint32_t mxfp4_extents(const weight *view, uint32_t first, uint32_t count,
-                              extent out[WEIGHT_MAX_PARTS]) {
-    const uint64_t blocks = view->format.columns / BLOCK_VALUES;
-    const uint64_t step = view->detail[DETAIL_ROW_STEP];
-    const uint64_t first_block = view->skip / CODE_BYTES + first * step * blocks;
+static uint32_t mxfp4_extents(const Weight *weight, uint32_t first, uint32_t count,
+                              Extent out[WEIGHT_MAX_PARTS]) {
+    const uint64_t blocks = weight->format.columns / BLOCK_VALUES;
+    const uint64_t step = weight->detail[DETAIL_ROW_STEP];
+    const uint64_t first_block = weight->skip / CODE_BYTES + first * step * blocks;
     const uint64_t block_count = ((count - 1) * step + 1) * blocks;
     for (int part = PART_BLOCKS; part <= PART_EXPONENTS; part++) {
         const uint64_t size = part == PART_BLOCKS ? CODE_BYTES : 1;
-        out[part] = (extent){.file = view->parts[part]->file,
-                             .offset = view->parts[part]->offset + first_block * size,
+        out[part] = (Extent){.file = weight->parts[part]->file,
+                             .offset = weight->parts[part]->offset + first_block * size,
                              .run_bytes = block_count * size,
                              .runs = 1,
                              .pitch = block_count * size};
@@ -28,28 +28,28 @@ static uint32_t mxfp4_extents(const weight *view, uint32_t first, uint32_t count
     return 2;
 }
 
-typedef uint8_t eight_bytes __attribute__((vector_size(8)));
-typedef uint16_t eight_pairs __attribute__((vector_size(16)));
+typedef uint8_t EightBytes __attribute__((vector_size(8)));
+typedef uint16_t EightPairs __attribute__((vector_size(16)));
 
 /* GGUF keeps code i and code i + 16 in byte i. */
 static inline void move_codes(const uint8_t *in, uint8_t *out) {
-    eight_bytes low, high;
+    EightBytes low, high;
     memcpy(&low, in, sizeof low);
     memcpy(&high, in + sizeof low, sizeof high);
-    const eight_pairs first = __builtin_convertvector(low, eight_pairs);
-    const eight_pairs second = __builtin_convertvector(high, eight_pairs);
-    const eight_pairs moved = ((first | first << 4) & 0x0F0F) | ((second | second << 4) & 0x0F0F)
-                                                                    << 4;
+    const EightPairs first = __builtin_convertvector(low, EightPairs);
+    const EightPairs second = __builtin_convertvector(high, EightPairs);
+    const EightPairs moved = ((first | first << 4) & 0x0F0F) | ((second | second << 4) & 0x0F0F)
+                                                                   << 4;
     memcpy(out, &moved, sizeof moved);
 }
 
-static void mxfp4_repack(const weight *view, const stored_rows *stored,
+static void mxfp4_repack(const Weight *weight, const StoredRows *stored,
                          const uint32_t *column_order, uint32_t first, uint32_t count, void *out) {
     (void)column_order;
-    const size_t blocks = view->format.columns / BLOCK_VALUES;
+    const size_t blocks = weight->format.columns / BLOCK_VALUES;
     block_mxfp4 *block = out;
     for (size_t row = first - stored->first; count-- > 0; row++) {
-        const size_t start = row * view->detail[DETAIL_ROW_STEP] * blocks;
+        const size_t start = row * weight->detail[DETAIL_ROW_STEP] * blocks;
         for (size_t i = start; i < start + blocks; i++, block++) {
             block->exponent = stored->parts[PART_EXPONENTS][i];
             move_codes(stored->parts[PART_BLOCKS] + i * CODE_BYTES, block->codes);
@@ -57,43 +57,43 @@ static void mxfp4_repack(const weight *view, const stored_rows *stored,
     }
 }
 
-static const struct weight_layout mxfp4_layout = {mxfp4_extents, mxfp4_repack};
+static const struct WeightLayout mxfp4_layout = {mxfp4_extents, mxfp4_repack};
 
-static snug_status take_part(const checkpoint *source, const char *name, const char *suffix,
-                             const tensor *wanted, const tensor **part, snug_error *error) {
-    const tensor *found = checkpoint_find_part(source, name, suffix);
+static snug_status take_part(const Checkpoint *checkpoint, const char *name, const char *suffix,
+                             const Tensor *wanted, const Tensor **part, snug_error *error) {
+    const Tensor *found = checkpoint_find_part(checkpoint, name, suffix);
     if (!found) {
-        return tensor_refuse_missing(source, name, suffix, error);
+        return tensor_refuse_missing(checkpoint, name, suffix, error);
     }
     if (found->type != TYPE_U8 || !tensor_is_dense(found)) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "tensor %s of %s is a part of an MXFP4 weight, so it must be contiguous and of "
                     "type U8; download the model again",
-                    found->name, source->path);
+                    found->name, checkpoint->path);
     }
     if (found->rank != wanted->rank ||
         memcmp(found->shape, wanted->shape, found->rank * sizeof *found->shape) != 0) {
-        return tensor_refuse_shape(source, found, wanted, error);
+        return tensor_refuse_shape(checkpoint, found, wanted, error);
     }
     *part = found;
     return SNUG_OK;
 }
 
-snug_status mxfp4_bind(const checkpoint *source, const char *name, uint32_t rows, uint32_t columns,
-                       const tensor_cut *cut, weight *bound, snug_error *error) {
-    *bound = (weight){
+snug_status mxfp4_bind(const Checkpoint *checkpoint, const char *name, uint32_t rows,
+                       uint32_t columns, const TensorCut *cut, Weight *bound, snug_error *error) {
+    *bound = (Weight){
         .rows = rows, .layout = &mxfp4_layout, .detail[DETAIL_ROW_STEP] = axis_cut_step(cut->rows)};
     if (cut->columns.parts > 1 || !row_format_make(TYPE_MXFP4, columns, 0, &bound->format)) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s of %s is in MXFP4, but rows of %u values are not whole blocks of it; check "
                     "that config.json belongs to these weights",
-                    name, source->path, columns);
+                    name, checkpoint->path, columns);
     }
     const uint64_t lines = rows * size_max(cut->rows.parts, 1), blocks = columns / BLOCK_VALUES;
-    tensor wanted = {.rank = 4, .shape = {size_max(cut->count, 1), lines, blocks, CODE_BYTES}};
-    TRY(take_part(source, name, "_blocks", &wanted, &bound->parts[PART_BLOCKS], error));
+    Tensor wanted = {.rank = 4, .shape = {size_max(cut->count, 1), lines, blocks, CODE_BYTES}};
+    TRY(take_part(checkpoint, name, "_blocks", &wanted, &bound->parts[PART_BLOCKS], error));
     wanted.rank = 3;
-    TRY(take_part(source, name, "_scales", &wanted, &bound->parts[PART_EXPONENTS], error));
+    TRY(take_part(checkpoint, name, "_scales", &wanted, &bound->parts[PART_EXPONENTS], error));
     bound->name = bound->parts[PART_BLOCKS]->name;
     bound->skip = (cut->index * lines + axis_cut_first(cut->rows, rows)) * blocks * CODE_BYTES;
     return SNUG_OK;

@@ -6,7 +6,7 @@
 #include "format/layout.h"
 
 /* As weight_bind_cut, where `name`_blocks exists. Only the rows may be cut. */
-snug_status mxfp4_bind(const checkpoint *source, const char *name, uint32_t rows, uint32_t columns,
-                       const tensor_cut *cut, weight *bound, snug_error *error);
+snug_status mxfp4_bind(const Checkpoint *checkpoint, const char *name, uint32_t rows,
+                       uint32_t columns, const TensorCut *cut, Weight *bound, snug_error *error);
 
 #endif

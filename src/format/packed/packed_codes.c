@@ -4,12 +4,12 @@
 #include "format/packed/packed_layout.h"
 #include "quant/grouped.h"
 
-typedef uint32_t lanes __attribute__((vector_size(16), may_alias));
+typedef uint32_t Lanes __attribute__((vector_size(16), may_alias));
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (lanes){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Lanes){__VA_ARGS__})
 #endif
 
 #define LANES 4
@@ -27,21 +27,21 @@ typedef uint32_t lanes __attribute__((vector_size(16), may_alias));
 
 /* Words [word, word + words) of rows [row, row + rows). In memory, word w of rows 4v to 4v + 3 is
  * vector w × vectors + v. */
-typedef struct tile {
+typedef struct Tile {
     size_t row, rows, word, words, vectors;
-} tile;
+} Tile;
 
-static inline lanes lanes_load(const uint8_t *bytes) {
-    lanes loaded;
+static inline Lanes lanes_load(const uint8_t *bytes) {
+    Lanes loaded;
     memcpy(&loaded, bytes, sizeof loaded);
     return loaded;
 }
 
-ALWAYS_INLINE void transpose_words(lanes square[LANES]) {
-    const lanes low_01 = SHUFFLE(square[0], square[1], 0, 4, 1, 5);
-    const lanes low_23 = SHUFFLE(square[2], square[3], 0, 4, 1, 5);
-    const lanes high_01 = SHUFFLE(square[0], square[1], 2, 6, 3, 7);
-    const lanes high_23 = SHUFFLE(square[2], square[3], 2, 6, 3, 7);
+ALWAYS_INLINE void transpose_words(Lanes square[LANES]) {
+    const Lanes low_01 = SHUFFLE(square[0], square[1], 0, 4, 1, 5);
+    const Lanes low_23 = SHUFFLE(square[2], square[3], 0, 4, 1, 5);
+    const Lanes high_01 = SHUFFLE(square[0], square[1], 2, 6, 3, 7);
+    const Lanes high_23 = SHUFFLE(square[2], square[3], 2, 6, 3, 7);
     square[0] = SHUFFLE(low_01, low_23, 0, 1, 4, 5);
     square[1] = SHUFFLE(low_01, low_23, 2, 3, 6, 7);
     square[2] = SHUFFLE(high_01, high_23, 0, 1, 4, 5);
@@ -50,7 +50,7 @@ ALWAYS_INLINE void transpose_words(lanes square[LANES]) {
 
 /* Cuts the words of `count` vectors into as many fields. In each lane, field j of word i trades
  * places with field i of word j. */
-ALWAYS_INLINE void transpose_fields(lanes *square, size_t count) {
+ALWAYS_INLINE void transpose_fields(Lanes *square, size_t count) {
 #pragma GCC unroll 3
     for (size_t step = 1; step < count; step *= 2) {
         const uint32_t shift = (uint32_t)(32 / count * step);
@@ -58,7 +58,7 @@ ALWAYS_INLINE void transpose_fields(lanes *square, size_t count) {
 #pragma GCC unroll 8
         for (size_t i = 0; i < count; i++) {
             if (!(i & step)) {
-                const lanes change = (square[i] >> shift ^ square[i + step]) & even_fields;
+                const Lanes change = (square[i] >> shift ^ square[i + step]) & even_fields;
                 square[i + step] ^= change;
                 square[i] ^= change << shift;
             }
@@ -67,12 +67,12 @@ ALWAYS_INLINE void transpose_fields(lanes *square, size_t count) {
 }
 
 /* For GPTQ and compressed-tensors, whose words are already runs of one row's codes. */
-static inline const uint8_t *word_address(const stored_codes *codes, size_t row, size_t word) {
+static inline const uint8_t *word_address(const StoredCodes *codes, size_t row, size_t word) {
     return codes->kind == PACKING_COMPRESSED ? codes->start + row * codes->pitch + word * 4
                                              : codes->start + word * codes->pitch + row * 4;
 }
 
-static void load_word_by_word(const stored_codes *codes, tile part, lanes *out) {
+static void load_word_by_word(const StoredCodes *codes, Tile part, Lanes *out) {
     memset(out, 0, part.words * part.vectors * sizeof *out);
     for (size_t word = 0; word < part.words; word++) {
         for (size_t row = 0; row < part.rows; row++) {
@@ -87,7 +87,7 @@ static inline void prefetch_line(const uint8_t *line, uint64_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)line + distance), 0, 2); // NOLINT(*-int-to-ptr)
 }
 
-ALWAYS_INLINE void load_gptq(const stored_codes *codes, tile part, lanes *out) {
+ALWAYS_INLINE void load_gptq(const StoredCodes *codes, Tile part, Lanes *out) {
     const uint64_t pitch = codes->pitch;
     const uint8_t *line = word_address(codes, part.row, part.word);
     for (size_t word = 0; word < part.words; word++, line += pitch) {
@@ -98,12 +98,12 @@ ALWAYS_INLINE void load_gptq(const stored_codes *codes, tile part, lanes *out) {
     }
 }
 
-ALWAYS_INLINE void load_compressed(const stored_codes *codes, tile part, lanes *out) {
+ALWAYS_INLINE void load_compressed(const StoredCodes *codes, Tile part, Lanes *out) {
     const uint64_t pitch = codes->pitch;
     for (size_t vector = 0; vector < part.vectors; vector++) {
         const uint8_t *line = word_address(codes, part.row + vector * LANES, part.word);
         for (size_t word = 0; word < part.words; word += LANES, line += sizeof *out) {
-            lanes square[LANES] = {lanes_load(line), lanes_load(line + pitch),
+            Lanes square[LANES] = {lanes_load(line), lanes_load(line + pitch),
                                    lanes_load(line + 2 * pitch), lanes_load(line + 3 * pitch)};
             transpose_words(square);
 #pragma GCC unroll 4
@@ -115,11 +115,11 @@ ALWAYS_INLINE void load_compressed(const stored_codes *codes, tile part, lanes *
 }
 
 /* Eight lines of 32 rows make one word of each row. */
-ALWAYS_INLINE void load_awq(const stored_codes *codes, tile part, lanes *out) {
+ALWAYS_INLINE void load_awq(const StoredCodes *codes, Tile part, Lanes *out) {
     const uint64_t pitch = codes->pitch;
     const uint8_t *line = codes->start + part.word * 8 * pitch + part.row / 2;
     for (size_t word = 0; word < part.words; word++, out += TILE_VECTORS) {
-        lanes square[8] = {{0}};
+        Lanes square[8] = {{0}};
 #pragma GCC unroll 8
         for (size_t i = 0; i < 8; i++, line += pitch) {
             prefetch_line(line, AWQ_LINES_AHEAD * pitch);
@@ -128,7 +128,7 @@ ALWAYS_INLINE void load_awq(const stored_codes *codes, tile part, lanes *out) {
         transpose_fields(square, 8);
 #pragma GCC unroll 2
         for (uint32_t half = 0; half < 2; half++) {
-            lanes rows[LANES] = {square[awq_nibble(4 * half)], square[awq_nibble(4 * half + 1)],
+            Lanes rows[LANES] = {square[awq_nibble(4 * half)], square[awq_nibble(4 * half + 1)],
                                  square[awq_nibble(4 * half + 2)],
                                  square[awq_nibble(4 * half + 3)]};
             transpose_words(rows);
@@ -140,7 +140,7 @@ ALWAYS_INLINE void load_awq(const stored_codes *codes, tile part, lanes *out) {
     }
 }
 
-ALWAYS_INLINE void load_tile(const stored_codes *codes, tile part, lanes *out) {
+ALWAYS_INLINE void load_tile(const StoredCodes *codes, Tile part, Lanes *out) {
     const bool whole = part.rows == part.vectors * LANES;
     if (codes->kind != PACKING_COMPRESSED && whole) {
         load_gptq(codes, part, out);
@@ -151,13 +151,13 @@ ALWAYS_INLINE void load_tile(const stored_codes *codes, tile part, lanes *out) {
     }
 }
 
-ALWAYS_INLINE void store_tile(const lanes *in, tile part, uint8_t *out, uint64_t pitch) {
+ALWAYS_INLINE void store_tile(const Lanes *in, Tile part, uint8_t *out, uint64_t pitch) {
     out += part.row * pitch + part.word * 4;
     for (size_t row = 0; row < part.rows; row += LANES, in++) {
         size_t word = 0;
         for (; row + LANES <= part.rows && word + LANES <= part.words; word += LANES) {
-            const lanes *first = in + word * part.vectors;
-            lanes square[LANES] = {first[0], first[part.vectors], first[2 * part.vectors],
+            const Lanes *first = in + word * part.vectors;
+            Lanes square[LANES] = {first[0], first[part.vectors], first[2 * part.vectors],
                                    first[3 * part.vectors]};
             transpose_words(square);
 #pragma GCC unroll 4
@@ -173,22 +173,22 @@ ALWAYS_INLINE void store_tile(const lanes *in, tile part, uint8_t *out, uint64_t
     }
 }
 
-static size_t words_in_row(const stored_codes *codes) {
+static size_t words_in_row(const StoredCodes *codes) {
     return size_div_up((uint64_t)codes->columns * codes->bits, 32);
 }
 
-static void move_in_order(const stored_codes *codes, size_t rows, uint8_t *out, uint64_t pitch) {
+static void move_in_order(const StoredCodes *codes, size_t rows, uint8_t *out, uint64_t pitch) {
     const size_t words = words_in_row(codes);
-    lanes staged[TILE_WORDS * TILE_VECTORS];
+    Lanes staged[TILE_WORDS * TILE_VECTORS];
     for (size_t panel = 0; panel < rows; panel += PANEL_ROWS) {
         for (size_t word = 0; word < words; word += TILE_WORDS) {
             for (size_t row = panel; row < size_min(rows, panel + PANEL_ROWS); row += TILE_ROWS) {
-                const tile part = {row, size_min(TILE_ROWS, rows - row), word,
+                const Tile part = {row, size_min(TILE_ROWS, rows - row), word,
                                    size_min(TILE_WORDS, words - word), TILE_VECTORS};
                 if (codes->kind != PACKING_AWQ) {
                     load_tile(codes, part, staged);
                 } else if (part.rows == TILE_ROWS) { /* the same call, with fixed-size copies */
-                    load_awq(codes, (tile){row, TILE_ROWS, word, part.words, TILE_VECTORS}, staged);
+                    load_awq(codes, (Tile){row, TILE_ROWS, word, part.words, TILE_VECTORS}, staged);
                 } else {
                     load_awq(codes, part, staged);
                 }
@@ -198,34 +198,34 @@ static void move_in_order(const stored_codes *codes, size_t rows, uint8_t *out, 
     }
 }
 
-typedef struct reordering {
-    const stored_codes *codes;
+typedef struct Reordering {
+    const StoredCodes *codes;
     const uint32_t *order;
     size_t rows;
     uint8_t *out;
     uint64_t pitch;
-} reordering;
+} Reordering;
 
 /* Where no code straddles a field, a strip's fields are transposed first. Then a vector holds few
  * columns of many rows, and one shift moves a column for all of them. */
-ALWAYS_INLINE void transpose_strip(lanes *strip, size_t words, size_t vectors) {
+ALWAYS_INLINE void transpose_strip(Lanes *strip, size_t words, size_t vectors) {
     for (size_t word = 0; word < words; word++) {
         transpose_fields(strip + word * vectors, vectors);
     }
 }
 
 /* One word of the reordered rows, from a transposed strip. `order` starts at its first column. */
-ALWAYS_INLINE void gather_word(const lanes *strip, size_t vectors, uint32_t bits,
-                               const uint32_t *order, lanes *out) {
+ALWAYS_INLINE void gather_word(const Lanes *strip, size_t vectors, uint32_t bits,
+                               const uint32_t *order, Lanes *out) {
     const uint32_t field_bits = (uint32_t)(32 / vectors);
     const uint32_t per_field = field_bits / bits;
     const uint32_t first_codes =
         UINT32_MAX / (UINT32_MAX >> (32 - field_bits)) * ((1U << bits) - 1);
     const uint32_t per_word = 32 / bits;
-    lanes fields[LANES] = {{0}};
+    Lanes fields[LANES] = {{0}};
 #pragma GCC unroll 8
     for (uint32_t i = 0; i < per_word; i++) {
-        const lanes code = strip[order[i] / per_field] >> order[i] % per_field * bits & first_codes;
+        const Lanes code = strip[order[i] / per_field] >> order[i] % per_field * bits & first_codes;
         fields[i / per_field] |= code << i % per_field * bits;
     }
     transpose_fields(fields, vectors);
@@ -236,18 +236,18 @@ ALWAYS_INLINE void gather_word(const lanes *strip, size_t vectors, uint32_t bits
 }
 
 /* Word `index` of the reordered rows, where codes may straddle words or stop short. */
-ALWAYS_INLINE void gather_any_word(const lanes *strip, size_t vectors, const stored_codes *codes,
-                                   const uint32_t *order, size_t index, lanes *out) {
+ALWAYS_INLINE void gather_any_word(const Lanes *strip, size_t vectors, const StoredCodes *codes,
+                                   const uint32_t *order, size_t index, Lanes *out) {
     const uint32_t bits = codes->bits;
     const size_t end = size_min(codes->columns, size_div_up(32 * (index + 1), bits));
-    lanes word[LANES] = {{0}};
+    Lanes word[LANES] = {{0}};
     for (size_t column = 32 * index / bits; column < end; column++) {
         const size_t from = (size_t)order[column] * bits;
-        const lanes *source = strip + from / 32 * vectors;
+        const Lanes *source = strip + from / 32 * vectors;
         const int to = (int)((int64_t)(column * bits) - (int64_t)(32 * index));
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; v++) {
-            lanes code = source[v] >> from % 32;
+            Lanes code = source[v] >> from % 32;
             if (from % 32 + bits > 32) {
                 code |= source[vectors + v] << (32 - from % 32);
             }
@@ -259,19 +259,19 @@ ALWAYS_INLINE void gather_any_word(const lanes *strip, size_t vectors, const sto
 }
 
 /* Reorders up to `vectors` × 4 rows from `row` on, and returns how many. */
-ALWAYS_INLINE size_t move_strip(const reordering *job, size_t row, size_t vectors, lanes *strip) {
-    const stored_codes *codes = job->codes;
+ALWAYS_INLINE size_t move_strip(const Reordering *job, size_t row, size_t vectors, Lanes *strip) {
+    const StoredCodes *codes = job->codes;
     const uint32_t *order = job->order;
     const size_t words = words_in_row(codes);
     const uint32_t even_bits = codes->columns % 8 == 0 ? codes->bits : 0;
-    tile part = {row, size_min(vectors * LANES, job->rows - row), 0, words, vectors};
+    Tile part = {row, size_min(vectors * LANES, job->rows - row), 0, words, vectors};
     load_tile(codes, part, strip);
     if (even_bits == 4 || even_bits == 8) {
         transpose_strip(strip, words, vectors);
     }
     const uint8_t *next_strip = word_address(codes, row + part.rows, 0);
     const uint64_t word_step = codes->kind == PACKING_COMPRESSED ? 4 * part.rows : codes->pitch;
-    lanes staged[TILE_WORDS * LANES];
+    Lanes staged[TILE_WORDS * LANES];
     for (; part.word < words; part.word += TILE_WORDS) {
         part.words = size_min(TILE_WORDS, words - part.word);
         for (size_t i = 0; i < part.words; i++) {
@@ -291,7 +291,7 @@ ALWAYS_INLINE size_t move_strip(const reordering *job, size_t row, size_t vector
 }
 
 /* For rows so long that not even four fit in a strip. */
-static void move_code_by_code(const stored_codes *codes, const uint32_t *order, size_t row,
+static void move_code_by_code(const StoredCodes *codes, const uint32_t *order, size_t row,
                               uint8_t *out) {
     const uint32_t bits = codes->bits;
     uint64_t pending = 0;
@@ -317,17 +317,17 @@ static void move_code_by_code(const stored_codes *codes, const uint32_t *order, 
 }
 
 /* Not inlined, so that only models with reordered columns touch this much stack. */
-__attribute__((noinline)) static void move_reordered(const reordering *job) {
-    lanes on_stack[STACK_STRIP_VECTORS];
+__attribute__((noinline)) static void move_reordered(const Reordering *job) {
+    Lanes on_stack[STACK_STRIP_VECTORS];
     const size_t stack_room = STACK_STRIP_VECTORS / words_in_row(job->codes);
     for (size_t row = 0; row < job->rows;) {
-        lanes *strip = on_stack;
+        Lanes *strip = on_stack;
         size_t room = stack_room;
         const size_t widest_rows = (size_t)4 * LANES;
         if (room < 4 && row + 2 * widest_rows <= job->rows) {
             /* A long strip borrows the place of the rows that come after it. */
             uint8_t *unwritten = job->out + (row + widest_rows) * job->pitch;
-            strip = (lanes *)(unwritten + (0 - (uintptr_t)unwritten) % sizeof *strip);
+            strip = (Lanes *)(unwritten + (0 - (uintptr_t)unwritten) % sizeof *strip);
             room = 4;
         }
         if (room >= 4) {
@@ -343,10 +343,10 @@ __attribute__((noinline)) static void move_reordered(const reordering *job) {
     }
 }
 
-void packed_move_codes(const stored_codes *codes, const uint32_t *order, uint32_t rows,
-                       uint8_t *out, uint64_t out_pitch) {
+void packed_move_codes(const StoredCodes *codes, const uint32_t *order, uint32_t rows, uint8_t *out,
+                       uint64_t out_pitch) {
     if (order) {
-        move_reordered(&(reordering){codes, order, rows, out, out_pitch});
+        move_reordered(&(Reordering){codes, order, rows, out, out_pitch});
     } else if (codes->kind == PACKING_COMPRESSED || codes->kind == PACKING_FP8) {
         for (size_t row = 0; row < rows; row++) {
             memcpy(out + row * out_pitch, codes->start + row * codes->pitch, codes->pitch);

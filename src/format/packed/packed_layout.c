@@ -7,49 +7,49 @@
 #include <assert.h>
 #include <inttypes.h>
 
-static uint64_t value_bytes(const tensor *part) {
+static uint64_t value_bytes(const Tensor *part) {
     return type_find(part->type)->block_bytes;
 }
 
 /* Whether the weight's rows run along the part's last axis rather than its first. */
-static bool rows_run_across(packing kind, uint32_t part) {
+static bool rows_run_across(Packing kind, uint32_t part) {
     return kind == PACKING_GPTQ_EARLY ? part == PART_CODES
                                       : kind != PACKING_COMPRESSED && kind != PACKING_FP8;
 }
 
 /* The first index on that axis that belongs to `row`, or with `round_up` the first after the rows
  * before it. */
-static uint64_t index_of_row(const weight *view, uint32_t part, uint64_t row, bool round_up) {
-    uint64_t divisor = part == PART_SCALES ? view->detail[DETAIL_SCALE_ROWS] : 1;
+static uint64_t index_of_row(const Weight *weight, uint32_t part, uint64_t row, bool round_up) {
+    uint64_t divisor = part == PART_SCALES ? weight->detail[DETAIL_SCALE_ROWS] : 1;
     const bool rows_share_words =
-        part == PART_ZEROS ? view->parts[part]->type == TYPE_I32
-                           : part == PART_CODES && view->detail[DETAIL_PACKING] == PACKING_AWQ;
+        part == PART_ZEROS ? weight->parts[part]->type == TYPE_I32
+                           : part == PART_CODES && weight->detail[DETAIL_PACKING] == PACKING_AWQ;
     if (rows_share_words) {
-        row *= grouped_layout_of(&view->format).bits;
+        row *= grouped_layout_of(&weight->format).bits;
         divisor = 32;
     }
     return round_up ? size_div_up(row, divisor) : row / divisor;
 }
 
 /* The part's bytes for a range of rows, with one run for each line of the stored matrix. */
-static extent part_lines(const weight *view, uint32_t part, uint32_t first, uint32_t count) {
-    const tensor *stored = view->parts[part];
+static Extent part_lines(const Weight *weight, uint32_t part, uint32_t first, uint32_t count) {
+    const Tensor *stored = weight->parts[part];
     const uint64_t width = value_bytes(stored);
-    const uint64_t begin = index_of_row(view, part, first, false);
-    const uint64_t length = index_of_row(view, part, (uint64_t)first + count, true) - begin;
+    const uint64_t begin = index_of_row(weight, part, first, false);
+    const uint64_t length = index_of_row(weight, part, (uint64_t)first + count, true) - begin;
     const uint64_t pitch = stored->rank == 2 ? stored->shape[1] * width : width;
-    if (rows_run_across(view->detail[DETAIL_PACKING], part)) {
-        return (extent){stored->file, stored->offset + begin * width, length * width,
+    if (rows_run_across(weight->detail[DETAIL_PACKING], part)) {
+        return (Extent){stored->file, stored->offset + begin * width, length * width,
                         stored->rank > 0 ? stored->shape[0] : 1, pitch};
     }
-    return (extent){stored->file, stored->offset + begin * pitch, pitch, length, pitch};
+    return (Extent){stored->file, stored->offset + begin * pitch, pitch, length, pitch};
 }
 
-static uint32_t packed_extents(const weight *view, uint32_t first, uint32_t count,
-                               extent out[WEIGHT_MAX_PARTS]) {
+static uint32_t packed_extents(const Weight *weight, uint32_t first, uint32_t count,
+                               Extent out[WEIGHT_MAX_PARTS]) {
     uint32_t part = 0;
-    for (; part < WEIGHT_MAX_PARTS && view->parts[part]; part++) {
-        extent lines = part_lines(view, part, first, count);
+    for (; part < WEIGHT_MAX_PARTS && weight->parts[part]; part++) {
+        Extent lines = part_lines(weight, part, first, count);
         if (lines.run_bytes == lines.pitch) {
             lines.run_bytes = lines.pitch = lines.runs * lines.pitch;
             lines.runs = 1;
@@ -60,44 +60,45 @@ static uint32_t packed_extents(const weight *view, uint32_t first, uint32_t coun
 }
 
 /* A part in memory, from the first row to be repacked. */
-typedef struct part_view {
+typedef struct PartView {
     const uint8_t *start; /* NULL if the weight has no such part */
     uint64_t pitch, width;
-    weight_type type;
-} part_view;
+    WeightType type;
+} PartView;
 
-static part_view view_part(const weight *view, const stored_rows *stored, uint32_t part,
-                           uint32_t first) {
-    if (!view->parts[part]) {
-        return (part_view){0};
+static PartView view_part(const Weight *weight, const StoredRows *stored, uint32_t part,
+                          uint32_t first) {
+    if (!weight->parts[part]) {
+        return (PartView){0};
     }
-    const uint64_t pitch = part_lines(view, part, stored->first, stored->count).run_bytes;
-    const uint64_t width = value_bytes(view->parts[part]);
+    const uint64_t pitch = part_lines(weight, part, stored->first, stored->count).run_bytes;
+    const uint64_t width = value_bytes(weight->parts[part]);
     const uint64_t skipped =
-        index_of_row(view, part, first, false) - index_of_row(view, part, stored->first, false);
-    const uint64_t step = rows_run_across(view->detail[DETAIL_PACKING], part) ? width : pitch;
-    return (part_view){stored->parts[part] + skipped * step, pitch, width, view->parts[part]->type};
+        index_of_row(weight, part, first, false) - index_of_row(weight, part, stored->first, false);
+    const uint64_t step = rows_run_across(weight->detail[DETAIL_PACKING], part) ? width : pitch;
+    return (PartView){stored->parts[part] + skipped * step, pitch, width,
+                      weight->parts[part]->type};
 }
 
-static inline float read_float(weight_type type, const uint8_t *bytes) {
+static inline float read_float(WeightType type, const uint8_t *bytes) {
     if (type == TYPE_F16) {
         return load_f16(bytes);
     }
     return type == TYPE_BF16 ? bf16_to_float(load_u16(bytes)) : load_f32(bytes);
 }
 
-static inline float float_at(const part_view *part, size_t line, size_t index) {
+static inline float float_at(const PartView *part, size_t line, size_t index) {
     return read_float(part->type, part->start + line * part->pitch + index * part->width);
 }
 
 /* One group of up to 32 rows. */
-typedef struct group_step {
+typedef struct GroupStep {
     float scales[WEIGHT_ROW_STEP];
     uint8_t zeros[WEIGHT_ROW_STEP];
-} group_step;
+} GroupStep;
 
 /* `words` holds the zeros of 32 rows. */
-static inline void split_zeros(packing kind, uint32_t bits, uint32_t words[8], uint8_t *zeros) {
+static inline void split_zeros(Packing kind, uint32_t bits, uint32_t words[8], uint8_t *zeros) {
     const uint32_t mask = (1U << bits) - 1;
     /* Writers take one from each field of a whole word, borrowing across fields, except at three
      * bits, where fields straddle words. */
@@ -123,18 +124,18 @@ static inline void split_zeros(packing kind, uint32_t bits, uint32_t words[8], u
 }
 
 /* Repacking the scales and zeros of up to 32 rows. */
-typedef struct group_job {
-    packing kind;
-    grouped_layout layout;
-    part_view scales, zeros;
+typedef struct GroupJob {
+    Packing kind;
+    GroupedLayout layout;
+    PartView scales, zeros;
     uint32_t rows;
     uint32_t scale_rows, rows_into_scale;
-} group_job;
+} GroupJob;
 
-static void read_step_across(const group_job *job, size_t group, group_step *step) {
+static void read_step_across(const GroupJob *job, size_t group, GroupStep *step) {
     const uint8_t *scales = job->scales.start + group * job->scales.pitch;
     if (job->scales.type == TYPE_F16 && job->rows == WEIGHT_ROW_STEP) {
-        const row_format format = {.type = TYPE_F16, .columns = WEIGHT_ROW_STEP};
+        const RowFormat format = {.type = TYPE_F16, .columns = WEIGHT_ROW_STEP};
         row_unpack(&format, scales, step->scales);
     } else {
         for (size_t row = 0; row < job->rows; row++) {
@@ -149,7 +150,7 @@ static void read_step_across(const group_job *job, size_t group, group_step *ste
     split_zeros(job->kind, job->layout.bits, words, step->zeros);
 }
 
-static void read_step_down(const group_job *job, size_t group, group_step *step) {
+static void read_step_down(const GroupJob *job, size_t group, GroupStep *step) {
     const uint32_t bits = job->layout.bits;
     for (size_t row = 0, line = 0, into = job->rows_into_scale; row < job->rows; row++) {
         step->scales[row] = float_at(&job->scales, line, group);
@@ -174,14 +175,14 @@ static void read_step_down(const group_job *job, size_t group, group_step *step)
     }
 }
 
-static void write_step(const group_job *job, const group_step *step, uint8_t *out, uint64_t pitch) {
+static void write_step(const GroupJob *job, const GroupStep *step, uint8_t *out, uint64_t pitch) {
     const size_t rows = job->rows;
     if (job->layout.record_bytes == WIDE_RECORD_BYTES) {
         for (size_t row = 0; row < rows; row++) {
             const float offset = job->kind == PACKING_GPTQ_EARLY
                                      ? float_at(&job->zeros, row, 0)
                                      : step->scales[row] * (float)step->zeros[row];
-            const group_line line = {step->scales[row], -offset};
+            const GroupLine line = {step->scales[row], -offset};
             memcpy(out + row * pitch, &line, sizeof line);
         }
         return;
@@ -193,36 +194,36 @@ static void write_step(const group_job *job, const group_step *step, uint8_t *ou
     }
 }
 
-static void move_groups(const weight *view, const stored_rows *stored, uint32_t first,
+static void move_groups(const Weight *weight, const StoredRows *stored, uint32_t first,
                         uint32_t rows, uint8_t *out) {
-    const group_job job = {.kind = view->detail[DETAIL_PACKING],
-                           .layout = grouped_layout_of(&view->format),
-                           .scales = view_part(view, stored, PART_SCALES, first),
-                           .zeros = view_part(view, stored, PART_ZEROS, first),
-                           .rows = rows,
-                           .scale_rows = view->detail[DETAIL_SCALE_ROWS],
-                           .rows_into_scale = first % view->detail[DETAIL_SCALE_ROWS]};
+    const GroupJob job = {.kind = weight->detail[DETAIL_PACKING],
+                          .layout = grouped_layout_of(&weight->format),
+                          .scales = view_part(weight, stored, PART_SCALES, first),
+                          .zeros = view_part(weight, stored, PART_ZEROS, first),
+                          .rows = rows,
+                          .scale_rows = weight->detail[DETAIL_SCALE_ROWS],
+                          .rows_into_scale = first % weight->detail[DETAIL_SCALE_ROWS]};
     const bool across = rows_run_across(job.kind, PART_SCALES);
     assert(job.scales.start && (job.zeros.start || !across)); /* binding requires them */
-    group_step step = {0};
+    GroupStep step = {0};
     for (size_t group = 0; group < job.layout.groups; group++) {
         if (across) {
             read_step_across(&job, group, &step);
         } else {
             read_step_down(&job, group, &step);
         }
-        write_step(&job, &step, out + group * job.layout.record_bytes, view->format.bytes);
+        write_step(&job, &step, out + group * job.layout.record_bytes, weight->format.bytes);
     }
 }
 
-static void packed_repack(const weight *view, const stored_rows *stored,
+static void packed_repack(const Weight *weight, const StoredRows *stored,
                           const uint32_t *column_order, uint32_t first, uint32_t count, void *out) {
-    const grouped_layout layout = grouped_layout_of(&view->format);
-    const uint64_t pitch = view->format.bytes;
+    const GroupedLayout layout = grouped_layout_of(&weight->format);
+    const uint64_t pitch = weight->format.bytes;
     uint8_t *rows = out;
-    const part_view part = view_part(view, stored, PART_CODES, first);
-    const stored_codes codes = {view->detail[DETAIL_PACKING], layout.bits, view->format.columns,
-                                part.start, part.pitch};
+    const PartView part = view_part(weight, stored, PART_CODES, first);
+    const StoredCodes codes = {weight->detail[DETAIL_PACKING], layout.bits, weight->format.columns,
+                               part.start, part.pitch};
     packed_move_codes(&codes, column_order, count, rows + layout.codes_offset, pitch);
     const uint64_t used =
         layout.codes_offset + 4 * size_div_up((uint64_t)codes.columns * codes.bits, 32);
@@ -230,15 +231,15 @@ static void packed_repack(const weight *view, const stored_rows *stored,
         memset(rows + row * pitch + used, 0, pitch - used);
     }
     for (uint32_t row = 0; row < count; row += WEIGHT_ROW_STEP) {
-        move_groups(view, stored, first + row, (uint32_t)size_min(WEIGHT_ROW_STEP, count - row),
+        move_groups(weight, stored, first + row, (uint32_t)size_min(WEIGHT_ROW_STEP, count - row),
                     rows + row * pitch);
     }
 }
 
-const struct weight_layout packed_layout = {packed_extents, packed_repack};
+const struct WeightLayout packed_layout = {packed_extents, packed_repack};
 
-static int64_t group_of_column(const tensor *entry, const uint8_t *bytes, size_t column) {
-    if (entry->type == TYPE_I32) {
+static int64_t group_of_column(const Tensor *tensor, const uint8_t *bytes, size_t column) {
+    if (tensor->type == TYPE_I32) {
         return (int32_t)load_u32(bytes + 4 * column);
     }
     int64_t group;
@@ -247,27 +248,27 @@ static int64_t group_of_column(const tensor *entry, const uint8_t *bytes, size_t
 }
 
 /* compressed-tensors fills the tensor with −1 until the columns have been given an order. */
-static bool order_is_unset(const weight *view, const void *column_groups) {
-    for (size_t column = 0; column < view->format.columns; column++) {
-        if (group_of_column(view->column_groups, column_groups, column) != -1) {
+static bool order_is_unset(const Weight *weight, const void *column_groups) {
+    for (size_t column = 0; column < weight->format.columns; column++) {
+        if (group_of_column(weight->column_groups, column_groups, column) != -1) {
             return false;
         }
     }
-    return view->detail[DETAIL_PACKING] == PACKING_COMPRESSED;
+    return weight->detail[DETAIL_PACKING] == PACKING_COMPRESSED;
 }
 
 /* A counting sort whose counts are known: `filled` says how many columns each group has so far. */
-static snug_status sort_columns(const weight *view, const void *column_groups, uint32_t *filled,
+static snug_status sort_columns(const Weight *weight, const void *column_groups, uint32_t *filled,
                                 uint32_t *order, bool *reordered, snug_error *error) {
-    const row_format *format = &view->format;
+    const RowFormat *format = &weight->format;
     const uint32_t groups = grouped_layout_of(format).groups;
     for (uint32_t column = 0; column < format->columns; column++) {
-        const int64_t group = group_of_column(view->column_groups, column_groups, column);
+        const int64_t group = group_of_column(weight->column_groups, column_groups, column);
         if (group < 0 || group >= groups) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "tensor %s puts column %u in group %" PRId64
                         ", but the groups are 0 to %u; the file is damaged",
-                        view->column_groups->name, column, group, groups - 1);
+                        weight->column_groups->name, column, group, groups - 1);
         }
         const uint64_t place = (uint64_t)group * format->group + filled[group];
         if (filled[group] == format->group || place >= format->columns) {
@@ -275,7 +276,7 @@ static snug_status sort_columns(const weight *view, const void *column_groups, u
                         "tensor %s puts more than %u columns in group %" PRId64
                         ", and groups of uneven size are not supported; check that group_size "
                         "is %u",
-                        view->column_groups->name, filled[group], group, format->group);
+                        weight->column_groups->name, filled[group], group, format->group);
         }
         filled[group]++;
         order[place] = column;
@@ -284,17 +285,18 @@ static snug_status sort_columns(const weight *view, const void *column_groups, u
     return SNUG_OK;
 }
 
-snug_status weight_order_columns(ledger *book, const weight *view, const void *column_groups,
+snug_status weight_order_columns(Ledger *ledger, const Weight *weight, const void *column_groups,
                                  uint32_t *order, bool *reordered, snug_error *error) {
     *reordered = false;
-    if (order_is_unset(view, column_groups)) {
+    if (order_is_unset(weight, column_groups)) {
         return SNUG_OK;
     }
-    uint32_t *filled = ledger_alloc(book, sizeof *filled * grouped_layout_of(&view->format).groups);
+    uint32_t *filled =
+        ledger_alloc(ledger, sizeof *filled * grouped_layout_of(&weight->format).groups);
     if (!filled) {
-        return FAIL_MEMORY(book, "the order of a weight's columns", error);
+        return FAIL_MEMORY(ledger, "the order of a weight's columns", error);
     }
-    const snug_status status = sort_columns(view, column_groups, filled, order, reordered, error);
+    const snug_status status = sort_columns(weight, column_groups, filled, order, reordered, error);
     ledger_free(filled);
     return status;
 }

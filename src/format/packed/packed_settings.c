@@ -4,7 +4,7 @@
 
 #include <strings.h>
 
-static const char *text_setting(const value *settings, const char *key) {
+static const char *text_setting(const Value *settings, const char *key) {
     return value_as_string(value_get(settings, key));
 }
 
@@ -12,7 +12,7 @@ static bool text_is(const char *text, const char *expected) {
     return text && strcasecmp(text, expected) == 0;
 }
 
-static bool is_filled(const value *item) {
+static bool is_filled(const Value *item) {
     if (!item || item->kind == VALUE_BOOL) {
         return value_is_true(item);
     }
@@ -20,9 +20,9 @@ static bool is_filled(const value *item) {
 }
 
 /* An absent setting passes. `allowed` ends with NULL. */
-static snug_status check_choice(const value *settings, const char *key, const char *const *allowed,
+static snug_status check_choice(const Value *settings, const char *key, const char *const *allowed,
                                 snug_error *error) {
-    const value *item = value_get(settings, key);
+    const Value *item = value_get(settings, key);
     if (!item) {
         return SNUG_OK;
     }
@@ -39,7 +39,7 @@ static snug_status check_choice(const value *settings, const char *key, const ch
                 item->string);
 }
 
-static snug_status check_unset(const value *settings, const char *key, const char *effect,
+static snug_status check_unset(const Value *settings, const char *key, const char *effect,
                                snug_error *error) {
     if (is_filled(value_get(settings, key))) {
         return FAIL(error, SNUG_BAD_MODEL,
@@ -51,7 +51,7 @@ static snug_status check_unset(const value *settings, const char *key, const cha
 
 #define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-static snug_status check_awq(const value *settings, snug_error *error) {
+static snug_status check_awq(const Value *settings, snug_error *error) {
     TRY(check_choice(settings, "version", CHOICES("gemm"), error));
     TRY(check_choice(settings, "format", CHOICES("gemm"), error));
     TRY(check_choice(settings, "checkpoint_format", CHOICES("gemm"), error));
@@ -61,26 +61,26 @@ static snug_status check_awq(const value *settings, snug_error *error) {
     return SNUG_OK;
 }
 
-static snug_status check_gptq(const value *settings, snug_error *error) {
+static snug_status check_gptq(const Value *settings, snug_error *error) {
     TRY(check_choice(settings, "checkpoint_format", CHOICES("gptq", "gptq_v2"), error));
     TRY(check_choice(settings, "format", CHOICES("gptq", "gptq_v2"), error));
     return check_unset(settings, "is_marlin_format", "the Marlin layout", error);
 }
 
-static const value *schemes_of(const value *settings, uint32_t *count) {
-    const value *schemes = value_get(settings, "config_groups");
+static const Value *schemes_of(const Value *settings, uint32_t *count) {
+    const Value *schemes = value_get(settings, "config_groups");
     *count = schemes && schemes->kind == VALUE_OBJECT ? schemes->count : 0;
     return *count ? schemes->items : NULL;
 }
 
-static snug_status check_compressed(const value *settings, snug_error *error) {
+static snug_status check_compressed(const Value *settings, snug_error *error) {
     const char *const *formats =
         CHOICES("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense");
     TRY(check_choice(settings, "format", formats, error));
     TRY(check_choice(value_get(settings, "sparsity_config"), "format", CHOICES("dense"), error));
     TRY(check_unset(settings, "transform_config", "rotated activations", error));
     uint32_t count;
-    const value *schemes = schemes_of(settings, &count);
+    const Value *schemes = schemes_of(settings, &count);
     for (uint32_t i = 0; i < count; i++) {
         TRY(check_choice(&schemes[i], "format", formats, error));
         /* FP8 activations only speed up GPUs: the weights are not adjusted to them. */
@@ -91,7 +91,7 @@ static snug_status check_compressed(const value *settings, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status packing_check(const value *settings, snug_error *error) {
+snug_status packing_check(const Value *settings, snug_error *error) {
     TRY(check_choice(settings, "quant_method",
                      CHOICES("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8"), error));
     TRY(check_choice(settings, "pack_dtype", CHOICES("int32", "torch.int32"), error));
@@ -107,35 +107,35 @@ snug_status packing_check(const value *settings, snug_error *error) {
     return !method || text_is(method, "gptq") ? check_gptq(settings, error) : SNUG_OK;
 }
 
-bool packing_is_awq(const value *settings) {
+bool packing_is_awq(const Value *settings) {
     const char *method = text_setting(settings, "quant_method");
     /* AutoAWQ's first quant_config.json names no method. */
     return method ? text_is(method, "awq") : value_get(settings, "w_bit") != NULL;
 }
 
-static const char *stated_format(const value *settings) {
+static const char *stated_format(const Value *settings) {
     const char *format = text_setting(settings, "checkpoint_format");
     return format ? format : text_setting(settings, "format");
 }
 
-bool packing_is_gptq_v2(const value *settings, const value *own_file) {
+bool packing_is_gptq_v2(const Value *settings, const Value *own_file) {
     return text_is(stated_format(stated_format(settings) ? settings : own_file), "gptq_v2");
 }
 
-static bool is_asymmetric(const value *weights) {
-    const value *symmetric = value_get(weights, "symmetric");
+static bool is_asymmetric(const Value *weights) {
+    const Value *symmetric = value_get(weights, "symmetric");
     return symmetric && !value_is_true(symmetric);
 }
 
-static bool is_reordered(const value *weights) {
-    const value *order = value_get(weights, "actorder");
+static bool is_reordered(const Value *weights) {
+    const Value *order = value_get(weights, "actorder");
     return value_is_true(order) || text_is(value_as_string(order), "group") ||
            text_is(value_as_string(order), "dynamic");
 }
 
-static bool every_scheme(const value *settings, bool (*holds)(const value *weights)) {
+static bool every_scheme(const Value *settings, bool (*holds)(const Value *weights)) {
     uint32_t count;
-    const value *schemes = schemes_of(settings, &count);
+    const Value *schemes = schemes_of(settings, &count);
     for (uint32_t i = 0; i < count; i++) {
         if (!holds(value_get(&schemes[i], "weights"))) {
             return false;
@@ -144,21 +144,21 @@ static bool every_scheme(const value *settings, bool (*holds)(const value *weigh
     return count > 0;
 }
 
-bool packing_needs_zeros(const value *settings) {
+bool packing_needs_zeros(const Value *settings) {
     return every_scheme(settings, is_asymmetric);
 }
 
-bool packing_needs_order(const value *settings) {
+bool packing_needs_order(const Value *settings) {
     return every_scheme(settings, is_reordered);
 }
 
 /* The size that one object of settings declares, if it fits. */
-static uint32_t own_group_size(const value *object, group_axis axis, uint32_t length,
+static uint32_t own_group_size(const Value *object, GroupAxis axis, uint32_t length,
                                uint64_t groups) {
     static const char *const keys[] = {"group_size", "q_group_size", "weight_block_size",
                                        "block_structure"};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        const value *item = value_get(object, keys[i]);
+        const Value *item = value_get(object, keys[i]);
         if (item && item->kind == VALUE_ARRAY) {
             item = item->count == 2 ? &item->items[axis] : NULL;
         } else if (axis == AXIS_ROWS) {
@@ -173,15 +173,15 @@ static uint32_t own_group_size(const value *object, group_axis axis, uint32_t le
     return 0;
 }
 
-uint32_t packing_group_size(const value *settings, group_axis axis, uint32_t length,
+uint32_t packing_group_size(const Value *settings, GroupAxis axis, uint32_t length,
                             uint64_t groups) {
     uint32_t size = own_group_size(settings, axis, length, groups);
-    const value *overrides = value_get(settings, "dynamic");
+    const Value *overrides = value_get(settings, "dynamic");
     uint32_t count = overrides && overrides->kind == VALUE_OBJECT ? overrides->count : 0;
     for (uint32_t i = 0; i < count && size == 0; i++) {
         size = own_group_size(&overrides->items[i], axis, length, groups);
     }
-    const value *schemes = schemes_of(settings, &count);
+    const Value *schemes = schemes_of(settings, &count);
     for (uint32_t i = 0; i < count && size == 0; i++) {
         size = own_group_size(value_get(&schemes[i], "weights"), axis, length, groups);
     }

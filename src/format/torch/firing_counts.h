@@ -6,7 +6,7 @@
 #include "format/checkpoint.h"
 
 /* Reads `neurons` counts, all finite and none negative. `*found` is false if the file is absent. */
-snug_status firing_counts_read(ledger *book, const checkpoint *model, uint32_t layer,
+snug_status firing_counts_read(Ledger *ledger, const Checkpoint *model, uint32_t layer,
                                uint32_t neurons, float *counts, bool *found, snug_error *error);
 
 #endif

@@ -9,7 +9,7 @@
 
 #define PICKLE_MAX_BYTES (32 * MIB)
 
-typedef enum pickle_kind {
+typedef enum PickleKind {
     PICKLE_NONE,
     PICKLE_INTEGER, /* also a bool */
     PICKLE_TEXT,    /* also bytes, and an integer too long for 64 bits */
@@ -20,39 +20,39 @@ typedef enum pickle_kind {
     PICKLE_GLOBAL,    /* `text` is "module.name" */
     PICKLE_CALL,      /* items[0] is a global and items[1] a tuple of arguments */
     PICKLE_PERSISTENT /* `items` are those of the id's tuple */
-} pickle_kind;
+} PickleKind;
 
-typedef struct pickle_value pickle_value;
-struct pickle_value {
-    pickle_kind kind;
+typedef struct PickleValue PickleValue;
+struct PickleValue {
+    PickleKind kind;
     uint32_t count; /* of `items`, or of the bytes of `text` */
     union {
         int64_t integer;
         const char *text; /* NUL-terminated */
-        const pickle_value *items;
-        struct pickle_chain *chain; /* of a list or a dict, which may contain itself */
+        const PickleValue *items;
+        struct PickleChain *chain; /* of a list or a dict, which may contain itself */
     };
 };
 
-typedef struct pickle_link {
-    pickle_value key, value; /* a list's items have no key */
-    struct pickle_link *next;
-} pickle_link;
+typedef struct PickleLink {
+    PickleValue key, value; /* a list's items have no key */
+    struct PickleLink *next;
+} PickleLink;
 
-typedef struct pickle_chain {
-    pickle_link *first, *last;
-} pickle_chain;
+typedef struct PickleChain {
+    PickleLink *first, *last;
+} PickleChain;
 
-typedef struct pickle {
-    pickle_value root;
-    pickle_chain persistent_ids; /* all of them, wherever they are in the object */
-} pickle;
+typedef struct Pickle {
+    PickleValue root;
+    PickleChain persistent_ids; /* all of them, wherever they are in the object */
+} Pickle;
 
-/* Reads one pickle of protocol 2 to 5, and leaves `input` behind it. */
-snug_status pickle_read(arena *memory, cursor *input, bool (*is_known_global)(const char *name),
-                        pickle *found);
+/* Reads one pickle of protocol 2 to 5, and leaves `cursor` behind it. */
+snug_status pickle_read(Arena *arena, Cursor *cursor, bool (*is_known_global)(const char *name),
+                        Pickle *found);
 
 /* Whether `item` is text, or a global, that is spelled so. */
-bool pickle_is(const pickle_value *item, pickle_kind kind, const char *text);
+bool pickle_is(const PickleValue *item, PickleKind kind, const char *text);
 
 #endif

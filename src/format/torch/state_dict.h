@@ -5,28 +5,28 @@
 #include "format/directory.h"
 #include "format/torch/pickle.h"
 
-typedef struct storage {
+typedef struct Storage {
     const char *key;
-    weight_type type; /* TYPE_U8 if it is untyped */
+    WeightType type; /* TYPE_U8 if it is untyped */
     uint64_t count, bytes;
     uint64_t offset; /* in the file; 0 until the container's reader has found it */
-} storage;
+} Storage;
 
-typedef struct state_dict {
-    const file *source;
-    pickle_value root;
+typedef struct StateDict {
+    const File *file;
+    PickleValue root;
     uint64_t pickle_bytes;
-    storage *storages; /* sorted by key */
+    Storage *storages; /* sorted by key */
     uint32_t storage_count;
-} state_dict;
+} StateDict;
 
 /* Reads a pickle that names only the globals from which PyTorch rebuilds tensors. */
-snug_status state_dict_read(arena *memory, cursor *input, state_dict *found);
+snug_status state_dict_read(Arena *arena, Cursor *cursor, StateDict *found);
 
 /* NULL if there is none. */
-storage *state_dict_storage(const state_dict *saved, const char *key);
+Storage *state_dict_storage(const StateDict *saved, const char *key);
 
 /* Adds the tensors, once the storages have their offsets. */
-snug_status state_dict_add_tensors(const state_dict *saved, directory *list, snug_error *error);
+snug_status state_dict_add_tensors(const StateDict *saved, Directory *directory, snug_error *error);
 
 #endif

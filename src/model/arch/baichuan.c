@@ -8,36 +8,36 @@
 #define LAYERS_13B 40
 #define VOCABULARY_VERSION_2 125696
 
-static const tensor_names baichuan_names = {.modules[ROLE_QKV] = "self_attn.W_pack"};
+static const TensorNames baichuan_names = {.modules[ROLE_QKV] = "self_attn.W_pack"};
 
 /* vLLM takes any width but the 7B's for ALiBi, and llama.cpp the 13B's depth. They agree on the
  * published models. For other sizes the length key decides: only the 7B code has
  * max_position_embeddings. */
-static bool uses_alibi(settings *reader, const design *shape) {
-    const value *stated = settings_gguf(reader, KEY_ALIBI_BIAS);
+static bool uses_alibi(SettingsReader *reader, const ModelConfig *config) {
+    const Value *stated = settings_gguf(reader, KEY_ALIBI_BIAS);
     if (stated) {
         return settings_real(reader, stated, 0, 0, ALIBI_USUAL_BIAS) > 0;
     }
-    const bool by_width = shape->width != WIDTH_7B, by_depth = shape->layers == LAYERS_13B;
-    if (by_width == by_depth || shape->width == WIDTH_13B) {
+    const bool by_width = config->width != WIDTH_7B, by_depth = config->layers == LAYERS_13B;
+    if (by_width == by_depth || config->width == WIDTH_13B) {
         return by_width;
     }
     return reader->gguf_name ? by_depth : !settings_config(reader, "max_position_embeddings");
 }
 
-static void baichuan_read(settings *reader, design *shape) {
-    shape->positions = uses_alibi(reader, shape) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
+static void baichuan_read(SettingsReader *reader, ModelConfig *config) {
+    config->positions = uses_alibi(reader, config) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
     /* Fine-tunes add tokens. Converters differ on normalising, and twice does no harm. */
-    shape->unit_head_rows = shape->vocabulary >= VOCABULARY_VERSION_2;
+    config->unit_head_rows = config->vocabulary >= VOCABULARY_VERSION_2;
 }
 
-static const char *baichuan_caveat(const design *shape) {
-    return shape->layers == (shape->positions == POSITIONS_ALIBI ? LAYERS_13B : LAYERS_7B)
+static const char *baichuan_caveat(const ModelConfig *config) {
+    return config->layers == (config->positions == POSITIONS_ALIBI ? LAYERS_13B : LAYERS_7B)
                ? NULL
                : "llama.cpp runs Baichuan only with 32 layers and RoPE, or 40 layers and ALiBi";
 }
 
-const architecture baichuan_architecture = {
+const Architecture baichuan_architecture = {
     .name = "baichuan",
     .defaults = {.layers = LAYERS_7B,
                  .width = WIDTH_7B,

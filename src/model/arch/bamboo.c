@@ -1,15 +1,16 @@
 /* Bamboo: Llama with a ReLU on both inputs of the gated FFN. */
 #include "model/blocks/blocks.h"
 
-static void bamboo_build(builder *b) {
-    if (!b->source->has_predictors) {
-        settings_refuse(&b->settings, "Bamboo runs only from a PowerInfer file: get the model's "
-                                      "*.powerinfer.gguf");
+static void bamboo_build(Builder *builder) {
+    if (!builder->checkpoint->has_predictors) {
+        settings_refuse(&builder->settings,
+                        "Bamboo runs only from a PowerInfer file: get the model's "
+                        "*.powerinfer.gguf");
     }
-    llama_build(b);
+    llama_build(builder);
 }
 
-const architecture bamboo_architecture = {
+const Architecture bamboo_architecture = {
     .name = "bamboo",
     .defaults = {.layers = 32,
                  .width = 4096,

@@ -1,9 +1,9 @@
 /* BLOOM: GPT's blocks with ALiBi, and a norm on the embeddings. */
 #include "model/blocks/blocks.h"
 
-static const config_keys bloom_keys = {.epsilon = "layer_norm_epsilon"};
+static const ConfigKeys bloom_keys = {.epsilon = "layer_norm_epsilon"};
 
-const tensor_names bloom_names = {
+const TensorNames bloom_names = {
     .trunk = "transformer.",
     .layer = "h",
     .modules[ROLE_TOKEN_TABLE] = "word_embeddings",
@@ -17,21 +17,22 @@ const tensor_names bloom_names = {
     .modules[ROLE_DOWN] = "mlp.dense_4h_to_h",
 };
 
-static void bloom_build(builder *b) {
+static void bloom_build(Builder *builder) {
     const bool normed_residual =
-        settings_option(&b->settings, "apply_residual_connection_post_layernorm", false);
+        settings_option(&builder->settings, "apply_residual_connection_post_layernorm", false);
 
-    value_id x = block_norm(b, block_tokens(b, b->design.width), ROLE_EMBEDDING_NORM);
-    while (builder_next_layer(b)) {
-        value_id normed = block_norm(b, x, ROLE_ATTENTION_NORM);
-        x = block_add(b, normed_residual ? normed : x, block_attention(b, normed));
-        normed = block_norm(b, x, ROLE_FFN_NORM);
-        x = block_add(b, normed_residual ? normed : x, block_ffn(b, normed));
+    ValueId x =
+        block_norm(builder, block_tokens(builder, builder->config.width), ROLE_EMBEDDING_NORM);
+    while (builder_next_layer(builder)) {
+        ValueId normed = block_norm(builder, x, ROLE_ATTENTION_NORM);
+        x = block_add(builder, normed_residual ? normed : x, block_attention(builder, normed));
+        normed = block_norm(builder, x, ROLE_FFN_NORM);
+        x = block_add(builder, normed_residual ? normed : x, block_ffn(builder, normed));
     }
-    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-const architecture bloom_architecture = {
+const Architecture bloom_architecture = {
     .name = "bloom",
     .defaults = {.layers = 2,
                  .width = 64,

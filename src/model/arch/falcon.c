@@ -4,31 +4,32 @@
 #include "model/blocks/blocks.h"
 #include "model/config/unsupported.h"
 
-static const config_keys falcon_keys = {.kv_heads = "num_kv_heads n_head_kv",
-                                        .ffn_width = "ffn_hidden_size",
-                                        .epsilon = "layer_norm_epsilon",
-                                        .activation = "activation"};
+static const ConfigKeys falcon_keys = {.kv_heads = "num_kv_heads n_head_kv",
+                                       .ffn_width = "ffn_hidden_size",
+                                       .epsilon = "layer_norm_epsilon",
+                                       .activation = "activation"};
 
-static const tensor_names falcon_names = {
+static const TensorNames falcon_names = {
     .modules[ROLE_PARALLEL_ATTENTION_NORM] = "ln_attn",
     .modules[ROLE_PARALLEL_FFN_NORM] = "ln_mlp",
 };
 
 /* The first 40B checkpoints show their layout only by having n_head_kv. */
-static bool has_40b_layout(settings *reader) {
+static bool has_40b_layout(SettingsReader *reader) {
     return settings_flag(reader, settings_config(reader, "new_decoder_architecture"),
                          settings_config(reader, "n_head_kv") != NULL);
 }
 
-static void falcon_read(settings *reader, design *shape) {
+static void falcon_read(SettingsReader *reader, ModelConfig *config) {
     if (!reader->gguf_name && !has_40b_layout(reader)) {
         const bool shared = settings_flag(reader, settings_config(reader, "multi_query"), true);
-        shape->kv_heads = shared ? 1 : shape->heads;
+        config->kv_heads = shared ? 1 : config->heads;
     }
-    shape->qkv_bias = settings_option(reader, "bias", false);
-    shape->output_bias = shape->qkv_bias;
-    shape->ffn_bias = shape->qkv_bias;
-    shape->positions = settings_option(reader, "alibi", false) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
+    config->qkv_bias = settings_option(reader, "bias", false);
+    config->output_bias = config->qkv_bias;
+    config->ffn_bias = config->qkv_bias;
+    config->positions =
+        settings_option(reader, "alibi", false) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
     unsupported_unless(reader, settings_config(reader, "apply_residual_connection_post_layernorm"),
                        0);
     if (has_40b_layout(reader)) {
@@ -36,38 +37,39 @@ static void falcon_read(settings *reader, design *shape) {
     }
 }
 
-static bool has_two_norms(builder *b) {
-    settings *reader = &b->settings;
+static bool has_two_norms(Builder *builder) {
+    SettingsReader *reader = &builder->settings;
     if (reader->gguf_name) {
-        return binding_exists(b, ROLE_PARALLEL_ATTENTION_NORM);
+        return binding_exists(builder, ROLE_PARALLEL_ATTENTION_NORM);
     }
     return has_40b_layout(reader) &&
            settings_count(reader, settings_config(reader, "num_ln_in_parallel_attn"), 2, 1, 2) == 2;
 }
 
-static void falcon_build(builder *b) {
-    const bool parallel = settings_option(&b->settings, "parallel_attn", true);
-    const bool two_norms = has_two_norms(b);
+static void falcon_build(Builder *builder) {
+    const bool parallel = settings_option(&builder->settings, "parallel_attn", true);
+    const bool two_norms = has_two_norms(builder);
 
-    value_id x = block_tokens(b, b->design.width);
-    while (builder_next_layer(b)) {
-        const value_id input = x;
-        value_id normed =
-            block_norm(b, input, two_norms ? ROLE_PARALLEL_ATTENTION_NORM : ROLE_ATTENTION_NORM);
-        x = block_add(b, x, block_attention(b, normed));
+    ValueId x = block_tokens(builder, builder->config.width);
+    while (builder_next_layer(builder)) {
+        const ValueId input = x;
+        ValueId normed = block_norm(builder, input,
+                                    two_norms ? ROLE_PARALLEL_ATTENTION_NORM : ROLE_ATTENTION_NORM);
+        x = block_add(builder, x, block_attention(builder, normed));
         if (two_norms) {
-            normed = block_norm(b, input, ROLE_PARALLEL_FFN_NORM);
+            normed = block_norm(builder, input, ROLE_PARALLEL_FFN_NORM);
         } else if (!parallel) {
-            normed = block_norm(b, x, ROLE_FFN_NORM);
+            normed = block_norm(builder, x, ROLE_FFN_NORM);
         }
-        x = block_add(b, x,
-                      b->source->has_predictors ? block_neurons(b, normed, input, false)
-                                                : block_ffn(b, normed));
+        x = block_add(builder, x,
+                      builder->checkpoint->has_predictors
+                          ? block_neurons(builder, normed, input, false)
+                          : block_ffn(builder, normed));
     }
-    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-const architecture falcon_architecture = {
+const Architecture falcon_architecture = {
     .name = "falcon",
     .aliases = "RefinedWeb RefinedWebModel RW",
     .defaults = {.layers = 32,

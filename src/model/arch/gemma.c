@@ -10,9 +10,9 @@
 #define GEMMA2_27B_LAYERS 46
 #define GEMMA3_27B_LAYERS 62
 
-static const config_keys gemma_keys = {LLAMA_KEYS, .activation = "hidden_activation"};
+static const ConfigKeys gemma_keys = {LLAMA_KEYS, .activation = "hidden_activation"};
 
-const tensor_names gemma_names = {
+const TensorNames gemma_names = {
     .modules[ROLE_AFTER_ATTENTION_NORM] = "post_attention_layernorm",
     .modules[ROLE_FFN_NORM] = "pre_feedforward_layernorm",
     .modules[ROLE_AFTER_FFN_NORM] = "post_feedforward_layernorm",
@@ -36,64 +36,64 @@ const tensor_names gemma_names = {
     .modules[ROLE_AFTER_DENSE_NORM] = "post_feedforward_layernorm_1",
 };
 
-static void read_cap(settings *reader, const char *spelling, gguf_key key, float *cap) {
+static void read_cap(SettingsReader *reader, const char *spelling, GgufKey key, float *cap) {
     const double usual = settings_is_null(reader, spelling) ? 0 : *cap;
     *cap = (float)settings_real(reader, settings_either(reader, spelling, key), usual, 0, MOST_CAP);
 }
 
-void gemma_read(settings *reader, design *shape) {
-    design_read_window(reader, 0, shape);
-    read_cap(reader, "final_logit_softcapping", KEY_LOGIT_CAP, &shape->logit_cap);
-    shape->embedding_scale = sqrtf((float)shape->width);
-    shape->qkv_bias = settings_option(reader, "attention_bias", false);
-    shape->output_bias = shape->qkv_bias;
+void gemma_read(SettingsReader *reader, ModelConfig *config) {
+    config_read_window(reader, 0, config);
+    read_cap(reader, "final_logit_softcapping", KEY_LOGIT_CAP, &config->logit_cap);
+    config->embedding_scale = sqrtf((float)config->width);
+    config->qkv_bias = settings_option(reader, "attention_bias", false);
+    config->output_bias = config->qkv_bias;
 }
 
 /* GGUF has no key for it: llama.cpp knows the one model that differs by its number of layers. */
-static void read_query_scalar(settings *reader, uint32_t layers_of_27b, design *shape) {
-    const bool by_width = shape->layers == layers_of_27b || shape->head_size == 0;
-    const uint32_t implied = by_width ? shape->width / shape->heads : shape->head_size;
+static void read_query_scalar(SettingsReader *reader, uint32_t layers_of_27b, ModelConfig *config) {
+    const bool by_width = config->layers == layers_of_27b || config->head_size == 0;
+    const uint32_t implied = by_width ? config->width / config->heads : config->head_size;
     const double scalar =
         settings_real(reader, settings_config(reader, "query_pre_attn_scalar"),
                       reader->gguf_name ? implied : USUAL_QUERY_SCALAR, 1, MAX_WIDTH);
     if (scalar != implied) {
         reader->beyond_gguf = "query_pre_attn_scalar";
     }
-    shape->attention_scale = (float)(1 / sqrt(fmax(scalar, 1)));
+    config->attention_scale = (float)(1 / sqrt(fmax(scalar, 1)));
 }
 
-static void gemma2_read(settings *reader, design *shape) {
-    gemma_read(reader, shape);
-    read_query_scalar(reader, GEMMA2_27B_LAYERS, shape);
-    read_cap(reader, "attn_logit_softcapping", KEY_ATTENTION_CAP, &shape->attention_cap);
+static void gemma2_read(SettingsReader *reader, ModelConfig *config) {
+    gemma_read(reader, config);
+    read_query_scalar(reader, GEMMA2_27B_LAYERS, config);
+    read_cap(reader, "attn_logit_softcapping", KEY_ATTENTION_CAP, &config->attention_cap);
     /* For what a file leaves out, llama.cpp takes the published models' values. */
     if (reader->gguf_name && !settings_gguf(reader, KEY_WINDOW)) {
-        shape->window = GEMMA2_WINDOW;
+        config->window = GEMMA2_WINDOW;
     }
-    if (shape->attention_cap == 0 || shape->logit_cap == 0) {
+    if (config->attention_cap == 0 || config->logit_cap == 0) {
         reader->beyond_gguf = "lack of soft caps";
     }
 }
 
-static void gemma3_read(settings *reader, design *shape) {
-    const value *period = settings_config(reader, "sliding_window_pattern");
-    shape->window_period = settings_count(reader, period, shape->window_period, 1, MAX_LAYERS);
-    gemma_read(reader, shape);
-    read_query_scalar(reader, GEMMA3_27B_LAYERS, shape);
+static void gemma3_read(SettingsReader *reader, ModelConfig *config) {
+    const Value *period = settings_config(reader, "sliding_window_pattern");
+    config->window_period = settings_count(reader, period, config->window_period, 1, MAX_LAYERS);
+    gemma_read(reader, config);
+    read_query_scalar(reader, GEMMA3_27B_LAYERS, config);
 }
 
-static void gemma_build(builder *b) {
-    value_id x = block_tokens(b, b->design.width);
-    while (builder_next_layer(b)) {
-        value_id change = block_attention(b, block_norm(b, x, ROLE_ATTENTION_NORM));
-        x = block_add_normed(b, x, change, ROLE_AFTER_ATTENTION_NORM);
-        change = block_gated_ffn(b, block_norm(b, x, ROLE_FFN_NORM));
-        x = block_add_normed(b, x, change, ROLE_AFTER_FFN_NORM);
+static void gemma_build(Builder *builder) {
+    ValueId x = block_tokens(builder, builder->config.width);
+    while (builder_next_layer(builder)) {
+        ValueId change = block_attention(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
+        x = block_add_normed(builder, x, change, ROLE_AFTER_ATTENTION_NORM);
+        change = block_gated_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM));
+        x = block_add_normed(builder, x, change, ROLE_AFTER_FFN_NORM);
     }
-    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-const architecture gemma2_architecture = {
+const Architecture gemma2_architecture = {
     .name = "gemma2",
     .defaults = {GEMMA_DEFAULTS, .layers = 26, .vocabulary = 256000, .context = 8192,
                  .offset_norms = true, .window = GEMMA2_WINDOW, .window_period = 2,
@@ -107,7 +107,7 @@ const architecture gemma2_architecture = {
     .build = gemma_build,
 };
 
-const architecture gemma3_architecture = {
+const Architecture gemma3_architecture = {
     .name = "gemma3",
     .aliases = "gemma3_text",
     .multimodal = true,

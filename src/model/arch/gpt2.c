@@ -1,10 +1,10 @@
 /* GPT-2: learned positions, LayerNorm before each block, and biases everywhere. */
 #include "model/blocks/blocks.h"
 
-static const config_keys gpt2_keys = {
+static const ConfigKeys gpt2_keys = {
     .ffn_width = "n_inner", .epsilon = "layer_norm_epsilon", .activation = "activation_function"};
 
-static const tensor_names gpt2_names = {
+static const TensorNames gpt2_names = {
     .trunk = "transformer.",
     .layer = "h",
     .modules[ROLE_TOKEN_TABLE] = "wte",
@@ -18,22 +18,24 @@ static const tensor_names gpt2_names = {
     .modules[ROLE_DOWN] = "mlp.c_proj",
 };
 
-static void gpt2_build(builder *b) {
-    const bool by_head_size = settings_option(&b->settings, "scale_attn_weights", true);
-    const bool by_depth = settings_option(&b->settings, "scale_attn_by_inverse_layer_idx", false);
-    const float scale = by_head_size ? b->attention_scale : 1;
+static void gpt2_build(Builder *builder) {
+    const bool by_head_size = settings_option(&builder->settings, "scale_attn_weights", true);
+    const bool by_depth =
+        settings_option(&builder->settings, "scale_attn_by_inverse_layer_idx", false);
+    const float scale = by_head_size ? builder->attention_scale : 1;
 
-    value_id x = block_tokens(b, b->design.width);
-    x = block_add(b, x, block_positions(b, 0));
-    while (builder_next_layer(b)) {
-        b->attention_scale = by_depth ? scale / (float)(b->layer + 1) : scale;
-        x = block_add(b, x, block_attention(b, block_norm(b, x, ROLE_ATTENTION_NORM)));
-        x = block_add(b, x, block_ffn(b, block_norm(b, x, ROLE_FFN_NORM)));
+    ValueId x = block_tokens(builder, builder->config.width);
+    x = block_add(builder, x, block_positions(builder, 0));
+    while (builder_next_layer(builder)) {
+        builder->attention_scale = by_depth ? scale / (float)(builder->layer + 1) : scale;
+        x = block_add(builder, x,
+                      block_attention(builder, block_norm(builder, x, ROLE_ATTENTION_NORM)));
+        x = block_add(builder, x, block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM)));
     }
-    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-const architecture gpt2_architecture = {
+const Architecture gpt2_architecture = {
     .name = "gpt2",
     .defaults = {.layers = 12,
                  .width = 768,

@@ -6,35 +6,35 @@
 #define SWIGLU_LIMIT 7
 #define SWIGLU_ALPHA 1.702
 
-static const value usual_yarn[] = {
+static const Value usual_yarn[] = {
     SETTING_TEXT("rope_type", "yarn"),
     SETTING_REAL("factor", 32),
     SETTING_REAL("original_max_position_embeddings", 4096),
     {.key = "truncate", .kind = VALUE_BOOL, .boolean = false},
 };
-static const value usual_rope = SETTING_OBJECT("rope_parameters", usual_yarn);
+static const Value usual_rope = SETTING_OBJECT("rope_parameters", usual_yarn);
 
-static const config_keys gpt_oss_keys = {LLAMA_KEYS, EXPERT_KEYS};
+static const ConfigKeys gpt_oss_keys = {LLAMA_KEYS, EXPERT_KEYS};
 
-static const tensor_names gpt_oss_names = {
+static const TensorNames gpt_oss_names = {
     .modules[ROLE_SINKS] = "=self_attn.sinks",
     .modules[ROLE_ROUTER] = "mlp.router",
     .modules[ROLE_EXPERT_DOWN] = "=mlp.experts.down_proj",
 };
 
-static const tensor_names gpt_oss_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+static const TensorNames gpt_oss_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
 
-static void gpt_oss_read(settings *reader, design *shape) {
-    design_require_experts(reader, shape);
-    design_read_window(reader, 0, shape);
+static void gpt_oss_read(SettingsReader *reader, ModelConfig *config) {
+    config_require_experts(reader, config);
+    config_read_window(reader, 0, config);
     settings_essential(reader, NULL, KEY_WINDOW);
-    shape->qkv_bias = settings_option(reader, "attention_bias", true);
-    shape->output_bias = shape->qkv_bias;
+    config->qkv_bias = settings_option(reader, "attention_bias", true);
+    config->output_bias = config->qkv_bias;
     unsupported_unless(reader, settings_config(reader, "swiglu_limit"), SWIGLU_LIMIT);
     unsupported_unless(reader, settings_config(reader, "swiglu_alpha"), SWIGLU_ALPHA);
 }
 
-const architecture gpt_oss_architecture = {
+const Architecture gpt_oss_architecture = {
     .name = "gpt_oss",
     .aliases = "gptoss",
     .defaults = {.layers = 36,

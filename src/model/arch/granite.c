@@ -10,7 +10,7 @@
     .layers = 32, .width = 4096, .heads = 32, .ffn_width = 11008, .vocabulary = 32000,             \
     .context = 2048, .epsilon = 1e-6f
 
-static const tensor_names granitemoe_names = {
+static const TensorNames granitemoe_names = {
     .modules[ROLE_ROUTER] = "block_sparse_moe.router.layer block_sparse_moe.router",
     .modules[ROLE_EXPERT_GATE_UP] =
         "block_sparse_moe.input_linear =block_sparse_moe.experts.gate_up_proj",
@@ -19,30 +19,30 @@ static const tensor_names granitemoe_names = {
 };
 
 /* In GGUF, an absent factor and a zero both mean Llama's. */
-static float read_factor(settings *reader, const char *spelling, gguf_key key) {
+static float read_factor(SettingsReader *reader, const char *spelling, GgufKey key) {
     const bool gguf = reader->gguf_name != NULL;
     return (float)settings_real(reader, settings_either(reader, spelling, key), gguf ? 0 : 1,
                                 gguf ? 0 : LEAST_FACTOR, MOST_FACTOR);
 }
 
-static void granite_read(settings *reader, design *shape) {
-    shape->embedding_scale = read_factor(reader, "embedding_multiplier", KEY_EMBEDDING_SCALE);
-    shape->residual_scale = read_factor(reader, "residual_multiplier", KEY_RESIDUAL_SCALE);
-    shape->attention_scale = read_factor(reader, "attention_multiplier", KEY_ATTENTION_SCALE);
-    shape->logit_divisor = read_factor(reader, "logits_scaling", KEY_LOGIT_DIVISOR);
-    shape->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
-    shape->output_bias = shape->qkv_bias;
-    shape->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
+static void granite_read(SettingsReader *reader, ModelConfig *config) {
+    config->embedding_scale = read_factor(reader, "embedding_multiplier", KEY_EMBEDDING_SCALE);
+    config->residual_scale = read_factor(reader, "residual_multiplier", KEY_RESIDUAL_SCALE);
+    config->attention_scale = read_factor(reader, "attention_multiplier", KEY_ATTENTION_SCALE);
+    config->logit_divisor = read_factor(reader, "logits_scaling", KEY_LOGIT_DIVISOR);
+    config->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
+    config->output_bias = config->qkv_bias;
+    config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
     /* For Granite, llama.cpp takes this key as the switch for RoPE. */
     unsupported_unless(reader, settings_gguf(reader, KEY_ROPE_FINETUNED), 1);
 }
 
-static void granitemoe_read(settings *reader, design *shape) {
-    granite_read(reader, shape);
-    design_require_experts(reader, shape);
+static void granitemoe_read(SettingsReader *reader, ModelConfig *config) {
+    granite_read(reader, config);
+    config_require_experts(reader, config);
 }
 
-const architecture granite_architecture = {
+const Architecture granite_architecture = {
     .name = "granite",
     .defaults = {GRANITE_DEFAULTS},
     .keys = &llama_keys,
@@ -53,7 +53,7 @@ const architecture granite_architecture = {
     .build = llama_build,
 };
 
-const architecture granitemoe_architecture = {
+const Architecture granitemoe_architecture = {
     .name = "granitemoe",
     .defaults = {GRANITE_DEFAULTS, .experts = {.count = 8, .used = 2, .renormalised = true}},
     .keys = &mixtral_keys,

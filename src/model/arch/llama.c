@@ -1,9 +1,9 @@
 /* Llama 1 to 3.x: RMSNorm before each block, RoPE, grouped key-value heads and a gated FFN. */
 #include "model/blocks/blocks.h"
 
-const config_keys llama_keys = {LLAMA_KEYS, .activation = "hidden_act"};
+const ConfigKeys llama_keys = {LLAMA_KEYS, .activation = "hidden_act"};
 
-const tensor_names llama_names = {
+const TensorNames llama_names = {
     .trunk = "model.",
     .layer = "layers",
     .modules[ROLE_TOKEN_TABLE] = "embed_tokens",
@@ -28,32 +28,32 @@ const tensor_names llama_names = {
         "mlp.experts.*.down_proj =mlp.experts.down_proj mlp.switch_mlp.down_proj",
 };
 
-static void llama_read(settings *reader, design *shape) {
+static void llama_read(SettingsReader *reader, ModelConfig *config) {
     if (reader->gguf_name) {
-        design_read_experts(reader, &mixtral_keys, &shape->experts);
+        config_read_experts(reader, &mixtral_keys, &config->experts);
     }
-    shape->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
-    shape->output_bias = shape->qkv_bias;
-    shape->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
+    config->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
+    config->output_bias = config->qkv_bias;
+    config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
 }
 
-void llama_build(builder *b) {
-    const design *shape = &b->design;
-    value_id x = block_tokens(b, shape->width);
-    while (builder_next_layer(b)) {
-        value_id change = block_norm(b, x, ROLE_ATTENTION_NORM);
-        change = design_is_recurrent(shape, b->layer) ? block_delta_net(b, change)
-                                                      : block_attention(b, change);
-        x = block_add(b, x, block_scale(b, change, shape->residual_scale));
-        change = block_norm(b, x, ROLE_FFN_NORM);
-        change = b->source->has_predictors ? block_neurons(b, change, x, true)
-                                           : block_feed_forward(b, change);
-        x = block_add(b, x, block_scale(b, change, shape->residual_scale));
+void llama_build(Builder *builder) {
+    const ModelConfig *config = &builder->config;
+    ValueId x = block_tokens(builder, config->width);
+    while (builder_next_layer(builder)) {
+        ValueId change = block_norm(builder, x, ROLE_ATTENTION_NORM);
+        change = config_is_recurrent(config, builder->layer) ? block_delta_net(builder, change)
+                                                             : block_attention(builder, change);
+        x = block_add(builder, x, block_scale(builder, change, config->residual_scale));
+        change = block_norm(builder, x, ROLE_FFN_NORM);
+        change = builder->checkpoint->has_predictors ? block_neurons(builder, change, x, true)
+                                                     : block_feed_forward(builder, change);
+        x = block_add(builder, x, block_scale(builder, change, config->residual_scale));
     }
-    block_head(b, block_norm(b, x, ROLE_FINAL_NORM));
+    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-const architecture llama_architecture = {
+const Architecture llama_architecture = {
     .name = "llama",
     .defaults = {.layers = 32,
                  .width = 4096,

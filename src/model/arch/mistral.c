@@ -1,9 +1,9 @@
 /* Mistral: Llama with a sliding window. Mixtral has experts too. GGUF files call both llama. */
 #include "model/architecture.h"
 
-const config_keys mixtral_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act"};
+const ConfigKeys mixtral_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act"};
 
-static const tensor_names mixtral_names = {
+static const TensorNames mixtral_names = {
     .modules[ROLE_ROUTER] = "block_sparse_moe.gate mlp.gate",
     .modules[ROLE_EXPERT_GATE] = "block_sparse_moe.experts.*.w1 mlp.experts.*.gate_proj",
     .modules[ROLE_EXPERT_UP] = "block_sparse_moe.experts.*.w3 mlp.experts.*.up_proj",
@@ -11,11 +11,11 @@ static const tensor_names mixtral_names = {
         "block_sparse_moe.experts.*.w2 mlp.experts.*.down_proj =mlp.experts.down_proj",
 };
 
-static void mistral_read(settings *reader, design *shape) {
-    design_read_window(reader, 0, shape);
+static void mistral_read(SettingsReader *reader, ModelConfig *config) {
+    config_read_window(reader, 0, config);
 }
 
-const architecture mistral_architecture = {
+const Architecture mistral_architecture = {
     .name = "mistral",
     .aliases = "ministral",
     .defaults = {.layers = 32,
@@ -34,7 +34,7 @@ const architecture mistral_architecture = {
     .build = llama_build,
 };
 
-const architecture mixtral_architecture = {
+const Architecture mixtral_architecture = {
     .name = "mixtral",
     .defaults = {.layers = 32,
                  .width = 4096,

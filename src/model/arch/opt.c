@@ -6,9 +6,9 @@
 /* The table was trained with fairseq, which keeps two rows for padding. */
 #define POSITION_OFFSET 2
 
-static const config_keys opt_keys = {.ffn_width = "ffn_dim", .activation = "activation_function"};
+static const ConfigKeys opt_keys = {.ffn_width = "ffn_dim", .activation = "activation_function"};
 
-static const tensor_names opt_names = {
+static const TensorNames opt_names = {
     .trunk = "model.",
     .layer = "decoder.layers",
     .modules[ROLE_TOKEN_TABLE] = "decoder.embed_tokens",
@@ -26,60 +26,61 @@ static const tensor_names opt_names = {
     .modules[ROLE_DOWN] = "fc2",
 };
 
-static void opt_read(settings *reader, design *shape) {
-    shape->qkv_bias = settings_option(reader, "enable_bias", true);
-    shape->output_bias = shape->qkv_bias;
-    shape->ffn_bias = shape->qkv_bias;
-    shape->bare_norms = !settings_option(reader, "layer_norm_elementwise_affine", true);
+static void opt_read(SettingsReader *reader, ModelConfig *config) {
+    config->qkv_bias = settings_option(reader, "enable_bias", true);
+    config->output_bias = config->qkv_bias;
+    config->ffn_bias = config->qkv_bias;
+    config->bare_norms = !settings_option(reader, "layer_norm_elementwise_affine", true);
 }
 
-static value_id residual(builder *b, value_id x, value_id (*block)(builder *, value_id),
-                         weight_role norm, bool norm_first) {
-    return norm_first ? block_add(b, x, block(b, block_norm(b, x, norm)))
-                      : block_norm(b, block_add(b, x, block(b, x)), norm);
+static ValueId residual(Builder *builder, ValueId x, ValueId (*block)(Builder *, ValueId),
+                        WeightRole norm, bool norm_first) {
+    return norm_first ? block_add(builder, x, block(builder, block_norm(builder, x, norm)))
+                      : block_norm(builder, block_add(builder, x, block(builder, x)), norm);
 }
 
-static void opt_build(builder *b) {
-    settings *reader = &b->settings;
+static void opt_build(Builder *builder) {
+    SettingsReader *reader = &builder->settings;
     const bool norm_first = settings_option(reader, "do_layer_norm_before", true);
     const bool final_norm = !settings_option(reader, "_remove_final_layer_norm", false);
-    const value *narrow = settings_config(reader, "word_embed_proj_dim");
-    const uint32_t width = b->design.width;
+    const Value *narrow = settings_config(reader, "word_embed_proj_dim");
+    const uint32_t width = builder->config.width;
     const uint32_t embedding_width = settings_count(reader, narrow, width, 1, MAX_WIDTH);
 
-    value_id x = block_tokens(b, embedding_width);
+    ValueId x = block_tokens(builder, embedding_width);
     if (embedding_width != width) {
         reader->beyond_gguf = narrow->key;
-        x = block_linear(b, x, ROLE_PROJECT_IN, width, false);
+        x = block_linear(builder, x, ROLE_PROJECT_IN, width, false);
     }
     /* PowerInfer's converter counts the padding rows as context. */
-    if (b->source->has_predictors) {
-        b->design.context =
-            binding_count_rows(b, ROLE_POSITION_TABLE, POSITION_OFFSET + 1, MAX_CONTEXT) -
+    if (builder->checkpoint->has_predictors) {
+        builder->config.context =
+            binding_count_rows(builder, ROLE_POSITION_TABLE, POSITION_OFFSET + 1, MAX_CONTEXT) -
             POSITION_OFFSET;
     }
-    x = block_add(b, x, block_positions(b, POSITION_OFFSET));
-    while (builder_next_layer(b)) {
-        x = residual(b, x, block_attention, ROLE_ATTENTION_NORM, norm_first);
-        x = b->source->has_predictors
-                ? block_add(b, x, block_neurons(b, block_norm(b, x, ROLE_FFN_NORM), x, false))
-                : residual(b, x, block_ffn, ROLE_FFN_NORM, norm_first);
+    x = block_add(builder, x, block_positions(builder, POSITION_OFFSET));
+    while (builder_next_layer(builder)) {
+        x = residual(builder, x, block_attention, ROLE_ATTENTION_NORM, norm_first);
+        x = builder->checkpoint->has_predictors
+                ? block_add(builder, x,
+                            block_neurons(builder, block_norm(builder, x, ROLE_FFN_NORM), x, false))
+                : residual(builder, x, block_ffn, ROLE_FFN_NORM, norm_first);
     }
     if (norm_first && final_norm) {
-        x = block_norm(b, x, ROLE_FINAL_NORM);
+        x = block_norm(builder, x, ROLE_FINAL_NORM);
     }
     if (embedding_width != width) {
-        x = block_linear(b, x, ROLE_PROJECT_OUT, embedding_width, false);
+        x = block_linear(builder, x, ROLE_PROJECT_OUT, embedding_width, false);
     }
-    block_head(b, x);
+    block_head(builder, x);
 }
 
-static const char *opt_caveat(const design *shape) {
-    (void)shape;
+static const char *opt_caveat(const ModelConfig *config) {
+    (void)config;
     return "llama.cpp has no OPT architecture, so the file uses PowerInfer's names";
 }
 
-const architecture opt_architecture = {
+const Architecture opt_architecture = {
     .name = "opt",
     .defaults = {.layers = 12,
                  .width = 768,

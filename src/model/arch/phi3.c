@@ -1,16 +1,16 @@
 /* Phi-3 and Phi-4: Llama with fused projections, a sliding window, and often LongRoPE. */
 #include "model/architecture.h"
 
-static const tensor_names phi3_names = {
+static const TensorNames phi3_names = {
     .modules[ROLE_QKV] = "self_attn.qkv_proj",
     .modules[ROLE_GATE_UP] = "mlp.gate_up_proj",
 };
 
-static void phi3_read(settings *reader, design *shape) {
-    design_read_window(reader, 0, shape);
+static void phi3_read(SettingsReader *reader, ModelConfig *config) {
+    config_read_window(reader, 0, config);
 }
 
-const architecture phi3_architecture = {
+const Architecture phi3_architecture = {
     .name = "phi3",
     .defaults = {.layers = 32,
                  .width = 3072,

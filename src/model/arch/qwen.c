@@ -7,64 +7,64 @@
     .layers = 32, .width = 4096, .heads = 32, .kv_heads = 32, .ffn_width = 22016,                  \
     .vocabulary = 151936, .context = 32768, .epsilon = 1e-6f, .window = 4096
 
-const config_keys qwen_moe_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act",
-                                   .expert_width = "moe_intermediate_size"};
+const ConfigKeys qwen_moe_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act",
+                                  .expert_width = "moe_intermediate_size"};
 
-static void read_window(settings *reader, uint32_t first_layer, design *shape) {
-    design_read_window(reader, first_layer, shape);
+static void read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config) {
+    config_read_window(reader, first_layer, config);
     if (!reader->gguf_name &&
         !settings_flag(reader, settings_config(reader, "use_sliding_window"), false)) {
-        shape->window = 0;
+        config->window = 0;
     }
 }
 
-static void read_bias(settings *reader, design *shape) {
-    shape->qkv_bias = settings_option(reader, "attention_bias", false);
-    shape->output_bias = shape->qkv_bias;
+static void read_bias(SettingsReader *reader, ModelConfig *config) {
+    config->qkv_bias = settings_option(reader, "attention_bias", false);
+    config->output_bias = config->qkv_bias;
 }
 
-static void qwen2_read(settings *reader, design *shape) {
-    const value *first_layer = settings_config(reader, "max_window_layers");
-    read_window(reader, settings_count(reader, first_layer, 28, 0, UINT32_MAX), shape);
+static void qwen2_read(SettingsReader *reader, ModelConfig *config) {
+    const Value *first_layer = settings_config(reader, "max_window_layers");
+    read_window(reader, settings_count(reader, first_layer, 28, 0, UINT32_MAX), config);
 }
 
-static void qwen3_read(settings *reader, design *shape) {
-    qwen2_read(reader, shape);
-    read_bias(reader, shape);
+static void qwen3_read(SettingsReader *reader, ModelConfig *config) {
+    qwen2_read(reader, config);
+    read_bias(reader, config);
 }
 
-static void read_dense_layers(settings *reader, design *shape) {
+static void read_dense_layers(SettingsReader *reader, ModelConfig *config) {
     const uint32_t period =
         settings_count(reader, settings_config(reader, "decoder_sparse_step"), 1, 1, MAX_LAYERS);
-    const value *list = settings_config(reader, "mlp_only_layers");
+    const Value *list = settings_config(reader, "mlp_only_layers");
     const uint32_t listed = value_array_length(list);
-    const value *items = settings_list(reader, list, listed);
-    bool *dense = design_read_layer_types(reader, NULL, NULL, period, shape);
+    const Value *items = settings_list(reader, list, listed);
+    bool *dense = config_read_layer_types(reader, NULL, NULL, period, config);
     for (uint32_t i = 0; dense && items && i < listed; i++) {
         const uint32_t layer = settings_count(reader, &items[i], 0, 0, UINT32_MAX);
-        if (layer < shape->layers) {
+        if (layer < config->layers) {
             dense[layer] = true;
         }
     }
-    shape->experts.dense_layer = dense;
+    config->experts.dense_layer = dense;
     if (period > 1 || listed > 0) {
         reader->beyond_gguf = period > 1 ? "decoder_sparse_step" : "mlp_only_layers";
     }
 }
 
-static void qwen3_moe_read(settings *reader, design *shape) {
-    read_window(reader, 0, shape);
-    read_bias(reader, shape);
-    read_dense_layers(reader, shape);
+static void qwen3_moe_read(SettingsReader *reader, ModelConfig *config) {
+    read_window(reader, 0, config);
+    read_bias(reader, config);
+    read_dense_layers(reader, config);
     unsupported_unless(reader, settings_config(reader, "use_qk_norm"), 1);
-    const value *renormalised = settings_either(reader, "norm_topk_prob", KEY_OLLAMA_RENORMALISED);
-    shape->experts.renormalised = settings_flag(reader, renormalised, reader->gguf_name != NULL);
-    if (!shape->experts.renormalised) {
+    const Value *renormalised = settings_either(reader, "norm_topk_prob", KEY_OLLAMA_RENORMALISED);
+    config->experts.renormalised = settings_flag(reader, renormalised, reader->gguf_name != NULL);
+    if (!config->experts.renormalised) {
         reader->beyond_gguf = "norm_topk_prob";
     }
 }
 
-const architecture qwen2_architecture = {
+const Architecture qwen2_architecture = {
     .name = "qwen2",
     .defaults = {QWEN_DEFAULTS, .qkv_bias = true},
     .keys = &llama_keys,
@@ -74,7 +74,7 @@ const architecture qwen2_architecture = {
     .build = llama_build,
 };
 
-const architecture qwen3_architecture = {
+const Architecture qwen3_architecture = {
     .name = "qwen3",
     .defaults = {QWEN_DEFAULTS, .head_size = 128, .head_norms = true},
     .keys = &llama_keys,
@@ -84,7 +84,7 @@ const architecture qwen3_architecture = {
     .build = llama_build,
 };
 
-const architecture qwen3_moe_architecture = {
+const Architecture qwen3_moe_architecture = {
     .name = "qwen3_moe",
     .aliases = "qwen3moe",
     .defaults = {.layers = 24,

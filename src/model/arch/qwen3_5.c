@@ -14,7 +14,7 @@
     .rope = {.may_be_partial = true, .share = 0.25, .sectioned = true, .sections = {11, 11, 10}},  \
     .delta = {.key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4}
 
-static const tensor_names qwen3_5_names = {
+static const TensorNames qwen3_5_names = {
     .modules[ROLE_DELTA_QKV] = "linear_attn.in_proj_qkv",
     .modules[ROLE_DELTA_GATE] = "linear_attn.in_proj_z",
     .modules[ROLE_DELTA_DECAY] = "linear_attn.in_proj_a",
@@ -30,19 +30,19 @@ static const tensor_names qwen3_5_names = {
     .modules[ROLE_SHARED_DOWN] = "mlp.shared_expert.down_proj",
 };
 
-static const tensor_names qwen3_5_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+static const TensorNames qwen3_5_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
 
-static void read_delta_sizes(settings *reader, delta_design *delta) {
-    design_read_size(reader, "linear_conv_kernel_dim", KEY_DELTA_TAPS, MAX_TAPS, &delta->taps);
-    design_read_size(reader, "linear_key_head_dim", KEY_DELTA_KEY_SIZE, MAX_DELTA_SIZE,
+static void read_delta_sizes(SettingsReader *reader, DeltaNetConfig *delta) {
+    config_read_size(reader, "linear_conv_kernel_dim", KEY_DELTA_TAPS, MAX_TAPS, &delta->taps);
+    config_read_size(reader, "linear_key_head_dim", KEY_DELTA_KEY_SIZE, MAX_DELTA_SIZE,
                      &delta->key_size);
-    design_read_size(reader, "linear_num_key_heads", KEY_DELTA_KEY_HEADS, MAX_HEADS,
+    config_read_size(reader, "linear_num_key_heads", KEY_DELTA_KEY_HEADS, MAX_HEADS,
                      &delta->key_heads);
-    design_read_size(reader, "linear_num_value_heads", KEY_DELTA_VALUE_HEADS, MAX_HEADS,
+    config_read_size(reader, "linear_num_value_heads", KEY_DELTA_VALUE_HEADS, MAX_HEADS,
                      &delta->value_heads);
     const uint32_t heads = reader->gguf_name ? delta->value_heads : 1;
     uint32_t columns = heads * delta->value_size;
-    design_read_size(reader, "linear_value_head_dim", KEY_DELTA_VALUE_WIDTH, heads * MAX_DELTA_SIZE,
+    config_read_size(reader, "linear_value_head_dim", KEY_DELTA_VALUE_WIDTH, heads * MAX_DELTA_SIZE,
                      &columns);
     delta->value_size = columns / heads;
     if (columns % heads != 0 || delta->value_heads % delta->key_heads != 0) {
@@ -54,52 +54,53 @@ static void read_delta_sizes(settings *reader, delta_design *delta) {
     }
 }
 
-static void qwen3_5_read(settings *reader, design *shape) {
-    read_delta_sizes(reader, &shape->delta);
-    const value *interval =
+static void qwen3_5_read(SettingsReader *reader, ModelConfig *config) {
+    read_delta_sizes(reader, &config->delta);
+    const Value *interval =
         settings_either(reader, "full_attention_interval", KEY_ATTENTION_PERIOD);
     const uint32_t period = settings_count(reader, interval, ATTENTION_PERIOD, 1, UINT32_MAX);
-    const value *types = settings_either(reader, "layer_types", KEY_RECURRENT_LAYERS);
-    shape->delta.layer = design_read_layer_types(reader, types, "linear_attention", period, shape);
-    shape->qkv_bias = settings_option(reader, "attention_bias", false);
-    shape->output_bias = shape->qkv_bias;
+    const Value *types = settings_either(reader, "layer_types", KEY_RECURRENT_LAYERS);
+    config->delta.layer =
+        config_read_layer_types(reader, types, "linear_attention", period, config);
+    config->qkv_bias = settings_option(reader, "attention_bias", false);
+    config->output_bias = config->qkv_bias;
     unsupported_unless(reader, settings_config(reader, "attn_output_gate"), 1);
     unsupported_unless(reader, settings_config(reader, "mlp_only_layers"), 0);
-    const value *function = settings_config(reader, "hidden_act");
-    if (function && shape->activation != ACTIVATION_SILU) {
+    const Value *function = settings_config(reader, "hidden_act");
+    if (function && config->activation != ACTIVATION_SILU) {
         settings_reject(reader, function, "but the delta net's convolution has only silu");
     }
-    const value *gate = settings_config(reader, "output_gate_type");
+    const Value *gate = settings_config(reader, "output_gate_type");
     if (!word_listed("silu swish", settings_text(reader, gate, "silu"))) {
         settings_reject(reader, gate, "but the delta net's gate has only silu");
     }
 }
 
-static void qwen3_5_moe_read(settings *reader, design *shape) {
-    qwen3_5_read(reader, shape);
-    design_require_experts(reader, shape);
-    design_read_size(reader, "shared_expert_intermediate_size", KEY_SHARED_EXPERT_WIDTH, MAX_WIDTH,
-                     &shape->experts.shared_width);
+static void qwen3_5_moe_read(SettingsReader *reader, ModelConfig *config) {
+    qwen3_5_read(reader, config);
+    config_require_experts(reader, config);
+    config_read_size(reader, "shared_expert_intermediate_size", KEY_SHARED_EXPERT_WIDTH, MAX_WIDTH,
+                     &config->experts.shared_width);
 }
 
 /* MLX stores a kernel as [channels, taps, 1], where transformers has [channels, 1, taps]. */
-static bool was_saved_by_mlx(const checkpoint *source) {
-    for (uint32_t i = 0; i < source->tensor_count; i++) {
-        const tensor *entry = &source->tensors[i];
-        if (ends_caseless(entry->name, ".linear_attn.conv1d.weight")) {
-            return entry->rank == 3 && entry->shape[1] > 1 && entry->shape[2] == 1;
+static bool was_saved_by_mlx(const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i];
+        if (ends_caseless(tensor->name, ".linear_attn.conv1d.weight")) {
+            return tensor->rank == 3 && tensor->shape[1] > 1 && tensor->shape[2] == 1;
         }
     }
     return false;
 }
 
-static void qwen3_5_build(builder *b) {
+static void qwen3_5_build(Builder *builder) {
     /* MLX adds the one to the norms' weights as it converts them. */
-    b->design.offset_norms = !was_saved_by_mlx(b->source);
-    llama_build(b);
+    builder->config.offset_norms = !was_saved_by_mlx(builder->checkpoint);
+    llama_build(builder);
 }
 
-const architecture qwen3_5_architecture = {
+const Architecture qwen3_5_architecture = {
     .name = "qwen3_5",
     .aliases = "qwen3_5_text",
     .multimodal = true,
@@ -112,7 +113,7 @@ const architecture qwen3_5_architecture = {
     .build = qwen3_5_build,
 };
 
-const architecture qwen3_5_moe_architecture = {
+const Architecture qwen3_5_moe_architecture = {
     .name = "qwen3_5_moe",
     .aliases = "qwen3_5_moe_text qwen3_5moe",
     .multimodal = true,

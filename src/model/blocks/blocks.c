@@ -2,133 +2,141 @@
 
 #include "model/binding.h"
 
-static value_id emit_unary(builder *b, op step, value_id x, uint32_t width) {
-    return builder_emit(b, step, x, NO_ID, NO_ID, width);
+static ValueId emit_unary(Builder *builder, Op op, ValueId x, uint32_t width) {
+    return builder_emit(builder, op, x, NO_ID, NO_ID, width);
 }
 
-static value_id emit_binary(builder *b, op step, value_id x, value_id y) {
-    return builder_emit(b, step, x, y, NO_ID, builder_width(b, x));
+static ValueId emit_binary(Builder *builder, Op op, ValueId x, ValueId y) {
+    return builder_emit(builder, op, x, y, NO_ID, builder_width(builder, x));
 }
 
-value_id block_scale_by(builder *b, value_id x, vector_id vector, float factor) {
-    const op scale = {.kind = OP_SCALE, .scale = {.factor = factor, .vector = vector}};
-    return emit_unary(b, scale, x, builder_width(b, x));
+ValueId block_scale_by(Builder *builder, ValueId x, VectorId vector, float factor) {
+    const Op scale = {.kind = OP_SCALE, .scale = {.factor = factor, .vector = vector}};
+    return emit_unary(builder, scale, x, builder_width(builder, x));
 }
 
-value_id block_scale(builder *b, value_id x, float factor) {
-    return factor == 0 || factor == 1 ? x : block_scale_by(b, x, NO_ID, factor);
+ValueId block_scale(Builder *builder, ValueId x, float factor) {
+    return factor == 0 || factor == 1 ? x : block_scale_by(builder, x, NO_ID, factor);
 }
 
-value_id block_activate(builder *b, activation function, value_id x, value_id multiplier) {
-    return builder_emit(b, (op){.kind = OP_ACTIVATE, .activate = function}, x, multiplier, NO_ID,
-                        builder_width(b, multiplier == NO_ID ? x : multiplier));
+ValueId block_activate(Builder *builder, Activation function, ValueId x, ValueId multiplier) {
+    return builder_emit(builder, (Op){.kind = OP_ACTIVATE, .activate = function}, x, multiplier,
+                        NO_ID, builder_width(builder, multiplier == NO_ID ? x : multiplier));
 }
 
-value_id block_tokens(builder *b, uint32_t width) {
-    b->token_table = bind_table(b, ROLE_TOKEN_TABLE, b->design.vocabulary, width);
-    const op lookup = {.kind = OP_EMBED, .embed = {.table = b->token_table}};
-    return block_scale(b, emit_unary(b, lookup, NO_ID, width), b->design.embedding_scale);
+ValueId block_tokens(Builder *builder, uint32_t width) {
+    builder->token_table = bind_table(builder, ROLE_TOKEN_TABLE, builder->config.vocabulary, width);
+    const Op lookup = {.kind = OP_EMBED, .embed = {.table = builder->token_table}};
+    return block_scale(builder, emit_unary(builder, lookup, NO_ID, width),
+                       builder->config.embedding_scale);
 }
 
-value_id block_positions(builder *b, uint32_t offset) {
-    const embed_op lookup = {
-        .table = bind_table(b, ROLE_POSITION_TABLE, b->design.context + offset, b->design.width),
-        .by_position = true,
-        .position_offset = offset};
-    return emit_unary(b, (op){.kind = OP_EMBED, .embed = lookup}, NO_ID, b->design.width);
+ValueId block_positions(Builder *builder, uint32_t offset) {
+    const EmbedOp lookup = {.table =
+                                bind_table(builder, ROLE_POSITION_TABLE,
+                                           builder->config.context + offset, builder->config.width),
+                            .by_position = true,
+                            .position_offset = offset};
+    return emit_unary(builder, (Op){.kind = OP_EMBED, .embed = lookup}, NO_ID,
+                      builder->config.width);
 }
 
-value_id block_add(builder *b, value_id x, value_id y) {
-    return emit_binary(b, (op){.kind = OP_ADD}, x, y);
+ValueId block_add(Builder *builder, ValueId x, ValueId y) {
+    return emit_binary(builder, (Op){.kind = OP_ADD}, x, y);
 }
 
-value_id block_norm_runs(builder *b, value_id x, weight_role role, uint32_t run) {
-    norm_op norm = {.centered = b->design.centered_norms,
-                    .width = run,
-                    .epsilon = b->design.epsilon,
-                    .weight = NO_ID,
-                    .bias = NO_ID};
-    if (!b->design.bare_norms && role != ROLE_NONE) {
-        norm.weight = bind_vector(b, role, run);
-        norm.bias = norm.centered ? bind_bias(b, role, run, true) : NO_ID;
+ValueId block_norm_runs(Builder *builder, ValueId x, WeightRole role, uint32_t run) {
+    NormOp norm = {.centered = builder->config.centered_norms,
+                   .width = run,
+                   .epsilon = builder->config.epsilon,
+                   .weight = NO_ID,
+                   .bias = NO_ID};
+    if (!builder->config.bare_norms && role != ROLE_NONE) {
+        norm.weight = bind_vector(builder, role, run);
+        norm.bias = norm.centered ? bind_bias(builder, role, run, true) : NO_ID;
     }
-    return emit_unary(b, (op){.kind = OP_NORM, .norm = norm}, x, builder_width(b, x));
+    return emit_unary(builder, (Op){.kind = OP_NORM, .norm = norm}, x, builder_width(builder, x));
 }
 
-value_id block_norm(builder *b, value_id x, weight_role role) {
-    return block_norm_runs(b, x, role, builder_width(b, x));
+ValueId block_norm(Builder *builder, ValueId x, WeightRole role) {
+    return block_norm_runs(builder, x, role, builder_width(builder, x));
 }
 
-value_id block_add_normed(builder *b, value_id x, value_id change, weight_role role) {
-    return block_add(b, x, block_norm(b, change, role));
+ValueId block_add_normed(Builder *builder, ValueId x, ValueId change, WeightRole role) {
+    return block_add(builder, x, block_norm(builder, change, role));
 }
 
 /* Values are numbered as their ops while the layers are built. */
-static bool is_rectified(const builder *b, value_id x) {
-    const op *writer = x != NO_ID ? (const op *)b->ops.data + x : NULL;
-    return builder_ok(b) && writer && writer->kind == OP_ACTIVATE &&
+static bool is_rectified(const Builder *builder, ValueId x) {
+    const Op *writer = x != NO_ID ? (const Op *)builder->ops.data + x : NULL;
+    return builder_ok(builder) && writer && writer->kind == OP_ACTIVATE &&
            writer->activate == ACTIVATION_RELU;
 }
 
-static value_id linear_where(builder *b, value_id x, value_id gates, weight_role role,
-                             uint32_t outputs, bool biased) {
-    matmul_op product = {.matrix = bind_matrix(b, role, outputs, builder_width(b, x)),
-                         .scale = NO_ID};
-    product.bias = bind_bias(b, role, outputs, biased);
-    product.follows_relu = is_rectified(b, x);
-    return builder_emit(b, (op){.kind = OP_MATMUL, .matmul = product}, x, gates, NO_ID, outputs);
+static ValueId linear_where(Builder *builder, ValueId x, ValueId gates, WeightRole role,
+                            uint32_t outputs, bool biased) {
+    MatmulOp product = {.matrix = bind_matrix(builder, role, outputs, builder_width(builder, x)),
+                        .scale = NO_ID};
+    product.bias = bind_bias(builder, role, outputs, biased);
+    product.follows_relu = is_rectified(builder, x);
+    return builder_emit(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, gates, NO_ID,
+                        outputs);
 }
 
-value_id block_linear(builder *b, value_id x, weight_role role, uint32_t outputs, bool biased) {
-    return linear_where(b, x, NO_ID, role, outputs, biased);
+ValueId block_linear(Builder *builder, ValueId x, WeightRole role, uint32_t outputs, bool biased) {
+    return linear_where(builder, x, NO_ID, role, outputs, biased);
 }
 
-value_id block_split(builder *b, value_id x, split_op columns, uint32_t width) {
-    return emit_unary(b, (op){.kind = OP_SPLIT, .split = columns}, x, width);
+ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width) {
+    return emit_unary(builder, (Op){.kind = OP_SPLIT, .split = columns}, x, width);
 }
 
-static value_id activate_and_project(builder *b, value_id x, value_id multiplier,
-                                     weight_role down) {
-    const value_id active = block_activate(b, b->design.activation, x, multiplier);
-    return block_linear(b, active, down, b->design.width, b->design.ffn_bias);
+static ValueId activate_and_project(Builder *builder, ValueId x, ValueId multiplier,
+                                    WeightRole down) {
+    const ValueId active = block_activate(builder, builder->config.activation, x, multiplier);
+    return block_linear(builder, active, down, builder->config.width, builder->config.ffn_bias);
 }
 
-value_id block_ffn(builder *b, value_id x) {
-    const value_id up = block_linear(b, x, ROLE_UP, b->design.ffn_width, b->design.ffn_bias);
-    return activate_and_project(b, up, NO_ID, ROLE_DOWN);
+ValueId block_ffn(Builder *builder, ValueId x) {
+    const ValueId up =
+        block_linear(builder, x, ROLE_UP, builder->config.ffn_width, builder->config.ffn_bias);
+    return activate_and_project(builder, up, NO_ID, ROLE_DOWN);
 }
 
-value_id block_gated(builder *b, value_id x, weight_role gate, uint32_t width) {
-    const value_id gated = block_linear(b, x, gate, width, b->design.ffn_bias);
-    const value_id gates = b->design.activation == ACTIVATION_RELU ? gated : NO_ID;
-    const value_id up = linear_where(b, x, gates, gate + 1, width, b->design.ffn_bias);
-    return activate_and_project(b, gated, up, gate + 2);
+ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width) {
+    const ValueId gated = block_linear(builder, x, gate, width, builder->config.ffn_bias);
+    const ValueId gates = builder->config.activation == ACTIVATION_RELU ? gated : NO_ID;
+    const ValueId up = linear_where(builder, x, gates, gate + 1, width, builder->config.ffn_bias);
+    return activate_and_project(builder, gated, up, gate + 2);
 }
 
-value_id block_gated_ffn(builder *b, value_id x) {
-    const uint32_t width = b->design.ffn_width;
-    if (!b->kind->names->modules[ROLE_GATE_UP]) {
-        return block_gated(b, x, ROLE_GATE, width);
+ValueId block_gated_ffn(Builder *builder, ValueId x) {
+    const uint32_t width = builder->config.ffn_width;
+    if (!builder->architecture->names->modules[ROLE_GATE_UP]) {
+        return block_gated(builder, x, ROLE_GATE, width);
     }
-    const value_id fused = block_linear(b, x, ROLE_GATE_UP, 2 * width, b->design.ffn_bias);
-    const value_id gate =
-        block_split(b, fused, (split_op){.first = 0, .run = width, .stride = width}, width);
-    const value_id up =
-        block_split(b, fused, (split_op){.first = width, .run = width, .stride = width}, width);
-    return activate_and_project(b, gate, up, ROLE_DOWN);
+    const ValueId fused =
+        block_linear(builder, x, ROLE_GATE_UP, 2 * width, builder->config.ffn_bias);
+    const ValueId gate =
+        block_split(builder, fused, (SplitOp){.first = 0, .run = width, .stride = width}, width);
+    const ValueId up = block_split(builder, fused,
+                                   (SplitOp){.first = width, .run = width, .stride = width}, width);
+    return activate_and_project(builder, gate, up, ROLE_DOWN);
 }
 
-void block_head(builder *b, value_id x) {
-    const design *shape = &b->design;
+void block_head(Builder *builder, ValueId x) {
+    const ModelConfig *config = &builder->config;
     /* The head's input is far narrower than the logits. */
-    x = shape->logit_divisor != 0 ? block_scale(b, x, 1 / shape->logit_divisor) : x;
-    matmul_op product = {.matrix = bind_head(b, builder_width(b, x))};
-    product.scale = shape->unit_head_rows ? bind_inverse_row_norms(b, product.matrix) : NO_ID;
-    product.bias =
-        shape->logit_divisor != 0 ? NO_ID : bind_bias(b, ROLE_HEAD, shape->vocabulary, false);
-    x = emit_unary(b, (op){.kind = OP_MATMUL, .matmul = product}, x, shape->vocabulary);
-    if (shape->logit_cap != 0) {
-        const scale_op cap = {.factor = 1, .vector = NO_ID, .cap = shape->logit_cap};
-        emit_unary(b, (op){.kind = OP_SCALE, .scale = cap}, x, shape->vocabulary);
+    x = config->logit_divisor != 0 ? block_scale(builder, x, 1 / config->logit_divisor) : x;
+    MatmulOp product = {.matrix = bind_head(builder, builder_width(builder, x))};
+    product.scale =
+        config->unit_head_rows ? bind_inverse_row_norms(builder, product.matrix) : NO_ID;
+    product.bias = config->logit_divisor != 0
+                       ? NO_ID
+                       : bind_bias(builder, ROLE_HEAD, config->vocabulary, false);
+    x = emit_unary(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, config->vocabulary);
+    if (config->logit_cap != 0) {
+        const ScaleOp cap = {.factor = 1, .vector = NO_ID, .cap = config->logit_cap};
+        emit_unary(builder, (Op){.kind = OP_SCALE, .scale = cap}, x, config->vocabulary);
     }
 }

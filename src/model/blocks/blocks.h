@@ -5,46 +5,46 @@
 
 #include "model/builder.h"
 
-value_id block_tokens(builder *b, uint32_t width);
+ValueId block_tokens(Builder *builder, uint32_t width);
 /* Learned positions, from a table whose first `offset` rows are not used. */
-value_id block_positions(builder *b, uint32_t offset);
+ValueId block_positions(Builder *builder, uint32_t offset);
 
-value_id block_add(builder *b, value_id x, value_id y);
-value_id block_norm(builder *b, value_id x, weight_role role);
+ValueId block_add(Builder *builder, ValueId x, ValueId y);
+ValueId block_norm(Builder *builder, ValueId x, WeightRole role);
 /* Normalises each `run` of columns alone. With ROLE_NONE there is no weight. */
-value_id block_norm_runs(builder *b, value_id x, weight_role role, uint32_t run);
+ValueId block_norm_runs(Builder *builder, ValueId x, WeightRole role, uint32_t run);
 /* A factor of 0 or 1 emits nothing. */
-value_id block_scale(builder *b, value_id x, float factor);
-value_id block_scale_by(builder *b, value_id x, vector_id vector, float factor);
+ValueId block_scale(Builder *builder, ValueId x, float factor);
+ValueId block_scale_by(Builder *builder, ValueId x, VectorId vector, float factor);
 /* x + the norm of `change` */
-value_id block_add_normed(builder *b, value_id x, value_id change, weight_role role);
-value_id block_split(builder *b, value_id x, split_op columns, uint32_t width);
+ValueId block_add_normed(Builder *builder, ValueId x, ValueId change, WeightRole role);
+ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width);
 /* f(x) × multiplier, which may be NO_ID. */
-value_id block_activate(builder *b, activation function, value_id x, value_id multiplier);
-value_id block_linear(builder *b, value_id x, weight_role role, uint32_t outputs, bool biased);
+ValueId block_activate(Builder *builder, Activation function, ValueId x, ValueId multiplier);
+ValueId block_linear(Builder *builder, ValueId x, WeightRole role, uint32_t outputs, bool biased);
 
 /* Projections, positions, causal attention and the output projection. */
-value_id block_attention(builder *b, value_id x);
+ValueId block_attention(Builder *builder, ValueId x);
 /* down(f(up(x))) */
-value_id block_ffn(builder *b, value_id x);
+ValueId block_ffn(Builder *builder, ValueId x);
 /* down(f(gate(x)) × up(x)) */
-value_id block_gated_ffn(builder *b, value_id x);
+ValueId block_gated_ffn(Builder *builder, ValueId x);
 
 /* The same from the role `gate` and the two after it. */
-value_id block_gated(builder *b, value_id x, weight_role gate, uint32_t width);
+ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width);
 /* The experts that the router picks from `routed`, applied to `x`. */
-value_id block_experts(builder *b, value_id x, value_id routed);
+ValueId block_experts(Builder *builder, ValueId x, ValueId routed);
 /* The layer's gated FFN, or its experts and the shared one. */
-value_id block_feed_forward(builder *b, value_id x);
+ValueId block_feed_forward(Builder *builder, ValueId x);
 /* The FFN of a PowerInfer file. Its predictor reads `residual`, which is not normalised. */
-value_id block_neurons(builder *b, value_id x, value_id residual, bool gated);
+ValueId block_neurons(Builder *builder, ValueId x, ValueId residual, bool gated);
 /* Projections, convolution, the gated delta rule, a gated norm and the output projection. */
-value_id block_delta_net(builder *b, value_id x);
+ValueId block_delta_net(Builder *builder, ValueId x);
 
 /* The logits. */
-void block_head(builder *b, value_id x);
+void block_head(Builder *builder, ValueId x);
 
 /* The columns of a fused QKV's output that belong to ROLE_QUERY, ROLE_KEY or ROLE_VALUE. */
-split_op block_qkv_columns(const builder *b, weight_role part, uint32_t *width);
+SplitOp block_qkv_columns(const Builder *builder, WeightRole part, uint32_t *width);
 
 #endif

@@ -19,9 +19,9 @@
 
 #define ALIBI_USUAL_BIAS 8
 
-typedef enum position_kind { POSITIONS_ROTARY, POSITIONS_ALIBI, POSITIONS_TABLE } position_kind;
+typedef enum PositionKind { POSITIONS_ROTARY, POSITIONS_ALIBI, POSITIONS_TABLE } PositionKind;
 
-typedef struct experts_design {
+typedef struct ExpertsConfig {
     uint32_t count;        /* in a layer; 0 is none */
     uint32_t used;         /* for each token */
     uint32_t width;        /* 0 becomes ffn_width */
@@ -30,27 +30,27 @@ typedef struct experts_design {
     bool scaled;             /* each has a factor for its share */
     bool biased;             /* the router too */
     const bool *dense_layer; /* which layers have a plain FFN instead; NULL is none */
-} experts_design;
+} ExpertsConfig;
 
-typedef struct delta_design {
+typedef struct DeltaNetConfig {
     uint32_t key_heads, value_heads, key_size, value_size, taps;
     const bool *layer; /* which layers have a gated delta net instead of attention; NULL is none */
-} delta_design;
+} DeltaNetConfig;
 
 /* Where the layers with a window differ from the others. */
-typedef struct local_design {
+typedef struct LocalAttentionConfig {
     uint32_t kv_heads, head_size; /* 0 becomes the others' */
-    rope_settings rope;           /* if it has a layer_type */
-} local_design;
+    RopeSettings rope;            /* if it has a layer_type */
+} LocalAttentionConfig;
 
-typedef struct design {
+typedef struct ModelConfig {
     uint32_t layers, width, vocabulary, context;
     uint32_t heads;
     uint32_t kv_heads;  /* 0 becomes `heads` */
     uint32_t head_size; /* 0 becomes width / heads */
     uint32_t ffn_width; /* 0 becomes 4 × width */
     float epsilon;
-    activation activation;
+    Activation activation;
 
     bool centered_norms;  /* LayerNorm with a bias rather than RMSNorm */
     bool bare_norms;      /* without weight or bias */
@@ -66,8 +66,8 @@ typedef struct design {
     bool unit_head_rows; /* NormHead: each row of the head is divided by its length */
     bool head_outliers;  /* a few inputs of the head dwarf the rest, so int8 cannot hold them */
 
-    position_kind positions;
-    rope_settings rope;
+    PositionKind positions;
+    RopeSettings rope;
     float alibi_bias;        /* slopes fall to 2 to the minus this */
     bool alibi_before_scale; /* the bias is scaled along with the dot products */
     uint32_t window;         /* 0 is none */
@@ -81,55 +81,55 @@ typedef struct design {
     uint32_t borrowing_layers; /* the last ones, which read an earlier layer's keys and values */
     uint32_t borrowing_ffn_width;
     uint32_t layer_input_width, layer_input_rows; /* of the embeddings that each layer has; or 0 */
-    local_design local;
-    experts_design experts;
-    delta_design delta;
-} design;
+    LocalAttentionConfig local;
+    ExpertsConfig experts;
+    DeltaNetConfig delta;
+} ModelConfig;
 
-static inline bool design_has_window(const design *shape, uint32_t layer) {
-    return shape->window != 0 && (!shape->window_layer || shape->window_layer[layer]);
+static inline bool config_has_window(const ModelConfig *config, uint32_t layer) {
+    return config->window != 0 && (!config->window_layer || config->window_layer[layer]);
 }
 
-static inline bool design_is_recurrent(const design *shape, uint32_t layer) {
-    return shape->delta.layer && shape->delta.layer[layer];
+static inline bool config_is_recurrent(const ModelConfig *config, uint32_t layer) {
+    return config->delta.layer && config->delta.layer[layer];
 }
 
-static inline bool design_borrows(const design *shape, uint32_t layer) {
-    return layer >= shape->layers - shape->borrowing_layers;
+static inline bool config_borrows(const ModelConfig *config, uint32_t layer) {
+    return layer >= config->layers - config->borrowing_layers;
 }
 
 /* The keys of config.json that differ between families. NULL where the family has no such key. */
-typedef struct config_keys {
+typedef struct ConfigKeys {
     const char *kv_heads, *head_size, *ffn_width, *epsilon, *activation;
     const char *experts, *experts_used, *expert_width;
     bool listed_sizes; /* GGUF may list the FFN's width and the key heads by layer; `read` takes
                           them */
-} config_keys;
+} ConfigKeys;
 
-/* Reads the sizes that every architecture has into `shape`, which comes in with the defaults. */
-void design_read(settings *reader, const config_keys *keys, design *shape);
+/* Reads the sizes that every architecture has into `config`, which comes in with the defaults. */
+void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *config);
 
 /* Reads config.json's sliding_window and layer_types. Without the latter, layers from
  * `first_layer` on have the window. */
-void design_read_window(settings *reader, uint32_t first_layer, design *shape);
+void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config);
 
-/* design_read calls this where `keys` has them. */
-void design_read_experts(settings *reader, const config_keys *keys, experts_design *experts);
+/* config_read calls this where `keys` has them. */
+void config_read_experts(SettingsReader *reader, const ConfigKeys *keys, ExpertsConfig *experts);
 
 /* For a design that has no plain FFN to fall back on, or was told to have experts. */
-void design_require_experts(settings *reader, const design *shape);
+void config_require_experts(SettingsReader *reader, const ModelConfig *config);
 
 /* Reads a size that GGUF must state, and that comes in with its default. */
-void design_read_size(settings *reader, const char *spellings, gguf_key key, uint32_t most,
+void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t most,
                       uint32_t *size);
 
 /* For each layer, whether it is of the `special` type rather than full attention: from `types`,
  * config.json's layer_types or GGUF's flags, or else all but every `period`th. */
-bool *design_read_layer_types(settings *reader, const value *types, const char *special,
-                              uint32_t period, const design *shape);
+bool *config_read_layer_types(SettingsReader *reader, const Value *types, const char *special,
+                              uint32_t period, const ModelConfig *config);
 
 /* Once the architecture has had its say: derives what is still 0, checks that the sizes agree, and
  * reads the settings of the chosen kind of positions. */
-void design_complete(settings *reader, design *shape);
+void config_complete(SettingsReader *reader, ModelConfig *config);
 
 #endif

@@ -24,34 +24,34 @@ static const char *const known_parameters =
     "mscale_all_dim truncate short_factor long_factor low_freq_factor high_freq_factor "
     "extrapolation_factor";
 
-static const value *first_of(const value *preferred, const value *other) {
+static const Value *first_of(const Value *preferred, const Value *other) {
     return preferred ? preferred : other;
 }
 
-static double read_factor(settings *reader, const value *item, double fallback) {
+static double read_factor(SettingsReader *reader, const Value *item, double fallback) {
     return settings_real(reader, item, fallback, LEAST_FACTOR, MOST_FACTOR);
 }
 
 /* For settings that say "not set" with a zero. */
-static double read_nonzero(settings *reader, const value *item, double fallback) {
+static double read_nonzero(SettingsReader *reader, const Value *item, double fallback) {
     return settings_real(reader, item, 0, 0, MOST_FACTOR) == 0
                ? fallback
                : read_factor(reader, item, fallback);
 }
 
-static double read_magnitude(settings *reader, const value *item, double fallback) {
+static double read_magnitude(SettingsReader *reader, const Value *item, double fallback) {
     return settings_real(reader, item, fallback, LEAST_FACTOR, MOST_MAGNITUDE);
 }
 
-static const value *required(settings *reader, const value *parameters, const char *key) {
-    const value *item = value_get(parameters, key);
+static const Value *required(SettingsReader *reader, const Value *parameters, const char *key) {
+    const Value *item = value_get(parameters, key);
     if (!item) {
         settings_refuse(reader, "%s in config.json lacks %s", parameters->key, key);
     }
     return item;
 }
 
-static void set_pairs(settings *reader, uint32_t columns, rope_settings *rope) {
+static void set_pairs(SettingsReader *reader, uint32_t columns, RopeSettings *rope) {
     if (columns == 0 || columns % 2 != 0) {
         settings_refuse(reader,
                         "RoPE would rotate %" PRIu32 " columns of each head, but needs pairs: "
@@ -61,7 +61,7 @@ static void set_pairs(settings *reader, uint32_t columns, rope_settings *rope) {
     rope->pairs = columns / 2;
 }
 
-static double unscaled_radians(const rope_settings *rope, uint32_t pair) {
+static double unscaled_radians(const RopeSettings *rope, uint32_t pair) {
     return pow(rope->base, -(double)pair / rope->pairs);
 }
 
@@ -69,7 +69,7 @@ double yarn_magnitude(double factor, double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
 }
 
-static void read_yarn(settings *reader, const value *parameters, rope_settings *rope) {
+static void read_yarn(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     rope->beta_fast = read_nonzero(reader, value_get(parameters, "beta_fast"), YARN_BETA_FAST);
     rope->beta_slow = read_nonzero(reader, value_get(parameters, "beta_slow"), YARN_BETA_SLOW);
     rope->fractional_ramp = !settings_flag(reader, value_get(parameters, "truncate"), true);
@@ -84,7 +84,7 @@ static void read_yarn(settings *reader, const value *parameters, rope_settings *
                       read_magnitude(reader, value_get(parameters, "attn_factor"), 1);
 }
 
-static void read_llama3(settings *reader, const value *parameters, rope_settings *rope) {
+static void read_llama3(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     const double factor = read_factor(reader, required(reader, parameters, "factor"), 1);
     const double low = read_factor(reader, required(reader, parameters, "low_freq_factor"), 1);
     const double high = settings_real(reader, required(reader, parameters, "high_freq_factor"), 1,
@@ -99,7 +99,7 @@ static void read_llama3(settings *reader, const value *parameters, rope_settings
 }
 
 /* Only a share of the pairs turn, at the speeds that they would have if all did. */
-static void read_proportional(settings *reader, const value *parameters, rope_settings *rope) {
+static void read_proportional(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     const float factor = (float)read_factor(reader, value_get(parameters, "factor"), 1);
     const uint32_t turning = (uint32_t)(rope->share * rope->pairs);
     float *divisors = settings_alloc(reader, rope->pairs * sizeof *divisors);
@@ -109,8 +109,8 @@ static void read_proportional(settings *reader, const value *parameters, rope_se
     rope->divisors = divisors;
 }
 
-static const float *read_divisors(settings *reader, const value *list, uint32_t pairs) {
-    const value *items = settings_list(reader, list, pairs);
+static const float *read_divisors(SettingsReader *reader, const Value *list, uint32_t pairs) {
+    const Value *items = settings_list(reader, list, pairs);
     float *divisors = items ? settings_alloc(reader, pairs * sizeof *divisors) : NULL;
     for (uint32_t pair = 0; divisors && pair < pairs; pair++) {
         divisors[pair] = (float)read_factor(reader, &items[pair], 1);
@@ -118,8 +118,8 @@ static const float *read_divisors(settings *reader, const value *list, uint32_t 
     return divisors;
 }
 
-static void read_longrope(settings *reader, const value *parameters, double stretch,
-                          rope_settings *rope) {
+static void read_longrope(SettingsReader *reader, const Value *parameters, double stretch,
+                          RopeSettings *rope) {
     rope->divisors =
         read_divisors(reader, required(reader, parameters, "short_factor"), rope->pairs);
     rope->extended_divisors =
@@ -128,15 +128,15 @@ static void read_longrope(settings *reader, const value *parameters, double stre
     rope->magnitude = read_magnitude(reader, value_get(parameters, "attention_factor"), usual);
 }
 
-static const value *find_type(const value *parameters) {
+static const Value *find_type(const Value *parameters) {
     return first_of(value_get(parameters, "rope_type"), value_get(parameters, "type"));
 }
 
-static void read_scaling(settings *reader, const value *parameters, uint32_t context,
-                         rope_settings *rope) {
-    const value *named = find_type(parameters);
+static void read_scaling(SettingsReader *reader, const Value *parameters, uint32_t context,
+                         RopeSettings *rope) {
+    const Value *named = find_type(parameters);
     const char *type = settings_text(reader, named, "default");
-    const value *factor = value_get(parameters, "factor");
+    const Value *factor = value_get(parameters, "factor");
     const double stretch = read_factor(reader, factor, (double)context / rope->original_context);
     /* Early Phi-3 checkpoints call LongRoPE "su" or "yarn". */
     const bool has_lists = value_get(parameters, "long_factor") != NULL;
@@ -166,12 +166,12 @@ static void read_scaling(settings *reader, const value *parameters, uint32_t con
     }
 }
 
-static bool is_local(const rope_settings *rope) {
+static bool is_local(const RopeSettings *rope) {
     return rope->layer_type && strcmp(rope->layer_type, WINDOW_LAYER) == 0;
 }
 
 /* NULL for an empty one. */
-static const value *as_object(settings *reader, const value *item) {
+static const Value *as_object(SettingsReader *reader, const Value *item) {
     if (item && item->kind != VALUE_OBJECT) {
         settings_reject(reader, item, "but must be an object");
         return NULL;
@@ -179,7 +179,8 @@ static const value *as_object(settings *reader, const value *item) {
     return item && item->count > 0 ? item : NULL;
 }
 
-static const value *for_layer_type(settings *reader, const value *all, const rope_settings *rope) {
+static const Value *for_layer_type(SettingsReader *reader, const Value *all,
+                                   const RopeSettings *rope) {
     if (!all || !rope->layer_type) {
         return all;
     }
@@ -192,25 +193,25 @@ static const value *for_layer_type(settings *reader, const value *all, const rop
 }
 
 /* Gemma 3's rope_scaling is for the layers without a window, unless it names the types. */
-static const value *find_older(settings *reader, const rope_settings *rope) {
-    const value *older = as_object(reader, settings_config(reader, "rope_scaling"));
+static const Value *find_older(SettingsReader *reader, const RopeSettings *rope) {
+    const Value *older = as_object(reader, settings_config(reader, "rope_scaling"));
     if (value_get(older, FULL_LAYER)) {
         return for_layer_type(reader, older, rope);
     }
     return is_local(rope) ? NULL : older;
 }
 
-static void read_sections(settings *reader, const value *parameters, rope_settings *rope) {
+static void read_sections(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     const uint32_t count = COUNT_OF(rope->sections);
-    const value *items = settings_list(reader, value_get(parameters, "mrope_section"), count);
+    const Value *items = settings_list(reader, value_get(parameters, "mrope_section"), count);
     for (uint32_t i = 0; items && i < count; i++) {
         rope->sections[i] = settings_count(reader, &items[i], 0, 0, INT32_MAX);
     }
 }
 
-static void read_pairs(settings *reader, const value *parameters, uint32_t head_size,
-                       rope_settings *rope) {
-    const value *share = first_of(value_get(parameters, "partial_rotary_factor"),
+static void read_pairs(SettingsReader *reader, const Value *parameters, uint32_t head_size,
+                       RopeSettings *rope) {
+    const Value *share = first_of(value_get(parameters, "partial_rotary_factor"),
                                   settings_config(reader, "partial_rotary_factor"));
     const bool proportional = value_is_string(find_type(parameters), "proportional");
     if (!rope->may_be_partial && !proportional) {
@@ -223,16 +224,16 @@ static void read_pairs(settings *reader, const value *parameters, uint32_t head_
     }
 }
 
-static void read_config(settings *reader, uint32_t head_size, uint32_t context,
-                        rope_settings *rope) {
+static void read_config(SettingsReader *reader, uint32_t head_size, uint32_t context,
+                        RopeSettings *rope) {
     /* transformers 5 writes rope_parameters, but the older rope_scaling wins if it says anything.
      */
-    const value *stated = as_object(reader, settings_config(reader, "rope_parameters"));
-    const value *newer = for_layer_type(reader, first_of(stated, rope->usual), rope);
-    const value *parameters = first_of(find_older(reader, rope), newer);
-    const value *outer_base =
+    const Value *stated = as_object(reader, settings_config(reader, "rope_parameters"));
+    const Value *newer = for_layer_type(reader, first_of(stated, rope->usual), rope);
+    const Value *parameters = first_of(find_older(reader, rope), newer);
+    const Value *outer_base =
         settings_config(reader, is_local(rope) ? "rope_local_base_freq" : "rope_theta");
-    const value *base = first_of(value_get(parameters, "rope_theta"),
+    const Value *base = first_of(value_get(parameters, "rope_theta"),
                                  first_of(outer_base, value_get(newer, "rope_theta")));
     rope->base = settings_real(reader, base, rope->base, LEAST_BASE, MOST_BASE);
     read_pairs(reader, parameters, head_size, rope);
@@ -256,32 +257,33 @@ static void read_config(settings *reader, uint32_t head_size, uint32_t context,
 
 /* llama.cpp's converter has one key for `attn_factor`, which multiplies the usual magnitude, and
  * for `attention_factor`, which replaces it. Published models use the latter to restate it. */
-static double read_gguf_yarn_magnitude(settings *reader, double factor) {
+static double read_gguf_yarn_magnitude(SettingsReader *reader, double factor) {
     const double usual = yarn_magnitude(factor, 1);
     const double stated = read_magnitude(reader, settings_gguf(reader, KEY_YARN_MAGNITUDE), 1);
     return fabs(stated - usual) < RESTATED_WITHIN ? stated : usual * stated;
 }
 
-static void read_gguf(settings *reader, uint32_t head_size, uint32_t context, rope_settings *rope) {
+static void read_gguf(SettingsReader *reader, uint32_t head_size, uint32_t context,
+                      RopeSettings *rope) {
     if (rope->sectioned) {
         settings_gguf(reader, KEY_ROPE_SECTIONS);
     }
     const bool local = is_local(rope);
-    const value *columns = settings_gguf(reader, local ? KEY_LOCAL_ROPE_COLUMNS : KEY_ROPE_COLUMNS);
+    const Value *columns = settings_gguf(reader, local ? KEY_LOCAL_ROPE_COLUMNS : KEY_ROPE_COLUMNS);
     set_pairs(reader, settings_count(reader, columns, head_size, 2, head_size), rope);
-    const value *base = settings_gguf(reader, local ? KEY_LOCAL_ROPE_BASE : KEY_ROPE_BASE);
+    const Value *base = settings_gguf(reader, local ? KEY_LOCAL_ROPE_BASE : KEY_ROPE_BASE);
     rope->base = settings_real(reader, base, DEFAULT_BASE, LEAST_BASE, MOST_BASE);
     if (local) {
         return;
     }
-    const value *original = settings_gguf(reader, KEY_ROPE_ORIGINAL_CONTEXT);
+    const Value *original = settings_gguf(reader, KEY_ROPE_ORIGINAL_CONTEXT);
     const uint32_t stated = settings_count(reader, original, 0, 0, MAX_CONTEXT);
     rope->original_context = stated ? stated : context;
     rope->magnitude = read_magnitude(reader, settings_gguf(reader, KEY_ROPE_MAGNITUDE), 1);
 
     const double old_factor = read_nonzero(reader, settings_gguf(reader, KEY_ROPE_OLD_FACTOR), 1);
     const double factor = read_nonzero(reader, settings_gguf(reader, KEY_ROPE_FACTOR), old_factor);
-    const value *named = settings_gguf(reader, KEY_ROPE_SCALING);
+    const Value *named = settings_gguf(reader, KEY_ROPE_SCALING);
     const char *type = settings_text(reader, named, "linear");
     if (word_listed("yarn", type)) {
         rope->scaling = ROPE_YARN;
@@ -305,7 +307,7 @@ static void read_gguf(settings *reader, uint32_t head_size, uint32_t context, ro
     }
 }
 
-void rope_read(settings *reader, uint32_t head_size, uint32_t context, rope_settings *rope) {
+void rope_read(SettingsReader *reader, uint32_t head_size, uint32_t context, RopeSettings *rope) {
     rope->base = rope->base != 0 ? rope->base : DEFAULT_BASE;
     rope->share = rope->share != 0 ? rope->share : 1;
     rope->factor = 1;
@@ -314,12 +316,12 @@ void rope_read(settings *reader, uint32_t head_size, uint32_t context, rope_sett
 }
 
 /* The pair, as a real number, that makes this many turns over the original context. */
-static double pair_with_turns(const rope_settings *rope, double turns) {
+static double pair_with_turns(const RopeSettings *rope, double turns) {
     return rope->pairs * log(rope->original_context / (turns * 2 * M_PI)) / log(rope->base);
 }
 
 /* How much of a pair's frequency YaRN interpolates: none for fast pairs, all for slow ones. */
-static double yarn_ramp(const rope_settings *rope, uint32_t pair) {
+static double yarn_ramp(const RopeSettings *rope, uint32_t pair) {
     double low = pair_with_turns(rope, rope->beta_fast);
     double high = pair_with_turns(rope, rope->beta_slow);
     low = fmax(rope->fractional_ramp ? low : floor(low), 0);
@@ -328,7 +330,7 @@ static double yarn_ramp(const rope_settings *rope, uint32_t pair) {
     return fmin(fmax((pair - low) / span, 0), 1);
 }
 
-const float *rope_radians(settings *reader, const rope_settings *rope, const float *divisors) {
+const float *rope_radians(SettingsReader *reader, const RopeSettings *rope, const float *divisors) {
     float *radians = settings_alloc(reader, rope->pairs * sizeof *radians);
     for (uint32_t pair = 0; radians && pair < rope->pairs; pair++) {
         const double interpolated = rope->scaling == ROPE_YARN ? yarn_ramp(rope, pair) : 1;

@@ -11,22 +11,22 @@
 #define FULL_LAYER "full_attention"
 #define WINDOW_LAYER "sliding_attention"
 
-typedef enum rope_scaling {
+typedef enum RopeScaling {
     ROPE_UNSCALED,
     ROPE_LINEAR,
     ROPE_YARN,
     ROPE_LLAMA3,
     ROPE_LONG /* LongRoPE */
-} rope_scaling;
+} RopeScaling;
 
-typedef struct rope_settings {
+typedef struct RopeSettings {
     bool may_be_partial;  /* the architecture honours partial_rotary_factor */
     double share;         /* its default for that; 0 is 1 */
     bool sectioned;       /* images have positions of several axes, which for text are all equal */
     uint32_t sections[3]; /* how many pairs each of those axes has */
     const char *layer_type; /* where each type of layer has its own settings; else NULL */
-    const value *usual;     /* the rope_parameters that config.json may leave out, or NULL */
-    rope_scaling scaling;
+    const Value *usual;     /* the rope_parameters that config.json may leave out, or NULL */
+    RopeScaling scaling;
     uint32_t pairs;
     double base, factor;
     double magnitude; /* multiplies cosines and sines */
@@ -37,13 +37,13 @@ typedef struct rope_settings {
      * context. */
     const float *divisors, *extended_divisors;
     bool fractional_ramp; /* YaRN's `truncate` is false */
-} rope_settings;
+} RopeSettings;
 
 /* `rope` comes in with the architecture's defaults. */
-void rope_read(settings *reader, uint32_t head_size, uint32_t context, rope_settings *rope);
+void rope_read(SettingsReader *reader, uint32_t head_size, uint32_t context, RopeSettings *rope);
 
 /* Radians a position, for each pair. `divisors` may be NULL. */
-const float *rope_radians(settings *reader, const rope_settings *rope, const float *divisors);
+const float *rope_radians(SettingsReader *reader, const RopeSettings *rope, const float *divisors);
 
 /* YaRN's correction of the magnitude; `weight` is 1 unless a model says otherwise. */
 double yarn_magnitude(double factor, double weight);

@@ -64,11 +64,11 @@ static const char *const gguf_key_names[KEY_COUNT] = {
     [KEY_DELTA_VALUE_WIDTH] = "ssm.inner_size",
 };
 
-const char *gguf_key_name(gguf_key key) {
+const char *gguf_key_name(GgufKey key) {
     return gguf_key_names[key];
 }
 
-void settings_refuse(settings *reader, const char *format, ...) {
+void settings_refuse(SettingsReader *reader, const char *format, ...) {
     if (!settings_ok(reader)) {
         return;
     }
@@ -80,7 +80,7 @@ void settings_refuse(settings *reader, const char *format, ...) {
     reader->status = FAIL(reader->error, SNUG_BAD_MODEL, "%s", message);
 }
 
-static void show_value(const value *item, char *text, size_t capacity) {
+static void show_value(const Value *item, char *text, size_t capacity) {
     switch (item->kind) {
     case VALUE_NULL:
         snprintf(text, capacity, "null");
@@ -107,7 +107,7 @@ static void show_value(const value *item, char *text, size_t capacity) {
     }
 }
 
-void settings_reject(settings *reader, const value *item, const char *complaint, ...) {
+void settings_reject(SettingsReader *reader, const Value *item, const char *complaint, ...) {
     char shown[KEY_BYTES], reason[400];
     show_value(item, shown, sizeof shown);
     va_list arguments;
@@ -118,15 +118,15 @@ void settings_reject(settings *reader, const value *item, const char *complaint,
                     reader->gguf_name ? "the GGUF metadata" : "config.json", shown, reason);
 }
 
-void settings_out_of_memory(settings *reader) {
+void settings_out_of_memory(SettingsReader *reader) {
     if (settings_ok(reader)) {
         reader->status =
-            FAIL_MEMORY(reader->memory->book, "the model's description", reader->error);
+            FAIL_MEMORY(reader->arena->ledger, "the model's description", reader->error);
     }
 }
 
-void *settings_alloc(settings *reader, uint64_t bytes) {
-    void *memory = settings_ok(reader) ? arena_alloc(reader->memory, bytes) : NULL;
+void *settings_alloc(SettingsReader *reader, uint64_t bytes) {
+    void *memory = settings_ok(reader) ? arena_alloc(reader->arena, bytes) : NULL;
     if (!memory) {
         settings_out_of_memory(reader);
     }
@@ -154,10 +154,10 @@ bool word_listed(const char *words, const char *word) {
     return false;
 }
 
-const value *settings_config(const settings *reader, const char *spellings) {
+const Value *settings_config(const SettingsReader *reader, const char *spellings) {
     char key[KEY_BYTES];
     while (!reader->gguf_name && next_word(&spellings, key)) {
-        const value *item = value_get(reader->root, key);
+        const Value *item = value_get(reader->root, key);
         if (item) {
             return item;
         }
@@ -165,7 +165,7 @@ const value *settings_config(const settings *reader, const char *spellings) {
     return NULL;
 }
 
-const value *settings_gguf(settings *reader, gguf_key key) {
+const Value *settings_gguf(SettingsReader *reader, GgufKey key) {
     if (!reader->gguf_name) {
         return NULL;
     }
@@ -175,12 +175,12 @@ const value *settings_gguf(settings *reader, gguf_key key) {
     return value_get(reader->root, name);
 }
 
-const value *settings_either(settings *reader, const char *spellings, gguf_key key) {
+const Value *settings_either(SettingsReader *reader, const char *spellings, GgufKey key) {
     return reader->gguf_name ? settings_gguf(reader, key) : settings_config(reader, spellings);
 }
 
-const value *settings_essential(settings *reader, const char *spellings, gguf_key key) {
-    const value *item = settings_either(reader, spellings, key);
+const Value *settings_essential(SettingsReader *reader, const char *spellings, GgufKey key) {
+    const Value *item = settings_either(reader, spellings, key);
     if (!item && reader->gguf_name) {
         settings_refuse(reader, "the GGUF metadata lacks %s.%s: convert the model again",
                         reader->gguf_name, gguf_key_names[key]);
@@ -188,7 +188,7 @@ const value *settings_essential(settings *reader, const char *spellings, gguf_ke
     return item;
 }
 
-bool settings_is_null(const settings *reader, const char *key) {
+bool settings_is_null(const SettingsReader *reader, const char *key) {
     if (!key || value_get(reader->root, key)) {
         return false;
     }
@@ -200,8 +200,8 @@ bool settings_is_null(const settings *reader, const char *key) {
     return false;
 }
 
-uint32_t settings_count(settings *reader, const value *item, uint32_t fallback, uint32_t least,
-                        uint32_t most) {
+uint32_t settings_count(SettingsReader *reader, const Value *item, uint32_t fallback,
+                        uint32_t least, uint32_t most) {
     int64_t number;
     if (value_as_integer(item, &number) && number >= least && number <= most) {
         return (uint32_t)number;
@@ -213,7 +213,7 @@ uint32_t settings_count(settings *reader, const value *item, uint32_t fallback, 
     return fallback;
 }
 
-double settings_real(settings *reader, const value *item, double fallback, double least,
+double settings_real(SettingsReader *reader, const Value *item, double fallback, double least,
                      double most) {
     double number;
     if (value_as_real(item, &number) && number >= least && number <= most) {
@@ -225,7 +225,7 @@ double settings_real(settings *reader, const value *item, double fallback, doubl
     return fallback;
 }
 
-bool settings_flag(settings *reader, const value *item, bool fallback) {
+bool settings_flag(SettingsReader *reader, const Value *item, bool fallback) {
     if (!item) {
         return fallback;
     }
@@ -239,7 +239,7 @@ bool settings_flag(settings *reader, const value *item, bool fallback) {
     return fallback;
 }
 
-const char *settings_text(settings *reader, const value *item, const char *fallback) {
+const char *settings_text(SettingsReader *reader, const Value *item, const char *fallback) {
     const char *text = value_as_string(item);
     if (item && !text) {
         settings_reject(reader, item, "but must be a string");
@@ -247,13 +247,13 @@ const char *settings_text(settings *reader, const value *item, const char *fallb
     return text ? text : fallback;
 }
 
-const value *settings_list(settings *reader, const value *item, uint32_t length) {
+const Value *settings_list(SettingsReader *reader, const Value *item, uint32_t length) {
     if (item && (item->kind != VALUE_ARRAY || item->count != length)) {
         settings_reject(reader, item, "but must be a list of %" PRIu32, length);
         return NULL;
     }
     /* The copies take the list's key, so that a message about one of them names it. */
-    value *items = item ? settings_alloc(reader, length * sizeof *items) : NULL;
+    Value *items = item ? settings_alloc(reader, length * sizeof *items) : NULL;
     for (uint32_t i = 0; items && i < length; i++) {
         items[i] = item->items[i];
         items[i].key = item->key;
@@ -261,7 +261,7 @@ const value *settings_list(settings *reader, const value *item, uint32_t length)
     return items;
 }
 
-bool settings_option(settings *reader, const char *key, bool usual) {
+bool settings_option(SettingsReader *reader, const char *key, bool usual) {
     const bool chosen = settings_flag(reader, settings_config(reader, key), usual);
     if (chosen != usual) {
         reader->beyond_gguf = key;

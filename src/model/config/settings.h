@@ -9,7 +9,7 @@
 #include "base/value.h"
 
 /* The keys below "<architecture>." that we read and write. */
-typedef enum gguf_key {
+typedef enum GgufKey {
     KEY_LAYERS,
     KEY_CONTEXT,
     KEY_WIDTH,
@@ -64,20 +64,20 @@ typedef enum gguf_key {
     KEY_DELTA_VALUE_HEADS,
     KEY_DELTA_VALUE_WIDTH,
     KEY_COUNT
-} gguf_key;
+} GgufKey;
 
-const char *gguf_key_name(gguf_key key);
+const char *gguf_key_name(GgufKey key);
 
-typedef struct settings {
-    const value *root;
-    const value *outer;    /* the whole config.json, where `root` is its text_config; else NULL */
+typedef struct SettingsReader {
+    const Value *root;
+    const Value *outer;    /* the whole config.json, where `root` is its text_config; else NULL */
     const char *gguf_name; /* the architecture that prefixes the keys; NULL for config.json */
-    arena *memory;
+    Arena *arena;
     snug_status status;
     snug_error *error;
     bool gguf_keys_read[KEY_COUNT];
     const char *beyond_gguf; /* a setting in force that GGUF has no key for, or NULL */
-} settings;
+} SettingsReader;
 
 /* For defaults that are written as values. */
 #define SETTING_REAL(name, number)                                                                 \
@@ -87,41 +87,41 @@ typedef struct settings {
 #define SETTING_OBJECT(name, members)                                                              \
     { .key = (name), .kind = VALUE_OBJECT, .count = COUNT_OF(members), .items = (members) }
 
-static inline bool settings_ok(const settings *reader) {
+static inline bool settings_ok(const SettingsReader *reader) {
     return reader->status == SNUG_OK;
 }
 
 /* Records SNUG_BAD_MODEL. */
-void settings_refuse(settings *reader, const char *format, ...) PRINTF_LIKE(2);
+void settings_refuse(SettingsReader *reader, const char *format, ...) PRINTF_LIKE(2);
 /* Refuses with "<item> is <its value>, <complaint>". */
-void settings_reject(settings *reader, const value *item, const char *complaint, ...)
+void settings_reject(SettingsReader *reader, const Value *item, const char *complaint, ...)
     PRINTF_LIKE(3);
-void settings_out_of_memory(settings *reader);
+void settings_out_of_memory(SettingsReader *reader);
 /* Zeroed; NULL after any error. */
-void *settings_alloc(settings *reader, uint64_t bytes);
+void *settings_alloc(SettingsReader *reader, uint64_t bytes);
 
 /* Lookups give NULL for an absent or null item, and for the other format's keys. `spellings` are
  * separated by spaces, the first one present wins, and NULL finds nothing. */
-const value *settings_config(const settings *reader, const char *spellings);
-const value *settings_gguf(settings *reader, gguf_key key);
-const value *settings_either(settings *reader, const char *spellings, gguf_key key);
+const Value *settings_config(const SettingsReader *reader, const char *spellings);
+const Value *settings_gguf(SettingsReader *reader, GgufKey key);
+const Value *settings_either(SettingsReader *reader, const char *spellings, GgufKey key);
 /* Like settings_either, but GGUF, which has no defaults, must have the key. */
-const value *settings_essential(settings *reader, const char *spellings, gguf_key key);
+const Value *settings_essential(SettingsReader *reader, const char *spellings, GgufKey key);
 /* Whether config.json says `null`, which for some keys is not the same as saying nothing. */
-bool settings_is_null(const settings *reader, const char *key);
+bool settings_is_null(const SettingsReader *reader, const char *key);
 
 /* Conversions give `fallback` for a NULL item, and refuse another type or a value out of range. */
-uint32_t settings_count(settings *reader, const value *item, uint32_t fallback, uint32_t least,
-                        uint32_t most);
-double settings_real(settings *reader, const value *item, double fallback, double least,
+uint32_t settings_count(SettingsReader *reader, const Value *item, uint32_t fallback,
+                        uint32_t least, uint32_t most);
+double settings_real(SettingsReader *reader, const Value *item, double fallback, double least,
                      double most);
-bool settings_flag(settings *reader, const value *item, bool fallback);
-const char *settings_text(settings *reader, const value *item, const char *fallback);
+bool settings_flag(SettingsReader *reader, const Value *item, bool fallback);
+const char *settings_text(SettingsReader *reader, const Value *item, const char *fallback);
 /* The items of a list that must have `length` of them, or NULL. */
-const value *settings_list(settings *reader, const value *item, uint32_t length);
+const Value *settings_list(SettingsReader *reader, const Value *item, uint32_t length);
 
 /* A flag of config.json that GGUF cannot hold, and that is `usual` there. */
-bool settings_option(settings *reader, const char *key, bool usual);
+bool settings_option(SettingsReader *reader, const char *key, bool usual);
 
 /* Whether `word`, in any letter case, is one of the space-separated `words`. */
 bool word_listed(const char *words, const char *word);

@@ -19,7 +19,7 @@ static const char *const gguf_keys_harmless =
     "rope.freq_base attention.layer_norm_epsilon attention.layer_norm_rms_epsilon "
     "expert_used_count expert_feed_forward_length";
 
-static bool equals(const value *item, double expected) {
+static bool equals(const Value *item, double expected) {
     double number;
     if (value_as_real(item, &number)) {
         return number == expected;
@@ -30,13 +30,13 @@ static bool equals(const value *item, double expected) {
     return item->count == 0 && expected == 0;
 }
 
-void unsupported_unless(settings *reader, const value *item, double neutral) {
+void unsupported_unless(SettingsReader *reader, const Value *item, double neutral) {
     if (item && item->kind != VALUE_NULL && !equals(item, neutral)) {
         settings_reject(reader, item, "which is not supported");
     }
 }
 
-static void check_config_key(settings *reader, const value *item) {
+static void check_config_key(SettingsReader *reader, const Value *item) {
     if (word_listed(config_keys_off, item->key) ||
         (word_listed(config_keys_off_or_one, item->key) && !equals(item, 1))) {
         unsupported_unless(reader, item, 0);
@@ -45,8 +45,8 @@ static void check_config_key(settings *reader, const value *item) {
     }
 }
 
-static bool was_read(const settings *reader, const char *name) {
-    for (gguf_key key = 0; key < KEY_COUNT; key++) {
+static bool was_read(const SettingsReader *reader, const char *name) {
+    for (GgufKey key = 0; key < KEY_COUNT; key++) {
         if (reader->gguf_keys_read[key] && strcmp(name, gguf_key_name(key)) == 0) {
             return true;
         }
@@ -59,7 +59,7 @@ static bool is_for_other_media(const char *name) {
            strncmp(name, "mm.", 3) == 0;
 }
 
-static void check_gguf_key(settings *reader, const value *item) {
+static void check_gguf_key(SettingsReader *reader, const Value *item) {
     const size_t prefix = strlen(reader->gguf_name);
     if (strncmp(item->key, reader->gguf_name, prefix) != 0 || item->key[prefix] != '.') {
         return;
@@ -74,9 +74,9 @@ static void check_gguf_key(settings *reader, const value *item) {
     }
 }
 
-void unsupported_check(settings *reader, const char *own_keys) {
+void unsupported_check(SettingsReader *reader, const char *own_keys) {
     for (uint32_t i = 0; i < reader->root->count && settings_ok(reader); i++) {
-        const value *item = &reader->root->items[i];
+        const Value *item = &reader->root->items[i];
         if (reader->gguf_name) {
             check_gguf_key(reader, item);
         } else if (!word_listed(own_keys, item->key)) {

@@ -76,11 +76,11 @@ static uint8_t *map_shared(int descriptor, uint64_t bytes) {
     return pages == MAP_FAILED ? NULL : pages;
 }
 
-typedef struct far_ends {
+typedef struct FarEnds {
     int channel, output, memory;
-} far_ends;
+} FarEnds;
 
-static int connect_ends(os_child *child, uint64_t shared_bytes, far_ends *far) {
+static int connect_ends(OsChild *child, uint64_t shared_bytes, FarEnds *far) {
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) != 0) {
         return errno;
@@ -101,7 +101,7 @@ static int connect_ends(os_child *child, uint64_t shared_bytes, far_ends *far) {
     return shared_bytes > 0 && child->shared == NULL ? errno : 0;
 }
 
-static int spawn(os_child *child, const char *program, const far_ends *far, bool loud) {
+static int spawn(OsChild *child, const char *program, const FarEnds *far, bool loud) {
     posix_spawn_file_actions_t actions;
     int code = posix_spawn_file_actions_init(&actions);
     if (code != 0) {
@@ -127,9 +127,9 @@ static int spawn(os_child *child, const char *program, const far_ends *far, bool
     return code;
 }
 
-int os_child_start(os_child *child, const char *program, uint64_t shared_bytes, bool loud) {
-    *child = (os_child){.channel = -1, .output = -1};
-    far_ends far = {-1, -1, -1};
+int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, bool loud) {
+    *child = (OsChild){.channel = -1, .output = -1};
+    FarEnds far = {-1, -1, -1};
     int code = connect_ends(child, shared_bytes, &far);
     if (code == 0) {
         code = spawn(child, program, &far, loud);
@@ -140,7 +140,7 @@ int os_child_start(os_child *child, const char *program, uint64_t shared_bytes, 
     return code;
 }
 
-static void take_output(os_child *child) {
+static void take_output(OsChild *child) {
     char fresh[sizeof child->said / 2];
     const ssize_t got = read(child->output, fresh, sizeof fresh);
     if (got <= 0) {
@@ -158,14 +158,14 @@ static void take_output(os_child *child) {
 }
 
 /* Leaves its status to be collected. */
-static bool has_ended(const os_child *child) {
+static bool has_ended(const OsChild *child) {
     siginfo_t ending = {0};
     return child->process != 0 &&
            (waitid(P_PID, (id_t)child->process, &ending, WEXITED | WNOHANG | WNOWAIT) != 0 ||
             ending.si_pid != 0);
 }
 
-int os_child_receive(os_child *child, void *out, size_t bytes, uint32_t patience) {
+int os_child_receive(OsChild *child, void *out, size_t bytes, uint32_t patience) {
     /* A process that a driver has forked keeps the channel open after the child's death. */
     bool ended = false;
     /* Counting waits, not reading the clock, forgives the time that both spend stopped. */
@@ -196,7 +196,7 @@ int os_child_receive(os_child *child, void *out, size_t bytes, uint32_t patience
     return 0;
 }
 
-static bool await_end(os_child *child, int most_ms, int *status) {
+static bool await_end(OsChild *child, int most_ms, int *status) {
     pid_t ended = 0;
     for (int waited = 0; ended == 0 && waited < most_ms; waited++) {
         struct pollfd watched = {child->output, POLLIN, 0};
@@ -209,7 +209,7 @@ static bool await_end(os_child *child, int most_ms, int *status) {
     return ended != 0;
 }
 
-int os_child_stop(os_child *child) {
+int os_child_stop(OsChild *child) {
     if (child->process == 0) {
         return 0;
     }
@@ -224,7 +224,7 @@ int os_child_stop(os_child *child) {
     return WIFSIGNALED(status) ? WTERMSIG(status) : -WEXITSTATUS(status);
 }
 
-void os_child_release(os_child *child) {
+void os_child_release(OsChild *child) {
     (void)os_child_stop(child);
     close_open(&child->channel);
     close_open(&child->output);
@@ -263,6 +263,6 @@ uint8_t *os_parent_memory(uint64_t *bytes) {
 }
 
 int os_parent_receive(void *out, size_t bytes) {
-    os_child parent = {.channel = OS_PARENT_CHANNEL, .output = -1};
+    OsChild parent = {.channel = OS_PARENT_CHANNEL, .output = -1};
     return os_child_receive(&parent, out, bytes, 0);
 }

@@ -11,7 +11,7 @@
 
 /* The handler may take this lock, because no holder touches a mapped file. */
 static atomic_flag busy = ATOMIC_FLAG_INIT;
-static os_fault_guard *guards;
+static OsFaultGuard *guards;
 static struct sigaction earlier;
 
 static void lock(void) {
@@ -21,8 +21,8 @@ static void lock(void) {
 }
 
 static bool replace_with_zeros(uintptr_t address) {
-    for (os_fault_guard *guard = guards; guard != NULL; guard = guard->next) {
-        for (const os_mapping *at = guard->mappings; at < guard->mappings + guard->count; at++) {
+    for (OsFaultGuard *guard = guards; guard != NULL; guard = guard->next) {
+        for (const OsMapping *at = guard->mappings; at < guard->mappings + guard->count; at++) {
             if (address - (uintptr_t)at->pages < at->bytes) {
                 atomic_store(&guard->faulted, at);
                 /* The bare call is safe in a handler; sanitizers and allocators wrap mmap. */
@@ -55,7 +55,7 @@ static void on_bus_error(int number, siginfo_t *details, void *context) {
     }
 }
 
-void os_fault_guard_add(os_fault_guard *guard) {
+void os_fault_guard_add(OsFaultGuard *guard) {
     lock();
     if (guards == NULL) {
         const struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
@@ -66,9 +66,9 @@ void os_fault_guard_add(os_fault_guard *guard) {
     atomic_flag_clear(&busy);
 }
 
-void os_fault_guard_remove(os_fault_guard *guard) {
+void os_fault_guard_remove(OsFaultGuard *guard) {
     lock();
-    os_fault_guard **link = &guards;
+    OsFaultGuard **link = &guards;
     while (*link != NULL && *link != guard) {
         link = &(*link)->next;
     }

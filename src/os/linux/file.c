@@ -9,7 +9,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-os_path_kind os_path_kind_of(const char *path) {
+OsPathKind os_path_kind_of(const char *path) {
     struct stat facts;
     if (stat(path, &facts) == 0) {
         if (S_ISREG(facts.st_mode)) {
@@ -65,12 +65,12 @@ static int64_t nanoseconds(struct timespec time) {
     return (int64_t)((uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec);
 }
 
-int os_file_describe(int descriptor, os_file_facts *facts) {
+int os_file_describe(int descriptor, OsFileFacts *facts) {
     struct stat raw;
     if (fstat(descriptor, &raw) != 0) {
         return errno;
     }
-    facts->id = (os_file_id){raw.st_dev, raw.st_ino};
+    facts->id = (OsFileId){raw.st_dev, raw.st_ino};
     facts->size = (uint64_t)raw.st_size;
     facts->modified_ns = nanoseconds(raw.st_mtim);
     facts->changed_ns = nanoseconds(raw.st_ctim);
@@ -79,13 +79,13 @@ int os_file_describe(int descriptor, os_file_facts *facts) {
     return 0;
 }
 
-bool os_path_find_file(const char *path, os_file_id *id) {
+bool os_path_find_file(const char *path, OsFileId *id) {
     struct statx raw;
     /* Without a question to the file's server, which may never answer. */
     if (statx(AT_FDCWD, path, AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO, &raw) != 0) {
         return false;
     }
-    *id = (os_file_id){makedev(raw.stx_dev_major, raw.stx_dev_minor), raw.stx_ino};
+    *id = (OsFileId){makedev(raw.stx_dev_major, raw.stx_dev_minor), raw.stx_ino};
     return S_ISREG(raw.stx_mode);
 }
 
@@ -107,7 +107,7 @@ int os_file_read(int descriptor, uint64_t offset, void *out, size_t needed, size
     return 0;
 }
 
-void os_file_advise(int descriptor, uint64_t offset, uint64_t bytes, os_file_advice advice) {
+void os_file_advise(int descriptor, uint64_t offset, uint64_t bytes, OsFileAdvice advice) {
     static const int codes[] = {[OS_ADVICE_NO_READAHEAD] = POSIX_FADV_RANDOM,
                                 [OS_ADVICE_NEEDED_SOON] = POSIX_FADV_WILLNEED,
                                 [OS_ADVICE_DROP_CACHE] = POSIX_FADV_DONTNEED};

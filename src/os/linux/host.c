@@ -15,26 +15,26 @@ static uint64_t id_of(const void *data, size_t bytes) {
     return id;
 }
 
-os_host os_host_read(void) {
-    os_host host = {0};
+OsHost os_host_read(void) {
+    OsHost host = {0};
     (void)gethostname(host.name, sizeof host.name - 1);
     /* Containers on one machine have names of their own, but not memory. */
     char boot[64];
     const bool booted = proc_line("", "proc/sys/kernel/random/boot_id", boot, sizeof boot);
     host.machine = booted ? id_of(boot, strlen(boot)) : id_of(host.name, sizeof host.name);
-    cgroup group;
+    Cgroup cgroup;
     struct stat folder;
-    if (cgroup_find("", "memory", &group) && stat(group.folder, &folder) == 0) {
+    if (cgroup_find("", "memory", &cgroup) && stat(cgroup.folder, &folder) == 0) {
         host.memory_group = folder.st_ino;
     }
-    cpu_mask mask = {0};
+    CpuMask mask = {0};
     (void)sched_getaffinity(0, sizeof mask, mask.sets);
     host.cpus = id_of(&mask, sizeof mask);
     return host;
 }
 
 void os_use_all_cpus(void) {
-    cpu_mask mask;
+    CpuMask mask;
     memset(&mask, 0xff, sizeof mask);
     (void)sched_setaffinity(0, sizeof mask, mask.sets);
 }

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-const char *os_library_load(const char *const *names, const os_symbol *symbols, size_t count,
+const char *os_library_load(const char *const *names, const OsSymbol *symbols, size_t count,
                             void *table) {
     void *library = NULL;
     for (; library == NULL && *names != NULL; names++) {

@@ -17,7 +17,7 @@ static uint64_t less(uint64_t amount, uint64_t taken) {
 }
 
 /* Under `limit`, everybody holds `used`, of which `own` is already this process's. */
-static void tighten(os_memory_limits *limits, const char *words, uint64_t limit, uint64_t used,
+static void tighten(OsMemoryLimits *limits, const char *words, uint64_t limit, uint64_t used,
                     uint64_t own) {
     const uint64_t available = less(limit, less(used, own));
     if (limit != UNLIMITED && available < limits->available_bytes) {
@@ -47,7 +47,7 @@ static uint64_t reclaimable_arc(const char *root, uint64_t used) {
                : less(size, arc_stat(root, "c_min ") + arc_stat(root, "anon_size "));
 }
 
-static void apply_machine(os_memory_limits *limits, const char *root, uint64_t own) {
+static void apply_machine(OsMemoryLimits *limits, const char *root, uint64_t own) {
     const uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     limits->total_bytes = meminfo(root, "MemTotal:", (uint64_t)sysconf(_SC_PHYS_PAGES) * page);
     uint64_t available = meminfo(root, "MemAvailable:", UNLIMITED);
@@ -60,45 +60,45 @@ static void apply_machine(os_memory_limits *limits, const char *root, uint64_t o
             own);
 }
 
-static uint64_t group_stat(const cgroup *group, const char *key) {
-    return proc_number(group->folder, "memory.stat", key, 0);
+static uint64_t group_stat(const Cgroup *cgroup, const char *key) {
+    return proc_number(cgroup->folder, "memory.stat", key, 0);
 }
 
 /* The kernel keeps shared memory and locked pages off the two file lists, so these are exactly the
  * page cache that it can drop. */
-static uint64_t group_held(const cgroup *group) {
-    if (group->version == 1) {
-        return less(proc_number(group->folder, "memory.usage_in_bytes", "", 0),
-                    group_stat(group, "total_active_file ") +
-                        group_stat(group, "total_inactive_file "));
+static uint64_t group_held(const Cgroup *cgroup) {
+    if (cgroup->version == 1) {
+        return less(proc_number(cgroup->folder, "memory.usage_in_bytes", "", 0),
+                    group_stat(cgroup, "total_active_file ") +
+                        group_stat(cgroup, "total_inactive_file "));
     }
-    return less(proc_number(group->folder, "memory.current", "", 0),
-                group_stat(group, "active_file ") + group_stat(group, "inactive_file ") +
-                    group_stat(group, "slab_reclaimable "));
+    return less(proc_number(cgroup->folder, "memory.current", "", 0),
+                group_stat(cgroup, "active_file ") + group_stat(cgroup, "inactive_file ") +
+                    group_stat(cgroup, "slab_reclaimable "));
 }
 
-static uint64_t group_limit(const cgroup *group) {
-    if (group->version == 2) {
-        return proc_number(group->folder, "memory.max", "", UNLIMITED);
+static uint64_t group_limit(const Cgroup *cgroup) {
+    if (cgroup->version == 2) {
+        return proc_number(cgroup->folder, "memory.max", "", UNLIMITED);
     }
     /* This one takes in the ancestors that a container cannot see. */
     const uint64_t inherited =
-        proc_number(group->folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED);
-    const uint64_t own = proc_number(group->folder, "memory.limit_in_bytes", "", UNLIMITED);
+        proc_number(cgroup->folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED);
+    const uint64_t own = proc_number(cgroup->folder, "memory.limit_in_bytes", "", UNLIMITED);
     return inherited < own ? inherited : own;
 }
 
-static void apply_cgroups(os_memory_limits *limits, const char *root, uint64_t own) {
-    cgroup group;
-    if (!cgroup_find(root, "memory", &group)) {
+static void apply_cgroups(OsMemoryLimits *limits, const char *root, uint64_t own) {
+    Cgroup cgroup;
+    if (!cgroup_find(root, "memory", &cgroup)) {
         return;
     }
     do {
-        const uint64_t held = group_held(&group);
-        tighten(limits, "the cgroup limit", group_limit(&group), held, own);
+        const uint64_t held = group_held(&cgroup);
+        tighten(limits, "the cgroup limit", group_limit(&cgroup), held, own);
         tighten(limits, "the cgroup's memory.high",
-                proc_number(group.folder, "memory.high", "", UNLIMITED), held, own);
-    } while (cgroup_ascend(&group) && proc_number(group.folder, "memory.use_hierarchy", "", 1));
+                proc_number(cgroup.folder, "memory.high", "", UNLIMITED), held, own);
+    } while (cgroup_ascend(&cgroup) && proc_number(cgroup.folder, "memory.use_hierarchy", "", 1));
 }
 
 static uint64_t soft_limit(int resource) {
@@ -108,7 +108,7 @@ static uint64_t soft_limit(int resource) {
 }
 
 /* These limits count address space, whether or not it is resident. */
-static void apply_address_space(os_memory_limits *limits, const char *root, uint64_t own) {
+static void apply_address_space(OsMemoryLimits *limits, const char *root, uint64_t own) {
     tighten(limits, "ulimit -v", soft_limit(RLIMIT_AS), own_status(root, "VmSize:"),
             own_status(root, "VmRSS:"));
     tighten(limits, "ulimit -d", soft_limit(RLIMIT_DATA), own_status(root, "VmData:"), own);
@@ -122,13 +122,13 @@ static void apply_address_space(os_memory_limits *limits, const char *root, uint
     }
 }
 
-os_memory_limits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
+OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
     /* Our file-backed pages are page cache, which already counts as free. */
     const uint64_t own = own_status(root, "RssAnon:");
     /* What has gone to swap is not held, and would have to come back. */
     const uint64_t shared = tmpfs_bytes > 0 ? meminfo(root, "Shmem:", 0) : 0;
     const uint64_t held = own + (tmpfs_bytes < shared ? tmpfs_bytes : shared);
-    os_memory_limits limits = {.available_bytes = UNLIMITED};
+    OsMemoryLimits limits = {.available_bytes = UNLIMITED};
     apply_machine(&limits, root, held);
     limits.machine_bytes = limits.available_bytes;
     apply_cgroups(&limits, root, held);
@@ -137,7 +137,7 @@ os_memory_limits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_
     return limits;
 }
 
-os_memory_limits os_read_memory_limits(const char *root) {
+OsMemoryLimits os_read_memory_limits(const char *root) {
     return os_read_memory_limits_mapping(root, 0);
 }
 
@@ -160,13 +160,13 @@ uint64_t os_file_memory_bytes(int descriptor) {
 }
 
 /* To the nearest whole CPU: a thread with little quota behind it only makes the others wait. */
-static uint64_t group_cpus(const cgroup *group) {
+static uint64_t group_cpus(const Cgroup *cgroup) {
     uint64_t quota = 0, period = 0;
     char line[64];
-    if (group->version == 1) {
-        quota = proc_number(group->folder, "cpu.cfs_quota_us", "", 0);
-        period = proc_number(group->folder, "cpu.cfs_period_us", "", 0);
-    } else if (proc_line(group->folder, "cpu.max", line, sizeof line)) {
+    if (cgroup->version == 1) {
+        quota = proc_number(cgroup->folder, "cpu.cfs_quota_us", "", 0);
+        period = proc_number(cgroup->folder, "cpu.cfs_period_us", "", 0);
+    } else if (proc_line(cgroup->folder, "cpu.max", line, sizeof line)) {
         char *rest;
         quota = strtoull(line, &rest, 10);
         period = strtoull(rest, NULL, 10);
@@ -175,13 +175,13 @@ static uint64_t group_cpus(const cgroup *group) {
 }
 
 uint32_t os_usable_threads(const char *root) {
-    cpu_mask mask;
+    CpuMask mask;
     uint64_t threads = sched_getaffinity(0, sizeof mask, mask.sets) == 0
                            ? proc_count_cores(root, &mask)
                            : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
-    cgroup group;
-    for (bool more = cgroup_find(root, "cpu", &group); more; more = cgroup_ascend(&group)) {
-        const uint64_t quota = group_cpus(&group);
+    Cgroup cgroup;
+    for (bool more = cgroup_find(root, "cpu", &cgroup); more; more = cgroup_ascend(&cgroup)) {
+        const uint64_t quota = group_cpus(&cgroup);
         threads = quota < threads ? quota : threads;
     }
     return threads ? (uint32_t)threads : 1;

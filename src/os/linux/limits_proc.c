@@ -119,13 +119,13 @@ static char *unescape(char *text) {
     return text;
 }
 
-typedef struct cgroup_mount {
+typedef struct CgroupMount {
     const char *top; /* the group that appears at `point` */
     const char *point;
-} cgroup_mount;
+} CgroupMount;
 
 /* A line reads "id parent device top point options... - type source options". */
-static bool parse_mount(char *line, int version, const char *controller, cgroup_mount *mount) {
+static bool parse_mount(char *line, int version, const char *controller, CgroupMount *mount) {
     char *tail = strstr(line, " - ");
     if (!tail) {
         return false;
@@ -144,7 +144,7 @@ static bool parse_mount(char *line, int version, const char *controller, cgroup_
     if (!fields[4]) {
         return false;
     }
-    *mount = (cgroup_mount){unescape(fields[3]), unescape(fields[4])};
+    *mount = (CgroupMount){unescape(fields[3]), unescape(fields[4])};
     return true;
 }
 
@@ -159,10 +159,10 @@ static const char *path_below(const char *path, const char *top) {
     return (*rest == '\0' || *rest == '/') && !climbs ? rest : NULL;
 }
 
-bool cgroup_find(const char *root, const char *controller, cgroup *group) {
+bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup) {
     char path[PATH_MAX];
-    group->version = read_membership(root, controller, path);
-    FILE *stream = group->version ? open_in(root, "proc/self/mountinfo") : NULL;
+    cgroup->version = read_membership(root, controller, path);
+    FILE *stream = cgroup->version ? open_in(root, "proc/self/mountinfo") : NULL;
     if (!stream) {
         return false;
     }
@@ -171,33 +171,33 @@ bool cgroup_find(const char *root, const char *controller, cgroup *group) {
      * evidence there is. */
     bool found = false, exact = false;
     char line[LINE_BYTES];
-    cgroup_mount mount;
+    CgroupMount mount;
     while (next_line(stream, line, sizeof line)) {
-        if (!parse_mount(line, group->version, controller, &mount)) {
+        if (!parse_mount(line, cgroup->version, controller, &mount)) {
             continue;
         }
         const char *below = path_below(path, mount.top);
         if (below || !exact) {
             exact = below != NULL;
-            group->mount_length = strlen(root) + strlen(mount.point);
-            found = snprintf(group->folder, sizeof group->folder, "%s%s%s", root, mount.point,
-                             below ? below : "") < (int)sizeof group->folder;
+            cgroup->mount_length = strlen(root) + strlen(mount.point);
+            found = snprintf(cgroup->folder, sizeof cgroup->folder, "%s%s%s", root, mount.point,
+                             below ? below : "") < (int)sizeof cgroup->folder;
         }
     }
     (void)fclose(stream);
     return found;
 }
 
-bool cgroup_ascend(cgroup *group) {
-    char *slash = strrchr(group->folder + group->mount_length, '/');
+bool cgroup_ascend(Cgroup *cgroup) {
+    char *slash = strrchr(cgroup->folder + cgroup->mount_length, '/');
     if (slash) {
         *slash = '\0';
     }
     return slash != NULL;
 }
 
-uint32_t proc_count_cores(const char *root, const cpu_mask *mask) {
-    cpu_mask cores = {0};
+uint32_t proc_count_cores(const char *root, const CpuMask *mask) {
+    CpuMask cores = {0};
     for (size_t cpu = 0; cpu < sizeof *mask * CHAR_BIT; cpu++) {
         if (CPU_ISSET_S(cpu, sizeof *mask, mask->sets)) {
             char name[96];

@@ -18,23 +18,23 @@ uint64_t proc_kstat(const char *folder, const char *name, const char *key);
 /* Reads the first line of `folder`/`name`. */
 bool proc_line(const char *folder, const char *name, char *line, size_t capacity);
 
-typedef struct cgroup {
+typedef struct Cgroup {
     int version;
     char folder[PATH_MAX];
     size_t mount_length; /* the part of `folder` that is the mount point */
-} cgroup;
+} Cgroup;
 
 /* Finds this process's group in the hierarchy that has `controller`. */
-bool cgroup_find(const char *root, const char *controller, cgroup *group);
+bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup);
 /* Moves to the parent, unless this is the highest group that can be seen. */
-bool cgroup_ascend(cgroup *group);
+bool cgroup_ascend(Cgroup *cgroup);
 
 /* 32,768 CPUs: four times the most that Linux can be built for. */
-typedef struct cpu_mask {
+typedef struct CpuMask {
     cpu_set_t sets[32];
-} cpu_mask;
+} CpuMask;
 
 /* The CPUs of `mask`, with the threads of one core counted once. */
-uint32_t proc_count_cores(const char *root, const cpu_mask *mask);
+uint32_t proc_count_cores(const char *root, const CpuMask *mask);
 
 #endif

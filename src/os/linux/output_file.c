@@ -21,13 +21,13 @@ static int require_absent(const char *path) {
     return errno == ENOENT ? 0 : errno;
 }
 
-static int name_draft(const output_file *out, char draft[PATH_MAX]) {
+static int name_draft(const OutputFile *out, char draft[PATH_MAX]) {
     const int length = snprintf(draft, PATH_MAX, "%s.%d.partial", out->path, gettid());
     return length < PATH_MAX ? 0 : ENAMETOOLONG;
 }
 
-int output_file_create_replacement(const char *path, unsigned mode, output_file *out) {
-    *out = (output_file){.path = path, .descriptor = -1, .folder = "."};
+int output_file_create_replacement(const char *path, unsigned mode, OutputFile *out) {
+    *out = (OutputFile){.path = path, .descriptor = -1, .folder = "."};
     const char *slash = strrchr(path, '/');
     if (slash) {
         snprintf(out->folder, sizeof out->folder, "%.*s", (int)(slash - path + 1), path);
@@ -47,16 +47,16 @@ int output_file_create_replacement(const char *path, unsigned mode, output_file 
     return out->descriptor < 0 ? errno : 0;
 }
 
-int output_file_create_scratch(const char *path, output_file *out) {
+int output_file_create_scratch(const char *path, OutputFile *out) {
     return output_file_create_replacement(path, 0666, out);
 }
 
-int output_file_create(const char *path, output_file *out) {
+int output_file_create(const char *path, OutputFile *out) {
     const int code = require_absent(path);
     return code != 0 ? code : output_file_create_scratch(path, out);
 }
 
-void output_file_draft_path(const output_file *out, char path[PATH_MAX]) {
+void output_file_draft_path(const OutputFile *out, char path[PATH_MAX]) {
     if (out->draft[0]) {
         memcpy(path, out->draft, PATH_MAX);
     } else {
@@ -65,7 +65,7 @@ void output_file_draft_path(const output_file *out, char path[PATH_MAX]) {
 }
 
 /* Each way fails on some network or FUSE file system; only the last can lose a race. */
-static int rename_draft(output_file *out) {
+static int rename_draft(OutputFile *out) {
     if (link(out->draft, out->path) == 0) {
         return 0;
     }
@@ -76,13 +76,13 @@ static int rename_draft(output_file *out) {
     return code != 0 ? code : fs_rename(out->draft, out->path);
 }
 
-static int link_unnamed(const output_file *out, const char *name) {
+static int link_unnamed(const OutputFile *out, const char *name) {
     char self[PATH_MAX];
     output_file_draft_path(out, self);
     return linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0 ? 0 : errno;
 }
 
-int output_file_publish(output_file *out) {
+int output_file_publish(OutputFile *out) {
     const int code = fs_sync(out->descriptor);
     if (code != 0 || out->draft[0]) {
         return code != 0 ? code : rename_draft(out);
@@ -91,7 +91,7 @@ int output_file_publish(output_file *out) {
 }
 
 /* A link cannot replace a file, so a file without a name first gets that of a draft. */
-int output_file_replace(output_file *out) {
+int output_file_replace(OutputFile *out) {
     int code = fs_sync(out->descriptor);
     if (code == 0 && !out->draft[0]) {
         char draft[PATH_MAX];
@@ -104,7 +104,7 @@ int output_file_replace(output_file *out) {
     return code != 0 ? code : fs_rename(out->draft, out->path);
 }
 
-void output_file_close(output_file *out) {
+void output_file_close(OutputFile *out) {
     os_file_close(out->descriptor);
     if (out->draft[0]) {
         (void)fs_remove(out->draft);

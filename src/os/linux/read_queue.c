@@ -11,18 +11,18 @@
 #define BATCH 8
 #define EVENTS_AT_ONCE 128
 
-os_read_queue os_read_queue_open(void) {
+OsReadQueue os_read_queue_open(void) {
     aio_context_t context = 0;
     return syscall(SYS_io_setup, OS_QUEUED_READS, &context) == 0 ? context : 0;
 }
 
-void os_read_queue_close(os_read_queue queue) {
+void os_read_queue_close(OsReadQueue queue) {
     if (queue != 0) {
         (void)syscall(SYS_io_destroy, (aio_context_t)queue);
     }
 }
 
-static long submit(os_read_queue queue, const os_read *reads, uint32_t first, uint32_t end) {
+static long submit(OsReadQueue queue, const OsRead *reads, uint32_t first, uint32_t end) {
     struct iocb blocks[BATCH];
     struct iocb *list[BATCH];
     long count = 0;
@@ -38,7 +38,7 @@ static long submit(os_read_queue queue, const os_read *reads, uint32_t first, ui
     return syscall(SYS_io_submit, (aio_context_t)queue, count, list);
 }
 
-void os_read_queue_run(os_read_queue *queue, os_read *reads, uint32_t count) {
+void os_read_queue_run(OsReadQueue *queue, OsRead *reads, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         reads[i].result = 0;
     }

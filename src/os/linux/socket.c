@@ -18,7 +18,7 @@
 /* Left alone, the kernel holds megabytes for each slow reader, and a cgroup counts them. */
 #define SEND_BUFFER_BYTES 32768
 
-static void describe(os_listener *listener) {
+static void describe(OsListener *listener) {
     union {
         struct sockaddr any;
         struct sockaddr_in four;
@@ -37,7 +37,7 @@ static void describe(os_listener *listener) {
     }
 }
 
-static int listen_at(const struct addrinfo *place, os_listener *listener) {
+static int listen_at(const struct addrinfo *place, OsListener *listener) {
     const int made = socket(place->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (made < 0) {
         return errno;
@@ -54,7 +54,7 @@ static int listen_at(const struct addrinfo *place, os_listener *listener) {
     return 0;
 }
 
-const char *os_listen(const char *host, uint16_t port, os_listener *listener) {
+const char *os_listen(const char *host, uint16_t port, OsListener *listener) {
     char service[8];
     (void)snprintf(service, sizeof service, "%u", port);
     const struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
@@ -74,7 +74,7 @@ const char *os_listen(const char *host, uint16_t port, os_listener *listener) {
     return code == 0 ? NULL : strerror(code);
 }
 
-int os_accept(const os_listener *listener, os_peer *peer) {
+int os_accept(const OsListener *listener, OsPeer *peer) {
     peer->address_length = sizeof peer->address;
     peer->descriptor = accept4(listener->descriptor, (struct sockaddr *)&peer->address,
                                &peer->address_length, SOCK_NONBLOCK | SOCK_CLOEXEC);

@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-int os_thread_start(os_thread *thread, size_t stack_bytes, void *(*body)(void *), void *argument) {
+int os_thread_start(OsThread *thread, size_t stack_bytes, void *(*body)(void *), void *argument) {
     pthread_attr_t attributes;
     int code = pthread_attr_init(&attributes);
     if (code != 0) {
@@ -30,7 +30,7 @@ int os_thread_start(os_thread *thread, size_t stack_bytes, void *(*body)(void *)
     return code;
 }
 
-void os_thread_join(os_thread thread) {
+void os_thread_join(OsThread thread) {
     (void)pthread_join(thread, NULL);
 }
 

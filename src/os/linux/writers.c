@@ -4,36 +4,36 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-typedef struct search {
-    bool (*is_wanted)(void *user, os_file_id id);
+typedef struct Search {
+    bool (*is_wanted)(void *user, OsFileId id);
     void *user;
     char descriptors[32]; /* the folder of one process's */
     bool found;
-} search;
+} Search;
 
 /* The link for a descriptor has the permissions that it was opened with. */
 static bool visit_descriptor(void *user, const char *number) {
-    search *state = user;
-    char path[sizeof state->descriptors + 16];
-    (void)snprintf(path, sizeof path, "%s/%.10s", state->descriptors, number);
+    Search *search = user;
+    char path[sizeof search->descriptors + 16];
+    (void)snprintf(path, sizeof path, "%s/%.10s", search->descriptors, number);
     struct stat link;
-    os_file_id id;
-    state->found = lstat(path, &link) == 0 && (link.st_mode & S_IWUSR) != 0 &&
-                   os_path_find_file(path, &id) && state->is_wanted(state->user, id);
-    return !state->found;
+    OsFileId id;
+    search->found = lstat(path, &link) == 0 && (link.st_mode & S_IWUSR) != 0 &&
+                    os_path_find_file(path, &id) && search->is_wanted(search->user, id);
+    return !search->found;
 }
 
 static bool visit_process(void *user, const char *name) {
-    search *state = user;
+    Search *search = user;
     if (isdigit((unsigned char)name[0])) {
-        (void)snprintf(state->descriptors, sizeof state->descriptors, "/proc/%.10s/fd", name);
-        (void)os_folder_list(state->descriptors, visit_descriptor, state);
+        (void)snprintf(search->descriptors, sizeof search->descriptors, "/proc/%.10s/fd", name);
+        (void)os_folder_list(search->descriptors, visit_descriptor, search);
     }
-    return !state->found;
+    return !search->found;
 }
 
-bool os_find_written_file(bool (*is_wanted)(void *user, os_file_id id), void *user) {
-    search state = {.is_wanted = is_wanted, .user = user};
-    (void)os_folder_list("/proc", visit_process, &state);
-    return state.found;
+bool os_find_written_file(bool (*is_wanted)(void *user, OsFileId id), void *user) {
+    Search search = {.is_wanted = is_wanted, .user = user};
+    (void)os_folder_list("/proc", visit_process, &search);
+    return search.found;
 }

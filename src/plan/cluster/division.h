@@ -3,18 +3,18 @@
 #ifndef SNUG_PLAN_CLUSTER_DIVISION_H
 #define SNUG_PLAN_CLUSTER_DIVISION_H
 
-#include "plan/plan.h"
 #include "plan/cluster/share.h"
+#include "plan/plan.h"
 
-typedef struct stage_offer {
+typedef struct StageOffer {
     uint64_t room_bytes;  /* for a runtime, */
     uint64_t token_bytes; /* less this for each token of the context */
     double speed;         /* in any unit, above 0 */
-} stage_offer;
+} StageOffer;
 
 /* `request` is for the whole model. Writes each stage's first layer, and then the model's end. */
-snug_status division_choose(ledger *book, const layer_cuts *cuts, const plan_request *request,
-                            const stage_offer *offers, uint32_t stages, uint32_t *first_layers,
+snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
+                            const StageOffer *offers, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);
 
 #endif

@@ -5,18 +5,18 @@
 
 #include "graph/graph.h"
 
-typedef struct layer_cuts {
-    const graph *model;
+typedef struct LayerCuts {
+    const Graph *graph;
     uint32_t layers;
     uint32_t *first_ops; /* of each layer, then the end of the ops */
     bool *is_bound;      /* a layer stays with the one before, since a cache is read across them */
     uint32_t *writers, *last_uses; /* the ops, for each value */
-} layer_cuts;
+} LayerCuts;
 
 /* Both return false past the ledger's limit. */
-bool layer_cuts_find(arena *memory, const graph *model, layer_cuts *found);
+bool layer_cuts_find(Arena *arena, const Graph *graph, LayerCuts *found);
 /* The first layer brings the embedding along, and the last the output matrix. */
-bool share_make(arena *memory, const layer_cuts *cuts, uint32_t first_layer, uint32_t end_layer,
-                graph *made);
+bool share_make(Arena *arena, const LayerCuts *cuts, uint32_t first_layer, uint32_t end_layer,
+                Graph *made);
 
 #endif

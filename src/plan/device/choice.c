@@ -20,9 +20,9 @@ bool device_options_ask(const snug_plan_options *options) {
            options->device_layers > 0 || options->device_split_count > 0;
 }
 
-static bool is_second_name(const device_list *found, uint32_t index) {
-    const device_facts *device = &found->items[index];
-    for (const device_facts *other = found->items; other < device; other++) {
+static bool is_second_name(const DeviceList *found, uint32_t index) {
+    const DeviceFacts *device = &found->items[index];
+    for (const DeviceFacts *other = found->items; other < device; other++) {
         if (device->bus_id[0] != '\0' && strcasecmp(other->bus_id, device->bus_id) == 0 &&
             strcmp(other->backend, device->backend) != 0) {
             return true;
@@ -32,7 +32,7 @@ static bool is_second_name(const device_list *found, uint32_t index) {
 }
 
 /* ggml's own CPU back end is slower than Snug's, so it is used only by name. */
-static bool is_of_best_kind(const device_list *found, uint32_t index) {
+static bool is_of_best_kind(const DeviceList *found, uint32_t index) {
     bool best = strcmp(found->items[index].backend, "cpu") != 0 && !is_second_name(found, index);
     for (uint32_t i = 0; i < found->count; i++) {
         best &= found->items[i].kind >= found->items[index].kind;
@@ -40,11 +40,11 @@ static bool is_of_best_kind(const device_list *found, uint32_t index) {
     return best;
 }
 
-bool device_is_default(const device_list *found, uint32_t index) {
+bool device_is_default(const DeviceList *found, uint32_t index) {
     return found->items[index].kind != DEVICE_SOFTWARE && is_of_best_kind(found, index);
 }
 
-bool device_list_offers_any(const device_list *found) {
+bool device_list_offers_any(const DeviceList *found) {
     bool any = false;
     for (uint32_t i = 0; i < found->count; i++) {
         any |= is_of_best_kind(found, i);
@@ -52,7 +52,7 @@ bool device_list_offers_any(const device_list *found) {
     return any;
 }
 
-static snug_status refuse(const device_list *found, const char *problem, snug_error *error) {
+static snug_status refuse(const DeviceList *found, const char *problem, snug_error *error) {
     char names[240] = "";
     for (uint32_t i = 0; i < found->count; i++) {
         const size_t used = strlen(names);
@@ -64,9 +64,9 @@ static snug_status refuse(const device_list *found, const char *problem, snug_er
                 names);
 }
 
-static snug_status add_named(const device_list *found, const char *name, int length,
-                             device_choice *choice, snug_error *error) {
-    const device_facts *device = found->items;
+static snug_status add_named(const DeviceList *found, const char *name, int length,
+                             DeviceChoice *choice, snug_error *error) {
+    const DeviceFacts *device = found->items;
     while (device < found->items + found->count &&
            (strncasecmp(device->name, name, (size_t)length) != 0 ||
             strlen(device->name) != (size_t)length)) {
@@ -79,7 +79,7 @@ static snug_status add_named(const device_list *found, const char *name, int len
         return refuse(found, problem, error);
     }
     for (uint32_t i = 0; i < choice->count; i++) {
-        const device_facts *earlier = &choice->devices[i].facts;
+        const DeviceFacts *earlier = &choice->devices[i].facts;
         const bool same_card = device->bus_id[0] != '\0' && device->kind != DEVICE_SOFTWARE &&
                                strcasecmp(earlier->bus_id, device->bus_id) == 0;
         if (same_card || strcmp(earlier->name, device->name) == 0) {
@@ -91,8 +91,8 @@ static snug_status add_named(const device_list *found, const char *name, int len
     return SNUG_OK;
 }
 
-static snug_status list_devices(const device_list *found, const snug_plan_options *options,
-                                device_choice *choice, snug_error *error) {
+static snug_status list_devices(const DeviceList *found, const snug_plan_options *options,
+                                DeviceChoice *choice, snug_error *error) {
     for (const char *name = options->devices; name != NULL;) {
         name += strspn(name, " ");
         size_t length = strcspn(name, ",");
@@ -113,7 +113,7 @@ static snug_status list_devices(const device_list *found, const snug_plan_option
                : SNUG_OK;
 }
 
-static snug_status set_budgets(const snug_plan_options *options, device_choice *choice,
+static snug_status set_budgets(const snug_plan_options *options, DeviceChoice *choice,
                                snug_error *error) {
     const uint32_t given = options->device_budget_count;
     if (given > 1 && given != choice->count) {
@@ -122,7 +122,7 @@ static snug_status set_budgets(const snug_plan_options *options, device_choice *
                     given, choice->count, choice->count == 1 ? "" : "s");
     }
     for (uint32_t i = 0; i < choice->count; i++) {
-        chosen_device *device = &choice->devices[i];
+        ChosenDevice *device = &choice->devices[i];
         uint64_t bytes = SIZE_HUGE;
         if (given > 0) {
             const snug_device_budget *budget = &options->device_budgets[given > 1 ? i : 0];
@@ -139,7 +139,7 @@ static snug_status set_budgets(const snug_plan_options *options, device_choice *
     return SNUG_OK;
 }
 
-static snug_status set_shares(const snug_plan_options *options, device_choice *choice,
+static snug_status set_shares(const snug_plan_options *options, DeviceChoice *choice,
                               snug_error *error) {
     const uint32_t given = options->device_split_count;
     choice->split_given = given > 0;
@@ -161,13 +161,13 @@ static snug_status set_shares(const snug_plan_options *options, device_choice *c
     return SNUG_OK;
 }
 
-snug_status device_choose(const device_list *found, const snug_plan_options *options,
-                          device_choice *choice, snug_error *error) {
-    *choice = (device_choice){.layers = options->device_layers > 0 ? options->device_layers
-                                                                   : LAYERS_AUTOMATIC,
-                              .host_expert_layers = options->host_expert_layers,
-                              .insisted = options->devices != NULL || options->device_layers > 0 ||
-                                          options->device_split_count > 0};
+snug_status device_choose(const DeviceList *found, const snug_plan_options *options,
+                          DeviceChoice *choice, snug_error *error) {
+    *choice = (DeviceChoice){.layers = options->device_layers > 0 ? options->device_layers
+                                                                  : LAYERS_AUTOMATIC,
+                             .host_expert_layers = options->host_expert_layers,
+                             .insisted = options->devices != NULL || options->device_layers > 0 ||
+                                         options->device_split_count > 0};
     if (options->device_layers == LAYERS_AUTOMATIC) {
         choice->layers--;
     }
@@ -175,7 +175,7 @@ snug_status device_choose(const device_list *found, const snug_plan_options *opt
     TRY(set_budgets(options, choice, error));
     TRY(set_shares(options, choice, error));
     for (; options->single_device && choice->count > 1; choice->count--) {
-        const chosen_device *last = &choice->devices[choice->count - 1];
+        const ChosenDevice *last = &choice->devices[choice->count - 1];
         if (options->devices == NULL && last->budget_bytes > choice->devices[0].budget_bytes) {
             choice->devices[0] = *last;
         }

@@ -5,9 +5,9 @@
 #include "plan/device/placement.h"
 
 /* Sets the hot counts, and adds them to the loads. */
-void hot_neurons_place(placement *made);
+void hot_neurons_place(DevicePlacement *placement);
 
 /* Why neurons of layers on devices stay on the CPU. */
-void hot_neurons_explain(const placement *made, char *text, size_t capacity);
+void hot_neurons_explain(const DevicePlacement *placement, char *text, size_t capacity);
 
 #endif

@@ -12,87 +12,88 @@
 /* On crowded devices, a larger batch may push out this share of the stages. */
 #define BATCH_SHARE_DIVISOR 8
 
-typedef struct search {
-    ledger *book;
-    const plan_request *asked;
-    offload *split;
+typedef struct Search {
+    Ledger *ledger;
+    const PlanRequest *asked;
+    Offload *offload;
     bool out_of_memory;
-} search;
+} Search;
 
-typedef struct verdict {
+typedef struct Verdict {
     bool works;      /* something is on a device, and every budget holds */
     bool complete;   /* nothing that a device could run was left out */
     bool has_layers; /* the same, experts aside */
     bool host_fits, streams;
     uint32_t placed, experts_placed;
     uint64_t minimum_bytes, resident_bytes; /* of the host */
-} verdict;
+} Verdict;
 
-static plan_request host_request(const search *job) {
-    const offload *split = job->split;
-    plan_request request = *job->asked;
-    request.model = &split->host;
-    request.context = split->layers.work.context;
-    request.batch = split->layers.work.batch;
-    request.held_bytes = size_add(request.held_bytes, offload_host_bytes(split));
+static PlanRequest host_request(const Search *search) {
+    const Offload *offload = search->offload;
+    PlanRequest request = *search->asked;
+    request.graph = &offload->host;
+    request.context = offload->layers.workload.context;
+    request.batch = offload->layers.workload.batch;
+    request.held_bytes = size_add(request.held_bytes, offload_host_bytes(offload));
     return request;
 }
 
-static void set_shape(const search *job, uint32_t context, uint32_t batch) {
-    const shape_choice shape = shape_of(job->asked, context, batch);
-    workload *work = &job->split->layers.work;
-    work->context = shape.context;
-    work->batch = shape.batch;
-    work->output_rows = (uint32_t)size_min(job->asked->output_rows, shape.batch);
-    work->sequences = job->asked->sequences;
-    work->snapshots = job->asked->snapshots;
-    work->cache = job->asked->cache;
+static void set_shape(const Search *search, uint32_t context, uint32_t batch) {
+    const ShapeChoice shape = shape_of(search->asked, context, batch);
+    Workload *workload = &search->offload->layers.workload;
+    workload->context = shape.context;
+    workload->batch = shape.batch;
+    workload->output_rows = (uint32_t)size_min(search->asked->output_rows, shape.batch);
+    workload->sequences = search->asked->sequences;
+    workload->snapshots = search->asked->snapshots;
+    workload->cache = search->asked->cache;
 }
 
-static verdict judge(search *job, uint32_t layers, bool forced) {
-    placement *stages = &job->split->layers;
+static Verdict judge(Search *search, uint32_t layers, bool forced) {
+    DevicePlacement *stages = &search->offload->layers;
     placement_fill(stages, layers, forced);
-    offload_settle(job->split);
-    const plan_request request = host_request(job);
-    verdict found = {.placed = stages->placed,
+    offload_settle(search->offload);
+    const PlanRequest request = host_request(search);
+    Verdict found = {.placed = stages->placed,
                      .experts_placed = stages->experts_placed,
                      .has_layers = stages->placed == stages->runnable &&
-                                   (forced || layers > job->split->cut.layers)};
+                                   (forced || layers > search->offload->cut.layers)};
     found.complete = found.has_layers && stages->experts_crowded_out == 0;
-    sizer sizes = {0};
-    sizer draft_sizes = {0};
-    if (sizer_init(&sizes, job->book, request.model) &&
-        (request.draft == NULL || sizer_init(&draft_sizes, job->book, request.draft))) {
-        sizes.draft = request.draft != NULL ? &draft_sizes : NULL;
-        found.minimum_bytes = ladder_minimum_bytes(&sizes, &request);
-        found.resident_bytes = ladder_resident_bytes(&sizes, &request);
+    Sizer sizer = {0};
+    Sizer draft_sizes = {0};
+    if (sizer_init(&sizer, search->ledger, request.graph) &&
+        (request.draft == NULL || sizer_init(&draft_sizes, search->ledger, request.draft))) {
+        sizer.draft = request.draft != NULL ? &draft_sizes : NULL;
+        found.minimum_bytes = ladder_minimum_bytes(&sizer, &request);
+        found.resident_bytes = ladder_resident_bytes(&sizer, &request);
         found.host_fits = found.minimum_bytes <= request.budget_bytes;
         found.streams = found.resident_bytes > request.budget_bytes;
         found.works = found.host_fits && found.placed > 0 && !stages->overfull;
     } else {
-        job->out_of_memory = true;
+        search->out_of_memory = true;
     }
-    activation_placer_release(&sizes.placer);
+    activation_placer_release(&sizer.placer);
     activation_placer_release(&draft_sizes.placer);
     return found;
 }
 
-static bool takes_too_much(const search *job, const verdict *found) {
+static bool takes_too_much(const Search *search, const Verdict *found) {
     const uint64_t needed = size_add(found->minimum_bytes, STREAMING_ROOM_BYTES);
-    return job->split->layers.overfull ||
-           (job->split->in_host_bytes > 0 && found->streams && needed > job->asked->budget_bytes);
+    return search->offload->layers.overfull ||
+           (search->offload->in_host_bytes > 0 && found->streams &&
+            needed > search->asked->budget_bytes);
 }
 
-static bool is_forced(const search *job) {
-    return job->split->choice.layers != LAYERS_AUTOMATIC;
+static bool is_forced(const Search *search) {
+    return search->offload->choice.layers != LAYERS_AUTOMATIC;
 }
 
 /* The most layers, up to `most`, that do not take too much; at least 1. */
-static uint32_t most_layers(search *job, uint32_t most, bool forced) {
+static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
     uint32_t fitting = 1;
     for (uint32_t layers = most; fitting < most; layers = (fitting + most + 1) / 2) {
-        const verdict found = judge(job, layers, forced);
-        if (takes_too_much(job, &found)) {
+        const Verdict found = judge(search, layers, forced);
+        if (takes_too_much(search, &found)) {
             most = layers - 1;
         } else {
             fitting = layers;
@@ -102,37 +103,38 @@ static uint32_t most_layers(search *job, uint32_t most, bool forced) {
 }
 
 /* Leaves its placement in `job->split`. */
-static verdict place(search *job, uint32_t context, uint32_t batch) {
-    set_shape(job, context, batch);
-    const bool forced = is_forced(job);
-    const uint32_t layers = forced ? job->split->choice.layers : job->split->cut.layers + 1;
-    job->split->layers.spares_experts = false;
-    verdict found = judge(job, layers, forced);
+static Verdict place(Search *search, uint32_t context, uint32_t batch) {
+    set_shape(search, context, batch);
+    const bool forced = is_forced(search);
+    const uint32_t layers =
+        forced ? search->offload->choice.layers : search->offload->cut.layers + 1;
+    search->offload->layers.spares_experts = false;
+    Verdict found = judge(search, layers, forced);
     /* Memory that is short does more good in the host's cache of experts than in whole layers. */
-    if (found.streams && found.experts_placed > 0 && job->split->in_host_bytes > 0) {
-        job->split->layers.spares_experts = true;
-        found = judge(job, layers, forced);
+    if (found.streams && found.experts_placed > 0 && search->offload->in_host_bytes > 0) {
+        search->offload->layers.spares_experts = true;
+        found = judge(search, layers, forced);
     }
-    return !forced && takes_too_much(job, &found)
-               ? judge(job, most_layers(job, layers - 1, false), false)
+    return !forced && takes_too_much(search, &found)
+               ? judge(search, most_layers(search, layers - 1, false), false)
                : found;
 }
 
-static bool is_as_good(verdict found, verdict standard) {
+static bool is_as_good(Verdict found, Verdict standard) {
     return found.works && found.placed >= standard.placed &&
            found.experts_placed >= standard.experts_placed && found.streams <= standard.streams;
 }
 
 /* The longest context in (fitting, most] that is as good as `standard`, or `fitting`. */
-static uint32_t longest_context(search *job, uint32_t batch, verdict standard, uint32_t fitting,
+static uint32_t longest_context(Search *search, uint32_t batch, Verdict standard, uint32_t fitting,
                                 uint32_t most) {
-    if (most <= fitting || is_as_good(place(job, most, batch), standard)) {
+    if (most <= fitting || is_as_good(place(search, most, batch), standard)) {
         return (uint32_t)size_max(most, fitting);
     }
     uint32_t low = fitting / WIRE_CELL_STEP;
     for (uint32_t high = (most - 1) / WIRE_CELL_STEP; low < high;) {
         const uint32_t steps = (low + high + 1) / 2;
-        const bool good = is_as_good(place(job, steps * WIRE_CELL_STEP, batch), standard);
+        const bool good = is_as_good(place(search, steps * WIRE_CELL_STEP, batch), standard);
         low = good ? steps : low;
         high = good ? high : steps - 1;
     }
@@ -140,18 +142,18 @@ static uint32_t longest_context(search *job, uint32_t batch, verdict standard, u
 }
 
 /* Leaves the best placement in `job->split`, or else the one at the least context. */
-static verdict climb(search *job, uint32_t least) {
-    const ladder_contexts aims = ladder_list_contexts(job->asked);
+static Verdict climb(Search *search, uint32_t least) {
+    const LadderContexts aims = ladder_list_contexts(search->asked);
     uint32_t context = aims.useful;
-    verdict standard = place(job, context, LEAST_BATCH);
+    Verdict standard = place(search, context, LEAST_BATCH);
     /* A token needs few of the experts that a longer context pushes out. */
-    if (standard.streams && !(standard.has_layers && job->asked->model->expert_count > 0)) {
+    if (standard.streams && !(standard.has_layers && search->asked->graph->expert_count > 0)) {
         context = (uint32_t)size_max(aims.lean, least);
-        standard = place(job, context, LEAST_BATCH);
+        standard = place(search, context, LEAST_BATCH);
     }
     while (!standard.works && context > least) {
         context = (uint32_t)size_max(context / 2, least);
-        standard = place(job, context, LEAST_BATCH);
+        standard = place(search, context, LEAST_BATCH);
     }
     if (!standard.works) {
         return standard;
@@ -161,44 +163,47 @@ static verdict climb(search *job, uint32_t least) {
         standard.experts_placed -=
             (uint32_t)size_div_up(standard.experts_placed, BATCH_SHARE_DIVISOR);
     }
-    uint32_t batch = ladder_best_batch(job->asked->model);
-    while (batch > LEAST_BATCH && !is_as_good(place(job, context, batch), standard)) {
+    uint32_t batch = ladder_best_batch(search->asked->graph);
+    while (batch > LEAST_BATCH && !is_as_good(place(search, context, batch), standard)) {
         batch /= 2;
     }
     if (!standard.streams) {
-        const uint32_t most = standard.complete ? ladder_context_limit(job->asked) : aims.useful;
-        context = longest_context(job, batch, standard, context, most);
+        const uint32_t most = standard.complete ? ladder_context_limit(search->asked) : aims.useful;
+        context = longest_context(search, batch, standard, context, most);
     }
-    return place(job, context, batch);
+    return place(search, context, batch);
 }
 
-typedef struct reach {
+typedef struct Reach {
     uint64_t minimum_bytes, resident_bytes;
     uint32_t largest_context, largest_resident_context;
-} reach;
+} Reach;
 
 /* What other budgets and contexts would allow. */
-static reach measure_reach(search *job) {
-    const plan_request *asked = job->asked;
-    plan_request changed = *asked;
+static Reach measure_reach(Search *search) {
+    const PlanRequest *asked = search->asked;
+    PlanRequest changed = *asked;
     changed.context = 0;
     const uint32_t most = (uint32_t)size_max(ladder_context_limit(&changed), asked->context);
-    reach found = {
-        .largest_context = longest_context(job, LEAST_BATCH, (verdict){.streams = true}, 0, most),
-        .largest_resident_context = longest_context(job, LEAST_BATCH, (verdict){0}, 0, most)};
+    Reach found = {.largest_context =
+                       longest_context(search, LEAST_BATCH, (Verdict){.streams = true}, 0, most),
+                   .largest_resident_context =
+                       longest_context(search, LEAST_BATCH, (Verdict){0}, 0, most)};
     changed = *asked;
     changed.budget_bytes = SIZE_HUGE - 1;
-    job->asked = &changed;
-    found.resident_bytes = place(job, ladder_list_contexts(asked).lean, LEAST_BATCH).resident_bytes;
-    found.minimum_bytes = place(job, ladder_list_contexts(asked).least, LEAST_BATCH).minimum_bytes;
-    if (!is_forced(job) && job->split->in_host_bytes > 0) {
-        found.minimum_bytes = size_min(found.minimum_bytes, judge(job, 1, false).minimum_bytes);
+    search->asked = &changed;
+    found.resident_bytes =
+        place(search, ladder_list_contexts(asked).lean, LEAST_BATCH).resident_bytes;
+    found.minimum_bytes =
+        place(search, ladder_list_contexts(asked).least, LEAST_BATCH).minimum_bytes;
+    if (!is_forced(search) && search->offload->in_host_bytes > 0) {
+        found.minimum_bytes = size_min(found.minimum_bytes, judge(search, 1, false).minimum_bytes);
     }
-    job->asked = asked;
+    search->asked = asked;
     return found;
 }
 
-static void set_reach(plan *made, reach found, const plan *on_cpu) {
+static void set_reach(Plan *plan, Reach found, const Plan *on_cpu) {
     if (on_cpu != NULL) {
         found.minimum_bytes = size_min(found.minimum_bytes, on_cpu->minimum_bytes);
         found.resident_bytes = size_min(found.resident_bytes, on_cpu->resident_bytes);
@@ -206,17 +211,17 @@ static void set_reach(plan *made, reach found, const plan *on_cpu) {
         found.largest_resident_context =
             (uint32_t)size_max(found.largest_resident_context, on_cpu->largest_resident_context);
     }
-    made->minimum_bytes = found.minimum_bytes;
-    made->resident_bytes = found.resident_bytes;
-    made->largest_context = found.largest_context;
-    made->largest_resident_context = found.largest_resident_context;
+    plan->minimum_bytes = found.minimum_bytes;
+    plan->resident_bytes = found.resident_bytes;
+    plan->largest_context = found.largest_context;
+    plan->largest_resident_context = found.largest_resident_context;
 }
 
-static void suggest_device_budgets(const placement *stages, char *text, size_t capacity) {
+static void suggest_device_budgets(const DevicePlacement *stages, char *text, size_t capacity) {
     char sizes[400] = "";
     for (uint32_t i = 0; i < stages->choice->count; i++) {
-        const chosen_device *device = &stages->choice->devices[i];
-        device_use use;
+        const ChosenDevice *device = &stages->choice->devices[i];
+        DeviceUse use;
         placement_use(stages, i, &use);
         const uint64_t bytes = size_round_up(size_max(use.total, device->budget_bytes), MIB);
         if (use.total > device->facts.free_bytes) {
@@ -230,27 +235,27 @@ static void suggest_device_budgets(const placement *stages, char *text, size_t c
 }
 
 /* Leaves the placement that exceeds a device's budget in `job->split`, for the plan to show. */
-static void refuse_devices(search *job, uint32_t context, char *text, size_t capacity) {
-    const placement *stages = &job->split->layers;
-    const uint32_t all = job->split->cut.layers + 1;
-    const uint32_t layers = is_forced(job) ? (uint32_t)size_min(stages->choice->layers, all) : 1;
+static void refuse_devices(Search *search, uint32_t context, char *text, size_t capacity) {
+    const DevicePlacement *stages = &search->offload->layers;
+    const uint32_t all = search->offload->cut.layers + 1;
+    const uint32_t layers = is_forced(search) ? (uint32_t)size_min(stages->choice->layers, all) : 1;
     char fewer[32] = "";
-    set_shape(job, context, LEAST_BATCH);
-    const uint32_t fitting = most_layers(job, layers, true);
-    if (judge(job, fitting, true).works) {
+    set_shape(search, context, LEAST_BATCH);
+    const uint32_t fitting = most_layers(search, layers, true);
+    if (judge(search, fitting, true).works) {
         (void)snprintf(fewer, sizeof fewer, "-ngl %u; or ", fitting);
     }
     char larger[440] = "";
-    if (judge(job, layers, true).host_fits) {
+    if (judge(search, layers, true).host_fits) {
         suggest_device_budgets(stages, larger, sizeof larger);
     }
-    device_use use;
+    DeviceUse use;
     uint32_t index = 0;
     for (placement_use(stages, 0, &use); use.total <= stages->choice->devices[index].budget_bytes &&
                                          index + 1 < stages->choice->count;) {
         placement_use(stages, ++index, &use);
     }
-    const chosen_device *device = &stages->choice->devices[index];
+    const ChosenDevice *device = &stages->choice->devices[index];
     const uint32_t held = stages->loads[index].layers;
     (void)snprintf(text, capacity,
                    "%s needs %s for %u layer%s%s with a context of %u tokens (%s of it for the "
@@ -262,26 +267,26 @@ static void refuse_devices(search *job, uint32_t context, char *text, size_t cap
                    size_format(device->budget_bytes).text, device->bound_by, fewer, larger);
 }
 
-static const char *crowding_of(const search *job) {
-    if (is_forced(job)) {
+static const char *crowding_of(const Search *search) {
+    if (is_forced(search)) {
         return "-ngl says so";
     }
-    return job->split->in_host_bytes > 0 ? "the devices' budgets or the host's are full"
-                                         : "the devices' budgets are full";
+    return search->offload->in_host_bytes > 0 ? "the devices' budgets or the host's are full"
+                                              : "the devices' budgets are full";
 }
 
 /* `*made` is NULL where the CPU alone does better, and then `*why` is the reason. */
-static snug_status plan_on_devices(search *job, const plan *on_cpu, plan **made, const char **why,
-                                   snug_error *error) {
-    const bool insisted = job->split->choice.insisted;
-    const uint32_t least = ladder_list_contexts(job->asked).least;
-    const uint32_t useful = ladder_list_contexts(job->asked).useful;
-    const reach others = measure_reach(job);
-    const verdict best =
-        climb(job, !insisted && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
-    const placement *stages = &job->split->layers;
-    *why = is_forced(job) || best.placed == 0
-               ? crowding_of(job)
+static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **plan,
+                                   const char **why, snug_error *error) {
+    const bool insisted = search->offload->choice.insisted;
+    const uint32_t least = ladder_list_contexts(search->asked).least;
+    const uint32_t useful = ladder_list_contexts(search->asked).useful;
+    const Reach others = measure_reach(search);
+    const Verdict best = climb(
+        search, !insisted && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
+    const DevicePlacement *stages = &search->offload->layers;
+    *why = is_forced(search) || best.placed == 0
+               ? crowding_of(search)
                : "the driver would take too much of the host's budget";
     if (stages->runnable == 0 ||
         (!insisted && !best.works && on_cpu->minimum_bytes <= others.minimum_bytes)) {
@@ -289,59 +294,60 @@ static snug_status plan_on_devices(search *job, const plan *on_cpu, plan **made,
     }
     char refusal[sizeof on_cpu->refusal] = "";
     if (stages->overfull || best.placed == 0) {
-        refuse_devices(job, least, refusal, sizeof refusal);
+        refuse_devices(search, least, refusal, sizeof refusal);
     }
-    const plan_request request = host_request(job);
-    TRY(plan_make(job->book, &request, made, error));
+    const PlanRequest request = host_request(search);
+    TRY(plan_make(search->ledger, &request, plan, error));
     if (!insisted && on_cpu->fits &&
-        (*made)->streamed_bytes_per_token > on_cpu->streamed_bytes_per_token) {
-        plan_free(*made);
-        *made = NULL;
+        (*plan)->streamed_bytes_per_token > on_cpu->streamed_bytes_per_token) {
+        plan_free(*plan);
+        *plan = NULL;
         return SNUG_OK;
     }
-    if (refusal[0] == '\0' && !(*made)->fits) {
-        const uint64_t theirs = offload_host_bytes(job->split);
+    if (refusal[0] == '\0' && !(*plan)->fits) {
+        const uint64_t theirs = offload_host_bytes(search->offload);
         (void)snprintf(refusal, sizeof refusal, "the devices take %s of host memory, so %.940s",
-                       size_format(theirs).text, (*made)->refusal);
+                       size_format(theirs).text, (*plan)->refusal);
     }
-    (*made)->fits &= refusal[0] == '\0';
-    memcpy((*made)->refusal, refusal, sizeof refusal);
-    set_reach(*made, others, insisted ? NULL : on_cpu);
-    *why = crowding_of(job);
+    (*plan)->fits &= refusal[0] == '\0';
+    memcpy((*plan)->refusal, refusal, sizeof refusal);
+    set_reach(*plan, others, insisted ? NULL : on_cpu);
+    *why = crowding_of(search);
     return SNUG_OK;
 }
 
-snug_status plan_make_with_devices(ledger *book, const plan_request *request,
-                                   const device_choice *choice, plan **made, snug_error *error) {
-    TRY(plan_make(book, request, made, error));
+snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
+                                   const DeviceChoice *choice, Plan **plan, snug_error *error) {
+    TRY(plan_make(ledger, request, plan, error));
     if (choice == NULL || choice->count == 0 ||
         request->prompt_tokens > ladder_context_limit(request)) {
         return SNUG_OK;
     }
-    search job = {book, request, offload_create(book, request->model, choice), false};
-    plan *better = NULL;
+    Search search = {ledger, request, offload_create(ledger, request->graph, choice), false};
+    Plan *better = NULL;
     const char *why = "";
     snug_status status = SNUG_OK;
-    if (job.split != NULL) {
-        status = plan_on_devices(&job, *made, &better, &why, error);
+    if (search.offload != NULL) {
+        status = plan_on_devices(&search, *plan, &better, &why, error);
     }
-    if (job.split == NULL || job.out_of_memory) {
-        status = FAIL_MEMORY(book, "the plan", error);
+    if (search.offload == NULL || search.out_of_memory) {
+        status = FAIL_MEMORY(ledger, "the plan", error);
     }
     if (better != NULL) {
-        plan_free(*made);
-        *made = better;
+        plan_free(*plan);
+        *plan = better;
     }
-    (*made)->split = job.split;
+    (*plan)->offload = search.offload;
     if (status != SNUG_OK) {
-        plan_free(*made);
-        *made = NULL;
+        plan_free(*plan);
+        *plan = NULL;
         return status;
     }
     if (better == NULL) {
-        placement_fill(&job.split->layers, 0, false);
-        offload_settle(job.split);
+        placement_fill(&search.offload->layers, 0, false);
+        offload_settle(search.offload);
     }
-    placement_explain(&job.split->layers, why, job.split->note, sizeof job.split->note);
+    placement_explain(&search.offload->layers, why, search.offload->note,
+                      sizeof search.offload->note);
     return SNUG_OK;
 }

@@ -6,7 +6,7 @@
 #include "plan/plan.h"
 
 /* As plan_make, which it comes down to where `choice` is NULL or has no device. */
-snug_status plan_make_with_devices(ledger *book, const plan_request *request,
-                                   const device_choice *choice, plan **made, snug_error *error);
+snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
+                                   const DeviceChoice *choice, Plan **plan, snug_error *error);
 
 #endif

@@ -5,10 +5,10 @@
 #include "plan/device/tensors.h"
 
 /* ALiBi's slopes in ggml's terms: `*factor` times the usual series for `*max_bias`. */
-bool alibi_as_series(const attention_op *attention, float *max_bias, float *factor);
+bool alibi_as_series(const AttentionOp *attention, float *max_bias, float *factor);
 
 /* The sum of some stages' needs. Start from zeros. */
-typedef struct device_load {
+typedef struct DeviceLoad {
     uint32_t layers, op_count;
     uint64_t graph_tensors; /* that the module makes of its ops */
     bool has_output;
@@ -18,30 +18,30 @@ typedef struct device_load {
     uint64_t temporary_bytes;
     uint64_t pool_bytes;           /* what a back end may allocate by itself to run an op */
     uint64_t largest_matrix_bytes; /* of the quantised ones */
-} device_load;
+} DeviceLoad;
 
-typedef struct obstacle {
+typedef struct Obstacle {
     char text[200]; /* follows the device's name: "cannot multiply Q4_K" */
-} obstacle;
+} Obstacle;
 
 /* Adds a stage's experts, or all of it but them and its neurons. False, with `*why` and a spoilt
  * `*load`, if the device cannot run that. */
-bool load_add_stage(const workload *work, const device_facts *device, uint32_t index, bool experts,
-                    device_load *load, obstacle *why);
+bool load_add_stage(const Workload *workload, const DeviceFacts *device, uint32_t index,
+                    bool experts, DeviceLoad *load, Obstacle *obstacle);
 
 /* The same for the hot neurons of an op. */
-bool load_add_neurons(const workload *work, const device_facts *device, const op *step,
-                      device_load *load, obstacle *why);
+bool load_add_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
+                      DeviceLoad *load, Obstacle *obstacle);
 
-typedef struct device_use {
+typedef struct DeviceUse {
     uint64_t weights, cache, scratch, masks, headroom;
     uint64_t allocated; /* all but the headroom */
     uint64_t total;
-    wire_scratch layout;
-    wire_slot slots[MAX_SLOTS];
-} device_use;
+    WireScratch layout;
+    WireSlot slots[MAX_SLOTS];
+} DeviceUse;
 
-void load_measure(const workload *work, const device_facts *device, const device_load *load,
-                  device_use *use);
+void load_measure(const Workload *workload, const DeviceFacts *device, const DeviceLoad *load,
+                  DeviceUse *use);
 
 #endif

@@ -1,56 +1,59 @@
 #include "plan/device/offload.h"
 
 #include "base/size.h"
-#include "plan/host/neurons.h"
 #include "plan/device/uploads.h"
+#include "plan/host/neurons.h"
 
 #include <string.h>
 
 #define MODULE_PROGRAM_BYTES (8 * MIB)
 
-offload *offload_create(ledger *book, const graph *model, const device_choice *choice) {
-    offload *split = ledger_alloc(book, sizeof *split);
-    if (split == NULL) {
+Offload *offload_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice) {
+    Offload *offload = ledger_alloc(ledger, sizeof *offload);
+    if (offload == NULL) {
         return NULL;
     }
-    arena *memory = &split->memory;
-    memory->book = book;
-    split->choice = *choice;
-    if (!outline_make(memory, model, &split->cut)) {
-        offload_free(split);
+    Arena *arena = &offload->arena;
+    arena->ledger = ledger;
+    offload->choice = *choice;
+    if (!outline_make(arena, graph, &offload->cut)) {
+        offload_free(offload);
         return NULL;
     }
-    const uint64_t stages = (uint64_t)split->cut.layers + 1;
-    split->layers = (placement){.choice = &split->choice,
-                                .work = {.cut = &split->cut, .symmetric = choice->symmetric},
-                                .owners = arena_alloc(memory, stages),
-                                .with_experts = arena_alloc(memory, stages * sizeof(bool))};
-    split->layers.work.hot_counts = arena_alloc(memory, (model->layers + 1) * sizeof(uint32_t));
-    split->segments = arena_alloc(memory, model->op_count * sizeof *split->segments);
-    split->host_ops = arena_alloc(memory, model->op_count * sizeof *split->host_ops);
-    split->host_matrices = arena_alloc(memory, model->matrix_count * sizeof *split->host_matrices);
-    if (split->layers.owners == NULL || split->layers.with_experts == NULL ||
-        split->layers.work.hot_counts == NULL || split->segments == NULL ||
-        split->host_ops == NULL || split->host_matrices == NULL) {
-        offload_free(split);
+    const uint64_t stages = (uint64_t)offload->cut.layers + 1;
+    offload->layers =
+        (DevicePlacement){.choice = &offload->choice,
+                          .workload = {.cut = &offload->cut, .symmetric = choice->symmetric},
+                          .owners = arena_alloc(arena, stages),
+                          .with_experts = arena_alloc(arena, stages * sizeof(bool))};
+    offload->layers.workload.hot_counts =
+        arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
+    offload->segments = arena_alloc(arena, graph->op_count * sizeof *offload->segments);
+    offload->host_ops = arena_alloc(arena, graph->op_count * sizeof *offload->host_ops);
+    offload->host_matrices =
+        arena_alloc(arena, graph->matrix_count * sizeof *offload->host_matrices);
+    if (offload->layers.owners == NULL || offload->layers.with_experts == NULL ||
+        offload->layers.workload.hot_counts == NULL || offload->segments == NULL ||
+        offload->host_ops == NULL || offload->host_matrices == NULL) {
+        offload_free(offload);
         return NULL;
     }
-    return split;
+    return offload;
 }
 
-void offload_free(offload *split) {
-    if (split != NULL) {
-        arena_release(&split->memory);
-        ledger_free(split);
+void offload_free(Offload *offload) {
+    if (offload != NULL) {
+        arena_release(&offload->arena);
+        ledger_free(offload);
     }
 }
 
 /* Adds the next op, unless the segment would then read more values than an OP_DEVICE can name. */
-static bool extend(const outline *cut, segment *run) {
-    segment longer = *run;
-    const op *step = &cut->model->ops[longer.end_op++];
-    for (size_t k = 0; k < OP_MAX_INPUTS && !outline_folds(cut, step); k++) {
-        const value_id id = outline_input(cut, step, k);
+static bool extend(const Outline *cut, Segment *run) {
+    Segment longer = *run;
+    const Op *op = &cut->graph->ops[longer.end_op++];
+    for (size_t k = 0; k < OP_MAX_INPUTS && !outline_folds(cut, op); k++) {
+        const ValueId id = outline_input(cut, op, k);
         bool known = id == NO_ID || cut->writers[id] >= run->first_op;
         for (uint32_t i = 0; i < longer.input_count; i++) {
             known |= longer.in[i] == id;
@@ -66,90 +69,90 @@ static bool extend(const outline *cut, segment *run) {
     return true;
 }
 
-static bool is_shared_with_host(const offload *split, const op *step) {
-    return step->kind == OP_NEURONS && workload_hot_count(&split->layers.work, step) <
-                                           neurons_count(neurons_of(split->cut.model, step));
+static bool is_shared_with_host(const Offload *offload, const Op *op) {
+    return op->kind == OP_NEURONS && workload_hot_count(&offload->layers.workload, op) <
+                                         neurons_count(neurons_of(offload->cut.graph, op));
 }
 
-static void find_segments(offload *split) {
-    const outline *cut = &split->cut;
-    segment *run = NULL;
-    split->segment_count = 0;
+static void find_segments(Offload *offload) {
+    const Outline *cut = &offload->cut;
+    Segment *run = NULL;
+    offload->segment_count = 0;
     for (uint32_t index = 0; index <= cut->layers; index++) {
         for (uint32_t i = cut->stages[index].first_op; i < cut->stages[index].end_op; i++) {
-            const uint8_t device = placement_owner(&split->layers, index, &cut->model->ops[i]);
+            const uint8_t device = placement_owner(&offload->layers, index, &cut->graph->ops[i]);
             if (device == ON_CPU) {
                 continue;
             }
             if (run == NULL || run->device != device || run->end_op != i || run->shared != NULL ||
                 !extend(cut, run)) {
-                run = &split->segments[split->segment_count++];
-                *run = (segment){.device = device, .first_op = i, .end_op = i};
+                run = &offload->segments[offload->segment_count++];
+                *run = (Segment){.device = device, .first_op = i, .end_op = i};
                 (void)extend(cut, run);
             }
             run->shared =
-                is_shared_with_host(split, &cut->model->ops[i]) ? &cut->model->ops[i] : NULL;
+                is_shared_with_host(offload, &cut->graph->ops[i]) ? &cut->graph->ops[i] : NULL;
         }
     }
 }
 
 /* The inputs go to the last op, so that they stay alive until every result has its place. */
-static void add_device_ops(offload *split, const segment *run) {
-    const op *ops = split->cut.model->ops;
-    for (const op *step = ops + run->first_op; step < ops + run->end_op; step++) {
-        if (segment_gives(&split->cut, run, step)) {
-            split->host_ops[split->host.op_count++] = (op){.kind = OP_DEVICE,
-                                                           .in = {NO_ID, NO_ID, NO_ID},
-                                                           .out = step->out,
-                                                           .segment = NO_SEGMENT};
+static void add_device_ops(Offload *offload, const Segment *run) {
+    const Op *ops = offload->cut.graph->ops;
+    for (const Op *op = ops + run->first_op; op < ops + run->end_op; op++) {
+        if (segment_gives(&offload->cut, run, op)) {
+            offload->host_ops[offload->host.op_count++] = (Op){.kind = OP_DEVICE,
+                                                               .in = {NO_ID, NO_ID, NO_ID},
+                                                               .out = op->out,
+                                                               .segment = NO_SEGMENT};
         }
     }
-    op *last = &split->host_ops[split->host.op_count - 1];
-    last->segment = (uint32_t)(run - split->segments);
+    Op *last = &offload->host_ops[offload->host.op_count - 1];
+    last->segment = (uint32_t)(run - offload->segments);
     memcpy(last->in, run->in, run->input_count * sizeof *run->in);
 }
 
-static void make_host_graph(offload *split) {
-    const graph *model = split->cut.model;
-    graph *host = &split->host;
-    *host = *model;
-    host->memory = (arena){0};
-    host->ops = split->host_ops;
+static void make_host_graph(Offload *offload) {
+    const Graph *graph = offload->cut.graph;
+    Graph *host = &offload->host;
+    *host = *graph;
+    host->arena = (Arena){0};
+    host->ops = offload->host_ops;
     host->matrices =
-        memcpy(split->host_matrices, model->matrices, model->matrix_count * sizeof(weight));
+        memcpy(offload->host_matrices, graph->matrices, graph->matrix_count * sizeof(Weight));
     host->op_count = 0;
-    const segment *next = split->segments;
-    const segment *const end = next + split->segment_count;
-    const bool rotates = memchr(split->layers.owners, ON_CPU, split->cut.layers) != NULL;
-    for (uint32_t i = 0; i < model->op_count; i++) {
-        const op *step = &model->ops[i];
+    const Segment *next = offload->segments;
+    const Segment *const end = next + offload->segment_count;
+    const bool rotates = memchr(offload->layers.owners, ON_CPU, offload->cut.layers) != NULL;
+    for (uint32_t i = 0; i < graph->op_count; i++) {
+        const Op *op = &graph->ops[i];
         const bool moved = next < end && i >= next->first_op;
         const uint32_t start = moved ? next->first_op : i;
-        if (!moved || (step->kind == OP_ANGLES && rotates)) {
-            split->host_ops[host->op_count++] = *step;
-        } else if (step->kind == OP_MATMUL) {
-            split->host_matrices[step->matmul.matrix].column_groups = NULL;
+        if (!moved || (op->kind == OP_ANGLES && rotates)) {
+            offload->host_ops[host->op_count++] = *op;
+        } else if (op->kind == OP_MATMUL) {
+            offload->host_matrices[op->matmul.matrix].column_groups = NULL;
         }
         if (moved && i + 1 == next->end_op) {
-            add_device_ops(split, next++);
+            add_device_ops(offload, next++);
         }
-        if (start < model->first_output_op) {
+        if (start < graph->first_output_op) {
             host->first_output_op = host->op_count;
         }
-        if (moved && is_shared_with_host(split, step)) {
-            op *rest = &split->host_ops[host->op_count++];
-            *rest = *step;
-            rest->in[2] = step->out;
-            rest->neurons.on_device = workload_hot_count(&split->layers.work, step);
-            host->first_output_op += i < model->first_output_op;
+        if (moved && is_shared_with_host(offload, op)) {
+            Op *rest = &offload->host_ops[host->op_count++];
+            *rest = *op;
+            rest->in[2] = op->out;
+            rest->neurons.on_device = workload_hot_count(&offload->layers.workload, op);
+            host->first_output_op += i < graph->first_output_op;
         }
     }
 }
 
-static bool shares_driver_with_earlier(const offload *split, uint32_t device) {
-    const chosen_device *devices = split->choice.devices;
+static bool shares_driver_with_earlier(const Offload *offload, uint32_t device) {
+    const ChosenDevice *devices = offload->choice.devices;
     for (uint32_t i = 0; i < device; i++) {
-        if (split->layers.loads[i].op_count > 0 &&
+        if (offload->layers.loads[i].op_count > 0 &&
             strcmp(devices[i].facts.backend, devices[device].facts.backend) == 0) {
             return true;
         }
@@ -157,45 +160,45 @@ static bool shares_driver_with_earlier(const offload *split, uint32_t device) {
     return false;
 }
 
-static void size_module(offload *split) {
-    uint64_t tensors = (uint64_t)split->segment_count * MODULE_TENSORS_PER_GRAPH;
+static void size_module(Offload *offload) {
+    uint64_t tensors = (uint64_t)offload->segment_count * MODULE_TENSORS_PER_GRAPH;
     uint64_t transformed = 0;
-    split->module_bytes = MODULE_PROGRAM_BYTES + MODULE_COPY_BYTES;
-    split->in_host_bytes = 0;
-    for (uint32_t i = 0; i < split->choice.count; i++) {
-        const device_facts *device = &split->choice.devices[i].facts;
-        const device_load *load = &split->layers.loads[i];
+    offload->module_bytes = MODULE_PROGRAM_BYTES + MODULE_COPY_BYTES;
+    offload->in_host_bytes = 0;
+    for (uint32_t i = 0; i < offload->choice.count; i++) {
+        const DeviceFacts *device = &offload->choice.devices[i].facts;
+        const DeviceLoad *load = &offload->layers.loads[i];
         if (load->op_count == 0) {
             continue;
         }
         tensors += load->graph_tensors;
-        split->module_bytes += device->host_bytes;
-        split->module_bytes += shares_driver_with_earlier(split, i) ? 0 : device->driver_bytes;
+        offload->module_bytes += device->host_bytes;
+        offload->module_bytes += shares_driver_with_earlier(offload, i) ? 0 : device->driver_bytes;
         /* The module gathers a quantised matrix for CANN, which rearranges it into a copy. */
         if (strcmp(device->backend, "cann") == 0) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
         }
-        device_use use;
-        placement_use(&split->layers, i, &use);
-        split->in_host_bytes =
-            size_add(split->in_host_bytes, device->kind != DEVICE_DISCRETE ? use.total : 0);
+        DeviceUse use;
+        placement_use(&offload->layers, i, &use);
+        offload->in_host_bytes =
+            size_add(offload->in_host_bytes, device->kind != DEVICE_DISCRETE ? use.total : 0);
     }
-    split->module_bytes += transformed + tensors * (MODULE_GRAPHS + 1) * MODULE_TENSOR_BYTES;
+    offload->module_bytes += transformed + tensors * (MODULE_GRAPHS + 1) * MODULE_TENSOR_BYTES;
 }
 
-void offload_settle(offload *split) {
-    find_segments(split);
-    make_host_graph(split);
-    uploads_size(split);
-    size_module(split);
+void offload_settle(Offload *offload) {
+    find_segments(offload);
+    make_host_graph(offload);
+    uploads_size(offload);
+    size_module(offload);
 }
 
-uint64_t offload_host_bytes(const offload *split) {
-    const graph *model = split->cut.model;
+uint64_t offload_host_bytes(const Offload *offload) {
+    const Graph *graph = offload->cut.graph;
     /* This struct and its arena, which grows in blocks. */
     const uint64_t own =
-        128 * KIB + 2 * (model->op_count * (sizeof(op) + sizeof(stage) + sizeof(segment)) +
-                         model->matrix_count * sizeof(weight));
-    const uint64_t running = split->staging_bytes + split->table_bytes + split->module_bytes;
-    return own + (split->segment_count > 0 ? size_add(running, split->in_host_bytes) : 0);
+        128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(Stage) + sizeof(Segment)) +
+                         graph->matrix_count * sizeof(Weight));
+    const uint64_t running = offload->staging_bytes + offload->table_bytes + offload->module_bytes;
+    return own + (offload->segment_count > 0 ? size_add(running, offload->in_host_bytes) : 0);
 }

@@ -9,35 +9,37 @@
 
 #define ON_CPU UINT8_MAX
 
-typedef struct placement {
-    const device_choice *choice;
-    workload work;
+typedef struct DevicePlacement {
+    const DeviceChoice *choice;
+    Workload workload;
     uint8_t *owners;     /* for each stage, a device or ON_CPU */
     bool *with_experts;  /* for each stage, whether its device has its experts too */
     bool spares_experts; /* the planner wants none on devices */
-    device_load loads[DEVICE_MAX_COUNT];
+    DeviceLoad loads[DEVICE_MAX_COUNT];
     uint32_t placed;                              /* stages on devices */
     uint32_t experts_placed, experts_crowded_out; /* of those stages; or else their neurons */
     uint32_t runnable; /* stages that some device could run, room aside */
     bool overfull;     /* what was forced exceeds a budget */
-} placement;
+} DevicePlacement;
 
 /* Considers the last `layers` layers, and the output matrix if that is more than there are. With
  * `forced`, or a given split, they go to devices whether or not they fit. */
-void placement_fill(placement *made, uint32_t layers, bool forced);
+void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced);
 
 /* The device that runs an op of a stage, or ON_CPU. */
-static inline uint8_t placement_owner(const placement *made, uint32_t index, const op *step) {
-    const bool stays = step->kind == OP_NEURONS
-                           ? workload_hot_count(&made->work, step) == 0
-                           : op_is_for_experts(step) && !made->with_experts[index];
-    return stays ? ON_CPU : made->owners[index];
+static inline uint8_t placement_owner(const DevicePlacement *placement, uint32_t index,
+                                      const Op *op) {
+    const bool stays = op->kind == OP_NEURONS
+                           ? workload_hot_count(&placement->workload, op) == 0
+                           : op_is_for_experts(op) && !placement->with_experts[index];
+    return stays ? ON_CPU : placement->owners[index];
 }
 
-void placement_use(const placement *made, uint32_t device, device_use *use);
+void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use);
 
 /* Says which stages stay on the CPU and why; empty if none does. `crowding` is the reason to give
  * for those that a device could have run. */
-void placement_explain(const placement *made, const char *crowding, char *text, size_t capacity);
+void placement_explain(const DevicePlacement *placement, const char *crowding, char *text,
+                       size_t capacity);
 
 #endif

@@ -7,62 +7,62 @@
 
 #define MAX_SLOTS 64
 
-typedef struct stage {
+typedef struct Stage {
     uint32_t first_op, end_op;
     bool has_experts;
-    const op *neurons; /* its OP_NEURONS, or NULL */
+    const Op *neurons; /* its OP_NEURONS, or NULL */
     bool tied; /* to the stage before, since it or a later one borrows an earlier one's cache */
-} stage;
+} Stage;
 
-typedef struct outline {
-    const graph *model;
-    stage *stages; /* `layers` of them, then the output matrix's; what comes before is the CPU's */
+typedef struct Outline {
+    const Graph *graph;
+    Stage *stages; /* `layers` of them, then the output matrix's; what comes before is the CPU's */
     uint32_t layers;
     uint32_t *writers;  /* for each value, its op */
     uint32_t *last_use; /* and the last op that reads it; past the end for the logits */
     /* On a device, values take turns in slots, which do not depend on the batch. */
     uint8_t *slot_of;
-    graph_value slots[MAX_SLOTS];
+    GraphValue slots[MAX_SLOTS];
     uint32_t slot_count;
-    const op *masks[WIRE_MAX_MASKS]; /* an op with each kind of mask */
+    const Op *masks[WIRE_MAX_MASKS]; /* an op with each kind of mask */
     uint32_t mask_count;
-} outline;
+} Outline;
 
 /* False past the ledger's limit. */
-bool outline_make(arena *memory, const graph *model, outline *made);
+bool outline_make(Arena *arena, const Graph *graph, Outline *made);
 
 /* WIRE_MAX_MASKS if the model has more kinds than that. */
-uint32_t outline_mask(const outline *cut, const op *step);
+uint32_t outline_mask(const Outline *cut, const Op *op);
 
 /* The op that stores what an attention op reads: itself, unless it borrows. */
-const op *outline_keeper(const outline *cut, const op *step);
+const Op *outline_keeper(const Outline *cut, const Op *op);
 
-static inline const op *outline_writer(const outline *cut, value_id id) {
-    return &cut->model->ops[cut->writers[id]];
+static inline const Op *outline_writer(const Outline *cut, ValueId id) {
+    return &cut->graph->ops[cut->writers[id]];
 }
 
 /* A device works out RoPE's angles and a route within the ops that use them. */
-static inline bool outline_folds(const outline *cut, const op *step) {
-    const op *origin = step->kind == OP_KEEP_OUTPUTS ? outline_writer(cut, step->in[0]) : step;
-    return origin->kind == OP_ANGLES || step->kind == OP_ROUTE;
+static inline bool outline_folds(const Outline *cut, const Op *op) {
+    const Op *origin = op->kind == OP_KEEP_OUTPUTS ? outline_writer(cut, op->in[0]) : op;
+    return origin->kind == OP_ANGLES || op->kind == OP_ROUTE;
 }
 
 /* What an op reads on a device, or NO_ID. In place of a route, that is the router's scores. */
-static inline value_id outline_input(const outline *cut, const op *step, size_t which) {
-    const value_id id = step->in[which];
+static inline ValueId outline_input(const Outline *cut, const Op *op, size_t which) {
+    const ValueId id = op->in[which];
     if (id == NO_ID || !outline_folds(cut, outline_writer(cut, id))) {
         return id;
     }
-    return step->kind == OP_EXPERTS ? outline_writer(cut, id)->in[0] : NO_ID;
+    return op->kind == OP_EXPERTS ? outline_writer(cut, id)->in[0] : NO_ID;
 }
 
 /* A route goes wherever its experts go. */
-static inline bool op_is_for_experts(const op *step) {
-    return step->kind == OP_ROUTE || step->kind == OP_EXPERTS;
+static inline bool op_is_for_experts(const Op *op) {
+    return op->kind == OP_ROUTE || op->kind == OP_EXPERTS;
 }
 
-static inline uint32_t outline_experts_used(const outline *cut, const op *step) {
-    return step->kind == OP_EXPERTS ? cut->model->values[step->in[1]].width / 2 : 0;
+static inline uint32_t outline_experts_used(const Outline *cut, const Op *op) {
+    return op->kind == OP_EXPERTS ? cut->graph->values[op->in[1]].width / 2 : 0;
 }
 
 #endif

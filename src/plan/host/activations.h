@@ -4,18 +4,18 @@
 
 #include "graph/graph.h"
 
-typedef struct activation_placer {
-    const graph *model;
+typedef struct ActivationPlacer {
+    const Graph *graph;
     uint32_t *last_use; /* for each value, the last op that reads it */
-    value_id *alive;    /* in order of offset */
+    ValueId *alive;     /* in order of offset */
     uint64_t *offsets;  /* the result, for each value */
-} activation_placer;
+} ActivationPlacer;
 
 /* False past the ledger's limit. Release the placer in either case. */
-bool activation_placer_init(activation_placer *placer, ledger *book, const graph *model);
-void activation_placer_release(activation_placer *placer);
+bool activation_placer_init(ActivationPlacer *placer, Ledger *ledger, const Graph *graph);
+void activation_placer_release(ActivationPlacer *placer);
 
 /* Fills `offsets`, and returns the size of the arena. */
-uint64_t activations_place(const activation_placer *placer, uint32_t batch, uint32_t output_rows);
+uint64_t activations_place(const ActivationPlacer *placer, uint32_t batch, uint32_t output_rows);
 
 #endif

@@ -7,43 +7,43 @@
 
 #define MOST_TRANSIT_SLOTS 16
 
-typedef struct file_range {
+typedef struct FileRange {
     uint32_t file;
     uint64_t offset, bytes;
-} file_range;
+} FileRange;
 
 /* The experts of one op. */
-typedef struct expert_layer_size {
+typedef struct ExpertLayerSize {
     bool repacks;           /* they are read into a transit slot, and repacked from there */
     uint64_t slot_bytes;    /* for one as the kernels take it */
     uint64_t transit_bytes; /* for one that has no slot, with its stored form if it is repacked */
     uint64_t read_bytes;    /* of one, on average */
     /* Ranges that hold all of them as they are used, and little else; or none. */
-    file_range ranges[EXPERT_MATRICES];
+    FileRange ranges[EXPERT_MATRICES];
     uint32_t range_count;
-} expert_layer_size;
+} ExpertLayerSize;
 
-expert_layer_size expert_layer_measure(const graph *model, const experts_op *layer);
-experts_shape experts_shape_of(const graph *model, const op *step);
+ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer);
+ExpertsShape experts_shape_of(const Graph *graph, const Op *op);
 
 /* All experts of a model. */
-typedef struct expert_sizes {
+typedef struct ExpertSizes {
     uint64_t mapped_bytes, owned_bytes; /* when all are resident */
     uint64_t loading_bytes;             /* the transit slot that loading them takes */
     uint64_t all_slot_bytes;
     uint64_t transit_bytes; /* of a slot that serves every layer */
     uint32_t layers, most_in_layer;
-} expert_sizes;
+} ExpertSizes;
 
-void expert_sizes_add(expert_sizes *sizes, const graph *model, const experts_op *layer);
+void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *layer);
 
 /* The transit slots that keep a disk busy, or as many as `room` holds, but at least one. */
-ring transit_choose(const expert_sizes *sizes, uint64_t room);
-ring transit_for_loading(const expert_sizes *sizes);
+Ring transit_choose(const ExpertSizes *sizes, uint64_t room);
+Ring transit_for_loading(const ExpertSizes *sizes);
 
 /* Both fill `made->experts`. The second gives every layer the same share of slots, for up to `room`
  * bytes, and returns the bytes that they take. */
-void experts_keep_all(plan *made);
-uint64_t experts_keep_share(plan *made, const expert_sizes *sizes, uint64_t room);
+void experts_keep_all(Plan *plan);
+uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room);
 
 #endif

@@ -21,97 +21,96 @@
 /* A token needs few of the experts that a longer context pushes out, so it may take this share. */
 #define EXPERT_CONTEXT_SHARE_DIVISOR 8
 
-uint32_t ladder_context_limit(const plan_request *request) {
+uint32_t ladder_context_limit(const PlanRequest *request) {
     if (request->context != 0) {
         return request->context;
     }
-    uint64_t limit = size_min(request->model->trained_context, PLAN_MAX_CONTEXT);
+    uint64_t limit = size_min(request->graph->trained_context, PLAN_MAX_CONTEXT);
     if (request->draft != NULL && request->draft->context_is_hard_limit) {
         limit = size_min(limit, request->draft->trained_context);
     }
     return (uint32_t)limit;
 }
 
-static uint32_t context_of_at_least(const plan_request *request, uint64_t least, uint64_t tokens) {
+static uint32_t context_of_at_least(const PlanRequest *request, uint64_t least, uint64_t tokens) {
     if (request->context != 0) {
         return request->context;
     }
     return (uint32_t)size_min(size_max(least, tokens), ladder_context_limit(request));
 }
 
-uint32_t ladder_best_batch(const graph *model) {
-    return model->expert_count > 0 ? EXPERT_BATCH : BEST_BATCH;
+uint32_t ladder_best_batch(const Graph *graph) {
+    return graph->expert_count > 0 ? EXPERT_BATCH : BEST_BATCH;
 }
 
-uint32_t ladder_answer_tokens(const plan_request *request) {
+uint32_t ladder_answer_tokens(const PlanRequest *request) {
     return request->new_tokens != 0 ? request->new_tokens : LEAST_CONTEXT;
 }
 
-static uint32_t context_with_answer(const plan_request *request, uint64_t least) {
+static uint32_t context_with_answer(const PlanRequest *request, uint64_t least) {
     return context_of_at_least(request, least,
                                (uint64_t)request->prompt_tokens + ladder_answer_tokens(request));
 }
 
-static uint32_t least_context(const plan_request *request) {
+static uint32_t least_context(const PlanRequest *request) {
     return context_of_at_least(request, LEAST_CONTEXT, (uint64_t)request->prompt_tokens + 1);
 }
 
-shape_choice shape_of(const plan_request *request, uint32_t context, uint32_t batch) {
+ShapeChoice shape_of(const PlanRequest *request, uint32_t context, uint32_t batch) {
     const uint64_t wanted =
         size_max(request->batch != 0 ? request->batch : batch, request->sequences);
-    return (shape_choice){context,
-                          (uint32_t)size_min(wanted, (uint64_t)context * request->sequences)};
+    return (ShapeChoice){context,
+                         (uint32_t)size_min(wanted, (uint64_t)context * request->sequences)};
 }
 
-ladder_contexts ladder_list_contexts(const plan_request *request) {
-    return (ladder_contexts){context_with_answer(request, USEFUL_CONTEXT),
-                             context_with_answer(request, LEAN_CONTEXT), least_context(request)};
+LadderContexts ladder_list_contexts(const PlanRequest *request) {
+    return (LadderContexts){context_with_answer(request, USEFUL_CONTEXT),
+                            context_with_answer(request, LEAN_CONTEXT), least_context(request)};
 }
 
-static uint64_t resident_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
-    return footprint_resident(sizes, request, shape).peak_bytes;
+static uint64_t resident_peak(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+    return footprint_resident(sizer, request, shape).peak_bytes;
 }
 
 /* With every matrix streamed through the smallest ring. */
-static uint64_t streamed_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
-    return footprint_streamed(sizes, request, shape, streams_least(sizes)).peak_bytes;
+static uint64_t streamed_peak(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+    return footprint_streamed(sizer, request, shape, streams_least(sizer)).peak_bytes;
 }
 
-static bool has_experts(const sizer *sizes) {
-    return sizes->experts.all_slot_bytes > 0;
+static bool has_experts(const Sizer *sizer) {
+    return sizer->experts.all_slot_bytes > 0;
 }
 
-static uint64_t on_demand_bytes(const sizer *sizes) {
-    return size_add(sizes->experts.all_slot_bytes, sizes->neurons.all_slot_bytes);
+static uint64_t on_demand_bytes(const Sizer *sizer) {
+    return size_add(sizer->experts.all_slot_bytes, sizer->neurons.all_slot_bytes);
 }
 
 /* With no expert or neuron kept. */
-static uint64_t cached_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
-    return on_demand_bytes(sizes) > 0 ? footprint_cached(sizes, request, shape, 0).peak_bytes
+static uint64_t cached_peak(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+    return on_demand_bytes(sizer) > 0 ? footprint_cached(sizer, request, shape, 0).peak_bytes
                                       : SIZE_HUGE;
 }
 
-static uint64_t least_peak(const sizer *sizes, const plan_request *request, shape_choice shape) {
+static uint64_t least_peak(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
     return size_min(
-        size_min(resident_peak(sizes, request, shape), cached_peak(sizes, request, shape)),
-        streamed_peak(sizes, request, shape));
+        size_min(resident_peak(sizer, request, shape), cached_peak(sizer, request, shape)),
+        streamed_peak(sizer, request, shape));
 }
 
-typedef uint64_t peak_function(const sizer *sizes, const plan_request *request, shape_choice shape);
+typedef uint64_t PeakFunction(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape);
 
 /* The longest context in (fitting, most] that fits, or `fitting`. Short of `most`, it is a whole
  * number of pages. */
-static uint32_t longest_context(const sizer *sizes, const plan_request *request,
-                                peak_function *peak, uint32_t batch, uint32_t fitting,
-                                uint32_t most) {
-    if (peak(sizes, request, shape_of(request, most, batch)) <= request->budget_bytes) {
+static uint32_t longest_context(const Sizer *sizer, const PlanRequest *request, PeakFunction *peak,
+                                uint32_t batch, uint32_t fitting, uint32_t most) {
+    if (peak(sizer, request, shape_of(request, most, batch)) <= request->budget_bytes) {
         return most;
     }
     uint32_t low = fitting / CACHE_PAGE_TOKENS;
     for (uint32_t high = (most - 1) / CACHE_PAGE_TOKENS; low < high;) {
         const uint32_t pages = (low + high + 1) / 2;
-        const shape_choice shape = shape_of(request, pages * CACHE_PAGE_TOKENS, batch);
-        if (peak(sizes, request, shape) <= request->budget_bytes) {
+        const ShapeChoice shape = shape_of(request, pages * CACHE_PAGE_TOKENS, batch);
+        if (peak(sizer, request, shape) <= request->budget_bytes) {
             low = pages;
         } else {
             high = pages - 1;
@@ -120,103 +119,103 @@ static uint32_t longest_context(const sizer *sizes, const plan_request *request,
     return (uint32_t)size_max(fitting, (uint64_t)low * CACHE_PAGE_TOKENS);
 }
 
-static rung try_resident(const sizer *sizes, const plan_request *request, uint32_t context,
+static Rung try_resident(const Sizer *sizer, const PlanRequest *request, uint32_t context,
                          uint32_t most) {
-    for (uint32_t batch = has_experts(sizes) ? EXPERT_BATCH : RESIDENT_BATCH; batch >= LEAST_BATCH;
+    for (uint32_t batch = has_experts(sizer) ? EXPERT_BATCH : RESIDENT_BATCH; batch >= LEAST_BATCH;
          batch /= 2) {
-        if (resident_peak(sizes, request, shape_of(request, context, batch)) <=
+        if (resident_peak(sizer, request, shape_of(request, context, batch)) <=
             request->budget_bytes) {
-            context = longest_context(sizes, request, resident_peak, batch, context, most);
-            return (rung){true, STREAMS_NOTHING, shape_of(request, context, batch)};
+            context = longest_context(sizer, request, resident_peak, batch, context, most);
+            return (Rung){true, STREAMS_NOTHING, shape_of(request, context, batch)};
         }
     }
-    return (rung){.fits = false};
+    return (Rung){.fits = false};
 }
 
-static shape_choice largest_batch(const sizer *sizes, const plan_request *request,
-                                  peak_function *peak, uint32_t context, uint64_t allowed) {
-    uint32_t batch = ladder_best_batch(request->model);
+static ShapeChoice largest_batch(const Sizer *sizer, const PlanRequest *request, PeakFunction *peak,
+                                 uint32_t context, uint64_t allowed) {
+    uint32_t batch = ladder_best_batch(request->graph);
     while (batch > LEAST_BATCH &&
-           peak(sizes, request, shape_of(request, context, batch)) > allowed) {
+           peak(sizer, request, shape_of(request, context, batch)) > allowed) {
         batch /= 2;
     }
     return shape_of(request, context, batch);
 }
 
 /* Lengthens a context towards a useful one, with a share of `room`, which experts could have. */
-static uint32_t context_beside_experts(const sizer *sizes, const plan_request *request,
+static uint32_t context_beside_experts(const Sizer *sizer, const PlanRequest *request,
                                        uint32_t context, uint64_t room) {
-    if (!has_experts(sizes)) {
+    if (!has_experts(sizer)) {
         return context;
     }
-    plan_request sharing = *request;
+    PlanRequest sharing = *request;
     sharing.earlier_peak = 0;
     sharing.budget_bytes =
-        size_add(cached_peak(sizes, &sharing, shape_of(request, context, LEAST_BATCH)),
-                 size_min(room, sizes->experts.all_slot_bytes) / EXPERT_CONTEXT_SHARE_DIVISOR);
-    return longest_context(sizes, &sharing, cached_peak, LEAST_BATCH, context,
+        size_add(cached_peak(sizer, &sharing, shape_of(request, context, LEAST_BATCH)),
+                 size_min(room, sizer->experts.all_slot_bytes) / EXPERT_CONTEXT_SHARE_DIVISOR);
+    return longest_context(sizer, &sharing, cached_peak, LEAST_BATCH, context,
                            context_with_answer(request, USEFUL_CONTEXT));
 }
 
 /* With less than this, it is better to read weights from the disk. */
-static uint32_t shortest_resident_context(const sizer *sizes, const plan_request *request) {
-    return context_beside_experts(sizes, request, context_with_answer(request, LEAN_CONTEXT),
+static uint32_t shortest_resident_context(const Sizer *sizer, const PlanRequest *request) {
+    return context_beside_experts(sizer, request, context_with_answer(request, LEAN_CONTEXT),
                                   SIZE_HUGE);
 }
 
-static rung try_cached(const sizer *sizes, const plan_request *request, uint32_t context) {
+static Rung try_cached(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
     const uint64_t budget = request->budget_bytes;
-    uint64_t floor = cached_peak(sizes, request, shape_of(request, context, LEAST_BATCH));
+    uint64_t floor = cached_peak(sizer, request, shape_of(request, context, LEAST_BATCH));
     if (floor > budget) {
-        return (rung){.fits = false};
+        return (Rung){.fits = false};
     }
-    context = context_beside_experts(sizes, request, context, budget - floor);
-    floor = cached_peak(sizes, request, shape_of(request, context, LEAST_BATCH));
+    context = context_beside_experts(sizer, request, context, budget - floor);
+    floor = cached_peak(sizer, request, shape_of(request, context, LEAST_BATCH));
     const uint64_t allowed = floor + size_min((budget - floor) / EXPERT_BATCH_SHARE_DIVISOR,
-                                              on_demand_bytes(sizes) / EXPERT_BATCH_READS_DIVISOR);
-    return (rung){true, STREAMS_EXPERTS,
-                  largest_batch(sizes, request, cached_peak, context, allowed)};
+                                              on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
+    return (Rung){true, STREAMS_EXPERTS,
+                  largest_batch(sizer, request, cached_peak, context, allowed)};
 }
 
-static rung smallest_rung(const sizer *sizes, const plan_request *request, shape_choice shape) {
-    const uint64_t least = least_peak(sizes, request, shape);
-    const streamed_part streams = least == resident_peak(sizes, request, shape) ? STREAMS_NOTHING
-                                  : least == cached_peak(sizes, request, shape) ? STREAMS_EXPERTS
-                                                                                : STREAMS_MATRICES;
-    return (rung){false, streams, shape};
+static Rung smallest_rung(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+    const uint64_t least = least_peak(sizer, request, shape);
+    const StreamedPart streams = least == resident_peak(sizer, request, shape) ? STREAMS_NOTHING
+                                 : least == cached_peak(sizer, request, shape) ? STREAMS_EXPERTS
+                                                                               : STREAMS_MATRICES;
+    return (Rung){false, streams, shape};
 }
 
-static rung try_streamed(const sizer *sizes, const plan_request *request, uint32_t context) {
-    const shape_choice least = shape_of(request, context, LEAST_BATCH);
-    const uint64_t floor = streamed_peak(sizes, request, least);
-    const uint64_t resident = resident_peak(sizes, request, least);
+static Rung try_streamed(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
+    const ShapeChoice least = shape_of(request, context, LEAST_BATCH);
+    const uint64_t floor = streamed_peak(sizer, request, least);
+    const uint64_t resident = resident_peak(sizer, request, least);
     if (floor > request->budget_bytes) {
-        return smallest_rung(sizes, request, least);
+        return smallest_rung(sizer, request, least);
     }
     const uint64_t allowed =
         floor + size_min((request->budget_bytes - floor) / BATCH_SHARE_DIVISOR,
                          (resident - request->budget_bytes) / BATCH_READS_DIVISOR);
-    return (rung){true, STREAMS_MATRICES,
-                  largest_batch(sizes, request, streamed_peak, context, allowed)};
+    return (Rung){true, STREAMS_MATRICES,
+                  largest_batch(sizer, request, streamed_peak, context, allowed)};
 }
 
-rung ladder_climb(const sizer *sizes, const plan_request *request) {
+Rung ladder_climb(const Sizer *sizer, const PlanRequest *request) {
     const uint32_t least = least_context(request);
     uint32_t most = context_with_answer(request, USEFUL_CONTEXT);
-    rung found = try_resident(sizes, request, most, ladder_context_limit(request));
+    Rung found = try_resident(sizer, request, most, ladder_context_limit(request));
     if (!found.fits) {
-        found = try_resident(sizes, request, shortest_resident_context(sizes, request), most);
+        found = try_resident(sizer, request, shortest_resident_context(sizer, request), most);
     }
     if (found.fits) {
         return found;
     }
     for (uint32_t context = context_with_answer(request, LEAN_CONTEXT);;) {
-        found = try_cached(sizes, request, context);
+        found = try_cached(sizer, request, context);
         if (!found.fits) {
-            found = try_resident(sizes, request, context, most);
+            found = try_resident(sizer, request, context, most);
         }
         if (!found.fits) {
-            found = try_streamed(sizes, request, context);
+            found = try_streamed(sizer, request, context);
         }
         if (found.fits || context == least) {
             return found;
@@ -227,19 +226,19 @@ rung ladder_climb(const sizer *sizes, const plan_request *request) {
     }
 }
 
-uint64_t ladder_minimum_bytes(const sizer *sizes, const plan_request *request) {
-    return least_peak(sizes, request, shape_of(request, least_context(request), LEAST_BATCH));
+uint64_t ladder_minimum_bytes(const Sizer *sizer, const PlanRequest *request) {
+    return least_peak(sizer, request, shape_of(request, least_context(request), LEAST_BATCH));
 }
 
-uint64_t ladder_resident_bytes(const sizer *sizes, const plan_request *request) {
-    const uint32_t context = shortest_resident_context(sizes, request);
-    return resident_peak(sizes, request, shape_of(request, context, LEAST_BATCH));
+uint64_t ladder_resident_bytes(const Sizer *sizer, const PlanRequest *request) {
+    const uint32_t context = shortest_resident_context(sizer, request);
+    return resident_peak(sizer, request, shape_of(request, context, LEAST_BATCH));
 }
 
-uint32_t ladder_largest_context(const sizer *sizes, const plan_request *request, bool may_stream) {
-    plan_request any_context = *request;
+uint32_t ladder_largest_context(const Sizer *sizer, const PlanRequest *request, bool may_stream) {
+    PlanRequest any_context = *request;
     any_context.context = 0;
     const uint32_t most = (uint32_t)size_max(ladder_context_limit(&any_context), request->context);
-    return longest_context(sizes, request, may_stream ? least_peak : resident_peak, LEAST_BATCH, 0,
+    return longest_context(sizer, request, may_stream ? least_peak : resident_peak, LEAST_BATCH, 0,
                            most);
 }

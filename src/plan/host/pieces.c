@@ -10,16 +10,16 @@
 /* A matrix stored by columns is scanned whole for each piece, so it is cut into only a few. */
 #define MOST_PIECES_WITH_GAPS 4
 
-uint64_t extent_slot_bytes(const extent *bytes) {
+uint64_t extent_slot_bytes(const Extent *bytes) {
     return size_add(size_round_up(size_mul(bytes->runs, bytes->run_bytes), OS_DIRECT_ALIGNMENT),
                     OS_DIRECT_ALIGNMENT);
 }
 
-piece_size piece_measure(const weight *view, uint32_t first, uint32_t count) {
-    extent parts[WEIGHT_MAX_PARTS];
-    const uint32_t part_count = weight_extents(view, first, count, parts);
-    piece_size size = {0};
-    for (const extent *part = parts; part < parts + part_count; part++) {
+PieceSize piece_measure(const Weight *weight, uint32_t first, uint32_t count) {
+    Extent parts[WEIGHT_MAX_PARTS];
+    const uint32_t part_count = weight_extents(weight, first, count, parts);
+    PieceSize size = {0};
+    for (const Extent *part = parts; part < parts + part_count; part++) {
         uint64_t read_per_run = part->run_bytes;
         if (extent_has_gaps(part)) {
             const uint64_t gap = size_sub(part->pitch, part->run_bytes);
@@ -34,56 +34,56 @@ piece_size piece_measure(const weight *view, uint32_t first, uint32_t count) {
         size.read = size_add(size.read, size_mul(part->runs, read_per_run));
         size.slot = size_add(size.slot, extent_slot_bytes(part));
     }
-    if (view->layout != NULL) {
+    if (weight->layout != NULL) {
         /* Scales that blocks of rows share make a later piece up to a row larger than the first. */
-        const uint64_t slack = size_round_up(view->format.bytes, OS_DIRECT_ALIGNMENT);
+        const uint64_t slack = size_round_up(weight->format.bytes, OS_DIRECT_ALIGNMENT);
         size.slot = size_add(size.slot, WINDOW_BYTES + slack);
     }
     return size;
 }
 
-static uint32_t rows_in_steps(const weight *view, uint64_t steps) {
-    return (uint32_t)size_min(steps * WEIGHT_ROW_STEP, view->rows);
+static uint32_t rows_in_steps(const Weight *weight, uint64_t steps) {
+    return (uint32_t)size_min(steps * WEIGHT_ROW_STEP, weight->rows);
 }
 
-uint32_t piece_rows(const weight *view, uint64_t slot_bytes) {
-    const uint64_t all_steps = size_div_up(view->rows, WEIGHT_ROW_STEP);
+uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes) {
+    const uint64_t all_steps = size_div_up(weight->rows, WEIGHT_ROW_STEP);
     uint64_t fitting = 1;
     for (uint64_t most = all_steps; fitting < most;) {
         const uint64_t middle = (fitting + most + 1) / 2;
-        if (piece_measure(view, 0, rows_in_steps(view, middle)).slot <= slot_bytes) {
+        if (piece_measure(weight, 0, rows_in_steps(weight, middle)).slot <= slot_bytes) {
             fitting = middle;
         } else {
             most = middle - 1;
         }
     }
-    return rows_in_steps(view, size_div_up(all_steps, size_div_up(all_steps, fitting)));
+    return rows_in_steps(weight, size_div_up(all_steps, size_div_up(all_steps, fitting)));
 }
 
-void slot_range_add(slot_range *range, const weight *view) {
-    const piece_size step = piece_measure(view, 0, rows_in_steps(view, 1));
-    const uint64_t whole = piece_measure(view, 0, view->rows).slot;
-    slot_range needed = {size_max(step.slot, size_min(whole, SMALLEST_SLOT_BYTES)),
-                         size_max(step.slot, size_min(whole, BEST_SLOT_BYTES))};
+void slot_range_add(SlotRange *range, const Weight *weight) {
+    const PieceSize step = piece_measure(weight, 0, rows_in_steps(weight, 1));
+    const uint64_t whole = piece_measure(weight, 0, weight->rows).slot;
+    SlotRange needed = {size_max(step.slot, size_min(whole, SMALLEST_SLOT_BYTES)),
+                        size_max(step.slot, size_min(whole, BEST_SLOT_BYTES))};
     if (step.has_gaps) {
         const uint64_t steps =
-            size_div_up(view->rows, (uint64_t)WEIGHT_ROW_STEP * MOST_PIECES_WITH_GAPS);
-        needed = (slot_range){piece_measure(view, 0, rows_in_steps(view, steps)).slot, whole};
+            size_div_up(weight->rows, (uint64_t)WEIGHT_ROW_STEP * MOST_PIECES_WITH_GAPS);
+        needed = (SlotRange){piece_measure(weight, 0, rows_in_steps(weight, steps)).slot, whole};
     }
     range->least = size_max(range->least, needed.least);
     range->best = size_max(range->best, needed.best);
 }
 
-uint64_t ring_cost(ring reader) {
+uint64_t ring_cost(Ring reader) {
     const uint64_t bytes = size_add(size_mul(reader.slots, reader.slot_bytes), OS_DIRECT_ALIGNMENT);
     return reader.slots == 0 ? 0 : ledger_cost(bytes);
 }
 
-ring ring_choose(slot_range range, uint64_t room) {
+Ring ring_choose(SlotRange range, uint64_t room) {
     if (range.best == 0) {
-        return (ring){0}; /* every matrix is on a device */
+        return (Ring){0}; /* every matrix is on a device */
     }
-    ring reader = {(uint32_t)size_min(size_max(BEST_RING_BYTES / range.best, 3), RING_MAX_SLOTS),
+    Ring reader = {(uint32_t)size_min(size_max(BEST_RING_BYTES / range.best, 3), RING_MAX_SLOTS),
                    range.best};
     /* A few reads in flight matter more than their size. */
     while (ring_cost(reader) > room && (reader.slots > 2 || reader.slot_bytes > range.least)) {

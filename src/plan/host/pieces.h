@@ -14,36 +14,36 @@
 /* A gap shorter than this is quicker to read than to skip. */
 #define SKIPPED_GAP_BYTES (UINT64_C(64) << 10)
 
-static inline bool extent_has_gaps(const extent *bytes) {
+static inline bool extent_has_gaps(const Extent *bytes) {
     return bytes->runs > 1 && bytes->pitch != bytes->run_bytes;
 }
 
 /* The part of a slot that an extent takes, with room to align a direct read. */
-uint64_t extent_slot_bytes(const extent *bytes);
+uint64_t extent_slot_bytes(const Extent *bytes);
 
-typedef struct piece_size {
+typedef struct PieceSize {
     uint64_t stored; /* the rows' own bytes in the file */
     uint64_t read;   /* with the gaps that are read along with them */
     uint64_t slot;
     bool has_gaps;
-} piece_size;
+} PieceSize;
 
-piece_size piece_measure(const weight *view, uint32_t first, uint32_t count);
+PieceSize piece_measure(const Weight *weight, uint32_t first, uint32_t count);
 
 /* The most rows that fit a slot, evened out over the matrix. */
-uint32_t piece_rows(const weight *view, uint64_t slot_bytes);
+uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes);
 
 /* The smallest slot that works for a model, and the one that is fastest. */
-typedef struct slot_range {
+typedef struct SlotRange {
     uint64_t least, best;
-} slot_range;
+} SlotRange;
 
 /* Widens `range` to serve this matrix too. */
-void slot_range_add(slot_range *range, const weight *view);
+void slot_range_add(SlotRange *range, const Weight *weight);
 
 /* The fastest ring within `room` bytes, or else the smallest one that works. */
-ring ring_choose(slot_range range, uint64_t room);
+Ring ring_choose(SlotRange range, uint64_t room);
 /* What a ring is charged. */
-uint64_t ring_cost(ring reader);
+uint64_t ring_cost(Ring reader);
 
 #endif

@@ -12,24 +12,24 @@
 #define DRIFT_DIVISOR 100
 #define LEAST_DRIFT_BYTES MIB
 
-typedef struct advice {
-    const sizer *sizes;
-    plan *refused;
+typedef struct Advice {
+    const Sizer *sizer;
+    Plan *refused;
     uint64_t most_bytes; /* that a suggestion may need */
     uint32_t count;
-} advice;
+} Advice;
 
-bool cache_type_works(const graph *model, weight_type type) {
-    for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
-        if (step->kind == OP_ATTENTION &&
-            step->attention.head_size % type_find(type)->block_values != 0) {
+bool cache_type_works(const Graph *graph, WeightType type) {
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        if (op->kind == OP_ATTENTION &&
+            op->attention.head_size % type_find(type)->block_values != 0) {
             return false;
         }
     }
     return true;
 }
 
-static PRINTF_LIKE(2) void say(plan *refused, const char *format, ...) {
+static PRINTF_LIKE(2) void say(Plan *refused, const char *format, ...) {
     const size_t used = strlen(refused->refusal);
     va_list arguments;
     va_start(arguments, format);
@@ -38,9 +38,9 @@ static PRINTF_LIKE(2) void say(plan *refused, const char *format, ...) {
 }
 
 /* If `changed` fits, starts a suggestion for the caller to finish. */
-static bool works(advice *list, const plan_request *changed) {
+static bool works(Advice *list, const PlanRequest *changed) {
     if (changed->prompt_tokens > ladder_context_limit(changed) ||
-        ladder_minimum_bytes(list->sizes, changed) >
+        ladder_minimum_bytes(list->sizer, changed) >
             size_min(changed->budget_bytes, list->most_bytes)) {
         return false;
     }
@@ -48,23 +48,23 @@ static bool works(advice *list, const plan_request *changed) {
     return true;
 }
 
-static void suggest_budget(advice *list, uint64_t bytes, const char *note) {
-    plan_request changed = list->refused->request;
+static void suggest_budget(Advice *list, uint64_t bytes, const char *note) {
+    PlanRequest changed = list->refused->request;
     changed.budget_bytes = size_round_up(bytes, MIB);
     if (changed.budget_bytes <= list->most_bytes && works(list, &changed)) {
         say(list->refused, "--mem %" PRIu64 "M%s", changed.budget_bytes / MIB, note);
     }
 }
 
-static void suggest_cache_type(advice *list) {
+static void suggest_cache_type(Advice *list) {
     static const struct {
-        weight_type type;
+        WeightType type;
         const char *name;
     } types[] = {{TYPE_Q8_0, "q8_0"}, {TYPE_Q4_0, "q4_0"}};
-    plan_request changed = list->refused->request;
+    PlanRequest changed = list->refused->request;
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        changed.cache = (cache_types){types[i].type, types[i].type};
-        const bool possible = cache_type_works(changed.model, types[i].type) &&
+        changed.cache = (CacheTypes){types[i].type, types[i].type};
+        const bool possible = cache_type_works(changed.graph, types[i].type) &&
                               (!changed.draft || cache_type_works(changed.draft, types[i].type));
         if (possible && works(list, &changed)) {
             say(list->refused, "-ctk %s -ctv %s (changes answers slightly)", types[i].name,
@@ -74,11 +74,11 @@ static void suggest_cache_type(advice *list) {
     }
 }
 
-static void suggest_contexts(advice *list) {
-    plan_request changed = list->refused->request;
+static void suggest_contexts(Advice *list) {
+    PlanRequest changed = list->refused->request;
     changed.budget_bytes = size_min(changed.budget_bytes, list->most_bytes);
-    const uint32_t resident = ladder_largest_context(list->sizes, &changed, false);
-    const uint32_t streaming = ladder_largest_context(list->sizes, &changed, true);
+    const uint32_t resident = ladder_largest_context(list->sizer, &changed, false);
+    const uint32_t streaming = ladder_largest_context(list->sizer, &changed, true);
     changed.context = resident;
     if (resident != 0 && works(list, &changed)) {
         say(list->refused, "-c %u", resident);
@@ -89,9 +89,9 @@ static void suggest_contexts(advice *list) {
     }
 }
 
-static void suggest_less_scratch(advice *list) {
-    const plan_request *request = &list->refused->request;
-    plan_request changed = *request;
+static void suggest_less_scratch(Advice *list) {
+    const PlanRequest *request = &list->refused->request;
+    PlanRequest changed = *request;
     changed.batch = LEAST_BATCH;
     if (works(list, &changed)) {
         say(list->refused, "-b %u", changed.batch);
@@ -106,9 +106,9 @@ static void suggest_less_scratch(advice *list) {
 }
 
 /* The context for the prompt and `answer` more tokens, as far as the model can go. */
-static uint32_t context_for(const plan_request *request, uint64_t answer) {
-    const graph *model = request->model;
-    uint64_t most = model->context_is_hard_limit ? model->trained_context : PLAN_MAX_CONTEXT;
+static uint32_t context_for(const PlanRequest *request, uint64_t answer) {
+    const Graph *graph = request->graph;
+    uint64_t most = graph->context_is_hard_limit ? graph->trained_context : PLAN_MAX_CONTEXT;
     if (request->draft != NULL && request->draft->context_is_hard_limit) {
         most = size_min(most, request->draft->trained_context);
     }
@@ -116,14 +116,14 @@ static uint32_t context_for(const plan_request *request, uint64_t answer) {
 }
 
 /* Suggests this context, with a smaller batch and a larger budget if it needs them. */
-static bool suggest_context_at_any_cost(advice *list, uint32_t context) {
-    const plan_request *request = &list->refused->request;
-    plan_request changed = *request;
+static bool suggest_context_at_any_cost(Advice *list, uint32_t context) {
+    const PlanRequest *request = &list->refused->request;
+    PlanRequest changed = *request;
     changed.context = context;
-    if (ladder_minimum_bytes(list->sizes, &changed) > list->most_bytes) {
+    if (ladder_minimum_bytes(list->sizer, &changed) > list->most_bytes) {
         changed.batch = (uint32_t)size_min(changed.batch, LEAST_BATCH);
     }
-    const uint64_t needed = size_round_up(ladder_minimum_bytes(list->sizes, &changed), MIB);
+    const uint64_t needed = size_round_up(ladder_minimum_bytes(list->sizer, &changed), MIB);
     changed.budget_bytes = size_max(changed.budget_bytes, needed);
     if (!works(list, &changed)) {
         return false;
@@ -135,31 +135,31 @@ static bool suggest_context_at_any_cost(advice *list, uint32_t context) {
     if (changed.budget_bytes != request->budget_bytes) {
         say(list->refused, " --mem %" PRIu64 "M", needed / MIB);
     }
-    if (context > request->model->trained_context) {
+    if (context > request->graph->trained_context) {
         say(list->refused, " (past the trained context, answers get worse)");
     }
     return true;
 }
 
-static void suggest_fitting_the_prompt(advice *list) {
-    const plan_request *request = &list->refused->request;
+static void suggest_fitting_the_prompt(Advice *list) {
+    const PlanRequest *request = &list->refused->request;
     uint64_t answer = ladder_answer_tokens(request);
     while (answer > 0 && !suggest_context_at_any_cost(list, context_for(request, answer))) {
         answer /= 2;
     }
 }
 
-static void refuse_prompt(advice *list) {
-    const plan_request *request = &list->refused->request;
+static void refuse_prompt(Advice *list) {
+    const PlanRequest *request = &list->refused->request;
     say(list->refused, "the prompt has %u tokens, but the %s holds %u. Shorten the prompt",
         request->prompt_tokens, request->context != 0 ? "context" : "model's trained context",
         ladder_context_limit(request));
     suggest_fitting_the_prompt(list);
 }
 
-static void state_shortfall(const advice *list) {
-    plan *refused = list->refused;
-    const plan_request *request = &refused->request;
+static void state_shortfall(const Advice *list) {
+    Plan *refused = list->refused;
+    const PlanRequest *request = &refused->request;
     say(refused,
         "the model needs at least %s with a context of %u tokens (%s of it for the cache), but the "
         "budget is %s, which is %s short",
@@ -172,8 +172,8 @@ static void state_shortfall(const advice *list) {
     }
 }
 
-static void refuse_memory(advice *list) {
-    const plan *refused = list->refused;
+static void refuse_memory(Advice *list) {
+    const Plan *refused = list->refused;
     state_shortfall(list);
     const bool streams = refused->streamed_bytes_per_token > 0;
     if (!streams || size_round_up(refused->minimum_bytes, MIB) < refused->resident_bytes) {
@@ -193,9 +193,9 @@ static void refuse_memory(advice *list) {
     }
 }
 
-void refusal_write(const sizer *sizes, plan *refused) {
-    const plan_request *request = &refused->request;
-    advice list = {.sizes = sizes, .refused = refused, .most_bytes = SIZE_HUGE - 1};
+void refusal_write(const Sizer *sizer, Plan *refused) {
+    const PlanRequest *request = &refused->request;
+    Advice list = {.sizer = sizer, .refused = refused, .most_bytes = SIZE_HUGE - 1};
     if (request->machine_bound_by != NULL) {
         const uint64_t drift = size_max(request->machine_bytes / DRIFT_DIVISOR, LEAST_DRIFT_BYTES);
         list.most_bytes = size_sub(request->machine_bytes, drift);

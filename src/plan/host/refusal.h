@@ -5,9 +5,9 @@
 #include "plan/host/footprint.h"
 
 /* Writes `refused->refusal`. */
-void refusal_write(const sizer *sizes, plan *refused);
+void refusal_write(const Sizer *sizer, Plan *refused);
 
 /* Whether every attention op can keep its keys or values in this type. */
-bool cache_type_works(const graph *model, weight_type type);
+bool cache_type_works(const Graph *graph, WeightType type);
 
 #endif

@@ -2,52 +2,52 @@
 
 #include "plan/sizes.h"
 
-op_memory state_of_op(const op *step, cache_types types, uint32_t context, uint32_t batch) {
-    if (!op_stores_pages(step)) {
-        const uint64_t bytes = size_mul(op_recurrent_floats(step), sizeof(float));
-        return (op_memory){.fixed_bytes = size_round_up(bytes, 64)};
+OpMemory state_of_op(const Op *op, CacheTypes types, uint32_t context, uint32_t batch) {
+    if (!op_stores_pages(op)) {
+        const uint64_t bytes = size_mul(op_recurrent_floats(op), sizeof(float));
+        return (OpMemory){.fixed_bytes = size_round_up(bytes, 64)};
     }
-    const uint64_t page_bytes = cpu_cache_page_bytes(&step->attention, types);
-    const uint32_t pages = cache_page_count(&step->attention, context, batch);
+    const uint64_t page_bytes = cpu_cache_page_bytes(&op->attention, types);
+    const uint32_t pages = cache_page_count(&op->attention, context, batch);
     if (pages == size_div_up(context, CACHE_PAGE_TOKENS)) {
-        return (op_memory){.pool_page_bytes = page_bytes};
+        return (OpMemory){.pool_page_bytes = page_bytes};
     }
-    return (op_memory){.fixed_bytes = size_mul(pages, page_bytes), .ring_pages = pages};
+    return (OpMemory){.fixed_bytes = size_mul(pages, page_bytes), .ring_pages = pages};
 }
 
-uint64_t state_pool_pages(const plan_request *request, uint32_t context) {
+uint64_t state_pool_pages(const PlanRequest *request, uint32_t context) {
     const uint64_t each = size_div_up(context, CACHE_PAGE_TOKENS);
     const uint64_t all = each * request->sequences;
     const uint64_t shared = size_max(each, size_div_up(request->shared_tokens, CACHE_PAGE_TOKENS));
     return request->shared_tokens != 0 ? size_min(shared, all) : all;
 }
 
-uint64_t state_bytes(const graph *model, const plan_request *request, uint32_t context,
+uint64_t state_bytes(const Graph *graph, const PlanRequest *request, uint32_t context,
                      uint32_t batch) {
     const uint64_t pages = state_pool_pages(request, context);
     const uint64_t copies = (uint64_t)request->sequences * (1 + request->snapshots);
     uint64_t total = 0;
-    for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
-        const op_memory needs = state_of_op(step, request->cache, context, batch);
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        const OpMemory needs = state_of_op(op, request->cache, context, batch);
         total = size_add(total, size_add(size_mul(needs.pool_page_bytes, pages),
                                          size_mul(needs.fixed_bytes, copies)));
     }
     return total;
 }
 
-uint64_t state_table_entries(const plan_request *request, uint32_t context) {
+uint64_t state_table_entries(const PlanRequest *request, uint32_t context) {
     /* A table for each sequence and one for the rings; each page's users, and the free pages. */
     return size_div_up(context, CACHE_PAGE_TOKENS) * (request->sequences + 1) +
            2 * state_pool_pages(request, context);
 }
 
-uint64_t state_table_bytes(const plan_request *request, uint32_t context) {
+uint64_t state_table_bytes(const PlanRequest *request, uint32_t context) {
     return ledger_cost(state_table_entries(request, context) * sizeof(uint32_t));
 }
 
-bool state_is_recurrent(const graph *model) {
-    for (const op *step = model->ops; step < model->ops + model->op_count; step++) {
-        if (op_recurrent_floats(step) > 0) {
+bool state_is_recurrent(const Graph *graph) {
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        if (op_recurrent_floats(op) > 0) {
             return true;
         }
     }

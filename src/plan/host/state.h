@@ -5,22 +5,22 @@
 
 #include "plan/plan.h"
 
-typedef struct op_memory {
+typedef struct OpMemory {
     uint64_t pool_page_bytes; /* for each page of the pool */
     uint64_t fixed_bytes;     /* for each sequence, and again for its snapshot */
     uint32_t ring_pages;      /* that `fixed_bytes` holds, under a window */
-} op_memory;
+} OpMemory;
 
-op_memory state_of_op(const op *step, cache_types types, uint32_t context, uint32_t batch);
+OpMemory state_of_op(const Op *op, CacheTypes types, uint32_t context, uint32_t batch);
 
-uint64_t state_pool_pages(const plan_request *request, uint32_t context);
-/* Of REGION_CACHE, for the ops of `model`. */
-uint64_t state_bytes(const graph *model, const plan_request *request, uint32_t context,
+uint64_t state_pool_pages(const PlanRequest *request, uint32_t context);
+/* Of REGION_CACHE, for the ops of `graph`. */
+uint64_t state_bytes(const Graph *graph, const PlanRequest *request, uint32_t context,
                      uint32_t batch);
 /* Of the tables that say whose each page is. */
-uint64_t state_table_entries(const plan_request *request, uint32_t context);
-uint64_t state_table_bytes(const plan_request *request, uint32_t context);
+uint64_t state_table_entries(const PlanRequest *request, uint32_t context);
+uint64_t state_table_bytes(const PlanRequest *request, uint32_t context);
 
-bool state_is_recurrent(const graph *model);
+bool state_is_recurrent(const Graph *graph);
 
 #endif

@@ -6,53 +6,54 @@
 
 #include <inttypes.h>
 
-typedef struct pen {
-    window *out;
-    const served *offer;
-    const exchange *task;
-    const choice_cursor *at;
+typedef struct Pen {
+    Window *out;
+    const ServedModel *served;
+    const Exchange *exchange;
+    const ChoiceCursor *at;
     int variant; /* the step's */
-} pen;
+} Pen;
 
-typedef struct step {
-    void (*once)(const pen *);
-    void (*each)(const pen *, const piece *);
+typedef struct Step {
+    void (*once)(const Pen *);
+    void (*each)(const Pen *, const Piece *);
     int variant;
-} step;
+} Step;
 
-static bool has(const pen *with, snug_part_kind kind) {
-    return (with->task->log.kinds >> kind & 1) != 0;
+static bool has(const Pen *with, snug_part_kind kind) {
+    return (with->exchange->answer.kinds >> kind & 1) != 0;
 }
 
-static bool is_scored(const pen *with) {
-    return with->task->asked.alternatives >= 0;
+static bool is_scored(const Pen *with) {
+    return with->exchange->request.alternatives >= 0;
 }
 
-static void put_head(const pen *with) {
-    const exchange *task = with->task->first_choice;
-    const request *asked = &task->asked;
-    const char *chat_object = asked->stream ? "chat.completion.chunk" : "chat.completion";
+static void put_head(const Pen *with) {
+    const Exchange *exchange = with->exchange->first_choice;
+    const Request *request = &exchange->request;
+    const char *chat_object = request->stream ? "chat.completion.chunk" : "chat.completion";
     put_format(with->out,
                "%s{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%" PRId64
                ",\"system_fingerprint\":\"snug-%s\",\"model\":",
-               asked->stream ? "data: " : "", asked->is_chat ? "chatcmpl" : "cmpl", task->id,
-               asked->is_chat ? chat_object : "text_completion", task->created, snug_version());
-    put_string(with->out, with->offer->name);
+               request->stream ? "data: " : "", request->is_chat ? "chatcmpl" : "cmpl",
+               exchange->id, request->is_chat ? chat_object : "text_completion", exchange->created,
+               snug_version());
+    put_string(with->out, with->served->name);
 }
 
-static void open_choice(const pen *with) {
-    const request *asked = &with->task->asked;
-    if (asked->stream || asked->index == 0) {
+static void open_choice(const Pen *with) {
+    const Request *request = &with->exchange->request;
+    if (request->stream || request->index == 0) {
         put_head(with);
         put(with->out, ",\"choices\":[");
     } else {
         put(with->out, ",");
     }
-    put_format(with->out, "{\"index\":%u,", asked->index);
+    put_format(with->out, "{\"index\":%u,", request->index);
 }
 
-static void put_usage(const pen *with) {
-    const usage used = completion_usage(with->task->first_choice);
+static void put_usage(const Pen *with) {
+    const Usage used = completion_usage(with->exchange->first_choice);
     put_format(with->out,
                ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
                "\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
@@ -60,13 +61,13 @@ static void put_usage(const pen *with) {
                used.cached_tokens);
 }
 
-static void put_timing(window *out, const char *name, size_t tokens, size_t timed, double seconds) {
+static void put_timing(Window *out, const char *name, size_t tokens, size_t timed, double seconds) {
     put_format(out, ",\"%s_n\":%zu,\"%s_ms\":%.3f,\"%s_per_second\":%.3f", name, tokens, name,
                seconds * 1e3, name, seconds > 0 ? (double)timed / seconds : 0);
 }
 
-static void close_choice(const pen *with) {
-    const snug_result *result = &with->task->result;
+static void close_choice(const Pen *with) {
+    const snug_result *result = &with->exchange->result;
     const bool stopped =
         result->finish == SNUG_FINISH_END_TOKEN || result->finish == SNUG_FINISH_STOP_STRING;
     const char *stop_reason = has(with, SNUG_PART_CALL) ? "tool_calls" : "stop";
@@ -74,9 +75,9 @@ static void close_choice(const pen *with) {
 }
 
 /* The timings are under llama.cpp's names, which its clients show. */
-static void close_choices(window *out, const exchange *timed) {
+static void close_choices(Window *out, const Exchange *timed) {
     const snug_result *result = &timed->result;
-    const size_t evaluated = timed->asked.prompt_tokens - result->reused_tokens;
+    const size_t evaluated = timed->request.prompt_tokens - result->reused_tokens;
     put_format(out, "],\"timings\":{\"cache_n\":%u", result->reused_tokens);
     put_timing(out, "prompt", evaluated, evaluated, result->prompt_seconds);
     put_timing(out, "predicted", result->new_tokens, size_sub(result->new_tokens, 1),
@@ -84,43 +85,43 @@ static void close_choices(window *out, const exchange *timed) {
     put(out, "}");
 }
 
-static void put_text(const pen *with, const piece *next) {
+static void put_text(const Pen *with, const Piece *next) {
     put_escaped(with->out, next->part.text, next->part.text_length);
 }
 
 /* Leaves the arguments' string open. Mistral's templates take only ids of nine alphanumerics. */
-static void open_call(const pen *with, const piece *next) {
+static void open_call(const Pen *with, const Piece *next) {
     put_format(with->out, "\"id\":\"%.6s%03x\",\"type\":\"function\",\"function\":{\"name\":\"",
-               with->task->id, with->at->calls & 0xfff);
+               with->exchange->id, with->at->calls & 0xfff);
     put_text(with, next);
     put(with->out, "\",\"arguments\":\"");
 }
 
-static void put_column_item(const pen *with, logprobs_column column, const piece *next) {
-    logprobs_put_legacy(with->out, with->offer->model, column, next,
-                        with->task->asked.prompt_characters + with->at->characters);
+static void put_column_item(const Pen *with, LogprobsColumn column, const Piece *next) {
+    logprobs_put_legacy(with->out, with->served->model, column, next,
+                        with->exchange->request.prompt_characters + with->at->characters);
 }
 
 /* ---- Streams ---- */
 
-static void close_event(const pen *with) {
-    put(with->out, with->task->asked.include_usage ? ",\"usage\":null}\n\n" : "}\n\n");
+static void close_event(const Pen *with) {
+    put(with->out, with->exchange->request.include_usage ? ",\"usage\":null}\n\n" : "}\n\n");
 }
 
-static void close_chunk(const pen *with) {
+static void close_chunk(const Pen *with) {
     put(with->out, ",\"finish_reason\":null}]");
     close_event(with);
 }
 
-static void stream_role(const pen *with) {
+static void stream_role(const Pen *with) {
     open_choice(with);
     put(with->out, "\"delta\":{\"role\":\"assistant\",\"content\":\"\",\"refusal\":null},"
                    "\"logprobs\":null");
     close_chunk(with);
 }
 
-static void put_delta(const pen *with, const piece *next) {
-    window *out = with->out;
+static void put_delta(const Pen *with, const Piece *next) {
+    Window *out = with->out;
     const snug_part_kind kind = next->part.kind;
     if (kind == SNUG_PART_CALL) {
         put_format(out, "\"tool_calls\":[{\"index\":%u,", with->at->calls);
@@ -138,14 +139,14 @@ static void put_delta(const pen *with, const piece *next) {
     }
 }
 
-static void stream_delta(const pen *with, const piece *next) {
+static void stream_delta(const Pen *with, const Piece *next) {
     open_choice(with);
     put(with->out, "\"delta\":{");
     put_delta(with, next);
     put(with->out, "},\"logprobs\":");
     if (next->score_count > 0) {
         put(with->out, "{\"content\":[");
-        logprobs_put(with->out, with->offer->model, next);
+        logprobs_put(with->out, with->served->model, next);
         put(with->out, "],\"refusal\":null}");
     } else {
         put(with->out, "null");
@@ -153,7 +154,7 @@ static void stream_delta(const pen *with, const piece *next) {
     close_chunk(with);
 }
 
-static void stream_text(const pen *with, const piece *next) {
+static void stream_text(const Pen *with, const Piece *next) {
     open_choice(with);
     put(with->out, "\"text\":\"");
     put_text(with, next);
@@ -166,26 +167,26 @@ static void stream_text(const pen *with, const piece *next) {
     close_chunk(with);
 }
 
-static void stream_end(const pen *with) {
-    const exchange *task = with->task;
-    if (task->failure.status != 0) {
+static void stream_end(const Pen *with) {
+    const Exchange *exchange = with->exchange;
+    if (exchange->failure.status != 0) {
         put(with->out, "data: ");
-        rejection_write(&task->failure, with->out);
+        rejection_write(&exchange->failure, with->out);
         put(with->out, "\n\n");
         return;
     }
     open_choice(with);
-    put(with->out, task->asked.is_chat ? "\"delta\":{}" : "\"text\":\"\"");
+    put(with->out, exchange->request.is_chat ? "\"delta\":{}" : "\"text\":\"\"");
     put(with->out, ",\"logprobs\":null");
     close_choice(with);
-    close_choices(with->out, task);
+    close_choices(with->out, exchange);
     close_event(with);
-    EACH_CHOICE(task, other) {
-        if (other != task && !other->written.ended) {
+    EACH_CHOICE(exchange, other) {
+        if (other != exchange && !other->written.ended) {
             return;
         }
     }
-    if (task->asked.include_usage) {
+    if (exchange->request.include_usage) {
         put_head(with);
         put(with->out, ",\"choices\":[]");
         put_usage(with);
@@ -196,33 +197,33 @@ static void stream_end(const pen *with) {
 
 /* ---- Whole responses ---- */
 
-static bool content_is_null(const pen *with) {
+static bool content_is_null(const Pen *with) {
     return has(with, SNUG_PART_CALL) && !has(with, SNUG_PART_CONTENT);
 }
 
-static void open_message(const pen *with) {
+static void open_message(const Pen *with) {
     open_choice(with);
     put(with->out, "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
     put(with->out, content_is_null(with) ? "null" : "\"");
 }
 
-static void each_text(const pen *with, const piece *next) {
+static void each_text(const Pen *with, const Piece *next) {
     if ((int)next->part.kind == with->variant) {
         put_text(with, next);
     }
 }
 
-static void open_reasoning(const pen *with) {
+static void open_reasoning(const Pen *with) {
     put(with->out, content_is_null(with) ? "" : "\"");
     put(with->out, has(with, SNUG_PART_REASONING) ? ",\"reasoning_content\":\"" : "");
 }
 
-static void open_calls(const pen *with) {
+static void open_calls(const Pen *with) {
     put(with->out, has(with, SNUG_PART_REASONING) ? "\"" : "");
     put(with->out, has(with, SNUG_PART_CALL) ? ",\"tool_calls\":[" : "");
 }
 
-static void each_call(const pen *with, const piece *next) {
+static void each_call(const Pen *with, const Piece *next) {
     if (next->part.kind == SNUG_PART_CALL) {
         put(with->out, with->at->calls > 0 ? "\"}},{" : "{");
         open_call(with, next);
@@ -231,42 +232,42 @@ static void each_call(const pen *with, const piece *next) {
     }
 }
 
-static void close_message(const pen *with) {
+static void close_message(const Pen *with) {
     put(with->out, has(with, SNUG_PART_CALL) ? "\"}}]},\"logprobs\":" : "},\"logprobs\":");
     put(with->out, is_scored(with) ? "{\"refusal\":null,\"content\":[" : "");
 }
 
-static void each_score(const pen *with, const piece *next) {
+static void each_score(const Pen *with, const Piece *next) {
     if (next->score_count > 0) {
         put(with->out, with->at->items > 0 ? "," : "");
-        logprobs_put(with->out, with->offer->model, next);
+        logprobs_put(with->out, with->served->model, next);
     }
 }
 
-static void open_text(const pen *with) {
+static void open_text(const Pen *with) {
     open_choice(with);
     put(with->out, "\"text\":\"");
 }
 
-static void open_column(const pen *with) {
+static void open_column(const Pen *with) {
     put(with->out, with->variant == 0 ? "\",\"logprobs\":" : "");
     if (is_scored(with)) {
         logprobs_open_column(with->out, with->variant);
     }
 }
 
-static void each_in_column(const pen *with, const piece *next) {
+static void each_in_column(const Pen *with, const Piece *next) {
     if (next->score_count > 0) {
         put(with->out, with->at->items > 0 ? "," : "");
         put_column_item(with, with->variant, next);
     }
 }
 
-static void close_whole(const pen *with) {
+static void close_whole(const Pen *with) {
     put(with->out, is_scored(with) ? "]}" : "null");
     close_choice(with);
-    if (with->task->next_choice == NULL) {
-        close_choices(with->out, with->task->first_choice);
+    if (with->exchange->next_choice == NULL) {
+        close_choices(with->out, with->exchange->first_choice);
         put_usage(with);
         put(with->out, "}");
     }
@@ -274,19 +275,19 @@ static void close_whole(const pen *with) {
 
 /* ---- Scripts ---- */
 
-static const step streamed_chat[] = {
+static const Step streamed_chat[] = {
     {.once = stream_role}, {.each = stream_delta}, {.once = stream_end}, {0}};
 
-static const step streamed_text[] = {{.each = stream_text}, {.once = stream_end}, {0}};
+static const Step streamed_text[] = {{.each = stream_text}, {.once = stream_end}, {0}};
 
-static const step whole_chat[] = {
+static const Step whole_chat[] = {
     {.once = open_message},   {.each = each_text, .variant = SNUG_PART_CONTENT},
     {.once = open_reasoning}, {.each = each_text, .variant = SNUG_PART_REASONING},
     {.once = open_calls},     {.each = each_call},
     {.once = close_message},  {.each = each_score},
     {.once = close_whole},    {0}};
 
-static const step whole_text[] = {{.once = open_text},
+static const Step whole_text[] = {{.once = open_text},
                                   {.each = each_text, .variant = SNUG_PART_CONTENT},
                                   {.once = open_column, .variant = COLUMN_TOKENS},
                                   {.each = each_in_column, .variant = COLUMN_TOKENS},
@@ -299,42 +300,44 @@ static const step whole_text[] = {{.once = open_text},
                                   {.once = close_whole},
                                   {0}};
 
-static const step *script_of(const request *asked) {
-    if (asked->is_chat) {
-        return asked->stream ? streamed_chat : whole_chat;
+static const Step *script_of(const Request *request) {
+    if (request->is_chat) {
+        return request->stream ? streamed_chat : whole_chat;
     }
-    return asked->stream ? streamed_text : whole_text;
+    return request->stream ? streamed_text : whole_text;
 }
 
 /* Writes the unit at the cursor and moves past it. False if it has not been generated yet. */
-static bool write_unit(const served *offer, const exchange *task, choice_cursor *at, window *out) {
-    const step *now = script_of(&task->asked) + at->step;
-    const pen with = {out, offer, task, at, now->variant};
-    piece next;
+static bool write_unit(const ServedModel *served, const Exchange *exchange, ChoiceCursor *at,
+                       Window *out) {
+    const Step *now = script_of(&exchange->request) + at->step;
+    const Pen with = {out, served, exchange, at, now->variant};
+    Piece next;
     if (now->once != NULL) {
         now->once(&with);
-    } else if (answer_read(&task->log, &at->offset, &next)) {
+    } else if (answer_read(&exchange->answer, &at->offset, &next)) {
         now->each(&with, &next);
         at->calls += next.part.kind == SNUG_PART_CALL;
         if (next.score_count > 0) {
             at->items++;
-            at->characters += logprobs_characters(offer->model, &next);
+            at->characters += logprobs_characters(served->model, &next);
         }
         return true;
-    } else if (!task->finished) {
+    } else if (!exchange->finished) {
         return false;
     }
-    *at = (choice_cursor){.step = at->step + 1, .ended = !now[1].once && !now[1].each};
+    *at = (ChoiceCursor){.step = at->step + 1, .ended = !now[1].once && !now[1].each};
     return true;
 }
 
-static size_t write_choice(const served *offer, exchange *task, char *out, size_t capacity) {
-    choice_cursor *at = &task->written;
+static size_t write_choice(const ServedModel *served, Exchange *exchange, char *out,
+                           size_t capacity) {
+    ChoiceCursor *at = &exchange->written;
     size_t written = 0;
     while (!at->ended && written < capacity) {
-        window rest = {.data = out + written, .capacity = capacity - written, .start = at->sent};
-        choice_cursor after = *at;
-        if (!write_unit(offer, task, &after, &rest)) {
+        Window rest = {.data = out + written, .capacity = capacity - written, .start = at->sent};
+        ChoiceCursor after = *at;
+        if (!write_unit(served, exchange, &after, &rest)) {
             break;
         }
         if (rest.length > rest.start + rest.capacity) {
@@ -349,80 +352,81 @@ static size_t write_choice(const served *offer, exchange *task, char *out, size_
 }
 
 /* The choices of a stream take turns, but a unit that has begun is ended first. */
-size_t completion_write(const served *offer, exchange *first, char *out, size_t capacity) {
+size_t completion_write(const ServedModel *served, Exchange *first, char *out, size_t capacity) {
     size_t written = 0;
-    EACH_CHOICE(first, task) {
-        if (task->written.sent > 0) {
-            written = write_choice(offer, task, out, capacity);
+    EACH_CHOICE(first, exchange) {
+        if (exchange->written.sent > 0) {
+            written = write_choice(served, exchange, out, capacity);
         }
     }
-    EACH_CHOICE(first, task) {
+    EACH_CHOICE(first, exchange) {
         if (!completion_has_ended(first)) {
-            written += write_choice(offer, task, out + written, capacity - written);
+            written += write_choice(served, exchange, out + written, capacity - written);
         }
     }
     return written;
 }
 
-uint64_t completion_length(const served *offer, const exchange *first) {
-    window nowhere = {0};
-    EACH_CHOICE(first, task) {
-        choice_cursor at = {0};
-        while (!at.ended && write_unit(offer, task, &at, &nowhere)) {
+uint64_t completion_length(const ServedModel *served, const Exchange *first) {
+    Window nowhere = {0};
+    EACH_CHOICE(first, exchange) {
+        ChoiceCursor at = {0};
+        while (!at.ended && write_unit(served, exchange, &at, &nowhere)) {
         }
     }
     return nowhere.length;
 }
 
-const rejection *completion_failure(const exchange *first) {
-    EACH_CHOICE(first, task) {
-        if (task->finished && task->failure.status != 0) {
-            return &task->failure;
+const Rejection *completion_failure(const Exchange *first) {
+    EACH_CHOICE(first, exchange) {
+        if (exchange->finished && exchange->failure.status != 0) {
+            return &exchange->failure;
         }
     }
     return NULL;
 }
 
-bool completion_is_ready(const exchange *first) {
+bool completion_is_ready(const Exchange *first) {
     bool finished = true, has_text = false;
-    EACH_CHOICE(first, task) {
-        finished = finished && task->finished;
-        has_text = has_text || atomic_load(&task->log.size) > 0;
+    EACH_CHOICE(first, exchange) {
+        finished = finished && exchange->finished;
+        has_text = has_text || atomic_load(&exchange->answer.size) > 0;
     }
-    return finished || completion_failure(first) != NULL || (first->asked.stream && has_text);
+    return finished || completion_failure(first) != NULL || (first->request.stream && has_text);
 }
 
-bool completion_has_news(const exchange *first) {
-    EACH_CHOICE(first, task) {
-        if (!task->written.ended &&
-            (task->finished || atomic_load(&task->log.size) != task->written.offset)) {
+bool completion_has_news(const Exchange *first) {
+    EACH_CHOICE(first, exchange) {
+        if (!exchange->written.ended &&
+            (exchange->finished ||
+             atomic_load(&exchange->answer.size) != exchange->written.offset)) {
             return true;
         }
     }
     return false;
 }
 
-bool completion_has_ended(const exchange *first) {
+bool completion_has_ended(const Exchange *first) {
     bool ended = true;
-    EACH_CHOICE(first, task) {
-        if (task->written.ended && task->failure.status != 0) {
+    EACH_CHOICE(first, exchange) {
+        if (exchange->written.ended && exchange->failure.status != 0) {
             return true;
         }
-        ended = ended && task->written.ended;
+        ended = ended && exchange->written.ended;
     }
     return ended;
 }
 
-usage completion_usage(const exchange *first) {
-    usage total = {0};
-    EACH_CHOICE(first, task) {
-        if (!task->finished) {
+Usage completion_usage(const Exchange *first) {
+    Usage total = {0};
+    EACH_CHOICE(first, exchange) {
+        if (!exchange->finished) {
             continue;
         }
-        total.new_tokens += task->result.new_tokens;
-        if (task->asked.index % (uint32_t)task->asked.answers_per_prompt == 0) {
-            total.prompt_tokens += task->asked.prompt_tokens;
-            total.cached_tokens += task->result.reused_tokens;
+        total.new_tokens += exchange->result.new_tokens;
+        if (exchange->request.index % (uint32_t)exchange->request.answers_per_prompt == 0) {
+            total.prompt_tokens += exchange->request.prompt_tokens;
+            total.cached_tokens += exchange->result.reused_tokens;
         }
     }
     return total;

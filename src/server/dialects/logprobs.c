@@ -3,18 +3,18 @@
 #include "base/size.h"
 #include "base/utf8.h"
 
-typedef struct spelling {
+typedef struct Spelling {
     char bytes[1024]; /* no real vocabulary has a longer token */
     size_t length;
-} spelling;
+} Spelling;
 
-static void spell(const snug_model *model, int32_t token, spelling *found) {
+static void spell(const snug_model *model, int32_t token, Spelling *found) {
     const size_t length = snug_token_spelling(model, token, found->bytes, sizeof found->bytes);
     found->length = size_min(length, sizeof found->bytes);
 }
 
-static void open_entry(window *out, const snug_model *model, score entry) {
-    spelling token;
+static void open_entry(Window *out, const snug_model *model, Score entry) {
+    Spelling token;
     spell(model, entry.token, &token);
     put(out, "{\"token\":\"");
     put_escaped(out, token.bytes, token.length);
@@ -25,7 +25,7 @@ static void open_entry(window *out, const snug_model *model, score entry) {
     put(out, "]");
 }
 
-void logprobs_put(window *out, const snug_model *model, const piece *scored) {
+void logprobs_put(Window *out, const snug_model *model, const Piece *scored) {
     open_entry(out, model, scored->scores[0]);
     put(out, ",\"top_logprobs\":[");
     for (uint32_t i = 1; i < scored->score_count; i++) {
@@ -36,28 +36,28 @@ void logprobs_put(window *out, const snug_model *model, const piece *scored) {
     put(out, "]}");
 }
 
-void logprobs_open_column(window *out, logprobs_column column) {
+void logprobs_open_column(Window *out, LogprobsColumn column) {
     static const char *const names[COLUMN_COUNT] = {"tokens", "token_logprobs", "top_logprobs",
                                                     "text_offset"};
     put_format(out, "%s\"%s\":[", column == 0 ? "{" : "],", names[column]);
 }
 
-static void put_legacy_token(window *out, const snug_model *model, int32_t id) {
-    spelling token;
+static void put_legacy_token(Window *out, const snug_model *model, int32_t id) {
+    Spelling token;
     spell(model, id, &token);
-    put(out, utf8_is_valid((text_view){token.bytes, token.length}) ? "\"" : "\"bytes:");
+    put(out, utf8_is_valid((TextView){token.bytes, token.length}) ? "\"" : "\"bytes:");
     put_escaped(out, token.bytes, token.length);
     put(out, "\"");
 }
 
-static void put_legacy_entry(window *out, const snug_model *model, score entry, bool first) {
+static void put_legacy_entry(Window *out, const snug_model *model, Score entry, bool first) {
     put(out, first ? "" : ",");
     put_legacy_token(out, model, entry.token);
     put_format(out, ":%.9g", entry.log_probability);
 }
 
 /* The chosen token is always among them. */
-static void put_legacy_alternatives(window *out, const snug_model *model, const piece *scored) {
+static void put_legacy_alternatives(Window *out, const snug_model *model, const Piece *scored) {
     bool has_chosen = false;
     put(out, "{");
     for (uint32_t i = 1; i < scored->score_count; i++) {
@@ -70,8 +70,8 @@ static void put_legacy_alternatives(window *out, const snug_model *model, const 
     put(out, "}");
 }
 
-void logprobs_put_legacy(window *out, const snug_model *model, logprobs_column column,
-                         const piece *scored, size_t text_offset) {
+void logprobs_put_legacy(Window *out, const snug_model *model, LogprobsColumn column,
+                         const Piece *scored, size_t text_offset) {
     if (column == COLUMN_TOKENS) {
         put_legacy_token(out, model, scored->scores[0].token);
     } else if (column == COLUMN_SCORES) {
@@ -83,8 +83,8 @@ void logprobs_put_legacy(window *out, const snug_model *model, logprobs_column c
     }
 }
 
-size_t logprobs_characters(const snug_model *model, const piece *scored) {
-    spelling token;
+size_t logprobs_characters(const snug_model *model, const Piece *scored) {
+    Spelling token;
     spell(model, scored->scores[0].token, &token);
-    return utf8_count((text_view){token.bytes, token.length});
+    return utf8_count((TextView){token.bytes, token.length});
 }

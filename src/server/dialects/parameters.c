@@ -16,19 +16,19 @@
 
 enum { CHAT = 1, TEXT = 2, BOTH = CHAT | TEXT };
 
-typedef struct parameter parameter;
+typedef struct Parameter Parameter;
 
-typedef struct reading {
-    request *asked;
-    const served *offer;
-    rejection *why;
-    const parameter *row;
-} reading;
+typedef struct Reading {
+    Request *request;
+    const ServedModel *served;
+    Rejection *rejection;
+    const Parameter *row;
+} Reading;
 
-struct parameter {
+struct Parameter {
     const char *name;
     unsigned routes;
-    bool (*read)(const reading *, const value *given); /* NULL if there is nothing to do here */
+    bool (*read)(const Reading *, const Value *given); /* NULL if there is nothing to do here */
     size_t offset;                                     /* into a request */
     double low, high;
     const char *only;   /* the one value that can be honoured, as JSON; NULL if there is none */
@@ -36,19 +36,19 @@ struct parameter {
 };
 
 #define REJECT_VALUE(at, format, ...)                                                              \
-    REJECT((at)->why, 400, "invalid_value", (at)->row->name, "'%s' must be " format,               \
+    REJECT((at)->rejection, 400, "invalid_value", (at)->row->name, "'%s' must be " format,         \
            (at)->row->name, __VA_ARGS__)
 
-static void *field(const reading *at) {
-    return (char *)at->asked + at->row->offset;
+static void *field(const Reading *at) {
+    return (char *)at->request + at->row->offset;
 }
 
-static bool read_switch(const reading *at, const value *given) {
+static bool read_switch(const Reading *at, const Value *given) {
     *(bool *)field(at) = value_is_true(given);
     return given->kind == VALUE_BOOL || REJECT_VALUE(at, "%s", "true or false");
 }
 
-static bool read_real(const reading *at, const value *given) {
+static bool read_real(const Reading *at, const Value *given) {
     double number;
     if (!value_as_real(given, &number) || !(number >= at->row->low && number <= at->row->high)) {
         return REJECT_VALUE(at, "a number from %g to %g", at->row->low, at->row->high);
@@ -57,13 +57,13 @@ static bool read_real(const reading *at, const value *given) {
     return true;
 }
 
-static bool read_whole(const reading *at, const value *given, int64_t *number) {
+static bool read_whole(const Reading *at, const Value *given, int64_t *number) {
     return (value_as_integer(given, number) && (double)*number >= at->row->low &&
             (double)*number <= at->row->high) ||
            REJECT_VALUE(at, "an integer from %.0f to %.0f", at->row->low, at->row->high);
 }
 
-static bool read_integer(const reading *at, const value *given) {
+static bool read_integer(const Reading *at, const Value *given) {
     int64_t number;
     if (!read_whole(at, given, &number)) {
         return false;
@@ -72,44 +72,44 @@ static bool read_integer(const reading *at, const value *given) {
     return true;
 }
 
-static bool read_max_tokens(const reading *at, const value *given) {
-    int64_t *most = &at->asked->options.max_tokens;
+static bool read_max_tokens(const Reading *at, const Value *given) {
+    int64_t *most = &at->request->options.max_tokens;
     return read_whole(at, given, most) &&
-           (*most != 0 || !at->asked->is_chat || REJECT_VALUE(at, "%s", "at least 1"));
+           (*most != 0 || !at->request->is_chat || REJECT_VALUE(at, "%s", "at least 1"));
 }
 
-static bool read_seed(const reading *at, const value *given) {
+static bool read_seed(const Reading *at, const Value *given) {
     int64_t seed;
     if (!value_as_integer(given, &seed)) {
         return REJECT_VALUE(at, "%s", "a signed 64-bit integer");
     }
-    at->asked->options.seed = (uint64_t)seed;
-    at->asked->has_seed = seed != -1; /* llama.cpp's clients mean "any" by -1 */
+    at->request->options.seed = (uint64_t)seed;
+    at->request->has_seed = seed != -1; /* llama.cpp's clients mean "any" by -1 */
     return true;
 }
 
-static bool read_model(const reading *at, const value *given) {
+static bool read_model(const Reading *at, const Value *given) {
     if (given->kind != VALUE_STRING) {
         return REJECT_VALUE(at, "%s", "a string");
     }
-    return !at->offer->name_required || value_is_string(given, at->offer->name) ||
-           REJECT(at->why, 404, "model_not_found", "model",
+    return !at->served->name_required || value_is_string(given, at->served->name) ||
+           REJECT(at->rejection, 404, "model_not_found", "model",
                   "there is no model '%.200s'; this server has '%s'", given->string,
-                  at->offer->name);
+                  at->served->name);
 }
 
-static bool read_tier(const reading *at, const value *given) {
+static bool read_tier(const Reading *at, const Value *given) {
     return value_is_string(given, "auto") || value_is_string(given, "default") ||
            REJECT_VALUE(at, "%s", "auto or default: there is one tier");
 }
 
-static bool read_logprobs(const reading *at, const value *given) {
-    at->asked->alternatives = value_is_true(given) ? 0 : -1;
+static bool read_logprobs(const Reading *at, const Value *given) {
+    at->request->alternatives = value_is_true(given) ? 0 : -1;
     return given->kind == VALUE_BOOL || REJECT_VALUE(at, "%s", "true or false");
 }
 
-static bool read_top_logprobs(const reading *at, const value *given) {
-    if (at->asked->alternatives >= 0) {
+static bool read_top_logprobs(const Reading *at, const Value *given) {
+    if (at->request->alternatives >= 0) {
         return read_integer(at, given);
     }
     int64_t count;
@@ -117,20 +117,20 @@ static bool read_top_logprobs(const reading *at, const value *given) {
            (count == 0 || REJECT_VALUE(at, "%s", "left out unless 'logprobs' is true"));
 }
 
-static bool read_legacy_logprobs(const reading *at, const value *given) {
+static bool read_legacy_logprobs(const Reading *at, const Value *given) {
     return (given->kind == VALUE_BOOL && !given->boolean) || read_integer(at, given);
 }
 
-static bool read_stream_options(const reading *at, const value *given) {
+static bool read_stream_options(const Reading *at, const Value *given) {
     if (given->kind != VALUE_OBJECT) {
         return REJECT_VALUE(at, "%s", "an object");
     }
     for (uint32_t i = 0; i < given->count; i++) {
-        const value *item = &given->items[i];
+        const Value *item = &given->items[i];
         const bool is_off =
             item->kind == VALUE_NULL || (item->kind == VALUE_BOOL && !item->boolean);
         if (strcmp(item->key, "include_usage") == 0 && (is_off || item->kind == VALUE_BOOL)) {
-            at->asked->include_usage = !is_off;
+            at->request->include_usage = !is_off;
         } else if (!is_off) {
             return REJECT_VALUE(at, "without '%.100s': it takes a boolean 'include_usage'",
                                 item->key);
@@ -139,25 +139,25 @@ static bool read_stream_options(const reading *at, const value *given) {
     return true;
 }
 
-static bool read_stops(const reading *at, const value *given) {
-    const value *items = given->kind == VALUE_ARRAY ? given->items : given;
+static bool read_stops(const Reading *at, const Value *given) {
+    const Value *items = given->kind == VALUE_ARRAY ? given->items : given;
     const size_t count = given->kind == VALUE_ARRAY ? given->count : 1;
     size_t bytes = count * sizeof(char *);
     for (size_t i = 0; i < count; i++) {
-        const value *stop = &items[i];
+        const Value *stop = &items[i];
         if (count > MAX_STOPS || stop->kind != VALUE_STRING || stop->count > MAX_STOP_BYTES ||
             strlen(stop->string) != stop->count ||
-            !utf8_is_valid((text_view){stop->string, stop->count})) {
+            !utf8_is_valid((TextView){stop->string, stop->count})) {
             return REJECT_VALUE(at, "a string or up to %d of them, each text of at most %d bytes",
                                 MAX_STOPS, MAX_STOP_BYTES);
         }
         bytes += stop->count + 1;
     }
-    const char **stops = request_alloc(at->asked, bytes, at->why);
+    const char **stops = request_alloc(at->request, bytes, at->rejection);
     if (stops == NULL) {
         return false;
     }
-    snug_generate_options *options = &at->asked->options;
+    snug_generate_options *options = &at->request->options;
     options->stops = stops;
     char *text = (char *)(stops + count);
     for (size_t i = 0; i < count; i++) {
@@ -169,7 +169,7 @@ static bool read_stops(const reading *at, const value *given) {
     return true;
 }
 
-static bool read_bias(const value *item, uint32_t vocabulary, snug_logit_bias *bias) {
+static bool read_bias(const Value *item, uint32_t vocabulary, snug_logit_bias *bias) {
     char *end;
     const unsigned long long token = strtoull(item->key, &end, 10);
     double amount;
@@ -181,16 +181,17 @@ static bool read_bias(const value *item, uint32_t vocabulary, snug_logit_bias *b
     return true;
 }
 
-static bool read_biases(const reading *at, const value *given) {
-    const uint32_t vocabulary = snug_model_describe(at->offer->model)->vocabulary;
+static bool read_biases(const Reading *at, const Value *given) {
+    const uint32_t vocabulary = snug_model_describe(at->served->model)->vocabulary;
     bool valid = given->kind == VALUE_OBJECT && given->count <= MAX_BIASES;
     if (valid) {
-        snug_logit_bias *biases = request_alloc(at->asked, given->count * sizeof *biases, at->why);
+        snug_logit_bias *biases =
+            request_alloc(at->request, given->count * sizeof *biases, at->rejection);
         if (biases == NULL) {
             return false;
         }
-        at->asked->options.biases = biases;
-        at->asked->options.bias_count = given->count;
+        at->request->options.biases = biases;
+        at->request->options.bias_count = given->count;
         for (uint32_t i = 0; valid && i < given->count; i++) {
             valid = read_bias(&given->items[i], vocabulary, &biases[i]);
         }
@@ -201,7 +202,7 @@ static bool read_biases(const reading *at, const value *given) {
 }
 
 /* Spells a value as compact JSON, as far as a default can reach. */
-static void spell(const value *given, window *out) {
+static void spell(const Value *given, Window *out) {
     double number;
     if (given->kind == VALUE_BOOL) {
         put(out, given->boolean ? "true" : "false");
@@ -220,26 +221,26 @@ static void spell(const value *given, window *out) {
     }
 }
 
-static bool read_default(const reading *at, const value *given) {
-    const parameter *row = at->row;
+static bool read_default(const Reading *at, const Value *given) {
+    const Parameter *row = at->row;
     char text[32] = "";
-    spell(given, &(window){.data = text, .capacity = sizeof text - 1});
+    spell(given, &(Window){.data = text, .capacity = sizeof text - 1});
     return strcmp(text, row->only) == 0 ||
-           REJECT(at->why, 400, "unsupported_value", row->name, "'%s' can only be %s here: %s",
-                  row->name, row->only, row->advice);
+           REJECT(at->rejection, 400, "unsupported_value", row->name,
+                  "'%s' can only be %s here: %s", row->name, row->only, row->advice);
 }
 
 #define READ(name, routes, reader)                                                                 \
     { name, routes, reader, 0, 0, 0, NULL, NULL }
 #define FIELD(name, routes, reader, member, low, high)                                             \
-    { name, routes, reader, offsetof(request, member), low, high, NULL, NULL }
+    { name, routes, reader, offsetof(Request, member), low, high, NULL, NULL }
 #define ONLY(name, routes, json, advice)                                                           \
     { name, routes, read_default, 0, 0, 0, json, advice }
 #define SAMPLER_OFF(name, json) ONLY(name, BOTH, json, "there is no such sampler")
 #define MAX_TOKENS(name) FIELD(name, BOTH, read_max_tokens, options, -1, 0x1p53)
 
 /* They are read in this order, so a later spelling of a setting wins. */
-static const parameter parameters[] = {
+static const Parameter parameters[] = {
     READ("model", BOTH, read_model),
     FIELD("stream", BOTH, read_switch, stream, 0, 0),
     READ("stream_options", BOTH, read_stream_options),
@@ -312,15 +313,15 @@ static const parameter parameters[] = {
     ONLY("skip_special_tokens", BOTH, "true", "'logprobs' spells them"),
 };
 
-static bool check_names(const value *body, unsigned route, rejection *why) {
+static bool check_names(const Value *body, unsigned route, Rejection *rejection) {
     for (uint32_t i = 0; i < body->count; i++) {
-        const value *item = &body->items[i];
+        const Value *item = &body->items[i];
         bool known = item->kind == VALUE_NULL;
         for (size_t row = 0; !known && row < COUNT_OF(parameters); row++) {
             known = (parameters[row].routes & route) && !strcmp(parameters[row].name, item->key);
         }
         if (!known) {
-            return REJECT(why, 400, "unsupported_parameter", item->key,
+            return REJECT(rejection, 400, "unsupported_parameter", item->key,
                           "the parameter '%.200s' is not supported on this route. Leave it out",
                           item->key);
         }
@@ -328,35 +329,37 @@ static bool check_names(const value *body, unsigned route, rejection *why) {
     return true;
 }
 
-bool parameters_read(request *asked, const served *offer, const value *body, rejection *why) {
-    const unsigned route = asked->is_chat ? CHAT : TEXT;
-    snug_generate_options *options = &asked->options;
-    *options = offer->defaults;
+bool parameters_read(Request *request, const ServedModel *served, const Value *body,
+                     Rejection *rejection) {
+    const unsigned route = request->is_chat ? CHAT : TEXT;
+    snug_generate_options *options = &request->options;
+    *options = served->defaults;
     options->stops = NULL; /* a request owns these */
     options->stop_count = 0;
-    asked->has_seed = offer->seeded;
-    asked->cache_prompt = true;
-    if (!asked->is_chat && options->max_tokens < 0) {
+    request->has_seed = served->seeded;
+    request->cache_prompt = true;
+    if (!request->is_chat && options->max_tokens < 0) {
         options->max_tokens = DEFAULT_COMPLETION_TOKENS;
     }
-    asked->alternatives = -1;
-    asked->answers_per_prompt = 1;
-    if (!check_names(body, route, why)) {
+    request->alternatives = -1;
+    request->answers_per_prompt = 1;
+    if (!check_names(body, route, rejection)) {
         return false;
     }
-    for (const parameter *row = parameters; row < parameters + COUNT_OF(parameters); row++) {
-        const value *given = (row->routes & route) && row->read ? value_get(body, row->name) : NULL;
-        if (given != NULL && !row->read(&(reading){asked, offer, why, row}, given)) {
+    for (const Parameter *row = parameters; row < parameters + COUNT_OF(parameters); row++) {
+        const Value *given = (row->routes & route) && row->read ? value_get(body, row->name) : NULL;
+        if (given != NULL && !row->read(&(Reading){request, served, rejection, row}, given)) {
             return false;
         }
     }
     options->top_k = options->top_k < 0 ? 0 : options->top_k; /* vLLM's "off" */
-    options->seed += asked->index % (uint32_t)asked->answers_per_prompt;
-    asked->choices = (uint32_t)asked->answers_per_prompt;
+    options->seed += request->index % (uint32_t)request->answers_per_prompt;
+    request->choices = (uint32_t)request->answers_per_prompt;
     /* Log probabilities show the rounding that a draw would hide. */
-    options->exact_reuse = asked->has_seed || asked->alternatives >= 0;
-    options->cache_scope = asked->key;
-    options->no_prefix_cache = !asked->cache_prompt;
-    return asked->has_seed || os_random(&options->seed, sizeof options->seed) == 0 ||
-           REJECT(why, 500, "server_error", NULL, "the system gave no random seed; send a 'seed'");
+    options->exact_reuse = request->has_seed || request->alternatives >= 0;
+    options->cache_scope = request->key;
+    options->no_prefix_cache = !request->cache_prompt;
+    return request->has_seed || os_random(&options->seed, sizeof options->seed) == 0 ||
+           REJECT(rejection, 500, "server_error", NULL,
+                  "the system gave no random seed; send a 'seed'");
 }

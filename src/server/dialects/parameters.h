@@ -6,6 +6,7 @@
 #include "server/dialects/request.h"
 
 /* Reads all but the prompt and what a turn reads. The request borrows nothing from `body`. */
-bool parameters_read(request *asked, const served *offer, const value *body, rejection *why);
+bool parameters_read(Request *request, const ServedModel *served, const Value *body,
+                     Rejection *rejection);
 
 #endif

@@ -10,7 +10,7 @@
 #define MAX_CHOICES 32
 
 /* A body may ask for several choices: `n` answers to each of its prompts. This is one of them. */
-typedef struct request {
+typedef struct Request {
     bool is_chat;   /* the caller's to set */
     uint32_t index; /* likewise */
     uint32_t key;   /* likewise: the number of its API key, or 0 */
@@ -24,17 +24,17 @@ typedef struct request {
     size_t prompt_tokens;
     size_t prompt_characters; /* of a completion's text */
 
-    ledger *book; /* the caller's to set; it is charged for all that the request holds */
+    Ledger *ledger; /* the caller's to set; it is charged for all that the request holds */
     uint64_t turn_bytes;
     int32_t *own_prompt;
-} request;
+} Request;
 
 /* Whether or not this succeeds, release the request. */
-bool request_read(request *asked, const served *offer, const char *body, size_t length,
-                  rejection *why);
-void request_release(request *asked);
+bool request_read(Request *request, const ServedModel *served, const char *body, size_t length,
+                  Rejection *rejection);
+void request_release(Request *request);
 
 /* Zeroed memory on the request's ledger, or NULL and a rejection. */
-void *request_alloc(request *asked, uint64_t bytes, rejection *why);
+void *request_alloc(Request *request, uint64_t bytes, Rejection *rejection);
 
 #endif

@@ -14,36 +14,36 @@ double upload_allowance_seconds(size_t bytes) {
 
 /* The kernel's figure includes the wait to be accepted, so a long line of stalled clients does not
  * cost a grace each. It does not suit a long body, which may have paused for a full buffer. */
-static double last_heard(const client *peer) {
-    if (os_socket_has_unread(peer->socket)) {
+static double last_heard(const Client *client) {
+    if (os_socket_has_unread(client->socket)) {
         return INFINITY;
     }
-    return peer->received > SHORT_BODY_BYTES
-               ? peer->received_at
-               : os_seconds() - os_socket_silent_seconds(peer->socket);
+    return client->received > SHORT_BODY_BYTES
+               ? client->received_at
+               : os_seconds() - os_socket_silent_seconds(client->socket);
 }
 
-double eviction_due(const client *peer) {
-    if (peer->phase == CLIENT_ABSENT || peer->suspended || peer->cut) {
+double eviction_due(const Client *client) {
+    if (client->phase == CLIENT_ABSENT || client->suspended || client->cut) {
         return INFINITY;
     }
-    if (peer->phase == CLIENT_ANSWERED) {
-        return peer->since + READER_GRACE_SECONDS;
+    if (client->phase == CLIENT_ANSWERED) {
+        return client->since + READER_GRACE_SECONDS;
     }
-    const double behind_since = peer->since + upload_allowance_seconds(peer->received);
-    return fmin(behind_since, last_heard(peer)) + SENDER_GRACE_SECONDS;
+    const double behind_since = client->since + upload_allowance_seconds(client->received);
+    return fmin(behind_since, last_heard(client)) + SENDER_GRACE_SECONDS;
 }
 
-client *eviction_choose(const server *host) {
-    client *found = NULL;
+Client *eviction_choose(const Server *server) {
+    Client *found = NULL;
     double earliest = INFINITY;
-    EACH_CLIENT(host, peer) {
-        if (peer->phase != CLIENT_ABSENT && peer->cut) {
+    EACH_CLIENT(server, client) {
+        if (client->phase != CLIENT_ABSENT && client->cut) {
             return NULL;
         }
-        const double due = eviction_due(peer);
+        const double due = eviction_due(client);
         if (due < earliest) {
-            found = peer;
+            found = client;
             earliest = due;
         }
     }

@@ -9,8 +9,8 @@
 double upload_allowance_seconds(size_t bytes);
 
 /* From when a client counts as stalled, unless it moves on. May be infinite. */
-double eviction_due(const client *peer);
+double eviction_due(const Client *client);
 /* The client that is due first. NULL if none ever is, or if one that was cut is still to leave. */
-client *eviction_choose(const server *host);
+Client *eviction_choose(const Server *server);
 
 #endif

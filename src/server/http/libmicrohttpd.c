@@ -3,11 +3,11 @@
 #include "base/size.h"
 #include "os/library.h"
 
-#define SYMBOL(name) {"MHD_" #name, offsetof(libmicrohttpd, name)},
+#define SYMBOL(name) {"MHD_" #name, offsetof(Libmicrohttpd, name)},
 
-snug_status libmicrohttpd_load(libmicrohttpd *library, snug_error *error) {
+snug_status libmicrohttpd_load(Libmicrohttpd *library, snug_error *error) {
     static const char *const names[] = {"libmicrohttpd.so.12", NULL};
-    static const os_symbol symbols[] = {LIBMICROHTTPD_FUNCTIONS(SYMBOL)};
+    static const OsSymbol symbols[] = {LIBMICROHTTPD_FUNCTIONS(SYMBOL)};
     const char *cause = os_library_load(names, symbols, COUNT_OF(symbols), library);
     if (cause != NULL) {
         return FAIL(error, SNUG_FAILED,

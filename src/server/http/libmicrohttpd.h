@@ -24,12 +24,12 @@
     EACH(queue_response)                                                                           \
     EACH(destroy_response)
 
-typedef struct libmicrohttpd {
+typedef struct Libmicrohttpd {
 #define DECLARE(name) __typeof__(MHD_##name) *(name);
     LIBMICROHTTPD_FUNCTIONS(DECLARE)
 #undef DECLARE
-} libmicrohttpd;
+} Libmicrohttpd;
 
-snug_status libmicrohttpd_load(libmicrohttpd *library, snug_error *error);
+snug_status libmicrohttpd_load(Libmicrohttpd *library, snug_error *error);
 
 #endif

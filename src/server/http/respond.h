@@ -8,20 +8,20 @@
 #define JSON_TYPE "application/json"
 
 /* Of the request; NULL if it has none. */
-const char *client_header(const client *peer, const char *name);
+const char *client_header(const Client *client, const char *name);
 /* Sets it aside until its exchange has news. */
-void client_suspend(client *peer);
+void client_suspend(Client *client);
 
 /* `allowed_methods` is for a 405. */
-enum MHD_Result respond_with_rejection(client *peer, const rejection *why,
+enum MHD_Result respond_with_rejection(Client *client, const Rejection *rejection,
                                        const char *allowed_methods);
-enum MHD_Result respond_with_status(client *peer, const char *type,
-                                    void (*write)(server *, window *));
-enum MHD_Result respond_with_asset(client *peer, const asset *file);
-enum MHD_Result respond_to_preflight(client *peer);
+enum MHD_Result respond_with_status(Client *client, const char *type,
+                                    void (*write)(Server *, Window *));
+enum MHD_Result respond_with_asset(Client *client, const Asset *file);
+enum MHD_Result respond_to_preflight(Client *client);
 /* Its completion has not failed, and is ready unless the client is owed a keep-alive. */
-enum MHD_Result respond_with_answer(client *peer);
+enum MHD_Result respond_with_answer(Client *client);
 /* When a client that waits for the model must be sent something, or it may hang up. */
-double respond_keep_alive_due(const client *peer);
+double respond_keep_alive_due(const Client *client);
 
 #endif

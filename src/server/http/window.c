@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-void put_bytes(window *out, const char *bytes, size_t length) {
+void put_bytes(Window *out, const char *bytes, size_t length) {
     const size_t from = size_max(out->length, out->start);
     const size_t to = size_min(out->length + length, out->start + out->capacity);
     if (from < to) {
@@ -16,11 +16,11 @@ void put_bytes(window *out, const char *bytes, size_t length) {
     out->length += length;
 }
 
-void put(window *out, const char *text) {
+void put(Window *out, const char *text) {
     put_bytes(out, text, strlen(text));
 }
 
-void put_format(window *out, const char *format, ...) {
+void put_format(Window *out, const char *format, ...) {
     char text[256];
     va_list arguments;
     va_start(arguments, format);
@@ -34,9 +34,9 @@ static bool may_end_line(int32_t code) {
     return code < ' ' || code == 0x85 || code == 0x2028 || code == 0x2029;
 }
 
-void put_escaped(window *out, const char *text, size_t length) {
+void put_escaped(Window *out, const char *text, size_t length) {
     for (size_t at = 0; at < length;) {
-        const utf8_char next = utf8_read(text + at, length - at);
+        const Utf8Char next = utf8_read(text + at, length - at);
         const int32_t code = next.code;
         if (code < 0) {
             put_format(out, "\\\\x%02x", (uint8_t)text[at]);
@@ -51,7 +51,7 @@ void put_escaped(window *out, const char *text, size_t length) {
     }
 }
 
-void put_string(window *out, const char *text) {
+void put_string(Window *out, const char *text) {
     if (text == NULL) {
         put(out, "null");
         return;

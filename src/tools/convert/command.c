@@ -16,7 +16,7 @@
 #define MOST_DEFAULT_THREADS 64
 
 /* Leaves the ledger what the rest of the process does not hold of the budget. */
-static snug_status set_limit(ledger *book, uint64_t budget, convert_request *request,
+static snug_status set_limit(Ledger *ledger, uint64_t budget, ConvertRequest *request,
                              snug_error *error) {
     request->overhead_bytes =
         os_resident_bytes() + UNCOUNTED_BYTES + (uint64_t)request->threads * POOL_STACK_BYTES;
@@ -25,55 +25,56 @@ static snug_status set_limit(ledger *book, uint64_t budget, convert_request *req
                     "a budget of %s is too small to convert anything; --mem 128M suits most models",
                     size_format(budget).text);
     }
-    book->limit = budget - request->overhead_bytes;
+    ledger->limit = budget - request->overhead_bytes;
     return SNUG_OK;
 }
 
-typedef struct opening {
-    ledger *book;
+typedef struct Opening {
+    Ledger *ledger;
     uint64_t budget;
-    convert_request *request;
-} opening;
+    ConvertRequest *request;
+} Opening;
 
-static snug_status open_within_budget(const opening *job, const location *where,
-                                      checkpoint **source, snug_error *error) {
+static snug_status open_within_budget(const Opening *job, const Location *where,
+                                      Checkpoint **checkpoint, snug_error *error) {
     /* The network leaves its libraries resident. */
-    const snug_status status = set_limit(job->book, job->budget, job->request, error);
+    const snug_status status = set_limit(job->ledger, job->budget, job->request, error);
     if (status != SNUG_OK) {
-        folder_close(where->home);
+        folder_close(where->folder);
         return status;
     }
-    return model_open_checkpoint(job->book, where, false, source, error);
+    return model_open_checkpoint(job->ledger, where, false, checkpoint, error);
 }
 
-static snug_status screen_headers(void *user, const location *remote, snug_error *error) {
-    const opening *job = user;
-    checkpoint *source;
-    TRY(open_within_budget(job, remote, &source, error));
-    model_export *contents = NULL;
-    const snug_status status = model_export_create(job->book, source, &contents, error);
+static snug_status screen_headers(void *user, const Location *remote, snug_error *error) {
+    const Opening *job = user;
+    Checkpoint *checkpoint;
+    TRY(open_within_budget(job, remote, &checkpoint, error));
+    ModelExport *contents = NULL;
+    const snug_status status = model_export_create(job->ledger, checkpoint, &contents, error);
     model_export_free(contents);
-    checkpoint_close(source);
+    checkpoint_close(checkpoint);
     os_trim_heap();
     return status;
 }
 
-static snug_status check_weights(ledger *book, const checkpoint *source, snug_error *error) {
-    graph *ops;
-    TRY(model_describe(book, source, (prediction_choice){0}, &ops, error));
-    const snug_status status = unwritten_check(source, ops, error);
+static snug_status check_weights(Ledger *ledger, const Checkpoint *checkpoint, snug_error *error) {
+    Graph *ops;
+    TRY(model_describe(ledger, checkpoint, (PredictionChoice){0}, &ops, error));
+    const snug_status status = unwritten_check(checkpoint, ops, error);
     graph_free(ops);
     return status;
 }
 
-static snug_status open_source(ledger *book, const char *name, uint64_t budget,
-                               convert_request *request, checkpoint **source, snug_error *error) {
-    opening job = {book, budget, request};
-    const hub_request wanted = {HUB_NEED_WEIGHTS, &request->progress, screen_headers, &job};
-    location where;
-    TRY(hub_locate(book, name, &wanted, &where, error));
-    TRY(open_within_budget(&job, &where, source, error));
-    return check_weights(book, *source, error);
+static snug_status open_source(Ledger *ledger, const char *name, uint64_t budget,
+                               ConvertRequest *request, Checkpoint **checkpoint,
+                               snug_error *error) {
+    Opening job = {ledger, budget, request};
+    const HubRequest wanted = {HUB_NEED_WEIGHTS, &request->progress, screen_headers, &job};
+    Location where;
+    TRY(hub_locate(ledger, name, &wanted, &where, error));
+    TRY(open_within_budget(&job, &where, checkpoint, error));
+    return check_weights(ledger, *checkpoint, error);
 }
 
 snug_status snug_convert(const char *name, const char *output, const snug_convert_options *options,
@@ -85,28 +86,28 @@ snug_status snug_convert(const char *name, const char *output, const snug_conver
     if (!name || !output || !output[0]) {
         return FAIL(error, SNUG_BAD_USAGE, "converting needs a model and the path of a new file");
     }
-    convert_request request = {.progress = chosen.progress};
-    TRY(mix_find(chosen.type, &request.recipe, error));
+    ConvertRequest request = {.progress = chosen.progress};
+    TRY(mix_find(chosen.type, &request.mix, error));
     request.threads =
         (uint32_t)(chosen.threads ? size_min(chosen.threads, POOL_MAX_THREADS)
                                   : size_min(os_usable_threads(""), MOST_DEFAULT_THREADS));
     const uint64_t budget = size_min(chosen.memory_bytes ? chosen.memory_bytes : SIZE_HUGE,
                                      os_read_memory_limits("").available_bytes);
-    ledger book;
-    ledger_init(&book, 0);
-    TRY(set_limit(&book, budget, &request, error));
+    Ledger ledger;
+    ledger_init(&ledger, 0);
+    TRY(set_limit(&ledger, budget, &request, error));
 
     /* The output comes first, so that a taken name is refused before a download. */
-    gguf_writer *out;
-    TRY(gguf_writer_open(&book, output, &out, error));
-    checkpoint *source = NULL;
+    GgufWriter *writer;
+    TRY(gguf_writer_open(&ledger, output, &writer, error));
+    Checkpoint *checkpoint = NULL;
     snug_conversion made;
-    snug_status status = open_source(&book, name, budget, &request, &source, error);
+    snug_status status = open_source(&ledger, name, budget, &request, &checkpoint, error);
     if (status == SNUG_OK) {
-        status = convert_checkpoint(&book, source, &request, out, &made, error);
+        status = convert_checkpoint(&ledger, checkpoint, &request, writer, &made, error);
     }
-    checkpoint_close(source);
-    gguf_writer_close(out);
+    checkpoint_close(checkpoint);
+    gguf_writer_close(writer);
     if (status == SNUG_OK && result) {
         made.struct_size = result->struct_size;
         memcpy(result, &made, size_min(result->struct_size, sizeof made));

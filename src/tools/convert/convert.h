@@ -6,20 +6,20 @@
 #include "tools/convert/mix.h"
 #include "tools/convert/recoder.h"
 
-typedef struct convert_request {
-    const mix *recipe; /* NULL for the closest 16-bit type */
+typedef struct ConvertRequest {
+    const Mix *mix; /* NULL for the closest 16-bit type */
     uint32_t threads;
     uint64_t overhead_bytes; /* what the process holds outside of the ledger, for messages */
     snug_progress progress;
-} convert_request;
+} ConvertRequest;
 
-/* Writes and finishes `out`, within the ledger's limit. */
-snug_status convert_checkpoint(ledger *book, const checkpoint *source,
-                               const convert_request *request, gguf_writer *out,
+/* Writes and finishes `writer`, within the ledger's limit. */
+snug_status convert_checkpoint(Ledger *ledger, const Checkpoint *checkpoint,
+                               const ConvertRequest *request, GgufWriter *writer,
                                snug_conversion *result, snug_error *error);
 
 /* Refuses the model unless each of its `zero_vectors` is all zeros. */
-snug_status convert_check_dropped_biases(const recoder *tools, const model_export *model,
+snug_status convert_check_dropped_biases(const Recoder *recoder, const ModelExport *model,
                                          snug_error *error);
 
 #endif

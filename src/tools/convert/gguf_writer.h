@@ -6,8 +6,8 @@
 #include "format/checkpoint.h"
 #include "os/output_file.h"
 
-typedef struct gguf_writer {
-    output_file target;
+typedef struct GgufWriter {
+    OutputFile target;
     uint64_t written; /* to the file; `waiting` more are in `pending` */
     size_t waiting;
     uint64_t pair_count, tensor_count;
@@ -15,36 +15,36 @@ typedef struct gguf_writer {
     snug_status status;
     snug_error *error;
     uint8_t pending[65536];
-} gguf_writer;
+} GgufWriter;
 
 /* Fails if `path` exists. Nothing appears there before gguf_writer_finish. */
-snug_status gguf_writer_open(ledger *book, const char *path, gguf_writer **opened,
+snug_status gguf_writer_open(Ledger *ledger, const char *path, GgufWriter **opened,
                              snug_error *error);
 /* Accepts NULL. */
-void gguf_writer_close(gguf_writer *out);
+void gguf_writer_close(GgufWriter *writer);
 
 /* First come the pairs. An integer is written as u32, or as i32 if it is negative or in an array,
  * and a real as f32. */
-void gguf_writer_pair(gguf_writer *out, const value *pair);
+void gguf_writer_pair(GgufWriter *writer, const Value *pair);
 /* Copies a pair of another GGUF file as it is stored. */
-void gguf_writer_copy_pair(gguf_writer *out, file *source, uint64_t offset, uint64_t bytes);
+void gguf_writer_copy_pair(GgufWriter *writer, File *file, uint64_t offset, uint64_t bytes);
 
 /* Then each tensor is declared: a vector if `rows` is 0, and a stack of `matrices` unless that is.
  */
-void gguf_writer_declare(gguf_writer *out, const char *name, uint32_t matrices, uint32_t rows,
-                         const row_format *format);
+void gguf_writer_declare(GgufWriter *writer, const char *name, uint32_t matrices, uint32_t rows,
+                         const RowFormat *format);
 
 /* Then the header ends. This fails if the disk, or on tmpfs the memory, has no room for the data.
  */
-void gguf_writer_end_header(gguf_writer *out);
+void gguf_writer_end_header(GgufWriter *writer);
 
 /* Then come the tensors' bytes, in the same order, each followed by gguf_writer_align. */
-void gguf_writer_bytes(gguf_writer *out, const void *data, size_t bytes);
-void gguf_writer_align(gguf_writer *out);
+void gguf_writer_bytes(GgufWriter *writer, const void *data, size_t bytes);
+void gguf_writer_align(GgufWriter *writer);
 
 /* Writes out of turn, after all that came before. */
-void gguf_writer_overwrite(gguf_writer *out, uint64_t offset, const void *data, size_t bytes);
+void gguf_writer_overwrite(GgufWriter *writer, uint64_t offset, const void *data, size_t bytes);
 
-snug_status gguf_writer_finish(gguf_writer *out);
+snug_status gguf_writer_finish(GgufWriter *writer);
 
 #endif

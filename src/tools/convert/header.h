@@ -6,13 +6,13 @@
 #include "tools/convert/mix.h"
 
 /* `*caveat` is NULL, or says what llama.cpp will tokenize differently. */
-snug_status header_write(ledger *book, const checkpoint *source, const model_export *model,
-                         const mix *recipe, gguf_writer *out, const char **caveat,
+snug_status header_write(Ledger *ledger, const Checkpoint *checkpoint, const ModelExport *model,
+                         const Mix *mix, GgufWriter *writer, const char **caveat,
                          snug_error *error);
 
 /* Only the pairs. `changed` takes the place of the model's pair with its key, and may be NULL. */
-snug_status header_write_metadata(ledger *book, const checkpoint *source, const model_export *model,
-                                  const mix *recipe, const value *changed, gguf_writer *out,
-                                  const char **caveat, snug_error *error);
+snug_status header_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
+                                  const ModelExport *model, const Mix *mix, const Value *changed,
+                                  GgufWriter *writer, const char **caveat, snug_error *error);
 
 #endif

@@ -9,11 +9,11 @@
 #define LAYERS_OF_70B 80
 #define EXPERTS_OF_MIXTRAL 8
 
-static const mix mixes[] = {{"F16", 1, TYPE_F16},   {"BF16", 32, TYPE_BF16},
+static const Mix mixes[] = {{"F16", 1, TYPE_F16},   {"BF16", 32, TYPE_BF16},
                             {"F32", 0, TYPE_F32},   {"Q8_0", 7, TYPE_Q8_0},
                             {"Q4_0", 2, TYPE_Q4_0}, {"Q4_K_M", 15, TYPE_Q4_K}};
 
-static const mix *find(const char *name) {
+static const Mix *find(const char *name) {
     for (size_t i = 0; i < COUNT_OF(mixes); i++) {
         if (strcasecmp(name, mixes[i].name) == 0) {
             return &mixes[i];
@@ -22,7 +22,7 @@ static const mix *find(const char *name) {
     return NULL;
 }
 
-snug_status mix_find(const char *name, const mix **found, snug_error *error) {
+snug_status mix_find(const char *name, const Mix **found, snug_error *error) {
     *found = name ? find(name) : NULL;
     if (!*found && name && strcasecmp(name, "auto") != 0) {
         return FAIL(error, SNUG_BAD_USAGE,
@@ -32,7 +32,7 @@ snug_status mix_find(const char *name, const mix **found, snug_error *error) {
     return SNUG_OK;
 }
 
-const mix *mix_closest(const model_export *model) {
+const Mix *mix_closest(const ModelExport *model) {
     for (uint32_t i = 0; i < model->tensor_count; i++) {
         if (model->tensors[i].source.format.type == TYPE_BF16) {
             return find("BF16");
@@ -41,7 +41,7 @@ const mix *mix_closest(const model_export *model) {
     return find("F16");
 }
 
-static bool is_architecture(const model_export *model, const char *name) {
+static bool is_architecture(const ModelExport *model, const char *name) {
     return value_is_string(value_get(model->metadata, "general.architecture"), name);
 }
 
@@ -50,13 +50,13 @@ static bool is_sensitive(uint32_t layer, uint32_t layers) {
     return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
-static bool holds_values(const export_tensor *entry) {
+static bool holds_values(const ExportTensor *entry) {
     return !entry->is_vector &&
            (entry->role == ROLE_VALUE || entry->role == ROLE_QKV || entry->role == ROLE_DELTA_QKV);
 }
 
 /* Not every layer has values, so their tensors are counted instead. */
-static bool has_sensitive_values(const model_export *model, const export_tensor *entry) {
+static bool has_sensitive_values(const ModelExport *model, const ExportTensor *entry) {
     uint32_t before = 0, count = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {
         count += holds_values(&model->tensors[i]);
@@ -65,7 +65,7 @@ static bool has_sensitive_values(const model_export *model, const export_tensor 
     return is_sensitive(before, count);
 }
 
-static weight_type choose_k_type(const model_export *model, const export_tensor *entry) {
+static WeightType choose_k_type(const ModelExport *model, const ExportTensor *entry) {
     if (model->experts == EXPERTS_OF_MIXTRAL && entry->role == ROLE_ATTENTION_OUTPUT) {
         return TYPE_Q5_K;
     }
@@ -87,22 +87,21 @@ static weight_type choose_k_type(const model_export *model, const export_tensor 
     return holds_values(entry) && is_70b ? TYPE_Q5_K : TYPE_Q4_K;
 }
 
-static weight_type choose_type(const mix *recipe, const model_export *model,
-                               const export_tensor *entry) {
+static WeightType choose_type(const Mix *mix, const ModelExport *model, const ExportTensor *entry) {
     if (entry->is_vector || entry->is_small || entry->role == ROLE_POSITION_TABLE ||
         entry->role == ROLE_ROUTER) {
         return TYPE_F32;
     }
-    const weight_type stored = entry->source.format.type;
+    const WeightType stored = entry->source.format.type;
     /* They were trained as such, so any other type would be larger and no better. */
     if (entry->experts && stored == TYPE_MXFP4) {
         return TYPE_MXFP4;
     }
-    if (entry->role == ROLE_LAYER_INPUT_PROJECTION && type_find(recipe->usual)->block_values > 1) {
+    if (entry->role == ROLE_LAYER_INPUT_PROJECTION && type_find(mix->usual)->block_values > 1) {
         return stored == TYPE_BF16 || stored == TYPE_F16 ? stored : TYPE_F32;
     }
-    if (recipe->usual != TYPE_Q4_0 && recipe->usual != TYPE_Q4_K) {
-        return recipe->usual;
+    if (mix->usual != TYPE_Q4_0 && mix->usual != TYPE_Q4_K) {
+        return mix->usual;
     }
     const bool is_table = entry->role == ROLE_TOKEN_TABLE || entry->role == ROLE_LAYER_INPUT_TABLE;
     if (model->tied ? is_table : entry->role == ROLE_HEAD) {
@@ -111,11 +110,11 @@ static weight_type choose_type(const mix *recipe, const model_export *model,
     if (model->experts == EXPERTS_OF_MIXTRAL && (holds_values(entry) || entry->role == ROLE_KEY)) {
         return TYPE_Q8_0;
     }
-    return recipe->usual == TYPE_Q4_K ? choose_k_type(model, entry) : recipe->usual;
+    return mix->usual == TYPE_Q4_K ? choose_k_type(model, entry) : mix->usual;
 }
 
 /* For rows that are no whole number of the type's blocks. */
-static weight_type fall_back(weight_type type) {
+static WeightType fall_back(WeightType type) {
     switch (type) {
     case TYPE_Q4_K:
         return TYPE_Q5_0;
@@ -127,9 +126,9 @@ static weight_type fall_back(weight_type type) {
     }
 }
 
-row_format mix_format(const mix *recipe, const model_export *model, const export_tensor *entry) {
-    weight_type type = choose_type(recipe, model, entry);
-    row_format format;
+RowFormat mix_format(const Mix *mix, const ModelExport *model, const ExportTensor *entry) {
+    WeightType type = choose_type(mix, model, entry);
+    RowFormat format;
     while (!row_format_make(type, entry->columns, 0, &format)) {
         type = fall_back(type);
     }

@@ -4,18 +4,18 @@
 
 #include "model/export.h"
 
-typedef struct mix {
+typedef struct Mix {
     const char *name;
     uint32_t file_type; /* GGUF's general.file_type */
-    weight_type usual;
-} mix;
+    WeightType usual;
+} Mix;
 
 /* In any letter case. `*found` is NULL for a `name` that is NULL or "auto". */
-snug_status mix_find(const char *name, const mix **found, snug_error *error);
+snug_status mix_find(const char *name, const Mix **found, snug_error *error);
 
 /* The 16-bit type that loses least of this model. */
-const mix *mix_closest(const model_export *model);
+const Mix *mix_closest(const ModelExport *model);
 
-row_format mix_format(const mix *recipe, const model_export *model, const export_tensor *entry);
+RowFormat mix_format(const Mix *mix, const ModelExport *model, const ExportTensor *entry);
 
 #endif

@@ -14,23 +14,23 @@
 /* ---- Dividing the space ---- */
 
 /* Offsets into the space. */
-typedef struct division {
+typedef struct Division {
     uint64_t values, value_pitch; /* each thread has two rows of f32 */
     uint64_t column_groups, column_order;
     uint64_t stored, repacked, recoded;
     uint64_t end;
-} division;
+} Division;
 
-static uint64_t reserve(division *parts, uint64_t bytes) {
+static uint64_t reserve(Division *parts, uint64_t bytes) {
     const uint64_t start = parts->end;
     parts->end = size_add(start, size_round_up(bytes, 64));
     return start;
 }
 
 /* A range that starts inside a block of scales can touch one more of them than the first does. */
-static uint64_t bound_stored_bytes(const weight *view, uint32_t rows) {
-    extent where[WEIGHT_MAX_PARTS];
-    const uint32_t parts = weight_extents(view, 0, rows, where);
+static uint64_t bound_stored_bytes(const Weight *weight, uint32_t rows) {
+    Extent where[WEIGHT_MAX_PARTS];
+    const uint32_t parts = weight_extents(weight, 0, rows, where);
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < parts; i++) {
         bytes = size_add(bytes, size_mul(size_mul(where[i].runs, where[i].run_bytes), i ? 2 : 1));
@@ -38,38 +38,38 @@ static uint64_t bound_stored_bytes(const weight *view, uint32_t rows) {
     return bytes;
 }
 
-static division divide(const weight *view, const row_format *target, uint32_t threads,
+static Division divide(const Weight *weight, const RowFormat *target, uint32_t threads,
                        uint32_t rows) {
-    const uint64_t columns = view->format.columns;
-    division parts = {.value_pitch = size_round_up(2 * columns * sizeof(float), 64)};
+    const uint64_t columns = weight->format.columns;
+    Division parts = {.value_pitch = size_round_up(2 * columns * sizeof(float), 64)};
     parts.values = reserve(&parts, threads * parts.value_pitch);
-    if (view->column_groups) {
-        parts.column_groups = reserve(&parts, view->column_groups->bytes);
+    if (weight->column_groups) {
+        parts.column_groups = reserve(&parts, weight->column_groups->bytes);
         parts.column_order = reserve(&parts, columns * sizeof(uint32_t));
     }
-    parts.stored = reserve(&parts, bound_stored_bytes(view, rows));
+    parts.stored = reserve(&parts, bound_stored_bytes(weight, rows));
     parts.repacked =
-        view->layout ? reserve(&parts, size_mul(rows, view->format.bytes)) : parts.stored;
+        weight->layout ? reserve(&parts, size_mul(rows, weight->format.bytes)) : parts.stored;
     parts.recoded = reserve(&parts, size_mul(rows, target->bytes));
     return parts;
 }
 
-static uint32_t least_rows(const export_tensor *entry) {
+static uint32_t least_rows(const ExportTensor *entry) {
     return (uint32_t)size_min(entry->order ? LEAST_REORDERED_ROWS : WEIGHT_ROW_STEP,
                               entry->source.rows);
 }
 
-uint64_t recoder_need(const export_tensor *entry, const row_format *target, uint32_t threads) {
+uint64_t recoder_need(const ExportTensor *entry, const RowFormat *target, uint32_t threads) {
     return entry->values ? 0 : divide(&entry->source, target, threads, least_rows(entry)).end;
 }
 
-static uint32_t most_rows(const recoder *tools, const export_tensor *entry,
-                          const row_format *target) {
-    const uint32_t threads = pool_threads(tools->workers);
+static uint32_t most_rows(const Recoder *recoder, const ExportTensor *entry,
+                          const RowFormat *target) {
+    const uint32_t threads = pool_threads(recoder->pool);
     uint32_t rows = least_rows(entry);
     while (rows < entry->source.rows) {
         const uint32_t more = (uint32_t)size_min((uint64_t)rows * 2, entry->source.rows);
-        if (divide(&entry->source, target, threads, more).end > tools->space_bytes) {
+        if (divide(&entry->source, target, threads, more).end > recoder->space_bytes) {
             break;
         }
         rows = more;
@@ -79,24 +79,24 @@ static uint32_t most_rows(const recoder *tools, const export_tensor *entry,
 
 /* ---- One batch ---- */
 
-typedef struct batch {
-    const export_tensor *entry;
-    const row_format *target;
+typedef struct Batch {
+    const ExportTensor *entry;
+    const RowFormat *target;
     uint8_t *space;
-    division parts;
+    Division parts;
     const uint32_t *column_order; /* or NULL */
     uint32_t first, count;        /* of the tensor's rows */
-    stored_rows stored;           /* the source's rows that they come from */
+    StoredRows stored;            /* the source's rows that they come from */
     _Atomic uint32_t bad_row;
-} batch;
+} Batch;
 
-static uint32_t source_row(const export_tensor *entry, uint32_t row) {
+static uint32_t source_row(const ExportTensor *entry, uint32_t row) {
     return entry->order ? entry->order[row] : row;
 }
 
 /* Takes rows for as long as they, and the source's rows between them, are at most `capacity`. */
-static void extend(batch *job, uint32_t capacity) {
-    const export_tensor *entry = job->entry;
+static void extend(Batch *job, uint32_t capacity) {
+    const ExportTensor *entry = job->entry;
     uint64_t low = UINT64_MAX, high = 0;
     for (job->count = 0; job->count < size_min(capacity, entry->rows - job->first); job->count++) {
         const uint64_t row = source_row(entry, job->first + job->count);
@@ -111,17 +111,17 @@ static void extend(batch *job, uint32_t capacity) {
     }
 }
 
-static snug_status fetch(const checkpoint *source, batch *job, snug_error *error) {
-    extent where[WEIGHT_MAX_PARTS];
+static snug_status fetch(const Checkpoint *checkpoint, Batch *job, snug_error *error) {
+    Extent where[WEIGHT_MAX_PARTS];
     const uint32_t parts =
         weight_extents(&job->entry->source, job->stored.first, job->stored.count, where);
     uint8_t *next = job->space + job->parts.stored;
     for (uint32_t part = 0; part < parts; part++) {
-        const extent *runs = &where[part];
+        const Extent *runs = &where[part];
         const uint64_t joined = runs->run_bytes == runs->pitch ? runs->runs : 1;
         job->stored.parts[part] = next;
         for (uint64_t run = 0; run < runs->runs; run += joined) {
-            TRY(file_read(source->files[runs->file], runs->offset + run * runs->pitch, next,
+            TRY(file_read(checkpoint->files[runs->file], runs->offset + run * runs->pitch, next,
                           joined * runs->run_bytes, error));
             next += joined * runs->run_bytes;
         }
@@ -131,12 +131,12 @@ static snug_status fetch(const checkpoint *source, batch *job, snug_error *error
 
 static void repack_rows(void *user, uint32_t task, uint32_t thread) {
     (void)thread;
-    const batch *job = user;
-    const weight *view = &job->entry->source;
+    const Batch *job = user;
+    const Weight *weight = &job->entry->source;
     const uint32_t done = task * WEIGHT_ROW_STEP;
-    weight_repack(view, &job->stored, job->column_order, job->stored.first + done,
+    weight_repack(weight, &job->stored, job->column_order, job->stored.first + done,
                   (uint32_t)size_min(WEIGHT_ROW_STEP, job->stored.count - done),
-                  job->space + job->parts.repacked + done * view->format.bytes);
+                  job->space + job->parts.repacked + done * weight->format.bytes);
 }
 
 static void scale_to_unit(float *values, uint32_t count) {
@@ -151,9 +151,9 @@ static void scale_to_unit(float *values, uint32_t count) {
 }
 
 /* `values` has room for two rows, and the result is in one of them. */
-static float *unpack_in_order(const batch *job, const uint8_t *in, float *values) {
-    const export_tensor *entry = job->entry;
-    const row_format *from = &entry->source.format;
+static float *unpack_in_order(const Batch *job, const uint8_t *in, float *values) {
+    const ExportTensor *entry = job->entry;
+    const RowFormat *from = &entry->source.format;
     float *other = values + from->columns;
     row_unpack(from, in, job->column_order ? other : values);
     for (uint32_t i = 0; job->column_order && i < from->columns; i++) {
@@ -165,8 +165,8 @@ static float *unpack_in_order(const batch *job, const uint8_t *in, float *values
     return entry->column_order ? other : values;
 }
 
-static bool recode_row(const batch *job, const uint8_t *in, float *values, uint8_t *out) {
-    const export_tensor *entry = job->entry;
+static bool recode_row(const Batch *job, const uint8_t *in, float *values, uint8_t *out) {
+    const ExportTensor *entry = job->entry;
     const bool is_mapped = entry->plus_one || entry->negative_exp;
     if (entry->source.format.type == job->target->type && !entry->column_order &&
         !entry->unit_rows && !is_mapped) {
@@ -185,8 +185,8 @@ static bool recode_row(const batch *job, const uint8_t *in, float *values, uint8
 }
 
 static void recode_rows(void *user, uint32_t task, uint32_t thread) {
-    batch *job = user;
-    const division *parts = &job->parts;
+    Batch *job = user;
+    const Division *parts = &job->parts;
     float *values = (float *)(job->space + parts->values + thread * parts->value_pitch);
     const uint64_t end = size_min((uint64_t)(task + 1) * ROWS_A_TASK, job->count);
     for (uint32_t i = task * ROWS_A_TASK; i < end; i++) {
@@ -199,47 +199,48 @@ static void recode_rows(void *user, uint32_t task, uint32_t thread) {
     }
 }
 
-static snug_status order_columns(const recoder *tools, batch *job, snug_error *error) {
-    const weight *view = &job->entry->source;
-    const tensor *groups = view->column_groups;
+static snug_status order_columns(const Recoder *recoder, Batch *job, snug_error *error) {
+    const Weight *weight = &job->entry->source;
+    const Tensor *groups = weight->column_groups;
     if (!groups) {
         return SNUG_OK;
     }
     uint8_t *bytes = job->space + job->parts.column_groups;
     uint32_t *order = (uint32_t *)(job->space + job->parts.column_order);
     bool reordered;
-    TRY(file_read(tools->source->files[groups->file], groups->offset, bytes, groups->bytes, error));
-    TRY(weight_order_columns(tools->book, view, bytes, order, &reordered, error));
+    TRY(file_read(recoder->checkpoint->files[groups->file], groups->offset, bytes, groups->bytes,
+                  error));
+    TRY(weight_order_columns(recoder->ledger, weight, bytes, order, &reordered, error));
     job->column_order = reordered ? order : NULL;
     return SNUG_OK;
 }
 
-snug_status recoder_run(const recoder *tools, const export_tensor *entry, const row_format *target,
-                        recoder_sink *sink, void *user, snug_error *error) {
+snug_status recoder_run(const Recoder *recoder, const ExportTensor *entry, const RowFormat *target,
+                        RecoderSink *sink, void *user, snug_error *error) {
     if (entry->values) {
         return sink(user, entry->values, target->bytes, error);
     }
-    const weight *view = &entry->source;
-    const uint32_t capacity = most_rows(tools, entry, target);
-    batch job = {.entry = entry,
+    const Weight *weight = &entry->source;
+    const uint32_t capacity = most_rows(recoder, entry, target);
+    Batch job = {.entry = entry,
                  .target = target,
-                 .space = tools->space,
-                 .parts = divide(view, target, pool_threads(tools->workers), capacity),
+                 .space = recoder->space,
+                 .parts = divide(weight, target, pool_threads(recoder->pool), capacity),
                  .bad_row = NO_ROW};
-    TRY(order_columns(tools, &job, error));
+    TRY(order_columns(recoder, &job, error));
     for (; job.first < entry->rows; job.first += job.count) {
         extend(&job, capacity);
-        TRY(fetch(tools->source, &job, error));
-        if (view->layout) {
-            pool_run(tools->workers, (uint32_t)size_div_up(job.stored.count, WEIGHT_ROW_STEP),
+        TRY(fetch(recoder->checkpoint, &job, error));
+        if (weight->layout) {
+            pool_run(recoder->pool, (uint32_t)size_div_up(job.stored.count, WEIGHT_ROW_STEP),
                      repack_rows, &job);
         }
-        pool_run(tools->workers, (uint32_t)size_div_up(job.count, ROWS_A_TASK), recode_rows, &job);
+        pool_run(recoder->pool, (uint32_t)size_div_up(job.count, ROWS_A_TASK), recode_rows, &job);
         if (job.bad_row != NO_ROW) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "row %u of tensor %s has a value that is not finite or is too large for "
                         "%s; convert to BF16 or, if the checkpoint is damaged, download it again",
-                        job.bad_row, view->name, type_find(target->type)->name);
+                        job.bad_row, weight->name, type_find(target->type)->name);
         }
         TRY(sink(user, job.space + job.parts.recoded, job.count * target->bytes, error));
     }

@@ -6,21 +6,21 @@
 #include "base/pool.h"
 #include "model/export.h"
 
-typedef struct recoder {
-    ledger *book;
-    const checkpoint *source;
-    pool *workers;
+typedef struct Recoder {
+    Ledger *ledger;
+    const Checkpoint *checkpoint;
+    Pool *pool;
     uint8_t *space;
     uint64_t space_bytes;
-} recoder;
+} Recoder;
 
 /* The least `space_bytes` that will do for this tensor. */
-uint64_t recoder_need(const export_tensor *entry, const row_format *target, uint32_t threads);
+uint64_t recoder_need(const ExportTensor *entry, const RowFormat *target, uint32_t threads);
 
 /* `rows` lives only during the call. */
-typedef snug_status recoder_sink(void *user, const void *rows, size_t bytes, snug_error *error);
+typedef snug_status RecoderSink(void *user, const void *rows, size_t bytes, snug_error *error);
 
-snug_status recoder_run(const recoder *tools, const export_tensor *entry, const row_format *target,
-                        recoder_sink *sink, void *user, snug_error *error);
+snug_status recoder_run(const Recoder *recoder, const ExportTensor *entry, const RowFormat *target,
+                        RecoderSink *sink, void *user, snug_error *error);
 
 #endif

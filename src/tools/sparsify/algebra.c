@@ -7,58 +7,60 @@
 /* Loops of this fixed length become vector instructions. */
 #define LANES 8
 
-void *carve(carving *block, uint64_t bytes) {
+void *carve(Carving *block, uint64_t bytes) {
     void *part = block->base ? block->base + block->bytes : NULL;
     block->bytes = size_add(block->bytes, size_round_up(bytes, ALIGNMENT));
     return part;
 }
 
-matrix carve_matrix(carving *block, uint32_t rows, uint32_t columns) {
-    return (matrix){carve(block, size_mul((uint64_t)rows * columns, sizeof(float))), rows, columns};
+Matrix carve_matrix(Carving *block, uint32_t rows, uint32_t columns) {
+    return (Matrix){carve(block, size_mul((uint64_t)rows * columns, sizeof(float))), rows, columns};
 }
 
-cpu carve_backend(carving *block, const cpu_kernels *kernels, uint32_t threads, uint32_t columns) {
-    static const weight_type types[] = {TYPE_F32, TYPE_F16, TYPE_Q8_0};
-    cpu_scratch_size most = {0};
+CpuBackend carve_backend(Carving *block, const CpuKernels *kernels, uint32_t threads,
+                         uint32_t columns) {
+    static const WeightType types[] = {TYPE_F32, TYPE_F16, TYPE_Q8_0};
+    CpuScratchSize most = {0};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        row_format format;
+        RowFormat format;
         row_format_make(types[i], (uint32_t)size_round_up(columns, BLOCK_ROWS), 0, &format);
-        const cpu_scratch_size need = cpu_matmul_scratch(kernels, &format, BLOCK_ROWS);
+        const CpuScratchSize need = cpu_matmul_scratch(kernels, &format, BLOCK_ROWS);
         most.shared_bytes = size_max(most.shared_bytes, need.shared_bytes);
         most.thread_bytes = size_max(most.thread_bytes, need.thread_bytes);
     }
-    cpu backend = {.kernels = kernels, .thread_bytes = size_round_up(most.thread_bytes, ALIGNMENT)};
-    backend.shared_scratch = carve(block, most.shared_bytes);
-    backend.thread_scratch = carve(block, threads * backend.thread_bytes);
-    return backend;
+    CpuBackend cpu = {.kernels = kernels,
+                      .thread_bytes = size_round_up(most.thread_bytes, ALIGNMENT)};
+    cpu.shared_scratch = carve(block, most.shared_bytes);
+    cpu.thread_scratch = carve(block, threads * cpu.thread_bytes);
+    return cpu;
 }
 
-void product_stored(const cpu *backend, matrix left, const row_format *format, const void *rows,
+void product_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format, const void *rows,
                     uint32_t count, float *out) {
     for (uint32_t first = 0; first < left.rows; first += BLOCK_ROWS) {
-        const matmul_input input = {.values = matrix_row(left, first),
-                                    .tokens = (uint32_t)size_min(BLOCK_ROWS, left.rows - first),
-                                    .path = left.rows == 1 ? MATMUL_FUSED : MATMUL_PANEL};
-        cpu_matmul_prepare(backend, format, &input);
-        cpu_matmul(backend, format, &input, rows, count, out + (uint64_t)first * count, count);
+        const MatmulInput input = {.values = matrix_row(left, first),
+                                   .tokens = (uint32_t)size_min(BLOCK_ROWS, left.rows - first),
+                                   .path = left.rows == 1 ? MATMUL_FUSED : MATMUL_PANEL};
+        cpu_matmul_prepare(cpu, format, &input);
+        cpu_matmul(cpu, format, &input, rows, count, out + (uint64_t)first * count, count);
     }
 }
 
-matrix product(const cpu *backend, matrix left, matrix right, float *out) {
-    row_format format;
+Matrix product(const CpuBackend *cpu, Matrix left, Matrix right, float *out) {
+    RowFormat format;
     row_format_make(TYPE_F32, right.columns, 0, &format);
-    product_stored(backend, left, &format, right.values, right.rows, out);
-    return (matrix){out, left.rows, right.rows};
+    product_stored(cpu, left, &format, right.values, right.rows, out);
+    return (Matrix){out, left.rows, right.rows};
 }
 
-typedef struct transposition {
-    matrix from, to;
-} transposition;
+typedef struct Transposition {
+    Matrix from, to;
+} Transposition;
 
 static void transpose_strip(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const transposition *job = argument;
-    const matrix from = job->from, to = job->to;
+    const Transposition *job = argument;
+    const Matrix from = job->from, to = job->to;
     const uint32_t first = task * TILE, end = (uint32_t)size_min(first + TILE, to.rows);
     for (uint32_t tile = 0; tile < from.rows; tile += TILE) {
         const uint32_t tile_end = (uint32_t)size_min(tile + TILE, from.rows);
@@ -70,19 +72,18 @@ static void transpose_strip(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-matrix transpose(const cpu *backend, matrix of, float *out) {
-    transposition job = {of, {NULL, of.columns, of.rows}};
+Matrix transpose(const CpuBackend *cpu, Matrix of, float *out) {
+    Transposition job = {of, {NULL, of.columns, of.rows}};
     job.to.values = out;
-    pool_run(backend->workers, (uint32_t)size_div_up(of.columns, TILE), transpose_strip, &job);
+    pool_run(cpu->pool, (uint32_t)size_div_up(of.columns, TILE), transpose_strip, &job);
     return job.to;
 }
 
-void add_gram(const cpu *backend, matrix of, float *space, float *second_space, matrix sums) {
-    const matrix turned = transpose(backend, of, space);
+void add_gram(const CpuBackend *cpu, Matrix of, float *space, float *second_space, Matrix sums) {
+    const Matrix turned = transpose(cpu, of, space);
     for (uint32_t first = 0; first < turned.rows; first += BLOCK_ROWS) {
         const uint32_t count = (uint32_t)size_min(BLOCK_ROWS, turned.rows - first);
-        const matrix part =
-            product(backend, matrix_rows(turned, first, count), turned, second_space);
+        const Matrix part = product(cpu, matrix_rows(turned, first, count), turned, second_space);
         add_scaled(matrix_row(sums, first), 1, part.values, matrix_size(part));
     }
 }

@@ -7,43 +7,44 @@
 /* Products work through this many rows of their left side at a time. */
 #define BLOCK_ROWS 256
 
-typedef struct matrix {
+typedef struct Matrix {
     float *values;
     uint32_t rows, columns;
-} matrix;
+} Matrix;
 
-static inline float *matrix_row(matrix of, uint64_t row) {
+static inline float *matrix_row(Matrix of, uint64_t row) {
     return of.values + row * of.columns;
 }
 
-static inline uint64_t matrix_size(matrix of) {
+static inline uint64_t matrix_size(Matrix of) {
     return (uint64_t)of.rows * of.columns;
 }
 
-static inline matrix matrix_rows(matrix of, uint32_t first, uint32_t count) {
-    return (matrix){matrix_row(of, first), count, of.columns};
+static inline Matrix matrix_rows(Matrix of, uint32_t first, uint32_t count) {
+    return (Matrix){matrix_row(of, first), count, of.columns};
 }
 
 /* Cuts one allocation into parts. With a NULL `base` it only adds up their sizes, so the code that
  * lays a block out also plans it. */
-typedef struct carving {
+typedef struct Carving {
     uint8_t *base;
     uint64_t bytes;
-} carving;
+} Carving;
 
-void *carve(carving *block, uint64_t bytes);
-matrix carve_matrix(carving *block, uint32_t rows, uint32_t columns);
+void *carve(Carving *block, uint64_t bytes);
+Matrix carve_matrix(Carving *block, uint32_t rows, uint32_t columns);
 /* A back end whose scratch serves products over up to `columns` values, in any stored type. */
-cpu carve_backend(carving *block, const cpu_kernels *kernels, uint32_t threads, uint32_t columns);
+CpuBackend carve_backend(Carving *block, const CpuKernels *kernels, uint32_t threads,
+                         uint32_t columns);
 
 /* out = left × rowsᵀ, for `count` stored rows. */
-void product_stored(const cpu *backend, matrix left, const row_format *format, const void *rows,
+void product_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format, const void *rows,
                     uint32_t count, float *out);
 /* left × rightᵀ, in `out`. */
-matrix product(const cpu *backend, matrix left, matrix right, float *out);
-matrix transpose(const cpu *backend, matrix of, float *out);
+Matrix product(const CpuBackend *cpu, Matrix left, Matrix right, float *out);
+Matrix transpose(const CpuBackend *cpu, Matrix of, float *out);
 /* sums += ofᵀ × of, for at most BLOCK_ROWS rows. Both spaces hold BLOCK_ROWS such rows. */
-void add_gram(const cpu *backend, matrix of, float *space, float *second_space, matrix sums);
+void add_gram(const CpuBackend *cpu, Matrix of, float *space, float *second_space, Matrix sums);
 
 float dot(const float *a, const float *b, uint32_t count);
 /* to += factor × from */

@@ -6,23 +6,24 @@
 
 #define CENSUS_BINS 1024
 
-typedef struct census {
+typedef struct Census {
     uint64_t fired[CENSUS_BINS], all[CENSUS_BINS]; /* by rising score */
-} census;
+} Census;
 
-uint64_t census_space(const subject *model);
+uint64_t census_space(const DenseModel *model);
 /* Scores a part of the text with `work->stored`, as a run would. */
-snug_status census_take(const fitting *work, corpus_part part, census *counted, snug_error *error);
-void census_add(census *total, const census *part);
+snug_status census_take(const Fitting *fitting, CorpusPart part, Census *counted,
+                        snug_error *error);
+void census_add(Census *total, const Census *part);
 
-double census_sparsity(const census *counted);
+double census_sparsity(const Census *counted);
 
 /* A cut keeps the neurons in its bin and above, so cut 0 keeps all. */
 float census_threshold(uint32_t cut);
 /* The share that it keeps of the neurons that fired, and of all. */
-double census_recall(const census *counted, uint32_t cut);
-double census_kept(const census *counted, uint32_t cut);
+double census_recall(const Census *counted, uint32_t cut);
+double census_kept(const Census *counted, uint32_t cut);
 /* The highest cut with at least this recall. */
-uint32_t census_cut(const census *counted, double recall);
+uint32_t census_cut(const Census *counted, double recall);
 
 #endif

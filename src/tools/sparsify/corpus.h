@@ -6,34 +6,34 @@
 
 #define CORPUS_MOST_CHUNK_TOKENS 512
 
-typedef enum corpus_part {
+typedef enum CorpusPart {
     PART_FITTING,
     PART_TUNING,   /* picks the threshold */
     PART_HELD_OUT, /* only ever measured */
     PART_COUNT
-} corpus_part;
+} CorpusPart;
 
-typedef struct corpus {
+typedef struct Corpus {
     const int32_t *tokens;
     int32_t start_token; /* replaces the first of each chunk; or -1 */
     uint32_t chunk_tokens, chunks;
     uint64_t available_chunks;
     uint32_t first_chunk[PART_COUNT + 1]; /* chunks are numbered part by part */
-} corpus;
+} Corpus;
 
 /* Takes up to `most_chunks`, spread evenly over the text. `bos` is the model's, or -1. */
 snug_status corpus_cut(const int32_t *tokens, size_t count, int32_t bos, uint32_t context,
-                       uint32_t most_chunks, corpus *text, snug_error *error);
+                       uint32_t most_chunks, Corpus *corpus, snug_error *error);
 
-void corpus_copy_chunk(const corpus *text, uint32_t chunk, int32_t *out);
+void corpus_copy_chunk(const Corpus *corpus, uint32_t chunk, int32_t *out);
 
 /* Tokens are numbered as their chunks are. */
-static inline uint32_t corpus_first_token(const corpus *text, corpus_part part) {
-    return text->first_chunk[part] * text->chunk_tokens;
+static inline uint32_t corpus_first_token(const Corpus *corpus, CorpusPart part) {
+    return corpus->first_chunk[part] * corpus->chunk_tokens;
 }
 
-static inline uint32_t corpus_token_count(const corpus *text, corpus_part part) {
-    return corpus_first_token(text, part + 1) - corpus_first_token(text, part);
+static inline uint32_t corpus_token_count(const Corpus *corpus, CorpusPart part) {
+    return corpus_first_token(corpus, part + 1) - corpus_first_token(corpus, part);
 }
 
 #endif

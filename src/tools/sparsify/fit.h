@@ -4,22 +4,22 @@
 
 #include "tools/sparsify/census.h"
 
-typedef struct fit_request {
-    const subject *model;
-    const corpus *text;
-    const spool *store;
+typedef struct FitRequest {
+    const DenseModel *model;
+    const Corpus *corpus;
+    const Spool *spool;
     const int32_t *counts; /* of firings: a row of neurons for each layer */
-    const cpu_kernels *kernels;
+    const CpuKernels *kernels;
     const snug_progress *progress;
     uint32_t threads, epochs;
     double recall; /* at which two fits are compared */
-} fit_request;
+} FitRequest;
 
 /* What fit_layers takes from the ledger, beside the pool. */
-uint64_t fit_bytes(const fit_request *request);
+uint64_t fit_bytes(const FitRequest *request);
 
 /* Adds every layer to `tuning`, and fills one of `held_out` for each. */
-snug_status fit_layers(ledger *book, pool *workers, const fit_request *request, census *tuning,
-                       census *held_out, snug_error *error);
+snug_status fit_layers(Ledger *ledger, Pool *pool, const FitRequest *request, Census *tuning,
+                       Census *held_out, snug_error *error);
 
 #endif

@@ -8,8 +8,8 @@
 /* How much of a layer's progress this step stands for. */
 #define LOW_RANK_SHARE 0.2
 
-uint64_t low_rank_space(const subject *model);
+uint64_t low_rank_space(const DenseModel *model);
 /* Sets all of `work->fit`. */
-snug_status low_rank_fit(fitting *work, snug_error *error);
+snug_status low_rank_fit(Fitting *fitting, snug_error *error);
 
 #endif

@@ -12,22 +12,22 @@
 #define TRIAL_CHUNKS 8
 #define PROFILING "profiling"
 
-static snug_status make_plan(const passes *run, const snug_model *model, uint64_t host_bytes,
-                             snug_plan **planned, snug_error *error) {
+static snug_status make_plan(const Passes *run, const snug_model *model, uint64_t host_bytes,
+                             snug_plan **plan, snug_error *error) {
     /* The machine may have less by now than when the work began. */
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
     options.memory_bytes = size_min(run->memory_bytes, machine.budget_bytes);
     options.host_bytes = host_bytes;
-    options.context = run->text->chunk_tokens;
+    options.context = run->corpus->chunk_tokens;
     options.threads = run->threads;
     options.all_logits = true;
     options.devices = "none";
-    return snug_plan_create(model, &options, planned, error);
+    return snug_plan_create(model, &options, plan, error);
 }
 
-static snug_status open_file(const passes *run, const char *path, snug_model **model,
+static snug_status open_file(const Passes *run, const char *path, snug_model **model,
                              snug_error *error) {
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
     options.memory_bytes = run->memory_bytes;
@@ -39,16 +39,16 @@ static snug_status open_file(const passes *run, const char *path, snug_model **m
     return status;
 }
 
-snug_status passes_minimum_bytes(const passes *run, const snug_model *model, uint64_t host_bytes,
+snug_status passes_minimum_bytes(const Passes *run, const snug_model *model, uint64_t host_bytes,
                                  uint64_t *bytes, snug_error *error) {
-    snug_plan *planned;
-    TRY(make_plan(run, model, host_bytes, &planned, error));
-    *bytes = planned->info.minimum_bytes;
-    snug_plan_free(planned);
+    snug_plan *plan;
+    TRY(make_plan(run, model, host_bytes, &plan, error));
+    *bytes = plan->info.minimum_bytes;
+    snug_plan_free(plan);
     return SNUG_OK;
 }
 
-snug_status passes_file_minimum_bytes(const passes *run, const char *path, uint64_t *bytes,
+snug_status passes_file_minimum_bytes(const Passes *run, const char *path, uint64_t *bytes,
                                       snug_error *error) {
     snug_model *model;
     TRY(open_file(run, path, &model, error));
@@ -57,107 +57,107 @@ snug_status passes_file_minimum_bytes(const passes *run, const char *path, uint6
     return status;
 }
 
-uint32_t passes_loss_count(const corpus *text, corpus_part part) {
-    return corpus_token_count(text, part) / text->chunk_tokens * (text->chunk_tokens - 1);
+uint32_t passes_loss_count(const Corpus *corpus, CorpusPart part) {
+    return corpus_token_count(corpus, part) / corpus->chunk_tokens * (corpus->chunk_tokens - 1);
 }
 
-static snug_status score(const passes *run, snug_session *session, corpus_part part,
+static snug_status score(const Passes *run, snug_session *session, CorpusPart part,
                          const char *step, double *losses, snug_error *error) {
-    const corpus *text = run->text;
-    const uint32_t first = text->first_chunk[part], chunks = text->first_chunk[part + 1] - first;
+    const Corpus *corpus = run->corpus;
+    const uint32_t first = corpus->first_chunk[part],
+                   chunks = corpus->first_chunk[part + 1] - first;
     int32_t tokens[CORPUS_MOST_CHUNK_TOKENS];
     for (uint32_t i = 0; i < chunks; i++) {
         TRY(progress_report(run->progress, step, i, chunks, error));
-        corpus_copy_chunk(text, first + i, tokens);
-        TRY(snug_score(session, tokens, text->chunk_tokens, 1, losses, error));
-        for (uint32_t k = 1; k < text->chunk_tokens; k++, losses++) {
+        corpus_copy_chunk(corpus, first + i, tokens);
+        TRY(snug_score(session, tokens, corpus->chunk_tokens, 1, losses, error));
+        for (uint32_t k = 1; k < corpus->chunk_tokens; k++, losses++) {
             *losses = -*losses;
         }
     }
     return SNUG_OK;
 }
 
-static snug_status require_sparsity(const recorder *record, snug_error *error) {
-    const subject *model = record->store->model;
-    const double sparsity = recorder_sparsity(record);
+static snug_status require_sparsity(const Recorder *recorder, snug_error *error) {
+    const DenseModel *model = recorder->spool->model;
+    const double sparsity = recorder_sparsity(recorder);
     if (sparsity >= LEAST_SPARSITY) {
         return SNUG_OK;
     }
     return FAIL(error, SNUG_BAD_MODEL,
                 "%s is not sparse enough: on this text only %.1f%% of its neurons are silent, and "
                 "below %.0f%% a predictor costs about what it saves. Run it as it is",
-                model->source->path, 100 * sparsity, 100 * LEAST_SPARSITY);
+                model->checkpoint->path, 100 * sparsity, 100 * LEAST_SPARSITY);
 }
 
-static snug_status record_chunks(const passes *run, snug_session *session, const recorder *record,
+static snug_status record_chunks(const Passes *run, snug_session *session, const Recorder *recorder,
                                  snug_error *error) {
-    const corpus *text = run->text;
-    const uint64_t most_rows =
-        size_min(session->planned->chosen->output_rows, RECORDER_MOST_TOKENS);
+    const Corpus *corpus = run->corpus;
+    const uint64_t most_rows = size_min(session->plan->plan->output_rows, RECORDER_MOST_TOKENS);
     int32_t tokens[CORPUS_MOST_CHUNK_TOKENS];
-    for (uint32_t chunk = 0; chunk < text->chunks; chunk++) {
-        corpus_copy_chunk(text, chunk, tokens);
+    for (uint32_t chunk = 0; chunk < corpus->chunks; chunk++) {
+        corpus_copy_chunk(corpus, chunk, tokens);
         TRY(admission_clear(session, error));
-        sequence_goal goal = {.tokens = tokens, .scored_length = text->chunk_tokens};
-        while (goal.count < text->chunk_tokens) {
-            TRY(progress_report(run->progress, PROFILING, record->tokens, record->store->tokens,
+        SequenceGoal goal = {.tokens = tokens, .scored_length = corpus->chunk_tokens};
+        while (goal.count < corpus->chunk_tokens) {
+            TRY(progress_report(run->progress, PROFILING, recorder->tokens, recorder->spool->tokens,
                                 error));
-            goal.outputs = (uint32_t)size_min(most_rows, text->chunk_tokens - goal.count);
+            goal.outputs = (uint32_t)size_min(most_rows, corpus->chunk_tokens - goal.count);
             goal.count += goal.outputs;
             const float *no_logits;
-            TRY(sequence_reach(&session->jobs->state, &goal, &no_logits, error));
+            TRY(sequence_reach(&session->jobs->sequence, &goal, &no_logits, error));
         }
         if (chunk + 1 == TRIAL_CHUNKS) {
-            TRY(require_sparsity(record, error));
+            TRY(require_sparsity(recorder, error));
         }
     }
-    return require_sparsity(record, error);
+    return require_sparsity(recorder, error);
 }
 
-typedef struct step_start {
+typedef struct StepStart {
     const snug_progress *progress;
     const char *step;
-} step_start;
+} StepStart;
 
 static bool show_start(void *user, const char *step, uint64_t done, uint64_t total) {
     (void)step;
     (void)done;
-    const step_start *start = user;
+    const StepStart *start = user;
     return progress_report(start->progress, start->step, 0, total, NULL) == SNUG_OK;
 }
 
-/* With `record`, that comes before the scoring. */
-static snug_status run_model(const passes *run, const snug_model *model, uint64_t host_bytes,
-                             recorder *record, corpus_part part, const char *step, double *losses,
+/* With `recorder`, that comes before the scoring. */
+static snug_status run_model(const Passes *run, const snug_model *model, uint64_t host_bytes,
+                             Recorder *recorder, CorpusPart part, const char *step, double *losses,
                              snug_error *error) {
-    snug_plan *planned;
-    TRY(make_plan(run, model, host_bytes, &planned, error));
+    snug_plan *plan;
+    TRY(make_plan(run, model, host_bytes, &plan, error));
     snug_session *session;
     /* Loading is shown as the start of the step that it is for. */
-    step_start start = {run->progress, record ? PROFILING : step};
+    StepStart start = {run->progress, recorder ? PROFILING : step};
     snug_status status =
-        snug_session_create(planned, &(snug_progress){show_start, &start}, &session, error);
-    if (status == SNUG_OK && record) {
-        const pass_watcher watcher = recorder_watcher(record);
-        session->machine->watcher = &watcher;
-        status = record_chunks(run, session, record, error);
-        session->machine->watcher = NULL;
+        snug_session_create(plan, &(snug_progress){show_start, &start}, &session, error);
+    if (status == SNUG_OK && recorder) {
+        const PassWatcher watcher = recorder_watcher(recorder);
+        session->runtime->watcher = &watcher;
+        status = record_chunks(run, session, recorder, error);
+        session->runtime->watcher = NULL;
     }
     if (status == SNUG_OK) {
         status = score(run, session, part, step, losses, error);
     }
     snug_session_free(session);
-    snug_plan_free(planned);
+    snug_plan_free(plan);
     return status;
 }
 
-snug_status passes_profile(const passes *run, const snug_model *model, uint64_t host_bytes,
-                           recorder *record, double *losses, snug_error *error) {
-    return run_model(run, model, host_bytes, record, PART_HELD_OUT, "scoring the original", losses,
-                     error);
+snug_status passes_profile(const Passes *run, const snug_model *model, uint64_t host_bytes,
+                           Recorder *recorder, double *losses, snug_error *error) {
+    return run_model(run, model, host_bytes, recorder, PART_HELD_OUT, "scoring the original",
+                     losses, error);
 }
 
-snug_status passes_score_file(const passes *run, const char *path, corpus_part part,
+snug_status passes_score_file(const Passes *run, const char *path, CorpusPart part,
                               const char *step, double *losses, snug_error *error) {
     snug_model *model;
     TRY(open_file(run, path, &model, error));

@@ -2,11 +2,11 @@
 
 #include "base/progress.h"
 #include "base/size.h"
+#include "os/pages.h"
+#include "quant/quantize.h"
 #include "tools/convert/convert.h"
 #include "tools/convert/header.h"
 #include "tools/convert/recoder.h"
-#include "os/pages.h"
-#include "quant/quantize.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -23,29 +23,29 @@
 
 /* ---- The file's tensors ---- */
 
-typedef struct file_tensor {
+typedef struct FileTensor {
     char name[96];
-    export_tensor from;
+    ExportTensor from;
     bool turned;
     uint32_t rows; /* 0 for a vector */
-    row_format format;
-} file_tensor;
+    RowFormat format;
+} FileTensor;
 
 /* Only in OPT does PowerInfer take the token table for the head. */
-static bool repeats_table(const subject *model) {
+static bool repeats_table(const DenseModel *model) {
     return model->contents->tied && !subject_is(model, "opt");
 }
 
-static uint32_t tensor_count(const subject *model) {
+static uint32_t tensor_count(const DenseModel *model) {
     return model->contents->tensor_count + repeats_table(model);
 }
 
-static file_tensor tensor_at(const subject *model, uint32_t index) {
-    const model_export *contents = model->contents;
+static FileTensor tensor_at(const DenseModel *model, uint32_t index) {
+    const ModelExport *contents = model->contents;
     const bool is_repeat = index == contents->tensor_count;
-    file_tensor made = {.from = is_repeat ? *subject_tensor(model, ROLE_TOKEN_TABLE, 0, false)
-                                          : contents->tensors[index]};
-    export_tensor stored = made.from;
+    FileTensor made = {.from = is_repeat ? *subject_tensor(model, ROLE_TOKEN_TABLE, 0, false)
+                                         : contents->tensors[index]};
+    ExportTensor stored = made.from;
     if (stored.role == ROLE_DOWN) {
         snprintf(made.name, sizeof made.name, "blk.%u.ffn_down_t.%s", stored.layer,
                  stored.is_vector ? "bias" : "weight");
@@ -55,11 +55,11 @@ static file_tensor tensor_at(const subject *model, uint32_t index) {
     }
     made.rows = made.turned ? stored.columns : stored.is_vector ? 0 : stored.rows;
     stored.columns = made.turned ? stored.rows : stored.columns;
-    made.format = mix_format(model->recipe, contents, &stored);
+    made.format = mix_format(model->mix, contents, &stored);
     return made;
 }
 
-static const char *find_caveat(const subject *model) {
+static const char *find_caveat(const DenseModel *model) {
     const bool is_opt = subject_is(model, "opt");
     if (model->neurons < POWERINFER_LEAST_NEURONS) {
         return "PowerInfer itself gives wrong answers for an FFN of 1000 neurons or fewer";
@@ -71,7 +71,7 @@ static const char *find_caveat(const subject *model) {
         subject_tensor(model, ROLE_ROPE_LONG_DIVISORS, 0, false)) {
         return "PowerInfer itself does not load a model with this RoPE scaling";
     }
-    const export_tensor *mixing = subject_tensor(model, ROLE_ATTENTION_OUTPUT, 0, false);
+    const ExportTensor *mixing = subject_tensor(model, ROLE_ATTENTION_OUTPUT, 0, false);
     if (mixing && mixing->columns != model->width) {
         return "PowerInfer itself does not load a model whose heads do not add up to its width";
     }
@@ -85,102 +85,105 @@ static const char *find_caveat(const subject *model) {
     return NULL;
 }
 
-static void declare_tensors(const subject *model, gguf_writer *out) {
+static void declare_tensors(const DenseModel *model, GgufWriter *writer) {
     for (uint32_t i = 0; i < tensor_count(model); i++) {
-        const file_tensor entry = tensor_at(model, i);
-        gguf_writer_declare(out, entry.name, 0, entry.rows, &entry.format);
+        const FileTensor entry = tensor_at(model, i);
+        gguf_writer_declare(writer, entry.name, 0, entry.rows, &entry.format);
     }
     for (uint32_t layer = 0; layer < model->layer_count; layer++) {
         char name[64];
         snprintf(name, sizeof name, "blk.%u.fc1.weight", layer);
-        gguf_writer_declare(out, name, 0, model->rank, &model->reduce);
+        gguf_writer_declare(writer, name, 0, model->rank, &model->reduce);
         snprintf(name, sizeof name, "blk.%u.fc2.weight", layer);
-        gguf_writer_declare(out, name, 0, model->neurons, &model->expand);
+        gguf_writer_declare(writer, name, 0, model->neurons, &model->expand);
     }
 }
 
-snug_status powerinfer_file_start(ledger *book, powerinfer_file *target, snug_error *error) {
-    const subject *model = target->model;
-    gguf_writer *out = target->out;
-    const value positions = {.key = "opt.context_length",
+snug_status powerinfer_file_start(Ledger *ledger, PowerinferFile *target, snug_error *error) {
+    const DenseModel *model = target->model;
+    GgufWriter *writer = target->writer;
+    const Value positions = {.key = "opt.context_length",
                              .kind = VALUE_INTEGER,
                              .integer = model->context + OPT_EXTRA_POSITIONS};
     const char *tokenizer_caveat;
-    TRY(header_write_metadata(book, model->source, model->contents, model->recipe,
-                              subject_is(model, "opt") ? &positions : NULL, out, &tokenizer_caveat,
-                              error));
+    TRY(header_write_metadata(ledger, model->checkpoint, model->contents, model->mix,
+                              subject_is(model, "opt") ? &positions : NULL, writer,
+                              &tokenizer_caveat, error));
     os_trim_heap(); /* the tokenizer has come and gone */
-    gguf_writer_pair(out, &(value){.key = "powerinfer.sparse_threshold", .kind = VALUE_REAL});
-    target->threshold_offset = out->written + out->waiting - sizeof(float);
-    declare_tensors(model, out);
-    gguf_writer_end_header(out);
-    target->file_bytes = out->written + out->data_bytes;
-    gguf_writer_overwrite(out, 0, "PWRI", 4);
-    gguf_writer_overwrite(out, target->file_bytes - 1, "", 1);
+    gguf_writer_pair(writer, &(Value){.key = "powerinfer.sparse_threshold", .kind = VALUE_REAL});
+    target->threshold_offset = writer->written + writer->waiting - sizeof(float);
+    declare_tensors(model, writer);
+    gguf_writer_end_header(writer);
+    target->file_bytes = writer->written + writer->data_bytes;
+    gguf_writer_overwrite(writer, 0, "PWRI", 4);
+    gguf_writer_overwrite(writer, target->file_bytes - 1, "", 1);
     const char *caveat = find_caveat(model);
     target->caveat = caveat ? caveat : tokenizer_caveat;
-    return out->status;
+    return writer->status;
 }
 
-snug_status powerinfer_file_set_threshold(const powerinfer_file *target, float threshold) {
-    gguf_writer_overwrite(target->out, target->threshold_offset, &threshold, sizeof threshold);
-    return target->out->status;
+snug_status powerinfer_file_set_threshold(const PowerinferFile *target, float threshold) {
+    gguf_writer_overwrite(target->writer, target->threshold_offset, &threshold, sizeof threshold);
+    return target->writer->status;
 }
 
 /* ---- Their bytes ---- */
 
-typedef struct filling {
-    const powerinfer_file *target;
+typedef struct Filling {
+    const PowerinferFile *target;
     const snug_progress *progress;
-    recoder tools;
+    Recoder recoder;
     uint8_t *stored; /* a predictor, or one turned row */
-    matrix slab;     /* some neurons of a matrix that is being turned */
+    Matrix slab;     /* some neurons of a matrix that is being turned */
     uint32_t first_neuron, next_column;
-} filling;
+} Filling;
 
-static row_format read_format(const file_tensor *entry) {
-    row_format format = entry->format;
+static RowFormat read_format(const FileTensor *entry) {
+    RowFormat format = entry->format;
     if (entry->turned) {
         row_format_make(TYPE_F32, entry->from.columns, 0, &format);
     }
     return format;
 }
 
-static filling lay_out(carving *block, const subject *model, uint32_t threads, uint32_t slab_rows) {
-    filling job = {.tools = {.source = model->source, .space_bytes = AMPLE_READING_BYTES}};
+static Filling lay_out(Carving *block, const DenseModel *model, uint32_t threads,
+                       uint32_t slab_rows) {
+    Filling job = {
+        .recoder = {.checkpoint = model->checkpoint, .space_bytes = AMPLE_READING_BYTES}};
     for (uint32_t i = 0; i < tensor_count(model); i++) {
-        const file_tensor entry = tensor_at(model, i);
-        const row_format format = read_format(&entry);
-        job.tools.space_bytes =
-            size_max(job.tools.space_bytes, recoder_need(&entry.from, &format, threads));
+        const FileTensor entry = tensor_at(model, i);
+        const RowFormat format = read_format(&entry);
+        job.recoder.space_bytes =
+            size_max(job.recoder.space_bytes, recoder_need(&entry.from, &format, threads));
     }
-    job.tools.space = carve(block, job.tools.space_bytes);
+    job.recoder.space = carve(block, job.recoder.space_bytes);
     job.stored = carve(block, subject_predictor_bytes(model));
     job.slab = carve_matrix(block, slab_rows, model->width);
     return job;
 }
 
-static uint64_t block_bytes(const subject *model, uint32_t threads, uint32_t passes) {
-    carving block = {0};
+static uint64_t block_bytes(const DenseModel *model, uint32_t threads, uint32_t passes) {
+    Carving block = {0};
     lay_out(&block, model, threads, (uint32_t)size_div_up(model->neurons, passes));
     return block.bytes;
 }
 
-uint64_t powerinfer_file_least_bytes(const subject *model, uint32_t threads) {
+uint64_t powerinfer_file_least_bytes(const DenseModel *model, uint32_t threads) {
     return block_bytes(model, threads, MOST_PASSES) + SPARE_BYTES;
 }
 
 static snug_status write_rows(void *user, const void *rows, size_t bytes, snug_error *error) {
-    const filling *job = user;
-    gguf_writer *out = job->target->out;
-    gguf_writer_bytes(out, rows, bytes);
-    TRY(out->status);
-    return progress_report(job->progress, "writing", out->written, job->target->file_bytes, error);
+    const Filling *job = user;
+    GgufWriter *writer = job->target->writer;
+    gguf_writer_bytes(writer, rows, bytes);
+    TRY(writer->status);
+    return progress_report(job->progress, "writing", writer->written, job->target->file_bytes,
+                           error);
 }
 
 static snug_status take_columns(void *user, const void *rows, size_t bytes, snug_error *error) {
     (void)error;
-    filling *job = user;
+    Filling *job = user;
     const uint64_t neurons = job->target->model->neurons;
     const uint32_t count = (uint32_t)(bytes / sizeof(float) / neurons);
     const uint64_t end = size_min(job->slab.rows, neurons - job->first_neuron);
@@ -195,17 +198,17 @@ static snug_status take_columns(void *user, const void *rows, size_t bytes, snug
     return SNUG_OK;
 }
 
-static bool store_row(const row_format *format, const float *values, uint8_t *out) {
+static bool store_row(const RowFormat *format, const float *values, uint8_t *out) {
     return fits_f16(values, format->columns) && row_quantize(format, values, out);
 }
 
-static snug_status write_turned(filling *job, const file_tensor *entry, snug_error *error) {
-    const row_format format = read_format(entry);
+static snug_status write_turned(Filling *job, const FileTensor *entry, snug_error *error) {
+    const RowFormat format = read_format(entry);
     for (uint32_t neuron = 0; neuron < entry->rows; neuron++) {
         if (neuron % job->slab.rows == 0) {
             job->first_neuron = neuron;
             job->next_column = 0;
-            TRY(recoder_run(&job->tools, &entry->from, &format, take_columns, job, error));
+            TRY(recoder_run(&job->recoder, &entry->from, &format, take_columns, job, error));
         }
         if (!store_row(&entry->format, matrix_row(job->slab, neuron - job->first_neuron),
                        job->stored)) {
@@ -219,52 +222,52 @@ static snug_status write_turned(filling *job, const file_tensor *entry, snug_err
     return SNUG_OK;
 }
 
-static snug_status write_tensors(filling *job, const spool *store, snug_error *error) {
-    const subject *model = job->target->model;
-    gguf_writer *out = job->target->out;
-    TRY(convert_check_dropped_biases(&job->tools, model->contents, error));
+static snug_status write_tensors(Filling *job, const Spool *spool, snug_error *error) {
+    const DenseModel *model = job->target->model;
+    GgufWriter *writer = job->target->writer;
+    TRY(convert_check_dropped_biases(&job->recoder, model->contents, error));
     for (uint32_t i = 0; i < tensor_count(model); i++) {
-        const file_tensor entry = tensor_at(model, i);
+        const FileTensor entry = tensor_at(model, i);
         TRY(entry.turned
                 ? write_turned(job, &entry, error)
-                : recoder_run(&job->tools, &entry.from, &entry.format, write_rows, job, error));
-        gguf_writer_align(out);
+                : recoder_run(&job->recoder, &entry.from, &entry.format, write_rows, job, error));
+        gguf_writer_align(writer);
     }
     const uint64_t reduce_bytes = model->rank * model->reduce.bytes;
     for (uint32_t layer = 0; layer < model->layer_count; layer++) {
-        TRY(spool_get_predictor(store, layer, job->stored, error));
+        TRY(spool_get_predictor(spool, layer, job->stored, error));
         TRY(write_rows(job, job->stored, reduce_bytes, error));
-        gguf_writer_align(out);
+        gguf_writer_align(writer);
         TRY(write_rows(job, job->stored + reduce_bytes, model->neurons * model->expand.bytes,
                        error));
-        gguf_writer_align(out);
+        gguf_writer_align(writer);
     }
-    for (uint32_t i = 0; i < model->source->file_count; i++) {
-        TRY(file_check_unchanged(model->source->files[i], error));
+    for (uint32_t i = 0; i < model->checkpoint->file_count; i++) {
+        TRY(file_check_unchanged(model->checkpoint->files[i], error));
     }
     return SNUG_OK;
 }
 
-snug_status powerinfer_file_fill(ledger *book, pool *workers, const powerinfer_file *target,
-                                 const spool *store, const snug_progress *progress,
+snug_status powerinfer_file_fill(Ledger *ledger, Pool *pool, const PowerinferFile *target,
+                                 const Spool *spool, const snug_progress *progress,
                                  snug_error *error) {
-    const subject *model = target->model;
-    const uint32_t threads = pool_threads(workers);
+    const DenseModel *model = target->model;
+    const uint32_t threads = pool_threads(pool);
     uint32_t passes = 1;
     while (passes < MOST_PASSES &&
-           book->used + block_bytes(model, threads, passes) + SPARE_BYTES > book->limit) {
+           ledger->used + block_bytes(model, threads, passes) + SPARE_BYTES > ledger->limit) {
         passes++;
     }
-    carving block = {.base = ledger_alloc(book, block_bytes(model, threads, passes))};
+    Carving block = {.base = ledger_alloc(ledger, block_bytes(model, threads, passes))};
     if (!block.base) {
-        return FAIL_MEMORY(book, "the rows being written", error);
+        return FAIL_MEMORY(ledger, "the rows being written", error);
     }
-    filling job = lay_out(&block, model, threads, (uint32_t)size_div_up(model->neurons, passes));
+    Filling job = lay_out(&block, model, threads, (uint32_t)size_div_up(model->neurons, passes));
     job.target = target;
     job.progress = progress;
-    job.tools.book = book;
-    job.tools.workers = workers;
-    const snug_status status = write_tensors(&job, store, error);
+    job.recoder.ledger = ledger;
+    job.recoder.pool = pool;
+    const snug_status status = write_tensors(&job, spool, error);
     ledger_free(block.base);
     return status;
 }

@@ -22,41 +22,41 @@
  * threshold near 0, where the size of p does not matter. */
 #define FIRING_WEIGHT 8.0F
 
-typedef struct predictor {
+typedef struct Predictor {
     float *mean, *spread, *unit;  /* of the model's width */
     float *pooling, *hidden_mean; /* of the rank */
     float usual_size;             /* of p */
-    matrix reduce, expand;
-} predictor;
+    Matrix reduce, expand;
+} Predictor;
 
 /* What the steps of fitting one layer share. */
-typedef struct fitting {
-    const subject *model;
-    const corpus *text;
-    const spool *store;
+typedef struct Fitting {
+    const DenseModel *model;
+    const Corpus *corpus;
+    const Spool *spool;
     const snug_progress *progress;
     uint32_t layer, epochs;
     const int32_t *counts; /* of the layer's firings, over the whole text */
 
-    cpu backend;
-    recoder weights;
-    predictor fit;
+    CpuBackend cpu;
+    Recoder weights;
+    Predictor predictor;
     uint8_t *samples; /* BLOCK_ROWS of them */
     uint8_t *stored;  /* the predictor's rows as the file has them */
-    carving space;    /* for one step at a time */
-} fitting;
+    Carving space;    /* for one step at a time */
+} Fitting;
 
-predictor carve_predictor(carving *block, const subject *model);
+Predictor carve_predictor(Carving *block, const DenseModel *model);
 
 /* A step's part of `space`, zeroed. */
-carving fitting_clear_space(const fitting *work);
+Carving fitting_clear_space(const Fitting *fitting);
 /* `share` is how far the layer has come, from 0 to 1. Fails if the user cancels. */
-snug_status fitting_report(const fitting *work, double share, snug_error *error);
+snug_status fitting_report(const Fitting *fitting, double share, snug_error *error);
 
 /* Writes width + 1 features. */
-void predictor_features(const fitting *work, const uint8_t *sample, float *features);
+void predictor_features(const Fitting *fitting, const uint8_t *sample, float *features);
 
 /* Fills `stored`, using `space` for a row. False if a value is out of the stored type's range. */
-bool predictor_store(const fitting *work);
+bool predictor_store(const Fitting *fitting);
 
 #endif

@@ -4,10 +4,10 @@
 #include "base/sized_struct.h"
 #include "engine/model.h"
 #include "engine/sequence.h"
-#include "tools/sparsify/passes.h"
 #include "engine/unwritten.h"
 #include "os/pages.h"
 #include "tools/sparsify/fit.h"
+#include "tools/sparsify/passes.h"
 #include "tools/sparsify/powerinfer_file.h"
 #include "tools/sparsify/statistics.h"
 
@@ -25,25 +25,25 @@
 #define MISS_MARGIN 0.8
 #define MOST_TRIALS 8
 
-typedef struct sparsifying {
-    ledger book;
+typedef struct Sparsifying {
+    Ledger ledger;
     const snug_model *source;
     snug_sparsify_options options;
     uint64_t caller_bytes;
-    subject model;
-    corpus text;
-    passes run;
-    fit_request fit;
-    spool store;
-    powerinfer_file target;
+    DenseModel model;
+    Corpus corpus;
+    Passes run;
+    FitRequest fit;
+    Spool spool;
+    PowerinferFile target;
     char draft_path[PATH_MAX]; /* by which the unnamed file can be opened */
-    statistics_draft statistics;
+    StatisticsDraft statistics;
 
-    recorder record;
-    census *censuses;              /* held out, for each layer; then for tuning, over all layers */
+    Recorder recorder;
+    Census *censuses;              /* held out, for each layer; then for tuning, over all layers */
     double *losses, *dense_losses; /* of one part's tokens */
     snug_sparsification made;
-} sparsifying;
+} Sparsifying;
 
 static snug_status check_options(const snug_model *model, const char *output,
                                  const snug_sparsify_options *options, snug_error *error) {
@@ -63,30 +63,30 @@ static snug_status check_options(const snug_model *model, const char *output,
 
 /* ---- Planning ---- */
 
-static snug_status allocate(sparsifying *job, snug_error *error) {
-    const subject *model = &job->model;
-    ledger *book = &job->book;
-    const uint64_t loss_bytes = passes_loss_count(&job->text, PART_TUNING) * sizeof(double);
-    job->record = (recorder){
-        .store = &job->store,
-        .samples = ledger_alloc(book, RECORDER_MOST_TOKENS * sample_bytes(model)),
-        .counts = ledger_alloc(book, sizeof(int32_t) * model->layer_count * model->neurons)};
-    job->fit.counts = job->record.counts;
-    job->censuses = ledger_alloc(book, (model->layer_count + 1) * sizeof *job->censuses);
-    job->losses = ledger_alloc(book, loss_bytes);
-    job->dense_losses = ledger_alloc(book, loss_bytes);
-    if (!job->record.samples || !job->record.counts || !job->censuses || !job->losses ||
+static snug_status allocate(Sparsifying *job, snug_error *error) {
+    const DenseModel *model = &job->model;
+    Ledger *ledger = &job->ledger;
+    const uint64_t loss_bytes = passes_loss_count(&job->corpus, PART_TUNING) * sizeof(double);
+    job->recorder = (Recorder){
+        .spool = &job->spool,
+        .samples = ledger_alloc(ledger, RECORDER_MOST_TOKENS * sample_bytes(model)),
+        .counts = ledger_alloc(ledger, sizeof(int32_t) * model->layer_count * model->neurons)};
+    job->fit.counts = job->recorder.counts;
+    job->censuses = ledger_alloc(ledger, (model->layer_count + 1) * sizeof *job->censuses);
+    job->losses = ledger_alloc(ledger, loss_bytes);
+    job->dense_losses = ledger_alloc(ledger, loss_bytes);
+    if (!job->recorder.samples || !job->recorder.counts || !job->censuses || !job->losses ||
         !job->dense_losses) {
-        return FAIL_MEMORY(book, "the profile", error);
+        return FAIL_MEMORY(ledger, "the profile", error);
     }
     return SNUG_OK;
 }
 
-static uint64_t host_bytes(const sparsifying *job) {
-    return job->caller_bytes + job->book.used + UNCOUNTED_BYTES;
+static uint64_t host_bytes(const Sparsifying *job) {
+    return job->caller_bytes + job->ledger.used + UNCOUNTED_BYTES;
 }
 
-static snug_status refuse_budget(const sparsifying *job, uint64_t budget, bool fitting_binds,
+static snug_status refuse_budget(const Sparsifying *job, uint64_t budget, bool fitting_binds,
                                  snug_error *error) {
     const uint64_t need = job->made.minimum_bytes;
     /* A model measures the process in steps of 4 MiB, so the next run may need one more. */
@@ -97,29 +97,29 @@ static snug_status refuse_budget(const sparsifying *job, uint64_t budget, bool f
 }
 
 /* Refuses now if any step would not fit, and leaves the ledger what the process does not hold. */
-static snug_status plan_steps(sparsifying *job, uint64_t budget, snug_error *error) {
+static snug_status plan_steps(Sparsifying *job, uint64_t budget, snug_error *error) {
     const snug_model *source = job->source;
     const uint32_t threads = job->run.threads;
     uint64_t profiling, scoring;
     TRY(passes_minimum_bytes(&job->run, source, host_bytes(job), &profiling, error));
     TRY(passes_file_minimum_bytes(&job->run, job->draft_path, &scoring, error));
-    scoring += job->book.used + UNCOUNTED_BYTES;
-    const uint64_t outside = source->process_bytes + source->book->used + job->caller_bytes +
+    scoring += job->ledger.used + UNCOUNTED_BYTES;
+    const uint64_t outside = source->process_bytes + source->ledger->used + job->caller_bytes +
                              UNCOUNTED_BYTES + (uint64_t)threads * POOL_STACK_BYTES;
-    const uint64_t held = outside + job->book.used + POOL_BYTES;
+    const uint64_t held = outside + job->ledger.used + POOL_BYTES;
     const uint64_t fitting_need = size_add(held + POOL_BYTES, fit_bytes(&job->fit));
     const uint64_t writing = held + powerinfer_file_least_bytes(&job->model, threads);
     job->made.minimum_bytes =
         size_max(size_max(profiling, scoring), size_max(fitting_need, writing));
-    job->made.minimum_bytes = size_max(job->made.minimum_bytes, outside + job->book.peak);
+    job->made.minimum_bytes = size_max(job->made.minimum_bytes, outside + job->ledger.peak);
     if (job->made.minimum_bytes > budget) {
         return refuse_budget(job, budget, job->made.minimum_bytes == fitting_need, error);
     }
-    job->book.limit = budget - outside;
+    job->ledger.limit = budget - outside;
     return SNUG_OK;
 }
 
-static snug_status prepare(sparsifying *job, const int32_t *tokens, size_t count,
+static snug_status prepare(Sparsifying *job, const int32_t *tokens, size_t count,
                            const char *output, snug_error *error) {
     const snug_model *source = job->source;
     const snug_sparsify_options *options = &job->options;
@@ -129,69 +129,69 @@ static snug_status prepare(sparsifying *job, const int32_t *tokens, size_t count
         size_min(options->memory_bytes ? options->memory_bytes : SIZE_HUGE, machine.budget_bytes);
     const uint32_t threads =
         (uint32_t)size_min(options->threads ? options->threads : machine.threads, POOL_MAX_THREADS);
-    ledger_init(&job->book, size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES),
-                                     LEAST_HEADER_BYTES));
+    ledger_init(&job->ledger, size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES),
+                                       LEAST_HEADER_BYTES));
     job->caller_bytes = count * sizeof *tokens;
-    job->run = (passes){&job->text, &options->progress, budget, threads};
-    job->fit = (fit_request){.model = &job->model,
-                             .text = &job->text,
-                             .store = &job->store,
-                             .kernels = cpu_kernels_find(NULL),
-                             .progress = &options->progress,
-                             .threads = threads,
-                             .epochs = options->epochs,
-                             .recall = options->recall};
+    job->run = (Passes){&job->corpus, &options->progress, budget, threads};
+    job->fit = (FitRequest){.model = &job->model,
+                            .corpus = &job->corpus,
+                            .spool = &job->spool,
+                            .kernels = cpu_kernels_find(NULL),
+                            .progress = &options->progress,
+                            .threads = threads,
+                            .epochs = options->epochs,
+                            .recall = options->recall};
     job->target.model = &job->model;
 
-    TRY(subject_find(&job->book, source->source, source->ops, options->type, options->rank,
+    TRY(subject_find(&job->ledger, source->checkpoint, source->ops, options->type, options->rank,
                      &job->model, error));
     TRY(check_token_ids(source->ops, tokens, count, error));
     TRY(corpus_cut(tokens, count, source->special.bos, job->model.context, options->chunks,
-                   &job->text, error));
-    TRY(gguf_writer_open(&job->book, output, &job->target.out, error));
-    TRY(powerinfer_file_start(&job->book, &job->target, error));
-    output_file_draft_path(&job->target.out->target, job->draft_path);
+                   &job->corpus, error));
+    TRY(gguf_writer_open(&job->ledger, output, &job->target.writer, error));
+    TRY(powerinfer_file_start(&job->ledger, &job->target, error));
+    output_file_draft_path(&job->target.writer->target, job->draft_path);
     /* These buffers stay untouched until plan_steps has said whether they fit. */
-    job->book.limit = SIZE_HUGE;
+    job->ledger.limit = SIZE_HUGE;
     TRY(allocate(job, error));
-    TRY(spool_open(&job->store, output, &job->model, job->text.chunks * job->text.chunk_tokens,
+    TRY(spool_open(&job->spool, output, &job->model, job->corpus.chunks * job->corpus.chunk_tokens,
                    job->target.file_bytes, error));
     job->run.memory_bytes =
-        size_min(budget, size_sub(machine.budget_bytes, job->store.tmpfs_bytes));
+        size_min(budget, size_sub(machine.budget_bytes, job->spool.tmpfs_bytes));
     return plan_steps(job, job->run.memory_bytes, error);
 }
 
 /* ---- Fitting and writing ---- */
 
-static census *tuning_census(const sparsifying *job) {
+static Census *tuning_census(const Sparsifying *job) {
     return &job->censuses[job->model.layer_count];
 }
 
-static snug_status fit_and_write(sparsifying *job, snug_error *error) {
+static snug_status fit_and_write(Sparsifying *job, snug_error *error) {
     os_trim_heap();
-    pool *workers;
-    TRY(pool_create(&job->book, job->run.threads, &workers, error));
+    Pool *pool;
+    TRY(pool_create(&job->ledger, job->run.threads, &pool, error));
     snug_status status =
-        fit_layers(&job->book, workers, &job->fit, tuning_census(job), job->censuses, error);
+        fit_layers(&job->ledger, pool, &job->fit, tuning_census(job), job->censuses, error);
     if (status == SNUG_OK) {
-        status = powerinfer_file_fill(&job->book, workers, &job->target, &job->store,
+        status = powerinfer_file_fill(&job->ledger, pool, &job->target, &job->spool,
                                       job->run.progress, error);
     }
-    pool_destroy(workers);
-    spool_close(&job->store);
+    pool_destroy(pool);
+    spool_close(&job->spool);
     return status;
 }
 
 /* ---- Tuning and measuring ---- */
 
-static snug_status score_at(const sparsifying *job, uint32_t cut, corpus_part part,
-                            const char *step, double *losses, snug_error *error) {
+static snug_status score_at(const Sparsifying *job, uint32_t cut, CorpusPart part, const char *step,
+                            double *losses, snug_error *error) {
     TRY(powerinfer_file_set_threshold(&job->target, census_threshold(cut)));
     return passes_score_file(&job->run, job->draft_path, part, step, losses, error);
 }
 
-static double held_out_perplexity(const sparsifying *job) {
-    const uint32_t count = passes_loss_count(&job->text, PART_HELD_OUT);
+static double held_out_perplexity(const Sparsifying *job) {
+    const uint32_t count = passes_loss_count(&job->corpus, PART_HELD_OUT);
     double sum = 0;
     for (uint32_t i = 0; i < count; i++) {
         sum += job->losses[i];
@@ -201,8 +201,8 @@ static double held_out_perplexity(const sparsifying *job) {
 
 /* The mean rise in the tuning text's loss, plus three standard errors. Other text has an error of
  * its own, so that is about two of the difference. */
-static double likely_most_rise(const sparsifying *job) {
-    const uint32_t count = passes_loss_count(&job->text, PART_TUNING);
+static double likely_most_rise(const Sparsifying *job) {
+    const uint32_t count = passes_loss_count(&job->corpus, PART_TUNING);
     double sum = 0, squares = 0;
     for (uint32_t i = 0; i < count; i++) {
         const double rise = job->losses[i] - job->dense_losses[i];
@@ -214,7 +214,7 @@ static double likely_most_rise(const sparsifying *job) {
 
 /* Scores are log odds in every layer, so one threshold keeps the fewest neurons for its recall. It
  * starts where the recall holds, and falls until the perplexity does. */
-static snug_status tune(sparsifying *job, uint32_t *cut, snug_error *error) {
+static snug_status tune(Sparsifying *job, uint32_t *cut, snug_error *error) {
     const double allowed = log1p((double)job->options.perplexity_change);
     double missed = (1 - job->options.recall) * MISS_MARGIN;
     TRY(score_at(job, 0, PART_TUNING, "scoring with every neuron", job->dense_losses, error));
@@ -232,8 +232,8 @@ static snug_status tune(sparsifying *job, uint32_t *cut, snug_error *error) {
     return SNUG_OK;
 }
 
-static snug_status measure(sparsifying *job, uint32_t cut, snug_error *error) {
-    const subject *model = &job->model;
+static snug_status measure(Sparsifying *job, uint32_t cut, snug_error *error) {
+    const DenseModel *model = &job->model;
     snug_sparsification *made = &job->made;
     TRY(score_at(job, 0, PART_HELD_OUT, "scoring with every neuron", job->losses, error));
     made->dense_perplexity = held_out_perplexity(job);
@@ -250,29 +250,30 @@ static snug_status measure(sparsifying *job, uint32_t cut, snug_error *error) {
     made->sparsity = census_sparsity(&job->censuses[0]);
     made->predictor_share = subject_predictor_share(model);
     made->threshold = census_threshold(cut);
-    made->type = model->recipe->name;
+    made->type = model->mix->name;
     made->caveat = job->target.caveat;
     made->file_bytes = job->target.file_bytes;
     made->rank = model->rank;
-    made->fitted_tokens = corpus_token_count(&job->text, PART_FITTING);
-    made->held_out_tokens = corpus_token_count(&job->text, PART_HELD_OUT);
+    made->fitted_tokens = corpus_token_count(&job->corpus, PART_FITTING);
+    made->held_out_tokens = corpus_token_count(&job->corpus, PART_HELD_OUT);
     return SNUG_OK;
 }
 
-static snug_status publish(sparsifying *job, snug_error *error) {
-    const char *place = job->target.out->target.folder;
+static snug_status publish(Sparsifying *job, snug_error *error) {
+    const char *place = job->target.writer->target.folder;
     if (statistics_exist(place)) {
-        return gguf_writer_finish(job->target.out);
+        return gguf_writer_finish(job->target.writer);
     }
-    TRY(statistics_write(place, job->record.counts, job->model.layer_count, job->model.neurons,
+    TRY(statistics_write(place, job->recorder.counts, job->model.layer_count, job->model.neurons,
                          &job->statistics, error));
-    TRY(gguf_writer_finish(job->target.out));
+    TRY(gguf_writer_finish(job->target.writer));
     job->made.wrote_statistics = statistics_publish(place, &job->statistics);
     return SNUG_OK;
 }
 
-static snug_status run_steps(sparsifying *job, snug_error *error) {
-    TRY(passes_profile(&job->run, job->source, host_bytes(job), &job->record, job->losses, error));
+static snug_status run_steps(Sparsifying *job, snug_error *error) {
+    TRY(passes_profile(&job->run, job->source, host_bytes(job), &job->recorder, job->losses,
+                       error));
     job->made.source_perplexity = held_out_perplexity(job);
     TRY(fit_and_write(job, error));
     uint32_t cut;
@@ -281,12 +282,12 @@ static snug_status run_steps(sparsifying *job, snug_error *error) {
     return publish(job, error);
 }
 
-static void release(sparsifying *job) {
+static void release(Sparsifying *job) {
     statistics_discard(&job->statistics);
-    spool_close(&job->store);
-    gguf_writer_close(job->target.out);
-    ledger_free(job->record.samples);
-    ledger_free(job->record.counts);
+    spool_close(&job->spool);
+    gguf_writer_close(job->target.writer);
+    ledger_free(job->recorder.samples);
+    ledger_free(job->recorder.counts);
     ledger_free(job->censuses);
     ledger_free(job->losses);
     ledger_free(job->dense_losses);
@@ -296,11 +297,11 @@ static void release(sparsifying *job) {
 snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t count,
                           const char *output, const snug_sparsify_options *options,
                           snug_sparsification *result, snug_error *error) {
-    sparsifying job = {
+    Sparsifying job = {
         .source = model, .options = SNUG_SPARSIFY_OPTIONS_INIT, .made = SNUG_SPARSIFICATION_INIT};
     copy_shared_fields(&job.options, options);
     TRY(check_options(model, output, &job.options, error));
-    TRY(unwritten_check(model->source, model->ops, error));
+    TRY(unwritten_check(model->checkpoint, model->ops, error));
     snug_status status = prepare(&job, tokens, count, output, error);
     if (status == SNUG_OK) {
         status = run_steps(&job, error);

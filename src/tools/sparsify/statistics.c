@@ -13,25 +13,25 @@
 #define ZIP_FIRST_DATE 0x21 /* 1 January 1980 */
 
 /* A few small fields, little-endian. */
-typedef struct fields {
+typedef struct Fields {
     uint8_t bytes[512];
     size_t size;
-} fields;
+} Fields;
 
-static void put_bytes(fields *out, const void *data, size_t size) {
+static void put_bytes(Fields *out, const void *data, size_t size) {
     memcpy(out->bytes + out->size, data, size);
     out->size += size;
 }
 
-static void put_number(fields *out, uint64_t number, size_t size) {
+static void put_number(Fields *out, uint64_t number, size_t size) {
     put_bytes(out, &number, size);
 }
 
 #define PUT_LITERAL(out, text) put_bytes(out, text, sizeof(text) - 1)
 
 /* _rebuild_tensor_v2(storage "0" of `count` on the CPU, 0, (count,), (1,), False, OrderedDict()) */
-static fields pickle_tensor(uint32_t count) {
-    fields out = {0};
+static Fields pickle_tensor(uint32_t count) {
+    Fields out = {0};
     PUT_LITERAL(&out, "\200\2ctorch._utils\n_rebuild_tensor_v2\n((X\7\0\0\0storage"
                       "ctorch\nIntStorage\nX\1\0\0\0"
                       "0X\3\0\0\0cpuJ");
@@ -42,13 +42,13 @@ static fields pickle_tensor(uint32_t count) {
     return out;
 }
 
-typedef struct member {
+typedef struct Member {
     const char *name;
     const void *data;
     size_t size;
-} member;
+} Member;
 
-static uint32_t checksum(const member *entry) {
+static uint32_t checksum(const Member *entry) {
     uint32_t sum = UINT32_MAX;
     for (size_t i = 0; i < entry->size; i++) {
         sum ^= ((const uint8_t *)entry->data)[i];
@@ -60,7 +60,7 @@ static uint32_t checksum(const member *entry) {
 }
 
 /* The part that a zip's local header and its directory have in common. */
-static void describe(fields *out, const member *entry) {
+static void describe(Fields *out, const Member *entry) {
     put_number(out, ZIP_VERSION, 2);
     put_number(out, 0, 6); /* flags, method and time */
     put_number(out, ZIP_FIRST_DATE, 2);
@@ -71,10 +71,10 @@ static void describe(fields *out, const member *entry) {
     put_number(out, 0, 2); /* extra field */
 }
 
-static int write_zip(int descriptor, const member *members, size_t count) {
-    fields directory = {0};
+static int write_zip(int descriptor, const Member *members, size_t count) {
+    Fields directory = {0};
     uint64_t offset = 0;
-    for (const member *entry = members; entry < members + count; entry++) {
+    for (const Member *entry = members; entry < members + count; entry++) {
         PUT_LITERAL(&directory, "PK\1\2");
         put_number(&directory, ZIP_VERSION, 2);
         describe(&directory, entry);
@@ -83,7 +83,7 @@ static int write_zip(int descriptor, const member *members, size_t count) {
         put_number(&directory, offset, 4);
         put_bytes(&directory, entry->name, strlen(entry->name));
 
-        fields header = {0};
+        Fields header = {0};
         PUT_LITERAL(&header, "PK\3\4");
         describe(&header, entry);
         put_bytes(&header, entry->name, strlen(entry->name));
@@ -105,8 +105,8 @@ static int write_zip(int descriptor, const member *members, size_t count) {
 }
 
 static int write_counts(const char *path, const int32_t *counts, uint32_t neurons) {
-    const fields pickle = pickle_tensor(neurons);
-    const member members[] = {{"archive/data.pkl", pickle.bytes, pickle.size},
+    const Fields pickle = pickle_tensor(neurons);
+    const Member members[] = {{"archive/data.pkl", pickle.bytes, pickle.size},
                               {"archive/byteorder", "little", 6},
                               {"archive/data/0", counts, neurons * sizeof *counts},
                               {"archive/version", "3\n", 2}};
@@ -121,7 +121,7 @@ static int write_counts(const char *path, const int32_t *counts, uint32_t neuron
     return code;
 }
 
-static bool name_file(const statistics_draft *draft, uint32_t layer, char path[PATH_MAX]) {
+static bool name_file(const StatisticsDraft *draft, uint32_t layer, char path[PATH_MAX]) {
     return snprintf(path, PATH_MAX, "%s/activation_%u.pt", draft->folder, layer) < PATH_MAX;
 }
 
@@ -132,7 +132,7 @@ bool statistics_exist(const char *model_folder) {
 }
 
 snug_status statistics_write(const char *model_folder, const int32_t *counts, uint32_t layers,
-                             uint32_t neurons, statistics_draft *draft, snug_error *error) {
+                             uint32_t neurons, StatisticsDraft *draft, snug_error *error) {
     snprintf(draft->folder, sizeof draft->folder, "%s/" FOLDER ".%d.partial", model_folder,
              (int)gettid());
     draft->layers = layers;
@@ -151,7 +151,7 @@ snug_status statistics_write(const char *model_folder, const int32_t *counts, ui
     return SNUG_OK;
 }
 
-bool statistics_publish(const char *model_folder, statistics_draft *draft) {
+bool statistics_publish(const char *model_folder, StatisticsDraft *draft) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/" FOLDER, model_folder);
     /* A folder can only replace an empty one. */
@@ -160,7 +160,7 @@ bool statistics_publish(const char *model_folder, statistics_draft *draft) {
     return renamed;
 }
 
-void statistics_discard(const statistics_draft *draft) {
+void statistics_discard(const StatisticsDraft *draft) {
     for (uint32_t layer = 0; layer < draft->layers; layer++) {
         char path[PATH_MAX];
         if (name_file(draft, layer, path)) {

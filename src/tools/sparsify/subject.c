@@ -9,14 +9,14 @@
 /* A predictor usually has this share of its FFN's weights, as PowerInfer's own have. */
 #define USUAL_SHARE 0.125
 
-static bool is_bias(const export_tensor *entry) {
+static bool is_bias(const ExportTensor *entry) {
     return strcmp(strrchr(entry->name, '.'), ".bias") == 0;
 }
 
-const export_tensor *subject_tensor(const subject *model, weight_role role, uint32_t layer,
-                                    bool bias) {
+const ExportTensor *subject_tensor(const DenseModel *model, WeightRole role, uint32_t layer,
+                                   bool bias) {
     for (uint32_t i = 0; i < model->contents->tensor_count; i++) {
-        const export_tensor *entry = &model->contents->tensors[i];
+        const ExportTensor *entry = &model->contents->tensors[i];
         if (entry->role == role && entry->layer == layer && is_bias(entry) == bias) {
             return entry;
         }
@@ -24,14 +24,14 @@ const export_tensor *subject_tensor(const subject *model, weight_role role, uint
     return NULL;
 }
 
-bool subject_is(const subject *model, const char *architecture) {
+bool subject_is(const DenseModel *model, const char *architecture) {
     return value_is_string(value_get(model->contents->metadata, "general.architecture"),
                            architecture);
 }
 
 /* ---- In the op list ---- */
 
-static const op *producer(const graph *ops, value_id wanted) {
+static const Op *producer(const Graph *ops, ValueId wanted) {
     for (uint32_t i = 0; i < ops->op_count; i++) {
         if (ops->ops[i].out == wanted) {
             return ops->ops[i].kind == OP_KEEP_OUTPUTS ? producer(ops, ops->ops[i].in[0])
@@ -41,34 +41,34 @@ static const op *producer(const graph *ops, value_id wanted) {
     return NULL;
 }
 
-/* What fed `step`, if that is of this kind. */
-static const op *fed_by(const graph *ops, const op *step, op_kind kind) {
-    const op *earlier = step ? producer(ops, step->in[0]) : NULL;
+/* What fed `op`, if that is of this kind. */
+static const Op *fed_by(const Graph *ops, const Op *op, OpKind kind) {
+    const Op *earlier = op ? producer(ops, op->in[0]) : NULL;
     return earlier && earlier->kind == kind ? earlier : NULL;
 }
 
-static snug_status require_relu(const checkpoint *source, const graph *ops, snug_error *error) {
-    if (source->has_predictors) {
+static snug_status require_relu(const Checkpoint *checkpoint, const Graph *ops, snug_error *error) {
+    if (checkpoint->has_predictors) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s has predictors already. Run it as it is, or sparsify the original "
                     "checkpoint",
-                    source->path);
+                    checkpoint->path);
     }
     if (ops->expert_count > 0) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is a mixture of experts, not a ReLU model: its routers already skip most "
                     "of its weights. Run it as it is",
-                    source->path);
+                    checkpoint->path);
     }
-    for (const op *step = ops->ops; step < ops->ops + ops->op_count; step++) {
-        if (step->kind == OP_ACTIVATE && step->activate != ACTIVATION_RELU) {
+    for (const Op *op = ops->ops; op < ops->ops + ops->op_count; op++) {
+        if (op->kind == OP_ACTIVATE && op->activate != ACTIVATION_RELU) {
             const bool is_gelu =
-                step->activate == ACTIVATION_GELU || step->activate == ACTIVATION_GELU_TANH;
+                op->activate == ACTIVATION_GELU || op->activate == ACTIVATION_GELU_TANH;
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s is not sparse enough: it uses %s, not ReLU, so none of its neurons is "
                         "ever silent. Use a ReLU model, such as OPT, ReluLLaMA or ReluFalcon%s",
-                        source->path, is_gelu ? "GELU" : "SiLU",
-                        source->format == FORMAT_GGUF
+                        checkpoint->path, is_gelu ? "GELU" : "SiLU",
+                        checkpoint->format == FORMAT_GGUF
                             ? ", from its original folder: GGUF does not record the activation"
                             : "");
         }
@@ -76,14 +76,14 @@ static snug_status require_relu(const checkpoint *source, const graph *ops, snug
     return SNUG_OK;
 }
 
-static bool find_values(const graph *ops, subject *model) {
+static bool find_values(const Graph *ops, DenseModel *model) {
     uint32_t found = 0;
-    for (const op *step = ops->ops; step < ops->ops + ops->op_count; step++) {
-        const op *relu = step->kind == OP_MATMUL ? fed_by(ops, step, OP_ACTIVATE) : NULL;
-        const op *norm = fed_by(ops, fed_by(ops, relu, OP_MATMUL), OP_NORM);
+    for (const Op *op = ops->ops; op < ops->ops + ops->op_count; op++) {
+        const Op *relu = op->kind == OP_MATMUL ? fed_by(ops, op, OP_ACTIVATE) : NULL;
+        const Op *norm = fed_by(ops, fed_by(ops, relu, OP_MATMUL), OP_NORM);
         if (norm && found < model->layer_count) {
             model->layers[found++] =
-                (subject_layer){.input = producer(ops, norm->in[0])->out, .activations = relu->out};
+                (DenseLayer){.input = producer(ops, norm->in[0])->out, .activations = relu->out};
             model->neurons = ops->values[relu->out].width;
             model->norm = norm->norm;
             model->op_count = (uint32_t)(relu - ops->ops) + 1;
@@ -94,15 +94,15 @@ static bool find_values(const graph *ops, subject *model) {
 
 /* ---- Among the tensors ---- */
 
-static bool find_tensors(subject *model) {
-    const weight_role deciding = subject_tensor(model, ROLE_GATE, 0, false) ? ROLE_GATE : ROLE_UP;
-    const weight_role norm = subject_tensor(model, ROLE_FFN_NORM, 0, false) ? ROLE_FFN_NORM
-                             : subject_tensor(model, ROLE_PARALLEL_FFN_NORM, 0, false)
-                                 ? ROLE_PARALLEL_FFN_NORM
-                                 : ROLE_ATTENTION_NORM;
+static bool find_tensors(DenseModel *model) {
+    const WeightRole deciding = subject_tensor(model, ROLE_GATE, 0, false) ? ROLE_GATE : ROLE_UP;
+    const WeightRole norm = subject_tensor(model, ROLE_FFN_NORM, 0, false) ? ROLE_FFN_NORM
+                            : subject_tensor(model, ROLE_PARALLEL_FFN_NORM, 0, false)
+                                ? ROLE_PARALLEL_FFN_NORM
+                                : ROLE_ATTENTION_NORM;
     model->matrices = deciding == ROLE_GATE ? 3 : 2;
     for (uint32_t i = 0; i < model->layer_count; i++) {
-        subject_layer *layer = &model->layers[i];
+        DenseLayer *layer = &model->layers[i];
         layer->deciding = subject_tensor(model, deciding, i, false);
         layer->deciding_bias = subject_tensor(model, deciding, i, true);
         layer->gain = subject_tensor(model, norm, i, false);
@@ -116,23 +116,23 @@ static bool find_tensors(subject *model) {
 
 /* ---- The new file's types and sizes ---- */
 
-static snug_status choose_type(subject *model, const char *type, snug_error *error) {
+static snug_status choose_type(DenseModel *model, const char *type, snug_error *error) {
     if (!type || strcasecmp(type, "auto") == 0) {
-        const row_format *stored = &model->layers[0].deciding->source.format;
+        const RowFormat *stored = &model->layers[0].deciding->source.format;
         type = stored->bytes < stored->columns ? "Q4_0" : "F16";
     }
     if (strcasecmp(type, "F16") != 0 && strcasecmp(type, "Q4_0") != 0) {
         return FAIL(error, SNUG_BAD_USAGE, "a PowerInfer file is F16 or Q4_0, not '%s'", type);
     }
-    return mix_find(type, &model->recipe, error);
+    return mix_find(type, &model->mix, error);
 }
 
-double subject_predictor_share(const subject *model) {
+double subject_predictor_share(const DenseModel *model) {
     const double width = model->width, neurons = model->neurons;
     return model->rank * (width + neurons) / (model->matrices * width * neurons);
 }
 
-static snug_status choose_rank(subject *model, uint32_t rank, snug_error *error) {
+static snug_status choose_rank(DenseModel *model, uint32_t rank, snug_error *error) {
     const uint64_t most = size_round_up(model->width, RANK_STEP);
     if (rank % RANK_STEP != 0 || rank > most) {
         return FAIL(error, SNUG_BAD_USAGE,
@@ -150,17 +150,17 @@ static snug_status choose_rank(subject *model, uint32_t rank, snug_error *error)
     return SNUG_OK;
 }
 
-snug_status subject_find(ledger *book, const checkpoint *source, const graph *ops, const char *type,
-                         uint32_t rank, subject *model, snug_error *error) {
-    *model = (subject){.source = source,
-                       .layer_count = ops->layers,
-                       .width = ops->width,
-                       .context = ops->trained_context};
-    TRY(require_relu(source, ops, error));
-    TRY(model_export_create_relu(book, source, &model->contents, error));
-    model->layers = ledger_alloc(book, ops->layers * sizeof *model->layers);
+snug_status subject_find(Ledger *ledger, const Checkpoint *checkpoint, const Graph *ops,
+                         const char *type, uint32_t rank, DenseModel *model, snug_error *error) {
+    *model = (DenseModel){.checkpoint = checkpoint,
+                          .layer_count = ops->layers,
+                          .width = ops->width,
+                          .context = ops->trained_context};
+    TRY(require_relu(checkpoint, ops, error));
+    TRY(model_export_create_relu(ledger, checkpoint, &model->contents, error));
+    model->layers = ledger_alloc(ledger, ops->layers * sizeof *model->layers);
     if (!model->layers) {
-        return FAIL_MEMORY(book, "the list of layers", error);
+        return FAIL_MEMORY(ledger, "the list of layers", error);
     }
     const bool known =
         subject_is(model, "llama") || subject_is(model, "falcon") || subject_is(model, "opt");
@@ -168,13 +168,13 @@ snug_status subject_find(ledger *book, const checkpoint *source, const graph *op
         return FAIL(error, SNUG_BAD_MODEL,
                     "a PowerInfer file holds a Llama, Mistral, Falcon or OPT, but %s is a %s. Run "
                     "it as it is",
-                    source->path, ops->architecture);
+                    checkpoint->path, ops->architecture);
     }
     TRY(choose_type(model, type, error));
     return choose_rank(model, rank, error);
 }
 
-void subject_release(subject *model) {
+void subject_release(DenseModel *model) {
     ledger_free(model->layers);
     model_export_free(model->contents);
 }

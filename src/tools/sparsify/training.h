@@ -4,7 +4,7 @@
 
 #include "tools/sparsify/predictor.h"
 
-uint64_t training_space(const subject *model, const corpus *text);
-snug_status training_run(const fitting *work, snug_error *error);
+uint64_t training_space(const DenseModel *model, const Corpus *corpus);
+snug_status training_run(const Fitting *fitting, snug_error *error);
 
 #endif

@@ -14,10 +14,10 @@
 
 #define MAX_FENCED 64
 
-typedef struct checker {
-    const cpu_kernels *kernels;
-    ledger book;
-    pool *one_thread, *many_threads;
+typedef struct Checker {
+    const CpuKernels *kernels;
+    Ledger ledger;
+    Pool *one_thread, *many_threads;
     uint64_t random;
     char subject[128]; /* what is being checked, for the message of a failure */
     struct {
@@ -25,7 +25,7 @@ typedef struct checker {
         size_t bytes;
     } fenced[MAX_FENCED];
     uint32_t fenced_count;
-} checker;
+} Checker;
 
 #define CHECK(test, condition)                                                                     \
     do {                                                                                           \
@@ -36,13 +36,13 @@ typedef struct checker {
         }                                                                                          \
     } while (0)
 
-static inline uint32_t random_bits(checker *test) {
+static inline uint32_t random_bits(Checker *test) {
     test->random = test->random * 6364136223846793005U + 1442695040888963407U;
     return (uint32_t)(test->random >> 32);
 }
 
 /* Memory that ends where an unreadable page starts. Read as floats or halves, it is full of NaN. */
-static inline void *fenced_bytes(checker *test, size_t bytes) {
+static inline void *fenced_bytes(Checker *test, size_t bytes) {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t usable = size_round_up(bytes, page);
     uint8_t *start =
@@ -55,18 +55,18 @@ static inline void *fenced_bytes(checker *test, size_t bytes) {
     return start + usable - bytes;
 }
 
-static inline void fenced_release(checker *test) {
+static inline void fenced_release(Checker *test) {
     for (; test->fenced_count > 0; test->fenced_count--) {
         munmap(test->fenced[test->fenced_count - 1].start,
                test->fenced[test->fenced_count - 1].bytes);
     }
 }
 
-static inline float *fenced_floats(checker *test, size_t count) {
+static inline float *fenced_floats(Checker *test, size_t count) {
     return fenced_bytes(test, count * sizeof(float));
 }
 
-static inline float *random_floats(checker *test, size_t count, float largest) {
+static inline float *random_floats(Checker *test, size_t count, float largest) {
     float *floats = fenced_floats(test, count);
     for (size_t i = 0; i < count; i++) {
         floats[i] = ((float)random_bits(test) * 0x1p-31F - 1) * largest;
@@ -75,7 +75,7 @@ static inline float *random_floats(checker *test, size_t count, float largest) {
 }
 
 /* Random bytes reach every code. A block is drawn again until its scales are of a sane size. */
-static inline void random_block(checker *test, const row_format *format, uint8_t *block) {
+static inline void random_block(Checker *test, const RowFormat *format, uint8_t *block) {
     float unpacked[PANEL_COLUMNS];
     for (bool sane = false; !sane;) {
         for (uint64_t i = 0; i < format->bytes; i++) {
@@ -90,10 +90,10 @@ static inline void random_block(checker *test, const row_format *format, uint8_t
     }
 }
 
-static inline const uint8_t *random_rows(checker *test, const row_format *format, uint32_t rows) {
+static inline const uint8_t *random_rows(Checker *test, const RowFormat *format, uint32_t rows) {
     enum { KINDS = 61 };
     const uint32_t columns = format->group ? format->group : type_find(format->type)->block_values;
-    row_format block;
+    RowFormat block;
     CHECK(test, row_format_make(format->type, columns, format->group, &block));
     uint8_t *kinds = fenced_bytes(test, KINDS * block.bytes);
     for (uint32_t i = 0; i < KINDS; i++) {
@@ -107,7 +107,7 @@ static inline const uint8_t *random_rows(checker *test, const row_format *format
     return stored;
 }
 
-static inline double activate(activation function, double x) {
+static inline double activate(Activation function, double x) {
     switch (function) {
     case ACTIVATION_SIGMOID:
         return 1 / (1 + exp(-x));
@@ -125,7 +125,7 @@ static inline double activate(activation function, double x) {
     return fmax(x, 0);
 }
 
-static inline double activate_gated(activation function, double x, double gate) {
+static inline double activate_gated(Activation function, double x, double gate) {
     return activate(function, x) *
            (function == ACTIVATION_CLAMPED_SWIGLU ? fmax(fmin(gate, 7), -7) + 1 : gate);
 }
@@ -139,18 +139,19 @@ static inline bool same_bits(const void *a, const void *b, size_t floats) {
 }
 
 /* With exactly the scratch that was asked for. */
-static inline cpu fenced_cpu(checker *test, const cpu_kernels *kernels, pool *workers,
-                             cpu_scratch_size size) {
+static inline CpuBackend fenced_cpu(Checker *test, const CpuKernels *kernels, Pool *pool,
+                                    CpuScratchSize size) {
     CHECK(test, size.shared_bytes % CACHE_LINE == 0 && size.thread_bytes % CACHE_LINE == 0);
-    return (cpu){kernels, workers, fenced_bytes(test, size.shared_bytes),
-                 fenced_bytes(test, size.thread_bytes * pool_threads(workers)), size.thread_bytes};
+    return (CpuBackend){kernels, pool, fenced_bytes(test, size.shared_bytes),
+                        fenced_bytes(test, size.thread_bytes * pool_threads(pool)),
+                        size.thread_bytes};
 }
 
-static inline int check_every_set(void (*check)(checker *test)) {
-    checker test = {.kernels = cpu_kernels_at(0)};
-    ledger_init(&test.book, SIZE_HUGE);
-    CHECK(&test, pool_create(&test.book, 1, &test.one_thread, NULL) == SNUG_OK);
-    CHECK(&test, pool_create(&test.book, 3, &test.many_threads, NULL) == SNUG_OK);
+static inline int check_every_set(void (*check)(Checker *test)) {
+    Checker test = {.kernels = cpu_kernels_at(0)};
+    ledger_init(&test.ledger, SIZE_HUGE);
+    CHECK(&test, pool_create(&test.ledger, 1, &test.one_thread, NULL) == SNUG_OK);
+    CHECK(&test, pool_create(&test.ledger, 3, &test.many_threads, NULL) == SNUG_OK);
     const uint32_t most = getenv("SNUG_BEST_SET_ONLY") ? 1 : UINT32_MAX; /* emulators are slow */
     for (uint32_t i = 0; i < most && cpu_kernels_at(i); i++) {
         test.kernels = cpu_kernels_at(i);

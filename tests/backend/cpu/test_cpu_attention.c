@@ -2,16 +2,16 @@
 #include "cpu_check.h"
 #include "quant/half.h"
 
-typedef struct problem {
-    attention_op shape;
-    cache_types types;
+typedef struct Problem {
+    AttentionOp attention;
+    CacheTypes types;
     uint32_t tokens;
     bool alibi;
     const float *queries, *keys, *values, *sinks;
-} problem;
+} Problem;
 
 /* Values that the type holds exactly, once the first of each 32 has set the scale. */
-static const float *random_storable(checker *test, size_t count, weight_type type) {
+static const float *random_storable(Checker *test, size_t count, WeightType type) {
     float *floats = random_floats(test, count, 1);
     const float extreme = type == TYPE_Q4_0 ? -8 : 127;
     for (size_t i = 0; i < count; i++) {
@@ -23,72 +23,73 @@ static const float *random_storable(checker *test, size_t count, weight_type typ
 }
 
 /* The pages lie backwards, and with a window they are a ring. */
-static attention_span empty_cache(checker *test, const problem *task, uint32_t batch) {
-    const attention_op *shape = &task->shape;
+static AttentionSpan empty_cache(Checker *test, const Problem *task, uint32_t batch) {
+    const AttentionOp *attention = &task->attention;
     const uint32_t page_count = (uint32_t)size_div_up(
-        shape->window ? shape->window + batch - 1 : task->tokens, CACHE_PAGE_TOKENS);
+        attention->window ? attention->window + batch - 1 : task->tokens, CACHE_PAGE_TOKENS);
     uint32_t *pages = fenced_bytes(test, page_count * sizeof *pages);
     for (uint32_t i = 0; i < page_count; i++) {
         pages[i] = page_count - 1 - i;
     }
-    const uint64_t page_bytes = cpu_cache_page_bytes(shape, task->types);
+    const uint64_t page_bytes = cpu_cache_page_bytes(attention, task->types);
     CHECK(test, page_bytes % CACHE_LINE == 0);
-    return (attention_span){.cache = fenced_bytes(test, page_count * page_bytes),
-                            .pages = pages,
-                            .page_count = page_count,
-                            .types = task->types};
+    return (AttentionSpan){.cache = fenced_bytes(test, page_count * page_bytes),
+                           .pages = pages,
+                           .page_count = page_count,
+                           .types = task->types};
 }
 
 /* In batches of `batch` tokens. With `borrows`, the results come from a second op on the cache. */
-static const float *solve(checker *test, pool *workers, const problem *task, uint32_t batch,
+static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32_t batch,
                           bool borrows) {
-    const attention_op *shape = &task->shape;
-    const uint64_t width = (uint64_t)shape->heads * shape->head_size;
-    const uint64_t kv_width = (uint64_t)shape->kv_heads * shape->head_size;
-    attention_span span = empty_cache(test, task, batch);
-    const cpu backend =
-        fenced_cpu(test, test->kernels, workers,
-                   cpu_attention_scratch(test->kernels, shape, batch, task->tokens));
+    const AttentionOp *attention = &task->attention;
+    const uint64_t width = (uint64_t)attention->heads * attention->head_size;
+    const uint64_t kv_width = (uint64_t)attention->kv_heads * attention->head_size;
+    AttentionSpan span = empty_cache(test, task, batch);
+    const CpuBackend cpu =
+        fenced_cpu(test, test->kernels, pool,
+                   cpu_attention_scratch(test->kernels, attention, batch, task->tokens));
     float *out = fenced_floats(test, task->tokens * width);
     for (uint32_t at = 0; at < task->tokens; at += span.tokens) {
         /* A sequence ends in single tokens, whatever the batch. */
         const uint32_t left = task->tokens - at;
         span.position = at;
         span.tokens = left <= 2 ? 1 : (uint32_t)size_min(left - 2, batch);
-        attention_input input = {&span,
-                                 1,
-                                 task->queries + at * width,
-                                 task->keys + at * kv_width,
-                                 task->values + at * kv_width,
-                                 task->sinks};
-        cpu_attend(&backend, shape, &input, out + at * width);
+        AttentionInput input = {&span,
+                                1,
+                                task->queries + at * width,
+                                task->keys + at * kv_width,
+                                task->values + at * kv_width,
+                                task->sinks};
+        cpu_attend(&cpu, attention, &input, out + at * width);
         if (borrows) {
             input.keys = input.values = NULL;
             memset(out + at * width, 0, span.tokens * width * sizeof *out);
-            cpu_attend(&backend, shape, &input, out + at * width);
+            cpu_attend(&cpu, attention, &input, out + at * width);
         }
     }
     return out;
 }
 
-static void check_head(checker *test, const problem *task, uint64_t token, uint64_t head,
+static void check_head(Checker *test, const Problem *task, uint64_t token, uint64_t head,
                        const float *out) {
-    const attention_op *shape = &task->shape;
-    const uint64_t size = shape->head_size;
-    const uint64_t at = (token * shape->heads + head) * size;
+    const AttentionOp *attention = &task->attention;
+    const uint64_t size = attention->head_size;
+    const uint64_t at = (token * attention->heads + head) * size;
     double sums[512] = {0};
     double total = task->sinks ? exp((double)task->sinks[head]) : 0;
-    for (uint64_t key = shape->window ? size_sub(token + 1, shape->window) : 0; key <= token;
-         key++) {
+    for (uint64_t key = attention->window ? size_sub(token + 1, attention->window) : 0;
+         key <= token; key++) {
         const uint64_t kv_at =
-            (key * shape->kv_heads + head / (shape->heads / shape->kv_heads)) * size;
+            (key * attention->kv_heads + head / (attention->heads / attention->kv_heads)) * size;
         double score = 0;
         for (uint64_t d = 0; d < size; d++) {
             score += (double)task->queries[at + d] * task->keys[kv_at + d];
         }
-        score *= shape->scale;
-        const double share = exp((shape->cap ? shape->cap * tanh(score / shape->cap) : score) -
-                                 (shape->slopes ? shape->slopes[head] * (double)(token - key) : 0));
+        score *= attention->scale;
+        const double share =
+            exp((attention->cap ? attention->cap * tanh(score / attention->cap) : score) -
+                (attention->slopes ? attention->slopes[head] * (double)(token - key) : 0));
         for (uint64_t d = 0; d < size; d++) {
             sums[d] += share * task->values[kv_at + d];
         }
@@ -99,19 +100,20 @@ static void check_head(checker *test, const problem *task, uint64_t token, uint6
     }
 }
 
-static void check_problem(checker *test, problem task) {
-    attention_op *shape = &task.shape;
-    const size_t size = (size_t)task.tokens * shape->heads * shape->head_size;
-    const size_t kv_size = (size_t)task.tokens * shape->kv_heads * shape->head_size;
+static void check_problem(Checker *test, Problem task) {
+    AttentionOp *attention = &task.attention;
+    const size_t size = (size_t)task.tokens * attention->heads * attention->head_size;
+    const size_t kv_size = (size_t)task.tokens * attention->kv_heads * attention->head_size;
     (void)snprintf(test->subject, sizeof test->subject, "%u/%u heads of %u, window %u, %u tokens",
-                   shape->heads, shape->kv_heads, shape->head_size, shape->window, task.tokens);
-    float *slopes = fenced_floats(test, shape->heads);
-    for (uint32_t head = 0; head < shape->heads; head++) {
+                   attention->heads, attention->kv_heads, attention->head_size, attention->window,
+                   task.tokens);
+    float *slopes = fenced_floats(test, attention->heads);
+    for (uint32_t head = 0; head < attention->heads; head++) {
         slopes[head] = 1.0F / (float)(2 << 2 * (head % 5));
     }
-    shape->slopes = task.alibi ? slopes : NULL;
-    shape->scale = 1 / sqrtf((float)shape->head_size);
-    task.sinks = shape->has_sinks ? random_floats(test, shape->heads, 8) : NULL;
+    attention->slopes = task.alibi ? slopes : NULL;
+    attention->scale = 1 / sqrtf((float)attention->head_size);
+    task.sinks = attention->has_sinks ? random_floats(test, attention->heads, 8) : NULL;
     task.queries = random_floats(test, size, 4);
     task.keys = random_storable(test, kv_size, task.types.key);
     task.values = random_storable(test, kv_size, task.types.value);
@@ -119,7 +121,7 @@ static void check_problem(checker *test, problem task) {
     const float *whole = solve(test, test->one_thread, &task, task.tokens, false);
     for (uint32_t token = 0; token < task.tokens; token++) {
         if (token % (1 + task.tokens / 40) == 0 || task.tokens - token <= 3) {
-            for (uint32_t head = 0; head < shape->heads; head++) {
+            for (uint32_t head = 0; head < attention->heads; head++) {
                 check_head(test, &task, token, head, whole);
             }
         }
@@ -130,10 +132,10 @@ static void check_problem(checker *test, problem task) {
 }
 
 /* A key of NaN spoils the tokens that see it, and no bit of any other. */
-static void check_poisoned_key(checker *test, weight_type type) {
+static void check_poisoned_key(Checker *test, WeightType type) {
     enum { TOKENS = 12, SIZE = 32, POISONED = 4, WINDOW = 3 };
-    problem task = {
-        .shape = {.heads = 1, .kv_heads = 1, .head_size = SIZE, .scale = 1, .window = WINDOW},
+    Problem task = {
+        .attention = {.heads = 1, .kv_heads = 1, .head_size = SIZE, .scale = 1, .window = WINDOW},
         .types = {type, type},
         .tokens = TOKENS};
     (void)snprintf(test->subject, sizeof test->subject, "NaN in %s", type_find(type)->name);
@@ -154,51 +156,51 @@ static void check_poisoned_key(checker *test, weight_type type) {
 }
 
 /* More sequences than are shared out at once, of every length, each as it would be alone. */
-static void check_sequences(checker *test) {
+static void check_sequences(Checker *test) {
     enum { SPANS = 19, TOKENS = 800, WIDTH = 32, KV_WIDTH = 16 };
-    const problem task = {.shape = {.heads = 4, .kv_heads = 2, .head_size = 8, .scale = 1},
+    const Problem task = {.attention = {.heads = 4, .kv_heads = 2, .head_size = 8, .scale = 1},
                           .types = {TYPE_F16, TYPE_F16},
                           .tokens = TOKENS,
                           .queries = random_floats(test, (size_t)TOKENS * WIDTH, 1),
                           .keys = random_floats(test, (size_t)TOKENS * KV_WIDTH, 1),
                           .values = random_floats(test, (size_t)TOKENS * KV_WIDTH, 1)};
     (void)snprintf(test->subject, sizeof test->subject, "%d sequences", SPANS);
-    const cpu backend =
+    const CpuBackend cpu =
         fenced_cpu(test, test->kernels, test->many_threads,
-                   cpu_attention_scratch(test->kernels, &task.shape, TOKENS, TOKENS));
+                   cpu_attention_scratch(test->kernels, &task.attention, TOKENS, TOKENS));
     float *alone = fenced_floats(test, (size_t)TOKENS * WIDTH);
     float *together = fenced_floats(test, (size_t)TOKENS * WIDTH);
-    attention_span spans[SPANS];
-    attention_input input = {spans, 1, task.queries, task.keys, task.values, NULL};
+    AttentionSpan spans[SPANS];
+    AttentionInput input = {spans, 1, task.queries, task.keys, task.values, NULL};
     for (uint32_t i = 0; i < SPANS; i++) {
         spans[i] = empty_cache(test, &task, TOKENS);
         spans[i].tokens = i % 6 * 110;
         input.spans = &spans[i];
-        cpu_attend(&backend, &task.shape, &input, alone);
+        cpu_attend(&cpu, &task.attention, &input, alone);
         spans[i].position = spans[i].tokens;
         spans[i].tokens = i % 2 ? 1 : i % 5 * 17;
     }
     input.spans = spans;
     input.span_count = SPANS;
-    cpu_attend(&backend, &task.shape, &input, together);
+    cpu_attend(&cpu, &task.attention, &input, together);
     for (uint64_t i = 0, row = 0; i < SPANS; row += spans[i++].tokens) {
-        input = (attention_input){&spans[i],
-                                  1,
-                                  task.queries + row * WIDTH,
-                                  task.keys + row * KV_WIDTH,
-                                  task.values + row * KV_WIDTH,
-                                  NULL};
-        cpu_attend(&backend, &task.shape, &input, alone);
+        input = (AttentionInput){&spans[i],
+                                 1,
+                                 task.queries + row * WIDTH,
+                                 task.keys + row * KV_WIDTH,
+                                 task.values + row * KV_WIDTH,
+                                 NULL};
+        cpu_attend(&cpu, &task.attention, &input, alone);
         CHECK(test, same_bits(alone, together + row * WIDTH, (size_t)spans[i].tokens * WIDTH));
     }
     fenced_release(test);
 }
 
-static void check_set(checker *test) {
+static void check_set(Checker *test) {
     static const struct {
         uint32_t heads, kv_heads, head_size, window, tokens;
         bool alibi;
-        cache_types types;
+        CacheTypes types;
     } cases[] = {
         {8, 2, 64, 0, 140, false, {TYPE_F16, TYPE_F16}},
         {3, 3, 20, 0, 70, true, {TYPE_F16, TYPE_F16}},
@@ -214,21 +216,21 @@ static void check_set(checker *test) {
         {2, 1, 32, 0, 66, false, {TYPE_Q8_0, TYPE_Q4_0}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        check_problem(test, (problem){.shape = {.heads = cases[i].heads,
-                                                .kv_heads = cases[i].kv_heads,
-                                                .head_size = cases[i].head_size,
-                                                .window = cases[i].window},
+        check_problem(test, (Problem){.attention = {.heads = cases[i].heads,
+                                                    .kv_heads = cases[i].kv_heads,
+                                                    .head_size = cases[i].head_size,
+                                                    .window = cases[i].window},
                                       .types = cases[i].types,
                                       .tokens = cases[i].tokens,
                                       .alibi = cases[i].alibi});
     }
-    static const attention_op newer[] = {
+    static const AttentionOp newer[] = {
         {.heads = 4, .kv_heads = 2, .head_size = 8, .has_sinks = true, .cap = 2},
         {.heads = 3, .kv_heads = 1, .head_size = 16, .window = 5, .has_sinks = true},
         {.heads = 2, .kv_heads = 1, .head_size = 512, .cap = 50},
     };
     for (size_t i = 0; i < COUNT_OF(newer); i++) {
-        check_problem(test, (problem){.shape = newer[i],
+        check_problem(test, (Problem){.attention = newer[i],
                                       .types = {TYPE_F16, TYPE_F16},
                                       .tokens = i == 0 ? 530 : 70});
     }

@@ -4,16 +4,16 @@
 #define MOST_EXPERTS 16
 #define MOST_COLUMNS 320
 
-typedef struct problem {
-    experts_run run; /* for the whole batch */
+typedef struct Problem {
+    ExpertsRun run; /* for the whole batch */
     const uint8_t *weights[EXPERT_MATRICES];
     uint32_t rows[EXPERT_MATRICES];
-} problem;
+} Problem;
 
-static void check_route(checker *test, uint32_t count, uint32_t used, bool renormalised) {
+static void check_route(Checker *test, uint32_t count, uint32_t used, bool renormalised) {
     const uint32_t tokens = 70;
     (void)snprintf(test->subject, sizeof test->subject, "routing to %u of %u", used, count);
-    const cpu backend = {.kernels = test->kernels, .workers = test->many_threads};
+    const CpuBackend cpu = {.kernels = test->kernels, .pool = test->many_threads};
     const float *scales = renormalised ? random_floats(test, count, 2) : NULL;
     float *scores = random_floats(test, (size_t)tokens * count, 6);
     for (size_t i = 0; i < (size_t)tokens * count; i++) {
@@ -21,8 +21,8 @@ static void check_route(checker *test, uint32_t count, uint32_t used, bool renor
         scores[i] = i < count ? broken[i % 4] : roundf(4 * scores[i]) / 4 + 100; /* with ties */
     }
     float *out = fenced_floats(test, 2UL * tokens * used);
-    cpu_route(&backend, &(route_op){.renormalised = renormalised}, scales, scores, out, tokens,
-              count, used);
+    cpu_route(&cpu, &(RouteOp){.renormalised = renormalised}, scales, scores, out, tokens, count,
+              used);
     for (uint32_t i = 0; i < used; i++) {
         CHECK(test, out[i] >= 0 && out[i] < (float)count);
         for (uint32_t j = 0; j < i; j++) {
@@ -50,8 +50,8 @@ static void check_route(checker *test, uint32_t count, uint32_t used, bool renor
     fenced_release(test);
 }
 
-static expert_rows rows_of(const problem *task, uint32_t id) {
-    expert_rows expert = {.id = id};
+static ExpertRows rows_of(const Problem *task, uint32_t id) {
+    ExpertRows expert = {.id = id};
     for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
         expert.matrices[i] =
             task->weights[i] + task->run.shape.formats[i].bytes * task->rows[i] * id;
@@ -60,9 +60,9 @@ static expert_rows rows_of(const problem *task, uint32_t id) {
 }
 
 /* With `scattered`, the experts of a wave arrive backwards and a few at a time. */
-static void compute_wave(checker *test, const problem *task, const experts_run *run,
+static void compute_wave(Checker *test, const Problem *task, const ExpertsRun *run,
                          bool scattered) {
-    expert_rows ready[MOST_EXPERTS];
+    ExpertRows ready[MOST_EXPERTS];
     uint32_t count = 0;
     for (uint32_t i = 0; i < run->wave_end - run->wave; i++) {
         ready[count++] =
@@ -75,30 +75,30 @@ static void compute_wave(checker *test, const problem *task, const experts_run *
     cpu_experts_compute(run, ready, count);
 }
 
-static const float *solve(checker *test, pool *workers, const problem *task, uint32_t batch) {
-    const experts_shape *shape = &task->run.shape;
+static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32_t batch) {
+    const ExpertsShape *shape = &task->run.shape;
     const uint64_t width = task->rows[EXPERT_DOWN];
-    const cpu backend =
-        fenced_cpu(test, test->kernels, workers, cpu_experts_scratch(test->kernels, shape, batch));
+    const CpuBackend cpu =
+        fenced_cpu(test, test->kernels, pool, cpu_experts_scratch(test->kernels, shape, batch));
     float *out = fenced_floats(test, task->run.tokens * width);
     for (uint64_t at = 0; at < task->run.tokens; at += batch) {
-        experts_run run = task->run;
-        run.backend = &backend;
+        ExpertsRun run = task->run;
+        run.cpu = &cpu;
         run.tokens = (uint32_t)size_min(run.tokens - at, batch);
         run.in += at * width;
         run.routes += at * 2 * shape->used;
         run.out = out + at * width;
         cpu_experts_begin(&run);
         while (cpu_experts_next_wave(&run)) {
-            compute_wave(test, task, &run, workers == test->many_threads);
+            compute_wave(test, task, &run, pool == test->many_threads);
         }
     }
     return out;
 }
 
-static void multiply(const problem *task, uint32_t id, uint32_t matrix, const double *in,
+static void multiply(const Problem *task, uint32_t id, uint32_t matrix, const double *in,
                      double *out) {
-    const row_format *format = &task->run.shape.formats[matrix];
+    const RowFormat *format = &task->run.shape.formats[matrix];
     const uint8_t *stored = rows_of(task, id).matrices[matrix];
     const float *biases = task->run.biases[matrix];
     float weights[MOST_COLUMNS];
@@ -111,9 +111,9 @@ static void multiply(const problem *task, uint32_t id, uint32_t matrix, const do
     }
 }
 
-static void check_token(checker *test, const problem *task, uint64_t token, const float *out,
+static void check_token(Checker *test, const Problem *task, uint64_t token, const float *out,
                         double tolerance) {
-    const experts_shape *shape = &task->run.shape;
+    const ExpertsShape *shape = &task->run.shape;
     const uint32_t width = task->rows[EXPERT_DOWN];
     const float *route = task->run.routes + token * 2 * shape->used;
     double in[MOST_COLUMNS] = {0};
@@ -143,39 +143,39 @@ static void check_token(checker *test, const problem *task, uint64_t token, cons
     CHECK(test, sqrt(errors) < tolerance * sqrt(squares));
 }
 
-typedef struct experts_case {
-    weight_type types[EXPERT_MATRICES];
+typedef struct ExpertsCase {
+    WeightType types[EXPERT_MATRICES];
     uint32_t width, hidden, count, used, tokens;
-    activation function;
+    Activation function;
     bool biased;
     double tolerance;
-} experts_case;
+} ExpertsCase;
 
 /* Every token uses expert 1, and none expert 0. The later ones get ever fewer. */
-static const float *skewed_routes(checker *test, const experts_case *given) {
+static const float *skewed_routes(Checker *test, const ExpertsCase *given) {
     float *scores = random_floats(test, (size_t)given->tokens * given->count, 1);
     for (uint32_t i = 0; i < given->tokens * given->count; i++) {
         const uint32_t id = i % given->count;
         scores[i] = id == 0 ? -9 : id == 1 ? 1 : scores[i] - 1.5F * (float)id / (float)given->count;
     }
     float *routes = fenced_floats(test, 2UL * given->tokens * given->used);
-    cpu_route(&(cpu){.workers = test->one_thread}, &(route_op){.renormalised = true}, NULL, scores,
-              routes, given->tokens, given->count, given->used);
+    cpu_route(&(CpuBackend){.pool = test->one_thread}, &(RouteOp){.renormalised = true}, NULL,
+              scores, routes, given->tokens, given->count, given->used);
     return routes;
 }
 
-static void check_experts(checker *test, const experts_case *given, matmul_path path) {
+static void check_experts(Checker *test, const ExpertsCase *given, MatmulPath path) {
     const size_t size = (size_t)given->tokens * given->width;
     (void)snprintf(test->subject, sizeof test->subject, "experts in %s, path %d",
                    type_find(given->types[0])->name, path);
-    problem task = {.run = {.shape = {given->count, given->used, given->function},
+    Problem task = {.run = {.shape = {given->count, given->used, given->function},
                             .in = random_floats(test, size, 0.3F),
                             .routes = skewed_routes(test, given),
                             .tokens = given->tokens,
                             .path = path},
                     .rows = {given->hidden, given->hidden, given->width}};
     for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
-        row_format *format = &task.run.shape.formats[i];
+        RowFormat *format = &task.run.shape.formats[i];
         const uint32_t rows = task.rows[i] * given->count;
         CHECK(test, row_format_make(given->types[i],
                                     i == EXPERT_DOWN ? given->hidden : given->width, 0, format));
@@ -191,8 +191,8 @@ static void check_experts(checker *test, const experts_case *given, matmul_path 
     fenced_release(test);
 }
 
-static void check_set(checker *test) {
-    static const experts_case cases[] = {
+static void check_set(Checker *test) {
+    static const ExpertsCase cases[] = {
         {{TYPE_F32, TYPE_F32, TYPE_F32}, 22, 70, 16, 5, 300, ACTIVATION_SILU, true, 1e-5},
         {{TYPE_BF16, TYPE_F16, TYPE_BF16}, 40, 9, 2, 2, 7, ACTIVATION_GELU_TANH, false, 1e-5},
         {{TYPE_Q4_K, TYPE_Q4_K, TYPE_Q6_K}, 256, 256, 6, 2, 14, ACTIVATION_SILU, false, 0.04},

@@ -4,8 +4,8 @@
 
 enum { ROWS = 83, TOKENS = 7 };
 
-static void random_row(checker *test, const row_format *format, uint8_t *row) {
-    const grouped_layout layout = grouped_layout_of(format);
+static void random_row(Checker *test, const RowFormat *format, uint8_t *row) {
+    const GroupedLayout layout = grouped_layout_of(format);
     const uint32_t code_mask = format->type == TYPE_F8_SCALED ? 0xBF : 0xFF; /* no NaN */
     for (uint64_t i = layout.codes_offset; i < format->bytes; i++) {
         row[i] = (uint8_t)(random_bits(test) >> 24 & code_mask);
@@ -13,7 +13,7 @@ static void random_row(checker *test, const row_format *format, uint8_t *row) {
     for (uint64_t at = 0; at < layout.codes_offset; at += layout.record_bytes) {
         const float scale = (float)random_bits(test) * 0x1p-31F - 1;
         const uint32_t zero = random_bits(test) >> (32 - layout.bits);
-        const group_line wide = {scale, -scale * ((float)zero + 0.3F)};
+        const GroupLine wide = {scale, -scale * ((float)zero + 0.3F)};
         if (layout.record_bytes == WIDE_RECORD_BYTES) {
             memcpy(row + at, &wide, sizeof wide);
         } else {
@@ -23,7 +23,7 @@ static void random_row(checker *test, const row_format *format, uint8_t *row) {
 }
 
 /* Whole numbers with 127 in each block, which int8 holds exactly. Token 0 is all extremes. */
-static const float *exact_input(checker *test, size_t columns) {
+static const float *exact_input(Checker *test, size_t columns) {
     float *values = random_floats(test, TOKENS * columns, 127);
     for (size_t token = 0; token < TOKENS; token++) {
         float *row = values + token * columns;
@@ -34,18 +34,18 @@ static const float *exact_input(checker *test, size_t columns) {
     return values;
 }
 
-static const float *multiply(checker *test, const row_format *format, const uint8_t *rows,
-                             const matmul_input *input) {
-    const cpu backend = fenced_cpu(test, test->kernels, test->many_threads,
-                                   cpu_matmul_scratch(test->kernels, format, input->tokens));
+static const float *multiply(Checker *test, const RowFormat *format, const uint8_t *rows,
+                             const MatmulInput *input) {
+    const CpuBackend cpu = fenced_cpu(test, test->kernels, test->many_threads,
+                                      cpu_matmul_scratch(test->kernels, format, input->tokens));
     float *out = fenced_floats(test, (size_t)input->tokens * ROWS);
-    cpu_matmul_prepare(&backend, format, input);
-    cpu_matmul(&backend, format, input, rows, ROWS, out, ROWS);
+    cpu_matmul_prepare(&cpu, format, input);
+    cpu_matmul(&cpu, format, input, rows, ROWS, out, ROWS);
     return out;
 }
 
-static void check_products(checker *test, const row_format *format, const uint8_t *rows,
-                           const matmul_input *input) {
+static void check_products(Checker *test, const RowFormat *format, const uint8_t *rows,
+                           const MatmulInput *input) {
     const float *out = multiply(test, format, rows, input);
     float *weights = fenced_floats(test, format->columns);
     for (size_t i = 0; i < (size_t)input->tokens * ROWS; i++) {
@@ -61,8 +61,8 @@ static void check_products(checker *test, const row_format *format, const uint8_
     }
 }
 
-static void check_format(checker *test, weight_type type, uint32_t columns, uint32_t group) {
-    row_format format;
+static void check_format(Checker *test, WeightType type, uint32_t columns, uint32_t group) {
+    RowFormat format;
     CHECK(test, row_format_make(type, columns, group, &format));
     (void)snprintf(test->subject, sizeof test->subject, "%s, %u columns in groups of %u",
                    type_find(type)->name, columns, group);
@@ -71,16 +71,16 @@ static void check_format(checker *test, weight_type type, uint32_t columns, uint
         random_row(test, &format, rows + row * format.bytes);
     }
     const float *values = exact_input(test, columns);
-    check_products(test, &format, rows, &(matmul_input){values + columns, 1, MATMUL_FUSED, NULL});
-    check_products(test, &format, rows, &(matmul_input){values, TOKENS, MATMUL_FUSED, NULL});
-    check_products(test, &format, rows, &(matmul_input){values, TOKENS, MATMUL_PANEL, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values + columns, 1, MATMUL_FUSED, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, MATMUL_FUSED, NULL});
+    check_products(test, &format, rows, &(MatmulInput){values, TOKENS, MATMUL_PANEL, NULL});
     fenced_release(test);
 }
 
 /* One model may mix widths, whose activations are prepared in different orders. */
-static void check_sharing(checker *test) {
-    static const weight_type types[] = {TYPE_INT2, TYPE_INT3, TYPE_INT4, TYPE_INT8, TYPE_INT4_WIDE};
-    row_format formats[COUNT_OF(types)];
+static void check_sharing(Checker *test) {
+    static const WeightType types[] = {TYPE_INT2, TYPE_INT3, TYPE_INT4, TYPE_INT8, TYPE_INT4_WIDE};
+    RowFormat formats[COUNT_OF(types)];
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         CHECK(test, row_format_make(types[i], 256, 128, &formats[i]));
         for (size_t j = 0; j <= i; j++) {
@@ -90,7 +90,7 @@ static void check_sharing(checker *test) {
     }
 }
 
-static void check_set(checker *test) {
+static void check_set(Checker *test) {
     static const uint32_t shapes[][2] = {{64, 64},   {64, 32},  {576, 32}, {576, 96}, {576, 128},
                                          {576, 576}, {128, 16}, {96, 32},  {300, 24}};
     for (uint32_t id = 0; id < TYPE_COUNT; id++) {

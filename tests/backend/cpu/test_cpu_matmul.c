@@ -1,17 +1,17 @@
 /* Matrix products of every type, against the type's `unpack` with arithmetic in doubles. */
 #include "cpu_check.h"
 
-typedef struct problem {
-    row_format format;
+typedef struct Problem {
+    RowFormat format;
     uint32_t rows, tokens;
     const uint8_t *weights;
     const float *values;
     const uint32_t *order;
-    matmul_path path;
-} problem;
+    MatmulPath path;
+} Problem;
 
 /* With `on_grid`, int8 holds the values exactly, so even a quantised kernel must be precise. */
-static const float *random_input(checker *test, const problem *task, bool on_grid) {
+static const float *random_input(Checker *test, const Problem *task, bool on_grid) {
     const uint64_t columns = task->format.columns;
     float *values = random_floats(test, task->tokens * columns, 1);
     for (uint64_t i = 0; on_grid && i < task->tokens * columns; i++) {
@@ -25,19 +25,19 @@ static const float *random_input(checker *test, const problem *task, bool on_gri
 }
 
 /* Cuts the work into pieces of at most `most_rows` rows and `most_tokens` tokens. */
-static const float *solve(checker *test, const cpu_kernels *kernels, pool *workers,
-                          const problem *task, uint32_t most_rows, uint32_t most_tokens) {
-    const row_format *format = &task->format;
-    const cpu backend =
-        fenced_cpu(test, kernels, workers, cpu_matmul_scratch(kernels, format, most_tokens));
+static const float *solve(Checker *test, const CpuKernels *kernels, Pool *pool, const Problem *task,
+                          uint32_t most_rows, uint32_t most_tokens) {
+    const RowFormat *format = &task->format;
+    const CpuBackend cpu =
+        fenced_cpu(test, kernels, pool, cpu_matmul_scratch(kernels, format, most_tokens));
     float *out = fenced_floats(test, (size_t)task->tokens * task->rows);
     for (uint64_t token = 0; token < task->tokens; token += most_tokens) {
-        const matmul_input input = {task->values + token * format->columns,
-                                    (uint32_t)size_min(task->tokens - token, most_tokens),
-                                    task->path, task->order};
-        cpu_matmul_prepare(&backend, format, &input);
+        const MatmulInput input = {task->values + token * format->columns,
+                                   (uint32_t)size_min(task->tokens - token, most_tokens),
+                                   task->path, task->order};
+        cpu_matmul_prepare(&cpu, format, &input);
         for (uint32_t row = 0; row < task->rows; row += most_rows) {
-            cpu_matmul(&backend, format, &input, task->weights + row * format->bytes,
+            cpu_matmul(&cpu, format, &input, task->weights + row * format->bytes,
                        (uint32_t)size_min(task->rows - row, most_rows),
                        out + token * task->rows + row, task->rows);
         }
@@ -45,12 +45,12 @@ static const float *solve(checker *test, const cpu_kernels *kernels, pool *worke
     return out;
 }
 
-static const float *solve_whole(checker *test, const cpu_kernels *kernels, const problem *task) {
+static const float *solve_whole(Checker *test, const CpuKernels *kernels, const Problem *task) {
     return solve(test, kernels, test->one_thread, task, task->rows, task->tokens);
 }
 
 /* Errors are measured against the length of the vector of products. */
-static void check_values(checker *test, const problem *task, const float *out, double tolerance) {
+static void check_values(Checker *test, const Problem *task, const float *out, double tolerance) {
     const uint64_t columns = task->format.columns;
     const float *twin = solve_whole(test, &cpu_kernels_scalar, task);
     float *weights = fenced_floats(test, columns);
@@ -73,7 +73,7 @@ static void check_values(checker *test, const problem *task, const float *out, d
     }
 }
 
-static void check_path(checker *test, problem *task) {
+static void check_path(Checker *test, Problem *task) {
     const size_t size = (size_t)task->tokens * task->rows;
     task->values = random_input(test, task, true);
     const float *whole = solve_whole(test, test->kernels, task);
@@ -81,15 +81,14 @@ static void check_path(checker *test, problem *task) {
 
     const uint32_t cuts[][2] = {{task->rows, task->tokens}, {37, 5}, {task->rows, 1}};
     for (size_t i = 0; i < COUNT_OF(cuts); i++) {
-        pool *workers = i == 0 ? test->many_threads : test->one_thread;
-        CHECK(test,
-              same_bits(whole, solve(test, test->kernels, workers, task, cuts[i][0], cuts[i][1]),
-                        size));
+        Pool *pool = i == 0 ? test->many_threads : test->one_thread;
+        CHECK(test, same_bits(whole, solve(test, test->kernels, pool, task, cuts[i][0], cuts[i][1]),
+                              size));
     }
 }
 
 /* Values off the grid, in another order, and a NaN that must not get lost. */
-static void check_inputs(checker *test, problem task) {
+static void check_inputs(Checker *test, Problem task) {
     const uint32_t columns = task.format.columns;
     uint32_t *order = fenced_bytes(test, columns * sizeof *order);
     for (uint32_t i = 0; i < columns; i++) {
@@ -99,7 +98,7 @@ static void check_inputs(checker *test, problem task) {
     task.order = order;
     float *values = random_floats(test, 2 * (size_t)columns, 3);
     task.values = values;
-    const matmul_kernel *own = test->kernels->matmul[task.format.type];
+    const MatmulKernel *own = test->kernels->matmul[task.format.type];
     check_values(test, &task, solve_whole(test, test->kernels, &task),
                  own && own->quantises ? 0.03 : 1e-4);
     values[columns + order[0]] = NAN;
@@ -107,9 +106,9 @@ static void check_inputs(checker *test, problem task) {
     CHECK(test, !isnan(out[task.rows - 1]) && isnan(out[task.rows]));
 }
 
-static void check_shape(checker *test, weight_type type, uint32_t columns, uint32_t rows,
+static void check_shape(Checker *test, WeightType type, uint32_t columns, uint32_t rows,
                         uint32_t tokens) {
-    problem task = {.rows = rows, .tokens = tokens};
+    Problem task = {.rows = rows, .tokens = tokens};
     if (!row_format_make(type, columns, 0, &task.format)) {
         return;
     }
@@ -123,11 +122,11 @@ static void check_shape(checker *test, weight_type type, uint32_t columns, uint3
     }
 }
 
-static void check_sharing(checker *test) {
-    row_format f16;
-    row_format f32;
-    row_format q4_0;
-    row_format q8_0;
+static void check_sharing(Checker *test) {
+    RowFormat f16;
+    RowFormat f32;
+    RowFormat q4_0;
+    RowFormat q8_0;
     CHECK(test, row_format_make(TYPE_F16, 64, 0, &f16) && row_format_make(TYPE_F32, 64, 0, &f32));
     CHECK(test,
           row_format_make(TYPE_Q4_0, 64, 0, &q4_0) && row_format_make(TYPE_Q8_0, 96, 0, &q8_0));
@@ -136,7 +135,7 @@ static void check_sharing(checker *test) {
     CHECK(test, !cpu_matmul_shares_input(test->kernels, &q4_0, &q8_0, MATMUL_FUSED));
 }
 
-static void check_set(checker *test) {
+static void check_set(Checker *test) {
     for (uint32_t id = 0; id < TYPE_COUNT; id++) {
         if (type_find(id) && type_find(id)->unpack) {
             check_shape(test, id, 512, 80, 19);

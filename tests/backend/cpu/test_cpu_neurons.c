@@ -4,27 +4,27 @@
 
 enum { NEURONS = 150, TOKENS = 5, THRESHOLD = 1 };
 
-typedef struct ffn {
-    graph_neurons layer;
-    neurons_op shape;
+typedef struct Ffn {
+    GraphNeurons layer;
+    NeuronsOp neurons;
     const uint8_t *rows[NEURON_MATRICES];
     const float *in, *scores, *gate_bias, *down_bias;
     uint32_t width;
-} ffn;
+} Ffn;
 
 /* The rows of neurons that are not wanted, or do not fire, are NULL. */
-static void run_tokens(checker *test, const ffn *model, pool *workers, uint32_t first,
-                       uint32_t tokens, uint32_t wave, float *out) {
-    const cpu backend = fenced_cpu(test, test->kernels, workers,
-                                   cpu_neurons_scratch(test->kernels, &model->layer, tokens));
-    neurons_run run = {.backend = &backend,
-                       .shape = &model->shape,
-                       .layer = &model->layer,
-                       .gate_bias = model->gate_bias,
-                       .down_bias = model->down_bias,
-                       .in = model->in + (size_t)first * model->width,
-                       .scores = model->scores + (size_t)first * NEURONS,
-                       .tokens = tokens};
+static void run_tokens(Checker *test, const Ffn *model, Pool *pool, uint32_t first, uint32_t tokens,
+                       uint32_t wave, float *out) {
+    const CpuBackend cpu = fenced_cpu(test, test->kernels, pool,
+                                      cpu_neurons_scratch(test->kernels, &model->layer, tokens));
+    NeuronsRun run = {.cpu = &cpu,
+                      .neurons = &model->neurons,
+                      .layer = &model->layer,
+                      .gate_bias = model->gate_bias,
+                      .down_bias = model->down_bias,
+                      .in = model->in + (size_t)first * model->width,
+                      .scores = model->scores + (size_t)first * NEURONS,
+                      .tokens = tokens};
     run.out = out + (size_t)first * model->width;
     cpu_neurons_begin(&run);
     for (uint32_t id = 0; id < NEURONS;) {
@@ -46,8 +46,8 @@ static void run_tokens(checker *test, const ffn *model, pool *workers, uint32_t 
     }
 }
 
-static double dot(const ffn *model, size_t matrix, uint32_t id, const float *x, float *row) {
-    const row_format *format = &model->layer.matrices[matrix].format;
+static double dot(const Ffn *model, size_t matrix, uint32_t id, const float *x, float *row) {
+    const RowFormat *format = &model->layer.matrices[matrix].format;
     row_unpack(format, model->rows[matrix] + id * format->bytes, row);
     double sum = 0;
     for (uint32_t i = 0; i < model->width; i++) {
@@ -56,7 +56,7 @@ static double dot(const ffn *model, size_t matrix, uint32_t id, const float *x, 
     return sum;
 }
 
-static void check_against_doubles(checker *test, const ffn *model, const float *out) {
+static void check_against_doubles(Checker *test, const Ffn *model, const float *out) {
     float *row = fenced_floats(test, model->width);
     double *sums = fenced_bytes(test, model->width * sizeof *sums);
     for (size_t token = 0; token < TOKENS; token++) {
@@ -85,17 +85,17 @@ static void check_against_doubles(checker *test, const ffn *model, const float *
     }
 }
 
-static void check_neurons(checker *test, const row_format *format) {
+static void check_neurons(Checker *test, const RowFormat *format) {
     float *scores = random_floats(test, (size_t)TOKENS * NEURONS, 2);
     scores[0] = THRESHOLD; /* which keeps the neuron */
-    ffn model = {.shape = {.threshold = THRESHOLD},
+    Ffn model = {.neurons = {.threshold = THRESHOLD},
                  .in = random_floats(test, (size_t)TOKENS * format->columns, 1),
                  .scores = scores,
                  .gate_bias = random_floats(test, NEURONS, 5),
                  .down_bias = random_floats(test, format->columns, 100),
                  .width = format->columns};
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
-        model.layer.matrices[matrix] = (weight){.rows = NEURONS, .format = *format};
+        model.layer.matrices[matrix] = (Weight){.rows = NEURONS, .format = *format};
         model.rows[matrix] = random_rows(test, format, NEURONS);
     }
     const size_t floats = (size_t)TOKENS * format->columns;
@@ -108,10 +108,10 @@ static void check_neurons(checker *test, const row_format *format) {
 }
 
 /* Skipping zeros must give the very bits of the dense product. */
-static void check_zero_skipping(checker *test, const row_format *format) {
+static void check_zero_skipping(Checker *test, const RowFormat *format) {
     const size_t floats = (size_t)TOKENS * NEURONS;
-    const cpu backend = fenced_cpu(test, test->kernels, test->many_threads,
-                                   cpu_matmul_gated_scratch(test->kernels, format, TOKENS));
+    const CpuBackend cpu = fenced_cpu(test, test->kernels, test->many_threads,
+                                      cpu_matmul_gated_scratch(test->kernels, format, TOKENS));
     const uint8_t *rows = random_rows(test, format, NEURONS);
     const float *gates = random_floats(test, floats, 1);
     float *values = random_floats(test, (size_t)TOKENS * format->columns, 1);
@@ -119,10 +119,10 @@ static void check_zero_skipping(checker *test, const row_format *format) {
         values[i] = fmaxf(values[i], 0);
     }
     float *dense = fenced_floats(test, floats), *sparse = fenced_floats(test, floats);
-    matmul_input input = {.values = values, .tokens = TOKENS, .path = MATMUL_FUSED};
-    cpu_matmul_prepare(&backend, format, &input);
-    cpu_matmul(&backend, format, &input, rows, NEURONS, dense, NEURONS);
-    cpu_matmul_gated(&backend, format, &input, rows, NEURONS, gates, sparse, NEURONS);
+    MatmulInput input = {.values = values, .tokens = TOKENS, .path = MATMUL_FUSED};
+    cpu_matmul_prepare(&cpu, format, &input);
+    cpu_matmul(&cpu, format, &input, rows, NEURONS, dense, NEURONS);
+    cpu_matmul_gated(&cpu, format, &input, rows, NEURONS, gates, sparse, NEURONS);
     for (size_t i = 0; i < floats; i++) {
         CHECK(test, sparse[i] == (gates[i] > 0 ? dense[i] : 0));
     }
@@ -130,29 +130,29 @@ static void check_zero_skipping(checker *test, const row_format *format) {
         return;
     }
     uint8_t *held = fenced_bytes(test, NEURONS * format->bytes);
-    cpu_hold_by_columns(backend.workers, format, rows, 0, 64, NEURONS, held);
-    cpu_hold_by_columns(backend.workers, format, rows + 64 * format->bytes, 64, NEURONS - 64,
-                        NEURONS, held);
+    cpu_hold_by_columns(cpu.pool, format, rows, 0, 64, NEURONS, held);
+    cpu_hold_by_columns(cpu.pool, format, rows + 64 * format->bytes, 64, NEURONS - 64, NEURONS,
+                        held);
     input.path = MATMUL_PANEL;
-    cpu_matmul_prepare(&backend, format, &input);
-    cpu_matmul(&backend, format, &input, rows, NEURONS, dense, NEURONS);
-    cpu_matmul_by_columns(&backend, format, &input, held, NEURONS, sparse, NEURONS);
+    cpu_matmul_prepare(&cpu, format, &input);
+    cpu_matmul(&cpu, format, &input, rows, NEURONS, dense, NEURONS);
+    cpu_matmul_by_columns(&cpu, format, &input, held, NEURONS, sparse, NEURONS);
     CHECK(test, same_bits(dense, sparse, floats));
     /* With whole vectors of outputs too. */
-    cpu_hold_by_columns(backend.workers, format, rows, 0, 128, 128, held);
-    cpu_matmul_by_columns(&backend, format, &input, held, 128, sparse, NEURONS);
+    cpu_hold_by_columns(cpu.pool, format, rows, 0, 128, 128, held);
+    cpu_matmul_by_columns(&cpu, format, &input, held, 128, sparse, NEURONS);
     CHECK(test, same_bits(dense, sparse, floats));
 }
 
-static void check(checker *test) {
+static void check(Checker *test) {
     static const struct {
-        weight_type type;
+        WeightType type;
         uint32_t columns;
     } cases[] = {{TYPE_F32, 96},    {TYPE_F16, 544},  {TYPE_F16, 301},   {TYPE_BF16, 288},
                  {TYPE_Q4_0, 1312}, {TYPE_Q4_0, 96},  {TYPE_Q8_0, 544},  {TYPE_Q5_1, 288},
                  {TYPE_Q4_K, 512},  {TYPE_Q6_K, 256}, {TYPE_IQ2_XS, 256}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        row_format format;
+        RowFormat format;
         (void)snprintf(test->subject, sizeof test->subject, "%s of %u columns",
                        type_find(cases[i].type)->name, cases[i].columns);
         CHECK(test, row_format_make(cases[i].type, cases[i].columns, 0, &format));

@@ -5,57 +5,57 @@
 #define MOST_SIZE 128
 
 /* The outputs, and after them the last state. */
-static float *fresh_result(checker *test, size_t outputs, size_t state) {
+static float *fresh_result(Checker *test, size_t outputs, size_t state) {
     float *result = fenced_floats(test, outputs + state);
     memset(result + outputs, 0, state * sizeof *result);
     return result;
 }
 
-static void check_convolution(checker *test, convolve_op shape, uint32_t tokens) {
-    (void)snprintf(test->subject, sizeof test->subject, "%u taps", shape.taps);
-    const size_t columns = shape.columns;
+static void check_convolution(Checker *test, ConvolveOp convolve, uint32_t tokens) {
+    (void)snprintf(test->subject, sizeof test->subject, "%u taps", convolve.taps);
+    const size_t columns = convolve.columns;
     const size_t size = tokens * columns;
-    const size_t state = columns * (shape.taps - 1);
-    const float *kernel = random_floats(test, columns * shape.taps, 1);
+    const size_t state = columns * (convolve.taps - 1);
+    const float *kernel = random_floats(test, columns * convolve.taps, 1);
     const float *in = random_floats(test, size, 3);
-    cpu backend = {.kernels = test->kernels, .workers = test->one_thread};
+    CpuBackend cpu = {.kernels = test->kernels, .pool = test->one_thread};
     float *whole = fresh_result(test, size, state);
-    cpu_convolve(&backend, &shape, kernel, whole + size, in, whole, tokens);
+    cpu_convolve(&cpu, &convolve, kernel, whole + size, in, whole, tokens);
     for (size_t i = 0; i < size; i++) {
         double sum = 0;
-        for (size_t back = 0; back < shape.taps && back <= i / columns; back++) {
-            sum +=
-                (double)in[i - back * columns] * kernel[(i % columns + 1) * shape.taps - 1 - back];
+        for (size_t back = 0; back < convolve.taps && back <= i / columns; back++) {
+            sum += (double)in[i - back * columns] *
+                   kernel[(i % columns + 1) * convolve.taps - 1 - back];
         }
         CHECK(test, is_close(whole[i], activate(ACTIVATION_SILU, sum), 3e-6));
     }
-    backend.workers = test->many_threads;
+    cpu.pool = test->many_threads;
     float *pieces = fresh_result(test, size, state);
     for (uint32_t at = 0, batch = 0; at < tokens; at += batch++) {
-        cpu_convolve(&backend, &shape, kernel, pieces + size, in + at * columns,
+        cpu_convolve(&cpu, &convolve, kernel, pieces + size, in + at * columns,
                      pieces + at * columns, (uint32_t)size_min(batch, tokens - at));
     }
     CHECK(test, same_bits(whole, pieces, size + state));
     fenced_release(test);
 }
 
-typedef struct problem {
-    delta_net_op shape;
-    delta_net_input input;
+typedef struct Problem {
+    DeltaNetOp net;
+    DeltaNetInput input;
     size_t key_width, value_width, width, outputs, state;
-} problem;
+} Problem;
 
-static const float *solve(checker *test, pool *workers, const problem *task, uint32_t batch) {
-    const cpu backend =
-        fenced_cpu(test, test->kernels, workers, cpu_delta_net_scratch(&task->shape, batch));
+static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32_t batch) {
+    const CpuBackend cpu =
+        fenced_cpu(test, test->kernels, pool, cpu_delta_net_scratch(&task->net, batch));
     float *result = fresh_result(test, task->outputs, task->state);
     for (uint64_t at = 0; at < task->input.tokens; at += batch) {
-        delta_net_input input = task->input;
+        DeltaNetInput input = task->input;
         input.tokens = (uint32_t)size_min(input.tokens - at, batch);
         input.mixed += at * task->width;
-        input.decays += at * task->shape.value_heads;
-        input.rates += at * task->shape.value_heads;
-        cpu_delta_net(&backend, &task->shape, &input, result + task->outputs,
+        input.decays += at * task->net.value_heads;
+        input.rates += at * task->net.value_heads;
+        cpu_delta_net(&cpu, &task->net, &input, result + task->outputs,
                       result + at * task->value_width);
     }
     return result;
@@ -69,19 +69,19 @@ static double inverse_length(const float *values, uint32_t size) {
     return 1 / sqrt(squares);
 }
 
-static void check_column(checker *test, const problem *task, size_t column, const float *out) {
-    const delta_net_op *shape = &task->shape;
-    const delta_net_input *input = &task->input;
-    const uint32_t size = shape->key_size;
-    const size_t head = column / shape->value_size;
+static void check_column(Checker *test, const Problem *task, size_t column, const float *out) {
+    const DeltaNetOp *net = &task->net;
+    const DeltaNetInput *input = &task->input;
+    const uint32_t size = net->key_size;
+    const size_t head = column / net->value_size;
     const size_t key_head =
-        shape->tiled ? head % shape->key_heads : head * shape->key_heads / shape->value_heads;
+        net->tiled ? head % net->key_heads : head * net->key_heads / net->value_heads;
     double state[MOST_SIZE] = {0};
     for (size_t token = 0; token < input->tokens; token++) {
         const float *query = input->mixed + token * task->width + key_head * size;
         const float *key = query + task->key_width;
         const double key_scale = inverse_length(key, size);
-        const size_t at = token * shape->value_heads + head;
+        const size_t at = token * net->value_heads + head;
         const double decay = exp(input->decay_rate[head] *
                                  log1p(exp((double)input->decays[at] + input->decay_bias[head])));
         double change = input->mixed[token * task->width + 2 * task->key_width + column];
@@ -101,29 +101,29 @@ static void check_column(checker *test, const problem *task, size_t column, cons
 }
 
 /* After `live` tokens the input is all 0, and the state only decays. */
-static void check_delta_net(checker *test, delta_net_op shape, uint32_t tokens, uint32_t live) {
-    (void)snprintf(test->subject, sizeof test->subject, "delta heads of %u by %u", shape.key_size,
-                   shape.value_size);
-    problem task = {.shape = shape,
-                    .key_width = (size_t)shape.key_heads * shape.key_size,
-                    .value_width = (size_t)shape.value_heads * shape.value_size};
+static void check_delta_net(Checker *test, DeltaNetOp net, uint32_t tokens, uint32_t live) {
+    (void)snprintf(test->subject, sizeof test->subject, "delta heads of %u by %u", net.key_size,
+                   net.value_size);
+    Problem task = {.net = net,
+                    .key_width = (size_t)net.key_heads * net.key_size,
+                    .value_width = (size_t)net.value_heads * net.value_size};
     task.width = 2 * task.key_width + task.value_width;
     task.outputs = tokens * task.value_width;
-    task.state = task.value_width * shape.key_size;
+    task.state = task.value_width * net.key_size;
     float *mixed = random_floats(test, tokens * task.width, 2);
     memset(mixed + live * task.width, 0, (tokens - live) * task.width * sizeof *mixed);
-    float *decays = random_floats(test, (size_t)tokens * shape.value_heads, 3);
-    decays[2UL * shape.value_heads] = 200;
-    float *decay_rate = fenced_floats(test, shape.value_heads);
-    for (uint32_t head = 0; head < shape.value_heads; head++) {
+    float *decays = random_floats(test, (size_t)tokens * net.value_heads, 3);
+    decays[2UL * net.value_heads] = 200;
+    float *decay_rate = fenced_floats(test, net.value_heads);
+    for (uint32_t head = 0; head < net.value_heads; head++) {
         decay_rate[head] = -0.5F / (float)(1 + 20 * head);
     }
-    task.input = (delta_net_input){mixed,
-                                   decays,
-                                   random_floats(test, (size_t)tokens * shape.value_heads, 5),
-                                   decay_rate,
-                                   random_floats(test, shape.value_heads, 1),
-                                   tokens};
+    task.input = (DeltaNetInput){mixed,
+                                 decays,
+                                 random_floats(test, (size_t)tokens * net.value_heads, 5),
+                                 decay_rate,
+                                 random_floats(test, net.value_heads, 1),
+                                 tokens};
     const float *whole = solve(test, test->one_thread, &task, tokens);
     for (size_t column = 0; column < task.value_width; column++) {
         check_column(test, &task, column, whole);
@@ -137,11 +137,11 @@ static void check_delta_net(checker *test, delta_net_op shape, uint32_t tokens, 
     fenced_release(test);
 }
 
-static void check_set(checker *test) {
-    check_convolution(test, (convolve_op){.columns = 531, .taps = 4}, 20);
-    check_convolution(test, (convolve_op){.columns = 5, .taps = 1}, 3);
-    check_convolution(test, (convolve_op){.columns = 32, .taps = CPU_MAX_TAPS}, 40);
-    static const delta_net_op shapes[] = {
+static void check_set(Checker *test) {
+    check_convolution(test, (ConvolveOp){.columns = 531, .taps = 4}, 20);
+    check_convolution(test, (ConvolveOp){.columns = 5, .taps = 1}, 3);
+    check_convolution(test, (ConvolveOp){.columns = 32, .taps = CPU_MAX_TAPS}, 40);
+    static const DeltaNetOp shapes[] = {
         {.key_heads = 1, .value_heads = 1, .key_size = MOST_SIZE, .value_size = MOST_SIZE},
         {.key_heads = 2, .value_heads = 4, .key_size = 7, .value_size = 45},
         {.key_heads = 2, .value_heads = 6, .key_size = 16, .value_size = 16, .tiled = true},

@@ -1,24 +1,23 @@
 /* Norms, rotations, activations and sums, against their definitions with arithmetic in doubles. */
 #include "cpu_check.h"
 
-typedef struct rows {
-    cpu backend;
+typedef struct Rows {
+    CpuBackend cpu;
     uint32_t tokens, width;
     size_t size;
     const float *in, *second;
     float *out;
-} rows;
+} Rows;
 
 /* Each op runs in place, on a copy of the input. */
-static float *in_place(const rows *data) {
+static float *in_place(const Rows *data) {
     return memcpy(data->out, data->in, data->size * sizeof(float));
 }
 
-static void check_norm(checker *test, const rows *data, norm_op norm, bool affine) {
+static void check_norm(Checker *test, const Rows *data, NormOp norm, bool affine) {
     const float *scale = affine ? random_floats(test, norm.width, 2) : NULL;
     const float *bias = affine ? random_floats(test, norm.width, 2) : NULL;
-    cpu_norm(&data->backend, &norm, scale, bias, in_place(data), data->out, data->tokens,
-             data->width);
+    cpu_norm(&data->cpu, &norm, scale, bias, in_place(data), data->out, data->tokens, data->width);
     for (size_t at = 0; at < data->size; at += norm.width) {
         double mean = 0;
         double variance = 0;
@@ -36,9 +35,9 @@ static void check_norm(checker *test, const rows *data, norm_op norm, bool affin
     }
 }
 
-static void check_rope(checker *test, const rows *data, rope_op rope, size_t pairs) {
+static void check_rope(Checker *test, const Rows *data, RopeOp rope, size_t pairs) {
     const float *angles = random_floats(test, 2 * pairs * data->tokens, 1);
-    cpu_rope(&data->backend, &rope, angles, 2 * (uint32_t)pairs, data->in, data->out, data->tokens,
+    cpu_rope(&data->cpu, &rope, angles, 2 * (uint32_t)pairs, data->in, data->out, data->tokens,
              data->width);
     for (size_t at = 0; at < data->size; at += rope.head_size) {
         const float *cosines = angles + at / data->width * 2 * pairs;
@@ -55,14 +54,14 @@ static void check_rope(checker *test, const rows *data, rope_op rope, size_t pai
     }
 }
 
-static void check_activation(checker *test, const rows *data, activation function) {
-    cpu_activate(&data->backend, function, in_place(data), data->second, data->out, data->tokens,
+static void check_activation(Checker *test, const Rows *data, Activation function) {
+    cpu_activate(&data->cpu, function, in_place(data), data->second, data->out, data->tokens,
                  data->width);
     for (size_t i = 0; i < data->size; i++) {
         CHECK(test,
               is_close(data->out[i], activate_gated(function, data->in[i], data->second[i]), 4e-6));
     }
-    cpu_activate_broadcast(&data->backend, function, data->second, in_place(data), data->out,
+    cpu_activate_broadcast(&data->cpu, function, data->second, in_place(data), data->out,
                            data->tokens, data->width);
     for (size_t i = 0; i < data->size; i++) {
         const double wanted = activate_gated(function, data->second[i / data->width], data->in[i]);
@@ -71,31 +70,30 @@ static void check_activation(checker *test, const rows *data, activation functio
     const float extremes[] = {0, 1e-30F, -63, -65, 90, -90, 3e4F, -3e4F, 1e15F, -1e15F, NAN};
     const uint32_t count = COUNT_OF(extremes);
     float out[COUNT_OF(extremes)];
-    cpu_activate(&data->backend, function, extremes, NULL, out, 1, count);
+    cpu_activate(&data->cpu, function, extremes, NULL, out, 1, count);
     for (uint32_t i = 0; i + 1 < count; i++) {
         CHECK(test, is_close(out[i], activate(function, extremes[i]), 1e-6));
     }
     CHECK(test, isnan(out[count - 1]));
 }
 
-static void check_sums(checker *test, const rows *data) {
-    cpu_add(&data->backend, in_place(data), data->second, data->out, data->tokens, data->width);
+static void check_sums(Checker *test, const Rows *data) {
+    cpu_add(&data->cpu, in_place(data), data->second, data->out, data->tokens, data->width);
     for (size_t i = 0; i < data->size; i++) {
         CHECK(test, data->out[i] == data->in[i] + data->second[i]);
     }
     const float *bias = random_floats(test, data->width, 1);
-    cpu_scale_and_bias(&data->backend, data->second, NULL, in_place(data), data->tokens,
-                       data->width);
-    cpu_scale_and_bias(&data->backend, NULL, bias, data->out, data->tokens, data->width);
+    cpu_scale_and_bias(&data->cpu, data->second, NULL, in_place(data), data->tokens, data->width);
+    cpu_scale_and_bias(&data->cpu, NULL, bias, data->out, data->tokens, data->width);
     for (size_t i = 0; i < data->size; i++) {
         const float scaled = data->in[i] * data->second[i % data->width];
         CHECK(test, data->out[i] == scaled + bias[i % data->width]);
     }
 }
 
-static void check_scale(checker *test, const rows *data, scale_op scale, uint32_t vector_count) {
-    cpu_scale(&data->backend, &scale, vector_count ? data->second : NULL, vector_count,
-              in_place(data), data->out, data->tokens, data->width);
+static void check_scale(Checker *test, const Rows *data, ScaleOp scale, uint32_t vector_count) {
+    cpu_scale(&data->cpu, &scale, vector_count ? data->second : NULL, vector_count, in_place(data),
+              data->out, data->tokens, data->width);
     for (size_t i = 0; i < data->size; i++) {
         const double x = (double)data->in[i] * scale.factor *
                          (vector_count ? data->second[i % vector_count] : 1);
@@ -103,11 +101,11 @@ static void check_scale(checker *test, const rows *data, scale_op scale, uint32_
     }
 }
 
-static void check_shape(checker *test, uint32_t tokens, uint32_t heads, uint32_t head_size) {
+static void check_shape(Checker *test, uint32_t tokens, uint32_t heads, uint32_t head_size) {
     const uint32_t width = heads * head_size;
     const size_t size = (size_t)tokens * width;
     (void)snprintf(test->subject, sizeof test->subject, "%u rows of %u", tokens, width);
-    const rows data = {{.kernels = test->kernels, .workers = test->many_threads},
+    const Rows data = {{.kernels = test->kernels, .pool = test->many_threads},
                        tokens,
                        width,
                        size,
@@ -115,24 +113,23 @@ static void check_shape(checker *test, uint32_t tokens, uint32_t heads, uint32_t
                        random_floats(test, size, 8),
                        fenced_floats(test, size)};
     for (int flag = 0; flag < 2; flag++) {
-        check_norm(test, &data, (norm_op){.centered = flag, .width = width, .epsilon = 1e-5F},
-                   true);
-        check_norm(test, &data, (norm_op){.centered = flag, .width = head_size, .epsilon = 1},
+        check_norm(test, &data, (NormOp){.centered = flag, .width = width, .epsilon = 1e-5F}, true);
+        check_norm(test, &data, (NormOp){.centered = flag, .width = head_size, .epsilon = 1},
                    false);
-        check_rope(test, &data, (rope_op){head_size, flag}, head_size / 2);
-        check_rope(test, &data, (rope_op){head_size, flag}, head_size / 4);
+        check_rope(test, &data, (RopeOp){head_size, flag}, head_size / 2);
+        check_rope(test, &data, (RopeOp){head_size, flag}, head_size / 4);
     }
-    for (activation function = ACTIVATION_SILU; function <= ACTIVATION_CLAMPED_SWIGLU; function++) {
+    for (Activation function = ACTIVATION_SILU; function <= ACTIVATION_CLAMPED_SWIGLU; function++) {
         check_activation(test, &data, function);
     }
     check_sums(test, &data);
-    check_scale(test, &data, (scale_op){.factor = 3}, 1);
-    check_scale(test, &data, (scale_op){.factor = -2, .cap = 30}, width);
-    check_scale(test, &data, (scale_op){.factor = 1e30F, .cap = 50}, 0);
+    check_scale(test, &data, (ScaleOp){.factor = 3}, 1);
+    check_scale(test, &data, (ScaleOp){.factor = -2, .cap = 30}, width);
+    check_scale(test, &data, (ScaleOp){.factor = 1e30F, .cap = 50}, 0);
     fenced_release(test);
 }
 
-static void check_set(checker *test) {
+static void check_set(Checker *test) {
     check_shape(test, 1, 1, 6);
     check_shape(test, 3, 3, 22);
     check_shape(test, 9, 32, 128);

@@ -96,7 +96,7 @@ INLINE __m256i add_pairs(__m256i shorts) {
     return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
 }
 
-INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     if (form.wide) {
         /* Unsigned codes of 8 bits would saturate, so the activations take over their signs. */
         dot += (vi)add_pairs(_mm256_maddubs_epi16(
@@ -109,7 +109,7 @@ INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
     return dot;
 }
 
-INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m256i)dot)) * scale;
 }
 

@@ -7,7 +7,7 @@
 #include "backend/cpu/x86/lanes_512.h"
 
 /* A lane counts from ROUNDER_BITS, so it is a float all along and needs no conversion. */
-INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     __m128i sums = _mm_setzero_si128();
     UNROLLED for (uint32_t i = 0; i < count; i += 16) {
         sums = _mm_dpbusd_epi32(sums, _mm_set1_epi8((char)form.zero),
@@ -17,13 +17,13 @@ INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) 
     return ROUNDER_BITS - _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xB1)));
 }
 
-INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     (void)form;
     return (vi)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)values);
 }
 
 /* Exact but for the last rounding, as long as `scale` has at most 22 significant bits. */
-INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     (void)form;
     return vf_fma((vf)dot, scale, scale * -ROUNDER);
 }

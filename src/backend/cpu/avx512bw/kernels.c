@@ -7,14 +7,14 @@
 #include "backend/cpu/x86/lanes_512.h"
 #include "backend/cpu/x86/paired_start.h"
 
-INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     const __m512i products = multiply_bytes(form, (__m512i)codes, (__m512i)values);
     dot = form.wide ? dot + (vi)products : (vi)_mm512_add_epi16((__m512i)dot, products);
     IN_REGISTER(dot);
     return dot;
 }
 
-INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m512i)dot)) * scale;
 }
 

@@ -13,13 +13,13 @@
 #define SPAN_BLOCKS 16
 #define BLOCK_VECTORS (BLOCK_VALUES / LANES)
 
-typedef struct row_tile {
+typedef struct RowTile {
     const uint8_t *rows[TILE_ROWS];
     const uint8_t *next[TILE_ROWS]; /* only prefetched: no hardware guesses them */
     const float *factors;
-} row_tile;
+} RowTile;
 
-INLINE void add_float_tile(weight_type type, const row_tile *tile, uint32_t height, uint64_t first,
+INLINE void add_float_tile(WeightType type, const RowTile *tile, uint32_t height, uint64_t first,
                            uint64_t end, float *out) {
     vf factors[TILE_ROWS];
     UNROLLED for (uint32_t i = 0; i < height; i++) {
@@ -65,7 +65,7 @@ INLINE void add_q8_0_block(const uint8_t *block, float scale, vf *sums) {
 }
 
 /* `count` blocks from number `first` on. Both types start a block with its scale. */
-INLINE void add_block_span(weight_type type, const row_tile *tile, uint32_t height, uint64_t first,
+INLINE void add_block_span(WeightType type, const RowTile *tile, uint32_t height, uint64_t first,
                            uint64_t count, float *out) {
     const uint64_t bytes = type == TYPE_Q4_0 ? sizeof(block_q4_0) : sizeof(block_q8_0);
     uint16_t stored[TILE_ROWS][SPAN_BLOCKS];
@@ -107,10 +107,10 @@ INLINE void add_block_span(weight_type type, const row_tile *tile, uint32_t heig
 }
 
 /* Covers what it can of the rows from `row` on with tiles of one height. Returns the next row. */
-INLINE uint32_t add_tiles(weight_type type, const row_list *list, const float *factors,
-                          uint32_t row, uint32_t height, uint32_t first, uint32_t end, float *out) {
+INLINE uint32_t add_tiles(WeightType type, const RowList *list, const float *factors, uint32_t row,
+                          uint32_t height, uint32_t first, uint32_t end, float *out) {
     for (; list->count - row >= height; row += height) {
-        row_tile tile = {.factors = factors + row};
+        RowTile tile = {.factors = factors + row};
         UNROLLED for (uint32_t i = 0; i < height; i++) {
             tile.rows[i] = list->rows[row + i];
             tile.next[i] = row_list_at(list, row + 2 * height + i);
@@ -128,21 +128,21 @@ INLINE uint32_t add_tiles(weight_type type, const row_list *list, const float *f
     return row;
 }
 
-INLINE void add_typed_rows(weight_type type, const row_list *list, const float *factors,
+INLINE void add_typed_rows(WeightType type, const RowList *list, const float *factors,
                            uint32_t first, uint32_t end, float *out) {
     const uint32_t row =
         add_tiles(type, list, factors, 0, LANES > 1 ? TILE_ROWS : 1, first, end, out);
     add_tiles(type, list, factors, row, 1, first, end, out);
 }
 
-static void add_unpacked_rows(const row_list *list, const float *factors, uint32_t first,
+static void add_unpacked_rows(const RowList *list, const float *factors, uint32_t first,
                               uint32_t end, float *out) {
     for (; first < end; first += PANEL_COLUMNS) {
         const uint32_t columns = (uint32_t)size_min(end - first, PANEL_COLUMNS);
-        _Alignas(CACHE_LINE) float_slice sums, weights;
+        _Alignas(CACHE_LINE) FloatSlice sums, weights;
         float_prepare(out + first, columns, sums);
         for (uint32_t row = 0; row < list->count; row++) {
-            float_unpack(&(row_set){list->format, list->rows[row], 0}, 0, first, columns, weights);
+            float_unpack(&(RowSet){list->format, list->rows[row], 0}, 0, first, columns, weights);
             for (uint32_t i = 0; i < columns; i += LANES) {
                 vf_store(sums + i,
                          vf_fma(vf_splat(factors[row]), vf_load(weights + i), vf_load(sums + i)));
@@ -152,9 +152,9 @@ static void add_unpacked_rows(const row_list *list, const float *factors, uint32
     }
 }
 
-static void add_rows(const row_list *rows, const float *factors, uint32_t first, uint32_t columns,
+static void add_rows(const RowList *rows, const float *factors, uint32_t first, uint32_t columns,
                      float *out) {
-    const row_list list = *rows; /* so that stores to `out` cannot change it */
+    const RowList list = *rows; /* so that stores to `out` cannot change it */
     const uint32_t end = first + columns;
     uint32_t done = columns % BLOCK_VALUES == 0 ? end : end - columns % PANEL_COLUMNS;
     switch (list.format->type) {

@@ -6,16 +6,16 @@
 #include "backend/cpu/kernels/product.h"
 
 /* A few queries convert f16 as they load it. More share one widened copy, to the same bits. */
-INLINE bool attend_reads_directly(const query_block *block, const cache_plane *plane) {
+INLINE bool attend_reads_directly(const QueryBlock *block, const CachePlane *plane) {
     return plane->type == TYPE_F16 && block->count <= 2 * PRODUCT_ROWS;
 }
 
-static void attend_score(const query_block *block, const cache_plane *keys) {
+static void attend_score(const QueryBlock *block, const CachePlane *keys) {
     const bool direct = attend_reads_directly(block, keys);
     if (!direct) {
         cache_widen_keys(keys, block->head_size, block->plane);
     }
-    product_run(&(product){.rows = block->count,
+    product_run(&(Product){.rows = block->count,
                            .depth = block->head_size,
                            .columns = CACHE_PAGE_TOKENS,
                            .left = block->queries,
@@ -28,7 +28,7 @@ static void attend_score(const query_block *block, const cache_plane *keys) {
 }
 
 /* Adds ALiBi, and gives what the query cannot see, stale slots included, a score of -infinity. */
-INLINE void attend_mask(const query_row *row, uint32_t position, float *scores) {
+INLINE void attend_mask(const QueryRow *row, uint32_t position, float *scores) {
     const float last = (float)((int64_t)row->position - position);
     const float first = (float)((int64_t)row->first - position);
     if (row->slope == 0 && first <= 0 && last >= CACHE_PAGE_TOKENS - 1) {
@@ -42,7 +42,7 @@ INLINE void attend_mask(const query_row *row, uint32_t position, float *scores) 
     }
 }
 
-INLINE void softmax_raise(softmax_state *state, uint32_t head_size, float highest) {
+INLINE void softmax_raise(SoftmaxState *state, uint32_t head_size, float highest) {
     if (highest > state->highest) {
         const vf factor = vf_exp(vf_splat(state->highest - highest));
         float *values = softmax_values(state);
@@ -55,7 +55,7 @@ INLINE void softmax_raise(softmax_state *state, uint32_t head_size, float highes
 }
 
 /* Turns a row of scores into weights. */
-INLINE void attend_weigh(softmax_state *state, uint32_t head_size, float *scores) {
+INLINE void attend_weigh(SoftmaxState *state, uint32_t head_size, float *scores) {
     vf highest = vf_load(scores);
     for (uint32_t i = LANES; i < CACHE_PAGE_TOKENS; i += LANES) {
         highest = vf_max(highest, vf_load(scores + i));
@@ -72,13 +72,13 @@ INLINE void attend_weigh(softmax_state *state, uint32_t head_size, float *scores
 }
 
 /* Only over slots that some query sees: the others may be stale. */
-static void attend_gather(const query_block *block, uint32_t position, const cache_plane *values,
-                          softmax_state *states) {
+static void attend_gather(const QueryBlock *block, uint32_t position, const CachePlane *values,
+                          SoftmaxState *states) {
     const uint64_t size = block->head_size;
     const uint32_t first = (uint32_t)size_sub(block->rows[0].first, position);
     const uint32_t end = (uint32_t)size_min(block->rows[block->count - 1].position + 1 - position,
                                             CACHE_PAGE_TOKENS);
-    product sum = {.rows = block->count,
+    Product sum = {.rows = block->count,
                    .depth = end - first,
                    .columns = (uint32_t)size_round_up(size, LANES),
                    .left = block->scores + first,
@@ -98,8 +98,8 @@ static void attend_gather(const query_block *block, uint32_t position, const cac
     product_run(&sum);
 }
 
-static void attend_page(const query_block *block, uint32_t position, const cache_plane *keys,
-                        const cache_plane *values, softmax_state *states) {
+static void attend_page(const QueryBlock *block, uint32_t position, const CachePlane *keys,
+                        const CachePlane *values, SoftmaxState *states) {
     attend_score(block, keys);
     for (uint64_t row = 0; row < block->count; row++) {
         float *scores = block->scores + row * CACHE_PAGE_TOKENS;
@@ -112,7 +112,7 @@ static void attend_page(const query_block *block, uint32_t position, const cache
     attend_gather(block, position, values, states);
 }
 
-static void attend_merge(softmax_state *into, softmax_state *part, uint32_t head_size) {
+static void attend_merge(SoftmaxState *into, SoftmaxState *part, uint32_t head_size) {
     softmax_raise(into, head_size, part->highest);
     softmax_raise(part, head_size, into->highest);
     float *values = softmax_values(into);

@@ -38,7 +38,7 @@ static void cache_quantise(const float *values, float extreme, uint8_t scale[2],
     }
 }
 
-static void cache_store_blocks(const cache_plane *plane, uint32_t slot, const float *values,
+static void cache_store_blocks(const CachePlane *plane, uint32_t slot, const float *values,
                                uint32_t size) {
     const uint64_t blocks = size / BLOCK_VALUES;
     for (uint64_t index = slot * blocks; index < (slot + 1) * blocks; index++) {
@@ -58,7 +58,7 @@ static void cache_store_blocks(const cache_plane *plane, uint32_t slot, const fl
     }
 }
 
-static void cache_store_key(const cache_plane *plane, uint32_t slot, const float *key,
+static void cache_store_key(const CachePlane *plane, uint32_t slot, const float *key,
                             uint32_t size) {
     if (plane->type == TYPE_F16) {
         cache_store_f16(plane->bytes + (uint64_t)slot * 2, CACHE_PAGE_TOKENS, key, size);
@@ -67,7 +67,7 @@ static void cache_store_key(const cache_plane *plane, uint32_t slot, const float
     }
 }
 
-static void cache_store_value(const cache_plane *plane, uint32_t slot, const float *values,
+static void cache_store_value(const CachePlane *plane, uint32_t slot, const float *values,
                               uint32_t size) {
     if (plane->type == TYPE_F16) {
         cache_store_f16(plane->bytes + (uint64_t)slot * size * 2, 1, values, size);
@@ -78,7 +78,7 @@ static void cache_store_value(const cache_plane *plane, uint32_t slot, const flo
 
 /* ---- Widening ---- */
 
-INLINE void cache_widen_f16(const cache_plane *plane, uint64_t first, uint64_t count, float *out) {
+INLINE void cache_widen_f16(const CachePlane *plane, uint64_t first, uint64_t count, float *out) {
     uint64_t i = 0;
     for (; count - i >= LANES; i += LANES) {
         __builtin_prefetch(plane->ahead + (first + i) * 2, 0, 2);
@@ -89,7 +89,7 @@ INLINE void cache_widen_f16(const cache_plane *plane, uint64_t first, uint64_t c
     }
 }
 
-static void cache_widen_blocks(const cache_plane *plane, uint64_t first, uint64_t count,
+static void cache_widen_blocks(const CachePlane *plane, uint64_t first, uint64_t count,
                                float *out) {
     for (uint64_t index = first / BLOCK_VALUES; index < (first + count) / BLOCK_VALUES; index++) {
         if (plane->type == TYPE_Q8_0) {
@@ -114,7 +114,7 @@ static void cache_widen_blocks(const cache_plane *plane, uint64_t first, uint64_
 }
 
 /* A row of CACHE_PAGE_TOKENS slots for each dimension. Uses LANES heads of scratch after those. */
-static void cache_widen_keys(const cache_plane *plane, uint64_t size, float *out) {
+static void cache_widen_keys(const CachePlane *plane, uint64_t size, float *out) {
     if (plane->type == TYPE_F16) {
         cache_widen_f16(plane, 0, size * CACHE_PAGE_TOKENS, out);
         return;
@@ -127,7 +127,7 @@ static void cache_widen_keys(const cache_plane *plane, uint64_t size, float *out
 }
 
 /* A padded row for each of `count` slots from `first` on. */
-static void cache_widen_values(const cache_plane *plane, uint64_t size, uint32_t first,
+static void cache_widen_values(const CachePlane *plane, uint64_t size, uint32_t first,
                                uint32_t count, float *out) {
     const uint64_t padded = attention_padded((uint32_t)size);
     if (plane->type != TYPE_F16) {

@@ -15,28 +15,28 @@
 /* A weight is scale × (code − form.zero) + offset. The second scale and offset are for the last 16
  * columns of a form with halves. Unless the form is wide, the magnitudes of code − zero for the
  * columns of one scale may add up to 512 at most: AVX2 sums their products in two 16-bit halves. */
-typedef struct coded_group {
+typedef struct CodedGroup {
     vu codes[GROUP_WORDS]; /* four columns in each lane */
     vf scales[2], offsets[2];
-} coded_group;
+} CodedGroup;
 
 /* An activation is scale × code. */
-typedef struct input_group {
+typedef struct InputGroup {
     int8_t codes[BLOCK_VALUES];
     float scale;
     int32_t starts[2]; /* dot_start for each scale of the weights */
     float sums[2];     /* of the activations that meet each offset */
-} input_group;
+} InputGroup;
 
-typedef input_group coded_slice[SLICE_GROUPS];
+typedef InputGroup CodedSlice[SLICE_GROUPS];
 
-INLINE uint32_t form_parts(input_form form) {
+INLINE uint32_t form_parts(InputForm form) {
     return form.halves ? 2 : 1;
 }
 
 /* ---- Activations ---- */
 
-INLINE void quantise_group(input_form form, const float *values, input_group *group) {
+INLINE void quantise_group(InputForm form, const float *values, InputGroup *group) {
     vf largest = vf_splat(0);
     vf poison = vf_splat(0); /* NaN if a value is not finite, which a maximum could lose */
     UNROLLED for (uint32_t i = 0; i < BLOCK_VALUES; i += LANES) {
@@ -64,51 +64,51 @@ INLINE void quantise_group(input_form form, const float *values, input_group *gr
     }
 }
 
-INLINE void coded_prepare(input_form form, const float *values, uint32_t columns,
-                          input_group *slice) {
+INLINE void coded_prepare(InputForm form, const float *values, uint32_t columns,
+                          InputGroup *slice) {
     for (uint32_t first = 0; first < columns; first += BLOCK_VALUES) {
         quantise_group(form, values + first, slice++);
     }
 }
 
-INLINE vi dot_begin(input_form form, const input_group *input, uint32_t part) {
+INLINE vi dot_begin(InputForm form, const InputGroup *input, uint32_t part) {
     return (vi)vu_splat(form.zero ? (uint32_t)input->starts[part] : DOT_ORIGIN);
 }
 
-INLINE vu input_word(const input_group *input, uint64_t word) {
+INLINE vu input_word(const InputGroup *input, uint64_t word) {
     return vu_splat(load_u32(input->codes + 4 * word));
 }
 
-INLINE vf add_part(input_form form, vf sum, vi dot, const coded_group *group,
-                   const input_group *input, uint32_t part) {
+INLINE vf add_part(InputForm form, vf sum, vi dot, const CodedGroup *group, const InputGroup *input,
+                   uint32_t part) {
     sum = vf_fma(dot_finish(form, dot, group->scales[part]), vf_splat(input->scale), sum);
     return form.offsets ? vf_fma(group->offsets[part], vf_splat(input->sums[part]), sum) : sum;
 }
 
 /* ---- Sinks ---- */
 
-typedef enum sink_kind { SINK_ONE_TOKEN, SINK_TOKENS, SINK_PANEL } sink_kind;
+typedef enum SinkKind { SINK_ONE_TOKEN, SINK_TOKENS, SINK_PANEL } SinkKind;
 
 /* All but the positions are constants once a decoder is inlined. */
-typedef struct group_sink {
+typedef struct GroupSink {
     vf sum;
     float *sums;
     vf *panel;
-    prepared_input input;
-    sink_kind kind;
+    PreparedInput input;
+    SinkKind kind;
     uint32_t group; /* how many were emitted */
-    input_form form;
-} group_sink;
+    InputForm form;
+} GroupSink;
 
 /* Decodes block number `block` of each row. */
-typedef void block_decoder(const row_set *rows, uint64_t block, group_sink *sink);
+typedef void BlockDecoder(const RowSet *rows, uint64_t block, GroupSink *sink);
 
 /* A panel has, for each group and each vector of rows, the codes, the scales and any offsets. */
-INLINE uint64_t packed_vectors(input_form form) {
+INLINE uint64_t packed_vectors(InputForm form) {
     return GROUP_WORDS + form_parts(form) * (form.offsets ? 2 : 1);
 }
 
-INLINE void pack_group(input_form form, const coded_group *group, vf *packed) {
+INLINE void pack_group(InputForm form, const CodedGroup *group, vf *packed) {
     UNROLLED for (uint32_t word = 0; word < GROUP_WORDS; word++) {
         *packed++ = (vf)group->codes[word];
     }
@@ -120,7 +120,7 @@ INLINE void pack_group(input_form form, const coded_group *group, vf *packed) {
     }
 }
 
-INLINE vf add_group(input_form form, vf sum, const coded_group *group, const input_group *input) {
+INLINE vf add_group(InputForm form, vf sum, const CodedGroup *group, const InputGroup *input) {
     const uint32_t words = GROUP_WORDS / form_parts(form);
     UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
         vi dot = dot_begin(form, input, part);
@@ -132,15 +132,15 @@ INLINE vf add_group(input_form form, vf sum, const coded_group *group, const inp
     return sum;
 }
 
-INLINE void sink_emit(group_sink *sink, const coded_group *group) {
+INLINE void sink_emit(GroupSink *sink, const CodedGroup *group) {
     const uint64_t index = sink->group++;
     if (sink->kind == SINK_PANEL) {
         pack_group(sink->form, group,
                    sink->panel + index * PANEL_VECTORS * packed_vectors(sink->form));
         return;
     }
-    const input_group *input =
-        (const input_group *)(sink->input.slices + index / SLICE_GROUPS * sink->input.pitch) +
+    const InputGroup *input =
+        (const InputGroup *)(sink->input.slices + index / SLICE_GROUPS * sink->input.pitch) +
         index % SLICE_GROUPS;
     if (sink->kind == SINK_ONE_TOKEN) {
         sink->sum = add_group(sink->form, sink->sum, group, input);
@@ -154,13 +154,13 @@ INLINE void sink_emit(group_sink *sink, const coded_group *group) {
 
 /* ---- The kernels of a type ---- */
 
-typedef struct coded_type {
-    input_form form;
+typedef struct CodedType {
+    InputForm form;
     uint32_t block_values;
-} coded_type;
+} CodedType;
 
-INLINE void decode_columns(coded_type type, block_decoder *decode, row_set rows, uint32_t first,
-                           uint32_t columns, group_sink *sink) {
+INLINE void decode_columns(CodedType type, BlockDecoder *decode, RowSet rows, uint32_t first,
+                           uint32_t columns, GroupSink *sink) {
     const uint32_t groups = type.block_values / BLOCK_VALUES;
     sink->form = type.form;
     for (uint32_t block = 0; block < columns / type.block_values; block++) {
@@ -169,23 +169,23 @@ INLINE void decode_columns(coded_type type, block_decoder *decode, row_set rows,
     }
 }
 
-INLINE void coded_fused(coded_type type, block_decoder *decode, const row_set *rows,
-                        const prepared_input *input, float *sums) {
+INLINE void coded_fused(CodedType type, BlockDecoder *decode, const RowSet *rows,
+                        const PreparedInput *input, float *sums) {
     if (input->tokens == 1) {
-        group_sink sink = {.kind = SINK_ONE_TOKEN, .input = *input};
+        GroupSink sink = {.kind = SINK_ONE_TOKEN, .input = *input};
         decode_columns(type, decode, *rows, 0, rows->format->columns, &sink);
         vf_store(sums, sink.sum);
     } else {
-        group_sink sink = {.kind = SINK_TOKENS, .input = *input, .sums = sums};
+        GroupSink sink = {.kind = SINK_TOKENS, .input = *input, .sums = sums};
         memset(sums, 0, input->tokens * sizeof(vf));
         decode_columns(type, decode, *rows, 0, rows->format->columns, &sink);
     }
 }
 
-INLINE void coded_pack(coded_type type, block_decoder *decode, row_set rows, uint32_t count,
+INLINE void coded_pack(CodedType type, BlockDecoder *decode, RowSet rows, uint32_t count,
                        uint32_t first, uint32_t columns, vf *panel) {
     for (uint64_t vector = 0; vector < count / LANES; vector++) {
-        group_sink sink = {.kind = SINK_PANEL, .panel = panel + vector * packed_vectors(type.form)};
+        GroupSink sink = {.kind = SINK_PANEL, .panel = panel + vector * packed_vectors(type.form)};
         decode_columns(type, decode, rows, first, columns, &sink);
         rows.first += LANES * rows.stride;
     }
@@ -194,7 +194,7 @@ INLINE void coded_pack(coded_type type, block_decoder *decode, row_set rows, uin
 /* ---- The panel's product ---- */
 
 /* One group of CODED_VECTORS vectors of rows, for a few tokens. */
-INLINE void multiply_group(input_form form, const vf *packed, const input_group *input,
+INLINE void multiply_group(InputForm form, const vf *packed, const InputGroup *input,
                            uint32_t tokens, vf (*sums)[CODED_VECTORS]) {
     const uint32_t words = GROUP_WORDS / form_parts(form);
     UNROLLED for (uint32_t part = 0; part < form_parts(form); part++) {
@@ -206,7 +206,7 @@ INLINE void multiply_group(input_form form, const vf *packed, const input_group 
                 IN_REGISTER(codes[v]);
             }
             UNROLLED for (uint64_t t = 0; t < tokens; t++) {
-                const input_group *own = input + t * SLICE_GROUPS;
+                const InputGroup *own = input + t * SLICE_GROUPS;
                 UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
                     const vi dot = word % words ? dots[t][v] : dot_begin(form, own, part);
                     dots[t][v] = dot_step(form, dot, codes[v], input_word(own, word));
@@ -217,7 +217,7 @@ INLINE void multiply_group(input_form form, const vf *packed, const input_group 
         UNROLLED for (uint64_t v = 0; v < CODED_VECTORS; v++) {
             const vf *factors = packed + v * packed_vectors(form) + GROUP_WORDS +
                                 (size_t)part * (form.offsets ? 2 : 1);
-            coded_group group;
+            CodedGroup group;
             group.scales[part] = factors[0];
             group.offsets[part] = factors[form.offsets];
             UNROLLED for (uint64_t t = 0; t < tokens; t++) {
@@ -229,8 +229,8 @@ INLINE void multiply_group(input_form form, const vf *packed, const input_group 
 }
 
 /* Its share of the input of two tiles on is prefetched, since a prompt's does not fit in L2. */
-INLINE void multiply_tile(input_form form, const vf *panel, uint32_t columns,
-                          const input_group *input, uint32_t tokens, uint64_t vector, vf *sums) {
+INLINE void multiply_tile(InputForm form, const vf *panel, uint32_t columns,
+                          const InputGroup *input, uint32_t tokens, uint64_t vector, vf *sums) {
     const uint32_t step = tokens * sizeof *input * CODED_VECTORS / PANEL_VECTORS;
     const uint8_t *ahead = (const uint8_t *)(input + 2UL * tokens * SLICE_GROUPS) +
                            vector / CODED_VECTORS * SLICE_GROUPS * step;
@@ -255,8 +255,8 @@ INLINE void multiply_tile(input_form form, const vf *panel, uint32_t columns,
 }
 
 /* Covers what it can of the tokens from `token` on with tiles of one size. Returns the next. */
-INLINE uint64_t multiply_band(input_form form, const vf *panel, uint32_t columns,
-                              const input_group *slices, uint64_t token, uint32_t end,
+INLINE uint64_t multiply_band(InputForm form, const vf *panel, uint32_t columns,
+                              const InputGroup *slices, uint64_t token, uint32_t end,
                               uint32_t tokens, float *sums) {
     for (; end - token >= tokens; token += tokens) {
         for (uint64_t vector = 0; vector < PANEL_VECTORS; vector += CODED_VECTORS) {
@@ -267,8 +267,8 @@ INLINE uint64_t multiply_band(input_form form, const vf *panel, uint32_t columns
     return token;
 }
 
-INLINE void coded_multiply(input_form form, const vf *panel, uint32_t columns,
-                           const input_group *slices, uint32_t tokens, float *sums) {
+INLINE void coded_multiply(InputForm form, const vf *panel, uint32_t columns,
+                           const InputGroup *slices, uint32_t tokens, float *sums) {
     uint64_t token = multiply_band(form, panel, columns, slices, 0, tokens, CODED_TOKENS, sums);
     token = multiply_band(form, panel, columns, slices, token, tokens, 2, sums);
     multiply_band(form, panel, columns, slices, token, tokens, 1, sums);
@@ -288,24 +288,24 @@ INLINE void coded_multiply(input_form form, const vf *panel, uint32_t columns,
 
 /* Defines name_kernel from decode_name, which takes blocks of `values` columns. */
 #define CODED_KERNEL(name, form_name, values)                                                      \
-    static void name##_fused(const row_set *rows, const prepared_input *input, float *sums) {      \
-        coded_fused((coded_type){form_name, values}, decode_##name, rows, input, sums);            \
+    static void name##_fused(const RowSet *rows, const PreparedInput *input, float *sums) {        \
+        coded_fused((CodedType){form_name, values}, decode_##name, rows, input, sums);             \
     }                                                                                              \
-    static void name##_pack(const row_set *rows, uint32_t count, uint32_t first, uint32_t columns, \
+    static void name##_pack(const RowSet *rows, uint32_t count, uint32_t first, uint32_t columns,  \
                             void *panel) {                                                         \
-        coded_pack((coded_type){form_name, values}, decode_##name, *rows, count, first, columns,   \
+        coded_pack((CodedType){form_name, values}, decode_##name, *rows, count, first, columns,    \
                    panel);                                                                         \
     }                                                                                              \
-    static const matmul_kernel name##_kernel = {.quantises = true,                                 \
-                                                .slice_bytes = sizeof(coded_slice),                \
-                                                .panel_bytes = sizeof(coded_group) *               \
-                                                               SLICE_GROUPS * PANEL_VECTORS,       \
-                                                .fused_rows = LANES,                               \
-                                                .panel_row_step = LANES,                           \
-                                                .burst_tokens = CODED_TOKENS,                      \
-                                                .prepare = form_name##_prepare,                    \
-                                                .fused = name##_fused,                             \
-                                                .pack = name##_pack,                               \
-                                                .multiply = form_name##_multiply}
+    static const MatmulKernel name##_kernel = {.quantises = true,                                  \
+                                               .slice_bytes = sizeof(CodedSlice),                  \
+                                               .panel_bytes = sizeof(CodedGroup) * SLICE_GROUPS *  \
+                                                              PANEL_VECTORS,                       \
+                                               .fused_rows = LANES,                                \
+                                               .panel_row_step = LANES,                            \
+                                               .burst_tokens = CODED_TOKENS,                       \
+                                               .prepare = form_name##_prepare,                     \
+                                               .fused = name##_fused,                              \
+                                               .pack = name##_pack,                                \
+                                               .multiply = form_name##_multiply}
 
 #endif

@@ -11,14 +11,14 @@
 /* Up to 4 bits, a group's zero is taken from its codes, which spares every token the offset. The
  * form's zero then keeps them unsigned. */
 /* clang-format off */
-#define FORM_INT2      ((input_form){.zero = 3})
-#define FORM_INT4      ((input_form){.zero = 15})
-#define FORM_INT4_WIDE ((input_form){.offsets = true, .zero = 8})
-#define FORM_INT8      ((input_form){.wide = true, .offsets = true, .zero = WIDE_ZERO})
+#define FORM_INT2      ((InputForm){.zero = 3})
+#define FORM_INT4      ((InputForm){.zero = 15})
+#define FORM_INT4_WIDE ((InputForm){.offsets = true, .zero = 8})
+#define FORM_INT8      ((InputForm){.wide = true, .offsets = true, .zero = WIDE_ZERO})
 /* clang-format on */
 
-INLINE void prepare_interleaved(input_form form, uint32_t bits, const float *values,
-                                uint32_t columns, input_group *slice) {
+INLINE void prepare_interleaved(InputForm form, uint32_t bits, const float *values,
+                                uint32_t columns, InputGroup *slice) {
     const size_t per_byte = 8 / bits;
     float interleaved[PANEL_COLUMNS];
     for (size_t word = 0; word < columns; word += 4 * per_byte) {
@@ -55,8 +55,8 @@ INLINE vu spread_triples(const vu words[3], uint32_t bit) {
 }
 
 /* The codes of block `half` of the pair at byte `at`. */
-INLINE void read_grouped_codes(const row_set *rows, uint32_t bits, uint64_t at, uint64_t half,
-                               coded_group *group) {
+INLINE void read_grouped_codes(const RowSet *rows, uint32_t bits, uint64_t at, uint64_t half,
+                               CodedGroup *group) {
     vu words[GROUP_WORDS];
     /* Short blocks are read together with a part of the other, never past the pair's end. */
     const uint64_t skipped = bits < 4 ? half * (4 - bits) : 0;
@@ -69,7 +69,7 @@ INLINE void read_grouped_codes(const row_set *rows, uint32_t bits, uint64_t at, 
     }
 }
 
-INLINE void apply_record(input_form form, vu record, coded_group *group) {
+INLINE void apply_record(InputForm form, vu record, CodedGroup *group) {
     group->scales[0] = (vf)(record & ~GROUP_ZERO_MASK);
     if (form.wide) {
         group->offsets[0] = group->scales[0] * (128.0F - word_bits(record, 0, 8));
@@ -82,14 +82,14 @@ INLINE void apply_record(input_form form, vu record, coded_group *group) {
 }
 
 /* dot_finish takes scales of 22 significant bits. */
-INLINE void apply_wide_record(input_form form, vu scale, vu offset, coded_group *group) {
+INLINE void apply_wide_record(InputForm form, vu scale, vu offset, CodedGroup *group) {
     group->scales[0] = (vf)(scale & ~3U);
     group->offsets[0] = vf_fma((vf)scale, vf_splat(form.zero), (vf)offset);
 }
 
-INLINE void decode_grouped(const row_set *rows, uint32_t bits, uint64_t record_bytes, uint64_t pair,
-                           group_sink *sink) {
-    const row_format *format = rows->format;
+INLINE void decode_grouped(const RowSet *rows, uint32_t bits, uint64_t record_bytes, uint64_t pair,
+                           GroupSink *sink) {
+    const RowFormat *format = rows->format;
     const uint32_t column = (uint32_t)pair * GROUPED_PAIR_VALUES;
     const uint64_t codes = format->bytes - (uint64_t)(format->columns - column) / 8 * bits;
     const bool parts = column % format->group + BLOCK_VALUES == format->group;
@@ -97,7 +97,7 @@ INLINE void decode_grouped(const row_set *rows, uint32_t bits, uint64_t record_b
     read_words(rows, column / format->group * record_bytes, 4, records);
     UNROLLED for (uint64_t half = 0; half < 2; half++) {
         const bool next = half == 1 && parts;
-        coded_group group;
+        CodedGroup group;
         read_grouped_codes(rows, bits, codes, half, &group);
         if (record_bytes == WIDE_RECORD_BYTES) {
             apply_wide_record(sink->form, next ? records[2] : records[0],
@@ -110,7 +110,7 @@ INLINE void decode_grouped(const row_set *rows, uint32_t bits, uint64_t record_b
 }
 
 #define GROUPED_DECODER(name, bits, record_bytes)                                                  \
-    INLINE void decode_##name(const row_set *rows, uint64_t pair, group_sink *sink) {              \
+    INLINE void decode_##name(const RowSet *rows, uint64_t pair, GroupSink *sink) {                \
         decode_grouped(rows, bits, record_bytes, pair, sink);                                      \
     }
 

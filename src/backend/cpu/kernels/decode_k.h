@@ -5,13 +5,13 @@
 #include "backend/cpu/kernels/forms.h"
 
 /* The word that ends at byte `end`, read without passing it. */
-INLINE vu read_last_word(const row_set *rows, uint64_t end) {
+INLINE vu read_last_word(const RowSet *rows, uint64_t end) {
     vu words[4];
     read_words(rows, end - 16, 4, words);
     return words[3];
 }
 
-INLINE void decode_q2_k(const row_set *rows, uint64_t block, group_sink *sink) {
+INLINE void decode_q2_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     const vu factors = read_last_word(rows, (block + 1) * sizeof(block_q2_k));
     const vf scale = vf_from_f16(factors);
     const vf min_scale = -vf_from_f16(factors >> 16);
@@ -22,7 +22,7 @@ INLINE void decode_q2_k(const row_set *rows, uint64_t block, group_sink *sink) {
         if (g % 4 == 0) {
             read_words(rows, FIELD_AT(block_q2_k, block, codes) + 8UL * g, GROUP_WORDS, words);
         }
-        coded_group group;
+        CodedGroup group;
         UNROLLED for (uint32_t i = 0; i < GROUP_WORDS; i++) {
             group.codes[i] = byte_bits(words[i], g % 4 * 2, 2, 0);
         }
@@ -36,7 +36,7 @@ INLINE void decode_q2_k(const row_set *rows, uint64_t block, group_sink *sink) {
 }
 
 /* Its codes are moved up by 3 bits, to share the form of Q6_K. */
-INLINE void decode_q3_k(const row_set *rows, uint64_t block, group_sink *sink) {
+INLINE void decode_q3_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     const vf scale =
         vf_from_f16(read_last_word(rows, (block + 1) * sizeof(block_q3_k)) >> 16) * 0.125F;
     vu tail[4]; /* the last word of codes, then the groups' scales */
@@ -48,7 +48,7 @@ INLINE void decode_q3_k(const row_set *rows, uint64_t block, group_sink *sink) {
         if (g % 4 == 0) {
             read_words(rows, FIELD_AT(block_q3_k, block, codes) + 8UL * g, GROUP_WORDS, words);
         }
-        coded_group group;
+        CodedGroup group;
         UNROLLED for (uint32_t i = 0; i < GROUP_WORDS; i++) {
             group.codes[i] = byte_bits(words[i], g % 4 * 2, 2, 3) | byte_bits(high[i], g, 1, 5);
         }
@@ -62,7 +62,7 @@ INLINE void decode_q3_k(const row_set *rows, uint64_t block, group_sink *sink) {
 }
 
 /* Q4_K, or Q5_K, which starts with the same fields. */
-INLINE void decode_nibbles_k(const row_set *rows, uint64_t at, bool five_bits, group_sink *sink) {
+INLINE void decode_nibbles_k(const RowSet *rows, uint64_t at, bool five_bits, GroupSink *sink) {
     vu head[4];
     vu high[GROUP_WORDS];
     vu words[GROUP_WORDS];
@@ -81,7 +81,7 @@ INLINE void decode_nibbles_k(const row_set *rows, uint64_t at, bool five_bits, g
         if (g % 2 == 0) {
             read_words(rows, at + 16UL * g, GROUP_WORDS, words);
         }
-        coded_group group;
+        CodedGroup group;
         UNROLLED for (uint32_t i = 0; i < GROUP_WORDS; i++) {
             group.codes[i] = byte_bits(words[i], g % 2 * 4, 4, 0);
             if (five_bits) {
@@ -97,15 +97,15 @@ INLINE void decode_nibbles_k(const row_set *rows, uint64_t at, bool five_bits, g
     }
 }
 
-INLINE void decode_q4_k(const row_set *rows, uint64_t block, group_sink *sink) {
+INLINE void decode_q4_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     decode_nibbles_k(rows, block * sizeof(block_q4_k), false, sink);
 }
 
-INLINE void decode_q5_k(const row_set *rows, uint64_t block, group_sink *sink) {
+INLINE void decode_q5_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     decode_nibbles_k(rows, block * sizeof(block_q5_k), true, sink);
 }
 
-INLINE void decode_q6_k(const row_set *rows, uint64_t block, group_sink *sink) {
+INLINE void decode_q6_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     const vf scale = vf_from_f16(read_last_word(rows, (block + 1) * sizeof(block_q6_k)) >> 16);
     vu groups[4];
     vu high[GROUP_WORDS];
@@ -119,7 +119,7 @@ INLINE void decode_q6_k(const row_set *rows, uint64_t block, group_sink *sink) {
             read_words(rows, FIELD_AT(block_q6_k, block, codes) + 64UL * (g / 4) + 32UL * (g % 2),
                        GROUP_WORDS, low[g % 2]);
         }
-        coded_group group;
+        CodedGroup group;
         UNROLLED for (uint32_t i = 0; i < GROUP_WORDS; i++) {
             group.codes[i] =
                 byte_bits(low[g % 2][i], g % 4 / 2 * 4, 4, 0) | byte_bits(high[i], g % 4 * 2, 2, 4);
@@ -132,13 +132,13 @@ INLINE void decode_q6_k(const row_set *rows, uint64_t block, group_sink *sink) {
     }
 }
 
-INLINE void decode_iq4_xs(const row_set *rows, uint64_t block, group_sink *sink) {
+INLINE void decode_iq4_xs(const RowSet *rows, uint64_t block, GroupSink *sink) {
     vu head[4];
     read_words(rows, FIELD_AT(block_iq4_xs, block, scale), 4, head);
     const vf scale = vf_from_f16(head[0]);
     UNROLLED for (uint32_t g = 0; g < SLICE_GROUPS; g++) {
         const vu bits = (head[1] >> 4 * g & 0x0F) | (head[0] >> (12 + 2 * g) & 0x30);
-        coded_group group;
+        CodedGroup group;
         group.scales[0] = scale * vf_from_ints((vi)bits - 32);
         read_nibbles(rows, FIELD_AT(block_iq4_xs, block, codes) + 16UL * g, &group);
         map_levels(&group, iq4_levels, WIDE_ZERO);

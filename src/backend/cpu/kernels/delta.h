@@ -18,12 +18,12 @@
 #define DELTA_EPSILON 1e-6F
 
 /* Some columns of one strip of the state. */
-typedef struct delta_tile {
+typedef struct DeltaTile {
     float *state;
     uint64_t stride;
     uint32_t column;
     uint32_t vectors, lanes; /* only a single vector may be short of lanes */
-} delta_tile;
+} DeltaTile;
 
 INLINE void delta_normalise(const float *in, float length, uint32_t size, float *out) {
     const float squares = row_mean(in, 0, true, size) * (float)size;
@@ -31,7 +31,7 @@ INLINE void delta_normalise(const float *in, float length, uint32_t size, float 
 }
 
 /* What the state holds for the first key: the same sums as delta_step gives for a later one. */
-INLINE void delta_recall(const delta_chunk *chunk, delta_tile tile, vf *recalled) {
+INLINE void delta_recall(const DeltaChunk *chunk, DeltaTile tile, vf *recalled) {
     const uint64_t size = chunk->key_size;
     UNROLLED for (uint32_t v = 0; v < tile.vectors; v++) {
         recalled[v] = vf_splat(DELTA_FLOOR);
@@ -45,7 +45,7 @@ INLINE void delta_recall(const delta_chunk *chunk, delta_tile tile, vf *recalled
     }
 }
 
-INLINE void delta_step(const delta_chunk *chunk, delta_tile tile, uint64_t token, vf *recalled) {
+INLINE void delta_step(const DeltaChunk *chunk, DeltaTile tile, uint64_t token, vf *recalled) {
     const uint64_t size = chunk->key_size;
     const float *key = chunk->scratch + token * 2 * size;
     const float *query = key + size;
@@ -77,7 +77,7 @@ INLINE void delta_step(const delta_chunk *chunk, delta_tile tile, uint64_t token
     }
 }
 
-INLINE void delta_run_tile(const delta_chunk *chunk, delta_tile tile) {
+INLINE void delta_run_tile(const DeltaChunk *chunk, DeltaTile tile) {
     vf recalled[DELTA_VECTORS];
     delta_recall(chunk, tile, recalled);
     for (uint64_t token = 0; token < chunk->tokens; token++) {
@@ -85,7 +85,7 @@ INLINE void delta_run_tile(const delta_chunk *chunk, delta_tile tile) {
     }
 }
 
-static void delta_rule(const delta_chunk *chunk) {
+static void delta_rule(const DeltaChunk *chunk) {
     const uint32_t size = chunk->key_size;
     for (uint64_t token = 0; token < chunk->tokens; token++) {
         float *key = chunk->scratch + token * 2 * size;
@@ -98,10 +98,10 @@ static void delta_rule(const delta_chunk *chunk) {
         float *strip = chunk->state + (uint64_t)first * size;
         for (uint32_t i = 0; width == DELTA_STRIP && i < width; i += DELTA_VECTORS * LANES) {
             delta_run_tile(chunk,
-                           (delta_tile){strip + i, DELTA_STRIP, first + i, DELTA_VECTORS, LANES});
+                           (DeltaTile){strip + i, DELTA_STRIP, first + i, DELTA_VECTORS, LANES});
         }
         for (uint32_t i = 0; width < DELTA_STRIP && i < width; i += LANES) {
-            delta_run_tile(chunk, (delta_tile){strip + i, width, first + i, 1, width - i});
+            delta_run_tile(chunk, (DeltaTile){strip + i, width, first + i, 1, width - i});
         }
     }
 }

@@ -8,13 +8,13 @@
 #define FLOAT_ROWS 4
 #define FLOAT_TOKENS PRODUCT_VECTORS
 
-typedef float float_slice[PANEL_COLUMNS];
+typedef float FloatSlice[PANEL_COLUMNS];
 
-INLINE uint64_t float_bytes(weight_type type) {
+INLINE uint64_t float_bytes(WeightType type) {
     return type == TYPE_F32 ? 4 : 2;
 }
 
-INLINE vf float_load(weight_type type, const uint8_t *values, uint64_t index) {
+INLINE vf float_load(WeightType type, const uint8_t *values, uint64_t index) {
     const uint8_t *from = values + index * float_bytes(type);
     if (type == TYPE_F32) {
         return vf_load(from);
@@ -23,7 +23,7 @@ INLINE vf float_load(weight_type type, const uint8_t *values, uint64_t index) {
 }
 
 /* Whether a slice can be loaded in whole vectors, without `unpack`. */
-INLINE bool float_is_direct(weight_type type, const row_format *format, uint32_t columns) {
+INLINE bool float_is_direct(WeightType type, const RowFormat *format, uint32_t columns) {
     return format->type == type && columns % LANES == 0;
 }
 
@@ -31,9 +31,9 @@ static void float_pad(float *slice, uint32_t columns) {
     memset(slice + columns, 0, (size_round_up(columns, MAX_LANES) - columns) * sizeof *slice);
 }
 
-static void float_unpack(const row_set *rows, uint32_t row, uint32_t first, uint32_t columns,
+static void float_unpack(const RowSet *rows, uint32_t row, uint32_t first, uint32_t columns,
                          float *slice) {
-    const row_format *format = rows->format;
+    const RowFormat *format = rows->format;
     type_find(format->type)
         ->unpack(format, rows->first + row * rows->stride, first, columns, slice);
     float_pad(slice, columns);
@@ -46,7 +46,7 @@ static void float_prepare(const float *values, uint32_t columns, void *slice) {
 
 /* ---- Fused: lanes are columns, and are added up at the end of the row. ---- */
 
-INLINE void float_dots(weight_type type, const row_set *rows, uint32_t columns, const float *slices,
+INLINE void float_dots(WeightType type, const RowSet *rows, uint32_t columns, const float *slices,
                        uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
     vf sums[FLOAT_TOKENS][FLOAT_ROWS];
     UNROLLED for (uint32_t i = 0; i < tokens * FLOAT_ROWS; i++) {
@@ -66,7 +66,7 @@ INLINE void float_dots(weight_type type, const row_set *rows, uint32_t columns, 
     }
 }
 
-INLINE void float_slice_dots(weight_type type, const row_set *rows, uint32_t columns,
+INLINE void float_slice_dots(WeightType type, const RowSet *rows, uint32_t columns,
                              const float *slices, uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
     uint64_t token = 0;
     for (; tokens - token >= FLOAT_TOKENS; token += FLOAT_TOKENS) {
@@ -78,18 +78,18 @@ INLINE void float_slice_dots(weight_type type, const row_set *rows, uint32_t col
     }
 }
 
-static void float_unpacked_dots(const row_set *rows, uint32_t first, uint32_t columns,
+static void float_unpacked_dots(const RowSet *rows, uint32_t first, uint32_t columns,
                                 const float *slices, uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
-    _Alignas(CACHE_LINE) float_slice unpacked[FLOAT_ROWS];
+    _Alignas(CACHE_LINE) FloatSlice unpacked[FLOAT_ROWS];
     for (uint32_t row = 0; row < FLOAT_ROWS; row++) {
         float_unpack(rows, row, first, columns, unpacked[row]);
     }
     const uint8_t *bytes = (const uint8_t *)unpacked;
-    const row_set plain = {NULL, bytes, sizeof(float_slice)};
+    const RowSet plain = {NULL, bytes, sizeof(FloatSlice)};
     float_slice_dots(TYPE_F32, &plain, columns, slices, tokens, totals);
 }
 
-INLINE void float_fused(weight_type type, const row_set *rows, const prepared_input *input,
+INLINE void float_fused(WeightType type, const RowSet *rows, const PreparedInput *input,
                         float *sums) {
     vf totals[FUSED_TOKENS][FLOAT_ROWS];
     memset(totals, 0, input->tokens * sizeof *totals);
@@ -98,7 +98,7 @@ INLINE void float_fused(weight_type type, const row_set *rows, const prepared_in
         const float *slices = (const float *)(input->slices + first / PANEL_COLUMNS * input->pitch);
         if (float_is_direct(type, rows->format, columns)) {
             const uint64_t at = first * float_bytes(type);
-            const row_set part = {NULL, rows->first + at, rows->stride};
+            const RowSet part = {NULL, rows->first + at, rows->stride};
             float_slice_dots(type, &part, columns, slices, input->tokens, totals);
         } else {
             float_unpacked_dots(rows, first, columns, slices, input->tokens, totals);
@@ -110,7 +110,7 @@ INLINE void float_fused(weight_type type, const row_set *rows, const prepared_in
 }
 
 /* Each set of rows prefetches the next, since no hardware guesses where that lies. */
-INLINE void float_listed(weight_type type, const row_list *list, const prepared_input *input,
+INLINE void float_listed(WeightType type, const RowList *list, const PreparedInput *input,
                          float *sums) {
     const uint32_t columns = list->format->columns;
     const uint32_t line_values = CACHE_LINE / float_bytes(type);
@@ -140,15 +140,15 @@ INLINE void float_listed(weight_type type, const row_list *list, const prepared_
 
 /* ---- Panel: lanes are rows. It is a strip of PRODUCT_WIDTH rows after another. ---- */
 
-typedef float float_strip[PANEL_COLUMNS][PRODUCT_WIDTH];
+typedef float FloatStrip[PANEL_COLUMNS][PRODUCT_WIDTH];
 
-INLINE void float_pack(weight_type type, const row_set *rows, uint32_t count, uint32_t first,
-                       uint32_t columns, float_strip *panel) {
-    _Alignas(CACHE_LINE) float_slice plain[LANES];
+INLINE void float_pack(WeightType type, const RowSet *rows, uint32_t count, uint32_t first,
+                       uint32_t columns, FloatStrip *panel) {
+    _Alignas(CACHE_LINE) FloatSlice plain[LANES];
     for (uint32_t start = 0; start < count; start += LANES) {
         for (uint32_t lane = 0, row = start; lane < LANES; lane++, row++) {
             if (row >= count) {
-                memset(plain[lane], 0, sizeof(float_slice));
+                memset(plain[lane], 0, sizeof(FloatSlice));
             } else if (float_is_direct(type, rows->format, columns)) {
                 for (uint32_t i = 0; i < columns; i += LANES) {
                     vf_store(plain[lane] + i,
@@ -167,13 +167,13 @@ INLINE void float_pack(weight_type type, const row_set *rows, uint32_t count, ui
 static void float_multiply(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
                            float *sums) {
     for (uint32_t row = 0; row < PANEL_ROWS; row += PRODUCT_WIDTH) {
-        product_run(&(product){
+        product_run(&(Product){
             .rows = tokens,
             .depth = columns,
             .columns = PRODUCT_WIDTH,
             .left = slices,
             .left_stride = PANEL_COLUMNS,
-            .right = (const uint8_t *)panel + row / PRODUCT_WIDTH * sizeof(float_strip),
+            .right = (const uint8_t *)panel + row / PRODUCT_WIDTH * sizeof(FloatStrip),
             .right_stride = (uint64_t)PRODUCT_WIDTH,
             .out = sums + row,
             .out_stride = PANEL_ROWS,
@@ -183,26 +183,26 @@ static void float_multiply(const void *panel, uint32_t columns, const void *slic
 }
 
 #define FLOAT_KERNEL(name, type)                                                                   \
-    static void name##_fused(const row_set *rows, const prepared_input *input, float *sums) {      \
+    static void name##_fused(const RowSet *rows, const PreparedInput *input, float *sums) {        \
         float_fused(type, rows, input, sums);                                                      \
     }                                                                                              \
-    static void name##_listed(const row_list *rows, const prepared_input *input, float *sums) {    \
+    static void name##_listed(const RowList *rows, const PreparedInput *input, float *sums) {      \
         float_listed(type, rows, input, sums);                                                     \
     }                                                                                              \
-    static void name##_pack(const row_set *rows, uint32_t count, uint32_t first, uint32_t columns, \
+    static void name##_pack(const RowSet *rows, uint32_t count, uint32_t first, uint32_t columns,  \
                             void *panel) {                                                         \
         float_pack(type, rows, count, first, columns, panel);                                      \
     }                                                                                              \
-    static const matmul_kernel name##_kernel = {.slice_bytes = sizeof(float_slice),                \
-                                                .panel_bytes = PANEL_ROWS * sizeof(float_slice),   \
-                                                .fused_rows = FLOAT_ROWS,                          \
-                                                .panel_row_step = 1,                               \
-                                                .burst_tokens = WHOLE_TILE_TOKENS,                 \
-                                                .prepare = float_prepare,                          \
-                                                .fused = name##_fused,                             \
-                                                .listed = name##_listed,                           \
-                                                .pack = name##_pack,                               \
-                                                .multiply = float_multiply}
+    static const MatmulKernel name##_kernel = {.slice_bytes = sizeof(FloatSlice),                  \
+                                               .panel_bytes = PANEL_ROWS * sizeof(FloatSlice),     \
+                                               .fused_rows = FLOAT_ROWS,                           \
+                                               .panel_row_step = 1,                                \
+                                               .burst_tokens = WHOLE_TILE_TOKENS,                  \
+                                               .prepare = float_prepare,                           \
+                                               .fused = name##_fused,                              \
+                                               .listed = name##_listed,                            \
+                                               .pack = name##_pack,                                \
+                                               .multiply = float_multiply}
 
 FLOAT_KERNEL(f32, TYPE_F32);
 FLOAT_KERNEL(f16, TYPE_F16);

@@ -7,13 +7,13 @@
 #include <stddef.h>
 
 /* clang-format off */
-#define FORM_4_BITS        ((input_form){.offsets = true})
-#define FORM_5_BITS        ((input_form){.offsets = true, .zero = 16})
-#define FORM_CENTRED_4     ((input_form){.zero = 8})
-#define FORM_CENTRED_5     ((input_form){.zero = 16})
-#define FORM_HALVES        ((input_form){.halves = true, .offsets = true})
-#define FORM_CENTRED_HALVES ((input_form){.halves = true, .zero = 32})
-#define FORM_WIDE          ((input_form){.wide = true, .zero = WIDE_ZERO})
+#define FORM_4_BITS        ((InputForm){.offsets = true})
+#define FORM_5_BITS        ((InputForm){.offsets = true, .zero = 16})
+#define FORM_CENTRED_4     ((InputForm){.zero = 8})
+#define FORM_CENTRED_5     ((InputForm){.zero = 16})
+#define FORM_HALVES        ((InputForm){.halves = true, .offsets = true})
+#define FORM_CENTRED_HALVES ((InputForm){.halves = true, .zero = 32})
+#define FORM_WIDE          ((InputForm){.wide = true, .zero = WIDE_ZERO})
 /* clang-format on */
 
 CODED_FORM(FORM_4_BITS)
@@ -31,14 +31,14 @@ CODED_FORM(FORM_WIDE)
 #define FIELD_AT(type, block, field) ((block) * sizeof(type) + offsetof(type, field))
 
 /* `count` words, a multiple of 4, from byte `at` of each row. */
-INLINE void read_words(const row_set *rows, uint64_t at, uint32_t count, vu *words) {
+INLINE void read_words(const RowSet *rows, uint64_t at, uint32_t count, vu *words) {
     UNROLLED for (uint64_t i = 0; i < count; i += 4) {
         vu_gather_4(rows->first + at + 4 * i, rows->stride, words + i);
     }
 }
 
 /* The first word of 16 bytes. */
-INLINE vu read_word(const row_set *rows, uint64_t at) {
+INLINE vu read_word(const RowSet *rows, uint64_t at) {
     vu words[4];
     read_words(rows, at, 4, words);
     return words[0];
@@ -56,7 +56,7 @@ INLINE vf word_bits(vu words, uint32_t from, uint32_t count) {
 }
 
 /* 16 bytes whose low nibbles are the first 16 codes of a group, and whose high ones the rest. */
-INLINE void read_nibbles(const row_set *rows, uint64_t at, coded_group *group) {
+INLINE void read_nibbles(const RowSet *rows, uint64_t at, CodedGroup *group) {
     vu words[4];
     read_words(rows, at, 4, words);
     UNROLLED for (uint32_t i = 0; i < GROUP_WORDS; i++) {
@@ -65,7 +65,7 @@ INLINE void read_nibbles(const row_set *rows, uint64_t at, coded_group *group) {
 }
 
 /* Replaces each code of 4 bits with its level, as a code whose zero is `zero`. */
-INLINE void map_levels(coded_group *group, const int8_t levels[16], uint8_t zero) {
+INLINE void map_levels(CodedGroup *group, const int8_t levels[16], uint8_t zero) {
     uint8_t __attribute__((vector_size(16))) table;
     memcpy(&table, levels, sizeof table);
     table += zero;

@@ -48,7 +48,7 @@ INLINE vf vf_from_ints(vi ints) {
 }
 
 /* Starts the page walks for rows that come a few sets after the `count` from `row` on. */
-INLINE void row_list_announce(const row_list *list, uint32_t row, uint32_t count) {
+INLINE void row_list_announce(const RowList *list, uint32_t row, uint32_t count) {
     UNROLLED for (uint32_t i = 0; i < count; i++) {
         const uint8_t *later = row_list_at(list, row + 3 * count + i);
         __builtin_prefetch(later, 0, 2);

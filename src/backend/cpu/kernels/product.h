@@ -9,7 +9,7 @@
 #define PRODUCT_WIDTH (PRODUCT_VECTORS * LANES)
 
 /* out[row][column] (+)= the sum over k of left[row][k] × right[k][column]. Strides count values. */
-typedef struct product {
+typedef struct Product {
     uint32_t rows, depth;
     uint32_t columns; /* a multiple of LANES */
     const float *left;
@@ -18,9 +18,9 @@ typedef struct product {
     uint64_t left_stride, right_stride, out_stride;
     bool adds;            /* to what `out` holds */
     const uint8_t *ahead; /* if set, `right` is f16, and this is prefetched as that is read */
-} product;
+} Product;
 
-INLINE void product_tile(const product *job, bool f16, uint64_t row, uint32_t rows, uint64_t column,
+INLINE void product_tile(const Product *job, bool f16, uint64_t row, uint32_t rows, uint64_t column,
                          uint32_t vectors) {
     const uint64_t value_bytes = f16 ? 2 : 4;
     const float *left = job->left + row * job->left_stride;
@@ -55,7 +55,7 @@ INLINE void product_tile(const product *job, bool f16, uint64_t row, uint32_t ro
 }
 
 /* Covers what it can of the rows from `row` on with tiles of one height. Returns the next row. */
-INLINE uint32_t product_band(const product *job, bool f16, uint32_t row, uint32_t rows) {
+INLINE uint32_t product_band(const Product *job, bool f16, uint32_t row, uint32_t rows) {
     for (; job->rows - row >= rows; row += rows) {
         uint32_t column = 0;
         for (; job->columns - column >= PRODUCT_WIDTH; column += PRODUCT_WIDTH) {
@@ -68,15 +68,15 @@ INLINE uint32_t product_band(const product *job, bool f16, uint32_t row, uint32_
     return row;
 }
 
-INLINE void product_bands(const product *job, bool f16) {
+INLINE void product_bands(const Product *job, bool f16) {
     uint32_t row = product_band(job, f16, 0, PRODUCT_ROWS);
     row = product_band(job, f16, row, 4);
     row = product_band(job, f16, row, 2);
     product_band(job, f16, row, 1);
 }
 
-static void product_run(const product *job) {
-    const product local = *job; /* so that stores to `out` cannot change it */
+static void product_run(const Product *job) {
+    const Product local = *job; /* so that stores to `out` cannot change it */
     if (local.ahead) {
         product_bands(&local, true);
     } else {

@@ -76,7 +76,7 @@ INLINE float row_mean(const float *in, float shift, bool squared, uint32_t count
     return (float)(total / count);
 }
 
-static void row_norm(const norm_op *norm, const float *scale, const float *bias, const float *in,
+static void row_norm(const NormOp *norm, const float *scale, const float *bias, const float *in,
                      float *out) {
     const float mean = norm->centered ? row_mean(in, 0, false, norm->width) : 0;
     const float factor = 1 / sqrtf(row_mean(in, mean, true, norm->width) + norm->epsilon);
@@ -123,7 +123,7 @@ INLINE vf vf_swiglu_factor(vf x) {
     return vf_select(x < -SWIGLU_LIMIT, vf_splat(-SWIGLU_LIMIT), x) + 1.0F;
 }
 
-INLINE vf vf_activate(activation function, vf x) {
+INLINE vf vf_activate(Activation function, vf x) {
     switch (function) {
     case ACTIVATION_SILU:
         return vf_sigmoid_gated(x, x);
@@ -142,7 +142,7 @@ INLINE vf vf_activate(activation function, vf x) {
     return vf_select(x < 0.0F, vf_splat(0), x);
 }
 
-static void row_activate(activation function, const float *in, const float *gate, float *out,
+static void row_activate(Activation function, const float *in, const float *gate, float *out,
                          uint32_t count) {
     for (uint32_t i = 0; i < count; i += LANES) {
         vf values = vf_activate(function, vf_load_some(in + i, count - i));

@@ -11,7 +11,7 @@
 #include "backend/cpu/kernels/floats.h"
 #include "backend/cpu/kernels/rowwise.h"
 
-const cpu_kernels SET_TABLE = {
+const CpuKernels SET_TABLE = {
     .name = SET_NAME,
     .matmul =
         {

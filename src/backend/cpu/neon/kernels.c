@@ -82,7 +82,7 @@ INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
     return (vu)vqtbl1q_u8((uint8x16_t)words, (uint8x16_t)(places * 0x01010101));
 }
 
-INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     int32_t sum = 0;
     UNROLLED for (uint32_t i = 0; i < count; i += 16) {
         sum += vaddlvq_s8(vld1q_s8(values + i));
@@ -91,12 +91,12 @@ INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) 
 }
 
 /* Codes that are not wide are below 128, so they read the same as signed ones. */
-INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     (void)form;
     return vdotq_s32(dot, (int8x16_t)codes, (int8x16_t)values);
 }
 
-INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     (void)form;
     return vf_from_ints(dot) * scale;
 }

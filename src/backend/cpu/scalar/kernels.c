@@ -94,7 +94,7 @@ INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
 
 /* The start of a dot product with these 16 or 32 activations that cancels the codes' zero. How a
  * lane holds a product under way is the set's own business. */
-INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     int32_t sum = 0;
     for (uint32_t i = 0; i < count; i++) {
         sum += values[i];
@@ -103,7 +103,7 @@ INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) 
 }
 
 /* Adds the products of four codes and four activations. */
-INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
+INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     (void)form;
     UNROLLED for (uint32_t bit = 0; bit < 32; bit += 8) {
         dot[0] += (int8_t)(codes[0] >> bit) * (int8_t)(values[0] >> bit);
@@ -111,7 +111,7 @@ INLINE vi dot_step(input_form form, vi dot, vu codes, vu values) {
     return dot;
 }
 
-INLINE vf dot_finish(input_form form, vi dot, vf scale) {
+INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     (void)form;
     return vf_from_ints(dot) * scale;
 }

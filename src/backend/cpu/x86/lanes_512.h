@@ -93,7 +93,7 @@ INLINE __m512i add_pairs(__m512i shorts) {
 }
 
 /* Without VNNI. A lane gets two sums of 16 bits, or one of 32 if the codes are wide. */
-INLINE __m512i multiply_bytes(input_form form, __m512i codes, __m512i values) {
+INLINE __m512i multiply_bytes(InputForm form, __m512i codes, __m512i values) {
     if (!form.wide) {
         return _mm512_maddubs_epi16(codes, values);
     }

@@ -16,17 +16,17 @@
 #define PREFETCH_BYTES 768
 
 /* Decodes the slice from `column` on, whose blocks, if it has any, start at `blocks`. */
-typedef void slice_decoder(const row_format *format, const uint8_t *row, uint32_t column,
-                           const uint8_t *blocks, stored_slice *slice);
+typedef void SliceDecoder(const RowFormat *format, const uint8_t *row, uint32_t column,
+                          const uint8_t *blocks, StoredSlice *slice);
 
-INLINE __m256i dots_with_constant(const lengthwise_form *form, uint8_t code,
-                                  const input_slice *input, uint32_t part) {
+INLINE __m256i dots_with_constant(const LengthwiseForm *form, uint8_t code, const InputSlice *input,
+                                  uint32_t part) {
     const __m256i same = _mm256_set1_epi8((char)code);
-    const chunk_set codes[2] = {{same, same, same, same}, {same, same, same, same}};
+    const ChunkSet codes[2] = {{same, same, same, same}, {same, same, same, same}};
     return slice_dots(form, codes, input->codes, part);
 }
 
-INLINE __m128i input_chunk(const lengthwise_form *form, const input_group *groups, uint32_t chunk) {
+INLINE __m128i input_chunk(const LengthwiseForm *form, const InputGroup *groups, uint32_t chunk) {
     const __m128i *codes = (const void *)groups[chunk / 2].codes;
     if (!form->interleaved) {
         return _mm_loadu_si128(codes + chunk % 2);
@@ -37,14 +37,14 @@ INLINE __m128i input_chunk(const lengthwise_form *form, const input_group *group
 }
 
 /* A short last slice is moved to end with the row, and meets its first columns with zeros. */
-INLINE void lengthwise_prepare(const lengthwise_form *form, const float *values, uint32_t columns,
-                               input_slice *slice) {
+INLINE void lengthwise_prepare(const LengthwiseForm *form, const float *values, uint32_t columns,
+                               InputSlice *slice) {
     const uint32_t skipped = SLICE_GROUPS - columns / BLOCK_VALUES;
-    coded_slice groups;
+    CodedSlice groups;
     if (skipped > 0) {
         memset(groups, 0, sizeof groups);
     }
-    coded_prepare((input_form){0}, values, columns, groups + skipped);
+    coded_prepare((InputForm){0}, values, columns, groups + skipped);
     UNROLLED for (uint32_t set = 0; set < 2; set++) {
         UNROLLED for (uint32_t i = 0; i < 4; i++) {
             slice->codes[set][i] =
@@ -70,23 +70,23 @@ INLINE void lengthwise_prepare(const lengthwise_form *form, const float *values,
 }
 
 /* The total of each of four vectors. */
-INLINE __m128 add_up(chunk_set sums) {
+INLINE __m128 add_up(ChunkSet sums) {
     turn_chunks(sums);
     const __m256 halves = ((__m256)sums[0] + (__m256)sums[1]) + ((__m256)sums[2] + (__m256)sums[3]);
     return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-typedef struct lengthwise_type {
-    const lengthwise_form *form;
+typedef struct LengthwiseType {
+    const LengthwiseForm *form;
     uint32_t slice_bytes; /* of blocks that end with the row */
-    slice_decoder *decode;
-} lengthwise_type;
+    SliceDecoder *decode;
+} LengthwiseType;
 
 /* A listed row prefetches the same slice of `next`. Another prefetches what follows it, with the
  * hardware's help. */
-INLINE void read_row_slice(lengthwise_type type, bool listed, const row_format *format,
+INLINE void read_row_slice(LengthwiseType type, bool listed, const RowFormat *format,
                            const uint8_t *row, const uint8_t *next, uint32_t column,
-                           stored_slice *stored) {
+                           StoredSlice *stored) {
     const uint64_t start =
         format->bytes - (uint64_t)(format->columns - column) * type.slice_bytes / PANEL_COLUMNS;
     const uint8_t *blocks = row + start;
@@ -100,12 +100,12 @@ INLINE void read_row_slice(lengthwise_type type, bool listed, const row_format *
     type.decode(format, row, column, blocks, stored);
 }
 
-INLINE void add_row_slice(lengthwise_type type, bool listed, const row_format *format,
+INLINE void add_row_slice(LengthwiseType type, bool listed, const RowFormat *format,
                           const uint8_t *row, const uint8_t *next, uint32_t column,
-                          prepared_input input, __m256 *sums) {
-    const input_slice *slices = (const input_slice *)input.slices;
+                          PreparedInput input, __m256 *sums) {
+    const InputSlice *slices = (const InputSlice *)input.slices;
     __asm__("" : "+r"(slices)); /* else the input is kept in registers, and then spilled */
-    stored_slice stored;
+    StoredSlice stored;
     read_row_slice(type, listed, format, row, next, column, &stored);
     _Pragma("GCC unroll 2") for (uint64_t token = 0; token < input.tokens; token++) {
         __m256 *sum = sums + token * STREAMED_ROWS;
@@ -114,22 +114,22 @@ INLINE void add_row_slice(lengthwise_type type, bool listed, const row_format *f
 }
 
 /* The sums of a set's rows for one token. */
-typedef __m256 set_sums[STREAMED_ROWS];
+typedef __m256 SetSums[STREAMED_ROWS];
 
 #if LANES == 16
 /* Several tokens pay for joining the rows in pairs, which fill the wider vectors. */
-INLINE void add_set_slice(lengthwise_type type, const row_format *format, row_set rows,
-                          uint32_t column, prepared_input input, set_sums *sums) {
-    slice_pair pairs[STREAMED_ROWS / 2];
+INLINE void add_set_slice(LengthwiseType type, const RowFormat *format, RowSet rows,
+                          uint32_t column, PreparedInput input, SetSums *sums) {
+    SlicePair pairs[STREAMED_ROWS / 2];
     _Pragma("GCC unroll 1") for (uint64_t i = 0; i < STREAMED_ROWS / 2; i++) {
-        stored_slice low = {0};
-        stored_slice high = {0};
+        StoredSlice low = {0};
+        StoredSlice high = {0};
         const uint8_t *row = rows.first + 2 * i * rows.stride;
         read_row_slice(type, false, format, row, NULL, column, &low);
         read_row_slice(type, false, format, row + rows.stride, NULL, column, &high);
         join_slices(type.form, &low, &high, &pairs[i]);
     }
-    const input_slice *slices = (const input_slice *)input.slices;
+    const InputSlice *slices = (const InputSlice *)input.slices;
     _Pragma("GCC unroll 1") for (uint64_t token = 0; token < input.tokens; token++) {
         vf own[STREAMED_ROWS / 2];
         UNROLLED for (uint64_t i = 0; i < STREAMED_ROWS / 2; i++) {
@@ -142,8 +142,8 @@ INLINE void add_set_slice(lengthwise_type type, const row_format *format, row_se
     }
 }
 #else
-INLINE void add_set_slice(lengthwise_type type, const row_format *format, row_set rows,
-                          uint32_t column, prepared_input input, set_sums *sums) {
+INLINE void add_set_slice(LengthwiseType type, const RowFormat *format, RowSet rows,
+                          uint32_t column, PreparedInput input, SetSums *sums) {
     _Pragma("GCC unroll 1") for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
         add_row_slice(type, false, format, rows.first + i * rows.stride, NULL, column, input,
                       &sums[0][i]);
@@ -152,11 +152,11 @@ INLINE void add_set_slice(lengthwise_type type, const row_format *format, row_se
 #endif
 
 /* With `one_token` a constant, the sums stay in registers. Both ways give the same bits. */
-INLINE void lengthwise_rows(lengthwise_type type, bool one_token, row_set rows,
-                            prepared_input input, float *out) {
-    const row_format format = *rows.format;
+INLINE void lengthwise_rows(LengthwiseType type, bool one_token, RowSet rows, PreparedInput input,
+                            float *out) {
+    const RowFormat format = *rows.format;
     input.tokens = one_token ? 1 : input.tokens;
-    _Alignas(CACHE_LINE) set_sums sums[FUSED_TOKENS];
+    _Alignas(CACHE_LINE) SetSums sums[FUSED_TOKENS];
     for (uint64_t token = 0; token < input.tokens; token++) {
         UNROLLED for (uint32_t i = 0; i < STREAMED_ROWS; i++) {
             sums[token][i] = _mm256_setzero_ps();
@@ -175,23 +175,22 @@ INLINE void lengthwise_rows(lengthwise_type type, bool one_token, row_set rows,
         input.slices += input.pitch;
     }
     for (uint64_t token = 0; token < input.tokens; token++) {
-        chunk_set four = {(__m256i)sums[token][0], (__m256i)sums[token][1], (__m256i)sums[token][2],
-                          (__m256i)sums[token][3]};
+        ChunkSet four = {(__m256i)sums[token][0], (__m256i)sums[token][1], (__m256i)sums[token][2],
+                         (__m256i)sums[token][3]};
         _mm_storeu_ps(out + token * STREAMED_ROWS, add_up(four));
     }
 }
 
 /* Each set of rows prefetches the next, since no hardware guesses where that lies. */
-INLINE void lengthwise_listed(lengthwise_type type, row_list list, prepared_input whole,
-                              float *out) {
-    const row_format format = *list.format;
+INLINE void lengthwise_listed(LengthwiseType type, RowList list, PreparedInput whole, float *out) {
+    const RowFormat format = *list.format;
     for (uint32_t row = 0; row < list.count; row += STREAMED_ROWS) {
         const uint8_t *rows[2 * STREAMED_ROWS];
         UNROLLED for (uint32_t i = 0; i < 2 * STREAMED_ROWS; i++) {
             rows[i] = row_list_at(&list, row + i);
         }
         row_list_announce(&list, row, STREAMED_ROWS);
-        prepared_input input = {whole.slices, whole.pitch, 1};
+        PreparedInput input = {whole.slices, whole.pitch, 1};
         __m256 sums[STREAMED_ROWS] = {0};
         for (uint32_t next = 0; next < format.columns; next += PANEL_COLUMNS) {
             const uint32_t column = (uint32_t)size_min(next, format.columns - PANEL_COLUMNS);
@@ -201,7 +200,7 @@ INLINE void lengthwise_listed(lengthwise_type type, row_list list, prepared_inpu
             }
             input.slices += input.pitch;
         }
-        chunk_set four = {(__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]};
+        ChunkSet four = {(__m256i)sums[0], (__m256i)sums[1], (__m256i)sums[2], (__m256i)sums[3]};
         const __m128 totals = add_up(four);
         for (uint32_t i = 0; i < STREAMED_ROWS && row + i < list.count; i++) {
             out[row + i] = totals[i];
@@ -211,30 +210,30 @@ INLINE void lengthwise_listed(lengthwise_type type, row_list list, prepared_inpu
 
 /* Types of one form share their input. */
 #define LENGTHWISE_FORM(name, ...)                                                                 \
-    static const lengthwise_form name = {__VA_ARGS__};                                             \
+    static const LengthwiseForm name = {__VA_ARGS__};                                              \
     static void name##_prepare(const float *values, uint32_t columns, void *slice) {               \
         lengthwise_prepare(&(name), values, columns, slice);                                       \
     }
 
 /* Defines name_lengthwise from slice_of_name. */
 #define LENGTHWISE_KERNEL(name, form_name, bytes)                                                  \
-    static void name##_along_rows(const row_set *rows, const prepared_input *input, float *sums) { \
-        const lengthwise_type type = {&(form_name), bytes, slice_of_##name};                       \
+    static void name##_along_rows(const RowSet *rows, const PreparedInput *input, float *sums) {   \
+        const LengthwiseType type = {&(form_name), bytes, slice_of_##name};                        \
         if (input->tokens == 1) {                                                                  \
             lengthwise_rows(type, true, *rows, *input, sums);                                      \
         } else {                                                                                   \
             lengthwise_rows(type, false, *rows, *input, sums);                                     \
         }                                                                                          \
     }                                                                                              \
-    static void name##_listed(const row_list *rows, const prepared_input *input, float *sums) {    \
-        lengthwise_listed((lengthwise_type){&(form_name), bytes, slice_of_##name}, *rows, *input,  \
+    static void name##_listed(const RowList *rows, const PreparedInput *input, float *sums) {      \
+        lengthwise_listed((LengthwiseType){&(form_name), bytes, slice_of_##name}, *rows, *input,   \
                           sums);                                                                   \
     }                                                                                              \
-    static const matmul_kernel name##_lengthwise = {.quantises = true,                             \
-                                                    .slice_bytes = sizeof(input_slice),            \
-                                                    .fused_rows = STREAMED_ROWS,                   \
-                                                    .prepare = form_name##_prepare,                \
-                                                    .fused = name##_along_rows,                    \
-                                                    .listed = name##_listed}
+    static const MatmulKernel name##_lengthwise = {.quantises = true,                              \
+                                                   .slice_bytes = sizeof(InputSlice),              \
+                                                   .fused_rows = STREAMED_ROWS,                    \
+                                                   .prepare = form_name##_prepare,                 \
+                                                   .fused = name##_along_rows,                     \
+                                                   .listed = name##_listed}
 
 #endif

@@ -8,7 +8,7 @@
 
 /* Unless the codes are wide, a lane is two sums of 16 bits. They may wrap on the way, but the start
  * centres them, so they end in range. */
-INLINE int32_t dot_start(input_form form, const int8_t *values, uint32_t count) {
+INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     __m128i sums = _mm_setzero_si128();
     UNROLLED for (uint32_t i = 0; i < count; i += 16) {
         sums = _mm_sub_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8((char)form.zero),

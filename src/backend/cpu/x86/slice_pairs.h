@@ -5,10 +5,10 @@
 
 #include "backend/cpu/x86/slice_product.h"
 
-typedef struct slice_pair {
+typedef struct SlicePair {
     __m512i codes[2][4], factors[2];
     vf scales, offsets[2];
-} slice_pair;
+} SlicePair;
 
 INLINE __m512i join_halves(__m256i low, __m256i high) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
@@ -18,8 +18,8 @@ INLINE __m512i in_both_halves(__m256i half) {
     return _mm512_broadcast_i64x4(half);
 }
 
-INLINE void join_slices(const lengthwise_form *form, const stored_slice *low,
-                        const stored_slice *high, slice_pair *pair) {
+INLINE void join_slices(const LengthwiseForm *form, const StoredSlice *low, const StoredSlice *high,
+                        SlicePair *pair) {
     UNROLLED for (uint32_t i = 0; i < SLICE_GROUPS; i++) {
         pair->codes[i / 4][i % 4] =
             join_halves(low->codes[i / 4][i % 4], high->codes[i / 4][i % 4]);
@@ -36,11 +36,11 @@ INLINE void join_slices(const lengthwise_form *form, const stored_slice *low,
     }
 }
 
-INLINE __m512i add_pair_lanes(input_form form, __m512i a, __m512i b) {
+INLINE __m512i add_pair_lanes(InputForm form, __m512i a, __m512i b) {
     return form.wide ? _mm512_add_epi32(a, b) : _mm512_add_epi16(a, b);
 }
 
-INLINE __m512i pair_set_dots(input_form form, const __m512i codes[4], const chunk_set values) {
+INLINE __m512i pair_set_dots(InputForm form, const __m512i codes[4], const ChunkSet values) {
     __m512i dots = multiply_bytes(form, codes[0], in_both_halves(values[0]));
     UNROLLED for (uint32_t i = 1; i < 4; i++) {
         dots =
@@ -49,8 +49,8 @@ INLINE __m512i pair_set_dots(input_form form, const __m512i codes[4], const chun
     return dots;
 }
 
-INLINE __m512i pair_dots(const lengthwise_form *form, const slice_pair *pair,
-                         const chunk_set values[2], uint32_t part) {
+INLINE __m512i pair_dots(const LengthwiseForm *form, const SlicePair *pair,
+                         const ChunkSet values[2], uint32_t part) {
     const __m512i first = pair_set_dots(form->input, pair->codes[part], values[part]);
     if (form->input.halves) {
         return first;
@@ -64,8 +64,8 @@ INLINE __m512i pair_dots(const lengthwise_form *form, const slice_pair *pair,
                           _mm512_permutex2var_epi64(first, middles, second));
 }
 
-INLINE vf add_slice_pair(const lengthwise_form *form, vf sum, const slice_pair *pair,
-                         const input_slice *input) {
+INLINE vf add_slice_pair(const LengthwiseForm *form, vf sum, const SlicePair *pair,
+                         const InputSlice *input) {
     vf scaled = {0};
     UNROLLED for (uint32_t part = 0; part < form_parts(form->input); part++) {
         __m512i dots = pair_dots(form, pair, input->codes, part);

@@ -30,10 +30,10 @@ LENGTHWISE_FORM(three_bits, .input = {.halves = true, .zero = 4}, .chunks = BY_B
 LENGTHWISE_FORM(six_bits, .input = {.halves = true, .zero = 32}, .chunks = BY_SIX_BITS)
 
 #define SLICE_DECODER(name)                                                                        \
-    INLINE void slice_of_##name(__attribute__((unused)) const row_format *format,                  \
+    INLINE void slice_of_##name(__attribute__((unused)) const RowFormat *format,                   \
                                 __attribute__((unused)) const uint8_t *row,                        \
                                 __attribute__((unused)) uint32_t column, const uint8_t *blocks,    \
-                                stored_slice *slice)
+                                StoredSlice *slice)
 
 INLINE __m256i load_32(const uint8_t *from) {
     return _mm256_loadu_si256((const void *)from);
@@ -62,8 +62,8 @@ INLINE __m256i bits_of(__m256i bytes, int from, int count, int to) {
 /* Turns four vectors that are `stride` bytes apart, each of 16 bytes and the 16 at `second` from
  * them. The low nibbles become the first set, and the high ones the second. */
 INLINE void read_nibble_sets(const uint8_t *codes, size_t stride, size_t second,
-                             stored_slice *slice) {
-    chunk_set bytes;
+                             StoredSlice *slice) {
+    ChunkSet bytes;
     UNROLLED for (size_t i = 0; i < 4; i++, codes += stride) {
         bytes[i] = second == 16 ? load_32(codes) : load_16_and_16(codes, codes + second);
     }
@@ -88,7 +88,7 @@ INLINE __m256i spread_bytes(__m256i bytes, __v8su places, uint32_t mask) {
     return _mm256_shuffle_epi8(bytes, (__m256i)((places * 0x01010101U & mask) | ~mask));
 }
 
-INLINE void map_slice_levels(stored_slice *slice, const int8_t levels[16], uint8_t zero) {
+INLINE void map_slice_levels(StoredSlice *slice, const int8_t levels[16], uint8_t zero) {
     const __m256i table =
         _mm256_add_epi8(load_16_twice((const uint8_t *)levels), _mm256_set1_epi8((char)zero));
     UNROLLED for (uint32_t i = 0; i < SLICE_GROUPS; i++) {
@@ -153,7 +153,7 @@ SLICE_DECODER(q8_0) {
 /* ---- Blocks of 256, in groups of 32 ---- */
 
 /* Q4_K, or Q5_K, which starts with the same fields. */
-INLINE void slice_of_nibbles(const uint8_t *block, bool five_bits, stored_slice *slice) {
+INLINE void slice_of_nibbles(const uint8_t *block, bool five_bits, StoredSlice *slice) {
     const size_t codes_at = five_bits ? offsetof(block_q5_k, codes) : offsetof(block_q4_k, codes);
     read_nibble_sets(block + codes_at, 32, 16, slice);
     UNROLLED for (uint32_t i = 0; i < 4 * five_bits; i++) {
@@ -200,21 +200,20 @@ SLICE_DECODER(iq4_xs) {
 /* ---- Blocks of 256, in groups of 16 ---- */
 
 /* `groups` has a byte for each chunk, and each lane gets its own: see spread_bytes. */
-INLINE __m256i spread_groups(const lengthwise_form *form, uint32_t part, __m256i groups,
+INLINE __m256i spread_groups(const LengthwiseForm *form, uint32_t part, __m256i groups,
                              uint32_t mask) {
     const uint8_t *at = form->chunks[part];
     return spread_bytes(groups, (__v8su){at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]},
                         mask);
 }
 
-INLINE void spread_signed_factors(const lengthwise_form *form, __m256i groups,
-                                  stored_slice *slice) {
+INLINE void spread_signed_factors(const LengthwiseForm *form, __m256i groups, StoredSlice *slice) {
     UNROLLED for (uint32_t part = 0; part < 2; part++) {
         slice->factors[part] = _mm256_srai_epi16(spread_groups(form, part, groups, 0xFF00FF00), 8);
     }
 }
 
-INLINE void read_bit_pairs(const uint8_t *codes, stored_slice *slice) {
+INLINE void read_bit_pairs(const uint8_t *codes, StoredSlice *slice) {
     UNROLLED for (uint32_t i = 0; i < 4; i++) {
         slice->codes[0][i] = bits_of(fan_out(load_32(codes), i, 2), 0, 2, 0);
         slice->codes[1][i] = bits_of(fan_out(load_32(codes + 32), i, 2), 0, 2, 0);
@@ -251,9 +250,9 @@ SLICE_DECODER(q3_k) {
 
 SLICE_DECODER(q6_k) {
     const uint8_t *high_bits = blocks + offsetof(block_q6_k, high);
-    chunk_set low = {load_32(blocks), load_32(blocks + 64), load_32(blocks + 32),
-                     load_32(blocks + 96)};
-    chunk_set high = {load_32(high_bits), load_32(high_bits + 32)};
+    ChunkSet low = {load_32(blocks), load_32(blocks + 64), load_32(blocks + 32),
+                    load_32(blocks + 96)};
+    ChunkSet high = {load_32(high_bits), load_32(high_bits + 32)};
     high[2] = _mm256_srli_epi16(high[0], 2);
     high[3] = _mm256_srli_epi16(high[1], 2);
     turn_chunks(low);
@@ -269,7 +268,7 @@ SLICE_DECODER(q6_k) {
 /* ---- GPTQ and AWQ ---- */
 
 /* For each lane, how many records its own lies after `*first`. */
-INLINE __m256i find_records(const row_format *format, uint32_t column, uint64_t *first) {
+INLINE __m256i find_records(const RowFormat *format, uint32_t column, uint64_t *first) {
     /* The middle of a block is far enough from a group's edge for a float to tell. */
     const __m256 middles = (float)column + 32 * (0.5F + _mm256_cvtepi32_ps((__m256i)EVEN_THEN_ODD));
     const __v8si records = (__v8si)_mm256_cvttps_epi32(middles * (1 / (float)format->group));

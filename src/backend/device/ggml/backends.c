@@ -10,7 +10,7 @@
 
 /* The native back ends come first, so that a card which two of them see is used through one of
  * those. They keep a context and their maths library's kernels on each device. */
-static const backend_traits known[] = {
+static const BackendTraits known[] = {
     {"cuda", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
     {"hip", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
     {"musa", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
@@ -51,7 +51,7 @@ static bool find_files(const char *name, glob_t *files) {
     return false;
 }
 
-snug_status backends_greet(wire_greeting *greeting, snug_error *error) {
+snug_status backends_greet(WireGreeting *greeting, snug_error *error) {
     /* ggml changes its structs and enums without changing its soname. */
     char loaded[128];
     (void)snprintf(loaded, sizeof loaded, "%s (%s)", ggml_version(), ggml_commit());
@@ -59,7 +59,7 @@ snug_status backends_greet(wire_greeting *greeting, snug_error *error) {
         return FAIL(error, SNUG_FAILED, "it was built for ggml %s, but finds ggml %s",
                     BUILT_FOR_GGML, loaded);
     }
-    *greeting = (wire_greeting){0};
+    *greeting = (WireGreeting){0};
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         glob_t files;
         if (find_files(known[i].name, &files)) {
@@ -105,7 +105,7 @@ static void *open_best(const char *name, snug_error *error) {
     return best;
 }
 
-snug_status backend_load(const char *name, const backend_traits **traits,
+snug_status backend_load(const char *name, const BackendTraits **traits,
                          ggml_backend_reg_t *registry, snug_error *error) {
     *traits = known;
     while (*traits < known + COUNT_OF(known) - 1 && strcmp((*traits)->name, name) != 0) {

@@ -12,20 +12,20 @@
 #endif
 
 /* What a back end's driver takes that nobody can ask it about. */
-typedef struct backend_traits {
+typedef struct BackendTraits {
     const char *name;
     const char *entry; /* its function, in a build without GGML_BACKEND_DL */
     uint64_t headroom_bytes, host_headroom_bytes;
     uint64_t least_driver_bytes; /* of host memory, counted even if it is seen to take less */
-} backend_traits;
+} BackendTraits;
 
 /* Fails if the ggml that was loaded is not the one that the module was compiled against. */
-snug_status backends_greet(wire_greeting *greeting, snug_error *error);
+snug_status backends_greet(WireGreeting *greeting, snug_error *error);
 
 /* ggml's name for it, but for the CPU, which to Snug's users is Snug's own back end. */
 const char *backend_device_name(ggml_backend_dev_t device);
 
-snug_status backend_load(const char *name, const backend_traits **traits,
+snug_status backend_load(const char *name, const BackendTraits **traits,
                          ggml_backend_reg_t *registry, snug_error *error);
 
 #endif

@@ -5,37 +5,37 @@
 
 #include "backend/device/ggml/store.h"
 
-typedef struct graph_key {
-    pass_shape shape;
+typedef struct GraphKey {
+    PassShape shape;
     uint32_t cells[WIRE_MAX_MASKS]; /* that attention reads */
-} graph_key;
+} GraphKey;
 
 /* A tensor that the graph has no use for is NULL. */
-typedef struct lowered {
-    graph_key key;
+typedef struct Lowered {
+    GraphKey key;
     struct ggml_context *context;
     struct ggml_cgraph *nodes;   /* NULL until it is built */
     struct ggml_tensor **values; /* numbered as in wire_op */
     struct ggml_tensor *positions[2], *output_ids;
     struct ggml_tensor *masks[WIRE_MAX_MASKS], *cell_ids[WIRE_MAX_MASKS];
-} lowered;
+} Lowered;
 
-typedef struct program {
-    store *home;
-    wire_segment head;
-    wire_op *ops;
+typedef struct Program {
+    Store *store;
+    WireSegment head;
+    WireOp *ops;
     uint32_t op_count;
-} program;
+} Program;
 
-static inline uint32_t rows_in_stream(const pass_shape *shape, bool outputs_only) {
+static inline uint32_t rows_in_stream(const PassShape *shape, bool outputs_only) {
     return outputs_only ? shape->outputs : shape->tokens;
 }
 
 /* Builds `result` anew for its key, in the memory that it had. */
-snug_status lower_program(const program *source, lowered *result, snug_error *error);
+snug_status lower_program(const Program *program, Lowered *result, snug_error *error);
 
 /* These are asked about as they are used. `gate` may be NULL, and must be for a sigmoid. */
-struct ggml_tensor *lower_activation(struct ggml_context *context, activation function,
+struct ggml_tensor *lower_activation(struct ggml_context *context, Activation function,
                                      struct ggml_tensor *x, struct ggml_tensor *gate);
 struct ggml_tensor *lower_rotation(struct ggml_context *context, struct ggml_tensor *heads,
                                    struct ggml_tensor *positions, struct ggml_tensor *periods,

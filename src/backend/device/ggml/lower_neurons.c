@@ -4,46 +4,53 @@
 
 #define STEEP 1e30F
 
-static node *rectify(lowering *job, node *x) {
-    return in_place(job, ggml_relu(job->context, x));
+static Node *rectify(Lowering *lowering, Node *x) {
+    return in_place(lowering, ggml_relu(lowering->context, x));
 }
 
 /* 0 below the threshold and 1 from it on, out of ops that every back end has. */
-static node *mask_of(lowering *job, node *scores, float threshold) {
-    node *shortfall =
-        rectify(job, in_temporary(job, ggml_scale_bias(job->context, scores, -1, threshold)));
-    return rectify(job, in_place(job, ggml_scale_bias(job->context, shortfall, -STEEP, 1)));
+static Node *mask_of(Lowering *lowering, Node *scores, float threshold) {
+    Node *shortfall =
+        rectify(lowering,
+                in_temporary(lowering, ggml_scale_bias(lowering->context, scores, -1, threshold)));
+    return rectify(lowering,
+                   in_place(lowering, ggml_scale_bias(lowering->context, shortfall, -STEEP, 1)));
 }
 
-static node *product_with(lowering *job, int matrix) {
-    return in_temporary(job, ggml_mul_mat(job->context, held(job, matrix), matrix_operand(job, 0)));
+static Node *product_with(Lowering *lowering, int matrix) {
+    return in_temporary(lowering, ggml_mul_mat(lowering->context, held(lowering, matrix),
+                                               matrix_operand(lowering, 0)));
 }
 
-static node *fire(lowering *job, const neurons_op *neurons) {
-    node *scores = matrix_operand(job, 1);
-    if (held(job, HELD_NEURON_IDS) != NULL) {
-        scores = reorder_columns(job, scores, held(job, HELD_NEURON_IDS));
+static Node *fire(Lowering *lowering, const NeuronsOp *neurons) {
+    Node *scores = matrix_operand(lowering, 1);
+    if (held(lowering, HELD_NEURON_IDS) != NULL) {
+        scores = reorder_columns(lowering, scores, held(lowering, HELD_NEURON_IDS));
     }
-    if (held(job, NEURON_GATE) == NULL) {
-        return in_temporary(job, ggml_relu(job->context, scores));
+    if (held(lowering, NEURON_GATE) == NULL) {
+        return in_temporary(lowering, ggml_relu(lowering->context, scores));
     }
-    node *gates = product_with(job, NEURON_GATE);
-    if (held(job, HELD_GATE_BIAS) != NULL) {
-        gates = in_place(job, ggml_add(job->context, gates, held(job, HELD_GATE_BIAS)));
+    Node *gates = product_with(lowering, NEURON_GATE);
+    if (held(lowering, HELD_GATE_BIAS) != NULL) {
+        gates =
+            in_place(lowering, ggml_add(lowering->context, gates, held(lowering, HELD_GATE_BIAS)));
     }
-    gates = rectify(job, gates);
-    return in_place(job, ggml_mul(job->context, gates, mask_of(job, scores, neurons->threshold)));
+    gates = rectify(lowering, gates);
+    return in_place(lowering, ggml_mul(lowering->context, gates,
+                                       mask_of(lowering, scores, neurons->threshold)));
 }
 
-node *lower_neurons(lowering *job, const neurons_op *neurons) {
-    node *activity = fire(job, neurons);
-    if (held(job, NEURON_UP) != NULL) {
-        node *ups = product_with(job, NEURON_UP);
-        ups = neurons->rectified_up ? rectify(job, ups) : ups;
-        activity = in_place(job, ggml_mul(job->context, activity, ups));
+Node *lower_neurons(Lowering *lowering, const NeuronsOp *neurons) {
+    Node *activity = fire(lowering, neurons);
+    if (held(lowering, NEURON_UP) != NULL) {
+        Node *ups = product_with(lowering, NEURON_UP);
+        ups = neurons->rectified_up ? rectify(lowering, ups) : ups;
+        activity = in_place(lowering, ggml_mul(lowering->context, activity, ups));
     }
-    node *sum = in_result(job, ggml_mul_mat(job->context, held(job, NEURON_DOWN), activity));
-    return held(job, HELD_DOWN_BIAS) != NULL
-               ? in_result(job, ggml_add(job->context, sum, held(job, HELD_DOWN_BIAS)))
+    Node *sum =
+        in_result(lowering, ggml_mul_mat(lowering->context, held(lowering, NEURON_DOWN), activity));
+    return held(lowering, HELD_DOWN_BIAS) != NULL
+               ? in_result(lowering,
+                           ggml_add(lowering->context, sum, held(lowering, HELD_DOWN_BIAS)))
                : sum;
 }

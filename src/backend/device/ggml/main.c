@@ -1,7 +1,7 @@
 /* snug-ggml: the device module. Snug starts it, and it serves requests until Snug hangs up. */
-#include "base/size.h"
 #include "backend/device/ggml/pass.h"
 #include "backend/device/ggml/questions.h"
+#include "base/size.h"
 #include "os/child.h"
 #include "os/limits.h"
 
@@ -9,20 +9,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct module {
-    ledger book; /* without a limit: the plan counts the whole process */
+typedef struct Module {
+    Ledger ledger; /* without a limit: the plan counts the whole process */
     uint8_t *shared;
     uint64_t shared_bytes;
     void *staging;
-    store devices[DEVICE_MAX_COUNT];
-    buffer body, runners;
+    Store devices[DEVICE_MAX_COUNT];
+    Buffer body, runners;
     union {
-        wire_greeting greeting;
-        device_facts facts[DEVICE_MAX_COUNT];
-        wire_usage usage;
+        WireGreeting greeting;
+        DeviceFacts facts[DEVICE_MAX_COUNT];
+        WireUsage usage;
     } answer;
     size_t answer_bytes;
-} module;
+} Module;
 
 static void log_trouble(enum ggml_log_level level, const char *text, void *user) {
     (void)user;
@@ -31,98 +31,99 @@ static void log_trouble(enum ggml_log_level level, const char *text, void *user)
     }
 }
 
-static snug_status probe(module *self, snug_error *error) {
+static snug_status probe(Module *module, snug_error *error) {
     uint32_t count;
-    TRY(questions_ask(self->body.data, self->answer.facts, &count, error));
-    self->answer_bytes = count * sizeof(device_facts);
+    TRY(questions_ask(module->body.data, module->answer.facts, &count, error));
+    module->answer_bytes = count * sizeof(DeviceFacts);
     return SNUG_OK;
 }
 
-static snug_status open_device(module *self, uint32_t index, snug_error *error) {
-    const wire_device *wanted = self->body.data;
-    const uint32_t count = (uint32_t)((self->body.size - sizeof *wanted) / sizeof(wire_tensor));
-    return store_open(&self->devices[index], &self->book, wanted, (const wire_tensor *)(wanted + 1),
-                      count, error);
+static snug_status open_device(Module *module, uint32_t index, snug_error *error) {
+    const WireDevice *wanted = module->body.data;
+    const uint32_t count = (uint32_t)((module->body.size - sizeof *wanted) / sizeof(WireTensor));
+    return store_open(&module->devices[index], &module->ledger, wanted,
+                      (const WireTensor *)(wanted + 1), count, error);
 }
 
-static snug_status add_segment(module *self, snug_error *error) {
-    const wire_segment *head = self->body.data;
-    const size_t op_bytes = self->body.size - sizeof *head;
-    const uint32_t count = (uint32_t)(op_bytes / sizeof(wire_op));
-    runner fresh = {.source = {&self->devices[head->device], *head,
-                               ledger_alloc(&self->book, op_bytes), count}};
-    bool complete = fresh.source.ops != NULL;
+static snug_status add_segment(Module *module, snug_error *error) {
+    const WireSegment *head = module->body.data;
+    const size_t op_bytes = module->body.size - sizeof *head;
+    const uint32_t count = (uint32_t)(op_bytes / sizeof(WireOp));
+    Runner fresh = {.program = {&module->devices[head->device], *head,
+                                ledger_alloc(&module->ledger, op_bytes), count}};
+    bool complete = fresh.program.ops != NULL;
     for (size_t i = 0; i < MODULE_GRAPHS; i++) {
         fresh.graphs[i].values =
-            ledger_alloc(&self->book, (OP_MAX_INPUTS + count) * sizeof(struct ggml_tensor *));
+            ledger_alloc(&module->ledger, (OP_MAX_INPUTS + count) * sizeof(struct ggml_tensor *));
         complete &= fresh.graphs[i].values != NULL;
     }
-    if (!complete || !buffer_append(&self->runners, &fresh, sizeof fresh)) {
-        return FAIL_MEMORY(&self->book, "the device's ops", error);
+    if (!complete || !buffer_append(&module->runners, &fresh, sizeof fresh)) {
+        return FAIL_MEMORY(&module->ledger, "the device's ops", error);
     }
-    memcpy(fresh.source.ops, head + 1, op_bytes);
+    memcpy(fresh.program.ops, head + 1, op_bytes);
     return SNUG_OK;
 }
 
-static snug_status serve(module *self, const wire_request *request, snug_error *error) {
-    const wire_upload *upload = self->body.data;
+static snug_status serve(Module *module, const WireRequest *request, snug_error *error) {
+    const WireUpload *upload = module->body.data;
     switch (request->kind) {
     case REQUEST_PROBE:
-        return probe(self, error);
+        return probe(module, error);
     case REQUEST_OPEN:
-        return open_device(self, request->target, error);
+        return open_device(module, request->target, error);
     case REQUEST_UPLOAD:
-        return store_upload(&self->devices[request->target], &self->book, upload,
-                            self->shared + upload->shared_offset, error);
+        return store_upload(&module->devices[request->target], &module->ledger, upload,
+                            module->shared + upload->shared_offset, error);
     case REQUEST_SEGMENT:
-        return add_segment(self, error);
+        return add_segment(module, error);
     case REQUEST_RUN:
-        return pass_run((runner *)self->runners.data + request->target, self->body.data,
-                        self->shared, self->staging, error);
+        return pass_run((Runner *)module->runners.data + request->target, module->body.data,
+                        module->shared, module->staging, error);
     case REQUEST_COPY:
-        return store_copy(&self->devices[request->target], self->body.data, error);
+        return store_copy(&module->devices[request->target], module->body.data, error);
     case REQUEST_USAGE:
-        self->answer.usage = store_usage(&self->devices[request->target]);
-        self->answer.usage.host_peak_bytes = size_sub(os_peak_resident_bytes(), self->shared_bytes);
-        self->answer_bytes = sizeof(wire_usage);
+        module->answer.usage = store_usage(&module->devices[request->target]);
+        module->answer.usage.host_peak_bytes =
+            size_sub(os_peak_resident_bytes(), module->shared_bytes);
+        module->answer_bytes = sizeof(WireUsage);
         break;
     }
     return SNUG_OK;
 }
 
 /* True if there is reason to go on. */
-static bool reply(module *self, snug_status status, const snug_error *error) {
+static bool reply(Module *module, snug_status status, const snug_error *error) {
     const bool done = status == SNUG_OK;
-    const wire_reply head = {status,
-                             (uint32_t)(done ? self->answer_bytes : strlen(error->message))};
-    self->answer_bytes = 0;
+    const WireReply head = {status,
+                            (uint32_t)(done ? module->answer_bytes : strlen(error->message))};
+    module->answer_bytes = 0;
     return os_channel_send(OS_PARENT_CHANNEL, &head, sizeof head) == 0 &&
-           os_channel_send(OS_PARENT_CHANNEL, done ? (const void *)&self->answer : error->message,
+           os_channel_send(OS_PARENT_CHANNEL, done ? (const void *)&module->answer : error->message,
                            head.bytes) == 0 &&
            done;
 }
 
-static bool receive(module *self, wire_request *request) {
-    self->body.size = 0;
+static bool receive(Module *module, WireRequest *request) {
+    module->body.size = 0;
     return os_parent_receive(request, sizeof *request) == 0 &&
-           (request->bytes == 0 || (buffer_extend(&self->body, request->bytes) != NULL &&
-                                    os_parent_receive(self->body.data, request->bytes) == 0));
+           (request->bytes == 0 || (buffer_extend(&module->body, request->bytes) != NULL &&
+                                    os_parent_receive(module->body.data, request->bytes) == 0));
 }
 
-static snug_status start(module *self, snug_error *error) {
-    ledger_init(&self->book, SIZE_HUGE - 1);
-    self->body.book = self->runners.book = &self->book;
-    self->shared = os_parent_memory(&self->shared_bytes);
-    self->staging = ledger_alloc(&self->book, MODULE_COPY_BYTES);
-    if (self->staging == NULL) {
-        return FAIL_MEMORY(&self->book, "the device module", error);
+static snug_status start(Module *module, snug_error *error) {
+    ledger_init(&module->ledger, SIZE_HUGE - 1);
+    module->body.ledger = module->runners.ledger = &module->ledger;
+    module->shared = os_parent_memory(&module->shared_bytes);
+    module->staging = ledger_alloc(&module->ledger, MODULE_COPY_BYTES);
+    if (module->staging == NULL) {
+        return FAIL_MEMORY(&module->ledger, "the device module", error);
     }
-    self->answer_bytes = sizeof(wire_greeting);
-    return backends_greet(&self->answer.greeting, error);
+    module->answer_bytes = sizeof(WireGreeting);
+    return backends_greet(&module->answer.greeting, error);
 }
 
 int main(int argc, char **argv) {
-    const wire_version version = {PROTOCOL_VERSION, sizeof(wire_op)};
+    const WireVersion version = {PROTOCOL_VERSION, sizeof(WireOp)};
     if (argc != 2 || os_channel_send(OS_PARENT_CHANNEL, &version, sizeof version) != 0) {
         (void)fputs("This is Snug's device module, for ggml " BUILT_FOR_GGML
                     ". Snug starts it: try 'snug devices'.\n",
@@ -136,12 +137,12 @@ int main(int argc, char **argv) {
         (void)setenv("GGML_NO_BACKTRACE", "1", 1);
         ggml_log_set(log_trouble, NULL);
     }
-    module self = {0};
+    Module module = {0};
     snug_error error;
-    snug_status status = start(&self, &error);
-    wire_request request;
-    while (reply(&self, status, &error) && receive(&self, &request)) {
-        status = serve(&self, &request, &error);
+    snug_status status = start(&module, &error);
+    WireRequest request;
+    while (reply(&module, status, &error) && receive(&module, &request)) {
+        status = serve(&module, &request, &error);
     }
     /* The system frees a device's memory with the process, and drivers' destructors can hang. */
     _Exit((int)status);

@@ -5,42 +5,42 @@
 
 #include <math.h>
 
-static graph_key key_of(const wire_scratch *layout, const wire_pass *pass) {
+static GraphKey key_of(const WireScratch *layout, const WirePass *pass) {
     uint64_t end = 0;
     for (uint32_t i = 0; i < pass->shape.streams; i++) {
         end = size_max(end, (uint64_t)pass->positions[i] + pass->shape.tokens);
     }
     /* Rounding is what lets one graph serve that many tokens in a row. */
     end = pass->shape.rehearsal ? SIZE_HUGE : size_round_up(end, WIRE_CELL_STEP);
-    graph_key key = {.shape = pass->shape};
+    GraphKey key = {.shape = pass->shape};
     for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
         key.cells[i] = (uint32_t)size_min(end, layout->masks[i].cells);
     }
     return key;
 }
 
-static snug_status find_graph(runner *segment, const wire_pass *pass, const lowered **found,
+static snug_status find_graph(Runner *segment, const WirePass *pass, const Lowered **found,
                               snug_error *error) {
-    store *home = segment->source.home;
-    const graph_key key = key_of(&home->layout, pass);
+    Store *store = segment->program.store;
+    const GraphKey key = key_of(&store->layout, pass);
     size_t chosen = 0;
     bool kept = false;
     for (size_t i = 0; !kept && i < MODULE_GRAPHS; i++) {
         kept = memcmp(&segment->graphs[i].key, &key, sizeof key) == 0;
         chosen = kept || segment->last_used[i] < segment->last_used[chosen] ? i : chosen;
     }
-    segment->last_used[chosen] = ++home->usage.graphs_run;
+    segment->last_used[chosen] = ++store->usage.graphs_run;
     *found = &segment->graphs[chosen];
     if (kept) {
         return SNUG_OK;
     }
-    home->usage.graphs_built++;
+    store->usage.graphs_built++;
     segment->graphs[chosen].key = key;
-    return lower_program(&segment->source, &segment->graphs[chosen], error);
+    return lower_program(&segment->program, &segment->graphs[chosen], error);
 }
 
 /* The outputs are the last tokens of each stream. */
-static uint32_t position_of(const wire_pass *pass, bool outputs_only, uint32_t row) {
+static uint32_t position_of(const WirePass *pass, bool outputs_only, uint32_t row) {
     const uint32_t each = rows_in_stream(&pass->shape, outputs_only);
     return pass->positions[row / each] + pass->shape.tokens - each + row % each;
 }
@@ -54,26 +54,26 @@ enum {
 
 /* Whether an input has yet to be written for this pass. With experts on the host, a device runs a
  * segment for each layer, and all have the same masks. */
-static bool is_due(store *home, const struct ggml_tensor *input, size_t which) {
-    const bool due = input != NULL && !bit_is_set(home->inputs_written, which);
-    home->inputs_written |= (uint32_t)due << which;
+static bool is_due(Store *store, const struct ggml_tensor *input, size_t which) {
+    const bool due = input != NULL && !bit_is_set(store->inputs_written, which);
+    store->inputs_written |= (uint32_t)due << which;
     return due;
 }
 
-static void write_lists(store *home, const lowered *built, const wire_pass *pass, void *staging) {
-    const pass_shape *shape = &pass->shape;
+static void write_lists(Store *store, const Lowered *built, const WirePass *pass, void *staging) {
+    const PassShape *shape = &pass->shape;
     const uint32_t rows = shape->streams * shape->tokens;
     int32_t *narrow = staging;
     for (size_t kept = 0; kept < COUNT_OF(built->positions); kept++) {
         struct ggml_tensor *positions = built->positions[kept];
-        if (is_due(home, positions, INPUT_POSITIONS + kept)) {
+        if (is_due(store, positions, INPUT_POSITIONS + kept)) {
             for (uint32_t row = 0; row < positions->ne[0]; row++) {
                 narrow[row] = (int32_t)position_of(pass, kept, row);
             }
             store_write(positions, narrow, 0, ggml_nbytes(positions));
         }
     }
-    if (is_due(home, built->output_ids, INPUT_OUTPUT_IDS)) {
+    if (is_due(store, built->output_ids, INPUT_OUTPUT_IDS)) {
         for (uint32_t i = 0; i < shape->streams * shape->outputs; i++) {
             narrow[i] = (int32_t)((i / shape->outputs + 1) * shape->tokens - shape->outputs +
                                   i % shape->outputs);
@@ -82,10 +82,10 @@ static void write_lists(store *home, const lowered *built, const wire_pass *pass
     }
     int64_t *wide = staging;
     for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
-        if (!is_due(home, built->cell_ids[i], INPUT_CELL_IDS + i)) {
+        if (!is_due(store, built->cell_ids[i], INPUT_CELL_IDS + i)) {
             continue;
         }
-        const int64_t cells = home->layout.masks[i].cells;
+        const int64_t cells = store->layout.masks[i].cells;
         for (uint32_t row = 0; row < rows; row++) {
             wide[row] = (shape->first_sequence + row / shape->tokens) * cells +
                         position_of(pass, false, row) % cells;
@@ -95,7 +95,7 @@ static void write_lists(store *home, const lowered *built, const wire_pass *pass
 }
 
 /* Cells [first, first + count) of the row for a query at `position`. */
-static void fill_mask(const wire_mask *ring, uint32_t position, uint32_t first, uint32_t count,
+static void fill_mask(const WireMask *ring, uint32_t position, uint32_t first, uint32_t count,
                       uint16_t *out) {
     const uint16_t hidden = f16_from_float(-INFINITY);
     const uint32_t own = position % ring->cells;
@@ -108,7 +108,7 @@ static void fill_mask(const wire_mask *ring, uint32_t position, uint32_t first, 
 }
 
 /* A piece at a time, since a whole mask is as large as the batch times the context. */
-static void write_mask(struct ggml_tensor *mask, const wire_mask *ring, const wire_pass *pass,
+static void write_mask(struct ggml_tensor *mask, const WireMask *ring, const WirePass *pass,
                        uint16_t *staging) {
     const uint64_t cells = (uint64_t)mask->ne[0];
     const uint64_t total = (uint64_t)ggml_nelements(mask);
@@ -124,64 +124,64 @@ static void write_mask(struct ggml_tensor *mask, const wire_mask *ring, const wi
 }
 
 /* A sequence's recurrent state starts as zeros. */
-static void clear_states(const program *source, uint32_t sequence, void *staging) {
-    for (const wire_op *at = source->ops; at < source->ops + source->op_count; at++) {
-        const uint64_t bytes = op_recurrent_floats(&at->step) * sizeof(float);
+static void clear_states(const Program *program, uint32_t sequence, void *staging) {
+    for (const WireOp *at = program->ops; at < program->ops + program->op_count; at++) {
+        const uint64_t bytes = op_recurrent_floats(&at->op) * sizeof(float);
         memset(staging, 0, size_min(bytes, MODULE_COPY_BYTES));
         for (uint64_t done = 0; done < bytes; done += MODULE_COPY_BYTES) {
-            store_write(source->home->tensors[at->held[HELD_STATE]], staging,
+            store_write(program->store->tensors[at->held[HELD_STATE]], staging,
                         sequence * bytes + done, size_min(MODULE_COPY_BYTES, bytes - done));
         }
     }
 }
 
-static uint8_t *rows_in(uint8_t *shared, const wire_value *form, const wire_pass *pass) {
+static uint8_t *rows_in(uint8_t *shared, const WireValue *form, const WirePass *pass) {
     const uint64_t rows = form->shape.outputs_only ? pass->earlier_outputs : pass->earlier_tokens;
     return shared + form->shared_offset + rows * form->shape.width * sizeof(float);
 }
 
-static void write_inputs(const program *source, const lowered *built, const wire_pass *pass,
+static void write_inputs(const Program *program, const Lowered *built, const WirePass *pass,
                          uint8_t *shared, void *staging) {
-    for (uint32_t i = 0; i < source->head.input_count; i++) {
+    for (uint32_t i = 0; i < program->head.input_count; i++) {
         struct ggml_tensor *in = built->values[i];
         if (in != NULL) {
-            store_write(in, rows_in(shared, &source->head.in[i], pass), 0, ggml_nbytes(in));
+            store_write(in, rows_in(shared, &program->head.in[i], pass), 0, ggml_nbytes(in));
         }
     }
     for (uint32_t i = 0; i < pass->shape.streams; i++) {
         if (pass->positions[i] == 0) {
-            clear_states(source, pass->shape.first_sequence + i, staging);
+            clear_states(program, pass->shape.first_sequence + i, staging);
         }
     }
 }
 
-snug_status pass_run(runner *segment, const wire_pass *pass, uint8_t *shared, void *staging,
+snug_status pass_run(Runner *segment, const WirePass *pass, uint8_t *shared, void *staging,
                      snug_error *error) {
-    const program *source = &segment->source;
-    store *home = source->home;
-    const lowered *built;
+    const Program *program = &segment->program;
+    Store *store = program->store;
+    const Lowered *built;
     TRY(find_graph(segment, pass, &built, error));
-    if (pass->shape.rehearsal || memcmp(&home->latest, pass, sizeof *pass) != 0) {
-        home->latest = *pass;
-        home->inputs_written = 0;
+    if (pass->shape.rehearsal || memcmp(&store->latest, pass, sizeof *pass) != 0) {
+        store->latest = *pass;
+        store->inputs_written = 0;
     }
     if (pass->shape.rehearsal) {
         /* Zeros stay finite, so what a rehearsal leaves in the cache is harmless. */
-        ggml_backend_buffer_clear(home->scratch, 0);
+        ggml_backend_buffer_clear(store->scratch, 0);
     } else {
-        write_inputs(source, built, pass, shared, staging);
+        write_inputs(program, built, pass, shared, staging);
     }
-    write_lists(home, built, pass, staging);
+    write_lists(store, built, pass, staging);
     for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
-        if (is_due(home, built->masks[i], INPUT_MASKS + i)) {
-            write_mask(built->masks[i], &home->layout.masks[i], pass, staging);
+        if (is_due(store, built->masks[i], INPUT_MASKS + i)) {
+            write_mask(built->masks[i], &store->layout.masks[i], pass, staging);
         }
     }
-    TRY(store_compute(home, built->nodes, error));
-    for (uint32_t i = 0; i < source->op_count && !pass->shape.rehearsal; i++) {
+    TRY(store_compute(store, built->nodes, error));
+    for (uint32_t i = 0; i < program->op_count && !pass->shape.rehearsal; i++) {
         const struct ggml_tensor *out = built->values[OP_MAX_INPUTS + i];
-        if (source->ops[i].leaves && out != NULL) {
-            store_read(out, rows_in(shared, &source->ops[i].out, pass));
+        if (program->ops[i].leaves && out != NULL) {
+            store_read(out, rows_in(shared, &program->ops[i].out, pass));
         }
     }
     return SNUG_OK;

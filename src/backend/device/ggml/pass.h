@@ -4,14 +4,14 @@
 
 #include "backend/device/ggml/lower.h"
 
-typedef struct runner {
-    program source;
-    lowered graphs[MODULE_GRAPHS];
+typedef struct Runner {
+    Program program;
+    Lowered graphs[MODULE_GRAPHS];
     uint64_t last_used[MODULE_GRAPHS];
-} runner;
+} Runner;
 
 /* `staging` has MODULE_COPY_BYTES. */
-snug_status pass_run(runner *segment, const wire_pass *pass, uint8_t *shared, void *staging,
+snug_status pass_run(Runner *segment, const WirePass *pass, uint8_t *shared, void *staging,
                      snug_error *error);
 
 #endif

@@ -1,8 +1,8 @@
 #include "backend/device/ggml/questions.h"
 
-#include "base/size.h"
 #include "backend/device/ggml/backends.h"
 #include "backend/device/ggml/lower.h"
+#include "base/size.h"
 #include "os/limits.h"
 
 #include <stdio.h>
@@ -18,21 +18,21 @@
 #define SOFTWARE_HEADROOM_BYTES MIB
 
 /* Its tensors have shapes and no memory. */
-typedef struct interview {
+typedef struct Interview {
     ggml_backend_dev_t device;
     struct ggml_context *context;
-} interview;
+} Interview;
 
-static struct ggml_tensor *floats(const interview *ask, int64_t columns, int64_t rows) {
+static struct ggml_tensor *floats(const Interview *ask, int64_t columns, int64_t rows) {
     return ggml_new_tensor_2d(ask->context, GGML_TYPE_F32, columns, rows);
 }
 
-static struct ggml_tensor *ids(const interview *ask, enum ggml_type type) {
+static struct ggml_tensor *ids(const Interview *ask, enum ggml_type type) {
     return ggml_new_tensor_1d(ask->context, type, TOKENS);
 }
 
 /* Whether the device runs every op made since the last question. */
-static bool runs(const interview *ask) {
+static bool runs(const Interview *ask) {
     bool all = true;
     for (struct ggml_tensor *node = ggml_get_first_tensor(ask->context); node != NULL;
          node = ggml_get_next_tensor(ask->context, node)) {
@@ -42,7 +42,7 @@ static bool runs(const interview *ask) {
     return all;
 }
 
-static void make_rope(const interview *ask, int rotated) {
+static void make_rope(const Interview *ask, int rotated) {
     struct ggml_tensor *heads =
         ggml_new_tensor_3d(ask->context, GGML_TYPE_F32, HEAD, HEADS, TOKENS);
     for (int adjacent = 0; adjacent < 2; adjacent++) {
@@ -51,7 +51,7 @@ static void make_rope(const interview *ask, int rotated) {
     }
 }
 
-static void make_attention(const interview *ask, bool sinks) {
+static void make_attention(const Interview *ask, bool sinks) {
     struct ggml_context *context = ask->context;
     struct ggml_tensor *cache = ggml_new_tensor_2d(context, GGML_TYPE_F16, HEAD, WIRE_CELL_STEP);
     struct ggml_tensor *mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, TOKENS);
@@ -62,7 +62,7 @@ static void make_attention(const interview *ask, bool sinks) {
 }
 
 /* Returns whether a result wants more room than its own. */
-static bool make_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
+static bool make_flash(const Interview *ask, WeightType key, WeightType value_type, int64_t size,
                        float cap, bool sinks) {
     struct ggml_context *context = ask->context;
     ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(ask->device);
@@ -80,7 +80,7 @@ static bool make_flash(const interview *ask, weight_type key, weight_type value_
     return copies;
 }
 
-static void make_activation(const interview *ask, activation function) {
+static void make_activation(const Interview *ask, Activation function) {
     struct ggml_tensor *x = floats(ask, WIDTH, TOKENS);
     if (function != ACTIVATION_CLAMPED_SWIGLU) {
         (void)lower_activation(ask->context, function, x, NULL);
@@ -91,11 +91,11 @@ static void make_activation(const interview *ask, activation function) {
 }
 
 /* Two experts for each token. */
-static struct ggml_tensor *chosen_experts(const interview *ask, int64_t tokens) {
+static struct ggml_tensor *chosen_experts(const Interview *ask, int64_t tokens) {
     return ggml_new_tensor_2d(ask->context, GGML_TYPE_I32, 2, tokens);
 }
 
-static void make_route(const interview *ask) {
+static void make_route(const Interview *ask) {
     struct ggml_context *context = ask->context;
     struct ggml_tensor *scores = ggml_soft_max(context, floats(ask, DEVICE_MAX_EXPERTS, TOKENS));
     struct ggml_tensor *scales =
@@ -104,14 +104,14 @@ static void make_route(const interview *ask) {
     (void)ggml_get_rows(context, scales, chosen_experts(ask, TOKENS));
 }
 
-static void make_convolution(const interview *ask) {
+static void make_convolution(const Interview *ask) {
     struct ggml_context *context = ask->context;
     struct ggml_tensor *x = ggml_transpose(context, floats(ask, WIDTH, TOKENS));
     x = ggml_concat(context, floats(ask, 3, WIDTH), x, 0);
     (void)ggml_silu(context, ggml_ssm_conv(context, x, floats(ask, 4, WIDTH)));
 }
 
-static bool make_delta_nets(const interview *ask) {
+static bool make_delta_nets(const Interview *ask) {
     struct ggml_context *context = ask->context;
     struct ggml_tensor *gates = ggml_new_tensor_3d(context, GGML_TYPE_F32, 1, HEADS, TOKENS);
     bool made = true;
@@ -126,7 +126,7 @@ static bool make_delta_nets(const interview *ask) {
     return made;
 }
 
-static bool has_ability(const interview *ask, device_ability ability) {
+static bool has_ability(const Interview *ask, DeviceAbility ability) {
     struct ggml_context *context = ask->context;
     struct ggml_tensor *x = floats(ask, WIDTH, TOKENS);
     bool exists = true;
@@ -154,7 +154,7 @@ static bool has_ability(const interview *ask, device_ability ability) {
     case ABILITY_RELU:
     case ABILITY_SIGMOID:
     case ABILITY_CLAMPED_SWIGLU:
-        make_activation(ask, (activation)(ability - ABILITY_SILU));
+        make_activation(ask, (Activation)(ability - ABILITY_SILU));
         break;
     case ABILITY_ATTENTION:
     case ABILITY_SINKS:
@@ -190,8 +190,8 @@ static bool has_ability(const interview *ask, device_ability ability) {
     return runs(ask) && exists;
 }
 
-static bool multiplies(const interview *ask, weight_type type, bool stacked) {
-    const type_traits *ours = type_find(type);
+static bool multiplies(const Interview *ask, WeightType type, bool stacked) {
+    const TypeTraits *ours = type_find(type);
     const enum ggml_type theirs = (enum ggml_type)type;
     if (ours == NULL || ours->unpack == NULL || type == TYPE_F64 || theirs >= GGML_TYPE_COUNT ||
         ggml_blck_size(theirs) != ours->block_values ||
@@ -211,7 +211,7 @@ static bool multiplies(const interview *ask, weight_type type, bool stacked) {
     return runs(ask);
 }
 
-static bool has_flash(const interview *ask, weight_type key, weight_type value_type, int64_t size,
+static bool has_flash(const Interview *ask, WeightType key, WeightType value_type, int64_t size,
                       uint64_t *copy_types) {
     if (size % type_find(key)->block_values != 0 ||
         size % type_find(value_type)->block_values != 0) {
@@ -223,7 +223,7 @@ static bool has_flash(const interview *ask, weight_type key, weight_type value_t
     return runs(ask);
 }
 
-static void ask_about_ops(const interview *ask, device_facts *facts) {
+static void ask_about_ops(const Interview *ask, DeviceFacts *facts) {
     for (uint32_t ability = 0; ability < ABILITY_COUNT; ability++) {
         facts->abilities |= (uint64_t)has_ability(ask, ability) << ability;
     }
@@ -232,7 +232,7 @@ static void ask_about_ops(const interview *ask, device_facts *facts) {
         facts->expert_types |= (uint64_t)multiplies(ask, type, true) << type;
     }
     for (uint32_t k = 0; k < DEVICE_CACHE_TYPES; k++) {
-        const weight_type key = device_cache_type(k);
+        const WeightType key = device_cache_type(k);
         (void)ggml_set_rows(ask->context,
                             ggml_new_tensor_2d(ask->context, (enum ggml_type)key, WIDTH, WIDTH),
                             floats(ask, WIDTH, TOKENS), ids(ask, GGML_TYPE_I64));
@@ -249,7 +249,7 @@ static void ask_about_ops(const interview *ask, device_facts *facts) {
 }
 
 /* Vulkan binds only so much of a buffer at once, and says so only by refusing an op. */
-static uint64_t largest_tensor(const interview *ask) {
+static uint64_t largest_tensor(const Interview *ask) {
     uint64_t fitting = 1;
     for (uint64_t most = 64 * GIB / (WIDTH * sizeof(float)); fitting < most;) {
         const uint64_t rows = (fitting + most + 1) / 2;
@@ -263,7 +263,7 @@ static uint64_t largest_tensor(const interview *ask) {
     return fitting * WIDTH * sizeof(float);
 }
 
-static void ask_about_memory(const interview *ask, device_facts *facts) {
+static void ask_about_memory(const Interview *ask, DeviceFacts *facts) {
     ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(ask->device);
     facts->alignment = ggml_backend_buft_get_alignment(memory);
     const int64_t block = ggml_blck_size(GGML_TYPE_Q8_0);
@@ -273,7 +273,7 @@ static void ask_about_memory(const interview *ask, device_facts *facts) {
     facts->max_tensor_bytes = largest_tensor(ask);
 }
 
-static device_kind kind_of(const struct ggml_backend_dev_props *props, const char *backend) {
+static DeviceKind kind_of(const struct ggml_backend_dev_props *props, const char *backend) {
     /* ggml takes Vulkan's software drivers for discrete cards, and Apple's unified memory too. */
     static const char *const software[] = {"llvmpipe", "lavapipe", "SwiftShader"};
     for (size_t i = 0; i < COUNT_OF(software); i++) {
@@ -303,7 +303,7 @@ static uint64_t steadied(uint64_t resident_bytes, uint64_t least) {
     return size_round_up(size_max(resident_bytes, least), 16 * MIB);
 }
 
-static void ask_device(const interview *ask, const backend_traits *traits, device_facts *facts) {
+static void ask_device(const Interview *ask, const BackendTraits *traits, DeviceFacts *facts) {
     const uint64_t before = os_peak_resident_bytes();
     ask_about_memory(ask, facts);
     ask_about_ops(ask, facts);
@@ -324,20 +324,20 @@ static void ask_device(const interview *ask, const backend_traits *traits, devic
         steadied(growth, traits->least_driver_bytes / 4) + traits->host_headroom_bytes;
 }
 
-snug_status questions_ask(const char *backend, device_facts answers[DEVICE_MAX_COUNT],
+snug_status questions_ask(const char *backend, DeviceFacts answers[DEVICE_MAX_COUNT],
                           uint32_t *count, snug_error *error) {
-    const backend_traits *traits;
+    const BackendTraits *traits;
     ggml_backend_reg_t registry;
     TRY(backend_load(backend, &traits, &registry, error));
     *count = registry != NULL
                  ? (uint32_t)size_min(ggml_backend_reg_dev_count(registry), DEVICE_MAX_COUNT)
                  : 0;
     const uint64_t driver_bytes = steadied(os_peak_resident_bytes(), traits->least_driver_bytes);
-    interview ask = {.context = ggml_init((struct ggml_init_params){
+    Interview ask = {.context = ggml_init((struct ggml_init_params){
                          .mem_size = MOST_TENSORS * ggml_tensor_overhead(), .no_alloc = true})};
     for (uint32_t i = 0; i < *count; i++) {
         ask.device = ggml_backend_reg_dev_get(registry, i);
-        answers[i] = (device_facts){.driver_bytes = driver_bytes};
+        answers[i] = (DeviceFacts){.driver_bytes = driver_bytes};
         ask_device(&ask, traits, &answers[i]);
     }
     ggml_free(ask.context);

@@ -4,7 +4,7 @@
 
 #include "backend/device/protocol.h"
 
-snug_status questions_ask(const char *backend, device_facts answers[DEVICE_MAX_COUNT],
+snug_status questions_ask(const char *backend, DeviceFacts answers[DEVICE_MAX_COUNT],
                           uint32_t *count, snug_error *error);
 
 #endif

@@ -6,11 +6,11 @@
 
 #define CHECKED_VALUES 4096
 
-bool store_place(const store *home, struct ggml_tensor *item, uint64_t offset, uint64_t end) {
-    return offset + ggml_backend_buffer_get_alloc_size(home->scratch, item) <= end &&
-           ggml_backend_tensor_alloc(
-               home->scratch, item, (char *)ggml_backend_buffer_get_base(home->scratch) + offset) ==
-               GGML_STATUS_SUCCESS;
+bool store_place(const Store *store, struct ggml_tensor *item, uint64_t offset, uint64_t end) {
+    return offset + ggml_backend_buffer_get_alloc_size(store->scratch, item) <= end &&
+           ggml_backend_tensor_alloc(store->scratch, item,
+                                     (char *)ggml_backend_buffer_get_base(store->scratch) +
+                                         offset) == GGML_STATUS_SUCCESS;
 }
 
 void store_write(struct ggml_tensor *item, const void *data, uint64_t offset, uint64_t bytes) {
@@ -28,35 +28,35 @@ void store_read(const struct ggml_tensor *item, void *out) {
     }
 }
 
-snug_status store_upload(store *home, ledger *book, const wire_upload *piece, const void *data,
+snug_status store_upload(Store *store, Ledger *ledger, const WireUpload *piece, const void *data,
                          snug_error *error) {
-    struct ggml_tensor *item = home->tensors[piece->tensor];
-    if (!home->wants_whole_matrices || !ggml_is_quantized(item->type)) {
+    struct ggml_tensor *item = store->tensors[piece->tensor];
+    if (!store->wants_whole_matrices || !ggml_is_quantized(item->type)) {
         store_write(item, data, piece->offset, piece->bytes);
         return SNUG_OK;
     }
     const uint64_t bytes = ggml_nbytes(item);
-    if (home->gathered == NULL) {
-        home->gathered = ledger_alloc(book, bytes);
+    if (store->gathered == NULL) {
+        store->gathered = ledger_alloc(ledger, bytes);
     }
-    if (home->gathered == NULL) {
-        return FAIL_MEMORY(book, "a matrix on its way to the device", error);
+    if (store->gathered == NULL) {
+        return FAIL_MEMORY(ledger, "a matrix on its way to the device", error);
     }
-    memcpy(home->gathered + piece->offset, data, piece->bytes);
+    memcpy(store->gathered + piece->offset, data, piece->bytes);
     if (piece->offset + piece->bytes == bytes) {
-        ggml_backend_tensor_set(item, home->gathered, 0, bytes);
-        ledger_free(home->gathered);
-        home->gathered = NULL;
+        ggml_backend_tensor_set(item, store->gathered, 0, bytes);
+        ledger_free(store->gathered);
+        store->gathered = NULL;
     }
     return SNUG_OK;
 }
 
-static bool copy_rows(const store *home, struct ggml_tensor *item, uint64_t to, uint64_t from,
+static bool copy_rows(const Store *store, struct ggml_tensor *item, uint64_t to, uint64_t from,
                       uint64_t count) {
-    ggml_reset(home->views);
+    ggml_reset(store->views);
     struct ggml_tensor *ends[2];
     for (size_t i = 0; i < COUNT_OF(ends); i++) {
-        ends[i] = ggml_view_2d(home->views, item, item->ne[0], (int64_t)count, item->nb[1],
+        ends[i] = ggml_view_2d(store->views, item, item->ne[0], (int64_t)count, item->nb[1],
                                (i == 0 ? from : to) * item->nb[1]);
         if (ggml_backend_view_init(ends[i]) != GGML_STATUS_SUCCESS) {
             return false;
@@ -67,14 +67,14 @@ static bool copy_rows(const store *home, struct ggml_tensor *item, uint64_t to, 
 }
 
 /* In pieces, since a back end with no copy of its own takes each through host memory. */
-snug_status store_copy(const store *home, const wire_copy *copy, snug_error *error) {
-    for (uint32_t i = 0; i < home->tensor_count; i++) {
-        const uint64_t slot_rows = home->shapes[i].slot_rows;
+snug_status store_copy(const Store *store, const WireCopy *copy, snug_error *error) {
+    for (uint32_t i = 0; i < store->tensor_count; i++) {
+        const uint64_t slot_rows = store->shapes[i].slot_rows;
         const uint64_t rows =
-            home->shapes[i].role == copy->role ? size_min(slot_rows, copy->tokens) : 0;
-        const uint64_t step = size_max(MODULE_COPY_BYTES / home->tensors[i]->nb[1], 1);
+            store->shapes[i].role == copy->role ? size_min(slot_rows, copy->tokens) : 0;
+        const uint64_t step = size_max(MODULE_COPY_BYTES / store->tensors[i]->nb[1], 1);
         for (uint64_t done = 0; done < rows; done += step) {
-            if (!copy_rows(home, home->tensors[i], copy->to * slot_rows + done,
+            if (!copy_rows(store, store->tensors[i], copy->to * slot_rows + done,
                            copy->from * slot_rows + done, size_min(step, rows - done))) {
                 return FAIL(error, SNUG_FAILED, "it could not address a part of its cache");
             }
@@ -83,8 +83,8 @@ snug_status store_copy(const store *home, const wire_copy *copy, snug_error *err
     return SNUG_OK;
 }
 
-snug_status store_compute(const store *home, struct ggml_cgraph *nodes, snug_error *error) {
-    const enum ggml_status status = ggml_backend_graph_compute(home->backend, nodes);
+snug_status store_compute(const Store *store, struct ggml_cgraph *nodes, snug_error *error) {
+    const enum ggml_status status = ggml_backend_graph_compute(store->backend, nodes);
     if (status == GGML_STATUS_SUCCESS) {
         return SNUG_OK;
     }
@@ -92,21 +92,21 @@ snug_status store_compute(const store *home, struct ggml_cgraph *nodes, snug_err
                 "a computation failed (%s)", ggml_status_to_string(status));
 }
 
-static uint64_t free_bytes(const store *home) {
+static uint64_t free_bytes(const Store *store) {
     size_t unused = 0;
     size_t total = 0;
-    ggml_backend_dev_memory(home->device, &unused, &total);
+    ggml_backend_dev_memory(store->device, &unused, &total);
     return unused;
 }
 
-wire_usage store_usage(const store *home) {
-    wire_usage usage = home->usage;
-    usage.taken_bytes = size_sub(home->free_at_first, free_bytes(home));
+WireUsage store_usage(const Store *store) {
+    WireUsage usage = store->usage;
+    usage.taken_bytes = size_sub(store->free_at_first, free_bytes(store));
     return usage;
 }
 
-static snug_status start_backend(store *opened, const wire_device *wanted, snug_error *error) {
-    const backend_traits *traits;
+static snug_status start_backend(Store *opened, const WireDevice *wanted, snug_error *error) {
+    const BackendTraits *traits;
     ggml_backend_reg_t registry;
     TRY(backend_load(wanted->backend, &traits, &registry, error));
     const size_t count = registry != NULL ? ggml_backend_reg_dev_count(registry) : 0;
@@ -134,7 +134,7 @@ static snug_status start_backend(store *opened, const wire_device *wanted, snug_
     return SNUG_OK;
 }
 
-static snug_status allocate(store *opened, uint64_t bytes, const char *what,
+static snug_status allocate(Store *opened, uint64_t bytes, const char *what,
                             enum ggml_backend_buffer_usage usage, ggml_backend_buffer_t *made,
                             snug_error *error) {
     *made = ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(opened->device), bytes);
@@ -151,12 +151,12 @@ static snug_status allocate(store *opened, uint64_t bytes, const char *what,
     return SNUG_OK;
 }
 
-static bool is_cache(const store *home, uint32_t index) {
-    return home->shapes[index].role != TENSOR_WEIGHT;
+static bool is_cache(const Store *store, uint32_t index) {
+    return store->shapes[index].role != TENSOR_WEIGHT;
 }
 
 /* Packs the cache's tensors, or else the weights', into as few buffers as the device allows. */
-static snug_status allocate_tensors(store *opened, bool cache, snug_error *error) {
+static snug_status allocate_tensors(Store *opened, bool cache, snug_error *error) {
     ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(opened->device);
     for (uint32_t first = 0, end; first < opened->tensor_count; first = end) {
         uint64_t bytes = 0;
@@ -192,10 +192,10 @@ static snug_status allocate_tensors(store *opened, bool cache, snug_error *error
 
 /* A value leaves a device by store_read and enters the next by store_write, never by a peer copy.
  * Doubling a pattern on the device tests both, and that they wait for the work between them. */
-static snug_status check_copies(const store *home, struct ggml_context *context,
+static snug_status check_copies(const Store *store, struct ggml_context *context,
                                 snug_error *error) {
     const uint64_t half =
-        size_round_down(home->layout.bytes / 2, ggml_backend_buffer_get_alignment(home->scratch));
+        size_round_down(store->layout.bytes / 2, ggml_backend_buffer_get_alignment(store->scratch));
     const size_t count = size_min(CHECKED_VALUES, half / sizeof(float));
     float values[CHECKED_VALUES];
     for (size_t i = 0; i < count; i++) {
@@ -203,13 +203,13 @@ static snug_status check_copies(const store *home, struct ggml_context *context,
     }
     struct ggml_tensor *sent = ggml_new_tensor_1d(context, GGML_TYPE_F32, (int64_t)count);
     struct ggml_tensor *doubled = ggml_add(context, sent, sent);
-    if (!store_place(home, sent, 0, half) || !store_place(home, doubled, half, 2 * half)) {
+    if (!store_place(store, sent, 0, half) || !store_place(store, doubled, half, 2 * half)) {
         return FAIL(error, SNUG_FAILED, "its scratch has no room for a test");
     }
     struct ggml_cgraph *nodes = ggml_new_graph_custom(context, 4, false);
     ggml_build_forward_expand(nodes, doubled);
     store_write(sent, values, 0, ggml_nbytes(sent));
-    TRY(store_compute(home, nodes, error));
+    TRY(store_compute(store, nodes, error));
     store_read(doubled, values);
     for (size_t i = 0; i < count; i++) {
         if (values[i] != (float)(2 * i + 2)) {
@@ -218,20 +218,20 @@ static snug_status check_copies(const store *home, struct ggml_context *context,
                         (double)values[i], 2 * i + 2);
         }
     }
-    ggml_backend_buffer_clear(home->scratch, 0);
+    ggml_backend_buffer_clear(store->scratch, 0);
     return SNUG_OK;
 }
 
-snug_status store_open(store *opened, ledger *book, const wire_device *wanted,
-                       const wire_tensor *tensors, uint32_t count, snug_error *error) {
-    *opened = (store){.tensors = ledger_alloc(book, count * sizeof(struct ggml_tensor *)),
-                      .shapes = ledger_alloc(book, count * sizeof *tensors),
+snug_status store_open(Store *opened, Ledger *ledger, const WireDevice *wanted,
+                       const WireTensor *tensors, uint32_t count, snug_error *error) {
+    *opened = (Store){.tensors = ledger_alloc(ledger, count * sizeof(struct ggml_tensor *)),
+                      .shapes = ledger_alloc(ledger, count * sizeof *tensors),
                       .tensor_count = count,
                       .views = ggml_init((struct ggml_init_params){
                           .mem_size = 2 * ggml_tensor_overhead(), .no_alloc = true}),
                       .layout = wanted->scratch};
     if (opened->tensors == NULL || opened->shapes == NULL) {
-        return FAIL_MEMORY(book, "the device's tensors", error);
+        return FAIL_MEMORY(ledger, "the device's tensors", error);
     }
     memcpy(opened->shapes, tensors, count * sizeof *tensors);
     TRY(start_backend(opened, wanted, error));
