@@ -15,8 +15,9 @@ void cli_set_error(snug_error *error, snug_status status, const char *format, ..
 }
 
 bool cli_flush(Cli *cli) {
-    if ((fflush(stdout) != 0 || ferror(stdout)) && cli->output_errno == 0)
+    if ((fflush(stdout) != 0 || ferror(stdout)) && cli->output_errno == 0) {
         cli->output_errno = errno ? errno : EIO;
+    }
     return cli->output_errno == 0;
 }
 

@@ -16,8 +16,9 @@ enum {
 
 static void name_host(const snug_cluster *cluster, snug_error *error) {
     const snug_error cause = *error;
-    if (!cluster || cause.message[0] == '\0' || starts_with(cause.message, "rank "))
+    if (!cluster || cause.message[0] == '\0' || starts_with(cause.message, "rank ")) {
         return;
+    }
     const snug_cluster_info *own = snug_cluster_describe(cluster);
     cli_set_error(error, cause.status, "rank %u on %s: %s", own->rank, own->host, cause.message);
 }
@@ -40,8 +41,9 @@ static snug_status follow(Cli *cli) {
 }
 
 bool cluster_leaves_it_to_rank_0(const CliOptions *options) {
-    if (os_launcher_rank() == 0 || options->version)
+    if (os_launcher_rank() == 0 || options->version) {
         return false;
+    }
     return options->help || options->emitted || !(options->command->bit & EVERY_RANKS_COMMANDS);
 }
 
@@ -54,35 +56,42 @@ snug_status cluster_execute(Cli *cli) {
         cli->options.rank_verify || (command->bit != FOR_PLAN && !cli->options.no_rank_verify);
     options.on_lost = end_job;
     options.user = cli;
-    if (os_launcher_rank() == 0)
+    if (os_launcher_rank() == 0) {
         os_join_forwarded_outputs();
+    }
     snug_status status = SNUG_OK;
-    if (command->bit & SPREAD_COMMANDS)
+    if (command->bit & SPREAD_COMMANDS) {
         status = snug_cluster_join(&options, &cli->cluster, &cli->error);
-    if (!cli->cluster)
+    }
+    if (!cli->cluster) {
         return status == SNUG_OK ? command->execute(cli) : status;
+    }
 
     const bool leads = snug_cluster_describe(cli->cluster)->rank == 0;
     if (!leads && cli->report) {
         report_discard(cli->report);
         cli->report = NULL;
     }
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status = leads ? command->execute(cli) : follow(cli);
-    else if (!leads && status == SNUG_BAD_USAGE)
+    } else if (!leads && status == SNUG_BAD_USAGE) {
         cli->error.message[0] = '\0';
-    if (status != SNUG_OK)
+    }
+    if (status != SNUG_OK) {
         name_host(cli->cluster, &cli->error);
+    }
     return status;
 }
 
 static void describe_rank(const snug_rank_plan *rank, char *text, size_t capacity) {
     char devices[48] = "", streaming[80] = "";
-    if (rank->device_layers > 0)
+    if (rank->device_layers > 0) {
         snprintf(devices, sizeof devices, " (%u on devices)", rank->device_layers);
-    if (rank->streamed_bytes_per_token > 0)
+    }
+    if (rank->streamed_bytes_per_token > 0) {
         snprintf(streaming, sizeof streaming, "; reads %s a token from disk",
                  figure_bytes(rank->streamed_bytes_per_token).text);
+    }
     snprintf(text, capacity, "%s%slayers %u to %u%s in %s of %s (%s), %u thread%s, %s%s%s",
              rank->host ? rank->host : "", rank->host ? ": " : "", rank->first_layer,
              rank->first_layer + rank->layers - 1, devices, figure_bytes(rank->peak_bytes).text,
@@ -116,8 +125,9 @@ void cluster_print(const snug_plan *plan) {
 
 void cluster_report(const Cli *cli) {
     Report *report = cli->report;
-    if (!snug_plan_rank(cli_plan(cli), 0))
+    if (!snug_plan_rank(cli_plan(cli), 0)) {
         return;
+    }
     report_open_array(report, "ranks");
     const snug_rank_plan *rank;
     for (uint32_t i = 0; (rank = snug_plan_rank(cli_plan(cli), i)); i++) {
@@ -137,9 +147,10 @@ void cluster_report(const Cli *cli) {
         report_count(report, "weight_bytes", rank->weight_bytes);
         report_count(report, "cache_bytes", rank->cache_bytes);
         report_count(report, "streamed_bytes_per_token", rank->streamed_bytes_per_token);
-        if (cli->session)
+        if (cli->session) {
             report_count(report, "measured_peak_bytes",
                          snug_session_rank_peak_bytes(cli->session, i));
+        }
         report_close_object(report);
     }
     report_close_array(report);

@@ -47,8 +47,9 @@ snug_status conversation_add(Conversation *conversation, const Exchange *exchang
     uint64_t size = conversation->turns.size;
     snug_status status =
         spill_buffer_append(&conversation->turns, exchange, sizeof *exchange, error);
-    if (status != SNUG_OK)
+    if (status != SNUG_OK) {
         spill_buffer_truncate(&conversation->turns, size);
+    }
     return status;
 }
 
@@ -65,8 +66,9 @@ typedef struct MessageWriter {
 
 static void put_bytes(void *user, const char *bytes, size_t length) {
     MessageWriter *out = user;
-    if (out->status == SNUG_OK)
+    if (out->status == SNUG_OK) {
         out->status = spill_buffer_append(out->json, bytes, length, out->error);
+    }
 }
 
 static JsonSpan put_member(MessageWriter *out, const char *opening, TextView text) {
@@ -80,19 +82,22 @@ static JsonSpan put_member(MessageWriter *out, const char *opening, TextView tex
 snug_status conversation_store(Conversation *conversation, const char *role, TextView content,
                                TextView reasoning, ChatMessage *stored, snug_error *error) {
     MessageWriter out = {&conversation->json, yajl_gen_alloc(NULL), SNUG_OK, error};
-    if (!out.strings)
+    if (!out.strings) {
         return CLI_FAIL_MEMORY(error);
+    }
     yajl_gen_config(out.strings, yajl_gen_print_callback, put_bytes, &out);
     ChatMessage made = {.whole.offset = conversation->json.size};
     put_member(&out, "{" MEMBER_BREAK "\"role\": ", text_of(role));
     made.content = put_member(&out, "," MEMBER_BREAK "\"content\": ", content);
-    if (reasoning.length > 0)
+    if (reasoning.length > 0) {
         made.reasoning = put_member(&out, "," MEMBER_BREAK "\"reasoning_content\": ", reasoning);
+    }
     put_bytes(&out, MESSAGE_END, strlen(MESSAGE_END));
     yajl_gen_free(out.strings);
     made.whole.length = conversation->json.size - made.whole.offset;
-    if (out.status == SNUG_OK)
+    if (out.status == SNUG_OK) {
         *stored = made;
+    }
     return out.status;
 }
 
@@ -140,8 +145,9 @@ typedef struct RequestWriter {
 static snug_status put_span(RequestWriter *out, const char *before, JsonSpan span) {
     size_t length = strlen(before);
     char *added = buffer_extend(out->json, length + span.length);
-    if (!added)
+    if (!added) {
         return FAIL_MEMORY(out->json->ledger, "the request", out->error);
+    }
     return spill_buffer_read(&out->conversation->json, span.offset, mempcpy(added, before, length),
                              span.length, out->error);
 }
@@ -157,8 +163,9 @@ static snug_status put_turn(RequestWriter *out, size_t index, bool with_reasonin
     TRY(conversation_get(out->conversation, index, &exchange, out->error));
     TRY(put_span(out, OPEN_MESSAGE("user"), exchange.question.content));
     TRY(put_span(out, "}," OPEN_MESSAGE("assistant"), exchange.answer.content));
-    if (with_reasoning && exchange.answer.reasoning.length > strlen("\"\""))
+    if (with_reasoning && exchange.answer.reasoning.length > strlen("\"\"")) {
         TRY(put_span(out, ",\"reasoning_content\":", exchange.answer.reasoning));
+    }
     return put_text(out, "},");
 }
 
@@ -167,16 +174,18 @@ snug_status conversation_request(const Conversation *conversation, size_t earlie
                                  snug_error *error) {
     RequestWriter out = {conversation, json, error};
     char setting[64] = "{";
-    if (effort)
+    if (effort) {
         snprintf(setting, sizeof setting, "{\"reasoning_effort\":\"%s\",", effort);
+    }
     TRY(put_text(&out, setting));
     TRY(put_text(&out, "\"messages\":["));
     if (conversation->system.content.length > 0) {
         TRY(put_span(&out, OPEN_MESSAGE("system"), conversation->system.content));
         TRY(put_text(&out, "},"));
     }
-    for (size_t i = exchange->window.first_turn; i < earlier_turns; i++)
+    for (size_t i = exchange->window.first_turn; i < earlier_turns; i++) {
         TRY(put_turn(&out, i, i >= exchange->window.first_reasoning));
+    }
     TRY(put_span(&out, OPEN_MESSAGE("user"), exchange->question.content));
     return put_text(&out, "}]}");
 }

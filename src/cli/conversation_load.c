@@ -90,12 +90,13 @@ static int on_string(void *user, const unsigned char *text, size_t length) {
         loader->has_format =
             text_equals((TextView){(const char *)text, length}, text_of(CONVERSATION_FORMAT));
     } else if (loader->in_messages && loader->depth == MESSAGE_DEPTH) {
-        if (is(loader->key, "role"))
+        if (is(loader->key, "role")) {
             copy_word(loader->role, text, length);
-        else if (is(loader->key, "content"))
+        } else if (is(loader->key, "content")) {
             loader->message.content = loader->string;
-        else if (is(loader->key, "reasoning_content"))
+        } else if (is(loader->key, "reasoning_content")) {
             loader->message.reasoning = loader->string;
+        }
     }
     return on_other_value(loader);
 }
@@ -105,8 +106,9 @@ static int on_number(void *user, const char *text, size_t length) {
     char digits[WORD_BYTES];
     copy_word(digits, (const unsigned char *)text, length);
     if (loader->depth == FILE_DEPTH && is(loader->member, "version") &&
-        strtod(digits, NULL) != strtod(CONVERSATION_VERSION, NULL))
+        strtod(digits, NULL) != strtod(CONVERSATION_VERSION, NULL)) {
         return reject(loader, "it is of a version that this Snug does not know; update Snug");
+    }
     return on_other_value(loader);
 }
 
@@ -114,8 +116,9 @@ static int on_number(void *user, const char *text, size_t length) {
 static int open_container(Loader *loader) {
     int levels_in_message = ++loader->depth - MESSAGE_DEPTH;
     if (loader->in_messages && ((levels_in_message > 0 && is(loader->key, "content")) ||
-                                (levels_in_message > 1 && is(loader->key, "tool_calls"))))
+                                (levels_in_message > 1 && is(loader->key, "tool_calls")))) {
         return reject(loader, NOT_TEXT);
+    }
     return loader->depth <= JSON_MAX_DEPTH || reject(loader, "it is nested too deeply");
 }
 
@@ -130,10 +133,12 @@ static int on_object(void *user) {
 
 static int on_array(void *user) {
     Loader *loader = user;
-    if (!on_other_value(loader))
+    if (!on_other_value(loader)) {
         return 0;
-    if (loader->depth == FILE_DEPTH && is(loader->member, "messages"))
+    }
+    if (loader->depth == FILE_DEPTH && is(loader->member, "messages")) {
         loader->in_messages = loader->has_messages = true;
+    }
     return open_container(loader);
 }
 
@@ -144,18 +149,21 @@ static int on_array_end(void *user) {
 }
 
 static int add_message(Loader *loader) {
-    if (!loader->role[0] || loader->message.content.length == 0)
+    if (!loader->role[0] || loader->message.content.length == 0) {
         return reject(loader, "a message lacks its role or its content");
+    }
     loader->message.whole.length = loader->offset + 1 - loader->message.whole.offset;
     bool is_system = !loader->has_started && is(loader->role, "system");
     loader->has_started = true;
     if (is_system) {
-        if (loader->conversation)
+        if (loader->conversation) {
             loader->conversation->system = loader->message;
+        }
         return 1;
     }
-    if (!is(loader->role, loader->awaits_answer ? "assistant" : "user"))
+    if (!is(loader->role, loader->awaits_answer ? "assistant" : "user")) {
         return reject(loader, "after a system message, the user and the assistant must take turns");
+    }
     *(loader->awaits_answer ? &loader->exchange.answer : &loader->exchange.question) =
         loader->message;
     loader->awaits_answer = !loader->awaits_answer;
@@ -197,20 +205,24 @@ static bool feed(Loader *loader, const char *bytes, size_t length) {
 }
 
 static bool take_string_byte(Loader *loader, char byte) {
-    if (loader->string.length < sizeof loader->spelling)
+    if (loader->string.length < sizeof loader->spelling) {
         loader->spelling[loader->string.length] = byte;
+    }
     loader->string.length++;
     const char *allowed = loader->awaited_digits > 0 ? "0123456789abcdefABCDEF"
                           : loader->is_escaped       ? "\"\\/bfnrtu"
                                                      : NULL;
-    if ((unsigned char)byte < ' ' || (allowed && !strchr(allowed, byte)))
+    if ((unsigned char)byte < ' ' || (allowed && !strchr(allowed, byte))) {
         return reject(loader, NOT_JSON);
+    }
     loader->awaited_digits -= loader->awaited_digits > 0;
-    if (loader->is_escaped && byte == 'u')
+    if (loader->is_escaped && byte == 'u') {
         loader->awaited_digits = 4;
+    }
     loader->is_escaped = !allowed && byte == '\\';
-    if (allowed || byte != '"')
+    if (allowed || byte != '"') {
         return true;
+    }
     loader->in_string = false;
     loader->last_token_end = loader->offset + 1;
     return loader->string.length <= sizeof loader->spelling
@@ -219,8 +231,9 @@ static bool take_string_byte(Loader *loader, char byte) {
 }
 
 static bool take_byte(Loader *loader, char byte) {
-    if (loader->in_string)
+    if (loader->in_string) {
         return take_string_byte(loader, byte);
+    }
     if (byte == '"') {
         loader->in_string = true;
         loader->string = (JsonSpan){loader->offset, 1};
@@ -229,11 +242,13 @@ static bool take_byte(Loader *loader, char byte) {
     }
     bool is_blank = (unsigned char)byte <= ' ';
     loader->number_bytes = is_blank || strchr(",:[]{}", byte) ? 0 : loader->number_bytes + 1;
-    if (loader->number_bytes > LONGEST_NUMBER)
+    if (loader->number_bytes > LONGEST_NUMBER) {
         return reject(loader, "it has a number that is too long");
+    }
     bool ends_member = loader->depth == FILE_DEPTH && (byte == ',' || byte == '}');
-    if (!feed(loader, &byte, 1) || (ends_member && !end_member(loader)))
+    if (!feed(loader, &byte, 1) || (ends_member && !end_member(loader))) {
         return false;
+    }
     loader->last_token_end = is_blank ? loader->last_token_end : loader->offset + 1;
     return true;
 }
@@ -244,10 +259,12 @@ static bool take_piece(Loader *loader, const char *saved, const char *respelled,
         const char *kept = loader->in_string ? &respelled[i] : &saved[i];
         if (loader->conversation &&
             !succeeds(loader,
-                      spill_buffer_append(&loader->conversation->json, kept, 1, loader->error)))
+                      spill_buffer_append(&loader->conversation->json, kept, 1, loader->error))) {
             return false;
-        if (!take_byte(loader, respelled[i]))
+        }
+        if (!take_byte(loader, respelled[i])) {
             return false;
+        }
         loader->line += saved[i] == '\n';
     }
     return true;
@@ -258,12 +275,14 @@ static bool take_stream(Loader *loader, TextStream *source) {
     char saved[PIECE_BYTES + 4] = "", respelled[sizeof saved];
     size_t length = 0;
     for (int32_t code = 0; code >= 0;) {
-        while (length < PIECE_BYTES && (code = text_stream_read(source)) >= 0)
+        while (length < PIECE_BYTES && (code = text_stream_read(source)) >= 0) {
             length += utf8_write(code, saved + length);
+        }
         memcpy(respelled, saved, length);
         size_t done = json_respell(&respelling, (uint8_t *)respelled, length, code < 0);
-        if (!take_piece(loader, saved, respelled, done))
+        if (!take_piece(loader, saved, respelled, done)) {
             return false;
+        }
         length -= done;
         memmove(saved, saved + done, length);
     }
@@ -271,12 +290,15 @@ static bool take_stream(Loader *loader, TextStream *source) {
         *loader->error = source->fault;
         return succeeds(loader, source->fault.status);
     }
-    if (interrupt_signal())
+    if (interrupt_signal()) {
         return succeeds(loader, CLI_FAIL(loader->error, SNUG_FAILED, "interrupted"));
-    if (loader->in_string || yajl_complete_parse(loader->parser) != yajl_status_ok)
+    }
+    if (loader->in_string || yajl_complete_parse(loader->parser) != yajl_status_ok) {
         return reject(loader, NOT_JSON);
-    if (!loader->has_messages)
+    }
+    if (!loader->has_messages) {
         return reject(loader, "it has no \"messages\"");
+    }
     return !loader->awaits_answer || reject(loader, "its last question has no answer");
 }
 
@@ -291,28 +313,33 @@ static snug_status read_descriptor(Loader *loader, int descriptor, const char *p
                                              .yajl_start_array = on_array,
                                              .yajl_end_array = on_array_end};
     struct stat facts;
-    if (fstat(descriptor, &facts) != 0 || !S_ISREG(facts.st_mode))
+    if (fstat(descriptor, &facts) != 0 || !S_ISREG(facts.st_mode)) {
         return CLI_FAIL(loader->error, SNUG_BAD_USAGE, "%.800s is not a file", path);
-    if (loader->conversation)
+    }
+    if (loader->conversation) {
         loader->conversation->file = facts;
+    }
     loader->parser = yajl_alloc(&callbacks, NULL, loader);
-    if (!loader->parser)
+    if (!loader->parser) {
         return CLI_FAIL_MEMORY(loader->error);
+    }
     TextStream source;
     text_stream_start(&source, descriptor, path);
     bool is_loaded = take_stream(loader, &source);
     yajl_free(loader->parser);
-    if (is_loaded || loader->status != SNUG_OK)
+    if (is_loaded || loader->status != SNUG_OK) {
         return loader->status;
+    }
     return CLI_FAIL(loader->error, SNUG_BAD_USAGE, "cannot load %.800s: %s (line %llu)", path,
                     loader->problem, (unsigned long long)loader->line + 1);
 }
 
 static snug_status read_file(Loader *loader, const char *path) {
     int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    if (descriptor < 0)
+    if (descriptor < 0) {
         return CLI_FAIL(loader->error, SNUG_BAD_USAGE, "cannot open %.800s: %s", path,
                         strerror(errno));
+    }
     snug_status status = read_descriptor(loader, descriptor, path);
     close(descriptor);
     return status;
@@ -322,8 +349,9 @@ snug_status conversation_load(Conversation *conversation, const char *path, snug
     Conversation loaded = {0};
     snug_status status = read_file(&(Loader){.conversation = &loaded, .error = error}, path);
     conversation_release(status == SNUG_OK ? conversation : &loaded);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         *conversation = loaded;
+    }
     return status;
 }
 

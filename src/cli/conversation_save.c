@@ -34,13 +34,15 @@ static snug_status flush(FileWriter *out) {
 static snug_status put(FileWriter *out, const char *before, const SpillBuffer *buffer,
                        JsonSpan span) {
     size_t length = strlen(before);
-    if (out->waiting + length > sizeof out->bytes)
+    if (out->waiting + length > sizeof out->bytes) {
         TRY(flush(out));
+    }
     memcpy(out->bytes + out->waiting, before, length);
     out->waiting += length;
     for (uint64_t done = 0, step; done < span.length; done += step) {
-        if (out->waiting == sizeof out->bytes)
+        if (out->waiting == sizeof out->bytes) {
             TRY(flush(out));
+        }
         step = size_min(span.length - done, sizeof out->bytes - out->waiting);
         TRY(spill_buffer_read(buffer, span.offset + done, out->bytes + out->waiting, step,
                               out->error));
@@ -62,8 +64,9 @@ static snug_status write_draft(FileWriter *out) {
             &conversation->members, (JsonSpan){0, conversation->members.size}));
     TRY(put(out, ",\n    \"messages\": [", NULL, (JsonSpan){0}));
     bool has_system = conversation->system.whole.length > 0;
-    if (has_system)
+    if (has_system) {
         TRY(put_message(out, &conversation->system, true));
+    }
     for (size_t i = 0; i < conversation_count(conversation); i++) {
         Exchange exchange;
         TRY(conversation_get(conversation, i, &exchange, out->error));
@@ -92,8 +95,9 @@ static snug_status refuse_other_chat_once(Conversation *conversation, const char
     struct stat existing;
     if (stat(path, &existing) != 0 || existing.st_size == 0 ||
         is_same_version(&existing, &conversation->file) ||
-        is_same_version(&existing, &conversation->spared))
+        is_same_version(&existing, &conversation->spared)) {
         return SNUG_OK;
+    }
     conversation->spared = existing;
     return CLI_FAIL(error, SNUG_BAD_USAGE,
                     "%.800s holds another conversation, so nothing was saved; choose another name, "
@@ -106,19 +110,23 @@ snug_status conversation_save(Conversation *conversation, const char *path, bool
     FileWriter out = {.conversation = conversation, .path = path, .error = error};
     char resolved[PATH_MAX];
     TRY(check(&out, output_file_follow_links(path, resolved)));
-    if (!may_replace(resolved))
+    if (!may_replace(resolved)) {
         return CLI_FAIL(error, SNUG_BAD_USAGE,
                         "%.800s is not a saved conversation that this Snug can load, so it stays; "
                         "choose another name",
                         path);
-    if (asks_twice)
+    }
+    if (asks_twice) {
         TRY(refuse_other_chat_once(conversation, path, error));
+    }
     TRY(check(&out, output_file_create_replacement(resolved, 0600, &out.draft)));
     snug_status status = write_draft(&out);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status = check(&out, output_file_replace(&out.draft));
+    }
     output_file_close(&out.draft);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         (void)stat(path, &conversation->file);
+    }
     return status;
 }

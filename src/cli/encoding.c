@@ -20,8 +20,9 @@ static snug_status refuse_byte(const char *source, TextPosition place, char byte
 
 snug_status encoding_require_utf8(TextView text, const char *source, snug_error *error) {
     size_t valid = utf8_valid_length(text);
-    if (valid == text.length)
+    if (valid == text.length) {
         return SNUG_OK;
+    }
     TextPosition place = {0};
     text_position_advance(&place, text_slice(text, 0, valid));
     return refuse_byte(source, place, text.data[valid], error);
@@ -49,34 +50,40 @@ static size_t read_mark(TextView text, Encoding *from) {
 /* UTF-16 without a mark shows in mostly ASCII text, where every other byte is zero. */
 static bool has_zero_high_bytes(TextView text, size_t high) {
     size_t zeros[2] = {0, 0};
-    for (size_t i = 0; i < text.length; i++)
+    for (size_t i = 0; i < text.length; i++) {
         zeros[i % 2] += text.data[i] == '\0';
+    }
     return text.length >= 4 && text.length % 2 == 0 && zeros[high] > text.length / 4 &&
            zeros[!high] <= zeros[high] / 4;
 }
 
 static uint32_t unit_at(const char *bytes, Encoding from) {
     uint32_t unit = 0;
-    for (size_t i = 0; i < from.unit; i++)
+    for (size_t i = 0; i < from.unit; i++) {
         unit = unit << 8 | (uint8_t)bytes[from.big_endian ? i : from.unit - 1 - i];
+    }
     return unit;
 }
 
 /* Like utf8_read, in any of the encodings. */
 static Utf8Char decode(TextView text, Encoding from) {
-    if (from.unit == 1)
+    if (from.unit == 1) {
         return utf8_read(text.data, text.length);
+    }
     Utf8Char cut_off = {UTF8_CUT_OFF, (uint32_t)text.length};
-    if (text.length < from.unit)
+    if (text.length < from.unit) {
         return cut_off;
+    }
     uint32_t code = unit_at(text.data, from);
     if (from.unit == 2 && code >= HIGH_SURROGATE && code < LOW_SURROGATE) {
-        if (text.length < 4)
+        if (text.length < 4) {
             return cut_off;
+        }
         uint32_t low = unit_at(text.data + 2, from);
-        if (low >= LOW_SURROGATE && low < SURROGATE_END)
+        if (low >= LOW_SURROGATE && low < SURROGATE_END) {
             return (Utf8Char){
                 (int32_t)(0x10000 + ((code - HIGH_SURROGATE) << 10) + (low - LOW_SURROGATE)), 4};
+        }
     }
     bool is_character = code <= 0x10ffff && (code < HIGH_SURROGATE || code >= SURROGATE_END);
     return (Utf8Char){is_character ? (int32_t)code : UTF8_BROKEN, (uint32_t)from.unit};
@@ -93,8 +100,9 @@ snug_status encoding_to_utf8(OwnedText *text, const char *source, snug_error *er
         return encoding_require_utf8((TextView){text->bytes, text->length}, source, error);
     }
     OwnedText converted = {malloc(text->length / 2 * 3 + 1), 0};
-    if (!converted.bytes)
+    if (!converted.bytes) {
         return CLI_FAIL(error, SNUG_NO_FIT, "out of memory while reading %s", source);
+    }
     while (position < saved.length) {
         Utf8Char next = decode(text_slice(saved, position, saved.length), from);
         if (next.code < 0) {
@@ -130,17 +138,19 @@ static bool read_more(TextStream *stream) {
     stream->taken = 0;
     ssize_t got = interrupt_read(stream->descriptor, stream->bytes + stream->filled,
                                  stream->is_terminal ? 1 : sizeof stream->bytes - stream->filled);
-    if (got < 0 && errno != EINTR && stream->fault.status == SNUG_OK)
+    if (got < 0 && errno != EINTR && stream->fault.status == SNUG_OK) {
         cli_set_error(&stream->fault, SNUG_FAILED, "cannot read %.800s: %s", stream->source,
                       strerror(errno));
+    }
     stream->filled += got > 0 ? (size_t)got : 0;
     return got > 0;
 }
 
 /* UTF-16 opens with its mark or mostly with a zero byte, and UTF-8 text has neither. */
 static bool detect_encoding(TextStream *stream) {
-    if (!read_more(stream))
+    if (!read_more(stream)) {
         return false;
+    }
     const char *start = stream->bytes;
     size_t wanted = start[0] == '\0' || (uint8_t)start[0] >= 0xef ? 4 : 2;
     while (stream->filled < wanted && read_more(stream)) {
@@ -152,29 +162,35 @@ static bool detect_encoding(TextStream *stream) {
 }
 
 static void note_broken_character(TextStream *stream) {
-    if (stream->fault.status != SNUG_OK)
+    if (stream->fault.status != SNUG_OK) {
         return;
-    if (stream->from.unit == 1)
+    }
+    if (stream->from.unit == 1) {
         refuse_byte(stream->source, stream->position, stream->bytes[stream->taken], &stream->fault);
-    else
+    } else {
         cli_set_error(&stream->fault, SNUG_BAD_USAGE,
                       "%.800s starts as UTF-%zu but is damaged in line %llu; save it as UTF-8",
                       stream->source, 8 * stream->from.unit,
                       (unsigned long long)stream->position.line + 1);
+    }
 }
 
 int32_t text_stream_read(TextStream *stream) {
-    if (stream->from.unit == 0 && !detect_encoding(stream))
+    if (stream->from.unit == 0 && !detect_encoding(stream)) {
         return TEXT_STREAM_END;
-    if (stream->taken == stream->filled && !read_more(stream))
+    }
+    if (stream->taken == stream->filled && !read_more(stream)) {
         return TEXT_STREAM_END;
+    }
     Utf8Char next = decode(unread(stream), stream->from);
-    while (next.code == UTF8_CUT_OFF && read_more(stream))
+    while (next.code == UTF8_CUT_OFF && read_more(stream)) {
         next = decode(unread(stream), stream->from);
+    }
     /* Text has no NUL, so the encoding is another than it seemed, such as UTF-32. */
     bool is_broken = next.code < 0 || (next.code == 0 && stream->from.unit == 2);
-    if (is_broken)
+    if (is_broken) {
         note_broken_character(stream);
+    }
     stream->taken += next.length;
     text_position_advance(&stream->position,
                           next.code == '\n' ? TEXT_LITERAL("\n") : TEXT_LITERAL(" "));

@@ -40,8 +40,9 @@ static bool holds_logits(const FileStart *start, off_t bytes) {
     for (size_t i = 0; i < SAMPLED_VALUES; i++) {
         float value = start->values[i], size = fabsf(value);
         bool is_suppressed = value < -1e30f;
-        if (value != 0 && !is_suppressed && (size < 1e-20f || size > 1e9f))
+        if (value != 0 && !is_suppressed && (size < 1e-20f || size > 1e9f)) {
             return false;
+        }
     }
     return bytes % sizeof(float) == 0;
 }
@@ -52,9 +53,11 @@ static bool starts_as_model_file(const char *text) {
                                          "#version", "\n\x0e\n", "{"};
     bool is_safetensors = text[7] == '\0' && text[8] == '{';
     text += strspn(text, "\xef\xbb\xbf");
-    for (size_t i = 0; i < COUNT_OF(starts); i++)
-        if (starts_with(text, starts[i]))
+    for (size_t i = 0; i < COUNT_OF(starts); i++) {
+        if (starts_with(text, starts[i])) {
             return true;
+        }
+    }
     return is_safetensors;
 }
 
@@ -75,16 +78,18 @@ static bool folder_holds(int parent, const char *name, const struct stat *target
     int descriptor = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *entries = descriptor >= 0 ? fdopendir(descriptor) : NULL;
     if (!entries) {
-        if (descriptor >= 0)
+        if (descriptor >= 0) {
             close(descriptor);
+        }
         return false;
     }
     bool found = false;
     for (const struct dirent *entry; !found && (entry = readdir(entries));) {
         struct stat member;
         if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0 ||
-            fstatat(descriptor, entry->d_name, &member, 0) != 0)
+            fstatat(descriptor, entry->d_name, &member, 0) != 0) {
             continue;
+        }
         found = S_ISDIR(member.st_mode) && depth > 1
                     ? folder_holds(descriptor, entry->d_name, target, depth - 1)
                     : is_same_file(&member, target);
@@ -95,15 +100,17 @@ static bool folder_holds(int parent, const char *name, const struct stat *target
 
 /* This finds a file by any of its links. A GGUF file does not own the folder that it lies in. */
 static bool belongs_to(const snug_model *model, const struct stat *target) {
-    if (!model)
+    if (!model) {
         return false;
+    }
     const snug_model_info *info = snug_model_describe(model);
     char folder[PATH_MAX];
     folder_of(info->path, folder);
     struct stat named;
     bool is_folder = stat(info->path, &named) == 0 && S_ISDIR(named.st_mode);
-    if (is_folder || strcmp(info->format, "gguf") != 0)
+    if (is_folder || strcmp(info->format, "gguf") != 0) {
         return folder_holds(AT_FDCWD, is_folder ? info->path : folder, target, CHECKPOINT_DEPTH);
+    }
     return names_file(info->path, target);
 }
 
@@ -111,10 +118,12 @@ static bool is_model_file(const Cli *cli, const char *path, const struct stat *t
     FileStart start = {0};
     FILE *stream = fopen(path, "re");
     bool is_read = stream && fread(start.text, 1, sizeof start.values, stream) > 0;
-    if (stream)
+    if (stream) {
         fclose(stream);
-    if (target->st_size == 0 || (is_read && holds_logits(&start, target->st_size)))
+    }
+    if (target->st_size == 0 || (is_read && holds_logits(&start, target->st_size))) {
         return false;
+    }
     char resolved[PATH_MAX];
     return starts_as_model_file(start.text) || lies_in_a_checkpoint(path) ||
            (realpath(path, resolved) && lies_in_a_checkpoint(resolved)) ||
@@ -123,16 +132,19 @@ static bool is_model_file(const Cli *cli, const char *path, const struct stat *t
 
 snug_status logits_target_check(Cli *cli, const char *path) {
     struct stat target;
-    if (stat(path, &target) != 0 || !S_ISREG(target.st_mode))
+    if (stat(path, &target) != 0 || !S_ISREG(target.st_mode)) {
         return SNUG_OK;
+    }
     if (names_file(cli->options.prompt_file, &target) ||
-        logits_target_is_stream(path, STDIN_FILENO))
+        logits_target_is_stream(path, STDIN_FILENO)) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "--logits would overwrite the input %.800s; choose another name", path);
-    if (is_model_file(cli, path, &target))
+    }
+    if (is_model_file(cli, path, &target)) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "--logits would overwrite %.800s, which holds no logits and looks like a "
                         "file of a model; choose another name",
                         path);
+    }
     return SNUG_OK;
 }

@@ -14,16 +14,19 @@ enum { PIECE_BYTES = 4096 };
 static void drain(yajl_gen generator, size_t head, size_t tail) {
     const unsigned char *bytes;
     size_t length;
-    if (yajl_gen_get_buf(generator, &bytes, &length) == yajl_gen_status_ok && length > head + tail)
+    if (yajl_gen_get_buf(generator, &bytes, &length) == yajl_gen_status_ok &&
+        length > head + tail) {
         fwrite(bytes + head, 1, length - head - tail, stdout);
+    }
     yajl_gen_clear(generator);
 }
 
 /* Every value starts here, which is what keeps the generator's buffer short. */
 static yajl_gen begin_value(Report *report, const char *key) {
     drain(report->structure, 0, 0);
-    if (key)
+    if (key) {
         yajl_gen_string(report->structure, (const unsigned char *)key, strlen(key));
+    }
     return report->structure;
 }
 
@@ -74,8 +77,9 @@ void report_count(Report *report, const char *key, uint64_t value) {
 
 void report_real(Report *report, const char *key, double value) {
     char digits[32] = "null";
-    if (isfinite(value))
+    if (isfinite(value)) {
         snprintf(digits, sizeof digits, "%.10g", value);
+    }
     yajl_gen_number(begin_value(report, key), digits, strlen(digits));
 }
 
@@ -91,8 +95,9 @@ void report_string(Report *report, const char *key, const char *value) {
 
 void report_tokens(Report *report, const char *key, const int32_t *tokens, size_t count) {
     report_open_array(report, key);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         yajl_gen_integer(begin_value(report, NULL), tokens[i]);
+    }
     report_close_array(report);
 }
 

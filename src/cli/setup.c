@@ -115,10 +115,11 @@ snug_plan_options cli_plan_options(const Cli *cli) {
 snug_status cli_plan_generation(Cli *cli, ModelUse use) {
     if (use == USE_WEIGHTS || prompt_is_given(&cli->options)) {
         TRY(prompt_load(cli, use, 0));
-        if (cli->token_count == 0)
+        if (cli->token_count == 0) {
             return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                             "the prompt is empty; give one with -p TEXT, with -f FILE or on "
                             "standard input");
+        }
     } else {
         TRY(cli_open_model(cli, use));
     }
@@ -144,16 +145,18 @@ static void list_devices(const snug_plan *plan, char *text, size_t capacity) {
     const snug_device_plan *device;
     for (uint32_t i = 0; (device = snug_plan_device(plan, i)); i++) {
         size_t used = strlen(text);
-        if (device->planned_bytes > 0)
+        if (device->planned_bytes > 0) {
             snprintf(text + used, capacity - used, "; %s: %u layer%s%s in %s of %s", device->name,
                      device->layers, device->layers == 1 ? "" : "s",
                      device->has_output ? " and the output" : "",
                      figure_bytes(device->planned_bytes).text,
                      figure_bytes(device->budget_bytes).text);
+        }
         used = strlen(text);
-        if (device->neurons > 0)
+        if (device->neurons > 0) {
             snprintf(text + used, capacity - used, ", with %llu hot neurons",
                      (unsigned long long)device->neurons);
+        }
     }
 }
 
@@ -161,10 +164,12 @@ static void announce(Cli *cli) {
     const snug_plan_info *plan = snug_plan_describe(cli_plan(cli));
     char devices[1600] = "";
     list_devices(cli_plan(cli), devices, sizeof devices);
-    if (plan->device_note)
+    if (plan->device_note) {
         cli_note(cli, "%s", plan->device_note);
-    if (plan->neuron_note)
+    }
+    if (plan->neuron_note) {
         cli_note(cli, "%s", plan->neuron_note);
+    }
     char streaming[128] = "";
     if (plan->streamed_bytes_per_token > 0) {
         snug_speed speed = SNUG_SPEED_INIT;
@@ -182,23 +187,28 @@ static void announce(Cli *cli) {
 
 snug_status cli_start_session(Cli *cli) {
     const snug_plan_info *plan = snug_plan_describe(cli->plan);
-    if (cli->report && !plan->fits)
+    if (cli->report && !plan->fits) {
         cli_report_plan(cli);
+    }
     TRY(cli_require_fit(cli));
-    if (plan->fits_this_machine)
+    if (plan->fits_this_machine) {
         announce(cli);
+    }
     uint32_t trained = snug_model_describe(cli->model)->trained_context;
-    if (plan->context > trained)
+    if (plan->context > trained) {
         cli_note(cli,
                  "warning: the model was trained on %u tokens, and may write nonsense beyond them",
                  trained);
+    }
     const char *unusable =
         snug_model_sampling(cli->model, &(snug_generate_options)SNUG_GENERATE_OPTIONS_INIT);
-    if (unusable)
+    if (unusable) {
         cli_note(cli, "the checkpoint's %s is out of range, and counts as absent", unusable);
+    }
     snug_progress progress = progress_hook(&cli->bar);
     TRY(snug_session_create(cli->plan, &progress, &cli->session, &cli->error));
-    if (cli_plan(cli) != cli->plan)
+    if (cli_plan(cli) != cli->plan) {
         announce(cli);
+    }
     return SNUG_OK;
 }

@@ -17,30 +17,36 @@ static bool takes_path(const CliFlag *flag) {
 /* In "N|all|auto", a word in capitals stands for a value and is not one. */
 static void print_choices(const CliFlag *flag) {
     const char *separator = "";
-    for (Word choice = {flag->value, 0}; next_spelling(&choice);)
+    for (Word choice = {flag->value, 0}; next_spelling(&choice);) {
         if (islower((unsigned char)*choice.start)) {
             printf("%s%.*s", separator, choice.length, choice.start);
             separator = " ";
         }
+    }
 }
 
 static void print_escaped(const char *text, const char *special) {
-    for (; *text; text++)
+    for (; *text; text++) {
         printf("%s%c", strchr(special, *text) ? "\\" : "", *text);
+    }
 }
 
 static void print_bash_command(const CliCommand *command) {
     printf("        %s) flags='", command->name);
-    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
-        if (is_offered(flag, command))
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
+        if (is_offered(flag, command)) {
             printf("%s ", flag->spellings);
+        }
+    }
     puts("'\n            case $previous in");
     for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
-        if (!is_offered(flag, command) || !flag->value || takes_path(flag))
+        if (!is_offered(flag, command) || !flag->value || takes_path(flag)) {
             continue;
+        }
         const char *separator = "                ";
-        for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = "|")
+        for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = "|") {
             printf("%s%.*s", separator, spelling.length, spelling.start);
+        }
         fputs(") words='", stdout);
         print_choices(flag);
         puts("' ;;");
@@ -53,11 +59,13 @@ static void print_bash(void) {
          "    local typed=$2 previous=$3 flags= words=PATHS\n"
          "    [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}\n"
          "    case ${COMP_WORDS[1]} in");
-    for (const CliCommand *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         print_bash_command(command);
+    }
     fputs("    esac\n    if ((COMP_CWORD == 1)); then\n        words='", stdout);
-    for (const CliCommand *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         printf("%s ", command->name);
+    }
     puts("--help --version'\n"
          "    elif [[ $words == PATHS && $typed == -* ]]; then\n"
          "        words=$flags\n"
@@ -75,8 +83,9 @@ static void print_bash(void) {
 static void print_zsh_flag(const CliFlag *flag, Word spelling) {
     const bool joins = flag->value && spelling.start[1] == '-';
     printf(" \\\n            \"*%.*s%s[", spelling.length, spelling.start, joins ? "=" : "");
-    for (const char *c = flag->help; *c; c++)
+    for (const char *c = flag->help; *c; c++) {
         printf("%s%c", *c == '\\' ? "\\\\\\" : strchr("[]$`\"", *c) ? "\\" : "", *c);
+    }
     putchar(']');
     if (takes_path(flag)) {
         printf(":%s:_files", flag->value);
@@ -100,10 +109,13 @@ static void print_zsh(void) {
     for (const CliCommand *command = cli_commands; command->name; command++) {
         printf("    %s)\n        _arguments%s", command->name,
                *command->operands ? " '*:path:_files'" : "");
-        for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
-            for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);)
-                if (is_offered(flag, command))
+        for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
+            for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);) {
+                if (is_offered(flag, command)) {
                     print_zsh_flag(flag, spelling);
+                }
+            }
+        }
         puts(" ;;");
     }
     puts("esac");
@@ -117,9 +129,11 @@ static void print_fish_description(const char *text) {
 
 static void print_fish_flag(const CliFlag *flag) {
     fputs("complete -c snug -n '__fish_seen_subcommand_from", stdout);
-    for (const CliCommand *command = cli_commands; command->name; command++)
-        if (is_offered(flag, command))
+    for (const CliCommand *command = cli_commands; command->name; command++) {
+        if (is_offered(flag, command)) {
             printf(" %s", command->name);
+        }
+    }
     putchar('\'');
     for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);) {
         const int dashes = spelling.start[1] == '-' ? 2 : 1;
@@ -141,16 +155,19 @@ static void print_fish(void) {
         printf("complete -c snug -n __fish_use_subcommand -f -a %s", command->name);
         print_fish_description(command->summary);
     }
-    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
-        if (flag->help)
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
+        if (flag->help) {
             print_fish_flag(flag);
+        }
+    }
 }
 
 void completion_print(const char *shell) {
-    if (strcasecmp(shell, "bash") == 0)
+    if (strcasecmp(shell, "bash") == 0) {
         print_bash();
-    else if (strcasecmp(shell, "zsh") == 0)
+    } else if (strcasecmp(shell, "zsh") == 0) {
         print_zsh();
-    else
+    } else {
         print_fish();
+    }
 }

@@ -9,14 +9,15 @@
 static void print_literal(Word text) {
     fputs("\\&", stdout);
     for (const char *c = text.start; c < text.start + text.length; c++) {
-        if (*c == '-')
+        if (*c == '-') {
             fputs("\\-", stdout);
-        else if (*c == '\\')
+        } else if (*c == '\\') {
             fputs("\\e", stdout);
-        else if (*c == '\'')
+        } else if (*c == '\'') {
             fputs("\\(aq", stdout);
-        else
+        } else {
             putchar(*c);
+        }
     }
 }
 
@@ -29,8 +30,9 @@ static void print_command(const CliCommand *command) {
     printf(".TP\n\\fB%s\\fR \\fI%s\\fR\n", command->name, command->operands);
     print_line(command->summary);
     puts(".IP\n.EX");
-    for (const char *line = command->examples; *line; line = strchr(line, '\n') + 1)
+    for (const char *line = command->examples; *line; line = strchr(line, '\n') + 1) {
         print_line(line);
+    }
     puts(".EE");
 }
 
@@ -43,14 +45,16 @@ static void print_flag(const CliFlag *flag) {
     }
     printf(" \\fI%s\\fR\n", flag->value ? flag->value : "");
     print_line(flag->help);
-    if (flag->commands == FOR_ALL)
+    if (flag->commands == FOR_ALL) {
         return;
+    }
     separator = ".br\nFor ";
-    for (const CliCommand *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         if (flag->commands & command->bit) {
             printf("%s%s", separator, command->name);
             separator = ", ";
         }
+    }
     puts(".");
 }
 
@@ -93,12 +97,15 @@ void manual_print(void) {
          ".PP\n\\fIMODEL\\fR is a file, a checkpoint folder or a Hugging Face name.\n"
          "Results go to standard output. Progress and messages go to standard error.\n"
          ".SH COMMANDS");
-    for (const CliCommand *command = cli_commands; command->name; command++)
+    for (const CliCommand *command = cli_commands; command->name; command++) {
         print_command(command);
+    }
     puts(".SH OPTIONS");
-    for (const CliFlag *flag = cli_flags; flag->spellings; flag++)
-        if (flag->help)
+    for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
+        if (flag->help) {
             print_flag(flag);
+        }
+    }
     print_entries("ENVIRONMENT", variables);
     print_entries("EXIT STATUS", statuses);
     puts(".SH SEE ALSO\nThe full manual is in \\fIshare/doc/snug\\fR, under Snug's prefix.");

@@ -28,8 +28,9 @@ const char *parse_integer(const CliFlag *flag, const char *text, void *field) {
     errno = 0;
     long long value = strtoll(text, NULL, 10);
     if (!*digits || digits[strspn(digits, DIGITS)] || errno || (double)value < flag->low ||
-        (double)value > flag->high)
+        (double)value > flag->high) {
         return "a whole number";
+    }
     *(int64_t *)field = value;
     return NULL;
 }
@@ -38,26 +39,31 @@ const char *parse_real(const CliFlag *flag, const char *text, void *field) {
     char *end;
     double value = strtod(text, &end);
     bool decimal = *text && !text[strspn(text, DIGITS ".eE+-")];
-    if (!decimal || *end || value < flag->low || value > flag->high)
+    if (!decimal || *end || value < flag->low || value > flag->high) {
         return "a number";
+    }
     *(float *)field = (float)value;
     return NULL;
 }
 
 /* Returns 0 for a unit that is not one. */
 static long double unit_bytes(const char *unit) {
-    if (strcasecmp(unit, "B") == 0)
+    if (strcasecmp(unit, "B") == 0) {
         return 1;
+    }
     static const char prefixes[] = "KMGT";
     long double binary = 1, decimal = 1;
     for (const char *prefix = prefixes; *prefix; prefix++) {
         binary *= 1024, decimal *= 1000;
-        if (strncasecmp(unit, prefix, 1) != 0)
+        if (strncasecmp(unit, prefix, 1) != 0) {
             continue;
-        if (!unit[1] || strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0)
+        }
+        if (!unit[1] || strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0) {
             return binary;
-        if (strcasecmp(unit + 1, "B") == 0)
+        }
+        if (strcasecmp(unit + 1, "B") == 0) {
             return decimal;
+        }
     }
     return 0;
 }
@@ -67,23 +73,27 @@ const char *parse_size(const CliFlag *flag, const char *text, void *field) {
     char *end;
     long double number = strtold(text, &end);
     const char *unit = end + (*end == ' ');
-    if (end == text || end != text + strspn(text, DIGITS "."))
+    if (end == text || end != text + strspn(text, DIGITS ".")) {
         return "a size such as 8G, 512M, 8GB or 75%";
-    if (!*unit)
+    }
+    if (!*unit) {
         return "a size with a unit, such as 8G, 512M or 123456B";
+    }
 
     long double bytes = number * unit_bytes(unit);
     if (strcmp(unit, "%") == 0) {
-        if (number > 100)
+        if (number > 100) {
             return "at most 100% of the available memory";
+        }
         snug_machine machine = SNUG_MACHINE_INIT;
         snug_machine_read(&machine);
         bytes = number / 100 * (long double)machine.available_bytes;
     } else if (unit_bytes(unit) == 0) {
         return "a size in B, K, M, G or T (binary), KB, MB, GB or TB (decimal), or %";
     }
-    if (bytes < 1 || bytes > 0x1p60L)
+    if (bytes < 1 || bytes > 0x1p60L) {
         return "a size between 1B and 1048576T";
+    }
     *(uint64_t *)field = (uint64_t)(bytes + 0.5L);
     return NULL;
 }
@@ -91,8 +101,9 @@ const char *parse_size(const CliFlag *flag, const char *text, void *field) {
 static bool is_choice(const char *choices, const char *text) {
     for (const char *choice = choices; *choice; choice += *choice == '|') {
         size_t length = strcspn(choice, "|");
-        if (strlen(text) == length && strncasecmp(choice, text, length) == 0)
+        if (strlen(text) == length && strncasecmp(choice, text, length) == 0) {
             return true;
+        }
         choice += length;
     }
     return false;
@@ -105,10 +116,12 @@ const char *parse_choice(const CliFlag *flag, const char *text, void *field) {
 const char *parse_stop(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     StopList *stops = field;
-    if (!*text)
+    if (!*text) {
         return "some text";
-    if (stops->count == OPTIONS_MAX_STOPS)
+    }
+    if (stops->count == OPTIONS_MAX_STOPS) {
         return "at most 64 texts";
+    }
     stops->items[stops->count++] = text;
     return NULL;
 }
@@ -126,8 +139,9 @@ static const char *parse_budget(const CliFlag *flag, const char *text, snug_devi
     double number = strtod(text, &end);
     bool is_number = end != text && end == text + strspn(text, DIGITS ".");
     *out = (snug_device_budget){0};
-    if (is_number && number == 0 && (!*end || *end == '%' || unit_bytes(end) != 0))
+    if (is_number && number == 0 && (!*end || *end == '%' || unit_bytes(end) != 0)) {
         return NULL;
+    }
     if (is_number && strcmp(end + (*end == ' '), "%") == 0) {
         out->share = number / 100;
         return number <= 100 ? NULL : "at most 100% of a device";
@@ -141,8 +155,9 @@ const char *parse_budgets(const CliFlag *flag, const char *text, void *field) {
     BudgetList *budgets = field;
     const char *wanted = NULL;
     for (budgets->count = 0; text && !wanted; budgets->count++) {
-        if (budgets->count == OPTIONS_MAX_DEVICES)
+        if (budgets->count == OPTIONS_MAX_DEVICES) {
             return "at most 32 sizes";
+        }
         char item[ITEM_BYTES];
         text = next_item(text, ",", item);
         wanted = parse_budget(flag, item, &budgets->items[budgets->count]);
@@ -154,8 +169,9 @@ const char *parse_sizes(const CliFlag *flag, const char *text, void *field) {
     SizeList *sizes = field;
     const char *wanted = NULL;
     for (sizes->count = 0; text && !wanted; sizes->count++) {
-        if (sizes->count == OPTIONS_MAX_DEVICES)
+        if (sizes->count == OPTIONS_MAX_DEVICES) {
             return "at most 32 sizes";
+        }
         char item[ITEM_BYTES];
         text = next_item(text, ",", item);
         wanted = parse_size(flag, item, &sizes->items[sizes->count]);
@@ -171,8 +187,9 @@ const char *parse_split(const CliFlag *flag, const char *text, void *field) {
         char item[ITEM_BYTES];
         text = next_item(text, ",/", item);
         if (split->count == OPTIONS_MAX_DEVICES ||
-            parse_real(&(CliFlag){.high = 1e15}, item, &split->items[split->count]))
+            parse_real(&(CliFlag){.high = 1e15}, item, &split->items[split->count])) {
             return "up to 32 proportions, such as 3,1";
+        }
         any |= split->items[split->count] > 0;
     }
     /* To llama.cpp, all zeros mean the default. */

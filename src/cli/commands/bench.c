@@ -21,10 +21,12 @@ static void describe(Trial *test, const CliOptions *flags, bool decoding) {
     *(decoding ? &test->request.new_tokens : &test->request.prompt_tokens) = tokens;
 
     char sequences[16] = "", depth[16] = "";
-    if (flags->sequences > 1)
+    if (flags->sequences > 1) {
         snprintf(sequences, sizeof sequences, " x %u", (uint32_t)flags->sequences);
-    if (test->request.depth > 0)
+    }
+    if (test->request.depth > 0) {
         snprintf(depth, sizeof depth, " @ d%u", test->request.depth);
+    }
     snprintf(test->name, sizeof test->name, "%s%u%s%s", decoding ? "tg" : "pp", tokens, sequences,
              depth);
 }
@@ -36,8 +38,9 @@ static snug_status start(Cli *cli) {
         flags->bench_prompt > flags->bench_decode ? flags->bench_prompt : flags->bench_decode;
     snug_plan_options options = cli_plan_options(cli);
     options.prompt_tokens = (uint32_t)(flags->bench_depth + longest);
-    if (options.context == 0)
+    if (options.context == 0) {
         options.context = options.prompt_tokens;
+    }
     TRY(snug_plan_create(cli->model, &options, &cli->plan, &cli->error));
     TRY(cli_start_session(cli));
 
@@ -51,8 +54,9 @@ static snug_status start(Cli *cli) {
 static snug_status measure(Cli *cli, Trial *test) {
     uint64_t repetitions = (uint64_t)cli->options.repetitions;
     for (uint64_t i = 0; i < repetitions; i++) {
-        if (!progress_update(&cli->bar, test->name, i, repetitions))
+        if (!progress_update(&cli->bar, test->name, i, repetitions)) {
             return CLI_FAIL(&cli->error, SNUG_FAILED, "interrupted");
+        }
         snug_bench run = test->request;
         TRY(snug_bench_run(cli->session, &run, &cli->error));
         double tokens = (double)snug_plan_describe(cli_plan(cli))->sequences *
@@ -65,8 +69,9 @@ static snug_status measure(Cli *cli, Trial *test) {
 
 static void report_trials(const Cli *cli, const Trial *tests, size_t count) {
     Report *report = cli->report;
-    for (const Trial *test = tests; test < tests + count; test++)
+    for (const Trial *test = tests; test < tests + count; test++) {
         report_real(report, test->headline, test->speeds.mean);
+    }
     report_open_array(report, "tests");
     for (const Trial *test = tests; test < tests + count; test++) {
         report_open_object(report, NULL);
@@ -74,8 +79,9 @@ static void report_trials(const Cli *cli, const Trial *tests, size_t count) {
         report_real(report, "tokens_per_second", test->speeds.mean);
         report_real(report, "deviation", tally_deviation(&test->speeds));
         report_open_array(report, "samples");
-        for (uint64_t i = 0; i < test->speeds.count; i++)
+        for (uint64_t i = 0; i < test->speeds.count; i++) {
             report_real(report, NULL, test->samples[i]);
+        }
         report_close_array(report);
         report_close_object(report);
     }
@@ -86,12 +92,15 @@ static void report_trials(const Cli *cli, const Trial *tests, size_t count) {
 snug_status command_bench(Cli *cli) {
     Trial tests[2];
     size_t count = 0;
-    if (cli->options.bench_prompt > 0)
+    if (cli->options.bench_prompt > 0) {
         describe(&tests[count++], &cli->options, false);
-    if (cli->options.bench_decode > 0)
+    }
+    if (cli->options.bench_decode > 0) {
         describe(&tests[count++], &cli->options, true);
-    if (count == 0)
+    }
+    if (count == 0) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "-p 0 and -n 0 leave nothing to time");
+    }
     TRY(start(cli));
     for (Trial *test = tests; test < tests + count; test++) {
         TRY(measure(cli, test));
@@ -99,11 +108,13 @@ snug_status command_bench(Cli *cli) {
         if (!cli->report) {
             printf("%-22s %9.2f +/- %.2f tokens/s\n", test->name, test->speeds.mean,
                    tally_deviation(&test->speeds));
-            if (!cli_flush(cli))
+            if (!cli_flush(cli)) {
                 break;
+            }
         }
     }
-    if (cli->report)
+    if (cli->report) {
         report_trials(cli, tests, count);
+    }
     return SNUG_OK;
 }

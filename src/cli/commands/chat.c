@@ -14,8 +14,9 @@ static snug_status ask(Chat *chat, ChatMessage question) {
     snug_error *error = &chat->cli->error;
     size_t count = conversation_count(&chat->conversation);
     Exchange last = {0};
-    if (count > 0)
+    if (count > 0) {
         TRY(conversation_get(&chat->conversation, count - 1, &last, error));
+    }
     Exchange exchange = {.question = question, .window = last.window};
     chat->has_ended = chat->cli->options.single_turn;
     TRY(chat_answer(chat, count, &exchange));
@@ -37,17 +38,20 @@ static snug_status take_input(Chat *chat, LineInput *input) {
         chat->has_ended = chat->cli->error.status != SNUG_BAD_USAGE;
         return chat->cli->error.status;
     }
-    if (result == INPUT_TOO_LONG)
+    if (result == INPUT_TOO_LONG) {
         return chat_refuse_length(chat);
+    }
     if (result != INPUT_MESSAGE) {
         chat->has_ended = result == INPUT_END;
-        if (chat->is_interactive)
+        if (chat->is_interactive) {
             fputs(interrupt_signal() == SIGINT ? "\nCtrl-D or /exit ends the chat.\n" : "\n",
                   stderr);
+        }
         return SNUG_OK;
     }
-    if (strspn(message.bytes, " \t\n") == message.length)
+    if (strspn(message.bytes, " \t\n") == message.length) {
         return SNUG_OK;
+    }
     return chat_is_command(message.bytes)
                ? chat_obey(chat, message.bytes)
                : ask_text(chat, (TextView){message.bytes, message.length});
@@ -60,11 +64,13 @@ static bool is_told_to_end(const Chat *chat) {
 
 /* At a terminal, a mistake or Ctrl-C ends only what is under way. */
 static snug_status recover(Chat *chat, snug_status status) {
-    if (!chat->is_interactive || chat->has_ended)
+    if (!chat->is_interactive || chat->has_ended) {
         return status;
+    }
     interrupt_forget_ctrl_c();
-    if (status == SNUG_OK || is_told_to_end(chat))
+    if (status == SNUG_OK || is_told_to_end(chat)) {
         return status;
+    }
     cli_note(chat->cli, "%s", chat->cli->error.message);
     return SNUG_OK;
 }
@@ -72,20 +78,24 @@ static snug_status recover(Chat *chat, snug_status status) {
 static snug_status converse(Chat *chat) {
     Cli *cli = chat->cli;
     LineInput *input = line_input_open(chat->text_limit);
-    if (!input)
+    if (!input) {
         return CLI_FAIL_MEMORY(&cli->error);
-    if (chat->is_interactive)
+    }
+    if (chat->is_interactive) {
         interrupt_survive_ctrl_c();
-    else if (cli->report)
+    } else if (cli->report) {
         interrupt_resume_calls();
-    if (chat->is_interactive && !cli->options.single_turn)
+    }
+    if (chat->is_interactive && !cli->options.single_turn) {
         cli_note(cli, "/help lists the commands. %s ends the chat",
                  isatty(STDIN_FILENO) ? "Ctrl-C stops an answer, and Ctrl-D"
                                       : "Under mpirun, Ctrl-C or Ctrl-D");
+    }
     bool has_question = chat->first_question.content.length > 0;
     snug_status status = recover(chat, has_question ? ask(chat, chat->first_question) : SNUG_OK);
-    while (status == SNUG_OK && !chat->has_ended && !is_told_to_end(chat) && cli_flush(cli))
+    while (status == SNUG_OK && !chat->has_ended && !is_told_to_end(chat) && cli_flush(cli)) {
         status = recover(chat, take_input(chat, input));
+    }
     line_input_close(input);
     return status;
 }
@@ -93,14 +103,16 @@ static snug_status converse(Chat *chat) {
 snug_status command_chat(Cli *cli) {
     Chat chat = {.cli = cli, .is_interactive = terminal_is_attached(stdin)};
     snug_status status = chat_prepare(&chat, USE_WEIGHTS);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status = cli_start_session(cli);
+    }
     if (status == SNUG_OK) {
         progress_clear(&cli->bar);
         (void)snug_session_check(cli->session, NULL); /* it notes the files as they are now */
         chat_read_limits(&chat);
-        if (cli->report)
+        if (cli->report) {
             report_open_array(cli->report, "answers");
+        }
         status = converse(&chat);
         if (cli->report) {
             report_close_array(cli->report);

@@ -19,13 +19,15 @@ enum { ANSWER_SHARE = 4, MOST_RESERVED_TOKENS = 2048, GAUGE_CELLS = 20, QUOTED_B
 
 /* Names the turns from `first` up to `end`, which have left the context. */
 static snug_status note_dropped(Chat *chat, size_t first, size_t end) {
-    if (end == first)
+    if (end == first) {
         return SNUG_OK;
+    }
     char turns[96], question[2 * QUOTED_BYTES];
-    if (end == first + 1)
+    if (end == first + 1) {
         snprintf(turns, sizeof turns, "turn %zu", end);
-    else
+    } else {
         snprintf(turns, sizeof turns, "turns %zu to %zu, the last of them", first + 1, end);
+    }
     Exchange last;
     TRY(conversation_get(&chat->conversation, end - 1, &last, &chat->cli->error));
     TRY(conversation_quote(&chat->conversation, &last.question, question, sizeof question,
@@ -49,8 +51,9 @@ static snug_status narrow_window(Chat *chat, size_t earlier_turns, Exchange *exc
         Exchange turn;
         TRY(conversation_get(&chat->conversation, first - 1, &turn, &chat->cli->error));
         uint64_t added = exchange_cost(&turn, first > window->first_reasoning);
-        if (*cost + added > limit)
+        if (*cost + added > limit) {
             break;
+        }
         *cost += added;
     }
     window->first_turn = first;
@@ -79,9 +82,10 @@ snug_status chat_create_turn(Chat *chat, size_t earlier_turns, const Exchange *e
     options.working_bytes = chat->working_bytes;
     snug_status status = conversation_request(&chat->conversation, earlier_turns, exchange,
                                               chat->effort, &request, error);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status =
             snug_turn_create(chat->cli->chat, request.data, request.size, &options, turn, error);
+    }
     buffer_release(&request);
     return status;
 }
@@ -103,15 +107,17 @@ static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchang
         TRY(chat_create_turn(chat, earlier_turns, exchange, turn));
         size_t count = snug_turn_describe(*turn)->token_count;
         bool is_last = exchange->window.first_turn == earlier_turns;
-        if (count < context && (is_last || count + answer_room(chat, context) <= context))
+        if (count < context && (is_last || count + answer_room(chat, context) <= context)) {
             break;
+        }
         snug_turn_free(*turn);
         *turn = NULL;
-        if (is_last)
+        if (is_last) {
             return CLI_FAIL(&chat->cli->error, SNUG_NO_FIT,
                             "the prompt of this message alone has %zu tokens, and the context is "
                             "%zu; shorten it, or raise -c",
                             count, context);
+        }
         TRY(narrow_window(chat, earlier_turns, exchange, cost * (context / 2) / count, &cost));
     }
     return note_dropped(chat, first, exchange->window.first_turn);
@@ -144,10 +150,11 @@ static void show(Answering *work, const snug_part *part) {
     work->was_reasoning = is_reasoning;
     bool dims = is_reasoning && terminal_has_colour(stream);
     fputs(dims ? DIM : "", stream);
-    if (is_reasoning || terminal_is_attached(stdout))
+    if (is_reasoning || terminal_is_attached(stdout)) {
         terminal_print_prose(stream, part->text, part->text_length);
-    else
+    } else {
         fwrite(part->text, 1, part->text_length, stream);
+    }
     fputs(dims ? PLAIN : "", stream);
     fflush(stream);
     work->open_line = part->text[part->text_length - 1] != '\n' ? stream : NULL;
@@ -163,8 +170,9 @@ static bool on_token(void *user, const snug_token *token) {
         work->cost += text_cost((TextView){part->text, part->text_length});
         work->ran_out = work->cost > work->chat->text_limit ||
                         !buffer_append(text, part->text, part->text_length);
-        if (!work->ran_out && !cli->report && part->text_length > 0)
+        if (!work->ran_out && !cli->report && part->text_length > 0) {
             show(work, part);
+        }
     }
     return !work->ran_out && cli_flush(cli) && !interrupt_signal();
 }
@@ -175,13 +183,15 @@ static void print_gauge(const Chat *chat, size_t prompt_tokens, const snug_resul
     used = used < context ? used : context;
     bool dims = terminal_has_colour(stderr);
     fputs(dims ? DIM "[" : "[", stderr);
-    for (size_t cell = 0; cell < GAUGE_CELLS; cell++)
+    for (size_t cell = 0; cell < GAUGE_CELLS; cell++) {
         fputc(cell * context < used * GAUGE_CELLS ? '#' : '.', stderr);
+    }
     fprintf(stderr, "] %zu of %zu tokens; read %zu, wrote %u", used, context,
             prompt_tokens - result->reused_tokens, result->new_tokens);
-    if (result->new_tokens > 1 && result->decode_seconds > 0)
+    if (result->new_tokens > 1 && result->decode_seconds > 0) {
         fprintf(stderr, " at %s",
                 figure_speed((result->new_tokens - 1) / result->decode_seconds).text);
+    }
     fputs(dims ? PLAIN "\n\n" : "\n\n", stderr);
 }
 
@@ -193,8 +203,9 @@ static void report_text(Report *report, const char *key, const Buffer *text) {
 
 static void sum_up(const Answering *work, size_t prompt_tokens, const snug_result *result) {
     Cli *cli = work->chat->cli;
-    if (result->finish == SNUG_FINISH_CONTEXT_FULL || work->ran_out)
+    if (result->finish == SNUG_FINISH_CONTEXT_FULL || work->ran_out) {
         cli_note(cli, "the answer stopped because the context is full");
+    }
     if (!cli->report) {
         print_gauge(work->chat, prompt_tokens, result);
         return;
@@ -212,13 +223,15 @@ static void sum_up(const Answering *work, size_t prompt_tokens, const snug_resul
 static snug_status reload_if_needed(Cli *cli) {
     snug_session_health health = SNUG_SESSION_HEALTH_INIT;
     snug_session_state found = snug_session_check(cli->session, &health);
-    if (found == SNUG_SESSION_USABLE)
+    if (found == SNUG_SESSION_USABLE) {
         return SNUG_OK;
-    if (found == SNUG_SESSION_WRITING || found == SNUG_SESSION_REPLACED)
+    }
+    if (found == SNUG_SESSION_WRITING || found == SNUG_SESSION_REPLACED) {
         return CLI_FAIL(&cli->error, SNUG_FAILED, "%s. %s", health.cause.message,
                         found == SNUG_SESSION_WRITING
                             ? "Ask again once it is written"
                             : "/save the conversation, and /load it in a new chat");
+    }
     cli_note(cli, "loading the model again: %s", health.cause.message);
     snug_progress progress = progress_hook(&cli->bar);
     return snug_session_reload(cli->session, &progress, &cli->error);
@@ -240,8 +253,9 @@ static snug_status generate(Answering *work, snug_turn *turn) {
                                        &result, &cli->error);
     progress_clear(&cli->bar);
     end_line(work);
-    if (interrupt_signal() && result.new_tokens == 0)
+    if (interrupt_signal() && result.new_tokens == 0) {
         return CLI_FAIL(&cli->error, SNUG_FAILED, "stopped before the answer began");
+    }
     TRY(status);
     sum_up(work, prompt->token_count, &result);
     return SNUG_OK;
@@ -254,13 +268,15 @@ snug_status chat_answer(Chat *chat, size_t earlier_turns, Exchange *exchange) {
     snug_turn *turn = NULL;
     exchange->answer = (ChatMessage){0};
     snug_status status = create_fitting_turn(chat, earlier_turns, exchange, &turn);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status = generate(&work, turn);
+    }
     snug_turn_free(turn);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status =
             conversation_store(&chat->conversation, "assistant", buffer_text(&work.answer),
                                buffer_text(&work.reasoning), &exchange->answer, &chat->cli->error);
+    }
     buffer_release(&work.answer);
     buffer_release(&work.reasoning);
     return status;

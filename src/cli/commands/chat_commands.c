@@ -26,11 +26,12 @@ snug_status chat_set_thinking(Chat *chat, const char *setting) {
 
 static snug_status set_system(Chat *chat, const char *text) {
     TRY(chat_check_text(chat, text_of(text)));
-    if (*text)
+    if (*text) {
         TRY(conversation_store(&chat->conversation, "system", text_of(text), (TextView){0},
                                &chat->conversation.system, &chat->cli->error));
-    else
+    } else {
         chat->conversation.system = (ChatMessage){0};
+    }
     cli_note(chat->cli, "the system prompt is %s", *text ? "set" : "removed");
     return SNUG_OK;
 }
@@ -83,8 +84,9 @@ static snug_status expand_path(Chat *chat, const char *typed, char path[PATH_MAX
     }
     const char *home = strncmp(typed, "~/", 2) == 0 ? getenv("HOME") : NULL;
     if (length > 0 && snprintf(path, PATH_MAX, "%s%.*s", home ? home : "", length - !!home,
-                               typed + !!home) < PATH_MAX)
+                               typed + !!home) < PATH_MAX) {
         return SNUG_OK;
+    }
     return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE, "name a file, such as chat.json");
 }
 
@@ -140,10 +142,12 @@ enum { COMMAND_COUNT = COUNT_OF(commands) };
 
 static snug_status help(Chat *chat, const char *unused) {
     (void)chat, (void)unused;
-    for (size_t i = 0; i < COMMAND_COUNT; i++)
-        if (commands[i].help)
+    for (size_t i = 0; i < COMMAND_COUNT; i++) {
+        if (commands[i].help) {
             fprintf(stderr, "  %-8s%-8s%s\n", commands[i].name, commands[i].argument,
                     commands[i].help);
+        }
+    }
     fputs(
         "For several lines, end each with \\, put them between \"\"\" and \"\"\", or paste them.\n"
         "To send what looks like a command, start it with a space.\n\n",
@@ -159,16 +163,19 @@ bool chat_is_command(const char *line) {
 
 snug_status chat_obey(Chat *chat, char *line) {
     static const char blanks[] = " \t\n";
-    for (size_t end = strlen(line); strchr(blanks, line[end - 1]);)
+    for (size_t end = strlen(line); strchr(blanks, line[end - 1]);) {
         line[--end] = '\0';
+    }
     size_t length = strcspn(line, blanks);
     const char *argument = line + length + strspn(line + length, blanks);
     line[length] = '\0';
     for (size_t i = 0; i < COMMAND_COUNT; i++) {
-        if (strcmp(commands[i].name, line) != 0)
+        if (strcmp(commands[i].name, line) != 0) {
             continue;
-        if (*argument && !*commands[i].argument)
+        }
+        if (*argument && !*commands[i].argument) {
             return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE, "%s takes nothing after it", line);
+        }
         return commands[i].obey(chat, argument);
     }
     return CLI_FAIL(&chat->cli->error, SNUG_BAD_USAGE,

@@ -52,9 +52,10 @@ static snug_status store_text(Chat *chat, const char *role, const char *argument
     snug_status status = path ? prompt_read_file(chat->cli, path, &contents) : SNUG_OK;
     prompt_drop_last_line_end(&contents);
     TextView text = argument ? text_of(argument) : (TextView){contents.bytes, contents.length};
-    if (status == SNUG_OK && text.length > 0)
+    if (status == SNUG_OK && text.length > 0) {
         status = conversation_store(&chat->conversation, role, text, (TextView){0}, stored,
                                     &chat->cli->error);
+    }
     free(contents.bytes);
     return status;
 }
@@ -65,9 +66,10 @@ static snug_status read_opening(Chat *chat, ModelUse use) {
     const CliOptions *flags = &cli->options;
     TRY(store_text(chat, "system", flags->system_prompt, flags->system_file,
                    &chat->conversation.system));
-    if (flags->prompt)
+    if (flags->prompt) {
         return conversation_store(&chat->conversation, "user", text_of(flags->prompt),
                                   (TextView){0}, &chat->first_question, &cli->error);
+    }
     bool takes_pipe = flags->single_turn && !terminal_is_attached(stdin) && !flags->prompt_file;
     TRY(store_text(chat, "user", NULL, takes_pipe ? "-" : flags->prompt_file,
                    &chat->first_question));
@@ -82,30 +84,34 @@ static snug_status read_opening(Chat *chat, ModelUse use) {
 static snug_status count_opening(Chat *chat, uint64_t bytes, size_t *count) {
     Cli *cli = chat->cli;
     Exchange exchange = {.question = chat->first_question};
-    if (exchange.question.content.length == 0) /* templates need a question */
+    if (exchange.question.content.length == 0) { /* templates need a question */
         TRY(conversation_store(&chat->conversation, "user", text_of("?"), (TextView){0},
                                &exchange.question, &cli->error));
+    }
     uint64_t room = prompt_working_bytes(cli);
     uint64_t request_bytes = bytes + bytes / 8 + LEAST_TEXT_BYTES;
     chat->working_bytes = size_sub(room, request_bytes);
     snug_turn *turn = NULL;
     snug_status status =
         chat->working_bytes > 0 ? chat_create_turn(chat, 0, &exchange, &turn) : SNUG_NO_FIT;
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         *count = snug_turn_describe(turn)->token_count;
+    }
     snug_turn_free(turn);
     uint32_t longest = cli->options.context > 0 ? (uint32_t)cli->options.context
                                                 : snug_model_describe(cli->model)->trained_context;
-    if (status != SNUG_OK && bytes > text_limit_of(longest))
+    if (status != SNUG_OK && bytes > text_limit_of(longest)) {
         return refuse_length(cli, longest);
+    }
     return status == SNUG_NO_FIT ? prompt_refuse_size(cli, bytes, room) : status;
 }
 
 static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options) {
     const CliOptions *flags = &chat->cli->options;
     uint64_t bytes = chat->conversation.system.content.length + chat->first_question.content.length;
-    if (bytes == 0)
+    if (bytes == 0) {
         return SNUG_OK;
+    }
     size_t count = 0;
     TRY(count_opening(chat, bytes, &count));
     /* The planner takes a prompt that fills the context, but a chat has to answer it. */

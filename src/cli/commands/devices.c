@@ -37,29 +37,34 @@ static void print_machine(const snug_machine *machine, const snug_devices *found
     terminal_row("Threads", "%u", machine->threads);
     terminal_row("Kernels", "%s", machine->kernels);
     const snug_device_info *device;
-    for (uint32_t i = 0; (device = snug_devices_describe(found, i)); i++)
+    for (uint32_t i = 0; (device = snug_devices_describe(found, i)); i++) {
         terminal_row(device->name, "%s: %s, %s free of %s, %s", device->description, device->kind,
                      figure_bytes(device->free_bytes).text, figure_bytes(device->total_bytes).text,
                      device->by_default ? "used by default" : "used if asked for");
-    if (snug_devices_note(found))
+    }
+    if (snug_devices_note(found)) {
         terminal_row("Accelerators", "%s", snug_devices_note(found));
+    }
 }
 
 snug_status command_devices(Cli *cli) {
-    if (cli->options.record && cli->report)
+    if (cli->options.record && cli->report) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--record is JSON already; drop --json");
+    }
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
     snug_devices *found;
     TRY(snug_devices_find(&found, &cli->error));
-    if (cli->report)
+    if (cli->report) {
         report_machine(cli->report, &machine, found);
-    else if (cli->options.record)
+    } else if (cli->options.record) {
         fputs(snug_devices_record(found), stdout);
-    else
+    } else {
         print_machine(&machine, found);
-    if (cli->options.record && snug_devices_note(found))
+    }
+    if (cli->options.record && snug_devices_note(found)) {
         cli_note(cli, "%s", snug_devices_note(found));
+    }
     snug_devices_free(found);
     return SNUG_OK;
 }

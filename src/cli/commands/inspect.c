@@ -21,12 +21,15 @@ static size_t total_by_type(const snug_model *model, TypeTotal totals[MAX_TYPES]
     snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
     for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
         size_t type = 0;
-        while (type < count && strcmp(totals[type].name, tensor.type) != 0)
+        while (type < count && strcmp(totals[type].name, tensor.type) != 0) {
             type++;
-        if (type == MAX_TYPES)
+        }
+        if (type == MAX_TYPES) {
             continue;
-        if (type == count)
+        }
+        if (type == count) {
             totals[count++] = (TypeTotal){tensor.type, 0, 0};
+        }
         totals[type].tensors++;
         totals[type].bytes += tensor.bytes;
     }
@@ -41,8 +44,9 @@ static void report_tensors(Report *report, const snug_model *model) {
         report_string(report, "name", tensor.name);
         report_string(report, "type", tensor.type);
         report_open_array(report, "shape");
-        for (uint32_t axis = 0; axis < tensor.rank; axis++)
+        for (uint32_t axis = 0; axis < tensor.rank; axis++) {
             report_count(report, NULL, tensor.shape[axis]);
+        }
         report_close_array(report);
         report_count(report, "bytes", tensor.bytes);
         report_close_object(report);
@@ -68,10 +72,11 @@ static void report_model(Report *report, const snug_model_info *info, const Type
     report_count(report, "trained_context", info->trained_context);
     report_count(report, "vocabulary", info->vocabulary);
     report_string(report, "tokenizer", info->tokenizer);
-    if (info->bos_token >= 0)
+    if (info->bos_token >= 0) {
         report_count(report, "bos_token", (uint64_t)info->bos_token);
-    else
+    } else {
         report_string(report, "bos_token", NULL);
+    }
     report_tokens(report, "end_tokens", info->end_tokens, info->end_token_count);
     report_open_array(report, "types");
     for (const TypeTotal *type = types; type < types + type_count; type++) {
@@ -89,9 +94,10 @@ static void print_tensors(const snug_model *model) {
     printf("\n%-8s %-20s %9s  %s\n", "Type", "Shape", "Size", "Name");
     for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
         char shape[8 * 24] = "";
-        for (uint32_t axis = 0; axis < tensor.rank; axis++)
+        for (uint32_t axis = 0; axis < tensor.rank; axis++) {
             snprintf(shape + strlen(shape), sizeof shape - strlen(shape), "%s%" PRIu64,
                      axis ? " x " : "", tensor.shape[axis]);
+        }
         char start[sizeof shape + 128];
         snprintf(start, sizeof start, "%-8.32s %-20s %9s  ", tensor.type, shape,
                  figure_bytes(tensor.bytes).text);
@@ -115,13 +121,16 @@ static void print_model(const snug_model_info *info, const TypeTotal *types, siz
     terminal_row("Context", "%u tokens", info->trained_context);
     terminal_row("Tokenizer", "%s; vocabulary of %u", info->tokenizer ? info->tokenizer : "none",
                  info->vocabulary);
-    if (info->bos_token >= 0)
+    if (info->bos_token >= 0) {
         terminal_row("Start token", "%d", info->bos_token);
-    for (uint32_t i = 0; i < info->end_token_count; i++)
+    }
+    for (uint32_t i = 0; i < info->end_token_count; i++) {
         terminal_row(i ? "" : "End tokens", "%d", info->end_tokens[i]);
-    for (size_t i = 0; i < type_count; i++)
+    }
+    for (size_t i = 0; i < type_count; i++) {
         terminal_row(i ? "" : "Tensors", "%-8s %9s in %u", types[i].name,
                      figure_bytes(types[i].bytes).text, types[i].tensors);
+    }
 }
 
 snug_status command_inspect(Cli *cli) {
@@ -132,12 +141,14 @@ snug_status command_inspect(Cli *cli) {
     size_t type_count = total_by_type(cli->model, types);
     if (cli->report) {
         report_model(cli->report, info, types, type_count);
-        if (cli->options.tensors)
+        if (cli->options.tensors) {
             report_tensors(cli->report, cli->model);
+        }
     } else {
         print_model(info, types, type_count);
-        if (cli->options.tensors)
+        if (cli->options.tensors) {
             print_tensors(cli->model);
+        }
     }
     return SNUG_OK;
 }

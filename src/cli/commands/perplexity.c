@@ -18,13 +18,15 @@ typedef struct Scoring {
 static snug_status find_start_token(Cli *cli, int32_t *start_token) {
     const snug_model_info *model = snug_model_describe(cli->model);
     *start_token = -1;
-    if (!model->tokenizer || cli->options.no_bos)
+    if (!model->tokenizer || cli->options.no_bos) {
         return SNUG_OK;
+    }
     int32_t *added;
     size_t count;
     TRY(snug_tokenize(cli->model, "", 0, 0, &added, &count, &cli->error));
-    if (count > 0 && added[0] == model->bos_token)
+    if (count > 0 && added[0] == model->bos_token) {
         *start_token = added[0];
+    }
     snug_free(added);
     return SNUG_OK;
 }
@@ -33,17 +35,20 @@ static snug_status plan_scoring(Cli *cli, Scoring *scoring) {
     const CliOptions *flags = &cli->options;
     uint32_t trained = snug_model_describe(cli->model)->trained_context;
     scoring->chunk_tokens = (size_t)flags->context;
-    if (scoring->chunk_tokens == 0)
+    if (scoring->chunk_tokens == 0) {
         scoring->chunk_tokens =
             trained >= 4 && trained < DEFAULT_CHUNK_TOKENS ? trained : DEFAULT_CHUNK_TOKENS;
+    }
     scoring->chunks = cli->token_count / scoring->chunk_tokens;
-    if (scoring->chunks == 0)
+    if (scoring->chunks == 0) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "the text has %zu tokens and one chunk takes %zu; give a longer text or a "
                         "smaller -c",
                         cli->token_count, scoring->chunk_tokens);
-    if (flags->chunks > 0 && (size_t)flags->chunks < scoring->chunks)
+    }
+    if (flags->chunks > 0 && (size_t)flags->chunks < scoring->chunks) {
         scoring->chunks = (size_t)flags->chunks;
+    }
     TRY(find_start_token(cli, &scoring->start_token));
 
     snug_plan_options options = cli_plan_options(cli);
@@ -57,17 +62,21 @@ static snug_status score_chunks(Cli *cli, Scoring *scoring, double *log_probabil
     size_t first = scoring->chunk_tokens / 2 + 1;
     for (size_t chunk = 0; chunk < scoring->chunks; chunk++) {
         char step[64] = "scoring";
-        if (chunk > 0)
+        if (chunk > 0) {
             snprintf(step, sizeof step, "perplexity so far %.4f", exp(scoring->losses.mean));
-        if (!progress_update(&cli->bar, step, chunk, scoring->chunks))
+        }
+        if (!progress_update(&cli->bar, step, chunk, scoring->chunks)) {
             return CLI_FAIL(&cli->error, SNUG_FAILED, "interrupted");
+        }
         int32_t *tokens = cli->tokens + chunk * scoring->chunk_tokens;
-        if (scoring->start_token >= 0)
+        if (scoring->start_token >= 0) {
             tokens[0] = scoring->start_token;
+        }
         TRY(snug_score_with_progress(cli->session, tokens, scoring->chunk_tokens, first,
                                      &progress_unshown, log_probabilities, &cli->error));
-        for (size_t i = 0; i < scoring->chunk_tokens - first; i++)
+        for (size_t i = 0; i < scoring->chunk_tokens - first; i++) {
             tally_add(&scoring->losses, -log_probabilities[i]);
+        }
     }
     return SNUG_OK;
 }
@@ -91,17 +100,20 @@ static void show_result(Cli *cli, const Scoring *scoring) {
 
 snug_status command_perplexity(Cli *cli) {
     Scoring scoring = {0};
-    if (cli->options.chunks == 0)
+    if (cli->options.chunks == 0) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--chunks takes 1 or more, or -1 for all");
+    }
     TRY(prompt_load(cli, USE_WEIGHTS, SNUG_TOKENIZE_NO_SPECIAL));
     TRY(plan_scoring(cli, &scoring));
     TRY(cli_start_session(cli));
     double *log_probabilities = malloc(scoring.chunk_tokens * sizeof *log_probabilities);
-    if (!log_probabilities)
+    if (!log_probabilities) {
         return CLI_FAIL_MEMORY(&cli->error);
+    }
     snug_status status = score_chunks(cli, &scoring, log_probabilities);
     free(log_probabilities);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         show_result(cli, &scoring);
+    }
     return status;
 }

@@ -27,11 +27,12 @@ static void list_parts(const snug_plan_info *plan, Part parts[PART_COUNT]) {
                       "drivers, and devices that work in host memory"};
     parts[6] = (Part){"free", '.', "2", spare, ""};
     char sharing[64] = "";
-    if (plan->sequences > 1 && plan->cache_tokens < (uint64_t)plan->sequences * plan->context)
+    if (plan->sequences > 1 && plan->cache_tokens < (uint64_t)plan->sequences * plan->context) {
         snprintf(sharing, sizeof sharing, "%u tokens shared by %u, each up to ", plan->cache_tokens,
                  plan->sequences);
-    else if (plan->sequences > 1)
+    } else if (plan->sequences > 1) {
         snprintf(sharing, sizeof sharing, "%u x ", plan->sequences);
+    }
     snprintf(parts[2].detail, sizeof parts[2].detail, "%s%u tokens, %s keys, %s values", sharing,
              plan->context, plan->cache_type_k, plan->cache_type_v);
     snprintf(parts[3].detail, sizeof parts[3].detail, "batch %u, %u thread%s, %s kernels",
@@ -40,12 +41,15 @@ static void list_parts(const snug_plan_info *plan, Part parts[PART_COUNT]) {
 
 static void print_cells(const Part *of, int cells) {
     bool coloured = terminal_has_colour(stdout);
-    if (coloured)
+    if (coloured) {
         printf("\033[%sm", of->colour);
-    for (int i = 0; i < cells; i++)
+    }
+    for (int i = 0; i < cells; i++) {
         putchar(of->glyph);
-    if (coloured)
+    }
+    if (coloured) {
         fputs("\033[0m", stdout);
+    }
 }
 
 /* Every part that is not empty gets a cell, and the largest absorbs the rounding. */
@@ -53,8 +57,9 @@ static void print_bar(const Part parts[PART_COUNT]) {
     int width = terminal_columns(stdout) - 3;
     width = width > WIDEST_BAR ? WIDEST_BAR : width < NARROWEST_BAR ? NARROWEST_BAR : width;
     double total = 0;
-    for (int i = 0; i < PART_COUNT; i++)
+    for (int i = 0; i < PART_COUNT; i++) {
         total += (double)parts[i].bytes;
+    }
     int cells[PART_COUNT], used = 0, largest = 0;
     for (int i = 0; i < PART_COUNT; i++) {
         cells[i] = parts[i].bytes ? (int)((double)parts[i].bytes / total * width) : 0;
@@ -64,16 +69,18 @@ static void print_bar(const Part parts[PART_COUNT]) {
     }
     cells[largest] += width - used;
     putchar('[');
-    for (int i = 0; i < PART_COUNT; i++)
+    for (int i = 0; i < PART_COUNT; i++) {
         print_cells(&parts[i], cells[i]);
+    }
     puts("]");
 }
 
 static void print_parts(const Part parts[PART_COUNT]) {
     print_bar(parts);
     for (const Part *row = parts; row < parts + PART_COUNT; row++) {
-        if (row->bytes == 0)
+        if (row->bytes == 0) {
             continue;
+        }
         putchar(' ');
         print_cells(row, 1);
         printf(" %-14s%9s%s%s\n", row->name, figure_bytes(row->bytes).text,
@@ -113,8 +120,9 @@ static void print_memory(const snug_plan *plan) {
     list_parts(snug_plan_describe(plan), parts);
     putchar('\n');
     print_parts(parts);
-    for (uint32_t i = 0; snug_plan_device(plan, i); i++)
+    for (uint32_t i = 0; snug_plan_device(plan, i); i++) {
         print_device(snug_plan_device(plan, i));
+    }
 }
 
 /* Rounded up, so that it works when typed after --mem. */
@@ -124,21 +132,24 @@ static unsigned long long mebibytes(uint64_t bytes) {
 
 static void print_speed(const snug_speed *speed) {
     char disk[96] = "";
-    if (speed->disk_bytes_per_second > 0)
+    if (speed->disk_bytes_per_second > 0) {
         snprintf(disk, sizeof disk, ", with the disk %s %s/s",
                  speed->disk_assumed ? "assumed to read" : "reading",
                  figure_bytes((uint64_t)speed->disk_bytes_per_second).text);
+    }
     terminal_row("Speed", "about %s%s", figure_speed(speed->tokens_per_second).text, disk);
 }
 
 static void print_neurons(const snug_plan_info *plan) {
-    if (plan->neuron_count == 0)
+    if (plan->neuron_count == 0) {
         return;
+    }
     unsigned long long hot = plan->neurons_on_devices, warm = plan->neurons_in_memory;
     terminal_row("Neurons", "%llu on devices, %llu in memory, %llu read when a token needs them",
                  hot, warm, plan->neuron_count - hot - warm);
-    if (plan->neuron_note)
+    if (plan->neuron_note) {
         terminal_row("", "%s", plan->neuron_note);
+    }
 }
 
 static void print_plan(const snug_model_info *model, const snug_plan *planned,
@@ -154,36 +165,43 @@ static void print_plan(const snug_model_info *model, const snug_plan *planned,
     terminal_row("Budget", "%s (%s)", figure_bytes(plan->budget_bytes).text, plan->budget_bound_by);
     terminal_row("Peak", "%s: %s", figure_bytes(plan->peak_bytes).text,
                  fits ? "fits" : "does not fit");
-    if (speed)
+    if (speed) {
         print_speed(speed);
+    }
     print_memory(planned);
-    if (plan->device_note)
+    if (plan->device_note) {
         terminal_row("Devices", "%s", plan->device_note);
-    if (plan->expert_slots < plan->expert_count)
+    }
+    if (plan->expert_slots < plan->expert_count) {
         terminal_row("Experts", "%u of %u in memory; the rest are read when a token needs them",
                      plan->expert_slots, plan->expert_count);
+    }
     print_neurons(plan);
-    if (plan->streamed_bytes_per_token > 0)
+    if (plan->streamed_bytes_per_token > 0) {
         terminal_row("Streamed", "%s from disk for every token%s",
                      figure_bytes(plan->streamed_bytes_per_token).text,
                      plan->expert_bytes_per_token > 0 ? ", if routing is even" : "");
-    else
+    } else {
         terminal_row("Streamed", "nothing");
-    if (mebibytes(plan->minimum_bytes) == mebibytes(plan->resident_bytes))
+    }
+    if (mebibytes(plan->minimum_bytes) == mebibytes(plan->resident_bytes)) {
         terminal_row("Least memory", "--mem %lluM", mebibytes(plan->minimum_bytes));
-    else
+    } else {
         terminal_row("Least memory", "--mem %lluM, or --mem %lluM with nothing streamed",
                      mebibytes(plan->minimum_bytes), mebibytes(plan->resident_bytes));
-    if (plan->largest_resident_context == plan->largest_context && plan->largest_context > 0)
+    }
+    if (plan->largest_resident_context == plan->largest_context && plan->largest_context > 0) {
         terminal_row("Most context", "-c %u", plan->largest_context);
-    else if (plan->largest_resident_context > 0)
+    } else if (plan->largest_resident_context > 0) {
         terminal_row("Most context", "-c %u, or -c %u with nothing streamed", plan->largest_context,
                      plan->largest_resident_context);
-    else if (plan->largest_context > 0)
+    } else if (plan->largest_context > 0) {
         terminal_row("Most context", "-c %u, streaming", plan->largest_context);
-    if (plan->fits && !plan->fits_this_machine)
+    }
+    if (plan->fits && !plan->fits_this_machine) {
         terminal_row("Note", "for another machine: this one cannot carry it out now.%s",
                      speed ? " The speed is this one's." : "");
+    }
 }
 
 static void report_speed(Report *report, const snug_speed *speed) {
@@ -207,12 +225,14 @@ snug_status command_plan(Cli *cli) {
     snug_error cause;
     bool can_time = plan->fits && plan->device_host_bytes == 0 && plan->rank_count == 0;
     bool timed = can_time && snug_plan_estimate(cli->plan, &speed, &cause) == SNUG_OK;
-    if (can_time && !timed)
+    if (can_time && !timed) {
         cli_note(cli, "cannot estimate the speed: %s", cause.message);
+    }
     if (cli->report) {
         cli_report_plan(cli);
-        if (timed)
+        if (timed) {
             report_speed(cli->report, &speed);
+        }
     } else {
         print_plan(snug_model_describe(cli->model), cli->plan, timed ? &speed : NULL);
     }

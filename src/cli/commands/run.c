@@ -24,24 +24,28 @@ typedef struct Generation {
 } Generation;
 
 static void start_text(Generation *generation) {
-    if (generation->text_started)
+    if (generation->text_started) {
         return;
+    }
     generation->text_started = true;
     progress_clear(&generation->cli->bar);
-    if (generation->cli->report)
+    if (generation->cli->report) {
         report_open_string(generation->cli->report, "text");
+    }
 }
 
 static void print_token(Generation *generation, const snug_token *token) {
     if (!snug_model_describe(generation->cli->model)->tokenizer) {
-        if (token->id >= 0)
+        if (token->id >= 0) {
             fprintf(generation->text_stream, "%s%d", generation->line_open ? "," : "", token->id);
+        }
         generation->line_open |= token->id >= 0;
     } else if (token->text_length > 0) {
-        if (generation->to_terminal)
+        if (generation->to_terminal) {
             terminal_print_prose(generation->text_stream, token->text, token->text_length);
-        else
+        } else {
             fwrite(token->text, 1, token->text_length, generation->text_stream);
+        }
         generation->line_open = token->text[token->text_length - 1] != '\n';
     }
     fflush(generation->text_stream);
@@ -51,10 +55,12 @@ static void print_token(Generation *generation, const snug_token *token) {
  * go on for hours and fill the disk. */
 static bool output_is_wanted(Generation *generation) {
     Cli *cli = generation->cli;
-    if (cli_flush(cli))
+    if (cli_flush(cli)) {
         return true;
-    if (generation->logits.is_plain && cli->output_errno == EBADF)
+    }
+    if (generation->logits.is_plain && cli->output_errno == EBADF) {
         cli->output_errno = EPIPE;
+    }
     return generation->logits.is_plain && cli->output_errno == EPIPE &&
            cli->options.new_tokens >= 0;
 }
@@ -64,16 +70,19 @@ static bool on_token(void *user, const snug_token *token) {
     Cli *cli = generation->cli;
     start_text(generation);
     if (token->id >= 0) {
-        if (generation->token_count < generation->token_capacity)
+        if (generation->token_count < generation->token_capacity) {
             generation->tokens[generation->token_count++] = token->id;
+        }
         if (!logits_file_write(&generation->logits, token->logits,
-                               snug_model_describe(cli->model)->vocabulary))
+                               snug_model_describe(cli->model)->vocabulary)) {
             return false;
+        }
     }
-    if (cli->report)
+    if (cli->report) {
         report_piece(cli->report, token->text, token->text_length);
-    else
+    } else {
         print_token(generation, token);
+    }
     return output_is_wanted(generation) && !interrupt_signal();
 }
 
@@ -87,10 +96,11 @@ static snug_status generate(Generation *generation) {
     snug_status status = snug_generate(cli->session, cli->tokens, cli->token_count, &options,
                                        &generation->result, &cli->error);
     start_text(generation);
-    if (cli->report)
+    if (cli->report) {
         report_close_string();
-    else if (generation->line_open) /* a pipe gets the text alone */
+    } else if (generation->line_open) { /* a pipe gets the text alone */
         fputc('\n', generation->to_terminal ? generation->text_stream : stderr);
+    }
     return status;
 }
 
@@ -127,14 +137,16 @@ static void report_run(const Generation *generation) {
 static void print_summary(const Generation *generation) {
     Cli *cli = generation->cli;
     const snug_plan_info *plan = snug_plan_describe(cli_plan(cli));
-    if (generation->result.finish == SNUG_FINISH_CONTEXT_FULL)
+    if (generation->result.finish == SNUG_FINISH_CONTEXT_FULL) {
         cli_note(cli, "stopped because the context of %u tokens is full%s", plan->context,
                  plan->context < snug_model_describe(cli->model)->trained_context
                      ? "; raise it with -c"
                      : "");
-    if (generation->result.drafted_tokens > 0)
+    }
+    if (generation->result.drafted_tokens > 0) {
         cli_note(cli, "%u of %u guessed tokens were right", generation->result.accepted_tokens,
                  generation->result.drafted_tokens);
+    }
     bool timed = decode_rate(generation) > 0;
     cli_note(cli, "prompt %zu at %s, generated %u%s%s, peak memory %s", cli->token_count,
              figure_speed(prompt_rate(generation)).text, generation->result.new_tokens,
@@ -150,12 +162,15 @@ static snug_status load_and_generate(Generation *generation, double started) {
     generation->to_terminal = terminal_is_attached(generation->text_stream);
     generation->token_capacity = (size_t)snug_plan_describe(cli_plan(cli))->context + 1;
     generation->tokens = malloc(generation->token_capacity * sizeof *generation->tokens);
-    if (!generation->tokens)
+    if (!generation->tokens) {
         return CLI_FAIL_MEMORY(&cli->error);
-    if (!cli->report && !snug_model_describe(cli->model)->tokenizer)
+    }
+    if (!cli->report && !snug_model_describe(cli->model)->tokenizer) {
         cli_note(cli, "this checkpoint has no tokenizer, so the output is token ids");
-    if (cli->report)
+    }
+    if (cli->report) {
         interrupt_resume_calls();
+    }
     return generate(generation);
 }
 
@@ -166,17 +181,20 @@ snug_status command_run(Cli *cli) {
     TRY(logits_file_open(&generation.logits, cli));
     snug_status status = load_and_generate(&generation, started);
     bool is_whole = generation.result.finish != SNUG_FINISH_CANCELLED && !interrupt_signal();
-    if (status == SNUG_OK && !is_whole && generation.logits.is_plain && cli->output_errno == EPIPE)
+    if (status == SNUG_OK && !is_whole && generation.logits.is_plain &&
+        cli->output_errno == EPIPE) {
         status = CLI_FAIL(&cli->error, SNUG_FAILED,
                           "the reader of the text left before the run had ended, so its logits are "
                           "not written to %.800s. Say with -n how many tokens they are wanted for",
                           generation.logits.path);
+    }
     status = logits_file_close(&generation.logits, status, is_whole, cli);
     /* Where the two streams meet, a summary would land inside the JSON, which has its figures. */
-    if (status == SNUG_OK && cli->report)
+    if (status == SNUG_OK && cli->report) {
         report_run(&generation);
-    else if (status == SNUG_OK && cli_flush(cli))
+    } else if (status == SNUG_OK && cli_flush(cli)) {
         print_summary(&generation);
+    }
     free(generation.tokens);
     return status;
 }

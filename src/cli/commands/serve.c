@@ -38,8 +38,9 @@ static snug_status plan_for(Cli *cli, const ServerOptions *wishes, snug_plan **p
 
 static uint32_t device_layers(const snug_plan *plan) {
     uint32_t layers = 0;
-    for (uint32_t i = 0; snug_plan_device(plan, i); i++)
+    for (uint32_t i = 0; snug_plan_device(plan, i); i++) {
         layers += snug_plan_device(plan, i)->layers;
+    }
     return layers;
 }
 
@@ -89,11 +90,13 @@ static snug_status prepare(Cli *cli, ModelUse use, Service *server) {
     TRY(libmicrohttpd_load(&server->setup.http, &cli->error));
     TRY(cli_open_model(cli, use));
     size_t count;
-    if (!snug_model_describe(cli->model)->tokenizer && use == USE_WEIGHTS) /* it says why not */
+    if (!snug_model_describe(cli->model)->tokenizer && use == USE_WEIGHTS) { /* it says why not */
         return snug_tokenize_within(cli->model, "", 0, 0, MIB, NULL, 0, &count, &cli->error);
+    }
     snug_status status = cli_open_chat(cli);
-    if (status != SNUG_OK && (status != SNUG_BAD_MODEL || cli->options.template_file))
+    if (status != SNUG_OK && (status != SNUG_BAD_MODEL || cli->options.template_file)) {
         return status;
+    }
     server->no_chat = cli->error;
     TRY(cli_open_draft_model(cli, use));
     return choose_plan(cli, &server->options);
@@ -110,30 +113,36 @@ static snug_status read_access(Cli *cli, AccessRules *rules) {
     rules->own_host = flags->host;
     rules->hosts = flags->allowed_hosts;
     rules->origins = flags->allowed_origins;
-    if (flags->no_api_key && (flags->api_key || flags->api_key_file))
+    if (flags->no_api_key && (flags->api_key || flags->api_key_file)) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "--no-api-key contradicts %s. Drop one of the two",
                         flags->api_key ? "--api-key" : "--api-key-file");
-    if (flags->api_key)
+    }
+    if (flags->api_key) {
         TRY(access_add_keys(rules, flags->api_key, "--api-key", &cli->error));
-    if (flags->api_key_file)
+    }
+    if (flags->api_key_file) {
         TRY(access_add_key_file(rules, flags->api_key_file, &cli->error));
-    if (variable && rules->key_count == 0 && !flags->no_api_key)
+    }
+    if (variable && rules->key_count == 0 && !flags->no_api_key) {
         TRY(access_add_keys(rules, variable, "SNUG_API_KEY", &cli->error));
+    }
     return access_check_lists(rules, &cli->error);
 }
 
 /* A path gives only its last part, so that clients learn nothing of this machine's folders. */
 static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1]) {
     const char *alias = cli->options.alias;
-    if (alias && (!*alias || strlen(alias) > MAX_NAME_BYTES))
+    if (alias && (!*alias || strlen(alias) > MAX_NAME_BYTES)) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--alias takes a name of 1 to %d bytes",
                         MAX_NAME_BYTES);
+    }
     const char *start = alias ? alias : cli->options.model;
     size_t length = strlen(start);
     if (!alias && access(start, F_OK) == 0) {
-        while (length > 1 && start[length - 1] == '/')
+        while (length > 1 && start[length - 1] == '/') {
             length--;
+        }
         const char *slash = memrchr(start, '/', length - 1);
         length -= slash ? (size_t)(slash + 1 - start) : 0;
         start = slash ? slash + 1 : start;
@@ -153,8 +162,9 @@ static void announce(Cli *cli, const Service *server) {
     const ServerSetup *setup = &server->setup;
     const ServedModel *served = &setup->served;
     const OsListener *listener = &setup->listener;
-    if (!served->chat)
+    if (!served->chat) {
         cli_note(cli, "only /v1/completions will answer: %s", served->no_chat);
+    }
     if (server->made_key[0]) {
         cli_note(cli, "other machines can connect, so requests need a key. --api-key-file sets one "
                       "that lasts, and --no-api-key turns keys off");
@@ -194,10 +204,11 @@ static snug_status reopen(void *user, bool *may_mend, snug_error *error) {
     Service *server = user;
     Cli *cli = server->cli;
     const char *template = cli->options.template_file;
-    if (template && os_path_kind_of(template) == OS_PATH_OTHER)
+    if (template && os_path_kind_of(template) == OS_PATH_OTHER) {
         return CLI_FAIL(error, SNUG_FAILED,
                         "its files hold another model now, and the template's "
                         "pipe cannot be read twice. Start the server again");
+    }
     ServerSizes *sizes = &server->setup.served.sizes;
     cli->options.connections = sizes->connections;
     snug_session_free(cli->session);
@@ -214,8 +225,9 @@ static snug_status reopen(void *user, bool *may_mend, snug_error *error) {
         *may_mend = error->status == SNUG_BAD_MODEL && !cli->plan;
         return error->status;
     }
-    if (server->lacks_descriptors)
+    if (server->lacks_descriptors) {
         server_sizes_limit_connections(sizes, sizes->connections);
+    }
     cli_note(cli, "the model is loaded again");
     return SNUG_OK;
 }
@@ -223,9 +235,10 @@ static snug_status reopen(void *user, bool *may_mend, snug_error *error) {
 static snug_status fit_descriptors(Cli *cli, Service *server) {
     ServerSizes *sizes = &server->setup.served.sizes;
     uint32_t available = os_descriptors_free(sizes->connections + SPARE_DESCRIPTORS);
-    if (available <= SPARE_DESCRIPTORS)
+    if (available <= SPARE_DESCRIPTORS) {
         return CLI_FAIL(&cli->error, SNUG_FAILED,
                         "too many files are open to take connections. Raise ulimit -n");
+    }
     server->lacks_descriptors = available - SPARE_DESCRIPTORS < sizes->connections;
     if (server->lacks_descriptors) {
         server_sizes_limit_connections(sizes, available - SPARE_DESCRIPTORS);
@@ -236,19 +249,21 @@ static snug_status fit_descriptors(Cli *cli, Service *server) {
 
 static snug_status load_and_serve(Cli *cli, Service *server) {
     ServerSetup *setup = &server->setup;
-    if (!setup->listener.is_loopback && setup->access.key_count == 0 && !cli->options.no_api_key)
+    if (!setup->listener.is_loopback && setup->access.key_count == 0 && !cli->options.no_api_key) {
         TRY(access_make_key(&setup->access, server->made_key, &cli->error));
+    }
     TRY(load(cli, server));
     TRY(fit_descriptors(cli, server));
     announce(cli, server);
     snug_status status = server_run(setup, &cli->error);
     interrupt_forget(); /* a signal is how a server is meant to end */
     TRY(status);
-    if (cli->report)
+    if (cli->report) {
         cli_report_session(cli);
-    else
+    } else {
         cli_note(cli, "stopped; peak memory %s",
                  figure_bytes(snug_session_peak_bytes(cli->session)).text);
+    }
     return SNUG_OK;
 }
 
@@ -266,10 +281,11 @@ snug_status command_serve(Cli *cli) {
     TRY(read_access(cli, &server.setup.access));
     /* First, so that a port in use is not found out after minutes of loading. */
     const char *cause = os_listen(flags->host, (uint16_t)flags->port, &server.setup.listener);
-    if (cause)
+    if (cause) {
         return CLI_FAIL(&cli->error, SNUG_FAILED,
                         "cannot listen on %s, port %u: %s. Choose another --host or --port",
                         flags->host, (unsigned)flags->port, cause);
+    }
     snug_status status = load_and_serve(cli, &server);
     os_socket_close(server.setup.listener.descriptor);
     return status;

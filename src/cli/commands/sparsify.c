@@ -16,16 +16,19 @@ static void name_output(const char *model, char path[PATH_MAX]) {
     static const char *const extensions[] = {".gguf", ".safetensors", ".bin", ".pt", ".pth"};
     char resolved[PATH_MAX];
     size_t end = strlen(model);
-    if (!model[strspn(model, "./")] && realpath(model, resolved))
+    if (!model[strspn(model, "./")] && realpath(model, resolved)) {
         end = strlen(model = resolved);
-    while (end > 0 && model[end - 1] == '/')
+    }
+    while (end > 0 && model[end - 1] == '/') {
         end--;
+    }
     const char *slash = memrchr(model, '/', end), *name = slash ? slash + 1 : model;
     size_t length = strcspn(name, ":/");
     for (size_t i = 0; i < COUNT_OF(extensions); i++) {
         size_t size = strlen(extensions[i]);
-        if (length > size && strncasecmp(name + length - size, extensions[i], size) == 0)
+        if (length > size && strncasecmp(name + length - size, extensions[i], size) == 0) {
             length -= size;
+        }
     }
     snprintf(path, PATH_MAX, "%.*s.powerinfer.gguf", (int)length, name);
 }
@@ -34,10 +37,11 @@ static void name_output(const char *model, char path[PATH_MAX]) {
 static void unify_line_ends(OwnedText *text) {
     size_t kept = 0;
     for (size_t i = 0; i < text->length; i++) {
-        if (text->bytes[i] != '\r')
+        if (text->bytes[i] != '\r') {
             text->bytes[kept++] = text->bytes[i];
-        else if (i + 1 == text->length || text->bytes[i + 1] != '\n')
+        } else if (i + 1 == text->length || text->bytes[i + 1] != '\n') {
             text->bytes[kept++] = '\n';
+        }
     }
     text->length = kept;
 }
@@ -45,8 +49,9 @@ static void unify_line_ends(OwnedText *text) {
 static snug_status load_text(Cli *cli) {
     OwnedText text = {0};
     snug_status status = prompt_read(cli, &text);
-    if (status == SNUG_OK)
+    if (status == SNUG_OK) {
         status = cli_open_model(cli, USE_WEIGHTS);
+    }
     if (status == SNUG_OK) {
         unify_line_ends(&text);
         status = prompt_tokenize(cli, &text, SNUG_TOKENIZE_NO_SPECIAL);
@@ -63,8 +68,9 @@ typedef struct StepLog {
 /* The work can take hours, so where no bar can be drawn each step gets a line. */
 static bool log_step(void *user, const char *step, uint64_t done, uint64_t total) {
     StepLog *steps = user;
-    if (strcmp(step, steps->last) != 0 && !terminal_is_interactive(stderr))
+    if (strcmp(step, steps->last) != 0 && !terminal_is_interactive(stderr)) {
         cli_note(steps->cli, "%s", step);
+    }
     snprintf(steps->last, sizeof steps->last, "%s", step);
     return progress_update(&steps->cli->bar, step, done, total);
 }
@@ -88,23 +94,28 @@ static double change_from(double before, const snug_sparsification *made) {
 }
 
 static void warn(Cli *cli, const snug_sparsification *made) {
-    if (made->fitted_tokens < AMPLE_FITTED_TOKENS)
+    if (made->fitted_tokens < AMPLE_FITTED_TOKENS) {
         cli_note(cli,
                  "warning: only %u tokens were fitted, so the figures are rough and the predictors "
                  "may not suit other text; about 300 KB of text is best",
                  made->fitted_tokens);
+    }
     if (made->recall < cli->options.recall ||
-        change_from(made->dense_perplexity, made) > cli->options.perplexity_change)
+        change_from(made->dense_perplexity, made) > cli->options.perplexity_change) {
         cli_note(cli, "warning: the held-out text misses a target; give more text, or a higher "
                       "--recall");
-    if (made->kept + made->predictor_share >= 1)
+    }
+    if (made->kept + made->predictor_share >= 1) {
         cli_note(cli, "warning: the predictors cost more than they save, so this file will be no "
                       "faster; give more text, or try another --predictor-rank");
-    if (!made->wrote_statistics)
+    }
+    if (!made->wrote_statistics) {
         cli_note(cli, "warning: the output's folder has an 'activation' already, which was kept; "
                       "if that is another model's, give this one a folder of its own");
-    if (made->caveat)
+    }
+    if (made->caveat) {
         cli_note(cli, "warning: %s", made->caveat);
+    }
 }
 
 static void print_result(const snug_sparsification *made) {
@@ -153,9 +164,10 @@ snug_status command_sparsify(Cli *cli) {
         name_output(cli->options.model, usual_path);
         path = usual_path;
     }
-    if (!*path || strcmp(path, "-") == 0)
+    if (!*path || strcmp(path, "-") == 0) {
         return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
                         "sparsify does not write to standard output; name a file");
+    }
     TRY(load_text(cli));
     snug_sparsify_options options = read_options(cli);
     StepLog steps = {.cli = cli};
@@ -166,9 +178,10 @@ snug_status command_sparsify(Cli *cli) {
     warn(cli, &made);
     cli_note(cli, "wrote %.800s: %s, %s, peak memory %s", path, made.type,
              figure_bytes(made.file_bytes).text, figure_bytes(snug_peak_resident_bytes()).text);
-    if (cli->report)
+    if (cli->report) {
         report_result(cli->report, path, &made);
-    else
+    } else {
         print_result(&made);
+    }
     return SNUG_OK;
 }

@@ -36,8 +36,9 @@ static void show_tokens(Cli *cli, const int32_t *tokens, size_t count, const cha
         report_both(cli, tokens, count, text, length);
         return;
     }
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         printf("%s%d", i ? "," : "", tokens[i]);
+    }
     putchar('\n');
 }
 
@@ -51,8 +52,9 @@ static snug_status translate(Cli *cli, OwnedText *text) {
     TRY(prompt_read(cli, text));
     TRY(open_tokenizer(cli));
     TRY(prompt_tokenize(cli, text, 0));
-    if (cli->options.token_list)
+    if (cli->options.token_list) {
         return show_text(cli);
+    }
     show_tokens(cli, cli->tokens, cli->token_count, text->bytes, text->length);
     return SNUG_OK;
 }
@@ -67,8 +69,9 @@ static snug_status render_chat(Cli *cli, OwnedText *request) {
     TRY(snug_turn_create(cli->chat, request->bytes, request->length, &options, &turn, &cli->error));
     const snug_turn_info *prompt = snug_turn_describe(turn);
     show_tokens(cli, prompt->tokens, prompt->token_count, prompt->text, prompt->text_length);
-    if (cli->report)
+    if (cli->report) {
         report_count(cli->report, "stable_tokens", prompt->stable_count);
+    }
     snug_turn_free(turn);
     return SNUG_OK;
 }

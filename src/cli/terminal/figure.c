@@ -7,8 +7,9 @@ static Figure scaled(uint64_t amount, double step, const char *const *units) {
     Figure result;
     double value = (double)amount;
     const char *const *unit = units;
-    for (; value >= step && unit[1]; unit++)
+    for (; value >= step && unit[1]; unit++) {
         value /= step;
+    }
     int decimals = unit == units || value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2;
     snprintf(result.text, sizeof result.text, "%.*f%s", decimals, value, *unit);
     return result;
@@ -26,9 +27,10 @@ Figure figure_count(uint64_t count) {
 
 Figure figure_speed(double tokens_per_second) {
     Figure result;
-    if (tokens_per_second > 0 && tokens_per_second < 1)
+    if (tokens_per_second > 0 && tokens_per_second < 1) {
         snprintf(result.text, sizeof result.text, "%.1f s a token", 1 / tokens_per_second);
-    else
+    } else {
         snprintf(result.text, sizeof result.text, "%.1f tokens/s", tokens_per_second);
+    }
     return result;
 }

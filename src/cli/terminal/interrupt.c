@@ -25,14 +25,18 @@ static void remember(int number) {
         signal(number, SIG_DFL);
         raise(number);
     }
-    if (!received)
+    if (!received) {
         received_at_second = second;
-    if (!received || number != SIGINT) /* a chat would survive the Ctrl-C */
+    }
+    if (!received || number != SIGINT) { /* a chat would survive the Ctrl-C */
         received = number;
-    if (is_enforced)
+    }
+    if (is_enforced) {
         alarm(GRACE_SECONDS);
-    if (way_out_of_read)
+    }
+    if (way_out_of_read) {
         siglongjmp(*way_out_of_read, 1);
+    }
 }
 
 /* The signal has its default action again by now. */
@@ -44,22 +48,26 @@ static void repeat(int number) {
 void interrupt_enforce(void) {
     signal(SIGALRM, repeat);
     is_enforced = 1;
-    if (received)
+    if (received) {
         alarm(GRACE_SECONDS);
+    }
 }
 
 static void catch_signal(int number, unsigned flags) {
     struct sigaction action = {.sa_handler = remember, .sa_flags = (int)flags}, inherited;
     sigfillset(&action.sa_mask);
-    if (sigaction(number, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN)
+    if (sigaction(number, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN) {
         sigaction(number, &action, NULL); /* nohup keeps its effect */
+    }
 }
 
 static void catch_signals(unsigned flags) {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
-    for (size_t i = 0; i < COUNT_OF(numbers); i++)
-        if (numbers[i] != received)
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        if (numbers[i] != received) {
             catch_signal(numbers[i], flags);
+        }
+    }
 }
 
 void interrupt_install(void) {

@@ -84,12 +84,14 @@ static bool load_libedit(Libedit *library) {
 static void start_editor(LineInput *input) {
     const Libedit *library = &input->library;
     /* In any other encoding, libedit would drop what is not ASCII. */
-    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
+    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0) {
         setlocale(LC_CTYPE, "C.UTF-8");
+    }
     input->lines = library->history_init();
     EditLine *editor = input->lines ? library->el_init("snug", stdin, stderr, stderr) : NULL;
-    if (!editor)
+    if (!editor) {
         return;
+    }
     HistEvent event;
     library->history(input->lines, &event, H_SETSIZE, HISTORY_LINES);
     library->history(input->lines, &event, H_SETUNIQUE, 1);
@@ -105,34 +107,40 @@ static void start_editor(LineInput *input) {
         {"\033[3~", "ed-delete-next-char"}, {"\033[1;5C", "em-next-word"},
         {"\033[1;5D", "ed-prev-word"},      {"^I", "ed-insert"},
         {"^R", "em-inc-search-prev"},       {"^W", "ed-delete-prev-word"}};
-    for (size_t i = 0; i < COUNT_OF(bindings); i++)
+    for (size_t i = 0; i < COUNT_OF(bindings); i++) {
         library->el_set(editor, EL_BIND, bindings[i][0], bindings[i][1], NULL);
+    }
     library->el_source(editor, NULL);
     input->editor = editor;
 }
 
 LineInput *line_input_open(size_t limit) {
     LineInput *input = calloc(1, sizeof *input + limit + 1);
-    if (!input)
+    if (!input) {
         return NULL;
+    }
     input->limit = limit;
     text_stream_start(&input->source, STDIN_FILENO, "standard input");
-    if (isatty(STDIN_FILENO) && terminal_is_interactive(stderr) && load_libedit(&input->library))
+    if (isatty(STDIN_FILENO) && terminal_is_interactive(stderr) && load_libedit(&input->library)) {
         start_editor(input);
+    }
     return input;
 }
 
 void line_input_close(LineInput *input) {
-    if (input && input->editor)
+    if (input && input->editor) {
         input->library.el_end(input->editor);
-    if (input && input->lines)
+    }
+    if (input && input->lines) {
         input->library.history_end(input->lines);
+    }
     free(input);
 }
 
 static void append(LineInput *input, char byte) {
-    if (input->length < input->limit)
+    if (input->length < input->limit) {
         input->text[input->length] = byte;
+    }
     input->length++;
 }
 
@@ -147,14 +155,17 @@ static bool read_edited_line(LineInput *input) {
     fputs("\033[?2004l", stderr);
     fflush(stderr);
     bool has_broken_key = line && strstr(line, UTF8_REPLACEMENT);
-    if (was_faultless && fault->status == SNUG_BAD_USAGE && !has_broken_key) /* it was deleted */
+    if (was_faultless && fault->status == SNUG_BAD_USAGE && !has_broken_key) { /* it was deleted */
         fault->status = SNUG_OK;
-    if (!line || count <= 0)
+    }
+    if (!line || count <= 0) {
         return false;
+    }
     input->source.position = (TextPosition){++input->edited_lines, 0};
     size_t start = input->length;
-    for (; *line && *line != '\n'; line++)
+    for (; *line && *line != '\n'; line++) {
         append(input, *line);
+    }
     size_t length = input->length - start;
     if (length > 0 && length <= LONGEST_REMEMBERED_LINE && input->length <= input->limit &&
         fault->status == SNUG_OK) {
@@ -172,11 +183,13 @@ static bool read_plain_line(LineInput *input) {
     }
     size_t start = input->length;
     for (int32_t code; (code = text_stream_read(&input->source)) != TEXT_STREAM_END;) {
-        if (code == '\n')
+        if (code == '\n') {
             return true;
+        }
         char character[4];
-        for (size_t i = 0, length = code < 0 ? 0 : utf8_write(code, character); i < length; i++)
+        for (size_t i = 0, length = code < 0 ? 0 : utf8_write(code, character); i < length; i++) {
             append(input, character[i]);
+        }
     }
     return input->length > start;
 }
@@ -193,8 +206,9 @@ static bool drop_ending(LineInput *input, size_t start, const char *ending) {
 static bool drop_opening(LineInput *input, const char *opening) {
     size_t length = strlen(opening);
     if (input->length > input->limit || input->length < length ||
-        memcmp(input->text, opening, length) != 0)
+        memcmp(input->text, opening, length) != 0) {
         return false;
+    }
     input->length -= length;
     memmove(input->text, input->text + length, input->length);
     return true;
@@ -207,8 +221,9 @@ static bool goes_on(LineInput *input, size_t start, bool *is_fenced) {
         drop_opening(input, BYTE_ORDER_MARK);
         *is_fenced = !is_pasting && drop_opening(input, FENCE);
     }
-    if (is_pasting)
+    if (is_pasting) {
         return true;
+    }
     return *is_fenced ? !drop_ending(input, start, FENCE) : drop_ending(input, start, "\\");
 }
 
@@ -221,12 +236,15 @@ InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *er
         has_line = input->editor ? read_edited_line(input) : read_plain_line(input);
         bool is_last = !has_line || !goes_on(input, start, &is_fenced);
         is_too_long |= input->length >= input->limit;
-        if (is_too_long) /* the rest is read only for its end */
+        if (is_too_long) { /* the rest is read only for its end */
             input->length = 0;
-        if (is_last || interrupt_signal())
+        }
+        if (is_last || interrupt_signal()) {
             break;
-        if (input->length > 0)
+        }
+        if (input->length > 0) {
             append(input, '\n');
+        }
     }
     while (drop_ending(input, 0, "\n")) {
     }
@@ -234,8 +252,9 @@ InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *er
     input->text[input->length] = '\0';
     *message = (OwnedText){input->text, input->length};
     bool is_unreadable = input->source.fault.status != SNUG_OK;
-    if (is_unreadable)
+    if (is_unreadable) {
         *error = input->source.fault;
+    }
     return interrupt_signal()              ? INPUT_INTERRUPTED
            : is_unreadable                 ? INPUT_UNREADABLE
            : is_too_long                   ? INPUT_TOO_LONG

@@ -13,8 +13,9 @@ static void draw(const char *step, uint64_t done, uint64_t total) {
     if (total > 0) {
         double share = done < total ? (double)done / (double)total : 1;
         fputc('[', stderr);
-        for (int cell = 0; cell < BAR_CELLS; cell++)
+        for (int cell = 0; cell < BAR_CELLS; cell++) {
             fputc(cell < (int)(share * BAR_CELLS) ? '#' : '.', stderr);
+        }
         fprintf(stderr, "] %3d%% ", (int)(100 * share));
     }
     terminal_print(stderr, step);

@@ -31,17 +31,21 @@ int terminal_columns(FILE *stream) {
 static void print_escaped(FILE *stream, const char *text, size_t length, bool prose) {
     const unsigned char *bytes = (const unsigned char *)text;
     for (size_t i = 0, valid_end = 0; i < length; i++) {
-        if (i >= valid_end)
+        if (i >= valid_end) {
             valid_end = i + utf8_valid_length((TextView){text + i, length - i});
+        }
         bool layout = prose && (bytes[i] == '\n' || bytes[i] == '\t');
-        if (prose && bytes[i] == '\r')
+        if (prose && bytes[i] == '\r') {
             continue;
-        if (i >= valid_end || (bytes[i] < ' ' && !layout) || bytes[i] == 0x7f)
+        }
+        if (i >= valid_end || (bytes[i] < ' ' && !layout) || bytes[i] == 0x7f) {
             fprintf(stream, "\\x%02x", bytes[i]);
-        else if (bytes[i] == 0xc2 && bytes[i + 1] < 0xa0) /* U+0080 to U+009F are controls too */
+        } else if (bytes[i] == 0xc2 &&
+                   bytes[i + 1] < 0xa0) { /* U+0080 to U+009F are controls too */
             fprintf(stream, "\\x%02x", bytes[++i]);
-        else
+        } else {
             fputc(bytes[i], stream);
+        }
     }
 }
 
