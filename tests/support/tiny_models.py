@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import zlib
 from dataclasses import dataclass, field
 
@@ -10,6 +9,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from support.tiny_golden import scale_noise
 
 VOCABULARY = 320
 PROMPT = np.random.default_rng(0).integers(3, VOCABULARY, 29).tolist()
@@ -157,19 +158,9 @@ CASES = {
 
 
 def random_parameter(name, shape, transposed=False):
-    """Unlike transformers' own initial values, these make attention sharp and every term count.
-
-    The name is the seed, so two configurations differ only where their settings do.
-    """
+    """The name is the seed, so two configurations differ only where their settings do."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-    if name.endswith("A_log"):
-        return noise - 3
-    if name.endswith("bias"):
-        return 0.3 * noise
-    if len(shape) == 1:
-        return 1 + 0.3 * noise
-    is_table = any(part in name for part in ("embed", "wte", "wpe"))
-    return noise * (0.5 if is_table else 1 / math.sqrt(shape[0 if transposed else 1]))
+    return scale_noise(name, noise, transposed)
 
 
 def stored_tensors(model):
