@@ -297,6 +297,37 @@ typedef struct snug_turn_info {
 SNUG_API snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t length,
                                       const snug_turn_options *options, snug_turn **turn,
                                       snug_error *error);
+
+enum {
+    SNUG_VALUE_NULL,
+    SNUG_VALUE_BOOL,
+    SNUG_VALUE_INTEGER,
+    SNUG_VALUE_REAL,
+    SNUG_VALUE_STRING,
+    SNUG_VALUE_ARRAY,
+    SNUG_VALUE_OBJECT
+};
+
+/* A node of a JSON document in the caller's memory. Nodes form arrays, so this struct is final. */
+typedef struct snug_value {
+    const char *key; /* the name of an object's member; otherwise NULL */
+    uint32_t kind;   /* a SNUG_VALUE_ constant */
+    uint32_t count;  /* bytes of a string, or items of an array or object */
+    union {
+        bool boolean;
+        int64_t integer;
+        double real;
+        const char *string; /* `count` bytes and a NUL */
+        const struct snug_value *items;
+        const void *stored; /* reserved for the library */
+    };
+} snug_value;
+
+/* snug_turn_create for a request that the caller has parsed or built, at most 64 levels deep. The
+ * turn keeps no pointer into `request`, and `working_bytes` does not count the tree. */
+SNUG_API snug_status snug_turn_create_from_value(const snug_chat *chat, const snug_value *request,
+                                                 const snug_turn_options *options, snug_turn **turn,
+                                                 snug_error *error);
 SNUG_API void snug_turn_free(snug_turn *turn);
 SNUG_API const snug_turn_info *snug_turn_describe(const snug_turn *turn);
 

@@ -3,34 +3,21 @@
 #define SNUG_BASE_VALUE_H
 
 #include "base/text_view.h"
-
-#include <stdint.h>
+#include "snug.h"
 
 typedef enum ValueKind {
-    VALUE_NULL,
-    VALUE_BOOL,
-    VALUE_INTEGER,
-    VALUE_REAL,
-    VALUE_STRING,
-    VALUE_ARRAY,
-    VALUE_OBJECT,
-    VALUE_STORED_ARRAY /* a long GGUF array that stays in its file: see format/gguf/gguf.h */
+    VALUE_NULL = SNUG_VALUE_NULL,
+    VALUE_BOOL = SNUG_VALUE_BOOL,
+    VALUE_INTEGER = SNUG_VALUE_INTEGER,
+    VALUE_REAL = SNUG_VALUE_REAL,
+    VALUE_STRING = SNUG_VALUE_STRING,
+    VALUE_ARRAY = SNUG_VALUE_ARRAY,
+    VALUE_OBJECT = SNUG_VALUE_OBJECT,
+    VALUE_STORED_ARRAY /* a long GGUF array left in its file; `stored` is a GgufStoredArray */
 } ValueKind;
 
-typedef struct Value Value;
-struct Value {
-    const char *key; /* its name, as a member of an object */
-    ValueKind kind;
-    uint32_t count; /* bytes of a string, or items of an array or object */
-    union {
-        bool boolean;
-        int64_t integer;
-        double real;
-        const char *string; /* NUL-terminated */
-        const Value *items;
-        const struct GgufStoredArray *stored;
-    };
-};
+/* The node is public, so that a program can hand the library a request that it has parsed. */
+typedef snug_value Value;
 
 /* NULL if `object` is NULL or no object, or if the member is absent or null. The last of two equal
  * keys wins, as in Python. The search is linear. */

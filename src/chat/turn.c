@@ -21,7 +21,7 @@ struct snug_turn {
 typedef struct TurnWork {
     Ledger ledger;
     snug_turn_options options;
-    Arena arena; /* of the request's JSON */
+    Arena arena; /* holds the joined text of a message that the model continues */
     ChatRequest request;
     ChatPrompt prompt;
 } TurnWork;
@@ -80,25 +80,9 @@ static snug_status prepare_answer(snug_turn *turn, TurnWork *work, snug_error *e
     return SNUG_OK;
 }
 
-static snug_status read_request(const snug_chat *chat, TextView json, TurnWork *work,
-                                snug_error *error) {
-    const Value *body;
-    snug_error cause;
-    const snug_status status =
-        json_parse(&work->arena, "the request", json.data, json.length, &body, &cause);
-    if (status != SNUG_OK) {
-        /* The reader's advice is for a file of a checkpoint. */
-        const char *advice = strstr(cause.message, ". Mend it");
-        return FAIL(error, status == SNUG_BAD_MODEL ? SNUG_BAD_USAGE : status, "%.*s",
-                    advice != NULL ? (int)(advice - cause.message) : (int)sizeof cause.message,
-                    cause.message);
-    }
-    return request_check(chat, body, &work->request, error);
-}
-
-static snug_status fill_turn(const snug_chat *chat, TextView json, snug_turn *turn, TurnWork *work,
-                             snug_error *error) {
-    TRY(read_request(chat, json, work, error));
+static snug_status fill_turn(const snug_chat *chat, const Value *body, snug_turn *turn,
+                             TurnWork *work, snug_error *error) {
+    TRY(request_check(chat, body, &work->request, error));
     TRY(prompt_build(&work->request, &work->prompt, error));
     TRY(keep_prompt(turn, work, error));
     if (!work->options.prompt_only) {
@@ -113,16 +97,14 @@ static snug_status fill_turn(const snug_chat *chat, TextView json, snug_turn *tu
     return SNUG_OK;
 }
 
-snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t length,
-                             const snug_turn_options *options, snug_turn **turn,
-                             snug_error *error) {
+snug_status snug_turn_create_from_value(const snug_chat *chat, const snug_value *request,
+                                        const snug_turn_options *options, snug_turn **turn,
+                                        snug_error *error) {
     *turn = NULL;
     TurnWork work = {.options = SNUG_TURN_OPTIONS_INIT};
     copy_shared_fields(&work.options, options);
-    ledger_init(&work.ledger, work.options.working_bytes != 0
-                                  ? work.options.working_bytes
-                                  : size_add(DEFAULT_WORKING_BYTES,
-                                             size_mul(length, DEFAULT_BYTES_PER_REQUEST_BYTE)));
+    ledger_init(&work.ledger, work.options.working_bytes != 0 ? work.options.working_bytes
+                                                              : DEFAULT_WORKING_BYTES);
     work.arena.ledger = work.prompt.text.ledger = work.prompt.ids.ledger = &work.ledger;
     /* It holds its own ledger, so it takes a page that is charged by hand. */
     snug_turn *made =
@@ -132,10 +114,9 @@ snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t 
     }
     ledger_init(&made->ledger,
                 work.options.kept_bytes != 0 ? work.options.kept_bytes : SIZE_HUGE - 1);
-    const snug_status status =
-        ledger_charge(&made->ledger, os_page_bytes())
-            ? fill_turn(chat, (TextView){request, length}, made, &work, error)
-            : FAIL_MEMORY(&made->ledger, "the request", error);
+    const snug_status status = ledger_charge(&made->ledger, os_page_bytes())
+                                   ? fill_turn(chat, request, made, &work, error)
+                                   : FAIL_MEMORY(&made->ledger, "the request", error);
     buffer_release(&work.prompt.text);
     buffer_release(&work.prompt.ids);
     arena_release(&work.arena);
@@ -144,6 +125,44 @@ snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t 
     } else {
         snug_turn_free(made);
     }
+    return status;
+}
+
+static snug_status parse_request(Arena *arena, TextView json, const Value **body,
+                                 snug_error *error) {
+    snug_error cause;
+    const snug_status status =
+        json_parse(arena, "the request", json.data, json.length, body, &cause);
+    if (status == SNUG_OK) {
+        return SNUG_OK;
+    }
+    /* The reader's advice is for a file of a checkpoint. */
+    const char *advice = strstr(cause.message, ". Mend it");
+    return FAIL(error, status == SNUG_BAD_MODEL ? SNUG_BAD_USAGE : status, "%.*s",
+                advice != NULL ? (int)(advice - cause.message) : (int)sizeof cause.message,
+                cause.message);
+}
+
+snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t length,
+                             const snug_turn_options *options, snug_turn **turn,
+                             snug_error *error) {
+    *turn = NULL;
+    snug_turn_options rest = SNUG_TURN_OPTIONS_INIT;
+    copy_shared_fields(&rest, options);
+    Ledger ledger;
+    ledger_init(&ledger, rest.working_bytes != 0
+                             ? rest.working_bytes
+                             : size_add(DEFAULT_WORKING_BYTES,
+                                        size_mul(length, DEFAULT_BYTES_PER_REQUEST_BYTE)));
+    Arena tree = {.ledger = &ledger};
+    const Value *body;
+    snug_status status = parse_request(&tree, (TextView){request, length}, &body, error);
+    if (status == SNUG_OK) {
+        /* The turn works in what the tree leaves. A ceiling of 0 would mean none. */
+        rest.working_bytes = size_max(ledger.limit - atomic_load(&ledger.used), 1);
+        status = snug_turn_create_from_value(chat, body, &rest, turn, error);
+    }
+    arena_release(&tree);
     return status;
 }
 
