@@ -33,6 +33,7 @@ static Header *header_of(void *memory) {
 
 void ledger_init(Ledger *ledger, uint64_t limit) {
     ledger->limit = limit;
+    ledger->raise_limit = NULL;
     atomic_init(&ledger->used, 0);
     atomic_init(&ledger->peak, 0);
     atomic_init(&ledger->allocations, 0);
@@ -60,7 +61,9 @@ bool ledger_charge(Ledger *ledger, uint64_t bytes) {
     uint64_t total;
     do {
         total = size_add(used, bytes);
-        if (total > ledger->limit || total == SIZE_HUGE) {
+        if (total == SIZE_HUGE ||
+            (total > ledger->limit &&
+             (ledger->raise_limit == NULL || !ledger->raise_limit(ledger, total)))) {
             return false;
         }
     } while (!atomic_compare_exchange_weak(&ledger->used, &used, total));

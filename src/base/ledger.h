@@ -11,6 +11,9 @@ typedef struct Ledger {
     _Atomic uint64_t used;
     _Atomic uint64_t peak;
     _Atomic uint64_t allocations; /* how many were ever made */
+    /* If set, is asked to raise `limit` to `total` before a charge is refused. Such a ledger is for
+     * one thread at a time. */
+    bool (*raise_limit)(struct Ledger *ledger, uint64_t total);
 } Ledger;
 
 void ledger_init(Ledger *ledger, uint64_t limit);

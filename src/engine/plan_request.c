@@ -57,7 +57,6 @@ static snug_status describe_state(const snug_plan *plan, const snug_plan_options
     if (state_is_recurrent(request->graph)) {
         request->snapshots += options->snapshots + (plan->draft_tokens > 0);
     }
-    request->draft_snapshots = request->draft != NULL && state_is_recurrent(request->draft);
     if (!options->shared_cache && options->cache_tokens == 0) {
         return SNUG_OK;
     }
@@ -93,7 +92,7 @@ snug_status plan_request_make(snug_plan *plan, const snug_plan_options *options,
     const uint64_t process_bytes = size_add(model->process_bytes, options->host_bytes);
     *request = (PlanRequest){
         .graph = model->ops,
-        .draft = plan->draft_model != NULL ? plan->draft_model->ops : NULL,
+        .cotenant = plan->draft_model != NULL ? &plan->draft_request : NULL,
         .kernels = cpu_kernels_find(options->kernels),
         .budget_bytes = size_min(plan->info.budget_bytes, SIZE_HUGE - 1),
         .held_bytes = size_add(process_bytes, CALLER_BYTES),
@@ -115,6 +114,11 @@ snug_status plan_request_make(snug_plan *plan, const snug_plan_options *options,
     TRY(describe_state(plan, options, request, error));
     count_model(model, request);
     if (plan->draft_model != NULL) {
+        const Graph *graph = plan->draft_model->ops;
+        plan->draft_request = (PlanRequest){.graph = graph,
+                                            .sequences = 1,
+                                            .output_rows = 1,
+                                            .snapshots = state_is_recurrent(graph)};
         count_model(plan->draft_model, request);
     }
     if (request->kernels == NULL) {

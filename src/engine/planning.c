@@ -149,7 +149,13 @@ snug_status plan_settle(snug_plan *plan, snug_error *error) {
     TRY(choose(plan, error));
     TRY(widen_cache(plan, error));
     describe(plan);
-    return SNUG_OK;
+    if (plan->draft_model == NULL) {
+        return SNUG_OK;
+    }
+    const PlanRequest draft =
+        plan_cotenant_request(&plan->asked, plan->plan->context, plan->plan->batch);
+    plan_free(plan->draft_plan);
+    return plan_make(plan->model->ledger, &draft, &plan->draft_plan, error);
 }
 
 static void read_machine(snug_plan *plan, const snug_plan_options *options) {
@@ -267,7 +273,7 @@ snug_status snug_plan_create(const snug_model *model, const snug_plan_options *o
 static snug_status fill_with_less(snug_plan *plan, const snug_plan *first, const Shortage *shortage,
                                   snug_error *error) {
     *plan = *first;
-    plan->plan = NULL;
+    plan->plan = plan->draft_plan = NULL;
     plan->borrows_ranks = true;
     plan->devices = ledger_alloc(first->model->ledger, sizeof *plan->devices);
     if (plan->devices == NULL) {
@@ -318,6 +324,7 @@ void snug_plan_free(snug_plan *plan) {
     if (plan != NULL) {
         ledger_free(plan->devices);
         plan_free(plan->plan);
+        plan_free(plan->draft_plan);
         if (!plan->borrows_ranks) {
             spread_free(plan->cluster_plan);
             arena_release(&plan->share_memory);

@@ -15,7 +15,8 @@ struct snug_plan {
     PlanRequest asked;
     DeviceChoice *devices; /* or NULL */
     bool replayed;         /* they are a record's, not this machine's */
-    Plan *plan;
+    PlanRequest draft_request;
+    Plan *plan, *draft_plan;
     snug_machine machine;
     snug_plan_info info;
     snug_error device_note;

@@ -29,7 +29,7 @@ uint64_t session_fixed_bytes(const snug_plan *plan, const PlanRequest *request) 
 }
 
 uint64_t session_token_bytes(const PlanRequest *request) {
-    return ((uint64_t)request->sequences + (request->draft != NULL)) * sizeof(int32_t);
+    return ((uint64_t)request->sequences + (request->cotenant != NULL)) * sizeof(int32_t);
 }
 
 snug_status session_check_length(const snug_session *session, const char *what, size_t tokens,
@@ -85,7 +85,7 @@ static snug_status start(snug_session *session, const snug_progress *progress, S
         return SNUG_OK;
     }
     session->draft.tokens = tokens;
-    return runtime_create(&session->ledger, planned->draft_model->checkpoint, plan->draft,
+    return runtime_create(&session->ledger, planned->draft_model->checkpoint, planned->draft_plan,
                           session->pool, progress, &session->draft.runtime, error);
 }
 
@@ -99,9 +99,11 @@ static snug_status carry_out(const snug_plan *planned, const snug_progress *prog
     }
     session->plan = planned;
     const Plan *plan = planned->plan;
-    ledger_init(&session->ledger, plan->memory.runtime_bytes +
-                                      session_fixed_bytes(planned, &plan->request) +
-                                      plan->context * session_token_bytes(&plan->request));
+    ledger_init(&session->ledger,
+                plan->memory.runtime_bytes +
+                    (planned->draft_plan ? planned->draft_plan->memory.runtime_bytes : 0) +
+                    session_fixed_bytes(planned, &plan->request) +
+                    plan->context * session_token_bytes(&plan->request));
     const snug_status status = start(session, progress, shortage, error);
     if (status != SNUG_OK) {
         snug_session_free(session);

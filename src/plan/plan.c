@@ -43,8 +43,10 @@ static snug_status check_request(const PlanRequest *request, snug_error *error) 
     TRY(check_limit("batch", request->batch, PLAN_MAX_BATCH, error));
     TRY(check_limit("number of threads", request->threads, POOL_MAX_THREADS, error));
     TRY(check_limit("number of sequences", request->sequences, PLAN_MAX_SEQUENCES, error));
-    TRY(check_model(request, request->graph, error));
-    return request->draft != NULL ? check_model(request, request->draft, error) : SNUG_OK;
+    for (const PlanRequest *tenant = request; tenant != NULL; tenant = tenant->cotenant) {
+        TRY(check_model(request, tenant->graph, error));
+    }
+    return SNUG_OK;
 }
 
 /* An earlier peak is over by now, so it must not hide room that weights can use. */
@@ -163,7 +165,6 @@ static void decide(const Sizer *sizer, Plan *plan) {
 static snug_status fill(Ledger *ledger, Plan *plan, snug_error *error) {
     const PlanRequest *request = &plan->request;
     Sizer sizer = {0};
-    Sizer draft_sizes = {0};
     plan->placements =
         ledger_alloc(ledger, request->graph->matrix_count * sizeof *plan->placements);
     plan->experts.slots =
@@ -171,25 +172,15 @@ static snug_status fill(Ledger *ledger, Plan *plan, snug_error *error) {
     plan->neurons.slots =
         ledger_alloc(ledger, request->graph->op_count * sizeof *plan->neurons.slots);
     const bool ready = plan->placements != NULL && plan->experts.slots != NULL &&
-                       plan->neurons.slots != NULL && sizer_init(&sizer, ledger, request->graph) &&
-                       (request->draft == NULL || sizer_init(&draft_sizes, ledger, request->draft));
+                       plan->neurons.slots != NULL && sizer_init(&sizer, ledger, request);
     if (ready) {
-        sizer.draft = request->draft != NULL ? &draft_sizes : NULL;
         decide(&sizer, plan);
         (void)activations_place(&sizer.placer, plan->batch, plan->output_rows);
         plan->value_offsets = sizer.placer.offsets;
         sizer.placer.offsets = NULL;
     }
-    activation_placer_release(&sizer.placer);
-    activation_placer_release(&draft_sizes.placer);
-    if (!ready) {
-        return FAIL_MEMORY(ledger, "the plan", error);
-    }
-    if (request->draft == NULL) {
-        return SNUG_OK;
-    }
-    const PlanRequest beside = draft_request(request, (ShapeChoice){plan->context, plan->batch});
-    return plan_make(ledger, &beside, &plan->draft, error);
+    sizer_release(&sizer);
+    return ready ? SNUG_OK : FAIL_MEMORY(ledger, "the plan", error);
 }
 
 snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, snug_error *error) {
@@ -211,7 +202,6 @@ snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, s
 
 void plan_free(Plan *plan) {
     if (plan != NULL) {
-        plan_free(plan->draft);
         offload_free(plan->offload);
         ledger_free(plan->placements);
         ledger_free(plan->experts.slots);

@@ -3,6 +3,7 @@
 #ifndef SNUG_PLAN_PLAN_H
 #define SNUG_PLAN_PLAN_H
 
+#include "base/size.h"
 #include "plan/device/offload.h"
 
 #define PLAN_MAX_CONTEXT (UINT32_C(1) << 26)
@@ -11,8 +12,10 @@
 
 typedef struct PlanRequest {
     const Graph *graph;
-    const Graph *whole; /* that `model` is a rank's share of, or NULL */
-    const Graph *draft; /* a second model that stays resident beside it, or NULL */
+    const Graph *whole; /* the model that `graph` is one rank's share of, or NULL */
+    /* Another model that must stay resident beside this one, such as a draft model; or NULL. It has
+     * a plan of its own, from plan_cotenant_request, and this plan leaves room for it. */
+    const struct PlanRequest *cotenant;
     const CpuKernels *kernels;
     uint64_t budget_bytes;
     /* The most that the machine gives, and the limit behind that in words. A refusal suggests
@@ -30,8 +33,10 @@ typedef struct PlanRequest {
     /* With this, the sequences share the pages for so many tokens, or for one context if that is
      * more. With 0, each has a whole context's. */
     uint32_t shared_tokens;
-    uint32_t snapshots,
-        draft_snapshots; /* more copies of a sequence's windows and recurrent state */
+    uint32_t snapshots; /* extra copies of each sequence's sliding windows and recurrent state */
+    /* The plan is for an engine that several models share, so weights may be loaded while the KV
+     * cache and the scratch exist, and memory that is left over does not lengthen the context. */
+    bool shares_engine;
 } PlanRequest;
 
 /* The runtime's large allocations, each made once and at exactly the planned size. */
@@ -90,15 +95,15 @@ typedef struct Footprint {
     Ring reader, transit;
     MemoryUse use;
     uint64_t peak_bytes;    /* the sum of `use` */
-    uint64_t runtime_bytes; /* the part of the peak that runtimes allocate or map */
-    uint64_t mapped_bytes;  /* the part of that which they map */
+    uint64_t runtime_bytes; /* the part of the peak that this model's runtime allocates or maps */
+    uint64_t mapped_bytes;  /* the part of the peak that is mapped from files */
 } Footprint;
 
 typedef struct Plan {
     PlanRequest request;
     bool fits; /* otherwise this describes the smallest plan, which may not be run */
     uint32_t context, batch, output_rows;
-    Footprint memory;                  /* its totals count the draft model too */
+    Footprint memory;                  /* its totals count the cotenant too */
     uint64_t streamed_bytes_per_token; /* with the experts' and the neurons' */
     ExpertPlan experts;
     NeuronPlan neurons;
@@ -106,7 +111,6 @@ typedef struct Plan {
     uint32_t largest_context, largest_resident_context;
     Placement *placements;   /* for each matrix */
     uint64_t *value_offsets; /* into REGION_ACTIVATIONS, for each value */
-    struct Plan *draft;
     /* NULL if no device was considered. If any is used, all of the above is the host's part. */
     Offload *offload;
     char refusal[sizeof(((snug_error *)0)->message)];
@@ -128,6 +132,20 @@ static inline const Graph *plan_whole_model(const Plan *plan) {
 static inline bool plan_streams_matrices(const Plan *plan) {
     return plan->streamed_bytes_per_token >
            plan->experts.bytes_per_token + plan->neurons.bytes_per_token;
+}
+
+/* The request for the cotenant of `request`, which takes its context, batch and KV cache types. */
+static inline PlanRequest plan_cotenant_request(const PlanRequest *request, uint32_t context,
+                                                uint32_t batch) {
+    PlanRequest cotenant = *request->cotenant;
+    cotenant.budget_bytes = SIZE_HUGE - 1;
+    cotenant.context = context;
+    cotenant.batch = batch;
+    cotenant.kernels = request->kernels;
+    cotenant.threads = request->threads;
+    cotenant.cache = request->cache;
+    cotenant.shares_engine = request->shares_engine;
+    return cotenant;
 }
 
 /* Fails only for a request that makes no sense; one that does not fit gives a refusal. */

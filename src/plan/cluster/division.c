@@ -35,12 +35,13 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
     Arena arena = {.ledger = divider->ledger};
     Graph share;
     Sizer sizer = {0};
+    PlanRequest alone = *request;
+    alone.graph = &share;
+    alone.cotenant = NULL;
+    alone.held_bytes = alone.token_bytes = alone.earlier_peak = 0;
     const bool made = share_make(&arena, divider->cuts, layer, layer + 1, &share) &&
-                      sizer_init(&sizer, divider->ledger, &share);
+                      sizer_init(&sizer, divider->ledger, &alone);
     if (made) {
-        PlanRequest alone = *request;
-        alone.graph = &share;
-        alone.held_bytes = alone.token_bytes = alone.earlier_peak = 0;
         const Footprint footprint =
             footprint_resident(&sizer, &alone, shape_of(request, divider->context, LEAST_BATCH));
         LayerCost *cost = &divider->costs[layer];
@@ -48,7 +49,7 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
         cost[1].weight_bytes = size_add(cost->weight_bytes, footprint.use.weights);
         cost[1].cache_bytes = size_add(cost->cache_bytes, footprint.use.cache);
     }
-    activation_placer_release(&sizer.placer);
+    sizer_release(&sizer);
     arena_release(&arena);
     return made;
 }

@@ -60,10 +60,7 @@ static Verdict judge(Search *search, uint32_t layers, bool forced) {
                                    (forced || layers > search->offload->cut.layers)};
     found.complete = found.has_layers && stages->experts_crowded_out == 0;
     Sizer sizer = {0};
-    Sizer draft_sizes = {0};
-    if (sizer_init(&sizer, search->ledger, request.graph) &&
-        (request.draft == NULL || sizer_init(&draft_sizes, search->ledger, request.draft))) {
-        sizer.draft = request.draft != NULL ? &draft_sizes : NULL;
+    if (sizer_init(&sizer, search->ledger, &request)) {
         found.minimum_bytes = ladder_minimum_bytes(&sizer, &request);
         found.resident_bytes = ladder_resident_bytes(&sizer, &request);
         found.host_fits = found.minimum_bytes <= request.budget_bytes;
@@ -72,8 +69,7 @@ static Verdict judge(Search *search, uint32_t layers, bool forced) {
     } else {
         search->out_of_memory = true;
     }
-    activation_placer_release(&sizer.placer);
-    activation_placer_release(&draft_sizes.placer);
+    sizer_release(&sizer);
     return found;
 }
 
@@ -168,7 +164,7 @@ static Verdict climb(Search *search, uint32_t least) {
         batch /= 2;
     }
     if (!standard.streams) {
-        const uint32_t most = standard.complete ? ladder_context_limit(search->asked) : aims.useful;
+        const uint32_t most = standard.complete ? ladder_ample_context(search->asked) : aims.useful;
         context = longest_context(search, batch, standard, context, most);
     }
     return place(search, context, batch);

@@ -48,7 +48,8 @@ static void count_experts(Sizer *sizer, const Graph *graph, const ExpertsOp *lay
         size_max(sizer->lookup_bytes, 2 * size_round_up(widest * sizeof(float), 64));
 }
 
-bool sizer_init(Sizer *sizer, Ledger *ledger, const Graph *graph) {
+bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request) {
+    const Graph *graph = request->graph;
     *sizer = (Sizer){0};
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op->kind == OP_MATMUL) {
@@ -65,7 +66,21 @@ bool sizer_init(Sizer *sizer, Ledger *ledger, const Graph *graph) {
         sizer->vector_bytes = size_add(sizer->vector_bytes, held_vector_bytes(&graph->vectors[i]));
         count_lookup(sizer, &graph->vectors[i].source, WEIGHT_ROW_STEP);
     }
+    if (request->cotenant != NULL) {
+        sizer->cotenant = ledger_alloc(ledger, sizeof *sizer);
+        if (sizer->cotenant == NULL || !sizer_init(sizer->cotenant, ledger, request->cotenant)) {
+            return false;
+        }
+    }
     return activation_placer_init(&sizer->placer, ledger, graph);
+}
+
+void sizer_release(Sizer *sizer) {
+    if (sizer->cotenant != NULL) {
+        sizer_release(sizer->cotenant);
+        ledger_free(sizer->cotenant);
+    }
+    activation_placer_release(&sizer->placer);
 }
 
 static CpuScratchSize scratch_of(const Graph *graph, const CpuKernels *kernels, const Op *op,
@@ -112,31 +127,23 @@ static uint64_t region_cost(const Footprint *footprint, Region which) {
     return bytes == 0 ? 0 : ledger_cost(region_allocation_bytes(bytes));
 }
 
-PlanRequest draft_request(const PlanRequest *request, ShapeChoice shape) {
-    return (PlanRequest){.graph = request->draft,
-                         .kernels = request->kernels,
-                         .budget_bytes = SIZE_HUGE - 1,
-                         .context = shape.context,
-                         .batch = shape.batch,
-                         .threads = request->threads,
-                         .sequences = 1,
-                         .snapshots = request->draft_snapshots,
-                         .output_rows = 1,
-                         .cache = request->cache};
+uint64_t footprint_stack_bytes(uint32_t threads) {
+    return (uint64_t)(threads - 1) * POOL_STACK_BYTES + READER_THREADS * READER_STACK_BYTES;
 }
 
-static void add_draft(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
-                      Footprint *footprint) {
-    const PlanRequest beside = draft_request(request, shape);
-    const Footprint whole = footprint_resident(sizer->draft, &beside, shape);
-    const MemoryUse draft = whole.use;
+static void add_cotenant(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+                         Footprint *footprint) {
+    const PlanRequest cotenant = plan_cotenant_request(request, shape.context, shape.batch);
+    const Footprint other = footprint_resident(sizer->cotenant, &cotenant, shape);
     MemoryUse *use = &footprint->use;
-    footprint->mapped_bytes = size_add(footprint->mapped_bytes, whole.mapped_bytes);
-    use->weights = size_add(use->weights, draft.weights);
-    use->stream_buffer = size_add(use->stream_buffer, draft.stream_buffer);
-    use->cache = size_add(use->cache, draft.cache);
-    use->scratch = size_add(use->scratch, draft.scratch);
-    use->overhead = size_add(use->overhead, draft.overhead);
+    footprint->mapped_bytes = size_add(footprint->mapped_bytes, other.mapped_bytes);
+    use->weights = size_add(use->weights, other.use.weights);
+    use->stream_buffer = size_add(use->stream_buffer, other.use.stream_buffer);
+    use->cache = size_add(use->cache, other.use.cache);
+    use->scratch = size_add(use->scratch, other.use.scratch);
+    /* Both models run on the same threads, whose stacks are counted once. */
+    use->overhead =
+        size_add(use->overhead, other.use.overhead - footprint_stack_bytes(request->threads));
 }
 
 static uint64_t sum_of(const MemoryUse *use) {
@@ -176,14 +183,11 @@ static Footprint finish(const Sizer *sizer, const PlanRequest *request, ShapeCho
         size_add(footprint.use.weights, region_cost(&footprint, REGION_EXPERTS));
     footprint.use.stream_buffer =
         size_add(footprint.use.stream_buffer, region_cost(&footprint, REGION_TRANSIT));
-    if (sizer->draft != NULL) {
-        add_draft(sizer, request, shape, &footprint);
-    }
     footprint.runtime_bytes = sum_of(&footprint.use);
-    /* Experts have reader threads of their own. */
-    const uint64_t readers = footprint.transit.slots > 0 ? 2 * READER_THREADS : READER_THREADS;
-    const uint64_t stacks =
-        (uint64_t)(request->threads - 1) * POOL_STACK_BYTES + readers * READER_STACK_BYTES;
+    if (sizer->cotenant != NULL) {
+        add_cotenant(sizer, request, shape, &footprint);
+    }
+    const uint64_t stacks = footprint_stack_bytes(request->threads);
     const uint64_t outside = size_add(size_add(request->held_bytes, stacks),
                                       size_mul(request->token_bytes, shape.context));
     footprint.use.overhead = size_add(footprint.use.overhead, outside);
@@ -223,8 +227,10 @@ static Footprint count_resident_matrices(const Sizer *sizer, const PlanRequest *
     footprint.regions[REGION_OWNED] = sizer->owned_bytes;
     footprint.mapped_bytes = sizer->mapped_bytes;
     if (sizer->owned_bytes > 0) {
-        /* The ring is gone before the cache and the scratch are made, so it borrows their room. */
-        const uint64_t borrowed = size_add(footprint.use.cache, footprint.use.scratch);
+        /* The loading ring is freed before the KV cache and the scratch are made, so it borrows
+         * their room, unless a shared engine may load the weights again while those exist. */
+        const uint64_t borrowed =
+            request->shares_engine ? 0 : size_add(footprint.use.cache, footprint.use.scratch);
         footprint.reader = ring_choose(sizer->slots, size_min(borrowed, AMPLE_RING_BYTES));
         footprint.use.stream_buffer = size_sub(ring_cost(footprint.reader), borrowed);
     }

@@ -16,15 +16,16 @@ typedef struct Sizer {
     SlotRange slots;
     ExpertSizes experts;
     NeuronSizes neurons;
-    const struct Sizer *draft;
+    struct Sizer *cotenant; /* for the request's cotenant, or NULL */
 } Sizer;
 
 typedef struct ShapeChoice {
     uint32_t context, batch;
 } ShapeChoice;
 
-/* False past the ledger's limit. Release the placer in either case. */
-bool sizer_init(Sizer *sizer, Ledger *ledger, const Graph *graph);
+/* Returns false past the ledger's limit. Release the sizer in either case. */
+bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request);
+void sizer_release(Sizer *sizer);
 
 /* All leave the values' offsets in the placer. */
 Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape);
@@ -44,7 +45,7 @@ Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, Sha
 /* The smallest rings, and nothing resident. */
 StreamChoice streams_least(const Sizer *sizer);
 
-/* The request that the draft model is planned with. */
-PlanRequest draft_request(const PlanRequest *request, ShapeChoice shape);
+/* The stacks of the engine's compute and reader threads, which no ledger is charged for. */
+uint64_t footprint_stack_bytes(uint32_t threads);
 
 #endif

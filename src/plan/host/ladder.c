@@ -26,8 +26,10 @@ uint32_t ladder_context_limit(const PlanRequest *request) {
         return request->context;
     }
     uint64_t limit = size_min(request->graph->trained_context, PLAN_MAX_CONTEXT);
-    if (request->draft != NULL && request->draft->context_is_hard_limit) {
-        limit = size_min(limit, request->draft->trained_context);
+    for (const PlanRequest *other = request->cotenant; other != NULL; other = other->cotenant) {
+        if (other->graph->context_is_hard_limit) {
+            limit = size_min(limit, other->graph->trained_context);
+        }
     }
     return (uint32_t)limit;
 }
@@ -54,6 +56,11 @@ static uint32_t context_with_answer(const PlanRequest *request, uint64_t least) 
 
 static uint32_t least_context(const PlanRequest *request) {
     return context_of_at_least(request, LEAST_CONTEXT, (uint64_t)request->prompt_tokens + 1);
+}
+
+uint32_t ladder_ample_context(const PlanRequest *request) {
+    return request->shares_engine ? context_with_answer(request, USEFUL_CONTEXT)
+                                  : ladder_context_limit(request);
 }
 
 ShapeChoice shape_of(const PlanRequest *request, uint32_t context, uint32_t batch) {
@@ -202,7 +209,7 @@ static Rung try_streamed(const Sizer *sizer, const PlanRequest *request, uint32_
 Rung ladder_climb(const Sizer *sizer, const PlanRequest *request) {
     const uint32_t least = least_context(request);
     uint32_t most = context_with_answer(request, USEFUL_CONTEXT);
-    Rung found = try_resident(sizer, request, most, ladder_context_limit(request));
+    Rung found = try_resident(sizer, request, most, ladder_ample_context(request));
     if (!found.fits) {
         found = try_resident(sizer, request, shortest_resident_context(sizer, request), most);
     }

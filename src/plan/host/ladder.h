@@ -46,5 +46,7 @@ ShapeChoice shape_of(const PlanRequest *request, uint32_t context, uint32_t batc
 
 /* The longest prompt that the request allows. */
 uint32_t ladder_context_limit(const PlanRequest *request);
+/* The context that the planner picks when memory is ample. */
+uint32_t ladder_ample_context(const PlanRequest *request);
 
 #endif

@@ -64,8 +64,10 @@ static void suggest_cache_type(Advice *list) {
     PlanRequest changed = list->refused->request;
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         changed.cache = (CacheTypes){types[i].type, types[i].type};
-        const bool possible = cache_type_works(changed.graph, types[i].type) &&
-                              (!changed.draft || cache_type_works(changed.draft, types[i].type));
+        bool possible = true;
+        for (const PlanRequest *tenant = &changed; tenant != NULL; tenant = tenant->cotenant) {
+            possible &= cache_type_works(tenant->graph, types[i].type);
+        }
         if (possible && works(list, &changed)) {
             say(list->refused, "-ctk %s -ctv %s (changes answers slightly)", types[i].name,
                 types[i].name);
@@ -107,10 +109,11 @@ static void suggest_less_scratch(Advice *list) {
 
 /* The context for the prompt and `answer` more tokens, as far as the model can go. */
 static uint32_t context_for(const PlanRequest *request, uint64_t answer) {
-    const Graph *graph = request->graph;
-    uint64_t most = graph->context_is_hard_limit ? graph->trained_context : PLAN_MAX_CONTEXT;
-    if (request->draft != NULL && request->draft->context_is_hard_limit) {
-        most = size_min(most, request->draft->trained_context);
+    uint64_t most = PLAN_MAX_CONTEXT;
+    for (const PlanRequest *tenant = request; tenant != NULL; tenant = tenant->cotenant) {
+        if (tenant->graph->context_is_hard_limit) {
+            most = size_min(most, tenant->graph->trained_context);
+        }
     }
     return (uint32_t)size_min(request->prompt_tokens + answer, most);
 }
