@@ -1,11 +1,109 @@
 #include "chat/format.h"
 
+#include <string.h>
+
+#include "base/json.h"
 #include "base/size.h"
 #include "base/whole_file.h"
-#include "chat/probe.h"
+#include "chat/prompt/adapt.h"
 #include "tokenizer/tokenizer_parts.h"
 
-#include <string.h>
+#define PROBE_BYTES MIB
+#define SOUGHT "PROBE-4711"
+#define OTHER "PROBE-4712"
+#define SAYS(role, text) "{\"role\": \"" role "\", \"content\": \"" text "\"}"
+#define CALLS(text)                                                                                \
+    "{\"role\": \"assistant\", \"content\": \"" text                                               \
+    "\", \"tool_calls\": [{\"id\": \"123456789\", "                                                \
+    "\"type\": \"function\", \"function\": {\"name\": \"" OTHER "\", \"arguments\": {}}}]}, "      \
+    "{\"role\": \"tool\", \"tool_call_id\": \"123456789\", \"name\": \"f\", \"content\": \"b\"}"
+#define REQUEST(messages) "{\"messages\": [" messages "]}"
+#define AFTER_QUESTION(messages) REQUEST(SAYS("user", "a") "," messages)
+
+static const char with_string[] = REQUEST(SAYS("user", SOUGHT));
+static const char with_parts[] =
+    REQUEST("{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"" SOUGHT "\"}]}");
+static const char with_system[] = REQUEST(SAYS("system", SOUGHT) "," SAYS("user", "a") "," SAYS(
+    "assistant", OTHER) "," SAYS("user", "b"));
+static const char with_text_and_call[] = AFTER_QUESTION(CALLS(SOUGHT));
+static const char with_finished_turn[] =
+    AFTER_QUESTION(CALLS(SOUGHT) "," SAYS("assistant", "c") "," SAYS("user", "d"));
+
+typedef struct Prober {
+    const snug_chat *chat;
+    const ChatVariant *variant;
+    RepairSet repairs;
+    Ledger ledger;
+    bool hit_limit; /* a probe hit a limit, so the remaining probes are skipped */
+} Prober;
+
+static const char *find(const JinjaOutput *output, const char *text) {
+    return output->text.size > 0 ? memmem(output->text.data, output->text.size, text, strlen(text))
+                                 : NULL;
+}
+
+/* Returns an empty output if the template fails. */
+static JinjaOutput render_probe(Prober *prober, const char *json) {
+    Arena arena = {.ledger = &prober->ledger};
+    const Value *body;
+    ChatRequest request;
+    JinjaOutput output = {0};
+    if (!prober->hit_limit &&
+        json_parse(&arena, "a probe", json, strlen(json), &body, NULL) == SNUG_OK &&
+        request_check(prober->chat, body, &request, NULL) == SNUG_OK) {
+        request.variant = prober->variant;
+        request.repairs = prober->repairs;
+        (void)adapt_render_again(&request, &prober->ledger, &output);
+        prober->hit_limit = output.hit_limit;
+    }
+    arena_release(&arena);
+    return output;
+}
+
+/* A template that knows only strings prints a list of parts as Python would, and one that knows
+ * only parts prints nothing of a string. */
+static void probe_content(Prober *prober, ChatVariant *variant) {
+    variant->takes_strings = variant->takes_parts = true;
+    JinjaOutput of_string = render_probe(prober, with_string);
+    JinjaOutput of_parts = render_probe(prober, with_parts);
+    variant->takes_strings = find(&of_string, SOUGHT) != NULL;
+    variant->takes_parts = find(&of_parts, SOUGHT) != NULL &&
+                           (!variant->takes_strings ||
+                            text_equals(buffer_text(&of_string.text), buffer_text(&of_parts.text)));
+    jinja_output_release(&of_string);
+    jinja_output_release(&of_parts);
+}
+
+static void probe_system(Prober *prober, ChatVariant *variant) {
+    JinjaOutput output = render_probe(prober, with_system);
+    const char *system = find(&output, SOUGHT), *answer = find(&output, OTHER);
+    variant->moves_system = system != NULL && answer != NULL && system > answer;
+    jinja_output_release(&output);
+}
+
+static bool shows(Prober *prober, const char *json, const char *text) {
+    JinjaOutput output = render_probe(prober, json);
+    const bool is_found = find(&output, text) != NULL;
+    jinja_output_release(&output);
+    return is_found;
+}
+
+static void probe_calls(Prober *prober, ChatVariant *variant) {
+    variant->reasons_beside_calls = shows(prober, with_text_and_call, SOUGHT) &&
+                                    shows(prober, with_finished_turn, OTHER) &&
+                                    !shows(prober, with_finished_turn, SOUGHT);
+}
+
+/* Sets the variant's flags by rendering a few small conversations with its template. */
+static void probe_template(const snug_chat *chat, ChatVariant *variant) {
+    Prober prober = {.chat = chat, .variant = variant};
+    ledger_init(&prober.ledger, PROBE_BYTES);
+    probe_content(&prober, variant);
+    /* Some templates fail without a list of tools. */
+    prober.repairs = REPAIR_BIT(REPAIR_EMPTY_TOOLS);
+    probe_system(&prober, variant);
+    probe_calls(&prober, variant);
+}
 
 #define BAICHUAN_USER_ID 195
 #define BAICHUAN_ASSISTANT_ID 196
@@ -39,7 +137,8 @@ static snug_status add_named_tokens(snug_chat *chat, const Value *names, snug_er
     return SNUG_OK;
 }
 
-/* Of two with one name, a template sees the later. */
+/* Defines bos_token and the like. Names from the configuration come last, so they override the
+ * tokenizer's. */
 static snug_status add_token_variables(snug_chat *chat, const ChatModel *model, const Value *config,
                                        snug_error *error) {
     const Tokenizer *tokenizer = model->tokenizer;
@@ -83,7 +182,7 @@ static snug_status open_variant(snug_chat *chat, const ChatModel *model, TextVie
 
 static snug_status read_template_file(const char *path, Buffer *text, snug_error *error) {
     File *file;
-    const uint64_t most_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* as UTF-16 */
+    const uint64_t most_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* the file may be UTF-16 */
     snug_status status = whole_file_open(text->ledger, path, most_bytes, &file, error);
     if (status == SNUG_OK) {
         status = whole_file_read(file, true, text, error);
@@ -105,7 +204,8 @@ static snug_status open_template_file(snug_chat *chat, const ChatModel *model, c
         }
     }
     buffer_release(&text);
-    if (status == SNUG_BAD_MODEL) { /* the fault is not the checkpoint's */
+    if (status == SNUG_BAD_MODEL) {
+        /* The user chose this file, so the checkpoint is not at fault. */
         status = SNUG_BAD_USAGE;
         if (error != NULL) {
             error->status = status;
@@ -114,7 +214,8 @@ static snug_status open_template_file(snug_chat *chat, const ChatModel *model, c
     return status;
 }
 
-/* Other converters' GGUF files do not store them, but every Baichuan has the same. */
+/* Finds Baichuan's role tokens. GGUF files from other converters do not store them, but every
+ * Baichuan uses the same two ids. */
 static bool find_role_ids(snug_chat *chat, const Checkpoint *checkpoint) {
     int64_t user = BAICHUAN_USER_ID, assistant = BAICHUAN_ASSISTANT_ID;
     const bool has_ids =

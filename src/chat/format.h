@@ -1,4 +1,5 @@
-/* A model's chat format: the inside of a snug_chat. */
+/* A model's chat format, the inside of a snug_chat: its compiled chat templates, and what was
+ * learnt about each. */
 #ifndef SNUG_CHAT_FORMAT_H
 #define SNUG_CHAT_FORMAT_H
 
@@ -9,14 +10,15 @@
 
 #define MAX_TOKEN_VARIABLES 32
 
+/* One chat template. A checkpoint may have a second one for requests with tools. */
 typedef struct ChatVariant {
-    const char *text; /* NULL for a format of role ids, and so is `compiled` */
+    const char *text; /* the template; this and `compiled` are NULL for a format of role ids */
     JinjaTemplate *compiled;
     MarkerGuard guard;
     ReplyFormat *replies;            /* NULL if the model has no such variant */
-    bool takes_strings, takes_parts; /* as a message's content */
-    bool moves_system;               /* to the last question */
-    bool reasons_beside_calls; /* it shows the text beside a call only until it has answered */
+    bool takes_strings, takes_parts; /* which forms of a message's content the template shows */
+    bool moves_system;         /* the template puts the system message in the last user's message */
+    bool reasons_beside_calls; /* text beside a tool call is shown only until the turn ends */
 } ChatVariant;
 
 struct snug_chat {
@@ -25,17 +27,17 @@ struct snug_chat {
     ChatVariant variants[TEMPLATE_VARIANTS];
     Value token_variables[MAX_TOKEN_VARIABLES]; /* bos_token and the like */
     uint32_t token_variable_count;
-    int32_t user_id, assistant_id; /* Baichuan's, which has no template */
+    int32_t user_id, assistant_id; /* role tokens, for Baichuan, which has no template */
 };
 
-/* What a format is made from. The tokenizer must outlive it. */
+/* The parts of a model that a chat format is built from. The tokenizer must outlive the format. */
 typedef struct ChatModel {
     const Checkpoint *checkpoint;
     const Tokenizer *tokenizer;
     const SpecialTokens *special;
 } ChatModel;
 
-/* `template_file` may be NULL. */
+/* `template_file` replaces the checkpoint's own chat template, unless it is NULL. */
 snug_status chat_format_open(Ledger *ledger, const ChatModel *model, const char *template_file,
                              snug_chat **chat, snug_error *error);
 

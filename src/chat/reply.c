@@ -1,7 +1,7 @@
 #include "chat/reply.h"
 
 #include "base/size.h"
-#include "chat/reply_readings.h"
+#include "chat/parser/readings.h"
 #include "grammar/token_trie.h"
 #include "tokenizer/tokenizer_parts.h"
 
@@ -12,10 +12,10 @@
 struct ReplyFormat {
     const Tokenizer *tokenizer;
     const SpecialTokens *special;
-    ReplyStyle style;
+    ReplySyntax syntax;
     TokenTrie trie;
-    size_t token_bytes;
-    int32_t markers[MAX_MARKERS]; /* the special tokens that the style uses */
+
+    int32_t markers[MAX_MARKERS]; /* the special tokens that the syntax uses */
     uint32_t marker_count;
 };
 
@@ -23,9 +23,9 @@ struct Reply {
     const ReplyFormat *format;
     ReplyRules rules;
     ReplyPhase first_phase;
-    bool has_begun; /* in the prompt, so its first blanks are the model's own */
+    bool has_prefix; /* the prompt began the reply, so leading white space is kept */
     ReplyReadings readings;
-    char *memory; /* the readings', then a token's bytes */
+    char *memory; /* the memory of `readings`, then room for one token's bytes */
 };
 
 static bool is_listed(const int32_t *tokens, uint32_t count, int32_t token) {
@@ -52,7 +52,7 @@ static void find_markers(ReplyFormat *format) {
     for (int32_t token = 0; (uint32_t)token < table->count; token++) {
         if (format->marker_count < MAX_MARKERS && is_special(format, token) &&
             !is_end(format, token) &&
-            reply_style_uses(&format->style, token_table_text(table, token))) {
+            reply_syntax_uses(&format->syntax, token_table_text(table, token))) {
             format->markers[format->marker_count++] = token;
         }
     }
@@ -67,14 +67,14 @@ snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
         return FAIL_MEMORY(ledger, "the chat format", error);
     }
     *format = (ReplyFormat){
-        .tokenizer = tokenizer, .special = special, .style = reply_style_detect(template_text)};
+        .tokenizer = tokenizer, .special = special, .syntax = reply_syntax_detect(template_text)};
     find_markers(format);
     const snug_status status = token_trie_build(ledger, tokenizer, &format->trie, error);
     if (status != SNUG_OK) {
         ledger_free(format);
         return status;
     }
-    format->token_bytes = format->trie.longest;
+
     *created = format;
     return SNUG_OK;
 }
@@ -89,67 +89,67 @@ void reply_format_free(ReplyFormat *format) {
 snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
                          const ReplyRequest *request, Reply **created, snug_error *error) {
     *created = NULL;
-    Reply *answer = ledger_alloc(kept, sizeof *answer);
-    if (answer == NULL) {
+    Reply *reply = ledger_alloc(kept, sizeof *reply);
+    if (reply == NULL) {
         return FAIL_MEMORY(kept, "the answer", error);
     }
     const snug_status status =
-        reply_rules_read(kept, scratch, &format->style, request, &answer->rules, error);
+        reply_rules_read(kept, scratch, &format->syntax, request, &reply->rules, error);
     if (status != SNUG_OK) {
-        reply_free(answer);
+        reply_free(reply);
         return status;
     }
-    answer->memory = ledger_alloc(kept, readings_bytes(&answer->rules, format->token_bytes) +
-                                            format->token_bytes);
-    if (answer->memory == NULL) {
-        reply_free(answer);
+    reply->memory = ledger_alloc(kept, readings_bytes(&reply->rules, format->trie.longest) +
+                                           format->trie.longest);
+    if (reply->memory == NULL) {
+        reply_free(reply);
         return FAIL_MEMORY(kept, "the answer", error);
     }
-    answer->format = format;
-    answer->first_phase = reply_style_first_phase(
-        &format->style, (TextView){request->prompt, request->prompt_length});
-    if (format->style.route_count == 0 && answer->rules.allows_text) {
-        answer->first_phase = PHASE_CONTENT;
+    reply->format = format;
+    reply->first_phase = reply_syntax_first_phase(
+        &format->syntax, (TextView){request->prompt, request->prompt_length});
+    if (format->syntax.transition_count == 0 && reply->rules.allows_text) {
+        reply->first_phase = PHASE_CONTENT;
     }
-    answer->has_begun = request->begun.length > 0;
-    if (answer->has_begun && !answer->rules.allows_text) {
-        reply_free(answer);
+    reply->has_prefix = request->prefix.length > 0;
+    if (reply->has_prefix && !reply->rules.allows_text) {
+        reply_free(reply);
         return FAIL(error, SNUG_BAD_USAGE,
                     "a message cannot be continued under a response_format or a forced tool call");
     }
-    if (answer->has_begun) {
-        answer->first_phase = reply_style_phase_after(&format->style, request->begun);
+    if (reply->has_prefix) {
+        reply->first_phase = reply_syntax_phase_after(&format->syntax, request->prefix);
     }
-    reply_restart(answer);
-    *created = answer;
+    reply_restart(reply);
+    *created = reply;
     return SNUG_OK;
 }
 
-void reply_free(Reply *answer) {
-    if (answer != NULL) {
-        reply_rules_release(&answer->rules);
-        ledger_free(answer->memory);
-        ledger_free(answer);
+void reply_free(Reply *reply) {
+    if (reply != NULL) {
+        reply_rules_release(&reply->rules);
+        ledger_free(reply->memory);
+        ledger_free(reply);
     }
 }
 
-void reply_restart(Reply *answer) {
-    const ReplyFormat *format = answer->format;
-    readings_start(&answer->readings, &answer->rules, answer->memory, format->token_bytes,
-                   answer->first_phase, format->tokenizer->drops_first_space && !answer->has_begun);
-    if (!answer->has_begun &&
-        (answer->first_phase == PHASE_REASONING || answer->first_phase == PHASE_ANSWER)) {
-        output_marker(&answer->readings.main->out);
+void reply_restart(Reply *reply) {
+    const ReplyFormat *format = reply->format;
+    readings_start(&reply->readings, &reply->rules, reply->memory, format->trie.longest,
+                   reply->first_phase, format->tokenizer->drops_first_space && !reply->has_prefix);
+    if (!reply->has_prefix &&
+        (reply->first_phase == PHASE_REASONING || reply->first_phase == PHASE_ANSWER)) {
+        output_marker(&reply->readings.main->out);
     }
 }
 
-bool reply_is_constrained(const Reply *answer) {
-    return reply_rules_constrain(&answer->rules);
+bool reply_is_constrained(const Reply *reply) {
+    return reply_rules_constrain(&reply->rules);
 }
 
-static TextView spell(Reply *answer, int32_t token) {
-    char *text = answer->memory + readings_bytes(&answer->rules, answer->format->token_bytes);
-    return (TextView){text, tokenizer_spell(answer->format->tokenizer, token, text)};
+static TextView spell(Reply *reply, int32_t token) {
+    char *text = reply->memory + readings_bytes(&reply->rules, reply->format->trie.longest);
+    return (TextView){text, tokenizer_spell(reply->format->tokenizer, token, text)};
 }
 
 static bool try_byte(void *states, size_t length, uint8_t byte) {
@@ -162,9 +162,9 @@ static FreeRun run_after(void *states, size_t length) {
     return parser_free_run((ReplyParser *)states + length);
 }
 
-static bool takes_marker(Reply *answer, int32_t token) {
-    const TextView text = spell(answer, token);
-    ReplyParser trial = answer->readings.main->parser;
+static bool takes_marker(Reply *reply, int32_t token) {
+    const TextView text = spell(reply, token);
+    ReplyParser trial = reply->readings.main->parser;
     size_t at = 0;
     while (at < text.length && parser_push(&trial, text.data[at], NULL)) {
         at++;
@@ -182,63 +182,65 @@ static void set_logit(float *logits, uint32_t count, int32_t token, float logit)
     }
 }
 
-void reply_mask(Reply *answer, float *logits, uint32_t count) {
-    const ReplyFormat *format = answer->format;
+void reply_mask(Reply *reply, float *logits, uint32_t count) {
+    const ReplyFormat *format = reply->format;
     const SpecialTokens *special = format->special;
-    if (!reply_is_constrained(answer)) {
+    if (!reply_is_constrained(reply)) {
         return;
     }
-    float of_ends[MAX_END_TOKENS] = {0}, of_markers[MAX_MARKERS] = {0};
+    float end_logits[MAX_END_TOKENS] = {0}, marker_logits[MAX_MARKERS] = {0};
     for (uint32_t i = 0; i < special->end_count; i++) {
-        of_ends[i] = logit_of(logits, count, special->ends[i]);
+        end_logits[i] = logit_of(logits, count, special->ends[i]);
     }
     for (uint32_t i = 0; i < format->marker_count; i++) {
-        of_markers[i] = logit_of(logits, count, format->markers[i]);
+        marker_logits[i] = logit_of(logits, count, format->markers[i]);
     }
     ReplyParser states[TRIE_MAX_BYTES + 1];
-    states[0] = answer->readings.main->parser;
+    states[0] = reply->readings.main->parser;
     const TrieReader reader = {try_byte, run_after, states};
-    bool goes_on = token_trie_mask(&format->trie, &reader, logits, count);
+    bool has_allowed_token = token_trie_mask(&format->trie, &reader, logits, count);
     for (uint32_t i = 0; i < format->marker_count; i++) {
-        if (takes_marker(answer, format->markers[i])) {
-            set_logit(logits, count, format->markers[i], of_markers[i]);
-            goes_on = true;
+        if (takes_marker(reply, format->markers[i])) {
+            set_logit(logits, count, format->markers[i], marker_logits[i]);
+            has_allowed_token = true;
         }
     }
-    /* Only a vocabulary that cannot spell some byte leaves nothing to go on with. */
-    const bool may_end = !goes_on || readings_may_end(&answer->readings);
+    /* If the vocabulary cannot spell any allowed byte, the reply may end, since nothing else can
+     * follow. */
+    const bool may_end = !has_allowed_token || readings_may_end(&reply->readings);
     for (uint32_t i = 0; i < special->end_count; i++) {
-        set_logit(logits, count, special->ends[i], may_end ? of_ends[i] : -INFINITY);
+        set_logit(logits, count, special->ends[i], may_end ? end_logits[i] : -INFINITY);
     }
 }
 
-ReplyParts reply_finish(Reply *answer) {
-    return readings_finish(&answer->readings, true);
+ReplyParts reply_finish(Reply *reply) {
+    return readings_finish(&reply->readings, true);
 }
 
-/* A marker counts as its spelling. Other special tokens say nothing. */
-static TextView text_said(Reply *answer, int32_t token) {
-    const ReplyFormat *format = answer->format;
+/* The bytes that the parser reads for a token. A special token that the syntax does not use has
+ * none. */
+static TextView text_to_parse(Reply *reply, int32_t token) {
+    const ReplyFormat *format = reply->format;
     if (!is_special(format, token)) {
-        return spell(answer, token);
+        return spell(reply, token);
     }
     if (!is_listed(format->markers, format->marker_count, token)) {
         return TEXT_LITERAL("");
     }
-    const ReplyParser *parser = &answer->readings.main->parser;
-    const TextView text = spell(answer, token);
+    const ReplyParser *parser = &reply->readings.main->parser;
+    const TextView text = spell(reply, token);
     const bool is_stray =
-        parser->phase == PHASE_CONTENT && answer->readings.doubt == DOUBT_NONE &&
-        reply_style_is_stray(&format->style, text, place_of_next(&parser->places));
+        parser->phase == PHASE_CONTENT && reply->readings.ambiguity == AMBIGUITY_NONE &&
+        reply_syntax_is_stray(&format->syntax, text, place_of_next(&parser->places));
     return is_stray ? TEXT_LITERAL("") : text;
 }
 
-ReplyParts reply_push(Reply *answer, int32_t token) {
-    ReplyReadings *readings = &answer->readings;
-    if (is_end(answer->format, token)) {
+ReplyParts reply_push(Reply *reply, int32_t token) {
+    ReplyReadings *readings = &reply->readings;
+    if (is_end(reply->format, token)) {
         return readings_finish(readings, false);
     }
-    const TextView text = text_said(answer, token);
+    const TextView text = text_to_parse(reply, token);
     for (size_t i = 0; i < text.length; i++) {
         readings_push(readings, text.data[i]);
     }

@@ -1,5 +1,6 @@
-/* A model's answer as it is generated: holds it to a schema or to the tools that were offered, and
- * splits it into reasoning, content and tool calls. */
+/* Follows a model's reply as it is generated. Constrained decoding holds it to a JSON schema or to
+ * the offered tools, and the tool call parser splits it into streaming deltas of reasoning, content
+ * and tool calls. */
 #ifndef SNUG_CHAT_REPLY_H
 #define SNUG_CHAT_REPLY_H
 
@@ -7,12 +8,12 @@
 #include "base/value.h"
 #include "tokenizer/tokenizer.h"
 
-/* What is the same for all of a model's answers. Read-only, so threads may share it. */
+/* What all replies of one model share. It is read-only, so threads may share it. */
 typedef struct ReplyFormat ReplyFormat;
 typedef struct Reply Reply;
 
-/* `template_text` tells the syntax of reasoning and of calls; it is NULL where there is no
- * template. Borrows `tokenizer` and `special`. */
+/* The syntax of reasoning and tool calls is detected from `template_text`, which is NULL if there
+ * is no chat template. Borrows `tokenizer` and `special`. */
 snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
                                 const SpecialTokens *special, const char *template_text,
                                 ReplyFormat **created, snug_error *error);
@@ -21,25 +22,25 @@ void reply_format_free(ReplyFormat *format);
 
 typedef struct ReplyRequest {
     const Value *body;  /* read for tools, tool_choice, parallel_tool_calls and response_format */
-    const char *prompt; /* as rendered: it may have opened the reasoning */
+    const char *prompt; /* the rendered prompt, which may have opened the reasoning */
     size_t prompt_length;
-    TextView begun; /* what the prompt has of the answer already */
+    TextView prefix; /* the start of the reply, if the prompt already has it */
 } ReplyRequest;
 
-/* Borrows only `format`. What it keeps is on `kept`, and it never allocates again. A request that
- * cannot be honoured is SNUG_BAD_USAGE. */
+/* Borrows only `format`. Allocates what it keeps on `kept`, and never allocates afterwards. A
+ * request that cannot be honoured is SNUG_BAD_USAGE. */
 snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
                          const ReplyRequest *request, Reply **created, snug_error *error);
 /* Accepts NULL. */
-void reply_free(Reply *answer);
-void reply_restart(Reply *answer);
+void reply_free(Reply *reply);
+void reply_restart(Reply *reply);
 
 /* Whether any token is ruled out at this point. */
-bool reply_is_constrained(const Reply *answer);
+bool reply_is_constrained(const Reply *reply);
 /* Sets the logits of tokens that may not come next to -infinity, end tokens included. */
-void reply_mask(Reply *answer, float *logits, uint32_t count);
+void reply_mask(Reply *reply, float *logits, uint32_t count);
 
-/* Valid until the next call. */
+/* Streaming deltas, valid until the next call on the reply. */
 typedef struct ReplyParts {
     const snug_part *items;
     size_t count;
@@ -47,8 +48,8 @@ typedef struct ReplyParts {
 } ReplyParts;
 
 /* Takes every new token, end tokens too. */
-ReplyParts reply_push(Reply *answer, int32_t token);
-/* Releases what is still held back. */
-ReplyParts reply_finish(Reply *answer);
+ReplyParts reply_push(Reply *reply, int32_t token);
+/* Ends a reply that was cut short, and returns the deltas that were held back. */
+ReplyParts reply_finish(Reply *reply);
 
 #endif

@@ -1,0 +1,60 @@
+/* Reads the header of a message in gpt-oss's Harmony format. The model often repeats or omits the
+ * header's words, or puts other text between them, so this looks for known words instead of
+ * following a grammar. */
+#ifndef SNUG_CHAT_PARSER_HARMONY_H
+#define SNUG_CHAT_PARSER_HARMONY_H
+
+#include "chat/parser/rules.h"
+
+#define HEADER_TAIL_BYTES 13
+
+typedef enum HeaderChannel {
+    CHANNEL_ABSENT,
+    CHANNEL_UNKNOWN,
+    CHANNEL_ANALYSIS,
+    CHANNEL_COMMENTARY,
+    CHANNEL_FINAL
+} HeaderChannel;
+
+typedef enum HeaderRecipient {
+    TO_USER,
+    TO_UNDECIDED, /* after to= */
+    TO_ASSISTANT,
+    TO_FUNCTION, /* inside a function's name */
+    TO_TOOL,
+    TO_UNKNOWN /* a recipient that the request does not offer */
+} HeaderRecipient;
+
+/* Start one zeroed. */
+typedef struct HeaderReader {
+    ToolName tool;
+    char tail[HEADER_TAIL_BYTES]; /* the latest bytes */
+    uint8_t loose;                /* bytes since the last known word */
+    uint8_t spelled;              /* bytes of the recipient's prefix matched so far */
+    uint8_t channel, recipient;
+    bool has_words;
+} HeaderReader;
+
+typedef enum HeaderEvent {
+    HEADER_REFUSED,
+    HEADER_LOOSE,     /* the byte is not part of a known word so far */
+    HEADER_WORD,      /* the byte belongs to a known word; loose bytes before it are discarded */
+    HEADER_COMPLETE,  /* the byte completes <|message|> */
+    HEADER_ABANDONED, /* the byte completes <|end|> */
+    HEADER_OVERRUN    /* <|message|> is missing: the loose bytes and this one are the message */
+} HeaderEvent;
+
+HeaderEvent header_push(HeaderReader *header, const ReplyRules *rules, uint8_t byte);
+FreeRun header_free_run(const HeaderReader *header, const ReplyRules *rules);
+/* The phase that the message's body belongs to. With `is_loose`, the body is the header's loose
+ * bytes, which are content only if the channel is final or absent. */
+ReplyPhase header_phase(const HeaderReader *header, bool is_loose);
+
+/* Whether the loose bytes may be a header word that was cut short. */
+bool header_may_be_cut(const HeaderReader *header);
+
+static inline bool header_starts_call(const HeaderReader *header) {
+    return header->recipient == TO_FUNCTION || header->recipient == TO_TOOL;
+}
+
+#endif

@@ -1,0 +1,42 @@
+/* The parser of reasoning and tool calls. It reads a reply one byte at a time, so token boundaries
+ * do not matter. Constrained decoding runs the same code on a copy, without an output, to test a
+ * token. */
+#ifndef SNUG_CHAT_PARSER_PARSER_H
+#define SNUG_CHAT_PARSER_PARSER_H
+
+#include "chat/parser/arguments.h"
+#include "chat/parser/harmony.h"
+#include "chat/parser/markers.h"
+
+/* Copying the struct takes a snapshot, on the same terms as copying a JsonMatch. */
+typedef struct ReplyParser {
+    const ReplyRules *rules;
+    const MatchSpace *space;
+    MarkerCandidates candidates;
+    HeaderReader header;
+    PlaceTracker places;
+    uint8_t phase;
+    uint8_t blanks;     /* bytes of white space in a row */
+    uint8_t call_count; /* wraps around, but never to 0 */
+    bool drops_space;   /* the tokenizer puts a space before the first word */
+    bool has_reasoned;
+    bool is_draft;          /* an alternative reading that accepts only tool calls from here on */
+    bool needs_closing_tag; /* only its closing tag tells this call from other JSON */
+    bool may_be_document;   /* the bytes of `candidates` may also start the JSON document */
+    ArgumentReader reader;  /* reads arguments; the parser shares its `match` and `ambiguity` */
+} ReplyParser;
+
+void parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
+                  ReplyPhase phase, bool drops_space);
+/* Returns false if the byte is not allowed, which leaves `parser` invalid. */
+bool parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out);
+/* Switches to plain text, for a byte that is not allowed but was generated anyway. */
+void parser_give_up(ReplyParser *parser, ReplyOutput *out);
+/* Frees unused match slots. Call this after each byte that is kept. It invalidates snapshots. */
+void parser_compact(ReplyParser *parser);
+/* Emits the held bytes, unless they are the start of a tool call. */
+void parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out);
+bool parser_may_end(const ReplyParser *parser);
+FreeRun parser_free_run(const ReplyParser *parser);
+
+#endif

@@ -1,0 +1,118 @@
+/* How each family of models writes reasoning and tool calls, as a state machine. A reply moves
+ * between phases by transitions, each of which matches one marker, such as </think>. */
+#ifndef SNUG_CHAT_PARSER_SYNTAX_H
+#define SNUG_CHAT_PARSER_SYNTAX_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/utf8.h"
+
+#define MAX_TRANSITIONS 20
+
+/* Where in prose a marker stands. Each place is a bit, so that a transition can name several. */
+typedef enum MarkerPlace {
+    PLACE_OPENING = 1,     /* only white space has come since the last marker */
+    PLACE_APART = 2,       /* at the start of a line, or after punctuation */
+    PLACE_AFTER_WORD = 4,  /* straight after a word, with no space between */
+    PLACE_IN_SENTENCE = 8, /* where a word would stand, or indented */
+    PLACE_IN_CODE = 16,    /* in a Markdown code span or code block */
+    PLACE_IN_QUOTES = 32   /* straight after an opening quotation mark */
+} MarkerPlace;
+
+typedef enum ReplyPhase {
+    PHASE_START,
+    PHASE_REASONING,
+    PHASE_ANSWER, /* the reasoning is over, and nothing has followed yet */
+    PHASE_CONTENT,
+    PHASE_DOCUMENT, /* the JSON of a response_format */
+    PHASE_ARGUMENTS,
+    PHASE_CALL_END,
+    PHASE_CALL_LIST,   /* in a JSON array of calls */
+    PHASE_CLOSING_TAG, /* the call lacks only its closing tag, which is optional */
+    PHASE_AFTER_CALL,
+    PHASE_BETWEEN_MESSAGES,
+    PHASE_COMPLETE, /* only the end may follow */
+    PHASE_ENDED,
+    PHASE_REFUSED /* a transition to this phase is masked before it completes */
+} ReplyPhase;
+
+typedef enum TransitionNeed {
+    NEEDS_NOTHING,
+    NEEDS_TEXT,
+    NEEDS_ANSWER, /* the request allows text or a JSON document */
+    NEEDS_CALL,
+    NEEDS_NO_REASONING_YET
+} TransitionNeed;
+
+/* In a pattern, ~ is optional white space, @ is a tool's name, # is a letter or a digit, and
+ * parentheses enclose an optional part. ^ marks the end of a call's opening tag. The model is
+ * committed to the pattern once it is past both that tag and a name, or past a ! with no prose
+ * before the pattern. Until then, the bytes may still turn out to be text. */
+typedef struct Transition {
+    uint16_t from; /* a bit for each phase */
+    uint8_t to, need;
+    uint8_t sure, ambiguous; /* sets of MarkerPlace; at any other place, the pattern is text */
+    const char *pattern;
+} Transition;
+
+typedef enum ArgumentSyntax { ARGUMENTS_JSON, ARGUMENTS_XML, ARGUMENTS_GEMMA } ArgumentSyntax;
+
+#define GEMMA_QUOTE "<|\"|>"
+
+typedef struct ReplySyntax {
+    Transition transitions[MAX_TRANSITIONS];
+    uint32_t transition_count;
+    const char *reasoning_opened, *reasoning_closed; /* markers that may end a prompt; or NULL */
+    const char *strays; /* special tokens that are dropped from content; or NULL */
+    bool has_calls;
+    bool has_headers; /* every message starts with a Harmony header */
+    ArgumentSyntax arguments;
+    ReplyPhase after_arguments;
+} ReplySyntax;
+
+/* `template_text` may be NULL. */
+ReplySyntax reply_syntax_detect(const char *template_text);
+ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt);
+/* The phase after `prefix`, the start of a reply that the model must continue. */
+ReplyPhase reply_syntax_phase_after(const ReplySyntax *syntax, TextView prefix);
+/* Whether a special token with this spelling is part of the syntax. */
+bool reply_syntax_uses(const ReplySyntax *syntax, TextView spelling);
+/* Whether a special token in content is dropped at this place. */
+bool reply_syntax_is_stray(const ReplySyntax *syntax, TextView spelling, MarkerPlace place);
+
+static inline bool is_blank(uint8_t byte) {
+    return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
+}
+
+/* A marker that may be meant as syntax or as text. The parser takes the reading that leaves the
+ * model unconstrained, or else the usual one. It records the ambiguity, so that an alternative
+ * parser can follow the other reading. */
+typedef enum AmbiguityKind {
+    AMBIGUITY_NONE,
+    /* By default, the next four are read as text. */
+    AMBIGUITY_CALL,           /* a call inside reasoning, or one without its opening tag */
+    AMBIGUITY_MENTIONED_CALL, /* a call in code, or in the middle of a sentence */
+    AMBIGUITY_MENTIONED_END,  /* the end of reasoning or of a message, in code or mid-sentence */
+    AMBIGUITY_INNER_END, /* the end of a value, which may be part of an example inside the value */
+    /* By default, this one is read as a marker. */
+    AMBIGUITY_LAST_END /* the end of the last value and of the arguments */
+} AmbiguityKind;
+
+typedef struct Ambiguity {
+    uint8_t kind;       /* the latest ambiguity that the parser met */
+    uint8_t overridden; /* the kind that this parser must read the other way, if any */
+} Ambiguity;
+
+/* Records an ambiguity, and returns whether to read it the other way. The override applies once,
+ * except to the ends of values: a model that garbles one value's marks garbles more. */
+static inline bool ambiguity_record(Ambiguity *ambiguity, AmbiguityKind kind) {
+    const bool is_overridden = ambiguity->overridden == kind;
+    ambiguity->kind = kind;
+    if (is_overridden && kind != AMBIGUITY_INNER_END) {
+        ambiguity->overridden = AMBIGUITY_NONE;
+    }
+    return is_overridden;
+}
+
+#endif

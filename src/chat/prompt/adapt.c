@@ -1,0 +1,417 @@
+/* A template reports what it refuses by failing, but drops unsupported content silently. So each
+ * set of repairs is also tried on a skeleton of the conversation, in which every text that must be
+ * shown is a numbered tag. A tag that is missing from the output is a lost text. */
+#include "chat/prompt/adapt.h"
+
+#include <string.h>
+
+#include "chat/prompt/request.h"
+#include "chat/prompt/variables.h"
+
+#define END_MESSAGES 16 /* messages kept at each end, where templates have special rules */
+#define MAX_SUCCESSIONS 256
+
+/* One message. If the message has tool calls, the exchange extends to their last result. */
+typedef struct Exchange {
+    uint32_t start, end;
+    uint64_t kind; /* a hash of every property of the exchange that a repair depends on */
+} Exchange;
+
+typedef struct Successions {
+    uint64_t seen[MAX_SUCCESSIONS];
+    size_t count;
+} Successions;
+
+static uint64_t mix(uint64_t hash, uint64_t number) {
+    hash = (hash ^ number) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash ^ hash >> 32;
+}
+
+static uint64_t mix_member(uint64_t hash, const Value *member) {
+    if (member == NULL) {
+        return mix(hash, UINT64_MAX);
+    }
+    const TextView text = value_text(member);
+    hash = mix(hash, member->kind);
+    hash = mix(hash, (text.length > 0) + (strspn(text.data, " \n\r\t") < text.length));
+    return mix(hash, memmem(text.data, text.length, "<|", 2) != NULL);
+}
+
+static uint64_t mix_message(uint64_t hash, const Value *message) {
+    static const char *const keys[] = {"content", "name", "tool_call_id"};
+    const TextView role = value_text(value_get(message, "role"));
+    for (size_t i = 0; i < role.length; i++) {
+        hash = mix(hash, (uint8_t)role.data[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        hash = mix_member(hash, value_get(message, keys[i]));
+    }
+    return mix_member(hash, request_reasoning(message));
+}
+
+static uint64_t mix_call(uint64_t hash, const PastCall *call) {
+    const bool repeats_id = call->last_with_id == NULL;
+    hash = mix(hash, call->source->count);
+    hash = mix_member(hash, value_get(value_get(call->source, "function"), "arguments"));
+    return mix(hash, 4U * call->needs_object + 2U * repeats_id + (call->new_id[0] != '\0'));
+}
+
+static Exchange read_exchange(const Value *messages, const CallLinks *links, uint32_t start) {
+    Exchange exchange = {start, start + 1, 0};
+    for (uint32_t at = start; at < exchange.end; at++) {
+        const Value *message = &messages->items[at];
+        exchange.kind = mix(mix_message(exchange.kind, message), links[at].answered != NULL);
+        for (uint32_t i = 0; i < value_array_length(value_get(message, "tool_calls")); i++) {
+            exchange.kind = mix_call(exchange.kind, &links[at].calls[i]);
+            exchange.end = (uint32_t)size_max(exchange.end, links[at].calls[i].last_result + 1);
+        }
+    }
+    return exchange;
+}
+
+/* Records that one kind of exchange follows another, and returns whether the pair is new. Once the
+ * table is full, a pair that it lacks is reported as new every time. */
+static bool note_succession(Successions *known, const Exchange *before, const Exchange *after) {
+    const uint64_t pair = mix(mix(1, before->kind), after->kind);
+    for (size_t i = 0; i < known->count; i++) {
+        if (known->seen[i] == pair) {
+            return false;
+        }
+    }
+    if (known->count < MAX_SUCCESSIONS) {
+        known->seen[known->count++] = pair;
+    }
+    return true;
+}
+
+/* Fills `kept` and returns its length. A run of exchanges is dropped if it shows no new pair and
+ * ends on the kind that came before it. So the digest has no pair of neighbouring kinds that the
+ * conversation lacks. */
+static uint32_t keep_exchanges(const Value *messages, const CallLinks *links, Exchange *kept) {
+    Successions known = {0};
+    uint32_t count = 0, last_needed = 0;
+    for (uint32_t start = 0; start < messages->count;) {
+        const Exchange next = read_exchange(messages, links, start);
+        start = next.end;
+        if (count == 0 || note_succession(&known, &kept[count - 1], &next) ||
+            next.start < END_MESSAGES || next.end + END_MESSAGES > messages->count) {
+            last_needed = count;
+        }
+        uint32_t same = last_needed;
+        while (same < count && kept[same].kind != next.kind) {
+            same++;
+        }
+        if (same == count) {
+            kept[count] = next;
+        }
+        count = same + 1;
+    }
+    return count;
+}
+
+/* Shortens a conversation to both its ends and one example of each pair of neighbouring kinds of
+ * exchange. Some templates take quadratic time, so repairs are searched for on this digest. Returns
+ * `messages` itself if nothing can be dropped, and NULL if memory runs out. */
+static const Value *digest_messages(Arena *arena, const Value *messages, const CallLinks *links) {
+    Exchange *kept = ledger_alloc(arena->ledger, messages->count * sizeof *kept);
+    if (kept == NULL) {
+        return NULL;
+    }
+    const uint32_t count = keep_exchanges(messages, links, kept);
+    uint32_t length = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        length += kept[i].end - kept[i].start;
+    }
+    Value *digest =
+        length < messages->count ? arena_alloc(arena, ((size_t)length + 1) * sizeof *digest) : NULL;
+    if (digest != NULL) {
+        *digest = (Value){.kind = VALUE_ARRAY, .count = length, .items = digest + 1};
+        void *end = digest + 1;
+        for (uint32_t i = 0; i < count; i++) {
+            end = mempcpy(end, &messages->items[kept[i].start],
+                          (kept[i].end - kept[i].start) * sizeof *digest);
+        }
+    }
+    ledger_free(kept);
+    return length < messages->count ? digest : messages;
+}
+
+#define MAX_SEARCH_STEPS (6 * (uint64_t)JINJA_MAX_STEPS)
+#define REFUSED UINT32_MAX /* the count of lost texts when the template fails */
+
+typedef struct Search {
+    ChatRequest request;
+    const CallLinks *links;
+    Ledger *ledger;
+    uint64_t steps;
+    RepairSet applicable; /* the repairs that could change the latest rendering */
+    RepairSet best, best_applicable;
+    uint32_t best_loss;
+    snug_status status; /* of the latest failure, which `error` describes */
+    snug_error error;
+    bool is_stopped; /* a limit on steps or memory has ended the search */
+} Search;
+
+static void remove_hidden_bytes(JinjaOutput *output) {
+    uint8_t *text = output->text.data, *marks = output->marks.data;
+    size_t size = 0;
+    for (size_t i = 0; i < output->text.size; i++) {
+        if (marks[i] != WRITER_HIDDEN) {
+            text[size] = text[i];
+            marks[size++] = marks[i];
+        }
+    }
+    output->text.size = output->marks.size = size;
+}
+
+static snug_status render(Search *search, Composer *composer, JinjaOutput *output,
+                          snug_error *error) {
+    Arena arena = {.ledger = search->ledger};
+    JinjaInput variables;
+    composer->arena = &arena;
+    *output = (JinjaOutput){.hit_limit = true};
+    snug_status status =
+        variables_compose(composer, &search->request, search->links, &variables, error);
+    if (status == SNUG_OK) {
+        status = jinja_render(search->request.variant->compiled, search->ledger, &variables, output,
+                              error);
+    }
+    if (status == SNUG_OK && (composer->repairs & REPAIR_BIT(REPAIR_HIDE_MARKERS))) {
+        remove_hidden_bytes(output);
+    }
+    search->steps += output->steps;
+    composer->arena = NULL;
+    arena_release(&arena);
+    return status;
+}
+
+static uint32_t count_lost(Search *search, TextView text, uint32_t tag_count) {
+    bool *is_shown = ledger_alloc(search->ledger, (uint64_t)tag_count + 1);
+    if (is_shown == NULL) {
+        search->status = FAIL_MEMORY(search->ledger, "the request", &search->error);
+        search->is_stopped = true;
+        return REFUSED;
+    }
+    const char *at = text.data, *end = text.data + text.length;
+    uint32_t lost = tag_count;
+    while ((at = memmem(at, (size_t)(end - at), SKELETON_TAG, strlen(SKELETON_TAG))) != NULL) {
+        const char *digits = at + strlen(SKELETON_TAG);
+        uint64_t number = 0;
+        for (at = digits; at < end && *at >= '0' && *at <= '9' && number < tag_count; at++) {
+            number = 10 * number + (uint64_t)(*at - '0');
+        }
+        if (at > digits && number < tag_count && !is_shown[number]) {
+            is_shown[number] = true;
+            lost--;
+        }
+    }
+    ledger_free(is_shown);
+    return lost;
+}
+
+/* Only the limits on memory and steps stop the search. The limit on recursion does not, since some
+ * templates reach it on an unusual schema that a repair can simplify. */
+static void note_failure(Search *search, snug_status status, const JinjaOutput *output) {
+    search->status = status;
+    search->is_stopped = status == SNUG_NO_FIT || output->steps > JINJA_MAX_STEPS;
+}
+
+/* Returns how many tags the rendered skeleton lacks. If the skeleton fails with the error that the
+ * real request gave last, the result is REFUSED. Any other failure counts as no loss, since the
+ * template may inspect the texts that the tags replaced. */
+static uint32_t try_skeleton(Search *search, RepairSet repairs) {
+    Composer composer = {.repairs = repairs, .is_skeleton = true};
+    JinjaOutput output;
+    snug_error failure;
+    const snug_status status = render(search, &composer, &output, &failure);
+    search->applicable = composer.applicable;
+    if (status == SNUG_OK) {
+        const uint32_t lost = count_lost(search, buffer_text(&output.text), composer.tag_count);
+        jinja_output_release(&output);
+        return lost;
+    }
+    note_failure(search, status, &output);
+    if (search->is_stopped) {
+        search->error = failure;
+    }
+    return strcmp(failure.message, search->error.message) == 0 ? REFUSED : 0;
+}
+
+static bool try_rendering(Search *search, RepairSet repairs, JinjaOutput *output) {
+    const snug_status status =
+        render(search, &(Composer){.repairs = repairs}, output, &search->error);
+    if (status != SNUG_OK) {
+        note_failure(search, status, output);
+    }
+    return status == SNUG_OK;
+}
+
+/* Returns how many texts the prompt lacks under `repairs`, or REFUSED. The real request is rendered
+ * only if the skeleton does no worse than the best set so far. */
+static uint32_t try_repairs(Search *search, RepairSet repairs) {
+    if (search->steps > MAX_SEARCH_STEPS) {
+        search->is_stopped = true;
+        search->status = FAIL(&search->error, SNUG_BAD_USAGE,
+                              "adapting the conversation to it passed the limit of %llu steps",
+                              (unsigned long long)MAX_SEARCH_STEPS);
+        return REFUSED;
+    }
+    const uint32_t lost = try_skeleton(search, repairs);
+    if (lost == REFUSED || lost > search->best_loss) {
+        return lost;
+    }
+    JinjaOutput output;
+    const bool is_accepted = try_rendering(search, repairs, &output);
+    jinja_output_release(&output);
+    return is_accepted ? lost : REFUSED;
+}
+
+static bool is_over(const Search *search) {
+    return search->best_loss == 0 || search->is_stopped;
+}
+
+static void keep_if_better(Search *search, RepairSet repairs) {
+    const uint32_t loss = try_repairs(search, repairs);
+    const bool is_subset = (repairs & ~search->best) == 0;
+    if (loss < search->best_loss || (loss == search->best_loss && is_subset)) {
+        search->best_loss = loss;
+        search->best = repairs;
+        search->best_applicable = search->applicable;
+    }
+}
+
+/* A template stops at its first error, so one repair shows no gain while another is still missing.
+ * This therefore adds repairs cumulatively until the template accepts the request. */
+static void add_repairs(Search *search, RepairSet style) {
+    for (int next = 0; next < FIRST_STYLE_REPAIR && !is_over(search); next++) {
+        if (search->applicable & REPAIR_BIT(next)) {
+            keep_if_better(search, style | (REPAIR_BIT(next + 1) - 1));
+        }
+    }
+}
+
+/* Tries the repairs under each style of writing tool calls, starting with transformers' style. The
+ * caller has already tried that style with no repair. */
+static void find_repairs(Search *search) {
+    static const RepairSet other_styles[] = {
+        REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
+        REPAIR_BIT(REPAIR_NULL_CONTENT),
+        REPAIR_BIT(REPAIR_NULL_CONTENT) | REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
+        REPAIR_BIT(REPAIR_EMPTY_CONTENT),
+        REPAIR_BIT(REPAIR_EMPTY_CONTENT) | REPAIR_BIT(REPAIR_TEXT_ARGUMENTS),
+        REPAIR_BIT(REPAIR_CALLS_AS_TEXT)};
+    add_repairs(search, 0);
+    for (size_t i = 0; search->request.has_calls && i < COUNT_OF(other_styles) && !is_over(search);
+         i++) {
+        keep_if_better(search, other_styles[i]);
+        add_repairs(search, other_styles[i]);
+    }
+}
+
+/* Removes repairs from the best set, last first. When one proves necessary, it is often enough
+ * alone, so all earlier ones are dropped on trial. The loop repeats because a removed repair may
+ * have been the reason for a later one. */
+static void drop_needless_repairs(Search *search) {
+    for (RepairSet before = 0; before != search->best;) {
+        before = search->best;
+        for (int repair = REPAIR_COUNT; repair-- > 0 && !search->is_stopped;) {
+            const RepairSet bit = REPAIR_BIT(repair), earlier = bit - 1;
+            if (search->best & search->best_applicable & bit) {
+                keep_if_better(search, search->best & ~bit);
+                if ((search->best & bit) && (search->best & search->best_applicable & earlier)) {
+                    keep_if_better(search, search->best & ~earlier);
+                }
+            }
+        }
+    }
+    search->best &= search->best_applicable;
+}
+
+/* The template's first error may be about something repairable, so the message gives its last error
+ * too. */
+static snug_status report_failure(const Search *search, const snug_error *first,
+                                  snug_error *error) {
+    const bool differs = first != NULL && strcmp(first->message, search->error.message) != 0;
+    return FAIL(error, search->status, "the chat template cannot render this request: %s%s%s",
+                differs ? first->message : "", differs ? "; and once it is adapted: " : "",
+                search->error.message);
+}
+
+/* A text that no set of repairs makes visible is taken to be dropped by design, and is no error. */
+static snug_status search_repairs(Search *search, snug_error *error) {
+    keep_if_better(search, 0);
+    const snug_error first = search->error;
+    const bool is_refused = search->best_loss == REFUSED;
+    find_repairs(search);
+    if (search->best_loss == REFUSED || search->is_stopped) {
+        return report_failure(search, is_refused ? &first : NULL, error);
+    }
+    drop_needless_repairs(search);
+    return SNUG_OK;
+}
+
+/* Searches on the short digest. The whole conversation is searched only if the template refuses it
+ * under the repairs that suited the digest. */
+static snug_status search_and_render(Search *whole, Search *digest, JinjaOutput *output,
+                                     snug_error *error) {
+    if (try_skeleton(digest, 0) == 0 && try_rendering(whole, 0, output)) {
+        return SNUG_OK;
+    }
+    if (!whole->is_stopped && !digest->is_stopped) {
+        TRY(search_repairs(digest, error));
+        if (try_rendering(whole, digest->best, output)) {
+            whole->best = digest->best;
+            return SNUG_OK;
+        }
+    }
+    if (whole->is_stopped || digest->is_stopped) {
+        return report_failure(whole->is_stopped ? whole : digest, NULL, error);
+    }
+    whole->steps += digest->steps;
+    TRY(search_repairs(whole, error));
+    return try_rendering(whole, whole->best, output) ? SNUG_OK : report_failure(whole, NULL, error);
+}
+
+static snug_status search_start(Search *search, const ChatRequest *request, const Value *messages,
+                                Arena *arena, snug_error *error) {
+    *search = (Search){.request = *request, .ledger = arena->ledger, .best_loss = REFUSED};
+    search->request.messages = messages;
+    return past_calls_read(arena, messages, &search->links, error);
+}
+
+static snug_status adapt(ChatRequest *request, Arena *arena, JinjaOutput *output,
+                         snug_error *error) {
+    Search whole, digest;
+    TRY(search_start(&whole, request, request->messages, arena, error));
+    const Value *kept = digest_messages(arena, request->messages, whole.links);
+    if (kept == NULL) {
+        return FAIL_MEMORY(arena->ledger, "the request", error);
+    }
+    digest = whole;
+    if (kept != request->messages) {
+        TRY(search_start(&digest, request, kept, arena, error));
+    }
+    TRY(search_and_render(&whole, &digest, output, error));
+    request->repairs = whole.best;
+    return SNUG_OK;
+}
+
+snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
+                             snug_error *error) {
+    Arena arena = {.ledger = ledger};
+    const snug_status status = adapt(request, &arena, output, error);
+    arena_release(&arena);
+    return status;
+}
+
+snug_status adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output) {
+    Arena arena = {.ledger = ledger};
+    Search search;
+    *output = (JinjaOutput){.hit_limit = true};
+    snug_status status = search_start(&search, request, request->messages, &arena, NULL);
+    if (status == SNUG_OK) {
+        status = render(&search, &(Composer){.repairs = request->repairs}, output, NULL);
+    }
+    arena_release(&arena);
+    return status;
+}

@@ -1,0 +1,41 @@
+/* The tool calls in a request's history, each matched with its results. */
+#ifndef SNUG_CHAT_PROMPT_PAST_CALLS_H
+#define SNUG_CHAT_PROMPT_PAST_CALLS_H
+
+#include "chat/prompt/compose.h"
+
+#define CALL_ID_LENGTH 9 /* Mistral's templates require this length, and the others accept it */
+
+typedef struct PastCall PastCall;
+struct PastCall {
+    const Value *source;
+    const Value *object; /* the arguments, or the nearest object to them */
+    bool needs_object;   /* the arguments are not an object: truncated JSON, for instance */
+    uint32_t message;
+    uint32_t first_result, last_result; /* indices of messages; 0 if the call has no result */
+    /* Empty if the call's own id is unique and suits every template. */
+    char new_id[CALL_ID_LENGTH + 1];
+    /* Used to match results with calls. The first call with each id is a node of a search tree, and
+     * heads the queue of all calls with that id. */
+    PastCall *children[2];
+    PastCall *next_with_id, *last_with_id, *waiting;
+};
+
+typedef struct CallLinks {
+    PastCall *calls;      /* the first call that the message makes */
+    PastCall *answered;   /* the call whose result the message is, or NULL */
+    uint32_t next_result; /* index of the next result of the same call, or 0 */
+} CallLinks;
+
+/* Sets `links` to an array with an entry for each message. The messages must have passed
+ * request_check. */
+snug_status past_calls_read(Arena *arena, const Value *messages, const CallLinks **links,
+                            snug_error *error);
+
+const Value *past_call_name(const PastCall *call);
+/* These write a call as an item of `tool_calls`, or as JSON text for a template without tool
+ * calls. */
+JinjaInput past_call_compose(Composer *composer, const PastCall *call);
+JinjaInput past_call_as_text(Composer *composer, const PastCall *call);
+
+#endif
