@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from replies.test_reply_styles import (
+from chat.replies.test_reply_styles import (
     DEEPSEEK,
     GEMMA,
     HARMONY,
