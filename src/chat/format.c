@@ -6,7 +6,7 @@
 #include "base/size.h"
 #include "base/whole_file.h"
 #include "chat/prompt/adapt.h"
-#include "tokenizer/tokenizer_parts.h"
+#include "tokenizer/internal.h"
 
 #define PROBE_BYTES MIB
 #define SOUGHT "PROBE-4711"

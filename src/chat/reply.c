@@ -3,7 +3,7 @@
 #include "base/size.h"
 #include "chat/parser/readings.h"
 #include "grammar/token_trie.h"
-#include "tokenizer/tokenizer_parts.h"
+#include "tokenizer/internal.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 #include "grammar/token_trie.h"
 
 #include "base/size.h"
-#include "tokenizer/tokenizer_parts.h"
+#include "tokenizer/internal.h"
 
 #include <math.h>
 #include <string.h>

@@ -23,7 +23,7 @@ void added_set_sort(AddedSet *set) {
         qsort(set->tokens.data, count, sizeof *tokens, compare_tokens);
     }
     for (size_t i = 0; i < count; i++) {
-        set->starts_one[(uint8_t)tokens[i].text.data[0]] = true;
+        set->is_first_byte[(uint8_t)tokens[i].text.data[0]] = true;
     }
 }
 
@@ -31,7 +31,7 @@ static int byte_at(const AddedToken *token, size_t depth) {
     return depth < token->text.length ? (uint8_t)token->text.data[depth] : -1;
 }
 
-/* The first token of a range that is not empty whose byte at `depth` is `byte` or more. */
+/* The first token in the non-empty range [low, high) whose byte at `depth` is at least `byte`. */
 static size_t first_from(const AddedToken *tokens, size_t low, size_t high, size_t depth,
                          int byte) {
     if (byte_at(&tokens[low], depth) >= byte) {
@@ -51,7 +51,7 @@ static size_t first_from(const AddedToken *tokens, size_t low, size_t high, size
     return low;
 }
 
-/* The sorted array serves as a trie: each byte narrows the range of tokens that still agree. */
+/* The sorted array serves as a trie: each byte narrows the range of tokens that still match. */
 const AddedToken *added_set_longest(const AddedSet *set, TextView text) {
     const AddedToken *tokens = set->tokens.data, *longest = NULL;
     size_t low = 0, high = set->tokens.size / sizeof *tokens;
@@ -85,7 +85,7 @@ bool added_filter_bars(const AddedFilter *filter, const AddedToken *token, size_
 AddedMatch added_set_find(const AddedSet *set, TextView text, size_t from,
                           const AddedFilter *filter) {
     for (size_t at = from; at < text.length; at++) {
-        const AddedToken *token = set->starts_one[(uint8_t)text.data[at]]
+        const AddedToken *token = set->is_first_byte[(uint8_t)text.data[at]]
                                       ? added_set_longest(set, text_slice(text, at, text.length))
                                       : NULL;
         if (token == NULL || added_filter_bars(filter, token, at)) {

@@ -1,4 +1,5 @@
-/* Finds added tokens in text: the leftmost, and of those the longest. */
+/* Finds added tokens, which are matched whole before BPE. The leftmost match wins, then the
+ * longest. */
 #ifndef SNUG_TOKENIZER_ADDED_TOKENS_H
 #define SNUG_TOKENIZER_ADDED_TOKENS_H
 
@@ -11,10 +12,10 @@ typedef struct AddedToken {
     bool special;
 } AddedToken;
 
-/* Append added_token records to `tokens`, then sort them. */
+/* Append AddedToken records to `tokens`, then call added_set_sort. */
 typedef struct AddedSet {
     Buffer tokens;
-    bool starts_one[256];
+    bool is_first_byte[256]; /* some token starts with this byte */
 } AddedSet;
 
 void added_set_sort(AddedSet *set);
@@ -23,16 +24,17 @@ void added_set_sort(AddedSet *set);
 const AddedToken *added_set_longest(const AddedSet *set, TextView text);
 
 typedef struct AddedMatch {
-    int32_t id;        /* -1 if there is none; both offsets are then the end of the text */
-    size_t start, end; /* with the white space that the token swallows */
+    int32_t id;        /* -1 if nothing matched; both offsets are then the end of the text */
+    size_t start, end; /* byte offsets, including any white space that the token strips */
 } AddedMatch;
 
-/* Which spellings count as their tokens. */
+/* Decides which occurrences of added tokens are matched as tokens. */
 typedef struct AddedFilter {
     bool with_special;
-    /* For each id, the least mark that a byte of its spelling may not have, or 0. May be NULL. */
+    /* For each id, the lowest mark that bars the token if any of its bytes has it, or 0 for no
+     * limit. May be NULL. Marks are the writers of marker_guard.h. */
     const uint8_t *barred_marks;
-    const uint8_t *marks; /* one for each byte of the text; NULL stands for the highest */
+    const uint8_t *marks; /* a mark for each byte of the text; NULL means the highest mark */
 } AddedFilter;
 
 bool added_filter_bars(const AddedFilter *filter, const AddedToken *token, size_t at);

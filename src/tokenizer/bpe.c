@@ -6,14 +6,14 @@
 #include <string.h>
 
 #define NO_RANK UINT32_MAX
-/* Symbols to a leaf of the tree. Most words are a single leaf. */
+/* Symbols in each leaf of the tournament tree. Most words fit in one leaf. */
 #define LEAF_SYMBOLS 16
 
 typedef struct Symbol {
-    int32_t id;     /* -1 for a character that is no token */
-    uint32_t rank;  /* of the merge with the next symbol */
-    uint32_t start; /* in the word */
-    /* The distances to the neighbours that are left, which a token's length bounds. */
+    int32_t id;     /* -1 for a character that is not in the vocabulary */
+    uint32_t rank;  /* the rank of the merge with the next symbol, or NO_RANK */
+    uint32_t start; /* byte offset in the word */
+    /* Distances to the previous and next unmerged symbols. TOKEN_MAX_BYTES bounds them. */
     uint16_t back, forward;
 } Symbol;
 
@@ -23,12 +23,13 @@ typedef struct Merger {
     TextView word;
     Symbol *symbols;
     size_t count;
-    uint64_t *tree; /* a rank above a symbol's index; the root is 1 */
+    uint64_t *tree; /* each node is rank << 32 | symbol index; the root is node 1 */
     size_t leaves;
 } Merger;
 
-/* Text never turns into a control token by merging. */
-static int32_t find_piece(const BpeModel *model, TextView text) {
+/* Finds a token that merging may produce, or -1. SentencePiece never merges text into a control
+ * token. */
+static int32_t find_mergeable(const BpeModel *model, TextView text) {
     const int32_t id = token_table_find(&model->table, text);
     if (id < 0 || !model->by_score) {
         return id;
@@ -40,10 +41,11 @@ static int32_t find_piece(const BpeModel *model, TextView text) {
 void bpe_prepare(BpeModel *model) {
     char name[8];
     for (int32_t code = 0; code < BYTE_ALPHABET_END; code++) {
-        model->character_ids[code] = find_piece(model, (TextView){name, utf8_write(code, name)});
+        model->character_ids[code] =
+            find_mergeable(model, (TextView){name, utf8_write(code, name)});
     }
     const TextView mark = TEXT_LITERAL(SPACE_MARK);
-    const bool has_mark = find_piece(model, mark) >= 0;
+    const bool has_mark = find_mergeable(model, mark) >= 0;
     for (unsigned byte = 0; byte < 256; byte++) {
         (void)snprintf(name, sizeof name, "<0x%02X>", byte);
         const int32_t id = token_table_find(&model->table, text_of(name));
@@ -64,9 +66,10 @@ void bpe_prepare(BpeModel *model) {
     }
 }
 
-/* Writes up to 4 ids for a character that is no token, and returns how many. */
-static size_t spell_unknown(const BpeModel *model, TextView character, bool *after_unknown,
-                            int32_t *ids) {
+/* Writes up to 4 ids for a character that is not in the vocabulary: its byte tokens, or else the
+ * unknown token. Returns how many. */
+static size_t encode_unknown(const BpeModel *model, TextView character, bool *after_unknown,
+                             int32_t *ids) {
     size_t count = 0;
     while (count < character.length &&
            (ids[count] = model->byte_ids[(uint8_t)character.data[count]]) >= 0) {
@@ -81,17 +84,19 @@ static size_t spell_unknown(const BpeModel *model, TextView character, bool *aft
     return model->unknown >= 0 && !fused;
 }
 
-/* SentencePiece deals with unknown characters after merging, `tokenizers` before. */
+/* Makes a symbol of each character. Hugging Face's `tokenizers` replaces unknown characters here,
+ * before merging, while SentencePiece does so afterwards. */
 static bool split_characters(const BpeModel *model, TextView word, Buffer *symbols) {
     bool after_unknown = false;
     for (size_t at = 0; at < word.length;) {
         const Utf8Char next = utf8_read(word.data + at, word.length - at);
         const TextView character = {word.data + at, next.length};
-        int32_t ids[4] = {(uint32_t)next.code < BYTE_ALPHABET_END ? model->character_ids[next.code]
-                                                                  : find_piece(model, character)};
+        int32_t ids[4] = {(uint32_t)next.code < BYTE_ALPHABET_END
+                              ? model->character_ids[next.code]
+                              : find_mergeable(model, character)};
         size_t count = 1;
         if (ids[0] < 0 && !model->by_score) {
-            count = spell_unknown(model, character, &after_unknown, ids);
+            count = encode_unknown(model, character, &after_unknown, ids);
         } else {
             after_unknown = false;
         }
@@ -117,7 +122,7 @@ static TextView text_through(const Merger *merger, size_t first, size_t last) {
                       after < merger->count ? merger->symbols[after].start : merger->word.length);
 }
 
-/* A float's bits, arranged so that a higher score is a lower number. */
+/* Maps a float's bits to a rank, so that a higher score gives a lower rank. */
 static uint32_t rank_of_score(float score) {
     uint32_t bits;
     memcpy(&bits, &score, sizeof bits);
@@ -134,7 +139,7 @@ static uint32_t rank_at(const Merger *merger, size_t at) {
         return (uint32_t)token_table_find_merge(table, merger->symbols[at].id,
                                                 merger->symbols[next].id);
     }
-    const int32_t id = find_piece(merger->model, text_through(merger, at, next));
+    const int32_t id = find_mergeable(merger->model, text_through(merger, at, next));
     return id < 0 ? NO_RANK : rank_of_score(token_table_score(table, id));
 }
 
@@ -147,7 +152,7 @@ static uint64_t best_of_leaf(const Merger *merger, size_t leaf) {
     return best;
 }
 
-static void replay_leaf(Merger *merger, size_t leaf) {
+static void update_leaf(Merger *merger, size_t leaf) {
     size_t node = merger->leaves + leaf;
     merger->tree[node] = best_of_leaf(merger, leaf);
     for (node /= 2; node > 0; node /= 2) {
@@ -159,7 +164,7 @@ static void merge_at(Merger *merger, size_t at) {
     const size_t right = next_of(merger, at);
     Symbol *left = &merger->symbols[at];
     left->id = merger->model->by_score
-                   ? find_piece(merger->model, text_through(merger, at, right))
+                   ? find_mergeable(merger->model, text_through(merger, at, right))
                    : token_table_merge(&merger->model->table, left->rank).merged;
     left->forward += merger->symbols[right].forward;
     if (next_of(merger, at) < merger->count) {
@@ -171,12 +176,12 @@ static void merge_at(Merger *merger, size_t at) {
     if (before != at) {
         merger->symbols[before].rank = rank_at(merger, before);
     }
-    replay_leaf(merger, at / LEAF_SYMBOLS);
+    update_leaf(merger, at / LEAF_SYMBOLS);
     if (before / LEAF_SYMBOLS != at / LEAF_SYMBOLS) {
-        replay_leaf(merger, before / LEAF_SYMBOLS);
+        update_leaf(merger, before / LEAF_SYMBOLS);
     }
     if (right / LEAF_SYMBOLS != at / LEAF_SYMBOLS) {
-        replay_leaf(merger, right / LEAF_SYMBOLS);
+        update_leaf(merger, right / LEAF_SYMBOLS);
     }
 }
 
@@ -200,7 +205,8 @@ static bool append_ids(const Merger *merger, Buffer *out) {
         int32_t ids[4] = {merger->symbols[at].id};
         size_t count = 1;
         if (ids[0] < 0) {
-            count = spell_unknown(merger->model, text_through(merger, at, at), &after_unknown, ids);
+            count =
+                encode_unknown(merger->model, text_through(merger, at, at), &after_unknown, ids);
         } else {
             after_unknown = false;
         }
@@ -228,11 +234,12 @@ static bool encode_part(const BpeModel *model, TextView part, BpeScratch *scratc
 }
 
 bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffer *ids) {
-    const int32_t whole = model->ignore_merges ? find_piece(model, word) : -1;
+    const int32_t whole = model->ignore_merges ? find_mergeable(model, word) : -1;
     if (whole >= 0 && !token_is_special(token_table_entry(&model->table, whole))) {
         return buffer_append(ids, &whole, sizeof whole);
     }
-    /* SentencePiece makes one word of a whole text. Cut it where no merge can reach across. */
+    /* SentencePiece treats a whole text as one word. Cutting it at the spaces that no merge can
+     * cross keeps the scratch small. */
     size_t start = 0;
     for (size_t at = 1; at < word.length; at++) {
         if (word.data[at] == SPACE_MARK[0] && model->ends_word[(uint8_t)word.data[at - 1]] &&

@@ -7,16 +7,16 @@
 
 typedef struct BpeModel {
     TokenTable table;
-    bool by_score;      /* SentencePiece: any token is a merge, and the highest score goes first */
-    bool ignore_merges; /* a word that is a token is taken whole */
+    bool by_score;      /* as in SentencePiece: any token is a merge, best score first */
+    bool ignore_merges; /* a word that is itself a token is not split */
     bool byte_fallback; /* an unknown character becomes <0xNN> tokens */
     bool fuse_unknown;
-    int32_t unknown; /* with -1, unknown characters are dropped */
+    int32_t unknown; /* the id for unknown characters; with -1, they are dropped */
 
     /* Set by bpe_prepare. */
     int32_t byte_ids[256];
     int32_t character_ids[BYTE_ALPHABET_END];
-    bool ends_word[256]; /* no token has this byte before a space mark */
+    bool ends_word[256]; /* no token contains this byte followed by SPACE_MARK */
 } BpeModel;
 
 typedef struct BpeScratch {
@@ -25,7 +25,8 @@ typedef struct BpeScratch {
 
 void bpe_prepare(BpeModel *model);
 
-/* Appends the int32_t ids of a valid word that is shorter than 4 GiB. False if memory runs out. */
+/* Appends the int32_t ids of a word, which must be valid UTF-8 and shorter than 4 GiB. False if
+ * memory runs out. */
 bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffer *ids);
 
 #endif

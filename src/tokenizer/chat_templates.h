@@ -4,11 +4,11 @@
 
 #include "base/utf8.h"
 #include "format/checkpoint.h"
-#include "tokenizer/pair_list.h"
+#include "tokenizer/gguf/pair_list.h"
 
 typedef enum TemplateVariant {
     TEMPLATE_DEFAULT,
-    TEMPLATE_TOOL_USE, /* takes its place in a request that has tools */
+    TEMPLATE_TOOL_USE, /* replaces the default in a request that has tools */
     TEMPLATE_VARIANTS
 } TemplateVariant;
 
@@ -17,15 +17,16 @@ typedef struct ChatTemplates {
     const Value *config;               /* tokenizer_config.json or its named tokens; or NULL */
 } ChatTemplates;
 
-/* What it finds is in `arena` or in `checkpoint`. */
+/* The results point into `arena` or `checkpoint`. */
 snug_status chat_templates_find(Arena *arena, const Checkpoint *checkpoint,
                                 ChatTemplates *templates, snug_error *error);
 
-/* The ids that start the turns of a model without a template, as Baichuan's do. False if the
+/* Finds the role tokens of a model without a chat template, such as Baichuan. False if the
  * checkpoint states none. */
 bool chat_role_ids_find(const Checkpoint *checkpoint, int64_t *user, int64_t *assistant);
 
-/* Adds the GGUF metadata from which both of those find the same again. */
+/* Adds the GGUF metadata that gives the two functions above the same results on a converted
+ * file. */
 snug_status chat_templates_put(PairList *list, const Checkpoint *checkpoint, snug_error *error);
 
 #endif

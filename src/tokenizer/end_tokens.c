@@ -1,7 +1,7 @@
 #include "tokenizer/end_tokens.h"
 
 #include "base/size.h"
-#include "tokenizer/tokenizer_rules.h"
+#include "tokenizer/gguf/rules.h"
 
 const char *const end_token_keys[] = {GGML_KEY("eos_token_id"), GGML_KEY("eot_token_id"),
                                       GGML_KEY("eom_token_id")};
@@ -21,11 +21,13 @@ static const char *const end_spellings[] = {
     "<reponame>",    "<|file_sep|>",
     "<|eot|>",       "[e~[",
 };
-/* Ordinary text in some vocabularies, so these count only as control tokens. */
+/* These are ordinary text in some vocabularies, so they end a text only if they are control
+ * tokens. */
 static const char *const ambiguous_spellings[] = {"</s>", "<eos>"};
 
 static int32_t find_end_spelling(const TokenTable *table, const char *spelling) {
-    /* In the formats that have these two, <|end|> closes a message and more follow. */
+    /* In vocabularies with either of these tokens, <|end|> closes one message of several, not the
+     * reply. */
     const bool has_messages = token_table_find(table, text_of("<|return|>")) >= 0 ||
                               token_table_find(table, text_of("<|flush|>")) >= 0;
     if (has_messages && text_equals(text_of(spelling), text_of("<|end|>"))) {
@@ -69,7 +71,7 @@ static snug_status add_spelled(SpecialTokens *found, const TokenTable *table,
     return SNUG_OK;
 }
 
-/* Files write -1, or its unsigned twin, for "none". */
+/* Files write -1 or UINT32_MAX for "none", and both give -1. */
 static int32_t id_of(const Value *item) {
     int64_t id;
     return value_as_integer(item, &id) && id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
@@ -97,7 +99,7 @@ static snug_status read_gguf(const Value *metadata, const Tokenizer *tokenizer,
         TRY(add_end(found, id_of(value_get(metadata, end_token_keys[i])), error));
     }
     TRY(add_listed(found, value_get(metadata, END_TOKEN_LIST_KEY), "the GGUF metadata", error));
-    /* `snug convert` lists exactly the end tokens of its source. */
+    /* `snug convert` lists all end tokens of its source, so none is guessed from its spelling. */
     if (tokenizer == NULL || tokenizer_rules_apply_to(metadata)) {
         if (found->bos < 0) {
             found->bos = id_of(value_get(metadata, GGML_KEY("bos_token_id")));
@@ -113,7 +115,8 @@ static snug_status read_config(const Value *config, const char *name, const Toke
                                SpecialTokens *found, snug_error *error) {
     const int32_t bos = id_of(value_get(config, "bos_token_id"));
     const Value *ends = value_get(config, "eos_token_id");
-    /* The first conversions of LLaMA say 0 and 1 for the tokenizer's 1 and 2. */
+    /* The first conversions of LLaMA give BOS and EOS as 0 and 1, though the tokenizer's are 1 and
+     * 2. */
     if (tokenizer != NULL && bos == 0 && id_of(ends) == 1 && tokenizer->bos == 1 &&
         tokenizer->eos == 2) {
         return SNUG_OK;
@@ -141,7 +144,8 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
     if (tokenizer == NULL) {
         return SNUG_OK;
     }
-    /* Gemma 4 writes this after its calls. Past it, the model would make up their results. */
+    /* Gemma 4 writes this token after its tool calls. If generation went on, the model would invent
+     * their results. */
     return add_end(found, token_table_find(&tokenizer->model.table, text_of("<|tool_response>")),
                    error);
 }

@@ -1,4 +1,5 @@
-/* GGUF has room for few end-of-text ids, so llama.cpp also knows such tokens by their spelling. */
+/* Finds a checkpoint's BOS and end-of-text tokens. GGUF has keys for only three end tokens, so,
+ * like llama.cpp, Snug also recognises them by their spelling. */
 #ifndef SNUG_TOKENIZER_END_TOKENS_H
 #define SNUG_TOKENIZER_END_TOKENS_H
 
@@ -8,7 +9,7 @@
 extern const char *const end_token_keys[3];
 #define END_TOKEN_LIST_KEY "tokenizer.ggml.eos_token_ids"
 
-/* Makes control tokens of those with such a spelling, which older converters did not. */
+/* Makes every token with such a spelling a control token, which older converters failed to do. */
 void end_tokens_mark(TokenTable *table);
 
 #endif

@@ -1,11 +1,11 @@
 #include "tokenizer/marker_guard.h"
 
 #include "base/size.h"
-#include "tokenizer/tokenizer_parts.h"
+#include "tokenizer/internal.h"
 
 #include <string.h>
 
-/* Answers are split at these, whether or not the template has them. */
+/* The reply parser splits at these, so they are markers even if the template lacks them. */
 static const char *const known_markers[] = {"<think>",      "</think>",        "<tool_call>",
                                             "</tool_call>", "<tool_response>", "</tool_response>"};
 
@@ -18,7 +18,8 @@ static bool is_known_marker(TextView spelling) {
     return text_starts_with(spelling, text_of("<|")) || text_starts_with(spelling, text_of("<｜"));
 }
 
-/* Vocabularies also add words, runs of white space and punctuation, which are only text. */
+/* A marker has both letters and symbols. Vocabularies also add plain words, white space and
+ * punctuation, which anyone may write. */
 static bool may_be_marker(TextView spelling) {
     bool has_letter = false, has_symbol = false;
     for (size_t at = 0; at < spelling.length;) {
@@ -79,7 +80,8 @@ void marker_guard_release(MarkerGuard *guard) {
     buffer_release(&guard->first_tokens.tokens);
 }
 
-/* Whether normalising a text in pieces gives something else than normalising it whole. */
+/* Whether a normaliser treats the ends of a text specially, so that cutting the text first would
+ * change the result. */
 static bool normalizes_ends(const Tokenizer *tokenizer) {
     for (size_t i = 0; i < tokenizer->normalizers_end; i++) {
         const TextStep *step = &tokenizer->pipeline.steps[i];
@@ -93,7 +95,7 @@ static bool normalizes_ends(const Tokenizer *tokenizer) {
 static bool forges_late_marker(const MarkerGuard *guard, TextView text, const AddedFilter *filter) {
     for (size_t at = 0; at < text.length; at++) {
         const AddedToken *token =
-            guard->late_markers.starts_one[(uint8_t)text.data[at]]
+            guard->late_markers.is_first_byte[(uint8_t)text.data[at]]
                 ? added_set_longest(&guard->late_markers, text_slice(text, at, text.length))
                 : NULL;
         if (token != NULL && added_filter_bars(filter, token, at)) {
@@ -103,8 +105,9 @@ static bool forges_late_marker(const MarkerGuard *guard, TextView text, const Ad
     return false;
 }
 
-/* Normalising loses track of the writers, so the late markers are cut out before it, and barred
- * after it. Where that would change an honest prompt's tokens, it is done only for a forged one. */
+/* Normalising loses track of the writers, so late markers are normally matched before it and barred
+ * after it. With some normalisers, matching early changes a prompt's tokens. They get the early
+ * match only if the prompt has a forged marker. */
 snug_status marker_guard_encode(const MarkerGuard *guard, TextView text, const uint8_t *writers,
                                 Buffer *ids, snug_error *error) {
     PipelineOutput output = {.ids = ids,

@@ -1,32 +1,34 @@
-/* Tokenizes a prompt so that only its template can spell the tokens that give it structure. */
+/* Prevents prompt injection through special tokens. A marker, such as <|im_start|>, becomes its
+ * token only if an allowed writer wrote it; otherwise it is tokenized as ordinary text. */
 #ifndef SNUG_TOKENIZER_MARKER_GUARD_H
 #define SNUG_TOKENIZER_MARKER_GUARD_H
 
 #include "tokenizer/added_tokens.h"
 #include "tokenizer/tokenizer.h"
 
-/* Who wrote a byte of a prompt. */
+/* Who wrote a byte of a prompt, from the most trusted to the least. */
 enum {
     WRITER_TEMPLATE,
-    WRITER_TRUSTED, /* the system or the assistant: may spell markers that are not special */
+    WRITER_TRUSTED, /* the system or the assistant, who may write non-special markers */
     WRITER_FOREIGN  /* anyone else */
 };
 
 typedef struct MarkerGuard {
     const Tokenizer *tokenizer;
-    uint8_t *barred_writers; /* for each id, the first writer who may not spell it, or 0 */
-    AddedSet late_markers;   /* those that are otherwise found only after normalising */
-    AddedSet first_tokens;   /* the same, with the tokens that are found before; empty if none */
+    uint8_t *barred_writers; /* for each id, the first writer who may not write it; 0 for none */
+    AddedSet late_markers;   /* markers that the tokenizer matches only after normalising */
+    /* `late_markers` plus the raw added tokens; empty if there are no late markers. */
+    AddedSet first_tokens;
 } MarkerGuard;
 
-/* Markers are the special tokens, and the added ones that the template names or that look like
- * them. Release the guard also on failure. */
+/* The markers are the special tokens, and any added tokens that occur in the template or look like
+ * special tokens. Release the guard even on failure. */
 snug_status marker_guard_init(MarkerGuard *guard, Ledger *ledger, const Tokenizer *tokenizer,
                               TextView template_text, snug_error *error);
 void marker_guard_release(MarkerGuard *guard);
 
-/* Appends the ids of valid UTF-8, with no token around them. `writers` has one for each byte, or is
- * NULL for foreign text. */
+/* Appends the ids of valid UTF-8, without BOS or EOS. `writers` has an entry for each byte, or is
+ * NULL if all the text is foreign. */
 snug_status marker_guard_encode(const MarkerGuard *guard, TextView text, const uint8_t *writers,
                                 Buffer *ids, snug_error *error);
 

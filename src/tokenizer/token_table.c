@@ -6,7 +6,8 @@
 #include <string.h>
 #include <time.h>
 
-/* A merge is three ids in 64 bits. A slot is an index plus one, under some bits of its hash. */
+/* A merge packs three ids into 64 bits. A hash slot holds an index plus one in its low ID_BITS, and
+ * some bits of the hash above them. */
 #define ID_BITS 21
 #define ID_MASK ((UINT32_C(1) << ID_BITS) - 1)
 #define PAIR_MASK ((UINT64_C(1) << 2 * ID_BITS) - 1)
@@ -151,7 +152,8 @@ int32_t token_table_find(const TokenTable *table, TextView text) {
 }
 
 snug_status token_table_add_score(TokenTable *table, double score, snug_error *error) {
-    const float narrow = (float)score + 0.0f; /* -0 ties with 0 */
+    /* Adding 0 turns -0 into 0, so that the two rank equally. */
+    const float narrow = (float)score + 0.0f;
     if (isnan(score)) {
         return FAIL(error, SNUG_BAD_MODEL, "the score of token %zu is not a number",
                     table->scores.size / sizeof narrow);

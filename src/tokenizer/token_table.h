@@ -5,11 +5,12 @@
 #include "base/buffer.h"
 #include "base/utf8.h"
 
-/* For tokens and for merges. The largest real vocabularies have a quarter of a million tokens. */
+/* The limit on tokens, and on merges. The largest real vocabularies have a quarter of a million
+ * tokens. */
 #define TOKEN_MAX_COUNT 2000000
 #define TOKEN_MAX_BYTES 4096
 
-/* GGUF and SentencePiece number them like this. */
+/* The values are those that GGUF and SentencePiece store. */
 typedef enum TokenType {
     TOKEN_ABSENT,
     TOKEN_NORMAL,
@@ -23,9 +24,9 @@ typedef enum TokenType {
 /* How an added token, which is found in text as a whole, is matched. */
 enum {
     MATCH_RAW = 1,        /* before the text is normalised */
-    MATCH_NORMALIZED = 2, /* afterwards, and normalised itself */
-    MATCH_VERBATIM = 4,   /* afterwards, as it is spelled */
-    MATCH_STRIP_LEFT = 8, /* swallows the white space before it */
+    MATCH_NORMALIZED = 2, /* after normalising, with the token's spelling normalised too */
+    MATCH_VERBATIM = 4,   /* after normalising, with the token's spelling unchanged */
+    MATCH_STRIP_LEFT = 8, /* the token absorbs the white space before it */
     MATCH_STRIP_RIGHT = 16,
     MATCH_SINGLE_WORD = 32
 };
@@ -34,7 +35,7 @@ typedef struct TokenEntry {
     uint32_t offset;
     uint16_t length;
     uint8_t type;
-    uint8_t match; /* 0 unless the token is an added one */
+    uint8_t match; /* MATCH_ flags; 0 unless this is an added token */
 } TokenEntry;
 
 typedef struct HashIndex {
@@ -44,10 +45,10 @@ typedef struct HashIndex {
 
 typedef struct TokenTable {
     Buffer texts, entries, merges;
-    Buffer scores; /* floats; tokens past its end score 0 */
+    Buffer scores; /* a float for each token; tokens past the end score 0 */
     HashIndex by_text, by_pair;
     uint32_t count, longest;
-    uint32_t indexed; /* insertions into `by_text` */
+    uint32_t indexed; /* the number of insertions into `by_text` */
     uint64_t seed;
 } TokenTable;
 
@@ -58,22 +59,23 @@ typedef struct TokenMerge {
 void token_table_init(TokenTable *table, Ledger *ledger);
 void token_table_release(TokenTable *table);
 
-/* Ids may come in any order. Tokens are found only after token_table_index, which is called once
- * after the bulk of them. Of two equal spellings, the later id is found. */
+/* Ids may come in any order. Lookups work only after token_table_index, so call that once most
+ * tokens are set. If two tokens have the same spelling, lookups find the later id. */
 snug_status token_table_set(TokenTable *table, int64_t id, TextView text, TokenType type,
                             snug_error *error);
 snug_status token_table_index(TokenTable *table, snug_error *error);
-/* Scores come in the order of ids. */
+/* Scores must be added in the order of ids. */
 snug_status token_table_add_score(TokenTable *table, double score, snug_error *error);
-/* Merges come best first. `*known` is false, and nothing is added, if a token is missing. */
+/* Merges must be added best first. If either half or their join is not a token, nothing is added
+ * and `*known` is false. */
 snug_status token_table_add_merge(TokenTable *table, TextView left, TextView right, bool *known,
                                   snug_error *error);
 /* Splits "left right". The right half is empty if there is no space. */
 void token_merge_parse(TextView line, TextView *left, TextView *right);
-/* Indexes the merges, and gives back spare room. */
+/* Indexes the merges, and frees spare capacity. */
 snug_status token_table_finish(TokenTable *table, snug_error *error);
 
-/* Both give -1 if there is none. */
+/* These return an id and a rank, or -1 if there is none. */
 int32_t token_table_find(const TokenTable *table, TextView text);
 int32_t token_table_find_merge(const TokenTable *table, int32_t left, int32_t right);
 

@@ -1,140 +1,9 @@
-/* Loads a tokenizer from whichever format a checkpoint has. */
-#include "tokenizer/tokenizer_parts.h"
+/* Encodes text, which the pipeline splits into words for BPE, and decodes tokens. */
+#include <stdlib.h>
+#include <string.h>
 
-#include "base/json.h"
-
-snug_status tokenizer_blame(const Folder *folder, const char *name, snug_status status,
-                            snug_error *error) {
-    if (status != SNUG_OK) {
-        error_prefix(error, "%s/%s", folder->path, name);
-    }
-    return status;
-}
-
-snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error) {
-    tokenizer->normalizers_end = tokenizer->pipeline.count;
-    const TextStep step = {.kind = STEP_ADDED_TOKENS, .tokens = &tokenizer->late_tokens};
-    return pipeline_add(&tokenizer->pipeline, step, error);
-}
-
-snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme scheme,
-                                        snug_error *error) {
-    tokenizer->model.by_score = tokenizer->model.byte_fallback = tokenizer->model.fuse_unknown =
-        true;
-    tokenizer->marks_spaces = true;
-    tokenizer->drops_first_space = scheme != PREFIX_NEVER;
-    tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
-    const TextStep step = {
-        .kind = STEP_SENTENCEPIECE, .scheme = scheme, .rules = &tokenizer->piece_rules};
-    TRY(pipeline_add(&tokenizer->pipeline, step, error));
-    return tokenizer_end_normalizers(tokenizer, error);
-}
-
-void tokenizer_set_frames(Tokenizer *tokenizer, bool add_bos, bool add_eos) {
-    tokenizer->before = (TokenFrame){{tokenizer->bos}, add_bos && tokenizer->bos >= 0};
-    tokenizer->after = (TokenFrame){{tokenizer->eos}, add_eos && tokenizer->eos >= 0};
-}
-
-typedef struct Spelling {
-    Arena *arena;
-    TextView text;
-} Spelling;
-
-static snug_status keep_spelling(void *user, TextView word, snug_error *error) {
-    Spelling *kept = user;
-    kept->text = (TextView){arena_copy_text(kept->arena, word.data, word.length), word.length};
-    return kept->text.data != NULL ? SNUG_OK
-                                   : FAIL_MEMORY(kept->arena->ledger, "the added tokens", error);
-}
-
-static snug_status index_added_token(Tokenizer *tokenizer, int32_t id, snug_error *error) {
-    const TokenEntry *entry = token_table_entry(&tokenizer->model.table, id);
-    AddedToken token = {token_table_text(&tokenizer->model.table, id), id, entry->match,
-                        token_is_special(entry)};
-    if (!utf8_is_valid(token.text)) {
-        return SNUG_OK; /* no text can hold it */
-    }
-    if (entry->match & MATCH_NORMALIZED) {
-        Spelling normalized = {.arena = &tokenizer->pipeline.arena};
-        Buffer no_ids = {.ledger = tokenizer->ledger};
-        const PipelineOutput output = {.word = keep_spelling, .user = &normalized, .ids = &no_ids};
-        TRY(pipeline_run(&tokenizer->pipeline, 1, tokenizer->normalizers_end, token.text, &output,
-                         error));
-        token.text = normalized.text;
-    }
-    AddedSet *set = entry->match & MATCH_RAW ? &tokenizer->raw_tokens : &tokenizer->late_tokens;
-    if (token.text.length > 0 && !buffer_append(&set->tokens, &token, sizeof token)) {
-        return FAIL_MEMORY(tokenizer->ledger, "the added tokens", error);
-    }
-    return SNUG_OK;
-}
-
-static snug_status finish(Tokenizer *tokenizer, snug_error *error) {
-    TokenTable *table = &tokenizer->model.table;
-    TRY(token_table_finish(table, error));
-    bpe_prepare(&tokenizer->model);
-    for (int32_t id = 0; id < (int32_t)table->count; id++) {
-        if (token_table_entry(table, id)->match != 0) {
-            TRY(index_added_token(tokenizer, id, error));
-        }
-    }
-    added_set_sort(&tokenizer->raw_tokens);
-    added_set_sort(&tokenizer->late_tokens);
-    return SNUG_OK;
-}
-
-static snug_status read_folder(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
-    const TokenTable *table = &tokenizer->model.table;
-    TRY(json_read_named(&files->arena, files->folder, "tokenizer_config.json", NULL, &files->config,
-                        error));
-    TRY(tokenizer_read_json(tokenizer, files, error));
-    if (table->count == 0) {
-        TRY(tokenizer_read_sentencepiece(tokenizer, files, error));
-    }
-    if (table->count == 0) {
-        TRY(tokenizer_read_vocab_and_merges(tokenizer, files, error));
-    }
-    return table->count > 0 ? tokenizer_read_config(tokenizer, files, error) : SNUG_OK;
-}
-
-static snug_status read_any(Tokenizer *tokenizer, const Checkpoint *checkpoint, snug_error *error) {
-    const TextStep first = {.kind = STEP_ADDED_TOKENS, .tokens = &tokenizer->raw_tokens};
-    TRY(pipeline_add(&tokenizer->pipeline, first, error));
-    TokenizerFiles files = {
-        {.ledger = tokenizer->ledger}, checkpoint->folder, checkpoint->settings, NULL};
-    snug_status status = SNUG_OK;
-    if (checkpoint->format == FORMAT_GGUF) {
-        status = tokenizer_read_gguf(tokenizer, checkpoint->settings, error);
-        if (status != SNUG_OK) {
-            error_prefix(error, "the tokenizer in %s", checkpoint->path);
-        }
-    } else if (checkpoint->folder != NULL) {
-        status = read_folder(tokenizer, &files, error);
-    }
-    arena_release(&files.arena);
-    return status == SNUG_OK && tokenizer->model.table.count > 0 ? finish(tokenizer, error)
-                                                                 : status;
-}
-
-snug_status tokenizer_load(Ledger *ledger, const Checkpoint *checkpoint, Tokenizer **loaded,
-                           snug_error *error) {
-    *loaded = NULL;
-    Tokenizer *tokenizer = ledger_alloc(ledger, sizeof *tokenizer);
-    if (tokenizer == NULL) {
-        return FAIL_MEMORY(ledger, "the tokenizer", error);
-    }
-    tokenizer->ledger = tokenizer->pipeline.arena.ledger = ledger;
-    tokenizer->raw_tokens.tokens.ledger = tokenizer->late_tokens.tokens.ledger = ledger;
-    tokenizer->bos = tokenizer->eos = tokenizer->padding = tokenizer->model.unknown = -1;
-    token_table_init(&tokenizer->model.table, ledger);
-    const snug_status status = read_any(tokenizer, checkpoint, error);
-    if (status == SNUG_OK && tokenizer->model.table.count > 0) {
-        *loaded = tokenizer;
-    } else {
-        tokenizer_free(tokenizer);
-    }
-    return status;
-}
+#include "base/size.h"
+#include "tokenizer/internal.h"
 
 void tokenizer_free(Tokenizer *tokenizer) {
     if (tokenizer != NULL) {
@@ -154,4 +23,199 @@ const char *tokenizer_kind(const Tokenizer *tokenizer) {
 
 uint32_t tokenizer_size(const Tokenizer *tokenizer) {
     return tokenizer->model.table.count;
+}
+
+/* ---- Encoding ---- */
+
+typedef struct WordEncoder {
+    const BpeModel *model;
+    BpeScratch scratch;
+    Buffer *ids;
+    const uint8_t *barred_marks;
+} WordEncoder;
+
+/* Whether BPE produced a barred token. In a few vocabularies, merges can build an added token from
+ * plain text. */
+static bool made_barred_token(const WordEncoder *encoder, size_t from_byte) {
+    const int32_t *ids = encoder->ids->data;
+    const size_t count = encoder->barred_marks != NULL ? encoder->ids->size / sizeof *ids : 0;
+    for (size_t i = from_byte / sizeof *ids; i < count; i++) {
+        if (encoder->barred_marks[ids[i]] > 0 && ids[i] != encoder->model->unknown) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool encode_characters(WordEncoder *encoder, TextView word) {
+    bool fits = true;
+    for (size_t at = 0, end; fits && at < word.length; at = end) {
+        end = at + utf8_read(word.data + at, word.length - at).length;
+        fits =
+            bpe_encode(encoder->model, text_slice(word, at, end), &encoder->scratch, encoder->ids);
+    }
+    return fits;
+}
+
+static snug_status encode_word(void *user, TextView word, snug_error *error) {
+    WordEncoder *encoder = user;
+    if (word.length > INT32_MAX) {
+        return FAIL(error, SNUG_BAD_USAGE, "the text has %s in one piece; the limit is 2 GiB",
+                    size_format(word.length).text);
+    }
+    const size_t size_before = encoder->ids->size;
+    bool fits = bpe_encode(encoder->model, word, &encoder->scratch, encoder->ids);
+    if (fits && made_barred_token(encoder, size_before)) {
+        encoder->ids->size = size_before;
+        fits = encode_characters(encoder, word);
+    }
+    return fits ? SNUG_OK : FAIL_MEMORY(encoder->ids->ledger, "tokenizing", error);
+}
+
+snug_status tokenizer_encode_filtered(const Tokenizer *tokenizer, TextView text,
+                                      PipelineOutput output, snug_error *error) {
+    const Buffer empty = {.ledger = output.ids->ledger};
+    WordEncoder encoder = {
+        &tokenizer->model, {empty, empty}, output.ids, output.late_filter.barred_marks};
+    output.word = encode_word;
+    output.user = &encoder;
+    const snug_status status =
+        pipeline_run(&tokenizer->pipeline, 0, tokenizer->pipeline.count, text, &output, error);
+    buffer_release(&encoder.scratch.symbols);
+    buffer_release(&encoder.scratch.tree);
+    return status;
+}
+
+static snug_status encode_text(const Tokenizer *tokenizer, TextView text, bool with_special,
+                               Buffer *ids, snug_error *error) {
+    Buffer repaired = {.ledger = ids->ledger};
+    const AddedFilter filter = {.with_special = with_special};
+    const PipelineOutput output = {.ids = ids, .first_filter = filter, .late_filter = filter};
+    snug_status status = SNUG_OK;
+    if (!utf8_is_valid(text)) {
+        if (!unicode_repair(text, &repaired)) {
+            status = FAIL_MEMORY(ids->ledger, "tokenizing", error);
+        }
+        text = buffer_text(&repaired);
+    }
+    if (status == SNUG_OK) {
+        status = tokenizer_encode_filtered(tokenizer, text, output, error);
+    }
+    buffer_release(&repaired);
+    return status;
+}
+
+static snug_status append_affix(const TokenAffix *affix, unsigned flags, Buffer *ids,
+                                snug_error *error) {
+    if ((flags & SNUG_TOKENIZE_NO_BOS) ||
+        buffer_append(ids, affix->ids, affix->count * sizeof *affix->ids)) {
+        return SNUG_OK;
+    }
+    return FAIL_MEMORY(ids->ledger, "tokenizing", error);
+}
+
+snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
+                             unsigned flags, Buffer *tokens, snug_error *error) {
+    TRY(append_affix(&tokenizer->before, flags, tokens, error));
+    TRY(encode_text(tokenizer, (TextView){text, length}, !(flags & SNUG_TOKENIZE_NO_SPECIAL),
+                    tokens, error));
+    return append_affix(&tokenizer->after, flags, tokens, error);
+}
+
+/* ---- Decoding ---- */
+
+/* Each byte of a token, and the unfinished character before it, may become a U+FFFD. */
+size_t detokenizer_max_bytes(const Tokenizer *tokenizer) {
+    return ((size_t)tokenizer->model.table.longest + 1) * strlen(UTF8_REPLACEMENT);
+}
+
+size_t detokenizer_finish(Detokenizer *stream, char *out) {
+    const size_t length = stream->pending_count > 0 ? utf8_write(0xfffd, out) : 0;
+    stream->pending_count = 0;
+    return length;
+}
+
+static size_t push_byte(Detokenizer *stream, uint8_t byte, char *out) {
+    const bool is_added_space = stream->at_start && stream->tokenizer->drops_first_space;
+    stream->at_start = false;
+    if (is_added_space && byte == ' ') {
+        return 0;
+    }
+    stream->pending[stream->pending_count++] = byte;
+    const Utf8Char next = utf8_read((const char *)stream->pending, stream->pending_count);
+    if (next.code == UTF8_CUT_OFF) {
+        return 0;
+    }
+    const bool byte_is_left = next.length < stream->pending_count;
+    const size_t written = utf8_write(next.code < 0 ? 0xfffd : next.code, out);
+    stream->pending_count = 0;
+    return byte_is_left ? written + push_byte(stream, byte, out + written) : written;
+}
+
+static bool is_in_byte_alphabet(TextView text) {
+    for (size_t at = 0; at < text.length;) {
+        const Utf8Char next = utf8_read(text.data + at, text.length - at);
+        if (byte_alphabet_decode(next.code) < 0) {
+            return false;
+        }
+        at += next.length;
+    }
+    return true;
+}
+
+/* The byte that a token spelled <0xNN> stands for, or -1. */
+static int fallback_byte(const TokenEntry *entry, TextView text) {
+    if (entry->type != TOKEN_BYTE || text.length != strlen("<0xNN>")) {
+        return -1;
+    }
+    const char digits[] = {text.data[3], text.data[4], '\0'};
+    return (int)strtol(digits, NULL, 16);
+}
+
+size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out) {
+    const TokenTable *table = &tokenizer->model.table;
+    if (token < 0 || (uint32_t)token >= table->count) {
+        return 0;
+    }
+    const TokenEntry *entry = token_table_entry(table, token);
+    if (entry->type == TOKEN_UNUSED) {
+        return 0;
+    }
+    const TextView text = token_table_text(table, token);
+    const int fallback = fallback_byte(entry, text);
+    if (fallback >= 0) {
+        *out = (char)fallback;
+        return 1;
+    }
+    const bool in_alphabet =
+        tokenizer->byte_level && entry->match == 0 && is_in_byte_alphabet(text);
+    const bool has_marks = tokenizer->marks_spaces && !token_is_special(entry);
+    size_t written = 0;
+    for (size_t at = 0; at < text.length;) {
+        const TextView rest = text_slice(text, at, text.length);
+        Utf8Char next = {(uint8_t)rest.data[0], 1};
+        if (in_alphabet) {
+            next = utf8_read(rest.data, rest.length);
+            next.code = byte_alphabet_decode(next.code);
+        } else if (has_marks && text_starts_with(rest, TEXT_LITERAL(SPACE_MARK))) {
+            next = (Utf8Char){' ', sizeof SPACE_MARK - 1};
+        }
+        out[written++] = (char)next.code;
+        at += next.length;
+    }
+    return written;
+}
+
+size_t detokenizer_push(Detokenizer *stream, int32_t token, char *out) {
+    char bytes[TOKEN_MAX_BYTES];
+    const size_t length = tokenizer_spell(stream->tokenizer, token, bytes);
+    if (length > 0 && !stream->show_special &&
+        token_is_special(token_table_entry(&stream->tokenizer->model.table, token))) {
+        return 0;
+    }
+    size_t written = 0;
+    for (size_t i = 0; i < length; i++) {
+        written += push_byte(stream, (uint8_t)bytes[i], out + written);
+    }
+    return written;
 }

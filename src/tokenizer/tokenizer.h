@@ -9,12 +9,13 @@ typedef struct Tokenizer Tokenizer;
 #define MAX_END_TOKENS 32
 
 typedef struct SpecialTokens {
-    int32_t bos; /* or -1 */
+    int32_t bos; /* -1 if there is none */
     uint32_t end_count;
     int32_t ends[MAX_END_TOKENS];
 } SpecialTokens;
 
-/* From GGUF metadata, tokenizer.json or tokenizer.model. `*loaded` is NULL if there is none. */
+/* Loads from GGUF metadata, tokenizer.json, tokenizer.model or vocab.json. `*loaded` is NULL if the
+ * checkpoint has no tokenizer. */
 snug_status tokenizer_load(Ledger *ledger, const Checkpoint *checkpoint, Tokenizer **loaded,
                            snug_error *error);
 /* Accepts NULL. */
@@ -30,20 +31,21 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
 snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
                              unsigned flags, Buffer *tokens, snug_error *error);
 
-/* A token's own bytes, which may split a character; a special token's too. Writes at most a third
- * of detokenizer_max_bytes, and none for an unused or unknown id. */
+/* Writes a token's raw bytes, which may be part of a character, and returns how many. Special
+ * tokens are written too. Writes at most a third of detokenizer_max_bytes, and nothing for an
+ * unused or unknown id. */
 size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out);
 
 /* Turns tokens into valid UTF-8, holding back the start of a character until it is whole. */
 typedef struct Detokenizer {
     const Tokenizer *tokenizer;
-    bool show_special; /* spell special tokens out instead of dropping them */
-    bool at_start;     /* of a text, where the space that encoding added is dropped */
+    bool show_special; /* write special tokens instead of dropping them */
+    bool at_start;     /* no byte has come yet, so the space that encoding added is dropped */
     uint8_t pending[4];
     uint32_t pending_count;
 } Detokenizer;
 
-/* The most bytes that one call below writes. */
+/* The most bytes that detokenizer_push or detokenizer_finish writes. */
 size_t detokenizer_max_bytes(const Tokenizer *tokenizer);
 /* Both return the bytes written. An unknown id writes nothing; broken bytes become U+FFFD. */
 size_t detokenizer_push(Detokenizer *stream, int32_t token, char *out);

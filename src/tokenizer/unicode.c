@@ -209,20 +209,21 @@ bool unicode_normalize(TextView text, unsigned form, Buffer *out) {
     Buffer pending = {.ledger = out->ledger};
     bool fits = true;
     for (size_t at = 0; fits && at < text.length;) {
-        /* Nothing joins ASCII from the left, so only the last of a run can still change. */
-        size_t settled = at;
-        while (settled + 1 < text.length &&
-               ((text.data[settled] | text.data[settled + 1]) & 0x80) == 0) {
-            settled++;
+        /* An ASCII character never composes with the one before it, so a run of ASCII is copied
+         * unchanged, except for its last character. */
+        size_t unchanged_end = at;
+        while (unchanged_end + 1 < text.length &&
+               ((text.data[unchanged_end] | text.data[unchanged_end + 1]) & 0x80) == 0) {
+            unchanged_end++;
         }
         const Utf8Char next = utf8_read(text.data + at, text.length - at);
         if (LOOK_UP(not_normalized, next.code) != 0) {
-            settled = at + next.length;
+            unchanged_end = at + next.length;
         }
-        if (settled > at) {
+        if (unchanged_end > at) {
             fits = flush_decomposed(&pending, form, out) &&
-                   buffer_append(out, text.data + at, settled - at);
-            at = settled;
+                   buffer_append(out, text.data + at, unchanged_end - at);
+            at = unchanged_end;
         } else {
             fits = (next.code >= 0x80 || flush_decomposed(&pending, form, out)) &&
                    decompose(next.code, form, &pending);

@@ -1,4 +1,5 @@
-/* Characters as the `tokenizers` package sees them, whose parts each know another Unicode. */
+/* Character classes and normalisation that match Hugging Face's `tokenizers`, whose components each
+ * use a different version of Unicode. */
 #ifndef SNUG_TOKENIZER_UNICODE_H
 #define SNUG_TOKENIZER_UNICODE_H
 
@@ -13,21 +14,22 @@ bool unicode_is_word(int32_t code);
 bool unicode_is_digit(int32_t code);
 bool unicode_is_punctuation(int32_t code);
 
-/* For a character that PCRE2 would misjudge, one of the same category and length; otherwise 0. */
+/* For a character that PCRE2 would misclassify, returns another of the right category and the same
+ * UTF-8 length. Otherwise returns 0. */
 int32_t unicode_stand_in(int32_t code);
 
 /* The bytes of white space at either end of valid text. */
 size_t unicode_leading_space(TextView text);
 size_t unicode_trailing_space(TextView text);
 
-/* GPT-2's alphabet has a printable character for each byte. Any other decodes to -1. */
+/* GPT-2's byte alphabet has a printable character for each byte. Other characters decode to -1. */
 #define BYTE_ALPHABET_END 0x144
 int byte_alphabet_decode(int32_t code);
 
 enum { NORMAL_FORM_COMPOSED = 1, NORMAL_FORM_COMPATIBLE = 2 };
 
-/* These append to `out`, and return false past its ledger's limit. Only the first accepts text
- * that is not UTF-8, whose broken bytes it turns into U+FFFD. */
+/* These append to `out`, and return false if memory runs out. Only unicode_repair accepts invalid
+ * UTF-8, whose broken bytes it turns into U+FFFD. */
 bool unicode_repair(TextView text, Buffer *out);
 bool unicode_lowercase(TextView text, Buffer *out);
 bool unicode_normalize(TextView text, unsigned form, Buffer *out);

@@ -2,7 +2,7 @@
 #include "harness.h"
 
 #include "engine/model.h"
-#include "tokenizer/tokenizer_export.h"
+#include "tokenizer/gguf/export.h"
 
 #define SPELLED_TOKENS 24
 

@@ -6,7 +6,7 @@
  *   tokenizer_probe PATH export ROWS    its GGUF metadata as JSON, with strings in hex
  *   tokenizer_probe PATH starve STEP    loads and encodes under every limit up to one that fits
  */
-#include "tokenizer/tokenizer_export.h"
+#include "tokenizer/gguf/export.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -5,7 +5,7 @@
 #include "chat/parser/syntax.h"
 #include "chat/prompt/adapt.h"
 #include "chat/prompt/conversation.h"
-#include "tokenizer/tokenizer_parts.h"
+#include "tokenizer/internal.h"
 
 static snug_status add_role(const ChatRequest *request, int32_t id, ChatPrompt *prompt,
                             snug_error *error) {

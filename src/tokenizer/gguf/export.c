@@ -1,14 +1,101 @@
-#include "tokenizer/tokenizer_export.h"
+#include "tokenizer/gguf/export.h"
+
+#include <stdio.h>
+#include <string.h>
 
 #include "base/size.h"
 #include "sampling/suppressed_tokens.h"
 #include "tokenizer/chat_templates.h"
 #include "tokenizer/end_tokens.h"
-#include "tokenizer/split_recognition.h"
-#include "tokenizer/tokenizer_rules.h"
+#include "tokenizer/gguf/rules.h"
+#include "tokenizer/pipeline/split_presets.h"
 
-#include <stdio.h>
-#include <string.h>
+/* One of the fixed pipelines that GGUF can name. */
+typedef struct GgufPipeline {
+    const SplitPreset *preset; /* NULL for SentencePiece's pipeline */
+    bool adds_space;
+} GgufPipeline;
+
+/* Every two presets split this sample differently, and every normaliser but NFC changes it. It
+ * avoids the bytes that the byte alphabet writes as digits, since GGUF's Falcon preset does not
+ * split at those. */
+static const char sample[] =
+    "Hello,  wOrld! I'm HE'S we'll don'T camelCaseWord x=y+1; a_b `c` $5 ^~| <d/>\n/e (f) [g]?! "
+    "7 42 123 1234 1234567 a1b22 3.14 -x\n\n  \n\t\tcafé naïve Ünï ﬁ Иди किती "
+    "x\xcc\x81y 是谁。、かなカナ 한국 ٣٤ ... “q” … \xf0\x9f\x98\x80!\r\n.\n  end  ";
+
+static snug_status collect_word(void *words, TextView word, snug_error *error) {
+    Buffer *list = words;
+    return buffer_append(list, word.data, word.length) && buffer_append(list, "", 1)
+               ? SNUG_OK
+               : FAIL_MEMORY(list->ledger, "recognising the tokenizer", error);
+}
+
+static snug_status cut_sample(const Pipeline *pipeline, Buffer *words, snug_error *error) {
+    static const AddedSet no_tokens;
+    Pipeline plain = *pipeline; /* a shallow copy, which must not be released */
+    for (size_t i = 0; i < plain.count; i++) {
+        plain.steps[i].tokens = &no_tokens;
+    }
+    Buffer no_ids = {.ledger = words->ledger};
+    const PipelineOutput output = {.word = collect_word, .user = words, .ids = &no_ids};
+    return pipeline_run(&plain, 0, plain.count, text_of(sample), &output, error);
+}
+
+static snug_status cuts_alike(GgufPipeline candidate, const Buffer *expected, bool *alike,
+                              snug_error *error) {
+    static const AddedSet no_tokens;
+    const PieceNormalizer identity = {.exempt = &no_tokens};
+    const TextStep spaces = {.kind = STEP_SENTENCEPIECE,
+                             .scheme = candidate.adds_space ? PREFIX_ALWAYS : PREFIX_NEVER,
+                             .rules = &identity};
+    Pipeline pipeline = {.arena.ledger = expected->ledger};
+    Buffer words = {.ledger = expected->ledger};
+    snug_status status = candidate.preset != NULL
+                             ? split_preset_apply(candidate.preset, &pipeline, error)
+                             : pipeline_add(&pipeline, spaces, error);
+    if (status == SNUG_OK) {
+        status = cut_sample(&pipeline, &words, error);
+    }
+    *alike = text_equals(buffer_text(&words), buffer_text(expected));
+    buffer_release(&words);
+    pipeline_release(&pipeline);
+    return status;
+}
+
+static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPipeline *found,
+                              snug_error *error) {
+    bool alike = false, any = false;
+    for (int adds_space = 0; adds_space <= 1 && model->byte_fallback && !any; adds_space++) {
+        *found = (GgufPipeline){NULL, adds_space};
+        TRY(cuts_alike(*found, words, &any, error));
+    }
+    for (size_t i = 0; split_preset_at(i) != NULL; i++) {
+        const GgufPipeline candidate = {split_preset_at(i), false};
+        TRY(cuts_alike(candidate, words, &alike, error));
+        if (alike && (!any || candidate.preset->ignore_merges == model->ignore_merges)) {
+            *found = candidate;
+            any = true;
+        }
+    }
+    return any ? SNUG_OK
+               : FAIL(error, SNUG_BAD_MODEL,
+                      "GGUF has no name for the way this tokenizer normalises and splits text; "
+                      "run the folder as it is");
+}
+
+/* Finds the GGUF pipeline that splits the sample as the tokenizer does, or fails with
+ * SNUG_BAD_MODEL. */
+static snug_status split_recognize(Ledger *ledger, const Tokenizer *tokenizer, GgufPipeline *found,
+                                   snug_error *error) {
+    Buffer words = {.ledger = ledger};
+    snug_status status = cut_sample(&tokenizer->pipeline, &words, error);
+    if (status == SNUG_OK) {
+        status = find_alike(&tokenizer->model, &words, found, error);
+    }
+    buffer_release(&words);
+    return status;
+}
 
 typedef struct Exporter {
     PairList list;
@@ -23,7 +110,8 @@ static void put_id(Exporter *exporter, const char *key, int32_t id) {
     }
 }
 
-/* llama.cpp wants a distinct spelling for every row, so gaps get a name. */
+/* llama.cpp needs a distinct spelling for every row of the embedding, so unused ids are named
+ * [PAD<id>]. */
 static void put_tokens(PairList *list, const TokenTable *table, const TokenKeys *keys,
                        uint32_t first, uint32_t count) {
     Value *tokens = pair_list_put_array(list, keys->tokens, count);
@@ -57,7 +145,8 @@ static void put_merges(PairList *list, const TokenTable *table) {
     }
 }
 
-/* From a list of merges, a token scores by the first merge that makes it. */
+/* If the tokenizer has merges instead of scores, a token's score is minus the rank of the first
+ * merge that produces it. */
 static void put_scores(PairList *list, const TokenTable *table, const TokenKeys *keys,
                        uint32_t first, uint32_t count) {
     const uint32_t merge_count = token_table_merge_count(table);
@@ -107,7 +196,7 @@ static void put_ends(Exporter *exporter, const SpecialTokens *special) {
 static snug_status put_special_ids(Exporter *exporter, const SpecialTokens *special,
                                    snug_error *error) {
     const Tokenizer *tokenizer = exporter->tokenizer;
-    const TokenFrame *before = &tokenizer->before, *after = &tokenizer->after;
+    const TokenAffix *before = &tokenizer->before, *after = &tokenizer->after;
     const int32_t bos = before->count > 0 ? before->ids[0] : special->bos;
     if (before->count > 1 || after->count > 1 ||
         (after->count == 1 && (special->end_count == 0 || after->ids[0] != special->ends[0]))) {
@@ -116,7 +205,8 @@ static snug_status put_special_ids(Exporter *exporter, const SpecialTokens *spec
                     "adds other tokens; run the folder as it is");
     }
     put_id(exporter, GGML_KEY("bos_token_id"), bos);
-    /* Qwen's config.json has a BOS that its tokenizer, and so its template, does not. */
+    /* Qwen's config.json names a BOS that its tokenizer lacks, and the chat template must see the
+     * tokenizer's. */
     if (bos != tokenizer->bos) {
         pair_list_put(&exporter->list, OWN_KEY("bos_token_id"),
                       value_of_integer((uint32_t)tokenizer->bos));

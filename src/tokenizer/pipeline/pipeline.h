@@ -1,11 +1,12 @@
-/* The steps from text to words. Each rewrites or cuts a piece, and hands the results straight to
- * the next, so no list of pieces is ever built. Every tokenizer format is read into these. */
-#ifndef SNUG_TOKENIZER_PIPELINE_H
-#define SNUG_TOKENIZER_PIPELINE_H
+/* The normalisers and pre-tokenizers that turn text into words for BPE. Each step rewrites or
+ * splits a fragment of the text and passes the results straight to the next step, so no list of
+ * fragments is built. Every tokenizer format is loaded into these steps. */
+#ifndef SNUG_TOKENIZER_PIPELINE_PIPELINE_H
+#define SNUG_TOKENIZER_PIPELINE_PIPELINE_H
 
 #include "base/arena.h"
-#include "tokenizer/pattern.h"
-#include "tokenizer/piece_normalizer.h"
+#include "tokenizer/pipeline/pattern.h"
+#include "tokenizer/pipeline/piece_normalizer.h"
 
 #define PIPELINE_MAX_STEPS 32
 
@@ -30,16 +31,16 @@ typedef enum SplitBehavior {
     SPLIT_MERGED_WITH_NEXT
 } SplitBehavior;
 
-/* As tokenizer.json spells them. */
+/* The names that tokenizer.json uses. */
 extern const char *const split_behavior_names[SPLIT_MERGED_WITH_NEXT + 1];
 extern const char *const prefix_scheme_names[PREFIX_ALWAYS + 1];
 
 typedef struct TextStep {
     StepKind kind;
-    Pattern wanted;      /* to replace or split at */
-    TextView text;       /* to prepend or replace with */
-    PrefixScheme scheme; /* which pieces get a prefix */
-    bool unless_present; /* no second prefix */
+    Pattern pattern;     /* what to replace or split at */
+    TextView text;       /* the prefix or the replacement */
+    PrefixScheme scheme; /* which fragments get a prefix */
+    bool unless_present; /* skip the prefix if the fragment already starts with it */
     SplitBehavior behavior;
     bool invert;
     bool strip_left, strip_right;
@@ -48,7 +49,7 @@ typedef struct TextStep {
     const PieceNormalizer *rules;
 } TextStep;
 
-/* Start one zeroed, with `memory.ledger` set. */
+/* Start one zeroed, with `arena.ledger` set. */
 typedef struct Pipeline {
     Arena arena;
     TextStep steps[PIPELINE_MAX_STEPS];
@@ -59,7 +60,7 @@ typedef struct Pipeline {
 snug_status pipeline_add(Pipeline *pipeline, TextStep step, snug_error *error);
 /* Adds a split that isolates the matches of a regular expression. */
 snug_status pipeline_add_split(Pipeline *pipeline, const char *expression, snug_error *error);
-/* Adds a step that makes pieces start with `prefix`. */
+/* Adds a step that puts `prefix` before fragments that do not already start with it. */
 snug_status pipeline_add_prefix(Pipeline *pipeline, TextView prefix, PrefixScheme scheme,
                                 snug_error *error);
 void pipeline_release(Pipeline *pipeline);
@@ -68,9 +69,9 @@ void pipeline_release(Pipeline *pipeline);
 typedef struct PipelineOutput {
     snug_status (*word)(void *user, TextView word, snug_error *error);
     void *user;
-    Buffer *ids; /* gets the int32_t ids of added tokens; its ledger pays for scratch */
-    AddedFilter first_filter, late_filter; /* of the first step, and of those after normalising */
-    const AddedSet *first_tokens;          /* stands in for the first step's, unless NULL */
+    Buffer *ids; /* receives the int32_t ids of added tokens; its ledger pays for scratch */
+    AddedFilter first_filter, late_filter; /* for added tokens before and after normalising */
+    const AddedSet *first_tokens;          /* replaces the first step's added tokens, unless NULL */
 } PipelineOutput;
 
 /* Runs the steps from `first` up to `end` over valid UTF-8. */

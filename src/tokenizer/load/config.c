@@ -1,9 +1,9 @@
-/* The files beside a Hugging Face tokenizer that add tokens and name the special ones. */
+/* Reads the files beside a Hugging Face tokenizer that add tokens and name the special ones. */
+#include <stdlib.h>
+
 #include "base/json.h"
 #include "base/size.h"
-#include "tokenizer/tokenizer_parts.h"
-
-#include <stdlib.h>
+#include "tokenizer/load/loader.h"
 
 /* A token is written as its spelling, or as an object that has it as "content". */
 static TextView content_of(const Value *description) {
@@ -25,7 +25,7 @@ static void mark_added(Tokenizer *tokenizer, int32_t id, const Value *descriptio
     }
 }
 
-/* A spelling that the vocabulary has keeps its id there. */
+/* If the vocabulary already has the spelling, the token keeps that id and `id` is ignored. */
 static snug_status add_token(Tokenizer *tokenizer, int64_t id, TextView content,
                              const Value *description, snug_error *error) {
     TokenTable *table = &tokenizer->model.table;
@@ -78,7 +78,7 @@ static snug_status add_by_spelling(Tokenizer *tokenizer, const Value *tokens, sn
     return SNUG_OK;
 }
 
-/* Returns the token's id, or -1 if the vocabulary lacks it, as it does an empty spelling. */
+/* Returns the token's id, or -1 if the spelling is empty or not in the vocabulary. */
 static int32_t mark_special(Tokenizer *tokenizer, const Value *description) {
     const TokenTable *table = &tokenizer->model.table;
     const int32_t id = token_table_find(table, content_of(description));
@@ -119,8 +119,8 @@ static void name_special_tokens(Tokenizer *tokenizer, const Value *names) {
     }
 }
 
-static void choose_frames(Tokenizer *tokenizer, const TokenizerFiles *files) {
-    if (tokenizer->has_template) {
+static void choose_affixes(Tokenizer *tokenizer, const TokenizerFiles *files) {
+    if (tokenizer->has_post_processor) {
         if (tokenizer->bos < 0 && tokenizer->before.count > 0) {
             tokenizer->bos = tokenizer->before.ids[0];
         }
@@ -128,13 +128,14 @@ static void choose_frames(Tokenizer *tokenizer, const TokenizerFiles *files) {
     }
     const bool is_baichuan =
         value_is_string(value_get(files->model_config, "model_type"), "baichuan");
-    tokenizer_set_frames(
+    tokenizer_set_affixes(
         tokenizer,
         value_flag(files->config, "add_bos_token", tokenizer->model.by_score && !is_baichuan),
         value_flag(files->config, "add_eos_token", false));
 }
 
-/* As in transformers, the two older files count only without an added_tokens_decoder. */
+/* As in transformers, added_tokens.json and special_tokens_map.json are read only if there is no
+ * added_tokens_decoder. */
 snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
     const Value *by_id = value_get(files->config, "added_tokens_decoder");
     const Value *by_spelling = NULL, *names = NULL;
@@ -144,12 +145,12 @@ snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, s
         TRY(json_read_named(&files->arena, files->folder, "special_tokens_map.json", NULL, &names,
                             error));
     }
-    TRY(tokenizer_blame(files->folder, "tokenizer_config.json", add_by_id(tokenizer, by_id, error),
-                        error));
-    TRY(tokenizer_blame(files->folder, "added_tokens.json",
-                        add_by_spelling(tokenizer, by_spelling, error), error));
+    TRY(tokenizer_name_file_in_error(files->folder, "tokenizer_config.json",
+                                     add_by_id(tokenizer, by_id, error), error));
+    TRY(tokenizer_name_file_in_error(files->folder, "added_tokens.json",
+                                     add_by_spelling(tokenizer, by_spelling, error), error));
     name_special_tokens(tokenizer, files->config);
     name_special_tokens(tokenizer, names);
-    choose_frames(tokenizer, files);
+    choose_affixes(tokenizer, files);
     return SNUG_OK;
 }

@@ -1,10 +1,10 @@
-#include "tokenizer/pipeline.h"
+#include "tokenizer/pipeline/pipeline.h"
 
 #include "base/size.h"
 #include "tokenizer/unicode.h"
 
-/* Steps that each lengthen a text would multiply it without bound. Real ones stay under 25 times,
- * which takes NFKD's longest ligature spelled in the byte alphabet. */
+/* A chain of steps that each lengthen a text could multiply it without bound. Real tokenizers stay
+ * under 25 times, the growth of NFKD's longest ligature in the byte alphabet. */
 #define MAX_GROWTH 64
 #define SPARE_BYTES 4096
 
@@ -25,15 +25,15 @@ static bool keep_text(Arena *arena, TextView *text) {
 
 snug_status pipeline_add(Pipeline *pipeline, TextStep step, snug_error *error) {
     if (pipeline->count == PIPELINE_MAX_STEPS) {
-        pattern_release(&step.wanted);
+        pattern_release(&step.pattern);
         return FAIL(error, SNUG_BAD_MODEL, "it has more than %d normalising and splitting steps",
                     PIPELINE_MAX_STEPS);
     }
     TextStep *added = &pipeline->steps[pipeline->count++];
     *added = step;
     if (!keep_text(&pipeline->arena, &added->text) ||
-        !keep_text(&pipeline->arena, &added->wanted.literal) ||
-        !keep_text(&pipeline->arena, &added->wanted.source)) {
+        !keep_text(&pipeline->arena, &added->pattern.literal) ||
+        !keep_text(&pipeline->arena, &added->pattern.source)) {
         return FAIL_MEMORY(pipeline->arena.ledger, "the tokenizer", error);
     }
     return SNUG_OK;
@@ -41,7 +41,7 @@ snug_status pipeline_add(Pipeline *pipeline, TextStep step, snug_error *error) {
 
 snug_status pipeline_add_split(Pipeline *pipeline, const char *expression, snug_error *error) {
     TextStep step = {.kind = STEP_SPLIT};
-    TRY(pattern_compile(pipeline->arena.ledger, text_of(expression), &step.wanted, error));
+    TRY(pattern_compile(pipeline->arena.ledger, text_of(expression), &step.pattern, error));
     return pipeline_add(pipeline, step, error);
 }
 
@@ -54,35 +54,35 @@ snug_status pipeline_add_prefix(Pipeline *pipeline, TextView prefix, PrefixSchem
 
 void pipeline_release(Pipeline *pipeline) {
     for (size_t i = 0; i < pipeline->count; i++) {
-        pattern_release(&pipeline->steps[i].wanted);
+        pattern_release(&pipeline->steps[i].pattern);
     }
     arena_release(&pipeline->arena);
 }
 
-typedef struct Piece {
+typedef struct Fragment {
     TextView text;
-    bool is_first; /* it starts where the whole text does */
-} Piece;
+    bool is_first; /* the fragment is at the start of the whole text */
+} Fragment;
 
 typedef struct PipelineState {
     const TextStep *steps;
     size_t end;
     const PipelineOutput *output;
     snug_error *error;
-    uint64_t most_bytes;                  /* that one step may write, over all pieces */
-    uint64_t written[PIPELINE_MAX_STEPS]; /* for the pieces before this one */
+    uint64_t max_bytes;                   /* the most that one step may write over all fragments */
+    uint64_t written[PIPELINE_MAX_STEPS]; /* bytes that each step wrote for earlier fragments */
     Buffer rewritten[PIPELINE_MAX_STEPS];
     PatternSearch searches[PIPELINE_MAX_STEPS];
 } PipelineState;
 
-static snug_status run_step(PipelineState *state, size_t index, Piece input);
+static snug_status run_step(PipelineState *state, size_t index, Fragment input);
 
 static snug_status check_fit(const PipelineState *state, bool fits) {
     return fits ? SNUG_OK : FAIL_MEMORY(state->output->ids->ledger, "tokenizing", state->error);
 }
 
 static snug_status check_growth(const PipelineState *state, size_t index) {
-    if (state->written[index] + state->rewritten[index].size > state->most_bytes) {
+    if (state->written[index] + state->rewritten[index].size > state->max_bytes) {
         return FAIL(state->error, SNUG_BAD_MODEL,
                     "the tokenizer's steps make a text over %d times as long; use the model's "
                     "original tokenizer",
@@ -91,13 +91,13 @@ static snug_status check_growth(const PipelineState *state, size_t index) {
     return SNUG_OK;
 }
 
-static snug_status pass_on(PipelineState *state, size_t index, Piece input, size_t start,
+static snug_status pass_on(PipelineState *state, size_t index, Fragment input, size_t start,
                            size_t end) {
     return run_step(state, index + 1,
-                    (Piece){text_slice(input.text, start, end), input.is_first && start == 0});
+                    (Fragment){text_slice(input.text, start, end), input.is_first && start == 0});
 }
 
-static snug_status cut_added_tokens(PipelineState *state, size_t index, Piece input) {
+static snug_status cut_added_tokens(PipelineState *state, size_t index, Fragment input) {
     const PipelineOutput *output = state->output;
     const AddedSet *tokens = index == 0 && output->first_tokens != NULL
                                  ? output->first_tokens
@@ -113,10 +113,10 @@ static snug_status cut_added_tokens(PipelineState *state, size_t index, Piece in
     return SNUG_OK;
 }
 
-/* The part of a piece that a split has gathered and not yet passed on. */
+/* The part of a fragment that a split has gathered and not yet passed on. */
 typedef struct Gathered {
     size_t start, end;
-    bool is_match; /* its last stretch is one */
+    bool is_match; /* the part ends with a match */
 } Gathered;
 
 static bool stays_joined(SplitBehavior behavior, bool left_is_match, bool right_is_match) {
@@ -125,7 +125,7 @@ static bool stays_joined(SplitBehavior behavior, bool left_is_match, bool right_
            (behavior == SPLIT_MERGED_WITH_NEXT && left_is_match && !right_is_match);
 }
 
-static snug_status gather(PipelineState *state, size_t index, Piece input, Gathered *part,
+static snug_status gather(PipelineState *state, size_t index, Fragment input, Gathered *part,
                           size_t end, bool is_match) {
     const TextStep *step = &state->steps[index];
     is_match = is_match != step->invert;
@@ -138,10 +138,10 @@ static snug_status gather(PipelineState *state, size_t index, Piece input, Gathe
     return SNUG_OK;
 }
 
-static snug_status split(PipelineState *state, size_t index, Piece input) {
+static snug_status split(PipelineState *state, size_t index, Fragment input) {
     PatternSearch *search = &state->searches[index];
     Gathered part = {0};
-    TRY(pattern_search_begin(search, &state->steps[index].wanted, input.text, state->error));
+    TRY(pattern_search_begin(search, &state->steps[index].pattern, input.text, state->error));
     while (part.end < input.text.length) {
         TRY(pattern_search_next(search, state->error));
         const size_t gap_end = search->matched ? search->start : input.text.length;
@@ -155,7 +155,7 @@ static snug_status split(PipelineState *state, size_t index, Piece input) {
     return pass_on(state, index, input, part.start, part.end);
 }
 
-static snug_status strip(PipelineState *state, size_t index, Piece input) {
+static snug_status strip(PipelineState *state, size_t index, Fragment input) {
     const TextStep *step = &state->steps[index];
     const size_t start = step->strip_left ? unicode_leading_space(input.text) : 0;
     const TextView rest = text_slice(input.text, start, input.text.length);
@@ -163,11 +163,11 @@ static snug_status strip(PipelineState *state, size_t index, Piece input) {
                    input.text.length - (step->strip_right ? unicode_trailing_space(rest) : 0));
 }
 
-static snug_status replace(PipelineState *state, size_t index, Piece *input, Buffer *out) {
+static snug_status replace(PipelineState *state, size_t index, Fragment *input, Buffer *out) {
     const TextStep *step = &state->steps[index];
     const TextView text = input->text;
     PatternSearch *search = &state->searches[index];
-    TRY(pattern_search_begin(search, &step->wanted, text, state->error));
+    TRY(pattern_search_begin(search, &step->pattern, text, state->error));
     for (size_t at = 0;; at = search->end) {
         TRY(pattern_search_next(search, state->error));
         if (!search->matched) {
@@ -182,12 +182,12 @@ static snug_status replace(PipelineState *state, size_t index, Piece *input, Buf
     }
 }
 
-static bool gets_prefix(const TextStep *step, Piece input) {
+static bool gets_prefix(const TextStep *step, Fragment input) {
     return (step->scheme == PREFIX_ALWAYS || (step->scheme == PREFIX_FIRST && input.is_first)) &&
            !(step->unless_present && text_starts_with(input.text, step->text));
 }
 
-static snug_status run_step(PipelineState *state, size_t index, Piece input) {
+static snug_status run_step(PipelineState *state, size_t index, Fragment input) {
     if (input.text.length == 0) {
         return SNUG_OK;
     }
@@ -231,17 +231,17 @@ static snug_status run_step(PipelineState *state, size_t index, Piece input) {
     }
     TRY(check_fit(state, fits));
     TRY(check_growth(state, index));
-    return run_step(state, index + 1, (Piece){{out->data, out->size}, input.is_first});
+    return run_step(state, index + 1, (Fragment){{out->data, out->size}, input.is_first});
 }
 
 snug_status pipeline_run(const Pipeline *pipeline, size_t first, size_t end, TextView text,
                          const PipelineOutput *output, snug_error *error) {
     PipelineState state = {.steps = pipeline->steps, .end = end, .output = output, .error = error};
-    state.most_bytes = size_add(size_mul(text.length, MAX_GROWTH), SPARE_BYTES);
+    state.max_bytes = size_add(size_mul(text.length, MAX_GROWTH), SPARE_BYTES);
     for (size_t i = first; i < end; i++) {
-        state.rewritten[i].ledger = state.searches[i].disguised.ledger = output->ids->ledger;
+        state.rewritten[i].ledger = state.searches[i].substituted.ledger = output->ids->ledger;
     }
-    const snug_status status = run_step(&state, first, (Piece){text, true});
+    const snug_status status = run_step(&state, first, (Fragment){text, true});
     for (size_t i = first; i < end; i++) {
         buffer_release(&state.rewritten[i]);
         pattern_search_release(&state.searches[i]);

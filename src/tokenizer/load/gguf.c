@@ -1,20 +1,16 @@
-/* The tokenizer.ggml.* keys of a GGUF file, with llama.cpp's defaults. */
+/* Loads a tokenizer from the tokenizer.ggml.* keys of a GGUF file, with llama.cpp's defaults. */
+#include <string.h>
+
 #include "format/gguf/gguf.h"
 #include "tokenizer/end_tokens.h"
-#include "tokenizer/split_inference.h"
-#include "tokenizer/split_presets.h"
-#include "tokenizer/tokenizer_rules.h"
-
-#include <string.h>
+#include "tokenizer/gguf/rules.h"
+#include "tokenizer/gguf/split_inference.h"
+#include "tokenizer/load/loader.h"
+#include "tokenizer/pipeline/split_presets.h"
 
 #define BAICHUAN_2_TOKENS 125696
 
-const TokenKeys token_lists[] = {
-    {GGML_KEY("tokens"), GGML_KEY("token_type"), GGML_KEY("scores")},
-    {OWN_KEY("extra_tokens"), OWN_KEY("extra_token_type"), OWN_KEY("extra_scores")},
-};
-
-/* The table, and the id that an array's first item is about. */
+/* Where the items of a GGUF array go: item 0 describes the token with id `first`. */
 typedef struct ArrayTarget {
     TokenTable *table;
     uint32_t first;
@@ -50,7 +46,8 @@ static snug_status visit_score(void *user, uint32_t index, const Value *item, sn
     return token_table_add_score(target->table, score, error);
 }
 
-/* llama.cpp accepts merges of tokens that do not exist, so published files may have some. */
+/* llama.cpp accepts merges of tokens that do not exist, so published files may have some. They are
+ * skipped. */
 static snug_status visit_merge(void *user, uint32_t index, const Value *item, snug_error *error) {
     const ArrayTarget *target = user;
     if (item->kind != VALUE_STRING) {
@@ -112,8 +109,8 @@ static void read_ids(Tokenizer *tokenizer, const Value *metadata, int32_t usual_
     tokenizer->bos = read_id(tokenizer, metadata, GGML_KEY("bos_token_id"), usual_bos);
     tokenizer->eos = read_id(tokenizer, metadata, GGML_KEY("eos_token_id"), usual_eos);
     tokenizer->padding = read_id(tokenizer, metadata, GGML_KEY("padding_token_id"), -1);
-    tokenizer_set_frames(tokenizer, value_flag(metadata, GGML_KEY("add_bos_token"), adds_bos),
-                         value_flag(metadata, GGML_KEY("add_eos_token"), false));
+    tokenizer_set_affixes(tokenizer, value_flag(metadata, GGML_KEY("add_bos_token"), adds_bos),
+                          value_flag(metadata, GGML_KEY("add_eos_token"), false));
 }
 
 static snug_status read_llama(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
@@ -149,21 +146,23 @@ static snug_status read_gpt2(Tokenizer *tokenizer, const Value *metadata, snug_e
     return SNUG_OK;
 }
 
-/* Merges over whole characters, with SentencePiece's spaces and byte tokens. */
+/* Gemma 4 uses ranked merges over whole characters, with SentencePiece's SPACE_MARK and byte
+ * fallback. */
 static snug_status read_gemma4(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     const TextStep spaces = {
-        .kind = STEP_REPLACE, .wanted.literal = text_of(" "), .text = text_of(SPACE_MARK)};
+        .kind = STEP_REPLACE, .pattern.literal = text_of(" "), .text = text_of(SPACE_MARK)};
     TRY(read_merges(tokenizer, metadata, error));
     TRY(pipeline_add(&tokenizer->pipeline, spaces, error));
     TRY(tokenizer_end_normalizers(tokenizer, error));
     tokenizer->marks_spaces = tokenizer->model.byte_fallback = true;
     read_ids(tokenizer, metadata, -1, -1, true);
-    /* Early conversions say to add no BOS, which the model needs. */
-    tokenizer_set_frames(tokenizer, true, tokenizer->after.count > 0);
+    /* Early conversions say not to add BOS, but the model needs it. */
+    tokenizer_set_affixes(tokenizer, true, tokenizer->after.count > 0);
     return SNUG_OK;
 }
 
-/* GGUF cannot say that a token swallows white space. Like llama.cpp, know Phi-3 by its name. */
+/* GGUF cannot say that a token strips white space. As in llama.cpp, Phi-3 is recognised by its
+ * name. */
 static bool strips_right(const char *model_name, TextView token) {
     return (strcasestr(model_name, "phi-3") != NULL || strcasestr(model_name, "phi3") != NULL) &&
            !text_equals(token, text_of("<unk>")) && !text_equals(token, text_of("<s>")) &&
@@ -182,7 +181,7 @@ static void mark_added_tokens(TokenTable *table, const Value *metadata) {
     }
 }
 
-/* A file from `snug convert` leaves nothing to defaults or to spellings. */
+/* A file from `snug convert` states every rule, so no default or guess is applied. */
 static snug_status read_with_rules(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     const bool by_score = value_flag(metadata, OWN_KEY("by_score"), false);
     TRY(read_tokens(tokenizer, metadata, &token_lists[0], by_score, error));

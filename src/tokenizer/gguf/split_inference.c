@@ -1,14 +1,14 @@
-#include "tokenizer/split_inference.h"
-
-#include "base/size.h"
-#include "format/gguf/gguf.h"
-#include "tokenizer/tokenizer_rules.h"
+#include "tokenizer/gguf/split_inference.h"
 
 #include <string.h>
 
+#include "base/size.h"
+#include "format/gguf/gguf.h"
+#include "tokenizer/gguf/rules.h"
+
 #define ANY_ID UINT32_MAX
 
-/* Tokens that fine-tunes keep. The first match in this order wins. */
+/* Tokens that identify a vocabulary even after fine-tuning. The earliest matching row wins. */
 static const struct {
     const char *pre, *spelling;
     uint32_t id;
@@ -26,7 +26,7 @@ static const struct {
     {"llama-bpe", "<|eot_id|>", ANY_ID}, /* a pruned vocabulary */
 };
 
-/* For the architectures that came with one vocabulary. */
+/* The fallback, for architectures that were released with only one vocabulary. */
 static const struct {
     const char *pre, *architecture;
 } usual[] = {

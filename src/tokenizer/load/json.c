@@ -1,11 +1,12 @@
-/* tokenizer.json, and the older vocab.json with merges.txt. Neither ever becomes a whole tree. */
+/* Loads tokenizer.json, or the older vocab.json with merges.txt. The vocabulary and the merges are
+ * streamed into the table, and never held as a JSON tree. */
+#include <string.h>
+
 #include "base/json.h"
 #include "base/size.h"
 #include "base/whole_file.h"
-#include "tokenizer/split_presets.h"
-#include "tokenizer/tokenizer_parts.h"
-
-#include <string.h>
+#include "tokenizer/load/loader.h"
+#include "tokenizer/pipeline/split_presets.h"
 
 enum { KEEP, VISIT_TOKENS, VISIT_MERGES, SKIP };
 
@@ -14,7 +15,7 @@ typedef struct ModelReader {
     const Folder *folder;
     const char *name;
     bool indexed;
-    bool merges_came_first; /* so that they take a second pass */
+    bool merges_came_first; /* the merges precede the vocabulary, so they need a second pass */
     bool is_second_pass;
 } ModelReader;
 
@@ -92,14 +93,15 @@ static snug_status add_listed_merge(ModelReader *reader, const Value *merge, snu
 static snug_status visit_model(void *user, int tag, const Value *child, size_t key_length,
                                snug_error *error) {
     ModelReader *reader = user;
-    /* Unigram's vocabulary is a list. Its name makes a better message, so pass over it here. */
+    /* A Unigram vocabulary is a list without keys. It is skipped here, so that check_model refuses
+     * the model by name. */
     if (tag == SKIP || (tag == VISIT_TOKENS && child->key == NULL)) {
         return SNUG_OK;
     }
     const snug_status status = tag == VISIT_TOKENS
                                    ? add_token(reader->table, child, key_length, error)
                                    : add_listed_merge(reader, child, error);
-    return tokenizer_blame(reader->folder, reader->name, status, error);
+    return tokenizer_name_file_in_error(reader->folder, reader->name, status, error);
 }
 
 static snug_status check_model(const Value *model, const TokenTable *table, snug_error *error) {
@@ -157,7 +159,8 @@ snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snu
         reader.is_second_pass = true;
         TRY(json_read_named(&files->arena, files->folder, name, &visitor, &again, error));
     }
-    return tokenizer_blame(files->folder, name, read_settings(tokenizer, root, error), error);
+    return tokenizer_name_file_in_error(files->folder, name, read_settings(tokenizer, root, error),
+                                        error);
 }
 
 static bool is_blank(char byte) {
@@ -169,7 +172,8 @@ static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error
         const char *newline = memchr(text.data + at, '\n', text.length - at);
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
         TextView line = text_slice(text, at, end);
-        /* Byte-level tokens spell blanks otherwise, so these are an editor's. */
+        /* Byte-level tokens never contain literal white space, so any at the end of a line came
+         * from an editor. */
         while (line.length > 0 && is_blank(line.data[line.length - 1])) {
             line.length--;
         }
@@ -180,7 +184,8 @@ static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error
     return SNUG_OK;
 }
 
-/* These two files do not say how text is split; the tokenizer's class does. */
+/* vocab.json and merges.txt do not say how text is split, so that is taken from the tokenizer's
+ * class. */
 static snug_status add_steps_of_class(Tokenizer *tokenizer, const TokenizerFiles *files,
                                       snug_error *error) {
     const TextView name = value_text(value_get(files->config, "tokenizer_class"));
@@ -228,9 +233,10 @@ snug_status tokenizer_read_vocab_and_merges(Tokenizer *tokenizer, TokenizerFiles
     if (root == NULL) {
         return SNUG_OK;
     }
-    TRY(tokenizer_blame(files->folder, "merges.txt", read_merges(tokenizer, files, error), error));
-    TRY(tokenizer_blame(files->folder, reader.name, add_steps_of_class(tokenizer, files, error),
-                        error));
+    TRY(tokenizer_name_file_in_error(files->folder, "merges.txt",
+                                     read_merges(tokenizer, files, error), error));
+    TRY(tokenizer_name_file_in_error(files->folder, reader.name,
+                                     add_steps_of_class(tokenizer, files, error), error));
     tokenizer->byte_level = true;
     tokenizer->bos = tokenizer->eos = token_table_find(table, text_of("<|endoftext|>"));
     if (tokenizer->eos >= 0) {

@@ -1,13 +1,14 @@
 /* The keys and names here are a stored format: see docs/tokenizers.md. */
-#include "tokenizer/tokenizer_rules.h"
-
-#include "base/size.h"
-#include "format/gguf/gguf.h"
+#include "tokenizer/gguf/rules.h"
 
 #include <stdio.h>
 #include <string.h>
 
-/* An added token is stored as its id above its MATCH_ flags. */
+#include "base/size.h"
+#include "format/gguf/gguf.h"
+#include "tokenizer/load/loader.h"
+
+/* An added token is stored as id << MATCH_BITS | its MATCH_ flags. */
 #define MATCH_BITS 8
 
 static const struct {
@@ -69,7 +70,7 @@ static KeyText step_key(size_t index, const char *field) {
 
 /* ---- Writing ---- */
 
-/* A field that is left out is empty, false, or the first of its names. */
+/* Default values are not written: an absent field is empty, false, or the first of its choices. */
 static void put_field(PairList *list, size_t index, const char *field, TextView text) {
     if (text.length > 0) {
         pair_list_put_text(list, step_key(index, field).text, text);
@@ -87,12 +88,12 @@ static void put_step(PairList *list, size_t index, const TextStep *step) {
     put_choice(list, index, "scheme", prefix_scheme_names, step->scheme);
     put_choice(list, index, "behavior", split_behavior_names, step->behavior);
     put_field(list, index, "text", step->text);
-    put_field(list, index, "literal", step->wanted.literal);
-    if (step->wanted.regex != NULL) {
-        pair_list_put_text(list, step_key(index, "regex").text, step->wanted.source);
+    put_field(list, index, "literal", step->pattern.literal);
+    if (step->pattern.regex != NULL) {
+        pair_list_put_text(list, step_key(index, "regex").text, step->pattern.source);
     }
     for (size_t i = 0; i < COUNT_OF(class_tests); i++) {
-        if (step->wanted.is_member == class_tests[i]) {
+        if (step->pattern.is_member == class_tests[i]) {
             put_field(list, index, "class", text_of(class_names[i]));
         }
     }
@@ -131,7 +132,7 @@ snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, cons
             pair_list_put_flag(list, options[i].key, true);
         }
     }
-    /* Step 0 always cuts out the raw added tokens. */
+    /* Step 0 always matches the raw added tokens, so it is not stored. */
     for (size_t i = 1; i < tokenizer->pipeline.count; i++) {
         put_step(list, i, &tokenizer->pipeline.steps[i]);
     }
@@ -177,20 +178,20 @@ static snug_status read_choices(const Value *metadata, size_t index, TextStep *s
 }
 
 static snug_status read_pattern(Ledger *ledger, const Value *metadata, size_t index,
-                                Pattern *wanted, snug_error *error) {
+                                Pattern *pattern, snug_error *error) {
     const Value *regex = value_get(metadata, step_key(index, "regex").text);
     if (regex != NULL) {
-        return pattern_compile(ledger, value_text(regex), wanted, error);
+        return pattern_compile(ledger, value_text(regex), pattern, error);
     }
     unsigned class = COUNT_OF(class_names);
     TRY(tokenizer_read_choice(metadata, step_key(index, "class").text, class_names,
                               COUNT_OF(class_names), &class, error));
     if (class < COUNT_OF(class_names)) {
-        wanted->is_member = class_tests[class];
+        pattern->is_member = class_tests[class];
         return SNUG_OK;
     }
-    TRY(read_field(metadata, index, "literal", &wanted->literal, error));
-    return wanted->literal.length > 0
+    TRY(read_field(metadata, index, "literal", &pattern->literal, error));
+    return pattern->literal.length > 0
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_MODEL, "step %zu has no pattern", index);
 }
@@ -210,7 +211,7 @@ static snug_status read_step(Tokenizer *tokenizer, const Value *metadata, size_t
     }
     TRY(read_field(metadata, index, "text", &step.text, error));
     if (step.kind == STEP_SPLIT || step.kind == STEP_REPLACE) {
-        TRY(read_pattern(tokenizer->ledger, metadata, index, &step.wanted, error));
+        TRY(read_pattern(tokenizer->ledger, metadata, index, &step.pattern, error));
     }
     return pipeline_add(&tokenizer->pipeline, step, error);
 }

@@ -1,9 +1,9 @@
 /* The names are llama.cpp's, and the patterns are those of each model's tokenizer.json. */
-#include "tokenizer/split_presets.h"
-
-#include "base/size.h"
+#include "tokenizer/pipeline/split_presets.h"
 
 #include <string.h>
+
+#include "base/size.h"
 
 #define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 #define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
@@ -65,7 +65,7 @@ static const SplitPreset presets[] = {
                   "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
                   " ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES}},
     {"seed-coder", "", .patterns = {CONTRACTION "|" LEAD "\\p{L}+|\\p{N}|" SYMBOLS "|" SPACES}},
-    /* llama.cpp's own guess, for files that are older than the key. */
+    /* llama.cpp's fallback, for files that predate tokenizer.ggml.pre. */
     {"default", "", .patterns = {"[\\p{P}$+<=>^~|]+", GPT2_PATTERN, "\\p{N}+", "[0-9]{3}"}},
 };
 

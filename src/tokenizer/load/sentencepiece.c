@@ -1,8 +1,9 @@
-/* tokenizer.model: a protocol buffer, with the fields of sentencepiece_model.proto. */
-#include "base/whole_file.h"
-#include "tokenizer/tokenizer_parts.h"
-
+/* Loads SentencePiece's tokenizer.model, a protocol buffer with the fields of
+ * sentencepiece_model.proto. */
 #include <string.h>
+
+#include "base/whole_file.h"
+#include "tokenizer/load/loader.h"
 
 enum { WIRE_VARINT = 0, WIRE_64_BITS = 1, WIRE_BYTES = 2, WIRE_32_BITS = 5 };
 enum { MODEL_PIECE = 1, MODEL_TRAINER = 2, MODEL_NORMALIZER = 3, MODEL_DENORMALIZER = 5 };
@@ -14,7 +15,7 @@ enum { ALGORITHM_UNIGRAM = 1, ALGORITHM_BPE = 2 };
 typedef struct Field {
     uint64_t number;
     uint64_t integer;
-    TextView bytes; /* of any field but a varint */
+    TextView bytes; /* the payload of any field but a varint */
 } Field;
 
 typedef struct PieceModel {
@@ -148,7 +149,8 @@ static snug_status read_model(PieceModel *model, TextView message, snug_error *e
             TRY(read_fields(model, next.bytes, apply_denormalizer_field, error));
         }
     }
-    /* The rules come last, so a file that is cut between two fields lacks them. */
+    /* The normaliser's rules come last in the file, so their absence reveals a truncated
+     * download. */
     if (!model->has_rules || model->tokenizer->model.unknown < 0) {
         return FAIL(error, SNUG_BAD_MODEL, "it is cut off or incomplete; download it again");
     }
@@ -162,7 +164,8 @@ static snug_status read_model(PieceModel *model, TextView message, snug_error *e
                                : FAIL(error, SNUG_BAD_MODEL, "%s is not supported", unsupported);
 }
 
-/* "legacy" also puts the space after each added token. Llama's class alone defaults to without. */
+/* With "legacy", a space is also put after each added token. It is the default for every class but
+ * Llama's. */
 static PrefixScheme choose_scheme(const PieceModel *model, const Value *config) {
     if (!model->add_prefix || !value_flag(config, "add_prefix_space", true)) {
         return PREFIX_NEVER;
@@ -203,7 +206,7 @@ snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *f
     snug_status status = whole_file_read_named(files->folder, name, false, &message, error);
     if (status == SNUG_OK && message.data != NULL) {
         status = read_message(tokenizer, buffer_text(&message), files->config, error);
-        status = tokenizer_blame(files->folder, name, status, error);
+        status = tokenizer_name_file_in_error(files->folder, name, status, error);
     }
     buffer_release(&message);
     return status;

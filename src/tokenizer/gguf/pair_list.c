@@ -1,14 +1,14 @@
-#include "tokenizer/pair_list.h"
+#include "tokenizer/gguf/pair_list.h"
 
 #include <string.h>
 
-static void *unless_null(PairList *list, void *memory) {
+static void *note_allocation(PairList *list, void *memory) {
     list->out_of_memory |= memory == NULL;
     return memory;
 }
 
 Value pair_list_string(PairList *list, TextView text) {
-    const char *copy = unless_null(list, arena_copy_text(list->arena, text.data, text.length));
+    const char *copy = note_allocation(list, arena_copy_text(list->arena, text.data, text.length));
     return (Value){.kind = VALUE_STRING, .count = (uint32_t)text.length, .string = copy};
 }
 
@@ -27,14 +27,14 @@ void pair_list_put_flag(PairList *list, const char *key, bool flag) {
 
 Value *pair_list_put_array(PairList *list, const char *key, uint32_t count) {
     Value *items =
-        unless_null(list, arena_alloc(list->arena, (count + UINT64_C(1)) * sizeof *items));
+        note_allocation(list, arena_alloc(list->arena, (count + UINT64_C(1)) * sizeof *items));
     pair_list_put(list, key, (Value){.kind = VALUE_ARRAY, .count = count, .items = items});
     return items;
 }
 
 const Value *pair_list_finish(PairList *list) {
     const size_t bytes = list->pairs.size;
-    Value *object = unless_null(list, arena_alloc(list->arena, sizeof *object + bytes));
+    Value *object = note_allocation(list, arena_alloc(list->arena, sizeof *object + bytes));
     if (object != NULL && bytes > 0) {
         *object = (Value){.kind = VALUE_OBJECT,
                           .count = (uint32_t)(bytes / sizeof *object),

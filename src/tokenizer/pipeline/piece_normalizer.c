@@ -1,10 +1,11 @@
-#include "tokenizer/piece_normalizer.h"
-
-#include "tokenizer/unicode.h"
+#include "tokenizer/pipeline/piece_normalizer.h"
 
 #include <string.h>
 
-/* Real rules replace a few characters; this ends the walk through a trie that loops. */
+#include "tokenizer/unicode.h"
+
+/* Real rules replace a few characters. This limit also ends the walk through a damaged trie that
+ * loops. */
 #define MAX_RULE_BYTES 256
 
 static bool are_short(TextView texts) {
@@ -33,7 +34,7 @@ snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_
     return FAIL(error, SNUG_BAD_MODEL, "its normalisation table is damaged");
 }
 
-/* Outside the array lies a unit that no byte leads to, and whose value is too large. */
+/* An index outside the array gives a unit that matches no byte and holds no valid value. */
 static uint32_t unit_at(TextView trie, size_t index) {
     uint32_t unit = UINT32_MAX;
     if (index < trie.length / sizeof unit) {

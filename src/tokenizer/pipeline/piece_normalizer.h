@@ -1,6 +1,6 @@
 /* SentencePiece's normaliser: a table of replacements, then its rules for spaces. */
-#ifndef SNUG_TOKENIZER_PIECE_NORMALIZER_H
-#define SNUG_TOKENIZER_PIECE_NORMALIZER_H
+#ifndef SNUG_TOKENIZER_PIPELINE_PIECE_NORMALIZER_H
+#define SNUG_TOKENIZER_PIPELINE_PIECE_NORMALIZER_H
 
 #include "tokenizer/added_tokens.h"
 
@@ -8,11 +8,11 @@ typedef enum PrefixScheme { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } PrefixSc
 
 typedef struct PieceNormalizer {
     TextView trie, replacements; /* both empty for the identity */
-    const AddedSet *exempt;      /* from replacement */
+    const AddedSet *exempt;      /* tokens that are never replaced */
     bool squeeze_spaces;
 } PieceNormalizer;
 
-/* Takes the model's precompiled_charsmap, which must outlive the normaliser. */
+/* `map` is the model's precompiled_charsmap, which must outlive the normaliser. */
 snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_error *error);
 
 /* Appends to an empty `out`. False if memory runs out. */

@@ -1,48 +1,24 @@
-/* The parts of tokenizer.json around its model. Each type has a reader; others are refused. */
-#include "base/size.h"
-#include "tokenizer/split_presets.h"
-#include "tokenizer/tokenizer_parts.h"
-
+/* Reads the normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. A component of
+ * an unknown type is refused. */
 #include <string.h>
+
+#include "base/size.h"
+#include "tokenizer/load/loader.h"
+#include "tokenizer/pipeline/split_presets.h"
 
 typedef snug_status ComponentReader(Tokenizer *tokenizer, const Value *settings, snug_error *error);
 
 typedef struct Component {
     const char *type;
-    ComponentReader *read; /* NULL for a type that changes no id and no text */
+    ComponentReader *read; /* NULL for a type that affects neither ids nor text */
 } Component;
 
 typedef struct ComponentFamily {
     const char *key;
-    const char *list_key; /* of a Sequence */
+    const char *list_key; /* the key under which a Sequence lists its components */
     const Component *members;
     size_t count;
 } ComponentFamily;
-
-snug_status tokenizer_read_text(const Value *settings, const char *key, TextView *text,
-                                snug_error *error) {
-    *text = value_text(value_get(settings, key));
-    if (value_as_string(value_get(settings, key)) == NULL || text->length > TOKEN_MAX_BYTES ||
-        utf8_valid_length(*text) < text->length) {
-        return FAIL(error, SNUG_BAD_MODEL, "\"%s\" must be UTF-8 text of at most %d bytes", key,
-                    TOKEN_MAX_BYTES);
-    }
-    return SNUG_OK;
-}
-
-snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
-                                  unsigned count, unsigned *choice, snug_error *error) {
-    const Value *name = value_get(settings, key);
-    for (unsigned i = 0; i < count; i++) {
-        if (value_is_string(name, names[i])) {
-            *choice = i;
-            return SNUG_OK;
-        }
-    }
-    return name == NULL ? SNUG_OK
-                        : FAIL(error, SNUG_BAD_MODEL, "the %s \"%.80s\" is not supported", key,
-                               value_text(name).data);
-}
 
 static snug_status read_behavior(const Value *settings, TextStep *step, snug_error *error) {
     unsigned choice = SPLIT_ISOLATED;
@@ -56,11 +32,11 @@ static snug_status add_with_pattern(Tokenizer *tokenizer, const Value *settings,
                                     snug_error *error) {
     const Value *source = value_get(settings, "pattern");
     if (value_get(source, "Regex") != NULL) {
-        TRY(pattern_compile(tokenizer->ledger, value_text(value_get(source, "Regex")), &step.wanted,
-                            error));
+        TRY(pattern_compile(tokenizer->ledger, value_text(value_get(source, "Regex")),
+                            &step.pattern, error));
     } else {
-        TRY(tokenizer_read_text(source, "String", &step.wanted.literal, error));
-        if (step.wanted.literal.length == 0) {
+        TRY(tokenizer_read_text(source, "String", &step.pattern.literal, error));
+        if (step.pattern.literal.length == 0) {
             return FAIL(error, SNUG_BAD_MODEL, "its pattern is empty");
         }
     }
@@ -119,7 +95,8 @@ static snug_status read_split(Tokenizer *tokenizer, const Value *settings, snug_
 
 static snug_status add_split_at(Tokenizer *tokenizer, bool (*is_member)(int32_t),
                                 SplitBehavior behavior, snug_error *error) {
-    const TextStep step = {.kind = STEP_SPLIT, .wanted.is_member = is_member, .behavior = behavior};
+    const TextStep step = {
+        .kind = STEP_SPLIT, .pattern.is_member = is_member, .behavior = behavior};
     return pipeline_add(&tokenizer->pipeline, step, error);
 }
 
@@ -161,9 +138,9 @@ static snug_status read_metaspace_scheme(const Value *settings, PrefixScheme *sc
 
 static snug_status read_metaspace(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     const TextView mark = text_of(SPACE_MARK);
-    const TextStep replace = {.kind = STEP_REPLACE, .wanted.literal = text_of(" "), .text = mark};
+    const TextStep replace = {.kind = STEP_REPLACE, .pattern.literal = text_of(" "), .text = mark};
     const TextStep split = {
-        .kind = STEP_SPLIT, .wanted.literal = mark, .behavior = SPLIT_MERGED_WITH_NEXT};
+        .kind = STEP_SPLIT, .pattern.literal = mark, .behavior = SPLIT_MERGED_WITH_NEXT};
     PrefixScheme scheme;
     TRY(read_metaspace_scheme(settings, &scheme, error));
     TRY(pipeline_add(&tokenizer->pipeline, replace, error));
@@ -173,32 +150,32 @@ static snug_status read_metaspace(Tokenizer *tokenizer, const Value *settings, s
                                                : SNUG_OK;
 }
 
-static snug_status add_to_frame(Tokenizer *tokenizer, TokenFrame *frame, const Value *item,
+static snug_status add_to_affix(Tokenizer *tokenizer, TokenAffix *affix, const Value *item,
                                 snug_error *error) {
     int64_t id;
     if (!value_as_integer(item, &id) || id < 0 || id >= tokenizer->model.table.count) {
         return FAIL(error, SNUG_BAD_MODEL, "it adds a token that is not in the vocabulary");
     }
-    if (frame->count == MAX_FRAME_TOKENS) {
+    if (affix->count == MAX_AFFIX_TOKENS) {
         return FAIL(error, SNUG_BAD_MODEL, "it adds more than %d tokens on one side",
-                    MAX_FRAME_TOKENS);
+                    MAX_AFFIX_TOKENS);
     }
-    frame->ids[frame->count++] = (int32_t)id;
+    affix->ids[affix->count++] = (int32_t)id;
     return SNUG_OK;
 }
 
-static snug_status claim_frames(Tokenizer *tokenizer, snug_error *error) {
-    if (tokenizer->has_template) {
+static snug_status claim_affixes(Tokenizer *tokenizer, snug_error *error) {
+    if (tokenizer->has_post_processor) {
         return FAIL(error, SNUG_BAD_MODEL, "only one post-processor may add tokens");
     }
-    tokenizer->has_template = true;
+    tokenizer->has_post_processor = true;
     return SNUG_OK;
 }
 
 static snug_status read_template(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
     const Value *parts = value_get(settings, "single");
     unsigned texts = 0;
-    TRY(claim_frames(tokenizer, error));
+    TRY(claim_affixes(tokenizer, error));
     for (uint32_t i = 0; i < value_array_length(parts); i++) {
         if (value_get(&parts->items[i], "Sequence") != NULL) {
             texts++;
@@ -211,21 +188,22 @@ static snug_status read_template(Tokenizer *tokenizer, const Value *settings, sn
             return FAIL(error, SNUG_BAD_MODEL, "it gives no id for \"%.80s\"", name);
         }
         for (uint32_t j = 0; j < ids->count; j++) {
-            TRY(add_to_frame(tokenizer, texts == 0 ? &tokenizer->before : &tokenizer->after,
+            TRY(add_to_affix(tokenizer, texts == 0 ? &tokenizer->before : &tokenizer->after,
                              &ids->items[j], error));
         }
     }
     return texts == 1 ? SNUG_OK : FAIL(error, SNUG_BAD_MODEL, "it must hold the text exactly once");
 }
 
-/* RoBERTa's and BERT's: "cls" and "sep" are each a spelling and an id. */
+/* In RoBERTa's and BERT's post-processors, "cls" and "sep" are each a pair of a spelling and an
+ * id. */
 static snug_status read_cls_and_sep(Tokenizer *tokenizer, const Value *settings,
                                     snug_error *error) {
     const Value *cls = value_get(settings, "cls"), *sep = value_get(settings, "sep");
-    TRY(claim_frames(tokenizer, error));
-    TRY(add_to_frame(tokenizer, &tokenizer->before,
+    TRY(claim_affixes(tokenizer, error));
+    TRY(add_to_affix(tokenizer, &tokenizer->before,
                      value_array_length(cls) == 2 ? &cls->items[1] : NULL, error));
-    return add_to_frame(tokenizer, &tokenizer->after,
+    return add_to_affix(tokenizer, &tokenizer->after,
                         value_array_length(sep) == 2 ? &sep->items[1] : NULL, error);
 }
 

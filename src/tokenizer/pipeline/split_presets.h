@@ -1,8 +1,8 @@
 /* The pre-tokenizers that GGUF names in tokenizer.ggml.pre. */
-#ifndef SNUG_TOKENIZER_SPLIT_PRESETS_H
-#define SNUG_TOKENIZER_SPLIT_PRESETS_H
+#ifndef SNUG_TOKENIZER_PIPELINE_SPLIT_PRESETS_H
+#define SNUG_TOKENIZER_PIPELINE_SPLIT_PRESETS_H
 
-#include "tokenizer/pipeline.h"
+#include "tokenizer/pipeline/pipeline.h"
 
 #define GPT2_PATTERN                                                                               \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
@@ -12,10 +12,10 @@ typedef struct SplitPreset {
     const char *aliases; /* separated by spaces */
     const char *patterns[6];
     bool ignore_merges;
-    bool adds_bos; /* unless the file says otherwise */
+    bool adds_bos; /* the default if the file has no add_bos_token */
 } SplitPreset;
 
-/* Both give NULL if there is none. */
+/* Both return NULL if there is no such preset. */
 const SplitPreset *split_preset_at(size_t index);
 const SplitPreset *split_preset_find(const char *name);
 

@@ -1,0 +1,19 @@
+/* A tokenizer from a Hugging Face folder, as the values of GGUF's tokenizer.* keys. */
+#ifndef SNUG_TOKENIZER_GGUF_EXPORT_H
+#define SNUG_TOKENIZER_GGUF_EXPORT_H
+
+#include "tokenizer/tokenizer.h"
+
+/* Builds an object whose members are the metadata entries to write, such as tokenizer.ggml.tokens
+ * and tokenizer.chat_template. Store a lone integer as u32, an array of integers as i32 and one of
+ * reals as f32. The object lives in `arena` and borrows nothing.
+ *
+ * `rows` is the height of the model's embedding, to which the tokens are padded or cut.
+ * Snug tokenizes with the result exactly as with `tokenizer`, which may be NULL. `*caveat` is
+ * NULL, or a sentence for the user on what llama.cpp will do differently. A tokenizer that GGUF
+ * cannot describe is SNUG_BAD_MODEL. */
+snug_status tokenizer_export(Arena *arena, const Checkpoint *checkpoint, const Tokenizer *tokenizer,
+                             uint32_t rows, const Value **metadata, const char **caveat,
+                             snug_error *error);
+
+#endif

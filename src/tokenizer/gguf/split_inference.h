@@ -1,0 +1,14 @@
+/* Infers the pre-tokenizer of a GGUF file. Old converters, and Ollama's, omit tokenizer.ggml.pre or
+ * write "default". Each vocabulary was trained with one pre-tokenizer, so a well-known vocabulary
+ * identifies it. */
+#ifndef SNUG_TOKENIZER_GGUF_SPLIT_INFERENCE_H
+#define SNUG_TOKENIZER_GGUF_SPLIT_INFERENCE_H
+
+#include "base/ledger.h"
+#include "base/value.h"
+
+/* Sets `*pre` to the tokenizer.ggml.pre entry that the metadata should have. Its key is NULL if the
+ * file already names a pre-tokenizer, needs none, or is of no known family. */
+snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_error *error);
+
+#endif

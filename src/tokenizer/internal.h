@@ -1,0 +1,37 @@
+/* The inside of a Tokenizer, for its loaders and for the code that reads its vocabulary. */
+#ifndef SNUG_TOKENIZER_INTERNAL_H
+#define SNUG_TOKENIZER_INTERNAL_H
+
+#include "tokenizer/bpe.h"
+#include "tokenizer/pipeline/pipeline.h"
+#include "tokenizer/tokenizer.h"
+
+#define MAX_AFFIX_TOKENS 8
+
+/* The tokens that encoding puts before or after every text, such as BOS. */
+typedef struct TokenAffix {
+    int32_t ids[MAX_AFFIX_TOKENS];
+    size_t count;
+} TokenAffix;
+
+struct Tokenizer {
+    Ledger *ledger;
+    BpeModel model;
+    /* The steps, in order: raw added tokens, normalisers, late added tokens, pre-tokenizers. */
+    Pipeline pipeline;
+    size_t normalizers_end; /* the index of the step for late added tokens */
+    AddedSet raw_tokens, late_tokens;
+    PieceNormalizer piece_rules;
+    TokenAffix before, after;
+    bool has_post_processor;   /* tokenizer.json's post-processor set `before` and `after` */
+    int32_t bos, eos, padding; /* -1 where there is none */
+    bool byte_level;           /* tokens are spelled in the byte alphabet */
+    bool marks_spaces;         /* tokens have SPACE_MARK for a space */
+    bool drops_first_space;    /* decoding drops the first space, which encoding added */
+};
+
+/* Encodes valid UTF-8 without BOS or EOS, using the `ids` and the filters of `output`. */
+snug_status tokenizer_encode_filtered(const Tokenizer *tokenizer, TextView text,
+                                      PipelineOutput output, snug_error *error);
+
+#endif

@@ -1,0 +1,50 @@
+/* The loader of each tokenizer format, and the helpers that the loaders share. */
+#ifndef SNUG_TOKENIZER_LOAD_LOADER_H
+#define SNUG_TOKENIZER_LOAD_LOADER_H
+
+#include "tokenizer/internal.h"
+
+/* A Hugging Face folder whose tokenizer is being loaded. */
+typedef struct TokenizerFiles {
+    Arena arena;
+    Folder *folder;
+    const Value *model_config; /* config.json, or NULL */
+    const Value *config;       /* tokenizer_config.json, or NULL */
+} TokenizerFiles;
+
+/* Each of these four leaves the token table empty if its format is absent. */
+snug_status tokenizer_read_gguf(Tokenizer *tokenizer, const Value *metadata, snug_error *error);
+snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error);
+snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *files,
+                                         snug_error *error);
+snug_status tokenizer_read_vocab_and_merges(Tokenizer *tokenizer, TokenizerFiles *files,
+                                            snug_error *error);
+
+/* Reads the normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. */
+snug_status tokenizer_read_components(Tokenizer *tokenizer, const Value *root, snug_error *error);
+/* Applies tokenizer_config.json, special_tokens_map.json and added_tokens.json. */
+snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error);
+/* Adds a token whose `description` is an entry of added_tokens or added_tokens_decoder. */
+snug_status tokenizer_add_described(Tokenizer *tokenizer, int64_t id, const Value *description,
+                                    snug_error *error);
+
+/* ---- Shared helpers ---- */
+
+/* Reads a member of `settings` that must be valid UTF-8 of at most TOKEN_MAX_BYTES. */
+snug_status tokenizer_read_text(const Value *settings, const char *key, TextView *text,
+                                snug_error *error);
+/* Reads a member that must be one of `names`. Leaves `*choice` alone if the member is absent. */
+snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
+                                  unsigned count, unsigned *choice, snug_error *error);
+/* Adds the step for late added tokens. Call it between the normalisers and the pre-tokenizers. */
+snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error);
+/* Sets SentencePiece's BPE options, and adds its normaliser as the only one. */
+snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme scheme,
+                                        snug_error *error);
+/* Chooses whether encoding adds BOS and EOS, provided that the vocabulary has them. */
+void tokenizer_set_affixes(Tokenizer *tokenizer, bool add_bos, bool add_eos);
+/* Returns `status`. If that is a failure, puts the file's path before the message. */
+snug_status tokenizer_name_file_in_error(const Folder *folder, const char *name, snug_status status,
+                                         snug_error *error);
+
+#endif
