@@ -17,6 +17,7 @@ int32_t builder_append(Builder *builder, Buffer *list, const void *record, size_
 ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, ValueId third,
                      uint32_t width) {
     const GraphValue output = {.width = width};
+    op.layer = builder->layer;
     op.in[0] = first;
     op.in[1] = second;
     op.in[2] = third;
@@ -24,13 +25,26 @@ ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, Val
     return builder_append(builder, &builder->ops, &op, sizeof op) == NO_ID ? NO_ID : op.out;
 }
 
+/* Values have the numbers of their ops until the graph is narrowed to its output rows. */
+Op *builder_writer(const Builder *builder, ValueId x) {
+    return builder_ok(builder) && x != NO_ID ? (Op *)builder->ops.data + x : NULL;
+}
+
+void builder_name_output(Builder *builder, ValueId x, GraphOutput name) {
+    Op *writer = builder_writer(builder, x);
+    if (writer) {
+        writer->output = name;
+    }
+}
+
 uint32_t builder_width(const Builder *builder, ValueId x) {
     return x == NO_ID ? 0 : ((const GraphValue *)builder->values.data)[x].width;
 }
 
 bool builder_next_layer(Builder *builder) {
-    builder->layer = builder->next_layer++;
-    return builder_ok(builder) && builder->layer < builder->config.layers;
+    const bool has_next = builder_ok(builder) && builder->next_layer < builder->config.layers;
+    builder->layer = has_next ? builder->next_layer++ : NO_LAYER;
+    return has_next;
 }
 
 static void rename_inputs(Op *steps, uint32_t count, ValueId from, ValueId to) {
@@ -41,16 +55,12 @@ static void rename_inputs(Op *steps, uint32_t count, ValueId from, ValueId to) {
     }
 }
 
-static bool stores_state(const Op *op) {
-    return op_stores_pages(op) || op->kind == OP_CONVOLVE || op->kind == OP_DELTA_NET;
-}
-
 /* After the last op that stores state, no row affects another, so the rest of the model runs only
  * for the rows whose logits are wanted. Values are numbered as their ops until this moves some. */
 static void narrow_to_outputs(Builder *builder) {
     const uint32_t count = (uint32_t)(builder->ops.size / sizeof(Op));
     uint32_t first = count;
-    while (first > 0 && !stores_state((const Op *)builder->ops.data + first - 1)) {
+    while (first > 0 && !op_stores_state((const Op *)builder->ops.data + first - 1)) {
         first--;
     }
     const uint32_t tail_count = count - first;
@@ -60,6 +70,7 @@ static void narrow_to_outputs(Builder *builder) {
     }
     memcpy(tail, (const Op *)builder->ops.data + first, tail_count * sizeof *tail);
     builder->ops.size = first * sizeof(Op);
+    builder->layer = first > 0 ? ((const Op *)builder->ops.data)[first - 1].layer : NO_LAYER;
     for (uint32_t i = 0; i < tail_count; i++) {
         for (int slot = 0; slot < OP_MAX_INPUTS; slot++) {
             const ValueId all_rows = tail[i].in[slot];
@@ -135,6 +146,7 @@ static snug_status run_with(Builder *builder, Ledger *ledger, const Checkpoint *
     *builder = (Builder){.checkpoint = checkpoint,
                          .graph = ledger_alloc(ledger, sizeof *builder->graph),
                          .prediction = choice,
+                         .layer = NO_LAYER,
                          .token_table = NO_ID,
                          .angles = {NO_ID, NO_ID},
                          .ops = empty,
@@ -191,11 +203,4 @@ snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, Predict
     }
     builder_release(&builder);
     return status;
-}
-
-void graph_free(Graph *graph) {
-    if (graph) {
-        arena_release(&graph->arena);
-        ledger_free(graph);
-    }
 }

@@ -54,6 +54,10 @@ int32_t builder_append(Builder *builder, Buffer *list, const void *record, size_
 ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, ValueId third,
                      uint32_t width);
 
+/* Returns the op that writes `x`, or NULL after an error. */
+Op *builder_writer(const Builder *builder, ValueId x);
+/* Makes `x` one of the graph's named outputs. */
+void builder_name_output(Builder *builder, ValueId x, GraphOutput name);
 uint32_t builder_width(const Builder *builder, ValueId x);
 
 /* Steps through the layers: while (builder_next_layer(b)) { ... } */

@@ -20,7 +20,4 @@ snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, Predict
 snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_error *note,
                                snug_error *error);
 
-/* Accepts NULL. */
-void graph_free(Graph *graph);
-
 #endif

@@ -239,12 +239,12 @@ static uint32_t group_spans(const Span *spans, uint32_t count, WirePass *pass) {
 
 snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch,
                         snug_error *error) {
-    if (op->segment == NO_SEGMENT) {
+    if (op->subgraph == NO_SEGMENT) {
         return SNUG_OK;
     }
     const Offload *offload = runtime->devices->offload;
     const bool outputs_only =
-        offload->segments[op->segment].first_op >= offload->cut.graph->first_output_op;
+        offload->segments[op->subgraph].first_op >= offload->cut.graph->first_output_op;
     for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         kv_cache_note(&runtime->cache, span->sequence, span->position + span->count);
     }
@@ -253,7 +253,7 @@ snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch,
         done += group_spans(batch->spans + done, batch->span_count - done, &pass);
         snug_error cause;
         if ((outputs_only ? pass.shape.outputs : pass.shape.tokens) > 0 &&
-            send_pass(runtime->devices, op->segment, &pass, &cause) != SNUG_OK) {
+            send_pass(runtime->devices, op->subgraph, &pass, &cause) != SNUG_OK) {
             return blame(runtime->devices, "running", &cause, error);
         }
         pass.earlier_tokens += pass.shape.streams * pass.shape.tokens;

@@ -233,7 +233,7 @@ static void describe_attention(const OpWalk *at, WireOp *sent) {
     sent->flash = device_has_flash(&at->offload->choice.devices[at->device].facts, types.key,
                                    types.value, attention);
     if (!op_stores_pages(at->op)) {
-        const Op *keeper = outline_keeper(&at->offload->cut, at->op);
+        const Op *keeper = graph_kv_owner(at->offload->cut.graph, at->op);
         OpWalk lender = op_walk_start(at->offload, at->device);
         while (op_walk_next(&lender) && lender.op != keeper) {
         }
@@ -244,7 +244,7 @@ static void describe_attention(const OpWalk *at, WireOp *sent) {
 
 static snug_status send_experts(Uploader *uploader, const OpWalk *at, WireOp *sent) {
     const Outline *cut = &at->offload->cut;
-    sent->experts_used = outline_experts_used(cut, at->op);
+    sent->experts_used = op_experts_used(cut->graph, at->op);
     sent->renormalised = outline_writer(cut, at->op->in[1])->route.renormalised;
     for (int which = 0; which < EXPERT_MATRICES; which++) {
         for (uint32_t i = 0; i < at->op->experts.count; i++) {
@@ -279,7 +279,7 @@ static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *at, const H
 
 static snug_status send_neurons(Uploader *uploader, const OpWalk *at) {
     const NeuronsOp *neurons = &at->op->neurons;
-    const HotLayer layer = {&uploader->runtime->weights, &uploader->graph->neurons[neurons->layer],
+    const HotLayer layer = {&uploader->runtime->weights, op_neurons(uploader->graph, at->op),
                             workload_hot_count(&at->offload->layers.workload, at->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
         TRY(send_hot_matrix(uploader, at, &layer, which));
@@ -341,9 +341,7 @@ static bool are_alike(const OpWalk *one, const OpWalk *other) {
 
 /* Whether an op is costly, and an earlier op of the device has the same sizes and types. */
 static bool repeats_earlier(const OpWalk *at) {
-    const OpKind kind = at->op->kind;
-    if (kind != OP_MATMUL && kind != OP_ATTENTION && kind != OP_EXPERTS && kind != OP_DELTA_NET &&
-        kind != OP_NEURONS) {
+    if (op_traits(at->op->kind)->scratch == OP_SCRATCH_NONE) {
         return false;
     }
     for (OpWalk other = op_walk_start(at->offload, at->device);
@@ -401,7 +399,7 @@ static uint64_t matrix_bytes(const OpWalk *at) {
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
         const Weight *weight = op_held_matrix(at->offload->cut.graph, at->op, which, 0);
         bytes += weight != NULL ? at->held[which].rows * weight->format.bytes : 0;
-        if (at->op->kind == OP_NEURONS && which < NEURON_MATRICES) {
+        if (op_neurons(at->offload->cut.graph, at->op) != NULL && which < NEURON_MATRICES) {
             bytes += at->held[which].rows * row_bytes_of(&at->held[which]);
         }
     }

@@ -4,19 +4,10 @@
 
 #include <stdio.h>
 
-static const char *const kinds[] = {
-    [OP_EMBED] = "embed",         [OP_NORM] = "norm",         [OP_MATMUL] = "matmul",
-    [OP_SPLIT] = "split",         [OP_ANGLES] = "angles",     [OP_ROPE] = "rope",
-    [OP_ATTENTION] = "attention", [OP_ACTIVATE] = "activate", [OP_ADD] = "add",
-    [OP_SCALE] = "scale",         [OP_ROUTE] = "route",       [OP_EXPERTS] = "experts",
-    [OP_CONVOLVE] = "convolve",   [OP_DELTA_NET] = "delta",   [OP_KEEP_OUTPUTS] = "keep",
-    [OP_NEURONS] = "neurons"};
-
 static void print_op(const Graph *graph, const Op *op) {
-    const MatrixId matrix = op->kind == OP_MATMUL  ? op->matmul.matrix
-                            : op->kind == OP_EMBED ? op->embed.table
-                                                   : NO_ID;
-    printf("%s %s", kinds[op->kind], graph->values[op->out].outputs_only ? "outputs" : "all");
+    const MatrixId matrix = op_matrix(op) != NO_ID ? op_matrix(op) : op_table(op);
+    printf("%s %s", op_traits(op->kind)->name,
+           graph->values[op->out].outputs_only ? "outputs" : "all");
     if (matrix != NO_ID) {
         printf(" %s#%d", graph->matrices[matrix].name, matrix);
     }

@@ -7,7 +7,7 @@
 #include "backend/device/facts.h"
 
 /* Raise this with any change to the meaning of what follows, or of an op. */
-#define PROTOCOL_VERSION 4
+#define PROTOCOL_VERSION 5
 
 #define WIRE_MAX_BACKENDS 8
 #define WIRE_MAX_MASKS 4
@@ -23,12 +23,9 @@
 #define MODULE_TENSORS_PER_GRAPH 48           /* besides those of its ops */
 #define MODULE_TENSOR_BYTES 512
 
-/* The tensors that an op becomes, views included: at most, or for the simple ones on average. */
+/* The number of ggml tensors to make room for, for one op. */
 static inline uint32_t module_op_tensors(OpKind kind, uint32_t experts_used) {
-    return kind == OP_EXPERTS ? 40 + 2 * experts_used
-           : kind == OP_DELTA_NET || kind == OP_ATTENTION || kind == OP_NEURONS ? 32
-           : kind == OP_CONVOLVE                                                ? 16
-                                                                                : 8;
+    return op_traits(kind)->ggml_tensors + 2 * experts_used;
 }
 
 typedef enum RequestKind {
@@ -122,16 +119,16 @@ typedef struct WireValue {
     uint64_t shared_offset; /* if it crosses, its place in the shared memory */
 } WireValue;
 
-/* The places in `held`, for each kind of op. */
-enum { HELD_MATRIX, HELD_SCALE, HELD_BIAS, HELD_ORDER }; /* norms and scales have some too */
-enum { HELD_USUAL, HELD_EXTENDED };                      /* RoPE: positions for each radian */
-enum { HELD_KEYS, HELD_VALUES, HELD_SINKS };
-enum { HELD_STATE, HELD_KERNEL };
-enum { HELD_DECAY_RATE = HELD_STATE + 1, HELD_DECAY_BIAS };
-/* After the experts' stacked matrices. */
-enum { HELD_EXPERT_BIASES = EXPERT_MATRICES, HELD_EXPERT_SCALES = 2 * EXPERT_MATRICES };
-/* After the hot neurons' matrices, of which the down has a column for each, as ggml needs it. */
-enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS, HELD_DOWN_BIAS };
+/* The indices of an op's tensors in WireOp.held. The op's vectors come last, from HELD_VECTORS on,
+ * in the order of its traits' vector_fields. The matrices of experts and neurons come first. */
+enum { HELD_VECTORS = WIRE_MAX_HELD - OP_MAX_VECTORS };
+enum { HELD_MATRIX, HELD_ORDER, HELD_SCALE = HELD_VECTORS, HELD_BIAS }; /* norms' and scales' too */
+enum { HELD_USUAL, HELD_EXTENDED }; /* RoPE's periods, in positions per radian */
+enum { HELD_KEYS, HELD_VALUES, HELD_SINKS = HELD_VECTORS };
+enum { HELD_STATE, HELD_KERNEL = HELD_VECTORS };
+enum { HELD_DECAY_RATE = HELD_VECTORS, HELD_DECAY_BIAS };
+enum { HELD_EXPERT_SCALES = EXPERT_MATRICES, HELD_EXPERT_BIASES = HELD_VECTORS };
+enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS = HELD_VECTORS, HELD_DOWN_BIAS };
 
 typedef struct WireOp {
     /* Without pointers. The segment's inputs come first, so op i writes value OP_MAX_INPUTS + i.

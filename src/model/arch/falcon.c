@@ -48,10 +48,10 @@ static bool has_two_norms(Builder *builder) {
 
 static void falcon_build(Builder *builder) {
     const bool parallel = settings_option(&builder->settings, "parallel_attn", true);
-    const bool two_norms = has_two_norms(builder);
 
     ValueId x = block_tokens(builder, builder->config.width);
     while (builder_next_layer(builder)) {
+        const bool two_norms = has_two_norms(builder);
         const ValueId input = x;
         ValueId normed = block_norm(builder, input,
                                     two_norms ? ROLE_PARALLEL_ATTENTION_NORM : ROLE_ATTENTION_NORM);

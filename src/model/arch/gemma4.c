@@ -183,7 +183,8 @@ static ValueId layer_inputs(Builder *builder, ValueId x) {
     const EmbedOp lookup = {
         .table = bind_table(builder, ROLE_LAYER_INPUT_TABLE, config->layer_input_rows, width)};
     const ValueId stored =
-        builder_emit(builder, (Op){.kind = OP_EMBED, .embed = lookup}, NO_ID, NO_ID, NO_ID, width);
+        builder_emit(builder, (Op){.kind = OP_EMBED, .input = GRAPH_INPUT_TOKENS, .embed = lookup},
+                     NO_ID, NO_ID, NO_ID, width);
     const ValueId sum =
         block_add(builder, projected, block_scale(builder, stored, sqrtf((float)each)));
     return block_scale(builder, sum, sqrtf(0.5F));

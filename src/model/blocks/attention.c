@@ -92,8 +92,9 @@ static ValueId emit_angles(Builder *builder, bool local) {
             frequencies(builder, rope, rope->divisors, divided ? ROLE_ROPE_DIVISORS : ROLE_NONE);
         angles.extended = angles.usual;
     }
-    return builder_emit(builder, (Op){.kind = OP_ANGLES, .angles = angles}, NO_ID, NO_ID, NO_ID,
-                        2 * rope->pairs);
+    return builder_emit(builder,
+                        (Op){.kind = OP_ANGLES, .input = GRAPH_INPUT_POSITIONS, .angles = angles},
+                        NO_ID, NO_ID, NO_ID, 2 * rope->pairs);
 }
 
 static ValueId rotate(Builder *builder, ValueId x) {

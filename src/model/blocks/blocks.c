@@ -26,7 +26,8 @@ ValueId block_activate(Builder *builder, Activation function, ValueId x, ValueId
 
 ValueId block_tokens(Builder *builder, uint32_t width) {
     builder->token_table = bind_table(builder, ROLE_TOKEN_TABLE, builder->config.vocabulary, width);
-    const Op lookup = {.kind = OP_EMBED, .embed = {.table = builder->token_table}};
+    const Op lookup = {
+        .kind = OP_EMBED, .input = GRAPH_INPUT_TOKENS, .embed = {.table = builder->token_table}};
     return block_scale(builder, emit_unary(builder, lookup, NO_ID, width),
                        builder->config.embedding_scale);
 }
@@ -37,8 +38,9 @@ ValueId block_positions(Builder *builder, uint32_t offset) {
                                            builder->config.context + offset, builder->config.width),
                             .by_position = true,
                             .position_offset = offset};
-    return emit_unary(builder, (Op){.kind = OP_EMBED, .embed = lookup}, NO_ID,
-                      builder->config.width);
+    return emit_unary(builder,
+                      (Op){.kind = OP_EMBED, .input = GRAPH_INPUT_POSITIONS, .embed = lookup},
+                      NO_ID, builder->config.width);
 }
 
 ValueId block_add(Builder *builder, ValueId x, ValueId y) {
@@ -66,11 +68,9 @@ ValueId block_add_normed(Builder *builder, ValueId x, ValueId change, WeightRole
     return block_add(builder, x, block_norm(builder, change, role));
 }
 
-/* Values are numbered as their ops while the layers are built. */
 static bool is_rectified(const Builder *builder, ValueId x) {
-    const Op *writer = x != NO_ID ? (const Op *)builder->ops.data + x : NULL;
-    return builder_ok(builder) && writer && writer->kind == OP_ACTIVATE &&
-           writer->activate == ACTIVATION_RELU;
+    const Op *writer = builder_writer(builder, x);
+    return writer && writer->kind == OP_ACTIVATE && writer->activate == ACTIVATION_RELU;
 }
 
 static ValueId linear_where(Builder *builder, ValueId x, ValueId gates, WeightRole role,
@@ -137,6 +137,7 @@ void block_head(Builder *builder, ValueId x) {
     x = emit_unary(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, config->vocabulary);
     if (config->logit_cap != 0) {
         const ScaleOp cap = {.factor = 1, .vector = NO_ID, .cap = config->logit_cap};
-        emit_unary(builder, (Op){.kind = OP_SCALE, .scale = cap}, x, config->vocabulary);
+        x = emit_unary(builder, (Op){.kind = OP_SCALE, .scale = cap}, x, config->vocabulary);
     }
+    builder_name_output(builder, x, GRAPH_OUTPUT_LOGITS);
 }

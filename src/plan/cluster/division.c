@@ -89,7 +89,7 @@ static void choose_start(const Divider *divider, uint32_t place, uint32_t end) {
         const Burden own = burden_of(divider, place, first, end);
         const Burden total = {before.excess + own.excess, before.streamed + own.streamed,
                               before.imbalance + own.imbalance};
-        if (!divider->cuts->is_bound[first] && is_lighter(total, best.total)) {
+        if (!divider->cuts->is_tied[first] && is_lighter(total, best.total)) {
             best = (Choice){total, first};
         }
     }
@@ -121,7 +121,7 @@ snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanReq
                             snug_error *error) {
     uint32_t parts = 0;
     for (uint32_t layer = 0; layer < cuts->layers; layer++) {
-        parts += !cuts->is_bound[layer];
+        parts += !cuts->is_tied[layer];
     }
     if (parts < stages) {
         return FAIL(error, SNUG_BAD_USAGE,

@@ -14,7 +14,7 @@ typedef struct Selection {
 } Selection;
 
 static uint32_t count_selected(const Outline *cut, uint32_t index, Selection chosen) {
-    const GraphNeurons *layer = neurons_of(cut->graph, cut->stages[index].neurons);
+    const GraphNeurons *layer = op_neurons(cut->graph, cut->stages[index].neurons);
     const uint32_t sure = neurons_hotter_than(layer, chosen.sure);
     const uint32_t most = neurons_hotter_than(layer, chosen.least);
     /* The layers round up at different shares, so that a block at a time is added. */
@@ -34,7 +34,7 @@ static bool try_selection(DevicePlacement *placement, uint32_t device, Selection
         if (op == NULL || placement->owners[index] != device) {
             continue;
         }
-        uint32_t *hot = &placement->workload.hot_counts[op->neurons.layer];
+        uint32_t *hot = &placement->workload.hot_counts[op->layer];
         DeviceLoad larger = *load;
         Obstacle obstacle;
         *hot = count_selected(cut, index, chosen);
@@ -84,7 +84,7 @@ void hot_neurons_place(DevicePlacement *placement) {
         if (op != NULL && placement->owners[index] != ON_CPU) {
             const uint32_t hot = workload_hot_count(&placement->workload, op);
             placement->experts_placed += hot;
-            placement->experts_crowded_out += neurons_count(neurons_of(cut->graph, op)) - hot;
+            placement->experts_crowded_out += neurons_count(op_neurons(cut->graph, op)) - hot;
         }
     }
 }
@@ -99,7 +99,7 @@ static const char *name_obstacle(const DevicePlacement *placement, Obstacle *obs
             continue;
         }
         const DeviceFacts *device = &placement->choice->devices[placement->owners[index]].facts;
-        uint32_t *hot = &placement->workload.hot_counts[op->neurons.layer];
+        uint32_t *hot = &placement->workload.hot_counts[op->layer];
         *hot = 1;
         const bool able =
             load_add_neurons(&placement->workload, device, op, &(DeviceLoad){0}, obstacle);

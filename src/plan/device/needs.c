@@ -133,7 +133,7 @@ static void survey_experts(const Survey *survey, const Op *op, const WireTensor 
     const Graph *graph = survey->workload->cut->graph;
     const ExpertsOp *experts = &op->experts;
     const uint64_t tokens = rows_of(survey->workload, graph->values[op->out]);
-    const uint64_t chosen = tokens * outline_experts_used(survey->workload->cut, op);
+    const uint64_t chosen = tokens * op_experts_used(survey->workload->cut->graph, op);
     require_ability(survey, ABILITY_ROUTE);
     require_ability(survey, device_activation_ability(experts->function));
     require(survey, experts->function != ACTIVATION_SIGMOID, "cannot gate experts by a sigmoid");
@@ -156,7 +156,7 @@ static void survey_experts(const Survey *survey, const Op *op, const WireTensor 
 
 static void survey_neurons(const Survey *survey, const Op *op, const WireTensor *held) {
     const Graph *graph = survey->workload->cut->graph;
-    const GraphNeurons *layer = &graph->neurons[op->neurons.layer];
+    const GraphNeurons *layer = op_neurons(graph, op);
     const uint64_t tokens = rows_of(survey->workload, graph->values[op->out]);
     const uint64_t hot = workload_hot_count(survey->workload, op);
     require_ability(survey, ABILITY_RELU);
@@ -239,7 +239,7 @@ static void survey_attention(const Survey *survey, const Op *op) {
     float factor;
     require(survey, mask < WIRE_MAX_MASKS, "takes at most %d sizes of window", WIRE_MAX_MASKS);
     require(survey, alibi_as_series(attention, &max_bias, &factor), "has no such ALiBi slopes");
-    require(survey, outline_keeper(workload->cut, op)->attention.window == attention->window,
+    require(survey, graph_kv_owner(workload->cut->graph, op)->attention.window == attention->window,
             "cannot lend a cache to a layer with another window");
     survey->load->masks |= UINT64_C(1) << mask;
     (void)working_bytes(survey, TYPE_F16, cells, workload->batch);
@@ -302,12 +302,20 @@ static void survey_holdings(const Survey *survey, const Op *op, const WireTensor
         uint64_t *sum = held[i].role == TENSOR_WEIGHT ? &load->weight_bytes : &load->cache_bytes;
         *sum = size_add(*sum, tensor_bytes(survey, held[i], "a layer's cache"));
     }
-    load->graph_tensors += module_op_tensors(op->kind, outline_experts_used(cut, op));
+    load->graph_tensors += module_op_tensors(op->kind, op_experts_used(cut->graph, op));
 }
 
 static void survey_op(const Survey *survey, const Op *op) {
     const Graph *graph = survey->workload->cut->graph;
     if (outline_folds(survey->workload->cut, op)) {
+        return;
+    }
+    if (outline_lacks_lowering(survey->workload->cut, op)) {
+        /* The op runs on the CPU, which does not get the values that a device fuses away. */
+        for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
+            require(survey, outline_input(survey->workload->cut, op, i) == op->in[i],
+                    "has no lowering for the op %s", op_traits(op->kind)->name);
+        }
         return;
     }
     WireTensor held[WIRE_MAX_HELD];
@@ -348,11 +356,8 @@ static void survey_op(const Survey *survey, const Op *op) {
     case OP_KEEP_OUTPUTS:
         require_ability(survey, ABILITY_GATHER);
         break;
-    case OP_SPLIT:
-    case OP_ADD:
+    default: /* the op needs only ABILITY_ARITHMETIC, which every layer requires */
         break;
-    default:
-        require(survey, false, "gets no lowering of one of its ops");
     }
     survey_holdings(survey, op, held);
 }
@@ -366,7 +371,7 @@ bool load_add_stage(const Workload *workload, const DeviceFacts *device, uint32_
     require_ability(&survey, ABILITY_ARITHMETIC);
     for (uint32_t i = part->first_op; i < part->end_op; i++) {
         if (op_is_for_experts(&cut->graph->ops[i]) == experts &&
-            cut->graph->ops[i].kind != OP_NEURONS) {
+            &cut->graph->ops[i] != part->neurons) {
             survey_op(&survey, &cut->graph->ops[i]);
             load->op_count++;
         }

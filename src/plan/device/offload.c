@@ -2,7 +2,6 @@
 
 #include "base/size.h"
 #include "plan/device/uploads.h"
-#include "plan/host/neurons.h"
 
 #include <string.h>
 
@@ -54,7 +53,7 @@ static bool extend(const Outline *cut, Segment *run) {
     const Op *op = &cut->graph->ops[longer.end_op++];
     for (size_t k = 0; k < OP_MAX_INPUTS && !outline_folds(cut, op); k++) {
         const ValueId id = outline_input(cut, op, k);
-        bool known = id == NO_ID || cut->writers[id] >= run->first_op;
+        bool known = id == NO_ID || cut->lifetimes[id].writer >= run->first_op;
         for (uint32_t i = 0; i < longer.input_count; i++) {
             known |= longer.in[i] == id;
         }
@@ -70,8 +69,9 @@ static bool extend(const Outline *cut, Segment *run) {
 }
 
 static bool is_shared_with_host(const Offload *offload, const Op *op) {
-    return op->kind == OP_NEURONS && workload_hot_count(&offload->layers.workload, op) <
-                                         neurons_count(neurons_of(offload->cut.graph, op));
+    const GraphNeurons *neurons = op_neurons(offload->cut.graph, op);
+    return neurons != NULL &&
+           workload_hot_count(&offload->layers.workload, op) < neurons_count(neurons);
 }
 
 static void find_segments(Offload *offload) {
@@ -102,13 +102,15 @@ static void add_device_ops(Offload *offload, const Segment *run) {
     for (const Op *op = ops + run->first_op; op < ops + run->end_op; op++) {
         if (segment_gives(&offload->cut, run, op)) {
             offload->host_ops[offload->host.op_count++] = (Op){.kind = OP_DEVICE,
+                                                               .layer = op->layer,
                                                                .in = {NO_ID, NO_ID, NO_ID},
                                                                .out = op->out,
-                                                               .segment = NO_SEGMENT};
+                                                               .output = op->output,
+                                                               .subgraph = NO_SEGMENT};
         }
     }
     Op *last = &offload->host_ops[offload->host.op_count - 1];
-    last->segment = (uint32_t)(run - offload->segments);
+    last->subgraph = (uint32_t)(run - offload->segments);
     memcpy(last->in, run->in, run->input_count * sizeof *run->in);
 }
 
@@ -128,10 +130,10 @@ static void make_host_graph(Offload *offload) {
         const Op *op = &graph->ops[i];
         const bool moved = next < end && i >= next->first_op;
         const uint32_t start = moved ? next->first_op : i;
-        if (!moved || (op->kind == OP_ANGLES && rotates)) {
+        if (!moved || (op->input == GRAPH_INPUT_POSITIONS && rotates)) {
             offload->host_ops[host->op_count++] = *op;
-        } else if (op->kind == OP_MATMUL) {
-            offload->host_matrices[op->matmul.matrix].column_groups = NULL;
+        } else if (op_matrix(op) != NO_ID) {
+            offload->host_matrices[op_matrix(op)].column_groups = NULL;
         }
         if (moved && i + 1 == next->end_op) {
             add_device_ops(offload, next++);

@@ -45,7 +45,8 @@ void offload_settle(Offload *offload);
 static inline bool segment_gives(const Outline *cut, const Segment *run, const Op *op) {
     const bool feeds_host =
         run->shared != NULL && (run->shared->in[0] == op->out || run->shared->in[1] == op->out);
-    return !outline_folds(cut, op) && (feeds_host || cut->last_use[op->out] >= run->end_op);
+    return !outline_folds(cut, op) &&
+           (feeds_host || cut->lifetimes[op->out].last_use >= run->end_op);
 }
 
 /* All that using the devices adds to the host's peak. */

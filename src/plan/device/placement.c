@@ -204,7 +204,7 @@ void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
     const Outline *cut = placement->workload.cut;
     Dealer dealer = {.placement = placement,
                      .first = unit_first(cut, (uint32_t)size_sub(cut->layers, layers)),
-                     .end = cut->layers + (layers > cut->layers)};
+                     .end = cut->layers + (layers > cut->layers && cut->has_output)};
     if (placement->choice->split_given) {
         count_offer(&dealer);
         deal(&dealer, SHARE_LAYERS, false);
@@ -277,6 +277,25 @@ static void explain_experts(const DevicePlacement *placement, char *text, size_t
     say_leftover(blocked, name, obstacle.text, text, capacity);
 }
 
+/* Names each kind of op that stays on the CPU although its layer is on a device. */
+static void explain_unlowered(const DevicePlacement *placement, char *text, size_t capacity) {
+    const Outline *cut = placement->workload.cut;
+    bool named[OP_KIND_COUNT] = {0};
+    for (uint32_t index = 0; index <= cut->layers; index++) {
+        for (uint32_t i = cut->stages[index].first_op; i < cut->stages[index].end_op; i++) {
+            const Op *op = &cut->graph->ops[i];
+            if (placement->owners[index] != ON_CPU && outline_lacks_lowering(cut, op) &&
+                !named[op->kind]) {
+                named[op->kind] = true;
+                const size_t used = strlen(text);
+                (void)snprintf(text + used, capacity - used,
+                               "%sthe op %s stays on the CPU: it has no lowering to ggml",
+                               used > 0 ? "; " : "", op_traits(op->kind)->name);
+            }
+        }
+    }
+}
+
 void placement_explain(const DevicePlacement *placement, const char *crowding, char *text,
                        size_t capacity) {
     const uint32_t all = placement->workload.cut->layers;
@@ -284,7 +303,7 @@ void placement_explain(const DevicePlacement *placement, const char *crowding, c
     Leftover blocked = {0};
     Obstacle obstacle[2] = {{""},
                             {""}}; /* for the first blocked layer, and for the output matrix */
-    for (uint32_t index = 0; index <= all; index++) {
+    for (uint32_t index = 0; index < all + placement->workload.cut->has_output; index++) {
         DeviceLoad load;
         Obstacle own;
         if (placement->owners[index] != ON_CPU) {
@@ -304,6 +323,7 @@ void placement_explain(const DevicePlacement *placement, const char *crowding, c
     say_leftover(crowded, "", crowding, text, capacity);
     say_leftover((Leftover){.layers = blocked.layers}, name, obstacle[0].text, text, capacity);
     say_leftover((Leftover){.output = blocked.output}, name, obstacle[1].text, text, capacity);
+    explain_unlowered(placement, text, capacity);
     (placement->workload.cut->graph->neurons != NULL ? hot_neurons_explain
                                                      : explain_experts)(placement, text, capacity);
 }

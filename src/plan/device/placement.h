@@ -29,10 +29,11 @@ void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced);
 /* The device that runs an op of a stage, or ON_CPU. */
 static inline uint8_t placement_owner(const DevicePlacement *placement, uint32_t index,
                                       const Op *op) {
-    const bool stays = op->kind == OP_NEURONS
+    const Outline *cut = placement->workload.cut;
+    const bool stays = op_neurons(cut->graph, op) != NULL
                            ? workload_hot_count(&placement->workload, op) == 0
                            : op_is_for_experts(op) && !placement->with_experts[index];
-    return stays ? ON_CPU : placement->owners[index];
+    return stays || outline_lacks_lowering(cut, op) ? ON_CPU : placement->owners[index];
 }
 
 void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use);

@@ -18,8 +18,8 @@ typedef struct Outline {
     const Graph *graph;
     Stage *stages; /* `layers` of them, then the output matrix's; what comes before is the CPU's */
     uint32_t layers;
-    uint32_t *writers;  /* for each value, its op */
-    uint32_t *last_use; /* and the last op that reads it; past the end for the logits */
+    bool has_output; /* false for a rank's share that ends before the output matrix */
+    Lifetime *lifetimes;
     /* On a device, values take turns in slots, which do not depend on the batch. */
     uint8_t *slot_of;
     GraphValue slots[MAX_SLOTS];
@@ -29,22 +29,19 @@ typedef struct Outline {
 } Outline;
 
 /* False past the ledger's limit. */
-bool outline_make(Arena *arena, const Graph *graph, Outline *made);
+bool outline_make(Arena *arena, const Graph *graph, Outline *cut);
 
 /* WIRE_MAX_MASKS if the model has more kinds than that. */
 uint32_t outline_mask(const Outline *cut, const Op *op);
 
-/* The op that stores what an attention op reads: itself, unless it borrows. */
-const Op *outline_keeper(const Outline *cut, const Op *op);
-
 static inline const Op *outline_writer(const Outline *cut, ValueId id) {
-    return &cut->graph->ops[cut->writers[id]];
+    return &cut->graph->ops[cut->lifetimes[id].writer];
 }
 
 /* A device works out RoPE's angles and a route within the ops that use them. */
 static inline bool outline_folds(const Outline *cut, const Op *op) {
     const Op *origin = op->kind == OP_KEEP_OUTPUTS ? outline_writer(cut, op->in[0]) : op;
-    return origin->kind == OP_ANGLES || op->kind == OP_ROUTE;
+    return op_traits(origin->kind)->fused_on_device;
 }
 
 /* What an op reads on a device, or NO_ID. In place of a route, that is the router's scores. */
@@ -53,16 +50,17 @@ static inline ValueId outline_input(const Outline *cut, const Op *op, size_t whi
     if (id == NO_ID || !outline_folds(cut, outline_writer(cut, id))) {
         return id;
     }
-    return op->kind == OP_EXPERTS ? outline_writer(cut, id)->in[0] : NO_ID;
+    return op_experts(op) != NULL ? outline_writer(cut, id)->in[0] : NO_ID;
+}
+
+/* Whether the op is one that no device runs, because it has no lowering to ggml. */
+static inline bool outline_lacks_lowering(const Outline *cut, const Op *op) {
+    return op_traits(op->kind)->ggml_tensors == 0 && !outline_folds(cut, op);
 }
 
 /* A route goes wherever its experts go. */
 static inline bool op_is_for_experts(const Op *op) {
     return op->kind == OP_ROUTE || op->kind == OP_EXPERTS;
-}
-
-static inline uint32_t outline_experts_used(const Outline *cut, const Op *op) {
-    return op->kind == OP_EXPERTS ? cut->graph->values[op->in[1]].width / 2 : 0;
 }
 
 #endif

@@ -10,43 +10,23 @@ uint32_t device_cache_cells(const Workload *workload, const AttentionOp *attenti
     return (uint32_t)size_round_up(pages * CACHE_PAGE_TOKENS, WIRE_CELL_STEP);
 }
 
-static VectorId scale_or_bias(int place, VectorId scale, VectorId bias) {
-    return place == HELD_SCALE ? scale : place == HELD_BIAS ? bias : NO_ID;
-}
-
 VectorId op_held_vector(const Outline *cut, const Op *op, int place) {
-    switch (op->kind) {
-    case OP_NORM:
-        return scale_or_bias(place, op->norm.weight, op->norm.bias);
-    case OP_MATMUL:
-        return scale_or_bias(place, op->matmul.scale, op->matmul.bias);
-    case OP_SCALE:
-        return scale_or_bias(place, op->scale.vector, NO_ID);
-    case OP_ATTENTION:
-        return place == HELD_SINKS && op->attention.has_sinks ? op->attention.sinks : NO_ID;
-    case OP_CONVOLVE:
-        return place == HELD_KERNEL ? op->convolve.kernel : NO_ID;
-    case OP_DELTA_NET:
-        return place == HELD_DECAY_RATE   ? op->delta_net.decay_rate
-               : place == HELD_DECAY_BIAS ? op->delta_net.decay_bias
-                                          : NO_ID;
-    case OP_EXPERTS:
-        return place == HELD_EXPERT_SCALES   ? outline_writer(cut, op->in[1])->route.scales
-               : place >= HELD_EXPERT_BIASES ? op->experts.biases[place - HELD_EXPERT_BIASES]
-                                             : NO_ID;
-    case OP_NEURONS:
-        return place == HELD_DOWN_BIAS ? op->neurons.down_bias : NO_ID;
-    default:
-        return NO_ID;
+    if (op_experts(op) != NULL && place == HELD_EXPERT_SCALES) {
+        return outline_writer(cut, op->in[1])->route.scales;
     }
+    /* A device gets the gate biases of only its hot neurons, which hold_neurons describes. */
+    const bool is_gathered = op_neurons(cut->graph, op) != NULL && place == HELD_GATE_BIAS;
+    return place < HELD_VECTORS || is_gathered || outline_folds(cut, op)
+               ? NO_ID
+               : op_vector(op, (uint32_t)(place - HELD_VECTORS));
 }
 
 const Weight *op_held_matrix(const Graph *graph, const Op *op, int place, uint32_t index) {
-    if (op->kind == OP_EXPERTS && place < EXPERT_MATRICES && index < op->experts.count) {
+    if (op_experts(op) != NULL && place < EXPERT_MATRICES && index < op->experts.count) {
         return &graph->experts[op->experts.first + index].matrices[place];
     }
-    return op->kind == OP_MATMUL && place == HELD_MATRIX && index == 0
-               ? &graph->matrices[op->matmul.matrix]
+    return op_matrix(op) != NO_ID && place == HELD_MATRIX && index == 0
+               ? &graph->matrices[op_matrix(op)]
                : NULL;
 }
 
@@ -59,7 +39,7 @@ static WireTensor weight_in(const Workload *workload, const DeviceFacts *device,
     const Graph *graph = workload->cut->graph;
     const Weight *weight = op_held_matrix(graph, op, place, 0);
     if (weight != NULL) {
-        const bool stacked = op->kind == OP_EXPERTS;
+        const bool stacked = op_experts(op) != NULL;
         const uint64_t types = stacked ? device->expert_types : device->matrix_types;
         return (WireTensor){.type = recode_choose(weight, workload->symmetric, types),
                             .columns = weight->format.columns,
@@ -90,7 +70,7 @@ static WireTensor memory_of(const Workload *workload, const Op *op, WeightType t
  */
 static void hold_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
                          WireTensor held[WIRE_MAX_HELD]) {
-    const GraphNeurons *layer = &workload->cut->graph->neurons[op->neurons.layer];
+    const GraphNeurons *layer = op_neurons(workload->cut->graph, op);
     const uint32_t hot = workload_hot_count(workload, op);
     for (int place = 0; place < NEURON_MATRICES; place++) {
         const RowFormat *format = &layer->matrices[place].format;
@@ -117,10 +97,10 @@ void op_held_tensors(const Workload *workload, const DeviceFacts *device, const 
     for (int place = 0; place < WIRE_MAX_HELD; place++) {
         held[place] = weight_in(workload, device, op, place);
     }
-    if (op->kind == OP_MATMUL) {
-        const Weight *weight = &graph->matrices[op->matmul.matrix];
+    if (op_matrix(op) != NO_ID) {
+        const Weight *weight = &graph->matrices[op_matrix(op)];
         held[HELD_ORDER] = list_of(TYPE_I32, weight->column_groups != NULL, weight->format.columns);
-    } else if (op->kind == OP_NEURONS) {
+    } else if (op_neurons(graph, op) != NULL) {
         hold_neurons(workload, device, op, held);
     } else if (op->kind == OP_ROPE) {
         const uint64_t pairs = graph->values[op->in[1]].width / 2;

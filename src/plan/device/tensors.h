@@ -15,7 +15,7 @@ typedef struct Workload {
 } Workload;
 
 static inline uint32_t workload_hot_count(const Workload *workload, const Op *op) {
-    return workload->hot_counts[op->neurons.layer];
+    return workload->hot_counts[op->layer];
 }
 
 /* Of one sequence, for an attention op. */

@@ -47,7 +47,7 @@ static uint64_t staging_for(const OpWalk *at, int place) {
     const WireTensor *held = &at->held[place];
     const Graph *graph = at->offload->cut.graph;
     const Weight *weight = op_held_matrix(graph, at->op, place, 0);
-    if (at->op->kind == OP_NEURONS && place < NEURON_MATRICES && held->rows > 0) {
+    if (op_neurons(graph, at->op) != NULL && place < NEURON_MATRICES && held->rows > 0) {
         const TypeTraits *traits = type_find(held->type);
         return held->columns / traits->block_values * traits->block_bytes *
                size_min(held->rows, TURNED_OUTPUTS);
@@ -75,7 +75,7 @@ void uploads_size(Offload *offload) {
             for (int place = 0; place < WIRE_MAX_HELD; place++) {
                 half = size_max(half, staging_for(&walk, place));
             }
-            if (walk.op->kind == OP_MATMUL && walk.ids[HELD_ORDER] != NO_ID) {
+            if (op_matrix(walk.op) != NO_ID && walk.ids[HELD_ORDER] != NO_ID) {
                 sorting = size_max(sorting, walk.held[HELD_ORDER].columns);
             }
         }

@@ -6,9 +6,9 @@
 
 typedef struct ActivationPlacer {
     const Graph *graph;
-    uint32_t *last_use; /* for each value, the last op that reads it */
-    ValueId *alive;     /* in order of offset */
-    uint64_t *offsets;  /* the result, for each value */
+    Lifetime *lifetimes;
+    ValueId *alive;    /* in order of offset */
+    uint64_t *offsets; /* the result, for each value */
 } ActivationPlacer;
 
 /* False past the ledger's limit. Release the placer in either case. */

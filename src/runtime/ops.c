@@ -1,0 +1,335 @@
+#include "runtime/ops.h"
+
+#include "backend/op_scratch.h"
+#include "runtime/cache_range.h"
+#include "runtime/devices.h"
+#include "runtime/relay.h"
+#include "weights/rows.h"
+
+#include <math.h>
+#include <string.h>
+
+/* The attention kernel is given at most this many sequences in one call. */
+#define SPANS_AT_ONCE 32
+
+/* An op with the addresses of all that its traits list. An absent input or vector is NULL. */
+typedef struct OpCall {
+    const Op *op;
+    CpuBackend cpu;
+    float *in[OP_MAX_INPUTS], *out;
+    uint32_t in_width[OP_MAX_INPUTS], width, rows;
+    const float *vectors[OP_MAX_VECTORS]; /* in the order of the traits' vector_fields */
+} OpCall;
+
+static float *input_row(const OpCall *call, size_t input, size_t row) {
+    return call->in[input] != NULL ? call->in[input] + row * call->in_width[input] : NULL;
+}
+
+static MatmulPath matmul_path(const Pass *pass, const Op *op) {
+    return pass->graph->values[op->out].outputs_only ? pass->batch->output_path : pass->batch->path;
+}
+
+static uint32_t table_row(const Pass *pass, const Op *op, uint32_t token) {
+    if (op->input == GRAPH_INPUT_TOKENS) {
+        return (uint32_t)pass->batch->tokens[token];
+    }
+    const Span *span = pass->batch->spans;
+    for (; token >= span->count; span++) {
+        token -= span->count;
+    }
+    return span->position + token + op->embed.position_offset;
+}
+
+/* A token needs one row of the table, so the table takes no memory: rows are read as needed. */
+static snug_status run_embed(const Pass *pass, const OpCall *call, snug_error *error) {
+    const Weights *weights = &pass->runtime->weights;
+    const MatrixId id = op_table(call->op);
+    const Weight *table = &pass->graph->matrices[id];
+    const uint32_t resident_rows = weights->plan->placements[id].resident_rows;
+    for (uint32_t i = 0; i < call->rows; i++) {
+        const uint32_t row = table_row(pass, call->op, i);
+        if (row >= resident_rows) {
+            rows_announce(weights->checkpoint, table, row);
+        }
+    }
+    for (uint32_t i = 0; i < call->rows; i++) {
+        const uint32_t row = table_row(pass, call->op, i);
+        const uint8_t *stored = weights->staging;
+        if (row < resident_rows) {
+            stored = weights->matrices[id].rows + row * table->format.bytes;
+        } else {
+            TRY(rows_read(weights->checkpoint, table, row, 1, weights->staging, error));
+        }
+        row_unpack(&table->format, stored, call->out + (size_t)i * call->width);
+    }
+    return SNUG_OK;
+}
+
+static bool input_is_prepared(const Pass *pass, const Op *op, const MatmulInput *input) {
+    if (pass->prepared == NULL || pass->prepared->in[0] != op->in[0]) {
+        return false;
+    }
+    const MatrixId earlier = pass->prepared->matmul.matrix;
+    const Weight *matrices = pass->graph->matrices;
+    return pass->runtime->weights.matrices[earlier].column_order == input->column_order &&
+           cpu_matmul_shares_input(pass->runtime->cpu.kernels, &matrices[earlier].format,
+                                   &matrices[op->matmul.matrix].format, input->path);
+}
+
+static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error) {
+    Runtime *runtime = pass->runtime;
+    const MatrixId id = op_matrix(call->op);
+    const Weight *weight = &pass->graph->matrices[id];
+    const Placement *placement = &runtime->plan->placements[id];
+    /* Rows that are held by columns round as MATMUL_PANEL does, so the streamed rest must too. */
+    const MatmulInput input = {.values = call->in[0],
+                               .tokens = call->rows,
+                               .path = placement->by_columns ? MATMUL_PANEL
+                                                             : matmul_path(pass, call->op),
+                               .column_order = runtime->weights.matrices[id].column_order};
+    const bool needs_input = !placement->by_columns || placement->resident_rows < weight->rows;
+    if (needs_input && !input_is_prepared(pass, call->op, &input)) {
+        cpu_matmul_prepare(&call->cpu, &weight->format, &input);
+        pass->prepared = call->op;
+    }
+    TRY(weights_multiply(&runtime->weights, &call->cpu, id, &input, call->in[1], call->out, error));
+    if (pass->attended) {
+        cache_range_check_projection(runtime, weight, call->in[0], call->out, call->rows);
+        pass->attended = false;
+    }
+    if (call->vectors[0] != NULL || call->vectors[1] != NULL) {
+        cpu_scale_and_bias(&call->cpu, call->vectors[0], call->vectors[1], call->out, call->rows,
+                           weight->rows);
+    }
+    return SNUG_OK;
+}
+
+static void run_split(const OpCall *call) {
+    const SplitOp *split = &call->op->split;
+    float *out = call->out;
+    for (uint32_t row = 0; row < call->rows; row++) {
+        const float *in = call->in[0] + (size_t)row * call->in_width[0] + split->first;
+        for (size_t i = 0; i < call->width / split->run; i++, out += split->run) {
+            memcpy(out, in + i * split->stride, split->run * sizeof *out);
+        }
+    }
+}
+
+static void run_angles(const TokenBatch *batch, const OpCall *call) {
+    const AnglesOp *angles = &call->op->angles;
+    const size_t pairs = call->width / 2;
+    float *out = call->out;
+    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        const RopeFrequencies *rope = span->extended ? &angles->extended : &angles->usual;
+        const float *divisors = call->vectors[span->extended];
+        for (uint32_t token = 0; token < span->count; token++, out += 2 * pairs) {
+            for (size_t i = 0; i < pairs; i++) {
+                /* The training code works in f32, and its rounding matters at long positions. */
+                const float radians = rope->radians[i] / (divisors != NULL ? divisors[i] : 1);
+                const float angle = (float)(span->position + token) * radians;
+                out[i] = cosf(angle) * rope->magnitude;
+                out[pairs + i] = sinf(angle) * rope->magnitude;
+            }
+        }
+    }
+}
+
+static void run_attention(Pass *pass, const OpCall *call) {
+    const AttentionOp *attention = &call->op->attention;
+    /* An op that shares an earlier KV cache may come after OP_KEEP_OUTPUTS. */
+    const bool outputs_only = pass->graph->values[call->op->out].outputs_only;
+    cache_range_check_inputs(pass->runtime, attention, call->in[0], call->in[1], call->in[2],
+                             call->rows);
+    pass->attended = true;
+    size_t row = 0;
+    for (uint32_t next = 0; next < pass->batch->span_count;) {
+        AttentionSpan spans[SPANS_AT_ONCE];
+        AttentionInput input = {.spans = spans,
+                                .queries = input_row(call, 0, row),
+                                .keys = input_row(call, 1, row),
+                                .values = input_row(call, 2, row),
+                                .sinks = call->vectors[0]};
+        float *out = call->out + row * call->width;
+        while (next < pass->batch->span_count && input.span_count < SPANS_AT_ONCE) {
+            const Span *span = &pass->batch->spans[next++];
+            const uint32_t count = outputs_only ? span->outputs : span->count;
+            if (count > 0) {
+                spans[input.span_count++] =
+                    kv_cache_open(&pass->runtime->cache, attention->state, span->sequence,
+                                  span->position + span->count - count, count);
+            }
+            row += count;
+        }
+        if (input.span_count > 0) {
+            cpu_attend(&call->cpu, attention, &input, out);
+        }
+    }
+}
+
+/* Runs a recurrent op for the tokens of one sequence, and updates the sequence's `state`. */
+typedef void RecurrentStep(const OpCall *call, float *state);
+
+static void step_convolve(const OpCall *call, float *state) {
+    cpu_convolve(&call->cpu, &call->op->convolve, call->vectors[0], state, call->in[0], call->out,
+                 call->rows);
+}
+
+static void step_delta_net(const OpCall *call, float *state) {
+    const DeltaNetInput input = {.mixed = call->in[0],
+                                 .decays = call->in[1],
+                                 .rates = call->in[2],
+                                 .decay_rate = call->vectors[0],
+                                 .decay_bias = call->vectors[1],
+                                 .tokens = call->rows};
+    cpu_delta_net(&call->cpu, &call->op->delta_net, &input, state, call->out);
+}
+
+static void run_recurrent(const Pass *pass, OpCall call, RecurrentStep *step) {
+    for (uint32_t i = 0; i < pass->batch->span_count; i++) {
+        const Span *span = &pass->batch->spans[i];
+        call.rows = span->count;
+        step(&call, kv_cache_open_recurrent(&pass->runtime->cache, op_state(call.op),
+                                            span->sequence, span->position, span->count));
+        for (size_t k = 0; k < OP_MAX_INPUTS; k++) {
+            call.in[k] = input_row(&call, k, span->count);
+        }
+        call.out += (size_t)span->count * call.width;
+    }
+}
+
+static snug_status run_experts(const Pass *pass, const OpCall *call, snug_error *error) {
+    ExpertsRun run = {.cpu = &call->cpu,
+                      .shape = op_experts_shape(pass->graph, call->op),
+                      .biases = {call->vectors[0], call->vectors[1], call->vectors[2]},
+                      .in = call->in[0],
+                      .routes = call->in[1],
+                      .out = call->out,
+                      .tokens = call->rows,
+                      .path = matmul_path(pass, call->op)};
+    return expert_cache_run(pass->runtime->weights.experts, call->op, &run, error);
+}
+
+static snug_status run_neurons(const Pass *pass, const OpCall *call, snug_error *error) {
+    NeuronsRun run = {.cpu = &call->cpu,
+                      .neurons = &call->op->neurons,
+                      .layer = op_neurons(pass->graph, call->op),
+                      .gate_bias = call->vectors[0],
+                      .down_bias = call->vectors[1],
+                      .in = call->in[0],
+                      .scores = call->in[1],
+                      .out = call->out,
+                      .tokens = call->rows};
+    return neuron_store_run(pass->runtime->weights.neurons, call->op, &run, error);
+}
+
+static void run_scale(const Graph *graph, const OpCall *call) {
+    const ScaleOp *scale = &call->op->scale;
+    const Weight *vector = scale->vector != NO_ID ? &graph->vectors[scale->vector].source : NULL;
+    cpu_scale(&call->cpu, scale, call->vectors[0],
+              vector != NULL ? vector->rows * vector->format.columns : 0, call->in[0], call->out,
+              call->rows, call->width);
+}
+
+static void run_keep_outputs(const TokenBatch *batch, const OpCall *call) {
+    const size_t width = call->width;
+    const float *span_end = call->in[0];
+    float *out = call->out;
+    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        span_end += span->count * width;
+        memcpy(out, span_end - span->outputs * width, span->outputs * width * sizeof *out);
+        out += span->outputs * width;
+    }
+}
+
+/* The switch has no default, so that a kind of op without a case does not compile. */
+static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error) {
+    const Op *op = call->op;
+    const CpuBackend *cpu = &call->cpu;
+    float *const *in = call->in;
+    const uint32_t rows = call->rows, width = call->width;
+    switch (op->kind) {
+    case OP_EMBED:
+        return run_embed(pass, call, error);
+    case OP_NORM:
+        cpu_norm(cpu, &op->norm, call->vectors[0], call->vectors[1], in[0], call->out, rows, width);
+        break;
+    case OP_MATMUL:
+        return run_matmul(pass, call, error);
+    case OP_SPLIT:
+        run_split(call);
+        break;
+    case OP_ANGLES:
+        run_angles(pass->batch, call);
+        break;
+    case OP_ROPE:
+        cpu_rope(cpu, &op->rope, in[1], call->in_width[1], in[0], call->out, rows, width);
+        break;
+    case OP_ATTENTION:
+        run_attention(pass, call);
+        break;
+    case OP_ACTIVATE:
+        (call->in_width[0] == width ? cpu_activate : cpu_activate_broadcast)(
+            cpu, op->activate, in[0], in[1], call->out, rows, width);
+        break;
+    case OP_ADD:
+        cpu_add(cpu, in[0], in[1], call->out, rows, width);
+        break;
+    case OP_SCALE:
+        run_scale(pass->graph, call);
+        break;
+    case OP_ROUTE:
+        cpu_route(cpu, &op->route, call->vectors[0], in[0], call->out, rows, call->in_width[0],
+                  width / 2);
+        break;
+    case OP_EXPERTS:
+        return run_experts(pass, call, error);
+    case OP_NEURONS:
+        return run_neurons(pass, call, error);
+    case OP_CONVOLVE:
+        run_recurrent(pass, *call, step_convolve);
+        break;
+    case OP_DELTA_NET:
+        run_recurrent(pass, *call, step_delta_net);
+        break;
+    case OP_KEEP_OUTPUTS:
+        run_keep_outputs(pass->batch, call);
+        break;
+    case OP_DEVICE:
+        return devices_run(pass->runtime, op, pass->batch, error);
+    case OP_RECEIVE:
+        return relay_receive(pass->runtime->relay, call->out, (uint64_t)rows * width, error);
+    case OP_SEND:
+        /* Values computed from a file that has changed must not reach another rank. */
+        TRY(weights_check_files(&pass->runtime->weights, error));
+        return relay_send(pass->runtime->relay, in[0], (uint64_t)rows * width, error);
+    case OP_KIND_COUNT:
+        break;
+    }
+    return SNUG_OK;
+}
+
+snug_status op_run(Pass *pass, const Op *op, float *first_input, float *out, snug_error *error) {
+    const OpTraits *traits = op_traits(op->kind);
+    const GraphValue *values = pass->graph->values;
+    OpCall call = {.op = op,
+                   .cpu = pass->runtime->cpu,
+                   .out = out,
+                   .width = values[op->out].width,
+                   .rows = pass_rows(pass, op->out)};
+    for (uint32_t i = 0; i < traits->inputs; i++) {
+        call.in[i] = i == 0 ? first_input : pass_value(pass, op->in[i]);
+        call.in_width[i] = op->in[i] != NO_ID ? values[op->in[i]].width : 0;
+    }
+    for (uint32_t i = 0; i < OP_MAX_VECTORS; i++) {
+        const VectorId id = op_vector(op, i);
+        call.vectors[i] = id != NO_ID ? pass->runtime->weights.vectors[id] : NULL;
+    }
+    if (traits->scratch == OP_SCRATCH_NONE) {
+        /* A kernel that uses undeclared scratch then crashes in its first test, instead of
+         * overrunning what other ops declared. */
+        call.cpu = (CpuBackend){.kernels = call.cpu.kernels, .pool = call.cpu.pool};
+    } else if (traits->scratch != OP_SCRATCH_MATMUL) {
+        pass->prepared = NULL;
+    }
+    return call_kernel(pass, &call, error);
+}
