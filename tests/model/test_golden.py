@@ -13,7 +13,7 @@ def assert_golden_logits(path, golden, batch):
     exact = ["--no-predictors"] if golden.family == "bamboo" else []
     rows, tokens = logits(path, golden.prompt, "-t", 1, "-b", batch, *exact, n=len(golden.tokens))
     errors = tiny_golden.distances(tiny_golden.sample(rows), golden.logits)
-    assert errors.max() < golden.tolerance, f"{path.name}, -b {batch}: errors by step {errors}"
+    assert errors.max() < golden.tolerance, f"-b {batch} on {path}: errors by step {errors}"
     assert tokens == golden.tokens
 
 

@@ -23,7 +23,7 @@ def test_checkpoint_matches_transformers(name, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.setting])
 def test_setting_moves_the_logits(name):
-    """Otherwise its case would pass with the setting ignored."""
+    """A setting that changed nothing would let its case pass even if Snug ignored the setting."""
     with_it, without = forward(build(CASES[name].config)), forward(build(CASES[name].base))
     assert distance(without(PROMPT), with_it(PROMPT)) > 4 * TOLERANCE
 

@@ -48,7 +48,7 @@ def disagreements(folder, reference):
 
 
 def write_model(folder, template, style):
-    """Its markers are added tokens: special or not, and found before or after normalising."""
+    """Chat markers are added tokens: special or not, and found before or after normalising."""
     tokenizer = v.style(style)
     for number, marker in enumerate(sorted(set(MARKER.findall(template)) - {"<city>", "<b>"})):
         special = "think" not in marker and number % 2 == 0

@@ -49,7 +49,7 @@ def test_baichuan_on_a_device(alibi, tmp_path):
 
 FAMILIES = tiny_family_cases.CASES
 DELTA = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_value_heads": 8}
-# Those whose ops or attributes `tiny_families` has no file for, at sizes that devices take.
+# These cases have ops or attributes that `tiny_families` lacks, at sizes that devices accept.
 FAMILY_CHANGES = {
     "mixtral": {},
     "qwen3-moe-raw-shares": {},

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 GPT2, SMOL = PUBLISHED
 CHUNKS = 4
-# The fewest new tokens that take the kernels of prompts.
+# This is the smallest batch that uses the prefill kernels.
 PROMPT_STEP = 12
 # Q8_0 always runs: its weights are so exact that an error of the kernels shows most.
 
@@ -19,7 +19,7 @@ PROMPT_STEP = 12
 def llama_cpp_rows(llama_cpp, model, folder):
     """llama-perplexity's chunks, and its log-probabilities for their second halves."""
     stored = folder / "logits.bin"
-    # Batches under 32 use its own int8 kernels, as a native build does, and not f32 through BLAS.
+    # Under 32 tokens, llama.cpp uses its int8 kernels, as a native build does, and not BLAS.
     flags = [*perplexity_flags(folder), "--chunks", str(CHUNKS), "-ub", "16", "-t", "1"]
     command = [llama_cpp("llama-perplexity"), "-m", model, *flags, "--kl-divergence-base", stored]
     subprocess.run([*command, "--no-warmup"], capture_output=True, check=True)

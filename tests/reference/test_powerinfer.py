@@ -12,7 +12,7 @@ from support.program import logits, snug
 
 NEW_TOKENS = 24
 PROMPTS = ["Once upon a time", "A cat", "The quick brown fox jumps over the lazy dog", "1, 2, 3"]
-# The two round differently, so where the best two logits are this close, either token is right.
+# The engines round differently, so either token is right where the best two logits are this close.
 NEAR_TIE = {"F16": 0.02, "Q4_0": 0.1}
 
 
@@ -61,7 +61,7 @@ def test_greedy_tokens_match(program, tmp_path, shape, kind):
 
 
 def test_both_heed_the_files_threshold(program, tmp_path):
-    """This one drops neurons that matter, so a program that ignored it would differ."""
+    """A threshold of 1 drops neurons that matter, so a program that ignored it would differ."""
     path = powerinfer.write(tmp_path / "high.powerinfer.gguf", threshold=1.0)
     assert_same_tokens(program, path, "F16", tmp_path)
     usual = powerinfer.write(tmp_path / "usual.powerinfer.gguf")

@@ -61,7 +61,7 @@ def feed_forward(family, experts):
 
 
 def layer_tensors(family, layer, layers, experts):
-    """Even layers are recurrent or have the window. Gemma 4's last two borrow their caches."""
+    """Even layers are recurrent or have the window. Gemma 4's last two share KV caches."""
     norms = ["attn_norm", "ffn_norm" if family == "qwen3moe" else "post_attention_norm"]
     norms += ["ffn_norm", "post_ffw_norm"] if family.startswith("gemma") else []
     yield from ((f"{norm}.weight", (WIDTH,)) for norm in norms)

@@ -17,7 +17,7 @@ ARCHITECTURES = {
     "gemma4_unified_text": "gemma4",
     "gpt_oss": "gpt-oss",
 }
-# What the gguf package's map lacks, because the converter spells these by hand.
+# The gguf package's map lacks these names, which llama.cpp's converter spells by hand.
 BY_HAND = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",

@@ -56,7 +56,11 @@ def longrope(switch, pairs=8, **more):
 
 @dataclass(frozen=True)
 class Case:
-    """`setting` must move the logits of `base`. GGUF may hold the case, and llama.cpp run it."""
+    """A config.json, as a `base` and a `setting` that must change the base's logits.
+
+    `gguf` says that GGUF can store the case, and `llama_cpp` that llama.cpp runs it correctly.
+    A new or changed case needs new golden logits: see tests/model/golden/generate.py.
+    """
 
     base: dict
     setting: dict = field(default_factory=dict)
@@ -195,7 +199,7 @@ def save(folder, config, weights):
 
 
 def forward(model):
-    """From a list of tokens to the logits of the next one."""
+    """Returns a function from a list of tokens to the logits of the next token."""
 
     @torch.no_grad()
     def next_logits(tokens):

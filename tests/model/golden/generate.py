@@ -43,10 +43,12 @@ TOKEN_MARGIN, ROUTER_MARGIN = 0.03, 0.002
 # large enough to meet the soft cap, and gpt-oss's activations to meet their clamp at 7. The gains
 # on queries and keys soften attention that is sharp enough to magnify the KV cache's rounding.
 GEMMA_GAINS = {"embed_tokens.": 0.1, "model.norm": 8}
+# A norm would cancel a wrong factor in these outputs, unless they are as faint as its epsilon.
+GEMMA4_FAINT_OUTPUTS = {"per_layer_projection.weight": 0.001, "experts.down_proj": 0.001}
 FAMILY_GAINS = {
     "gemma2": GEMMA_GAINS | {"q_proj": 0.6},
     "gemma3": GEMMA_GAINS | {"q_norm": 0.2, "k_norm": 0.2},
-    "gemma4": GEMMA_GAINS | {"q_norm": 0.2},
+    "gemma4": GEMMA_GAINS | GEMMA4_FAINT_OUTPUTS | {"q_norm": 0.2},
     "gemma4_unified": GEMMA_GAINS | {"q_norm": 0.2},
     "qwen3_5": {"q_norm": 0.2},
     "gpt_oss": {"gate_up_proj": 4},
@@ -68,7 +70,7 @@ PRECISE_TOLERANCE = 3e-5
 
 
 class TransformersModel:
-    """Like the two classes below: `load` takes weights and returns a next-token function."""
+    """A reference model. `load` sets its weights, and returns a function from tokens to logits."""
 
     source = "transformers"
 
@@ -126,6 +128,18 @@ class Recipe:
     make_model: partial
     gains: dict = field(default_factory=dict)
     tolerance: float = TOLERANCE
+    prompt: tuple = tuple(PROMPT)
+
+
+def long_prompt_recipe():
+    """Spans many pages of the KV cache, and reaches gpt-oss's default window and slow RoPE pairs.
+
+    Every expert is in use, since some choice among this many tokens would always be narrow.
+    """
+    config = tiny_family_cases.GPT_OSS | {"num_experts_per_tok": 6}
+    del config["sliding_window"]
+    make_model = partial(TransformersModel, tiny_models.Case(config), tiny_family_gguf)
+    return Recipe("gpt_oss", make_model, prompt=tuple(PROMPT * 20))
 
 
 def list_recipes():
@@ -141,6 +155,7 @@ def list_recipes():
         "baichuan2": {"alibi": False, "layers": 2, "width": 20, "vocabulary": VOCABULARY_2},
     }.items():
         recipes[name] = Recipe("baichuan", partial(BaichuanModel, **sizes))
+    recipes["gpt-oss-long"] = long_prompt_recipe()
     recipes["bamboo"] = Recipe("bamboo", partial(BambooModel))
     for recipe in list(recipes.values()):
         precise = replace(recipe, gains=recipe.gains | PRECISE_GAINS, tolerance=PRECISE_TOLERANCE)
@@ -166,16 +181,17 @@ class RouterMargins(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in (torch.topk, torch.Tensor.topk):
             chosen = kwargs["k"] if "k" in kwargs else args[1]
-            self.least = min(self.least, margin(args[0].numpy(), chosen))
+            if chosen < args[0].shape[-1]:
+                self.least = min(self.least, margin(args[0].numpy(), chosen))
         return function(*args, **kwargs)
 
 
-def decode(next_logits):
+def decode(next_logits, prompt):
     """The greedy tokens and their logits, or None if a token or an expert wins too narrowly."""
     tokens, rows = [], []
     for _ in range(STEPS):
         with RouterMargins() as routers:
-            rows.append(next_logits(PROMPT + tokens))
+            rows.append(next_logits(prompt + tokens))
         if routers.least < ROUTER_MARGIN or margin(rows[-1], 1) < TOKEN_MARGIN:
             return None
         tokens.append(int(rows[-1].argmax()))
@@ -207,13 +223,13 @@ def generate(name):
         model.config,
         tensors,
         gains,
-        PROMPT,
+        list(recipe.prompt),
         recipe.tolerance,
         model.converts,
     )
     for golden.seed in range(SEEDS):
         weights = golden.weights()
-        if decoded := decode(model.load(golden, weights)):
+        if decoded := decode(model.load(golden, weights), golden.prompt):
             break
     else:
         raise ValueError(f"{name}: every seed gives a narrow choice of token or expert")
