@@ -6,22 +6,22 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Steps are about as long as comparing two keys. */
-#define STEPS_A_KEYWORD 16
-#define STEPS_A_BYTE 4
+/* One step takes about as long as comparing two keys. */
+#define STEPS_PER_KEYWORD 16
+#define STEPS_PER_BYTE 4
 
 typedef struct KnownList {
-    TableSpan demands;
+    TableSpan items;
     uint32_t as, index;
-    uint32_t older; /* in its bucket, counting from 1 */
+    uint32_t older; /* 1 + the index of the previous list in the same bucket, or 0 */
 } KnownList;
 
-bool compiler_is_well(const SchemaCompiler *compiler) {
+bool compiler_ok(const SchemaCompiler *compiler) {
     return compiler->status == SNUG_OK;
 }
 
 void compiler_fail(SchemaCompiler *compiler, const char *format, ...) {
-    if (compiler_is_well(compiler)) {
+    if (compiler_ok(compiler)) {
         char message[sizeof compiler->error->message];
         va_list arguments;
         va_start(arguments, format);
@@ -32,10 +32,10 @@ void compiler_fail(SchemaCompiler *compiler, const char *format, ...) {
 }
 
 bool compiler_has_memory(SchemaCompiler *compiler, bool allocated) {
-    if (!allocated && compiler_is_well(compiler)) {
+    if (!allocated && compiler_ok(compiler)) {
         compiler->status = FAIL_MEMORY(compiler->known.ledger, "the schema", compiler->error);
     }
-    return compiler_is_well(compiler);
+    return compiler_ok(compiler);
 }
 
 bool compiler_spend(SchemaCompiler *compiler, uint64_t steps) {
@@ -44,28 +44,28 @@ bool compiler_spend(SchemaCompiler *compiler, uint64_t steps) {
         compiler_fail(compiler, "the schema is too large, or its choices combine in too many ways. "
                                 "Simplify it");
     }
-    return compiler_is_well(compiler);
+    return compiler_ok(compiler);
 }
 
 bool compiler_append(SchemaCompiler *compiler, Buffer *array, const void *data, size_t bytes) {
-    return compiler_spend(compiler, bytes * STEPS_A_BYTE) &&
+    return compiler_spend(compiler, bytes * STEPS_PER_BYTE) &&
            compiler_has_memory(compiler, buffer_append(array, data, bytes));
 }
 
-static bool is_same(Demand a, Demand b) {
+static bool is_same(Constraint a, Constraint b) {
     return a.source == b.source && a.kind == b.kind;
 }
 
-/* Looks through bare references, so that all uses of a definition share its node. Returns NULL
- * for a schema that takes anything. */
-static const Value *essence(SchemaCompiler *compiler, const Value *schema) {
-    for (uint32_t hops = 0; schema != NULL && hops < MAX_DEMANDS; hops++) {
+/* Follows schemas that are only a $ref, so that all uses of a definition share one node. Returns
+ * NULL for a schema that accepts anything. */
+static const Value *skip_aliases(SchemaCompiler *compiler, const Value *schema) {
+    for (uint32_t hops = 0; schema != NULL && hops < MAX_CONSTRAINTS; hops++) {
         Keywords keywords;
         compiler_read(compiler, schema, &keywords);
         if (schema->kind == VALUE_BOOL && !schema->boolean) {
             break;
         }
-        if (keywords.own_count > 0 || keywords.leading_count > (keywords.of[KEY_REF] != NULL)) {
+        if (keywords.own_count > 0 || keywords.applicator_count > (keywords.of[KEY_REF] != NULL)) {
             break;
         }
         schema = compiler_resolve(compiler, keywords.of[KEY_REF]);
@@ -73,26 +73,28 @@ static const Value *essence(SchemaCompiler *compiler, const Value *schema) {
     return schema;
 }
 
-void compiler_demand(SchemaCompiler *compiler, DemandList *list, const Value *source,
-                     DemandKind kind) {
-    const Demand added = {kind == DEMAND_SCHEMA ? essence(compiler, source) : source, kind};
+void compiler_require(SchemaCompiler *compiler, ConstraintList *list, const Value *source,
+                      ConstraintKind kind) {
+    const Constraint added = {kind == CONSTRAINT_SCHEMA ? skip_aliases(compiler, source) : source,
+                              kind};
     for (uint32_t i = 0; i < list->count; i++) {
         if (is_same(list->items[i], added)) {
             return;
         }
     }
-    if (added.source != NULL && list->count == MAX_DEMANDS) {
-        compiler_fail(compiler, "more than %d schemas apply to one value. Merge some", MAX_DEMANDS);
+    if (added.source != NULL && list->count == MAX_CONSTRAINTS) {
+        compiler_fail(compiler, "more than %d schemas apply to one value. Merge some",
+                      MAX_CONSTRAINTS);
     } else if (added.source != NULL) {
         list->items[list->count++] = added;
     }
 }
 
-static const Demand *demands_of(const SchemaCompiler *compiler, const KnownList *known) {
-    return (const Demand *)compiler->known_demands.data + known->demands.first;
+static const Constraint *items_of(const SchemaCompiler *compiler, const KnownList *known) {
+    return (const Constraint *)compiler->known_items.data + known->items.first;
 }
 
-uint32_t compiler_intern(SchemaCompiler *compiler, const DemandList *list, uint32_t as,
+uint32_t compiler_intern(SchemaCompiler *compiler, const ConstraintList *list, uint32_t as,
                          uint32_t fresh) {
     uint64_t hash = as;
     for (uint32_t i = 0; i < list->count; i++) {
@@ -101,9 +103,9 @@ uint32_t compiler_intern(SchemaCompiler *compiler, const DemandList *list, uint3
     uint32_t *bucket = &compiler->buckets[(hash >> 32) % KNOWN_BUCKETS];
     for (uint32_t link = *bucket; link != 0;) {
         const KnownList *known = (const KnownList *)compiler->known.data + link - 1;
-        bool equal = known->as == as && known->demands.count == list->count;
+        bool equal = known->as == as && known->items.count == list->count;
         for (uint32_t i = 0; equal && i < list->count; i++) {
-            equal = is_same(demands_of(compiler, known)[i], list->items[i]);
+            equal = is_same(items_of(compiler, known)[i], list->items[i]);
         }
         if (equal) {
             return known->index;
@@ -111,18 +113,18 @@ uint32_t compiler_intern(SchemaCompiler *compiler, const DemandList *list, uint3
         link = known->older;
     }
     const KnownList added = {
-        {compiler->known_demands.size / sizeof(Demand), list->count}, as, fresh, *bucket};
-    if (compiler_append(compiler, &compiler->known_demands, list->items,
-                        list->count * sizeof(Demand)) &&
+        {compiler->known_items.size / sizeof(Constraint), list->count}, as, fresh, *bucket};
+    if (compiler_append(compiler, &compiler->known_items, list->items,
+                        list->count * sizeof(Constraint)) &&
         compiler_append(compiler, &compiler->known, &added, sizeof added)) {
         *bucket = compiler->known.size / sizeof added;
     }
     return fresh;
 }
 
-uint32_t compiler_node(SchemaCompiler *compiler, const DemandList *list) {
+uint32_t compiler_node(SchemaCompiler *compiler, const ConstraintList *list) {
     for (uint32_t i = 0; i < list->count; i++) {
-        if (list->items[i].kind == DEMAND_SCHEMA && list->items[i].source->kind == VALUE_BOOL) {
+        if (list->items[i].kind == CONSTRAINT_SCHEMA && list->items[i].source->kind == VALUE_BOOL) {
             return GRAMMAR_NEVER;
         }
     }
@@ -133,16 +135,16 @@ uint32_t compiler_node(SchemaCompiler *compiler, const DemandList *list) {
         (void)compiler_append(compiler, &compiler->grammar->tables[TABLE_NODES], &empty,
                               sizeof empty);
     }
-    return compiler_is_well(compiler) ? node : GRAMMAR_NEVER;
+    return compiler_ok(compiler) ? node : GRAMMAR_NEVER;
 }
 
-bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, DemandList *list,
+bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, ConstraintList *list,
                         uint32_t *node) {
-    while (compiler_is_well(compiler) && *cursor < compiler->known.size / sizeof(KnownList)) {
+    while (compiler_ok(compiler) && *cursor < compiler->known.size / sizeof(KnownList)) {
         const KnownList *known = (const KnownList *)compiler->known.data + (*cursor)++;
         if (known->as == KNOWN_AS_NODE) {
-            list->count = known->demands.count;
-            memcpy(list->items, demands_of(compiler, known), list->count * sizeof(Demand));
+            list->count = known->items.count;
+            memcpy(list->items, items_of(compiler, known), list->count * sizeof(Constraint));
             *node = known->index;
             return true;
         }
@@ -150,9 +152,9 @@ bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, Demand
     return false;
 }
 
-void compiler_add_word(SchemaCompiler *compiler, Buffer *words, TextView text, uint32_t meaning) {
+void compiler_add_word(SchemaCompiler *compiler, Buffer *words, TextView text, uint32_t value) {
     Buffer *texts = &compiler->grammar->tables[TABLE_TEXT];
-    const GrammarWord word = {{texts->size, text.length}, meaning};
+    const GrammarWord word = {{texts->size, text.length}, value};
     if (utf8_valid_length(text) != text.length) {
         compiler_fail(compiler, "the schema has a string that is not valid Unicode");
     }
@@ -165,7 +167,7 @@ void compiler_read(SchemaCompiler *compiler, const Value *schema, Keywords *keyw
     keywords_read(schema, keywords);
     const Value *required = keywords->of[KEY_REQUIRED], *type = keywords->of[KEY_TYPE];
     (void)compiler_spend(
-        compiler, (1 + (uint64_t)schema->count) * STEPS_A_KEYWORD +
+        compiler, (1 + (uint64_t)schema->count) * STEPS_PER_KEYWORD +
                       (required != NULL ? required->count : 0) + (type != NULL ? type->count : 0) +
                       (keywords->malformed != NULL ? keywords->malformed->count : 0));
     if (schema->kind != VALUE_OBJECT && schema->kind != VALUE_BOOL) {
@@ -188,7 +190,7 @@ const Value *compiler_resolve(SchemaCompiler *compiler, const Value *reference) 
         return NULL;
     }
     uint64_t steps = reference->count;
-    const Value *found = schema_follow(compiler->root, schema_text(reference), &steps);
+    const Value *found = schema_follow(compiler->root, value_text(reference), &steps);
     if (found == NULL) {
         COMPILER_REFUSE(compiler,
                         "\"$ref\" points to %.200s, which is not in the schema. Use a pointer such "

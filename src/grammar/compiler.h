@@ -1,93 +1,92 @@
-/* The inside of the schema compiler. A node stands for a list of demands that a value must all
- * meet. Spelling out $ref, allOf and the choices among them gives alternatives, each a list of
- * plain demands, which merge into shapes. Equal lists share a node, so recursion ends. */
+/* The inside of the schema compiler. A node stands for a list of constraints that a value must all
+ * meet. Expanding $ref, allOf, anyOf and oneOf turns the list into alternatives, each a list of
+ * plain constraints, which are merged into shapes. Equal lists share a node, so a recursive schema
+ * compiles to a finite grammar. */
 #ifndef SNUG_GRAMMAR_COMPILER_H
 #define SNUG_GRAMMAR_COMPILER_H
 
 #include "grammar/keywords.h"
 #include "grammar/schema.h"
 
-#define MAX_DEMANDS 32
+#define MAX_CONSTRAINTS 32
 #define KNOWN_BUCKETS 512
 
-typedef enum DemandKind {
-    DEMAND_SCHEMA,
-    DEMAND_OWN_KEYWORDS, /* a schema without those that lead to other schemas for the same value */
-    DEMAND_CONSTANT,
-    DEMAND_KEY_PATTERN, /* a string that matches the source's key */
-    DEMAND_PROPERTY     /* an object has the property that the source names */
-} DemandKind;
+typedef enum ConstraintKind {
+    CONSTRAINT_SCHEMA,
+    CONSTRAINT_KEYWORDS, /* a schema, ignoring KEY_REF and the keywords after it */
+    CONSTRAINT_CONST,
+    CONSTRAINT_KEY_PATTERN, /* a string must match the pattern in the source's key */
+    CONSTRAINT_PROPERTY     /* an object must have the property that the source names */
+} ConstraintKind;
 
-typedef struct Demand {
+typedef struct Constraint {
     const Value *source;
-    DemandKind kind;
-} Demand;
+    ConstraintKind kind;
+} Constraint;
 
-typedef struct DemandList {
-    Demand items[MAX_DEMANDS];
+typedef struct ConstraintList {
+    Constraint items[MAX_CONSTRAINTS];
     uint32_t count;
-} DemandList;
+} ConstraintList;
 
 typedef struct SchemaCompiler {
     Grammar *grammar;
     const Value *root;
     SchemaOptions options;
-    bool seeks_overlap; /* may take too much, but must not miss a valid value */
+    bool seeks_overlap; /* testing a oneOf: may accept too much, but never too little */
     uint64_t *steps_left;
-    snug_status status; /* the first failure; later steps do nothing */
+    snug_status status; /* the first failure, after which the compiler does nothing */
     snug_error *error;
 
-    Buffer known, known_demands; /* the lists that have a node or a shape */
+    Buffer known, known_items; /* interned lists, each of which has a node or a shape */
     uint32_t buckets[KNOWN_BUCKETS];
-    Buffer automata; /* those that were built, to use again */
-    Buffer checked;  /* the schemas whose oneOf is known to be safe */
+    Buffer automata; /* the PatternSets built so far, for reuse */
+    Buffer checked;  /* the schemas whose oneOf has been checked for overlap */
     uint32_t extra_width;
     bool has_reference, has_inner_id;
 
-    /* The alternative at hand, and what those before it have given the node at hand. */
-    DemandList plain;
-    Keywords said[MAX_DEMANDS];
+    /* The current alternative, the keywords of each of its constraints, and what earlier
+     * alternatives have added to the current node. */
+    ConstraintList plain;
+    Keywords keywords[MAX_CONSTRAINTS];
     Buffer shapes, strings, words;
 } SchemaCompiler;
 
-/* What a list of demands is known as, besides a shape_kind. */
+/* Lists are interned under a ShapeKind, or under this value for a node. */
 #define KNOWN_AS_NODE 100
 
 void compiler_fail(SchemaCompiler *compiler, const char *format, ...) PRINTF_LIKE(2);
-/* Fails only a strict schema. In another, what is not enforced may forbid unlisted properties. */
-#define COMPILER_REFUSE(work, ...)                                                                 \
-    ((work)->options.is_strict ? compiler_fail((work), __VA_ARGS__)                                \
-                               : (void)((work)->options.max_unlisted = 0))
-/* These four return whether all is still well. */
-bool compiler_is_well(const SchemaCompiler *compiler);
+/* Reports a keyword that cannot be enforced. A strict schema fails. Any other allows no unlisted
+ * properties from here on, since the ignored keyword may forbid them. */
+#define COMPILER_REFUSE(compiler, ...)                                                             \
+    ((compiler)->options.is_strict ? compiler_fail((compiler), __VA_ARGS__)                        \
+                                   : (void)((compiler)->options.max_unlisted = 0))
+/* These four return false once the compiler has failed. */
+bool compiler_ok(const SchemaCompiler *compiler);
 bool compiler_has_memory(SchemaCompiler *compiler, bool allocated);
 bool compiler_spend(SchemaCompiler *compiler, uint64_t steps);
 bool compiler_append(SchemaCompiler *compiler, Buffer *array, const void *data, size_t bytes);
 
 /* `source` may be NULL, which adds nothing. */
-void compiler_demand(SchemaCompiler *compiler, DemandList *list, const Value *source,
-                     DemandKind kind);
-/* The index that `list` is known by. If it is new, that is `fresh`. */
-uint32_t compiler_intern(SchemaCompiler *compiler, const DemandList *list, uint32_t as,
+void compiler_require(SchemaCompiler *compiler, ConstraintList *list, const Value *source,
+                      ConstraintKind kind);
+/* Returns the index that `list` is interned with under `as`. A new list gets `fresh`. */
+uint32_t compiler_intern(SchemaCompiler *compiler, const ConstraintList *list, uint32_t as,
                          uint32_t fresh);
-/* A node for `list`, whose shapes are made later. */
-uint32_t compiler_node(SchemaCompiler *compiler, const DemandList *list);
-/* Finds the lists of nodes in turn. `*cursor` starts at 0. */
-bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, DemandList *list,
+/* Returns the node for `list`. Its shapes are filled in later. */
+uint32_t compiler_node(SchemaCompiler *compiler, const ConstraintList *list);
+/* Iterates over the nodes and their lists, including those added meanwhile. `*cursor` starts at
+ * 0. */
+bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, ConstraintList *list,
                         uint32_t *node);
-/* Appends a grammar_word to `words`. */
-void compiler_add_word(SchemaCompiler *compiler, Buffer *words, TextView text, uint32_t meaning);
+/* Appends a GrammarWord to `words`. */
+void compiler_add_word(SchemaCompiler *compiler, Buffer *words, TextView text, uint32_t value);
 /* Reads a schema's keywords, and refuses those that cannot be enforced. */
 void compiler_read(SchemaCompiler *compiler, const Value *schema, Keywords *keywords);
 /* What a $ref points to, or NULL. */
 const Value *compiler_resolve(SchemaCompiler *compiler, const Value *reference);
 
-/* Gives the node at hand the shapes and words of the alternative at hand. */
+/* Adds the shapes and words of the current alternative to the current node. Defined in shapes.c. */
 void shapes_add_alternative(SchemaCompiler *compiler);
-/* These merge the alternative at hand. The last returns false if no string is left. */
-void shapes_merge_lengths(SchemaCompiler *compiler, Keyword least, Keyword most,
-                          GrammarShape *shape);
-void shapes_merge_object(SchemaCompiler *compiler, GrammarShape *shape);
-bool shapes_merge_text(SchemaCompiler *compiler, bool with_formats, GrammarShape *shape);
 
 #endif

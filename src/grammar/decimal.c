@@ -7,15 +7,15 @@
 #include <string.h>
 
 #define ONE ((Decimal)INT64_C(1000000000000000000))
-#define BEYOND (ONE * ONE * 10) /* the first magnitude with too many digits */
+#define TOO_LARGE (ONE * ONE * 10) /* the first magnitude with too many digits */
 #define ALL_DIGITS (DECIMAL_WHOLE_DIGITS + DECIMAL_PLACES)
 #define EXACT_IN_DOUBLE (ONE << 53)
 #define COARSEST_DOUBLE (ONE << 11) /* the gap between doubles below 2^64 */
-#define FINEST_STEP 1024            /* its reciprocal */
-/* Where no bound is judged, a number need not fit a decimal: only a double, or 128 bits. */
-#define MOST_DIGITS 39
-#define MOST_PLACES 24
-#define MOST_POWER 308
+#define FINEST_STEP 1024            /* a step must be a multiple of 1 / FINEST_STEP */
+/* A number without bounds need not fit a Decimal, only a double or a 128-bit integer. */
+#define MAX_DIGITS 39
+#define MAX_PLACES 24
+#define MAX_POWER 308
 
 enum { AT_START, AFTER_SIGN, IN_WHOLE, AFTER_POINT, IN_FRACTION, AFTER_E, IN_EXPONENT, BROKEN };
 
@@ -32,7 +32,7 @@ static Decimal round_to(Decimal number, Decimal unit, bool down) {
     return number - rest + (down || rest == 0 ? 0 : unit);
 }
 
-/* The locale's decimal point is in the text. */
+/* Prints the fewest digits that read back as `real`, with the locale's decimal point. */
 static void print_shortest(double real, bool scientific, char out[DECIMAL_TEXT_BYTES]) {
     for (int digits = 1; digits <= 17; digits++) {
         (void)snprintf(out, DECIMAL_TEXT_BYTES, scientific ? "%.*e" : "%.*g", digits, real);
@@ -57,8 +57,8 @@ size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]) {
     return strlen(out);
 }
 
-/* By its shortest spelling, so that 0.1 is one tenth. Rounding to a double keeps order, so a text
- * on the right side of this is on the right side of `real`. */
+/* Converts by the shortest spelling, so that 0.1 is exactly one tenth. Rounding to a double
+ * preserves order, so a text that meets the result as a bound also meets `real`. */
 static Decimal from_real(double real, bool down) {
     if (fabs(real) >= 0x1p53) {
         return (Decimal)fmax(-2e19, fmin(real, 2e19)) * ONE;
@@ -87,7 +87,7 @@ static Decimal from_value(const Value *number, bool down) {
 }
 
 NumberRange number_range_all(bool is_integer) {
-    return (NumberRange){1 - BEYOND, BEYOND - 1, is_integer ? ONE : 1, is_integer, false};
+    return (NumberRange){1 - TOO_LARGE, TOO_LARGE - 1, is_integer ? ONE : 1, is_integer, false};
 }
 
 void number_range_bound(NumberRange *range, const Value *number, bool is_upper, bool exclusive) {
@@ -125,9 +125,9 @@ bool number_range_step(NumberRange *range, const Value *number) {
         other = rest;
     } while (other != 0);
     const Decimal factor = step / divisor;
-    range->step = factor > BEYOND / range->step ? BEYOND : range->step * factor;
+    range->step = factor > TOO_LARGE / range->step ? TOO_LARGE : range->step * factor;
     range->is_bounded = true;
-    /* Past this, reading the text as a double would move it off the multiple. */
+    /* Beyond 2^43, a validator that reads the text as a double could round it off the multiple. */
     if (!range->is_integer || number->kind == VALUE_REAL) {
         const Value most = {.kind = VALUE_INTEGER, .integer = INT64_C(1) << 43};
         const Value least = {.kind = VALUE_INTEGER, .integer = -most.integer};
@@ -145,7 +145,7 @@ static bool meets(const NumberRange *range, bool negative, Decimal least, Decima
 }
 
 bool number_range_is_empty(const NumberRange *range) {
-    return !meets(range, false, -BEYOND, BEYOND);
+    return !meets(range, false, -TOO_LARGE, TOO_LARGE);
 }
 
 bool number_range_holds(const NumberRange *range, const Value *number) {
@@ -159,7 +159,7 @@ bool number_range_holds(const NumberRange *range, const Value *number) {
 static uint8_t push_digit(NumberPrefix *prefix, uint8_t digit) {
     if (prefix->stage <= IN_WHOLE) {
         const bool has_room =
-            prefix->digits == 0 || (prefix->whole != 0 && prefix->digits < MOST_DIGITS);
+            prefix->digits == 0 || (prefix->whole != 0 && prefix->digits < MAX_DIGITS);
         if (prefix->digits++ < DECIMAL_WHOLE_DIGITS) {
             prefix->whole = prefix->whole * 10 + digit;
         }
@@ -167,11 +167,11 @@ static uint8_t push_digit(NumberPrefix *prefix, uint8_t digit) {
     }
     if (prefix->stage <= IN_FRACTION) {
         prefix->fraction = prefix->fraction * 10 + digit;
-        return prefix->places++ < MOST_PLACES ? IN_FRACTION : BROKEN;
+        return prefix->places++ < MAX_PLACES ? IN_FRACTION : BROKEN;
     }
     prefix->exponent = prefix->exponent * 10 + digit;
     const bool is_finite =
-        prefix->negative_exponent || prefix->digits + prefix->exponent <= MOST_POWER;
+        prefix->negative_exponent || prefix->digits + prefix->exponent <= MAX_POWER;
     return prefix->exponent_digits++ < 3 && is_finite ? IN_EXPONENT : BROKEN;
 }
 
@@ -213,7 +213,7 @@ static bool is_in_when_scaled(const NumberPrefix *prefix, const NumberRange *ran
         return !range->is_bounded;
     }
     const Decimal size = magnitude(prefix), scale = power_of_ten(exponent);
-    if (down ? size % scale != 0 : size > BEYOND / scale) {
+    if (down ? size % scale != 0 : size > TOO_LARGE / scale) {
         return false;
     }
     const Decimal scaled = down ? size / scale : size * scale;
@@ -242,7 +242,7 @@ bool number_prefix_may_reach(const NumberPrefix *prefix, const NumberRange *rang
         return !range->is_bounded;
     }
     if (prefix->stage == AFTER_SIGN) {
-        return meets(range, true, 1, BEYOND);
+        return meets(range, true, 1, TOO_LARGE);
     }
     if (prefix->stage >= AFTER_E) {
         return some_exponent_fits(prefix, range);

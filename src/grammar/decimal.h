@@ -1,4 +1,5 @@
-/* JSON numbers in exact fixed point, so that bounds can be judged from a number's first digits. */
+/* JSON numbers in exact fixed point, so that a number's first digits show whether it can still meet
+ * its bounds. */
 #ifndef SNUG_GRAMMAR_DECIMAL_H
 #define SNUG_GRAMMAR_DECIMAL_H
 
@@ -14,13 +15,14 @@ typedef __int128 Decimal; /* in units of 10^-DECIMAL_PLACES */
 typedef struct NumberRange {
     Decimal low, high, step;
     bool is_integer; /* written without a point or an exponent */
-    bool is_bounded; /* a bound or a step was given */
+    bool is_bounded; /* the schema gave a bound or a step */
 } NumberRange;
 
-/* A `number` below is a finite VALUE_INTEGER or VALUE_REAL. */
+/* Each `number` below must be a finite VALUE_INTEGER or VALUE_REAL. */
 NumberRange number_range_all(bool is_integer);
 void number_range_bound(NumberRange *range, const Value *number, bool is_upper, bool exclusive);
-/* False for a step that binary floating point, which validators use, does not divide exactly. */
+/* Applies multipleOf. Returns false for a step that is not exact in binary floating point, which
+ * validators use. */
 bool number_range_step(NumberRange *range, const Value *number);
 bool number_range_is_empty(const NumberRange *range);
 bool number_range_holds(const NumberRange *range, const Value *number);
@@ -28,7 +30,7 @@ bool number_range_holds(const NumberRange *range, const Value *number);
 /* The shortest text that reads back as `number`. */
 size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]);
 
-/* The start of a number. Start one zeroed. */
+/* The part of a number that has been read so far. Start one zeroed. */
 typedef struct NumberPrefix {
     uint64_t whole, fraction;
     uint16_t exponent;

@@ -109,8 +109,8 @@ static int compare_texts(TextView a, TextView b) {
     return order != 0 ? order : (a.length > b.length) - (a.length < b.length);
 }
 
-static int compare_words(const void *a, const void *b, void *rules) {
-    return compare_texts(text_of_word(rules, a), text_of_word(rules, b));
+static int compare_words(const void *a, const void *b, void *grammar) {
+    return compare_texts(text_of_word(grammar, a), text_of_word(grammar, b));
 }
 
 void grammar_sort_words(Grammar *grammar, TableSpan words) {
@@ -120,7 +120,7 @@ void grammar_sort_words(Grammar *grammar, TableSpan words) {
     }
 }
 
-/* How many of the words go on with something before `key`, or with `key` too. */
+/* Counts the words whose bytes from `offset` sort before `key`, or also equal it if `inclusive`. */
 static uint32_t count_before(const Grammar *grammar, TableSpan words, uint32_t offset, TextView key,
                              bool inclusive) {
     uint32_t low = 0, high = words.count;

@@ -1,17 +1,49 @@
-/* JSON schemas, compiled into tables. A node is a choice of shapes, and a shape describes values of
- * one kind. Both know their height, the least nesting of such a value, so that decoding never
- * enters what it cannot finish. */
+/* JSON schemas, compiled into tables for constrained decoding. A node is a choice of shapes, and a
+ * shape describes values of one JSON type. Each has a height, the least nesting that its values
+ * need, so that decoding never enters a value that it cannot finish. */
 #ifndef SNUG_GRAMMAR_GRAMMAR_H
 #define SNUG_GRAMMAR_GRAMMAR_H
+
+#include <stdint.h>
 
 #include "base/buffer.h"
 #include "base/utf8.h"
 #include "grammar/decimal.h"
-#include "grammar/free_run.h"
 
-#define GRAMMAR_MAX_DEPTH 32     /* of a value's nesting */
-#define GRAMMAR_MAX_WIDTH 64     /* shapes that one value may still turn out to have */
-#define GRAMMAR_MAX_UNORDERED 64 /* an object with more properties takes them in order */
+#define ALL_CLASSES 0xff
+#define PUNCTUATION_CLASS 64
+
+/* A guarantee that any `length` characters of these classes may follow. Most tokens are only plain
+ * characters, and most strings accept any of those, so the mask can pass such tokens without
+ * parsing them. */
+typedef struct FreeRun {
+    uint32_t length;
+    uint8_t classes;
+} FreeRun;
+
+/* The class of a plain character, as one bit. It is 0 for a character that may end a string or a
+ * line or start a marker, and for invalid UTF-8. */
+static inline uint8_t plain_class(int32_t code) {
+    if (code < ' ' || code == '"' || code == '\\' || code == '<' || code == '[' || code == 0x2028 ||
+        code == 0x2029) {
+        return 0;
+    }
+    if ((code | 0x20) >= 'a' && (code | 0x20) <= 'z') {
+        return code >= 'a' ? 1 : 2;
+    }
+    if (code >= '0' && code <= '9') {
+        return 4;
+    }
+    return code == ' '   ? 8
+           : code == '_' ? 16
+           : code == '-' ? 32
+           : code < 0x80 ? PUNCTUATION_CLASS
+                         : 128;
+}
+
+#define GRAMMAR_MAX_DEPTH 32     /* the deepest nesting of a value */
+#define GRAMMAR_MAX_WIDTH 64     /* the most shapes that one value may match at once */
+#define GRAMMAR_MAX_UNORDERED 64 /* an object with more properties must have them in order */
 #define GRAMMAR_NEVER 0          /* the node that no value matches */
 #define GRAMMAR_ENDLESS UINT32_MAX
 #define LAST_CODE_POINT 0x10ffff
@@ -35,32 +67,34 @@ typedef enum ShapeKind {
     SHAPE_TEXT,
     SHAPE_STRINGS, /* a choice of strings */
     SHAPE_NUMBER,
-    SHAPE_WORDS /* a choice of numbers, true, false and null, as they are spelled */
+    SHAPE_WORDS /* a choice of literals: numbers, true, false and null */
 } ShapeKind;
 
-/* What the first byte of a value tells. */
+/* The kinds of value that their first byte tells apart. */
 typedef enum ValueClass { CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING, CLASS_BARE } ValueClass;
 
-/* Reads code points. It has no states where any text will do. */
+/* An automaton over code points. It has no states if any text is allowed. */
 typedef struct TextAutomaton {
-    TableSpan states; /* the first is the start; each is a table_span of edges */
-    uint32_t lengths; /* in TABLE_LISTS: its shortest endings, then its loops */
+    TableSpan states; /* in TABLE_STATES, the start first; each is a TableSpan of edges */
+    uint32_t lengths; /* where its tables start in TABLE_LISTS: shortest endings, then loops */
 } TextAutomaton;
 
 typedef struct GrammarShape {
     ShapeKind kind;
     uint32_t height;
-    uint32_t min, max; /* characters, items or members */
+    uint32_t min, max; /* bounds on the number of characters, items or members */
     TableSpan words;   /* sorted: the choices, or the names of the properties */
     union {
         struct {
-            uint32_t properties, required; /* the first one, and a count */
+            /* The first row in TABLE_PROPERTIES; how many are required. */
+            uint32_t properties, required;
             uint32_t other_names, other_values;
             bool is_ordered;
-            uint8_t max_others; /* after the required ones; 0 for no such rule */
+            /* Unlisted properties allowed after the required ones; 0 is no limit. */
+            uint8_t max_others;
         } object;
         struct {
-            TableSpan prefix; /* nodes, in TABLE_LISTS */
+            TableSpan prefix; /* the nodes of a tuple's items, in TABLE_LISTS */
             uint32_t rest;
         } array;
         TextAutomaton text;
@@ -70,13 +104,13 @@ typedef struct GrammarShape {
 
 typedef struct GrammarProperty {
     uint32_t node;
-    uint16_t required_before; /* how many earlier ones are */
+    uint16_t required_before; /* how many earlier properties are required */
     bool is_required;
 } GrammarProperty;
 
 typedef struct GrammarWord {
     TableSpan text;
-    uint32_t meaning; /* such as the position of the property that it names */
+    uint32_t value; /* for a property's name, the property's position */
 } GrammarWord;
 
 typedef struct GrammarEdge {
@@ -99,11 +133,12 @@ typedef enum GrammarTable {
 
 typedef struct Grammar {
     Buffer tables[TABLE_COUNT];
-    uint32_t width; /* the shapes to make room for at one place of a value */
+    uint32_t width; /* the most shapes that a matcher must track for one value */
 } Grammar;
 
-#define GRAMMAR_ROW(rules, table, type, index) ((type *)(rules)->tables[table].data + (index))
-#define GRAMMAR_ROWS(rules, table, type) ((uint32_t)((rules)->tables[table].size / sizeof(type)))
+#define GRAMMAR_ROW(grammar, table, type, index) ((type *)(grammar)->tables[table].data + (index))
+#define GRAMMAR_ROWS(grammar, table, type)                                                         \
+    ((uint32_t)((grammar)->tables[table].size / sizeof(type)))
 
 static inline GrammarNode *grammar_node_at(const Grammar *grammar, uint32_t index) {
     return GRAMMAR_ROW(grammar, TABLE_NODES, GrammarNode, index);
@@ -135,23 +170,23 @@ static inline ValueClass shape_class(const GrammarShape *shape) {
 
 void grammar_init(Grammar *grammar, Ledger *ledger);
 void grammar_release(Grammar *grammar);
-/* Fills a new grammar, with no spare room. False past its ledger's limit. */
+/* Copies into the newly initialised `to`, with no spare capacity. False if memory runs out. */
 bool grammar_copy(const Grammar *from, Grammar *to);
-/* Forgets what was added since `before` was copied from `*rules`. */
+/* Drops everything that was added since `before` was copied from `grammar`. */
 void grammar_truncate(Grammar *grammar, const Grammar *before);
 
 /* The node of an array's item, or GRAMMAR_NEVER past the last one. */
 uint32_t grammar_item(const Grammar *grammar, const GrammarShape *array, uint32_t position);
-/* Works out the heights of the nodes from `first_node` on, and of their shapes. */
+/* Computes the heights of the nodes from `first_node` on, and of their shapes. */
 void grammar_measure(Grammar *grammar, uint32_t first_node);
 
 TextView grammar_word_text(const Grammar *grammar, uint32_t word);
 void grammar_sort_words(Grammar *grammar, TableSpan words);
-/* `words` agree in their first `offset` bytes. Keeps those that go on with something from `low` to
- * `high`, in the order of bytes. */
+/* `words` must share their first `offset` bytes. Returns those whose next bytes are between `low`
+ * and `high`, inclusive. */
 TableSpan grammar_narrow_words(const Grammar *grammar, TableSpan words, uint32_t offset,
                                TextView low, TextView high);
-/* The one of such words that ends at `offset`, or NULL. */
+/* Of `words` that share their first `offset` bytes, returns the one that ends there, or NULL. */
 const GrammarWord *grammar_whole_word(const Grammar *grammar, TableSpan words, uint32_t offset);
 
 #endif

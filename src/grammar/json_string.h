@@ -7,13 +7,14 @@
 
 /* Start one zeroed. */
 typedef struct StringReader {
-    uint32_t bits, base; /* `base` is the least code point that the character may have */
+    uint32_t bits, base; /* `base` is the lowest code point that the character may have */
     uint8_t stage, left;
 } StringReader;
 
 typedef enum StringEvent { STRING_BROKEN, STRING_PART, STRING_CHARACTER, STRING_END } StringEvent;
 
-/* What the character at hand is or may become. A range with `low` above `high` is empty. */
+/* The code points that the current character may still turn out to be. A range with `low` above
+ * `high` is empty. */
 typedef struct CharacterChoice {
     CodeRange ranges[2];
 } CharacterChoice;

@@ -1,25 +1,17 @@
 #include "grammar/keywords.h"
 
-#include "base/size.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/size.h"
+
 #define MAX_SEGMENT_BYTES 512
 
-static bool is_anything(const Value *item) {
-    (void)item;
-    return true;
-}
-
-static bool is_string(const Value *item) {
-    return item->kind == VALUE_STRING;
-}
-
-static bool is_flag(const Value *item) {
-    return item->kind == VALUE_BOOL;
-}
+#define KIND(name) (1U << VALUE_##name)
+#define ANY_KIND (~0U)
+#define NUMBER (KIND(INTEGER) | KIND(REAL))
+#define SCHEMA (KIND(OBJECT) | KIND(BOOL))
 
 static bool is_list(const Value *item) {
     return item->kind == VALUE_ARRAY;
@@ -29,76 +21,64 @@ static bool is_map(const Value *item) {
     return item->kind == VALUE_OBJECT;
 }
 
-static bool is_schema(const Value *item) {
-    return is_map(item) || is_flag(item);
-}
-
-static bool is_schema_or_list(const Value *item) {
-    return is_schema(item) || is_list(item);
-}
-
-static bool is_number(const Value *item) {
-    double real;
-    return value_as_real(item, &real) && isfinite(real);
-}
-
-static bool is_number_or_flag(const Value *item) {
-    return is_number(item) || is_flag(item);
-}
-
 static bool is_count(const Value *item) {
     double real;
     return value_as_real(item, &real) && real >= 0 && real == floor(real);
+}
+
+static bool is_not_infinite(const Value *item) {
+    return item->kind != VALUE_REAL || isfinite(item->real);
 }
 
 static bool is_type(const Value *item) {
     return keywords_types(item) != 0;
 }
 
-static bool is_names(const Value *item) {
-    for (uint32_t i = 0; is_list(item) && i < item->count; i++) {
-        if (!is_string(&item->items[i])) {
+static bool has_only_strings(const Value *list) {
+    for (uint32_t i = 0; i < list->count; i++) {
+        if (list->items[i].kind != VALUE_STRING) {
             return false;
         }
     }
-    return is_list(item);
+    return true;
 }
 
 static const struct {
     const char *name;
-    bool (*is_well_formed)(const Value *item);
+    unsigned kinds;                   /* a bit for each ValueKind that the value may have */
+    bool (*check)(const Value *item); /* a further test of the value, or NULL */
 } supported[KEY_COUNT] = {
-    [KEY_TYPE] = {"type", is_type},
-    [KEY_PROPERTIES] = {"properties", is_map},
-    [KEY_REQUIRED] = {"required", is_names},
-    [KEY_ADDITIONAL_PROPERTIES] = {"additionalProperties", is_schema},
-    [KEY_PATTERN_PROPERTIES] = {"patternProperties", is_map},
-    [KEY_PROPERTY_NAMES] = {"propertyNames", is_schema},
-    [KEY_MIN_PROPERTIES] = {"minProperties", is_count},
-    [KEY_MAX_PROPERTIES] = {"maxProperties", is_count},
-    [KEY_ITEMS] = {"items", is_schema_or_list},
-    [KEY_PREFIX_ITEMS] = {"prefixItems", is_list},
-    [KEY_ADDITIONAL_ITEMS] = {"additionalItems", is_schema},
-    [KEY_MIN_ITEMS] = {"minItems", is_count},
-    [KEY_MAX_ITEMS] = {"maxItems", is_count},
-    [KEY_UNIQUE_ITEMS] = {"uniqueItems", is_flag},
-    [KEY_MIN_LENGTH] = {"minLength", is_count},
-    [KEY_MAX_LENGTH] = {"maxLength", is_count},
-    [KEY_PATTERN] = {"pattern", is_string},
-    [KEY_FORMAT] = {"format", is_string},
-    [KEY_MINIMUM] = {"minimum", is_number},
-    [KEY_MAXIMUM] = {"maximum", is_number},
-    [KEY_EXCLUSIVE_MINIMUM] = {"exclusiveMinimum", is_number_or_flag},
-    [KEY_EXCLUSIVE_MAXIMUM] = {"exclusiveMaximum", is_number_or_flag},
-    [KEY_MULTIPLE_OF] = {"multipleOf", is_number},
-    [KEY_REF] = {"$ref", is_string},
-    [KEY_ALL_OF] = {"allOf", is_list},
-    [KEY_ANY_OF] = {"anyOf", is_list},
-    [KEY_ONE_OF] = {"oneOf", is_list},
-    [KEY_NOT] = {"not", is_schema},
-    [KEY_CONST] = {"const", is_anything},
-    [KEY_ENUM] = {"enum", is_list},
-    [KEY_NULLABLE] = {"nullable", is_anything},
+    [KEY_TYPE] = {"type", ANY_KIND, is_type},
+    [KEY_PROPERTIES] = {"properties", KIND(OBJECT), NULL},
+    [KEY_REQUIRED] = {"required", KIND(ARRAY), has_only_strings},
+    [KEY_ADDITIONAL_PROPERTIES] = {"additionalProperties", SCHEMA, NULL},
+    [KEY_PATTERN_PROPERTIES] = {"patternProperties", KIND(OBJECT), NULL},
+    [KEY_PROPERTY_NAMES] = {"propertyNames", SCHEMA, NULL},
+    [KEY_MIN_PROPERTIES] = {"minProperties", NUMBER, is_count},
+    [KEY_MAX_PROPERTIES] = {"maxProperties", NUMBER, is_count},
+    [KEY_ITEMS] = {"items", SCHEMA | KIND(ARRAY), NULL},
+    [KEY_PREFIX_ITEMS] = {"prefixItems", KIND(ARRAY), NULL},
+    [KEY_ADDITIONAL_ITEMS] = {"additionalItems", SCHEMA, NULL},
+    [KEY_MIN_ITEMS] = {"minItems", NUMBER, is_count},
+    [KEY_MAX_ITEMS] = {"maxItems", NUMBER, is_count},
+    [KEY_UNIQUE_ITEMS] = {"uniqueItems", KIND(BOOL), NULL},
+    [KEY_MIN_LENGTH] = {"minLength", NUMBER, is_count},
+    [KEY_MAX_LENGTH] = {"maxLength", NUMBER, is_count},
+    [KEY_PATTERN] = {"pattern", KIND(STRING), NULL},
+    [KEY_FORMAT] = {"format", KIND(STRING), NULL},
+    [KEY_MINIMUM] = {"minimum", NUMBER, is_not_infinite},
+    [KEY_MAXIMUM] = {"maximum", NUMBER, is_not_infinite},
+    [KEY_EXCLUSIVE_MINIMUM] = {"exclusiveMinimum", NUMBER | KIND(BOOL), is_not_infinite},
+    [KEY_EXCLUSIVE_MAXIMUM] = {"exclusiveMaximum", NUMBER | KIND(BOOL), is_not_infinite},
+    [KEY_MULTIPLE_OF] = {"multipleOf", NUMBER, is_not_infinite},
+    [KEY_REF] = {"$ref", KIND(STRING), NULL},
+    [KEY_ALL_OF] = {"allOf", KIND(ARRAY), NULL},
+    [KEY_ANY_OF] = {"anyOf", KIND(ARRAY), NULL},
+    [KEY_ONE_OF] = {"oneOf", KIND(ARRAY), NULL},
+    [KEY_NOT] = {"not", SCHEMA, NULL},
+    [KEY_CONST] = {"const", ANY_KIND, NULL},
+    [KEY_ENUM] = {"enum", KIND(ARRAY), NULL},
+    [KEY_NULLABLE] = {"nullable", ANY_KIND, NULL},
 };
 
 static const char *const unsupported[] = {
@@ -109,8 +89,9 @@ static const char *const unsupported[] = {
 static void read_member(const Value *member, Keywords *keywords) {
     for (Keyword key = 0; key < KEY_COUNT; key++) {
         if (strcmp(member->key, supported[key].name) == 0) {
-            if (supported[key].is_well_formed(member)) {
-                *(key < KEY_REF ? &keywords->own_count : &keywords->leading_count) += 1;
+            if ((supported[key].kinds >> member->kind & 1) != 0 &&
+                (supported[key].check == NULL || supported[key].check(member))) {
+                *(key < KEY_REF ? &keywords->own_count : &keywords->applicator_count) += 1;
                 keywords->of[key] = member;
             } else if (member->kind != VALUE_NULL) {
                 keywords->malformed = member;
@@ -165,7 +146,8 @@ const Value *schema_member(const Value *object, TextView key) {
     return NULL;
 }
 
-/* Undoes a URI's escapes and a pointer's. Returns where the segment ends. */
+/* Decodes one segment of a JSON pointer, with its % and ~ escapes, into `out`. Returns where the
+ * segment ends. */
 static const char *read_segment(const char *at, const char *end, char *out) {
     size_t length = 0;
     for (; at < end && *at != '/' && length < MAX_SEGMENT_BYTES; at++) {
@@ -216,8 +198,84 @@ bool schema_may_equal(const Value *a, const Value *b) {
     case VALUE_REAL:
         return a->real == b->real;
     case VALUE_STRING:
-        return text_equals(schema_text(a), schema_text(b));
+        return text_equals(value_text(a), value_text(b));
     default:
         return a->count == b->count;
     }
+}
+
+/* ---- Patterns for the values of "format". Each accepts the usual spellings, not all. ---- */
+
+#define MONTH_AND_DAY                                                                              \
+    "((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+#define FOURTH "(0[48]|[2468][048]|[13579][26])"
+#define YEAR "([1-9]\\d{3}|0[1-9]\\d\\d|00[1-9]\\d|000[1-9])"
+#define DATE "(" YEAR "-" MONTH_AND_DAY "|(\\d\\d" FOURTH "|" FOURTH "00)-02-29)"
+#define CLOCK "([01]\\d|2[0-3]):[0-5]\\d"
+#define TIME CLOCK ":[0-5]\\d(\\.\\d{1,9})?(Z|[+-]" CLOCK ")"
+#define COUNT "\\d{1,12}"
+#define SPAN_OF_TIME "T(" COUNT "H(" COUNT "M(" COUNT "S)?)?|" COUNT "M(" COUNT "S)?|" COUNT "S)"
+#define SPAN_OF_DAYS "(" COUNT "Y(" COUNT "M(" COUNT "D)?)?|" COUNT "M(" COUNT "D)?|" COUNT "D)"
+#define LABEL "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
+#define HOST "(" LABEL "\\.)*[A-Za-z][A-Za-z0-9]*(-+[A-Za-z0-9]+)*"
+#define HOSTNAME "^(?=.{1,63}$)" HOST "$"
+#define ATOM "[\\w!#$%&'*+/=?^`{|}~-]+"
+#define EMAIL "^" ATOM "(\\." ATOM ")*@(" LABEL "\\.)+[A-Za-z]" LABEL "$"
+#define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
+#define IPV4 "(" OCTET "\\.){3}" OCTET
+#define HEX "[0-9a-fA-F]"
+#define GROUP HEX "{1,4}"
+#define GROUPS(most) "(" GROUP "(:" GROUP "){0," #most "})?"
+#define AROUND_GAP(before, after) "|" GROUPS(before) "::" GROUPS(after)
+#define IPV6                                                                                       \
+    "((" GROUP ":){7}" GROUP "|::(" GROUP ":)?" IPV4                                               \
+    "|::" GROUPS(6) "|" GROUPS(6) "::" AROUND_GAP(0, 5) AROUND_GAP(1, 4) AROUND_GAP(2, 3)          \
+        AROUND_GAP(3, 2) AROUND_GAP(4, 1) AROUND_GAP(5, 0) ")"
+#define UUID(version, variant)                                                                     \
+    "^" HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}$"
+/* `more` lists the characters beyond ASCII that an IRI adds. */
+#define IRI_LETTERS "\\u00a1-\\ud7ff"
+#define URI_CHARACTER(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX "{2})"
+#define PATH(more) "(/" URI_CHARACTER(":@" more) "*)*"
+#define QUERY(more) "(\\?" URI_CHARACTER(":@/?" more) "*)?(#" URI_CHARACTER(":@/?" more) "*)?"
+#define SERVER(more)                                                                               \
+    "//(" URI_CHARACTER(":" more) "+@)?([\\w." more "-]*|\\[" IPV6 "\\])(:\\d{1,5})?" PATH(more)
+#define SEGMENTS(first, more) "/?(" URI_CHARACTER(first more) "+" PATH(more) ")?"
+#define URI(more) "[A-Za-z][A-Za-z0-9+.-]*:(" SERVER(more) "|" SEGMENTS(":@", more) ")" QUERY(more)
+#define REFERENCE(more)                                                                            \
+    "^(" URI(more) "|(" SERVER(more) "|" SEGMENTS("@", more) ")" QUERY(more) ")$"
+#define POINTER "(/([^~/]|~[01])*)*"
+
+static const struct {
+    const char *name, *pattern;
+} formats[] = {
+    {"date", "^" DATE "$"},
+    {"time", "^" TIME "$"},
+    {"date-time", "^" DATE "T" TIME "$"},
+    {"duration", "^P(" COUNT "W|" SPAN_OF_TIME "|" SPAN_OF_DAYS "(" SPAN_OF_TIME ")?)$"},
+    {"email", EMAIL},
+    {"idn-email", EMAIL},
+    {"hostname", HOSTNAME},
+    {"idn-hostname", HOSTNAME},
+    {"ipv4", "^" IPV4 "$"},
+    {"ipv6", "^" IPV6 "$"},
+    {"uuid", UUID(HEX, HEX)},
+    {"uuid4", UUID("4", "[89abAB]")},
+    {"uri", "^" URI("") "$"},
+    {"iri", "^" URI(IRI_LETTERS) "$"},
+    {"uri-reference", REFERENCE("")},
+    {"iri-reference", REFERENCE(IRI_LETTERS)},
+    {"json-pointer", "^" POINTER "$"},
+    {"relative-json-pointer", "^(0|[1-9]\\d{0,5})(#|" POINTER ")$"},
+    {"regex", ""},
+    {"uri-template", ""},
+};
+
+const char *format_pattern(const Value *name) {
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        if (value_is_string(name, formats[i].name)) {
+            return formats[i].pattern;
+        }
+    }
+    return NULL;
 }

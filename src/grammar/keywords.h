@@ -1,4 +1,5 @@
-/* The keywords of JSON Schema that restrict a value. All others are notes. */
+/* The keywords of JSON Schema that restrict a value. All others are annotations, and are
+ * ignored. */
 #ifndef SNUG_GRAMMAR_KEYWORDS_H
 #define SNUG_GRAMMAR_KEYWORDS_H
 
@@ -29,7 +30,7 @@ typedef enum Keyword {
     KEY_EXCLUSIVE_MINIMUM,
     KEY_EXCLUSIVE_MAXIMUM,
     KEY_MULTIPLE_OF,
-    KEY_REF, /* from here on, they lead to other demands on the same value */
+    KEY_REF, /* this and the later keywords add further constraints on the same value */
     KEY_ALL_OF,
     KEY_ANY_OF,
     KEY_ONE_OF,
@@ -53,8 +54,8 @@ enum {
 
 typedef struct Keywords {
     const Value *of[KEY_COUNT];           /* NULL if absent or malformed */
-    uint32_t own_count, leading_count;    /* of those before KEY_REF, and of the others */
-    const Value *malformed, *unsupported; /* one of each, or NULL */
+    uint32_t own_count, applicator_count; /* how many are present before KEY_REF, and from it on */
+    const Value *malformed, *unsupported; /* one offending member of each sort, or NULL */
 } Keywords;
 
 void keywords_read(const Value *schema, Keywords *keywords);
@@ -63,14 +64,15 @@ unsigned keywords_types(const Value *type);
 
 /* Unlike value_get, this finds a null. */
 const Value *schema_member(const Value *object, TextView key);
-/* The value that a "#/..." leads to, or NULL. Adds the members that it looked at to `*steps`. */
+/* The value that a pointer such as "#/$defs/a" refers to, or NULL. Adds the number of members
+ * searched to `*steps`. */
 const Value *schema_follow(const Value *root, TextView reference, uint64_t *steps);
-/* As JSON Schema has it: 1 equals 1.0, and the order of members does not count. Where both are
- * containers, only their kinds and sizes are compared. */
+/* Equality as JSON Schema defines it, where 1 equals 1.0. Containers are compared only by kind and
+ * size. */
 bool schema_may_equal(const Value *a, const Value *b);
 
-static inline TextView schema_text(const Value *string) {
-    return (TextView){string->string, string->count};
-}
+/* The regular expression for a "format". NULL for a name that the standard does not define, which
+ * is only an annotation, and empty for a format that no pattern describes. */
+const char *format_pattern(const Value *name);
 
 #endif

@@ -1,12 +1,208 @@
 #include "grammar/match.h"
 
-#include "base/size.h"
-#include "grammar/frames.h"
-
 #include <string.h>
 
-#define INDENT_A_LEVEL 4
-#define OPEN_LEVELS (GRAMMAR_MAX_DEPTH + 2) /* with the root's and that of a string */
+#include "base/size.h"
+#include "grammar/automaton.h"
+
+/* ---- Frames: what one shape makes of the next part of a value ---- */
+
+/* Updates `frame` for the next part of the value, and returns whether its shape still matches. */
+typedef bool FrameStep(const JsonMatch *match, MatchFrame *frame, const void *argument);
+
+static const Grammar *grammar_of(const JsonMatch *match) {
+    return &match->space->grammar;
+}
+
+static const GrammarShape *frame_shape(const JsonMatch *match, const MatchFrame *frame) {
+    return grammar_shape_at(grammar_of(match), frame->shape);
+}
+
+static const MatchFrame *level_frame(const JsonMatch *match, uint32_t level, uint32_t index) {
+    return &match->space->slots[level + 1 + index].frame;
+}
+
+static bool frame_has_room_for(const JsonMatch *match, uint32_t height) {
+    return (uint64_t)match->depth + height <= GRAMMAR_MAX_DEPTH;
+}
+
+static bool node_fits(const JsonMatch *match, uint32_t node) {
+    return frame_has_room_for(match, grammar_node_at(grammar_of(match), node)->height);
+}
+
+static uint32_t missing_count(const JsonMatch *match, const MatchFrame *object) {
+    const GrammarShape *shape = frame_shape(match, object);
+    if (shape->object.is_ordered) {
+        return object->seen == shape->words.count
+                   ? 0
+                   : shape->object.required -
+                         grammar_property_of(grammar_of(match), shape, object->seen)
+                             ->required_before;
+    }
+    uint32_t missing = shape->object.required;
+    for (uint64_t seen = object->seen; seen != 0; seen &= seen - 1) {
+        missing -=
+            grammar_property_of(grammar_of(match), shape, __builtin_ctzll(seen))->is_required;
+    }
+    return missing;
+}
+
+static bool has_room_for_optional(const JsonMatch *match, const MatchFrame *object) {
+    const uint32_t max = frame_shape(match, object)->max;
+    return max == GRAMMAR_ENDLESS || object->count + missing_count(match, object) < max;
+}
+
+static bool takes_property(const JsonMatch *match, const MatchFrame *object, uint32_t position) {
+    const GrammarShape *shape = frame_shape(match, object);
+    const GrammarProperty *property = grammar_property_of(grammar_of(match), shape, position);
+    const bool is_open =
+        shape->object.is_ordered
+            ? position >= object->seen &&
+                  shape->object.required - property->required_before == missing_count(match, object)
+            : (object->seen >> position & 1) == 0;
+    return is_open && node_fits(match, property->node) &&
+           (property->is_required || has_room_for_optional(match, object));
+}
+
+/* Whether the object may continue with a property that its schema does not name. */
+static bool frame_takes_others(const JsonMatch *match, const MatchFrame *object) {
+    const GrammarShape *shape = frame_shape(match, object);
+    const uint32_t max_others = shape->object.max_others;
+    const bool waits = shape->object.is_ordered || max_others > 0;
+    return !match->wants_listed_key && node_fits(match, shape->object.other_values) &&
+           node_fits(match, shape->object.other_names) && has_room_for_optional(match, object) &&
+           (!waits || missing_count(match, object) == 0) &&
+           (max_others == 0 || object->count < max_others + __builtin_popcountll(object->seen));
+}
+
+static bool takes_some_name(const JsonMatch *match, const MatchFrame *object, TableSpan names) {
+    for (uint32_t i = names.first; i < names.first + names.count; i++) {
+        if (takes_property(match, object, grammar_word_at(grammar_of(match), i)->value)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool frame_takes_keys(const JsonMatch *match, const MatchFrame *object) {
+    return frame_takes_others(match, object) ||
+           takes_some_name(match, object, frame_shape(match, object)->words);
+}
+
+static const MatchFrame *object_of_key(const JsonMatch *match, const MatchFrame *key) {
+    return level_frame(match, match->space->slots[match->level].head.above,
+                       __builtin_ctzll(key->parents));
+}
+
+static bool take_one_of(const JsonMatch *match, MatchFrame *frame, CodeRange codes) {
+    const GrammarShape *shape = frame_shape(match, frame);
+    if (shape->kind == SHAPE_TEXT) {
+        return automaton_step(grammar_of(match), shape, &frame->state, match->characters, codes);
+    }
+    char low[4], high[4];
+    frame->words = grammar_narrow_words(grammar_of(match), frame->words, match->bytes,
+                                        (TextView){low, utf8_write((int32_t)codes.low, low)},
+                                        (TextView){high, utf8_write((int32_t)codes.high, high)});
+    if (shape->kind == SHAPE_STRINGS) {
+        return frame->words.count > 0;
+    }
+    const MatchFrame *object = object_of_key(match, frame);
+    return frame_takes_others(match, object) || takes_some_name(match, object, frame->words);
+}
+
+/* `argument` is a CharacterChoice. A key's frame has the shape of its object. */
+static bool frame_take_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    return take_one_of(match, frame, ((const CharacterChoice *)argument)->ranges[0]);
+}
+
+/* Whether the incomplete character in `argument`, a CharacterChoice, can still match. */
+static bool frame_await_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const CodeRange *ranges = ((const CharacterChoice *)argument)->ranges;
+    for (size_t i = 0; i < 2; i++) {
+        MatchFrame trial = *frame;
+        if (ranges[i].low <= ranges[i].high && take_one_of(match, &trial, ranges[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static const NumberRange *range_of(const JsonMatch *match, const GrammarShape *shape) {
+    return GRAMMAR_ROW(grammar_of(match), TABLE_RANGES, NumberRange, shape->range);
+}
+
+static bool frame_take_bare_byte(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const GrammarShape *shape = frame_shape(match, frame);
+    if (shape->kind == SHAPE_NUMBER) {
+        return number_prefix_may_reach(&match->number, range_of(match, shape));
+    }
+    const TextView byte = {argument, 1};
+    frame->words = grammar_narrow_words(grammar_of(match), frame->words, match->bytes, byte, byte);
+    return frame->words.count > 0;
+}
+
+static bool frame_end_value(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const GrammarShape *shape = frame_shape(match, frame);
+    (void)argument;
+    switch (shape->kind) {
+    case SHAPE_OBJECT:
+        return frame->count >= shape->min && missing_count(match, frame) == 0;
+    case SHAPE_ARRAY:
+        return frame->count >= shape->min;
+    case SHAPE_TEXT:
+        return automaton_accepts(grammar_of(match), shape, frame->state, match->characters);
+    case SHAPE_NUMBER:
+        return number_prefix_is_in(&match->number, range_of(match, shape));
+    default:
+        return grammar_whole_word(grammar_of(match), frame->words, match->bytes) != NULL;
+    }
+}
+
+static bool frame_take_comma(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const GrammarShape *shape = frame_shape(match, frame);
+    (void)argument;
+    if (shape->kind == SHAPE_OBJECT) {
+        return frame_takes_keys(match, frame);
+    }
+    frame->child = grammar_item(grammar_of(match), shape, frame->count);
+    return node_fits(match, frame->child);
+}
+
+/* Ends `key`, and prepares `object` for the key's value. */
+static bool frame_take_key(const JsonMatch *match, MatchFrame *object, const MatchFrame *key) {
+    const GrammarShape *shape = frame_shape(match, object);
+    object->child = shape->object.other_values;
+    if (key->shape != object->shape) {
+        MatchFrame name = *key;
+        return frame_end_value(match, &name, NULL);
+    }
+    const GrammarWord *name = grammar_whole_word(grammar_of(match), key->words, match->bytes);
+    if (name == NULL) {
+        return frame_takes_others(match, object);
+    }
+    if (!takes_property(match, object, name->value)) {
+        return false;
+    }
+    object->child = grammar_property_of(grammar_of(match), shape, name->value)->node;
+    object->seen =
+        shape->object.is_ordered ? name->value + 1 : object->seen | UINT64_C(1) << name->value;
+    return true;
+}
+
+static FreeRun frame_free_run(const JsonMatch *match, const MatchFrame *frame) {
+    const GrammarShape *shape = frame_shape(match, frame);
+    if (shape->kind == SHAPE_TEXT) {
+        return automaton_free_run(grammar_of(match), shape, frame->state, match->characters);
+    }
+    const bool is_free =
+        shape->kind == SHAPE_OBJECT && frame_takes_others(match, object_of_key(match, frame));
+    return is_free ? (FreeRun){GRAMMAR_ENDLESS, ALL_CLASSES} : (FreeRun){0};
+}
+
+/* ---- Levels ---- */
+
+#define INDENT_PER_LEVEL 4
+#define OPEN_LEVELS (GRAMMAR_MAX_DEPTH + 2) /* one for each depth, plus the root and a string */
 
 uint32_t match_slot_count(const Grammar *grammar) {
     return (OPEN_LEVELS + MATCH_MAX_RUN + 2) * (grammar->width + 1);
@@ -24,8 +220,8 @@ static uint32_t level_above(const JsonMatch *match, uint32_t level) {
     return slot_at(match, level)->head.above;
 }
 
-/* A draft is a level at `top`, which counts only once it is kept. */
-static bool draft_begin(const JsonMatch *match, uint32_t above) {
+/* Starts a new level at `top`. It takes effect only when level_commit is called. */
+static bool level_begin(const JsonMatch *match, uint32_t above) {
     if (match->top + 1 + match->space->grammar.width > match->space->slot_count) {
         return false;
     }
@@ -34,15 +230,16 @@ static bool draft_begin(const JsonMatch *match, uint32_t above) {
     return true;
 }
 
-/* Leaving a frame out only narrows what is taken. */
-static void draft_add(const JsonMatch *match, const MatchFrame *frame) {
+/* A frame beyond the grammar's width is dropped, which is safe: it only narrows what is
+ * accepted. */
+static void level_add(const JsonMatch *match, const MatchFrame *frame) {
     MatchSlot *head = slot_at(match, match->top);
     if (head->head.count < match->space->grammar.width) {
         head[++head->head.count].frame = *frame;
     }
 }
 
-static bool draft_keep(JsonMatch *match) {
+static bool level_commit(JsonMatch *match) {
     match->level = match->top;
     match->top += 1 + frame_count(match, match->level);
     return frame_count(match, match->level) > 0;
@@ -50,32 +247,32 @@ static bool draft_keep(JsonMatch *match) {
 
 bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node) {
     *match = (JsonMatch){.space = space, .top = match->top, .phase = MATCH_VALUE};
-    if (!draft_begin(match, 0)) {
+    if (!level_begin(match, 0)) {
         return false;
     }
-    draft_add(match, &(MatchFrame){.child = node});
-    return draft_keep(match);
+    level_add(match, &(MatchFrame){.child = node});
+    return level_commit(match);
 }
 
 static bool advance(JsonMatch *match, FrameStep *step, const void *argument) {
-    if (!draft_begin(match, level_above(match, match->level))) {
+    if (!level_begin(match, level_above(match, match->level))) {
         return false;
     }
     bool changed = false;
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
         const MatchFrame *old = level_frame(match, match->level, i);
         MatchFrame frame = *old;
-        const bool lives = step(match, &frame, argument);
-        if (lives) {
-            draft_add(match, &frame);
+        const bool matches = step(match, &frame, argument);
+        if (matches) {
+            level_add(match, &frame);
         }
-        changed = changed || !lives || frame.seen != old->seen || frame.child != old->child;
+        changed = changed || !matches || frame.seen != old->seen || frame.child != old->child;
     }
-    return !changed || draft_keep(match);
+    return !changed || level_commit(match);
 }
 
-static void draft_shape(const JsonMatch *match, uint32_t index, uint64_t parent) {
-    const Grammar *grammar = &match->space->grammar;
+static void level_add_shape(const JsonMatch *match, uint32_t index, uint64_t parent) {
+    const Grammar *grammar = grammar_of(match);
     const GrammarShape *shape = grammar_shape_at(grammar, index);
     for (uint32_t i = 1; i <= frame_count(match, match->top); i++) {
         MatchFrame *known = &slot_at(match, match->top + i)->frame;
@@ -90,16 +287,17 @@ static void draft_shape(const JsonMatch *match, uint32_t index, uint64_t parent)
     } else if (shape->kind == SHAPE_ARRAY) {
         frame.child = grammar_item(grammar, shape, 0);
     }
-    draft_add(match, &frame);
+    level_add(match, &frame);
 }
 
-static void draft_node(const JsonMatch *match, uint32_t node, ValueClass class, uint32_t parent) {
-    const Grammar *grammar = &match->space->grammar;
+static void level_add_node(const JsonMatch *match, uint32_t node, ValueClass class,
+                           uint32_t parent) {
+    const Grammar *grammar = grammar_of(match);
     const TableSpan shapes = grammar_node_at(grammar, node)->shapes;
     for (uint32_t i = shapes.first; i < shapes.first + shapes.count; i++) {
         const GrammarShape *shape = grammar_shape_at(grammar, grammar_listed(grammar, i));
         if (shape_class(shape) == class && frame_has_room_for(match, shape->height)) {
-            draft_shape(match, grammar_listed(grammar, i), UINT64_C(1) << parent);
+            level_add_shape(match, grammar_listed(grammar, i), UINT64_C(1) << parent);
         }
     }
 }
@@ -117,15 +315,15 @@ static void enter(JsonMatch *match, MatchPhase phase) {
 static bool open_value(JsonMatch *match, ValueClass class) {
     static const MatchPhase phases[] = {MATCH_FIRST_KEY, MATCH_FIRST_ITEM, MATCH_STRING,
                                         MATCH_BARE};
-    if (!draft_begin(match, match->level)) {
+    if (!level_begin(match, match->level)) {
         return false;
     }
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
-        draft_node(match, level_frame(match, match->level, i)->child, class, i);
+        level_add_node(match, level_frame(match, match->level, i)->child, class, i);
     }
     enter(match, phases[class]);
     match->depth += class == CLASS_OBJECT || class == CLASS_ARRAY;
-    return draft_keep(match);
+    return level_commit(match);
 }
 
 static bool close_value(JsonMatch *match) {
@@ -135,42 +333,42 @@ static bool close_value(JsonMatch *match) {
         MatchFrame frame = *level_frame(match, match->level, i);
         parents |= frame_end_value(match, &frame, NULL) ? frame.parents : 0;
     }
-    if (!draft_begin(match, level_above(match, above))) {
+    if (!level_begin(match, level_above(match, above))) {
         return false;
     }
     for (; parents != 0; parents &= parents - 1) {
         MatchFrame parent = *level_frame(match, above, __builtin_ctzll(parents));
         parent.count++;
-        draft_add(match, &parent);
+        level_add(match, &parent);
     }
     match->depth -= match->phase != MATCH_STRING && match->phase != MATCH_BARE;
     match->phase = match->depth == 0 ? MATCH_DONE : MATCH_AFTER_VALUE;
-    return draft_keep(match);
+    return level_commit(match);
 }
 
 static bool open_key(JsonMatch *match) {
-    if (!draft_begin(match, match->level)) {
+    if (!level_begin(match, match->level)) {
         return false;
     }
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
         const MatchFrame *object = level_frame(match, match->level, i);
         const GrammarShape *shape = frame_shape(match, object);
         if (shape->words.count == 0 && frame_takes_others(match, object)) {
-            draft_node(match, shape->object.other_names, CLASS_STRING, i);
+            level_add_node(match, shape->object.other_names, CLASS_STRING, i);
         } else if (frame_takes_keys(match, object)) {
-            draft_add(match, &(MatchFrame){.parents = UINT64_C(1) << i,
+            level_add(match, &(MatchFrame){.parents = UINT64_C(1) << i,
                                            .words = shape->words,
                                            .shape = object->shape});
         }
     }
     enter(match, MATCH_STRING);
     match->in_key = true;
-    return draft_keep(match);
+    return level_commit(match);
 }
 
 static bool close_key(JsonMatch *match) {
     const uint32_t above = level_above(match, match->level);
-    if (!draft_begin(match, level_above(match, above))) {
+    if (!level_begin(match, level_above(match, above))) {
         return false;
     }
     for (uint32_t parent = 0; parent < frame_count(match, above); parent++) {
@@ -178,14 +376,14 @@ static bool close_key(JsonMatch *match) {
             const MatchFrame *key = level_frame(match, match->level, i);
             MatchFrame object = *level_frame(match, above, parent);
             if ((key->parents >> parent & 1) != 0 && frame_take_key(match, &object, key)) {
-                draft_add(match, &object);
+                level_add(match, &object);
                 break;
             }
         }
     }
     match->phase = MATCH_COLON;
     match->in_key = false;
-    return draft_keep(match);
+    return level_commit(match);
 }
 
 static bool push_in_string(JsonMatch *match, uint8_t byte) {
@@ -198,10 +396,10 @@ static bool push_in_string(JsonMatch *match, uint8_t byte) {
         return event == STRING_PART && advance(match, frame_await_character, &choice);
     }
     const uint32_t code = choice.ranges[0].low;
-    const bool lives = advance(match, frame_take_character, &choice);
+    const bool matches = advance(match, frame_take_character, &choice);
     match->characters++;
     match->bytes += 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    return lives;
+    return matches;
 }
 
 static bool is_bare(uint8_t byte) {
@@ -211,9 +409,9 @@ static bool is_bare(uint8_t byte) {
 
 static bool push_bare(JsonMatch *match, uint8_t byte) {
     number_prefix_push(&match->number, byte);
-    const bool lives = advance(match, frame_take_bare_byte, &byte);
+    const bool matches = advance(match, frame_take_bare_byte, &byte);
     match->bytes++;
-    return lives;
+    return matches;
 }
 
 static bool push_value(JsonMatch *match, uint8_t byte) {
@@ -235,10 +433,11 @@ static bool push_after_value(JsonMatch *match, uint8_t byte) {
     return byte == (in_object ? '}' : ']') && close_value(match);
 }
 
-/* A gap is one space, or a new line and its indentation, so a model cannot get lost in it. */
+/* White space is limited to one space, or a new line and its indentation, so that a model cannot
+ * loop on it. */
 static bool push_space(JsonMatch *match, uint8_t byte) {
     if (match->gap++ == 0) {
-        match->gap_limit = byte == '\n' ? 1 + INDENT_A_LEVEL * match->depth : 1;
+        match->gap_limit = byte == '\n' ? 1 + INDENT_PER_LEVEL * match->depth : 1;
         return match->depth > 0;
     }
     return byte != '\n' && match->gap <= match->gap_limit;
@@ -286,7 +485,8 @@ bool match_may_end(const JsonMatch *match) {
     return match_end_value(&trial) && trial.phase == MATCH_DONE;
 }
 
-/* Returns where the level has moved to. A level always lies after the one above it. */
+/* Moves a level and its ancestors down to `top`, and returns its new slot. A level always lies
+ * after its parent, so none is overwritten early. */
 static uint32_t compact_level(JsonMatch *match, uint32_t level, uint32_t levels_above) {
     const uint32_t above =
         levels_above > 0 ? compact_level(match, level_above(match, level), levels_above - 1) : 0;
@@ -308,7 +508,7 @@ FreeRun match_free_run(const JsonMatch *match) {
     FreeRun best = {0};
     for (uint32_t i = 0; is_idle && i < frame_count(match, match->level); i++) {
         const FreeRun run = frame_free_run(match, level_frame(match, match->level, i));
-        best = run.sorts > best.sorts ? run : best;
+        best = run.classes > best.classes ? run : best;
     }
     return best;
 }

@@ -1,29 +1,29 @@
-/* Follows a JSON text through a grammar, a byte at a time. A byte is taken only if the text can
- * still be finished after it.
- *
- * Each open value has a level: the shapes that it may still have. Levels are never changed, only
- * added above `top`, so a copy of a json_match is a snapshot, good until the original moves on. */
+/* Matches JSON text against a grammar, one byte at a time. A byte is accepted only if the text can
+ * still be completed after it. Each open value has a level, which lists the shapes that the value
+ * may still have. Levels are never modified, only added above `top`. So a copy of a JsonMatch is a
+ * snapshot, valid until the original advances. */
 #ifndef SNUG_GRAMMAR_MATCH_H
 #define SNUG_GRAMMAR_MATCH_H
 
 #include "grammar/json_string.h"
 
-/* The bytes that may be pushed between two calls of match_compact. More may be refused. */
+/* How many bytes may be pushed between two calls of match_compact. More may be refused. */
 #define MATCH_MAX_RUN 56
 
 typedef struct MatchFrame {
-    uint64_t parents; /* a bit for each frame of the level above that it would suit */
+    uint64_t parents; /* a bit for each frame of the enclosing level that allows this shape */
     union {
-        uint64_t seen;   /* an object's properties as bits, or the next one if they are ordered */
-        TableSpan words; /* those that still fit */
-        uint32_t state;  /* of an automaton */
+        uint64_t seen;   /* a bit for each property written; if ordered, the next position */
+        TableSpan words; /* the words that still match */
+        uint32_t state;  /* the state of a string's automaton */
     };
     uint32_t shape;
     uint32_t count; /* the items or members so far */
     uint32_t child; /* the node of the value that comes next */
 } MatchFrame;
 
-/* A level is a head and then its frames. */
+/* A level is stored as a head followed by its frames. `above` is the slot of the enclosing
+ * level. */
 typedef union MatchSlot {
     struct {
         uint32_t count, above;
@@ -52,11 +52,11 @@ typedef enum MatchPhase {
 typedef struct JsonMatch {
     const MatchSpace *space;
     uint32_t level, top;
-    uint32_t characters, bytes; /* of the string or bare value so far */
+    uint32_t characters, bytes; /* the length so far of the current string or bare value */
     uint8_t phase, depth;
-    uint8_t gap, gap_limit; /* white space */
+    uint8_t gap, gap_limit; /* bytes of white space so far, and the most allowed */
     bool in_key;
-    bool wants_listed_key; /* the key at hand may not be one that the schema leaves open */
+    bool wants_listed_key; /* the current key must be one that the schema names */
     union {
         StringReader reader;
         NumberPrefix number;
@@ -64,15 +64,16 @@ typedef struct JsonMatch {
 } JsonMatch;
 
 uint32_t match_slot_count(const Grammar *grammar);
-/* `match` is zeroed or was in use. Its levels are spared for the snapshots that have them, so this
- * may find no room. */
+/* `match` must be zeroed or previously used. Its old levels are kept for the snapshots that refer
+ * to them, so this returns false if there is no room. */
 bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node);
-/* After false, `match` is of no more use. */
+/* Returns false if the byte is not allowed, which leaves `match` invalid. */
 bool match_push(JsonMatch *match, uint8_t byte);
-/* Ends a bare value, which nothing in itself does. False if the value at hand is unfinished. */
+/* Ends a number or a literal, which has no closing byte of its own. False if the current value is
+ * incomplete. */
 bool match_end_value(JsonMatch *match);
 bool match_may_end(const JsonMatch *match);
-/* Gives back the room of old levels. Snapshots are then void. */
+/* Frees the slots of old levels, which invalidates all snapshots. */
 void match_compact(JsonMatch *match);
 FreeRun match_free_run(const JsonMatch *match);
 

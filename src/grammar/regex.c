@@ -14,7 +14,7 @@ typedef struct RegexParser {
     RegexProgram *program;
     const char *at, *end;
     uint32_t depth;
-    bool is_unwanted; /* in a negative lookahead */
+    bool is_unwanted; /* inside a negative lookahead */
     snug_status status;
     const char *reason;
 } RegexParser;
@@ -71,7 +71,7 @@ static void emit(RegexParser *parser, RegexCode code, int32_t jump) {
     insert(parser, op_count(parser), (RegexOp){.code = code, .jump = jump});
 }
 
-/* Its ranges are those from `first` on. */
+/* Emits an op whose ranges are all those added since index `first`. */
 static void emit_set(RegexParser *parser, RegexCode code, uint32_t first) {
     insert(parser, op_count(parser),
            (RegexOp){.code = code, .ranges = {first, range_count(parser) - first}});
@@ -114,7 +114,8 @@ static size_t list_digits(CodeRange *out, size_t room, uint32_t last) {
     return count;
 }
 
-/* \d, \w, \s or a capital of them. What is being ruled out takes its widest meaning. */
+/* Adds \d, \w, \s or their negations. A class that is being excluded takes its Unicode meaning, and
+ * any other its ASCII meaning. */
 static void add_named_class(RegexParser *parser, char letter, bool is_ruled_out) {
     static const CodeRange word[] = {
         {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}, {0x80, LAST_CODE_POINT}};
@@ -154,7 +155,7 @@ static uint32_t read_hex(RegexParser *parser, int digits) {
     return code;
 }
 
-/* One character, or -1 after adding a named class. */
+/* Returns one character's code point, or -1 after an error or after adding a named class. */
 static int32_t read_character(RegexParser *parser, bool is_ruled_out) {
     const bool is_escaped = take(parser, "\\");
     const Utf8Char next = parser->at < parser->end ? utf8_read(parser->at, parser->end - parser->at)
@@ -238,7 +239,7 @@ static void parse_atom(RegexParser *parser) {
     } else if (take(parser, "^") || take(parser, "\\A")) {
         emit(parser, REGEX_BEGIN, 0);
     } else if (take(parser, "$") || take(parser, "\\Z") || take(parser, "\\z")) {
-        if (parser->is_unwanted) { /* In some validators, $ matches before a last newline. */
+        if (parser->is_unwanted) { /* in some validators, $ also matches before a final newline */
             emit(parser, REGEX_FORK, 2);
             add_range(parser, '\n', '\n');
             emit_set(parser, REGEX_IN, first);
@@ -288,7 +289,7 @@ static bool read_quantifier(RegexParser *parser, uint32_t *least, uint32_t *most
     return false;
 }
 
-/* Replaces the ops from `start` on by repeats of them. */
+/* Replaces the ops from `start` on with `least` to `most` repeats of them. */
 static void repeat(RegexParser *parser, uint32_t start, uint32_t least, uint32_t most) {
     const int32_t length = (int32_t)(op_count(parser) - start);
     const bool loops = most == GRAMMAR_ENDLESS;
@@ -329,7 +330,7 @@ static void parse_sequence(RegexParser *parser) {
 /* Returns whether there was more than one alternative. */
 static bool parse_choice(RegexParser *parser) {
     uint32_t start = op_count(parser);
-    int32_t open_jump = -1; /* these are chained, until the end is known */
+    int32_t open_jump = -1; /* heads a chain of jumps, which are patched once the end is known */
     for (parse_sequence(parser); take(parser, "|"); parse_sequence(parser)) {
         insert(parser, start, (RegexOp){.code = REGEX_FORK, .jump = op_count(parser) - start + 2});
         emit(parser, REGEX_JUMP, open_jump);
@@ -356,7 +357,7 @@ static void start_condition(RegexParser *parser, bool is_wanted) {
     program->entries[program->condition_count++] = op_count(parser);
 }
 
-/* Returns whether there were any. */
+/* Parses the lookaheads after a leading ^, and returns whether there were any. */
 static bool parse_lookaheads(RegexParser *parser) {
     const char *start = parser->at;
     bool found = false;

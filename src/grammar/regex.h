@@ -1,5 +1,6 @@
-/* A schema's patterns as a program for a nondeterministic machine. PCRE2 cannot tell whether a text
- * can still be finished within a length, which decoding must know. */
+/* Compiles a schema's patterns into a program for a nondeterministic automaton. PCRE2 is not used
+ * because it cannot tell whether a text can still match within a length, which constrained decoding
+ * must know. */
 #ifndef SNUG_GRAMMAR_REGEX_H
 #define SNUG_GRAMMAR_REGEX_H
 
@@ -9,18 +10,18 @@
 #define REGEX_MAX_CONDITIONS 32
 
 typedef enum RegexCode {
-    REGEX_IN,     /* reads a character of the ranges */
-    REGEX_NOT_IN, /* reads any other */
-    REGEX_FORK,   /* goes on and jumps */
+    REGEX_IN,     /* consumes a character that is in the ranges */
+    REGEX_NOT_IN, /* consumes a character that is not in the ranges */
+    REGEX_FORK,   /* continues both at the next op and at the jump's target */
     REGEX_JUMP,
     REGEX_BEGIN,
     REGEX_END,
-    REGEX_MATCH /* stays, whatever follows */
+    REGEX_MATCH /* the condition has matched, whatever follows */
 } RegexCode;
 
 typedef struct RegexOp {
     uint8_t code, condition;
-    int32_t jump; /* relative */
+    int32_t jump; /* the target, relative to this op */
     TableSpan ranges;
 } RegexOp;
 
@@ -33,8 +34,8 @@ typedef struct RegexProgram {
     uint32_t wanted; /* a bit for each condition that must match; the others must not */
 } RegexProgram;
 
-/* Where ECMAScript and Unicode-aware validators disagree, as on \d, it takes what both accept.
- * SNUG_BAD_USAGE sets `*reason`; SNUG_NO_FIT is for memory. */
+/* Where ECMAScript and Unicode-aware validators disagree, as on \d, only what both accept is
+ * matched. SNUG_BAD_USAGE sets `*reason`; SNUG_NO_FIT means that memory ran out. */
 snug_status regex_add(RegexProgram *program, TextView source, const char **reason);
 
 #endif

@@ -6,13 +6,13 @@
 
 #define MAX_EXPANSION_DEPTH 160
 
-typedef enum TaskKind { TASK_DEMAND, TASK_ALL, TASK_ANY, TASK_ENUM } TaskKind;
+typedef enum TaskKind { TASK_CONSTRAINT, TASK_ALL, TASK_ANY, TASK_ENUM } TaskKind;
 
-/* What is left to spell out of an alternative. These live on the stack. */
+/* A list of what remains to be expanded in an alternative. Its links live on the stack. */
 typedef struct Task {
     TaskKind kind;
-    Demand wanted;  /* for the kinds with a list, its source is that list */
-    uint32_t index; /* of the next item in a TASK_ALL */
+    Constraint constraint; /* unless the kind is TASK_CONSTRAINT, its source is an array */
+    uint32_t index;        /* the next item of a TASK_ALL */
     const struct Task *next;
 } Task;
 
@@ -28,7 +28,7 @@ static SchemaCompiler *compiler_create(Grammar *grammar, const Value *root, Sche
     compiler->options = options;
     compiler->steps_left = steps_left;
     compiler->error = error;
-    compiler->known = compiler->known_demands = compiler->automata = compiler->checked = empty;
+    compiler->known = compiler->known_items = compiler->automata = compiler->checked = empty;
     compiler->shapes = compiler->strings = compiler->words = empty;
     if (GRAMMAR_ROWS(grammar, TABLE_NODES, GrammarNode) == GRAMMAR_NEVER) {
         const GrammarNode never = {.height = GRAMMAR_ENDLESS};
@@ -39,8 +39,8 @@ static SchemaCompiler *compiler_create(Grammar *grammar, const Value *root, Sche
 
 static snug_status compiler_free(SchemaCompiler *compiler) {
     const snug_status status = compiler->status;
-    Buffer *owned[] = {&compiler->known,   &compiler->known_demands, &compiler->automata,
-                       &compiler->checked, &compiler->shapes,        &compiler->strings,
+    Buffer *owned[] = {&compiler->known,   &compiler->known_items, &compiler->automata,
+                       &compiler->checked, &compiler->shapes,      &compiler->strings,
                        &compiler->words};
     for (size_t i = 0; i < COUNT_OF(owned); i++) {
         buffer_release(owned[i]);
@@ -63,7 +63,8 @@ static bool are_distinct_constants(const Value *a, const Value *b) {
     return left != NULL && right != NULL && !schema_may_equal(left, right);
 }
 
-/* Compiles what two choices have in common, apart from the real grammar. */
+/* Whether some value may meet both choices. Compiles their intersection into a scratch grammar to
+ * find out. */
 static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Value *a,
                         const Value *b) {
     Grammar common;
@@ -72,16 +73,15 @@ static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Val
                                             compiler->steps_left, compiler->error);
     bool overlap = false;
     if (compiler_has_memory(compiler, trial != NULL) && trial != NULL) {
-        DemandList both = {0};
+        ConstraintList both = {0};
         trial->seeks_overlap = true;
-        compiler_demand(trial, &both, schema, DEMAND_OWN_KEYWORDS);
-        compiler_demand(trial, &both, discriminator_of(schema), DEMAND_PROPERTY);
-        compiler_demand(trial, &both, a, DEMAND_SCHEMA);
-        compiler_demand(trial, &both, b, DEMAND_SCHEMA);
+        compiler_require(trial, &both, schema, CONSTRAINT_KEYWORDS);
+        compiler_require(trial, &both, discriminator_of(schema), CONSTRAINT_PROPERTY);
+        compiler_require(trial, &both, a, CONSTRAINT_SCHEMA);
+        compiler_require(trial, &both, b, CONSTRAINT_SCHEMA);
         const uint32_t node = compiler_node(trial, &both);
         fill_nodes(trial, node);
-        overlap =
-            compiler_is_well(trial) && grammar_node_at(&common, node)->height != GRAMMAR_ENDLESS;
+        overlap = compiler_ok(trial) && grammar_node_at(&common, node)->height != GRAMMAR_ENDLESS;
         compiler->status = trial->status;
     }
     if (trial != NULL) {
@@ -91,7 +91,8 @@ static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Val
     return overlap;
 }
 
-/* Where no value meets two of its choices, a oneOf is an anyOf. */
+/* A oneOf is compiled as an anyOf, which is right only if no value meets two of its choices. Fails
+ * otherwise. */
 static void check_one_of(SchemaCompiler *compiler, const Value *schema, const Value *choices) {
     const uintptr_t address = (uintptr_t)schema, *checked = compiler->checked.data;
     (void)compiler_spend(compiler, compiler->checked.size / sizeof address);
@@ -116,10 +117,11 @@ static void check_one_of(SchemaCompiler *compiler, const Value *schema, const Va
     }
 }
 
-/* Only a "not" of everything or of nothing can be enforced. */
+/* Whether a "not" rules out every value. Only a "not" of everything or of nothing can be
+ * enforced. */
 static bool negates_all(SchemaCompiler *compiler, const Value *negated) {
-    DemandList list = {0};
-    compiler_demand(compiler, &list, negated, DEMAND_SCHEMA);
+    ConstraintList list = {0};
+    compiler_require(compiler, &list, negated, CONSTRAINT_SCHEMA);
     if (list.count > 0 && list.items[0].source->kind != VALUE_BOOL) {
         COMPILER_REFUSE(compiler, "\"not\" cannot be enforced while decoding. Leave it out");
     }
@@ -132,10 +134,10 @@ static void expand_schema(SchemaCompiler *compiler, const Value *schema, const T
     static const Value null = {.kind = VALUE_NULL};
     Keywords keywords;
     compiler_read(compiler, schema, &keywords);
-    /* OpenAPI's "nullable" adds null to whatever else the schema says. Two choices of a oneOf that
-     * both have it are not meant to clash. */
+    /* OpenAPI's "nullable" also allows null. It is ignored in the test for overlap, since two
+     * nullable choices of a oneOf are not meant to clash. */
     if (value_is_true(keywords.of[KEY_NULLABLE]) && !compiler->seeks_overlap) {
-        expand(compiler, &(Task){.wanted = {&null, DEMAND_CONSTANT}, .next = next}, depth + 1);
+        expand(compiler, &(Task){.constraint = {&null, CONSTRAINT_CONST}, .next = next}, depth + 1);
     }
     const Value *negated = keywords.of[KEY_NOT], *one_of = keywords.of[KEY_ONE_OF];
     if ((schema->kind == VALUE_BOOL && !schema->boolean) ||
@@ -145,22 +147,22 @@ static void expand_schema(SchemaCompiler *compiler, const Value *schema, const T
     if (one_of != NULL && compiler->options.is_strict) {
         check_one_of(compiler, schema, one_of);
     } else if (one_of != NULL) {
-        compiler->options.max_unlisted = 0; /* since one could make a value meet two choices */
+        compiler->options.max_unlisted = 0; /* an extra property could match two choices */
     }
-    /* A trial must not demand a discriminator that the schema itself leaves optional. */
+    /* The test for overlap must not require a discriminator that the schema leaves optional. */
     const bool is_tagged = one_of != NULL && !compiler->seeks_overlap;
     Task parts[] = {
-        {.wanted = {keywords.own_count > 0 ? schema : NULL, DEMAND_OWN_KEYWORDS}},
-        {.wanted = {compiler_resolve(compiler, keywords.of[KEY_REF]), DEMAND_SCHEMA}},
-        {.kind = TASK_ALL, .wanted.source = keywords.of[KEY_ALL_OF]},
-        {.wanted = {keywords.of[KEY_CONST], DEMAND_CONSTANT}},
-        {.kind = TASK_ENUM, .wanted.source = keywords.of[KEY_ENUM]},
-        {.kind = TASK_ANY, .wanted.source = keywords.of[KEY_ANY_OF]},
-        {.kind = TASK_ANY, .wanted.source = one_of},
-        {.wanted = {is_tagged ? discriminator_of(schema) : NULL, DEMAND_PROPERTY}},
+        {.constraint = {keywords.own_count > 0 ? schema : NULL, CONSTRAINT_KEYWORDS}},
+        {.constraint = {compiler_resolve(compiler, keywords.of[KEY_REF]), CONSTRAINT_SCHEMA}},
+        {.kind = TASK_ALL, .constraint.source = keywords.of[KEY_ALL_OF]},
+        {.constraint = {keywords.of[KEY_CONST], CONSTRAINT_CONST}},
+        {.kind = TASK_ENUM, .constraint.source = keywords.of[KEY_ENUM]},
+        {.kind = TASK_ANY, .constraint.source = keywords.of[KEY_ANY_OF]},
+        {.kind = TASK_ANY, .constraint.source = one_of},
+        {.constraint = {is_tagged ? discriminator_of(schema) : NULL, CONSTRAINT_PROPERTY}},
     };
     for (size_t i = COUNT_OF(parts); i-- > 0;) {
-        if (parts[i].wanted.source != NULL) {
+        if (parts[i].constraint.source != NULL) {
             parts[i].next = next;
             next = &parts[i];
         }
@@ -170,11 +172,12 @@ static void expand_schema(SchemaCompiler *compiler, const Value *schema, const T
 
 static void expand_plain(SchemaCompiler *compiler, const Task *pending, uint32_t depth) {
     const uint32_t before = compiler->plain.count;
-    compiler_demand(compiler, &compiler->plain, pending->wanted.source, pending->wanted.kind);
+    compiler_require(compiler, &compiler->plain, pending->constraint.source,
+                     pending->constraint.kind);
     if (compiler->plain.count > before) {
-        compiler->said[before] = (Keywords){0};
-        if (pending->wanted.kind == DEMAND_OWN_KEYWORDS) {
-            compiler_read(compiler, pending->wanted.source, &compiler->said[before]);
+        compiler->keywords[before] = (Keywords){0};
+        if (pending->constraint.kind == CONSTRAINT_KEYWORDS) {
+            compiler_read(compiler, pending->constraint.source, &compiler->keywords[before]);
         }
     }
     expand(compiler, pending->next, depth + 1);
@@ -187,25 +190,26 @@ static void expand(SchemaCompiler *compiler, const Task *pending, uint32_t depth
                       "a \"$ref\" leads back to itself for the same value, or allOf, anyOf "
                       "and $ref nest too deeply");
     }
-    if (!compiler_spend(compiler, MAX_DEMANDS)) {
+    if (!compiler_spend(compiler, MAX_CONSTRAINTS)) {
         return;
     }
-    const Value *source = pending != NULL ? pending->wanted.source : NULL;
+    const Value *source = pending != NULL ? pending->constraint.source : NULL;
     if (pending == NULL) {
         shapes_add_alternative(compiler);
-    } else if (pending->kind == TASK_DEMAND && pending->wanted.kind == DEMAND_SCHEMA) {
+    } else if (pending->kind == TASK_CONSTRAINT && pending->constraint.kind == CONSTRAINT_SCHEMA) {
         expand_schema(compiler, source, pending->next, depth);
-    } else if (pending->kind == TASK_DEMAND) {
+    } else if (pending->kind == TASK_CONSTRAINT) {
         expand_plain(compiler, pending, depth);
     } else if (pending->kind == TASK_ALL && pending->index == source->count) {
         expand(compiler, pending->next, depth + 1);
     } else if (pending->kind == TASK_ALL) {
-        const Task rest = {TASK_ALL, pending->wanted, pending->index + 1, pending->next};
+        const Task rest = {TASK_ALL, pending->constraint, pending->index + 1, pending->next};
         expand_schema(compiler, &source->items[pending->index], &rest, depth);
     } else {
-        for (uint32_t i = 0; i < source->count && compiler_is_well(compiler); i++) {
-            const DemandKind kind = pending->kind == TASK_ANY ? DEMAND_SCHEMA : DEMAND_CONSTANT;
-            const Task choice = {.wanted = {&source->items[i], kind}, .next = pending->next};
+        for (uint32_t i = 0; i < source->count && compiler_ok(compiler); i++) {
+            const ConstraintKind kind =
+                pending->kind == TASK_ANY ? CONSTRAINT_SCHEMA : CONSTRAINT_CONST;
+            const Task choice = {.constraint = {&source->items[i], kind}, .next = pending->next};
             expand(compiler, &choice, depth + 1);
         }
     }
@@ -241,11 +245,11 @@ static void count_width(SchemaCompiler *compiler, TableSpan shapes) {
     }
 }
 
-static void fill_node(SchemaCompiler *compiler, const DemandList *list, uint32_t node) {
-    Task tasks[MAX_DEMANDS];
+static void fill_node(SchemaCompiler *compiler, const ConstraintList *list, uint32_t node) {
+    Task tasks[MAX_CONSTRAINTS];
     const Task *first = NULL;
     for (uint32_t i = list->count; i-- > 0;) {
-        tasks[i] = (Task){.wanted = list->items[i], .next = first};
+        tasks[i] = (Task){.constraint = list->items[i], .next = first};
         first = &tasks[i];
     }
     compiler->shapes.size = 0;
@@ -262,11 +266,11 @@ static void fill_node(SchemaCompiler *compiler, const DemandList *list, uint32_t
 }
 
 static void fill_nodes(SchemaCompiler *compiler, uint32_t first_node) {
-    DemandList list;
+    ConstraintList list;
     for (uint32_t cursor = 0, node; compiler_next_node(compiler, &cursor, &list, &node);) {
         fill_node(compiler, &list, node);
     }
-    if (compiler_is_well(compiler) && first_node != GRAMMAR_NEVER) {
+    if (compiler_ok(compiler) && first_node != GRAMMAR_NEVER) {
         grammar_measure(compiler->grammar, first_node);
     }
 }
@@ -280,25 +284,26 @@ snug_status schema_compile(Grammar *grammar, const Value *schema, SchemaOptions 
     if (compiler == NULL) {
         return FAIL_MEMORY(grammar->tables[0].ledger, "the schema", error);
     }
-    DemandList list = {0};
-    compiler_demand(compiler, &list, schema, DEMAND_SCHEMA);
-    compiler_demand(compiler, &list, options.is_object ? &object : NULL, DEMAND_SCHEMA);
+    ConstraintList list = {0};
+    compiler_require(compiler, &list, schema, CONSTRAINT_SCHEMA);
+    compiler_require(compiler, &list, options.is_object ? &object : NULL, CONSTRAINT_SCHEMA);
     *node = compiler_node(compiler, &list);
     fill_nodes(compiler, *node);
     if (compiler->has_reference && compiler->has_inner_id) {
         COMPILER_REFUSE(compiler, "\"$id\" below the root changes what $ref means. Leave it out");
     }
-    if (compiler_is_well(compiler) && grammar_node_at(grammar, *node)->height == GRAMMAR_ENDLESS) {
+    if (compiler_ok(compiler) && grammar_node_at(grammar, *node)->height == GRAMMAR_ENDLESS) {
         compiler_fail(compiler,
                       "no %s meets the schema within %d levels of nesting and %d digits. Look for "
                       "bounds that cross, or a required property that cannot be given",
                       options.is_object ? "object" : "value", GRAMMAR_MAX_DEPTH,
                       DECIMAL_WHOLE_DIGITS);
     }
-    /* Twice, as recursion may come to a choice again while it is still open. */
+    /* The extra width is doubled because a recursive schema may reach a choice again while it is
+     * still open. */
     const uint64_t width = size_min(1 + 2 * (uint64_t)compiler->extra_width, GRAMMAR_MAX_WIDTH);
     grammar->width = size_max(grammar->width, width);
-    if (!compiler_is_well(compiler)) {
+    if (!compiler_ok(compiler)) {
         grammar_truncate(grammar, &before);
     }
     return compiler_free(compiler);

@@ -6,37 +6,37 @@
 #include <math.h>
 #include <string.h>
 
-#define SHORT_TAIL 16 /* is copied whole, whatever the real length */
+#define SHORT_TAIL 16 /* bytes copied for any tail, since a fixed size is faster */
 
 typedef struct TrieEntry {
     uint32_t token;
-    uint8_t length, shared; /* `shared` with the one before */
-    uint8_t plain_from;     /* the rest is whole, plain characters */
-    uint8_t sorts;          /* of those */
+    uint8_t length, shared; /* `shared` bytes are the same as the previous entry's */
+    uint8_t plain_from;     /* the bytes from here on are whole, plain characters */
+    uint8_t classes;        /* the classes of those characters */
 } TrieEntry;
 
 typedef struct Spellings {
     Buffer bytes;
-    uint32_t *starts; /* by token */
+    uint32_t *starts; /* each token's offset in `bytes` */
 } Spellings;
 
 static TextView spelling_of(const Spellings *all, const TrieEntry *entry) {
     return (TextView){(const char *)all->bytes.data + all->starts[entry->token], entry->length};
 }
 
-static TrieEntry describe(uint32_t token, TextView text) {
+static TrieEntry make_entry(uint32_t token, TextView text) {
     TrieEntry entry = {.token = token, .length = text.length};
     for (size_t at = 0; at < text.length;) {
         const Utf8Char next = utf8_read(text.data + at, text.length - at);
-        const uint8_t sort = plain_sort(next.code);
+        const uint8_t class = plain_class(next.code);
         at += next.length;
-        entry.plain_from = sort == 0 ? at : entry.plain_from;
-        entry.sorts = sort == 0 ? 0 : entry.sorts | sort;
+        entry.plain_from = class == 0 ? at : entry.plain_from;
+        entry.classes = class == 0 ? 0 : entry.classes | class;
     }
     return entry;
 }
 
-/* 0 is for a token that has ended. */
+/* The token's byte at `depth` plus one, or 0 if the token is shorter. */
 static unsigned sort_key(const Spellings *all, const TrieEntry *entry, size_t depth) {
     return depth < entry->length ? 1 + (uint8_t)spelling_of(all, entry).data[depth] : 0;
 }
@@ -47,8 +47,8 @@ static void swap(TrieEntry *a, TrieEntry *b) {
     *b = kept;
 }
 
-/* Sorts by one bit of the key at a time, in place: qsort would take memory that no ledger sees, and
- * much longer. It recurses into the smaller part only. */
+/* An in-place binary radix sort. qsort is much slower here, and takes memory that no ledger sees.
+ * Recursing only into the smaller part bounds the stack. */
 static void sort(const Spellings *all, TrieEntry *entries, size_t count, size_t depth) {
     while (count > 1) {
         unsigned some = 0, every = ~0U;
@@ -95,7 +95,8 @@ static bool spell_all(const Tokenizer *tokenizer, TokenTrie *trie, Spellings *al
         }
         all->starts[token] = all->bytes.size - longest;
         all->bytes.size -= longest - length;
-        entries[length > 0 ? trie->count++ : --others] = describe(token, (TextView){text, length});
+        entries[length > 0 ? trie->count++ : --others] =
+            make_entry(token, (TextView){text, length});
     }
     return true;
 }
@@ -146,18 +147,18 @@ void token_trie_release(TokenTrie *trie) {
 
 typedef struct TrieWalk {
     const TrieReader *reader;
-    size_t known; /* the states up to this length are those of `text` */
+    size_t known; /* the reader's states are valid for this many bytes of `text` */
     uint8_t text[TRIE_MAX_BYTES + SHORT_TAIL];
     FreeRun runs[TRIE_MAX_BYTES + 1];
 } TrieWalk;
 
-/* If the token is refused, the byte at `walk->known` is the cause. */
-static bool takes(TrieWalk *walk, const TrieEntry *entry) {
+/* Whether the reader accepts the token. If not, `walk->known` is the offset of the refused byte. */
+static bool accepts(TrieWalk *walk, const TrieEntry *entry) {
     const TrieReader *reader = walk->reader;
     size_t at = size_min(walk->known, entry->shared);
     while (at < entry->length &&
            (at < entry->plain_from || entry->length - at > walk->runs[at].length ||
-            (entry->sorts & ~walk->runs[at].sorts) != 0)) {
+            (entry->classes & ~walk->runs[at].classes) != 0)) {
         if (!reader->push(reader->states, at, walk->text[at])) {
             walk->known = at;
             return false;
@@ -185,7 +186,7 @@ bool token_trie_mask(const TokenTrie *trie, const TrieReader *reader, float *log
             if (tail_length > SHORT_TAIL) {
                 memcpy(walk.text + entry->shared, tail, tail_length);
             }
-            refused = !takes(&walk, entry);
+            refused = !accepts(&walk, entry);
         }
         tail += tail_length;
         if (entry->token < count) {

@@ -1,23 +1,25 @@
-/* A vocabulary in the order of its bytes, so that a mask reads each shared start only once. */
+/* The vocabulary sorted by its bytes, so that the mask for constrained decoding parses each shared
+ * prefix only once. */
 #ifndef SNUG_GRAMMAR_TOKEN_TRIE_H
 #define SNUG_GRAMMAR_TOKEN_TRIE_H
 
-#include "grammar/free_run.h"
+#include "grammar/grammar.h"
 #include "tokenizer/tokenizer.h"
 
-/* Longer tokens are left out, like special and empty ones. */
+/* Tokens longer than this are always masked, as are special and empty ones. */
 #define TRIE_MAX_BYTES 128
 
 typedef struct TokenTrie {
-    Buffer entries; /* a trie_entry for every token; those left out come last */
-    Buffer tails;   /* the bytes of each that the one before it does not share */
-    uint32_t count; /* without those left out */
-    size_t longest; /* of all tokens, in bytes */
+    Buffer entries; /* a TrieEntry for every token; those always masked come last */
+    Buffer tails;   /* each token's bytes after the prefix shared with the previous one */
+    uint32_t count; /* the number of tokens that are not always masked */
+    size_t longest; /* the length in bytes of the longest token of all */
 } TokenTrie;
 
-/* Follows a text. It has a state for each length up to TRIE_MAX_BYTES, and that for 0 is set. */
+/* A parser that the mask drives. `states` has room for a state after each length up to
+ * TRIE_MAX_BYTES, and the caller sets the one for length 0. */
 typedef struct TrieReader {
-    /* Sets the state for `length + 1`, unless the byte is refused. */
+    /* Derives the state for `length + 1` from that for `length`. False if the byte is refused. */
     bool (*push)(void *states, size_t length, uint8_t byte);
     FreeRun (*run_after)(void *states, size_t length);
     void *states;
@@ -26,8 +28,8 @@ typedef struct TrieReader {
 snug_status token_trie_build(Ledger *ledger, const Tokenizer *tokenizer, TokenTrie *trie,
                              snug_error *error);
 void token_trie_release(TokenTrie *trie);
-/* Sets the logits of refused tokens, and of all others, to -infinity. Returns whether any token is
- * left. */
+/* Sets to -infinity the logits of the tokens that the reader refuses or that the trie leaves out.
+ * Returns whether any token is allowed. */
 bool token_trie_mask(const TokenTrie *trie, const TrieReader *reader, float *logits,
                      uint32_t count);
 

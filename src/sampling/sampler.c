@@ -1,13 +1,14 @@
-/* The stages are llama.cpp's: repeat penalty, top-k, top-p, min-p, then temperature. Each filter
- * drops the worst candidates, so a heap with the worst on top does the job of a sort. */
+/* The stages are in llama.cpp's order: repeat penalty, top-k, top-p, min-p, then temperature. Each
+ * filter drops the worst candidates, so a heap with the worst on top replaces a sort. */
 #include "sampling/sampler.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
-/* Far past any use, and small enough that no sum of them overflows. */
-#define MOST_ADJUSTMENT 1e6F
+/* A limit on biases and penalties, far above any real use but low enough that no sum of them
+ * overflows. */
+#define MAX_ADJUSTMENT 1e6F
 
 typedef struct Candidate {
     float logit;
@@ -27,8 +28,8 @@ static snug_status check_fraction(const char *name, float setting, snug_error *e
 
 static snug_status check_adjustments(const snug_generate_options *settings, uint32_t vocabulary,
                                      snug_error *error) {
-    if (!(fabsf(settings->presence_penalty) <= MOST_ADJUSTMENT &&
-          fabsf(settings->frequency_penalty) <= MOST_ADJUSTMENT)) {
+    if (!(fabsf(settings->presence_penalty) <= MAX_ADJUSTMENT &&
+          fabsf(settings->frequency_penalty) <= MAX_ADJUSTMENT)) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "the presence and frequency penalties are %g and %g; use -2 to 2",
                     settings->presence_penalty, settings->frequency_penalty);
@@ -40,7 +41,7 @@ static snug_status check_adjustments(const snug_generate_options *settings, uint
                         "a logit bias names token %d, but the vocabulary runs from 0 to %u",
                         item.token, vocabulary - 1);
         }
-        if (!(item.bias <= MOST_ADJUSTMENT)) {
+        if (!(item.bias <= MAX_ADJUSTMENT)) {
             return FAIL(error, SNUG_BAD_USAGE, "the bias of token %d is %g; use -100 to 100",
                         item.token, item.bias);
         }
@@ -95,7 +96,7 @@ void sampler_adjust(const Sampler *sampler, const float *logits, const int32_t *
     }
 }
 
-/* SplitMix64, as a number in [0, 1). */
+/* The next random number in [0, 1), from SplitMix64. */
 static double draw(Sampler *sampler) {
     uint64_t bits = sampler->random_state += UINT64_C(0x9e3779b97f4a7c15);
     bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
@@ -177,7 +178,7 @@ static double total_weight(const Candidate *all, size_t count, double best, doub
     return total;
 }
 
-/* Keeps the fewest best candidates that weigh `needed` together. */
+/* Top-p: keeps the fewest best candidates whose weights add up to `needed`. */
 static size_t keep_weight(Candidate *all, size_t count, double best, double needed) {
     double left = total_weight(all, count, best, 1);
     make_heap(all, count);
@@ -198,13 +199,15 @@ static size_t keep_likely(const snug_generate_options *settings, Candidate *all,
         return keep_from(all, count, best + log((double)settings->min_p));
     }
     const double total = total_weight(all, count, best, 1);
-    /* Candidates lighter than this cannot, even all together, reach into the top p. */
+    /* Candidates with less weight than this are outside the top p even when added together, so they
+     * are dropped before the heap is built. */
     const double negligible = fmin(1, (1 - settings->top_p) * total / (double)count);
     count = keep_from(all, count, best + log(fmax(settings->min_p, negligible)));
     return keep_weight(all, count, best, settings->top_p * total);
 }
 
-/* keep_top_k, in one pass over the logits once the first k are in `all`. */
+/* Top-k in one pass over the logits, with the first k already in `all`. Returns 0 for a NaN or
+ * +infinity. */
 static size_t scan_top_k(Candidate *all, size_t k, const float *logits, size_t count) {
     make_heap(all, k);
     float worst = all[0].logit;
@@ -222,7 +225,8 @@ static size_t scan_top_k(Candidate *all, size_t k, const float *logits, size_t c
     return k;
 }
 
-/* Leaves the top k in the scratch. Returns their number, or 0 if a logit is not a number. */
+/* Leaves the top k candidates in the scratch, and returns how many. Returns 0 if a logit is NaN or
+ * +infinity. */
 static size_t gather(const Sampler *sampler, const float *logits, const int32_t *history,
                      size_t history_count) {
     const snug_generate_options *settings = &sampler->settings;

@@ -16,11 +16,12 @@ uint64_t sampler_scratch_bytes(uint32_t vocabulary);
 /* Settings out of range are SNUG_BAD_USAGE. */
 snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabulary,
                           snug_error *error);
-/* `scratch` is 8-byte aligned, and holds nothing from one pick to the next. */
+/* `scratch` has sampler_scratch_bytes, is 8-byte aligned, and holds nothing between picks. */
 Sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch);
 
-/* Whether the settings have biases, or penalties for `new_tokens`; and the logits with those. */
+/* Whether the settings have logit biases, or a presence or frequency penalty. */
 bool sampler_adjusts(const Sampler *sampler);
+/* Copies `logits` to `out` with those applied. The penalties count `new_tokens`. */
 void sampler_adjust(const Sampler *sampler, const float *logits, const int32_t *new_tokens,
                     size_t count, float *out);
 

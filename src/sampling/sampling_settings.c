@@ -6,8 +6,8 @@ enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, REPEAT_PENALTY, REPEAT_WINDOW, PRESENCE
 
 typedef struct Setting {
     const char *gguf_key;
-    const char *json_key; /* llama.cpp's converter also takes the end of the GGUF key there */
-    size_t field;         /* of snug_generate_options: an int32_t or a float */
+    const char *json_key; /* the GGUF key's last part works too, as in llama.cpp's converter */
+    size_t field;         /* the offset of an int32_t or a float in snug_generate_options */
     bool is_integer;
     double low, high;
 } Setting;
@@ -29,23 +29,26 @@ static const Setting known[SAMPLING_SETTING_COUNT] = {
                    -2, 2},
 };
 
-static Value pair_of(const Setting *kind, double number) {
-    return kind->is_integer
-               ? (Value){.key = kind->gguf_key, .kind = VALUE_INTEGER, .integer = (int64_t)number}
-               : (Value){.key = kind->gguf_key, .kind = VALUE_REAL, .real = number};
+static Value pair_of(const Setting *setting, double number) {
+    return setting->is_integer
+               ? (Value){.key = setting->gguf_key,
+                         .kind = VALUE_INTEGER,
+                         .integer = (int64_t)number}
+               : (Value){.key = setting->gguf_key, .kind = VALUE_REAL, .real = number};
 }
 
-static const Value *find(const Checkpoint *checkpoint, const Setting *kind) {
+static const Value *find(const Checkpoint *checkpoint, const Setting *setting) {
     if (checkpoint->format == FORMAT_GGUF) {
-        return value_get(checkpoint->settings, kind->gguf_key);
+        return value_get(checkpoint->settings, setting->gguf_key);
     }
-    const Value *found = value_get(checkpoint->generation, kind->json_key);
+    const Value *found = value_get(checkpoint->generation, setting->json_key);
     return found != NULL
                ? found
-               : value_get(checkpoint->generation, kind->gguf_key + sizeof GGUF_PREFIX - 1);
+               : value_get(checkpoint->generation, setting->gguf_key + sizeof GGUF_PREFIX - 1);
 }
 
-/* What transformers makes of a generation_config.json beyond its numbers. */
+/* Follows transformers: do_sample=false means greedy, and repetition_penalty covers the whole
+ * sequence. */
 static void follow_transformers(const Value *generation, Value *pairs) {
     const Value *samples = value_get(generation, "do_sample");
     if (samples != NULL && samples->kind == VALUE_BOOL && !samples->boolean) {
@@ -55,23 +58,23 @@ static void follow_transformers(const Value *generation, Value *pairs) {
     if (value_get(generation, known[REPEAT_PENALTY].json_key) != NULL &&
         penalty->kind != VALUE_NULL && penalty->real != 1 &&
         pairs[REPEAT_WINDOW].kind == VALUE_NULL) {
-        pairs[REPEAT_WINDOW] = pair_of(&known[REPEAT_WINDOW], -1); /* the whole sequence */
+        pairs[REPEAT_WINDOW] = pair_of(&known[REPEAT_WINDOW], -1);
     }
 }
 
 SamplingSettings sampling_settings_read(const Checkpoint *checkpoint) {
     SamplingSettings settings = {0};
     for (size_t i = 0; i < SAMPLING_SETTING_COUNT; i++) {
-        const Setting *kind = &known[i];
-        const Value *given = find(checkpoint, kind);
+        const Setting *setting = &known[i];
+        const Value *stated = find(checkpoint, setting);
         double number;
         int64_t whole;
-        if (value_as_real(given, &number) && number >= kind->low && number <= kind->high &&
-            (!kind->is_integer || value_as_integer(given, &whole))) {
+        if (value_as_real(stated, &number) && number >= setting->low && number <= setting->high &&
+            (!setting->is_integer || value_as_integer(stated, &whole))) {
             /* vLLM turns top-k off with -1. */
-            settings.pairs[i] = pair_of(kind, i == TOP_K && number < 0 ? 0 : number);
-        } else if (given != NULL) {
-            settings.unusable = given->key;
+            settings.pairs[i] = pair_of(setting, i == TOP_K && number < 0 ? 0 : number);
+        } else if (stated != NULL) {
+            settings.unusable = stated->key;
         }
     }
     follow_transformers(checkpoint->generation, settings.pairs);

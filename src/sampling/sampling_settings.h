@@ -1,4 +1,5 @@
-/* The sampling that a checkpoint asks for: generation_config.json, or GGUF's general.sampling.* */
+/* A checkpoint's default sampling settings, from generation_config.json or GGUF's general.sampling
+ * keys. */
 #ifndef SNUG_SAMPLING_SAMPLING_SETTINGS_H
 #define SNUG_SAMPLING_SAMPLING_SETTINGS_H
 

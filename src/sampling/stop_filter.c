@@ -32,7 +32,7 @@ static void drop_released(StopFilter *filter) {
     filter->released = 0;
 }
 
-/* Where the longest end of `text` begins that is also a start of `stop`. */
+/* The offset of the longest suffix of `text` that is a prefix of `stop`. */
 static size_t find_unfinished(TextView text, TextView stop) {
     size_t at = text.length > stop.length ? text.length - stop.length : 0;
     while (!text_starts_with(stop, text_slice(text, at, text.length))) {
@@ -41,7 +41,7 @@ static size_t find_unfinished(TextView text, TextView stop) {
     return at;
 }
 
-/* The stop that is complete first wins, so the result does not depend on how text is cut up. */
+/* The stop string that ends first wins, so the result does not depend on token boundaries. */
 FilteredText stop_filter_push(StopFilter *filter, const char *text, size_t length) {
     drop_released(filter);
     if (length > 0) {

@@ -12,7 +12,7 @@ typedef struct StopFilter {
     size_t stop_count;
     char *held;
     size_t held_length;
-    size_t released; /* of `held`, handed out by the last call */
+    size_t released; /* how many bytes of `held` the last call returned */
 } StopFilter;
 
 typedef struct FilteredText {
@@ -21,8 +21,8 @@ typedef struct FilteredText {
     bool stopped; /* a stop string follows this text */
 } FilteredText;
 
-/* `scratch` holds STOP_MAX_BYTES plus the longest piece that will be pushed. Stops that are empty,
- * too long, too many or not UTF-8 are SNUG_BAD_USAGE. */
+/* `scratch` holds STOP_MAX_BYTES plus the longest text that will be pushed at once. Stop strings
+ * that are empty, too long, too many or not UTF-8 are SNUG_BAD_USAGE. */
 snug_status stop_filter_init(StopFilter *filter, const char *const *stops, size_t stop_count,
                              char *scratch, snug_error *error);
 FilteredText stop_filter_push(StopFilter *filter, const char *text, size_t length);

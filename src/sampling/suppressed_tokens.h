@@ -5,10 +5,10 @@
 #include "format/checkpoint.h"
 #include "format/gguf/gguf_metadata.h"
 
-/* A list that is not empty, or NULL. */
+/* The checkpoint's array of suppressed ids, or NULL if it is absent or empty. */
 const Value *suppressed_tokens_find(const Checkpoint *checkpoint);
 
-/* The id of one of its items, or -1 for what is no id in the vocabulary. */
+/* The id in one item of that array, or -1 if it is not an id of the vocabulary. */
 int32_t suppressed_token_id(const Value *item, uint32_t vocabulary);
 
 /* Accepts a NULL list. */

@@ -366,7 +366,7 @@ FreeRun arguments_free_run(const ArgumentReader *reader) {
     FreeRun run = is_idle ? match_free_run(&reader->match) : (FreeRun){0};
     if (reader->mode == IN_RAW && !arguments_are_in_value(reader)) {
         /* A punctuation mark may end the key. */
-        run.sorts &= ~PUNCTUATION_SORT;
+        run.classes &= ~PUNCTUATION_CLASS;
     }
     return run;
 }

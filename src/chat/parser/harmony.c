@@ -101,7 +101,7 @@ HeaderEvent header_push(HeaderReader *header, const ReplyRules *rules, uint8_t b
 }
 
 FreeRun header_free_run(const HeaderReader *header, const ReplyRules *rules) {
-    const FreeRun run = {MAX_LOOSE_BYTES - header->loose, EVERY_SORT & ~PUNCTUATION_SORT};
+    const FreeRun run = {MAX_LOOSE_BYTES - header->loose, ALL_CLASSES & ~PUNCTUATION_CLASS};
     return is_in_recipient(header) || bars_calls(rules) ? (FreeRun){0} : run;
 }
 

@@ -118,7 +118,7 @@ static bool start_call(ReplyParser *parser, ToolName name, ReplyOutput *out) {
     parser->call_count = parser->call_count % UINT8_MAX + 1;
     output_call(out, grammar_word_text(tables, name.fitting.first));
     return arguments_start(&parser->reader, parser->rules->syntax->arguments, parser->space,
-                           grammar_word_at(tables, name.fitting.first)->meaning, out);
+                           grammar_word_at(tables, name.fitting.first)->value, out);
 }
 
 static void become_text(ReplyParser *parser, ReplyOutput *out) {
@@ -360,6 +360,6 @@ FreeRun parser_free_run(const ReplyParser *parser) {
         return header_free_run(&parser->header, parser->rules);
     }
     return is_in_prose(parser) && parser->candidates.count == 0
-               ? (FreeRun){GRAMMAR_ENDLESS, EVERY_SORT}
+               ? (FreeRun){GRAMMAR_ENDLESS, ALL_CLASSES}
                : (FreeRun){0};
 }

@@ -108,7 +108,7 @@ static snug_status read_tool(RulesReader *reader, const Value *tool) {
     }
     GrammarWord word = {0};
     if (!reader->must_not_call) {
-        TRY(compile_parameters(reader, function, &word.meaning));
+        TRY(compile_parameters(reader, function, &word.value));
     }
     Buffer *texts = &reader->draft.tables[TABLE_TEXT];
     word.text = (TableSpan){texts->size, name.length};
