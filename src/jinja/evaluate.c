@@ -1,4 +1,4 @@
-/* Expressions. */
+/* Evaluates expressions, and calls macros. */
 #include "jinja/runtime.h"
 
 static Datum evaluate_list(Renderer *renderer, const Node *expression) {
@@ -52,6 +52,63 @@ static Arguments evaluate_arguments(Renderer *renderer, const Node *first) {
     return arguments;
 }
 
+/* Returns the keyword arguments that no parameter of the macro took, which become its `kwargs`. */
+static Datum other_keywords(Renderer *renderer, Datum named) {
+    const Datum scope = {.kind = DATUM_DICT, .owner = renderer->scope}, others = dict_new(renderer);
+    for (size_t i = 0; i < dict_size(named); i++) {
+        if (dict_get(renderer, scope, dict_key(named, i)).kind == DATUM_ABSENT) {
+            dict_set(renderer, others, dict_key(named, i), dict_value(named, i));
+        }
+    }
+    return others;
+}
+
+static void bind_parameters(Renderer *renderer, const Node *macro, Arguments arguments) {
+    Matching match = {macro->constant, arguments, 0};
+    for (const Node *parameter = macro->first; parameter != NULL; parameter = parameter->next) {
+        Datum item = matching_take(renderer, &match, parameter->constant);
+        if (item.kind == DATUM_ABSENT) {
+            item = parameter->first != NULL ? evaluate(renderer, parameter->first)
+                                            : datum_undefined(parameter->constant);
+        }
+        scope_set(renderer, parameter->constant, item);
+    }
+    if (macro->uses & USES_CALLER) {
+        const Datum name = str_of("caller"), caller = dict_get(renderer, arguments.named, name);
+        match.named_count += caller.kind != DATUM_ABSENT;
+        scope_set(renderer, name, datum_or(caller, datum_undefined(name)));
+    }
+    matching_finish(renderer, &match, macro->uses);
+    if (macro->uses & USES_KWARGS) {
+        scope_set(renderer, str_of("kwargs"), other_keywords(renderer, arguments.named));
+    }
+    if (macro->uses & USES_VARARGS) {
+        scope_set(renderer, str_of("varargs"), datum_as(match.left.positional, DATUM_TUPLE));
+    }
+}
+
+static Datum call_macro(Renderer *renderer, const Cell *closure, Arguments arguments) {
+    Cell *earlier = scope_open(renderer, closure->scope);
+    bind_parameters(renderer, closure->definition, arguments);
+    const Datum text = execute_captured(renderer, closure->definition->second);
+    renderer->scope = earlier;
+    return text;
+}
+
+static Datum call_datum(Renderer *renderer, Datum callee, Arguments arguments) {
+    if (callee.kind == DATUM_MACRO) {
+        return call_macro(renderer, callee.owner, arguments);
+    }
+    if (callee.kind == DATUM_BUILTIN) {
+        const Datum *self = callee.owner != NULL ? callee.owner->contents.data : &NO_DATUM;
+        return builtin_call(renderer, callee.function, *self, arguments);
+    }
+    if (callee.kind == DATUM_LOOP && arguments.positional.length == 1) {
+        return loop_recurse(renderer, callee, list_at(arguments.positional, 0));
+    }
+    datum_reject(renderer, callee, "cannot be called");
+}
+
 static Datum evaluate_call(Renderer *renderer, const Node *call, Datum subject) {
     Arguments arguments = evaluate_arguments(renderer, call->second);
     if (call->third != NULL) {
@@ -92,7 +149,7 @@ static Datum evaluate_comparisons(Renderer *renderer, const Node *first, Datum l
 static Datum evaluate_slice(Renderer *renderer, const Node *slice, Datum subject) {
     const Datum start = evaluate(renderer, slice->second);
     const Datum stop = evaluate(renderer, slice->third);
-    return access_slice(renderer, subject, start, stop, evaluate(renderer, slice->fourth));
+    return operator_slice(renderer, subject, start, stop, evaluate(renderer, slice->fourth));
 }
 
 static Datum evaluate_choice(Renderer *renderer, const Node *choice, Datum condition) {
@@ -100,7 +157,7 @@ static Datum evaluate_choice(Renderer *renderer, const Node *choice, Datum condi
     return chosen != NULL ? evaluate(renderer, chosen) : datum_undefined(NO_DATUM);
 }
 
-/* The kinds that start from the value of their `first`. */
+/* Evaluates a node whose `first` child has already been evaluated to `subject`. */
 static Datum evaluate_on(Renderer *renderer, const Node *expression, Datum subject) {
     renderer->line = expression->line;
     switch (expression->kind) {

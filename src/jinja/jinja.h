@@ -9,40 +9,40 @@
 #include "base/value.h"
 
 #define JINJA_MAX_SOURCE_BYTES MIB
-#define JINJA_MAX_NESTING 200 /* of the source's brackets and blocks */
-#define JINJA_MAX_DEPTH 1000  /* of blocks, expressions, calls and data, while rendering */
+#define JINJA_MAX_NESTING 200 /* brackets and blocks in the source */
+#define JINJA_MAX_DEPTH 1000  /* nested blocks, expressions, calls and data while rendering */
 #ifndef JINJA_MAX_STEPS
 #define JINJA_MAX_STEPS 50000000
 #endif
-#define JINJA_MAX_TEXT_BYTES (64 * MIB) /* of the output, and of any string */
+#define JINJA_MAX_TEXT_BYTES (64 * MIB) /* the limit on the output, and on any string */
 
 typedef struct JinjaTemplate JinjaTemplate;
 
-/* Wrong syntax is SNUG_BAD_MODEL. Messages start with the line. */
+/* A syntax error is SNUG_BAD_MODEL, and its message starts with the line number. */
 snug_status jinja_compile(Ledger *ledger, TextView source, JinjaTemplate **compiled,
                           snug_error *error);
 /* Accepts NULL. */
 void jinja_free(JinjaTemplate *compiled);
 
-/* Every byte of a string has a mark, which follows it through whatever the template does to it. The
- * template's own text has 0. */
+/* A variable for a template. Every byte of a string has a mark, which follows it into the output
+ * and so tells who wrote it. The template's own text has mark 0. */
 typedef struct JinjaInput JinjaInput;
 struct JinjaInput {
     Value data;
-    uint8_t mark; /* of all its strings and keys */
-    /* If not NULL, these stand for the items of `data`. A string's are joined, and those of them
-     * that are no strings are written as JSON. */
+    uint8_t mark; /* the mark of all strings and keys in `data` */
+    /* If not NULL, these replace the items of `data`. For a string, the parts are joined, and those
+     * that are not strings are written as JSON. */
     const JinjaInput *parts;
 };
 
 typedef struct JinjaOutput {
-    Buffer text, marks; /* of one length */
-    bool hit_limit;     /* it failed for one of the limits above, or for memory */
+    Buffer text, marks; /* `marks` has a byte for each byte of `text` */
+    bool hit_limit;     /* rendering failed on one of the limits above, or on memory */
     uint64_t steps;
 } JinjaOutput;
 
-/* `variables` is an object. A template that fails is SNUG_BAD_USAGE. Memory that the template no
- * longer reaches is reused. */
+/* `variables` is an object. A template that fails is SNUG_BAD_USAGE. Values that the template can
+ * no longer reach are garbage-collected. */
 snug_status jinja_render(const JinjaTemplate *compiled, Ledger *ledger, const JinjaInput *variables,
                          JinjaOutput *output, snug_error *error);
 void jinja_output_release(JinjaOutput *output);

@@ -1,10 +1,11 @@
-/* Numbers and dates are read and written as Python does, whatever the host program's locale. */
+/* Switches to the C locale, so that numbers and dates are read and written as in Python whatever
+ * the host program's locale. */
 #ifndef SNUG_JINJA_PLAIN_LOCALE_H
 #define SNUG_JINJA_PLAIN_LOCALE_H
 
 #include <locale.h>
 
-/* For this thread. Returns the locale to go back to, or 0 if nothing changed. */
+/* Affects only this thread. Returns the locale to restore, or 0 if nothing changed. */
 static inline locale_t plain_locale_enter(void) {
     const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     return plain != (locale_t)0 ? uselocale(plain) : plain;

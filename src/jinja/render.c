@@ -1,8 +1,8 @@
-/* From variables to a template's output. */
+/* Renders a template: imports its variables, executes its tree and returns the output. */
 #include "jinja/plain_locale.h"
 #include "jinja/runtime.h"
 
-/* Borrows the text, unless it has broken bytes, which become U+FFFD. */
+/* Borrows the text if it is valid UTF-8. Otherwise copies it, with U+FFFD for the broken bytes. */
 static Datum import_text(Renderer *renderer, TextView text, uint8_t mark) {
     Datum repaired = EMPTY_STRING;
     for (;;) {
@@ -44,7 +44,7 @@ static Datum import_container(Renderer *renderer, const JinjaInput *input) {
     return heap_pin(renderer, container);
 }
 
-/* `text` has a cell that is pinned. */
+/* `text` must already have a pinned cell. */
 static void append_parts(Renderer *renderer, Datum *text, const JinjaInput *input) {
     const JsonStyle style = {.indent = NO_DATUM, .comma = str_of(", "), .colon = str_of(": ")};
     const size_t height = heap_height(renderer);
@@ -92,14 +92,15 @@ static Datum import(Renderer *renderer, const JinjaInput *input) {
     }
 }
 
-/* Takes the buffers out of the text's cell. */
+/* Moves the buffers of the text's cell to `output`. */
 static void hand_over(Renderer *renderer, Datum text, JinjaOutput *output) {
     Cell *owner = text.owner;
     if (owner->marks.size == 0) {
         const Datum unmixed = str_borrow(str_view(text), owner->mark);
         str_copy_marks(unmixed, heap_extend(renderer, &owner->marks, text.length));
     }
-    (void)heap_extend(renderer, &owner->contents, 0); /* never NULL */
+    /* So that even an empty output has non-NULL data. */
+    (void)heap_extend(renderer, &owner->contents, 0);
     output->text = owner->contents;
     output->marks = owner->marks;
     owner->contents = owner->marks = (Buffer){.ledger = renderer->ledger};

@@ -1,39 +1,42 @@
-/* Carrying out a template's tree, and the functions that it can call. */
+/* The evaluator of a template's tree, and the builtins that a template can call. */
 #ifndef SNUG_JINJA_RUNTIME_H
 #define SNUG_JINJA_RUNTIME_H
 
-#include "jinja/syntax.h"
+#include "jinja/parse/syntax.h"
 
 /* ---- evaluate.c ---- */
 
-/* The value is pinned. NULL gives NO_DATUM. */
+/* Returns the value, pinned. A NULL expression gives NO_DATUM. */
 Datum evaluate(Renderer *renderer, const Node *expression);
 
 /* ---- execute.c ---- */
 
-typedef enum Flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
-
-Flow execute_all(Renderer *renderer, const Node *statements);
-/* Returns their output. */
+/* Executes the statements, and returns their output as a string. */
 Datum execute_captured(Renderer *renderer, const Node *statements);
-void execute_assignment(Renderer *renderer, const Node *target, Datum item);
-/* Sends output to the empty string `text`, and returns where it went before. */
-Datum *output_redirect(Renderer *renderer, Datum *text);
 
-/* Makes a new scope inside `outer` the current one, and returns the one that was. */
+/* Makes a new scope inside `outer` the current one, and returns the previous current scope. */
 Cell *scope_open(Renderer *renderer, Cell *outer);
 void scope_set(Renderer *renderer, Datum name, Datum item);
 Datum scope_get(Renderer *renderer, Datum name);
 
-/* ---- loop.c ---- */
-
-Flow loop_execute(Renderer *renderer, const Node *statement);
-/* `loop(items)`, in a recursive one. */
+/* The call `loop(items)` inside a recursive loop. */
 Datum loop_recurse(Renderer *renderer, Datum loop, Datum items);
-/* NO_DATUM if there is none. */
+/* An attribute of the `loop` variable, or NO_DATUM. */
 Datum loop_attribute(Renderer *renderer, Datum loop, Datum name);
 
-/* ---- call.c ---- */
+/* ---- access.c ---- */
+
+/* Python's getattr alone, without the fallback to items. NO_DATUM if there is no such attribute. */
+Datum access_own_attribute(Renderer *renderer, Datum item, Datum name);
+/* `item.name` in a call, which may also be a method that changes `item`. */
+Datum access_callee(Renderer *renderer, Datum item, Datum name);
+/* `item.name` and `item[key]`. As in Jinja, each falls back on the other. */
+Datum access_attribute(Renderer *renderer, Datum item, Datum name);
+Datum access_item(Renderer *renderer, Datum item, Datum key);
+/* Like datum_length, but also takes the `loop` variable. */
+int64_t access_length(Renderer *renderer, Datum item);
+
+/* ---- builtins/ ---- */
 
 #define MAX_PARAMETERS 4
 
@@ -43,8 +46,8 @@ typedef struct Arguments {
 #define NO_ARGUMENTS ((Arguments){EMPTY_LIST, {.kind = DATUM_DICT}})
 
 typedef struct Invocation {
-    Datum self; /* what is filtered or tested, or whose method this is */
-    Datum given[MAX_PARAMETERS];
+    Datum self;                 /* the value filtered or tested, or the method's object */
+    Datum args[MAX_PARAMETERS]; /* by parameter; NO_DATUM for one that is left out */
     Arguments rest;
     int variant;
 } Invocation;
@@ -53,25 +56,36 @@ typedef struct Invocation {
 typedef struct Builtin {
     const char *name;
     Datum (*call)(Renderer *renderer, const Invocation *call);
-    /* Names with spaces between. A '?' follows an optional one, and a last '*' takes the rest. */
+    /* Names separated by spaces. A '?' follows an optional one, and a final '*' takes the rest. */
     const char *parameters;
-    int variant; /* for rows that share a function */
+    int variant; /* tells apart the rows that share a function */
 } Builtin;
 
 extern const Builtin builtin_tests[], builtin_globals[];
-extern const Builtin text_filters[], list_filters[], value_filters[];
-extern const Builtin string_methods[], case_methods[], list_methods[], dict_methods[],
+extern const Builtin list_filters[], value_filters[];
+extern const Builtin string_methods[], format_methods[], list_methods[], dict_methods[],
     loop_methods[], cycler_methods[];
 extern const Builtin list_mutators[], dict_mutators[]; /* the methods that change `self` */
 
-/* Both give NULL if there is none. */
+/* Both return NULL if there is no such builtin. */
 const Builtin *builtin_find(const Builtin *table, TextView name);
 const Builtin *builtin_find_filter(TextView name);
 /* Fails if `function` is NULL. */
 const Builtin *builtin_need(Renderer *renderer, const Builtin *function, Datum name);
 Datum builtin_bind(Renderer *renderer, const Builtin *method, Datum self);
 Datum builtin_call(Renderer *renderer, const Builtin *function, Datum self, Arguments arguments);
-Datum call_datum(Renderer *renderer, Datum callee, Arguments arguments);
+
+/* Takes the arguments of one call, parameter by parameter. */
+typedef struct Matching {
+    Datum callee_name;
+    Arguments left;
+    size_t named_count; /* how many named arguments have been taken */
+} Matching;
+
+/* The argument for the next parameter, which is called `name`, or NO_DATUM. */
+Datum matching_take(Renderer *renderer, Matching *match, Datum name);
+/* Fails if arguments are left, unless `allowed` has USES_VARARGS or USES_KWARGS for them. */
+void matching_finish(Renderer *renderer, const Matching *match, unsigned allowed);
 
 /* ---- What filters share with methods ---- */
 
@@ -87,15 +101,15 @@ typedef enum LetterCase {
 
 /* As Python's dict.update. */
 void dict_update_from(Renderer *renderer, Datum dict, Arguments arguments);
-/* `characters` may be left out, for white space. */
+/* If `characters` is not given, white space is stripped. */
 Datum str_strip(Renderer *renderer, Datum string, Datum characters, int sides);
-/* A negative `limit` is none. */
-Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum fresh, int64_t limit);
+/* A negative `limit` replaces every occurrence. */
+Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum replacement, int64_t limit);
 Datum str_lines(Renderer *renderer, Datum string, bool keeps_ends);
 Datum str_center(Renderer *renderer, Datum string, int64_t width, Datum fill);
-Datum str_change_case(Renderer *renderer, Datum string, LetterCase wanted);
+Datum str_change_case(Renderer *renderer, Datum string, LetterCase target);
 /* For CASE_LOWER, CASE_UPPER and CASE_TITLE. */
-bool str_has_case(Renderer *renderer, Datum string, LetterCase wanted);
+bool str_has_case(Renderer *renderer, Datum string, LetterCase target);
 bool char_is_alphanumeric(int32_t code);
 
 #endif

@@ -1,11 +1,11 @@
-/* The methods of lists and dicts. */
+/* The methods of Python's list and dict. */
 #include "jinja/runtime.h"
 
 static Datum list_count(Renderer *renderer, const Invocation *call) {
     const Datum items = list_unbox(call->self);
     int64_t count = 0;
     for (size_t i = 0; i < items.length; i++) {
-        count += datum_equals(renderer, list_at(items, i), call->given[0]);
+        count += datum_equals(renderer, list_at(items, i), call->args[0]);
     }
     return datum_integer(count);
 }
@@ -13,7 +13,7 @@ static Datum list_count(Renderer *renderer, const Invocation *call) {
 static Datum list_index(Renderer *renderer, const Invocation *call) {
     const Datum items = list_unbox(call->self);
     for (size_t i = 0; i < items.length; i++) {
-        if (datum_equals(renderer, list_at(items, i), call->given[0])) {
+        if (datum_equals(renderer, list_at(items, i), call->args[0])) {
             return datum_integer((int64_t)i);
         }
     }
@@ -32,8 +32,8 @@ static Datum refill(Datum box, Datum items) {
     return NONE_DATUM;
 }
 
-/* Puts `added` in the place of the items from `start` to `end`. It copies nothing to remove items
- * at either end. */
+/* Replaces the items from `start` to `end` with `added`. Removing items at either end copies
+ * nothing. */
 static Datum splice(Renderer *renderer, Datum box, size_t start, size_t end, Datum added) {
     const Datum old = list_unbox(box), tail = list_slice(old, end, old.length);
     Datum items = list_slice(old, 0, start);
@@ -48,22 +48,22 @@ static Datum splice(Renderer *renderer, Datum box, size_t start, size_t end, Dat
 
 static Datum list_method_append(Renderer *renderer, const Invocation *call) {
     Datum items = list_unbox(call->self);
-    list_append(renderer, &items, call->given[0]);
+    list_append(renderer, &items, call->args[0]);
     return refill(call->self, items);
 }
 
 static Datum list_method_extend(Renderer *renderer, const Invocation *call) {
     const size_t end = list_unbox(call->self).length;
-    return splice(renderer, call->self, end, end, datum_items(renderer, call->given[0]));
+    return splice(renderer, call->self, end, end, datum_items(renderer, call->args[0]));
 }
 
 static Datum list_insert(Renderer *renderer, const Invocation *call) {
     const int64_t length = list_unbox(call->self).length;
-    const int64_t given = datum_need_integer(renderer, call->given[0]);
-    const int64_t index = given < 0 ? given + length : given;
+    const int64_t position = datum_need_integer(renderer, call->args[0]);
+    const int64_t index = position < 0 ? position + length : position;
     const size_t at = index < 0 ? 0 : size_min((uint64_t)index, (uint64_t)length);
     Datum added = EMPTY_LIST;
-    list_append(renderer, &added, call->given[1]);
+    list_append(renderer, &added, call->args[1]);
     return splice(renderer, call->self, at, at, added);
 }
 
@@ -78,7 +78,7 @@ static Datum take_out(Renderer *renderer, Datum box, int64_t index) {
 }
 
 static Datum list_pop(Renderer *renderer, const Invocation *call) {
-    const int64_t index = datum_integer_or(renderer, call->given[0], -1);
+    const int64_t index = datum_integer_or(renderer, call->args[0], -1);
     return take_out(renderer, call->self,
                     index < 0 ? index + list_unbox(call->self).length : index);
 }
@@ -99,17 +99,13 @@ static Datum list_reverse(Renderer *renderer, const Invocation *call) {
 
 static Datum list_sort(Renderer *renderer, const Invocation *call) {
     const Datum items = list_unbox(call->self);
-    return refill(call->self, list_sorted(renderer, items, items, datum_truth(call->given[0])));
-}
-
-static Datum default_of(const Invocation *call) {
-    return call->given[1].kind != DATUM_ABSENT ? call->given[1] : NONE_DATUM;
+    return refill(call->self, list_sorted(renderer, items, items, datum_truth(call->args[0])));
 }
 
 static Datum dict_method_get(Renderer *renderer, const Invocation *call) {
-    dict_need_key(renderer, call->given[0]);
-    const Datum found = dict_get(renderer, call->self, call->given[0]);
-    return found.kind != DATUM_ABSENT ? found : default_of(call);
+    dict_need_key(renderer, call->args[0]);
+    const Datum found = dict_get(renderer, call->self, call->args[0]);
+    return datum_or(found, datum_or(call->args[1], NONE_DATUM));
 }
 
 static Datum dict_method_view(Renderer *renderer, const Invocation *call) {
@@ -129,11 +125,11 @@ static Datum dict_clear(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum dict_pop(Renderer *renderer, const Invocation *call) {
-    const Datum found = dict_remove(renderer, call->self, call->given[0]);
-    if (found.kind == DATUM_ABSENT && call->given[1].kind == DATUM_ABSENT) {
+    const Datum found = dict_remove(renderer, call->self, call->args[0]);
+    if (found.kind == DATUM_ABSENT && call->args[1].kind == DATUM_ABSENT) {
         render_fail(renderer, "the dict does not hold the key");
     }
-    return found.kind != DATUM_ABSENT ? found : call->given[1];
+    return datum_or(found, call->args[1]);
 }
 
 static Datum dict_popitem(Renderer *renderer, const Invocation *call) {
@@ -149,7 +145,7 @@ static Datum dict_popitem(Renderer *renderer, const Invocation *call) {
 
 static Datum dict_setdefault(Renderer *renderer, const Invocation *call) {
     const Datum item = dict_method_get(renderer, call);
-    dict_set(renderer, call->self, call->given[0], item);
+    dict_set(renderer, call->self, call->args[0], item);
     return item;
 }
 

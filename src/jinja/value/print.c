@@ -1,13 +1,13 @@
 /* Values as text: Python's str(), repr() and json.dumps(), and markupsafe's escape(). */
-#include "jinja/datum.h"
-
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The shortest digits that read back as `real`. */
+#include "jinja/value/datum.h"
+
+/* Appends the fewest digits that read back as `real`, as Python's repr() does. */
 static void append_real(Renderer *renderer, Datum *out, double real) {
     if (!isfinite(real)) {
         str_append_text(renderer, out, isnan(real) ? "nan" : real < 0 ? "-inf" : "inf");
@@ -28,17 +28,17 @@ static void append_real(Renderer *renderer, Datum *out, double real) {
     }
 }
 
-/* Writes the spelling of a character that needs one, and otherwise leaves `spelling` empty. */
-typedef void Speller(int32_t code, int option, char spelling[16]);
+/* Writes the escape for a character that needs one, and otherwise leaves `spelling` empty. */
+typedef void Escaper(int32_t code, int option, char spelling[16]);
 
-static void append_spelled(Renderer *renderer, Datum *out, Datum string, Speller *spell,
+static void append_escaped(Renderer *renderer, Datum *out, Datum string, Escaper *escape,
                            int option) {
     size_t plain = 0;
     render_spend(renderer, string.length / 4);
     for (size_t at = 0; at < string.length;) {
         const Utf8Char next = str_char_at(string, at);
         char spelling[16] = "";
-        spell(next.code, option, spelling);
+        escape(next.code, option, spelling);
         if (spelling[0] != '\0') {
             str_append(renderer, out, str_slice(string, plain, at));
             str_append(renderer, out, str_borrow(text_of(spelling), str_mark_at(string, at)));
@@ -49,9 +49,9 @@ static void append_spelled(Renderer *renderer, Datum *out, Datum string, Speller
     str_append(renderer, out, str_slice(string, plain, string.length));
 }
 
-/* Spells `code` as a backslash and its letter, if it is one of `codes`. */
-static bool spell_with_letter(int32_t code, const char *codes, const char *letters,
-                              char spelling[16]) {
+/* If `code` is one of `codes`, writes a backslash and the corresponding one of `letters`. */
+static bool escape_with_letter(int32_t code, const char *codes, const char *letters,
+                               char spelling[16]) {
     const char *found = code > 0 && code < 0x80 ? strchr(codes, code) : NULL;
     if (found != NULL) {
         spelling[0] = '\\';
@@ -60,10 +60,10 @@ static bool spell_with_letter(int32_t code, const char *codes, const char *lette
     return found != NULL;
 }
 
-static void spell_for_python(int32_t code, int quote, char spelling[16]) {
+static void escape_for_python(int32_t code, int quote, char spelling[16]) {
     if (code == quote) {
         (void)snprintf(spelling, 16, "\\%c", quote);
-    } else if (!spell_with_letter(code, "\\\n\r\t", "\\nrt", spelling) &&
+    } else if (!escape_with_letter(code, "\\\n\r\t", "\\nrt", spelling) &&
                !char_is_printable(code)) {
         (void)snprintf(spelling, 16,
                        code < 0x100     ? "\\x%02x"
@@ -73,8 +73,8 @@ static void spell_for_python(int32_t code, int quote, char spelling[16]) {
     }
 }
 
-static void spell_for_json(int32_t code, int only_ascii, char spelling[16]) {
-    if (spell_with_letter(code, "\"\\\n\r\t\b\f", "\"\\nrtbf", spelling)) {
+static void escape_for_json(int32_t code, int only_ascii, char spelling[16]) {
+    if (escape_with_letter(code, "\"\\\n\r\t\b\f", "\"\\nrtbf", spelling)) {
         return;
     }
     if (only_ascii && code > 0xffff) {
@@ -85,7 +85,7 @@ static void spell_for_json(int32_t code, int only_ascii, char spelling[16]) {
     }
 }
 
-static void spell_for_html(int32_t code, int unused, char spelling[16]) {
+static void escape_for_html(int32_t code, int unused, char spelling[16]) {
     (void)unused;
     if (code == '"' || code == '\'') {
         (void)snprintf(spelling, 16, "&#%d;", (int)code);
@@ -99,7 +99,7 @@ Datum datum_escape(Renderer *renderer, Datum item) {
         return item;
     }
     Datum escaped = EMPTY_STRING;
-    append_spelled(renderer, &escaped, datum_str(renderer, item), spell_for_html, 0);
+    append_escaped(renderer, &escaped, datum_str(renderer, item), escape_for_html, 0);
     escaped.is_safe = true;
     return escaped;
 }
@@ -111,7 +111,7 @@ static void append_quoted(Renderer *renderer, Datum *out, Datum string) {
     const char *quote = takes_double ? "\"" : "'";
     str_append_text(renderer, out, string.is_safe ? "Markup(" : "");
     str_append_text(renderer, out, quote);
-    append_spelled(renderer, out, string, spell_for_python, quote[0]);
+    append_escaped(renderer, out, string, escape_for_python, quote[0]);
     str_append_text(renderer, out, quote);
     str_append_text(renderer, out, string.is_safe ? ")" : "");
 }
@@ -180,7 +180,7 @@ void datum_append_repr(Renderer *renderer, Datum *out, Datum item) {
     case DATUM_NAMESPACE:
         append_items(renderer, out, "<Namespace {", item, "}>");
         break;
-    default: /* Python would print an address */
+    default: /* Python would also print the object's address */
         str_append_format(renderer, out, 0, "<%s object>", datum_type_name(item));
     }
     render_leave(renderer);
@@ -266,7 +266,7 @@ static void write_json(JsonWriter *writer, Datum item) {
         datum_append_repr(renderer, out, item);
     } else if (item.kind == DATUM_STRING) {
         str_append_text(renderer, out, "\"");
-        append_spelled(renderer, out, item, spell_for_json, writer->style->only_ascii);
+        append_escaped(renderer, out, item, escape_for_json, writer->style->only_ascii);
         str_append_text(renderer, out, "\"");
     } else if (item.kind == DATUM_LIST || item.kind == DATUM_TUPLE || item.kind == DATUM_DICT) {
         write_container(writer, list_unbox(item));
@@ -277,6 +277,7 @@ static void write_json(JsonWriter *writer, Datum item) {
 }
 
 void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style) {
-    str_append_text(renderer, out, ""); /* gives it a cell before any pin is dropped */
+    /* Allocate its cell now, so that write_container cannot unpin it. */
+    str_append_text(renderer, out, "");
     write_json(&(JsonWriter){renderer, out, style, 0}, item);
 }

@@ -1,7 +1,7 @@
-/* Python's binary operators. Integers have 64 bits, and to pass them is an error. */
-#include "jinja/datum.h"
-
+/* Python's operators and slices. Integers have 64 bits, and an overflow is an error. */
 #include <math.h>
+
+#include "jinja/value/format.h"
 
 static _Noreturn void overflow(Renderer *renderer) {
     render_fail(renderer, "a number is too large");
@@ -95,7 +95,7 @@ static Datum concatenate(Renderer *renderer, Datum left, Datum right) {
         list_extend(renderer, &left, right);
         return left;
     }
-    /* Markup escapes whatever is added to it, even where nothing else is escaped. */
+    /* Adding a string to Markup escapes that string, even with autoescape off. */
     if (left.is_safe || right.is_safe) {
         left = datum_escape(renderer, left);
         right = datum_escape(renderer, right);
@@ -176,4 +176,64 @@ Datum operator_apply(Renderer *renderer, OperatorKind kind, Datum left, Datum ri
 Datum operator_negate(Renderer *renderer, Datum item) {
     return datum_is_whole(item) ? calculate(renderer, OPERATOR_SUBTRACT, datum_integer(0), item)
                                 : datum_real(-datum_need_real(renderer, item));
+}
+
+/* ---- Slices ---- */
+
+static int64_t clamp_bound(Renderer *renderer, Datum bound, int64_t length, int64_t step,
+                           bool is_end) {
+    const int64_t lowest = step > 0 ? 0 : -1, highest = length + lowest;
+    if (!datum_is_given(bound)) {
+        return is_end == (step > 0) ? highest : lowest;
+    }
+    const int64_t position = datum_need_integer(renderer, bound);
+    const int64_t index = position < 0 ? position + length : position;
+    return index < lowest ? lowest : index > highest ? highest : index;
+}
+
+static Datum take_every(Renderer *renderer, Datum item, int64_t first, int64_t end, int64_t step) {
+    const Datum items = datum_items(renderer, item);
+    Datum taken = item.kind == DATUM_STRING ? str_slice(item, 0, 0) : list_slice(item, 0, 0);
+    for (int64_t i = first; step > 0 ? i < end : i > end; i += step) {
+        if (item.kind == DATUM_STRING) {
+            str_append(renderer, &taken, list_at(items, (size_t)i));
+        } else {
+            list_append(renderer, &taken, list_at(items, (size_t)i));
+        }
+    }
+    return taken;
+}
+
+static int64_t advance(Renderer *renderer, Datum origin, Datum unit, int64_t times) {
+    const Datum distance = operator_apply(renderer, OPERATOR_MULTIPLY, unit, datum_integer(times));
+    return operator_apply(renderer, OPERATOR_ADD, origin, distance).integer;
+}
+
+Datum operator_slice(Renderer *renderer, Datum item, Datum start, Datum stop, Datum step) {
+    if (!datum_is_indexed(item)) {
+        datum_reject(renderer, item, "cannot be sliced");
+    }
+    item = list_unbox(item);
+    int64_t stride = datum_integer_or(renderer, step, 1);
+    if (stride == 0) {
+        render_fail(renderer, "a slice's step cannot be zero");
+    }
+    stride = stride > INT32_MAX ? INT32_MAX : stride < -INT32_MAX ? -INT32_MAX : stride;
+    const int64_t length = datum_length(renderer, item);
+    const int64_t first = clamp_bound(renderer, start, length, stride, false);
+    const int64_t end = clamp_bound(renderer, stop, length, stride, true);
+    if (item.kind == DATUM_RANGE) {
+        const Datum origin = list_at(range_arguments(item), 0);
+        const Datum unit = list_at(range_arguments(item), 2);
+        return range_new(renderer, advance(renderer, origin, unit, first),
+                         advance(renderer, origin, unit, end),
+                         advance(renderer, datum_integer(0), unit, stride));
+    }
+    if (stride != 1) {
+        return take_every(renderer, item, first, end, stride);
+    }
+    const size_t from = (size_t)first, to = (size_t)(end > first ? end : first);
+    return item.kind == DATUM_STRING ? str_slice(item, str_char_offset(renderer, item, from),
+                                                 str_char_offset(renderer, item, to))
+                                     : list_slice(item, from, to);
 }

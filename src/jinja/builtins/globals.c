@@ -1,15 +1,15 @@
 /* The functions that every template has: Jinja's, and the two that transformers adds. */
-#include "jinja/runtime.h"
-
 #include <time.h>
+
+#include "jinja/runtime.h"
 
 #define MAX_DATE_BYTES 1024
 
 static Datum make_range(Renderer *renderer, const Invocation *call) {
-    const bool has_start = call->given[1].kind != DATUM_ABSENT;
-    const int64_t start = has_start ? datum_need_integer(renderer, call->given[0]) : 0;
-    const int64_t stop = datum_need_integer(renderer, call->given[has_start]);
-    return range_new(renderer, start, stop, datum_integer_or(renderer, call->given[2], 1));
+    const bool has_start = call->args[1].kind != DATUM_ABSENT;
+    const int64_t start = has_start ? datum_need_integer(renderer, call->args[0]) : 0;
+    const int64_t stop = datum_need_integer(renderer, call->args[has_start]);
+    return range_new(renderer, start, stop, datum_integer_or(renderer, call->args[2], 1));
 }
 
 static Datum make_dict(Renderer *renderer, const Invocation *call) {
@@ -50,16 +50,17 @@ static Datum joiner_call(Renderer *renderer, const Invocation *call) {
 
 static Datum make_joiner(Renderer *renderer, const Invocation *call) {
     static const Builtin joiner = {"joiner", joiner_call, "", 0};
-    const Datum separator = call->given[0].kind != DATUM_ABSENT ? call->given[0] : str_of(", ");
+    const Datum separator = datum_or(call->args[0], str_of(", "));
     return builtin_bind(renderer, &joiner, list_pair(renderer, EMPTY_STRING, separator));
 }
 
 static Datum raise_exception(Renderer *renderer, const Invocation *call) {
-    const Datum message = datum_str(renderer, call->given[0]);
+    const Datum message = datum_str(renderer, call->args[0]);
     render_fail(renderer, "%.*s", SHOWN(message));
 }
 
-/* Python fills in microseconds itself, and its local time has no zone. */
+/* Handles the directives that Python's strftime does itself: %f is microseconds, and %z and %Z are
+ * empty for a naive local time. */
 static Datum prepare_date_format(Renderer *renderer, Datum format, long nanoseconds) {
     Datum out = EMPTY_STRING;
     for (size_t at = 0; at < format.length;) {
@@ -77,7 +78,7 @@ static Datum prepare_date_format(Renderer *renderer, Datum format, long nanoseco
 }
 
 static Datum strftime_now(Renderer *renderer, const Invocation *call) {
-    const Datum format = datum_need_string(renderer, call->given[0]);
+    const Datum format = datum_need_string(renderer, call->args[0]);
     struct timespec now;
     struct tm local;
     if (timespec_get(&now, TIME_UTC) == 0 || localtime_r(&now.tv_sec, &local) == NULL) {

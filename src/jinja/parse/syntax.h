@@ -1,12 +1,13 @@
-/* A template's tokens and tree. A function that takes a parser may jump out with an error. */
-#ifndef SNUG_JINJA_SYNTAX_H
-#define SNUG_JINJA_SYNTAX_H
+/* A template's lexemes and syntax tree. Any function that takes a Parser may longjmp out with an
+ * error. */
+#ifndef SNUG_JINJA_PARSE_SYNTAX_H
+#define SNUG_JINJA_PARSE_SYNTAX_H
 
 #include "base/arena.h"
-#include "jinja/datum.h"
+#include "jinja/value/datum.h"
 
 typedef enum LexemeKind {
-    LEXEME_END, /* of the template */
+    LEXEME_END, /* the end of the template */
     LEXEME_TEXT,
     LEXEME_PRINT_START,
     LEXEME_BLOCK_START,
@@ -22,18 +23,18 @@ typedef struct Lexeme {
     Datum content; /* a literal's value, or else its spelling */
 } Lexeme;
 
-/* The comments name what a kind has of the fields below. Lists are linked by `next`. */
+/* Each comment shows how the kind uses the fields of Node. Lists are linked by `next`. */
 typedef enum NodeKind {
-    NODE_CONSTANT,  /* constant; as a statement, text */
+    NODE_CONSTANT,  /* constant; as a statement, it is literal text */
     NODE_NAME,      /* constant */
     NODE_LIST,      /* first: the items */
-    NODE_TUPLE,     /* the same */
+    NODE_TUPLE,     /* first: the items */
     NODE_DICT,      /* first: keys and values in turn */
     NODE_ATTRIBUTE, /* first.constant */
     NODE_ITEM,      /* first[second] */
     NODE_SLICE,     /* first[second:third:fourth] */
     NODE_CALL,      /* first(second), with third as the macro of a call block */
-    NODE_FILTER,    /* first|constant(second), or a test; function, if there is one of that name */
+    NODE_FILTER,    /* first|constant(second), or a test; function is NULL if unknown */
     NODE_NOT,       /* first */
     NODE_NEGATIVE,  /* first */
     NODE_POSITIVE,  /* first */
@@ -58,7 +59,7 @@ typedef enum NodeKind {
     NODE_CONTINUE
 } NodeKind;
 
-/* Names that a macro is given only if its body has them. */
+/* The special variables that a macro receives only if its body mentions them. */
 enum { USES_CALLER = 1, USES_VARARGS = 2, USES_KWARGS = 4 };
 
 typedef struct Node Node;
@@ -85,7 +86,7 @@ typedef struct Parser {
     Buffer lexemes;
     size_t at;
     uint32_t nesting;
-    uint32_t loops; /* around this place, inside the nearest macro */
+    uint32_t loops; /* enclosing loops that a `break` here could leave */
     uint8_t uses;
     jmp_buf failure;
     snug_status status;
@@ -94,17 +95,19 @@ typedef struct Parser {
 
 /* ---- lexer.c ---- */
 
-/* `source` is valid UTF-8 with "\n" for line ends and a NUL after it. It outlives the tree. */
+/* `source` is valid UTF-8, has "\n" line endings and is followed by a NUL. It must outlive the
+ * tree. */
 void lexer_run(Parser *parser, TextView source);
 
 /* ---- parser.c ---- */
 
 _Noreturn void parser_fail(Parser *parser, uint32_t line, const char *format, ...) PRINTF_LIKE(3);
 _Noreturn void parser_run_out(Parser *parser);
-/* "expected <wanted>, not" what comes next. */
-_Noreturn void parser_reject(Parser *parser, const char *wanted);
+/* Fails with "expected <expected>, not <the next lexeme>". */
+_Noreturn void parser_reject(Parser *parser, const char *expected);
 void *parser_alloc(Parser *parser, size_t bytes);
 Node *parser_node(Parser *parser, NodeKind kind, Node *first, Node *second);
+Node *parser_leaf(Parser *parser, NodeKind kind, Datum constant);
 void parser_enter(Parser *parser);
 void parser_leave(Parser *parser);
 
@@ -114,21 +117,18 @@ bool parser_sees(const Parser *parser, size_t ahead, const char *spelling);
 bool parser_accept(Parser *parser, const char *spelling);
 void parser_expect(Parser *parser, const char *spelling);
 Datum parser_take_name(Parser *parser);
-/* Before each item of a list that ends in `close`, which it takes. A last comma is allowed. */
+/* Call this before each item of a comma-separated list. At the end, it consumes `close` and returns
+ * false. A trailing comma is allowed. */
 bool parser_has_item(Parser *parser, bool is_first, const char *close);
 
-/* ---- parse_expression.c ---- */
+/* ---- expression.c ---- */
 
 Node *parse_expression(Parser *parser);
-/* Expressions with commas between them make a tuple. */
+/* One expression, or a tuple of several. `with_choice` allows `a if b else c`. */
 Node *parse_tuple(Parser *parser, bool with_choice);
-/* What is assigned to. */
+/* The target of an assignment or of a for loop. */
 Node *parse_target(Parser *parser);
-/* From the name of the first of a chain of filters. */
+/* Parses a chain of filters, starting at the first filter's name. */
 Node *parse_filters(Parser *parser, Node *subject);
-
-/* ---- parse_statement.c ---- */
-
-Node *parse_template(Parser *parser);
 
 #endif

@@ -1,11 +1,11 @@
-/* Strings whose bytes carry marks. */
-#include "jinja/datum.h"
-#include "tokenizer/unicode.h"
-
+/* Strings whose bytes carry marks, as described in jinja.h. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
+
+#include "jinja/value/datum.h"
+#include "tokenizer/unicode.h"
 
 Datum str_borrow(TextView text, uint8_t mark) {
     return (Datum){
@@ -53,25 +53,25 @@ void str_copy_marks(Datum string, uint8_t *marks) {
     }
 }
 
-/* `piece` may lie in `owner` itself, so it is read only after a buffer has grown. */
-static void append_to_cell(Renderer *renderer, Cell *owner, Datum piece) {
-    if (piece.length == 0) {
+/* `more` may lie in `owner` itself, so its bytes are read only after each buffer has grown. */
+static void append_to_cell(Renderer *renderer, Cell *owner, Datum more) {
+    if (more.length == 0) {
         return;
     }
-    render_spend_bytes(renderer, piece.length);
+    render_spend_bytes(renderer, more.length);
     const size_t size = owner->contents.size;
     if (size == 0) {
-        owner->mark = str_mark_at(piece, 0);
+        owner->mark = str_mark_at(more, 0);
     }
     if (owner->marks.size > 0) {
-        str_copy_marks(piece, heap_extend(renderer, &owner->marks, piece.length));
-    } else if (has_mixed_marks(piece) || str_mark_at(piece, 0) != owner->mark) {
-        uint8_t *marks = heap_extend(renderer, &owner->marks, size + piece.length);
+        str_copy_marks(more, heap_extend(renderer, &owner->marks, more.length));
+    } else if (has_mixed_marks(more) || str_mark_at(more, 0) != owner->mark) {
+        uint8_t *marks = heap_extend(renderer, &owner->marks, size + more.length);
         memset(marks, owner->mark, size);
-        str_copy_marks(piece, marks + size);
+        str_copy_marks(more, marks + size);
     }
-    char *added = heap_extend(renderer, &owner->contents, piece.length);
-    memcpy(added, str_view(piece).data, piece.length);
+    char *added = heap_extend(renderer, &owner->contents, more.length);
+    memcpy(added, str_view(more).data, more.length);
 }
 
 static void check_length(Renderer *renderer, uint64_t bytes) {
@@ -82,8 +82,8 @@ static void check_length(Renderer *renderer, uint64_t bytes) {
     }
 }
 
-void str_append(Renderer *renderer, Datum *string, Datum piece) {
-    check_length(renderer, (uint64_t)string->length + piece.length);
+void str_append(Renderer *renderer, Datum *string, Datum more) {
+    check_length(renderer, (uint64_t)string->length + more.length);
     if (string->owner == NULL || string->start + string->length != string->owner->contents.size) {
         Cell *owner = heap_new(renderer);
         owner->is_text = true;
@@ -91,8 +91,8 @@ void str_append(Renderer *renderer, Datum *string, Datum piece) {
         string->owner = owner;
         string->start = 0;
     }
-    append_to_cell(renderer, string->owner, piece);
-    string->length += piece.length;
+    append_to_cell(renderer, string->owner, more);
+    string->length += more.length;
 }
 
 void str_append_text(Renderer *renderer, Datum *string, const char *text) {
@@ -104,15 +104,15 @@ void str_append_char(Renderer *renderer, Datum *string, int32_t code, uint8_t ma
     str_append(renderer, string, str_borrow((TextView){bytes, utf8_write(code, bytes)}, mark));
 }
 
-void str_append_times(Renderer *renderer, Datum *string, Datum piece, int64_t times) {
-    if (piece.length == 0 || times <= 0) {
+void str_append_times(Renderer *renderer, Datum *string, Datum more, int64_t times) {
+    if (more.length == 0 || times <= 0) {
         return;
     }
-    const uint64_t bytes = size_mul(piece.length, (uint64_t)times);
+    const uint64_t bytes = size_mul(more.length, (uint64_t)times);
     check_length(renderer, bytes);
     const size_t start = string->length;
-    str_append(renderer, string, piece);
-    for (size_t done = piece.length; done < bytes; done = string->length - start) {
+    str_append(renderer, string, more);
+    for (size_t done = more.length; done < bytes; done = string->length - start) {
         str_append(renderer, string,
                    str_slice(*string, start, start + size_min(done, bytes - done)));
     }
@@ -156,12 +156,12 @@ int64_t str_find(Renderer *renderer, Datum string, Datum part, size_t from) {
 }
 
 int64_t str_find_last(Renderer *renderer, Datum string, Datum part) {
-    const TextView text = str_view(string), wanted = str_view(part);
-    int64_t at = (int64_t)text.length - (int64_t)wanted.length;
-    for (; at >= 0 && wanted.length > 0; at--) {
-        if (text.data[at] == wanted.data[0]) {
-            render_spend_bytes(renderer, wanted.length);
-            if (memcmp(text.data + at, wanted.data, wanted.length) == 0) {
+    const TextView text = str_view(string), needle = str_view(part);
+    int64_t at = (int64_t)text.length - (int64_t)needle.length;
+    for (; at >= 0 && needle.length > 0; at--) {
+        if (text.data[at] == needle.data[0]) {
+            render_spend_bytes(renderer, needle.length);
+            if (memcmp(text.data + at, needle.data, needle.length) == 0) {
                 break;
             }
         }

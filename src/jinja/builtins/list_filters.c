@@ -1,5 +1,5 @@
-/* The filters of sequences and dicts. Those that are lazy in Jinja give a generator, which is true
- * even when empty, has no length, and can be read once. */
+/* The filters of sequences and dicts. Those that are lazy in Jinja return a generator, which is
+ * true even when empty, has no length, and can be read only once. */
 #include "jinja/runtime.h"
 
 static Datum generator_of(Datum fresh_list) {
@@ -57,10 +57,10 @@ static Datum keys_of(Renderer *renderer, Datum items, KeyRule rule) {
     return keys;
 }
 
-/* For the filters whose arguments are case_sensitive and attribute. */
+/* The keys to compare, for the filters whose arguments are `case_sensitive` and `attribute`. */
 static Datum compared_keys(Renderer *renderer, Datum items, const Invocation *call) {
     return keys_of(renderer, items,
-                   (KeyRule){call->given[1], NO_DATUM, !datum_truth(call->given[0])});
+                   (KeyRule){call->args[1], NO_DATUM, !datum_truth(call->args[0])});
 }
 
 static Datum filter_list(Renderer *renderer, const Invocation *call) {
@@ -68,7 +68,7 @@ static Datum filter_list(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum filter_length(Renderer *renderer, const Invocation *call) {
-    const int64_t length = datum_length(renderer, call->self);
+    const int64_t length = access_length(renderer, call->self);
     if (length < 0) {
         datum_reject(renderer, call->self, "has no length");
     }
@@ -96,17 +96,16 @@ static Datum filter_last(Renderer *renderer, const Invocation *call) {
 
 static Datum filter_reverse(Renderer *renderer, const Invocation *call) {
     if (call->self.kind == DATUM_STRING) {
-        return access_slice(renderer, call->self, NO_DATUM, NO_DATUM, datum_integer(-1));
+        return operator_slice(renderer, call->self, NO_DATUM, NO_DATUM, datum_integer(-1));
     }
     const Datum reversed = list_reversed(renderer, datum_items(renderer, call->self));
     return call->self.kind == DATUM_GENERATOR ? reversed : generator_of(reversed);
 }
 
 static Datum filter_join(Renderer *renderer, const Invocation *call) {
-    const Datum items = keys_of(renderer, datum_items(renderer, call->self),
-                                (KeyRule){.attribute = call->given[1]});
-    const Datum separator =
-        call->given[0].kind != DATUM_ABSENT ? datum_str(renderer, call->given[0]) : EMPTY_STRING;
+    const Datum items =
+        keys_of(renderer, datum_items(renderer, call->self), (KeyRule){.attribute = call->args[1]});
+    const Datum separator = datum_str(renderer, datum_or(call->args[0], EMPTY_STRING));
     Datum out = EMPTY_STRING;
     for (size_t i = 0; i < items.length; i++) {
         str_append(renderer, &out, i > 0 ? separator : EMPTY_STRING);
@@ -116,9 +115,9 @@ static Datum filter_join(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum filter_sum(Renderer *renderer, const Invocation *call) {
-    const Datum items = keys_of(renderer, datum_items(renderer, call->self),
-                                (KeyRule){.attribute = call->given[0]});
-    Datum sum = call->given[1].kind != DATUM_ABSENT ? call->given[1] : datum_integer(0);
+    const Datum items =
+        keys_of(renderer, datum_items(renderer, call->self), (KeyRule){.attribute = call->args[0]});
+    Datum sum = datum_or(call->args[1], datum_integer(0));
     for (size_t i = 0; i < items.length; i++) {
         sum = operator_apply(renderer, OPERATOR_ADD, sum, list_at(items, i));
     }
@@ -152,17 +151,17 @@ static Datum filter_unique(Renderer *renderer, const Invocation *call) {
     return generator_of(kept);
 }
 
-/* Its attribute may be several, with commas between. */
+/* The `attribute` argument may name several, separated by commas. */
 static Datum filter_sort(Renderer *renderer, const Invocation *call) {
     const Datum items = datum_items(renderer, call->self);
     Datum attributes = EMPTY_LIST, columns = EMPTY_LIST, keys = EMPTY_LIST;
-    if (call->given[2].kind == DATUM_STRING) {
-        attributes = split(renderer, call->given[2], ",");
+    if (call->args[2].kind == DATUM_STRING) {
+        attributes = split(renderer, call->args[2], ",");
     } else {
-        list_append(renderer, &attributes, call->given[2]);
+        list_append(renderer, &attributes, call->args[2]);
     }
     for (size_t i = 0; i < attributes.length; i++) {
-        const KeyRule rule = {list_at(attributes, i), NO_DATUM, !datum_truth(call->given[1])};
+        const KeyRule rule = {list_at(attributes, i), NO_DATUM, !datum_truth(call->args[1])};
         list_append(renderer, &columns, keys_of(renderer, items, rule));
     }
     for (size_t i = 0; i < items.length; i++) {
@@ -172,7 +171,7 @@ static Datum filter_sort(Renderer *renderer, const Invocation *call) {
         }
         list_append(renderer, &keys, key);
     }
-    return list_sorted(renderer, items, keys, datum_truth(call->given[0]));
+    return list_sorted(renderer, items, keys, datum_truth(call->args[0]));
 }
 
 static Datum need_entries(Renderer *renderer, Datum dict) {
@@ -188,18 +187,18 @@ static Datum filter_items(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum filter_dictsort(Renderer *renderer, const Invocation *call) {
-    const Datum by = call->given[1], entries = need_entries(renderer, call->self);
+    const Datum by = call->args[1], entries = need_entries(renderer, call->self);
     if (by.kind != DATUM_ABSENT && !str_is(by, "key") && !str_is(by, "value")) {
         render_fail(renderer, "'dictsort' sorts by 'key' or by 'value'");
     }
     const KeyRule rule = {datum_integer(str_is(by, "value")), NO_DATUM,
-                          !datum_truth(call->given[0])};
+                          !datum_truth(call->args[0])};
     return list_sorted(renderer, entries, keys_of(renderer, entries, rule),
-                       datum_truth(call->given[2]));
+                       datum_truth(call->args[2]));
 }
 
 static Datum filter_groupby(Renderer *renderer, const Invocation *call) {
-    const KeyRule rule = {call->given[0], call->given[1], !datum_truth(call->given[2])};
+    const KeyRule rule = {call->args[0], call->args[1], !datum_truth(call->args[2])};
     Datum items = datum_items(renderer, call->self), groups = EMPTY_LIST;
     items = list_sorted(renderer, items, keys_of(renderer, items, rule), false);
     const Datum keys = keys_of(renderer, items, rule);
@@ -226,12 +225,12 @@ static size_t need_count(Renderer *renderer, Datum count) {
 
 static Datum filter_batch(Renderer *renderer, const Invocation *call) {
     const Datum items = datum_items(renderer, call->self);
-    const size_t size = need_count(renderer, call->given[0]);
+    const size_t size = need_count(renderer, call->args[0]);
     Datum batches = EMPTY_LIST;
     for (size_t start = 0; start < items.length; start += size) {
         Datum batch = list_slice(items, start, size_min(start + size, items.length));
-        while (batch.length < size && datum_is_given(call->given[1])) {
-            list_append(renderer, &batch, call->given[1]);
+        while (batch.length < size && datum_is_given(call->args[1])) {
+            list_append(renderer, &batch, call->args[1]);
         }
         list_append(renderer, &batches, list_box(renderer, batch));
     }
@@ -240,14 +239,14 @@ static Datum filter_batch(Renderer *renderer, const Invocation *call) {
 
 static Datum filter_slice(Renderer *renderer, const Invocation *call) {
     const Datum items = datum_items(renderer, call->self);
-    const size_t count = need_count(renderer, call->given[0]);
+    const size_t count = need_count(renderer, call->args[0]);
     Datum slices = EMPTY_LIST;
     for (size_t i = 0, start = 0; i < count; i++) {
         const bool is_long = i < items.length % count;
         Datum slice = list_slice(items, start, start + items.length / count + is_long);
         start += slice.length;
-        if (!is_long && datum_is_given(call->given[1])) {
-            list_append(renderer, &slice, call->given[1]);
+        if (!is_long && datum_is_given(call->args[1])) {
+            list_append(renderer, &slice, call->args[1]);
         }
         list_append(renderer, &slices, list_box(renderer, slice));
     }
@@ -337,3 +336,8 @@ const Builtin list_filters[] = {
     {"rejectattr", filter_select, "*", BY_ATTRIBUTE},
     {0},
 };
+
+const Builtin *builtin_find_filter(TextView name) {
+    const Builtin *found = builtin_find(value_filters, name);
+    return found != NULL ? found : builtin_find(list_filters, name);
+}

@@ -1,32 +1,18 @@
-/* Python's two ways to format: `pattern % arguments` and `pattern.format(...)`. */
-#include "jinja/datum.h"
+/* Formats one field, and implements Python's `pattern % arguments`. */
+#include "jinja/value/format.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
-#define MAX_PRECISION 60 /* of a number */
-
-typedef struct FieldStyle {
-    Datum fill;
-    char alignment, sign, grouping, type;
-    bool alternate;
-    int64_t width, precision; /* the latter is -1 if there is none */
-} FieldStyle;
-
-typedef struct Scanner {
-    Renderer *renderer;
-    Datum pattern;
-    size_t at;
-} Scanner;
+#define MAX_PRECISION 60 /* the most decimals of a number */
 
 static char peek(const Scanner *scanner) {
     return scanner->at < scanner->pattern.length ? str_view(scanner->pattern).data[scanner->at]
                                                  : '\0';
 }
 
-/* Takes and returns the next character if it is one of `choices`, and otherwise returns 0. */
-static char take_one_of(Scanner *scanner, const char *choices) {
+char scan_one_of(Scanner *scanner, const char *choices) {
     const char next = peek(scanner);
     if (next == '\0' || strchr(choices, next) == NULL) {
         return '\0';
@@ -35,7 +21,7 @@ static char take_one_of(Scanner *scanner, const char *choices) {
     return next;
 }
 
-static Datum take_until(Scanner *scanner, const char *ends) {
+Datum scan_until(Scanner *scanner, const char *ends) {
     const size_t start = scanner->at;
     while (scanner->at < scanner->pattern.length &&
            (peek(scanner) == '\0' || !strchr(ends, peek(scanner)))) {
@@ -45,10 +31,9 @@ static Datum take_until(Scanner *scanner, const char *ends) {
     return str_slice(scanner->pattern, start, scanner->at);
 }
 
-/* -1 if there is no digit. */
-static int64_t take_number(Scanner *scanner) {
+int64_t scan_number(Scanner *scanner) {
     int64_t number = -1;
-    for (char digit; (digit = take_one_of(scanner, "0123456789")) != '\0';) {
+    for (char digit; (digit = scan_one_of(scanner, "0123456789")) != '\0';) {
         render_spend(scanner->renderer, 1);
         number = (number < 0 ? 0 : number > INT32_MAX ? INT32_MAX : number) * 10 + (digit - '0');
     }
@@ -91,14 +76,14 @@ static Datum real_digits(Renderer *renderer, double size, const FieldStyle *styl
     if (style->precision > MAX_PRECISION) {
         render_fail(renderer, "a number cannot be formatted with over %d decimals", MAX_PRECISION);
     }
-    const bool is_share = style->type == '%';
-    const char type = is_share ? 'f' : style->type != '\0' ? style->type : 'g';
+    const bool is_percent = style->type == '%';
+    const char type = is_percent ? 'f' : style->type != '\0' ? style->type : 'g';
     const char format[] = {'%', style->alternate ? '#' : '-', '.', '*', type, '\0'};
     Datum digits = EMPTY_STRING;
     str_append_format(renderer, &digits, 0, format,
                       style->precision < 0 ? 6 : (int)style->precision,
-                      is_share ? size * 100 : size);
-    str_append_text(renderer, &digits, is_share ? "%" : "");
+                      is_percent ? size * 100 : size);
+    str_append_text(renderer, &digits, is_percent ? "%" : "");
     if (style->type == '\0' && isfinite(size) && str_find(renderer, digits, str_of("."), 0) < 0 &&
         str_find(renderer, digits, str_of("e"), 0) < 0) {
         str_append_text(renderer, &digits, ".0");
@@ -108,7 +93,7 @@ static Datum real_digits(Renderer *renderer, double size, const FieldStyle *styl
 
 static Datum group_thousands(Renderer *renderer, Datum digits, char separator) {
     Scanner scanner = {renderer, digits, 0};
-    (void)take_number(&scanner);
+    (void)scan_number(&scanner);
     Datum grouped = EMPTY_STRING;
     for (size_t i = 0; i < digits.length; i++) {
         if (i > 0 && i < scanner.at && (scanner.at - i) % 3 == 0) {
@@ -119,7 +104,7 @@ static Datum group_thousands(Renderer *renderer, Datum digits, char separator) {
     return grouped;
 }
 
-static Datum format_number(Renderer *renderer, Datum number, const FieldStyle *style) {
+Datum format_number(Renderer *renderer, Datum number, const FieldStyle *style) {
     const bool is_whole =
         style->type == '\0' ? datum_is_whole(number) : strchr("bdoxX", style->type) != NULL;
     const double real = datum_need_real(renderer, number);
@@ -146,7 +131,7 @@ static Datum format_number(Renderer *renderer, Datum number, const FieldStyle *s
     return format_pad(renderer, text, style->width, style->fill, style->alignment);
 }
 
-static Datum format_string(Renderer *renderer, Datum string, const FieldStyle *style) {
+Datum format_string(Renderer *renderer, Datum string, const FieldStyle *style) {
     if (style->precision >= 0) {
         string =
             str_slice(string, 0, str_char_offset(renderer, string, (uint64_t)style->precision));
@@ -154,7 +139,7 @@ static Datum format_string(Renderer *renderer, Datum string, const FieldStyle *s
     return format_pad(renderer, string, style->width, style->fill, style->alignment);
 }
 
-static Datum convert(Renderer *renderer, Datum item, char conversion) {
+Datum format_convert(Renderer *renderer, Datum item, char conversion) {
     if (conversion == 's') {
         return datum_str(renderer, item);
     }
@@ -165,7 +150,7 @@ static Datum convert(Renderer *renderer, Datum item, char conversion) {
 
 static FieldStyle take_percent_style(Scanner *scanner) {
     FieldStyle style = {.fill = str_of(" "), .alignment = '>', .precision = -1};
-    for (char flag; (flag = take_one_of(scanner, "-+ #0")) != '\0';) {
+    for (char flag; (flag = scan_one_of(scanner, "-+ #0")) != '\0';) {
         render_spend(scanner->renderer, 1);
         style.alignment = flag == '-' || style.alignment == '<' ? '<'
                           : flag == '0'                         ? '='
@@ -173,12 +158,12 @@ static FieldStyle take_percent_style(Scanner *scanner) {
         style.sign = flag == '+' || (flag == ' ' && style.sign != '+') ? flag : style.sign;
         style.alternate |= flag == '#';
     }
-    style.width = take_number(scanner);
-    if (take_one_of(scanner, ".")) {
-        const int64_t precision = take_number(scanner);
+    style.width = scan_number(scanner);
+    if (scan_one_of(scanner, ".")) {
+        const int64_t precision = scan_number(scanner);
         style.precision = precision < 0 ? 0 : precision;
     }
-    style.type = take_one_of(scanner, "srdiuoxXeEfFgG");
+    style.type = scan_one_of(scanner, "srdiuoxXeEfFgG");
     if (style.type == '\0') {
         render_fail(scanner->renderer, "'%.*s' has an unsupported format", SHOWN(scanner->pattern));
     }
@@ -189,7 +174,7 @@ static Datum format_percent_field(Scanner *scanner, Datum item) {
     Renderer *renderer = scanner->renderer;
     FieldStyle style = take_percent_style(scanner);
     if (style.type == 's' || style.type == 'r') {
-        item = convert(renderer, item, style.type);
+        item = format_convert(renderer, item, style.type);
         return format_string(
             renderer, scanner->pattern.is_safe ? datum_escape(renderer, item) : item, &style);
     }
@@ -210,19 +195,19 @@ Datum format_with_percent(Renderer *renderer, Datum pattern, Datum arguments) {
     Datum out = EMPTY_STRING;
     size_t used = 0;
     for (;;) {
-        str_append(renderer, &out, take_until(&scanner, "%"));
-        if (!take_one_of(&scanner, "%")) {
+        str_append(renderer, &out, scan_until(&scanner, "%"));
+        if (!scan_one_of(&scanner, "%")) {
             break;
         }
-        if (take_one_of(&scanner, "%")) {
+        if (scan_one_of(&scanner, "%")) {
             str_append(renderer, &out, str_slice(pattern, scanner.at - 1, scanner.at));
             continue;
         }
         Datum item = used >= count ? NO_DATUM : is_tuple ? list_at(arguments, used) : arguments;
         used++;
-        if (take_one_of(&scanner, "(")) {
-            const Datum key = take_until(&scanner, ")");
-            (void)take_one_of(&scanner, ")");
+        if (scan_one_of(&scanner, "(")) {
+            const Datum key = scan_until(&scanner, ")");
+            (void)scan_one_of(&scanner, ")");
             item = arguments.kind == DATUM_DICT ? dict_get(renderer, arguments, key) : NO_DATUM;
         }
         if (item.kind == DATUM_ABSENT) {
@@ -230,115 +215,11 @@ Datum format_with_percent(Renderer *renderer, Datum pattern, Datum arguments) {
         }
         str_append(renderer, &out, format_percent_field(&scanner, item));
     }
-    /* Python lets anything that takes a subscript go unused. */
+    /* Python does not complain of an unused argument that supports subscripts. */
     if (used < count && arguments.kind != DATUM_DICT && arguments.kind != DATUM_LIST &&
         arguments.kind != DATUM_RANGE && arguments.kind != DATUM_UNDEFINED) {
         render_fail(renderer, "'%.*s' is given too many values", SHOWN(pattern));
     }
     out.is_safe = pattern.is_safe;
     return out;
-}
-
-static FieldStyle read_brace_style(Renderer *renderer, Datum text, bool is_number) {
-    Scanner scanner = {renderer, text, str_char_at(text, 0).length};
-    FieldStyle style = {.fill = str_slice(text, 0, scanner.at)};
-    style.alignment = take_one_of(&scanner, "<>^=");
-    const bool has_fill = style.alignment != '\0';
-    if (!has_fill) {
-        scanner.at = 0;
-        style.alignment = take_one_of(&scanner, "<>^=");
-    }
-    style.sign = take_one_of(&scanner, "+- ");
-    style.alternate = take_one_of(&scanner, "#");
-    const bool has_zero = take_one_of(&scanner, "0");
-    style.fill = has_fill ? style.fill : str_of(has_zero ? "0" : " ");
-    if (style.alignment == '\0') {
-        style.alignment = !is_number ? '<' : has_zero ? '=' : '>';
-    }
-    style.width = take_number(&scanner);
-    style.grouping = take_one_of(&scanner, ",_");
-    style.precision = take_one_of(&scanner, ".") ? take_number(&scanner) : -1;
-    style.type = take_one_of(&scanner, is_number ? "bdoxXeEfFgG%" : "s");
-    if (scanner.at < text.length) {
-        render_fail(renderer, "the format '%.*s' does not suit its value", SHOWN(text));
-    }
-    return style;
-}
-
-typedef struct BraceArguments {
-    Datum positional, named;
-    size_t used;
-} BraceArguments;
-
-static Datum take_key(Scanner *scanner, const char *ends) {
-    const int64_t number = take_number(scanner);
-    return number >= 0 ? datum_integer(number) : take_until(scanner, ends);
-}
-
-static Datum take_argument(Scanner *scanner, BraceArguments *arguments) {
-    Renderer *renderer = scanner->renderer;
-    const Datum key = take_key(scanner, ".[!:}");
-    Datum item = key.length > 0 ? dict_get(renderer, arguments->named, key) : NO_DATUM;
-    if (key.length == 0) {
-        const size_t index = key.kind == DATUM_INTEGER ? (size_t)key.integer : arguments->used++;
-        item = index < arguments->positional.length ? list_at(arguments->positional, index) : item;
-    }
-    if (item.kind == DATUM_ABSENT) {
-        render_fail(renderer, "'%.*s' is given too few values", SHOWN(scanner->pattern));
-    }
-    for (char step; (step = take_one_of(scanner, ".[")) != '\0'; (void)take_one_of(scanner, "]")) {
-        item = step == '.' ? access_attribute(renderer, item, take_until(scanner, ".[!:}"))
-                           : access_item(renderer, item, take_key(scanner, "]"));
-    }
-    return item;
-}
-
-static Datum format_braces(Scanner *scanner, BraceArguments *arguments, bool is_nested);
-
-static Datum format_brace_field(Scanner *scanner, BraceArguments *arguments) {
-    Renderer *renderer = scanner->renderer;
-    Datum item = take_argument(scanner, arguments);
-    if (take_one_of(scanner, "!")) {
-        item = convert(renderer, item, take_one_of(scanner, "sr"));
-    }
-    const Datum text =
-        take_one_of(scanner, ":") ? format_braces(scanner, arguments, true) : EMPTY_STRING;
-    if (!take_one_of(scanner, "}")) {
-        render_fail(renderer, "'%.*s' has a field that does not end", SHOWN(scanner->pattern));
-    }
-    if (text.length == 0) {
-        return datum_str(renderer, item);
-    }
-    const FieldStyle style = read_brace_style(renderer, text, datum_is_number(item));
-    return datum_is_number(item)
-               ? format_number(renderer, item, &style)
-               : format_string(renderer, datum_need_string(renderer, item), &style);
-}
-
-/* A nested pattern is a field's style, which ends before the field's closing brace. */
-static Datum format_braces(Scanner *scanner, BraceArguments *arguments, bool is_nested) {
-    Renderer *renderer = scanner->renderer;
-    Datum out = EMPTY_STRING;
-    render_enter(renderer);
-    for (;;) {
-        str_append(renderer, &out, take_until(scanner, "{}"));
-        const char brace[] = {take_one_of(scanner, is_nested ? "{" : "{}"), '\0'};
-        if (brace[0] == '\0') {
-            break;
-        }
-        if (take_one_of(scanner, brace)) {
-            str_append(renderer, &out, str_slice(scanner->pattern, scanner->at - 1, scanner->at));
-        } else if (brace[0] == '{') {
-            str_append(renderer, &out, format_brace_field(scanner, arguments));
-        } else {
-            render_fail(renderer, "'%.*s' has a single '}'", SHOWN(scanner->pattern));
-        }
-    }
-    render_leave(renderer);
-    return out;
-}
-
-Datum format_with_braces(Renderer *renderer, Datum pattern, Datum positional, Datum named) {
-    return format_braces(&(Scanner){renderer, pattern, 0}, &(BraceArguments){positional, named, 0},
-                         false);
 }

@@ -1,15 +1,15 @@
-/* Source to lexemes, with Jinja's trim_blocks and lstrip_blocks. */
-#include "base/affix.h"
-#include "jinja/syntax.h"
-
+/* Splits a template's source into lexemes, with Jinja's trim_blocks and lstrip_blocks on. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/affix.h"
+#include "jinja/parse/syntax.h"
+
 typedef struct Lexer {
     Parser *parser;
     const char *start, *at, *end;
-    const char *counted; /* `line` is the line of this place */
+    const char *counted; /* newlines have been counted into `line` up to here */
     uint32_t line;
 } Lexer;
 
@@ -47,7 +47,8 @@ static void skip_space(Lexer *lexer) {
     }
 }
 
-/* Takes `close` with its sign, and the white space that goes with it. */
+/* Consumes the closing delimiter `close`, with its optional - or + and the white space that it
+ * strips. */
 static bool take_tag_end(Lexer *lexer, const char *close) {
     const bool is_block = close[0] != '}';
     const char *before = lexer->at;
@@ -98,7 +99,7 @@ static bool take_digits(Lexer *lexer, int base) {
     return lexer->at > start;
 }
 
-/* Returns whether there was a fraction or an exponent. */
+/* Consumes a fraction and an exponent, and returns whether there was either. */
 static bool take_real_tail(Lexer *lexer) {
     const char *whole_end = lexer->at;
     if (take(lexer, ".") && !take_digits(lexer, 10)) {
@@ -151,7 +152,7 @@ static int32_t read_code(Lexer *lexer, int base, int least_digits, int most_digi
     return (int32_t)code;
 }
 
-/* After a backslash. Returns the bytes written. */
+/* Decodes the escape after a backslash into `out`, and returns the bytes written. */
 static size_t read_escape(Lexer *lexer, char *out) {
     static const char letters[] = "\\'\"abfnrtv", meanings[] = "\\'\"\a\b\f\n\r\t\v";
     const char *letter = *lexer->at != '\0' ? strchr(letters, *lexer->at) : NULL;
@@ -245,7 +246,7 @@ static void lex_tag(Lexer *lexer, LexemeKind kind, const char *close) {
     }
 }
 
-/* The next tag from here whose second character is one of `kinds`, or the end. */
+/* Finds the next tag whose second character is one of `kinds`, or else the end of the source. */
 static const char *find_tag(const Lexer *lexer, const char *kinds) {
     const char *at = lexer->at;
     while (at < lexer->end && !(at[0] == '{' && at[1] != '\0' && strchr(kinds, at[1]) != NULL)) {
@@ -258,7 +259,7 @@ static void enter_tag(Lexer *lexer, const char *tag) {
     lexer->at = tag + (tag[2] == '-' || tag[2] == '+' ? 3 : 2);
 }
 
-/* Takes the rest of a block tag that holds only `word`. */
+/* Consumes the rest of a block tag if it holds only `word`. */
 static bool take_bare_tag(Lexer *lexer, const char *word) {
     const char *before = lexer->at;
     skip_space(lexer);

@@ -1,34 +1,28 @@
-/* Expressions, from the loosest binding to the tightest. */
-#include "jinja/runtime.h"
-
+/* Parses expressions by recursive descent, from primaries up to the operators that bind loosest. */
 #include <string.h>
 
-static Node *constant_node(Parser *parser, NodeKind kind, Datum constant) {
-    Node *made = parser_node(parser, kind, NULL, NULL);
-    made->constant = constant;
-    return made;
-}
+#include "jinja/runtime.h"
 
 static Node *parse_name(Parser *parser) {
     const Datum name = parser_take_name(parser);
     if (str_is(name, "none") || str_is(name, "None")) {
-        return constant_node(parser, NODE_CONSTANT, NONE_DATUM);
+        return parser_leaf(parser, NODE_CONSTANT, NONE_DATUM);
     }
     const bool is_true = str_is(name, "true") || str_is(name, "True");
     if (is_true || str_is(name, "false") || str_is(name, "False")) {
-        return constant_node(parser, NODE_CONSTANT, datum_bool(is_true));
+        return parser_leaf(parser, NODE_CONSTANT, datum_bool(is_true));
     }
     parser->uses |= (str_is(name, "caller") ? USES_CALLER : 0) |
                     (str_is(name, "varargs") ? USES_VARARGS : 0) |
                     (str_is(name, "kwargs") ? USES_KWARGS : 0);
-    return constant_node(parser, NODE_NAME, name);
+    return parser_leaf(parser, NODE_NAME, name);
 }
 
 static bool is_string(const Lexeme *next) {
     return next->kind == LEXEME_LITERAL && next->content.kind == DATUM_STRING;
 }
 
-/* Strings side by side are one. */
+/* Adjacent string literals are joined into one. */
 static Node *parse_literal(Parser *parser) {
     const Lexeme *first = parser_peek(parser, 0);
     size_t count = 1, length = first->content.length;
@@ -37,18 +31,18 @@ static Node *parse_literal(Parser *parser) {
     }
     parser->at += count;
     if (count == 1) {
-        return constant_node(parser, NODE_CONSTANT, first->content);
+        return parser_leaf(parser, NODE_CONSTANT, first->content);
     }
     char *text = parser_alloc(parser, length);
     for (size_t i = 0, at = 0; i < count; at += first[i++].content.length) {
         memcpy(text + at, first[i].content.bytes, first[i].content.length);
     }
-    return constant_node(parser, NODE_CONSTANT, str_borrow((TextView){text, length}, 0));
+    return parser_leaf(parser, NODE_CONSTANT, str_borrow((TextView){text, length}, 0));
 }
 
 static Node *parse_collection(Parser *parser, NodeKind kind, const char *close) {
-    Node *made = parser_node(parser, kind, NULL, NULL), **link = &made->first;
-    for (; parser_has_item(parser, made->first == NULL, close); link = &(*link)->next) {
+    Node *node = parser_node(parser, kind, NULL, NULL), **link = &node->first;
+    for (; parser_has_item(parser, node->first == NULL, close); link = &(*link)->next) {
         *link = parse_expression(parser);
         if (kind == NODE_DICT) {
             parser_expect(parser, ":");
@@ -56,7 +50,7 @@ static Node *parse_collection(Parser *parser, NodeKind kind, const char *close) 
             *link = parse_expression(parser);
         }
     }
-    return made;
+    return node;
 }
 
 static Node *parse_primary(Parser *parser) {
@@ -92,13 +86,13 @@ static Node *parse_argument(Parser *parser) {
     if (!parser_sees(parser, 1, "=")) {
         return parse_expression(parser);
     }
-    Node *keyword = constant_node(parser, NODE_KEYWORD, parser_take_name(parser));
+    Node *keyword = parser_leaf(parser, NODE_KEYWORD, parser_take_name(parser));
     parser_expect(parser, "=");
     keyword->first = parse_expression(parser);
     return keyword;
 }
 
-/* After the opening parenthesis. */
+/* The opening parenthesis has been consumed. */
 static Node *parse_arguments(Parser *parser) {
     Node *first = NULL;
     for (Node **link = &first; parser_has_item(parser, link == &first, ")");
@@ -120,15 +114,15 @@ static Node *parse_bound(Parser *parser) {
 }
 
 static Node *parse_subscript(Parser *parser, Node *subject) {
-    Node *made = parser_node(parser, NODE_ITEM, subject, NULL);
-    made->second = parser_sees(parser, 0, ":") ? NULL : parse_tuple(parser, true);
+    Node *node = parser_node(parser, NODE_ITEM, subject, NULL);
+    node->second = parser_sees(parser, 0, ":") ? NULL : parse_tuple(parser, true);
     if (parser_accept(parser, ":")) {
-        made->kind = NODE_SLICE;
-        made->third = parse_bound(parser);
-        made->fourth = parser_accept(parser, ":") ? parse_bound(parser) : NULL;
+        node->kind = NODE_SLICE;
+        node->third = parse_bound(parser);
+        node->fourth = parser_accept(parser, ":") ? parse_bound(parser) : NULL;
     }
     parser_expect(parser, "]");
-    return made;
+    return node;
 }
 
 static Node *parse_attribute(Parser *parser, Node *subject) {
@@ -136,9 +130,9 @@ static Node *parse_attribute(Parser *parser, Node *subject) {
     if (next->kind == LEXEME_LITERAL && next->content.kind == DATUM_INTEGER) {
         return parser_node(parser, NODE_ITEM, subject, parse_literal(parser));
     }
-    Node *made = constant_node(parser, NODE_ATTRIBUTE, parser_take_name(parser));
-    made->first = subject;
-    return made;
+    Node *node = parser_leaf(parser, NODE_ATTRIBUTE, parser_take_name(parser));
+    node->first = subject;
+    return node;
 }
 
 static Node *parse_postfix(Parser *parser, Node *subject) {
@@ -155,10 +149,11 @@ static Node *parse_postfix(Parser *parser, Node *subject) {
     }
 }
 
-/* An unknown name is an error only once it is reached: templates hold filters of other engines. */
+/* An unknown filter is an error only when it is evaluated, since templates have branches for other
+ * engines. */
 Node *parse_filters(Parser *parser, Node *subject) {
     do {
-        Node *filter = constant_node(parser, NODE_FILTER, parser_take_name(parser));
+        Node *filter = parser_leaf(parser, NODE_FILTER, parser_take_name(parser));
         filter->function = builtin_find_filter(str_view(filter->constant));
         filter->first = subject;
         filter->second = parser_accept(parser, "(") ? parse_arguments(parser) : NULL;
@@ -178,7 +173,7 @@ static bool sees_bare_argument(const Parser *parser) {
 
 static Node *parse_test(Parser *parser, Node *subject) {
     const bool is_negated = parser_accept(parser, "not");
-    Node *test = constant_node(parser, NODE_FILTER, parser_take_name(parser));
+    Node *test = parser_leaf(parser, NODE_FILTER, parser_take_name(parser));
     test->function = builtin_find(builtin_tests, str_view(test->constant));
     test->first = subject;
     if (parser_accept(parser, "(")) {
@@ -216,7 +211,8 @@ static Node *parse_filtered(Parser *parser) {
 
 enum { LEVEL_COMPARISON, LEVEL_SUM, LEVEL_JOIN, LEVEL_PRODUCT, LEVEL_POWER, LEVEL_OPERAND };
 
-/* A node for the next operator, if that is of this level. */
+/* Consumes the next operator and returns its node if it has this precedence. Otherwise returns
+ * NULL. */
 static Node *accept_operator(Parser *parser, int level) {
     static const struct {
         const char *spelling;
@@ -244,9 +240,9 @@ static Node *accept_operator(Parser *parser, int level) {
             if (i == OPERATOR_NOT_IN) {
                 parser_expect(parser, "in");
             }
-            Node *made = parser_node(parser, NODE_BINARY, NULL, NULL);
-            made->operation = (uint8_t)i;
-            return made;
+            Node *node = parser_node(parser, NODE_BINARY, NULL, NULL);
+            node->operation = (uint8_t)i;
+            return node;
         }
     }
     return NULL;
@@ -257,9 +253,9 @@ static Node *parse_arithmetic(Parser *parser, int level) {
         return parse_filtered(parser);
     }
     Node *left = parse_arithmetic(parser, level + 1);
-    for (Node *made; (made = accept_operator(parser, level)) != NULL; left = made) {
-        made->first = left;
-        made->second = parse_arithmetic(parser, level + 1);
+    for (Node *node; (node = accept_operator(parser, level)) != NULL; left = node) {
+        node->first = left;
+        node->second = parse_arithmetic(parser, level + 1);
     }
     return left;
 }
@@ -275,11 +271,11 @@ static Node *parse_comparison(Parser *parser) {
 
 static Node *parse_not(Parser *parser) {
     parser_enter(parser);
-    Node *made = parser_accept(parser, "not")
+    Node *node = parser_accept(parser, "not")
                      ? parser_node(parser, NODE_NOT, parse_not(parser), NULL)
                      : parse_comparison(parser);
     parser_leave(parser);
-    return made;
+    return node;
 }
 
 static Node *parse_and(Parser *parser) {
@@ -299,14 +295,14 @@ static Node *parse_or(Parser *parser) {
 }
 
 Node *parse_expression(Parser *parser) {
-    Node *made = parse_or(parser);
+    Node *node = parse_or(parser);
     while (parser_accept(parser, "if")) {
-        made = parser_node(parser, NODE_CHOICE, parse_or(parser), made);
+        node = parser_node(parser, NODE_CHOICE, parse_or(parser), node);
         parser_enter(parser);
-        made->third = parser_accept(parser, "else") ? parse_expression(parser) : NULL;
+        node->third = parser_accept(parser, "else") ? parse_expression(parser) : NULL;
         parser_leave(parser);
     }
-    return made;
+    return node;
 }
 
 static bool ends_tuple(const Parser *parser) {
@@ -337,7 +333,7 @@ static Node *parse_single_target(Parser *parser) {
         parser_expect(parser, ")");
         return inner;
     }
-    Node *target = constant_node(parser, NODE_NAME, parser_take_name(parser));
+    Node *target = parser_leaf(parser, NODE_NAME, parser_take_name(parser));
     if (parser_accept(parser, ".")) {
         target = parser_node(parser, NODE_ATTRIBUTE, target, NULL);
         target->constant = parser_take_name(parser);

@@ -1,5 +1,157 @@
-/* The methods of Python's str that search, cut and join. */
+/* The methods of Python's str. */
+#include <utf8proc.h>
+
 #include "jinja/runtime.h"
+#include "jinja/value/format.h"
+#include "tokenizer/unicode.h"
+
+enum {
+    CAPITAL_DOTTED_I = 0x130,
+    COMBINING_DOT = 0x307,
+    CAPITAL_SIGMA = 0x3a3,
+    FINAL_SIGMA = 0x3c2
+};
+
+static bool is_lower(int32_t code) {
+    return utf8proc_category(code) == UTF8PROC_CATEGORY_LL;
+}
+
+static bool is_upper(int32_t code) {
+    return utf8proc_category(code) == UTF8PROC_CATEGORY_LU;
+}
+
+static bool is_cased(int32_t code) {
+    return is_lower(code) || is_upper(code) || utf8proc_category(code) == UTF8PROC_CATEGORY_LT;
+}
+
+static bool is_letter(int32_t code) {
+    const utf8proc_category_t category = utf8proc_category(code);
+    return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
+}
+
+static bool is_decimal(int32_t code) {
+    return utf8proc_category(code) == UTF8PROC_CATEGORY_ND;
+}
+
+bool char_is_alphanumeric(int32_t code) {
+    return is_letter(code) || unicode_is_digit(code);
+}
+
+/* Appends a character in upper, title or folded case. Some letters, such as the sharp s, become
+ * several, which their case folding reveals. */
+static void append_raised(Renderer *renderer, Datum *out, int32_t code, LetterCase target,
+                          uint8_t mark) {
+    int32_t folded[4];
+    int boundary = 0;
+    const utf8proc_ssize_t count =
+        utf8proc_decompose_char(code, folded, 4, UTF8PROC_CASEFOLD, &boundary);
+    if (target != CASE_FOLDED && (count < 2 || !is_lower(code))) {
+        str_append_char(renderer, out,
+                        target == CASE_UPPER ? utf8proc_toupper(code) : utf8proc_totitle(code),
+                        mark);
+        return;
+    }
+    for (utf8proc_ssize_t i = 0; i < count && i < 4; i++) {
+        const bool raises = target == CASE_UPPER || (target == CASE_TITLE && i == 0);
+        str_append_char(renderer, out, raises ? utf8proc_toupper(folded[i]) : folded[i], mark);
+    }
+}
+
+/* The case that `target` gives to one character: lower, upper, title or folded. */
+static LetterCase case_for(LetterCase target, int32_t code, bool is_first, bool follows_cased) {
+    switch (target) {
+    case CASE_CAPITALIZED:
+        return is_first ? CASE_TITLE : CASE_LOWER;
+    case CASE_TITLE:
+        return follows_cased ? CASE_LOWER : CASE_TITLE;
+    case CASE_SWAPPED:
+        return is_lower(code) ? CASE_UPPER : CASE_LOWER;
+    default:
+        return target;
+    }
+}
+
+Datum str_change_case(Renderer *renderer, Datum string, LetterCase target) {
+    Datum out = EMPTY_STRING;
+    bool follows_cased = false;
+    for (size_t at = 0, end; at < string.length; at = end) {
+        const Utf8Char next = str_char_at(string, at);
+        const uint8_t mark = str_mark_at(string, at);
+        const LetterCase chosen = case_for(target, next.code, at == 0, follows_cased);
+        end = at + next.length;
+        if (chosen != CASE_LOWER) {
+            append_raised(renderer, &out, next.code, chosen, mark);
+        } else if (next.code == CAPITAL_SIGMA && follows_cased &&
+                   (end == string.length || !is_cased(str_char_at(string, end).code))) {
+            str_append_char(renderer, &out, FINAL_SIGMA, mark);
+        } else {
+            str_append_char(renderer, &out, utf8proc_tolower(next.code), mark);
+            if (next.code == CAPITAL_DOTTED_I) {
+                str_append_char(renderer, &out, COMBINING_DOT, mark);
+            }
+        }
+        follows_cased = is_cased(next.code);
+    }
+    out.is_safe = string.is_safe;
+    return out;
+}
+
+bool str_has_case(Renderer *renderer, Datum string, LetterCase target) {
+    bool any_cased = false, follows_cased = false;
+    render_spend(renderer, string.length);
+    for (size_t at = 0; at < string.length; at += str_char_at(string, at).length) {
+        const int32_t code = str_char_at(string, at).code;
+        if (is_cased(code) &&
+            is_lower(code) != (case_for(target, code, false, follows_cased) == CASE_LOWER)) {
+            return false;
+        }
+        follows_cased = is_cased(code);
+        any_cased |= follows_cased;
+    }
+    return any_cased;
+}
+
+static Datum method_change_case(Renderer *renderer, const Invocation *call) {
+    return str_change_case(renderer, call->self, call->variant);
+}
+
+static Datum method_has_case(Renderer *renderer, const Invocation *call) {
+    return datum_bool(str_has_case(renderer, call->self, call->variant));
+}
+
+static bool is_ascii(int32_t code) {
+    return code < 0x80;
+}
+
+enum {
+    CLASS_ALPHANUMERIC,
+    CLASS_LETTER,
+    CLASS_DECIMAL,
+    CLASS_NUMERIC,
+    CLASS_SPACE,
+    CLASS_ASCII,
+    CLASS_PRINTABLE
+};
+
+static Datum method_is_of_class(Renderer *renderer, const Invocation *call) {
+    static bool (*const classes[])(int32_t) = {[CLASS_ALPHANUMERIC] = char_is_alphanumeric,
+                                               [CLASS_LETTER] = is_letter,
+                                               [CLASS_DECIMAL] = is_decimal,
+                                               [CLASS_NUMERIC] = unicode_is_digit,
+                                               [CLASS_SPACE] = char_is_space,
+                                               [CLASS_ASCII] = is_ascii,
+                                               [CLASS_PRINTABLE] = char_is_printable};
+    const Datum string = call->self;
+    for (size_t at = 0; at < string.length; at += str_char_at(string, at).length) {
+        render_spend(renderer, 1);
+        if (!classes[call->variant](str_char_at(string, at).code)) {
+            return datum_bool(false);
+        }
+    }
+    return datum_bool(string.length > 0 || call->variant >= CLASS_ASCII);
+}
+
+/* ---- Searching, splitting and joining ---- */
 
 static bool is_stripped(Renderer *renderer, Datum characters, Datum character) {
     render_spend(renderer, 1);
@@ -8,8 +160,9 @@ static bool is_stripped(Renderer *renderer, Datum characters, Datum character) {
                : char_is_space(str_char_at(character, 0).code);
 }
 
-/* Where the run of characters that are `wanted` ends, counted from one side of the string. */
-static size_t span(Renderer *renderer, Datum string, Datum characters, bool wanted, int side) {
+/* The length in bytes of the run at one side of the string whose characters are all in
+ * `characters`, or with `inside` false, all not in it. */
+static size_t span(Renderer *renderer, Datum string, Datum characters, bool inside, int side) {
     size_t length = 0;
     while (length < string.length) {
         const size_t rest = string.length - length;
@@ -17,7 +170,7 @@ static size_t span(Renderer *renderer, Datum string, Datum characters, bool want
                                 ? str_char_at(string, length).length
                                 : utf8_read_last(text_slice(str_view(string), 0, rest)).length;
         const size_t start = side == SIDE_LEFT ? length : rest - size;
-        if (is_stripped(renderer, characters, str_slice(string, start, start + size)) != wanted) {
+        if (is_stripped(renderer, characters, str_slice(string, start, start + size)) != inside) {
             break;
         }
         length += size;
@@ -44,7 +197,7 @@ Datum str_strip(Renderer *renderer, Datum string, Datum characters, int sides) {
 }
 
 static Datum method_strip(Renderer *renderer, const Invocation *call) {
-    return str_strip(renderer, call->self, call->given[0], call->variant);
+    return str_strip(renderer, call->self, call->args[0], call->variant);
 }
 
 /* How many bytes lie between one side of the string and the nearest `part`, or -1. */
@@ -64,39 +217,39 @@ static Datum need_separator(Renderer *renderer, Datum separator) {
 }
 
 static Datum split_at_space(Renderer *renderer, Datum rest, int64_t limit, int side) {
-    Datum pieces = EMPTY_LIST;
+    Datum parts = EMPTY_LIST;
     while ((rest = str_strip(renderer, rest, NO_DATUM, side)).length > 0) {
         const size_t length =
-            pieces.length == limit ? rest.length : span(renderer, rest, NO_DATUM, false, side);
-        list_append(renderer, &pieces, take_from(rest, length, side));
+            parts.length == limit ? rest.length : span(renderer, rest, NO_DATUM, false, side);
+        list_append(renderer, &parts, take_from(rest, length, side));
         rest = drop_from(rest, length, side);
     }
-    return pieces;
+    return parts;
 }
 
 static Datum split_at(Renderer *renderer, Datum rest, Datum separator, int64_t limit, int side) {
-    Datum pieces = EMPTY_LIST;
+    Datum parts = EMPTY_LIST;
     for (int64_t length;
-         pieces.length != limit && (length = distance_to(renderer, rest, separator, side)) >= 0;) {
-        list_append(renderer, &pieces, take_from(rest, (size_t)length, side));
+         parts.length != limit && (length = distance_to(renderer, rest, separator, side)) >= 0;) {
+        list_append(renderer, &parts, take_from(rest, (size_t)length, side));
         rest = drop_from(rest, (size_t)length + separator.length, side);
     }
-    list_append(renderer, &pieces, rest);
-    return pieces;
+    list_append(renderer, &parts, rest);
+    return parts;
 }
 
 static Datum method_split(Renderer *renderer, const Invocation *call) {
-    const int64_t limit = datum_integer_or(renderer, call->given[1], -1);
-    const Datum pieces =
-        datum_is_given(call->given[0])
-            ? split_at(renderer, call->self, need_separator(renderer, call->given[0]), limit,
+    const int64_t limit = datum_integer_or(renderer, call->args[1], -1);
+    const Datum parts =
+        datum_is_given(call->args[0])
+            ? split_at(renderer, call->self, need_separator(renderer, call->args[0]), limit,
                        call->variant)
             : split_at_space(renderer, call->self, limit, call->variant);
-    return call->variant == SIDE_LEFT ? pieces : list_reversed(renderer, pieces);
+    return call->variant == SIDE_LEFT ? parts : list_reversed(renderer, parts);
 }
 
 static Datum method_partition(Renderer *renderer, const Invocation *call) {
-    const Datum separator = need_separator(renderer, call->given[0]);
+    const Datum separator = need_separator(renderer, call->args[0]);
     const int side = call->variant;
     const int64_t distance = distance_to(renderer, call->self, separator, side);
     const size_t length = distance < 0 ? call->self.length : (size_t)distance;
@@ -133,10 +286,10 @@ Datum str_lines(Renderer *renderer, Datum string, bool keeps_ends) {
 }
 
 static Datum method_splitlines(Renderer *renderer, const Invocation *call) {
-    return str_lines(renderer, call->self, datum_truth(call->given[0]));
+    return str_lines(renderer, call->self, datum_truth(call->args[0]));
 }
 
-/* The next `part` after one at `at`, where an empty one lies before each character. */
+/* Finds the next `part` after the one at `at`. An empty `part` occurs before each character. */
 static int64_t find_next(Renderer *renderer, Datum string, Datum part, size_t at) {
     if (part.length > 0) {
         return str_find(renderer, string, part, at + part.length);
@@ -144,14 +297,14 @@ static int64_t find_next(Renderer *renderer, Datum string, Datum part, size_t at
     return at < string.length ? (int64_t)(at + str_char_at(string, at).length) : -1;
 }
 
-Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum fresh, int64_t limit) {
+Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum replacement, int64_t limit) {
     Datum out = EMPTY_STRING;
     size_t done = 0;
     for (int64_t at = str_find(renderer, string, old, 0), count = 0; at >= 0 && count != limit;
          at = find_next(renderer, string, old, (size_t)at), count++) {
         render_spend(renderer, 1);
         str_append(renderer, &out, str_slice(string, done, (size_t)at));
-        str_append(renderer, &out, fresh);
+        str_append(renderer, &out, replacement);
         done = (size_t)at + old.length;
     }
     if (out.owner == NULL) {
@@ -163,32 +316,32 @@ Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum fresh, int6
 }
 
 static Datum method_replace(Renderer *renderer, const Invocation *call) {
-    const Datum old = datum_need_string(renderer, call->given[0]);
-    const Datum fresh = datum_need_string(renderer, call->given[1]);
+    const Datum old = datum_need_string(renderer, call->args[0]);
+    const Datum replacement = datum_need_string(renderer, call->args[1]);
     return str_replace(renderer, call->self, old,
-                       call->self.is_safe ? datum_escape(renderer, fresh) : fresh,
-                       datum_integer_or(renderer, call->given[2], -1));
+                       call->self.is_safe ? datum_escape(renderer, replacement) : replacement,
+                       datum_integer_or(renderer, call->args[2], -1));
 }
 
-/* The part between a method's second and third arguments, or NO_DATUM if they cross. */
+/* The slice that a method's `start` and `end` arguments select, or NO_DATUM if they cross. */
 static Datum searched_part(Renderer *renderer, const Invocation *call, int64_t *first) {
-    *first = datum_integer_or(renderer, call->given[1], 0);
-    if (!datum_is_given(call->given[1]) && !datum_is_given(call->given[2])) {
+    *first = datum_integer_or(renderer, call->args[1], 0);
+    if (!datum_is_given(call->args[1]) && !datum_is_given(call->args[2])) {
         return call->self;
     }
     const int64_t length = datum_length(renderer, call->self);
-    int64_t end = datum_integer_or(renderer, call->given[2], length);
+    int64_t end = datum_integer_or(renderer, call->args[2], length);
     end = end > length ? length : end >= 0 ? end : end < -length ? 0 : end + length;
     *first = *first >= 0 ? *first : *first < -length ? 0 : *first + length;
     return *first > end ? NO_DATUM
-                        : access_slice(renderer, call->self, datum_integer(*first),
-                                       datum_integer(end), NO_DATUM);
+                        : operator_slice(renderer, call->self, datum_integer(*first),
+                                         datum_integer(end), NO_DATUM);
 }
 
 static Datum method_find(Renderer *renderer, const Invocation *call) {
     int64_t first;
     const Datum within = searched_part(renderer, call, &first);
-    const Datum part = datum_need_string(renderer, call->given[0]);
+    const Datum part = datum_need_string(renderer, call->args[0]);
     const int64_t at = within.kind == DATUM_ABSENT  ? -1
                        : call->variant == SIDE_LEFT ? str_find(renderer, within, part, 0)
                                                     : str_find_last(renderer, within, part);
@@ -199,7 +352,7 @@ static Datum method_find(Renderer *renderer, const Invocation *call) {
 static Datum method_index(Renderer *renderer, const Invocation *call) {
     const Datum index = method_find(renderer, call);
     if (index.integer < 0) {
-        render_fail(renderer, "the string does not hold '%.*s'", SHOWN(call->given[0]));
+        render_fail(renderer, "the string does not hold '%.*s'", SHOWN(call->args[0]));
     }
     return index;
 }
@@ -207,7 +360,7 @@ static Datum method_index(Renderer *renderer, const Invocation *call) {
 static Datum method_count(Renderer *renderer, const Invocation *call) {
     int64_t first, count = 0;
     const Datum within = searched_part(renderer, call, &first);
-    const Datum part = datum_need_string(renderer, call->given[0]);
+    const Datum part = datum_need_string(renderer, call->args[0]);
     for (int64_t at = within.kind == DATUM_ABSENT ? -1 : str_find(renderer, within, part, 0);
          at >= 0; at = find_next(renderer, within, part, (size_t)at)) {
         render_spend(renderer, 1);
@@ -224,7 +377,7 @@ static bool has_affix(Renderer *renderer, Datum string, Datum affix, int side) {
 
 static Datum method_has_affix(Renderer *renderer, const Invocation *call) {
     int64_t first;
-    const Datum within = searched_part(renderer, call, &first), affixes = call->given[0];
+    const Datum within = searched_part(renderer, call, &first), affixes = call->args[0];
     const bool is_tuple = affixes.kind == DATUM_TUPLE;
     for (size_t i = 0; i < (is_tuple ? affixes.length : 1); i++) {
         if (has_affix(renderer, within, is_tuple ? list_at(affixes, i) : affixes, call->variant)) {
@@ -235,13 +388,13 @@ static Datum method_has_affix(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum method_remove_affix(Renderer *renderer, const Invocation *call) {
-    return has_affix(renderer, call->self, call->given[0], call->variant)
-               ? drop_from(call->self, call->given[0].length, call->variant)
+    return has_affix(renderer, call->self, call->args[0], call->variant)
+               ? drop_from(call->self, call->args[0].length, call->variant)
                : call->self;
 }
 
 static Datum method_join(Renderer *renderer, const Invocation *call) {
-    const Datum items = datum_items(renderer, call->given[0]);
+    const Datum items = datum_items(renderer, call->args[0]);
     Datum out = EMPTY_STRING;
     for (size_t i = 0; i < items.length; i++) {
         const Datum item = list_at(items, i);
@@ -257,7 +410,7 @@ static Datum method_join(Renderer *renderer, const Invocation *call) {
 
 Datum str_center(Renderer *renderer, Datum string, int64_t width, Datum fill) {
     const int64_t length = datum_length(renderer, string);
-    /* An odd width gets its spare character on the left. */
+    /* As in Python, an odd width puts the spare character on the left. */
     const int64_t extra = width > length ? (width - length) & width & 1 : 0;
     Datum centered = format_pad(renderer, format_pad(renderer, string, length + extra, fill, '>'),
                                 width, fill, '^');
@@ -266,8 +419,8 @@ Datum str_center(Renderer *renderer, Datum string, int64_t width, Datum fill) {
 }
 
 static Datum method_pad(Renderer *renderer, const Invocation *call) {
-    const int64_t width = datum_need_integer(renderer, call->given[0]);
-    const Datum fill = call->given[1].kind != DATUM_ABSENT ? call->given[1] : str_of(" ");
+    const int64_t width = datum_need_integer(renderer, call->args[0]);
+    const Datum fill = datum_or(call->args[1], str_of(" "));
     if (datum_length(renderer, datum_need_string(renderer, fill)) != 1) {
         render_fail(renderer, "the fill must be one character");
     }
@@ -277,7 +430,7 @@ static Datum method_pad(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum method_zfill(Renderer *renderer, const Invocation *call) {
-    const int64_t width = datum_need_integer(renderer, call->given[0]);
+    const int64_t width = datum_need_integer(renderer, call->args[0]);
     const char first = str_view(call->self).data[0];
     const int sign = first == '+' || first == '-';
     const Datum digits = format_pad(renderer, drop_from(call->self, sign, SIDE_LEFT),
@@ -285,17 +438,6 @@ static Datum method_zfill(Renderer *renderer, const Invocation *call) {
     Datum out = take_from(call->self, sign, SIDE_LEFT);
     str_append(renderer, &out, digits);
     return out;
-}
-
-static Datum method_format(Renderer *renderer, const Invocation *call) {
-    return format_with_braces(renderer, call->self, call->rest.positional, call->rest.named);
-}
-
-static Datum method_format_map(Renderer *renderer, const Invocation *call) {
-    if (call->given[0].kind != DATUM_DICT) {
-        datum_reject(renderer, call->given[0], "is not a dict");
-    }
-    return format_with_braces(renderer, call->self, EMPTY_LIST, call->given[0]);
 }
 
 const Builtin string_methods[] = {
@@ -322,7 +464,22 @@ const Builtin string_methods[] = {
     {"rjust", method_pad, "width fillchar?", '>'},
     {"center", method_pad, "width fillchar?", '^'},
     {"zfill", method_zfill, "width", 0},
-    {"format", method_format, "*", 0},
-    {"format_map", method_format_map, "mapping", 0},
+    {"lower", method_change_case, "", CASE_LOWER},
+    {"upper", method_change_case, "", CASE_UPPER},
+    {"capitalize", method_change_case, "", CASE_CAPITALIZED},
+    {"title", method_change_case, "", CASE_TITLE},
+    {"swapcase", method_change_case, "", CASE_SWAPPED},
+    {"casefold", method_change_case, "", CASE_FOLDED},
+    {"islower", method_has_case, "", CASE_LOWER},
+    {"isupper", method_has_case, "", CASE_UPPER},
+    {"istitle", method_has_case, "", CASE_TITLE},
+    {"isalnum", method_is_of_class, "", CLASS_ALPHANUMERIC},
+    {"isalpha", method_is_of_class, "", CLASS_LETTER},
+    {"isdecimal", method_is_of_class, "", CLASS_DECIMAL},
+    {"isdigit", method_is_of_class, "", CLASS_DECIMAL},
+    {"isnumeric", method_is_of_class, "", CLASS_NUMERIC},
+    {"isspace", method_is_of_class, "", CLASS_SPACE},
+    {"isascii", method_is_of_class, "", CLASS_ASCII},
+    {"isprintable", method_is_of_class, "", CLASS_PRINTABLE},
     {0},
 };

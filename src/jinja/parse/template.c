@@ -1,5 +1,6 @@
-/* Text and tags. */
-#include "jinja/syntax.h"
+/* Compiles a template, by parsing its text and tags into a tree. */
+#include "jinja/parse/syntax.h"
+#include "jinja/plain_locale.h"
 
 static Node *parse_statements(Parser *parser);
 
@@ -10,7 +11,8 @@ static void end_tag(Parser *parser) {
     parser->at++;
 }
 
-/* From the end of a tag to the name in the next tag that starts no statement. */
+/* Parses from the end of a block's opening tag up to the name of its closing tag, or of an `else`
+ * or `elif`. */
 static Node *parse_body(Parser *parser, const char *last_tag) {
     const uint32_t line = parser_peek(parser, 0)->line;
     (void)parser_accept(parser, ":");
@@ -85,12 +87,13 @@ static Node *parse_filter_block(Parser *parser) {
     return parser_node(parser, NODE_PRINT, parse_capture(parser, true, "endfilter"), NULL);
 }
 
-/* transformers marks an assistant's text with it, for training. */
+/* transformers uses {% generation %} to mark an assistant's text for training. It only renders its
+ * body. */
 static Node *parse_generation(Parser *parser) {
     return parser_node(parser, NODE_WITH, NULL, parse_sealed_body(parser, "endgeneration"));
 }
 
-/* With no template to inherit from, a block only shows its contents. */
+/* A chat template cannot inherit, so a named block only renders its body. */
 static Node *parse_named_block(Parser *parser) {
     (void)parser_take_name(parser);
     (void)parser_accept(parser, "scoped");
@@ -121,12 +124,11 @@ static Node *parse_with(Parser *parser) {
     return with;
 }
 
-/* After the opening parenthesis. */
+/* The opening parenthesis has been consumed. */
 static Node *parse_parameters(Parser *parser) {
     Node *first = NULL;
     for (Node **link = &first; parser_has_item(parser, first == NULL, ")"); link = &(*link)->next) {
-        *link = parser_node(parser, NODE_KEYWORD, NULL, NULL);
-        (*link)->constant = parser_take_name(parser);
+        *link = parser_leaf(parser, NODE_KEYWORD, parser_take_name(parser));
         (*link)->first = parser_accept(parser, "=") ? parse_expression(parser) : NULL;
     }
     return first;
@@ -144,8 +146,7 @@ static Node *parse_macro_body(Parser *parser, Datum name, Node *parameters, cons
 }
 
 static Node *parse_macro(Parser *parser) {
-    Node *name = parser_node(parser, NODE_NAME, NULL, NULL);
-    name->constant = parser_take_name(parser);
+    Node *name = parser_leaf(parser, NODE_NAME, parser_take_name(parser));
     parser_expect(parser, "(");
     return parser_node(
         parser, NODE_SET, name,
@@ -182,8 +183,8 @@ static Node *parse_continue(Parser *parser) {
     return parse_jump(parser, NODE_CONTINUE);
 }
 
-/* NULL for a tag that goes on with a block, or ends one. */
-static Node *parse_tag(Parser *parse) {
+/* Returns NULL for a tag that continues or ends a block, such as `else` or `endif`. */
+static Node *parse_tag(Parser *parser) {
     static const struct {
         const char *name;
         Node *(*parse)(Parser *);
@@ -203,17 +204,17 @@ static Node *parse_tag(Parser *parse) {
         {"autoescape", parse_autoescape},
     };
     for (size_t i = 0; i < COUNT_OF(tags); i++) {
-        if (parser_accept(parse, tags[i].name)) {
-            return tags[i].parse(parse);
+        if (parser_accept(parser, tags[i].name)) {
+            return tags[i].parse(parser);
         }
     }
-    const Lexeme *name = parser_peek(parse, 0);
+    const Lexeme *name = parser_peek(parser, 0);
     if (name->kind != LEXEME_NAME) {
-        parser_reject(parse, "the name of a tag");
+        parser_reject(parser, "the name of a tag");
     }
     if (!text_starts_with(str_view(name->content), text_of("end")) &&
         !str_is(name->content, "else") && !str_is(name->content, "elif")) {
-        parser_fail(parse, name->line, "chat templates have no tag '%.*s'", SHOWN(name->content));
+        parser_fail(parser, name->line, "chat templates have no tag '%.*s'", SHOWN(name->content));
     }
     return NULL;
 }
@@ -225,9 +226,7 @@ static Node *parse_statement(Parser *parser) {
     }
     parser->at++;
     if (next->kind == LEXEME_TEXT) {
-        Node *text = parser_node(parser, NODE_CONSTANT, NULL, NULL);
-        text->constant = next->content;
-        return text;
+        return parser_leaf(parser, NODE_CONSTANT, next->content);
     }
     Node *statement = next->kind == LEXEME_PRINT_START ? parse_print(parser) : parse_tag(parser);
     if (statement != NULL) {
@@ -243,11 +242,71 @@ static Node *parse_statements(Parser *parser) {
     return first;
 }
 
-Node *parse_template(Parser *parser) {
+static Node *parse_template(Parser *parser) {
     Node *body = parse_statements(parser);
     const Lexeme *rest = parser_peek(parser, 0);
     if (rest->kind != LEXEME_END) {
         parser_fail(parser, rest->line, "'%.*s' belongs to no open block", SHOWN(rest->content));
     }
     return body;
+}
+
+/* As in Jinja, every line ending becomes "\n", and a final one is dropped. */
+static TextView normalize_source(Parser *parser, TextView source) {
+    char *text = parser_alloc(parser, source.length + 1);
+    const size_t valid = utf8_valid_length(source);
+    size_t length = 0;
+    uint32_t line = 1;
+    for (size_t i = 0; i < valid; i++) {
+        if (source.data[i] != '\n' || i == 0 || source.data[i - 1] != '\r') {
+            text[length] = source.data[i] == '\r' ? '\n' : source.data[i];
+            line += text[length++] == '\n';
+        }
+    }
+    if (valid < source.length) {
+        parser_fail(parser, line, "the text is not UTF-8; save it as that");
+    }
+    if (length > 0 && text[length - 1] == '\n') {
+        text[--length] = '\0';
+    }
+    return (TextView){text, length};
+}
+
+static void compile(Parser *parser, TextView source, JinjaTemplate *compiled) {
+    if (setjmp(parser->failure) == 0) {
+        lexer_run(parser, normalize_source(parser, source));
+        compiled->body = parse_template(parser);
+    }
+}
+
+snug_status jinja_compile(Ledger *ledger, TextView source, JinjaTemplate **compiled,
+                          snug_error *error) {
+    *compiled = NULL;
+    if (source.length > JINJA_MAX_SOURCE_BYTES) {
+        return FAIL(error, SNUG_BAD_MODEL, "it has %s, and the limit is %s",
+                    size_format(source.length).text, size_format(JINJA_MAX_SOURCE_BYTES).text);
+    }
+    JinjaTemplate *created = ledger_alloc(ledger, sizeof *created);
+    if (created == NULL) {
+        return FAIL_MEMORY(ledger, "the template", error);
+    }
+    created->arena.ledger = ledger;
+    Parser parser = {.arena = &created->arena, .lexemes = {.ledger = ledger}, .error = error};
+    const locale_t host_locale = plain_locale_enter();
+    compile(&parser, source, created);
+    plain_locale_leave(host_locale);
+    buffer_release(&parser.lexemes);
+    if (parser.status == SNUG_OK) {
+        *compiled = created;
+    } else {
+        jinja_free(created);
+    }
+    return parser.status;
+}
+
+void jinja_free(JinjaTemplate *compiled) {
+    if (compiled != NULL) {
+        arena_release(&compiled->arena);
+        ledger_free(compiled);
+    }
 }

@@ -1,11 +1,11 @@
-#include "jinja/heap.h"
+#include "jinja/value/heap.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
 #define LEAST_GARBAGE_BYTES (128 * KIB)
-#define BYTES_A_STEP 32
-#define STEPS_A_CELL 4
+#define BYTES_PER_STEP 32
+#define STEPS_PER_CELL 4
 
 static _Noreturn void jump_out(Renderer *renderer, snug_status status) {
     if (renderer->line > 0) {
@@ -43,7 +43,7 @@ void render_spend(Renderer *renderer, uint64_t steps) {
 }
 
 void render_spend_bytes(Renderer *renderer, uint64_t bytes) {
-    render_spend(renderer, 1 + bytes / BYTES_A_STEP);
+    render_spend(renderer, 1 + bytes / BYTES_PER_STEP);
 }
 
 void render_enter(Renderer *renderer) {
@@ -65,7 +65,7 @@ static void reach(Cell *found, Cell **to_scan) {
     }
 }
 
-/* Returns how many references it followed. */
+/* Marks every cell that the pins reach, and returns how many references it followed. */
 static uint64_t reach_all(const Renderer *renderer) {
     Cell *const *pins = renderer->pins.data;
     Cell *to_scan = NULL;
@@ -110,7 +110,7 @@ static void collect(Renderer *renderer) {
     render_spend(renderer, followed / 2);
 }
 
-static _Noreturn void run_out(Renderer *renderer) {
+static _Noreturn void fail_for_memory(Renderer *renderer) {
     renderer->hit_limit = true;
     jump_out(renderer, FAIL_MEMORY(renderer->ledger, "the template", renderer->error));
 }
@@ -126,44 +126,45 @@ void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes) {
         added = buffer_extend(array, bytes);
     }
     if (added == NULL) {
-        run_out(renderer);
+        fail_for_memory(renderer);
     }
     return added;
 }
 
-/* There is always room for one more pin, so nothing is collected before it is pinned. */
-static void pin(Renderer *renderer, Cell *used) {
+/* The stack always has room for one more pin, so no collection can run before the cell is
+ * pinned. */
+static void pin(Renderer *renderer, Cell *cell) {
     if (renderer->pins.data == NULL && buffer_extend(&renderer->pins, 0) == NULL) {
-        run_out(renderer);
+        fail_for_memory(renderer);
     }
-    (void)buffer_append(&renderer->pins, &used, sizeof(Cell *));
+    (void)buffer_append(&renderer->pins, &cell, sizeof(Cell *));
     if (buffer_extend(&renderer->pins, sizeof(Cell *)) == NULL) {
         collect(renderer);
         if (buffer_extend(&renderer->pins, sizeof(Cell *)) == NULL) {
-            run_out(renderer);
+            fail_for_memory(renderer);
         }
     }
     renderer->pins.size -= sizeof(Cell *);
 }
 
 Cell *heap_new(Renderer *renderer) {
-    render_spend(renderer, STEPS_A_CELL);
-    Cell *made = NULL;
+    render_spend(renderer, STEPS_PER_CELL);
+    Cell *cell = NULL;
     if (atomic_load(&renderer->ledger->used) <= renderer->collect_at) {
-        made = ledger_alloc(renderer->ledger, sizeof *made);
+        cell = ledger_alloc(renderer->ledger, sizeof *cell);
     }
-    if (made == NULL) {
+    if (cell == NULL) {
         collect(renderer);
-        made = ledger_alloc(renderer->ledger, sizeof *made);
+        cell = ledger_alloc(renderer->ledger, sizeof *cell);
     }
-    if (made == NULL) {
-        run_out(renderer);
+    if (cell == NULL) {
+        fail_for_memory(renderer);
     }
-    made->contents.ledger = made->marks.ledger = renderer->ledger;
-    made->older = renderer->cells;
-    renderer->cells = made;
-    pin(renderer, made);
-    return made;
+    cell->contents.ledger = cell->marks.ledger = renderer->ledger;
+    cell->older = renderer->cells;
+    renderer->cells = cell;
+    pin(renderer, cell);
+    return cell;
 }
 
 Datum heap_pin(Renderer *renderer, Datum item) {

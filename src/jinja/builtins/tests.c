@@ -1,4 +1,4 @@
-/* What follows `is`. */
+/* Jinja's tests, such as `x is defined`. */
 #include "jinja/runtime.h"
 
 #define KIND(name) (1 << DATUM_##name)
@@ -25,7 +25,7 @@ static Datum test_escaped(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum test_remainder(Renderer *renderer, const Invocation *call) {
-    const Datum divisor = call->given[0].kind != DATUM_ABSENT ? call->given[0] : datum_integer(2);
+    const Datum divisor = datum_or(call->args[0], datum_integer(2));
     const Datum remainder = operator_apply(renderer, OPERATOR_REMAINDER, call->self, divisor);
     return datum_bool(datum_equals(renderer, remainder, datum_integer(call->variant)));
 }
@@ -35,11 +35,11 @@ static Datum test_case(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum test_operator(Renderer *renderer, const Invocation *call) {
-    return operator_apply(renderer, call->variant, call->self, call->given[0]);
+    return operator_apply(renderer, call->variant, call->self, call->args[0]);
 }
 
 static Datum test_sameas(Renderer *renderer, const Invocation *call) {
-    const Datum left = call->self, right = call->given[0];
+    const Datum left = call->self, right = call->args[0];
     const bool is_simple = left.kind >= DATUM_NONE && left.kind <= DATUM_STRING;
     return datum_bool(left.kind == right.kind && left.kind != DATUM_UNDEFINED &&
                       (is_simple || left.owner == right.owner) &&
