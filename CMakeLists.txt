@@ -36,10 +36,11 @@ set_property(TARGET PkgConfig::DEPS APPEND PROPERTY INTERFACE_LINK_LIBRARIES ${C
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 # The program, the modules and the kernel sets are built with settings of their own.
 list(FILTER library_sources EXCLUDE REGEX
-     "^${CMAKE_SOURCE_DIR}/src/(cli|server|cluster/mpi|backend/device/ggml|backend/cpu/[^/]+)/")
+     "^${CMAKE_SOURCE_DIR}/src/(os|cli|server|cluster/mpi|backend/device/ggml|backend/cpu/[^/]+)/")
+include(src/os/sources.cmake)
 include(src/backend/cpu/kernels.cmake OPTIONAL)
 
-add_library(snug_objects OBJECT ${library_sources} ${kernel_sources})
+add_library(snug_objects OBJECT ${library_sources} ${os_sources} ${kernel_sources})
 target_include_directories(snug_objects PUBLIC include src)
 target_link_libraries(snug_objects PUBLIC PkgConfig::DEPS Threads::Threads m)
 

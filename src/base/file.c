@@ -1,7 +1,6 @@
 #include "base/file.h"
 
 #include "base/size.h"
-#include "os/file.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -30,12 +29,12 @@ snug_status file_explain_read(const File *file, int code, snug_error *error) {
 static snug_status read_local(File *file, uint64_t offset, void *out, size_t bytes,
                               snug_error *error) {
     size_t got;
-    const int code = os_file_read(file->descriptor, offset, out, bytes, bytes, &got);
+    const int code = os_file_read(file->handle, offset, out, bytes, bytes, &got);
     return code == 0 && got == bytes ? SNUG_OK : file_explain_read(file, code, error);
 }
 
 static void close_local(File *file) {
-    os_file_close(file->descriptor);
+    os_file_close(file->handle);
     ledger_free(file);
 }
 
@@ -56,14 +55,14 @@ snug_status file_explain_open(const char *path, int code, snug_error *error) {
 
 snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_error *error) {
     *opened = NULL;
-    int descriptor;
-    const int code = os_file_open(path, &descriptor);
+    OsFile handle;
+    const int code = os_file_open(path, &handle);
     if (code != 0) {
         return file_explain_open(path, code, error);
     }
     OsFileFacts facts;
-    if (os_file_describe(descriptor, &facts) != 0 || !facts.regular) {
-        os_file_close(descriptor);
+    if (os_file_describe(handle, &facts) != 0 || !facts.regular) {
+        os_file_close(handle);
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is not a regular file. It is read in place, so save it to disk first",
                     path);
@@ -71,12 +70,12 @@ snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_erro
     const size_t path_bytes = strlen(path) + 1;
     LocalFile *local = ledger_alloc(ledger, sizeof *local + path_bytes);
     if (local == NULL) {
-        os_file_close(descriptor);
+        os_file_close(handle);
         return FAIL_MEMORY(ledger, "the checkpoint's files", error);
     }
     memcpy(local->path, path, path_bytes);
     local->base =
-        (File){local->path, facts.size, descriptor, facts.modified_ns, read_local, close_local};
+        (File){local->path, facts.size, {handle}, facts.modified_ns, read_local, close_local};
     *opened = &local->base;
     return SNUG_OK;
 }
@@ -93,7 +92,7 @@ snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug
 
 snug_status file_check_unchanged(const File *file, snug_error *error) {
     OsFileFacts now;
-    if (file->descriptor < 0 || os_file_describe(file->descriptor, &now) != 0) {
+    if (!file_is_local(file) || os_file_describe(file->handle, &now) != 0) {
         return SNUG_OK;
     }
     if (now.size < file->size) {
@@ -112,7 +111,7 @@ snug_status file_check_unchanged(const File *file, snug_error *error) {
 
 void file_accept_changes(File *file) {
     OsFileFacts now;
-    if (os_file_describe(file->descriptor, &now) == 0) {
+    if (os_file_describe(file->handle, &now) == 0) {
         file->modified_ns = now.modified_ns;
     }
 }

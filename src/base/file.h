@@ -3,17 +3,26 @@
 #define SNUG_BASE_FILE_H
 
 #include "base/buffer.h"
+#include "os/file.h"
 
 typedef struct File File;
 struct File {
     const char *path; /* for a remote file, a name for messages */
     uint64_t size;
-    int descriptor;      /* -1 for a remote file */
+    union {
+        OsFile handle;  /* OS_NO_FILE unless the file is local */
+        int descriptor; /* transition */
+    };
     int64_t modified_ns; /* when it was opened, or its changes were accepted */
     /* Reads exactly `bytes`, which lie inside the file. */
     snug_status (*read)(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error);
     void (*close)(File *file);
 };
+
+/* Whether the file is on this machine's disk, and not on the hub or held in memory. */
+static inline bool file_is_local(const File *file) {
+    return os_file_is_open(file->handle);
+}
 
 /* Regular files only. One that is missing or unreadable is SNUG_BAD_MODEL. */
 snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_error *error);

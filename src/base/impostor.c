@@ -1,6 +1,7 @@
 #include "base/impostor.h"
 
 #include "base/affix.h"
+#include "base/encoding.h"
 #include "base/size.h"
 
 #include <string.h>
@@ -30,26 +31,21 @@ static const struct {
     {"Temporary Redirect. Redirecting", NULL},
 };
 
-/* Every start above is ASCII, so UTF-16 needs only its zeros dropped. */
-static void narrow(char *head, size_t length) {
-    if (memcmp(head, "\xff\xfe", 2) != 0 && memcmp(head, "\xfe\xff", 2) != 0) {
-        return;
-    }
-    char *out = head;
-    for (size_t i = 2; i < length; i++) {
-        if (head[i] != '\0') {
-            *out++ = head[i];
-        }
-    }
-    *out = '\0';
-}
-
 snug_status impostor_check(File *file, snug_error *error) {
     char head[HEAD_BYTES + 1] = {0};
     const size_t length = size_min(file->size, HEAD_BYTES);
     TRY(file_read(file, 0, head, length, error));
-    narrow(head, length);
-    const char *text = head + strspn(head, "\xef\xbb\xbf \t\r\n");
+    const TextEncoding encoding = encoding_detect((TextView){head, length}, false);
+    const char *text = head + encoding.mark_bytes;
+    /* Without a byte order mark, zero bytes more likely belong to a binary header than to UTF-16.
+     */
+    char converted[2 * HEAD_BYTES] = {0};
+    if (encoding.unit_bytes > 1 && encoding.mark_bytes > 0) {
+        TRY(encoding_decode(encoding, (TextView){text, length - encoding.mark_bytes}, converted,
+                            sizeof converted - 1, &(Decoded){0}, error));
+        text = converted;
+    }
+    text += strspn(text, " \t\r\n");
     for (size_t i = 0; i < COUNT_OF(impostors); i++) {
         if (!starts_caseless(text, impostors[i].start)) {
             continue;

@@ -3,25 +3,10 @@
 #ifndef SNUG_BASE_TEXT_READER_H
 #define SNUG_BASE_TEXT_READER_H
 
+#include "base/encoding.h"
 #include "base/file.h"
 
 #define TEXT_PIECE_BYTES 65536
-
-typedef enum TextEncoding { TEXT_UTF8, TEXT_UTF16_LITTLE, TEXT_UTF16_BIG } TextEncoding;
-
-/* Both count from 0, and the column counts characters. */
-typedef struct TextPosition {
-    uint64_t line, column;
-} TextPosition;
-
-void text_position_advance(TextPosition *position, TextView passed);
-
-typedef struct ByteExplanation {
-    char text[256];
-} ByteExplanation;
-
-/* For a message about a byte that is not UTF-8: its place, its value and the fix. */
-ByteExplanation text_explain_byte(TextPosition position, uint8_t byte);
 
 typedef struct TextReader {
     File *file;

@@ -3,7 +3,6 @@
 #include "base/impostor.h"
 #include "base/size.h"
 #include "base/text_reader.h"
-#include "os/file.h"
 
 #include <string.h>
 
@@ -30,7 +29,7 @@ static void close_held(File *file) {
 }
 
 /* Stops one byte past the limit, since a stream may have no end. */
-static snug_status fill_held(HeldFile *held, int descriptor, uint64_t most_bytes,
+static snug_status fill_held(HeldFile *held, OsFile handle, uint64_t most_bytes,
                              snug_error *error) {
     Buffer *contents = &held->contents;
     for (size_t wanted = 0, got = 0; got == wanted && contents->size <= most_bytes;) {
@@ -39,7 +38,7 @@ static snug_status fill_held(HeldFile *held, int descriptor, uint64_t most_bytes
         if (piece == NULL) {
             return FAIL_MEMORY(contents->ledger, held->path, error);
         }
-        const int code = os_stream_read(descriptor, piece, wanted, &got);
+        const int code = os_stream_read(handle, piece, wanted, &got);
         if (code != 0) {
             return FAIL(error, SNUG_FAILED, "cannot read %s: %s", held->path, strerror(code));
         }
@@ -57,16 +56,16 @@ static snug_status open_stream(Ledger *ledger, const char *path, uint64_t most_b
     }
     memcpy(held->path, path, path_bytes);
     held->base =
-        (File){.path = held->path, .descriptor = -1, .read = read_held, .close = close_held};
+        (File){.path = held->path, .handle = OS_NO_FILE, .read = read_held, .close = close_held};
     held->contents.ledger = ledger;
     *opened = &held->base;
-    int descriptor;
-    const int code = os_stream_open(path, &descriptor);
+    OsFile handle;
+    const int code = os_stream_open(path, &handle);
     if (code != 0) {
         return file_explain_open(path, code, error);
     }
-    const snug_status status = fill_held(held, descriptor, most_bytes, error);
-    os_file_close(descriptor);
+    const snug_status status = fill_held(held, handle, most_bytes, error);
+    os_file_close(handle);
     return status;
 }
 

@@ -3,7 +3,6 @@
 #include "base/affix.h"
 #include "hub/checksum.h"
 #include "hub/settings.h"
-#include "os/fs.h"
 
 #include <string.h>
 
@@ -43,7 +42,8 @@ LongText cache_blob(const HubCache *cache, const ListedFile *entry, const char *
 
 LongText cache_linked_hash(const HubCache *cache, const char *name) {
     LongText target;
-    const bool linked = fs_read_link(cache_file(cache, name).text, target.text, sizeof target.text);
+    const bool linked =
+        os_path_read_link(cache_file(cache, name).text, target.text, sizeof target.text);
     const char *slash = linked ? strrchr(target.text, '/') : NULL;
     return text_format("%s", slash && name_is_hash(slash + 1) ? slash + 1 : "");
 }
@@ -144,7 +144,7 @@ static snug_status verify_file(const HubCache *cache, ListedFile *entry,
     bool intact = true;
     if (hash.text[0]) {
         memcpy(entry->hash, hash.text, sizeof entry->hash);
-        entry->size = fs_file_bytes(path.text);
+        entry->size = os_path_file_bytes(path.text);
         TRY(checksum_verify(cache->ledger, entry, path.text, progress, &intact, error));
     }
     return intact
@@ -179,10 +179,10 @@ snug_status cache_link(const HubCache *cache, const ListedFile *entry, snug_erro
     for (const char *slash = entry->name; (slash = strchr(slash, '/')); slash++) {
         target = text_format("../%s", target.text);
     }
-    int code = fs_make_parents(path.text);
+    int code = os_path_make_parents(path.text);
     /* On a file system without links the snapshot holds the file itself. */
-    if (code == 0 && fs_link(target.text, path.text) != 0) {
-        code = fs_rename(cache_blob(cache, entry, "").text, path.text);
+    if (code == 0 && os_path_link(target.text, path.text) != 0) {
+        code = os_path_rename(cache_blob(cache, entry, "").text, path.text);
     }
     return cache_check_write(code, path.text, error);
 }
@@ -195,8 +195,8 @@ void cache_begin(const HubCache *cache, const Listing *listing) {
         whole = buffer_append(&lines, name, strlen(name)) && buffer_append(&lines, "\n", 1);
     }
     /* A read-only cache that already has the model does without. */
-    if (whole && fs_make_parents(cache_file(cache, "").text) == 0) {
-        (void)fs_replace(listing_path(cache).text, lines.data, lines.size);
+    if (whole && os_path_make_parents(cache_file(cache, "").text) == 0) {
+        (void)os_path_write_file(listing_path(cache).text, lines.data, lines.size);
     }
     buffer_release(&lines);
 }
@@ -208,7 +208,8 @@ snug_status cache_move_ref(const HubCache *cache, const char *revision, snug_err
         return SNUG_OK;
     }
     const LongText path = ref_path(cache, revision);
-    return cache_check_write(fs_replace(path.text, cache->commit, COMMIT_DIGITS), path.text, error);
+    return cache_check_write(os_path_write_file(path.text, cache->commit, COMMIT_DIGITS), path.text,
+                             error);
 }
 
 bool cache_recognise(HubCache *cache, Ledger *ledger, const char *path) {

@@ -2,7 +2,6 @@
 
 #include "base/progress.h"
 #include "base/size.h"
-#include "os/fs.h"
 
 #include <inttypes.h>
 #include <nettle/base16.h>
@@ -41,6 +40,10 @@ snug_status checksum_add_file(Ledger *ledger, Hasher *hash, const ListedFile *en
     return status;
 }
 
+bool checksum_size_matches(const char *path, uint64_t bytes) {
+    return os_path_kind_of(path) == OS_PATH_FILE && os_path_file_bytes(path) == bytes;
+}
+
 bool checksum_matches(Hasher *hash, const ListedFile *entry) {
     const HashDigest digest = hash_finish(hash);
     char digits[SHA256_DIGITS + 1] = "";
@@ -51,7 +54,7 @@ bool checksum_matches(Hasher *hash, const ListedFile *entry) {
 snug_status checksum_verify(Ledger *ledger, const ListedFile *entry, const char *path,
                             const snug_progress *progress, bool *intact, snug_error *error) {
     *intact = false;
-    if (fs_has_size(path, entry->size)) {
+    if (checksum_size_matches(path, entry->size)) {
         Hasher hash = checksum_start(entry);
         TRY(checksum_add_file(ledger, &hash, entry, path, entry->size, progress, error));
         *intact = checksum_matches(&hash, entry);

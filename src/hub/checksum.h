@@ -10,6 +10,7 @@ Hasher checksum_start(const ListedFile *entry);
 snug_status checksum_add_file(Ledger *ledger, Hasher *hash, const ListedFile *entry,
                               const char *path, uint64_t bytes, const snug_progress *progress,
                               snug_error *error);
+bool checksum_size_matches(const char *path, uint64_t bytes);
 bool checksum_matches(Hasher *hash, const ListedFile *entry);
 
 /* Whether the file at `path` has the entry's size and hash. */

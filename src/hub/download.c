@@ -3,19 +3,19 @@
 #include "base/size.h"
 #include "base/tmpfs.h"
 #include "hub/checksum.h"
-#include "os/fs.h"
+#include "os/thread.h"
 
 #include <errno.h>
 #include <string.h>
 
 #define PARTIAL ".incomplete"
-#define LOCK_POLL_MS 100
+#define LOCK_POLL_SECONDS 0.1
 
 typedef struct Download {
     Repository *repository;
     const ListedFile *entry;
     LongText partial, step;
-    int descriptor;
+    OsFile file;
     uint64_t done; /* bytes that are on the disk and in the hash */
     Hasher hash;
 } Download;
@@ -33,16 +33,16 @@ static snug_status store(void *user, uint64_t offset, const void *data, size_t b
     Download *download = user;
     hash_add(&download->hash, data, bytes);
     download->done += bytes;
-    return cache_check_write(fs_write(download->descriptor, offset, data, bytes),
+    return cache_check_write(os_file_write(download->file, offset, data, bytes),
                              download->partial.text, error);
 }
 
 static snug_status complete_partial(Download *download, snug_error *error) {
     Repository *repository = download->repository;
     const char *partial = download->partial.text;
-    TRY(cache_check_write(fs_open(partial, &download->descriptor), partial, error));
+    TRY(cache_check_write(os_file_open_writable(partial, &download->file), partial, error));
     download->hash = checksum_start(download->entry);
-    download->done = size_min(fs_file_bytes(partial), download->entry->size);
+    download->done = size_min(os_path_file_bytes(partial), download->entry->size);
     snug_status status = checksum_add_file(repository->ledger, &download->hash, download->entry,
                                            partial, download->done, repository->progress, error);
     if (status == SNUG_OK) {
@@ -52,9 +52,9 @@ static snug_status complete_partial(Download *download, snug_error *error) {
         status = repository_read(repository, download->entry, request, error);
     }
     if (status == SNUG_OK) {
-        status = cache_check_write(fs_sync(download->descriptor), partial, error);
+        status = cache_check_write(os_file_sync(download->file), partial, error);
     }
-    os_file_close(download->descriptor);
+    os_file_close(download->file);
     return status;
 }
 
@@ -62,13 +62,13 @@ static snug_status fetch_blob(Download *download, const char *blob, snug_error *
     const char *partial = download->partial.text;
     /* If what an earlier run left proves damaged, the file gets a second try from its start. */
     for (bool resumed = true; resumed;) {
-        resumed = fs_file_bytes(partial) > 0;
+        resumed = os_path_file_bytes(partial) > 0;
         TRY(complete_partial(download, error));
         if (checksum_matches(&download->hash, download->entry) &&
-            fs_has_size(partial, download->entry->size)) {
-            return cache_check_write(fs_rename(partial, blob), blob, error);
+            checksum_size_matches(partial, download->entry->size)) {
+            return cache_check_write(os_path_rename(partial, blob), blob, error);
         }
-        TRY(cache_check_write(fs_remove(partial), partial, error));
+        TRY(cache_check_write(os_path_remove(partial), partial, error));
     }
     return FAIL(error, SNUG_FAILED,
                 "%s does not match its %s hash %s, and was discarded; try again, and if it "
@@ -77,20 +77,20 @@ static snug_status fetch_blob(Download *download, const char *blob, snug_error *
 }
 
 static bool is_in_snapshot(const HubCache *cache, const ListedFile *entry) {
-    return fs_has_size(cache_file(cache, entry->name).text, entry->size);
+    return checksum_size_matches(cache_file(cache, entry->name).text, entry->size);
 }
 
 /* The lock only saves a second download, so a file system without locks does without it. */
-static snug_status fetch_locked(Download *download, int lock, snug_error *error) {
+static snug_status fetch_locked(Download *download, OsFile lock, snug_error *error) {
     const HubCache *cache = &download->repository->cache;
     const ListedFile *entry = download->entry;
     download->step = text_format("Waiting for another download of %s", entry->name);
-    while (fs_try_lock(lock) == EWOULDBLOCK) {
-        download->done = size_min(fs_file_bytes(download->partial.text), entry->size);
+    while (os_file_try_lock(lock) == EWOULDBLOCK) {
+        download->done = size_min(os_path_file_bytes(download->partial.text), entry->size);
         if (!report(download)) {
             return FAIL(error, SNUG_FAILED, "the download was cancelled");
         }
-        fs_sleep_ms(LOCK_POLL_MS);
+        os_sleep(LOCK_POLL_SECONDS);
     }
     if (entry->state == COPY_MISSING && is_in_snapshot(cache, entry)) {
         return SNUG_OK;
@@ -108,9 +108,9 @@ static snug_status fetch_locked(Download *download, int lock, snug_error *error)
 
 static snug_status fetch(Repository *repository, ListedFile *entry, snug_error *error) {
     const LongText path = text_format("%s/%s.lock", repository->cache.locks.text, entry->hash);
-    int lock;
-    TRY(cache_check_write(fs_make_parents(path.text), path.text, error));
-    TRY(cache_check_write(fs_open_lock(path.text, &lock), path.text, error));
+    OsFile lock;
+    TRY(cache_check_write(os_path_make_parents(path.text), path.text, error));
+    TRY(cache_check_write(os_file_open_lock(path.text, &lock), path.text, error));
     Download download = {repository, entry,
                          .partial = cache_blob(&repository->cache, entry, PARTIAL)};
     const snug_status status = fetch_locked(&download, lock, error);
@@ -150,8 +150,8 @@ uint64_t download_missing_bytes(const Repository *repository, FileRole role) {
         const ListedFile *entry = &repository->listing.files[i];
         if (is_wanted(entry, role) &&
             (entry->state == COPY_DAMAGED ||
-             !fs_has_size(cache_blob(cache, entry, "").text, entry->size))) {
-            const uint64_t arrived = fs_file_bytes(cache_blob(cache, entry, PARTIAL).text);
+             !checksum_size_matches(cache_blob(cache, entry, "").text, entry->size))) {
+            const uint64_t arrived = os_path_file_bytes(cache_blob(cache, entry, PARTIAL).text);
             bytes = size_add(bytes, size_sub(entry->size, arrived));
         }
     }
@@ -164,16 +164,16 @@ static void discard_damaged(const Repository *repository, FileRole role) {
         const ListedFile *entry = &repository->listing.files[i];
         if (is_wanted(entry, role) &&
             strcmp(cache_linked_hash(&repository->cache, entry->name).text, entry->hash) == 0) {
-            (void)fs_remove(cache_blob(&repository->cache, entry, "").text);
+            (void)os_path_remove(cache_blob(&repository->cache, entry, "").text);
         }
     }
 }
 
 static snug_status check_room(const HubCache *cache, uint64_t needed, snug_error *error) {
     const LongText blobs = text_format("%s/blobs/", cache->folder.text);
-    TRY(cache_check_write(fs_make_parents(blobs.text), blobs.text, error));
+    TRY(cache_check_write(os_path_make_parents(blobs.text), blobs.text, error));
     uint64_t room;
-    if (fs_free_bytes(blobs.text, &room) == 0 && room < needed) {
+    if (os_path_free_bytes(blobs.text, &room) == 0 && room < needed) {
         return FAIL(error, SNUG_FAILED,
                     "the download needs %s of disk space, and %s has %s free; make room, or set "
                     "HF_HOME to a folder on a larger disk",

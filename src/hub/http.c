@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "hub/libcurl.h"
 #include "hub/settings.h"
-#include "os/fs.h"
+#include "os/thread.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -314,7 +314,7 @@ static void pause_after(Transfer *transfer, int failures) {
         text_format("Waiting %" PRIu64 " s, as %s asks", asked / 1000, http_host(transfer->client));
     for (uint64_t waited = 0; waited < wanted && transfer->status == SNUG_OK;
          waited += PAUSE_STEP_MS) {
-        fs_sleep_ms(PAUSE_STEP_MS);
+        os_sleep(PAUSE_STEP_MS / 1e3);
         if (asked > 0) {
             transfer->status = progress_report(transfer->client->progress, step.text, waited,
                                                wanted, transfer->error);

@@ -6,7 +6,6 @@
 #include "hub/ollama.h"
 #include "hub/remote.h"
 #include "hub/settings.h"
-#include "os/file.h"
 
 #include <string.h>
 

@@ -4,7 +4,6 @@
 #include "base/json.h"
 #include "base/size.h"
 #include "hub/settings.h"
-#include "os/file.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,7 +1,6 @@
 #include "hub/remote.h"
 
 #include "base/size.h"
-#include "os/file.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -107,7 +106,8 @@ static snug_status open_file(Folder *folder, const char *name, File **opened, sn
         return FAIL_MEMORY(repository->ledger, "a remote file", error);
     }
     memcpy(made->path, path.text, strlen(path.text) + 1);
-    made->base = (File){made->path, entry->size, -1, .read = read_file, .close = close_file};
+    made->base =
+        (File){made->path, entry->size, {OS_NO_FILE}, .read = read_file, .close = close_file};
     made->folder = home;
     made->entry = entry;
     home->users++;

@@ -3,7 +3,6 @@
 #include "base/affix.h"
 #include "base/file.h"
 #include "base/size.h"
-#include "os/fs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,7 +42,7 @@ LongText settings_expand(const char *path, const char *suffix) {
     /* A service or a cron job may have no HOME. */
     LongText listed;
     const char *home = settings_get("HOME");
-    if (!home && fs_account_home(listed.text, sizeof listed.text)) {
+    if (!home && os_path_account_home(listed.text, sizeof listed.text)) {
         home = listed.text;
     }
     return home ? text_format("%s%s%s", home, path + 1, suffix) : (LongText){""};

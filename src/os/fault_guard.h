@@ -1,6 +1,6 @@
 /* Turns the SIGBUS of a mapped file that shrank, or of a failing disk, into a flag. The mapping
- * then reads as zeros. A signal handler belongs to the whole process, so this file has the only
- * global state in the library; faults elsewhere go to the handler that was there before. */
+ * then reads as zeros. A signal handler belongs to the whole process, so the list of guards is the
+ * library's only global state. A fault at any other address goes to the previous handler. */
 #ifndef SNUG_OS_FAULT_GUARD_H
 #define SNUG_OS_FAULT_GUARD_H
 
@@ -16,7 +16,7 @@ typedef struct OsMapping {
 typedef struct OsFaultGuard {
     const OsMapping *mappings;
     size_t count;
-    _Atomic(const OsMapping *) faulted;
+    _Atomic(const OsMapping *) faulted; /* the last mapping that faulted, or NULL */
     struct OsFaultGuard *next;
 } OsFaultGuard;
 

@@ -1,10 +1,13 @@
-/* What tells one machine from another, and what processes on one have in common. */
+/* The machine that this process runs on: its identity, its CPUs and its random numbers. */
 #ifndef SNUG_OS_HOST_H
 #define SNUG_OS_HOST_H
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
-/* Processes with equal ids share that thing. Only `machine` says anything across machines. */
+/* Two processes with an equal id share that machine, memory cgroup or affinity mask. The last two
+ * can be compared only between processes on one machine. */
 typedef struct OsHost {
     char name[64];
     uint64_t machine, memory_group, cpus;
@@ -12,7 +15,17 @@ typedef struct OsHost {
 
 OsHost os_host_read(void);
 
-/* Lets this thread, and those that it starts, run on every CPU that its cgroup allows. */
+/* Lets this thread, and the threads that it starts, run on every CPU that its cgroup allows. */
 void os_use_all_cpus(void);
+
+#if defined(__aarch64__)
+/* Whether the CPU has NEON's dot product instructions, which only the system can tell. */
+bool os_cpu_has_dot_product(void);
+#endif
+
+/* Writes up to 256 unpredictable bytes. Returns 0 or an errno value. */
+int os_random(void *bytes, size_t count);
+/* Like os_random, but writes `length` letters and digits, and then a NUL. */
+int os_random_name(char *name, size_t length);
 
 #endif

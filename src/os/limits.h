@@ -1,32 +1,37 @@
-/* What this process may really use. */
+/* How much memory and how many threads this process may really use. The parameter `root` is put
+ * before the paths /proc and /sys, and is "" except in tests. */
 #ifndef SNUG_OS_LIMITS_H
 #define SNUG_OS_LIMITS_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "os/file.h"
 
 typedef struct OsMemoryLimits {
     uint64_t total_bytes;
-    uint64_t machine_bytes; /* what `available_bytes` would be without any limit */
-    /* The most that the whole process can hold without swap, what it holds now included: the
+    uint64_t machine_bytes; /* what `available_bytes` would be without cgroups and rlimits */
+    /* The most that the whole process can hold without swap, including what it holds now: the
      * tightest of available memory, cgroup limits, rlimits and strict overcommit. */
     uint64_t available_bytes;
-    const char *bound_by;      /* static words, such as "the cgroup limit" or "ulimit -v" */
-    uint64_t tmpfs_room_bytes; /* what new files on tmpfs may take beside the process */
+    const char *bound_by;      /* names the tightest limit, such as "ulimit -v"; a static string */
+    uint64_t tmpfs_room_bytes; /* how much new files on tmpfs may take beside the process */
 } OsMemoryLimits;
 
-/* `root` goes before /proc and /sys: "" but in tests. */
 OsMemoryLimits os_read_memory_limits(const char *root);
-/* The same, taking so much of the files on tmpfs as the process's own: mapping them is free. */
+/* For a process that will map `tmpfs_bytes` of files on tmpfs. Those are already in memory and cost
+ * nothing more to map, so they count as memory that the process holds. */
 OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes);
 
-/* These are about tmpfs and ramfs. A file anywhere else holds 0 bytes of memory. */
+/* Whether the folder is on tmpfs or ramfs. */
 bool os_folder_is_in_memory(const char *path);
-uint64_t os_file_memory_bytes(int descriptor);
+/* The memory that a file on tmpfs or ramfs occupies, or 0 for a file anywhere else. */
+uint64_t os_file_memory_bytes(OsFile file);
 
-/* Physical cores in the affinity mask, capped by the cgroup's CPU quota; at least 1. */
+/* The physical cores in the affinity mask, capped by the cgroup's CPU quota, and at least 1. */
 uint32_t os_usable_threads(const char *root);
 
 uint64_t os_peak_resident_bytes(void);
+
+#ifndef OS_IMPLEMENTATION /* transition */
+#define os_file_memory_bytes(f) os_file_memory_bytes(OS_AS_FILE(f))
+#endif /* transition */
 
 #endif

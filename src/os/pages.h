@@ -2,25 +2,29 @@
 #ifndef SNUG_OS_PAGES_H
 #define SNUG_OS_PAGES_H
 
-#include <stdint.h>
+#include "os/file.h"
 
 uint64_t os_page_bytes(void);
 
-/* Zeroed pages, or NULL. */
+/* Returns zeroed pages, or NULL. */
 void *os_pages_alloc(uint64_t bytes);
-/* Only for memory that will all be touched. */
+/* Use this only on memory that will all be touched: one byte makes a whole huge page resident. */
 void os_pages_prefer_huge(void *memory, uint64_t bytes);
-/* Keeps the contents, maybe at a new address; NULL on failure. */
+/* Keeps the contents, perhaps at a new address. Returns NULL on failure. */
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
-/* Maps a page-aligned range of a file for reading; NULL on failure. */
-void *os_pages_map(int descriptor, uint64_t offset, uint64_t bytes);
-/* Reads mapped pages in. Returns an errno value. */
+/* Maps a page-aligned range of a file for reading. Returns NULL on failure. */
+void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);
+/* Reads mapped pages from the disk now. Returns 0 or an errno value. */
 int os_pages_load(void *pages, uint64_t bytes);
 void os_pages_free(void *pages, uint64_t bytes);
 
 /* Gives the C library's freed heap back to the system. */
 void os_trim_heap(void);
-/* What this process holds now; 0 if that is unknown. */
+/* This process's resident memory, or 0 if that is unknown. */
 uint64_t os_resident_bytes(void);
+
+#ifndef OS_IMPLEMENTATION /* transition */
+#define os_pages_map(f, ...) os_pages_map(OS_AS_FILE(f), __VA_ARGS__)
+#endif /* transition */
 
 #endif

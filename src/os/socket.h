@@ -1,56 +1,113 @@
-/* Listening sockets, and waiting for several descriptors. An int result is an errno value. */
+/* Listening sockets, and what an event loop waits on. A function that returns an int gives 0 or an
+ * errno value. */
 #ifndef SNUG_OS_SOCKET_H
 #define SNUG_OS_SOCKET_H
 
-#include <poll.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <sys/socket.h>
+
+typedef struct OsSocket {
+    int native;
+} OsSocket;
+
+#define OS_NO_SOCKET ((OsSocket){-1})
+
+/* These two conversions are only for a library whose interface takes or gives a descriptor. */
+static inline int os_socket_to_native(OsSocket socket) {
+    return socket.native;
+}
+
+static inline OsSocket os_socket_from_native(int native) {
+    return (OsSocket){native};
+}
 
 typedef struct OsListener {
-    int descriptor;
-    char address[64]; /* numeric */
+    union {
+        OsSocket socket;
+        int descriptor; /* transition */
+    };
+    char address[64]; /* numeric, such as "127.0.0.1" */
     uint16_t port;
     bool is_loopback;
 } OsListener;
 
-/* `host` is a name or an address, and port 0 is any. Returns NULL, or why it could not. */
+/* `host` is a name or an address, and port 0 takes any free port. Returns NULL on success, or else
+ * the reason for the failure. */
 const char *os_listen(const char *host, uint16_t port, OsListener *listener);
 
+/* An accepted connection. */
 typedef struct OsPeer {
-    int descriptor;
-    struct sockaddr_storage address;
-    socklen_t address_length;
+    union {
+        OsSocket socket;
+        int descriptor; /* transition */
+    };
+    uint64_t address[16]; /* holds a struct sockaddr */
+    uint32_t address_length;
 } OsPeer;
 
-/* EAGAIN if nobody is waiting. */
+/* Never blocks: EAGAIN means that no client is waiting. */
 int os_accept(const OsListener *listener, OsPeer *peer);
-/* Whether bytes have arrived that nobody has read yet. */
-bool os_socket_has_unread(int descriptor);
-/* Since data last went either way, also while the connection waited to be accepted. */
-double os_socket_silent_seconds(int descriptor);
-/* Ends both directions, which whoever owns the descriptor then sees as a closed connection. */
-void os_socket_cut(int descriptor);
-void os_socket_close(int descriptor);
+bool os_socket_has_unread(OsSocket socket);
+/* The time since data last went either way, including time spent waiting to be accepted. */
+double os_socket_silent_seconds(OsSocket socket);
+/* Shuts both directions down, so that the socket's owner sees a closed connection. */
+void os_socket_shut_down(OsSocket socket);
+/* Accepts OS_NO_SOCKET. */
+void os_socket_close(OsSocket socket);
 
-/* Raises the limit on open descriptors as far as this process may. */
+/* Raises the limit on open files and sockets as far as this process may. */
 void os_descriptors_raise_limit(void);
-/* How many more can be opened, counted up to `enough`. */
+/* How many more files and sockets can be opened. Counting stops at `enough`. */
 uint32_t os_descriptors_free(uint32_t enough);
 
-/* A descriptor that any thread can make readable, until it is silenced. */
-int os_bell_create(int *bell);
-void os_bell_ring(int bell);
-void os_bell_silence(int bell);
+/* A flag by which any thread can wake os_poll. It stays set until it is reset. */
+typedef struct OsEvent {
+    int native;
+} OsEvent;
 
-/* Waits for an event, a signal, or `seconds`, which may be infinite. It does not wait if `alerted`
- * says so, and no signal can slip in between that question and the wait. `alerted` may be NULL. */
-void os_wait(struct pollfd *watched, size_t count, double seconds, int (*alerted)(void));
+int os_event_create(OsEvent *event);
+void os_event_set(OsEvent event);
+void os_event_reset(OsEvent event);
+void os_event_close(OsEvent event);
 
-/* Fills up to 256 bytes that nobody can predict. */
-int os_random(void *bytes, size_t count);
-/* Likewise `length` letters and digits, and a NUL. */
-int os_random_name(char *name, size_t length);
+/* One condition that os_poll waits for. Only os/ looks inside. */
+typedef struct OsWatch {
+    int native;
+    short requested, reported;
+} OsWatch;
+
+OsWatch os_watch_event(OsEvent event);
+/* Fires when data or a new connection has arrived. A watch on OS_NO_SOCKET never fires. */
+OsWatch os_watch_readable(OsSocket socket);
+/* Fires when the peer has closed its side of the connection. */
+OsWatch os_watch_hangup(OsSocket socket);
+
+static inline bool os_watch_fired(OsWatch watch) {
+    return watch.reported != 0;
+}
+
+/* Waits until a watch fires, a signal arrives or `seconds` pass, which may be infinite. It does not
+ * wait if `is_interrupted` returns nonzero, and no signal can slip in between that call and the
+ * wait. `is_interrupted` may be NULL. */
+void os_poll(OsWatch *watches, size_t count, double seconds, int (*is_interrupted)(void));
+
+#ifndef OS_IMPLEMENTATION /* transition */
+#include "os/host.h"
+#include <poll.h>
+#include <sys/socket.h>
+static inline OsSocket os_as_socket(OsSocket socket) {
+    return socket;
+}
+#define OS_AS_SOCKET(s) _Generic((s), OsSocket : os_as_socket, default : os_socket_from_native)(s)
+#define os_socket_has_unread(s) os_socket_has_unread(OS_AS_SOCKET(s))
+#define os_socket_silent_seconds(s) os_socket_silent_seconds(OS_AS_SOCKET(s))
+#define os_socket_close(s) os_socket_close(OS_AS_SOCKET(s))
+#define os_socket_cut(s) os_socket_shut_down(OS_AS_SOCKET(s))
+#define os_bell_create(b) os_event_create((OsEvent *)(b))
+#define os_bell_ring(b) os_event_set((OsEvent){b})
+#define os_bell_silence(b) os_event_reset((OsEvent){b})
+#define os_wait(w, ...) os_poll((OsWatch *)(w), __VA_ARGS__)
+#endif /* transition */
 
 #endif

@@ -13,7 +13,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET yajl libpcre2-8 libutf8proc)
 
 set(patterns base/* chat/* format/* grammar/* jinja/* model/* tokenizer/* sampling/* engine/model
-             api/text os/linux/file os/linux/pages os/linux/socket quant/grids quant/types
+             api/text os/* quant/grids quant/types
              quant/unpack_* server/answer server/dialects/parameters server/rejection
              server/dialects/request server/sizing server/http/window)
 list(TRANSFORM patterns REPLACE ".+" "${root}/src/\\0.c")

@@ -1,8 +1,7 @@
 /* The limits, read from made-up /proc and /sys trees. */
 #include "base/size.h"
-#include "os/fs.h"
 #include "os/limits.h"
-#include "os/linux/limits_proc.h"
+#include "os/linux/proc.h"
 
 #include <ftw.h>
 #include <inttypes.h>
@@ -20,9 +19,9 @@
 #define V2_MOUNT "30 25 0:26 / /cg rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 
 static void put(const char *root, const char *name, const char *text) {
-    char path[PATH_MAX];
+    char path[OS_PATH_BYTES];
     (void)snprintf(path, sizeof path, "%s/%s", root, name);
-    assert_int_equal(fs_replace(path, text, strlen(text)), 0);
+    assert_int_equal(os_path_write_file(path, text, strlen(text)), 0);
 }
 
 static void put_mib(const char *root, const char *name, uint64_t mib) {

@@ -1,14 +1,12 @@
+#define OS_IMPLEMENTATION
 #include "os/child.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -17,107 +15,81 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define PARENT_MEMORY (OS_PARENT_CHANNEL + 1)
-#define FIRST_UNUSED (PARENT_MEMORY + 1)
-/* How long a child that has lost its channel gets to end by itself. */
+/* The descriptors at which the child finds the channel and the shared memory. */
+enum { PARENT_CHANNEL = 3, PARENT_MEMORY, FIRST_UNUSED };
+
+/* How long a child that has lost its channel has to exit before it is killed. */
 #define GRACE_MS 5000
-/* One that is stuck in a driver's kernel code never dies, so it is then left behind. */
+/* How long to wait for a killed child. A child that is stuck in a driver's kernel code never dies,
+ * and is abandoned after this time. */
 #define DYING_MS 10000
 
-/* The start of "/bin" in PREFIX/bin, or of "/lib" in PREFIX/lib, lib64 or lib/ARCH. Or NULL. */
-static char *end_of_prefix(char *folder, bool is_library) {
-    char *last = NULL;
-    for (char *at = folder; (at = strstr(at, is_library ? "/lib" : "/bin")) != NULL; at++) {
-        last = at;
-    }
-    return last != NULL && (is_library || strcmp(last, "/bin") == 0) ? last : NULL;
-}
-
-bool os_path_beside_code(const char *name, char *path, size_t capacity) {
-    static const char anchor = 0;
-    Dl_info found;
-    const bool is_library = dladdr(&anchor, &found) != 0 && found.dli_fname != NULL &&
-                            strstr(found.dli_fname, "libsnug.so") != NULL;
-    char own[PATH_MAX];
-    if (realpath(is_library ? found.dli_fname : "/proc/self/exe", own) == NULL) {
-        return false;
-    }
-    *strrchr(own, '/') = '\0';
-    const bool fits = (size_t)snprintf(path, capacity, "%s/%s", own, name) < capacity;
-    char *const installed = end_of_prefix(own, is_library);
-    if (!fits || installed == NULL || access(path, F_OK) == 0) {
-        return fits;
-    }
-    *installed = '\0';
-    return (size_t)snprintf(path, capacity, "%s/lib/snug/%s", own, name) < capacity;
-}
-
 /* Moves a descriptor clear of the numbers that the child is given, so that none is overwritten. */
-static int lift(int descriptor) {
+static int move_high(int descriptor) {
     if (descriptor < 0 || descriptor >= FIRST_UNUSED) {
         return descriptor;
     }
-    const int lifted = fcntl(descriptor, F_DUPFD_CLOEXEC, FIRST_UNUSED);
+    const int moved = fcntl(descriptor, F_DUPFD_CLOEXEC, FIRST_UNUSED);
     (void)close(descriptor);
-    return lifted;
+    return moved;
 }
 
-static void close_open(int *descriptor) {
+static void close_if_open(int *descriptor) {
     if (*descriptor >= FIRST_UNUSED) {
         (void)close(*descriptor);
     }
     *descriptor = -1;
 }
 
-/* Both sides touch every page, so that each knows how much of its peak is the other's too. */
+/* Both processes populate every page, so the shared part of each one's peak is known exactly. */
 static uint8_t *map_shared(int descriptor, uint64_t bytes) {
     void *pages =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
     return pages == MAP_FAILED ? NULL : pages;
 }
 
-typedef struct FarEnds {
+typedef struct ChildEnds {
     int channel, output, memory;
-} FarEnds;
+} ChildEnds;
 
-static int connect_ends(OsChild *child, uint64_t shared_bytes, FarEnds *far) {
+static int create_channels(OsChild *child, uint64_t shared_bytes, ChildEnds *ends) {
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) != 0) {
         return errno;
     }
-    child->channel = lift(pair[0]);
-    far->channel = lift(pair[1]);
+    child->channel = move_high(pair[0]);
+    ends->channel = move_high(pair[1]);
     if (pipe2(pair, O_CLOEXEC) != 0) {
         return errno;
     }
-    child->output = lift(pair[0]);
-    far->output = lift(pair[1]);
-    far->memory = lift(memfd_create("snug", MFD_CLOEXEC));
-    if (far->memory < 0 || ftruncate(far->memory, (off_t)shared_bytes) != 0) {
+    child->output = move_high(pair[0]);
+    ends->output = move_high(pair[1]);
+    ends->memory = move_high(memfd_create("snug", MFD_CLOEXEC));
+    if (ends->memory < 0 || ftruncate(ends->memory, (off_t)shared_bytes) != 0) {
         return errno;
     }
-    child->shared = shared_bytes > 0 ? map_shared(far->memory, shared_bytes) : NULL;
+    child->shared = shared_bytes > 0 ? map_shared(ends->memory, shared_bytes) : NULL;
     child->shared_bytes = shared_bytes;
     return shared_bytes > 0 && child->shared == NULL ? errno : 0;
 }
 
-static int spawn(OsChild *child, const char *program, const FarEnds *far, bool loud) {
+static int spawn(OsChild *child, const char *program, const ChildEnds *ends, bool verbose) {
     posix_spawn_file_actions_t actions;
     int code = posix_spawn_file_actions_init(&actions);
     if (code != 0) {
         return code;
     }
     /* Drivers print to standard output too, which belongs to the generated text. */
-    const int output = loud ? STDERR_FILENO : far->output;
+    const int output = verbose ? STDERR_FILENO : ends->output;
     const int moves[][2] = {{output, STDOUT_FILENO},
                             {output, STDERR_FILENO},
-                            {far->channel, OS_PARENT_CHANNEL},
-                            {far->memory, PARENT_MEMORY}};
+                            {ends->channel, PARENT_CHANNEL},
+                            {ends->memory, PARENT_MEMORY}};
     code = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
     for (size_t i = 0; code == 0 && i < sizeof moves / sizeof *moves; i++) {
         code = posix_spawn_file_actions_adddup2(&actions, moves[i][0], moves[i][1]);
     }
-    char *const arguments[] = {(char *)program, loud ? "--loud" : "--quiet", NULL};
+    char *const arguments[] = {(char *)program, verbose ? "--loud" : "--quiet", NULL};
     pid_t process = 0;
     if (code == 0) {
         code = posix_spawn(&process, program, &actions, NULL, arguments, environ);
@@ -127,25 +99,26 @@ static int spawn(OsChild *child, const char *program, const FarEnds *far, bool l
     return code;
 }
 
-int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, bool loud) {
+int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, bool verbose) {
     *child = (OsChild){.channel = -1, .output = -1};
-    FarEnds far = {-1, -1, -1};
-    int code = connect_ends(child, shared_bytes, &far);
+    ChildEnds ends = {-1, -1, -1};
+    int code = create_channels(child, shared_bytes, &ends);
     if (code == 0) {
-        code = spawn(child, program, &far, loud);
+        code = spawn(child, program, &ends, verbose);
     }
-    close_open(&far.channel);
-    close_open(&far.output);
-    close_open(&far.memory);
+    close_if_open(&ends.channel);
+    close_if_open(&ends.output);
+    close_if_open(&ends.memory);
     return code;
 }
 
-static void take_output(OsChild *child) {
-    char fresh[sizeof child->said / 2];
-    const ssize_t got = read(child->output, fresh, sizeof fresh);
+/* Reads what the child has printed, and keeps the end of it. */
+static void capture_output(OsChild *child) {
+    char chunk[sizeof child->said / 2];
+    const ssize_t got = read(child->output, chunk, sizeof chunk);
     if (got <= 0) {
         if (got == 0 || errno != EINTR) {
-            close_open(&child->output);
+            close_if_open(&child->output);
         }
         return;
     }
@@ -153,29 +126,29 @@ static void take_output(OsChild *child) {
     const size_t room = sizeof child->said - 1 - (size_t)got;
     const size_t kept = length < room ? length : room;
     memmove(child->said, child->said + length - kept, kept);
-    memcpy(child->said + kept, fresh, (size_t)got);
+    memcpy(child->said + kept, chunk, (size_t)got);
     child->said[kept + (size_t)got] = '\0';
 }
 
-/* Leaves its status to be collected. */
+/* WNOWAIT leaves the exit status for os_child_stop to collect. */
 static bool has_ended(const OsChild *child) {
-    siginfo_t ending = {0};
+    siginfo_t exit_info = {0};
     return child->process != 0 &&
-           (waitid(P_PID, (id_t)child->process, &ending, WEXITED | WNOHANG | WNOWAIT) != 0 ||
-            ending.si_pid != 0);
+           (waitid(P_PID, (id_t)child->process, &exit_info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+            exit_info.si_pid != 0);
 }
 
-int os_child_receive(OsChild *child, void *out, size_t bytes, uint32_t patience) {
+static int receive(OsChild *child, void *out, size_t bytes, uint32_t timeout_seconds) {
     /* A process that a driver has forked keeps the channel open after the child's death. */
     bool ended = false;
-    /* Counting waits, not reading the clock, forgives the time that both spend stopped. */
+    /* The timeout counts polls, not clock time, so time spent suspended by Ctrl-Z is left out. */
     for (uint32_t silent_seconds = 0; bytes > 0;) {
         struct pollfd watched[] = {{child->channel, POLLIN, 0}, {child->output, POLLIN, 0}};
         const int ready = poll(watched, 2, 1000);
         if (ready < 0 && errno != EINTR) {
             return errno;
         }
-        if (ready == 0 && ++silent_seconds == patience) {
+        if (ready == 0 && ++silent_seconds == timeout_seconds) {
             return ETIMEDOUT;
         }
         if (ready == 0 && ended) {
@@ -183,7 +156,7 @@ int os_child_receive(OsChild *child, void *out, size_t bytes, uint32_t patience)
         }
         ended = ready == 0 && has_ended(child);
         if (watched[1].revents != 0) {
-            take_output(child);
+            capture_output(child);
         } else if (watched[0].revents != 0) {
             const ssize_t got = recv(child->channel, out, bytes, 0);
             if (got == 0 || (got < 0 && errno != EINTR)) {
@@ -196,12 +169,16 @@ int os_child_receive(OsChild *child, void *out, size_t bytes, uint32_t patience)
     return 0;
 }
 
-static bool await_end(OsChild *child, int most_ms, int *status) {
+int os_child_receive(OsChild *child, void *out, size_t bytes, uint32_t timeout_seconds) {
+    return child->process != 0 ? receive(child, out, bytes, timeout_seconds) : EPIPE;
+}
+
+static bool wait_for_exit(OsChild *child, int timeout_ms, int *status) {
     pid_t ended = 0;
-    for (int waited = 0; ended == 0 && waited < most_ms; waited++) {
+    for (int waited = 0; ended == 0 && waited < timeout_ms; waited++) {
         struct pollfd watched = {child->output, POLLIN, 0};
         if (poll(&watched, 1, 1) > 0) {
-            take_output(child);
+            capture_output(child);
         } else {
             ended = waitpid(child->process, status, WNOHANG);
         }
@@ -213,30 +190,40 @@ int os_child_stop(OsChild *child) {
     if (child->process == 0) {
         return 0;
     }
-    close_open(&child->channel);
+    close_if_open(&child->channel);
     int status = 0;
-    if (!await_end(child, GRACE_MS, &status)) {
+    if (!wait_for_exit(child, GRACE_MS, &status)) {
         (void)kill(child->process, SIGKILL);
         status = W_EXITCODE(0, SIGKILL);
-        (void)await_end(child, DYING_MS, &status);
+        (void)wait_for_exit(child, DYING_MS, &status);
     }
     child->process = 0;
     return WIFSIGNALED(status) ? WTERMSIG(status) : -WEXITSTATUS(status);
 }
 
+void os_child_describe_exit(int result, char *text, size_t capacity) {
+    if (result == SIGKILL) {
+        (void)snprintf(text, capacity, "was killed, perhaps for lack of host memory");
+    } else if (result > 0) {
+        (void)snprintf(text, capacity, "crashed (%s)", strsignal(result));
+    } else {
+        (void)snprintf(text, capacity, "ended with status %d", -result);
+    }
+}
+
 void os_child_release(OsChild *child) {
     (void)os_child_stop(child);
-    close_open(&child->channel);
-    close_open(&child->output);
+    close_if_open(&child->channel);
+    close_if_open(&child->output);
     if (child->shared != NULL) {
         (void)munmap(child->shared, child->shared_bytes);
         child->shared = NULL;
     }
 }
 
-int os_channel_send(int channel, const void *data, size_t bytes) {
+int os_child_send(OsChild *child, const void *data, size_t bytes) {
     while (bytes > 0) {
-        const ssize_t sent = send(channel, data, bytes, MSG_NOSIGNAL);
+        const ssize_t sent = send(child->channel, data, bytes, MSG_NOSIGNAL);
         if (sent < 0 && errno != EINTR) {
             return errno;
         }
@@ -246,23 +233,26 @@ int os_channel_send(int channel, const void *data, size_t bytes) {
     return 0;
 }
 
-void os_child_settle(bool loud) {
+void os_child_settle(bool verbose) {
     (void)signal(SIGINT, SIG_IGN);
     (void)signal(SIGTERM, SIG_IGN);
-    if (!loud) {
+    if (!verbose) {
         (void)setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     }
 }
 
 uint8_t *os_parent_memory(uint64_t *bytes) {
-    struct stat facts;
-    const bool some = fstat(PARENT_MEMORY, &facts) == 0 && facts.st_size > 0;
-    uint8_t *pages = some ? map_shared(PARENT_MEMORY, (uint64_t)facts.st_size) : NULL;
-    *bytes = pages != NULL ? (uint64_t)facts.st_size : 0;
+    struct stat status;
+    const bool some = fstat(PARENT_MEMORY, &status) == 0 && status.st_size > 0;
+    uint8_t *pages = some ? map_shared(PARENT_MEMORY, (uint64_t)status.st_size) : NULL;
+    *bytes = pages != NULL ? (uint64_t)status.st_size : 0;
     return pages;
 }
 
+int os_parent_send(const void *data, size_t bytes) {
+    return os_child_send(&(OsChild){.channel = PARENT_CHANNEL}, data, bytes);
+}
+
 int os_parent_receive(void *out, size_t bytes) {
-    OsChild parent = {.channel = OS_PARENT_CHANNEL, .output = -1};
-    return os_child_receive(&parent, out, bytes, 0);
+    return receive(&(OsChild){.channel = PARENT_CHANNEL, .output = -1}, out, bytes, 0);
 }

@@ -1,3 +1,4 @@
+#define OS_IMPLEMENTATION
 #include "os/fault_guard.h"
 
 #include "os/thread.h"
@@ -9,10 +10,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The handler may take this lock, because no holder touches a mapped file. */
+/* This spin lock guards the list. The signal handler can take it without deadlock, because no code
+ * touches a mapped file while it holds the lock. */
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 static OsFaultGuard *guards;
-static struct sigaction earlier;
+static struct sigaction previous_action;
 
 static void lock(void) {
     while (atomic_flag_test_and_set(&busy)) {
@@ -25,7 +27,7 @@ static bool replace_with_zeros(uintptr_t address) {
         for (const OsMapping *at = guard->mappings; at < guard->mappings + guard->count; at++) {
             if (address - (uintptr_t)at->pages < at->bytes) {
                 atomic_store(&guard->faulted, at);
-                /* The bare call is safe in a handler; sanitizers and allocators wrap mmap. */
+                /* Only the raw system call is safe in a handler: sanitizers may wrap mmap. */
                 const long flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
                 return syscall(SYS_mmap, at->pages, at->bytes, (long)PROT_READ, flags, -1L, 0L) !=
                        -1;
@@ -39,7 +41,7 @@ static void on_bus_error(int number, siginfo_t *details, void *context) {
     const int saved = errno;
     lock();
     const bool ours = details->si_code > 0 && replace_with_zeros((uintptr_t)details->si_addr);
-    const struct sigaction next = earlier;
+    const struct sigaction next = previous_action;
     atomic_flag_clear(&busy);
     errno = saved;
     if (ours) {
@@ -59,7 +61,7 @@ void os_fault_guard_add(OsFaultGuard *guard) {
     lock();
     if (guards == NULL) {
         const struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
-        (void)sigaction(SIGBUS, &action, &earlier);
+        (void)sigaction(SIGBUS, &action, &previous_action);
     }
     guard->next = guards;
     guards = guard;
@@ -75,7 +77,7 @@ void os_fault_guard_remove(OsFaultGuard *guard) {
     if (*link != NULL) {
         *link = guard->next;
         if (guards == NULL) {
-            (void)sigaction(SIGBUS, &earlier, NULL);
+            (void)sigaction(SIGBUS, &previous_action, NULL);
         }
     }
     atomic_flag_clear(&busy);

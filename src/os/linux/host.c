@@ -1,13 +1,17 @@
+#define OS_IMPLEMENTATION
 #include "os/host.h"
 
-#include "os/linux/limits_proc.h"
+#include "os/library.h"
+#include "os/linux/proc.h"
+#include "os/posix/handle.h"
 
+#include <stdio.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* FNV-1a. */
-static uint64_t id_of(const void *data, size_t bytes) {
+static uint64_t hash_fnv1a(const void *data, size_t bytes) {
     uint64_t id = UINT64_C(0xcbf29ce484222325);
     for (size_t i = 0; i < bytes; i++) {
         id = (id ^ ((const uint8_t *)data)[i]) * UINT64_C(0x100000001b3);
@@ -18,10 +22,11 @@ static uint64_t id_of(const void *data, size_t bytes) {
 OsHost os_host_read(void) {
     OsHost host = {0};
     (void)gethostname(host.name, sizeof host.name - 1);
-    /* Containers on one machine have names of their own, but not memory. */
+    /* The boot id identifies a machine better than the name, which differs between containers. */
     char boot[64];
-    const bool booted = proc_line("", "proc/sys/kernel/random/boot_id", boot, sizeof boot);
-    host.machine = booted ? id_of(boot, strlen(boot)) : id_of(host.name, sizeof host.name);
+    const bool has_boot_id = proc_line("", "proc/sys/kernel/random/boot_id", boot, sizeof boot);
+    host.machine =
+        has_boot_id ? hash_fnv1a(boot, strlen(boot)) : hash_fnv1a(host.name, sizeof host.name);
     Cgroup cgroup;
     struct stat folder;
     if (cgroup_find("", "memory", &cgroup) && stat(cgroup.folder, &folder) == 0) {
@@ -29,7 +34,7 @@ OsHost os_host_read(void) {
     }
     CpuMask mask = {0};
     (void)sched_getaffinity(0, sizeof mask, mask.sets);
-    host.cpus = id_of(&mask, sizeof mask);
+    host.cpus = hash_fnv1a(&mask, sizeof mask);
     return host;
 }
 
@@ -37,4 +42,52 @@ void os_use_all_cpus(void) {
     CpuMask mask;
     memset(&mask, 0xff, sizeof mask);
     (void)sched_setaffinity(0, sizeof mask, mask.sets);
+}
+
+#if defined(__aarch64__)
+bool os_cpu_has_dot_product(void) {
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+}
+#endif
+
+int os_random(void *bytes, size_t count) {
+    return errno_of(getentropy(bytes, count));
+}
+
+int os_random_name(char *name, size_t length) {
+    static const char digits[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    const int code = os_random(name, length);
+    for (size_t i = 0; i < length; i++) {
+        name[i] = digits[(uint8_t)name[i] % (sizeof digits - 1)];
+    }
+    name[length] = '\0';
+    return code;
+}
+
+/* Finds where PREFIX ends in PREFIX/bin for the program, or in PREFIX/lib, PREFIX/lib64 or
+ * PREFIX/lib/ARCH for the library. Returns NULL for any other folder. */
+static char *end_of_prefix(char *folder, bool is_library) {
+    char *last = NULL;
+    for (char *at = folder; (at = strstr(at, is_library ? "/lib" : "/bin")) != NULL; at++) {
+        last = at;
+    }
+    return last != NULL && (is_library || strcmp(last, "/bin") == 0) ? last : NULL;
+}
+
+bool os_path_beside_code(const char *name, char *path, size_t capacity) {
+    static const char anchor = 0;
+    const char *code = os_library_path_of(&anchor);
+    const bool is_library = code != NULL && strstr(code, "libsnug.so") != NULL;
+    char own[OS_PATH_BYTES];
+    if (os_path_resolve(is_library ? code : "/proc/self/exe", own) != 0) {
+        return false;
+    }
+    *strrchr(own, '/') = '\0';
+    const bool fits = (size_t)snprintf(path, capacity, "%s/%s", own, name) < capacity;
+    char *const installed = end_of_prefix(own, is_library);
+    if (!fits || installed == NULL || access(path, F_OK) == 0) {
+        return fits;
+    }
+    *installed = '\0';
+    return (size_t)snprintf(path, capacity, "%s/lib/snug/%s", own, name) < capacity;
 }

@@ -1,6 +1,7 @@
+#define OS_IMPLEMENTATION
 #include "os/launcher.h"
 
-#include "os/linux/limits_proc.h"
+#include "os/linux/proc.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -13,7 +14,7 @@
 
 #define RANK_VARIABLE "OMPI_COMM_WORLD_RANK"
 
-/* Not the daemons, which may serve other jobs. */
+/* MPI's daemons are left out of this list, because they may serve other jobs too. */
 static const char *const LAUNCHERS[] = {"mpirun", "mpiexec", "orterun", "prterun"};
 
 static bool is_launcher(pid_t process) {
@@ -49,11 +50,12 @@ static bool launcher_has_terminal(int descriptor) {
 }
 
 static bool is_pipe(int descriptor) {
-    struct stat facts;
-    return fstat(descriptor, &facts) == 0 && S_ISFIFO(facts.st_mode);
+    struct stat status;
+    return fstat(descriptor, &status) == 0 && S_ISFIFO(status.st_mode);
 }
 
-bool os_stream_reaches_terminal(int descriptor) {
+bool os_stream_reaches_terminal(OsFile stream) {
+    const int descriptor = stream.native;
     if (!is_child_of_launcher()) {
         return isatty(descriptor);
     }
@@ -62,7 +64,7 @@ bool os_stream_reaches_terminal(int descriptor) {
 }
 
 void os_join_forwarded_outputs(void) {
-    if (is_child_of_launcher() && os_stream_reaches_terminal(STDOUT_FILENO) &&
+    if (is_child_of_launcher() && os_stream_reaches_terminal((OsFile){STDOUT_FILENO}) &&
         is_pipe(STDERR_FILENO) && launcher_has_terminal(STDERR_FILENO)) {
         (void)dup2(STDOUT_FILENO, STDERR_FILENO);
     }
@@ -72,8 +74,9 @@ void os_end_rank(int status) {
     _exit(status);
 }
 
-/* In a forked child. The launcher ends its ranks' groups, and waits for their output to close. */
-static void stand_guard(int launcher, unsigned seconds) {
+/* Runs in a forked child. The child leaves the rank's process group, which the launcher kills, and
+ * closes the rank's standard streams, which the launcher waits for. */
+static void kill_after_timeout(int launcher, unsigned seconds) {
     (void)setsid();
     for (int descriptor = 0; descriptor <= STDERR_FILENO; descriptor++) {
         (void)close(descriptor);
@@ -87,13 +90,13 @@ static void stand_guard(int launcher, unsigned seconds) {
 
 void os_end_launcher_within(unsigned seconds) {
     const pid_t parent = getppid();
-    /* Unlike a number, this cannot come to mean another process. */
+    /* Unlike a process id, a pidfd can never be reused for another process. */
     const int launcher = (int)syscall(SYS_pidfd_open, parent, 0);
     if (launcher < 0) {
         return;
     }
     if (is_launcher(parent) && fork() == 0) {
-        stand_guard(launcher, seconds);
+        kill_after_timeout(launcher, seconds);
     }
     (void)close(launcher);
 }

@@ -1,6 +1,7 @@
+#define OS_IMPLEMENTATION
 #include "os/limits.h"
 
-#include "os/linux/limits_proc.h"
+#include "os/linux/proc.h"
 
 #include <linux/magic.h>
 #include <stdlib.h>
@@ -12,17 +13,18 @@
 #define UNLIMITED UINT64_MAX
 #define STRICT_OVERCOMMIT 2
 
-static uint64_t less(uint64_t amount, uint64_t taken) {
+static uint64_t subtract(uint64_t amount, uint64_t taken) {
     return amount > taken ? amount - taken : 0;
 }
 
-/* Under `limit`, everybody holds `used`, of which `own` is already this process's. */
-static void tighten(OsMemoryLimits *limits, const char *words, uint64_t limit, uint64_t used,
+/* Applies one more limit. All processes under `limit` together hold `used` bytes, and `own` of
+ * those are this process's, which count as available to it. */
+static void tighten(OsMemoryLimits *limits, const char *name, uint64_t limit, uint64_t used,
                     uint64_t own) {
-    const uint64_t available = less(limit, less(used, own));
+    const uint64_t available = subtract(limit, subtract(used, own));
     if (limit != UNLIMITED && available < limits->available_bytes) {
         limits->available_bytes = available;
-        limits->bound_by = words;
+        limits->bound_by = name;
     }
 }
 
@@ -38,13 +40,13 @@ static uint64_t arc_stat(const char *root, const char *key) {
     return proc_kstat(root, "proc/spl/kstat/zfs/arcstats", key);
 }
 
-/* ZFS caches files outside the page cache, so MemAvailable leaves out what it would give back. A
- * cache larger than all that is `used` is the host's, seen from a container. */
+/* ZFS caches files in its ARC, which is reclaimable but is not part of MemAvailable. An ARC that is
+ * larger than all `used` memory is the host's, seen from a container, and does not count. */
 static uint64_t reclaimable_arc(const char *root, uint64_t used) {
     const uint64_t size = arc_stat(root, "size ");
     return size == 0 || size > used
                ? 0
-               : less(size, arc_stat(root, "c_min ") + arc_stat(root, "anon_size "));
+               : subtract(size, arc_stat(root, "c_min ") + arc_stat(root, "anon_size "));
 }
 
 static void apply_machine(OsMemoryLimits *limits, const char *root, uint64_t own) {
@@ -55,33 +57,33 @@ static void apply_machine(OsMemoryLimits *limits, const char *root, uint64_t own
         available = meminfo(root, "MemFree:", (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page) +
                     meminfo(root, "Active(file):", 0) + meminfo(root, "Inactive(file):", 0);
     }
-    const uint64_t used = less(limits->total_bytes, available);
+    const uint64_t used = subtract(limits->total_bytes, available);
     tighten(limits, "available memory", limits->total_bytes, used - reclaimable_arc(root, used),
             own);
 }
 
-static uint64_t group_stat(const Cgroup *cgroup, const char *key) {
+static uint64_t cgroup_stat(const Cgroup *cgroup, const char *key) {
     return proc_number(cgroup->folder, "memory.stat", key, 0);
 }
 
-/* The kernel keeps shared memory and locked pages off the two file lists, so these are exactly the
- * page cache that it can drop. */
-static uint64_t group_held(const Cgroup *cgroup) {
+/* A cgroup's usage less what the kernel can reclaim. Shared memory and locked pages are not on the
+ * active and inactive file lists, so those lists are exactly the page cache that can be dropped. */
+static uint64_t cgroup_held_bytes(const Cgroup *cgroup) {
     if (cgroup->version == 1) {
-        return less(proc_number(cgroup->folder, "memory.usage_in_bytes", "", 0),
-                    group_stat(cgroup, "total_active_file ") +
-                        group_stat(cgroup, "total_inactive_file "));
+        return subtract(proc_number(cgroup->folder, "memory.usage_in_bytes", "", 0),
+                        cgroup_stat(cgroup, "total_active_file ") +
+                            cgroup_stat(cgroup, "total_inactive_file "));
     }
-    return less(proc_number(cgroup->folder, "memory.current", "", 0),
-                group_stat(cgroup, "active_file ") + group_stat(cgroup, "inactive_file ") +
-                    group_stat(cgroup, "slab_reclaimable "));
+    return subtract(proc_number(cgroup->folder, "memory.current", "", 0),
+                    cgroup_stat(cgroup, "active_file ") + cgroup_stat(cgroup, "inactive_file ") +
+                        cgroup_stat(cgroup, "slab_reclaimable "));
 }
 
-static uint64_t group_limit(const Cgroup *cgroup) {
+static uint64_t cgroup_limit(const Cgroup *cgroup) {
     if (cgroup->version == 2) {
         return proc_number(cgroup->folder, "memory.max", "", UNLIMITED);
     }
-    /* This one takes in the ancestors that a container cannot see. */
+    /* The hierarchical limit includes those of ancestors that a container cannot see. */
     const uint64_t inherited =
         proc_number(cgroup->folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED);
     const uint64_t own = proc_number(cgroup->folder, "memory.limit_in_bytes", "", UNLIMITED);
@@ -94,8 +96,8 @@ static void apply_cgroups(OsMemoryLimits *limits, const char *root, uint64_t own
         return;
     }
     do {
-        const uint64_t held = group_held(&cgroup);
-        tighten(limits, "the cgroup limit", group_limit(&cgroup), held, own);
+        const uint64_t held = cgroup_held_bytes(&cgroup);
+        tighten(limits, "the cgroup limit", cgroup_limit(&cgroup), held, own);
         tighten(limits, "the cgroup's memory.high",
                 proc_number(cgroup.folder, "memory.high", "", UNLIMITED), held, own);
     } while (cgroup_ascend(&cgroup) && proc_number(cgroup.folder, "memory.use_hierarchy", "", 1));
@@ -123,16 +125,16 @@ static void apply_address_space(OsMemoryLimits *limits, const char *root, uint64
 }
 
 OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
-    /* Our file-backed pages are page cache, which already counts as free. */
+    /* Only anonymous pages count as ours: mapped files are page cache, which counts as free. */
     const uint64_t own = own_status(root, "RssAnon:");
-    /* What has gone to swap is not held, and would have to come back. */
+    /* Shmem caps the credit, because tmpfs pages that are in swap need memory to come back. */
     const uint64_t shared = tmpfs_bytes > 0 ? meminfo(root, "Shmem:", 0) : 0;
     const uint64_t held = own + (tmpfs_bytes < shared ? tmpfs_bytes : shared);
     OsMemoryLimits limits = {.available_bytes = UNLIMITED};
     apply_machine(&limits, root, held);
     limits.machine_bytes = limits.available_bytes;
     apply_cgroups(&limits, root, held);
-    limits.tmpfs_room_bytes = less(limits.available_bytes, held);
+    limits.tmpfs_room_bytes = subtract(limits.available_bytes, held);
     apply_address_space(&limits, root, own);
     return limits;
 }
@@ -150,17 +152,18 @@ bool os_folder_is_in_memory(const char *path) {
     return statfs(path, &system) == 0 && is_in_memory(&system);
 }
 
-uint64_t os_file_memory_bytes(int descriptor) {
+uint64_t os_file_memory_bytes(OsFile file) {
     struct statfs system;
-    struct stat facts;
-    return fstatfs(descriptor, &system) == 0 && is_in_memory(&system) &&
-                   fstat(descriptor, &facts) == 0
-               ? (uint64_t)facts.st_blocks * S_BLKSIZE
+    struct stat status;
+    return fstatfs(file.native, &system) == 0 && is_in_memory(&system) &&
+                   fstat(file.native, &status) == 0
+               ? (uint64_t)status.st_blocks * S_BLKSIZE
                : 0;
 }
 
-/* To the nearest whole CPU: a thread with little quota behind it only makes the others wait. */
-static uint64_t group_cpus(const Cgroup *cgroup) {
+/* A cgroup's CPU quota, rounded to the nearest whole CPU. It is not rounded up, because a thread
+ * with little quota only makes the others wait. */
+static uint64_t cgroup_cpus(const Cgroup *cgroup) {
     uint64_t quota = 0, period = 0;
     char line[64];
     if (cgroup->version == 1) {
@@ -181,14 +184,15 @@ uint32_t os_usable_threads(const char *root) {
                            : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     Cgroup cgroup;
     for (bool more = cgroup_find(root, "cpu", &cgroup); more; more = cgroup_ascend(&cgroup)) {
-        const uint64_t quota = group_cpus(&cgroup);
+        const uint64_t quota = cgroup_cpus(&cgroup);
         threads = quota < threads ? quota : threads;
     }
     return threads ? (uint32_t)threads : 1;
 }
 
 uint64_t os_peak_resident_bytes(void) {
-    /* getrusage is second choice: its figure can be that of the program that started us. */
+    /* VmHWM comes first, because getrusage may report the peak of the program that ran before exec.
+     */
     struct rusage usage = {0};
     getrusage(RUSAGE_SELF, &usage);
     return proc_number("", "proc/self/status", "VmHWM:", (uint64_t)usage.ru_maxrss * 1024);

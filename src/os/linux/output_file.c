@@ -1,8 +1,8 @@
+#define OS_IMPLEMENTATION
 #include "os/output_file.h"
 
-#include "os/fs.h"
+#include "os/posix/handle.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,30 +21,27 @@ static int require_absent(const char *path) {
     return errno == ENOENT ? 0 : errno;
 }
 
-static int name_draft(const OutputFile *out, char draft[PATH_MAX]) {
-    const int length = snprintf(draft, PATH_MAX, "%s.%d.partial", out->path, gettid());
-    return length < PATH_MAX ? 0 : ENAMETOOLONG;
+static int name_draft(const OutputFile *out, char draft[OS_PATH_BYTES]) {
+    const int length = snprintf(draft, OS_PATH_BYTES, "%s.%d.partial", out->path, gettid());
+    return length < OS_PATH_BYTES ? 0 : ENAMETOOLONG;
 }
 
 int output_file_create_replacement(const char *path, unsigned mode, OutputFile *out) {
-    *out = (OutputFile){.path = path, .descriptor = -1, .folder = "."};
+    *out = (OutputFile){.path = path, .handle = OS_NO_FILE, .folder = "."};
     const char *slash = strrchr(path, '/');
     if (slash) {
         snprintf(out->folder, sizeof out->folder, "%.*s", (int)(slash - path + 1), path);
     }
     /* A file without a name vanishes with its process, however that ends. */
     if (access(DESCRIPTORS, X_OK) == 0) {
-        out->descriptor = open(out->folder, O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
+        out->handle.native = open(out->folder, O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
     }
-    if (out->descriptor >= 0) {
+    if (os_file_is_open(out->handle)) {
         return 0;
     }
+    const int flags = O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC;
     const int code = name_draft(out, out->draft);
-    if (code != 0) {
-        return code;
-    }
-    out->descriptor = open(out->draft, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
-    return out->descriptor < 0 ? errno : 0;
+    return code != 0 ? code : file_adopt(&out->handle, open(out->draft, flags, mode));
 }
 
 int output_file_create_scratch(const char *path, OutputFile *out) {
@@ -56,15 +53,16 @@ int output_file_create(const char *path, OutputFile *out) {
     return code != 0 ? code : output_file_create_scratch(path, out);
 }
 
-void output_file_draft_path(const OutputFile *out, char path[PATH_MAX]) {
+void output_file_draft_path(const OutputFile *out, char path[OS_PATH_BYTES]) {
     if (out->draft[0]) {
-        memcpy(path, out->draft, PATH_MAX);
+        memcpy(path, out->draft, OS_PATH_BYTES);
     } else {
-        snprintf(path, PATH_MAX, DESCRIPTORS "/%d", out->descriptor);
+        snprintf(path, OS_PATH_BYTES, DESCRIPTORS "/%d", out->handle.native);
     }
 }
 
-/* Each way fails on some network or FUSE file system; only the last can lose a race. */
+/* Names the draft without replacing a file. link and renameat2 do that atomically, but each fails
+ * on some network or FUSE file system. The plain rename that follows them can lose a race. */
 static int rename_draft(OutputFile *out) {
     if (link(out->draft, out->path) == 0) {
         return 0;
@@ -73,41 +71,41 @@ static int rename_draft(OutputFile *out) {
         return 0;
     }
     const int code = require_absent(out->path);
-    return code != 0 ? code : fs_rename(out->draft, out->path);
+    return code != 0 ? code : os_path_rename(out->draft, out->path);
 }
 
 static int link_unnamed(const OutputFile *out, const char *name) {
-    char self[PATH_MAX];
+    char self[OS_PATH_BYTES];
     output_file_draft_path(out, self);
-    return linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0 ? 0 : errno;
+    return errno_of(linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW));
 }
 
 int output_file_publish(OutputFile *out) {
-    const int code = fs_sync(out->descriptor);
+    const int code = os_file_sync(out->handle);
     if (code != 0 || out->draft[0]) {
         return code != 0 ? code : rename_draft(out);
     }
     return link_unnamed(out, out->path);
 }
 
-/* A link cannot replace a file, so a file without a name first gets that of a draft. */
+/* A link cannot replace a file, so a nameless draft first gets a temporary name. */
 int output_file_replace(OutputFile *out) {
-    int code = fs_sync(out->descriptor);
+    int code = os_file_sync(out->handle);
     if (code == 0 && !out->draft[0]) {
-        char draft[PATH_MAX];
+        char draft[OS_PATH_BYTES];
         code = name_draft(out, draft);
         code = code != 0 ? code : link_unnamed(out, draft);
         if (code == 0) {
-            memcpy(out->draft, draft, PATH_MAX);
+            memcpy(out->draft, draft, OS_PATH_BYTES);
         }
     }
-    return code != 0 ? code : fs_rename(out->draft, out->path);
+    return code != 0 ? code : os_path_rename(out->draft, out->path);
 }
 
 void output_file_close(OutputFile *out) {
-    os_file_close(out->descriptor);
+    (void)os_file_close(out->handle);
     if (out->draft[0]) {
-        (void)fs_remove(out->draft);
+        (void)os_path_remove(out->draft);
     }
 }
 
@@ -118,33 +116,33 @@ static bool is_ordinary_link(const char *path) {
            (stat(DESCRIPTORS, &descriptors) != 0 || descriptors.st_dev != entry.st_dev);
 }
 
-int output_file_follow_links(const char *path, char resolved[PATH_MAX]) {
-    if (snprintf(resolved, PATH_MAX, "%s", path) >= PATH_MAX) {
+int output_file_follow_links(const char *path, char resolved[OS_PATH_BYTES]) {
+    if (snprintf(resolved, OS_PATH_BYTES, "%s", path) >= OS_PATH_BYTES) {
         return ENAMETOOLONG;
     }
     for (int links = 0; is_ordinary_link(resolved); links++) {
-        char target[PATH_MAX] = "";
+        char target[OS_PATH_BYTES] = "";
         if (links == MAX_LINKS || readlink(resolved, target, sizeof target - 1) < 0) {
             return links == MAX_LINKS ? ELOOP : errno;
         }
         const char *slash = strrchr(resolved, '/');
         const int kept = slash != NULL && target[0] != '/' ? (int)(slash - resolved) + 1 : 0;
-        if (snprintf(resolved + kept, (size_t)(PATH_MAX - kept), "%s", target) >= PATH_MAX - kept) {
+        if (snprintf(resolved + kept, (size_t)(OS_PATH_BYTES - kept), "%s", target) >=
+            OS_PATH_BYTES - kept) {
             return ENAMETOOLONG;
         }
     }
     return path[0] != '\0' ? 0 : ENOENT;
 }
 
-int output_file_open_temporary(const char *folder, int *descriptor) {
-    char path[PATH_MAX];
+int output_file_open_temporary(const char *folder, OsFile *file) {
+    char path[OS_PATH_BYTES];
     if (snprintf(path, sizeof path, "%s/snug-XXXXXX", folder) >= (int)sizeof path) {
         return ENAMETOOLONG;
     }
-    *descriptor = mkostemp(path, O_CLOEXEC);
-    if (*descriptor < 0) {
-        return errno;
+    const int code = file_adopt(file, mkostemp(path, O_CLOEXEC));
+    if (code == 0) {
+        (void)os_path_remove(path);
     }
-    (void)fs_remove(path);
-    return 0;
+    return code;
 }

@@ -1,8 +1,10 @@
+#define OS_IMPLEMENTATION
 #include "os/pages.h"
+
+#include "os/linux/proc.h"
 
 #include <errno.h>
 #include <malloc.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -21,7 +23,7 @@ void *os_pages_alloc(uint64_t bytes) {
     if (pages == MAP_FAILED) {
         return NULL;
     }
-    /* Where huge pages are on for everything, one touched byte would cost 2 MiB. */
+    /* Where transparent huge pages are always on, one touched byte would cost 2 MiB. */
     (void)madvise(pages, bytes, MADV_NOHUGEPAGE);
     return pages;
 }
@@ -36,8 +38,8 @@ void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes) {
     return moved == MAP_FAILED ? NULL : moved;
 }
 
-void *os_pages_map(int descriptor, uint64_t offset, uint64_t bytes) {
-    void *pages = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, (off_t)offset);
+void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes) {
+    void *pages = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, file.native, (off_t)offset);
     return pages == MAP_FAILED ? NULL : pages;
 }
 
@@ -66,13 +68,9 @@ void os_trim_heap(void) {
 }
 
 uint64_t os_resident_bytes(void) {
-    char line[128] = "";
-    FILE *figures = fopen("/proc/self/statm", "re");
-    if (figures == NULL) {
-        return 0;
-    }
-    char *second = fgets(line, sizeof line, figures);
-    (void)fclose(figures);
+    /* The second number of statm is the resident size, in pages. */
+    char line[128] = "", *second;
+    (void)proc_line("", "proc/self/statm", line, sizeof line);
     (void)strtoull(line, &second, 10);
     return strtoull(second, NULL, 10) * os_page_bytes();
 }

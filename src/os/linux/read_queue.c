@@ -1,4 +1,5 @@
-/* The kernel's own asynchronous reads. Unlike io_uring, containers allow them by default. */
+/* This uses Linux's native AIO, because containers allow that by default and forbid io_uring. */
+#define OS_IMPLEMENTATION
 #include "os/read_queue.h"
 
 #include <errno.h>
@@ -7,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The disk starts on one batch while the next is being submitted. */
+/* Reads are submitted in small batches, so that the disk starts on one while the next is built. */
 #define BATCH 8
 #define EVENTS_AT_ONCE 128
 
@@ -29,7 +30,7 @@ static long submit(OsReadQueue queue, const OsRead *reads, uint32_t first, uint3
     for (uint32_t i = first; i < end && count < BATCH; i++, count++) {
         blocks[count] = (struct iocb){.aio_data = i,
                                       .aio_lio_opcode = IOCB_CMD_PREAD,
-                                      .aio_fildes = (uint32_t)reads[i].descriptor,
+                                      .aio_fildes = (uint32_t)reads[i].file.native,
                                       .aio_buf = (uintptr_t)reads[i].out,
                                       .aio_nbytes = reads[i].bytes,
                                       .aio_offset = (int64_t)reads[i].offset};
@@ -56,7 +57,8 @@ void os_read_queue_run(OsReadQueue *queue, OsRead *reads, uint32_t count) {
         const long ended =
             syscall(SYS_io_getevents, (aio_context_t)*queue, most, most, events, NULL);
         if (ended < 0 && errno != EINTR) {
-            /* Closing waits for the reads, which must not write to their memory later. */
+            /* Closing the queue waits for its reads, so none can write to the caller's memory
+             * later. */
             os_read_queue_close(*queue);
             *queue = 0;
             return;

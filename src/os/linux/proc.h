@@ -1,12 +1,10 @@
-/* Reading /proc and the cgroup file systems, for limits.c. */
-#ifndef SNUG_OS_LINUX_LIMITS_PROC_H
-#define SNUG_OS_LINUX_LIMITS_PROC_H
+/* Reading /proc and the cgroup file systems. */
+#ifndef SNUG_OS_LINUX_PROC_H
+#define SNUG_OS_LINUX_PROC_H
 
-#include <limits.h>
+#include "os/file.h"
+
 #include <sched.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 
 /* The number after `key` at the start of a line of `folder`/`name`; in bytes if "kB" follows it.
  * `fallback` stands in for a missing file or key, and for "max" and "-1". */
@@ -20,16 +18,16 @@ bool proc_line(const char *folder, const char *name, char *line, size_t capacity
 
 typedef struct Cgroup {
     int version;
-    char folder[PATH_MAX];
-    size_t mount_length; /* the part of `folder` that is the mount point */
+    char folder[OS_PATH_BYTES];
+    size_t mount_length; /* the length of the mount point at the start of `folder` */
 } Cgroup;
 
 /* Finds this process's group in the hierarchy that has `controller`. */
 bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup);
-/* Moves to the parent, unless this is the highest group that can be seen. */
+/* Moves to the parent cgroup. Returns false at the highest cgroup that this process can see. */
 bool cgroup_ascend(Cgroup *cgroup);
 
-/* 32,768 CPUs: four times the most that Linux can be built for. */
+/* An affinity mask of 32,768 CPUs: four times the most that Linux can be built for. */
 typedef struct CpuMask {
     cpu_set_t sets[32];
 } CpuMask;

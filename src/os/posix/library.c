@@ -1,3 +1,4 @@
+#define OS_IMPLEMENTATION
 #include "os/library.h"
 
 #include <dlfcn.h>
@@ -18,4 +19,19 @@ const char *os_library_load(const char *const *names, const OsSymbol *symbols, s
         memcpy((char *)table + symbols[i].offset, &address, sizeof address);
     }
     return NULL;
+}
+
+OsLibrary *os_library_open(const char *path, const char **cause) {
+    OsLibrary *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    *cause = library == NULL ? dlerror() : NULL;
+    return library;
+}
+
+void *os_library_find(OsLibrary *library, const char *name) {
+    return dlsym(library, name);
+}
+
+const char *os_library_path_of(const void *address) {
+    Dl_info found;
+    return dladdr(address, &found) != 0 ? found.dli_fname : NULL;
 }

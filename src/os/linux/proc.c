@@ -1,20 +1,22 @@
-#include "os/linux/limits_proc.h"
+#define OS_IMPLEMENTATION
+#include "os/linux/proc.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define LINE_BYTES (2 * PATH_MAX)
+#define LINE_BYTES (2 * OS_PATH_BYTES)
 #define SHORT_LINE_BYTES 128
 
 static FILE *open_in(const char *folder, const char *name) {
-    char path[PATH_MAX];
+    char path[OS_PATH_BYTES];
     const int length = snprintf(path, sizeof path, "%s/%s", folder, name);
     return length < (int)sizeof path ? fopen(path, "re") : NULL;
 }
 
-/* Keeps the start of a line that is too long, such as an overlay mount's. */
+/* Reads a line without its newline. A line that is too long, such as an overlay mount's, is cut. */
 static bool next_line(FILE *stream, char *line, size_t capacity) {
     if (!fgets(line, (int)capacity, stream)) {
         return false;
@@ -82,14 +84,16 @@ static bool list_has(char *list, const char *word) {
     return false;
 }
 
-/* Returns the hierarchy's version, or 0. In a hybrid layout, version 1 has the controller. */
-static int read_membership(const char *root, const char *controller, char path[PATH_MAX]) {
+/* Writes the path of this process's cgroup for `controller`, and returns the hierarchy's version,
+ * or 0 if there is none. If both versions are listed, version 1 is the one that has the controller.
+ */
+static int read_membership(const char *root, const char *controller, char path[OS_PATH_BYTES]) {
     FILE *stream = open_in(root, "proc/self/cgroup");
     if (!stream) {
         return 0;
     }
     int version = 0;
-    char line[PATH_MAX];
+    char line[OS_PATH_BYTES];
     while (version != 1 && next_line(stream, line, sizeof line)) {
         char *rest = line;
         strsep(&rest, ":");
@@ -120,11 +124,11 @@ static char *unescape(char *text) {
 }
 
 typedef struct CgroupMount {
-    const char *top; /* the group that appears at `point` */
+    const char *top; /* the cgroup that is mounted at `point` */
     const char *point;
 } CgroupMount;
 
-/* A line reads "id parent device top point options... - type source options". */
+/* A line of mountinfo reads "id parent device top point options... - type source options". */
 static bool parse_mount(char *line, int version, const char *controller, CgroupMount *mount) {
     char *tail = strstr(line, " - ");
     if (!tail) {
@@ -148,7 +152,7 @@ static bool parse_mount(char *line, int version, const char *controller, CgroupM
     return true;
 }
 
-/* What follows `top` in `path`; NULL if the group lies outside it. */
+/* Returns the part of the cgroup `path` that lies below `top`, or NULL if it is outside `top`. */
 static const char *path_below(const char *path, const char *top) {
     const size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
     if (strncmp(path, top, length) != 0) {
@@ -160,7 +164,7 @@ static const char *path_below(const char *path, const char *top) {
 }
 
 bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup) {
-    char path[PATH_MAX];
+    char path[OS_PATH_BYTES];
     cgroup->version = read_membership(root, controller, path);
     FILE *stream = cgroup->version ? open_in(root, "proc/self/mountinfo") : NULL;
     if (!stream) {
