@@ -21,22 +21,16 @@ static inline uint64_t mapped_bytes(uint64_t offset, uint64_t bytes) {
     return size_round_up(size_add(offset % page, bytes), page);
 }
 
-/* Of a weight without a layout. */
-static inline Extent plain_extent(const Weight *weight) {
-    Extent parts[WEIGHT_MAX_PARTS];
-    (void)weight_extents(weight, 0, weight->rows, parts);
-    return parts[0];
-}
-
 /* Whether the resident rows of a matmul's matrix are held by columns. */
 static inline bool is_held_by_columns(const Graph *graph, const Op *op) {
-    const Weight *weight = &graph->matrices[op->matmul.matrix];
+    const Weight *weight = &graph->matrices[op_matrix(op)];
     return op->matmul.follows_relu && weight->layout == NULL &&
            cpu_may_hold_by_columns(&weight->format);
 }
 
-static inline uint64_t owned_row_bytes(const Weight *weight, uint32_t rows) {
-    return size_round_up(size_mul(rows, weight->format.bytes), 64);
+/* An owned matrix has whole pages of its own, so that it can be resized alone. */
+static inline uint64_t owned_matrix_bytes(const Weight *weight) {
+    return mapped_bytes(0, size_mul(weight->rows, weight->format.bytes));
 }
 
 static inline uint64_t held_vector_bytes(const GraphVector *vector) {

@@ -59,7 +59,7 @@ snug_status expert_load_finish(ExpertLoad *load, Pool *pool, ExpertRows *rows, s
         rows->matrices[i] = next != NULL ? next : matrix->rows.parts[0];
         if (next != NULL) {
             rows_repack(pool, matrix->weight, &matrix->rows, NULL, 0, matrix->weight->rows, next);
-            next += owned_row_bytes(matrix->weight, matrix->weight->rows);
+            next += repacked_matrix_bytes(matrix->weight);
         }
     }
     return SNUG_OK;

@@ -21,58 +21,62 @@ snug_status hot_rows_gather(const HotLayer *layer, size_t matrix, uint32_t first
     return SNUG_OK;
 }
 
-typedef struct Turning {
+typedef struct Transpose {
     const HotLayer *layer;
     WeightType type;
     uint32_t first, count;
     uint8_t *out;
     atomic_bool failed;
-    snug_error cause; /* of the first task to fail */
-} Turning;
+    snug_error cause; /* the error of the first task that failed */
+} Transpose;
 
-static snug_status turn_block(const Turning *job, uint32_t first, uint32_t end, snug_error *error) {
-    const Weight *weight = &job->layer->neurons->matrices[NEURON_DOWN];
+static snug_status transpose_block(const Transpose *transpose, uint32_t first, uint32_t end,
+                                   snug_error *error) {
+    const Weight *weight = &transpose->layer->neurons->matrices[NEURON_DOWN];
     RowFormat before, part;
-    (void)row_format_make(weight->format.type, job->first, 0, &before);
-    (void)row_format_make(weight->format.type, job->count, 0, &part);
+    (void)row_format_make(weight->format.type, transpose->first, 0, &before);
+    (void)row_format_make(weight->format.type, transpose->count, 0, &part);
     float values[NEURON_BLOCK][TURNED_OUTPUTS];
     for (uint32_t i = first; i < end; i++) {
         uint8_t stored[TURNED_OUTPUTS * sizeof(double)];
-        TRY(read_part(job->layer, weight, i, job->first > 0 ? before.bytes : 0, part.bytes, stored,
-                      error));
+        TRY(read_part(transpose->layer, weight, i, transpose->first > 0 ? before.bytes : 0,
+                      part.bytes, stored, error));
         row_unpack(&part, stored, values[i - first]);
     }
-    for (uint64_t row = 0; row < job->count; row++) {
+    for (uint64_t row = 0; row < transpose->count; row++) {
         for (uint64_t i = first; i < end; i++) {
-            const uint64_t at = row * job->layer->hot + i;
-            if (job->type == TYPE_F16) {
-                store_f16(job->out + at * sizeof(uint16_t), values[i - first][row]);
+            const uint64_t index = row * transpose->layer->hot + i;
+            if (transpose->type == TYPE_F16) {
+                store_f16(transpose->out + index * sizeof(uint16_t), values[i - first][row]);
             } else {
-                memcpy(job->out + at * sizeof(float), &values[i - first][row], sizeof(float));
+                memcpy(transpose->out + index * sizeof(float), &values[i - first][row],
+                       sizeof(float));
             }
         }
     }
     return SNUG_OK;
 }
 
-static void turn_task(void *argument, uint32_t task, uint32_t thread) {
+static void transpose_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    Turning *job = argument;
+    Transpose *transpose = argument;
     const uint32_t first = task * NEURON_BLOCK;
     snug_error cause;
-    if (turn_block(job, first, (uint32_t)size_min(first + NEURON_BLOCK, job->layer->hot), &cause) !=
-            SNUG_OK &&
-        !atomic_exchange(&job->failed, true)) {
-        job->cause = cause;
+    if (transpose_block(transpose, first,
+                        (uint32_t)size_min(first + NEURON_BLOCK, transpose->layer->hot),
+                        &cause) != SNUG_OK &&
+        !atomic_exchange(&transpose->failed, true)) {
+        transpose->cause = cause;
     }
 }
 
 snug_status hot_rows_turn(const HotLayer *layer, WeightType type, uint32_t first, uint32_t count,
                           uint8_t *out, snug_error *error) {
-    Turning job = {.layer = layer, .type = type, .first = first, .count = count};
-    job.out = out;
-    pool_run(layer->weights->pool, (uint32_t)size_div_up(layer->hot, NEURON_BLOCK), turn_task,
-             &job);
-    return atomic_load(&job.failed) ? FAIL(error, job.cause.status, "%s", job.cause.message)
-                                    : SNUG_OK;
+    Transpose transpose = {.layer = layer, .type = type, .first = first, .count = count};
+    transpose.out = out;
+    pool_run(layer->weights->pool, (uint32_t)size_div_up(layer->hot, NEURON_BLOCK), transpose_task,
+             &transpose);
+    return atomic_load(&transpose.failed)
+               ? FAIL(error, transpose.cause.status, "%s", transpose.cause.message)
+               : SNUG_OK;
 }

@@ -1,27 +1,29 @@
-/* Gathers a layer's `hot` hottest neurons into the matrices of a dense FFN, a part at a time. */
+/* Gathers the hottest neurons of a layer into the matrices of a dense FFN, a few rows at a time,
+ * for a device to run. */
 #ifndef SNUG_WEIGHTS_HOT_ROWS_H
 #define SNUG_WEIGHTS_HOT_ROWS_H
 
-#include "weights/weights.h"
+#include "weights/store.h"
 
 typedef struct HotLayer {
-    const Weights *weights;
+    const WeightStore *weights;
     const GraphNeurons *neurons;
-    uint32_t hot;
+    uint32_t hot; /* how many neurons go to the device */
 } HotLayer;
 
-/* Where all are hot they keep their order, so that their scores need no gathering. */
+/* The neuron at `index` on the device. If all neurons are hot they keep their order, so that the
+ * predictor's scores need no gathering. */
 static inline uint32_t hot_layer_id(const HotLayer *layer, uint32_t index) {
     return layer->hot < neurons_count(layer->neurons) ? neurons_id_at(layer->neurons, index)
                                                       : index;
 }
 
-/* Rows [first, first + count) of the gate or the up, as they are stored. */
+/* Writes rows [first, first + count) of the dense gate or up matrix, in their stored type. */
 snug_status hot_rows_gather(const HotLayer *layer, size_t matrix, uint32_t first, uint32_t count,
                             uint8_t *out, snug_error *error);
 
-/* Those rows of the down's transpose, in F16 or F32: at most TURNED_OUTPUTS, from a multiple of it.
- */
+/* Writes rows [first, first + count) of the dense down matrix, which is the transpose of the stored
+ * one, as F16 or F32. `first` is a multiple of TURNED_OUTPUTS, and `count` is at most that. */
 snug_status hot_rows_turn(const HotLayer *layer, WeightType type, uint32_t first, uint32_t count,
                           uint8_t *out, snug_error *error);
 

@@ -1,10 +1,9 @@
 #include "plan/host/experts.h"
 
 #include "os/file.h"
-#include "plan/host/pieces.h"
 #include "plan/sizes.h"
 
-/* Mapping may take along this share of bytes that lie between the experts. */
+/* A layer is mapped only if other data adds at most one part in this many to its ranges. */
 #define STRAY_BYTES_DIVISOR 256
 
 static uint64_t range_end(const FileRange *range) {
@@ -17,11 +16,10 @@ static void range_widen(FileRange *range, const FileRange *other) {
     range->bytes = end - range->offset;
 }
 
-/* Where one of the three matrices lies, for all experts. False if that takes several files. */
+/* Finds the range that covers one matrix of every expert. Fails if they span several files. */
 static bool find_hull(const GraphExpert *experts, uint32_t count, size_t matrix, FileRange *hull) {
     for (uint32_t i = 0; i < count; i++) {
-        const Extent stored = plain_extent(&experts[i].matrices[matrix]);
-        const FileRange own = {stored.file, stored.offset, stored.run_bytes};
+        const FileRange own = plain_file_range(&experts[i].matrices[matrix]);
         if (i == 0) {
             *hull = own;
         }
@@ -33,7 +31,8 @@ static bool find_hull(const GraphExpert *experts, uint32_t count, size_t matrix,
     return true;
 }
 
-/* A mapping for each matrix would pass the kernel's limit on their number. */
+/* Finds a few ranges that cover a layer, and returns their number or 0. A mapping for each matrix
+ * would exceed the kernel's limit on the number of mappings. */
 static uint32_t find_ranges(const GraphExpert *experts, uint32_t count, FileRange *ranges) {
     uint32_t found = 0;
     uint64_t own_bytes = 0;
@@ -62,8 +61,8 @@ static uint32_t find_ranges(const GraphExpert *experts, uint32_t count, FileRang
 ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer) {
     const GraphExpert *experts = graph->experts + layer->first;
     ExpertLayerSize size = {0};
-    uint64_t most_stored = 0;
-    uint64_t most_repacked = 0;
+    uint64_t max_stored = 0;
+    uint64_t max_repacked = 0;
     for (uint32_t i = 0; i < layer->count; i++) {
         uint64_t stored = 0;
         uint64_t repacked = 0;
@@ -71,28 +70,18 @@ ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer)
             const Weight *weight = &experts[i].matrices[matrix];
             const PieceSize whole = piece_measure(weight, 0, weight->rows);
             stored = size_add(stored, whole.slot);
-            repacked = size_add(repacked, owned_row_bytes(weight, weight->rows));
+            repacked = size_add(repacked, repacked_matrix_bytes(weight));
             size.read_bytes = size_add(size.read_bytes, whole.read);
             size.repacks |= weight->layout != NULL;
         }
-        most_stored = size_max(most_stored, stored);
-        most_repacked = size_max(most_repacked, size_round_up(repacked, OS_DIRECT_ALIGNMENT));
+        max_stored = size_max(max_stored, stored);
+        max_repacked = size_max(max_repacked, size_round_up(repacked, OS_DIRECT_ALIGNMENT));
     }
     size.read_bytes /= size_max(layer->count, 1);
-    size.slot_bytes = size.repacks ? most_repacked : most_stored;
-    size.transit_bytes = size_add(most_stored, size.repacks ? most_repacked : 0);
+    size.slot_bytes = size.repacks ? max_repacked : max_stored;
+    size.transit_bytes = size_add(max_stored, size.repacks ? max_repacked : 0);
     size.range_count = size.repacks ? 0 : find_ranges(experts, layer->count, size.ranges);
     return size;
-}
-
-ExpertsShape experts_shape_of(const Graph *graph, const Op *op) {
-    ExpertsShape shape = {.count = op->experts.count,
-                          .used = graph->values[op->in[1]].width / 2,
-                          .function = op->experts.function};
-    for (size_t matrix = 0; matrix < EXPERT_MATRICES; matrix++) {
-        shape.formats[matrix] = graph->experts[op->experts.first].matrices[matrix].format;
-    }
-    return shape;
 }
 
 void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *layer) {
@@ -102,7 +91,8 @@ void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *l
         sizes->mapped_bytes =
             size_add(sizes->mapped_bytes, mapped_bytes(range->offset, range->bytes));
     }
-    sizes->owned_bytes = size_add(sizes->owned_bytes, size.range_count == 0 ? slots : 0);
+    sizes->owned_bytes =
+        size_add(sizes->owned_bytes, size.range_count == 0 ? mapped_bytes(0, slots) : 0);
     sizes->loading_bytes = size_max(sizes->loading_bytes, size.repacks ? size.transit_bytes : 0);
     sizes->all_slot_bytes = size_add(sizes->all_slot_bytes, slots);
     sizes->transit_bytes = size_max(sizes->transit_bytes, size.transit_bytes);
@@ -116,14 +106,14 @@ Ring transit_choose(const ExpertSizes *sizes, uint64_t room) {
     }
     const uint64_t ample = size_max(AMPLE_RING_BYTES / sizes->transit_bytes, 2);
     const uint64_t fitting = size_max(room / sizes->transit_bytes, 1);
-    const uint64_t most = size_min(sizes->most_in_layer, MOST_TRANSIT_SLOTS);
+    const uint64_t most = size_min(sizes->most_in_layer, RING_MAX_SLOTS);
     return (Ring){(uint32_t)size_min(size_min(ample, fitting), most), sizes->transit_bytes};
 }
 
 Ring transit_for_loading(const ExpertSizes *sizes) {
     /* Experts that are not repacked are read straight into their slots. */
     return sizes->owned_bytes == 0     ? (Ring){0}
-           : sizes->loading_bytes == 0 ? (Ring){MOST_TRANSIT_SLOTS, 0}
+           : sizes->loading_bytes == 0 ? (Ring){RING_MAX_SLOTS, 0}
                                        : (Ring){2, sizes->loading_bytes};
 }
 
@@ -131,7 +121,7 @@ void experts_keep_all(Plan *plan) {
     const Graph *graph = plan->request.graph;
     ExpertPlan *experts = &plan->experts;
     for (uint32_t i = 0; i < graph->op_count; i++) {
-        if (graph->ops[i].kind == OP_EXPERTS) {
+        if (op_experts(&graph->ops[i]) != NULL) {
             experts->slots[i] = graph->ops[i].experts.count;
             experts->layers++;
             experts->count += experts->slots[i];
@@ -147,7 +137,7 @@ uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room)
     uint64_t passed = 0;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
-        if (op->kind != OP_EXPERTS || op->experts.count == 0) {
+        if (op_experts(op) == NULL || op->experts.count == 0) {
             continue;
         }
         const uint32_t count = op->experts.count;
@@ -155,15 +145,16 @@ uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room)
         passed = size_add(passed, size_mul(size.slot_bytes, count));
         const double share = (double)passed / (double)sizes->all_slot_bytes;
         const uint64_t due = share < 1 ? (uint64_t)(share * (double)room) : room;
-        const uint32_t slots =
-            (uint32_t)size_min(size_sub(size_min(due, room), kept) / size.slot_bytes, count);
-        kept += slots * size.slot_bytes;
+        const uint64_t pages =
+            size_round_down(size_sub(size_min(due, room), kept), os_page_bytes());
+        const uint32_t slots = (uint32_t)size_min(pages / size.slot_bytes, count);
+        kept += mapped_bytes(0, slots * size.slot_bytes);
         experts->on_demand = true;
         experts->slots[i] = slots;
         experts->layers++;
         experts->count += count;
         experts->slot_count += slots;
-        const uint64_t uses = (uint64_t)experts_shape_of(graph, op).used * (count - slots);
+        const uint64_t uses = (uint64_t)op_experts_used(graph, op) * (count - slots);
         experts->bytes_per_token =
             size_add(experts->bytes_per_token, size_mul(size.read_bytes, uses) / count);
     }

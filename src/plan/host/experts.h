@@ -1,37 +1,38 @@
-/* Sizes the memory of experts. Each layer has slots of its own size. The plan fixes how many, and
- * the runtime picks their occupants. An expert without one passes through a transit slot. */
+/* Plans the memory of experts. Each layer has slots of its own size. The plan fixes how many, and
+ * the weight store picks their occupants. An uncached expert passes through the transit ring. */
 #ifndef SNUG_PLAN_HOST_EXPERTS_H
 #define SNUG_PLAN_HOST_EXPERTS_H
 
-#include "plan/plan.h"
+#include "backend/op_scratch.h"
+#include "plan/host/rows.h"
 
-#define MOST_TRANSIT_SLOTS 16
+#define MOST_TRANSIT_SLOTS RING_MAX_SLOTS
 
-typedef struct FileRange {
-    uint32_t file;
-    uint64_t offset, bytes;
-} FileRange;
-
-/* The experts of one op. */
+/* The sizes of the experts of one op. */
 typedef struct ExpertLayerSize {
-    bool repacks;           /* they are read into a transit slot, and repacked from there */
-    uint64_t slot_bytes;    /* for one as the kernels take it */
-    uint64_t transit_bytes; /* for one that has no slot, with its stored form if it is repacked */
-    uint64_t read_bytes;    /* of one, on average */
-    /* Ranges that hold all of them as they are used, and little else; or none. */
+    bool repacks;           /* experts are read into the transit ring, and repacked from there */
+    uint64_t slot_bytes;    /* one expert, in the form that the kernels take */
+    uint64_t transit_bytes; /* one expert as it is stored, plus its repacked form if it has one */
+    uint64_t read_bytes;    /* what the disk delivers for one expert, on average */
+    /* The ranges to map so as to have all experts and little else. None if mapping will not do. */
     FileRange ranges[EXPERT_MATRICES];
     uint32_t range_count;
 } ExpertLayerSize;
 
-ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer);
-ExpertsShape experts_shape_of(const Graph *graph, const Op *op);
+/* The part of a slot that one matrix of a repacked expert takes. */
+static inline uint64_t repacked_matrix_bytes(const Weight *weight) {
+    return size_round_up(size_mul(weight->rows, weight->format.bytes), 64);
+}
 
-/* All experts of a model. */
+ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer);
+#define experts_shape_of op_experts_shape
+
+/* The sizes of all experts of a model. */
 typedef struct ExpertSizes {
-    uint64_t mapped_bytes, owned_bytes; /* when all are resident */
-    uint64_t loading_bytes;             /* the transit slot that loading them takes */
-    uint64_t all_slot_bytes;
-    uint64_t transit_bytes; /* of a slot that serves every layer */
+    uint64_t mapped_bytes, owned_bytes; /* when all experts are resident */
+    uint64_t loading_bytes;             /* the transit slot that loading all experts needs */
+    uint64_t all_slot_bytes;            /* a slot for every expert */
+    uint64_t transit_bytes;             /* a transit slot that is large enough for every layer */
     uint32_t layers, most_in_layer;
 } ExpertSizes;
 
@@ -39,10 +40,11 @@ void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *l
 
 /* The transit slots that keep a disk busy, or as many as `room` holds, but at least one. */
 Ring transit_choose(const ExpertSizes *sizes, uint64_t room);
+/* The transit ring of a plan that keeps all experts resident. */
 Ring transit_for_loading(const ExpertSizes *sizes);
 
-/* Both fill `made->experts`. The second gives every layer the same share of slots, for up to `room`
- * bytes, and returns the bytes that they take. */
+/* Both fill `plan->experts`. The second gives every layer slots for the same share of its experts,
+ * within `room` bytes, and returns the bytes that the slots take. */
 void experts_keep_all(Plan *plan);
 uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room);
 

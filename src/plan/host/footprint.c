@@ -1,5 +1,6 @@
 #include "plan/host/footprint.h"
 
+#include "backend/op_scratch.h"
 #include "os/file.h"
 #include "plan/host/state.h"
 #include "plan/sizes.h"
@@ -21,16 +22,16 @@ static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
 static void count_matrix(Sizer *sizer, const Weight *weight, bool by_columns) {
     slot_range_add(&sizer->slots, weight);
     if (by_columns) {
-        sizer->owned_bytes = size_add(sizer->owned_bytes, owned_row_bytes(weight, weight->rows));
+        sizer->owned_bytes = size_add(sizer->owned_bytes, owned_matrix_bytes(weight));
         return;
     }
     if (weight->layout == NULL) {
-        const Extent stored = plain_extent(weight);
+        const FileRange stored = plain_file_range(weight);
         sizer->mapped_bytes =
-            size_add(sizer->mapped_bytes, mapped_bytes(stored.offset, stored.run_bytes));
+            size_add(sizer->mapped_bytes, mapped_bytes(stored.offset, stored.bytes));
         return;
     }
-    const uint64_t bytes = owned_row_bytes(weight, weight->rows);
+    const uint64_t bytes = owned_matrix_bytes(weight);
     sizer->owned_bytes = size_add(sizer->owned_bytes, bytes);
     const uint64_t repacked = size_max(REPACK_BYTES, WEIGHT_ROW_STEP * weight->format.bytes);
     sizer->repack_bytes = size_max(sizer->repack_bytes, size_min(bytes, repacked));
@@ -52,13 +53,13 @@ bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request) {
     const Graph *graph = request->graph;
     *sizer = (Sizer){0};
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
-        if (op->kind == OP_MATMUL) {
-            count_matrix(sizer, &graph->matrices[op->matmul.matrix], is_held_by_columns(graph, op));
-        } else if (op->kind == OP_EMBED) {
-            count_lookup(sizer, &graph->matrices[op->embed.table], 1);
-        } else if (op->kind == OP_EXPERTS) {
+        if (op_matrix(op) != NO_ID) {
+            count_matrix(sizer, &graph->matrices[op_matrix(op)], is_held_by_columns(graph, op));
+        } else if (op_table(op) != NO_ID) {
+            count_lookup(sizer, &graph->matrices[op_table(op)], 1);
+        } else if (op_experts(op) != NULL) {
             count_experts(sizer, graph, &op->experts);
-        } else if (op->kind == OP_NEURONS) {
+        } else if (op_neurons(graph, op) != NULL) {
             neuron_sizes_add(&sizer->neurons, graph, op);
         }
     }
@@ -83,26 +84,6 @@ void sizer_release(Sizer *sizer) {
     activation_placer_release(&sizer->placer);
 }
 
-static CpuScratchSize scratch_of(const Graph *graph, const CpuKernels *kernels, const Op *op,
-                                 uint32_t tokens, uint32_t context) {
-    if (op->kind == OP_MATMUL) {
-        return (op->in[1] != NO_ID ? cpu_matmul_gated_scratch : cpu_matmul_scratch)(
-            kernels, &graph->matrices[op->matmul.matrix].format, tokens);
-    }
-    if (op->kind == OP_NEURONS) {
-        return cpu_neurons_scratch(kernels, neurons_of(graph, op), tokens);
-    }
-    if (op->kind == OP_ATTENTION) {
-        return cpu_attention_scratch(kernels, &op->attention, tokens, context);
-    }
-    if (op->kind == OP_EXPERTS) {
-        const ExpertsShape shape = experts_shape_of(graph, op);
-        return cpu_experts_scratch(kernels, &shape, tokens);
-    }
-    return op->kind == OP_DELTA_NET ? cpu_delta_net_scratch(&op->delta_net, tokens)
-                                    : (CpuScratchSize){0};
-}
-
 static void size_working_regions(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
                                  uint64_t regions[REGION_COUNT]) {
     const Graph *graph = sizer->placer.graph;
@@ -111,7 +92,7 @@ static void size_working_regions(const Sizer *sizer, const PlanRequest *request,
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         const uint32_t tokens = graph->values[op->out].outputs_only ? output_rows : shape.batch;
         const CpuScratchSize needed =
-            scratch_of(graph, request->kernels, op, tokens, shape.context);
+            op_scratch_size(graph, op, request->kernels, tokens, shape.context);
         most.shared_bytes = size_max(most.shared_bytes, needed.shared_bytes);
         most.thread_bytes = size_max(most.thread_bytes, needed.thread_bytes);
     }

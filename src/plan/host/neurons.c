@@ -1,24 +1,35 @@
 #include "plan/host/neurons.h"
 
 #include "os/file.h"
+#include "plan/host/rows.h"
 #include "plan/sizes.h"
 
 /* A small read keeps a disk busy for as long as this many bytes of a large one. */
 #define READ_COST_BYTES (32 * KIB)
-/* The sector of most disks, for the estimate of what a token reads. */
+/* The estimate of what a token reads assumes this sector size, which most disks have. */
 #define USUAL_ALIGNMENT 512
-#define LEAST_NEURONS_IN_FLIGHT 16
+#define MIN_NEURONS_IN_FLIGHT 16
 #define BEST_NEURONS_IN_FLIGHT 512
-#define RATE_HALVINGS 30
+#define BISECTION_STEPS 30
 
 static uint32_t matrix_count(const GraphNeurons *layer) {
     return 1U + (layer->matrices[NEURON_GATE].rows > 0) + (layer->matrices[NEURON_UP].rows > 0);
 }
 
-uint64_t neuron_slot_bytes(const GraphNeurons *layer) {
+/* The bytes of all rows of one neuron. */
+static uint64_t neuron_slot_bytes(const GraphNeurons *layer) {
     uint64_t bytes = 0;
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
         bytes += layer->matrices[matrix].format.bytes;
+    }
+    return bytes;
+}
+
+/* The memory that a layer's slots take. Each matrix's rows have whole pages of their own. */
+static uint64_t layer_bytes(const GraphNeurons *layer, uint32_t slots) {
+    uint64_t bytes = 0;
+    for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
+        bytes += mapped_bytes(0, slots * layer->matrices[matrix].format.bytes);
     }
     return bytes;
 }
@@ -49,32 +60,34 @@ double neurons_expected_from(const GraphNeurons *layer, uint32_t rank) {
 }
 
 static uint32_t host_count(const Graph *graph, const Op *op) {
-    return neurons_count(neurons_of(graph, op)) - op->neurons.on_device;
+    return neurons_count(op_neurons(graph, op)) - op->neurons.on_device;
 }
 
 static uint32_t host_count_above(const Graph *graph, const Op *op, double rate) {
-    return (uint32_t)size_sub(neurons_hotter_than(neurons_of(graph, op), rate),
+    return (uint32_t)size_sub(neurons_hotter_than(op_neurons(graph, op), rate),
                               op->neurons.on_device);
 }
 
 void neuron_sizes_add(NeuronSizes *sizes, const Graph *graph, const Op *op) {
-    const GraphNeurons *layer = neurons_of(graph, op);
+    const GraphNeurons *layer = op_neurons(graph, op);
     const uint64_t slot = neuron_slot_bytes(layer);
     const uint64_t slots = slot * host_count(graph, op);
     for (const Weight *weight = layer->matrices; weight < layer->matrices + NEURON_MATRICES;
          weight++) {
         if (weight->rows > 0 && op->neurons.on_device == 0) {
-            const Extent stored = plain_extent(weight);
-            sizes->mapped_bytes += mapped_bytes(stored.offset, stored.run_bytes);
+            const FileRange stored = plain_file_range(weight);
+            sizes->mapped_bytes += mapped_bytes(stored.offset, stored.bytes);
         }
     }
-    sizes->owned_bytes += op->neurons.on_device > 0 ? slots : 0;
+    sizes->owned_bytes += op->neurons.on_device > 0 ? layer_bytes(layer, host_count(graph, op)) : 0;
     sizes->all_slot_bytes += slots;
-    const double even_rate = (double)slot / (double)(slot + READ_COST_BYTES * matrix_count(layer));
-    sizes->hot_bytes += slot * host_count_above(graph, op, even_rate);
-    sizes->table_bytes += ledger_cost((uint64_t)neurons_count(layer) * NEURON_TABLE_BYTES);
-    const uint64_t least = neuron_read_bytes(layer, OS_DIRECT_ALIGNMENT) * LEAST_NEURONS_IN_FLIGHT +
-                           OS_DIRECT_ALIGNMENT;
+    /* A neuron that fires at this rate costs as much disk time as streaming its bytes would. */
+    const double break_even_rate =
+        (double)slot / (double)(slot + READ_COST_BYTES * matrix_count(layer));
+    sizes->hot_bytes += slot * host_count_above(graph, op, break_even_rate);
+    sizes->table_bytes += ledger_cost((uint64_t)neurons_count(layer) * POLICY_ENTRY_BYTES);
+    const uint64_t least =
+        neuron_read_bytes(layer, OS_DIRECT_ALIGNMENT) * MIN_NEURONS_IN_FLIGHT + OS_DIRECT_ALIGNMENT;
     const uint64_t best = neuron_read_bytes(layer, USUAL_ALIGNMENT) * 2 * BEST_NEURONS_IN_FLIGHT;
     sizes->least_read_bytes = size_max(sizes->least_read_bytes, least);
     sizes->best_read_bytes =
@@ -82,49 +95,45 @@ void neuron_sizes_add(NeuronSizes *sizes, const Graph *graph, const Op *op) {
     sizes->layers++;
 }
 
-/* Returns the bytes of the slots. */
+/* Gives slots to the neurons that fire more often than `rate`, and returns the bytes taken. */
 static uint64_t keep_above(Plan *plan, double rate) {
     const Graph *graph = plan->request.graph;
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
-        if (op->kind == OP_NEURONS) {
+        if (op_neurons(graph, op) != NULL) {
             plan->neurons.slots[i] = host_count_above(graph, op, rate);
-            bytes += plan->neurons.slots[i] * neuron_slot_bytes(neurons_of(graph, op));
+            bytes += layer_bytes(op_neurons(graph, op), plan->neurons.slots[i]);
         }
     }
     return bytes;
 }
 
-/* Neurons of equal rate may be more than fit, so the layers take turns at the rest of the room. */
-static uint64_t fill_up(Plan *plan, uint64_t kept, uint64_t room) {
+/* Adds up to a block of slots to a layer, within `room` bytes. Returns whether it added any. */
+static bool add_block(Plan *plan, uint32_t op_index, uint64_t *room) {
     const Graph *graph = plan->request.graph;
-    for (uint64_t before = SIZE_HUGE; before != kept;) {
-        before = kept;
-        for (uint32_t i = 0; i < graph->op_count; i++) {
-            const Op *op = &graph->ops[i];
-            if (op->kind == OP_NEURONS) {
-                const uint64_t slot = neuron_slot_bytes(neurons_of(graph, op));
-                const uint64_t more =
-                    size_min(size_min(host_count(graph, op) - plan->neurons.slots[i], NEURON_BLOCK),
-                             (room - kept) / slot);
-                plan->neurons.slots[i] += (uint32_t)more;
-                kept += more * slot;
-            }
-        }
+    const Op *op = &graph->ops[op_index];
+    const GraphNeurons *layer = op_neurons(graph, op);
+    const uint32_t before = plan->neurons.slots[op_index];
+    const uint64_t allowed = size_add(layer_bytes(layer, before), *room);
+    uint32_t slots = (uint32_t)size_min(before + NEURON_BLOCK, host_count(graph, op));
+    while (layer_bytes(layer, slots) > allowed) {
+        slots--;
     }
-    return kept;
+    plan->neurons.slots[op_index] = slots;
+    *room = allowed - layer_bytes(layer, slots);
+    return slots > before;
 }
 
-static void add_up(Plan *plan) {
+static void sum_layers(Plan *plan) {
     const Graph *graph = plan->request.graph;
     NeuronPlan *neurons = &plan->neurons;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
-        if (op->kind != OP_NEURONS) {
+        if (op_neurons(graph, op) == NULL) {
             continue;
         }
-        const GraphNeurons *layer = neurons_of(graph, op);
+        const GraphNeurons *layer = op_neurons(graph, op);
         const double misses =
             neurons_expected_from(layer, op->neurons.on_device + neurons->slots[i]);
         const uint64_t bytes = neuron_read_bytes(layer, USUAL_ALIGNMENT / 2);
@@ -137,18 +146,26 @@ static void add_up(Plan *plan) {
 
 void neurons_keep_all(Plan *plan) {
     (void)keep_above(plan, -1);
-    add_up(plan);
+    sum_layers(plan);
 }
 
 uint64_t neurons_keep_hottest(Plan *plan, uint64_t room) {
     double too_low = 0;
     double fitting = 1;
-    for (int i = 0; i < RATE_HALVINGS; i++) {
+    for (int i = 0; i < BISECTION_STEPS; i++) {
         const double rate = (too_low + fitting) / 2;
         *(keep_above(plan, rate) <= room ? &fitting : &too_low) = rate;
     }
-    const uint64_t kept = fill_up(plan, keep_above(plan, fitting), room);
+    /* More neurons may have the next rate than fit, so the layers take turns at the rest. */
+    const Graph *graph = plan->request.graph;
+    uint64_t left = room - keep_above(plan, fitting);
+    for (bool added = true; added;) {
+        added = false;
+        for (uint32_t i = 0; i < graph->op_count; i++) {
+            added |= op_neurons(graph, &graph->ops[i]) != NULL && add_block(plan, i, &left);
+        }
+    }
     plan->neurons.on_demand = true;
-    add_up(plan);
-    return kept;
+    sum_layers(plan);
+    return room - left;
 }

@@ -1,0 +1,186 @@
+#include "plan/host/rows.h"
+
+#include "os/file.h"
+#include "plan/sizes.h"
+
+#define SMALLEST_SLOT_BYTES (512 * KIB)
+#define BEST_SLOT_BYTES (8 * MIB)
+#define BEST_RING_BYTES (128 * MIB)
+#define MIN_READS_IN_FLIGHT 4
+/* A matrix stored by columns is scanned whole for each row group, so it gets only a few. */
+#define MAX_GROUPS_WITH_GAPS 4
+
+uint64_t extent_slot_bytes(const Extent *extent) {
+    return size_add(size_round_up(size_mul(extent->runs, extent->run_bytes), OS_DIRECT_ALIGNMENT),
+                    OS_DIRECT_ALIGNMENT);
+}
+
+PieceSize piece_measure(const Weight *weight, uint32_t first, uint32_t count) {
+    Extent extents[WEIGHT_MAX_PARTS];
+    const uint32_t extent_count = weight_extents(weight, first, count, extents);
+    PieceSize size = {0};
+    for (const Extent *extent = extents; extent < extents + extent_count; extent++) {
+        uint64_t read_per_run = extent->run_bytes;
+        if (extent_has_gaps(extent)) {
+            const uint64_t gap = size_sub(extent->pitch, extent->run_bytes);
+            read_per_run += gap < SKIPPED_GAP_BYTES ? gap : OS_DIRECT_ALIGNMENT;
+            size.has_gaps = true;
+        } else {
+            /* A direct read starts and ends at an aligned offset. */
+            const uint64_t end = extent->offset + extent->runs * extent->run_bytes;
+            size.read += extent->offset % OS_DIRECT_ALIGNMENT + (-end % OS_DIRECT_ALIGNMENT);
+        }
+        size.stored = size_add(size.stored, size_mul(extent->runs, extent->run_bytes));
+        size.read = size_add(size.read, size_mul(extent->runs, read_per_run));
+        size.slot = size_add(size.slot, extent_slot_bytes(extent));
+    }
+    if (weight->layout != NULL) {
+        /* Where rows share scales, a later group can be up to a row larger than the first. */
+        const uint64_t slack = size_round_up(weight->format.bytes, OS_DIRECT_ALIGNMENT);
+        size.slot = size_add(size.slot, WINDOW_BYTES + slack);
+    }
+    return size;
+}
+
+static uint32_t rows_in_steps(const Weight *weight, uint64_t steps) {
+    return (uint32_t)size_min(steps * WEIGHT_ROW_STEP, weight->rows);
+}
+
+uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes) {
+    const uint64_t all_steps = size_div_up(weight->rows, WEIGHT_ROW_STEP);
+    uint64_t fitting = 1;
+    for (uint64_t most = all_steps; fitting < most;) {
+        const uint64_t middle = (fitting + most + 1) / 2;
+        if (piece_measure(weight, 0, rows_in_steps(weight, middle)).slot <= slot_bytes) {
+            fitting = middle;
+        } else {
+            most = middle - 1;
+        }
+    }
+    return rows_in_steps(weight, size_div_up(all_steps, size_div_up(all_steps, fitting)));
+}
+
+void slot_range_add(SlotRange *range, const Weight *weight) {
+    const PieceSize step = piece_measure(weight, 0, rows_in_steps(weight, 1));
+    const uint64_t whole = piece_measure(weight, 0, weight->rows).slot;
+    SlotRange needed = {size_max(step.slot, size_min(whole, SMALLEST_SLOT_BYTES)),
+                        size_max(step.slot, size_min(whole, BEST_SLOT_BYTES))};
+    if (step.has_gaps) {
+        const uint64_t steps =
+            size_div_up(weight->rows, (uint64_t)WEIGHT_ROW_STEP * MAX_GROUPS_WITH_GAPS);
+        needed = (SlotRange){piece_measure(weight, 0, rows_in_steps(weight, steps)).slot, whole};
+    }
+    range->least = size_max(range->least, needed.least);
+    range->best = size_max(range->best, needed.best);
+}
+
+uint64_t ring_cost(Ring ring) {
+    const uint64_t bytes = size_add(size_mul(ring.slots, ring.slot_bytes), OS_DIRECT_ALIGNMENT);
+    return ring.slots == 0 ? 0 : ledger_cost(bytes);
+}
+
+Ring ring_choose(SlotRange range, uint64_t room) {
+    if (range.best == 0) {
+        return (Ring){0}; /* every matrix is on a device */
+    }
+    Ring ring = {(uint32_t)size_min(size_max(BEST_RING_BYTES / range.best, 3), RING_MAX_SLOTS),
+                 range.best};
+    /* Having a few reads in flight matters more than the size of each. */
+    while (ring_cost(ring) > room && (ring.slots > 2 || ring.slot_bytes > range.least)) {
+        if (ring.slots > MIN_READS_IN_FLIGHT || ring.slot_bytes == range.least) {
+            ring.slots--;
+        } else {
+            const uint64_t smaller = size_round_down(ring.slot_bytes / 2, OS_DIRECT_ALIGNMENT);
+            ring.slot_bytes = size_max(smaller, range.least);
+        }
+    }
+    return ring;
+}
+
+void homes_keep_all(const Graph *graph, Ring ring, Placement *placements) {
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        if (op_matrix(op) != NO_ID) {
+            const Weight *weight = &graph->matrices[op_matrix(op)];
+            const bool by_columns = is_held_by_columns(graph, op);
+            const bool mapped = weight->layout == NULL && !by_columns;
+            placements[op_matrix(op)] =
+                (Placement){mapped, by_columns, weight->rows,
+                            mapped ? weight->rows : piece_rows(weight, ring.slot_bytes)};
+        }
+    }
+}
+
+/* Pinned rows take whole pages. They may be what a resize has left of a mapping, which starts
+ * part of the way into its first page. */
+static uint64_t pinned_lead_bytes(const Weight *weight) {
+    return weight->layout == NULL ? weight_offset(weight) % os_page_bytes() : 0;
+}
+
+static uint64_t pinned_bytes(const Weight *weight, uint32_t rows) {
+    return rows == 0
+               ? 0
+               : mapped_bytes(pinned_lead_bytes(weight), size_mul(rows, weight->format.bytes));
+}
+
+/* Pins more whole row groups, for at most `room` bytes. Returns the bytes that they take. */
+static uint64_t pin_groups(const Weight *weight, uint64_t room, Placement *placement) {
+    const uint64_t before = pinned_bytes(weight, placement->resident_rows);
+    if (pinned_bytes(weight, weight->rows) - before <= room) {
+        placement->resident_rows = weight->rows;
+    } else {
+        const uint64_t pages = size_round_down(before + room, os_page_bytes());
+        const uint64_t rows = size_sub(pages, pinned_lead_bytes(weight)) / weight->format.bytes;
+        placement->resident_rows = (uint32_t)size_round_down(rows, placement->piece_rows);
+    }
+    return pinned_bytes(weight, placement->resident_rows) - before;
+}
+
+uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements) {
+    const Op *const end = graph->ops + graph->op_count;
+    double total = 0;
+    for (const Op *op = graph->ops; op < end; op++) {
+        if (op_matrix(op) != NO_ID) {
+            const Weight *weight = &graph->matrices[op_matrix(op)];
+            placements[op_matrix(op)] =
+                (Placement){.by_columns = is_held_by_columns(graph, op),
+                            .piece_rows = piece_rows(weight, ring.slot_bytes)};
+            total += (double)pinned_bytes(weight, weight->rows);
+        }
+    }
+    /* The first sweep spends the room in step with the weights. The second spends what rounding to
+     * whole row groups has left over. */
+    uint64_t kept = 0;
+    double passed = 0;
+    for (int sweep = 0; sweep < 2; sweep++) {
+        for (const Op *op = graph->ops; op < end; op++) {
+            if (op_matrix(op) != NO_ID) {
+                const Weight *weight = &graph->matrices[op_matrix(op)];
+                passed += (double)pinned_bytes(weight, weight->rows);
+                const uint64_t due =
+                    passed < total ? (uint64_t)(passed / total * (double)room) : room;
+                kept += pin_groups(weight, size_sub(size_min(due, room), kept),
+                                   &placements[op_matrix(op)]);
+            }
+        }
+    }
+    return kept;
+}
+
+uint64_t homes_streamed_bytes(const Graph *graph, const Placement *placements) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < graph->matrix_count; i++) {
+        const Weight *weight = &graph->matrices[i];
+        if (placements[i].piece_rows == 0 || placements[i].resident_rows == weight->rows) {
+            continue;
+        }
+        const uint32_t rows = weight->rows - placements[i].resident_rows;
+        const uint32_t last_rows = rows % placements[i].piece_rows;
+        const uint64_t whole = piece_measure(weight, 0, placements[i].piece_rows).read;
+        bytes = size_add(bytes, size_mul(rows / placements[i].piece_rows, whole));
+        if (last_rows != 0) {
+            bytes =
+                size_add(bytes, piece_measure(weight, weight->rows - last_rows, last_rows).read);
+        }
+    }
+    return bytes;
+}

@@ -1,0 +1,73 @@
+/* Plans the dense matrices: which rows stay resident, and how the others are cut into row groups. A
+ * row group is the range of a matrix's rows that one slot of the read ring holds. */
+#ifndef SNUG_PLAN_HOST_ROWS_H
+#define SNUG_PLAN_HOST_ROWS_H
+
+#include "plan/plan.h"
+
+#define RING_MAX_SLOTS 16
+/* A ring of this size keeps a disk busy. A larger one also bridges stalls in the compute. */
+#define AMPLE_RING_BYTES (33 * MIB)
+#define READER_THREADS 8
+#define READER_STACK_BYTES (64 * KIB)
+/* An extent with gaps is read through a window of this size, which lies after the rows' data. */
+#define WINDOW_BYTES (256 * KIB)
+/* Between two runs of an extent, a gap shorter than this is quicker to read than to skip. */
+#define SKIPPED_GAP_BYTES (64 * KIB)
+
+typedef struct FileRange {
+    uint32_t file;
+    uint64_t offset, bytes;
+} FileRange;
+
+/* Where a weight that needs no repacking lies. */
+static inline FileRange plain_file_range(const Weight *weight) {
+    return (FileRange){weight->parts[0]->file, weight_offset(weight),
+                       size_mul(weight->rows, weight->format.bytes)};
+}
+
+static inline bool extent_has_gaps(const Extent *extent) {
+    return extent->runs > 1 && extent->pitch != extent->run_bytes;
+}
+
+/* The part of a slot that an extent takes, with room to align a direct read. */
+uint64_t extent_slot_bytes(const Extent *extent);
+
+/* The sizes of a row group, in bytes. */
+typedef struct PieceSize {
+    uint64_t stored; /* the rows themselves, in the file */
+    uint64_t read;   /* what the disk delivers, with alignment and short gaps */
+    uint64_t slot;   /* the memory that reading the group needs */
+    bool has_gaps;
+} PieceSize;
+
+PieceSize piece_measure(const Weight *weight, uint32_t first, uint32_t count);
+
+/* The rows in a group: the most that fit a slot, evened out over the matrix. */
+uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes);
+
+/* The size of the smallest ring slot that works for a model, and of the fastest one. */
+typedef struct SlotRange {
+    uint64_t least, best;
+} SlotRange;
+
+/* Widens `range` to serve this matrix too. */
+void slot_range_add(SlotRange *range, const Weight *weight);
+
+/* The fastest ring within `room` bytes, or else the smallest one that works. */
+Ring ring_choose(SlotRange range, uint64_t room);
+/* The bytes that a plan counts for a ring. */
+uint64_t ring_cost(Ring ring);
+
+/* Makes every matrix resident: mapped if the file holds the rows as kernels use them, else owned.
+ */
+void homes_keep_all(const Graph *graph, Ring ring, Placement *placements);
+
+/* Pins up to `room` bytes of rows, and returns how many. They are spread evenly over the pass, so
+ * that the disk is never idle. Eviction would do worse, because a pass is a cyclic scan. */
+uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
+
+/* The bytes of matrices that each pass reads from the disk. */
+uint64_t homes_streamed_bytes(const Graph *graph, const Placement *placements);
+
+#endif

@@ -1,0 +1,125 @@
+#include "weights/frequency.h"
+
+#include "base/size.h"
+
+#include <math.h>
+#include <string.h>
+
+/* A use counts half after this many tokens. */
+#define HALF_LIFE_TOKENS 32.0F
+/* A batch weighs as this many tokens at most, so that one prefill does not flush the slots. */
+#define MAX_BATCH_WEIGHT 32.0F
+/* This floor keeps the scores of unused groups from becoming subnormal, which is slow. */
+#define MIN_SCORE 1e-20F
+
+_Static_assert(sizeof(float) + 2 * sizeof(uint32_t) <= POLICY_ENTRY_BYTES, "the plan counts it");
+
+bool frequency_init(FrequencyPolicy *policy, Ledger *ledger, uint32_t count) {
+    uint32_t *table = ledger_alloc(ledger, (uint64_t)count * POLICY_ENTRY_BYTES);
+    if (table == NULL) {
+        return false;
+    }
+    *policy = (FrequencyPolicy){.count = count, .slot_of = table, .occupants = table + count};
+    policy->scores = (float *)(policy->occupants + count);
+    for (uint32_t id = 0; id < count; id++) {
+        table[id] = NO_SLOT;
+    }
+    return true;
+}
+
+void frequency_release(FrequencyPolicy *policy) {
+    ledger_free(policy->slot_of);
+    *policy = (FrequencyPolicy){0};
+}
+
+void frequency_decay(FrequencyPolicy *policy, float factor) {
+    for (uint32_t id = 0; id < policy->count; id++) {
+        policy->scores[id] = policy->scores[id] * factor + MIN_SCORE;
+    }
+}
+
+void frequency_count_batch(FrequencyPolicy *policy, const uint32_t *starts, uint32_t tokens) {
+    const float weight = fminf((float)tokens, MAX_BATCH_WEIGHT);
+    frequency_decay(policy, exp2f(-weight / HALF_LIFE_TOKENS));
+    for (uint32_t id = 0; id < policy->count; id++) {
+        policy->scores[id] += (float)(starts[id + 1] - starts[id]) * (weight / (float)tokens);
+    }
+}
+
+/* Returns the candidate slot with the lowest score, if a group with `score` may take it. */
+static uint32_t find_victim(FrequencyPolicy *policy, float score, EvictionRule rule,
+                            const uint8_t *pinned) {
+    uint32_t victim = NO_SLOT;
+    float lowest = score / rule.margin;
+    for (uint64_t i = 0; i < size_min(rule.candidates, policy->filled); i++) {
+        policy->next_candidate = (policy->next_candidate + (i > 0)) % policy->filled;
+        const uint32_t id = policy->occupants[policy->next_candidate];
+        if (policy->scores[id] < lowest && (pinned == NULL || pinned[id] == 0)) {
+            lowest = policy->scores[id];
+            victim = policy->next_candidate;
+        }
+    }
+    return victim;
+}
+
+uint32_t frequency_admit(FrequencyPolicy *policy, uint32_t id, EvictionRule rule,
+                         const uint8_t *pinned) {
+    uint32_t slot = policy->filled;
+    if (slot < policy->capacity) {
+        policy->filled++;
+    } else {
+        slot = find_victim(policy, policy->scores[id], rule, pinned);
+        if (slot == NO_SLOT) {
+            return NO_SLOT;
+        }
+        policy->slot_of[policy->occupants[slot]] = NO_SLOT;
+    }
+    policy->occupants[slot] = id;
+    policy->slot_of[id] = slot;
+    return slot;
+}
+
+/* Scores are never negative, so their bit patterns sort as the scores do. */
+static uint32_t occupant_score_bits(const FrequencyPolicy *policy, uint32_t slot) {
+    uint32_t bits;
+    memcpy(&bits, &policy->scores[policy->occupants[slot]], sizeof bits);
+    return bits;
+}
+
+static uint32_t count_scores_from(const FrequencyPolicy *policy, uint32_t bits) {
+    uint32_t count = 0;
+    for (uint32_t slot = 0; slot < policy->filled; slot++) {
+        count += occupant_score_bits(policy, slot) >= bits;
+    }
+    return count;
+}
+
+void frequency_shrink(FrequencyPolicy *policy, uint32_t capacity) {
+    policy->capacity = (uint32_t)size_min(policy->capacity, capacity);
+    if (policy->filled <= capacity) {
+        return;
+    }
+    /* Bisection finds the lowest score that survives. Unlike sorting, it needs no memory. */
+    uint32_t cutoff = 0;
+    for (uint32_t bit = UINT32_C(1) << 30; bit > 0; bit >>= 1) {
+        cutoff |= count_scores_from(policy, cutoff | bit) >= capacity ? bit : 0;
+    }
+    uint32_t surviving_ties = capacity - count_scores_from(policy, cutoff + 1);
+    uint32_t hole = 0;
+    for (uint32_t slot = 0; slot < policy->filled; slot++) {
+        const uint32_t id = policy->occupants[slot];
+        const uint32_t bits = occupant_score_bits(policy, slot);
+        const bool wins_tie = bits == cutoff && surviving_ties > 0;
+        surviving_ties -= wins_tie;
+        if (bits <= cutoff && !wins_tie) {
+            policy->slot_of[id] = NO_SLOT;
+        } else if (slot >= capacity) {
+            while (policy->slot_of[policy->occupants[hole]] != NO_SLOT) {
+                hole++;
+            }
+            policy->occupants[hole] = id;
+            policy->slot_of[id] = hole;
+        }
+    }
+    policy->filled = capacity;
+}

@@ -1,0 +1,43 @@
+/* The frequency policy: a layer's slots go to the row groups (experts or neurons) that are used
+ * most, with recent uses counting more. It does no I/O. docs/experts.md gives the reasons. */
+#ifndef SNUG_WEIGHTS_FREQUENCY_H
+#define SNUG_WEIGHTS_FREQUENCY_H
+
+#include "plan/host/neurons.h"
+
+#define NO_SLOT UINT32_MAX
+
+typedef struct EvictionRule {
+    uint32_t candidates; /* how many slots are searched for the lowest score */
+    float margin;        /* a group must score more than this many times the one that it evicts */
+} EvictionRule;
+
+typedef struct FrequencyPolicy {
+    uint32_t count;            /* row groups */
+    uint32_t capacity, filled; /* slots; the first `filled` of them have an occupant */
+    uint32_t next_candidate;   /* the slot where the next search for a victim starts */
+    float *scores;             /* for each group, its decayed number of uses */
+    uint32_t *slot_of;         /* for each group, its slot or NO_SLOT */
+    uint32_t *occupants;       /* for each slot, its group */
+} FrequencyPolicy;
+
+/* Starts with no slots. Returns false past the ledger's limit. */
+bool frequency_init(FrequencyPolicy *policy, Ledger *ledger, uint32_t count);
+/* Leaves the policy all zeros, and accepts such a policy. */
+void frequency_release(FrequencyPolicy *policy);
+
+void frequency_decay(FrequencyPolicy *policy, float factor);
+/* Ages the scores by a batch of `tokens`, of which starts[id + 1] - starts[id] use group `id`. */
+void frequency_count_batch(FrequencyPolicy *policy, const uint32_t *starts, uint32_t tokens);
+
+/* Gives group `id` a slot, if one is empty or its occupant may be evicted, and returns the slot or
+ * NO_SLOT. A group with a non-zero entry in `pinned`, which may be NULL, is never evicted. */
+uint32_t frequency_admit(FrequencyPolicy *policy, uint32_t id, EvictionRule rule,
+                         const uint8_t *pinned);
+
+/* Evicts the lowest scores until the rest fit in `capacity` slots. Survivors from later slots get
+ * the freed ones. Those later slots keep their entry in `occupants`, so that the caller can tell
+ * which rows to move. */
+void frequency_shrink(FrequencyPolicy *policy, uint32_t capacity);
+
+#endif

@@ -1,0 +1,225 @@
+/* The pinning policy: the first rows of each dense matrix stay resident, and the other rows are
+ * streamed through a ring on every pass. */
+#include "weights/store_parts.h"
+
+#include "base/size.h"
+#include "os/file.h"
+#include "weights/rows.h"
+
+/* Resident rows are delivered between the streamed groups in multiples of this. */
+#define INTERLEAVED_ROWS 256
+
+/* ---- Resizing ---- */
+
+static uint64_t planned_bytes(const WeightStore *store, uint32_t id) {
+    return store->plan->placements[id].resident_rows * store->graph->matrices[id].format.bytes;
+}
+
+/* A mapping stays a mapping under a plan that streams part of the matrix. That saves reading the
+ * rows again, and the kernel can reclaim clean pages by itself. */
+static bool will_be_mapped(const WeightStore *store, uint32_t id) {
+    return store->plan->placements[id].mapped || store->matrices[id].buffer.mapped_file != NULL;
+}
+
+void matrices_shrink(WeightStore *store) {
+    for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
+        const Placement *placement = &store->plan->placements[id];
+        ResidentMatrix *matrix = &store->matrices[id];
+        /* The layout of a matrix that is held by columns depends on its number of rows. */
+        const bool changes_form = placement->by_columns
+                                      ? placement->resident_rows != matrix->loaded_rows
+                                      : placement->mapped && matrix->buffer.mapped_file == NULL;
+        matrix->loaded_rows =
+            changes_form ? 0 : (uint32_t)size_min(matrix->loaded_rows, placement->resident_rows);
+        row_buffer_shrink(&matrix->buffer, store->ledger,
+                          matrix->loaded_rows * store->graph->matrices[id].format.bytes);
+    }
+}
+
+snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error *error) {
+    for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
+        RowBuffer *buffer = &store->matrices[id].buffer;
+        progress->total_bytes += planned_bytes(store, id) - buffer->bytes;
+        if (!will_be_mapped(store, id)) {
+            TRY(row_buffer_grow(buffer, store->ledger, planned_bytes(store, id), REGION_OWNED,
+                                error));
+        }
+    }
+    return SNUG_OK;
+}
+
+static snug_status map_matrix(WeightStore *store, uint32_t id, LoadProgress *progress,
+                              snug_error *error) {
+    ResidentMatrix *matrix = &store->matrices[id];
+    const FileRange range = plain_file_range(&store->graph->matrices[id]);
+    const uint64_t added = planned_bytes(store, id) - matrix->buffer.bytes;
+    TRY(row_buffer_map(&matrix->buffer, store->ledger, store->checkpoint->files[range.file],
+                       range.offset, planned_bytes(store, id), error));
+    return load_progress_add(progress, added, error);
+}
+
+/* Copies or repacks the oldest row group of the ring into its matrix's buffer. */
+static snug_status store_oldest_group(WeightStore *store, LoadProgress *progress,
+                                      snug_error *error) {
+    RingEntry *entry = ring_at(&store->stream, 0);
+    TRY(ring_entry_wait(entry, error));
+    const Weight *weight = entry->reads[0].weight;
+    const StoredRows *stored = &entry->reads[0].rows;
+    const ResidentMatrix *matrix = &store->matrices[entry->id];
+    const Placement *placement = &store->plan->placements[entry->id];
+    if (placement->by_columns) {
+        cpu_hold_by_columns(store->pool, &weight->format, stored->parts[0], stored->first,
+                            stored->count, placement->resident_rows, matrix->buffer.data);
+    } else {
+        rows_repack(store->pool, weight, stored, matrix->column_order, stored->first, stored->count,
+                    matrix->buffer.data + stored->first * weight->format.bytes);
+    }
+    ring_pop(&store->stream);
+    return load_progress_add(progress, stored->count * weight->format.bytes, error);
+}
+
+static snug_status request_missing_rows(WeightStore *store, uint32_t id, LoadProgress *progress,
+                                        snug_error *error) {
+    const Placement *placement = &store->plan->placements[id];
+    for (uint32_t row = store->matrices[id].loaded_rows; row < placement->resident_rows;) {
+        if (!ring_has_room(&store->stream)) {
+            TRY(store_oldest_group(store, progress, error));
+        }
+        const uint64_t count = size_min(placement->piece_rows, placement->resident_rows - row);
+        row = ring_push_rows(&store->stream, id, &store->graph->matrices[id], row, (uint32_t)count);
+    }
+    return SNUG_OK;
+}
+
+snug_status matrices_load(WeightStore *store, LoadProgress *progress, snug_error *error) {
+    const bool streams = plan_streams_matrices(store->plan);
+    TRY(ring_open(&store->stream, store->ledger, store->plan->memory.reader, streams, error));
+    for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
+        const uint32_t rows = store->plan->placements[id].resident_rows;
+        if (store->matrices[id].loaded_rows < rows) {
+            TRY((will_be_mapped(store, id) ? map_matrix : request_missing_rows)(store, id, progress,
+                                                                                error));
+            store->matrices[id].loaded_rows = rows;
+        }
+    }
+    while (ring_pending(&store->stream) > 0) {
+        TRY(store_oldest_group(store, progress, error));
+    }
+    if (!streams) {
+        ring_close(&store->stream, store->ledger);
+    }
+    return SNUG_OK;
+}
+
+/* ---- Passes ---- */
+
+/* Fills the ring with the next streamed row groups. A closed ring has no room. */
+static void read_ahead(WeightStore *store) {
+    const Graph *graph = store->graph;
+    ReadCursor *cursor = &store->read_ahead;
+    while (ring_has_room(&store->stream)) {
+        /* The next pass may want no logits, so reading stops short of its output ops. */
+        if (cursor->op >= (cursor->in_next_pass ? graph->first_output_op : cursor->pass_op_count)) {
+            if (cursor->in_next_pass) {
+                return;
+            }
+            *cursor = (ReadCursor){.in_next_pass = true};
+            continue;
+        }
+        if (op_matrix(&graph->ops[cursor->op]) != NO_ID) {
+            const MatrixId id = op_matrix(&graph->ops[cursor->op]);
+            const Placement *placement = &store->plan->placements[id];
+            const uint32_t first = (uint32_t)size_max(cursor->row, placement->resident_rows);
+            if (first < graph->matrices[id].rows) {
+                cursor->row = ring_push_rows(&store->stream, (uint32_t)id, &graph->matrices[id],
+                                             first, placement->piece_rows);
+                continue;
+            }
+        }
+        cursor->op++;
+        cursor->row = 0;
+    }
+}
+
+void weight_store_begin_pass(WeightStore *store, uint32_t op_count) {
+    store->read_ahead.in_next_pass = false;
+    store->read_ahead.pass_op_count = op_count;
+    read_ahead(store);
+}
+
+/* How many resident rows should be done before the scan takes its next streamed rows. Spreading
+ * them between the streamed groups frees the ring's slots at an even pace. */
+static uint32_t resident_rows_due(const Placement *placement, uint32_t rows,
+                                  const MatrixScan *scan) {
+    const uint32_t streamed = rows - placement->resident_rows;
+    const uint32_t streamed_done = scan->done - scan->resident_done;
+    if (placement->by_columns || streamed_done == streamed) {
+        return placement->resident_rows;
+    }
+    const uint64_t groups = size_div_up(streamed, placement->piece_rows);
+    const uint64_t groups_done = streamed_done / placement->piece_rows;
+    return (uint32_t)size_round_down(placement->resident_rows * (groups_done + 1) / (groups + 1),
+                                     INTERLEAVED_ROWS);
+}
+
+snug_status weight_store_acquire_rows(WeightStore *store, MatrixScan *scan, snug_error *error) {
+    const Weight *weight = &store->graph->matrices[scan->matrix];
+    const Placement *placement = &store->plan->placements[scan->matrix];
+    const ResidentMatrix *matrix = &store->matrices[scan->matrix];
+    const uint32_t due = resident_rows_due(placement, weight->rows, scan);
+    scan->by_columns = placement->by_columns && due > scan->resident_done;
+    if (due > scan->resident_done) {
+        scan->first = scan->resident_done;
+        scan->count = due - scan->first;
+        scan->rows = matrix->buffer.data + scan->first * weight->format.bytes;
+        return SNUG_OK;
+    }
+    RingEntry *entry = ring_at(&store->stream, 0);
+    TRY(ring_entry_wait(entry, error));
+    const StoredRows *stored = &entry->reads[0].rows;
+    scan->first = placement->resident_rows + scan->done - scan->resident_done;
+    scan->count = stored->first + stored->count - scan->first;
+    scan->rows = stored->parts[0];
+    if (weight->layout != NULL) {
+        /* A group whose repacked rows exceed the staging buffer is delivered in several parts. */
+        const uint64_t fitting = store->plan->memory.regions[REGION_STAGING] / weight->format.bytes;
+        if (fitting < scan->count) {
+            scan->count = (uint32_t)size_round_down(fitting, WEIGHT_ROW_STEP);
+        }
+        rows_repack(store->pool, weight, stored, matrix->column_order, scan->first, scan->count,
+                    store->staging);
+        scan->rows = store->staging;
+    }
+    return SNUG_OK;
+}
+
+void weight_store_release_rows(WeightStore *store, MatrixScan *scan) {
+    scan->done += scan->count;
+    if (scan->first < store->matrices[scan->matrix].loaded_rows) {
+        scan->resident_done += scan->count;
+        return;
+    }
+    const StoredRows *stored = &ring_at(&store->stream, 0)->reads[0].rows;
+    if (scan->first + scan->count == stored->first + stored->count) {
+        ring_pop(&store->stream);
+        read_ahead(store);
+    }
+}
+
+void weight_store_prefetch_row(const WeightStore *store, MatrixId table, uint32_t row) {
+    const Weight *weight = &store->graph->matrices[table];
+    if (row >= store->matrices[table].loaded_rows) {
+        rows_announce(store->checkpoint, weight, row);
+    }
+}
+
+snug_status weight_store_acquire_row(const WeightStore *store, MatrixId table, uint32_t row,
+                                     const uint8_t **data, snug_error *error) {
+    const Weight *weight = &store->graph->matrices[table];
+    if (row < store->matrices[table].loaded_rows) {
+        *data = store->matrices[table].buffer.data + row * weight->format.bytes;
+        return SNUG_OK;
+    }
+    *data = store->staging;
+    return rows_read(store->checkpoint, weight, row, 1, store->staging, error);
+}

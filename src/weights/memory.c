@@ -1,0 +1,93 @@
+#include "weights/memory.h"
+
+#include "plan/sizes.h"
+
+static snug_status explain_refusal(Region region, uint64_t bytes, snug_error *error) {
+    static const char *const names[REGION_COUNT] = {
+        [REGION_OWNED] = "the weights",         [REGION_VECTORS] = "the norms and biases",
+        [REGION_STAGING] = "reading rows",      [REGION_CACHE] = "the cache",
+        [REGION_ACTIVATIONS] = "activations",   [REGION_SHARED_SCRATCH] = "the kernels",
+        [REGION_EXPERTS] = "the experts",       [REGION_TRANSIT] = "reading weights",
+        [REGION_NEURONS] = "the neurons",       [REGION_NEURON_READS] = "reading neurons",
+        [REGION_THREAD_SCRATCH] = "the threads"};
+    return FAIL(error, SNUG_NO_FIT,
+                "the system refused %s for %s. Free some memory, or lower --mem",
+                size_format(bytes).text, names[region]);
+}
+
+snug_status region_alloc(Ledger *ledger, const Plan *plan, Region region, uint8_t **memory,
+                         snug_error *error) {
+    const uint64_t bytes = plan->memory.regions[region];
+    *memory = NULL;
+    if (bytes == 0) {
+        return SNUG_OK;
+    }
+    *memory = ledger_alloc(ledger, region_allocation_bytes(bytes));
+    if (*memory == NULL) {
+        return explain_refusal(region, bytes, error);
+    }
+    /* The KV cache has small pages, so that it becomes resident only as the context grows. */
+    if (region != REGION_CACHE) {
+        os_pages_prefer_huge(*memory, bytes);
+    }
+    return SNUG_OK;
+}
+
+/* The size of the pages that the buffer's first `bytes` touch. */
+static uint64_t bytes_in_pages(const RowBuffer *buffer, uint64_t bytes) {
+    return bytes == 0 ? 0 : mapped_bytes((uintptr_t)buffer->data, bytes);
+}
+
+void row_buffer_shrink(RowBuffer *buffer, Ledger *ledger, uint64_t bytes) {
+    if (bytes >= buffer->bytes) {
+        return;
+    }
+    const uint64_t kept = bytes_in_pages(buffer, bytes);
+    const uint64_t freed = bytes_in_pages(buffer, buffer->bytes) - kept;
+    if (freed > 0) {
+        os_pages_free(buffer->data - (uintptr_t)buffer->data % os_page_bytes() + kept, freed);
+        ledger_refund(ledger, freed);
+    }
+    *buffer = bytes > 0 ? (RowBuffer){buffer->data, bytes, buffer->mapped_file} : (RowBuffer){0};
+}
+
+snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, Region region,
+                            snug_error *error) {
+    if (bytes <= buffer->bytes) {
+        return SNUG_OK;
+    }
+    const uint64_t before = bytes_in_pages(buffer, buffer->bytes);
+    const uint64_t after = bytes_in_pages(buffer, bytes);
+    if (!ledger_charge(ledger, after - before)) {
+        return explain_refusal(region, after - before, error);
+    }
+    uint8_t *pages =
+        before > 0 ? os_pages_resize(buffer->data, before, after) : os_pages_alloc(after);
+    if (pages == NULL) {
+        ledger_refund(ledger, after - before);
+        return explain_refusal(region, after - before, error);
+    }
+    os_pages_prefer_huge(pages, after);
+    *buffer = (RowBuffer){pages, bytes, NULL};
+    return SNUG_OK;
+}
+
+snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, uint64_t offset,
+                           uint64_t bytes, snug_error *error) {
+    row_buffer_shrink(buffer, ledger, 0);
+    const uint64_t lead = offset % os_page_bytes();
+    const uint64_t length = mapped_bytes(offset, bytes);
+    if (!ledger_charge(ledger, length)) {
+        return FAIL_MEMORY(ledger, "the weights", error);
+    }
+    uint8_t *pages = os_pages_map(file->descriptor, offset - lead, length);
+    if (pages == NULL) {
+        ledger_refund(ledger, length);
+        return FAIL(error, SNUG_FAILED,
+                    "cannot map %s into memory. Copy it to a local disk, or raise ulimit -v",
+                    file->path);
+    }
+    *buffer = (RowBuffer){pages + lead, bytes, file};
+    const int code = os_pages_load(pages, length);
+    return code != 0 ? file_explain_read(file, code, error) : SNUG_OK;
+}

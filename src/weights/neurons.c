@@ -1,0 +1,195 @@
+/* Delivers the neurons of a sparse layer. The slots start with the hottest neurons by the model's
+ * statistics, and then follow the neurons that really fire. */
+#include "weights/store_parts.h"
+
+#include "base/size.h"
+
+#include <math.h>
+#include <string.h>
+
+/* This entry in `slot_of` marks a neuron that a device computes. */
+#define ON_DEVICE (NO_SLOT - 1)
+/* The statistics weigh as much as this many passes, and the scores are halved after as many. */
+#define REMEMBERED_PASSES 256
+#define LOADED_AT_ONCE 256
+
+/* A layer has too many slots to search them all for each miss. The margin keeps neurons that fire
+ * about equally often from trading places by chance. */
+static const EvictionRule NEURON_EVICTION = {9, 1.25F};
+
+/* The most of the scatter buffer that one neuron takes. */
+static uint64_t bytes_to_read(const WeightStore *store, const CachedLayer *layer) {
+    return neuron_read_bytes(op_neurons(store->graph, layer->op), store->scatter->alignment);
+}
+
+/* Half of the scatter buffer is left for the gaps between rows. */
+static uint32_t max_in_flight(const WeightStore *store, const CachedLayer *layer) {
+    return (uint32_t)(store->scatter->capacity / 2 / bytes_to_read(store, layer));
+}
+
+/* ---- Resizing ---- */
+
+snug_status neurons_open_scatter(WeightStore *store, snug_error *error) {
+    const uint64_t bytes = store->plan->memory.regions[REGION_NEURON_READS];
+    if (bytes == 0) {
+        return SNUG_OK;
+    }
+    store->scatter = ledger_alloc(store->ledger, sizeof *store->scatter);
+    if (store->scatter == NULL) {
+        return FAIL_MEMORY(store->ledger, "reading neurons", error);
+    }
+    TRY(row_buffer_grow(&store->scatter_buffer, store->ledger, bytes, REGION_NEURON_READS, error));
+    TRY(read_source_open_direct(&store->source, store->ledger, error));
+    scatter_init(store->scatter, store->reader, &store->source, store->scatter_buffer.data, bytes);
+    return SNUG_OK;
+}
+
+void neurons_seed_policy(const WeightStore *store, CachedLayer *layer) {
+    const GraphNeurons *neurons = op_neurons(store->graph, layer->op);
+    for (uint32_t rank = 0; rank < neurons_count(neurons); rank++) {
+        const uint32_t id = neurons_id_at(neurons, rank);
+        if (rank < layer->op->neurons.on_device) {
+            layer->policy.slot_of[id] = ON_DEVICE;
+        } else if (neurons->order != NULL) {
+            layer->policy.scores[id] =
+                floorf(neurons->rates[rank / NEURON_BLOCK] * REMEMBERED_PASSES);
+        }
+    }
+}
+
+/* Gives the empty slots to the hottest neurons that have none. The slots go by rising id, so that
+ * the rows are read in the file's order. */
+static void assign_empty_slots(FrequencyPolicy *policy, const GraphNeurons *neurons) {
+    /* No neuron has this slot yet, so its number can mark the chosen ones. */
+    const uint32_t chosen = policy->filled;
+    for (uint32_t rank = 0, count = policy->filled; count < policy->capacity; rank++) {
+        uint32_t *slot = &policy->slot_of[neurons_id_at(neurons, rank)];
+        if (*slot == NO_SLOT) {
+            *slot = chosen;
+            count++;
+        }
+    }
+    for (uint32_t id = 0; id < policy->count; id++) {
+        if (policy->slot_of[id] == chosen) {
+            (void)frequency_admit(policy, id, NEURON_EVICTION, NULL);
+        }
+    }
+}
+
+/* Reads one matrix's rows for the slots from `first` on. */
+static snug_status fill_slots(WeightStore *store, const CachedLayer *layer, size_t matrix,
+                              uint32_t first, snug_error *error) {
+    const Weight *weight = &op_neurons(store->graph, layer->op)->matrices[matrix];
+    const uint32_t step = (uint32_t)size_min(max_in_flight(store, layer), LOADED_AT_ONCE);
+    for (; weight->rows > 0 && first < layer->policy.filled; first += step) {
+        const uint32_t count = (uint32_t)size_min(layer->policy.filled - first, step);
+        const uint8_t *rows[LOADED_AT_ONCE];
+        scatter_begin(store->scatter, count * bytes_to_read(store, layer));
+        for (uint32_t i = 0; i < count; i++) {
+            rows[i] = scatter_add(store->scatter, weight, layer->policy.occupants[first + i]);
+        }
+        TRY(scatter_wait(store->scatter, &store->use.read_bytes, error));
+        for (uint32_t i = 0; i < count; i++) {
+            memcpy(layer_slot(layer, matrix, first + i), rows[i], weight->format.bytes);
+        }
+    }
+    return SNUG_OK;
+}
+
+snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *error) {
+    const uint32_t first = layer->policy.filled;
+    assign_empty_slots(&layer->policy, op_neurons(store->graph, layer->op));
+    for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
+        TRY(fill_slots(store, layer, matrix, first, error));
+    }
+    return SNUG_OK;
+}
+
+/* ---- Passes ---- */
+
+/* Lists the next wanted neurons, until the wave or the scatter buffer is full. */
+static void list_wave(const WeightStore *store, const CachedLayer *layer, NeuronScan *scan) {
+    NeuronsRun *run = scan->run;
+    const FrequencyPolicy *policy = &layer->policy;
+    const uint32_t end = neurons_count(run->layer);
+    const uint32_t max_missing = layer->mapped ? 1 : max_in_flight(store, layer);
+    uint32_t id = scan->next, count = 0, missing = 0;
+    for (; id < end && count < NEURON_WAVE && missing < max_missing; id++) {
+        run->ids[count] = id;
+        if (layer->mapped) {
+            count += run->wanted[id];
+        } else if (run->wanted[id] && policy->slot_of[id] != ON_DEVICE) {
+            policy->scores[id]++;
+            missing += policy->slot_of[id] == NO_SLOT;
+            count++;
+        }
+    }
+    scan->next = id;
+    scan->missing = missing;
+    run->wave_count = count;
+}
+
+/* Points the run at one matrix's rows. Up and down rows are read only for neurons that fire. */
+static void locate_rows(const WeightStore *store, const CachedLayer *layer, const NeuronsRun *run,
+                        size_t matrix) {
+    const Weight *weight = &run->layer->matrices[matrix];
+    for (uint32_t i = 0; weight->rows > 0 && i < run->wave_count; i++) {
+        const uint32_t id = run->ids[i];
+        const uint32_t slot = layer->mapped ? id : layer->policy.slot_of[id];
+        if (slot != NO_SLOT) {
+            run->rows[matrix][i] = layer_slot(layer, matrix, slot);
+        } else if (matrix == NEURON_GATE || run->firing[i]) {
+            run->rows[matrix][i] = scatter_add(store->scatter, weight, id);
+        }
+    }
+}
+
+snug_status weight_store_acquire_gates(WeightStore *store, NeuronScan *scan, snug_error *error) {
+    const CachedLayer *layer = store_find_layer(store, scan->op);
+    list_wave(store, layer, scan);
+    if (scan->missing > 0) {
+        scatter_begin(store->scatter, scan->missing * bytes_to_read(store, layer));
+    }
+    locate_rows(store, layer, scan->run, NEURON_GATE);
+    return scan->missing > 0 ? scatter_wait(store->scatter, &store->use.read_bytes, error)
+                             : SNUG_OK;
+}
+
+snug_status weight_store_acquire_firing(WeightStore *store, NeuronScan *scan, snug_error *error) {
+    const CachedLayer *layer = store_find_layer(store, scan->op);
+    locate_rows(store, layer, scan->run, NEURON_UP);
+    locate_rows(store, layer, scan->run, NEURON_DOWN);
+    return scan->missing > 0 ? scatter_wait(store->scatter, &store->use.read_bytes, error)
+                             : SNUG_OK;
+}
+
+/* Copies the neurons that were just read into the slots that the policy grants them. */
+static void admit_misses(CachedLayer *layer, const NeuronsRun *run) {
+    /* The misses are listed first, because a neuron that is evicted below has not been read. */
+    uint32_t misses[NEURON_WAVE];
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < run->wave_count; i++) {
+        misses[count] = i;
+        count += run->firing[i] && layer->policy.slot_of[run->ids[i]] == NO_SLOT;
+    }
+    for (const uint32_t *miss = misses; miss < misses + count; miss++) {
+        const uint32_t slot =
+            frequency_admit(&layer->policy, run->ids[*miss], NEURON_EVICTION, NULL);
+        for (size_t matrix = 0; slot != NO_SLOT && matrix < NEURON_MATRICES; matrix++) {
+            if (layer->slot_bytes[matrix] > 0) {
+                memcpy(layer_slot(layer, matrix, slot), run->rows[matrix][*miss],
+                       layer->slot_bytes[matrix]);
+            }
+        }
+    }
+}
+
+void weight_store_release_neurons(WeightStore *store, const NeuronScan *scan) {
+    CachedLayer *layer = store_find_layer(store, scan->op);
+    if (scan->missing > 0) {
+        admit_misses(layer, scan->run);
+    }
+    if (scan->next == neurons_count(scan->run->layer) && ++layer->passes % REMEMBERED_PASSES == 0) {
+        frequency_decay(&layer->policy, 0.5F);
+    }
+}

@@ -1,0 +1,47 @@
+/* What the files of the weight store share. A resize shrinks every buffer first, then grows the
+ * owned ones, and then loads the missing rows. */
+#ifndef SNUG_WEIGHTS_STORE_PARTS_H
+#define SNUG_WEIGHTS_STORE_PARTS_H
+
+#include "base/progress.h"
+#include "weights/store.h"
+
+typedef struct LoadProgress {
+    const snug_progress *callback;
+    uint64_t done_bytes, total_bytes;
+} LoadProgress;
+
+static inline snug_status load_progress_add(LoadProgress *progress, uint64_t bytes,
+                                            snug_error *error) {
+    progress->done_bytes += bytes;
+    return progress_report(progress->callback, "loading", progress->done_bytes,
+                           progress->total_bytes, error);
+}
+
+static inline CachedLayer *store_find_layer(const WeightStore *store, const Op *op) {
+    CachedLayer *layer = store->layers;
+    while (layer->op != op) {
+        layer++;
+    }
+    return layer;
+}
+
+static inline uint8_t *layer_slot(const CachedLayer *layer, size_t buffer, uint32_t slot) {
+    return layer->buffers[buffer].data + slot * layer->slot_bytes[buffer];
+}
+
+void matrices_shrink(WeightStore *store);
+/* Adds the bytes that remain to be loaded to the total of `progress`. */
+snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error *error);
+snug_status matrices_load(WeightStore *store, LoadProgress *progress, snug_error *error);
+
+/* Both fill all empty slots of a layer. */
+snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *error);
+snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *error);
+
+/* Sets the first scores of a layer's new policy from the model's statistics. */
+void neurons_seed_policy(const WeightStore *store, CachedLayer *layer);
+/* Allocates `scatter` and its buffer, if the plan has room for them. */
+snug_status neurons_open_scatter(WeightStore *store, snug_error *error);
+
+#endif
