@@ -1,18 +1,9 @@
 #include "cli/cli.h"
 
-#include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
-
 #include "cli/terminal/terminal.h"
 
-void cli_set_error(snug_error *error, snug_status status, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(error->message, sizeof error->message, format, arguments);
-    va_end(arguments);
-    error->status = status;
-}
+#include <errno.h>
+#include <stdarg.h>
 
 bool cli_flush(Cli *cli) {
     if ((fflush(stdout) != 0 || ferror(stdout)) && cli->output_errno == 0) {
@@ -22,7 +13,7 @@ bool cli_flush(Cli *cli) {
 }
 
 void cli_note(Cli *cli, const char *format, ...) {
-    char line[2 * sizeof cli->error.message];
+    char line[2 * sizeof(ErrorText)];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
@@ -31,4 +22,24 @@ void cli_note(Cli *cli, const char *format, ...) {
     fputs("snug: ", stderr);
     terminal_print(stderr, line);
     fputc('\n', stderr);
+}
+
+const snug_plan *cli_plan(const Cli *cli) {
+    return cli->session ? snug_session_plan(cli->session) : cli->plan;
+}
+
+const snug_plan_info *cli_plan_info(const Cli *cli) {
+    return snug_plan_describe(cli_plan(cli));
+}
+
+void cli_unload(Cli *cli) {
+    snug_session_free(cli->session);
+    snug_plan_free(cli->plan);
+    snug_chat_close(cli->chat);
+    snug_model_close(cli->draft_model);
+    snug_model_close(cli->model);
+    cli->session = NULL;
+    cli->plan = NULL;
+    cli->chat = NULL;
+    cli->model = cli->draft_model = NULL;
 }

@@ -1,121 +1,101 @@
+/* The program's entry point. Only this file turns a status into a message and an exit status. */
+#include "base/size.h"
+#include "cli/args/help.h"
+#include "cli/args/parse.h"
+#include "cli/input/prompt.h"
+#include "cli/setup/cluster.h"
+#include "os/interrupt.h"
+#include "os/terminal.h"
+
 #include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
-#include "cli/args/manual.h"
-#include "cli/cli.h"
-#include "cli/cluster.h"
-#include "cli/prompt.h"
-#include "cli/terminal/interrupt.h"
-
-/* A file or socket would otherwise take the number of a closed stream, and get its messages. A
- * descriptor of O_PATH holds the number, and fails reads and writes as a closed one does. */
-static void reserve_standard_streams(void) {
-    for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++) {
-        if (fcntl(descriptor, F_GETFD) < 0) {
-            (void)open("/", O_PATH);
-        }
-    }
+static void write_to_stream(void *stream, const char *bytes, size_t length) {
+    fwrite(bytes, 1, length, stream);
 }
 
-static snug_status dispatch(Cli *cli) {
+static snug_status dispatch(Cli *cli, snug_error *error) {
     const CliOptions *options = &cli->options;
-    if (options->version) {
-        if (cli->report) {
-            report_string(cli->report, "version", snug_version());
-        } else {
-            printf("snug %s\n", snug_version());
-        }
-        return SNUG_OK;
-    }
-    if (options->help) {
+    if (options->version && cli->json) {
+        json_write_string(cli->json, "version", snug_version());
+    } else if (options->version) {
+        printf("snug %s\n", snug_version());
+    } else if (options->help) {
         help_print(options->command);
-        return SNUG_OK;
+    } else if (!options->emit) {
+        return cluster_execute(cli, error);
+    } else if (cli->json) {
+        return FAIL(error, SNUG_BAD_USAGE, "--emit prints no JSON; leave out --json");
+    } else if (strcasecmp(options->emit, "man") == 0) {
+        help_print_man_page();
+    } else {
+        help_print_completion(options->emit);
     }
-    if (options->emitted) {
-        if (cli->report) {
-            return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--emit prints no JSON; leave out --json");
-        }
-        if (strcasecmp(options->emitted, "man") == 0) {
-            manual_print();
-        } else {
-            completion_print(options->emitted);
-        }
-        return SNUG_OK;
-    }
-    TRY(prompt_check_arguments(options, &cli->error));
-    return cluster_execute(cli);
+    return SNUG_OK;
 }
 
-static void release(Cli *cli) {
-    if (cli->session) {
-        snug_session_free(cli->session);
+static snug_status prepare(Cli *cli, snug_error *error) {
+    if (cli->options.version || cli->options.help || cli->options.emit) {
+        return SNUG_OK;
     }
-    if (cli->plan) {
-        snug_plan_free(cli->plan);
-    }
-    snug_chat_close(cli->chat);
-    if (cli->draft_model) {
-        snug_model_close(cli->draft_model);
-    }
-    if (cli->model) {
-        snug_model_close(cli->model);
-    }
-    free(cli->tokens);
+    TRY(prompt_check_arguments(&cli->options, error));
+    return cluster_join(cli, error);
 }
 
-static void finish_report(Cli *cli, snug_status status) {
-    if (status != SNUG_OK) {
-        report_open_object(cli->report, "error");
-        report_count(cli->report, "status", status);
-        report_string(cli->report, "message", cli->error.message);
-        report_close_object(cli->report);
+/* Completes the output, reports a failure, and returns the exit status. */
+static int finish(Cli *cli, snug_status status, snug_error *error) {
+    if (status != SNUG_OK && os_interrupt_signal()) {
+        status = FAIL(error, SNUG_FAILED, "interrupted");
     }
-    report_finish(cli->report);
+    if (cli->json) {
+        if (status != SNUG_OK) {
+            json_open_object(cli->json, "error");
+            json_write_count(cli->json, "status", status);
+            json_write_string(cli->json, "message", error_for_user(error).text);
+            json_close_object(cli->json);
+        }
+        json_close_object(cli->json);
+        putchar('\n');
+    }
+    /* EPIPE is no failure: a reader that closed its pipe has all the output that it wants. */
+    if (!cli_flush(cli) && cli->output_errno != EPIPE && status == SNUG_OK &&
+        !os_interrupt_signal()) {
+        status = FAIL(error, SNUG_FAILED, "cannot write to standard output: %s",
+                      strerror(cli->output_errno));
+    }
+    if (status != SNUG_OK && error->message[0] != '\0') {
+        cli_note(cli, "%s", error_for_user(error).text);
+    }
+    snug_cluster_leave(cli->cluster, status);
+    return os_interrupt_signal() ? 128 + os_interrupt_signal() : (int)status;
 }
 
 int main(int argc, char **argv) {
-    Cli cli = {0};
-    Report report;
-    reserve_standard_streams();
+    os_stdio_reserve();
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
-    interrupt_install();
+    os_interrupt_install();
+    Cli cli = {.progress = {progress_update, &cli.bar}};
+    ledger_init(&cli.ledger, SIZE_HUGE);
+    snug_error error = {0};
 
-    snug_status status = options_parse(argc, argv, &cli.options, &cli.error);
-    if (status == SNUG_OK && cluster_leaves_it_to_rank_0(&cli.options)) {
+    snug_status status = args_parse(argc, argv, &cli.options, &error);
+    if (status == SNUG_OK && cluster_rank_is_idle(&cli.options)) {
         return SNUG_OK;
     }
-    if (cli.options.json && !cli.options.help) {
-        if (report_start(&report)) {
-            cli.report = &report;
-        } else {
-            status = CLI_FAIL_MEMORY(&cli.error);
-        }
+    if (status == SNUG_OK) {
+        status = prepare(&cli, &error);
+    }
+    JsonWriter json = {.write = write_to_stream, .sink = stdout};
+    if (cli.options.json && !cli.options.help && !cluster_is_follower(&cli)) {
+        cli.json = &json;
+        json_open_object(&json, NULL);
     }
     if (status == SNUG_OK) {
-        status = dispatch(&cli);
+        status = dispatch(&cli, &error);
     }
     progress_clear(&cli.bar);
-    release(&cli);
-
-    if (status != SNUG_OK && interrupt_signal()) {
-        status = CLI_FAIL(&cli.error, SNUG_FAILED, "interrupted");
-    }
-    if (cli.report) {
-        finish_report(&cli, status);
-    }
-    /* A reader that closed its pipe has all that it wanted. */
-    if (!cli_flush(&cli) && cli.output_errno != EPIPE && status == SNUG_OK && !interrupt_signal()) {
-        status = CLI_FAIL(&cli.error, SNUG_FAILED, "cannot write to standard output: %s",
-                          strerror(cli.output_errno));
-    }
-    if (status != SNUG_OK && cli.error.message[0] != '\0') {
-        cli_note(&cli, "%s", cli.error.message);
-    }
-    snug_cluster_leave(cli.cluster, status);
-    return interrupt_signal() ? 128 + interrupt_signal() : (int)status;
+    cli_unload(&cli);
+    ledger_free(cli.tokens);
+    return finish(&cli, status, &error);
 }

@@ -1,10 +1,11 @@
+/* The completion scripts for bash, zsh and fish. */
+#include "cli/args/help.h"
+#include "cli/args/tables.h"
+
 #include <ctype.h>
 #include <stdio.h>
+#include <string.h>
 #include <strings.h>
-
-#include "cli/args/manual.h"
-#include "cli/args/options.h"
-#include "cli/args/spelling.h"
 
 static bool is_offered(const CliFlag *flag, const CliCommand *command) {
     return flag->help && (flag->commands & command->bit);
@@ -14,10 +15,10 @@ static bool takes_path(const CliFlag *flag) {
     return flag->value && (strcmp(flag->value, "FILE") == 0 || strcmp(flag->value, "MODEL") == 0);
 }
 
-/* In "N|all|auto", a word in capitals stands for a value and is not one. */
+/* Prints only lower-case choices: in "N|all|auto", N is a placeholder. */
 static void print_choices(const CliFlag *flag) {
     const char *separator = "";
-    for (Word choice = {flag->value, 0}; next_spelling(&choice);) {
+    for (Word choice = {flag->value, 0}; word_next(&choice);) {
         if (islower((unsigned char)*choice.start)) {
             printf("%s%.*s", separator, choice.length, choice.start);
             separator = " ";
@@ -44,7 +45,7 @@ static void print_bash_command(const CliCommand *command) {
             continue;
         }
         const char *separator = "                ";
-        for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling); separator = "|") {
+        for (Word spelling = {flag->spellings, 0}; word_next(&spelling); separator = "|") {
             printf("%s%.*s", separator, spelling.length, spelling.start);
         }
         fputs(") words='", stdout);
@@ -110,7 +111,7 @@ static void print_zsh(void) {
         printf("    %s)\n        _arguments%s", command->name,
                *command->operands ? " '*:path:_files'" : "");
         for (const CliFlag *flag = cli_flags; flag->spellings; flag++) {
-            for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);) {
+            for (Word spelling = {flag->spellings, 0}; word_next(&spelling);) {
                 if (is_offered(flag, command)) {
                     print_zsh_flag(flag, spelling);
                 }
@@ -135,7 +136,7 @@ static void print_fish_flag(const CliFlag *flag) {
         }
     }
     putchar('\'');
-    for (Word spelling = {flag->spellings, 0}; next_spelling(&spelling);) {
+    for (Word spelling = {flag->spellings, 0}; word_next(&spelling);) {
         const int dashes = spelling.start[1] == '-' ? 2 : 1;
         printf(" -%c %.*s", dashes == 2 ? 'l' : 'o', spelling.length - dashes,
                spelling.start + dashes);
@@ -162,7 +163,7 @@ static void print_fish(void) {
     }
 }
 
-void completion_print(const char *shell) {
+void help_print_completion(const char *shell) {
     if (strcasecmp(shell, "bash") == 0) {
         print_bash();
     } else if (strcasecmp(shell, "zsh") == 0) {

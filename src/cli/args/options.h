@@ -1,4 +1,4 @@
-/* The command line, parsed. One table of commands and one of flags drive both parsing and help. */
+/* The parsed command line, as the commands read it. */
 #ifndef SNUG_CLI_ARGS_OPTIONS_H
 #define SNUG_CLI_ARGS_OPTIONS_H
 
@@ -6,6 +6,7 @@
 
 typedef struct Cli Cli;
 
+/* Each command has a bit, and each flag has the set of commands that take it. */
 enum {
     FOR_RUN = 1 << 0,
     FOR_PLAN = 1 << 1,
@@ -27,10 +28,10 @@ enum { OPTIONS_MAX_STOPS = 64, OPTIONS_MAX_DEVICES = 32, OPTIONS_MAX_REPETITIONS
 typedef struct CliCommand {
     const char *name;
     unsigned bit;
-    snug_status (*execute)(Cli *);
-    const char *operands;
+    snug_status (*execute)(Cli *cli, snug_error *error);
+    const char *operands; /* as the usage line names them; empty if the command takes no model */
     const char *summary;
-    const char *examples; /* each line ends in a newline */
+    const char *examples; /* shell commands, each ending in a newline */
 } CliCommand;
 
 typedef struct StopList {
@@ -53,7 +54,7 @@ typedef struct SplitList {
     uint32_t count;
 } SplitList;
 
-/* Strings point into argv. A count of zero leaves the choice to the planner. */
+/* Strings point into argv. A zero context, batch or the like leaves that choice to the planner. */
 typedef struct CliOptions {
     const CliCommand *command; /* NULL for the program's own help and version */
     const char *model;
@@ -73,14 +74,14 @@ typedef struct CliOptions {
     SplitList rank_split;
     int64_t rank_timeout;
     bool rank_verify, no_rank_verify;
-    int64_t device_layers; /* -1 leaves them to the planner */
+    int64_t device_layers; /* -1 lets the planner place the layers */
 
-    float sparse_threshold; /* NaN leaves it to the file */
+    float sparse_threshold; /* NaN selects the model file's own threshold */
     bool no_predictors;
 
     int64_t new_tokens, seed;
-    int64_t top_k, repeat_window;                    /* INT64_MIN leaves them to the model */
-    float temperature, top_p, min_p, repeat_penalty; /* NaN does likewise */
+    int64_t top_k, repeat_window;                    /* INT64_MIN selects the model's default */
+    float temperature, top_p, min_p, repeat_penalty; /* NaN selects the model's default */
     StopList stops;
     bool ignore_eos;
     int64_t draft_tokens;
@@ -93,7 +94,7 @@ typedef struct CliOptions {
 
     const char *host, *alias, *api_key, *api_key_file, *allowed_origins, *allowed_hosts;
     int64_t port, cache_tokens, connections, timeout;
-    int64_t queue; /* -1 leaves it to the server */
+    int64_t queue; /* -1 lets the server choose the length of its queue */
     uint64_t body_bytes;
     bool no_api_key, log_requests;
 
@@ -104,38 +105,18 @@ typedef struct CliOptions {
     int64_t predictor_rank, epochs;
     float recall, perplexity_change;
 
-    const char *logits_path, *emitted;
+    const char *logits_path, *emit;
     bool tensors, record, json, help, version;
-    bool default_restated; /* by a flag of llama.cpp that asks for what Snug does anyway */
+    bool default_restated; /* set by llama.cpp flags that ask for what Snug does anyway */
 } CliOptions;
 
-typedef struct CliFlag CliFlag;
+static inline bool options_have_prompt(const CliOptions *options) {
+    return options->prompt || options->prompt_file || options->token_list;
+}
 
-/* Stores `text` in `field`. Returns NULL, or what the flag takes instead, to follow "takes". */
-typedef const char *FlagParser(const CliFlag *flag, const char *text, void *field);
-
-struct CliFlag {
-    const char *spellings; /* separated by spaces */
-    const char *value;     /* its name in the help; NULL for a switch */
-    unsigned commands;
-    FlagParser *parse;
-    size_t offset;
-    const char *help; /* NULL hides the flag */
-    double low, high; /* of a number */
-};
-
-/* Both tables end in a row of zeros. */
-extern const CliCommand cli_commands[];
-extern const CliFlag cli_flags[];
-
-FlagParser parse_switch, parse_text, parse_integer, parse_real, parse_size, parse_choice,
-    parse_stop, parse_sizes, parse_budgets, parse_split, parse_layers;
-
-CliOptions options_defaults(void);
-/* Sets `json` even when it fails, so that the failure can be reported in that form. */
-snug_status options_parse(int argc, char **argv, CliOptions *options, snug_error *error);
-
-/* `command` is NULL for the list of commands. */
-void help_print(const CliCommand *command);
+/* The value of -t as the library takes it, where 0 means all usable cores. */
+static inline uint32_t options_threads(const CliOptions *options) {
+    return options->threads > 0 ? (uint32_t)options->threads : 0;
+}
 
 #endif

@@ -1,8 +1,9 @@
-/* Every command and every flag. */
-#include <math.h>
+#include "cli/args/tables.h"
 
-#include "cli/cli.h"
+#include "cli/commands/commands.h"
 #include "server/sizing.h"
+
+#include <math.h>
 
 const CliCommand cli_commands[] = {
     {"run", FOR_RUN, command_run, "MODEL", "Continue a prompt",
@@ -45,10 +46,11 @@ const CliCommand cli_commands[] = {
     {0},
 };
 
+/* Sets of commands. `plan` takes any command line of `run`, `chat` or `serve`. */
 enum {
-    GENERATING = FOR_RUN | FOR_PLAN, /* `plan` takes any command line of `run` */
+    GENERATING = FOR_RUN | FOR_PLAN,
     PROMPTED = GENERATING | FOR_TOKENIZE | FOR_PERPLEXITY | FOR_SPARSIFY,
-    SERVING = FOR_SERVE | FOR_PLAN, /* and, after --for, of `serve` and `chat` */
+    SERVING = FOR_SERVE | FOR_PLAN,
     CHATTING = FOR_CHAT | FOR_PLAN,
     SAMPLED = GENERATING | FOR_CHAT | FOR_SERVE,
     PLANNED = SAMPLED | FOR_PERPLEXITY | FOR_BENCH,
@@ -57,22 +59,22 @@ enum {
 
 #define FIELD(name) offsetof(CliOptions, name)
 #define SWITCH(spellings, commands, field, help)                                                   \
-    { spellings, NULL, commands, parse_switch, FIELD(field), help, 0, 0 }
-#define VALUE(spellings, value, commands, parser, field, help)                                     \
-    { spellings, value, commands, parser, FIELD(field), help, 0, 0 }
+    { spellings, NULL, commands, flag_parse_switch, FIELD(field), help, 0, 0 }
+#define VALUE(spellings, value, commands, kind, field, help)                                       \
+    { spellings, value, commands, flag_parse_##kind, FIELD(field), help, 0, 0 }
 #define INTEGER(spellings, commands, field, low, high, help)                                       \
-    { spellings, "N", commands, parse_integer, FIELD(field), help, low, high }
-#define REAL(spellings, field, low, high, help)                                                    \
-    { spellings, "X", SAMPLED, parse_real, FIELD(field), help, low, high }
+    { spellings, "N", commands, flag_parse_integer, FIELD(field), help, low, high }
+#define REAL(spellings, commands, field, low, high, help)                                          \
+    { spellings, "X", commands, flag_parse_real, FIELD(field), help, low, high }
 
 const CliFlag cli_flags[] = {
-    VALUE("-m -hf --model --hf-repo", "MODEL", FOR_ALL & ~FOR_DEVICES, parse_text, model,
+    VALUE("-m -hf --model --hf-repo", "MODEL", FOR_ALL & ~FOR_DEVICES, text, model,
           "A file, a checkpoint folder, org/repo or org/repo:Q4_K_M"),
 
-    VALUE("-p --prompt", "TEXT", PROMPTED, parse_text, prompt, "The text"),
-    VALUE("-f --file", "FILE", PROMPTED, parse_text, prompt_file,
+    VALUE("-p --prompt", "TEXT", PROMPTED, text, prompt, "The text"),
+    VALUE("-f --file", "FILE", PROMPTED, text, prompt_file,
           "Read the text from a file; - is standard input"),
-    VALUE("--tokens", "1,2,3", PROMPTED, parse_text, token_list, "Token ids instead of text"),
+    VALUE("--tokens", "1,2,3", PROMPTED, text, token_list, "Token ids instead of text"),
     SWITCH("-e --escape", PROMPTED, escape, "Read \\n, \\r, \\t and \\\\ in -p and --stop"),
     SWITCH("--no-bos", PROMPTED, no_bos, "Add no token around the text"),
     SWITCH("--no-parse-special", PROMPTED & ~(FOR_PERPLEXITY | FOR_SPARSIFY), no_parse_special,
@@ -80,61 +82,62 @@ const CliFlag cli_flags[] = {
 
     INTEGER("-n --predict --n-predict", SAMPLED, new_tokens, -2, MAX_TOKENS,
             "New tokens (default -1: until the text or the context ends)"),
-    REAL("--temp --temperature", temperature, 0, 1e6, "0 is greedy (default: the model's, or 0.8)"),
+    REAL("--temp --temperature", SAMPLED, temperature, 0, 1e6,
+         "0 is greedy (default: the model's, or 0.8)"),
     INTEGER("--top-k", SAMPLED, top_k, 0, MAX_TOKENS,
             "Keep the N likeliest tokens; 0 is off (default: the model's, or 40)"),
-    REAL("--top-p", top_p, 0, 1,
+    REAL("--top-p", SAMPLED, top_p, 0, 1,
          "Keep this much of the probability (default: the model's, or 0.95)"),
-    REAL("--min-p", min_p, 0, 1,
+    REAL("--min-p", SAMPLED, min_p, 0, 1,
          "Drop tokens below X times the best (default: the model's, or 0.05)"),
-    REAL("--repeat-penalty", repeat_penalty, 1e-3, 1e6,
+    REAL("--repeat-penalty", SAMPLED, repeat_penalty, 1e-3, 1e6,
          "Penalise recent tokens; 1 is off (default: the model's, or 1)"),
     INTEGER("--repeat-last-n", SAMPLED, repeat_window, -1, MAX_TOKENS,
             "Tokens that count as recent; -1 is all (default: the model's, or 64)"),
     INTEGER("-s --seed", SAMPLED, seed, -1, (double)INT64_MAX, "Seed (default -1: random)"),
-    VALUE("-r --stop --reverse-prompt", "TEXT", GENERATING | CHATTING, parse_stop, stops,
+    VALUE("-r --stop --reverse-prompt", "TEXT", GENERATING | CHATTING, stop, stops,
           "Stop before this text; may be repeated"),
     SWITCH("--ignore-eos", GENERATING | SERVING, ignore_eos, "Go on past end-of-text tokens"),
     INTEGER("--draft --draft-max", SAMPLED, draft_tokens, 0, 64,
             "Check up to N guessed tokens a pass (default 0, or 8 with -md)"),
-    VALUE("-md --model-draft", "MODEL", SAMPLED, parse_text, draft_model,
+    VALUE("-md --model-draft", "MODEL", SAMPLED, text, draft_model,
           "Guess with this small model instead of the text's own n-grams"),
-    VALUE("--logits", "FILE", GENERATING, parse_text, logits_path,
+    VALUE("--logits", "FILE", GENERATING, text, logits_path,
           "Write each new token's raw logits as little-endian f32"),
     SWITCH("-no-cnv --no-conversation --no-display-prompt --no-warmup", GENERATING,
            default_restated, NULL),
 
-    VALUE("--for", "run|chat|serve", FOR_PLAN, parse_choice, planned_command,
+    VALUE("--for", "run|chat|serve", FOR_PLAN, choice, planned_command,
           "The command whose plan to show (default run)"),
 
-    VALUE("-p --prompt", "TEXT", FOR_CHAT, parse_text, prompt, "The first message"),
-    VALUE("-f --file", "FILE", FOR_CHAT, parse_text, prompt_file,
+    VALUE("-p --prompt", "TEXT", FOR_CHAT, text, prompt, "The first message"),
+    VALUE("-f --file", "FILE", FOR_CHAT, text, prompt_file,
           "Read the first message from a file; - is standard input"),
     SWITCH("-st --single-turn", CHATTING, single_turn, "End after one answer"),
-    VALUE("-sys --system-prompt", "TEXT", CHATTING, parse_text, system_prompt, "The system prompt"),
-    VALUE("-sysf --system-prompt-file", "FILE", CHATTING, parse_text, system_file,
+    VALUE("-sys --system-prompt", "TEXT", CHATTING, text, system_prompt, "The system prompt"),
+    VALUE("-sysf --system-prompt-file", "FILE", CHATTING, text, system_file,
           "Read the system prompt from a file"),
-    VALUE("-rea --reasoning", "on|off|auto", CHATTING, parse_text, reasoning,
+    VALUE("-rea --reasoning", "on|off|auto", CHATTING, text, reasoning,
           "Whether the model thinks first (default auto: as its template has it)"),
     SWITCH("--jinja -cnv --conversation", CHATTING, default_restated, NULL),
 
-    VALUE("--chat", "FILE", FOR_TOKENIZE, parse_text, chat_request,
+    VALUE("--chat", "FILE", FOR_TOKENIZE, text, chat_request,
           "Render the OpenAI chat request in this file; - is standard input"),
-    VALUE("--chat-template-file", "FILE", CHATTING | SERVING | FOR_TOKENIZE, parse_text,
-          template_file, "A Jinja chat template to use instead of the model's"),
+    VALUE("--chat-template-file", "FILE", CHATTING | SERVING | FOR_TOKENIZE, text, template_file,
+          "A Jinja chat template to use instead of the model's"),
 
-    VALUE("--host", "ADDRESS", SERVING, parse_text, host, "Listen here (default 127.0.0.1)"),
+    VALUE("--host", "ADDRESS", SERVING, text, host, "Listen here (default 127.0.0.1)"),
     INTEGER("--port", SERVING, port, 0, 65535, "Port; 0 takes a free one (default 8080)"),
-    VALUE("-a --alias", "NAME", SERVING, parse_text, alias,
+    VALUE("-a --alias", "NAME", SERVING, text, alias,
           "The model's name; requests for any other are refused"),
-    VALUE("--api-key", "KEY[,KEY]", SERVING, parse_text, api_key,
+    VALUE("--api-key", "KEY[,KEY]", SERVING, text, api_key,
           "Accepted keys (default: $SNUG_API_KEY, or beyond loopback a new one)"),
-    VALUE("--api-key-file", "FILE", SERVING, parse_text, api_key_file,
+    VALUE("--api-key-file", "FILE", SERVING, text, api_key_file,
           "Require one of the keys in a file, one a line"),
     SWITCH("--no-api-key", SERVING, no_api_key, "Serve anyone who can reach --host, with no key"),
-    VALUE("--cors-origins", "A,B", SERVING, parse_text, allowed_origins,
+    VALUE("--cors-origins", "A,B", SERVING, text, allowed_origins,
           "Web origins that may call the API, or * (default: none)"),
-    VALUE("--allowed-hosts", "A,B", SERVING, parse_text, allowed_hosts,
+    VALUE("--allowed-hosts", "A,B", SERVING, text, allowed_hosts,
           "Names besides localhost that the server answers to, or *"),
     SWITCH("--log-requests", SERVING, log_requests, "Print a line for each answer and each error"),
     INTEGER("--cache-tokens", SERVING, cache_tokens, 0, MAX_TOKENS,
@@ -143,7 +146,7 @@ const CliFlag cli_flags[] = {
             "Requests that may wait (default 64, or 32 if memory is short)"),
     INTEGER("--max-connections", SERVING, connections, 1, MAX_CONNECTIONS,
             "Open connections (default: enough for the queue)"),
-    VALUE("--max-body", "SIZE", SERVING, parse_size, body_bytes,
+    VALUE("--max-body", "SIZE", SERVING, size, body_bytes,
           "Largest request (default: grows with the context)"),
     INTEGER("-to --timeout", SERVING, timeout, 1, 86400,
             "Seconds that a client may idle or stall (default 60)"),
@@ -163,19 +166,19 @@ const CliFlag cli_flags[] = {
     INTEGER("-r --repetitions", FOR_BENCH, repetitions, 1, OPTIONS_MAX_REPETITIONS,
             "Runs of each test (default 3)"),
 
-    VALUE("-o --outfile", "FILE", FOR_CONVERT, parse_text, output_path,
+    VALUE("-o --outfile", "FILE", FOR_CONVERT, text, output_path,
           "OUTPUT, which must not exist yet"),
-    VALUE("--type --outtype", "TYPE", FOR_CONVERT, parse_text, output_type,
+    VALUE("--type --outtype", "TYPE", FOR_CONVERT, text, output_type,
           "F16, BF16, F32, Q8_0, Q4_0 or Q4_K_M (default: F16 or BF16)"),
 
-    VALUE("-o --outfile", "FILE", FOR_SPARSIFY, parse_text, output_path,
+    VALUE("-o --outfile", "FILE", FOR_SPARSIFY, text, output_path,
           "OUTPUT, which must not exist yet (default: NAME.powerinfer.gguf)"),
-    VALUE("--type --outtype", "TYPE", FOR_SPARSIFY, parse_text, output_type,
+    VALUE("--type --outtype", "TYPE", FOR_SPARSIFY, text, output_type,
           "F16 or Q4_0 (default: the closer to the model's own)"),
-    {"--recall", "X", FOR_SPARSIFY, parse_real, FIELD(recall),
-     "Predict this share of the neurons that fire (default 0.95)", 0.5, 1},
-    {"--max-perplexity-change", "X", FOR_SPARSIFY, parse_real, FIELD(perplexity_change),
-     "Predict more if perplexity rises by this share (default 0.02)", 1e-4, 1000},
+    REAL("--recall", FOR_SPARSIFY, recall, 0.5, 1,
+         "Predict this share of the neurons that fire (default 0.95)"),
+    REAL("--max-perplexity-change", FOR_SPARSIFY, perplexity_change, 1e-4, 1000,
+         "Predict more if perplexity rises by this share (default 0.02)"),
     INTEGER("--chunks", FOR_SPARSIFY, chunks, 8, 1 << 20,
             "Use at most N chunks of 512 tokens (default 128)"),
     INTEGER("--predictor-rank", FOR_SPARSIFY, predictor_rank, 0, 1 << 20,
@@ -183,7 +186,7 @@ const CliFlag cli_flags[] = {
     INTEGER("--epochs", FOR_SPARSIFY, epochs, 0, 1000,
             "Rounds of training after the low-rank fit (default 2)"),
 
-    VALUE("--mem", "SIZE", PLANNED | FOR_CONVERT | FOR_SPARSIFY, parse_size, memory_bytes,
+    VALUE("--mem", "SIZE", PLANNED | FOR_CONVERT | FOR_SPARSIFY, size, memory_bytes,
           "Ceiling on peak memory: 8G, 512M, 75% (default: what is free)"),
     INTEGER("-c --ctx-size", SAMPLED | FOR_BENCH, context, 0, MAX_TOKENS,
             "Context in tokens (default 0: the planner chooses)"),
@@ -193,32 +196,32 @@ const CliFlag cli_flags[] = {
             "Threads (default -1: the usable cores)"),
     INTEGER("-np --parallel", SERVING | FOR_BENCH, sequences, 1, 1024,
             "Sequences at once (default 1; to serve, 8 if memory allows)"),
-    VALUE("-ctk --cache-type-k", "f16|q8_0|q4_0", PLANNED, parse_choice, cache_type_k,
+    VALUE("-ctk --cache-type-k", "f16|q8_0|q4_0", PLANNED, choice, cache_type_k,
           "Type of the key cache (default f16)"),
-    VALUE("-ctv --cache-type-v", "f16|q8_0|q4_0", PLANNED, parse_choice, cache_type_v,
+    VALUE("-ctv --cache-type-v", "f16|q8_0|q4_0", PLANNED, choice, cache_type_v,
           "Type of the value cache (default f16)"),
-    VALUE("--kernels", "NAME", PLANNED, parse_text, kernels,
+    VALUE("--kernels", "NAME", PLANNED, text, kernels,
           "scalar, avx2, avx512bw, avx512 or neon (default: the best here)"),
-    {"--sparse-threshold", "X", PLANNED, parse_real, FIELD(sparse_threshold),
-     "Skip neurons that a PowerInfer file scores below X (default: its own)", -1e30, 1e30},
+    REAL("--sparse-threshold", PLANNED, sparse_threshold, -1e30, 1e30,
+         "Skip neurons that a PowerInfer file scores below X (default: its own)"),
     SWITCH("--no-predictors", PLANNED, no_predictors,
            "Run a PowerInfer file as the exact ReLU model"),
-    VALUE("-dev --device", "A,B", PLANNED, parse_text, devices,
+    VALUE("-dev --device", "A,B", PLANNED, text, devices,
           "Names from 'snug devices', or none (default: the real accelerators)"),
-    VALUE("--vram-budget", "SIZE[,SIZE]", PLANNED, parse_budgets, device_budgets,
+    VALUE("--vram-budget", "SIZE[,SIZE]", PLANNED, budgets, device_budgets,
           "Ceiling on each device: 12, 7500M, 80% (default: what is free)"),
-    VALUE("-ngl --gpu-layers --n-gpu-layers", "N|all|auto", PLANNED, parse_layers, device_layers,
+    VALUE("-ngl --gpu-layers --n-gpu-layers", "N|all|auto", PLANNED, layers, device_layers,
           "Layers that must be on devices (default auto: as many as fit)"),
     SWITCH("-cmoe --cpu-moe", PLANNED, all_experts_on_host, "Keep all experts off the devices"),
     INTEGER("-ncmoe --n-cpu-moe", PLANNED, host_expert_layers, 0, MAX_TOKENS,
             "Keep the experts of the first N layers off the devices"),
-    VALUE("-sm --split-mode", "none|layer", PLANNED, parse_choice, split_mode,
+    VALUE("-sm --split-mode", "none|layer", PLANNED, choice, split_mode,
           "Use one device, or share the layers out (default layer)"),
-    VALUE("-ts --tensor-split", "3,1", PLANNED, parse_split, device_split,
+    VALUE("-ts --tensor-split", "3,1", PLANNED, split, device_split,
           "Each device's proportion of the layers (default: by budget)"),
-    VALUE("--ranks", "SIZE,SIZE", FOR_PLAN, parse_sizes, rank_budgets,
+    VALUE("--ranks", "SIZE,SIZE", FOR_PLAN, sizes, rank_budgets,
           "Plan for a cluster whose ranks have these budgets"),
-    VALUE("--rank-split", "3,1", PLANNED, parse_split, rank_split,
+    VALUE("--rank-split", "3,1", PLANNED, split, rank_split,
           "Under mpirun: each rank's speed (default: its threads)"),
     INTEGER("--rank-timeout", PLANNED, rank_timeout, 1, 86400,
             "Under mpirun: seconds until a silent rank is lost (default 20)"),
@@ -226,14 +229,14 @@ const CliFlag cli_flags[] = {
            "Under mpirun: compare every weight of the ranks' files, for plan too"),
     SWITCH("--no-rank-verify", PLANNED, no_rank_verify,
            "Under mpirun: compare only samples, which starts sooner"),
-    VALUE("--device-record", "FILE", FOR_PLAN, parse_text, device_record,
+    VALUE("--device-record", "FILE", FOR_PLAN, text, device_record,
           "Plan for the devices in this output of 'snug devices --record'"),
 
     SWITCH("--record", FOR_DEVICES, record, "Print the devices' answers, for plan --device-record"),
     SWITCH("--tensors", FOR_INSPECT, tensors, "List every tensor"),
     SWITCH("--json", FOR_ALL, json, "Print one JSON object and nothing else"),
     SWITCH("-h --help", FOR_ALL, help, "Show this help"),
-    VALUE("--emit", "man|bash|zsh|fish", FOR_ALL, parse_choice, emitted, NULL),
+    VALUE("--emit", "man|bash|zsh|fish", FOR_ALL, choice, emit, NULL),
     SWITCH("--version", FOR_ALL, version, NULL),
     {0},
 };

@@ -1,32 +1,40 @@
-/* Parsers of flags' values. Each takes the whole text or nothing. */
+#include "cli/args/values.h"
+
+#include "cli/args/options.h"
+
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-#include "cli/args/options.h"
-
 #define DIGITS "0123456789"
 
 enum { ITEM_BYTES = 48 };
 
-const char *parse_switch(const CliFlag *flag, const char *text, void *field) {
+bool word_next(Word *word) {
+    word->start += word->length;
+    word->start += *word->start != '\0' && word->length > 0;
+    word->length = (int)strcspn(word->start, " |");
+    return word->length > 0;
+}
+
+const char *flag_parse_switch(const CliFlag *flag, const char *text, void *field) {
     (void)flag, (void)text;
     *(bool *)field = true;
     return NULL;
 }
 
-const char *parse_text(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_text(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     *(const char **)field = text;
     return NULL;
 }
 
-const char *parse_integer(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_integer(const CliFlag *flag, const char *text, void *field) {
     const char *digits = text + (*text == '-');
     errno = 0;
-    long long value = strtoll(text, NULL, 10);
+    const long long value = strtoll(text, NULL, 10);
     if (!*digits || digits[strspn(digits, DIGITS)] || errno || (double)value < flag->low ||
         (double)value > flag->high) {
         return "a whole number";
@@ -35,10 +43,10 @@ const char *parse_integer(const CliFlag *flag, const char *text, void *field) {
     return NULL;
 }
 
-const char *parse_real(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_real(const CliFlag *flag, const char *text, void *field) {
     char *end;
-    double value = strtod(text, &end);
-    bool decimal = *text && !text[strspn(text, DIGITS ".eE+-")];
+    const double value = strtod(text, &end);
+    const bool decimal = *text && !text[strspn(text, DIGITS ".eE+-")];
     if (!decimal || *end || value < flag->low || value > flag->high) {
         return "a number";
     }
@@ -46,7 +54,7 @@ const char *parse_real(const CliFlag *flag, const char *text, void *field) {
     return NULL;
 }
 
-/* Returns 0 for a unit that is not one. */
+/* The bytes in a unit such as "G" or "MB", or 0 if the unit is unknown. */
 static long double unit_bytes(const char *unit) {
     if (strcasecmp(unit, "B") == 0) {
         return 1;
@@ -68,7 +76,7 @@ static long double unit_bytes(const char *unit) {
     return 0;
 }
 
-const char *parse_size(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_size(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     char *end;
     long double number = strtold(text, &end);
@@ -99,21 +107,19 @@ const char *parse_size(const CliFlag *flag, const char *text, void *field) {
 }
 
 static bool is_choice(const char *choices, const char *text) {
-    for (const char *choice = choices; *choice; choice += *choice == '|') {
-        size_t length = strcspn(choice, "|");
-        if (strlen(text) == length && strncasecmp(choice, text, length) == 0) {
+    for (Word choice = {choices, 0}; word_next(&choice);) {
+        if (strncasecmp(choice.start, text, (size_t)choice.length) == 0 && !text[choice.length]) {
             return true;
         }
-        choice += length;
     }
     return false;
 }
 
-const char *parse_choice(const CliFlag *flag, const char *text, void *field) {
-    return is_choice(flag->value, text) ? parse_text(flag, text, field) : flag->value;
+const char *flag_parse_choice(const CliFlag *flag, const char *text, void *field) {
+    return is_choice(flag->value, text) ? flag_parse_text(flag, text, field) : flag->value;
 }
 
-const char *parse_stop(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_stop(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     StopList *stops = field;
     if (!*text) {
@@ -126,18 +132,21 @@ const char *parse_stop(const CliFlag *flag, const char *text, void *field) {
     return NULL;
 }
 
-/* Copies the next item of a list into `item`, and returns the rest, or NULL after the last. */
+/* Copies a list's first item into `item`. Returns the rest of the list, or NULL if there is none.
+ */
 static const char *next_item(const char *list, const char *separators, char item[ITEM_BYTES]) {
     list += strspn(list, " ");
-    size_t length = strcspn(list, separators);
+    const size_t length = strcspn(list, separators);
     snprintf(item, ITEM_BYTES, "%.*s", length < ITEM_BYTES ? (int)length : 0, list);
     return list[length] ? list + length + 1 : NULL;
 }
 
-static const char *parse_budget(const CliFlag *flag, const char *text, snug_device_budget *out) {
+/* A number without a unit counts GiB, and a percentage is a share of the device. */
+static const char *read_device_budget(const CliFlag *flag, const char *text,
+                                      snug_device_budget *out) {
     char *end;
-    double number = strtod(text, &end);
-    bool is_number = end != text && end == text + strspn(text, DIGITS ".");
+    const double number = strtod(text, &end);
+    const bool is_number = end != text && end == text + strspn(text, DIGITS ".");
     *out = (snug_device_budget){0};
     if (is_number && number == 0 && (!*end || *end == '%' || unit_bytes(end) != 0)) {
         return NULL;
@@ -148,62 +157,62 @@ static const char *parse_budget(const CliFlag *flag, const char *text, snug_devi
     }
     char with_unit[ITEM_BYTES + 1];
     snprintf(with_unit, sizeof with_unit, "%s%s", text, is_number && !*end ? "G" : "");
-    return parse_size(flag, with_unit, &out->bytes);
+    return flag_parse_size(flag, with_unit, &out->bytes);
 }
 
-const char *parse_budgets(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_budgets(const CliFlag *flag, const char *text, void *field) {
     BudgetList *budgets = field;
-    const char *wanted = NULL;
-    for (budgets->count = 0; text && !wanted; budgets->count++) {
+    const char *expected = NULL;
+    for (budgets->count = 0; text && !expected; budgets->count++) {
         if (budgets->count == OPTIONS_MAX_DEVICES) {
             return "at most 32 sizes";
         }
         char item[ITEM_BYTES];
         text = next_item(text, ",", item);
-        wanted = parse_budget(flag, item, &budgets->items[budgets->count]);
+        expected = read_device_budget(flag, item, &budgets->items[budgets->count]);
     }
-    return wanted;
+    return expected;
 }
 
-const char *parse_sizes(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_sizes(const CliFlag *flag, const char *text, void *field) {
     SizeList *sizes = field;
-    const char *wanted = NULL;
-    for (sizes->count = 0; text && !wanted; sizes->count++) {
+    const char *expected = NULL;
+    for (sizes->count = 0; text && !expected; sizes->count++) {
         if (sizes->count == OPTIONS_MAX_DEVICES) {
             return "at most 32 sizes";
         }
         char item[ITEM_BYTES];
         text = next_item(text, ",", item);
-        wanted = parse_size(flag, item, &sizes->items[sizes->count]);
+        expected = flag_parse_size(flag, item, &sizes->items[sizes->count]);
     }
-    return wanted;
+    return expected;
 }
 
-const char *parse_split(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_split(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     SplitList *split = field;
-    bool any = false;
+    bool has_share = false;
     for (split->count = 0; text; split->count++) {
         char item[ITEM_BYTES];
         text = next_item(text, ",/", item);
         if (split->count == OPTIONS_MAX_DEVICES ||
-            parse_real(&(CliFlag){.high = 1e15}, item, &split->items[split->count])) {
+            flag_parse_real(&(CliFlag){.high = 1e15}, item, &split->items[split->count])) {
             return "up to 32 proportions, such as 3,1";
         }
-        any |= split->items[split->count] > 0;
+        has_share |= split->items[split->count] > 0;
     }
     /* To llama.cpp, all zeros mean the default. */
-    split->count = any ? split->count : 0;
+    split->count = has_share ? split->count : 0;
     return NULL;
 }
 
-const char *parse_layers(const CliFlag *flag, const char *text, void *field) {
+const char *flag_parse_layers(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     if (is_choice("all|auto", text)) {
         *(int64_t *)field = is_choice("all", text) ? INT32_MAX : -1;
         return NULL;
     }
-    return parse_integer(&(CliFlag){.low = -1, .high = INT32_MAX}, text, field)
+    return flag_parse_integer(&(CliFlag){.low = -1, .high = INT32_MAX}, text, field)
                ? "a number of layers, all or auto"
                : NULL;
 }

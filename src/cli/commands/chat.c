@@ -1,124 +1,248 @@
-/* snug chat */
-#include "cli/commands/chat.h"
-
-#include <signal.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
-
-#include "cli/terminal/interrupt.h"
+/* snug chat: plans the memory for a conversation, and runs its read-and-answer loop. */
+#include "base/size.h"
+#include "cli/chat/answer.h"
+#include "cli/chat/slash.h"
+#include "cli/commands/commands.h"
+#include "cli/input/prompt.h"
+#include "cli/output/report.h"
 #include "cli/terminal/line_input.h"
 #include "cli/terminal/terminal.h"
+#include "os/interrupt.h"
+#include "os/terminal.h"
 
-static snug_status ask(Chat *chat, ChatMessage question) {
-    snug_error *error = &chat->cli->error;
-    size_t count = conversation_count(&chat->conversation);
-    Exchange last = {0};
-    if (count > 0) {
-        TRY(conversation_get(&chat->conversation, count - 1, &last, error));
-    }
-    Exchange exchange = {.question = question, .window = last.window};
-    chat->has_ended = chat->cli->options.single_turn;
-    TRY(chat_answer(chat, count, &exchange));
-    return conversation_add(&chat->conversation, &exchange, error);
+#include <string.h>
+
+enum {
+    MIN_TEXT_BYTES = 32 << 10,
+    TEXT_BYTES_PER_TOKEN = 16, /* a few times what ordinary text takes */
+    TEXT_COPIES = 6, /* the input line, the request, and the answer's buffers as they grow */
+    MIN_WORKING_BYTES = 2 << 20,
+    WORKING_BYTES_PER_TEXT_BYTE = 12,
+    BYTES_PER_TEXT_BYTE = TEXT_COPIES + WORKING_BYTES_PER_TEXT_BYTE,
+    TEXT_BYTES_PER_OPENING_BYTE = 3, /* enough to tokenize the worst case, a text without spaces */
+    ANSWER_TOKENS = 512,             /* planned after the first prompt, unless -n is given */
+    QUESTION_TOKENS = 256            /* planned for the user's next message */
+};
+
+/* The most bytes of text that a context of `context` tokens is planned to hold. */
+static uint64_t text_limit_of(uint64_t context) {
+    return MIN_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN;
 }
 
-static snug_status ask_text(Chat *chat, TextView text) {
-    ChatMessage question;
-    TRY(chat_check_text(chat, text));
-    TRY(conversation_store(&chat->conversation, "user", text, (TextView){0}, &question,
-                           &chat->cli->error));
-    return ask(chat, question);
+static uint32_t longest_context(const Cli *cli) {
+    return cli->options.context > 0 ? (uint32_t)cli->options.context
+                                    : snug_model_describe(cli->model)->trained_context;
 }
 
-static snug_status take_input(Chat *chat, LineInput *input) {
-    OwnedText message;
-    InputResult result = line_input_read(input, &message, &chat->cli->error);
-    if (result == INPUT_UNREADABLE) {
-        chat->has_ended = chat->cli->error.status != SNUG_BAD_USAGE;
-        return chat->cli->error.status;
+/* Stores `argument`, or else the file at `path`. An empty text leaves `*stored` as it was. */
+static snug_status store_text(Chat *chat, const char *role, const char *argument, const char *path,
+                              StoredMessage *stored, snug_error *error) {
+    Buffer contents = {.ledger = &chat->cli->ledger};
+    snug_status status = path ? prompt_read_file(chat->cli, path, &contents, error) : SNUG_OK;
+    prompt_drop_last_line_end(&contents);
+    const TextView text = argument ? text_of(argument) : buffer_text(&contents);
+    if (status == SNUG_OK && text.length > 0) {
+        status = transcript_store(&chat->transcript, role, text, (TextView){0}, stored, error);
     }
-    if (result == INPUT_TOO_LONG) {
-        return chat_refuse_length(chat);
+    buffer_release(&contents);
+    return status;
+}
+
+/* Reads the opening: the system prompt and the first message, as far as the flags give them. */
+static snug_status read_opening(Chat *chat, ModelUse use, snug_error *error) {
+    const CliOptions *flags = &chat->cli->options;
+    TRY(store_text(chat, "system", flags->system_prompt, flags->system_file,
+                   &chat->transcript.system, error));
+    if (flags->prompt) {
+        return transcript_store(&chat->transcript, "user", text_of(flags->prompt), (TextView){0},
+                                &chat->first_question, error);
     }
-    if (result != INPUT_MESSAGE) {
-        chat->has_ended = result == INPUT_END;
-        if (chat->is_interactive) {
-            fputs(interrupt_signal() == SIGINT ? "\nCtrl-D or /exit ends the chat.\n" : "\n",
-                  stderr);
-        }
+    /* A single turn reads all of a pipe, since lines after the first would otherwise be lost. */
+    const bool reads_pipe =
+        flags->single_turn && !terminal_is_attached(stdin) && !flags->prompt_file;
+    TRY(store_text(chat, "user", NULL, reads_pipe ? "-" : flags->prompt_file, &chat->first_question,
+                   error));
+    const bool needs_text = flags->prompt_file || (reads_pipe && use == USE_WEIGHTS);
+    return chat->first_question.content.length > 0 || !needs_text
+               ? SNUG_OK
+               : FAIL(error, SNUG_BAD_USAGE, "the message is empty. Give the model some text");
+}
+
+/* Counts the tokens of an opening of `bytes` bytes, by rendering it in the budget that is free. */
+static snug_status count_opening(Chat *chat, uint64_t bytes, size_t *count, snug_error *error) {
+    Exchange exchange = {.question = chat->first_question};
+    if (exchange.question.content.length == 0) { /* templates need a question */
+        TRY(store_text(chat, "user", "?", NULL, &exchange.question, error));
+    }
+    const uint64_t room = prompt_working_bytes(chat->cli);
+    const uint64_t request_bytes = bytes + bytes / 8 + MIN_TEXT_BYTES;
+    chat->working_bytes = size_sub(room, request_bytes);
+    snug_turn *turn = NULL;
+    const snug_status status =
+        chat->working_bytes > 0 ? chat_create_turn(chat, 0, &exchange, &turn, error) : SNUG_NO_FIT;
+    if (status == SNUG_OK) {
+        *count = snug_turn_describe(turn)->token_count;
+    }
+    snug_turn_free(turn);
+    if (status != SNUG_OK && bytes > text_limit_of(longest_context(chat->cli))) {
+        return chat_refuse_length(longest_context(chat->cli), error);
+    }
+    return status == SNUG_NO_FIT ? prompt_refuse_size(bytes, room, error) : status;
+}
+
+static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
+                                         snug_error *error) {
+    const CliOptions *flags = &chat->cli->options;
+    const uint64_t bytes =
+        chat->transcript.system.content.length + chat->first_question.content.length;
+    if (bytes == 0) {
         return SNUG_OK;
     }
-    if (strspn(message.bytes, " \t\n") == message.length) {
-        return SNUG_OK;
-    }
-    return chat_is_command(message.bytes)
-               ? chat_obey(chat, message.bytes)
-               : ask_text(chat, (TextView){message.bytes, message.length});
-}
-
-static bool is_told_to_end(const Chat *chat) {
-    int number = interrupt_signal();
-    return number != 0 && (number != SIGINT || !chat->is_interactive);
-}
-
-/* At a terminal, a mistake or Ctrl-C ends only what is under way. */
-static snug_status recover(Chat *chat, snug_status status) {
-    if (!chat->is_interactive || chat->has_ended) {
-        return status;
-    }
-    interrupt_forget_ctrl_c();
-    if (status == SNUG_OK || is_told_to_end(chat)) {
-        return status;
-    }
-    cli_note(chat->cli, "%s", chat->cli->error.message);
+    size_t count = 0;
+    TRY(count_opening(chat, bytes, &count, error));
+    /* The planner accepts a prompt that fills the context exactly, but a chat could not answer it.
+     */
+    options->prompt_tokens = (uint32_t)(count + (count == longest_context(chat->cli)));
+    const bool is_only_turn = flags->single_turn && chat->first_question.content.length > 0;
+    options->new_tokens = (flags->new_tokens > 0 ? (uint32_t)flags->new_tokens : ANSWER_TOKENS) +
+                          (is_only_turn ? 0 : QUESTION_TOKENS);
+    chat->opening_bytes = size_sub(bytes * TEXT_BYTES_PER_OPENING_BYTE,
+                                   text_limit_of(size_max(count, options->context)));
     return SNUG_OK;
 }
 
-static snug_status converse(Chat *chat) {
+/* The opening is read before the model, so that a mistyped file name is reported before a download.
+ */
+static snug_status prepare(Chat *chat, ModelUse use, snug_error *error) {
     Cli *cli = chat->cli;
-    LineInput *input = line_input_open(chat->text_limit);
+    TRY(chat_set_thinking(chat, cli->options.reasoning ? cli->options.reasoning : "auto", error));
+    TRY(read_opening(chat, use, error));
+    TRY(setup_open_model(cli, use, error));
+    TRY(setup_open_chat(cli, error));
+    TRY(setup_open_draft_model(cli, use, error));
+    snug_plan_options options = setup_plan_options(cli);
+    TRY(make_room_for_opening(chat, &options, error));
+    options.sequences = 1;
+    options.snapshots = true;
+    options.host_bytes = LINE_INPUT_BYTES + TRANSCRIPT_BYTES + MIN_WORKING_BYTES +
+                         (MIN_TEXT_BYTES + chat->opening_bytes) * BYTES_PER_TEXT_BYTE;
+    options.host_token_bytes = TEXT_BYTES_PER_TOKEN * BYTES_PER_TEXT_BYTE;
+    return snug_plan_create(cli->model, &options, &cli->plan, error);
+}
+
+snug_status chat_plan(Cli *cli, ModelUse use, snug_error *error) {
+    Chat chat = {.cli = cli, .transcript = transcript_create(&cli->ledger)};
+    const snug_status status = prepare(&chat, use, error);
+    transcript_release(&chat.transcript);
+    return status;
+}
+
+static snug_status ask(Chat *chat, StoredMessage question, snug_error *error) {
+    const size_t count = transcript_count(&chat->transcript);
+    Exchange last = {0};
+    if (count > 0) {
+        TRY(transcript_get(&chat->transcript, count - 1, &last, error));
+    }
+    Exchange exchange = {.question = question, .window = last.window};
+    chat->has_ended = chat->cli->options.single_turn;
+    TRY(answer_generate(chat, count, &exchange, error));
+    return transcript_add(&chat->transcript, &exchange, error);
+}
+
+static snug_status handle_message(Chat *chat, LineInput *input, snug_error *error) {
+    InputMessage message;
+    const snug_status status = line_input_read(input, &message, error);
+    if (status != SNUG_OK) {
+        chat->has_ended = status != SNUG_BAD_USAGE;
+        return status;
+    }
+    if (message.kind == INPUT_TOO_LONG) {
+        return chat_refuse_length(cli_plan_info(chat->cli)->context, error);
+    }
+    if (message.kind != INPUT_TEXT) {
+        chat->has_ended = message.kind == INPUT_END;
+        if (chat->is_interactive) {
+            fputs(os_interrupt_is_ctrl_c() ? "\nCtrl-D or /exit ends the chat.\n" : "\n", stderr);
+        }
+        return SNUG_OK;
+    }
+    if (strspn(message.text, " \t\n") == message.length) {
+        return SNUG_OK;
+    }
+    if (slash_is_command(message.text)) {
+        return slash_execute(chat, message.text, error);
+    }
+    StoredMessage question;
+    TRY(chat_store(chat, "user", (TextView){message.text, message.length}, &question, error));
+    return ask(chat, question, error);
+}
+
+static bool has_fatal_signal(const Chat *chat) {
+    return os_interrupt_signal() && !(os_interrupt_is_ctrl_c() && chat->is_interactive);
+}
+
+/* In a terminal, a failure or Ctrl-C ends only the current message, and the chat goes on. */
+static snug_status recover(Chat *chat, snug_status status, const snug_error *error) {
+    if (!chat->is_interactive || chat->has_ended) {
+        return status;
+    }
+    os_interrupt_forget_ctrl_c();
+    if (status == SNUG_OK || has_fatal_signal(chat)) {
+        return status;
+    }
+    cli_note(chat->cli, "%s", error_for_user(error).text);
+    return SNUG_OK;
+}
+
+static snug_status converse(Chat *chat, snug_error *error) {
+    Cli *cli = chat->cli;
+    LineInput *input = line_input_open(&cli->ledger, chat->text_limit);
     if (!input) {
-        return CLI_FAIL_MEMORY(&cli->error);
+        return FAIL_OUT_OF_MEMORY(error);
     }
     if (chat->is_interactive) {
-        interrupt_survive_ctrl_c();
-    } else if (cli->report) {
-        interrupt_resume_calls();
+        os_interrupt_survive_ctrl_c();
+    } else if (cli->json) {
+        os_interrupt_resume_calls();
     }
     if (chat->is_interactive && !cli->options.single_turn) {
         cli_note(cli, "/help lists the commands. %s ends the chat",
-                 isatty(STDIN_FILENO) ? "Ctrl-C stops an answer, and Ctrl-D"
-                                      : "Under mpirun, Ctrl-C or Ctrl-D");
+                 os_file_is_terminal(os_stdio_file(stdin)) ? "Ctrl-C stops an answer, and Ctrl-D"
+                                                           : "Under mpirun, Ctrl-C or Ctrl-D");
     }
-    bool has_question = chat->first_question.content.length > 0;
-    snug_status status = recover(chat, has_question ? ask(chat, chat->first_question) : SNUG_OK);
-    while (status == SNUG_OK && !chat->has_ended && !is_told_to_end(chat) && cli_flush(cli)) {
-        status = recover(chat, take_input(chat, input));
+    const bool has_question = chat->first_question.content.length > 0;
+    snug_status status =
+        recover(chat, has_question ? ask(chat, chat->first_question, error) : SNUG_OK, error);
+    while (status == SNUG_OK && !chat->has_ended && !has_fatal_signal(chat) && cli_flush(cli)) {
+        status = recover(chat, handle_message(chat, input, error), error);
     }
     line_input_close(input);
     return status;
 }
 
-snug_status command_chat(Cli *cli) {
-    Chat chat = {.cli = cli, .is_interactive = terminal_is_attached(stdin)};
-    snug_status status = chat_prepare(&chat, USE_WEIGHTS);
-    if (status == SNUG_OK) {
-        status = cli_start_session(cli);
+static snug_status load_and_converse(Chat *chat, snug_error *error) {
+    Cli *cli = chat->cli;
+    TRY(prepare(chat, USE_WEIGHTS, error));
+    TRY(setup_start_session(cli, error));
+    progress_clear(&cli->bar);
+    (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
+    chat->text_limit = text_limit_of(cli_plan_info(cli)->context) + chat->opening_bytes;
+    chat->working_bytes = MIN_WORKING_BYTES + chat->text_limit * WORKING_BYTES_PER_TEXT_BYTE;
+    if (!cli->json) {
+        return converse(chat, error);
     }
-    if (status == SNUG_OK) {
-        progress_clear(&cli->bar);
-        (void)snug_session_check(cli->session, NULL); /* it notes the files as they are now */
-        chat_read_limits(&chat);
-        if (cli->report) {
-            report_open_array(cli->report, "answers");
-        }
-        status = converse(&chat);
-        if (cli->report) {
-            report_close_array(cli->report);
-            cli_report_session(cli);
-        }
-    }
-    conversation_release(&chat.conversation);
+    json_open_array(cli->json, "answers");
+    const snug_status status = converse(chat, error);
+    json_close_array(cli->json);
+    report_session(cli);
+    return status;
+}
+
+snug_status command_chat(Cli *cli, snug_error *error) {
+    Chat chat = {.cli = cli,
+                 .transcript = transcript_create(&cli->ledger),
+                 .is_interactive = terminal_is_attached(stdin)};
+    const snug_status status = load_and_converse(&chat, error);
+    transcript_release(&chat.transcript);
     return status;
 }

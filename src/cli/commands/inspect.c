@@ -1,11 +1,12 @@
-/* snug inspect */
+/* snug inspect: describes a checkpoint from its headers. */
+#include "cli/commands/commands.h"
+#include "cli/output/report.h"
+#include "cli/terminal/figure.h"
+#include "cli/terminal/terminal.h"
+#include "os/interrupt.h"
+
 #include <inttypes.h>
 #include <string.h>
-
-#include "cli/cli.h"
-#include "cli/terminal/figure.h"
-#include "cli/terminal/interrupt.h"
-#include "cli/terminal/terminal.h"
 
 enum { MAX_TYPES = 64 };
 
@@ -15,7 +16,7 @@ typedef struct TypeTotal {
     uint64_t bytes;
 } TypeTotal;
 
-/* Returns the number of types, which come in order of first use. */
+/* Fills `totals` in the order in which the types first appear, and returns their number. */
 static size_t total_by_type(const snug_model *model, TypeTotal totals[MAX_TYPES]) {
     size_t count = 0;
     snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
@@ -36,57 +37,57 @@ static size_t total_by_type(const snug_model *model, TypeTotal totals[MAX_TYPES]
     return count;
 }
 
-static void report_tensors(Report *report, const snug_model *model) {
+static void report_tensors(JsonWriter *json, const snug_model *model) {
     snug_tensor_info tensor = SNUG_TENSOR_INFO_INIT;
-    report_open_array(report, "tensors");
+    json_open_array(json, "tensors");
     for (uint32_t index = 0; snug_model_tensor(model, index, &tensor); index++) {
-        report_open_object(report, NULL);
-        report_string(report, "name", tensor.name);
-        report_string(report, "type", tensor.type);
-        report_open_array(report, "shape");
+        json_open_object(json, NULL);
+        json_write_string(json, "name", tensor.name);
+        json_write_string(json, "type", tensor.type);
+        json_open_array(json, "shape");
         for (uint32_t axis = 0; axis < tensor.rank; axis++) {
-            report_count(report, NULL, tensor.shape[axis]);
+            json_write_count(json, NULL, tensor.shape[axis]);
         }
-        report_close_array(report);
-        report_count(report, "bytes", tensor.bytes);
-        report_close_object(report);
+        json_close_array(json);
+        json_write_count(json, "bytes", tensor.bytes);
+        json_close_object(json);
     }
-    report_close_array(report);
+    json_close_array(json);
 }
 
-static void report_model(Report *report, const snug_model_info *info, const TypeTotal *types,
+static void report_model(JsonWriter *json, const snug_model_info *info, const TypeTotal *types,
                          size_t type_count) {
-    report_string(report, "path", info->path);
-    report_string(report, "format", info->format);
-    report_bool(report, "has_predictors", info->has_predictors);
-    report_string(report, "architecture", info->architecture);
-    report_count(report, "parameters", info->parameters);
-    report_count(report, "file_bytes", info->file_bytes);
-    report_count(report, "file_count", info->file_count);
-    report_count(report, "tensor_count", info->tensor_count);
-    report_count(report, "layers", info->layers);
-    report_count(report, "width", info->width);
-    report_count(report, "heads", info->heads);
-    report_count(report, "kv_heads", info->kv_heads);
-    report_count(report, "head_size", info->head_size);
-    report_count(report, "trained_context", info->trained_context);
-    report_count(report, "vocabulary", info->vocabulary);
-    report_string(report, "tokenizer", info->tokenizer);
+    json_write_string(json, "path", info->path);
+    json_write_string(json, "format", info->format);
+    json_write_bool(json, "has_predictors", info->has_predictors);
+    json_write_string(json, "architecture", info->architecture);
+    json_write_count(json, "parameters", info->parameters);
+    json_write_count(json, "file_bytes", info->file_bytes);
+    json_write_count(json, "file_count", info->file_count);
+    json_write_count(json, "tensor_count", info->tensor_count);
+    json_write_count(json, "layers", info->layers);
+    json_write_count(json, "width", info->width);
+    json_write_count(json, "heads", info->heads);
+    json_write_count(json, "kv_heads", info->kv_heads);
+    json_write_count(json, "head_size", info->head_size);
+    json_write_count(json, "trained_context", info->trained_context);
+    json_write_count(json, "vocabulary", info->vocabulary);
+    json_write_string(json, "tokenizer", info->tokenizer);
     if (info->bos_token >= 0) {
-        report_count(report, "bos_token", (uint64_t)info->bos_token);
+        json_write_count(json, "bos_token", (uint64_t)info->bos_token);
     } else {
-        report_string(report, "bos_token", NULL);
+        json_write_null(json, "bos_token");
     }
-    report_tokens(report, "end_tokens", info->end_tokens, info->end_token_count);
-    report_open_array(report, "types");
+    report_tokens(json, "end_tokens", info->end_tokens, info->end_token_count);
+    json_open_array(json, "types");
     for (const TypeTotal *type = types; type < types + type_count; type++) {
-        report_open_object(report, NULL);
-        report_string(report, "type", type->name);
-        report_count(report, "tensors", type->tensors);
-        report_count(report, "bytes", type->bytes);
-        report_close_object(report);
+        json_open_object(json, NULL);
+        json_write_string(json, "type", type->name);
+        json_write_count(json, "tensors", type->tensors);
+        json_write_count(json, "bytes", type->bytes);
+        json_close_object(json);
     }
-    report_close_array(report);
+    json_close_array(json);
 }
 
 static void print_tensors(const snug_model *model) {
@@ -133,16 +134,16 @@ static void print_model(const snug_model_info *info, const TypeTotal *types, siz
     }
 }
 
-snug_status command_inspect(Cli *cli) {
-    TRY(cli_open_model(cli, USE_HEADERS));
-    interrupt_enforce(); /* the output may wait for a reader that has stalled */
+snug_status command_inspect(Cli *cli, snug_error *error) {
+    TRY(setup_open_model(cli, USE_HEADERS, error));
+    os_interrupt_enforce(); /* printing can block on a stalled reader */
     const snug_model_info *info = snug_model_describe(cli->model);
     TypeTotal types[MAX_TYPES];
-    size_t type_count = total_by_type(cli->model, types);
-    if (cli->report) {
-        report_model(cli->report, info, types, type_count);
+    const size_t type_count = total_by_type(cli->model, types);
+    if (cli->json) {
+        report_model(cli->json, info, types, type_count);
         if (cli->options.tensors) {
-            report_tensors(cli->report, cli->model);
+            report_tensors(cli->json, cli->model);
         }
     } else {
         print_model(info, types, type_count);

@@ -1,16 +1,15 @@
-/* snug pull */
-#include <limits.h>
-
-#include "cli/cli.h"
+/* snug pull: downloads a model, and prints its path. */
+#include "cli/commands/commands.h"
 #include "cli/terminal/terminal.h"
+#include "os/file.h"
 
-snug_status command_pull(Cli *cli) {
-    char path[PATH_MAX];
-    snug_progress progress = progress_hook(&cli->bar);
-    TRY(snug_pull(cli->options.model, &progress, path, sizeof path, &cli->error));
+snug_status command_pull(Cli *cli, snug_error *error) {
+    char path[OS_PATH_BYTES];
+
+    TRY(snug_pull(cli->options.model, &cli->progress, path, sizeof path, error));
     progress_clear(&cli->bar);
-    if (cli->report) {
-        report_string(cli->report, "path", path);
+    if (cli->json) {
+        json_write_string(cli->json, "path", path);
     } else {
         terminal_print(stdout, path);
         putchar('\n');

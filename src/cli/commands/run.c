@@ -1,14 +1,14 @@
-/* snug run */
-#include <errno.h>
-#include <stdlib.h>
-#include <unistd.h>
-
-#include "cli/cli.h"
-#include "cli/logits_file.h"
+/* snug run: continues a prompt. */
+#include "cli/commands/commands.h"
+#include "cli/input/prompt.h"
+#include "cli/output/logits_file.h"
+#include "cli/output/report.h"
 #include "cli/terminal/figure.h"
-#include "cli/terminal/interrupt.h"
 #include "cli/terminal/terminal.h"
+#include "os/interrupt.h"
 #include "os/thread.h"
+
+#include <errno.h>
 
 typedef struct Generation {
     Cli *cli;
@@ -18,7 +18,8 @@ typedef struct Generation {
     size_t token_count, token_capacity;
     FILE *text_stream;
     bool to_terminal;
-    bool text_started, line_open;
+    bool text_started;
+    bool line_open; /* the text so far does not end in a newline */
     double load_seconds;
     snug_result result;
 } Generation;
@@ -29,8 +30,8 @@ static void start_text(Generation *generation) {
     }
     generation->text_started = true;
     progress_clear(&generation->cli->bar);
-    if (generation->cli->report) {
-        report_open_string(generation->cli->report, "text");
+    if (generation->cli->json) {
+        json_open_string(generation->cli->json, "text");
     }
 }
 
@@ -42,7 +43,8 @@ static void print_token(Generation *generation, const snug_token *token) {
         generation->line_open |= token->id >= 0;
     } else if (token->text_length > 0) {
         if (generation->to_terminal) {
-            terminal_print_prose(generation->text_stream, token->text, token->text_length);
+            terminal_print_prose(generation->text_stream,
+                                 (TextView){token->text, token->text_length});
         } else {
             fwrite(token->text, 1, token->text_length, generation->text_stream);
         }
@@ -51,17 +53,17 @@ static void print_token(Generation *generation, const snug_token *token) {
     fflush(generation->text_stream);
 }
 
-/* The logits of -n tokens are still wanted when nobody reads the text. Without -n, the run might
- * go on for hours and fill the disk. */
-static bool output_is_wanted(Generation *generation) {
+/* When nobody reads the text, a run goes on only to finish a file with the logits of -n tokens.
+ * Without -n, it might go on for hours and fill the disk. */
+static bool should_continue(Generation *generation) {
     Cli *cli = generation->cli;
     if (cli_flush(cli)) {
         return true;
     }
-    if (generation->logits.is_plain && cli->output_errno == EBADF) {
+    if (generation->logits.is_regular && cli->output_errno == EBADF) {
         cli->output_errno = EPIPE;
     }
-    return generation->logits.is_plain && cli->output_errno == EPIPE &&
+    return generation->logits.is_regular && cli->output_errno == EPIPE &&
            cli->options.new_tokens >= 0;
 }
 
@@ -78,27 +80,27 @@ static bool on_token(void *user, const snug_token *token) {
             return false;
         }
     }
-    if (cli->report) {
-        report_piece(cli->report, token->text, token->text_length);
+    if (cli->json) {
+        json_append_string(cli->json, (TextView){token->text, token->text_length});
     } else {
         print_token(generation, token);
     }
-    return output_is_wanted(generation) && !interrupt_signal();
+    return should_continue(generation) && !os_interrupt_signal();
 }
 
-static snug_status generate(Generation *generation) {
+static snug_status generate(Generation *generation, snug_error *error) {
     Cli *cli = generation->cli;
-    snug_generate_options options = cli_generate_options(cli);
+    snug_generate_options options = setup_generate_options(cli);
     generation->seed = options.seed;
     options.on_token = on_token;
     options.user = generation;
-    options.progress = progress_hook(&cli->bar);
-    snug_status status = snug_generate(cli->session, cli->tokens, cli->token_count, &options,
-                                       &generation->result, &cli->error);
+    options.progress = cli->progress;
+    const snug_status status = snug_generate(cli->session, cli->tokens, cli->token_count, &options,
+                                             &generation->result, error);
     start_text(generation);
-    if (cli->report) {
-        report_close_string();
-    } else if (generation->line_open) { /* a pipe gets the text alone */
+    if (cli->json) {
+        json_close_string(cli->json);
+    } else if (generation->line_open) { /* a pipe gets the text without an added newline */
         fputc('\n', generation->to_terminal ? generation->text_stream : stderr);
     }
     return status;
@@ -108,35 +110,35 @@ static double rate(double tokens, double seconds) {
     return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
 }
 
-static double prompt_rate(const Generation *generation) {
+static double prefill_rate(const Generation *generation) {
     return rate((double)generation->cli->token_count, generation->result.prompt_seconds);
 }
 
-/* The first new token comes from the prompt's pass. */
+/* The first new token does not count, because prefill produces it. */
 static double decode_rate(const Generation *generation) {
     return rate((double)generation->result.new_tokens - 1, generation->result.decode_seconds);
 }
 
 static void report_run(const Generation *generation) {
     const Cli *cli = generation->cli;
-    Report *report = cli->report;
-    report_tokens(report, "tokens", generation->tokens, generation->token_count);
-    cli_report_finish(cli, generation->result.finish);
-    report_count(report, "prompt_tokens", cli->token_count);
-    report_tokens(report, "prompt_token_ids", cli->tokens, cli->token_count);
-    report_count(report, "seed", generation->seed);
-    cli_report_session(cli);
-    report_count(report, "drafted_tokens", generation->result.drafted_tokens);
-    report_count(report, "accepted_tokens", generation->result.accepted_tokens);
-    report_count(report, "disk_read_bytes", generation->result.disk_read_bytes);
-    report_real(report, "load_seconds", generation->load_seconds);
-    report_real(report, "prompt_tokens_per_second", prompt_rate(generation));
-    report_real(report, "tokens_per_second", decode_rate(generation));
+    JsonWriter *json = cli->json;
+    report_tokens(json, "tokens", generation->tokens, generation->token_count);
+    report_finish_reason(json, generation->result.finish);
+    json_write_count(json, "prompt_tokens", cli->token_count);
+    report_tokens(json, "prompt_token_ids", cli->tokens, cli->token_count);
+    json_write_count(json, "seed", generation->seed);
+    report_session(cli);
+    json_write_count(json, "drafted_tokens", generation->result.drafted_tokens);
+    json_write_count(json, "accepted_tokens", generation->result.accepted_tokens);
+    json_write_count(json, "disk_read_bytes", generation->result.disk_read_bytes);
+    report_real(json, "load_seconds", generation->load_seconds);
+    report_real(json, "prompt_tokens_per_second", prefill_rate(generation));
+    report_real(json, "tokens_per_second", decode_rate(generation));
 }
 
 static void print_summary(const Generation *generation) {
     Cli *cli = generation->cli;
-    const snug_plan_info *plan = snug_plan_describe(cli_plan(cli));
+    const snug_plan_info *plan = cli_plan_info(cli);
     if (generation->result.finish == SNUG_FINISH_CONTEXT_FULL) {
         cli_note(cli, "stopped because the context of %u tokens is full%s", plan->context,
                  plan->context < snug_model_describe(cli->model)->trained_context
@@ -147,54 +149,77 @@ static void print_summary(const Generation *generation) {
         cli_note(cli, "%u of %u guessed tokens were right", generation->result.accepted_tokens,
                  generation->result.drafted_tokens);
     }
-    bool timed = decode_rate(generation) > 0;
+    const bool has_rate = decode_rate(generation) > 0;
     cli_note(cli, "prompt %zu at %s, generated %u%s%s, peak memory %s", cli->token_count,
-             figure_speed(prompt_rate(generation)).text, generation->result.new_tokens,
-             timed ? " at " : "", timed ? figure_speed(decode_rate(generation)).text : "",
+             figure_speed(prefill_rate(generation)).text, generation->result.new_tokens,
+             has_rate ? " at " : "", has_rate ? figure_speed(decode_rate(generation)).text : "",
              figure_bytes(snug_session_peak_bytes(cli->session)).text);
 }
 
-static snug_status load_and_generate(Generation *generation, double started) {
+static snug_status load_and_generate(Generation *generation, double started, snug_error *error) {
     Cli *cli = generation->cli;
-    TRY(cli_start_session(cli));
+    TRY(setup_start_session(cli, error));
     generation->load_seconds = os_seconds() - started;
     generation->text_stream = generation->logits.is_standard_output ? stderr : stdout;
     generation->to_terminal = terminal_is_attached(generation->text_stream);
-    generation->token_capacity = (size_t)snug_plan_describe(cli_plan(cli))->context + 1;
-    generation->tokens = malloc(generation->token_capacity * sizeof *generation->tokens);
+    generation->token_capacity = (size_t)cli_plan_info(cli)->context + 1;
+    generation->tokens =
+        ledger_alloc(&cli->ledger, generation->token_capacity * sizeof *generation->tokens);
     if (!generation->tokens) {
-        return CLI_FAIL_MEMORY(&cli->error);
+        return FAIL_OUT_OF_MEMORY(error);
     }
-    if (!cli->report && !snug_model_describe(cli->model)->tokenizer) {
+    if (!cli->json && !snug_model_describe(cli->model)->tokenizer) {
         cli_note(cli, "this checkpoint has no tokenizer, so the output is token ids");
     }
-    if (cli->report) {
-        interrupt_resume_calls();
+    if (cli->json) {
+        os_interrupt_resume_calls();
     }
-    return generate(generation);
+    return generate(generation, error);
 }
 
-snug_status command_run(Cli *cli) {
-    double started = os_seconds();
+snug_status run_plan(Cli *cli, ModelUse use, snug_error *error) {
+    if (use == USE_WEIGHTS || options_have_prompt(&cli->options)) {
+        TRY(prompt_load(cli, use, 0, error));
+        if (cli->token_count == 0) {
+            return FAIL(error, SNUG_BAD_USAGE,
+                        "the prompt is empty; give one with -p TEXT, with -f FILE or on "
+                        "standard input");
+        }
+    } else {
+        TRY(setup_open_model(cli, use, error));
+    }
+    TRY(setup_open_draft_model(cli, use, error));
+    /* host_bytes stays 0. The ids of the prompt and the output take 8 bytes per context token,
+     * which every plan already allows its caller. */
+    snug_plan_options options = setup_plan_options(cli);
+    options.prompt_tokens = (uint32_t)cli->token_count;
+    options.new_tokens = cli->options.new_tokens > 0 ? (uint32_t)cli->options.new_tokens : 0;
+    return snug_plan_create(cli->model, &options, &cli->plan, error);
+}
+
+snug_status command_run(Cli *cli, snug_error *error) {
+    const double started = os_seconds();
     Generation generation = {.cli = cli, .result = SNUG_RESULT_INIT};
-    TRY(cli_plan_generation(cli, USE_WEIGHTS));
-    TRY(logits_file_open(&generation.logits, cli));
-    snug_status status = load_and_generate(&generation, started);
-    bool is_whole = generation.result.finish != SNUG_FINISH_CANCELLED && !interrupt_signal();
-    if (status == SNUG_OK && !is_whole && generation.logits.is_plain &&
+    TRY(run_plan(cli, USE_WEIGHTS, error));
+    TRY(logits_file_open(&generation.logits, cli, error));
+    snug_status status = load_and_generate(&generation, started, error);
+    const bool is_complete =
+        generation.result.finish != SNUG_FINISH_CANCELLED && !os_interrupt_signal();
+    if (status == SNUG_OK && !is_complete && generation.logits.is_regular &&
         cli->output_errno == EPIPE) {
-        status = CLI_FAIL(&cli->error, SNUG_FAILED,
+        status =
+            FAIL_VERBATIM(error, SNUG_FAILED,
                           "the reader of the text left before the run had ended, so its logits are "
                           "not written to %.800s. Say with -n how many tokens they are wanted for",
                           generation.logits.path);
     }
-    status = logits_file_close(&generation.logits, status, is_whole, cli);
-    /* Where the two streams meet, a summary would land inside the JSON, which has its figures. */
-    if (status == SNUG_OK && cli->report) {
+    status = logits_file_close(&generation.logits, cli, status, is_complete, error);
+    /* --json gets no summary: on a terminal, that would appear in the middle of the object. */
+    if (status == SNUG_OK && cli->json) {
         report_run(&generation);
     } else if (status == SNUG_OK && cli_flush(cli)) {
         print_summary(&generation);
     }
-    free(generation.tokens);
+    ledger_free(generation.tokens);
     return status;
 }

@@ -1,39 +1,40 @@
-/* snug serve */
-#include <stdio.h>
+/* snug serve: plans the largest server that the budget affords, loads the model and listens. */
+#include "cli/commands/commands.h"
+#include "cli/output/report.h"
+#include "cli/terminal/figure.h"
+#include "os/interrupt.h"
+#include "os/terminal.h"
+#include "server/server.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
-
-#include "cli/cli.h"
-#include "cli/terminal/figure.h"
-#include "cli/terminal/interrupt.h"
-#include "os/file.h"
-#include "server/server.h"
 
 enum { DEFAULT_SLOTS = 8, USEFUL_CONTEXT = 4096, MAX_NAME_BYTES = 256 };
-/* For the event loop, and for files that are open only for a moment. */
+/* Descriptors that are kept free for the event loop, and for files that are open only briefly. */
 enum { SPARE_DESCRIPTORS = 8 };
 
 typedef struct Service {
     Cli *cli;
     ServerSetup setup;
-    ServerOptions options; /* that the plan was made for */
-    snug_error no_chat;
+    ServerOptions options; /* the options that `cli->plan` was made for */
+    ErrorText no_chat;     /* why the model has no usable chat template */
     bool lacks_descriptors;
     char name[MAX_NAME_BYTES + 1];
-    char made_key[MADE_KEY_LENGTH + 1]; /* or empty */
+    char
+        generated_key[MADE_KEY_LENGTH + 1]; /* empty unless the server had to generate an API key */
 } Service;
 
-static snug_status plan_for(Cli *cli, const ServerOptions *wishes, snug_plan **plan) {
-    snug_plan_options options = cli_plan_options(cli);
-    options.sequences = wishes->slots;
+static snug_status plan_for(Cli *cli, const ServerOptions *server_options, snug_plan **plan,
+                            snug_error *error) {
+    snug_plan_options options = setup_plan_options(cli);
+    options.sequences = server_options->slots;
     options.shared_cache = options.snapshots = true;
     options.cache_tokens = (uint32_t)cli->options.cache_tokens;
-    options.host_bytes = server_sizes_for(wishes, 0).total_bytes;
+    options.host_bytes = server_sizes_for(server_options, 0).total_bytes;
     options.host_token_bytes =
-        (uint32_t)(server_sizes_for(wishes, 1).total_bytes - options.host_bytes);
-    return snug_plan_create(cli->model, &options, plan, &cli->error);
+        (uint32_t)(server_sizes_for(server_options, 1).total_bytes - options.host_bytes);
+    return snug_plan_create(cli->model, &options, plan, error);
 }
 
 static uint32_t device_layers(const snug_plan *plan) {
@@ -44,34 +45,36 @@ static uint32_t device_layers(const snug_plan *plan) {
     return layers;
 }
 
-/* More slots and roomier limits may cost some context, but hardly any speed. */
+/* A larger server may cost some context, but it must cost almost no speed. */
 static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
-    const snug_plan_info *plan = snug_plan_describe(larger), *least = snug_plan_describe(smallest);
-    uint64_t streamed = least->streamed_bytes_per_token;
-    uint64_t context = size_max(size_min(least->context, USEFUL_CONTEXT), least->context / 2);
-    return plan->fits && plan->fits_this_machine == least->fits_this_machine &&
+    const snug_plan_info *plan = snug_plan_describe(larger),
+                         *baseline = snug_plan_describe(smallest);
+    const uint64_t streamed = baseline->streamed_bytes_per_token;
+    const uint64_t context =
+        size_max(size_min(baseline->context, USEFUL_CONTEXT), baseline->context / 2);
+    return plan->fits && plan->fits_this_machine == baseline->fits_this_machine &&
            plan->streamed_bytes_per_token <= streamed + streamed / 16 &&
            plan->context >= context - context / 8 &&
            device_layers(larger) >= device_layers(smallest);
 }
 
-/* Starts from the smallest server, whose refusal is the one to give, and takes the largest that
- * the budget affords: the limits give way first, and then the slots, unless -np set them. */
-static snug_status choose_plan(Cli *cli, ServerOptions *chosen) {
+/* Plans the smallest server first, since its refusal is the one to report. Then takes the largest
+ * affordable one, trying leaner limits first, and then fewer slots unless -np has set them. */
+static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *error) {
     const CliOptions *flags = &cli->options;
     *chosen = (ServerOptions){.slots = flags->sequences ? (uint32_t)flags->sequences : 1,
                               .lean = true,
                               .queue = (int32_t)flags->queue,
                               .connections = (uint32_t)flags->connections,
                               .body_bytes = flags->body_bytes};
-    TRY(plan_for(cli, chosen, &cli->plan));
+    TRY(plan_for(cli, chosen, &cli->plan, error));
     ServerOptions options = *chosen;
     options.lean = false;
     options.slots = flags->sequences ? chosen->slots : DEFAULT_SLOTS;
     while (snug_plan_describe(cli->plan)->fits &&
            (!options.lean || options.slots > chosen->slots)) {
         snug_plan *larger;
-        TRY(plan_for(cli, &options, &larger));
+        TRY(plan_for(cli, &options, &larger, error));
         if (is_affordable(larger, cli->plan)) {
             snug_plan_free(cli->plan);
             cli->plan = larger;
@@ -85,181 +88,166 @@ static snug_status choose_plan(Cli *cli, ServerOptions *chosen) {
     return SNUG_OK;
 }
 
-static snug_status prepare(Cli *cli, ModelUse use, Service *server) {
-    /* Before the model, whose plan counts what the process holds when it is opened. */
-    TRY(libmicrohttpd_load(&server->setup.http, &cli->error));
-    TRY(cli_open_model(cli, use));
+static snug_status prepare(Cli *cli, ModelUse use, Service *service, snug_error *error) {
+    /* The library loads first, since a plan counts what the process held when its model was opened.
+     */
+    TRY(libmicrohttpd_load(&service->setup.http, error));
+    TRY(setup_open_model(cli, use, error));
     size_t count;
-    if (!snug_model_describe(cli->model)->tokenizer && use == USE_WEIGHTS) { /* it says why not */
-        return snug_tokenize_within(cli->model, "", 0, 0, MIB, NULL, 0, &count, &cli->error);
+    if (!snug_model_describe(cli->model)->tokenizer &&
+        use == USE_WEIGHTS) { /* this fails, and says why there is no tokenizer */
+        return snug_tokenize_within(cli->model, "", 0, 0, MIB, NULL, 0, &count, error);
     }
-    snug_status status = cli_open_chat(cli);
+    const snug_status status = setup_open_chat(cli, error);
     if (status != SNUG_OK && (status != SNUG_BAD_MODEL || cli->options.template_file)) {
         return status;
     }
-    server->no_chat = cli->error;
-    TRY(cli_open_draft_model(cli, use));
-    return choose_plan(cli, &server->options);
+    service->no_chat = error_for_user(error);
+    TRY(setup_open_draft_model(cli, use, error));
+    return choose_plan(cli, &service->options, error);
 }
 
-snug_status serve_plan(Cli *cli, ModelUse use) {
-    Service server = {0};
-    return prepare(cli, use, &server);
+snug_status serve_plan(Cli *cli, ModelUse use, snug_error *error) {
+    Service service = {0};
+    return prepare(cli, use, &service, error);
 }
 
-static snug_status read_access(Cli *cli, AccessRules *rules) {
+static snug_status read_access(Cli *cli, AccessRules *rules, snug_error *error) {
     const CliOptions *flags = &cli->options;
     const char *variable = getenv("SNUG_API_KEY");
     rules->own_host = flags->host;
     rules->hosts = flags->allowed_hosts;
     rules->origins = flags->allowed_origins;
     if (flags->no_api_key && (flags->api_key || flags->api_key_file)) {
-        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE,
-                        "--no-api-key contradicts %s. Drop one of the two",
-                        flags->api_key ? "--api-key" : "--api-key-file");
+        return FAIL(error, SNUG_BAD_USAGE, "--no-api-key contradicts %s. Drop one of the two",
+                    flags->api_key ? "--api-key" : "--api-key-file");
     }
     if (flags->api_key) {
-        TRY(access_add_keys(rules, flags->api_key, "--api-key", &cli->error));
+        TRY(access_add_keys(rules, flags->api_key, "--api-key", error));
     }
     if (flags->api_key_file) {
-        TRY(access_add_key_file(rules, flags->api_key_file, &cli->error));
+        TRY(access_add_key_file(rules, flags->api_key_file, error));
     }
     if (variable && rules->key_count == 0 && !flags->no_api_key) {
-        TRY(access_add_keys(rules, variable, "SNUG_API_KEY", &cli->error));
+        TRY(access_add_keys(rules, variable, "SNUG_API_KEY", error));
     }
-    return access_check_lists(rules, &cli->error);
+    return access_check_lists(rules, error);
 }
 
-/* A path gives only its last part, so that clients learn nothing of this machine's folders. */
-static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1]) {
+/* A path is cut to its last component, so that clients learn nothing of this machine's folders. */
+static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1], snug_error *error) {
     const char *alias = cli->options.alias;
     if (alias && (!*alias || strlen(alias) > MAX_NAME_BYTES)) {
-        return CLI_FAIL(&cli->error, SNUG_BAD_USAGE, "--alias takes a name of 1 to %d bytes",
-                        MAX_NAME_BYTES);
+        return FAIL(error, SNUG_BAD_USAGE, "--alias takes a name of 1 to %d bytes", MAX_NAME_BYTES);
     }
-    const char *start = alias ? alias : cli->options.model;
-    size_t length = strlen(start);
-    if (!alias && access(start, F_OK) == 0) {
-        while (length > 1 && start[length - 1] == '/') {
-            length--;
-        }
-        const char *slash = memrchr(start, '/', length - 1);
-        length -= slash ? (size_t)(slash + 1 - start) : 0;
-        start = slash ? slash + 1 : start;
-    }
-    snprintf(name, MAX_NAME_BYTES + 1, "%.*s", (int)length, start);
+    const char *source = alias ? alias : cli->options.model;
+    const bool is_path = !alias && os_path_describe(source, true, &(OsFileFacts){0}) == 0;
+    const TextView text = is_path ? setup_base_name(source) : text_of(source);
+    snprintf(name, MAX_NAME_BYTES + 1, "%.*s", (int)text.length, text.data);
     return SNUG_OK;
 }
 
 static void note(void *user, const char *line) {
-    const Service *server = user;
-    flockfile(stderr);
-    cli_note(server->cli, "%s", line);
-    funlockfile(stderr);
+    const Service *service = user;
+    os_stdio_lock(stderr);
+    cli_note(service->cli, "%s", line);
+    os_stdio_unlock(stderr);
 }
 
-static void announce(Cli *cli, const Service *server) {
-    const ServerSetup *setup = &server->setup;
+static void announce(Cli *cli, const Service *service) {
+    const ServerSetup *setup = &service->setup;
     const ServedModel *served = &setup->served;
     const OsListener *listener = &setup->listener;
     if (!served->chat) {
         cli_note(cli, "only /v1/completions will answer: %s", served->no_chat);
     }
-    if (server->made_key[0]) {
+    if (service->generated_key[0]) {
         cli_note(cli, "other machines can connect, so requests need a key. --api-key-file sets one "
                       "that lasts, and --no-api-key turns keys off");
-        cli_note(cli, "API key: %s", server->made_key);
+        cli_note(cli, "API key: %s", service->generated_key);
     } else if (cli->options.no_api_key) {
         cli_note(cli, "keys are off: anyone who can reach this port can use the server");
     }
     cli_note(cli, "%u at once over %u tokens of cache, %u in the queue, bodies up to %s",
              served->sizes.slots, snug_plan_describe(served->plan)->cache_tokens,
              served->sizes.queue, figure_bytes(served->sizes.body_bytes).text);
-    bool is_ipv6 = strchr(listener->address, ':') != NULL;
+    const bool is_ipv6 = strchr(listener->address, ':') != NULL;
     cli_note(cli, "listening on http://%s%s%s:%u", is_ipv6 ? "[" : "", listener->address,
              is_ipv6 ? "]" : "", listener->port);
 }
 
-static snug_status load(Cli *cli, Service *server) {
-    TRY(prepare(cli, USE_WEIGHTS, server));
-    TRY(cli_start_session(cli));
-    (void)snug_session_check(cli->session, NULL); /* it notes the files as they are now */
-    ServerSetup *setup = &server->setup;
+static snug_status load(Cli *cli, Service *service, snug_error *error) {
+    TRY(prepare(cli, USE_WEIGHTS, service, error));
+    TRY(setup_start_session(cli, error));
+    (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
+    ServerSetup *setup = &service->setup;
     setup->session = cli->session;
-    setup->served = (ServedModel){
-        .model = cli->model,
-        .plan = cli_plan(cli),
-        .chat = cli->chat,
-        .no_chat = server->no_chat.message,
-        .name = server->name,
-        .name_required = cli->options.alias != NULL,
-        .defaults = cli_generate_options(cli),
-        .seeded = cli->options.seed >= 0,
-        .sizes = server_sizes_for(&server->options, snug_plan_describe(cli_plan(cli))->context),
-        .started = time(NULL)};
+    setup->served =
+        (ServedModel){.model = cli->model,
+                      .plan = cli_plan(cli),
+                      .chat = cli->chat,
+                      .no_chat = service->no_chat.text,
+                      .name = service->name,
+                      .name_required = cli->options.alias != NULL,
+                      .defaults = setup_generate_options(cli),
+                      .seeded = cli->options.seed >= 0,
+                      .sizes = server_sizes_for(&service->options, cli_plan_info(cli)->context),
+                      .started = time(NULL)};
     return SNUG_OK;
 }
 
-static snug_status reopen(void *user, bool *may_mend, snug_error *error) {
-    Service *server = user;
-    Cli *cli = server->cli;
+static snug_status reopen(void *user, bool *may_recover, snug_error *error) {
+    Service *service = user;
+    Cli *cli = service->cli;
     const char *template = cli->options.template_file;
     if (template && os_path_kind_of(template) == OS_PATH_OTHER) {
-        return CLI_FAIL(error, SNUG_FAILED,
-                        "its files hold another model now, and the template's "
-                        "pipe cannot be read twice. Start the server again");
+        return FAIL(error, SNUG_FAILED,
+                    "its files hold another model now, and the template's "
+                    "pipe cannot be read twice. Start the server again");
     }
-    ServerSizes *sizes = &server->setup.served.sizes;
+    ServerSizes *sizes = &service->setup.served.sizes;
     cli->options.connections = sizes->connections;
-    snug_session_free(cli->session);
-    snug_plan_free(cli->plan);
-    snug_chat_close(cli->chat);
-    snug_model_close(cli->draft_model);
-    snug_model_close(cli->model);
-    cli->session = NULL;
-    cli->plan = NULL;
-    cli->chat = NULL;
-    cli->model = cli->draft_model = NULL;
-    if (load(cli, server) != SNUG_OK) {
-        *error = cli->error;
-        *may_mend = error->status == SNUG_BAD_MODEL && !cli->plan;
-        return error->status;
+    cli_unload(cli);
+    const snug_status status = load(cli, service, error);
+    if (status != SNUG_OK) {
+        *may_recover = status == SNUG_BAD_MODEL && !cli->plan;
+        return status;
     }
-    if (server->lacks_descriptors) {
+    if (service->lacks_descriptors) {
         server_sizes_limit_connections(sizes, sizes->connections);
     }
     cli_note(cli, "the model is loaded again");
     return SNUG_OK;
 }
 
-static snug_status fit_descriptors(Cli *cli, Service *server) {
-    ServerSizes *sizes = &server->setup.served.sizes;
-    uint32_t available = os_descriptors_free(sizes->connections + SPARE_DESCRIPTORS);
+static snug_status fit_descriptors(Cli *cli, Service *service, snug_error *error) {
+    ServerSizes *sizes = &service->setup.served.sizes;
+    const uint32_t available = os_descriptors_free(sizes->connections + SPARE_DESCRIPTORS);
     if (available <= SPARE_DESCRIPTORS) {
-        return CLI_FAIL(&cli->error, SNUG_FAILED,
-                        "too many files are open to take connections. Raise ulimit -n");
+        return FAIL(error, SNUG_FAILED,
+                    "too many files are open to take connections. Raise ulimit -n");
     }
-    server->lacks_descriptors = available - SPARE_DESCRIPTORS < sizes->connections;
-    if (server->lacks_descriptors) {
+    service->lacks_descriptors = available - SPARE_DESCRIPTORS < sizes->connections;
+    if (service->lacks_descriptors) {
         server_sizes_limit_connections(sizes, available - SPARE_DESCRIPTORS);
         cli_note(cli, "ulimit -n leaves room for %u connections", sizes->connections);
     }
     return SNUG_OK;
 }
 
-static snug_status load_and_serve(Cli *cli, Service *server) {
-    ServerSetup *setup = &server->setup;
+static snug_status load_and_serve(Cli *cli, Service *service, snug_error *error) {
+    ServerSetup *setup = &service->setup;
     if (!setup->listener.is_loopback && setup->access.key_count == 0 && !cli->options.no_api_key) {
-        TRY(access_make_key(&setup->access, server->made_key, &cli->error));
+        TRY(access_make_key(&setup->access, service->generated_key, error));
     }
-    TRY(load(cli, server));
-    TRY(fit_descriptors(cli, server));
-    announce(cli, server);
-    snug_status status = server_run(setup, &cli->error);
-    interrupt_forget(); /* a signal is how a server is meant to end */
+    TRY(load(cli, service, error));
+    TRY(fit_descriptors(cli, service, error));
+    announce(cli, service);
+    const snug_status status = server_run(setup, error);
+    os_interrupt_forget(); /* a signal is how a server is meant to end */
     TRY(status);
-    if (cli->report) {
-        cli_report_session(cli);
+    if (cli->json) {
+        report_session(cli);
     } else {
         cli_note(cli, "stopped; peak memory %s",
                  figure_bytes(snug_session_peak_bytes(cli->session)).text);
@@ -267,26 +255,26 @@ static snug_status load_and_serve(Cli *cli, Service *server) {
     return SNUG_OK;
 }
 
-snug_status command_serve(Cli *cli) {
+snug_status command_serve(Cli *cli, snug_error *error) {
     const CliOptions *flags = &cli->options;
-    Service server = {.cli = cli,
-                      .setup = {.timeout_seconds = (uint32_t)flags->timeout,
-                                .logs_requests = flags->log_requests,
-                                .stop_asked = interrupt_signal,
-                                .note = note,
-                                .reopen = reopen,
-                                .user = &server}};
+    Service service = {.cli = cli,
+                       .setup = {.timeout_seconds = (uint32_t)flags->timeout,
+                                 .logs_requests = flags->log_requests,
+                                 .stop_asked = os_interrupt_signal,
+                                 .note = note,
+                                 .reopen = reopen,
+                                 .user = &service}};
     os_descriptors_raise_limit();
-    TRY(choose_name(cli, server.name));
-    TRY(read_access(cli, &server.setup.access));
-    /* First, so that a port in use is not found out after minutes of loading. */
-    const char *cause = os_listen(flags->host, (uint16_t)flags->port, &server.setup.listener);
+    TRY(choose_name(cli, service.name, error));
+    TRY(read_access(cli, &service.setup.access, error));
+    /* Listening comes first, so that a port in use is reported before minutes of loading. */
+    const char *cause = os_listen(flags->host, (uint16_t)flags->port, &service.setup.listener);
     if (cause) {
-        return CLI_FAIL(&cli->error, SNUG_FAILED,
-                        "cannot listen on %s, port %u: %s. Choose another --host or --port",
-                        flags->host, (unsigned)flags->port, cause);
+        return FAIL_VERBATIM(error, SNUG_FAILED,
+                             "cannot listen on %s, port %u: %s. Choose another --host or --port",
+                             flags->host, (unsigned)flags->port, cause);
     }
-    snug_status status = load_and_serve(cli, &server);
-    os_socket_close(server.setup.listener.descriptor);
+    const snug_status status = load_and_serve(cli, &service, error);
+    os_socket_close(service.setup.listener.socket);
     return status;
 }

@@ -1,84 +1,71 @@
-/* snug tokenize */
-#include <stdlib.h>
-#include <unistd.h>
-
-#include "cli/prompt.h"
-#include "cli/terminal/interrupt.h"
+/* snug tokenize: turns text or a chat request into token ids, or ids into text. */
+#include "cli/commands/commands.h"
+#include "cli/input/prompt.h"
+#include "cli/output/report.h"
 #include "cli/terminal/terminal.h"
+#include "os/interrupt.h"
 
-static void report_both(Cli *cli, const int32_t *tokens, size_t count, const char *text,
-                        size_t length) {
-    report_tokens(cli->report, "tokens", tokens, count);
-    report_open_string(cli->report, "text");
-    report_piece(cli->report, text, length);
-    report_close_string();
-}
-
-static snug_status show_text(Cli *cli) {
-    char *text;
-    size_t length;
-    TRY(snug_detokenize(cli->model, cli->tokens, cli->token_count, &text, &length, &cli->error));
-    if (cli->report) {
-        report_both(cli, cli->tokens, cli->token_count, text, length);
+/* JSON gets both the ids and the text. Plain output gets whichever the user did not give. */
+static void show(Cli *cli, const int32_t *tokens, size_t count, TextView text) {
+    if (cli->json) {
+        report_tokens(cli->json, "tokens", tokens, count);
+        json_write_text(cli->json, "text", text);
+    } else if (!cli->options.token_list) {
+        for (size_t i = 0; i < count; i++) {
+            printf("%s%d", i ? "," : "", tokens[i]);
+        }
+        putchar('\n');
     } else if (terminal_is_attached(stdout)) {
-        terminal_print_prose(stdout, text, length);
+        terminal_print_prose(stdout, text);
         putchar('\n');
     } else {
-        fwrite(text, 1, length, stdout);
+        fwrite(text.data, 1, text.length, stdout);
     }
+}
+
+static snug_status detokenize(Cli *cli, snug_error *error) {
+    char *text;
+    size_t length;
+    TRY(snug_detokenize(cli->model, cli->tokens, cli->token_count, &text, &length, error));
+    show(cli, cli->tokens, cli->token_count, (TextView){text, length});
     snug_free(text);
     return SNUG_OK;
 }
 
-static void show_tokens(Cli *cli, const int32_t *tokens, size_t count, const char *text,
-                        size_t length) {
-    if (cli->report) {
-        report_both(cli, tokens, count, text, length);
-        return;
-    }
-    for (size_t i = 0; i < count; i++) {
-        printf("%s%d", i ? "," : "", tokens[i]);
-    }
-    putchar('\n');
-}
-
-static snug_status open_tokenizer(Cli *cli) {
-    TRY(cli_open_model(cli, USE_TOKENIZER));
-    interrupt_enforce(); /* the output may wait for a reader that has stalled */
-    return SNUG_OK;
-}
-
-static snug_status translate(Cli *cli, OwnedText *text) {
-    TRY(prompt_read(cli, text));
-    TRY(open_tokenizer(cli));
-    TRY(prompt_tokenize(cli, text, 0));
-    if (cli->options.token_list) {
-        return show_text(cli);
-    }
-    show_tokens(cli, cli->tokens, cli->token_count, text->bytes, text->length);
-    return SNUG_OK;
-}
-
-static snug_status render_chat(Cli *cli, OwnedText *request) {
-    TRY(prompt_read_file(cli, cli->options.chat_request, request));
-    TRY(open_tokenizer(cli));
-    TRY(cli_open_chat(cli));
+static snug_status render_chat(Cli *cli, TextView request, snug_error *error) {
+    TRY(setup_open_chat(cli, error));
     snug_turn_options options = SNUG_TURN_OPTIONS_INIT;
     options.keep_text = options.prompt_only = true;
     snug_turn *turn;
-    TRY(snug_turn_create(cli->chat, request->bytes, request->length, &options, &turn, &cli->error));
+    TRY(snug_turn_create(cli->chat, request.data, request.length, &options, &turn, error));
     const snug_turn_info *prompt = snug_turn_describe(turn);
-    show_tokens(cli, prompt->tokens, prompt->token_count, prompt->text, prompt->text_length);
-    if (cli->report) {
-        report_count(cli->report, "stable_tokens", prompt->stable_count);
+    show(cli, prompt->tokens, prompt->token_count, (TextView){prompt->text, prompt->text_length});
+    if (cli->json) {
+        json_write_count(cli->json, "stable_tokens", prompt->stable_count);
     }
     snug_turn_free(turn);
     return SNUG_OK;
 }
 
-snug_status command_tokenize(Cli *cli) {
-    OwnedText text = {0};
-    snug_status status = (cli->options.chat_request ? render_chat : translate)(cli, &text);
-    free(text.bytes);
+static snug_status read_and_convert(Cli *cli, Buffer *text, snug_error *error) {
+    const char *request = cli->options.chat_request;
+    TRY(request ? prompt_read_file(cli, request, text, error) : prompt_read(cli, text, error));
+    TRY(setup_open_model(cli, USE_TOKENIZER, error));
+    os_interrupt_enforce(); /* printing can block on a stalled reader */
+    if (request) {
+        return render_chat(cli, buffer_text(text), error);
+    }
+    TRY(prompt_tokenize(cli, buffer_text(text), 0, error));
+    if (cli->options.token_list) {
+        return detokenize(cli, error);
+    }
+    show(cli, cli->tokens, cli->token_count, buffer_text(text));
+    return SNUG_OK;
+}
+
+snug_status command_tokenize(Cli *cli, snug_error *error) {
+    Buffer text = {.ledger = &cli->ledger};
+    const snug_status status = read_and_convert(cli, &text, error);
+    buffer_release(&text);
     return status;
 }

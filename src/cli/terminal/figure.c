@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-/* Three significant digits, in the largest unit that leaves a figure of at least one. */
+/* Formats three significant digits, in the largest unit that leaves a figure of at least one. */
 static Figure scaled(uint64_t amount, double step, const char *const *units) {
     Figure result;
     double value = (double)amount;
@@ -10,7 +10,7 @@ static Figure scaled(uint64_t amount, double step, const char *const *units) {
     for (; value >= step && unit[1]; unit++) {
         value /= step;
     }
-    int decimals = unit == units || value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2;
+    const int decimals = unit == units || value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2;
     snprintf(result.text, sizeof result.text, "%.*f%s", decimals, value, *unit);
     return result;
 }

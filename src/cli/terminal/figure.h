@@ -4,14 +4,14 @@
 
 #include <stdint.h>
 
-/* Returned by value, so that `figure_bytes(n).text` can be an argument of printf. */
+/* A figure is returned by value, so that `figure_bytes(n).text` can be an argument of printf. */
 typedef struct Figure {
     char text[40];
 } Figure;
 
 Figure figure_bytes(uint64_t bytes);
 Figure figure_count(uint64_t count);
-/* Seconds a token where that reads better than tokens a second. */
+/* Below one token a second, this gives the seconds per token instead. */
 Figure figure_speed(double tokens_per_second);
 
 #endif

@@ -1,24 +1,22 @@
 #include "cli/terminal/line_input.h"
 
-#include <histedit.h>
-#include <langinfo.h>
-#include <locale.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 #include "base/size.h"
 #include "base/utf8.h"
-#include "cli/terminal/interrupt.h"
+#include "cli/input/text.h"
 #include "cli/terminal/terminal.h"
+#include "os/interrupt.h"
 #include "os/library.h"
+#include "os/terminal.h"
+
+#include <histedit.h>
+#include <string.h>
 
 #define FENCE "\"\"\""
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 enum { HISTORY_LINES = 100, LONGEST_REMEMBERED_LINE = 2048 };
 
-/* Loaded only here, so that no other command holds it. */
+/* libedit is loaded at run time, so that other commands do not pay for its memory. */
 typedef struct Libedit {
     __typeof__(el_init) *el_init;
     __typeof__(el_end) *el_end;
@@ -33,23 +31,23 @@ typedef struct Libedit {
 
 struct LineInput {
     Libedit library;
-    EditLine *editor; /* NULL where lines are only read */
-    History *lines;
+    EditLine *editor; /* NULL if lines are read without editing */
+    History *recent_lines;
     uint64_t edited_lines;
     TextStream source;
-    size_t length, limit; /* the length counts on past the limit */
+    size_t length, limit; /* of `text`; bytes past the limit are counted but not stored */
     char text[];
 };
 
-/* libedit's callbacks have no argument that could carry these. */
+/* This state is global because libedit's callbacks take no argument for it. */
 static bool is_pasting, is_continuing;
-static TextStream *keys;
+static TextStream *key_stream;
 
 /* libedit's own reader drops bytes that are not UTF-8, and misses a signal between two reads. */
 static int read_key(EditLine *editor, wchar_t *key) {
     (void)editor;
-    int32_t code = text_stream_read(keys);
-    *key = code == TEXT_STREAM_END ? 0 : code == TEXT_STREAM_BROKEN ? 0xfffd : code;
+    const int32_t code = text_stream_read(key_stream);
+    *key = code == TEXT_STREAM_END ? 0 : code == TEXT_STREAM_INVALID ? 0xfffd : code;
     return code == TEXT_STREAM_END ? -1 : 1;
 }
 
@@ -83,23 +81,20 @@ static bool load_libedit(Libedit *library) {
 
 static void start_editor(LineInput *input) {
     const Libedit *library = &input->library;
-    /* In any other encoding, libedit would drop what is not ASCII. */
-    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0) {
-        setlocale(LC_CTYPE, "C.UTF-8");
-    }
-    input->lines = library->history_init();
-    EditLine *editor = input->lines ? library->el_init("snug", stdin, stderr, stderr) : NULL;
+    os_use_utf8_locale(); /* in another locale, libedit would drop all but ASCII */
+    input->recent_lines = library->history_init();
+    EditLine *editor = input->recent_lines ? library->el_init("snug", stdin, stderr, stderr) : NULL;
     if (!editor) {
         return;
     }
     HistEvent event;
-    library->history(input->lines, &event, H_SETSIZE, HISTORY_LINES);
-    library->history(input->lines, &event, H_SETUNIQUE, 1);
+    library->history(input->recent_lines, &event, H_SETSIZE, HISTORY_LINES);
+    library->history(input->recent_lines, &event, H_SETUNIQUE, 1);
     library->el_set(editor, EL_EDITOR, "emacs");
-    keys = &input->source;
+    key_stream = &input->source;
     library->el_set(editor, EL_GETCFN, read_key);
     library->el_set(editor, EL_PROMPT, prompt_text);
-    library->el_set(editor, EL_HIST, library->history, input->lines);
+    library->el_set(editor, EL_HIST, library->history, input->recent_lines);
     library->el_set(editor, EL_ADDFN, "start-paste", "A paste starts", start_paste);
     library->el_set(editor, EL_ADDFN, "end-paste", "A paste ends", end_paste);
     static const char *const bindings[][2] = {
@@ -114,27 +109,28 @@ static void start_editor(LineInput *input) {
     input->editor = editor;
 }
 
-LineInput *line_input_open(size_t limit) {
-    LineInput *input = calloc(1, sizeof *input + limit + 1);
+LineInput *line_input_open(Ledger *ledger, size_t limit) {
+    LineInput *input = ledger_alloc(ledger, sizeof *input + limit + 1);
     if (!input) {
         return NULL;
     }
     input->limit = limit;
-    text_stream_start(&input->source, STDIN_FILENO, "standard input");
-    if (isatty(STDIN_FILENO) && terminal_is_interactive(stderr) && load_libedit(&input->library)) {
+    text_stream_start(&input->source, os_stdio_file(stdin), "standard input");
+    if (input->source.is_terminal && terminal_is_interactive(stderr) &&
+        load_libedit(&input->library)) {
         start_editor(input);
     }
     return input;
 }
 
 void line_input_close(LineInput *input) {
-    if (input && input->editor) {
+    if (input->editor) {
         input->library.el_end(input->editor);
     }
-    if (input && input->lines) {
-        input->library.history_end(input->lines);
+    if (input->recent_lines) {
+        input->library.history_end(input->recent_lines);
     }
-    free(input);
+    ledger_free(input);
 }
 
 static void append(LineInput *input, char byte) {
@@ -146,32 +142,33 @@ static void append(LineInput *input, char byte) {
 
 static bool read_edited_line(LineInput *input) {
     const Libedit *library = &input->library;
-    snug_error *fault = &input->source.fault;
-    bool was_faultless = fault->status == SNUG_OK;
+    snug_error *error = &input->source.error;
+    const bool was_valid = error->status == SNUG_OK;
     int count;
     library->el_resize(input->editor);
-    fputs("\033[?2004h", stderr); /* the terminal marks pastes */
+    fputs("\033[?2004h", stderr); /* turns bracketed paste on */
     const char *line = library->el_gets(input->editor, &count);
     fputs("\033[?2004l", stderr);
     fflush(stderr);
-    bool has_broken_key = line && strstr(line, UTF8_REPLACEMENT);
-    if (was_faultless && fault->status == SNUG_BAD_USAGE && !has_broken_key) { /* it was deleted */
-        fault->status = SNUG_OK;
+    const bool has_invalid_key = line && strstr(line, UTF8_REPLACEMENT);
+    if (was_valid && error->status == SNUG_BAD_USAGE &&
+        !has_invalid_key) { /* the user erased the invalid key */
+        error->status = SNUG_OK;
     }
     if (!line || count <= 0) {
         return false;
     }
     input->source.position = (TextPosition){++input->edited_lines, 0};
-    size_t start = input->length;
+    const size_t start = input->length;
     for (; *line && *line != '\n'; line++) {
         append(input, *line);
     }
-    size_t length = input->length - start;
+    const size_t length = input->length - start;
     if (length > 0 && length <= LONGEST_REMEMBERED_LINE && input->length <= input->limit &&
-        fault->status == SNUG_OK) {
+        error->status == SNUG_OK) {
         HistEvent event;
         input->text[input->length] = '\0';
-        library->history(input->lines, &event, H_ENTER, input->text + start);
+        library->history(input->recent_lines, &event, H_ENTER, input->text + start);
     }
     return true;
 }
@@ -181,7 +178,7 @@ static bool read_plain_line(LineInput *input) {
         fputs(prompt_text(NULL), stderr);
         fflush(stderr);
     }
-    size_t start = input->length;
+    const size_t start = input->length;
     for (int32_t code; (code = text_stream_read(&input->source)) != TEXT_STREAM_END;) {
         if (code == '\n') {
             return true;
@@ -194,17 +191,17 @@ static bool read_plain_line(LineInput *input) {
     return input->length > start;
 }
 
-/* Removes `ending` if the text from `start` has it. */
+/* Removes `ending` if the text after offset `start` ends with it, and returns whether it did. */
 static bool drop_ending(LineInput *input, size_t start, const char *ending) {
-    size_t length = strlen(ending);
-    bool has_it = input->length <= input->limit && input->length >= start + length &&
-                  memcmp(input->text + input->length - length, ending, length) == 0;
-    input->length -= has_it ? length : 0;
-    return has_it;
+    const size_t length = strlen(ending);
+    const bool matches = input->length <= input->limit && input->length >= start + length &&
+                         memcmp(input->text + input->length - length, ending, length) == 0;
+    input->length -= matches ? length : 0;
+    return matches;
 }
 
 static bool drop_opening(LineInput *input, const char *opening) {
-    size_t length = strlen(opening);
+    const size_t length = strlen(opening);
     if (input->length > input->limit || input->length < length ||
         memcmp(input->text, opening, length) != 0) {
         return false;
@@ -214,8 +211,9 @@ static bool drop_opening(LineInput *input, const char *opening) {
     return true;
 }
 
-/* Takes the marks off the line from `start`, and returns whether the message goes on. */
-static bool goes_on(LineInput *input, size_t start, bool *is_fenced) {
+/* Strips fences and a final backslash from the line at offset `start`. Returns whether the message
+ * continues on the next line. */
+static bool finish_line(LineInput *input, size_t start, bool *is_fenced) {
     drop_ending(input, start, "\r");
     if (!is_continuing) {
         drop_opening(input, BYTE_ORDER_MARK);
@@ -227,19 +225,19 @@ static bool goes_on(LineInput *input, size_t start, bool *is_fenced) {
     return *is_fenced ? !drop_ending(input, start, FENCE) : drop_ending(input, start, "\\");
 }
 
-InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *error) {
+snug_status line_input_read(LineInput *input, InputMessage *message, snug_error *error) {
     bool is_fenced = false, is_too_long = false, has_line;
     input->length = 0;
-    input->source.fault.status = SNUG_OK;
+    input->source.error.status = SNUG_OK;
     for (is_continuing = false;; is_continuing = true) {
-        size_t start = input->length;
+        const size_t start = input->length;
         has_line = input->editor ? read_edited_line(input) : read_plain_line(input);
-        bool is_last = !has_line || !goes_on(input, start, &is_fenced);
+        const bool is_last = !has_line || !finish_line(input, start, &is_fenced);
         is_too_long |= input->length >= input->limit;
-        if (is_too_long) { /* the rest is read only for its end */
+        if (is_too_long) { /* the rest is read only to find where the message ends */
             input->length = 0;
         }
-        if (is_last || interrupt_signal()) {
+        if (is_last || os_interrupt_signal()) {
             break;
         }
         if (input->length > 0) {
@@ -250,14 +248,15 @@ InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *er
     }
     is_pasting = false;
     input->text[input->length] = '\0';
-    *message = (OwnedText){input->text, input->length};
-    bool is_unreadable = input->source.fault.status != SNUG_OK;
-    if (is_unreadable) {
-        *error = input->source.fault;
+    *message = (InputMessage){has_line || input->length > 0 ? INPUT_TEXT : INPUT_END, input->text,
+                              input->length};
+    if (os_interrupt_signal()) {
+        message->kind = INPUT_INTERRUPTED;
+    } else if (input->source.error.status != SNUG_OK) {
+        *error = input->source.error;
+        return error->status;
+    } else if (is_too_long) {
+        message->kind = INPUT_TOO_LONG;
     }
-    return interrupt_signal()              ? INPUT_INTERRUPTED
-           : is_unreadable                 ? INPUT_UNREADABLE
-           : is_too_long                   ? INPUT_TOO_LONG
-           : has_line || input->length > 0 ? INPUT_MESSAGE
-                                           : INPUT_END;
+    return SNUG_OK;
 }

@@ -1,30 +1,27 @@
-/* Messages from standard input: edited with libedit in a terminal, and otherwise line by line. */
+/* A chat's messages from standard input: edited with libedit in a terminal, else read line by line.
+ */
 #ifndef SNUG_CLI_TERMINAL_LINE_INPUT_H
 #define SNUG_CLI_TERMINAL_LINE_INPUT_H
 
-#include "cli/encoding.h"
+#include "base/ledger.h"
 
-/* For libedit, its history and the terminal's description. */
+/* The memory to plan for libedit, its history and the terminal's description. */
 #define LINE_INPUT_BYTES (3 << 19)
 
 typedef struct LineInput LineInput;
 
-typedef enum InputResult {
-    INPUT_MESSAGE,
-    INPUT_TOO_LONG,
-    INPUT_UNREADABLE,
-    INPUT_INTERRUPTED,
-    INPUT_END
-} InputResult;
+typedef struct InputMessage {
+    enum { INPUT_TEXT, INPUT_TOO_LONG, INPUT_INTERRUPTED, INPUT_END } kind;
+    char *text; /* ends in a NUL, and is valid until the next read */
+    size_t length;
+} InputMessage;
 
-/* A message may have `limit` bytes. NULL if memory runs out. */
-LineInput *line_input_open(size_t limit);
-/* Accepts NULL. */
+/* A message must be shorter than `limit` bytes. Returns NULL if memory runs out. */
+LineInput *line_input_open(Ledger *ledger, size_t limit);
 void line_input_close(LineInput *input);
 
-/* A message goes on after a line that ends in a backslash, between two lines of """, and inside a
- * paste. It ends in a NUL, and belongs to `input` until the next call. INPUT_UNREADABLE sets
- * `error`. */
-InputResult line_input_read(LineInput *input, OwnedText *message, snug_error *error);
+/* A message continues after a line that ends in a backslash, between two lines of """, and inside a
+ * paste. Invalid text is SNUG_BAD_USAGE, and the next message can still be read. */
+snug_status line_input_read(LineInput *input, InputMessage *message, snug_error *error);
 
 #endif

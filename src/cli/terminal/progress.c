@@ -1,7 +1,7 @@
 #include "cli/terminal/progress.h"
 
-#include "cli/terminal/interrupt.h"
 #include "cli/terminal/terminal.h"
+#include "os/interrupt.h"
 #include "os/thread.h"
 
 #define REDRAW_SECONDS 0.1
@@ -9,9 +9,9 @@
 enum { BAR_CELLS = 24 };
 
 static void draw(const char *step, uint64_t done, uint64_t total) {
-    fputs("\r\033[?7l", stderr); /* no wrapping, so that a narrow window keeps to one line */
+    fputs("\r\033[?7l", stderr); /* turns wrapping off, so a narrow window shows one line */
     if (total > 0) {
-        double share = done < total ? (double)done / (double)total : 1;
+        const double share = done < total ? (double)done / (double)total : 1;
         fputc('[', stderr);
         for (int cell = 0; cell < BAR_CELLS; cell++) {
             fputc(cell < (int)(share * BAR_CELLS) ? '#' : '.', stderr);
@@ -23,8 +23,9 @@ static void draw(const char *step, uint64_t done, uint64_t total) {
     fflush(stderr);
 }
 
-bool progress_update(ProgressBar *bar, const char *step, uint64_t done, uint64_t total) {
-    double now = os_seconds();
+bool progress_update(void *user, const char *step, uint64_t done, uint64_t total) {
+    ProgressBar *bar = user;
+    const double now = os_seconds();
     if (now >= bar->next_draw) {
         if (bar->next_draw > 0 && terminal_is_interactive(stderr)) {
             draw(step, done, total);
@@ -32,23 +33,15 @@ bool progress_update(ProgressBar *bar, const char *step, uint64_t done, uint64_t
         }
         bar->next_draw = now + REDRAW_SECONDS;
     }
-    return !interrupt_signal();
-}
-
-static bool on_progress(void *user, const char *step, uint64_t done, uint64_t total) {
-    return progress_update(user, step, done, total);
-}
-
-snug_progress progress_hook(ProgressBar *bar) {
-    return (snug_progress){on_progress, bar};
+    return !os_interrupt_signal();
 }
 
 static bool is_uninterrupted(void *user, const char *step, uint64_t done, uint64_t total) {
     (void)user, (void)step, (void)done, (void)total;
-    return !interrupt_signal();
+    return !os_interrupt_signal();
 }
 
-const snug_progress progress_unshown = {is_uninterrupted, NULL};
+const snug_progress progress_silent = {is_uninterrupted, NULL};
 
 void progress_clear(ProgressBar *bar) {
     if (bar->visible) {

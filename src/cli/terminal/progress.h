@@ -5,15 +5,15 @@
 #include "snug.h"
 
 typedef struct ProgressBar {
-    double next_draw; /* 0 before a step's first report */
+    double next_draw; /* a time by os_seconds; 0 before a step's first report */
     bool visible;
 } ProgressBar;
 
-/* Returns false once the user has interrupted. */
-bool progress_update(ProgressBar *bar, const char *step, uint64_t done, uint64_t total);
-snug_progress progress_hook(ProgressBar *bar);
-/* Draws nothing, and only lets Ctrl-C stop the step. */
-extern const snug_progress progress_unshown;
+/* The callback of an snug_progress whose `user` is a ProgressBar. Returns false after a signal. */
+bool progress_update(void *user, const char *step, uint64_t done, uint64_t total);
 void progress_clear(ProgressBar *bar);
+
+/* Draws nothing, and only lets a signal cancel the step. */
+extern const snug_progress progress_silent;
 
 #endif

@@ -1,16 +1,15 @@
 #include "cli/terminal/terminal.h"
 
+#include "base/utf8.h"
+#include "os/launcher.h"
+#include "os/terminal.h"
+
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
-
-#include "base/utf8.h"
-#include "os/launcher.h"
 
 bool terminal_is_attached(FILE *stream) {
-    return os_stream_reaches_terminal(fileno(stream));
+    return os_stream_reaches_terminal(os_stdio_file(stream));
 }
 
 bool terminal_is_interactive(FILE *stream) {
@@ -19,42 +18,34 @@ bool terminal_is_interactive(FILE *stream) {
 }
 
 bool terminal_has_colour(FILE *stream) {
-    const char *refused = getenv("NO_COLOR");
-    return terminal_is_interactive(stream) && !(refused && *refused);
+    const char *no_color = getenv("NO_COLOR");
+    return terminal_is_interactive(stream) && !(no_color && *no_color);
 }
 
 int terminal_columns(FILE *stream) {
-    struct winsize size;
-    return ioctl(fileno(stream), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+    const unsigned columns = os_terminal_columns(os_stdio_file(stream));
+    return columns > 0 ? (int)columns : 80;
 }
 
-static void print_escaped(FILE *stream, const char *text, size_t length, bool prose) {
-    const unsigned char *bytes = (const unsigned char *)text;
-    for (size_t i = 0, valid_end = 0; i < length; i++) {
-        if (i >= valid_end) {
-            valid_end = i + utf8_valid_length((TextView){text + i, length - i});
+static void print_escaped(FILE *stream, TextView text, bool is_prose) {
+    for (size_t i = 0; i < text.length;) {
+        const Utf8Char next = utf8_read(text.data + i, text.length - i);
+        const bool is_control = next.code < ' ' || (next.code >= 0x7f && next.code < 0xa0);
+        if (!is_control || (is_prose && (next.code == '\n' || next.code == '\t'))) {
+            fwrite(text.data + i, 1, next.length, stream);
+        } else if (!is_prose || next.code != '\r') {
+            fprintf(stream, "\\x%02x", next.code < 0 ? (uint8_t)text.data[i] : (unsigned)next.code);
         }
-        bool layout = prose && (bytes[i] == '\n' || bytes[i] == '\t');
-        if (prose && bytes[i] == '\r') {
-            continue;
-        }
-        if (i >= valid_end || (bytes[i] < ' ' && !layout) || bytes[i] == 0x7f) {
-            fprintf(stream, "\\x%02x", bytes[i]);
-        } else if (bytes[i] == 0xc2 &&
-                   bytes[i + 1] < 0xa0) { /* U+0080 to U+009F are controls too */
-            fprintf(stream, "\\x%02x", bytes[++i]);
-        } else {
-            fputc(bytes[i], stream);
-        }
+        i += next.code < 0 ? 1 : next.length;
     }
 }
 
 void terminal_print(FILE *stream, const char *text) {
-    print_escaped(stream, text, strlen(text), false);
+    print_escaped(stream, text_of(text), false);
 }
 
-void terminal_print_prose(FILE *stream, const char *text, size_t length) {
-    print_escaped(stream, text, length, true);
+void terminal_print_prose(FILE *stream, TextView text) {
+    print_escaped(stream, text, true);
 }
 
 void terminal_row(const char *label, const char *format, ...) {

@@ -1,0 +1,38 @@
+/* The state of `snug chat`, and how each prompt is fitted into the model's context. */
+#ifndef SNUG_CLI_CHAT_CHAT_H
+#define SNUG_CLI_CHAT_CHAT_H
+
+#include "cli/chat/transcript.h"
+#include "cli/cli.h"
+
+typedef struct Chat {
+    Cli *cli;
+    Transcript transcript;
+    StoredMessage first_question; /* from -p, -f or a pipe; its length is 0 if there is none */
+    const char *effort;     /* the requests' reasoning_effort; NULL for the template's default */
+    uint64_t text_limit;    /* the most bytes of text in the context, or in one answer */
+    uint64_t opening_bytes; /* added to `text_limit` for a first prompt of very long tokens */
+    uint64_t working_bytes; /* the memory for rendering and tokenizing one prompt */
+    uint64_t answer_count;
+    bool is_interactive, has_ended;
+} Chat;
+
+/* `setting` is on, off, auto, or a reasoning effort. */
+snug_status chat_set_thinking(Chat *chat, const char *setting, snug_error *error);
+
+/* The failure for a text that is far too long for a context of `context` tokens. */
+snug_status chat_refuse_length(uint32_t context, snug_error *error);
+/* Stores a message from the user, unless it is too long to join the conversation. */
+snug_status chat_store(Chat *chat, const char *role, TextView text, StoredMessage *stored,
+                       snug_error *error);
+
+/* Renders and tokenizes the prompt for `exchange`, which follows the first `earlier_turns` turns.
+ */
+snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Exchange *exchange,
+                             snug_turn **turn, snug_error *error);
+/* Like chat_create_turn, but first drops old turns from the exchange's window until the prompt and
+ * an answer fit the context, and tells the user so. Free `*turn` even after a failure. */
+snug_status chat_create_fitting_turn(Chat *chat, size_t earlier_turns, Exchange *exchange,
+                                     snug_turn **turn, snug_error *error);
+
+#endif

@@ -1,0 +1,278 @@
+#include "cli/output/plan_text.h"
+
+#include "base/size.h"
+#include "cli/terminal/figure.h"
+#include "cli/terminal/terminal.h"
+
+#include <string.h>
+
+enum { PART_COUNT = 7, WIDEST_BAR = 72, NARROWEST_BAR = 2 * PART_COUNT };
+
+/* One use of memory: a segment of the bar, and a row of the legend below it. */
+typedef struct Part {
+    const char *name;
+    char glyph;
+    const char *colour; /* SGR codes; equal colours hide the glyph until the bar is copied */
+    uint64_t bytes;
+    char detail[128];
+} Part;
+
+static void print_cells(const Part *part, int cells) {
+    const bool coloured = terminal_has_colour(stdout);
+    if (coloured) {
+        printf("\033[%sm", part->colour);
+    }
+    for (int i = 0; i < cells; i++) {
+        putchar(part->glyph);
+    }
+    if (coloured) {
+        fputs("\033[0m", stdout);
+    }
+}
+
+/* Each part that is not empty gets at least one cell, and the largest part absorbs the rounding. */
+static void print_bar(const Part parts[PART_COUNT]) {
+    int width = terminal_columns(stdout) - 3;
+    width = width > WIDEST_BAR ? WIDEST_BAR : width < NARROWEST_BAR ? NARROWEST_BAR : width;
+    double total = 0;
+    for (int i = 0; i < PART_COUNT; i++) {
+        total += (double)parts[i].bytes;
+    }
+    int cells[PART_COUNT], used = 0, largest = 0;
+    for (int i = 0; i < PART_COUNT; i++) {
+        cells[i] = parts[i].bytes ? (int)((double)parts[i].bytes / total * width) : 0;
+        cells[i] += parts[i].bytes && !cells[i];
+        used += cells[i];
+        largest = parts[i].bytes > parts[largest].bytes ? i : largest;
+    }
+    cells[largest] += width - used;
+    putchar('[');
+    for (int i = 0; i < PART_COUNT; i++) {
+        print_cells(&parts[i], cells[i]);
+    }
+    puts("]");
+}
+
+static void print_parts(const Part parts[PART_COUNT]) {
+    print_bar(parts);
+    for (const Part *row = parts; row < parts + PART_COUNT; row++) {
+        if (row->bytes == 0) {
+            continue;
+        }
+        putchar(' ');
+        print_cells(row, 1);
+        printf(" %-14s%9s%s%s\n", row->name, figure_bytes(row->bytes).text,
+               *row->detail ? "   " : "", row->detail);
+    }
+    putchar('\n');
+}
+
+static void print_host(const snug_plan_info *plan) {
+    Part parts[PART_COUNT] = {
+        {"weights", '#', "34;44", plan->weight_bytes, ""},
+        {"stream buffer", '>', "36;46", plan->stream_buffer_bytes, ""},
+        {"cache", '=', "32;42", plan->cache_bytes, ""},
+        {"scratch", '+', "33;43", plan->scratch_bytes, ""},
+        {"overhead", '*', "35;45", plan->overhead_bytes - plan->device_host_bytes, ""},
+        {"devices", '%', "31;41", plan->device_host_bytes,
+         "drivers, and devices that work in host memory"},
+        {"free", '.', "2", plan->fits ? plan->budget_bytes - plan->peak_bytes : 0, ""}};
+    char sharing[64] = "";
+    if (plan->sequences > 1 && plan->cache_tokens < (uint64_t)plan->sequences * plan->context) {
+        snprintf(sharing, sizeof sharing, "%u tokens shared by %u, each up to ", plan->cache_tokens,
+                 plan->sequences);
+    } else if (plan->sequences > 1) {
+        snprintf(sharing, sizeof sharing, "%u x ", plan->sequences);
+    }
+    snprintf(parts[2].detail, sizeof parts[2].detail, "%s%u tokens, %s keys, %s values", sharing,
+             plan->context, plan->cache_type_k, plan->cache_type_v);
+    snprintf(parts[3].detail, sizeof parts[3].detail, "batch %u, %u thread%s, %s kernels",
+             plan->batch, plan->threads, plan->threads == 1 ? "" : "s", plan->kernels);
+    putchar('\n');
+    print_parts(parts);
+}
+
+static void print_device(const snug_device_plan *device) {
+    terminal_row(device->name, "%s%s", device->description,
+                 device->in_host_memory ? ", in host memory" : "");
+    if (device->planned_bytes == 0) {
+        terminal_row("", "unused");
+        putchar('\n');
+        return;
+    }
+    terminal_row("", "%s of %s (%s): %u layer%s%s", figure_bytes(device->planned_bytes).text,
+                 figure_bytes(device->budget_bytes).text, device->budget_bound_by, device->layers,
+                 device->layers == 1 ? "" : "s",
+                 device->has_output ? " and the output matrix" : "");
+
+    Part parts[PART_COUNT] = {
+        {"weights", '#', "34;44", device->weight_bytes - device->neuron_bytes, ""},
+        {"hot neurons", '%', "31;41", device->neuron_bytes, ""},
+        {"cache", '=', "32;42", device->cache_bytes, ""},
+        {"scratch", '+', "33;43", device->scratch_bytes, ""},
+        {"masks", '/', "36;46", device->mask_bytes, ""},
+        {"headroom", '*', "35;45", device->headroom_bytes, "left to the driver"},
+        {"free", '.', "2", size_sub(device->budget_bytes, device->planned_bytes), ""}};
+    snprintf(parts[1].detail, sizeof parts[1].detail, "%llu of them",
+             (unsigned long long)device->neurons);
+    print_parts(parts);
+}
+
+static void print_speed(const snug_speed *speed) {
+    char disk[96] = "";
+    if (speed->disk_bytes_per_second > 0) {
+        snprintf(disk, sizeof disk, ", with the disk %s %s/s",
+                 speed->disk_assumed ? "assumed to read" : "reading",
+                 figure_bytes((uint64_t)speed->disk_bytes_per_second).text);
+    }
+    terminal_row("Speed", "about %s%s", figure_speed(speed->tokens_per_second).text, disk);
+}
+
+static void print_neurons(const snug_plan_info *plan) {
+    if (plan->neuron_count == 0) {
+        return;
+    }
+    const unsigned long long hot = plan->neurons_on_devices, warm = plan->neurons_in_memory;
+    terminal_row("Neurons", "%llu on devices, %llu in memory, %llu read when a token needs them",
+                 hot, warm, plan->neuron_count - hot - warm);
+    if (plan->neuron_note) {
+        terminal_row("", "%s", plan->neuron_note);
+    }
+}
+
+static void print_limits(const snug_plan_info *plan) {
+    /* The sizes are rounded up, so that they work when typed after --mem. */
+    const unsigned long long minimum = size_div_up(plan->minimum_bytes, MIB);
+    const unsigned long long resident = size_div_up(plan->resident_bytes, MIB);
+    if (minimum == resident) {
+        terminal_row("Least memory", "--mem %lluM", minimum);
+    } else {
+        terminal_row("Least memory", "--mem %lluM, or --mem %lluM with nothing streamed", minimum,
+                     resident);
+    }
+    if (plan->largest_resident_context == plan->largest_context && plan->largest_context > 0) {
+        terminal_row("Most context", "-c %u", plan->largest_context);
+    } else if (plan->largest_resident_context > 0) {
+        terminal_row("Most context", "-c %u, or -c %u with nothing streamed", plan->largest_context,
+                     plan->largest_resident_context);
+    } else if (plan->largest_context > 0) {
+        terminal_row("Most context", "-c %u, streaming", plan->largest_context);
+    }
+}
+
+static void describe_rank(const snug_rank_plan *rank, char *text, size_t capacity) {
+    char devices[48] = "", streaming[80] = "";
+    if (rank->device_layers > 0) {
+        snprintf(devices, sizeof devices, " (%u on devices)", rank->device_layers);
+    }
+    if (rank->streamed_bytes_per_token > 0) {
+        snprintf(streaming, sizeof streaming, "; reads %s a token from disk",
+                 figure_bytes(rank->streamed_bytes_per_token).text);
+    }
+    snprintf(text, capacity, "%s%slayers %u to %u%s in %s of %s (%s), %u thread%s, %s%s%s",
+             rank->host ? rank->host : "", rank->host ? ": " : "", rank->first_layer,
+             rank->first_layer + rank->layers - 1, devices, figure_bytes(rank->peak_bytes).text,
+             figure_bytes(rank->budget_bytes).text, rank->budget_bound_by, rank->threads,
+             rank->threads == 1 ? "" : "s", rank->kernels, streaming,
+             rank->fits ? "" : "; does not fit");
+}
+
+/* The rank that runs a stage of the pipeline. Rank 0 has the last layers, and so the logits. */
+static uint32_t rank_of_stage(const snug_plan_info *plan, uint32_t stage) {
+    return (stage + 1) % plan->rank_count;
+}
+
+void plan_print(const Cli *cli, const snug_speed *speed) {
+    const snug_model_info *model = snug_model_describe(cli->model);
+    const snug_plan_info *plan = snug_plan_describe(cli->plan);
+    terminal_row("Model", "%s (%s, %s parameters, %s)", model->path, model->architecture,
+                 figure_count(model->parameters).text, figure_bytes(model->file_bytes).text);
+    if (plan->rank_count > 0) {
+        for (uint32_t stage = 0; stage < plan->rank_count; stage++) {
+            char name[24], text[400];
+            snprintf(name, sizeof name, "Rank %u", rank_of_stage(plan, stage));
+            describe_rank(snug_plan_rank(cli->plan, rank_of_stage(plan, stage)), text, sizeof text);
+            terminal_row(name, "%s", text);
+        }
+        puts("\nOn rank 0:");
+    }
+    const bool fits = plan->rank_count > 0 ? snug_plan_rank(cli->plan, 0)->fits : plan->fits;
+    terminal_row("Budget", "%s (%s)", figure_bytes(plan->budget_bytes).text, plan->budget_bound_by);
+    terminal_row("Peak", "%s: %s", figure_bytes(plan->peak_bytes).text,
+                 fits ? "fits" : "does not fit");
+    if (speed) {
+        print_speed(speed);
+    }
+    print_host(plan);
+    for (uint32_t i = 0; snug_plan_device(cli->plan, i); i++) {
+        print_device(snug_plan_device(cli->plan, i));
+    }
+    if (plan->device_note) {
+        terminal_row("Devices", "%s", plan->device_note);
+    }
+    if (plan->expert_slots < plan->expert_count) {
+        terminal_row("Experts", "%u of %u in memory; the rest are read when a token needs them",
+                     plan->expert_slots, plan->expert_count);
+    }
+    print_neurons(plan);
+    if (plan->streamed_bytes_per_token > 0) {
+        terminal_row("Streamed", "%s from disk for every token%s",
+                     figure_bytes(plan->streamed_bytes_per_token).text,
+                     plan->expert_bytes_per_token > 0 ? ", if routing is even" : "");
+    } else {
+        terminal_row("Streamed", "nothing");
+    }
+    print_limits(plan);
+    if (plan->fits && !plan->fits_this_machine) {
+        terminal_row("Note", "for another machine: this one cannot carry it out now.%s",
+                     speed ? " The speed is this one's." : "");
+    }
+}
+
+static void list_devices(const snug_plan *plan, char *text, size_t capacity) {
+    const snug_device_plan *device;
+    for (uint32_t i = 0; (device = snug_plan_device(plan, i)); i++) {
+        size_t used = strlen(text);
+        if (device->planned_bytes > 0) {
+            snprintf(text + used, capacity - used, "; %s: %u layer%s%s in %s of %s", device->name,
+                     device->layers, device->layers == 1 ? "" : "s",
+                     device->has_output ? " and the output" : "",
+                     figure_bytes(device->planned_bytes).text,
+                     figure_bytes(device->budget_bytes).text);
+        }
+        used = strlen(text);
+        if (device->neurons > 0) {
+            snprintf(text + used, capacity - used, ", with %llu hot neurons",
+                     (unsigned long long)device->neurons);
+        }
+    }
+}
+
+void plan_announce(Cli *cli) {
+    const snug_plan_info *plan = cli_plan_info(cli);
+    char devices[1600] = "";
+    list_devices(cli_plan(cli), devices, sizeof devices);
+    if (plan->device_note) {
+        cli_note(cli, "%s", plan->device_note);
+    }
+    if (plan->neuron_note) {
+        cli_note(cli, "%s", plan->neuron_note);
+    }
+    char streaming[128] = "";
+    if (plan->streamed_bytes_per_token > 0) {
+        snug_speed speed = SNUG_SPEED_INIT;
+        const bool has_speed = snug_plan_estimate(cli_plan(cli), &speed, NULL) == SNUG_OK;
+        snprintf(streaming, sizeof streaming, "; reads %s a token from disk%s%s",
+                 figure_bytes(plan->streamed_bytes_per_token).text, has_speed ? ", expect " : "",
+                 has_speed ? figure_speed(speed.tokens_per_second).text : "");
+    }
+    cli_note(cli, "plan: %s of %s (%s), context %u, batch %u, %u thread%s, %s%s%s",
+             figure_bytes(plan->peak_bytes).text, figure_bytes(plan->budget_bytes).text,
+             plan->budget_bound_by, plan->context, plan->batch, plan->threads,
+             plan->threads == 1 ? "" : "s", plan->kernels, streaming, devices);
+    for (uint32_t stage = 0; stage < plan->rank_count; stage++) {
+        char text[400];
+        describe_rank(snug_plan_rank(cli_plan(cli), rank_of_stage(plan, stage)), text, sizeof text);
+        cli_note(cli, "rank %u, %s", rank_of_stage(plan, stage), text);
+    }
+}
