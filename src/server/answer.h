@@ -1,50 +1,53 @@
-/* An answer as it is generated: a compact log that the worker appends to while the HTTP thread
- * reads it. It has room for the whole answer, so the worker never waits for a reader. */
+/* One answer as it is generated: a compact log that the worker appends to while the HTTP thread
+ * reads it. The log has room for the whole answer, so the worker never waits for a slow client. */
 #ifndef SNUG_SERVER_ANSWER_H
 #define SNUG_SERVER_ANSWER_H
 
 #include "base/ledger.h"
 
-#define MAX_ALTERNATIVES 20
+#define MAX_TOP_LOGPROBS 20
 
-typedef struct Score {
+typedef struct TokenLogprob {
     int32_t token;
-    float log_probability;
-} Score;
+    float logprob;
+} TokenLogprob;
 
 typedef struct Answer {
     uint8_t *records;
     size_t capacity;
-    _Atomic size_t size;
-    size_t end; /* of what this run has said; less than `size` while it repeats an earlier one */
-    uint32_t kinds; /* a bit for each snug_part_kind that it has text of */
+    _Atomic size_t size; /* the bytes of `records` that the reader may see */
+    size_t write_offset; /* below `size` while a restarted job replays what is already logged */
+    uint32_t part_kinds; /* bit k is set once the log has text of snug_part_kind k */
 } Answer;
 
-/* One part of the answer. A token's first part also has its scores, if those were asked for. */
-typedef struct Piece {
+/* One record of the log: a part of the answer. A token's first part carries its logprobs. */
+typedef struct AnswerDelta {
     snug_part part;
-    uint32_t score_count;
-    Score scores[1 + MAX_ALTERNATIVES]; /* the chosen token's, then the likeliest ones' */
-} Piece;
+    uint32_t logprob_count;
+    TokenLogprob logprobs[1 + MAX_TOP_LOGPROBS]; /* the sampled token, then the likeliest tokens */
+} AnswerDelta;
 
-/* What scores add to the log for each token. */
-uint64_t answer_score_bytes(uint32_t alternatives);
+/* Returns the bytes that logprobs add to the log for each token. */
+static inline uint64_t answer_logprob_bytes(uint32_t top_logprobs) {
+    return (1 + top_logprobs) * sizeof(TokenLogprob);
+}
 
 bool answer_reserve(Answer *answer, Ledger *ledger, uint64_t bytes);
-/* Once the worker is done: moves the log to `ledger`, at its real size, if that has room. */
-bool answer_settle(Answer *answer, Ledger *ledger);
+/* Moves a finished log to `ledger`, trimmed to its size. Returns false if `ledger` has no room. */
+bool answer_compact(Answer *answer, Ledger *ledger);
 void answer_release(Answer *answer);
 
-/* For another run of the same request. If the log may have been read, that has to repeat it. */
+/* Prepares the log for a job that starts over. If a client may have read the log, the log is kept,
+ * and the new job has to generate the same records again. */
 void answer_restart(Answer *answer, bool may_have_been_read);
-/* Once a run is over: whether it failed to repeat the earlier one. */
+/* Returns whether a restarted job has ended without reproducing all that was logged before. */
 bool answer_has_diverged(const Answer *answer);
 
-/* Appends a token, with scores unless `alternatives` is negative. False if the log is full, or the
- * token is not the one to repeat. */
-bool answer_add(Answer *answer, const snug_token *token, uint32_t vocabulary, int32_t alternatives);
+/* Appends a token, with logprobs unless `top_logprobs` is negative. Returns false if the log is
+ * full, or if a restarted job has generated another token than the logged one. */
+bool answer_add(Answer *answer, const snug_token *token, uint32_t vocabulary, int32_t top_logprobs);
 
-/* Reads the piece at `*offset` and moves past it. False if there is none yet. */
-bool answer_read(const Answer *answer, size_t *offset, Piece *found);
+/* Reads the record at `*offset` and advances the offset. Returns false at the end of the log. */
+bool answer_read(const Answer *answer, size_t *offset, AnswerDelta *delta);
 
 #endif

@@ -1,10 +1,12 @@
-/* Admission: exchanges wait here, in order, for a slot and for memory to answer into. Only the HTTP
- * thread calls this. */
+/* Admission: choices wait here, in order, for a slot and for memory to write their answers into.
+ * Only the HTTP thread calls these functions. */
 #ifndef SNUG_SERVER_QUEUE_H
 #define SNUG_SERVER_QUEUE_H
 
+#include "server/sizing.h"
 #include "server/worker.h"
 
+/* Counts of finished choices. The tokens and the seconds cover only the answered ones. */
 typedef struct QueueTotals {
     uint64_t answered, abandoned, failed;
     uint64_t prompt_tokens, cached_tokens, drafted_tokens, accepted_tokens;
@@ -12,29 +14,31 @@ typedef struct QueueTotals {
 } QueueTotals;
 
 typedef struct Queue {
-    const ServedModel *served;
-    Worker engine;
+    const ServerSizes *sizes;
+    Worker worker;
     bool is_open;
-    Ledger requests, answers;
-    Exchange *first; /* those that are lent come before those that are not */
-    uint32_t length, lent;
+    Ledger requests; /* holds requests, their prompts, and finished answers until they are read */
+    Ledger answers;  /* holds the logs of the answers that are being generated */
+    Choice *first;   /* the list has the admitted choices first, then the waiting ones */
+    uint32_t length, admitted;
     QueueTotals totals;
 } Queue;
 
-snug_status queue_open(Queue *queue, const ServerSetup *setup, int bell, snug_error *error);
-/* Every exchange must have been released. Accepts a queue that is not open. */
+/* Starts a worker for `served`. The worker sets `wakeup` whenever a choice has news. */
+snug_status queue_open(Queue *queue, const ServedModel *served, const ServerSizes *sizes,
+                       ServerLog log, OsEvent wakeup, snug_error *error);
+/* Stops the worker, if the queue is open. Every request must have been released. */
 void queue_close(Queue *queue);
 
-/* Returns the request's first choice, or NULL with a rejection if the request is wrong or the queue
- * is full. */
-Exchange *queue_submit(Queue *queue, bool is_chat, uint32_t key, const char *body, size_t length,
-                       Rejection *rejection);
-/* Its client has read the answers, or has gone. */
-void queue_release(Queue *queue, Exchange *first);
-/* Takes back what the worker is done with, and lends it more. */
+/* Appends the request's choices, and takes ownership of the request. */
+void queue_submit(Queue *queue, Request *request);
+/* Ends the caller's use of a request. Unfinished choices are cancelled, and the request is freed as
+ * soon as the worker has returned them. */
+void queue_release(Queue *queue, Request *request);
+/* Takes back the choices that the worker has finished, and admits waiting ones. */
 void queue_advance(Queue *queue);
 
-/* Exchanges that have a job; the rest of `length` are waiting. */
+/* Counts the choices that have a job. The rest of `length` are waiting. */
 uint32_t queue_running(const Queue *queue);
 
 #endif

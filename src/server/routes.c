@@ -1,354 +1,396 @@
 #include "server/routes.h"
 
 #include "base/affix.h"
-#include "server/http/eviction.h"
-#include "server/http/respond.h"
-#include "server/status.h"
+#include "server/assets.h"
+#include "server/dialects/openai.h"
+#include "server/intake.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include <math.h>
 
-/* A refused body is read and dropped, up to here, since most clients only listen afterwards. */
-#define MOST_DROPPED_BYTES (256 * MIB)
-#define MODEL_PATH "/v1/models/"
+#define JSON_TYPE "application/json"
+#define PROMETHEUS_TYPE "text/plain; version=0.0.4; charset=utf-8"
+#define MAX_RETRY_SECONDS 60
+#define KEEP_ALIVE_SECONDS 10.0
+/* Node's fetch waits 300 s for headers. Once they are sent, an error can no longer set the status,
+ * so a response that is not streamed holds its headers back for nearly that long. */
+#define MAX_WAIT_FOR_HEADERS_SECONDS 240.0
 
 typedef struct Route {
-    const char *path;
-    void (*write)(Server *, Window *); /* a status; NULL for the routes that generate */
-    const char *type;
-    bool needs_key, is_chat;
+    const char *method; /* "GET" also accepts HEAD */
+    const char *path;   /* a path that ends in a slash, other than "/", is a prefix */
+    bool needs_key;
+    const Dialect *dialect; /* shapes the route's errors; without a handler, the route generates */
+    /* Writes a response of up to STATUS_TEXT_BYTES at once, or fills in the connection's rejection.
+     */
+    void (*handler)(Client *client, JsonWriter *out);
+    const char *content_type; /* of the handler's response */
 } Route;
 
-static const Route routes[] = {
-    {"/v1/chat/completions", .needs_key = true, .is_chat = true},
-    {"/v1/completions", .needs_key = true},
-    {"/v1/models", status_write_models, JSON_TYPE, .needs_key = true},
-    {"/health", status_write_health, JSON_TYPE, .needs_key = false},
-    {"/v1/health", status_write_health, JSON_TYPE, .needs_key = false},
-    {"/plan", status_write_plan, JSON_TYPE, .needs_key = true},
-    {"/metrics", status_write_metrics, "text/plain; version=0.0.4; charset=utf-8",
-     .needs_key = true},
-};
-static const Route model_route = {MODEL_PATH, status_write_model, JSON_TYPE, .needs_key = true};
-static const Route asset_route = {.path = "/"};
+/* ---- The routes ---- */
 
-/* `text` is NULL if the header is absent. */
-static bool header_starts(const char *text, const char *start) {
-    return text != NULL && starts_caseless(text, start);
+static WorkerState check_model(Server *server) {
+    return server->queue.is_open ? worker_check(&server->queue.worker) : WORKER_FAILED;
 }
 
+static void get_health(Client *client, JsonWriter *out) {
+    if (check_model(client->server) == WORKER_READY) {
+        write_raw(out, "{\"status\":\"ok\"}");
+    } else {
+        rejection_set_unavailable(&client->connection->rejection);
+    }
+}
+
+static void get_models(Client *client, JsonWriter *out) {
+    openai_write_models(out, &client->server->registry);
+}
+
+static void get_model(Client *client, JsonWriter *out) {
+    const ModelRegistry *registry = &client->server->registry;
+    const char *name = client->connection->path + strlen(client->route->path);
+    const ServedModel *served = registry_find(registry, text_of(name));
+    if (served != NULL) {
+        openai_write_model(out, served);
+    } else {
+        rejection_set(&client->connection->rejection, REJECTED_UNKNOWN_MODEL, "model",
+                      "there is no such model; this server has '%s'", registry->served->name);
+    }
+}
+
+static const Route routes[] = {
+    {"POST", "/v1/chat/completions", .needs_key = true, &openai_chat},
+    {"POST", "/v1/completions", .needs_key = true, &openai_completions},
+    {"GET", "/v1/models", .needs_key = true, .handler = get_models, JSON_TYPE},
+    {"GET", "/v1/models/", .needs_key = true, .handler = get_model, JSON_TYPE},
+    {"GET", "/plan", .needs_key = true, .handler = status_write_plan, JSON_TYPE},
+    {"GET", "/metrics", .needs_key = true, .handler = status_write_metrics, PROMETHEUS_TYPE},
+    {"GET", "/health", .needs_key = false, .handler = get_health, JSON_TYPE},
+    {"GET", "/v1/health", .needs_key = false, .handler = get_health, JSON_TYPE},
+    {"GET", "/", .needs_key = false}, /* stands for every file of the web page */
+};
+
 static const Asset *find_asset(const char *path) {
-    const char *wanted = strcmp(path, "/") == 0 ? "/index.html" : path;
-    for (const Asset *file = server_assets; file->path != NULL; file++) {
-        if (strcmp(file->path, wanted) == 0) {
-            return file;
+    const char *name = strcmp(path, "/") == 0 ? "/index.html" : path;
+    for (const Asset *asset = server_assets; asset->path != NULL; asset++) {
+        if (strcmp(asset->path, name) == 0) {
+            return asset;
         }
     }
     return NULL;
 }
 
-static const Route *find_route(const char *path) {
-    for (size_t i = 0; i < COUNT_OF(routes); i++) {
-        if (strcmp(routes[i].path, path) == 0) {
-            return &routes[i];
-        }
-    }
-    if (starts_with(path, MODEL_PATH)) {
-        return &model_route;
-    }
-    return find_asset(path) != NULL ? &asset_route : NULL;
-}
-
-static bool generates(const Route *route) {
-    return route != NULL && route != &asset_route && route->write == NULL;
-}
-
 static const char *methods_of(const Route *route) {
-    return generates(route) ? "POST" : "GET, HEAD";
+    return strcmp(route->method, "GET") == 0 ? "GET, HEAD" : route->method;
 }
 
-static bool is_preflight(const char *method) {
-    return strcmp(method, "OPTIONS") == 0;
+static bool takes_method(const Route *route, const char *method) {
+    return strcmp(route->method, strcmp(method, "HEAD") == 0 ? "GET" : method) == 0;
 }
 
-static uint64_t announced_bytes(const Client *client) {
-    const char *length = client_header(client, "Content-Length");
-    return length != NULL ? strtoull(length, NULL, 10) : 0;
-}
-
-static bool check_body_size(Client *client, uint64_t bytes) {
-    const uint64_t limit = client->server->setup->served.sizes.body_bytes;
-    return bytes <= limit ||
-           REJECT(
-               &client->rejection, 413, "request_too_large", NULL,
-               "the body is longer than the limit of %llu bytes. Shorten it, or raise --max-body",
-               (unsigned long long)limit);
-}
-
-/* These are the two types in which an HTML form can send JSON. The third is curl's default. */
-static bool check_body_type(Client *client) {
-    const char *type = client_header(client, "Content-Type");
-    const char *encoding = client_header(client, "Content-Encoding");
-    if (header_starts(type, "text/plain") || header_starts(type, "multipart/")) {
-        return REJECT(&client->rejection, 415, "unsupported_media_type", NULL,
-                      "send JSON, with the header 'Content-Type: application/json'");
+/* Returns the route for a method and a path, or else any route with that path, or else NULL. */
+static const Route *find_route(const char *method, const char *path) {
+    const Route *found = NULL;
+    path = find_asset(path) != NULL ? "/" : path;
+    for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
+        const bool is_prefix = ends_caseless(route->path + 1, "/");
+        const bool matches =
+            is_prefix ? starts_with(path, route->path) : strcmp(path, route->path) == 0;
+        found = matches && (found == NULL || !takes_method(found, method)) ? route : found;
     }
-    return encoding == NULL || header_starts(encoding, "identity") ||
-           REJECT(&client->rejection, 415, "unsupported_media_type", NULL,
-                  "send the body uncompressed");
+    return found;
 }
 
-static bool check_route(Client *client, const char *path, const char *method) {
+/* ---- A request's headers ---- */
+
+static Client *client_of(Server *server, const HttpConnection *connection) {
+    return &server->clients[connection - server->http.connections];
+}
+
+static bool is_preflight(const HttpConnection *connection) {
+    return strcmp(connection->method, "OPTIONS") == 0;
+}
+
+static bool check_headers(Client *client) {
+    HttpConnection *connection = client->connection;
+    const AccessRules *rules = client->server->http.access;
+    const AccessHeaders headers = {
+        http_header(connection, "Host"), http_header(connection, "Origin"),
+        http_header(connection, "Sec-Fetch-Site"), http_header(connection, "Authorization")};
     const Route *route = client->route;
-    const char *name = client->server->setup->served.name;
-    if (route == NULL) {
-        return REJECT(&client->rejection, 404, "unknown_url", NULL,
-                      "there is nothing at %.200s. This server has /v1/chat/completions, "
-                      "/v1/completions, /v1/models, /health, /metrics and /plan",
-                      path);
-    }
-    if (route == &model_route && strcmp(path + strlen(MODEL_PATH), name) != 0) {
-        return REJECT(&client->rejection, 404, "model_not_found", "model",
-                      "there is no such model; this server has '%s'", name);
-    }
-    const bool fetches = strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
-    return (generates(route) ? strcmp(method, "POST") == 0 : fetches) ||
-           REJECT(&client->rejection, 405, "method_not_allowed", NULL, "%s takes %s", route->path,
-                  methods_of(route));
-}
-
-static bool check_headers(Client *client, const char *path, const char *method) {
-    const AccessRules *rules = &client->server->setup->access;
-    const Credentials credentials = {client_header(client, "Host"), client_header(client, "Origin"),
-                                     client_header(client, "Sec-Fetch-Site"),
-                                     client_header(client, "Authorization")};
-    const Route *route = client->route;
-    Rejection *rejection = &client->rejection;
-    if (!access_check_host(rules, &credentials, rejection) ||
-        !access_check_origin(rules, &credentials, generates(route), rejection)) {
+    const bool has_body = route != NULL && !takes_method(route, "GET");
+    Rejection *rejection = &connection->rejection;
+    if (!access_check_host(rules, &headers, rejection) ||
+        !access_check_origin(rules, &headers, has_body, rejection)) {
         return false;
     }
-    if (client->server->draining) {
-        return REJECT(rejection, 503, "shutting_down", NULL, "the server is shutting down");
+    if (client->server->http.draining) {
+        return REJECT(rejection, REJECTED_SHUTTING_DOWN, NULL, "the server is shutting down");
     }
-    if (is_preflight(method)) {
+    if (is_preflight(connection)) {
         return true;
     }
-    return (route == NULL || !route->needs_key ||
-            access_check_key(rules, &credentials, &client->key, rejection)) &&
-           check_route(client, path, method) &&
-           (!generates(route) ||
-            (check_body_type(client) && check_body_size(client, announced_bytes(client))));
-}
-
-static enum MHD_Result refuse(Client *client) {
-    return respond_with_rejection(client, &client->rejection, methods_of(client->route));
-}
-
-static enum MHD_Result take_headers(Client *client, const char *path, const char *method) {
-    client->phase = CLIENT_SENDING;
-    client->since = client->asked_at = os_seconds();
-    client->route = find_route(path);
-    if (!check_headers(client, path, method) &&
-        (header_starts(client_header(client, "Expect"), "100-continue") ||
-         announced_bytes(client) > MOST_DROPPED_BYTES)) {
-        return refuse(client);
+    if (route == NULL) {
+        return REJECT(rejection, REJECTED_UNKNOWN_URL, NULL,
+                      "there is nothing at %.200s. This server has /v1/chat/completions, "
+                      "/v1/completions, /v1/models, /health, /metrics and /plan",
+                      connection->path);
     }
-    return MHD_YES;
+    if (route->needs_key && !access_check_key(rules, &headers, &client->key, rejection)) {
+        return false;
+    }
+    if (!takes_method(route, connection->method)) {
+        return REJECT(rejection, REJECTED_METHOD, NULL, "%s takes %s", route->path,
+                      methods_of(route));
+    }
+    return !has_body || http_keep_body(connection);
 }
 
-static void drop_body(Client *client) {
-    ledger_free(client->body);
-    client->body = NULL;
+static void on_begin(void *server, HttpConnection *connection) {
+    Client *client = client_of(server, connection);
+    *client = (Client){.server = server,
+                       .connection = connection,
+                       .route = find_route(connection->method, connection->path),
+                       .began_at = os_seconds()};
+    (void)check_headers(client);
 }
 
-static char *grow_body(Client *client, size_t length) {
-    Ledger *ledger = &client->server->bodies;
-    const size_t total = client->received + length;
-    const bool crowds_out =
-        total > SHORT_BODY_BYTES &&
-        atomic_load(&ledger->used) + length > ledger->limit - SHORT_BODIES_RESERVE / 2;
-    return crowds_out ? NULL : ledger_resize(ledger, client->body, total);
+/* ---- Responses that are written at once ---- */
+
+static bool send_window(Client *client, unsigned status, const Window *window,
+                        const HttpHeader *headers) {
+    return window->length <= window->capacity &&
+           http_send_text(client->connection, status, (TextView){window->data, window->length},
+                          headers);
 }
 
-static void drop_stalled_bodies(const Client *keeper) {
-    const double now = os_seconds();
-    EACH_CLIENT(keeper->server, client) {
-        if (client != keeper && client->body != NULL && eviction_due(client) <= now) {
-            drop_body(client);
-            rejection_set_busy(&client->rejection,
-                               "this upload stalled while others needed its memory");
+/* Estimates how many seconds pass until a slot comes free, from the answers so far. */
+static int seconds_to_retry(const Server *server) {
+    const QueueTotals *totals = &server->queue.totals;
+    const double seconds = (totals->prompt_seconds + totals->decode_seconds) /
+                           (double)size_max(totals->answered * server->sizes->slots, 1);
+    return (int)fmin(floor(seconds) + 1, MAX_RETRY_SECONDS);
+}
+
+static bool send_rejection(Client *client, const Rejection *rejection) {
+    const Route *route = client->route;
+    char text[STATUS_TEXT_BYTES];
+    Window window = {.data = text, .capacity = sizeof text};
+    JsonWriter out = window_writer(&window);
+    /* A path that belongs to no dialect reports its errors in OpenAI's shape. */
+    (route != NULL && route->dialect != NULL ? route->dialect->write_error
+                                             : openai_write_error)(&out, rejection);
+    const unsigned status = rejection->http_status;
+    client->sent_error = true;
+    client->server->turned_away += status == 429;
+    client->server->refused += status != 429;
+    char retry[16];
+    (void)snprintf(retry, sizeof retry, "%d", seconds_to_retry(client->server));
+    const HttpHeader headers[] = {
+        {"Content-Type", JSON_TYPE},
+        {"Retry-After", status == 429 || status == 503 ? retry : NULL},
+        {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
+        {"Allow", status == 405 && route != NULL ? methods_of(route) : NULL},
+        {0}};
+    return send_window(client, status, &window, headers);
+}
+
+static bool run_handler(Client *client) {
+    char text[STATUS_TEXT_BYTES];
+    Window window = {.data = text, .capacity = sizeof text};
+    JsonWriter out = window_writer(&window);
+    client->route->handler(client, &out);
+    const HttpHeader headers[] = {{"Content-Type", client->route->content_type}, {0}};
+    return client->connection->rejection.kind == NOT_REJECTED
+               ? send_window(client, 200, &window, headers)
+               : send_rejection(client, &client->connection->rejection);
+}
+
+/* ---- Responses that wait for the model ---- */
+
+static bool send_answer_when_ready(Client *client) {
+    const Response *response = &client->response;
+    const Rejection *failure = request_failure(response->request);
+    if (failure != NULL) {
+        return send_rejection(client, failure);
+    }
+    if (!response_is_ready(response) && !client->owes_keep_alive) {
+        http_suspend(client->connection);
+        return true;
+    }
+    const bool streams = response->request->stream;
+    const HttpHeader headers[] = {
+        {"Content-Type", streams ? response->dialect->stream_type : JSON_TYPE},
+        {"X-Accel-Buffering", streams ? "no" : NULL}, /* tells nginx to pass events on at once */
+        {0}};
+    const uint64_t length =
+        streams || client->owes_keep_alive ? HTTP_UNKNOWN_LENGTH : response_length(response);
+    return http_send_stream(client->connection, length, headers);
+}
+
+/* A body stays unparsed while the model changes, since the new model may have another tokenizer. */
+static bool must_wait_for_model(const Server *server, WorkerState state) {
+    return (state == WORKER_FILES_CHANGING || state == WORKER_REPLACED) && server->queue.is_open &&
+           !server->http.draining;
+}
+
+static bool generate(Client *client) {
+    Server *server = client->server;
+    HttpConnection *connection = client->connection;
+    const WorkerState state = check_model(server);
+    client->silent_since = client->silent_since > 0 ? client->silent_since : os_seconds();
+    if (must_wait_for_model(server, state)) {
+        http_suspend(connection);
+        return true;
+    }
+    Request *request = NULL;
+    if (state == WORKER_READY) {
+        queue_advance(&server->queue);
+        const Intake intake = {client->route->dialect,  &server->registry,    server->sizes,
+                               &server->queue.requests, server->queue.length, client->key};
+        const TextView body = {connection->body ? connection->body : "", connection->received};
+        request = intake_read(&intake, body, &connection->rejection);
+    } else {
+        rejection_set_unavailable(&connection->rejection);
+    }
+    http_drop_body(connection);
+    if (request == NULL) {
+        return send_rejection(client, &connection->rejection);
+    }
+    client->response = (Response){.dialect = client->route->dialect, .request = request};
+    connection->request_id = request->choices->id;
+    queue_submit(&server->queue, request);
+    return send_answer_when_ready(client);
+}
+
+static bool on_respond(void *server, HttpConnection *connection) {
+    Client *client = client_of(server, connection);
+    if (client->response.request != NULL) {
+        return send_answer_when_ready(client);
+    }
+    if (connection->rejection.kind != NOT_REJECTED) {
+        return send_rejection(client, &connection->rejection);
+    }
+    if (is_preflight(connection)) {
+        return http_send_preflight(connection);
+    }
+    if (client->route->handler == NULL && client->route->dialect != NULL) {
+        return generate(client);
+    }
+    if (!client->server->queue.is_open) {
+        rejection_set_unavailable(&connection->rejection);
+        return send_rejection(client, &connection->rejection);
+    }
+    if (client->route->handler != NULL) {
+        return run_handler(client);
+    }
+    const Asset *asset = find_asset(connection->path);
+    return http_send_page_file(connection, asset->type,
+                               (TextView){(const char *)asset->bytes, asset->length});
+}
+
+/* A whole response may fail after keep-alives have sent its status 200. The error then becomes the
+ * body, and the transfer is broken off so that the client does not take it for an answer. */
+static ssize_t on_write_stream(void *server, HttpConnection *connection, char *data,
+                               size_t capacity) {
+    Client *client = client_of(server, connection);
+    Response *response = &client->response;
+    const bool streams = response->request->stream;
+    const Rejection *late_failure = streams ? NULL : request_failure(response->request);
+    if (client->sent_error) {
+        return HTTP_STREAM_BROKEN;
+    }
+    Window window = {.data = data, .capacity = capacity};
+    JsonWriter out = window_writer(&window);
+    if (client->owes_keep_alive) {
+        client->owes_keep_alive = false;
+        write_raw(&out, streams ? response->dialect->stream_keep_alive : "\n");
+    } else if (late_failure != NULL) {
+        client->sent_error = true;
+        response->dialect->write_error(&out, late_failure);
+    } else if (response_is_ready(response)) {
+        window.length = response_write(response, data, capacity);
+    }
+    if (window.length == 0) {
+        return response_has_ended(response) ? HTTP_STREAM_ENDED : 0;
+    }
+    client->silent_since = os_seconds();
+    return (ssize_t)size_min(window.length, capacity);
+}
+
+static double keep_alive_due(const Client *client) {
+    const Request *request = client->response.request;
+    if (request == NULL || !client->connection->suspended) {
+        return INFINITY;
+    }
+    const bool holds_headers = !client->connection->responded && !request->stream;
+    return client->silent_since +
+           (holds_headers ? MAX_WAIT_FOR_HEADERS_SECONDS : KEEP_ALIVE_SECONDS);
+}
+
+double routes_next_keep_alive(const Server *server) {
+    double earliest = INFINITY;
+    EACH_CLIENT(server, client) {
+        earliest = fmin(earliest, keep_alive_due(client));
+    }
+    return earliest;
+}
+
+static bool can_go_on(const Client *client) {
+    const Response *response = &client->response;
+    if (response->request == NULL) {
+        return !must_wait_for_model(client->server,
+                                    atomic_load(&client->server->queue.worker.state));
+    }
+    return response_is_ready(response) &&
+           (!client->connection->responded || !response->request->stream ||
+            response_has_news(response));
+}
+
+void routes_resume_clients(Server *server, double now) {
+    EACH_CLIENT(server, client) {
+        if (client->connection != NULL && client->connection->suspended) {
+            client->owes_keep_alive = keep_alive_due(client) <= now;
+            if (client->owes_keep_alive || can_go_on(client)) {
+                http_resume(client->connection);
+            }
         }
     }
 }
 
-/* Memory is taken as bytes arrive, so announcing a body costs the server nothing. */
-static bool keep_part(Client *client, const char *part, size_t length) {
-    if (!check_body_size(client, client->received + length)) {
-        return false;
-    }
-    char *grown = grow_body(client, length);
-    if (grown == NULL) {
-        drop_stalled_bodies(client);
-        grown = grow_body(client, length);
-    }
-    if (grown == NULL) {
-        rejection_set_busy(&client->rejection, "other uploads fill the memory planned for them");
-        return false;
-    }
-    memcpy(grown + client->received, part, length);
-    client->body = grown;
-    return true;
-}
+/* ---- The end of a request ---- */
 
-static enum MHD_Result take_part(Client *client, const char *part, size_t *length) {
-    if (client->rejection.status == 0 && generates(client->route) &&
-        !keep_part(client, part, *length)) {
-        drop_body(client);
-    }
-    client->received += *length;
-    client->received_at = os_seconds();
-    *length = 0;
-    return client->body != NULL || client->received <= MOST_DROPPED_BYTES ? MHD_YES : MHD_NO;
-}
-
-static enum MHD_Result answer_when_ready(Client *client) {
-    const Rejection *failure = completion_failure(client->exchange);
+/* The line has nothing that the client wrote: even the path is the route's own. */
+static void log_request(const Client *client, const Rejection *failure) {
+    const Request *request = client->response.request;
+    char outcome[128] = "the connection closed";
     if (failure != NULL) {
-        return respond_with_rejection(client, failure, NULL);
+        (void)snprintf(outcome, sizeof outcome, "%u %s", failure->http_status, failure->code);
+    } else if (response_has_ended(&client->response)) {
+        const TokenUsage usage = request_usage(request);
+        (void)snprintf(outcome, sizeof outcome, "200, %zu prompt tokens (%zu cached) and %zu new",
+                       usage.prompt_tokens, usage.cached_tokens, usage.new_tokens);
     }
-    if (completion_is_ready(client->exchange) || client->owes_keep_alive) {
-        return respond_with_answer(client);
-    }
-    client_suspend(client);
-    return MHD_YES;
+    const bool has_cause = failure != NULL && failure->kind == REJECTED_SERVER_ERROR;
+    server_log(client->server->http.log, "%s: %s, after %.2f s%s%s%s%s",
+               client->route != NULL ? client->route->path : "an unknown path", outcome,
+               os_seconds() - client->began_at, request != NULL ? ", id " : "",
+               request != NULL ? request->choices->id : "", has_cause ? ": " : "",
+               has_cause ? failure->message : "");
 }
 
-/* Until then a request stays unread, since the model may come back with another tokenizer. */
-static bool is_about_to_settle(const Server *server, WorkerState state) {
-    return (state == WORKER_SETTLING || state == WORKER_REPLACED) && server->queue.is_open &&
-           !server->draining;
+static void on_end(void *server, HttpConnection *connection) {
+    Client *client = client_of(server, connection);
+    Request *request = client->response.request;
+    const Rejection *failure = request != NULL      ? request_failure(request)
+                               : client->sent_error ? &connection->rejection
+                                                    : NULL;
+    if ((failure != NULL && failure->kind == REJECTED_SERVER_ERROR) ||
+        (client->server->logs_requests && (request != NULL || failure != NULL))) {
+        log_request(client, failure);
+    }
+    if (request != NULL) {
+        queue_release(&client->server->queue, request);
+    }
+    *client = (Client){0};
 }
 
-static enum MHD_Result submit(Client *client, WorkerState state) {
-    if (client->phase != CLIENT_ANSWERED) {
-        client->phase = CLIENT_ANSWERED;
-        client->silent_since = os_seconds();
-    }
-    if (is_about_to_settle(client->server, state)) {
-        client_suspend(client);
-        return MHD_YES;
-    }
-    if (state == WORKER_READY) {
-        client->exchange =
-            queue_submit(&client->server->queue, client->route->is_chat, client->key,
-                         client->body ? client->body : "", client->received, &client->rejection);
-    } else {
-        rejection_set_unavailable(&client->rejection);
-    }
-    drop_body(client);
-    return client->exchange != NULL ? answer_when_ready(client) : refuse(client);
-}
-
-static WorkerState check_model(Server *server) {
-    return server->queue.is_open ? worker_check(&server->queue.engine) : WORKER_FAILED;
-}
-
-static enum MHD_Result take_request(Client *client, const char *path, const char *method) {
-    const Route *route = client->route;
-    if (client->rejection.status != 0) {
-        return refuse(client);
-    }
-    if (is_preflight(method)) {
-        return respond_to_preflight(client);
-    }
-    if (generates(route)) {
-        return submit(client, check_model(client->server));
-    }
-    if (!client->server->queue.is_open ||
-        (route->write == status_write_health && check_model(client->server) != WORKER_READY)) {
-        rejection_set_unavailable(&client->rejection);
-        return refuse(client);
-    }
-    return route == &asset_route ? respond_with_asset(client, find_asset(path))
-                                 : respond_with_status(client, route->type, route->write);
-}
-
-bool routes_have_news(const Client *client) {
-    const Exchange *exchange = client->exchange;
-    if (exchange == NULL) {
-        return !is_about_to_settle(client->server,
-                                   atomic_load(&client->server->queue.engine.state));
-    }
-    return completion_is_ready(exchange) &&
-           (client->status == 0 || !exchange->request.stream || completion_has_news(exchange));
-}
-
-enum MHD_Result routes_handle(Client *client, const char *path, const char *method,
-                              const char *part, size_t *part_length) {
-    if (client->cut) {
-        return MHD_NO;
-    }
-    if (client->phase == CLIENT_IDLE) {
-        return take_headers(client, path, method);
-    }
-    if (*part_length > 0) {
-        return take_part(client, part, part_length);
-    }
-    return client->exchange != NULL ? answer_when_ready(client)
-                                    : take_request(client, path, method);
-}
-
-static const Rejection *failure_of(const Client *client) {
-    return client->exchange != NULL ? completion_failure(client->exchange)
-           : client->code != NULL   ? &client->rejection
-                                    : NULL;
-}
-
-static bool is_servers_fault(const Rejection *failure) {
-    return failure != NULL && failure->status == 500;
-}
-
-/* Nothing that the client wrote goes into the line. */
-static void log_request(const Client *client) {
-    char line[256 + sizeof client->rejection.cause.message] = "";
-    Window out = {.data = line, .capacity = sizeof line - 1};
-    put_format(&out, "%s: ", client->route != NULL ? client->route->path : "an unknown path");
-    const Rejection *failure = failure_of(client);
-    if (failure != NULL) {
-        put_format(&out, "%u %s", failure->status, failure->code);
-    } else if (!completion_has_ended(client->exchange)) {
-        put(&out, "the connection closed");
-    } else {
-        const Usage used = completion_usage(client->exchange);
-        put_format(&out, "200, %zu prompt tokens (%zu cached) and %zu new", used.prompt_tokens,
-                   used.cached_tokens, used.new_tokens);
-    }
-    put_format(&out, ", after %.2f s", os_seconds() - client->asked_at);
-    if (client->exchange != NULL) {
-        put_format(&out, ", id %s", client->exchange->id);
-    }
-    if (is_servers_fault(failure)) {
-        put(&out, ": ");
-        put(&out, failure->cause.message);
-    }
-    client->server->setup->note(client->server->setup->user, line);
-}
-
-void routes_forget(Client *client) {
-    const Rejection *failure = failure_of(client);
-    if (is_servers_fault(failure) ||
-        (client->server->setup->logs_requests && (client->exchange != NULL || failure != NULL))) {
-        log_request(client);
-    }
-    drop_body(client);
-    if (client->exchange != NULL) {
-        queue_release(&client->server->queue, client->exchange);
-    }
-    *client = (Client){.server = client->server,
-                       .connection = client->connection,
-                       .socket = client->socket,
-                       .phase = CLIENT_IDLE,
-                       .since = os_seconds(),
-                       .cut = client->cut};
-}
+const HttpHandler routes_handler = {on_begin, on_respond, on_write_stream, on_end};

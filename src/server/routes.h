@@ -1,15 +1,49 @@
-/* One request, from its headers to its response. */
+/* The table of routes, each request's way from its headers to its response, and the state that the
+ * routes share with the event loop. Only the HTTP thread uses this state. */
 #ifndef SNUG_SERVER_ROUTES_H
 #define SNUG_SERVER_ROUTES_H
 
-#include "server/state.h"
+#include "server/dialects/dialect.h"
+#include "server/http/http.h"
+#include "server/queue.h"
 
-/* Called once for the headers, once for each part of the body, then until there is a response. */
-enum MHD_Result routes_handle(Client *client, const char *path, const char *method,
-                              const char *part, size_t *part_length);
-/* Whether a suspended client can go on. */
-bool routes_have_news(const Client *client);
-/* Lets go of all that the request held, however it ended. */
-void routes_forget(Client *client);
+typedef struct Server {
+    HttpServer http;
+    struct Client *clients; /* has one entry for each entry of `http.connections` */
+    ModelRegistry registry;
+    const ServerSizes *sizes;
+    Queue queue;
+    bool logs_requests;
+    uint64_t turned_away, refused; /* count the responses with status 429, and the other errors */
+} Server;
+
+/* What the routes know about the request on one connection. It is all zeros between requests. */
+typedef struct Client {
+    Server *server;
+    HttpConnection *connection;
+    const struct Route *route; /* NULL for an unknown path */
+    uint32_t key;              /* the number of the client's API key, or 0 */
+    Response response;         /* `response.request` is NULL until the request is queued */
+    double began_at;
+    double silent_since; /* when the request was complete, or the client was last sent any bytes */
+    bool owes_keep_alive;
+    bool sent_error;
+} Client;
+
+#define EACH_CLIENT(server, client)                                                                \
+    for (Client * (client) = (server)->clients;                                                    \
+         (client) < (server)->clients + (server)->sizes->connections; (client)++)
+
+/* The handler's functions take the Server as their `user`. */
+extern const HttpHandler routes_handler;
+
+/* Returns when the next waiting client has to be sent a keep-alive, which may be INFINITY. */
+double routes_next_keep_alive(const Server *server);
+/* Resumes the suspended clients that can go on, and those whose keep-alive is due. */
+void routes_resume_clients(Server *server, double now);
+
+/* status.c has the handlers of /plan and /metrics. Neither waits for the model. */
+void status_write_plan(Client *client, JsonWriter *out);
+void status_write_metrics(Client *client, JsonWriter *out);
 
 #endif

@@ -1,30 +1,33 @@
-/* The HTTP server. The calling thread runs every connection, and one more runs the model. */
+/* The server as its front end sees it. The calling thread serves every connection, and one more
+ * thread runs the model. */
 #ifndef SNUG_SERVER_SERVER_H
 #define SNUG_SERVER_SERVER_H
 
 #include "os/socket.h"
 #include "server/http/access.h"
 #include "server/http/libmicrohttpd.h"
-#include "server/served.h"
+#include "server/registry.h"
+#include "server/sizing.h"
 
 typedef struct ServerSetup {
     Libmicrohttpd http;
-    OsListener listener; /* the server closes it, and sets its descriptor to -1, to drain */
+    OsListener listener; /* when it stops, the server closes the socket and sets OS_NO_SOCKET */
     AccessRules access;
     ServedModel served;
-    snug_session *session;
+    ServerSizes sizes;     /* the limits that the model's plan has counted */
+    snug_session *session; /* transition */
     uint32_t timeout_seconds;
     bool logs_requests;
-    int (*stop_asked)(void);                    /* by a signal */
-    void (*note)(void *user, const char *line); /* from either thread */
-    /* Closes the model, and fills `offer` and `session` anew, with as many connections. After a
-     * failure, `may_mend` says that the files hold no model, so a later call may find one. */
-    snug_status (*reopen)(void *user, bool *may_mend, snug_error *error);
+    int (*stop_asked)(void);                    /* returns nonzero once a signal has arrived */
+    void (*note)(void *user, const char *line); /* writes to the log, from either thread */
+    /* Closes the model, opens it again, and refills `served` and `sizes`, keeping the number of
+     * connections. After a failure, `*may_recover` says whether a later call may succeed. */
+    snug_status (*reopen)(void *user, bool *may_recover, snug_error *error);
     void *user;
 } ServerSetup;
 
-/* Returns once it has been asked to stop, or has lost its model for good, and has answered every
- * request that it had taken. */
+/* Serves until a signal arrives or the model is lost for good. It then answers the requests that it
+ * has accepted, and returns. */
 snug_status server_run(ServerSetup *setup, snug_error *error);
 
 #endif

@@ -2,13 +2,13 @@
 
 #include "server/answer.h"
 
-/* JSON spells a token in about 5 bytes, and in 12 where it escapes every character. */
+/* A token takes about 5 bytes of JSON, or 12 where the client escapes every character. */
 #define BODY_BYTES_PER_TOKEN 16
 #define TEXT_BYTES_PER_TOKEN 32
 #define WORKING_BYTES_PER_BODY_BYTE 8
-/* The library's structs, one response, and the heap pages that these keep from being returned. */
+/* Covers libmicrohttpd's structs, one buffered response, and the heap pages that they pin. */
 #define CONNECTION_EXTRA_BYTES (STATUS_TEXT_BYTES + 8 * KIB)
-/* Code that only serving touches, and the deepest that a template takes the stack. */
+/* Covers the code that only the server runs, and the stack of the most deeply nested template. */
 #define PROGRAM_BYTES MIB
 #define ROUNDING_BYTES (64 * KIB)
 
@@ -32,7 +32,7 @@ ServerSizes server_sizes_for(const ServerOptions *options, uint32_t context) {
     sizes.requests_bytes =
         sizes.request_bytes + requests * ((lean ? 32 : 64) * KIB + tokens * sizeof(int32_t));
     sizes.answers_bytes = sizes.slots * (sizes.text_bytes + ROUNDING_BYTES) +
-                          (lean ? 1 : 2) * tokens * answer_score_bytes(MAX_ALTERNATIVES);
+                          (lean ? 1 : 2) * tokens * answer_logprob_bytes(MAX_TOP_LOGPROBS);
     sizes.tables_bytes = sizes.connections * 2 * KIB + ROUNDING_BYTES;
     sizes.total_bytes = PROGRAM_BYTES + sizes.tables_bytes + WORKER_STACK_BYTES +
                         sizes.connections * (CONNECTION_POOL_BYTES + CONNECTION_EXTRA_BYTES) +

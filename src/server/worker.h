@@ -1,52 +1,61 @@
-/* The thread that owns the session. It starts jobs in the order given, steps them together, and
- * reloads the session when its files change or a pass fails. */
+/* The thread that owns the session. It starts jobs in the order in which they arrive, steps them
+ * together (continuous batching), and reloads the session when its files change or a pass fails. */
 #ifndef SNUG_SERVER_WORKER_H
 #define SNUG_SERVER_WORKER_H
 
+#include "os/socket.h"
 #include "os/thread.h"
-#include "server/exchange.h"
-#include "server/server.h"
+#include "server/log.h"
+#include "server/request.h"
 
 typedef enum WorkerState {
-    WORKER_READY,    /* or loading weights that are whole, for which requests wait */
-    WORKER_SETTLING, /* the model's files are changing, which may be over in a moment */
-    WORKER_WAITING,  /* it was not, so requests are refused until it is */
-    WORKER_REPLACED, /* the worker is done: the model has to be opened again */
-    WORKER_FAILED    /* likewise, and nothing will help */
+    WORKER_READY,          /* the worker runs jobs, or is reloading complete files and soon will */
+    WORKER_FILES_CHANGING, /* the model's files are being written; new requests are held back */
+    WORKER_UNAVAILABLE,    /* the files have been changing for too long; requests are rejected */
+    WORKER_REPLACED,       /* the files hold another model, which needs a new plan and worker */
+    WORKER_FAILED          /* the model is lost for good */
 } WorkerState;
 
 typedef struct Worker {
-    const ServerSetup *setup;
     snug_session *session;
     const snug_model_info *model;
-    int bell; /* rung when an exchange has news, or the state changes */
+    ServerLog log;
+    OsEvent wakeup; /* is set when a choice has news or `state` changes */
     OsThread thread;
     _Atomic uint64_t generated_tokens;
     _Atomic WorkerState state;
-    snug_error failure; /* written before the state becomes WORKER_FAILED */
-    _Atomic bool closing;
+    snug_error failure; /* is written before `state` becomes WORKER_FAILED */
+    _Atomic bool stopping;
 
-    pthread_mutex_t lock; /* of the next four */
-    pthread_cond_t changed;
-    Exchange *arrivals;
-    bool is_idle; /* whoever holds the lock may use the session */
+    OsMutex lock; /* guards `arrivals`, `is_idle` and `use` */
+    OsCondition changed;
+    Choice *arrivals;
+    bool is_idle; /* while the worker is idle, the holder of `lock` may use the session */
     snug_session_use use;
 
-    bool noted_move; /* belongs to whoever may use the session */
+    bool logged_move; /* belongs to the thread that may use the session */
 
-    Exchange *lent; /* the thread's own, like the rest */
+    /* Only the worker's thread uses these fields. */
+    Choice *active;
     bool has_news;
     double use_read_at;
 } Worker;
 
-snug_status worker_start(Worker *worker, const ServerSetup *setup, int bell, snug_error *error);
-/* Waits until every exchange has been returned. */
+snug_status worker_start(Worker *worker, const ServedModel *served, ServerLog log, OsEvent wakeup,
+                         snug_error *error);
+/* Waits until the worker has returned every choice, and ends its thread. */
 void worker_stop(Worker *worker);
 
-void worker_lend(Worker *worker, Exchange *exchange);
-/* Its state, after a look at the model's files if it is idle and would not notice a change. */
+/* Hands a choice to the worker, which sets the choice's `returned` when it is done. */
+void worker_submit(Worker *worker, Choice *choice);
+/* Returns the worker's state. An idle worker notices no change, so this checks the files for it. */
 WorkerState worker_check(Worker *worker);
-/* As of a recent step; it never waits for one. */
+/* Returns the session's use as of a recent step, without waiting for the current step. */
 snug_session_use worker_read_use(Worker *worker);
+
+/* Returns whether the worker will run no more jobs. */
+static inline bool worker_has_ended(const Worker *worker) {
+    return atomic_load(&worker->state) >= WORKER_REPLACED;
+}
 
 #endif

@@ -1,46 +1,55 @@
-/* Reads the input as the body of a request to the server, as far as its prompt and its grammar. */
+/* Reads the input as the body of a request to the server, as far as its prompts and grammars. */
 #include "harness.h"
 
 #include "base/json.h"
-#include "server/dialects/request.h"
+#include "server/dialects/openai.h"
+#include "server/intake.h"
 
 #include <string.h>
 
-static void check_rejection(const Rejection *rejection) {
-    EXPECT(rejection->status >= 400 && rejection->status < 500);
-    char text[8 * sizeof rejection->cause.message];
-    Window out = {.data = text, .capacity = sizeof text};
-    rejection_write(rejection, &out);
-    EXPECT(out.length <= sizeof text && is_valid_text(text, out.length));
+static void check_rejection(const Dialect *dialect, const Rejection *rejection) {
+    EXPECT(rejection->http_status >= 400 && rejection->http_status < 500);
+    char text[8 * sizeof rejection->message];
+    Window window = {.data = text, .capacity = sizeof text};
+    JsonWriter out = window_writer(&window);
+    dialect->write_error(&out, rejection);
+    EXPECT(window.length <= sizeof text && is_valid_text(text, window.length));
     Ledger ledger;
     ledger_init(&ledger, FUZZ_MEMORY_BYTES);
     Arena arena = {.ledger = &ledger};
     const Value *root;
-    EXPECT(json_parse(&arena, "the answer", text, out.length, &root, NULL) == SNUG_OK);
+    EXPECT(json_parse(&arena, "the answer", text, window.length, &root, NULL) == SNUG_OK);
     arena_release(&arena);
 }
 
 void fuzz_request(TextView input) {
-    const ModelWithChat *chosen = take_chat_model(&input);
-    const ServedModel served = {.model = chosen->model,
-                                .chat = chosen->chat,
+    const ModelWithChat *loaded = take_chat_model(&input);
+    const ServedModel served = {.model = loaded->model,
+                                .chat = loaded->chat,
                                 .name = "model",
                                 .defaults = SNUG_GENERATE_OPTIONS_INIT,
-                                .seeded = true,
-                                .sizes = server_sizes_for(&(ServerOptions){.slots = 1, .queue = -1},
-                                                          snug_plan_describe(NULL)->context)};
+                                .seeded = true};
+    /* Three places allow several choices, but too few to make one input slow. */
+    const ServerSizes sizes = server_sizes_for(&(ServerOptions){.slots = 1, .queue = 2},
+                                               snug_plan_describe(NULL)->context);
     Ledger ledger;
-    ledger_init(&ledger, served.sizes.requests_bytes);
-    Request request = {.is_chat = memmem(input.data, input.length, "\"prompt\"", 8) == NULL,
-                       .ledger = &ledger};
+    ledger_init(&ledger, sizes.requests_bytes);
+    const bool has_prompt = memmem(input.data, input.length, "\"prompt\"", 8) != NULL;
+    const Intake intake = {.dialect = has_prompt ? &openai_completions : &openai_chat,
+                           .registry = &(ModelRegistry){&served},
+                           .sizes = &sizes,
+                           .ledger = &ledger};
     Rejection rejection = {0};
-    if (request_read(&request, &served, input.data, input.length, &rejection)) {
-        for (size_t i = 0; i < request.prompt_tokens; i++) {
-            EXPECT((uint32_t)request.prompt[i] < snug_model_describe(served.model)->vocabulary);
-        }
+    Request *request = intake_read(&intake, input, &rejection);
+    if (request == NULL) {
+        check_rejection(intake.dialect, &rejection);
     } else {
-        check_rejection(&rejection);
+        EACH_CHOICE(request, choice) {
+            for (size_t i = 0; i < choice->prompt_tokens; i++) {
+                EXPECT((uint32_t)choice->prompt[i] < snug_model_describe(served.model)->vocabulary);
+            }
+        }
     }
-    request_release(&request);
+    request_free(request);
     EXPECT(ledger.used == 0);
 }

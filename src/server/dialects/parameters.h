@@ -1,12 +1,57 @@
-/* Every parameter of a request: honoured, harmless, or refused by name. */
+/* Reads a body's parameters from tables. A dialect lists the parameters that it knows, and each is
+ * honoured, ignored or rejected by name. */
 #ifndef SNUG_SERVER_DIALECTS_PARAMETERS_H
 #define SNUG_SERVER_DIALECTS_PARAMETERS_H
 
-#include "base/value.h"
-#include "server/dialects/request.h"
+#include "server/dialects/dialect.h"
 
-/* Reads all but the prompt and what a turn reads. The request borrows nothing from `body`. */
-bool parameters_read(Request *request, const ServedModel *served, const Value *body,
-                     Rejection *rejection);
+typedef struct Parameter Parameter;
+
+/* The value that a body gives one parameter. */
+typedef struct Argument {
+    Request *request;
+    Rejection *rejection;
+    const Parameter *parameter;
+    const Value *value;
+} Argument;
+
+/* Stores an argument in its request, or returns false with a rejection. */
+typedef bool ParameterReader(const Argument *arg);
+
+/* A row of a table. Rows are read in order, so of two spellings of a setting the later row wins. A
+ * table ends in a row of zeros. */
+struct Parameter {
+    const char *name;
+    ParameterReader *read; /* NULL for a parameter that is ignored or read elsewhere */
+    size_t offset;         /* the field of Request that receives the value */
+    double low, high;      /* the range of a number, inclusive */
+    const char *only;      /* for parameter_require_default: the one accepted value, as JSON */
+    const char *advice;    /* for parameter_require_default: what to do instead */
+};
+
+#define PARAMETER_FIELD(name, reader, field, low, high)                                            \
+    { name, reader, offsetof(Request, field), low, high, NULL, NULL }
+#define ONLY_DEFAULT(name, json, advice)                                                           \
+    { name, parameter_require_default, 0, 0, 0, json, advice }
+/* Rejects a value and yields false. `format` completes the sentence "'name' must be". */
+#define REJECT_ARGUMENT(arg, format, ...)                                                          \
+    REJECT((arg)->rejection, REJECTED_INVALID_VALUE, (arg)->parameter->name,                       \
+           "'%s' must be " format, (arg)->parameter->name, __VA_ARGS__)
+
+/* These readers store a bool, a float, an int32_t and an int64_t at the row's `offset`. */
+ParameterReader parameter_read_bool, parameter_read_float, parameter_read_int32,
+    parameter_read_int64;
+/* These readers fill in the request's options: a seed, a stop string or an array of them, and an
+ * object from token ids to biases. */
+ParameterReader parameter_read_seed, parameter_read_stops, parameter_read_logit_bias;
+/* Accepts a setting that Snug lacks, but only with the value that switches it off. */
+ParameterReader parameter_require_default;
+
+/* Rejects a body that has a parameter in none of `tables`, a list that ends in NULL. */
+bool parameters_check_names(RequestParser *parser, const Parameter *const *tables);
+/* Finds the model that the body's "model" names, and gives the request that model's defaults. */
+bool parameters_select_model(RequestParser *parser);
+/* Calls the reader of each parameter of `tables` that the body has. Select the model first. */
+bool parameters_read(RequestParser *parser, const Parameter *const *tables);
 
 #endif

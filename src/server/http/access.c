@@ -2,7 +2,7 @@
 
 #include "base/size.h"
 #include "base/whole_file.h"
-#include "os/socket.h"
+#include "os/host.h"
 
 #include <nettle/memops.h>
 #include <string.h>
@@ -10,21 +10,16 @@
 
 #define MAX_KEY_FILE_BYTES (64 * KIB)
 
-typedef struct Span {
-    const char *text;
-    size_t length;
-} Span;
-
-static Span trimmed(const char *text, size_t length) {
+static TextView trimmed(const char *text, size_t length) {
     while (length > 0 && strchr(" \t\r", text[length - 1]) != NULL) {
         length--;
     }
     const size_t blanks = size_min(strspn(text, " \t\r"), length);
-    return (Span){text + blanks, length - blanks};
+    return (TextView){text + blanks, length - blanks};
 }
 
-/* Takes the next item that is not blank off a list. */
-static bool next_item(const char **list, const char *separators, Span *item) {
+/* Advances `*list` past its next item that is not blank. Returns false at the end of the list. */
+static bool next_item(const char **list, const char *separators, TextView *item) {
     while (*list != NULL && **list != '\0') {
         const size_t length = strcspn(*list, separators);
         *item = trimmed(*list, length);
@@ -36,44 +31,44 @@ static bool next_item(const char **list, const char *separators, Span *item) {
     return false;
 }
 
-static bool equals(Span a, const char *text, size_t length) {
-    return a.length == length && strncasecmp(a.text, text, length) == 0;
+static bool equals_caseless(TextView a, TextView b) {
+    return a.length == b.length && strncasecmp(a.data, b.data, a.length) == 0;
 }
 
-/* Leaves out a port. */
-static Span host_name(Span host) {
+static TextView without_port(TextView host) {
     size_t length = host.length;
-    while (length > 0 && host.text[length - 1] >= '0' && host.text[length - 1] <= '9') {
+    while (length > 0 && host.data[length - 1] >= '0' && host.data[length - 1] <= '9') {
         length--;
     }
-    return (Span){host.text, length > 0 && host.text[length - 1] == ':' ? length - 1 : host.length};
+    return (TextView){host.data,
+                      length > 0 && host.data[length - 1] == ':' ? length - 1 : host.length};
 }
 
-static Span without_last_slash(Span origin) {
-    return (Span){origin.text, origin.length - (origin.text[origin.length - 1] == '/')};
+static TextView without_last_slash(TextView origin) {
+    return (TextView){origin.data, origin.length - (origin.data[origin.length - 1] == '/')};
 }
 
-static bool is_listed(const char *list, Span (*tidy)(Span), Span wanted) {
-    for (Span item; next_item(&list, ",", &item);) {
-        if (equals(item, "*", 1) || equals(tidy(item), wanted.text, wanted.length)) {
+static bool is_listed(const char *list, TextView (*normalize)(TextView), TextView name) {
+    for (TextView item; next_item(&list, ",", &item);) {
+        if (equals_caseless(item, TEXT_LITERAL("*")) || equals_caseless(normalize(item), name)) {
             return true;
         }
     }
     return false;
 }
 
-static HashDigest digest(Span key) {
+static HashDigest digest(TextView key) {
     Hasher hash = hash_sha256();
-    hash_add(&hash, key.text, key.length);
+    hash_add(&hash, key.data, key.length);
     return hash_finish(&hash);
 }
 
 /* As in a shell, a # inside a word starts no comment, so a key may have one. */
-static Span without_comment(Span line) {
+static TextView without_comment(TextView line) {
     for (size_t i = 0; i < line.length; i++) {
-        if (line.text[i] == '#' &&
-            (i == 0 || line.text[i - 1] == ' ' || line.text[i - 1] == '\t')) {
-            return trimmed(line.text, i);
+        if (line.data[i] == '#' &&
+            (i == 0 || line.data[i - 1] == ' ' || line.data[i - 1] == '\t')) {
+            return trimmed(line.data, i);
         }
     }
     return line;
@@ -82,7 +77,7 @@ static Span without_comment(Span line) {
 static snug_status add_keys(AccessRules *rules, const char *list, bool is_file, const char *source,
                             snug_error *error) {
     const uint32_t before = rules->key_count;
-    for (Span key; next_item(&list, is_file ? "\r\n" : ",\n", &key);) {
+    for (TextView key; next_item(&list, is_file ? "\r\n" : ",\n", &key);) {
         key = is_file ? without_comment(key) : key;
         if (key.length == 0) {
             continue;
@@ -140,16 +135,17 @@ snug_status access_make_key(AccessRules *rules, char key[MADE_KEY_LENGTH + 1], s
 
 snug_status access_check_lists(const AccessRules *rules, snug_error *error) {
     const char *list = rules->origins;
-    for (Span item; next_item(&list, ",", &item);) {
-        const Span origin = without_last_slash(item);
-        const char *slash = memrchr(origin.text, '/', origin.length);
-        const bool is_origin = slash != NULL && slash - origin.text > 2 &&
+    for (TextView item; next_item(&list, ",", &item);) {
+        const TextView origin = without_last_slash(item);
+        const char *slash = memrchr(origin.data, '/', origin.length);
+        const bool is_origin = slash != NULL && slash - origin.data > 2 &&
                                strncmp(slash - 2, "://", 3) == 0 &&
-                               memchr(origin.text, '*', origin.length) == NULL;
-        if (!is_origin && !equals(item, "*", 1) && !equals(item, "null", 4)) {
+                               memchr(origin.data, '*', origin.length) == NULL;
+        if (!is_origin && !equals_caseless(item, TEXT_LITERAL("*")) &&
+            !equals_caseless(item, TEXT_LITERAL("null"))) {
             return FAIL(error, SNUG_BAD_USAGE,
                         "--cors-origins takes origins such as https://app.example:3000, not '%.*s'",
-                        (int)item.length, item.text);
+                        (int)item.length, item.data);
         }
     }
     if (rules->hosts != NULL && strchr(rules->hosts, '/') != NULL) {
@@ -158,69 +154,67 @@ snug_status access_check_lists(const AccessRules *rules, snug_error *error) {
     return SNUG_OK;
 }
 
-/* No DNS server can point an address elsewhere. */
-static bool is_address(Span name) {
-    if (name.length > 2 && name.text[0] == '[' && name.text[name.length - 1] == ']') {
-        return strspn(name.text + 1, "0123456789abcdefABCDEF:.") == name.length - 2;
+/* A numeric address is always an acceptable host, because DNS rebinding cannot redirect it. */
+static bool is_address(TextView name) {
+    if (name.length > 2 && name.data[0] == '[' && name.data[name.length - 1] == ']') {
+        return strspn(name.data + 1, "0123456789abcdefABCDEF:.") == name.length - 2;
     }
-    return name.length > 0 && strspn(name.text, "0123456789.") >= name.length;
+    return name.length > 0 && strspn(name.data, "0123456789.") >= name.length;
 }
 
-bool access_check_host(const AccessRules *rules, const Credentials *credentials,
+bool access_check_host(const AccessRules *rules, const AccessHeaders *headers,
                        Rejection *rejection) {
-    if (credentials->host == NULL) {
-        return true; /* every browser sends one */
+    if (headers->host == NULL) {
+        return true; /* the client is no browser, since every browser sends a Host header */
     }
-    const Span name = host_name(trimmed(credentials->host, strlen(credentials->host)));
-    return is_address(name) || is_listed("localhost", host_name, name) ||
-           equals(name, rules->own_host, strlen(rules->own_host)) ||
-           is_listed(rules->hosts, host_name, name) ||
-           REJECT(rejection, 403, "host_not_allowed", NULL,
+    const TextView name = without_port(trimmed(headers->host, strlen(headers->host)));
+    return is_address(name) || is_listed("localhost", without_port, name) ||
+           equals_caseless(name, text_of(rules->own_host)) ||
+           is_listed(rules->hosts, without_port, name) ||
+           REJECT(rejection, REJECTED_HOST, NULL,
                   "this server does not answer to the name '%.*s'. Use its address, or start it "
                   "with --allowed-hosts",
-                  (int)size_min(name.length, 200), name.text);
+                  (int)size_min(name.length, 200), name.data);
 }
 
-bool access_shares_with(const AccessRules *rules, const char *origin) {
-    return origin != NULL &&
-           is_listed(rules->origins, without_last_slash, (Span){origin, strlen(origin)});
+bool access_allows_origin(const AccessRules *rules, const char *origin) {
+    return origin != NULL && is_listed(rules->origins, without_last_slash, text_of(origin));
 }
 
-static bool is_same_origin(const Credentials *credentials) {
-    if (credentials->fetch_site != NULL) {
-        /* The browser's own word, which also holds behind a proxy that changes the Host. */
-        return strcmp(credentials->fetch_site, "same-origin") == 0;
+static bool is_same_origin(const AccessHeaders *headers) {
+    if (headers->fetch_site != NULL) {
+        /* The browser sets Sec-Fetch-Site, which stays right when a proxy rewrites Host. */
+        return strcmp(headers->fetch_site, "same-origin") == 0;
     }
-    if (credentials->origin == NULL) {
+    if (headers->origin == NULL) {
         return true;
     }
-    const char *authority = strstr(credentials->origin, "://");
-    return authority != NULL && credentials->host != NULL &&
-           strcasecmp(authority + 3, credentials->host) == 0;
+    const char *authority = strstr(headers->origin, "://");
+    return authority != NULL && headers->host != NULL &&
+           strcasecmp(authority + 3, headers->host) == 0;
 }
 
-bool access_check_origin(const AccessRules *rules, const Credentials *credentials, bool works,
+bool access_check_origin(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
                          Rejection *rejection) {
-    const bool is_link = credentials->origin == NULL && !works;
-    return is_link || is_same_origin(credentials) ||
-           access_shares_with(rules, credentials->origin) ||
-           REJECT(rejection, 403, "origin_not_allowed", NULL,
+    const bool is_link = headers->origin == NULL && !starts_work;
+    return is_link || is_same_origin(headers) || access_allows_origin(rules, headers->origin) ||
+           REJECT(rejection, REJECTED_ORIGIN, NULL,
                   "pages from '%.200s' may not use this server. Start it with --cors-origins",
-                  credentials->origin != NULL ? credentials->origin : "other sites");
+                  headers->origin != NULL ? headers->origin : "other sites");
 }
 
-bool access_check_key(const AccessRules *rules, const Credentials *credentials, uint32_t *key,
+bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint32_t *key,
                       Rejection *rejection) {
     static const char scheme[] = "Bearer ";
-    const char *header = credentials->authorization;
+    const char *header = headers->authorization;
     if (rules->key_count == 0) {
         return true;
     }
     if (header == NULL || strncasecmp(header, scheme, sizeof scheme - 1) != 0) {
-        return REJECT(rejection, 401, "invalid_api_key", NULL,
+        return REJECT(rejection, REJECTED_API_KEY, NULL,
                       "this server needs an API key. Send the header 'Authorization: Bearer KEY'");
     }
-    /* Digests have one length, so the time tells nothing of a key or of its length. */
+    /* Digests all have one length, so the comparison's time reveals nothing about any key. */
     header += sizeof scheme - 1;
     const HashDigest offered = digest(trimmed(header, strlen(header)));
     *key = 0;
@@ -228,5 +222,5 @@ bool access_check_key(const AccessRules *rules, const Credentials *credentials, 
         const int matches = memeql_sec(&offered, &rules->key_digests[i], sizeof offered);
         *key = matches ? i + 1 : *key;
     }
-    return *key != 0 || REJECT(rejection, 401, "invalid_api_key", NULL, "the API key is wrong");
+    return *key != 0 || REJECT(rejection, REJECTED_API_KEY, NULL, "the API key is wrong");
 }

@@ -1,4 +1,4 @@
-/* Who may ask: API keys, host names and web origins. */
+/* Access control: API keys, host names and web origins. */
 #ifndef SNUG_SERVER_HTTP_ACCESS_H
 #define SNUG_SERVER_HTTP_ACCESS_H
 
@@ -8,36 +8,39 @@
 #define MAX_KEYS 256
 #define MADE_KEY_LENGTH 32
 
-/* The lists are separated by commas, and may be NULL. */
 typedef struct AccessRules {
-    const char *own_host, *hosts, *origins;
+    const char *own_host;        /* the name or address that the server listens on */
+    const char *hosts, *origins; /* comma-separated lists of what else is allowed, or NULL */
     uint32_t key_count;
     HashDigest key_digests[MAX_KEYS];
 } AccessRules;
 
-/* A request's headers; NULL where it has none. */
-typedef struct Credentials {
+/* The request headers that access depends on. An absent header is NULL. */
+typedef struct AccessHeaders {
     const char *host, *origin, *fetch_site, *authorization;
-} Credentials;
+} AccessHeaders;
 
-/* `source` is for messages. A list without a key is an error, since it would open the server. */
+/* Adds the keys of a comma-separated list, which error messages call `source`. A list without a key
+ * is an error, because it would leave the server open. */
 snug_status access_add_keys(AccessRules *rules, const char *list, const char *source,
                             snug_error *error);
 snug_status access_add_key_file(AccessRules *rules, const char *path, snug_error *error);
 /* Adds a random key, and writes it to `key`. */
 snug_status access_make_key(AccessRules *rules, char key[MADE_KEY_LENGTH + 1], snug_error *error);
+/* Checks the syntax of `rules->hosts` and `rules->origins`. */
 snug_status access_check_lists(const AccessRules *rules, snug_error *error);
 
-/* A page can reach this machine under a name of its own, so unknown names are refused. */
-bool access_check_host(const AccessRules *rules, const Credentials *credentials,
+/* Rejects unknown host names, under which a web page could reach the server by DNS rebinding. */
+bool access_check_host(const AccessRules *rules, const AccessHeaders *headers,
                        Rejection *rejection);
-/* `works` is for requests that do more than fetch. */
-bool access_check_origin(const AccessRules *rules, const Credentials *credentials, bool works,
+/* Rejects requests from other sites' pages. A plain link to the server passes, unless the request
+ * `starts_work`. */
+bool access_check_origin(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
                          Rejection *rejection);
-/* Sets `*key` to the number of the key that matched, counted from 1. */
-bool access_check_key(const AccessRules *rules, const Credentials *credentials, uint32_t *key,
+/* Sets `*key` to the number of the key that matched, counted from 1, if the server has keys. */
+bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint32_t *key,
                       Rejection *rejection);
-/* Whether another origin has been allowed to read responses. */
-bool access_shares_with(const AccessRules *rules, const char *origin);
+/* Returns whether `rules->origins` lets pages from `origin` read responses. Accepts NULL. */
+bool access_allows_origin(const AccessRules *rules, const char *origin);
 
 #endif

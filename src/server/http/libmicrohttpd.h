@@ -1,4 +1,5 @@
-/* libmicrohttpd, loaded only to serve: it brings GnuTLS, which would cost every run megabytes. */
+/* The functions of libmicrohttpd that the server uses. Only `snug serve` loads the library, because
+ * it links GnuTLS, which would cost every other command megabytes of memory. */
 #ifndef SNUG_SERVER_HTTP_LIBMICROHTTPD_H
 #define SNUG_SERVER_HTTP_LIBMICROHTTPD_H
 

@@ -1,0 +1,93 @@
+/* A dialect is one API's way to spell requests, answers and errors. It parses a body into a neutral
+ * Request, and writes the answers back. A new dialect is a Dialect and a row in routes.c. */
+#ifndef SNUG_SERVER_DIALECTS_DIALECT_H
+#define SNUG_SERVER_DIALECTS_DIALECT_H
+
+#include "base/arena.h"
+#include "base/json_writer.h"
+#include "base/value.h"
+#include "server/request.h"
+
+/* What a dialect's `parse` reads and fills in. */
+typedef struct RequestParser {
+    const ModelRegistry *registry;
+    const Value *body; /* always an object */
+    Arena *arena; /* holds `body`, and any values that the dialect builds, until the prompts are
+                     made */
+    Rejection *rejection;
+    Request *request; /* outlives `arena`, so it must not point into `body` */
+
+    /* The dialect sets either `conversation` or `prompts`. */
+    const Value *conversation; /* messages and tools, as snug_turn_create_from_value takes them */
+    const Value *prompts;      /* each is a string or an array of token ids */
+    uint32_t prompt_count;     /* stays 1 for a conversation */
+} RequestParser;
+
+/* What a step of a script sees while it writes. */
+typedef struct StepContext {
+    JsonWriter *out;
+    const Request *request;
+    const Choice *choice;
+    const ChoiceCursor *cursor;
+    int variant; /* the step's `variant` */
+} StepContext;
+
+/* A script is an array of steps that ends in a row of zeros, and each choice is written by running
+ * it. A step has one of the two functions. A client may take a call's text in several reads, and
+ * the call is then repeated, so it must write the same text each time. */
+typedef struct Step {
+    void (*once)(const StepContext *context);
+    /* Is called for each record of the answer, from the first, as the records are generated. */
+    void (*each)(const StepContext *context, const AnswerDelta *delta);
+    int variant; /* lets one function serve several steps */
+} Step;
+
+typedef struct Dialect {
+    /* Returns false after filling in `parser->rejection`. */
+    bool (*parse)(RequestParser *parser);
+    /* Runs for one choice after another, once all of them have finished without a failure. */
+    const Step *whole_script;
+    /* Runs for all choices in turns, while they are generated. It reports a choice's failure. */
+    const Step *stream_script;
+    const char *stream_type;       /* the Content-Type of a stream */
+    const char *stream_keep_alive; /* text between a stream's events that clients ignore */
+    void (*write_error)(JsonWriter *out, const Rejection *rejection);
+} Dialect;
+
+/* A sink for a JsonWriter that keeps only one range of the text. Writing the same text again into a
+ * later window yields the next bytes, so a long response is never held in memory whole. */
+typedef struct Window {
+    char *data;
+    size_t capacity;
+    size_t start;  /* the position in the text of `data[0]` */
+    size_t length; /* the length of all text written so far, kept or not */
+} Window;
+
+/* Returns a writer into `window` that escapes strings as the server's clients need. */
+JsonWriter window_writer(Window *window);
+/* Writes text that is not JSON, such as the framing of an event. No comma will follow the text. */
+void write_raw(JsonWriter *out, const char *text);
+
+/* A response in progress. Its text is produced by the dialect's scripts only as fast as the client
+ * reads it. A unit is the text of one call of a step's function. */
+typedef struct Response {
+    const Dialect *dialect;
+    Request *request;
+    bool needs_comma;       /* the state of the JSON writer before the next unit */
+    size_t partial_bytes;   /* how much of a unit is written, if it did not fit the last buffer */
+    Choice *partial_choice; /* the choice that this unit belongs to */
+} Response;
+
+/* Returns whether the response can begin: it has failed or finished, or is streamed and has text.
+ */
+bool response_is_ready(const Response *response);
+/* Returns whether a stream that has begun has more to write now. */
+bool response_has_news(const Response *response);
+bool response_has_ended(const Response *response);
+
+/* Writes the next bytes and returns their number, which is 0 if there are none for now. */
+size_t response_write(Response *response, char *data, size_t capacity);
+/* Returns the length in bytes of a finished response that is not streamed. */
+uint64_t response_length(const Response *response);
+
+#endif

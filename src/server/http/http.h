@@ -1,0 +1,124 @@
+/* HTTP for one thread: connections, their timeouts, uploads and responses. This layer knows nothing
+ * about routes or models; it passes each request to an HttpHandler. */
+#ifndef SNUG_SERVER_HTTP_HTTP_H
+#define SNUG_SERVER_HTTP_HTTP_H
+
+#include "base/ledger.h"
+#include "base/text_view.h"
+#include "os/socket.h"
+#include "server/http/access.h"
+#include "server/http/libmicrohttpd.h"
+#include "server/log.h"
+#include "server/sizing.h"
+
+typedef enum HttpPhase {
+    HTTP_UNUSED,    /* this entry of the table has no connection */
+    HTTP_IDLE,      /* the client is between requests, or is still sending headers */
+    HTTP_RECEIVING, /* the client is sending a body */
+    HTTP_RESPONDING /* the client is waiting for its response or reading it */
+} HttpPhase;
+
+/* A connection, and the request that is on it. */
+typedef struct HttpConnection {
+    struct HttpServer *server;
+    struct MHD_Connection *handle;
+    OsSocket socket;
+    HttpPhase phase;
+    double since;   /* when the phase began, or when the response last made progress */
+    bool suspended; /* the connection waits for http_resume */
+    bool hung_up;   /* the client has closed its side */
+    bool shut_down; /* the server has shut the socket down, and libmicrohttpd will drop it */
+
+    const char *method, *path;
+    Rejection rejection; /* is sent once the client has finished sending its body */
+    bool keeps_body;
+    char *body;
+    size_t received;        /* the bytes of body so far, kept or not */
+    double received_at;     /* when the last of those bytes arrived */
+    const char *request_id; /* the response's X-Request-Id, or NULL */
+    bool responded;         /* the response's status and headers are queued */
+} HttpConnection;
+
+typedef struct HttpHandler {
+    /* Sees a request's headers. It may fill in the rejection, or call http_keep_body. */
+    void (*begin)(void *user, HttpConnection *connection);
+    /* Sends a response, or suspends the connection and is called again after http_resume. It also
+     * sends the rejection. Returning false closes the connection. */
+    bool (*respond)(void *user, HttpConnection *connection);
+    /* Writes the next bytes after http_send_stream. Returns their number, 0 to suspend the
+     * connection, HTTP_STREAM_ENDED or HTTP_STREAM_BROKEN. */
+    ssize_t (*write_stream)(void *user, HttpConnection *connection, char *data, size_t capacity);
+    /* Is called once for each `begin`, however the request ended. */
+    void (*end)(void *user, HttpConnection *connection);
+} HttpHandler;
+
+#define HTTP_STREAM_ENDED MHD_CONTENT_READER_END_OF_STREAM
+#define HTTP_STREAM_BROKEN MHD_CONTENT_READER_END_WITH_ERROR
+#define HTTP_UNKNOWN_LENGTH MHD_SIZE_UNKNOWN
+
+typedef struct HttpServer {
+    /* The caller sets these fields before http_start. */
+    const Libmicrohttpd *library;
+    OsListener *listener;
+    const AccessRules *access;
+    const ServerSizes *sizes;
+    uint32_t timeout_seconds;
+    ServerLog log;
+    const HttpHandler *handler;
+    void *user;
+    /* While the caller has this set, a stalled connection is closed without the full timeout. */
+    bool closes_stalled;
+
+    struct MHD_Daemon *daemon;
+    OsSocket daemon_events; /* is readable when one of libmicrohttpd's sockets is ready */
+    Ledger bodies;
+    HttpConnection *connections; /* has `sizes->connections` entries */
+    uint32_t connection_count;
+    OsWatch *watches;
+    double polled_at;    /* when http_wait last returned */
+    double accept_after; /* accepting pauses until then, after the system has refused a socket */
+    bool must_run;       /* libmicrohttpd has work that no socket signals */
+    bool draining;       /* the listener is closed, and connections close after their response */
+    uint64_t timed_out;  /* counts the requests that were cut off for sending or reading slowly */
+} HttpServer;
+
+/* ---- The event loop: connections.c ---- */
+
+/* Takes the table of connections from `tables`. Call http_stop also after a failure. */
+snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error);
+void http_stop(HttpServer *server);
+/* Sleeps until a socket or a timeout needs http_run, `wakeup` is set, the time `until` comes, or a
+ * signal makes `is_interrupted` return nonzero. It resets `wakeup`. */
+void http_wait(HttpServer *server, OsEvent wakeup, double until, int (*is_interrupted)(void));
+/* Accepts, reads and writes what is ready, and closes the connections that are overdue. */
+void http_run(HttpServer *server);
+/* Closes the listener and the idle connections. */
+void http_drain(HttpServer *server);
+void http_resume(HttpConnection *connection);
+/* Asks for the request's body, as JSON. Returns false with a rejection if the headers announce
+ * another type or too many bytes. */
+bool http_keep_body(HttpConnection *connection);
+void http_drop_body(HttpConnection *connection);
+
+/* ---- Responses: respond.c. A send function returns false if the connection has to close. ---- */
+
+/* A list of headers ends in a row of zeros. A header whose value is NULL is left out. */
+typedef struct HttpHeader {
+    const char *name, *value;
+} HttpHeader;
+
+/* Returns the value of one of the request's headers, or NULL. */
+const char *http_header(const HttpConnection *connection, const char *name);
+void http_suspend(HttpConnection *connection);
+
+/* Sends a copy of `body`. */
+bool http_send_text(HttpConnection *connection, unsigned status, TextView body,
+                    const HttpHeader *headers);
+/* Sends a built-in file of the web page, without copying it, under the page's security policy. */
+bool http_send_page_file(HttpConnection *connection, const char *type, TextView contents);
+/* Answers a browser's CORS preflight request. */
+bool http_send_preflight(HttpConnection *connection);
+/* Sends status 200, and a body of `length` bytes that the handler's `write_stream` produces. */
+bool http_send_stream(HttpConnection *connection, uint64_t length, const HttpHeader *headers);
+
+#endif

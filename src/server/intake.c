@@ -1,0 +1,227 @@
+#include "server/intake.h"
+
+#include "base/json.h"
+#include "base/utf8.h"
+#include "os/host.h"
+#include "os/pages.h"
+
+#include <string.h>
+#include <time.h>
+
+static bool parse_body(RequestParser *parser, TextView body) {
+    snug_error error;
+    const snug_status status =
+        json_parse(parser->arena, "the body", body.data, body.length, &parser->body, &error);
+    if (status == SNUG_NO_FIT) {
+        rejection_set_from_error(parser->rejection, &error);
+        return false;
+    }
+    if (status != SNUG_OK) {
+        char *advice_for_files = strstr(error.message, ". Mend it");
+        if (advice_for_files != NULL) {
+            *advice_for_files = '\0';
+        }
+        return REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "%s", error.message);
+    }
+    return parser->body->kind == VALUE_OBJECT ||
+           REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "the body must be a JSON object");
+}
+
+/* Returns the working memory that the parsed body leaves. The library takes 0 for no limit. */
+static uint64_t working_bytes_left(const RequestParser *parser) {
+    const Ledger *ledger = parser->arena->ledger;
+    return size_max(ledger->limit - atomic_load(&ledger->used), 1);
+}
+
+static bool check_prompt_length(const Choice *choice, Rejection *rejection) {
+    const char *name = choice->request->prompt_parameter;
+    const uint32_t context = snug_plan_describe(choice->request->served->plan)->context;
+    if (choice->prompt_tokens > context) {
+        rejection_set(rejection, REJECTED_CONTEXT_EXCEEDED, name,
+                      "the prompt has %zu tokens, but this model's maximum context length is %u "
+                      "tokens. Shorten it, or start the server with a larger -c",
+                      choice->prompt_tokens, context);
+        rejection->prompt_tokens = choice->prompt_tokens;
+        rejection->context_tokens = context;
+        return false;
+    }
+    return choice->prompt_tokens > 0 ||
+           REJECT(rejection, REJECTED_INVALID_VALUE, name, "the prompt has no tokens");
+}
+
+static int32_t *allocate_prompt(Choice *choice, Rejection *rejection) {
+    int32_t *prompt = check_prompt_length(choice, rejection)
+                          ? request_alloc(choice->request->ledger,
+                                          choice->prompt_tokens * sizeof *prompt, rejection)
+                          : NULL;
+    choice->prompt = prompt;
+    return prompt;
+}
+
+static bool copy_token_ids(Choice *choice, const Value *ids, Rejection *rejection) {
+    const char *name = choice->request->prompt_parameter;
+    const uint32_t vocabulary = snug_model_describe(choice->request->served->model)->vocabulary;
+    choice->prompt_tokens = ids->count;
+    int32_t *prompt = allocate_prompt(choice, rejection);
+    for (uint32_t i = 0; prompt != NULL && i < ids->count; i++) {
+        int64_t id;
+        if (!value_as_integer(&ids->items[i], &id) || id < 0 || id >= vocabulary) {
+            return REJECT(rejection, REJECTED_INVALID_VALUE, name,
+                          "item %u of '%s' is not a token id from 0 to %u", i, name,
+                          vocabulary - 1);
+        }
+        prompt[i] = (int32_t)id;
+    }
+    return prompt != NULL;
+}
+
+static bool tokenize_text(Choice *choice, TextView text, const RequestParser *parser) {
+    const ServedModel *served = choice->request->served;
+    const char *name = choice->request->prompt_parameter;
+    if (!utf8_is_valid(text)) {
+        return REJECT(parser->rejection, REJECTED_INVALID_VALUE, name, "'%s' is not valid Unicode",
+                      name);
+    }
+    const uint32_t context = snug_plan_describe(served->plan)->context;
+    int32_t *ids = ledger_alloc(parser->arena->ledger, context * sizeof *ids);
+    snug_error error;
+    const snug_status status = ids == NULL
+                                   ? FAIL_MEMORY(parser->arena->ledger, "the prompt", &error)
+                                   : snug_tokenize_within(served->model, text.data, text.length, 0,
+                                                          working_bytes_left(parser), ids, context,
+                                                          &choice->prompt_tokens, &error);
+    int32_t *prompt = status == SNUG_OK ? allocate_prompt(choice, parser->rejection) : NULL;
+    if (prompt != NULL) {
+        memcpy(prompt, ids, choice->prompt_tokens * sizeof *ids);
+        choice->prompt_characters = utf8_count(text);
+    } else if (status != SNUG_OK) {
+        rejection_set_from_error(parser->rejection, &error);
+    }
+    ledger_free(ids);
+    return prompt != NULL;
+}
+
+/* Each choice needs a turn of its own, because a turn also holds the state of the answer. */
+static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t max_bytes) {
+    const ServedModel *served = choice->request->served;
+    Rejection *rejection = parser->rejection;
+    if (served->chat == NULL) {
+        return REJECT(rejection, REJECTED_NO_CHAT_TEMPLATE, NULL, "%s", served->no_chat);
+    }
+    snug_turn_options options = SNUG_TURN_OPTIONS_INIT;
+    options.working_bytes = working_bytes_left(parser);
+    snug_error error;
+    if (snug_turn_create_from_value(served->chat, parser->conversation, &options,
+                                    &choice->options.turn, &error) != SNUG_OK) {
+        rejection_set_from_error(rejection, &error);
+        return false;
+    }
+    const snug_turn_info *turn = snug_turn_describe(choice->options.turn);
+    choice->prompt = turn->tokens;
+    choice->prompt_tokens = turn->token_count;
+    if (!check_prompt_length(choice, rejection)) {
+        return false;
+    }
+    if (turn->held_bytes > max_bytes) {
+        return REJECT(rejection, REJECTED_TOO_LARGE, NULL,
+                      "the request's tools and schema take %s, and the limit is %s. Send fewer",
+                      size_format(turn->held_bytes).text, size_format(max_bytes).text);
+    }
+    if (!ledger_charge(choice->request->ledger, turn->held_bytes)) {
+        rejection_set_busy(rejection, REQUESTS_MEMORY_FULL);
+        return false;
+    }
+    choice->turn_bytes = turn->held_bytes;
+    return true;
+}
+
+static bool add_choice(const Intake *intake, const RequestParser *parser) {
+    Request *request = parser->request;
+    const uint32_t index = request->choice_count++,
+                   per_prompt = (uint32_t)request->answers_per_prompt;
+    Choice *choice = &request->choices[index];
+    *choice = (Choice){.request = request, .options = request->options};
+    snug_generate_options *options = &choice->options;
+    options->seed += index % per_prompt;
+    /* Logprobs would show the rounding of inexact prefix reuse, which sampling hides. */
+    options->exact_reuse = request->has_seed || request->top_logprobs >= 0;
+    options->cache_scope = intake->cache_scope;
+    options->no_prefix_cache = !request->cache_prompt;
+    (void)os_random_name(choice->id, CHOICE_ID_LENGTH);
+    if (!request->has_seed && os_random(&options->seed, sizeof options->seed) != 0) {
+        return REJECT(parser->rejection, REJECTED_SERVER_ERROR, NULL,
+                      "the system gave no random seed; send a 'seed'");
+    }
+    if (parser->conversation != NULL) {
+        return create_turn(choice, parser, intake->sizes->request_bytes);
+    }
+    const Value *prompt = &parser->prompts[index / per_prompt];
+    return prompt->kind == VALUE_STRING ? tokenize_text(choice, value_text(prompt), parser)
+                                        : copy_token_ids(choice, prompt, parser->rejection);
+}
+
+static bool check_queue_space(const Intake *intake, uint64_t choices, Rejection *rejection) {
+    const bool fits = intake->queued + choices <= intake->sizes->slots + intake->sizes->queue;
+    if (!fits) {
+        rejection_set_busy(rejection, "its queue is full");
+    }
+    return fits;
+}
+
+static bool add_choices(const Intake *intake, const RequestParser *parser) {
+    Request *request = parser->request;
+    Rejection *rejection = parser->rejection;
+    const uint64_t count = (uint64_t)request->answers_per_prompt * parser->prompt_count;
+    const uint32_t limit =
+        (uint32_t)size_min(intake->sizes->slots + intake->sizes->queue, MAX_CHOICES);
+    if (count > limit) {
+        const char *name = request->answers_per_prompt > 1 ? request->answers_parameter
+                                                           : request->prompt_parameter;
+        return REJECT(rejection, REJECTED_INVALID_VALUE, name,
+                      "'%s' makes %llu answers, and a request may have %u. Send several requests",
+                      name, (unsigned long long)count, limit);
+    }
+    if (check_queue_space(intake, count, rejection)) {
+        request->choices = request_alloc(request->ledger, count * sizeof(Choice), rejection);
+    }
+    bool valid = request->choices != NULL;
+    while (valid && request->choice_count < count) {
+        valid = add_choice(intake, parser);
+        /* The heap would otherwise keep this choice's scratch while the next one maps its own. */
+        os_trim_heap();
+    }
+    if (rejection->kind == REJECTED_BUSY && request->choice_count > 1 && intake->queued == 0) {
+        request_reject_choices(request, rejection);
+    }
+    return valid;
+}
+
+Request *intake_read(const Intake *intake, TextView body, Rejection *rejection) {
+    Request *request = check_queue_space(intake, 1, rejection)
+                           ? request_alloc(intake->ledger, sizeof *request, rejection)
+                           : NULL;
+    if (request == NULL) {
+        return NULL;
+    }
+    *request = (Request){.answers_per_prompt = 1,
+                         .top_logprobs = -1,
+                         .cache_prompt = true,
+                         .ledger = intake->ledger,
+                         .created = time(NULL)};
+    Ledger working;
+    ledger_init(&working, intake->sizes->working_bytes);
+    Arena arena = {.ledger = &working};
+    RequestParser parser = {.registry = intake->registry,
+                            .arena = &arena,
+                            .rejection = rejection,
+                            .request = request,
+                            .prompt_count = 1};
+    if (!parse_body(&parser, body) || !intake->dialect->parse(&parser) ||
+        !add_choices(intake, &parser)) {
+        request_free(request);
+        request = NULL;
+    }
+    arena_release(&arena);
+    os_trim_heap();
+    return request;
+}

@@ -1,0 +1,40 @@
+/* The models that the server offers, found by the name in a request. The registry holds one. */
+#ifndef SNUG_SERVER_REGISTRY_H
+#define SNUG_SERVER_REGISTRY_H
+
+#include "base/text_view.h"
+#include "server/sizing.h" /* transition */
+#include "snug.h"
+
+/* A loaded model. The front end replaces it only while no request refers to it. */
+typedef struct ServedModel {
+    const snug_model *model;
+    const snug_plan *plan;
+    snug_session *session;
+    const snug_chat *chat; /* NULL if the model has no usable chat template */
+    const char *no_chat;   /* the reason why `chat` is NULL */
+    const char *name;
+    ServerSizes sizes;  /* transition */
+    bool name_required; /* when false, the model also answers requests that name another model */
+    snug_generate_options defaults;
+    bool seeded;     /* `defaults.seed` applies to every request that brings no seed */
+    int64_t started; /* the Unix time at which the model was loaded */
+} ServedModel;
+
+typedef struct ModelRegistry {
+    const ServedModel *served;
+} ModelRegistry;
+
+/* Returns the model that has exactly this name, or NULL. */
+static inline const ServedModel *registry_find(const ModelRegistry *registry, TextView name) {
+    return text_equals(name, text_of(registry->served->name)) ? registry->served : NULL;
+}
+
+/* Returns the model that answers a request for `name`, or NULL if none does. `name.data` is NULL
+ * for a request that names no model. */
+static inline const ServedModel *registry_resolve(const ModelRegistry *registry, TextView name) {
+    const bool must_match = name.data != NULL && registry->served->name_required;
+    return must_match ? registry_find(registry, name) : registry->served;
+}
+
+#endif

@@ -1,0 +1,108 @@
+/* The neutral request: what a client asked for, in no dialect's terms, and the answers so far. The
+ * HTTP thread creates and frees a request, and hands its choices to the worker one by one. */
+#ifndef SNUG_SERVER_REQUEST_H
+#define SNUG_SERVER_REQUEST_H
+
+#include "server/answer.h"
+#include "server/registry.h"
+#include "server/rejection.h"
+
+/* Each choice's prompt is built on the thread that serves every connection, so choices are few. */
+#define MAX_CHOICES 32
+#define CHOICE_ID_LENGTH 24
+#define REQUESTS_MEMORY_FULL "waiting requests fill the memory planned for them"
+
+/* How far a choice has been written to the client; see dialects/dialect.c. */
+typedef struct ChoiceCursor {
+    uint32_t step;     /* the current step of the dialect's script */
+    size_t offset;     /* the position in the answer's log */
+    uint32_t calls;    /* the tool calls that the current step has passed */
+    size_t characters; /* the characters in the tokens with logprobs that the step has passed */
+    bool ended;
+} ChoiceCursor;
+
+/* One answer to one prompt, which the worker runs as one job. */
+typedef struct Choice {
+    struct Request *request;
+    char id[CHOICE_ID_LENGTH + 1]; /* random letters and digits; the first names the response */
+    snug_generate_options options; /* the request's options with this choice's seed and turn */
+    const int32_t *prompt;         /* owned by `options.turn` if that is set, else by the choice */
+    size_t prompt_tokens;
+    size_t prompt_characters; /* 0 unless the prompt was given as plain text */
+    uint64_t turn_bytes;      /* charged to the request's ledger for `options.turn` */
+    Answer answer;
+
+    /* Only the HTTP thread uses these fields. */
+    struct Choice *next_queued;
+    ChoiceCursor cursor;
+    bool admitted;  /* the queue has given the choice to the worker */
+    bool finished;  /* the choice has left the queue, so `result` and `failure` may be read */
+    bool compacted; /* the answer's log no longer takes memory that running answers need */
+
+    _Atomic bool running;  /* the choice has a job in the session */
+    _Atomic bool returned; /* the worker will not touch the choice again */
+
+    /* Only the worker uses these fields until it sets `returned`. */
+    struct Choice *next_active;
+    struct Worker *worker;
+    snug_job *job;
+    uint32_t restarts; /* how often a reload of the session has interrupted the job */
+    snug_result result;
+    Rejection failure;
+} Choice;
+
+typedef struct Request {
+    /* A dialect sets these fields from the body. */
+    const ServedModel *served;
+    snug_generate_options options; /* `stops` and `biases` come from request_alloc */
+    int32_t answers_per_prompt;
+    int32_t top_logprobs; /* alternatives beside each token's logprob; -1 asks for no logprobs */
+    bool stream, stream_usage;
+    bool has_seed, cache_prompt;
+    /* Rejections name the prompt and `answers_per_prompt` as the dialect's clients know them. */
+    const char *prompt_parameter, *answers_parameter;
+
+    Ledger *ledger;  /* is charged for the request, its choices and their prompts */
+    int64_t created; /* Unix time */
+    Choice *choices; /* all answers to the first prompt, then those to the second, and so on */
+    uint32_t choice_count;
+    _Atomic bool abandoned; /* the client has read the response or has disconnected */
+} Request;
+
+#define EACH_CHOICE(request, choice)                                                               \
+    for (Choice * (choice) = (request)->choices;                                                   \
+         (choice) < (request)->choices + (request)->choice_count; (choice)++)
+
+static inline uint32_t choice_index(const Choice *choice) {
+    return (uint32_t)(choice - choice->request->choices);
+}
+
+/* Returns zeroed memory from the ledger for requests, or NULL after filling in `rejection`. */
+void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection);
+/* Frees the prompt of a choice that has finished. Once all choices have, it also frees the stop
+ * strings and biases, so a request whose client reads slowly holds only its answers. */
+void request_release_inputs(Choice *choice);
+/* Accepts NULL. */
+void request_free(Request *request);
+/* Rejects a request whose choices cannot all be in memory at once, even on an idle server. */
+void request_reject_choices(const Request *request, Rejection *rejection);
+
+bool request_is_finished(const Request *request);
+/* Returns why one of the finished choices failed, or NULL. */
+const Rejection *request_failure(const Request *request);
+
+typedef struct TokenUsage {
+    size_t prompt_tokens, cached_tokens, new_tokens;
+} TokenUsage;
+
+/* Sums over the finished choices. A prompt counts once, however many answers it has. */
+TokenUsage request_usage(const Request *request);
+
+typedef struct TokenSpelling {
+    char bytes[1024]; /* no real vocabulary has a longer token */
+} TokenSpelling;
+
+/* Returns the bytes of one of the model's tokens, as a view into `spelling`. */
+TextView request_spell_token(const Request *request, int32_t token, TokenSpelling *spelling);
+
+#endif
