@@ -27,10 +27,10 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET yajl libpcre2-8 libutf8proc nettle)
-# Only its headers: hub/libcurl.c loads the library when a download needs it.
-pkg_check_modules(CURL REQUIRED libcurl)
+# Only the headers of these are used here. The libraries are loaded when they are needed.
+pkg_check_modules(LOADED REQUIRED libcurl hwloc>=2.1 libedit libmicrohttpd)
 set_property(TARGET PkgConfig::DEPS APPEND PROPERTY INTERFACE_INCLUDE_DIRECTORIES
-             ${CURL_INCLUDE_DIRS})
+             ${LOADED_INCLUDE_DIRS})
 set_property(TARGET PkgConfig::DEPS APPEND PROPERTY INTERFACE_LINK_LIBRARIES ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
@@ -54,13 +54,10 @@ endforeach()
 set_target_properties(snug_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-pkg_check_modules(EDIT REQUIRED libedit)
-# Only its headers, like libcurl's.
-pkg_check_modules(MICROHTTPD REQUIRED libmicrohttpd)
 file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/server/*.c)
 include(src/server/assets.cmake)
 add_executable(snug ${cli_sources} ${server_sources} ${asset_source})
-target_include_directories(snug PRIVATE src ${MICROHTTPD_INCLUDE_DIRS} ${EDIT_INCLUDE_DIRS})
+target_include_directories(snug PRIVATE src)
 target_link_libraries(snug PRIVATE snug_static PkgConfig::DEPS Threads::Threads m)
 
 include(src/cluster/mpi/module.cmake)

@@ -11,6 +11,9 @@ install(TARGETS snug)
 install(TARGETS snug_shared EXPORT snug INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES include/snug.h TYPE INCLUDE)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
+if(EXISTS "${web_notices}")
+  install(FILES "${web_notices}" TYPE DOC) # the licences of the libraries in the web page
+endif()
 install(DIRECTORY docs examples TYPE DOC)
 
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/snug)

@@ -20,7 +20,7 @@ set(CPACK_DEBIAN_CORE_PACKAGE_NAME snug)
 set(CPACK_DEBIAN_CORE_PACKAGE_GENERATE_SHLIBS ON)
 # These are loaded on first use, so dpkg-shlibdeps does not see them.
 set(CPACK_DEBIAN_CORE_PACKAGE_DEPENDS
-    "libcurl4 | libcurl3-gnutls, ca-certificates, libmicrohttpd12, libedit2")
+    "libcurl4 | libcurl3-gnutls, ca-certificates, libmicrohttpd12, libedit2, libhwloc15")
 set(CPACK_DEBIAN_CORE_PACKAGE_SUGGESTS snug-mpi)
 set(CPACK_DEBIAN_MPI_PACKAGE_DEPENDS "snug (= ${PROJECT_VERSION}), openmpi-bin")
 set(CPACK_DEBIAN_MPI_DESCRIPTION "This module lets Snug share a model between machines.")

@@ -1,6 +1,6 @@
 /* Turns the SIGBUS of a mapped file that shrank, or of a failing disk, into a flag. The mapping
- * then reads as zeros. A signal handler belongs to the whole process, so the list of guards is the
- * library's only global state. A fault at any other address goes to the previous handler. */
+ * then reads as zeros. A signal handler belongs to the whole process, so the list of guards is
+ * global. A fault at any other address goes to the previous handler. */
 #ifndef SNUG_OS_FAULT_GUARD_H
 #define SNUG_OS_FAULT_GUARD_H
 

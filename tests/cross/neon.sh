@@ -9,14 +9,14 @@ root=$out/root
 libraries=$root/usr/lib/aarch64-linux-gnu
 
 # Arm's libraries are unpacked into the build folder, so the system's architectures stay as they are.
-if [[ ! -e $root/complete ]]; then
+if [[ ! $root/complete -nt tests/cross/neon.sh ]]; then
     mkdir -p "$out"/apt/lists/partial "$out/packages"
     touch "$out/apt/status"
     apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o "Dir::Cache=$out/apt"
         -o "Dir::State=$out/apt" -o "Dir::State::status=$out/apt/status" -o APT::Sandbox::User="$(id -un)")
     "${apt[@]}" update || true
     (cd "$out/packages" && "${apt[@]}" download libyajl-dev libpcre2-dev libutf8proc-dev nettle-dev \
-        libcurl4-openssl-dev libedit-dev libmicrohttpd-dev)
+        libcurl4-openssl-dev libedit-dev libmicrohttpd-dev libhwloc-dev)
     for package in "$out"/packages/*.deb; do
         dpkg-deb -x "$package" "$root"
     done
@@ -30,7 +30,7 @@ fi
 PKG_CONFIG_SYSROOT_DIR=$root PKG_CONFIG_LIBDIR=$libraries/pkgconfig:$root/usr/share/pkgconfig \
     cmake -B "$out" --log-level=WARNING -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_BUILD_TYPE=None -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
-    -DCMAKE_C_FLAGS="-isystem $root/usr/include"
+    -DCMAKE_C_FLAGS="-isystem $root/usr/include -isystem $root/usr/include/aarch64-linux-gnu"
 cmake --build "$out" --parallel "$(nproc)" --target snug
 
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu SNUG_BEST_SET_ONLY=1

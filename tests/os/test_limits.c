@@ -1,8 +1,9 @@
 /* The limits, read from made-up /proc and /sys trees. */
 #include "base/size.h"
 #include "os/limits.h"
-#include "os/linux/proc.h"
+#include "os/linux/cores.h"
 
+#include <dlfcn.h>
 #include <ftw.h>
 #include <inttypes.h>
 #include <setjmp.h>
@@ -180,17 +181,19 @@ static void only_strict_overcommit_binds(void **state) {
     expect_mib(*state, 1024 - 8 - 128 + 2, "strict overcommit");
 }
 
+/* hwloc reads this machine from the environment. Real CPUs are not in it, so each is a core. */
+#define THREE_CORES "core:3 pu:2(indexes=1000,1001,1002,1003,2000,4000)"
+
 static void siblings_count_once(void **state) {
-    static const size_t cpus[] = {0, 1, 3, 2000, 4000, 5000};
+    (void)state;
+    static const size_t cpus[] = {1000, 1001, 1003, 2000, 4000, 5000};
     CpuMask mask = {0};
     for (size_t i = 0; i < COUNT_OF(cpus); i++) {
         CPU_SET_S(cpus[i], sizeof mask, mask.sets);
     }
-    assert_int_equal(proc_count_cores(*state, &mask), 6);
-    put(*state, "sys/devices/system/cpu/cpu1/topology/thread_siblings_list", "0-1\n");
-    put(*state, "sys/devices/system/cpu/cpu3/topology/thread_siblings_list", "2-3\n");
-    put(*state, "sys/devices/system/cpu/cpu4000/topology/thread_siblings_list", "2000,4000\n");
-    assert_int_equal(proc_count_cores(*state, &mask), 4);
+    assert_int_equal(cpu_mask_count_cores(&mask), 4);
+    assert_null(dlopen("libhwloc.so.15", RTLD_LAZY | RTLD_NOLOAD));
+    assert_null(getenv("HWLOC_PLUGINS_PATH"));
 }
 
 static void a_quota_in_any_ancestor_caps_threads(void **state) {
@@ -230,6 +233,8 @@ static void the_peak_outlives_the_memory(void **state) {
 #define ON_MACHINE(test) cmocka_unit_test_setup_teardown(test, make_machine, remove_machine)
 
 int main(void) {
+    (void)setenv("HWLOC_SYNTHETIC", THREE_CORES, 1);
+    (void)unsetenv("HWLOC_PLUGINS_PATH");
     const struct CMUnitTest tests[] = {
         ON_MACHINE(available_memory_has_no_swap),
         ON_MACHINE(zfs_gives_its_cache_back),
@@ -239,7 +244,7 @@ int main(void) {
         ON_MACHINE(v1_wins_in_a_hybrid_container),
         ON_MACHINE(rlimits_lose_what_is_mapped_but_not_resident),
         ON_MACHINE(only_strict_overcommit_binds),
-        ON_MACHINE(siblings_count_once),
+        cmocka_unit_test(siblings_count_once),
         ON_MACHINE(a_quota_in_any_ancestor_caps_threads),
         cmocka_unit_test(the_peak_outlives_the_memory),
     };

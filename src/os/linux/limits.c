@@ -1,6 +1,7 @@
 #define OS_IMPLEMENTATION
 #include "os/limits.h"
 
+#include "os/linux/cores.h"
 #include "os/linux/proc.h"
 
 #include <linux/magic.h>
@@ -180,7 +181,7 @@ static uint64_t cgroup_cpus(const Cgroup *cgroup) {
 uint32_t os_usable_threads(const char *root) {
     CpuMask mask;
     uint64_t threads = sched_getaffinity(0, sizeof mask, mask.sets) == 0
-                           ? proc_count_cores(root, &mask)
+                           ? cpu_mask_count_cores(&mask)
                            : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     Cgroup cgroup;
     for (bool more = cgroup_find(root, "cpu", &cgroup); more; more = cgroup_ascend(&cgroup)) {

@@ -2,7 +2,6 @@
 #include "os/linux/proc.h"
 
 #include <ctype.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -198,18 +197,4 @@ bool cgroup_ascend(Cgroup *cgroup) {
         *slash = '\0';
     }
     return slash != NULL;
-}
-
-uint32_t proc_count_cores(const char *root, const CpuMask *mask) {
-    CpuMask cores = {0};
-    for (size_t cpu = 0; cpu < sizeof *mask * CHAR_BIT; cpu++) {
-        if (CPU_ISSET_S(cpu, sizeof *mask, mask->sets)) {
-            char name[96];
-            (void)snprintf(name, sizeof name,
-                           "sys/devices/system/cpu/cpu%zu/topology/thread_siblings_list", cpu);
-            const uint64_t first_sibling = proc_number(root, name, "", cpu);
-            CPU_SET_S(first_sibling, sizeof cores, cores.sets);
-        }
-    }
-    return (uint32_t)CPU_COUNT_S(sizeof cores, cores.sets);
 }

@@ -4,8 +4,6 @@
 
 #include "os/file.h"
 
-#include <sched.h>
-
 /* The number after `key` at the start of a line of `folder`/`name`; in bytes if "kB" follows it.
  * `fallback` stands in for a missing file or key, and for "max" and "-1". */
 uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback);
@@ -26,13 +24,5 @@ typedef struct Cgroup {
 bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup);
 /* Moves to the parent cgroup. Returns false at the highest cgroup that this process can see. */
 bool cgroup_ascend(Cgroup *cgroup);
-
-/* An affinity mask of 32,768 CPUs: four times the most that Linux can be built for. */
-typedef struct CpuMask {
-    cpu_set_t sets[32];
-} CpuMask;
-
-/* The CPUs of `mask`, with the threads of one core counted once. */
-uint32_t proc_count_cores(const char *root, const CpuMask *mask);
 
 #endif
