@@ -74,11 +74,12 @@ static void probe_content(Prober *prober, ChatVariant *variant) {
     jinja_output_release(&of_parts);
 }
 
-static void probe_system(Prober *prober, ChatVariant *variant) {
+static bool moves_system(Prober *prober) {
     JinjaOutput output = render_probe(prober, with_system);
     const char *system = find(&output, SOUGHT), *answer = find(&output, OTHER);
-    variant->moves_system = system != NULL && answer != NULL && system > answer;
+    const bool moves = system != NULL && answer != NULL && system > answer;
     jinja_output_release(&output);
+    return moves;
 }
 
 static bool shows(Prober *prober, const char *json, const char *text) {
@@ -88,12 +89,6 @@ static bool shows(Prober *prober, const char *json, const char *text) {
     return is_found;
 }
 
-static void probe_calls(Prober *prober, ChatVariant *variant) {
-    variant->reasons_beside_calls = shows(prober, with_text_and_call, SOUGHT) &&
-                                    shows(prober, with_finished_turn, OTHER) &&
-                                    !shows(prober, with_finished_turn, SOUGHT);
-}
-
 /* Sets the variant's flags by rendering a few small conversations with its template. */
 static void probe_template(const snug_chat *chat, ChatVariant *variant) {
     Prober prober = {.chat = chat, .variant = variant};
@@ -101,8 +96,10 @@ static void probe_template(const snug_chat *chat, ChatVariant *variant) {
     probe_content(&prober, variant);
     /* Some templates fail without a list of tools. */
     prober.repairs = REPAIR_BIT(REPAIR_EMPTY_TOOLS);
-    probe_system(&prober, variant);
-    probe_calls(&prober, variant);
+    variant->moves_system = moves_system(&prober);
+    variant->reasons_beside_calls = shows(&prober, with_text_and_call, SOUGHT) &&
+                                    shows(&prober, with_finished_turn, OTHER) &&
+                                    !shows(&prober, with_finished_turn, SOUGHT);
 }
 
 #define BAICHUAN_USER_ID 195
@@ -137,8 +134,7 @@ static snug_status add_named_tokens(snug_chat *chat, const Value *names, snug_er
     return SNUG_OK;
 }
 
-/* Defines bos_token and the like. Names from the configuration come last, so they override the
- * tokenizer's. */
+/* Defines bos_token and the like. The configuration's names come last, and so take priority. */
 static snug_status add_token_variables(snug_chat *chat, const ChatModel *model, const Value *config,
                                        snug_error *error) {
     const Tokenizer *tokenizer = model->tokenizer;
@@ -182,8 +178,8 @@ static snug_status open_variant(snug_chat *chat, const ChatModel *model, TextVie
 
 static snug_status read_template_file(const char *path, Buffer *text, snug_error *error) {
     File *file;
-    const uint64_t most_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* the file may be UTF-16 */
-    snug_status status = whole_file_open(text->ledger, path, most_bytes, &file, error);
+    const uint64_t max_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* the file may be UTF-16 */
+    snug_status status = whole_file_open(text->ledger, path, max_bytes, &file, error);
     if (status == SNUG_OK) {
         status = whole_file_read(file, true, text, error);
     }
@@ -214,8 +210,7 @@ static snug_status open_template_file(snug_chat *chat, const ChatModel *model, c
     return status;
 }
 
-/* Finds Baichuan's role tokens. GGUF files from other converters do not store them, but every
- * Baichuan uses the same two ids. */
+/* GGUF files from other converters lack Baichuan's role ids, but all Baichuans use the same. */
 static bool find_role_ids(snug_chat *chat, const Checkpoint *checkpoint) {
     int64_t user = BAICHUAN_USER_ID, assistant = BAICHUAN_ASSISTANT_ID;
     const bool has_ids =

@@ -1,5 +1,4 @@
-/* A model's chat format, the inside of a snug_chat: its compiled chat templates, and what was
- * learnt about each. */
+/* The inside of a snug_chat: a model's compiled chat templates, and what probing them found. */
 #ifndef SNUG_CHAT_FORMAT_H
 #define SNUG_CHAT_FORMAT_H
 

@@ -1,11 +1,199 @@
 #include "chat/reply.h"
 
+#include <math.h>
+#include <string.h>
+
 #include "base/size.h"
-#include "chat/parser/readings.h"
+#include "chat/parser/parser.h"
 #include "grammar/token_trie.h"
 #include "tokenizer/internal.h"
 
-#include <math.h>
+/* An ambiguous marker is resolved by what follows it. Meanwhile an alternative parser reads the
+ * reply the other way, and the deltas of both readings are held back. The alternative wins if the
+ * reply ends where that reading is complete. */
+typedef struct Reading {
+    ReplyParser parser;
+    ReplyOutput out;
+    MatchSpace space;
+} Reading;
+
+typedef struct ReplyReadings {
+    Reading both[2];
+    Reading *main, *alternative; /* the token mask follows `main` */
+    AmbiguityKind ambiguity;     /* AMBIGUITY_NONE while there is no alternative */
+    /* The state of `main` when the ambiguity arose. */
+    uint8_t phase, call_count, codes_closed;
+    bool was_in_code;
+} ReplyReadings;
+
+/* How much output an unresolved ambiguity may hold back. */
+static OutputSize backlog_of(const ReplyRules *rules) {
+    if (rules->allows_calls) {
+        return (OutputSize){.parts = 64, .text = 16 * KIB};
+    }
+    return rules->syntax->transition_count > 0 ? (OutputSize){.parts = 8, .text = 4 * KIB}
+                                               : (OutputSize){0};
+}
+
+static size_t reading_bytes(const ReplyRules *rules, size_t token_bytes) {
+    return rules->space.slot_count * sizeof(MatchSlot) +
+           output_bytes(token_bytes, backlog_of(rules));
+}
+
+static size_t reading_count(const ReplyRules *rules) {
+    return rules->syntax->transition_count > 0 ? 2 : 1;
+}
+
+static size_t readings_bytes(const ReplyRules *rules, size_t token_bytes) {
+    return reading_count(rules) * reading_bytes(rules, token_bytes);
+}
+
+/* `memory` has readings_bytes, and is 8-byte aligned. */
+static void readings_start(ReplyReadings *readings, const ReplyRules *rules, void *memory,
+                           size_t token_bytes, ReplyPhase phase, bool drops_space) {
+    *readings = (ReplyReadings){.main = &readings->both[0], .alternative = &readings->both[1]};
+    for (size_t i = 0; i < reading_count(rules); i++) {
+        Reading *reading = &readings->both[i];
+        reading->space = rules->space;
+        reading->space.slots = (void *)((char *)memory + i * reading_bytes(rules, token_bytes));
+        output_start(&reading->out, reading->space.slots + reading->space.slot_count, token_bytes,
+                     backlog_of(rules), rules->allows_calls);
+        reply_parser_start(&reading->parser, rules, &reading->space, phase, drops_space);
+    }
+}
+
+static void resolve(ReplyReadings *readings, bool alternative_wins) {
+    if (alternative_wins) {
+        Reading *loser = readings->main;
+        readings->main = readings->alternative;
+        readings->alternative = loser;
+        readings->main->parser.is_draft = false;
+        readings->main->parser.reader.ambiguity.overridden = AMBIGUITY_NONE;
+    }
+    readings->ambiguity = AMBIGUITY_NONE;
+}
+
+static bool push_to_alternative(ReplyReadings *readings, uint8_t byte) {
+    Reading *alternative = readings->alternative;
+    const bool is_alive = reply_parser_push(&alternative->parser, byte, &alternative->out);
+    if (is_alive) {
+        reply_parser_compact(&alternative->parser);
+    }
+    return is_alive;
+}
+
+static bool is_about_a_call(AmbiguityKind ambiguity) {
+    return ambiguity == AMBIGUITY_CALL || ambiguity == AMBIGUITY_MENTIONED_CALL;
+}
+
+/* Forks a parser that reads `byte` the other way. `next` is the main parser after that byte. */
+static void start_alternative(ReplyReadings *readings, const ReplyParser *next, uint8_t byte) {
+    const Reading *main = readings->main;
+    Reading *alternative = readings->alternative;
+    const AmbiguityKind ambiguity = next->reader.ambiguity.kind;
+    alternative->parser = main->parser;
+    alternative->parser.space = alternative->parser.reader.match.space = &alternative->space;
+    memcpy(alternative->space.slots, main->space.slots,
+           main->parser.reader.match.top * sizeof(MatchSlot));
+    output_copy(&alternative->out, &main->out);
+    alternative->parser.reader.ambiguity.overridden = ambiguity;
+    if (push_to_alternative(readings, byte)) {
+        alternative->parser.is_draft =
+            is_about_a_call(ambiguity) || ambiguity == AMBIGUITY_LAST_END;
+        readings->ambiguity = ambiguity;
+        readings->phase = next->phase;
+        readings->call_count = next->call_count;
+        readings->codes_closed = next->places.codes_closed;
+        readings->was_in_code = main->parser.candidates.place == PLACE_IN_CODE;
+    }
+}
+
+/* Whether the main parser, now in state `next`, has read something that proves its reading. */
+static bool is_confirmed(const ReplyReadings *readings, const ReplyParser *next) {
+    if (next->call_count != readings->call_count || next->phase == PHASE_DOCUMENT ||
+        (readings->was_in_code && next->places.codes_closed != readings->codes_closed)) {
+        return true;
+    }
+    if (readings->ambiguity == AMBIGUITY_INNER_END) {
+        return !arguments_are_in_value(&next->reader);
+    }
+    if (readings->ambiguity ==
+        AMBIGUITY_LAST_END) { /* the weakest ambiguity gives way to any new one */
+        return next->reader.ambiguity.kind != AMBIGUITY_NONE;
+    }
+    return readings->ambiguity == AMBIGUITY_MENTIONED_END && next->phase != readings->phase;
+}
+
+/* Feeds the byte to the alternative parser. Returns true if it wins and becomes the main one. */
+static bool advance_alternative(ReplyReadings *readings, const ReplyParser *next, uint8_t byte) {
+    const ReplyParser *alternative = &readings->alternative->parser;
+    const uint8_t calls_before = alternative->call_count;
+    const bool is_alive = push_to_alternative(readings, byte);
+    /* If an ambiguous call is followed directly by a sure one, both were meant as calls. */
+    const bool both_call = is_about_a_call(readings->ambiguity) &&
+                           alternative->call_count != calls_before &&
+                           next->call_count != readings->call_count;
+    const bool wins =
+        is_alive && (both_call || (alternative->phase == PHASE_ENDED && calls_before > 0));
+    if (wins || !is_alive || is_confirmed(readings, next)) {
+        resolve(readings, wins);
+    }
+    return wins;
+}
+
+static void readings_push(ReplyReadings *readings, uint8_t byte) {
+    Reading *main = readings->main;
+    ReplyParser next = main->parser;
+    next.reader.ambiguity.kind = AMBIGUITY_NONE;
+    const bool is_valid = reply_parser_push(&next, byte, NULL);
+    if (readings->ambiguity != AMBIGUITY_NONE && advance_alternative(readings, &next, byte)) {
+        return;
+    }
+    if (!is_valid) {
+        reply_parser_give_up(&main->parser, &main->out);
+    } else if (readings->ambiguity == AMBIGUITY_NONE &&
+               next.reader.ambiguity.kind != AMBIGUITY_NONE) {
+        start_alternative(readings, &next, byte);
+    }
+    (void)reply_parser_push(&main->parser, byte, &main->out);
+    reply_parser_compact(&main->parser);
+}
+
+/* Decides an ambiguity whose backlog is full. A call this long is unlikely to be a draft, and a
+ * text this long is unlikely to be a quotation. */
+static bool is_alternative_likelier(const ReplyReadings *readings) {
+    if (readings->ambiguity == AMBIGUITY_INNER_END) {
+        return readings->alternative->parser.phase == PHASE_ARGUMENTS;
+    }
+    return readings->ambiguity == AMBIGUITY_MENTIONED_END ||
+           (readings->ambiguity == AMBIGUITY_CALL &&
+            readings->main->parser.phase == readings->phase);
+}
+
+/* Returns the deltas that are no longer ambiguous. Call this once for each token. */
+static ReplyParts readings_take(ReplyReadings *readings) {
+    if (readings->ambiguity != AMBIGUITY_NONE &&
+        (output_is_full(&readings->main->out) || output_is_full(&readings->alternative->out))) {
+        resolve(readings, is_alternative_likelier(readings));
+    }
+    return readings->ambiguity == AMBIGUITY_NONE ? output_take(&readings->main->out)
+                                                 : (ReplyParts){0};
+}
+
+static bool alternative_may_end(const ReplyReadings *readings) {
+    return readings->ambiguity != AMBIGUITY_NONE &&
+           reply_parser_may_end(&readings->alternative->parser);
+}
+
+/* Returns the last deltas. `is_cut` means that the model did not end the reply itself. */
+static ReplyParts readings_finish(ReplyReadings *readings, bool is_cut) {
+    resolve(readings, is_cut ? readings->ambiguity == AMBIGUITY_MENTIONED_END
+                             : alternative_may_end(readings));
+    reply_parser_finish(&readings->main->parser, is_cut, &readings->main->out);
+    ReplyParts parts = output_take(&readings->main->out);
+    parts.ended = true;
+    return parts;
+}
 
 #define MAX_MARKERS 32
 
@@ -86,43 +274,42 @@ void reply_format_free(ReplyFormat *format) {
     }
 }
 
-snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
-                         const ReplyRequest *request, Reply **created, snug_error *error) {
-    *created = NULL;
-    Reply *reply = ledger_alloc(kept, sizeof *reply);
-    if (reply == NULL) {
-        return FAIL_MEMORY(kept, "the answer", error);
-    }
-    const snug_status status =
-        reply_rules_read(kept, scratch, &format->syntax, request, &reply->rules, error);
-    if (status != SNUG_OK) {
-        reply_free(reply);
-        return status;
-    }
-    reply->memory = ledger_alloc(kept, readings_bytes(&reply->rules, format->trie.longest) +
-                                           format->trie.longest);
+static snug_status prepare(Reply *reply, Ledger *kept, Ledger *scratch, const ReplyRequest *request,
+                           snug_error *error) {
+    const ReplySyntax *syntax = &reply->format->syntax;
+    const size_t token_bytes = reply->format->trie.longest;
+    TRY(reply_rules_read(kept, scratch, syntax, request, &reply->rules, error));
+    reply->memory = ledger_alloc(kept, readings_bytes(&reply->rules, token_bytes) + token_bytes);
     if (reply->memory == NULL) {
-        reply_free(reply);
         return FAIL_MEMORY(kept, "the answer", error);
-    }
-    reply->format = format;
-    reply->first_phase = reply_syntax_first_phase(
-        &format->syntax, (TextView){request->prompt, request->prompt_length});
-    if (format->syntax.transition_count == 0 && reply->rules.allows_text) {
-        reply->first_phase = PHASE_CONTENT;
     }
     reply->has_prefix = request->prefix.length > 0;
     if (reply->has_prefix && !reply->rules.allows_text) {
-        reply_free(reply);
         return FAIL(error, SNUG_BAD_USAGE,
                     "a message cannot be continued under a response_format or a forced tool call");
     }
-    if (reply->has_prefix) {
-        reply->first_phase = reply_syntax_phase_after(&format->syntax, request->prefix);
-    }
+    const TextView prompt = {request->prompt, request->prompt_length};
+    const bool is_plain_text = syntax->transition_count == 0 && reply->rules.allows_text;
+    reply->first_phase = reply->has_prefix ? reply_syntax_phase_after(syntax, request->prefix)
+                         : is_plain_text   ? PHASE_CONTENT
+                                           : reply_syntax_first_phase(syntax, prompt);
     reply_restart(reply);
-    *created = reply;
     return SNUG_OK;
+}
+
+snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
+                         const ReplyRequest *request, Reply **created, snug_error *error) {
+    *created = ledger_alloc(kept, sizeof **created);
+    if (*created == NULL) {
+        return FAIL_MEMORY(kept, "the answer", error);
+    }
+    (*created)->format = format;
+    const snug_status status = prepare(*created, kept, scratch, request, error);
+    if (status != SNUG_OK) {
+        reply_free(*created);
+        *created = NULL;
+    }
+    return status;
 }
 
 void reply_free(Reply *reply) {
@@ -155,18 +342,18 @@ static TextView spell(Reply *reply, int32_t token) {
 static bool try_byte(void *states, size_t length, uint8_t byte) {
     ReplyParser *next = (ReplyParser *)states + length + 1;
     *next = next[-1];
-    return parser_push(next, byte, NULL);
+    return reply_parser_push(next, byte, NULL);
 }
 
 static FreeRun run_after(void *states, size_t length) {
-    return parser_free_run((ReplyParser *)states + length);
+    return reply_parser_free_run((ReplyParser *)states + length);
 }
 
 static bool takes_marker(Reply *reply, int32_t token) {
     const TextView text = spell(reply, token);
     ReplyParser trial = reply->readings.main->parser;
     size_t at = 0;
-    while (at < text.length && parser_push(&trial, text.data[at], NULL)) {
+    while (at < text.length && reply_parser_push(&trial, text.data[at], NULL)) {
         at++;
     }
     return at == text.length;
@@ -205,9 +392,10 @@ void reply_mask(Reply *reply, float *logits, uint32_t count) {
             has_allowed_token = true;
         }
     }
-    /* If the vocabulary cannot spell any allowed byte, the reply may end, since nothing else can
-     * follow. */
-    const bool may_end = !has_allowed_token || readings_may_end(&reply->readings);
+    /* The reply may also end if the vocabulary has no token for any allowed byte. */
+    const bool may_end = !has_allowed_token ||
+                         reply_parser_may_end(&reply->readings.main->parser) ||
+                         alternative_may_end(&reply->readings);
     for (uint32_t i = 0; i < special->end_count; i++) {
         set_logit(logits, count, special->ends[i], may_end ? end_logits[i] : -INFINITY);
     }
@@ -217,8 +405,7 @@ ReplyParts reply_finish(Reply *reply) {
     return readings_finish(&reply->readings, true);
 }
 
-/* The bytes that the parser reads for a token. A special token that the syntax does not use has
- * none. */
+/* The bytes that the parser reads for a token: none for a special token outside the syntax. */
 static TextView text_to_parse(Reply *reply, int32_t token) {
     const ReplyFormat *format = reply->format;
     if (!is_special(format, token)) {

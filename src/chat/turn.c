@@ -21,7 +21,7 @@ struct snug_turn {
 typedef struct TurnBuilder {
     Ledger ledger;
     snug_turn_options options;
-    Arena arena; /* holds the joined text of a message that the model continues */
+    Buffer prefix; /* the text of a message that the model continues */
     ChatRequest request;
     ChatPrompt prompt;
 } TurnBuilder;
@@ -66,14 +66,12 @@ static snug_status prepare_reply(snug_turn *turn, TurnBuilder *build, snug_error
     turn->ledger.limit = held + room;
     build->ledger.limit -= room;
     const Buffer *text = &build->prompt.text;
-    ReplyRequest request = {build->request.body, text->data, text->size, {0}};
-    if (build->request.leaves_answer_open) {
-        const Value *prefix = request_text(&build->arena, request_last_message(&build->request));
-        if (prefix == NULL) {
-            return FAIL_MEMORY(&build->ledger, "the request", error);
-        }
-        request.prefix = (TextView){prefix->string, prefix->count};
+    if (build->request.leaves_answer_open &&
+        !request_append_text(request_last_message(&build->request), &build->prefix)) {
+        return FAIL_MEMORY(&build->ledger, "the request", error);
     }
+    const ReplyRequest request = {build->request.body, text->data, text->size,
+                                  buffer_text(&build->prefix)};
     TRY(reply_create(&turn->ledger, &build->ledger, build->request.variant->replies, &request,
                      &turn->reply, error));
     build->ledger.limit += room - (atomic_load(&turn->ledger.used) - held);
@@ -105,7 +103,7 @@ snug_status snug_turn_create_from_value(const snug_chat *chat, const snug_value 
     copy_shared_fields(&build.options, options);
     ledger_init(&build.ledger, build.options.working_bytes != 0 ? build.options.working_bytes
                                                                 : DEFAULT_WORKING_BYTES);
-    build.arena.ledger = build.prompt.text.ledger = build.prompt.ids.ledger = &build.ledger;
+    build.prefix.ledger = build.prompt.text.ledger = build.prompt.ids.ledger = &build.ledger;
     /* The turn contains its own ledger, so its page is allocated and charged separately. */
     snug_turn *created =
         ledger_charge(&build.ledger, os_page_bytes()) ? os_pages_alloc(sizeof *created) : NULL;
@@ -119,7 +117,7 @@ snug_status snug_turn_create_from_value(const snug_chat *chat, const snug_value 
                                    : FAIL_MEMORY(&created->ledger, "the request", error);
     buffer_release(&build.prompt.text);
     buffer_release(&build.prompt.ids);
-    arena_release(&build.arena);
+    buffer_release(&build.prefix);
     if (status == SNUG_OK) {
         *turn = created;
     } else {

@@ -71,8 +71,7 @@ static void follow_jumps(DfaBuilder *dfa, bool at_begin, bool at_end) {
     dfa->steps += dfa->reached_count;
 }
 
-/* Returns a bit for each condition that has a reached op, and sets `*matched` to the conditions
- * that have matched. */
+/* Returns a bit for each condition with a reached op. `*matched` gets those that have matched. */
 static uint32_t live_conditions(const DfaBuilder *dfa, uint32_t *matched) {
     uint32_t present = *matched = 0;
     for (uint32_t i = 0; i < dfa->reached_count; i++) {
@@ -92,14 +91,13 @@ static bool is_reached_set(const DfaBuilder *dfa, TableSpan members) {
     return true;
 }
 
-/* Finds or adds the state for the reached ops. `*state` is GRAMMAR_ENDLESS if a condition can no
- * longer be met. */
+/* Finds or adds the state of the reached ops: GRAMMAR_ENDLESS if a condition has failed. */
 static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
-    const uint32_t wanted = dfa->program.wanted, count = subset_count(dfa);
+    const uint32_t positive = dfa->program.positive, count = subset_count(dfa);
     uint32_t matched;
     *state = GRAMMAR_ENDLESS;
     follow_jumps(dfa, count == 0, false);
-    if (((live_conditions(dfa, &matched) & wanted) != wanted || (matched & ~wanted) != 0) &&
+    if (((live_conditions(dfa, &matched) & positive) != positive || (matched & ~positive) != 0) &&
         count > 0) {
         return SNUG_OK;
     }
@@ -127,13 +125,12 @@ static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
     }
     follow_jumps(dfa, false, true);
     (void)live_conditions(dfa, &matched);
-    subset.accepts = matched == wanted;
+    subset.accepts = matched == positive;
     *state = count;
     return buffer_append(&dfa->subsets, &subset, sizeof subset) ? SNUG_OK : SNUG_NO_FIT;
 }
 
-/* Whether the op accepts `code`. Lowers `*end` to the next code point for which the answer may
- * differ. */
+/* Whether the op accepts `code`. Lowers `*end` to the next code point where that may change. */
 static bool op_accepts(DfaBuilder *dfa, const RegexOp *op, uint32_t code, uint32_t *end) {
     bool inside = false;
     for (uint32_t i = 0; i < op->ranges.count; i++) {
@@ -147,8 +144,7 @@ static bool op_accepts(DfaBuilder *dfa, const RegexOp *op, uint32_t code, uint32
     return inside == (op->code == REGEX_IN);
 }
 
-/* Collects the ops that `code` leads to from `members`. Returns the next code point that may lead
- * elsewhere. */
+/* Reaches the ops that `code` leads to. Returns the next code point that may lead elsewhere. */
 static uint32_t reach_by(DfaBuilder *dfa, TableSpan members, uint32_t code) {
     uint32_t end = code < FIRST_SURROGATE ? FIRST_SURROGATE : LAST_CODE_POINT + 1;
     forget_reached(dfa);
@@ -215,8 +211,7 @@ static uint32_t length_through_edges(DfaBuilder *dfa, const GrammarShape *shape,
     return shortest;
 }
 
-/* Adds a table whose row k gives, for each state, the length of the shortest accepted ending of at
- * least k characters. */
+/* Row k of the table has the length of each state's shortest ending of at least k characters. */
 static snug_status add_lengths(DfaBuilder *dfa, GrammarShape *shape) {
     const uint32_t count = shape->text.states.count;
     const uint64_t entries = ((uint64_t)shape->min + 1) * count;

@@ -1,5 +1,4 @@
-/* Deterministic automata over code points, for strings that must match patterns and stay within a
- * length. */
+/* Deterministic automata for strings that must match patterns and stay within a length. */
 #ifndef SNUG_GRAMMAR_AUTOMATON_H
 #define SNUG_GRAMMAR_AUTOMATON_H
 
@@ -7,22 +6,19 @@
 
 #define AUTOMATON_MAX_STATES 4096
 
-/* Builds the automaton that matches all of `patterns` for a SHAPE_TEXT whose `min` and `max` are
- * set. Spends from `*steps_left`. SNUG_BAD_USAGE sets `*reason`; SNUG_NO_FIT means that memory ran
- * out. */
+/* Gives a SHAPE_TEXT, whose `min` and `max` are set, the automaton that matches all `patterns`.
+ * Spends from `*steps_left`. SNUG_BAD_USAGE sets `*reason`; SNUG_NO_FIT is a lack of memory. */
 snug_status automaton_build(Grammar *grammar, const TextView *patterns, size_t count,
                             GrammarShape *shape, uint64_t *steps_left, const char **reason);
 
-/* In the functions below, the string has reached `state` after `length` characters. The start state
- * is 0. */
+/* Below, the string has reached `state` after `length` characters. The start state is 0. */
 bool automaton_may_finish(const Grammar *grammar, const GrammarShape *shape, uint32_t state,
                           uint32_t length);
 bool automaton_accepts(const Grammar *grammar, const GrammarShape *shape, uint32_t state,
                        uint32_t length);
 FreeRun automaton_free_run(const Grammar *grammar, const GrammarShape *shape, uint32_t state,
                            uint32_t length);
-/* Advances `*state` by one of `codes`. Returns false if the string could not be finished after any
- * of them. */
+/* Advances `*state` by one of `codes`. False if the string cannot be finished after any. */
 bool automaton_step(const Grammar *grammar, const GrammarShape *shape, uint32_t *state,
                     uint32_t length, CodeRange codes);
 

@@ -155,7 +155,7 @@ bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, Constr
 void compiler_add_word(SchemaCompiler *compiler, Buffer *words, TextView text, uint32_t value) {
     Buffer *texts = &compiler->grammar->tables[TABLE_TEXT];
     const GrammarWord word = {{texts->size, text.length}, value};
-    if (utf8_valid_length(text) != text.length) {
+    if (!utf8_is_valid(text)) {
         compiler_fail(compiler, "the schema has a string that is not valid Unicode");
     }
     if (compiler_append(compiler, texts, text.data, text.length)) {

@@ -75,8 +75,7 @@ uint32_t compiler_intern(SchemaCompiler *compiler, const ConstraintList *list, u
                          uint32_t fresh);
 /* Returns the node for `list`. Its shapes are filled in later. */
 uint32_t compiler_node(SchemaCompiler *compiler, const ConstraintList *list);
-/* Iterates over the nodes and their lists, including those added meanwhile. `*cursor` starts at
- * 0. */
+/* Iterates over the nodes and their lists, even those added meanwhile. `*cursor` starts at 0. */
 bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, ConstraintList *list,
                         uint32_t *node);
 /* Appends a GrammarWord to `words`. */

@@ -129,16 +129,16 @@ bool number_range_step(NumberRange *range, const Value *number) {
     range->is_bounded = true;
     /* Beyond 2^43, a validator that reads the text as a double could round it off the multiple. */
     if (!range->is_integer || number->kind == VALUE_REAL) {
-        const Value most = {.kind = VALUE_INTEGER, .integer = INT64_C(1) << 43};
-        const Value least = {.kind = VALUE_INTEGER, .integer = -most.integer};
-        number_range_bound(range, &most, true, false);
-        number_range_bound(range, &least, false, false);
+        const Value max = {.kind = VALUE_INTEGER, .integer = INT64_C(1) << 43};
+        const Value min = {.kind = VALUE_INTEGER, .integer = -max.integer};
+        number_range_bound(range, &max, true, false);
+        number_range_bound(range, &min, false, false);
     }
     return true;
 }
 
-static bool meets(const NumberRange *range, bool negative, Decimal least, Decimal most) {
-    Decimal low = negative ? -most : least, high = negative ? -least : most;
+static bool meets(const NumberRange *range, bool negative, Decimal min, Decimal max) {
+    Decimal low = negative ? -max : min, high = negative ? -min : max;
     low = low > range->low ? low : range->low;
     high = high < range->high ? high : range->high;
     return low <= high && (!range->is_bounded || round_to(low, range->step, false) <= high);
@@ -248,12 +248,12 @@ bool number_prefix_may_reach(const NumberPrefix *prefix, const NumberRange *rang
         return some_exponent_fits(prefix, range);
     }
     const bool may_grow = prefix->stage == IN_WHOLE && prefix->whole != 0;
-    Decimal least = magnitude(prefix), width = last_place(prefix);
+    Decimal min = magnitude(prefix), width = last_place(prefix);
     for (int more = may_grow ? DECIMAL_WHOLE_DIGITS - prefix->digits : 0; more >= 0; more--) {
-        if (meets(range, prefix->negative, least, least + width - 1)) {
+        if (meets(range, prefix->negative, min, min + width - 1)) {
             return true;
         }
-        least *= 10;
+        min *= 10;
         width *= 10;
     }
     return false;

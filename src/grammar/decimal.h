@@ -1,5 +1,4 @@
-/* JSON numbers in exact fixed point, so that a number's first digits show whether it can still meet
- * its bounds. */
+/* JSON numbers in exact fixed point, so that bounds can be checked on a number's first digits. */
 #ifndef SNUG_GRAMMAR_DECIMAL_H
 #define SNUG_GRAMMAR_DECIMAL_H
 
@@ -21,8 +20,7 @@ typedef struct NumberRange {
 /* Each `number` below must be a finite VALUE_INTEGER or VALUE_REAL. */
 NumberRange number_range_all(bool is_integer);
 void number_range_bound(NumberRange *range, const Value *number, bool is_upper, bool exclusive);
-/* Applies multipleOf. Returns false for a step that is not exact in binary floating point, which
- * validators use. */
+/* Applies multipleOf. False for a step that is inexact as a double, which validators use. */
 bool number_range_step(NumberRange *range, const Value *number);
 bool number_range_is_empty(const NumberRange *range);
 bool number_range_holds(const NumberRange *range, const Value *number);

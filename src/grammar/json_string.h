@@ -5,7 +5,7 @@
 
 #include "grammar/grammar.h"
 
-/* Start one zeroed. */
+/* The state inside one string. Start one zeroed. */
 typedef struct StringReader {
     uint32_t bits, base; /* `base` is the lowest code point that the character may have */
     uint8_t stage, left;
@@ -13,8 +13,7 @@ typedef struct StringReader {
 
 typedef enum StringEvent { STRING_BROKEN, STRING_PART, STRING_CHARACTER, STRING_END } StringEvent;
 
-/* The code points that the current character may still turn out to be. A range with `low` above
- * `high` is empty. */
+/* The code points that the current character may turn out to be. `low` > `high` is empty. */
 typedef struct CharacterChoice {
     CodeRange ranges[2];
 } CharacterChoice;

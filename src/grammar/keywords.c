@@ -146,8 +146,7 @@ const Value *schema_member(const Value *object, TextView key) {
     return NULL;
 }
 
-/* Decodes one segment of a JSON pointer, with its % and ~ escapes, into `out`. Returns where the
- * segment ends. */
+/* Decodes the % and ~ escapes of a JSON pointer's segment into `out`, and returns its end. */
 static const char *read_segment(const char *at, const char *end, char *out) {
     size_t length = 0;
     for (; at < end && *at != '/' && length < MAX_SEGMENT_BYTES; at++) {

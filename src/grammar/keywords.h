@@ -1,5 +1,4 @@
-/* The keywords of JSON Schema that restrict a value. All others are annotations, and are
- * ignored. */
+/* The keywords of JSON Schema that restrict a value. All others are ignored as annotations. */
 #ifndef SNUG_GRAMMAR_KEYWORDS_H
 #define SNUG_GRAMMAR_KEYWORDS_H
 
@@ -62,13 +61,11 @@ void keywords_read(const Value *schema, Keywords *keywords);
 /* The TYPE_* bits that a "type" allows; 0 if it is malformed. */
 unsigned keywords_types(const Value *type);
 
-/* Unlike value_get, this finds a null. */
+/* An object's member, or NULL. Unlike value_get, this also finds one whose value is null. */
 const Value *schema_member(const Value *object, TextView key);
-/* The value that a pointer such as "#/$defs/a" refers to, or NULL. Adds the number of members
- * searched to `*steps`. */
+/* The value at a pointer such as "#/$defs/a", or NULL. Adds the members searched to `*steps`. */
 const Value *schema_follow(const Value *root, TextView reference, uint64_t *steps);
-/* Equality as JSON Schema defines it, where 1 equals 1.0. Containers are compared only by kind and
- * size. */
+/* JSON Schema's equality, where 1 equals 1.0. Containers are compared only by kind and size. */
 bool schema_may_equal(const Value *a, const Value *b);
 
 /* The regular expression for a "format". NULL for a name that the standard does not define, which

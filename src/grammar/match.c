@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/size.h"
 #include "grammar/automaton.h"
 
 /* ---- Frames: what one shape makes of the next part of a value ---- */
@@ -230,8 +229,7 @@ static bool level_begin(const JsonMatch *match, uint32_t above) {
     return true;
 }
 
-/* A frame beyond the grammar's width is dropped, which is safe: it only narrows what is
- * accepted. */
+/* A frame beyond the grammar's width is dropped, which only narrows what is accepted. */
 static void level_add(const JsonMatch *match, const MatchFrame *frame) {
     MatchSlot *head = slot_at(match, match->top);
     if (head->head.count < match->space->grammar.width) {
@@ -433,8 +431,7 @@ static bool push_after_value(JsonMatch *match, uint8_t byte) {
     return byte == (in_object ? '}' : ']') && close_value(match);
 }
 
-/* White space is limited to one space, or a new line and its indentation, so that a model cannot
- * loop on it. */
+/* Allows only one space, or a new line and its indentation, so that a model cannot loop here. */
 static bool push_space(JsonMatch *match, uint8_t byte) {
     if (match->gap++ == 0) {
         match->gap_limit = byte == '\n' ? 1 + INDENT_PER_LEVEL * match->depth : 1;

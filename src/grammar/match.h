@@ -22,8 +22,7 @@ typedef struct MatchFrame {
     uint32_t child; /* the node of the value that comes next */
 } MatchFrame;
 
-/* A level is stored as a head followed by its frames. `above` is the slot of the enclosing
- * level. */
+/* A level is a head followed by its frames. `above` is the slot of the enclosing level. */
 typedef union MatchSlot {
     struct {
         uint32_t count, above;
@@ -33,7 +32,7 @@ typedef union MatchSlot {
 
 typedef struct MatchSpace {
     Grammar grammar;
-    MatchSlot *slots; /* match_slot_count of them */
+    MatchSlot *slots; /* an array of match_slot_count slots */
     uint32_t slot_count;
 } MatchSpace;
 
@@ -69,8 +68,7 @@ uint32_t match_slot_count(const Grammar *grammar);
 bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node);
 /* Returns false if the byte is not allowed, which leaves `match` invalid. */
 bool match_push(JsonMatch *match, uint8_t byte);
-/* Ends a number or a literal, which has no closing byte of its own. False if the current value is
- * incomplete. */
+/* Ends a number or a literal, which has no closing byte. False if the value is incomplete. */
 bool match_end_value(JsonMatch *match);
 bool match_may_end(const JsonMatch *match);
 /* Frees the slots of old levels, which invalidates all snapshots. */

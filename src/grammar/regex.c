@@ -14,7 +14,7 @@ typedef struct RegexParser {
     RegexProgram *program;
     const char *at, *end;
     uint32_t depth;
-    bool is_unwanted; /* inside a negative lookahead */
+    bool is_negative; /* inside a negative lookahead */
     snug_status status;
     const char *reason;
 } RegexParser;
@@ -183,7 +183,7 @@ static int32_t read_character(RegexParser *parser, bool is_ruled_out) {
 
 static void parse_class(RegexParser *parser) {
     const uint32_t first = range_count(parser);
-    const bool is_negated = take(parser, "^"), is_ruled_out = is_negated != parser->is_unwanted;
+    const bool is_negated = take(parser, "^"), is_ruled_out = is_negated != parser->is_negative;
     if (next_is_one_of(parser, "]")) {
         refuse(parser, "it has an empty character class");
     }
@@ -239,7 +239,7 @@ static void parse_atom(RegexParser *parser) {
     } else if (take(parser, "^") || take(parser, "\\A")) {
         emit(parser, REGEX_BEGIN, 0);
     } else if (take(parser, "$") || take(parser, "\\Z") || take(parser, "\\z")) {
-        if (parser->is_unwanted) { /* in some validators, $ also matches before a final newline */
+        if (parser->is_negative) { /* in some validators, $ also matches before a final newline */
             emit(parser, REGEX_FORK, 2);
             add_range(parser, '\n', '\n');
             emit_set(parser, REGEX_IN, first);
@@ -247,7 +247,7 @@ static void parse_atom(RegexParser *parser) {
         emit(parser, REGEX_END, 0);
     } else if (take(parser, ".")) {
         add_range(parser, '\n', '\n');
-        if (!parser->is_unwanted) {
+        if (!parser->is_negative) {
             add_range(parser, '\r', '\r');
             add_range(parser, 0x2028, 0x2029);
         }
@@ -255,7 +255,7 @@ static void parse_atom(RegexParser *parser) {
     } else if (next_is_one_of(parser, "*+?")) {
         refuse(parser, "it has a quantifier with nothing to repeat");
     } else {
-        const int32_t code = read_character(parser, parser->is_unwanted);
+        const int32_t code = read_character(parser, parser->is_negative);
         if (code >= 0) {
             add_range(parser, code, code);
         }
@@ -271,16 +271,16 @@ static uint32_t read_count(RegexParser *parser, uint32_t if_absent) {
     return count;
 }
 
-static bool read_quantifier(RegexParser *parser, uint32_t *least, uint32_t *most) {
+static bool read_quantifier(RegexParser *parser, uint32_t *min, uint32_t *max) {
     const char *start = parser->at;
     if (next_is_one_of(parser, "*+?")) {
-        *least = *parser->at == '+';
-        *most = *parser->at++ == '?' ? 1 : GRAMMAR_ENDLESS;
+        *min = *parser->at == '+';
+        *max = *parser->at++ == '?' ? 1 : GRAMMAR_ENDLESS;
         return true;
     }
     if (take(parser, "{") && next_is_one_of(parser, "0123456789,")) {
-        *least = read_count(parser, 0);
-        *most = take(parser, ",") ? read_count(parser, GRAMMAR_ENDLESS) : *least;
+        *min = read_count(parser, 0);
+        *max = take(parser, ",") ? read_count(parser, GRAMMAR_ENDLESS) : *min;
         if (take(parser, "}")) {
             return true;
         }
@@ -289,19 +289,19 @@ static bool read_quantifier(RegexParser *parser, uint32_t *least, uint32_t *most
     return false;
 }
 
-/* Replaces the ops from `start` on with `least` to `most` repeats of them. */
-static void repeat(RegexParser *parser, uint32_t start, uint32_t least, uint32_t most) {
+/* Replaces the ops from `start` on with `min` to `max` repeats of them. */
+static void repeat(RegexParser *parser, uint32_t start, uint32_t min, uint32_t max) {
     const int32_t length = (int32_t)(op_count(parser) - start);
-    const bool loops = most == GRAMMAR_ENDLESS;
-    const uint32_t copies = loops ? least + 1 : most;
+    const bool loops = max == GRAMMAR_ENDLESS;
+    const uint32_t copies = loops ? min + 1 : max;
     for (uint32_t copy = 0; copy < copies && length > 0 && parser->status == SNUG_OK; copy++) {
-        if (copy >= least) {
+        if (copy >= min) {
             emit(parser, REGEX_FORK, loops ? length + 2 : (int32_t)(copies - copy) * (length + 1));
         }
         for (int32_t i = 0; i < length; i++) {
             insert(parser, op_count(parser), *op_at(parser, start + i));
         }
-        if (copy >= least && loops) {
+        if (copy >= min && loops) {
             emit(parser, REGEX_JUMP, -length - 1);
         }
     }
@@ -315,14 +315,14 @@ static void repeat(RegexParser *parser, uint32_t start, uint32_t least, uint32_t
 static void parse_sequence(RegexParser *parser) {
     while (parser->at < parser->end && !next_is_one_of(parser, "|)")) {
         const uint32_t start = op_count(parser);
-        uint32_t least, most;
+        uint32_t min, max;
         parse_atom(parser);
-        if (read_quantifier(parser, &least, &most)) {
+        if (read_quantifier(parser, &min, &max)) {
             (void)take(parser, "?");
-            if (least > most) {
+            if (min > max) {
                 refuse(parser, "it has a broken count");
             }
-            repeat(parser, start, least, most);
+            repeat(parser, start, min, max);
         }
     }
 }
@@ -346,14 +346,14 @@ static bool parse_choice(RegexParser *parser) {
     return has_several;
 }
 
-static void start_condition(RegexParser *parser, bool is_wanted) {
+static void start_condition(RegexParser *parser, bool is_positive) {
     RegexProgram *program = parser->program;
     if (program->condition_count == REGEX_MAX_CONDITIONS) {
         refuse(parser, "it has too many lookaheads");
         return;
     }
-    parser->is_unwanted = !is_wanted;
-    program->wanted |= (uint32_t)is_wanted << program->condition_count;
+    parser->is_negative = !is_positive;
+    program->positive |= (uint32_t)is_positive << program->condition_count;
     program->entries[program->condition_count++] = op_count(parser);
 }
 

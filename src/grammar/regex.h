@@ -1,6 +1,5 @@
-/* Compiles a schema's patterns into a program for a nondeterministic automaton. PCRE2 is not used
- * because it cannot tell whether a text can still match within a length, which constrained decoding
- * must know. */
+/* Compiles a schema's patterns to a nondeterministic automaton. PCRE2 cannot tell whether a text
+ * can still match within a length, which constrained decoding must know. */
 #ifndef SNUG_GRAMMAR_REGEX_H
 #define SNUG_GRAMMAR_REGEX_H
 
@@ -31,7 +30,7 @@ typedef struct RegexProgram {
     Buffer ops, ranges;
     uint32_t entries[REGEX_MAX_CONDITIONS];
     uint32_t condition_count;
-    uint32_t wanted; /* a bit for each condition that must match; the others must not */
+    uint32_t positive; /* a bit for each condition that must match; the others must not */
 } RegexProgram;
 
 /* Where ECMAScript and Unicode-aware validators disagree, as on \d, only what both accept is

@@ -2,8 +2,6 @@
 
 #include "base/size.h"
 
-#include <string.h>
-
 #define MAX_EXPANSION_DEPTH 160
 
 typedef enum TaskKind { TASK_CONSTRAINT, TASK_ALL, TASK_ANY, TASK_ENUM } TaskKind;
@@ -63,8 +61,7 @@ static bool are_distinct_constants(const Value *a, const Value *b) {
     return left != NULL && right != NULL && !schema_may_equal(left, right);
 }
 
-/* Whether some value may meet both choices. Compiles their intersection into a scratch grammar to
- * find out. */
+/* Whether some value meets both choices, found by compiling them together in a scratch grammar. */
 static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Value *a,
                         const Value *b) {
     Grammar common;
@@ -91,8 +88,7 @@ static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Val
     return overlap;
 }
 
-/* A oneOf is compiled as an anyOf, which is right only if no value meets two of its choices. Fails
- * otherwise. */
+/* A oneOf is compiled as an anyOf, so this fails if some value meets two of its choices. */
 static void check_one_of(SchemaCompiler *compiler, const Value *schema, const Value *choices) {
     const uintptr_t address = (uintptr_t)schema, *checked = compiler->checked.data;
     (void)compiler_spend(compiler, compiler->checked.size / sizeof address);
@@ -117,8 +113,7 @@ static void check_one_of(SchemaCompiler *compiler, const Value *schema, const Va
     }
 }
 
-/* Whether a "not" rules out every value. Only a "not" of everything or of nothing can be
- * enforced. */
+/* Whether a "not" rejects every value. Only a "not" of all values or of none can be enforced. */
 static bool negates_all(SchemaCompiler *compiler, const Value *negated) {
     ConstraintList list = {0};
     compiler_require(compiler, &list, negated, CONSTRAINT_SCHEMA);
@@ -299,8 +294,7 @@ snug_status schema_compile(Grammar *grammar, const Value *schema, SchemaOptions 
                       options.is_object ? "object" : "value", GRAMMAR_MAX_DEPTH,
                       DECIMAL_WHOLE_DIGITS);
     }
-    /* The extra width is doubled because a recursive schema may reach a choice again while it is
-     * still open. */
+    /* The extra width is doubled: a recursive schema may reach a choice that is still open. */
     const uint64_t width = size_min(1 + 2 * (uint64_t)compiler->extra_width, GRAMMAR_MAX_WIDTH);
     grammar->width = size_max(grammar->width, width);
     if (!compiler_ok(compiler)) {

@@ -1,5 +1,4 @@
-/* Compiles a JSON schema into a grammar. Every value that the grammar accepts is valid under the
- * schema. */
+/* Compiles a JSON schema into a grammar, which accepts only values that the schema allows. */
 #ifndef SNUG_GRAMMAR_SCHEMA_H
 #define SNUG_GRAMMAR_SCHEMA_H
 
@@ -14,9 +13,8 @@ typedef struct SchemaOptions {
     bool is_strict;  /* refuse keywords that cannot be enforced, instead of ignoring them */
     bool is_ordered; /* properties come in the schema's order */
     bool is_object;  /* the value must also be an object */
-    /* How many unlisted properties an object may have, after its required ones, if its schema lists
-     * some properties and says nothing of others. Without a limit, small models invent them
-     * endlessly. */
+    /* How many unlisted properties may follow the required ones, if a schema lists some and says
+     * nothing of others. Without a limit, small models invent properties endlessly. */
     uint8_t max_unlisted;
 } SchemaOptions;
 

@@ -1,5 +1,4 @@
-/* Merges the plain constraints of one alternative into a shape for each JSON type that they
- * allow. */
+/* Merges the plain constraints of one alternative into a shape for each type that they allow. */
 #include <math.h>
 
 #include "base/size.h"
@@ -7,15 +6,15 @@
 #include "grammar/compiler.h"
 
 /* Narrows the shape's `min` and `max` by a pair of keywords, such as minLength and maxLength. */
-static void merge_lengths(SchemaCompiler *compiler, Keyword least, Keyword most,
+static void merge_lengths(SchemaCompiler *compiler, Keyword min_key, Keyword max_key,
                           GrammarShape *shape) {
     shape->max = GRAMMAR_ENDLESS;
     for (uint32_t i = 0; i < compiler->plain.count; i++) {
         double count;
-        if (value_as_real(compiler->keywords[i].of[least], &count)) {
+        if (value_as_real(compiler->keywords[i].of[min_key], &count)) {
             shape->min = size_max(shape->min, (uint64_t)fmin(count, GRAMMAR_ENDLESS));
         }
-        if (value_as_real(compiler->keywords[i].of[most], &count)) {
+        if (value_as_real(compiler->keywords[i].of[max_key], &count)) {
             shape->max = size_min(shape->max, (uint64_t)fmin(count, GRAMMAR_ENDLESS));
         }
     }
@@ -50,14 +49,14 @@ static void add_format(SchemaCompiler *compiler, PatternSet *set, const Value *n
     }
 }
 
-static const PatternSet *find_built(SchemaCompiler *compiler, const PatternSet *wanted) {
+static const PatternSet *find_built(SchemaCompiler *compiler, const PatternSet *set) {
     const PatternSet *sets = compiler->automata.data;
     (void)compiler_spend(compiler, compiler->automata.size / sizeof *sets);
     for (size_t i = 0; i < compiler->automata.size / sizeof *sets; i++) {
-        bool equal = sets[i].count == wanted->count && sets[i].min == wanted->min;
-        for (uint32_t k = 0; equal && k < wanted->count; k++) {
-            equal = compiler_spend(compiler, 1 + wanted->sources[k].length / 64) &&
-                    text_equals(sets[i].sources[k], wanted->sources[k]);
+        bool equal = sets[i].count == set->count && sets[i].min == set->min;
+        for (uint32_t k = 0; equal && k < set->count; k++) {
+            equal = compiler_spend(compiler, 1 + set->sources[k].length / 64) &&
+                    text_equals(sets[i].sources[k], set->sources[k]);
         }
         if (equal) {
             return &sets[i];
@@ -194,8 +193,7 @@ static void add_properties(SchemaCompiler *compiler, GrammarShape *shape) {
     }
 }
 
-/* Whether a "propertyNames" schema is simple enough to be sure that it accepts every listed
- * property. */
+/* Whether a "propertyNames" schema is simple, and surely accepts every listed property. */
 static bool takes_names(SchemaCompiler *compiler, const Value *schema, const GrammarShape *shape) {
     Keywords keywords;
     compiler_read(compiler, schema, &keywords);
@@ -272,8 +270,7 @@ static void merge_object(SchemaCompiler *compiler, GrammarShape *shape) {
         property->required_before = shape->object.required;
         shape->object.required += property->is_required;
     }
-    /* Duplicate keys are not detected, so a minimum above 1 could be met by writing one key
-     * twice. */
+    /* Duplicate keys are not detected, so one key written twice could meet a minimum above 1. */
     const bool is_too_demanding = shape->min > size_max(shape->object.required, 1);
     if (is_too_demanding) {
         COMPILER_REFUSE(compiler, "\"minProperties\" above 1 cannot be enforced. Use \"required\"");
@@ -313,8 +310,7 @@ static NumberRange merge_range(SchemaCompiler *compiler, unsigned types) {
     return range;
 }
 
-/* Returns the schemas of a tuple's items, or a constant array. Older drafts write a tuple as a list
- * in "items". */
+/* A tuple's schemas, or a constant array. Older drafts write a tuple as a list in "items". */
 static const Value *tuple_of(const SchemaCompiler *compiler, uint32_t index) {
     const Constraint constraint = compiler->plain.items[index];
     const Value *items = compiler->keywords[index].of[KEY_ITEMS];

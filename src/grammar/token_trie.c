@@ -41,12 +41,6 @@ static unsigned sort_key(const Spellings *all, const TrieEntry *entry, size_t de
     return depth < entry->length ? 1 + (uint8_t)spelling_of(all, entry).data[depth] : 0;
 }
 
-static void swap(TrieEntry *a, TrieEntry *b) {
-    const TrieEntry kept = *a;
-    *a = *b;
-    *b = kept;
-}
-
 /* An in-place binary radix sort. qsort is much slower here, and takes memory that no ledger sees.
  * Recursing only into the smaller part bounds the stack. */
 static void sort(const Spellings *all, TrieEntry *entries, size_t count, size_t depth) {
@@ -67,7 +61,9 @@ static void sort(const Spellings *all, TrieEntry *entries, size_t count, size_t 
         size_t low = 0;
         for (size_t i = 0; i < count; i++) {
             if ((sort_key(all, &entries[i], depth) & bit) == 0) {
-                swap(&entries[low++], &entries[i]);
+                const TrieEntry moved = entries[i];
+                entries[i] = entries[low];
+                entries[low++] = moved;
             }
         }
         const bool low_is_smaller = low < count - low;

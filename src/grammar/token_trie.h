@@ -1,5 +1,4 @@
-/* The vocabulary sorted by its bytes, so that the mask for constrained decoding parses each shared
- * prefix only once. */
+/* The vocabulary sorted by its bytes, so that a token mask parses each shared prefix once. */
 #ifndef SNUG_GRAMMAR_TOKEN_TRIE_H
 #define SNUG_GRAMMAR_TOKEN_TRIE_H
 

@@ -1,5 +1,4 @@
-/* Switches to the C locale, so that numbers and dates are read and written as in Python whatever
- * the host program's locale. */
+/* Switches to the C locale, so that numbers and dates are read and written as in Python. */
 #ifndef SNUG_JINJA_PLAIN_LOCALE_H
 #define SNUG_JINJA_PLAIN_LOCALE_H
 

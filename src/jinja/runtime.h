@@ -62,7 +62,7 @@ typedef struct Builtin {
 } Builtin;
 
 extern const Builtin builtin_tests[], builtin_globals[];
-extern const Builtin list_filters[], value_filters[];
+extern const Builtin value_filters[];
 extern const Builtin string_methods[], format_methods[], list_methods[], dict_methods[],
     loop_methods[], cycler_methods[];
 extern const Builtin list_mutators[], dict_mutators[]; /* the methods that change `self` */

@@ -6,8 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-/* A limit on biases and penalties, far above any real use but low enough that no sum of them
- * overflows. */
+/* The limit on biases and penalties: far above any real use, yet no sum of them overflows. */
 #define MAX_ADJUSTMENT 1e6F
 
 typedef struct Candidate {
@@ -199,15 +198,13 @@ static size_t keep_likely(const snug_generate_options *settings, Candidate *all,
         return keep_from(all, count, best + log((double)settings->min_p));
     }
     const double total = total_weight(all, count, best, 1);
-    /* Candidates with less weight than this are outside the top p even when added together, so they
-     * are dropped before the heap is built. */
+    /* Candidates with less weight than this are outside the top p even when added together. */
     const double negligible = fmin(1, (1 - settings->top_p) * total / (double)count);
     count = keep_from(all, count, best + log(fmax(settings->min_p, negligible)));
     return keep_weight(all, count, best, settings->top_p * total);
 }
 
-/* Top-k in one pass over the logits, with the first k already in `all`. Returns 0 for a NaN or
- * +infinity. */
+/* Top-k in one pass over the logits, the first k being in `all`. 0 for a NaN or +infinity. */
 static size_t scan_top_k(Candidate *all, size_t k, const float *logits, size_t count) {
     make_heap(all, k);
     float worst = all[0].logit;
@@ -225,8 +222,7 @@ static size_t scan_top_k(Candidate *all, size_t k, const float *logits, size_t c
     return k;
 }
 
-/* Leaves the top k candidates in the scratch, and returns how many. Returns 0 if a logit is NaN or
- * +infinity. */
+/* Leaves the top k in the scratch, and returns how many, or 0 if a logit is NaN or +infinity. */
 static size_t gather(const Sampler *sampler, const float *logits, const int32_t *history,
                      size_t history_count) {
     const snug_generate_options *settings = &sampler->settings;

@@ -1,5 +1,7 @@
 #include "sampling/sampling_settings.h"
 
+#include <math.h>
+
 #define GGUF_PREFIX "general.sampling."
 
 enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, REPEAT_PENALTY, REPEAT_WINDOW, PRESENCE, FREQUENCY };
@@ -29,26 +31,23 @@ static const Setting known[SAMPLING_SETTING_COUNT] = {
                    -2, 2},
 };
 
-static Value pair_of(const Setting *setting, double number) {
-    return setting->is_integer
-               ? (Value){.key = setting->gguf_key,
-                         .kind = VALUE_INTEGER,
-                         .integer = (int64_t)number}
-               : (Value){.key = setting->gguf_key, .kind = VALUE_REAL, .real = number};
+static Value pair_of(const Setting *row, double number) {
+    return row->is_integer
+               ? (Value){.key = row->gguf_key, .kind = VALUE_INTEGER, .integer = (int64_t)number}
+               : (Value){.key = row->gguf_key, .kind = VALUE_REAL, .real = number};
 }
 
-static const Value *find(const Checkpoint *checkpoint, const Setting *setting) {
+static const Value *find(const Checkpoint *checkpoint, const Setting *row) {
     if (checkpoint->format == FORMAT_GGUF) {
-        return value_get(checkpoint->settings, setting->gguf_key);
+        return value_get(checkpoint->settings, row->gguf_key);
     }
-    const Value *found = value_get(checkpoint->generation, setting->json_key);
+    const Value *found = value_get(checkpoint->generation, row->json_key);
     return found != NULL
                ? found
-               : value_get(checkpoint->generation, setting->gguf_key + sizeof GGUF_PREFIX - 1);
+               : value_get(checkpoint->generation, row->gguf_key + sizeof GGUF_PREFIX - 1);
 }
 
-/* Follows transformers: do_sample=false means greedy, and repetition_penalty covers the whole
- * sequence. */
+/* In transformers, do_sample=false is greedy, and repetition_penalty covers the whole sequence. */
 static void follow_transformers(const Value *generation, Value *pairs) {
     const Value *samples = value_get(generation, "do_sample");
     if (samples != NULL && samples->kind == VALUE_BOOL && !samples->boolean) {
@@ -65,14 +64,14 @@ static void follow_transformers(const Value *generation, Value *pairs) {
 SamplingSettings sampling_settings_read(const Checkpoint *checkpoint) {
     SamplingSettings settings = {0};
     for (size_t i = 0; i < SAMPLING_SETTING_COUNT; i++) {
-        const Setting *setting = &known[i];
-        const Value *stated = find(checkpoint, setting);
+        const Setting *row = &known[i];
+        const Value *stated = find(checkpoint, row);
         double number;
         int64_t whole;
-        if (value_as_real(stated, &number) && number >= setting->low && number <= setting->high &&
-            (!setting->is_integer || value_as_integer(stated, &whole))) {
+        if (value_as_real(stated, &number) && number >= row->low && number <= row->high &&
+            (!row->is_integer || value_as_integer(stated, &whole))) {
             /* vLLM turns top-k off with -1. */
-            settings.pairs[i] = pair_of(setting, i == TOP_K && number < 0 ? 0 : number);
+            settings.pairs[i] = pair_of(row, i == TOP_K && number < 0 ? 0 : number);
         } else if (stated != NULL) {
             settings.unusable = stated->key;
         }
@@ -89,6 +88,27 @@ void sampling_settings_apply(const SamplingSettings *settings, snug_generate_opt
             *(int32_t *)field = (int32_t)pair->integer;
         } else if (pair->kind == VALUE_REAL) {
             *(float *)field = (float)pair->real;
+        }
+    }
+}
+
+const Value *suppressed_tokens_find(const Checkpoint *checkpoint) {
+    const Value *list = checkpoint->format == FORMAT_GGUF
+                            ? value_get(checkpoint->settings, SUPPRESSED_TOKENS_KEY)
+                            : value_get(checkpoint->generation, "suppress_tokens");
+    return list != NULL && list->kind == VALUE_ARRAY && list->count > 0 ? list : NULL;
+}
+
+int32_t suppressed_token_id(const Value *item, uint32_t vocabulary) {
+    int64_t id;
+    return value_as_integer(item, &id) && id >= 0 && id < vocabulary ? (int32_t)id : -1;
+}
+
+void suppressed_tokens_mask(const Value *list, float *logits, uint32_t vocabulary) {
+    for (uint32_t i = 0; list != NULL && i < list->count; i++) {
+        const int32_t id = suppressed_token_id(&list->items[i], vocabulary);
+        if (id >= 0) {
+            logits[id] = -INFINITY;
         }
     }
 }

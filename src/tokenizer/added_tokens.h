@@ -1,5 +1,4 @@
-/* Finds added tokens, which are matched whole before BPE. The leftmost match wins, then the
- * longest. */
+/* Finds added tokens, which are matched whole before BPE: the leftmost, and then the longest. */
 #ifndef SNUG_TOKENIZER_ADDED_TOKENS_H
 #define SNUG_TOKENIZER_ADDED_TOKENS_H
 

@@ -27,8 +27,7 @@ typedef struct Merger {
     size_t leaves;
 } Merger;
 
-/* Finds a token that merging may produce, or -1. SentencePiece never merges text into a control
- * token. */
+/* Finds a token that merging may produce, or -1. SentencePiece never merges to control tokens. */
 static int32_t find_mergeable(const BpeModel *model, TextView text) {
     const int32_t id = token_table_find(&model->table, text);
     if (id < 0 || !model->by_score) {

@@ -25,8 +25,7 @@ typedef struct BpeScratch {
 
 void bpe_prepare(BpeModel *model);
 
-/* Appends the int32_t ids of a word, which must be valid UTF-8 and shorter than 4 GiB. False if
- * memory runs out. */
+/* Appends the int32_t ids of a valid UTF-8 word shorter than 4 GiB. False if memory runs out. */
 bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffer *ids);
 
 #endif

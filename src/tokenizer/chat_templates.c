@@ -33,7 +33,7 @@ static bool has_any(const ChatTemplates *templates) {
            0;
 }
 
-/* The setting is a string, a list of names and templates, or an object of them. */
+/* "chat_template" may be a string, a list of names and templates, or an object of templates. */
 static void read_setting(const Value *config, ChatTemplates *templates) {
     const Value *setting = value_get(config, "chat_template");
     for (int variant = 0; variant < TEMPLATE_VARIANTS; variant++) {

@@ -21,12 +21,10 @@ typedef struct ChatTemplates {
 snug_status chat_templates_find(Arena *arena, const Checkpoint *checkpoint,
                                 ChatTemplates *templates, snug_error *error);
 
-/* Finds the role tokens of a model without a chat template, such as Baichuan. False if the
- * checkpoint states none. */
+/* Finds the role tokens of a model without a template, such as Baichuan. False if it has none. */
 bool chat_role_ids_find(const Checkpoint *checkpoint, int64_t *user, int64_t *assistant);
 
-/* Adds the GGUF metadata that gives the two functions above the same results on a converted
- * file. */
+/* Adds the GGUF metadata from which the two functions above find the same results again. */
 snug_status chat_templates_put(PairList *list, const Checkpoint *checkpoint, snug_error *error);
 
 #endif

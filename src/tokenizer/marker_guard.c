@@ -57,8 +57,7 @@ snug_status marker_guard_init(MarkerGuard *guard, Ledger *ledger, const Tokenize
         const TokenEntry *entry = token_table_entry(table, id);
         const AddedToken token = {token_table_text(table, id), id, entry->match,
                                   token_is_special(entry)};
-        if (entry->match != 0 && token.text.length > 0 &&
-            utf8_valid_length(token.text) == token.text.length) {
+        if (entry->match != 0 && token.text.length > 0 && utf8_is_valid(token.text)) {
             guard->barred_writers[id] = first_barred_writer(&token, template_text);
             fits = guard->barred_writers[id] == 0 || (entry->match & MATCH_RAW) ||
                    buffer_append(late, &token, sizeof token);
@@ -80,8 +79,7 @@ void marker_guard_release(MarkerGuard *guard) {
     buffer_release(&guard->first_tokens.tokens);
 }
 
-/* Whether a normaliser treats the ends of a text specially, so that cutting the text first would
- * change the result. */
+/* Whether a normaliser treats a text's ends specially, so that cutting it first would matter. */
 static bool normalizes_ends(const Tokenizer *tokenizer) {
     for (size_t i = 0; i < tokenizer->normalizers_end; i++) {
         const TextStep *step = &tokenizer->pipeline.steps[i];

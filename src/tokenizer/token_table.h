@@ -5,8 +5,7 @@
 #include "base/buffer.h"
 #include "base/utf8.h"
 
-/* The limit on tokens, and on merges. The largest real vocabularies have a quarter of a million
- * tokens. */
+/* The limit on tokens, and on merges. The largest real vocabularies have about 260,000 tokens. */
 #define TOKEN_MAX_COUNT 2000000
 #define TOKEN_MAX_BYTES 4096
 

@@ -34,8 +34,7 @@ typedef struct WordEncoder {
     const uint8_t *barred_marks;
 } WordEncoder;
 
-/* Whether BPE produced a barred token. In a few vocabularies, merges can build an added token from
- * plain text. */
+/* Whether BPE produced a barred token: in a few vocabularies, merges can build an added token. */
 static bool made_barred_token(const WordEncoder *encoder, size_t from_byte) {
     const int32_t *ids = encoder->ids->data;
     const size_t count = encoder->barred_marks != NULL ? encoder->ids->size / sizeof *ids : 0;
@@ -86,40 +85,29 @@ snug_status tokenizer_encode_filtered(const Tokenizer *tokenizer, TextView text,
     return status;
 }
 
-static snug_status encode_text(const Tokenizer *tokenizer, TextView text, bool with_special,
-                               Buffer *ids, snug_error *error) {
-    Buffer repaired = {.ledger = ids->ledger};
-    const AddedFilter filter = {.with_special = with_special};
-    const PipelineOutput output = {.ids = ids, .first_filter = filter, .late_filter = filter};
-    snug_status status = SNUG_OK;
-    if (!utf8_is_valid(text)) {
-        if (!unicode_repair(text, &repaired)) {
-            status = FAIL_MEMORY(ids->ledger, "tokenizing", error);
-        }
-        text = buffer_text(&repaired);
-    }
-    if (status == SNUG_OK) {
-        status = tokenizer_encode_filtered(tokenizer, text, output, error);
-    }
-    buffer_release(&repaired);
-    return status;
-}
-
 static snug_status append_affix(const TokenAffix *affix, unsigned flags, Buffer *ids,
                                 snug_error *error) {
-    if ((flags & SNUG_TOKENIZE_NO_BOS) ||
-        buffer_append(ids, affix->ids, affix->count * sizeof *affix->ids)) {
-        return SNUG_OK;
-    }
-    return FAIL_MEMORY(ids->ledger, "tokenizing", error);
+    const bool fits = (flags & SNUG_TOKENIZE_NO_BOS) ||
+                      buffer_append(ids, affix->ids, affix->count * sizeof *affix->ids);
+    return fits ? SNUG_OK : FAIL_MEMORY(ids->ledger, "tokenizing", error);
 }
 
 snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
                              unsigned flags, Buffer *tokens, snug_error *error) {
+    const AddedFilter filter = {.with_special = !(flags & SNUG_TOKENIZE_NO_SPECIAL)};
+    const PipelineOutput output = {.ids = tokens, .first_filter = filter, .late_filter = filter};
     TRY(append_affix(&tokenizer->before, flags, tokens, error));
-    TRY(encode_text(tokenizer, (TextView){text, length}, !(flags & SNUG_TOKENIZE_NO_SPECIAL),
-                    tokens, error));
-    return append_affix(&tokenizer->after, flags, tokens, error);
+    TextView input = {text, length};
+    Buffer repaired = {.ledger = tokens->ledger};
+    bool fits = true;
+    if (!utf8_is_valid(input)) {
+        fits = unicode_repair(input, &repaired);
+        input = buffer_text(&repaired);
+    }
+    const snug_status status = fits ? tokenizer_encode_filtered(tokenizer, input, output, error)
+                                    : FAIL_MEMORY(tokens->ledger, "tokenizing", error);
+    buffer_release(&repaired);
+    return status == SNUG_OK ? append_affix(&tokenizer->after, flags, tokens, error) : status;
 }
 
 /* ---- Decoding ---- */

@@ -31,9 +31,8 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
 snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
                              unsigned flags, Buffer *tokens, snug_error *error);
 
-/* Writes a token's raw bytes, which may be part of a character, and returns how many. Special
- * tokens are written too. Writes at most a third of detokenizer_max_bytes, and nothing for an
- * unused or unknown id. */
+/* Writes a token's raw bytes, even a special token's, and returns how many: at most a third of
+ * detokenizer_max_bytes, and 0 for an unused or unknown id. They may split a character. */
 size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out);
 
 /* Turns tokens into valid UTF-8, holding back the start of a character until it is whole. */

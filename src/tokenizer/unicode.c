@@ -151,7 +151,7 @@ static size_t combining_class(int32_t code) {
     return (uint8_t)utf8proc_get_property(code)->combining_class;
 }
 
-/* A counting sort: utf8proc's own ordering takes quadratic time on a long run of marks. */
+/* Orders combining marks by a counting sort. utf8proc's own takes quadratic time on long runs. */
 static bool sort_marks(Ledger *ledger, int32_t *marks, size_t count) {
     int32_t *sorted = ledger_alloc(ledger, count * sizeof *marks);
     if (sorted == NULL) {

@@ -16,7 +16,7 @@ typedef struct Exchange {
     const ModelWithChat *speaker;
     Ledger ledger;
     Arena arena;
-    Reply *answer;
+    Reply *reply;
     Buffer content;
     Buffer arguments; /* of the last call */
     bool has_call;
@@ -27,7 +27,7 @@ static bool start_reply(Exchange *at, const Value *body, TextView prompt) {
     const ReplyRequest request = {
         .body = body, .prompt = prompt.data, .prompt_length = prompt.length};
     return succeeded(reply_create(&at->ledger, &at->ledger, at->speaker->chat->variants->replies,
-                                  &request, &at->answer, &error),
+                                  &request, &at->reply, &error),
                      ALLOW(SNUG_BAD_USAGE) | ALLOW(SNUG_NO_FIT), &error);
 }
 
@@ -62,15 +62,15 @@ static bool take_parts(Exchange *at, ReplyParts parts) {
     return parts.ended;
 }
 
-/* A mask must always leave a token. `wanted` is taken if it does, unless that is -1. */
-static int32_t choose_token(Exchange *at, int32_t wanted, uint64_t *random) {
-    if (wanted >= 0 && !reply_is_constrained(at->answer)) {
-        return wanted;
+/* A mask must always leave a token. `preferred` is taken if it does, unless that is -1. */
+static int32_t choose_token(Exchange *at, int32_t preferred, uint64_t *random) {
+    if (preferred >= 0 && !reply_is_constrained(at->reply)) {
+        return preferred;
     }
     const uint32_t size = tokenizer_size(at->speaker->model->tokenizer);
     float *logits = calloc(size, sizeof *logits);
-    reply_mask(at->answer, logits, size);
-    uint32_t token = wanted >= 0 ? (uint32_t)wanted : draw(random, size), tried = 0;
+    reply_mask(at->reply, logits, size);
+    uint32_t token = preferred >= 0 ? (uint32_t)preferred : draw(random, size), tried = 0;
     for (; tried < size && logits[token] != 0; tried++) {
         token = (token + 1) % size;
     }
@@ -86,7 +86,7 @@ static void open_exchange(Exchange *at, TextView *input) {
 }
 
 static void close_exchange(Exchange *at) {
-    reply_free(at->answer);
+    reply_free(at->reply);
     buffer_release(&at->content);
     buffer_release(&at->arguments);
     arena_release(&at->arena);
@@ -96,7 +96,7 @@ static void close_exchange(Exchange *at) {
 static void walk(Exchange *at, uint64_t random) {
     bool ended = false;
     for (int step = 0; step < WALK_STEPS && !ended; step++) {
-        ended = take_parts(at, reply_push(at->answer, choose_token(at, -1, &random)));
+        ended = take_parts(at, reply_push(at->reply, choose_token(at, -1, &random)));
     }
     EXPECT(!ended || parse(at, (TextView){at->content.data, at->content.size}) != NULL);
 }
@@ -133,12 +133,12 @@ static void recite(Exchange *at, TextView text) {
                                 COUNT_OF(tokens), &count, NULL) == SNUG_OK);
     bool ended = false;
     for (size_t i = 0; i < size_min(count, COUNT_OF(tokens)) && !ended; i++) {
-        ended = take_parts(at, reply_push(at->answer, choose_token(at, tokens[i], &(uint64_t){0})));
+        ended = take_parts(at, reply_push(at->reply, choose_token(at, tokens[i], &(uint64_t){0})));
     }
     if (ended) {
         end_call(at);
     } else {
-        (void)take_parts(at, reply_finish(at->answer));
+        (void)take_parts(at, reply_finish(at->reply));
     }
 }
 

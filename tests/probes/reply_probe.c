@@ -48,8 +48,8 @@ static void print_hex(const char *bytes, size_t length) {
     putchar('"');
 }
 
-static int64_t integer_of(const Value *job, const char *key, int64_t if_absent) {
-    (void)value_as_integer(value_get(job, key), &if_absent);
+static int64_t integer_of(const Value *command, const char *key, int64_t if_absent) {
+    (void)value_as_integer(value_get(command, key), &if_absent);
     return if_absent;
 }
 
@@ -62,10 +62,10 @@ static double cpu_seconds(void) {
     return (double)clock() / CLOCKS_PER_SEC;
 }
 
-static void mask(Session *state, Reply *answer) {
+static void mask(Session *state, Reply *reply) {
     memset(state->logits, 0, state->size * sizeof(float));
     const double start = cpu_seconds();
-    reply_mask(answer, state->logits, state->size);
+    reply_mask(reply, state->logits, state->size);
     const double seconds = cpu_seconds() - start;
     state->mask_seconds += seconds;
     state->slowest_mask = fmax(state->slowest_mask, seconds);
@@ -97,32 +97,32 @@ static bool print_parts(ReplyParts parts) {
     return parts.ended;
 }
 
-static void run(Session *state, Reply *answer, const Value *job) {
-    const Value *tokens = value_get(job, "tokens");
+static void run(Session *state, Reply *reply, const Value *command) {
+    const Value *tokens = value_get(command, "tokens");
     const uint32_t given = tokens != NULL ? tokens->count : 0;
-    const bool masks = !value_is_true(value_get(job, "unmasked"));
+    const bool masks = !value_is_true(value_get(command, "unmasked"));
     const char *outcome = "length";
-    state->random = integer_of(job, "seed", 0);
+    state->random = integer_of(command, "seed", 0);
     state->mask_seconds = state->slowest_mask = 0;
     printf("\"pushes\":[");
-    for (int64_t i = 0; i < given + integer_of(job, "steps", 0); i++) {
+    for (int64_t i = 0; i < given + integer_of(command, "steps", 0); i++) {
         if (masks) {
-            mask(state, answer);
+            mask(state, reply);
         }
         const int32_t token = i < given ? (int32_t)tokens->items[i].integer
-                                        : choose(state, value_get(job, "favourites"));
+                                        : choose(state, value_get(command, "favourites"));
         if (token < 0 || (masks && state->logits[token] != 0)) {
             outcome = token < 0 ? "stuck" : "refused";
             break;
         }
-        const bool ended = print_parts(reply_push(answer, token));
+        const bool ended = print_parts(reply_push(reply, token));
         printf(",");
         if (ended) {
             outcome = "ended";
             break;
         }
     }
-    (void)print_parts(strcmp(outcome, "ended") != 0 ? reply_finish(answer) : (ReplyParts){0});
+    (void)print_parts(strcmp(outcome, "ended") != 0 ? reply_finish(reply) : (ReplyParts){0});
     printf("],\"outcome\":\"%s\",\"mask_seconds\":%f,\"slowest_mask\":%f", outcome,
            state->mask_seconds, state->slowest_mask);
 }
@@ -137,28 +137,30 @@ static void use_template(Session *state, const char *text) {
     }
 }
 
-static void answer_job(Session *state, const Value *job) {
-    const Value *prompt = value_get(job, "prompt");
-    const ReplyRequest request = {
-        value_get(job, "body"), value_as_string(prompt), prompt != NULL ? prompt->count : 0, {0}};
-    use_template(state, value_as_string(value_get(job, "template")));
+static void run_command(Session *state, const Value *command) {
+    const Value *prompt = value_get(command, "prompt");
+    const ReplyRequest request = {value_get(command, "body"),
+                                  value_as_string(prompt),
+                                  prompt != NULL ? prompt->count : 0,
+                                  {0}};
+    use_template(state, value_as_string(value_get(command, "template")));
     Ledger kept, scratch;
-    ledger_init(&kept, integer_of(job, "memory", -1));
+    ledger_init(&kept, integer_of(command, "memory", -1));
     ledger_init(&scratch, kept.limit);
-    Reply *answer;
+    Reply *reply;
     const double start = cpu_seconds();
     const snug_status status =
-        reply_create(&kept, &scratch, state->format, &request, &answer, &error);
+        reply_create(&kept, &scratch, state->format, &request, &reply, &error);
     printf("{\"status\":%d,\"kept\":%" PRIu64 ",\"scratch\":%" PRIu64 ",\"create_seconds\":%f,",
            (int)status, (uint64_t)kept.used, (uint64_t)scratch.peak, cpu_seconds() - start);
     const uint64_t allocations = kept.allocations;
     if (status == SNUG_OK) {
-        run(state, answer, job);
+        run(state, reply, command);
     } else {
         printf("\"error\":");
         print_hex(error.message, strlen(error.message));
     }
-    reply_free(answer);
+    reply_free(reply);
     puts("}");
     check(kept.used + scratch.used == 0 && kept.allocations == allocations
               ? SNUG_OK
@@ -196,9 +198,9 @@ int main(int count, char **arguments) {
     size_t room = 0;
     for (ssize_t length; fflush(stdout) == 0 && (length = getline(&line, &room, stdin)) > 0;) {
         Arena arena = {.ledger = &state.ledger};
-        const Value *job;
-        check(json_parse(&arena, "the job", line, (size_t)length, &job, &error));
-        answer_job(&state, job);
+        const Value *command;
+        check(json_parse(&arena, "the job", line, (size_t)length, &command, &error));
+        run_command(&state, command);
         arena_release(&arena);
     }
     free(line);

@@ -19,8 +19,7 @@ enum {
 
 typedef enum RawKind { XML_KEY, XML_VALUE, GEMMA_KEY, GEMMA_STRING } RawKind;
 
-/* A text that may follow a raw value's closing mark, and the JSON punctuation that it stands
- * for. */
+/* A text that may follow a raw value's closing mark, and the JSON byte that it stands for. */
 typedef struct Sequel {
     const char *text;
     char json;

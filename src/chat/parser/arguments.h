@@ -1,6 +1,5 @@
-/* Converts a tool call's arguments to JSON as they stream, and checks the JSON against the tool's
- * schema. Qwen's XML and Gemma's syntax write strings raw, without escapes, up to a closing
- * mark. */
+/* Converts a tool call's arguments to JSON as they stream, and checks it against the tool's schema.
+ * Qwen's XML and Gemma's syntax write strings raw, unescaped, up to a closing mark. */
 #ifndef SNUG_CHAT_PARSER_ARGUMENTS_H
 #define SNUG_CHAT_PARSER_ARGUMENTS_H
 

@@ -1,6 +1,5 @@
-/* Reads the header of a message in gpt-oss's Harmony format. The model often repeats or omits the
- * header's words, or puts other text between them, so this looks for known words instead of
- * following a grammar. */
+/* Reads a message header of gpt-oss's Harmony format by looking for known words. A grammar would
+ * not do: the model often repeats or omits words, or puts other text between them. */
 #ifndef SNUG_CHAT_PARSER_HARMONY_H
 #define SNUG_CHAT_PARSER_HARMONY_H
 
@@ -18,14 +17,14 @@ typedef enum HeaderChannel {
 
 typedef enum HeaderRecipient {
     TO_USER,
-    TO_UNDECIDED, /* after to= */
+    TO_UNDECIDED, /* just after "to=", before the recipient's first byte */
     TO_ASSISTANT,
     TO_FUNCTION, /* inside a function's name */
     TO_TOOL,
     TO_UNKNOWN /* a recipient that the request does not offer */
 } HeaderRecipient;
 
-/* Start one zeroed. */
+/* The state of reading one header. Start one zeroed. */
 typedef struct HeaderReader {
     ToolName tool;
     char tail[HEADER_TAIL_BYTES]; /* the latest bytes */

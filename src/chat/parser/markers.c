@@ -55,8 +55,7 @@ static void follow_name(CandidateStep *step, uint8_t transition, size_t position
     }
 }
 
-/* Advances one candidate by the byte, and adds each way in which it still matches to
- * `step->next`. */
+/* Advances one candidate by the byte, and adds each way that still matches to `step->next`. */
 static void follow(CandidateStep *step, uint8_t transition, size_t position) {
     const char *pattern = pattern_of(step, transition);
     const uint8_t expected = pattern[position], byte = step->byte;

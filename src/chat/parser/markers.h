@@ -11,8 +11,7 @@
 #define MAX_CANDIDATES MAX_TRANSITIONS
 #define MAX_MARKER_BLANKS 12 /* the most white space in a row, inside or between markers */
 
-/* The transitions whose patterns the latest bytes may be the start of. Start one zeroed, with
- * `place` set. */
+/* The transitions whose patterns match the latest bytes. Start one zeroed, with `place` set. */
 typedef struct MarkerCandidates {
     struct {
         uint8_t transition, position;
@@ -40,8 +39,7 @@ static inline bool candidates_are_sure(const MarkerCandidates *candidates, uint8
     return candidates->is_committed || (candidates->sure >> transition & 1) != 0;
 }
 
-/* Follows the prose and its Markdown code, to tell the place of the next marker. Start one
- * zeroed. */
+/* Follows prose and its Markdown code, to find the next marker's place. Start one zeroed. */
 typedef struct PlaceTracker {
     uint8_t last;         /* the latest byte */
     uint8_t last_visible; /* the last byte that is no space or tab */

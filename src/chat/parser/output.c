@@ -6,7 +6,7 @@
 #include "chat/parser/syntax.h"
 
 #define SHORTEST_MARKER 4
-#define LONGEST_ESCAPE 6 /* \u0000 */
+#define LONGEST_ESCAPE 6 /* the most output for one input byte, as in the JSON escape \u0000 */
 
 static size_t part_room(size_t token_bytes, OutputSize backlog) {
     return token_bytes / SHORTEST_MARKER + 4 + backlog.parts;

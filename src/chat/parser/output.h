@@ -28,8 +28,7 @@ typedef struct ReplyOutput {
     char held[OUTPUT_MAX_HELD], unfinished[4], blanks[OUTPUT_MAX_BLANKS];
 } ReplyOutput;
 
-/* The size of the 8-byte aligned memory that output_start needs, for tokens of up to
- * `token_bytes`. */
+/* How much 8-byte aligned memory output_start needs for tokens of up to `token_bytes`. */
 size_t output_bytes(size_t token_bytes, OutputSize backlog);
 void output_start(ReplyOutput *out, void *memory, size_t token_bytes, OutputSize backlog,
                   bool trims_content);

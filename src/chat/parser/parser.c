@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-void parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
-                  ReplyPhase phase, bool drops_space) {
+void reply_parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
+                        ReplyPhase phase, bool drops_space) {
     *parser =
         (ReplyParser){.rules = rules, .space = space, .phase = phase, .drops_space = drops_space};
 }
@@ -65,8 +65,7 @@ static bool may_take_call(const ReplyParser *parser, const Transition *transitio
 }
 
 static bool may_take(const ReplyParser *parser, const Transition *transition, MarkerPlace place) {
-    /* Where text is allowed, the transitions out of content also apply at the start of the
-     * answer. */
+    /* Where text is allowed, the transitions out of content also apply at an answer's start. */
     const bool is_like_content = parser->phase == PHASE_ANSWER && may_write(parser);
     if ((transition->from & (1U << parser->phase | is_like_content << PHASE_CONTENT)) == 0 ||
         ((transition->sure | transition->ambiguous) & place) == 0) {
@@ -178,8 +177,7 @@ static bool push_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     return true;
 }
 
-/* The JSON document may start with the same bytes as a marker, so both are matched until one
- * fails. */
+/* The JSON document may start like a marker, so both are matched until one of them fails. */
 static void try_as_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     if (parser->candidates.count == 0 && is_at_opening(parser) && may_write_document(parser)) {
         output_marker(out);
@@ -225,8 +223,7 @@ static bool push_in_prose_or_marker(ReplyParser *parser, uint8_t byte, MarkerPla
         output_release(out, SNUG_PART_CONTENT);
         return push_document(parser, byte, out);
     }
-    /* An extra bracket, comma or quote after a call is a mistake in the call, not the start of
-     * prose. */
+    /* An extra bracket, comma or quote after a call is a mistake in the call, not prose. */
     if (!takes_text(parser) ||
         (parser->phase == PHASE_CLOSING_TAG && strchr("}],\"", byte) != NULL)) {
         return false;
@@ -253,7 +250,7 @@ static bool push_in_header(ReplyParser *parser, uint8_t byte, ReplyOutput *out) 
     output_hold(out, byte);
     if (phase == PHASE_ARGUMENTS && (event == HEADER_COMPLETE || event == HEADER_OVERRUN)) {
         return start_call(parser, header->tool, out) &&
-               (event == HEADER_COMPLETE || parser_push(parser, byte, out));
+               (event == HEADER_COMPLETE || reply_parser_push(parser, byte, out));
     }
     if (event == HEADER_WORD) {
         output_marker(out);
@@ -282,7 +279,7 @@ static bool push_in_arguments(ReplyParser *parser, uint8_t byte, ReplyOutput *ou
     return true;
 }
 
-bool parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
+bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     if (parser->drops_space) {
         parser->drops_space = false;
         if (byte == ' ') {
@@ -308,11 +305,11 @@ bool parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     return parser->phase != PHASE_ENDED && push_in_prose_or_marker(parser, byte, place, out);
 }
 
-void parser_give_up(ReplyParser *parser, ReplyOutput *out) {
+void reply_parser_give_up(ReplyParser *parser, ReplyOutput *out) {
     become_text(parser, out);
 }
 
-void parser_compact(ReplyParser *parser) {
+void reply_parser_compact(ReplyParser *parser) {
     if (parser->phase == PHASE_DOCUMENT || parser->phase == PHASE_ARGUMENTS ||
         parser->may_be_document) {
         match_compact(&parser->reader.match);
@@ -321,7 +318,7 @@ void parser_compact(ReplyParser *parser) {
     }
 }
 
-void parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out) {
+void reply_parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out) {
     const HeaderReader *header = &parser->header;
     if (is_in_header(parser) && !header_starts_call(header) && header->loose > 0 &&
         (!is_cut || !header_may_be_cut(header))) {
@@ -332,7 +329,7 @@ void parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out) {
     output_finish(out);
 }
 
-bool parser_may_end(const ReplyParser *parser) {
+bool reply_parser_may_end(const ReplyParser *parser) {
     if (parser->phase == PHASE_DOCUMENT) {
         return match_may_end(&parser->reader.match);
     }
@@ -349,7 +346,7 @@ bool parser_may_end(const ReplyParser *parser) {
     return may_write(parser) && takes_text(parser);
 }
 
-FreeRun parser_free_run(const ReplyParser *parser) {
+FreeRun reply_parser_free_run(const ReplyParser *parser) {
     if (parser->phase == PHASE_DOCUMENT) {
         return match_free_run(&parser->reader.match);
     }

@@ -1,6 +1,5 @@
-/* The parser of reasoning and tool calls. It reads a reply one byte at a time, so token boundaries
- * do not matter. Constrained decoding runs the same code on a copy, without an output, to test a
- * token. */
+/* Parses reasoning and tool calls one byte at a time, so token boundaries do not matter. To test a
+ * token, constrained decoding runs the same code on a copy, without an output. */
 #ifndef SNUG_CHAT_PARSER_PARSER_H
 #define SNUG_CHAT_PARSER_PARSER_H
 
@@ -17,7 +16,7 @@ typedef struct ReplyParser {
     PlaceTracker places;
     uint8_t phase;
     uint8_t blanks;     /* bytes of white space in a row */
-    uint8_t call_count; /* wraps around, but never to 0 */
+    uint8_t call_count; /* tool calls so far; wraps around, but never back to 0 */
     bool drops_space;   /* the tokenizer puts a space before the first word */
     bool has_reasoned;
     bool is_draft;          /* an alternative reading that accepts only tool calls from here on */
@@ -26,17 +25,17 @@ typedef struct ReplyParser {
     ArgumentReader reader;  /* reads arguments; the parser shares its `match` and `ambiguity` */
 } ReplyParser;
 
-void parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
-                  ReplyPhase phase, bool drops_space);
+void reply_parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
+                        ReplyPhase phase, bool drops_space);
 /* Returns false if the byte is not allowed, which leaves `parser` invalid. */
-bool parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out);
+bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out);
 /* Switches to plain text, for a byte that is not allowed but was generated anyway. */
-void parser_give_up(ReplyParser *parser, ReplyOutput *out);
+void reply_parser_give_up(ReplyParser *parser, ReplyOutput *out);
 /* Frees unused match slots. Call this after each byte that is kept. It invalidates snapshots. */
-void parser_compact(ReplyParser *parser);
+void reply_parser_compact(ReplyParser *parser);
 /* Emits the held bytes, unless they are the start of a tool call. */
-void parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out);
-bool parser_may_end(const ReplyParser *parser);
-FreeRun parser_free_run(const ReplyParser *parser);
+void reply_parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out);
+bool reply_parser_may_end(const ReplyParser *parser);
+FreeRun reply_parser_free_run(const ReplyParser *parser);
 
 #endif

@@ -52,8 +52,7 @@ static bool is_usable_name(TextView name) {
             return false;
         }
     }
-    return name.length > 0 && name.length <= MAX_TOOL_NAME_BYTES &&
-           utf8_valid_length(name) == name.length;
+    return name.length > 0 && name.length <= MAX_TOOL_NAME_BYTES && utf8_is_valid(name);
 }
 
 static snug_status compile_any_object(RulesReader *reader, uint32_t *node) {
@@ -91,7 +90,7 @@ static snug_status read_tool(RulesReader *reader, const Value *tool) {
         return FAIL(reader->error, SNUG_BAD_USAGE,
                     "a tool must be {\"type\": \"function\", \"function\": {\"name\": ...}}");
     }
-    const TextView name = {name_value->string, name_value->count};
+    const TextView name = value_text(name_value);
     if (!is_usable_name(name)) {
         return FAIL(reader->error, SNUG_BAD_USAGE,
                     "a tool's name must have 1 to %d bytes, and no space or any of \"\\<>[{",
@@ -178,14 +177,13 @@ static snug_status read_format(RulesReader *reader, const Value *format) {
         return FAIL(reader->error, SNUG_BAD_USAGE,
                     "its type must be text, json_object or json_schema");
     }
-    /* llama.cpp's clients put a schema beside json_object. */
+    /* llama.cpp's clients send a "schema" member with the type json_object. */
     const Value *schema = value_get(has_schema ? described : format, "schema");
     if (has_schema && schema == NULL) {
         return FAIL(reader->error, SNUG_BAD_USAGE,
                     "json_schema must be an object with a \"schema\"");
     }
-    /* The prompt does not show this schema, so the mask must enforce the order of properties to
-     * lead the model to them. */
+    /* The prompt does not show this schema, so only the mask can lead the model to its keys. */
     const SchemaOptions options = {.is_strict = true, .is_ordered = true, .is_object = !has_schema};
     return schema_compile(&reader->draft, schema, options, &reader->steps_left,
                           &reader->rules->document, reader->error);

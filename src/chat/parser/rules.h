@@ -1,5 +1,4 @@
-/* What a request allows in its reply: text, calls of certain tools, or JSON that matches a
- * schema. */
+/* What a request allows in its reply: text, calls of certain tools, or JSON under a schema. */
 #ifndef SNUG_CHAT_PARSER_RULES_H
 #define SNUG_CHAT_PARSER_RULES_H
 

@@ -327,8 +327,7 @@ static void drop_needless_repairs(Search *search) {
     search->best &= search->best_applicable;
 }
 
-/* The template's first error may be about something repairable, so the message gives its last error
- * too. */
+/* The template's first error may concern something repairable, so its last is reported too. */
 static snug_status report_failure(const Search *search, const snug_error *first,
                                   snug_error *error) {
     const bool differs = first != NULL && strcmp(first->message, search->error.message) != 0;

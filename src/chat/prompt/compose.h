@@ -11,8 +11,7 @@
 /* The writer of bytes that pass through the template and are then removed from its output. */
 enum { WRITER_HIDDEN = WRITER_FOREIGN + 1 };
 
-/* A skeleton is a conversation in which each text that the prompt must show is replaced by this tag
- * and a number. */
+/* In a skeleton (see adapt.c), this tag and a number replace each text that must be shown. */
 #define SKELETON_TAG "@#"
 
 /* Once memory has run out, further additions are ignored. Check `out_of_memory` at the end. */

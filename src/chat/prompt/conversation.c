@@ -34,9 +34,8 @@ static uint32_t call_count(const Arrangement *list, uint32_t index) {
 
 /* ---- Reading ---- */
 
-/* gpt-oss's template refuses an answer that quotes a special token such as <|channel|>.
- * REPAIR_HIDE_MARKERS splits each "<|" with a hidden byte, so that the template does not find
- * it. */
+/* gpt-oss's template refuses an answer that quotes a special token such as <|channel|>. So
+ * REPAIR_HIDE_MARKERS splits each "<|" with a hidden byte, where the template cannot find it. */
 static void append_text(Composer *composer, ChatMessage *message, JinjaInput *to, TextView text) {
     const bool is_trusted = message->role == ROLE_SYSTEM || message->role == ROLE_ASSISTANT;
     const uint8_t writer = is_trusted ? WRITER_TRUSTED : WRITER_FOREIGN;
@@ -260,8 +259,7 @@ static void arrange_system(Arrangement *list) {
     }
 }
 
-/* An answer is never joined to a message with tool calls, since many templates drop the text beside
- * calls. */
+/* An answer is not joined to a message with tool calls: many templates drop text beside calls. */
 static bool joins_next(Composer *composer, const ChatMessage *message) {
     const ChatMessage *next = message->next;
     return next != NULL && next->role == message->role && !has_calls(message) && !has_calls(next) &&

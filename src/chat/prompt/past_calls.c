@@ -17,9 +17,8 @@ static bool parse_object(Arena *arena, TextView text, const Value **object) {
     return status != SNUG_NO_FIT;
 }
 
-/* Writes what completes the truncated JSON in `text`: a quote if a string is open, then `missing`,
- * then a bracket for each open container. Returns the end of what it wrote, or NULL if no container
- * is open. */
+/* Completes the truncated JSON in `text` with a quote if a string is open, then `missing`, then the
+ * closing brackets. Returns the end of what it wrote, or NULL if no container is open. */
 static char *write_closing(TextView text, const char *missing, char *out) {
     char closers[JSON_MAX_DEPTH];
     size_t depth = 0;
@@ -151,8 +150,7 @@ static PastCall **find_id(Matcher *matcher, TextView id) {
     return link;
 }
 
-/* Some servers restart their ids in each answer, so a result goes to the latest batch with its
- * id. */
+/* Some servers restart their ids in each answer, so a result goes to the latest batch. */
 static void add_call(Matcher *matcher, PastCall *call) {
     PastCall **link = find_id(matcher, id_of(call));
     if (*link == NULL) {
@@ -167,8 +165,7 @@ static void add_call(Matcher *matcher, PastCall *call) {
     first->last_with_id = call;
 }
 
-/* Returns the call that a result answers, or NULL. If the result or the call has no id, they are
- * matched in order. */
+/* Returns the call that a result answers, or NULL. Without ids, they are matched in order. */
 static PastCall *find_answered(Matcher *matcher, TextView id) {
     PastCall *first = id.length > 0 ? *find_id(matcher, id) : NULL;
     if (first != NULL) {

@@ -134,8 +134,8 @@ static size_t count_shared(const ChatRequest *request, const int32_t *ids, size_
     if (adapt_render_again(&next, ledger, &rendered) == SNUG_OK &&
         encode(&next, &rendered, &prompt, NULL) == SNUG_OK) {
         const int32_t *next_ids = prompt.ids.data;
-        const size_t most = size_min(count, prompt.ids.size / sizeof *ids);
-        for (shared = 0; shared < most && ids[shared] == next_ids[shared]; shared++) {
+        const size_t limit = size_min(count, prompt.ids.size / sizeof *ids);
+        for (shared = 0; shared < limit && ids[shared] == next_ids[shared]; shared++) {
         }
     }
     buffer_release(&prompt.text);

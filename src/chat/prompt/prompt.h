@@ -11,8 +11,7 @@ typedef struct ChatPrompt {
 
 /* Stores in `request` the repairs that its template needed. */
 snug_status prompt_build(ChatRequest *request, ChatPrompt *prompt, snug_error *error);
-/* How many of the prompt's ids the next turn's prompt should start with. Prefix caching keeps a
- * checkpoint there. */
+/* For prefix caching: how many of the prompt's ids the next turn's prompt should start with. */
 size_t prompt_stable_count(const ChatRequest *request, const int32_t *ids, size_t count,
                            Ledger *ledger);
 /* How many of the first `stable_count` ids come before the user's last message. 0 if that is

@@ -11,7 +11,7 @@ static bool is_one_of(const Value *item, const char *const *names, size_t count)
     return false;
 }
 
-/* An absent member passes. */
+/* Checks that the member `key` is of the given kind, unless it is absent. */
 static snug_status check_kind(const Value *object, const char *key, ValueKind kind,
                               snug_error *error) {
     static const char *const names[] = {[VALUE_BOOL] = "true or false",
@@ -95,29 +95,16 @@ bool request_has_parts(const Value *message) {
            (content->count > 0 && value_as_string(value_get(content->items, "type")) != NULL);
 }
 
-const Value *request_text(Arena *arena, const Value *message) {
-    static const Value empty = {.kind = VALUE_STRING, .string = ""};
+bool request_append_text(const Value *message, Buffer *out) {
     const Value *content = value_get(message, "content");
-    if (content == NULL || content->kind == VALUE_STRING) {
-        return content != NULL ? content : &empty;
+    const bool has_parts = request_has_parts(message);
+    bool fits = true;
+    for (uint32_t i = 0; fits && i < (has_parts ? content->count : 1); i++) {
+        const TextView text =
+            value_text(has_parts ? request_part_text(&content->items[i]) : content);
+        fits = buffer_append(out, text.data, text.length);
     }
-    if (content->count == 1) {
-        return request_part_text(content->items);
-    }
-    size_t length = 0;
-    for (uint32_t i = 0; i < content->count; i++) {
-        length += request_part_text(&content->items[i])->count;
-    }
-    Value *joined = arena_alloc(arena, sizeof *joined + length + 1);
-    if (joined != NULL) {
-        char *end = (char *)(joined + 1);
-        *joined = (Value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = end};
-        for (uint32_t i = 0; i < content->count; i++) {
-            const Value *text = request_part_text(&content->items[i]);
-            end = mempcpy(end, text->string, text->count);
-        }
-    }
-    return joined;
+    return fits;
 }
 
 static snug_status check_content(const Value *message, snug_error *error) {

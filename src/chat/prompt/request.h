@@ -81,7 +81,7 @@ const Value *request_reasoning(const Value *message);
 const Value *request_part_text(const Value *part);
 /* Whether a message's content is a list of parts, and not a string or a tool's data. */
 bool request_has_parts(const Value *message);
-/* A message's string, or its parts joined. NULL if memory runs out. */
-const Value *request_text(Arena *arena, const Value *message);
+/* Appends a message's string, or the texts of its parts. False if memory runs out. */
+bool request_append_text(const Value *message, Buffer *out);
 
 #endif

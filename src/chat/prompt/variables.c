@@ -46,8 +46,7 @@ static void add_plain_type(Composer *composer, JinjaInput *composed, const Value
     }
 }
 
-/* The first type that the schema or one of its alternatives names, or else a guess from its
- * keywords. */
+/* The first type that the schema or its alternatives name, or else a guess from its keywords. */
 static const char *likely_type(const Value *schema) {
     const Value *type = value_get(schema, "type");
     const Value *choices =

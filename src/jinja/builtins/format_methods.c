@@ -107,10 +107,7 @@ static Datum method_format(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum method_format_map(Renderer *renderer, const Invocation *call) {
-    if (call->args[0].kind != DATUM_DICT) {
-        datum_reject(renderer, call->args[0], "is not a dict");
-    }
-    BraceArguments arguments = {EMPTY_LIST, call->args[0], 0};
+    BraceArguments arguments = {EMPTY_LIST, datum_need_dict(renderer, call->args[0]), 0};
     return format_braces(&(Scanner){renderer, call->self, 0}, &arguments, false);
 }
 

@@ -59,8 +59,7 @@ static Datum raise_exception(Renderer *renderer, const Invocation *call) {
     render_fail(renderer, "%.*s", SHOWN(message));
 }
 
-/* Handles the directives that Python's strftime does itself: %f is microseconds, and %z and %Z are
- * empty for a naive local time. */
+/* Python's strftime fills in %f, the microseconds, itself, and drops %z and %Z for local time. */
 static Datum prepare_date_format(Renderer *renderer, Datum format, long nanoseconds) {
     Datum out = EMPTY_STRING;
     for (size_t at = 0; at < format.length;) {

@@ -175,10 +175,7 @@ static Datum filter_sort(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum need_entries(Renderer *renderer, Datum dict) {
-    if (dict.kind != DATUM_DICT) {
-        datum_reject(renderer, dict, "is not a dict");
-    }
-    return dict_view(renderer, dict, DATUM_ITEMS);
+    return dict_view(renderer, datum_need_dict(renderer, dict), DATUM_ITEMS);
 }
 
 static Datum filter_items(Renderer *renderer, const Invocation *call) {
@@ -311,7 +308,7 @@ static Datum filter_select(Renderer *renderer, const Invocation *call) {
     return generator_of(kept);
 }
 
-const Builtin list_filters[] = {
+static const Builtin list_filters[] = {
     {"list", filter_list, "", 0},
     {"length", filter_length, "", 0},
     {"count", filter_length, "", 0},

@@ -36,8 +36,7 @@ static Datum filter_case(Renderer *renderer, const Invocation *call) {
     return str_change_case(renderer, datum_str(renderer, call->self), call->variant);
 }
 
-/* Unlike str.title, Jinja's filter starts a word only after a space, a hyphen or an opening
- * bracket. */
+/* Unlike str.title, this starts a word only after a space, a hyphen or an opening bracket. */
 static Datum filter_title(Renderer *renderer, const Invocation *call) {
     const Datum text = datum_str(renderer, call->self);
     Datum out = EMPTY_STRING;
@@ -210,8 +209,7 @@ static Datum filter_abs(Renderer *renderer, const Invocation *call) {
     return real < 0 ? operator_negate(renderer, call->self) : datum_integer(call->self.integer);
 }
 
-/* Copies a numeral without the space around it or the underscores inside it. False if the string
- * cannot be a number. */
+/* Copies a numeral without outer spaces or inner underscores. False if it cannot be a number. */
 static bool copy_numeral(Renderer *renderer, Datum string, char numeral[NUMERAL_BYTES]) {
     const TextView text = str_view(str_strip(renderer, string, NO_DATUM, SIDE_BOTH));
     if (text.length == 0 || text.length >= NUMERAL_BYTES || memchr(text.data, 0, text.length)) {

@@ -40,17 +40,26 @@ static Node *parse_literal(Parser *parser) {
     return parser_leaf(parser, NODE_CONSTANT, str_borrow((TextView){text, length}, 0));
 }
 
-static Node *parse_collection(Parser *parser, NodeKind kind, const char *close) {
-    Node *node = parser_node(parser, kind, NULL, NULL), **link = &node->first;
-    for (; parser_has_item(parser, node->first == NULL, close); link = &(*link)->next) {
-        *link = parse_expression(parser);
-        if (kind == NODE_DICT) {
-            parser_expect(parser, ":");
+Node *parse_list(Parser *parser, Node *(*parse_item)(Parser *), const char *close) {
+    Node *first = NULL, **link = &first;
+    while (!parser_accept(parser, close)) {
+        for (*link = parse_item(parser); *link != NULL;) {
             link = &(*link)->next;
-            *link = parse_expression(parser);
+        }
+        if (!parser_accept(parser, ",")) {
+            parser_expect(parser, close);
+            break;
         }
     }
-    return node;
+    return first;
+}
+
+/* Returns the key, with its value as `next`. */
+static Node *parse_entry(Parser *parser) {
+    Node *key = parse_expression(parser);
+    parser_expect(parser, ":");
+    key->next = parse_expression(parser);
+    return key;
 }
 
 static Node *parse_primary(Parser *parser) {
@@ -61,11 +70,12 @@ static Node *parse_primary(Parser *parser) {
     if (kind == LEXEME_LITERAL) {
         return parse_literal(parser);
     }
-    if (parser_accept(parser, "[")) {
-        return parse_collection(parser, NODE_LIST, "]");
-    }
-    if (parser_accept(parser, "{")) {
-        return parse_collection(parser, NODE_DICT, "}");
+    const bool is_list = parser_accept(parser, "[");
+    if (is_list || parser_accept(parser, "{")) {
+        Node *node = parser_node(parser, is_list ? NODE_LIST : NODE_DICT, NULL, NULL);
+        node->first =
+            parse_list(parser, is_list ? parse_expression : parse_entry, is_list ? "]" : "}");
+        return node;
     }
     if (!parser_accept(parser, "(")) {
         parser_reject(parser, "an expression");
@@ -92,19 +102,9 @@ static Node *parse_argument(Parser *parser) {
     return keyword;
 }
 
-/* The opening parenthesis has been consumed. */
-static Node *parse_arguments(Parser *parser) {
-    Node *first = NULL;
-    for (Node **link = &first; parser_has_item(parser, link == &first, ")");
-         link = &(*link)->next) {
-        *link = parse_argument(parser);
-    }
-    return first;
-}
-
 static Node *parse_call(Parser *parser, Node *callee) {
     Node *call = parser_node(parser, NODE_CALL, callee, NULL);
-    call->second = parse_arguments(parser);
+    call->second = parse_list(parser, parse_argument, ")");
     return call;
 }
 
@@ -149,14 +149,14 @@ static Node *parse_postfix(Parser *parser, Node *subject) {
     }
 }
 
-/* An unknown filter is an error only when it is evaluated, since templates have branches for other
- * engines. */
+/* An unknown filter fails only when evaluated, as templates have branches for other engines. */
 Node *parse_filters(Parser *parser, Node *subject) {
     do {
         Node *filter = parser_leaf(parser, NODE_FILTER, parser_take_name(parser));
         filter->function = builtin_find_filter(str_view(filter->constant));
         filter->first = subject;
-        filter->second = parser_accept(parser, "(") ? parse_arguments(parser) : NULL;
+        filter->second =
+            parser_accept(parser, "(") ? parse_list(parser, parse_argument, ")") : NULL;
         subject = filter;
     } while (parser_accept(parser, "|"));
     return subject;
@@ -177,7 +177,7 @@ static Node *parse_test(Parser *parser, Node *subject) {
     test->function = builtin_find(builtin_tests, str_view(test->constant));
     test->first = subject;
     if (parser_accept(parser, "(")) {
-        test->second = parse_arguments(parser);
+        test->second = parse_list(parser, parse_argument, ")");
     } else if (sees_bare_argument(parser)) {
         test->second = parse_postfix(parser, parse_primary(parser));
     }
@@ -211,8 +211,7 @@ static Node *parse_filtered(Parser *parser) {
 
 enum { LEVEL_COMPARISON, LEVEL_SUM, LEVEL_JOIN, LEVEL_PRODUCT, LEVEL_POWER, LEVEL_OPERAND };
 
-/* Consumes the next operator and returns its node if it has this precedence. Otherwise returns
- * NULL. */
+/* Consumes the next operator and returns its node if it has this precedence, or else NULL. */
 static Node *accept_operator(Parser *parser, int level) {
     static const struct {
         const char *spelling;

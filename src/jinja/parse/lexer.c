@@ -47,8 +47,7 @@ static void skip_space(Lexer *lexer) {
     }
 }
 
-/* Consumes the closing delimiter `close`, with its optional - or + and the white space that it
- * strips. */
+/* Consumes the delimiter `close`, with its optional - or + and the white space that it strips. */
 static bool take_tag_end(Lexer *lexer, const char *close) {
     const bool is_block = close[0] != '}';
     const char *before = lexer->at;
@@ -114,7 +113,8 @@ static bool take_real_tail(Lexer *lexer) {
 }
 
 static Datum read_number(Lexer *lexer) {
-    const bool follows_dot = lexer->at[-1] == '.'; /* as in `rows.0.1` */
+    /* Then `rows.0.1` has two integers, not a float. */
+    const bool follows_dot = lexer->at[-1] == '.';
     const int prefix = lexer->at[0] == '0' ? lexer->at[1] | 0x20 : 0;
     const int base = prefix == 'x' ? 16 : prefix == 'o' ? 8 : prefix == 'b' ? 2 : 10;
     lexer->at += base != 10 ? 2 : 0;

@@ -92,11 +92,3 @@ Datum parser_take_name(Parser *parser) {
     parser->at++;
     return name->content;
 }
-
-bool parser_has_item(Parser *parser, bool is_first, const char *close) {
-    if (!is_first && !parser_accept(parser, ",")) {
-        parser_expect(parser, close);
-        return false;
-    }
-    return !parser_accept(parser, close);
-}

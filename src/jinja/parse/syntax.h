@@ -1,5 +1,4 @@
-/* A template's lexemes and syntax tree. Any function that takes a Parser may longjmp out with an
- * error. */
+/* A template's lexemes and syntax tree. A function that takes a Parser may longjmp on an error. */
 #ifndef SNUG_JINJA_PARSE_SYNTAX_H
 #define SNUG_JINJA_PARSE_SYNTAX_H
 
@@ -95,8 +94,7 @@ typedef struct Parser {
 
 /* ---- lexer.c ---- */
 
-/* `source` is valid UTF-8, has "\n" line endings and is followed by a NUL. It must outlive the
- * tree. */
+/* `source` is valid UTF-8 with "\n" line endings and a NUL after it. It must outlive the tree. */
 void lexer_run(Parser *parser, TextView source);
 
 /* ---- parser.c ---- */
@@ -117,13 +115,12 @@ bool parser_sees(const Parser *parser, size_t ahead, const char *spelling);
 bool parser_accept(Parser *parser, const char *spelling);
 void parser_expect(Parser *parser, const char *spelling);
 Datum parser_take_name(Parser *parser);
-/* Call this before each item of a comma-separated list. At the end, it consumes `close` and returns
- * false. A trailing comma is allowed. */
-bool parser_has_item(Parser *parser, bool is_first, const char *close);
 
 /* ---- expression.c ---- */
 
 Node *parse_expression(Parser *parser);
+/* Parses items separated by commas, and consumes `close`. A trailing comma is allowed. */
+Node *parse_list(Parser *parser, Node *(*parse_item)(Parser *), const char *close);
 /* One expression, or a tuple of several. `with_choice` allows `a if b else c`. */
 Node *parse_tuple(Parser *parser, bool with_choice);
 /* The target of an assignment or of a for loop. */

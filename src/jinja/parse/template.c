@@ -11,8 +11,7 @@ static void end_tag(Parser *parser) {
     parser->at++;
 }
 
-/* Parses from the end of a block's opening tag up to the name of its closing tag, or of an `else`
- * or `elif`. */
+/* Parses from the end of an opening tag up to the name in the closing, `else` or `elif` tag. */
 static Node *parse_body(Parser *parser, const char *last_tag) {
     const uint32_t line = parser_peek(parser, 0)->line;
     (void)parser_accept(parser, ":");
@@ -87,8 +86,7 @@ static Node *parse_filter_block(Parser *parser) {
     return parser_node(parser, NODE_PRINT, parse_capture(parser, true, "endfilter"), NULL);
 }
 
-/* transformers uses {% generation %} to mark an assistant's text for training. It only renders its
- * body. */
+/* transformers marks an assistant's text for training with this tag. It only renders its body. */
 static Node *parse_generation(Parser *parser) {
     return parser_node(parser, NODE_WITH, NULL, parse_sealed_body(parser, "endgeneration"));
 }
@@ -124,14 +122,10 @@ static Node *parse_with(Parser *parser) {
     return with;
 }
 
-/* The opening parenthesis has been consumed. */
-static Node *parse_parameters(Parser *parser) {
-    Node *first = NULL;
-    for (Node **link = &first; parser_has_item(parser, first == NULL, ")"); link = &(*link)->next) {
-        *link = parser_leaf(parser, NODE_KEYWORD, parser_take_name(parser));
-        (*link)->first = parser_accept(parser, "=") ? parse_expression(parser) : NULL;
-    }
-    return first;
+static Node *parse_parameter(Parser *parser) {
+    Node *parameter = parser_leaf(parser, NODE_KEYWORD, parser_take_name(parser));
+    parameter->first = parser_accept(parser, "=") ? parse_expression(parser) : NULL;
+    return parameter;
 }
 
 static Node *parse_macro_body(Parser *parser, Datum name, Node *parameters, const char *last_tag) {
@@ -148,13 +142,13 @@ static Node *parse_macro_body(Parser *parser, Datum name, Node *parameters, cons
 static Node *parse_macro(Parser *parser) {
     Node *name = parser_leaf(parser, NODE_NAME, parser_take_name(parser));
     parser_expect(parser, "(");
-    return parser_node(
-        parser, NODE_SET, name,
-        parse_macro_body(parser, name->constant, parse_parameters(parser), "endmacro"));
+    return parser_node(parser, NODE_SET, name,
+                       parse_macro_body(parser, name->constant,
+                                        parse_list(parser, parse_parameter, ")"), "endmacro"));
 }
 
 static Node *parse_call_block(Parser *parser) {
-    Node *parameters = parser_accept(parser, "(") ? parse_parameters(parser) : NULL;
+    Node *parameters = parser_accept(parser, "(") ? parse_list(parser, parse_parameter, ")") : NULL;
     Node *call = parse_expression(parser);
     if (call->kind != NODE_CALL) {
         parser_fail(parser, call->line, "'call' needs a call of a macro");
@@ -175,14 +169,6 @@ static Node *parse_jump(Parser *parser, NodeKind kind) {
     return jump;
 }
 
-static Node *parse_break(Parser *parser) {
-    return parse_jump(parser, NODE_BREAK);
-}
-
-static Node *parse_continue(Parser *parser) {
-    return parse_jump(parser, NODE_CONTINUE);
-}
-
 /* Returns NULL for a tag that continues or ends a block, such as `else` or `endif`. */
 static Node *parse_tag(Parser *parser) {
     static const struct {
@@ -197,8 +183,7 @@ static Node *parse_tag(Parser *parser) {
         {"filter", parse_filter_block},
         {"with", parse_with},
         {"print", parse_print},
-        {"break", parse_break},
-        {"continue", parse_continue},
+
         {"generation", parse_generation},
         {"block", parse_named_block},
         {"autoescape", parse_autoescape},
@@ -209,6 +194,9 @@ static Node *parse_tag(Parser *parser) {
         }
     }
     const Lexeme *name = parser_peek(parser, 0);
+    if (parser_accept(parser, "break") || parser_accept(parser, "continue")) {
+        return parse_jump(parser, str_is(name->content, "break") ? NODE_BREAK : NODE_CONTINUE);
+    }
     if (name->kind != LEXEME_NAME) {
         parser_reject(parser, "the name of a tag");
     }

@@ -1,5 +1,4 @@
-/* The truth, equality, order, length and items of any value, and the containers that hold
- * values. */
+/* The truth, equality, order, length and items of any value, and lists, ranges and dicts. */
 #include "jinja/value/datum.h"
 
 #include <string.h>
@@ -67,6 +66,13 @@ Datum datum_need_string(Renderer *renderer, Datum item) {
     return item;
 }
 
+Datum datum_need_dict(Renderer *renderer, Datum item) {
+    if (item.kind != DATUM_DICT) {
+        datum_reject(renderer, item, "is not a dict");
+    }
+    return item;
+}
+
 Datum datum_need_pair(Renderer *renderer, Datum item) {
     const Datum pair = datum_items(renderer, item);
     if (pair.length != 2) {
@@ -84,7 +90,7 @@ static long double exact(Datum number) {
     return number.kind == DATUM_REAL ? (long double)number.real : (long double)number.integer;
 }
 
-/* The first place where two lists differ, or the length of the shorter. */
+/* The index of the first items that differ, or the length of the shorter list. */
 static size_t first_difference(Renderer *renderer, Datum left, Datum right) {
     size_t i = 0;
     render_enter(renderer);
@@ -332,7 +338,7 @@ Datum range_new(Renderer *renderer, int64_t start, int64_t stop, int64_t step) {
             ? size_div_up(high - low, step > 0 ? (uint64_t)step : -(uint64_t)step)
             : 0;
     if (count > MAX_RANGE) {
-        render_exceed(renderer, "100000 items in a range");
+        render_exceed(renderer, "%d items in a range", MAX_RANGE);
     }
     Datum list = list_pair(renderer, datum_integer(start), datum_integer(stop));
     list_append(renderer, &list, datum_integer(step));

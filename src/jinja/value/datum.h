@@ -66,6 +66,7 @@ bool datum_truth(Datum item);
 double datum_need_real(Renderer *renderer, Datum item);
 int64_t datum_need_integer(Renderer *renderer, Datum item);
 Datum datum_need_string(Renderer *renderer, Datum item);
+Datum datum_need_dict(Renderer *renderer, Datum item);
 Datum datum_need_pair(Renderer *renderer, Datum item);
 int64_t datum_integer_or(Renderer *renderer, Datum item, int64_t if_not_given);
 

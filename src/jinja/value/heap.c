@@ -24,21 +24,20 @@ void render_fail(Renderer *renderer, const char *format, ...) {
     jump_out(renderer, FAIL(renderer->error, SNUG_BAD_USAGE, "%s", message));
 }
 
-void render_exceed(Renderer *renderer, const char *what) {
+void render_exceed(Renderer *renderer, const char *format, ...) {
+    char limit[64];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(limit, sizeof limit, format, arguments);
+    va_end(arguments);
     renderer->hit_limit = true;
-    render_fail(renderer, "the template passed its limit of %s", what);
-}
-
-static _Noreturn void exceed_count(Renderer *renderer, unsigned limit, const char *unit) {
-    char what[64];
-    (void)snprintf(what, sizeof what, "%u %s", limit, unit);
-    render_exceed(renderer, what);
+    render_fail(renderer, "the template passed its limit of %s", limit);
 }
 
 void render_spend(Renderer *renderer, uint64_t steps) {
     renderer->steps = size_add(renderer->steps, steps);
     if (renderer->steps > JINJA_MAX_STEPS) {
-        exceed_count(renderer, JINJA_MAX_STEPS, "steps");
+        render_exceed(renderer, "%d steps", JINJA_MAX_STEPS);
     }
 }
 
@@ -49,7 +48,7 @@ void render_spend_bytes(Renderer *renderer, uint64_t bytes) {
 void render_enter(Renderer *renderer) {
     render_spend(renderer, 1);
     if (++renderer->depth > JINJA_MAX_DEPTH) {
-        exceed_count(renderer, JINJA_MAX_DEPTH, "levels of nesting");
+        render_exceed(renderer, "%d levels of nesting", JINJA_MAX_DEPTH);
     }
 }
 
@@ -115,11 +114,7 @@ static _Noreturn void fail_for_memory(Renderer *renderer) {
     jump_out(renderer, FAIL_MEMORY(renderer->ledger, "the template", renderer->error));
 }
 
-void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes) {
-    const bool grows = bytes > array->capacity - array->size;
-    if (grows && size_add(atomic_load(&renderer->ledger->used), bytes) > renderer->collect_at) {
-        collect(renderer);
-    }
+static void *extend_or_collect(Renderer *renderer, Buffer *array, size_t bytes) {
     void *added = buffer_extend(array, bytes);
     if (added == NULL) {
         collect(renderer);
@@ -131,19 +126,21 @@ void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes) {
     return added;
 }
 
-/* The stack always has room for one more pin, so no collection can run before the cell is
- * pinned. */
+void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes) {
+    const bool grows = bytes > array->capacity - array->size;
+    if (grows && size_add(atomic_load(&renderer->ledger->used), bytes) > renderer->collect_at) {
+        collect(renderer);
+    }
+    return extend_or_collect(renderer, array, bytes);
+}
+
+/* There is always room for one more pin, so no collection can run before the cell is pinned. */
 static void pin(Renderer *renderer, Cell *cell) {
     if (renderer->pins.data == NULL && buffer_extend(&renderer->pins, 0) == NULL) {
         fail_for_memory(renderer);
     }
     (void)buffer_append(&renderer->pins, &cell, sizeof(Cell *));
-    if (buffer_extend(&renderer->pins, sizeof(Cell *)) == NULL) {
-        collect(renderer);
-        if (buffer_extend(&renderer->pins, sizeof(Cell *)) == NULL) {
-            fail_for_memory(renderer);
-        }
-    }
+    (void)extend_or_collect(renderer, &renderer->pins, sizeof(Cell *));
     renderer->pins.size -= sizeof(Cell *);
 }
 

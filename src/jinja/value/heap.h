@@ -30,8 +30,7 @@ typedef enum DatumKind {
     DATUM_BUILTIN
 } DatumKind;
 
-/* Holds a string's bytes or an array of Datum: a list's items, or the keys and values of a dict or
- * a scope. */
+/* Holds a string's bytes, a list's items, or the keys and values of a dict or a scope. */
 typedef struct Cell Cell;
 struct Cell {
     Cell *older, *next_to_scan;
@@ -81,8 +80,8 @@ typedef struct Renderer {
 } Renderer;
 
 _Noreturn void render_fail(Renderer *renderer, const char *format, ...) PRINTF_LIKE(2);
-/* `what` completes "the template passed its limit of". */
-_Noreturn void render_exceed(Renderer *renderer, const char *what);
+/* The formatted text completes "the template passed its limit of". */
+_Noreturn void render_exceed(Renderer *renderer, const char *format, ...) PRINTF_LIKE(2);
 void render_spend(Renderer *renderer, uint64_t steps);
 /* Spends the steps that copying or searching `bytes` costs. */
 void render_spend_bytes(Renderer *renderer, uint64_t bytes);
@@ -95,8 +94,7 @@ Cell *heap_new(Renderer *renderer);
 /* Like buffer_extend, for a buffer of a reachable cell. It may collect garbage. */
 void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes);
 Datum heap_pin(Renderer *renderer, Datum item);
-/* The pins form a stack. heap_unpin returns it to an earlier height, as each statement does when it
- * ends. */
+/* The pins form a stack. Each statement ends by unpinning to the height at which it began. */
 size_t heap_height(const Renderer *renderer);
 void heap_unpin(Renderer *renderer, size_t height);
 void heap_release(Renderer *renderer);

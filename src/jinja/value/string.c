@@ -76,9 +76,7 @@ static void append_to_cell(Renderer *renderer, Cell *owner, Datum more) {
 
 static void check_length(Renderer *renderer, uint64_t bytes) {
     if (bytes > JINJA_MAX_TEXT_BYTES) {
-        char what[64];
-        (void)snprintf(what, sizeof what, "%s of text", size_format(JINJA_MAX_TEXT_BYTES).text);
-        render_exceed(renderer, what);
+        render_exceed(renderer, "%s of text", size_format(JINJA_MAX_TEXT_BYTES).text);
     }
 }
 

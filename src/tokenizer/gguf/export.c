@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "sampling/suppressed_tokens.h"
+#include "sampling/sampling_settings.h"
 #include "tokenizer/chat_templates.h"
-#include "tokenizer/end_tokens.h"
+
 #include "tokenizer/gguf/rules.h"
 #include "tokenizer/pipeline/split_presets.h"
 
@@ -84,8 +84,7 @@ static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPi
                       "run the folder as it is");
 }
 
-/* Finds the GGUF pipeline that splits the sample as the tokenizer does, or fails with
- * SNUG_BAD_MODEL. */
+/* Finds the GGUF pipeline that splits the sample as the tokenizer does, or else fails. */
 static snug_status split_recognize(Ledger *ledger, const Tokenizer *tokenizer, GgufPipeline *found,
                                    snug_error *error) {
     Buffer words = {.ledger = ledger};
@@ -110,8 +109,7 @@ static void put_id(Exporter *exporter, const char *key, int32_t id) {
     }
 }
 
-/* llama.cpp needs a distinct spelling for every row of the embedding, so unused ids are named
- * [PAD<id>]. */
+/* llama.cpp needs a distinct spelling for every row, so unused ids are named [PAD<id>]. */
 static void put_tokens(PairList *list, const TokenTable *table, const TokenKeys *keys,
                        uint32_t first, uint32_t count) {
     Value *tokens = pair_list_put_array(list, keys->tokens, count);
@@ -145,8 +143,7 @@ static void put_merges(PairList *list, const TokenTable *table) {
     }
 }
 
-/* If the tokenizer has merges instead of scores, a token's score is minus the rank of the first
- * merge that produces it. */
+/* Given merges instead of scores, a token scores minus the rank of the first merge to make it. */
 static void put_scores(PairList *list, const TokenTable *table, const TokenKeys *keys,
                        uint32_t first, uint32_t count) {
     const uint32_t merge_count = token_table_merge_count(table);
@@ -205,8 +202,7 @@ static snug_status put_special_ids(Exporter *exporter, const SpecialTokens *spec
                     "adds other tokens; run the folder as it is");
     }
     put_id(exporter, GGML_KEY("bos_token_id"), bos);
-    /* Qwen's config.json names a BOS that its tokenizer lacks, and the chat template must see the
-     * tokenizer's. */
+    /* Qwen's config.json has a BOS that its tokenizer lacks, and the template must not see it. */
     if (bos != tokenizer->bos) {
         pair_list_put(&exporter->list, OWN_KEY("bos_token_id"),
                       value_of_integer((uint32_t)tokenizer->bos));

@@ -16,4 +16,9 @@ static const struct TokenKeys {
 };
 typedef struct TokenKeys TokenKeys;
 
+/* llama.cpp's keys for one end token each, and Ollama's for a list. */
+static const char *const end_token_keys[] = {GGML_KEY("eos_token_id"), GGML_KEY("eot_token_id"),
+                                             GGML_KEY("eom_token_id")};
+#define END_TOKEN_LIST_KEY GGML_KEY("eos_token_ids")
+
 #endif

@@ -2,7 +2,6 @@
 #include "tokenizer/gguf/rules.h"
 
 #include <stdio.h>
-#include <string.h>
 
 #include "base/size.h"
 #include "format/gguf/gguf.h"

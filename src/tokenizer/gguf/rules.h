@@ -1,6 +1,5 @@
-/* What the standard GGUF keys cannot say about a tokenizer: its steps, its options and how each
- * added token is matched. `snug convert` writes these rules under keys that other programs
- * ignore. */
+/* `snug convert` stores what the standard GGUF keys cannot say about a tokenizer: its steps, its
+ * options and how each added token is matched. Other programs ignore the keys of these rules. */
 #ifndef SNUG_TOKENIZER_GGUF_RULES_H
 #define SNUG_TOKENIZER_GGUF_RULES_H
 
@@ -13,8 +12,7 @@
 snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, const char *model,
                                 const char *pre, snug_error *error);
 
-/* False for other converters' files, and if `model` or `pre` was edited after the rules were
- * written. */
+/* False for other converters' files, and if `model` or `pre` was edited after conversion. */
 bool tokenizer_rules_apply_to(const Value *metadata);
 
 /* The tokens must already be in the table. */

@@ -1,6 +1,5 @@
-/* Infers the pre-tokenizer of a GGUF file. Old converters, and Ollama's, omit tokenizer.ggml.pre or
- * write "default". Each vocabulary was trained with one pre-tokenizer, so a well-known vocabulary
- * identifies it. */
+/* Infers a GGUF file's pre-tokenizer from a well-known vocabulary, each of which was trained with
+ * only one. Old converters, and Ollama's, omit tokenizer.ggml.pre or write "default". */
 #ifndef SNUG_TOKENIZER_GGUF_SPLIT_INFERENCE_H
 #define SNUG_TOKENIZER_GGUF_SPLIT_INFERENCE_H
 

@@ -134,8 +134,7 @@ static void choose_affixes(Tokenizer *tokenizer, const TokenizerFiles *files) {
         value_flag(files->config, "add_eos_token", false));
 }
 
-/* As in transformers, added_tokens.json and special_tokens_map.json are read only if there is no
- * added_tokens_decoder. */
+/* As in transformers, an added_tokens_decoder takes the place of the two other JSON files. */
 snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
     const Value *by_id = value_get(files->config, "added_tokens_decoder");
     const Value *by_spelling = NULL, *names = NULL;

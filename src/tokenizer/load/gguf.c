@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "format/gguf/gguf.h"
-#include "tokenizer/end_tokens.h"
+
 #include "tokenizer/gguf/rules.h"
 #include "tokenizer/gguf/split_inference.h"
 #include "tokenizer/load/loader.h"
@@ -46,8 +46,7 @@ static snug_status visit_score(void *user, uint32_t index, const Value *item, sn
     return token_table_add_score(target->table, score, error);
 }
 
-/* llama.cpp accepts merges of tokens that do not exist, so published files may have some. They are
- * skipped. */
+/* Merges of missing tokens are skipped: llama.cpp accepts them, so published files have some. */
 static snug_status visit_merge(void *user, uint32_t index, const Value *item, snug_error *error) {
     const ArrayTarget *target = user;
     if (item->kind != VALUE_STRING) {
@@ -78,7 +77,7 @@ static snug_status read_merges(Tokenizer *tokenizer, const Value *metadata, snug
     return read_array(tokenizer, metadata, GGML_KEY("merges"), 0, 0, visit_merge, error);
 }
 
-/* Appends a list's tokens to the table. */
+/* Appends the tokens of one of `token_lists` to the table. */
 static snug_status read_tokens(Tokenizer *tokenizer, const Value *metadata, const TokenKeys *keys,
                                bool with_scores, snug_error *error) {
     TokenTable *table = &tokenizer->model.table;
@@ -146,8 +145,7 @@ static snug_status read_gpt2(Tokenizer *tokenizer, const Value *metadata, snug_e
     return SNUG_OK;
 }
 
-/* Gemma 4 uses ranked merges over whole characters, with SentencePiece's SPACE_MARK and byte
- * fallback. */
+/* Gemma 4 has ranked merges, but SentencePiece's SPACE_MARK and byte fallback. */
 static snug_status read_gemma4(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     const TextStep spaces = {
         .kind = STEP_REPLACE, .pattern.literal = text_of(" "), .text = text_of(SPACE_MARK)};
@@ -161,8 +159,7 @@ static snug_status read_gemma4(Tokenizer *tokenizer, const Value *metadata, snug
     return SNUG_OK;
 }
 
-/* GGUF cannot say that a token strips white space. As in llama.cpp, Phi-3 is recognised by its
- * name. */
+/* GGUF cannot say that a token strips white space, so, like llama.cpp, this goes by name. */
 static bool strips_right(const char *model_name, TextView token) {
     return (strcasestr(model_name, "phi-3") != NULL || strcasestr(model_name, "phi3") != NULL) &&
            !text_equals(token, text_of("<unk>")) && !text_equals(token, text_of("<s>")) &&

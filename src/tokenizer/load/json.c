@@ -14,7 +14,7 @@ typedef struct ModelReader {
     TokenTable *table;
     const Folder *folder;
     const char *name;
-    bool indexed;
+
     bool merges_came_first; /* the merges precede the vocabulary, so they need a second pass */
     bool is_second_pass;
 } ModelReader;
@@ -55,9 +55,7 @@ static snug_status add_token(TokenTable *table, const Value *member, size_t key_
 }
 
 static snug_status ensure_indexed(ModelReader *reader, snug_error *error) {
-    const bool was_indexed = reader->indexed;
-    reader->indexed = true;
-    return was_indexed ? SNUG_OK : token_table_index(reader->table, error);
+    return reader->table->by_text.slots != NULL ? SNUG_OK : token_table_index(reader->table, error);
 }
 
 static snug_status add_merge(TokenTable *table, TextView left, TextView right, snug_error *error) {
@@ -93,8 +91,7 @@ static snug_status add_listed_merge(ModelReader *reader, const Value *merge, snu
 static snug_status visit_model(void *user, int tag, const Value *child, size_t key_length,
                                snug_error *error) {
     ModelReader *reader = user;
-    /* A Unigram vocabulary is a list without keys. It is skipped here, so that check_model refuses
-     * the model by name. */
+    /* A Unigram vocabulary, which has no keys, is skipped so that check_model can name it. */
     if (tag == SKIP || (tag == VISIT_TOKENS && child->key == NULL)) {
         return SNUG_OK;
     }
@@ -163,18 +160,13 @@ snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snu
                                         error);
 }
 
-static bool is_blank(char byte) {
-    return byte == ' ' || byte == '\t' || byte == '\r';
-}
-
 static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error *error) {
     for (size_t at = 0, end; at < text.length; at = end + 1) {
         const char *newline = memchr(text.data + at, '\n', text.length - at);
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
         TextView line = text_slice(text, at, end);
-        /* Byte-level tokens never contain literal white space, so any at the end of a line came
-         * from an editor. */
-        while (line.length > 0 && is_blank(line.data[line.length - 1])) {
+        /* Byte-level tokens have no literal white space, so any at the end is an editor's. */
+        while (line.length > 0 && memchr(" \t\r", line.data[line.length - 1], 3) != NULL) {
             line.length--;
         }
         if (line.length > 0) {
@@ -184,8 +176,7 @@ static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error
     return SNUG_OK;
 }
 
-/* vocab.json and merges.txt do not say how text is split, so that is taken from the tokenizer's
- * class. */
+/* vocab.json and merges.txt do not say how text is split, so the tokenizer's class decides. */
 static snug_status add_steps_of_class(Tokenizer *tokenizer, const TokenizerFiles *files,
                                       snug_error *error) {
     const TextView name = value_text(value_get(files->config, "tokenizer_class"));

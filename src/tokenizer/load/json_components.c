@@ -1,5 +1,4 @@
-/* Reads the normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. A component of
- * an unknown type is refused. */
+/* Reads the components of tokenizer.json around its model, and refuses those of unknown types. */
 #include <string.h>
 
 #include "base/size.h"
@@ -195,8 +194,7 @@ static snug_status read_template(Tokenizer *tokenizer, const Value *settings, sn
     return texts == 1 ? SNUG_OK : FAIL(error, SNUG_BAD_MODEL, "it must hold the text exactly once");
 }
 
-/* In RoBERTa's and BERT's post-processors, "cls" and "sep" are each a pair of a spelling and an
- * id. */
+/* In RoBERTa's and BERT's post-processors, "cls" and "sep" are each a spelling and an id. */
 static snug_status read_cls_and_sep(Tokenizer *tokenizer, const Value *settings,
                                     snug_error *error) {
     const Value *cls = value_get(settings, "cls"), *sep = value_get(settings, "sep");

@@ -4,7 +4,7 @@ snug_status tokenizer_read_text(const Value *settings, const char *key, TextView
                                 snug_error *error) {
     *text = value_text(value_get(settings, key));
     if (value_as_string(value_get(settings, key)) == NULL || text->length > TOKEN_MAX_BYTES ||
-        utf8_valid_length(*text) < text->length) {
+        !utf8_is_valid(*text)) {
         return FAIL(error, SNUG_BAD_MODEL, "\"%s\" must be UTF-8 text of at most %d bytes", key,
                     TOKEN_MAX_BYTES);
     }

@@ -28,6 +28,9 @@ snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, s
 snug_status tokenizer_add_described(Tokenizer *tokenizer, int64_t id, const Value *description,
                                     snug_error *error);
 
+/* Makes control tokens of those spelled like end tokens, which older converters failed to do. */
+void end_tokens_mark(TokenTable *table);
+
 /* ---- Shared helpers ---- */
 
 /* Reads a member of `settings` that must be valid UTF-8 of at most TOKEN_MAX_BYTES. */

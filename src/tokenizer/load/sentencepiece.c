@@ -1,5 +1,4 @@
-/* Loads SentencePiece's tokenizer.model, a protocol buffer with the fields of
- * sentencepiece_model.proto. */
+/* Loads tokenizer.model, a protocol buffer with the fields of sentencepiece_model.proto. */
 #include <string.h>
 
 #include "base/whole_file.h"
@@ -149,8 +148,7 @@ static snug_status read_model(PieceModel *model, TextView message, snug_error *e
             TRY(read_fields(model, next.bytes, apply_denormalizer_field, error));
         }
     }
-    /* The normaliser's rules come last in the file, so their absence reveals a truncated
-     * download. */
+    /* The normaliser's rules come last in the file, so a truncated download lacks them. */
     if (!model->has_rules || model->tokenizer->model.unknown < 0) {
         return FAIL(error, SNUG_BAD_MODEL, "it is cut off or incomplete; download it again");
     }
@@ -164,8 +162,7 @@ static snug_status read_model(PieceModel *model, TextView message, snug_error *e
                                : FAIL(error, SNUG_BAD_MODEL, "%s is not supported", unsupported);
 }
 
-/* With "legacy", a space is also put after each added token. It is the default for every class but
- * Llama's. */
+/* "legacy" also puts a space after each added token. It is the default except for Llama. */
 static PrefixScheme choose_scheme(const PieceModel *model, const Value *config) {
     if (!model->add_prefix || !value_flag(config, "add_prefix_space", true)) {
         return PREFIX_NEVER;

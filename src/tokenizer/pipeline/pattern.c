@@ -7,8 +7,7 @@
 #include "base/size.h"
 #include "tokenizer/unicode.h"
 
-/* ---- Translating Oniguruma's syntax to PCRE2's. Where the two differ, a construct is rewritten or
- * refused. ---- */
+/* ---- Oniguruma's syntax to PCRE2's: what differs is rewritten or refused ---- */
 
 #define WORD                                                                                       \
     "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24b6}-\\x{24e9}\\x{1f130}-\\x{1f149}"                    \
@@ -78,8 +77,7 @@ static void translate_escape(Translator *translator) {
         put(translator, take(translator, 3));
         put(translator, take(translator, is_next(translator, "^")));
         const TextView name = take_braces(translator);
-        /* In PCRE2, a script's bare name also matches characters shared with other scripts; "sc:"
-         * does not. */
+        /* Without "sc:", PCRE2 also matches characters that the script shares with others. */
         put(translator, text_of(name.length > strlen("Lu}") ? "sc:" : ""));
         put(translator, name);
     } else {
@@ -168,9 +166,8 @@ static snug_status pattern_translate(TextView source, Buffer *out, snug_error *e
 
 /* ---- Compiling and searching ---- */
 
-/* Limits on backtracking, in PCRE2's steps. Each match gets FREE_STEPS. More come out of an
- * allowance for the whole search, so that a bad expression cannot spend a large limit at every
- * match. */
+/* In PCRE2's backtracking steps. Each match gets FREE_STEPS, and more come out of an allowance for
+ * the whole search, so that a bad expression cannot spend a large limit at every match. */
 #define FREE_STEPS 1024
 #define FIRST_ALLOWANCE (1 << 24)
 #define ALLOWANCE_PER_BYTE 256
@@ -255,8 +252,7 @@ static bool create_match_state(PatternSearch *search) {
     return search->match != NULL && search->limits != NULL;
 }
 
-/* Replaces the characters that need a stand-in, copying the text only if there is one. Offsets stay
- * the same. */
+/* Replaces characters by their stand-ins, in a copy made only if needed. Offsets do not change. */
 static bool substitute_characters(PatternSearch *search) {
     const TextView text = search->text;
     search->substituted.size = 0;

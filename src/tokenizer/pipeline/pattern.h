@@ -21,8 +21,7 @@ typedef struct Pattern {
 snug_status pattern_compile(Ledger *ledger, TextView source, Pattern *compiled, snug_error *error);
 void pattern_release(Pattern *compiled);
 
-/* Iterates over the matches in a text. Start one zeroed, with `substituted.ledger` set; it can be
- * reused. */
+/* A reusable iterator over matches. Start one zeroed, with `substituted.ledger` set. */
 typedef struct PatternSearch {
     const Pattern *pattern;
     TextView text;

@@ -4,8 +4,7 @@
 
 #include "tokenizer/unicode.h"
 
-/* Real rules replace a few characters. This limit also ends the walk through a damaged trie that
- * loops. */
+/* Real rules replace a few characters. The limit also ends a walk through a trie that loops. */
 #define MAX_RULE_BYTES 256
 
 static bool are_short(TextView texts) {
@@ -27,7 +26,7 @@ snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_
         rules->trie = text_slice(map, 0, trie_bytes);
         rules->replacements = text_slice(map, trie_bytes, map.length);
         if (map.data[map.length - 1] == '\0' && are_short(rules->replacements) &&
-            utf8_valid_length(rules->replacements) == rules->replacements.length) {
+            utf8_is_valid(rules->replacements)) {
             return SNUG_OK;
         }
     }

@@ -7,7 +7,7 @@
 typedef enum PrefixScheme { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } PrefixScheme;
 
 typedef struct PieceNormalizer {
-    TextView trie, replacements; /* both empty for the identity */
+    TextView trie, replacements; /* the replacement table; empty if there is none */
     const AddedSet *exempt;      /* tokens that are never replaced */
     bool squeeze_spaces;
 } PieceNormalizer;

@@ -1,10 +1,8 @@
-#include "tokenizer/end_tokens.h"
-
+/* Finds a checkpoint's BOS and end-of-text tokens. GGUF has keys for only three end tokens, so,
+ * like llama.cpp, Snug also recognises them by their spelling. */
 #include "base/size.h"
 #include "tokenizer/gguf/rules.h"
-
-const char *const end_token_keys[] = {GGML_KEY("eos_token_id"), GGML_KEY("eot_token_id"),
-                                      GGML_KEY("eom_token_id")};
+#include "tokenizer/load/loader.h"
 
 static const char *const end_spellings[] = {
     "<|endoftext|>", "<|end_of_text|>",
@@ -21,13 +19,11 @@ static const char *const end_spellings[] = {
     "<reponame>",    "<|file_sep|>",
     "<|eot|>",       "[e~[",
 };
-/* These are ordinary text in some vocabularies, so they end a text only if they are control
- * tokens. */
+/* These are ordinary text in some vocabularies, so they end a text only as control tokens. */
 static const char *const ambiguous_spellings[] = {"</s>", "<eos>"};
 
 static int32_t find_end_spelling(const TokenTable *table, const char *spelling) {
-    /* In vocabularies with either of these tokens, <|end|> closes one message of several, not the
-     * reply. */
+    /* In vocabularies with either of these tokens, <|end|> ends one message, not the reply. */
     const bool has_messages = token_table_find(table, text_of("<|return|>")) >= 0 ||
                               token_table_find(table, text_of("<|flush|>")) >= 0;
     if (has_messages && text_equals(text_of(spelling), text_of("<|end|>"))) {
@@ -115,8 +111,7 @@ static snug_status read_config(const Value *config, const char *name, const Toke
                                SpecialTokens *found, snug_error *error) {
     const int32_t bos = id_of(value_get(config, "bos_token_id"));
     const Value *ends = value_get(config, "eos_token_id");
-    /* The first conversions of LLaMA give BOS and EOS as 0 and 1, though the tokenizer's are 1 and
-     * 2. */
+    /* The first conversions of LLaMA give BOS and EOS as 0 and 1, instead of 1 and 2. */
     if (tokenizer != NULL && bos == 0 && id_of(ends) == 1 && tokenizer->bos == 1 &&
         tokenizer->eos == 2) {
         return SNUG_OK;
@@ -144,8 +139,7 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
     if (tokenizer == NULL) {
         return SNUG_OK;
     }
-    /* Gemma 4 writes this token after its tool calls. If generation went on, the model would invent
-     * their results. */
+    /* Gemma 4 writes this token after its tool calls, and would then invent their results. */
     return add_end(found, token_table_find(&tokenizer->model.table, text_of("<|tool_response>")),
                    error);
 }
