@@ -56,8 +56,7 @@ void help_print(const CliCommand *command) {
     print_examples(command->examples);
 }
 
-/* Escapes the characters that troff would typeset, so that a command can be pasted from the page.
- */
+/* Escapes what troff would typeset, so that a command can be pasted from the man page. */
 static void man_print_literal(Word text) {
     fputs("\\&", stdout);
     for (const char *c = text.start; c < text.start + text.length; c++) {

@@ -205,7 +205,7 @@ static void unescape(char *text) {
     *out = '\0';
 }
 
-static snug_status check_combination(CliOptions *options, snug_error *error) {
+static snug_status check_combination(const CliOptions *options, snug_error *error) {
     if (!options->command) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "give a command, as in 'snug run MODEL -p TEXT'; see 'snug --help'");

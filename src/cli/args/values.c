@@ -132,8 +132,7 @@ const char *flag_parse_stop(const CliFlag *flag, const char *text, void *field) 
     return NULL;
 }
 
-/* Copies a list's first item into `item`. Returns the rest of the list, or NULL if there is none.
- */
+/* Copies a list's first item into `item`. Returns the rest, or NULL after the last item. */
 static const char *next_item(const char *list, const char *separators, char item[ITEM_BYTES]) {
     list += strspn(list, " ");
     const size_t length = strcspn(list, separators);

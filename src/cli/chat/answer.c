@@ -3,7 +3,6 @@
 #include "base/size.h"
 #include "cli/output/report.h"
 #include "cli/setup/setup.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
 
@@ -17,7 +16,7 @@ enum { GAUGE_CELLS = 20 };
 typedef struct Answer {
     Chat *chat;
     Buffer content, reasoning;
-    size_t cost;     /* of both buffers, by transcript_text_cost */
+    size_t cost;     /* the transcript_text_cost of both buffers */
     FILE *open_line; /* the stream whose last line lacks its newline, or NULL */
     bool was_reasoning, hit_text_limit;
 } Answer;
@@ -41,11 +40,8 @@ static void print_part(Answer *answer, const snug_part *part) {
     answer->was_reasoning = is_reasoning;
     const bool is_dim = is_reasoning && terminal_has_colour(stream);
     fputs(is_dim ? DIM : "", stream);
-    if (is_reasoning || terminal_is_attached(stdout)) {
-        terminal_print_prose(stream, (TextView){part->text, part->text_length});
-    } else {
-        fwrite(part->text, 1, part->text_length, stream);
-    }
+    const TextView text = {part->text, part->text_length};
+    (is_reasoning ? terminal_print_prose : terminal_print_output)(stream, text);
     fputs(is_dim ? PLAIN : "", stream);
     fflush(stream);
     answer->open_line = part->text[part->text_length - 1] != '\n' ? stream : NULL;
@@ -118,7 +114,6 @@ static snug_status reload_if_needed(Cli *cli, snug_error *error) {
                         : "/save the conversation, and /load it in a new chat");
     }
     cli_note(cli, "loading the model again: %s", error_for_user(&health.cause).text);
-
     return snug_session_reload(cli->session, &cli->progress, error);
 }
 

@@ -4,8 +4,7 @@
 
 #include "cli/chat/chat.h"
 
-/* Fills in the answer and the window of `exchange`, which follows the first `earlier_turns` turns.
- */
+/* Fills in the answer and the window of `exchange`, which comes after `earlier_turns` turns. */
 snug_status answer_generate(Chat *chat, size_t earlier_turns, Exchange *exchange,
                             snug_error *error);
 

@@ -98,7 +98,6 @@ static snug_status keep_within_text_limit(Chat *chat, size_t earlier_turns, Exch
 
 snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Exchange *exchange,
                              snug_turn **turn, snug_error *error) {
-
     Ledger ledger;
     ledger_init(&ledger, chat->working_bytes);
     Buffer request = {.ledger = &ledger};
@@ -138,8 +137,7 @@ snug_status chat_create_fitting_turn(Chat *chat, size_t earlier_turns, Exchange 
                         "%zu; shorten it, or raise -c",
                         count, context);
         }
-        /* Dropping a turn invalidates the cached prefix, so the prompt is cut to half the context.
-         */
+        /* Any drop invalidates the cached prefix, so the prompt is cut to half the context. */
         TRY(narrow_window(chat, earlier_turns, exchange, cost * (context / 2) / count, &cost,
                           error));
     }

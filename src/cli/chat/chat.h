@@ -26,8 +26,7 @@ snug_status chat_refuse_length(uint32_t context, snug_error *error);
 snug_status chat_store(Chat *chat, const char *role, TextView text, StoredMessage *stored,
                        snug_error *error);
 
-/* Renders and tokenizes the prompt for `exchange`, which follows the first `earlier_turns` turns.
- */
+/* Renders and tokenizes the prompt for `exchange`, which comes after `earlier_turns` turns. */
 snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Exchange *exchange,
                              snug_turn **turn, snug_error *error);
 /* Like chat_create_turn, but first drops old turns from the exchange's window until the prompt and

@@ -90,7 +90,6 @@ snug_status transcript_store(Transcript *transcript, const char *role, TextView 
         message.reasoning = put_member(&out, "," MEMBER_BREAK "\"reasoning_content\": ", reasoning);
     }
     put_bytes(&out, MESSAGE_END, strlen(MESSAGE_END));
-
     message.object.length = transcript->json.size - message.object.offset;
     if (out.status == SNUG_OK) {
         *stored = message;
@@ -107,8 +106,7 @@ snug_status transcript_quote(const Transcript *transcript, const StoredMessage *
     ledger_init(&ledger, MIB);
     Arena arena = {.ledger = &ledger};
     const Value *start = NULL;
-    /* The cut may fall inside an escape or a character, so shorter cuts are tried until one parses.
-     */
+    /* A cut may fall inside an escape or a character, so the loop shortens it until it parses. */
     for (; !start && length > 0; length--) {
         json[length] = '"';
         (void)json_parse(&arena, "a message", json, length + 1, &start, NULL);
@@ -143,14 +141,14 @@ typedef struct RequestWriter {
 
 /* Writes `before`, and then a span of the transcript's JSON. */
 static snug_status put_span(RequestWriter *out, const char *before, JsonSpan span) {
-    const size_t length = strlen(before);
-    char *added = buffer_extend(out->json, length + span.length);
+    const TextView prefix = text_of(before);
+    char *added = buffer_extend(out->json, prefix.length + span.length);
     if (!added) {
         return FAIL_MEMORY(out->json->ledger, "the request", out->error);
     }
-    return spill_buffer_read(&out->transcript->json, span.offset,
-                             (char *)memcpy(added, before, length) + length, span.length,
-                             out->error);
+    memcpy(added, prefix.data, prefix.length);
+    return spill_buffer_read(&out->transcript->json, span.offset, added + prefix.length,
+                             span.length, out->error);
 }
 
 static snug_status put_text(RequestWriter *out, const char *text) {

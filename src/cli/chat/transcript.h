@@ -14,8 +14,7 @@ typedef struct JsonSpan {
     uint64_t offset, length;
 } JsonSpan;
 
-/* A message's JSON object, and two of its strings with their quotes. An absent part has length 0.
- */
+/* A message's JSON object, and two of its strings with their quotes. Absent parts are empty. */
 typedef struct StoredMessage {
     JsonSpan object, content, reasoning;
 } StoredMessage;

@@ -245,8 +245,7 @@ static bool take_byte(Loader *loader, char byte) {
     return true;
 }
 
-/* The transcript gets the respelled bytes only inside strings, as respelling can change a number.
- */
+/* Only strings are stored as respelled, since respelling can change the value of a number. */
 static bool take_chunk(Loader *loader, const char *original, const char *respelled, size_t length) {
     for (size_t i = 0; i < length; i++, loader->offset++) {
         const char *kept = loader->in_string ? &respelled[i] : &original[i];

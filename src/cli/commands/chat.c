@@ -100,8 +100,7 @@ static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
     }
     size_t count = 0;
     TRY(count_opening(chat, bytes, &count, error));
-    /* The planner accepts a prompt that fills the context exactly, but a chat could not answer it.
-     */
+    /* A prompt that fills the context leaves no room to answer, so it counts as too long. */
     options->prompt_tokens = (uint32_t)(count + (count == longest_context(chat->cli)));
     const bool is_only_turn = flags->single_turn && chat->first_question.content.length > 0;
     options->new_tokens = (flags->new_tokens > 0 ? (uint32_t)flags->new_tokens : ANSWER_TOKENS) +
@@ -111,8 +110,7 @@ static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
     return SNUG_OK;
 }
 
-/* The opening is read before the model, so that a mistyped file name is reported before a download.
- */
+/* The opening is read first, so that a mistyped file name is reported before a download. */
 static snug_status prepare(Chat *chat, ModelUse use, snug_error *error) {
     Cli *cli = chat->cli;
     TRY(chat_set_thinking(chat, cli->options.reasoning ? cli->options.reasoning : "auto", error));

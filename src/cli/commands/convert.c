@@ -1,6 +1,6 @@
 /* snug convert: writes a checkpoint as a GGUF file. */
 #include "cli/commands/commands.h"
-#include "cli/terminal/figure.h"
+#include "cli/terminal/terminal.h"
 
 #include <string.h>
 
@@ -28,7 +28,7 @@ snug_status command_convert(Cli *cli, snug_error *error) {
     snug_convert_options options = SNUG_CONVERT_OPTIONS_INIT;
     options.type = flags->output_type;
     options.memory_bytes = flags->memory_bytes;
-    options.threads = flags->threads > 0 ? (uint32_t)flags->threads : 0;
+    options.threads = options_threads(flags);
     options.progress = cli->progress;
     snug_conversion result = SNUG_CONVERSION_INIT;
     TRY(snug_convert(flags->model, flags->output_path, &options, &result, error));

@@ -1,6 +1,5 @@
 /* snug devices: describes this machine's memory and accelerators. */
 #include "cli/commands/commands.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 
 static void report_machine(JsonWriter *json, const snug_machine *machine,

@@ -1,7 +1,6 @@
 /* snug inspect: describes a checkpoint from its headers. */
 #include "cli/commands/commands.h"
 #include "cli/output/report.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
 

@@ -3,7 +3,6 @@
 #include "cli/input/prompt.h"
 #include "cli/output/logits_file.h"
 #include "cli/output/report.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
 #include "os/thread.h"
@@ -17,23 +16,10 @@ typedef struct Generation {
     int32_t *tokens;
     size_t token_count, token_capacity;
     FILE *text_stream;
-    bool to_terminal;
-    bool text_started;
     bool line_open; /* the text so far does not end in a newline */
     double load_seconds;
     snug_result result;
 } Generation;
-
-static void start_text(Generation *generation) {
-    if (generation->text_started) {
-        return;
-    }
-    generation->text_started = true;
-    progress_clear(&generation->cli->bar);
-    if (generation->cli->json) {
-        json_open_string(generation->cli->json, "text");
-    }
-}
 
 static void print_token(Generation *generation, const snug_token *token) {
     if (!snug_model_describe(generation->cli->model)->tokenizer) {
@@ -42,12 +28,7 @@ static void print_token(Generation *generation, const snug_token *token) {
         }
         generation->line_open |= token->id >= 0;
     } else if (token->text_length > 0) {
-        if (generation->to_terminal) {
-            terminal_print_prose(generation->text_stream,
-                                 (TextView){token->text, token->text_length});
-        } else {
-            fwrite(token->text, 1, token->text_length, generation->text_stream);
-        }
+        terminal_print_output(generation->text_stream, (TextView){token->text, token->text_length});
         generation->line_open = token->text[token->text_length - 1] != '\n';
     }
     fflush(generation->text_stream);
@@ -70,7 +51,7 @@ static bool should_continue(Generation *generation) {
 static bool on_token(void *user, const snug_token *token) {
     Generation *generation = user;
     Cli *cli = generation->cli;
-    start_text(generation);
+    progress_clear(&cli->bar);
     if (token->id >= 0) {
         if (generation->token_count < generation->token_capacity) {
             generation->tokens[generation->token_count++] = token->id;
@@ -97,11 +78,12 @@ static snug_status generate(Generation *generation, snug_error *error) {
     options.progress = cli->progress;
     const snug_status status = snug_generate(cli->session, cli->tokens, cli->token_count, &options,
                                              &generation->result, error);
-    start_text(generation);
+    progress_clear(&cli->bar);
     if (cli->json) {
         json_close_string(cli->json);
     } else if (generation->line_open) { /* a pipe gets the text without an added newline */
-        fputc('\n', generation->to_terminal ? generation->text_stream : stderr);
+        fputc('\n',
+              terminal_is_attached(generation->text_stream) ? generation->text_stream : stderr);
     }
     return status;
 }
@@ -161,25 +143,25 @@ static snug_status load_and_generate(Generation *generation, double started, snu
     TRY(setup_start_session(cli, error));
     generation->load_seconds = os_seconds() - started;
     generation->text_stream = generation->logits.is_standard_output ? stderr : stdout;
-    generation->to_terminal = terminal_is_attached(generation->text_stream);
     generation->token_capacity = (size_t)cli_plan_info(cli)->context + 1;
     generation->tokens =
         ledger_alloc(&cli->ledger, generation->token_capacity * sizeof *generation->tokens);
     if (!generation->tokens) {
         return FAIL_OUT_OF_MEMORY(error);
     }
-    if (!cli->json && !snug_model_describe(cli->model)->tokenizer) {
-        cli_note(cli, "this checkpoint has no tokenizer, so the output is token ids");
-    }
     if (cli->json) {
         os_interrupt_resume_calls();
+        json_open_string(cli->json, "text");
+    } else if (!snug_model_describe(cli->model)->tokenizer) {
+        cli_note(cli, "this checkpoint has no tokenizer, so the output is token ids");
     }
     return generate(generation, error);
 }
 
+/* Only `plan` may go without a prompt. */
 snug_status run_plan(Cli *cli, ModelUse use, snug_error *error) {
     if (use == USE_WEIGHTS || options_have_prompt(&cli->options)) {
-        TRY(prompt_load(cli, use, 0, error));
+        TRY(prompt_load(cli, use, PROMPT_TO_CONTINUE, error));
         if (cli->token_count == 0) {
             return FAIL(error, SNUG_BAD_USAGE,
                         "the prompt is empty; give one with -p TEXT, with -f FILE or on "

@@ -1,7 +1,7 @@
 /* snug serve: plans the largest server that the budget affords, loads the model and listens. */
 #include "cli/commands/commands.h"
 #include "cli/output/report.h"
-#include "cli/terminal/figure.h"
+#include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
 #include "os/terminal.h"
 #include "server/server.h"
@@ -89,13 +89,12 @@ static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *erro
 }
 
 static snug_status prepare(Cli *cli, ModelUse use, Service *service, snug_error *error) {
-    /* The library loads first, since a plan counts what the process held when its model was opened.
-     */
+    /* libmicrohttpd loads first: a plan counts what the process held as its model was opened. */
     TRY(libmicrohttpd_load(&service->setup.http, error));
     TRY(setup_open_model(cli, use, error));
     size_t count;
-    if (!snug_model_describe(cli->model)->tokenizer &&
-        use == USE_WEIGHTS) { /* this fails, and says why there is no tokenizer */
+    if (!snug_model_describe(cli->model)->tokenizer && use == USE_WEIGHTS) {
+        /* This call fails, with the reason why the model has no tokenizer. */
         return snug_tokenize_within(cli->model, "", 0, 0, MIB, NULL, 0, &count, error);
     }
     const snug_status status = setup_open_chat(cli, error);

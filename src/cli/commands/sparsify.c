@@ -3,7 +3,6 @@
 #include "cli/commands/commands.h"
 #include "cli/input/prompt.h"
 #include "cli/output/report.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 #include "os/file.h"
 
@@ -12,8 +11,7 @@
 
 enum { AMPLE_FITTED_TOKENS = 8192 };
 
-/* The default output is ./NAME.powerinfer.gguf for the model a/b/NAME, NAME.gguf or org/NAME:tag.
- */
+/* The default output is NAME.powerinfer.gguf, for a model a/b/NAME, NAME.gguf or org/NAME:tag. */
 static void name_output(const char *model, char path[OS_PATH_BYTES]) {
     static const char *const extensions[] = {".gguf", ".safetensors", ".bin", ".pt", ".pth"};
     char resolved[OS_PATH_BYTES];
@@ -28,34 +26,6 @@ static void name_output(const char *model, char path[OS_PATH_BYTES]) {
         }
     }
     snprintf(path, OS_PATH_BYTES, "%.*s.powerinfer.gguf", (int)length, name);
-}
-
-/* Turns CR and CRLF into LF, so that the predictors do not depend on which system saved the text.
- */
-static TextView unify_line_ends(char *text, size_t length) {
-    size_t kept = 0;
-    for (size_t i = 0; i < length; i++) {
-        if (text[i] != '\r') {
-            text[kept++] = text[i];
-        } else if (i + 1 == length || text[i + 1] != '\n') {
-            text[kept++] = '\n';
-        }
-    }
-    return (TextView){text, kept};
-}
-
-static snug_status load_text(Cli *cli, snug_error *error) {
-    Buffer text = {.ledger = &cli->ledger};
-    snug_status status = prompt_read(cli, &text, error);
-    if (status == SNUG_OK) {
-        status = setup_open_model(cli, USE_WEIGHTS, error);
-    }
-    if (status == SNUG_OK) {
-        status = prompt_tokenize(cli, unify_line_ends(text.data, text.size),
-                                 SNUG_TOKENIZE_NO_SPECIAL, error);
-    }
-    buffer_release(&text);
-    return status;
 }
 
 typedef struct StepLog {
@@ -78,7 +48,7 @@ static snug_sparsify_options read_options(const Cli *cli) {
     snug_sparsify_options options = SNUG_SPARSIFY_OPTIONS_INIT;
     options.type = flags->output_type;
     options.memory_bytes = flags->memory_bytes;
-    options.threads = flags->threads > 0 ? (uint32_t)flags->threads : 0;
+    options.threads = options_threads(flags);
     options.rank = (uint32_t)flags->predictor_rank;
     options.epochs = (uint32_t)flags->epochs;
     options.chunks = flags->chunks > 0 ? (uint32_t)flags->chunks : options.chunks;
@@ -168,7 +138,7 @@ snug_status command_sparsify(Cli *cli, snug_error *error) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "sparsify does not write to standard output; name a file");
     }
-    TRY(load_text(cli, error));
+    TRY(prompt_load(cli, USE_WEIGHTS, PROMPT_TO_FIT, error));
     snug_sparsify_options options = read_options(cli);
     StepLog steps = {.cli = cli};
     options.progress = (snug_progress){log_step, &steps};

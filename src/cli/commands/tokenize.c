@@ -15,11 +15,9 @@ static void show(Cli *cli, const int32_t *tokens, size_t count, TextView text) {
             printf("%s%d", i ? "," : "", tokens[i]);
         }
         putchar('\n');
-    } else if (terminal_is_attached(stdout)) {
-        terminal_print_prose(stdout, text);
-        putchar('\n');
     } else {
-        fwrite(text.data, 1, text.length, stdout);
+        terminal_print_output(stdout, text);
+        fputs(terminal_is_attached(stdout) ? "\n" : "", stdout);
     }
 }
 

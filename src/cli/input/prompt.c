@@ -2,7 +2,6 @@
 
 #include "base/size.h"
 #include "cli/input/text.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 #include "os/interrupt.h"
 #include "os/pages.h"
@@ -214,19 +213,35 @@ void prompt_drop_last_line_end(Buffer *text) {
     }
 }
 
-static snug_status read_and_tokenize(Cli *cli, ModelUse use, unsigned flags, Buffer *text,
-                                     snug_error *error) {
-    TRY(prompt_read(cli, text, error));
-    TRY(setup_open_model(cli, use, error));
-    if (!cli->options.prompt) {
-        prompt_drop_last_line_end(text);
+/* Turns CR and CRLF into LF, so that predictors do not depend on which system saved the text. */
+static void unify_line_ends(Buffer *text) {
+    char *bytes = text->data;
+    size_t kept = 0;
+    for (size_t i = 0; i < text->size; i++) {
+        if (bytes[i] != '\r') {
+            bytes[kept++] = bytes[i];
+        } else if (i + 1 == text->size || bytes[i + 1] != '\n') {
+            bytes[kept++] = '\n';
+        }
     }
-    return prompt_tokenize(cli, buffer_text(text), flags, error);
+    text->size = kept;
 }
 
-snug_status prompt_load(Cli *cli, ModelUse use, unsigned flags, snug_error *error) {
+snug_status prompt_load(Cli *cli, ModelUse model_use, PromptUse use, snug_error *error) {
     Buffer text = {.ledger = &cli->ledger};
-    const snug_status status = read_and_tokenize(cli, use, flags, &text, error);
+    snug_status status = prompt_read(cli, &text, error);
+    if (status == SNUG_OK) {
+        status = setup_open_model(cli, model_use, error);
+    }
+    if (status == SNUG_OK) {
+        if (use == PROMPT_TO_FIT) {
+            unify_line_ends(&text);
+        } else if (!cli->options.prompt) {
+            prompt_drop_last_line_end(&text);
+        }
+        const unsigned flags = use == PROMPT_TO_CONTINUE ? 0 : SNUG_TOKENIZE_NO_SPECIAL;
+        status = prompt_tokenize(cli, buffer_text(&text), flags, error);
+    }
     buffer_release(&text);
     return status;
 }

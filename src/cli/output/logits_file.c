@@ -65,8 +65,7 @@ static void folder_of(const char *path, char folder[OS_PATH_BYTES]) {
              slash ? path : "./");
 }
 
-/* Whether `path` is beside a config.json, or among the blobs of Hugging Face's or Ollama's cache.
- */
+/* Whether `path` is beside a config.json, or in the blobs folder of Hugging Face or Ollama. */
 static bool is_in_checkpoint(const char *path) {
     char folder[OS_PATH_BYTES], config[OS_PATH_BYTES + sizeof "config.json"];
     folder_of(path, folder);

@@ -1,7 +1,6 @@
 #include "cli/output/plan_text.h"
 
 #include "base/size.h"
-#include "cli/terminal/figure.h"
 #include "cli/terminal/terminal.h"
 
 #include <string.h>
@@ -104,7 +103,6 @@ static void print_device(const snug_device_plan *device) {
                  figure_bytes(device->budget_bytes).text, device->budget_bound_by, device->layers,
                  device->layers == 1 ? "" : "s",
                  device->has_output ? " and the output matrix" : "");
-
     Part parts[PART_COUNT] = {
         {"weights", '#', "34;44", device->weight_bytes - device->neuron_bytes, ""},
         {"hot neurons", '%', "31;41", device->neuron_bytes, ""},
@@ -160,7 +158,15 @@ static void print_limits(const snug_plan_info *plan) {
     }
 }
 
-static void describe_rank(const snug_rank_plan *rank, char *text, size_t capacity) {
+typedef struct RankLine {
+    uint32_t rank;
+    char text[400];
+} RankLine;
+
+/* Describes the rank that runs a stage of the pipeline. Rank 0 runs the last stage. */
+static RankLine describe_stage(const snug_plan *plan, uint32_t stage) {
+    RankLine line = {.rank = (stage + 1) % snug_plan_describe(plan)->rank_count};
+    const snug_rank_plan *rank = snug_plan_rank(plan, line.rank);
     char devices[48] = "", streaming[80] = "";
     if (rank->device_layers > 0) {
         snprintf(devices, sizeof devices, " (%u on devices)", rank->device_layers);
@@ -169,17 +175,14 @@ static void describe_rank(const snug_rank_plan *rank, char *text, size_t capacit
         snprintf(streaming, sizeof streaming, "; reads %s a token from disk",
                  figure_bytes(rank->streamed_bytes_per_token).text);
     }
-    snprintf(text, capacity, "%s%slayers %u to %u%s in %s of %s (%s), %u thread%s, %s%s%s",
+    snprintf(line.text, sizeof line.text,
+             "%s%slayers %u to %u%s in %s of %s (%s), %u thread%s, %s%s%s",
              rank->host ? rank->host : "", rank->host ? ": " : "", rank->first_layer,
              rank->first_layer + rank->layers - 1, devices, figure_bytes(rank->peak_bytes).text,
              figure_bytes(rank->budget_bytes).text, rank->budget_bound_by, rank->threads,
              rank->threads == 1 ? "" : "s", rank->kernels, streaming,
              rank->fits ? "" : "; does not fit");
-}
-
-/* The rank that runs a stage of the pipeline. Rank 0 has the last layers, and so the logits. */
-static uint32_t rank_of_stage(const snug_plan_info *plan, uint32_t stage) {
-    return (stage + 1) % plan->rank_count;
+    return line;
 }
 
 void plan_print(const Cli *cli, const snug_speed *speed) {
@@ -189,10 +192,10 @@ void plan_print(const Cli *cli, const snug_speed *speed) {
                  figure_count(model->parameters).text, figure_bytes(model->file_bytes).text);
     if (plan->rank_count > 0) {
         for (uint32_t stage = 0; stage < plan->rank_count; stage++) {
-            char name[24], text[400];
-            snprintf(name, sizeof name, "Rank %u", rank_of_stage(plan, stage));
-            describe_rank(snug_plan_rank(cli->plan, rank_of_stage(plan, stage)), text, sizeof text);
-            terminal_row(name, "%s", text);
+            const RankLine line = describe_stage(cli->plan, stage);
+            char name[24];
+            snprintf(name, sizeof name, "Rank %u", line.rank);
+            terminal_row(name, "%s", line.text);
         }
         puts("\nOn rank 0:");
     }
@@ -271,8 +274,7 @@ void plan_announce(Cli *cli) {
              plan->budget_bound_by, plan->context, plan->batch, plan->threads,
              plan->threads == 1 ? "" : "s", plan->kernels, streaming, devices);
     for (uint32_t stage = 0; stage < plan->rank_count; stage++) {
-        char text[400];
-        describe_rank(snug_plan_rank(cli_plan(cli), rank_of_stage(plan, stage)), text, sizeof text);
-        cli_note(cli, "rank %u, %s", rank_of_stage(plan, stage), text);
+        const RankLine line = describe_stage(cli_plan(cli), stage);
+        cli_note(cli, "rank %u, %s", line.rank, line.text);
     }
 }

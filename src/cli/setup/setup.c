@@ -14,8 +14,7 @@ static snug_status open_model(Cli *cli, const char *name, ModelUse use, snug_mod
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
     options.headers_only = use == USE_HEADERS;
     options.tokenizer_only = use == USE_TOKENIZER;
-    /* `plan` opens the model without a limit, so that it can say how far a tiny --mem falls short.
-     */
+    /* `plan` opens the model with no limit, to be able to say how far --mem falls short. */
     options.memory_bytes = use == USE_WEIGHTS ? cli->options.memory_bytes : 0;
     options.progress = cli->progress;
     if (model == &cli->model) {
@@ -96,7 +95,7 @@ snug_plan_options setup_plan_options(const Cli *cli) {
     options.memory_bytes = flags->memory_bytes;
     options.context = (uint32_t)flags->context;
     options.batch = (uint32_t)flags->batch;
-    options.threads = flags->threads > 0 ? (uint32_t)flags->threads : 0;
+    options.threads = options_threads(flags);
     options.sequences = (uint32_t)flags->sequences;
     options.cache_type_k = flags->cache_type_k;
     options.cache_type_v = flags->cache_type_v;
@@ -148,7 +147,6 @@ snug_status setup_start_session(Cli *cli, snug_error *error) {
     if (invalid_setting) {
         cli_note(cli, "the checkpoint's %s is out of range, and counts as absent", invalid_setting);
     }
-
     TRY(snug_session_create(cli->plan, &cli->progress, &cli->session, error));
     if (cli_plan(cli) != cli->plan) {
         plan_announce(cli);

@@ -1,5 +1,4 @@
-/* A chat's messages from standard input: edited with libedit in a terminal, else read line by line.
- */
+/* Reads a chat's messages from standard input, with libedit's line editing in a terminal. */
 #ifndef SNUG_CLI_TERMINAL_LINE_INPUT_H
 #define SNUG_CLI_TERMINAL_LINE_INPUT_H
 

@@ -1,4 +1,4 @@
-/* What a terminal can do, and text that is safe to show on one. */
+/* What a terminal can do, text that is safe to show on one, and figures for people to read. */
 #ifndef SNUG_CLI_TERMINAL_TERMINAL_H
 #define SNUG_CLI_TERMINAL_TERMINAL_H
 
@@ -19,7 +19,19 @@ int terminal_columns(FILE *stream);
 void terminal_print(FILE *stream, const char *text);
 /* Like terminal_print, but keeps tabs and newlines and drops carriage returns. */
 void terminal_print_prose(FILE *stream, TextView text);
+/* Prints a model's output: as prose to a terminal, and byte for byte to a pipe or a file. */
+void terminal_print_output(FILE *stream, TextView text);
 /* Prints a row of a two-column table on standard output. */
 void terminal_row(const char *label, const char *format, ...) PRINTF_LIKE(2);
+
+/* A figure is returned by value, so that `figure_bytes(n).text` can be an argument of printf. */
+typedef struct Figure {
+    char text[40];
+} Figure;
+
+Figure figure_bytes(uint64_t bytes);
+Figure figure_count(uint64_t count);
+/* Below one token a second, this gives the seconds per token instead. */
+Figure figure_speed(double tokens_per_second);
 
 #endif
