@@ -87,7 +87,7 @@ static void report_tests(const Cli *cli, const BenchTest *tests, size_t count) {
         json_close_object(json);
     }
     json_close_array(json);
-    report_session(cli);
+    plan_json_write_session(cli->json, cli->session);
 }
 
 snug_status command_bench(Cli *cli, snug_error *error) {

@@ -232,7 +232,7 @@ static snug_status load_and_converse(Chat *chat, snug_error *error) {
     json_open_array(cli->json, "answers");
     const snug_status status = converse(chat, error);
     json_close_array(cli->json);
-    report_session(cli);
+    plan_json_write_session(cli->json, cli->session);
     return status;
 }
 

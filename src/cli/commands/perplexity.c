@@ -96,7 +96,7 @@ static void show_result(Cli *cli, const Scoring *scoring) {
     report_real(cli->json, "standard_error", standard_error);
     json_write_count(cli->json, "chunks", scoring->chunks);
     json_write_count(cli->json, "scored_tokens", scoring->losses.count);
-    report_session(cli);
+    plan_json_write_session(cli->json, cli->session);
 }
 
 snug_status command_perplexity(Cli *cli, snug_error *error) {

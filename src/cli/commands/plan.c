@@ -26,7 +26,7 @@ snug_status command_plan(Cli *cli, snug_error *error) {
         cli_note(cli, "cannot estimate the speed: %s", error_for_user(&cause).text);
     }
     if (cli->json) {
-        report_plan(cli);
+        plan_json_write(cli->json, cli->plan, PLAN_JSON_FULL);
         if (has_speed) {
             report_speed(cli->json, &speed);
         }

@@ -109,7 +109,7 @@ static void report_run(const Generation *generation) {
     json_write_count(json, "prompt_tokens", cli->token_count);
     report_tokens(json, "prompt_token_ids", cli->tokens, cli->token_count);
     json_write_count(json, "seed", generation->seed);
-    report_session(cli);
+    plan_json_write_session(cli->json, cli->session);
     json_write_count(json, "drafted_tokens", generation->result.drafted_tokens);
     json_write_count(json, "accepted_tokens", generation->result.accepted_tokens);
     json_write_count(json, "disk_read_bytes", generation->result.disk_read_bytes);

@@ -168,8 +168,8 @@ static void announce(Cli *cli, const Service *service) {
         cli_note(cli, "keys are off: anyone who can reach this port can use the server");
     }
     cli_note(cli, "%u at once over %u tokens of cache, %u in the queue, bodies up to %s",
-             served->sizes.slots, snug_plan_describe(served->plan)->cache_tokens,
-             served->sizes.queue, figure_bytes(served->sizes.body_bytes).text);
+             setup->sizes.slots, snug_plan_describe(served->plan)->cache_tokens, setup->sizes.queue,
+             figure_bytes(setup->sizes.body_bytes).text);
     const bool is_ipv6 = strchr(listener->address, ':') != NULL;
     cli_note(cli, "listening on http://%s%s%s:%u", is_ipv6 ? "[" : "", listener->address,
              is_ipv6 ? "]" : "", listener->port);
@@ -180,18 +180,17 @@ static snug_status load(Cli *cli, Service *service, snug_error *error) {
     TRY(setup_start_session(cli, error));
     (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
     ServerSetup *setup = &service->setup;
-    setup->session = cli->session;
-    setup->served =
-        (ServedModel){.model = cli->model,
-                      .plan = cli_plan(cli),
-                      .chat = cli->chat,
-                      .no_chat = service->no_chat.text,
-                      .name = service->name,
-                      .name_required = cli->options.alias != NULL,
-                      .defaults = setup_generate_options(cli),
-                      .seeded = cli->options.seed >= 0,
-                      .sizes = server_sizes_for(&service->options, cli_plan_info(cli)->context),
-                      .started = time(NULL)};
+    setup->sizes = server_sizes_for(&service->options, cli_plan_info(cli)->context);
+    setup->served = (ServedModel){.model = cli->model,
+                                  .plan = cli_plan(cli),
+                                  .chat = cli->chat,
+                                  .no_chat = service->no_chat.text,
+                                  .name = service->name,
+                                  .name_required = cli->options.alias != NULL,
+                                  .defaults = setup_generate_options(cli),
+                                  .seeded = cli->options.seed >= 0,
+                                  .session = cli->session,
+                                  .started = time(NULL)};
     return SNUG_OK;
 }
 
@@ -204,7 +203,7 @@ static snug_status reopen(void *user, bool *may_recover, snug_error *error) {
                     "its files hold another model now, and the template's "
                     "pipe cannot be read twice. Start the server again");
     }
-    ServerSizes *sizes = &service->setup.served.sizes;
+    ServerSizes *sizes = &service->setup.sizes;
     cli->options.connections = sizes->connections;
     cli_unload(cli);
     const snug_status status = load(cli, service, error);
@@ -220,7 +219,7 @@ static snug_status reopen(void *user, bool *may_recover, snug_error *error) {
 }
 
 static snug_status fit_descriptors(Cli *cli, Service *service, snug_error *error) {
-    ServerSizes *sizes = &service->setup.served.sizes;
+    ServerSizes *sizes = &service->setup.sizes;
     const uint32_t available = os_descriptors_free(sizes->connections + SPARE_DESCRIPTORS);
     if (available <= SPARE_DESCRIPTORS) {
         return FAIL(error, SNUG_FAILED,
@@ -246,7 +245,7 @@ static snug_status load_and_serve(Cli *cli, Service *service, snug_error *error)
     os_interrupt_forget(); /* a signal is how a server is meant to end */
     TRY(status);
     if (cli->json) {
-        report_session(cli);
+        plan_json_write_session(cli->json, cli->session);
     } else {
         cli_note(cli, "stopped; peak memory %s",
                  figure_bytes(snug_session_peak_bytes(cli->session)).text);

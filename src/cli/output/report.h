@@ -1,18 +1,31 @@
-/* The fields that several commands have in their --json object. */
+/* The kinds of value that several commands have in their --json object. */
 #ifndef SNUG_CLI_OUTPUT_REPORT_H
 #define SNUG_CLI_OUTPUT_REPORT_H
 
-#include "cli/cli.h"
+#include "server/plan_json.h"
 
 static inline void report_real(JsonWriter *json, const char *key, double value) {
     json_write_real(json, key, value, 10);
 }
 
-void report_tokens(JsonWriter *json, const char *key, const int32_t *tokens, size_t count);
-void report_finish_reason(JsonWriter *json, snug_finish finish);
-/* Every figure of `cli->plan`. */
-void report_plan(const Cli *cli);
-/* The planned and the measured figures of `cli->session`. */
-void report_session(const Cli *cli);
+static inline void report_tokens(JsonWriter *json, const char *key, const int32_t *tokens,
+                                 size_t count) {
+    json_open_array(json, key);
+    for (size_t i = 0; i < count; i++) {
+        json_write_integer(json, NULL, tokens[i]);
+    }
+    json_close_array(json);
+}
+
+static inline void report_finish_reason(JsonWriter *json, snug_finish finish) {
+    static const char *const details[] = {[SNUG_FINISH_END_TOKEN] = "end_token",
+                                          [SNUG_FINISH_STOP_STRING] = "stop_string",
+                                          [SNUG_FINISH_MAX_TOKENS] = "max_tokens",
+                                          [SNUG_FINISH_CONTEXT_FULL] = "context_full",
+                                          [SNUG_FINISH_CANCELLED] = "cancelled"};
+    const bool hit_limit = finish == SNUG_FINISH_MAX_TOKENS || finish == SNUG_FINISH_CONTEXT_FULL;
+    json_write_string(json, "finish_reason", hit_limit ? "length" : "stop");
+    json_write_string(json, "finish_detail", details[finish]);
+}
 
 #endif

@@ -130,7 +130,7 @@ snug_status setup_require_fit(const Cli *cli, snug_error *error) {
 snug_status setup_start_session(Cli *cli, snug_error *error) {
     const snug_plan_info *plan = snug_plan_describe(cli->plan);
     if (cli->json && !plan->fits) {
-        report_plan(cli);
+        plan_json_write(cli->json, cli->plan, PLAN_JSON_FULL);
     }
     TRY(setup_require_fit(cli, error));
     if (plan->fits_this_machine) {
