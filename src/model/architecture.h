@@ -41,10 +41,6 @@ typedef struct Architecture {
     const char *(*llama_cpp_caveat)(const ModelConfig *config);
 } Architecture;
 
-/* The architecture that a checkpoint's settings name, or NULL after refusing it. For GGUF, this
- * also points `reader` at that architecture's keys. */
-const Architecture *architecture_find(SettingsReader *reader, bool gguf);
-
 /* Llama's parts, which most later architectures share. */
 extern const ConfigKeys llama_keys;
 extern const TensorNames llama_names;
@@ -75,6 +71,7 @@ extern const TensorNames bloom_names;
 
 /* The defaults that the older architectures have from GPT. */
 #define GPT_STYLE                                                                                  \
-    .centered_norms = true, .qkv_bias = true, .output_bias = true, .ffn_bias = true, .tied = true
+    .centered_norms = true, .attention_bias = true, .ungated_ffn = true, .ffn_bias = true,         \
+    .tied = true
 
 #endif

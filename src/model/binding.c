@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* Buffers that follow from the settings, and packers' records that no weight's value needs. */
-static const char *const harmless_endings[] = {
+static const char *const ignorable_endings[] = {
     ".inv_freq",    ".cos_cached",     ".sin_cached", ".attn.bias",    ".attn.masked_bias",
     ".future_mask", "decoder.version", ".g_idx",      ".weight_g_idx", ".weight_shape",
     ".input_scale", ".k_scale",        ".v_scale",    ".kv_scale",
@@ -53,7 +53,7 @@ void binding_mark_used(const Builder *builder, const Weight *weight) {
     }
 }
 
-static void pass_over(const Builder *builder, const char *prefix) {
+static void ignore_prefix(const Builder *builder, const char *prefix) {
     for (uint32_t i = 0; i < builder->checkpoint->tensor_count; i++) {
         if (starts_with(builder->checkpoint->tensors[i].name, prefix)) {
             binding_mark_tensor(builder, &builder->checkpoint->tensors[i]);
@@ -61,24 +61,24 @@ static void pass_over(const Builder *builder, const char *prefix) {
     }
 }
 
-void binding_pass_over(const Builder *builder, WeightRole role) {
-    pass_over(builder, spell(builder, role, ".").text);
+void binding_ignore(const Builder *builder, WeightRole role) {
+    ignore_prefix(builder, spell(builder, role, ".").text);
 }
 
 /* A checkpoint saved from the bare model, as GPT-2's was, lacks the trunk's prefix. A multimodal
  * one has the text model a level down, in one of several places. */
-static void choose_trunk(Builder *builder) {
+static void choose_model_prefix(Builder *builder) {
     static const char *const inner[] = {"model.language_model.", "language_model.model.",
                                         "language_model."};
     for (size_t i = 0; builder->architecture->multimodal && i < COUNT_OF(inner); i++) {
         if (checkpoint_has_prefix(builder->checkpoint, inner[i])) {
-            builder->names.trunk = inner[i];
+            builder->names.prefix = inner[i];
             builder->names.modules[ROLE_HEAD] = "lm_head language_model.lm_head";
             return;
         }
     }
-    if (!checkpoint_has_prefix(builder->checkpoint, builder->names.trunk)) {
-        builder->names.trunk = "";
+    if (!checkpoint_has_prefix(builder->checkpoint, builder->names.prefix)) {
+        builder->names.prefix = "";
     }
 }
 
@@ -120,28 +120,28 @@ void binding_start(Builder *builder) {
         names_merge(&builder->names, builder->architecture->family_names);
     }
     names_merge(&builder->names, builder->architecture->names);
-    choose_trunk(builder);
+    choose_model_prefix(builder);
 }
 
 bool binding_exists(const Builder *builder, WeightRole role) {
     return builder->names.modules[role] && is_stored(builder, binding_choose(builder, role));
 }
 
-void binding_record(Builder *builder, const Binding *use) {
-    binding_mark_used(builder, &use->source);
-    builder_append(builder, &builder->bindings, use, sizeof *use);
+void binding_record(Builder *builder, const Binding *binding) {
+    binding_mark_used(builder, &binding->source);
+    builder_append(builder, &builder->bindings, binding, sizeof *binding);
 }
 
 static Weight view_module(Builder *builder, WeightRole role, WeightRole stored_as, uint32_t rows,
                           uint32_t columns, unsigned flags) {
-    Binding use = {.kind = BOUND_MATRIX, .role = role, .layer = builder->layer};
+    Binding binding = {.kind = BOUND_MATRIX, .role = role, .layer = builder->layer};
     if (builder_ok(builder)) {
         builder->settings.status =
             weight_bind(builder->checkpoint, spell(builder, stored_as, "").text, rows, columns,
-                        flags, &use.source, builder->settings.error);
+                        flags, &binding.source, builder->settings.error);
     }
-    binding_record(builder, &use);
-    return use.source;
+    binding_record(builder, &binding);
+    return binding.source;
 }
 
 static MatrixId bind_module(Builder *builder, WeightRole role, WeightRole stored_as, uint32_t rows,
@@ -150,11 +150,10 @@ static MatrixId bind_module(Builder *builder, WeightRole role, WeightRole stored
     return builder_append(builder, &builder->matrices, &weight, sizeof weight);
 }
 
-uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t least,
-                            uint32_t most) {
+uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t min, uint32_t max) {
     const Tensor *found = find(builder, role, ".weight");
     const uint64_t rows = found && found->rank == 2 ? found->shape[0] : 0;
-    return (uint32_t)size_min(size_max(rows, least), most);
+    return (uint32_t)size_min(size_max(rows, min), max);
 }
 
 Weight bind_view(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns) {
@@ -221,36 +220,37 @@ static bool is_offset_norm(WeightRole role) {
 }
 
 /* GGUF's converters have applied both changes already. */
-static VectorId add_vector(Builder *builder, Binding *use) {
-    const bool is_raw = use->kind == BOUND_VECTOR && !builder_reads_gguf(builder);
-    use->plus_one = is_raw && builder->config.offset_norms && is_offset_norm(use->role);
-    use->negative_exp = is_raw && use->role == ROLE_DELTA_DECAY_RATE;
-    binding_record(builder, use);
-    const GraphVector vector = {
-        .source = use->source, .plus_one = use->plus_one, .negative_exp = use->negative_exp};
+static VectorId add_vector(Builder *builder, Binding *binding) {
+    const bool is_raw = binding->kind == BOUND_VECTOR && !builder_reads_gguf(builder);
+    binding->plus_one = is_raw && builder->config.offset_norms && is_offset_norm(binding->role);
+    binding->negative_exp = is_raw && binding->role == ROLE_DELTA_DECAY_RATE;
+    binding_record(builder, binding);
+    const GraphVector vector = {.source = binding->source,
+                                .plus_one = binding->plus_one,
+                                .negative_exp = binding->negative_exp};
     return builder_append(builder, &builder->vectors, &vector, sizeof vector);
 }
 
 static VectorId bind_row(Builder *builder, BindingKind kind, WeightRole role, uint32_t length) {
-    Binding use = {.kind = kind, .role = role, .layer = builder->layer};
+    Binding binding = {.kind = kind, .role = role, .layer = builder->layer};
     if (builder_ok(builder)) {
         const TensorName name = spell(builder, role, kind == BOUND_VECTOR ? ".weight" : ".bias");
         builder->settings.status = weight_bind_vector(builder->checkpoint, name.text, length,
-                                                      &use.source, builder->settings.error);
+                                                      &binding.source, builder->settings.error);
     }
-    return add_vector(builder, &use);
+    return add_vector(builder, &binding);
 }
 
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,
                    uint32_t rows, uint32_t columns, const TensorCut *cut) {
-    Binding use = {.kind = kind, .role = role, .layer = builder->layer};
+    Binding binding = {.kind = kind, .role = role, .layer = builder->layer};
     if (builder_ok(builder)) {
         const TensorName name =
             spell(builder, stored_as, kind == BOUND_VECTOR ? ".weight" : ".bias");
         builder->settings.status = weight_bind_cut(builder->checkpoint, name.text, rows, columns,
-                                                   cut, &use.source, builder->settings.error);
+                                                   cut, &binding.source, builder->settings.error);
     }
-    return add_vector(builder, &use);
+    return add_vector(builder, &binding);
 }
 
 VectorId bind_vector(Builder *builder, WeightRole role, uint32_t length) {
@@ -285,11 +285,11 @@ static bool is_beside_text_model(const char *name) {
     return false;
 }
 
-static bool is_harmless(const Builder *builder, const char *name) {
+static bool may_be_unused(const Builder *builder, const char *name) {
     const size_t length = strlen(name);
-    for (size_t i = 0; i < COUNT_OF(harmless_endings); i++) {
-        const size_t ending = strlen(harmless_endings[i]);
-        if (length >= ending && strcmp(name + length - ending, harmless_endings[i]) == 0) {
+    for (size_t i = 0; i < COUNT_OF(ignorable_endings); i++) {
+        const size_t ending = strlen(ignorable_endings[i]);
+        if (length >= ending && strcmp(name + length - ending, ignorable_endings[i]) == 0) {
             return true;
         }
     }
@@ -297,7 +297,7 @@ static bool is_harmless(const Builder *builder, const char *name) {
         return builder->architecture->multimodal && is_beside_text_model(name);
     }
     /* Beside the trunk lie other heads, such as a reward model's, which the logits do not pass. */
-    return !starts_with(name, builder->names.trunk) &&
+    return !starts_with(name, builder->names.prefix) &&
            !starts_with(name, spell(builder, ROLE_HEAD, ".").text);
 }
 
@@ -305,15 +305,15 @@ void binding_refuse_unused(Builder *builder) {
     if (builder_ok(builder) && head_is_token_table(builder)) {
         binding_mark_tensor(builder, find(builder, ROLE_HEAD, ".weight"));
     }
-    for (uint32_t i = 0; i < builder->config.draft_layers; i++) {
+    for (uint32_t i = 0; i < builder->config.mtp_layers; i++) {
         char prefix[32];
         snprintf(prefix, sizeof prefix, "%s.%" PRIu32 ".", builder->names.layer,
                  builder->config.layers + i);
-        pass_over(builder, prefix);
+        ignore_prefix(builder, prefix);
     }
     for (uint32_t i = 0; i < builder->checkpoint->tensor_count && builder_ok(builder); i++) {
         const char *name = builder->checkpoint->tensors[i].name;
-        if (!builder->used[i] && !is_harmless(builder, name)) {
+        if (!builder->used[i] && !may_be_unused(builder, name)) {
             settings_refuse(&builder->settings,
                             "the tensor %.200s has no place in a %s model with these settings "
                             "(%" PRIu32 " layers): the settings belong to another model, or this "

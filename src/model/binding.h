@@ -30,17 +30,17 @@ TensorNames binding_gguf_names(const Architecture *architecture);
 bool binding_exists(const Builder *builder, WeightRole role);
 /* The first of a role's spellings that the checkpoint has, or else the first of all. */
 NameChoice binding_choose(const Builder *builder, WeightRole role);
-void binding_record(Builder *builder, const Binding *use);
+void binding_record(Builder *builder, const Binding *binding);
 /* These say that tensors have their place. `part` may be NULL. */
 void binding_mark_tensor(const Builder *builder, const Tensor *part);
 void binding_mark_used(const Builder *builder, const Weight *weight);
 /* For a module that checkpoints may keep although nothing uses it. */
-void binding_pass_over(const Builder *builder, WeightRole role);
+void binding_ignore(const Builder *builder, WeightRole role);
 
 MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
-/* The rows of a plain matrix whose size no setting gives; `least` if it is missing or too short,
+/* The rows of a plain matrix whose size no setting gives; `min` if it is missing or too short,
  * so that binding it says what is wrong. */
-uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t least, uint32_t most);
+uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t min, uint32_t max);
 /* A matrix that is not one of the graph's list. */
 Weight bind_view(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
 /* For a matrix whose rows are looked up. */

@@ -1,11 +1,28 @@
 #include "model/builder.h"
 
-#include "model/binding.h"
-#include "model/config/unsupported.h"
-#include "model/model.h"
-
-#include <math.h>
 #include <string.h>
+
+snug_status builder_start(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                          snug_error *error) {
+    const Buffer empty = {.ledger = ledger};
+    *builder = (Builder){.checkpoint = checkpoint,
+                         .graph = ledger_alloc(ledger, sizeof *builder->graph),
+                         .layer = NO_LAYER,
+                         .token_table = NO_ID,
+                         .angles = {NO_ID, NO_ID},
+                         .ops = empty,
+                         .values = empty,
+                         .matrices = empty,
+                         .vectors = empty,
+                         .bindings = empty};
+    if (!builder->graph) {
+        return FAIL_MEMORY(ledger, "the model's description", error);
+    }
+    builder->graph->arena.ledger = ledger;
+    builder->settings = (SettingsReader){
+        .root = checkpoint->settings, .arena = &builder->graph->arena, .error = error};
+    return SNUG_OK;
+}
 
 int32_t builder_append(Builder *builder, Buffer *list, const void *record, size_t bytes) {
     if (builder_ok(builder) && !buffer_append(list, record, bytes)) {
@@ -41,10 +58,10 @@ uint32_t builder_width(const Builder *builder, ValueId x) {
     return x == NO_ID ? 0 : ((const GraphValue *)builder->values.data)[x].width;
 }
 
-bool builder_next_layer(Builder *builder) {
+const LayerConfig *builder_next_layer(Builder *builder) {
     const bool has_next = builder_ok(builder) && builder->next_layer < builder->config.layers;
     builder->layer = has_next ? builder->next_layer++ : NO_LAYER;
-    return has_next;
+    return has_next ? builder_layer(builder) : NULL;
 }
 
 static void rename_inputs(Op *steps, uint32_t count, ValueId from, ValueId to) {
@@ -102,7 +119,8 @@ static const void *keep_list(Builder *builder, const Buffer *list, size_t record
     return copy;
 }
 
-static void fill_graph(Builder *builder) {
+void builder_finish(Builder *builder) {
+    narrow_to_outputs(builder);
     Graph *graph = builder->graph;
     graph->architecture = builder->architecture->name;
     graph->layers = builder->config.layers;
@@ -121,67 +139,6 @@ static void fill_graph(Builder *builder) {
         keep_list(builder, &builder->vectors, sizeof(GraphVector), &graph->vector_count);
 }
 
-static void read_config(Builder *builder) {
-    builder->config = builder->architecture->defaults;
-    config_read(&builder->settings, builder->architecture->keys, &builder->config);
-    binding_start(builder);
-    if (builder->architecture->read) {
-        builder->architecture->read(&builder->settings, &builder->config);
-    }
-    config_complete(&builder->settings, &builder->config);
-    if (builder->checkpoint->has_predictors &&
-        (!builder->architecture->gguf.predictors || builder->config.experts.count > 0)) {
-        settings_refuse(&builder->settings,
-                        "this PowerInfer file holds a %s model%s, but only llama, bamboo, falcon "
-                        "and opt without experts are supported: use an ordinary GGUF of it",
-                        builder->architecture->name,
-                        builder->config.experts.count > 0 ? " with experts" : "");
-    }
-    unsupported_check(&builder->settings, builder->architecture->own_keys);
-}
-
-static snug_status run_with(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                            PredictionChoice choice, snug_error *error) {
-    const Buffer empty = {.ledger = ledger};
-    *builder = (Builder){.checkpoint = checkpoint,
-                         .graph = ledger_alloc(ledger, sizeof *builder->graph),
-                         .prediction = choice,
-                         .layer = NO_LAYER,
-                         .token_table = NO_ID,
-                         .angles = {NO_ID, NO_ID},
-                         .ops = empty,
-                         .values = empty,
-                         .matrices = empty,
-                         .vectors = empty,
-                         .bindings = empty};
-    if (!builder->graph) {
-        return FAIL_MEMORY(ledger, "the model's description", error);
-    }
-    builder->graph->arena.ledger = ledger;
-    builder->settings = (SettingsReader){
-        .root = checkpoint->settings, .arena = &builder->graph->arena, .error = error};
-    builder->architecture =
-        architecture_find(&builder->settings, checkpoint->format == FORMAT_GGUF);
-    if (builder->architecture) {
-        read_config(builder);
-    }
-    if (builder->architecture && builder_ok(builder)) {
-        builder->attention_scale = builder->config.attention_scale != 0
-                                       ? builder->config.attention_scale
-                                       : 1 / sqrtf((float)builder->config.head_size);
-        builder->architecture->build(builder);
-        binding_refuse_unused(builder);
-        narrow_to_outputs(builder);
-        fill_graph(builder);
-    }
-    return builder->settings.status;
-}
-
-snug_status builder_run(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                        snug_error *error) {
-    return run_with(builder, ledger, checkpoint, (PredictionChoice){0}, error);
-}
-
 void builder_release(Builder *builder) {
     buffer_release(&builder->ops);
     buffer_release(&builder->values);
@@ -190,17 +147,4 @@ void builder_release(Builder *builder) {
     buffer_release(&builder->bindings);
     ledger_free(builder->used);
     graph_free(builder->graph);
-}
-
-snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
-                           Graph **described, snug_error *error) {
-    Builder builder;
-    const snug_status status = run_with(&builder, ledger, checkpoint, choice, error);
-    *described = NULL;
-    if (status == SNUG_OK) {
-        *described = builder.graph;
-        builder.graph = NULL;
-    }
-    builder_release(&builder);
-    return status;
 }

@@ -18,25 +18,26 @@ typedef struct Builder {
     Graph *graph;
     PredictionChoice prediction;
 
-    uint32_t layer;        /* whose weights the roles mean */
-    uint32_t next_layer;   /* for builder_next_layer */
-    float attention_scale; /* starts as 1 / sqrt(head size) */
+    uint32_t layer;      /* whose weights the roles mean */
+    uint32_t next_layer; /* for builder_next_layer */
+
     MatrixId token_table;
-    /* These two are for layers without the window, then for those with it. */
-    uint32_t last_state[2]; /* of the last attention that stored keys, counted from 1 */
-    ValueId angles[2];      /* NO_ID until the first attention needs them */
-    const float *slopes;    /* likewise NULL */
-    GraphExpert *experts;   /* NULL until the first layer that has some */
-    bool *used;             /* for each tensor of the source */
+    /* The first layer that needs one of these makes it. Until then they are NO_ID or NULL. */
+    ValueId angles[2];    /* RoPE's angles for ModelConfig.rope, and for ModelConfig.local.rope */
+    const float *slopes;  /* ALiBi's */
+    GraphExpert *experts; /* NULL until the first layer that has some */
+    bool *used;           /* for each tensor of the source */
 
     Buffer ops, values, matrices, vectors;
     Buffer bindings; /* see binding.h */
 } Builder;
 
-/* Reads the settings and runs the architecture. Call builder_release afterwards in any case; it
- * frees `b->model` too, unless the caller has taken that and set it to NULL. */
-snug_status builder_run(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                        snug_error *error);
+/* Call builder_release afterwards in any case. It frees `builder->graph` too, unless the caller has
+ * taken the graph and set the pointer to NULL. */
+snug_status builder_start(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                          snug_error *error);
+/* Narrows the last ops to the rows whose logits are wanted, and copies the lists into the graph. */
+void builder_finish(Builder *builder);
 void builder_release(Builder *builder);
 
 static inline bool builder_ok(const Builder *builder) {
@@ -60,7 +61,12 @@ Op *builder_writer(const Builder *builder, ValueId x);
 void builder_name_output(Builder *builder, ValueId x, GraphOutput name);
 uint32_t builder_width(const Builder *builder, ValueId x);
 
-/* Steps through the layers: while (builder_next_layer(b)) { ... } */
-bool builder_next_layer(Builder *builder);
+/* Steps to the next layer, and returns its settings. Returns NULL after the last or an error. */
+const LayerConfig *builder_next_layer(Builder *builder);
+
+/* The settings of the layer that is being built. */
+static inline const LayerConfig *builder_layer(const Builder *builder) {
+    return &builder->config.layer[builder->layer];
+}
 
 #endif

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-const TensorNames gguf_names = {.trunk = "",
+const TensorNames gguf_names = {.prefix = "",
                                 .layer = "blk",
                                 .modules = {
                                     [ROLE_TOKEN_TABLE] = "token_embd",
@@ -99,13 +99,13 @@ TensorName names_spell(const TensorNames *names, NameChoice choice, const char *
     }
     const char *after = module + before + name.numbered;
     snprintf(name.text, sizeof name.text, "%s%s%.*s%s%.*s%s",
-             choice.role == ROLE_HEAD ? "" : names->trunk, layer, before, module, expert,
+             choice.role == ROLE_HEAD ? "" : names->prefix, layer, before, module, expert,
              (int)strcspn(after, " "), after, suffix);
     return name;
 }
 
 void names_merge(TensorNames *names, const TensorNames *changes) {
-    names->trunk = changes->trunk ? changes->trunk : names->trunk;
+    names->prefix = changes->prefix ? changes->prefix : names->prefix;
     names->layer = changes->layer ? changes->layer : names->layer;
     for (WeightRole role = 0; role < ROLE_COUNT; role++) {
         if (changes->modules[role]) {

@@ -80,8 +80,8 @@ typedef enum WeightRole {
  * number, and a leading `=` marks a bare parameter: it has no ".weight", and its bias is "_bias".
  */
 typedef struct TensorNames {
-    const char *trunk; /* before all but the head; a checkpoint may leave it out */
-    const char *layer; /* before a layer's number */
+    const char *prefix; /* before all but the head; a checkpoint may leave it out */
+    const char *layer;  /* before a layer's number */
     const char *modules[ROLE_COUNT];
 } TensorNames;
 

@@ -39,53 +39,53 @@ typedef struct Ranking {
 } Ranking;
 
 /* Leaves the blocks' mean counts as their rates. */
-static bool rank_layer(Ranking *job, uint32_t index) {
-    GraphNeurons *layer = &job->graph->neurons[index];
+static bool rank_layer(Ranking *ranking, uint32_t index) {
+    GraphNeurons *layer = &ranking->graph->neurons[index];
     const uint32_t count = neurons_count(layer);
-    uint32_t *order = arena_alloc(&job->graph->arena, count * sizeof *order);
+    uint32_t *order = arena_alloc(&ranking->graph->arena, count * sizeof *order);
     for (uint32_t id = 0; id < count; id++) {
-        job->sorted[id] = (CountedNeuron){job->counts[id], id};
+        ranking->sorted[id] = (CountedNeuron){ranking->counts[id], id};
     }
-    qsort(job->sorted, count, sizeof *job->sorted, compare_hottest_first);
-    float *rates = job->rates + (size_t)index * block_count(layer);
+    qsort(ranking->sorted, count, sizeof *ranking->sorted, compare_hottest_first);
+    float *rates = ranking->rates + (size_t)index * block_count(layer);
     for (uint32_t rank = 0; order && rank < count; rank++) {
-        order[rank] = job->sorted[rank].id;
-        rates[rank / NEURON_BLOCK] += job->sorted[rank].count / NEURON_BLOCK;
+        order[rank] = ranking->sorted[rank].id;
+        rates[rank / NEURON_BLOCK] += ranking->sorted[rank].count / NEURON_BLOCK;
     }
-    job->highest = fmaxf(job->highest, job->sorted[0].count);
+    ranking->highest = fmaxf(ranking->highest, ranking->sorted[0].count);
     layer->order = order;
     return order != NULL;
 }
 
-static snug_status rank_layers(Ranking *job, const Checkpoint *checkpoint, snug_error *error) {
-    Ledger *ledger = job->graph->arena.ledger;
-    for (uint32_t i = 0; i < job->graph->layers; i++) {
+static snug_status rank_layers(Ranking *ranking, const Checkpoint *checkpoint, snug_error *error) {
+    Ledger *ledger = ranking->graph->arena.ledger;
+    for (uint32_t i = 0; i < ranking->graph->layers; i++) {
         bool found;
-        TRY(firing_counts_read(ledger, checkpoint, i, neurons_count(job->graph->neurons),
-                               job->counts, &found, error));
+        TRY(firing_counts_read(ledger, checkpoint, i, neurons_count(ranking->graph->neurons),
+                               ranking->counts, &found, error));
         if (!found) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "there is no activation/activation_%u.pt beside the model", i);
         }
-        if (!rank_layer(job, i)) {
+        if (!rank_layer(ranking, i)) {
             return FAIL_MEMORY(ledger, "the neurons' statistics", error);
         }
     }
-    return job->highest > 0 ? SNUG_OK
-                            : FAIL(error, SNUG_BAD_MODEL, "every count in activation/ is 0");
+    return ranking->highest > 0 ? SNUG_OK
+                                : FAIL(error, SNUG_BAD_MODEL, "every count in activation/ is 0");
 }
 
 /* The files do not say how many tokens they cover, but some neuron fires on nearly all. */
-static void set_rates(const Ranking *job, bool measured) {
-    const uint32_t blocks = block_count(job->graph->neurons);
-    for (uint32_t i = 0; i < job->graph->layers; i++) {
-        float *rates = job->rates + (size_t)i * blocks;
+static void set_rates(const Ranking *ranking, bool measured) {
+    const uint32_t blocks = block_count(ranking->graph->neurons);
+    for (uint32_t i = 0; i < ranking->graph->layers; i++) {
+        float *rates = ranking->rates + (size_t)i * blocks;
         for (uint32_t block = 0; block < blocks; block++) {
             const float typical = TYPICAL_ALWAYS_ON * (float)blocks / ((float)block + 0.5F);
-            rates[block] = fminf(measured ? rates[block] / job->highest : typical, 1);
+            rates[block] = fminf(measured ? rates[block] / ranking->highest : typical, 1);
         }
-        job->graph->neurons[i].rates = rates;
-        job->graph->neurons[i].order = measured ? job->graph->neurons[i].order : NULL;
+        ranking->graph->neurons[i].rates = rates;
+        ranking->graph->neurons[i].order = measured ? ranking->graph->neurons[i].order : NULL;
     }
 }
 
@@ -96,16 +96,16 @@ snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_
     }
     Ledger *ledger = graph->arena.ledger;
     const uint64_t count = neurons_count(graph->neurons);
-    Ranking job = {
-        graph, ledger_alloc(ledger, count * sizeof *job.counts),
-        ledger_alloc(ledger, count * sizeof *job.sorted),
-        arena_alloc(&graph->arena, sizeof *job.rates * graph->layers * block_count(graph->neurons)),
-        0};
+    Ranking ranking = {graph, ledger_alloc(ledger, count * sizeof *ranking.counts),
+                       ledger_alloc(ledger, count * sizeof *ranking.sorted),
+                       arena_alloc(&graph->arena, sizeof *ranking.rates * graph->layers *
+                                                      block_count(graph->neurons)),
+                       0};
     snug_error cause;
-    const bool ready = job.counts && job.sorted && job.rates;
-    const snug_status status = ready ? rank_layers(&job, checkpoint, &cause) : SNUG_NO_FIT;
-    ledger_free(job.counts);
-    ledger_free(job.sorted);
+    const bool ready = ranking.counts && ranking.sorted && ranking.rates;
+    const snug_status status = ready ? rank_layers(&ranking, checkpoint, &cause) : SNUG_NO_FIT;
+    ledger_free(ranking.counts);
+    ledger_free(ranking.sorted);
     if (status == SNUG_NO_FIT) {
         return FAIL_MEMORY(ledger, "the neurons' statistics", error);
     }
@@ -114,6 +114,6 @@ snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_
         error_set(note, SNUG_OK, "neurons are placed without statistics (%.700s); " ADVICE,
                   cause.message);
     }
-    set_rates(&job, status == SNUG_OK);
+    set_rates(&ranking, status == SNUG_OK);
     return SNUG_OK;
 }

@@ -4,7 +4,7 @@
 static const ConfigKeys bloom_keys = {.epsilon = "layer_norm_epsilon"};
 
 const TensorNames bloom_names = {
-    .trunk = "transformer.",
+    .prefix = "transformer.",
     .layer = "h",
     .modules[ROLE_TOKEN_TABLE] = "word_embeddings",
     .modules[ROLE_EMBEDDING_NORM] = "word_embeddings_layernorm",
@@ -25,9 +25,9 @@ static void bloom_build(Builder *builder) {
         block_norm(builder, block_tokens(builder, builder->config.width), ROLE_EMBEDDING_NORM);
     while (builder_next_layer(builder)) {
         ValueId normed = block_norm(builder, x, ROLE_ATTENTION_NORM);
-        x = block_add(builder, normed_residual ? normed : x, block_attention(builder, normed));
+        x = block_add(builder, normed_residual ? normed : x, block_mixer(builder, normed));
         normed = block_norm(builder, x, ROLE_FFN_NORM);
-        x = block_add(builder, normed_residual ? normed : x, block_ffn(builder, normed));
+        x = block_add(builder, normed_residual ? normed : x, block_ffn(builder, normed, x));
     }
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }

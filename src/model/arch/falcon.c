@@ -2,7 +2,6 @@
  * RefinedWeb research models run them in turn, with biases and ALiBi. */
 #include "model/binding.h"
 #include "model/blocks/blocks.h"
-#include "model/config/unsupported.h"
 
 static const ConfigKeys falcon_keys = {.kv_heads = "num_kv_heads n_head_kv",
                                        .ffn_width = "ffn_hidden_size",
@@ -25,15 +24,14 @@ static void falcon_read(SettingsReader *reader, ModelConfig *config) {
         const bool shared = settings_flag(reader, settings_config(reader, "multi_query"), true);
         config->kv_heads = shared ? 1 : config->heads;
     }
-    config->qkv_bias = settings_option(reader, "bias", false);
-    config->output_bias = config->qkv_bias;
-    config->ffn_bias = config->qkv_bias;
+    config->attention_bias = settings_option(reader, "bias", false);
+    config->ffn_bias = config->attention_bias;
     config->positions =
         settings_option(reader, "alibi", false) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
-    unsupported_unless(reader, settings_config(reader, "apply_residual_connection_post_layernorm"),
-                       0);
+    settings_require_neutral(
+        reader, settings_config(reader, "apply_residual_connection_post_layernorm"), 0);
     if (has_40b_layout(reader)) {
-        unsupported_unless(reader, settings_config(reader, "parallel_attn"), 1);
+        settings_require_neutral(reader, settings_config(reader, "parallel_attn"), 1);
     }
 }
 
@@ -55,16 +53,13 @@ static void falcon_build(Builder *builder) {
         const ValueId input = x;
         ValueId normed = block_norm(builder, input,
                                     two_norms ? ROLE_PARALLEL_ATTENTION_NORM : ROLE_ATTENTION_NORM);
-        x = block_add(builder, x, block_attention(builder, normed));
+        x = block_add(builder, x, block_mixer(builder, normed));
         if (two_norms) {
             normed = block_norm(builder, input, ROLE_PARALLEL_FFN_NORM);
         } else if (!parallel) {
             normed = block_norm(builder, x, ROLE_FFN_NORM);
         }
-        x = block_add(builder, x,
-                      builder->checkpoint->has_predictors
-                          ? block_neurons(builder, normed, input, false)
-                          : block_ffn(builder, normed));
+        x = block_add(builder, x, block_ffn(builder, normed, input));
     }
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
@@ -80,6 +75,7 @@ const Architecture falcon_architecture = {
                  .epsilon = 1e-5f,
                  .activation = ACTIVATION_GELU,
                  .centered_norms = true,
+                 .ungated_ffn = true,
                  .tied = true,
                  .alibi_before_scale = true},
     .keys = &falcon_keys,

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#define MOST_CAP 1e6
+#define MAX_CAP 1e6
 #define USUAL_QUERY_SCALAR 256
 #define GEMMA2_WINDOW 4096
 #define GEMMA2_27B_LAYERS 46
@@ -38,15 +38,14 @@ const TensorNames gemma_names = {
 
 static void read_cap(SettingsReader *reader, const char *spelling, GgufKey key, float *cap) {
     const double usual = settings_is_null(reader, spelling) ? 0 : *cap;
-    *cap = (float)settings_real(reader, settings_either(reader, spelling, key), usual, 0, MOST_CAP);
+    *cap = (float)settings_real(reader, settings_either(reader, spelling, key), usual, 0, MAX_CAP);
 }
 
 void gemma_read(SettingsReader *reader, ModelConfig *config) {
     config_read_window(reader, 0, config);
     read_cap(reader, "final_logit_softcapping", KEY_LOGIT_CAP, &config->logit_cap);
     config->embedding_scale = sqrtf((float)config->width);
-    config->qkv_bias = settings_option(reader, "attention_bias", false);
-    config->output_bias = config->qkv_bias;
+    config->attention_bias = settings_option(reader, "attention_bias", false);
 }
 
 /* GGUF has no key for it: llama.cpp knows the one model that differs by its number of layers. */
@@ -85,10 +84,10 @@ static void gemma3_read(SettingsReader *reader, ModelConfig *config) {
 static void gemma_build(Builder *builder) {
     ValueId x = block_tokens(builder, builder->config.width);
     while (builder_next_layer(builder)) {
-        ValueId change = block_attention(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
-        x = block_add_normed(builder, x, change, ROLE_AFTER_ATTENTION_NORM);
-        change = block_gated_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM));
-        x = block_add_normed(builder, x, change, ROLE_AFTER_FFN_NORM);
+        ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
+        x = block_add_normed(builder, x, update, ROLE_AFTER_ATTENTION_NORM);
+        update = block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x);
+        x = block_add_normed(builder, x, update, ROLE_AFTER_FFN_NORM);
     }
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }

@@ -3,7 +3,6 @@
  * values, and one has experts beside its FFN. */
 #include "model/binding.h"
 #include "model/blocks/blocks.h"
-#include "model/config/unsupported.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -26,7 +25,8 @@ static const ConfigKeys gemma4_keys = {LLAMA_KEYS,
 /* ---- Settings ---- */
 
 /* Takes one layer's size into `*size`, which is 0 until the first layer of that kind. */
-static void agree(SettingsReader *reader, const Value *source, uint32_t stated, uint32_t *size) {
+static void require_same_size(SettingsReader *reader, const Value *source, uint32_t stated,
+                              uint32_t *size) {
     if (*size != 0 && *size != stated) {
         settings_reject(reader, source,
                         "in which layers of one type differ; that is not supported");
@@ -35,7 +35,7 @@ static void agree(SettingsReader *reader, const Value *source, uint32_t stated, 
 }
 
 /* A GGUF size that is a number, or a list in which the `special` layers have another. */
-static void read_two_sizes(SettingsReader *reader, GgufKey key, uint32_t most,
+static void read_two_sizes(SettingsReader *reader, GgufKey key, uint32_t max,
                            bool (*special)(const ModelConfig *, uint32_t),
                            const ModelConfig *config, uint32_t sizes[2]) {
     const Value *item = settings_essential(reader, NULL, key);
@@ -43,22 +43,22 @@ static void read_two_sizes(SettingsReader *reader, GgufKey key, uint32_t most,
     const Value *items = listed ? settings_list(reader, item, config->layers) : NULL;
     sizes[0] = sizes[1] = 0;
     for (uint32_t layer = 0; settings_ok(reader) && layer < config->layers; layer++) {
-        const uint32_t stated = settings_count(reader, items ? &items[layer] : item, 1, 1, most);
-        agree(reader, item, stated, &sizes[special(config, layer)]);
+        const uint32_t stated = settings_count(reader, items ? &items[layer] : item, 1, 1, max);
+        require_same_size(reader, item, stated, &sizes[special(config, layer)]);
     }
 }
 
 static void read_gguf_sizes(SettingsReader *reader, ModelConfig *config) {
     uint32_t sizes[2];
-    read_two_sizes(reader, KEY_FFN_WIDTH, MAX_WIDTH, config_borrows, config, sizes);
+    read_two_sizes(reader, KEY_FFN_WIDTH, MAX_WIDTH, config_shares_kv, config, sizes);
     config->ffn_width = sizes[0];
-    config->borrowing_ffn_width = sizes[1];
+    config->kv_shared_ffn_width = sizes[1];
     read_two_sizes(reader, KEY_KV_HEADS, MAX_HEADS, config_has_window, config, sizes);
     config->kv_heads = sizes[0];
     config->local.kv_heads = sizes[1];
     config_read_size(reader, NULL, KEY_LOCAL_KEY_SIZE, MAX_HEAD_SIZE, &config->local.head_size);
-    unsupported_unless(reader, settings_gguf(reader, KEY_LOCAL_VALUE_SIZE),
-                       config->local.head_size);
+    settings_require_neutral(reader, settings_gguf(reader, KEY_LOCAL_VALUE_SIZE),
+                             config->local.head_size);
     settings_essential(reader, NULL, KEY_WINDOW);
     settings_essential(reader, NULL, KEY_WINDOW_PATTERN);
     config->keys_are_values = true;
@@ -94,10 +94,12 @@ static void read_layer_overrides(SettingsReader *reader, const Value *all, Model
         const Value *size = value_get(own, "head_dim"),
                     *count = value_get(own, "num_key_value_heads");
         const bool local = config_has_window(config, layer);
-        agree(reader, all, settings_count(reader, size, config->head_size, 1, MAX_HEAD_SIZE),
-              &sizes[local]);
-        agree(reader, all, settings_count(reader, count, config->kv_heads, 1, MAX_HEADS),
-              &heads[local]);
+        require_same_size(reader, all,
+                          settings_count(reader, size, config->head_size, 1, MAX_HEAD_SIZE),
+                          &sizes[local]);
+        require_same_size(reader, all,
+                          settings_count(reader, count, config->kv_heads, 1, MAX_HEADS),
+                          &heads[local]);
     }
     config->head_size = sizes[0];
     config->kv_heads = heads[0];
@@ -131,7 +133,7 @@ static void read_config_sizes(SettingsReader *reader, ModelConfig *config) {
     read_config_heads(reader, config);
     const bool doubled =
         settings_flag(reader, settings_config(reader, "use_double_wide_mlp"), false);
-    config->borrowing_ffn_width = config->ffn_width * (doubled ? 2 : 1);
+    config->kv_shared_ffn_width = config->ffn_width * (doubled ? 2 : 1);
     if (settings_flag(reader, settings_config(reader, "enable_moe_block"), false)) {
         config_require_experts(reader, config);
     } else {
@@ -139,7 +141,7 @@ static void read_config_sizes(SettingsReader *reader, ModelConfig *config) {
     }
     const Value *both_ways = settings_config(reader, "use_bidirectional_attention");
     if (!value_is_string(both_ways, "vision")) {
-        unsupported_unless(reader, both_ways, 0);
+        settings_require_neutral(reader, both_ways, 0);
     }
 }
 
@@ -165,8 +167,8 @@ static void read_layer_inputs(SettingsReader *reader, ModelConfig *config) {
 
 static void gemma4_read(SettingsReader *reader, ModelConfig *config) {
     gemma_read(reader, config);
-    const Value *borrowing = settings_either(reader, "num_kv_shared_layers", KEY_BORROWING_LAYERS);
-    config->borrowing_layers = settings_count(reader, borrowing, 0, 0, config->layers - 1);
+    const Value *shared = settings_either(reader, "num_kv_shared_layers", KEY_KV_SHARED_LAYERS);
+    config->kv_shared_layers = settings_count(reader, shared, 0, 0, config->layers - 1);
     (reader->gguf_name ? read_gguf_sizes : read_config_sizes)(reader, config);
     read_layer_inputs(reader, config);
 }
@@ -179,7 +181,7 @@ static ValueId layer_inputs(Builder *builder, ValueId x) {
     const uint32_t each = config->layer_input_width, width = config->layers * each;
     ValueId projected = block_linear(builder, x, ROLE_LAYER_INPUT_PROJECTION, width, false);
     projected = block_scale(builder, projected, 1 / sqrtf((float)config->width));
-    projected = block_norm_runs(builder, projected, ROLE_LAYER_INPUT_NORM, each);
+    projected = block_norm_groups(builder, projected, ROLE_LAYER_INPUT_NORM, each);
     const EmbedOp lookup = {
         .table = bind_table(builder, ROLE_LAYER_INPUT_TABLE, config->layer_input_rows, width)};
     const ValueId stored =
@@ -196,17 +198,17 @@ static ValueId add_layer_input(Builder *builder, ValueId x, ValueId inputs) {
         block_split(builder, inputs, (SplitOp){builder->layer * width, width, width}, width);
     const ValueId gate = block_linear(builder, x, ROLE_LAYER_INPUT_GATE, width, false);
     const ValueId gated = block_activate(builder, builder->config.activation, gate, own);
-    const ValueId change =
+    const ValueId update =
         block_linear(builder, gated, ROLE_LAYER_INPUT_OUTPUT, builder->config.width, false);
-    return block_add_normed(builder, x, change, ROLE_AFTER_LAYER_INPUT_NORM);
+    return block_add_normed(builder, x, update, ROLE_AFTER_LAYER_INPUT_NORM);
 }
 
 static ValueId feed_forward(Builder *builder, ValueId x) {
     const ModelConfig *config = &builder->config;
-    const uint32_t width =
-        config_borrows(config, builder->layer) ? config->borrowing_ffn_width : config->ffn_width;
-    ValueId dense = block_gated(builder, block_norm(builder, x, ROLE_FFN_NORM), ROLE_GATE, width);
-    if (config->experts.count == 0) {
+    const LayerConfig *layer = builder_layer(builder);
+    ValueId dense =
+        block_gated(builder, block_norm(builder, x, ROLE_FFN_NORM), ROLE_GATE, layer->ffn_width);
+    if (layer->ffn == FFN_DENSE) {
         return dense;
     }
     dense = block_norm(builder, dense, ROLE_AFTER_DENSE_NORM);
@@ -221,9 +223,8 @@ static void gemma4_build(Builder *builder) {
     ValueId x = block_tokens(builder, builder->config.width);
     const ValueId inputs = builder->config.layer_input_width ? layer_inputs(builder, x) : NO_ID;
     while (builder_next_layer(builder)) {
-        const ValueId change =
-            block_attention(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
-        x = block_add_normed(builder, x, change, ROLE_AFTER_ATTENTION_NORM);
+        const ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
+        x = block_add_normed(builder, x, update, ROLE_AFTER_ATTENTION_NORM);
         x = block_add_normed(builder, x, feed_forward(builder, x), ROLE_AFTER_FFN_NORM);
         x = inputs != NO_ID ? add_layer_input(builder, x, inputs) : x;
         if (!builder_reads_gguf(builder) || binding_exists(builder, ROLE_LAYER_SCALE)) {
@@ -235,10 +236,10 @@ static void gemma4_build(Builder *builder) {
 
 /* llama.cpp borrows from the last two layers that have a cache, in a fixed order. */
 static const char *gemma4_caveat(const ModelConfig *config) {
-    const uint32_t own = config->layers - config->borrowing_layers;
+    const uint32_t own = config->layers - config->kv_shared_layers;
     const bool usual =
-        own >= 2 && config_has_window(config, own - 2) && !config_has_window(config, own - 1);
-    return config->borrowing_layers == 0 || usual
+        own >= 2 && config->layer[own - 2].window != 0 && config->layer[own - 1].window == 0;
+    return config->kv_shared_layers == 0 || usual
                ? NULL
                : "llama.cpp would share this model's keys and values between the wrong layers";
 }

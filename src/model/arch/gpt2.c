@@ -5,7 +5,7 @@ static const ConfigKeys gpt2_keys = {
     .ffn_width = "n_inner", .epsilon = "layer_norm_epsilon", .activation = "activation_function"};
 
 static const TensorNames gpt2_names = {
-    .trunk = "transformer.",
+    .prefix = "transformer.",
     .layer = "h",
     .modules[ROLE_TOKEN_TABLE] = "wte",
     .modules[ROLE_POSITION_TABLE] = "wpe",
@@ -18,19 +18,22 @@ static const TensorNames gpt2_names = {
     .modules[ROLE_DOWN] = "mlp.c_proj",
 };
 
+static void gpt2_read(SettingsReader *reader, ModelConfig *config) {
+    if (!settings_option(reader, "scale_attn_weights", true)) {
+        config->attention_scale = 1;
+    }
+    config->scale_by_depth = settings_option(reader, "scale_attn_by_inverse_layer_idx", false);
+}
+
 static void gpt2_build(Builder *builder) {
-    const bool by_head_size = settings_option(&builder->settings, "scale_attn_weights", true);
-    const bool by_depth =
-        settings_option(&builder->settings, "scale_attn_by_inverse_layer_idx", false);
-    const float scale = by_head_size ? builder->attention_scale : 1;
 
     ValueId x = block_tokens(builder, builder->config.width);
     x = block_add(builder, x, block_positions(builder, 0));
     while (builder_next_layer(builder)) {
-        builder->attention_scale = by_depth ? scale / (float)(builder->layer + 1) : scale;
+
         x = block_add(builder, x,
-                      block_attention(builder, block_norm(builder, x, ROLE_ATTENTION_NORM)));
-        x = block_add(builder, x, block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM)));
+                      block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM)));
+        x = block_add(builder, x, block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x));
     }
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
@@ -51,5 +54,6 @@ const Architecture gpt2_architecture = {
     .names = &gpt2_names,
     .transposed = true,
     .gguf = {.name = "gpt2", .fused_qkv = true},
+    .read = gpt2_read,
     .build = gpt2_build,
 };

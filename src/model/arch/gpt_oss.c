@@ -1,7 +1,6 @@
 /* gpt-oss: biases everywhere, attention sinks, a window on every other layer, YaRN, and experts
  * with a clamped activation. */
 #include "model/architecture.h"
-#include "model/config/unsupported.h"
 
 #define SWIGLU_LIMIT 7
 #define SWIGLU_ALPHA 1.702
@@ -28,10 +27,9 @@ static void gpt_oss_read(SettingsReader *reader, ModelConfig *config) {
     config_require_experts(reader, config);
     config_read_window(reader, 0, config);
     settings_essential(reader, NULL, KEY_WINDOW);
-    config->qkv_bias = settings_option(reader, "attention_bias", true);
-    config->output_bias = config->qkv_bias;
-    unsupported_unless(reader, settings_config(reader, "swiglu_limit"), SWIGLU_LIMIT);
-    unsupported_unless(reader, settings_config(reader, "swiglu_alpha"), SWIGLU_ALPHA);
+    config->attention_bias = settings_option(reader, "attention_bias", true);
+    settings_require_neutral(reader, settings_config(reader, "swiglu_limit"), SWIGLU_LIMIT);
+    settings_require_neutral(reader, settings_config(reader, "swiglu_alpha"), SWIGLU_ALPHA);
 }
 
 const Architecture gpt_oss_architecture = {

@@ -1,9 +1,8 @@
 /* Granite 3: Llama with four fixed factors. GraniteMoE has experts. */
 #include "model/architecture.h"
-#include "model/config/unsupported.h"
 
-#define LEAST_FACTOR 1e-6
-#define MOST_FACTOR 1e6
+#define MIN_FACTOR 1e-6
+#define MAX_FACTOR 1e6
 
 #define GRANITE_KEYS "embedding_multiplier residual_multiplier attention_multiplier logits_scaling"
 #define GRANITE_DEFAULTS                                                                           \
@@ -22,7 +21,7 @@ static const TensorNames granitemoe_names = {
 static float read_factor(SettingsReader *reader, const char *spelling, GgufKey key) {
     const bool gguf = reader->gguf_name != NULL;
     return (float)settings_real(reader, settings_either(reader, spelling, key), gguf ? 0 : 1,
-                                gguf ? 0 : LEAST_FACTOR, MOST_FACTOR);
+                                gguf ? 0 : MIN_FACTOR, MAX_FACTOR);
 }
 
 static void granite_read(SettingsReader *reader, ModelConfig *config) {
@@ -30,11 +29,11 @@ static void granite_read(SettingsReader *reader, ModelConfig *config) {
     config->residual_scale = read_factor(reader, "residual_multiplier", KEY_RESIDUAL_SCALE);
     config->attention_scale = read_factor(reader, "attention_multiplier", KEY_ATTENTION_SCALE);
     config->logit_divisor = read_factor(reader, "logits_scaling", KEY_LOGIT_DIVISOR);
-    config->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
-    config->output_bias = config->qkv_bias;
+    config->attention_bias =
+        settings_flag(reader, settings_config(reader, "attention_bias"), false);
     config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
     /* For Granite, llama.cpp takes this key as the switch for RoPE. */
-    unsupported_unless(reader, settings_gguf(reader, KEY_ROPE_FINETUNED), 1);
+    settings_require_neutral(reader, settings_gguf(reader, KEY_ROPE_FINETUNED), 1);
 }
 
 static void granitemoe_read(SettingsReader *reader, ModelConfig *config) {

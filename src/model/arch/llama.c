@@ -2,9 +2,10 @@
 #include "model/blocks/blocks.h"
 
 const ConfigKeys llama_keys = {LLAMA_KEYS, .activation = "hidden_act"};
+const ConfigKeys mixtral_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act"};
 
 const TensorNames llama_names = {
-    .trunk = "model.",
+    .prefix = "model.",
     .layer = "layers",
     .modules[ROLE_TOKEN_TABLE] = "embed_tokens",
     .modules[ROLE_FINAL_NORM] = "norm",
@@ -32,8 +33,8 @@ static void llama_read(SettingsReader *reader, ModelConfig *config) {
     if (reader->gguf_name) {
         config_read_experts(reader, &mixtral_keys, &config->experts);
     }
-    config->qkv_bias = settings_flag(reader, settings_config(reader, "attention_bias"), false);
-    config->output_bias = config->qkv_bias;
+    config->attention_bias =
+        settings_flag(reader, settings_config(reader, "attention_bias"), false);
     config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
 }
 
@@ -41,14 +42,10 @@ void llama_build(Builder *builder) {
     const ModelConfig *config = &builder->config;
     ValueId x = block_tokens(builder, config->width);
     while (builder_next_layer(builder)) {
-        ValueId change = block_norm(builder, x, ROLE_ATTENTION_NORM);
-        change = config_is_recurrent(config, builder->layer) ? block_delta_net(builder, change)
-                                                             : block_attention(builder, change);
-        x = block_add(builder, x, block_scale(builder, change, config->residual_scale));
-        change = block_norm(builder, x, ROLE_FFN_NORM);
-        change = builder->checkpoint->has_predictors ? block_neurons(builder, change, x, true)
-                                                     : block_feed_forward(builder, change);
-        x = block_add(builder, x, block_scale(builder, change, config->residual_scale));
+        ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
+        x = block_add(builder, x, block_scale(builder, update, config->residual_scale));
+        update = block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x);
+        x = block_add(builder, x, block_scale(builder, update, config->residual_scale));
     }
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }

@@ -1,8 +1,6 @@
 /* Mistral: Llama with a sliding window. Mixtral has experts too. GGUF files call both llama. */
 #include "model/architecture.h"
 
-const ConfigKeys mixtral_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act"};
-
 static const TensorNames mixtral_names = {
     .modules[ROLE_ROUTER] = "block_sparse_moe.gate mlp.gate",
     .modules[ROLE_EXPERT_GATE] = "block_sparse_moe.experts.*.w1 mlp.experts.*.gate_proj",

@@ -9,7 +9,7 @@
 static const ConfigKeys opt_keys = {.ffn_width = "ffn_dim", .activation = "activation_function"};
 
 static const TensorNames opt_names = {
-    .trunk = "model.",
+    .prefix = "model.",
     .layer = "decoder.layers",
     .modules[ROLE_TOKEN_TABLE] = "decoder.embed_tokens",
     .modules[ROLE_POSITION_TABLE] = "decoder.embed_positions",
@@ -27,16 +27,13 @@ static const TensorNames opt_names = {
 };
 
 static void opt_read(SettingsReader *reader, ModelConfig *config) {
-    config->qkv_bias = settings_option(reader, "enable_bias", true);
-    config->output_bias = config->qkv_bias;
-    config->ffn_bias = config->qkv_bias;
+    config->attention_bias = settings_option(reader, "enable_bias", true);
+    config->ffn_bias = config->attention_bias;
     config->bare_norms = !settings_option(reader, "layer_norm_elementwise_affine", true);
 }
 
-static ValueId residual(Builder *builder, ValueId x, ValueId (*block)(Builder *, ValueId),
-                        WeightRole norm, bool norm_first) {
-    return norm_first ? block_add(builder, x, block(builder, block_norm(builder, x, norm)))
-                      : block_norm(builder, block_add(builder, x, block(builder, x)), norm);
+static ValueId norm_if(Builder *builder, bool applies, ValueId x, WeightRole role) {
+    return applies ? block_norm(builder, x, role) : x;
 }
 
 static void opt_build(Builder *builder) {
@@ -60,15 +57,12 @@ static void opt_build(Builder *builder) {
     }
     x = block_add(builder, x, block_positions(builder, POSITION_OFFSET));
     while (builder_next_layer(builder)) {
-        x = residual(builder, x, block_attention, ROLE_ATTENTION_NORM, norm_first);
-        x = builder->checkpoint->has_predictors
-                ? block_add(builder, x,
-                            block_neurons(builder, block_norm(builder, x, ROLE_FFN_NORM), x, false))
-                : residual(builder, x, block_ffn, ROLE_FFN_NORM, norm_first);
+        ValueId update = block_mixer(builder, norm_if(builder, norm_first, x, ROLE_ATTENTION_NORM));
+        x = norm_if(builder, !norm_first, block_add(builder, x, update), ROLE_ATTENTION_NORM);
+        update = block_ffn(builder, norm_if(builder, norm_first, x, ROLE_FFN_NORM), x);
+        x = norm_if(builder, !norm_first, block_add(builder, x, update), ROLE_FFN_NORM);
     }
-    if (norm_first && final_norm) {
-        x = block_norm(builder, x, ROLE_FINAL_NORM);
-    }
+    x = norm_if(builder, norm_first && final_norm, x, ROLE_FINAL_NORM);
     if (embedding_width != width) {
         x = block_linear(builder, x, ROLE_PROJECT_OUT, embedding_width, false);
     }

@@ -1,7 +1,6 @@
 /* Qwen2 is Llama with biases on queries, keys and values. Qwen3 normalises query and key heads
  * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. */
 #include "model/architecture.h"
-#include "model/config/unsupported.h"
 
 #define QWEN_DEFAULTS                                                                              \
     .layers = 32, .width = 4096, .heads = 32, .kv_heads = 32, .ffn_width = 22016,                  \
@@ -18,11 +17,6 @@ static void read_window(SettingsReader *reader, uint32_t first_layer, ModelConfi
     }
 }
 
-static void read_bias(SettingsReader *reader, ModelConfig *config) {
-    config->qkv_bias = settings_option(reader, "attention_bias", false);
-    config->output_bias = config->qkv_bias;
-}
-
 static void qwen2_read(SettingsReader *reader, ModelConfig *config) {
     const Value *first_layer = settings_config(reader, "max_window_layers");
     read_window(reader, settings_count(reader, first_layer, 28, 0, UINT32_MAX), config);
@@ -30,7 +24,7 @@ static void qwen2_read(SettingsReader *reader, ModelConfig *config) {
 
 static void qwen3_read(SettingsReader *reader, ModelConfig *config) {
     qwen2_read(reader, config);
-    read_bias(reader, config);
+    config->attention_bias = settings_option(reader, "attention_bias", false);
 }
 
 static void read_dense_layers(SettingsReader *reader, ModelConfig *config) {
@@ -54,9 +48,9 @@ static void read_dense_layers(SettingsReader *reader, ModelConfig *config) {
 
 static void qwen3_moe_read(SettingsReader *reader, ModelConfig *config) {
     read_window(reader, 0, config);
-    read_bias(reader, config);
+    config->attention_bias = settings_option(reader, "attention_bias", false);
     read_dense_layers(reader, config);
-    unsupported_unless(reader, settings_config(reader, "use_qk_norm"), 1);
+    settings_require_neutral(reader, settings_config(reader, "use_qk_norm"), 1);
     const Value *renormalised = settings_either(reader, "norm_topk_prob", KEY_OLLAMA_RENORMALISED);
     config->experts.renormalised = settings_flag(reader, renormalised, reader->gguf_name != NULL);
     if (!config->experts.renormalised) {
@@ -66,7 +60,7 @@ static void qwen3_moe_read(SettingsReader *reader, ModelConfig *config) {
 
 const Architecture qwen2_architecture = {
     .name = "qwen2",
-    .defaults = {QWEN_DEFAULTS, .qkv_bias = true},
+    .defaults = {QWEN_DEFAULTS, .attention_bias = true, .unbiased_output = true},
     .keys = &llama_keys,
     .names = &llama_names,
     .gguf = {.name = "qwen2"},

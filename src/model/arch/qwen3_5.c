@@ -2,7 +2,6 @@
  * experts also has a shared one. */
 #include "base/affix.h"
 #include "model/builder.h"
-#include "model/config/unsupported.h"
 
 #include <inttypes.h>
 
@@ -60,12 +59,11 @@ static void qwen3_5_read(SettingsReader *reader, ModelConfig *config) {
         settings_either(reader, "full_attention_interval", KEY_ATTENTION_PERIOD);
     const uint32_t period = settings_count(reader, interval, ATTENTION_PERIOD, 1, UINT32_MAX);
     const Value *types = settings_either(reader, "layer_types", KEY_RECURRENT_LAYERS);
-    config->delta.layer =
+    config->delta.recurrent_layer =
         config_read_layer_types(reader, types, "linear_attention", period, config);
-    config->qkv_bias = settings_option(reader, "attention_bias", false);
-    config->output_bias = config->qkv_bias;
-    unsupported_unless(reader, settings_config(reader, "attn_output_gate"), 1);
-    unsupported_unless(reader, settings_config(reader, "mlp_only_layers"), 0);
+    config->attention_bias = settings_option(reader, "attention_bias", false);
+    settings_require_neutral(reader, settings_config(reader, "attn_output_gate"), 1);
+    settings_require_neutral(reader, settings_config(reader, "mlp_only_layers"), 0);
     const Value *function = settings_config(reader, "hidden_act");
     if (function && config->activation != ACTIVATION_SILU) {
         settings_reject(reader, function, "but the delta net's convolution has only silu");

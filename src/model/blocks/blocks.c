@@ -6,10 +6,6 @@ static ValueId emit_unary(Builder *builder, Op op, ValueId x, uint32_t width) {
     return builder_emit(builder, op, x, NO_ID, NO_ID, width);
 }
 
-static ValueId emit_binary(Builder *builder, Op op, ValueId x, ValueId y) {
-    return builder_emit(builder, op, x, y, NO_ID, builder_width(builder, x));
-}
-
 ValueId block_scale_by(Builder *builder, ValueId x, VectorId vector, float factor) {
     const Op scale = {.kind = OP_SCALE, .scale = {.factor = factor, .vector = vector}};
     return emit_unary(builder, scale, x, builder_width(builder, x));
@@ -44,10 +40,10 @@ ValueId block_positions(Builder *builder, uint32_t offset) {
 }
 
 ValueId block_add(Builder *builder, ValueId x, ValueId y) {
-    return emit_binary(builder, (Op){.kind = OP_ADD}, x, y);
+    return builder_emit(builder, (Op){.kind = OP_ADD}, x, y, NO_ID, builder_width(builder, x));
 }
 
-ValueId block_norm_runs(Builder *builder, ValueId x, WeightRole role, uint32_t run) {
+ValueId block_norm_groups(Builder *builder, ValueId x, WeightRole role, uint32_t run) {
     NormOp norm = {.centered = builder->config.centered_norms,
                    .width = run,
                    .epsilon = builder->config.epsilon,
@@ -61,11 +57,11 @@ ValueId block_norm_runs(Builder *builder, ValueId x, WeightRole role, uint32_t r
 }
 
 ValueId block_norm(Builder *builder, ValueId x, WeightRole role) {
-    return block_norm_runs(builder, x, role, builder_width(builder, x));
+    return block_norm_groups(builder, x, role, builder_width(builder, x));
 }
 
-ValueId block_add_normed(Builder *builder, ValueId x, ValueId change, WeightRole role) {
-    return block_add(builder, x, block_norm(builder, change, role));
+ValueId block_add_normed(Builder *builder, ValueId x, ValueId update, WeightRole role) {
+    return block_add(builder, x, block_norm(builder, update, role));
 }
 
 static bool is_rectified(const Builder *builder, ValueId x) {
@@ -73,8 +69,8 @@ static bool is_rectified(const Builder *builder, ValueId x) {
     return writer && writer->kind == OP_ACTIVATE && writer->activate == ACTIVATION_RELU;
 }
 
-static ValueId linear_where(Builder *builder, ValueId x, ValueId gates, WeightRole role,
-                            uint32_t outputs, bool biased) {
+ValueId block_linear_gated(Builder *builder, ValueId x, ValueId gates, WeightRole role,
+                           uint32_t outputs, bool biased) {
     MatmulOp product = {.matrix = bind_matrix(builder, role, outputs, builder_width(builder, x)),
                         .scale = NO_ID};
     product.bias = bind_bias(builder, role, outputs, biased);
@@ -84,44 +80,11 @@ static ValueId linear_where(Builder *builder, ValueId x, ValueId gates, WeightRo
 }
 
 ValueId block_linear(Builder *builder, ValueId x, WeightRole role, uint32_t outputs, bool biased) {
-    return linear_where(builder, x, NO_ID, role, outputs, biased);
+    return block_linear_gated(builder, x, NO_ID, role, outputs, biased);
 }
 
 ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width) {
     return emit_unary(builder, (Op){.kind = OP_SPLIT, .split = columns}, x, width);
-}
-
-static ValueId activate_and_project(Builder *builder, ValueId x, ValueId multiplier,
-                                    WeightRole down) {
-    const ValueId active = block_activate(builder, builder->config.activation, x, multiplier);
-    return block_linear(builder, active, down, builder->config.width, builder->config.ffn_bias);
-}
-
-ValueId block_ffn(Builder *builder, ValueId x) {
-    const ValueId up =
-        block_linear(builder, x, ROLE_UP, builder->config.ffn_width, builder->config.ffn_bias);
-    return activate_and_project(builder, up, NO_ID, ROLE_DOWN);
-}
-
-ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width) {
-    const ValueId gated = block_linear(builder, x, gate, width, builder->config.ffn_bias);
-    const ValueId gates = builder->config.activation == ACTIVATION_RELU ? gated : NO_ID;
-    const ValueId up = linear_where(builder, x, gates, gate + 1, width, builder->config.ffn_bias);
-    return activate_and_project(builder, gated, up, gate + 2);
-}
-
-ValueId block_gated_ffn(Builder *builder, ValueId x) {
-    const uint32_t width = builder->config.ffn_width;
-    if (!builder->architecture->names->modules[ROLE_GATE_UP]) {
-        return block_gated(builder, x, ROLE_GATE, width);
-    }
-    const ValueId fused =
-        block_linear(builder, x, ROLE_GATE_UP, 2 * width, builder->config.ffn_bias);
-    const ValueId gate =
-        block_split(builder, fused, (SplitOp){.first = 0, .run = width, .stride = width}, width);
-    const ValueId up = block_split(builder, fused,
-                                   (SplitOp){.first = width, .run = width, .stride = width}, width);
-    return activate_and_project(builder, gate, up, ROLE_DOWN);
 }
 
 void block_head(Builder *builder, ValueId x) {

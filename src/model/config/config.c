@@ -1,11 +1,11 @@
 #include "model/config/config.h"
 
 #include "base/size.h"
-#include "model/config/unsupported.h"
 
 #include <inttypes.h>
+#include <math.h>
 
-#define MOST_ALIBI_BIAS 64
+#define MAX_ALIBI_BIAS 64
 
 static const char *const activation_names[] = {
     [ACTIVATION_SILU] = "silu swish",
@@ -32,16 +32,16 @@ static Activation read_activation(SettingsReader *reader, const char *key, Activ
     return usual;
 }
 
-void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t most,
+void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t max,
                       uint32_t *size) {
-    *size = settings_count(reader, settings_essential(reader, spellings, key), *size, 1, most);
+    *size = settings_count(reader, settings_essential(reader, spellings, key), *size, 1, max);
 }
 
 /* A size that follows from the others where GGUF is silent or config.json says null. */
-static void read_derivable(SettingsReader *reader, const char *spelling, GgufKey key, uint32_t most,
+static void read_derivable(SettingsReader *reader, const char *spelling, GgufKey key, uint32_t max,
                            uint32_t *size) {
     const uint32_t fallback = reader->gguf_name || settings_is_null(reader, spelling) ? 0 : *size;
-    *size = settings_count(reader, settings_either(reader, spelling, key), fallback, 1, most);
+    *size = settings_count(reader, settings_either(reader, spelling, key), fallback, 1, max);
 }
 
 static bool layer_is(SettingsReader *reader, const Value *type, const char *special) {
@@ -57,7 +57,7 @@ static bool layer_is(SettingsReader *reader, const Value *type, const char *spec
 
 bool *config_read_layer_types(SettingsReader *reader, const Value *types, const char *special,
                               uint32_t period, const ModelConfig *config) {
-    const Value *items = settings_list(reader, types, config->layers + config->draft_layers);
+    const Value *items = settings_list(reader, types, config->layers + config->mtp_layers);
     bool *flags = settings_alloc(reader, config->layers * sizeof *flags);
     for (uint32_t layer = 0; flags && layer < config->layers; layer++) {
         flags[layer] = items ? layer_is(reader, &items[layer], special)
@@ -100,9 +100,9 @@ void config_require_experts(SettingsReader *reader, const ModelConfig *config) {
 static void read_layers(SettingsReader *reader, ModelConfig *config) {
     config_read_size(reader, "num_hidden_layers n_layer", KEY_LAYERS, MAX_LAYERS, &config->layers);
     if (config->delta.taps) {
-        config->draft_layers = settings_count(reader, settings_gguf(reader, KEY_DRAFT_LAYERS), 0, 0,
-                                              config->layers - 1);
-        config->layers -= config->draft_layers;
+        config->mtp_layers =
+            settings_count(reader, settings_gguf(reader, KEY_MTP_LAYERS), 0, 0, config->layers - 1);
+        config->layers -= config->mtp_layers;
     }
 }
 
@@ -160,11 +160,11 @@ void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfi
 }
 
 /* For an architecture without windows, whose config.json asks for one all the same. */
-static void refuse_stray_window(SettingsReader *reader, const ModelConfig *config) {
-    ModelConfig stray = *config;
-    config_read_window(reader, 0, &stray);
+static void refuse_unsupported_window(SettingsReader *reader, const ModelConfig *config) {
+    ModelConfig with_window = *config;
+    config_read_window(reader, 0, &with_window);
     const Value *item = settings_config(reader, "sliding_window");
-    if (item && stray.window != 0 && stray.window < config->context &&
+    if (item && with_window.window != 0 && with_window.window < config->context &&
         settings_flag(reader, settings_config(reader, "use_sliding_window"), true)) {
         settings_reject(reader, item,
                         "but this architecture has no sliding window: remove the key, or set "
@@ -195,7 +195,7 @@ static void complete_heads(SettingsReader *reader, ModelConfig *config) {
         }
     }
     local->head_size = local->head_size ? local->head_size : config->head_size;
-    unsupported_unless(reader, settings_gguf(reader, KEY_VALUE_SIZE), config->head_size);
+    settings_require_neutral(reader, settings_gguf(reader, KEY_VALUE_SIZE), config->head_size);
     const Value *restated = settings_gguf(reader, KEY_OLLAMA_HEAD_SIZE);
     if (settings_count(reader, restated, config->head_size, 1, MAX_HEAD_SIZE) !=
         config->head_size) {
@@ -223,14 +223,61 @@ static void complete_experts(SettingsReader *reader, ModelConfig *config) {
     }
 }
 
+static LayerConfig describe_layer(const ModelConfig *config, uint32_t index) {
+    const bool windowed = config_has_window(config, index);
+    const bool recurrent = config->delta.recurrent_layer && config->delta.recurrent_layer[index];
+    const bool dense = config->experts.count == 0 ||
+                       (config->experts.dense_layer && config->experts.dense_layer[index]);
+    const bool shares_kv = config_shares_kv(config, index);
+    const float scale = config->attention_scale != 0 ? config->attention_scale
+                                                     : 1 / sqrtf((float)config->head_size);
+    const RopeSettings *rope =
+        windowed && config->local.rope.layer_type ? &config->local.rope : &config->rope;
+    return (LayerConfig){.mixer = recurrent ? MIXER_DELTA_NET : MIXER_ATTENTION,
+                         .heads = config->heads,
+                         .kv_heads = windowed ? config->local.kv_heads : config->kv_heads,
+                         .head_size = windowed ? config->local.head_size : config->head_size,
+                         .window = windowed ? config->window : 0,
+                         .attention_scale =
+                             config->scale_by_depth ? scale / (float)(index + 1) : scale,
+                         .rope = config->positions == POSITIONS_ROTARY ? rope : NULL,
+                         .keys_are_values = config->keys_are_values && !windowed,
+                         .shares_kv = shares_kv,
+                         .ffn = config->has_predictors ? FFN_NEURONS
+                                : dense                ? FFN_DENSE
+                                                       : FFN_EXPERTS,
+                         .ffn_width = shares_kv ? config->kv_shared_ffn_width : config->ffn_width};
+}
+
+/* The table is on the ledger, and read_layers has held the count to MAX_LAYERS. */
+static void complete_layers(SettingsReader *reader, ModelConfig *config) {
+    LayerConfig *layers = settings_alloc(reader, config->layers * sizeof *layers);
+    /* A layer shares the KV cache of the last one of its kind: without a window, or with one. */
+    uint32_t last_with_cache[2] = {NO_LAYER, NO_LAYER};
+    for (uint32_t index = 0; layers && index < config->layers; index++) {
+        LayerConfig *layer = &layers[index];
+        *layer = describe_layer(config, index);
+        uint32_t *last = &last_with_cache[layer->window != 0];
+        *last = layer->mixer == MIXER_ATTENTION && !layer->shares_kv ? index : *last;
+        layer->kv_layer = *last;
+        if (layer->shares_kv && *last == NO_LAYER) {
+            settings_refuse(reader,
+                            "layer %" PRIu32 " shares keys and values, but no earlier layer of its "
+                                             "type has any: the model's settings are damaged",
+                            index);
+        }
+    }
+    config->layer = layers;
+}
+
 void config_complete(SettingsReader *reader, ModelConfig *config) {
     complete_heads(reader, config);
     if (config->ffn_width == 0) {
         config->ffn_width = 4 * config->width;
     }
     complete_experts(reader, config);
-    if (!reader->gguf_name && !config->window_layer && !config->delta.layer) {
-        refuse_stray_window(reader, config);
+    if (!reader->gguf_name && !config->window_layer && !config->delta.recurrent_layer) {
+        refuse_unsupported_window(reader, config);
     }
     if (config->positions == POSITIONS_ROTARY) {
         rope_read(reader, config->head_size, config->context, &config->rope);
@@ -240,8 +287,9 @@ void config_complete(SettingsReader *reader, ModelConfig *config) {
     }
     if (config->positions == POSITIONS_ALIBI) {
         config->alibi_bias = (float)settings_real(reader, settings_gguf(reader, KEY_ALIBI_BIAS),
-                                                  ALIBI_USUAL_BIAS, 1, MOST_ALIBI_BIAS);
+                                                  ALIBI_USUAL_BIAS, 1, MAX_ALIBI_BIAS);
     } else {
-        unsupported_unless(reader, settings_config(reader, "alibi"), 0);
+        settings_require_neutral(reader, settings_config(reader, "alibi"), 0);
     }
+    complete_layers(reader, config);
 }

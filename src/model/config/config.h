@@ -34,7 +34,8 @@ typedef struct ExpertsConfig {
 
 typedef struct DeltaNetConfig {
     uint32_t key_heads, value_heads, key_size, value_size, taps;
-    const bool *layer; /* which layers have a gated delta net instead of attention; NULL is none */
+    const bool *recurrent_layer; /* which layers have a gated delta net instead of attention; NULL
+                                    is none */
 } DeltaNetConfig;
 
 /* Where the layers with a window differ from the others. */
@@ -42,6 +43,25 @@ typedef struct LocalAttentionConfig {
     uint32_t kv_heads, head_size; /* 0 becomes the others' */
     RopeSettings rope;            /* if it has a layer_type */
 } LocalAttentionConfig;
+
+/* The part of a layer in which tokens look at earlier ones. */
+typedef enum MixerKind { MIXER_ATTENTION, MIXER_DELTA_NET } MixerKind;
+typedef enum FfnKind { FFN_DENSE, FFN_EXPERTS, FFN_NEURONS } FfnKind;
+
+/* The settings that may differ from layer to layer. Blocks read these, and not the model-wide sizes
+ * and patterns in ModelConfig that they are derived from. */
+typedef struct LayerConfig {
+    MixerKind mixer;
+    uint32_t heads, kv_heads, head_size;
+    uint32_t window; /* the sliding window in tokens, or 0 for full attention */
+    float attention_scale;
+    const RopeSettings *rope; /* NULL unless positions are rotary */
+    bool keys_are_values;     /* one projection gives both keys and values */
+    bool shares_kv;           /* the layer stores no keys or values, and reads those of kv_layer */
+    uint32_t kv_layer;
+    FfnKind ffn;
+    uint32_t ffn_width; /* of the dense FFN, or the number of neurons */
+} LayerConfig;
 
 typedef struct ModelConfig {
     uint32_t layers, width, vocabulary, context;
@@ -61,10 +81,13 @@ typedef struct ModelConfig {
     bool keys_are_values; /* in layers without the window, one projection gives both */
     bool head_norms;      /* each query and key head is normalised before RoPE */
     bool rectified_up;    /* both inputs of the gated FFN pass a ReLU */
-    bool qkv_bias, output_bias, ffn_bias;
-    bool tied;           /* without a head of its own, the embedding table serves */
-    bool unit_head_rows; /* NormHead: each row of the head is divided by its length */
-    bool head_outliers;  /* a few inputs of the head dwarf the rest, so int8 cannot hold them */
+    bool ungated_ffn;     /* the FFN is down(f(up(x))) */
+    bool has_predictors;  /* the FFNs are stored as PowerInfer's neurons */
+    bool attention_bias, ffn_bias;
+    bool unbiased_output; /* attention's output projection lacks a bias even so */
+    bool tied;            /* without a head of its own, the embedding table serves */
+    bool unit_head_rows;  /* NormHead: each row of the head is divided by its length */
+    bool head_outliers;   /* a few inputs of the head dwarf the rest, so int8 cannot hold them */
 
     PositionKind positions;
     RopeSettings rope;
@@ -76,26 +99,26 @@ typedef struct ModelConfig {
 
     float embedding_scale, residual_scale, logit_divisor; /* 0 is none */
     float attention_scale;                                /* 0 becomes 1 / sqrt(head_size) */
-    float attention_cap, logit_cap;                       /* 0 is none */
-    uint32_t draft_layers; /* for multi-token prediction, stored after the others and never run */
-    uint32_t borrowing_layers; /* the last ones, which read an earlier layer's keys and values */
-    uint32_t borrowing_ffn_width;
+    bool scale_by_depth;            /* layer i divides the attention scale by i + 1 */
+    float attention_cap, logit_cap; /* 0 is none */
+    uint32_t mtp_layers; /* for multi-token prediction, stored after the others and never run */
+    uint32_t kv_shared_layers; /* the last ones, which read an earlier layer's keys and values */
+    uint32_t kv_shared_ffn_width;
     uint32_t layer_input_width, layer_input_rows; /* of the embeddings that each layer has; or 0 */
     LocalAttentionConfig local;
     ExpertsConfig experts;
     DeltaNetConfig delta;
+
+    const LayerConfig *layer; /* one for each layer, from config_complete on */
 } ModelConfig;
 
+/* These two expand the model-wide patterns, for use before `layer` is filled. */
 static inline bool config_has_window(const ModelConfig *config, uint32_t layer) {
     return config->window != 0 && (!config->window_layer || config->window_layer[layer]);
 }
 
-static inline bool config_is_recurrent(const ModelConfig *config, uint32_t layer) {
-    return config->delta.layer && config->delta.layer[layer];
-}
-
-static inline bool config_borrows(const ModelConfig *config, uint32_t layer) {
-    return layer >= config->layers - config->borrowing_layers;
+static inline bool config_shares_kv(const ModelConfig *config, uint32_t layer) {
+    return layer >= config->layers - config->kv_shared_layers;
 }
 
 /* The keys of config.json that differ between families. NULL where the family has no such key. */
@@ -120,7 +143,7 @@ void config_read_experts(SettingsReader *reader, const ConfigKeys *keys, Experts
 void config_require_experts(SettingsReader *reader, const ModelConfig *config);
 
 /* Reads a size that GGUF must state, and that comes in with its default. */
-void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t most,
+void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t max,
                       uint32_t *size);
 
 /* For each layer, whether it is of the `special` type rather than full attention: from `types`,

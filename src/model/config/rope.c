@@ -1,22 +1,21 @@
 #include "model/config/rope.h"
 
 #include "base/size.h"
-#include "model/config/unsupported.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 #define DEFAULT_BASE 10000
-#define LEAST_BASE 1.001
-#define MOST_BASE 1e30
-#define LEAST_FACTOR 1e-6
-#define MOST_FACTOR 1e9
-#define MOST_MAGNITUDE 100
+#define MIN_BASE 1.001
+#define MAX_BASE 1e30
+#define MIN_FACTOR 1e-6
+#define MAX_FACTOR 1e9
+#define MAX_MAGNITUDE 100
 /* A magnitude may be written with only three decimals. */
 #define RESTATED_WITHIN 1e-3
 /* The divisor with which GGUF stops a pair from turning. */
-#define STILL 1e30F
+#define NO_ROTATION_DIVISOR 1e30F
 
 static const char *const known_parameters =
     "rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings "
@@ -29,18 +28,17 @@ static const Value *first_of(const Value *preferred, const Value *other) {
 }
 
 static double read_factor(SettingsReader *reader, const Value *item, double fallback) {
-    return settings_real(reader, item, fallback, LEAST_FACTOR, MOST_FACTOR);
+    return settings_real(reader, item, fallback, MIN_FACTOR, MAX_FACTOR);
 }
 
 /* For settings that say "not set" with a zero. */
 static double read_nonzero(SettingsReader *reader, const Value *item, double fallback) {
-    return settings_real(reader, item, 0, 0, MOST_FACTOR) == 0
-               ? fallback
-               : read_factor(reader, item, fallback);
+    return settings_real(reader, item, 0, 0, MAX_FACTOR) == 0 ? fallback
+                                                              : read_factor(reader, item, fallback);
 }
 
 static double read_magnitude(SettingsReader *reader, const Value *item, double fallback) {
-    return settings_real(reader, item, fallback, LEAST_FACTOR, MOST_MAGNITUDE);
+    return settings_real(reader, item, fallback, MIN_FACTOR, MAX_MAGNITUDE);
 }
 
 static const Value *required(SettingsReader *reader, const Value *parameters, const char *key) {
@@ -73,7 +71,7 @@ static void read_yarn(SettingsReader *reader, const Value *parameters, RopeSetti
     rope->beta_fast = read_nonzero(reader, value_get(parameters, "beta_fast"), YARN_BETA_FAST);
     rope->beta_slow = read_nonzero(reader, value_get(parameters, "beta_slow"), YARN_BETA_SLOW);
     rope->fractional_ramp = !settings_flag(reader, value_get(parameters, "truncate"), true);
-    unsupported_unless(reader, value_get(parameters, "extrapolation_factor"), 1);
+    settings_require_neutral(reader, value_get(parameters, "extrapolation_factor"), 1);
 
     const double above = read_nonzero(reader, value_get(parameters, "mscale"), 0);
     const double below = read_nonzero(reader, value_get(parameters, "mscale_all_dim"), 0);
@@ -87,8 +85,8 @@ static void read_yarn(SettingsReader *reader, const Value *parameters, RopeSetti
 static void read_llama3(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     const double factor = read_factor(reader, required(reader, parameters, "factor"), 1);
     const double low = read_factor(reader, required(reader, parameters, "low_freq_factor"), 1);
-    const double high = settings_real(reader, required(reader, parameters, "high_freq_factor"), 1,
-                                      low, MOST_FACTOR);
+    const double high =
+        settings_real(reader, required(reader, parameters, "high_freq_factor"), 1, low, MAX_FACTOR);
     float *divisors = settings_alloc(reader, rope->pairs * sizeof *divisors);
     for (uint32_t pair = 0; divisors && pair < rope->pairs; pair++) {
         const double turns = rope->original_context * unscaled_radians(rope, pair) / (2 * M_PI);
@@ -101,10 +99,10 @@ static void read_llama3(SettingsReader *reader, const Value *parameters, RopeSet
 /* Only a share of the pairs turn, at the speeds that they would have if all did. */
 static void read_proportional(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     const float factor = (float)read_factor(reader, value_get(parameters, "factor"), 1);
-    const uint32_t turning = (uint32_t)(rope->share * rope->pairs);
+    const uint32_t rotated_pairs = (uint32_t)(rope->share * rope->pairs);
     float *divisors = settings_alloc(reader, rope->pairs * sizeof *divisors);
     for (uint32_t pair = 0; divisors && pair < rope->pairs; pair++) {
-        divisors[pair] = pair < turning ? factor : STILL;
+        divisors[pair] = pair < rotated_pairs ? factor : NO_ROTATION_DIVISOR;
     }
     rope->divisors = divisors;
 }
@@ -215,7 +213,7 @@ static void read_pairs(SettingsReader *reader, const Value *parameters, uint32_t
                                   settings_config(reader, "partial_rotary_factor"));
     const bool proportional = value_is_string(find_type(parameters), "proportional");
     if (!rope->may_be_partial && !proportional) {
-        unsupported_unless(reader, share, 1);
+        settings_require_neutral(reader, share, 1);
     }
     rope->share = settings_real(reader, share, rope->share, 0, 1);
     set_pairs(reader, proportional ? head_size : (uint32_t)(head_size * rope->share), rope);
@@ -235,7 +233,7 @@ static void read_config(SettingsReader *reader, uint32_t head_size, uint32_t con
         settings_config(reader, is_local(rope) ? "rope_local_base_freq" : "rope_theta");
     const Value *base = first_of(value_get(parameters, "rope_theta"),
                                  first_of(outer_base, value_get(newer, "rope_theta")));
-    rope->base = settings_real(reader, base, rope->base, LEAST_BASE, MOST_BASE);
+    rope->base = settings_real(reader, base, rope->base, MIN_BASE, MAX_BASE);
     read_pairs(reader, parameters, head_size, rope);
 
     const char *original = "original_max_position_embeddings";
@@ -250,7 +248,7 @@ static void read_config(SettingsReader *reader, uint32_t head_size, uint32_t con
         const char *key = parameters->items[i].key;
         if (!word_listed(known_parameters, key) &&
             !(rope->sectioned && word_listed("mrope_section mrope_interleaved", key))) {
-            unsupported_unless(reader, &parameters->items[i], 0);
+            settings_require_neutral(reader, &parameters->items[i], 0);
         }
     }
 }
@@ -272,7 +270,7 @@ static void read_gguf(SettingsReader *reader, uint32_t head_size, uint32_t conte
     const Value *columns = settings_gguf(reader, local ? KEY_LOCAL_ROPE_COLUMNS : KEY_ROPE_COLUMNS);
     set_pairs(reader, settings_count(reader, columns, head_size, 2, head_size), rope);
     const Value *base = settings_gguf(reader, local ? KEY_LOCAL_ROPE_BASE : KEY_ROPE_BASE);
-    rope->base = settings_real(reader, base, DEFAULT_BASE, LEAST_BASE, MOST_BASE);
+    rope->base = settings_real(reader, base, DEFAULT_BASE, MIN_BASE, MAX_BASE);
     if (local) {
         return;
     }

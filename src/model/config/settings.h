@@ -41,7 +41,7 @@ typedef enum GgufKey {
     KEY_EXPERT_WIDTH,
     KEY_OLLAMA_RENORMALISED,
     KEY_SHARED_EXPERT_WIDTH,
-    KEY_DRAFT_LAYERS,
+    KEY_MTP_LAYERS,
     KEY_EMBEDDING_SCALE,
     KEY_RESIDUAL_SCALE,
     KEY_LOGIT_DIVISOR,
@@ -54,7 +54,7 @@ typedef enum GgufKey {
     KEY_LOCAL_ROPE_COLUMNS,
     KEY_LOCAL_KEY_SIZE,
     KEY_LOCAL_VALUE_SIZE,
-    KEY_BORROWING_LAYERS,
+    KEY_KV_SHARED_LAYERS,
     KEY_LAYER_INPUT_WIDTH,
     KEY_ATTENTION_PERIOD,
     KEY_RECURRENT_LAYERS,
@@ -111,10 +111,10 @@ const Value *settings_essential(SettingsReader *reader, const char *spellings, G
 bool settings_is_null(const SettingsReader *reader, const char *key);
 
 /* Conversions give `fallback` for a NULL item, and refuse another type or a value out of range. */
-uint32_t settings_count(SettingsReader *reader, const Value *item, uint32_t fallback,
-                        uint32_t least, uint32_t most);
-double settings_real(SettingsReader *reader, const Value *item, double fallback, double least,
-                     double most);
+uint32_t settings_count(SettingsReader *reader, const Value *item, uint32_t fallback, uint32_t min,
+                        uint32_t max);
+double settings_real(SettingsReader *reader, const Value *item, double fallback, double min,
+                     double max);
 bool settings_flag(SettingsReader *reader, const Value *item, bool fallback);
 const char *settings_text(SettingsReader *reader, const Value *item, const char *fallback);
 /* The items of a list that must have `length` of them, or NULL. */
@@ -125,5 +125,15 @@ bool settings_option(SettingsReader *reader, const char *key, bool usual);
 
 /* Whether `word`, in any letter case, is one of the space-separated `words`. */
 bool word_listed(const char *words, const char *word);
+
+/* Settings that change the arithmetic in ways that Snug does not implement are refused, never
+ * ignored. This refuses `item` unless it is NULL or equals `neutral`. False counts as 0, and so
+ * does an empty list. */
+void settings_require_neutral(SettingsReader *reader, const Value *item, double neutral);
+
+/* In config.json, this refuses the keys known to be such settings, except the architecture's
+ * `own_keys`. In GGUF it refuses every key of the architecture that is set and has not been read,
+ * so call it after reading the whole config. */
+void settings_refuse_unsupported(SettingsReader *reader, const char *own_keys);
 
 #endif

@@ -1,7 +1,45 @@
-/* A router and its experts, in each layout that checkpoints have: a module for each matrix of each
- * expert, or a tensor that stacks a layer's, where gate and up may be fused and all transposed. */
+/* A layer's feed-forward network (FFN): dense, a mixture of experts, or sparse neurons. */
 #include "model/binding.h"
 #include "model/blocks/blocks.h"
+
+#include <float.h>
+
+static ValueId activate_and_project(Builder *builder, ValueId x, ValueId multiplier,
+                                    WeightRole down) {
+    const ValueId active = block_activate(builder, builder->config.activation, x, multiplier);
+    return block_linear(builder, active, down, builder->config.width, builder->config.ffn_bias);
+}
+
+ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width) {
+    const ValueId gated = block_linear(builder, x, gate, width, builder->config.ffn_bias);
+    const ValueId gates = builder->config.activation == ACTIVATION_RELU ? gated : NO_ID;
+    const ValueId up =
+        block_linear_gated(builder, x, gates, gate + 1, width, builder->config.ffn_bias);
+    return activate_and_project(builder, gated, up, gate + 2);
+}
+
+static ValueId dense_ffn(Builder *builder, ValueId x) {
+    const uint32_t width = builder_layer(builder)->ffn_width;
+    if (builder->config.ungated_ffn) {
+        const ValueId up = block_linear(builder, x, ROLE_UP, width, builder->config.ffn_bias);
+        return activate_and_project(builder, up, NO_ID, ROLE_DOWN);
+    }
+    if (!builder->architecture->names->modules[ROLE_GATE_UP]) {
+        return block_gated(builder, x, ROLE_GATE, width);
+    }
+    const ValueId fused =
+        block_linear(builder, x, ROLE_GATE_UP, 2 * width, builder->config.ffn_bias);
+    const ValueId gate =
+        block_split(builder, fused, (SplitOp){.first = 0, .run = width, .stride = width}, width);
+    const ValueId up = block_split(builder, fused,
+                                   (SplitOp){.first = width, .run = width, .stride = width}, width);
+    return activate_and_project(builder, gate, up, ROLE_DOWN);
+}
+
+/* ---- Experts ----
+ *
+ * A checkpoint has either a module for each matrix of each expert, or tensors that stack all of a
+ * layer's experts. In a stack, gate and up may be fused, and the matrices may be transposed. */
 
 typedef struct ExpertMatrix {
     WeightRole role, stored_as;
@@ -34,7 +72,7 @@ static bool stacks_are_transposed(const Builder *builder) {
            stack->shape[1] == matrix.columns && stack->shape[2] != matrix.columns;
 }
 
-static void refuse_unlike(Builder *builder, const Weight *first, const Weight *other) {
+static void refuse_mixed_types(Builder *builder, const Weight *first, const Weight *other) {
     if (first->format.type != other->format.type || first->format.group != other->format.group ||
         first->layout != other->layout) {
         settings_refuse(
@@ -84,7 +122,7 @@ static void bind_matrices(Builder *builder, uint32_t first, uint32_t which) {
         if (builder_ok(builder)) {
             binding_mark_used(builder, weight);
             drop_column_order(builder, weight);
-            refuse_unlike(builder, leader, weight);
+            refuse_mixed_types(builder, leader, weight);
         }
     }
     binding_record(builder, &(Binding){.kind = BOUND_EXPERTS,
@@ -117,8 +155,8 @@ ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
     const ValueId chosen = route(builder, routed);
     /* There may be tens of thousands, so they are bound in place rather than listed and copied. */
     if (!builder->experts) {
-        const uint64_t most = (uint64_t)(config->layers - builder->layer) * config->experts.count;
-        builder->experts = settings_alloc(&builder->settings, most * sizeof *builder->experts);
+        const uint64_t max = (uint64_t)(config->layers - builder->layer) * config->experts.count;
+        builder->experts = settings_alloc(&builder->settings, max * sizeof *builder->experts);
     }
     if (!builder->experts) {
         return NO_ID;
@@ -135,16 +173,71 @@ ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
                         config->width);
 }
 
-ValueId block_feed_forward(Builder *builder, ValueId x) {
-    const ExpertsConfig *experts = &builder->config.experts;
-    if (experts->count == 0 || (experts->dense_layer && experts->dense_layer[builder->layer])) {
-        return block_gated_ffn(builder, x);
+/* ---- Neurons ----
+ *
+ * PowerInfer stores a ReLU FFN with a row of each matrix for each neuron, and adds a small network
+ * that predicts which neurons fire. */
+
+static ValueId predict(Builder *builder, ValueId residual) {
+    const uint32_t hidden = binding_count_rows(builder, ROLE_PREDICTOR_IN, 1, MAX_WIDTH);
+    ValueId x = block_linear(builder, residual, ROLE_PREDICTOR_IN, hidden, false);
+    x = block_activate(builder, ACTIVATION_RELU, x, NO_ID);
+    return block_linear(builder, x, ROLE_PREDICTOR_OUT, builder_layer(builder)->ffn_width, false);
+}
+
+static float read_threshold(Builder *builder) {
+    const Value *stated = value_get(builder->settings.root, "powerinfer.sparse_threshold");
+    return builder->prediction.has_threshold
+               ? builder->prediction.threshold
+               : (float)settings_real(&builder->settings, stated, 0, -FLT_MAX, FLT_MAX);
+}
+
+static ValueId neurons_ffn(Builder *builder, ValueId x, ValueId residual) {
+    const ModelConfig *config = &builder->config;
+    const uint32_t count = builder_layer(builder)->ffn_width;
+    if (!builder->graph->neurons) {
+        builder->graph->neurons =
+            settings_alloc(&builder->settings, config->layers * sizeof(GraphNeurons));
     }
+    if (!builder_ok(builder)) {
+        return NO_ID;
+    }
+    Weight *matrices = builder->graph->neurons[builder->layer].matrices;
+    const WeightRole gate = config->ungated_ffn ? ROLE_UP : ROLE_GATE;
+    NeuronsOp neurons = {.layer = builder->layer,
+                         .threshold = read_threshold(builder),
+                         .rectified_up = config->rectified_up,
+                         .gate_bias = NO_ID};
+    ValueId scores;
+    if (builder->prediction.off) {
+        binding_ignore(builder, ROLE_PREDICTOR_IN);
+        binding_ignore(builder, ROLE_PREDICTOR_OUT);
+        scores = block_linear(builder, x, gate, count, config->ffn_bias);
+    } else {
+        scores = predict(builder, residual);
+        matrices[NEURON_GATE] = bind_view(builder, gate, count, config->width);
+        neurons.gate_bias = bind_bias(builder, gate, count, config->ffn_bias);
+    }
+    if (!config->ungated_ffn) {
+        matrices[NEURON_UP] = bind_view(builder, ROLE_UP, count, config->width);
+    }
+    matrices[NEURON_DOWN] = bind_view(builder, ROLE_NEURON_DOWN, count, config->width);
+    neurons.down_bias = bind_bias(builder, ROLE_NEURON_DOWN, config->width, config->ffn_bias);
+    return builder_emit(builder, (Op){.kind = OP_NEURONS, .neurons = neurons}, x, scores, NO_ID,
+                        config->width);
+}
+
+ValueId block_ffn(Builder *builder, ValueId x, ValueId residual) {
+    const FfnKind kind = builder_layer(builder)->ffn;
+    if (kind != FFN_EXPERTS) {
+        return kind == FFN_NEURONS ? neurons_ffn(builder, x, residual) : dense_ffn(builder, x);
+    }
+    const uint32_t shared_width = builder->config.experts.shared_width;
     const ValueId routed = block_experts(builder, x, x);
-    if (experts->shared_width == 0) {
+    if (shared_width == 0) {
         return routed;
     }
-    const ValueId shared = block_gated(builder, x, ROLE_SHARED_GATE, experts->shared_width);
-    const ValueId share = block_linear(builder, x, ROLE_SHARED_ROUTER, 1, false);
-    return block_add(builder, routed, block_activate(builder, ACTIVATION_SIGMOID, share, shared));
+    const ValueId shared = block_gated(builder, x, ROLE_SHARED_GATE, shared_width);
+    const ValueId gate = block_linear(builder, x, ROLE_SHARED_ROUTER, 1, false);
+    return block_add(builder, routed, block_activate(builder, ACTIVATION_SIGMOID, gate, shared));
 }

@@ -1,6 +1,7 @@
-#include "model/architecture.h"
+#include "model/model.h"
 
 #include "base/size.h"
+#include "model/binding.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -74,7 +75,9 @@ static const Architecture *find_by_class(SettingsReader *reader) {
     return find_named(reader, name, false);
 }
 
-const Architecture *architecture_find(SettingsReader *reader, bool gguf) {
+/* Returns the architecture that the settings name, or NULL after refusing it. For GGUF and for
+ * multimodal models, this also points `reader` at the text model's keys. */
+static const Architecture *find_architecture(SettingsReader *reader, bool gguf) {
     if (gguf) {
         const char *name = value_as_string(value_get(reader->root, "general.architecture"));
         if (!name) {
@@ -95,4 +98,55 @@ const Architecture *architecture_find(SettingsReader *reader, bool gguf) {
         reader->root = text;
     }
     return architecture;
+}
+
+static void read_config(Builder *builder) {
+    builder->config = builder->architecture->defaults;
+    builder->config.has_predictors = builder->checkpoint->has_predictors;
+    config_read(&builder->settings, builder->architecture->keys, &builder->config);
+    binding_start(builder);
+    if (builder->architecture->read) {
+        builder->architecture->read(&builder->settings, &builder->config);
+    }
+    config_complete(&builder->settings, &builder->config);
+    if (builder->checkpoint->has_predictors &&
+        (!builder->architecture->gguf.predictors || builder->config.experts.count > 0)) {
+        settings_refuse(&builder->settings,
+                        "this PowerInfer file holds a %s model%s, but only llama, bamboo, falcon "
+                        "and opt without experts are supported: use an ordinary GGUF of it",
+                        builder->architecture->name,
+                        builder->config.experts.count > 0 ? " with experts" : "");
+    }
+    settings_refuse_unsupported(&builder->settings, builder->architecture->own_keys);
+}
+
+snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                        PredictionChoice choice, snug_error *error) {
+    TRY(builder_start(builder, ledger, checkpoint, error));
+    builder->prediction = choice;
+    builder->architecture =
+        find_architecture(&builder->settings, checkpoint->format == FORMAT_GGUF);
+    if (builder->architecture) {
+        read_config(builder);
+    }
+    if (builder->architecture && builder_ok(builder)) {
+
+        builder->architecture->build(builder);
+        binding_refuse_unused(builder);
+        builder_finish(builder);
+    }
+    return builder->settings.status;
+}
+
+snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
+                           Graph **described, snug_error *error) {
+    Builder builder;
+    const snug_status status = model_build(&builder, ledger, checkpoint, choice, error);
+    *described = NULL;
+    if (status == SNUG_OK) {
+        *described = builder.graph;
+        builder.graph = NULL;
+    }
+    builder_release(&builder);
+    return status;
 }
