@@ -1,8 +1,7 @@
 #include "runtime/devices.h"
 
 #include "base/size.h"
-#include "plan/device/uploads.h"
-#include "runtime/upload.h"
+#include "plan/device/offload.h"
 
 #include <string.h>
 
@@ -14,9 +13,9 @@ _Static_assert(PLAN_MAX_BATCH * sizeof(int64_t) <= MODULE_COPY_BYTES, "a list is
  * before. */
 #define RETRY_PERCENT 70
 
-static snug_status call(Devices *devices, uint32_t device, const LinkRequest *request,
-                        snug_error *error) {
-    devices->blamed = device;
+static snug_status call_device(Devices *devices, uint32_t device, const LinkRequest *request,
+                               snug_error *error) {
+    devices->current = device;
     link_send(&devices->link, request);
     return link_receive(&devices->link, NULL, NULL, error);
 }
@@ -29,7 +28,7 @@ static snug_status read_usage(Devices *devices, snug_error *error) {
     for (uint32_t i = 0; i < devices->offload->choice.count; i++) {
         size_t bytes = sizeof(WireUsage);
         if (is_used(devices, i)) {
-            devices->blamed = i;
+            devices->current = i;
             link_send(&devices->link, &(LinkRequest){.kind = REQUEST_USAGE, .target = i});
             TRY(link_receive(&devices->link, &devices->usage[i], &bytes, error));
         }
@@ -46,9 +45,9 @@ static snug_status open_device(Runtime *runtime, uint32_t device, snug_error *er
     const DeviceFacts *facts = &devices->offload->choice.devices[device].facts;
     DeviceUse use;
     placement_use(&devices->offload->layers, device, &use);
-    WireDevice wanted = {.threads = runtime->plan->request.threads, .scratch = use.layout};
-    memcpy(wanted.backend, facts->backend, sizeof wanted.backend);
-    memcpy(wanted.name, facts->name, sizeof wanted.name);
+    WireDevice config = {.threads = runtime->plan->request.threads, .scratch = use.layout};
+    memcpy(config.backend, facts->backend, sizeof config.backend);
+    memcpy(config.name, facts->name, sizeof config.name);
     const uint64_t most = (uint64_t)devices->offload->layers.loads[device].op_count * WIRE_MAX_HELD;
     WireTensor *tensors = ledger_alloc(&devices->ledger, most * sizeof *tensors);
     if (tensors == NULL) {
@@ -62,9 +61,9 @@ static snug_status open_device(Runtime *runtime, uint32_t device, snug_error *er
             }
         }
     }
-    const LinkRequest request = {REQUEST_OPEN, device,        &wanted,
-                                 tensors,      sizeof wanted, count * sizeof *tensors};
-    const snug_status status = call(devices, device, &request, error);
+    const LinkRequest request = {REQUEST_OPEN, device,        &config,
+                                 tensors,      sizeof config, count * sizeof *tensors};
+    const snug_status status = call_device(devices, device, &request, error);
     ledger_free(tensors);
     return status;
 }
@@ -73,11 +72,11 @@ static snug_status send_pass(Devices *devices, uint32_t index, const WirePass *p
                              snug_error *error) {
     const LinkRequest request = {
         .kind = REQUEST_RUN, .target = index, .head = pass, .head_bytes = sizeof *pass};
-    return call(devices, devices->offload->segments[index].device, &request, error);
+    return call_device(devices, devices->offload->subgraphs[index].device, &request, error);
 }
 
 /* Back ends grow their pools and compile their kernels on first use. */
-static snug_status rehearse(Devices *devices, snug_error *error) {
+static snug_status warm_up(Devices *devices, snug_error *error) {
     const Workload *workload = &devices->offload->layers.workload;
     const uint32_t tokens = (uint32_t)size_min(workload->batch, workload->context);
     const PassShape shapes[] = {{.streams = 1,
@@ -86,7 +85,7 @@ static snug_status rehearse(Devices *devices, snug_error *error) {
                                 {.streams = workload->sequences, .tokens = 1, .outputs = 1}};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         WirePass pass = {.shape = shapes[i]};
-        pass.shape.rehearsal = true;
+        pass.shape.warm_up = true;
         for (uint32_t k = 0; k < devices->offload->segment_count; k++) {
             TRY(send_pass(devices, k, &pass, error));
         }
@@ -99,16 +98,16 @@ static uint64_t with_margin(uint64_t bytes) {
 }
 
 /* Holds the drivers to the plan, now that they have shown what they take. */
-static snug_status audit(const Runtime *runtime, Shortage *shortage, snug_error *error) {
+static snug_status check_memory_use(const Runtime *runtime, Shortage *shortage, snug_error *error) {
     Devices *devices = runtime->devices;
     const Offload *offload = devices->offload;
     TRY(read_usage(devices, error));
-    const uint64_t peak = devices->usage[devices->blamed].host_peak_bytes;
+    const uint64_t peak = devices->usage[devices->current].host_peak_bytes;
     const uint64_t excess = size_sub(peak, size_add(offload->module_bytes, offload->in_host_bytes));
     const Plan *plan = runtime->plan;
     if (excess > size_sub(plan->request.budget_bytes, plan->memory.peak_bytes)) {
         shortage->extra_host_bytes = with_margin(excess);
-        shortage->budget_bytes = offload->choice.devices[devices->blamed].budget_bytes;
+        shortage->budget_bytes = offload->choice.devices[devices->current].budget_bytes;
         return FAIL(error, SNUG_NO_FIT,
                     "its driver takes %s of host memory, which is %s more than planned and more "
                     "than --mem leaves",
@@ -124,7 +123,7 @@ static snug_status audit(const Runtime *runtime, Shortage *shortage, snug_error 
             placement_use(&offload->layers, i, &use);
             shortage->budget_bytes =
                 size_sub(device->ceiling_bytes, with_margin(taken - use.total));
-            devices->blamed = i;
+            devices->current = i;
             return FAIL(error, SNUG_NO_FIT, "with its driver it takes %s, but its budget is %s",
                         size_format(taken).text, size_format(device->ceiling_bytes).text);
         }
@@ -135,26 +134,26 @@ static snug_status audit(const Runtime *runtime, Shortage *shortage, snug_error 
 /* Everything is allocated before a weight is read. The rehearsal comes last, because some back ends
  * rearrange a matrix the first time that they multiply by it. */
 static snug_status load(Runtime *runtime, const snug_progress *progress, Shortage *shortage,
-                        bool *blameless, snug_error *error) {
+                        bool *not_device_fault, snug_error *error) {
     Devices *devices = runtime->devices;
     for (uint32_t i = 0; i < devices->offload->choice.count; i++) {
         if (is_used(devices, i)) {
             TRY(open_device(runtime, i, error));
         }
     }
-    TRY(upload_all(runtime, progress, blameless, error));
-    TRY(rehearse(devices, error));
-    return audit(runtime, shortage, error);
+    TRY(devices_upload(runtime, progress, not_device_fault, error));
+    TRY(warm_up(devices, error));
+    return check_memory_use(runtime, shortage, error);
 }
 
-static snug_status blame(const Devices *devices, const char *when, const snug_error *cause,
-                         snug_error *error) {
+static snug_status report_failure(const Devices *devices, const char *when, const snug_error *cause,
+                                  snug_error *error) {
     const char *advice =
         cause->status == SNUG_NO_FIT
             ? "Lower --vram-budget, -ngl or -c, or close other programs that use it"
             : "SNUG_GGML_LOG=1 shows ggml's log, and --device none runs on the CPU";
     return FAIL(error, SNUG_FAILED, "%s failed while %s: %.800s. %s",
-                devices->offload->choice.devices[devices->blamed].facts.name, when, cause->message,
+                devices->offload->choice.devices[devices->current].facts.name, when, cause->message,
                 advice);
 }
 
@@ -170,8 +169,8 @@ static void follow_edit(void *user, const CacheEdit *edit) {
             .kind = REQUEST_COPY, .target = i, .head = &copy, .head_bytes = sizeof copy};
         snug_error cause;
         if (is_used(devices, i) && runtime->fault.status == SNUG_OK &&
-            call(devices, i, &request, &cause) != SNUG_OK) {
-            (void)blame(devices, "copying a sequence", &cause, &runtime->fault);
+            call_device(devices, i, &request, &cause) != SNUG_OK) {
+            (void)report_failure(devices, "copying a sequence", &cause, &runtime->fault);
         }
     }
 }
@@ -190,28 +189,28 @@ snug_status devices_start(Runtime *runtime, const snug_progress *progress, Short
     TRY(link_open(&devices->link, devices->staging_offset + offload->staging_bytes, error));
     runtime->activations = devices->link.module.shared;
     /* A pass may take any time on a slow device. */
-    devices->link.patience = 0;
+    devices->link.timeout_seconds = 0;
     runtime->cache.can_copy = true;
     runtime->cache.on_edit = follow_edit;
     runtime->cache.user = runtime;
 
     snug_error cause;
-    bool blameless = false;
+    bool not_device_fault = false;
     shortage->budget_bytes = SIZE_HUGE;
-    const snug_status status = load(runtime, progress, shortage, &blameless, &cause);
-    if (status == SNUG_OK || blameless) {
+    const snug_status status = load(runtime, progress, shortage, &not_device_fault, &cause);
+    if (status == SNUG_OK || not_device_fault) {
         return status == SNUG_OK ? status : FAIL(error, status, "%s", cause.message);
     }
     DeviceUse use;
-    placement_use(&offload->layers, devices->blamed, &use);
+    placement_use(&offload->layers, devices->current, &use);
     shortage->happened = status == SNUG_NO_FIT;
-    shortage->device = devices->blamed;
+    shortage->device = devices->current;
     error_set(&shortage->cause, status, "%s fell short: %.300s",
-              offload->choice.devices[devices->blamed].facts.name, cause.message);
+              offload->choice.devices[devices->current].facts.name, cause.message);
     if (shortage->budget_bytes == SIZE_HUGE) {
         shortage->budget_bytes = use.headroom + use.allocated / 100 * RETRY_PERCENT;
     }
-    return blame(devices, "loading", &cause, error);
+    return report_failure(devices, "loading", &cause, error);
 }
 
 void devices_stop(Devices *devices) {
@@ -239,12 +238,12 @@ static uint32_t group_spans(const Span *spans, uint32_t count, WirePass *pass) {
 
 snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch,
                         snug_error *error) {
-    if (op->subgraph == NO_SEGMENT) {
+    if (op->subgraph == NO_SUBGRAPH) {
         return SNUG_OK;
     }
     const Offload *offload = runtime->devices->offload;
     const bool outputs_only =
-        offload->segments[op->subgraph].first_op >= offload->cut.graph->first_output_op;
+        offload->subgraphs[op->subgraph].first_op >= offload->cut.graph->first_output_op;
     for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         kv_cache_note(&runtime->cache, span->sequence, span->position + span->count);
     }
@@ -254,7 +253,7 @@ snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch,
         snug_error cause;
         if ((outputs_only ? pass.shape.outputs : pass.shape.tokens) > 0 &&
             send_pass(runtime->devices, op->subgraph, &pass, &cause) != SNUG_OK) {
-            return blame(runtime->devices, "running", &cause, error);
+            return report_failure(runtime->devices, "running", &cause, error);
         }
         pass.earlier_tokens += pass.shape.streams * pass.shape.tokens;
         pass.earlier_outputs += pass.shape.streams * pass.shape.outputs;

@@ -10,7 +10,7 @@ struct Devices {
     const Offload *offload;
     DeviceLink link;
     uint64_t staging_offset; /* in the shared memory, after the activations */
-    uint32_t blamed;         /* the device that the latest request was for */
+    uint32_t current;        /* the device that the latest request was for */
     WireUsage usage[DEVICE_MAX_COUNT];
 };
 
@@ -29,6 +29,11 @@ snug_status devices_start(Runtime *runtime, const snug_progress *progress, Short
                           snug_error *error);
 /* Accepts NULL. */
 void devices_stop(Devices *devices);
+
+/* Sends the weights and the subgraphs; devices_start calls this. Sets `*blameless` if a failure is
+ * the checkpoint's or the caller's, and not a device's. */
+snug_status devices_upload(Runtime *runtime, const snug_progress *progress, bool *not_device_fault,
+                           snug_error *error);
 
 /* Carries out an OP_DEVICE. */
 snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch, snug_error *error);

@@ -64,7 +64,7 @@ static EarlyRoute next_early_route(const Pass *pass, uint32_t first) {
 }
 
 static snug_status prefetch_experts(Pass *pass, const EarlyRoute *route, snug_error *error) {
-    const Weights *weights = &pass->runtime->weights;
+    WeightStore *weights = &pass->runtime->weights;
     float *in = pass_value(pass, route->after->out);
     for (uint32_t i = route->step_count; i-- > 0;) {
         float *out = (float *)(weights->staging + i % 2 * route->value_bytes);
@@ -73,8 +73,8 @@ static snug_status prefetch_experts(Pass *pass, const EarlyRoute *route, snug_er
         in = out;
     }
     pass->prepared = NULL;
-    expert_cache_guess(weights->experts, route->experts, in,
-                       op_experts_used(pass->graph, route->experts));
+    weight_store_prefetch_experts(weights, route->experts, in,
+                                  op_experts_used(pass->graph, route->experts));
     return SNUG_OK;
 }
 
@@ -84,7 +84,7 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
     const uint32_t op_count = watcher != NULL     ? watcher->op_count
                               : pass->outputs > 0 ? graph->op_count
                                                   : graph->first_output_op;
-    weights_begin_pass(&pass->runtime->weights, op_count);
+    weight_store_begin_pass(&pass->runtime->weights, op_count);
     EarlyRoute route = next_early_route(pass, 0);
     for (uint32_t i = 0; i < op_count; i++) {
         const Op *op = &graph->ops[i];
@@ -99,7 +99,7 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
             route = next_early_route(pass, i + 1);
         }
     }
-    return weights_check_files(&pass->runtime->weights, error);
+    return weight_store_check_files(&pass->runtime->weights, error);
 }
 
 snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,

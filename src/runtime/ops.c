@@ -4,13 +4,15 @@
 #include "runtime/cache_range.h"
 #include "runtime/devices.h"
 #include "runtime/relay.h"
-#include "weights/rows.h"
 
 #include <math.h>
 #include <string.h>
 
 /* The attention kernel is given at most this many sequences in one call. */
 #define SPANS_AT_ONCE 32
+/* With more tokens than this, most rows of a gated matmul are needed by one of them, and skipping
+ * rows saves less than sharing the work of unpacking them. */
+#define MAX_GATED_TOKENS 2
 
 /* An op with the addresses of all that its traits list. An absent input or vector is NULL. */
 typedef struct OpCall {
@@ -42,25 +44,15 @@ static uint32_t table_row(const Pass *pass, const Op *op, uint32_t token) {
 
 /* A token needs one row of the table, so the table takes no memory: rows are read as needed. */
 static snug_status run_embed(const Pass *pass, const OpCall *call, snug_error *error) {
-    const Weights *weights = &pass->runtime->weights;
+    const WeightStore *store = &pass->runtime->weights;
     const MatrixId id = op_table(call->op);
-    const Weight *table = &pass->graph->matrices[id];
-    const uint32_t resident_rows = weights->plan->placements[id].resident_rows;
     for (uint32_t i = 0; i < call->rows; i++) {
-        const uint32_t row = table_row(pass, call->op, i);
-        if (row >= resident_rows) {
-            rows_announce(weights->checkpoint, table, row);
-        }
+        weight_store_prefetch_row(store, id, table_row(pass, call->op, i));
     }
     for (uint32_t i = 0; i < call->rows; i++) {
-        const uint32_t row = table_row(pass, call->op, i);
-        const uint8_t *stored = weights->staging;
-        if (row < resident_rows) {
-            stored = weights->matrices[id].rows + row * table->format.bytes;
-        } else {
-            TRY(rows_read(weights->checkpoint, table, row, 1, weights->staging, error));
-        }
-        row_unpack(&table->format, stored, call->out + (size_t)i * call->width);
+        const uint8_t *stored;
+        TRY(weight_store_acquire_row(store, id, table_row(pass, call->op, i), &stored, error));
+        row_unpack(&pass->graph->matrices[id].format, stored, call->out + (size_t)i * call->width);
     }
     return SNUG_OK;
 }
@@ -74,6 +66,30 @@ static bool input_is_prepared(const Pass *pass, const Op *op, const MatmulInput 
     return pass->runtime->weights.matrices[earlier].column_order == input->column_order &&
            cpu_matmul_shares_input(pass->runtime->cpu.kernels, &matrices[earlier].format,
                                    &matrices[op->matmul.matrix].format, input->path);
+}
+
+/* Multiplies the prepared input by the whole matrix, one group of rows at a time. */
+static snug_status multiply_groups(WeightStore *store, const OpCall *call, const MatmulInput *input,
+                                   snug_error *error) {
+    const Weight *weight = &store->graph->matrices[op_matrix(call->op)];
+    const float *gates = call->in[1];
+    const bool gated =
+        gates != NULL && input->path == MATMUL_FUSED && input->tokens <= MAX_GATED_TOKENS;
+    for (MatrixScan scan = {.matrix = op_matrix(call->op)}; scan.done < weight->rows;) {
+        TRY(weight_store_acquire_rows(store, &scan, error));
+        if (scan.by_columns) {
+            cpu_matmul_by_columns(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                                  call->out, weight->rows);
+        } else if (gated) {
+            cpu_matmul_gated(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                             gates + scan.first, call->out + scan.first, weight->rows);
+        } else {
+            cpu_matmul(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                       call->out + scan.first, weight->rows);
+        }
+        weight_store_release_rows(store, &scan);
+    }
+    return SNUG_OK;
 }
 
 static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error) {
@@ -92,7 +108,7 @@ static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error)
         cpu_matmul_prepare(&call->cpu, &weight->format, &input);
         pass->prepared = call->op;
     }
-    TRY(weights_multiply(&runtime->weights, &call->cpu, id, &input, call->in[1], call->out, error));
+    TRY(multiply_groups(&runtime->weights, call, &input, error));
     if (pass->attended) {
         cache_range_check_projection(runtime, weight, call->in[0], call->out, call->rows);
         pass->attended = false;
@@ -206,7 +222,18 @@ static snug_status run_experts(const Pass *pass, const OpCall *call, snug_error 
                       .out = call->out,
                       .tokens = call->rows,
                       .path = matmul_path(pass, call->op)};
-    return expert_cache_run(pass->runtime->weights.experts, call->op, &run, error);
+    WeightStore *store = &pass->runtime->weights;
+    ExpertScan scan;
+    cpu_experts_begin(&run);
+    weight_store_begin_experts(store, call->op, &run, &scan);
+    while (cpu_experts_next_wave(&run)) {
+        for (uint32_t done = run.wave; done < run.wave_end; done += scan.count) {
+            TRY(weight_store_acquire_experts(store, &scan, error));
+            cpu_experts_compute(&run, scan.experts, scan.count);
+            weight_store_release_experts(store, &scan);
+        }
+    }
+    return weight_store_end_experts(store, &scan, error);
 }
 
 static snug_status run_neurons(const Pass *pass, const OpCall *call, snug_error *error) {
@@ -219,7 +246,16 @@ static snug_status run_neurons(const Pass *pass, const OpCall *call, snug_error 
                       .scores = call->in[1],
                       .out = call->out,
                       .tokens = call->rows};
-    return neuron_store_run(pass->runtime->weights.neurons, call->op, &run, error);
+    WeightStore *store = &pass->runtime->weights;
+    cpu_neurons_begin(&run);
+    for (NeuronScan scan = {.op = call->op, .run = &run}; scan.next < neurons_count(run.layer);) {
+        TRY(weight_store_acquire_gates(store, &scan, error));
+        cpu_neurons_fire(&run);
+        TRY(weight_store_acquire_firing(store, &scan, error));
+        cpu_neurons_add(&run);
+        weight_store_release_neurons(store, &scan);
+    }
+    return SNUG_OK;
 }
 
 static void run_scale(const Graph *graph, const OpCall *call) {
@@ -300,7 +336,7 @@ static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error
         return relay_receive(pass->runtime->relay, call->out, (uint64_t)rows * width, error);
     case OP_SEND:
         /* Values computed from a file that has changed must not reach another rank. */
-        TRY(weights_check_files(&pass->runtime->weights, error));
+        TRY(weight_store_check_files(&pass->runtime->weights, error));
         return relay_send(pass->runtime->relay, in[0], (uint64_t)rows * width, error);
     case OP_KIND_COUNT:
         break;

@@ -1,10 +1,11 @@
-#include "runtime/upload.h"
+/* Sends weights and ops to the devices. Weights pass through a small staging buffer, one half of
+ * which is filled from the disk while the module empties the other. */
+#include "runtime/devices.h"
 
-#include "backend/device/recode.h"
-#include "backend/device/weight_check.h"
+#include "backend/device/weights.h"
 #include "base/progress.h"
 #include "base/size.h"
-#include "plan/device/uploads.h"
+#include "plan/device/offload.h"
 #include "quant/half.h"
 #include "weights/hot_rows.h"
 #include "weights/rows.h"
@@ -14,7 +15,7 @@
 
 #define RECODED_ROWS 16
 /* For a pair that RoPE does not turn. Shaders need not handle infinity. */
-#define STILL_PERIOD 1e30F
+#define NO_ROTATION_PERIOD 1e30F
 
 typedef struct Uploader {
     Runtime *runtime;
@@ -48,29 +49,29 @@ static snug_status await_reply(Uploader *uploader) {
     return status;
 }
 
-static snug_status post(Uploader *uploader, const LinkRequest *request) {
+static snug_status send_request(Uploader *uploader, const LinkRequest *request) {
     TRY(await_reply(uploader));
-    uploader->devices->blamed = request->target;
+    uploader->devices->current = request->target;
     link_send(&uploader->devices->link, request);
     uploader->reply_due = true;
     return SNUG_OK;
 }
 
 /* Sends the start of the current half, and turns to the other. */
-static snug_status send_staged(Uploader *uploader, const OpWalk *at, int which, uint64_t offset,
+static snug_status send_staged(Uploader *uploader, const OpWalk *walk, int which, uint64_t offset,
                                uint64_t bytes) {
-    if (!weight_check_finite(at->held[which].type, staging(uploader), bytes)) {
+    if (!weight_check_finite(walk->held[which].type, staging(uploader), bytes)) {
         return FAIL(uploader->error, SNUG_BAD_MODEL,
                     "%s holds a number that is not finite: its weights are damaged. Download or "
                     "convert it again",
                     uploader->runtime->weights.checkpoint->path);
     }
-    const WireUpload part = {(uint32_t)at->ids[which], offset, bytes, staging_offset(uploader)};
+    const WireUpload chunk = {(uint32_t)walk->ids[which], offset, bytes, staging_offset(uploader)};
     uploader->in_second_half = !uploader->in_second_half;
-    return post(uploader, &(LinkRequest){.kind = REQUEST_UPLOAD,
-                                         .target = at->device,
-                                         .head = &part,
-                                         .head_bytes = sizeof part});
+    return send_request(uploader, &(LinkRequest){.kind = REQUEST_UPLOAD,
+                                                 .target = walk->device,
+                                                 .head = &chunk,
+                                                 .head_bytes = sizeof chunk});
 }
 
 static snug_status refuse_range(const Uploader *uploader, const char *what) {
@@ -82,12 +83,12 @@ static snug_status refuse_range(const Uploader *uploader, const char *what) {
 }
 
 /* For a tensor of 32-bit items; NULL sends nothing. */
-static snug_status send_list(Uploader *uploader, const OpWalk *at, int which, const void *items) {
-    const uint64_t bytes = at->held[which].rows * at->held[which].columns * sizeof(float);
+static snug_status send_list(Uploader *uploader, const OpWalk *walk, int which, const void *items) {
+    const uint64_t bytes = walk->held[which].rows * walk->held[which].columns * sizeof(float);
     for (uint64_t done = 0; items != NULL && done < bytes; done += uploader->half_bytes) {
         const uint64_t count = size_min(uploader->half_bytes, bytes - done);
         memmove(staging(uploader), (const uint8_t *)items + done, count);
-        TRY(send_staged(uploader, at, which, done, count));
+        TRY(send_staged(uploader, walk, which, done, count));
     }
     return SNUG_OK;
 }
@@ -96,23 +97,23 @@ static const float *vector_at(const Uploader *uploader, VectorId id) {
     return id == NO_ID ? NULL : uploader->runtime->weights.vectors[id];
 }
 
-typedef struct RecodeJob {
+typedef struct RecodeTask {
     const RowFormat *from;
     RowFormat to;
     const uint8_t *rows;
     uint8_t *out;
     uint32_t count;
     atomic_bool out_of_range;
-} RecodeJob;
+} RecodeTask;
 
 static void recode_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    RecodeJob *job = argument;
+    RecodeTask *recode = argument;
     const uint64_t first = (uint64_t)task * RECODED_ROWS;
-    for (uint64_t row = first; row < size_min(first + RECODED_ROWS, job->count); row++) {
-        if (!recode_row(job->from, job->rows + row * job->from->bytes, job->to.type,
-                        job->out + row * job->to.bytes)) {
-            atomic_store(&job->out_of_range, true);
+    for (uint64_t row = first; row < size_min(first + RECODED_ROWS, recode->count); row++) {
+        if (!recode_row(recode->from, recode->rows + row * recode->from->bytes, recode->to.type,
+                        recode->out + row * recode->to.bytes)) {
+            atomic_store(&recode->out_of_range, true);
         }
     }
 }
@@ -120,7 +121,7 @@ static void recode_task(void *argument, uint32_t task, uint32_t thread) {
 /* Leaves rows [first, first + count) at the start of the staging, in the type `to`. */
 static snug_status stage_rows(Uploader *uploader, const Weight *weight, const RowFormat *to,
                               const uint32_t *order, uint32_t first, uint32_t count) {
-    const Weights *weights = &uploader->runtime->weights;
+    const WeightStore *weights = &uploader->runtime->weights;
     const bool recoded = to->type != weight->format.type;
     uint8_t *out = staging(uploader);
     uint8_t *rows = recoded ? out + count * to->bytes : out;
@@ -130,7 +131,7 @@ static snug_status stage_rows(Uploader *uploader, const Weight *weight, const Ro
     if (weight->layout != NULL) {
         rows_repack(weights->pool, weight, &stored, order, first, count, rows);
     }
-    RecodeJob task = {&weight->format, *to, rows, out, count, false};
+    RecodeTask task = {&weight->format, *to, rows, out, count, false};
     if (recoded) {
         pool_run(weights->pool, (uint32_t)size_div_up(count, RECODED_ROWS), recode_task, &task);
     }
@@ -145,12 +146,12 @@ static snug_status stage_rows(Uploader *uploader, const Weight *weight, const Ro
 }
 
 /* Sends one of the matrices that op_held_matrix gives. */
-static snug_status send_rows(Uploader *uploader, const OpWalk *at, int which, uint32_t index,
+static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, uint32_t index,
                              const uint32_t *order) {
-    const Weight *weight = op_held_matrix(uploader->graph, at->op, which, index);
+    const Weight *weight = op_held_matrix(uploader->graph, walk->op, which, index);
     const uint64_t above = (uint64_t)index * weight->rows;
     RowFormat to;
-    (void)row_format_make(at->held[which].type, weight->format.columns, 0, &to);
+    (void)row_format_make(walk->held[which].type, weight->format.columns, 0, &to);
     uint32_t step = weight->rows;
     while (step > WEIGHT_ROW_STEP &&
            upload_staging_bytes(weight, to.type, step) > uploader->half_bytes) {
@@ -164,7 +165,7 @@ static snug_status send_rows(Uploader *uploader, const OpWalk *at, int which, ui
         if (!weight_check_gain(&to, staging(uploader))) {
             return refuse_range(uploader, weight->name);
         }
-        TRY(send_staged(uploader, at, which, (above + first) * to.bytes, count * to.bytes));
+        TRY(send_staged(uploader, walk, which, (above + first) * to.bytes, count * to.bytes));
         uploader->done_bytes += count * weight->format.bytes;
         TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
                             uploader->total_bytes, uploader->error));
@@ -172,8 +173,8 @@ static snug_status send_rows(Uploader *uploader, const OpWalk *at, int which, ui
     return SNUG_OK;
 }
 
-static snug_status send_ordered_rows(Uploader *uploader, const OpWalk *at, const Weight *weight,
-                                     uint32_t *order, WireOp *sent) {
+static snug_status send_ordered_rows(Uploader *uploader, const OpWalk *walk, const Weight *weight,
+                                     uint32_t *order, WireOp *wire) {
     const Tensor *groups = weight->column_groups;
     void *stored = order + weight->format.columns;
     bool reordered;
@@ -183,72 +184,73 @@ static snug_status send_ordered_rows(Uploader *uploader, const OpWalk *at, const
                              uploader->error));
     if (!reordered) {
         order = NULL;
-        sent->held[HELD_ORDER] = NO_ID;
+        wire->held[HELD_ORDER] = NO_ID;
     }
-    TRY(send_list(uploader, at, HELD_ORDER, order));
-    return send_rows(uploader, at, HELD_MATRIX, 0, order);
+    TRY(send_list(uploader, walk, HELD_ORDER, order));
+    return send_rows(uploader, walk, HELD_MATRIX, 0, order);
 }
 
-static snug_status send_matrix(Uploader *uploader, const OpWalk *at, WireOp *sent) {
-    const Weight *weight = &uploader->graph->matrices[at->op->matmul.matrix];
+static snug_status send_matrix(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
+    const Weight *weight = &uploader->graph->matrices[walk->op->matmul.matrix];
     if (weight->column_groups == NULL) {
-        return send_rows(uploader, at, HELD_MATRIX, 0, NULL);
+        return send_rows(uploader, walk, HELD_MATRIX, 0, NULL);
     }
     Ledger *ledger = &uploader->devices->ledger;
     uint32_t *order =
         ledger_alloc(ledger, weight->format.columns * sizeof *order + weight->column_groups->bytes);
-    const snug_status status = order != NULL ? send_ordered_rows(uploader, at, weight, order, sent)
-                                             : FAIL_MEMORY(ledger, weight->name, uploader->error);
+    const snug_status status = order != NULL
+                                   ? send_ordered_rows(uploader, walk, weight, order, wire)
+                                   : FAIL_MEMORY(ledger, weight->name, uploader->error);
     ledger_free(order);
     return status;
 }
 
-static snug_status send_rope(Uploader *uploader, const OpWalk *at, WireOp *sent) {
-    const ValueId angles = at->op->in[1];
-    const Op *writer = outline_writer(&at->offload->cut, angles);
-    writer = writer->kind == OP_ANGLES ? writer : outline_writer(&at->offload->cut, writer->in[0]);
+static snug_status send_rope(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
+    const ValueId angles = walk->op->in[1];
+    const Op *writer = view_writer(&walk->offload->cut, angles);
+    writer = writer->kind == OP_ANGLES ? writer : view_writer(&walk->offload->cut, writer->in[0]);
     const AnglesOp *source = &writer->angles;
-    sent->rotated_width = uploader->graph->values[angles].width;
-    for (int which = HELD_USUAL; which <= HELD_EXTENDED && at->ids[which] != NO_ID; which++) {
+    wire->rotated_width = uploader->graph->values[angles].width;
+    for (int which = HELD_USUAL; which <= HELD_EXTENDED && walk->ids[which] != NO_ID; which++) {
         const RopeFrequencies *rope = which == HELD_USUAL ? &source->usual : &source->extended;
         const float *divisors = vector_at(uploader, rope->divisors);
         float *periods = staging(uploader);
-        for (uint32_t i = 0; i < sent->rotated_width / 2; i++) {
+        for (uint32_t i = 0; i < wire->rotated_width / 2; i++) {
             periods[i] =
-                fminf((divisors != NULL ? divisors[i] : 1) / rope->radians[i], STILL_PERIOD);
+                fminf((divisors != NULL ? divisors[i] : 1) / rope->radians[i], NO_ROTATION_PERIOD);
         }
-        sent->magnitudes[which] = rope->magnitude;
-        TRY(send_list(uploader, at, which, periods));
+        wire->magnitudes[which] = rope->magnitude;
+        TRY(send_list(uploader, walk, which, periods));
     }
     return SNUG_OK;
 }
 
-static void describe_attention(const OpWalk *at, WireOp *sent) {
-    const AttentionOp *attention = &at->op->attention;
-    const CacheTypes types = at->offload->layers.workload.cache;
+static void describe_attention(const OpWalk *walk, WireOp *wire) {
+    const AttentionOp *attention = &walk->op->attention;
+    const CacheTypes types = walk->offload->layers.workload.cache;
     float factor;
-    (void)alibi_as_series(attention, &sent->max_bias, &factor);
-    sent->op.attention.slopes = NULL;
-    sent->mask = outline_mask(&at->offload->cut, at->op);
-    sent->flash = device_has_flash(&at->offload->choice.devices[at->device].facts, types.key,
+    (void)alibi_as_series(attention, &wire->max_bias, &factor);
+    wire->op.attention.slopes = NULL;
+    wire->mask = view_mask(&walk->offload->cut, walk->op);
+    wire->flash = device_has_flash(&walk->offload->choice.devices[walk->device].facts, types.key,
                                    types.value, attention);
-    if (!op_stores_pages(at->op)) {
-        const Op *keeper = graph_kv_owner(at->offload->cut.graph, at->op);
-        OpWalk lender = op_walk_start(at->offload, at->device);
-        while (op_walk_next(&lender) && lender.op != keeper) {
+    if (!op_stores_pages(walk->op)) {
+        const Op *owner = graph_kv_owner(walk->offload->cut.graph, walk->op);
+        OpWalk owner_walk = op_walk_start(walk->offload, walk->device);
+        while (op_walk_next(&owner_walk) && owner_walk.op != owner) {
         }
-        sent->held[HELD_KEYS] = lender.ids[HELD_KEYS];
-        sent->held[HELD_VALUES] = lender.ids[HELD_VALUES];
+        wire->held[HELD_KEYS] = owner_walk.ids[HELD_KEYS];
+        wire->held[HELD_VALUES] = owner_walk.ids[HELD_VALUES];
     }
 }
 
-static snug_status send_experts(Uploader *uploader, const OpWalk *at, WireOp *sent) {
-    const Outline *cut = &at->offload->cut;
-    sent->experts_used = op_experts_used(cut->graph, at->op);
-    sent->renormalised = outline_writer(cut, at->op->in[1])->route.renormalised;
+static snug_status send_experts(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
+    const DeviceView *view = &walk->offload->cut;
+    wire->experts_used = op_experts_used(view->graph, walk->op);
+    wire->renormalised = view_writer(view, walk->op->in[1])->route.renormalised;
     for (int which = 0; which < EXPERT_MATRICES; which++) {
-        for (uint32_t i = 0; i < at->op->experts.count; i++) {
-            TRY(send_rows(uploader, at, which, i, NULL));
+        for (uint32_t i = 0; i < walk->op->experts.count; i++) {
+            TRY(send_rows(uploader, walk, which, i, NULL));
         }
     }
     return SNUG_OK;
@@ -259,9 +261,9 @@ static uint64_t row_bytes_of(const WireTensor *held) {
     return held->columns / traits->block_values * traits->block_bytes;
 }
 
-static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *at, const HotLayer *layer,
+static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const HotLayer *layer,
                                    int which) {
-    const WireTensor *held = &at->held[which];
+    const WireTensor *held = &walk->held[which];
     const uint64_t bytes = row_bytes_of(held);
     for (uint32_t first = 0; first < held->rows; first += TURNED_OUTPUTS) {
         const uint32_t count = (uint32_t)size_min(TURNED_OUTPUTS, held->rows - first);
@@ -269,7 +271,7 @@ static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *at, const H
                 ? hot_rows_turn(layer, held->type, first, count, staging(uploader), uploader->error)
                 : hot_rows_gather(layer, (size_t)which, first, count, staging(uploader),
                                   uploader->error));
-        TRY(send_staged(uploader, at, which, first * bytes, count * bytes));
+        TRY(send_staged(uploader, walk, which, first * bytes, count * bytes));
         uploader->done_bytes += count * bytes;
         TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
                             uploader->total_bytes, uploader->error));
@@ -277,49 +279,49 @@ static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *at, const H
     return SNUG_OK;
 }
 
-static snug_status send_neurons(Uploader *uploader, const OpWalk *at) {
-    const NeuronsOp *neurons = &at->op->neurons;
-    const HotLayer layer = {&uploader->runtime->weights, op_neurons(uploader->graph, at->op),
-                            workload_hot_count(&at->offload->layers.workload, at->op)};
+static snug_status send_neurons(Uploader *uploader, const OpWalk *walk) {
+    const NeuronsOp *neurons = &walk->op->neurons;
+    const HotLayer layer = {&uploader->runtime->weights, op_neurons(uploader->graph, walk->op),
+                            workload_hot_count(&walk->offload->layers.workload, walk->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
-        TRY(send_hot_matrix(uploader, at, &layer, which));
+        TRY(send_hot_matrix(uploader, walk, &layer, which));
     }
-    if (at->ids[HELD_NEURON_IDS] != NO_ID) {
+    if (walk->ids[HELD_NEURON_IDS] != NO_ID) {
         uint32_t *ids = staging(uploader);
         for (uint32_t i = 0; i < layer.hot; i++) {
             ids[i] = hot_layer_id(&layer, i);
         }
-        TRY(send_list(uploader, at, HELD_NEURON_IDS, ids));
+        TRY(send_list(uploader, walk, HELD_NEURON_IDS, ids));
     }
     const float *all_biases = vector_at(uploader, neurons->gate_bias);
     float *biases = all_biases != NULL ? staging(uploader) : NULL;
     for (uint32_t i = 0; biases != NULL && i < layer.hot; i++) {
         biases[i] = all_biases[hot_layer_id(&layer, i)];
     }
-    return send_list(uploader, at, HELD_GATE_BIAS, biases);
+    return send_list(uploader, walk, HELD_GATE_BIAS, biases);
 }
 
-static snug_status send_held(Uploader *uploader, const OpWalk *at, WireOp *sent) {
+static snug_status send_held(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const VectorId id = op_held_vector(&at->offload->cut, at->op, which);
+        const VectorId id = op_held_vector(&walk->offload->cut, walk->op, which);
         const float *vector = vector_at(uploader, id);
-        const uint32_t length = (uint32_t)(at->held[which].rows * at->held[which].columns);
+        const uint32_t length = (uint32_t)(walk->held[which].rows * walk->held[which].columns);
         if (vector != NULL && cpu_largest(&uploader->runtime->cpu, vector, length) > F16_LARGEST) {
             return refuse_range(uploader, "a norm or a bias");
         }
-        TRY(send_list(uploader, at, which, vector));
+        TRY(send_list(uploader, walk, which, vector));
     }
-    switch (at->op->kind) {
+    switch (walk->op->kind) {
     case OP_MATMUL:
-        return send_matrix(uploader, at, sent);
+        return send_matrix(uploader, walk, wire);
     case OP_EXPERTS:
-        return send_experts(uploader, at, sent);
+        return send_experts(uploader, walk, wire);
     case OP_NEURONS:
-        return send_neurons(uploader, at);
+        return send_neurons(uploader, walk);
     case OP_ROPE:
-        return send_rope(uploader, at, sent);
+        return send_rope(uploader, walk, wire);
     case OP_ATTENTION:
-        describe_attention(at, sent);
+        describe_attention(walk, wire);
         return SNUG_OK;
     default:
         return SNUG_OK;
@@ -340,91 +342,93 @@ static bool are_alike(const OpWalk *one, const OpWalk *other) {
 }
 
 /* Whether an op is costly, and an earlier op of the device has the same sizes and types. */
-static bool repeats_earlier(const OpWalk *at) {
-    if (op_traits(at->op->kind)->scratch == OP_SCRATCH_NONE) {
+static bool repeats_earlier(const OpWalk *walk) {
+    if (op_traits(walk->op->kind)->scratch == OP_SCRATCH_NONE) {
         return false;
     }
-    for (OpWalk other = op_walk_start(at->offload, at->device);
-         op_walk_next(&other) && other.op != at->op;) {
-        if (are_alike(at, &other)) {
+    for (OpWalk other = op_walk_start(walk->offload, walk->device);
+         op_walk_next(&other) && other.op != walk->op;) {
+        if (are_alike(walk, &other)) {
             return true;
         }
     }
     return false;
 }
 
-static WireValue locate(const Uploader *uploader, const DeviceUse *use, ValueId id) {
+static WireValue wire_value(const Uploader *uploader, const DeviceUse *use, ValueId id) {
     return (WireValue){uploader->graph->values[id],
                        use->slots[uploader->devices->offload->cut.slot_of[id]],
                        uploader->runtime->plan->value_offsets[id]};
 }
 
-static snug_status send_op(Uploader *uploader, const OpWalk *at, const DeviceUse *use) {
-    const Outline *cut = &at->offload->cut;
-    WireOp *sent = &uploader->ops[uploader->op_count];
-    *sent = (WireOp){.op = *at->op,
-                     .out = locate(uploader, use, at->op->out),
-                     .leaves = segment_gives(cut, at->run, at->op),
-                     .repeats = repeats_earlier(at)};
-    memcpy(sent->held, at->ids, sizeof sent->held);
+static snug_status send_op(Uploader *uploader, const OpWalk *walk, const DeviceUse *use) {
+    const DeviceView *view = &walk->offload->cut;
+    WireOp *wire = &uploader->ops[uploader->op_count];
+    *wire = (WireOp){.op = *walk->op,
+                     .out = wire_value(uploader, use, walk->op->out),
+                     .is_exported = subgraph_exports(view, walk->subgraph, walk->op),
+                     .repeats = repeats_earlier(walk)};
+    memcpy(wire->held, walk->ids, sizeof wire->held);
     for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
-        const ValueId id = outline_input(cut, at->op, i);
-        sent->op.in[i] = id != NO_ID ? uploader->local_ids[id] : NO_ID;
+        const ValueId id = view_input(view, walk->op, i);
+        wire->op.in[i] = id != NO_ID ? uploader->local_ids[id] : NO_ID;
     }
-    uploader->local_ids[at->op->out] = (ValueId)(OP_MAX_INPUTS + uploader->op_count++);
-    return send_held(uploader, at, sent);
+    uploader->local_ids[walk->op->out] = (ValueId)(OP_MAX_INPUTS + uploader->op_count++);
+    return send_held(uploader, walk, wire);
 }
 
-static snug_status send_segment(Uploader *uploader, const Segment *run) {
+static snug_status send_subgraph(Uploader *uploader, const Subgraph *subgraph) {
     const Offload *offload = uploader->devices->offload;
     DeviceUse use;
-    placement_use(&offload->layers, run->device, &use);
-    WireSegment head = {.device = run->device, .input_count = run->input_count};
-    for (uint32_t i = 0; i < run->input_count; i++) {
-        head.in[i] = locate(uploader, &use, run->in[i]);
-        uploader->local_ids[run->in[i]] = (ValueId)i;
+    placement_use(&offload->layers, subgraph->device, &use);
+    WireSubgraph head = {.device = subgraph->device, .input_count = subgraph->input_count};
+    for (uint32_t i = 0; i < subgraph->input_count; i++) {
+        head.in[i] = wire_value(uploader, &use, subgraph->in[i]);
+        uploader->local_ids[subgraph->in[i]] = (ValueId)i;
     }
     uploader->op_count = 0;
-    for (OpWalk at = op_walk_start(offload, run->device); op_walk_next(&at) && at.run <= run;) {
-        if (at.run == run && !outline_folds(&offload->cut, at.op)) {
-            TRY(send_op(uploader, &at, &use));
+    for (OpWalk walk = op_walk_start(offload, subgraph->device);
+         op_walk_next(&walk) && walk.subgraph <= subgraph;) {
+        if (walk.subgraph == subgraph && !view_is_fused(&offload->cut, walk.op)) {
+            TRY(send_op(uploader, &walk, &use));
         }
     }
-    return post(uploader, &(LinkRequest){REQUEST_SEGMENT, run->device, &head, uploader->ops,
-                                         sizeof head, uploader->op_count * sizeof *uploader->ops});
+    return send_request(uploader,
+                        &(LinkRequest){REQUEST_SUBGRAPH, subgraph->device, &head, uploader->ops,
+                                       sizeof head, uploader->op_count * sizeof *uploader->ops});
 }
 
-static uint64_t matrix_bytes(const OpWalk *at) {
+static uint64_t matrix_bytes(const OpWalk *walk) {
     uint64_t bytes = 0;
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const Weight *weight = op_held_matrix(at->offload->cut.graph, at->op, which, 0);
-        bytes += weight != NULL ? at->held[which].rows * weight->format.bytes : 0;
-        if (op_neurons(at->offload->cut.graph, at->op) != NULL && which < NEURON_MATRICES) {
-            bytes += at->held[which].rows * row_bytes_of(&at->held[which]);
+        const Weight *weight = op_held_matrix(walk->offload->cut.graph, walk->op, which, 0);
+        bytes += weight != NULL ? walk->held[which].rows * weight->format.bytes : 0;
+        if (op_neurons(walk->offload->cut.graph, walk->op) != NULL && which < NEURON_MATRICES) {
+            bytes += walk->held[which].rows * row_bytes_of(&walk->held[which]);
         }
     }
     return bytes;
 }
 
-static snug_status send_segments(Uploader *uploader) {
+static snug_status send_subgraphs(Uploader *uploader) {
     const Offload *offload = uploader->devices->offload;
     if (uploader->ops == NULL || uploader->local_ids == NULL) {
         return FAIL_MEMORY(&uploader->devices->ledger, "the devices' ops", uploader->error);
     }
     for (uint32_t device = 0; device < offload->choice.count; device++) {
-        for (OpWalk at = op_walk_start(offload, device); op_walk_next(&at);) {
-            uploader->total_bytes += matrix_bytes(&at);
+        for (OpWalk walk = op_walk_start(offload, device); op_walk_next(&walk);) {
+            uploader->total_bytes += matrix_bytes(&walk);
         }
     }
     for (uint32_t i = 0; i < offload->segment_count; i++) {
-        TRY(send_segment(uploader, &offload->segments[i]));
+        TRY(send_subgraph(uploader, &offload->subgraphs[i]));
     }
     TRY(await_reply(uploader));
-    return weights_check_files(&uploader->runtime->weights, uploader->error);
+    return weight_store_check_files(&uploader->runtime->weights, uploader->error);
 }
 
-snug_status upload_all(Runtime *runtime, const snug_progress *progress, bool *blameless,
-                       snug_error *error) {
+snug_status devices_upload(Runtime *runtime, const snug_progress *progress, bool *not_device_fault,
+                           snug_error *error) {
     Devices *devices = runtime->devices;
     const Graph *graph = devices->offload->cut.graph;
     Uploader uploader = {.runtime = runtime,
@@ -436,8 +440,8 @@ snug_status upload_all(Runtime *runtime, const snug_progress *progress, bool *bl
                          .local_ids =
                              ledger_alloc(&devices->ledger, graph->value_count * sizeof(ValueId)),
                          .error = error};
-    const snug_status status = send_segments(&uploader);
-    *blameless = status != SNUG_OK && !uploader.device_failed;
+    const snug_status status = send_subgraphs(&uploader);
+    *not_device_fault = status != SNUG_OK && !uploader.device_failed;
     ledger_free(uploader.ops);
     ledger_free(uploader.local_ids);
     return status;

@@ -3,6 +3,7 @@
 #ifndef SNUG_BACKEND_DEVICE_FACTS_H
 #define SNUG_BACKEND_DEVICE_FACTS_H
 
+#include "base/buffer.h"
 #include "graph/graph.h"
 
 #define DEVICE_MAX_COUNT 32
@@ -12,7 +13,7 @@
 /* Routing is asked about for this many experts, and delta nets for the powers of two between these
  * sizes of head. CUDA claims the other sizes too, and then aborts. */
 #define DEVICE_MAX_EXPERTS 512
-#define DEVICE_LEAST_DELTA_HEAD 32
+#define DEVICE_MIN_DELTA_HEAD 32
 #define DEVICE_MAX_DELTA_HEAD 128
 
 typedef enum DeviceKind {
@@ -97,5 +98,11 @@ bool device_has_flash(const DeviceFacts *device, WeightType keys, WeightType val
 /* What a tensor takes in the device's memory. */
 uint64_t device_tensor_bytes(const DeviceFacts *device, WeightType type, uint64_t columns,
                              uint64_t rows);
+
+/* Appends the text and a NUL. False past the ledger's limit. */
+bool record_write(const DeviceList *devices, Buffer *text);
+
+/* A file that is missing or wrong is SNUG_BAD_USAGE. */
+snug_status record_read(Ledger *ledger, const char *path, DeviceList *devices, snug_error *error);
 
 #endif

@@ -2,16 +2,17 @@
 
 #include "base/size.h"
 #include "os/file.h"
+#include "os/library.h"
 
 #include <errno.h>
-#include <signal.h>
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MODULE_NAME "snug-ggml"
 #define PATH_BYTES 4096
-#define STARTING_SECONDS 120
+#define START_TIMEOUT_SECONDS 120
 
 static bool find_module(char path[PATH_BYTES]) {
     const char *chosen = getenv("SNUG_GGML");
@@ -28,7 +29,7 @@ bool link_is_possible(void) {
 }
 
 /* Makes one line of what the module printed. */
-static const char *last_words(DeviceLink *link) {
+static const char *module_output(DeviceLink *link) {
     char *const text = link->module.said;
     char *end = text;
     for (const char *at = text; *at != '\0'; at++) {
@@ -42,35 +43,29 @@ static const char *last_words(DeviceLink *link) {
     return text;
 }
 
-static snug_status explain_loss(DeviceLink *link, int code, snug_error *error) {
-    const int ending = os_child_stop(&link->module);
+static snug_status explain_exit(DeviceLink *link, int code, snug_error *error) {
+    const int result = os_child_stop(&link->module);
     char how[96];
     if (code == ETIMEDOUT) {
-        (void)snprintf(how, sizeof how, "gave no answer in %u seconds", link->patience);
-    } else if (ending == SIGKILL) {
-        (void)snprintf(how, sizeof how, "was killed, perhaps for lack of host memory");
-    } else if (ending > 0) {
-        (void)snprintf(how, sizeof how, "crashed (%s)", strsignal(ending));
+        (void)snprintf(how, sizeof how, "gave no answer in %u seconds", link->timeout_seconds);
     } else {
-        (void)snprintf(how, sizeof how, "ended with status %d", -ending);
+        os_child_describe_exit(result, how, sizeof how);
     }
-    const char *words = last_words(link);
+    const char *output = module_output(link);
     /* Back ends abort when a pool of their own cannot grow, and only their words tell. */
-    const bool shortage = strcasestr(words, "out of memory") != NULL ||
-                          strcasestr(words, "OutOfDeviceMemory") != NULL ||
-                          strcasestr(words, "failed to allocate") != NULL;
+    const bool shortage = strcasestr(output, "out of memory") != NULL ||
+                          strcasestr(output, "OutOfDeviceMemory") != NULL ||
+                          strcasestr(output, "failed to allocate") != NULL;
     return FAIL(error, shortage ? SNUG_NO_FIT : SNUG_FAILED, "ggml or the driver %s%s%s", how,
-                words[0] != '\0' ? ": " : "", words);
+                output[0] != '\0' ? ": " : "", output);
 }
 
 static snug_status receive(DeviceLink *link, void *out, size_t bytes, snug_error *error) {
-    const int code = link->module.process != 0
-                         ? os_child_receive(&link->module, out, bytes, link->patience)
-                         : EPIPE;
-    return code == 0 ? SNUG_OK : explain_loss(link, code, error);
+    const int code = os_child_receive(&link->module, out, bytes, link->timeout_seconds);
+    return code == 0 ? SNUG_OK : explain_exit(link, code, error);
 }
 
-static snug_status refuse_stranger(DeviceLink *link, snug_error *error) {
+static snug_status refuse_other_version(DeviceLink *link, snug_error *error) {
     (void)os_child_stop(&link->module);
     return FAIL(error, SNUG_FAILED, "it belongs to another version of Snug");
 }
@@ -81,12 +76,12 @@ snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error 
     if (reply.status != SNUG_OK) {
         char message[sizeof error->message] = "";
         TRY(receive(link, message, size_min(reply.bytes, sizeof message - 1), error));
-        const char *words = last_words(link);
+        const char *output = module_output(link);
         return FAIL(error, reply.status == SNUG_NO_FIT ? SNUG_NO_FIT : SNUG_FAILED, "%s%s%s",
-                    message, words[0] != '\0' ? ": " : "", words);
+                    message, output[0] != '\0' ? ": " : "", output);
     }
     if (reply.bytes > (bytes != NULL ? *bytes : 0)) {
-        return refuse_stranger(link, error);
+        return refuse_other_version(link, error);
     }
     if (bytes != NULL) {
         *bytes = reply.bytes;
@@ -97,32 +92,32 @@ snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error 
 void link_send(DeviceLink *link, const LinkRequest *request) {
     const WireRequest header = {request->kind, request->target,
                                 request->head_bytes + request->item_bytes};
-    const int channel = link->module.channel;
+
     link->module.said[0] = '\0';
-    (void)(os_channel_send(channel, &header, sizeof header) != 0 ||
-           os_channel_send(channel, request->head, request->head_bytes) != 0 ||
-           os_channel_send(channel, request->items, request->item_bytes) != 0);
+    (void)(os_child_send(&link->module, &header, sizeof header) != 0 ||
+           os_child_send(&link->module, request->head, request->head_bytes) != 0 ||
+           os_child_send(&link->module, request->items, request->item_bytes) != 0);
 }
 
 static snug_status greet(DeviceLink *link, const char *path, uint64_t shared_bytes,
                          snug_error *error) {
     const char *log = getenv("SNUG_GGML_LOG");
-    const bool loud = log != NULL && strcmp(log, "1") == 0;
-    const int code = os_child_start(&link->module, path, shared_bytes, loud);
+    const bool verbose = log != NULL && strcmp(log, "1") == 0;
+    const int code = os_child_start(&link->module, path, shared_bytes, verbose);
     if (code != 0) {
         return FAIL(error, SNUG_FAILED, "%s", strerror(code));
     }
     WireVersion version;
     TRY(receive(link, &version, sizeof version, error));
     if (version.protocol != PROTOCOL_VERSION || version.op_bytes != sizeof(WireOp)) {
-        return refuse_stranger(link, error);
+        return refuse_other_version(link, error);
     }
     size_t bytes = sizeof link->greeting;
     return link_receive(link, &link->greeting, &bytes, error);
 }
 
 snug_status link_open(DeviceLink *link, uint64_t shared_bytes, snug_error *error) {
-    *link = (DeviceLink){.patience = STARTING_SECONDS};
+    *link = (DeviceLink){.timeout_seconds = START_TIMEOUT_SECONDS};
     char path[PATH_BYTES];
     if (!find_module(path)) {
         return FAIL(error, SNUG_FAILED, "there is no device module. " MODULE_ADVICE);
@@ -137,4 +132,48 @@ snug_status link_open(DeviceLink *link, uint64_t shared_bytes, snug_error *error
 
 void link_close(DeviceLink *link) {
     os_child_release(&link->module);
+}
+
+/* ---- Probing ---- */
+
+static snug_status probe_backend(DeviceLink *link, const char *backend, DeviceList *found,
+                                 snug_error *error) {
+    link_send(link, &(LinkRequest){
+                        .kind = REQUEST_PROBE, .head = backend, .head_bytes = strlen(backend) + 1});
+    DeviceFacts facts[DEVICE_MAX_COUNT];
+    size_t bytes = sizeof facts;
+    TRY(link_receive(link, facts, &bytes, error));
+    for (size_t i = 0; i < bytes / sizeof *facts && found->count < DEVICE_MAX_COUNT; i++) {
+        found->items[found->count++] = facts[i];
+    }
+    return SNUG_OK;
+}
+
+snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *error) {
+    found->count = 0;
+    found->trouble[0] = '\0';
+    DeviceLink link;
+    snug_status status = link_open(&link, 0, error);
+    const WireGreeting installed = link.greeting;
+    bool fresh = true;
+    for (uint32_t i = 0; status == SNUG_OK && i < installed.backend_count; i++) {
+        const char *backend = installed.backends[i];
+        if (!with_ggml_cpu && strcmp(backend, "cpu") == 0) {
+            continue;
+        }
+        if (!fresh) {
+            link_close(&link);
+            status = link_open(&link, 0, error);
+        }
+        fresh = false;
+        snug_error cause;
+        if (status == SNUG_OK && probe_backend(&link, backend, found, &cause) != SNUG_OK) {
+            const size_t used = strlen(found->trouble);
+            (void)snprintf(found->trouble + used, sizeof found->trouble - used,
+                           "%sggml's %.15s back end failed: %.400s", used > 0 ? "; " : "", backend,
+                           cause.message);
+        }
+    }
+    link_close(&link);
+    return status;
 }

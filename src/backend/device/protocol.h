@@ -29,13 +29,13 @@ static inline uint32_t module_op_tensors(OpKind kind, uint32_t experts_used) {
 }
 
 typedef enum RequestKind {
-    REQUEST_PROBE,   /* a back end's name; gives a device_facts for each of its devices */
-    REQUEST_OPEN,    /* wire_device and its wire_tensors */
-    REQUEST_UPLOAD,  /* wire_upload */
-    REQUEST_SEGMENT, /* wire_segment and its wire_ops */
-    REQUEST_RUN,     /* wire_pass */
-    REQUEST_COPY,    /* wire_copy */
-    REQUEST_USAGE    /* gives wire_usage */
+    REQUEST_PROBE,    /* a back end's name; gives a device_facts for each of its devices */
+    REQUEST_OPEN,     /* wire_device and its wire_tensors */
+    REQUEST_UPLOAD,   /* wire_upload */
+    REQUEST_SUBGRAPH, /* wire_segment and its wire_ops */
+    REQUEST_RUN,      /* wire_pass */
+    REQUEST_COPY,     /* wire_copy */
+    REQUEST_USAGE     /* gives wire_usage */
 } RequestKind;
 
 typedef struct WireRequest {
@@ -135,7 +135,7 @@ typedef struct WireOp {
      * Experts take a router's scores as in[1], and route for themselves. */
     Op op;
     WireValue out;
-    bool leaves;                 /* the host wants its result */
+    bool is_exported;            /* the host wants its result */
     int32_t held[WIRE_MAX_HELD]; /* the device's tensors, or NO_ID */
     bool repeats;                /* an earlier op needs the same of the driver */
     uint32_t rotated_width;
@@ -148,17 +148,17 @@ typedef struct WireOp {
 } WireOp;
 
 /* A run of ops that the host does not interrupt. */
-typedef struct WireSegment {
+typedef struct WireSubgraph {
     uint32_t device, input_count;
     WireValue in[OP_MAX_INPUTS];
-} WireSegment;
+} WireSubgraph;
 
 /* All that decides a graph, but for how far attention reads. A stream is one sequence's part. */
 typedef struct PassShape {
     uint32_t first_sequence, streams;
     uint32_t tokens, outputs; /* of each stream */
     uint32_t extended;
-    uint32_t rehearsal; /* no data goes in or out, attention reads all, and repeats are left out */
+    uint32_t warm_up; /* no data goes in or out, attention reads all, and repeats are left out */
 } PassShape;
 
 typedef struct WirePass {

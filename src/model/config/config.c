@@ -263,7 +263,7 @@ static void complete_layers(SettingsReader *reader, ModelConfig *config) {
         if (layer->shares_kv && *last == NO_LAYER) {
             settings_refuse(reader,
                             "layer %" PRIu32 " shares keys and values, but no earlier layer of its "
-                                             "type has any: the model's settings are damaged",
+                            "type has any: the model's settings are damaged",
                             index);
         }
     }

@@ -5,30 +5,30 @@
 
 #include <math.h>
 
-typedef struct LayerCost {
+typedef struct LayerBytes {
     uint64_t weight_bytes, cache_bytes; /* of all layers before this one */
     uint64_t working_bytes;             /* that a runtime with this layer needs once */
-} LayerCost;
+} LayerBytes;
 
 /* Compared in this order. */
-typedef struct Burden {
+typedef struct StageCost {
     double excess;   /* of what cannot be streamed; squared, so that a lack is shared out */
     double streamed; /* bytes past the room, of weights */
     double imbalance;
-} Burden;
+} StageCost;
 
-typedef struct Choice {
-    Burden total; /* of the best stages that end before a layer */
+typedef struct BestStart {
+    StageCost total; /* of the best stages that end before a layer */
     uint32_t first_layer;
-} Choice;
+} BestStart;
 
 typedef struct Divider {
     Ledger *ledger;
     const LayerCuts *cuts;
-    const StageOffer *offers;
+    const StageOffer *capacities;
     uint32_t stages, context;
-    LayerCost *costs;
-    Choice *choices; /* a row for each place */
+    LayerBytes *layer_bytes;
+    BestStart *best_starts; /* a row for each place */
 } Divider;
 
 static bool measure_layer(const Divider *divider, const PlanRequest *request, uint32_t layer) {
@@ -39,35 +39,37 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
     alone.graph = &share;
     alone.cotenant = NULL;
     alone.held_bytes = alone.token_bytes = alone.earlier_peak = 0;
-    const bool made = share_make(&arena, divider->cuts, layer, layer + 1, &share) &&
-                      sizer_init(&sizer, divider->ledger, &alone);
-    if (made) {
+    const bool ready = share_make(&arena, divider->cuts, layer, layer + 1, &share) &&
+                       sizer_init(&sizer, divider->ledger, &alone);
+    if (ready) {
         const Footprint footprint =
             footprint_resident(&sizer, &alone, shape_of(request, divider->context, LEAST_BATCH));
-        LayerCost *cost = &divider->costs[layer];
-        cost->working_bytes = footprint.peak_bytes - footprint.use.weights - footprint.use.cache;
-        cost[1].weight_bytes = size_add(cost->weight_bytes, footprint.use.weights);
-        cost[1].cache_bytes = size_add(cost->cache_bytes, footprint.use.cache);
+        LayerBytes *bytes = &divider->layer_bytes[layer];
+        bytes->working_bytes = footprint.peak_bytes - footprint.use.weights - footprint.use.cache;
+        bytes[1].weight_bytes = size_add(bytes->weight_bytes, footprint.use.weights);
+        bytes[1].cache_bytes = size_add(bytes->cache_bytes, footprint.use.cache);
     }
     sizer_release(&sizer);
     arena_release(&arena);
-    return made;
+    return ready;
 }
 
-static Burden burden_of(const Divider *divider, uint32_t place, uint32_t first, uint32_t end) {
-    const StageOffer *offer = &divider->offers[place];
-    const LayerCost *costs = divider->costs;
-    const uint64_t working = size_max(costs[first].working_bytes, costs[end - 1].working_bytes);
-    const double fixed = (double)(costs[end].cache_bytes - costs[first].cache_bytes) +
-                         (double)working + (double)offer->token_bytes * divider->context;
-    const double left = (double)offer->room_bytes - fixed;
-    const double weights = (double)(costs[end].weight_bytes - costs[first].weight_bytes);
+static StageCost stage_cost(const Divider *divider, uint32_t stage, uint32_t first, uint32_t end) {
+    const StageOffer *capacity = &divider->capacities[stage];
+    const LayerBytes *layer_bytes = divider->layer_bytes;
+    const uint64_t working =
+        size_max(layer_bytes[first].working_bytes, layer_bytes[end - 1].working_bytes);
+    const double fixed = (double)(layer_bytes[end].cache_bytes - layer_bytes[first].cache_bytes) +
+                         (double)working + (double)capacity->token_bytes * divider->context;
+    const double left = (double)capacity->room_bytes - fixed;
+    const double weights =
+        (double)(layer_bytes[end].weight_bytes - layer_bytes[first].weight_bytes);
     const double layers = end - first;
-    return (Burden){left < 0 ? left * left : 0, fmax(weights - fmax(left, 0), 0),
-                    layers * layers / offer->speed};
+    return (StageCost){left < 0 ? left * left : 0, fmax(weights - fmax(left, 0), 0),
+                       layers * layers / capacity->speed};
 }
 
-static bool is_lighter(Burden a, Burden b) {
+static bool is_cheaper(StageCost a, StageCost b) {
     /* Which layer is a little larger must not outweigh the balance of a cluster that streams. */
     const double tolerance = fmin(a.streamed, b.streamed) / 100;
     if (a.excess != b.excess) {
@@ -77,23 +79,23 @@ static bool is_lighter(Burden a, Burden b) {
                                                      : a.imbalance < b.imbalance;
 }
 
-static Choice *choice_at(const Divider *divider, uint32_t place, uint32_t end) {
-    return &divider->choices[(size_t)place * (divider->cuts->layers + 1) + end];
+static BestStart *best_start_at(const Divider *divider, uint32_t stage, uint32_t end) {
+    return &divider->best_starts[(size_t)stage * (divider->cuts->layers + 1) + end];
 }
 
-static void choose_start(const Divider *divider, uint32_t place, uint32_t end) {
-    Choice best = {.total = {.excess = INFINITY}};
-    for (uint32_t first = place; first < (place == 0 ? 1 : end); first++) {
-        const Burden before =
-            place == 0 ? (Burden){0} : choice_at(divider, place - 1, first)->total;
-        const Burden own = burden_of(divider, place, first, end);
-        const Burden total = {before.excess + own.excess, before.streamed + own.streamed,
-                              before.imbalance + own.imbalance};
-        if (!divider->cuts->is_tied[first] && is_lighter(total, best.total)) {
-            best = (Choice){total, first};
+static void choose_start(const Divider *divider, uint32_t stage, uint32_t end) {
+    BestStart best = {.total = {.excess = INFINITY}};
+    for (uint32_t first = stage; first < (stage == 0 ? 1 : end); first++) {
+        const StageCost before =
+            stage == 0 ? (StageCost){0} : best_start_at(divider, stage - 1, first)->total;
+        const StageCost own = stage_cost(divider, stage, first, end);
+        const StageCost total = {before.excess + own.excess, before.streamed + own.streamed,
+                                 before.imbalance + own.imbalance};
+        if (!divider->cuts->is_tied[first] && is_cheaper(total, best.total)) {
+            best = (BestStart){total, first};
         }
     }
-    *choice_at(divider, place, end) = best;
+    *best_start_at(divider, stage, end) = best;
 }
 
 static snug_status divide(Divider *divider, const PlanRequest *request, uint32_t *first_layers,
@@ -104,20 +106,20 @@ static snug_status divide(Divider *divider, const PlanRequest *request, uint32_t
             return FAIL_MEMORY(divider->ledger, "the plan", error);
         }
     }
-    for (uint32_t place = 0; place < divider->stages; place++) {
-        for (uint32_t end = place + 1; end <= layers; end++) {
-            choose_start(divider, place, end);
+    for (uint32_t stage = 0; stage < divider->stages; stage++) {
+        for (uint32_t end = stage + 1; end <= layers; end++) {
+            choose_start(divider, stage, end);
         }
     }
     first_layers[divider->stages] = layers;
-    for (uint32_t place = divider->stages; place-- > 0;) {
-        first_layers[place] = choice_at(divider, place, first_layers[place + 1])->first_layer;
+    for (uint32_t stage = divider->stages; stage-- > 0;) {
+        first_layers[stage] = best_start_at(divider, stage, first_layers[stage + 1])->first_layer;
     }
     return SNUG_OK;
 }
 
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
-                            const StageOffer *offers, uint32_t stages, uint32_t *first_layers,
+                            const StageOffer *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error) {
     uint32_t parts = 0;
     for (uint32_t layer = 0; layer < cuts->layers; layer++) {
@@ -132,25 +134,26 @@ snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanReq
     const uint64_t columns = (uint64_t)cuts->layers + 1;
     Divider divider = {.ledger = ledger,
                        .cuts = cuts,
-                       .offers = offers,
+                       .capacities = capacities,
                        .stages = stages,
-                       .costs = ledger_alloc(ledger, columns * sizeof *divider.costs),
-                       .choices = ledger_alloc(ledger, columns * stages * sizeof *divider.choices)};
-    snug_status status = divider.costs != NULL && divider.choices != NULL
+                       .layer_bytes = ledger_alloc(ledger, columns * sizeof *divider.layer_bytes),
+                       .best_starts =
+                           ledger_alloc(ledger, columns * stages * sizeof *divider.best_starts)};
+    snug_status status = divider.layer_bytes != NULL && divider.best_starts != NULL
                              ? SNUG_OK
                              : FAIL_MEMORY(ledger, "the plan", error);
     /* Like one machine's ladder, it shortens the context before it streams. */
-    const LadderContexts aims = ladder_list_contexts(request);
-    const uint32_t contexts[] = {aims.useful, aims.lean, aims.least};
+    const LadderContexts ladder = ladder_list_contexts(request);
+    const uint32_t contexts[] = {ladder.useful, ladder.lean, ladder.least};
     for (size_t i = 0; status == SNUG_OK && i < COUNT_OF(contexts); i++) {
         divider.context = contexts[i];
         status = divide(&divider, request, first_layers, error);
-        const Burden total = choice_at(&divider, stages - 1, cuts->layers)->total;
+        const StageCost total = best_start_at(&divider, stages - 1, cuts->layers)->total;
         if (total.excess == 0 && (total.streamed == 0 || i > 0)) {
             break;
         }
     }
-    ledger_free(divider.costs);
-    ledger_free(divider.choices);
+    ledger_free(divider.layer_bytes);
+    ledger_free(divider.best_starts);
     return status;
 }

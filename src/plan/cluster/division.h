@@ -14,7 +14,7 @@ typedef struct StageOffer {
 
 /* `request` is for the whole model. Writes each stage's first layer, and then the model's end. */
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
-                            const StageOffer *offers, uint32_t stages, uint32_t *first_layers,
+                            const StageOffer *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);
 
 #endif

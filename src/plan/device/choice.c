@@ -115,17 +115,17 @@ static snug_status list_devices(const DeviceList *found, const snug_plan_options
 
 static snug_status set_budgets(const snug_plan_options *options, DeviceChoice *choice,
                                snug_error *error) {
-    const uint32_t given = options->device_budget_count;
-    if (given > 1 && given != choice->count) {
+    const uint32_t count = options->device_budget_count;
+    if (count > 1 && count != choice->count) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "--vram-budget has %u sizes for %u device%s. Give one for all, or one for each",
-                    given, choice->count, choice->count == 1 ? "" : "s");
+                    count, choice->count, choice->count == 1 ? "" : "s");
     }
     for (uint32_t i = 0; i < choice->count; i++) {
         ChosenDevice *device = &choice->devices[i];
         uint64_t bytes = SIZE_HUGE;
-        if (given > 0) {
-            const snug_device_budget *budget = &options->device_budgets[given > 1 ? i : 0];
+        if (count > 0) {
+            const snug_device_budget *budget = &options->device_budgets[count > 1 ? i : 0];
             if (!(budget->share >= 0 && budget->share <= 1)) {
                 return FAIL(error, SNUG_BAD_USAGE, "a share of a device must be from 0 to 100%%");
             }
@@ -141,21 +141,21 @@ static snug_status set_budgets(const snug_plan_options *options, DeviceChoice *c
 
 static snug_status set_shares(const snug_plan_options *options, DeviceChoice *choice,
                               snug_error *error) {
-    const uint32_t given = options->device_split_count;
-    choice->split_given = given > 0;
-    if (given > choice->count) {
-        return FAIL(error, SNUG_BAD_USAGE, "-ts has %u proportions for %u device%s", given,
+    const uint32_t count = options->device_split_count;
+    choice->split_given = count > 0;
+    if (count > choice->count) {
+        return FAIL(error, SNUG_BAD_USAGE, "-ts has %u proportions for %u device%s", count,
                     choice->count, choice->count == 1 ? "" : "s");
     }
-    if (given > 0 && options->single_device) {
+    if (count > 0 && options->single_device) {
         return FAIL(error, SNUG_BAD_USAGE, "-ts splits the layers, which -sm none forbids");
     }
     double sum = 0;
-    for (uint32_t i = 0; i < given; i++) {
+    for (uint32_t i = 0; i < count; i++) {
         choice->devices[i].share = options->device_split[i];
         sum += options->device_split[i] >= 0 ? options->device_split[i] : NAN;
     }
-    if (given > 0 && !(sum > 0 && isfinite(sum))) {
+    if (count > 0 && !(sum > 0 && isfinite(sum))) {
         return FAIL(error, SNUG_BAD_USAGE, "-ts needs a proportion above 0, and none below");
     }
     return SNUG_OK;
@@ -166,7 +166,7 @@ snug_status device_choose(const DeviceList *found, const snug_plan_options *opti
     *choice = (DeviceChoice){.layers = options->device_layers > 0 ? options->device_layers
                                                                   : LAYERS_AUTOMATIC,
                              .host_expert_layers = options->host_expert_layers,
-                             .insisted = options->devices != NULL || options->device_layers > 0 ||
+                             .required = options->devices != NULL || options->device_layers > 0 ||
                                          options->device_split_count > 0};
     if (options->device_layers == LAYERS_AUTOMATIC) {
         choice->layers--;

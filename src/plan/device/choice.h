@@ -20,7 +20,7 @@ typedef struct DeviceChoice {
     uint32_t layers; /* the last so many must be on devices, and one more means the output matrix */
     uint32_t host_expert_layers; /* the experts of the first so many stay on the host */
     bool split_given;
-    bool insisted; /* a plan on the CPU alone is no answer, unless no device can run the model */
+    bool required; /* a plan on the CPU alone is no answer, unless no device can run the model */
     bool symmetric;
 } DeviceChoice;
 

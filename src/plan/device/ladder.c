@@ -14,23 +14,23 @@
 
 typedef struct Search {
     Ledger *ledger;
-    const PlanRequest *asked;
+    const PlanRequest *request;
     Offload *offload;
     bool out_of_memory;
 } Search;
 
-typedef struct Verdict {
-    bool works;      /* something is on a device, and every budget holds */
+typedef struct Evaluation {
+    bool fits;       /* something is on a device, and every budget holds */
     bool complete;   /* nothing that a device could run was left out */
     bool has_layers; /* the same, experts aside */
     bool host_fits, streams;
     uint32_t placed, experts_placed;
     uint64_t minimum_bytes, resident_bytes; /* of the host */
-} Verdict;
+} Evaluation;
 
 static PlanRequest host_request(const Search *search) {
     const Offload *offload = search->offload;
-    PlanRequest request = *search->asked;
+    PlanRequest request = *search->request;
     request.graph = &offload->host;
     request.context = offload->layers.workload.context;
     request.batch = offload->layers.workload.batch;
@@ -39,45 +39,45 @@ static PlanRequest host_request(const Search *search) {
 }
 
 static void set_shape(const Search *search, uint32_t context, uint32_t batch) {
-    const ShapeChoice shape = shape_of(search->asked, context, batch);
+    const ShapeChoice shape = shape_of(search->request, context, batch);
     Workload *workload = &search->offload->layers.workload;
     workload->context = shape.context;
     workload->batch = shape.batch;
-    workload->output_rows = (uint32_t)size_min(search->asked->output_rows, shape.batch);
-    workload->sequences = search->asked->sequences;
-    workload->snapshots = search->asked->snapshots;
-    workload->cache = search->asked->cache;
+    workload->output_rows = (uint32_t)size_min(search->request->output_rows, shape.batch);
+    workload->sequences = search->request->sequences;
+    workload->snapshots = search->request->snapshots;
+    workload->cache = search->request->cache;
 }
 
-static Verdict judge(Search *search, uint32_t layers, bool forced) {
-    DevicePlacement *stages = &search->offload->layers;
-    placement_fill(stages, layers, forced);
-    offload_settle(search->offload);
+static Evaluation evaluate(Search *search, uint32_t layers, bool forced) {
+    DevicePlacement *placement = &search->offload->layers;
+    placement_fill(placement, layers, forced);
+    device_plan_update(search->offload);
     const PlanRequest request = host_request(search);
-    Verdict found = {.placed = stages->placed,
-                     .experts_placed = stages->experts_placed,
-                     .has_layers = stages->placed == stages->runnable &&
-                                   (forced || layers > search->offload->cut.layers)};
-    found.complete = found.has_layers && stages->experts_crowded_out == 0;
+    Evaluation result = {.placed = placement->placed,
+                         .experts_placed = placement->experts_placed,
+                         .has_layers = placement->placed == placement->runnable &&
+                                       (forced || layers > search->offload->cut.layers)};
+    result.complete = result.has_layers && placement->experts_without_room == 0;
     Sizer sizer = {0};
     if (sizer_init(&sizer, search->ledger, &request)) {
-        found.minimum_bytes = ladder_minimum_bytes(&sizer, &request);
-        found.resident_bytes = ladder_resident_bytes(&sizer, &request);
-        found.host_fits = found.minimum_bytes <= request.budget_bytes;
-        found.streams = found.resident_bytes > request.budget_bytes;
-        found.works = found.host_fits && found.placed > 0 && !stages->overfull;
+        result.minimum_bytes = ladder_minimum_bytes(&sizer, &request);
+        result.resident_bytes = ladder_resident_bytes(&sizer, &request);
+        result.host_fits = result.minimum_bytes <= request.budget_bytes;
+        result.streams = result.resident_bytes > request.budget_bytes;
+        result.fits = result.host_fits && result.placed > 0 && !placement->overfull;
     } else {
         search->out_of_memory = true;
     }
     sizer_release(&sizer);
-    return found;
+    return result;
 }
 
-static bool takes_too_much(const Search *search, const Verdict *found) {
-    const uint64_t needed = size_add(found->minimum_bytes, STREAMING_ROOM_BYTES);
+static bool takes_too_much(const Search *search, const Evaluation *result) {
+    const uint64_t needed = size_add(result->minimum_bytes, STREAMING_ROOM_BYTES);
     return search->offload->layers.overfull ||
-           (search->offload->in_host_bytes > 0 && found->streams &&
-            needed > search->asked->budget_bytes);
+           (search->offload->in_host_bytes > 0 && result->streams &&
+            needed > search->request->budget_bytes);
 }
 
 static bool is_forced(const Search *search) {
@@ -88,8 +88,8 @@ static bool is_forced(const Search *search) {
 static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
     uint32_t fitting = 1;
     for (uint32_t layers = most; fitting < most; layers = (fitting + most + 1) / 2) {
-        const Verdict found = judge(search, layers, forced);
-        if (takes_too_much(search, &found)) {
+        const Evaluation result = evaluate(search, layers, forced);
+        if (takes_too_much(search, &result)) {
             most = layers - 1;
         } else {
             fitting = layers;
@@ -99,38 +99,38 @@ static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
 }
 
 /* Leaves its placement in `job->split`. */
-static Verdict place(Search *search, uint32_t context, uint32_t batch) {
+static Evaluation place_layers(Search *search, uint32_t context, uint32_t batch) {
     set_shape(search, context, batch);
     const bool forced = is_forced(search);
     const uint32_t layers =
         forced ? search->offload->choice.layers : search->offload->cut.layers + 1;
-    search->offload->layers.spares_experts = false;
-    Verdict found = judge(search, layers, forced);
+    search->offload->layers.host_keeps_experts = false;
+    Evaluation result = evaluate(search, layers, forced);
     /* Memory that is short does more good in the host's cache of experts than in whole layers. */
-    if (found.streams && found.experts_placed > 0 && search->offload->in_host_bytes > 0) {
-        search->offload->layers.spares_experts = true;
-        found = judge(search, layers, forced);
+    if (result.streams && result.experts_placed > 0 && search->offload->in_host_bytes > 0) {
+        search->offload->layers.host_keeps_experts = true;
+        result = evaluate(search, layers, forced);
     }
-    return !forced && takes_too_much(search, &found)
-               ? judge(search, most_layers(search, layers - 1, false), false)
-               : found;
+    return !forced && takes_too_much(search, &result)
+               ? evaluate(search, most_layers(search, layers - 1, false), false)
+               : result;
 }
 
-static bool is_as_good(Verdict found, Verdict standard) {
-    return found.works && found.placed >= standard.placed &&
-           found.experts_placed >= standard.experts_placed && found.streams <= standard.streams;
+static bool is_as_good(Evaluation result, Evaluation baseline) {
+    return result.fits && result.placed >= baseline.placed &&
+           result.experts_placed >= baseline.experts_placed && result.streams <= baseline.streams;
 }
 
-/* The longest context in (fitting, most] that is as good as `standard`, or `fitting`. */
-static uint32_t longest_context(Search *search, uint32_t batch, Verdict standard, uint32_t fitting,
-                                uint32_t most) {
-    if (most <= fitting || is_as_good(place(search, most, batch), standard)) {
+/* The longest context in (fitting, most] that is as good as `baseline`, or `fitting`. */
+static uint32_t longest_context(Search *search, uint32_t batch, Evaluation baseline,
+                                uint32_t fitting, uint32_t most) {
+    if (most <= fitting || is_as_good(place_layers(search, most, batch), baseline)) {
         return (uint32_t)size_max(most, fitting);
     }
     uint32_t low = fitting / WIRE_CELL_STEP;
     for (uint32_t high = (most - 1) / WIRE_CELL_STEP; low < high;) {
         const uint32_t steps = (low + high + 1) / 2;
-        const bool good = is_as_good(place(search, steps * WIRE_CELL_STEP, batch), standard);
+        const bool good = is_as_good(place_layers(search, steps * WIRE_CELL_STEP, batch), baseline);
         low = good ? steps : low;
         high = good ? high : steps - 1;
     }
@@ -138,87 +138,90 @@ static uint32_t longest_context(Search *search, uint32_t batch, Verdict standard
 }
 
 /* Leaves the best placement in `job->split`, or else the one at the least context. */
-static Verdict climb(Search *search, uint32_t least) {
-    const LadderContexts aims = ladder_list_contexts(search->asked);
-    uint32_t context = aims.useful;
-    Verdict standard = place(search, context, LEAST_BATCH);
+static Evaluation choose_shape(Search *search, uint32_t least) {
+    const LadderContexts contexts = ladder_list_contexts(search->request);
+    uint32_t context = contexts.useful;
+    Evaluation baseline = place_layers(search, context, LEAST_BATCH);
     /* A token needs few of the experts that a longer context pushes out. */
-    if (standard.streams && !(standard.has_layers && search->asked->graph->expert_count > 0)) {
-        context = (uint32_t)size_max(aims.lean, least);
-        standard = place(search, context, LEAST_BATCH);
+    if (baseline.streams && !(baseline.has_layers && search->request->graph->expert_count > 0)) {
+        context = (uint32_t)size_max(contexts.lean, least);
+        baseline = place_layers(search, context, LEAST_BATCH);
     }
-    while (!standard.works && context > least) {
+    while (!baseline.fits && context > least) {
         context = (uint32_t)size_max(context / 2, least);
-        standard = place(search, context, LEAST_BATCH);
+        baseline = place_layers(search, context, LEAST_BATCH);
     }
-    if (!standard.works) {
-        return standard;
+    if (!baseline.fits) {
+        return baseline;
     }
-    standard.placed -= standard.has_layers ? 0 : standard.placed / BATCH_SHARE_DIVISOR;
-    if (!standard.complete) {
-        standard.experts_placed -=
-            (uint32_t)size_div_up(standard.experts_placed, BATCH_SHARE_DIVISOR);
+    baseline.placed -= baseline.has_layers ? 0 : baseline.placed / BATCH_SHARE_DIVISOR;
+    if (!baseline.complete) {
+        baseline.experts_placed -=
+            (uint32_t)size_div_up(baseline.experts_placed, BATCH_SHARE_DIVISOR);
     }
-    uint32_t batch = ladder_best_batch(search->asked->graph);
-    while (batch > LEAST_BATCH && !is_as_good(place(search, context, batch), standard)) {
+    uint32_t batch = ladder_best_batch(search->request->graph);
+    while (batch > LEAST_BATCH && !is_as_good(place_layers(search, context, batch), baseline)) {
         batch /= 2;
     }
-    if (!standard.streams) {
-        const uint32_t most = standard.complete ? ladder_ample_context(search->asked) : aims.useful;
-        context = longest_context(search, batch, standard, context, most);
+    if (!baseline.streams) {
+        const uint32_t most =
+            baseline.complete ? ladder_ample_context(search->request) : contexts.useful;
+        context = longest_context(search, batch, baseline, context, most);
     }
-    return place(search, context, batch);
+    return place_layers(search, context, batch);
 }
 
-typedef struct Reach {
+typedef struct Limits {
     uint64_t minimum_bytes, resident_bytes;
     uint32_t largest_context, largest_resident_context;
-} Reach;
+} Limits;
 
 /* What other budgets and contexts would allow. */
-static Reach measure_reach(Search *search) {
-    const PlanRequest *asked = search->asked;
-    PlanRequest changed = *asked;
+static Limits measure_limits(Search *search) {
+    const PlanRequest *request = search->request;
+    PlanRequest changed = *request;
     changed.context = 0;
-    const uint32_t most = (uint32_t)size_max(ladder_context_limit(&changed), asked->context);
-    Reach found = {.largest_context =
-                       longest_context(search, LEAST_BATCH, (Verdict){.streams = true}, 0, most),
-                   .largest_resident_context =
-                       longest_context(search, LEAST_BATCH, (Verdict){0}, 0, most)};
-    changed = *asked;
+    const uint32_t most = (uint32_t)size_max(ladder_context_limit(&changed), request->context);
+    Limits result = {
+        .largest_context =
+            longest_context(search, LEAST_BATCH, (Evaluation){.streams = true}, 0, most),
+        .largest_resident_context = longest_context(search, LEAST_BATCH, (Evaluation){0}, 0, most)};
+    changed = *request;
     changed.budget_bytes = SIZE_HUGE - 1;
-    search->asked = &changed;
-    found.resident_bytes =
-        place(search, ladder_list_contexts(asked).lean, LEAST_BATCH).resident_bytes;
-    found.minimum_bytes =
-        place(search, ladder_list_contexts(asked).least, LEAST_BATCH).minimum_bytes;
+    search->request = &changed;
+    result.resident_bytes =
+        place_layers(search, ladder_list_contexts(request).lean, LEAST_BATCH).resident_bytes;
+    result.minimum_bytes =
+        place_layers(search, ladder_list_contexts(request).least, LEAST_BATCH).minimum_bytes;
     if (!is_forced(search) && search->offload->in_host_bytes > 0) {
-        found.minimum_bytes = size_min(found.minimum_bytes, judge(search, 1, false).minimum_bytes);
+        result.minimum_bytes =
+            size_min(result.minimum_bytes, evaluate(search, 1, false).minimum_bytes);
     }
-    search->asked = asked;
-    return found;
+    search->request = request;
+    return result;
 }
 
-static void set_reach(Plan *plan, Reach found, const Plan *on_cpu) {
+static void set_limits(Plan *plan, Limits result, const Plan *on_cpu) {
     if (on_cpu != NULL) {
-        found.minimum_bytes = size_min(found.minimum_bytes, on_cpu->minimum_bytes);
-        found.resident_bytes = size_min(found.resident_bytes, on_cpu->resident_bytes);
-        found.largest_context = (uint32_t)size_max(found.largest_context, on_cpu->largest_context);
-        found.largest_resident_context =
-            (uint32_t)size_max(found.largest_resident_context, on_cpu->largest_resident_context);
+        result.minimum_bytes = size_min(result.minimum_bytes, on_cpu->minimum_bytes);
+        result.resident_bytes = size_min(result.resident_bytes, on_cpu->resident_bytes);
+        result.largest_context =
+            (uint32_t)size_max(result.largest_context, on_cpu->largest_context);
+        result.largest_resident_context =
+            (uint32_t)size_max(result.largest_resident_context, on_cpu->largest_resident_context);
     }
-    plan->minimum_bytes = found.minimum_bytes;
-    plan->resident_bytes = found.resident_bytes;
-    plan->largest_context = found.largest_context;
-    plan->largest_resident_context = found.largest_resident_context;
+    plan->minimum_bytes = result.minimum_bytes;
+    plan->resident_bytes = result.resident_bytes;
+    plan->largest_context = result.largest_context;
+    plan->largest_resident_context = result.largest_resident_context;
 }
 
-static void suggest_device_budgets(const DevicePlacement *stages, char *text, size_t capacity) {
+static void suggest_device_budgets(const DevicePlacement *placement, char *text, size_t capacity) {
     char sizes[400] = "";
-    for (uint32_t i = 0; i < stages->choice->count; i++) {
-        const ChosenDevice *device = &stages->choice->devices[i];
+    for (uint32_t i = 0; i < placement->choice->count; i++) {
+        const ChosenDevice *device = &placement->choice->devices[i];
         DeviceUse use;
-        placement_use(stages, i, &use);
+        placement_use(placement, i, &use);
         const uint64_t bytes = size_round_up(size_max(use.total, device->budget_bytes), MIB);
         if (use.total > device->facts.free_bytes) {
             return;
@@ -232,38 +235,40 @@ static void suggest_device_budgets(const DevicePlacement *stages, char *text, si
 
 /* Leaves the placement that exceeds a device's budget in `job->split`, for the plan to show. */
 static void refuse_devices(Search *search, uint32_t context, char *text, size_t capacity) {
-    const DevicePlacement *stages = &search->offload->layers;
+    const DevicePlacement *placement = &search->offload->layers;
     const uint32_t all = search->offload->cut.layers + 1;
-    const uint32_t layers = is_forced(search) ? (uint32_t)size_min(stages->choice->layers, all) : 1;
+    const uint32_t layers =
+        is_forced(search) ? (uint32_t)size_min(placement->choice->layers, all) : 1;
     char fewer[32] = "";
     set_shape(search, context, LEAST_BATCH);
     const uint32_t fitting = most_layers(search, layers, true);
-    if (judge(search, fitting, true).works) {
+    if (evaluate(search, fitting, true).fits) {
         (void)snprintf(fewer, sizeof fewer, "-ngl %u; or ", fitting);
     }
     char larger[440] = "";
-    if (judge(search, layers, true).host_fits) {
-        suggest_device_budgets(stages, larger, sizeof larger);
+    if (evaluate(search, layers, true).host_fits) {
+        suggest_device_budgets(placement, larger, sizeof larger);
     }
     DeviceUse use;
     uint32_t index = 0;
-    for (placement_use(stages, 0, &use); use.total <= stages->choice->devices[index].budget_bytes &&
-                                         index + 1 < stages->choice->count;) {
-        placement_use(stages, ++index, &use);
+    for (placement_use(placement, 0, &use);
+         use.total <= placement->choice->devices[index].budget_bytes &&
+         index + 1 < placement->choice->count;) {
+        placement_use(placement, ++index, &use);
     }
-    const ChosenDevice *device = &stages->choice->devices[index];
-    const uint32_t held = stages->loads[index].layers;
+    const ChosenDevice *device = &placement->choice->devices[index];
+    const uint32_t held = placement->loads[index].layers;
     (void)snprintf(text, capacity,
                    "%s needs %s for %u layer%s%s with a context of %u tokens (%s of it for the "
                    "cache, %s left to the driver), but its budget is %s (%s). This would work: "
                    "%s%s--device none",
                    device->facts.name, size_format(use.total).text, held, held == 1 ? "" : "s",
-                   stages->loads[index].has_output ? " and the output matrix" : "", context,
+                   placement->loads[index].has_output ? " and the output matrix" : "", context,
                    size_format(use.cache).text, size_format(use.headroom).text,
                    size_format(device->budget_bytes).text, device->bound_by, fewer, larger);
 }
 
-static const char *crowding_of(const Search *search) {
+static const char *no_room_reason(const Search *search) {
     if (is_forced(search)) {
         return "-ngl says so";
     }
@@ -273,28 +278,28 @@ static const char *crowding_of(const Search *search) {
 
 /* `*made` is NULL where the CPU alone does better, and then `*why` is the reason. */
 static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **plan,
-                                   const char **why, snug_error *error) {
-    const bool insisted = search->offload->choice.insisted;
-    const uint32_t least = ladder_list_contexts(search->asked).least;
-    const uint32_t useful = ladder_list_contexts(search->asked).useful;
-    const Reach others = measure_reach(search);
-    const Verdict best = climb(
-        search, !insisted && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
-    const DevicePlacement *stages = &search->offload->layers;
-    *why = is_forced(search) || best.placed == 0
-               ? crowding_of(search)
-               : "the driver would take too much of the host's budget";
-    if (stages->runnable == 0 ||
-        (!insisted && !best.works && on_cpu->minimum_bytes <= others.minimum_bytes)) {
+                                   const char **reason, snug_error *error) {
+    const bool required = search->offload->choice.required;
+    const uint32_t least = ladder_list_contexts(search->request).least;
+    const uint32_t useful = ladder_list_contexts(search->request).useful;
+    const Limits limits = measure_limits(search);
+    const Evaluation best = choose_shape(
+        search, !required && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
+    const DevicePlacement *placement = &search->offload->layers;
+    *reason = is_forced(search) || best.placed == 0
+                  ? no_room_reason(search)
+                  : "the driver would take too much of the host's budget";
+    if (placement->runnable == 0 ||
+        (!required && !best.fits && on_cpu->minimum_bytes <= limits.minimum_bytes)) {
         return SNUG_OK;
     }
     char refusal[sizeof on_cpu->refusal] = "";
-    if (stages->overfull || best.placed == 0) {
+    if (placement->overfull || best.placed == 0) {
         refuse_devices(search, least, refusal, sizeof refusal);
     }
     const PlanRequest request = host_request(search);
     TRY(plan_make(search->ledger, &request, plan, error));
-    if (!insisted && on_cpu->fits &&
+    if (!required && on_cpu->fits &&
         (*plan)->streamed_bytes_per_token > on_cpu->streamed_bytes_per_token) {
         plan_free(*plan);
         *plan = NULL;
@@ -307,8 +312,8 @@ static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **pl
     }
     (*plan)->fits &= refusal[0] == '\0';
     memcpy((*plan)->refusal, refusal, sizeof refusal);
-    set_reach(*plan, others, insisted ? NULL : on_cpu);
-    *why = crowding_of(search);
+    set_limits(*plan, limits, required ? NULL : on_cpu);
+    *reason = no_room_reason(search);
     return SNUG_OK;
 }
 
@@ -319,19 +324,19 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
         request->prompt_tokens > ladder_context_limit(request)) {
         return SNUG_OK;
     }
-    Search search = {ledger, request, offload_create(ledger, request->graph, choice), false};
-    Plan *better = NULL;
-    const char *why = "";
+    Search search = {ledger, request, device_plan_create(ledger, request->graph, choice), false};
+    Plan *on_devices = NULL;
+    const char *reason = "";
     snug_status status = SNUG_OK;
     if (search.offload != NULL) {
-        status = plan_on_devices(&search, *plan, &better, &why, error);
+        status = plan_on_devices(&search, *plan, &on_devices, &reason, error);
     }
     if (search.offload == NULL || search.out_of_memory) {
         status = FAIL_MEMORY(ledger, "the plan", error);
     }
-    if (better != NULL) {
+    if (on_devices != NULL) {
         plan_free(*plan);
-        *plan = better;
+        *plan = on_devices;
     }
     (*plan)->offload = search.offload;
     if (status != SNUG_OK) {
@@ -339,11 +344,11 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
         *plan = NULL;
         return status;
     }
-    if (better == NULL) {
+    if (on_devices == NULL) {
         placement_fill(&search.offload->layers, 0, false);
-        offload_settle(search.offload);
+        device_plan_update(search.offload);
     }
-    placement_explain(&search.offload->layers, why, search.offload->note,
+    placement_explain(&search.offload->layers, reason, search.offload->note,
                       sizeof search.offload->note);
     return SNUG_OK;
 }

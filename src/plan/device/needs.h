@@ -2,7 +2,7 @@
 #ifndef SNUG_PLAN_DEVICE_NEEDS_H
 #define SNUG_PLAN_DEVICE_NEEDS_H
 
-#include "plan/device/tensors.h"
+#include "plan/device/view.h"
 
 /* ALiBi's slopes in ggml's terms: `*factor` times the usual series for `*max_bias`. */
 bool alibi_as_series(const AttentionOp *attention, float *max_bias, float *factor);
@@ -26,7 +26,7 @@ typedef struct Obstacle {
 
 /* Adds a stage's experts, or all of it but them and its neurons. False, with `*why` and a spoilt
  * `*load`, if the device cannot run that. */
-bool load_add_stage(const Workload *workload, const DeviceFacts *device, uint32_t index,
+bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
                     bool experts, DeviceLoad *load, Obstacle *obstacle);
 
 /* The same for the hot neurons of an op. */

@@ -1,13 +1,13 @@
 #include "plan/device/offload.h"
 
 #include "base/size.h"
-#include "plan/device/uploads.h"
 
+#include "plan/host/pieces.h"
 #include <string.h>
 
 #define MODULE_PROGRAM_BYTES (8 * MIB)
 
-Offload *offload_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice) {
+Offload *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice) {
     Offload *offload = ledger_alloc(ledger, sizeof *offload);
     if (offload == NULL) {
         return NULL;
@@ -15,7 +15,7 @@ Offload *offload_create(Ledger *ledger, const Graph *graph, const DeviceChoice *
     Arena *arena = &offload->arena;
     arena->ledger = ledger;
     offload->choice = *choice;
-    if (!outline_make(arena, graph, &offload->cut)) {
+    if (!view_make(arena, graph, &offload->cut)) {
         offload_free(offload);
         return NULL;
     }
@@ -27,12 +27,12 @@ Offload *offload_create(Ledger *ledger, const Graph *graph, const DeviceChoice *
                           .with_experts = arena_alloc(arena, stages * sizeof(bool))};
     offload->layers.workload.hot_counts =
         arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
-    offload->segments = arena_alloc(arena, graph->op_count * sizeof *offload->segments);
+    offload->subgraphs = arena_alloc(arena, graph->op_count * sizeof *offload->subgraphs);
     offload->host_ops = arena_alloc(arena, graph->op_count * sizeof *offload->host_ops);
     offload->host_matrices =
         arena_alloc(arena, graph->matrix_count * sizeof *offload->host_matrices);
     if (offload->layers.owners == NULL || offload->layers.with_experts == NULL ||
-        offload->layers.workload.hot_counts == NULL || offload->segments == NULL ||
+        offload->layers.workload.hot_counts == NULL || offload->subgraphs == NULL ||
         offload->host_ops == NULL || offload->host_matrices == NULL) {
         offload_free(offload);
         return NULL;
@@ -48,12 +48,12 @@ void offload_free(Offload *offload) {
 }
 
 /* Adds the next op, unless the segment would then read more values than an OP_DEVICE can name. */
-static bool extend(const Outline *cut, Segment *run) {
-    Segment longer = *run;
-    const Op *op = &cut->graph->ops[longer.end_op++];
-    for (size_t k = 0; k < OP_MAX_INPUTS && !outline_folds(cut, op); k++) {
-        const ValueId id = outline_input(cut, op, k);
-        bool known = id == NO_ID || cut->lifetimes[id].writer >= run->first_op;
+static bool extend(const DeviceView *view, Subgraph *subgraph) {
+    Subgraph longer = *subgraph;
+    const Op *op = &view->graph->ops[longer.end_op++];
+    for (size_t k = 0; k < OP_MAX_INPUTS && !view_is_fused(view, op); k++) {
+        const ValueId id = view_input(view, op, k);
+        bool known = id == NO_ID || view->lifetimes[id].writer >= subgraph->first_op;
         for (uint32_t i = 0; i < longer.input_count; i++) {
             known |= longer.in[i] == id;
         }
@@ -64,7 +64,7 @@ static bool extend(const Outline *cut, Segment *run) {
             longer.in[longer.input_count++] = id;
         }
     }
-    *run = longer;
+    *subgraph = longer;
     return true;
 }
 
@@ -74,44 +74,44 @@ static bool is_shared_with_host(const Offload *offload, const Op *op) {
            workload_hot_count(&offload->layers.workload, op) < neurons_count(neurons);
 }
 
-static void find_segments(Offload *offload) {
-    const Outline *cut = &offload->cut;
-    Segment *run = NULL;
+static void find_subgraphs(Offload *offload) {
+    const DeviceView *view = &offload->cut;
+    Subgraph *subgraph = NULL;
     offload->segment_count = 0;
-    for (uint32_t index = 0; index <= cut->layers; index++) {
-        for (uint32_t i = cut->stages[index].first_op; i < cut->stages[index].end_op; i++) {
-            const uint8_t device = placement_owner(&offload->layers, index, &cut->graph->ops[i]);
+    for (uint32_t index = 0; index <= view->layers; index++) {
+        for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
+            const uint8_t device = placement_owner(&offload->layers, index, &view->graph->ops[i]);
             if (device == ON_CPU) {
                 continue;
             }
-            if (run == NULL || run->device != device || run->end_op != i || run->shared != NULL ||
-                !extend(cut, run)) {
-                run = &offload->segments[offload->segment_count++];
-                *run = (Segment){.device = device, .first_op = i, .end_op = i};
-                (void)extend(cut, run);
+            if (subgraph == NULL || subgraph->device != device || subgraph->end_op != i ||
+                subgraph->shared != NULL || !extend(view, subgraph)) {
+                subgraph = &offload->subgraphs[offload->segment_count++];
+                *subgraph = (Subgraph){.device = device, .first_op = i, .end_op = i};
+                (void)extend(view, subgraph);
             }
-            run->shared =
-                is_shared_with_host(offload, &cut->graph->ops[i]) ? &cut->graph->ops[i] : NULL;
+            subgraph->shared =
+                is_shared_with_host(offload, &view->graph->ops[i]) ? &view->graph->ops[i] : NULL;
         }
     }
 }
 
 /* The inputs go to the last op, so that they stay alive until every result has its place. */
-static void add_device_ops(Offload *offload, const Segment *run) {
+static void add_device_ops(Offload *offload, const Subgraph *subgraph) {
     const Op *ops = offload->cut.graph->ops;
-    for (const Op *op = ops + run->first_op; op < ops + run->end_op; op++) {
-        if (segment_gives(&offload->cut, run, op)) {
+    for (const Op *op = ops + subgraph->first_op; op < ops + subgraph->end_op; op++) {
+        if (subgraph_exports(&offload->cut, subgraph, op)) {
             offload->host_ops[offload->host.op_count++] = (Op){.kind = OP_DEVICE,
                                                                .layer = op->layer,
                                                                .in = {NO_ID, NO_ID, NO_ID},
                                                                .out = op->out,
                                                                .output = op->output,
-                                                               .subgraph = NO_SEGMENT};
+                                                               .subgraph = NO_SUBGRAPH};
         }
     }
     Op *last = &offload->host_ops[offload->host.op_count - 1];
-    last->subgraph = (uint32_t)(run - offload->segments);
-    memcpy(last->in, run->in, run->input_count * sizeof *run->in);
+    last->subgraph = (uint32_t)(subgraph - offload->subgraphs);
+    memcpy(last->in, subgraph->in, subgraph->input_count * sizeof *subgraph->in);
 }
 
 static void make_host_graph(Offload *offload) {
@@ -123,8 +123,8 @@ static void make_host_graph(Offload *offload) {
     host->matrices =
         memcpy(offload->host_matrices, graph->matrices, graph->matrix_count * sizeof(Weight));
     host->op_count = 0;
-    const Segment *next = offload->segments;
-    const Segment *const end = next + offload->segment_count;
+    const Subgraph *next = offload->subgraphs;
+    const Subgraph *const end = next + offload->segment_count;
     const bool rotates = memchr(offload->layers.owners, ON_CPU, offload->cut.layers) != NULL;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
@@ -188,10 +188,95 @@ static void size_module(Offload *offload) {
     offload->module_bytes += transformed + tensors * (MODULE_GRAPHS + 1) * MODULE_TENSOR_BYTES;
 }
 
-void offload_settle(Offload *offload) {
-    find_segments(offload);
+/* ---- Uploads ---- */
+
+#define STAGING_HALF_BYTES (4 * MIB)
+#define RUNTIME_STRUCT_BYTES (128 * KIB)
+/* Sorting a matrix's columns by group takes a few numbers for each. */
+#define ORDER_BYTES_PER_COLUMN 32
+
+OpWalk op_walk_start(const Offload *offload, uint32_t device) {
+    return (OpWalk){.offload = offload, .device = device, .subgraph = offload->subgraphs};
+}
+
+bool op_walk_next(OpWalk *walk) {
+    const Offload *offload = walk->offload;
+    const Subgraph *const end = offload->subgraphs + offload->segment_count;
+    while (walk->subgraph < end &&
+           (walk->subgraph->device != walk->device || walk->next_op >= walk->subgraph->end_op)) {
+        walk->subgraph++;
+    }
+    if (walk->subgraph == end) {
+        return false;
+    }
+    walk->next_op = (uint32_t)size_max(walk->next_op, walk->subgraph->first_op);
+    walk->op = &offload->cut.graph->ops[walk->next_op++];
+    op_held_tensors(&offload->layers.workload, &offload->choice.devices[walk->device].facts,
+                    walk->op, walk->held);
+    for (size_t i = 0; i < WIRE_MAX_HELD; i++) {
+        walk->ids[i] = walk->held[i].rows > 0 ? walk->next_id++ : NO_ID;
+    }
+    return true;
+}
+
+uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t rows) {
+    const TypeTraits *traits = type_find(type);
+    uint64_t row_bytes = weight->format.bytes;
+    if (type != weight->format.type) {
+        row_bytes += (uint64_t)weight->format.columns / traits->block_values * traits->block_bytes;
+    }
+    const uint64_t stored = weight->layout != NULL ? piece_measure(weight, 0, rows).slot : 0;
+    return size_round_up(size_add(stored, size_mul(rows, row_bytes)), 64);
+}
+
+/* Half of the staging must take a few rows of any matrix, and a row of anything else. */
+static uint64_t staging_for(const OpWalk *at, int which) {
+    const WireTensor *held = &at->held[which];
+    const Graph *graph = at->offload->cut.graph;
+    const Weight *weight = op_held_matrix(graph, at->op, which, 0);
+    if (op_neurons(graph, at->op) != NULL && which < NEURON_MATRICES && held->rows > 0) {
+        const TypeTraits *traits = type_find(held->type);
+        return held->columns / traits->block_values * traits->block_bytes *
+               size_min(held->rows, TURNED_OUTPUTS);
+    }
+    if (weight == NULL) {
+        return held->rows > 0 && held->role == TENSOR_WEIGHT ? held->columns * sizeof(float) : 0;
+    }
+    const uint32_t least = (uint32_t)size_min(WEIGHT_ROW_STEP, weight->rows);
+    uint64_t bytes =
+        size_min(upload_staging_bytes(weight, held->type, weight->rows), STAGING_HALF_BYTES);
+    for (uint32_t next = 1; weight != NULL; next++) {
+        bytes = size_max(bytes, upload_staging_bytes(weight, held->type, least));
+        /* Packed experts may store their scales in different types. */
+        weight = weight->layout != NULL ? op_held_matrix(graph, at->op, which, next) : NULL;
+    }
+    return bytes;
+}
+
+static void size_uploads(Offload *offload) {
+    const Graph *graph = offload->cut.graph;
+    uint64_t half = 0;
+    uint64_t sorting = 0;
+    for (uint32_t device = 0; device < offload->choice.count; device++) {
+        for (OpWalk walk = op_walk_start(offload, device); op_walk_next(&walk);) {
+            for (int which = 0; which < WIRE_MAX_HELD; which++) {
+                half = size_max(half, staging_for(&walk, which));
+            }
+            if (op_matrix(walk.op) != NO_ID && walk.ids[HELD_ORDER] != NO_ID) {
+                sorting = size_max(sorting, walk.held[HELD_ORDER].columns);
+            }
+        }
+    }
+    offload->staging_bytes = 2 * size_round_up(half, 4 * KIB);
+    offload->table_bytes = RUNTIME_STRUCT_BYTES + sorting * ORDER_BYTES_PER_COLUMN +
+                           graph->op_count * (sizeof(WireOp) + WIRE_MAX_HELD * sizeof(WireTensor)) +
+                           graph->value_count * sizeof(ValueId);
+}
+
+void device_plan_update(Offload *offload) {
+    find_subgraphs(offload);
     make_host_graph(offload);
-    uploads_size(offload);
+    size_uploads(offload);
     size_module(offload);
 }
 
@@ -199,7 +284,7 @@ uint64_t offload_host_bytes(const Offload *offload) {
     const Graph *graph = offload->cut.graph;
     /* This struct and its arena, which grows in blocks. */
     const uint64_t own =
-        128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(Stage) + sizeof(Segment)) +
+        128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(LayerOps) + sizeof(Subgraph)) +
                          graph->matrix_count * sizeof(Weight));
     const uint64_t running = offload->staging_bytes + offload->table_bytes + offload->module_bytes;
     return own + (offload->segment_count > 0 ? size_add(running, offload->in_host_bytes) : 0);

@@ -1,31 +1,33 @@
 #include "plan/device/placement.h"
 
 #include "base/size.h"
-#include "plan/device/hot_neurons.h"
 
+#include "plan/host/neurons.h"
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-typedef enum Sharing {
-    SHARE_GREEDILY, /* each device takes what it can hold */
-    SHARE_BYTES,    /* in proportion to their budgets */
-    SHARE_LAYERS    /* in the user's proportions */
-} Sharing;
+typedef enum SplitRule {
+    SPLIT_GREEDILY, /* each device takes what it can hold */
+    SPLIT_BY_BYTES, /* in proportion to their budgets */
+    SPLIT_BY_LAYERS /* in the user's proportions */
+} SplitRule;
 
-typedef struct Dealer {
+typedef struct Assignment {
     DevicePlacement *placement;
     uint32_t first, end; /* the stages on offer */
-    bool whole;          /* layers go with their experts, or not at all */
-    double amounts[SHARE_LAYERS + 1];
-} Dealer;
+    bool with_experts;   /* layers go with their experts, or not at all */
+    double totals[SPLIT_BY_LAYERS + 1];
+} Assignment;
 
 void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use) {
     load_measure(&placement->workload, &placement->choice->devices[device].facts,
                  &placement->loads[device], use);
 }
 
-static bool exceeds(const DevicePlacement *placement, uint32_t device, const DeviceLoad *load) {
+static bool exceeds_budget(const DevicePlacement *placement, uint32_t device,
+                           const DeviceLoad *load) {
     const ChosenDevice *chosen = &placement->choice->devices[device];
     DeviceUse use;
     load_measure(&placement->workload, &chosen->facts, load, &use);
@@ -33,15 +35,15 @@ static bool exceeds(const DevicePlacement *placement, uint32_t device, const Dev
 }
 
 /* Stages that are tied together go to one device. These give the bounds of a stage's unit. */
-static uint32_t unit_first(const Outline *cut, uint32_t index) {
-    while (cut->stages[index].tied) {
+static uint32_t group_first(const DeviceView *view, uint32_t index) {
+    while (view->layer_ops[index].tied) {
         index--;
     }
     return index;
 }
 
-static uint32_t unit_end(const Outline *cut, uint32_t index) {
-    while (index < cut->layers && cut->stages[index + 1].tied) {
+static uint32_t group_end(const DeviceView *view, uint32_t index) {
+    while (index < view->layers && view->layer_ops[index + 1].tied) {
         index++;
     }
     return index + 1;
@@ -51,9 +53,9 @@ static uint32_t unit_end(const Outline *cut, uint32_t index) {
 static bool add_experts(const DevicePlacement *placement, uint32_t device, uint32_t index,
                         DeviceLoad *load, Obstacle *obstacle) {
     DeviceLoad larger = *load;
-    if (!placement->workload.cut->stages[index].has_experts ||
+    if (!placement->workload.cut->layer_ops[index].has_experts ||
         index < placement->choice->host_expert_layers ||
-        !load_add_stage(&placement->workload, &placement->choice->devices[device].facts, index,
+        !load_add_layer(&placement->workload, &placement->choice->devices[device].facts, index,
                         true, &larger, obstacle)) {
         return false;
     }
@@ -61,15 +63,15 @@ static bool add_experts(const DevicePlacement *placement, uint32_t device, uint3
     return true;
 }
 
-static bool add_unit(const DevicePlacement *placement, uint32_t device, uint32_t index, bool whole,
-                     DeviceLoad *load, Obstacle *obstacle) {
-    const Outline *cut = placement->workload.cut;
-    for (uint32_t i = unit_first(cut, index), end = unit_end(cut, index); i < end; i++) {
-        if (!load_add_stage(&placement->workload, &placement->choice->devices[device].facts, i,
+static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_t index,
+                      bool with_experts, DeviceLoad *load, Obstacle *obstacle) {
+    const DeviceView *view = placement->workload.cut;
+    for (uint32_t i = group_first(view, index), end = group_end(view, index); i < end; i++) {
+        if (!load_add_layer(&placement->workload, &placement->choice->devices[device].facts, i,
                             false, load, obstacle)) {
             return false;
         }
-        if (whole) {
+        if (with_experts) {
             (void)add_experts(placement, device, i, load, obstacle);
         }
     }
@@ -77,43 +79,44 @@ static bool add_unit(const DevicePlacement *placement, uint32_t device, uint32_t
 }
 
 /* The first device that can run a unit; or `count`, and then `*why` is the first device's. */
-static uint32_t first_able(const DevicePlacement *placement, uint32_t index, bool whole,
-                           DeviceLoad *load, Obstacle *obstacle) {
+static uint32_t first_capable_device(const DevicePlacement *placement, uint32_t index,
+                                     bool with_experts, DeviceLoad *load, Obstacle *obstacle) {
     uint32_t device = 0;
     for (Obstacle other; device < placement->choice->count; device++) {
         *load = (DeviceLoad){0};
-        if (add_unit(placement, device, index, whole, load, device == 0 ? obstacle : &other)) {
+        if (add_group(placement, device, index, with_experts, load,
+                      device == 0 ? obstacle : &other)) {
             break;
         }
     }
     return device;
 }
 
-static double amount_of(const DeviceLoad *load, Sharing rule) {
-    return rule == SHARE_LAYERS ? load->layers
-                                : (double)load->weight_bytes + (double)load->cache_bytes;
+static double amount_of(const DeviceLoad *load, SplitRule rule) {
+    return rule == SPLIT_BY_LAYERS ? load->layers
+                                   : (double)load->weight_bytes + (double)load->cache_bytes;
 }
 
-static double weight_of(const ChosenDevice *device, Sharing rule) {
+static double proportion_of(const ChosenDevice *device, SplitRule rule) {
     const uint64_t room = size_sub(device->budget_bytes, device->facts.headroom_bytes);
-    return rule == SHARE_LAYERS ? device->share : (double)room + (device->budget_bytes > 0);
+    return rule == SPLIT_BY_LAYERS ? device->share : (double)room + (device->budget_bytes > 0);
 }
 
 /* From the last stage back, until the device has about `quota` or is full. */
-static void deal_to(const Dealer *dealer, uint32_t device, Sharing rule, double quota,
-                    bool limited) {
-    DevicePlacement *placement = dealer->placement;
+static void assign_to_device(const Assignment *assignment, uint32_t device, SplitRule rule,
+                             double quota, bool limited) {
+    DevicePlacement *placement = assignment->placement;
     DeviceLoad *load = &placement->loads[device];
-    for (uint32_t end = dealer->end, index; end > dealer->first; end = index) {
-        index = unit_first(placement->workload.cut, end - 1);
+    for (uint32_t end = assignment->end, index; end > assignment->first; end = index) {
+        index = group_first(placement->workload.cut, end - 1);
         DeviceLoad larger = *load;
         Obstacle obstacle;
         if (placement->owners[index] != ON_CPU ||
-            !add_unit(placement, device, index, dealer->whole, &larger, &obstacle)) {
+            !add_group(placement, device, index, assignment->with_experts, &larger, &obstacle)) {
             continue;
         }
         const bool is_output = index == placement->workload.cut->layers;
-        const bool full = limited && exceeds(placement, device, &larger);
+        const bool full = limited && exceeds_budget(placement, device, &larger);
         if (full && is_output) {
             continue;
         }
@@ -127,60 +130,60 @@ static void deal_to(const Dealer *dealer, uint32_t device, Sharing rule, double 
     }
 }
 
-static void deal(const Dealer *dealer, Sharing rule, bool limited) {
-    DevicePlacement *placement = dealer->placement;
+static void assign(const Assignment *assignment, SplitRule rule, bool limited) {
+    DevicePlacement *placement = assignment->placement;
     const DeviceChoice *choice = placement->choice;
     memset(placement->owners, ON_CPU, placement->workload.cut->layers + 1);
     memset(placement->loads, 0, sizeof placement->loads);
     placement->placed = 0;
     placement->overfull = false;
-    double left = dealer->amounts[rule];
+    double left = assignment->totals[rule];
     for (uint32_t device = choice->count; device-- > 0;) {
-        const double own = weight_of(&choice->devices[device], rule);
+        const double own = proportion_of(&choice->devices[device], rule);
         double others = 0;
         for (uint32_t i = 0; i < device; i++) {
-            others += weight_of(&choice->devices[i], rule);
+            others += proportion_of(&choice->devices[i], rule);
         }
         if (own > 0) {
-            const bool takes_all = rule == SHARE_GREEDILY || others == 0;
-            deal_to(dealer, device, rule, takes_all ? INFINITY : left * own / (own + others),
-                    limited);
+            const bool takes_all = rule == SPLIT_GREEDILY || others == 0;
+            assign_to_device(assignment, device, rule,
+                             takes_all ? INFINITY : left * own / (own + others), limited);
         }
         left -= amount_of(&placement->loads[device], rule);
-        placement->overfull |= exceeds(placement, device, &placement->loads[device]);
+        placement->overfull |= exceeds_budget(placement, device, &placement->loads[device]);
     }
 }
 
-static void count_offer(Dealer *dealer) {
-    DevicePlacement *placement = dealer->placement;
-    memset(dealer->amounts, 0, sizeof dealer->amounts);
+static void count_runnable(Assignment *assignment) {
+    DevicePlacement *placement = assignment->placement;
+    memset(assignment->totals, 0, sizeof assignment->totals);
     placement->runnable = 0;
-    for (uint32_t index = dealer->first, end; index < dealer->end; index = end) {
-        end = unit_end(placement->workload.cut, index);
+    for (uint32_t index = assignment->first, end; index < assignment->end; index = end) {
+        end = group_end(placement->workload.cut, index);
         DeviceLoad load = {0};
         Obstacle obstacle;
-        if (first_able(placement, index, dealer->whole, &load, &obstacle) <
+        if (first_capable_device(placement, index, assignment->with_experts, &load, &obstacle) <
             placement->choice->count) {
             placement->runnable += end - index;
-            dealer->amounts[SHARE_BYTES] += amount_of(&load, SHARE_BYTES);
-            dealer->amounts[SHARE_LAYERS] += amount_of(&load, SHARE_LAYERS);
+            assignment->totals[SPLIT_BY_BYTES] += amount_of(&load, SPLIT_BY_BYTES);
+            assignment->totals[SPLIT_BY_LAYERS] += amount_of(&load, SPLIT_BY_LAYERS);
         }
     }
 }
 
-static void deal_within_budgets(Dealer *dealer) {
-    const DevicePlacement *placement = dealer->placement;
-    count_offer(dealer);
-    deal(dealer, SHARE_BYTES, true);
+static void assign_within_budgets(Assignment *assignment) {
+    const DevicePlacement *placement = assignment->placement;
+    count_runnable(assignment);
+    assign(assignment, SPLIT_BY_BYTES, true);
     if (placement->placed < placement->runnable && placement->choice->count > 1) {
-        deal(dealer, SHARE_GREEDILY, true);
+        assign(assignment, SPLIT_GREEDILY, true);
     }
 }
 
 /* From the last layer back, experts join their layers while there is room. */
-static void place_experts(const Dealer *dealer) {
-    DevicePlacement *placement = dealer->placement;
-    placement->experts_placed = placement->experts_crowded_out = 0;
+static void place_experts(const Assignment *assignment) {
+    DevicePlacement *placement = assignment->placement;
+    placement->experts_placed = placement->experts_without_room = 0;
     for (uint32_t index = placement->workload.cut->layers + 1; index-- > 0;) {
         const uint32_t device = placement->owners[index];
         placement->with_experts[index] = false;
@@ -190,49 +193,189 @@ static void place_experts(const Dealer *dealer) {
             continue;
         }
         /* The loads of whole layers count their experts already. */
-        if (!dealer->whole && (placement->spares_experts || exceeds(placement, device, &larger))) {
-            placement->experts_crowded_out++;
+        if (!assignment->with_experts &&
+            (placement->host_keeps_experts || exceeds_budget(placement, device, &larger))) {
+            placement->experts_without_room++;
             continue;
         }
-        placement->loads[device] = dealer->whole ? placement->loads[device] : larger;
+        placement->loads[device] = assignment->with_experts ? placement->loads[device] : larger;
         placement->with_experts[index] = true;
         placement->experts_placed++;
     }
 }
 
-void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
-    const Outline *cut = placement->workload.cut;
-    Dealer dealer = {.placement = placement,
-                     .first = unit_first(cut, (uint32_t)size_sub(cut->layers, layers)),
-                     .end = cut->layers + (layers > cut->layers && cut->has_output)};
-    if (placement->choice->split_given) {
-        count_offer(&dealer);
-        deal(&dealer, SHARE_LAYERS, false);
-    } else {
-        dealer.whole = cut->graph->expert_count > 0 && !placement->spares_experts;
-        deal_within_budgets(&dealer);
-        if (placement->placed < placement->runnable && dealer.whole) {
-            dealer.whole = false;
-            deal_within_budgets(&dealer);
+/* ---- Hot neurons, which get the room that layers leave on a device ---- */
+
+#define BISECTION_STEPS 24
+
+/* All neurons hotter than `sure`, and a share of the further ones that are hotter than `least`. */
+typedef struct Selection {
+    double sure, least, share;
+} Selection;
+
+static uint32_t count_selected(const DeviceView *view, uint32_t index, Selection selection) {
+    const GraphNeurons *layer = op_neurons(view->graph, view->layer_ops[index].neurons);
+    const uint32_t sure = neurons_hotter_than(layer, selection.sure);
+    const uint32_t most = neurons_hotter_than(layer, selection.least);
+    /* The layers round up at different shares, so that a block at a time is added. */
+    const double blocks = selection.share * (double)size_div_up(most - sure, NEURON_BLOCK) +
+                          (double)index / (view->layers + 1);
+    return (uint32_t)size_min(sure + (uint64_t)blocks * NEURON_BLOCK, most);
+}
+
+/* Leaves the hot counts set. False if the device's budget does not hold them. */
+static bool try_selection(DevicePlacement *placement, uint32_t device, Selection selection,
+                          DeviceLoad *load) {
+    const DeviceView *view = placement->workload.cut;
+    const ChosenDevice *chosen = &placement->choice->devices[device];
+    *load = placement->loads[device];
+    for (uint32_t index = placement->choice->host_expert_layers; index < view->layers; index++) {
+        const Op *op = view->layer_ops[index].neurons;
+        if (op == NULL || placement->owners[index] != device) {
+            continue;
         }
-        if (placement->placed < placement->runnable && forced) {
-            deal(&dealer, SHARE_BYTES, false);
+        uint32_t *hot = &placement->workload.hot_counts[op->layer];
+        DeviceLoad larger = *load;
+        Obstacle obstacle;
+        *hot = count_selected(view, index, selection);
+        if (*hot > 0 &&
+            load_add_neurons(&placement->workload, &chosen->facts, op, &larger, &obstacle)) {
+            *load = larger;
+        } else {
+            *hot = 0;
         }
     }
-    place_experts(&dealer);
-    if (cut->graph->neurons != NULL) {
-        hot_neurons_place(placement);
+    DeviceUse use;
+    load_measure(&placement->workload, &chosen->facts, load, &use);
+    return use.total <= chosen->budget_bytes;
+}
+
+static void fill_with_neurons(DevicePlacement *placement, uint32_t device) {
+    DeviceLoad load;
+    Selection fitting = {-1, -1, 0};
+    if (!try_selection(placement, device, fitting, &load)) {
+        fitting.sure = 1;
+        for (int i = 0; i < BISECTION_STEPS; i++) {
+            const double rate = (fitting.sure + fitting.least) / 2;
+            const bool fits = try_selection(placement, device, (Selection){rate, rate, 0}, &load);
+            *(fits ? &fitting.sure : &fitting.least) = rate;
+        }
+        double too_much = 1;
+        for (int i = 0; i < BISECTION_STEPS / 2; i++) {
+            const Selection more = {fitting.sure, fitting.least, (fitting.share + too_much) / 2};
+            *(try_selection(placement, device, more, &load) ? &fitting.share : &too_much) =
+                more.share;
+        }
+        (void)try_selection(placement, device, fitting, &load);
+    }
+    placement->loads[device] = load;
+}
+
+static void place_hot_neurons(DevicePlacement *placement) {
+    const DeviceView *view = placement->workload.cut;
+    memset(placement->workload.hot_counts, 0,
+           view->graph->layers * sizeof *placement->workload.hot_counts);
+    for (uint32_t device = 0; !placement->host_keeps_experts && device < placement->choice->count;
+         device++) {
+        fill_with_neurons(placement, device);
+    }
+    for (uint32_t index = 0; index < view->layers; index++) {
+        const Op *op = view->layer_ops[index].neurons;
+        if (op != NULL && placement->owners[index] != ON_CPU) {
+            const uint32_t hot = workload_hot_count(&placement->workload, op);
+            placement->experts_placed += hot;
+            placement->experts_without_room += neurons_count(op_neurons(view->graph, op)) - hot;
+        }
     }
 }
 
-typedef struct Leftover {
+void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
+    const DeviceView *view = placement->workload.cut;
+    Assignment assignment = {.placement = placement,
+                             .first = group_first(view, (uint32_t)size_sub(view->layers, layers)),
+                             .end = view->layers + (layers > view->layers && view->has_output)};
+    if (placement->choice->split_given) {
+        count_runnable(&assignment);
+        assign(&assignment, SPLIT_BY_LAYERS, false);
+    } else {
+        assignment.with_experts = view->graph->expert_count > 0 && !placement->host_keeps_experts;
+        assign_within_budgets(&assignment);
+        if (placement->placed < placement->runnable && assignment.with_experts) {
+            assignment.with_experts = false;
+            assign_within_budgets(&assignment);
+        }
+        if (placement->placed < placement->runnable && forced) {
+            assign(&assignment, SPLIT_BY_BYTES, false);
+        }
+    }
+    place_experts(&assignment);
+    if (view->graph->neurons != NULL) {
+        place_hot_neurons(placement);
+    }
+}
+
+/* ---- The plan's note: what stays on the CPU, and why ---- */
+
+/* Appends a clause to the note. */
+static PRINTF_LIKE(3) void note_add(char *text, size_t capacity, const char *format, ...) {
+    size_t used = strlen(text);
+    if (used > 0 && used + 2 < capacity) {
+        used += (size_t)snprintf(text + used, capacity - used, "; ");
+    }
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text + used, capacity - used, format, arguments);
+    va_end(arguments);
+}
+
+static const char *full_budget_reason(const DevicePlacement *placement) {
+    return placement->host_keeps_experts ? "the host's budget, which the devices share, is full"
+                                         : "the devices' budgets are full";
+}
+
+/* Asks again about the first layer that has no hot neuron. */
+static const char *find_neuron_obstacle(const DevicePlacement *placement, Obstacle *obstacle) {
+    const DeviceView *view = placement->workload.cut;
+    for (uint32_t index = 0; index < view->layers; index++) {
+        const Op *op = view->layer_ops[index].neurons;
+        if (op == NULL || placement->owners[index] == ON_CPU ||
+            workload_hot_count(&placement->workload, op) > 0) {
+            continue;
+        }
+        const DeviceFacts *device = &placement->choice->devices[placement->owners[index]].facts;
+        uint32_t *hot = &placement->workload.hot_counts[op->layer];
+        *hot = 1;
+        const bool capable =
+            load_add_neurons(&placement->workload, device, op, &(DeviceLoad){0}, obstacle);
+        *hot = 0;
+        return capable ? NULL : device->name;
+    }
+    return NULL;
+}
+
+static void explain_neurons(const DevicePlacement *placement, char *text, size_t capacity) {
+    if (placement->experts_without_room == 0 || placement->choice == NULL) {
+        return;
+    }
+    Obstacle obstacle = {""};
+    const char *name = find_neuron_obstacle(placement, &obstacle);
+    const char *reason = name != NULL ? obstacle.text
+                         : placement->choice->host_expert_layers > 0
+                             ? "--cpu-moe or --n-cpu-moe says so"
+                             : full_budget_reason(placement);
+    note_add(text, capacity, "%u neurons of layers on devices stay on the CPU: %s%s%s",
+             placement->experts_without_room, name != NULL ? name : "", name != NULL ? " " : "",
+             reason);
+}
+
+typedef struct CpuRemainder {
     uint32_t layers;
     bool output;
     bool experts; /* only the layers' experts stay */
-} Leftover;
+} CpuRemainder;
 
-static void say_leftover(Leftover left, const char *subject, const char *reason, char *text,
-                         size_t capacity) {
+static void explain_remainder(CpuRemainder left, const char *subject, const char *reason,
+                              char *text, size_t capacity) {
     if (left.layers == 0 && !left.output) {
         return;
     }
@@ -242,23 +385,22 @@ static void say_leftover(Leftover left, const char *subject, const char *reason,
                        left.experts ? "the experts of " : "", left.layers,
                        left.layers == 1 ? "" : "s", left.output ? " and " : "");
     }
-    const size_t used = strlen(text);
-    (void)snprintf(text + used, capacity - used, "%s%s%s stay%s on the CPU: %s%s%s",
-                   used > 0 ? "; " : "", layers, left.output ? "the output matrix" : "",
-                   left.layers + left.output == 1 && !left.experts ? "s" : "", subject,
-                   *subject != '\0' ? " " : "", reason);
+    note_add(text, capacity, "%s%s stay%s on the CPU: %s%s%s", layers,
+             left.output ? "the output matrix" : "",
+             left.layers + left.output == 1 && !left.experts ? "s" : "", subject,
+             *subject != '\0' ? " " : "", reason);
 }
 
 static void explain_experts(const DevicePlacement *placement, char *text, size_t capacity) {
-    Leftover asked = {.experts = true};
-    Leftover blocked = {.experts = true};
+    CpuRemainder asked = {.experts = true};
+    CpuRemainder blocked = {.experts = true};
     Obstacle obstacle = {""};
     const char *name = "";
     for (uint32_t index = 0; index < placement->workload.cut->layers; index++) {
         const uint32_t device = placement->owners[index];
         DeviceLoad load = {0};
         Obstacle own = {""};
-        if (device == ON_CPU || !placement->workload.cut->stages[index].has_experts ||
+        if (device == ON_CPU || !placement->workload.cut->layer_ops[index].has_experts ||
             add_experts(placement, device, index, &load, &own)) {
             continue;
         }
@@ -269,38 +411,34 @@ static void explain_experts(const DevicePlacement *placement, char *text, size_t
             name = placement->choice->devices[device].facts.name;
         }
     }
-    say_leftover(asked, "", "--cpu-moe or --n-cpu-moe says so", text, capacity);
-    say_leftover((Leftover){placement->experts_crowded_out, false, true}, "",
-                 placement->spares_experts ? "the host's budget, which the devices share, is full"
-                                           : "the devices' budgets are full",
-                 text, capacity);
-    say_leftover(blocked, name, obstacle.text, text, capacity);
+    explain_remainder(asked, "", "--cpu-moe or --n-cpu-moe says so", text, capacity);
+    explain_remainder((CpuRemainder){placement->experts_without_room, false, true}, "",
+                      full_budget_reason(placement), text, capacity);
+    explain_remainder(blocked, name, obstacle.text, text, capacity);
 }
 
 /* Names each kind of op that stays on the CPU although its layer is on a device. */
 static void explain_unlowered(const DevicePlacement *placement, char *text, size_t capacity) {
-    const Outline *cut = placement->workload.cut;
+    const DeviceView *view = placement->workload.cut;
     bool named[OP_KIND_COUNT] = {0};
-    for (uint32_t index = 0; index <= cut->layers; index++) {
-        for (uint32_t i = cut->stages[index].first_op; i < cut->stages[index].end_op; i++) {
-            const Op *op = &cut->graph->ops[i];
-            if (placement->owners[index] != ON_CPU && outline_lacks_lowering(cut, op) &&
+    for (uint32_t index = 0; index <= view->layers; index++) {
+        for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
+            const Op *op = &view->graph->ops[i];
+            if (placement->owners[index] != ON_CPU && view_lacks_lowering(view, op) &&
                 !named[op->kind]) {
                 named[op->kind] = true;
-                const size_t used = strlen(text);
-                (void)snprintf(text + used, capacity - used,
-                               "%sthe op %s stays on the CPU: it has no lowering to ggml",
-                               used > 0 ? "; " : "", op_traits(op->kind)->name);
+                note_add(text, capacity, "the op %s stays on the CPU: it has no lowering to ggml",
+                         op_traits(op->kind)->name);
             }
         }
     }
 }
 
-void placement_explain(const DevicePlacement *placement, const char *crowding, char *text,
+void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *text,
                        size_t capacity) {
     const uint32_t all = placement->workload.cut->layers;
-    Leftover crowded = {0};
-    Leftover blocked = {0};
+    CpuRemainder without_room = {0};
+    CpuRemainder blocked = {0};
     Obstacle obstacle[2] = {{""},
                             {""}}; /* for the first blocked layer, and for the output matrix */
     for (uint32_t index = 0; index < all + placement->workload.cut->has_output; index++) {
@@ -309,10 +447,10 @@ void placement_explain(const DevicePlacement *placement, const char *crowding, c
         if (placement->owners[index] != ON_CPU) {
             continue;
         }
-        const bool able =
-            first_able(placement, index, false, &load, &own) < placement->choice->count;
-        Leftover *left = able ? &crowded : &blocked;
-        if (!able && (index == all || blocked.layers == 0)) {
+        const bool capable =
+            first_capable_device(placement, index, false, &load, &own) < placement->choice->count;
+        CpuRemainder *left = capable ? &without_room : &blocked;
+        if (!capable && (index == all || blocked.layers == 0)) {
             obstacle[index == all] = own;
         }
         left->layers += index < all;
@@ -320,10 +458,12 @@ void placement_explain(const DevicePlacement *placement, const char *crowding, c
     }
     const char *name = placement->choice->devices[0].facts.name;
     text[0] = '\0';
-    say_leftover(crowded, "", crowding, text, capacity);
-    say_leftover((Leftover){.layers = blocked.layers}, name, obstacle[0].text, text, capacity);
-    say_leftover((Leftover){.output = blocked.output}, name, obstacle[1].text, text, capacity);
+    explain_remainder(without_room, "", no_room_reason, text, capacity);
+    explain_remainder((CpuRemainder){.layers = blocked.layers}, name, obstacle[0].text, text,
+                      capacity);
+    explain_remainder((CpuRemainder){.output = blocked.output}, name, obstacle[1].text, text,
+                      capacity);
     explain_unlowered(placement, text, capacity);
-    (placement->workload.cut->graph->neurons != NULL ? hot_neurons_explain
+    (placement->workload.cut->graph->neurons != NULL ? explain_neurons
                                                      : explain_experts)(placement, text, capacity);
 }

@@ -1,16 +1,18 @@
 #include "backend/device/ggml/backends.h"
 
+#include "base/affix.h"
 #include "base/size.h"
+#include "os/file.h"
+#include "os/library.h"
 
-#include <dlfcn.h>
-#include <glob.h>
-#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 
+#define PATH_BYTES 4096
+
 /* The native back ends come first, so that a card which two of them see is used through one of
  * those. They keep a context and their maths library's kernels on each device. */
-static const BackendTraits known[] = {
+static const BackendTraits known_backends[] = {
     {"cuda", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
     {"hip", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
     {"musa", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
@@ -20,35 +22,69 @@ static const BackendTraits known[] = {
     {"vulkan", "ggml_backend_vk_reg", 128 * MIB, 256 * MIB, 128 * MIB},
     {"cpu", "ggml_backend_cpu_reg", 0, 8 * MIB, 16 * MIB},
 };
-_Static_assert(COUNT_OF(known) <= WIRE_MAX_BACKENDS, "a greeting lists them all");
+_Static_assert(COUNT_OF(known_backends) <= WIRE_MAX_BACKENDS, "a greeting lists them all");
 
 /* Where builds and distributions put back ends, from the folder of libggml-base. */
-static const char *const places[] = {".", "ggml", "ggml/backends0", "../bin"};
+static const char *const folders[] = {".", "ggml", "ggml/backends0", "../bin"};
 
-/* A back end may come in several files, one for each instruction set. Free `files` if found. */
-static bool find_files(const char *name, glob_t *files) {
-    Dl_info base;
-    if (dladdr(ggml_version(), &base) == 0 || strrchr(base.dli_fname, '/') == NULL) {
+/* A back end may come in several files, one for each instruction set. */
+typedef struct FileSearch {
+    const char *backend;
+    snug_error *error; /* NULL only checks that a file exists, and loads none */
+    char folder[PATH_BYTES];
+    bool found;
+    OsLibrary *best;
+    int best_score;
+    char best_name[256];
+} FileSearch;
+
+/* Returns 0 for a file that this machine cannot run, and more for a better one. */
+static int score_of(OsLibrary *library) {
+    int (*score)(void);
+    void *symbol = os_library_find(library, "ggml_backend_score");
+    memcpy(&score, &symbol, sizeof symbol);
+    return score != NULL ? score() : 1;
+}
+
+static bool visit_file(void *user, const char *name) {
+    FileSearch *search = user;
+    char path[2 * PATH_BYTES];
+    (void)snprintf(path, sizeof path, "libggml-%s", search->backend);
+    if (!starts_with(name, path) || !ends_caseless(name, ".so")) {
+        return true;
+    }
+    search->found = true;
+    if (search->error == NULL) {
         return false;
     }
-    char escaped[2 * PATH_MAX];
-    size_t length = 0;
-    for (const char *at = base.dli_fname; at < strrchr(base.dli_fname, '/'); at++) {
-        if (strchr("*?[\\", *at) != NULL) {
-            escaped[length++] = '\\';
-        }
-        escaped[length++] = *at;
+    (void)snprintf(path, sizeof path, "%s/%s", search->folder, name);
+    const char *cause;
+    OsLibrary *library = os_library_open(path, &cause);
+    if (library == NULL) {
+        error_set(search->error, SNUG_FAILED, "%s", cause);
+        return true;
     }
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        char pattern[sizeof escaped + 64];
-        (void)snprintf(pattern, sizeof pattern, "%.*s/%s/libggml-%s*.so", (int)length, escaped,
-                       places[i], name);
-        if (glob(pattern, 0, NULL, files) == 0) {
-            return true;
-        }
-        globfree(files);
+    /* A folder is listed in no fixed order, so the names break ties. */
+    const int score = score_of(library);
+    if (score > search->best_score ||
+        (score == search->best_score && strcmp(name, search->best_name) < 0)) {
+        search->best = library;
+        search->best_score = score;
+        (void)snprintf(search->best_name, sizeof search->best_name, "%s", name);
     }
-    return false;
+    return true;
+}
+
+/* Visits the files of the first folder that has any. Returns whether there is such a folder. */
+static bool find_files(FileSearch *search) {
+    const char *base = os_library_path_of(ggml_version());
+    const char *slash = base != NULL ? strrchr(base, '/') : NULL;
+    for (size_t i = 0; slash != NULL && !search->found && i < COUNT_OF(folders); i++) {
+        (void)snprintf(search->folder, sizeof search->folder, "%.*s/%s", (int)(slash - base), base,
+                       folders[i]);
+        (void)os_folder_list(search->folder, visit_file, search);
+    }
+    return search->found;
 }
 
 snug_status backends_greet(WireGreeting *greeting, snug_error *error) {
@@ -60,12 +96,10 @@ snug_status backends_greet(WireGreeting *greeting, snug_error *error) {
                     BUILT_FOR_GGML, loaded);
     }
     *greeting = (WireGreeting){0};
-    for (size_t i = 0; i < COUNT_OF(known); i++) {
-        glob_t files;
-        if (find_files(known[i].name, &files)) {
-            globfree(&files);
+    for (size_t i = 0; i < COUNT_OF(known_backends); i++) {
+        if (find_files(&(FileSearch){.backend = known_backends[i].name})) {
             (void)snprintf(greeting->backends[greeting->backend_count++],
-                           sizeof *greeting->backends, "%s", known[i].name);
+                           sizeof *greeting->backends, "%s", known_backends[i].name);
         }
     }
     return SNUG_OK;
@@ -76,47 +110,20 @@ const char *backend_device_name(ggml_backend_dev_t device) {
     return strcmp(name, "CPU") == 0 ? "ggml-cpu" : name;
 }
 
-/* 0 for a file that this machine cannot run; more for a better one. */
-static int score_of(void *library) {
-    int (*score)(void);
-    void *symbol = dlsym(library, "ggml_backend_score");
-    memcpy(&score, &symbol, sizeof symbol);
-    return score != NULL ? score() : 1;
-}
-
-static void *open_best(const char *name, snug_error *error) {
-    error_set(error, SNUG_FAILED, "this ggml has no %s back end that runs on this machine", name);
-    glob_t files;
-    if (!find_files(name, &files)) {
-        return NULL;
-    }
-    void *best = NULL;
-    int best_score = 0;
-    for (size_t i = 0; i < files.gl_pathc; i++) {
-        void *library = dlopen(files.gl_pathv[i], RTLD_NOW | RTLD_LOCAL);
-        if (library == NULL) {
-            error_set(error, SNUG_FAILED, "%s", dlerror());
-        } else if (score_of(library) > best_score) {
-            best = library;
-            best_score = score_of(library);
-        }
-    }
-    globfree(&files);
-    return best;
-}
-
 snug_status backend_load(const char *name, const BackendTraits **traits,
                          ggml_backend_reg_t *registry, snug_error *error) {
-    *traits = known;
-    while (*traits < known + COUNT_OF(known) - 1 && strcmp((*traits)->name, name) != 0) {
+    *traits = known_backends;
+    while (*traits < known_backends + COUNT_OF(known_backends) - 1 &&
+           strcmp((*traits)->name, name) != 0) {
         ++*traits;
     }
-    void *library = open_best(name, error);
-    if (library == NULL) {
+    error_set(error, SNUG_FAILED, "this ggml has no %s back end that runs on this machine", name);
+    FileSearch search = {.backend = name, .error = error};
+    if (!find_files(&search) || search.best == NULL) {
         return SNUG_FAILED;
     }
-    void *symbol = dlsym(library, "ggml_backend_init");
-    symbol = symbol != NULL ? symbol : dlsym(library, (*traits)->entry);
+    void *symbol = os_library_find(search.best, "ggml_backend_init");
+    symbol = symbol != NULL ? symbol : os_library_find(search.best, (*traits)->entry);
     if (symbol == NULL) {
         return FAIL(error, SNUG_FAILED, "libggml-%s has no function %s", name, (*traits)->entry);
     }

@@ -1,112 +1,18 @@
-#include "backend/device/ggml/lowering.h"
+/* Lowers each kind of op to ggml nodes. To give an op a lowering, add its case to lower_op, set
+ * `ggml_tensors` in its traits, and add what it needs of a device to plan/device/needs.c. */
+#include "backend/device/ggml/nodes.h"
 
 #include "base/size.h"
 
+#include <math.h>
 #include <string.h>
 
-/* gpt-oss's activation. */
-#define CLAMPED_SLOPE 1.702F
-#define CLAMPED_LIMIT 7.0F
-
-/* A back end may write past the end of a result, into room that it asks for here. */
-static uint64_t room_for(const Lowering *lowering, const Node *item) {
-    ggml_backend_buffer_t scratch = lowering->program->store->scratch;
-    return size_round_up(ggml_backend_buffer_get_alloc_size(scratch, item),
-                         ggml_backend_buffer_get_alignment(scratch));
-}
-
-Node *place(Lowering *lowering, Node *item, WireSlot slot) {
-    if (lowering->misplaced == NULL &&
-        !store_place(lowering->program->store, item, slot.offset, slot.offset + slot.bytes)) {
-        lowering->misplaced = item;
-    }
-    return item;
-}
-
-Node *in_temporary(Lowering *lowering, Node *item) {
-    const WireSlot all = lowering->layout->temporary;
-    const WireSlot rest = {all.offset + lowering->temporary_used,
-                           size_sub(all.bytes, lowering->temporary_used)};
-    lowering->temporary_used += room_for(lowering, item);
-    return place(lowering, item, rest);
-}
-
-Node *in_result(Lowering *lowering, Node *item) {
-    const WireSlot slot = lowering->current->out.slot;
-    if (room_for(lowering, item) > slot.bytes) {
-        item = ggml_cont(lowering->context, in_temporary(lowering, item));
-    }
-    return place(lowering, item, slot);
-}
-
-Node *in_place(Lowering *lowering, Node *item) {
-    const char *base = ggml_backend_buffer_get_base(lowering->program->store->scratch);
-    const char *over = item->src[0]->data;
-    return over != NULL
-               ? place(lowering, item,
-                       (WireSlot){(uint64_t)(over - base), room_for(lowering, item->src[0])})
-               : item;
-}
-
-Node *run_now(const Lowering *lowering, Node *item) {
-    ggml_build_forward_expand(lowering->result->nodes, item);
-    return item;
-}
-
-static int64_t rows_of(const Lowering *lowering, GraphValue form) {
-    return (int64_t)lowering->shape->streams * rows_in_stream(lowering->shape, form.outputs_only);
-}
-
-static Node *fresh_value(Lowering *lowering, WireValue form) {
-    Node *item = ggml_new_tensor_2d(lowering->context, GGML_TYPE_F32, form.shape.width,
-                                    rows_of(lowering, form.shape));
-    return place(lowering, item, form.slot);
-}
-
-Node *list_input(Lowering *lowering, Node **input, enum ggml_type type, uint32_t each,
-                 WireSlot slot) {
-    if (*input == NULL) {
-        *input =
-            ggml_new_tensor_1d(lowering->context, type, (int64_t)lowering->shape->streams * each);
-        ggml_set_input(place(lowering, *input, slot));
-    }
-    return *input;
-}
-
-Node *held(const Lowering *lowering, int which) {
-    const int32_t index = lowering->current->held[which];
-    return index == NO_ID ? NULL : lowering->program->store->tensors[index];
-}
-
-/* An input of the current op, with each row cut into `runs`. Back ends fuse only neighbouring
- * nodes, so a value that has the shape already gets no view. */
-static Node *operand(const Lowering *lowering, int which, int64_t runs) {
-    const Program *program = lowering->program;
-    const ValueId id = lowering->current->op.in[which];
-    if (id == NO_ID) {
-        return NULL;
-    }
-    const GraphValue form =
-        (id < OP_MAX_INPUTS ? program->head.in[id] : program->ops[id - OP_MAX_INPUTS].out).shape;
-    const int64_t rows = rows_of(lowering, form);
-    const int64_t length = runs == 0 ? form.width : form.width / runs;
-    const int64_t middle = runs == 0 ? rows : runs;
-    Node *item = lowering->result->values[id];
-    return item->ne[0] == length && item->ne[1] == middle
-               ? item
-               : ggml_reshape_3d(lowering->context, item, length, middle, runs == 0 ? 1 : rows);
-}
-
-Node *matrix_operand(const Lowering *lowering, int which) {
-    return operand(lowering, which, 0);
-}
-
 static Node *scale_and_bias(Lowering *lowering, Node *x) {
-    if (held(lowering, HELD_SCALE) != NULL) {
-        x = in_result(lowering, ggml_mul(lowering->context, x, held(lowering, HELD_SCALE)));
+    if (held_tensor(lowering, HELD_SCALE) != NULL) {
+        x = in_result(lowering, ggml_mul(lowering->context, x, held_tensor(lowering, HELD_SCALE)));
     }
-    if (held(lowering, HELD_BIAS) != NULL) {
-        x = in_result(lowering, ggml_add(lowering->context, x, held(lowering, HELD_BIAS)));
+    if (held_tensor(lowering, HELD_BIAS) != NULL) {
+        x = in_result(lowering, ggml_add(lowering->context, x, held_tensor(lowering, HELD_BIAS)));
     }
     return x;
 }
@@ -119,28 +25,14 @@ static Node *lower_norm(Lowering *lowering, const NormOp *norm) {
     return scale_and_bias(lowering, in_result(lowering, x));
 }
 
-/* ggml gathers only rows, so the columns become rows for a moment. */
-Node *reorder_columns(Lowering *lowering, Node *x, Node *order) {
-    struct ggml_context *context = lowering->context;
-    if (x->ne[1] == 1) {
-        Node *column = ggml_reshape_2d(context, x, 1, x->ne[0]);
-        return ggml_reshape_2d(context,
-                               in_temporary(lowering, ggml_get_rows(context, column, order)),
-                               order->ne[0], 1);
-    }
-    x = in_temporary(lowering, ggml_cont(context, ggml_transpose(context, x)));
-    x = in_temporary(lowering, ggml_get_rows(context, x, order));
-    return in_temporary(lowering, ggml_cont(context, ggml_transpose(context, x)));
-}
-
 static Node *lower_matmul(Lowering *lowering) {
     Node *x = matrix_operand(lowering, 0);
-    if (held(lowering, HELD_ORDER) != NULL) {
-        x = reorder_columns(lowering, x, held(lowering, HELD_ORDER));
+    if (held_tensor(lowering, HELD_ORDER) != NULL) {
+        x = reorder_columns(lowering, x, held_tensor(lowering, HELD_ORDER));
     }
-    return scale_and_bias(
-        lowering,
-        in_result(lowering, ggml_mul_mat(lowering->context, held(lowering, HELD_MATRIX), x)));
+    return scale_and_bias(lowering,
+                          in_result(lowering, ggml_mul_mat(lowering->context,
+                                                           held_tensor(lowering, HELD_MATRIX), x)));
 }
 
 static Node *lower_split(Lowering *lowering, const SplitOp *split) {
@@ -152,42 +44,18 @@ static Node *lower_split(Lowering *lowering, const SplitOp *split) {
     return in_result(lowering, ggml_cont_2d(lowering->context, runs, width, x->ne[1]));
 }
 
-/* With a base of 1, pair i turns by position / periods[i], which covers every kind of scaling. */
-Node *lower_rotation(struct ggml_context *context, Node *heads, Node *positions, Node *periods,
-                     int rotated, bool adjacent, float magnitude) {
-    return ggml_rope_ext(context, heads, positions, periods, rotated,
-                         adjacent ? 0 : GGML_ROPE_TYPE_NEOX, 1, 1, 1, 0, magnitude, 1, 1);
-}
-
 static Node *lower_rope(Lowering *lowering, const RopeOp *rope) {
     const WireOp *current = lowering->current;
     const int which = lowering->shape->extended ? HELD_EXTENDED : HELD_USUAL;
-    const bool kept = current->out.shape.outputs_only;
-    Node *positions =
-        list_input(lowering, &lowering->result->positions[kept], GGML_TYPE_I32,
-                   rows_in_stream(lowering->shape, kept), lowering->layout->positions[kept]);
+    const bool outputs_only = current->out.shape.outputs_only;
+    Node *positions = list_input(lowering, &lowering->result->positions[outputs_only],
+                                 GGML_TYPE_I32, rows_in_stream(lowering->shape, outputs_only),
+                                 lowering->layout->positions[outputs_only]);
     Node *heads = operand(lowering, 0, current->out.shape.width / rope->head_size);
-    return in_result(lowering, lower_rotation(lowering->context, heads, positions,
-                                              held(lowering, which), (int)current->rotated_width,
-                                              rope->adjacent, current->magnitudes[which]));
-}
-
-Node *lower_activation(struct ggml_context *context, Activation function, Node *x, Node *gate) {
-    if (function == ACTIVATION_SIGMOID) {
-        return ggml_sigmoid(context, x);
-    }
-    if (function == ACTIVATION_CLAMPED_SWIGLU) {
-        return ggml_swiglu_oai(context, x, gate, CLAMPED_SLOPE, CLAMPED_LIMIT);
-    }
-    static const struct {
-        enum ggml_unary_op plain;
-        enum ggml_glu_op gated;
-    } forms[] = {[ACTIVATION_SILU] = {GGML_UNARY_OP_SILU, GGML_GLU_OP_SWIGLU},
-                 [ACTIVATION_GELU] = {GGML_UNARY_OP_GELU_ERF, GGML_GLU_OP_GEGLU_ERF},
-                 [ACTIVATION_GELU_TANH] = {GGML_UNARY_OP_GELU, GGML_GLU_OP_GEGLU},
-                 [ACTIVATION_RELU] = {GGML_UNARY_OP_RELU, GGML_GLU_OP_REGLU}};
-    return gate != NULL ? ggml_glu_split(context, x, gate, forms[function].gated)
-                        : ggml_unary(context, x, forms[function].plain);
+    return in_result(lowering,
+                     lower_rotation(lowering->context, heads, positions,
+                                    held_tensor(lowering, which), (int)current->rotated_width,
+                                    rope->adjacent, current->magnitudes[which]));
 }
 
 static Node *lower_activate(Lowering *lowering, Activation function) {
@@ -208,7 +76,7 @@ static Node *lower_scale(Lowering *lowering, const ScaleOp *scale) {
         return in_result(
             lowering, ggml_scale(context, in_result(lowering, ggml_tanh(context, x)), scale->cap));
     }
-    return scale->factor == 1 && held(lowering, HELD_SCALE) != NULL
+    return scale->factor == 1 && held_tensor(lowering, HELD_SCALE) != NULL
                ? x
                : in_result(lowering, ggml_scale(context, x, scale->factor));
 }
@@ -219,7 +87,307 @@ static Node *lower_keep_outputs(Lowering *lowering) {
     return in_result(lowering, ggml_get_rows(lowering->context, matrix_operand(lowering, 0), ids));
 }
 
-/* NULL for an op that stays on the host. */
+/* ---- Attention ---- */
+
+static void store_rows(Lowering *lowering, Node *cache, Node *incoming) {
+    const uint32_t mask = lowering->current->mask;
+    Node *ids = list_input(lowering, &lowering->result->cell_ids[mask], GGML_TYPE_I64,
+                           lowering->shape->tokens, lowering->layout->masks[mask].cell_ids);
+    incoming = ggml_view_2d(lowering->context, incoming, cache->ne[0], ids->ne[0],
+                            (size_t)cache->ne[0] * sizeof(float), 0);
+    run_now(lowering, ggml_set_rows(lowering->context, cache, incoming, ids));
+}
+
+/* Stores the pass's keys or values, unless the cache is borrowed. Returns [head size, cells, heads,
+ * streams] of the cache. */
+static Node *store_and_view(Lowering *lowering, const AttentionOp *attention, int which) {
+    const uint32_t mask = lowering->current->mask;
+    const WireMask *mask_layout = &lowering->layout->masks[mask];
+    const ValueId incoming = lowering->current->op.in[1 + which];
+    Node *cache = held_tensor(lowering, which);
+    if (incoming != NO_ID) {
+        store_rows(lowering, cache, lowering->result->values[incoming]);
+    }
+    const size_t sequence_bytes = cache->nb[1] * mask_layout->cells;
+    Node *cells = ggml_view_4d(lowering->context, cache, attention->head_size, attention->kv_heads,
+                               lowering->result->key.cells[mask], lowering->shape->streams,
+                               ggml_row_size(cache->type, attention->head_size), cache->nb[1],
+                               sequence_bytes, lowering->shape->first_sequence * sequence_bytes);
+    return ggml_permute(lowering->context, cells, 0, 2, 1, 3);
+}
+
+static Node *mask_input(Lowering *lowering, uint32_t which, uint32_t rows) {
+    Node **mask = &lowering->result->masks[which];
+    if (*mask == NULL) {
+        *mask =
+            ggml_new_tensor_4d(lowering->context, GGML_TYPE_F16, lowering->result->key.cells[which],
+                               rows, 1, lowering->shape->streams);
+        ggml_set_input(in_slot(lowering, *mask, lowering->layout->masks[which].entries));
+    }
+    return *mask;
+}
+
+static Node *lower_attention(Lowering *lowering, const AttentionOp *attention) {
+    struct ggml_context *context = lowering->context;
+    const float max_bias = lowering->current->max_bias;
+    Node *keys = store_and_view(lowering, attention, HELD_KEYS);
+    Node *values = store_and_view(lowering, attention, HELD_VALUES);
+    const uint32_t rows =
+        rows_in_stream(lowering->shape, lowering->current->out.shape.outputs_only);
+    Node *mask = mask_input(lowering, lowering->current->mask, rows);
+    Node *queries =
+        ggml_reshape_4d(context, lowering->result->values[lowering->current->op.in[0]],
+                        attention->head_size, attention->heads, rows, lowering->shape->streams);
+    queries = ggml_permute(context, queries, 0, 2, 1, 3);
+    if (lowering->current->flash) {
+        Node *mixed = ggml_flash_attn_ext(context, queries, keys, values, mask, attention->scale,
+                                          max_bias, attention->cap);
+        ggml_flash_attn_ext_add_sinks(mixed, held_tensor(lowering, HELD_SINKS));
+        ggml_flash_attn_ext_set_prec(mixed, GGML_PREC_F32);
+        return in_result(lowering, mixed);
+    }
+    Node *scores = in_temporary(lowering, ggml_mul_mat(context, keys, queries));
+    ggml_mul_mat_set_prec(scores, GGML_PREC_F32);
+    float scale = attention->scale;
+    if (attention->cap != 0) {
+        scores = in_place(lowering, ggml_scale(context, scores, scale / attention->cap));
+        scores = in_place(lowering, ggml_tanh(context, scores));
+        scale = attention->cap;
+    }
+    Node *weights = in_place(lowering, ggml_soft_max_ext(context, scores, mask, scale, max_bias));
+    ggml_soft_max_add_sinks(weights, held_tensor(lowering, HELD_SINKS));
+    values = in_temporary(lowering, ggml_cont(context, ggml_transpose(context, values)));
+    Node *mixed = in_temporary(lowering, ggml_mul_mat(context, values, weights));
+    return in_result(lowering, ggml_cont(context, ggml_permute(context, mixed, 0, 2, 1, 3)));
+}
+
+/* ---- Experts. Back ends fuse runs of nodes that they know, so the order of steps matters ---- */
+
+typedef struct Route {
+    Node *ids;     /* [used, tokens] */
+    Node *weights; /* [1, used, tokens] */
+} Route;
+
+static Route lower_route(Lowering *lowering) {
+    struct ggml_context *context = lowering->context;
+    const bool renormalised = lowering->current->renormalised;
+    Node *scores = matrix_operand(lowering, 1);
+    const int64_t count = scores->ne[0];
+    const int64_t used = lowering->current->experts_used;
+    const int64_t tokens = scores->ne[1];
+    if (!renormalised) {
+        scores = in_temporary(lowering, ggml_soft_max(context, scores));
+    }
+    Node *ranking = in_temporary(lowering, ggml_argsort(context, scores, GGML_SORT_ORDER_DESC));
+    Node *ids = ggml_view_2d(context, ranking, used, tokens, ranking->nb[1], 0);
+    Node *weights = in_temporary(
+        lowering, ggml_get_rows(context, ggml_reshape_3d(context, scores, 1, count, tokens), ids));
+    if (renormalised) {
+        weights = ggml_soft_max(context, ggml_reshape_2d(context, weights, used, tokens));
+        weights = ggml_reshape_3d(context, in_temporary(lowering, weights), 1, used, tokens);
+    }
+    if (held_tensor(lowering, HELD_EXPERT_SCALES) != NULL) {
+        Node *scales =
+            ggml_reshape_2d(context, held_tensor(lowering, HELD_EXPERT_SCALES), 1, count);
+        scales = in_temporary(lowering, ggml_repeat_4d(context, scales, 1, count, tokens, 1));
+        scales = in_temporary(lowering, ggml_get_rows(context, scales, ids));
+        weights = in_place(lowering, ggml_mul(context, scales, weights));
+    }
+    return (Route){ids, run_now(lowering, weights)};
+}
+
+static Node *multiply_experts(Lowering *lowering, Node *const stacks[], int which, Node *x,
+                              Node *ids) {
+    Node *biases = held_tensor(lowering, HELD_EXPERT_BIASES + which);
+    x = in_temporary(lowering, ggml_mul_mat_id(lowering->context, stacks[which], x, ids));
+    return biases != NULL ? in_place(lowering, ggml_add_id(lowering->context, x, biases, ids)) : x;
+}
+
+static Node *expert_result(const Lowering *lowering, Node *results, int64_t rank) {
+    return ggml_view_2d(lowering->context, results, results->ne[0], results->ne[2], results->nb[2],
+                        (size_t)rank * results->nb[1]);
+}
+
+/* The views come first, so that the additions are neighbours. */
+static Node *sum_experts(Lowering *lowering, Node *results) {
+    Node *parts[WIRE_MAX_EXPERTS_USED];
+    Node *sum = run_now(lowering, expert_result(lowering, results, 0));
+    for (int64_t i = 1; i < results->ne[1]; i++) {
+        parts[i] = run_now(lowering, expert_result(lowering, results, i));
+    }
+    for (int64_t i = 1; i < results->ne[1]; i++) {
+        sum = in_result(lowering, ggml_add(lowering->context, sum, parts[i]));
+    }
+    return results->ne[1] > 1 ? sum : in_result(lowering, ggml_cont(lowering->context, sum));
+}
+
+static Node *lower_experts(Lowering *lowering, const ExpertsOp *experts) {
+    struct ggml_context *context = lowering->context;
+    const Route route = lower_route(lowering);
+    Node *stacks[EXPERT_MATRICES];
+    for (int i = 0; i < EXPERT_MATRICES; i++) {
+        Node *rows = held_tensor(lowering, i);
+        stacks[i] =
+            run_now(lowering, ggml_reshape_3d(context, rows, rows->ne[0],
+                                              rows->ne[1] / experts->count, experts->count));
+    }
+    Node *x = matrix_operand(lowering, 0);
+    x = run_now(lowering, ggml_reshape_3d(context, x, x->ne[0], 1, x->ne[1]));
+    Node *gate = multiply_experts(lowering, stacks, EXPERT_GATE, x, route.ids);
+    Node *up = multiply_experts(lowering, stacks, EXPERT_UP, x, route.ids);
+    Node *hidden = in_temporary(lowering, lower_activation(context, experts->function, gate, up));
+    Node *results = multiply_experts(lowering, stacks, EXPERT_DOWN, hidden, route.ids);
+    return sum_experts(lowering, in_place(lowering, ggml_mul(context, results, route.weights)));
+}
+
+/* ---- A layer's hot neurons, as a dense FFN ---- */
+
+#define STEP_SLOPE 1e30F
+
+static Node *rectify(Lowering *lowering, Node *x) {
+    return in_place(lowering, ggml_relu(lowering->context, x));
+}
+
+/* 0 below the threshold and 1 from it on, out of ops that every back end has. */
+static Node *threshold_mask(Lowering *lowering, Node *scores, float threshold) {
+    Node *shortfall =
+        rectify(lowering,
+                in_temporary(lowering, ggml_scale_bias(lowering->context, scores, -1, threshold)));
+    return rectify(lowering, in_place(lowering, ggml_scale_bias(lowering->context, shortfall,
+                                                                -STEP_SLOPE, 1)));
+}
+
+static Node *multiply_neurons(Lowering *lowering, int matrix) {
+    return in_temporary(lowering, ggml_mul_mat(lowering->context, held_tensor(lowering, matrix),
+                                               matrix_operand(lowering, 0)));
+}
+
+static Node *lower_gates(Lowering *lowering, const NeuronsOp *neurons) {
+    Node *scores = matrix_operand(lowering, 1);
+    if (held_tensor(lowering, HELD_NEURON_IDS) != NULL) {
+        scores = reorder_columns(lowering, scores, held_tensor(lowering, HELD_NEURON_IDS));
+    }
+    if (held_tensor(lowering, NEURON_GATE) == NULL) {
+        return in_temporary(lowering, ggml_relu(lowering->context, scores));
+    }
+    Node *gates = multiply_neurons(lowering, NEURON_GATE);
+    if (held_tensor(lowering, HELD_GATE_BIAS) != NULL) {
+        gates = in_place(lowering,
+                         ggml_add(lowering->context, gates, held_tensor(lowering, HELD_GATE_BIAS)));
+    }
+    gates = rectify(lowering, gates);
+    return in_place(lowering, ggml_mul(lowering->context, gates,
+                                       threshold_mask(lowering, scores, neurons->threshold)));
+}
+
+static Node *lower_neurons(Lowering *lowering, const NeuronsOp *neurons) {
+    Node *activity = lower_gates(lowering, neurons);
+    if (held_tensor(lowering, NEURON_UP) != NULL) {
+        Node *ups = multiply_neurons(lowering, NEURON_UP);
+        ups = neurons->rectified_up ? rectify(lowering, ups) : ups;
+        activity = in_place(lowering, ggml_mul(lowering->context, activity, ups));
+    }
+    Node *sum = in_result(
+        lowering, ggml_mul_mat(lowering->context, held_tensor(lowering, NEURON_DOWN), activity));
+    return held_tensor(lowering, HELD_DOWN_BIAS) != NULL
+               ? in_result(lowering,
+                           ggml_add(lowering->context, sum, held_tensor(lowering, HELD_DOWN_BIAS)))
+               : sum;
+}
+
+/* ---- Recurrent ops ---- */
+
+/* Added to the squared length of a query or a key. */
+#define LENGTH_EPSILON 1e-6F
+
+/* A row for each of the pass's sequences. */
+static Node *states_of(const Lowering *lowering) {
+    Node *all = held_tensor(lowering, HELD_STATE);
+    return ggml_view_2d(lowering->context, all, all->ne[0], lowering->shape->streams, all->nb[1],
+                        lowering->shape->first_sequence * all->nb[1]);
+}
+
+static Node *lower_convolve(Lowering *lowering, const ConvolveOp *convolve) {
+    struct ggml_context *context = lowering->context;
+    const int64_t history = convolve->taps - 1;
+    const uint32_t tokens = lowering->shape->tokens;
+    const uint32_t streams = lowering->shape->streams;
+    Node *past = ggml_reshape_3d(context, states_of(lowering), history, convolve->columns, streams);
+    Node *x =
+        ggml_reshape_3d(context, matrix_operand(lowering, 0), convolve->columns, tokens, streams);
+    Node *joined =
+        in_temporary(lowering, ggml_concat(context, past, ggml_transpose(context, x), 0));
+    Node *latest = ggml_view_3d(context, joined, history, convolve->columns, streams, joined->nb[1],
+                                joined->nb[2], tokens * sizeof(float));
+    run_now(lowering, ggml_cpy(context, latest, past));
+    Node *sums =
+        in_result(lowering, ggml_ssm_conv(context, joined, held_tensor(lowering, HELD_KERNEL)));
+    return in_result(lowering, ggml_silu(context, sums));
+}
+
+/* [size, count, tokens, streams] of `rows`, which is contiguous, from its head `first` on. */
+static Node *view_heads(const Lowering *lowering, Node *rows, int64_t size, int64_t first,
+                        int64_t count) {
+    const PassShape *shape = lowering->shape;
+    const size_t head_bytes = (size_t)size * sizeof(float);
+    const size_t row_bytes = ggml_nbytes(rows) / shape->tokens / shape->streams;
+    return ggml_view_4d(lowering->context, rows, size, count, shape->tokens, shape->streams,
+                        head_bytes, row_bytes, row_bytes * shape->tokens,
+                        (size_t)first * head_bytes);
+}
+
+/* The queries and then the keys, each of length 1. ggml's own l2_norm treats epsilon otherwise. */
+static Node *unit_heads(Lowering *lowering, const DeltaNetOp *net) {
+    struct ggml_context *context = lowering->context;
+    const int64_t count = 2 * (int64_t)net->key_heads;
+    const float size = (float)net->key_size;
+    Node *heads = view_heads(lowering, matrix_operand(lowering, 0), net->key_size, 0, count);
+    heads = in_temporary(lowering, ggml_rms_norm(context, heads, LENGTH_EPSILON / size));
+    heads = in_place(lowering, ggml_scale(context, heads, 1 / sqrtf(size)));
+    if (net->tiled) {
+        return heads;
+    }
+    /* ggml only tiles them, so each value head gets its own. */
+    heads = ggml_reshape_3d(context, heads, net->key_size, 1, ggml_nrows(heads));
+    return in_temporary(lowering,
+                        ggml_repeat_4d(context, heads, net->key_size,
+                                       net->value_heads / net->key_heads, heads->ne[2], 1));
+}
+
+static Node *lower_delta_net(Lowering *lowering, const DeltaNetOp *net) {
+    struct ggml_context *context = lowering->context;
+    const int64_t size = net->value_size;
+    const int64_t count = net->tiled ? net->key_heads : net->value_heads;
+    Node *unit = unit_heads(lowering, net);
+    Node *const heads[] = {view_heads(lowering, unit, size, 0, count),
+                           view_heads(lowering, unit, size, count, count),
+                           view_heads(lowering, matrix_operand(lowering, 0), size,
+                                      2 * (int64_t)net->key_heads, net->value_heads)};
+    Node *decay =
+        ggml_add(context, matrix_operand(lowering, 1), held_tensor(lowering, HELD_DECAY_BIAS));
+    decay = in_place(lowering, ggml_softplus(context, in_temporary(lowering, decay)));
+    decay = in_place(lowering, ggml_mul(context, decay, held_tensor(lowering, HELD_DECAY_RATE)));
+    Node *rate = in_temporary(lowering, ggml_sigmoid(context, matrix_operand(lowering, 2)));
+    Node *states = states_of(lowering);
+    Node *both =
+        lower_delta_rule(context, heads, view_heads(lowering, decay, 1, 0, net->value_heads),
+                         view_heads(lowering, rate, 1, 0, net->value_heads), states);
+    if (both == NULL) {
+        return NULL;
+    }
+    /* The new states follow the rows of the result. */
+    const int64_t rows = (int64_t)lowering->shape->tokens * lowering->shape->streams;
+    Node *result =
+        ggml_view_2d(context, in_temporary(lowering, both), both->ne[0], rows, both->nb[1], 0);
+    Node *latest = ggml_view_2d(context, both, states->ne[0], states->ne[1], states->nb[1],
+                                ggml_nbytes(result));
+    run_now(lowering, ggml_cpy(context, latest, states));
+    return in_result(lowering, ggml_cont(context, result));
+}
+
+/* ---- The graph ---- */
+
+/* Returns NULL for an op that has no lowering. */
 static Node *lower_op(Lowering *lowering) {
     const Op *op = &lowering->current->op;
     switch (op->kind) {
@@ -260,67 +428,69 @@ static snug_status finish_nodes(const Lowering *lowering, snug_error *error) {
     if (lowering->misplaced != NULL) {
         return FAIL(error, SNUG_FAILED,
                     "it wants %s of scratch for %s, more than its answers promised",
-                    size_format(room_for(lowering, lowering->misplaced)).text,
+                    size_format(node_bytes(lowering, lowering->misplaced)).text,
                     ggml_op_desc(lowering->misplaced));
     }
-    for (Node *item = ggml_get_first_tensor(lowering->context); item != NULL;
-         item = ggml_get_next_tensor(lowering->context, item)) {
-        if ((item->view_src != NULL && ggml_backend_view_init(item) != GGML_STATUS_SUCCESS) ||
-            (item->op != GGML_OP_NONE &&
-             !ggml_backend_dev_supports_op(lowering->program->store->device, item))) {
+    for (Node *node = ggml_get_first_tensor(lowering->context); node != NULL;
+         node = ggml_get_next_tensor(lowering->context, node)) {
+        if ((node->view_src != NULL && ggml_backend_view_init(node) != GGML_STATUS_SUCCESS) ||
+            (node->op != GGML_OP_NONE &&
+             !ggml_backend_dev_supports_op(lowering->subgraph->device->handle, node))) {
             return FAIL(error, SNUG_FAILED, "it cannot run %s with a result of %ld x %ld x %ld",
-                        ggml_op_desc(item), (long)item->ne[0], (long)item->ne[1],
-                        (long)item->ne[2]);
+                        ggml_op_desc(node), (long)node->ne[0], (long)node->ne[1],
+                        (long)node->ne[2]);
         }
     }
     return SNUG_OK;
 }
 
-static void start_graph(const Program *program, Lowered *result) {
-    size_t most = MODULE_TENSORS_PER_GRAPH;
-    for (uint32_t i = 0; i < program->op_count; i++) {
-        most += module_op_tensors(program->ops[i].op.kind, program->ops[i].experts_used);
+static void start_graph(const LoadedSubgraph *subgraph, LoweredGraph *result) {
+    size_t capacity = MODULE_TENSORS_PER_GRAPH;
+    for (uint32_t i = 0; i < subgraph->op_count; i++) {
+        capacity += module_op_tensors(subgraph->ops[i].op.kind, subgraph->ops[i].experts_used);
     }
     struct ggml_context *context = result->context;
     if (context == NULL) {
         const size_t bytes =
-            most * ggml_tensor_overhead() + ggml_graph_overhead_custom(most, false);
+            capacity * ggml_tensor_overhead() + ggml_graph_overhead_custom(capacity, false);
         context = ggml_init((struct ggml_init_params){.mem_size = bytes, .no_alloc = true});
     }
     ggml_reset(context);
-    *result = (Lowered){.key = result->key,
-                        .context = context,
-                        .values = result->values,
-                        .nodes = ggml_new_graph_custom(context, most, false)};
+    *result = (LoweredGraph){.key = result->key,
+                             .context = context,
+                             .values = result->values,
+                             .nodes = ggml_new_graph_custom(context, capacity, false)};
 }
 
-snug_status lower_program(const Program *program, Lowered *result, snug_error *error) {
-    start_graph(program, result);
+snug_status lower_subgraph(const LoadedSubgraph *subgraph, LoweredGraph *result,
+                           snug_error *error) {
+    start_graph(subgraph, result);
     const PassShape *shape = &result->key.shape;
-    Lowering lowering = {program, result, result->context, &program->store->layout, shape, NULL,
-                         0,       NULL};
-    Node **values = memset(result->values, 0, (OP_MAX_INPUTS + program->op_count) * sizeof(Node *));
-    for (uint32_t i = 0; i < program->head.input_count; i++) {
-        if (rows_of(&lowering, program->head.in[i].shape) > 0) {
-            values[i] = fresh_value(&lowering, program->head.in[i]);
+    Lowering lowering = {subgraph, result, result->context, &subgraph->device->layout, shape, NULL,
+                         0,        NULL};
+    Node **values =
+        memset(result->values, 0, (OP_MAX_INPUTS + subgraph->op_count) * sizeof(Node *));
+    for (uint32_t i = 0; i < subgraph->head.input_count; i++) {
+        if (value_rows(&lowering, subgraph->head.in[i].shape) > 0) {
+            values[i] = input_value(&lowering, subgraph->head.in[i]);
             ggml_set_input(values[i]);
         }
     }
-    for (uint32_t i = 0; i < program->op_count && rows_of(&lowering, program->ops[i].out.shape) > 0;
-         i++) {
-        lowering.current = &program->ops[i];
+    for (uint32_t i = 0;
+         i < subgraph->op_count && value_rows(&lowering, subgraph->ops[i].out.shape) > 0; i++) {
+        lowering.current = &subgraph->ops[i];
         lowering.temporary_used = 0;
-        Node *made = shape->rehearsal && lowering.current->repeats
-                         ? fresh_value(&lowering, lowering.current->out)
+        Node *node = shape->warm_up && lowering.current->repeats
+                         ? input_value(&lowering, lowering.current->out)
                          : lower_op(&lowering);
-        if (made == NULL) {
+        if (node == NULL) {
             return FAIL(error, SNUG_FAILED, "op %d has no lowering", lowering.current->op.kind);
         }
-        if (lowering.current->leaves) {
-            ggml_set_output(made);
+        if (lowering.current->is_exported) {
+            ggml_set_output(node);
         }
         /* Ops share the scratch, so the nodes must run in this very order. */
-        values[OP_MAX_INPUTS + i] = run_now(&lowering, made);
+        values[OP_MAX_INPUTS + i] = run_now(&lowering, node);
     }
     return finish_nodes(&lowering, error);
 }

@@ -1,0 +1,343 @@
+#include "backend/device/ggml/probe.h"
+
+#include "backend/device/ggml/backends.h"
+#include "backend/device/ggml/nodes.h"
+#include "base/size.h"
+#include "os/limits.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define WIDTH 512
+#define HEAD 64
+#define HEADS 4
+#define TOKENS 16
+#define CAPPED_HEAD 128
+#define EXPERTS 8
+#define MAX_TENSORS 64
+#define SOFTWARE_HEADROOM_BYTES MIB
+
+/* Its tensors have shapes and no memory. */
+typedef struct OpProbe {
+    ggml_backend_dev_t device;
+    struct ggml_context *context;
+} OpProbe;
+
+static Node *floats(const OpProbe *probe, int64_t columns, int64_t rows) {
+    return ggml_new_tensor_2d(probe->context, GGML_TYPE_F32, columns, rows);
+}
+
+static Node *ids(const OpProbe *probe, enum ggml_type type) {
+    return ggml_new_tensor_1d(probe->context, type, TOKENS);
+}
+
+/* Whether the device runs every op made since the last question. */
+static bool supports_nodes(const OpProbe *probe) {
+    bool all = true;
+    for (Node *node = ggml_get_first_tensor(probe->context); node != NULL;
+         node = ggml_get_next_tensor(probe->context, node)) {
+        all &= node->op == GGML_OP_NONE || ggml_backend_dev_supports_op(probe->device, node);
+    }
+    ggml_reset(probe->context);
+    return all;
+}
+
+static void make_rope(const OpProbe *probe, int rotated) {
+    Node *heads = ggml_new_tensor_3d(probe->context, GGML_TYPE_F32, HEAD, HEADS, TOKENS);
+    for (int adjacent = 0; adjacent < 2; adjacent++) {
+        (void)lower_rotation(probe->context, heads, ids(probe, GGML_TYPE_I32),
+                             floats(probe, HEAD, 1), rotated, adjacent, 1);
+    }
+}
+
+static void make_attention(const OpProbe *probe, bool sinks) {
+    struct ggml_context *context = probe->context;
+    Node *cache = ggml_new_tensor_2d(context, GGML_TYPE_F16, HEAD, WIRE_CELL_STEP);
+    Node *mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, TOKENS);
+    Node *scores = ggml_mul_mat(context, cache, floats(probe, HEAD, TOKENS));
+    Node *weights = ggml_soft_max_ext(context, scores, mask, 1, 8);
+    ggml_soft_max_add_sinks(weights, sinks ? floats(probe, 1, 1) : NULL);
+    (void)ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), weights);
+}
+
+/* Returns whether a result wants more room than its own. */
+static bool make_flash(const OpProbe *probe, WeightType key, WeightType value_type, int64_t size,
+                       float cap, bool sinks) {
+    struct ggml_context *context = probe->context;
+    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(probe->device);
+    bool copies = false;
+    for (int64_t tokens = 1; tokens <= TOKENS * TOKENS; tokens *= TOKENS) {
+        Node *mixed = ggml_flash_attn_ext(
+            context, ggml_new_tensor_3d(context, GGML_TYPE_F32, size, tokens, HEADS),
+            ggml_new_tensor_3d(context, (enum ggml_type)key, size, WIRE_CELL_STEP, HEADS),
+            ggml_new_tensor_3d(context, (enum ggml_type)value_type, size, WIRE_CELL_STEP, HEADS),
+            ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, tokens), 1, 0, cap);
+        ggml_flash_attn_ext_add_sinks(mixed, sinks ? floats(probe, HEADS, 1) : NULL);
+        copies |= ggml_backend_dev_supports_op(probe->device, mixed) &&
+                  ggml_backend_buft_get_alloc_size(memory, mixed) > ggml_nbytes(mixed);
+    }
+    return copies;
+}
+
+static void make_activation(const OpProbe *probe, Activation function) {
+    Node *x = floats(probe, WIDTH, TOKENS);
+    if (function != ACTIVATION_CLAMPED_SWIGLU) {
+        (void)lower_activation(probe->context, function, x, NULL);
+    }
+    if (function != ACTIVATION_SIGMOID) {
+        (void)lower_activation(probe->context, function, x, floats(probe, WIDTH, TOKENS));
+    }
+}
+
+/* Two experts for each token. */
+static Node *chosen_experts(const OpProbe *probe, int64_t tokens) {
+    return ggml_new_tensor_2d(probe->context, GGML_TYPE_I32, 2, tokens);
+}
+
+static void make_route(const OpProbe *probe) {
+    struct ggml_context *context = probe->context;
+    Node *scores = ggml_soft_max(context, floats(probe, DEVICE_MAX_EXPERTS, TOKENS));
+    Node *scales = ggml_repeat_4d(context, floats(probe, 1, EXPERTS), 1, EXPERTS, TOKENS, 1);
+    (void)ggml_argsort(context, scores, GGML_SORT_ORDER_DESC);
+    (void)ggml_get_rows(context, scales, chosen_experts(probe, TOKENS));
+}
+
+static void make_convolution(const OpProbe *probe) {
+    struct ggml_context *context = probe->context;
+    Node *x = ggml_transpose(context, floats(probe, WIDTH, TOKENS));
+    x = ggml_concat(context, floats(probe, 3, WIDTH), x, 0);
+    (void)ggml_silu(context, ggml_ssm_conv(context, x, floats(probe, 4, WIDTH)));
+}
+
+static bool make_delta_nets(const OpProbe *probe) {
+    struct ggml_context *context = probe->context;
+    Node *gates = ggml_new_tensor_3d(context, GGML_TYPE_F32, 1, HEADS, TOKENS);
+    bool exists = true;
+    for (int64_t size = DEVICE_MIN_DELTA_HEAD; size <= DEVICE_MAX_DELTA_HEAD; size *= 2) {
+        Node *x = ggml_repeat_4d(context, floats(probe, size, 1), size, HEADS, TOKENS, 1);
+        x = ggml_scale(context, ggml_rms_norm(context, x, 1e-5F), 2);
+        exists &= lower_delta_rule(context, (Node *[]){x, x, x}, ggml_softplus(context, gates),
+                                   ggml_sigmoid(context, gates),
+                                   floats(probe, size * size * HEADS, 1)) != NULL;
+    }
+    return exists;
+}
+
+static bool has_ability(const OpProbe *probe, DeviceAbility ability) {
+    struct ggml_context *context = probe->context;
+    Node *x = floats(probe, WIDTH, TOKENS);
+    bool exists = true;
+    switch (ability) {
+    case ABILITY_ARITHMETIC:
+        (void)ggml_cont(context, ggml_transpose(context, ggml_add(context, x, x)));
+        (void)ggml_mul(context, x, floats(probe, WIDTH, 1));
+        break;
+    case ABILITY_GATHER:
+        (void)ggml_get_rows(context, x, ids(probe, GGML_TYPE_I32));
+        break;
+    case ABILITY_RMS_NORM:
+        (void)ggml_rms_norm(context, x, 1e-5F);
+        break;
+    case ABILITY_LAYER_NORM:
+        (void)ggml_norm(context, x, 1e-5F);
+        break;
+    case ABILITY_ROPE:
+    case ABILITY_PARTIAL_ROPE:
+        make_rope(probe, ability == ABILITY_ROPE ? HEAD : HEAD / 2);
+        break;
+    case ABILITY_SILU:
+    case ABILITY_GELU:
+    case ABILITY_GELU_TANH:
+    case ABILITY_RELU:
+    case ABILITY_SIGMOID:
+    case ABILITY_CLAMPED_SWIGLU:
+        make_activation(probe, (Activation)(ability - ABILITY_SILU));
+        break;
+    case ABILITY_ATTENTION:
+    case ABILITY_SINKS:
+        make_attention(probe, ability == ABILITY_SINKS);
+        break;
+    case ABILITY_SCALE:
+        (void)ggml_scale(context, x, 2);
+        break;
+    case ABILITY_TANH:
+        (void)ggml_tanh(context, x);
+        break;
+    case ABILITY_FLASH_SINKS:
+        (void)make_flash(probe, TYPE_F16, TYPE_F16, HEAD, 0, true);
+        break;
+    case ABILITY_FLASH_CAP:
+        (void)make_flash(probe, TYPE_F16, TYPE_F16, CAPPED_HEAD, 30, false);
+        break;
+    case ABILITY_ROUTE:
+        make_route(probe);
+        break;
+    case ABILITY_EXPERT_BIASES:
+        (void)ggml_add_id(context, ggml_reshape_3d(context, x, WIDTH, 2, TOKENS / 2),
+                          floats(probe, WIDTH, EXPERTS), chosen_experts(probe, TOKENS / 2));
+        break;
+    case ABILITY_CONVOLVE:
+        make_convolution(probe);
+        break;
+    case ABILITY_DELTA_NET:
+    case ABILITY_COUNT:
+        exists = make_delta_nets(probe);
+        break;
+    }
+    return supports_nodes(probe) && exists;
+}
+
+static bool multiplies(const OpProbe *probe, WeightType type, bool stacked) {
+    const TypeTraits *ours = type_find(type);
+    const enum ggml_type theirs = (enum ggml_type)type;
+    if (ours == NULL || ours->unpack == NULL || type == TYPE_F64 || theirs >= GGML_TYPE_COUNT ||
+        ggml_blck_size(theirs) != ours->block_values ||
+        ggml_type_size(theirs) != ours->block_bytes) {
+        return false;
+    }
+    struct ggml_context *context = probe->context;
+    Node *matrix = ggml_new_tensor_3d(context, theirs, WIDTH, WIDTH, stacked ? EXPERTS : 1);
+    for (int64_t tokens = 1; tokens <= WIDTH; tokens *= WIDTH) {
+        Node *x = floats(probe, WIDTH, tokens);
+        (void)(stacked
+                   ? ggml_mul_mat_id(context, matrix, ggml_reshape_3d(context, x, WIDTH, 1, tokens),
+                                     chosen_experts(probe, tokens))
+                   : ggml_mul_mat(context, matrix, x));
+    }
+    return supports_nodes(probe);
+}
+
+static bool has_flash(const OpProbe *probe, WeightType key, WeightType value_type, int64_t size,
+                      uint64_t *copy_types) {
+    if (size % type_find(key)->block_values != 0 ||
+        size % type_find(value_type)->block_values != 0) {
+        return false;
+    }
+    if (make_flash(probe, key, value_type, size, 0, false)) {
+        *copy_types |= UINT64_C(1) << (key != TYPE_F16 ? key : value_type);
+    }
+    return supports_nodes(probe);
+}
+
+static void probe_ops(const OpProbe *probe, DeviceFacts *facts) {
+    for (uint32_t ability = 0; ability < ABILITY_COUNT; ability++) {
+        facts->abilities |= (uint64_t)has_ability(probe, ability) << ability;
+    }
+    for (uint32_t type = 0; type < TYPE_GGUF_LIMIT; type++) {
+        facts->matrix_types |= (uint64_t)multiplies(probe, type, false) << type;
+        facts->expert_types |= (uint64_t)multiplies(probe, type, true) << type;
+    }
+    for (uint32_t k = 0; k < DEVICE_CACHE_TYPES; k++) {
+        const WeightType key = device_cache_type(k);
+        (void)ggml_set_rows(probe->context,
+                            ggml_new_tensor_2d(probe->context, (enum ggml_type)key, WIDTH, WIDTH),
+                            floats(probe, WIDTH, TOKENS), ids(probe, GGML_TYPE_I64));
+        facts->cache_types |= (uint64_t)supports_nodes(probe) << key;
+        for (uint32_t v = 0; v < DEVICE_CACHE_TYPES; v++) {
+            for (uint32_t bit = 0; bit < 64; bit++) {
+                const int64_t size = (bit + 1) * DEVICE_HEAD_STEP;
+                facts->flash_heads[k][v] |= (uint64_t)has_flash(probe, key, device_cache_type(v),
+                                                                size, &facts->flash_copy_types)
+                                            << bit;
+            }
+        }
+    }
+}
+
+/* Vulkan binds only so much of a buffer at once, and says so only by refusing an op. */
+static uint64_t largest_tensor(const OpProbe *probe) {
+    uint64_t fitting = 1;
+    for (uint64_t most = 64 * GIB / (WIDTH * sizeof(float)); fitting < most;) {
+        const uint64_t rows = (fitting + most + 1) / 2;
+        (void)ggml_add(probe->context, floats(probe, WIDTH, (int64_t)rows),
+                       floats(probe, WIDTH, 1));
+        if (supports_nodes(probe)) {
+            fitting = rows;
+        } else {
+            most = rows - 1;
+        }
+    }
+    return fitting * WIDTH * sizeof(float);
+}
+
+static void probe_memory(const OpProbe *probe, DeviceFacts *facts) {
+    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(probe->device);
+    facts->alignment = ggml_backend_buft_get_alignment(memory);
+    const int64_t block = ggml_blck_size(GGML_TYPE_Q8_0);
+    const size_t padded = ggml_backend_buft_get_alloc_size(
+        memory, ggml_new_tensor_1d(probe->context, GGML_TYPE_Q8_0, block));
+    facts->row_padding = padded / ggml_type_size(GGML_TYPE_Q8_0) * (uint64_t)block;
+    facts->max_tensor_bytes = largest_tensor(probe);
+}
+
+static DeviceKind kind_of(const struct ggml_backend_dev_props *props, const char *backend) {
+    /* ggml takes Vulkan's software drivers for discrete cards, and Apple's unified memory too. */
+    static const char *const software[] = {"llvmpipe", "lavapipe", "SwiftShader"};
+    for (size_t i = 0; i < COUNT_OF(software); i++) {
+        if (strcasestr(props->description, software[i]) != NULL) {
+            return DEVICE_SOFTWARE;
+        }
+    }
+    if (props->type == GGML_BACKEND_DEVICE_TYPE_CPU) {
+        return DEVICE_SOFTWARE;
+    }
+    /* Its CUDA back end calls every device discrete, even those of Jetson and DGX Spark. */
+    static const char *const integrated[] = {"Tegra", "Xavier", "Orin", "Thor", "GB10"};
+    for (size_t i = 0; i < COUNT_OF(integrated); i++) {
+        if (strstr(props->description, integrated[i]) != NULL) {
+            return DEVICE_SHARED;
+        }
+    }
+    return props->type == GGML_BACKEND_DEVICE_TYPE_GPU && strcmp(backend, "metal") != 0
+               ? DEVICE_DISCRETE
+               : DEVICE_SHARED;
+}
+
+/* Resident memory differs from run to run with the page cache, and rounding alone would turn that
+ * into whole steps. So `least` lies well above the usual figure, and the same command gives the
+ * same plan. */
+static uint64_t stable_host_bytes(uint64_t resident_bytes, uint64_t least) {
+    return size_round_up(size_max(resident_bytes, least), 16 * MIB);
+}
+
+static void probe_device(const OpProbe *probe, const BackendTraits *traits, DeviceFacts *facts) {
+    const uint64_t before = os_peak_resident_bytes();
+    probe_memory(probe, facts);
+    probe_ops(probe, facts);
+    struct ggml_backend_dev_props props = {0};
+    ggml_backend_dev_get_props(probe->device, &props);
+    (void)snprintf(facts->name, sizeof facts->name, "%s", backend_device_name(probe->device));
+    (void)snprintf(facts->description, sizeof facts->description, "%s", props.description);
+    (void)snprintf(facts->backend, sizeof facts->backend, "%s", traits->name);
+    (void)snprintf(facts->bus_id, sizeof facts->bus_id, "%s",
+                   props.device_id != NULL ? props.device_id : "");
+    facts->kind = kind_of(&props, traits->name);
+    facts->total_bytes = props.memory_total;
+    facts->free_bytes = size_min(props.memory_free, props.memory_total);
+    facts->headroom_bytes =
+        facts->kind == DEVICE_SOFTWARE ? SOFTWARE_HEADROOM_BYTES : traits->headroom_bytes;
+    const uint64_t growth = size_sub(os_peak_resident_bytes(), before);
+    facts->host_bytes =
+        stable_host_bytes(growth, traits->least_driver_bytes / 4) + traits->host_headroom_bytes;
+}
+
+snug_status backend_probe(const char *backend, DeviceFacts facts[DEVICE_MAX_COUNT], uint32_t *count,
+                          snug_error *error) {
+    const BackendTraits *traits;
+    ggml_backend_reg_t registry;
+    TRY(backend_load(backend, &traits, &registry, error));
+    *count = registry != NULL
+                 ? (uint32_t)size_min(ggml_backend_reg_dev_count(registry), DEVICE_MAX_COUNT)
+                 : 0;
+    const uint64_t driver_bytes =
+        stable_host_bytes(os_peak_resident_bytes(), traits->least_driver_bytes);
+    OpProbe probe = {.context = ggml_init((struct ggml_init_params){
+                         .mem_size = MAX_TENSORS * ggml_tensor_overhead(), .no_alloc = true})};
+    for (uint32_t i = 0; i < *count; i++) {
+        probe.device = ggml_backend_reg_dev_get(registry, i);
+        facts[i] = (DeviceFacts){.driver_bytes = driver_bytes};
+        probe_device(&probe, traits, &facts[i]);
+    }
+    ggml_free(probe.context);
+    return SNUG_OK;
+}
