@@ -160,13 +160,17 @@ snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snu
                                         error);
 }
 
+static bool is_blank(char byte) {
+    return byte == ' ' || byte == '\t' || byte == '\r';
+}
+
 static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error *error) {
     for (size_t at = 0, end; at < text.length; at = end + 1) {
         const char *newline = memchr(text.data + at, '\n', text.length - at);
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
         TextView line = text_slice(text, at, end);
         /* Byte-level tokens have no literal white space, so any at the end is an editor's. */
-        while (line.length > 0 && memchr(" \t\r", line.data[line.length - 1], 3) != NULL) {
+        while (line.length > 0 && is_blank(line.data[line.length - 1])) {
             line.length--;
         }
         if (line.length > 0) {
