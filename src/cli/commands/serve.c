@@ -102,6 +102,7 @@ static snug_status prepare(Cli *cli, ModelUse use, Service *service, snug_error 
         return status;
     }
     service->no_chat = error_for_user(error);
+    *error = (snug_error){0}; /* a model without a template still serves completions */
     TRY(setup_open_draft_model(cli, use, error));
     return choose_plan(cli, &service->options, error);
 }
