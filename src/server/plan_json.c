@@ -110,6 +110,8 @@ void plan_json_write(JsonWriter *out, const snug_plan *plan, PlanDetail detail) 
         WRITE_COUNT(out, info, expert_count);
         WRITE_COUNT(out, info, expert_slots);
         WRITE_COUNT(out, info, expert_bytes_per_token);
+    } else {
+        WRITE_COUNT(out, info, cache_tokens);
     }
     WRITE_STRING(out, info, budget_bound_by);
     WRITE_COUNT(out, info, peak_bytes);
@@ -119,7 +121,6 @@ void plan_json_write(JsonWriter *out, const snug_plan *plan, PlanDetail detail) 
     WRITE_COUNT(out, info, scratch_bytes);
     WRITE_COUNT(out, info, overhead_bytes);
     WRITE_COUNT(out, info, sequences);
-    WRITE_COUNT(out, info, cache_tokens);
     WRITE_STRING(out, info, cache_type_k);
     WRITE_STRING(out, info, cache_type_v);
     write_shared(out, plan, detail, NULL);

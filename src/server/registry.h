@@ -3,8 +3,7 @@
 #define SNUG_SERVER_REGISTRY_H
 
 #include "base/text_view.h"
-#include "server/sizing.h" /* transition */
-#include "snug.h"
+#include "server/rejection.h"
 
 /* A loaded model. The front end replaces it only while no request refers to it. */
 typedef struct ServedModel {
@@ -14,7 +13,6 @@ typedef struct ServedModel {
     const snug_chat *chat; /* NULL if the model has no usable chat template */
     const char *no_chat;   /* the reason why `chat` is NULL */
     const char *name;
-    ServerSizes sizes;  /* transition */
     bool name_required; /* when false, the model also answers requests that name another model */
     snug_generate_options defaults;
     bool seeded;     /* `defaults.seed` applies to every request that brings no seed */
@@ -30,11 +28,17 @@ static inline const ServedModel *registry_find(const ModelRegistry *registry, Te
     return text_equals(name, text_of(registry->served->name)) ? registry->served : NULL;
 }
 
-/* Returns the model that answers a request for `name`, or NULL if none does. `name.data` is NULL
- * for a request that names no model. */
-static inline const ServedModel *registry_resolve(const ModelRegistry *registry, TextView name) {
-    const bool must_match = name.data != NULL && registry->served->name_required;
-    return must_match ? registry_find(registry, name) : registry->served;
+/* Returns the model that answers a request for `name`, or NULL with a rejection. `name.data` is a C
+ * string, or NULL for a request that names no model. */
+static inline const ServedModel *registry_resolve(const ModelRegistry *registry, TextView name,
+                                                  Rejection *rejection) {
+    const ServedModel *served = registry->served;
+    if (name.data == NULL || !served->name_required || registry_find(registry, name) != NULL) {
+        return served;
+    }
+    rejection_set(rejection, REJECTED_UNKNOWN_MODEL, "model",
+                  "there is no model '%.200s'; this server has '%s'", name.data, served->name);
+    return NULL;
 }
 
 #endif

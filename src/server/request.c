@@ -36,9 +36,6 @@ void request_release_inputs(Choice *choice) {
 }
 
 void request_free(Request *request) {
-    if (request == NULL) {
-        return;
-    }
     for (uint32_t i = 0; i < request->choice_count; i++) {
         release_prompt(&request->choices[i]);
         answer_release(&request->choices[i].answer);

@@ -15,16 +15,16 @@
 /* How far a choice has been written to the client; see dialects/dialect.c. */
 typedef struct ChoiceCursor {
     uint32_t step;     /* the current step of the dialect's script */
-    size_t offset;     /* the position in the answer's log */
-    uint32_t calls;    /* the tool calls that the current step has passed */
-    size_t characters; /* the characters in the tokens with logprobs that the step has passed */
+    size_t offset;     /* the step's read position in the answer's log, in bytes */
+    uint32_t calls;    /* the number of tool calls in the log before `offset` */
+    size_t characters; /* the text length of the tokens with logprobs before `offset` */
     bool ended;
 } ChoiceCursor;
 
 /* One answer to one prompt, which the worker runs as one job. */
 typedef struct Choice {
     struct Request *request;
-    char id[CHOICE_ID_LENGTH + 1]; /* random letters and digits; the first names the response */
+    char id[CHOICE_ID_LENGTH + 1]; /* random; the first choice's id is also the response's */
     snug_generate_options options; /* the request's options with this choice's seed and turn */
     const int32_t *prompt;         /* owned by `options.turn` if that is set, else by the choice */
     size_t prompt_tokens;
@@ -82,7 +82,6 @@ void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection);
 /* Frees the prompt of a choice that has finished. Once all choices have, it also frees the stop
  * strings and biases, so a request whose client reads slowly holds only its answers. */
 void request_release_inputs(Choice *choice);
-/* Accepts NULL. */
 void request_free(Request *request);
 /* Rejects a request whose choices cannot all be in memory at once, even on an idle server. */
 void request_reject_choices(const Request *request, Rejection *rejection);

@@ -19,11 +19,10 @@ typedef struct Route {
     const char *method; /* "GET" also accepts HEAD */
     const char *path;   /* a path that ends in a slash, other than "/", is a prefix */
     bool needs_key;
-    const Dialect *dialect; /* shapes the route's errors; without a handler, the route generates */
-    /* Writes a response of up to STATUS_TEXT_BYTES at once, or fills in the connection's rejection.
-     */
+    const Dialect *dialect; /* parses and answers if there is no handler; always writes errors */
+    /* Writes a response of up to STATUS_TEXT_BYTES, or fills in the connection's rejection. */
     void (*handler)(Client *client, JsonWriter *out);
-    const char *content_type; /* of the handler's response */
+    const char *content_type; /* the Content-Type of the handler's response */
 } Route;
 
 /* ---- The routes ---- */
@@ -65,7 +64,7 @@ static const Route routes[] = {
     {"GET", "/metrics", .needs_key = true, .handler = status_write_metrics, PROMETHEUS_TYPE},
     {"GET", "/health", .needs_key = false, .handler = get_health, JSON_TYPE},
     {"GET", "/v1/health", .needs_key = false, .handler = get_health, JSON_TYPE},
-    {"GET", "/", .needs_key = false}, /* stands for every file of the web page */
+    {"GET", "/", .needs_key = false}, /* this row serves every file of the web page */
 };
 
 static const Asset *find_asset(const char *path) {
@@ -334,7 +333,7 @@ double routes_next_keep_alive(const Server *server) {
     return earliest;
 }
 
-static bool can_go_on(const Client *client) {
+static bool can_resume(const Client *client) {
     const Response *response = &client->response;
     if (response->request == NULL) {
         return !must_wait_for_model(client->server,
@@ -349,7 +348,7 @@ void routes_resume_clients(Server *server, double now) {
     EACH_CLIENT(server, client) {
         if (client->connection != NULL && client->connection->suspended) {
             client->owes_keep_alive = keep_alive_due(client) <= now;
-            if (client->owes_keep_alive || can_go_on(client)) {
+            if (client->owes_keep_alive || can_resume(client)) {
                 http_resume(client->connection);
             }
         }
@@ -358,7 +357,7 @@ void routes_resume_clients(Server *server, double now) {
 
 /* ---- The end of a request ---- */
 
-/* The line has nothing that the client wrote: even the path is the route's own. */
+/* The log must hold nothing that a client wrote, so the line shows the route's own path. */
 static void log_request(const Client *client, const Rejection *failure) {
     const Request *request = client->response.request;
     char outcome[128] = "the connection closed";

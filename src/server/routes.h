@@ -14,7 +14,7 @@ typedef struct Server {
     const ServerSizes *sizes;
     Queue queue;
     bool logs_requests;
-    uint64_t turned_away, refused; /* count the responses with status 429, and the other errors */
+    uint64_t turned_away, refused; /* the numbers of 429 responses and of other error responses */
 } Server;
 
 /* What the routes know about the request on one connection. It is all zeros between requests. */

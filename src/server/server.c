@@ -10,17 +10,13 @@
 typedef struct EventLoop {
     ServerSetup *setup;
     Server server;
-    OsEvent wakeup;          /* the worker sets it to end the loop's wait */
+    OsEvent wakeup;          /* the worker sets this event to end the loop's wait */
     snug_error fatal_error;  /* why the model is lost for good, if it is */
     snug_error reopen_error; /* why the model's files did not open at the last attempt */
     double reopen_after;
 } EventLoop;
 
 static snug_status open_queue(EventLoop *loop, snug_error *error) {
-    if (loop->setup->session != NULL) { /* transition */
-        loop->setup->served.session = loop->setup->session;
-        loop->setup->sizes = loop->setup->served.sizes;
-    }
     Server *server = &loop->server;
     return queue_open(&server->queue, server->registry.served, server->sizes, server->http.log,
                       loop->wakeup, error);
@@ -35,21 +31,23 @@ static bool has_requests(const Server *server) {
     return server->queue.length > 0;
 }
 
-/* Connections stay open meanwhile, and are answered afterwards. Files that do not open may be a
- * copy that has paused, so a later request tries again; no timer does. */
+/* Connections stay open while the model is reopened. Files that do not open may be a copy that has
+ * paused, so the loop tries again when a later request wakes it; no timer does. */
 static void reopen_model(EventLoop *loop) {
     bool may_recover = false;
     snug_error cause = {0};
     loop->server.http.must_run = true;
     queue_close(&loop->server.queue);
-    if (loop->setup->reopen(loop->setup->user, &may_recover, &cause) != SNUG_OK ||
-        open_queue(loop, &cause) != SNUG_OK) {
-        loop->reopen_after = os_seconds() + SECONDS_BETWEEN_REOPENINGS;
-        if (!may_recover) {
-            loop->fatal_error = cause;
-        } else if (strcmp(cause.message, loop->reopen_error.message) != 0) {
-            server_log(loop->server.http.log, "waiting for a model that opens: %s", cause.message);
-        }
+    if (loop->setup->reopen(loop->setup->user, &may_recover, &cause) == SNUG_OK &&
+        open_queue(loop, &cause) == SNUG_OK) {
+        loop->reopen_error = (snug_error){0};
+        return;
+    }
+    loop->reopen_after = os_seconds() + SECONDS_BETWEEN_REOPENINGS;
+    if (!may_recover) {
+        loop->fatal_error = cause;
+    } else if (strcmp(cause.message, loop->reopen_error.message) != 0) {
+        server_log(loop->server.http.log, "waiting for a model that opens: %s", cause.message);
     }
     loop->reopen_error = cause;
 }
@@ -67,8 +65,7 @@ static void run_once(EventLoop *loop) {
                http->polled_at >= loop->reopen_after) {
         reopen_model(loop);
     }
-    /* Reopening and exiting both wait for the open requests, so no stalled client may delay them.
-     */
+    /* Reopening and exiting wait for the open requests, so no stalled client may delay them. */
     http->closes_stalled = !queue->is_open || worker_has_ended(&queue->worker);
     routes_resume_clients(server, http->polled_at);
     http_run(http);

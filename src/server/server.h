@@ -14,8 +14,7 @@ typedef struct ServerSetup {
     OsListener listener; /* when it stops, the server closes the socket and sets OS_NO_SOCKET */
     AccessRules access;
     ServedModel served;
-    ServerSizes sizes;     /* the limits that the model's plan has counted */
-    snug_session *session; /* transition */
+    ServerSizes sizes; /* the limits that the model's plan has counted */
     uint32_t timeout_seconds;
     bool logs_requests;
     int (*stop_asked)(void);                    /* returns nonzero once a signal has arrived */

@@ -7,8 +7,7 @@
 
 #include <stdbool.h>
 
-/* libmicrohttpd maps a connection's pool if it is above 32 KiB, so pools cannot fragment the heap.
- */
+/* libmicrohttpd maps a connection's pool if it is above 32 KiB, so it cannot fragment the heap. */
 #define CONNECTION_POOL_BYTES (36 * KIB)
 /* The event loop visits every connection on each iteration, which bounds their number. */
 #define MAX_CONNECTIONS 800

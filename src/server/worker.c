@@ -1,14 +1,16 @@
 #include "server/worker.h"
 
+#include "server/sizing.h"
+
 #include <string.h>
 
-#define SECONDS_BETWEEN_USE_READINGS 0.1
+#define SECONDS_BETWEEN_USE_UPDATES 0.1
 #define SECONDS_BETWEEN_CHECKS 0.1
 /* The model's files count as complete once they have not changed for this long. */
 #define QUIET_SECONDS 1.0
 /* Requests wait this long for changing files, and are then rejected. */
 #define MAX_WAIT_FOR_FILES_SECONDS 5.0
-/* A job restarts at most this often. If a disk or a device fails it once tail, the server exits. */
+/* A job restarts at most this often. If a disk or a device fails it once more, the server exits. */
 #define MAX_RESTARTS 2
 
 static bool is_end_token(const snug_model_info *model, int32_t id) {
@@ -51,7 +53,7 @@ static bool take_arrivals(Worker *worker) {
     return worker->active != NULL || !atomic_load(&worker->stopping);
 }
 
-static void fail(Choice *choice, const snug_error *cause) {
+static void fail_choice(Choice *choice, const snug_error *cause) {
     const RejectionKind kind =
         cause->status == SNUG_BAD_USAGE ? REJECTED_INVALID_REQUEST : REJECTED_SERVER_ERROR;
     rejection_set(&choice->failure, kind, NULL, "%s", cause->message);
@@ -65,7 +67,7 @@ static bool start_job(Worker *worker, Choice *choice) {
     snug_error error;
     if (snug_job_start(worker->session, choice->prompt, choice->prompt_tokens, &choice->options,
                        &choice->job, &error) != SNUG_OK) {
-        fail(choice, &error);
+        fail_choice(choice, &error);
         return true;
     }
     atomic_store(&choice->running, choice->job != NULL);
@@ -87,10 +89,11 @@ static bool start_jobs(Worker *worker) {
     return any;
 }
 
-static void read_use(Worker *worker) {
+/* Publishes the session's use for worker_read_use, which the HTTP thread calls. */
+static void publish_use(Worker *worker) {
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(worker->session, &use);
-    worker->use_read_at = os_seconds();
+    worker->use_published_at = os_seconds();
     os_mutex_lock(&worker->lock);
     worker->use = use;
     os_mutex_unlock(&worker->lock);
@@ -108,13 +111,13 @@ static void end_job(Worker *worker, Choice *choice) {
         return;
     }
     if (snug_job_end(choice->job, &choice->result, &error) != SNUG_OK) {
-        fail(choice, &error);
+        fail_choice(choice, &error);
     } else if (answer_has_diverged(&choice->answer)) {
         rejection_set(
             &choice->failure, REJECTED_MODEL_UNAVAILABLE, NULL,
             "the model was loaded again during this answer, and now gives another. Ask again");
     }
-    read_use(worker);
+    publish_use(worker);
 }
 
 /* Returns finished choices to the HTTP thread, and wakes that thread once a step, not once a token.
@@ -223,7 +226,7 @@ static bool reload(Worker *worker) {
     }
     if (status == SNUG_OK) {
         server_log(worker->log, "the model is loaded again");
-        read_use(worker);
+        publish_use(worker);
     } else {
         give_up(worker, &error);
     }
@@ -286,8 +289,8 @@ static void *worker_main(void *argument) {
             continue;
         }
         if (start_jobs(worker) ||
-            os_seconds() - worker->use_read_at > SECONDS_BETWEEN_USE_READINGS) {
-            read_use(worker);
+            os_seconds() - worker->use_published_at > SECONDS_BETWEEN_USE_UPDATES) {
+            publish_use(worker);
         }
         (void)snug_session_step(worker->session);
     }
@@ -303,7 +306,7 @@ snug_status worker_start(Worker *worker, const ServedModel *served, ServerLog lo
                        .is_idle = true};
     os_mutex_init(&worker->lock);
     os_condition_init(&worker->changed);
-    read_use(worker);
+    publish_use(worker);
     const int code = os_thread_start(&worker->thread, WORKER_STACK_BYTES, worker_main, worker);
     return code == 0 ? SNUG_OK
                      : FAIL(error, SNUG_FAILED, "cannot start a thread: %s", strerror(code));

@@ -38,7 +38,7 @@ typedef struct Worker {
     /* Only the worker's thread uses these fields. */
     Choice *active;
     bool has_news;
-    double use_read_at;
+    double use_published_at;
 } Worker;
 
 snug_status worker_start(Worker *worker, const ServedModel *served, ServerLog log, OsEvent wakeup,

@@ -49,7 +49,7 @@ void fuzz_request(TextView input) {
                 EXPECT((uint32_t)choice->prompt[i] < snug_model_describe(served.model)->vocabulary);
             }
         }
+        request_free(request);
     }
-    request_free(request);
     EXPECT(ledger.used == 0);
 }

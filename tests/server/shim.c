@@ -1,7 +1,7 @@
-/* Preloaded into a server.
+/* Tests preload this library into a server, and control it with environment variables:
  *
  *   CLOCK_FILE             the monotonic clock is ahead by as many seconds as this file has bytes
- *   BAD_OFFSET, BAD_READS  so many reads that start there fail
+ *   BAD_OFFSET, BAD_READS  the first BAD_READS reads at the file offset BAD_OFFSET fail
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -10,7 +10,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved. */
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's parameter names are
+ * reserved. */
 int clock_gettime(clockid_t kind, struct timespec *now) {
     const int result = (int)syscall(SYS_clock_gettime, kind, now);
     const char *path = getenv("CLOCK_FILE");

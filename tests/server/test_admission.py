@@ -1,4 +1,4 @@
-"""The queue, clients that leave or dawdle, and shutting down."""
+"""The queue, clients that disconnect or read slowly, and shutting down."""
 
 import contextlib
 import signal

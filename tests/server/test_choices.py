@@ -75,3 +75,22 @@ def test_choices_that_cannot_be_held_together_are_refused_and_do_not_hang(model)
         refusal = server.post(TEXT, body)
         assert (refusal.status, refusal.json()["error"]["param"]) == (413, "n")
         assert len(server.post(TEXT, {**body, "max_tokens": 2}).json()["choices"]) == 32
+
+
+def test_choices_share_their_stops_and_biases_until_the_last_one_ends(model):
+    """With one slot, each choice starts after the one before it has ended."""
+    unused = [f"{index:02}".ljust(1024, "y") for index in range(63)]
+    body = {"prompt": "a", "n": 32, "logit_bias": {str(3 + ord("x")): 100}}
+    with serving(model, "-c", 64, "-t", 1, "-np", 1, "--queue", 31) as server:
+        before = server.state()["use"]["server_bytes"]
+        choices = server.post(TEXT, {**body, "stop": [*unused, "xxx"]}).json()["choices"]
+        assert [(each["text"], each["finish_reason"]) for each in choices] == [("", "stop")] * 32
+        assert server.wait_for(connections=1)["server_bytes"] == before
+
+
+def test_a_wrong_prompt_among_several_leaves_no_memory_behind(server):
+    before = server.wait_for(connections=1)["server_bytes"]
+    for last in [512], "a" * 600, 5:
+        body = {"prompt": ["a", [5, 6], last], "n": 2, "stop": "x", "logit_bias": {"5": 1}}
+        assert server.post(TEXT, body).status == 400
+    assert server.wait_for(connections=1)["server_bytes"] == before

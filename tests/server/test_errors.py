@@ -124,6 +124,9 @@ def test_wrong_paths_methods_and_types(server):
     error_of(server.get("/%ff%22%0a"), 404)
     error_of(server.post("/health", b"{}"), 405)
     assert server.get(CHAT).headers["Allow"] == "POST"
+    for path in "/", "/index.html", "/v1/models/tiny.gguf":
+        assert server.post(path, b"{}").headers["Allow"] == "GET, HEAD"
+    error_of(server.post("/v1/completions/more", GOOD[TEXT]), 404)
     error_of(server.post(TEXT, GOOD[TEXT], {"Content-Encoding": "gzip"}), 415)
     with server.connect() as connection:
         connection.sendall(encode_request("GET", "/health", headers={"Cookie": "a" * 37_000}))

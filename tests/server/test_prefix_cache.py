@@ -1,4 +1,4 @@
-"""What one request may take from another's work, and what that must not change or tell."""
+"""Prefix caching: what a request may reuse, and that reuse changes no answer and leaks nothing."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ def ids(seed, count):
 
 
 def ask(server, prompt, key="", **settings):
-    """The choice, and the tokens that were found in the cache."""
+    """Returns the choice, and the number of prompt tokens that came from the prefix cache."""
     body = {"prompt": prompt, "max_tokens": 2, "ignore_eos": True, **settings}
     answer = server.post(TEXT, body, bearer(key)).json()
     return answer["choices"][0], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -117,6 +117,6 @@ def test_keys_share_nothing_of_the_draft_models_cache(model):
 
 def test_cache_prompt_false_reuses_nothing_and_leaves_nothing(model):
     with serving(model, "-c", 512, "-t", 1) as server:
-        wishes = False, False, True, False, True
-        cached = [ask(server, ids(1, 200), cache_prompt=wish)[1] for wish in wishes]
+        settings = False, False, True, False, True
+        cached = [ask(server, ids(1, 200), cache_prompt=each)[1] for each in settings]
     assert cached == [0, 0, 0, 0, 199]

@@ -1,4 +1,4 @@
-"""The server with guessed tokens, with a recurrent model, on IPv6, and with its log."""
+"""The server with speculative decoding, with a recurrent model, on IPv6, and with its log."""
 
 import http.client
 import re
@@ -19,7 +19,7 @@ def hybrid(tmp_path_factory):
 
 
 def converse(server, seed):
-    """Two turns. The biases keep the answers to a few letters, so that guesses often hit."""
+    """Two turns. The biases keep the answers to a few letters, so that drafts often hit."""
     letters = {str(3 + ord(letter)): 100 for letter in "ab"}
     body = {"max_tokens": 24, "seed": seed, "logit_bias": letters}
     messages = [{"role": "user", "content": f"{'A shared start. ' * 5}{seed}"}]
@@ -30,15 +30,15 @@ def converse(server, seed):
 
 
 @pytest.mark.parametrize("kind", ["model", "hybrid"])
-@pytest.mark.parametrize("guesser", ["--draft", "-md"])
-def test_neither_guesses_nor_neighbours_change_a_conversation(request, template, kind, guesser):
+@pytest.mark.parametrize("speculation", ["--draft", "-md"])
+def test_speculation_and_batching_change_no_conversation(request, template, kind, speculation):
     path = request.getfixturevalue(kind)
     flags = "-c", 512, "-t", 1, *template
     with serving(path, "-np", 1, *flags) as plain:
         expected, cached = zip(*(converse(plain, seed) for seed in range(6)), strict=True)
     assert min(cached) > 80
-    guessing = guesser, 4 if guesser == "--draft" else path
-    with serving(path, "-np", 3, *guessing, *flags) as server, ThreadPoolExecutor(6) as pool:
+    drafting = speculation, 4 if speculation == "--draft" else path
+    with serving(path, "-np", 3, *drafting, *flags) as server, ThreadPoolExecutor(6) as pool:
         assert converse(server, 0)[0] == expected[0]
         server.post(TEXT, {"prompt": "a", "temperature": 0})  # a draft model knows of no biases
         assert server.state()["use"]["accepted_draft_tokens_total"] > 0
@@ -86,3 +86,14 @@ def test_the_plan_says_how_the_slots_share_the_cache(model):
     assert "4096 tokens shared by 8" in cache_line(4096) and " x " not in cache_line(4096)
     assert "8192 tokens shared by 8, each up to 4096 tokens" in cache_line(8192)
     assert "8 x 4096 tokens" in cache_line(8 * 4096)
+
+
+def test_the_server_and_the_plan_command_report_the_same_figures(model):
+    flags = "-c", 512, "-t", 1, "-np", 2, "--mem", "200M"
+    planned = snug("plan", model, "--for", "serve", *flags, "--json").json()
+    with serving(model, *flags) as server:
+        served = server.state()["plan"]
+    assert served.keys() - planned.keys() == {"server_bytes", "cache_tokens", "ranks"}
+    # These two include the memory that each process happened to hold when it planned.
+    for key in (served.keys() & planned.keys()) - {"overhead_bytes", "peak_bytes"}:
+        assert served[key] == planned[key], key

@@ -11,9 +11,8 @@
 /* What a dialect's `parse` reads and fills in. */
 typedef struct RequestParser {
     const ModelRegistry *registry;
-    const Value *body; /* always an object */
-    Arena *arena; /* holds `body`, and any values that the dialect builds, until the prompts are
-                     made */
+    const Value *body; /* the parsed body, which is always an object */
+    Arena *arena;      /* holds `body` and the values that a dialect builds, until prompts exist */
     Rejection *rejection;
     Request *request; /* outlives `arena`, so it must not point into `body` */
 
@@ -29,25 +28,25 @@ typedef struct StepContext {
     const Request *request;
     const Choice *choice;
     const ChoiceCursor *cursor;
-    int variant; /* the step's `variant` */
+    int variant; /* a copy of the running step's `variant` */
 } StepContext;
 
-/* A script is an array of steps that ends in a row of zeros, and each choice is written by running
- * it. A step has one of the two functions. A client may take a call's text in several reads, and
- * the call is then repeated, so it must write the same text each time. */
+/* A script is an array of steps that ends in a row of zeros; running it writes one choice. A step
+ * has either `once` or `each`. When a call's text does not fit the socket's buffer, the call is
+ * repeated for the rest, so the function must write the same text each time. */
 typedef struct Step {
     void (*once)(const StepContext *context);
-    /* Is called for each record of the answer, from the first, as the records are generated. */
+    /* `each` sees every record of the answer's log, from the first, as they are generated. */
     void (*each)(const StepContext *context, const AnswerDelta *delta);
     int variant; /* lets one function serve several steps */
 } Step;
 
 typedef struct Dialect {
-    /* Returns false after filling in `parser->rejection`. */
+    /* `parse` fills in the parser's request and prompts, or returns false with a rejection. */
     bool (*parse)(RequestParser *parser);
-    /* Runs for one choice after another, once all of them have finished without a failure. */
+    /* This script runs for one choice after another, once all have finished without a failure. */
     const Step *whole_script;
-    /* Runs for all choices in turns, while they are generated. It reports a choice's failure. */
+    /* This script runs for all choices in turn while they are generated, and reports failures. */
     const Step *stream_script;
     const char *stream_type;       /* the Content-Type of a stream */
     const char *stream_keep_alive; /* text between a stream's events that clients ignore */
@@ -75,11 +74,10 @@ typedef struct Response {
     Request *request;
     bool needs_comma;       /* the state of the JSON writer before the next unit */
     size_t partial_bytes;   /* how much of a unit is written, if it did not fit the last buffer */
-    Choice *partial_choice; /* the choice that this unit belongs to */
+    Choice *partial_choice; /* the choice that the partly written unit belongs to */
 } Response;
 
-/* Returns whether the response can begin: it has failed or finished, or is streamed and has text.
- */
+/* A response can begin once it has failed or finished, or once it has text if it is streamed. */
 bool response_is_ready(const Response *response);
 /* Returns whether a stream that has begun has more to write now. */
 bool response_has_news(const Response *response);

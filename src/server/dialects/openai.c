@@ -4,7 +4,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 
-/* Nine significant digits identify every float. */
+/* Nine significant digits are enough for a client to read back the exact float. */
 #define LOGPROB_DIGITS 9
 #define EVENT_STREAM_TYPE "text/event-stream; charset=utf-8"
 #define KEEP_ALIVE_COMMENT ": keep-alive\n\n"
@@ -48,7 +48,7 @@ void openai_write_models(JsonWriter *out, const ModelRegistry *registry) {
 
 /* ---- The envelope around the choices, which both APIs share ---- */
 
-/* How an API labels its responses. */
+/* The prefix of an API's response ids, and its "object" in whole and in streamed responses. */
 typedef struct Labels {
     const char *id_prefix, *whole_object, *stream_object;
 } Labels;
@@ -125,15 +125,19 @@ static void write_timings(JsonWriter *out, const Choice *choice) {
     json_close_object(out);
 }
 
-/* Ends a choice of a whole response, after its last array of logprobs. */
-static void close_whole_choice(const StepContext *context) {
-    JsonWriter *out = context->out;
-    if (context->request->top_logprobs >= 0) {
+/* Closes the "logprobs" object after its last array, or writes null if it was not opened. */
+static void close_logprobs(JsonWriter *out, bool is_open) {
+    if (is_open) {
         json_close_array(out);
         json_close_object(out);
     } else {
         json_write_null(out, "logprobs");
     }
+}
+
+static void close_whole_choice(const StepContext *context) {
+    JsonWriter *out = context->out;
+    close_logprobs(out, context->request->top_logprobs >= 0);
     close_finished_choice(context);
     if (choice_index(context->choice) + 1 == context->request->choice_count) {
         json_close_array(out);
@@ -151,8 +155,9 @@ static void close_event(const StepContext *context) {
     write_raw(context->out, "\n\n");
 }
 
-/* Ends an event of a choice that goes on. */
-static void close_chunk(const StepContext *context) {
+/* Ends a streamed event whose choice has not finished yet. */
+static void close_chunk(const StepContext *context, bool has_logprobs) {
+    close_logprobs(context->out, has_logprobs);
     json_write_null(context->out, "finish_reason");
     json_close_object(context->out);
     json_close_array(context->out);
@@ -192,7 +197,7 @@ static void end_streamed_choice(const StepContext *context, const Labels *labels
     write_raw(out, "data: [DONE]\n\n");
 }
 
-/* Appends a record's text to the open string, if the record is of the step's kind of part. */
+/* Appends the delta's text to the open JSON string, if its kind of part is the step's `variant`. */
 static void append_text(const StepContext *context, const AnswerDelta *delta) {
     if ((int)delta->part.kind == context->variant) {
         json_append_string(context->out, text_of_delta(delta));
@@ -234,8 +239,8 @@ static void write_chat_logprob(const StepContext *context, const AnswerDelta *de
     json_close_object(context->out);
 }
 
-/* Opens an item of "tool_calls" up to the inside of its arguments. In a stream, `delta` may also
- * continue the arguments of the last call. */
+/* Opens an item of "tool_calls", and leaves its "arguments" string open. In a stream, a `delta` of
+ * arguments gives an item without id or name, which continues the previous call. */
 static void open_tool_call(const StepContext *context, const AnswerDelta *delta) {
     JsonWriter *out = context->out;
     const bool is_new = delta->part.kind == SNUG_PART_CALL;
@@ -266,8 +271,7 @@ static void stream_role(const StepContext *context) {
     open_choice(context, &chat_labels);
     json_write_formatted(context->out, "delta",
                          "{\"role\":\"assistant\",\"content\":\"\",\"refusal\":null}");
-    json_write_null(context->out, "logprobs");
-    close_chunk(context);
+    close_chunk(context, false);
 }
 
 static void stream_chat_delta(const StepContext *context, const AnswerDelta *delta) {
@@ -290,12 +294,8 @@ static void stream_chat_delta(const StepContext *context, const AnswerDelta *del
     if (delta->logprob_count > 0) {
         open_chat_logprobs(out);
         write_chat_logprob(context, delta);
-        json_close_array(out);
-        json_close_object(out);
-    } else {
-        json_write_null(out, "logprobs");
     }
-    close_chunk(context);
+    close_chunk(context, delta->logprob_count > 0);
 }
 
 static void end_chat_stream(const StepContext *context) {
@@ -433,17 +433,11 @@ static void write_column_item(const StepContext *context, int column, const Answ
 static void stream_completion_delta(const StepContext *context, const AnswerDelta *delta) {
     open_choice(context, &completion_labels);
     json_write_text(context->out, "text", text_of_delta(delta));
-    if (delta->logprob_count > 0) {
-        for (int column = 0; column < COLUMN_COUNT; column++) {
-            open_column(context->out, column);
-            write_column_item(context, column, delta);
-        }
-        json_close_array(context->out);
-        json_close_object(context->out);
-    } else {
-        json_write_null(context->out, "logprobs");
+    for (int column = 0; delta->logprob_count > 0 && column < COLUMN_COUNT; column++) {
+        open_column(context->out, column);
+        write_column_item(context, column, delta);
     }
-    close_chunk(context);
+    close_chunk(context, delta->logprob_count > 0);
 }
 
 static void end_completion_stream(const StepContext *context) {

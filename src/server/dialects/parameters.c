@@ -176,12 +176,10 @@ bool parameters_select_model(RequestParser *parser) {
                       "'model' must be a string");
     }
     Request *request = parser->request;
-    request->served =
-        registry_resolve(parser->registry, name != NULL ? value_text(name) : (TextView){0});
+    const TextView text = name != NULL ? value_text(name) : (TextView){0};
+    request->served = registry_resolve(parser->registry, text, parser->rejection);
     if (request->served == NULL) {
-        return REJECT(parser->rejection, REJECTED_UNKNOWN_MODEL, "model",
-                      "there is no model '%.200s'; this server has '%s'", value_text(name).data,
-                      parser->registry->served->name);
+        return false;
     }
     request->has_seed = request->served->seeded;
     request->options = request->served->defaults;

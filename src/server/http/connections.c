@@ -227,7 +227,8 @@ static bool receive_upload(HttpConnection *connection, const char *bytes, size_t
     return connection->keeps_body || connection->received <= MAX_DISCARDED_BYTES;
 }
 
-/* Is called for the headers, for each chunk of the body, and then until there is a response. */
+/* libmicrohttpd calls this for the headers, for each chunk of the body, and then until a response
+ * is queued. */
 static enum MHD_Result on_request(void *user, struct MHD_Connection *handle, const char *path,
                                   const char *method, const char *version, const char *upload,
                                   size_t *upload_length, void **context) {

@@ -40,15 +40,15 @@ typedef struct HttpConnection {
 } HttpConnection;
 
 typedef struct HttpHandler {
-    /* Sees a request's headers. It may fill in the rejection, or call http_keep_body. */
+    /* `begin` sees a request's headers. It may fill in the rejection, or call http_keep_body. */
     void (*begin)(void *user, HttpConnection *connection);
-    /* Sends a response, or suspends the connection and is called again after http_resume. It also
-     * sends the rejection. Returning false closes the connection. */
+    /* `respond` sends the response or the rejection, or else suspends the connection and is called
+     * again after http_resume. Returning false closes the connection. */
     bool (*respond)(void *user, HttpConnection *connection);
-    /* Writes the next bytes after http_send_stream. Returns their number, 0 to suspend the
-     * connection, HTTP_STREAM_ENDED or HTTP_STREAM_BROKEN. */
+    /* `write_stream` writes the body of http_send_stream. It returns a number of bytes, 0 to
+     * suspend the connection, HTTP_STREAM_ENDED or HTTP_STREAM_BROKEN. */
     ssize_t (*write_stream)(void *user, HttpConnection *connection, char *data, size_t capacity);
-    /* Is called once for each `begin`, however the request ended. */
+    /* `end` is called once for each `begin`, however the request ended. */
     void (*end)(void *user, HttpConnection *connection);
 } HttpHandler;
 
