@@ -9,6 +9,9 @@
 #define MIN_READS_IN_FLIGHT 4
 /* A matrix stored by columns is scanned whole for each row group, so it gets only a few. */
 #define MAX_GROUPS_WITH_GAPS 4
+/* Priorities of row groups are fractions of 2^32. This one is 0.618. */
+#define GOLDEN_RATIO_FRACTION UINT32_C(0x9E3779B9)
+#define CUTOFF_RESOLUTION (UINT32_C(1) << 16)
 
 uint64_t extent_slot_bytes(const Extent *extent) {
     return size_add(size_round_up(size_mul(extent->runs, extent->run_bytes), OS_DIRECT_ALIGNMENT),
@@ -75,8 +78,7 @@ void slot_range_add(SlotRange *range, const Weight *weight) {
 }
 
 uint64_t ring_cost(Ring ring) {
-    const uint64_t bytes = size_add(size_mul(ring.slots, ring.slot_bytes), OS_DIRECT_ALIGNMENT);
-    return ring.slots == 0 ? 0 : ledger_cost(bytes);
+    return mapped_bytes(0, size_mul(ring.slots, ring.slot_bytes));
 }
 
 Ring ring_choose(SlotRange range, uint64_t room) {
@@ -135,32 +137,47 @@ static uint64_t pin_groups(const Weight *weight, uint64_t room, Placement *place
     return pinned_bytes(weight, placement->resident_rows) - before;
 }
 
-uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements) {
-    const Op *const end = graph->ops + graph->op_count;
-    double total = 0;
-    for (const Op *op = graph->ops; op < end; op++) {
+/* Pins the row groups of a pass whose priority is below `cutoff`, and returns the bytes that they
+ * take. Priorities are multiples of the golden ratio, modulo 1, so any cutoff pins an even share of
+ * every stretch of the pass. A higher cutoff only adds rows, so a resize reads few rows again. */
+static uint64_t pin_below(const Graph *graph, uint32_t cutoff, Placement *placements) {
+    uint64_t bytes = 0;
+    uint32_t priority = 0;
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
-            placements[op_matrix(op)] =
-                (Placement){.by_columns = is_held_by_columns(graph, op),
-                            .piece_rows = piece_rows(weight, ring.slot_bytes)};
-            total += (double)pinned_bytes(weight, weight->rows);
+            Placement *placement = &placements[op_matrix(op)];
+            uint64_t rows = 0;
+            for (uint64_t first = 0; first < weight->rows; first += placement->piece_rows) {
+                rows += priority < cutoff ? placement->piece_rows : 0;
+                priority += GOLDEN_RATIO_FRACTION;
+            }
+            placement->resident_rows = (uint32_t)size_min(rows, weight->rows);
+            bytes = size_add(bytes, pinned_bytes(weight, placement->resident_rows));
         }
     }
-    /* The first sweep spends the room in step with the weights. The second spends what rounding to
-     * whole row groups has left over. */
-    uint64_t kept = 0;
-    double passed = 0;
-    for (int sweep = 0; sweep < 2; sweep++) {
-        for (const Op *op = graph->ops; op < end; op++) {
-            if (op_matrix(op) != NO_ID) {
-                const Weight *weight = &graph->matrices[op_matrix(op)];
-                passed += (double)pinned_bytes(weight, weight->rows);
-                const uint64_t due =
-                    passed < total ? (uint64_t)(passed / total * (double)room) : room;
-                kept += pin_groups(weight, size_sub(size_min(due, room), kept),
-                                   &placements[op_matrix(op)]);
-            }
+    return bytes;
+}
+
+uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements) {
+    const Op *const end = graph->ops + graph->op_count;
+    for (const Op *op = graph->ops; op < end; op++) {
+        if (op_matrix(op) != NO_ID) {
+            placements[op_matrix(op)] = (Placement){
+                .by_columns = is_held_by_columns(graph, op),
+                .piece_rows = piece_rows(&graph->matrices[op_matrix(op)], ring.slot_bytes)};
+        }
+    }
+    uint32_t cutoff = 0;
+    for (uint32_t bit = UINT32_C(1) << 31; bit >= CUTOFF_RESOLUTION; bit >>= 1) {
+        cutoff |= pin_below(graph, cutoff | bit, placements) <= room ? bit : 0;
+    }
+    /* The room that is left may still hold smaller groups than the next one by priority. */
+    uint64_t kept = pin_below(graph, cutoff, placements);
+    for (const Op *op = graph->ops; op < end; op++) {
+        if (op_matrix(op) != NO_ID) {
+            kept += pin_groups(&graph->matrices[op_matrix(op)], room - kept,
+                               &placements[op_matrix(op)]);
         }
     }
     return kept;
