@@ -1,18 +1,16 @@
 #include "plan/plan.h"
 
-#include "base/size.h"
-#include "plan/host/homes.h"
 #include "plan/host/ladder.h"
 #include "plan/host/refusal.h"
 
-/* While streaming, a larger ring may take this share of the memory that is left for weights, */
+/* When streaming, a larger ring may take at most 1/3 of the memory that is left for weights. Beyond
+ * AMPLE_RING_BYTES, it may add at most 1/4 to what each token reads. */
 #define RING_SHARE_DIVISOR 3
-/* and, past an ample size, add this share to what each token reads. */
 #define RING_READS_DIVISOR 4
-/* Before that, more transit slots for experts may take this share. */
+/* Before the ring is sized, the read buffers of experts and neurons may take 1/3 and 1/8. */
 #define TRANSIT_SHARE_DIVISOR 3
 #define NEURON_READS_SHARE_DIVISOR 8
-/* Covers rounding a region up to whole pages. */
+/* This covers rounding a region up to whole pages. */
 #define ROUNDING_BYTES (2 * ledger_cost(LEDGER_PAGED_BYTES))
 
 static snug_status check_model(const PlanRequest *request, const Graph *graph, snug_error *error) {
@@ -32,10 +30,11 @@ static snug_status check_model(const PlanRequest *request, const Graph *graph, s
     return SNUG_OK;
 }
 
-static snug_status check_limit(const char *what, uint32_t given, uint32_t most, snug_error *error) {
-    return given <= most
+static snug_status check_limit(const char *what, uint32_t value, uint32_t limit,
+                               snug_error *error) {
+    return value <= limit
                ? SNUG_OK
-               : FAIL(error, SNUG_BAD_USAGE, "the %s is %u; the limit is %u", what, given, most);
+               : FAIL(error, SNUG_BAD_USAGE, "the %s is %u; the limit is %u", what, value, limit);
 }
 
 static snug_status check_request(const PlanRequest *request, snug_error *error) {
@@ -49,7 +48,7 @@ static snug_status check_request(const PlanRequest *request, snug_error *error) 
     return SNUG_OK;
 }
 
-/* An earlier peak is over by now, so it must not hide room that weights can use. */
+/* The process's earlier peak is over, so it must not hide room that weights can use. */
 static PlanRequest request_for_room(const Plan *plan) {
     PlanRequest request = plan->request;
     request.earlier_peak = 0;
@@ -57,48 +56,46 @@ static PlanRequest request_for_room(const Plan *plan) {
 }
 
 static uint64_t spare_bytes(const Sizer *sizer, ShapeChoice shape, const Plan *plan,
-                            StreamChoice streams) {
+                            StreamingSizes sizes) {
     const PlanRequest request = request_for_room(plan);
     return size_sub(request.budget_bytes,
-                    footprint_streamed(sizer, &request, shape, streams).peak_bytes);
+                    footprint_streamed(sizer, &request, shape, sizes).peak_bytes);
 }
 
-/* Small reads are slow, so the hottest neurons come before the matrices. */
+/* Small reads are slow, so the hottest neurons get their memory before the matrices do. */
 static void keep_hot_neurons(const Sizer *sizer, ShapeChoice shape, Plan *plan,
-                             StreamChoice *streams) {
+                             StreamingSizes *sizes) {
     const NeuronSizes *neurons = &sizer->neurons;
-    const uint64_t share = spare_bytes(sizer, shape, plan, *streams) / NEURON_READS_SHARE_DIVISOR;
-    streams->neuron_read_bytes =
+    const uint64_t share = spare_bytes(sizer, shape, plan, *sizes) / NEURON_READS_SHARE_DIVISOR;
+    sizes->neuron_read_bytes =
         size_min(neurons->best_read_bytes, neurons->least_read_bytes + share);
-    const uint64_t spare = size_sub(spare_bytes(sizer, shape, plan, *streams), 2 * ROUNDING_BYTES);
+    const uint64_t spare = size_sub(spare_bytes(sizer, shape, plan, *sizes), 2 * ROUNDING_BYTES);
     const uint64_t for_ring = size_min(spare / RING_SHARE_DIVISOR, AMPLE_RING_BYTES);
     const uint64_t unwanted = size_sub(spare, size_add(sizer->mapped_bytes, sizer->owned_bytes));
-    streams->neuron_bytes = neurons_keep_hottest(
+    sizes->neuron_bytes = neurons_keep_hottest(
         plan, size_min(size_max(neurons->hot_bytes, unwanted), spare - for_ring));
 }
 
-/* A byte of a matrix is read for every token and a byte of an expert for few, so none is kept. */
+/* Every token reads every dense matrix but only a few experts, so no expert gets a slot here. */
 static Footprint place_streamed(const Sizer *sizer, ShapeChoice shape, Plan *plan) {
-    StreamChoice streams = streams_least(sizer);
-    streams.transit =
-        transit_choose(&sizer->experts,
-                       size_add(sizer->experts.transit_bytes,
-                                spare_bytes(sizer, shape, plan, streams) / TRANSIT_SHARE_DIVISOR));
+    StreamingSizes sizes = streaming_sizes_minimal(sizer);
+    sizes.transit = transit_choose(
+        &sizer->experts, size_add(sizer->experts.transit_bytes,
+                                  spare_bytes(sizer, shape, plan, sizes) / TRANSIT_SHARE_DIVISOR));
     (void)experts_keep_share(plan, &sizer->experts, 0);
     if (sizer->neurons.layers > 0) {
-        keep_hot_neurons(sizer, shape, plan, &streams);
+        keep_hot_neurons(sizer, shape, plan, &sizes);
     }
-    const uint64_t least = ring_cost(streams.reader);
-    const uint64_t spare = spare_bytes(sizer, shape, plan, streams);
+    const uint64_t least = ring_cost(sizes.ring);
+    const uint64_t spare = spare_bytes(sizer, shape, plan, sizes);
     const uint64_t missing = size_sub(size_add(sizer->mapped_bytes, sizer->owned_bytes), spare);
-    /* The disk is kept busy with neurons too, so a longer ring would only take their room. */
-    const uint64_t wanted = sizer->neurons.layers > 0 ? 0 : missing / RING_READS_DIVISOR;
-    streams.reader = ring_choose(sizer->slots, size_min(least + spare / RING_SHARE_DIVISOR,
-                                                        size_max(wanted, AMPLE_RING_BYTES)));
-    const uint64_t room = size_sub(spare, ring_cost(streams.reader) - least + ROUNDING_BYTES);
-    streams.owned_bytes =
-        homes_keep_share(plan->request.graph, streams.reader, room, plan->placements);
-    return footprint_streamed(sizer, &plan->request, shape, streams);
+    /* Reading neurons also keeps the disk busy, so a longer ring would only take their memory. */
+    const uint64_t ring_limit = sizer->neurons.layers > 0 ? 0 : missing / RING_READS_DIVISOR;
+    sizes.ring = ring_choose(sizer->slots, size_min(least + spare / RING_SHARE_DIVISOR,
+                                                    size_max(ring_limit, AMPLE_RING_BYTES)));
+    const uint64_t room = size_sub(spare, ring_cost(sizes.ring) - least + ROUNDING_BYTES);
+    sizes.owned_bytes = homes_keep_share(plan->request.graph, sizes.ring, room, plan->placements);
+    return footprint_streamed(sizer, &plan->request, shape, sizes);
 }
 
 static uint64_t room_for_slots(const Sizer *sizer, ShapeChoice shape, const Plan *plan) {
@@ -115,44 +112,45 @@ static Footprint place_cached(const Sizer *sizer, ShapeChoice shape, Plan *plan)
                                 : experts_keep_share(plan, &sizer->experts, room));
 }
 
-/* Whether matrices that would fit should give way to hot neurons, which must also win back the room
- * of the ring. */
-static bool neurons_push_out_matrices(const Sizer *sizer, Rung chosen, const Plan *plan) {
-    if (chosen.streams != STREAMS_EXPERTS || sizer->neurons.layers == 0) {
+/* Whether to stream matrices that would fit, in order to cache more hot neurons. The neurons must
+ * gain clearly more memory than the ring then takes. */
+static bool neurons_displace_matrices(const Sizer *sizer, PlanChoice choice, const Plan *plan) {
+    if (choice.residency != RESIDENCY_CACHED || sizer->neurons.layers == 0) {
         return false;
     }
-    const uint64_t possible = size_min(
-        sizer->neurons.hot_bytes, spare_bytes(sizer, chosen.shape, plan, streams_least(sizer)));
-    return possible > size_add(room_for_slots(sizer, chosen.shape, plan), 2 * AMPLE_RING_BYTES);
+    const uint64_t possible =
+        size_min(sizer->neurons.hot_bytes,
+                 spare_bytes(sizer, choice.shape, plan, streaming_sizes_minimal(sizer)));
+    return possible > size_add(room_for_slots(sizer, choice.shape, plan), 2 * AMPLE_RING_BYTES);
 }
 
-static void place(const Sizer *sizer, Rung chosen, Plan *plan) {
-    if (chosen.streams == STREAMS_MATRICES || neurons_push_out_matrices(sizer, chosen, plan)) {
-        plan->memory = place_streamed(sizer, chosen.shape, plan);
+static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
+    if (choice.residency == RESIDENCY_STREAMED || neurons_displace_matrices(sizer, choice, plan)) {
+        plan->memory = place_streamed(sizer, choice.shape, plan);
         return;
     }
-    if (chosen.streams == STREAMS_EXPERTS) {
-        plan->memory = place_cached(sizer, chosen.shape, plan);
+    if (choice.residency == RESIDENCY_CACHED) {
+        plan->memory = place_cached(sizer, choice.shape, plan);
     } else {
-        plan->memory = footprint_resident(sizer, &plan->request, chosen.shape);
+        plan->memory = footprint_resident(sizer, &plan->request, choice.shape);
         experts_keep_all(plan);
         neurons_keep_all(plan);
     }
     homes_keep_all(plan->request.graph, plan->memory.reader, plan->placements);
 }
 
-static void decide(const Sizer *sizer, Plan *plan) {
+static void choose_layout(const Sizer *sizer, Plan *plan) {
     const PlanRequest *request = &plan->request;
     plan->minimum_bytes = ladder_minimum_bytes(sizer, request);
     plan->resident_bytes = ladder_resident_bytes(sizer, request);
     plan->largest_context = ladder_largest_context(sizer, request, true);
     plan->largest_resident_context = ladder_largest_context(sizer, request, false);
 
-    const Rung chosen = ladder_climb(sizer, request);
-    place(sizer, chosen, plan);
-    plan->fits = chosen.fits && request->prompt_tokens <= chosen.shape.context;
-    plan->context = chosen.shape.context;
-    plan->batch = chosen.shape.batch;
+    const PlanChoice choice = search_choose(sizer, request);
+    place_weights(sizer, choice, plan);
+    plan->fits = choice.fits && request->prompt_tokens <= choice.shape.context;
+    plan->context = choice.shape.context;
+    plan->batch = choice.shape.batch;
     plan->output_rows = (uint32_t)size_min(request->output_rows, plan->batch);
     plan->streamed_bytes_per_token =
         size_add(homes_streamed_bytes(request->graph, plan->placements),
@@ -162,7 +160,7 @@ static void decide(const Sizer *sizer, Plan *plan) {
     }
 }
 
-static snug_status fill(Ledger *ledger, Plan *plan, snug_error *error) {
+static snug_status fill_plan(Ledger *ledger, Plan *plan, snug_error *error) {
     const PlanRequest *request = &plan->request;
     Sizer sizer = {0};
     plan->placements =
@@ -174,7 +172,7 @@ static snug_status fill(Ledger *ledger, Plan *plan, snug_error *error) {
     const bool ready = plan->placements != NULL && plan->experts.slots != NULL &&
                        plan->neurons.slots != NULL && sizer_init(&sizer, ledger, request);
     if (ready) {
-        decide(&sizer, plan);
+        choose_layout(&sizer, plan);
         (void)activations_place(&sizer.placer, plan->batch, plan->output_rows);
         plan->value_offsets = sizer.placer.offsets;
         sizer.placer.offsets = NULL;
@@ -186,17 +184,17 @@ static snug_status fill(Ledger *ledger, Plan *plan, snug_error *error) {
 snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, snug_error *error) {
     *plan = NULL;
     TRY(check_request(request, error));
-    Plan *fresh = ledger_alloc(ledger, sizeof *fresh);
-    if (fresh == NULL) {
+    Plan *created = ledger_alloc(ledger, sizeof *created);
+    if (created == NULL) {
         return FAIL_MEMORY(ledger, "the plan", error);
     }
-    fresh->request = *request;
-    const snug_status status = fill(ledger, fresh, error);
+    created->request = *request;
+    const snug_status status = fill_plan(ledger, created, error);
     if (status != SNUG_OK) {
-        plan_free(fresh);
+        plan_free(created);
         return status;
     }
-    *plan = fresh;
+    *plan = created;
     return SNUG_OK;
 }
 

@@ -1,5 +1,5 @@
-/* The planner: an op list, a budget and a request go in, and every byte's place comes out. It does
- * no I/O, so a plan can be made for any machine. */
+/* The planner turns a graph, a memory budget and a request into a plan that sizes every allocation
+ * and places every weight. It does no I/O, so a plan can be made for any machine. */
 #ifndef SNUG_PLAN_PLAN_H
 #define SNUG_PLAN_PLAN_H
 
@@ -18,20 +18,20 @@ typedef struct PlanRequest {
     const struct PlanRequest *cotenant;
     const CpuKernels *kernels;
     uint64_t budget_bytes;
-    /* The most that the machine gives, and the limit behind that in words. A refusal suggests
-     * nothing larger. NULL for a machine that is not known. */
+    /* The most memory that the machine can give, and the name of the limit that sets it. A refusal
+     * suggests no larger budget. The name is NULL if the machine is not known. */
     uint64_t machine_bytes;
     const char *machine_bound_by;
-    uint64_t held_bytes;     /* outside the runtime: program, tokenizer, sampler, the caller's */
-    uint64_t token_bytes;    /* likewise, for each token of context */
-    uint64_t earlier_peak;   /* the most that the process held before it came to plan */
-    uint32_t context, batch; /* 0 leaves them to the planner */
+    uint64_t held_bytes;     /* memory outside the runtime: program, tokenizer, sampler, caller */
+    uint64_t token_bytes;    /* memory outside the runtime, for each token of the context */
+    uint64_t earlier_peak;   /* the most memory that the process held before planning */
+    uint32_t context, batch; /* in tokens; 0 lets the planner choose */
     uint32_t threads, sequences;
     uint32_t output_rows; /* rows of logits that one pass may ask for; the batch caps it */
     uint32_t prompt_tokens, new_tokens;
     CacheTypes cache;
-    /* With this, the sequences share the pages for so many tokens, or for one context if that is
-     * more. With 0, each has a whole context's. */
+    /* All sequences share KV cache pages for this many tokens, or for one context if that is more.
+     * With 0, there are pages for a whole context of each sequence. */
     uint32_t shared_tokens;
     uint32_t snapshots; /* extra copies of each sequence's sliding windows and recurrent state */
     /* The plan is for an engine that several models share, so weights may be loaded while the KV
@@ -39,60 +39,64 @@ typedef struct PlanRequest {
     bool shares_engine;
 } PlanRequest;
 
-/* The runtime's large allocations, each made once and at exactly the planned size. */
+/* The runtime's large uses of memory. The weight store divides the first five among buffers that it
+ * can resize. Each of the others is one allocation of exactly the planned size. */
 typedef enum Region {
-    REGION_OWNED,   /* resident rows that are not mapped */
-    REGION_EXPERTS, /* slots for experts that are not mapped */
-    REGION_TRANSIT, /* experts on their way from the disk */
-    REGION_NEURONS, /* slots for neurons that are not mapped */
-    REGION_NEURON_READS,
-    REGION_VECTORS, /* norms, biases and column orders */
-    REGION_STAGING, /* rows read on demand, and streamed rows after repacking */
-    REGION_CACHE,
+    REGION_OWNED,        /* resident rows that are not mapped */
+    REGION_EXPERTS,      /* slots for experts that are not mapped */
+    REGION_TRANSIT,      /* experts on their way from the disk */
+    REGION_NEURONS,      /* slots for neurons that are not mapped */
+    REGION_NEURON_READS, /* neurons on their way from the disk */
+    REGION_VECTORS,      /* norms, biases and column orders */
+    REGION_STAGING,      /* rows read on demand, and streamed rows after repacking */
+    REGION_CACHE,        /* the KV cache and recurrent state */
     REGION_ACTIVATIONS,
     REGION_SHARED_SCRATCH,
     REGION_THREAD_SCRATCH,
     REGION_COUNT
 } Region;
 
-/* Where a matrix lives. Its first rows are resident; the rest are read again for every pass. A
- * table that is only looked up has no home: its rows are read as they are needed. */
+/* The placement of a matrix. Its first rows are resident, and the rest are streamed on every pass.
+ * A table that is only looked up has all zeros here, since its rows are read as tokens need them.
+ */
 typedef struct Placement {
-    bool mapped;
+    bool mapped;     /* the rows are mapped from the file, rather than copied to owned memory */
     bool by_columns; /* the resident rows are transposed, so that zero inputs can be skipped */
     uint32_t resident_rows;
-    uint32_t piece_rows; /* how many rows one slot of the ring takes */
+    uint32_t piece_rows; /* the rows in a row group, which fills one slot of the read ring */
 } Placement;
 
-/* The buffer that weights are read through. It outlasts loading only if some are streamed. */
+/* The shape of a ring buffer that weights are read through. */
 typedef struct Ring {
     uint32_t slots;
     uint64_t slot_bytes;
 } Ring;
 
 typedef struct ExpertPlan {
-    bool on_demand; /* otherwise all are loaded at the start, and mapped where they can be */
+    bool on_demand; /* if false, all are resident, and mapped where they can be */
     uint32_t layers;
-    uint32_t count, slot_count; /* of all layers */
-    uint64_t bytes_per_token;   /* from the disk, if routing is even; any skew makes it less */
-    uint32_t *slots;            /* for each op */
+    uint32_t count, slot_count; /* experts and slots, summed over the layers */
+    uint64_t bytes_per_token;   /* read from the disk if routing is even; skew makes it less */
+    uint32_t *slots;            /* the number of slots, indexed by op */
 } ExpertPlan;
 
 typedef struct NeuronPlan {
-    bool on_demand; /* otherwise all are loaded at the start, and mapped where they can be */
+    bool on_demand; /* if false, all are resident, and mapped where they can be */
     uint32_t layers;
-    uint64_t count, slot_count; /* of all layers, without those on devices */
-    uint64_t bytes_per_token;   /* from the disk, if they fire as often as their rates say */
-    uint32_t *slots;            /* for each op */
+    uint64_t count, slot_count; /* neurons on the host and slots, summed over the layers */
+    uint64_t bytes_per_token;   /* read from the disk, if neurons fire at their recorded rates */
+    uint32_t *slots;            /* the number of slots, indexed by op */
 } NeuronPlan;
 
+/* A plan's bytes by purpose, as `snug plan` shows them. */
 typedef struct MemoryUse {
     uint64_t weights, stream_buffer, cache, scratch, overhead;
 } MemoryUse;
 
 typedef struct Footprint {
     uint64_t regions[REGION_COUNT];
-    Ring reader, transit;
+    Ring reader;  /* for matrices; it outlasts loading only if some rows are streamed */
+    Ring transit; /* for experts */
     MemoryUse use;
     uint64_t peak_bytes;    /* the sum of `use` */
     uint64_t runtime_bytes; /* the part of the peak that this model's runtime allocates or maps */
@@ -101,17 +105,19 @@ typedef struct Footprint {
 
 typedef struct Plan {
     PlanRequest request;
-    bool fits; /* otherwise this describes the smallest plan, which may not be run */
+    bool fits; /* if false, this is the smallest plan, and it must not be run */
     uint32_t context, batch, output_rows;
     Footprint memory;                  /* its totals count the cotenant too */
-    uint64_t streamed_bytes_per_token; /* with the experts' and the neurons' */
+    uint64_t streamed_bytes_per_token; /* of matrices, experts and neurons together */
     ExpertPlan experts;
     NeuronPlan neurons;
+    /* The smallest budgets that run the request at all, and with nothing streamed. */
     uint64_t minimum_bytes, resident_bytes;
+    /* The longest contexts that this budget allows at all, and with nothing streamed. */
     uint32_t largest_context, largest_resident_context;
     Placement *placements;   /* for each matrix */
-    uint64_t *value_offsets; /* into REGION_ACTIVATIONS, for each value */
-    /* NULL if no device was considered. If any is used, all of the above is the host's part. */
+    uint64_t *value_offsets; /* for each value, its offset in REGION_ACTIVATIONS */
+    /* NULL if no device was considered. With devices, the fields above are the host's part. */
     Offload *offload;
     char refusal[sizeof(((snug_error *)0)->message)];
 } Plan;
@@ -120,7 +126,7 @@ static inline bool plan_uses_devices(const Plan *plan) {
     return plan->offload != NULL && plan->offload->segment_count > 0;
 }
 
-/* With the ops that run elsewhere too. */
+/* The model's whole graph, including the ops that run on devices or on other ranks. */
 static inline const Graph *plan_whole_model(const Plan *plan) {
     if (plan->request.whole != NULL) {
         return plan->request.whole;
@@ -128,7 +134,7 @@ static inline const Graph *plan_whole_model(const Plan *plan) {
     return plan->offload != NULL ? plan->offload->cut.graph : plan->request.graph;
 }
 
-/* Whether every pass reads some matrices again, whatever becomes of experts and neurons. */
+/* Whether every pass streams rows of dense matrices, as opposed to only experts or neurons. */
 static inline bool plan_streams_matrices(const Plan *plan) {
     return plan->streamed_bytes_per_token >
            plan->experts.bytes_per_token + plan->neurons.bytes_per_token;
@@ -148,7 +154,7 @@ static inline PlanRequest plan_cotenant_request(const PlanRequest *request, uint
     return cotenant;
 }
 
-/* Fails only for a request that makes no sense; one that does not fit gives a refusal. */
+/* Fails for an invalid request. A request that does not fit gives a plan with a refusal. */
 snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, snug_error *error);
 /* Accepts NULL. */
 void plan_free(Plan *plan);

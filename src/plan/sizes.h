@@ -6,7 +6,7 @@
 #include "base/size.h"
 #include "os/pages.h"
 
-/* Pages that one sequence keeps for an attention op: fewer than the context's, under a window. */
+/* The KV cache pages that one sequence keeps for an attention op. A sliding window needs fewer. */
 static inline uint32_t cache_page_count(const AttentionOp *attention, uint32_t context,
                                         uint32_t batch) {
     const uint64_t all = size_div_up(context, CACHE_PAGE_TOKENS);
@@ -15,7 +15,7 @@ static inline uint32_t cache_page_count(const AttentionOp *attention, uint32_t c
     return (uint32_t)(attention->window == 0 ? all : size_min(all, recent));
 }
 
-/* The whole pages that mapping a range of a file takes. */
+/* The size of the whole pages that a range of bytes touches, in a file or in memory. */
 static inline uint64_t mapped_bytes(uint64_t offset, uint64_t bytes) {
     const uint64_t page = os_page_bytes();
     return size_round_up(size_add(offset % page, bytes), page);
@@ -33,18 +33,20 @@ static inline uint64_t owned_matrix_bytes(const Weight *weight) {
     return mapped_bytes(0, size_mul(weight->rows, weight->format.bytes));
 }
 
+/* The part of REGION_VECTORS that a vector takes, as f32. */
 static inline uint64_t held_vector_bytes(const GraphVector *vector) {
     const Weight *source = &vector->source;
     const uint64_t columns = vector->inverse_row_norms ? 1 : source->format.columns;
     return size_round_up(size_mul(columns * source->rows, sizeof(float)), 64);
 }
 
+/* The part of REGION_VECTORS that a GPTQ matrix's order of columns takes. */
 static inline uint64_t column_order_bytes(const Weight *weight) {
     const uint64_t length = weight->column_groups != NULL ? weight->format.columns : 0;
     return size_round_up(length * sizeof(uint32_t), 64);
 }
 
-/* What to ask the ledger for: from this size on, it aligns memory as the kernels need it. */
+/* The size to allocate for a region. Only paged allocations are aligned as the kernels need. */
 static inline uint64_t region_allocation_bytes(uint64_t bytes) {
     return size_max(bytes, LEDGER_PAGED_BYTES);
 }

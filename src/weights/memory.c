@@ -80,7 +80,7 @@ snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, 
     if (!ledger_charge(ledger, length)) {
         return FAIL_MEMORY(ledger, "the weights", error);
     }
-    uint8_t *pages = os_pages_map(file->descriptor, offset - lead, length);
+    uint8_t *pages = os_pages_map(file->handle, offset - lead, length);
     if (pages == NULL) {
         ledger_refund(ledger, length);
         return FAIL(error, SNUG_FAILED,

@@ -16,7 +16,7 @@
 #define SCATTER_LONGEST_READ_BYTES (512 * KIB)
 
 typedef struct DirectFile {
-    int descriptor; /* -1 if the file did not open for direct I/O */
+    OsFile handle; /* OS_NO_FILE if the file did not open for direct I/O */
     /* Some file systems open a file for direct I/O and then refuse the reads. */
     atomic_bool refused;
 } DirectFile;
@@ -47,18 +47,15 @@ snug_status read_source_open_direct(ReadSource *source, Ledger *ledger, snug_err
     for (uint32_t i = 0; i < source->checkpoint->file_count; i++) {
         const File *file = source->checkpoint->files[i];
         DirectFile *direct = &source->direct[i];
-        atomic_init(&direct->refused,
-                    os_file_reopen_direct(file->descriptor, &direct->descriptor) != 0);
-        os_file_advise(file->descriptor, 0, 0, OS_ADVICE_NO_READAHEAD);
+        atomic_init(&direct->refused, os_file_reopen_direct(file->handle, &direct->handle) != 0);
+        os_file_advise(file->handle, 0, 0, OS_ADVICE_NO_READAHEAD);
     }
     return SNUG_OK;
 }
 
 void read_source_close_direct(ReadSource *source) {
     for (uint32_t i = 0; source->direct != NULL && i < source->checkpoint->file_count; i++) {
-        if (source->direct[i].descriptor >= 0) {
-            os_file_close(source->direct[i].descriptor);
-        }
+        os_file_close(source->direct[i].handle);
     }
     ledger_free(source->direct);
     source->direct = NULL;
@@ -91,13 +88,13 @@ static void read_aligned(RowRead *read, uint32_t file_index, uint64_t offset, ui
     size_t got = 0;
     int code = EINVAL;
     if (direct != NULL && !atomic_load(&direct->refused)) {
-        code = os_file_read(direct->descriptor, offset, out, bytes, capacity, &got);
+        code = os_file_read(direct->handle, offset, out, bytes, capacity, &got);
     }
     if (code == EINVAL) {
-        code = os_file_read(file->descriptor, offset, out, bytes, capacity, &got);
+        code = os_file_read(file->handle, offset, out, bytes, capacity, &got);
         if (direct != NULL) {
             atomic_store(&direct->refused, true);
-            os_file_advise(file->descriptor, offset, capacity, OS_ADVICE_DROP_CACHE);
+            os_file_advise(file->handle, offset, capacity, OS_ADVICE_DROP_CACHE);
         }
     }
     result_add(&read->result, file, code, got, bytes);
@@ -246,7 +243,7 @@ snug_status row_read_wait(RowRead *read, snug_error *error) {
 static bool accepts_alignment(const DirectFile *direct, uint8_t *memory, uint64_t alignment) {
     size_t got;
     return !atomic_load(&direct->refused) &&
-           os_file_read(direct->descriptor, alignment, memory + alignment, alignment, alignment,
+           os_file_read(direct->handle, alignment, memory + alignment, alignment, alignment,
                         &got) != EINVAL;
 }
 
@@ -276,8 +273,8 @@ static void scatter_complete(ScatterRead *scatter, const OsRead *read, const Fil
     size_t got = read->result > 0 ? (size_t)read->result : 0;
     int code = 0;
     if (got < needed) {
-        code = os_file_read(file->descriptor, read->offset, read->out, needed, read->bytes, &got);
-        os_file_advise(file->descriptor, read->offset, read->bytes, OS_ADVICE_DROP_CACHE);
+        code = os_file_read(file->handle, read->offset, read->out, needed, read->bytes, &got);
+        os_file_advise(file->handle, read->offset, read->bytes, OS_ADVICE_DROP_CACHE);
     }
     result_add(&scatter->result, file, code, got, needed);
 }
@@ -289,7 +286,7 @@ static void scatter_flush(ScatterRead *scatter) {
     for (uint32_t i = 0; i < scatter->count; i++) {
         const OsRead *read = &scatter->reads[i];
         if (read->result <= 0) {
-            os_file_advise(files[scatter->files[i]]->descriptor, read->offset, read->bytes,
+            os_file_advise(files[scatter->files[i]]->handle, read->offset, read->bytes,
                            OS_ADVICE_NEEDED_SOON);
         }
     }
@@ -318,7 +315,7 @@ static OsRead *scatter_find_read(ScatterRead *scatter, uint32_t file, uint64_t s
     const DirectFile *direct = &scatter->source->direct[file];
     scatter->files[scatter->count] = file;
     scatter->reads[scatter->count] =
-        (OsRead){.descriptor = atomic_load(&direct->refused) ? -1 : direct->descriptor,
+        (OsRead){.file = atomic_load(&direct->refused) ? OS_NO_FILE : direct->handle,
                  .offset = start,
                  .out = scatter->memory + scatter->used};
     return &scatter->reads[scatter->count++];

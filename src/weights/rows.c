@@ -35,7 +35,7 @@ snug_status rows_read(const Checkpoint *checkpoint, const Weight *weight, uint32
 
 void rows_announce(const Checkpoint *checkpoint, const Weight *weight, uint32_t row) {
     if (weight->layout == NULL) {
-        os_file_advise(checkpoint->files[weight->parts[0]->file]->descriptor,
+        os_file_advise(checkpoint->files[weight->parts[0]->file]->handle,
                        weight_offset(weight) + row * weight->format.bytes, weight->format.bytes,
                        OS_ADVICE_NEEDED_SOON);
     }

@@ -1,19 +1,23 @@
 #include "plan/host/footprint.h"
 
 #include "backend/op_scratch.h"
-#include "os/file.h"
 #include "plan/host/state.h"
 #include "plan/sizes.h"
 
-/* The runtime's own structs, then its tables: an entry for each op, weight, expert and sequence. */
+/* An allowance for the runtime's own structs. */
 #define RUNTIME_STRUCT_BYTES (160 * KIB)
+/* The runtime's tables get an entry for each op, weight, expert and sequence, and several for each
+ * layer of experts or neurons. */
 #define TABLE_ENTRY_BYTES 64
-#define EXPERT_LAYER_ENTRIES 8
+#define CACHED_LAYER_ENTRIES 8
+/* Streamed rows that need repacking are repacked in parts of about this size. */
 #define REPACK_BYTES (4 * MIB)
+/* A loading ring that can borrow no room may take one part in this many of what it loads. */
+#define LOADING_RING_DIVISOR 128
 
 static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
     rows = (uint32_t)size_min(rows, weight->rows);
-    /* The rows as the kernels take them, and after them the same rows as they are stored. */
+    /* Staging holds the repacked rows, followed by the same rows as they are stored. */
     const uint64_t stored = weight->layout != NULL ? piece_measure(weight, 0, rows).slot : 0;
     sizer->lookup_bytes =
         size_max(sizer->lookup_bytes, size_add(stored, rows * weight->format.bytes));
@@ -43,7 +47,7 @@ static void count_matrix(Sizer *sizer, const Weight *weight, bool by_columns) {
 
 static void count_experts(Sizer *sizer, const Graph *graph, const ExpertsOp *layer) {
     expert_sizes_add(&sizer->experts, graph, layer);
-    /* Guessing a route takes two rows of values. */
+    /* Predicting a token's experts for prefetching takes two rows of values in staging. */
     const uint64_t widest = size_max(graph->width, 2 * (uint64_t)layer->count);
     sizer->lookup_bytes =
         size_max(sizer->lookup_bytes, 2 * size_round_up(widest * sizeof(float), 64));
@@ -88,24 +92,19 @@ static void size_working_regions(const Sizer *sizer, const PlanRequest *request,
                                  uint64_t regions[REGION_COUNT]) {
     const Graph *graph = sizer->placer.graph;
     const uint32_t output_rows = (uint32_t)size_min(request->output_rows, shape.batch);
-    CpuScratchSize most = {0};
+    CpuScratchSize largest = {0};
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         const uint32_t tokens = graph->values[op->out].outputs_only ? output_rows : shape.batch;
         const CpuScratchSize needed =
             op_scratch_size(graph, op, request->kernels, tokens, shape.context);
-        most.shared_bytes = size_max(most.shared_bytes, needed.shared_bytes);
-        most.thread_bytes = size_max(most.thread_bytes, needed.thread_bytes);
+        largest.shared_bytes = size_max(largest.shared_bytes, needed.shared_bytes);
+        largest.thread_bytes = size_max(largest.thread_bytes, needed.thread_bytes);
     }
     regions[REGION_CACHE] = state_bytes(graph, request, shape.context, shape.batch);
-    regions[REGION_SHARED_SCRATCH] = most.shared_bytes;
+    regions[REGION_SHARED_SCRATCH] = largest.shared_bytes;
     regions[REGION_THREAD_SCRATCH] =
-        size_mul(size_round_up(most.thread_bytes, 128), request->threads);
+        size_mul(size_round_up(largest.thread_bytes, 128), request->threads);
     regions[REGION_ACTIVATIONS] = activations_place(&sizer->placer, shape.batch, output_rows);
-}
-
-static uint64_t region_cost(const Footprint *footprint, Region which) {
-    const uint64_t bytes = footprint->regions[which];
-    return bytes == 0 ? 0 : ledger_cost(region_allocation_bytes(bytes));
 }
 
 uint64_t footprint_stack_bytes(uint32_t threads) {
@@ -132,38 +131,51 @@ static uint64_t sum_of(const MemoryUse *use) {
                     size_add(size_add(use->cache, use->scratch), use->overhead));
 }
 
-/* Everything but the matrices and the ring. */
-static Footprint count_common(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
-                              uint64_t staging_bytes) {
+/* Sizes the regions that every kind of residency has, and counts the runtime's tables. */
+static Footprint size_common(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
     const Graph *graph = sizer->placer.graph;
     Footprint footprint = {
-        .regions = {[REGION_VECTORS] = sizer->vector_bytes, [REGION_STAGING] = staging_bytes}};
+        .regions = {
+            [REGION_VECTORS] = sizer->vector_bytes, [REGION_STAGING] = sizer->lookup_bytes}};
     size_working_regions(sizer, request, shape, footprint.regions);
-    footprint.use.weights = region_cost(&footprint, REGION_VECTORS);
-    footprint.use.cache = region_cost(&footprint, REGION_CACHE);
-    footprint.use.scratch = size_add(size_add(region_cost(&footprint, REGION_ACTIVATIONS),
-                                              region_cost(&footprint, REGION_SHARED_SCRATCH)),
-                                     region_cost(&footprint, REGION_THREAD_SCRATCH));
     const uint64_t entries =
         (uint64_t)graph->op_count + graph->matrix_count + graph->vector_count +
         graph->expert_count +
-        (uint64_t)(sizer->experts.layers + sizer->neurons.layers) * EXPERT_LAYER_ENTRIES +
+        (uint64_t)(sizer->experts.layers + sizer->neurons.layers) * CACHED_LAYER_ENTRIES +
         request->sequences;
-    const uint64_t page_table = state_table_bytes(request, shape.context);
-    footprint.use.overhead =
-        size_add(region_cost(&footprint, REGION_STAGING),
-                 RUNTIME_STRUCT_BYTES + entries * TABLE_ENTRY_BYTES + page_table);
+    footprint.use.overhead = RUNTIME_STRUCT_BYTES + entries * TABLE_ENTRY_BYTES +
+                             state_table_bytes(request, shape.context);
     return footprint;
 }
 
-static Footprint finish(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
-                        Footprint footprint) {
-    footprint.use.weights = size_add(footprint.use.weights, footprint.mapped_bytes);
-    footprint.use.weights = size_add(footprint.use.weights, region_cost(&footprint, REGION_OWNED));
-    footprint.use.weights =
-        size_add(footprint.use.weights, region_cost(&footprint, REGION_EXPERTS));
-    footprint.use.stream_buffer =
-        size_add(footprint.use.stream_buffer, region_cost(&footprint, REGION_TRANSIT));
+static void add_regions(const Sizer *sizer, Footprint *footprint) {
+    MemoryUse *use = &footprint->use;
+    uint64_t *const purposes[REGION_COUNT] = {[REGION_OWNED] = &use->weights,
+                                              [REGION_EXPERTS] = &use->weights,
+                                              [REGION_TRANSIT] = &use->stream_buffer,
+                                              [REGION_NEURONS] = &use->weights,
+                                              [REGION_NEURON_READS] = &use->stream_buffer,
+                                              [REGION_VECTORS] = &use->weights,
+                                              [REGION_STAGING] = &use->overhead,
+                                              [REGION_CACHE] = &use->cache,
+                                              [REGION_ACTIVATIONS] = &use->scratch,
+                                              [REGION_SHARED_SCRATCH] = &use->scratch,
+                                              [REGION_THREAD_SCRATCH] = &use->scratch};
+    footprint->regions[REGION_TRANSIT] = ring_cost(footprint->transit);
+    for (size_t region = 0; region < REGION_COUNT; region++) {
+        const uint64_t bytes = footprint->regions[region];
+        *purposes[region] = size_add(*purposes[region],
+                                     bytes > 0 ? ledger_cost(region_allocation_bytes(bytes)) : 0);
+    }
+    use->weights = size_add(use->weights, footprint->mapped_bytes);
+    if (footprint->regions[REGION_NEURON_READS] > 0) {
+        use->overhead = size_add(use->overhead, sizer->neurons.table_bytes + NEURON_READER_BYTES);
+    }
+}
+
+/* Adds what lies outside the runtime to a footprint whose own `use` is complete. */
+static Footprint add_totals(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+                            Footprint footprint) {
     footprint.runtime_bytes = sum_of(&footprint.use);
     if (sizer->cotenant != NULL) {
         add_cotenant(sizer, request, shape, &footprint);
@@ -177,85 +189,63 @@ static Footprint finish(const Sizer *sizer, const PlanRequest *request, ShapeCho
     return footprint;
 }
 
-/* Both regions have room to be aligned for direct reads. */
-static void set_expert_regions(Footprint *footprint, Ring transit, uint64_t slot_bytes) {
-    const uint64_t transit_bytes = size_mul(transit.slots, transit.slot_bytes);
-    footprint->transit = transit;
-    footprint->regions[REGION_EXPERTS] =
-        slot_bytes > 0 ? size_add(slot_bytes, OS_DIRECT_ALIGNMENT) : 0;
-    footprint->regions[REGION_TRANSIT] =
-        transit_bytes > 0 ? size_add(transit_bytes, OS_DIRECT_ALIGNMENT) : 0;
-}
-
-static void add_neuron_slots(const Sizer *sizer, Footprint *footprint, uint64_t slot_bytes,
-                             uint64_t read_bytes) {
-    if (sizer->neurons.layers == 0) {
-        return;
-    }
-    footprint->regions[REGION_NEURONS] = slot_bytes;
-    footprint->regions[REGION_NEURON_READS] = read_bytes;
-    footprint->use.weights =
-        size_add(footprint->use.weights, region_cost(footprint, REGION_NEURONS));
-    footprint->use.stream_buffer =
-        size_add(footprint->use.stream_buffer, region_cost(footprint, REGION_NEURON_READS));
-    footprint->use.overhead =
-        size_add(footprint->use.overhead, sizer->neurons.table_bytes + NEURON_READER_BYTES);
-}
-
-static Footprint count_resident_matrices(const Sizer *sizer, const PlanRequest *request,
-                                         ShapeChoice shape) {
-    Footprint footprint = count_common(sizer, request, shape, sizer->lookup_bytes);
+/* Completes a footprint in which all dense matrices are resident. */
+static Footprint add_resident_matrices(const Sizer *sizer, const PlanRequest *request,
+                                       ShapeChoice shape, Footprint footprint) {
     footprint.regions[REGION_OWNED] = sizer->owned_bytes;
-    footprint.mapped_bytes = sizer->mapped_bytes;
+    footprint.mapped_bytes = size_add(footprint.mapped_bytes, sizer->mapped_bytes);
+    add_regions(sizer, &footprint);
+    MemoryUse *use = &footprint.use;
     if (sizer->owned_bytes > 0) {
         /* The loading ring is freed before the KV cache and the scratch are made, so it borrows
          * their room, unless a shared engine may load the weights again while those exist. */
-        const uint64_t borrowed =
-            request->shares_engine ? 0 : size_add(footprint.use.cache, footprint.use.scratch);
-        footprint.reader = ring_choose(sizer->slots, size_min(borrowed, AMPLE_RING_BYTES));
-        footprint.use.stream_buffer = size_sub(ring_cost(footprint.reader), borrowed);
+        const uint64_t borrowed = request->shares_engine ? 0 : size_add(use->cache, use->scratch);
+        const uint64_t room =
+            request->shares_engine ? sizer->owned_bytes / LOADING_RING_DIVISOR : borrowed;
+        footprint.reader = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));
+        use->stream_buffer =
+            size_add(use->stream_buffer, size_sub(ring_cost(footprint.reader), borrowed));
     }
-    return footprint;
+    return add_totals(sizer, request, shape, footprint);
 }
 
 Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
-    Footprint footprint = count_resident_matrices(sizer, request, shape);
-    footprint.mapped_bytes = size_add(footprint.mapped_bytes, sizer->experts.mapped_bytes);
-    set_expert_regions(&footprint, transit_for_loading(&sizer->experts),
-                       sizer->experts.owned_bytes);
     const NeuronSizes *neurons = &sizer->neurons;
-    footprint.mapped_bytes = size_add(footprint.mapped_bytes, neurons->mapped_bytes);
-    if (neurons->owned_bytes > 0) {
-        add_neuron_slots(sizer, &footprint, neurons->owned_bytes, neurons->best_read_bytes);
-    }
-    return finish(sizer, request, shape, footprint);
+    Footprint footprint = size_common(sizer, request, shape);
+    footprint.mapped_bytes = size_add(sizer->experts.mapped_bytes, neurons->mapped_bytes);
+    footprint.transit = transit_for_loading(&sizer->experts);
+    footprint.regions[REGION_EXPERTS] = sizer->experts.owned_bytes;
+    footprint.regions[REGION_NEURONS] = neurons->owned_bytes;
+    footprint.regions[REGION_NEURON_READS] =
+        neurons->owned_bytes > 0 ? neurons->best_read_bytes : 0;
+    return add_resident_matrices(sizer, request, shape, footprint);
 }
 
 Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
                            uint64_t slot_bytes) {
-    Footprint footprint = count_resident_matrices(sizer, request, shape);
-    if (sizer->neurons.layers > 0) {
-        add_neuron_slots(sizer, &footprint, slot_bytes, sizer->neurons.best_read_bytes);
-    } else {
-        set_expert_regions(&footprint, transit_choose(&sizer->experts, SIZE_HUGE), slot_bytes);
-    }
-    return finish(sizer, request, shape, footprint);
+    Footprint footprint = size_common(sizer, request, shape);
+    footprint.transit = transit_choose(&sizer->experts, SIZE_HUGE);
+    footprint.regions[sizer->neurons.layers > 0 ? REGION_NEURONS : REGION_EXPERTS] = slot_bytes;
+    footprint.regions[REGION_NEURON_READS] = sizer->neurons.best_read_bytes;
+    return add_resident_matrices(sizer, request, shape, footprint);
 }
 
 Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
-                             StreamChoice streams) {
-    Footprint footprint =
-        count_common(sizer, request, shape, size_max(sizer->lookup_bytes, sizer->repack_bytes));
-    footprint.regions[REGION_OWNED] = streams.owned_bytes;
-    footprint.reader = streams.reader;
-    footprint.use.stream_buffer = ring_cost(streams.reader);
-    set_expert_regions(&footprint, streams.transit, 0);
-    add_neuron_slots(sizer, &footprint, streams.neuron_bytes, streams.neuron_read_bytes);
-    return finish(sizer, request, shape, footprint);
+                             StreamingSizes sizes) {
+    Footprint footprint = size_common(sizer, request, shape);
+    footprint.reader = sizes.ring;
+    footprint.transit = sizes.transit;
+    footprint.regions[REGION_STAGING] = size_max(sizer->lookup_bytes, sizer->repack_bytes);
+    footprint.regions[REGION_OWNED] = sizes.owned_bytes;
+    footprint.regions[REGION_NEURONS] = sizes.neuron_bytes;
+    footprint.regions[REGION_NEURON_READS] = sizes.neuron_read_bytes;
+    footprint.use.stream_buffer = ring_cost(sizes.ring);
+    add_regions(sizer, &footprint);
+    return add_totals(sizer, request, shape, footprint);
 }
 
-StreamChoice streams_least(const Sizer *sizer) {
-    return (StreamChoice){.reader = ring_choose(sizer->slots, 0),
-                          .transit = transit_choose(&sizer->experts, 0),
-                          .neuron_read_bytes = sizer->neurons.least_read_bytes};
+StreamingSizes streaming_sizes_minimal(const Sizer *sizer) {
+    return (StreamingSizes){.ring = ring_choose(sizer->slots, 0),
+                            .transit = transit_choose(&sizer->experts, 0),
+                            .neuron_read_bytes = sizer->neurons.least_read_bytes};
 }

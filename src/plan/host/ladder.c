@@ -1,24 +1,22 @@
 #include "plan/host/ladder.h"
 
-#include "base/size.h"
-
 #define USEFUL_CONTEXT 4096
-/* Once weights have to be streamed, every byte of cache is a byte more to read for each token. */
+/* Once weights are streamed, every byte of KV cache is a byte more to read for each token. */
 #define LEAN_CONTEXT 1024
 #define LEAST_CONTEXT 512
-/* While streaming, a larger batch may take this share of the memory that is left for weights, */
+/* When streaming, a larger batch may take at most 1/4 of the memory that is left for weights, and
+ * add at most 1/16 to what each token reads. */
 #define BATCH_SHARE_DIVISOR 4
-/* and add this share to what each token reads. */
 #define BATCH_READS_DIVISOR 16
-/* The kernels take no more tokens than this through a panel, so a larger batch only saves reads. */
+/* The prefill kernels take at most this many tokens at once, so a larger batch only saves reads. */
 #define RESIDENT_BATCH 256
 /* An expert sees only a few of a batch's tokens, and a batch reads nearly every expert. */
 #define EXPERT_BATCH 1024
-/* A larger batch may take this share of the memory that is left for experts, */
+/* A larger batch may take at most 1/2 of the memory that is left for experts, and displace at most
+ * 1/32 of all experts. */
 #define EXPERT_BATCH_SHARE_DIVISOR 2
-/* and push out this share of them. */
 #define EXPERT_BATCH_READS_DIVISOR 32
-/* A token needs few of the experts that a longer context pushes out, so it may take this share. */
+/* A longer context may take 1/8 of the experts' memory, as a token needs few of those experts. */
 #define EXPERT_CONTEXT_SHARE_DIVISOR 8
 
 uint32_t ladder_context_limit(const PlanRequest *request) {
@@ -64,10 +62,10 @@ uint32_t ladder_ample_context(const PlanRequest *request) {
 }
 
 ShapeChoice shape_of(const PlanRequest *request, uint32_t context, uint32_t batch) {
-    const uint64_t wanted =
+    const uint64_t tokens =
         size_max(request->batch != 0 ? request->batch : batch, request->sequences);
     return (ShapeChoice){context,
-                         (uint32_t)size_min(wanted, (uint64_t)context * request->sequences)};
+                         (uint32_t)size_min(tokens, (uint64_t)context * request->sequences)};
 }
 
 LadderContexts ladder_list_contexts(const PlanRequest *request) {
@@ -79,9 +77,9 @@ static uint64_t resident_peak(const Sizer *sizer, const PlanRequest *request, Sh
     return footprint_resident(sizer, request, shape).peak_bytes;
 }
 
-/* With every matrix streamed through the smallest ring. */
+/* The peak with every matrix streamed through the smallest ring. */
 static uint64_t streamed_peak(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
-    return footprint_streamed(sizer, request, shape, streams_least(sizer)).peak_bytes;
+    return footprint_streamed(sizer, request, shape, streaming_sizes_minimal(sizer)).peak_bytes;
 }
 
 static bool has_experts(const Sizer *sizer) {
@@ -92,7 +90,7 @@ static uint64_t on_demand_bytes(const Sizer *sizer) {
     return size_add(sizer->experts.all_slot_bytes, sizer->neurons.all_slot_bytes);
 }
 
-/* With no expert or neuron kept. */
+/* The peak with resident matrices, and with no slot for any expert or neuron. */
 static uint64_t cached_peak(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
     return on_demand_bytes(sizer) > 0 ? footprint_cached(sizer, request, shape, 0).peak_bytes
                                       : SIZE_HUGE;
@@ -106,8 +104,8 @@ static uint64_t least_peak(const Sizer *sizer, const PlanRequest *request, Shape
 
 typedef uint64_t PeakFunction(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape);
 
-/* The longest context in (fitting, most] that fits, or `fitting`. Short of `most`, it is a whole
- * number of pages. */
+/* The longest context in (fitting, most] that fits the budget, or else `fitting`. Unless it is
+ * `most`, it is a whole number of KV cache pages. */
 static uint32_t longest_context(const Sizer *sizer, const PlanRequest *request, PeakFunction *peak,
                                 uint32_t batch, uint32_t fitting, uint32_t most) {
     if (peak(sizer, request, shape_of(request, most, batch)) <= request->budget_bytes) {
@@ -126,17 +124,17 @@ static uint32_t longest_context(const Sizer *sizer, const PlanRequest *request, 
     return (uint32_t)size_max(fitting, (uint64_t)low * CACHE_PAGE_TOKENS);
 }
 
-static Rung try_resident(const Sizer *sizer, const PlanRequest *request, uint32_t context,
-                         uint32_t most) {
+static PlanChoice try_resident(const Sizer *sizer, const PlanRequest *request, uint32_t context,
+                               uint32_t most) {
     for (uint32_t batch = has_experts(sizer) ? EXPERT_BATCH : RESIDENT_BATCH; batch >= LEAST_BATCH;
          batch /= 2) {
         if (resident_peak(sizer, request, shape_of(request, context, batch)) <=
             request->budget_bytes) {
             context = longest_context(sizer, request, resident_peak, batch, context, most);
-            return (Rung){true, STREAMS_NOTHING, shape_of(request, context, batch)};
+            return (PlanChoice){true, RESIDENCY_FULL, shape_of(request, context, batch)};
         }
     }
-    return (Rung){.fits = false};
+    return (PlanChoice){.fits = false};
 }
 
 static ShapeChoice largest_batch(const Sizer *sizer, const PlanRequest *request, PeakFunction *peak,
@@ -149,7 +147,7 @@ static ShapeChoice largest_batch(const Sizer *sizer, const PlanRequest *request,
     return shape_of(request, context, batch);
 }
 
-/* Lengthens a context towards a useful one, with a share of `room`, which experts could have. */
+/* Lengthens a context towards a useful one, with a share of the `room` that experts could have. */
 static uint32_t context_beside_experts(const Sizer *sizer, const PlanRequest *request,
                                        uint32_t context, uint64_t room) {
     if (!has_experts(sizer)) {
@@ -164,68 +162,69 @@ static uint32_t context_beside_experts(const Sizer *sizer, const PlanRequest *re
                            context_with_answer(request, USEFUL_CONTEXT));
 }
 
-/* With less than this, it is better to read weights from the disk. */
+/* Reading weights from the disk is better than keeping them resident with a shorter context. */
 static uint32_t shortest_resident_context(const Sizer *sizer, const PlanRequest *request) {
     return context_beside_experts(sizer, request, context_with_answer(request, LEAN_CONTEXT),
                                   SIZE_HUGE);
 }
 
-static Rung try_cached(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
+static PlanChoice try_cached(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
     const uint64_t budget = request->budget_bytes;
     uint64_t floor = cached_peak(sizer, request, shape_of(request, context, LEAST_BATCH));
     if (floor > budget) {
-        return (Rung){.fits = false};
+        return (PlanChoice){.fits = false};
     }
     context = context_beside_experts(sizer, request, context, budget - floor);
     floor = cached_peak(sizer, request, shape_of(request, context, LEAST_BATCH));
     const uint64_t allowed = floor + size_min((budget - floor) / EXPERT_BATCH_SHARE_DIVISOR,
                                               on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
-    return (Rung){true, STREAMS_EXPERTS,
-                  largest_batch(sizer, request, cached_peak, context, allowed)};
+    return (PlanChoice){true, RESIDENCY_CACHED,
+                        largest_batch(sizer, request, cached_peak, context, allowed)};
 }
 
-static Rung smallest_rung(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+static PlanChoice smallest_choice(const Sizer *sizer, const PlanRequest *request,
+                                  ShapeChoice shape) {
     const uint64_t least = least_peak(sizer, request, shape);
-    const StreamedPart streams = least == resident_peak(sizer, request, shape) ? STREAMS_NOTHING
-                                 : least == cached_peak(sizer, request, shape) ? STREAMS_EXPERTS
-                                                                               : STREAMS_MATRICES;
-    return (Rung){false, streams, shape};
+    const Residency residency = least == resident_peak(sizer, request, shape) ? RESIDENCY_FULL
+                                : least == cached_peak(sizer, request, shape) ? RESIDENCY_CACHED
+                                                                              : RESIDENCY_STREAMED;
+    return (PlanChoice){false, residency, shape};
 }
 
-static Rung try_streamed(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
+static PlanChoice try_streamed(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
     const ShapeChoice least = shape_of(request, context, LEAST_BATCH);
     const uint64_t floor = streamed_peak(sizer, request, least);
     const uint64_t resident = resident_peak(sizer, request, least);
     if (floor > request->budget_bytes) {
-        return smallest_rung(sizer, request, least);
+        return smallest_choice(sizer, request, least);
     }
     const uint64_t allowed =
         floor + size_min((request->budget_bytes - floor) / BATCH_SHARE_DIVISOR,
                          (resident - request->budget_bytes) / BATCH_READS_DIVISOR);
-    return (Rung){true, STREAMS_MATRICES,
-                  largest_batch(sizer, request, streamed_peak, context, allowed)};
+    return (PlanChoice){true, RESIDENCY_STREAMED,
+                        largest_batch(sizer, request, streamed_peak, context, allowed)};
 }
 
-Rung ladder_climb(const Sizer *sizer, const PlanRequest *request) {
+PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request) {
     const uint32_t least = least_context(request);
     uint32_t most = context_with_answer(request, USEFUL_CONTEXT);
-    Rung found = try_resident(sizer, request, most, ladder_ample_context(request));
-    if (!found.fits) {
-        found = try_resident(sizer, request, shortest_resident_context(sizer, request), most);
+    PlanChoice choice = try_resident(sizer, request, most, ladder_ample_context(request));
+    if (!choice.fits) {
+        choice = try_resident(sizer, request, shortest_resident_context(sizer, request), most);
     }
-    if (found.fits) {
-        return found;
+    if (choice.fits) {
+        return choice;
     }
     for (uint32_t context = context_with_answer(request, LEAN_CONTEXT);;) {
-        found = try_cached(sizer, request, context);
-        if (!found.fits) {
-            found = try_resident(sizer, request, context, most);
+        choice = try_cached(sizer, request, context);
+        if (!choice.fits) {
+            choice = try_resident(sizer, request, context, most);
         }
-        if (!found.fits) {
-            found = try_streamed(sizer, request, context);
+        if (!choice.fits) {
+            choice = try_streamed(sizer, request, context);
         }
-        if (found.fits || context == least) {
-            return found;
+        if (choice.fits || context == least) {
+            return choice;
         }
         /* Halving, unlike the longest context that fits, leaves room for a quick ring and batch. */
         most = context;

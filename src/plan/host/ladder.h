@@ -1,4 +1,6 @@
-/* The rungs from "everything resident" down to a refusal. None changes the model's answers. */
+/* Searches for the context, the batch and the residency with which a request fits its budget. It
+ * tries resident weights first, then cached experts or neurons, and then streamed matrices. No
+ * choice changes the model's answers. */
 #ifndef SNUG_PLAN_HOST_LADDER_H
 #define SNUG_PLAN_HOST_LADDER_H
 
@@ -7,21 +9,21 @@
 #define LEAST_BATCH 32
 #define BEST_BATCH 512
 
-typedef enum StreamedPart {
-    STREAMS_NOTHING,
-    STREAMS_EXPERTS, /* or neurons */
-    STREAMS_MATRICES /* and all experts */
-} StreamedPart;
+typedef enum Residency {
+    RESIDENCY_FULL,    /* all weights are resident */
+    RESIDENCY_CACHED,  /* matrices are resident, and experts or neurons are read on demand */
+    RESIDENCY_STREAMED /* matrices are partly streamed too */
+} Residency;
 
-typedef struct Rung {
-    bool fits; /* otherwise this is the smallest rung */
-    StreamedPart streams;
+typedef struct PlanChoice {
+    bool fits; /* if false, this is the choice that takes the least memory */
+    Residency residency;
     ShapeChoice shape;
-} Rung;
+} PlanChoice;
 
-Rung ladder_climb(const Sizer *sizer, const PlanRequest *request);
+PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request);
 
-/* The smallest budgets that fit the request: at all, and from which on nothing is streamed. */
+/* The smallest budgets that run the request at all, and with nothing streamed. */
 uint64_t ladder_minimum_bytes(const Sizer *sizer, const PlanRequest *request);
 uint64_t ladder_resident_bytes(const Sizer *sizer, const PlanRequest *request);
 
@@ -31,17 +33,17 @@ uint32_t ladder_largest_context(const Sizer *sizer, const PlanRequest *request, 
 /* The largest batch that is worth its memory. */
 uint32_t ladder_best_batch(const Graph *graph);
 
-/* The room that a context should leave after the prompt. */
+/* The tokens that a context should leave free after the prompt. */
 uint32_t ladder_answer_tokens(const PlanRequest *request);
 
-/* The contexts that the ladder aims for: while all is resident, once it streams, and at worst. */
+/* The contexts that the planner aims for: with resident weights, when streaming, and at worst. */
 typedef struct LadderContexts {
     uint32_t useful, lean, least;
 } LadderContexts;
 
 LadderContexts ladder_list_contexts(const PlanRequest *request);
 
-/* The user's batch overrides `batch`. A pass takes a token of each sequence, at the least. */
+/* The request's own batch overrides `batch`. A batch holds at least a token of each sequence. */
 ShapeChoice shape_of(const PlanRequest *request, uint32_t context, uint32_t batch);
 
 /* The longest prompt that the request allows. */
