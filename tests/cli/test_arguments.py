@@ -11,7 +11,7 @@ def test_help_has_examples_and_the_manual_names_every_flag(command):
     assert text == snug(command, "--nonsense", "-h").stdout
     assert f"Examples:\n  snug {command}" in text
     assert max(map(len, text.splitlines())) <= 100
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     assert flags_of(command) <= set(re.findall(r"--?[a-z][\w-]*", manual))
 
 

@@ -45,7 +45,7 @@ def test_output_that_is_lost_is_a_failure(model):
 
 def test_a_server_keeps_its_files_and_sockets_off_them(model):
     def opened():
-        with contextlib.suppress(FileNotFoundError):  # one that it has just closed
+        with contextlib.suppress(FileNotFoundError):  # snug may have just closed it
             return {int(link.name): os.readlink(link) for link in descriptors.iterdir()}
         return {}
 

@@ -29,7 +29,7 @@ BRIEF = {
     "convert": ("new.gguf", "--json"),
     "--help": (),
 }
-# With `endless`, each of these is a single step of hours.
+# On the `endless` model, each of these commands spends hours in a single step.
 LONG = {
     "run": ("-f", "long.txt"),
     "chat": ("-p", "a" * 60000, "--chat-template-file", "plain.jinja"),
@@ -68,7 +68,7 @@ def run_into(output, command, model, *flags):
 
 
 def test_every_command_is_covered():
-    """The other two need a signal or a sparse model, and have tests of their own."""
+    """serve needs a signal and sparsify a sparse model, so those two are tested elsewhere."""
     assert set(commands()) - {"serve", "sparsify"} == set(BRIEF) - {"--help"}
 
 
@@ -150,7 +150,7 @@ def test_ctrl_c_while_waiting_for_the_text(model, command):
     reader, writer = os.pipe()
     with open(reader, "rb") as silent, open(writer, "wb") as typing:
         child = start(command, model, "--json", stdin=silent, stdout=subprocess.PIPE)
-        typing.write(b"a" * 100_000)  # more than a pipe holds, so it has begun to read
+        typing.write(b"a" * 100_000)  # exceeds the pipe, so snug has begun to read
         typing.flush()
         wait_until(lambda: process_fields(child)[0] == "S")
         assert_interrupted(child)

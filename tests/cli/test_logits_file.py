@@ -126,7 +126,7 @@ def start_into_full_pipe(*arguments):
     child = start(*arguments, stdout=writer)
     os.close(writer)
     assert filled < 1 << 20 and b"plan:" in child.stderr.readline()
-    output = Path(f"/proc/{child.pid}/syscall")  # its number, and then the descriptor
+    output = Path(f"/proc/{child.pid}/syscall")  # the call's number, then its descriptor
     wait_until(lambda: output.read_text().split()[1:2] == ["0x1"])
     return child, open(reader, "rb")
 

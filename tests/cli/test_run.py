@@ -131,7 +131,7 @@ def test_logits_paths_that_are_refused(run, model, tmp_path):
 
 
 def test_ctrl_c_still_gives_one_json_object(tmp_path):
-    """A row of logits is more than a FIFO holds, so the signal finds the run inside its first."""
+    """A row of logits is more than a FIFO holds, so the signal interrupts the first write."""
     shape = synthetic.Shape(layers=1, width=64, ffn=64, heads=2, kv_heads=1, vocabulary=20000)
     model = synthetic.write_gguf(tmp_path / "wide.gguf", shape, "Q8_0")
     os.mkfifo(tmp_path / "fifo")
