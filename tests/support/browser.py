@@ -8,7 +8,7 @@ from selenium import webdriver
 from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver import ActionChains, Keys
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 DRIVER = shutil.which("chromedriver")
 FLAGS = [
@@ -18,7 +18,7 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--no-proxy-server",
-    "--blink-settings=primaryHoverType=2,primaryPointerType=4",  # a mouse
+    "--blink-settings=primaryHoverType=2,primaryPointerType=4",  # Emulates a mouse.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
@@ -26,7 +26,7 @@ FLAGS = [
 def start_chromium():
     options = webdriver.ChromeOptions()
     options.binary_location = CHROMIUM
-    # Its sandbox cannot start as root.
+    # Chromium's sandbox cannot start as root.
     for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
@@ -35,7 +35,7 @@ def start_chromium():
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
             if result := condition():
@@ -75,9 +75,13 @@ class Page:
         return self.driver.find_element("css selector", selector)
 
     def texts(self, selector):
-        """Of the visible elements that match."""
-        script = """return [...document.querySelectorAll(arguments[0])]
-            .filter((element) => element.checkVisibility()).map((element) => element.innerText)"""
+        """Returns the texts of the visible elements that match, once Markdown has been rendered."""
+        script = """return (async () => {
+            while (document.querySelector('.markdown[aria-busy]'))
+                await new Promise((resolve) => setTimeout(resolve));
+            return [...document.querySelectorAll(arguments[0])]
+                .filter((element) => element.checkVisibility()).map((element) => element.innerText);
+        })()"""
         return self.run(script, selector)
 
     def text(self, selector):
@@ -118,6 +122,6 @@ class Page:
         self.click("Save")
 
     def faults(self):
-        """Script errors and breaches of the content policy, since the last call."""
+        """Returns the script errors and content policy violations since the last call."""
         entries = self.driver.get_log("browser")
         return [entry["message"] for entry in entries if entry["source"] != "network"]

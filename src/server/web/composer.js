@@ -10,7 +10,7 @@ export class Composer {
   #drafts = new WeakMap();
   #conversation = null;
 
-  // `send` returns whether it took the message.
+  // `send(text)` returns false if it cannot take the message now, and the box then keeps the text.
   constructor({ send, stop }) {
     submitOnEnter(this.#prompt);
     this.#prompt.oninput = () => this.#edited();
@@ -48,7 +48,7 @@ export class Composer {
     byId("send").disabled = !this.#prompt.value.trim();
   }
 
-  // Only the server can count tokens, so this is as of the last answer that it counted.
+  // Only the server can count tokens, so the gauge shows the usage of the last complete answer.
   #showContext({ turns }, context) {
     byId("context").hidden = !context;
     if (!context) return;

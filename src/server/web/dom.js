@@ -1,11 +1,13 @@
-// Small helpers over the browser's interfaces.
+// Helpers that build and update elements, and that use the keyboard, clipboard and downloads.
+// Text only ever becomes text nodes: the page never parses a string as HTML.
 
 const SVG = "http://www.w3.org/2000/svg";
+const MATHML = "http://www.w3.org/1998/Math/MathML";
 const CONFIRMATION_MS = 1500;
 
 export const byId = (id) => document.getElementById(id);
 
-// Strings become text nodes, and other children that are false are left out.
+// Creates an element. Strings among `children` become text nodes, and falsy ones are left out.
 export function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   element.append(...children.filter(Boolean));
@@ -19,12 +21,44 @@ export function iconButton(icon, label, onclick) {
   const picture = document.createElementNS(SVG, "svg");
   picture.appendChild(document.createElementNS(SVG, "use")).setAttribute("href", `#icon-${icon}`);
   const element = button(picture, onclick, `icon ${icon}`);
-  element.title = label;
-  element.setAttribute("aria-label", label);
+  return Object.assign(element, { title: label, ariaLabel: label });
+}
+
+// Creates the DOM for a node of tree.js, in the namespace of its future `parent`.
+function createNode(node, parent) {
+  if (typeof node === "string") return document.createTextNode(node);
+  const namespace = node.tag === "math" ? MATHML : parent.namespaceURI;
+  const element = document.createElementNS(namespace, node.tag);
+  for (const [name, value] of Object.entries(node.attributes)) element.setAttribute(name, value);
+  for (const child of node.children) element.append(createNode(child, element));
   return element;
 }
 
-// Writing the same text again would drop a selection in it.
+const sameKind = (a, b) =>
+  a.tag === b.tag && JSON.stringify(a.attributes) === JSON.stringify(b.attributes);
+
+// Makes the children of `parent` from `first` on, which now show `oldNodes`, show `newNodes`. Only
+// what differs is changed, so that selections, focus and scroll positions survive.
+export function patchChildren(parent, first, oldNodes, newNodes) {
+  let current = first;
+  newNodes.forEach((node, i) => {
+    if (!current) return parent.append(createNode(node, parent));
+    const next = current.nextSibling;
+    const old = oldNodes[i];
+    if (!sameKind(old, node)) current.replaceWith(createNode(node, parent));
+    else if (node.tag) patchChildren(current, current.firstChild, old.children, node.children);
+    else if (!node.startsWith(old)) current.data = node;
+    else if (node !== old) current.appendData(node.slice(old.length));
+    current = next;
+  });
+  while (current) {
+    const next = current.nextSibling;
+    current.remove();
+    current = next;
+  }
+}
+
+// Leaves equal text alone, because rewriting it would drop the user's selection.
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
@@ -33,7 +67,7 @@ export function announce(text) {
   byId("announcer").replaceChildren(make("p", {}, text));
 }
 
-// Safari ends a composition before its last keydown, which then has only this code to show for it.
+// Safari ends an input method's composition before its last keydown, which has key code 229.
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
 export const hasTouchOnly = () => matchMedia("(pointer: coarse)").matches;
@@ -65,7 +99,7 @@ function copyByCommand(text) {
   return copied;
 }
 
-// `show` is given the outcome, and a little later nothing.
+// Calls `show` with a message that says whether `text` was copied, and a little later with null.
 export async function copy(text, show) {
   let outcome = "Copied";
   try {

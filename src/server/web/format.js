@@ -1,4 +1,4 @@
-// Figures and conversations as text.
+// Formats numbers, byte sizes, file names and exported conversations.
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 

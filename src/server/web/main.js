@@ -1,10 +1,9 @@
-// Holds the open conversation and the answer being written, and joins the parts of the page.
+// The entry point. It holds the open conversation and the running completion, and joins the views.
 
-import { Answer } from "./answer.js";
+import { Completion } from "./api.js";
 import { Composer } from "./composer.js";
 import { announce, byId, isComposing } from "./dom.js";
-import { notify, withdraw } from "./notices.js";
-import { Panel } from "./panels.js";
+import { notify, Panel, withdraw } from "./layout.js";
 import { Settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { Status } from "./status.js";
@@ -27,12 +26,13 @@ const transcript = new Transcript({
   askForKey: () => settings.askForKey(),
 });
 
-const displaced = new WeakMap(); // what a failed turn replaced, so that Undo outlasts a retry
+// Maps a failed turn to the turns that it replaced, so that Undo still works after a retry.
+const displaced = new WeakMap();
 let blank = newConversation();
 let current = conversationInAddress();
-let answer = null;
+let completion = null;
 
-// It stays the same until it is used, and so keeps its draft.
+// Returns the same empty conversation until it gets a turn, so that its draft is kept.
 function blankConversation() {
   if (blank.turns.length > 0) blank = newConversation();
   return blank;
@@ -49,11 +49,11 @@ function show() {
   document.title = current.title ? `${current.title} · Snug` : "Snug";
   sidebar.show(current);
   showComposer();
-  transcript.show(current, answer?.turn ?? null);
+  transcript.show(current, completion?.turn ?? null);
 }
 
 function showComposer() {
-  composer.show(current, { busy: answer !== null, context: status.context });
+  composer.show(current, { busy: completion !== null, context: status.context });
 }
 
 function open(conversation) {
@@ -64,7 +64,7 @@ function open(conversation) {
 }
 
 function remove(conversation) {
-  if (answer?.conversation === conversation) stop();
+  if (completion?.conversation === conversation) stop();
   store.remove(conversation.id);
   const undo = () => {
     withdraw("deleted");
@@ -77,12 +77,12 @@ function remove(conversation) {
 }
 
 function stop() {
-  answer?.stop();
+  completion?.stop();
 }
 
-// Puts `prompt` at `index`, in place of the turns from there on. Returns whether it could.
+// Replaces the turns from `index` on by `prompt`. Returns false if an answer is still streaming.
 function ask(index, prompt) {
-  if (answer) {
+  if (completion) {
     notify("busy", "An answer is still being written.", { "Stop it": stop });
     return false;
   }
@@ -95,13 +95,13 @@ function ask(index, prompt) {
   displaced.delete(turns.at(-1));
   conversation.title ||= titleFrom(prompt);
   conversation.updated = Date.now();
-  write(conversation).then(() => offerUndo(conversation, index, before));
+  generate(conversation).then(() => offerUndo(conversation, index, before));
   transcript.follow();
   composer.focus();
   return true;
 }
 
-// One answer in place of another needs no way back, but a failure or a loss of later turns does.
+// Offers Undo if a request failed or dropped later turns, but not if it only replaced one answer.
 function offerUndo(conversation, index, before) {
   const replaced = before.turns.slice(index);
   const { turns } = conversation;
@@ -110,33 +110,34 @@ function offerUndo(conversation, index, before) {
   if (!turns[index].answer) displaced.set(turns[index], before);
   const undo = () => {
     withdraw("replaced");
-    if (conversation.turns !== turns) return; // another tab has gone on with it
+    if (conversation.turns !== turns) return; // Another tab has changed the conversation.
     store.save(Object.assign(conversation, before));
   };
   notify("replaced", "The earlier answer and what followed it were replaced.", { Undo: undo });
 }
 
-async function write(conversation) {
-  answer = new Answer(conversation);
-  const { turn } = answer;
+async function generate(conversation) {
+  completion = new Completion(conversation);
+  const { turn } = completion;
   const save = () => (store.conversations.has(conversation.id) ? store.save(conversation) : show());
   store.inUse = conversation;
   store.save(conversation);
   const saving = setInterval(save, SAVE_EVERY_MS);
-  await answer.write(settings, () => transcript.grew());
+  await completion.stream(settings, () => transcript.scheduleRender());
   clearInterval(saving);
-  answer = store.inUse = null;
+  completion = store.inUse = null;
   withdraw("busy");
   save();
   status.refresh();
-  const spoken = conversation === current ? transcript.lastAnswerText() : "";
-  announce(turn.error || spoken || "The answer has ended.");
+  const spoken = conversation === current ? transcript.lastAnswerText() : Promise.resolve();
+  spoken.then((text) => announce(turn.error || text || "The answer has ended."));
 }
 
 function regenerate() {
   ask(current.turns.length - 1, current.turns.at(-1).prompt);
 }
 
+// Stops sending the older half of the turns that are still sent, and asks again.
 function shorten() {
   current.firstSent = Math.ceil((current.firstSent + current.turns.length - 1) / 2);
   regenerate();
@@ -160,7 +161,7 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !isComposing(event) && !byId("settings").open) stop();
 });
 addEventListener("beforeunload", (event) => {
-  if (answer) store.save(answer.conversation);
+  if (completion) store.save(completion.conversation);
   if (store.unsaved.size > 0) event.preventDefault();
 });
 show();

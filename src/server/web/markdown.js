@@ -1,71 +1,101 @@
-// Shows Markdown in an element while it grows. The parsers choose every tag and attribute name, and
-// text only ever becomes text nodes, so nothing that a model writes is read as HTML.
+// Shows Markdown in an element while the text streams in. The libraries take quadratic or
+// exponential time on some texts, so they run in a worker that is stopped when it takes too long.
 
-import { parseBlocks } from "./blocks.js";
+import { patchChildren } from "./dom.js";
+import { inStretches, node } from "./tree.js";
 
-// More text can still change the last block, or join it to the one before.
+const PARSE_TIMEOUT_MS = 2000;
+// More text can still change the last block, or join it to the block before.
 const OPEN_BLOCKS = 2;
 
-function create(wanted) {
-  if (typeof wanted === "string") return document.createTextNode(wanted);
-  const element = document.createElement(wanted.tag);
-  for (const [name, value] of Object.entries(wanted.attributes)) element.setAttribute(name, value);
-  for (const child of wanted.children) element.append(create(child));
-  return element;
-}
+// The content policy accepts a worker's address only from a Trusted Types policy.
+const address = { createScriptURL: () => new URL("markdown-worker.js", import.meta.url).href };
+const addressPolicy = globalThis.trustedTypes?.createPolicy("markdown-worker", address) ?? address;
 
-const sameKind = (a, b) =>
-  a.tag === b.tag && JSON.stringify(a.attributes) === JSON.stringify(b.attributes);
-
-// Changes only what differs, so that selections, focus and scroll positions survive.
-function patch(parent, first, shown, wanted) {
-  let current = first;
-  wanted.forEach((child, i) => {
-    if (!current) return parent.append(create(child));
-    const next = current.nextSibling;
-    if (!sameKind(shown[i], child)) current.replaceWith(create(child));
-    else if (child.tag) patch(current, current.firstChild, shown[i].children, child.children);
-    else if (!child.startsWith(shown[i])) current.data = child;
-    else if (child !== shown[i]) current.appendData(child.slice(shown[i].length));
-    current = next;
+// Resolves to null if the worker cannot load, as in a build without the libraries.
+function startWorker() {
+  const worker = new Worker(addressPolicy.createScriptURL(""), { type: "module" });
+  return new Promise((resolve) => {
+    worker.onmessage = () => resolve(worker);
+    worker.onerror = () => resolve(null);
   });
-  while (current) {
-    const next = current.nextSibling;
-    current.remove();
-    current = next;
-  }
 }
 
+let idleWorker = startWorker();
+
+// Resolves to the blocks of `text`, or to null if there is no worker, or it failed or timed out.
+// Requests queue behind each other, so that each has the whole timeout to itself.
+function parse(text, streaming) {
+  const { promise: blocks, resolve } = Promise.withResolvers();
+  idleWorker = idleWorker.then(async (worker) => {
+    if (!worker) return resolve(null);
+    setTimeout(resolve, PARSE_TIMEOUT_MS, null);
+    worker.onmessage = ({ data }) => resolve(data);
+    worker.postMessage({ text, streaming });
+    if (await blocks) return worker;
+    worker.terminate();
+    return startWorker();
+  });
+  return blocks;
+}
+
+function plainBlock(text) {
+  const stretches = inStretches(text, (part) => [part]);
+  return node("p", stretches, { class: "plain", dir: "auto" });
+}
+
+// The element sends a bubbling "rendered" event after each change, and is aria-busy until then.
 export class MarkdownView {
+  #latest = { text: "", streaming: false };
+  #rendered = this.#latest;
+  #rendering = null;
+  #openBlocks = [];
+  #lastFinalElement = null;
+  #parseFailed = false; // The rest of the text then stays plain, so that it times out only once.
+  finalLength = 0; // The blocks in this many leading characters are never parsed again.
+
   constructor(element) {
     this.element = element;
-    this.clear();
   }
 
-  clear() {
-    this.element.replaceChildren();
-    this.text = "";
-    this.growing = false;
-    this.settledLength = 0; // of the text, whose blocks are never parsed again
-    this.lastSettled = null;
-    this.open = [];
+  // `streaming` says that more text will follow. Resolves once the element shows the latest text.
+  async show(text, streaming = false) {
+    if (text !== this.#latest.text || streaming !== this.#latest.streaming) {
+      this.#latest = { text, streaming };
+      this.#rendering ??= this.#renderLatest();
+    }
+    await this.#rendering;
   }
 
-  show(text, growing = false) {
-    if (text === this.text && growing === this.growing) return;
-    if (!text.startsWith(this.text)) this.clear();
-    this.text = text;
-    this.growing = growing;
+  async #renderLatest() {
+    this.element.ariaBusy = true;
+    while (this.#rendered !== this.#latest) await this.#render(this.#latest);
+    this.element.ariaBusy = this.#rendering = null;
+  }
 
-    const lines = text.slice(this.settledLength).split("\n");
-    const bare = lines.map((line) => (line.endsWith("\r") ? line.slice(0, -1) : line));
-    const blocks = parseBlocks(bare, growing);
-    const first = this.lastSettled ? this.lastSettled.nextSibling : this.element.firstChild;
-    patch(this.element, first, this.open, blocks);
+  async #render(request) {
+    if (!request.text.startsWith(this.#rendered.text)) {
+      this.element.replaceChildren();
+      this.#openBlocks = [];
+      this.#lastFinalElement = null;
+      this.#parseFailed = false;
+      this.finalLength = 0;
+    }
+    const rest = request.text.slice(this.finalLength);
+    const parsed = await (rest ? !this.#parseFailed && parse(rest, request.streaming) : []);
+    this.#parseFailed = !parsed;
+    const blocks = parsed || [plainBlock(rest)];
+    const { element } = this;
+    const first = this.#lastFinalElement ? this.#lastFinalElement.nextSibling : element.firstChild;
+    patchChildren(element, first, this.#openBlocks, blocks);
 
-    this.open = blocks.slice(-OPEN_BLOCKS);
-    if (blocks.length <= OPEN_BLOCKS) return;
-    for (let i = 0; i < this.open[0].line; i++) this.settledLength += lines[i].length + 1;
-    this.lastSettled = this.open.reduce((child) => child.previousSibling, this.element.lastChild);
+    this.#openBlocks = blocks;
+    if (blocks.length > OPEN_BLOCKS && blocks.at(-OPEN_BLOCKS).offset > 0) {
+      this.#openBlocks = blocks.slice(-OPEN_BLOCKS);
+      this.finalLength += this.#openBlocks[0].offset;
+      this.#lastFinalElement = element.children[element.children.length - OPEN_BLOCKS - 1];
+    }
+    this.#rendered = request;
+    element.dispatchEvent(new Event("rendered", { bubbles: true }));
   }
 }

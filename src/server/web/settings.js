@@ -1,13 +1,13 @@
-// The settings dialog. Its form defines the settings, and checks the stored ones too.
+// The settings dialog. Its form in index.html defines the settings, and validates stored values.
 
 import { byId } from "./dom.js";
-import { warn, withdraw } from "./notices.js";
+import { warn, withdraw } from "./layout.js";
 
 const VERSION = 1;
-const STORED = "snug.settings";
-const STORED_KEY = "snug.key";
+const SETTINGS_ITEM = "snug.settings";
+const API_KEY_ITEM = "snug.key";
 
-// Sends "change" when they are saved.
+// Sends a "change" event when the user saves the settings.
 export class Settings extends EventTarget {
   values = {};
   #dialog = byId("settings");
@@ -24,17 +24,17 @@ export class Settings extends EventTarget {
     this.#form.onsubmit = (event) => {
       event.preventDefault();
       this.#dialog.close();
-      this.#accept();
+      this.#readForm();
       this.#save();
       this.dispatchEvent(new Event("change"));
     };
     addEventListener("storage", ({ key }) => {
-      if (key === STORED && !this.#dialog.open) this.#load();
+      if (key === SETTINGS_ITEM && !this.#dialog.open) this.#load();
     });
   }
 
   open() {
-    this.#fill(this.values);
+    this.#fillForm(this.values);
     if (this.values.key) byId("key-fields").hidden = false;
     this.#dialog.showModal();
   }
@@ -52,7 +52,7 @@ export class Settings extends EventTarget {
     }
   }
 
-  // The fields of a chat request that the user has set.
+  // Returns the fields of a chat request that the user has set.
   parameters() {
     const set = this.#numbers.filter(({ name }) => this.values[name] !== "");
     const fields = Object.fromEntries(set.map(({ name }) => [name, Number(this.values[name])]));
@@ -61,7 +61,7 @@ export class Settings extends EventTarget {
     return fields;
   }
 
-  #fill(values) {
+  #fillForm(values) {
     for (const field of this.#fields) {
       if (field.type === "checkbox") field.checked = values[field.name] === true;
       else field.value = values[field.name] ?? "";
@@ -69,33 +69,33 @@ export class Settings extends EventTarget {
     }
   }
 
-  #accept() {
+  #readForm() {
     for (const field of this.#fields) {
       this.values[field.name] = field.type === "checkbox" ? field.checked : field.value.trim();
     }
-    document.documentElement.dataset.theme = this.values.theme;
+    document.documentElement.style.colorScheme = this.values.theme;
   }
 
   #load() {
     let stored = {};
     try {
-      const text = localStorage.getItem(STORED);
+      const text = localStorage.getItem(SETTINGS_ITEM);
       if (text !== null && JSON.parse(text).version !== VERSION) throw new RangeError();
-      const key = localStorage.getItem(STORED_KEY) ?? sessionStorage.getItem(STORED_KEY);
+      const key = localStorage.getItem(API_KEY_ITEM) ?? sessionStorage.getItem(API_KEY_ITEM);
       stored = { ...JSON.parse(text), key };
     } catch {
       warn("settings", "The stored settings cannot be read, so the defaults apply.");
     }
-    this.#fill(stored);
-    this.#accept();
+    this.#fillForm(stored);
+    this.#readForm();
   }
 
   #save() {
     const { key, ...rest } = this.values;
     try {
-      for (const storage of [localStorage, sessionStorage]) storage.removeItem(STORED_KEY);
-      if (key) (rest.rememberKey ? localStorage : sessionStorage).setItem(STORED_KEY, key);
-      localStorage.setItem(STORED, JSON.stringify({ version: VERSION, ...rest }));
+      for (const storage of [localStorage, sessionStorage]) storage.removeItem(API_KEY_ITEM);
+      if (key) (rest.rememberKey ? localStorage : sessionStorage).setItem(API_KEY_ITEM, key);
+      localStorage.setItem(SETTINGS_ITEM, JSON.stringify({ version: VERSION, ...rest }));
       withdraw("settings");
     } catch {
       warn("settings", "The browser cannot store the settings. They last until this tab closes.");

@@ -1,10 +1,10 @@
-// The list of conversations, and what can be done to them.
+// The list of conversations, with search, renaming, export and import.
 
 import { button, byId, download, iconButton, isComposing, make, setText } from "./dom.js";
 import { asMarkdown, fileName, plural } from "./format.js";
-import { notify, warn, withdraw } from "./notices.js";
+import { notify, warn, withdraw } from "./layout.js";
 
-const SEARCH_FROM = 8;
+const MIN_SEARCHABLE_CONVERSATIONS = 8;
 const MAX_IMPORT_BYTES = 64 * 1024 * 1024;
 
 const mentions = ({ title, turns }, words) =>
@@ -12,16 +12,20 @@ const mentions = ({ title, turns }, words) =>
     text.toLowerCase().includes(words),
   );
 
-// An editor may have saved the file as UTF-16.
+// An editor may have saved the file as UTF-16. FileReader chooses the encoding by the byte-order
+// mark, whereas the standard for Blob.text always decodes UTF-8.
 async function readText(file) {
   if (file.size > MAX_IMPORT_BYTES) throw new Error("it is larger than 64 MiB");
-  const bytes = new Uint8Array(await file.arrayBuffer());
-  const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8";
-  try {
-    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
-  } catch {
-    throw new Error("it is not UTF-8 or UTF-16 text");
-  }
+  const reader = new FileReader();
+  reader.readAsText(file);
+  await new Promise((resolve) => (reader.onloadend = resolve));
+  if (reader.error) throw reader.error;
+  // FileReader silently replaces invalid bytes, and the text then no longer has the file's size.
+  const text = reader.result;
+  const utf8Bytes = new Blob([text]).size;
+  const sizes = [utf8Bytes, utf8Bytes + 3, 2 * text.length + 2];
+  if (!sizes.includes(file.size)) throw new Error("it is not UTF-8 or UTF-16 text");
+  return text;
 }
 
 export class Sidebar {
@@ -47,10 +51,10 @@ export class Sidebar {
     const all = this.store.newestFirst();
     const listed = words ? all.filter((conversation) => mentions(conversation, words)) : all;
     const rows = listed.map((conversation) => this.#row(conversation));
-    const wanted = new Set(rows);
-    for (const row of [...list.children]) if (!wanted.has(row)) row.remove();
+    const kept = new Set(rows);
+    for (const row of [...list.children]) if (!kept.has(row)) row.remove();
     rows.forEach((row, i) => row === list.children[i] || list.insertBefore(row, list.children[i]));
-    byId("search").hidden = !words && all.length < SEARCH_FROM;
+    byId("search").hidden = !words && all.length < MIN_SEARCHABLE_CONVERSATIONS;
     byId("export-all").disabled = all.length === 0;
     this.#reportUnsaved();
     this.#reportUnreadable();
@@ -81,7 +85,7 @@ export class Sidebar {
 
   #rename(conversation, row) {
     const input = make("input", { value: conversation.title, maxLength: 200, dir: "auto" });
-    input.setAttribute("aria-label", "Title");
+    input.ariaLabel = "Title";
     const finish = (title) => {
       input.onblur = null;
       input.remove();
@@ -135,10 +139,7 @@ export class Sidebar {
     const entries = () => [...unreadable.values()];
     const reasons = [...new Set(entries().map(({ reason }) => reason))].join(", or ");
     const text = `${plural(unreadable.size, "stored conversation")} cannot be read: ${reasons}.`;
-    const raw = () =>
-      entries()
-        .map((entry) => `${entry.text}\n`)
-        .join("");
+    const raw = () => Array.from(entries(), (entry) => `${entry.text}\n`).join("");
     warn("unreadable", text, {
       "Download as stored": () => download("snug-unreadable.txt", raw(), "text/plain"),
       Delete: () => [...unreadable.keys()].forEach((id) => this.store.remove(id)),

@@ -1,5 +1,5 @@
-// Conversations, each under its own key in localStorage. Nothing stored is overwritten unless this
-// tab has seen it: a clash with another tab makes a copy, and what cannot be read is left alone.
+// Stores each conversation under its own key in localStorage. A tab overwrites only a revision that
+// it has seen: a conflict with another tab makes a copy, and an unreadable record is left alone.
 
 const VERSION = 1;
 const PREFIX = "snug.conversation.";
@@ -10,7 +10,7 @@ const TURN_DEFAULTS = {
   prompt: "",
   answer: "",
   reasoning: "",
-  finish: "interrupted", // or stop, length, stopped, error
+  finish: "interrupted", // It can also be "stop", "length", "stopped" or "error".
   error: "",
   errorKind: "",
   promptTokens: 0,
@@ -25,17 +25,14 @@ export const newTurn = (prompt) => ({ ...TURN_DEFAULTS, prompt });
 // crypto.randomUUID is missing where the page is served over plain HTTP to another machine.
 const randomId = () => crypto.getRandomValues(new Uint32Array(3)).join("-");
 
+// `firstSent` is the index of the first turn that requests include.
 export function newConversation() {
   return { id: randomId(), title: "", updated: Date.now(), firstSent: 0, turns: [] };
 }
 
 export function titleFrom(text) {
-  const letters = Array.from(
-    text
-      .trim()
-      .slice(0, 4 * TITLE_LENGTH)
-      .replace(/\s+/g, " "),
-  );
+  const start = text.trim().slice(0, 4 * TITLE_LENGTH);
+  const letters = Array.from(start.replace(/\s+/g, " "));
   return letters.slice(0, TITLE_LENGTH).join("") + (letters.length > TITLE_LENGTH ? "…" : "");
 }
 
@@ -55,8 +52,8 @@ function checkVersion(stored) {
 
 function readContents(stored) {
   const { title, updated, firstSent = 0, turns } = stored ?? {};
-  const whole = typeof title === "string" && Number.isFinite(updated) && Array.isArray(turns);
-  if (!whole || !Number.isInteger(firstSent) || firstSent < 0) throw new Error("it is damaged");
+  const valid = typeof title === "string" && Number.isFinite(updated) && Array.isArray(turns);
+  if (!valid || !Number.isInteger(firstSent) || firstSent < 0) throw new Error("it is damaged");
   return { title, updated, firstSent, turns: turns.map(readTurn) };
 }
 
@@ -70,19 +67,19 @@ function parse(text) {
 
 const contentsOf = ({ title, updated, firstSent, turns }) => ({ title, updated, firstSent, turns });
 
-// Sends "change" when anything differs, and "copied" with a conversation that a clash set apart.
+// Sends a "change" event after any change, and "copied" with the copy that a conflict produced.
 export class Store extends EventTarget {
   conversations = new Map();
-  unreadable = new Map(); // id to {text, reason}
+  unreadable = new Map(); // Maps an id to the record's {text, reason}.
   unsaved = new Set();
-  inUse = null; // is being answered, so another tab's version must not replace it
-  #seen = new Map(); // id to {revision, ours}
+  inUse = null; // The conversation being answered, which another tab's version must not replace.
+  #seen = new Map(); // Maps an id to its last known {revision, ours}; `ours` if this tab wrote it.
 
   constructor() {
     super();
     try {
       const keys = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX));
-      for (const key of keys) this.#adopt(key.slice(PREFIX.length), localStorage.getItem(key));
+      for (const key of keys) this.#loadRecord(key.slice(PREFIX.length), localStorage.getItem(key));
     } catch {
       // Storage is forbidden, which the first save reports.
     }
@@ -98,8 +95,7 @@ export class Store extends EventTarget {
   }
 
   save(conversation) {
-    this.conversations.set(conversation.id, conversation);
-    this.unsaved.add(conversation);
+    this.#markUnsaved(conversation);
     this.#flush();
   }
 
@@ -119,7 +115,7 @@ export class Store extends EventTarget {
     return JSON.stringify({ format: FILE_FORMAT, version: VERSION, conversations }, null, 1);
   }
 
-  // Adds all of a file or none of it, and returns how many conversations were new.
+  // Imports every conversation of a file, or none if one is damaged. Returns how many were new.
   importAll(text) {
     const file = parse(text);
     if (file?.format !== FILE_FORMAT || !Array.isArray(file.conversations)) {
@@ -128,13 +124,14 @@ export class Store extends EventTarget {
     checkVersion(file);
     const known = new Set(this.newestFirst().map((each) => JSON.stringify(contentsOf(each))));
     const added = file.conversations.map(readContents).filter((c) => !known.has(JSON.stringify(c)));
-    for (const contents of added) {
-      const conversation = { ...newConversation(), ...contents };
-      this.conversations.set(conversation.id, conversation);
-      this.unsaved.add(conversation);
-    }
+    for (const contents of added) this.#markUnsaved({ ...newConversation(), ...contents });
     this.#flush();
     return added.length;
+  }
+
+  #markUnsaved(conversation) {
+    this.conversations.set(conversation.id, conversation);
+    this.unsaved.add(conversation);
   }
 
   #forget(id) {
@@ -147,7 +144,7 @@ export class Store extends EventTarget {
         this.#write(conversation);
         this.unsaved.delete(conversation);
       } catch {
-        // Storage is full or forbidden. It stays in `unsaved`, for the page to say so.
+        // Storage is full or forbidden. The conversation stays in `unsaved`, and the sidebar warns.
       }
     }
     this.dispatchEvent(new Event("change"));
@@ -157,8 +154,8 @@ export class Store extends EventTarget {
     const { id } = conversation;
     const stored = localStorage.getItem(PREFIX + id);
     if (stored !== null && (parse(stored)?.revision ?? null) !== this.#seen.get(id)?.revision) {
-      this.#setApart(conversation);
-      this.#adopt(id, stored);
+      this.#keepAsCopy(conversation);
+      this.#loadRecord(id, stored);
     }
     const revision = randomId();
     const parent = this.#seen.get(conversation.id)?.revision;
@@ -167,16 +164,15 @@ export class Store extends EventTarget {
     this.#seen.set(conversation.id, { revision, ours: true });
   }
 
-  #setApart(conversation) {
+  #keepAsCopy(conversation) {
     this.conversations.delete(conversation.id);
     conversation.id = randomId();
     conversation.title += " (copy)";
-    this.conversations.set(conversation.id, conversation);
-    this.unsaved.add(conversation);
+    this.#markUnsaved(conversation);
     this.dispatchEvent(new CustomEvent("copied", { detail: conversation }));
   }
 
-  #adopt(id, text) {
+  #loadRecord(id, text) {
     try {
       const stored = parse(text);
       checkVersion(stored);
@@ -190,16 +186,16 @@ export class Store extends EventTarget {
   }
 
   #changedElsewhere(id, newValue) {
-    const held = this.conversations.get(id);
-    // The next save finds the clash.
-    if (held && (held === this.inUse || this.unsaved.has(held))) return;
+    const local = this.conversations.get(id);
+    // A conversation with local changes is kept, and its next save detects the conflict.
+    if (local && (local === this.inUse || this.unsaved.has(local))) return;
     if (newValue === null) {
       this.#forget(id);
     } else {
       // localStorage has no lock, so two tabs can each write before seeing the other.
       const seen = this.#seen.get(id);
-      if (seen?.ours && parse(newValue)?.parent !== seen.revision) this.#setApart(held);
-      this.#adopt(id, newValue);
+      if (seen?.ours && parse(newValue)?.parent !== seen.revision) this.#keepAsCopy(local);
+      this.#loadRecord(id, newValue);
     }
     this.#flush();
   }

@@ -12,7 +12,7 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}\n{% endfor %}"
     "{{ '!' if messages[-1].content == 'Go on for ever.' else '?' }}"
 )
-CONTEXT = 1 << 17  # an endless answer takes minutes to fill it
+CONTEXT = 1 << 17  # An endless answer takes minutes to fill this context.
 RECITAL = [
     "<think>",
     "Plan <b onmouseover=window.ran=1>it</b>.",
@@ -45,6 +45,8 @@ def reciter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(driver, reciter):
     with serving(reciter, "-c", CONTEXT, "-t", 1) as running:
+        if running.get("/libraries.js").status == 404:
+            pytest.skip("the program was built without the page's JavaScript libraries")
         yield running
 
 
@@ -65,7 +67,7 @@ def script(scripted_server):
 
 @pytest.fixture
 def tab(driver):
-    """Nothing is open yet. No test may leave a script error or a breach of the content policy."""
+    """An empty tab. A script error or a violation of the content policy fails the test."""
     page = chromium.Page(driver)
     page.emulate()
     yield page

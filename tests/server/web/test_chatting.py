@@ -4,7 +4,7 @@ from threading import Event
 
 from selenium.webdriver import Keys
 from support.browser import until
-from support.scripted_chat import END, content, event
+from support.scripted_chat import END, Handler, content, event
 
 MIB = 2**20
 
@@ -199,3 +199,12 @@ def test_the_memory_picture_is_to_scale_and_recovers(tab, script):
     tab.find(".error button").send_keys(Keys.ENTER)
     assert tab.wait_for_answer() == "Answer 1"
     until(lambda: tab.texts(".notice") == [])
+
+
+def test_without_the_libraries_answers_are_plain_text(tab, script, monkeypatch):
+    serve = Handler.do_GET
+    monkeypatch.setattr(
+        Handler, "do_GET", lambda it: it.send_error(404) if "libraries" in it.path else serve(it)
+    )
+    script.reply(content("**a**\n  <b>"), END)
+    assert tab.open(script.url).ask("Hello") == "**a**\n  <b>"

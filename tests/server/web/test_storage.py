@@ -61,6 +61,9 @@ def test_reload_rename_delete_export_and_import(page, script, downloads):
         (text.replace('"version": 1', '"version": 2').encode(), "a newer Snug wrote it"),
         (text.replace("\n", "\r\n").encode("utf-16"), "Imported 1 new conversation."),
         (text.encode("utf-8-sig"), "Imported 0 new conversations."),
+        (text.encode("latin-1"), "it is not UTF-8 or UTF-16 text"),
+        (f"\ufeff{text}".encode("utf-16-be"), "Imported 0 new conversations."),
+        (text.replace("../Gare", "\ufffd🌤").encode(), "Imported 1 new conversation."),
     ]:
         exported.write_bytes(data)
         page.find("#import-file").send_keys(str(exported))
