@@ -10,10 +10,10 @@
  *   SHIM_LACKS     the name of an op that the cards do not have
  *   SHIM_GREEDY    the name of an op that wants SHIM_ROOM bytes behind its result, and fills them
  *   SHIM_FAULT     see the calls of has_fault; some strike at the SHIM_AFTER'th computation
+ *   SHIM_FOLDER    for the fault "old CANN", the folder in which the module looks for back ends
  *   SHIM_LOG       a file that gets a line for each allocation and each new graph */
 #include <dlfcn.h>
 #include <ggml-backend.h>
-#include <glob.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -77,19 +77,22 @@ EXPORTED const char *ggml_commit(void) {
     return has_fault("version") ? "0ddba11" : REAL(ggml_commit)();
 }
 
-/* Where the module looks for CANN it finds this library, which hands out the CPU back end. */
-EXPORTED int glob(const char *pattern, int flags, int (*errfunc)(const char *, int),
-                  glob_t *pglob) {
-    const char *name = strstr(pattern, "libggml-cann");
-    if (!has_fault("old CANN") || name == NULL) {
-        return REAL(glob)(pattern, flags, errfunc, pglob);
+/* Tells the module that ggml lies in SHIM_FOLDER. The test puts this library there under the name
+ * of CANN's, and it then hands out the CPU back end. */
+EXPORTED int dladdr(const void *address, Dl_info *info) {
+    static char path[PATH_MAX];
+    const int found = REAL(dladdr)(address, info);
+    const char *name = found ? strstr(info->dli_fname, "libggml-base") : NULL;
+    if (has_fault("old CANN") && name != NULL) {
+        (void)snprintf(path, sizeof path, "%.*slibggml-cpu.so", (int)(name - info->dli_fname),
+                       info->dli_fname);
+        cpu_library = dlopen(path, RTLD_NOW);
+        if (cpu_library != NULL) {
+            (void)snprintf(path, sizeof path, "%s/libggml-base.so", getenv("SHIM_FOLDER"));
+            info->dli_fname = path;
+        }
     }
-    char path[PATH_MAX];
-    (void)snprintf(path, sizeof path, "%.*slibggml-cpu.so", (int)(name - pattern), pattern);
-    cpu_library = dlopen(path, RTLD_NOW);
-    Dl_info own;
-    (void)dladdr(cards, &own);
-    return REAL(glob)(cpu_library != NULL ? own.dli_fname : pattern, flags, errfunc, pglob);
+    return found;
 }
 
 EXPORTED ggml_backend_reg_t ggml_backend_cann_reg(void);

@@ -214,7 +214,8 @@ def test_uploads_take_little_of_the_host_and_the_rest_streams(tmp_path, variable
 def test_cann_gets_quantised_matrices_whole(tmp_path, variables):
     shape = synthetic.Shape(layers=1, width=1024, ffn=5120, heads=16, kv_heads=4)
     path = synthetic.write_gguf(tmp_path / "wide.gguf", shape, "Q8_0")
-    variables(shim(cards=(2048 * MIB,), fault="old CANN"))
+    (tmp_path / "libggml-cann.so").symlink_to(probe("libggml_shim.so"))
+    variables(shim(cards=(2048 * MIB,), fault="old CANN", folder=tmp_path))
     assert_like_cpu(path, ["--device", "Card0"], "-b", 16, "-c", 64, tolerance=CODED_TOLERANCE)
 
 
