@@ -33,7 +33,7 @@ function(bundle_web_libraries bundle notices)
   file(REMOVE "${bundle}" "${notices}")
   foreach(script marked/marked.min.js highlight.js/highlight.min.js katex/katex.min.js)
     get_filename_component(library ${script} DIRECTORY)
-    file(GLOB licence "${SNUG_JAVASCRIPT}/${library}/LICENSE*"
+    file(GLOB licence CONFIGURE_DEPENDS "${SNUG_JAVASCRIPT}/${library}/LICENSE*"
          "${SNUG_JAVASCRIPT}/../doc/libjs-${library}/copyright")
     if(NOT EXISTS "${SNUG_JAVASCRIPT}/${script}" OR NOT licence)
       message(WARNING "The web page will show answers as plain text, because ${SNUG_JAVASCRIPT} "

@@ -30,6 +30,7 @@ def start_chromium():
     for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    options.timeouts = {"script": 5 * TIMEOUT_SECONDS * 1000}  # Some scripts render many texts.
     # Naming the driver keeps Selenium from downloading one.
     return webdriver.Chrome(options, webdriver.ChromeService(DRIVER))
 
