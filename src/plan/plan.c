@@ -94,7 +94,8 @@ static Footprint place_streamed(const Sizer *sizer, ShapeChoice shape, Plan *pla
     sizes.ring = ring_choose(sizer->slots, size_min(least + spare / RING_SHARE_DIVISOR,
                                                     size_max(ring_limit, AMPLE_RING_BYTES)));
     const uint64_t room = size_sub(spare, ring_cost(sizes.ring) - least + ROUNDING_BYTES);
-    sizes.owned_bytes = homes_keep_share(plan->request.graph, sizes.ring, room, plan->placements);
+    sizes.owned_bytes =
+        matrices_keep_share(plan->request.graph, sizes.ring, room, plan->placements);
     return footprint_streamed(sizer, &plan->request, shape, sizes);
 }
 
@@ -136,7 +137,7 @@ static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
         experts_keep_all(plan);
         neurons_keep_all(plan);
     }
-    homes_keep_all(plan->request.graph, plan->memory.reader, plan->placements);
+    matrices_keep_all(plan->request.graph, plan->memory.reader, plan->placements);
 }
 
 static void choose_layout(const Sizer *sizer, Plan *plan) {
@@ -153,7 +154,7 @@ static void choose_layout(const Sizer *sizer, Plan *plan) {
     plan->batch = choice.shape.batch;
     plan->output_rows = (uint32_t)size_min(request->output_rows, plan->batch);
     plan->streamed_bytes_per_token =
-        size_add(homes_streamed_bytes(request->graph, plan->placements),
+        size_add(matrices_streamed_bytes(request->graph, plan->placements),
                  size_add(plan->experts.bytes_per_token, plan->neurons.bytes_per_token));
     if (!plan->fits) {
         refusal_write(sizer, plan);

@@ -13,8 +13,14 @@
 #define SAMPLE_SECONDS 0.04
 #define TIMED_NEURON_LAYERS 4
 
+/* A plan may read both experts and dense rows. The kind that makes up more of its reads is timed.
+ */
+static bool times_experts(const Plan *plan) {
+    return plan->experts.bytes_per_token > plan->streamed_bytes_per_token / 2;
+}
+
 static Ring timed_ring(const Plan *plan) {
-    if (!plan_streams_matrices(plan)) {
+    if (times_experts(plan)) {
         return plan->memory.transit;
     }
     const Ring ring = plan->memory.reader;
@@ -37,7 +43,7 @@ static snug_status discard_reads(ReadRing *ring, uint32_t pending, snug_error *e
 static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, uint64_t limit,
                               uint64_t *requested, snug_error *error) {
     const Graph *graph = plan->request.graph;
-    if (op_matrix(op) != NO_ID) {
+    if (op_matrix(op) != NO_ID && !times_experts(plan)) {
         const Weight *weight = &graph->matrices[op_matrix(op)];
         const Placement *placement = &plan->placements[op_matrix(op)];
         for (uint32_t row = placement->resident_rows; row < weight->rows && *requested <= limit;) {
@@ -46,7 +52,7 @@ static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, ui
             *requested += piece_measure(weight, row, end - row).read;
             row = end;
         }
-    } else if (op_experts(op) != NULL && !plan_streams_matrices(plan)) {
+    } else if (op_experts(op) != NULL && times_experts(plan)) {
         const uint32_t used = op_experts_used(graph, op);
         for (uint32_t i = 0; i < used && *requested <= limit; i++) {
             TRY(discard_reads(ring, ring->shape.slots - 1, error));
@@ -61,11 +67,9 @@ static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, ui
 /* Each sample starts at another part of the model. Samples grow as the disk proves to be quick. */
 static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, snug_error *error) {
     const Graph *graph = plan->request.graph;
-    /* A token reads only a few experts of each layer, so theirs may be the reads of a whole pass.
-     */
-    const uint64_t max_bytes =
-        size_min(plan->streamed_bytes_per_token / (plan_streams_matrices(plan) ? SAMPLES : 1),
-                 MAX_SAMPLE_BYTES);
+    /* The samples of dense rows add up to one pass at most. A pass reads far fewer experts. */
+    const uint64_t max_bytes = size_min(
+        plan->streamed_bytes_per_token / (times_experts(plan) ? 1 : SAMPLES), MAX_SAMPLE_BYTES);
     uint64_t limit = FIRST_SAMPLE_BYTES;
     for (uint32_t sample = 0; sample < SAMPLES; sample++) {
         const double started = os_seconds();

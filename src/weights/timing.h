@@ -6,7 +6,7 @@
 #include "plan/plan.h"
 #include "weights/reader.h"
 
-/* For a plan that streams matrices, or else reads experts on demand. */
+/* For a plan that streams matrices or reads experts on demand. */
 snug_status disk_time_row_groups(Ledger *ledger, Reader *reader, const Checkpoint *checkpoint,
                                  const Plan *plan, double *bytes_per_second, snug_error *error);
 /* The size of the buffer that disk_time_row_groups charges to its ledger. */

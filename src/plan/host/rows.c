@@ -99,7 +99,7 @@ Ring ring_choose(SlotRange range, uint64_t room) {
     return ring;
 }
 
-void homes_keep_all(const Graph *graph, Ring ring, Placement *placements) {
+void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements) {
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
@@ -159,7 +159,7 @@ static uint64_t pin_below(const Graph *graph, uint32_t cutoff, Placement *placem
     return bytes;
 }
 
-uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements) {
+uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements) {
     const Op *const end = graph->ops + graph->op_count;
     for (const Op *op = graph->ops; op < end; op++) {
         if (op_matrix(op) != NO_ID) {
@@ -183,7 +183,7 @@ uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placemen
     return kept;
 }
 
-uint64_t homes_streamed_bytes(const Graph *graph, const Placement *placements) {
+uint64_t matrices_streamed_bytes(const Graph *graph, const Placement *placements) {
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < graph->matrix_count; i++) {
         const Weight *weight = &graph->matrices[i];

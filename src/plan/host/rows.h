@@ -61,13 +61,13 @@ uint64_t ring_cost(Ring ring);
 
 /* Makes every matrix resident: mapped if the file holds the rows as kernels use them, else owned.
  */
-void homes_keep_all(const Graph *graph, Ring ring, Placement *placements);
+void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements);
 
 /* Pins up to `room` bytes of rows, and returns how many. They are spread evenly over the pass, so
  * that the disk is never idle. Eviction would do worse, because a pass is a cyclic scan. */
-uint64_t homes_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
+uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
 
 /* The bytes of matrices that each pass reads from the disk. */
-uint64_t homes_streamed_bytes(const Graph *graph, const Placement *placements);
+uint64_t matrices_streamed_bytes(const Graph *graph, const Placement *placements);
 
 #endif
