@@ -1,0 +1,172 @@
+/* Resizes a weight store between the passes of one sequence, and prints a line of JSON for each
+ * step. The logits are compared with those of a sequence that ran with everything resident.
+ *
+ * Usage: resize MODEL STEP...
+ * A step is a letter and a budget, which runs from 0 (the smallest) to 1 (nothing streamed):
+ *   r0.5  resizes
+ *   u0.5  unloads the store first
+ *   c0.5  first tries a resize that the progress callback cancels
+ *   s0.5  first tries a resize with half of the memory that the plan needs */
+#include "engine/session.h"
+#include "os/pages.h"
+#include "weights/store.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BATCH 16
+#define CONTEXT 512
+#define MAX_STEPS 64
+
+typedef struct Probe {
+    Runtime *runtime;
+    Ledger plan_ledger, store_ledger;
+    Plan *plan; /* the store's current plan, or NULL before the first step */
+    uint64_t loaded_bytes;
+    bool cancels;
+    uint32_t positions[2];
+    float *expected; /* a row of logits for each step */
+} Probe;
+
+static bool note_progress(void *user, const char *step, uint64_t done, uint64_t total) {
+    (void)step;
+    (void)total;
+    Probe *probe = user;
+    probe->loaded_bytes = done;
+    return !probe->cancels;
+}
+
+/* Every fourth pass is a prefill, and the others decode one token. */
+static snug_status run_pass(Probe *probe, uint32_t sequence, uint32_t step, const float **logits,
+                            snug_error *error) {
+    const Span span = {.sequence = sequence,
+                       .position = probe->positions[sequence],
+                       .count = step % 4 == 0 ? BATCH : 1,
+                       .outputs = 1};
+    int32_t tokens[BATCH];
+    for (uint32_t i = 0; i < span.count; i++) {
+        tokens[i] = (int32_t)(3 + (span.position + i) * 31 % 250);
+    }
+    probe->positions[sequence] += span.count;
+    const TokenBatch batch = {.tokens = tokens,
+                              .spans = &span,
+                              .span_count = 1,
+                              .path = span.count > 1 ? MATMUL_PANEL : MATMUL_FUSED};
+    return runtime_forward(probe->runtime, &batch, logits, error);
+}
+
+static snug_status make_plan(Probe *probe, double share, Plan **plan, snug_error *error) {
+    PlanRequest request = probe->runtime->plan->request;
+    request.shares_engine = true;
+    request.earlier_peak = 0;
+    TRY(plan_make(&probe->plan_ledger, &request, plan, error));
+    const uint64_t least = (*plan)->minimum_bytes;
+    request.budget_bytes = least + (uint64_t)(share * (double)((*plan)->resident_bytes - least));
+    plan_free(*plan);
+    return plan_make(&probe->plan_ledger, &request, plan, error);
+}
+
+/* The part of a plan that the store may charge to its ledger. */
+static uint64_t store_bytes(const Plan *plan) {
+    return plan == NULL
+               ? 0
+               : plan->memory.runtime_bytes - plan->memory.use.cache - plan->memory.use.scratch;
+}
+
+static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_error *error) {
+    WeightStore *store = &probe->runtime->weights;
+    Ledger *ledger = &probe->store_ledger;
+    const snug_progress progress = {.report = note_progress, .user = probe};
+    Plan *plan;
+    TRY(make_plan(probe, strtod(text + 1, NULL), &plan, error));
+    bool failed = false;
+    if (text[0] == 'u') {
+        weight_store_unload(store);
+    } else if (text[0] != 'r') {
+        probe->cancels = text[0] == 'c';
+        ledger->limit = text[0] == 's' ? store_bytes(plan) / 2 : SIZE_HUGE;
+        failed = weight_store_resize(store, plan, &progress, NULL) != SNUG_OK;
+        probe->cancels = false;
+    }
+    const uint64_t used_before = atomic_load(&ledger->used);
+    const uint64_t process_before = os_resident_bytes();
+    /* The ledger refuses any moment at which the store holds more than the larger plan allows. */
+    ledger->limit = size_max(store_bytes(probe->plan), store_bytes(plan));
+    plan_free(probe->plan);
+    probe->runtime->plan = probe->plan = plan;
+    probe->loaded_bytes = 0;
+    TRY(weight_store_resize(store, plan, &progress, error));
+    const uint64_t process_after = os_resident_bytes();
+
+    const uint64_t allocations = atomic_load(&ledger->allocations);
+    const WeightUse use = store->use;
+    const float *logits;
+    TRY(run_pass(probe, 1, step, &logits, error));
+    const size_t vocabulary = plan->request.graph->vocabulary;
+    const float *expected = probe->expected + step * vocabulary;
+    (void)printf(
+        "{\"same\": %d, \"failed\": %d, \"used_before\": %" PRIu64 ", \"used\": %" PRIu64
+        ", \"planned\": %" PRIu64 ", \"loaded\": %" PRIu64 ", \"streamed\": %" PRIu64
+        ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
+        ", \"expert_hits\": %" PRIu64 "}\n",
+        memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0,
+        failed, used_before, atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
+        plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
+        atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits);
+    return SNUG_OK;
+}
+
+static snug_status run_steps(Probe *probe, char **steps, uint32_t count, snug_error *error) {
+    const size_t vocabulary = probe->runtime->plan->request.graph->vocabulary;
+    probe->expected = ledger_alloc(&probe->plan_ledger, count * vocabulary * sizeof(float));
+    for (uint32_t step = 0; step < count; step++) {
+        const float *logits;
+        TRY(run_pass(probe, 0, step, &logits, error));
+        memcpy(probe->expected + step * vocabulary, logits, vocabulary * sizeof *logits);
+    }
+    /* The store starts again on a ledger of its own, which then shows only the store's memory. */
+    WeightStore *store = &probe->runtime->weights;
+    weight_store_unload(store);
+    weight_store_init(store, &probe->store_ledger, store->reader, store->pool, store->checkpoint);
+    for (uint32_t step = 0; step < count; step++) {
+        TRY(run_step(probe, step, steps[step], error));
+    }
+    return SNUG_OK;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 3 || argc - 2 > MAX_STEPS) {
+        return SNUG_BAD_USAGE;
+    }
+    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    options.devices = "none";
+    options.context = CONTEXT;
+    options.batch = BATCH;
+    options.threads = 2;
+    options.sequences = 2;
+    snug_model *model = NULL;
+    snug_plan *plan = NULL;
+    snug_session *session = NULL;
+    snug_error error;
+    Probe probe = {0};
+    ledger_init(&probe.plan_ledger, SIZE_HUGE);
+    ledger_init(&probe.store_ledger, SIZE_HUGE);
+    bool ok = snug_model_open(argv[1], NULL, &model, &error) == SNUG_OK &&
+              snug_plan_create(model, &options, &plan, &error) == SNUG_OK &&
+              snug_session_create(plan, NULL, &session, &error) == SNUG_OK;
+    if (ok) {
+        probe.runtime = session->runtime;
+        ok = run_steps(&probe, argv + 2, (uint32_t)argc - 2, &error) == SNUG_OK;
+    }
+    if (!ok) {
+        (void)fprintf(stderr, "%s\n", error.message);
+    }
+    snug_session_free(session);
+    plan_free(probe.plan);
+    ledger_free(probe.expected);
+    snug_plan_free(plan);
+    snug_model_close(model);
+    return ok && atomic_load(&probe.store_ledger.used) == 0 ? 0 : 1;
+}
