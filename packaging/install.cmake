@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME core)
 set(summary "Runs language models inside the memory you have")
-set(module_folder lib/snug) # where os_path_beside_code looks
+set(module_folder lib/snug) # where os_module_path looks
 
 set_target_properties(snug_shared PROPERTIES EXPORT_NAME snug)
 install(TARGETS snug)

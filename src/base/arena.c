@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* With the ledger's header, a whole number of pages. */
+/* A block and its headers fit in a whole number of pages. */
 #define BLOCK_BYTES (64 * KIB - 128)
 
 struct ArenaBlock {
@@ -33,17 +33,17 @@ void *arena_alloc(Arena *arena, uint64_t bytes) {
         return add_block(arena, bytes);
     }
     if (bytes > arena->left) {
-        uint8_t *fresh = add_block(arena, BLOCK_BYTES);
-        if (fresh == NULL) {
+        uint8_t *block = add_block(arena, BLOCK_BYTES);
+        if (block == NULL) {
             return NULL;
         }
-        arena->next = fresh;
+        arena->next = block;
         arena->left = BLOCK_BYTES;
     }
-    void *given = arena->next;
+    void *memory = arena->next;
     arena->next += bytes;
     arena->left -= bytes;
-    return given;
+    return memory;
 }
 
 char *arena_copy_text(Arena *arena, const char *text, size_t length) {

@@ -1,4 +1,4 @@
-/* Many small allocations with one lifetime. Start one as (arena){.ledger = ledger}. */
+/* Many small allocations with one lifetime. Start one as (Arena){.ledger = ledger}. */
 #ifndef SNUG_BASE_ARENA_H
 #define SNUG_BASE_ARENA_H
 
@@ -7,17 +7,17 @@
 typedef struct Arena {
     Ledger *ledger;
     struct ArenaBlock *blocks;
-    uint8_t *next;
-    uint64_t left;
+    uint8_t *next; /* the unused part of the current block */
+    uint64_t left; /* in bytes */
 } Arena;
 
-/* Zeroed and 8-byte aligned. All three return NULL past the ledger's limit. */
+/* Memory is zeroed and 8-byte aligned. These three calls return NULL past the ledger's limit. */
 void *arena_alloc(Arena *arena, uint64_t bytes);
-/* Adds a NUL. */
+/* The copy ends in an added NUL. */
 char *arena_copy_text(Arena *arena, const char *text, size_t length);
 char *arena_format(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 
-/* Forgets every allocation, cheaply while they all fit one block. */
+/* Frees every allocation, but keeps the memory for reuse if they all fitted in one block. */
 void arena_recycle(Arena *arena);
 void arena_release(Arena *arena);
 

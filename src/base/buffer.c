@@ -4,33 +4,33 @@
 
 #include <string.h>
 
-void *buffer_extend(Buffer *array, size_t bytes) {
-    const uint64_t size = size_add(array->size, bytes);
-    if (size > array->capacity || array->data == NULL) {
+void *buffer_extend(Buffer *buffer, size_t bytes) {
+    const uint64_t size = size_add(buffer->size, bytes);
+    if (size > buffer->capacity || buffer->data == NULL) {
         /* Large buffers grow without a copy, so small steps cost little and waste little. */
-        const uint64_t step = array->capacity < MIB ? array->capacity + 64 : array->capacity / 8;
-        const uint64_t capacity = size_max(size, array->capacity + step);
-        void *data = ledger_resize(array->ledger, array->data, capacity);
+        const uint64_t step = buffer->capacity < MIB ? buffer->capacity + 64 : buffer->capacity / 8;
+        const uint64_t capacity = size_max(size, buffer->capacity + step);
+        void *data = ledger_resize(buffer->ledger, buffer->data, capacity);
         if (data == NULL) {
             return NULL;
         }
-        array->data = data;
-        array->capacity = capacity;
+        buffer->data = data;
+        buffer->capacity = capacity;
     }
-    void *added = (uint8_t *)array->data + array->size;
-    array->size = size;
+    void *added = (uint8_t *)buffer->data + buffer->size;
+    buffer->size = size;
     return added;
 }
 
-bool buffer_append(Buffer *array, const void *data, size_t bytes) {
-    void *added = buffer_extend(array, bytes);
+bool buffer_append(Buffer *buffer, const void *data, size_t bytes) {
+    void *added = buffer_extend(buffer, bytes);
     if (added != NULL && bytes > 0) {
         memcpy(added, data, bytes);
     }
     return added != NULL;
 }
 
-void buffer_release(Buffer *array) {
-    ledger_free(array->data);
-    *array = (Buffer){.ledger = array->ledger};
+void buffer_release(Buffer *buffer) {
+    ledger_free(buffer->data);
+    *buffer = (Buffer){.ledger = buffer->ledger};
 }

@@ -22,7 +22,7 @@ void error_set(snug_error *error, snug_status status, const char *format, ...) {
     if (error == NULL) {
         return;
     }
-    /* Through a copy, because an argument may be the old message. */
+    /* The message is built in a copy, because an argument may point to the old message. */
     char message[sizeof error->message];
     va_list arguments;
     va_start(arguments, format);

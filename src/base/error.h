@@ -6,15 +6,17 @@
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
-/* `error` may be NULL. Control characters and broken UTF-8 become '?': names come from files. */
+/* `error` may be NULL. Control characters and invalid UTF-8 become '?', because a message may quote
+ * names from an untrusted file. */
 void error_set(snug_error *error, snug_status status, const char *format, ...) PRINTF_LIKE(3);
 
-/* Puts "<context>: " before the message that is there. */
+/* Puts "<context>: " before the current message. */
 void error_prefix(snug_error *error, const char *format, ...) PRINTF_LIKE(2);
 
-/* A macro, so that the static analyser sees which status comes back. */
+/* Sets the error and yields `status`. As a macro, it lets the static analyser see the result. */
 #define FAIL(error, status, ...) (error_set((error), (status), __VA_ARGS__), (status))
 
+/* Returns from the calling function if `call` fails. */
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         const snug_status tried = (call);                                                          \
@@ -22,5 +24,16 @@ void error_prefix(snug_error *error, const char *format, ...) PRINTF_LIKE(2);
             return tried;                                                                          \
         }                                                                                          \
     } while (0)
+
+/* Tells the caller's `progress`, which may be NULL, how far a long step has come. Returns
+ * SNUG_FAILED if the caller cancels the step. */
+static inline snug_status progress_report(const snug_progress *progress, const char *step,
+                                          uint64_t done, uint64_t total, snug_error *error) {
+    if (progress == NULL || progress->report == NULL ||
+        progress->report(progress->user, step, done, total)) {
+        return SNUG_OK;
+    }
+    return FAIL(error, SNUG_FAILED, "%s was cancelled", step);
+}
 
 #endif

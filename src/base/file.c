@@ -1,13 +1,16 @@
 #include "base/file.h"
 
 #include "base/size.h"
+#include "os/limits.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-#define MAX_PATH_BYTES 4096
+/* Writing to tmpfs also takes the writer's buffers, and the kernel's index of the file's pages. */
+#define TMPFS_WORKING_BYTES (24 * MIB)
+#define TMPFS_INDEX_DIVISOR 256
 
 typedef struct LocalFile {
     File base;
@@ -125,7 +128,7 @@ void file_close(File *file) {
 static snug_status open_in_folder(Folder *folder, const char *name, File **opened,
                                   snug_error *error) {
     *opened = NULL;
-    char path[MAX_PATH_BYTES];
+    char path[OS_PATH_BYTES];
     const int length = snprintf(path, sizeof path, "%s/%s", folder->path, name);
     if (length < 0 || (size_t)length >= sizeof path || os_path_kind_of(path) == OS_PATH_ABSENT) {
         return SNUG_OK;
@@ -133,24 +136,24 @@ static snug_status open_in_folder(Folder *folder, const char *name, File **opene
     return file_open(((LocalFolder *)folder)->ledger, path, opened, error);
 }
 
-typedef struct Listing {
+typedef struct NameList {
     Buffer *names;
     bool complete;
-} Listing;
+} NameList;
 
 static bool add_name(void *user, const char *name) {
-    Listing *listing = user;
-    listing->complete = buffer_append(listing->names, name, strlen(name) + 1);
-    return listing->complete;
+    NameList *list = user;
+    list->complete = buffer_append(list->names, name, strlen(name) + 1);
+    return list->complete;
 }
 
 static snug_status list_folder(Folder *folder, Buffer *names, snug_error *error) {
-    Listing listing = {names, true};
-    const int code = os_folder_list(folder->path, add_name, &listing);
+    NameList list = {names, true};
+    const int code = os_folder_list(folder->path, add_name, &list);
     if (code != 0) {
         return file_explain_open(folder->path, code, error);
     }
-    return listing.complete ? SNUG_OK : FAIL_MEMORY(names->ledger, "a folder's listing", error);
+    return list.complete ? SNUG_OK : FAIL_MEMORY(names->ledger, "a folder's listing", error);
 }
 
 static void close_folder(Folder *folder) {
@@ -181,24 +184,40 @@ snug_status folder_open(Ledger *ledger, const char *path, Folder **opened, snug_
     return make_folder(ledger, path, strlen(path), opened, error);
 }
 
-void folder_close(Folder *source) {
-    if (source != NULL) {
-        source->close(source);
+void folder_close(Folder *folder) {
+    if (folder != NULL) {
+        folder->close(folder);
     }
 }
 
-snug_status location_open(Ledger *ledger, const char *path, Location *found, snug_error *error) {
-    *found = (Location){0};
+snug_status location_open(Ledger *ledger, const char *path, Location *location, snug_error *error) {
+    *location = (Location){0};
     const OsPathKind kind = os_path_kind_of(path);
     if (kind == OS_PATH_FOLDER) {
-        return folder_open(ledger, path, &found->folder, error);
+        return folder_open(ledger, path, &location->folder, error);
     }
     const char *slash = strrchr(path, '/');
     const char *name = slash != NULL ? slash + 1 : path;
-    if (kind == OS_PATH_ABSENT || strlen(name) >= sizeof found->file_name) {
+    if (kind == OS_PATH_ABSENT || strlen(name) >= sizeof location->file_name) {
         return file_explain_open(path, ENOENT, error);
     }
-    memcpy(found->file_name, name, strlen(name) + 1);
-    return slash != NULL ? make_folder(ledger, path, (size_t)(name - path), &found->folder, error)
-                         : make_folder(ledger, ".", 1, &found->folder, error);
+    memcpy(location->file_name, name, strlen(name) + 1);
+    return slash != NULL
+               ? make_folder(ledger, path, (size_t)(name - path), &location->folder, error)
+               : make_folder(ledger, ".", 1, &location->folder, error);
+}
+
+snug_status tmpfs_check_room(const char *folder, uint64_t bytes, snug_error *error) {
+    if (!os_folder_is_in_memory(folder)) {
+        return SNUG_OK;
+    }
+    const OsMemoryLimits limits = os_read_memory_limits("");
+    const uint64_t room =
+        size_sub(limits.tmpfs_room_bytes, TMPFS_WORKING_BYTES + bytes / TMPFS_INDEX_DIVISOR);
+    return bytes <= room
+               ? SNUG_OK
+               : FAIL(error, SNUG_NO_FIT,
+                      "%.600s is on tmpfs, so the %s to be written there are memory, of which only "
+                      "%s can be spared. Choose a folder on a disk, or raise the memory limit",
+                      folder, size_format(bytes).text, size_format(room).text);
 }

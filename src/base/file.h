@@ -1,4 +1,4 @@
-/* Read-only files and folders. Local ones are made here; hub/ makes remote ones. */
+/* Read-only files and folders. This module opens local ones, and hub/ opens remote ones. */
 #ifndef SNUG_BASE_FILE_H
 #define SNUG_BASE_FILE_H
 
@@ -13,7 +13,7 @@ struct File {
         OsFile handle;  /* OS_NO_FILE unless the file is local */
         int descriptor; /* transition */
     };
-    int64_t modified_ns; /* when it was opened, or its changes were accepted */
+    int64_t modified_ns; /* as of the opening, or of the last file_accept_changes */
     /* Reads exactly `bytes`, which lie inside the file. */
     snug_status (*read)(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error);
     void (*close)(File *file);
@@ -24,17 +24,18 @@ static inline bool file_is_local(const File *file) {
     return os_file_is_open(file->handle);
 }
 
-/* Regular files only. One that is missing or unreadable is SNUG_BAD_MODEL. */
+/* Opens a regular file. A file that is missing or unreadable gives SNUG_BAD_MODEL. */
 snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_error *error);
-/* The error for a path that gave the errno value `code` when it was opened. */
+/* Sets the error for a path whose opening failed with the errno value `code`. */
 snug_status file_explain_open(const char *path, int code, snug_error *error);
 /* A range past the end is SNUG_BAD_MODEL ("cut off"); a failing disk is SNUG_FAILED. */
 snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error);
-/* SNUG_FAILED if a local file was shortened or rewritten since it was opened. */
+/* Gives SNUG_FAILED if a local file was shortened or rewritten since it was opened. */
 snug_status file_check_unchanged(const File *file, snug_error *error);
-/* Makes what a local file holds now the state that file_check_unchanged expects. */
+/* Makes file_check_unchanged accept the local file's current modification time. */
 void file_accept_changes(File *file);
-/* The SNUG_FAILED for a read that gave the errno value `code`, or 0 if it came up short. */
+/* Sets the error for a read that failed with the errno value `code`, which is 0 for a short read.
+ */
 snug_status file_explain_read(const File *file, int code, snug_error *error);
 /* Accepts NULL. */
 void file_close(File *file);
@@ -51,7 +52,7 @@ struct Folder {
 
 snug_status folder_open(Ledger *ledger, const char *path, Folder **opened, snug_error *error);
 /* Accepts NULL. */
-void folder_close(Folder *source);
+void folder_close(Folder *folder);
 
 /* Where a checkpoint is: one file of a folder, or the whole folder if `file_name` is empty. */
 typedef struct Location {
@@ -59,6 +60,10 @@ typedef struct Location {
     char file_name[512];
 } Location;
 
-snug_status location_open(Ledger *ledger, const char *path, Location *found, snug_error *error);
+snug_status location_open(Ledger *ledger, const char *path, Location *location, snug_error *error);
+
+/* Gives SNUG_NO_FIT if `folder` is on tmpfs and writing `bytes` there would leave too little memory
+ * to work in. Such a write would not fail at a cgroup's limit: the process would be killed. */
+snug_status tmpfs_check_room(const char *folder, uint64_t bytes, snug_error *error);
 
 #endif

@@ -14,7 +14,7 @@ typedef struct Hasher {
     } state;
 } Hasher;
 
-/* A shorter digest is followed by zeros. */
+/* A SHA-1 digest is padded with zeros. */
 typedef struct HashDigest {
     uint8_t bytes[SHA256_DIGEST_SIZE];
 } HashDigest;
@@ -22,7 +22,7 @@ typedef struct HashDigest {
 Hasher hash_sha1(void);
 Hasher hash_sha256(void);
 void hash_add(Hasher *hash, const void *data, size_t bytes);
-/* Also starts the hash afresh. */
+/* Returns the digest, and resets the hasher for new data. */
 HashDigest hash_finish(Hasher *hash);
 
 #endif

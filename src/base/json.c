@@ -1,9 +1,8 @@
 #include "base/json.h"
 
-#include "base/impostor.h"
 #include "base/json_parser.h"
 #include "base/size.h"
-#include "base/text_reader.h"
+#include "base/whole_file.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -25,6 +24,7 @@ typedef struct OpenContainer {
 
 typedef struct TreeBuilder {
     const char *name;
+    bool is_file;
     Arena *tree;
     Arena visited; /* holds one child of a claimed container at a time */
     const JsonVisitor *visitor;
@@ -38,7 +38,7 @@ typedef struct TreeBuilder {
     uint64_t events; /* how many keys and values have ended */
     snug_status status;
     snug_error *error;
-    uint8_t chunk[JSON_PAIR_BYTES + TEXT_PIECE_BYTES];
+    uint8_t chunk[JSON_PAIR_BYTES + TEXT_CHUNK_BYTES];
 } TreeBuilder;
 
 static bool stop_for_memory(TreeBuilder *builder) {
@@ -185,9 +185,9 @@ static snug_status feed(TreeBuilder *builder, JsonParser *parser, TextView bytes
     }
     size_t into_bytes;
     const char *reason = json_parser_explain(parser, &into_bytes);
-    return FAIL(builder->error, SNUG_BAD_MODEL,
-                "%s is not valid JSON near byte %" PRIu64 " (%s). Mend it, or download it again",
-                builder->name, offset + size_min(into_bytes, bytes.length), reason);
+    return FAIL(builder->error, SNUG_BAD_MODEL, "%s is not valid JSON near byte %" PRIu64 " (%s)%s",
+                builder->name, offset + size_min(into_bytes, bytes.length), reason,
+                builder->is_file ? ". Mend it, or download it again" : "");
 }
 
 static snug_status feed_all(TreeBuilder *builder, JsonParser *parser, TextReader *reader) {
@@ -236,8 +236,9 @@ static snug_status parse(TreeBuilder *builder, TextReader *reader, const Value *
     return SNUG_OK;
 }
 
-snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
-                      const JsonVisitor *visitor, const Value **root, snug_error *error) {
+static snug_status read_document(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
+                                 const JsonVisitor *visitor, bool is_file, const Value **root,
+                                 snug_error *error) {
     *root = NULL;
     if (bytes > JSON_MAX_BYTES) {
         return FAIL(error, SNUG_BAD_MODEL, "%s holds %s of JSON; the limit is %s", file->path,
@@ -250,6 +251,7 @@ snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
         return FAIL_MEMORY(arena->ledger, file->path, error);
     }
     builder->name = file->path;
+    builder->is_file = is_file;
     builder->tree = arena;
     builder->visited.ledger = builder->children.ledger = arena->ledger;
     builder->visitor = visitor;
@@ -259,6 +261,11 @@ snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
     buffer_release(&builder->children);
     ledger_free(builder);
     return status;
+}
+
+snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
+                      const JsonVisitor *visitor, const Value **root, snug_error *error) {
+    return read_document(arena, file, offset, bytes, visitor, true, root, error);
 }
 
 snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
@@ -281,21 +288,8 @@ snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
     return status;
 }
 
-typedef struct TextFile {
-    File base;
-    const char *text;
-} TextFile;
-
-static snug_status read_text(File *file, uint64_t offset, void *out, size_t bytes,
-                             snug_error *error) {
-    (void)error;
-    memcpy(out, ((TextFile *)file)->text + offset, bytes);
-    return SNUG_OK;
-}
-
 snug_status json_parse(Arena *arena, const char *name, const char *text, size_t length,
                        const Value **root, snug_error *error) {
-    TextFile source = {{.path = name, .size = length, .handle = OS_NO_FILE, .read = read_text},
-                       text};
-    return json_read(arena, &source.base, 0, length, NULL, root, error);
+    MemoryFile file = memory_file(name, (TextView){text, length});
+    return read_document(arena, &file.base, 0, length, NULL, false, root, error);
 }

@@ -1,4 +1,4 @@
-/* JSON through YAJL, on the ledger. Files may be UTF-8 with or without a BOM, or UTF-16. */
+/* Reads JSON into a tree of Values in an arena. The text may be UTF-8 or UTF-16. */
 #ifndef SNUG_BASE_JSON_H
 #define SNUG_BASE_JSON_H
 
@@ -9,7 +9,7 @@
 #define JSON_MAX_DEPTH 64
 #define JSON_MAX_BYTES (UINT64_C(256) << 20)
 
-/* Takes over the children of a container, so that a huge one never becomes a tree. */
+/* Receives a container's children one at a time, so that a huge container is never held whole. */
 typedef struct JsonVisitor {
     /* Called as a container opens, with the keys that lead to it (NULL for an array's item; depth
      * 0 is the root). Return 0 to keep it in the tree, or a tag to have its children visited. */
@@ -29,7 +29,7 @@ snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
 snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
                             const JsonVisitor *visitor, const Value **root, snug_error *error);
 
-/* `name` is for messages. */
+/* Parses text in memory. Messages call the text `name`. */
 snug_status json_parse(Arena *arena, const char *name, const char *text, size_t length,
                        const Value **root, snug_error *error);
 

@@ -6,17 +6,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* This lies just before the memory that the caller gets. */
 typedef struct Header {
     Ledger *ledger;
     uint64_t bytes;
 } Header;
 
 #define PAGED_HEADER_BYTES 64
-#define HEAP_BOOKKEEPING_BYTES 16
+#define HEAP_BOOKKEEPING_BYTES 16 /* malloc's own overhead for each block */
 
 static bool is_paged(uint64_t bytes) {
 #ifdef __SANITIZE_ADDRESS__
-    /* The sanitizer watches only the heap, and aborts on a request that is absurd. */
+    /* The sanitizer watches only the heap, but aborts on an absurdly large request. */
     return bytes >= GIB;
 #else
     return bytes >= LEDGER_PAGED_BYTES;

@@ -1,4 +1,5 @@
-/* Every allocation is charged to a ledger, which refuses to pass its limit. Thread-safe. */
+/* The allocator behind the memory ceiling. Every allocation is charged to a ledger, which refuses
+ * to exceed its limit. All calls are thread-safe. */
 #ifndef SNUG_BASE_LEDGER_H
 #define SNUG_BASE_LEDGER_H
 
@@ -10,7 +11,7 @@ typedef struct Ledger {
     uint64_t limit;
     _Atomic uint64_t used;
     _Atomic uint64_t peak;
-    _Atomic uint64_t allocations; /* how many were ever made */
+    _Atomic uint64_t allocations; /* counts every successful charge, and never goes down */
     /* If set, is asked to raise `limit` to `total` before a charge is refused. Such a ledger is for
      * one thread at a time. */
     bool (*raise_limit)(struct Ledger *ledger, uint64_t total);
@@ -21,22 +22,25 @@ void ledger_init(Ledger *ledger, uint64_t limit);
 /* What an allocation of `bytes` is charged, bookkeeping included. */
 uint64_t ledger_cost(uint64_t bytes);
 
-/* Zeroed and 16-byte aligned; NULL past the limit. From LEDGER_PAGED_BYTES on, memory is 64-byte
- * aligned and goes back to the system when it is freed. */
+/* An allocation of at least this size is 64-byte aligned, and goes back to the system when freed.
+ */
 #define LEDGER_PAGED_BYTES 32768
+
+/* Returns zeroed, 16-byte aligned memory, or NULL past the limit. */
 void *ledger_alloc(Ledger *ledger, uint64_t bytes);
 /* Like realloc: new bytes are not zeroed, and on failure `memory` stays valid. */
 void *ledger_resize(Ledger *ledger, void *memory, uint64_t bytes);
 /* Accepts NULL. */
 void ledger_free(void *memory);
 
-/* For memory that comes from elsewhere, such as a mapped file. */
+/* These account for memory that the ledger did not allocate, such as a mapped file. */
 bool ledger_charge(Ledger *ledger, uint64_t bytes);
 void ledger_refund(Ledger *ledger, uint64_t bytes);
-/* Notes that `bytes` were held for a while beside what is in use, under another ledger's limit. */
+/* Raises the peak as if `bytes` had been charged and refunded. This records memory that was held
+ * for a while under another ledger's limit. */
 void ledger_raise_peak(Ledger *ledger, uint64_t bytes);
 
-/* The error for a refused allocation; `what` completes "not enough memory for". */
+/* Sets the error for a refused allocation. `what` completes "not enough memory for". */
 void ledger_explain(const Ledger *ledger, const char *what, snug_error *error);
 #define FAIL_MEMORY(ledger, what, error) (ledger_explain((ledger), (what), (error)), SNUG_NO_FIT)
 

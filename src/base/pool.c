@@ -11,34 +11,35 @@
 #define SECONDS_BEFORE_SLEEP 300e-6
 
 typedef struct Worker {
-    Pool *owner;
+    Pool *pool;
     uint32_t index;
     OsThread thread;
 } Worker;
 
-/* A word that threads wait on, alone in its cache lines. */
-typedef struct SignalWord {
+/* A futex that threads wait on, padded so that two counters never share a cache line. */
+typedef struct Counter {
     _Atomic uint32_t value;
     _Atomic uint32_t sleepers;
     char padding[120];
-} SignalWord;
+} Counter;
 
 struct Pool {
-    /* A run ends when its tasks are done, not when every thread has seen it, so a thread that is
-     * descheduled while idle holds nobody up. A claimed task keeps the fields below stable. */
-    SignalWord unclaimed;
-    SignalWord unfinished;
+    /* A run ends when its tasks are done, with no barrier, so an idle thread that is descheduled
+     * delays nobody. `task`, `context` and `count` cannot change while a claimed task is running.
+     */
+    Counter unclaimed;
+    Counter unfinished;
     PoolTask *task;
-    void *job;
+    void *context;
     uint32_t count;
     bool closing;
     uint32_t threads;
     Worker workers[];
 };
 
-static void wait_for_change(SignalWord *word, uint32_t seen) {
+static void wait_for_change(Counter *counter, uint32_t seen) {
     double deadline = 0;
-    for (uint32_t spin = 0; atomic_load_explicit(&word->value, memory_order_acquire) == seen;) {
+    for (uint32_t spin = 0; atomic_load_explicit(&counter->value, memory_order_acquire) == seen;) {
         if (++spin % SPINS != 0) {
             os_pause();
         } else if (spin == SPINS) {
@@ -46,21 +47,21 @@ static void wait_for_change(SignalWord *word, uint32_t seen) {
         } else if (os_seconds() < deadline) {
             os_thread_yield();
         } else {
-            atomic_fetch_add(&word->sleepers, 1);
-            os_sleep_on(&word->value, seen);
-            atomic_fetch_sub(&word->sleepers, 1);
+            atomic_fetch_add(&counter->sleepers, 1);
+            os_sleep_on(&counter->value, seen);
+            atomic_fetch_sub(&counter->sleepers, 1);
         }
     }
 }
 
-static void wake_sleepers(SignalWord *word, uint32_t most) {
-    if (atomic_load(&word->sleepers) != 0) {
-        os_wake(&word->value, (uint32_t)size_min(most, POOL_MAX_THREADS));
+static void wake_sleepers(Counter *counter, uint32_t max_sleepers) {
+    if (atomic_load(&counter->sleepers) != 0) {
+        os_wake(&counter->value, (uint32_t)size_min(max_sleepers, POOL_MAX_THREADS));
     }
 }
 
-/* Returns false once the pool is closing. */
-static bool work(Pool *pool, uint32_t thread) {
+/* Claims and runs tasks until none is left. Returns false once the pool is closing. */
+static bool run_tasks(Pool *pool, uint32_t thread) {
     uint32_t left = atomic_load(&pool->unclaimed.value);
     while (left != 0) {
         if (!atomic_compare_exchange_weak(&pool->unclaimed.value, &left, left - 1)) {
@@ -69,7 +70,7 @@ static bool work(Pool *pool, uint32_t thread) {
         if (pool->closing) {
             return false;
         }
-        pool->task(pool->job, pool->count - left, thread);
+        pool->task(pool->context, pool->count - left, thread);
         if (atomic_fetch_sub(&pool->unfinished.value, 1) == 1) {
             wake_sleepers(&pool->unfinished, 1);
         }
@@ -81,8 +82,8 @@ static bool work(Pool *pool, uint32_t thread) {
 static void *run_worker(void *argument) {
     const Worker *worker = argument;
     do {
-        wait_for_change(&worker->owner->unclaimed, 0);
-    } while (work(worker->owner, worker->index));
+        wait_for_change(&worker->pool->unclaimed, 0);
+    } while (run_tasks(worker->pool, worker->index));
     return NULL;
 }
 
@@ -93,9 +94,9 @@ snug_status pool_create(Ledger *ledger, uint32_t threads, Pool **created, snug_e
         return FAIL_MEMORY(ledger, "the threads", error);
     }
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        Worker *added = &pool->workers[pool->threads];
-        *added = (Worker){.owner = pool, .index = pool->threads};
-        const int code = os_thread_start(&added->thread, POOL_STACK_BYTES, run_worker, added);
+        Worker *worker = &pool->workers[pool->threads];
+        *worker = (Worker){.pool = pool, .index = pool->threads};
+        const int code = os_thread_start(&worker->thread, POOL_STACK_BYTES, run_worker, worker);
         if (code != 0) {
             pool_destroy(pool);
             return FAIL(error, SNUG_FAILED, "cannot start %u threads: %s. Ask for fewer with -t",
@@ -123,20 +124,20 @@ uint32_t pool_threads(const Pool *pool) {
     return pool->threads;
 }
 
-void pool_run(Pool *pool, uint32_t count, PoolTask *task, void *job) {
+void pool_run(Pool *pool, uint32_t count, PoolTask *task, void *context) {
     if (count <= 1 || pool->threads == 1) {
         for (uint32_t i = 0; i < count; i++) {
-            task(job, i, 0);
+            task(context, i, 0);
         }
         return;
     }
     pool->task = task;
-    pool->job = job;
+    pool->context = context;
     pool->count = count;
     atomic_store(&pool->unfinished.value, count);
     atomic_store(&pool->unclaimed.value, count);
     wake_sleepers(&pool->unclaimed, count - 1);
-    (void)work(pool, 0);
+    (void)run_tasks(pool, 0);
     for (uint32_t left; (left = atomic_load(&pool->unfinished.value)) != 0;) {
         wait_for_change(&pool->unfinished, left);
     }

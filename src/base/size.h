@@ -21,7 +21,7 @@ static inline uint64_t size_mul(uint64_t a, uint64_t b) {
     return __builtin_mul_overflow(a, b, &product) ? SIZE_HUGE : product;
 }
 
-/* Stops at zero. */
+/* Gives 0 if `b` is larger than `a`. */
 static inline uint64_t size_sub(uint64_t a, uint64_t b) {
     return a > b ? a - b : 0;
 }
@@ -50,7 +50,8 @@ typedef struct SizeText {
     char text[24];
 } SizeText;
 
-/* "1.50 GiB", for messages: size_format(bytes).text lives to the end of the statement. */
+/* Spells a size for a message, as in "1.50 GiB". The result's text lives to the end of the
+ * statement. */
 SizeText size_format(uint64_t bytes);
 
 #endif

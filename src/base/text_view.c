@@ -1,7 +1,5 @@
 #include "base/text_view.h"
 
-#include <string.h>
-
 TextView text_of(const char *string) {
     return (TextView){string, strlen(string)};
 }

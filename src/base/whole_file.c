@@ -1,84 +1,185 @@
 #include "base/whole_file.h"
 
-#include "base/impostor.h"
 #include "base/size.h"
-#include "base/text_reader.h"
-
-#include <string.h>
+#include "base/utf8.h"
 
 /* Real tokenizers and templates have up to 5 MiB. */
 #define MAX_FILE_BYTES (40 * MIB)
-#define STREAM_PIECE_BYTES (16 * KIB)
+#define STREAM_CHUNK_BYTES (16 * KIB)
+#define HEAD_BYTES 256
 
-typedef struct HeldFile {
-    File base;
-    Buffer contents;
-    char path[];
-} HeldFile;
+static const struct {
+    const char *start;
+    const char *diagnosis; /* NULL for a server's own message, which is quoted instead */
+} placeholders[] = {
+    {"version https://git-lfs", "is a Git LFS pointer; run `git lfs pull` in its repository, or "
+                                "give the model's Hugging Face name"},
+    {"/annex/objects/", "is a git-annex pointer; run `git annex get` in its repository"},
+    {"../../blobs/", "is a link that was copied as text; copy the model again with `cp -rL`"},
+    {"<!doctype html", IMPOSTOR_WEB_PAGE},
+    {"<html", IMPOSTOR_WEB_PAGE},
+    {"<head>", IMPOSTOR_WEB_PAGE},
+    {"<?xml", NULL},
+    {"{\"error\":", NULL},
+    {"404: Not Found", NULL},
+    {"Not Found", NULL},
+    {"Entry not found", NULL},
+    {"Repository not found", NULL},
+    {"Access to model", NULL},
+    {"Invalid username or password", NULL},
+    {"Invalid credentials", NULL},
+    {"Found. Redirecting", NULL},
+    {"Temporary Redirect. Redirecting", NULL},
+};
 
-static snug_status read_held(File *file, uint64_t offset, void *out, size_t bytes,
-                             snug_error *error) {
-    (void)error;
-    memcpy(out, (const char *)((HeldFile *)file)->contents.data + offset, bytes);
+snug_status impostor_check(File *file, snug_error *error) {
+    char head[HEAD_BYTES + 1] = {0};
+    const size_t length = size_min(file->size, HEAD_BYTES);
+    TRY(file_read(file, 0, head, length, error));
+    const TextEncoding encoding = encoding_detect((TextView){head, length}, false);
+    const char *text = head + encoding.mark_bytes;
+    /* Without a byte order mark, zero bytes more likely belong to a binary header than to UTF-16.
+     */
+    char converted[2 * HEAD_BYTES] = {0};
+    if (encoding.unit_bytes > 1 && encoding.mark_bytes > 0) {
+        TRY(encoding_decode(encoding, (TextView){text, length - encoding.mark_bytes}, converted,
+                            sizeof converted - 1, &(Decoded){0}, error));
+        text = converted;
+    }
+    text += strspn(text, " \t\r\n");
+    for (size_t i = 0; i < COUNT_OF(placeholders); i++) {
+        if (!starts_caseless(text, placeholders[i].start)) {
+            continue;
+        }
+        if (placeholders[i].diagnosis != NULL) {
+            return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, placeholders[i].diagnosis);
+        }
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s holds a web server's message (%.*s); check the address and download it "
+                    "again, following redirects (curl -fL), logged in if the model is gated",
+                    file->path, (int)strcspn(text, "\r\n"), text);
+    }
     return SNUG_OK;
 }
 
-static void close_held(File *file) {
-    buffer_release(&((HeldFile *)file)->contents);
+snug_status text_reader_open(TextReader *reader, File *file, uint64_t offset, uint64_t bytes,
+                             snug_error *error) {
+    *reader = (TextReader){.file = file, .offset = offset, .end = size_add(offset, bytes)};
+    char start[ENCODING_MARK_BYTES];
+    const size_t length = size_min(bytes, sizeof start);
+    TRY(file_read(file, offset, start, length, error));
+    reader->encoding = encoding_detect((TextView){start, length}, false);
+    reader->offset += reader->encoding.mark_bytes;
+    return reader->encoding.unit_bytes < 4
+               ? SNUG_OK
+               : FAIL(error, SNUG_BAD_MODEL, "%s is in UTF-32. Save it as UTF-8", file->path);
+}
+
+snug_status text_reader_next(TextReader *reader, uint8_t chunk[TEXT_CHUNK_BYTES], size_t *length,
+                             snug_error *error) {
+    *length = 0;
+    /* UTF-8 is read straight into `chunk`. A last odd byte of UTF-16 is ignored. */
+    char units[4096], *out = (char *)chunk;
+    const bool is_utf8 = reader->encoding.unit_bytes == 1;
+    char *in = is_utf8 ? out : units;
+    const size_t bytes =
+        size_min(size_round_down(reader->end - reader->offset, reader->encoding.unit_bytes),
+                 is_utf8 ? TEXT_CHUNK_BYTES : sizeof units);
+    TRY(file_read(reader->file, reader->offset, in, bytes, error));
+    Decoded decoded;
+    TRY(encoding_decode(reader->encoding, (TextView){in, bytes}, out, TEXT_CHUNK_BYTES, &decoded,
+                        error));
+    /* An invalid sequence counts only at the start of a chunk, where it cannot be a cut-off one. */
+    if (decoded.read == 0 && bytes > 0) {
+        if (is_utf8) {
+            reader->bad_byte = text_explain_byte(reader->position, chunk[0]);
+            return FAIL(error, SNUG_BAD_MODEL, "%s is not UTF-8: %s", reader->file->path,
+                        reader->bad_byte.text);
+        }
+        decoded.read = decoded.invalid_bytes;
+        decoded.written = utf8_write(0xfffd, out);
+    }
+    text_position_advance(&reader->position, (TextView){out, decoded.written});
+    reader->offset += decoded.read;
+    *length = decoded.written;
+    return SNUG_OK;
+}
+
+static snug_status read_memory(File *file, uint64_t offset, void *out, size_t bytes,
+                               snug_error *error) {
+    (void)error;
+    memcpy(out, ((MemoryFile *)file)->data + offset, bytes);
+    return SNUG_OK;
+}
+
+MemoryFile memory_file(const char *name, TextView contents) {
+    return (MemoryFile){{name, contents.length, .handle = OS_NO_FILE, .read = read_memory},
+                        contents.data};
+}
+
+/* What was read from a pipe. */
+typedef struct StreamFile {
+    MemoryFile memory;
+    Buffer contents;
+    char path[];
+} StreamFile;
+
+static void close_stream(File *file) {
+    buffer_release(&((StreamFile *)file)->contents);
     ledger_free(file);
 }
 
-/* Stops one byte past the limit, since a stream may have no end. */
-static snug_status fill_held(HeldFile *held, OsFile handle, uint64_t most_bytes,
-                             snug_error *error) {
-    Buffer *contents = &held->contents;
-    for (size_t wanted = 0, got = 0; got == wanted && contents->size <= most_bytes;) {
-        wanted = size_min(STREAM_PIECE_BYTES, most_bytes + 1 - contents->size);
-        void *piece = buffer_extend(contents, wanted);
-        if (piece == NULL) {
-            return FAIL_MEMORY(contents->ledger, held->path, error);
-        }
-        const int code = os_stream_read(handle, piece, wanted, &got);
-        if (code != 0) {
-            return FAIL(error, SNUG_FAILED, "cannot read %s: %s", held->path, strerror(code));
-        }
-        held->base.size = contents->size -= wanted - got;
-    }
-    return SNUG_OK;
-}
-
-static snug_status open_stream(Ledger *ledger, const char *path, uint64_t most_bytes, File **opened,
+/* Stops one byte past `max_bytes`, since a stream may have no end. */
+static snug_status read_stream(const char *path, uint64_t max_bytes, Buffer *contents,
                                snug_error *error) {
-    const size_t path_bytes = strlen(path) + 1;
-    HeldFile *held = ledger_alloc(ledger, sizeof *held + path_bytes);
-    if (held == NULL) {
-        return FAIL_MEMORY(ledger, path, error);
-    }
-    memcpy(held->path, path, path_bytes);
-    held->base =
-        (File){.path = held->path, .handle = OS_NO_FILE, .read = read_held, .close = close_held};
-    held->contents.ledger = ledger;
-    *opened = &held->base;
-    OsFile handle;
-    const int code = os_stream_open(path, &handle);
+    OsFile stream;
+    int code = os_stream_open(path, &stream);
     if (code != 0) {
         return file_explain_open(path, code, error);
     }
-    const snug_status status = fill_held(held, handle, most_bytes, error);
-    os_file_close(handle);
+    void *chunk = contents;
+    for (size_t asked = 0, got = 0; code == 0 && got == asked && contents->size <= max_bytes;) {
+        asked = size_min(STREAM_CHUNK_BYTES, max_bytes + 1 - contents->size);
+        chunk = buffer_extend(contents, asked);
+        if (chunk == NULL) {
+            break;
+        }
+        code = os_stream_read(stream, chunk, asked, &got);
+        contents->size -= asked - got;
+    }
+    (void)os_file_close(stream);
+    if (chunk == NULL) {
+        return FAIL_MEMORY(contents->ledger, path, error);
+    }
+    return code == 0 ? SNUG_OK
+                     : FAIL(error, SNUG_FAILED, "cannot read %s: %s", path, strerror(code));
+}
+
+static snug_status open_stream(Ledger *ledger, const char *path, uint64_t max_bytes, File **opened,
+                               snug_error *error) {
+    const size_t path_bytes = strlen(path) + 1;
+    StreamFile *file = ledger_alloc(ledger, sizeof *file + path_bytes);
+    if (file == NULL) {
+        return FAIL_MEMORY(ledger, path, error);
+    }
+    memcpy(file->path, path, path_bytes);
+    file->contents.ledger = ledger;
+    const snug_status status = read_stream(path, max_bytes, &file->contents, error);
+    file->memory = memory_file(file->path, buffer_text(&file->contents));
+    file->memory.base.close = close_stream;
+    *opened = &file->memory.base;
     return status;
 }
 
-snug_status whole_file_open(Ledger *ledger, const char *path, uint64_t most_bytes, File **opened,
+snug_status whole_file_open(Ledger *ledger, const char *path, uint64_t max_bytes, File **opened,
                             snug_error *error) {
     *opened = NULL;
-    TRY(os_path_kind_of(path) == OS_PATH_OTHER
-            ? open_stream(ledger, path, most_bytes, opened, error)
-            : file_open(ledger, path, opened, error));
-    return (*opened)->size <= most_bytes
+    TRY(os_path_kind_of(path) == OS_PATH_OTHER ? open_stream(ledger, path, max_bytes, opened, error)
+                                               : file_open(ledger, path, opened, error));
+    return (*opened)->size <= max_bytes
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_USAGE, "%s is larger than %s, the limit for such a file",
-                      path, size_format(most_bytes).text);
+                      path, size_format(max_bytes).text);
 }
 
 snug_status whole_file_read(File *file, bool is_text, Buffer *contents, snug_error *error) {
@@ -94,12 +195,12 @@ snug_status whole_file_read(File *file, bool is_text, Buffer *contents, snug_err
     TextReader reader;
     TRY(text_reader_open(&reader, file, 0, file->size, error));
     for (size_t length = 1; length > 0;) {
-        uint8_t *piece = buffer_extend(contents, TEXT_PIECE_BYTES);
-        if (piece == NULL) {
+        uint8_t *chunk = buffer_extend(contents, TEXT_CHUNK_BYTES);
+        if (chunk == NULL) {
             return FAIL_MEMORY(contents->ledger, file->path, error);
         }
-        TRY(text_reader_next(&reader, piece, &length, error));
-        contents->size -= TEXT_PIECE_BYTES - length;
+        TRY(text_reader_next(&reader, chunk, &length, error));
+        contents->size -= TEXT_CHUNK_BYTES - length;
     }
     return SNUG_OK;
 }

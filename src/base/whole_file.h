@@ -1,17 +1,52 @@
-/* Small files, read into memory at once. */
+/* Files that are read from start to end: in chunks of UTF-8, or into memory at once. */
 #ifndef SNUG_BASE_WHOLE_FILE_H
 #define SNUG_BASE_WHOLE_FILE_H
 
+#include "base/encoding.h"
 #include "base/file.h"
 
-/* Opens a file that the user named, which may also be a pipe: that is read into memory now. More
- * than `most_bytes` is SNUG_BAD_USAGE. Close `*opened` whether or not this succeeds. */
-snug_status whole_file_open(Ledger *ledger, const char *path, uint64_t most_bytes, File **opened,
+/* Gives SNUG_BAD_MODEL, with the cause and the fix, for what a failed download or clone leaves in
+ * place of a file: a Git LFS pointer, a web page or a server's error message. */
+snug_status impostor_check(File *file, snug_error *error);
+
+#define IMPOSTOR_WEB_PAGE                                                                          \
+    "is an HTML page; download the file itself (on Hugging Face, /resolve/ in the address "        \
+    "instead of /blob/), logged in if the model is gated"
+
+#define TEXT_CHUNK_BYTES 65536
+
+/* Reads a range of a file as UTF-8, whether it was saved as UTF-8 or UTF-16, with or without a byte
+ * order mark. UTF-32 and invalid UTF-8 are refused. Half a surrogate pair becomes U+FFFD. */
+typedef struct TextReader {
+    File *file;
+    uint64_t offset, end;
+    TextEncoding encoding;
+    TextPosition position;
+    ByteExplanation bad_byte; /* empty unless a read has failed on invalid UTF-8 */
+} TextReader;
+
+snug_status text_reader_open(TextReader *reader, File *file, uint64_t offset, uint64_t bytes,
+                             snug_error *error);
+/* Reads a chunk of whole characters. `*length` is 0 at the end. */
+snug_status text_reader_next(TextReader *reader, uint8_t chunk[TEXT_CHUNK_BYTES], size_t *length,
+                             snug_error *error);
+
+/* A File over bytes that the caller owns. It must not be closed. */
+typedef struct MemoryFile {
+    File base;
+    const char *data;
+} MemoryFile;
+
+MemoryFile memory_file(const char *name, TextView contents);
+
+/* Opens a file that the user named. If that is a pipe, it is read into memory now. A size above
+ * `max_bytes` gives SNUG_BAD_USAGE. Close `*opened` whether or not this succeeds. */
+snug_status whole_file_open(Ledger *ledger, const char *path, uint64_t max_bytes, File **opened,
                             snug_error *error);
 
-/* Appends a whole file to a buffer. Text becomes UTF-8. */
+/* Both calls fill an empty buffer, and convert to UTF-8 if the file `is_text`. */
 snug_status whole_file_read(File *file, bool is_text, Buffer *contents, snug_error *error);
-/* Fills an empty buffer, whose `data` stays NULL if the file is absent. Text becomes UTF-8. */
+/* The buffer's `data` stays NULL if the folder has no such file. */
 snug_status whole_file_read_named(Folder *folder, const char *name, bool is_text, Buffer *contents,
                                   snug_error *error);
 

@@ -1,21 +1,20 @@
 #include "hub/http.h"
 
-#include "base/affix.h"
-#include "base/progress.h"
 #include "base/size.h"
-#include "hub/libcurl.h"
-#include "hub/settings.h"
+#include "hub/environment.h"
+#include "os/library.h"
 #include "os/thread.h"
 
+#include <curl/curl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define MAX_REDIRECTS 10
-#define MAX_ATTEMPTS 5 /* in a row that bring no new byte */
+#define MAX_ATTEMPTS 5 /* consecutive requests that bring no new byte */
 #define FIRST_PAUSE_MS 250
-/* The hub counts requests over five minutes. */
+/* The longest wait that a server may ask for. The hub's rate limit resets every five minutes. */
 #define LONGEST_WAIT_SECONDS 900
 #define PAUSE_STEP_MS 50
 #define CONNECT_SECONDS 20L
@@ -24,6 +23,20 @@
  * has arrived, since each costs a redirect and counts towards the rate limit. */
 #define FIRST_RANGE_BYTES (32 * MIB)
 #define LARGEST_RANGE_BYTES (512 * MIB)
+
+/* libcurl is loaded on first use: with its TLS libraries it would cost every run megabytes of
+ * memory and milliseconds of start-up. It stays loaded, since those libraries cannot be unloaded
+ * safely. */
+typedef struct Libcurl {
+    CURLcode (*global_init)(long flags);
+    void (*global_cleanup)(void);
+    CURL *(*easy_init)(void);
+    CURLcode (*easy_setopt)(CURL *handle, CURLoption option, ...);
+    CURLcode (*easy_perform)(CURL *handle);
+    CURLcode (*easy_getinfo)(CURL *handle, CURLINFO info, ...);
+    void (*easy_cleanup)(CURL *handle);
+    const char *(*easy_strerror)(CURLcode code);
+} Libcurl;
 
 struct Http {
     Libcurl curl;
@@ -39,12 +52,12 @@ struct Http {
     char detail[CURL_ERROR_SIZE];
 };
 
-/* What one response said; numbers that it left out are SIZE_HUGE. */
+/* The headers of one response, and how far its body has come. An absent size is SIZE_HUGE. */
 typedef struct Response {
     uint64_t length, range_total;
-    uint64_t reset_seconds; /* until a rate limit that is used up starts afresh; or 0 */
-    uint64_t position;      /* in the file, of the next byte of the body */
-    uint64_t ignored_bytes;
+    uint64_t reset_seconds; /* until an exhausted rate limit resets; 0 if none is exhausted */
+    uint64_t position;      /* the file offset of the body's next byte */
+    uint64_t ignored_bytes; /* the length so far of the body of an error or a redirect */
     char etag[sizeof((HttpReply){0}.hash)];
 } Response;
 
@@ -53,8 +66,8 @@ typedef struct Transfer {
     const HttpRequest *request;
     HttpReply *reply;
     Response last;
-    bool sent_token;    /* with the last request */
-    uint64_t next;      /* the first byte that is still wanted */
+    bool sent_token;    /* whether the last request carried the token */
+    uint64_t next;      /* the offset of the first byte that has not arrived */
     snug_status status; /* a failure that no retry would mend */
     snug_error *error;
 } Transfer;
@@ -68,7 +81,8 @@ static uint64_t parse_count(const char *text) {
     return text && *text >= '0' && *text <= '9' ? strtoull(text, NULL, 10) : SIZE_HUGE;
 }
 
-static void copy_bare(char *out, size_t capacity, const char *text) {
+/* Copies a header's value without its quotes, and without the W/ of a weak ETag. */
+static void copy_unquoted(char *out, size_t capacity, const char *text) {
     text += starts_caseless(text, "W/") ? 2 : 0;
     text += *text == '"';
     (void)snprintf(out, capacity, "%.*s", (int)strcspn(text, "\" \r\n"), text);
@@ -84,7 +98,8 @@ static uint64_t parameter(const char *item, const char *name) {
     return SIZE_HUGE;
 }
 
-/* In "api";r=0;t=55, no request remains for 55 seconds. Those are rounded, so one is added. */
+/* The item "api";r=0;t=55 means that no request is allowed for 55 seconds. The hub rounds that
+ * time, so a second is added. */
 static void read_rate_limits(Response *last, char *list) {
     for (const char *item; (item = strsep(&list, ",")) != NULL;) {
         if (parameter(item, "r=") == 0 && parameter(item, "t=") != SIZE_HUGE) {
@@ -93,8 +108,8 @@ static void read_rate_limits(Response *last, char *list) {
     }
 }
 
-static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
-    (void)one;
+static size_t on_header(char *data, size_t item_size, size_t bytes, void *user) {
+    (void)item_size;
     Transfer *transfer = user;
     Response *last = &transfer->last;
     char line[256];
@@ -113,13 +128,13 @@ static size_t on_header(char *data, size_t one, size_t bytes, void *user) {
     } else if (starts_caseless(line, "ratelimit:")) {
         read_rate_limits(last, line);
     } else if ((text = header_value(line, "etag:"))) {
-        copy_bare(last->etag, sizeof last->etag, text);
+        copy_unquoted(last->etag, sizeof last->etag, text);
     } else if ((text = header_value(line, "x-linked-etag:"))) {
-        copy_bare(transfer->reply->hash, sizeof transfer->reply->hash, text);
+        copy_unquoted(transfer->reply->hash, sizeof transfer->reply->hash, text);
     } else if ((text = header_value(line, "x-linked-size:"))) {
         transfer->reply->size = parse_count(text);
     } else if ((text = header_value(line, "x-error-code:"))) {
-        copy_bare(transfer->reply->error_code, sizeof transfer->reply->error_code, text);
+        copy_unquoted(transfer->reply->error_code, sizeof transfer->reply->error_code, text);
     }
     return bytes;
 }
@@ -147,20 +162,20 @@ static snug_status check_extent(const Transfer *transfer, size_t bytes) {
     return SNUG_OK;
 }
 
-static bool goes_on(Transfer *transfer) {
+static bool should_continue(Transfer *transfer) {
     const HttpRequest *request = transfer->request;
-    if (transfer->status == SNUG_OK && !request->go_on) {
+    if (transfer->status == SNUG_OK && !request->should_continue) {
         transfer->status =
             progress_report(transfer->client->progress, "Asking the hub", 0, 0, transfer->error);
-    } else if (transfer->status == SNUG_OK && !request->go_on(request->user)) {
+    } else if (transfer->status == SNUG_OK && !request->should_continue(request->user)) {
         transfer->status = FAIL(transfer->error, SNUG_FAILED, "the download was cancelled");
     }
     return transfer->status == SNUG_OK;
 }
 
 /* Returning less than `bytes` ends the transfer. */
-static size_t on_body(char *data, size_t one, size_t bytes, void *user) {
-    (void)one;
+static size_t on_body(char *data, size_t item_size, size_t bytes, void *user) {
+    (void)item_size;
     Transfer *transfer = user;
     const HttpRequest *request = transfer->request;
     if (transfer->reply->code != 200 && transfer->reply->code != 206) {
@@ -182,24 +197,24 @@ static size_t on_body(char *data, size_t one, size_t bytes, void *user) {
         transfer->next = end;
     }
     transfer->last.position = end;
-    return goes_on(transfer) ? end - start : 0;
+    return should_continue(transfer) ? end - start : 0;
 }
 
 static int on_progress(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_send,
                        curl_off_t sent) {
     (void)to_get, (void)got, (void)to_send, (void)sent;
-    return !goes_on(user);
+    return !should_continue(user);
 }
 
 static CURLcode perform(Transfer *transfer, const char *address) {
     Http *client = transfer->client;
     CURL *handle = client->handle;
     const Libcurl *curl = &client->curl;
-    const uint64_t most =
+    const uint64_t max_bytes =
         size_min(size_max(transfer->next, FIRST_RANGE_BYTES), LARGEST_RANGE_BYTES);
     char range[48];
     (void)snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, transfer->next,
-                   size_min(transfer->request->end, transfer->next + most) - 1);
+                   size_min(transfer->request->end, transfer->next + max_bytes) - 1);
     transfer->sent_token =
         client->token == TOKEN_SENT && starts_caseless(address, client->origin.text);
     curl->easy_setopt(handle, CURLOPT_HTTPHEADER,
@@ -216,14 +231,15 @@ static CURLcode perform(Transfer *transfer, const char *address) {
     return code != CURLE_OK ? code : curl->easy_perform(handle);
 }
 
-/* The hub describes a large file in the redirect to its store, whose own ETag is another. */
+/* The hub gives a large file's size and hash in the redirect to its storage server. That redirect
+ * is not followed, because the storage server's own ETag is not the file's hash. */
 static bool is_described(const Transfer *transfer) {
     return transfer->request->method == HTTP_HEAD && transfer->reply->code < 400 &&
            transfer->reply->hash[0] && transfer->reply->size != SIZE_HUGE;
 }
 
 /* Redirects are followed here, not by libcurl, so that one rule decides who gets the token. */
-static CURLcode follow(Transfer *transfer) {
+static CURLcode follow_redirects(Transfer *transfer) {
     Http *client = transfer->client;
     const LongText first = text_format("%s%s", client->endpoint.text, transfer->request->path);
     const char *address = first.text;
@@ -264,16 +280,17 @@ static bool is_done(Transfer *transfer, CURLcode code) {
 }
 
 static bool is_worth_retrying(const Transfer *transfer, CURLcode code) {
-    const long answer = transfer->reply->code;
-    if (answer >= 300) {
-        return answer == 408 || answer == 429 || answer >= 500;
+    const long http_status = transfer->reply->code;
+    if (http_status >= 300) {
+        return http_status == 408 || http_status == 429 || http_status >= 500;
     }
-    /* A machine without a network, or with the wrong certificates, hears so at once. */
+    /* If no connection has ever worked, the network or the certificates are wrong: fail at once. */
     return transfer->client->has_connected || code == CURLE_GOT_NOTHING ||
            code == CURLE_RECV_ERROR || code == CURLE_SEND_ERROR;
 }
 
-/* How long the server wants to be left alone. The hub states its rate limit in every reply. */
+/* How long the server asks us to wait. The hub states its rate limit in every reply, so that counts
+ * only with status 429. */
 static uint64_t wait_seconds(const Transfer *transfer) {
     curl_off_t retry_after = 0;
     transfer->client->curl.easy_getinfo(transfer->client->handle, CURLINFO_RETRY_AFTER,
@@ -282,7 +299,7 @@ static uint64_t wait_seconds(const Transfer *transfer) {
                     transfer->reply->code == 429 ? transfer->last.reset_seconds : 0);
 }
 
-static snug_status explain(const Transfer *transfer, CURLcode code) {
+static snug_status explain_failure(const Transfer *transfer, CURLcode code) {
     const Http *client = transfer->client;
     if (transfer->reply->code == 429) {
         return FAIL(transfer->error, SNUG_FAILED,
@@ -308,18 +325,18 @@ static snug_status explain(const Transfer *transfer, CURLcode code) {
 }
 
 static void pause_after(Transfer *transfer, int failures) {
-    const uint64_t asked = wait_seconds(transfer) * 1000;
-    const uint64_t wanted = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1, asked);
-    const LongText step =
-        text_format("Waiting %" PRIu64 " s, as %s asks", asked / 1000, http_host(transfer->client));
-    for (uint64_t waited = 0; waited < wanted && transfer->status == SNUG_OK;
+    const uint64_t requested_ms = wait_seconds(transfer) * 1000;
+    const uint64_t pause_ms = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1, requested_ms);
+    const LongText step = text_format("Waiting %" PRIu64 " s, as %s asks", requested_ms / 1000,
+                                      http_host(transfer->client));
+    for (uint64_t waited = 0; waited < pause_ms && transfer->status == SNUG_OK;
          waited += PAUSE_STEP_MS) {
         os_sleep(PAUSE_STEP_MS / 1e3);
-        if (asked > 0) {
+        if (requested_ms > 0) {
             transfer->status = progress_report(transfer->client->progress, step.text, waited,
-                                               wanted, transfer->error);
+                                               pause_ms, transfer->error);
         } else {
-            (void)goes_on(transfer);
+            (void)should_continue(transfer);
         }
     }
 }
@@ -329,7 +346,7 @@ snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply
     Transfer transfer = {client, request, reply, .next = request->offset, .error = error};
     for (int failures = 0; transfer.status == SNUG_OK;) {
         const uint64_t start = transfer.next;
-        const CURLcode code = follow(&transfer);
+        const CURLcode code = follow_redirects(&transfer);
         if (transfer.status != SNUG_OK || is_done(&transfer, code)) {
             break;
         }
@@ -344,7 +361,7 @@ snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply
         }
         if (failures == MAX_ATTEMPTS || !is_worth_retrying(&transfer, code) ||
             wait_seconds(&transfer) > LONGEST_WAIT_SECONDS) {
-            return explain(&transfer, code);
+            return explain_failure(&transfer, code);
         }
         pause_after(&transfer, failures);
     }
@@ -363,38 +380,55 @@ static void configure(Http *client) {
     curl->easy_setopt(handle, CURLOPT_BUFFERSIZE, RECEIVE_BUFFER_BYTES);
     curl->easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, CONNECT_SECONDS);
     curl->easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl->easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, settings_stall_seconds());
+    curl->easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, hub_env_stall_seconds());
     curl->easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
     curl->easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
     curl->easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
     curl->easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
     static const char *const bundles[] = {"REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"};
     for (size_t i = 0; i < COUNT_OF(bundles); i++) {
-        if (settings_get(bundles[i])) {
-            curl->easy_setopt(handle, CURLOPT_CAINFO, settings_get(bundles[i]));
+        if (hub_env_get(bundles[i])) {
+            curl->easy_setopt(handle, CURLOPT_CAINFO, hub_env_get(bundles[i]));
         }
     }
-    if (settings_get("SSL_CERT_DIR")) {
-        curl->easy_setopt(handle, CURLOPT_CAPATH, settings_get("SSL_CERT_DIR"));
+    if (hub_env_get("SSL_CERT_DIR")) {
+        curl->easy_setopt(handle, CURLOPT_CAPATH, hub_env_get("SSL_CERT_DIR"));
     }
+}
+
+static snug_status load_libcurl(Libcurl *curl, snug_error *error) {
+#define FUNCTION(name)                                                                             \
+    { "curl_" #name, offsetof(Libcurl, name) }
+    static const char *const names[] = {"libcurl.so.4", "libcurl-gnutls.so.4", NULL};
+    static const OsSymbol functions[] = {FUNCTION(global_init),  FUNCTION(global_cleanup),
+                                         FUNCTION(easy_init),    FUNCTION(easy_setopt),
+                                         FUNCTION(easy_perform), FUNCTION(easy_getinfo),
+                                         FUNCTION(easy_cleanup), FUNCTION(easy_strerror)};
+    const char *cause = os_library_load(names, functions, COUNT_OF(functions), curl);
+    return cause == NULL
+               ? SNUG_OK
+               : FAIL(error, SNUG_FAILED,
+                      "downloading needs libcurl, which did not load (%s); install libcurl4, or "
+                      "raise ulimit -v if one is set",
+                      cause);
 }
 
 static snug_status start(Ledger *ledger, Http *client, snug_error *error) {
     LongText token;
-    TRY(settings_token(ledger, &token, error));
+    TRY(hub_env_token(ledger, &token, error));
     if (token.text[0]) {
         client->authorization = text_format("Authorization: Bearer %s", token.text);
         client->token_header.data = client->authorization.text;
         client->token = TOKEN_SENT;
     }
-    TRY(settings_endpoint(&client->endpoint, error));
+    TRY(hub_env_endpoint(&client->endpoint, error));
     const char *endpoint = client->endpoint.text, *host = strchr(endpoint, '/') + 2;
     const char *end = host + strcspn(host, "/"), *login = memrchr(host, '@', (size_t)(end - host));
     host = login ? login + 1 : host;
     client->origin = text_format("%.*s/", (int)(end - endpoint), endpoint);
     client->host = text_format("%.*s", (int)(end - host), host);
 
-    TRY(libcurl_load(&client->curl, error));
+    TRY(load_libcurl(&client->curl, error));
     if (client->curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) {
         client->handle = client->curl.easy_init();
     }

@@ -1,12 +1,14 @@
 #include "hub/listing.h"
 
-#include "base/affix.h"
 #include "base/json.h"
 #include "base/size.h"
-#include "hub/gguf_choice.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define DEFAULT_TAG "Q4_K_M"
+#define EXTENSION_BYTES (sizeof ".gguf" - 1)
 
 static const char *const settings_files[] = {
     "config.json",           "generation_config.json",  "quantize_config.json",
@@ -16,14 +18,16 @@ static const char *const settings_files[] = {
     "adapter_config.json",
 };
 
-/* In transformers' order of preference. */
+/* The standard names of weights, in transformers' order of preference. */
 static const char *const usual_weights[] = {"model.safetensors", "model.safetensors.index.json",
                                             "pytorch_model.bin", "pytorch_model.bin.index.json"};
 
-/* Early quantisers named their file as they liked. */
+/* Early quantisers gave their weights any name, so a file with one of these endings may hold them.
+ */
 static const char *const weight_endings[] = {
     ".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt", ".pth"};
 
+/* A file whose name starts with one of these holds no weights that Snug reads. */
 static const char *const other_files[] = {"consolidated", "adapter_",  "training_args",
                                           "optimizer",    "scheduler", "rng_state",
                                           "scaler",       "openvino",  "ggml"};
@@ -39,7 +43,7 @@ void listing_release(Listing *listing) {
 }
 
 snug_status listing_add(Listing *listing, const char *name, snug_error *error) {
-    if (!name_is_safe(name)) {
+    if (!hub_path_is_safe(name)) {
         return SNUG_OK;
     }
     if (listing->count == LISTING_MAX_FILES) {
@@ -69,6 +73,221 @@ bool listing_has_tokenizer(const Listing *listing) {
            (listing_find(listing, "vocab.json") && listing_find(listing, "merges.txt"));
 }
 
+/* ---- Which GGUF file a tag such as Q4_K_M means ---- */
+
+/* A GGUF model that could be chosen: a single file, or the first part of a split model. */
+typedef struct Candidate {
+    const char *name;
+    size_t base;     /* the offset of the file name, after any folders */
+    size_t stem_end; /* the offset of the part number or, without one, of the extension */
+    PartName split;  /* `total` is 0 for a single file */
+    bool is_add_on;  /* named like a draft head or an adapter, which a full model can be too */
+} Candidate;
+
+static bool starts_word(const char *name, const char *at) {
+    return at == name || !isalnum((unsigned char)at[-1]);
+}
+
+static bool names_add_on(const char *name) {
+    static const char *const words[] = {"mtp",  "eagle3", "dflash",  "dspark",
+                                        "lora", "loras",  "adapter", "adapters"};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        for (const char *at = name; (at = strcasestr(at, words[i])) != NULL; at++) {
+            if (starts_word(name, at) && !isalpha((unsigned char)at[strlen(words[i])])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Whether the name has a word such as Q4_K_M, IQ2XXS or MXFP4. */
+static bool names_quantization(const char *name) {
+    static const char *const starts[] = {"q", "iq", "tq", "mxfp", "nvfp"};
+    for (const char *at = name; *at; at++) {
+        for (size_t i = 0; starts_word(name, at) && i < COUNT_OF(starts); i++) {
+            if (starts_caseless(at, starts[i]) && isdigit((unsigned char)at[strlen(starts[i])])) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* An image projector, a draft head, or the importance matrix behind a quantisation, is no model.
+ * A name with both "imatrix" and a type is a model that was quantised with such a matrix. */
+static bool is_no_model(const char *name, const char *base) {
+    return strcasestr(name, "mmproj") || file_name_is_draft_head(base) ||
+           starts_caseless(name, "mtp/") || strcasestr(name, "/mtp/") ||
+           (strcasestr(base, "imatrix") && !names_quantization(base));
+}
+
+static bool read_candidate(const char *name, Candidate *model) {
+    const char *slash = strrchr(name, '/'), *base = slash ? slash + 1 : name;
+    if (!ends_caseless(name, ".gguf") || is_no_model(name, base)) {
+        return false;
+    }
+    *model = (Candidate){name, (size_t)(base - name), strlen(name) - EXTENSION_BYTES,
+                         .is_add_on = names_add_on(name)};
+    if (!part_name_parse(name, &model->split)) {
+        return true;
+    }
+    const size_t prefix = (size_t)model->split.prefix_length;
+    model->stem_end = prefix > model->base ? prefix - 1 : prefix;
+    return model->split.number == 1;
+}
+
+static bool read_candidate_of_kind(const char *name, bool is_add_on, Candidate *model) {
+    return read_candidate(name, model) && model->is_add_on == is_add_on;
+}
+
+static bool has_candidate(const Listing *listing, bool is_add_on) {
+    Candidate model;
+    for (size_t i = 0; i < listing->count; i++) {
+        if (read_candidate_of_kind(listing->files[i].name, is_add_on, &model)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool has_gguf_model(const Listing *listing) {
+    return has_candidate(listing, false) || has_candidate(listing, true);
+}
+
+/* Where a tag matches a name, from the weakest match to the strongest. */
+typedef enum Match { MATCH_NONE, MATCH_INSIDE, MATCH_END, MATCH_BASE_NAME, MATCH_PATH } Match;
+
+/* A tag must be whole words. An underscore does not end a word, or Q4_K would match Q4_K_M. */
+static Match match_tag(const Candidate *model, const char *tag) {
+    const char *name = model->name;
+    const size_t length = strlen(tag);
+    Match best = length == 0 ? MATCH_INSIDE : MATCH_NONE;
+    for (size_t start = 0; length > 0 && name[start]; start++) {
+        const size_t end = start + length;
+        if ((start > 0 && !strchr("-._/ ", name[start - 1])) ||
+            !starts_caseless(name + start, tag) || !strchr("-./ ", name[end])) {
+            continue;
+        }
+        const Match found = end != model->stem_end && name[end] ? MATCH_INSIDE
+                            : start == 0                        ? MATCH_PATH
+                            : start == model->base              ? MATCH_BASE_NAME
+                                                                : MATCH_END;
+        best = found > best ? found : best;
+    }
+    return best;
+}
+
+/* Among the add-ons, or among the other models, finds those that match `tag` best and at least as
+ * well as `least`. Returns their number, and lists their names in `ties`. */
+static size_t find_best(const Listing *listing, const char *tag, bool is_add_on, Match least,
+                        Candidate *best, LongText *ties) {
+    size_t count = 0;
+    Match best_match = least;
+    Candidate model;
+    for (size_t i = 0; i < listing->count; i++) {
+        const Match found = read_candidate_of_kind(listing->files[i].name, is_add_on, &model)
+                                ? match_tag(&model, tag)
+                                : MATCH_NONE;
+        /* Some repositories hold a model both whole and in parts. */
+        if (found < best_match ||
+            (model.split.total > 0 && found != MATCH_PATH &&
+             listing_find(listing,
+                          text_format("%.*s.gguf", (int)model.stem_end, model.name).text))) {
+            continue;
+        }
+        if (found > best_match || count == 0) {
+            count = 0;
+            ties->text[0] = '\0';
+        }
+        count++;
+        best_match = found;
+        *best = model;
+        text_list_add(ties, model.name, strlen(model.name));
+    }
+    return count;
+}
+
+/* Lists the last word of each name, which is usually its quantisation. */
+static LongText list_tags(const Listing *listing, bool is_add_on) {
+    LongText tags = {""};
+    Candidate model;
+    for (size_t i = 0; i < listing->count; i++) {
+        if (read_candidate_of_kind(listing->files[i].name, is_add_on, &model)) {
+            size_t start = model.stem_end;
+            while (start > model.base && !strchr("-.", model.name[start - 1])) {
+                start--;
+            }
+            const LongText tag =
+                text_format(" %.*s,", (int)(model.stem_end - start), model.name + start);
+            if (!strstr(text_format(" %s,", tags.text).text, tag.text)) {
+                text_list_add(&tags, model.name + start, model.stem_end - start);
+            }
+        }
+    }
+    return tags;
+}
+
+/* A PowerInfer file's neurons are placed by the statistics beside it. */
+static void choose_statistics(Listing *listing, const Candidate *model) {
+    const LongText start = text_format("%.*sactivation/activation_", (int)model->base, model->name);
+    for (size_t i = 0; i < listing->count; i++) {
+        ListedFile *entry = &listing->files[i];
+        if (starts_caseless(entry->name, start.text) && ends_caseless(entry->name, ".pt")) {
+            entry->role = ROLE_WEIGHTS;
+        }
+    }
+}
+
+static snug_status choose_parts(Listing *listing, const Candidate *model, snug_error *error) {
+    listing->gguf = model->name;
+    listing_find(listing, model->name)->role = ROLE_WEIGHTS;
+    for (uint32_t part = 2; part <= model->split.total; part++) {
+        char name[FILE_NAME_BYTES];
+        part_name_format(&model->split, part, name);
+        ListedFile *entry = listing_find(listing, name);
+        if (!entry) {
+            return FAIL(error, SNUG_BAD_MODEL, "the part %s is missing", name);
+        }
+        entry->role = ROLE_WEIGHTS;
+    }
+    return SNUG_OK;
+}
+
+/* Chooses one file, with all its parts. An empty tag means the only file, or else Q4_K_M. */
+static snug_status choose_gguf(Listing *listing, const char *tag, snug_error *error) {
+    if (!has_gguf_model(listing)) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "a tag picks a GGUF file, and the repository has none; leave out \":%s\"", tag);
+    }
+    Candidate model = {0};
+    LongText ties;
+    /* If every name has a word such as MTP or LoRA, the files are models and not add-ons. Otherwise
+     * such a file is chosen only by a tag that ends its name and matches no other file. */
+    const bool all_add_ons = !has_candidate(listing, false);
+    size_t count = find_best(listing, tag, all_add_ons, MATCH_INSIDE, &model, &ties);
+    if (count > 1 && !*tag) {
+        tag = DEFAULT_TAG;
+        count = find_best(listing, tag, all_add_ons, MATCH_INSIDE, &model, &ties);
+    } else if (count == 0) {
+        count = find_best(listing, tag, true, MATCH_END, &model, &ties);
+    }
+    if (count == 0) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "no GGUF file has the tag %s; end the name with a colon and one of: %s", tag,
+                    list_tags(listing, all_add_ons).text);
+    }
+    if (count > 1) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "%zu GGUF files have the tag %s; end the name with a colon and one of: %s",
+                    count, tag, ties.text);
+    }
+    choose_statistics(listing, &model);
+    return choose_parts(listing, &model, error);
+}
+
+/* ---- Which files a safetensors or PyTorch checkpoint needs ---- */
+
 static void choose_setting(Listing *listing, const char *name) {
     ListedFile *entry = listing_find(listing, name);
     if (entry) {
@@ -87,8 +306,8 @@ static bool may_hold_weights(const char *name, const char *ending) {
     return ends_caseless(name, ending) && !strchr(name, '/') && !part_name_parse(name, &shard);
 }
 
-/* Returns how many files are equally good, with their names in `rivals`. */
-static size_t find_weights(const Listing *listing, ListedFile **found, LongText *rivals) {
+/* Returns how many files are equally likely to hold the weights, and lists them in `ties`. */
+static size_t find_weights(const Listing *listing, ListedFile **found, LongText *ties) {
     for (size_t i = 0; i < COUNT_OF(usual_weights); i++) {
         *found = listing_find(listing, usual_weights[i]);
         if (*found) {
@@ -100,7 +319,7 @@ static size_t find_weights(const Listing *listing, ListedFile **found, LongText 
         for (size_t i = 0; i < listing->count; i++) {
             if (may_hold_weights(listing->files[i].name, weight_endings[ending])) {
                 *found = &listing->files[i];
-                text_list_add(rivals, (*found)->name, strlen((*found)->name));
+                text_list_add(ties, (*found)->name, strlen((*found)->name));
                 count++;
             }
         }
@@ -114,11 +333,11 @@ snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights
         qsort(listing->files, listing->count, sizeof *listing->files, compare_names);
     }
     ListedFile *weights = NULL;
-    LongText rivals = {""};
+    LongText ties = {""};
     const size_t sets =
-        listing_find(listing, "config.json") ? find_weights(listing, &weights, &rivals) : 0;
-    if (*tag || (sets != 1 && gguf_choice_exists(listing))) {
-        return gguf_choose(listing, tag, error);
+        listing_find(listing, "config.json") ? find_weights(listing, &weights, &ties) : 0;
+    if (*tag || (sets != 1 && has_gguf_model(listing))) {
+        return choose_gguf(listing, tag, error);
     }
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
         choose_setting(listing, settings_files[i]);
@@ -142,7 +361,7 @@ snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights
         return FAIL(error, SNUG_BAD_MODEL,
                     "it has several sets of weights (%s); download one with its config.json and "
                     "tokenizer, and give the path",
-                    rivals.text);
+                    ties.text);
     }
     listing->index = ends_caseless(weights->name, ".json") ? weights->name : NULL;
     weights->role = listing->index ? ROLE_SETTINGS : ROLE_WEIGHTS;

@@ -10,14 +10,14 @@
 
 typedef enum FileRole { ROLE_UNUSED, ROLE_SETTINGS, ROLE_WEIGHTS } FileRole;
 
-/* The snapshot's copy of a file. One of the wrong size counts as missing. */
+/* The state of the cached copy of a file. A copy of the wrong size counts as missing. */
 typedef enum CopyState { COPY_TRUSTED, COPY_MISSING, COPY_DAMAGED } CopyState;
 
 typedef struct ListedFile {
     const char *name;
     FileRole role;
     CopyState state;
-    uint64_t size;                /* these two are known once the hub has been asked */
+    uint64_t size;                /* the size and the hash are unknown until the hub is asked */
     char hash[SHA256_DIGITS + 1]; /* SHA-256 of the content, or git's SHA-1 of the blob */
 } ListedFile;
 
@@ -34,15 +34,16 @@ typedef struct Listing {
 Listing listing_empty(Ledger *ledger);
 void listing_release(Listing *listing);
 
-/* Leaves out a name that is not safe. */
+/* Silently skips a name for which hub_path_is_safe is false. */
 snug_status listing_add(Listing *listing, const char *name, snug_error *error);
-/* NULL if it is absent. Only after listing_choose. */
+/* Returns NULL if the file is absent. Call this only after listing_choose, which sorts the files.
+ */
 ListedFile *listing_find(const Listing *listing, const char *name);
 
-/* Gives roles to all the files needed, but for the shards of an index. */
+/* Gives a role to each file that the model needs, except for the shards that an index names. */
 snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights,
                            snug_error *error);
-/* Adds those, from the index in the local folder `snapshot`. */
+/* Gives the shards their role, by reading the index from the local folder `snapshot`. */
 snug_status listing_choose_shards(Listing *listing, const char *snapshot, snug_error *error);
 bool listing_has_tokenizer(const Listing *listing);
 

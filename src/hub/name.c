@@ -1,24 +1,22 @@
 #include "hub/name.h"
 
-#include "base/affix.h"
 #include "base/file.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 
 #define LIST_MAX_BYTES 640
 
-bool name_is_hex(const char *text, size_t digits) {
+bool text_is_hex(const char *text, size_t digits) {
     return strspn(text, "0123456789abcdef") == digits && text[digits] == '\0';
 }
 
-bool name_is_hash(const char *text) {
-    return name_is_hex(text, SHA1_DIGITS) || name_is_hex(text, SHA256_DIGITS);
+bool text_is_hash(const char *text) {
+    return text_is_hex(text, SHA1_DIGITS) || text_is_hex(text, SHA256_DIGITS);
 }
 
-bool name_is_safe(const char *path) {
+bool hub_path_is_safe(const char *path) {
     for (const char *at = path; *at; at++) {
         if ((unsigned char)*at < ' ' || *at == '\x7f' || *at == '\\') {
             return false;
@@ -36,20 +34,20 @@ bool name_is_safe(const char *path) {
     }
 }
 
-static bool skip(const char **cursor, const char *start) {
+static bool skip_prefix(const char **cursor, const char *start) {
     const bool found = starts_caseless(*cursor, start);
     *cursor += found ? strlen(start) : 0;
     return found;
 }
 
 static bool skip_host(const char **cursor) {
-    if (skip(cursor, "hf://")) {
+    if (skip_prefix(cursor, "hf://")) {
         return true;
     }
     const char *rest = *cursor;
-    (void)(skip(&rest, "https://") || skip(&rest, "http://"));
-    (void)skip(&rest, "www.");
-    if (!skip(&rest, "huggingface.co/") && !skip(&rest, "hf.co/")) {
+    (void)(skip_prefix(&rest, "https://") || skip_prefix(&rest, "http://"));
+    (void)skip_prefix(&rest, "www.");
+    if (!skip_prefix(&rest, "huggingface.co/") && !skip_prefix(&rest, "hf.co/")) {
         return false;
     }
     *cursor = rest;
@@ -57,7 +55,7 @@ static bool skip_host(const char **cursor) {
 }
 
 /* Copies a safe, non-empty name up to one of `stops`. */
-static bool take(const char **cursor, const char *stops, char *out, size_t capacity) {
+static bool take_name(const char **cursor, const char *stops, char *out, size_t capacity) {
     const size_t length = strcspn(*cursor, stops);
     if (length >= capacity) {
         return false;
@@ -65,20 +63,23 @@ static bool take(const char **cursor, const char *stops, char *out, size_t capac
     memcpy(out, *cursor, length);
     out[length] = '\0';
     *cursor += length;
-    return name_is_safe(out);
+    return hub_path_is_safe(out);
 }
 
-/* The hub's own rule. "--" would make two names share a folder of the cache. */
+/* The hub's rule for the name of an owner or a repository. "--" would make two names share a folder
+ * of the cache. */
 static bool is_hub_word(const char *word) {
     return word[strspn(word, WORD_CHARACTERS)] == '\0' && !strchr(".-", word[0]) &&
            !strstr(word, "--") && !strstr(word, "..");
 }
 
-/* What a browser shows after the repository: /tree/REVISION or /blob/REVISION/FILE. */
+/* Parses what follows the repository in a page's address: /tree/REVISION or /blob/REVISION/FILE. */
 static bool parse_page(const char *rest, HubName *name) {
-    if (skip(&rest, "tree/") || skip(&rest, "blob/") || skip(&rest, "resolve/")) {
-        if (!take(&rest, "/?#", name->revision, sizeof name->revision) ||
-            (skip(&rest, "/") && *rest && !take(&rest, "?#", name->tag, sizeof name->tag))) {
+    if (skip_prefix(&rest, "tree/") || skip_prefix(&rest, "blob/") ||
+        skip_prefix(&rest, "resolve/")) {
+        if (!take_name(&rest, "/?#", name->revision, sizeof name->revision) ||
+            (skip_prefix(&rest, "/") && *rest &&
+             !take_name(&rest, "?#", name->tag, sizeof name->tag))) {
             return false;
         }
         if (ends_caseless(name->tag, ".safetensors") || ends_caseless(name->tag, ".json")) {
@@ -88,24 +89,25 @@ static bool parse_page(const char *rest, HubName *name) {
     return *rest == '\0' || *rest == '?' || *rest == '#';
 }
 
-bool name_parse(const char *text, HubName *name) {
+bool hub_name_parse(const char *text, HubName *name) {
     *name = (HubName){.revision = "main"};
     name->has_host = skip_host(&text);
-    if (!take(&text, "/", name->owner, sizeof name->owner) || !skip(&text, "/") ||
-        !take(&text, "/:@?", name->repository, sizeof name->repository) ||
+    if (!take_name(&text, "/", name->owner, sizeof name->owner) || !skip_prefix(&text, "/") ||
+        !take_name(&text, "/:@?", name->repository, sizeof name->repository) ||
         !is_hub_word(name->owner) || !is_hub_word(name->repository)) {
         return false;
     }
-    if (name->has_host && (skip(&text, "/") || *text == '?')) {
+    if (name->has_host && (skip_prefix(&text, "/") || *text == '?')) {
         return parse_page(text, name);
     }
     bool valid = true;
     while (valid && *text) {
-        valid = skip(&text, ":")
-                    ? take(&text, "@", name->tag, sizeof name->tag)
-                    : skip(&text, "@") && take(&text, ":", name->revision, sizeof name->revision);
+        valid = skip_prefix(&text, ":")
+                    ? take_name(&text, "@", name->tag, sizeof name->tag)
+                    : skip_prefix(&text, "@") &&
+                          take_name(&text, ":", name->revision, sizeof name->revision);
     }
-    /* Ollama's way of naming no tag. */
+    /* In Ollama's names, ":latest" means no particular tag. */
     if (strcasecmp(name->tag, "latest") == 0) {
         name->tag[0] = '\0';
     }

@@ -1,4 +1,4 @@
-/* Names of models and of their files. Those that a server sends are untrusted. */
+/* Names of models and of their files. The names that a server sends are untrusted. */
 #ifndef SNUG_HUB_NAME_H
 #define SNUG_HUB_NAME_H
 
@@ -15,25 +15,26 @@ typedef struct HubName {
     char owner[97], repository[97];
     char revision[NAME_MAX_BYTES + 1]; /* "main" unless one is given */
     char tag[NAME_MAX_BYTES + 1];      /* picks a GGUF file; may be empty */
-    bool has_host;                     /* so it cannot be a mistyped path */
+    bool has_host; /* the name began with the hub's host, so it is not a mistyped path */
 } HubName;
 
 /* Reads [hf.co/]owner/repository[:tag][@revision], or the address of a page on the hub. */
-bool name_parse(const char *text, HubName *name);
+bool hub_name_parse(const char *text, HubName *name);
 
 /* Whether `path` stays inside the folder that it is joined to, and is fit to print. */
-bool name_is_safe(const char *path);
-/* Exactly `digits` lower-case hexadecimal digits. */
-bool name_is_hex(const char *text, size_t digits);
-/* A SHA-1 or a SHA-256 in such digits. */
-bool name_is_hash(const char *text);
+bool hub_path_is_safe(const char *path);
+/* Whether `text` is exactly `digits` lower-case hexadecimal digits. */
+bool text_is_hex(const char *text, size_t digits);
+/* Whether `text` is a SHA-1 or a SHA-256 in lower-case hexadecimal. */
+bool text_is_hash(const char *text);
 
 /* Appends the entries of a local folder to `names`. */
 snug_status names_in_folder(const char *path, Buffer *names, snug_error *error);
-/* The first of them if `name` is NULL, else the next; NULL after the last. */
+/* Returns the entry of `names` after `name`, or the first if `name` is NULL. NULL after the last.
+ */
 const char *names_next(const Buffer *names, const char *name);
 
-/* A path, address or list. Like size_text, it lives to the end of the statement that made it. */
+/* A path, address or list. One that a call returns lives to the end of the statement. */
 typedef struct LongText {
     char text[4096];
 } LongText;

@@ -1,18 +1,17 @@
 #include "hub/ollama.h"
 
-#include "base/affix.h"
 #include "base/json.h"
 #include "base/size.h"
-#include "hub/settings.h"
+#include "hub/environment.h"
 
 #include <inttypes.h>
 #include <string.h>
-#include <strings.h>
 
 #define LAYER_TYPE "application/vnd.ollama.image."
 #define DIGEST_START "sha256:"
 
-/* host/user/model/tag, as under manifests/; empty if `name` is no name of Ollama's. */
+/* Expands `name` to host/user/model/tag, its path under manifests/. Empty if it has too many parts.
+ */
 static LongText manifest_name(const char *name) {
     const char *colon = strrchr(name, ':');
     const bool tagged = colon && !strchr(colon, '/');
@@ -29,7 +28,8 @@ static LongText manifest_name(const char *name) {
     return text_format("%s%.*s/%s", defaults[slashes], length, name, tagged ? colon + 1 : "latest");
 }
 
-/* Adds the entry `part` to `path`, in any letter case as Ollama does. `others` gets the rest. */
+/* Appends to `path` its entry named `part`, ignoring case as Ollama does. The folder's other
+ * entries are listed in `others`, unless that is NULL. */
 static bool descend(Ledger *ledger, LongText *path, const char *part, LongText *others) {
     Buffer names = {.ledger = ledger};
     const char *match = NULL;
@@ -63,7 +63,7 @@ static bool find_manifest(Ledger *ledger, const char *store, LongText name, Long
 static snug_status find_blob(const char *store, const Value *manifest, LongText *blob,
                              snug_error *error) {
     const Value *layers = value_get(manifest, "layers"), *model = NULL;
-    for (uint32_t i = 0; layers && layers->kind == VALUE_ARRAY && i < layers->count; i++) {
+    for (uint32_t i = 0; i < value_array_length(layers); i++) {
         const Value *type = value_get(&layers->items[i], "mediaType");
         if (value_is_string(type, LAYER_TYPE "adapter")) {
             return FAIL(error, SNUG_BAD_MODEL,
@@ -74,7 +74,7 @@ static snug_status find_blob(const char *store, const Value *manifest, LongText 
     }
     const char *digest = value_as_string(value_get(model, "digest"));
     if (!digest || !starts_caseless(digest, DIGEST_START) ||
-        !name_is_hex(digest + strlen(DIGEST_START), SHA256_DIGITS)) {
+        !text_is_hex(digest + strlen(DIGEST_START), SHA256_DIGITS)) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "it names no GGUF file; it is a cloud model, or `ollama pull` must mend it");
     }
@@ -87,7 +87,7 @@ static snug_status find_blob(const char *store, const Value *manifest, LongText 
 }
 
 static snug_status open_manifest(Ledger *ledger, const char *store, const char *path,
-                                 Location *found, snug_error *error) {
+                                 Location *location, snug_error *error) {
     File *file;
     TRY(file_open(ledger, path, &file, error));
     Arena arena = {.ledger = ledger};
@@ -99,21 +99,22 @@ static snug_status open_manifest(Ledger *ledger, const char *store, const char *
     }
     arena_release(&arena);
     file_close(file);
-    return status == SNUG_OK ? location_open(ledger, blob.text, found, error) : status;
+    return status == SNUG_OK ? location_open(ledger, blob.text, location, error) : status;
 }
 
-snug_status ollama_locate(Ledger *ledger, const char *name, Location *found, LongText *other_tags,
-                          snug_error *error) {
-    const LongText wanted = manifest_name(name);
-    const LongText own = settings_expand("~/.ollama/models", "");
-    const char *const stores[] = {settings_get("OLLAMA_MODELS"), own.text[0] ? own.text : NULL,
+snug_status ollama_locate(Ledger *ledger, const char *name, Location *location,
+                          LongText *other_tags, snug_error *error) {
+    const LongText manifest = manifest_name(name);
+    const LongText user_store = hub_env_expand("~/.ollama/models", "");
+    const char *const stores[] = {hub_env_get("OLLAMA_MODELS"),
+                                  user_store.text[0] ? user_store.text : NULL,
                                   "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models"};
-    found->folder = NULL;
+    location->folder = NULL;
     *other_tags = (LongText){""};
-    for (size_t i = 0; name_is_safe(wanted.text) && i < COUNT_OF(stores); i++) {
+    for (size_t i = 0; hub_path_is_safe(manifest.text) && i < COUNT_OF(stores); i++) {
         LongText path;
-        if (stores[i] && find_manifest(ledger, stores[i], wanted, &path, other_tags)) {
-            const snug_status status = open_manifest(ledger, stores[i], path.text, found, error);
+        if (stores[i] && find_manifest(ledger, stores[i], manifest, &path, other_tags)) {
+            const snug_status status = open_manifest(ledger, stores[i], path.text, location, error);
             if (status != SNUG_OK) {
                 error_prefix(error, "Ollama's model %s", name);
             }

@@ -5,9 +5,9 @@
 #include "base/file.h"
 #include "hub/name.h"
 
-/* `name` is [[host/]user/]model[:tag]. If no store has it, the status is SNUG_OK, `found->home` is
- * NULL, and `other_tags` lists the tags that the model does have. */
-snug_status ollama_locate(Ledger *ledger, const char *name, Location *found, LongText *other_tags,
-                          snug_error *error);
+/* `name` is [[host/]user/]model[:tag]. If no store has it, the status is SNUG_OK,
+ * `location->folder` is NULL, and `other_tags` lists the tags that the model does have. */
+snug_status ollama_locate(Ledger *ledger, const char *name, Location *location,
+                          LongText *other_tags, snug_error *error);
 
 #endif

@@ -4,9 +4,9 @@
 
 #include "hub/repository.h"
 
-/* Shows the files that were chosen from the listing. With `takes_over`, success makes `repository`
- * the folder's to free. */
-snug_status remote_open(Repository *repository, bool takes_over, Location *found,
+/* Opens a folder of the files that were chosen from the listing. If this succeeds with
+ * `takes_over`, closing the folder frees `repository`. */
+snug_status remote_open(Repository *repository, bool takes_over, Location *location,
                         snug_error *error);
 
 #endif

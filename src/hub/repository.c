@@ -12,7 +12,7 @@
 snug_status repository_create(Ledger *ledger, const HubName *name, const snug_progress *progress,
                               Repository **created, snug_error *error) {
     HubCache cache;
-    TRY(cache_init(&cache, ledger, name, error));
+    TRY(hub_cache_init(&cache, ledger, name, error));
     *created = ledger_alloc(ledger, sizeof **created);
     if (!*created) {
         return FAIL_MEMORY(ledger, "a repository", error);
@@ -61,8 +61,8 @@ static snug_status explain_refusal(const Repository *repository, const char *fil
                 host, reply->code, token_fix);
 }
 
-static snug_status ask(Repository *repository, const char *file_name, const HttpRequest *request,
-                       HttpReply *reply, snug_error *error) {
+static snug_status send_request(Repository *repository, const char *file_name,
+                                const HttpRequest *request, HttpReply *reply, snug_error *error) {
     snug_status status = http_send(repository->client, request, reply, error);
     if (status != SNUG_OK && (reply->code == 401 || reply->code == 403 || reply->code == 404)) {
         status = explain_refusal(repository, file_name, reply, error);
@@ -73,8 +73,8 @@ static snug_status ask(Repository *repository, const char *file_name, const Http
     return status;
 }
 
-static snug_status collect(void *user, uint64_t offset, const void *data, size_t bytes,
-                           snug_error *error) {
+static snug_status append_body(void *user, uint64_t offset, const void *data, size_t bytes,
+                               snug_error *error) {
     Buffer *body = user;
     body->size = offset;
     if (offset + bytes > LISTING_MAX_BYTES) {
@@ -93,16 +93,16 @@ static snug_status read_listing(Repository *repository, const Buffer *body, Aren
         return SNUG_NO_FIT;
     }
     const char *commit = value_as_string(value_get(root, "sha"));
-    const char *asked = repository->name.revision;
+    const char *revision = repository->name.revision;
     const Value *files = value_get(root, "siblings");
-    if (!commit || !name_is_hex(commit, COMMIT_DIGITS) || !files || files->kind != VALUE_ARRAY ||
-        (name_is_hex(asked, COMMIT_DIGITS) && strcmp(asked, commit) != 0)) {
+    if (!commit || !text_is_hex(commit, COMMIT_DIGITS) || !files || files->kind != VALUE_ARRAY ||
+        (text_is_hex(revision, COMMIT_DIGITS) && strcmp(revision, commit) != 0)) {
         return FAIL(error, SNUG_FAILED,
                     "%s did not answer with the revision's commit and files; check HF_ENDPOINT, "
                     "and whether this network wants you to sign in",
                     http_host(repository->client));
     }
-    cache_resolve(&repository->cache, commit);
+    hub_cache_resolve(&repository->cache, commit);
     for (uint32_t i = 0; i < files->count; i++) {
         const char *name = value_as_string(value_get(&files->items[i], "rfilename"));
         TRY(listing_add(&repository->listing, name ? name : "", error));
@@ -117,9 +117,9 @@ snug_status repository_list(Repository *repository, snug_error *error) {
                                       name->repository, http_escape(name->revision, false).text);
     Buffer body = {.ledger = repository->ledger};
     Arena arena = {.ledger = repository->ledger};
-    const HttpRequest request = {HTTP_GET, path.text, .write = collect, .user = &body};
+    const HttpRequest request = {HTTP_GET, path.text, .write = append_body, .user = &body};
     HttpReply reply;
-    snug_status status = ask(repository, NULL, &request, &reply, error);
+    snug_status status = send_request(repository, NULL, &request, &reply, error);
     if (status == SNUG_OK) {
         status = read_listing(repository, &body, &arena, error);
     }
@@ -128,7 +128,8 @@ snug_status repository_list(Repository *repository, snug_error *error) {
     return status;
 }
 
-/* By commit, so that a push in the middle of a download cannot mix two revisions. */
+/* Files are requested by commit, so that a push in the middle of a download cannot mix two
+ * revisions. */
 static LongText file_path(const Repository *repository, const ListedFile *entry) {
     return text_format("/%s/%s/resolve/%s/%s", repository->name.owner, repository->name.repository,
                        repository->cache.commit, http_escape(entry->name, true).text);
@@ -137,8 +138,9 @@ static LongText file_path(const Repository *repository, const ListedFile *entry)
 snug_status repository_describe(Repository *repository, ListedFile *entry, snug_error *error) {
     const LongText path = file_path(repository, entry);
     HttpReply reply;
-    TRY(ask(repository, entry->name, &(HttpRequest){HTTP_HEAD, .path = path.text}, &reply, error));
-    if (reply.size > FILE_MAX_BYTES || !name_is_hash(reply.hash)) {
+    TRY(send_request(repository, entry->name, &(HttpRequest){HTTP_HEAD, .path = path.text}, &reply,
+                     error));
+    if (reply.size > FILE_MAX_BYTES || !text_is_hash(reply.hash)) {
         return FAIL(error, SNUG_FAILED,
                     "%s gave no valid size and hash for %s, so a download could not be checked; "
                     "check HF_ENDPOINT and any proxy",
@@ -155,6 +157,7 @@ snug_status repository_read(Repository *repository, const ListedFile *entry, Htt
     request.path = path.text;
     request.file_bytes = entry->size;
     HttpReply reply;
-    return request.offset < request.end ? ask(repository, entry->name, &request, &reply, error)
-                                        : SNUG_OK;
+    return request.offset < request.end
+               ? send_request(repository, entry->name, &request, &reply, error)
+               : SNUG_OK;
 }

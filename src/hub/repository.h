@@ -14,7 +14,7 @@ typedef struct Repository {
     Http *client;                  /* NULL until repository_list */
 } Repository;
 
-/* Touches neither the network nor the disk. */
+/* Creates the object, without touching the network or the disk. */
 snug_status repository_create(Ledger *ledger, const HubName *name, const snug_progress *progress,
                               Repository **created, snug_error *error);
 /* Accepts NULL. */
@@ -24,7 +24,8 @@ void repository_free(Repository *repository);
 snug_status repository_list(Repository *repository, snug_error *error);
 /* Asks for a file's size and hash. */
 snug_status repository_describe(Repository *repository, ListedFile *entry, snug_error *error);
-/* Sends `request` for a file that was described; its path and file_bytes are filled in here. */
+/* Sends `request` for a file after repository_describe. Its path and file_bytes are filled in here.
+ */
 snug_status repository_read(Repository *repository, const ListedFile *entry, HttpRequest request,
                             snug_error *error);
 

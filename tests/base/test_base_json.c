@@ -1,7 +1,7 @@
 /* The JSON reader: values, encodings, limits and running out of memory. */
 #include "base/json.h"
 #include "base/size.h"
-#include "base/text_reader.h"
+#include "base/whole_file.h"
 
 #include <math.h>
 #include <setjmp.h>
@@ -95,7 +95,7 @@ static void an_escaped_half_of_a_pair_is_replaced_and_swallows_nothing(void **st
     Fixture *with = *state;
     for (size_t before = 0; before < sizeof escapes + 2; before++) {
         with->text.size = 0;
-        add(with, " ", TEXT_PIECE_BYTES - before);
+        add(with, " ", TEXT_CHUNK_BYTES - before);
         add(with, "\"", 1);
         add(with, escapes, 1);
         assert_true(

@@ -10,28 +10,29 @@ set(OPTIMIZE -O1 CACHE STRING "-O0 builds faster, which suits a short run")
 get_filename_component(root ../.. ABSOLUTE)
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET yajl libpcre2-8 libutf8proc)
+pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET yajl libpcre2-8 libutf8proc nettle)
+pkg_check_modules(LOADED REQUIRED hwloc libmicrohttpd)
 
-set(patterns base/* chat/* format/* grammar/* jinja/* model/* tokenizer/* sampling/* engine/model
-             api/text os/* quant/grids quant/types
-             quant/unpack_* server/answer server/dialects/parameters server/rejection
-             server/dialects/request server/sizing server/http/window)
-list(TRANSFORM patterns REPLACE ".+" "${root}/src/\\0.c")
+# These folders go into an archive, from which the linker takes only what the targets call.
+set(patterns api base chat engine format grammar graph jinja model quant sampling server tokenizer)
+list(TRANSFORM patterns REPLACE ".+" "${root}/src/\\0/*.c")
 file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ${patterns})
-list(FILTER parsers EXCLUDE REGEX "/base/(hash|pool|tmpfs).c$")
+include(${root}/src/os/sources.cmake)
 file(GLOB targets CONFIGURE_DEPENDS *.c)
 
-add_executable(fuzzer ${parsers} ${targets})
-target_include_directories(fuzzer PRIVATE ${root}/include ${root}/src)
+add_library(parsers STATIC ${parsers} ${os_sources})
+add_executable(fuzzer ${targets})
+target_include_directories(parsers PUBLIC ${root}/include ${root}/src ${LOADED_INCLUDE_DIRS})
 # GCC defines __SANITIZE_ADDRESS__ by itself. The limits are lowered, so that an input which
 # reaches one is quick, and only work that no limit counts looks like a hang.
-target_compile_definitions(fuzzer PRIVATE _GNU_SOURCE _FILE_OFFSET_BITS=64 __SANITIZE_ADDRESS__=1
+target_compile_definitions(parsers PUBLIC _GNU_SOURCE _FILE_OFFSET_BITS=64 __SANITIZE_ADDRESS__=1
                            SNUG_FUZZING JINJA_MAX_STEPS=100000 SCHEMA_MAX_STEPS=1000000)
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-target_compile_options(fuzzer PRIVATE -Wall -Wextra -Werror ${OPTIMIZE} -gline-tables-only
+target_compile_options(parsers PUBLIC -Wall -Wextra -Werror ${OPTIMIZE} -gline-tables-only
                        ${sanitizers})
 target_link_options(fuzzer PRIVATE ${sanitizers})
-target_link_libraries(fuzzer PRIVATE PkgConfig::DEPS m)
+target_link_libraries(parsers PUBLIC PkgConfig::DEPS m)
+target_link_libraries(fuzzer PRIVATE parsers)
 
 # Coverage of the harness would only mislead the search.
 set_source_files_properties(${targets} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=fuzzer,fuzzer-no-link")

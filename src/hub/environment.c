@@ -1,29 +1,27 @@
-#include "hub/settings.h"
+#include "hub/environment.h"
 
-#include "base/affix.h"
+#include "base/encoding.h"
 #include "base/file.h"
 #include "base/size.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #define BLANKS " \t\r\n"
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-/* With the limits on names, these keep every path and address inside a long_text. */
+/* With the limits on names, these keep every path and address inside a LongText. */
 #define FOLDER_MAX_BYTES 2048
 #define ENDPOINT_MAX_BYTES 512
 #define DEFAULT_STALL_SECONDS 30
 #define LONGEST_STALL_SECONDS 86400
 
-const char *settings_get(const char *variable) {
+const char *hub_env_get(const char *variable) {
     const char *text = getenv(variable);
     return text && *text ? text : NULL;
 }
 
 static const char *get_either(const char *variable, const char *older_name) {
-    const char *text = settings_get(variable);
-    return text ? text : settings_get(older_name);
+    const char *text = hub_env_get(variable);
+    return text ? text : hub_env_get(older_name);
 }
 
 static bool is_true(const char *text) {
@@ -31,33 +29,33 @@ static bool is_true(const char *text) {
                     strcasecmp(text, "yes") == 0 || strcasecmp(text, "true") == 0);
 }
 
-bool settings_offline(void) {
+bool hub_env_offline(void) {
     return is_true(get_either("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 }
 
-LongText settings_expand(const char *path, const char *suffix) {
+LongText hub_env_expand(const char *path, const char *suffix) {
     if (path[0] != '~' || (path[1] != '/' && path[1] != '\0')) {
         return text_format("%s%s", path, suffix);
     }
     /* A service or a cron job may have no HOME. */
-    LongText listed;
-    const char *home = settings_get("HOME");
-    if (!home && os_path_account_home(listed.text, sizeof listed.text)) {
-        home = listed.text;
+    LongText account_home;
+    const char *home = hub_env_get("HOME");
+    if (!home && os_path_account_home(account_home.text, sizeof account_home.text)) {
+        home = account_home.text;
     }
     return home ? text_format("%s%s%s", home, path + 1, suffix) : (LongText){""};
 }
 
 static LongText in_hub_home(const char *suffix) {
-    const char *home = settings_get("HF_HOME"), *caches = settings_get("XDG_CACHE_HOME");
-    return home ? settings_expand(home, suffix)
-                : settings_expand(caches ? caches : "~/.cache",
-                                  text_format("/huggingface%s", suffix).text);
+    const char *home = hub_env_get("HF_HOME"), *caches = hub_env_get("XDG_CACHE_HOME");
+    return home ? hub_env_expand(home, suffix)
+                : hub_env_expand(caches ? caches : "~/.cache",
+                                 text_format("/huggingface%s", suffix).text);
 }
 
-snug_status settings_cache_folder(LongText *path, snug_error *error) {
-    const char *chosen = get_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
-    *path = chosen ? settings_expand(chosen, "") : in_hub_home("/hub");
+snug_status hub_env_cache_folder(LongText *path, snug_error *error) {
+    const char *configured = get_either("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
+    *path = configured ? hub_env_expand(configured, "") : in_hub_home("/hub");
     if (path->text[0] == '\0' || strlen(path->text) > FOLDER_MAX_BYTES) {
         return FAIL(error, SNUG_FAILED,
                     "there is no folder for downloads; set HF_HOME to a path of under %d bytes",
@@ -75,9 +73,9 @@ static LongText trim(const char *text, const char *unwanted) {
     return text_format("%.*s", (int)length, text);
 }
 
-snug_status settings_endpoint(LongText *endpoint, snug_error *error) {
-    const char *chosen = settings_get("HF_ENDPOINT");
-    *endpoint = trim(chosen ? chosen : "https://huggingface.co", BLANKS "/");
+snug_status hub_env_endpoint(LongText *endpoint, snug_error *error) {
+    const char *configured = hub_env_get("HF_ENDPOINT");
+    *endpoint = trim(configured ? configured : "https://huggingface.co", BLANKS "/");
     const char *text = endpoint->text;
     if (strlen(text) > ENDPOINT_MAX_BYTES ||
         !(starts_caseless(text, "https://") || starts_caseless(text, "http://"))) {
@@ -88,8 +86,7 @@ snug_status settings_endpoint(LongText *endpoint, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status settings_read_word(Ledger *ledger, const char *path, LongText *word,
-                               snug_error *error) {
+snug_status hub_env_read_word(Ledger *ledger, const char *path, LongText *word, snug_error *error) {
     *word = (LongText){""};
     if (os_path_kind_of(path) != OS_PATH_FILE) {
         return SNUG_OK;
@@ -99,37 +96,37 @@ snug_status settings_read_word(Ledger *ledger, const char *path, LongText *word,
     const snug_status status =
         file_read(file, 0, word->text, size_min(file->size, sizeof word->text - 1), error);
     file_close(file);
-    const bool marked = starts_caseless(word->text, BYTE_ORDER_MARK);
-    *word = trim(word->text + (marked ? strlen(BYTE_ORDER_MARK) : 0), BLANKS);
+    const TextEncoding encoding = encoding_detect(text_of(word->text), false);
+    *word = trim(word->text + (encoding.unit_bytes == 1 ? encoding.mark_bytes : 0), BLANKS);
     return status;
 }
 
-snug_status settings_token(Ledger *ledger, LongText *token, snug_error *error) {
+snug_status hub_env_token(Ledger *ledger, LongText *token, snug_error *error) {
     *token = (LongText){""};
-    if (is_true(settings_get("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) {
+    if (is_true(hub_env_get("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) {
         return SNUG_OK;
     }
-    const char *given = get_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
-    const char *chosen = settings_get("HF_TOKEN_PATH");
-    const LongText path = chosen ? settings_expand(chosen, "") : in_hub_home("/token");
-    if (given) {
-        *token = trim(given, BLANKS);
+    const char *variable = get_either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    const char *configured = hub_env_get("HF_TOKEN_PATH");
+    const LongText path = configured ? hub_env_expand(configured, "") : in_hub_home("/token");
+    if (variable) {
+        *token = trim(variable, BLANKS);
     } else {
-        TRY(settings_read_word(ledger, path.text, token, error));
+        TRY(hub_env_read_word(ledger, path.text, token, error));
     }
     for (const char *at = token->text; *at; at++) {
         if ((unsigned char)*at <= ' ' || (unsigned char)*at > '~') {
             return FAIL(error, SNUG_BAD_USAGE,
                         "the token in %s holds a space or a character outside ASCII; copy it "
                         "again from https://huggingface.co/settings/tokens",
-                        given ? "HF_TOKEN" : path.text);
+                        variable ? "HF_TOKEN" : path.text);
         }
     }
     return SNUG_OK;
 }
 
-long settings_stall_seconds(void) {
-    const char *text = settings_get("HF_HUB_DOWNLOAD_TIMEOUT");
+long hub_env_stall_seconds(void) {
+    const char *text = hub_env_get("HF_HUB_DOWNLOAD_TIMEOUT");
     const long seconds = text ? strtol(text, NULL, 10) : 0;
     return seconds > 0 ? (long)size_min((uint64_t)seconds, LONGEST_STALL_SECONDS)
                        : DEFAULT_STALL_SECONDS;
