@@ -2,10 +2,14 @@
 #include "harness.h"
 
 #include "base/json.h"
+#include "server/assets.h"
 #include "server/dialects/openai.h"
 #include "server/intake.h"
 
 #include <string.h>
+
+/* The fuzzer is linked without the web page, whose size the server's limits include. */
+const size_t server_assets_bytes = 0;
 
 static void check_rejection(const Dialect *dialect, const Rejection *rejection) {
     EXPECT(rejection->http_status >= 400 && rejection->http_status < 500);
