@@ -74,7 +74,7 @@ static void open_envelope(const StepContext *context, const Labels *labels) {
     json_write_string(out, "object",
                       request->stream ? labels->stream_object : labels->whole_object);
     json_write_integer(out, "created", request->created);
-    json_write_formatted(out, "system_fingerprint", "\"snug-%s\"", snug_version());
+    json_write_string(out, "system_fingerprint", "snug-" SNUG_VERSION);
     json_write_string(out, "model", request->served->name);
     json_open_array(out, "choices");
 }
