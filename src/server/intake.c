@@ -17,10 +17,6 @@ static bool parse_body(RequestParser *parser, TextView body) {
         return false;
     }
     if (status != SNUG_OK) {
-        char *advice_for_files = strstr(error.message, ". Mend it");
-        if (advice_for_files != NULL) {
-            *advice_for_files = '\0';
-        }
         return REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "%s", error.message);
     }
     return parser->body->kind == VALUE_OBJECT ||

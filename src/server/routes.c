@@ -1,6 +1,5 @@
 #include "server/routes.h"
 
-#include "base/affix.h"
 #include "server/assets.h"
 #include "server/dialects/openai.h"
 #include "server/intake.h"

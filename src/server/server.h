@@ -3,11 +3,8 @@
 #ifndef SNUG_SERVER_SERVER_H
 #define SNUG_SERVER_SERVER_H
 
-#include "os/socket.h"
-#include "server/http/access.h"
-#include "server/http/libmicrohttpd.h"
+#include "server/http/http.h"
 #include "server/registry.h"
-#include "server/sizing.h"
 
 typedef struct ServerSetup {
     Libmicrohttpd http;

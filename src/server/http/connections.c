@@ -3,7 +3,7 @@
  * bytes for ever. */
 #include "server/http/http.h"
 
-#include "base/affix.h"
+#include "os/library.h"
 #include "os/thread.h"
 
 #include <errno.h>
@@ -377,7 +377,7 @@ void http_wait(HttpServer *server, OsEvent wakeup, double until, int (*is_interr
 }
 
 void http_run(HttpServer *server) {
-    /* The sizes change when the model is replaced, and bodies that are held then must still fit. */
+    /* The caller may have changed the sizes, and the bodies already held must still fit. */
     server->bodies.limit = size_max(server->sizes->bodies_bytes, atomic_load(&server->bodies.used));
     const bool lacks_room =
         os_watch_fired(server->watches[WATCH_LISTENER]) && !accept_connections(server);
@@ -410,6 +410,21 @@ void http_drain(HttpServer *server) {
             shut_down(connection);
         }
     }
+}
+
+#define SYMBOL(name) {"MHD_" #name, offsetof(Libmicrohttpd, name)},
+
+snug_status libmicrohttpd_load(Libmicrohttpd *library, snug_error *error) {
+    static const char *const names[] = {"libmicrohttpd.so.12", NULL};
+    static const OsSymbol symbols[] = {LIBMICROHTTPD_FUNCTIONS(SYMBOL)};
+    const char *cause = os_library_load(names, symbols, COUNT_OF(symbols), library);
+    if (cause != NULL) {
+        return FAIL(error, SNUG_FAILED,
+                    "serving needs libmicrohttpd, which did not load (%s); install "
+                    "libmicrohttpd12, or raise ulimit -v if one is set",
+                    cause);
+    }
+    return SNUG_OK;
 }
 
 snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error) {
