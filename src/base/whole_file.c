@@ -82,9 +82,9 @@ snug_status text_reader_next(TextReader *reader, uint8_t chunk[TEXT_CHUNK_BYTES]
     char units[4096], *out = (char *)chunk;
     const bool is_utf8 = reader->encoding.unit_bytes == 1;
     char *in = is_utf8 ? out : units;
+    const uint64_t left = reader->end - reader->offset;
     const size_t bytes =
-        size_min(size_round_down(reader->end - reader->offset, reader->encoding.unit_bytes),
-                 is_utf8 ? TEXT_CHUNK_BYTES : sizeof units);
+        is_utf8 ? size_min(left, TEXT_CHUNK_BYTES) : size_min(left, sizeof units) / 2 * 2;
     TRY(file_read(reader->file, reader->offset, in, bytes, error));
     Decoded decoded;
     TRY(encoding_decode(reader->encoding, (TextView){in, bytes}, out, TEXT_CHUNK_BYTES, &decoded,

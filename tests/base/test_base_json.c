@@ -89,7 +89,7 @@ static void half_of_a_utf16_pair_is_replaced_and_swallows_nothing(void **state) 
     assert_true(value_is_string(parse(with), "\uFFFDa\U0001F600\uFFFD"));
 }
 
-/* At every distance from the end of a piece that it is read in. */
+/* The escapes are tried at every distance from the end of a chunk. */
 static void an_escaped_half_of_a_pair_is_replaced_and_swallows_nothing(void **state) {
     static const char escapes[] = "\\ud83d\\u00e9\\uDC00\\ud83d\\uD83D\\ude00\\\\ud83d\\ud83d\"";
     Fixture *with = *state;
@@ -103,7 +103,7 @@ static void an_escaped_half_of_a_pair_is_replaced_and_swallows_nothing(void **st
     }
 }
 
-/* Long enough that characters of two units straddle the pieces that it is read in. */
+/* The text is long enough for surrogate pairs to straddle the ends of chunks. */
 static void utf16_and_byte_order_marks(void **state) {
     enum { FACES = 40000 };
     Fixture *with = *state;
@@ -131,6 +131,7 @@ static void bad_syntax_is_refused(void **state) {
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         add(*state, texts[i], 1);
         expect_refusal(*state, "not valid JSON near byte");
+        assert_null(strstr(((Fixture *)*state)->error.message, "download"));
     }
 }
 

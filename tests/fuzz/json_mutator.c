@@ -1,4 +1,4 @@
-/* Random bytes mostly break JSON's syntax, which only tests YAJL. These changes keep it. */
+/* Random bytes mostly break JSON's syntax, which only tests YAJL. These mutations keep it valid. */
 #include "harness.h"
 
 #include <stdio.h>
@@ -64,7 +64,7 @@ static size_t value_length(TextView text) {
     return text.length;
 }
 
-/* Where something starts that follows one of `marks`, at or after a random place; 0 if nowhere. */
+/* The offset of what follows one of `marks`, at or after a random place. 0 if there is none. */
 static size_t place_after(TextView text, const char *marks, uint64_t *random) {
     const size_t start = draw(random, text.length);
     for (size_t i = 0; i < text.length; i++) {
@@ -81,7 +81,7 @@ static TextView piece_after(TextView text, const char *marks, uint64_t *random) 
     return text_slice(rest, 0, value_length(rest));
 }
 
-/* A dictionary's line is a JSON string too. */
+/* Each line of a libFuzzer dictionary is also a valid JSON string. */
 static TextView any_word(TextView dictionary, uint64_t *random) {
     return piece_after(dictionary, "\n", random);
 }

@@ -51,7 +51,7 @@ def weights(request):
 
 
 def download(request):
-    """Not a look at the headers."""
+    """Whether a request is for the weights themselves, and not only for their headers."""
     return weights(request) and request.range.endswith(f"-{len(WEIGHTS) - 1}")
 
 

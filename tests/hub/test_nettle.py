@@ -46,7 +46,7 @@ FINGERPRINT = """
 #include <stdio.h>
 int main(void) {
     Checkpoint source = {.tensors = &(Tensor){"name", .bytes = 0}, .tensor_count = 1,
-                         .files = &(File *){&(File){.descriptor = -1}}, .file_count = 1};
+                         .files = &(File *){&(File){.handle = OS_NO_FILE}}, .file_count = 1};
     Fingerprint taken;
     return fingerprint_take(&source, false, &taken, NULL) != SNUG_OK ||
            fwrite(&taken.tensors, sizeof taken.tensors, 1, stdout) != 1;

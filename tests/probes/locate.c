@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool go_on(void *user, const char *step, uint64_t done, uint64_t total) {
+static bool should_continue(void *user, const char *step, uint64_t done, uint64_t total) {
     (void)step, (void)total;
     return !user || done < strtoull(user, NULL, 10);
 }
@@ -31,7 +31,7 @@ static snug_status run(Ledger *ledger, int count, char **arguments, snug_error *
     while (need < HUB_NEED_LATEST && strcmp(needs[need], arguments[1]) != 0) {
         need++;
     }
-    const snug_progress progress = {go_on, getenv("SNUG_CANCEL_AFTER")};
+    const snug_progress progress = {should_continue, getenv("SNUG_CANCEL_AFTER")};
     Location found;
     TRY(hub_locate(ledger, arguments[2], &(HubRequest){need, .progress = &progress}, &found,
                    error));
