@@ -1,17 +1,15 @@
 #include "format/diagnosis.h"
 
 #include "base/affix.h"
+#include "base/encoding.h"
 #include "base/impostor.h"
 #include "base/size.h"
-#include "os/file.h"
 
 #include <inttypes.h>
-#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
-#define HEAD_BYTES 264 /* reaches tar's signature */
+#define HEAD_BYTES 264 /* enough to include tar's signature */
 
 #define OLD_GGML                                                                                   \
     "is in an old GGML format (GGML, GGMF or GGJT), which GGUF replaced in August 2023; download " \
@@ -20,8 +18,8 @@
 
 static const struct {
     size_t offset;
-    const char *signature, *verdict;
-} strangers[] = {
+    const char *signature, *reason;
+} foreign_signatures[] = {
     {0, "lmgg", OLD_GGML},
     {0, "fmgg", OLD_GGML},
     {0, "tjgg", OLD_GGML},
@@ -33,23 +31,28 @@ static const struct {
     {0, "BZh9", COMPRESSED},
     {0, "Rar!\x1a", COMPRESSED},
     {0, "MZqFpD=", "is a llamafile; unzip it and give the GGUF that is inside"},
-    {0, "\xff\xfeG",
-     "was turned into UTF-16, as by PowerShell's >; download it again with curl -o"},
+
     {257, "ustar",
      "is a tar archive; unpack it or, if PyTorch wrote it, save it again with a current PyTorch"},
 };
 
-static const char *describe_stranger(const char head[HEAD_BYTES + 1], uint64_t size) {
+static const char *describe_foreign_file(const char head[HEAD_BYTES + 1], uint64_t size) {
     static const char zeros[HEAD_BYTES];
     if (size == 0) {
         return "is empty; download it again";
     }
-    for (size_t i = 0; i < COUNT_OF(strangers); i++) {
-        if (starts_with(head + strangers[i].offset, strangers[i].signature)) {
-            return strangers[i].verdict;
+    for (size_t i = 0; i < COUNT_OF(foreign_signatures); i++) {
+        if (starts_with(head + foreign_signatures[i].offset, foreign_signatures[i].signature)) {
+            return foreign_signatures[i].reason;
         }
     }
-    const char *text = head + strspn(head, "\xef\xbb\xbf \t\r\n");
+    const TextEncoding encoding =
+        encoding_detect((TextView){head, size_min(size, HEAD_BYTES)}, false);
+    const char *text = head + encoding.mark_bytes;
+    if (encoding.unit_bytes == 2 && encoding.mark_bytes > 0 && text[0] == 'G') {
+        return "was turned into UTF-16, as by PowerShell's >; download it again with curl -o";
+    }
+    text += strspn(text, " \t\r\n");
     if (text[0] == '<' && strlen(text) >= 6) {
         return IMPOSTOR_WEB_PAGE;
     }
@@ -62,11 +65,11 @@ static const char *describe_stranger(const char head[HEAD_BYTES + 1], uint64_t s
     return NULL;
 }
 
-/* aria2 gives the file its name and its full size at once, and keeps a second until it is done. */
+/* aria2 creates a file at its full size, and keeps a .aria2 file beside it until it is complete. */
 static snug_status check_finished(const File *file, snug_error *error) {
-    char marker[PATH_MAX];
+    char marker[OS_PATH_BYTES];
     snprintf(marker, sizeof marker, "%s.aria2", file->path);
-    if (file->descriptor >= 0 && strcmp(marker, file->path) != 0 &&
+    if (file_is_local(file) && strcmp(marker, file->path) != 0 &&
         os_path_kind_of(marker) == OS_PATH_FILE) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is an unfinished download; resume it with aria2c -c, or remove the .aria2 "
@@ -87,9 +90,10 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
     TRY(impostor_check(file, error));
     /* A safetensors file starts with a length, which could spell any short signature. */
     const bool opens_json = head[8] == '{';
-    const char *verdict = opens_json && head[7] == 0 ? NULL : describe_stranger(head, file->size);
-    if (verdict) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, verdict);
+    const char *reason =
+        opens_json && head[7] == 0 ? NULL : describe_foreign_file(head, file->size);
+    if (reason) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, reason);
     }
     if (opens_json) {
         *format = FORMAT_SAFETENSORS;

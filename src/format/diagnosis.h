@@ -1,28 +1,28 @@
-/* What a file is, from its first bytes, and the words for one that cannot be used. */
+/* Identifies a file's format from its first bytes, and explains why a file cannot be used. */
 #ifndef SNUG_FORMAT_DIAGNOSIS_H
 #define SNUG_FORMAT_DIAGNOSIS_H
 
 #include "format/checkpoint.h"
 
-/* Fails, saying what the file is instead, unless it is in a format that can be read. */
+/* Sets `*format`, or fails with a message that says what kind of file this is instead. */
 snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *error);
 
-/* Fails if the name is that of weights which cannot be run as they are, such as an adapter's. */
+/* Fails if `name` marks weights that cannot be run as they are, such as a LoRA adapter's. */
 snug_status diagnose_name(const Folder *folder, const char *name, snug_error *error);
 
-/* Fails if the name shows why a download did not leave the file that was wanted. */
+/* Fails if `name` is that of an unfinished or misnamed download. */
 snug_status diagnose_leftover(const Folder *folder, const char *name, snug_error *error);
 
 void diagnose_damage(const File *file, snug_error *error, const char *format, ...) PRINTF_LIKE(3);
-#define FAIL_DAMAGED(source, error, ...)                                                           \
-    (diagnose_damage((source), (error), __VA_ARGS__), SNUG_BAD_MODEL)
+#define FAIL_DAMAGED(file, error, ...)                                                             \
+    (diagnose_damage((file), (error), __VA_ARGS__), SNUG_BAD_MODEL)
 
-/* `what` needs the file to be `needed` bytes long. */
+/* Reports that the part of the file called `what` needs the file to be `needed` bytes long. */
 void diagnose_cut_off(const File *file, const char *what, uint64_t needed, snug_error *error);
-#define FAIL_CUT_OFF(source, what, needed, error)                                                  \
-    (diagnose_cut_off((source), (what), (needed), (error)), SNUG_BAD_MODEL)
+#define FAIL_CUT_OFF(file, what, needed, error)                                                    \
+    (diagnose_cut_off((file), (what), (needed), (error)), SNUG_BAD_MODEL)
 
-/* Whether a refusal blames this copy of a file, rather than the model. */
+/* Whether an error blames this copy of a file, so that downloading the file again could help. */
 bool diagnose_blames_download(const snug_error *refusal);
 
 #define POWERINFER_MAGIC "PWRI"

@@ -2,23 +2,21 @@
 
 #include "base/size.h"
 #include "format/diagnosis.h"
-#include "format/layout.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 static File *last_file(const Directory *directory) {
-    return directory->target->files[directory->target->file_count - 1];
+    return directory->checkpoint->files[directory->checkpoint->file_count - 1];
 }
 
 snug_status directory_add_file(Directory *directory, const char *name, File **opened,
                                snug_error *error) {
-    Checkpoint *target = directory->target;
-    if (target->file_count == MAX_FILES) {
+    Checkpoint *checkpoint = directory->checkpoint;
+    if (checkpoint->file_count == MAX_FILES) {
         return FAIL(error, SNUG_BAD_MODEL, "%s has more than the limit of %d files; merge them",
-                    target->path, MAX_FILES);
+                    checkpoint->path, MAX_FILES);
     }
     TRY(directory->weights->open(directory->weights, name, opened, error));
     if (!*opened) {
@@ -28,8 +26,8 @@ snug_status directory_add_file(Directory *directory, const char *name, File **op
         file_close(*opened);
         return FAIL_MEMORY(directory->ledger, "the list of files", error);
     }
-    target->files = directory->files.data;
-    target->file_count++;
+    checkpoint->files = directory->files.data;
+    checkpoint->file_count++;
     return SNUG_OK;
 }
 
@@ -42,9 +40,9 @@ snug_status directory_add_shard(Directory *directory, const char *name, File **o
     }
     CheckpointFormat format;
     TRY(diagnose_format(*opened, &format, error));
-    if (directory->target->file_count == 1) {
-        directory->target->format = format;
-    } else if (format != directory->target->format) {
+    if (directory->checkpoint->file_count == 1) {
+        directory->checkpoint->format = format;
+    } else if (format != directory->checkpoint->format) {
         return FAIL_DAMAGED(*opened, error, "it is not in the format of the other shards");
     }
     return SNUG_OK;
@@ -52,30 +50,30 @@ snug_status directory_add_shard(Directory *directory, const char *name, File **o
 
 void directory_drop_file(Directory *directory) {
     file_close(last_file(directory));
-    directory->target->file_count--;
+    directory->checkpoint->file_count--;
     directory->files.size -= sizeof(File *);
 }
 
 snug_status directory_add_tensor(Directory *directory, const Tensor *tensor, size_t name_length,
                                  snug_error *error) {
-    Checkpoint *target = directory->target;
+    Checkpoint *checkpoint = directory->checkpoint;
     if (name_length == 0 || name_length > MAX_TENSOR_NAME || memchr(tensor->name, 0, name_length)) {
         return FAIL_DAMAGED(last_file(directory), error,
                             "a tensor's name is empty, holds a NUL or is over %d bytes long",
                             MAX_TENSOR_NAME);
     }
-    if (target->tensor_count == MAX_TENSORS) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s has more than the limit of %d tensors", target->path,
-                    MAX_TENSORS);
+    if (checkpoint->tensor_count == MAX_TENSORS) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s has more than the limit of %d tensors",
+                    checkpoint->path, MAX_TENSORS);
     }
     Tensor added = *tensor;
-    added.file = target->file_count - 1;
-    added.name = arena_copy_text(&target->arena, tensor->name, name_length);
+    added.file = checkpoint->file_count - 1;
+    added.name = arena_copy_text(&checkpoint->arena, tensor->name, name_length);
     if (!added.name || !buffer_append(&directory->tensors, &added, sizeof added)) {
         return FAIL_MEMORY(directory->ledger, "the tensor directory", error);
     }
-    target->tensors = directory->tensors.data;
-    target->tensor_count++;
+    checkpoint->tensors = directory->tensors.data;
+    checkpoint->tensor_count++;
     return SNUG_OK;
 }
 
@@ -88,11 +86,11 @@ static int compare_offsets(const void *a, const void *b) {
 }
 
 snug_status directory_check_ranges(Directory *directory, uint32_t first, snug_error *error) {
-    const uint32_t count = directory->target->tensor_count - first;
+    const uint32_t count = directory->checkpoint->tensor_count - first;
     if (count == 0) {
         return SNUG_OK;
     }
-    Tensor *added = directory->target->tensors + first;
+    Tensor *added = directory->checkpoint->tensors + first;
     const File *file = last_file(directory);
     qsort(added, count, sizeof *added, compare_offsets);
     uint64_t end = 0;
@@ -111,91 +109,25 @@ snug_status directory_check_ranges(Directory *directory, uint32_t first, snug_er
     return SNUG_OK;
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
-}
-
 snug_status directory_finish(Directory *directory, snug_error *error) {
-    const Checkpoint *target = directory->target;
-    if (target->tensor_count > 1) {
-        qsort(target->tensors, target->tensor_count, sizeof(Tensor), compare_names);
+    const Checkpoint *checkpoint = directory->checkpoint;
+    if (checkpoint->tensor_count > 1) {
+        qsort(checkpoint->tensors, checkpoint->tensor_count, sizeof(Tensor), tensor_compare_names);
     }
-    for (uint32_t i = 1; i < target->tensor_count; i++) {
-        const Tensor *tensor = &target->tensors[i], *before = tensor - 1;
-        if (compare_names(before, tensor) != 0) {
+    for (uint32_t i = 1; i < checkpoint->tensor_count; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i], *before = tensor - 1;
+        if (tensor_compare_names(before, tensor) != 0) {
             continue;
         }
         if (before->file == tensor->file) {
-            return FAIL_DAMAGED(target->files[tensor->file], error,
+            return FAIL_DAMAGED(checkpoint->files[tensor->file], error,
                                 "it has a duplicate of tensor %s", tensor->name);
         }
         return FAIL(error, SNUG_BAD_MODEL,
                     "tensor %s is in %s and has a duplicate in %s; the shards may be from "
                     "different versions, so download them again",
-                    tensor->name, target->files[before->file]->path,
-                    target->files[tensor->file]->path);
+                    tensor->name, checkpoint->files[before->file]->path,
+                    checkpoint->files[tensor->file]->path);
     }
     return SNUG_OK;
-}
-
-const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
-    const Tensor wanted = {.name = name};
-    if (checkpoint->tensor_count == 0) {
-        return NULL;
-    }
-    return bsearch(&wanted, checkpoint->tensors, checkpoint->tensor_count, sizeof wanted,
-                   compare_names);
-}
-
-static int compare_prefix(const void *prefix, const void *entry) {
-    return strncmp(prefix, ((const Tensor *)entry)->name, strlen(prefix));
-}
-
-bool checkpoint_has_prefix(const Checkpoint *checkpoint, const char *prefix) {
-    return checkpoint->tensor_count > 0 &&
-           bsearch(prefix, checkpoint->tensors, checkpoint->tensor_count, sizeof(Tensor),
-                   compare_prefix);
-}
-
-const Tensor *checkpoint_find_part(const Checkpoint *checkpoint, const char *module,
-                                   const char *suffix) {
-    char name[MAX_TENSOR_NAME + 1];
-    const int length = snprintf(name, sizeof name, "%s%s", module, suffix);
-    return length <= MAX_TENSOR_NAME ? checkpoint_find(checkpoint, name) : NULL;
-}
-
-bool tensor_make_dense(Tensor *tensor) {
-    const TypeTraits *traits = type_find(tensor->type);
-    uint64_t values = 1;
-    for (uint32_t axis = tensor->rank; axis-- > 0;) {
-        tensor->strides[axis] = values;
-        values = size_mul(values, tensor->shape[axis]);
-    }
-    tensor->bytes = values == SIZE_HUGE
-                        ? SIZE_HUGE
-                        : size_mul(values / traits->block_values, traits->block_bytes);
-    const uint64_t columns = tensor->rank > 0 ? tensor->shape[tensor->rank - 1] : 1;
-    return columns % traits->block_values == 0;
-}
-
-bool tensor_is_dense(const Tensor *tensor) {
-    uint64_t values = 1;
-    for (uint32_t axis = tensor->rank; axis-- > 0;) {
-        if (tensor->shape[axis] != 1 && tensor->strides[axis] != values) {
-            return false;
-        }
-        values = size_mul(values, tensor->shape[axis]);
-    }
-    return true;
-}
-
-ShapeText tensor_shape_format(const Tensor *tensor) {
-    ShapeText shape = {"["};
-    size_t length = 1;
-    for (uint32_t axis = 0; axis < tensor->rank; axis++) {
-        length += (size_t)snprintf(shape.text + length, sizeof shape.text - length, "%s%" PRIu64,
-                                   axis > 0 ? ", " : "", tensor->shape[axis]);
-    }
-    shape.text[length] = ']';
-    return shape;
 }

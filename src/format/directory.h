@@ -1,29 +1,28 @@
-/* Collects a checkpoint's files and tensors for the readers, and checks what they all must. */
+/* Builds a checkpoint's directory of files and tensors, with the checks that all formats share. */
 #ifndef SNUG_FORMAT_DIRECTORY_H
 #define SNUG_FORMAT_DIRECTORY_H
 
-#include "format/checkpoint.h"
+#include "format/tensor.h"
 
 #define MAX_FILES 4096
 #define MAX_TENSORS 524288
-#define MAX_TENSOR_NAME 1024
 
 typedef struct Directory {
     Ledger *ledger;
-    Checkpoint *target; /* owns the files and tensors from the moment they are added */
-    Folder *weights;    /* where the weight files are */
+    Checkpoint *checkpoint; /* owns each file and tensor from the moment it is added */
+    Folder *weights;        /* the folder that holds the weight files */
     bool settings_only;
     bool bare_tensor; /* a PyTorch file holds one tensor rather than a state dict */
     Buffer files, tensors;
 } Directory;
 
-/* Opens a file of `weights` as the next file. `*opened` is NULL if it is absent. */
+/* Opens a file in `weights` and appends it to the checkpoint. `*opened` is NULL if it is absent. */
 snug_status directory_add_file(Directory *directory, const char *name, File **opened,
                                snug_error *error);
-/* Likewise for one more part of a set, which must exist and be in the checkpoint's format. */
+/* Like directory_add_file, but the file must exist and be in the format of the other shards. */
 snug_status directory_add_shard(Directory *directory, const char *name, File **opened,
                                 snug_error *error);
-/* Closes the last file, of which no tensor was added. */
+/* Closes and removes the last file, which must have no tensors yet. */
 void directory_drop_file(Directory *directory);
 
 /* Copies `tensor` and its name as a tensor of the last file, without checking its range. */
@@ -36,8 +35,17 @@ snug_status directory_check_ranges(Directory *directory, uint32_t first, snug_er
 /* Sorts the tensors, so that checkpoint_find works, and refuses duplicates. */
 snug_status directory_finish(Directory *directory, snug_error *error);
 
-/* Sets row-major strides and `bytes`, which saturates. False if a row is no whole number of
- * blocks. */
-bool tensor_make_dense(Tensor *tensor);
+/* ---- The readers that fill a directory ---- */
+
+/* Each reader adds the tensors of `file`, which is the directory's last file. gguf_read also sets
+ * the checkpoint's settings, and adds the other parts of a split GGUF. */
+snug_status gguf_read(Directory *directory, File *file, const char *name, snug_error *error);
+
+snug_status safetensors_read(Directory *directory, File *file, snug_error *error);
+snug_status pytorch_read(Directory *directory, File *file, snug_error *error);
+
+/* Reads all files of a checkpoint and finishes the directory. `name` is the checkpoint's only file,
+ * any one of its shards, or their index. */
+snug_status shards_read(Directory *directory, const char *name, snug_error *error);
 
 #endif

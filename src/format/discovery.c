@@ -6,10 +6,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
-
-#define PATH_BYTES 4096
 
 typedef struct Listing {
     Buffer text, pointers;
@@ -21,7 +17,7 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* Leaves out hidden files, among them the "._" twins that macOS writes. */
+/* Leaves out hidden files, which include the "._" metadata files that macOS writes. */
 static snug_status listing_read(Ledger *ledger, Folder *folder, Listing *listing,
                                 snug_error *error) {
     *listing = (Listing){.text = {.ledger = ledger}, .pointers = {.ledger = ledger}};
@@ -65,8 +61,8 @@ static bool needs_config(const char *name) {
     return ends_caseless(name, ".safetensors") || has_pytorch_extension(name);
 }
 
-/* What training, adapters and other runtimes leave beside a model. */
-static bool is_bystander(const char *name) {
+/* Whether a file is one that training, an adapter or another runtime leaves beside the weights. */
+static bool is_auxiliary(const char *name) {
     static const char *const prefixes[] = {
         "training_args", "optimizer",     "scheduler", "rng_state",      "scaler.",
         "adapter_",      "consolidated.", "openvino_", "random_states_", "tokenizer."};
@@ -82,7 +78,8 @@ static bool is_old_ggml(const char *name) {
     return ends_caseless(name, ".bin") && strcasestr(name, "ggml");
 }
 
-/* The length of "llama-30b" in "llama-30b-4bit-128g.pt", or 0. */
+/* Returns the length of "llama-30b" in "llama-30b-4bit-128g.pt", or 0 for a name of another
+ * form. */
 static size_t model_name_length(const char *weights_name) {
     for (const char *at = strchr(weights_name, '-'); at; at = strchr(at + 1, '-')) {
         if (at[1] >= '2' && at[1] <= '8' && starts_caseless(at + 2, "bit")) {
@@ -92,16 +89,16 @@ static size_t model_name_length(const char *weights_name) {
     return 0;
 }
 
-/* The filters of `choose`. */
+/* A filter for match_names. Each filter gives `hint` its own meaning. */
 typedef bool NameFilter(const char *name, const char *hint);
 
 static bool is_safetensors(const char *name, const char *prefix) {
-    return ends_caseless(name, ".safetensors") && !is_bystander(name) &&
+    return ends_caseless(name, ".safetensors") && !is_auxiliary(name) &&
            starts_caseless(name, prefix);
 }
 
 static bool is_pytorch(const char *name, const char *prefix) {
-    return has_pytorch_extension(name) && !is_bystander(name) && !is_old_ggml(name) &&
+    return has_pytorch_extension(name) && !is_auxiliary(name) && !is_old_ggml(name) &&
            starts_caseless(name, prefix);
 }
 
@@ -123,78 +120,80 @@ static bool belongs_to_folder(const char *weights_name, const char *folder_name)
 
 /* ---- Choosing ---- */
 
-typedef struct Choice {
+typedef struct Matches {
     const char *first;
-    size_t count; /* a numbered set counts once */
+    size_t count; /* a numbered set of shards counts once */
     char names[600];
-} Choice;
+} Matches;
 
-static Choice choose(const Listing *listing, NameFilter *accepts, const char *hint) {
-    Choice made = {0};
+static Matches match_names(const Listing *listing, NameFilter *accepts, const char *hint) {
+    Matches matches = {0};
     const char *last = NULL;
     for (size_t i = 0; i < listing->count; i++) {
         const char *name = listing->names[i];
         if (!accepts(name, hint) || (last && part_name_same_set(last, name))) {
             continue;
         }
-        const size_t used = strlen(made.names);
-        if (used + strlen(name) + sizeof ", , ..." <= sizeof made.names) {
-            snprintf(made.names + used, sizeof made.names - used, "%s%s", last ? ", " : "", name);
-        } else if (!ends_caseless(made.names, "...")) {
-            snprintf(made.names + used, sizeof made.names - used, ", ...");
+        const size_t used = strlen(matches.names);
+        if (used + strlen(name) + sizeof ", , ..." <= sizeof matches.names) {
+            snprintf(matches.names + used, sizeof matches.names - used, "%s%s", last ? ", " : "",
+                     name);
+        } else if (!ends_caseless(matches.names, "...")) {
+            snprintf(matches.names + used, sizeof matches.names - used, ", ...");
         }
-        made.first = made.first ? made.first : name;
-        made.count++;
+        matches.first = matches.first ? matches.first : name;
+        matches.count++;
         last = name;
     }
-    return made;
+    return matches;
 }
 
-static void take(Discovery *discovery, const char *name) {
+static void set_name(Discovery *discovery, const char *name) {
     snprintf(discovery->name, sizeof discovery->name, "%s", name ? name : "");
 }
 
-static snug_status take_only(const Folder *folder, const Choice *made, Discovery *discovery,
-                             snug_error *error) {
-    if (made->count > 1) {
+static snug_status pick_only_match(const Folder *folder, const Matches *matches,
+                                   Discovery *discovery, snug_error *error) {
+    if (matches->count > 1) {
         return FAIL(error, SNUG_BAD_MODEL, "%s holds %zu models; give the path of one of them: %s",
-                    folder->path, made->count, made->names);
+                    folder->path, matches->count, matches->names);
     }
-    take(discovery, made->first);
+    set_name(discovery, matches->first);
     return SNUG_OK;
 }
 
-/* In the order of transformers. */
-static const struct Family {
+/* The standard file names of each format, in the order that transformers prefers them. */
+static const struct StandardNames {
     NameFilter *accepts;
-    const char *whole, *index;
-} families[] = {{is_safetensors, "model.safetensors", "model.safetensors.index.json"},
-                {is_pytorch, "pytorch_model.bin", "pytorch_model.bin.index.json"}};
+    const char *single, *index;
+} standard_names[] = {{is_safetensors, "model.safetensors", "model.safetensors.index.json"},
+                      {is_pytorch, "pytorch_model.bin", "pytorch_model.bin.index.json"}};
 
-/* An index is often left over from the model that a single file was made from. */
-static const char *find_usual(const Listing *listing, const struct Family *kind) {
-    const char *whole = listing_find(listing, kind->whole);
-    const Choice all = choose(listing, kind->accepts, "");
+/* Prefers a single file to an index, which is often left over from the model before conversion. */
+static const char *find_standard(const Listing *listing, const struct StandardNames *standard) {
+    const char *single = listing_find(listing, standard->single);
+    const Matches all = match_names(listing, standard->accepts, "");
     PartName part;
-    if (whole || all.count == 0 || (all.count == 1 && !part_name_parse(all.first, &part))) {
-        return whole;
+    if (single || all.count == 0 || (all.count == 1 && !part_name_parse(all.first, &part))) {
+        return single;
     }
-    return listing_find(listing, kind->index);
+    return listing_find(listing, standard->index);
 }
 
-static snug_status find_configured(const Folder *folder, const Listing *listing,
-                                   const char *base_name, Discovery *discovery, snug_error *error) {
+static snug_status find_transformers_weights(const Folder *folder, const Listing *listing,
+                                             const char *base_name, Discovery *discovery,
+                                             snug_error *error) {
     char preferred[FILE_NAME_BYTES];
     snprintf(preferred, sizeof preferred, "%s.", base_name ? base_name : "");
-    for (size_t i = 0; i < COUNT_OF(families) && !discovery->name[0]; i++) {
-        take(discovery, find_usual(listing, &families[i]));
+    for (size_t i = 0; i < COUNT_OF(standard_names) && !discovery->name[0]; i++) {
+        set_name(discovery, find_standard(listing, &standard_names[i]));
     }
-    for (size_t i = 0; i < COUNT_OF(families) && !discovery->name[0]; i++) {
-        Choice made = choose(listing, families[i].accepts, preferred);
-        if (made.count == 0) {
-            made = choose(listing, families[i].accepts, "");
+    for (size_t i = 0; i < COUNT_OF(standard_names) && !discovery->name[0]; i++) {
+        Matches matches = match_names(listing, standard_names[i].accepts, preferred);
+        if (matches.count == 0) {
+            matches = match_names(listing, standard_names[i].accepts, "");
         }
-        TRY(take_only(folder, &made, discovery, error));
+        TRY(pick_only_match(folder, &matches, discovery, error));
     }
     return SNUG_OK;
 }
@@ -202,17 +201,18 @@ static snug_status find_configured(const Folder *folder, const Listing *listing,
 static snug_status find_gguf(const Folder *folder, const Listing *listing, Discovery *discovery,
                              snug_error *error) {
     /* "imatrix" names calibration data, but also the models that were quantised with it. */
-    Choice made = choose(listing, is_gguf, "imatrix");
-    if (made.count == 0) {
-        made = choose(listing, is_gguf, NULL);
+    Matches matches = match_names(listing, is_gguf, "imatrix");
+    if (matches.count == 0) {
+        matches = match_names(listing, is_gguf, NULL);
     }
-    discovery->is_gguf = made.count > 0;
-    return take_only(folder, &made, discovery, error);
+    discovery->is_gguf = matches.count > 0;
+    return pick_only_match(folder, &matches, discovery, error);
 }
 
-/* Splits a folder's path as it is written, since a link's target has other neighbours. */
-static const char *split_parent(const char *path, char text[PATH_BYTES], const char **parent) {
-    snprintf(text, PATH_BYTES, "%s", path);
+/* Returns a folder's own name, and sets `*parent`. Links are not resolved, because the target of a
+ * link has other files beside it. */
+static const char *split_parent(const char *path, char text[OS_PATH_BYTES], const char **parent) {
+    snprintf(text, OS_PATH_BYTES, "%s", path);
     for (size_t length = strlen(text); length > 1 && text[length - 1] == '/'; length--) {
         text[length - 1] = '\0';
     }
@@ -226,33 +226,34 @@ static const char *split_parent(const char *path, char text[PATH_BYTES], const c
     return slash + 1;
 }
 
-static snug_status find_beside(Ledger *ledger, const Folder *folder, Discovery *discovery,
-                               snug_error *error) {
-    char text[PATH_BYTES];
+static snug_status find_in_parent(Ledger *ledger, const Folder *folder, Discovery *discovery,
+                                  snug_error *error) {
+    char text[OS_PATH_BYTES];
     const char *parent;
     const char *folder_name = split_parent(folder->path, text, &parent);
-    Folder *outer;
-    if (folder_open(ledger, parent, &outer, NULL) != SNUG_OK) {
+    Folder *parent_folder;
+    if (folder_open(ledger, parent, &parent_folder, NULL) != SNUG_OK) {
         return SNUG_OK;
     }
     Listing listing;
     snug_status status = SNUG_OK;
-    if (listing_read(ledger, outer, &listing, NULL) == SNUG_OK) {
-        const Choice made = choose(&listing, belongs_to_folder, folder_name);
-        status = take_only(outer, &made, discovery, error);
+    if (listing_read(ledger, parent_folder, &listing, NULL) == SNUG_OK) {
+        const Matches matches = match_names(&listing, belongs_to_folder, folder_name);
+        status = pick_only_match(parent_folder, &matches, discovery, error);
     }
     listing_release(&listing);
     if (discovery->name[0]) {
-        discovery->outer = outer;
+        discovery->parent_folder = parent_folder;
     } else {
-        folder_close(outer);
+        folder_close(parent_folder);
     }
     return status;
 }
 
-/* Nothing here can run. Reading a lone index or an old file says why better than "no weights". */
-static snug_status find_culprit(const Folder *folder, const Listing *listing, Discovery *discovery,
-                                snug_error *error) {
+/* Called when a folder has nothing that can run. Picks a lone index or an old GGML file if there is
+ * one, because reading that gives a better message than "no weights". */
+static snug_status explain_no_weights(const Folder *folder, const Listing *listing,
+                                      Discovery *discovery, snug_error *error) {
     for (size_t i = 0; i < listing->count; i++) {
         TRY(diagnose_leftover(folder, listing->names[i], error));
     }
@@ -260,7 +261,7 @@ static snug_status find_culprit(const Folder *folder, const Listing *listing, Di
         const char *name = listing->names[i];
         TRY(diagnose_name(folder, name, error));
         if (is_old_ggml(name) || ends_caseless(name, ".index.json")) {
-            take(discovery, name);
+            set_name(discovery, name);
         }
     }
     if (!discovery->name[0]) {
@@ -276,16 +277,16 @@ static snug_status search(Ledger *ledger, const Folder *folder, const Listing *l
                           const char *base_name, Discovery *discovery, snug_error *error) {
     const bool has_config = listing_find(listing, "config.json") != NULL;
     if (has_config) {
-        TRY(find_configured(folder, listing, base_name, discovery, error));
+        TRY(find_transformers_weights(folder, listing, base_name, discovery, error));
     }
     if (!discovery->name[0]) {
         TRY(find_gguf(folder, listing, discovery, error));
     }
     if (!discovery->name[0]) {
-        TRY(has_config ? find_beside(ledger, folder, discovery, error)
-                       : find_configured(folder, listing, base_name, discovery, error));
+        TRY(has_config ? find_in_parent(ledger, folder, discovery, error)
+                       : find_transformers_weights(folder, listing, base_name, discovery, error));
     }
-    return discovery->name[0] ? SNUG_OK : find_culprit(folder, listing, discovery, error);
+    return discovery->name[0] ? SNUG_OK : explain_no_weights(folder, listing, discovery, error);
 }
 
 snug_status discover_weights(Ledger *ledger, Folder *folder, const char *base_name,
@@ -300,9 +301,9 @@ snug_status discover_weights(Ledger *ledger, Folder *folder, const char *base_na
     return status;
 }
 
-static Folder *open_if_configured(Ledger *ledger, Folder *outer, const char *name) {
-    char path[PATH_BYTES];
-    snprintf(path, sizeof path, "%s/%s", outer->path, name);
+static Folder *open_if_configured(Ledger *ledger, Folder *parent_folder, const char *name) {
+    char path[OS_PATH_BYTES];
+    snprintf(path, sizeof path, "%s/%s", parent_folder->path, name);
     Folder *inner;
     if (folder_open(ledger, path, &inner, NULL) != SNUG_OK) {
         return NULL;
@@ -316,17 +317,17 @@ static Folder *open_if_configured(Ledger *ledger, Folder *outer, const char *nam
     return inner;
 }
 
-snug_status discover_config_folder(Ledger *ledger, Folder *outer, const char *weights_name,
+snug_status discover_config_folder(Ledger *ledger, Folder *parent_folder, const char *weights_name,
                                    Folder **found, snug_error *error) {
     *found = NULL;
     if (model_name_length(weights_name) == 0) {
         return SNUG_OK;
     }
     Listing listing;
-    const snug_status status = listing_read(ledger, outer, &listing, error);
+    const snug_status status = listing_read(ledger, parent_folder, &listing, error);
     for (size_t i = 0; i < listing.count && !*found; i++) {
         if (belongs_to_folder(weights_name, listing.names[i])) {
-            *found = open_if_configured(ledger, outer, listing.names[i]);
+            *found = open_if_configured(ledger, parent_folder, listing.names[i]);
         }
     }
     listing_release(&listing);

@@ -13,7 +13,7 @@ bool file_name_is_draft_head(const char *name) {
            starts_caseless(name, "dflash-") || starts_caseless(name, "dspark-");
 }
 
-/* The start of the number that ends at `end`, or NULL. */
+/* Returns the start of the number that ends at `end`, or NULL if there is no number. */
 static const char *number_before(const char *name, const char *end) {
     const char *start = end;
     while (start > name && start[-1] >= '0' && start[-1] <= '9') {

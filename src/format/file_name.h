@@ -8,10 +8,10 @@
 
 #define FILE_NAME_BYTES 512
 
-/* A GGUF file with layers that only guess tokens for the model beside it. `name` has no folder. */
+/* Whether a GGUF file holds only a draft head for speculative decoding. `name` has no folder. */
 bool file_name_is_draft_head(const char *name);
 
-/* One of a numbered set, such as "model-00002-of-00005.safetensors". */
+/* The parsed name of one shard of a numbered set, such as "model-00002-of-00005.safetensors". */
 typedef struct PartName {
     const char *name;
     int prefix_length; /* "model-" */
@@ -21,9 +21,9 @@ typedef struct PartName {
 } PartName;
 
 bool part_name_parse(const char *name, PartName *part);
-/* The name of another part of the same set. */
+/* Writes the name of the shard with this number in the same set. */
 void part_name_format(const PartName *part, uint32_t number, char out[FILE_NAME_BYTES]);
-/* Whether the names are equal but for a part's number. */
+/* Whether two names differ at most in a shard's number. */
 bool part_name_same_set(const char *a, const char *b);
 
 #endif

@@ -1,10 +1,12 @@
-/* How the rows of a weight that is not stored row after row are found and put in order. */
+/* The interface of weight layouts, which find and repack rows that are not stored one after
+ * another. */
 #ifndef SNUG_FORMAT_LAYOUT_H
 #define SNUG_FORMAT_LAYOUT_H
 
+#include "format/tensor.h"
 #include "format/weight.h"
 
-/* The two members keep the contracts of weight_extents and weight_repack. */
+/* The two functions implement weight_extents and weight_repack for a layout. */
 struct WeightLayout {
     uint32_t (*extents)(const Weight *weight, uint32_t first, uint32_t count,
                         Extent out[WEIGHT_MAX_PARTS]);
@@ -16,7 +18,7 @@ static inline uint32_t axis_cut_length(AxisCut cut, uint64_t whole) {
     return (uint32_t)(cut.parts > 1 ? whole / cut.parts : whole);
 }
 
-/* The first line of a part with `length` of them. */
+/* Returns the index along the axis at which the cut's part starts. The part is `length` long. */
 static inline uint64_t axis_cut_first(AxisCut cut, uint32_t length) {
     return cut.interleaved ? cut.part : (uint64_t)cut.part * length;
 }
@@ -25,23 +27,11 @@ static inline uint32_t axis_cut_step(AxisCut cut) {
     return cut.interleaved && cut.parts > 1 ? cut.parts : 1;
 }
 
-snug_status tensor_refuse_missing(const Checkpoint *checkpoint, const char *name,
-                                  const char *suffix, snug_error *error);
-snug_status tensor_refuse_shape(const Checkpoint *checkpoint, const Tensor *found,
-                                const Tensor *wanted, snug_error *error);
+/* Indices into Weight.detail: the tensor's axes for rows and columns, and the step along each. */
+enum { STRIDED_ROW_AXIS, STRIDED_COLUMN_AXIS, STRIDED_ROW_STEP, STRIDED_COLUMN_STEP };
 
-/* The tensor named `module` followed by `suffix` (such as ".weight"), or NULL. */
-const Tensor *checkpoint_find_part(const Checkpoint *checkpoint, const char *module,
-                                   const char *suffix);
-
-/* Whether the values lie in row-major order without gaps. PyTorch's views need not. */
-bool tensor_is_dense(const Tensor *tensor);
-
-typedef struct ShapeText {
-    char text[TENSOR_MAX_RANK * 22 + 3];
-} ShapeText;
-
-/* "[4096, 11008]", for messages. */
-ShapeText tensor_shape_format(const Tensor *tensor);
+/* The layout of a transposed matrix or a strided view. It serves only types without blocks, and
+ * accepts any range of rows. */
+extern const struct WeightLayout strided_layout;
 
 #endif

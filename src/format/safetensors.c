@@ -2,14 +2,13 @@
  * visited as it is parsed, so no header becomes a tree. */
 #include "base/size.h"
 #include "format/diagnosis.h"
-#include "format/layout.h"
-#include "format/quota.h"
-#include "format/readers.h"
+#include "format/directory.h"
+#include "format/parsing.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-/* The safetensors package's own limit. */
+/* This is the limit that the safetensors package sets. */
 #define MAX_HEADER_BYTES 100000000
 
 static const struct {
@@ -102,7 +101,7 @@ snug_status safetensors_read(Directory *directory, File *file, snug_error *error
     if (reader.data_start > file->size) {
         return FAIL_CUT_OFF(file, "its header", reader.data_start, error);
     }
-    const uint32_t first = directory->target->tensor_count;
+    const uint32_t first = directory->checkpoint->tensor_count;
     const JsonVisitor visitor = {.claim = claim_root, .visit = add_entry, .user = &reader};
     TRY(quota_visit_json(directory->ledger, file, sizeof header_bytes, header_bytes, &visitor,
                          error));

@@ -1,23 +1,22 @@
-#include "format/shards.h"
-
+/* Reads a checkpoint whose tensors may be spread over shards, by their index file or their
+ * names. */
 #include "base/affix.h"
 #include "base/impostor.h"
 #include "base/size.h"
 #include "format/diagnosis.h"
+#include "format/directory.h"
 #include "format/file_name.h"
-#include "format/quota.h"
-#include "format/readers.h"
+#include "format/parsing.h"
 
 #include <stdio.h>
-#include <string.h>
 
 #define MAX_INDEX_BYTES (64 * MIB)
 
 static snug_status read_tensors(Directory *directory, File *file, snug_error *error) {
-    if (directory->target->format == FORMAT_SAFETENSORS) {
+    if (directory->checkpoint->format == FORMAT_SAFETENSORS) {
         return safetensors_read(directory, file, error);
     }
-    if (directory->target->format == FORMAT_PYTORCH) {
+    if (directory->checkpoint->format == FORMAT_PYTORCH) {
         return pytorch_read(directory, file, error);
     }
     return FAIL_DAMAGED(file, error, "it is not a safetensors or PyTorch file");
@@ -31,21 +30,21 @@ static snug_status read_shard(Directory *directory, const char *name, snug_error
 
 /* ---- Sets with an index ---- */
 
-typedef struct DevicePlacement {
+typedef struct IndexEntry {
     const char *tensor;
     uint32_t shard;
-} DevicePlacement;
+} IndexEntry;
 
 typedef struct ShardIndex {
     const File *file;
     Arena arena;
-    Buffer shards;     /* const char *, without repeats */
-    Buffer placements; /* placement */
+    Buffer shards;  /* the distinct file names, as const char * */
+    Buffer entries; /* an IndexEntry for each tensor */
 } ShardIndex;
 
 enum { IN_WEIGHT_MAP = 1, IN_OTHER };
 
-static int claim(void *user, const char *const *keys, size_t depth) {
+static int claim_weight_map(void *user, const char *const *keys, size_t depth) {
     (void)user;
     if (depth == 0) {
         return 0;
@@ -70,7 +69,7 @@ static snug_status number_shard(ShardIndex *index, const char *name, uint32_t *n
                                 snug_error *error) {
     const char *const *names = index->shards.data;
     const uint32_t count = (uint32_t)(index->shards.size / sizeof *names);
-    /* Backwards, because neighbouring tensors mostly share a shard. */
+    /* The search goes backwards, because neighbouring tensors mostly share a shard. */
     for (*number = count; (*number)-- > 0;) {
         if (strcmp(names[*number], name) == 0) {
             return SNUG_OK;
@@ -93,8 +92,8 @@ static snug_status number_shard(ShardIndex *index, const char *name, uint32_t *n
     return SNUG_OK;
 }
 
-static snug_status visit(void *user, int tag, const Value *child, size_t key_length,
-                         snug_error *error) {
+static snug_status add_index_entry(void *user, int tag, const Value *child, size_t key_length,
+                                   snug_error *error) {
     ShardIndex *index = user;
     if (tag != IN_WEIGHT_MAP) {
         return SNUG_OK;
@@ -103,19 +102,19 @@ static snug_status visit(void *user, int tag, const Value *child, size_t key_len
         child->count >= FILE_NAME_BYTES || strlen(child->string) != child->count) {
         return FAIL_DAMAGED(index->file, error, "weight_map must map tensors to file names");
     }
-    if (index->placements.size == MAX_TENSORS * sizeof(DevicePlacement)) {
+    if (index->entries.size == MAX_TENSORS * sizeof(IndexEntry)) {
         return FAIL_DAMAGED(index->file, error, "it names more than %d tensors", MAX_TENSORS);
     }
-    DevicePlacement added = {.tensor = arena_copy_text(&index->arena, child->key, key_length)};
+    IndexEntry added = {.tensor = arena_copy_text(&index->arena, child->key, key_length)};
     TRY(number_shard(index, child->string, &added.shard, error));
-    if (!added.tensor || !buffer_append(&index->placements, &added, sizeof added)) {
+    if (!added.tensor || !buffer_append(&index->entries, &added, sizeof added)) {
         return FAIL_MEMORY(index->arena.ledger, "the index of shards", error);
     }
     return SNUG_OK;
 }
 
-/* Converters drop a tied head and RoPE's buffers from the shards, but may keep the index as it was.
- * A head that is needed after all is missed when the model is bound. */
+/* Converters drop a tied output matrix and RoPE's buffers from the shards, but may leave them in
+ * the index. If the output matrix is needed after all, binding the model reports it. */
 static bool may_be_dropped(const char *name) {
     return strcmp(name, "lm_head.weight") == 0 || ends_caseless(name, ".inv_freq");
 }
@@ -127,7 +126,8 @@ static snug_status follow_index(Directory *directory, File *file, ShardIndex *in
                             size_format(MAX_INDEX_BYTES).text);
     }
     TRY(impostor_check(file, error));
-    const JsonVisitor visitor = {.claim = claim, .visit = visit, .user = index};
+    const JsonVisitor visitor = {
+        .claim = claim_weight_map, .visit = add_index_entry, .user = index};
     TRY(quota_visit_json(directory->ledger, file, 0, file->size, &visitor, error));
     const char *const *shards = index->shards.data;
     if (!shards) {
@@ -137,14 +137,14 @@ static snug_status follow_index(Directory *directory, File *file, ShardIndex *in
         TRY(read_shard(directory, shards[i], error));
     }
     TRY(directory_finish(directory, error));
-    const DevicePlacement *placements = index->placements.data;
-    for (size_t i = 0; i < index->placements.size / sizeof *placements; i++) {
-        const Tensor *tensor = checkpoint_find(directory->target, placements[i].tensor);
-        if (tensor ? tensor->file != placements[i].shard : !may_be_dropped(placements[i].tensor)) {
+    const IndexEntry *entries = index->entries.data;
+    for (size_t i = 0; i < index->entries.size / sizeof *entries; i++) {
+        const Tensor *tensor = checkpoint_find(directory->checkpoint, entries[i].tensor);
+        if (tensor ? tensor->file != entries[i].shard : !may_be_dropped(entries[i].tensor)) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s puts tensor %s in %s, which lacks it; the index and the shards may be "
                         "from different versions, so download them again",
-                        file->path, placements[i].tensor, shards[placements[i].shard]);
+                        file->path, entries[i].tensor, shards[entries[i].shard]);
         }
     }
     return SNUG_OK;
@@ -162,16 +162,16 @@ static snug_status read_indexed(Directory *directory, const char *name, bool *fo
     ShardIndex index = {.file = file,
                         .arena = {.ledger = directory->ledger},
                         .shards = {.ledger = directory->ledger},
-                        .placements = {.ledger = directory->ledger}};
+                        .entries = {.ledger = directory->ledger}};
     const snug_status status = follow_index(directory, file, &index, error);
-    buffer_release(&index.placements);
+    buffer_release(&index.entries);
     buffer_release(&index.shards);
     arena_release(&index.arena);
     file_close(file);
     return status;
 }
 
-/* ---- Sets that are known by a member ---- */
+/* ---- Sets that are named by one of their shards ---- */
 
 static snug_status read_numbered(Directory *directory, const PartName *set, snug_error *error) {
     char name[FILE_NAME_BYTES + sizeof ".index.json"];
@@ -206,9 +206,9 @@ snug_status shards_read(Directory *directory, const char *name, snug_error *erro
     if (!file) {
         return refuse_absent(directory, name, error);
     }
-    TRY(diagnose_format(file, &directory->target->format, error));
+    TRY(diagnose_format(file, &directory->checkpoint->format, error));
     PartName set;
-    if (directory->target->format == FORMAT_GGUF) {
+    if (directory->checkpoint->format == FORMAT_GGUF) {
         TRY(gguf_read(directory, file, name, error));
     } else if (directory->settings_only) {
         return SNUG_OK;

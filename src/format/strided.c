@@ -1,49 +1,51 @@
-#include "format/strided.h"
-
+/* Repacks transposed matrices and strided views into contiguous rows. */
 #include "base/size.h"
+#include "format/layout.h"
 
 #include <string.h>
 
 /* A tile's rows and columns both stay in the first-level cache. */
 #define TILE 32
 
-/* How some rows are fetched, and where their values then lie. All counts are in values. */
-typedef struct Walk {
+/* Describes how a range of rows is read, and where its values then lie. All counts are in
+ * values. */
+typedef struct ReadPattern {
     uint64_t row_stride; /* in the file */
     uint64_t runs, run, pitch;
     uint64_t row_step, column_step; /* in memory */
-} Walk;
+} ReadPattern;
 
-static Walk plan_walk(const Weight *weight, uint32_t count) {
+static ReadPattern choose_pattern(const Weight *weight, uint32_t count) {
     const uint64_t *strides = weight->parts[0]->strides;
     const uint32_t *detail = weight->detail;
     const uint64_t columns = weight->format.columns;
-    const uint64_t down =
+    const uint64_t row_stride =
         weight->rows > 1 ? strides[detail[STRIDED_ROW_AXIS]] * detail[STRIDED_ROW_STEP] : 0;
-    const uint64_t across =
+    const uint64_t column_stride =
         columns > 1 ? strides[detail[STRIDED_COLUMN_AXIS]] * detail[STRIDED_COLUMN_STEP] : 0;
-    const uint64_t row_span = (columns - 1) * across + 1;
-    const uint64_t column_span = (count - 1) * down + 1;
-    if (down >= row_span) {
-        return (Walk){down, count, row_span, down, row_span, across};
+    const uint64_t row_span = (columns - 1) * column_stride + 1;
+    const uint64_t column_span = (count - 1) * row_stride + 1;
+    if (row_stride >= row_span) {
+        return (ReadPattern){row_stride, count, row_span, row_stride, row_span, column_stride};
     }
-    if (weight->rows > 1 && across > (weight->rows - 1) * down) {
-        return (Walk){down, columns, column_span, across, down, column_span};
+    if (weight->rows > 1 && column_stride > (weight->rows - 1) * row_stride) {
+        return (ReadPattern){row_stride,    columns,    column_span,
+                             column_stride, row_stride, column_span};
     }
     const uint64_t span = row_span + column_span - 1;
-    return (Walk){down, 1, span, span, down, across};
+    return (ReadPattern){row_stride, 1, span, span, row_stride, column_stride};
 }
 
 static uint32_t strided_extents(const Weight *weight, uint32_t first, uint32_t count,
                                 Extent out[WEIGHT_MAX_PARTS]) {
     const Tensor *values = weight->parts[0];
     const uint64_t size = type_find(values->type)->block_bytes;
-    const Walk plan = plan_walk(weight, count);
+    const ReadPattern pattern = choose_pattern(weight, count);
     out[0] = (Extent){.file = values->file,
-                      .offset = weight_offset(weight) + first * plan.row_stride * size,
-                      .run_bytes = plan.run * size,
-                      .runs = plan.runs,
-                      .pitch = plan.pitch * size};
+                      .offset = weight_offset(weight) + first * pattern.row_stride * size,
+                      .run_bytes = pattern.run * size,
+                      .runs = pattern.runs,
+                      .pitch = pattern.pitch * size};
     return 1;
 }
 
@@ -134,12 +136,12 @@ static void strided_repack(const Weight *weight, const StoredRows *stored,
     (void)column_order;
     const size_t size = type_find(weight->format.type)->block_bytes,
                  columns = weight->format.columns;
-    const Walk plan = plan_walk(weight, stored->count);
-    const CopySteps steps = {size, plan.row_step * size, plan.column_step * size,
+    const ReadPattern pattern = choose_pattern(weight, stored->count);
+    const CopySteps steps = {size, pattern.row_step * size, pattern.column_step * size,
                              weight->format.bytes};
     const uint8_t *in = stored->parts[0] + (first - stored->first) * steps.row_step;
     uint8_t *rows = out;
-    if (plan.column_step == 1) {
+    if (pattern.column_step == 1) {
         for (size_t row = 0; row < count; row++) {
             memcpy(rows + row * steps.out_pitch, in + row * steps.row_step, steps.out_pitch);
         }

@@ -1,39 +1,21 @@
 #include "format/weight.h"
 
 #include "base/size.h"
-#include "format/packed/mxfp4.h"
+#include "format/layout.h"
 #include "format/packed/packed.h"
-#include "format/strided.h"
 
 #include <string.h>
 
-snug_status tensor_refuse_missing(const Checkpoint *checkpoint, const char *name,
-                                  const char *suffix, snug_error *error) {
-    return FAIL(error, SNUG_BAD_MODEL,
-                "tensor %s%s is missing from %s; the checkpoint is incomplete or does not match "
-                "its settings, so download it again",
-                name, suffix, checkpoint->path);
-}
-
-snug_status tensor_refuse_shape(const Checkpoint *checkpoint, const Tensor *found,
-                                const Tensor *wanted, snug_error *error) {
-    return FAIL(error, SNUG_BAD_MODEL,
-                "tensor %s of %s has shape %s, but the settings call for %s; check that %s",
-                found->name, checkpoint->path, tensor_shape_format(found).text,
-                tensor_shape_format(wanted).text,
-                checkpoint->format == FORMAT_GGUF ? "the file was converted correctly"
-                                                  : "config.json belongs to these weights");
-}
-
-/* Finds the axis of `found` for each of `wanted`. Axes of size 1 come and go between formats. */
-static bool match_axes(const Tensor *found, const Tensor *wanted, uint32_t axes[]) {
+/* Maps each axis of `expected` to an axis of `found`. Axes of size 1 are ignored, because formats
+ * add and drop them freely. */
+static bool match_axes(const Tensor *found, const Tensor *expected, uint32_t axes[]) {
     uint32_t axis = 0;
-    for (uint32_t i = 0; i <= wanted->rank; i++) {
+    for (uint32_t i = 0; i <= expected->rank; i++) {
         while (axis < found->rank && found->shape[axis] == 1) {
             axis++;
         }
-        if (i < wanted->rank && wanted->shape[i] != 1) {
-            if (axis == found->rank || found->shape[axis] != wanted->shape[i]) {
+        if (i < expected->rank && expected->shape[i] != 1) {
+            if (axis == found->rank || found->shape[axis] != expected->shape[i]) {
                 return false;
             }
             axes[i] = axis++;
@@ -42,19 +24,19 @@ static bool match_axes(const Tensor *found, const Tensor *wanted, uint32_t axes[
     return axis == found->rank;
 }
 
-/* The shape of a tensor that holds such a matrix. */
-static Tensor shape_around(uint32_t rows, uint32_t columns, const TensorCut *cut) {
-    const uint64_t down = rows * size_max(cut->rows.parts, 1);
-    const uint64_t across = columns * size_max(cut->columns.parts, 1);
-    Tensor wanted = {.rank = cut->count ? 3 : 2, .shape = {cut->count}};
-    wanted.shape[wanted.rank - 2] = cut->transposed ? across : down;
-    wanted.shape[wanted.rank - 1] = cut->transposed ? down : across;
-    return wanted;
+/* Returns the shape of a tensor from which `cut` takes a matrix of this size. */
+static Tensor enclosing_shape(uint32_t rows, uint32_t columns, const TensorCut *cut) {
+    const uint64_t all_rows = rows * size_max(cut->rows.parts, 1);
+    const uint64_t all_columns = columns * size_max(cut->columns.parts, 1);
+    Tensor expected = {.rank = cut->count ? 3 : 2, .shape = {cut->count}};
+    expected.shape[expected.rank - 2] = cut->transposed ? all_columns : all_rows;
+    expected.shape[expected.rank - 1] = cut->transposed ? all_rows : all_columns;
+    return expected;
 }
 
-/* `wanted` is the shape that `found` must have: a vector's, or that around the cut. */
+/* Binds a tensor that is not packed. `found` must have the shape of `expected`. */
 static snug_status bind_plain(const Checkpoint *checkpoint, const Tensor *found,
-                              const Tensor *wanted, const TensorCut *cut, Weight *bound,
+                              const Tensor *expected, const TensorCut *cut, Weight *bound,
                               snug_error *error) {
     const TypeTraits *traits = type_find(found->type);
     if (!traits->unpack) {
@@ -64,15 +46,16 @@ static snug_status bind_plain(const Checkpoint *checkpoint, const Tensor *found,
                     found->name, checkpoint->path, traits->name);
     }
     uint32_t axes[3] = {0};
-    if (!match_axes(found, wanted, axes) || found->bytes == 0) {
-        return tensor_refuse_shape(checkpoint, found, wanted, error);
+    if (!match_axes(found, expected, axes) || found->bytes == 0) {
+        return tensor_refuse_shape(checkpoint, found, expected, error);
     }
-    const uint32_t last = wanted->rank - 1, before = last > 0 ? last - 1 : 0;
-    const uint32_t down = cut->transposed ? last : before, across = cut->transposed ? before : last;
-    const uint32_t rows = last > 0 ? axis_cut_length(cut->rows, wanted->shape[down]) : 1;
-    const uint32_t columns = axis_cut_length(cut->columns, wanted->shape[across]);
-    const uint64_t row_stride = found->strides[axes[down]];
-    const uint64_t column_stride = found->strides[axes[across]];
+    const uint32_t last = expected->rank - 1, before = last > 0 ? last - 1 : 0;
+    const uint32_t row_axis = cut->transposed ? last : before,
+                   column_axis = cut->transposed ? before : last;
+    const uint32_t rows = last > 0 ? axis_cut_length(cut->rows, expected->shape[row_axis]) : 1;
+    const uint32_t columns = axis_cut_length(cut->columns, expected->shape[column_axis]);
+    const uint64_t row_stride = found->strides[axes[row_axis]];
+    const uint64_t column_stride = found->strides[axes[column_axis]];
     const uint64_t skipped = cut->index * found->strides[axes[0]] +
                              axis_cut_first(cut->rows, rows) * row_stride +
                              axis_cut_first(cut->columns, columns) * column_stride;
@@ -91,8 +74,8 @@ static snug_status bind_plain(const Checkpoint *checkpoint, const Tensor *found,
     }
     if (!is_row_major) {
         bound->layout = &strided_layout;
-        bound->detail[STRIDED_ROW_AXIS] = axes[down];
-        bound->detail[STRIDED_COLUMN_AXIS] = axes[across];
+        bound->detail[STRIDED_ROW_AXIS] = axes[row_axis];
+        bound->detail[STRIDED_COLUMN_AXIS] = axes[column_axis];
         bound->detail[STRIDED_ROW_STEP] = axis_cut_step(cut->rows);
         bound->detail[STRIDED_COLUMN_STEP] = axis_cut_step(cut->columns);
     }
@@ -115,8 +98,8 @@ snug_status weight_bind(const Checkpoint *checkpoint, const char *module, uint32
         return tensor_refuse_missing(checkpoint, module, ".weight", error);
     }
     const TensorCut whole = {.transposed = (flags & BIND_TRANSPOSED) != 0};
-    const Tensor wanted = shape_around(rows, columns, &whole);
-    return bind_plain(checkpoint, found, &wanted, &whole, bound, error);
+    const Tensor expected = enclosing_shape(rows, columns, &whole);
+    return bind_plain(checkpoint, found, &expected, &whole, bound, error);
 }
 
 snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint32_t rows,
@@ -135,8 +118,8 @@ snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint
                     "with a tensor for each expert, or a BF16 or GGUF one",
                     name, checkpoint->path);
     }
-    const Tensor wanted = shape_around(rows, columns, cut);
-    return bind_plain(checkpoint, found, &wanted, cut, bound, error);
+    const Tensor expected = enclosing_shape(rows, columns, cut);
+    return bind_plain(checkpoint, found, &expected, cut, bound, error);
 }
 
 snug_status weight_bind_vector(const Checkpoint *checkpoint, const char *name, uint32_t length,
@@ -145,8 +128,8 @@ snug_status weight_bind_vector(const Checkpoint *checkpoint, const char *name, u
     if (!found) {
         return tensor_refuse_missing(checkpoint, name, "", error);
     }
-    const Tensor wanted = {.rank = 1, .shape = {length}};
-    return bind_plain(checkpoint, found, &wanted, &(TensorCut){0}, bound, error);
+    const Tensor expected = {.rank = 1, .shape = {length}};
+    return bind_plain(checkpoint, found, &expected, &(TensorCut){0}, bound, error);
 }
 
 uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,

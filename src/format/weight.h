@@ -1,36 +1,38 @@
-/* A weight is a view of tensors as `rows` outputs, each a row of `format`. Kernels only ever see
- * whole rows, one after another. Most files store them so; any other layout (transposed, strided,
- * GPTQ, AWQ) is repacked at about its stored width, a range of rows at a time. No I/O here. */
+/* A weight is a view of one or more tensors as a matrix with a row for each output. Kernels only
+ * see whole, contiguous rows, which is how most files store them. Any other layout (transposed,
+ * strided, GPTQ, AWQ) is repacked at about its stored width, a range of rows at a time. This module
+ * does no I/O. */
 #ifndef SNUG_FORMAT_WEIGHT_H
 #define SNUG_FORMAT_WEIGHT_H
 
 #include "format/checkpoint.h"
 
 #define WEIGHT_MAX_PARTS 3
-/* A range given to weight_extents or weight_repack starts at a multiple of this, and ends at one or
- * at the last row. A plain weight's range may be any. */
+/* A range of rows passed to weight_extents or weight_repack starts at a multiple of this, and ends
+ * at a multiple or at the last row. A weight that is not packed accepts any range. */
 #define WEIGHT_ROW_STEP 32
 
 typedef struct Weight {
     const char *name; /* of its main tensor */
     uint32_t rows;
     RowFormat format;
-    const struct WeightLayout *layout;     /* NULL if the rows lie in parts[0] as they are used */
+    const struct WeightLayout *layout;     /* NULL if parts[0] needs no repacking */
     const Tensor *parts[WEIGHT_MAX_PARTS]; /* values or codes, then scales and zeros, or NULL */
     const Tensor *column_groups;           /* GPTQ's g_idx, or NULL */
-    uint32_t detail[4];                    /* the layout's own */
+    uint32_t detail[4];                    /* parameters that only the layout reads */
     uint64_t skip;                         /* bytes of parts[0] before the first row */
 } Weight;
 
-/* Where in its file the first row starts. */
+/* Returns the offset of the first row in its file. */
 static inline uint64_t weight_offset(const Weight *weight) {
     return weight->parts[0]->offset + weight->skip;
 }
 
-/* Which of the matrices that are fused along an axis. All zeros is the whole axis. */
+/* Selects one of several matrices that are fused along an axis. All zeros selects the whole
+ * axis. */
 typedef struct AxisCut {
     uint32_t parts, part;
-    bool interleaved; /* they alternate line by line rather than follow one another */
+    bool interleaved; /* the matrices alternate index by index instead of following each other */
 } AxisCut;
 
 /* Where a matrix lies in a tensor that holds several. */
@@ -40,13 +42,14 @@ typedef struct TensorCut {
     bool transposed; /* the columns' axis comes before the rows' */
 } TensorCut;
 
-/* Stored bytes: `runs` runs of `run_bytes`, whose starts are `pitch` apart. */
+/* A region of a file: `runs` runs of `run_bytes` each, whose starts are `pitch` bytes apart. */
 typedef struct Extent {
     uint32_t file;
     uint64_t offset, run_bytes, runs, pitch;
 } Extent;
 
-/* Rows [first, first + count) in memory: the runs of each extent back to back, at any alignment. */
+/* The stored bytes of rows [first, first + count), read into memory. Each part holds the runs of
+ * one extent back to back, at any alignment. */
 typedef struct StoredRows {
     uint32_t first, count;
     const uint8_t *parts[WEIGHT_MAX_PARTS];
@@ -71,7 +74,7 @@ snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint
                             uint32_t columns, const TensorCut *cut, Weight *bound,
                             snug_error *error);
 
-/* Where a range of rows is stored. Returns the number of extents. */
+/* Finds where a range of rows is stored. Returns the number of extents. */
 uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
                         Extent out[WEIGHT_MAX_PARTS]);
 
@@ -79,8 +82,9 @@ uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
 void weight_repack(const Weight *weight, const StoredRows *stored, const uint32_t *column_order,
                    uint32_t first, uint32_t count, void *out);
 
-/* For a weight with `column_groups`, from that tensor's bytes: column i of a repacked row is the
- * model's column order[i]. Where `*reordered` is false, pass NULL as the order. */
+/* Sorts the columns of an act-order weight by group. `column_groups` is the content of the weight's
+ * tensor of that name. Column i of a repacked row is then the model's column order[i]. If
+ * `*reordered` is false, pass NULL to weight_repack as the order. */
 snug_status weight_order_columns(Ledger *ledger, const Weight *weight, const void *column_groups,
                                  uint32_t *order, bool *reordered, snug_error *error);
 

@@ -26,7 +26,7 @@ static void visit_arrays(Ledger *ledger, const Value *settings) {
     }
 }
 
-/* NULL if it is too large to be worth the time. */
+/* Returns NULL for an extent that is too large to be worth the fuzzer's time. */
 static uint8_t *read_extent(Ledger *ledger, const Checkpoint *checkpoint, Extent stored) {
     EXPECT(stored.file < checkpoint->file_count);
     if (size_mul(stored.runs, size_max(stored.run_bytes, 64)) > MAX_READ_BYTES) {
@@ -40,7 +40,7 @@ static uint8_t *read_extent(Ledger *ledger, const Checkpoint *checkpoint, Extent
     return bytes;
 }
 
-/* NULL if the columns stay as they are, or if their groups are refused. */
+/* Returns the order of the columns, or NULL if they stay as they are or g_idx is refused. */
 static uint32_t *read_order(Ledger *ledger, const Checkpoint *checkpoint, const Weight *weight) {
     const Tensor *groups = weight->column_groups;
     uint8_t *bytes = groups
@@ -86,7 +86,7 @@ static void read_last_rows(Ledger *ledger, const Checkpoint *checkpoint, const W
     }
 }
 
-/* For files that are no whole model. */
+/* Exercises a tensor of a file that is not a whole model. */
 static void read_as_matrix(Ledger *ledger, const Checkpoint *checkpoint, const Tensor *tensor) {
     Weight weight;
     snug_error error;

@@ -17,16 +17,15 @@
 
 static Ledger ledger;
 
-/* ---- A folder that looks remote, counts reads, and changes some of the bytes that are read ----
- */
+/* ---- A folder that can pose as remote, counts reads, and corrupts some bytes read ---- */
 
 static struct {
     bool remote;
     uint64_t reads, bytes;
     unsigned flip_count;
-    uint64_t flip_places[MAX_FLIPS]; /* counted over all bytes read */
+    uint64_t flip_places[MAX_FLIPS]; /* offsets into all the bytes read so far */
     uint8_t flip_values[MAX_FLIPS];
-} watch;
+} spy;
 
 typedef struct WatchedFile {
     File base;
@@ -41,13 +40,13 @@ typedef struct WatchedFolder {
 static snug_status watched_read(File *file, uint64_t offset, void *out, size_t bytes,
                                 snug_error *error) {
     TRY(file_read(((WatchedFile *)file)->real, offset, out, bytes, error));
-    for (unsigned i = 0; i < watch.flip_count; i++) {
-        if (watch.flip_places[i] - watch.bytes < bytes) {
-            ((uint8_t *)out)[watch.flip_places[i] - watch.bytes] = watch.flip_values[i];
+    for (unsigned i = 0; i < spy.flip_count; i++) {
+        if (spy.flip_places[i] - spy.bytes < bytes) {
+            ((uint8_t *)out)[spy.flip_places[i] - spy.bytes] = spy.flip_values[i];
         }
     }
-    watch.reads++;
-    watch.bytes += bytes;
+    spy.reads++;
+    spy.bytes += bytes;
     return SNUG_OK;
 }
 
@@ -65,7 +64,7 @@ static snug_status watched_open(Folder *folder, const char *name, File **opened,
         *wrapper = (WatchedFile){**opened, *opened};
         wrapper->base.read = watched_read;
         wrapper->base.close = watched_close;
-        wrapper->base.descriptor = watch.remote ? -1 : wrapper->base.descriptor;
+        wrapper->base.handle = spy.remote ? OS_NO_FILE : wrapper->base.handle;
         *opened = &wrapper->base;
     }
     return SNUG_OK;
@@ -89,7 +88,7 @@ static snug_status open_watched(const char *path, bool settings_only, Checkpoint
     *wrapper = (WatchedFolder){
         {where.folder->path, watched_open, watched_list, watched_close_folder}, where.folder};
     where.folder = &wrapper->base;
-    watch.reads = watch.bytes = 0;
+    spy.reads = spy.bytes = 0;
     return checkpoint_open(&ledger, &where, settings_only, opened, error);
 }
 
@@ -150,7 +149,7 @@ static void print_sizes(const char *key, const uint64_t *sizes, uint32_t count) 
 }
 
 static snug_status describe(const Checkpoint *checkpoint, snug_error *error) {
-    printf("{\"reads\":%" PRIu64 ",\"files\":%u,\"home\":", watch.reads, checkpoint->file_count);
+    printf("{\"reads\":%" PRIu64 ",\"files\":%u,\"home\":", spy.reads, checkpoint->file_count);
     print_text(checkpoint->folder->path);
     fputs(",\"settings\":", stdout);
     TRY(print_value(NULL, 0, checkpoint->settings, error));
@@ -201,12 +200,11 @@ static uint32_t number(const char *text) {
     return (uint32_t)strtoul(text, NULL, 10);
 }
 
-static snug_status write_rows(const Checkpoint *checkpoint, char **words, snug_error *error) {
-    const uint32_t rows = number(words[1]), columns = number(words[2]), step = number(words[4]);
+static snug_status write_rows(const Checkpoint *checkpoint, char **argv, snug_error *error) {
+    const uint32_t rows = number(argv[1]), columns = number(argv[2]), step = number(argv[4]);
     Weight weight;
-    TRY(rows > 0
-            ? weight_bind(checkpoint, words[0], rows, columns, number(words[3]), &weight, error)
-            : weight_bind_vector(checkpoint, words[0], columns, &weight, error));
+    TRY(rows > 0 ? weight_bind(checkpoint, argv[0], rows, columns, number(argv[3]), &weight, error)
+                 : weight_bind_vector(checkpoint, argv[0], columns, &weight, error));
     for (uint32_t first = 0; first < weight.rows; first += step) {
         TRY(write_range(checkpoint, &weight, first, (uint32_t)size_min(step, weight.rows - first),
                         error));
@@ -216,7 +214,7 @@ static snug_status write_rows(const Checkpoint *checkpoint, char **words, snug_e
 
 /* ---- Mutation ---- */
 
-static uint64_t draw(uint64_t *state) {
+static uint64_t next_random(uint64_t *state) {
     *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
     return *state >> 33;
 }
@@ -233,14 +231,15 @@ static bool lies_in_its_files(const Checkpoint *checkpoint) {
 
 static snug_status mutate(const char *path, uint64_t seed, uint32_t rounds, snug_error *error) {
     static const uint8_t edges[] = {0, 1, 0x7f, 0x80, 0xff, '9', '('};
-    const uint64_t header_bytes = watch.bytes, held = ledger.used;
+    const uint64_t header_bytes = spy.bytes, held = ledger.used;
     uint32_t refused = 0;
     for (uint32_t round = 0; round < rounds; round++) {
-        watch.flip_count = 1 + (unsigned)(draw(&seed) % MAX_FLIPS);
-        for (unsigned i = 0; i < watch.flip_count; i++) {
-            watch.flip_places[i] = draw(&seed) % size_max(header_bytes, 1);
-            watch.flip_values[i] =
-                draw(&seed) % 2 ? edges[draw(&seed) % COUNT_OF(edges)] : (uint8_t)draw(&seed);
+        spy.flip_count = 1 + (unsigned)(next_random(&seed) % MAX_FLIPS);
+        for (unsigned i = 0; i < spy.flip_count; i++) {
+            spy.flip_places[i] = next_random(&seed) % size_max(header_bytes, 1);
+            spy.flip_values[i] = next_random(&seed) % 2
+                                     ? edges[next_random(&seed) % COUNT_OF(edges)]
+                                     : (uint8_t)next_random(&seed);
         }
         Checkpoint *checkpoint = NULL;
         const snug_status status = open_watched(path, false, &checkpoint, error);
@@ -257,20 +256,20 @@ static snug_status mutate(const char *path, uint64_t seed, uint32_t rounds, snug
     return SNUG_OK;
 }
 
-int main(int count, char **words) {
+int main(int count, char **argv) {
     if (count < 3) {
         return SNUG_BAD_USAGE;
     }
     ledger_init(&ledger, 64 * MIB);
-    watch.remote = strcmp(words[1], "remote") == 0;
+    spy.remote = strcmp(argv[1], "remote") == 0;
     snug_error error = {0};
     Checkpoint *checkpoint = NULL;
     snug_status status =
-        open_watched(words[2], strcmp(words[1], "settings") == 0, &checkpoint, &error);
+        open_watched(argv[2], strcmp(argv[1], "settings") == 0, &checkpoint, &error);
     if (status == SNUG_OK && count == 8) {
-        status = write_rows(checkpoint, words + 3, &error);
+        status = write_rows(checkpoint, argv + 3, &error);
     } else if (status == SNUG_OK && count == 5) {
-        status = mutate(words[2], number(words[3]), number(words[4]), &error);
+        status = mutate(argv[2], number(argv[3]), number(argv[4]), &error);
     } else if (status == SNUG_OK) {
         status = describe(checkpoint, &error);
     }

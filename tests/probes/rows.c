@@ -16,7 +16,7 @@ static bool format_by_name(const char *name, uint32_t columns, RowFormat *format
     return false;
 }
 
-/* In pieces, as the kernels ask for them. */
+/* Unpacks 512 columns at a time, as the kernels do. */
 static bool unpack_rows(const RowFormat *format, uint8_t *row, float *values) {
     while (fread(row, format->bytes, 1, stdin) == 1) {
         for (uint32_t first = 0; first < format->columns; first += 512) {

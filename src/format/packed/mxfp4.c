@@ -1,6 +1,7 @@
-#include "format/packed/mxfp4.h"
-
+/* MXFP4 in safetensors has codes [matrices, rows, blocks, 16], with two neighbouring codes in a
+ * byte, and exponents [matrices, rows, blocks]. Rows are repacked losslessly into GGUF's blocks. */
 #include "base/size.h"
+#include "format/packed/packed.h"
 #include "quant/blocks.h"
 
 #include <string.h>
@@ -10,7 +11,7 @@
 enum { PART_BLOCKS, PART_EXPONENTS };
 enum { DETAIL_ROW_STEP };
 
-/* Interleaved rows are far smaller than a page, so those in between are read too. */
+/* Interleaved rows are far smaller than a page, so an extent includes the rows in between. */
 static uint32_t mxfp4_extents(const Weight *weight, uint32_t first, uint32_t count,
                               Extent out[WEIGHT_MAX_PARTS]) {
     const uint64_t blocks = weight->format.columns / BLOCK_VALUES;
@@ -60,7 +61,7 @@ static void mxfp4_repack(const Weight *weight, const StoredRows *stored,
 static const struct WeightLayout mxfp4_layout = {mxfp4_extents, mxfp4_repack};
 
 static snug_status take_part(const Checkpoint *checkpoint, const char *name, const char *suffix,
-                             const Tensor *wanted, const Tensor **part, snug_error *error) {
+                             const Tensor *expected, const Tensor **part, snug_error *error) {
     const Tensor *found = checkpoint_find_part(checkpoint, name, suffix);
     if (!found) {
         return tensor_refuse_missing(checkpoint, name, suffix, error);
@@ -71,9 +72,9 @@ static snug_status take_part(const Checkpoint *checkpoint, const char *name, con
                     "type U8; download the model again",
                     found->name, checkpoint->path);
     }
-    if (found->rank != wanted->rank ||
-        memcmp(found->shape, wanted->shape, found->rank * sizeof *found->shape) != 0) {
-        return tensor_refuse_shape(checkpoint, found, wanted, error);
+    if (found->rank != expected->rank ||
+        memcmp(found->shape, expected->shape, found->rank * sizeof *found->shape) != 0) {
+        return tensor_refuse_shape(checkpoint, found, expected, error);
     }
     *part = found;
     return SNUG_OK;
@@ -90,10 +91,10 @@ snug_status mxfp4_bind(const Checkpoint *checkpoint, const char *name, uint32_t 
                     name, checkpoint->path, columns);
     }
     const uint64_t lines = rows * size_max(cut->rows.parts, 1), blocks = columns / BLOCK_VALUES;
-    Tensor wanted = {.rank = 4, .shape = {size_max(cut->count, 1), lines, blocks, CODE_BYTES}};
-    TRY(take_part(checkpoint, name, "_blocks", &wanted, &bound->parts[PART_BLOCKS], error));
-    wanted.rank = 3;
-    TRY(take_part(checkpoint, name, "_scales", &wanted, &bound->parts[PART_EXPONENTS], error));
+    Tensor expected = {.rank = 4, .shape = {size_max(cut->count, 1), lines, blocks, CODE_BYTES}};
+    TRY(take_part(checkpoint, name, "_blocks", &expected, &bound->parts[PART_BLOCKS], error));
+    expected.rank = 3;
+    TRY(take_part(checkpoint, name, "_scales", &expected, &bound->parts[PART_EXPONENTS], error));
     bound->name = bound->parts[PART_BLOCKS]->name;
     bound->skip = (cut->index * lines + axis_cut_first(cut->rows, rows)) * blocks * CODE_BYTES;
     return SNUG_OK;

@@ -1,18 +1,20 @@
-/* Weights that a quantiser stored in several tensors: GPTQ, AWQ, compressed-tensors and FP8. */
+/* Binds weights that a quantiser stored in several tensors: GPTQ, AWQ, compressed-tensors, FP8 and
+ * MXFP4. */
 #ifndef SNUG_FORMAT_PACKED_PACKED_H
 #define SNUG_FORMAT_PACKED_PACKED_H
 
-#include "format/weight.h"
+#include "format/layout.h"
 
-/* Whether `module` is stored packed, in a layout that we run or in one that packed_bind refuses by
- * name. Ask this first: some packings also have a tensor `module`.weight. */
+/* Whether `module` is stored packed, even in a layout that packed_bind refuses. Ask this before
+ * looking for `module`.weight, because some packings have a tensor of that name too. */
 bool packed_exists(const Checkpoint *checkpoint, const char *module);
-
-/* The width at which `codes` fill `words` of 32 bits, or 0 if none that we read does. */
-uint32_t packed_bits(uint64_t codes, uint64_t words);
 
 /* Binds a module for which packed_exists is true. Errors name the tensor or the setting. */
 snug_status packed_bind(const Checkpoint *checkpoint, const char *module, uint32_t rows,
                         uint32_t columns, Weight *bound, snug_error *error);
+
+/* Implements weight_bind_cut for the pair `name`_blocks and `name`_scales. Only rows may be cut. */
+snug_status mxfp4_bind(const Checkpoint *checkpoint, const char *name, uint32_t rows,
+                       uint32_t columns, const TensorCut *cut, Weight *bound, snug_error *error);
 
 #endif

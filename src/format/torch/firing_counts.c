@@ -2,9 +2,7 @@
 
 #include "base/size.h"
 #include "format/diagnosis.h"
-#include "format/layout.h"
-#include "format/readers.h"
-#include "os/file.h"
+#include "format/directory.h"
 #include "quant/half.h"
 
 #include <float.h>
@@ -13,7 +11,7 @@
 
 #define COUNTS_AT_ONCE 1024
 
-/* Negative for a type that holds no counts. */
+/* Returns a negative number for a type that cannot hold counts. */
 static double count_at(WeightType type, const uint8_t *bytes) {
     union {
         int64_t whole;
@@ -66,7 +64,7 @@ static snug_status read_file(Checkpoint *saved, File *file, uint32_t neurons, fl
                              snug_error *error) {
     Ledger *ledger = saved->arena.ledger;
     Directory directory = {
-        .ledger = ledger, .target = saved, .bare_tensor = true, .tensors = {.ledger = ledger}};
+        .ledger = ledger, .checkpoint = saved, .bare_tensor = true, .tensors = {.ledger = ledger}};
     if (diagnose_format(file, &saved->format, NULL) != SNUG_OK || saved->format != FORMAT_PYTORCH) {
         return FAIL(error, SNUG_BAD_MODEL, "%s is not a PyTorch file", file->path);
     }
@@ -85,7 +83,7 @@ snug_status firing_counts_read(Ledger *ledger, const Checkpoint *model, uint32_t
     if (!saved.path) {
         return FAIL_MEMORY(ledger, "the neurons' statistics", error);
     }
-    *found = model->files[0]->descriptor >= 0 && os_path_kind_of(saved.path) != OS_PATH_ABSENT;
+    *found = file_is_local(model->files[0]) && os_path_kind_of(saved.path) != OS_PATH_ABSENT;
     snug_status status = *found ? file_open(ledger, saved.path, &file, error) : SNUG_OK;
     if (*found && status == SNUG_OK) {
         status = read_file(&saved, file, neurons, counts, error);

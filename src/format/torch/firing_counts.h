@@ -1,5 +1,5 @@
-/* PowerInfer's statistics: activation/activation_N.pt, beside the model, says how often each neuron
- * of layer N fired on some text. */
+/* Reads PowerInfer's activation statistics. The file activation/activation_N.pt, beside the model,
+ * says how often each neuron of layer N fired on some text. */
 #ifndef SNUG_FORMAT_TORCH_FIRING_COUNTS_H
 #define SNUG_FORMAT_TORCH_FIRING_COUNTS_H
 

@@ -57,8 +57,8 @@ enum Opcode {
     FRAME = 0x95
 };
 
-/* Failures stick in `input`. After one, every step is harmless and the loop ends. */
-typedef struct Machine {
+/* The pickle virtual machine. A failure sticks in the cursor, and later steps are harmless. */
+typedef struct Unpickler {
     Cursor *cursor;
     Arena *arena;
     bool (*is_known_global)(const char *name);
@@ -66,117 +66,115 @@ typedef struct Machine {
     PickleValue *stack;
     uint32_t depth;
     uint32_t marks[MAX_MARKS], mark_count;
-    Buffer memo; /* pickle_value */
-} Machine;
+    Buffer memo; /* an array of PickleValue */
+} Unpickler;
 
 bool pickle_is(const PickleValue *item, PickleKind kind, const char *text) {
     return item->kind == kind && item->count == strlen(text) && strcmp(item->text, text) == 0;
 }
 
-static void *require(Machine *machine, void *memory) {
-    if (!memory && machine->cursor->status == SNUG_OK) {
-        machine->cursor->status =
-            FAIL_MEMORY(machine->arena->ledger, "a pickle", machine->cursor->error);
+static void *check_allocation(Unpickler *vm, void *memory) {
+    if (!memory && vm->cursor->status == SNUG_OK) {
+        vm->cursor->status = FAIL_MEMORY(vm->arena->ledger, "a pickle", vm->cursor->error);
     }
     return memory;
 }
 
-static void *allocate(Machine *machine, uint64_t bytes) {
-    return require(machine, arena_alloc(machine->arena, size_max(bytes, 1)));
+static void *allocate(Unpickler *vm, uint64_t bytes) {
+    return check_allocation(vm, arena_alloc(vm->arena, size_max(bytes, 1)));
 }
 
-static void reject(Machine *machine, const char *what) {
-    cursor_reject(machine->cursor, "its pickle %s near byte %" PRIu64, what,
-                  machine->cursor->position);
+static void reject(Unpickler *vm, const char *what) {
+    cursor_reject(vm->cursor, "its pickle %s near byte %" PRIu64, what, vm->cursor->position);
 }
 
-static void push(Machine *machine, PickleValue item) {
-    if (machine->depth == MAX_STACK) {
-        reject(machine, "overflows its stack");
+static void push(Unpickler *vm, PickleValue item) {
+    if (vm->depth == MAX_STACK) {
+        reject(vm, "overflows its stack");
     } else {
-        machine->stack[machine->depth++] = item;
+        vm->stack[vm->depth++] = item;
     }
 }
 
 /* Takes the top `count` items off the stack. They stay readable until the next push. */
-static const PickleValue *pop(Machine *machine, uint32_t count) {
+static const PickleValue *pop(Unpickler *vm, uint32_t count) {
     static const PickleValue nothing[3];
-    const uint32_t floor = machine->mark_count > 0 ? machine->marks[machine->mark_count - 1] : 0;
-    if (machine->depth - floor < count) {
-        reject(machine, "takes from an empty stack");
+    const uint32_t floor = vm->mark_count > 0 ? vm->marks[vm->mark_count - 1] : 0;
+    if (vm->depth - floor < count) {
+        reject(vm, "takes from an empty stack");
         return nothing;
     }
-    machine->depth -= count;
-    return machine->stack + machine->depth;
+    vm->depth -= count;
+    return vm->stack + vm->depth;
 }
 
-static PickleValue peek(Machine *machine) {
-    const PickleValue top = *pop(machine, 1);
-    push(machine, top);
+static PickleValue peek(Unpickler *vm) {
+    const PickleValue top = *pop(vm, 1);
+    push(vm, top);
     return top;
 }
 
-static void open_mark(Machine *machine) {
-    if (machine->mark_count == MAX_MARKS) {
-        reject(machine, "nests too deeply");
+static void open_mark(Unpickler *vm) {
+    if (vm->mark_count == MAX_MARKS) {
+        reject(vm, "nests too deeply");
     } else {
-        machine->marks[machine->mark_count++] = machine->depth;
+        vm->marks[vm->mark_count++] = vm->depth;
     }
 }
 
 /* Returns the number of items above the mark. */
-static uint32_t close_mark(Machine *machine) {
-    if (machine->mark_count == 0) {
-        reject(machine, "lacks a mark");
+static uint32_t close_mark(Unpickler *vm) {
+    if (vm->mark_count == 0) {
+        reject(vm, "lacks a mark");
         return 0;
     }
-    return machine->depth - machine->marks[--machine->mark_count];
+    return vm->depth - vm->marks[--vm->mark_count];
 }
 
-static void push_integer(Machine *machine, int64_t integer) {
-    push(machine, (PickleValue){.kind = PICKLE_INTEGER, .integer = integer});
+static void push_integer(Unpickler *vm, int64_t integer) {
+    push(vm, (PickleValue){.kind = PICKLE_INTEGER, .integer = integer});
 }
 
-static void push_text(Machine *machine, uint64_t length) {
-    if (length > machine->cursor->limit - machine->cursor->position) {
-        reject(machine, "is cut off inside a string");
+static void push_text(Unpickler *vm, uint64_t length) {
+    if (length > vm->cursor->limit - vm->cursor->position) {
+        reject(vm, "is cut off inside a string");
         return;
     }
-    char *text = allocate(machine, length + 1);
+    char *text = allocate(vm, length + 1);
     if (text) {
-        cursor_read(machine->cursor, text, length);
-        push(machine, (PickleValue){.kind = PICKLE_TEXT, .count = (uint32_t)length, .text = text});
+        cursor_read(vm->cursor, text, length);
+        push(vm, (PickleValue){.kind = PICKLE_TEXT, .count = (uint32_t)length, .text = text});
     }
 }
 
-static void push_signed(Machine *machine, uint64_t bytes) {
+static void push_signed(Unpickler *vm, uint64_t bytes) {
     if (bytes > sizeof(int64_t)) {
-        push_text(machine, bytes);
+        push_text(vm, bytes);
         return;
     }
     const uint64_t sign = bytes > 0 ? UINT64_C(1) << (8 * bytes - 1) : 0;
-    push_integer(machine, (int64_t)((cursor_integer(machine->cursor, bytes) ^ sign) - sign));
+    push_integer(vm, (int64_t)((cursor_integer(vm->cursor, bytes) ^ sign) - sign));
 }
 
 /* Replaces the top `count` items by one that holds them. */
-static void gather(Machine *machine, PickleKind kind, uint32_t count) {
-    const PickleValue *top = pop(machine, count);
-    PickleValue *items = allocate(machine, count * sizeof *items);
+static void gather(Unpickler *vm, PickleKind kind, uint32_t count) {
+    const PickleValue *top = pop(vm, count);
+    PickleValue *items = allocate(vm, count * sizeof *items);
     if (items) {
         memcpy(items, top, count * sizeof *items);
-        push(machine, (PickleValue){.kind = kind, .count = count, .items = items});
+        push(vm, (PickleValue){.kind = kind, .count = count, .items = items});
     }
 }
 
-static void push_chain(Machine *machine, PickleKind kind) {
-    PickleChain *chain = allocate(machine, sizeof *chain);
+static void push_container(Unpickler *vm, PickleKind kind) {
+    PickleChain *chain = allocate(vm, sizeof *chain);
     if (chain) {
-        push(machine, (PickleValue){.kind = kind, .chain = chain});
+        push(vm, (PickleValue){.kind = kind, .chain = chain});
     }
 }
 
-static void extend_chain(Machine *machine, PickleChain *chain, PickleValue key, PickleValue item) {
-    PickleLink *link = allocate(machine, sizeof *link);
+static void extend_chain(Unpickler *vm, PickleChain *chain, PickleValue key, PickleValue item) {
+    PickleLink *link = allocate(vm, sizeof *link);
     if (link) {
         *link = (PickleLink){.key = key, .value = item};
         *(chain->last ? &chain->last->next : &chain->first) = link;
@@ -185,50 +183,50 @@ static void extend_chain(Machine *machine, PickleChain *chain, PickleValue key, 
 }
 
 /* Moves the top `count` items into the list or dict below them. */
-static void add_items(Machine *machine, PickleKind kind, uint32_t count) {
-    const PickleValue *items = pop(machine, count);
-    const PickleValue container = peek(machine);
+static void add_items(Unpickler *vm, PickleKind kind, uint32_t count) {
+    const PickleValue *items = pop(vm, count);
+    const PickleValue container = peek(vm);
     const uint32_t step = kind == PICKLE_DICT ? 2 : 1;
     if (container.kind != kind || count % step != 0) {
-        reject(machine, "adds items to something that takes none");
+        reject(vm, "adds items to something that takes none");
         return;
     }
     for (uint32_t i = 0; i < count; i += step) {
-        extend_chain(machine, container.chain, step == 2 ? items[i] : (PickleValue){0},
+        extend_chain(vm, container.chain, step == 2 ? items[i] : (PickleValue){0},
                      items[i + step - 1]);
     }
 }
 
-static void memoize(Machine *machine, uint64_t index) {
-    const size_t needed = (index + 1) * sizeof(PickleValue), held = machine->memo.size;
+static void memoize(Unpickler *vm, uint64_t index) {
+    const size_t needed = (index + 1) * sizeof(PickleValue), held = vm->memo.size;
     if (index >= MAX_MEMO) {
-        reject(machine, "remembers too many objects");
+        reject(vm, "remembers too many objects");
         return;
     }
     if (held == 0 || needed > held) {
-        void *added = require(machine, buffer_extend(&machine->memo, needed - held));
+        void *added = check_allocation(vm, buffer_extend(&vm->memo, needed - held));
         if (!added) {
             return;
         }
         memset(added, 0, needed - held);
     }
-    ((PickleValue *)machine->memo.data)[index] = peek(machine);
+    ((PickleValue *)vm->memo.data)[index] = peek(vm);
 }
 
-static void recall(Machine *machine, uint64_t index) {
-    if (index >= machine->memo.size / sizeof(PickleValue)) {
-        reject(machine, "recalls an unknown object");
+static void push_memoized(Unpickler *vm, uint64_t index) {
+    if (index >= vm->memo.size / sizeof(PickleValue)) {
+        reject(vm, "recalls an unknown object");
     } else {
-        push(machine, ((const PickleValue *)machine->memo.data)[index]);
+        push(vm, ((const PickleValue *)vm->memo.data)[index]);
     }
 }
 
-static void push_global(Machine *machine, const char *module, const char *member) {
-    Cursor *cursor = machine->cursor;
+static void push_global(Unpickler *vm, const char *module, const char *member) {
+    Cursor *cursor = vm->cursor;
     char name[2 * MAX_GLOBAL_BYTES];
     snprintf(name, sizeof name, "%s.%s", module, member);
     if (cursor->status == SNUG_OK && strcmp(name, ORDERED_DICT) != 0 &&
-        !machine->is_known_global(name)) {
+        !vm->is_known_global(name)) {
         cursor->status =
             FAIL(cursor->error, SNUG_BAD_MODEL,
                  "%s refers to the Python global %s, which is not part of a plain state "
@@ -236,104 +234,104 @@ static void push_global(Machine *machine, const char *module, const char *member
                  "trust the file, save only its state_dict() again",
                  cursor->file->path, name);
     }
-    const char *text = require(machine, arena_copy_text(machine->arena, name, strlen(name)));
+    const char *text = check_allocation(vm, arena_copy_text(vm->arena, name, strlen(name)));
     if (text) {
-        push(machine,
+        push(vm,
              (PickleValue){.kind = PICKLE_GLOBAL, .count = (uint32_t)strlen(text), .text = text});
     }
 }
 
-static void read_line(Machine *machine, char line[MAX_GLOBAL_BYTES]) {
+static void read_line(Unpickler *vm, char line[MAX_GLOBAL_BYTES]) {
     for (size_t length = 0; length < MAX_GLOBAL_BYTES; length++) {
-        line[length] = (char)cursor_integer(machine->cursor, 1);
+        line[length] = (char)cursor_integer(vm->cursor, 1);
         if (line[length] == '\n') {
             line[length] = '\0';
             return;
         }
     }
     line[0] = '\0';
-    reject(machine, "names a global without end");
+    reject(vm, "names a global without end");
 }
 
-static void push_spelled_global(Machine *machine) {
+static void push_inline_global(Unpickler *vm) {
     char module[MAX_GLOBAL_BYTES], member[MAX_GLOBAL_BYTES];
-    read_line(machine, module);
-    read_line(machine, member);
-    push_global(machine, module, member);
+    read_line(vm, module);
+    read_line(vm, member);
+    push_global(vm, module, member);
 }
 
-static void push_stacked_global(Machine *machine) {
-    const PickleValue *names = pop(machine, 2);
+static void push_global_from_stack(Unpickler *vm) {
+    const PickleValue *names = pop(vm, 2);
     if (names[0].kind != PICKLE_TEXT || names[1].kind != PICKLE_TEXT) {
-        reject(machine, "names a global without text");
+        reject(vm, "names a global without text");
     } else {
-        push_global(machine, names[0].text, names[1].text);
+        push_global(vm, names[0].text, names[1].text);
     }
 }
 
-static void describe_call(Machine *machine) {
-    const PickleValue *call = pop(machine, 2);
+static void push_call(Unpickler *vm) {
+    const PickleValue *call = pop(vm, 2);
     if (call[0].kind != PICKLE_GLOBAL || call[1].kind != PICKLE_TUPLE) {
-        reject(machine, "calls something that is no global");
+        reject(vm, "calls something that is no global");
     } else if (pickle_is(call, PICKLE_GLOBAL, ORDERED_DICT) && call[1].count == 0) {
-        push_chain(machine, PICKLE_DICT);
+        push_container(vm, PICKLE_DICT);
     } else {
-        machine->depth += 2;
-        gather(machine, PICKLE_CALL, 2);
+        vm->depth += 2;
+        gather(vm, PICKLE_CALL, 2);
     }
 }
 
-static void push_persistent(Machine *machine) {
-    PickleValue id = *pop(machine, 1);
+static void push_persistent(Unpickler *vm) {
+    PickleValue id = *pop(vm, 1);
     if (id.kind != PICKLE_TUPLE) {
-        reject(machine, "has a persistent id that is no tuple");
+        reject(vm, "has a persistent id that is no tuple");
         return;
     }
     id.kind = PICKLE_PERSISTENT;
-    extend_chain(machine, &machine->result->persistent_ids, (PickleValue){0}, id);
-    push(machine, id);
+    extend_chain(vm, &vm->result->persistent_ids, (PickleValue){0}, id);
+    push(vm, id);
 }
 
-/* The opcodes that push a new object. False for any other. */
-static bool run_literal(Machine *machine, enum Opcode code) {
-    Cursor *cursor = machine->cursor;
+/* Runs an opcode that pushes a new object. Returns false for any other opcode. */
+static bool run_literal(Unpickler *vm, enum Opcode code) {
+    Cursor *cursor = vm->cursor;
     switch (code) {
     case NONE:
-        push(machine, (PickleValue){.kind = PICKLE_NONE});
+        push(vm, (PickleValue){.kind = PICKLE_NONE});
         break;
     case NEWTRUE:
     case NEWFALSE:
-        push_integer(machine, code == NEWTRUE);
+        push_integer(vm, code == NEWTRUE);
         break;
     case BININT1:
     case BININT2:
-        push_integer(machine, (int64_t)cursor_integer(cursor, code == BININT1 ? 1 : 2));
+        push_integer(vm, (int64_t)cursor_integer(cursor, code == BININT1 ? 1 : 2));
         break;
     case BININT:
     case LONG1:
-        push_signed(machine, code == BININT ? 4 : cursor_integer(cursor, 1));
+        push_signed(vm, code == BININT ? 4 : cursor_integer(cursor, 1));
         break;
     case BINFLOAT:
         cursor_skip(cursor, 8);
-        push(machine, (PickleValue){.kind = PICKLE_OTHER});
+        push(vm, (PickleValue){.kind = PICKLE_OTHER});
         break;
     case SHORT_BINUNICODE:
     case SHORT_BINSTRING:
     case SHORT_BINBYTES:
-        push_text(machine, cursor_integer(cursor, 1));
+        push_text(vm, cursor_integer(cursor, 1));
         break;
     case BINUNICODE:
     case BINSTRING:
     case BINBYTES:
-        push_text(machine, cursor_integer(cursor, 4));
+        push_text(vm, cursor_integer(cursor, 4));
         break;
     case EMPTY_LIST:
     case EMPTY_SET:
     case EMPTY_DICT:
-        push_chain(machine, code == EMPTY_DICT ? PICKLE_DICT : PICKLE_LIST);
+        push_container(vm, code == EMPTY_DICT ? PICKLE_DICT : PICKLE_LIST);
         break;
     case GLOBAL:
-        push_spelled_global(machine);
+        push_inline_global(vm);
         break;
     default:
         return false;
@@ -341,43 +339,44 @@ static bool run_literal(Machine *machine, enum Opcode code) {
     return true;
 }
 
-/* The opcodes that combine objects. False for any other. */
-static bool run_combination(Machine *machine, enum Opcode code) {
+/* Runs an opcode that combines objects. Returns false for any other opcode. */
+static bool run_combination(Unpickler *vm, enum Opcode code) {
     switch (code) {
     case EMPTY_TUPLE:
     case TUPLE:
-        gather(machine, PICKLE_TUPLE, code == TUPLE ? close_mark(machine) : 0);
+        gather(vm, PICKLE_TUPLE, code == TUPLE ? close_mark(vm) : 0);
         break;
     case TUPLE1:
     case TUPLE2:
     case TUPLE3:
-        gather(machine, PICKLE_TUPLE, code - TUPLE1 + 1);
+        gather(vm, PICKLE_TUPLE, code - TUPLE1 + 1);
         break;
     case APPEND:
     case APPENDS:
     case ADDITEMS:
-        add_items(machine, PICKLE_LIST, code == APPEND ? 1 : close_mark(machine));
+        add_items(vm, PICKLE_LIST, code == APPEND ? 1 : close_mark(vm));
         break;
     case SETITEM:
     case SETITEMS:
-        add_items(machine, PICKLE_DICT, code == SETITEM ? 2 : close_mark(machine));
+        add_items(vm, PICKLE_DICT, code == SETITEM ? 2 : close_mark(vm));
         break;
     case STACK_GLOBAL:
-        push_stacked_global(machine);
+        push_global_from_stack(vm);
         break;
     case REDUCE:
     case NEWOBJ:
-        describe_call(machine);
+        push_call(vm);
         break;
     case BUILD:
-        /* A state dict's attributes say nothing of its weights; a tensor's could. */
-        pop(machine, 1);
-        if (peek(machine).kind != PICKLE_DICT) {
-            reject(machine, "sets the state of something that is no dict");
+        /* A dict's attributes do not affect the weights, but a tensor's could, so those are
+         * refused. */
+        pop(vm, 1);
+        if (peek(vm).kind != PICKLE_DICT) {
+            reject(vm, "sets the state of something that is no dict");
         }
         break;
     case BINPERSID:
-        push_persistent(machine);
+        push_persistent(vm);
         break;
     default:
         return false;
@@ -385,30 +384,30 @@ static bool run_combination(Machine *machine, enum Opcode code) {
     return true;
 }
 
-static void run_bookkeeping(Machine *machine, enum Opcode code) {
-    Cursor *cursor = machine->cursor;
+static void run_bookkeeping(Unpickler *vm, enum Opcode code) {
+    Cursor *cursor = vm->cursor;
     switch (code) {
     case PROTO:
     case FRAME:
         cursor_skip(cursor, code == PROTO ? 1 : 8);
         break;
     case MARK:
-        open_mark(machine);
+        open_mark(vm);
         break;
     case BINPUT:
     case LONG_BINPUT:
-        memoize(machine, cursor_integer(cursor, code == BINPUT ? 1 : 4));
+        memoize(vm, cursor_integer(cursor, code == BINPUT ? 1 : 4));
         break;
     case MEMOIZE:
-        memoize(machine, machine->memo.size / sizeof(PickleValue));
+        memoize(vm, vm->memo.size / sizeof(PickleValue));
         break;
     case BINGET:
     case LONG_BINGET:
-        recall(machine, cursor_integer(cursor, code == BINGET ? 1 : 4));
+        push_memoized(vm, cursor_integer(cursor, code == BINGET ? 1 : 4));
         break;
     case INST:
-        push_spelled_global(machine); /* so that the refusal names it */
-        reject(machine, "makes an instance of a class");
+        push_inline_global(vm); /* lets the refusal name the class */
+        reject(vm, "makes an instance of a class");
         break;
     default:
         cursor_reject(cursor, "its pickle has the unsupported opcode 0x%02x at byte %" PRIu64, code,
@@ -417,26 +416,25 @@ static void run_bookkeeping(Machine *machine, enum Opcode code) {
 }
 
 snug_status pickle_read(Arena *arena, Cursor *cursor, bool (*is_known_global)(const char *name),
-                        Pickle *found) {
-    *found = (Pickle){0};
-    Machine machine = {.cursor = cursor,
-                       .arena = arena,
-                       .is_known_global = is_known_global,
-                       .result = found,
-                       .memo = {.ledger = arena->ledger}};
-    machine.stack =
-        require(&machine, ledger_alloc(arena->ledger, MAX_STACK * sizeof *machine.stack));
-    while (machine.stack && cursor->status == SNUG_OK) {
+                        Pickle *pickle) {
+    *pickle = (Pickle){0};
+    Unpickler vm = {.cursor = cursor,
+                    .arena = arena,
+                    .is_known_global = is_known_global,
+                    .result = pickle,
+                    .memo = {.ledger = arena->ledger}};
+    vm.stack = check_allocation(&vm, ledger_alloc(arena->ledger, MAX_STACK * sizeof *vm.stack));
+    while (vm.stack && cursor->status == SNUG_OK) {
         const enum Opcode code = (enum Opcode)cursor_integer(cursor, 1);
         if (code == STOP) {
-            found->root = *pop(&machine, 1);
+            pickle->root = *pop(&vm, 1);
             break;
         }
-        if (!run_literal(&machine, code) && !run_combination(&machine, code)) {
-            run_bookkeeping(&machine, code);
+        if (!run_literal(&vm, code) && !run_combination(&vm, code)) {
+            run_bookkeeping(&vm, code);
         }
     }
-    buffer_release(&machine.memo);
-    ledger_free(machine.stack);
+    buffer_release(&vm.memo);
+    ledger_free(vm.stack);
     return cursor->status;
 }

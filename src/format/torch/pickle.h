@@ -1,11 +1,11 @@
-/* Reads a Python pickle as data. Nothing is executed: a call stays a description of the call, and a
- * global that the caller does not know is refused by name. */
+/* Reads a Python pickle as data. Nothing is executed: a call is recorded as a value, and a global
+ * that the caller does not know is refused by name. */
 #ifndef SNUG_FORMAT_TORCH_PICKLE_H
 #define SNUG_FORMAT_TORCH_PICKLE_H
 
 #include "base/arena.h"
 #include "base/size.h"
-#include "format/cursor.h"
+#include "format/parsing.h"
 
 #define PICKLE_MAX_BYTES (32 * MIB)
 
@@ -45,14 +45,14 @@ typedef struct PickleChain {
 
 typedef struct Pickle {
     PickleValue root;
-    PickleChain persistent_ids; /* all of them, wherever they are in the object */
+    PickleChain persistent_ids; /* every persistent id, wherever in `root` it occurs */
 } Pickle;
 
-/* Reads one pickle of protocol 2 to 5, and leaves `cursor` behind it. */
+/* Reads one pickle of protocol 2 to 5, and leaves `cursor` just past its end. */
 snug_status pickle_read(Arena *arena, Cursor *cursor, bool (*is_known_global)(const char *name),
-                        Pickle *found);
+                        Pickle *pickle);
 
-/* Whether `item` is text, or a global, that is spelled so. */
+/* Whether `item` has this kind, PICKLE_TEXT or PICKLE_GLOBAL, and this text. */
 bool pickle_is(const PickleValue *item, PickleKind kind, const char *text);
 
 #endif

@@ -1,8 +1,8 @@
 #include "format/torch/zip.h"
 
 #include "base/size.h"
-#include "format/cursor.h"
 #include "format/diagnosis.h"
+#include "format/parsing.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -29,18 +29,18 @@ static uint64_t field(const uint8_t *record, size_t offset, size_t bytes) {
     return number;
 }
 
-static snug_status read_end64(File *file, uint64_t offset, CentralDirectory *found,
+static snug_status read_end64(File *file, uint64_t offset, CentralDirectory *central,
                               snug_error *error) {
     uint8_t record[END64_BYTES];
     TRY(file_read(file, offset, record, sizeof record, error));
     if (memcmp(record, "PK\6\6", 4) != 0) {
         return FAIL_DAMAGED(file, error, "its zip64 end record is not where it should be");
     }
-    *found = (CentralDirectory){field(record, 32, 8), field(record, 40, 8), field(record, 48, 8)};
+    *central = (CentralDirectory){field(record, 32, 8), field(record, 40, 8), field(record, 48, 8)};
     return SNUG_OK;
 }
 
-static snug_status find_directory(Arena *arena, File *file, CentralDirectory *found,
+static snug_status find_directory(Arena *arena, File *file, CentralDirectory *central,
                                   snug_error *error) {
     const size_t bytes = size_min(file->size, LOCATOR_BYTES + END_BYTES + MAX_COMMENT_BYTES);
     uint8_t *tail = arena_alloc(arena, bytes);
@@ -54,9 +54,9 @@ static snug_status find_directory(Arena *arena, File *file, CentralDirectory *fo
             continue;
         }
         if (at >= LOCATOR_BYTES && memcmp(end - LOCATOR_BYTES, "PK\6\7", 4) == 0) {
-            return read_end64(file, field(end - LOCATOR_BYTES, 8, 8), found, error);
+            return read_end64(file, field(end - LOCATOR_BYTES, 8, 8), central, error);
         }
-        *found = (CentralDirectory){field(end, 10, 2), field(end, 12, 4), field(end, 16, 4)};
+        *central = (CentralDirectory){field(end, 10, 2), field(end, 12, 4), field(end, 16, 4)};
         return SNUG_OK;
     }
     return FAIL(error, SNUG_BAD_MODEL,
@@ -65,8 +65,9 @@ static snug_status find_directory(Arena *arena, File *file, CentralDirectory *fo
                 file->path, file->size);
 }
 
-/* The zip64 field holds, in this order, just those of the numbers that did not fit in 32 bits. */
-static void widen(Cursor *cursor, uint64_t extra_bytes, uint64_t *const numbers[3]) {
+/* Reads an entry's extra fields. The zip64 field holds, in order, those of the three `numbers` that
+ * did not fit in 32 bits. */
+static void read_zip64_field(Cursor *cursor, uint64_t extra_bytes, uint64_t *const numbers[3]) {
     const uint64_t end = cursor->position + extra_bytes;
     while (cursor->status == SNUG_OK && cursor->position + 4 <= end) {
         const uint64_t id = cursor_integer(cursor, 2), bytes = cursor_integer(cursor, 2);
@@ -98,7 +99,8 @@ static snug_status read_entry(Arena *arena, Cursor *cursor, ZipEntry *entry) {
                         .header = field(record, 42, 4),
                         .is_encoded = (record[8] & FLAG_ENCRYPTED) || field(record, 10, 2) != 0};
     uint64_t stored_size = field(record, 20, 4);
-    widen(cursor, field(record, 30, 2), (uint64_t *[]){&entry->size, &stored_size, &entry->header});
+    read_zip64_field(cursor, field(record, 30, 2),
+                     (uint64_t *[]){&entry->size, &stored_size, &entry->header});
     cursor_skip(cursor, field(record, 32, 2));
     if (!entry->is_encoded && stored_size != entry->size) {
         return cursor_reject(cursor, "its entry %s has two sizes", name);
@@ -106,7 +108,7 @@ static snug_status read_entry(Arena *arena, Cursor *cursor, ZipEntry *entry) {
     return cursor->status;
 }
 
-static int compare_places(const void *a, const void *b) {
+static int compare_offsets(const void *a, const void *b) {
     const ZipEntry *left = a, *right = b;
     return (left->header > right->header) - (left->header < right->header);
 }
@@ -117,7 +119,7 @@ static int compare_names(const void *a, const void *b) {
 
 static snug_status order_entries(ZipArchive *archive, uint64_t end, snug_error *error) {
     ZipEntry *entries = archive->entries;
-    qsort(entries, archive->count, sizeof *entries, compare_places);
+    qsort(entries, archive->count, sizeof *entries, compare_offsets);
     for (uint32_t i = 0; i < archive->count; i++) {
         entries[i].limit = i + 1 < archive->count ? size_min(entries[i + 1].header, end) : end;
     }
@@ -148,9 +150,9 @@ snug_status zip_open(Arena *arena, File *file, ZipArchive *archive, snug_error *
     if (!archive->entries) {
         return FAIL_MEMORY(arena->ledger, "a zip directory", error);
     }
-    Cursor cursor;
-    snug_status status = cursor_open(arena->ledger, file, central.offset,
-                                     size_min(central.bytes, MAX_DIRECTORY_BYTES), &cursor, error);
+    Cursor cursor = cursor_open(arena->ledger, file, central.offset,
+                                size_min(central.bytes, MAX_DIRECTORY_BYTES), error);
+    snug_status status = cursor.status;
     for (uint32_t i = 0; i < archive->count && status == SNUG_OK; i++) {
         status = read_entry(arena, &cursor, &archive->entries[i]);
     }
@@ -160,8 +162,8 @@ snug_status zip_open(Arena *arena, File *file, ZipArchive *archive, snug_error *
 }
 
 const ZipEntry *zip_find(const ZipArchive *archive, const char *name) {
-    const ZipEntry wanted = {.name = name};
-    return bsearch(&wanted, archive->entries, archive->count, sizeof wanted, compare_names);
+    const ZipEntry expected = {.name = name};
+    return bsearch(&expected, archive->entries, archive->count, sizeof expected, compare_names);
 }
 
 snug_status zip_locate(const ZipArchive *archive, const ZipEntry *entry, bool exact,

@@ -1,4 +1,4 @@
-/* Finds the entries of a zip or zip64 archive that are stored as they are. */
+/* Finds the offsets of the uncompressed entries of a zip or zip64 archive. */
 #ifndef SNUG_FORMAT_TORCH_ZIP_H
 #define SNUG_FORMAT_TORCH_ZIP_H
 
@@ -20,11 +20,11 @@ typedef struct ZipArchive {
 
 snug_status zip_open(Arena *arena, File *file, ZipArchive *archive, snug_error *error);
 
-/* NULL if there is none. */
+/* Returns the entry with this name, or NULL. */
 const ZipEntry *zip_find(const ZipArchive *archive, const char *name);
 
-/* Where the entry's `size` bytes start. Unless it must be `exact`, this reads nothing, and may be
- * off by the header's padding. */
+/* Finds the offset of the entry's data. Without `exact` this reads nothing, and the offset may be
+ * short by the padding of the local header. */
 snug_status zip_locate(const ZipArchive *archive, const ZipEntry *entry, bool exact,
                        uint64_t *offset, snug_error *error);
 

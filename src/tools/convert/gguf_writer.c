@@ -1,7 +1,7 @@
 #include "tools/convert/gguf_writer.h"
 
 #include "base/tmpfs.h"
-#include "format/gguf/gguf_metadata.h"
+#include "format/gguf/gguf.h"
 #include "os/fs.h"
 
 #include <errno.h>

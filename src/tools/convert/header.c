@@ -1,8 +1,7 @@
 #include "tools/convert/header.h"
 
 #include "base/affix.h"
-#include "format/gguf/gguf_metadata.h"
-#include "format/gguf/ollama_dialect.h"
+#include "format/gguf/gguf.h"
 #include "sampling/sampling_settings.h"
 #include "tokenizer/split_inference.h"
 #include "tokenizer/tokenizer_export.h"
@@ -30,12 +29,8 @@ static bool is_changed(const Value *pair, const Value *changed) {
 static snug_status copy_metadata(Arena *scratch, File *file, const Value *changed,
                                  GgufWriter *writer, snug_error *error) {
     GgufMetadata header;
-    Cursor cursor;
-    snug_status status =
-        cursor_open(scratch->ledger, file, 0, GGUF_MAX_HEADER_BYTES, &cursor, error);
-    if (status == SNUG_OK) {
-        status = gguf_metadata_read(scratch, &cursor, &header);
-    }
+    Cursor cursor = cursor_open(scratch->ledger, file, 0, GGUF_MAX_HEADER_BYTES, error);
+    const snug_status status = gguf_metadata_read(scratch, &cursor, &header);
     cursor_close(&cursor);
     TRY(status);
     Value pre;

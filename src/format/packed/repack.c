@@ -1,7 +1,7 @@
-/* Where the rows of a packed weight are stored, and how they become rows of a grouped type. */
-#include "format/packed/packed_layout.h"
-
+/* Finds where the rows of a packed weight are stored, and repacks them as rows of a grouped
+ * type. */
 #include "base/size.h"
+#include "format/packed/layout.h"
 #include "quant/grouped.h"
 
 #include <assert.h>
@@ -17,8 +17,8 @@ static bool rows_run_across(Packing kind, uint32_t part) {
                                       : kind != PACKING_COMPRESSED && kind != PACKING_FP8;
 }
 
-/* The first index on that axis that belongs to `row`, or with `round_up` the first after the rows
- * before it. */
+/* Returns the index, along the part's axis of rows, of the element that holds `row`. With
+ * `round_up`, returns the index just past the elements that hold earlier rows. */
 static uint64_t index_of_row(const Weight *weight, uint32_t part, uint64_t row, bool round_up) {
     uint64_t divisor = part == PART_SCALES ? weight->detail[DETAIL_SCALE_ROWS] : 1;
     const bool rows_share_words =
@@ -31,7 +31,8 @@ static uint64_t index_of_row(const Weight *weight, uint32_t part, uint64_t row, 
     return round_up ? size_div_up(row, divisor) : row / divisor;
 }
 
-/* The part's bytes for a range of rows, with one run for each line of the stored matrix. */
+/* Returns the part's extent for a range of rows, with one run for each line of the stored
+ * matrix. */
 static Extent part_lines(const Weight *weight, uint32_t part, uint32_t first, uint32_t count) {
     const Tensor *stored = weight->parts[part];
     const uint64_t width = value_bytes(stored);
@@ -59,7 +60,7 @@ static uint32_t packed_extents(const Weight *weight, uint32_t first, uint32_t co
     return part;
 }
 
-/* A part in memory, from the first row to be repacked. */
+/* A stored part in memory, starting at the first row to be repacked. */
 typedef struct PartView {
     const uint8_t *start; /* NULL if the weight has no such part */
     uint64_t pitch, width;
@@ -91,17 +92,17 @@ static inline float float_at(const PartView *part, size_t line, size_t index) {
     return read_float(part->type, part->start + line * part->pitch + index * part->width);
 }
 
-/* One group of up to 32 rows. */
-typedef struct GroupStep {
+/* The scales and zero points of one group of columns, for up to 32 rows. */
+typedef struct GroupValues {
     float scales[WEIGHT_ROW_STEP];
     uint8_t zeros[WEIGHT_ROW_STEP];
-} GroupStep;
+} GroupValues;
 
-/* `words` holds the zeros of 32 rows. */
-static inline void split_zeros(Packing kind, uint32_t bits, uint32_t words[8], uint8_t *zeros) {
+/* Unpacks the zero points of 32 rows from `words`. */
+static inline void unpack_zeros(Packing kind, uint32_t bits, uint32_t words[8], uint8_t *zeros) {
     const uint32_t mask = (1U << bits) - 1;
-    /* Writers take one from each field of a whole word, borrowing across fields, except at three
-     * bits, where fields straddle words. */
+    /* GPTQ v1 subtracts one from all fields of a word at once, so a borrow crosses fields. At three
+     * bits, where fields straddle words, it subtracts from each field alone. */
     const bool adds_to_words = kind == PACKING_GPTQ && bits != 3;
     const uint32_t adds_to_fields = kind == PACKING_GPTQ && bits == 3;
     for (uint32_t i = 0; adds_to_words && i < bits; i++) {
@@ -123,96 +124,97 @@ static inline void split_zeros(Packing kind, uint32_t bits, uint32_t words[8], u
     }
 }
 
-/* Repacking the scales and zeros of up to 32 rows. */
-typedef struct GroupJob {
+/* The sources of the scales and zero points of up to 32 rows. */
+typedef struct GroupSource {
     Packing kind;
     GroupedLayout layout;
     PartView scales, zeros;
     uint32_t rows;
     uint32_t scale_rows, rows_into_scale;
-} GroupJob;
+} GroupSource;
 
-static void read_step_across(const GroupJob *job, size_t group, GroupStep *step) {
-    const uint8_t *scales = job->scales.start + group * job->scales.pitch;
-    if (job->scales.type == TYPE_F16 && job->rows == WEIGHT_ROW_STEP) {
+static void read_group_across(const GroupSource *source, size_t group, GroupValues *values) {
+    const uint8_t *scales = source->scales.start + group * source->scales.pitch;
+    if (source->scales.type == TYPE_F16 && source->rows == WEIGHT_ROW_STEP) {
         const RowFormat format = {.type = TYPE_F16, .columns = WEIGHT_ROW_STEP};
-        row_unpack(&format, scales, step->scales);
+        row_unpack(&format, scales, values->scales);
     } else {
-        for (size_t row = 0; row < job->rows; row++) {
-            step->scales[row] = float_at(&job->scales, group, row);
+        for (size_t row = 0; row < source->rows; row++) {
+            values->scales[row] = float_at(&source->scales, group, row);
         }
     }
-    const uint8_t *zeros = job->zeros.start + group * job->zeros.pitch;
+    const uint8_t *zeros = source->zeros.start + group * source->zeros.pitch;
     uint32_t words[8] = {0};
-    for (size_t i = 0; 32 * i < (size_t)job->rows * job->layout.bits; i++) {
+    for (size_t i = 0; 32 * i < (size_t)source->rows * source->layout.bits; i++) {
         words[i] = load_u32(zeros + 4 * i);
     }
-    split_zeros(job->kind, job->layout.bits, words, step->zeros);
+    unpack_zeros(source->kind, source->layout.bits, words, values->zeros);
 }
 
-static void read_step_down(const GroupJob *job, size_t group, GroupStep *step) {
-    const uint32_t bits = job->layout.bits;
-    for (size_t row = 0, line = 0, into = job->rows_into_scale; row < job->rows; row++) {
-        step->scales[row] = float_at(&job->scales, line, group);
-        if (++into == job->scale_rows) {
+static void read_group_down(const GroupSource *source, size_t group, GroupValues *values) {
+    const uint32_t bits = source->layout.bits;
+    for (size_t row = 0, line = 0, into = source->rows_into_scale; row < source->rows; row++) {
+        values->scales[row] = float_at(&source->scales, line, group);
+        if (++into == source->scale_rows) {
             into = 0;
             line++;
         }
     }
-    /* Signed values are stored plus half their range, which is then the zero of a symmetric grid.
-     */
-    memset(step->zeros, 1 << (bits - 1), sizeof step->zeros);
-    if (job->zeros.type == TYPE_I32) {
+    /* Signed values are stored plus half their range, which is the zero of a symmetric grid. */
+    memset(values->zeros, 1 << (bits - 1), sizeof values->zeros);
+    if (source->zeros.type == TYPE_I32) {
         uint32_t words[8] = {0};
-        for (size_t i = 0; 32 * i < (size_t)job->rows * bits; i++) {
-            words[i] = load_u32(job->zeros.start + i * job->zeros.pitch + 4 * group);
+        for (size_t i = 0; 32 * i < (size_t)source->rows * bits; i++) {
+            words[i] = load_u32(source->zeros.start + i * source->zeros.pitch + 4 * group);
         }
-        split_zeros(job->kind, bits, words, step->zeros);
-    } else if (job->zeros.type == TYPE_I8) {
-        for (size_t row = 0; row < job->rows; row++) {
-            step->zeros[row] += job->zeros.start[row * job->zeros.pitch + group];
+        unpack_zeros(source->kind, bits, words, values->zeros);
+    } else if (source->zeros.type == TYPE_I8) {
+        for (size_t row = 0; row < source->rows; row++) {
+            values->zeros[row] += source->zeros.start[row * source->zeros.pitch + group];
         }
     }
 }
 
-static void write_step(const GroupJob *job, const GroupStep *step, uint8_t *out, uint64_t pitch) {
-    const size_t rows = job->rows;
-    if (job->layout.record_bytes == WIDE_RECORD_BYTES) {
+static void write_group(const GroupSource *source, const GroupValues *values, uint8_t *out,
+                        uint64_t pitch) {
+    const size_t rows = source->rows;
+    if (source->layout.record_bytes == WIDE_RECORD_BYTES) {
         for (size_t row = 0; row < rows; row++) {
-            const float offset = job->kind == PACKING_GPTQ_EARLY
-                                     ? float_at(&job->zeros, row, 0)
-                                     : step->scales[row] * (float)step->zeros[row];
-            const GroupLine line = {step->scales[row], -offset};
+            const float offset = source->kind == PACKING_GPTQ_EARLY
+                                     ? float_at(&source->zeros, row, 0)
+                                     : values->scales[row] * (float)values->zeros[row];
+            const GroupLine line = {values->scales[row], -offset};
             memcpy(out + row * pitch, &line, sizeof line);
         }
         return;
     }
-    const uint32_t zero_mask = job->kind == PACKING_FP8 ? 0 : GROUP_ZERO_MASK;
+    const uint32_t zero_mask = source->kind == PACKING_FP8 ? 0 : GROUP_ZERO_MASK;
     for (size_t row = 0; row < rows; row++) {
         store_u32(out + row * pitch,
-                  float_to_bits(step->scales[row]) | (step->zeros[row] & zero_mask));
+                  float_to_bits(values->scales[row]) | (values->zeros[row] & zero_mask));
     }
 }
 
-static void move_groups(const Weight *weight, const StoredRows *stored, uint32_t first,
-                        uint32_t rows, uint8_t *out) {
-    const GroupJob job = {.kind = weight->detail[DETAIL_PACKING],
-                          .layout = grouped_layout_of(&weight->format),
-                          .scales = view_part(weight, stored, PART_SCALES, first),
-                          .zeros = view_part(weight, stored, PART_ZEROS, first),
-                          .rows = rows,
-                          .scale_rows = weight->detail[DETAIL_SCALE_ROWS],
-                          .rows_into_scale = first % weight->detail[DETAIL_SCALE_ROWS]};
-    const bool across = rows_run_across(job.kind, PART_SCALES);
-    assert(job.scales.start && (job.zeros.start || !across)); /* binding requires them */
-    GroupStep step = {0};
-    for (size_t group = 0; group < job.layout.groups; group++) {
+static void repack_groups(const Weight *weight, const StoredRows *stored, uint32_t first,
+                          uint32_t rows, uint8_t *out) {
+    const GroupSource source = {.kind = weight->detail[DETAIL_PACKING],
+                                .layout = grouped_layout_of(&weight->format),
+                                .scales = view_part(weight, stored, PART_SCALES, first),
+                                .zeros = view_part(weight, stored, PART_ZEROS, first),
+                                .rows = rows,
+                                .scale_rows = weight->detail[DETAIL_SCALE_ROWS],
+                                .rows_into_scale = first % weight->detail[DETAIL_SCALE_ROWS]};
+    const bool across = rows_run_across(source.kind, PART_SCALES);
+    assert(source.scales.start && (source.zeros.start || !across)); /* binding checked both */
+    GroupValues values = {0};
+    for (size_t group = 0; group < source.layout.groups; group++) {
         if (across) {
-            read_step_across(&job, group, &step);
+            read_group_across(&source, group, &values);
         } else {
-            read_step_down(&job, group, &step);
+            read_group_down(&source, group, &values);
         }
-        write_step(&job, &step, out + group * job.layout.record_bytes, weight->format.bytes);
+        write_group(&source, &values, out + group * source.layout.record_bytes,
+                    weight->format.bytes);
     }
 }
 
@@ -231,8 +233,8 @@ static void packed_repack(const Weight *weight, const StoredRows *stored,
         memset(rows + row * pitch + used, 0, pitch - used);
     }
     for (uint32_t row = 0; row < count; row += WEIGHT_ROW_STEP) {
-        move_groups(weight, stored, first + row, (uint32_t)size_min(WEIGHT_ROW_STEP, count - row),
-                    rows + row * pitch);
+        repack_groups(weight, stored, first + row, (uint32_t)size_min(WEIGHT_ROW_STEP, count - row),
+                      rows + row * pitch);
     }
 }
 
@@ -257,7 +259,7 @@ static bool order_is_unset(const Weight *weight, const void *column_groups) {
     return weight->detail[DETAIL_PACKING] == PACKING_COMPRESSED;
 }
 
-/* A counting sort whose counts are known: `filled` says how many columns each group has so far. */
+/* This is a counting sort with known group sizes. `filled` counts each group's columns so far. */
 static snug_status sort_columns(const Weight *weight, const void *column_groups, uint32_t *filled,
                                 uint32_t *order, bool *reordered, snug_error *error) {
     const RowFormat *format = &weight->format;

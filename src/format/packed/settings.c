@@ -1,8 +1,10 @@
-#include "format/packed/packed_settings.h"
+#include "format/packed/settings.h"
 
+#include "base/affix.h"
 #include "base/size.h"
+#include "quant/grouped.h"
 
-#include <strings.h>
+#include <stdio.h>
 
 static const char *text_setting(const Value *settings, const char *key) {
     return value_as_string(value_get(settings, key));
@@ -83,7 +85,8 @@ static snug_status check_compressed(const Value *settings, snug_error *error) {
     const Value *schemes = schemes_of(settings, &count);
     for (uint32_t i = 0; i < count; i++) {
         TRY(check_choice(&schemes[i], "format", formats, error));
-        /* FP8 activations only speed up GPUs: the weights are not adjusted to them. */
+        /* FP8 activations can be ignored: they only speed up GPUs, and do not affect the
+         * weights. */
         if (!text_is(text_setting(value_get(&schemes[i], "input_activations"), "type"), "float")) {
             TRY(check_unset(&schemes[i], "input_activations", "integer activations", error));
         }
@@ -118,10 +121,6 @@ static const char *stated_format(const Value *settings) {
     return format ? format : text_setting(settings, "format");
 }
 
-bool packing_is_gptq_v2(const Value *settings, const Value *own_file) {
-    return text_is(stated_format(stated_format(settings) ? settings : own_file), "gptq_v2");
-}
-
 static bool is_asymmetric(const Value *weights) {
     const Value *symmetric = value_get(weights, "symmetric");
     return symmetric && !value_is_true(symmetric);
@@ -152,7 +151,8 @@ bool packing_needs_order(const Value *settings) {
     return every_scheme(settings, is_reordered);
 }
 
-/* The size that one object of settings declares, if it fits. */
+/* Returns the group size that one object of settings declares, or 0 unless that size gives
+ * `groups`. */
 static uint32_t own_group_size(const Value *object, GroupAxis axis, uint32_t length,
                                uint64_t groups) {
     static const char *const keys[] = {"group_size", "q_group_size", "weight_block_size",
@@ -186,4 +186,73 @@ uint32_t packing_group_size(const Value *settings, GroupAxis axis, uint32_t leng
         size = own_group_size(value_get(&schemes[i], "weights"), axis, length, groups);
     }
     return size;
+}
+
+uint32_t packed_bits(uint64_t codes, uint64_t words) {
+    static const uint32_t widths[] = {4, 8, 2, 3};
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        if (words == size_div_up(codes * widths[i], 32)) {
+            return widths[i];
+        }
+    }
+    return 0;
+}
+
+/* ---- GPTQ's two conventions for zero points ---- */
+
+#define SAMPLE_BYTES 16384
+/* The sample covers more than one layer, since `dynamic` can make single modules asymmetric. */
+#define MAX_SAMPLED_TENSORS 12
+
+/* Returns the outputs of the module that `zeros` belongs to, or 0 if its scales do not show
+ * them. */
+static uint64_t count_outputs(const Checkpoint *checkpoint, const Tensor *zeros) {
+    char module[MAX_TENSOR_NAME];
+    (void)snprintf(module, sizeof module, "%.*s", (int)(strlen(zeros->name) - strlen(".qzeros")),
+                   zeros->name);
+    const Tensor *scales = checkpoint_find_part(checkpoint, module, ".scales");
+    return scales && scales->rank == 2 && scales->shape[1] <= UINT32_MAX ? scales->shape[1] : 0;
+}
+
+/* Sets `*decided` and `*gptq_v2` if the tensor starts with nothing but the zero point of a
+ * symmetric grid, in the form of either version. */
+static snug_status sample_zeros(const Checkpoint *checkpoint, const Tensor *zeros, bool *decided,
+                                bool *gptq_v2, snug_error *error) {
+    const uint64_t outputs = count_outputs(checkpoint, zeros);
+    const uint32_t bits = packed_bits(outputs, zeros->shape[1]);
+    if (outputs == 0 || bits == 0) {
+        return SNUG_OK; /* binding the weight will report what is wrong */
+    }
+    uint8_t sample[SAMPLE_BYTES];
+    const uint64_t bytes = size_min(zeros->bytes, sizeof sample);
+    TRY(file_read(checkpoint->files[zeros->file], zeros->offset, sample, bytes, error));
+    const uint32_t first = bit_field_at(sample, 0, bits), middle = 1U << (bits - 1);
+    for (uint64_t line = 0; line < bytes; line += zeros->shape[1] * sizeof(int32_t)) {
+        const uint64_t fields = size_min(outputs, (bytes - line) * 8 / bits);
+        for (uint64_t i = 0; i < fields; i++) {
+            if (bit_field_at(sample + line, i, bits) != first) {
+                return SNUG_OK;
+            }
+        }
+    }
+    *decided = first == middle || first == middle - 1;
+    *gptq_v2 = *decided ? first == middle : *gptq_v2;
+    return SNUG_OK;
+}
+
+snug_status gptq_detect_version(Checkpoint *checkpoint, const Value *own_file, snug_error *error) {
+    const Value *labelled = stated_format(checkpoint->packing) ? checkpoint->packing : own_file;
+    checkpoint->gptq_v2 = text_is(stated_format(labelled), "gptq_v2");
+    bool decided =
+        packing_is_awq(checkpoint->packing) || !value_flag(checkpoint->packing, "sym", true);
+    uint32_t sampled = 0;
+    for (uint32_t i = 0; i < checkpoint->tensor_count && !decided; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i];
+        if (ends_caseless(tensor->name, ".qzeros") && tensor->type == TYPE_I32 &&
+            tensor->rank == 2 && tensor->bytes > 0 && tensor_is_dense(tensor) &&
+            sampled++ < MAX_SAMPLED_TENSORS) {
+            TRY(sample_zeros(checkpoint, tensor, &decided, &checkpoint->gptq_v2, error));
+        }
+    }
+    return SNUG_OK;
 }

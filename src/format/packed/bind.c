@@ -1,16 +1,15 @@
-/* Recognises a packing by its tensors and checks their shapes. Settings are only asked what shapes
- * cannot tell, since they may be overridden for single modules or missing altogether. */
-#include "format/packed/packed.h"
-
+/* Recognises a packing by its tensors and checks their shapes. The settings decide only what the
+ * shapes cannot show, since settings may be overridden for single modules or be missing. */
 #include "base/size.h"
-#include "format/packed/packed_layout.h"
-#include "format/packed/packed_settings.h"
+#include "format/packed/layout.h"
+#include "format/packed/packed.h"
+#include "format/packed/settings.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-/* Tensors that give away a packing which we do not read. */
+/* A tensor with one of these suffixes identifies an unsupported packing. */
 static const struct {
     const char *suffix, *name;
 } foreign_packings[] = {
@@ -92,7 +91,7 @@ static snug_status check_type(const Binding *binding, const Tensor *part, Weight
     return SNUG_OK;
 }
 
-static snug_status take_part(const Binding *binding, const char *suffix, WeightType type,
+static snug_status bind_part(const Binding *binding, const char *suffix, WeightType type,
                              const Tensor **part) {
     *part = find(binding, suffix);
     if (!*part) {
@@ -125,16 +124,6 @@ static uint64_t words_for(uint64_t codes, uint32_t bits) {
     return size_div_up(codes * bits, 32);
 }
 
-uint32_t packed_bits(uint64_t codes, uint64_t words) {
-    static const uint32_t widths[] = {4, 8, 2, 3};
-    for (size_t i = 0; i < COUNT_OF(widths); i++) {
-        if (words == words_for(codes, widths[i])) {
-            return widths[i];
-        }
-    }
-    return 0;
-}
-
 static snug_status find_bits(const Binding *binding, uint32_t axis, uint32_t *bits) {
     const Tensor *codes = binding->bound->parts[PART_CODES];
     *bits = packed_bits(binding->columns, length_of(codes, axis));
@@ -147,7 +136,7 @@ static snug_status find_bits(const Binding *binding, uint32_t axis, uint32_t *bi
                 codes->name, tensor_shape_format(codes).text, binding->columns);
 }
 
-/* How many rows or columns share a scale, given that there are `groups` scales along that axis. */
+/* Finds how many rows or columns share a scale, given that the axis has `groups` scales. */
 static snug_status find_group(const Binding *binding, GroupAxis axis, uint64_t groups,
                               uint32_t *size) {
     const uint32_t length = axis == AXIS_ROWS ? binding->rows : binding->columns;
@@ -173,7 +162,8 @@ static snug_status find_group(const Binding *binding, GroupAxis axis, uint64_t g
     return SNUG_OK;
 }
 
-static snug_status finish(const Binding *binding, Packing kind, uint32_t bits, uint64_t groups) {
+static snug_status set_row_format(const Binding *binding, Packing kind, uint32_t bits,
+                                  uint64_t groups) {
     static const WeightType integer_types[][2] = {[2] = {TYPE_INT2, TYPE_INT2_WIDE},
                                                   [3] = {TYPE_INT3, TYPE_INT3_WIDE},
                                                   [4] = {TYPE_INT4, TYPE_INT4_WIDE},
@@ -189,22 +179,22 @@ static snug_status finish(const Binding *binding, Packing kind, uint32_t bits, u
     return SNUG_OK;
 }
 
-static snug_status take_column_groups(const Binding *binding, const char *suffix) {
+static snug_status bind_column_groups(const Binding *binding, const char *suffix) {
     const Tensor *part = find(binding, suffix);
     const WeightType type = part && part->type == TYPE_I64 ? TYPE_I64 : TYPE_I32;
-    TRY(take_part(binding, suffix, type, &binding->bound->column_groups));
+    TRY(bind_part(binding, suffix, type, &binding->bound->column_groups));
     return check_shape(binding, binding->bound->column_groups, binding->columns, 1);
 }
 
-/* GPTQ's and AWQ's, which have a line for each group. */
-static snug_status take_scales_and_zeros(const Binding *binding, Packing kind, uint32_t bits) {
+/* Binds the scales and zero points of GPTQ or AWQ, which have a row for each group. */
+static snug_status bind_scales_and_zeros(const Binding *binding, Packing kind, uint32_t bits) {
     const Tensor **parts = binding->bound->parts;
-    TRY(take_part(binding, ".scales", TYPE_F32, &parts[PART_SCALES]));
-    TRY(take_part(binding, ".qzeros", TYPE_I32, &parts[PART_ZEROS]));
+    TRY(bind_part(binding, ".scales", TYPE_F32, &parts[PART_SCALES]));
+    TRY(bind_part(binding, ".qzeros", TYPE_I32, &parts[PART_ZEROS]));
     const uint64_t groups = length_of(parts[PART_SCALES], 0);
     TRY(check_shape(binding, parts[PART_SCALES], groups, binding->rows));
     TRY(check_shape(binding, parts[PART_ZEROS], groups, words_for(binding->rows, bits)));
-    return finish(binding, kind, bits, groups);
+    return set_row_format(binding, kind, bits, groups);
 }
 
 static snug_status bind_gptq(const Binding *binding) {
@@ -213,20 +203,20 @@ static snug_status bind_gptq(const Binding *binding) {
     TRY(find_bits(binding, 0, &bits));
     TRY(check_shape(binding, parts[PART_CODES], words_for(binding->columns, bits), binding->rows));
     if (find(binding, ".zeros") && !find(binding, ".qzeros")) {
-        TRY(take_part(binding, ".scales", TYPE_F32, &parts[PART_SCALES]));
-        TRY(take_part(binding, ".zeros", TYPE_F32, &parts[PART_ZEROS]));
+        TRY(bind_part(binding, ".scales", TYPE_F32, &parts[PART_SCALES]));
+        TRY(bind_part(binding, ".zeros", TYPE_F32, &parts[PART_ZEROS]));
         TRY(check_shape(binding, parts[PART_SCALES], binding->rows, 1));
         TRY(check_shape(binding, parts[PART_ZEROS], binding->rows, 1));
-        return finish(binding, PACKING_GPTQ_EARLY, bits, 1);
+        return set_row_format(binding, PACKING_GPTQ_EARLY, bits, 1);
     }
     if (find(binding, ".g_idx")) {
-        TRY(take_column_groups(binding, ".g_idx"));
+        TRY(bind_column_groups(binding, ".g_idx"));
     }
-    return take_scales_and_zeros(
+    return bind_scales_and_zeros(
         binding, binding->checkpoint->gptq_v2 ? PACKING_GPTQ_V2 : PACKING_GPTQ, bits);
 }
 
-/* In models with GELU, AutoAWQ divides the activation by a vector that lies beside the module. */
+/* In models with GELU, AutoAWQ divides the activation by a vector stored beside the module. */
 static snug_status refuse_scaled_activation(const Binding *binding) {
     static const char *const siblings[] = {".act.scales", ".gelu_impl.scales"};
     const char *last_dot = strrchr(binding->module, '.');
@@ -255,13 +245,14 @@ static snug_status bind_awq(const Binding *binding) {
                     codes->name, binding->rows, binding->columns);
     }
     TRY(check_shape(binding, codes, binding->columns, binding->rows / 8));
-    return take_scales_and_zeros(binding, PACKING_AWQ, 4);
+    return bind_scales_and_zeros(binding, PACKING_AWQ, 4);
 }
 
-/* compressed-tensors' and FP8's, which have a line for each row, block of rows or whole matrix. */
-static snug_status take_row_scales(const Binding *binding, const char *suffix, uint64_t *groups) {
+/* Binds the scales of compressed-tensors or FP8, which have a row for each output, for each block
+ * of outputs or for the whole matrix. */
+static snug_status bind_row_scales(const Binding *binding, const char *suffix, uint64_t *groups) {
     const Tensor **scales = &binding->bound->parts[PART_SCALES];
-    TRY(take_part(binding, suffix, TYPE_F32, scales));
+    TRY(bind_part(binding, suffix, TYPE_F32, scales));
     const uint64_t lines = length_of(*scales, 0);
     *groups = length_of(*scales, 1);
     TRY(check_shape(binding, *scales, lines, *groups));
@@ -272,33 +263,33 @@ static snug_status bind_compressed(const Binding *binding) {
     const Tensor **parts = binding->bound->parts;
     uint32_t bits;
     uint64_t groups;
-    TRY(take_part(binding, ".weight_packed", TYPE_I32, &parts[PART_CODES]));
+    TRY(bind_part(binding, ".weight_packed", TYPE_I32, &parts[PART_CODES]));
     TRY(find_bits(binding, 1, &bits));
     TRY(check_shape(binding, parts[PART_CODES], binding->rows, words_for(binding->columns, bits)));
-    TRY(take_row_scales(binding, ".weight_scale", &groups));
+    TRY(bind_row_scales(binding, ".weight_scale", &groups));
     const Tensor *zeros = find(binding, ".weight_zero_point");
     if (zeros || packing_needs_zeros(binding->checkpoint->packing)) {
         const bool packed = !zeros || zeros->type != TYPE_I8;
-        TRY(take_part(binding, ".weight_zero_point", packed ? TYPE_I32 : TYPE_I8,
+        TRY(bind_part(binding, ".weight_zero_point", packed ? TYPE_I32 : TYPE_I8,
                       &parts[PART_ZEROS]));
         TRY(check_shape(binding, parts[PART_ZEROS],
                         packed ? words_for(binding->rows, bits) : binding->rows, groups));
     }
     if (find(binding, ".weight_g_idx") ||
         (groups > 1 && packing_needs_order(binding->checkpoint->packing))) {
-        TRY(take_column_groups(binding, ".weight_g_idx"));
+        TRY(bind_column_groups(binding, ".weight_g_idx"));
     }
-    return finish(binding, PACKING_COMPRESSED, bits, groups);
+    return set_row_format(binding, PACKING_COMPRESSED, bits, groups);
 }
 
 static snug_status bind_fp8(const Binding *binding) {
     const Tensor **codes = &binding->bound->parts[PART_CODES];
     uint64_t groups;
-    TRY(take_part(binding, ".weight", TYPE_F8_E4M3, codes));
+    TRY(bind_part(binding, ".weight", TYPE_F8_E4M3, codes));
     TRY(check_shape(binding, *codes, binding->rows, binding->columns));
-    TRY(take_row_scales(
+    TRY(bind_row_scales(
         binding, find(binding, ".weight_scale") ? ".weight_scale" : ".weight_scale_inv", &groups));
-    return finish(binding, PACKING_FP8, 8, groups);
+    return set_row_format(binding, PACKING_FP8, 8, groups);
 }
 
 snug_status packed_bind(const Checkpoint *checkpoint, const char *module, uint32_t rows,
@@ -316,7 +307,7 @@ snug_status packed_bind(const Checkpoint *checkpoint, const char *module, uint32
     if (!find(&binding, ".qweight")) {
         return find(&binding, ".weight_packed") ? bind_compressed(&binding) : bind_fp8(&binding);
     }
-    TRY(take_part(&binding, ".qweight", TYPE_I32, &bound->parts[PART_CODES]));
+    TRY(bind_part(&binding, ".qweight", TYPE_I32, &bound->parts[PART_CODES]));
     const bool is_awq = checkpoint->packing ? packing_is_awq(checkpoint->packing)
                                             : length_of(bound->parts[PART_CODES], 0) == columns;
     return is_awq ? bind_awq(&binding) : bind_gptq(&binding);

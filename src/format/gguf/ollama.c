@@ -1,40 +1,41 @@
-#include "format/gguf/ollama_dialect.h"
-
+/* Ollama's own converter wrote Llama, Gemma 3, Gemma 4, Qwen3.5 and gpt-oss with other keys and
+ * tensor names than llama.cpp's. This file translates them, so that no other code knows of them. */
 #include "base/size.h"
+#include "format/gguf/gguf.h"
 
 #include <stdio.h>
 #include <string.h>
 
-#define MOST_ADDED_KEYS 8
+#define MAX_ADDED_KEYS 8
 #define KEY_BYTES 96
 #define GEMMA3_1B_LAYERS 26
 #define GEMMA3_ROPE_FACTOR 8
 
 typedef struct Translation {
-    Checkpoint *target;
-    const char *architecture; /* which prefixes the keys that start with a dot here */
+    Checkpoint *checkpoint;
+    const char *architecture; /* the prefix of every key in this file that starts with a dot */
     Value *settings, *items;
     bool out_of_memory;
 } Translation;
 
-static void *unless_null(Translation *translation, void *memory) {
+static void *check_allocation(Translation *translation, void *memory) {
     translation->out_of_memory |= memory == NULL;
     return memory;
 }
 
-static const char *spell(const Translation *translation, const char *key, char name[KEY_BYTES]) {
+static const char *full_key(const Translation *translation, const char *key, char name[KEY_BYTES]) {
     (void)snprintf(name, KEY_BYTES, "%s%s", key[0] == '.' ? translation->architecture : "", key);
     return name;
 }
 
 static const Value *get(const Translation *translation, const char *key) {
     char name[KEY_BYTES];
-    return value_get(translation->target->settings, spell(translation, key, name));
+    return value_get(translation->checkpoint->settings, full_key(translation, key, name));
 }
 
 static void drop(Translation *translation, const char *key) {
     char name[KEY_BYTES];
-    spell(translation, key, name);
+    full_key(translation, key, name);
     uint32_t kept = 0;
     for (uint32_t i = 0; i < translation->settings->count; i++) {
         if (strcmp(translation->items[i].key, name) != 0) {
@@ -46,9 +47,9 @@ static void drop(Translation *translation, const char *key) {
 
 static void set(Translation *translation, const char *key, Value item) {
     char name[KEY_BYTES];
-    spell(translation, key, name);
-    item.key =
-        unless_null(translation, arena_copy_text(&translation->target->arena, name, strlen(name)));
+    full_key(translation, key, name);
+    item.key = check_allocation(
+        translation, arena_copy_text(&translation->checkpoint->arena, name, strlen(name)));
     if (item.key != NULL) {
         drop(translation, key);
         translation->items[translation->settings->count++] = item;
@@ -82,20 +83,20 @@ static int64_t integer(const Value *item) {
     return value_as_integer(item, &number) ? number : -1;
 }
 
-/* The part of "blk.N.part" from its second dot on, or NULL. */
+/* Returns ".part" for a tensor named "blk.N.part", and NULL for a tensor outside the layers. */
 static const char *in_layer(const Tensor *tensor) {
     return strncmp(tensor->name, "blk.", 4) == 0 ? strchr(tensor->name + 4, '.') : NULL;
 }
 
 static void rename_tensors(Translation *translation, const char *from, const char *to) {
-    Checkpoint *target = translation->target;
-    for (Tensor *tensor = target->tensors; tensor < target->tensors + target->tensor_count;
-         tensor++) {
+    Checkpoint *checkpoint = translation->checkpoint;
+    for (Tensor *tensor = checkpoint->tensors;
+         tensor < checkpoint->tensors + checkpoint->tensor_count; tensor++) {
         const char *part = in_layer(tensor);
         if (part != NULL && strcmp(part, from) == 0) {
-            const char *name = unless_null(translation, arena_format(&target->arena, "%.*s%s",
-                                                                     (int)(part - tensor->name),
-                                                                     tensor->name, to));
+            const char *name = check_allocation(
+                translation, arena_format(&checkpoint->arena, "%.*s%s", (int)(part - tensor->name),
+                                          tensor->name, to));
             tensor->name = name != NULL ? name : tensor->name;
         }
     }
@@ -103,7 +104,7 @@ static void rename_tensors(Translation *translation, const char *from, const cha
 
 /* ---- The families ---- */
 
-/* Ollama gives RoPE a head's share of the width, also where heads have a size of their own. */
+/* Ollama sets RoPE's dimension to width / heads, even where the model has another head size. */
 static bool is_llama(const Translation *translation) {
     const int64_t size = integer(get(translation, ".attention.head_dim"));
     const int64_t columns = integer(get(translation, ".rope.dimension_count"));
@@ -121,7 +122,7 @@ static bool is_gemma3(const Translation *translation) {
            get(translation, ".vision.block_count");
 }
 
-/* As in Ollama itself, the published sizes are known by their numbers of layers. */
+/* Like Ollama itself, this recognises the published model sizes by their numbers of layers. */
 static void translate_gemma3(Translation *translation) {
     rename_key(translation, ".rope.global.freq_base", ".rope.freq_base");
     rename_key(translation, ".rope.local.freq_base", ".rope.freq_base_swa");
@@ -154,15 +155,16 @@ static bool is_qwen3_5(const Translation *translation) {
             !get(translation, ".ssm.v_head_reordered"));
 }
 
-/* A list gives the recurrent layers no key heads. An uneven one stays, and is refused later. */
+/* Ollama lists KV heads by layer, with 0 for a recurrent layer. A list whose attention layers
+ * differ is left as it is, and is refused later. */
 static void translate_key_heads(Translation *translation) {
     const Value *list = get(translation, ".attention.head_count_kv");
     if (list == NULL || list->kind != VALUE_ARRAY) {
         return;
     }
     Value flags = {.kind = VALUE_ARRAY, .count = list->count};
-    Value *items = unless_null(
-        translation, arena_alloc(&translation->target->arena, list->count * sizeof *items));
+    Value *items = check_allocation(
+        translation, arena_alloc(&translation->checkpoint->arena, list->count * sizeof *items));
     int64_t heads = 0;
     for (uint32_t layer = 0; items != NULL && layer < list->count; layer++) {
         const int64_t own = integer(&list->items[layer]);
@@ -199,8 +201,8 @@ static void translate_gpt_oss(Translation *translation) {
         if (strncmp(item->key, translation->architecture, length) == 0 &&
             item->key[length] == '.') {
             const char *key =
-                unless_null(translation, arena_format(&translation->target->arena, "gpt-oss%s",
-                                                      item->key + length));
+                check_allocation(translation, arena_format(&translation->checkpoint->arena,
+                                                           "gpt-oss%s", item->key + length));
             item->key = key != NULL ? key : item->key;
         }
     }
@@ -216,7 +218,7 @@ static void translate_gpt_oss(Translation *translation) {
 
 static const struct Dialect {
     const char *architecture;
-    bool (*is_spoken)(const Translation *translation); /* NULL if the name alone says so */
+    bool (*detect)(const Translation *translation); /* NULL if the architecture's name suffices */
     void (*translate)(Translation *translation);
 } dialects[] = {
     {"gemma3", is_gemma3, translate_gemma3},   {"gemma4", is_gemma4, translate_gemma4},
@@ -224,49 +226,52 @@ static const struct Dialect {
     {"gptoss", NULL, translate_gpt_oss},       {"llama", is_llama, translate_llama},
 };
 
-/* Its first gpt-oss files interleave gate and up under the name that llama.cpp has for halves. */
-static snug_status refuse_interleaved(const Checkpoint *target, snug_error *error) {
-    for (uint32_t i = 0; i < target->tensor_count; i++) {
-        const char *part = in_layer(&target->tensors[i]);
+/* Ollama's first gpt-oss files interleave gate and up, under the name that llama.cpp uses for a
+ * tensor with gate and up in two halves. */
+static snug_status refuse_interleaved(const Checkpoint *checkpoint, snug_error *error) {
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        const char *part = in_layer(&checkpoint->tensors[i]);
         if (part != NULL && strcmp(part, ".ffn_gate_up_exps.weight") == 0) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "%s is in Ollama's first layout for gpt-oss, which is not supported; pull "
                         "it again, or use ggml-org's GGUF",
-                        target->path);
+                        checkpoint->path);
         }
     }
     return SNUG_OK;
 }
 
-static snug_status translate(Translation *translation, const struct Dialect *from,
+static snug_status translate(Translation *translation, const struct Dialect *dialect,
                              snug_error *error) {
-    Checkpoint *target = translation->target;
-    const Value *stored = target->settings;
+    Checkpoint *checkpoint = translation->checkpoint;
+    const Value *stored = checkpoint->settings;
     translation->settings = arena_alloc(
-        &target->arena, ((uint64_t)stored->count + MOST_ADDED_KEYS + 1) * sizeof(Value));
+        &checkpoint->arena, ((uint64_t)stored->count + MAX_ADDED_KEYS + 1) * sizeof(Value));
     if (translation->settings == NULL) {
-        return FAIL_MEMORY(target->arena.ledger, "a checkpoint's settings", error);
+        return FAIL_MEMORY(checkpoint->arena.ledger, "a checkpoint's settings", error);
     }
     translation->items =
         memcpy(translation->settings + 1, stored->items, stored->count * sizeof(Value));
     *translation->settings =
         (Value){.kind = VALUE_OBJECT, .count = stored->count, .items = translation->items};
-    target->settings = translation->settings;
-    from->translate(translation);
+    checkpoint->settings = translation->settings;
+    dialect->translate(translation);
     set(translation, DIALECT_KEY, text("ollama"));
     if (translation->out_of_memory) {
-        return FAIL_MEMORY(target->arena.ledger, "a checkpoint's settings", error);
+        return FAIL_MEMORY(checkpoint->arena.ledger, "a checkpoint's settings", error);
     }
-    return from->translate == translate_gpt_oss ? refuse_interleaved(target, error) : SNUG_OK;
+    return dialect->translate == translate_gpt_oss ? refuse_interleaved(checkpoint, error)
+                                                   : SNUG_OK;
 }
 
-snug_status ollama_dialect_translate(Checkpoint *target, snug_error *error) {
-    const Value *name = value_get(target->settings, "general.architecture");
-    for (const struct Dialect *from = dialects; from < dialects + COUNT_OF(dialects); from++) {
-        Translation translation = {.target = target, .architecture = from->architecture};
-        if (value_is_string(name, from->architecture) &&
-            (from->is_spoken == NULL || from->is_spoken(&translation))) {
-            return translate(&translation, from, error);
+snug_status ollama_dialect_translate(Checkpoint *checkpoint, snug_error *error) {
+    const Value *name = value_get(checkpoint->settings, "general.architecture");
+    for (const struct Dialect *dialect = dialects; dialect < dialects + COUNT_OF(dialects);
+         dialect++) {
+        Translation translation = {.checkpoint = checkpoint, .architecture = dialect->architecture};
+        if (value_is_string(name, dialect->architecture) &&
+            (dialect->detect == NULL || dialect->detect(&translation))) {
+            return translate(&translation, dialect, error);
         }
     }
     return SNUG_OK;

@@ -1,7 +1,7 @@
-/* Turns stored codes into rows. A streamed model does this on every token, so it works on tiles
- * that stay in the cache, in which a vector holds the same word of four neighbouring rows. */
+/* Repacks stored codes into rows. A streamed model does this for every token, so the work is done
+ * in tiles that stay in the CPU's cache. A vector holds the same word of four neighbouring rows. */
 #include "base/size.h"
-#include "format/packed/packed_layout.h"
+#include "format/packed/layout.h"
 #include "quant/grouped.h"
 
 typedef uint32_t Lanes __attribute__((vector_size(16), may_alias));
@@ -18,15 +18,14 @@ typedef uint32_t Lanes __attribute__((vector_size(16), may_alias));
 #define TILE_VECTORS 8
 #define TILE_ROWS (LANES * TILE_VECTORS)
 #define TILE_WORDS 32
-/* Tiles are visited across this many rows first, which uses up each cache line of AWQ's. */
+/* Tiles are visited down this many rows first, so that each cache line of AWQ's is fully used. */
 #define PANEL_ROWS 128
 #define AWQ_LINES_AHEAD 32
-/* Reordering needs a strip of whole rows at hand. This is the most that goes on the stack: 64 KiB.
- */
+/* Reordering columns needs a strip of whole rows in memory. At most 64 KiB goes on the stack. */
 #define STACK_STRIP_VECTORS 4096
 
-/* Words [word, word + words) of rows [row, row + rows). In memory, word w of rows 4v to 4v + 3 is
- * vector w × vectors + v. */
+/* A tile is words [word, word + words) of rows [row, row + rows). In memory, word w of rows 4v to
+ * 4v + 3 is vector w × vectors + v. */
 typedef struct Tile {
     size_t row, rows, word, words, vectors;
 } Tile;
@@ -48,7 +47,7 @@ ALWAYS_INLINE void transpose_words(Lanes square[LANES]) {
     square[3] = SHUFFLE(high_01, high_23, 2, 3, 6, 7);
 }
 
-/* Cuts the words of `count` vectors into as many fields. In each lane, field j of word i trades
+/* Treats each word of `count` vectors as `count` bit fields. In each lane, field j of word i trades
  * places with field i of word j. */
 ALWAYS_INLINE void transpose_fields(Lanes *square, size_t count) {
 #pragma GCC unroll 3
@@ -66,64 +65,64 @@ ALWAYS_INLINE void transpose_fields(Lanes *square, size_t count) {
     }
 }
 
-/* For GPTQ and compressed-tensors, whose words are already runs of one row's codes. */
+/* Serves GPTQ and compressed-tensors, where each word holds consecutive codes of one row. */
 static inline const uint8_t *word_address(const StoredCodes *codes, size_t row, size_t word) {
     return codes->kind == PACKING_COMPRESSED ? codes->start + row * codes->pitch + word * 4
                                              : codes->start + word * codes->pitch + row * 4;
 }
 
-static void load_word_by_word(const StoredCodes *codes, Tile part, Lanes *out) {
-    memset(out, 0, part.words * part.vectors * sizeof *out);
-    for (size_t word = 0; word < part.words; word++) {
-        for (size_t row = 0; row < part.rows; row++) {
-            out[word * part.vectors + row / LANES][row % LANES] =
-                load_u32(word_address(codes, part.row + row, part.word + word));
+static void load_word_by_word(const StoredCodes *codes, Tile tile, Lanes *out) {
+    memset(out, 0, tile.words * tile.vectors * sizeof *out);
+    for (size_t word = 0; word < tile.words; word++) {
+        for (size_t row = 0; row < tile.rows; row++) {
+            out[word * tile.vectors + row / LANES][row % LANES] =
+                load_u32(word_address(codes, tile.row + row, tile.word + word));
         }
     }
 }
 
-/* Lines lie too far apart for the hardware to see the next one coming. */
+/* Stored lines lie too far apart for the hardware prefetcher to predict the next one. */
 static inline void prefetch_line(const uint8_t *line, uint64_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)line + distance), 0, 2); // NOLINT(*-int-to-ptr)
 }
 
-ALWAYS_INLINE void load_gptq(const StoredCodes *codes, Tile part, Lanes *out) {
+ALWAYS_INLINE void load_gptq(const StoredCodes *codes, Tile tile, Lanes *out) {
     const uint64_t pitch = codes->pitch;
-    const uint8_t *line = word_address(codes, part.row, part.word);
-    for (size_t word = 0; word < part.words; word++, line += pitch) {
-        for (size_t at = 0; at < part.vectors * sizeof *out; at += 64) {
+    const uint8_t *line = word_address(codes, tile.row, tile.word);
+    for (size_t word = 0; word < tile.words; word++, line += pitch) {
+        for (size_t at = 0; at < tile.vectors * sizeof *out; at += 64) {
             prefetch_line(line + at, TILE_WORDS * pitch);
         }
-        memcpy(out + word * part.vectors, line, part.vectors * sizeof *out);
+        memcpy(out + word * tile.vectors, line, tile.vectors * sizeof *out);
     }
 }
 
-ALWAYS_INLINE void load_compressed(const StoredCodes *codes, Tile part, Lanes *out) {
+ALWAYS_INLINE void load_compressed(const StoredCodes *codes, Tile tile, Lanes *out) {
     const uint64_t pitch = codes->pitch;
-    for (size_t vector = 0; vector < part.vectors; vector++) {
-        const uint8_t *line = word_address(codes, part.row + vector * LANES, part.word);
-        for (size_t word = 0; word < part.words; word += LANES, line += sizeof *out) {
+    for (size_t vector = 0; vector < tile.vectors; vector++) {
+        const uint8_t *line = word_address(codes, tile.row + vector * LANES, tile.word);
+        for (size_t word = 0; word < tile.words; word += LANES, line += sizeof *out) {
             Lanes square[LANES] = {lanes_load(line), lanes_load(line + pitch),
                                    lanes_load(line + 2 * pitch), lanes_load(line + 3 * pitch)};
             transpose_words(square);
 #pragma GCC unroll 4
             for (size_t i = 0; i < LANES; i++) {
-                out[(word + i) * part.vectors + vector] = square[i];
+                out[(word + i) * tile.vectors + vector] = square[i];
             }
         }
     }
 }
 
-/* Eight lines of 32 rows make one word of each row. */
-ALWAYS_INLINE void load_awq(const StoredCodes *codes, Tile part, Lanes *out) {
+/* AWQ stores a line for each column, so eight lines yield one word of each of the tile's rows. */
+ALWAYS_INLINE void load_awq(const StoredCodes *codes, Tile tile, Lanes *out) {
     const uint64_t pitch = codes->pitch;
-    const uint8_t *line = codes->start + part.word * 8 * pitch + part.row / 2;
-    for (size_t word = 0; word < part.words; word++, out += TILE_VECTORS) {
+    const uint8_t *line = codes->start + tile.word * 8 * pitch + tile.row / 2;
+    for (size_t word = 0; word < tile.words; word++, out += TILE_VECTORS) {
         Lanes square[8] = {{0}};
 #pragma GCC unroll 8
         for (size_t i = 0; i < 8; i++, line += pitch) {
             prefetch_line(line, AWQ_LINES_AHEAD * pitch);
-            memcpy(&square[i], line, part.rows / 2);
+            memcpy(&square[i], line, tile.rows / 2);
         }
         transpose_fields(square, 8);
 #pragma GCC unroll 2
@@ -140,34 +139,34 @@ ALWAYS_INLINE void load_awq(const StoredCodes *codes, Tile part, Lanes *out) {
     }
 }
 
-ALWAYS_INLINE void load_tile(const StoredCodes *codes, Tile part, Lanes *out) {
-    const bool whole = part.rows == part.vectors * LANES;
+ALWAYS_INLINE void load_tile(const StoredCodes *codes, Tile tile, Lanes *out) {
+    const bool whole = tile.rows == tile.vectors * LANES;
     if (codes->kind != PACKING_COMPRESSED && whole) {
-        load_gptq(codes, part, out);
-    } else if (whole && part.words % LANES == 0) {
-        load_compressed(codes, part, out);
+        load_gptq(codes, tile, out);
+    } else if (whole && tile.words % LANES == 0) {
+        load_compressed(codes, tile, out);
     } else {
-        load_word_by_word(codes, part, out);
+        load_word_by_word(codes, tile, out);
     }
 }
 
-ALWAYS_INLINE void store_tile(const Lanes *in, Tile part, uint8_t *out, uint64_t pitch) {
-    out += part.row * pitch + part.word * 4;
-    for (size_t row = 0; row < part.rows; row += LANES, in++) {
+ALWAYS_INLINE void store_tile(const Lanes *in, Tile tile, uint8_t *out, uint64_t pitch) {
+    out += tile.row * pitch + tile.word * 4;
+    for (size_t row = 0; row < tile.rows; row += LANES, in++) {
         size_t word = 0;
-        for (; row + LANES <= part.rows && word + LANES <= part.words; word += LANES) {
-            const Lanes *first = in + word * part.vectors;
-            Lanes square[LANES] = {first[0], first[part.vectors], first[2 * part.vectors],
-                                   first[3 * part.vectors]};
+        for (; row + LANES <= tile.rows && word + LANES <= tile.words; word += LANES) {
+            const Lanes *first = in + word * tile.vectors;
+            Lanes square[LANES] = {first[0], first[tile.vectors], first[2 * tile.vectors],
+                                   first[3 * tile.vectors]};
             transpose_words(square);
 #pragma GCC unroll 4
             for (size_t i = 0; i < LANES; i++) {
                 memcpy(out + (row + i) * pitch + word * 4, &square[i], sizeof *square);
             }
         }
-        for (; word < part.words; word++) {
-            for (size_t i = 0; i < LANES && row + i < part.rows; i++) {
-                store_u32(out + (row + i) * pitch + word * 4, in[word * part.vectors][i]);
+        for (; word < tile.words; word++) {
+            for (size_t i = 0; i < LANES && row + i < tile.rows; i++) {
+                store_u32(out + (row + i) * pitch + word * 4, in[word * tile.vectors][i]);
             }
         }
     }
@@ -183,16 +182,16 @@ static void move_in_order(const StoredCodes *codes, size_t rows, uint8_t *out, u
     for (size_t panel = 0; panel < rows; panel += PANEL_ROWS) {
         for (size_t word = 0; word < words; word += TILE_WORDS) {
             for (size_t row = panel; row < size_min(rows, panel + PANEL_ROWS); row += TILE_ROWS) {
-                const Tile part = {row, size_min(TILE_ROWS, rows - row), word,
+                const Tile tile = {row, size_min(TILE_ROWS, rows - row), word,
                                    size_min(TILE_WORDS, words - word), TILE_VECTORS};
                 if (codes->kind != PACKING_AWQ) {
-                    load_tile(codes, part, staged);
-                } else if (part.rows == TILE_ROWS) { /* the same call, with fixed-size copies */
-                    load_awq(codes, (Tile){row, TILE_ROWS, word, part.words, TILE_VECTORS}, staged);
+                    load_tile(codes, tile, staged);
+                } else if (tile.rows == TILE_ROWS) { /* a constant size makes faster copies */
+                    load_awq(codes, (Tile){row, TILE_ROWS, word, tile.words, TILE_VECTORS}, staged);
                 } else {
-                    load_awq(codes, part, staged);
+                    load_awq(codes, tile, staged);
                 }
-                store_tile(staged, part, out, pitch);
+                store_tile(staged, tile, out, pitch);
             }
         }
     }
@@ -214,7 +213,8 @@ ALWAYS_INLINE void transpose_strip(Lanes *strip, size_t words, size_t vectors) {
     }
 }
 
-/* One word of the reordered rows, from a transposed strip. `order` starts at its first column. */
+/* Gathers one word of the reordered rows from a transposed strip. `order` starts at the word's
+ * first column. */
 ALWAYS_INLINE void gather_word(const Lanes *strip, size_t vectors, uint32_t bits,
                                const uint32_t *order, Lanes *out) {
     const uint32_t field_bits = (uint32_t)(32 / vectors);
@@ -235,7 +235,7 @@ ALWAYS_INLINE void gather_word(const Lanes *strip, size_t vectors, uint32_t bits
     }
 }
 
-/* Word `index` of the reordered rows, where codes may straddle words or stop short. */
+/* Gathers word `index` of the reordered rows, where codes may straddle words or end early. */
 ALWAYS_INLINE void gather_any_word(const Lanes *strip, size_t vectors, const StoredCodes *codes,
                                    const uint32_t *order, size_t index, Lanes *out) {
     const uint32_t bits = codes->bits;
@@ -259,23 +259,24 @@ ALWAYS_INLINE void gather_any_word(const Lanes *strip, size_t vectors, const Sto
 }
 
 /* Reorders up to `vectors` × 4 rows from `row` on, and returns how many. */
-ALWAYS_INLINE size_t move_strip(const Reordering *job, size_t row, size_t vectors, Lanes *strip) {
-    const StoredCodes *codes = job->codes;
-    const uint32_t *order = job->order;
+ALWAYS_INLINE size_t move_strip(const Reordering *reordering, size_t row, size_t vectors,
+                                Lanes *strip) {
+    const StoredCodes *codes = reordering->codes;
+    const uint32_t *order = reordering->order;
     const size_t words = words_in_row(codes);
     const uint32_t even_bits = codes->columns % 8 == 0 ? codes->bits : 0;
-    Tile part = {row, size_min(vectors * LANES, job->rows - row), 0, words, vectors};
-    load_tile(codes, part, strip);
+    Tile tile = {row, size_min(vectors * LANES, reordering->rows - row), 0, words, vectors};
+    load_tile(codes, tile, strip);
     if (even_bits == 4 || even_bits == 8) {
         transpose_strip(strip, words, vectors);
     }
-    const uint8_t *next_strip = word_address(codes, row + part.rows, 0);
-    const uint64_t word_step = codes->kind == PACKING_COMPRESSED ? 4 * part.rows : codes->pitch;
+    const uint8_t *next_strip = word_address(codes, row + tile.rows, 0);
+    const uint64_t word_step = codes->kind == PACKING_COMPRESSED ? 4 * tile.rows : codes->pitch;
     Lanes staged[TILE_WORDS * LANES];
-    for (; part.word < words; part.word += TILE_WORDS) {
-        part.words = size_min(TILE_WORDS, words - part.word);
-        for (size_t i = 0; i < part.words; i++) {
-            const size_t index = part.word + i;
+    for (; tile.word < words; tile.word += TILE_WORDS) {
+        tile.words = size_min(TILE_WORDS, words - tile.word);
+        for (size_t i = 0; i < tile.words; i++) {
+            const size_t index = tile.word + i;
             prefetch_line(next_strip, index * word_step);
             if (even_bits == 4) {
                 gather_word(strip, vectors, 4, order + 8 * index, staged + i * vectors);
@@ -285,12 +286,12 @@ ALWAYS_INLINE size_t move_strip(const Reordering *job, size_t row, size_t vector
                 gather_any_word(strip, vectors, codes, order, index, staged + i * vectors);
             }
         }
-        store_tile(staged, part, job->out, job->pitch);
+        store_tile(staged, tile, reordering->out, reordering->pitch);
     }
-    return part.rows;
+    return tile.rows;
 }
 
-/* For rows so long that not even four fit in a strip. */
+/* The slow path, for rows so long that not even four fit in a strip. */
 static void move_code_by_code(const StoredCodes *codes, const uint32_t *order, size_t row,
                               uint8_t *out) {
     const uint32_t bits = codes->bits;
@@ -316,28 +317,29 @@ static void move_code_by_code(const StoredCodes *codes, const uint32_t *order, s
     }
 }
 
-/* Not inlined, so that only models with reordered columns touch this much stack. */
-__attribute__((noinline)) static void move_reordered(const Reordering *job) {
+/* This is not inlined, so that only models with reordered columns touch this much stack. */
+__attribute__((noinline)) static void move_reordered(const Reordering *reordering) {
     Lanes on_stack[STACK_STRIP_VECTORS];
-    const size_t stack_room = STACK_STRIP_VECTORS / words_in_row(job->codes);
-    for (size_t row = 0; row < job->rows;) {
+    const size_t stack_room = STACK_STRIP_VECTORS / words_in_row(reordering->codes);
+    for (size_t row = 0; row < reordering->rows;) {
         Lanes *strip = on_stack;
         size_t room = stack_room;
         const size_t widest_rows = (size_t)4 * LANES;
-        if (room < 4 && row + 2 * widest_rows <= job->rows) {
-            /* A long strip borrows the place of the rows that come after it. */
-            uint8_t *unwritten = job->out + (row + widest_rows) * job->pitch;
+        if (room < 4 && row + 2 * widest_rows <= reordering->rows) {
+            /* A strip too long for the stack borrows the output's space for later rows. */
+            uint8_t *unwritten = reordering->out + (row + widest_rows) * reordering->pitch;
             strip = (Lanes *)(unwritten + (0 - (uintptr_t)unwritten) % sizeof *strip);
             room = 4;
         }
         if (room >= 4) {
-            row += move_strip(job, row, 4, strip);
+            row += move_strip(reordering, row, 4, strip);
         } else if (room >= 2) {
-            row += move_strip(job, row, 2, strip);
+            row += move_strip(reordering, row, 2, strip);
         } else if (room == 1) {
-            row += move_strip(job, row, 1, strip);
+            row += move_strip(reordering, row, 1, strip);
         } else {
-            move_code_by_code(job->codes, job->order, row, job->out + row * job->pitch);
+            move_code_by_code(reordering->codes, reordering->order, row,
+                              reordering->out + row * reordering->pitch);
             row++;
         }
     }

@@ -1,16 +1,14 @@
-/* GGUF versions 2 and 3: the tensor directory of one file, or of a set that gguf-split made. */
+/* Reads the tensor directory of a GGUF file of version 2 or 3, or of a set that gguf-split made. */
 #include "format/diagnosis.h"
+#include "format/directory.h"
 #include "format/file_name.h"
-#include "format/gguf/gguf_metadata.h"
-#include "format/gguf/ollama_dialect.h"
-#include "format/layout.h"
-#include "format/readers.h"
+#include "format/gguf/gguf.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 #define GGUF_MAX_RANK 4
-/* From here on, weight_type's values are not GGUF's. */
+/* Values of WeightType from this one up are Snug's own, and not GGUF's type ids. */
 #define GGUF_TYPE_IDS 64
 
 static snug_status refuse_type(const Cursor *cursor, const char *name, uint32_t id) {
@@ -21,7 +19,7 @@ static snug_status refuse_type(const Cursor *cursor, const char *name, uint32_t 
                 cursor->file->path, name, type ? type : "unknown", id);
 }
 
-/* Leaves the offset relative to the start of the data. */
+/* Adds one tensor. Its offset is still relative to the start of the data section. */
 static snug_status read_tensor(Directory *directory, Cursor *cursor, uint64_t alignment) {
     char name[MAX_TENSOR_NAME + 1];
     const uint64_t length = cursor_integer(cursor, 8);
@@ -66,14 +64,14 @@ static snug_status read_tensors(Directory *directory, Cursor *cursor, const Gguf
         return cursor_reject(cursor, "it claims %" PRIu64 " tensors, and the limit is %d",
                              header->tensor_count, MAX_TENSORS);
     }
-    Checkpoint *target = directory->target;
-    const uint32_t first = target->tensor_count;
+    Checkpoint *checkpoint = directory->checkpoint;
+    const uint32_t first = checkpoint->tensor_count;
     for (uint64_t i = 0; i < header->tensor_count; i++) {
         TRY(read_tensor(directory, cursor, (uint64_t)alignment));
     }
     const uint64_t data_start = size_round_up(cursor->position, (uint64_t)alignment);
-    for (uint32_t i = first; i < target->tensor_count; i++) {
-        target->tensors[i].offset = size_add(target->tensors[i].offset, data_start);
+    for (uint32_t i = first; i < checkpoint->tensor_count; i++) {
+        checkpoint->tensors[i].offset = size_add(checkpoint->tensors[i].offset, data_start);
     }
     return directory_check_ranges(directory, first, cursor->error);
 }
@@ -87,24 +85,20 @@ typedef struct SplitPlace {
     int64_t index, count;
 } SplitPlace;
 
-/* Says where the file belongs in its set. Only if that is `index` are its tensors added and, for
- * the first part, its settings kept. */
+/* Reads one file's header, and sets `*place` to the file's position in its set. The tensors are
+ * added only if that position is `index`. The metadata is kept only for index 0. */
 static snug_status read_part(Directory *directory, File *file, int64_t index, SplitPlace *place,
                              snug_error *error) {
     Arena scratch = {.ledger = directory->ledger};
     GgufMetadata header = {0};
-    Cursor cursor;
+    Cursor cursor = cursor_open(directory->ledger, file, 0, GGUF_MAX_HEADER_BYTES, error);
     snug_status status =
-        cursor_open(directory->ledger, file, 0, GGUF_MAX_HEADER_BYTES, &cursor, error);
-    if (status == SNUG_OK) {
-        status =
-            gguf_metadata_read(index == 0 ? &directory->target->arena : &scratch, &cursor, &header);
-    }
+        gguf_metadata_read(index == 0 ? &directory->checkpoint->arena : &scratch, &cursor, &header);
     place->count = integer_or(header.pairs, "split.count", 1);
     place->index = place->count > 1 ? integer_or(header.pairs, "split.no", 0) : 0;
     if (index == 0) {
-        directory->target->settings = header.pairs;
-        directory->target->has_predictors = strcmp(header.magic, POWERINFER_MAGIC) == 0;
+        directory->checkpoint->settings = header.pairs;
+        directory->checkpoint->has_predictors = strcmp(header.magic, POWERINFER_MAGIC) == 0;
     }
     if (status == SNUG_OK && place->index == index && !directory->settings_only) {
         status = read_tensors(directory, &cursor, &header);
@@ -121,7 +115,7 @@ static snug_status add_part(Directory *directory, const PartName *set, uint32_t 
     SplitPlace place;
     part_name_format(set, index + 1, name);
     TRY(directory_add_shard(directory, name, &file, error));
-    if (directory->target->format != FORMAT_GGUF) {
+    if (directory->checkpoint->format != FORMAT_GGUF) {
         return FAIL_DAMAGED(file, error, "it is not a GGUF file");
     }
     TRY(read_part(directory, file, index, &place, error));
@@ -133,17 +127,17 @@ static snug_status add_part(Directory *directory, const PartName *set, uint32_t 
     return SNUG_OK;
 }
 
-static snug_status add_other_parts(Directory *directory, const char *name, SplitPlace given,
+static snug_status add_other_parts(Directory *directory, const char *name, SplitPlace place,
                                    snug_error *error) {
-    const Checkpoint *target = directory->target;
+    const Checkpoint *checkpoint = directory->checkpoint;
     PartName set;
-    if (!part_name_parse(name, &set) || set.total != given.count) {
+    if (!part_name_parse(name, &set) || set.total != place.count) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is one of %" PRId64 " parts, but its name does not lead to the others; "
                     "name them like model-00001-of-%05" PRId64 ".gguf, in one folder",
-                    target->files[0]->path, given.count, given.count);
+                    checkpoint->files[0]->path, place.count, place.count);
     }
-    if (given.index != 0) {
+    if (place.index != 0) {
         directory_drop_file(directory);
         TRY(add_part(directory, &set, 0, error));
     }
@@ -153,12 +147,13 @@ static snug_status add_other_parts(Directory *directory, const char *name, Split
     for (uint32_t index = 1; index < set.total; index++) {
         TRY(add_part(directory, &set, index, error));
     }
-    const int64_t total = integer_or(target->settings, "split.tensors.count", target->tensor_count);
-    if (total != target->tensor_count) {
+    const int64_t total =
+        integer_or(checkpoint->settings, "split.tensors.count", checkpoint->tensor_count);
+    if (total != checkpoint->tensor_count) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "the parts of %s hold %u tensors instead of %" PRId64
                     "; they may be from different versions, so download them again",
-                    target->path, target->tensor_count, total);
+                    checkpoint->path, checkpoint->tensor_count, total);
     }
     return SNUG_OK;
 }
@@ -169,9 +164,9 @@ snug_status gguf_read(Directory *directory, File *file, const char *name, snug_e
     if (place.count > 1) {
         TRY(add_other_parts(directory, name, place, error));
     }
-    const Checkpoint *target = directory->target;
-    if (value_is_string(value_get(target->settings, "general.type"), "adapter")) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s " ADAPTER_REFUSAL, target->files[0]->path);
+    const Checkpoint *checkpoint = directory->checkpoint;
+    if (value_is_string(value_get(checkpoint->settings, "general.type"), "adapter")) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s " ADAPTER_REFUSAL, checkpoint->files[0]->path);
     }
-    return ollama_dialect_translate(directory->target, error);
+    return ollama_dialect_translate(directory->checkpoint, error);
 }

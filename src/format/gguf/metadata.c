@@ -1,5 +1,4 @@
-#include "format/gguf/gguf_metadata.h"
-
+/* Parses GGUF's metadata within limits on its size and depth. */
 #include "format/gguf/gguf.h"
 
 #include <inttypes.h>
@@ -8,9 +7,9 @@
 #define MAX_PAIRS 65536
 #define MAX_KEY_BYTES 65535
 #define MAX_ITEMS (1 << 24)
-/* Strings and arrays in all long arrays together, since each takes a step to pass. The largest
- * vocabulary that can be loaded fits, with its merges. */
-#define MAX_UNEVEN_ITEMS (1 << 22)
+/* The limit on strings and nested arrays in all long arrays together, since skipping each takes a
+ * step. The largest vocabulary that can be loaded fits, with its merges. */
+#define MAX_VARIABLE_ITEMS (1 << 22)
 #define MAX_DEPTH 8
 #define MAX_HELD_BYTES (16 * MIB)
 /* A longer array stays in the file. */
@@ -27,28 +26,28 @@ struct GgufStoredArray {
 typedef struct Parser {
     Cursor *cursor;
     Arena *arena;
-    uint64_t held, uneven_items;
+    uint64_t held, variable_items;
     bool holds_any_length; /* the current array stays in memory, however long it is */
 } Parser;
 
-/* 0 for the types whose values differ in size. */
+/* The size of a value of each type, or 0 for strings and arrays. */
 static const uint8_t type_bytes[GGUF_TYPE_COUNT] = {
     [GGUF_U8] = 1,  [GGUF_I8] = 1,   [GGUF_U16] = 2, [GGUF_I16] = 2, [GGUF_U32] = 4, [GGUF_I32] = 4,
     [GGUF_F32] = 4, [GGUF_BOOL] = 1, [GGUF_U64] = 8, [GGUF_I64] = 8, [GGUF_F64] = 8};
 
-static void *hold(Parser *state, uint64_t bytes) {
-    Cursor *cursor = state->cursor;
-    state->held += bytes;
-    if (state->held > MAX_HELD_BYTES) {
+static void *allocate(Parser *parser, uint64_t bytes) {
+    Cursor *cursor = parser->cursor;
+    parser->held += bytes;
+    if (parser->held > MAX_HELD_BYTES) {
         cursor_reject(cursor, "its settings take more than the limit of %s",
                       size_format(MAX_HELD_BYTES).text);
     }
     if (cursor->status != SNUG_OK) {
         return NULL;
     }
-    void *memory = arena_alloc(state->arena, size_max(bytes, 1));
+    void *memory = arena_alloc(parser->arena, size_max(bytes, 1));
     if (!memory) {
-        cursor->status = FAIL_MEMORY(state->arena->ledger, "GGUF metadata", cursor->error);
+        cursor->status = FAIL_MEMORY(parser->arena->ledger, "GGUF metadata", cursor->error);
     }
     return memory;
 }
@@ -80,12 +79,12 @@ static uint32_t read_array_start(Cursor *cursor, unsigned depth, GgufType *type)
     return read_count(cursor, MAX_ITEMS, "items in an array");
 }
 
-static void skip_items(Parser *state, GgufType type, uint32_t count, unsigned depth) {
-    Cursor *cursor = state->cursor;
-    state->uneven_items += type_bytes[type] == 0 ? count : 0;
-    if (state->uneven_items > MAX_UNEVEN_ITEMS) {
+static void skip_items(Parser *parser, GgufType type, uint32_t count, unsigned depth) {
+    Cursor *cursor = parser->cursor;
+    parser->variable_items += type_bytes[type] == 0 ? count : 0;
+    if (parser->variable_items > MAX_VARIABLE_ITEMS) {
         cursor_reject(cursor, "its arrays claim %" PRIu64 " strings or arrays, and the limit is %d",
-                      state->uneven_items, MAX_UNEVEN_ITEMS);
+                      parser->variable_items, MAX_VARIABLE_ITEMS);
     }
     cursor_skip(cursor, (uint64_t)count * type_bytes[type]);
     for (uint32_t i = 0; type_bytes[type] == 0 && i < count && cursor->status == SNUG_OK; i++) {
@@ -94,7 +93,7 @@ static void skip_items(Parser *state, GgufType type, uint32_t count, unsigned de
         } else {
             GgufType inner;
             const uint32_t inner_count = read_array_start(cursor, depth, &inner);
-            skip_items(state, inner, inner_count, depth + 1);
+            skip_items(parser, inner, inner_count, depth + 1);
         }
     }
 }
@@ -129,37 +128,37 @@ static Value read_number(Cursor *cursor, GgufType type) {
     }
 }
 
-static Value read_text(Parser *state, uint64_t length) {
-    char *text = length <= MAX_HELD_STRING ? hold(state, length + 1) : NULL;
+static Value read_text(Parser *parser, uint64_t length) {
+    char *text = length <= MAX_HELD_STRING ? allocate(parser, length + 1) : NULL;
     if (!text) {
-        cursor_skip(state->cursor, length);
+        cursor_skip(parser->cursor, length);
         return (Value){.kind = VALUE_NULL};
     }
-    cursor_read(state->cursor, text, length);
+    cursor_read(parser->cursor, text, length);
     return (Value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = text};
 }
 
-static Value read_value(Parser *state, GgufType type, unsigned depth) {
-    Cursor *cursor = state->cursor;
+static Value read_value(Parser *parser, GgufType type, unsigned depth) {
+    Cursor *cursor = parser->cursor;
     if (type == GGUF_STRING) {
-        return read_text(state, cursor_integer(cursor, 8));
+        return read_text(parser, cursor_integer(cursor, 8));
     }
     if (type != GGUF_ARRAY) {
         return read_number(cursor, type);
     }
     const uint32_t count = read_array_start(cursor, depth, &type);
-    if (count > MAX_HELD_ITEMS && !state->holds_any_length) {
+    if (count > MAX_HELD_ITEMS && !parser->holds_any_length) {
         const uint64_t start = cursor->position;
-        skip_items(state, type, count, depth + 1);
-        struct GgufStoredArray *stored = hold(state, sizeof *stored);
+        skip_items(parser, type, count, depth + 1);
+        struct GgufStoredArray *stored = allocate(parser, sizeof *stored);
         if (stored) {
             *stored = (struct GgufStoredArray){cursor->file, start, cursor->position - start, type};
         }
         return (Value){.kind = VALUE_STORED_ARRAY, .count = count, .stored = stored};
     }
-    Value *items = hold(state, count * sizeof *items);
+    Value *items = allocate(parser, count * sizeof *items);
     for (uint32_t i = 0; items && i < count && cursor->status == SNUG_OK; i++) {
-        items[i] = read_value(state, type, depth + 1);
+        items[i] = read_value(parser, type, depth + 1);
     }
     return (Value){.kind = VALUE_ARRAY, .count = count, .items = items};
 }
@@ -189,8 +188,8 @@ static int compare_keys(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static void reject_duplicates(Parser *state, const Value *pairs, uint32_t count) {
-    const char **keys = hold(state, count * sizeof *keys);
+static void reject_duplicates(Parser *parser, const Value *pairs, uint32_t count) {
+    const char **keys = allocate(parser, count * sizeof *keys);
     if (!keys) {
         return;
     }
@@ -200,43 +199,43 @@ static void reject_duplicates(Parser *state, const Value *pairs, uint32_t count)
     qsort(keys, count, sizeof *keys, compare_keys);
     for (uint32_t i = 1; i < count; i++) {
         if (strcmp(keys[i - 1], keys[i]) == 0) {
-            cursor_reject(state->cursor, "it has a duplicate of the setting %s", keys[i]);
+            cursor_reject(parser->cursor, "it has a duplicate of the setting %s", keys[i]);
         }
     }
 }
 
-snug_status gguf_metadata_read(Arena *arena, Cursor *cursor, GgufMetadata *found) {
-    cursor_read(cursor, found->magic, sizeof found->magic - 1);
+snug_status gguf_metadata_read(Arena *arena, Cursor *cursor, GgufMetadata *metadata) {
+    cursor_read(cursor, metadata->magic, sizeof metadata->magic - 1);
     TRY(read_version(cursor));
-    Parser state = {.cursor = cursor, .arena = arena};
-    found->tensor_count = cursor_integer(cursor, 8);
+    Parser parser = {.cursor = cursor, .arena = arena};
+    metadata->tensor_count = cursor_integer(cursor, 8);
     const uint32_t count = read_count(cursor, MAX_PAIRS, "settings");
-    Value *root = hold(&state, (count + 1) * sizeof *root);
-    uint64_t *starts = hold(&state, (count + 1) * sizeof *starts);
+    Value *root = allocate(&parser, (count + 1) * sizeof *root);
+    uint64_t *starts = allocate(&parser, (count + 1) * sizeof *starts);
     if (!root || !starts) {
         return cursor->status;
     }
     Value *pairs = root + 1;
     for (uint32_t i = 0; i < count; i++) {
         starts[i] = cursor->position;
-        const Value key = read_text(&state, read_count(cursor, MAX_KEY_BYTES, "bytes in a key"));
+        const Value key = read_text(&parser, read_count(cursor, MAX_KEY_BYTES, "bytes in a key"));
         if (key.count == 0 || strlen(key.string) != key.count) {
             return cursor_reject(cursor, "the key of setting %u is empty or holds a NUL", i);
         }
-        /* Sampling goes through this list for every token. */
-        state.holds_any_length = strcmp(key.string, SUPPRESSED_TOKENS_KEY) == 0;
-        pairs[i] = read_value(&state, read_type(cursor), 0);
+        /* The sampler walks this list for every token, so the list must stay in memory. */
+        parser.holds_any_length = strcmp(key.string, SUPPRESSED_TOKENS_KEY) == 0;
+        pairs[i] = read_value(&parser, read_type(cursor), 0);
         pairs[i].key = key.string;
     }
     starts[count] = cursor->position;
-    reject_duplicates(&state, pairs, count);
+    reject_duplicates(&parser, pairs, count);
     *root = (Value){.kind = VALUE_OBJECT, .count = count, .items = pairs};
-    found->pairs = root;
-    found->starts = starts;
+    metadata->pairs = root;
+    metadata->starts = starts;
     return cursor->status;
 }
 
-/* A string is left in `text`. An array within a stored array reads as null. */
+/* Reads one item of a long array. A string's bytes go into `text`. A nested array reads as null. */
 static snug_status read_stored_item(Cursor *cursor, GgufType type, Buffer *text, Value *item) {
     *item = (Value){.kind = VALUE_NULL};
     if (type == GGUF_ARRAY) {
@@ -271,9 +270,8 @@ snug_status gguf_visit_array(Ledger *ledger, const Value *array, GgufItemVisitor
     }
     const struct GgufStoredArray *stored = array->stored;
     Buffer text = {.ledger = ledger};
-    Cursor cursor;
-    snug_status status =
-        cursor_open(ledger, stored->file, stored->offset, stored->bytes, &cursor, error);
+    Cursor cursor = cursor_open(ledger, stored->file, stored->offset, stored->bytes, error);
+    snug_status status = cursor.status;
     for (uint32_t i = 0; i < array->count && status == SNUG_OK; i++) {
         Value item;
         status = read_stored_item(&cursor, stored->type, &text, &item);
