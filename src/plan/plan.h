@@ -57,8 +57,7 @@ typedef enum Region {
 } Region;
 
 /* The placement of a matrix. Its first rows are resident, and the rest are streamed on every pass.
- * A table that is only looked up has all zeros here, since its rows are read as tokens need them.
- */
+ * A table that is only looked up has all zeros here, since its rows are read when needed. */
 typedef struct Placement {
     bool mapped;     /* the rows are mapped from the file, rather than copied to owned memory */
     bool by_columns; /* the resident rows are transposed, so that zero inputs can be skipped */
@@ -72,21 +71,15 @@ typedef struct Ring {
     uint64_t slot_bytes;
 } Ring;
 
-typedef struct ExpertPlan {
+/* The slots of a model's experts, or of its neurons. */
+typedef struct SlotPlan {
     bool on_demand; /* if false, all are resident, and mapped where they can be */
     uint32_t layers;
-    uint32_t count, slot_count; /* experts and slots, summed over the layers */
-    uint64_t bytes_per_token;   /* read from the disk if routing is even; skew makes it less */
-    uint32_t *slots;            /* the number of slots, indexed by op */
-} ExpertPlan;
-
-typedef struct NeuronPlan {
-    bool on_demand; /* if false, all are resident, and mapped where they can be */
-    uint32_t layers;
-    uint64_t count, slot_count; /* neurons on the host and slots, summed over the layers */
-    uint64_t bytes_per_token;   /* read from the disk, if neurons fire at their recorded rates */
-    uint32_t *slots;            /* the number of slots, indexed by op */
-} NeuronPlan;
+    uint64_t count, slot_count; /* experts or neurons on the host, and slots, over all layers */
+    /* Read from the disk, if routing is even or if neurons fire at their recorded rates. */
+    uint64_t bytes_per_token;
+    uint32_t *slots; /* the number of slots, indexed by op */
+} SlotPlan;
 
 /* A plan's bytes by purpose, as `snug plan` shows them. */
 typedef struct MemoryUse {
@@ -109,8 +102,7 @@ typedef struct Plan {
     uint32_t context, batch, output_rows;
     Footprint memory;                  /* its totals count the cotenant too */
     uint64_t streamed_bytes_per_token; /* of matrices, experts and neurons together */
-    ExpertPlan experts;
-    NeuronPlan neurons;
+    SlotPlan experts, neurons;
     /* The smallest budgets that run the request at all, and with nothing streamed. */
     uint64_t minimum_bytes, resident_bytes;
     /* The longest contexts that this budget allows at all, and with nothing streamed. */

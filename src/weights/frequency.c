@@ -14,12 +14,14 @@
 
 _Static_assert(sizeof(float) + 2 * sizeof(uint32_t) <= POLICY_ENTRY_BYTES, "the plan counts it");
 
-bool frequency_init(FrequencyPolicy *policy, Ledger *ledger, uint32_t count) {
+bool frequency_allocate(FrequencyPolicy *policy, Ledger *ledger, uint32_t count) {
     uint32_t *table = ledger_alloc(ledger, (uint64_t)count * POLICY_ENTRY_BYTES);
     if (table == NULL) {
         return false;
     }
-    *policy = (FrequencyPolicy){.count = count, .slot_of = table, .occupants = table + count};
+    policy->count = count;
+    policy->slot_of = table;
+    policy->occupants = table + count;
     policy->scores = (float *)(policy->occupants + count);
     for (uint32_t id = 0; id < count; id++) {
         table[id] = NO_SLOT;
@@ -94,8 +96,8 @@ static uint32_t count_scores_from(const FrequencyPolicy *policy, uint32_t bits) 
     return count;
 }
 
-void frequency_shrink(FrequencyPolicy *policy, uint32_t capacity) {
-    policy->capacity = (uint32_t)size_min(policy->capacity, capacity);
+void frequency_resize(FrequencyPolicy *policy, uint32_t capacity) {
+    policy->capacity = capacity;
     if (policy->filled <= capacity) {
         return;
     }

@@ -21,8 +21,8 @@ typedef struct FrequencyPolicy {
     uint32_t *occupants;       /* for each slot, its group */
 } FrequencyPolicy;
 
-/* Starts with no slots. Returns false past the ledger's limit. */
-bool frequency_init(FrequencyPolicy *policy, Ledger *ledger, uint32_t count);
+/* Makes the tables of a policy that started as all zeros. Returns false past the ledger's limit. */
+bool frequency_allocate(FrequencyPolicy *policy, Ledger *ledger, uint32_t count);
 /* Leaves the policy all zeros, and accepts such a policy. */
 void frequency_release(FrequencyPolicy *policy);
 
@@ -35,9 +35,9 @@ void frequency_count_batch(FrequencyPolicy *policy, const uint32_t *starts, uint
 uint32_t frequency_admit(FrequencyPolicy *policy, uint32_t id, EvictionRule rule,
                          const uint8_t *pinned);
 
-/* Evicts the lowest scores until the rest fit in `capacity` slots. Survivors from later slots get
- * the freed ones. Those later slots keep their entry in `occupants`, so that the caller can tell
- * which rows to move. */
-void frequency_shrink(FrequencyPolicy *policy, uint32_t capacity);
+/* Sets the number of slots, and evicts the lowest scores until the rest fit. Survivors from slots
+ * that are gone get the freed ones. The slots that are gone keep their entry in `occupants`, so
+ * that the caller can tell which rows to move. */
+void frequency_resize(FrequencyPolicy *policy, uint32_t capacity);
 
 #endif

@@ -1,7 +1,6 @@
 #include "weights/hot_rows.h"
 
 #include "base/size.h"
-#include "plan/device/uploads.h"
 #include "quant/half.h"
 
 static snug_status read_part(const HotLayer *layer, const Weight *weight, uint32_t index,
@@ -79,4 +78,22 @@ snug_status hot_rows_turn(const HotLayer *layer, WeightType type, uint32_t first
     return atomic_load(&transpose.failed)
                ? FAIL(error, transpose.cause.status, "%s", transpose.cause.message)
                : SNUG_OK;
+}
+
+snug_status rows_read_stored(const Checkpoint *checkpoint, const Weight *weight, uint32_t first,
+                             uint32_t count, uint8_t *staging, StoredRows *stored,
+                             snug_error *error) {
+    Extent extents[WEIGHT_MAX_PARTS];
+    const uint32_t extent_count = weight_extents(weight, first, count, extents);
+    *stored = (StoredRows){.first = first, .count = count};
+    uint8_t *out = weight->layout != NULL ? staging + count * weight->format.bytes : staging;
+    for (uint32_t i = 0; i < extent_count; i++) {
+        const Extent *extent = &extents[i];
+        stored->parts[i] = out;
+        for (uint64_t run = 0; run < extent->runs; run++, out += extent->run_bytes) {
+            TRY(file_read(checkpoint->files[extent->file], extent->offset + run * extent->pitch,
+                          out, extent->run_bytes, error));
+        }
+    }
+    return SNUG_OK;
 }

@@ -27,4 +27,8 @@ snug_status hot_rows_gather(const HotLayer *layer, size_t matrix, uint32_t first
 snug_status hot_rows_turn(const HotLayer *layer, WeightType type, uint32_t first, uint32_t count,
                           uint8_t *out, snug_error *error);
 
+snug_status rows_read_stored(const Checkpoint *checkpoint, const Weight *weight, uint32_t first,
+                             uint32_t count, uint8_t *staging, StoredRows *stored,
+                             snug_error *error);
+
 #endif

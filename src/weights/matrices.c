@@ -18,7 +18,7 @@ static uint64_t planned_bytes(const WeightStore *store, uint32_t id) {
 /* A mapping stays a mapping under a plan that streams part of the matrix. That saves reading the
  * rows again, and the kernel can reclaim clean pages by itself. */
 static bool will_be_mapped(const WeightStore *store, uint32_t id) {
-    return store->plan->placements[id].mapped || store->matrices[id].buffer.mapped_file != NULL;
+    return store->plan->placements[id].mapped || store->buffers[id].mapped_file != NULL;
 }
 
 void matrices_shrink(WeightStore *store) {
@@ -28,17 +28,17 @@ void matrices_shrink(WeightStore *store) {
         /* The layout of a matrix that is held by columns depends on its number of rows. */
         const bool changes_form = placement->by_columns
                                       ? placement->resident_rows != matrix->loaded_rows
-                                      : placement->mapped && matrix->buffer.mapped_file == NULL;
+                                      : placement->mapped && store->buffers[id].mapped_file == NULL;
         matrix->loaded_rows =
             changes_form ? 0 : (uint32_t)size_min(matrix->loaded_rows, placement->resident_rows);
-        row_buffer_shrink(&matrix->buffer, store->ledger,
+        row_buffer_shrink(&store->buffers[id],
                           matrix->loaded_rows * store->graph->matrices[id].format.bytes);
     }
 }
 
 snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error *error) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
-        RowBuffer *buffer = &store->matrices[id].buffer;
+        RowBuffer *buffer = &store->buffers[id];
         progress->total_bytes += planned_bytes(store, id) - buffer->bytes;
         if (!will_be_mapped(store, id)) {
             TRY(row_buffer_grow(buffer, store->ledger, planned_bytes(store, id), REGION_OWNED,
@@ -50,10 +50,9 @@ snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error
 
 static snug_status map_matrix(WeightStore *store, uint32_t id, LoadProgress *progress,
                               snug_error *error) {
-    ResidentMatrix *matrix = &store->matrices[id];
     const FileRange range = plain_file_range(&store->graph->matrices[id]);
-    const uint64_t added = planned_bytes(store, id) - matrix->buffer.bytes;
-    TRY(row_buffer_map(&matrix->buffer, store->ledger, store->checkpoint->files[range.file],
+    const uint64_t added = planned_bytes(store, id) - store->buffers[id].bytes;
+    TRY(row_buffer_map(&store->buffers[id], store->ledger, store->checkpoint->files[range.file],
                        range.offset, planned_bytes(store, id), error));
     return load_progress_add(progress, added, error);
 }
@@ -65,14 +64,14 @@ static snug_status store_oldest_group(WeightStore *store, LoadProgress *progress
     TRY(ring_entry_wait(entry, error));
     const Weight *weight = entry->reads[0].weight;
     const StoredRows *stored = &entry->reads[0].rows;
-    const ResidentMatrix *matrix = &store->matrices[entry->id];
+    uint8_t *rows = store->buffers[entry->id].data;
     const Placement *placement = &store->plan->placements[entry->id];
     if (placement->by_columns) {
         cpu_hold_by_columns(store->pool, &weight->format, stored->parts[0], stored->first,
-                            stored->count, placement->resident_rows, matrix->buffer.data);
+                            stored->count, placement->resident_rows, rows);
     } else {
-        rows_repack(store->pool, weight, stored, matrix->column_order, stored->first, stored->count,
-                    matrix->buffer.data + stored->first * weight->format.bytes);
+        rows_repack(store->pool, weight, stored, store->matrices[entry->id].column_order,
+                    stored->first, stored->count, rows + stored->first * weight->format.bytes);
     }
     ring_pop(&store->stream);
     return load_progress_add(progress, stored->count * weight->format.bytes, error);
@@ -93,7 +92,7 @@ static snug_status request_missing_rows(WeightStore *store, uint32_t id, LoadPro
 
 snug_status matrices_load(WeightStore *store, LoadProgress *progress, snug_error *error) {
     const bool streams = plan_streams_matrices(store->plan);
-    TRY(ring_open(&store->stream, store->ledger, store->plan->memory.reader, streams, error));
+    TRY(ring_open(&store->stream, &store->source, store->plan->memory.reader, streams, error));
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         const uint32_t rows = store->plan->placements[id].resident_rows;
         if (store->matrices[id].loaded_rows < rows) {
@@ -106,7 +105,7 @@ snug_status matrices_load(WeightStore *store, LoadProgress *progress, snug_error
         TRY(store_oldest_group(store, progress, error));
     }
     if (!streams) {
-        ring_close(&store->stream, store->ledger);
+        ring_close(&store->stream);
     }
     return SNUG_OK;
 }
@@ -165,13 +164,12 @@ static uint32_t resident_rows_due(const Placement *placement, uint32_t rows,
 snug_status weight_store_acquire_rows(WeightStore *store, MatrixScan *scan, snug_error *error) {
     const Weight *weight = &store->graph->matrices[scan->matrix];
     const Placement *placement = &store->plan->placements[scan->matrix];
-    const ResidentMatrix *matrix = &store->matrices[scan->matrix];
     const uint32_t due = resident_rows_due(placement, weight->rows, scan);
     scan->by_columns = placement->by_columns && due > scan->resident_done;
     if (due > scan->resident_done) {
         scan->first = scan->resident_done;
         scan->count = due - scan->first;
-        scan->rows = matrix->buffer.data + scan->first * weight->format.bytes;
+        scan->rows = store->buffers[scan->matrix].data + scan->first * weight->format.bytes;
         return SNUG_OK;
     }
     RingEntry *entry = ring_at(&store->stream, 0);
@@ -186,8 +184,8 @@ snug_status weight_store_acquire_rows(WeightStore *store, MatrixScan *scan, snug
         if (fitting < scan->count) {
             scan->count = (uint32_t)size_round_down(fitting, WEIGHT_ROW_STEP);
         }
-        rows_repack(store->pool, weight, stored, matrix->column_order, scan->first, scan->count,
-                    store->staging);
+        rows_repack(store->pool, weight, stored, store->matrices[scan->matrix].column_order,
+                    scan->first, scan->count, store->staging);
         scan->rows = store->staging;
     }
     return SNUG_OK;
@@ -209,7 +207,9 @@ void weight_store_release_rows(WeightStore *store, MatrixScan *scan) {
 void weight_store_prefetch_row(const WeightStore *store, MatrixId table, uint32_t row) {
     const Weight *weight = &store->graph->matrices[table];
     if (row >= store->matrices[table].loaded_rows) {
-        rows_announce(store->checkpoint, weight, row);
+        os_file_advise(store->checkpoint->files[weight->parts[0]->file]->handle,
+                       weight_offset(weight) + row * weight->format.bytes, weight->format.bytes,
+                       OS_ADVICE_NEEDED_SOON);
     }
 }
 
@@ -217,9 +217,9 @@ snug_status weight_store_acquire_row(const WeightStore *store, MatrixId table, u
                                      const uint8_t **data, snug_error *error) {
     const Weight *weight = &store->graph->matrices[table];
     if (row < store->matrices[table].loaded_rows) {
-        *data = store->matrices[table].buffer.data + row * weight->format.bytes;
+        *data = store->buffers[table].data + row * weight->format.bytes;
         return SNUG_OK;
     }
     *data = store->staging;
-    return rows_read(store->checkpoint, weight, row, 1, store->staging, error);
+    return rows_load(store->checkpoint, store->pool, weight, NULL, row, 1, store->staging, error);
 }

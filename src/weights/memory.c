@@ -38,7 +38,7 @@ static uint64_t bytes_in_pages(const RowBuffer *buffer, uint64_t bytes) {
     return bytes == 0 ? 0 : mapped_bytes((uintptr_t)buffer->data, bytes);
 }
 
-void row_buffer_shrink(RowBuffer *buffer, Ledger *ledger, uint64_t bytes) {
+void row_buffer_shrink(RowBuffer *buffer, uint64_t bytes) {
     if (bytes >= buffer->bytes) {
         return;
     }
@@ -46,9 +46,10 @@ void row_buffer_shrink(RowBuffer *buffer, Ledger *ledger, uint64_t bytes) {
     const uint64_t freed = bytes_in_pages(buffer, buffer->bytes) - kept;
     if (freed > 0) {
         os_pages_free(buffer->data - (uintptr_t)buffer->data % os_page_bytes() + kept, freed);
-        ledger_refund(ledger, freed);
+        ledger_refund(buffer->ledger, freed);
     }
-    *buffer = bytes > 0 ? (RowBuffer){buffer->data, bytes, buffer->mapped_file} : (RowBuffer){0};
+    *buffer = bytes > 0 ? (RowBuffer){buffer->data, bytes, buffer->mapped_file, buffer->ledger}
+                        : (RowBuffer){0};
 }
 
 snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, Region region,
@@ -68,13 +69,13 @@ snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, R
         return explain_refusal(region, after - before, error);
     }
     os_pages_prefer_huge(pages, after);
-    *buffer = (RowBuffer){pages, bytes, NULL};
+    *buffer = (RowBuffer){pages, bytes, NULL, ledger};
     return SNUG_OK;
 }
 
 snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, uint64_t offset,
                            uint64_t bytes, snug_error *error) {
-    row_buffer_shrink(buffer, ledger, 0);
+    row_buffer_shrink(buffer, 0);
     const uint64_t lead = offset % os_page_bytes();
     const uint64_t length = mapped_bytes(offset, bytes);
     if (!ledger_charge(ledger, length)) {
@@ -87,7 +88,7 @@ snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, 
                     "cannot map %s into memory. Copy it to a local disk, or raise ulimit -v",
                     file->path);
     }
-    *buffer = (RowBuffer){pages + lead, bytes, file};
+    *buffer = (RowBuffer){pages + lead, bytes, file, ledger};
     const int code = os_pages_load(pages, length);
     return code != 0 ? file_explain_read(file, code, error) : SNUG_OK;
 }

@@ -14,10 +14,11 @@ typedef struct RowBuffer {
     uint8_t *data;
     uint64_t bytes;
     const File *mapped_file; /* NULL for owned memory */
+    Ledger *ledger;
 } RowBuffer;
 
 /* Gives the pages after the first `bytes` back to the system. With 0 it frees the buffer. */
-void row_buffer_shrink(RowBuffer *buffer, Ledger *ledger, uint64_t bytes);
+void row_buffer_shrink(RowBuffer *buffer, uint64_t bytes);
 /* Makes an owned buffer at least `bytes` long. Its contents stay, but its address may change. The
  * region names the buffer in an error. */
 snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, Region region,

@@ -29,23 +29,7 @@ static uint32_t max_in_flight(const WeightStore *store, const CachedLayer *layer
 
 /* ---- Resizing ---- */
 
-snug_status neurons_open_scatter(WeightStore *store, snug_error *error) {
-    const uint64_t bytes = store->plan->memory.regions[REGION_NEURON_READS];
-    if (bytes == 0) {
-        return SNUG_OK;
-    }
-    store->scatter = ledger_alloc(store->ledger, sizeof *store->scatter);
-    if (store->scatter == NULL) {
-        return FAIL_MEMORY(store->ledger, "reading neurons", error);
-    }
-    TRY(row_buffer_grow(&store->scatter_buffer, store->ledger, bytes, REGION_NEURON_READS, error));
-    TRY(read_source_open_direct(&store->source, store->ledger, error));
-    scatter_init(store->scatter, store->reader, &store->source, store->scatter_buffer.data, bytes);
-    return SNUG_OK;
-}
-
-void neurons_seed_policy(const WeightStore *store, CachedLayer *layer) {
-    const GraphNeurons *neurons = op_neurons(store->graph, layer->op);
+void neurons_seed_policy(const GraphNeurons *neurons, CachedLayer *layer) {
     for (uint32_t rank = 0; rank < neurons_count(neurons); rank++) {
         const uint32_t id = neurons_id_at(neurons, rank);
         if (rank < layer->op->neurons.on_device) {
@@ -88,7 +72,7 @@ static snug_status fill_slots(WeightStore *store, const CachedLayer *layer, size
         for (uint32_t i = 0; i < count; i++) {
             rows[i] = scatter_add(store->scatter, weight, layer->policy.occupants[first + i]);
         }
-        TRY(scatter_wait(store->scatter, &store->use.read_bytes, error));
+        TRY(scatter_wait(store->scatter, error));
         for (uint32_t i = 0; i < count; i++) {
             memcpy(layer_slot(layer, matrix, first + i), rows[i], weight->format.bytes);
         }
@@ -151,16 +135,14 @@ snug_status weight_store_acquire_gates(WeightStore *store, NeuronScan *scan, snu
         scatter_begin(store->scatter, scan->missing * bytes_to_read(store, layer));
     }
     locate_rows(store, layer, scan->run, NEURON_GATE);
-    return scan->missing > 0 ? scatter_wait(store->scatter, &store->use.read_bytes, error)
-                             : SNUG_OK;
+    return scan->missing > 0 ? scatter_wait(store->scatter, error) : SNUG_OK;
 }
 
 snug_status weight_store_acquire_firing(WeightStore *store, NeuronScan *scan, snug_error *error) {
     const CachedLayer *layer = store_find_layer(store, scan->op);
     locate_rows(store, layer, scan->run, NEURON_UP);
     locate_rows(store, layer, scan->run, NEURON_DOWN);
-    return scan->missing > 0 ? scatter_wait(store->scatter, &store->use.read_bytes, error)
-                             : SNUG_OK;
+    return scan->missing > 0 ? scatter_wait(store->scatter, error) : SNUG_OK;
 }
 
 /* Copies the neurons that were just read into the slots that the policy grants them. */

@@ -36,13 +36,14 @@ struct Reader {
     OsReadQueue kernel_queue; /* opened for the first ScatterRead */
 };
 
-snug_status read_source_open_direct(ReadSource *source, Ledger *ledger, snug_error *error) {
+static snug_status open_direct_files(ReadSource *source, snug_error *error) {
     if (source->direct != NULL) {
         return SNUG_OK;
     }
-    source->direct = ledger_alloc(ledger, source->checkpoint->file_count * sizeof(DirectFile));
+    source->direct =
+        ledger_alloc(source->ledger, source->checkpoint->file_count * sizeof(DirectFile));
     if (source->direct == NULL) {
-        return FAIL_MEMORY(ledger, "reading weights", error);
+        return FAIL_MEMORY(source->ledger, "reading weights", error);
     }
     for (uint32_t i = 0; i < source->checkpoint->file_count; i++) {
         const File *file = source->checkpoint->files[i];
@@ -53,7 +54,7 @@ snug_status read_source_open_direct(ReadSource *source, Ledger *ledger, snug_err
     return SNUG_OK;
 }
 
-void read_source_close_direct(ReadSource *source) {
+void read_source_close(ReadSource *source) {
     for (uint32_t i = 0; source->direct != NULL && i < source->checkpoint->file_count; i++) {
         os_file_close(source->direct[i].handle);
     }
@@ -206,7 +207,8 @@ void reader_destroy(Reader *reader) {
     ledger_free(reader);
 }
 
-snug_status reader_start_threads(Reader *reader, snug_error *error) {
+snug_status read_source_open(ReadSource *source, bool bypass_cache, snug_error *error) {
+    Reader *reader = source->reader;
     for (; reader->thread_count < READER_THREADS; reader->thread_count++) {
         const int code = os_thread_start(&reader->threads[reader->thread_count], READER_STACK_BYTES,
                                          run_reader_thread, reader);
@@ -215,10 +217,11 @@ snug_status reader_start_threads(Reader *reader, snug_error *error) {
                         strerror(code));
         }
     }
-    return SNUG_OK;
+    return bypass_cache ? open_direct_files(source, error) : SNUG_OK;
 }
 
-void reader_submit(Reader *reader, RowRead *read) {
+void row_read_start(RowRead *read) {
+    Reader *reader = read->source->reader;
     RequestQueue *queue = read->urgent ? &reader->urgent : &reader->read_ahead;
     const uint64_t submitted = atomic_load(&queue->submitted);
     _Atomic(RowRead *) *entry = &queue->reads[submitted % QUEUE_CAPACITY];
@@ -247,11 +250,16 @@ static bool accepts_alignment(const DirectFile *direct, uint8_t *memory, uint64_
                         &got) != EINVAL;
 }
 
-void scatter_init(ScatterRead *scatter, Reader *reader, ReadSource *source, uint8_t *memory,
-                  uint64_t capacity) {
-    *scatter = (ScatterRead){reader, source, memory, capacity, .alignment = SECTOR_BYTES};
-    if (reader->kernel_queue == 0) {
-        reader->kernel_queue = os_read_queue_open();
+snug_status scatter_create(ReadSource *source, uint8_t *memory, uint64_t capacity,
+                           ScatterRead **created, snug_error *error) {
+    TRY(open_direct_files(source, error));
+    ScatterRead *scatter = *created = ledger_alloc(source->ledger, sizeof *scatter);
+    if (scatter == NULL) {
+        return FAIL_MEMORY(source->ledger, "reading neurons", error);
+    }
+    *scatter = (ScatterRead){source, memory, capacity, .alignment = SECTOR_BYTES};
+    if (source->reader->kernel_queue == 0) {
+        source->reader->kernel_queue = os_read_queue_open();
     }
     for (uint32_t i = 0; i < source->checkpoint->file_count; i++) {
         DirectFile *direct = &source->direct[i];
@@ -260,6 +268,7 @@ void scatter_init(ScatterRead *scatter, Reader *reader, ReadSource *source, uint
             atomic_store(&direct->refused, !accepts_alignment(direct, memory, OS_DIRECT_ALIGNMENT));
         }
     }
+    return SNUG_OK;
 }
 
 void scatter_begin(ScatterRead *scatter, uint64_t bytes) {
@@ -281,7 +290,7 @@ static void scatter_complete(ScatterRead *scatter, const OsRead *read, const Fil
 
 static void scatter_flush(ScatterRead *scatter) {
     File *const *files = scatter->source->checkpoint->files;
-    os_read_queue_run(&scatter->reader->kernel_queue, scatter->reads, scatter->count);
+    os_read_queue_run(&scatter->source->reader->kernel_queue, scatter->reads, scatter->count);
     /* Without a kernel queue or direct I/O, announcing the reads keeps many of them in flight. */
     for (uint32_t i = 0; i < scatter->count; i++) {
         const OsRead *read = &scatter->reads[i];
@@ -332,9 +341,9 @@ const uint8_t *scatter_add(ScatterRead *scatter, const Weight *weight, uint32_t 
     return read->out + (offset - read->offset);
 }
 
-snug_status scatter_wait(ScatterRead *scatter, uint64_t *read_bytes, snug_error *error) {
+snug_status scatter_wait(ScatterRead *scatter, snug_error *error) {
     scatter_flush(scatter);
-    *read_bytes += scatter->result.bytes;
+    *scatter->source->read_bytes += scatter->result.bytes;
     scatter->result.bytes = 0;
     return result_check(&scatter->result, error);
 }

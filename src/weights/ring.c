@@ -4,36 +4,27 @@
 
 #include <string.h>
 
-snug_status ring_open(ReadRing *ring, Ledger *ledger, Ring shape, bool bypass_cache,
+snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
                       snug_error *error) {
-    if (shape.slots == 0) {
-        return SNUG_OK;
-    }
-    TRY(row_buffer_grow(&ring->buffer, ledger, shape.slots * shape.slot_bytes, REGION_TRANSIT,
-                        error));
+    *ring = (ReadRing){.source = source, .shape = shape, .bypass_cache = bypass_cache};
+    TRY(row_buffer_grow(&ring->buffer, source->ledger, shape.slots * shape.slot_bytes,
+                        REGION_TRANSIT, error));
     if (ring->buffer.bytes > 0) {
         /* Touching the pages now keeps page faults out of the first reads and their timing. */
         memset(ring->buffer.data, 0, ring->buffer.bytes);
     }
-    ring->shape = shape;
-    ring->bypass_cache = bypass_cache;
-    if (bypass_cache) {
-        TRY(read_source_open_direct(ring->source, ledger, error));
-    }
-    return reader_start_threads(ring->reader, error);
+    return shape.slots > 0 ? read_source_open(source, bypass_cache, error) : SNUG_OK;
 }
 
-void ring_close(ReadRing *ring, Ledger *ledger) {
-    for (uint32_t i = 0; i < ring_pending(ring); i++) {
-        RingEntry *entry = ring_at(ring, i);
-        for (uint32_t k = 0; k < entry->read_count; k++) {
-            row_read_cancel(&entry->reads[k]);
-        }
+void ring_close(ReadRing *ring) {
+    for (uint32_t i = 0; i < ring_pending(ring) * EXPERT_MATRICES; i++) {
+        atomic_store(&ring_at(ring, i / EXPERT_MATRICES)->reads[i % EXPERT_MATRICES].cancelled,
+                     true);
     }
     for (; ring_pending(ring) > 0; ring->popped++) {
         (void)ring_entry_wait(ring_at(ring, 0), NULL);
     }
-    row_buffer_shrink(&ring->buffer, ledger, 0);
+    row_buffer_shrink(&ring->buffer, 0);
     ring->shape = (Ring){0};
 }
 
@@ -51,7 +42,7 @@ static void submit(const ReadRing *ring, RingEntry *entry, RowRead request) {
     request.source = ring->source;
     request.bypass_cache = ring->bypass_cache;
     entry->reads[entry->read_count] = request;
-    reader_submit(ring->reader, &entry->reads[entry->read_count++]);
+    row_read_start(&entry->reads[entry->read_count++]);
 }
 
 uint32_t ring_push_rows(ReadRing *ring, uint32_t id, const Weight *weight, uint32_t first,
@@ -96,7 +87,7 @@ snug_status ring_entry_wait(RingEntry *entry, snug_error *error) {
 void ring_pop(ReadRing *ring) {
     const RingEntry *entry = ring_at(ring, 0);
     for (uint32_t i = 0; ring->bypass_cache && i < entry->read_count; i++) {
-        *ring->read_bytes += entry->reads[i].result.bytes;
+        *ring->source->read_bytes += entry->reads[i].result.bytes;
     }
     ring->popped++;
 }

@@ -15,12 +15,9 @@ typedef struct RingEntry {
     RowRead reads[EXPERT_MATRICES];
 } RingEntry;
 
-/* The owner sets the first three fields before ring_open. The rest start as zeros. */
+/* A ring that is all zeros is closed, and has no room. */
 typedef struct ReadRing {
-    Reader *reader;
     ReadSource *source;
-    uint64_t *read_bytes; /* the owner's count of the bytes read past the page cache */
-
     Ring shape;
     bool bypass_cache;
     RowBuffer buffer;
@@ -29,10 +26,10 @@ typedef struct ReadRing {
 } ReadRing;
 
 /* A shape without slots leaves the ring closed. Close the ring whether or not this succeeds. */
-snug_status ring_open(ReadRing *ring, Ledger *ledger, Ring shape, bool bypass_cache,
+snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
                       snug_error *error);
 /* Waits for the reads that have started, abandons the others, and frees the buffer. */
-void ring_close(ReadRing *ring, Ledger *ledger);
+void ring_close(ReadRing *ring);
 
 static inline uint32_t ring_pending(const ReadRing *ring) {
     return (uint32_t)(ring->pushed - ring->popped);

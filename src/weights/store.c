@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stddef.h>
 #include <string.h>
 
 _Static_assert(LAYER_BUFFERS == NEURON_MATRICES && LAYER_BUFFERS == EXPERT_MATRICES,
@@ -18,9 +19,7 @@ void weight_store_init(WeightStore *store, Ledger *ledger, Reader *reader, Pool 
                            .pool = pool,
                            .checkpoint = checkpoint,
                            .version = checkpoint_version(checkpoint),
-                           .source = {.checkpoint = checkpoint},
-                           .stream = {reader, &store->source, &store->use.read_bytes},
-                           .transit = {reader, &store->source, &store->use.read_bytes}};
+                           .source = {ledger, reader, checkpoint, &store->use.read_bytes, NULL}};
     store->experts = store->neurons = store;
 }
 
@@ -42,7 +41,8 @@ static snug_status load_vector(const WeightStore *store, const GraphVector *vect
     const Weight *weight = &vector->source;
     for (uint32_t first = 0; first < weight->rows; first += WEIGHT_ROW_STEP) {
         const uint32_t count = (uint32_t)size_min(WEIGHT_ROW_STEP, weight->rows - first);
-        TRY(rows_read(store->checkpoint, weight, first, count, store->staging, error));
+        TRY(rows_load(store->checkpoint, store->pool, weight, NULL, first, count, store->staging,
+                      error));
         for (uint64_t i = 0; i < count; i++) {
             const uint8_t *row = store->staging + i * weight->format.bytes;
             if (vector->inverse_row_norms) {
@@ -88,8 +88,8 @@ static snug_status load_vectors(WeightStore *store, snug_error *error) {
 
 /* ---- Layers of experts or neurons ---- */
 
-static CachedLayer layer_describe(const Graph *graph, const Op *op) {
-    CachedLayer layer = {.op = op};
+static CachedLayer layer_describe(const Graph *graph, const Op *op, RowBuffer *buffers) {
+    CachedLayer layer = {.op = op, .buffers = buffers};
     if (op_experts(op) != NULL) {
         const ExpertLayerSize size = expert_layer_measure(graph, &op->experts);
         layer.slot_bytes[0] = size.slot_bytes;
@@ -109,88 +109,63 @@ static CachedLayer layer_describe(const Graph *graph, const Op *op) {
     return layer;
 }
 
-static bool layer_is_on_demand(const Plan *plan, const CachedLayer *layer) {
-    return op_experts(layer->op) != NULL ? plan->experts.on_demand : plan->neurons.on_demand;
-}
-
-static bool layer_will_be_mapped(const Plan *plan, const CachedLayer *layer) {
-    const uint64_t bytes = layer->ranges[0].bytes + layer->ranges[LAYER_BUFFERS - 1].bytes;
-    return bytes > 0 && !layer_is_on_demand(plan, layer);
-}
-
-static uint32_t layer_planned_slots(const Plan *plan, const CachedLayer *layer) {
-    const uint32_t *slots =
-        op_experts(layer->op) != NULL ? plan->experts.slots : plan->neurons.slots;
-    return slots[layer->op - plan->request.graph->ops];
-}
-
-/* The bytes that a resize has yet to read for the layer. The slots of experts that are read on
- * demand start empty, whereas neurons start with the hottest by the model's statistics. */
-static uint64_t layer_bytes_to_load(const Plan *plan, const CachedLayer *layer) {
-    if (layer->mapped || (op_experts(layer->op) != NULL && plan->experts.on_demand)) {
-        return 0;
-    }
-    return (layer_planned_slots(plan, layer) - layer->policy.filled) *
-           (layer->slot_bytes[0] + layer->slot_bytes[1] + layer->slot_bytes[2]);
-}
-
-static void layer_unload(CachedLayer *layer, Ledger *ledger) {
-    for (size_t i = 0; i < LAYER_BUFFERS; i++) {
-        row_buffer_shrink(&layer->buffers[i], ledger, 0);
-    }
-    frequency_release(&layer->policy);
-    layer->mapped = false;
-}
-
+/* Frees what a new plan has no room for, and notes how much the layer will then have to load. */
 static void layer_shrink(const WeightStore *store, CachedLayer *layer) {
-    if (layer->mapped != layer_will_be_mapped(store->plan, layer)) {
-        layer_unload(layer, store->ledger);
-    }
+    const bool has_experts = op_experts(layer->op) != NULL;
+    const SlotPlan *planned = has_experts ? &store->plan->experts : &store->plan->neurons;
+    const uint32_t slots = planned->slots[layer->op - store->graph->ops];
+    const bool mapped =
+        !planned->on_demand && layer->ranges[0].bytes + layer->ranges[NEURON_DOWN].bytes > 0;
     FrequencyPolicy *policy = &layer->policy;
-    const uint32_t slots = layer_planned_slots(store->plan, layer);
+    layer->missing_bytes = 0;
+    if (mapped && layer->mapped) {
+        return;
+    }
+    if (mapped || layer->mapped) {
+        frequency_release(policy);
+    }
     const uint32_t filled = policy->filled;
-    frequency_shrink(policy, slots);
-    for (size_t i = 0; !layer->mapped && i < LAYER_BUFFERS; i++) {
+    frequency_resize(policy, slots);
+    for (size_t i = 0; i < LAYER_BUFFERS; i++) {
         for (uint32_t from = slots; layer->slot_bytes[i] > 0 && from < filled; from++) {
             const uint32_t to = policy->slot_of[policy->occupants[from]];
             if (to != NO_SLOT) {
                 memcpy(layer_slot(layer, i, to), layer_slot(layer, i, from), layer->slot_bytes[i]);
             }
         }
-        row_buffer_shrink(&layer->buffers[i], store->ledger, slots * layer->slot_bytes[i]);
+        row_buffer_shrink(&layer->buffers[i], policy->filled * layer->slot_bytes[i]);
+        /* The slots of experts that are read on demand start empty. */
+        if (!has_experts || !planned->on_demand) {
+            layer->missing_bytes += (slots - policy->filled) * layer->slot_bytes[i];
+        }
     }
+    layer->mapped = mapped;
 }
 
 static snug_status layer_grow(const WeightStore *store, CachedLayer *layer, snug_error *error) {
-    if (layer_will_be_mapped(store->plan, layer)) {
-        return SNUG_OK;
-    }
-    const bool has_experts = op_experts(layer->op) != NULL;
+    const GraphNeurons *neurons = op_neurons(store->graph, layer->op);
     if (layer->policy.scores == NULL) {
-        const uint32_t count = has_experts ? layer->op->experts.count
-                                           : neurons_count(op_neurons(store->graph, layer->op));
-        if (!frequency_init(&layer->policy, store->ledger, count)) {
+        const uint32_t count = neurons != NULL ? neurons_count(neurons) : layer->op->experts.count;
+        if (!frequency_allocate(&layer->policy, store->ledger, count)) {
             return FAIL_MEMORY(store->ledger, "the table of weights", error);
         }
-        if (!has_experts) {
-            neurons_seed_policy(store, layer);
+        if (neurons != NULL) {
+            neurons_seed_policy(neurons, layer);
         }
     }
-    layer->policy.capacity = layer_planned_slots(store->plan, layer);
     for (size_t i = 0; i < LAYER_BUFFERS; i++) {
         TRY(row_buffer_grow(&layer->buffers[i], store->ledger,
                             layer->policy.capacity * layer->slot_bytes[i],
-                            has_experts ? REGION_EXPERTS : REGION_NEURONS, error));
+                            neurons != NULL ? REGION_NEURONS : REGION_EXPERTS, error));
     }
     return SNUG_OK;
 }
 
 static snug_status layer_load(WeightStore *store, CachedLayer *layer, snug_error *error) {
-    if (!layer_will_be_mapped(store->plan, layer)) {
+    if (!layer->mapped) {
         return op_experts(layer->op) != NULL ? experts_load(store, layer, error)
                                              : neurons_load(store, layer, error);
     }
-    layer->mapped = true;
     for (size_t i = 0; i < LAYER_BUFFERS; i++) {
         const FileRange *range = &layer->ranges[i];
         if (range->bytes > 0) {
@@ -204,23 +179,10 @@ static snug_status layer_load(WeightStore *store, CachedLayer *layer, snug_error
 
 /* ---- Files that change or fail ---- */
 
-static uint32_t buffer_count(const WeightStore *store) {
-    return store->graph->matrix_count + store->layer_count * LAYER_BUFFERS;
-}
-
-/* The buffers of the matrices come first, and then those of the layers. */
-static const RowBuffer *buffer_at(const WeightStore *store, size_t index) {
-    if (index < store->graph->matrix_count) {
-        return &store->matrices[index].buffer;
-    }
-    index -= store->graph->matrix_count;
-    return &store->layers[index / LAYER_BUFFERS].buffers[index % LAYER_BUFFERS];
-}
-
 static void guard_mappings(WeightStore *store) {
     bool any_mapped = false;
-    for (uint32_t i = 0; i < buffer_count(store); i++) {
-        const RowBuffer *buffer = buffer_at(store, i);
+    for (uint32_t i = 0; i < store->buffer_count; i++) {
+        const RowBuffer *buffer = &store->buffers[i];
         store->mappings[i] = (OsMapping){0};
         if (buffer->mapped_file != NULL) {
             const uint64_t lead = (uintptr_t)buffer->data % os_page_bytes();
@@ -230,7 +192,7 @@ static void guard_mappings(WeightStore *store) {
         }
     }
     if (any_mapped) {
-        store->guard = (OsFaultGuard){.mappings = store->mappings, .count = buffer_count(store)};
+        store->guard = (OsFaultGuard){.mappings = store->mappings, .count = store->buffer_count};
         os_fault_guard_add(&store->guard);
     }
 }
@@ -246,8 +208,7 @@ uint64_t checkpoint_version(const Checkpoint *checkpoint) {
 snug_status weight_store_check_files(const WeightStore *store, snug_error *error) {
     const OsMapping *faulted = atomic_load(&store->guard.faulted);
     if (faulted != NULL) {
-        const RowBuffer *buffer = buffer_at(store, (size_t)(faulted - store->mappings));
-        return file_explain_read(buffer->mapped_file, EIO, error);
+        return file_explain_read(store->buffers[faulted - store->mappings].mapped_file, EIO, error);
     }
     for (uint32_t i = 0; i < store->checkpoint->file_count; i++) {
         TRY(file_check_unchanged(store->checkpoint->files[i], error));
@@ -264,18 +225,22 @@ static snug_status make_tables(WeightStore *store, snug_error *error) {
     const Graph *graph = store->graph;
     Ledger *ledger = store->ledger;
     const uint64_t layers = store->plan->experts.layers + store->plan->neurons.layers;
+    const uint64_t buffers = graph->matrix_count + layers * LAYER_BUFFERS;
+    store->buffers = ledger_alloc(ledger, buffers * sizeof *store->buffers);
+    store->mappings = ledger_alloc(ledger, buffers * sizeof *store->mappings);
     store->matrices = ledger_alloc(ledger, graph->matrix_count * sizeof *store->matrices);
-    store->vectors = (const float **)ledger_alloc(ledger, graph->vector_count * sizeof(float *));
     store->layers = ledger_alloc(ledger, layers * sizeof *store->layers);
-    store->mappings =
-        ledger_alloc(ledger, (graph->matrix_count + layers * LAYER_BUFFERS) * sizeof(OsMapping));
-    if (store->matrices == NULL || store->vectors == NULL || store->layers == NULL ||
-        store->mappings == NULL) {
+    store->vectors = (const float **)ledger_alloc(ledger, graph->vector_count * sizeof(float *));
+    if (store->buffers == NULL || store->mappings == NULL || store->matrices == NULL ||
+        store->layers == NULL || store->vectors == NULL) {
         return FAIL_MEMORY(ledger, "the table of weights", error);
     }
+    store->buffer_count = graph->matrix_count;
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_experts(op) != NULL || op_neurons(graph, op) != NULL) {
-            store->layers[store->layer_count++] = layer_describe(graph, op);
+            store->layers[store->layer_count++] =
+                layer_describe(graph, op, &store->buffers[store->buffer_count]);
+            store->buffer_count += LAYER_BUFFERS;
         }
     }
     return SNUG_OK;
@@ -284,38 +249,33 @@ static snug_status make_tables(WeightStore *store, snug_error *error) {
 /* Ends all reads, and frees the buffers that hold nothing between passes. */
 static void release_read_buffers(WeightStore *store) {
     os_fault_guard_remove(&store->guard);
-    ring_close(&store->stream, store->ledger);
-    ring_close(&store->transit, store->ledger);
+    ring_close(&store->stream);
+    ring_close(&store->transit);
     store->read_ahead = (ReadCursor){0};
-    memset(store->expert_flags, 0, sizeof store->expert_flags);
-    row_buffer_shrink(&store->scatter_buffer, store->ledger, 0);
+    row_buffer_shrink(&store->scatter_buffer, 0);
     ledger_free(store->scatter);
     ledger_free(store->staging);
     store->scatter = NULL;
     store->staging = NULL;
-    read_source_close_direct(&store->source);
+    read_source_close(&store->source);
 }
 
 void weight_store_unload(WeightStore *store) {
     release_read_buffers(store);
-    for (uint32_t i = 0; store->matrices != NULL && i < store->graph->matrix_count; i++) {
-        row_buffer_shrink(&store->matrices[i].buffer, store->ledger, 0);
+    for (uint32_t i = 0; i < store->buffer_count; i++) {
+        row_buffer_shrink(&store->buffers[i], 0);
     }
-    for (; store->layer_count > 0; store->layer_count--) {
-        layer_unload(&store->layers[store->layer_count - 1], store->ledger);
+    for (uint32_t i = 0; i < store->layer_count; i++) {
+        frequency_release(&store->layers[i].policy);
     }
+    ledger_free(store->buffers);
+    ledger_free(store->mappings);
     ledger_free(store->matrices);
+    ledger_free(store->layers);
     ledger_free((void *)store->vectors);
     ledger_free(store->vector_memory);
-    ledger_free(store->layers);
-    ledger_free(store->mappings);
-    store->matrices = NULL;
-    store->vectors = NULL;
-    store->vector_memory = NULL;
-    store->layers = NULL;
-    store->mappings = NULL;
-    store->guard = (OsFaultGuard){0};
-    store->plan = NULL;
+    memset((uint8_t *)store + offsetof(WeightStore, plan), 0,
+           sizeof *store - offsetof(WeightStore, plan));
 }
 
 static snug_status grow_and_load(WeightStore *store, LoadProgress *progress, snug_error *error) {
@@ -324,18 +284,23 @@ static snug_status grow_and_load(WeightStore *store, LoadProgress *progress, snu
     /* All buffers are allocated before any is touched, so that huge pages can span neighbours. */
     TRY(matrices_grow(store, progress, error));
     for (CachedLayer *layer = store->layers; layer < end; layer++) {
-        TRY(layer_grow(store, layer, error));
-        progress->total_bytes += layer_bytes_to_load(plan, layer);
+        TRY(layer->mapped ? SNUG_OK : layer_grow(store, layer, error));
+        progress->total_bytes += layer->missing_bytes;
     }
     TRY(matrices_load(store, progress, error));
-    TRY(ring_open(&store->transit, store->ledger, plan->memory.transit, plan->experts.on_demand,
+    TRY(ring_open(&store->transit, &store->source, plan->memory.transit, plan->experts.on_demand,
                   error));
-    TRY(neurons_open_scatter(store, error));
+    const uint64_t scatter_bytes = plan->memory.regions[REGION_NEURON_READS];
+    if (scatter_bytes > 0) {
+        TRY(row_buffer_grow(&store->scatter_buffer, store->ledger, scatter_bytes,
+                            REGION_NEURON_READS, error));
+        TRY(scatter_create(&store->source, store->scatter_buffer.data, scatter_bytes,
+                           &store->scatter, error));
+    }
     for (CachedLayer *layer = store->layers; layer < end; layer++) {
-        const uint64_t bytes = layer_bytes_to_load(plan, layer);
-        if (bytes > 0) {
+        if (layer->missing_bytes > 0) {
             TRY(layer_load(store, layer, error));
-            TRY(load_progress_add(progress, bytes, error));
+            TRY(load_progress_add(progress, layer->missing_bytes, error));
         }
     }
     return SNUG_OK;

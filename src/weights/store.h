@@ -21,11 +21,7 @@
 #define MAX_HITS_AT_ONCE 64
 
 typedef struct ResidentMatrix {
-    union {
-        RowBuffer buffer;
-        const uint8_t *rows;
-    };
-    uint32_t loaded_rows;         /* how many rows of the buffer hold weights */
+    uint32_t loaded_rows;         /* how many rows of the matrix's buffer hold weights */
     const uint32_t *column_order; /* for a GPTQ matrix with reordered columns; otherwise NULL */
 } ResidentMatrix;
 
@@ -33,13 +29,14 @@ typedef struct ResidentMatrix {
  * part in each buffer: a neuron has a row in each, and an expert lies wholly in the first. */
 typedef struct CachedLayer {
     const Op *op;
-    RowBuffer buffers[LAYER_BUFFERS];
+    RowBuffer *buffers; /* LAYER_BUFFERS of the store's buffers */
     uint64_t slot_bytes[LAYER_BUFFERS];
     FileRange ranges[LAYER_BUFFERS]; /* what each buffer maps in a mapped layer; may be empty */
     bool mapped;
     bool repacks;           /* experts arrive in the ring, and are repacked from there */
     uint64_t repack_offset; /* where in its ring slot an uncached expert is repacked to */
-    FrequencyPolicy policy; /* all zeros in a mapped layer */
+    FrequencyPolicy policy; /* has no tables in a mapped layer */
+    uint64_t missing_bytes; /* what the current resize has to load */
     uint32_t passes;
 } CachedLayer;
 
@@ -66,12 +63,18 @@ typedef struct WeightStore {
     uint64_t version; /* the checkpoint_version that the store was made for */
     ReadSource source;
     WeightUse use;
+    struct WeightStore *experts, *neurons;
+    struct Streamer *streamer;
 
-    const Plan *plan; /* NULL while the store is unloaded */
+    /* The fields from here on are all zeros while the store is unloaded. */
+    const Plan *plan;
     const Graph *graph;
     const float **vectors;
     uint8_t *vector_memory;
     uint8_t *staging; /* REGION_STAGING, which the executor may use between calls */
+
+    RowBuffer *buffers; /* one for each matrix, followed by those of the layers */
+    uint32_t buffer_count;
 
     ResidentMatrix *matrices;
     ReadRing stream;
@@ -84,10 +87,8 @@ typedef struct WeightStore {
     RowBuffer scatter_buffer;              /* neurons on their way from the disk */
     ScatterRead *scatter;
 
-    OsMapping *mappings; /* the mapped buffers, which `guard` protects from SIGBUS */
-    OsFaultGuard guard;
-    struct WeightStore *experts, *neurons;
-    struct Streamer *streamer;
+    OsMapping *mappings; /* for each buffer, its pages if it is mapped */
+    OsFaultGuard guard;  /* turns SIGBUS in those pages into an error */
 } WeightStore;
 
 /* Borrows its arguments. The store starts unloaded. */

@@ -40,8 +40,6 @@ snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *err
 snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *error);
 
 /* Sets the first scores of a layer's new policy from the model's statistics. */
-void neurons_seed_policy(const WeightStore *store, CachedLayer *layer);
-/* Allocates `scatter` and its buffer, if the plan has room for them. */
-snug_status neurons_open_scatter(WeightStore *store, snug_error *error);
+void neurons_seed_policy(const GraphNeurons *neurons, CachedLayer *layer);
 
 #endif

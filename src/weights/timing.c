@@ -2,7 +2,8 @@
 
 #include "base/size.h"
 #include "os/thread.h"
-#include "weights/store_parts.h"
+#include "plan/host/neurons.h"
+#include "weights/ring.h"
 
 #include <math.h>
 
@@ -13,8 +14,7 @@
 #define SAMPLE_SECONDS 0.04
 #define TIMED_NEURON_LAYERS 4
 
-/* A plan may read both experts and dense rows. The kind that makes up more of its reads is timed.
- */
+/* A plan may read both experts and dense rows. The kind that it reads more of is timed. */
 static bool times_experts(const Plan *plan) {
     return plan->experts.bytes_per_token > plan->streamed_bytes_per_token / 2;
 }
@@ -74,13 +74,13 @@ static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, 
     for (uint32_t sample = 0; sample < SAMPLES; sample++) {
         const double started = os_seconds();
         uint64_t requested = 0;
-        *ring->read_bytes = 0;
+        *ring->source->read_bytes = 0;
         for (uint32_t i = 0; i < graph->op_count; i++) {
             const Op *op = &graph->ops[(graph->op_count / SAMPLES * sample + i) % graph->op_count];
             TRY(request_op(ring, plan, op, limit, &requested, error));
         }
         TRY(discard_reads(ring, 0, error));
-        *best = fmax(*best, (double)*ring->read_bytes / (os_seconds() - started));
+        *best = fmax(*best, (double)*ring->source->read_bytes / (os_seconds() - started));
         limit = (uint64_t)fmin(*best * SAMPLE_SECONDS, (double)max_bytes);
     }
     return SNUG_OK;
@@ -88,14 +88,15 @@ static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, 
 
 snug_status disk_time_row_groups(Ledger *ledger, Reader *reader, const Checkpoint *checkpoint,
                                  const Plan *plan, double *bytes_per_second, snug_error *error) {
-    WeightStore store;
-    weight_store_init(&store, ledger, reader, NULL, checkpoint);
+    ReadSource source = {ledger, reader, checkpoint, &(uint64_t){0}, NULL};
+    ReadRing ring;
     *bytes_per_second = 0;
-    snug_status status = ring_open(&store.stream, ledger, timed_ring(plan), true, error);
+    snug_status status = ring_open(&ring, &source, timed_ring(plan), true, error);
     if (status == SNUG_OK) {
-        status = time_samples(&store.stream, plan, bytes_per_second, error);
+        status = time_samples(&ring, plan, bytes_per_second, error);
     }
-    weight_store_unload(&store);
+    ring_close(&ring);
+    read_source_close(&source);
     return status;
 }
 
@@ -113,28 +114,32 @@ static snug_status time_neuron_layer(ScatterRead *scatter, const GraphNeurons *l
             (void)scatter_add(scatter, weight, (uint32_t)(i * weight->rows / count));
         }
     }
-    uint64_t bytes = 0;
-    TRY(scatter_wait(scatter, &bytes, error));
-    *best = fmax(*best, (double)bytes / (os_seconds() - started));
+    *scatter->source->read_bytes = 0;
+    TRY(scatter_wait(scatter, error));
+    *best = fmax(*best, (double)*scatter->source->read_bytes / (os_seconds() - started));
     return SNUG_OK;
 }
 
 snug_status disk_time_neurons(Ledger *ledger, Reader *reader, const Checkpoint *checkpoint,
                               const Plan *plan, double *bytes_per_second, snug_error *error) {
     const Graph *graph = plan->request.graph;
-    WeightStore store;
-    weight_store_init(&store, ledger, reader, NULL, checkpoint);
-    store.plan = plan;
+    ReadSource source = {ledger, reader, checkpoint, &(uint64_t){0}, NULL};
+    RowBuffer buffer = {0};
+    ScatterRead *scatter = NULL;
     *bytes_per_second = 0;
-    snug_status status = neurons_open_scatter(&store, error);
+    TRY(row_buffer_grow(&buffer, ledger, plan->memory.regions[REGION_NEURON_READS],
+                        REGION_NEURON_READS, error));
+    snug_status status = scatter_create(&source, buffer.data, buffer.bytes, &scatter, error);
     for (uint32_t i = 0, timed = 0;
          status == SNUG_OK && i < graph->op_count && timed < TIMED_NEURON_LAYERS; i++) {
         if (op_neurons(graph, &graph->ops[i]) != NULL) {
-            status = time_neuron_layer(store.scatter, op_neurons(graph, &graph->ops[i]),
+            status = time_neuron_layer(scatter, op_neurons(graph, &graph->ops[i]),
                                        plan->neurons.slots[i], bytes_per_second, error);
             timed++;
         }
     }
-    weight_store_unload(&store);
+    ledger_free(scatter);
+    row_buffer_shrink(&buffer, 0);
+    read_source_close(&source);
     return status;
 }

@@ -19,8 +19,8 @@ typedef struct Fixture {
 static int set_up(void **state) {
     static Fixture fixture;
     ledger_init(&fixture.ledger, MIB);
-    assert_true(frequency_init(&fixture.policy, &fixture.ledger, GROUPS));
-    fixture.policy.capacity = 2;
+    assert_true(frequency_allocate(&fixture.policy, &fixture.ledger, GROUPS));
+    frequency_resize(&fixture.policy, 2);
     *state = &fixture.policy;
     return 0;
 }
@@ -98,13 +98,13 @@ static void a_margin_protects_a_similar_score(void **state) {
 static void shrinking_keeps_the_highest_scores(void **state) {
     FrequencyPolicy *policy = *state;
     static const float scores[GROUPS] = {3, 0, 9, 3, 0.5F, 3, 20, 0, 3, 1e-20F, 7, 7, 3, 0, 1, 50};
-    policy->capacity = GROUPS;
+    frequency_resize(policy, GROUPS);
     for (uint32_t id = 0; id < GROUPS; id++) {
         policy->scores[id] = scores[id];
         assert_int_equal(frequency_admit(policy, id, LOWEST_SCORE, NULL), id);
     }
     for (int capacity = GROUPS - 1; capacity >= 0; capacity -= 3) {
-        frequency_shrink(policy, (uint32_t)capacity);
+        frequency_resize(policy, (uint32_t)capacity);
         int kept = 0;
         for (uint32_t id = 0; id < GROUPS; id++) {
             const uint32_t slot = policy->slot_of[id];

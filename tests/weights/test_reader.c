@@ -56,12 +56,10 @@ static int set_up(void **state) {
     const Ring shape = {RING_MAX_SLOTS,
                         EXPERT_MATRICES * piece_measure(fixture->experts->matrices, 0, ROWS).slot};
     for (size_t i = 0; i < RINGS; i++) {
-        ReadRing *ring = &fixture->rings[i];
-        fixture->sources[i].checkpoint = &fixture->checkpoint;
-        ring->reader = fixture->reader;
-        ring->source = &fixture->sources[i];
-        ring->read_bytes = &fixture->read_bytes;
-        assert_int_equal(ring_open(ring, ledger, shape, true, NULL), SNUG_OK);
+        fixture->sources[i] =
+            (ReadSource){ledger, fixture->reader, &fixture->checkpoint, &fixture->read_bytes, NULL};
+        assert_int_equal(ring_open(&fixture->rings[i], &fixture->sources[i], shape, true, NULL),
+                         SNUG_OK);
     }
     return 0;
 }
@@ -69,8 +67,8 @@ static int set_up(void **state) {
 static int tear_down(void **state) {
     Fixture *fixture = *state;
     for (size_t i = 0; i < RINGS; i++) {
-        ring_close(&fixture->rings[i], &fixture->ledger);
-        read_source_close_direct(&fixture->sources[i]);
+        ring_close(&fixture->rings[i]);
+        read_source_close(&fixture->sources[i]);
     }
     reader_destroy(fixture->reader);
     file_close(fixture->file);
@@ -113,7 +111,7 @@ static void idle_rings_block_no_other(void **state) {
 static void closing_a_ring_leaves_the_others_reading(void **state) {
     Fixture *fixture = *state;
     fill_all_rings(fixture);
-    ring_close(&fixture->rings[RINGS - 2], &fixture->ledger);
+    ring_close(&fixture->rings[RINGS - 2]);
     assert_delivers_all_experts(&fixture->rings[RINGS - 1]);
 }
 

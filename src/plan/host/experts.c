@@ -119,7 +119,7 @@ Ring transit_for_loading(const ExpertSizes *sizes) {
 
 void experts_keep_all(Plan *plan) {
     const Graph *graph = plan->request.graph;
-    ExpertPlan *experts = &plan->experts;
+    SlotPlan *experts = &plan->experts;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         if (op_experts(&graph->ops[i]) != NULL) {
             experts->slots[i] = graph->ops[i].experts.count;
@@ -132,7 +132,7 @@ void experts_keep_all(Plan *plan) {
 
 uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room) {
     const Graph *graph = plan->request.graph;
-    ExpertPlan *experts = &plan->experts;
+    SlotPlan *experts = &plan->experts;
     uint64_t kept = 0;
     uint64_t passed = 0;
     for (uint32_t i = 0; i < graph->op_count; i++) {

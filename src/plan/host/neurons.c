@@ -127,7 +127,7 @@ static bool add_block(Plan *plan, uint32_t op_index, uint64_t *room) {
 
 static void sum_layers(Plan *plan) {
     const Graph *graph = plan->request.graph;
-    NeuronPlan *neurons = &plan->neurons;
+    SlotPlan *neurons = &plan->neurons;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
         if (op_neurons(graph, op) == NULL) {

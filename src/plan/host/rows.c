@@ -114,27 +114,20 @@ void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements) {
 
 /* Pinned rows take whole pages. They may be what a resize has left of a mapping, which starts
  * part of the way into its first page. */
-static uint64_t pinned_lead_bytes(const Weight *weight) {
-    return weight->layout == NULL ? weight_offset(weight) % os_page_bytes() : 0;
-}
-
 static uint64_t pinned_bytes(const Weight *weight, uint32_t rows) {
-    return rows == 0
-               ? 0
-               : mapped_bytes(pinned_lead_bytes(weight), size_mul(rows, weight->format.bytes));
+    const uint64_t offset = weight->layout == NULL ? weight_offset(weight) : 0;
+    return rows == 0 ? 0 : mapped_bytes(offset, size_mul(rows, weight->format.bytes));
 }
 
-/* Pins more whole row groups, for at most `room` bytes. Returns the bytes that they take. */
+/* Pins as many more row groups as `room` bytes hold. Returns the bytes that they take. */
 static uint64_t pin_groups(const Weight *weight, uint64_t room, Placement *placement) {
     const uint64_t before = pinned_bytes(weight, placement->resident_rows);
-    if (pinned_bytes(weight, weight->rows) - before <= room) {
-        placement->resident_rows = weight->rows;
-    } else {
-        const uint64_t pages = size_round_down(before + room, os_page_bytes());
-        const uint64_t rows = size_sub(pages, pinned_lead_bytes(weight)) / weight->format.bytes;
-        placement->resident_rows = (uint32_t)size_round_down(rows, placement->piece_rows);
+    uint32_t rows = weight->rows;
+    while (pinned_bytes(weight, rows) - before > room) {
+        rows = (uint32_t)size_round_down(rows - 1, placement->piece_rows);
     }
-    return pinned_bytes(weight, placement->resident_rows) - before;
+    placement->resident_rows = rows;
+    return pinned_bytes(weight, rows) - before;
 }
 
 /* Pins the row groups of a pass whose priority is below `cutoff`, and returns the bytes that they

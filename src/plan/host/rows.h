@@ -59,8 +59,7 @@ Ring ring_choose(SlotRange range, uint64_t room);
 /* The bytes that a plan counts for a ring. */
 uint64_t ring_cost(Ring ring);
 
-/* Makes every matrix resident: mapped if the file holds the rows as kernels use them, else owned.
- */
+/* Makes every matrix resident: mapped if the file has its rows as kernels use them, else owned. */
 void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements);
 
 /* Pins up to `room` bytes of rows, and returns how many. They are spread evenly over the pass, so
