@@ -1,4 +1,5 @@
-/* One architecture: its names, its defaults and its forward pass. Each has a file in arch/. */
+/* An Architecture gives a family's tensor names, default settings and forward pass. Each family has
+ * a file in arch/, and a line in the registry in model.c. */
 #ifndef SNUG_MODEL_ARCHITECTURE_H
 #define SNUG_MODEL_ARCHITECTURE_H
 
@@ -10,38 +11,38 @@ struct Builder;
 typedef struct Architecture {
     const char *name;     /* config.json's model_type */
     const char *aliases;  /* other model types, separated by spaces; or NULL */
-    bool multimodal;      /* the text model may be one part, with its settings in text_config */
-    ModelConfig defaults; /* transformers', for keys that config.json leaves out */
+    bool multimodal;      /* the checkpoint may nest the text model's settings in text_config */
+    ModelConfig defaults; /* what transformers assumes for keys that config.json omits */
 
     const ConfigKeys *keys;
-    const char *own_keys; /* those that it reads of the ones that unsupported.c refuses */
-    const TensorNames *family_names; /* what `names` changes, or NULL */
+    const char *own_keys; /* keys that this family reads, though others must refuse them */
+    const TensorNames *family_names; /* base names, which `names` overrides; or NULL */
     const TensorNames *names;
-    bool transposed;  /* the layers' matrices are stored [inputs, outputs] */
-    bool grouped_qkv; /* a fused QKV holds each key head's queries, key and value together */
+    bool transposed;          /* the layers' matrices are stored [inputs, outputs] */
+    bool grouped_qkv;         /* a fused QKV holds each KV head's queries, key and value together */
     bool interleaved_experts; /* in a fused expert, gate and up rows alternate */
 
     struct {
         const char *name;    /* general.architecture */
-        bool adjacent_pairs; /* query and key rows are reordered so that RoPE turns neighbours */
+        bool adjacent_pairs; /* query and key rows are permuted so that RoPE pairs neighbours */
         bool fused_qkv;      /* llama.cpp expects one attn_qkv: all queries, keys, then values */
         bool rope_divisors;  /* llama.cpp looks for rope_freqs and LongRoPE's tensors */
-        bool needs_divisors; /* and rope_freqs must be there */
+        bool needs_divisors; /* llama.cpp requires rope_freqs */
         bool windows;        /* llama.cpp applies the sliding window */
         bool factors;        /* the scales of embeddings, residuals, scores and logits have keys */
-        bool predictors;     /* PowerInfer has a form of it */
-        const TensorNames *names; /* where they differ from the usual ones, or NULL */
+        bool predictors;     /* PowerInfer's files can hold this architecture */
+        const TensorNames *names; /* names that override gguf_names, or NULL */
     } gguf;
 
     /* Reads the architecture's own settings, after config_read. May be NULL. */
     void (*read)(SettingsReader *reader, ModelConfig *config);
     /* Emits the ops, down to the logits. */
     void (*build)(struct Builder *builder);
-    /* Why llama.cpp would not run this design as it is meant, or NULL. May be NULL. */
+    /* Returns why llama.cpp would run this model wrongly, or NULL. May be NULL. */
     const char *(*llama_cpp_caveat)(const ModelConfig *config);
 } Architecture;
 
-/* Llama's parts, which most later architectures share. */
+/* Most later architectures reuse these parts of Llama. */
 extern const ConfigKeys llama_keys;
 extern const TensorNames llama_names;
 void llama_build(struct Builder *builder);
@@ -52,10 +53,10 @@ void llama_build(struct Builder *builder);
 #define EXPERT_KEYS                                                                                \
     .experts = "num_local_experts num_experts", .experts_used = "num_experts_per_tok"
 #define OWN_EXPERT_KEYS "num_local_experts num_experts"
-/* With experts that are as wide as intermediate_size, and with ones that have a key for that. */
+/* Mixtral's experts are as wide as intermediate_size. Qwen's have a key for their width. */
 extern const ConfigKeys mixtral_keys, qwen_moe_keys;
 
-/* Gemma 4 builds on the earlier ones. */
+/* gemma.c and gemma4.c share these. */
 #define GEMMA_DEFAULTS                                                                             \
     .width = 2304, .heads = 8, .kv_heads = 4, .head_size = 256, .ffn_width = 9216,                 \
     .epsilon = 1e-6f, .activation = ACTIVATION_GELU_TANH, .tied = true
@@ -69,7 +70,7 @@ void gemma_read(SettingsReader *reader, ModelConfig *config);
 /* Falcon was derived from BLOOM. */
 extern const TensorNames bloom_names;
 
-/* The defaults that the older architectures have from GPT. */
+/* The older architectures inherit these defaults from GPT-2. */
 #define GPT_STYLE                                                                                  \
     .centered_norms = true, .attention_bias = true, .ungated_ffn = true, .ffn_bias = true,         \
     .tied = true

@@ -7,14 +7,15 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Buffers that follow from the settings, and packers' records that no weight's value needs. */
+/* Tensors with these endings may go unused. They are buffers that follow from the settings, or a
+ * quantiser's records that no weight's value depends on. */
 static const char *const ignorable_endings[] = {
     ".inv_freq",    ".cos_cached",     ".sin_cached", ".attn.bias",    ".attn.masked_bias",
     ".future_mask", "decoder.version", ".g_idx",      ".weight_g_idx", ".weight_shape",
     ".input_scale", ".k_scale",        ".v_scale",    ".kv_scale",
 };
 
-/* A module is there if it is a tensor, or has parts. */
+/* A module is stored as a bare tensor, as parts such as ".weight", or as MXFP4's "_blocks". */
 static bool is_stored(const Builder *builder, NameChoice choice) {
     return checkpoint_has_prefix(builder->checkpoint,
                                  names_spell(&builder->names, choice, ".").text) ||
@@ -65,8 +66,8 @@ void binding_ignore(const Builder *builder, WeightRole role) {
     ignore_prefix(builder, spell(builder, role, ".").text);
 }
 
-/* A checkpoint saved from the bare model, as GPT-2's was, lacks the trunk's prefix. A multimodal
- * one has the text model a level down, in one of several places. */
+/* A checkpoint saved from the bare model, as GPT-2's was, lacks the prefix such as "model.". A
+ * multimodal checkpoint nests the text model under one of several prefixes. */
 static void choose_model_prefix(Builder *builder) {
     static const char *const inner[] = {"model.language_model.", "language_model.model.",
                                         "language_model."};
@@ -167,7 +168,7 @@ MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t 
 }
 
 MatrixId bind_table(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns) {
-    /* Of two names for one tensor, safetensors' save_model keeps only the head's. */
+    /* When the token table and the head are tied, safetensors' save_model keeps only the head. */
     const bool kept_as_head = role == ROLE_TOKEN_TABLE && builder->config.tied &&
                               !builder_reads_gguf(builder) && !binding_exists(builder, role) &&
                               binding_exists(builder, ROLE_HEAD);
@@ -219,7 +220,8 @@ static bool is_offset_norm(WeightRole role) {
            role == ROLE_AFTER_FFN_NORM;
 }
 
-/* GGUF's converters have applied both changes already. */
+/* GGUF's converters have already applied plus_one and negative_exp, so only other formats need
+ * them. */
 static VectorId add_vector(Builder *builder, Binding *binding) {
     const bool is_raw = binding->kind == BOUND_VECTOR && !builder_reads_gguf(builder);
     binding->plus_one = is_raw && builder->config.offset_norms && is_offset_norm(binding->role);
@@ -274,7 +276,8 @@ VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix) {
     return builder_append(builder, &builder->vectors, &vector, sizeof vector);
 }
 
-/* In GGUF: towers, their projectors, and Ollama's layers for multi-token prediction. */
+/* A GGUF file may also hold vision or audio towers, their projectors, and Ollama's layers for
+ * multi-token prediction. */
 static bool is_beside_text_model(const char *name) {
     static const char *const prefixes[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
@@ -296,7 +299,8 @@ static bool may_be_unused(const Builder *builder, const char *name) {
     if (builder_reads_gguf(builder)) {
         return builder->architecture->multimodal && is_beside_text_model(name);
     }
-    /* Beside the trunk lie other heads, such as a reward model's, which the logits do not pass. */
+    /* Tensors outside the model's prefix belong to other heads, such as a reward model's, and do
+     * not affect the logits. */
     return !starts_with(name, builder->names.prefix) &&
            !starts_with(name, spell(builder, ROLE_HEAD, ".").text);
 }

@@ -1,4 +1,5 @@
-/* From roles to the checkpoint's tensors, in the builder's current layer. */
+/* Binding finds the checkpoint's tensor for a weight's role in the builder's current layer, checks
+ * its type and shape, and adds it to the graph. It reads no weight. */
 #ifndef SNUG_MODEL_BINDING_H
 #define SNUG_MODEL_BINDING_H
 
@@ -8,55 +9,55 @@ typedef enum BindingKind {
     BOUND_MATRIX,
     BOUND_VECTOR,
     BOUND_BIAS,
-    BOUND_EXPERTS,    /* one matrix of each of a layer's experts; `source` is the first's */
-    BOUND_PACKER_BIAS /* one that the model lacks, which a quantiser added, full of zeros */
+    BOUND_EXPERTS,    /* the gate, up or down of all of a layer's experts; `source` is expert 0's */
+    BOUND_PACKER_BIAS /* a bias of zeros that a quantiser added to a model without biases */
 } BindingKind;
 
-/* The record of one use of a tensor. */
+/* Records one use of a tensor, so that the model can be exported to GGUF. */
 typedef struct Binding {
     BindingKind kind;
     WeightRole role;
     uint32_t layer;
     Weight source;
-    uint32_t first_expert; /* of the graph's */
+    uint32_t first_expert; /* indexes Graph.experts */
     bool plus_one, negative_exp;
 } Binding;
 
-/* Picks the names that this checkpoint uses. For GGUF, also takes the vocabulary's size. */
+/* Picks the tensor names for this checkpoint's format. For GGUF, also reads the vocabulary size. */
 void binding_start(Builder *builder);
 
 TensorNames binding_gguf_names(const Architecture *architecture);
 
 bool binding_exists(const Builder *builder, WeightRole role);
-/* The first of a role's spellings that the checkpoint has, or else the first of all. */
+/* Returns the first of a role's spellings that the checkpoint has, or else the first of all. */
 NameChoice binding_choose(const Builder *builder, WeightRole role);
 void binding_record(Builder *builder, const Binding *binding);
-/* These say that tensors have their place. `part` may be NULL. */
+/* These mark tensors as used, so that binding_refuse_unused accepts them. `part` may be NULL. */
 void binding_mark_tensor(const Builder *builder, const Tensor *part);
 void binding_mark_used(const Builder *builder, const Weight *weight);
-/* For a module that checkpoints may keep although nothing uses it. */
+/* Marks a module as used, for one that checkpoints may keep although no op reads it. */
 void binding_ignore(const Builder *builder, WeightRole role);
 
 MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
-/* The rows of a plain matrix whose size no setting gives; `min` if it is missing or too short,
- * so that binding it says what is wrong. */
+/* Returns the number of rows of a matrix whose size no setting gives, clamped to [min, max]. If the
+ * tensor is missing or out of range, binding it then reports what is wrong. */
 uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t min, uint32_t max);
-/* A matrix that is not one of the graph's list. */
+/* Binds a matrix without adding it to Graph.matrices. */
 Weight bind_view(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
-/* For a matrix whose rows are looked up. */
+/* Binds an embedding table, whose rows are looked up. */
 MatrixId bind_table(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
-/* The token table itself where the head is tied to it. */
+/* Binds the output matrix. For tied embeddings, this returns the token table. */
 MatrixId bind_head(Builder *builder, uint32_t columns);
 VectorId bind_vector(Builder *builder, WeightRole role, uint32_t length);
-/* Unless it is `expected`, a bias is bound only where config.json has no say: in GGUF, and beside
- * a packed matrix. Otherwise this is NO_ID. */
+/* An `expected` bias must exist. Otherwise a bias is bound only if it is stored where config.json
+ * cannot declare it, in GGUF or beside a quantised matrix, and else the result is NO_ID. */
 VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expected);
-/* A vector or bias of several rows, cut from the tensor of `stored_as`. */
+/* Binds a vector or bias of several rows, cut from the tensor of the role `stored_as`. */
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,
                    uint32_t rows, uint32_t columns, const TensorCut *cut);
 VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix);
 
-/* A tensor of the model that no op uses means that we misread the model. */
+/* Refuses a checkpoint with a tensor that no op uses, since the model was then misread. */
 void binding_refuse_unused(Builder *builder);
 
 #endif

@@ -72,8 +72,9 @@ static void rename_inputs(Op *steps, uint32_t count, ValueId from, ValueId to) {
     }
 }
 
-/* After the last op that stores state, no row affects another, so the rest of the model runs only
- * for the rows whose logits are wanted. Values are numbered as their ops until this moves some. */
+/* After the last op that stores state, no row affects another, so the remaining ops need to run
+ * only for the rows whose logits are wanted. This inserts an OP_KEEP_OUTPUTS for each earlier value
+ * that they read. Until then, value i is the result of op i. */
 static void narrow_to_outputs(Builder *builder) {
     const uint32_t count = (uint32_t)(builder->ops.size / sizeof(Op));
     uint32_t first = count;

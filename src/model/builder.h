@@ -1,7 +1,5 @@
-/* Builds an op list, one op a call.
- *
- * The first error sticks in `settings`. From then on every call does nothing and returns NO_ID, so
- * an architecture never checks. */
+/* The builder makes a graph, one op at a time. The first error is kept in `settings`. From then on
+ * every call does nothing and returns NO_ID, so an architecture need not check for errors. */
 #ifndef SNUG_MODEL_BUILDER_H
 #define SNUG_MODEL_BUILDER_H
 
@@ -18,18 +16,18 @@ typedef struct Builder {
     Graph *graph;
     PredictionChoice prediction;
 
-    uint32_t layer;      /* whose weights the roles mean */
-    uint32_t next_layer; /* for builder_next_layer */
+    uint32_t layer; /* the layer that new ops and weight roles belong to, or NO_LAYER */
+    uint32_t next_layer;
 
     MatrixId token_table;
     /* The first layer that needs one of these makes it. Until then they are NO_ID or NULL. */
     ValueId angles[2];    /* RoPE's angles for ModelConfig.rope, and for ModelConfig.local.rope */
-    const float *slopes;  /* ALiBi's */
-    GraphExpert *experts; /* NULL until the first layer that has some */
-    bool *used;           /* for each tensor of the source */
+    const float *slopes;  /* ALiBi's slope for each head */
+    GraphExpert *experts; /* NULL until the first layer with experts */
+    bool *used;           /* for each tensor of the checkpoint, whether it has been bound */
 
     Buffer ops, values, matrices, vectors;
-    Buffer bindings; /* see binding.h */
+    Buffer bindings; /* a Binding for each use of a tensor */
 } Builder;
 
 /* Call builder_release afterwards in any case. It frees `builder->graph` too, unless the caller has

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-/* A fused QKV becomes at most three tensors, and RoPE adds at most two. */
+/* These bound the tensors to write: a fused QKV becomes up to three, and RoPE adds up to two. */
 #define MAX_QKV_PARTS 3
 #define MAX_COMPUTED_TENSORS 2
 
@@ -67,7 +67,7 @@ static bool shares_kv(const LayerConfig *layer) {
     return layer->shares_kv;
 }
 
-/* Puts `special` for the layers that pass the test, and `usual` for the others. */
+/* Writes a list with `special` for the layers that pass the test, and `usual` for the others. */
 static void put_by_layer(Exporter *exporter, GgufKey key, LayerTest *test, Value usual,
                          Value special) {
     const ModelConfig *config = exporter->config;
@@ -93,7 +93,8 @@ static void put_two_counts(Exporter *exporter, GgufKey key, LayerTest *test, uin
     }
 }
 
-/* n if just every nth layer fails the test, or else 0. If none fails, n is past the last. */
+/* Returns n if exactly every nth layer fails the test, or else 0. If no layer fails, n is one more
+ * than the number of layers. */
 static uint32_t find_period(const ModelConfig *config, LayerTest *test) {
     uint32_t period = 1;
     while (period <= config->layers && test(&config->layer[period - 1])) {
@@ -158,7 +159,7 @@ static void put_rope(Exporter *exporter) {
     if (yarn || exporter->builder->graph->extended_after) {
         put_count(exporter, KEY_ROPE_ORIGINAL_CONTEXT, rope->original_context);
     }
-    /* Readers apply YaRN's usual magnitude themselves. */
+    /* Programs that read GGUF apply YaRN's usual magnitude themselves, so it is divided out. */
     const double magnitude = rope->magnitude / (yarn ? yarn_magnitude(rope->factor, 1) : 1);
     if (magnitude != 1) {
         put_real(exporter, KEY_ROPE_MAGNITUDE, magnitude);
@@ -269,7 +270,8 @@ static void put_metadata(Exporter *exporter) {
     if (config->positions == POSITIONS_ROTARY) {
         put_rope(exporter);
     }
-    /* Also a zero: Baichuan has no other way to say which kind it is. */
+    /* Even a zero is written, since only this key tells a Baichuan with RoPE from one with
+     * ALiBi. */
     put_real(exporter, KEY_ALIBI_BIAS, config->alibi_bias);
     put_extras(exporter);
     *object = (Value){.kind = VALUE_OBJECT, .count = exporter->key_count, .items = exporter->keys};
@@ -307,7 +309,7 @@ static void add_divisors(Exporter *exporter, WeightRole role, const float *divis
     }
 }
 
-/* One-dimensional, where `binding` also has vectors of several rows. */
+/* Whether GGUF stores the tensor with one dimension. Some bound vectors have several rows. */
 static bool is_one_row(const Binding *binding) {
     return (binding->kind == BOUND_VECTOR || binding->kind == BOUND_BIAS ||
             binding->role == ROLE_SHARED_ROUTER) &&
@@ -318,7 +320,7 @@ static uint32_t output_count(const Binding *binding) {
     return is_one_row(binding) ? binding->source.format.columns : binding->source.rows;
 }
 
-/* Takes `outputs` rows of a matrix, or as many values of a vector. */
+/* Adds a tensor made of `outputs` rows of a bound matrix, or as many values of a bound vector. */
 static ExportTensor *add_outputs(Exporter *exporter, const Binding *binding, WeightRole role,
                                  uint32_t outputs, const uint32_t *order) {
     ExportTensor *added = add_tensor(exporter, role, binding->layer, binding->kind == BOUND_BIAS);
@@ -337,8 +339,8 @@ static ExportTensor *add_outputs(Exporter *exporter, const Binding *binding, Wei
     return added;
 }
 
-/* For `count` lines that end with the value heads' own: llama.cpp wants those of the first value
- * head of each key head, then those of the second. */
+/* Returns the order of `count` rows or columns that end with `head_lines` for each value head.
+ * llama.cpp wants the first value head of every key head first, then all the second ones. */
 static const uint32_t *order_value_heads(Exporter *exporter, uint32_t count, uint32_t head_lines) {
     const DeltaNetConfig *delta = &exporter->config->delta;
     const uint32_t first = count - delta->value_heads * head_lines;
@@ -446,7 +448,7 @@ static void describe_file(Builder *builder, ModelExport *out) {
     exporter.tensors = settings_alloc(
         reader, (binding_count * MAX_QKV_PARTS + MAX_COMPUTED_TENSORS) * sizeof *exporter.tensors);
     exporter.zero_vectors = settings_alloc(reader, binding_count * sizeof *exporter.zero_vectors);
-    /* A model that GGUF cannot hold may have tensors that it has no names for. */
+    /* A model that GGUF cannot hold may have tensors without GGUF names, so it is not described. */
     if (!exporter.tensors || !exporter.zero_vectors || reader->beyond_gguf) {
         return;
     }
@@ -469,7 +471,7 @@ static void describe_file(Builder *builder, ModelExport *out) {
         reader->beyond_gguf = "rope_type";
     }
     add_divisors(&exporter, ROLE_ROPE_LONG_DIVISORS, rope->extended_divisors);
-    /* Stored divisors go where computed ones do, so that converting again changes no byte. */
+    /* Stored RoPE divisors come first, as computed ones do, so converting again changes no byte. */
     for (size_t i = 0; i < binding_count; i++) {
         if (holds_divisors(&bindings[i])) {
             add_binding(&exporter, &bindings[i]);
@@ -496,7 +498,8 @@ static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool hol
     Builder builder;
     snug_status status = model_build(&builder, ledger, checkpoint, (PredictionChoice){0}, error);
     if (status == SNUG_OK) {
-        /* The activation is read first, so any other obstacle has taken its place. */
+        /* PowerInfer's format implies ReLU. The activation is the first setting that can set
+         * beyond_gguf, so any other obstacle would have replaced it there. */
         if (holds_relu && builder.config.activation == ACTIVATION_RELU &&
             builder.settings.beyond_gguf == builder.architecture->keys->activation) {
             builder.settings.beyond_gguf = NULL;

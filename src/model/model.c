@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* The registry. Where two share a GGUF name, the first one reads such files. */
+/* The registry of architectures. Where two share a GGUF name, the first one reads such files. */
 #define EACH_ARCHITECTURE(X)                                                                       \
     X(llama)                                                                                       \
     X(mistral)                                                                                     \

@@ -1,10 +1,10 @@
-/* From a checkpoint's settings and tensor directory to its op list. */
+/* Turns a checkpoint's settings and tensor directory into a graph. */
 #ifndef SNUG_MODEL_MODEL_H
 #define SNUG_MODEL_MODEL_H
 
 #include "graph/graph.h"
 
-/* What a user may change about a model with predictors. All zeros changes nothing. */
+/* The user's overrides for a PowerInfer model's predictors. All zeros changes nothing. */
 typedef struct PredictionChoice {
     bool off;
     bool has_threshold;
@@ -21,8 +21,8 @@ struct Builder;
 snug_status model_build(struct Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
                         PredictionChoice choice, snug_error *error);
 
-/* Ranks the neurons of a model with predictors by the statistics beside it. Where those are absent
- * or damaged, a typical skew stands in, and `note` says so. */
+/* Ranks the neurons of a PowerInfer model by the firing counts in the activation/ folder beside it.
+ * If the counts are absent or damaged, it assumes a typical skew, and `note` says so. */
 snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_error *note,
                                snug_error *error);
 

@@ -1,4 +1,4 @@
-/* What each weight is for, and what the formats call it. */
+/* The roles that weights play in a model, and the tensor names that formats give to those roles. */
 #ifndef SNUG_MODEL_NAMES_H
 #define SNUG_MODEL_NAMES_H
 
@@ -20,7 +20,7 @@ typedef enum WeightRole {
     ROLE_LAYER_INPUT_PROJECTION,
     ROLE_LAYER_INPUT_NORM,
 
-    ROLE_ATTENTION_NORM, /* from here on, each layer has its own */
+    ROLE_ATTENTION_NORM, /* this role and all later ones exist once for each layer */
     ROLE_PARALLEL_ATTENTION_NORM,
     ROLE_PARALLEL_FFN_NORM,
     ROLE_QKV,
@@ -35,7 +35,7 @@ typedef enum WeightRole {
     ROLE_GATE,
     ROLE_UP,
     ROLE_DOWN,
-    ROLE_NEURON_DOWN, /* transposed: a row for each neuron */
+    ROLE_NEURON_DOWN, /* PowerInfer's transposed down, with a row for each neuron */
     ROLE_PREDICTOR_IN,
     ROLE_PREDICTOR_OUT,
     ROLE_SINKS,
@@ -50,7 +50,7 @@ typedef enum WeightRole {
     ROLE_ROUTER_SCALE,
     ROLE_EXPERT_SCALES,
     ROLE_EXPERT_GATE_UP,
-    ROLE_EXPERT_GATE, /* each gate is followed by its up and down */
+    ROLE_EXPERT_GATE, /* blocks rely on the order gate, up, down, here and for the other gates */
     ROLE_EXPERT_UP,
     ROLE_EXPERT_DOWN,
     ROLE_SHARED_ROUTER,
@@ -80,8 +80,8 @@ typedef enum WeightRole {
  * number, and a leading `=` marks a bare parameter: it has no ".weight", and its bias is "_bias".
  */
 typedef struct TensorNames {
-    const char *prefix; /* before all but the head; a checkpoint may leave it out */
-    const char *layer;  /* before a layer's number */
+    const char *prefix; /* starts every name but the head's; a checkpoint may omit it */
+    const char *layer;  /* the word before a layer's number */
     const char *modules[ROLE_COUNT];
 } TensorNames;
 
@@ -90,11 +90,11 @@ extern const TensorNames gguf_names;
 typedef struct TensorName {
     char text[160];
     bool bare;
-    bool numbered; /* it is one expert's */
+    bool numbered; /* the name contains an expert's number */
 } TensorName;
 
 typedef struct NameChoice {
-    WeightRole role; /* must have a name */
+    WeightRole role; /* must have a name in the TensorNames */
     uint32_t spelling, layer, expert;
 } NameChoice;
 
@@ -103,7 +103,7 @@ uint32_t names_spellings(const TensorNames *names, WeightRole role);
 /* `suffix` is ".weight", ".bias", or "" for the module. */
 TensorName names_spell(const TensorNames *names, NameChoice choice, const char *suffix);
 
-/* Overlays the names that `changes` has. */
+/* Replaces each name in `names` that `changes` also has. */
 void names_merge(TensorNames *names, const TensorNames *changes);
 
 #endif

@@ -9,8 +9,8 @@
 #define ADVICE                                                                                     \
     "copy activation/ from the model's repository, or make it by running `snug sparsify` on "      \
     "the original checkpoint"
-/* Without statistics, the neuron at this share of the ranking is the last to fire on every token,
- * and the rates fall as 1 / rank from there: a tenth of them fire, skewed as in trained models. */
+/* Without statistics, this fraction of the neurons is assumed to fire on every token, and the rates
+ * of the rest to fall as 1 / rank. About a tenth then fire, skewed as in trained models. */
 #define TYPICAL_ALWAYS_ON 0.02F
 
 typedef struct CountedNeuron {
@@ -32,13 +32,14 @@ static uint32_t block_count(const GraphNeurons *layer) {
 
 typedef struct Ranking {
     Graph *graph;
-    float *counts; /* these two hold one layer's */
+    float *counts; /* `counts` and `sorted` hold one layer at a time */
     CountedNeuron *sorted;
-    float *rates; /* for the blocks of all layers */
+    float *rates; /* a rate for each block of neurons of every layer */
     float highest;
 } Ranking;
 
-/* Leaves the blocks' mean counts as their rates. */
+/* Sorts a layer's neurons. Leaves each block's mean count in `rates`, for set_rates to
+ * normalise. */
 static bool rank_layer(Ranking *ranking, uint32_t index) {
     GraphNeurons *layer = &ranking->graph->neurons[index];
     const uint32_t count = neurons_count(layer);
@@ -75,7 +76,8 @@ static snug_status rank_layers(Ranking *ranking, const Checkpoint *checkpoint, s
                                 : FAIL(error, SNUG_BAD_MODEL, "every count in activation/ is 0");
 }
 
-/* The files do not say how many tokens they cover, but some neuron fires on nearly all. */
+/* The files do not say how many tokens were counted. The highest count stands in for that number,
+ * since some neuron fires on nearly every token. */
 static void set_rates(const Ranking *ranking, bool measured) {
     const uint32_t blocks = block_count(ranking->graph->neurons);
     for (uint32_t i = 0; i < ranking->graph->layers; i++) {

@@ -9,8 +9,8 @@ _Static_assert(PLAN_MAX_SEQUENCES <= WIRE_MAX_STREAMS, "a pass has a position fo
 _Static_assert(CPU_MAX_EXPERTS_USED <= WIRE_MAX_EXPERTS_USED, "the module has room for a route");
 _Static_assert(PLAN_MAX_BATCH * sizeof(int64_t) <= MODULE_COPY_BYTES, "a list is staged whole");
 
-/* After a shortage of unknown size, a device is asked for this much of what it was asked for
- * before. */
+/* After a shortage of unknown size, the next plan gives the device this share of what it asked
+ * for. */
 #define RETRY_PERCENT 70
 
 static snug_status call_device(Devices *devices, uint32_t device, const LinkRequest *request,
@@ -75,7 +75,8 @@ static snug_status send_pass(Devices *devices, uint32_t index, const WirePass *p
     return call_device(devices, devices->offload->subgraphs[index].device, &request, error);
 }
 
-/* Back ends grow their pools and compile their kernels on first use. */
+/* Runs the largest prefill and decode passes once, because back ends grow their memory pools and
+ * compile their kernels on first use. */
 static snug_status warm_up(Devices *devices, snug_error *error) {
     const Workload *workload = &devices->offload->layers.workload;
     const uint32_t tokens = (uint32_t)size_min(workload->batch, workload->context);
@@ -97,7 +98,7 @@ static uint64_t with_margin(uint64_t bytes) {
     return size_add(bytes, bytes / 4);
 }
 
-/* Holds the drivers to the plan, now that they have shown what they take. */
+/* Checks that the drivers' real use of host and device memory stays within the budgets. */
 static snug_status check_memory_use(const Runtime *runtime, Shortage *shortage, snug_error *error) {
     Devices *devices = runtime->devices;
     const Offload *offload = devices->offload;
@@ -131,8 +132,8 @@ static snug_status check_memory_use(const Runtime *runtime, Shortage *shortage, 
     return SNUG_OK;
 }
 
-/* Everything is allocated before a weight is read. The rehearsal comes last, because some back ends
- * rearrange a matrix the first time that they multiply by it. */
+/* Everything is allocated before a weight is read. The warm-up comes after the upload, because some
+ * back ends rearrange a matrix the first time that they multiply by it. */
 static snug_status load(Runtime *runtime, const snug_progress *progress, Shortage *shortage,
                         bool *not_device_fault, snug_error *error) {
     Devices *devices = runtime->devices;
@@ -157,8 +158,9 @@ static snug_status report_failure(const Devices *devices, const char *when, cons
                 advice);
 }
 
-/* A device has cells for each sequence, so it copies the pages that the host shares. Cutting a
- * sequence back changes nothing there, since the masks hide what lies ahead. */
+/* Mirrors an edit of the host's KV cache. A device has separate cells for each sequence, so it
+ * copies what the host shares. Truncating needs no work there, as the masks hide later
+ * positions. */
 static void follow_edit(void *user, const CacheEdit *edit) {
     Runtime *runtime = user;
     Devices *devices = runtime->devices;
@@ -220,7 +222,8 @@ void devices_stop(Devices *devices) {
     }
 }
 
-/* ggml attends for several sequences at once only if they are neighbours and alike. */
+/* Fills `pass` with the first spans, and returns how many. ggml attends for several sequences at
+ * once only if their slots are consecutive and their spans have the same shape. */
 static uint32_t group_spans(const Span *spans, uint32_t count, WirePass *pass) {
     pass->shape = (PassShape){.first_sequence = spans->sequence,
                               .tokens = spans->count,

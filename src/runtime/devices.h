@@ -1,4 +1,4 @@
-/* The devices' part of a runtime: the module's process, and the conversation with it. */
+/* The devices' part of a runtime: it starts the device module, loads it, and sends it passes. */
 #ifndef SNUG_RUNTIME_DEVICES_H
 #define SNUG_RUNTIME_DEVICES_H
 
@@ -6,36 +6,36 @@
 #include "runtime/runtime.h"
 
 struct Devices {
-    Ledger ledger; /* for tables on their way to the module */
+    Ledger ledger; /* pays for the tables that are sent to the module */
     const Offload *offload;
     DeviceLink link;
-    uint64_t staging_offset; /* in the shared memory, after the activations */
-    uint32_t current;        /* the device that the latest request was for */
+    uint64_t staging_offset; /* the upload buffer's place in shared memory, after the activations */
+    uint32_t current;        /* the target of the latest request, which a failure is reported for */
     WireUsage usage[DEVICE_MAX_COUNT];
 };
 
-/* What a start that failed for lack of memory has learnt. */
+/* Describes a start that failed for lack of memory, so that the caller can plan again with less. */
 typedef struct Shortage {
     bool happened;
     uint32_t device;
     uint64_t budget_bytes;     /* a budget for that device that may work */
-    uint64_t extra_host_bytes; /* what the module took beyond the plan */
+    uint64_t extra_host_bytes; /* the host memory that the module took beyond the plan */
     snug_error cause;
 } Shortage;
 
-/* Completes a runtime whose plan uses devices: allocates, uploads, and rehearses the largest pass,
- * so that a shortage shows now. Every fault of a device is SNUG_FAILED. */
+/* Completes a runtime whose plan uses devices. It allocates, uploads, and warms up with the largest
+ * pass, so that a shortage shows now. Every fault of a device is SNUG_FAILED. */
 snug_status devices_start(Runtime *runtime, const snug_progress *progress, Shortage *shortage,
                           snug_error *error);
 /* Accepts NULL. */
 void devices_stop(Devices *devices);
 
-/* Sends the weights and the subgraphs; devices_start calls this. Sets `*blameless` if a failure is
- * the checkpoint's or the caller's, and not a device's. */
+/* Sends the weights and the subgraphs, for devices_start. Sets `*not_device_fault` if a failure is
+ * the checkpoint's or the caller's. */
 snug_status devices_upload(Runtime *runtime, const snug_progress *progress, bool *not_device_fault,
                            snug_error *error);
 
-/* Carries out an OP_DEVICE. */
+/* Runs an OP_DEVICE. */
 snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch, snug_error *error);
 
 /* Brings `usage` up to date, unless the module is gone. */

@@ -2,19 +2,19 @@
 #include "base/size.h"
 #include "runtime/ops.h"
 
-#define EARLY_ROUTE_MOST_STEPS 6
+#define EARLY_ROUTE_MAX_STEPS 6
 
 /* A layer's router, applied to the residual stream before the layer's attention, names most of the
  * experts that it will choose afterwards. The disk can start reading those while attention runs. */
 typedef struct EarlyRoute {
     const Op *after; /* the op that writes that residual stream; NULL if no guess can be made */
     const Op *experts;
-    const Op *steps[EARLY_ROUTE_MOST_STEPS]; /* the router's ops, the last one first */
+    const Op *steps[EARLY_ROUTE_MAX_STEPS]; /* the router's ops, the last one first */
     uint32_t step_count;
     uint64_t value_bytes; /* the size of their widest result; REGION_STAGING must hold two */
 } EarlyRoute;
 
-/* Among the ops from `first` to before `reader`; or NULL. */
+/* Returns the op in [first, reader) that writes a value, or NULL. */
 static const Op *writer_of(ValueId id, const Op *first, const Op *reader) {
     while (reader > first) {
         if ((--reader)->out == id) {
@@ -24,7 +24,7 @@ static const Op *writer_of(ValueId id, const Op *first, const Op *reader) {
     return NULL;
 }
 
-/* Streamed matrices come only once a pass, and in order. */
+/* Whether an op can run an extra time. A streamed matrix cannot, as it arrives only once a pass. */
 static bool can_run_early(const Plan *plan, const Op *op) {
     const OpTraits *traits = op_traits(op->kind);
     const MatrixId id = op_matrix(op);
@@ -49,7 +49,7 @@ static EarlyRoute next_early_route(const Pass *pass, uint32_t first) {
     }
     const Op *op =
         found.experts < end ? writer_of(found.experts->in[1], start, found.experts) : NULL;
-    while (op != NULL && can_run_early(plan, op) && found.step_count < EARLY_ROUTE_MOST_STEPS) {
+    while (op != NULL && can_run_early(plan, op) && found.step_count < EARLY_ROUTE_MAX_STEPS) {
         found.steps[found.step_count++] = op;
         found.value_bytes = size_max(
             found.value_bytes, size_round_up(graph->values[op->out].width * sizeof(float), 64));
@@ -57,7 +57,8 @@ static EarlyRoute next_early_route(const Pass *pass, uint32_t first) {
     }
     if (op != NULL && op->kind == OP_ADD &&
         2 * found.value_bytes <= plan->memory.regions[REGION_STAGING]) {
-        /* The stream is older than what attention adds to it. */
+        /* Of the addition's inputs, the residual stream is the older value, so it has the lower
+         * id. */
         found.after = writer_of(op->in[0] < op->in[1] ? op->in[0] : op->in[1], start, op);
     }
     return found;

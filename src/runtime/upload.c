@@ -14,7 +14,8 @@
 #include <string.h>
 
 #define RECODED_ROWS 16
-/* For a pair that RoPE does not turn. Shaders need not handle infinity. */
+/* The period of a pair that RoPE does not rotate. It is finite, as shaders may mishandle
+ * infinity. */
 #define NO_ROTATION_PERIOD 1e30F
 
 typedef struct Uploader {
@@ -25,9 +26,9 @@ typedef struct Uploader {
     uint64_t done_bytes, total_bytes;
     uint64_t half_bytes;
     bool in_second_half, reply_due, device_failed;
-    WireOp *ops; /* of the segment so far */
+    WireOp *ops; /* the ops of the subgraph that is being sent */
     uint32_t op_count;
-    ValueId *local_ids; /* for each value, its number within the segment */
+    ValueId *local_ids; /* for each value, its number within that subgraph */
     snug_error *error;
 } Uploader;
 
@@ -57,7 +58,8 @@ static snug_status send_request(Uploader *uploader, const LinkRequest *request) 
     return SNUG_OK;
 }
 
-/* Sends the start of the current half, and turns to the other. */
+/* Sends the first `bytes` of the current half of the staging buffer, and switches to the other
+ * half. */
 static snug_status send_staged(Uploader *uploader, const OpWalk *walk, int which, uint64_t offset,
                                uint64_t bytes) {
     if (!weight_check_finite(walk->held[which].type, staging(uploader), bytes)) {
@@ -82,7 +84,7 @@ static snug_status refuse_range(const Uploader *uploader, const char *what) {
                 uploader->runtime->weights.checkpoint->path, what);
 }
 
-/* For a tensor of 32-bit items; NULL sends nothing. */
+/* Sends a whole tensor of 32-bit items. Sends nothing if `items` is NULL. */
 static snug_status send_list(Uploader *uploader, const OpWalk *walk, int which, const void *items) {
     const uint64_t bytes = walk->held[which].rows * walk->held[which].columns * sizeof(float);
     for (uint64_t done = 0; items != NULL && done < bytes; done += uploader->half_bytes) {
@@ -118,7 +120,7 @@ static void recode_task(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-/* Leaves rows [first, first + count) at the start of the staging, in the type `to`. */
+/* Reads rows [first, first + count) into the staging buffer, recoded to the format `to`. */
 static snug_status stage_rows(Uploader *uploader, const Weight *weight, const RowFormat *to,
                               const uint32_t *order, uint32_t first, uint32_t count) {
     const WeightStore *weights = &uploader->runtime->weights;
@@ -145,7 +147,7 @@ static snug_status stage_rows(Uploader *uploader, const Weight *weight, const Ro
     return SNUG_OK;
 }
 
-/* Sends one of the matrices that op_held_matrix gives. */
+/* Sends matrix `index` of those that op_held_matrix lists for the entry `which`. */
 static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, uint32_t index,
                              const uint32_t *order) {
     const Weight *weight = op_held_matrix(uploader->graph, walk->op, which, index);
@@ -161,7 +163,8 @@ static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, 
     for (uint32_t first = 0, count; first < weight->rows; first += count) {
         count = (uint32_t)size_min(step, weight->rows - first);
         TRY(stage_rows(uploader, weight, &to, order, first, count));
-        /* A matrix is scaled as a whole, so one row stands for many. */
+        /* An overscaled matrix is too large in all its rows, so checking one row of each chunk
+         * suffices. */
         if (!weight_check_gain(&to, staging(uploader))) {
             return refuse_range(uploader, weight->name);
         }
@@ -341,7 +344,8 @@ static bool are_alike(const OpWalk *one, const OpWalk *other) {
     return alike;
 }
 
-/* Whether an op is costly, and an earlier op of the device has the same sizes and types. */
+/* Whether a warm-up may skip an op, because an earlier one on the device has the same sizes and
+ * types. Only the ops that are heavy enough to need scratch are worth skipping. */
 static bool repeats_earlier(const OpWalk *walk) {
     if (op_traits(walk->op->kind)->scratch == OP_SCRATCH_NONE) {
         return false;

@@ -54,7 +54,7 @@ static uint32_t cache_type_index(WeightType type) {
 bool device_has_flash(const DeviceFacts *device, WeightType keys, WeightType values,
                       const AttentionOp *attention) {
     const uint32_t head_size = attention->head_size;
-    /* CUDA claims to cap the scores of any head, but has kernels only for these. */
+    /* CUDA claims to soft-cap attention for any head size, but has kernels only for 128 and 256. */
     const bool caps =
         bit_is_set(device->abilities, ABILITY_FLASH_CAP) && (head_size == 128 || head_size == 256);
     return (attention->cap == 0 || caps) &&
@@ -111,7 +111,7 @@ static const struct {
     const char *key;
     size_t offset;
     BitNamer *name;
-    bool optional; /* older records lack it */
+    bool optional; /* a record from an earlier release may lack the key */
 } sets[] = {{FIELD(matrix_types), type_name, false},
             {FIELD(expert_types), type_name, true},
             {FIELD(cache_types), type_name, false},
@@ -206,7 +206,7 @@ static bool is_array(const Value *item) {
     return item != NULL && item->kind == VALUE_ARRAY;
 }
 
-/* Gives 64 for a name that this version does not know, which it has no use for either. */
+/* Returns the index of a name, or 64 for one that this release does not know and so ignores. */
 static uint32_t find_bit(BitNamer *name, const Value *item) {
     uint32_t bit = 0;
     while (bit < 64 && (name(bit) == NULL || !value_is_string(item, name(bit)))) {

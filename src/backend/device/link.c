@@ -28,7 +28,7 @@ bool link_is_possible(void) {
     return find_module(path);
 }
 
-/* Makes one line of what the module printed. */
+/* Returns what the module has printed, with its white space collapsed into one line. */
 static const char *module_output(DeviceLink *link) {
     char *const text = link->module.said;
     char *end = text;
@@ -52,7 +52,8 @@ static snug_status explain_exit(DeviceLink *link, int code, snug_error *error) {
         os_child_describe_exit(result, how, sizeof how);
     }
     const char *output = module_output(link);
-    /* Back ends abort when a pool of their own cannot grow, and only their words tell. */
+    /* Back ends abort when one of their memory pools cannot grow, and only their output shows
+     * why. */
     const bool shortage = strcasestr(output, "out of memory") != NULL ||
                           strcasestr(output, "OutOfDeviceMemory") != NULL ||
                           strcasestr(output, "failed to allocate") != NULL;

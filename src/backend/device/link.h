@@ -1,5 +1,5 @@
-/* Snug's end of the conversation with the device module. However the module ends, the caller gets
- * a status and a message. */
+/* Snug's end of the connection to the device module. However the module's process ends, the caller
+ * gets a status and a message. */
 #ifndef SNUG_BACKEND_DEVICE_LINK_H
 #define SNUG_BACKEND_DEVICE_LINK_H
 
@@ -13,10 +13,10 @@
 typedef struct DeviceLink {
     OsChild module;
     WireGreeting greeting;
-    uint32_t timeout_seconds; /* seconds that a reply may take; 0 is any time */
+    uint32_t timeout_seconds; /* how long a reply may take; 0 waits for ever */
 } DeviceLink;
 
-/* Whether there is a module to start. */
+/* Returns whether the device module is installed, or named by SNUG_GGML. */
 bool link_is_possible(void);
 
 /* Close `link` whether or not this succeeds. */
@@ -26,19 +26,21 @@ void link_close(DeviceLink *link);
 typedef struct LinkRequest {
     RequestKind kind;
     uint32_t target;
-    const void *head, *items; /* sent back to back */
+    const void *head, *items; /* the two parts of the body, sent back to back */
     uint64_t head_bytes, item_bytes;
 } LinkRequest;
 
-/* Each request needs a link_receive before the next. A failure to send shows there. */
+/* Each request needs a link_receive before the next request. That call reports a failure to
+ * send. */
 void link_send(DeviceLink *link, const LinkRequest *request);
 
-/* `*bytes` goes in as the room in `out`, and comes back as the size of the reply; both may be NULL.
+/* `*bytes` is the capacity of `out`, and becomes the size of the reply. Both may be NULL. Returns
  * SNUG_NO_FIT if the device was short of memory, and SNUG_FAILED for any other fault. */
 snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error *error);
 
-/* Each back end is asked in a process of its own, so one that crashes costs only its own devices
- * and a line of `found->trouble`. Fails if the module does not start. */
+/* Lists this machine's devices. Each back end is probed in a process of its own, so one that
+ * crashes loses only its own devices, and leaves a message in `found`. Fails if the module does not
+ * start. */
 snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *error);
 
 #endif

@@ -1,12 +1,12 @@
-/* What Snug and its device module say to each other. The module runs in a process of its own,
- * because ggml and the drivers below it abort on errors. It greets, then answers each request with
- * one reply. Bulk data goes through memory that the two share. */
+/* The protocol between Snug and its device module. The module runs in a process of its own, because
+ * ggml and the drivers abort on errors. It sends a greeting, and then one reply to each request.
+ * Bulk data goes through shared memory. */
 #ifndef SNUG_BACKEND_DEVICE_PROTOCOL_H
 #define SNUG_BACKEND_DEVICE_PROTOCOL_H
 
 #include "backend/device/facts.h"
 
-/* Raise this with any change to the meaning of what follows, or of an op. */
+/* Raise this with any change to the meaning of the structs below, or of an op. */
 #define PROTOCOL_VERSION 5
 
 #define WIRE_MAX_BACKENDS 8
@@ -14,13 +14,14 @@
 #define WIRE_MAX_HELD 7
 #define WIRE_MAX_STREAMS 256
 #define WIRE_MAX_EXPERTS_USED 64
-/* A cache has a multiple of this many cells, and attention reads a multiple of it. */
+/* A KV cache has a cell for each token, and is allocated and read in multiples of this many
+ * cells. */
 #define WIRE_CELL_STEP 256
 
-/* What the module takes of host memory, apart from ggml and the drivers. */
-#define MODULE_COPY_BYTES (UINT64_C(4) << 20) /* it copies at most this much at once */
-#define MODULE_GRAPHS 4                       /* kept for each segment */
-#define MODULE_TENSORS_PER_GRAPH 48           /* besides those of its ops */
+/* These bound the host memory that the module takes, apart from ggml and the drivers. */
+#define MODULE_COPY_BYTES (UINT64_C(4) << 20) /* the largest single copy to or from a device */
+#define MODULE_GRAPHS 4                       /* ggml graphs cached for each subgraph */
+#define MODULE_TENSORS_PER_GRAPH 48           /* tensors that a graph has besides its ops' */
 #define MODULE_TENSOR_BYTES 512
 
 /* The number of ggml tensors to make room for, for one op. */
@@ -29,57 +30,57 @@ static inline uint32_t module_op_tensors(OpKind kind, uint32_t experts_used) {
 }
 
 typedef enum RequestKind {
-    REQUEST_PROBE,    /* a back end's name; gives a device_facts for each of its devices */
-    REQUEST_OPEN,     /* wire_device and its wire_tensors */
-    REQUEST_UPLOAD,   /* wire_upload */
-    REQUEST_SUBGRAPH, /* wire_segment and its wire_ops */
-    REQUEST_RUN,      /* wire_pass */
-    REQUEST_COPY,     /* wire_copy */
-    REQUEST_USAGE     /* gives wire_usage */
+    REQUEST_PROBE,    /* sends a back end's name, and gets a DeviceFacts for each of its devices */
+    REQUEST_OPEN,     /* sends a WireDevice and its WireTensors */
+    REQUEST_UPLOAD,   /* sends a WireUpload */
+    REQUEST_SUBGRAPH, /* sends a WireSubgraph and its WireOps */
+    REQUEST_RUN,      /* sends a WirePass */
+    REQUEST_COPY,     /* sends a WireCopy */
+    REQUEST_USAGE     /* gets a WireUsage */
 } RequestKind;
 
 typedef struct WireRequest {
     RequestKind kind;
-    uint32_t target; /* a device or a segment; each counts from 0 in the order of their requests */
-    uint64_t bytes;  /* that follow */
+    /* A device's index, or for REQUEST_RUN a subgraph's, in the order of sending. */
+    uint32_t target;
+    uint64_t bytes; /* the size of the body that follows */
 } WireRequest;
 
-/* SNUG_NO_FIT means that the device was short of memory. A failure's bytes are its message. */
+/* SNUG_NO_FIT means that the device was short of memory. The body of a failure is its message. */
 typedef struct WireReply {
     snug_status status;
     uint32_t bytes;
 } WireReply;
 
-/* The first thing said. Its layout never changes. */
+/* The module sends this first. Its layout must never change, so that any release can read it. */
 typedef struct WireVersion {
     uint32_t protocol, op_bytes;
 } WireVersion;
 
-/* The reply that follows it. */
+/* The body of the module's first reply, which follows WireVersion: the installed back ends. */
 typedef struct WireGreeting {
     uint32_t backend_count;
     char backends[WIRE_MAX_BACKENDS][16];
 } WireGreeting;
 
-/* A part of the one scratch buffer of a device. */
+/* A range of a device's single scratch buffer. */
 typedef struct WireSlot {
     uint64_t offset, bytes;
 } WireSlot;
 
-/* Attention ops with the same window share a mask. Position p of a sequence is in cell p % cells.
- */
+/* Attention ops with the same window share a mask. Position p is stored in KV cell p % cells. */
 typedef struct WireMask {
     uint32_t window, cells;
-    bool outputs_only; /* it has a row for each output, as borrowed attention may */
-    float alibi;       /* each entry is this times the key's position less the query's */
+    bool outputs_only; /* the mask has only the output rows, for ops that share a KV cache */
+    float alibi;       /* an entry is this factor times (key position − query position) */
     WireSlot entries, cell_ids;
 } WireMask;
 
 typedef struct WireScratch {
     uint64_t bytes;
-    WireSlot positions[2]; /* of the tokens, and of the outputs */
+    WireSlot positions[2]; /* the positions of all tokens, and of the output rows */
     WireSlot output_ids;
-    WireSlot temporary; /* for whichever op is running */
+    WireSlot temporary; /* the intermediate results of whichever op is running */
     WireMask masks[WIRE_MAX_MASKS];
 } WireScratch;
 
@@ -92,17 +93,17 @@ typedef struct WireDevice {
 typedef enum TensorRole {
     TENSOR_WEIGHT,
     TENSOR_CELLS, /* keys or values for a whole context, with a slot for each sequence */
-    TENSOR_FIXED  /* a window's ring or a recurrent state, with slots for the snapshots too */
+    TENSOR_FIXED  /* a sliding window's ring or a recurrent state, with slots for snapshots too */
 } TensorRole;
 
 typedef struct WireTensor {
     WeightType type;
     TensorRole role;
     uint64_t columns, rows;
-    uint64_t slot_rows; /* unless it is a weight */
+    uint64_t slot_rows; /* the rows of one sequence's slot; 0 for a weight */
 } WireTensor;
 
-/* In every tensor of a role, slot `to` becomes what slot `from` is for its first tokens. */
+/* In every tensor with `role`, copies the first `tokens` rows of slot `from` to slot `to`. */
 typedef struct WireCopy {
     TensorRole role;
     uint32_t to, from, tokens;
@@ -116,13 +117,15 @@ typedef struct WireUpload {
 typedef struct WireValue {
     GraphValue shape;
     WireSlot slot;
-    uint64_t shared_offset; /* if it crosses, its place in the shared memory */
+    /* The value's place in shared memory, if it enters or leaves the device. */
+    uint64_t shared_offset;
 } WireValue;
 
 /* The indices of an op's tensors in WireOp.held. The op's vectors come last, from HELD_VECTORS on,
  * in the order of its traits' vector_fields. The matrices of experts and neurons come first. */
 enum { HELD_VECTORS = WIRE_MAX_HELD - OP_MAX_VECTORS };
-enum { HELD_MATRIX, HELD_ORDER, HELD_SCALE = HELD_VECTORS, HELD_BIAS }; /* norms' and scales' too */
+
+enum { HELD_MATRIX, HELD_ORDER, HELD_SCALE = HELD_VECTORS, HELD_BIAS }; /* also norm, scale */
 enum { HELD_USUAL, HELD_EXTENDED }; /* RoPE's periods, in positions per radian */
 enum { HELD_KEYS, HELD_VALUES, HELD_SINKS = HELD_VECTORS };
 enum { HELD_STATE, HELD_KERNEL = HELD_VECTORS };
@@ -131,47 +134,48 @@ enum { HELD_EXPERT_SCALES = EXPERT_MATRICES, HELD_EXPERT_BIASES = HELD_VECTORS }
 enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS = HELD_VECTORS, HELD_DOWN_BIAS };
 
 typedef struct WireOp {
-    /* Without pointers. The segment's inputs come first, so op i writes value OP_MAX_INPUTS + i.
-     * Experts take a router's scores as in[1], and route for themselves. */
+    /* Pointers in the op are meaningless here. Its `in` ids count the subgraph's inputs first, so
+     * op i writes value OP_MAX_INPUTS + i. Experts get a router's scores as in[1], and route by
+     * themselves. */
     Op op;
     WireValue out;
-    bool is_exported;            /* the host wants its result */
-    int32_t held[WIRE_MAX_HELD]; /* the device's tensors, or NO_ID */
-    bool repeats;                /* an earlier op needs the same of the driver */
+    bool is_exported;            /* the result is copied back to the host */
+    int32_t held[WIRE_MAX_HELD]; /* indices of the device's tensors, or NO_ID */
+    bool repeats; /* an earlier op has the same shapes, so a warm-up may skip this one */
     uint32_t rotated_width;
     float magnitudes[2];
     bool flash;
     uint32_t mask;
-    float max_bias; /* ALiBi, as ggml takes it */
+    float max_bias; /* ALiBi's parameter, as ggml takes it */
     uint32_t experts_used;
     bool renormalised;
 } WireOp;
 
-/* A run of ops that the host does not interrupt. */
+/* A subgraph is a run of ops that one device computes without the host. */
 typedef struct WireSubgraph {
     uint32_t device, input_count;
     WireValue in[OP_MAX_INPUTS];
 } WireSubgraph;
 
-/* All that decides a graph, but for how far attention reads. A stream is one sequence's part. */
+/* All that determines a ggml graph, except the KV length. A stream is one sequence's tokens. */
 typedef struct PassShape {
     uint32_t first_sequence, streams;
-    uint32_t tokens, outputs; /* of each stream */
+    uint32_t tokens, outputs; /* the counts for each stream */
     uint32_t extended;
-    uint32_t warm_up; /* no data goes in or out, attention reads all, and repeats are left out */
+    uint32_t warm_up; /* a trial pass that moves no data, attends to all cells and skips repeats */
 } PassShape;
 
 typedef struct WirePass {
     PassShape shape;
-    uint32_t earlier_tokens, earlier_outputs; /* rows before its own in the shared memory */
+    uint32_t earlier_tokens, earlier_outputs; /* the batch's rows before this pass's rows */
     uint32_t positions[WIRE_MAX_STREAMS];
 } WirePass;
 
 typedef struct WireUsage {
     uint64_t allocated_bytes; /* the sizes of the device's buffers, as ggml gives them */
-    uint64_t taken_bytes;     /* how far its free memory has fallen since it was opened */
+    uint64_t taken_bytes;     /* how far the device's free memory has fallen since it was opened */
     uint64_t graphs_built, graphs_run;
-    uint64_t host_peak_bytes; /* of the whole module, less the shared memory */
+    uint64_t host_peak_bytes; /* the module's peak resident memory, less the shared memory */
 } WireUsage;
 
 #endif

@@ -25,7 +25,7 @@ static uint64_t bit(WeightType type) {
 
 static uint64_t types_for_codes(const Weight *weight, bool symmetric) {
     const GroupedLayout layout = grouped_layout_of(&weight->format);
-    /* Sixteen bits are an affordable home only for codes that had eight. */
+    /* Only 8-bit codes may be widened to F16. Narrower ones would grow too much. */
     const uint64_t widened = layout.bits == 8 ? bit(TYPE_F16) : 0;
     if (weight->format.group % BLOCK_VALUES != 0 || weight->format.columns % BLOCK_VALUES != 0) {
         return widened;
@@ -73,7 +73,7 @@ static bool to_floats(const RowFormat *from, const uint8_t *row, WeightType to, 
     return in_range;
 }
 
-/* Adds `shift` to a block of codes. Returns every bit that a result has set. */
+/* Unpacks a block of codes, and adds `shift` to each. Returns the bitwise OR of the results. */
 static uint32_t read_codes(const uint8_t *packed, uint32_t bits, int32_t shift,
                            uint32_t codes[BLOCK_VALUES]) {
     for (size_t i = 0; bits == 4 && i < BLOCK_VALUES / 2; i++) {
@@ -91,7 +91,7 @@ static uint32_t read_codes(const uint8_t *packed, uint32_t bits, int32_t shift,
     return seen;
 }
 
-/* The part of a block after its scale. `codes` are unsigned. */
+/* Writes the part of a block that follows its scale. `codes` are unsigned. */
 static void write_codes(const uint32_t codes[BLOCK_VALUES], WeightType to, uint8_t *out) {
     if (to == TYPE_Q8_0) {
         for (size_t i = 0; i < BLOCK_VALUES; i++) {
@@ -146,7 +146,8 @@ bool recode_row(const RowFormat *from, const uint8_t *row, WeightType to, uint8_
 #define F16_EXPONENT 0x7C00
 #define BF16_EXPONENT 0x7F80
 #define MXFP4_EXPONENT 0x00FF
-/* A product's deviation is the row's length, and a pass has products of four deviations. */
+/* For normalised inputs, a row's product has the row's length as its standard deviation. Products
+ * of four deviations do occur, and must stay within f16. */
 #define LONGEST_ROW (F16_LARGEST / 4)
 
 /* A number is not finite if every bit of its exponent is set. */
@@ -169,7 +170,7 @@ static bool scales_are_finite(WeightType type, const uint8_t *blocks, uint64_t b
     return is_finite;
 }
 
-/* Its scale is spread over four fields, and reaches every value. */
+/* An IQ1_M block's scale is spread over four fields, so the block is unpacked to test it. */
 static bool iq1_m_is_finite(const uint8_t *blocks, uint64_t bytes) {
     const RowFormat format = {.type = TYPE_IQ1_M, .columns = SUPER_BLOCK_VALUES};
     float values[SUPER_BLOCK_VALUES] = {0};
@@ -202,7 +203,7 @@ bool weight_check_finite(WeightType type, const uint8_t *blocks, uint64_t bytes)
     case TYPE_Q4_K:
     case TYPE_Q5_K:
         return scales_are_finite(type, blocks, bytes, 0, 2);
-    default: /* the other blocks start with their one scale */
+    default: /* the other types of block start with their only scale */
         return type_find(type)->block_values == 1 || scales_are_finite(type, blocks, bytes, 0, 1);
     }
 }

@@ -1,7 +1,6 @@
-/* Puts rows that ggml has no type for into one that it has.
- *
- * Integer codes keep their values: a block of Q4_0, Q5_0 or Q8_0 is a scale times code − zero, in
- * the narrowest that holds every such difference. Floats only ever round to 16 bits. */
+/* Prepares weights for a device: recodes rows that ggml has no type for, and checks their range.
+ * Integer codes keep their exact values, in the narrowest of Q4_0, Q5_0 and Q8_0 that holds every
+ * code − zero. Floats are only ever rounded to 16 bits. */
 #ifndef SNUG_BACKEND_DEVICE_WEIGHTS_H
 #define SNUG_BACKEND_DEVICE_WEIGHTS_H
 
@@ -10,16 +9,19 @@
 
 #define RECODE_NO_TYPE TYPE_COUNT
 
-/* Whether a checkpoint's settings promise that every zero lies in the middle of its codes. */
+/* Whether a checkpoint's settings promise symmetric quantisation, with every zero point centred. */
 bool recode_is_symmetric(const Checkpoint *checkpoint);
 
-/* The type that `weight` takes on a device which multiplies `types`, or RECODE_NO_TYPE. */
+/* Returns the type for `weight` on a device that multiplies the bit set `types`, or
+ * RECODE_NO_TYPE. */
 WeightType recode_choose(const Weight *weight, bool symmetric, uint64_t types);
 
-/* False if a scale or a code is beyond `to`, which recode_choose gave. */
+/* `to` comes from recode_choose. Returns false if a scale or a code does not fit that type. */
 bool recode_row(const RowFormat *from, const uint8_t *row, WeightType to, uint8_t *out);
 
-/* For whole blocks of a GGUF type. Reads only their scales. */
+/* ggml rounds a matmul's input to 8 or 16 bits, which turns NaN and overflow into ordinary numbers.
+ * So damage that the CPU would notice in a pass must be found in the weights instead. This checks
+ * whole blocks of a GGUF type, and reads only their scales. */
 bool weight_check_finite(WeightType type, const uint8_t *blocks, uint64_t bytes);
 
 /* Whether the row's products with normalised inputs stay within the range of f16. NaN passes. */

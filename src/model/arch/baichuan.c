@@ -1,5 +1,5 @@
-/* Baichuan 1 and 2: Llama with a fused QKV. The 7B models use RoPE and the 13B models ALiBi, and
- * version 2 normalises its head. No key declares either. */
+/* Baichuan 1 and 2 are Llama with a fused QKV. The 7B models use RoPE and the 13B models ALiBi, and
+ * version 2 normalises its output matrix. config.json declares neither fact. */
 #include "model/architecture.h"
 
 #define WIDTH_7B 4096
@@ -10,9 +10,9 @@
 
 static const TensorNames baichuan_names = {.modules[ROLE_QKV] = "self_attn.W_pack"};
 
-/* vLLM takes any width but the 7B's for ALiBi, and llama.cpp the 13B's depth. They agree on the
- * published models. For other sizes the length key decides: only the 7B code has
- * max_position_embeddings. */
+/* vLLM assumes ALiBi for any width but the 7B model's, and llama.cpp for the 13B model's depth. The
+ * rules agree on the published models. Where they differ, max_position_embeddings decides, because
+ * only the 7B code has that key. */
 static bool uses_alibi(SettingsReader *reader, const ModelConfig *config) {
     const Value *stated = settings_gguf(reader, KEY_ALIBI_BIAS);
     if (stated) {
@@ -27,7 +27,8 @@ static bool uses_alibi(SettingsReader *reader, const ModelConfig *config) {
 
 static void baichuan_read(SettingsReader *reader, ModelConfig *config) {
     config->positions = uses_alibi(reader, config) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
-    /* Fine-tunes add tokens. Converters differ on normalising, and twice does no harm. */
+    /* The vocabulary shows the version, and fine-tunes may add tokens. Some converters have
+     * normalised the rows already, but normalising twice does no harm. */
     config->unit_head_rows = config->vocabulary >= VOCABULARY_VERSION_2;
 }
 

@@ -1,4 +1,4 @@
-/* Bamboo: Llama with a ReLU on both inputs of the gated FFN. */
+/* Bamboo is Llama with a ReLU on both inputs of the gated FFN. */
 #include "model/blocks/blocks.h"
 
 static void bamboo_build(Builder *builder) {

@@ -1,4 +1,4 @@
-/* BLOOM: GPT's blocks with ALiBi, and a norm on the embeddings. */
+/* BLOOM has GPT's blocks with ALiBi, and a norm on the embeddings. */
 #include "model/blocks/blocks.h"
 
 static const ConfigKeys bloom_keys = {.epsilon = "layer_norm_epsilon"};

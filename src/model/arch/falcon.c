@@ -1,5 +1,5 @@
-/* Falcon: attention and the FFN side by side, on one norm (7B, Falcon2) or on two (40B). The
- * RefinedWeb research models run them in turn, with biases and ALiBi. */
+/* Falcon runs attention and the FFN in parallel, after one norm (7B, Falcon2) or two (40B). The
+ * RefinedWeb research models run them in sequence, with biases and ALiBi. */
 #include "model/binding.h"
 #include "model/blocks/blocks.h"
 
@@ -13,7 +13,7 @@ static const TensorNames falcon_names = {
     .modules[ROLE_PARALLEL_FFN_NORM] = "ln_mlp",
 };
 
-/* The first 40B checkpoints show their layout only by having n_head_kv. */
+/* The first 40B checkpoints lack new_decoder_architecture, and only they have n_head_kv. */
 static bool has_40b_layout(SettingsReader *reader) {
     return settings_flag(reader, settings_config(reader, "new_decoder_architecture"),
                          settings_config(reader, "n_head_kv") != NULL);

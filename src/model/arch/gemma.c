@@ -1,5 +1,5 @@
-/* Gemma 2: norms before and after each block, scaled embeddings, a window on every other layer and
- * soft caps. Gemma 3 normalises heads instead of capping, and has a second RoPE for its windows. */
+/* Gemma 2 has norms before and after each block, scaled embeddings, soft caps and a sliding window
+ * on every other layer. Gemma 3 has QK norms instead of caps, and a second RoPE for its windows. */
 #include "model/blocks/blocks.h"
 
 #include <math.h>
@@ -48,7 +48,8 @@ void gemma_read(SettingsReader *reader, ModelConfig *config) {
     config->attention_bias = settings_option(reader, "attention_bias", false);
 }
 
-/* GGUF has no key for it: llama.cpp knows the one model that differs by its number of layers. */
+/* GGUF has no key for query_pre_attn_scalar. llama.cpp assumes the head size, except in the 27B
+ * model, which it recognises by the number of layers. */
 static void read_query_scalar(SettingsReader *reader, uint32_t layers_of_27b, ModelConfig *config) {
     const bool by_width = config->layers == layers_of_27b || config->head_size == 0;
     const uint32_t implied = by_width ? config->width / config->heads : config->head_size;
@@ -65,7 +66,7 @@ static void gemma2_read(SettingsReader *reader, ModelConfig *config) {
     gemma_read(reader, config);
     read_query_scalar(reader, GEMMA2_27B_LAYERS, config);
     read_cap(reader, "attn_logit_softcapping", KEY_ATTENTION_CAP, &config->attention_cap);
-    /* For what a file leaves out, llama.cpp takes the published models' values. */
+    /* If a GGUF file omits the window, llama.cpp assumes the published models' window. */
     if (reader->gguf_name && !settings_gguf(reader, KEY_WINDOW)) {
         config->window = GEMMA2_WINDOW;
     }

@@ -1,6 +1,6 @@
-/* Gemma 4: Gemma 3 with wider heads in the layers without a window. The small models add an
- * embedding for each layer and let their last layers borrow caches; the large ones take keys for
- * values, and one has experts beside its FFN. */
+/* Gemma 4 is Gemma 3 with wider heads in its full-attention layers. The small models add per-layer
+ * embeddings, and their last layers share earlier KV caches. The large ones use their keys as
+ * values, and one has experts beside its dense FFN. */
 #include "model/binding.h"
 #include "model/blocks/blocks.h"
 
@@ -24,7 +24,7 @@ static const ConfigKeys gemma4_keys = {LLAMA_KEYS,
 
 /* ---- Settings ---- */
 
-/* Takes one layer's size into `*size`, which is 0 until the first layer of that kind. */
+/* Layers of one type must agree on a size. `*size` is 0 until the first of them has stated it. */
 static void require_same_size(SettingsReader *reader, const Value *source, uint32_t stated,
                               uint32_t *size) {
     if (*size != 0 && *size != stated) {
@@ -34,7 +34,8 @@ static void require_same_size(SettingsReader *reader, const Value *source, uint3
     *size = stated;
 }
 
-/* A GGUF size that is a number, or a list in which the `special` layers have another. */
+/* Reads a GGUF key that is one number, or a list by layer. sizes[1] gets the size of the layers
+ * that pass `special`, and sizes[0] that of the others. */
 static void read_two_sizes(SettingsReader *reader, GgufKey key, uint32_t max,
                            bool (*special)(const ModelConfig *, uint32_t),
                            const ModelConfig *config, uint32_t sizes[2]) {
@@ -64,7 +65,7 @@ static void read_gguf_sizes(SettingsReader *reader, ModelConfig *config) {
     config->keys_are_values = true;
 }
 
-/* The keys are layers' numbers, padded with zeros. */
+/* Finds a layer's member of per_layer_config, whose keys are layer numbers padded with zeros. */
 static const Value *find_overrides(SettingsReader *reader, const Value *all, uint32_t layer) {
     for (uint32_t i = 0; i < all->count; i++) {
         const Value *own = &all->items[i];
@@ -175,7 +176,8 @@ static void gemma4_read(SettingsReader *reader, ModelConfig *config) {
 
 /* ---- Ops ---- */
 
-/* Each layer's input, side by side: half from a table, and half from the token's embedding. */
+/* Returns all layers' per-layer inputs side by side. Each is the scaled sum of a row from a table
+ * and a projection of the token's embedding. */
 static ValueId layer_inputs(Builder *builder, ValueId x) {
     const ModelConfig *config = &builder->config;
     const uint32_t each = config->layer_input_width, width = config->layers * each;
@@ -234,7 +236,7 @@ static void gemma4_build(Builder *builder) {
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-/* llama.cpp borrows from the last two layers that have a cache, in a fixed order. */
+/* llama.cpp assumes that of the last two layers with a KV cache, only the first has a window. */
 static const char *gemma4_caveat(const ModelConfig *config) {
     const uint32_t own = config->layers - config->kv_shared_layers;
     const bool usual =

@@ -1,4 +1,4 @@
-/* GPT-2: learned positions, LayerNorm before each block, and biases everywhere. */
+/* GPT-2 has learned positions, LayerNorm before each block, and biases everywhere. */
 #include "model/blocks/blocks.h"
 
 static const ConfigKeys gpt2_keys = {

@@ -1,5 +1,5 @@
-/* gpt-oss: biases everywhere, attention sinks, a window on every other layer, YaRN, and experts
- * with a clamped activation. */
+/* gpt-oss has biases everywhere, attention sinks, a sliding window on every other layer, YaRN, and
+ * experts with a clamped activation. */
 #include "model/architecture.h"
 
 #define SWIGLU_LIMIT 7

@@ -1,4 +1,4 @@
-/* Granite 3: Llama with four fixed factors. GraniteMoE has experts. */
+/* Granite 3 is Llama with four constant multipliers. GraniteMoE also has experts. */
 #include "model/architecture.h"
 
 #define MIN_FACTOR 1e-6
@@ -17,7 +17,7 @@ static const TensorNames granitemoe_names = {
         "block_sparse_moe.output_linear =block_sparse_moe.experts.down_proj",
 };
 
-/* In GGUF, an absent factor and a zero both mean Llama's. */
+/* In GGUF, both an absent factor and a zero mean that the model behaves as Llama does. */
 static float read_factor(SettingsReader *reader, const char *spelling, GgufKey key) {
     const bool gguf = reader->gguf_name != NULL;
     return (float)settings_real(reader, settings_either(reader, spelling, key), gguf ? 0 : 1,
@@ -32,7 +32,7 @@ static void granite_read(SettingsReader *reader, ModelConfig *config) {
     config->attention_bias =
         settings_flag(reader, settings_config(reader, "attention_bias"), false);
     config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
-    /* For Granite, llama.cpp takes this key as the switch for RoPE. */
+    /* llama.cpp turns Granite's RoPE off when this key is false, which Snug does not support. */
     settings_require_neutral(reader, settings_gguf(reader, KEY_ROPE_FINETUNED), 1);
 }
 

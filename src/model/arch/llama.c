@@ -1,4 +1,4 @@
-/* Llama 1 to 3.x: RMSNorm before each block, RoPE, grouped key-value heads and a gated FFN. */
+/* Llama 1 to 3.x have RMSNorm before each block, RoPE, grouped-query attention and a gated FFN. */
 #include "model/blocks/blocks.h"
 
 const ConfigKeys llama_keys = {LLAMA_KEYS, .activation = "hidden_act"};
@@ -18,7 +18,7 @@ const TensorNames llama_names = {
     .modules[ROLE_GATE] = "mlp.gate_proj",
     .modules[ROLE_UP] = "mlp.up_proj",
     .modules[ROLE_DOWN] = "mlp.down_proj",
-    /* Only where the design has them: */
+    /* Llama lacks these weights, but architectures that reuse its names have them: */
     .modules[ROLE_QUERY_NORM] = "self_attn.q_norm",
     .modules[ROLE_KEY_NORM] = "self_attn.k_norm",
     .modules[ROLE_ROUTER] = "mlp.gate",

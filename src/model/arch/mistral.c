@@ -1,4 +1,4 @@
-/* Mistral: Llama with a sliding window. Mixtral has experts too. GGUF files call both llama. */
+/* Mistral is Llama with a sliding window, and Mixtral adds experts. GGUF calls both llama. */
 #include "model/architecture.h"
 
 static const TensorNames mixtral_names = {

@@ -1,9 +1,10 @@
-/* OPT: GPT's blocks with ReLU. The 350m model normalises after each block instead of before it,
+/* OPT has GPT's blocks with ReLU. The 350m model normalises after each block instead of before it,
  * and projects to and from narrower embeddings. */
 #include "model/binding.h"
 #include "model/blocks/blocks.h"
 
-/* The table was trained with fairseq, which keeps two rows for padding. */
+/* OPT was trained with fairseq, which keeps the first two rows of the position table for
+ * padding. */
 #define POSITION_OFFSET 2
 
 static const ConfigKeys opt_keys = {.ffn_width = "ffn_dim", .activation = "activation_function"};
@@ -49,7 +50,8 @@ static void opt_build(Builder *builder) {
         reader->beyond_gguf = narrow->key;
         x = block_linear(builder, x, ROLE_PROJECT_IN, width, false);
     }
-    /* PowerInfer's converter counts the padding rows as context. */
+    /* PowerInfer's converter counts the padding rows as context, so the table gives the true
+     * one. */
     if (builder->checkpoint->has_predictors) {
         builder->config.context =
             binding_count_rows(builder, ROLE_POSITION_TABLE, POSITION_OFFSET + 1, MAX_CONTEXT) -

@@ -1,4 +1,4 @@
-/* Phi-3 and Phi-4: Llama with fused projections, a sliding window, and often LongRoPE. */
+/* Phi-3 and Phi-4 are Llama with fused projections, a sliding window, and often LongRoPE. */
 #include "model/architecture.h"
 
 static const TensorNames phi3_names = {

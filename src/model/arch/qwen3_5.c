@@ -1,5 +1,5 @@
-/* Qwen3.5: three gated delta nets to each attention, whose output is gated too. The variant with
- * experts also has a shared one. */
+/* Qwen3.5 has three gated delta net layers for each attention layer, whose output is gated too. The
+ * variant with experts also has a shared expert. */
 #include "base/affix.h"
 #include "model/builder.h"
 
@@ -81,7 +81,7 @@ static void qwen3_5_moe_read(SettingsReader *reader, ModelConfig *config) {
                      &config->experts.shared_width);
 }
 
-/* MLX stores a kernel as [channels, taps, 1], where transformers has [channels, 1, taps]. */
+/* MLX stores a convolution as [channels, taps, 1], and transformers as [channels, 1, taps]. */
 static bool was_saved_by_mlx(const Checkpoint *checkpoint) {
     for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
         const Tensor *tensor = &checkpoint->tensors[i];
@@ -93,7 +93,7 @@ static bool was_saved_by_mlx(const Checkpoint *checkpoint) {
 }
 
 static void qwen3_5_build(Builder *builder) {
-    /* MLX adds the one to the norms' weights as it converts them. */
+    /* transformers stores each norm weight less one, and MLX's converter adds the one back. */
     builder->config.offset_norms = !was_saved_by_mlx(builder->checkpoint);
     llama_build(builder);
 }

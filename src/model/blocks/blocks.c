@@ -89,7 +89,7 @@ ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width
 
 void block_head(Builder *builder, ValueId x) {
     const ModelConfig *config = &builder->config;
-    /* The head's input is far narrower than the logits. */
+    /* Dividing the head's input costs far less than dividing the logits. */
     x = config->logit_divisor != 0 ? block_scale(builder, x, 1 / config->logit_divisor) : x;
     MatmulOp product = {.matrix = bind_head(builder, builder_width(builder, x))};
     product.scale =

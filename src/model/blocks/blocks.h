@@ -1,25 +1,25 @@
-/* The parts that architectures are made of. Each takes its sizes from the builder's design and its
- * weights from the current layer. */
+/* Blocks are the parts that architectures are made of. Each emits ops and returns their result. It
+ * takes its sizes from the builder's config, and its weights from the current layer. */
 #ifndef SNUG_MODEL_BLOCKS_BLOCKS_H
 #define SNUG_MODEL_BLOCKS_BLOCKS_H
 
 #include "model/builder.h"
 
 ValueId block_tokens(Builder *builder, uint32_t width);
-/* Learned positions, from a table whose first `offset` rows are not used. */
+/* Looks up learned position embeddings, in a table whose first `offset` rows are unused. */
 ValueId block_positions(Builder *builder, uint32_t offset);
 
 ValueId block_add(Builder *builder, ValueId x, ValueId y);
 ValueId block_norm(Builder *builder, ValueId x, WeightRole role);
-/* Normalises each `run` of columns alone. With ROLE_NONE there is no weight. */
+/* Normalises each group of `run` columns alone. With ROLE_NONE the norm has no weight. */
 ValueId block_norm_groups(Builder *builder, ValueId x, WeightRole role, uint32_t run);
 /* A factor of 0 or 1 emits nothing. */
 ValueId block_scale(Builder *builder, ValueId x, float factor);
 ValueId block_scale_by(Builder *builder, ValueId x, VectorId vector, float factor);
-/* x + the norm of `update` */
+/* Returns x + norm(update). */
 ValueId block_add_normed(Builder *builder, ValueId x, ValueId update, WeightRole role);
 ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width);
-/* f(x) × multiplier, which may be NO_ID. */
+/* Returns f(x) × multiplier. The multiplier may be NO_ID. */
 ValueId block_activate(Builder *builder, Activation function, ValueId x, ValueId multiplier);
 ValueId block_linear(Builder *builder, ValueId x, WeightRole role, uint32_t outputs, bool biased);
 
@@ -37,10 +37,10 @@ ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width
 /* Applies to `x` the experts that the router picks from `routed`. */
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed);
 
-/* The logits. */
+/* Multiplies by the output matrix, and names the result as the graph's logits. */
 void block_head(Builder *builder, ValueId x);
 
-/* The columns of a fused QKV's output that belong to ROLE_QUERY, ROLE_KEY or ROLE_VALUE. */
+/* Returns the columns of a fused QKV's output that belong to ROLE_QUERY, ROLE_KEY or ROLE_VALUE. */
 SplitOp block_qkv_columns(const Builder *builder, const LayerConfig *layer, WeightRole part,
                           uint32_t *width);
 

@@ -61,7 +61,8 @@ static ExpertMatrix describe_matrix(const Builder *builder, uint32_t which) {
     return (ExpertMatrix){role, ROLE_EXPERT_GATE_UP, inner, outer, {2, which, interleaved}};
 }
 
-/* No setting says so. One of the stacks may be square, but never both. */
+/* No setting says whether expert stacks are transposed, so their shape must. The down stack or the
+ * fused gate and up may be square, but never both. */
 static bool stacks_are_transposed(const Builder *builder) {
     const bool by_down = builder->config.width != builder->config.experts.width;
     const ExpertMatrix matrix = describe_matrix(builder, by_down ? EXPERT_DOWN : EXPERT_GATE);
@@ -83,7 +84,8 @@ static void refuse_mixed_types(Builder *builder, const Weight *first, const Weig
     }
 }
 
-/* GPTQ stores a column order even where it is the plain one, which alone the experts can have. */
+/* Experts cannot reorder their columns. GPTQ stores a column order even when it is the identity, so
+ * the order is dropped if desc_act is false, and refused otherwise. */
 static void drop_column_order(Builder *builder, Weight *weight) {
     const Value *reordered = value_get(builder->checkpoint->packing, "desc_act");
     if (weight->column_groups && weight->format.group < weight->format.columns &&
@@ -113,7 +115,7 @@ static void bind_matrices(Builder *builder, uint32_t first, uint32_t which) {
                               matrix.rows, matrix.columns, 0, weight, builder->settings.error)
                 : weight_bind_cut(builder->checkpoint, stack.text, matrix.rows, matrix.columns,
                                   &cut, weight, builder->settings.error);
-        /* Early GPTQ packers add a bias of zeros, which transformers drops too. */
+        /* Early GPTQ packers give each expert a bias of zeros, which transformers drops too. */
         if (stack.numbered && weight->parts[1]) {
             binding_mark_tensor(
                 builder, checkpoint_find(builder->checkpoint,
@@ -153,7 +155,7 @@ static ValueId route(Builder *builder, ValueId x) {
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
     const ModelConfig *config = &builder->config;
     const ValueId chosen = route(builder, routed);
-    /* There may be tens of thousands, so they are bound in place rather than listed and copied. */
+    /* A model may have tens of thousands of experts, so they are bound straight into the graph. */
     if (!builder->experts) {
         const uint64_t max = (uint64_t)(config->layers - builder->layer) * config->experts.count;
         builder->experts = settings_alloc(&builder->settings, max * sizeof *builder->experts);

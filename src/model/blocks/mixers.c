@@ -28,7 +28,7 @@ static bool qkv_is_fused(const Builder *builder) {
             (builder->architecture->gguf.fused_qkv && !binding_exists(builder, ROLE_QUERY)));
 }
 
-/* GGUF says that keys are values by having no values. */
+/* A GGUF file shows that a layer's keys are also its values by having no value projection. */
 static bool keys_are_values(const Builder *builder) {
     return builder_layer(builder)->keys_are_values &&
            !(builder_reads_gguf(builder) && binding_exists(builder, ROLE_VALUE));
@@ -55,7 +55,8 @@ static void project_qkv(Builder *builder, ValueId x, ValueId parts[PARTS]) {
     }
 }
 
-/* `computed` divisors come from config.json; GGUF has the `stored` role instead. */
+/* `computed` holds divisors derived from config.json. GGUF has a tensor instead, of role
+ * `stored`. */
 static RopeFrequencies frequencies(Builder *builder, const RopeSettings *rope,
                                    const float *computed, WeightRole stored) {
     return (RopeFrequencies){
@@ -99,7 +100,8 @@ static ValueId rotate(Builder *builder, ValueId x) {
                         NO_ID, builder_width(builder, x));
 }
 
-/* A geometric series over the largest power of two of heads; the other heads fall in between. */
+/* ALiBi's slopes form a geometric series over the largest power of two of heads. The remaining
+ * heads get slopes halfway between those. */
 static const float *alibi_slopes(Builder *builder) {
     const LayerConfig *layer = builder_layer(builder);
     const ModelConfig *config = &builder->config;
@@ -198,7 +200,7 @@ static ValueId delta_net(Builder *builder, ValueId x) {
     const ValueId decay = block_linear(builder, x, ROLE_DELTA_DECAY, shape->value_heads, false);
     const ValueId rate = block_linear(builder, x, ROLE_DELTA_RATE, shape->value_heads, false);
     const ValueId mixed = convolve(builder, projected);
-    /* llama.cpp's converter reorders the value heads. */
+    /* llama.cpp's converter reorders the value heads, so in GGUF the key heads are tiled. */
     DeltaNetOp net = {.state = builder->graph->state_count++,
                       .key_heads = shape->key_heads,
                       .value_heads = shape->value_heads,

@@ -37,7 +37,7 @@ void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key
     *size = settings_count(reader, settings_essential(reader, spellings, key), *size, 1, max);
 }
 
-/* A size that follows from the others where GGUF is silent or config.json says null. */
+/* Reads a size that becomes 0, to be derived later, if GGUF omits it or config.json says null. */
 static void read_derivable(SettingsReader *reader, const char *spelling, GgufKey key, uint32_t max,
                            uint32_t *size) {
     const uint32_t fallback = reader->gguf_name || settings_is_null(reader, spelling) ? 0 : *size;
@@ -66,7 +66,8 @@ bool *config_read_layer_types(SettingsReader *reader, const Value *types, const 
     return flags;
 }
 
-/* The pattern is a flag for each layer, or n where every nth layer sees everything. */
+/* The window pattern is either a flag for each layer, or n if every nth layer has full
+ * attention. */
 static void read_gguf_window(SettingsReader *reader, ModelConfig *config) {
     config->window = settings_count(reader, settings_gguf(reader, KEY_WINDOW), 0, 0, MAX_CONTEXT);
     const Value *pattern = settings_gguf(reader, KEY_WINDOW_PATTERN);
@@ -96,7 +97,7 @@ void config_require_experts(SettingsReader *reader, const ModelConfig *config) {
     }
 }
 
-/* llama.cpp counts the layers for multi-token prediction among the blocks. */
+/* GGUF's block_count includes the layers for multi-token prediction, which Snug does not run. */
 static void read_layers(SettingsReader *reader, ModelConfig *config) {
     config_read_size(reader, "num_hidden_layers n_layer", KEY_LAYERS, MAX_LAYERS, &config->layers);
     if (config->delta.taps) {
@@ -115,7 +116,7 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
     }
     if (!reader->gguf_name || !keys->listed_sizes) {
         read_derivable(reader, keys->kv_heads, KEY_KV_HEADS, MAX_HEADS, &config->kv_heads);
-        /* Files of models with only experts may leave the plain FFN's width out. */
+        /* A model whose FFNs are all experts may omit the dense FFN's width. */
         if (!config->experts.width || settings_either(reader, keys->ffn_width, KEY_FFN_WIDTH)) {
             config_read_size(reader, keys->ffn_width, KEY_FFN_WIDTH, MAX_WIDTH, &config->ffn_width);
         }
@@ -133,7 +134,8 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
                                          : settings_gguf(reader, epsilon_key);
     config->epsilon = (float)settings_real(reader, epsilon, config->epsilon, 0, 1);
     config->activation = read_activation(reader, keys->activation, config->activation);
-    /* GGUF says that the head is tied by having none. */
+    /* GGUF shows tied embeddings by having no output matrix, so it is always allowed to lack
+     * one. */
     config->tied =
         reader->gguf_name || value_is_true(value_get(reader->outer, "tie_word_embeddings")) ||
         settings_flag(reader, settings_config(reader, "tie_word_embeddings"), config->tied);
@@ -159,7 +161,7 @@ void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfi
     config->window_layer = windowed;
 }
 
-/* For an architecture without windows, whose config.json asks for one all the same. */
+/* Refuses a config.json that asks for a sliding window in an architecture that has none. */
 static void refuse_unsupported_window(SettingsReader *reader, const ModelConfig *config) {
     ModelConfig with_window = *config;
     config_read_window(reader, 0, &with_window);

@@ -1,11 +1,11 @@
-/* A model's settings in one form, whichever format and spelling they came in. */
+/* ModelConfig holds a model's settings in one form, whichever format and spelling they came in. */
 #ifndef SNUG_MODEL_CONFIG_CONFIG_H
 #define SNUG_MODEL_CONFIG_CONFIG_H
 
 #include "graph/graph.h"
 #include "model/config/rope.h"
 
-/* Limits, all far above real models. They also keep every product of two within 32 bits. */
+/* These limits lie far above real models, and keep the products of sizes within 32 bits. */
 #define MAX_LAYERS 1024
 #define MAX_HEADS 4096
 #define MAX_HEAD_SIZE 4096
@@ -22,26 +22,26 @@
 typedef enum PositionKind { POSITIONS_ROTARY, POSITIONS_ALIBI, POSITIONS_TABLE } PositionKind;
 
 typedef struct ExpertsConfig {
-    uint32_t count;        /* in a layer; 0 is none */
-    uint32_t used;         /* for each token */
-    uint32_t width;        /* 0 becomes ffn_width */
-    uint32_t shared_width; /* of the expert that every token uses; 0 is none */
+    uint32_t count;        /* the experts in a layer; 0 for a dense model */
+    uint32_t used;         /* the experts that each token uses */
+    uint32_t width;        /* an expert's hidden size; 0 becomes ffn_width */
+    uint32_t shared_width; /* the hidden size of the expert that every token uses; 0 is none */
     bool renormalised;
-    bool scaled;             /* each has a factor for its share */
-    bool biased;             /* the router too */
-    const bool *dense_layer; /* which layers have a plain FFN instead; NULL is none */
+    bool scaled;             /* each expert has a stored factor for its routing weight */
+    bool biased;             /* the experts and the router have biases */
+    const bool *dense_layer; /* the layers that have a dense FFN instead; NULL is none */
 } ExpertsConfig;
 
 typedef struct DeltaNetConfig {
     uint32_t key_heads, value_heads, key_size, value_size, taps;
-    const bool *recurrent_layer; /* which layers have a gated delta net instead of attention; NULL
-                                    is none */
+    /* The layers with a delta net instead of attention; NULL is none. */
+    const bool *recurrent_layer;
 } DeltaNetConfig;
 
-/* Where the layers with a window differ from the others. */
+/* The settings of the layers with a sliding window, where they differ from the other layers'. */
 typedef struct LocalAttentionConfig {
-    uint32_t kv_heads, head_size; /* 0 becomes the others' */
-    RopeSettings rope;            /* if it has a layer_type */
+    uint32_t kv_heads, head_size; /* 0 takes the size of the full-attention layers */
+    RopeSettings rope;            /* applies only if its layer_type is set */
 } LocalAttentionConfig;
 
 /* The part of a layer in which tokens look at earlier ones. */
@@ -73,10 +73,10 @@ typedef struct ModelConfig {
     Activation activation;
 
     bool centered_norms;  /* LayerNorm with a bias rather than RMSNorm */
-    bool bare_norms;      /* without weight or bias */
-    bool offset_norms;    /* their weights are stored less one */
+    bool bare_norms;      /* norms have no weight or bias */
+    bool offset_norms;    /* a norm multiplies by 1 + its stored weight */
     bool gated_attention; /* each query head comes with a gate for its output */
-    bool sinks;           /* each head has a score that no value goes with */
+    bool sinks;           /* attention sinks: each head's softmax has an extra learned score */
     bool value_norms;     /* each value head is normalised, without a weight */
     bool keys_are_values; /* in layers without the window, one projection gives both */
     bool head_norms;      /* each query and key head is normalised before RoPE */
@@ -84,27 +84,27 @@ typedef struct ModelConfig {
     bool ungated_ffn;     /* the FFN is down(f(up(x))) */
     bool has_predictors;  /* the FFNs are stored as PowerInfer's neurons */
     bool attention_bias, ffn_bias;
-    bool unbiased_output; /* attention's output projection lacks a bias even so */
-    bool tied;            /* without a head of its own, the embedding table serves */
+    bool unbiased_output; /* attention_bias does not apply to attention's output projection */
+    bool tied;            /* the token table serves as the output matrix if none is stored */
     bool unit_head_rows;  /* NormHead: each row of the head is divided by its length */
     bool head_outliers;   /* a few inputs of the head dwarf the rest, so int8 cannot hold them */
 
     PositionKind positions;
     RopeSettings rope;
-    float alibi_bias;        /* slopes fall to 2 to the minus this */
-    bool alibi_before_scale; /* the bias is scaled along with the dot products */
-    uint32_t window;         /* 0 is none */
-    uint32_t window_period; /* unless the settings list them, every nth layer lacks it; 0 is none */
-    bool *window_layer;     /* which layers have the window; NULL is all */
+    float alibi_bias;        /* ALiBi's smallest slope is 2 to the power of −alibi_bias */
+    bool alibi_before_scale; /* ALiBi's bias is scaled along with the dot products */
+    uint32_t window;         /* the sliding window in tokens; 0 is none */
+    uint32_t window_period;  /* by default, every nth layer has full attention; 0 is none */
+    bool *window_layer;      /* which layers have the window; NULL is all */
 
     float embedding_scale, residual_scale, logit_divisor; /* 0 is none */
     float attention_scale;                                /* 0 becomes 1 / sqrt(head_size) */
     bool scale_by_depth;            /* layer i divides the attention scale by i + 1 */
     float attention_cap, logit_cap; /* 0 is none */
-    uint32_t mtp_layers; /* for multi-token prediction, stored after the others and never run */
-    uint32_t kv_shared_layers; /* the last ones, which read an earlier layer's keys and values */
+    uint32_t mtp_layers;       /* layers for multi-token prediction, stored last and never run */
+    uint32_t kv_shared_layers; /* the number of trailing layers that read an earlier KV cache */
     uint32_t kv_shared_ffn_width;
-    uint32_t layer_input_width, layer_input_rows; /* of the embeddings that each layer has; or 0 */
+    uint32_t layer_input_width, layer_input_rows; /* the size of the per-layer embeddings, or 0 */
     LocalAttentionConfig local;
     ExpertsConfig experts;
     DeltaNetConfig delta;
@@ -121,12 +121,11 @@ static inline bool config_shares_kv(const ModelConfig *config, uint32_t layer) {
     return layer >= config->layers - config->kv_shared_layers;
 }
 
-/* The keys of config.json that differ between families. NULL where the family has no such key. */
+/* The keys of config.json that differ between families. A key is NULL if the family lacks it. */
 typedef struct ConfigKeys {
     const char *kv_heads, *head_size, *ffn_width, *epsilon, *activation;
     const char *experts, *experts_used, *expert_width;
-    bool listed_sizes; /* GGUF may list the FFN's width and the key heads by layer; `read` takes
-                          them */
+    bool listed_sizes; /* GGUF may list FFN widths and KV heads by layer, for the family to read */
 } ConfigKeys;
 
 /* Reads the sizes that every architecture has into `config`, which comes in with the defaults. */
@@ -136,23 +135,24 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
  * `first_layer` on have the window. */
 void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config);
 
-/* config_read calls this where `keys` has them. */
+/* config_read calls this if `keys` names a key for the number of experts. */
 void config_read_experts(SettingsReader *reader, const ConfigKeys *keys, ExpertsConfig *experts);
 
-/* For a design that has no plain FFN to fall back on, or was told to have experts. */
+/* Refuses a model without experts. Architectures that cannot run without them call this. */
 void config_require_experts(SettingsReader *reader, const ModelConfig *config);
 
-/* Reads a size that GGUF must state, and that comes in with its default. */
+/* Reads a size that GGUF must state. `*size` comes in as the default for config.json. */
 void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t max,
                       uint32_t *size);
 
-/* For each layer, whether it is of the `special` type rather than full attention: from `types`,
- * config.json's layer_types or GGUF's flags, or else all but every `period`th. */
+/* Returns a flag for each layer: whether it is of the `special` type rather than full attention.
+ * `types` is config.json's layer_types or GGUF's flags. Without it, all layers are special but
+ * every `period`th. */
 bool *config_read_layer_types(SettingsReader *reader, const Value *types, const char *special,
                               uint32_t period, const ModelConfig *config);
 
-/* Once the architecture has had its say: derives what is still 0, checks that the sizes agree, and
- * reads the settings of the chosen kind of positions. */
+/* Call this after the architecture's own `read`. It derives the sizes that are still 0, checks that
+ * they agree, reads the settings of RoPE or ALiBi, and fills `layer`. */
 void config_complete(SettingsReader *reader, ModelConfig *config);
 
 #endif

@@ -12,9 +12,9 @@
 #define MIN_FACTOR 1e-6
 #define MAX_FACTOR 1e9
 #define MAX_MAGNITUDE 100
-/* A magnitude may be written with only three decimals. */
+/* Two magnitudes this close are the same one, as a file may give only three decimals. */
 #define RESTATED_WITHIN 1e-3
-/* The divisor with which GGUF stops a pair from turning. */
+/* GGUF stops a pair from rotating by dividing its frequency by this number. */
 #define NO_ROTATION_DIVISOR 1e30F
 
 static const char *const known_parameters =
@@ -31,7 +31,7 @@ static double read_factor(SettingsReader *reader, const Value *item, double fall
     return settings_real(reader, item, fallback, MIN_FACTOR, MAX_FACTOR);
 }
 
-/* For settings that say "not set" with a zero. */
+/* Reads a setting for which 0 means "not set". */
 static double read_nonzero(SettingsReader *reader, const Value *item, double fallback) {
     return settings_real(reader, item, 0, 0, MAX_FACTOR) == 0 ? fallback
                                                               : read_factor(reader, item, fallback);
@@ -96,7 +96,7 @@ static void read_llama3(SettingsReader *reader, const Value *parameters, RopeSet
     rope->divisors = divisors;
 }
 
-/* Only a share of the pairs turn, at the speeds that they would have if all did. */
+/* In proportional RoPE only the first pairs rotate, with the frequencies of a full rotation. */
 static void read_proportional(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
     const float factor = (float)read_factor(reader, value_get(parameters, "factor"), 1);
     const uint32_t rotated_pairs = (uint32_t)(rope->share * rope->pairs);
@@ -168,7 +168,7 @@ static bool is_local(const RopeSettings *rope) {
     return rope->layer_type && strcmp(rope->layer_type, WINDOW_LAYER) == 0;
 }
 
-/* NULL for an empty one. */
+/* Returns NULL for an absent or empty object, and refuses any other type. */
 static const Value *as_object(SettingsReader *reader, const Value *item) {
     if (item && item->kind != VALUE_OBJECT) {
         settings_reject(reader, item, "but must be an object");
@@ -190,7 +190,8 @@ static const Value *for_layer_type(SettingsReader *reader, const Value *all,
     return as_object(reader, value_get(all, rope->layer_type));
 }
 
-/* Gemma 3's rope_scaling is for the layers without a window, unless it names the types. */
+/* Finds the older key, rope_scaling. In Gemma 3 it applies only to the full-attention layers,
+ * unless it has a member for each type of layer. */
 static const Value *find_older(SettingsReader *reader, const RopeSettings *rope) {
     const Value *older = as_object(reader, settings_config(reader, "rope_scaling"));
     if (value_get(older, FULL_LAYER)) {
@@ -224,8 +225,7 @@ static void read_pairs(SettingsReader *reader, const Value *parameters, uint32_t
 
 static void read_config(SettingsReader *reader, uint32_t head_size, uint32_t context,
                         RopeSettings *rope) {
-    /* transformers 5 writes rope_parameters, but the older rope_scaling wins if it says anything.
-     */
+    /* transformers 5 writes rope_parameters, but a non-empty rope_scaling overrides it. */
     const Value *stated = as_object(reader, settings_config(reader, "rope_parameters"));
     const Value *newer = for_layer_type(reader, first_of(stated, rope->usual), rope);
     const Value *parameters = first_of(find_older(reader, rope), newer);
@@ -254,7 +254,8 @@ static void read_config(SettingsReader *reader, uint32_t head_size, uint32_t con
 }
 
 /* llama.cpp's converter has one key for `attn_factor`, which multiplies the usual magnitude, and
- * for `attention_factor`, which replaces it. Published models use the latter to restate it. */
+ * for `attention_factor`, which replaces it. Published models use the latter only to restate the
+ * usual magnitude, so a value close to that is taken as a replacement. */
 static double read_gguf_yarn_magnitude(SettingsReader *reader, double factor) {
     const double usual = yarn_magnitude(factor, 1);
     const double stated = read_magnitude(reader, settings_gguf(reader, KEY_YARN_MAGNITUDE), 1);
@@ -313,12 +314,13 @@ void rope_read(SettingsReader *reader, uint32_t head_size, uint32_t context, Rop
     (reader->gguf_name ? read_gguf : read_config)(reader, head_size, context, rope);
 }
 
-/* The pair, as a real number, that makes this many turns over the original context. */
+/* Returns the fractional index of the pair that makes `turns` rotations over the original
+ * context. */
 static double pair_with_turns(const RopeSettings *rope, double turns) {
     return rope->pairs * log(rope->original_context / (turns * 2 * M_PI)) / log(rope->base);
 }
 
-/* How much of a pair's frequency YaRN interpolates: none for fast pairs, all for slow ones. */
+/* Returns how much of a pair's frequency YaRN interpolates: 0 for fast pairs, 1 for slow ones. */
 static double yarn_ramp(const RopeSettings *rope, uint32_t pair) {
     double low = pair_with_turns(rope, rope->beta_fast);
     double high = pair_with_turns(rope, rope->beta_slow);

@@ -1,4 +1,5 @@
-/* Rotary positions: their settings in either format, and the frequencies that follow. */
+/* Reads the settings of rotary positions (RoPE) from either format, and computes the
+ * frequencies. */
 #ifndef SNUG_MODEL_CONFIG_ROPE_H
 #define SNUG_MODEL_CONFIG_ROPE_H
 
@@ -20,21 +21,21 @@ typedef enum RopeScaling {
 } RopeScaling;
 
 typedef struct RopeSettings {
-    bool may_be_partial;  /* the architecture honours partial_rotary_factor */
-    double share;         /* its default for that; 0 is 1 */
-    bool sectioned;       /* images have positions of several axes, which for text are all equal */
-    uint32_t sections[3]; /* how many pairs each of those axes has */
-    const char *layer_type; /* where each type of layer has its own settings; else NULL */
-    const Value *usual;     /* the rope_parameters that config.json may leave out, or NULL */
+    bool may_be_partial;    /* the architecture honours partial_rotary_factor */
+    double share;           /* partial_rotary_factor, or its default; 0 means 1 */
+    bool sectioned;         /* M-RoPE: positions have three axes, which for text are all equal */
+    uint32_t sections[3];   /* the number of pairs for each of M-RoPE's axes */
+    const char *layer_type; /* FULL_LAYER or WINDOW_LAYER if the two differ in RoPE; else NULL */
+    const Value *usual;     /* the default for config.json's rope_parameters, or NULL */
     RopeScaling scaling;
     uint32_t pairs;
     double base, factor;
     double magnitude; /* multiplies cosines and sines */
     uint32_t original_context;
     double beta_fast, beta_slow; /* YaRN's ramp, in turns over the original context */
-    /* From config.json, what llama3, proportional and LongRoPE divide each pair's frequency by;
-     * else NULL. GGUF keeps them in tensors. The second set is for sequences past the original
-     * context. */
+    /* The llama3, proportional and LongRoPE types divide each pair's frequency by these. They are
+     * NULL for other types, and for GGUF, which has tensors instead. The extended ones apply to
+     * sequences longer than the original context. */
     const float *divisors, *extended_divisors;
     bool fractional_ramp; /* YaRN's `truncate` is false */
 } RopeSettings;
@@ -42,10 +43,10 @@ typedef struct RopeSettings {
 /* `rope` comes in with the architecture's defaults. */
 void rope_read(SettingsReader *reader, uint32_t head_size, uint32_t context, RopeSettings *rope);
 
-/* Radians a position, for each pair. `divisors` may be NULL. */
+/* Returns each pair's angle per position, in radians. `divisors` may be NULL. */
 const float *rope_radians(SettingsReader *reader, const RopeSettings *rope, const float *divisors);
 
-/* YaRN's correction of the magnitude; `weight` is 1 unless a model says otherwise. */
+/* Returns YaRN's factor for cosines and sines. `weight` is 1 unless a model sets mscale. */
 double yarn_magnitude(double factor, double weight);
 
 #endif

@@ -282,7 +282,7 @@ static const char *const config_keys_one =
 
 static const char *const gguf_keys_off_or_one =
     "logit_scale embedding_scale residual_scale rope.scaling.yarn_ext_factor";
-/* These say nothing about the logits, or converters write them whether they apply or not. */
+/* These keys do not affect the logits, or converters write them whether or not they apply. */
 static const char *const gguf_keys_ignorable =
     "vocab_size tensor_data_layout pooling_type rope.scaling.finetuned rope.dimension_count "
     "rope.freq_base attention.layer_norm_epsilon attention.layer_norm_rms_epsilon "

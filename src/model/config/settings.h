@@ -1,6 +1,5 @@
-/* Typed, range-checked access to config.json or GGUF metadata.
- *
- * The first error sticks: later calls return their fallback, so a caller checks `status` once. */
+/* Typed, range-checked access to config.json or GGUF metadata. The first error is kept, and later
+ * calls return their fallback, so a caller checks `status` only once. */
 #ifndef SNUG_MODEL_CONFIG_SETTINGS_H
 #define SNUG_MODEL_CONFIG_SETTINGS_H
 
@@ -8,7 +7,7 @@
 #include "base/size.h"
 #include "base/value.h"
 
-/* The keys below "<architecture>." that we read and write. */
+/* The GGUF keys under "<architecture>." that Snug reads and writes. */
 typedef enum GgufKey {
     KEY_LAYERS,
     KEY_CONTEXT,
@@ -76,10 +75,10 @@ typedef struct SettingsReader {
     snug_status status;
     snug_error *error;
     bool gguf_keys_read[KEY_COUNT];
-    const char *beyond_gguf; /* a setting in force that GGUF has no key for, or NULL */
+    const char *beyond_gguf; /* a setting of this model that GGUF cannot store, or NULL */
 } SettingsReader;
 
-/* For defaults that are written as values. */
+/* These build constant Values, for defaults that have the shape of config.json's objects. */
 #define SETTING_REAL(name, number)                                                                 \
     { .key = (name), .kind = VALUE_REAL, .real = (number) }
 #define SETTING_TEXT(name, text)                                                                   \
@@ -91,13 +90,13 @@ static inline bool settings_ok(const SettingsReader *reader) {
     return reader->status == SNUG_OK;
 }
 
-/* Records SNUG_BAD_MODEL. */
+/* Records a SNUG_BAD_MODEL error with this message, unless an error is recorded already. */
 void settings_refuse(SettingsReader *reader, const char *format, ...) PRINTF_LIKE(2);
 /* Refuses with "<item> is <its value>, <complaint>". */
 void settings_reject(SettingsReader *reader, const Value *item, const char *complaint, ...)
     PRINTF_LIKE(3);
 void settings_out_of_memory(SettingsReader *reader);
-/* Zeroed; NULL after any error. */
+/* Returns zeroed memory from the arena, or NULL after any error. */
 void *settings_alloc(SettingsReader *reader, uint64_t bytes);
 
 /* Lookups give NULL for an absent or null item, and for the other format's keys. `spellings` are
@@ -117,10 +116,10 @@ double settings_real(SettingsReader *reader, const Value *item, double fallback,
                      double max);
 bool settings_flag(SettingsReader *reader, const Value *item, bool fallback);
 const char *settings_text(SettingsReader *reader, const Value *item, const char *fallback);
-/* The items of a list that must have `length` of them, or NULL. */
+/* Returns the items of a list that must have `length` of them, or NULL. */
 const Value *settings_list(SettingsReader *reader, const Value *item, uint32_t length);
 
-/* A flag of config.json that GGUF cannot hold, and that is `usual` there. */
+/* Reads a flag of config.json that GGUF has no key for. Any value but `usual` sets beyond_gguf. */
 bool settings_option(SettingsReader *reader, const char *key, bool usual);
 
 /* Whether `word`, in any letter case, is one of the space-separated `words`. */

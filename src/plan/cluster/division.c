@@ -6,19 +6,19 @@
 #include <math.h>
 
 typedef struct LayerBytes {
-    uint64_t weight_bytes, cache_bytes; /* of all layers before this one */
-    uint64_t working_bytes;             /* that a runtime with this layer needs once */
+    uint64_t weight_bytes, cache_bytes; /* the sums over all earlier layers */
+    uint64_t working_bytes;             /* scratch and overhead, which a stage needs only once */
 } LayerBytes;
 
-/* Compared in this order. */
+/* The cost of giving a range of layers to a stage. Costs are compared field by field, in order. */
 typedef struct StageCost {
-    double excess;   /* of what cannot be streamed; squared, so that a lack is shared out */
-    double streamed; /* bytes past the room, of weights */
+    double excess;   /* the shortfall of memory that streaming cannot fix; squared, to spread it */
+    double streamed; /* the bytes of weights that do not fit, and are streamed */
     double imbalance;
 } StageCost;
 
 typedef struct BestStart {
-    StageCost total; /* of the best stages that end before a layer */
+    StageCost total; /* the cost of the best stages up to a given layer */
     uint32_t first_layer;
 } BestStart;
 
@@ -28,7 +28,7 @@ typedef struct Divider {
     const StageOffer *capacities;
     uint32_t stages, context;
     LayerBytes *layer_bytes;
-    BestStart *best_starts; /* a row for each place */
+    BestStart *best_starts; /* the dynamic program's table, by stage and end layer */
 } Divider;
 
 static bool measure_layer(const Divider *divider, const PlanRequest *request, uint32_t layer) {
@@ -70,7 +70,8 @@ static StageCost stage_cost(const Divider *divider, uint32_t stage, uint32_t fir
 }
 
 static bool is_cheaper(StageCost a, StageCost b) {
-    /* Which layer is a little larger must not outweigh the balance of a cluster that streams. */
+    /* Streamed bytes within 1% count as equal, so that a slightly larger layer does not outweigh
+     * the balance of the stages. */
     const double tolerance = fmin(a.streamed, b.streamed) / 100;
     if (a.excess != b.excess) {
         return a.excess < b.excess;
@@ -142,7 +143,7 @@ snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanReq
     snug_status status = divider.layer_bytes != NULL && divider.best_starts != NULL
                              ? SNUG_OK
                              : FAIL_MEMORY(ledger, "the plan", error);
-    /* Like one machine's ladder, it shortens the context before it streams. */
+    /* Like the planner for one machine, this shortens the context before it streams weights. */
     const LadderContexts ladder = ladder_list_contexts(request);
     const uint32_t contexts[] = {ladder.useful, ladder.lean, ladder.least};
     for (size_t i = 0; status == SNUG_OK && i < COUNT_OF(contexts); i++) {

@@ -1,5 +1,5 @@
-/* Divides a model's layers among the stages of a pipeline: first so that as little as possible is
- * streamed, then so that the stages take equally long. */
+/* Divides a model's layers among the stages of a pipeline, one stage for each rank. The first goal
+ * is to stream as little as possible, and the second that the stages take equally long. */
 #ifndef SNUG_PLAN_CLUSTER_DIVISION_H
 #define SNUG_PLAN_CLUSTER_DIVISION_H
 
@@ -7,12 +7,13 @@
 #include "plan/plan.h"
 
 typedef struct StageOffer {
-    uint64_t room_bytes;  /* for a runtime, */
-    uint64_t token_bytes; /* less this for each token of the context */
-    double speed;         /* in any unit, above 0 */
+    uint64_t room_bytes;  /* the memory that the rank has for its runtime */
+    uint64_t token_bytes; /* what each token of context takes out of that room */
+    double speed;         /* relative to the other ranks; above 0 */
 } StageOffer;
 
-/* `request` is for the whole model. Writes each stage's first layer, and then the model's end. */
+/* `request` is for the whole model. Writes each stage's first layer, and then the number of
+ * layers. */
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
                             const StageOffer *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);

@@ -4,13 +4,13 @@
 
 #include <string.h>
 
-/* The entries of one of the model's tables that a share uses, numbered anew. */
+/* Collects and renumbers the entries that a share uses from the model's matrices or vectors. */
 typedef struct Selection {
     const uint8_t *all;
     uint8_t *kept;
     size_t entry_bytes;
     uint32_t count;
-    int32_t *new_ids; /* plus one; 0 for an entry that is not kept */
+    int32_t *new_ids; /* for each entry, its new id plus one, or 0 if it is not kept */
 } Selection;
 
 static bool selection_init(Selection *table, Arena *arena, const void *all, uint32_t count,

@@ -31,7 +31,8 @@ static bool is_second_name(const DeviceList *found, uint32_t index) {
     return false;
 }
 
-/* ggml's own CPU back end is slower than Snug's, so it is used only by name. */
+/* Whether a device is of the best kind that was found. ggml's own CPU back end never is: it is
+ * slower than Snug's, and is used only when it is named. */
 static bool is_of_best_kind(const DeviceList *found, uint32_t index) {
     bool best = strcmp(found->items[index].backend, "cpu") != 0 && !is_second_name(found, index);
     for (uint32_t i = 0; i < found->count; i++) {

@@ -9,27 +9,29 @@
 typedef struct ChosenDevice {
     DeviceFacts facts;
     uint64_t budget_bytes;
-    uint64_t ceiling_bytes; /* that the driver is held to: the budget, before any shortage */
-    const char *bound_by;   /* static words */
-    double share;           /* of the layers, if `split_given` */
+    uint64_t ceiling_bytes; /* the limit on real use, which a retry with less does not lower */
+    const char *bound_by;   /* a static phrase that names what set the budget */
+    double share;           /* the device's proportion of the layers, if `split_given` */
 } ChosenDevice;
 
 typedef struct DeviceChoice {
     uint32_t count;
     ChosenDevice devices[DEVICE_MAX_COUNT]; /* in the order of their layers */
-    uint32_t layers; /* the last so many must be on devices, and one more means the output matrix */
-    uint32_t host_expert_layers; /* the experts of the first so many stay on the host */
+    /* The number of trailing layers that must be on devices, or LAYERS_AUTOMATIC. A larger number
+     * than the model has also places the output matrix. */
+    uint32_t layers;
+    uint32_t host_expert_layers; /* the number of leading layers whose experts stay on the host */
     bool split_given;
-    bool required; /* a plan on the CPU alone is no answer, unless no device can run the model */
+    bool required; /* never plan for the CPU alone, unless no device can run the model */
     bool symmetric;
 } DeviceChoice;
 
-/* Whether the options turn devices off, or else ask for some. */
+/* The first tells whether the options turn devices off, and the second whether they ask for any. */
 bool device_options_forbid(const snug_plan_options *options);
 bool device_options_ask(const snug_plan_options *options);
 
-/* Whether a plan uses a device when none is named: a real accelerator, under the first of its
- * names, and one in host memory only if there is no other. */
+/* Whether a plan uses a device when the user names none. It must be a real accelerator, under the
+ * first of its names, and may work in host memory only if no discrete one was found. */
 bool device_is_default(const DeviceList *found, uint32_t index);
 
 /* Whether options that ask for devices, but name none, would get one. */

@@ -7,9 +7,10 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A device in host memory leaves this much for streaming the layers that it does not take. */
+/* A device that works in host memory leaves this much for streaming the layers it does not take. */
 #define STREAMING_ROOM_BYTES (32 * MIB)
-/* On crowded devices, a larger batch may push out this share of the stages. */
+/* If not everything fits on the devices, a larger batch may evict one in this many of the
+ * layers. */
 #define BATCH_SHARE_DIVISOR 8
 
 typedef struct Search {
@@ -21,11 +22,11 @@ typedef struct Search {
 
 typedef struct Evaluation {
     bool fits;       /* something is on a device, and every budget holds */
-    bool complete;   /* nothing that a device could run was left out */
-    bool has_layers; /* the same, experts aside */
+    bool complete;   /* everything that a device could run is on one */
+    bool has_layers; /* every such layer is on a device, though perhaps without its experts */
     bool host_fits, streams;
     uint32_t placed, experts_placed;
-    uint64_t minimum_bytes, resident_bytes; /* of the host */
+    uint64_t minimum_bytes, resident_bytes; /* the host's memory: at least, and without streaming */
 } Evaluation;
 
 static PlanRequest host_request(const Search *search) {
@@ -84,7 +85,7 @@ static bool is_forced(const Search *search) {
     return search->offload->choice.layers != LAYERS_AUTOMATIC;
 }
 
-/* The most layers, up to `most`, that do not take too much; at least 1. */
+/* Bisects for the most layers, from 1 to `most`, that leave every budget enough room. */
 static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
     uint32_t fitting = 1;
     for (uint32_t layers = most; fitting < most; layers = (fitting + most + 1) / 2) {
@@ -98,7 +99,8 @@ static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
     return fitting;
 }
 
-/* Leaves its placement in `job->split`. */
+/* Places as many layers as fit at this context and batch. The placement stays in the search's
+ * plan. */
 static Evaluation place_layers(Search *search, uint32_t context, uint32_t batch) {
     set_shape(search, context, batch);
     const bool forced = is_forced(search);
@@ -106,7 +108,8 @@ static Evaluation place_layers(Search *search, uint32_t context, uint32_t batch)
         forced ? search->offload->choice.layers : search->offload->cut.layers + 1;
     search->offload->layers.host_keeps_experts = false;
     Evaluation result = evaluate(search, layers, forced);
-    /* Memory that is short does more good in the host's cache of experts than in whole layers. */
+    /* When devices share the host's memory and it is short, the host's expert cache makes better
+     * use of it than whole layers of experts do. */
     if (result.streams && result.experts_placed > 0 && search->offload->in_host_bytes > 0) {
         search->offload->layers.host_keeps_experts = true;
         result = evaluate(search, layers, forced);
@@ -121,7 +124,8 @@ static bool is_as_good(Evaluation result, Evaluation baseline) {
            result.experts_placed >= baseline.experts_placed && result.streams <= baseline.streams;
 }
 
-/* The longest context in (fitting, most] that is as good as `baseline`, or `fitting`. */
+/* Returns the longest context in (fitting, most] that is as good as `baseline`, or else
+ * `fitting`. */
 static uint32_t longest_context(Search *search, uint32_t batch, Evaluation baseline,
                                 uint32_t fitting, uint32_t most) {
     if (most <= fitting || is_as_good(place_layers(search, most, batch), baseline)) {
@@ -137,12 +141,14 @@ static uint32_t longest_context(Search *search, uint32_t batch, Evaluation basel
     return (uint32_t)size_max(fitting, (uint64_t)low * WIRE_CELL_STEP);
 }
 
-/* Leaves the best placement in `job->split`, or else the one at the least context. */
+/* Chooses the context and the batch, and leaves the best placement in the search's plan. If none
+ * fits, it leaves the one for the context `least`. */
 static Evaluation choose_shape(Search *search, uint32_t least) {
     const LadderContexts contexts = ladder_list_contexts(search->request);
     uint32_t context = contexts.useful;
     Evaluation baseline = place_layers(search, context, LEAST_BATCH);
-    /* A token needs few of the experts that a longer context pushes out. */
+    /* A streamed model gets a shorter context, unless only experts are left out: a token uses
+     * few. */
     if (baseline.streams && !(baseline.has_layers && search->request->graph->expert_count > 0)) {
         context = (uint32_t)size_max(contexts.lean, least);
         baseline = place_layers(search, context, LEAST_BATCH);
@@ -176,7 +182,7 @@ typedef struct Limits {
     uint32_t largest_context, largest_resident_context;
 } Limits;
 
-/* What other budgets and contexts would allow. */
+/* Finds the smallest budgets and the longest contexts that would work, for the plan to report. */
 static Limits measure_limits(Search *search) {
     const PlanRequest *request = search->request;
     PlanRequest changed = *request;
@@ -233,7 +239,8 @@ static void suggest_device_budgets(const DevicePlacement *placement, char *text,
     (void)snprintf(text, capacity, "--vram-budget %s; or ", sizes);
 }
 
-/* Leaves the placement that exceeds a device's budget in `job->split`, for the plan to show. */
+/* Writes the refusal for a device whose budget is too small, with options that would work. The
+ * placement that exceeds the budget stays in the search's plan, to be shown. */
 static void refuse_devices(Search *search, uint32_t context, char *text, size_t capacity) {
     const DevicePlacement *placement = &search->offload->layers;
     const uint32_t all = search->offload->cut.layers + 1;
@@ -276,7 +283,7 @@ static const char *no_room_reason(const Search *search) {
                                               : "the devices' budgets are full";
 }
 
-/* `*made` is NULL where the CPU alone does better, and then `*why` is the reason. */
+/* `*plan` stays NULL if the CPU alone does better. `*reason` says why layers stay on the CPU. */
 static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **plan,
                                    const char **reason, snug_error *error) {
     const bool required = search->offload->choice.required;

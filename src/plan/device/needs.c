@@ -10,11 +10,11 @@
 /* Up to this many tokens, back ends multiply straight from the stored blocks. */
 #define FUSED_TOKENS 8
 #define HALF_BYTES 2
-/* With several sequences or a batch this large, CUDA's flash attention first scans the mask in
- * whole tiles of rows, the last of which may reach past its end. */
+/* With several sequences, or a batch this large, CUDA's flash attention scans the mask in whole
+ * tiles of rows. The last tile may reach past the mask's end, so the mask is padded. */
 #define SCANNED_BATCH 1024
 #define SCANNED_TILE_ROWS 64
-/* Each copy behind the result of flash attention starts at an aligned address. */
+/* Flash attention aligns each of its working copies, which takes at most this many f16 values. */
 #define COPY_PADDING_HALVES 1024
 /* CUDA convolves only whole blocks of this many columns, and only these numbers of taps. */
 #define CONVOLVED_COLUMNS 128
@@ -51,7 +51,7 @@ typedef struct Tally {
     const Workload *workload;
     const DeviceFacts *device;
     DeviceLoad *load;
-    Obstacle *obstacle; /* its text is empty until something is in the way */
+    Obstacle *obstacle; /* its text stays empty while the device can run every op */
 } Tally;
 
 static PRINTF_LIKE(3) void require(const Tally *tally, bool holds, const char *format, ...) {
@@ -88,12 +88,12 @@ static void raise_to(uint64_t *peak, uint64_t bytes) {
     *peak = size_max(*peak, bytes);
 }
 
-/* Of `count` f32 results that are alive together within an op. */
+/* Returns the bytes of `count` f32 temporaries of one shape that are alive together. */
 static uint64_t steps_bytes(const Tally *tally, uint64_t count, uint64_t columns, uint64_t rows) {
     return size_mul(count, working_bytes(tally, TYPE_F32, columns, rows));
 }
 
-/* `inputs` is the number of rows that it multiplies. */
+/* Counts the work of multiplying `inputs` rows by a matrix. */
 static void count_matrix(const Tally *tally, const Weight *weight, const WireTensor *matrix,
                          uint64_t inputs) {
     if (matrix->type == RECODE_NO_TYPE) {
@@ -106,13 +106,13 @@ static void count_matrix(const Tally *tally, const Weight *weight, const WireTen
         return;
     }
     const uint64_t bytes = tensor_bytes(tally, *matrix, weight->name);
-    /* At worst, 16-bit copies of the input, of the result and of a quantised matrix. */
+    /* At worst the back end makes 16-bit copies of the input, the result and a quantised matrix. */
     uint64_t copied = inputs * (matrix->columns + weight->rows);
     if (type_find(matrix->type)->block_values > 1) {
         copied += inputs > FUSED_TOKENS ? matrix->columns * weight->rows : 0;
         raise_to(&tally->load->largest_matrix_bytes, bytes);
     }
-    /* Where it has no kernel for a stack of experts, CUDA sorts their rows into copies in f32. */
+    /* Where CUDA has no kernel for a stack of experts, it also sorts the rows into f32 copies. */
     const uint64_t each = matrix->rows > weight->rows ? HALF_BYTES + sizeof(float) : HALF_BYTES;
     raise_to(&tally->load->pool_bytes, size_mul(copied, each));
 }
@@ -145,8 +145,7 @@ static void count_experts(const Tally *tally, const Op *op, const WireTensor *he
             require_ability(tally, ABILITY_EXPERT_BIASES);
         }
     }
-    /* Three steps each for the ranking, the shares and the hidden rows; then the experts' results.
-     */
+    /* Ranking, routing weights and hidden rows take three temporaries each, and the results one. */
     const uint64_t route =
         steps_bytes(tally, 3, experts->count, tokens) + steps_bytes(tally, 3, 1, chosen);
     raise_to(&tally->load->temporary_bytes,
@@ -170,7 +169,8 @@ static void count_neurons(const Tally *tally, const Op *op, const WireTensor *he
             count_matrix(tally, &weight, &held[i], tokens);
         }
     }
-    /* The gates, the mask and the ups; before them, the gathering of the hot neurons' scores. */
+    /* The gates, the mask and the ups take a temporary each. Gathering the scores takes three
+     * more. */
     uint64_t bytes = steps_bytes(tally, 3, hot, tokens);
     if (held[HELD_NEURON_IDS].rows > 0) {
         require_ability(tally, ABILITY_GATHER);
@@ -199,8 +199,8 @@ static void count_delta_net(const Tally *tally, const DeltaNetOp *net) {
             net->key_size == size && size >= DEVICE_MIN_DELTA_HEAD &&
                 size <= DEVICE_MAX_DELTA_HEAD && (size & (size - 1)) == 0,
             "has no delta net for keys of %u and values of %u", net->key_size, net->value_size);
-    /* Queries and keys, for each key head and again for each value head; the decay and the rate;
-     * and the result, which the new states follow. */
+    /* The temporaries are the queries and keys (once for each key head, and unless tiled again for
+     * each value head), the decay, the rate, and the result with the new states after it. */
     const uint64_t width = size * net->value_heads;
     const uint64_t inputs = steps_bytes(tally, 1, 2 * size * net->key_heads, workload->batch) +
                             steps_bytes(tally, net->tiled ? 0 : 1, 2 * width, workload->batch) +
@@ -253,7 +253,8 @@ static void count_attention(const Tally *tally, const Op *op) {
             type_find(types.value)->name, attention->head_size);
     const uint64_t width = (uint64_t)attention->kv_heads * attention->head_size;
     if (!flash) {
-        /* The scores, the values transposed, and the result before its heads are put in order. */
+        /* The temporaries are the scores, the transposed values, and the result before its heads
+         * are put in order. */
         require_ability(tally, attention->has_sinks ? ABILITY_SINKS : ABILITY_ATTENTION);
         if (attention->cap != 0) {
             count_scale(tally, attention->cap);
@@ -266,8 +267,8 @@ static void count_attention(const Tally *tally, const Op *op) {
     }
     const uint64_t copying = tally->device->flash_copy_types;
     if (flash && (bit_is_set(copying, types.key) || bit_is_set(copying, types.value))) {
-        /* Behind the result lie at most 16-bit copies of it, the queries, the keys and the values,
-         * and a scale. */
+        /* After its result, the back end puts at most a scale and 16-bit copies of the result, the
+         * queries, the keys and the values. */
         const uint64_t queries = (uint64_t)workload->batch * attention->heads;
         const uint64_t rows =
             size_add(2 * queries, size_mul(2 * attention->kv_heads, cells * workload->sequences));

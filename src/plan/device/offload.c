@@ -47,7 +47,8 @@ void offload_free(Offload *offload) {
     }
 }
 
-/* Adds the next op, unless the segment would then read more values than an OP_DEVICE can name. */
+/* Adds the next op, unless the subgraph would then read more values than an OP_DEVICE has
+ * inputs. */
 static bool extend(const DeviceView *view, Subgraph *subgraph) {
     Subgraph longer = *subgraph;
     const Op *op = &view->graph->ops[longer.end_op++];
@@ -80,8 +81,11 @@ static void find_subgraphs(Offload *offload) {
     offload->segment_count = 0;
     for (uint32_t index = 0; index <= view->layers; index++) {
         for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
-            const uint8_t device = placement_owner(&offload->layers, index, &view->graph->ops[i]);
-            if (device == ON_CPU) {
+            const Op *op = &view->graph->ops[i];
+            const uint8_t device = placement_owner(&offload->layers, index, op);
+            /* RoPE's angles alone would make a subgraph that has no result. */
+            if (device == ON_CPU ||
+                (op->input == GRAPH_INPUT_POSITIONS && view_lacks_lowering(view, op + 1))) {
                 continue;
             }
             if (subgraph == NULL || subgraph->device != device || subgraph->end_op != i ||
@@ -90,13 +94,13 @@ static void find_subgraphs(Offload *offload) {
                 *subgraph = (Subgraph){.device = device, .first_op = i, .end_op = i};
                 (void)extend(view, subgraph);
             }
-            subgraph->shared =
-                is_shared_with_host(offload, &view->graph->ops[i]) ? &view->graph->ops[i] : NULL;
+            subgraph->shared = is_shared_with_host(offload, op) ? op : NULL;
         }
     }
 }
 
-/* The inputs go to the last op, so that they stay alive until every result has its place. */
+/* Adds an OP_DEVICE for each value that leaves the subgraph. The last one runs the subgraph and
+ * takes its inputs, so that those stay alive until every result has its place in the arena. */
 static void add_device_ops(Offload *offload, const Subgraph *subgraph) {
     const Op *ops = offload->cut.graph->ops;
     for (const Op *op = ops + subgraph->first_op; op < ops + subgraph->end_op; op++) {
@@ -176,7 +180,8 @@ static void size_module(Offload *offload) {
         tensors += load->graph_tensors;
         offload->module_bytes += device->host_bytes;
         offload->module_bytes += shares_driver_with_earlier(offload, i) ? 0 : device->driver_bytes;
-        /* The module gathers a quantised matrix for CANN, which rearranges it into a copy. */
+        /* For CANN the module gathers a whole quantised matrix, and CANN rearranges it into a
+         * copy. */
         if (strcmp(device->backend, "cann") == 0) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
         }
@@ -192,7 +197,7 @@ static void size_module(Offload *offload) {
 
 #define STAGING_HALF_BYTES (4 * MIB)
 #define RUNTIME_STRUCT_BYTES (128 * KIB)
-/* Sorting a matrix's columns by group takes a few numbers for each. */
+/* Sorting a GPTQ matrix's columns by group takes a few numbers for each column. */
 #define ORDER_BYTES_PER_COLUMN 32
 
 OpWalk op_walk_start(const Offload *offload, uint32_t device) {
@@ -229,7 +234,8 @@ uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t ro
     return size_round_up(size_add(stored, size_mul(rows, row_bytes)), 64);
 }
 
-/* Half of the staging must take a few rows of any matrix, and a row of anything else. */
+/* Returns what half of the staging buffer must hold to upload one tensor: a few rows of a matrix,
+ * or one row of anything else. */
 static uint64_t staging_for(const OpWalk *at, int which) {
     const WireTensor *held = &at->held[which];
     const Graph *graph = at->offload->cut.graph;
@@ -247,7 +253,7 @@ static uint64_t staging_for(const OpWalk *at, int which) {
         size_min(upload_staging_bytes(weight, held->type, weight->rows), STAGING_HALF_BYTES);
     for (uint32_t next = 1; weight != NULL; next++) {
         bytes = size_max(bytes, upload_staging_bytes(weight, held->type, least));
-        /* Packed experts may store their scales in different types. */
+        /* Quantised experts may store their scales in different types, so each is measured. */
         weight = weight->layout != NULL ? op_held_matrix(graph, at->op, which, next) : NULL;
     }
     return bytes;
@@ -282,7 +288,8 @@ void device_plan_update(Offload *offload) {
 
 uint64_t offload_host_bytes(const Offload *offload) {
     const Graph *graph = offload->cut.graph;
-    /* This struct and its arena, which grows in blocks. */
+    /* This covers the plan's own struct and arena. The arena grows in blocks, hence the factor
+     * 2. */
     const uint64_t own =
         128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(LayerOps) + sizeof(Subgraph)) +
                          graph->matrix_count * sizeof(Weight));

@@ -10,14 +10,14 @@
 
 typedef enum SplitRule {
     SPLIT_GREEDILY, /* each device takes what it can hold */
-    SPLIT_BY_BYTES, /* in proportion to their budgets */
-    SPLIT_BY_LAYERS /* in the user's proportions */
+    SPLIT_BY_BYTES, /* bytes go to devices in proportion to their budgets */
+    SPLIT_BY_LAYERS /* layers go to devices in the user's proportions */
 } SplitRule;
 
 typedef struct Assignment {
     DevicePlacement *placement;
-    uint32_t first, end; /* the stages on offer */
-    bool with_experts;   /* layers go with their experts, or not at all */
+    uint32_t first, end; /* the range of layers to assign */
+    bool with_experts;   /* a layer goes to a device with its experts, or not at all */
     double totals[SPLIT_BY_LAYERS + 1];
 } Assignment;
 
@@ -34,7 +34,8 @@ static bool exceeds_budget(const DevicePlacement *placement, uint32_t device,
     return use.total > chosen->budget_bytes;
 }
 
-/* Stages that are tied together go to one device. These give the bounds of a stage's unit. */
+/* Layers that share a KV cache form a group, which goes to one device. These two give the bounds of
+ * the group around a layer. */
 static uint32_t group_first(const DeviceView *view, uint32_t index) {
     while (view->layer_ops[index].tied) {
         index--;
@@ -49,7 +50,8 @@ static uint32_t group_end(const DeviceView *view, uint32_t index) {
     return index + 1;
 }
 
-/* False, with `*why` if the device is the reason, and then `*load` is unchanged. */
+/* Adds a layer's experts to `*load`, or returns false and leaves it unchanged. `*obstacle` is
+ * filled only if the device cannot run them. */
 static bool add_experts(const DevicePlacement *placement, uint32_t device, uint32_t index,
                         DeviceLoad *load, Obstacle *obstacle) {
     DeviceLoad larger = *load;
@@ -78,7 +80,8 @@ static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_
     return true;
 }
 
-/* The first device that can run a unit; or `count`, and then `*why` is the first device's. */
+/* Returns the first device that can run a layer's group. If none can, returns the number of
+ * devices, and `*obstacle` is the first device's. */
 static uint32_t first_capable_device(const DevicePlacement *placement, uint32_t index,
                                      bool with_experts, DeviceLoad *load, Obstacle *obstacle) {
     uint32_t device = 0;
@@ -102,7 +105,7 @@ static double proportion_of(const ChosenDevice *device, SplitRule rule) {
     return rule == SPLIT_BY_LAYERS ? device->share : (double)room + (device->budget_bytes > 0);
 }
 
-/* From the last stage back, until the device has about `quota` or is full. */
+/* Gives a device the free layers, from the last one back, until it has about `quota` or is full. */
 static void assign_to_device(const Assignment *assignment, uint32_t device, SplitRule rule,
                              double quota, bool limited) {
     DevicePlacement *placement = assignment->placement;
@@ -120,7 +123,8 @@ static void assign_to_device(const Assignment *assignment, uint32_t device, Spli
         if (full && is_output) {
             continue;
         }
-        /* A stage goes to the device whose share holds most of it, and a tie to the earlier. */
+        /* A layer goes to the device whose quota covers most of it, or in a tie to the earlier
+         * one. */
         if (full || (amount_of(load, rule) + amount_of(&larger, rule)) / 2 >= quota) {
             return;
         }
@@ -192,7 +196,7 @@ static void place_experts(const Assignment *assignment) {
         if (device == ON_CPU || !add_experts(placement, device, index, &larger, &obstacle)) {
             continue;
         }
-        /* The loads of whole layers count their experts already. */
+        /* If layers were assigned with their experts, the loads count those already. */
         if (!assignment->with_experts &&
             (placement->host_keeps_experts || exceeds_budget(placement, device, &larger))) {
             placement->experts_without_room++;
@@ -208,7 +212,8 @@ static void place_experts(const Assignment *assignment) {
 
 #define BISECTION_STEPS 24
 
-/* All neurons hotter than `sure`, and a share of the further ones that are hotter than `least`. */
+/* Selects every neuron with a firing rate above `sure`, and `share` of those between that and
+ * `least`. */
 typedef struct Selection {
     double sure, least, share;
 } Selection;
@@ -217,13 +222,13 @@ static uint32_t count_selected(const DeviceView *view, uint32_t index, Selection
     const GraphNeurons *layer = op_neurons(view->graph, view->layer_ops[index].neurons);
     const uint32_t sure = neurons_hotter_than(layer, selection.sure);
     const uint32_t most = neurons_hotter_than(layer, selection.least);
-    /* The layers round up at different shares, so that a block at a time is added. */
+    /* Each layer rounds up at another share, so the selection grows by one block at a time. */
     const double blocks = selection.share * (double)size_div_up(most - sure, NEURON_BLOCK) +
                           (double)index / (view->layers + 1);
     return (uint32_t)size_min(sure + (uint64_t)blocks * NEURON_BLOCK, most);
 }
 
-/* Leaves the hot counts set. False if the device's budget does not hold them. */
+/* Sets the hot counts for a selection. Returns false if they exceed the device's budget. */
 static bool try_selection(DevicePlacement *placement, uint32_t device, Selection selection,
                           DeviceLoad *load) {
     const DeviceView *view = placement->workload.cut;
@@ -333,7 +338,8 @@ static const char *full_budget_reason(const DevicePlacement *placement) {
                                          : "the devices' budgets are full";
 }
 
-/* Asks again about the first layer that has no hot neuron. */
+/* Probes the first layer on a device that got no hot neuron. Returns the device's name and fills
+ * `*obstacle` if it cannot run them, and NULL if it only lacked room. */
 static const char *find_neuron_obstacle(const DevicePlacement *placement, Obstacle *obstacle) {
     const DeviceView *view = placement->workload.cut;
     for (uint32_t index = 0; index < view->layers; index++) {
@@ -371,7 +377,7 @@ static void explain_neurons(const DevicePlacement *placement, char *text, size_t
 typedef struct CpuRemainder {
     uint32_t layers;
     bool output;
-    bool experts; /* only the layers' experts stay */
+    bool experts; /* only the layers' experts stay on the CPU */
 } CpuRemainder;
 
 static void explain_remainder(CpuRemainder left, const char *subject, const char *reason,
@@ -439,8 +445,8 @@ void placement_explain(const DevicePlacement *placement, const char *no_room_rea
     const uint32_t all = placement->workload.cut->layers;
     CpuRemainder without_room = {0};
     CpuRemainder blocked = {0};
-    Obstacle obstacle[2] = {{""},
-                            {""}}; /* for the first blocked layer, and for the output matrix */
+    /* The first is for the first layer that no device can run, and the second for the output. */
+    Obstacle obstacle[2] = {{""}, {""}};
     for (uint32_t index = 0; index < all + placement->workload.cut->has_output; index++) {
         DeviceLoad load;
         Obstacle own;

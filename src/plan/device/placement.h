@@ -1,6 +1,6 @@
-/* Shares out a model's stages among devices, at one context and batch. The last stages go to
- * devices, each device taking a run of them, so a pass leaves the CPU once and visits each once.
- * Where the devices lack room, experts are the first to stay on the host. */
+/* Assigns a model's layers to devices, at one context and batch. The output matrix counts as one
+ * more layer. Each device takes a run of the last layers, so a pass leaves the CPU once and visits
+ * each device once. Where devices lack room, experts are the first to stay on the host. */
 #ifndef SNUG_PLAN_DEVICE_PLACEMENT_H
 #define SNUG_PLAN_DEVICE_PLACEMENT_H
 
@@ -12,21 +12,23 @@
 typedef struct DevicePlacement {
     const DeviceChoice *choice;
     Workload workload;
-    uint8_t *owners;         /* for each stage, a device or ON_CPU */
-    bool *with_experts;      /* for each stage, whether its device has its experts too */
-    bool host_keeps_experts; /* the planner wants none on devices */
+    uint8_t *owners;         /* for each layer, its device or ON_CPU */
+    bool *with_experts;      /* for each layer, whether its experts are on its device too */
+    bool host_keeps_experts; /* no experts or neurons may go to devices */
     DeviceLoad loads[DEVICE_MAX_COUNT];
-    uint32_t placed;                               /* stages on devices */
-    uint32_t experts_placed, experts_without_room; /* of those stages; or else their neurons */
-    uint32_t runnable; /* stages that some device could run, room aside */
-    bool overfull;     /* what was forced exceeds a budget */
+    uint32_t placed; /* the number of layers on devices */
+    /* Of the layers on devices, how many have their experts there, and how many lacked the room.
+     * For a model with neurons, these count neurons. */
+    uint32_t experts_placed, experts_without_room;
+    uint32_t runnable; /* the layers that some device could run, given room */
+    bool overfull;     /* the layers that were forced onto a device exceed its budget */
 } DevicePlacement;
 
-/* Considers the last `layers` layers, and the output matrix if that is more than there are. With
- * `forced`, or a given split, they go to devices whether or not they fit. */
+/* Places the last `layers` layers, and the output matrix if that is more than the model has. With
+ * `forced`, or a split from the user, they go to devices whether or not they fit. */
 void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced);
 
-/* The device that runs an op of a stage, or ON_CPU. */
+/* Returns the device that runs an op of layer `index`, or ON_CPU. */
 static inline uint8_t placement_owner(const DevicePlacement *placement, uint32_t index,
                                       const Op *op) {
     const DeviceView *view = placement->workload.cut;
@@ -38,8 +40,8 @@ static inline uint8_t placement_owner(const DevicePlacement *placement, uint32_t
 
 void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use);
 
-/* Says which stages stay on the CPU and why; empty if none does. `no_room_reason` is the reason to
- * give for those that a device could have run. */
+/* Writes what stays on the CPU and why, or an empty text. `no_room_reason` is the reason to give
+ * for layers that a device could have run. */
 void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *text,
                        size_t capacity);
 

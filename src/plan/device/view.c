@@ -5,8 +5,8 @@
 #include "plan/host/state.h"
 #include "plan/sizes.h"
 
-/* Back ends fuse neighbouring ops only if the last one does not write over the first one's input,
- * so a slot stays taken for this many ops after its last use. */
+/* Back ends fuse neighbouring ops only if the last one does not overwrite the first one's input, so
+ * a slot stays taken for this many ops after its last use. */
 #define LINGERING_OPS 2
 
 static bool share_mask(const Graph *graph, const Op *one, const Op *other) {
@@ -75,7 +75,8 @@ static uint32_t choose_slot(DeviceView *view, const uint32_t *free_from, uint32_
     return oldest;
 }
 
-/* Values with a row for each output come last, so they never make a slot taller. */
+/* Gives each value a slot. A slot keeps the row count of its first value, which is safe because
+ * values with only the output rows come last. */
 static void find_slots(DeviceView *view) {
     uint32_t free_from[MAX_SLOTS] = {0};
     for (uint32_t i = 0; i < view->graph->op_count; i++) {
@@ -108,7 +109,7 @@ bool view_make(Arena *arena, const Graph *graph, DeviceView *view) {
 
 /* ---- The tensors that an op holds ---- */
 
-/* At least the positions that the CPU's cache would keep, so that one rule of rewinding serves. */
+/* A device keeps at least the positions that the host would, so both can rewind equally far. */
 uint32_t device_cache_cells(const Workload *workload, const AttentionOp *attention) {
     const uint64_t pages = cache_page_count(attention, workload->context, workload->batch);
     return (uint32_t)size_round_up(pages * CACHE_PAGE_TOKENS, WIRE_CELL_STEP);
@@ -160,7 +161,8 @@ static WireTensor weight_in(const Workload *workload, const DeviceFacts *device,
                                                                .rows = source->rows};
 }
 
-/* Its slots are those of the host's cache, whose edits it follows. */
+/* Describes an op's KV cache or recurrent state. It has the same slots for sequences and snapshots
+ * as the host's cache, because it mirrors the host's edits. */
 static WireTensor memory_of(const Workload *workload, const Op *op, WeightType type,
                             uint64_t columns, uint64_t slot_rows) {
     const bool fixed =
@@ -170,8 +172,8 @@ static WireTensor memory_of(const Workload *workload, const Op *op, WeightType t
                         slot_rows};
 }
 
-/* ggml cannot multiply by the transpose of a quantised matrix, so the down's values are unpacked.
- */
+/* ggml cannot multiply by the transpose of a quantised matrix, so the down matrix is
+ * dequantised. */
 static void hold_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
                          WireTensor held[WIRE_MAX_HELD]) {
     const GraphNeurons *layer = op_neurons(workload->cut->graph, op);

@@ -1,5 +1,5 @@
-/* Cuts an op list into the parts that can move to a device: each layer, then the output matrix. A
- * cut lies where a single value is alive, besides any that serve many layers. */
+/* A graph as devices see it: the layers that can move to a device, the ops that a device fuses into
+ * others, the slots that values take in its scratch, and the tensors that each op holds there. */
 #ifndef SNUG_PLAN_DEVICE_VIEW_H
 #define SNUG_PLAN_DEVICE_VIEW_H
 
@@ -11,42 +11,48 @@
 typedef struct LayerOps {
     uint32_t first_op, end_op;
     bool has_experts;
-    const Op *neurons; /* its OP_NEURONS, or NULL */
-    bool tied; /* to the stage before, since it or a later one borrows an earlier one's cache */
+    const Op *neurons; /* the layer's OP_NEURONS, or NULL */
+    bool tied;         /* the layer must go with the one before: see LayerCuts */
 } LayerOps;
 
 typedef struct DeviceView {
     const Graph *graph;
     LayerOps
-        *layer_ops; /* `layers` of them, then the output matrix's; what comes before is the CPU's */
+        /* Each layer's ops, then the output matrix's. Ops before the first layer stay on the
+         * CPU. */
+        *layer_ops;
     uint32_t layers;
     bool has_output; /* false for a rank's share that ends before the output matrix */
     Lifetime *lifetimes;
-    /* On a device, values take turns in slots, which do not depend on the batch. */
+    /* On a device, values take turns in a few slots. The assignment does not depend on the
+     * batch. */
     uint8_t *slot_of;
     GraphValue slots[MAX_SLOTS];
     uint32_t slot_count;
-    const Op *masks[WIRE_MAX_MASKS]; /* an op with each kind of mask */
+    const Op *masks[WIRE_MAX_MASKS]; /* one attention op for each distinct mask */
     uint32_t mask_count;
 } DeviceView;
 
-/* False past the ledger's limit. */
+/* Returns false past the ledger's limit. */
 bool view_make(Arena *arena, const Graph *graph, DeviceView *view);
 
-/* WIRE_MAX_MASKS if the model has more kinds than that. */
+/* Returns the index of an attention op's mask, or WIRE_MAX_MASKS if the model has too many
+ * masks. */
 uint32_t view_mask(const DeviceView *view, const Op *op);
 
 static inline const Op *view_writer(const DeviceView *view, ValueId id) {
     return &view->graph->ops[view->lifetimes[id].writer];
 }
 
-/* A device works out RoPE's angles and a route within the ops that use them. */
+/* Whether a device computes the op inside its readers, as with RoPE's angles and experts'
+ * routes. */
 static inline bool view_is_fused(const DeviceView *view, const Op *op) {
     const Op *origin = op->kind == OP_KEEP_OUTPUTS ? view_writer(view, op->in[0]) : op;
     return op_traits(origin->kind)->fused_on_device;
 }
 
-/* What an op reads on a device, or NO_ID. In place of a route, that is the router's scores. */
+/* Returns the value that an op reads on a device. A fused input is NO_ID, except that experts read
+ * the router's scores in place of their route. */
 static inline ValueId view_input(const DeviceView *view, const Op *op, size_t which) {
     const ValueId id = op->in[which];
     if (id == NO_ID || !view_is_fused(view, view_writer(view, id))) {
@@ -60,35 +66,36 @@ static inline bool view_lacks_lowering(const DeviceView *view, const Op *op) {
     return op_traits(op->kind)->ggml_tensors == 0 && !view_is_fused(view, op);
 }
 
-/* A route goes wherever its experts go. */
+/* A route runs wherever its experts run. */
 static inline bool op_is_for_experts(const Op *op) {
     return op->kind == OP_ROUTE || op->kind == OP_EXPERTS;
 }
 
-/* A model at one context and batch. */
+/* A graph together with the context, batch and KV cache types that it is being planned for. */
 typedef struct Workload {
     const DeviceView *cut;
     uint32_t context, batch, output_rows, sequences, snapshots;
     CacheTypes cache;
     bool symmetric;       /* see recode_is_symmetric */
-    uint32_t *hot_counts; /* for each layer of neurons, how many are on its device */
+    uint32_t *hot_counts; /* for each layer, the number of its neurons that are on its device */
 } Workload;
 
 static inline uint32_t workload_hot_count(const Workload *workload, const Op *op) {
     return workload->hot_counts[op->layer];
 }
 
-/* Of one sequence, for an attention op. */
+/* Returns the KV cells that an attention op keeps for one sequence. */
 uint32_t device_cache_cells(const Workload *workload, const AttentionOp *attention);
 
-/* Fills the places of wire_op's `held`. An unused one has no rows. */
+/* Describes the tensors that an op holds, indexed as WireOp.held is. An unused entry has no
+ * rows. */
 void op_held_tensors(const Workload *workload, const DeviceFacts *device, const Op *op,
                      WireTensor held[WIRE_MAX_HELD]);
 
-/* The vector that fills a place, or NO_ID. */
+/* Returns the vector that fills entry `which` of the op's tensors, or NO_ID. */
 VectorId op_held_vector(const DeviceView *view, const Op *op, int which);
 
-/* The matrices that fill a place, one above the other; NULL past the last. */
+/* Returns matrix `index` of those that are stacked in entry `which`, or NULL past the last. */
 const Weight *op_held_matrix(const Graph *graph, const Op *op, int which, uint32_t index);
 
 #endif

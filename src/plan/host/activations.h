@@ -1,4 +1,4 @@
-/* Places a graph's values in one arena, so that those alive together never overlap. */
+/* Places a graph's values in one activation arena, so that values alive together never overlap. */
 #ifndef SNUG_PLAN_HOST_ACTIVATIONS_H
 #define SNUG_PLAN_HOST_ACTIVATIONS_H
 
@@ -7,11 +7,11 @@
 typedef struct ActivationPlacer {
     const Graph *graph;
     Lifetime *lifetimes;
-    ValueId *alive;    /* in order of offset */
-    uint64_t *offsets; /* the result, for each value */
+    ValueId *alive;    /* the values that are alive at the current op, by rising offset */
+    uint64_t *offsets; /* each value's place in the arena */
 } ActivationPlacer;
 
-/* False past the ledger's limit. Release the placer in either case. */
+/* Returns false past the ledger's limit. Release the placer in either case. */
 bool activation_placer_init(ActivationPlacer *placer, Ledger *ledger, const Graph *graph);
 void activation_placer_release(ActivationPlacer *placer);
 

@@ -10,8 +10,8 @@
 
 #define PATH_BYTES 4096
 
-/* The native back ends come first, so that a card which two of them see is used through one of
- * those. They keep a context and their maths library's kernels on each device. */
+/* The vendors' back ends come before Vulkan, so a card that both see is used through its vendor's.
+ * They need more headroom, as they keep a context and their maths library on each device. */
 static const BackendTraits known_backends[] = {
     {"cuda", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
     {"hip", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
@@ -24,13 +24,13 @@ static const BackendTraits known_backends[] = {
 };
 _Static_assert(COUNT_OF(known_backends) <= WIRE_MAX_BACKENDS, "a greeting lists them all");
 
-/* Where builds and distributions put back ends, from the folder of libggml-base. */
+/* Builds and distributions put back ends in these folders, relative to that of libggml-base. */
 static const char *const folders[] = {".", "ggml", "ggml/backends0", "../bin"};
 
 /* A back end may come in several files, one for each instruction set. */
 typedef struct FileSearch {
     const char *backend;
-    snug_error *error; /* NULL only checks that a file exists, and loads none */
+    snug_error *error; /* if NULL, the search only checks that a file exists, and loads none */
     char folder[PATH_BYTES];
     bool found;
     OsLibrary *best;
@@ -129,7 +129,8 @@ snug_status backend_load(const char *name, const BackendTraits **traits,
     }
     ggml_backend_reg_t (*start)(void);
     memcpy(&start, &symbol, sizeof symbol);
-    /* Vulkan gives no registry on a machine without a driver, which only means no devices. */
+    /* Vulkan returns no registry on a machine without a driver. That means no devices, not an
+     * error. */
     *registry = start();
     return SNUG_OK;
 }

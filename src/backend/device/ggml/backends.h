@@ -11,18 +11,21 @@
 #error "This ggml is too old: Snug needs 0.9.5 or later."
 #endif
 
-/* What a back end's driver takes that nobody can ask it about. */
+/* A back end's name, and estimates of the memory that its driver takes, which ggml cannot
+ * report. */
 typedef struct BackendTraits {
     const char *name;
-    const char *entry; /* its function, in a build without GGML_BACKEND_DL */
+    const char *entry; /* the function that registers it, in a build without GGML_BACKEND_DL */
     uint64_t headroom_bytes, host_headroom_bytes;
-    uint64_t least_driver_bytes; /* of host memory, counted even if it is seen to take less */
+    uint64_t least_driver_bytes; /* host memory to count for the driver, even if it takes less */
 } BackendTraits;
 
-/* Fails if the ggml that was loaded is not the one that the module was compiled against. */
+/* Lists the installed back ends. Fails if the loaded ggml is not the one that was compiled
+ * against. */
 snug_status backends_greet(WireGreeting *greeting, snug_error *error);
 
-/* ggml's name for it, but for the CPU, which to Snug's users is Snug's own back end. */
+/* Returns ggml's name for a device, but "ggml-cpu" for its "CPU", which users would take for
+ * Snug's. */
 const char *backend_device_name(ggml_backend_dev_t device);
 
 snug_status backend_load(const char *name, const BackendTraits **traits,

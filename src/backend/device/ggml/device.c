@@ -67,7 +67,7 @@ static bool copy_rows(const OpenDevice *device, struct ggml_tensor *tensor, uint
     return true;
 }
 
-/* In pieces, since a back end with no copy of its own takes each through host memory. */
+/* The copy goes in chunks, since a back end that cannot copy by itself goes through host memory. */
 snug_status device_copy(const OpenDevice *device, const WireCopy *copy, snug_error *error) {
     for (uint32_t i = 0; i < device->tensor_count; i++) {
         const uint64_t slot_rows = device->shapes[i].slot_rows;
@@ -118,8 +118,8 @@ static snug_status start_backend(OpenDevice *device, const WireDevice *config, s
     if (device->handle == NULL) {
         return FAIL(error, SNUG_FAILED, "it is no longer there");
     }
-    /* CANN rearranges a quantised matrix as it arrives. Its older versions take any piece for the
-     * whole, and read and write past the end of it. */
+    /* CANN rearranges a quantised matrix as it arrives. Its older versions mistake a chunk for the
+     * whole matrix, and read and write past the chunk's end. */
     device->wants_whole_matrices = strcmp(traits->name, "cann") == 0;
     device->free_bytes_at_open = free_bytes(device);
     device->backend = ggml_backend_dev_init(device->handle, NULL);
@@ -145,7 +145,7 @@ static snug_status allocate(OpenDevice *device, uint64_t bytes, const char *what
     }
     ggml_backend_buffer_set_usage(*buffer, usage);
     device->usage.allocated_bytes += ggml_backend_buffer_get_size(*buffer);
-    /* Masked cells are still read, and a NaN in one would spread. */
+    /* Attention reads even the KV cells that are masked, and a NaN in one would spread. */
     if (usage != GGML_BACKEND_BUFFER_USAGE_WEIGHTS) {
         ggml_backend_buffer_clear(*buffer, 0);
     }
@@ -156,7 +156,7 @@ static bool is_cache(const OpenDevice *device, uint32_t index) {
     return device->shapes[index].role != TENSOR_WEIGHT;
 }
 
-/* Packs the cache's tensors, or else the weights', into as few buffers as the device allows. */
+/* Packs the KV cache's tensors, or else the weights, into as few buffers as the device allows. */
 static snug_status allocate_tensors(OpenDevice *device, bool cache, snug_error *error) {
     ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(device->handle);
     for (uint32_t first = 0, end; first < device->tensor_count; first = end) {
@@ -191,8 +191,8 @@ static snug_status allocate_tensors(OpenDevice *device, bool cache, snug_error *
     return SNUG_OK;
 }
 
-/* A value leaves a device by device_read and enters the next by device_write, never by a peer copy.
- * Doubling a pattern on the device tests both, and that they wait for the work between them. */
+/* Values move between devices only by device_read and device_write, never by a peer copy. This
+ * doubles a pattern on the device, to test both calls and that they wait for the computation. */
 static snug_status check_copies(const OpenDevice *device, struct ggml_context *context,
                                 snug_error *error) {
     const uint64_t half = size_round_down(device->layout.bytes / 2,

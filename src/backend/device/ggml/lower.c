@@ -98,8 +98,8 @@ static void store_rows(Lowering *lowering, Node *cache, Node *incoming) {
     run_now(lowering, ggml_set_rows(lowering->context, cache, incoming, ids));
 }
 
-/* Stores the pass's keys or values, unless the cache is borrowed. Returns [head size, cells, heads,
- * streams] of the cache. */
+/* Stores the pass's keys or values, unless the op shares an earlier KV cache. Returns a view of the
+ * cache, shaped [head size, cells, heads, streams]. */
 static Node *store_and_view(Lowering *lowering, const AttentionOp *attention, int which) {
     const uint32_t mask = lowering->current->mask;
     const WireMask *mask_layout = &lowering->layout->masks[mask];
@@ -164,8 +164,8 @@ static Node *lower_attention(Lowering *lowering, const AttentionOp *attention) {
 /* ---- Experts. Back ends fuse runs of nodes that they know, so the order of steps matters ---- */
 
 typedef struct Route {
-    Node *ids;     /* [used, tokens] */
-    Node *weights; /* [1, used, tokens] */
+    Node *ids;     /* the chosen experts, shaped [used, tokens] */
+    Node *weights; /* their routing weights, shaped [1, used, tokens] */
 } Route;
 
 static Route lower_route(Lowering *lowering) {
@@ -208,7 +208,7 @@ static Node *expert_result(const Lowering *lowering, Node *results, int64_t rank
                         (size_t)rank * results->nb[1]);
 }
 
-/* The views come first, so that the additions are neighbours. */
+/* All views are added to the graph first, so that the additions are adjacent and can be fused. */
 static Node *sum_experts(Lowering *lowering, Node *results) {
     Node *parts[WIRE_MAX_EXPERTS_USED];
     Node *sum = run_now(lowering, expert_result(lowering, results, 0));
@@ -248,7 +248,8 @@ static Node *rectify(Lowering *lowering, Node *x) {
     return in_place(lowering, ggml_relu(lowering->context, x));
 }
 
-/* 0 below the threshold and 1 from it on, out of ops that every back end has. */
+/* Returns 0 for scores below the threshold and 1 for the rest, using only ops that every back end
+ * has. A device computes all hot neurons and multiplies by this mask, to match the CPU's choice. */
 static Node *threshold_mask(Lowering *lowering, Node *scores, float threshold) {
     Node *shortfall =
         rectify(lowering,
@@ -297,10 +298,10 @@ static Node *lower_neurons(Lowering *lowering, const NeuronsOp *neurons) {
 
 /* ---- Recurrent ops ---- */
 
-/* Added to the squared length of a query or a key. */
+/* This is added to the squared length of a query or a key before it is normalised. */
 #define LENGTH_EPSILON 1e-6F
 
-/* A row for each of the pass's sequences. */
+/* Returns a view of the op's recurrent states, with a row for each sequence of the pass. */
 static Node *states_of(const Lowering *lowering) {
     Node *all = held_tensor(lowering, HELD_STATE);
     return ggml_view_2d(lowering->context, all, all->ne[0], lowering->shape->streams, all->nb[1],
@@ -325,7 +326,8 @@ static Node *lower_convolve(Lowering *lowering, const ConvolveOp *convolve) {
     return in_result(lowering, ggml_silu(context, sums));
 }
 
-/* [size, count, tokens, streams] of `rows`, which is contiguous, from its head `first` on. */
+/* Views `count` heads of the contiguous `rows`, from head `first`, as [size, count, tokens,
+ * streams]. */
 static Node *view_heads(const Lowering *lowering, Node *rows, int64_t size, int64_t first,
                         int64_t count) {
     const PassShape *shape = lowering->shape;
@@ -336,7 +338,8 @@ static Node *view_heads(const Lowering *lowering, Node *rows, int64_t size, int6
                         (size_t)first * head_bytes);
 }
 
-/* The queries and then the keys, each of length 1. ggml's own l2_norm treats epsilon otherwise. */
+/* Returns the queries and then the keys, scaled to length 1. ggml's l2_norm is not used, as it
+ * applies epsilon differently. */
 static Node *unit_heads(Lowering *lowering, const DeltaNetOp *net) {
     struct ggml_context *context = lowering->context;
     const int64_t count = 2 * (int64_t)net->key_heads;
@@ -347,7 +350,8 @@ static Node *unit_heads(Lowering *lowering, const DeltaNetOp *net) {
     if (net->tiled) {
         return heads;
     }
-    /* ggml only tiles them, so each value head gets its own. */
+    /* ggml can only tile the key heads, so each value head gets its own copy of its query and
+     * key. */
     heads = ggml_reshape_3d(context, heads, net->key_size, 1, ggml_nrows(heads));
     return in_temporary(lowering,
                         ggml_repeat_4d(context, heads, net->key_size,
@@ -375,7 +379,7 @@ static Node *lower_delta_net(Lowering *lowering, const DeltaNetOp *net) {
     if (both == NULL) {
         return NULL;
     }
-    /* The new states follow the rows of the result. */
+    /* ggml returns one tensor: the rows of the result, followed by the new states. */
     const int64_t rows = (int64_t)lowering->shape->tokens * lowering->shape->streams;
     Node *result =
         ggml_view_2d(context, in_temporary(lowering, both), both->ne[0], rows, both->nb[1], 0);
@@ -423,7 +427,8 @@ static Node *lower_op(Lowering *lowering) {
     }
 }
 
-/* The plan rests on a few questions; here the device answers for the very nodes that it gets. */
+/* The plan relies on probes with sample shapes. This checks that the device supports the real
+ * nodes. */
 static snug_status finish_nodes(const Lowering *lowering, snug_error *error) {
     if (lowering->misplaced != NULL) {
         return FAIL(error, SNUG_FAILED,
@@ -489,7 +494,8 @@ snug_status lower_subgraph(const LoadedSubgraph *subgraph, LoweredGraph *result,
         if (lowering.current->is_exported) {
             ggml_set_output(node);
         }
-        /* Ops share the scratch, so the nodes must run in this very order. */
+        /* Ops reuse the same scratch, so each op's nodes must enter the graph before the next
+         * op's. */
         values[OP_MAX_INPUTS + i] = run_now(&lowering, node);
     }
     return finish_nodes(&lowering, error);

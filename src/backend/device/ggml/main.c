@@ -1,4 +1,4 @@
-/* snug-ggml: the device module. Snug starts it, and it serves requests until Snug hangs up. */
+/* snug-ggml is the device module. Snug starts it, and it serves requests until Snug disconnects. */
 #include "backend/device/ggml/pass.h"
 #include "backend/device/ggml/probe.h"
 #include "base/size.h"
@@ -10,7 +10,7 @@
 #include <string.h>
 
 typedef struct Module {
-    Ledger ledger; /* without a limit: the plan counts the whole process */
+    Ledger ledger; /* has no limit, because the plan counts the whole process */
     uint8_t *shared;
     uint64_t shared_bytes;
     void *staging;
@@ -91,7 +91,7 @@ static snug_status serve(Module *module, const WireRequest *request, snug_error 
     return SNUG_OK;
 }
 
-/* True if there is reason to go on. */
+/* Returns whether to keep serving: the request succeeded, and the reply was sent. */
 static bool reply(Module *module, snug_status status, const snug_error *error) {
     const bool done = status == SNUG_OK;
     const WireReply head = {status,
@@ -133,7 +133,7 @@ int main(int argc, char **argv) {
     const bool verbose = strcmp(argv[1], "--loud") == 0;
     os_child_settle(verbose);
     if (!verbose) {
-        /* Otherwise ggml runs a debugger on an abort, and its output buries the cause. */
+        /* By default ggml runs a debugger when it aborts, and the backtrace buries the cause. */
         (void)setenv("GGML_NO_BACKTRACE", "1", 1);
         ggml_log_set(log_warnings, NULL);
     }
@@ -144,6 +144,6 @@ int main(int argc, char **argv) {
     while (reply(&module, status, &error) && receive(&module, &request)) {
         status = serve(&module, &request, &error);
     }
-    /* The system frees a device's memory with the process, and drivers' destructors can hang. */
+    /* Drivers' destructors can hang, so they are skipped. The system frees the devices' memory. */
     _Exit((int)status);
 }

@@ -2,11 +2,10 @@
 
 #include "base/size.h"
 
-/* gpt-oss's activation. */
+/* These are the constants of ACTIVATION_CLAMPED_SWIGLU. */
 #define CLAMPED_SLOPE 1.702F
 #define CLAMPED_LIMIT 7.0F
 
-/* A back end may write past the end of a result, into room that it asks for here. */
 uint64_t node_bytes(const Lowering *lowering, const Node *node) {
     ggml_backend_buffer_t scratch = lowering->subgraph->device->scratch;
     return size_round_up(ggml_backend_buffer_get_alloc_size(scratch, node),
@@ -98,7 +97,7 @@ Node *matrix_operand(const Lowering *lowering, int which) {
     return operand(lowering, which, 0);
 }
 
-/* ggml gathers only rows, so the columns become rows for a moment. */
+/* ggml gathers only rows, so `x` is transposed before the gather and back after it. */
 Node *reorder_columns(Lowering *lowering, Node *x, Node *order) {
     struct ggml_context *context = lowering->context;
     if (x->ne[1] == 1) {
@@ -112,7 +111,8 @@ Node *reorder_columns(Lowering *lowering, Node *x, Node *order) {
     return in_temporary(lowering, ggml_cont(context, ggml_transpose(context, x)));
 }
 
-/* With a base of 1, pair i turns by position / periods[i], which covers every kind of scaling. */
+/* With a base of 1, pair i rotates by position / periods[i], which covers every kind of RoPE
+ * scaling. */
 Node *lower_rotation(struct ggml_context *context, Node *heads, Node *positions, Node *periods,
                      int rotated, bool adjacent, float magnitude) {
     return ggml_rope_ext(context, heads, positions, periods, rotated,

@@ -11,15 +11,15 @@ typedef struct ggml_tensor Node;
 
 typedef struct GraphKey {
     PassShape shape;
-    uint32_t cells[WIRE_MAX_MASKS]; /* that attention reads */
+    uint32_t cells[WIRE_MAX_MASKS]; /* for each mask, the KV cells that attention reads */
 } GraphKey;
 
-/* A tensor that the graph has no use for is NULL. */
+/* The ggml graph of a subgraph for one GraphKey. An input that the graph does not need is NULL. */
 typedef struct LoweredGraph {
     GraphKey key;
     struct ggml_context *context;
-    struct ggml_cgraph *nodes; /* NULL until it is built */
-    Node **values;             /* numbered as in wire_op */
+    struct ggml_cgraph *nodes; /* NULL until the graph is built */
+    Node **values;             /* numbered as WireOp.op numbers them */
     Node *positions[2], *output_ids;
     Node *masks[WIRE_MAX_MASKS], *cell_ids[WIRE_MAX_MASKS];
 } LoweredGraph;

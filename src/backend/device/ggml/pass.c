@@ -10,7 +10,7 @@ static GraphKey key_of(const WireScratch *layout, const WirePass *pass) {
     for (uint32_t i = 0; i < pass->shape.streams; i++) {
         end = size_max(end, (uint64_t)pass->positions[i] + pass->shape.tokens);
     }
-    /* Rounding is what lets one graph serve that many tokens in a row. */
+    /* The KV length is rounded up, so that one cached graph serves WIRE_CELL_STEP decode steps. */
     end = pass->shape.warm_up ? SIZE_HUGE : size_round_up(end, WIRE_CELL_STEP);
     GraphKey key = {.shape = pass->shape};
     for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
@@ -39,7 +39,7 @@ static snug_status find_graph(GraphCache *cache, const WirePass *pass, const Low
     return lower_subgraph(&cache->subgraph, &cache->graphs[chosen], error);
 }
 
-/* The outputs are the last tokens of each stream. */
+/* Returns the position of a row's token. Output rows are the last tokens of each stream. */
 static uint32_t position_of(const WirePass *pass, bool outputs_only, uint32_t row) {
     const uint32_t each = rows_in_stream(&pass->shape, outputs_only);
     return pass->positions[row / each] + pass->shape.tokens - each + row % each;
@@ -52,8 +52,8 @@ enum {
     INPUT_MASKS = INPUT_CELL_IDS + WIRE_MAX_MASKS
 };
 
-/* Whether an input has yet to be written for this pass. With experts on the host, a device runs a
- * segment for each layer, and all have the same masks. */
+/* Returns true only the first time that a pass needs an input. With experts on the host, a device
+ * runs a subgraph for each layer, and all of them use the same masks and positions. */
 static bool needs_writing(OpenDevice *device, const Node *input, size_t which) {
     const bool needed = input != NULL && !bit_is_set(device->inputs_written, which);
     device->inputs_written |= (uint32_t)needed << which;
@@ -95,7 +95,7 @@ static void write_lists(OpenDevice *device, const LoweredGraph *graph, const Wir
     }
 }
 
-/* Cells [first, first + count) of the row for a query at `position`. */
+/* Writes cells [first, first + count) of the attention mask's row for a query at `position`. */
 static void fill_mask(const WireMask *layout, uint32_t position, uint32_t first, uint32_t count,
                       uint16_t *out) {
     const uint16_t hidden = f16_from_float(-INFINITY);
@@ -109,7 +109,7 @@ static void fill_mask(const WireMask *layout, uint32_t position, uint32_t first,
     }
 }
 
-/* A piece at a time, since a whole mask is as large as the batch times the context. */
+/* The mask is written in chunks, since it has an entry for each pair of a token and a KV cell. */
 static void write_mask(Node *mask, const WireMask *layout, const WirePass *pass,
                        uint16_t *staging) {
     const uint64_t cells = (uint64_t)mask->ne[0];
@@ -168,7 +168,8 @@ snug_status pass_run(GraphCache *cache, const WirePass *pass, uint8_t *shared, v
         device->inputs_written = 0;
     }
     if (pass->shape.warm_up) {
-        /* Zeros stay finite, so what a rehearsal leaves in the cache is harmless. */
+        /* A warm-up runs on zeros, which stay finite, so what it leaves in the KV cache is
+         * harmless. */
         ggml_backend_buffer_clear(device->scratch, 0);
     } else {
         write_inputs(subgraph, graph, pass, shared, staging);

@@ -1,4 +1,4 @@
-/* Runs a segment, with a graph kept from an earlier pass wherever one has the same shape. */
+/* Runs a subgraph for one pass, reusing a ggml graph from an earlier pass of the same shape. */
 #ifndef SNUG_BACKEND_DEVICE_GGML_PASS_H
 #define SNUG_BACKEND_DEVICE_GGML_PASS_H
 
@@ -10,7 +10,7 @@ typedef struct GraphCache {
     uint64_t last_used[MODULE_GRAPHS];
 } GraphCache;
 
-/* `staging` has MODULE_COPY_BYTES. */
+/* `staging` must hold MODULE_COPY_BYTES. */
 snug_status pass_run(GraphCache *cache, const WirePass *pass, uint8_t *shared, void *staging,
                      snug_error *error);
 

@@ -17,7 +17,8 @@
 #define MAX_TENSORS 64
 #define SOFTWARE_HEADROOM_BYTES MIB
 
-/* Its tensors have shapes and no memory. */
+/* A probe builds sample nodes, with shapes but no memory, and asks the device if it supports
+ * them. */
 typedef struct OpProbe {
     ggml_backend_dev_t device;
     struct ggml_context *context;
@@ -31,7 +32,7 @@ static Node *ids(const OpProbe *probe, enum ggml_type type) {
     return ggml_new_tensor_1d(probe->context, type, TOKENS);
 }
 
-/* Whether the device runs every op made since the last question. */
+/* Returns whether the device supports every node made since the last call, and discards them. */
 static bool supports_nodes(const OpProbe *probe) {
     bool all = true;
     for (Node *node = ggml_get_first_tensor(probe->context); node != NULL;
@@ -60,7 +61,8 @@ static void make_attention(const OpProbe *probe, bool sinks) {
     (void)ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), weights);
 }
 
-/* Returns whether a result wants more room than its own. */
+/* Makes flash attention nodes. Returns whether the back end wants extra room after their
+ * results. */
 static bool make_flash(const OpProbe *probe, WeightType key, WeightType value_type, int64_t size,
                        float cap, bool sinks) {
     struct ggml_context *context = probe->context;
@@ -89,7 +91,7 @@ static void make_activation(const OpProbe *probe, Activation function) {
     }
 }
 
-/* Two experts for each token. */
+/* Makes a sample route, with two expert ids for each token. */
 static Node *chosen_experts(const OpProbe *probe, int64_t tokens) {
     return ggml_new_tensor_2d(probe->context, GGML_TYPE_I32, 2, tokens);
 }
@@ -244,7 +246,8 @@ static void probe_ops(const OpProbe *probe, DeviceFacts *facts) {
     }
 }
 
-/* Vulkan binds only so much of a buffer at once, and says so only by refusing an op. */
+/* Vulkan limits the size of a tensor, and shows that only by refusing ops, so this bisects for
+ * it. */
 static uint64_t largest_tensor(const OpProbe *probe) {
     uint64_t fitting = 1;
     for (uint64_t most = 64 * GIB / (WIDTH * sizeof(float)); fitting < most;) {
@@ -271,7 +274,7 @@ static void probe_memory(const OpProbe *probe, DeviceFacts *facts) {
 }
 
 static DeviceKind kind_of(const struct ggml_backend_dev_props *props, const char *backend) {
-    /* ggml takes Vulkan's software drivers for discrete cards, and Apple's unified memory too. */
+    /* ggml reports Vulkan's software drivers as discrete cards, and Apple's unified memory too. */
     static const char *const software[] = {"llvmpipe", "lavapipe", "SwiftShader"};
     for (size_t i = 0; i < COUNT_OF(software); i++) {
         if (strcasestr(props->description, software[i]) != NULL) {
@@ -281,7 +284,7 @@ static DeviceKind kind_of(const struct ggml_backend_dev_props *props, const char
     if (props->type == GGML_BACKEND_DEVICE_TYPE_CPU) {
         return DEVICE_SOFTWARE;
     }
-    /* Its CUDA back end calls every device discrete, even those of Jetson and DGX Spark. */
+    /* ggml's CUDA back end calls every device discrete, even those of Jetson and DGX Spark. */
     static const char *const integrated[] = {"Tegra", "Xavier", "Orin", "Thor", "GB10"};
     for (size_t i = 0; i < COUNT_OF(integrated); i++) {
         if (strstr(props->description, integrated[i]) != NULL) {
@@ -293,9 +296,8 @@ static DeviceKind kind_of(const struct ggml_backend_dev_props *props, const char
                : DEVICE_SHARED;
 }
 
-/* Resident memory differs from run to run with the page cache, and rounding alone would turn that
- * into whole steps. So `least` lies well above the usual figure, and the same command gives the
- * same plan. */
+/* Resident memory varies from run to run with the page cache, and rounding alone would turn that
+ * into jumps of 16 MiB. `least` lies well above the usual figure, so that plans are repeatable. */
 static uint64_t stable_host_bytes(uint64_t resident_bytes, uint64_t least) {
     return size_round_up(size_max(resident_bytes, least), 16 * MIB);
 }

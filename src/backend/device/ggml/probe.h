@@ -1,4 +1,4 @@
-/* Asks a back end's devices what they have and which ops they run. */
+/* Probes a back end's devices for their memory and for the ops and types that they support. */
 #ifndef SNUG_BACKEND_DEVICE_GGML_PROBE_H
 #define SNUG_BACKEND_DEVICE_GGML_PROBE_H
 

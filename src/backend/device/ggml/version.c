@@ -1,4 +1,4 @@
-/* Run while configuring, to learn which ggml the module is being built for. */
+/* CMake runs this program to learn which ggml the module is being built for. */
 #include <ggml.h>
 #include <stdio.h>
 
