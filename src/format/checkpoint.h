@@ -11,7 +11,7 @@
 #define TENSOR_MAX_RANK 6
 
 typedef struct Tensor {
-    const char *name;
+    const char *name; /* comes first, for compare_names */
     WeightType type;
     uint32_t rank;
     uint64_t shape[TENSOR_MAX_RANK];   /* outermost first, also for GGUF */

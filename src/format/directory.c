@@ -2,6 +2,7 @@
 
 #include "base/size.h"
 #include "format/diagnosis.h"
+#include "format/parsing.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -112,11 +113,11 @@ snug_status directory_check_ranges(Directory *directory, uint32_t first, snug_er
 snug_status directory_finish(Directory *directory, snug_error *error) {
     const Checkpoint *checkpoint = directory->checkpoint;
     if (checkpoint->tensor_count > 1) {
-        qsort(checkpoint->tensors, checkpoint->tensor_count, sizeof(Tensor), tensor_compare_names);
+        qsort(checkpoint->tensors, checkpoint->tensor_count, sizeof(Tensor), compare_names);
     }
     for (uint32_t i = 1; i < checkpoint->tensor_count; i++) {
         const Tensor *tensor = &checkpoint->tensors[i], *before = tensor - 1;
-        if (tensor_compare_names(before, tensor) != 0) {
+        if (compare_names(before, tensor) != 0) {
             continue;
         }
         if (before->file == tensor->file) {

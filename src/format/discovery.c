@@ -3,6 +3,7 @@
 #include "base/affix.h"
 #include "base/size.h"
 #include "format/diagnosis.h"
+#include "format/parsing.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,10 +13,6 @@ typedef struct Listing {
     const char **names; /* sorted */
     size_t count;
 } Listing;
-
-static int compare_names(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
 
 /* Leaves out hidden files, which include the "._" metadata files that macOS writes. */
 static snug_status listing_read(Ledger *ledger, Folder *folder, Listing *listing,
@@ -78,8 +75,7 @@ static bool is_old_ggml(const char *name) {
     return ends_caseless(name, ".bin") && strcasestr(name, "ggml");
 }
 
-/* Returns the length of "llama-30b" in "llama-30b-4bit-128g.pt", or 0 for a name of another
- * form. */
+/* Returns the length of "llama-30b" in "llama-30b-4bit-128g.pt", or 0 for other names. */
 static size_t model_name_length(const char *weights_name) {
     for (const char *at = strchr(weights_name, '-'); at; at = strchr(at + 1, '-')) {
         if (at[1] >= '2' && at[1] <= '8' && starts_caseless(at + 2, "bit")) {

@@ -1,5 +1,4 @@
-/* The interface of weight layouts, which find and repack rows that are not stored one after
- * another. */
+/* A weight layout finds and repacks rows that a file does not store one after another. */
 #ifndef SNUG_FORMAT_LAYOUT_H
 #define SNUG_FORMAT_LAYOUT_H
 
@@ -26,12 +25,5 @@ static inline uint64_t axis_cut_first(AxisCut cut, uint32_t length) {
 static inline uint32_t axis_cut_step(AxisCut cut) {
     return cut.interleaved && cut.parts > 1 ? cut.parts : 1;
 }
-
-/* Indices into Weight.detail: the tensor's axes for rows and columns, and the step along each. */
-enum { STRIDED_ROW_AXIS, STRIDED_COLUMN_AXIS, STRIDED_ROW_STEP, STRIDED_COLUMN_STEP };
-
-/* The layout of a transposed matrix or a strided view. It serves only types without blocks, and
- * accepts any range of rows. */
-extern const struct WeightLayout strided_layout;
 
 #endif

@@ -43,8 +43,7 @@ static inline uint64_t cursor_integer(Cursor *cursor, size_t bytes) {
     return number;
 }
 
-/* Fails with "<file> is damaged: <cause>", unless the cursor has failed before. Returns
- * `status`. */
+/* Fails with "<file> is damaged: <cause>", unless an earlier failure stuck. Returns `status`. */
 snug_status cursor_reject(Cursor *cursor, const char *format, ...) PRINTF_LIKE(2);
 
 /* Working memory for parsing one header. The cap is far below any budget, so an absurd header is
@@ -56,12 +55,16 @@ typedef struct Quota {
 
 void quota_open(Quota *quota, Ledger *parent);
 
-/* Takes the status of a parse that allocated only from the quota, and returns the status to
- * report. */
+/* `status` is that of a parse that allocated only from the quota. Returns the one to report. */
 snug_status quota_close(Quota *quota, const File *file, snug_status status, snug_error *error);
 
 /* Runs json_read under a quota. The tree is discarded, so only the visitor sees the values. */
 snug_status quota_visit_json(Ledger *ledger, File *file, uint64_t offset, uint64_t bytes,
                              const JsonVisitor *visitor, snug_error *error);
+
+/* For qsort and bsearch over strings, or over structs whose first member is a string. */
+static inline int compare_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
 
 #endif

@@ -1,5 +1,4 @@
-/* Reads a checkpoint whose tensors may be spread over shards, by their index file or their
- * names. */
+/* Reads a checkpoint's shards, which an index file or their numbered names tie together. */
 #include "base/affix.h"
 #include "base/impostor.h"
 #include "base/size.h"

@@ -1,22 +1,19 @@
 #include "format/tensor.h"
 
 #include "base/size.h"
+#include "format/parsing.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-int tensor_compare_names(const void *a, const void *b) {
-    return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
-}
-
 const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name) {
     if (checkpoint->tensor_count == 0) {
         return NULL;
     }
-    return bsearch(&(Tensor){.name = name}, checkpoint->tensors, checkpoint->tensor_count,
-                   sizeof(Tensor), tensor_compare_names);
+    return bsearch(&name, checkpoint->tensors, checkpoint->tensor_count, sizeof(Tensor),
+                   compare_names);
 }
 
 static int compare_prefix(const void *prefix, const void *entry) {

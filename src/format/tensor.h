@@ -6,8 +6,6 @@
 
 #define MAX_TENSOR_NAME 1024
 
-/* Orders tensors by name, for qsort and bsearch. */
-int tensor_compare_names(const void *a, const void *b);
 /* Returns the tensor named `module` followed by `suffix` (such as ".weight"), or NULL. */
 const Tensor *checkpoint_find_part(const Checkpoint *checkpoint, const char *module,
                                    const char *suffix);

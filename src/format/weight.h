@@ -28,8 +28,7 @@ static inline uint64_t weight_offset(const Weight *weight) {
     return weight->parts[0]->offset + weight->skip;
 }
 
-/* Selects one of several matrices that are fused along an axis. All zeros selects the whole
- * axis. */
+/* Selects one of the matrices that are fused along an axis. All zeros selects the whole axis. */
 typedef struct AxisCut {
     uint32_t parts, part;
     bool interleaved; /* the matrices alternate index by index instead of following each other */
@@ -68,8 +67,7 @@ snug_status weight_bind(const Checkpoint *checkpoint, const char *module, uint32
 snug_status weight_bind_vector(const Checkpoint *checkpoint, const char *name, uint32_t length,
                                Weight *bound, snug_error *error);
 
-/* Binds a part of the tensor with this full name, or of the MXFP4 pair `name`_blocks and
- * `name`_scales. */
+/* Binds a cut of the tensor `name`, or of the MXFP4 pair `name`_blocks and `name`_scales. */
 snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint32_t rows,
                             uint32_t columns, const TensorCut *cut, Weight *bound,
                             snug_error *error);

@@ -184,10 +184,6 @@ static snug_status read_version(Cursor *cursor) {
                 cursor->file->path, version);
 }
 
-static int compare_keys(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static void reject_duplicates(Parser *parser, const Value *pairs, uint32_t count) {
     const char **keys = allocate(parser, count * sizeof *keys);
     if (!keys) {
@@ -196,7 +192,7 @@ static void reject_duplicates(Parser *parser, const Value *pairs, uint32_t count
     for (uint32_t i = 0; i < count; i++) {
         keys[i] = pairs[i].key;
     }
-    qsort(keys, count, sizeof *keys, compare_keys);
+    qsort(keys, count, sizeof *keys, compare_names);
     for (uint32_t i = 1; i < count; i++) {
         if (strcmp(keys[i - 1], keys[i]) == 0) {
             cursor_reject(parser->cursor, "it has a duplicate of the setting %s", keys[i]);

@@ -4,8 +4,7 @@
 
 #include "format/layout.h"
 
-/* The shapes are for K columns, N rows, G groups and b bits. Codes and zeros are packed into
- * int32. */
+/* Shapes are for K columns, N rows, G groups and b bits. Codes and zeros are packed in int32. */
 typedef enum Packing {
     PACKING_GPTQ,       /* codes [Kb/32, N], scales [G, N], zeros less one [G, Nb/32] */
     PACKING_GPTQ_V2,    /* the same, with the zeros themselves */

@@ -1,5 +1,4 @@
-/* Binds weights that a quantiser stored in several tensors: GPTQ, AWQ, compressed-tensors, FP8 and
- * MXFP4. */
+/* Binds weights stored in several tensors: GPTQ, AWQ, compressed-tensors, FP8 and MXFP4. */
 #ifndef SNUG_FORMAT_PACKED_PACKED_H
 #define SNUG_FORMAT_PACKED_PACKED_H
 

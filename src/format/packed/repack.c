@@ -1,5 +1,4 @@
-/* Finds where the rows of a packed weight are stored, and repacks them as rows of a grouped
- * type. */
+/* Finds the stored rows of a packed weight, and repacks them as rows of a grouped type. */
 #include "base/size.h"
 #include "format/packed/layout.h"
 #include "quant/grouped.h"
@@ -31,8 +30,7 @@ static uint64_t index_of_row(const Weight *weight, uint32_t part, uint64_t row, 
     return round_up ? size_div_up(row, divisor) : row / divisor;
 }
 
-/* Returns the part's extent for a range of rows, with one run for each line of the stored
- * matrix. */
+/* Returns the part's extent for a range of rows, with a run for each line of the stored matrix. */
 static Extent part_lines(const Weight *weight, uint32_t part, uint32_t first, uint32_t count) {
     const Tensor *stored = weight->parts[part];
     const uint64_t width = value_bytes(stored);
@@ -81,15 +79,12 @@ static PartView view_part(const Weight *weight, const StoredRows *stored, uint32
                       weight->parts[part]->type};
 }
 
-static inline float read_float(WeightType type, const uint8_t *bytes) {
-    if (type == TYPE_F16) {
+static inline float float_at(const PartView *part, size_t line, size_t index) {
+    const uint8_t *bytes = part->start + line * part->pitch + index * part->width;
+    if (part->type == TYPE_F16) {
         return load_f16(bytes);
     }
-    return type == TYPE_BF16 ? bf16_to_float(load_u16(bytes)) : load_f32(bytes);
-}
-
-static inline float float_at(const PartView *part, size_t line, size_t index) {
-    return read_float(part->type, part->start + line * part->pitch + index * part->width);
+    return part->type == TYPE_BF16 ? bf16_to_float(load_u16(bytes)) : load_f32(bytes);
 }
 
 /* The scales and zero points of one group of columns, for up to 32 rows. */

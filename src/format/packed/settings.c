@@ -85,8 +85,7 @@ static snug_status check_compressed(const Value *settings, snug_error *error) {
     const Value *schemes = schemes_of(settings, &count);
     for (uint32_t i = 0; i < count; i++) {
         TRY(check_choice(&schemes[i], "format", formats, error));
-        /* FP8 activations can be ignored: they only speed up GPUs, and do not affect the
-         * weights. */
+        /* FP8 activations only speed up GPUs, and leave the weights alone, so they are ignored. */
         if (!text_is(text_setting(value_get(&schemes[i], "input_activations"), "type"), "float")) {
             TRY(check_unset(&schemes[i], "input_activations", "integer activations", error));
         }
@@ -151,8 +150,7 @@ bool packing_needs_order(const Value *settings) {
     return every_scheme(settings, is_reordered);
 }
 
-/* Returns the group size that one object of settings declares, or 0 unless that size gives
- * `groups`. */
+/* Returns the group size that `object` declares, or 0 unless that size yields `groups` groups. */
 static uint32_t own_group_size(const Value *object, GroupAxis axis, uint32_t length,
                                uint64_t groups) {
     static const char *const keys[] = {"group_size", "q_group_size", "weight_block_size",
@@ -204,8 +202,7 @@ uint32_t packed_bits(uint64_t codes, uint64_t words) {
 /* The sample covers more than one layer, since `dynamic` can make single modules asymmetric. */
 #define MAX_SAMPLED_TENSORS 12
 
-/* Returns the outputs of the module that `zeros` belongs to, or 0 if its scales do not show
- * them. */
+/* Returns the number of outputs of the module of `zeros`, or 0 if its scales do not show that. */
 static uint64_t count_outputs(const Checkpoint *checkpoint, const Tensor *zeros) {
     char module[MAX_TENSOR_NAME];
     (void)snprintf(module, sizeof module, "%.*s", (int)(strlen(zeros->name) - strlen(".qzeros")),

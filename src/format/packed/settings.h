@@ -7,8 +7,7 @@
 #define PACKING_ADVICE                                                                             \
     "use a GGUF, GPTQ, AWQ GEMM, pack-quantized, FP8 or unquantised copy of the model"
 
-/* Refuses unsupported methods and layouts, and settings that would give wrong answers if
- * ignored. */
+/* Refuses unsupported methods and layouts, and settings that it would be wrong to ignore. */
 snug_status packing_check(const Value *settings, snug_error *error);
 
 bool packing_is_awq(const Value *settings);

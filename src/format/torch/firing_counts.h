@@ -1,5 +1,5 @@
-/* Reads PowerInfer's activation statistics. The file activation/activation_N.pt, beside the model,
- * says how often each neuron of layer N fired on some text. */
+/* PowerInfer's activation statistics. The file activation/activation_N.pt, beside the model, says
+ * how often each neuron of layer N fired on some text. It holds one bare tensor from torch.save. */
 #ifndef SNUG_FORMAT_TORCH_FIRING_COUNTS_H
 #define SNUG_FORMAT_TORCH_FIRING_COUNTS_H
 
@@ -8,5 +8,21 @@
 /* Reads `neurons` counts, all finite and none negative. `*found` is false if the file is absent. */
 snug_status firing_counts_read(Ledger *ledger, const Checkpoint *model, uint32_t layer,
                                uint32_t neurons, float *counts, bool *found, snug_error *error);
+
+typedef struct FiringCountsDraft {
+    char folder[OS_PATH_BYTES]; /* the folder's temporary name */
+    uint32_t layers;
+} FiringCountsDraft;
+
+/* Whether `model_folder` has statistics already. They are never replaced. */
+bool firing_counts_exist(const char *model_folder);
+
+/* `counts` has a row of `neurons` for each layer. Discard the draft after a failure too. */
+snug_status firing_counts_write(const char *model_folder, const int32_t *counts, uint32_t layers,
+                                uint32_t neurons, FiringCountsDraft *draft, snug_error *error);
+/* Renames the draft folder into place. Returns false if the name has been taken meanwhile. */
+bool firing_counts_publish(const char *model_folder, FiringCountsDraft *draft);
+/* Removes an unpublished draft. Accepts a draft that is zeroed or published. */
+void firing_counts_discard(const FiringCountsDraft *draft);
 
 #endif

@@ -368,8 +368,7 @@ static bool run_combination(Unpickler *vm, enum Opcode code) {
         push_call(vm);
         break;
     case BUILD:
-        /* A dict's attributes do not affect the weights, but a tensor's could, so those are
-         * refused. */
+        /* A dict's attributes never affect weights. A tensor's could, so those are refused. */
         pop(vm, 1);
         if (peek(vm).kind != PICKLE_DICT) {
             reject(vm, "sets the state of something that is no dict");

@@ -12,7 +12,7 @@
 
 /* A storage is a flat array of values in the file. Each tensor is a view of one. */
 typedef struct Storage {
-    const char *key;
+    const char *key; /* comes first, for compare_names */
     WeightType type; /* TYPE_U8 if it is untyped */
     uint64_t count, bytes;
     uint64_t offset; /* in the file; 0 until the container's reader has found it */
@@ -112,10 +112,6 @@ static bool read_storage(const PickleValue *id, Storage *found) {
     return true;
 }
 
-static int compare_keys(const void *a, const void *b) {
-    return strcmp(((const Storage *)a)->key, ((const Storage *)b)->key);
-}
-
 static snug_status collect_storages(Arena *arena, Cursor *cursor, const PickleChain *ids,
                                     StateDict *found) {
     uint32_t count = 0;
@@ -132,11 +128,11 @@ static snug_status collect_storages(Arena *arena, Cursor *cursor, const PickleCh
             return cursor_reject(cursor, "its pickle has a persistent id that is no storage");
         }
     }
-    qsort(all, count, sizeof *all, compare_keys);
+    qsort(all, count, sizeof *all, compare_names);
     found->storages = all;
     for (uint32_t i = 0; i < count; i++) {
         const Storage *last = found->storage_count > 0 ? &all[found->storage_count - 1] : NULL;
-        if (!last || compare_keys(last, &all[i]) != 0) {
+        if (!last || compare_names(last, &all[i]) != 0) {
             all[found->storage_count++] = all[i];
         } else if (last->bytes != all[i].bytes) {
             return cursor_reject(cursor, "its storage %s has two sizes", last->key);
@@ -156,8 +152,7 @@ static snug_status state_dict_read(Arena *arena, Cursor *cursor, StateDict *foun
 }
 
 static Storage *state_dict_storage(const StateDict *dict, const char *key) {
-    const Storage expected = {.key = key};
-    return bsearch(&expected, dict->storages, dict->storage_count, sizeof expected, compare_keys);
+    return bsearch(&key, dict->storages, dict->storage_count, sizeof(Storage), compare_names);
 }
 
 /* ---- Tensors ---- */
@@ -375,8 +370,7 @@ static snug_status read_zipped(Arena *arena, File *file, StateDict *dict, snug_e
 
 /* ---- The legacy container ---- */
 
-/* Finds the storages' offsets. Each is stored as its count and its values, in the order of
- * `keys`. */
+/* Finds the storages, which follow in the order of `keys`, each as its count and its values. */
 static snug_status place_storages(Cursor *cursor, const PickleChain *keys, StateDict *dict) {
     File *file = cursor->file;
     uint64_t offset = cursor->position;

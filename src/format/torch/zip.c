@@ -113,10 +113,6 @@ static int compare_offsets(const void *a, const void *b) {
     return (left->header > right->header) - (left->header < right->header);
 }
 
-static int compare_names(const void *a, const void *b) {
-    return strcmp(((const ZipEntry *)a)->name, ((const ZipEntry *)b)->name);
-}
-
 static snug_status order_entries(ZipArchive *archive, uint64_t end, snug_error *error) {
     ZipEntry *entries = archive->entries;
     qsort(entries, archive->count, sizeof *entries, compare_offsets);
@@ -162,8 +158,7 @@ snug_status zip_open(Arena *arena, File *file, ZipArchive *archive, snug_error *
 }
 
 const ZipEntry *zip_find(const ZipArchive *archive, const char *name) {
-    const ZipEntry expected = {.name = name};
-    return bsearch(&expected, archive->entries, archive->count, sizeof expected, compare_names);
+    return bsearch(&name, archive->entries, archive->count, sizeof(ZipEntry), compare_names);
 }
 
 snug_status zip_locate(const ZipArchive *archive, const ZipEntry *entry, bool exact,

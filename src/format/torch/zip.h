@@ -6,7 +6,7 @@
 #include "base/file.h"
 
 typedef struct ZipEntry {
-    const char *name;
+    const char *name; /* comes first, for compare_names */
     uint64_t size;
     uint64_t header, limit; /* where its local header starts, and where the next record does */
     bool is_encoded;        /* compressed or encrypted */

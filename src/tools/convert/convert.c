@@ -1,65 +1,176 @@
 #include "tools/convert/convert.h"
 
+#include "base/affix.h"
 #include "base/size.h"
+#include "format/gguf/gguf.h"
 #include "os/pages.h"
-#include "tools/convert/header.h"
+#include "sampling/sampling_settings.h"
+#include "tokenizer/split_inference.h"
+#include "tokenizer/tokenizer_export.h"
 
 #include <inttypes.h>
 
-/* Larger batches are no faster. */
-#define AMPLE_SPACE (16 * MIB)
-/* For the ledger's bookkeeping, and for sorting a weight's columns. */
+/* ---- The metadata ---- */
+
+#define FILE_TYPE_KEY "general.file_type"
+#define QUANTIZATION_KEY "general.quantization_version"
+#define QUANTIZATION_VERSION 2
+
+/* Whether a key describes how the source file was stored, rather than the model. */
+static bool describes_storage(const char *key) {
+    static const char *const prefixes[] = {FILE_TYPE_KEY, QUANTIZATION_KEY, "general.alignment",
+                                           "split.", "quantize."};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
+        if (starts_with(key, prefixes[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool is_replaced(const Value *pair, const Value *replacement) {
+    return replacement && replacement->key && strcmp(pair->key, replacement->key) == 0;
+}
+
+static snug_status copy_metadata(Arena *scratch, File *file, const Value *replacement,
+                                 GgufWriter *writer, snug_error *error) {
+    GgufMetadata header;
+    Cursor cursor = cursor_open(scratch->ledger, file, 0, GGUF_MAX_HEADER_BYTES, error);
+    const snug_status status = gguf_metadata_read(scratch, &cursor, &header);
+    cursor_close(&cursor);
+    TRY(status);
+    Value pre;
+    TRY(split_infer(scratch->ledger, header.pairs, &pre, error));
+    for (uint32_t i = 0; i < header.pairs->count; i++) {
+        const Value *pair = &header.pairs->items[i];
+        if (!describes_storage(pair->key) && !is_replaced(pair, replacement) &&
+            !is_replaced(pair, &pre)) {
+            gguf_writer_copy_pair(writer, file, header.starts[i],
+                                  header.starts[i + 1] - header.starts[i]);
+        }
+    }
+    if (pre.key) {
+        gguf_writer_pair(writer, &pre);
+    }
+    return SNUG_OK;
+}
+
+static void put_members(GgufWriter *writer, const Value *object, const Value *replacement) {
+    for (uint32_t i = 0; i < object->count; i++) {
+        if (!is_replaced(&object->items[i], replacement)) {
+            gguf_writer_pair(writer, &object->items[i]);
+        }
+    }
+}
+
+static void put_sampling(GgufWriter *writer, const Checkpoint *checkpoint) {
+    const SamplingSettings settings = sampling_settings_read(checkpoint);
+    for (size_t i = 0; i < COUNT_OF(settings.pairs); i++) {
+        if (settings.pairs[i].kind != VALUE_NULL) {
+            gguf_writer_pair(writer, &settings.pairs[i]);
+        }
+    }
+}
+
+static snug_status translate_metadata(Arena *scratch, const Checkpoint *checkpoint,
+                                      const ModelExport *model, const Value *replacement,
+                                      GgufWriter *writer, const char **caveat, snug_error *error) {
+    put_members(writer, model->metadata, replacement);
+    put_sampling(writer, checkpoint);
+    Tokenizer *tokenizer;
+    TRY(tokenizer_load(scratch->ledger, checkpoint, &tokenizer, error));
+    const Value *keys;
+    const snug_status status =
+        tokenizer_export(scratch, checkpoint, tokenizer, model->vocabulary, &keys, caveat, error);
+    tokenizer_free(tokenizer);
+    if (status == SNUG_OK) {
+        put_members(writer, keys, replacement);
+    }
+    return status;
+}
+
+static void put_count(GgufWriter *writer, const char *key, uint32_t count) {
+    gguf_writer_pair(writer, &(Value){.key = key, .kind = VALUE_INTEGER, .integer = count});
+}
+
+snug_status convert_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
+                                   const ModelExport *model, const Mix *mix,
+                                   const Value *replacement, GgufWriter *writer,
+                                   const char **caveat, snug_error *error) {
+    *caveat = NULL;
+    Arena scratch = {.ledger = ledger};
+    const snug_status status =
+        checkpoint->format == FORMAT_GGUF && value_get(checkpoint->settings, DIALECT_KEY) == NULL
+            ? copy_metadata(&scratch, checkpoint->files[0], replacement, writer, error)
+            : translate_metadata(&scratch, checkpoint, model, replacement, writer, caveat, error);
+    arena_release(&scratch);
+    TRY(status);
+    if (replacement) {
+        gguf_writer_pair(writer, replacement);
+    }
+    put_count(writer, FILE_TYPE_KEY, mix->file_type);
+    put_count(writer, QUANTIZATION_KEY, QUANTIZATION_VERSION);
+    return SNUG_OK;
+}
+
+/* ---- The tensors ---- */
+
+/* More scratch than this does not make converting faster. */
+#define AMPLE_SCRATCH_BYTES (16 * MIB)
+/* This covers the ledger's bookkeeping, and the sorting of a weight's columns. */
 #define SPARE_BYTES (256 * KIB)
 
 typedef struct Conversion {
     const ModelExport *model;
     const Mix *mix;
     const ConvertRequest *request;
-    Recoder recoder;
+    RowConverter converter;
     GgufWriter *writer;
     uint64_t done_bytes, total_bytes;
 } Conversion;
 
-static ExportTensor zero_vector_entry(const Weight *bias, RowFormat *format) {
-    row_format_make(TYPE_F32, bias->format.columns, 0, format);
+static ExportTensor bias_entry(const Weight *bias) {
     return (ExportTensor){
         .is_vector = true, .rows = 1, .columns = bias->format.columns, .source = *bias};
 }
 
-static uint64_t least_space(const Conversion *conversion) {
+static uint64_t min_scratch_bytes(const Conversion *conversion) {
     const ModelExport *model = conversion->model;
     uint64_t need = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {
         const RowFormat format = mix_format(conversion->mix, model, &model->tensors[i]);
         for (uint32_t index = 0; index < export_matrix_count(model, &model->tensors[i]); index++) {
             const ExportTensor matrix = export_matrix(&model->tensors[i], index);
-            need = size_max(need, recoder_need(&matrix, &format, conversion->request->threads));
+            need = size_max(
+                need, row_converter_min_scratch(&matrix, &format, conversion->request->threads));
         }
     }
     for (uint32_t i = 0; i < model->zero_vector_count; i++) {
-        RowFormat format;
-        const ExportTensor entry = zero_vector_entry(&model->zero_vectors[i], &format);
-        need = size_max(need, recoder_need(&entry, &format, conversion->request->threads));
+        const ExportTensor entry = bias_entry(&model->zero_vectors[i]);
+        const RowFormat format = f32_row_format(entry.columns);
+        need = size_max(need,
+                        row_converter_min_scratch(&entry, &format, conversion->request->threads));
     }
     return need;
 }
 
-static snug_status prepare(Conversion *conversion, snug_error *error) {
-    Recoder *recoder = &conversion->recoder;
-    Ledger *ledger = recoder->ledger;
+static snug_status allocate_scratch(Conversion *conversion, snug_error *error) {
+    RowConverter *converter = &conversion->converter;
+    Ledger *ledger = converter->ledger;
     const uint64_t overhead = conversion->request->overhead_bytes;
-    const uint64_t held = ledger->used + SPARE_BYTES, least = least_space(conversion);
-    if (size_add(held, least) > ledger->limit) {
-        const uint64_t need = size_add(overhead + held, least);
+    const uint64_t held = ledger->used + SPARE_BYTES, minimum = min_scratch_bytes(conversion);
+    if (size_add(held, minimum) > ledger->limit) {
+        const uint64_t need = size_add(overhead + held, minimum);
         return FAIL(error, SNUG_NO_FIT,
                     "converting needs %s, but the budget is %s; use --mem %" PRIu64 "M or more",
                     size_format(need).text, size_format(overhead + ledger->limit).text,
                     size_div_up(need, MIB) + 1);
     }
-    TRY(pool_create(ledger, conversion->request->threads, &recoder->pool, error));
-    recoder->space_bytes = size_max(least, size_min(AMPLE_SPACE, ledger->limit - held));
-    recoder->space = ledger_alloc(ledger, recoder->space_bytes);
-    return recoder->space ? SNUG_OK : FAIL_MEMORY(ledger, "the rows being converted", error);
+    TRY(pool_create(ledger, conversion->request->threads, &converter->pool, error));
+    converter->scratch_bytes =
+        size_max(minimum, size_min(AMPLE_SCRATCH_BYTES, ledger->limit - held));
+    converter->scratch = ledger_alloc(ledger, converter->scratch_bytes);
+    return converter->scratch ? SNUG_OK : FAIL_MEMORY(ledger, "the rows being converted", error);
 }
 
 static snug_status require_zeros(void *user, const void *rows, size_t bytes, snug_error *error) {
@@ -76,12 +187,19 @@ static snug_status require_zeros(void *user, const void *rows, size_t bytes, snu
     return SNUG_OK;
 }
 
-snug_status convert_check_dropped_biases(const Recoder *recoder, const ModelExport *model,
+snug_status convert_check_dropped_biases(const RowConverter *converter, const ModelExport *model,
                                          snug_error *error) {
     for (uint32_t i = 0; i < model->zero_vector_count; i++) {
-        RowFormat format;
-        ExportTensor entry = zero_vector_entry(&model->zero_vectors[i], &format);
-        TRY(recoder_run(recoder, &entry, &format, require_zeros, &entry, error));
+        ExportTensor entry = bias_entry(&model->zero_vectors[i]);
+        const RowFormat format = f32_row_format(entry.columns);
+        TRY(row_converter_run(converter, &entry, &format, require_zeros, &entry, error));
+    }
+    return SNUG_OK;
+}
+
+snug_status convert_check_source_unchanged(const Checkpoint *checkpoint, snug_error *error) {
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        TRY(file_check_unchanged(checkpoint->files[i], error));
     }
     return SNUG_OK;
 }
@@ -103,23 +221,25 @@ static snug_status write_tensors(Conversion *conversion, snug_error *error) {
     const ModelExport *model = conversion->model;
     for (uint32_t i = 0; i < model->tensor_count; i++) {
         const ExportTensor *entry = &model->tensors[i];
-        conversion->total_bytes += mix_format(conversion->mix, model, entry).bytes * entry->rows *
-                                   export_matrix_count(model, entry);
+        const RowFormat format = mix_format(conversion->mix, model, entry);
+        gguf_writer_declare(conversion->writer, entry->name, entry->experts ? model->experts : 0,
+                            entry->is_vector ? 0 : entry->rows, &format);
+        conversion->total_bytes += format.bytes * entry->rows * export_matrix_count(model, entry);
     }
-    TRY(prepare(conversion, error));
-    TRY(convert_check_dropped_biases(&conversion->recoder, model, error));
+    gguf_writer_end_header(conversion->writer);
+    TRY(conversion->writer->status);
+    TRY(allocate_scratch(conversion, error));
+    TRY(convert_check_dropped_biases(&conversion->converter, model, error));
     for (uint32_t i = 0; i < model->tensor_count; i++) {
         const RowFormat format = mix_format(conversion->mix, model, &model->tensors[i]);
         for (uint32_t index = 0; index < export_matrix_count(model, &model->tensors[i]); index++) {
             const ExportTensor matrix = export_matrix(&model->tensors[i], index);
-            TRY(recoder_run(&conversion->recoder, &matrix, &format, write_rows, conversion, error));
+            TRY(row_converter_run(&conversion->converter, &matrix, &format, write_rows, conversion,
+                                  error));
         }
         gguf_writer_align(conversion->writer);
     }
-    const Checkpoint *checkpoint = conversion->recoder.checkpoint;
-    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
-        TRY(file_check_unchanged(checkpoint->files[i], error));
-    }
+    TRY(convert_check_source_unchanged(conversion->converter.checkpoint, error));
     return gguf_writer_finish(conversion->writer);
 }
 
@@ -144,12 +264,12 @@ snug_status convert_checkpoint(Ledger *ledger, const Checkpoint *checkpoint,
     Conversion conversion = {.model = model,
                              .mix = request->mix ? request->mix : mix_closest(model),
                              .request = request,
-                             .recoder = {.ledger = ledger, .checkpoint = checkpoint},
+                             .converter = {.ledger = ledger, .checkpoint = checkpoint},
                              .writer = writer};
     const char *tokenizer_caveat;
-    snug_status status =
-        header_write(ledger, checkpoint, model, conversion.mix, writer, &tokenizer_caveat, error);
-    os_trim_heap(); /* the tokenizer has come and gone */
+    snug_status status = convert_write_metadata(ledger, checkpoint, model, conversion.mix, NULL,
+                                                writer, &tokenizer_caveat, error);
+    os_trim_heap(); /* returns the memory that the tokenizer used */
     if (status == SNUG_OK) {
         status = write_tensors(&conversion, error);
     }
@@ -159,8 +279,8 @@ snug_status convert_checkpoint(Ledger *ledger, const Checkpoint *checkpoint,
                                 .quantized_twice = quantizes_twice(&conversion),
                                 .model_caveat = model->caveat,
                                 .tokenizer_caveat = tokenizer_caveat};
-    ledger_free(conversion.recoder.space);
-    pool_destroy(conversion.recoder.pool);
+    ledger_free(conversion.converter.scratch);
+    pool_destroy(conversion.converter.pool);
     model_export_free(model);
     return status;
 }

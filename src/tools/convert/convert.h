@@ -4,22 +4,30 @@
 
 #include "tools/convert/gguf_writer.h"
 #include "tools/convert/mix.h"
-#include "tools/convert/recoder.h"
+#include "tools/convert/row_converter.h"
 
 typedef struct ConvertRequest {
     const Mix *mix; /* NULL for the closest 16-bit type */
     uint32_t threads;
-    uint64_t overhead_bytes; /* what the process holds outside of the ledger, for messages */
+    uint64_t overhead_bytes; /* memory held outside the ledger; used only in messages */
     snug_progress progress;
 } ConvertRequest;
 
-/* Writes and finishes `writer`, within the ledger's limit. */
+/* Writes the whole file and publishes it, within the ledger's limit. */
 snug_status convert_checkpoint(Ledger *ledger, const Checkpoint *checkpoint,
                                const ConvertRequest *request, GgufWriter *writer,
                                snug_conversion *result, snug_error *error);
 
-/* Refuses the model unless each of its `zero_vectors` is all zeros. */
-snug_status convert_check_dropped_biases(const Recoder *recoder, const ModelExport *model,
+/* Fails unless each bias that GGUF has no place for (ModelExport.zero_vectors) is all zeros. */
+snug_status convert_check_dropped_biases(const RowConverter *converter, const ModelExport *model,
                                          snug_error *error);
+/* Fails if a file of the checkpoint has been modified since it was opened. */
+snug_status convert_check_source_unchanged(const Checkpoint *checkpoint, snug_error *error);
+/* Writes the model's and the tokenizer's metadata. `replacement`, unless NULL, takes the place of
+ * the pair with its key. `*caveat` is NULL, or says what llama.cpp will tokenize differently. */
+snug_status convert_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
+                                   const ModelExport *model, const Mix *mix,
+                                   const Value *replacement, GgufWriter *writer,
+                                   const char **caveat, snug_error *error);
 
 #endif

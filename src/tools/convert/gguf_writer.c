@@ -2,7 +2,6 @@
 
 #include "base/tmpfs.h"
 #include "format/gguf/gguf.h"
-#include "os/fs.h"
 
 #include <errno.h>
 
@@ -19,33 +18,37 @@ static void check(GgufWriter *writer, int code) {
     }
 }
 
-static void store(GgufWriter *writer, const void *data, size_t bytes) {
+static void write_at(GgufWriter *writer, uint64_t offset, const void *data, size_t bytes) {
     if (writer->status == SNUG_OK) {
-        check(writer, fs_write(writer->target.descriptor, writer->written, data, bytes));
+        check(writer, os_file_write(writer->target.handle, offset, data, bytes));
     }
+}
+
+static void store(GgufWriter *writer, const void *data, size_t bytes) {
+    write_at(writer, writer->written, data, bytes);
     writer->written += bytes;
 }
 
 static void flush(GgufWriter *writer) {
-    store(writer, writer->pending, writer->waiting);
-    writer->waiting = 0;
+    store(writer, writer->buffer, writer->buffered);
+    writer->buffered = 0;
 }
 
 void gguf_writer_bytes(GgufWriter *writer, const void *data, size_t bytes) {
-    if (bytes > sizeof writer->pending - writer->waiting) {
+    if (bytes > sizeof writer->buffer - writer->buffered) {
         flush(writer);
     }
-    if (bytes > sizeof writer->pending) {
+    if (bytes > sizeof writer->buffer) {
         store(writer, data, bytes);
     } else {
-        memcpy(writer->pending + writer->waiting, data, bytes);
-        writer->waiting += bytes;
+        memcpy(writer->buffer + writer->buffered, data, bytes);
+        writer->buffered += bytes;
     }
 }
 
 void gguf_writer_align(GgufWriter *writer) {
     static const uint8_t zeros[GGUF_DEFAULT_ALIGNMENT];
-    const uint64_t position = writer->written + writer->waiting;
+    const uint64_t position = writer->written + writer->buffered;
     gguf_writer_bytes(writer, zeros, size_round_up(position, sizeof zeros) - position);
 }
 
@@ -80,7 +83,7 @@ snug_status gguf_writer_open(Ledger *ledger, const char *path, GgufWriter **open
     writer->error = error;
     gguf_writer_bytes(writer, "GGUF", 4);
     put_integer(writer, VERSION, 4);
-    /* The two counts are known only at the header's end. */
+    /* The counts of tensors and of pairs are filled in by gguf_writer_end_header. */
     put_integer(writer, 0, 8);
     put_integer(writer, 0, 8);
     *opened = writer;
@@ -94,12 +97,12 @@ void gguf_writer_close(GgufWriter *writer) {
     }
 }
 
-static GgufType type_of(const Value *item, GgufType of_integers) {
+static GgufType type_of(const Value *item, GgufType integer_type) {
     switch (item->kind) {
     case VALUE_BOOL:
         return GGUF_BOOL;
     case VALUE_INTEGER:
-        return of_integers;
+        return integer_type;
     case VALUE_REAL:
         return GGUF_F32;
     case VALUE_STRING:
@@ -140,14 +143,14 @@ void gguf_writer_pair(GgufWriter *writer, const Value *pair) {
 
 void gguf_writer_copy_pair(GgufWriter *writer, File *file, uint64_t offset, uint64_t bytes) {
     writer->pair_count++;
-    for (uint64_t done = 0; done < bytes; done += writer->waiting) {
+    for (uint64_t done = 0; done < bytes; done += writer->buffered) {
         flush(writer);
         if (writer->status != SNUG_OK) {
             return;
         }
-        writer->waiting = size_min(bytes - done, sizeof writer->pending);
+        writer->buffered = size_min(bytes - done, sizeof writer->buffer);
         writer->status =
-            file_read(file, offset + done, writer->pending, writer->waiting, writer->error);
+            file_read(file, offset + done, writer->buffer, writer->buffered, writer->error);
     }
 }
 
@@ -178,24 +181,23 @@ void gguf_writer_end_header(GgufWriter *writer) {
     if (writer->status != SNUG_OK) {
         return;
     }
-    uint64_t room;
-    if (fs_free_bytes(writer->target.folder, &room) == 0 && room < writer->data_bytes) {
-        writer->status =
-            FAIL(writer->error, SNUG_FAILED,
-                 "%s needs %s, but its disk has only %s of space free; make room, or "
-                 "choose another disk or a smaller type",
-                 writer->target.path, size_format(writer->data_bytes).text, size_format(room).text);
+    uint64_t free_bytes;
+    if (os_path_free_bytes(writer->target.folder, &free_bytes) == 0 &&
+        free_bytes < writer->data_bytes) {
+        writer->status = FAIL(writer->error, SNUG_FAILED,
+                              "%s needs %s, but its disk has only %s of space free; make room, or "
+                              "choose another disk or a smaller type",
+                              writer->target.path, size_format(writer->data_bytes).text,
+                              size_format(free_bytes).text);
         return;
     }
     const uint64_t counts[] = {writer->tensor_count, writer->pair_count};
-    check(writer, fs_write(writer->target.descriptor, COUNTS_OFFSET, counts, sizeof counts));
+    write_at(writer, COUNTS_OFFSET, counts, sizeof counts);
 }
 
 void gguf_writer_overwrite(GgufWriter *writer, uint64_t offset, const void *data, size_t bytes) {
     flush(writer);
-    if (writer->status == SNUG_OK) {
-        check(writer, fs_write(writer->target.descriptor, offset, data, bytes));
-    }
+    write_at(writer, offset, data, bytes);
 }
 
 snug_status gguf_writer_finish(GgufWriter *writer) {

@@ -1,4 +1,4 @@
-/* The choices are those of llama-quantize without an importance matrix, so that a file has the size
+/* Chooses types as llama-quantize does without an importance matrix, so that a file has the size
  * and the quality that its name promises. */
 #include "tools/convert/mix.h"
 
@@ -41,26 +41,26 @@ const Mix *mix_closest(const ModelExport *model) {
     return find("F16");
 }
 
-static bool is_architecture(const ModelExport *model, const char *name) {
+bool export_is_architecture(const ModelExport *model, const char *name) {
     return value_is_string(value_get(model->metadata, "general.architecture"), name);
 }
 
-/* The first and last eighths of the layers, and every third between. */
+/* More bits go to the first and last eighths of the layers, and to every third layer between. */
 static bool is_sensitive(uint32_t layer, uint32_t layers) {
     return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
-static bool holds_values(const ExportTensor *entry) {
+static bool is_v_projection(const ExportTensor *entry) {
     return !entry->is_vector &&
            (entry->role == ROLE_VALUE || entry->role == ROLE_QKV || entry->role == ROLE_DELTA_QKV);
 }
 
-/* Not every layer has values, so their tensors are counted instead. */
-static bool has_sensitive_values(const ModelExport *model, const ExportTensor *entry) {
+/* Not every layer has a V projection, so this counts such tensors instead of layers. */
+static bool is_sensitive_v_projection(const ModelExport *model, const ExportTensor *entry) {
     uint32_t before = 0, count = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {
-        count += holds_values(&model->tensors[i]);
-        before += holds_values(&model->tensors[i]) && model->tensors[i].layer < entry->layer;
+        count += is_v_projection(&model->tensors[i]);
+        before += is_v_projection(&model->tensors[i]) && model->tensors[i].layer < entry->layer;
     }
     return is_sensitive(before, count);
 }
@@ -70,7 +70,7 @@ static WeightType choose_k_type(const ModelExport *model, const ExportTensor *en
         return TYPE_Q5_K;
     }
     const bool sensitive = is_sensitive(entry->layer, model->layers);
-    if (entry->role == ROLE_DOWN && is_architecture(model, "falcon")) {
+    if (entry->role == ROLE_DOWN && export_is_architecture(model, "falcon")) {
         if (entry->layer < model->layers / 16) {
             return TYPE_Q6_K;
         }
@@ -78,13 +78,14 @@ static WeightType choose_k_type(const ModelExport *model, const ExportTensor *en
     }
     const bool is_down = entry->role == ROLE_DOWN || entry->role == ROLE_EXPERT_DOWN ||
                          entry->role == ROLE_SHARED_DOWN;
-    if (holds_values(entry) ? has_sensitive_values(model, entry) : is_down && sensitive) {
+    if (is_v_projection(entry) ? is_sensitive_v_projection(model, entry) : is_down && sensitive) {
         return TYPE_Q6_K;
     }
-    /* Its values are so few that more bits cost little. */
-    const bool is_70b = model->layers == LAYERS_OF_70B && model->kv_heads < model->heads &&
-                        (is_architecture(model, "llama") || is_architecture(model, "qwen2"));
-    return holds_values(entry) && is_70b ? TYPE_Q5_K : TYPE_Q4_K;
+    /* A 70B model has so few KV heads that more bits for its V projections cost little. */
+    const bool is_70b =
+        model->layers == LAYERS_OF_70B && model->kv_heads < model->heads &&
+        (export_is_architecture(model, "llama") || export_is_architecture(model, "qwen2"));
+    return is_v_projection(entry) && is_70b ? TYPE_Q5_K : TYPE_Q4_K;
 }
 
 static WeightType choose_type(const Mix *mix, const ModelExport *model, const ExportTensor *entry) {
@@ -93,7 +94,7 @@ static WeightType choose_type(const Mix *mix, const ModelExport *model, const Ex
         return TYPE_F32;
     }
     const WeightType stored = entry->source.format.type;
-    /* They were trained as such, so any other type would be larger and no better. */
+    /* These experts were trained in MXFP4, so any other type would be larger and no better. */
     if (entry->experts && stored == TYPE_MXFP4) {
         return TYPE_MXFP4;
     }
@@ -105,15 +106,16 @@ static WeightType choose_type(const Mix *mix, const ModelExport *model, const Ex
     }
     const bool is_table = entry->role == ROLE_TOKEN_TABLE || entry->role == ROLE_LAYER_INPUT_TABLE;
     if (model->tied ? is_table : entry->role == ROLE_HEAD) {
-        return is_architecture(model, "falcon") ? TYPE_Q8_0 : TYPE_Q6_K;
+        return export_is_architecture(model, "falcon") ? TYPE_Q8_0 : TYPE_Q6_K;
     }
-    if (model->experts == EXPERTS_OF_MIXTRAL && (holds_values(entry) || entry->role == ROLE_KEY)) {
+    if (model->experts == EXPERTS_OF_MIXTRAL &&
+        (is_v_projection(entry) || entry->role == ROLE_KEY)) {
         return TYPE_Q8_0;
     }
     return mix->usual == TYPE_Q4_K ? choose_k_type(model, entry) : mix->usual;
 }
 
-/* For rows that are no whole number of the type's blocks. */
+/* Returns the type to try next when a row is not a whole number of the blocks of `type`. */
 static WeightType fall_back(WeightType type) {
     switch (type) {
     case TYPE_Q4_K:

@@ -1,10 +1,10 @@
-/* Dense f32 algebra on the CPU back end's kernels. No result depends on the number of threads. */
+/* Dense f32 linear algebra on the CPU back end's kernels. No result depends on the thread count. */
 #ifndef SNUG_TOOLS_SPARSIFY_ALGEBRA_H
 #define SNUG_TOOLS_SPARSIFY_ALGEBRA_H
 
 #include "backend/cpu/cpu.h"
 
-/* Products work through this many rows of their left side at a time. */
+/* Matrix products process this many rows of their left operand at a time. */
 #define BLOCK_ROWS 256
 
 typedef struct Matrix {
@@ -12,46 +12,48 @@ typedef struct Matrix {
     uint32_t rows, columns;
 } Matrix;
 
-static inline float *matrix_row(Matrix of, uint64_t row) {
-    return of.values + row * of.columns;
+static inline float *matrix_row(Matrix matrix, uint64_t row) {
+    return matrix.values + row * matrix.columns;
 }
 
-static inline uint64_t matrix_size(Matrix of) {
-    return (uint64_t)of.rows * of.columns;
+static inline uint64_t matrix_size(Matrix matrix) {
+    return (uint64_t)matrix.rows * matrix.columns;
 }
 
-static inline Matrix matrix_rows(Matrix of, uint32_t first, uint32_t count) {
-    return (Matrix){matrix_row(of, first), count, of.columns};
+static inline Matrix matrix_rows(Matrix matrix, uint32_t first, uint32_t count) {
+    return (Matrix){matrix_row(matrix, first), count, matrix.columns};
 }
 
-/* Cuts one allocation into parts. With a NULL `base` it only adds up their sizes, so the code that
- * lays a block out also plans it. */
-typedef struct Carving {
+/* A bump allocator. With a NULL `base` it only adds up the sizes, so the function that lays out a
+ * buffer also computes the buffer's size for the plan. */
+typedef struct Bump {
     uint8_t *base;
     uint64_t bytes;
-} Carving;
+} Bump;
 
-void *carve(Carving *block, uint64_t bytes);
-Matrix carve_matrix(Carving *block, uint32_t rows, uint32_t columns);
-/* A back end whose scratch serves products over up to `columns` values, in any stored type. */
-CpuBackend carve_backend(Carving *block, const CpuKernels *kernels, uint32_t threads,
-                         uint32_t columns);
+void *bump_alloc(Bump *bump, uint64_t bytes);
+float *bump_floats(Bump *bump, uint64_t count);
+Matrix bump_matrix(Bump *bump, uint32_t rows, uint32_t columns);
+/* Returns a back end with scratch for products over up to `columns` values, in F32, F16 or Q8_0. */
+CpuBackend bump_backend(Bump *bump, const CpuKernels *kernels, uint32_t threads, uint32_t columns);
 
-/* out = left × rowsᵀ, for `count` stored rows. */
-void product_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format, const void *rows,
-                    uint32_t count, float *out);
-/* left × rightᵀ, in `out`. */
-Matrix product(const CpuBackend *cpu, Matrix left, Matrix right, float *out);
-Matrix transpose(const CpuBackend *cpu, Matrix of, float *out);
-/* sums += ofᵀ × of, for at most BLOCK_ROWS rows. Both spaces hold BLOCK_ROWS such rows. */
-void add_gram(const CpuBackend *cpu, Matrix of, float *space, float *second_space, Matrix sums);
+/* Computes out = left × rowsᵀ, where `rows` is `count` rows in `format`. */
+void multiply_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format, const void *rows,
+                     uint32_t count, float *out);
+/* Computes left × rightᵀ into `out`, and returns it as a matrix. */
+Matrix multiply(const CpuBackend *cpu, Matrix left, Matrix right, float *out);
+Matrix transpose(const CpuBackend *cpu, Matrix matrix, float *out);
+/* Adds matrixᵀ × matrix to `sums`. `matrix` has at most BLOCK_ROWS rows, and each scratch buffer
+ * must hold BLOCK_ROWS rows of the same width. */
+void add_gram(const CpuBackend *cpu, Matrix matrix, float *scratch, float *second_scratch,
+              Matrix sums);
 
 float dot(const float *a, const float *b, uint32_t count);
-/* to += factor × from */
+/* Computes to += factor × from. */
 void add_scaled(float *restrict to, float factor, const float *restrict from, uint64_t count);
 void scale_values(float *values, float factor, uint64_t count);
 
-/* The next number of a fixed sequence, so that the same command writes the same file. */
+/* A deterministic generator, so that the same command always writes the same file. */
 uint32_t next_random(uint64_t *state);
 
 #endif

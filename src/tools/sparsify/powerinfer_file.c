@@ -2,38 +2,37 @@
 
 #include "base/progress.h"
 #include "base/size.h"
+#include "format/diagnosis.h"
 #include "os/pages.h"
 #include "quant/quantize.h"
 #include "tools/convert/convert.h"
-#include "tools/convert/header.h"
-#include "tools/convert/recoder.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #define AMPLE_READING_BYTES (4 * MIB)
-/* For sorting a weight's columns, and for the ledger's bookkeeping. */
+/* This covers the ledger's bookkeeping, and the sorting of a weight's columns. */
 #define SPARE_BYTES (512 * KIB)
-/* The most times that a matrix is read to be turned. */
-#define MOST_PASSES 16
-/* PowerInfer assumes these. */
+/* A matrix is transposed in slabs, and read once for each. This is the most slabs. */
+#define MAX_PASSES 16
+/* PowerInfer's own loader assumes these numbers. */
 #define OPT_CONTEXT 2048
 #define OPT_EXTRA_POSITIONS 2
-#define POWERINFER_LEAST_NEURONS 1001
+#define POWERINFER_MIN_NEURONS 1001
 
 /* ---- The file's tensors ---- */
 
 typedef struct FileTensor {
     char name[96];
     ExportTensor from;
-    bool turned;
+    bool transposed;
     uint32_t rows; /* 0 for a vector */
     RowFormat format;
 } FileTensor;
 
-/* Only in OPT does PowerInfer take the token table for the head. */
+/* PowerInfer ties the output matrix to the embedding table only in OPT. Other models get a copy. */
 static bool repeats_table(const DenseModel *model) {
-    return model->contents->tied && !subject_is(model, "opt");
+    return model->contents->tied && !export_is_architecture(model->contents, "opt");
 }
 
 static uint32_t tensor_count(const DenseModel *model) {
@@ -43,40 +42,41 @@ static uint32_t tensor_count(const DenseModel *model) {
 static FileTensor tensor_at(const DenseModel *model, uint32_t index) {
     const ModelExport *contents = model->contents;
     const bool is_repeat = index == contents->tensor_count;
-    FileTensor made = {.from = is_repeat ? *subject_tensor(model, ROLE_TOKEN_TABLE, 0, false)
-                                         : contents->tensors[index]};
-    ExportTensor stored = made.from;
+    FileTensor tensor = {.from = is_repeat ? *dense_model_tensor(model, ROLE_TOKEN_TABLE, 0, false)
+                                           : contents->tensors[index]};
+    ExportTensor stored = tensor.from;
     if (stored.role == ROLE_DOWN) {
-        snprintf(made.name, sizeof made.name, "blk.%u.ffn_down_t.%s", stored.layer,
+        snprintf(tensor.name, sizeof tensor.name, "blk.%u.ffn_down_t.%s", stored.layer,
                  stored.is_vector ? "bias" : "weight");
-        made.turned = !stored.is_vector;
+        tensor.transposed = !stored.is_vector;
     } else {
-        snprintf(made.name, sizeof made.name, "%s", is_repeat ? "output.weight" : stored.name);
+        snprintf(tensor.name, sizeof tensor.name, "%s", is_repeat ? "output.weight" : stored.name);
     }
-    made.rows = made.turned ? stored.columns : stored.is_vector ? 0 : stored.rows;
-    stored.columns = made.turned ? stored.rows : stored.columns;
-    made.format = mix_format(model->mix, contents, &stored);
-    return made;
+    tensor.rows = tensor.transposed ? stored.columns : stored.is_vector ? 0 : stored.rows;
+    stored.columns = tensor.transposed ? stored.rows : stored.columns;
+    tensor.format = mix_format(model->mix, contents, &stored);
+    return tensor;
 }
 
 static const char *find_caveat(const DenseModel *model) {
-    const bool is_opt = subject_is(model, "opt");
-    if (model->neurons < POWERINFER_LEAST_NEURONS) {
+    const bool is_opt = export_is_architecture(model->contents, "opt");
+    if (model->neurons < POWERINFER_MIN_NEURONS) {
         return "PowerInfer itself gives wrong answers for an FFN of 1000 neurons or fewer";
     }
     if (is_opt && (model->context != OPT_CONTEXT || !model->contents->tied)) {
         return "PowerInfer itself loads an OPT only with 2048 positions and a tied head";
     }
-    if (subject_tensor(model, ROLE_ROPE_DIVISORS, 0, false) ||
-        subject_tensor(model, ROLE_ROPE_LONG_DIVISORS, 0, false)) {
+    if (dense_model_tensor(model, ROLE_ROPE_DIVISORS, 0, false) ||
+        dense_model_tensor(model, ROLE_ROPE_LONG_DIVISORS, 0, false)) {
         return "PowerInfer itself does not load a model with this RoPE scaling";
     }
-    const ExportTensor *mixing = subject_tensor(model, ROLE_ATTENTION_OUTPUT, 0, false);
-    if (mixing && mixing->columns != model->width) {
+    const ExportTensor *attention_output =
+        dense_model_tensor(model, ROLE_ATTENTION_OUTPUT, 0, false);
+    if (attention_output && attention_output->columns != model->width) {
         return "PowerInfer itself does not load a model whose heads do not add up to its width";
     }
     if (!is_opt &&
-        (model->layers[0].deciding_bias || subject_tensor(model, ROLE_ATTENTION_OUTPUT, 0, true))) {
+        (model->layers[0].gate_bias || dense_model_tensor(model, ROLE_ATTENTION_OUTPUT, 0, true))) {
         return "PowerInfer itself does not load a Llama with biases";
     }
     if (value_get(model->contents->metadata, "llama.attention.sliding_window")) {
@@ -99,175 +99,170 @@ static void declare_tensors(const DenseModel *model, GgufWriter *writer) {
     }
 }
 
-snug_status powerinfer_file_start(Ledger *ledger, PowerinferFile *target, snug_error *error) {
-    const DenseModel *model = target->model;
-    GgufWriter *writer = target->writer;
+snug_status powerinfer_file_start(Ledger *ledger, PowerinferFile *file, snug_error *error) {
+    const DenseModel *model = file->model;
+    GgufWriter *writer = file->writer;
     const Value positions = {.key = "opt.context_length",
                              .kind = VALUE_INTEGER,
                              .integer = model->context + OPT_EXTRA_POSITIONS};
     const char *tokenizer_caveat;
-    TRY(header_write_metadata(ledger, model->checkpoint, model->contents, model->mix,
-                              subject_is(model, "opt") ? &positions : NULL, writer,
-                              &tokenizer_caveat, error));
-    os_trim_heap(); /* the tokenizer has come and gone */
+    TRY(convert_write_metadata(ledger, model->checkpoint, model->contents, model->mix,
+                               export_is_architecture(model->contents, "opt") ? &positions : NULL,
+                               writer, &tokenizer_caveat, error));
+    os_trim_heap(); /* returns the memory that the tokenizer used */
     gguf_writer_pair(writer, &(Value){.key = "powerinfer.sparse_threshold", .kind = VALUE_REAL});
-    target->threshold_offset = writer->written + writer->waiting - sizeof(float);
+    file->threshold_offset = writer->written + writer->buffered - sizeof(float);
     declare_tensors(model, writer);
     gguf_writer_end_header(writer);
-    target->file_bytes = writer->written + writer->data_bytes;
-    gguf_writer_overwrite(writer, 0, "PWRI", 4);
-    gguf_writer_overwrite(writer, target->file_bytes - 1, "", 1);
+    file->file_bytes = writer->written + writer->data_bytes;
+    gguf_writer_overwrite(writer, 0, POWERINFER_MAGIC, 4);
+    gguf_writer_overwrite(writer, file->file_bytes - 1, "", 1);
     const char *caveat = find_caveat(model);
-    target->caveat = caveat ? caveat : tokenizer_caveat;
+    file->caveat = caveat ? caveat : tokenizer_caveat;
     return writer->status;
 }
 
-snug_status powerinfer_file_set_threshold(const PowerinferFile *target, float threshold) {
-    gguf_writer_overwrite(target->writer, target->threshold_offset, &threshold, sizeof threshold);
-    return target->writer->status;
+snug_status powerinfer_file_set_threshold(const PowerinferFile *file, float threshold) {
+    gguf_writer_overwrite(file->writer, file->threshold_offset, &threshold, sizeof threshold);
+    return file->writer->status;
 }
 
-/* ---- Their bytes ---- */
+/* ---- The tensors' data ---- */
 
-typedef struct Filling {
-    const PowerinferFile *target;
+typedef struct TensorOutput {
+    const PowerinferFile *file;
     const snug_progress *progress;
-    Recoder recoder;
-    uint8_t *stored; /* a predictor, or one turned row */
-    Matrix slab;     /* some neurons of a matrix that is being turned */
+    RowConverter converter;
+    uint8_t *stored; /* a predictor, or one row of a transposed matrix */
+    Matrix slab;     /* some rows of the transposed matrix */
     uint32_t first_neuron, next_column;
-} Filling;
+} TensorOutput;
 
 static RowFormat read_format(const FileTensor *entry) {
-    RowFormat format = entry->format;
-    if (entry->turned) {
-        row_format_make(TYPE_F32, entry->from.columns, 0, &format);
-    }
-    return format;
+    return entry->transposed ? f32_row_format(entry->from.columns) : entry->format;
 }
 
-static Filling lay_out(Carving *block, const DenseModel *model, uint32_t threads,
-                       uint32_t slab_rows) {
-    Filling job = {
-        .recoder = {.checkpoint = model->checkpoint, .space_bytes = AMPLE_READING_BYTES}};
+static TensorOutput lay_out(Bump *bump, const DenseModel *model, uint32_t threads,
+                            uint32_t slab_rows) {
+    TensorOutput output = {
+        .converter = {.checkpoint = model->checkpoint, .scratch_bytes = AMPLE_READING_BYTES}};
     for (uint32_t i = 0; i < tensor_count(model); i++) {
         const FileTensor entry = tensor_at(model, i);
         const RowFormat format = read_format(&entry);
-        job.recoder.space_bytes =
-            size_max(job.recoder.space_bytes, recoder_need(&entry.from, &format, threads));
+        output.converter.scratch_bytes =
+            size_max(output.converter.scratch_bytes,
+                     row_converter_min_scratch(&entry.from, &format, threads));
     }
-    job.recoder.space = carve(block, job.recoder.space_bytes);
-    job.stored = carve(block, subject_predictor_bytes(model));
-    job.slab = carve_matrix(block, slab_rows, model->width);
-    return job;
+    output.converter.scratch = bump_alloc(bump, output.converter.scratch_bytes);
+    output.stored = bump_alloc(bump, predictor_bytes(model));
+    output.slab = bump_matrix(bump, slab_rows, model->width);
+    return output;
 }
 
 static uint64_t block_bytes(const DenseModel *model, uint32_t threads, uint32_t passes) {
-    Carving block = {0};
-    lay_out(&block, model, threads, (uint32_t)size_div_up(model->neurons, passes));
-    return block.bytes;
+    Bump bump = {0};
+    lay_out(&bump, model, threads, (uint32_t)size_div_up(model->neurons, passes));
+    return bump.bytes;
 }
 
-uint64_t powerinfer_file_least_bytes(const DenseModel *model, uint32_t threads) {
-    return block_bytes(model, threads, MOST_PASSES) + SPARE_BYTES;
+uint64_t powerinfer_file_min_bytes(const DenseModel *model, uint32_t threads) {
+    return block_bytes(model, threads, MAX_PASSES) + SPARE_BYTES;
 }
 
 static snug_status write_rows(void *user, const void *rows, size_t bytes, snug_error *error) {
-    const Filling *job = user;
-    GgufWriter *writer = job->target->writer;
+    const TensorOutput *output = user;
+    GgufWriter *writer = output->file->writer;
     gguf_writer_bytes(writer, rows, bytes);
     TRY(writer->status);
-    return progress_report(job->progress, "writing", writer->written, job->target->file_bytes,
+    return progress_report(output->progress, "writing", writer->written, output->file->file_bytes,
                            error);
 }
 
 static snug_status take_columns(void *user, const void *rows, size_t bytes, snug_error *error) {
     (void)error;
-    Filling *job = user;
-    const uint64_t neurons = job->target->model->neurons;
+    TensorOutput *output = user;
+    const uint64_t neurons = output->file->model->neurons;
     const uint32_t count = (uint32_t)(bytes / sizeof(float) / neurons);
-    const uint64_t end = size_min(job->slab.rows, neurons - job->first_neuron);
+    const uint64_t end = size_min(output->slab.rows, neurons - output->first_neuron);
     for (uint32_t i = 0; i < end; i++) {
-        const float *from = (const float *)rows + job->first_neuron + i;
-        float *to = matrix_row(job->slab, i) + job->next_column;
+        const float *from = (const float *)rows + output->first_neuron + i;
+        float *to = matrix_row(output->slab, i) + output->next_column;
         for (uint32_t row = 0; row < count; row++) {
             to[row] = from[row * neurons];
         }
     }
-    job->next_column += count;
+    output->next_column += count;
     return SNUG_OK;
 }
 
-static bool store_row(const RowFormat *format, const float *values, uint8_t *out) {
-    return fits_f16(values, format->columns) && row_quantize(format, values, out);
-}
-
-static snug_status write_turned(Filling *job, const FileTensor *entry, snug_error *error) {
+static snug_status write_transposed(TensorOutput *output, const FileTensor *entry,
+                                    snug_error *error) {
     const RowFormat format = read_format(entry);
     for (uint32_t neuron = 0; neuron < entry->rows; neuron++) {
-        if (neuron % job->slab.rows == 0) {
-            job->first_neuron = neuron;
-            job->next_column = 0;
-            TRY(recoder_run(&job->recoder, &entry->from, &format, take_columns, job, error));
+        if (neuron % output->slab.rows == 0) {
+            output->first_neuron = neuron;
+            output->next_column = 0;
+            TRY(row_converter_run(&output->converter, &entry->from, &format, take_columns, output,
+                                  error));
         }
-        if (!store_row(&entry->format, matrix_row(job->slab, neuron - job->first_neuron),
-                       job->stored)) {
+        const float *row = matrix_row(output->slab, neuron - output->first_neuron);
+        if (!fits_f16(row, entry->format.columns) ||
+            !row_quantize(&entry->format, row, output->stored)) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "tensor %s has a value that is not finite or is too large for a PowerInfer "
                         "file; if the checkpoint is damaged, download it again",
                         entry->from.source.name);
         }
-        TRY(write_rows(job, job->stored, entry->format.bytes, error));
+        TRY(write_rows(output, output->stored, entry->format.bytes, error));
     }
     return SNUG_OK;
 }
 
-static snug_status write_tensors(Filling *job, const Spool *spool, snug_error *error) {
-    const DenseModel *model = job->target->model;
-    GgufWriter *writer = job->target->writer;
-    TRY(convert_check_dropped_biases(&job->recoder, model->contents, error));
+static snug_status write_tensors(TensorOutput *output, const SampleStore *store,
+                                 snug_error *error) {
+    const DenseModel *model = output->file->model;
+    GgufWriter *writer = output->file->writer;
+    TRY(convert_check_dropped_biases(&output->converter, model->contents, error));
     for (uint32_t i = 0; i < tensor_count(model); i++) {
         const FileTensor entry = tensor_at(model, i);
-        TRY(entry.turned
-                ? write_turned(job, &entry, error)
-                : recoder_run(&job->recoder, &entry.from, &entry.format, write_rows, job, error));
+        TRY(entry.transposed ? write_transposed(output, &entry, error)
+                             : row_converter_run(&output->converter, &entry.from, &entry.format,
+                                                 write_rows, output, error));
         gguf_writer_align(writer);
     }
     const uint64_t reduce_bytes = model->rank * model->reduce.bytes;
     for (uint32_t layer = 0; layer < model->layer_count; layer++) {
-        TRY(spool_get_predictor(spool, layer, job->stored, error));
-        TRY(write_rows(job, job->stored, reduce_bytes, error));
+        TRY(sample_store_read_predictor(store, layer, output->stored, error));
+        TRY(write_rows(output, output->stored, reduce_bytes, error));
         gguf_writer_align(writer);
-        TRY(write_rows(job, job->stored + reduce_bytes, model->neurons * model->expand.bytes,
+        TRY(write_rows(output, output->stored + reduce_bytes, model->neurons * model->expand.bytes,
                        error));
         gguf_writer_align(writer);
     }
-    for (uint32_t i = 0; i < model->checkpoint->file_count; i++) {
-        TRY(file_check_unchanged(model->checkpoint->files[i], error));
-    }
-    return SNUG_OK;
+    return convert_check_source_unchanged(model->checkpoint, error);
 }
 
-snug_status powerinfer_file_fill(Ledger *ledger, Pool *pool, const PowerinferFile *target,
-                                 const Spool *spool, const snug_progress *progress,
+snug_status powerinfer_file_fill(Ledger *ledger, Pool *pool, const PowerinferFile *file,
+                                 const SampleStore *store, const snug_progress *progress,
                                  snug_error *error) {
-    const DenseModel *model = target->model;
+    const DenseModel *model = file->model;
     const uint32_t threads = pool_threads(pool);
     uint32_t passes = 1;
-    while (passes < MOST_PASSES &&
+    while (passes < MAX_PASSES &&
            ledger->used + block_bytes(model, threads, passes) + SPARE_BYTES > ledger->limit) {
         passes++;
     }
-    Carving block = {.base = ledger_alloc(ledger, block_bytes(model, threads, passes))};
-    if (!block.base) {
+    Bump bump = {.base = ledger_alloc(ledger, block_bytes(model, threads, passes))};
+    if (!bump.base) {
         return FAIL_MEMORY(ledger, "the rows being written", error);
     }
-    Filling job = lay_out(&block, model, threads, (uint32_t)size_div_up(model->neurons, passes));
-    job.target = target;
-    job.progress = progress;
-    job.recoder.ledger = ledger;
-    job.recoder.pool = pool;
-    const snug_status status = write_tensors(&job, spool, error);
-    ledger_free(block.base);
+    TensorOutput output =
+        lay_out(&bump, model, threads, (uint32_t)size_div_up(model->neurons, passes));
+    output.file = file;
+    output.progress = progress;
+    output.converter.ledger = ledger;
+    output.converter.pool = pool;
+    const snug_status status = write_tensors(&output, store, error);
+    ledger_free(bump.base);
     return status;
 }

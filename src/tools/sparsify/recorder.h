@@ -1,25 +1,33 @@
-/* Watches forward passes, and keeps what each FFN was given and which of its neurons fired. */
-#ifndef SNUG_TOOLS_SPARSIFY_RECORDER_H
-#define SNUG_TOOLS_SPARSIFY_RECORDER_H
+/* transition: the names that sparsify.c and passes.c still use */
+#include "tools/sparsify/samples.h"
 
-#include "runtime/runtime.h"
-#include "tools/sparsify/spool.h"
-
-/* The most tokens that a watched pass may have. It must want logits for all of them. */
-#define RECORDER_MOST_TOKENS 256
-
-typedef struct Recorder {
-    const Spool *spool;
-    uint8_t *samples; /* room for RECORDER_MOST_TOKENS */
-    int32_t *counts;  /* of firings: a row of neurons for each layer */
-    uint32_t tokens;  /* of finished passes */
-    uint32_t layer;   /* that the pass has reached */
-} Recorder;
-
-/* Passes under it stop at the last activations, and give no logits. */
-PassWatcher recorder_watcher(Recorder *recorder);
-
-/* The share of neurons that were silent so far. */
-double recorder_sparsity(const Recorder *recorder);
-
-#endif
+#define Spool SampleStore
+#define spool store
+#define spool_open sample_store_open
+#define spool_close sample_store_close
+#define Recorder Profiler
+#define recorder_watcher profiler_watcher
+#define recorder_sparsity profiler_sparsity
+#define RECORDER_MOST_TOKENS PROFILER_MAX_TOKENS
+#define Census ScoreHistogram
+#define census_add histogram_add
+#define census_sparsity histogram_sparsity
+#define census_threshold histogram_threshold
+#define census_recall histogram_recall
+#define census_kept histogram_kept
+#define census_cut histogram_cut
+#define subject_find dense_model_init
+#define subject_release dense_model_release
+#define subject_predictor_share predictor_share
+#define CorpusPart CorpusSplit
+#define PART_FITTING SPLIT_TRAINING
+#define PART_TUNING SPLIT_VALIDATION
+#define PART_HELD_OUT SPLIT_TEST
+#define CORPUS_MOST_CHUNK_TOKENS CORPUS_MAX_CHUNK_TOKENS
+#define powerinfer_file_least_bytes powerinfer_file_min_bytes
+#define FitRequest Fitting
+#define StatisticsDraft FiringCountsDraft
+#define statistics_exist firing_counts_exist
+#define statistics_write firing_counts_write
+#define statistics_publish firing_counts_publish
+#define statistics_discard firing_counts_discard

@@ -1,61 +1,61 @@
-#include "tools/sparsify/training.h"
-
+/* Trains a predictor with Adam on a weighted cross-entropy. See the formulas in predictor.h. */
 #include "base/size.h"
-#include "tools/sparsify/low_rank.h"
+#include "tools/sparsify/predictor.h"
 
 #include <math.h>
 #include <string.h>
 
 #define BATCH BLOCK_ROWS
-/* Step sizes, over the square root of a row's length. */
+/* Each learning rate is divided by the square root of the length of its matrix's rows. */
 #define REDUCE_RATE 0.05F
 #define EXPAND_RATE 0.15F
 #define WARM_UP_STEPS 20
-#define MOMENTUM 0.9F
-#define SQUARES_MOMENTUM 0.99F
-/* Of a gradient summed over a batch: steps shrink for weights that hardly matter to the loss. */
-#define LEAST_GRADIENT 0.1F
+#define BETA1 0.9F
+#define BETA2 0.99F
+/* Adam's epsilon, for gradients summed over a batch. It is large, so that weights that hardly
+ * matter to the loss take small steps. */
+#define EPSILON 0.1F
 #define TASK_VALUES 16384
 
-/* Adam's running means for one matrix, and the step under way. */
-typedef struct Descent {
+/* The optimiser's state for one matrix: Adam's two moments, and the current step's factors. */
+typedef struct Adam {
     Matrix weights, gradient, means, squares;
     float rate, squares_correction;
-} Descent;
+} Adam;
 
 typedef struct Training {
     const Fitting *fitting;
-    Descent reduce, expand;
+    Adam reduce, expand;
     uint32_t *order;
     Matrix features, hidden, centred, scores; /* a row for each token of the batch */
-    Matrix left, right;                       /* for the transposed sides of a product */
+    Matrix left, right;                       /* room for the transposed operands of a product */
 } Training;
 
-static Descent carve_descent(Carving *space, uint32_t rows, uint32_t columns) {
-    Descent state = {.gradient = carve_matrix(space, rows, columns)};
-    state.means = carve_matrix(space, rows, columns);
-    state.squares = carve_matrix(space, rows, columns);
-    return state;
+static Adam allocate_adam(Bump *scratch, uint32_t rows, uint32_t columns) {
+    Adam adam = {.gradient = bump_matrix(scratch, rows, columns)};
+    adam.means = bump_matrix(scratch, rows, columns);
+    adam.squares = bump_matrix(scratch, rows, columns);
+    return adam;
 }
 
-static Training lay_out(Carving *space, const DenseModel *model, const Corpus *corpus) {
-    Training training = {.reduce = carve_descent(space, model->rank, model->width + 1)};
-    training.expand = carve_descent(space, model->neurons, model->rank + 1);
+static Training lay_out(Bump *scratch, const DenseModel *model, const Corpus *corpus) {
+    Training training = {.reduce = allocate_adam(scratch, model->rank, model->width + 1)};
+    training.expand = allocate_adam(scratch, model->neurons, model->rank + 1);
     training.order =
-        carve(space, corpus_token_count(corpus, PART_FITTING) * sizeof *training.order);
-    training.features = carve_matrix(space, BATCH, model->width + 1);
-    training.hidden = carve_matrix(space, BATCH, model->rank);
-    training.centred = carve_matrix(space, BATCH, model->rank + 1);
-    training.scores = carve_matrix(space, BATCH, model->neurons);
-    training.left = carve_matrix(space, BATCH, (uint32_t)size_max(model->neurons, model->rank));
-    training.right = carve_matrix(space, BATCH, (uint32_t)size_max(model->width, model->rank) + 1);
+        bump_alloc(scratch, corpus_token_count(corpus, SPLIT_TRAINING) * sizeof *training.order);
+    training.features = bump_matrix(scratch, BATCH, model->width + 1);
+    training.hidden = bump_matrix(scratch, BATCH, model->rank);
+    training.centred = bump_matrix(scratch, BATCH, model->rank + 1);
+    training.scores = bump_matrix(scratch, BATCH, model->neurons);
+    training.left = bump_matrix(scratch, BATCH, (uint32_t)size_max(model->neurons, model->rank));
+    training.right = bump_matrix(scratch, BATCH, (uint32_t)size_max(model->width, model->rank) + 1);
     return training;
 }
 
-uint64_t training_space(const DenseModel *model, const Corpus *corpus) {
-    Carving space = {0};
-    lay_out(&space, model, corpus);
-    return space.bytes;
+uint64_t training_scratch(const DenseModel *model, const Corpus *corpus) {
+    Bump scratch = {0};
+    lay_out(&scratch, model, corpus);
+    return scratch.bytes;
 }
 
 /* ---- One token's part of a step ---- */
@@ -81,8 +81,8 @@ static void centre(const Training *training, uint32_t token) {
     add_scaled(centred, -centred[rank], predictor->hidden_mean, rank);
 }
 
-/* From probabilities to the gradient of the weighted cross-entropy. */
-static void compare(void *argument, uint32_t token, uint32_t thread) {
+/* Replaces a token's probabilities by the gradient of the weighted cross-entropy. */
+static void loss_gradient(void *argument, uint32_t token, uint32_t thread) {
     (void)thread;
     const Training *training = argument;
     const uint8_t *firing = sample_firing(training->fitting->model, sample_of(training, token));
@@ -99,8 +99,9 @@ static void compare(void *argument, uint32_t token, uint32_t thread) {
     }
 }
 
-/* `centred` holds its own gradient by now, and `hidden` gets that of the ReLU's input. */
-static void uncentre(const Training *training, uint32_t token) {
+/* Backpropagates through the centring and the ReLU. `centred` holds its own gradient by now, and
+ * `hidden` receives the gradient of the ReLU's input. */
+static void backward_hidden(const Training *training, uint32_t token) {
     const Predictor *predictor = &training->fitting->predictor;
     const uint32_t rank = training->hidden.columns;
     const float *gradient = matrix_row(training->centred, token);
@@ -113,33 +114,32 @@ static void uncentre(const Training *training, uint32_t token) {
 
 /* ---- A step ---- */
 
-static void descend_part(void *argument, uint32_t task, uint32_t thread) {
+static void adam_update_range(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const Descent state = *(const Descent *)argument;
-    const uint64_t end = size_min((uint64_t)(task + 1) * TASK_VALUES, matrix_size(state.weights));
+    const Adam adam = *(const Adam *)argument;
+    const uint64_t end = size_min((uint64_t)(task + 1) * TASK_VALUES, matrix_size(adam.weights));
     for (uint64_t i = (uint64_t)task * TASK_VALUES; i < end; i++) {
         /* The tiny term keeps idle weights' means from decaying into subnormal numbers. */
-        const float gradient = state.gradient.values[i] + 1e-15F;
-        const float mean = MOMENTUM * state.means.values[i] + (1 - MOMENTUM) * gradient;
-        const float square = SQUARES_MOMENTUM * state.squares.values[i] +
-                             (1 - SQUARES_MOMENTUM) * gradient * gradient;
-        state.means.values[i] = mean;
-        state.squares.values[i] = square;
-        state.weights.values[i] -=
-            state.rate * mean / (sqrtf(square * state.squares_correction) + LEAST_GRADIENT);
+        const float gradient = adam.gradient.values[i] + 1e-15F;
+        const float mean = BETA1 * adam.means.values[i] + (1 - BETA1) * gradient;
+        const float square = BETA2 * adam.squares.values[i] + (1 - BETA2) * gradient * gradient;
+        adam.means.values[i] = mean;
+        adam.squares.values[i] = square;
+        adam.weights.values[i] -=
+            adam.rate * mean / (sqrtf(square * adam.squares_correction) + EPSILON);
     }
 }
 
 /* The gradient of a matrix is its outputs' gradients, transposed, times its inputs. */
-static void descend(const Training *training, Descent *state, Matrix outputs, Matrix inputs,
-                    float rate, uint64_t step) {
+static void adam_update(const Training *training, Adam *adam, Matrix outputs, Matrix inputs,
+                        float rate, uint64_t step) {
     const CpuBackend *cpu = &training->fitting->cpu;
-    product(cpu, transpose(cpu, outputs, training->left.values),
-            transpose(cpu, inputs, training->right.values), state->gradient.values);
-    state->rate = rate / sqrtf((float)inputs.columns);
-    state->squares_correction = 1 / (1 - powf(SQUARES_MOMENTUM, (float)(step + 1)));
-    pool_run(cpu->pool, (uint32_t)size_div_up(matrix_size(state->weights), TASK_VALUES),
-             descend_part, state);
+    multiply(cpu, transpose(cpu, outputs, training->left.values),
+             transpose(cpu, inputs, training->right.values), adam->gradient.values);
+    adam->rate = rate / sqrtf((float)inputs.columns);
+    adam->squares_correction = 1 / (1 - powf(BETA2, (float)(step + 1)));
+    pool_run(cpu->pool, (uint32_t)size_div_up(matrix_size(adam->weights), TASK_VALUES),
+             adam_update_range, adam);
 }
 
 static void take_step(Training *training, uint64_t step, uint64_t steps) {
@@ -147,52 +147,54 @@ static void take_step(Training *training, uint64_t step, uint64_t steps) {
     const Predictor *predictor = &training->fitting->predictor;
     const Matrix hidden = training->hidden, scores = training->scores;
     pool_run(cpu->pool, BATCH, make_features, training);
-    product(cpu, training->features, predictor->reduce, hidden.values);
+    multiply(cpu, training->features, predictor->reduce, hidden.values);
     cpu_activate(cpu, ACTIVATION_RELU, hidden.values, NULL, hidden.values, BATCH, hidden.columns);
     for (uint32_t token = 0; token < BATCH; token++) {
         centre(training, token);
     }
-    product(cpu, training->centred, predictor->expand, scores.values);
+    multiply(cpu, training->centred, predictor->expand, scores.values);
     cpu_activate(cpu, ACTIVATION_SIGMOID, scores.values, NULL, scores.values, BATCH,
                  scores.columns);
-    pool_run(cpu->pool, BATCH, compare, training);
+    pool_run(cpu->pool, BATCH, loss_gradient, training);
 
     const float schedule =
         fminf((float)(step + 1) / WARM_UP_STEPS, 1) * (float)(steps - step) / (float)steps;
-    descend(training, &training->expand, scores, training->centred, schedule * EXPAND_RATE, step);
-    /* The spent gradient's place serves for the transposed weights. */
-    product(cpu, scores, transpose(cpu, predictor->expand, training->expand.gradient.values),
-            training->centred.values);
+    adam_update(training, &training->expand, scores, training->centred, schedule * EXPAND_RATE,
+                step);
+    /* The gradient has been applied, so its buffer can hold the transposed weights. */
+    multiply(cpu, scores, transpose(cpu, predictor->expand, training->expand.gradient.values),
+             training->centred.values);
     for (uint32_t token = 0; token < BATCH; token++) {
-        uncentre(training, token);
+        backward_hidden(training, token);
     }
-    descend(training, &training->reduce, hidden, training->features, schedule * REDUCE_RATE, step);
+    adam_update(training, &training->reduce, hidden, training->features, schedule * REDUCE_RATE,
+                step);
 }
 
-/* Each pass over the tokens is a fresh shuffle, made as it is drawn. */
+/* Draws a batch without replacement. Each epoch is a Fisher-Yates shuffle, done as it is drawn. */
 static snug_status draw_batch(const Training *training, uint64_t step, uint64_t *seed,
                               snug_error *error) {
     const Fitting *fitting = training->fitting;
-    const uint32_t tokens = corpus_token_count(fitting->corpus, PART_FITTING);
+    const uint32_t tokens = corpus_token_count(fitting->corpus, SPLIT_TRAINING);
     for (uint32_t i = 0; i < BATCH; i++) {
         const uint32_t next = (uint32_t)((step * BATCH + i) % tokens);
         const uint32_t other = next + next_random(seed) % (tokens - next);
         const uint32_t token = training->order[other];
         training->order[other] = training->order[next];
         training->order[next] = token;
-        TRY(spool_get_samples(fitting->spool, fitting->layer, token, 1,
+        TRY(sample_store_read(fitting->store, fitting->layer, token, 1,
                               fitting->samples + i * sample_bytes(fitting->model), error));
     }
     return SNUG_OK;
 }
 
 snug_status training_run(const Fitting *fitting, snug_error *error) {
-    Carving space = fitting_clear_space(fitting);
-    Training training = lay_out(&space, fitting->model, fitting->corpus);
+    Bump scratch = fitting_clear_scratch(fitting);
+    Training training = lay_out(&scratch, fitting->model, fitting->corpus);
     training.fitting = fitting;
     training.reduce.weights = fitting->predictor.reduce;
     training.expand.weights = fitting->predictor.expand;
-    const uint32_t tokens = corpus_token_count(fitting->corpus, PART_FITTING);
+    const uint32_t tokens = corpus_token_count(fitting->corpus, SPLIT_TRAINING);
     for (uint32_t i = 0; i < tokens; i++) {
         training.order[i] = i;
     }

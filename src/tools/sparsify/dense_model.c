@@ -1,4 +1,4 @@
-#include "tools/sparsify/subject.h"
+#include "tools/sparsify/dense_model.h"
 
 #include "base/size.h"
 
@@ -6,15 +6,15 @@
 #include <strings.h>
 
 #define RANK_STEP 32
-/* A predictor usually has this share of its FFN's weights, as PowerInfer's own have. */
-#define USUAL_SHARE 0.125
+/* By default a predictor has this share of its FFN's weights, as PowerInfer's own have. */
+#define DEFAULT_SHARE 0.125
 
 static bool is_bias(const ExportTensor *entry) {
     return strcmp(strrchr(entry->name, '.'), ".bias") == 0;
 }
 
-const ExportTensor *subject_tensor(const DenseModel *model, WeightRole role, uint32_t layer,
-                                   bool bias) {
+const ExportTensor *dense_model_tensor(const DenseModel *model, WeightRole role, uint32_t layer,
+                                       bool bias) {
     for (uint32_t i = 0; i < model->contents->tensor_count; i++) {
         const ExportTensor *entry = &model->contents->tensors[i];
         if (entry->role == role && entry->layer == layer && is_bias(entry) == bias) {
@@ -24,43 +24,40 @@ const ExportTensor *subject_tensor(const DenseModel *model, WeightRole role, uin
     return NULL;
 }
 
-bool subject_is(const DenseModel *model, const char *architecture) {
-    return value_is_string(value_get(model->contents->metadata, "general.architecture"),
-                           architecture);
-}
+/* ---- The FFNs in the graph ---- */
 
-/* ---- In the op list ---- */
-
-static const Op *producer(const Graph *ops, ValueId wanted) {
-    for (uint32_t i = 0; i < ops->op_count; i++) {
-        if (ops->ops[i].out == wanted) {
-            return ops->ops[i].kind == OP_KEEP_OUTPUTS ? producer(ops, ops->ops[i].in[0])
-                                                       : &ops->ops[i];
+/* Returns the op that computes a value, looking through the op that only selects output rows. */
+static const Op *producer(const Graph *graph, ValueId value) {
+    for (uint32_t i = 0; i < graph->op_count; i++) {
+        if (graph->ops[i].out == value) {
+            return graph->ops[i].kind == OP_KEEP_OUTPUTS ? producer(graph, graph->ops[i].in[0])
+                                                         : &graph->ops[i];
         }
     }
     return NULL;
 }
 
-/* What fed `op`, if that is of this kind. */
-static const Op *fed_by(const Graph *ops, const Op *op, OpKind kind) {
-    const Op *earlier = op ? producer(ops, op->in[0]) : NULL;
+/* Returns the op that wrote `op`'s first input, or NULL if that op is of another kind. */
+static const Op *fed_by(const Graph *graph, const Op *op, OpKind kind) {
+    const Op *earlier = op ? producer(graph, op->in[0]) : NULL;
     return earlier && earlier->kind == kind ? earlier : NULL;
 }
 
-static snug_status require_relu(const Checkpoint *checkpoint, const Graph *ops, snug_error *error) {
+static snug_status require_relu(const Checkpoint *checkpoint, const Graph *graph,
+                                snug_error *error) {
     if (checkpoint->has_predictors) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s has predictors already. Run it as it is, or sparsify the original "
                     "checkpoint",
                     checkpoint->path);
     }
-    if (ops->expert_count > 0) {
+    if (graph->expert_count > 0) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is a mixture of experts, not a ReLU model: its routers already skip most "
                     "of its weights. Run it as it is",
                     checkpoint->path);
     }
-    for (const Op *op = ops->ops; op < ops->ops + ops->op_count; op++) {
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op->kind == OP_ACTIVATE && op->activate != ACTIVATION_RELU) {
             const bool is_gelu =
                 op->activate == ACTIVATION_GELU || op->activate == ACTIVATION_GELU_TANH;
@@ -76,38 +73,40 @@ static snug_status require_relu(const Checkpoint *checkpoint, const Graph *ops, 
     return SNUG_OK;
 }
 
-static bool find_values(const Graph *ops, DenseModel *model) {
+/* An FFN is a chain of a norm, a matmul, a ReLU and another matmul. */
+static bool find_values(const Graph *graph, DenseModel *model) {
     uint32_t found = 0;
-    for (const Op *op = ops->ops; op < ops->ops + ops->op_count; op++) {
-        const Op *relu = op->kind == OP_MATMUL ? fed_by(ops, op, OP_ACTIVATE) : NULL;
-        const Op *norm = fed_by(ops, fed_by(ops, relu, OP_MATMUL), OP_NORM);
-        if (norm && found < model->layer_count) {
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        const Op *relu = op_matrix(op) != NO_ID ? fed_by(graph, op, OP_ACTIVATE) : NULL;
+        const Op *norm = fed_by(graph, fed_by(graph, relu, OP_MATMUL), OP_NORM);
+        if (norm && op->layer == found) {
             model->layers[found++] =
-                (DenseLayer){.input = producer(ops, norm->in[0])->out, .activations = relu->out};
-            model->neurons = ops->values[relu->out].width;
+                (DenseLayer){.input = producer(graph, norm->in[0])->out, .activations = relu->out};
+            model->neurons = graph->values[relu->out].width;
             model->norm = norm->norm;
-            model->op_count = (uint32_t)(relu - ops->ops) + 1;
+            model->op_count = (uint32_t)(relu - graph->ops) + 1;
         }
     }
     return found == model->layer_count;
 }
 
-/* ---- Among the tensors ---- */
+/* ---- The FFNs among the tensors ---- */
 
 static bool find_tensors(DenseModel *model) {
-    const WeightRole deciding = subject_tensor(model, ROLE_GATE, 0, false) ? ROLE_GATE : ROLE_UP;
-    const WeightRole norm = subject_tensor(model, ROLE_FFN_NORM, 0, false) ? ROLE_FFN_NORM
-                            : subject_tensor(model, ROLE_PARALLEL_FFN_NORM, 0, false)
+    const WeightRole gate_role =
+        dense_model_tensor(model, ROLE_GATE, 0, false) ? ROLE_GATE : ROLE_UP;
+    const WeightRole norm = dense_model_tensor(model, ROLE_FFN_NORM, 0, false) ? ROLE_FFN_NORM
+                            : dense_model_tensor(model, ROLE_PARALLEL_FFN_NORM, 0, false)
                                 ? ROLE_PARALLEL_FFN_NORM
                                 : ROLE_ATTENTION_NORM;
-    model->matrices = deciding == ROLE_GATE ? 3 : 2;
+    model->matrices = gate_role == ROLE_GATE ? 3 : 2;
     for (uint32_t i = 0; i < model->layer_count; i++) {
         DenseLayer *layer = &model->layers[i];
-        layer->deciding = subject_tensor(model, deciding, i, false);
-        layer->deciding_bias = subject_tensor(model, deciding, i, true);
-        layer->gain = subject_tensor(model, norm, i, false);
-        layer->norm_bias = subject_tensor(model, norm, i, true);
-        if (!layer->deciding || !layer->gain) {
+        layer->gate = dense_model_tensor(model, gate_role, i, false);
+        layer->gate_bias = dense_model_tensor(model, gate_role, i, true);
+        layer->gain = dense_model_tensor(model, norm, i, false);
+        layer->norm_bias = dense_model_tensor(model, norm, i, true);
+        if (!layer->gate || !layer->gain) {
             return false;
         }
     }
@@ -118,7 +117,7 @@ static bool find_tensors(DenseModel *model) {
 
 static snug_status choose_type(DenseModel *model, const char *type, snug_error *error) {
     if (!type || strcasecmp(type, "auto") == 0) {
-        const RowFormat *stored = &model->layers[0].deciding->source.format;
+        const RowFormat *stored = &model->layers[0].gate->source.format;
         type = stored->bytes < stored->columns ? "Q4_0" : "F16";
     }
     if (strcasecmp(type, "F16") != 0 && strcasecmp(type, "Q4_0") != 0) {
@@ -127,20 +126,20 @@ static snug_status choose_type(DenseModel *model, const char *type, snug_error *
     return mix_find(type, &model->mix, error);
 }
 
-double subject_predictor_share(const DenseModel *model) {
+double predictor_share(const DenseModel *model) {
     const double width = model->width, neurons = model->neurons;
     return model->rank * (width + neurons) / (model->matrices * width * neurons);
 }
 
 static snug_status choose_rank(DenseModel *model, uint32_t rank, snug_error *error) {
-    const uint64_t most = size_round_up(model->width, RANK_STEP);
-    if (rank % RANK_STEP != 0 || rank > most) {
+    const uint64_t max_rank = size_round_up(model->width, RANK_STEP);
+    if (rank % RANK_STEP != 0 || rank > max_rank) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "--predictor-rank takes a multiple of %d, up to %u for this model, not %u",
-                    RANK_STEP, (uint32_t)most, rank);
+                    RANK_STEP, (uint32_t)max_rank, rank);
     }
     model->rank = RANK_STEP;
-    const uint64_t steps = (uint64_t)(USUAL_SHARE / subject_predictor_share(model) + 0.5);
+    const uint64_t steps = (uint64_t)(DEFAULT_SHARE / predictor_share(model) + 0.5);
     model->rank = rank ? rank : (uint32_t)size_max(steps, 1) * RANK_STEP;
     /* Four bits would blur the scores, and sixteen would double what every token reads. */
     row_format_make(TYPE_Q8_0, model->rank, 0, &model->expand);
@@ -150,31 +149,33 @@ static snug_status choose_rank(DenseModel *model, uint32_t rank, snug_error *err
     return SNUG_OK;
 }
 
-snug_status subject_find(Ledger *ledger, const Checkpoint *checkpoint, const Graph *ops,
-                         const char *type, uint32_t rank, DenseModel *model, snug_error *error) {
+snug_status dense_model_init(Ledger *ledger, const Checkpoint *checkpoint, const Graph *graph,
+                             const char *type, uint32_t rank, DenseModel *model,
+                             snug_error *error) {
     *model = (DenseModel){.checkpoint = checkpoint,
-                          .layer_count = ops->layers,
-                          .width = ops->width,
-                          .context = ops->trained_context};
-    TRY(require_relu(checkpoint, ops, error));
+                          .layer_count = graph->layers,
+                          .width = graph->width,
+                          .context = graph->trained_context};
+    TRY(require_relu(checkpoint, graph, error));
     TRY(model_export_create_relu(ledger, checkpoint, &model->contents, error));
-    model->layers = ledger_alloc(ledger, ops->layers * sizeof *model->layers);
+    model->layers = ledger_alloc(ledger, graph->layers * sizeof *model->layers);
     if (!model->layers) {
         return FAIL_MEMORY(ledger, "the list of layers", error);
     }
-    const bool known =
-        subject_is(model, "llama") || subject_is(model, "falcon") || subject_is(model, "opt");
-    if (!known || !find_values(ops, model) || !find_tensors(model)) {
+    const bool known = export_is_architecture(model->contents, "llama") ||
+                       export_is_architecture(model->contents, "falcon") ||
+                       export_is_architecture(model->contents, "opt");
+    if (!known || !find_values(graph, model) || !find_tensors(model)) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "a PowerInfer file holds a Llama, Mistral, Falcon or OPT, but %s is a %s. Run "
                     "it as it is",
-                    checkpoint->path, ops->architecture);
+                    checkpoint->path, graph->architecture);
     }
     TRY(choose_type(model, type, error));
     return choose_rank(model, rank, error);
 }
 
-void subject_release(DenseModel *model) {
+void dense_model_release(DenseModel *model) {
     ledger_free(model->layers);
     model_export_free(model->contents);
 }

@@ -1,0 +1,34 @@
+/* Converts a tensor's source weight to rows of another type, a batch of rows at a time, in a fixed
+ * scratch buffer. The output depends neither on the buffer's size nor on the number of threads. */
+#ifndef SNUG_TOOLS_CONVERT_ROW_CONVERTER_H
+#define SNUG_TOOLS_CONVERT_ROW_CONVERTER_H
+
+#include "base/pool.h"
+#include "model/export.h"
+
+typedef struct RowConverter {
+    Ledger *ledger;
+    const Checkpoint *checkpoint;
+    Pool *pool;
+    uint8_t *scratch;
+    uint64_t scratch_bytes;
+} RowConverter;
+
+/* Returns the smallest `scratch_bytes` with which this tensor can be converted. */
+uint64_t row_converter_min_scratch(const ExportTensor *entry, const RowFormat *target,
+                                   uint32_t threads);
+
+/* Receives each batch of converted rows, in order. `rows` is valid only during the call. */
+typedef snug_status RowSink(void *user, const void *rows, size_t bytes, snug_error *error);
+
+snug_status row_converter_run(const RowConverter *converter, const ExportTensor *entry,
+                              const RowFormat *target, RowSink *sink, void *user,
+                              snug_error *error);
+
+static inline RowFormat f32_row_format(uint32_t columns) {
+    RowFormat format;
+    row_format_make(TYPE_F32, columns, 0, &format);
+    return format;
+}
+
+#endif
