@@ -6,7 +6,7 @@
 #include "format/diagnosis.h"
 #include "format/directory.h"
 #include "format/discovery.h"
-#include "format/packed/settings.h"
+#include "format/packed/packed.h"
 
 #include <string.h>
 

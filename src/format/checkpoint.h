@@ -27,7 +27,7 @@ typedef struct Checkpoint {
     Arena arena;
     CheckpointFormat format;
     bool has_predictors;     /* a PowerInfer GGUF: ReLU FFNs with activation predictors */
-    const char *path;        /* for messages */
+    const char *path;        /* the file or folder, as messages name it */
     Folder *folder;          /* holds the tokenizer files, unless the format is GGUF */
     const Value *settings;   /* config.json, or GGUF's metadata as one flat object */
     const Value *generation; /* generation_config.json, or NULL */

@@ -14,9 +14,9 @@ bool file_name_is_draft_head(const char *name);
 /* The parsed name of one shard of a numbered set, such as "model-00002-of-00005.safetensors". */
 typedef struct PartName {
     const char *name;
-    int prefix_length; /* "model-" */
-    int digits;
-    const char *suffix; /* "-of-00005.safetensors" */
+    int prefix_length;  /* the length of "model-" */
+    int digits;         /* the width to which the number is padded with zeros */
+    const char *suffix; /* the rest of the name: "-of-00005.safetensors" */
     uint32_t number, total;
 } PartName;
 

@@ -13,8 +13,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "weights are used as t
  * zeros, so a parser checks `status` once for each record. */
 typedef struct Cursor {
     File *file;
-    uint64_t position; /* of the next byte */
-    uint64_t limit;    /* a header that goes past this is refused */
+    uint64_t position; /* the offset in the file of the next byte to read */
+    uint64_t limit;    /* a header that goes past this offset is refused */
     uint64_t max_bytes;
     uint8_t *window; /* holds the file's bytes [window_start, window_end) */
     uint64_t window_start, window_end;

@@ -149,7 +149,7 @@ static snug_status follow_index(Directory *directory, File *file, ShardIndex *in
     return SNUG_OK;
 }
 
-/* `*found` is false if there is no such index. */
+/* Reads the shards that the index file `name` lists. `*found` is false if that file is absent. */
 static snug_status read_indexed(Directory *directory, const char *name, bool *found,
                                 snug_error *error) {
     File *file;

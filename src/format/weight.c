@@ -15,9 +15,9 @@ enum { STRIDED_ROW_AXIS, STRIDED_COLUMN_AXIS, STRIDED_ROW_STEP, STRIDED_COLUMN_S
 
 /* How a range of rows is read, and where its values then lie. All counts are in values. */
 typedef struct ReadPattern {
-    uint64_t row_stride; /* in the file */
-    uint64_t runs, run, pitch;
-    uint64_t row_step, column_step; /* in memory */
+    uint64_t row_stride;            /* from one row to the next in the file */
+    uint64_t runs, run, pitch;      /* as in Extent */
+    uint64_t row_step, column_step; /* from one row or column to the next in memory */
 } ReadPattern;
 
 static ReadPattern choose_pattern(const Weight *weight, uint32_t count) {
@@ -103,8 +103,8 @@ transpose_tile(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pitc
 }
 
 typedef struct CopySteps {
-    size_t size;                  /* of a value */
-    size_t row_step, column_step; /* of the input, in bytes */
+    size_t size;                  /* the bytes of one value */
+    size_t row_step, column_step; /* the input's strides, in bytes */
     size_t out_pitch;
 } CopySteps;
 

@@ -13,7 +13,7 @@
 #define WEIGHT_ROW_STEP 32
 
 typedef struct Weight {
-    const char *name; /* of its main tensor */
+    const char *name; /* the name of parts[0] */
     uint32_t rows;
     RowFormat format;
     const struct WeightLayout *layout;     /* NULL if parts[0] needs no repacking */
@@ -36,7 +36,7 @@ typedef struct AxisCut {
 
 /* Where a matrix lies in a tensor that holds several. */
 typedef struct TensorCut {
-    uint32_t count, index; /* along a third, outermost axis; a count of 0 if there is none */
+    uint32_t count, index; /* the size of a third, outermost axis (0 if none), and a place on it */
     AxisCut rows, columns;
     bool transposed; /* the columns' axis comes before the rows' */
 } TensorCut;

@@ -12,9 +12,9 @@
 #define MAX_VARIABLE_ITEMS (1 << 22)
 #define MAX_DEPTH 8
 #define MAX_HELD_BYTES (16 * MIB)
-/* A longer array stays in the file. */
+/* An array with more items than this is not loaded, but read from the file on demand. */
 #define MAX_HELD_ITEMS 1024
-/* A longer string, such as an embedded tokenizer.json, reads as null. */
+/* A string longer than this, such as an embedded tokenizer.json, reads as null. */
 #define MAX_HELD_STRING MIB
 
 struct GgufStoredArray {

@@ -1,9 +1,7 @@
 /* Recognises a packing by its tensors and checks their shapes. The settings decide only what the
  * shapes cannot show, since settings may be overridden for single modules or be missing. */
 #include "base/size.h"
-#include "format/packed/layout.h"
 #include "format/packed/packed.h"
-#include "format/packed/settings.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -74,7 +72,7 @@ static const Tensor *find(const Binding *binding, const char *suffix) {
     return checkpoint_find_part(binding->checkpoint, binding->module, suffix);
 }
 
-/* TYPE_F32 stands for any of the usual floating-point types. */
+/* Checks that a part is contiguous and of `type`, where TYPE_F32 also admits F16 and BF16. */
 static snug_status check_type(const Binding *binding, const Tensor *part, WeightType type) {
     if (type == TYPE_F32 ? !is_float(part->type) : part->type != type) {
         return FAIL(binding->error, SNUG_BAD_MODEL,
@@ -103,7 +101,7 @@ static snug_status bind_part(const Binding *binding, const char *suffix, WeightT
     return check_type(binding, *part, type);
 }
 
-/* A vector counts as a matrix with one column, and so does a single number. */
+/* Returns the length of an axis. A vector or a scalar counts as a matrix with one column. */
 static uint64_t length_of(const Tensor *part, uint32_t axis) {
     return axis < part->rank ? part->shape[axis] : 1;
 }

@@ -1,7 +1,7 @@
 /* Repacks stored codes into rows. A streamed model does this for every token, so the work is done
  * in tiles that stay in the CPU's cache. A vector holds the same word of four neighbouring rows. */
 #include "base/size.h"
-#include "format/packed/layout.h"
+#include "format/packed/packed.h"
 #include "quant/grouped.h"
 
 typedef uint32_t Lanes __attribute__((vector_size(16), may_alias));

@@ -32,7 +32,7 @@ static uint32_t mxfp4_extents(const Weight *weight, uint32_t first, uint32_t cou
 typedef uint8_t EightBytes __attribute__((vector_size(8)));
 typedef uint16_t EightPairs __attribute__((vector_size(16)));
 
-/* GGUF keeps code i and code i + 16 in byte i. */
+/* Moves a block's 32 codes into GGUF's order, which has codes i and i + 16 in byte i. */
 static inline void move_codes(const uint8_t *in, uint8_t *out) {
     EightBytes low, high;
     memcpy(&low, in, sizeof low);

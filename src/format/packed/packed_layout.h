@@ -1,1 +1,1 @@
-#include "format/packed/layout.h"
+#include "format/packed/packed.h"

@@ -1,6 +1,6 @@
 /* Finds the stored rows of a packed weight, and repacks them as rows of a grouped type. */
 #include "base/size.h"
-#include "format/packed/layout.h"
+#include "format/packed/packed.h"
 #include "quant/grouped.h"
 
 #include <assert.h>

@@ -1,7 +1,7 @@
-#include "format/packed/settings.h"
-
+/* Checks a checkpoint's quantisation settings, and finds what the tensors' shapes cannot show. */
 #include "base/affix.h"
 #include "base/size.h"
+#include "format/packed/packed.h"
 #include "quant/grouped.h"
 
 #include <stdio.h>
@@ -21,7 +21,7 @@ static bool is_filled(const Value *item) {
     return item->kind == VALUE_INTEGER || item->kind == VALUE_REAL || item->count > 0;
 }
 
-/* An absent setting passes. `allowed` ends with NULL. */
+/* Fails unless the setting `key` is absent or is in `allowed`, a list that ends with NULL. */
 static snug_status check_choice(const Value *settings, const char *key, const char *const *allowed,
                                 snug_error *error) {
     const Value *item = value_get(settings, key);

@@ -161,7 +161,7 @@ static void put_entry_fields(Fields *out, const ZipMember *entry) {
     put_number(out, entry->size, 4);
     put_number(out, entry->size, 4);
     put_number(out, strlen(entry->name), 2);
-    put_number(out, 0, 2); /* extra field */
+    put_number(out, 0, 2); /* the length of the extra field */
 }
 
 static int write_zip(OsFile file, const ZipMember *members, size_t count) {
@@ -171,7 +171,7 @@ static int write_zip(OsFile file, const ZipMember *members, size_t count) {
         PUT_LITERAL(&directory, "PK\1\2");
         put_number(&directory, ZIP_VERSION, 2);
         put_entry_fields(&directory, entry);
-        put_number(&directory, 0, 6); /* comment, disk and internal attributes */
+        put_number(&directory, 0, 6); /* comment length, disk and internal attributes */
         put_number(&directory, 0, 4); /* external attributes */
         put_number(&directory, offset, 4);
         put_bytes(&directory, entry->name, strlen(entry->name));
@@ -193,7 +193,7 @@ static int write_zip(OsFile file, const ZipMember *members, size_t count) {
     put_number(&directory, count, 2);
     put_number(&directory, directory_size, 4);
     put_number(&directory, offset, 4);
-    put_number(&directory, 0, 2); /* comment */
+    put_number(&directory, 0, 2); /* the length of the archive's comment */
     return os_file_write(file, offset, directory.bytes, directory.size);
 }
 

@@ -10,7 +10,7 @@
 #define MAX_GLOBAL_BYTES 256
 #define ORDERED_DICT "collections.OrderedDict"
 
-/* The names are those of Python's pickletools. */
+/* The opcodes have the names that Python's pickletools gives them. */
 enum Opcode {
     MARK = '(',
     EMPTY_TUPLE = ')',
@@ -122,7 +122,7 @@ static void open_mark(Unpickler *vm) {
     }
 }
 
-/* Returns the number of items above the mark. */
+/* Pops the latest MARK, and returns the number of items that were pushed after it. */
 static uint32_t close_mark(Unpickler *vm) {
     if (vm->mark_count == 0) {
         reject(vm, "lacks a mark");

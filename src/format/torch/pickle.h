@@ -25,12 +25,12 @@ typedef enum PickleKind {
 typedef struct PickleValue PickleValue;
 struct PickleValue {
     PickleKind kind;
-    uint32_t count; /* of `items`, or of the bytes of `text` */
+    uint32_t count; /* the number of `items`, or of bytes in `text` */
     union {
         int64_t integer;
         const char *text; /* NUL-terminated */
         const PickleValue *items;
-        struct PickleChain *chain; /* of a list or a dict, which may contain itself */
+        struct PickleChain *chain; /* the items of a list or a dict, which may contain itself */
     };
 };
 

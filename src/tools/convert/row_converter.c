@@ -89,7 +89,7 @@ typedef struct Batch {
     const RowFormat *target;
     uint8_t *scratch;
     ScratchRegions regions;
-    const uint32_t *column_order; /* or NULL */
+    const uint32_t *column_order; /* from weight_order_columns, or NULL */
     uint32_t first, count;        /* the batch's rows of the output tensor */
     StoredRows stored;            /* the rows of the source that the batch comes from */
     _Atomic uint32_t bad_row;
@@ -150,7 +150,8 @@ static void scale_to_unit(float *values, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         squares += (double)values[i] * values[i];
     }
-    const float scale = (float)(1 / fmax(sqrt(squares), 1e-12)); /* the floor is PyTorch's */
+    const float scale =
+        (float)(1 / fmax(sqrt(squares), 1e-12)); /* PyTorch's normalize uses 1e-12 too */
     for (uint32_t i = 0; i < count; i++) {
         values[i] *= scale;
     }

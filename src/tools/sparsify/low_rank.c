@@ -17,7 +17,7 @@
 #define MAX_UNIT_VARIANCE 0.04F
 /* Hidden units start this many standard deviations above zero, so ReLU passes nearly all values. */
 #define SHIFT 2.0F
-#define MEAN_OF_RELU 0.3989F /* of a standard normal */
+#define MEAN_OF_RELU 0.3989F /* the mean of ReLU(z) for a standard normal z */
 #define LOGITS_PER_DEVIATION 1.7F
 #define MIN_UNEXPLAINED 0.02F
 #define MAX_BIAS 16.0F
