@@ -47,6 +47,7 @@ extern const ConfigKeys llama_keys;
 extern const TensorNames llama_names;
 void llama_build(struct Builder *builder);
 
+#define LLAMA_7B_SIZES .layers = 32, .width = 4096, .heads = 32
 #define LLAMA_KEYS                                                                                 \
     .kv_heads = "num_key_value_heads", .head_size = "head_dim", .ffn_width = "intermediate_size",  \
     .epsilon = "rms_norm_eps"
@@ -55,17 +56,6 @@ void llama_build(struct Builder *builder);
 #define OWN_EXPERT_KEYS "num_local_experts num_experts"
 /* Mixtral's experts are as wide as intermediate_size. Qwen's have a key for their width. */
 extern const ConfigKeys mixtral_keys, qwen_moe_keys;
-
-/* gemma.c and gemma4.c share these. */
-#define GEMMA_DEFAULTS                                                                             \
-    .width = 2304, .heads = 8, .kv_heads = 4, .head_size = 256, .ffn_width = 9216,                 \
-    .epsilon = 1e-6f, .activation = ACTIVATION_GELU_TANH, .tied = true
-#define GEMMA_TWO_ROPES(parameters)                                                                \
-    .rope = {.layer_type = FULL_LAYER, .base = 1e6, .usual = (parameters)},                        \
-    .local.rope = {.layer_type = WINDOW_LAYER, .usual = (parameters)}
-#define OWN_GEMMA_KEYS "final_logit_softcapping query_pre_attn_scalar"
-extern const TensorNames gemma_names;
-void gemma_read(SettingsReader *reader, ModelConfig *config);
 
 /* Falcon was derived from BLOOM. */
 extern const TensorNames bloom_names;

@@ -1,7 +1,8 @@
-#include "model/binding.h"
+/* Finds the checkpoint's tensors for the weights that a builder asks for. */
+#include "model/builder.h"
 
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -220,52 +221,40 @@ static bool is_offset_norm(WeightRole role) {
            role == ROLE_AFTER_FFN_NORM;
 }
 
-/* GGUF's converters have already applied plus_one and negative_exp, so only other formats need
- * them. */
-static VectorId add_vector(Builder *builder, Binding *binding) {
-    const bool is_raw = binding->kind == BOUND_VECTOR && !builder_reads_gguf(builder);
-    binding->plus_one = is_raw && builder->config.offset_norms && is_offset_norm(binding->role);
-    binding->negative_exp = is_raw && binding->role == ROLE_DELTA_DECAY_RATE;
-    binding_record(builder, binding);
-    const GraphVector vector = {.source = binding->source,
-                                .plus_one = binding->plus_one,
-                                .negative_exp = binding->negative_exp};
-    return builder_append(builder, &builder->vectors, &vector, sizeof vector);
-}
-
-static VectorId bind_row(Builder *builder, BindingKind kind, WeightRole role, uint32_t length) {
-    Binding binding = {.kind = kind, .role = role, .layer = builder->layer};
-    if (builder_ok(builder)) {
-        const TensorName name = spell(builder, role, kind == BOUND_VECTOR ? ".weight" : ".bias");
-        builder->settings.status = weight_bind_vector(builder->checkpoint, name.text, length,
-                                                      &binding.source, builder->settings.error);
-    }
-    return add_vector(builder, &binding);
-}
-
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,
                    uint32_t rows, uint32_t columns, const TensorCut *cut) {
     Binding binding = {.kind = kind, .role = role, .layer = builder->layer};
     if (builder_ok(builder)) {
         const TensorName name =
             spell(builder, stored_as, kind == BOUND_VECTOR ? ".weight" : ".bias");
-        builder->settings.status = weight_bind_cut(builder->checkpoint, name.text, rows, columns,
-                                                   cut, &binding.source, builder->settings.error);
+        snug_error *error = builder->settings.error;
+        builder->settings.status = cut ? weight_bind_cut(builder->checkpoint, name.text, rows,
+                                                         columns, cut, &binding.source, error)
+                                       : weight_bind_vector(builder->checkpoint, name.text, columns,
+                                                            &binding.source, error);
     }
-    return add_vector(builder, &binding);
+    /* GGUF's converters have already applied plus_one and negative_exp. */
+    const bool is_raw = kind == BOUND_VECTOR && !builder_reads_gguf(builder);
+    binding.plus_one = is_raw && builder->config.offset_norms && is_offset_norm(role);
+    binding.negative_exp = is_raw && role == ROLE_DELTA_DECAY_RATE;
+    binding_record(builder, &binding);
+    const GraphVector vector = {binding.source, .plus_one = binding.plus_one,
+                                .negative_exp = binding.negative_exp};
+    return builder_append(builder, &builder->vectors, &vector, sizeof vector);
 }
 
 VectorId bind_vector(Builder *builder, WeightRole role, uint32_t length) {
-    return bind_row(builder, BOUND_VECTOR, role, length);
+    return bind_rows(builder, BOUND_VECTOR, role, role, 1, length, NULL);
 }
 
 VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expected) {
     const bool stored = find(builder, role, ".bias") != NULL;
     if (expected || (stored && builder_reads_gguf(builder))) {
-        return bind_row(builder, BOUND_BIAS, role, length);
+        return bind_rows(builder, BOUND_BIAS, role, role, 1, length, NULL);
     }
     const bool packed = !find(builder, role, ".weight") && binding_exists(builder, role);
-    return stored && packed ? bind_row(builder, BOUND_PACKER_BIAS, role, length) : NO_ID;
+    return stored && packed ? bind_rows(builder, BOUND_PACKER_BIAS, role, role, 1, length, NULL)
+                            : NO_ID;
 }
 
 VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix) {
@@ -276,8 +265,8 @@ VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix) {
     return builder_append(builder, &builder->vectors, &vector, sizeof vector);
 }
 
-/* A GGUF file may also hold vision or audio towers, their projectors, and Ollama's layers for
- * multi-token prediction. */
+/* A GGUF file may also hold towers, their projectors, and Ollama's multi-token prediction
+ * layers. */
 static bool is_beside_text_model(const char *name) {
     static const char *const prefixes[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
@@ -299,8 +288,7 @@ static bool may_be_unused(const Builder *builder, const char *name) {
     if (builder_reads_gguf(builder)) {
         return builder->architecture->multimodal && is_beside_text_model(name);
     }
-    /* Tensors outside the model's prefix belong to other heads, such as a reward model's, and do
-     * not affect the logits. */
+    /* Tensors outside the model's prefix, such as a reward head, do not affect the logits. */
     return !starts_with(name, builder->names.prefix) &&
            !starts_with(name, spell(builder, ROLE_HEAD, ".").text);
 }

@@ -1,6 +1,5 @@
 #include "model/export.h"
 
-#include "model/binding.h"
 #include "model/blocks/blocks.h"
 
 #include <string.h>
@@ -270,8 +269,7 @@ static void put_metadata(Exporter *exporter) {
     if (config->positions == POSITIONS_ROTARY) {
         put_rope(exporter);
     }
-    /* Even a zero is written, since only this key tells a Baichuan with RoPE from one with
-     * ALiBi. */
+    /* Even a zero is written, since only this key tells Baichuan's RoPE from its ALiBi. */
     put_real(exporter, KEY_ALIBI_BIAS, config->alibi_bias);
     put_extras(exporter);
     *object = (Value){.kind = VALUE_OBJECT, .count = exporter->key_count, .items = exporter->keys};
@@ -394,7 +392,6 @@ static void add_attention_input(Exporter *exporter, const Binding *binding) {
     if (!order) {
         return;
     }
-
     const bool was_fused = binding->role == ROLE_QKV;
     const bool stays_fused = was_fused && exporter->architecture->gguf.fused_qkv;
     uint32_t done = 0;

@@ -44,8 +44,7 @@ static inline uint32_t export_matrix_count(const ModelExport *model, const Expor
     return entry->experts ? model->experts : 1;
 }
 
-/* Returns matrix `index` of a stack of experts as a tensor of its own. Other tensors are
- * unchanged. */
+/* Returns matrix `index` of a stack of experts as a tensor, or any other tensor unchanged. */
 static inline ExportTensor export_matrix(const ExportTensor *entry, uint32_t index) {
     ExportTensor one = *entry;
     if (entry->experts) {

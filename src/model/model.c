@@ -1,7 +1,7 @@
 #include "model/model.h"
 
 #include "base/size.h"
-#include "model/binding.h"
+#include "model/builder.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -130,7 +130,6 @@ snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *chec
         read_config(builder);
     }
     if (builder->architecture && builder_ok(builder)) {
-
         builder->architecture->build(builder);
         binding_refuse_unused(builder);
         builder_finish(builder);

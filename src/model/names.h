@@ -5,80 +5,78 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum WeightRole {
-    ROLE_TOKEN_TABLE,
-    ROLE_POSITION_TABLE,
-    ROLE_EMBEDDING_NORM,
-    ROLE_PROJECT_IN,
-    ROLE_PROJECT_OUT,
-    ROLE_FINAL_NORM,
-    ROLE_HEAD,
-    ROLE_ROPE_DIVISORS,
-    ROLE_ROPE_SHORT_DIVISORS,
-    ROLE_ROPE_LONG_DIVISORS,
-    ROLE_LAYER_INPUT_TABLE, /* Gemma 4's embeddings for each layer */
-    ROLE_LAYER_INPUT_PROJECTION,
-    ROLE_LAYER_INPUT_NORM,
+/* Each role, with its usual name in GGUF, in the syntax of TensorNames. Blocks rely on two orders:
+ * query, key, value; and gate, up, down. */
+#define EACH_ROLE(X)                                                                               \
+    X(ROLE_TOKEN_TABLE, "token_embd")                                                              \
+    X(ROLE_POSITION_TABLE, "position_embd")                                                        \
+    X(ROLE_EMBEDDING_NORM, "token_embd_norm")                                                      \
+    X(ROLE_PROJECT_IN, NULL)                                                                       \
+    X(ROLE_PROJECT_OUT, NULL)                                                                      \
+    X(ROLE_FINAL_NORM, "output_norm")                                                              \
+    X(ROLE_HEAD, "output")                                                                         \
+    X(ROLE_ROPE_DIVISORS, "rope_freqs")                                                            \
+    X(ROLE_ROPE_SHORT_DIVISORS, "rope_factors_short")                                              \
+    X(ROLE_ROPE_LONG_DIVISORS, "rope_factors_long")                                                \
+    X(ROLE_LAYER_INPUT_TABLE, "per_layer_token_embd") /* Gemma 4's per-layer embeddings */         \
+    X(ROLE_LAYER_INPUT_PROJECTION, "per_layer_model_proj")                                         \
+    X(ROLE_LAYER_INPUT_NORM, "per_layer_proj_norm")                                                \
+    X(ROLE_ATTENTION_NORM, "attn_norm") /* from this role on, each layer has its own */            \
+    X(ROLE_PARALLEL_ATTENTION_NORM, "attn_norm_2")                                                 \
+    X(ROLE_PARALLEL_FFN_NORM, "attn_norm")                                                         \
+    X(ROLE_QKV, "attn_qkv")                                                                        \
+    X(ROLE_QUERY, "attn_q")                                                                        \
+    X(ROLE_KEY, "attn_k")                                                                          \
+    X(ROLE_VALUE, "attn_v")                                                                        \
+    X(ROLE_QUERY_NORM, "attn_q_norm")                                                              \
+    X(ROLE_KEY_NORM, "attn_k_norm")                                                                \
+    X(ROLE_ATTENTION_OUTPUT, "attn_output")                                                        \
+    X(ROLE_FFN_NORM, "ffn_norm")                                                                   \
+    X(ROLE_GATE_UP, "ffn_up")                                                                      \
+    X(ROLE_GATE, "ffn_gate")                                                                       \
+    X(ROLE_UP, "ffn_up")                                                                           \
+    X(ROLE_DOWN, "ffn_down")                                                                       \
+    X(ROLE_NEURON_DOWN, "ffn_down_t") /* PowerInfer's transposed down */                           \
+    X(ROLE_PREDICTOR_IN, "fc1")                                                                    \
+    X(ROLE_PREDICTOR_OUT, "fc2")                                                                   \
+    X(ROLE_SINKS, "attn_sinks")                                                                    \
+    X(ROLE_AFTER_ATTENTION_NORM, "post_attention_norm")                                            \
+    X(ROLE_AFTER_FFN_NORM, "post_ffw_norm")                                                        \
+    X(ROLE_LAYER_INPUT_GATE, "inp_gate")                                                           \
+    X(ROLE_LAYER_INPUT_OUTPUT, "proj")                                                             \
+    X(ROLE_AFTER_LAYER_INPUT_NORM, "post_norm")                                                    \
+    X(ROLE_LAYER_SCALE, "layer_output_scale")                                                      \
+    X(ROLE_ROUTER, "ffn_gate_inp")                                                                 \
+    X(ROLE_ROUTER_SCALE, "=ffn_gate_inp.scale")                                                    \
+    X(ROLE_EXPERT_SCALES, "=ffn_down_exps.scale")                                                  \
+    X(ROLE_EXPERT_GATE_UP, "ffn_gate_up_exps")                                                     \
+    X(ROLE_EXPERT_GATE, "ffn_gate_exps ffn_gate.*")                                                \
+    X(ROLE_EXPERT_UP, "ffn_up_exps ffn_up.*")                                                      \
+    X(ROLE_EXPERT_DOWN, "ffn_down_exps ffn_down.*")                                                \
+    X(ROLE_SHARED_ROUTER, "ffn_gate_inp_shexp")                                                    \
+    X(ROLE_SHARED_GATE, "ffn_gate_shexp")                                                          \
+    X(ROLE_SHARED_UP, "ffn_up_shexp")                                                              \
+    X(ROLE_SHARED_DOWN, "ffn_down_shexp")                                                          \
+    X(ROLE_EXPERTS_NORM, "pre_ffw_norm_2")                                                         \
+    X(ROLE_AFTER_EXPERTS_NORM, "post_ffw_norm_2")                                                  \
+    X(ROLE_AFTER_DENSE_NORM, "post_ffw_norm_1")                                                    \
+    X(ROLE_DELTA_QKV, "attn_qkv")                                                                  \
+    X(ROLE_DELTA_GATE, "attn_gate")                                                                \
+    X(ROLE_DELTA_DECAY, "ssm_alpha")                                                               \
+    X(ROLE_DELTA_RATE, "ssm_beta")                                                                 \
+    X(ROLE_DELTA_KERNEL, "ssm_conv1d")                                                             \
+    X(ROLE_DELTA_DECAY_RATE, "=ssm_a")                                                             \
+    X(ROLE_DELTA_DECAY_BIAS, "=ssm_dt.bias")                                                       \
+    X(ROLE_DELTA_NORM, "ssm_norm")                                                                 \
+    X(ROLE_DELTA_OUTPUT, "ssm_out")
 
-    ROLE_ATTENTION_NORM, /* this role and all later ones exist once for each layer */
-    ROLE_PARALLEL_ATTENTION_NORM,
-    ROLE_PARALLEL_FFN_NORM,
-    ROLE_QKV,
-    ROLE_QUERY,
-    ROLE_KEY,
-    ROLE_VALUE,
-    ROLE_QUERY_NORM,
-    ROLE_KEY_NORM,
-    ROLE_ATTENTION_OUTPUT,
-    ROLE_FFN_NORM,
-    ROLE_GATE_UP,
-    ROLE_GATE,
-    ROLE_UP,
-    ROLE_DOWN,
-    ROLE_NEURON_DOWN, /* PowerInfer's transposed down, with a row for each neuron */
-    ROLE_PREDICTOR_IN,
-    ROLE_PREDICTOR_OUT,
-    ROLE_SINKS,
-    ROLE_AFTER_ATTENTION_NORM,
-    ROLE_AFTER_FFN_NORM,
-    ROLE_LAYER_INPUT_GATE,
-    ROLE_LAYER_INPUT_OUTPUT,
-    ROLE_AFTER_LAYER_INPUT_NORM,
-    ROLE_LAYER_SCALE,
-
-    ROLE_ROUTER,
-    ROLE_ROUTER_SCALE,
-    ROLE_EXPERT_SCALES,
-    ROLE_EXPERT_GATE_UP,
-    ROLE_EXPERT_GATE, /* blocks rely on the order gate, up, down, here and for the other gates */
-    ROLE_EXPERT_UP,
-    ROLE_EXPERT_DOWN,
-    ROLE_SHARED_ROUTER,
-    ROLE_SHARED_GATE,
-    ROLE_SHARED_UP,
-    ROLE_SHARED_DOWN,
-    ROLE_EXPERTS_NORM,
-    ROLE_AFTER_EXPERTS_NORM,
-    ROLE_AFTER_DENSE_NORM,
-
-    ROLE_DELTA_QKV,
-    ROLE_DELTA_GATE,
-    ROLE_DELTA_DECAY,
-    ROLE_DELTA_RATE,
-    ROLE_DELTA_KERNEL,
-    ROLE_DELTA_DECAY_RATE,
-    ROLE_DELTA_DECAY_BIAS,
-    ROLE_DELTA_NORM,
-    ROLE_DELTA_OUTPUT,
-    ROLE_COUNT,
-    ROLE_NONE = ROLE_COUNT
-} WeightRole;
+#define ROLE_ID(id, gguf_name) id,
+typedef enum WeightRole { EACH_ROLE(ROLE_ID) ROLE_COUNT, ROLE_NONE = ROLE_COUNT } WeightRole;
 
 #define ROLE_FIRST_IN_LAYER ROLE_ATTENTION_NORM
 
 /* A module may have several spellings, separated by spaces. In one, `*` stands for an expert's
- * number, and a leading `=` marks a bare parameter: it has no ".weight", and its bias is "_bias".
- */
+ * number. A leading `=` marks a bare parameter, which has no ".weight" and a bias in "_bias". */
 typedef struct TensorNames {
     const char *prefix; /* starts every name but the head's; a checkpoint may omit it */
     const char *layer;  /* the word before a layer's number */

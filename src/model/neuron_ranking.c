@@ -38,8 +38,7 @@ typedef struct Ranking {
     float highest;
 } Ranking;
 
-/* Sorts a layer's neurons. Leaves each block's mean count in `rates`, for set_rates to
- * normalise. */
+/* Sorts a layer's neurons, and leaves each block's mean count in `rates` for set_rates. */
 static bool rank_layer(Ranking *ranking, uint32_t index) {
     GraphNeurons *layer = &ranking->graph->neurons[index];
     const uint32_t count = neurons_count(layer);

@@ -9,8 +9,7 @@ _Static_assert(PLAN_MAX_SEQUENCES <= WIRE_MAX_STREAMS, "a pass has a position fo
 _Static_assert(CPU_MAX_EXPERTS_USED <= WIRE_MAX_EXPERTS_USED, "the module has room for a route");
 _Static_assert(PLAN_MAX_BATCH * sizeof(int64_t) <= MODULE_COPY_BYTES, "a list is staged whole");
 
-/* After a shortage of unknown size, the next plan gives the device this share of what it asked
- * for. */
+/* After a shortage of unknown size, the next plan allocates this share as much on the device. */
 #define RETRY_PERCENT 70
 
 static snug_status call_device(Devices *devices, uint32_t device, const LinkRequest *request,
@@ -158,9 +157,8 @@ static snug_status report_failure(const Devices *devices, const char *when, cons
                 advice);
 }
 
-/* Mirrors an edit of the host's KV cache. A device has separate cells for each sequence, so it
- * copies what the host shares. Truncating needs no work there, as the masks hide later
- * positions. */
+/* Mirrors an edit of the host's KV cache. A device has cells for each sequence, so it copies what
+ * the host shares. Truncating needs no work there, as the masks hide later positions. */
 static void follow_edit(void *user, const CacheEdit *edit) {
     Runtime *runtime = user;
     Devices *devices = runtime->devices;
@@ -217,7 +215,7 @@ snug_status devices_start(Runtime *runtime, const snug_progress *progress, Short
 
 void devices_stop(Devices *devices) {
     if (devices != NULL) {
-        link_close(&devices->link);
+        os_child_release(&devices->link.module);
         ledger_free(devices);
     }
 }

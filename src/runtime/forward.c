@@ -57,8 +57,7 @@ static EarlyRoute next_early_route(const Pass *pass, uint32_t first) {
     }
     if (op != NULL && op->kind == OP_ADD &&
         2 * found.value_bytes <= plan->memory.regions[REGION_STAGING]) {
-        /* Of the addition's inputs, the residual stream is the older value, so it has the lower
-         * id. */
+        /* The residual stream is the older input of the addition, so it has the lower id. */
         found.after = writer_of(op->in[0] < op->in[1] ? op->in[0] : op->in[1], start, op);
     }
     return found;

@@ -1,5 +1,4 @@
-/* Runs one op of a forward pass on the CPU: finds its values, weights and state, and calls its
- * kernel. */
+/* Runs one op on the CPU: finds its values, weights and state, and calls its kernel. */
 #ifndef SNUG_RUNTIME_OPS_H
 #define SNUG_RUNTIME_OPS_H
 
@@ -25,8 +24,7 @@ static inline uint32_t pass_rows(const Pass *pass, ValueId id) {
     return pass->graph->values[id].outputs_only ? pass->outputs : pass->tokens;
 }
 
-/* The op reads in[0] from `first_input` and writes to `out`, which need not be their planned
- * places. */
+/* The op reads in[0] from `first_input` and writes to `out`, at any addresses. */
 snug_status op_run(Pass *pass, const Op *op, float *first_input, float *out, snug_error *error);
 
 #endif

@@ -7,15 +7,13 @@
 #include "base/size.h"
 #include "plan/device/offload.h"
 #include "quant/half.h"
-#include "weights/hot_rows.h"
 #include "weights/rows.h"
 
 #include <math.h>
 #include <string.h>
 
 #define RECODED_ROWS 16
-/* The period of a pair that RoPE does not rotate. It is finite, as shaders may mishandle
- * infinity. */
+/* The period of a pair that RoPE does not rotate. Shaders may mishandle infinity. */
 #define NO_ROTATION_PERIOD 1e30F
 
 typedef struct Uploader {
@@ -58,8 +56,7 @@ static snug_status send_request(Uploader *uploader, const LinkRequest *request) 
     return SNUG_OK;
 }
 
-/* Sends the first `bytes` of the current half of the staging buffer, and switches to the other
- * half. */
+/* Sends the first `bytes` of the staging buffer's current half, and switches halves. */
 static snug_status send_staged(Uploader *uploader, const OpWalk *walk, int which, uint64_t offset,
                                uint64_t bytes) {
     if (!weight_check_finite(walk->held[which].type, staging(uploader), bytes)) {
@@ -127,12 +124,8 @@ static snug_status stage_rows(Uploader *uploader, const Weight *weight, const Ro
     const bool recoded = to->type != weight->format.type;
     uint8_t *out = staging(uploader);
     uint8_t *rows = recoded ? out + count * to->bytes : out;
-    StoredRows stored;
-    TRY(rows_read_stored(weights->checkpoint, weight, first, count, rows, &stored,
-                         uploader->error));
-    if (weight->layout != NULL) {
-        rows_repack(weights->pool, weight, &stored, order, first, count, rows);
-    }
+    TRY(rows_load(weights->checkpoint, weights->pool, weight, order, first, count, rows,
+                  uploader->error));
     RecodeTask task = {&weight->format, *to, rows, out, count, false};
     if (recoded) {
         pool_run(weights->pool, (uint32_t)size_div_up(count, RECODED_ROWS), recode_task, &task);
@@ -163,8 +156,7 @@ static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, 
     for (uint32_t first = 0, count; first < weight->rows; first += count) {
         count = (uint32_t)size_min(step, weight->rows - first);
         TRY(stage_rows(uploader, weight, &to, order, first, count));
-        /* An overscaled matrix is too large in all its rows, so checking one row of each chunk
-         * suffices. */
+        /* An overscaled matrix is too large in every row, so one row of each chunk is checked. */
         if (!weight_check_gain(&to, staging(uploader))) {
             return refuse_range(uploader, weight->name);
         }
@@ -210,8 +202,8 @@ static snug_status send_matrix(Uploader *uploader, const OpWalk *walk, WireOp *w
 
 static snug_status send_rope(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
     const ValueId angles = walk->op->in[1];
-    const Op *writer = view_writer(&walk->offload->cut, angles);
-    writer = writer->kind == OP_ANGLES ? writer : view_writer(&walk->offload->cut, writer->in[0]);
+    const Op *writer = view_writer(&walk->plan->cut, angles);
+    writer = writer->kind == OP_ANGLES ? writer : view_writer(&walk->plan->cut, writer->in[0]);
     const AnglesOp *source = &writer->angles;
     wire->rotated_width = uploader->graph->values[angles].width;
     for (int which = HELD_USUAL; which <= HELD_EXTENDED && walk->ids[which] != NO_ID; which++) {
@@ -230,16 +222,16 @@ static snug_status send_rope(Uploader *uploader, const OpWalk *walk, WireOp *wir
 
 static void describe_attention(const OpWalk *walk, WireOp *wire) {
     const AttentionOp *attention = &walk->op->attention;
-    const CacheTypes types = walk->offload->layers.workload.cache;
+    const CacheTypes types = walk->plan->layers.workload.cache;
     float factor;
     (void)alibi_as_series(attention, &wire->max_bias, &factor);
     wire->op.attention.slopes = NULL;
-    wire->mask = view_mask(&walk->offload->cut, walk->op);
-    wire->flash = device_has_flash(&walk->offload->choice.devices[walk->device].facts, types.key,
+    wire->mask = view_mask(&walk->plan->cut, walk->op);
+    wire->flash = device_has_flash(&walk->plan->choice.devices[walk->device].facts, types.key,
                                    types.value, attention);
     if (!op_stores_pages(walk->op)) {
-        const Op *owner = graph_kv_owner(walk->offload->cut.graph, walk->op);
-        OpWalk owner_walk = op_walk_start(walk->offload, walk->device);
+        const Op *owner = graph_kv_owner(walk->plan->cut.graph, walk->op);
+        OpWalk owner_walk = op_walk_start(walk->plan, walk->device);
         while (op_walk_next(&owner_walk) && owner_walk.op != owner) {
         }
         wire->held[HELD_KEYS] = owner_walk.ids[HELD_KEYS];
@@ -248,7 +240,7 @@ static void describe_attention(const OpWalk *walk, WireOp *wire) {
 }
 
 static snug_status send_experts(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
-    const DeviceView *view = &walk->offload->cut;
+    const DeviceView *view = &walk->plan->cut;
     wire->experts_used = op_experts_used(view->graph, walk->op);
     wire->renormalised = view_writer(view, walk->op->in[1])->route.renormalised;
     for (int which = 0; which < EXPERT_MATRICES; which++) {
@@ -259,21 +251,16 @@ static snug_status send_experts(Uploader *uploader, const OpWalk *walk, WireOp *
     return SNUG_OK;
 }
 
-static uint64_t row_bytes_of(const WireTensor *held) {
-    const TypeTraits *traits = type_find(held->type);
-    return held->columns / traits->block_values * traits->block_bytes;
-}
-
-static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const HotLayer *layer,
+static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const HotNeurons *layer,
                                    int which) {
     const WireTensor *held = &walk->held[which];
-    const uint64_t bytes = row_bytes_of(held);
+    const uint64_t bytes = wire_row_bytes(held);
     for (uint32_t first = 0; first < held->rows; first += TURNED_OUTPUTS) {
         const uint32_t count = (uint32_t)size_min(TURNED_OUTPUTS, held->rows - first);
-        TRY(which == NEURON_DOWN
-                ? hot_rows_turn(layer, held->type, first, count, staging(uploader), uploader->error)
-                : hot_rows_gather(layer, (size_t)which, first, count, staging(uploader),
-                                  uploader->error));
+        TRY(which == NEURON_DOWN ? rows_transpose_hot(layer, held->type, first, count,
+                                                      staging(uploader), uploader->error)
+                                 : rows_gather_hot(layer, (size_t)which, first, count,
+                                                   staging(uploader), uploader->error));
         TRY(send_staged(uploader, walk, which, first * bytes, count * bytes));
         uploader->done_bytes += count * bytes;
         TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
@@ -284,29 +271,31 @@ static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const
 
 static snug_status send_neurons(Uploader *uploader, const OpWalk *walk) {
     const NeuronsOp *neurons = &walk->op->neurons;
-    const HotLayer layer = {&uploader->runtime->weights, op_neurons(uploader->graph, walk->op),
-                            workload_hot_count(&walk->offload->layers.workload, walk->op)};
+    const HotNeurons layer = {uploader->runtime->weights.checkpoint,
+                              uploader->runtime->weights.pool,
+                              op_neurons(uploader->graph, walk->op),
+                              workload_hot_count(&walk->plan->layers.workload, walk->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
         TRY(send_hot_matrix(uploader, walk, &layer, which));
     }
     if (walk->ids[HELD_NEURON_IDS] != NO_ID) {
         uint32_t *ids = staging(uploader);
         for (uint32_t i = 0; i < layer.hot; i++) {
-            ids[i] = hot_layer_id(&layer, i);
+            ids[i] = hot_neuron_id(&layer, i);
         }
         TRY(send_list(uploader, walk, HELD_NEURON_IDS, ids));
     }
     const float *all_biases = vector_at(uploader, neurons->gate_bias);
     float *biases = all_biases != NULL ? staging(uploader) : NULL;
     for (uint32_t i = 0; biases != NULL && i < layer.hot; i++) {
-        biases[i] = all_biases[hot_layer_id(&layer, i)];
+        biases[i] = all_biases[hot_neuron_id(&layer, i)];
     }
     return send_list(uploader, walk, HELD_GATE_BIAS, biases);
 }
 
 static snug_status send_held(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const VectorId id = op_held_vector(&walk->offload->cut, walk->op, which);
+        const VectorId id = op_held_vector(&walk->plan->cut, walk->op, which);
         const float *vector = vector_at(uploader, id);
         const uint32_t length = (uint32_t)(walk->held[which].rows * walk->held[which].columns);
         if (vector != NULL && cpu_largest(&uploader->runtime->cpu, vector, length) > F16_LARGEST) {
@@ -332,7 +321,7 @@ static snug_status send_held(Uploader *uploader, const OpWalk *walk, WireOp *wir
 }
 
 static bool are_alike(const OpWalk *one, const OpWalk *other) {
-    const GraphValue *values = one->offload->cut.graph->values;
+    const GraphValue *values = one->plan->cut.graph->values;
     const GraphValue shapes[] = {values[one->op->out], values[other->op->out]};
     bool alike = one->op->kind == other->op->kind && shapes[0].width == shapes[1].width &&
                  shapes[0].outputs_only == shapes[1].outputs_only;
@@ -350,7 +339,7 @@ static bool repeats_earlier(const OpWalk *walk) {
     if (op_traits(walk->op->kind)->scratch == OP_SCRATCH_NONE) {
         return false;
     }
-    for (OpWalk other = op_walk_start(walk->offload, walk->device);
+    for (OpWalk other = op_walk_start(walk->plan, walk->device);
          op_walk_next(&other) && other.op != walk->op;) {
         if (are_alike(walk, &other)) {
             return true;
@@ -366,7 +355,7 @@ static WireValue wire_value(const Uploader *uploader, const DeviceUse *use, Valu
 }
 
 static snug_status send_op(Uploader *uploader, const OpWalk *walk, const DeviceUse *use) {
-    const DeviceView *view = &walk->offload->cut;
+    const DeviceView *view = &walk->plan->cut;
     WireOp *wire = &uploader->ops[uploader->op_count];
     *wire = (WireOp){.op = *walk->op,
                      .out = wire_value(uploader, use, walk->op->out),
@@ -405,10 +394,10 @@ static snug_status send_subgraph(Uploader *uploader, const Subgraph *subgraph) {
 static uint64_t matrix_bytes(const OpWalk *walk) {
     uint64_t bytes = 0;
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const Weight *weight = op_held_matrix(walk->offload->cut.graph, walk->op, which, 0);
+        const Weight *weight = op_held_matrix(walk->plan->cut.graph, walk->op, which, 0);
         bytes += weight != NULL ? walk->held[which].rows * weight->format.bytes : 0;
-        if (op_neurons(walk->offload->cut.graph, walk->op) != NULL && which < NEURON_MATRICES) {
-            bytes += walk->held[which].rows * row_bytes_of(&walk->held[which]);
+        if (op_neurons(walk->plan->cut.graph, walk->op) != NULL && which < NEURON_MATRICES) {
+            bytes += walk->held[which].rows * wire_row_bytes(&walk->held[which]);
         }
     }
     return bytes;

@@ -1,9 +1,9 @@
 #include "backend/device/facts.h"
 
-#include "base/size.h"
-
 #include "base/json.h"
+#include "base/size.h"
 #include "base/whole_file.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -15,31 +15,9 @@ const char *device_kind_name(uint32_t kind) {
     return kind < DEVICE_KIND_COUNT ? names[kind] : NULL;
 }
 
+#define ABILITY_NAME(id, name) name,
 const char *device_ability_name(uint32_t ability) {
-    static const char *const names[ABILITY_COUNT] = {
-        [ABILITY_ARITHMETIC] = "arithmetic",
-        [ABILITY_GATHER] = "gather",
-        [ABILITY_RMS_NORM] = "rms_norm",
-        [ABILITY_LAYER_NORM] = "layer_norm",
-        [ABILITY_ROPE] = "rope",
-        [ABILITY_PARTIAL_ROPE] = "partial_rope",
-        [ABILITY_SILU] = "silu",
-        [ABILITY_GELU] = "gelu",
-        [ABILITY_GELU_TANH] = "gelu_tanh",
-        [ABILITY_RELU] = "relu",
-        [ABILITY_SIGMOID] = "sigmoid",
-        [ABILITY_CLAMPED_SWIGLU] = "clamped_swiglu",
-        [ABILITY_ATTENTION] = "attention",
-        [ABILITY_SCALE] = "scale",
-        [ABILITY_TANH] = "tanh",
-        [ABILITY_SINKS] = "sinks",
-        [ABILITY_FLASH_SINKS] = "flash_sinks",
-        [ABILITY_FLASH_CAP] = "flash_cap",
-        [ABILITY_ROUTE] = "route",
-        [ABILITY_EXPERT_BIASES] = "expert_biases",
-        [ABILITY_CONVOLVE] = "convolve",
-        [ABILITY_DELTA_NET] = "delta_net",
-    };
+    static const char *const names[] = {EACH_ABILITY(ABILITY_NAME)};
     return ability < ABILITY_COUNT ? names[ability] : NULL;
 }
 

@@ -23,31 +23,33 @@ typedef enum DeviceKind {
     DEVICE_KIND_COUNT
 } DeviceKind;
 
-typedef enum DeviceAbility {
-    ABILITY_ARITHMETIC, /* adding, multiplying and copying f32 */
-    ABILITY_GATHER,
-    ABILITY_RMS_NORM,
-    ABILITY_LAYER_NORM,
-    ABILITY_ROPE,
-    ABILITY_PARTIAL_ROPE,
-    ABILITY_SILU,
-    ABILITY_GELU,
-    ABILITY_GELU_TANH,
-    ABILITY_RELU,
-    ABILITY_SIGMOID,
-    ABILITY_CLAMPED_SWIGLU,
-    ABILITY_ATTENTION, /* attention as two matmuls and a softmax, over an f16 KV cache */
-    ABILITY_SCALE,
-    ABILITY_TANH,
-    ABILITY_SINKS,
-    ABILITY_FLASH_SINKS,
-    ABILITY_FLASH_CAP,
-    ABILITY_ROUTE,
-    ABILITY_EXPERT_BIASES,
-    ABILITY_CONVOLVE,
-    ABILITY_DELTA_NET,
-    ABILITY_COUNT
-} DeviceAbility;
+/* The ops that a device may support, each with its name in records and messages. */
+#define EACH_ABILITY(X)                                                                            \
+    X(ABILITY_ARITHMETIC, "arithmetic") /* adding, multiplying and copying f32 */                  \
+    X(ABILITY_GATHER, "gather")                                                                    \
+    X(ABILITY_RMS_NORM, "rms_norm")                                                                \
+    X(ABILITY_LAYER_NORM, "layer_norm")                                                            \
+    X(ABILITY_ROPE, "rope")                                                                        \
+    X(ABILITY_PARTIAL_ROPE, "partial_rope")                                                        \
+    X(ABILITY_SILU, "silu")                                                                        \
+    X(ABILITY_GELU, "gelu")                                                                        \
+    X(ABILITY_GELU_TANH, "gelu_tanh")                                                              \
+    X(ABILITY_RELU, "relu")                                                                        \
+    X(ABILITY_SIGMOID, "sigmoid")                                                                  \
+    X(ABILITY_CLAMPED_SWIGLU, "clamped_swiglu")                                                    \
+    X(ABILITY_ATTENTION, "attention") /* two matmuls and a softmax, over an f16 KV cache */        \
+    X(ABILITY_SCALE, "scale")                                                                      \
+    X(ABILITY_TANH, "tanh")                                                                        \
+    X(ABILITY_SINKS, "sinks")                                                                      \
+    X(ABILITY_FLASH_SINKS, "flash_sinks")                                                          \
+    X(ABILITY_FLASH_CAP, "flash_cap")                                                              \
+    X(ABILITY_ROUTE, "route")                                                                      \
+    X(ABILITY_EXPERT_BIASES, "expert_biases")                                                      \
+    X(ABILITY_CONVOLVE, "convolve")                                                                \
+    X(ABILITY_DELTA_NET, "delta_net")
+
+#define ABILITY_ID(id, name) id,
+typedef enum DeviceAbility { EACH_ABILITY(ABILITY_ID) ABILITY_COUNT } DeviceAbility;
 
 typedef struct DeviceFacts {
     char name[32], description[128];
@@ -62,8 +64,7 @@ typedef struct DeviceFacts {
     uint64_t row_padding; /* a quantised tensor is padded to a multiple of this many columns */
     uint64_t max_tensor_bytes;
     uint64_t matrix_types, expert_types, cache_types; /* a bit for each supported WeightType */
-    /* A bit for each KV cache type with which flash attention writes working copies after its
-     * result. */
+    /* A bit for each KV type for which flash attention puts working copies after its result. */
     uint64_t flash_copy_types;
     uint64_t abilities; /* a bit for each DeviceAbility */
     /* For each type of keys and of values, bit i is set if flash attention supports a head size of

@@ -5,7 +5,6 @@
 #include "os/library.h"
 
 #include <errno.h>
-
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,8 +51,7 @@ static snug_status explain_exit(DeviceLink *link, int code, snug_error *error) {
         os_child_describe_exit(result, how, sizeof how);
     }
     const char *output = module_output(link);
-    /* Back ends abort when one of their memory pools cannot grow, and only their output shows
-     * why. */
+    /* Back ends abort when a memory pool cannot grow, and only their output shows why. */
     const bool shortage = strcasestr(output, "out of memory") != NULL ||
                           strcasestr(output, "OutOfDeviceMemory") != NULL ||
                           strcasestr(output, "failed to allocate") != NULL;
@@ -93,7 +91,6 @@ snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error 
 void link_send(DeviceLink *link, const LinkRequest *request) {
     const WireRequest header = {request->kind, request->target,
                                 request->head_bytes + request->item_bytes};
-
     link->module.said[0] = '\0';
     (void)(os_child_send(&link->module, &header, sizeof header) != 0 ||
            os_child_send(&link->module, request->head, request->head_bytes) != 0 ||
@@ -131,10 +128,6 @@ snug_status link_open(DeviceLink *link, uint64_t shared_bytes, snug_error *error
     return SNUG_OK;
 }
 
-void link_close(DeviceLink *link) {
-    os_child_release(&link->module);
-}
-
 /* ---- Probing ---- */
 
 static snug_status probe_backend(DeviceLink *link, const char *backend, DeviceList *found,
@@ -163,7 +156,7 @@ snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *err
             continue;
         }
         if (!fresh) {
-            link_close(&link);
+            os_child_release(&link.module);
             status = link_open(&link, 0, error);
         }
         fresh = false;
@@ -175,6 +168,6 @@ snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *err
                            cause.message);
         }
     }
-    link_close(&link);
+    os_child_release(&link.module);
     return status;
 }

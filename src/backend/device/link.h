@@ -19,9 +19,8 @@ typedef struct DeviceLink {
 /* Returns whether the device module is installed, or named by SNUG_GGML. */
 bool link_is_possible(void);
 
-/* Close `link` whether or not this succeeds. */
+/* Call os_child_release on `link->module` afterwards, whether or not this succeeds. */
 snug_status link_open(DeviceLink *link, uint64_t shared_bytes, snug_error *error);
-void link_close(DeviceLink *link);
 
 typedef struct LinkRequest {
     RequestKind kind;
@@ -30,17 +29,15 @@ typedef struct LinkRequest {
     uint64_t head_bytes, item_bytes;
 } LinkRequest;
 
-/* Each request needs a link_receive before the next request. That call reports a failure to
- * send. */
+/* Each request needs a link_receive before the next. That call reports a failure to send. */
 void link_send(DeviceLink *link, const LinkRequest *request);
 
 /* `*bytes` is the capacity of `out`, and becomes the size of the reply. Both may be NULL. Returns
  * SNUG_NO_FIT if the device was short of memory, and SNUG_FAILED for any other fault. */
 snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error *error);
 
-/* Lists this machine's devices. Each back end is probed in a process of its own, so one that
- * crashes loses only its own devices, and leaves a message in `found`. Fails if the module does not
- * start. */
+/* Lists this machine's devices. Each back end is probed in its own process, so one that crashes
+ * loses only its own devices, and leaves a message in `found`. Fails if the module cannot start. */
 snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *error);
 
 #endif

@@ -14,8 +14,7 @@
 #define WIRE_MAX_HELD 7
 #define WIRE_MAX_STREAMS 256
 #define WIRE_MAX_EXPERTS_USED 64
-/* A KV cache has a cell for each token, and is allocated and read in multiples of this many
- * cells. */
+/* A KV cache has a cell for each token. It is allocated and read in multiples of this many. */
 #define WIRE_CELL_STEP 256
 
 /* These bound the host memory that the module takes, apart from ggml and the drivers. */
@@ -103,6 +102,11 @@ typedef struct WireTensor {
     uint64_t slot_rows; /* the rows of one sequence's slot; 0 for a weight */
 } WireTensor;
 
+static inline uint64_t wire_row_bytes(const WireTensor *tensor) {
+    const TypeTraits *traits = type_find(tensor->type);
+    return tensor->columns / traits->block_values * traits->block_bytes;
+}
+
 /* In every tensor with `role`, copies the first `tokens` rows of slot `from` to slot `to`. */
 typedef struct WireCopy {
     TensorRole role;
@@ -134,9 +138,8 @@ enum { HELD_EXPERT_SCALES = EXPERT_MATRICES, HELD_EXPERT_BIASES = HELD_VECTORS }
 enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS = HELD_VECTORS, HELD_DOWN_BIAS };
 
 typedef struct WireOp {
-    /* Pointers in the op are meaningless here. Its `in` ids count the subgraph's inputs first, so
-     * op i writes value OP_MAX_INPUTS + i. Experts get a router's scores as in[1], and route by
-     * themselves. */
+    /* The op's pointers are invalid here. Its `in` ids count the subgraph's inputs first, so op i
+     * writes value OP_MAX_INPUTS + i. Experts get the router's scores as in[1], not a route. */
     Op op;
     WireValue out;
     bool is_exported;            /* the result is copied back to the host */

@@ -12,8 +12,7 @@
 /* Whether a checkpoint's settings promise symmetric quantisation, with every zero point centred. */
 bool recode_is_symmetric(const Checkpoint *checkpoint);
 
-/* Returns the type for `weight` on a device that multiplies the bit set `types`, or
- * RECODE_NO_TYPE. */
+/* Picks a type for `weight` from the device's bit set `types`, or returns RECODE_NO_TYPE. */
 WeightType recode_choose(const Weight *weight, bool symmetric, uint64_t types);
 
 /* `to` comes from recode_choose. Returns false if a scale or a code does not fit that type. */

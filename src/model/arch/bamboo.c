@@ -12,15 +12,8 @@ static void bamboo_build(Builder *builder) {
 
 const Architecture bamboo_architecture = {
     .name = "bamboo",
-    .defaults = {.layers = 32,
-                 .width = 4096,
-                 .heads = 32,
-                 .ffn_width = 14336,
-                 .vocabulary = 32000,
-                 .context = 32768,
-                 .epsilon = 1e-5f,
-                 .activation = ACTIVATION_RELU,
-                 .rectified_up = true},
+    .defaults = {LLAMA_7B_SIZES, .ffn_width = 14336, .vocabulary = 32000, .context = 32768,
+                 .epsilon = 1e-5f, .activation = ACTIVATION_RELU, .rectified_up = true},
     .keys = &llama_keys,
     .names = &llama_names,
     .gguf = {.name = "bamboo", .adjacent_pairs = true, .rope_divisors = true, .predictors = true},

@@ -1,6 +1,5 @@
 /* Falcon runs attention and the FFN in parallel, after one norm (7B, Falcon2) or two (40B). The
  * RefinedWeb research models run them in sequence, with biases and ALiBi. */
-#include "model/binding.h"
 #include "model/blocks/blocks.h"
 
 static const ConfigKeys falcon_keys = {.kv_heads = "num_kv_heads n_head_kv",

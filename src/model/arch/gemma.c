@@ -1,18 +1,24 @@
 /* Gemma 2 has norms before and after each block, scaled embeddings, soft caps and a sliding window
- * on every other layer. Gemma 3 has QK norms instead of caps, and a second RoPE for its windows. */
+ * on every other layer. Gemma 3 has QK norms instead of caps, and a second RoPE for its windows.
+ *
+ * Gemma 4 is Gemma 3 with wider heads in its full-attention layers. The small models add per-layer
+ * embeddings, and their last layers share earlier KV caches. The large ones use their keys as
+ * values, and one has experts beside its dense FFN. */
 #include "model/blocks/blocks.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #define MAX_CAP 1e6
 #define USUAL_QUERY_SCALAR 256
 #define GEMMA2_WINDOW 4096
 #define GEMMA2_27B_LAYERS 46
 #define GEMMA3_27B_LAYERS 62
+#define GLOBAL_HEAD_SIZE 512
 
 static const ConfigKeys gemma_keys = {LLAMA_KEYS, .activation = "hidden_activation"};
 
-const TensorNames gemma_names = {
+static const TensorNames gemma_names = {
     .modules[ROLE_AFTER_ATTENTION_NORM] = "post_attention_layernorm",
     .modules[ROLE_FFN_NORM] = "pre_feedforward_layernorm",
     .modules[ROLE_AFTER_FFN_NORM] = "post_feedforward_layernorm",
@@ -41,8 +47,8 @@ static void read_cap(SettingsReader *reader, const char *spelling, GgufKey key, 
     *cap = (float)settings_real(reader, settings_either(reader, spelling, key), usual, 0, MAX_CAP);
 }
 
-void gemma_read(SettingsReader *reader, ModelConfig *config) {
-    config_read_window(reader, 0, config);
+static void gemma_read(SettingsReader *reader, ModelConfig *config) {
+    config_read_window(reader, config);
     read_cap(reader, "final_logit_softcapping", KEY_LOGIT_CAP, &config->logit_cap);
     config->embedding_scale = sqrtf((float)config->width);
     config->attention_bias = settings_option(reader, "attention_bias", false);
@@ -82,16 +88,251 @@ static void gemma3_read(SettingsReader *reader, ModelConfig *config) {
     read_query_scalar(reader, GEMMA3_27B_LAYERS, config);
 }
 
+/* ---- Gemma 4's settings ---- */
+
+static const Value usual_full_rope[] = {SETTING_TEXT("rope_type", "proportional"),
+                                        SETTING_REAL("partial_rotary_factor", 0.25)};
+static const Value usual_ropes[] = {SETTING_OBJECT(FULL_LAYER, usual_full_rope)};
+static const Value usual_rope = SETTING_OBJECT("rope_parameters", usual_ropes);
+
+static const ConfigKeys gemma4_keys = {LLAMA_KEYS,
+                                       .activation = "hidden_activation",
+                                       .experts = "num_experts",
+                                       .experts_used = "top_k_experts",
+                                       .expert_width =
+                                           "moe_intermediate_size expert_intermediate_size",
+                                       .listed_sizes = true};
+
+/* Layers of one type must agree on a size. `*size` is 0 until the first of them has stated it. */
+static void require_same_size(SettingsReader *reader, const Value *source, uint32_t stated,
+                              uint32_t *size) {
+    if (*size != 0 && *size != stated) {
+        settings_reject(reader, source,
+                        "in which layers of one type differ; that is not supported");
+    }
+    *size = stated;
+}
+
+/* Reads a GGUF key that is one number, or a list by layer. sizes[1] gets the size of the layers
+ * that pass `special`, and sizes[0] that of the others. */
+static void read_two_sizes(SettingsReader *reader, GgufKey key, uint32_t max,
+                           bool (*special)(const ModelConfig *, uint32_t),
+                           const ModelConfig *config, uint32_t sizes[2]) {
+    const Value *item = settings_essential(reader, NULL, key);
+    const bool listed = item && item->kind == VALUE_ARRAY;
+    const Value *items = listed ? settings_list(reader, item, config->layers) : NULL;
+    sizes[0] = sizes[1] = 0;
+    for (uint32_t layer = 0; settings_ok(reader) && layer < config->layers; layer++) {
+        const uint32_t stated = settings_count(reader, items ? &items[layer] : item, 1, 1, max);
+        require_same_size(reader, item, stated, &sizes[special(config, layer)]);
+    }
+}
+
+static void read_gguf_sizes(SettingsReader *reader, ModelConfig *config) {
+    uint32_t sizes[2];
+    read_two_sizes(reader, KEY_FFN_WIDTH, MAX_WIDTH, config_shares_kv, config, sizes);
+    config->ffn_width = sizes[0];
+    config->kv_shared_ffn_width = sizes[1];
+    read_two_sizes(reader, KEY_KV_HEADS, MAX_HEADS, config_has_window, config, sizes);
+    config->kv_heads = sizes[0];
+    config->local.kv_heads = sizes[1];
+    config_read_size(reader, NULL, KEY_LOCAL_KEY_SIZE, MAX_HEAD_SIZE, &config->local.head_size);
+    settings_require_neutral(reader, settings_gguf(reader, KEY_LOCAL_VALUE_SIZE),
+                             config->local.head_size);
+    settings_essential(reader, NULL, KEY_WINDOW);
+    settings_essential(reader, NULL, KEY_WINDOW_PATTERN);
+    config->keys_are_values = true;
+}
+
+/* Finds a layer's member of per_layer_config, whose keys are layer numbers padded with zeros. */
+static const Value *find_overrides(SettingsReader *reader, const Value *all, uint32_t layer) {
+    for (uint32_t i = 0; i < all->count; i++) {
+        const Value *own = &all->items[i];
+        if (strtoul(own->key, NULL, 10) != layer) {
+            continue;
+        }
+        bool known = own->kind == VALUE_OBJECT;
+        for (uint32_t member = 0; known && member < own->count; member++) {
+            known = word_listed("head_dim num_key_value_heads", own->items[member].key);
+        }
+        if (!known) {
+            settings_reject(reader, all, "but may set only head_dim and num_key_value_heads");
+        }
+        return own;
+    }
+    return NULL;
+}
+
+static void read_layer_overrides(SettingsReader *reader, const Value *all, ModelConfig *config) {
+    if (all->kind != VALUE_OBJECT || all->count > config->layers) {
+        settings_reject(reader, all,
+                        "but must be an object with at most one member for each layer");
+    }
+    uint32_t sizes[2] = {0}, heads[2] = {0};
+    for (uint32_t layer = 0; settings_ok(reader) && layer < config->layers; layer++) {
+        const Value *own = find_overrides(reader, all, layer);
+        const Value *size = value_get(own, "head_dim"),
+                    *count = value_get(own, "num_key_value_heads");
+        const bool local = config_has_window(config, layer);
+        require_same_size(reader, all,
+                          settings_count(reader, size, config->head_size, 1, MAX_HEAD_SIZE),
+                          &sizes[local]);
+        require_same_size(reader, all,
+                          settings_count(reader, count, config->kv_heads, 1, MAX_HEADS),
+                          &heads[local]);
+    }
+    config->head_size = sizes[0];
+    config->kv_heads = heads[0];
+    config->local.head_size = sizes[1];
+    config->local.kv_heads = heads[1];
+}
+
+static void read_config_heads(SettingsReader *reader, ModelConfig *config) {
+    config->keys_are_values =
+        settings_flag(reader, settings_config(reader, "attention_k_eq_v"), false);
+    const Value *overrides = settings_config(reader, "per_layer_config");
+    if (overrides) {
+        read_layer_overrides(reader, overrides, config);
+        return;
+    }
+    config->local.head_size = config->head_size;
+    config->local.kv_heads = config->kv_heads;
+    config->head_size = settings_count(reader, settings_config(reader, "global_head_dim"),
+                                       GLOBAL_HEAD_SIZE, 1, MAX_HEAD_SIZE);
+    if (config->keys_are_values) {
+        const Value *count = settings_config(reader, "num_global_key_value_heads");
+        config->kv_heads = settings_count(reader, count, config->kv_heads, 1, MAX_HEADS);
+    }
+}
+
+static void read_config_sizes(SettingsReader *reader, ModelConfig *config) {
+    /* transformers takes the window off the last layer, whatever the settings say. */
+    if (config->window_layer) {
+        config->window_layer[config->layers - 1] = false;
+    }
+    read_config_heads(reader, config);
+    const bool doubled =
+        settings_flag(reader, settings_config(reader, "use_double_wide_mlp"), false);
+    config->kv_shared_ffn_width = config->ffn_width * (doubled ? 2 : 1);
+    if (settings_flag(reader, settings_config(reader, "enable_moe_block"), false)) {
+        config_require_experts(reader, config);
+    } else {
+        config->experts.count = 0;
+    }
+    const Value *both_ways = settings_config(reader, "use_bidirectional_attention");
+    if (!value_is_string(both_ways, "vision")) {
+        settings_require_neutral(reader, both_ways, 0);
+    }
+}
+
+static void read_layer_inputs(SettingsReader *reader, ModelConfig *config) {
+    const char *key = "hidden_size_per_layer_input";
+    const uint32_t usual =
+        reader->gguf_name || settings_is_null(reader, key) ? 0 : config->layer_input_width;
+    config->layer_input_width =
+        settings_count(reader, settings_either(reader, key, KEY_LAYER_INPUT_WIDTH), usual, 0,
+                       MAX_WIDTH / config->layers);
+    if (reader->gguf_name || config->layer_input_width == 0) {
+        config->layer_input_rows = config->vocabulary;
+        return;
+    }
+    const Value *rows = settings_config(reader, "vocab_size_per_layer_input");
+    config->layer_input_rows = settings_count(
+        reader, rows, (uint32_t)size_max(config->layer_input_rows, config->vocabulary),
+        config->vocabulary, MAX_VOCABULARY);
+    if (config->layer_input_rows != config->vocabulary) {
+        reader->beyond_gguf = "vocab_size_per_layer_input";
+    }
+}
+
+static void gemma4_read(SettingsReader *reader, ModelConfig *config) {
+    gemma_read(reader, config);
+    const Value *shared = settings_either(reader, "num_kv_shared_layers", KEY_KV_SHARED_LAYERS);
+    config->kv_shared_layers = settings_count(reader, shared, 0, 0, config->layers - 1);
+    (reader->gguf_name ? read_gguf_sizes : read_config_sizes)(reader, config);
+    read_layer_inputs(reader, config);
+}
+
+/* ---- The forward pass ---- */
+
+/* Returns all layers' per-layer inputs side by side. Each is the scaled sum of a row from a table
+ * and a projection of the token's embedding. */
+static ValueId layer_inputs(Builder *builder, ValueId x) {
+    const ModelConfig *config = &builder->config;
+    const uint32_t each = config->layer_input_width, width = config->layers * each;
+    ValueId projected = block_linear(builder, x, ROLE_LAYER_INPUT_PROJECTION, width, false);
+    projected = block_scale(builder, projected, 1 / sqrtf((float)config->width));
+    projected = block_norm_groups(builder, projected, ROLE_LAYER_INPUT_NORM, each);
+    const EmbedOp lookup = {
+        .table = bind_table(builder, ROLE_LAYER_INPUT_TABLE, config->layer_input_rows, width)};
+    const ValueId stored =
+        builder_emit(builder, (Op){.kind = OP_EMBED, .input = GRAPH_INPUT_TOKENS, .embed = lookup},
+                     NO_ID, NO_ID, NO_ID, width);
+    const ValueId sum =
+        block_add(builder, projected, block_scale(builder, stored, sqrtf((float)each)));
+    return block_scale(builder, sum, sqrtf(0.5F));
+}
+
+static ValueId add_layer_input(Builder *builder, ValueId x, ValueId inputs) {
+    const uint32_t width = builder->config.layer_input_width;
+    const ValueId own =
+        block_split(builder, inputs, (SplitOp){builder->layer * width, width, width}, width);
+    const ValueId gate = block_linear(builder, x, ROLE_LAYER_INPUT_GATE, width, false);
+    const ValueId gated = block_activate(builder, builder->config.activation, gate, own);
+    const ValueId update =
+        block_linear(builder, gated, ROLE_LAYER_INPUT_OUTPUT, builder->config.width, false);
+    return block_add_normed(builder, x, update, ROLE_AFTER_LAYER_INPUT_NORM);
+}
+
+static ValueId feed_forward(Builder *builder, ValueId x) {
+    const ModelConfig *config = &builder->config;
+    const LayerConfig *layer = builder_layer(builder);
+    ValueId dense =
+        block_gated(builder, block_norm(builder, x, ROLE_FFN_NORM), ROLE_GATE, layer->ffn_width);
+    if (layer->ffn == FFN_DENSE) {
+        return dense;
+    }
+    dense = block_norm(builder, dense, ROLE_AFTER_DENSE_NORM);
+    const ValueId routed = block_scale(builder, block_norm(builder, x, ROLE_ROUTER_SCALE),
+                                       1 / sqrtf((float)config->width));
+    const ValueId sparse =
+        block_experts(builder, block_norm(builder, x, ROLE_EXPERTS_NORM), routed);
+    return block_add_normed(builder, dense, sparse, ROLE_AFTER_EXPERTS_NORM);
+}
+
 static void gemma_build(Builder *builder) {
     ValueId x = block_tokens(builder, builder->config.width);
+    const ValueId inputs = builder->config.layer_input_width ? layer_inputs(builder, x) : NO_ID;
     while (builder_next_layer(builder)) {
-        ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
+        const ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
         x = block_add_normed(builder, x, update, ROLE_AFTER_ATTENTION_NORM);
-        update = block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x);
-        x = block_add_normed(builder, x, update, ROLE_AFTER_FFN_NORM);
+        x = block_add_normed(builder, x, feed_forward(builder, x), ROLE_AFTER_FFN_NORM);
+        x = inputs != NO_ID ? add_layer_input(builder, x, inputs) : x;
+        if (builder->config.layer_scales &&
+            (!builder_reads_gguf(builder) || binding_exists(builder, ROLE_LAYER_SCALE))) {
+            x = block_scale_by(builder, x, bind_vector(builder, ROLE_LAYER_SCALE, 1), 1);
+        }
     }
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
+
+/* llama.cpp assumes that of the last two layers with a KV cache, only the first has a window. */
+static const char *gemma4_caveat(const ModelConfig *config) {
+    const uint32_t own = config->layers - config->kv_shared_layers;
+    const bool usual =
+        own >= 2 && config->layer[own - 2].window != 0 && config->layer[own - 1].window == 0;
+    return config->kv_shared_layers == 0 || usual
+               ? NULL
+               : "llama.cpp would share this model's keys and values between the wrong layers";
+}
+
+#define GEMMA_DEFAULTS                                                                             \
+    .width = 2304, .heads = 8, .kv_heads = 4, .head_size = 256, .ffn_width = 9216,                 \
+    .epsilon = 1e-6f, .activation = ACTIVATION_GELU_TANH, .tied = true
+#define GEMMA_TWO_ROPES(parameters)                                                                \
+    .rope = {.layer_type = FULL_LAYER, .base = 1e6, .usual = (parameters)},                        \
+    .local.rope = {.layer_type = WINDOW_LAYER, .usual = (parameters)}
+#define OWN_GEMMA_KEYS "final_logit_softcapping query_pre_attn_scalar"
 
 const Architecture gemma2_architecture = {
     .name = "gemma2",
@@ -121,4 +362,31 @@ const Architecture gemma3_architecture = {
     .gguf = {.name = "gemma3", .windows = true},
     .read = gemma3_read,
     .build = gemma_build,
+};
+
+#define GEMMA4_DEFAULTS                                                                            \
+    GEMMA_DEFAULTS, GEMMA_TWO_ROPES(&usual_rope),                                                  \
+        .layers = 30, .vocabulary = 262144, .head_norms = true, .value_norms = true,               \
+        .layer_scales = true, .attention_scale = 1, .window_period = 6,                            \
+        .layer_input_rows = 262144, .experts = {.renormalised = true, .scaled = true}
+
+#define GEMMA4_PARTS                                                                               \
+    .multimodal = true, .keys = &gemma4_keys,                                                      \
+    .own_keys = OWN_GEMMA_KEYS " num_experts per_layer_config use_bidirectional_attention",        \
+    .family_names = &llama_names, .names = &gemma_names,                                           \
+    .gguf = {.name = "gemma4", .rope_divisors = true, .needs_divisors = true, .windows = true},    \
+    .read = gemma4_read, .build = gemma_build, .llama_cpp_caveat = gemma4_caveat
+
+const Architecture gemma4_architecture = {
+    .name = "gemma4",
+    .aliases = "gemma4_text",
+    .defaults = {GEMMA4_DEFAULTS, .context = 131072, .window = 512, .layer_input_width = 256},
+    GEMMA4_PARTS,
+};
+
+const Architecture gemma4_unified_architecture = {
+    .name = "gemma4_unified",
+    .aliases = "gemma4_unified_text gemma4unified",
+    .defaults = {GEMMA4_DEFAULTS, .context = 262144, .window = 1024},
+    GEMMA4_PARTS,
 };

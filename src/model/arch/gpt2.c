@@ -26,11 +26,9 @@ static void gpt2_read(SettingsReader *reader, ModelConfig *config) {
 }
 
 static void gpt2_build(Builder *builder) {
-
     ValueId x = block_tokens(builder, builder->config.width);
     x = block_add(builder, x, block_positions(builder, 0));
     while (builder_next_layer(builder)) {
-
         x = block_add(builder, x,
                       block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM)));
         x = block_add(builder, x, block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x));

@@ -25,7 +25,7 @@ static const TensorNames gpt_oss_gguf_names = {.modules[ROLE_FFN_NORM] = "post_a
 
 static void gpt_oss_read(SettingsReader *reader, ModelConfig *config) {
     config_require_experts(reader, config);
-    config_read_window(reader, 0, config);
+    config_read_window(reader, config);
     settings_essential(reader, NULL, KEY_WINDOW);
     config->attention_bias = settings_option(reader, "attention_bias", true);
     settings_require_neutral(reader, settings_config(reader, "swiglu_limit"), SWIGLU_LIMIT);

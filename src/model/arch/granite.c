@@ -6,8 +6,7 @@
 
 #define GRANITE_KEYS "embedding_multiplier residual_multiplier attention_multiplier logits_scaling"
 #define GRANITE_DEFAULTS                                                                           \
-    .layers = 32, .width = 4096, .heads = 32, .ffn_width = 11008, .vocabulary = 32000,             \
-    .context = 2048, .epsilon = 1e-6f
+    LLAMA_7B_SIZES, .ffn_width = 11008, .vocabulary = 32000, .context = 2048, .epsilon = 1e-6f
 
 static const TensorNames granitemoe_names = {
     .modules[ROLE_ROUTER] = "block_sparse_moe.router.layer block_sparse_moe.router",

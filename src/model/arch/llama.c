@@ -52,14 +52,8 @@ void llama_build(Builder *builder) {
 
 const Architecture llama_architecture = {
     .name = "llama",
-    .defaults = {.layers = 32,
-                 .width = 4096,
-                 .heads = 32,
-                 .ffn_width = 11008,
-                 .vocabulary = 32000,
-                 .context = 2048,
-                 .epsilon = 1e-6f,
-                 .experts = {.renormalised = true}},
+    .defaults = {LLAMA_7B_SIZES, .ffn_width = 11008, .vocabulary = 32000, .context = 2048,
+                 .epsilon = 1e-6f, .experts = {.renormalised = true}},
     .keys = &llama_keys,
     .names = &llama_names,
     .gguf = {.name = "llama", .adjacent_pairs = true, .rope_divisors = true, .predictors = true},

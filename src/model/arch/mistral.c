@@ -1,6 +1,9 @@
 /* Mistral is Llama with a sliding window, and Mixtral adds experts. GGUF calls both llama. */
 #include "model/architecture.h"
 
+#define MISTRAL_DEFAULTS                                                                           \
+    LLAMA_7B_SIZES, .kv_heads = 8, .ffn_width = 14336, .vocabulary = 32000, .context = 131072
+
 static const TensorNames mixtral_names = {
     .modules[ROLE_ROUTER] = "block_sparse_moe.gate mlp.gate",
     .modules[ROLE_EXPERT_GATE] = "block_sparse_moe.experts.*.w1 mlp.experts.*.gate_proj",
@@ -9,46 +12,26 @@ static const TensorNames mixtral_names = {
         "block_sparse_moe.experts.*.w2 mlp.experts.*.down_proj =mlp.experts.down_proj",
 };
 
-static void mistral_read(SettingsReader *reader, ModelConfig *config) {
-    config_read_window(reader, 0, config);
-}
-
 const Architecture mistral_architecture = {
     .name = "mistral",
     .aliases = "ministral",
-    .defaults = {.layers = 32,
-                 .width = 4096,
-                 .heads = 32,
-                 .kv_heads = 8,
-                 .ffn_width = 14336,
-                 .vocabulary = 32000,
-                 .context = 131072,
-                 .epsilon = 1e-6f,
-                 .window = 4096},
+    .defaults = {MISTRAL_DEFAULTS, .epsilon = 1e-6f, .window = 4096},
     .keys = &llama_keys,
     .names = &llama_names,
     .gguf = {.name = "llama", .adjacent_pairs = true, .rope_divisors = true},
-    .read = mistral_read,
+    .read = config_read_window,
     .build = llama_build,
 };
 
 const Architecture mixtral_architecture = {
     .name = "mixtral",
-    .defaults = {.layers = 32,
-                 .width = 4096,
-                 .heads = 32,
-                 .kv_heads = 8,
-                 .ffn_width = 14336,
-                 .vocabulary = 32000,
-                 .context = 131072,
-                 .epsilon = 1e-5f,
-                 .rope = {.base = 1e6},
+    .defaults = {MISTRAL_DEFAULTS, .epsilon = 1e-5f, .rope = {.base = 1e6},
                  .experts = {.count = 8, .used = 2, .renormalised = true}},
     .keys = &mixtral_keys,
     .own_keys = OWN_EXPERT_KEYS,
     .family_names = &llama_names,
     .names = &mixtral_names,
     .gguf = {.name = "llama", .adjacent_pairs = true, .rope_divisors = true},
-    .read = mistral_read,
+    .read = config_read_window,
     .build = llama_build,
 };

@@ -1,10 +1,8 @@
 /* OPT has GPT's blocks with ReLU. The 350m model normalises after each block instead of before it,
  * and projects to and from narrower embeddings. */
-#include "model/binding.h"
 #include "model/blocks/blocks.h"
 
-/* OPT was trained with fairseq, which keeps the first two rows of the position table for
- * padding. */
+/* OPT was trained with fairseq, which keeps two rows of the position table for padding. */
 #define POSITION_OFFSET 2
 
 static const ConfigKeys opt_keys = {.ffn_width = "ffn_dim", .activation = "activation_function"};
@@ -50,8 +48,7 @@ static void opt_build(Builder *builder) {
         reader->beyond_gguf = narrow->key;
         x = block_linear(builder, x, ROLE_PROJECT_IN, width, false);
     }
-    /* PowerInfer's converter counts the padding rows as context, so the table gives the true
-     * one. */
+    /* PowerInfer's converter counts the padding rows as context, so this subtracts them. */
     if (builder->checkpoint->has_predictors) {
         builder->config.context =
             binding_count_rows(builder, ROLE_POSITION_TABLE, POSITION_OFFSET + 1, MAX_CONTEXT) -

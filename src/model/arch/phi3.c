@@ -6,10 +6,6 @@ static const TensorNames phi3_names = {
     .modules[ROLE_GATE_UP] = "mlp.gate_up_proj",
 };
 
-static void phi3_read(SettingsReader *reader, ModelConfig *config) {
-    config_read_window(reader, 0, config);
-}
-
 const Architecture phi3_architecture = {
     .name = "phi3",
     .defaults = {.layers = 32,
@@ -24,6 +20,6 @@ const Architecture phi3_architecture = {
     .family_names = &llama_names,
     .names = &phi3_names,
     .gguf = {.name = "phi3", .fused_qkv = true, .rope_divisors = true},
-    .read = phi3_read,
+    .read = config_read_window,
     .build = llama_build,
 };

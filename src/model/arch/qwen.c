@@ -2,15 +2,21 @@
  * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. */
 #include "model/architecture.h"
 
+#include <string.h>
+
 #define QWEN_DEFAULTS                                                                              \
-    .layers = 32, .width = 4096, .heads = 32, .kv_heads = 32, .ffn_width = 22016,                  \
-    .vocabulary = 151936, .context = 32768, .epsilon = 1e-6f, .window = 4096
+    LLAMA_7B_SIZES, .kv_heads = 32, .ffn_width = 22016, .vocabulary = 151936, .context = 32768,    \
+                    .epsilon = 1e-6f, .window = 4096
 
 const ConfigKeys qwen_moe_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act",
                                   .expert_width = "moe_intermediate_size"};
 
+/* Unless config.json lists the layers' types, the layers before `first_layer` have no window. */
 static void read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config) {
-    config_read_window(reader, first_layer, config);
+    config_read_window(reader, config);
+    if (!reader->gguf_name && config->window_layer && !settings_config(reader, "layer_types")) {
+        memset(config->window_layer, false, size_min(first_layer, config->layers) * sizeof(bool));
+    }
     if (!reader->gguf_name &&
         !settings_flag(reader, settings_config(reader, "use_sliding_window"), false)) {
         config->window = 0;

@@ -1,6 +1,6 @@
 /* Qwen3.5 has three gated delta net layers for each attention layer, whose output is gated too. The
  * variant with experts also has a shared expert. */
-#include "base/affix.h"
+#include "base/text_view.h"
 #include "model/builder.h"
 
 #include <inttypes.h>

@@ -1,7 +1,5 @@
 #include "model/blocks/blocks.h"
 
-#include "model/binding.h"
-
 static ValueId emit_unary(Builder *builder, Op op, ValueId x, uint32_t width) {
     return builder_emit(builder, op, x, NO_ID, NO_ID, width);
 }

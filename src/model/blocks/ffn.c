@@ -1,5 +1,4 @@
 /* A layer's feed-forward network (FFN): dense, a mixture of experts, or sparse neurons. */
-#include "model/binding.h"
 #include "model/blocks/blocks.h"
 
 #include <float.h>

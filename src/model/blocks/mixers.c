@@ -1,5 +1,4 @@
 /* The blocks in which tokens look at earlier ones: attention, and the gated delta net. */
-#include "model/binding.h"
 #include "model/blocks/blocks.h"
 
 #include <math.h>
@@ -55,8 +54,7 @@ static void project_qkv(Builder *builder, ValueId x, ValueId parts[PARTS]) {
     }
 }
 
-/* `computed` holds divisors derived from config.json. GGUF has a tensor instead, of role
- * `stored`. */
+/* `computed` holds divisors derived from config.json. GGUF has a tensor of role `stored`. */
 static RopeFrequencies frequencies(Builder *builder, const RopeSettings *rope,
                                    const float *computed, WeightRole stored) {
     return (RopeFrequencies){
@@ -155,7 +153,6 @@ static ValueId attention(Builder *builder, ValueId x) {
     const LayerConfig *layer = builder_layer(builder);
     const ModelConfig *config = &builder->config;
     const uint32_t size = layer->head_size, width = layer->heads * size;
-
     ValueId parts[PARTS] = {NO_ID, NO_ID, NO_ID}, gates = NO_ID;
     project_qkv(builder, x, parts);
     if (config->gated_attention) {

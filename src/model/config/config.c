@@ -66,8 +66,7 @@ bool *config_read_layer_types(SettingsReader *reader, const Value *types, const 
     return flags;
 }
 
-/* The window pattern is either a flag for each layer, or n if every nth layer has full
- * attention. */
+/* The window pattern is a flag for each layer, or n if every nth layer has full attention. */
 static void read_gguf_window(SettingsReader *reader, ModelConfig *config) {
     config->window = settings_count(reader, settings_gguf(reader, KEY_WINDOW), 0, 0, MAX_CONTEXT);
     const Value *pattern = settings_gguf(reader, KEY_WINDOW_PATTERN);
@@ -134,8 +133,7 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
                                          : settings_gguf(reader, epsilon_key);
     config->epsilon = (float)settings_real(reader, epsilon, config->epsilon, 0, 1);
     config->activation = read_activation(reader, keys->activation, config->activation);
-    /* GGUF shows tied embeddings by having no output matrix, so it is always allowed to lack
-     * one. */
+    /* GGUF shows tied embeddings by having no output matrix, so it may always lack one. */
     config->tied =
         reader->gguf_name || value_is_true(value_get(reader->outer, "tie_word_embeddings")) ||
         settings_flag(reader, settings_config(reader, "tie_word_embeddings"), config->tied);
@@ -144,7 +142,7 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
     }
 }
 
-void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config) {
+void config_read_window(SettingsReader *reader, ModelConfig *config) {
     if (reader->gguf_name) {
         return;
     }
@@ -152,19 +150,14 @@ void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfi
     config->window =
         settings_count(reader, settings_config(reader, "sliding_window"), usual, 0, MAX_CONTEXT);
     const Value *types = settings_config(reader, "layer_types");
-    bool *windowed =
+    config->window_layer =
         config_read_layer_types(reader, types, "sliding_attention", config->window_period, config);
-    for (uint32_t layer = 0; windowed && !types && layer < size_min(first_layer, config->layers);
-         layer++) {
-        windowed[layer] = false;
-    }
-    config->window_layer = windowed;
 }
 
 /* Refuses a config.json that asks for a sliding window in an architecture that has none. */
 static void refuse_unsupported_window(SettingsReader *reader, const ModelConfig *config) {
     ModelConfig with_window = *config;
-    config_read_window(reader, 0, &with_window);
+    config_read_window(reader, &with_window);
     const Value *item = settings_config(reader, "sliding_window");
     if (item && with_window.window != 0 && with_window.window < config->context &&
         settings_flag(reader, settings_config(reader, "use_sliding_window"), true)) {

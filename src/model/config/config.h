@@ -80,6 +80,7 @@ typedef struct ModelConfig {
     bool value_norms;     /* each value head is normalised, without a weight */
     bool keys_are_values; /* in layers without the window, one projection gives both */
     bool head_norms;      /* each query and key head is normalised before RoPE */
+    bool layer_scales;    /* each layer's result is multiplied by a stored factor */
     bool rectified_up;    /* both inputs of the gated FFN pass a ReLU */
     bool ungated_ffn;     /* the FFN is down(f(up(x))) */
     bool has_predictors;  /* the FFNs are stored as PowerInfer's neurons */
@@ -131,9 +132,8 @@ typedef struct ConfigKeys {
 /* Reads the sizes that every architecture has into `config`, which comes in with the defaults. */
 void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *config);
 
-/* Reads config.json's sliding_window and layer_types. Without the latter, layers from
- * `first_layer` on have the window. */
-void config_read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config);
+/* Reads config.json's sliding_window and layer_types. config_read has read GGUF's already. */
+void config_read_window(SettingsReader *reader, ModelConfig *config);
 
 /* config_read calls this if `keys` names a key for the number of experts. */
 void config_read_experts(SettingsReader *reader, const ConfigKeys *keys, ExpertsConfig *experts);
@@ -145,9 +145,8 @@ void config_require_experts(SettingsReader *reader, const ModelConfig *config);
 void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t max,
                       uint32_t *size);
 
-/* Returns a flag for each layer: whether it is of the `special` type rather than full attention.
- * `types` is config.json's layer_types or GGUF's flags. Without it, all layers are special but
- * every `period`th. */
+/* Flags the layers that are of the `special` type rather than full attention. `types` is
+ * config.json's layer_types or GGUF's flags. Without it, all but every `period`th are special. */
 bool *config_read_layer_types(SettingsReader *reader, const Value *types, const char *special,
                               uint32_t period, const ModelConfig *config);
 

@@ -314,8 +314,7 @@ void rope_read(SettingsReader *reader, uint32_t head_size, uint32_t context, Rop
     (reader->gguf_name ? read_gguf : read_config)(reader, head_size, context, rope);
 }
 
-/* Returns the fractional index of the pair that makes `turns` rotations over the original
- * context. */
+/* Returns the fractional index of the pair that rotates `turns` times in the original context. */
 static double pair_with_turns(const RopeSettings *rope, double turns) {
     return rope->pairs * log(rope->original_context / (turns * 2 * M_PI)) / log(rope->base);
 }

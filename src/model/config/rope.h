@@ -1,5 +1,4 @@
-/* Reads the settings of rotary positions (RoPE) from either format, and computes the
- * frequencies. */
+/* Reads the settings of rotary positions (RoPE), and computes their frequencies. */
 #ifndef SNUG_MODEL_CONFIG_ROPE_H
 #define SNUG_MODEL_CONFIG_ROPE_H
 

@@ -1,5 +1,7 @@
 #include "model/config/settings.h"
 
+#include "base/text_view.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -8,61 +10,8 @@
 
 #define KEY_BYTES 96
 
-static const char *const gguf_key_names[KEY_COUNT] = {
-    [KEY_LAYERS] = "block_count",
-    [KEY_CONTEXT] = "context_length",
-    [KEY_WIDTH] = "embedding_length",
-    [KEY_FFN_WIDTH] = "feed_forward_length",
-    [KEY_VOCABULARY] = "vocab_size",
-    [KEY_HEADS] = "attention.head_count",
-    [KEY_KV_HEADS] = "attention.head_count_kv",
-    [KEY_KEY_SIZE] = "attention.key_length",
-    [KEY_VALUE_SIZE] = "attention.value_length",
-    [KEY_OLLAMA_HEAD_SIZE] = "attention.head_dim",
-    [KEY_EPSILON] = "attention.layer_norm_epsilon",
-    [KEY_RMS_EPSILON] = "attention.layer_norm_rms_epsilon",
-    [KEY_WINDOW] = "attention.sliding_window",
-    [KEY_WINDOW_PATTERN] = "attention.sliding_window_pattern",
-    [KEY_ALIBI_BIAS] = "attention.max_alibi_bias",
-    [KEY_ROPE_COLUMNS] = "rope.dimension_count",
-    [KEY_ROPE_BASE] = "rope.freq_base",
-    [KEY_ROPE_SCALING] = "rope.scaling.type",
-    [KEY_ROPE_FACTOR] = "rope.scaling.factor",
-    [KEY_ROPE_OLD_FACTOR] = "rope.scale_linear",
-    [KEY_ROPE_MAGNITUDE] = "rope.scaling.attn_factor",
-    [KEY_ROPE_ORIGINAL_CONTEXT] = "rope.scaling.original_context_length",
-    [KEY_YARN_MAGNITUDE] = "rope.scaling.yarn_attn_factor",
-    [KEY_YARN_BETA_FAST] = "rope.scaling.yarn_beta_fast",
-    [KEY_YARN_BETA_SLOW] = "rope.scaling.yarn_beta_slow",
-    [KEY_YARN_TRUNCATE] = "rope.scaling.yarn_truncate",
-    [KEY_EXPERTS] = "expert_count",
-    [KEY_EXPERTS_USED] = "expert_used_count",
-    [KEY_EXPERT_WIDTH] = "expert_feed_forward_length",
-    [KEY_OLLAMA_RENORMALISED] = "norm_top_k_prob",
-    [KEY_SHARED_EXPERT_WIDTH] = "expert_shared_feed_forward_length",
-    [KEY_MTP_LAYERS] = "nextn_predict_layers",
-    [KEY_EMBEDDING_SCALE] = "embedding_scale",
-    [KEY_RESIDUAL_SCALE] = "residual_scale",
-    [KEY_LOGIT_DIVISOR] = "logit_scale",
-    [KEY_ATTENTION_SCALE] = "attention.scale",
-    [KEY_ATTENTION_CAP] = "attn_logit_softcapping",
-    [KEY_LOGIT_CAP] = "final_logit_softcapping",
-    [KEY_ROPE_FINETUNED] = "rope.scaling.finetuned",
-    [KEY_ROPE_SECTIONS] = "rope.dimension_sections",
-    [KEY_LOCAL_ROPE_BASE] = "rope.freq_base_swa",
-    [KEY_LOCAL_ROPE_COLUMNS] = "rope.dimension_count_swa",
-    [KEY_LOCAL_KEY_SIZE] = "attention.key_length_swa",
-    [KEY_LOCAL_VALUE_SIZE] = "attention.value_length_swa",
-    [KEY_KV_SHARED_LAYERS] = "attention.shared_kv_layers",
-    [KEY_LAYER_INPUT_WIDTH] = "embedding_length_per_layer_input",
-    [KEY_ATTENTION_PERIOD] = "full_attention_interval",
-    [KEY_RECURRENT_LAYERS] = "attention.recurrent_layers",
-    [KEY_DELTA_TAPS] = "ssm.conv_kernel",
-    [KEY_DELTA_KEY_SIZE] = "ssm.state_size",
-    [KEY_DELTA_KEY_HEADS] = "ssm.group_count",
-    [KEY_DELTA_VALUE_HEADS] = "ssm.time_step_rank",
-    [KEY_DELTA_VALUE_WIDTH] = "ssm.inner_size",
-};
+#define GGUF_KEY_NAME(id, name) name,
+static const char *const gguf_key_names[] = {EACH_GGUF_KEY(GGUF_KEY_NAME)};
 
 const char *gguf_key_name(GgufKey key) {
     return gguf_key_names[key];
@@ -316,7 +265,7 @@ static void check_config_key(SettingsReader *reader, const Value *item) {
 
 static bool was_read(const SettingsReader *reader, const char *name) {
     for (GgufKey key = 0; key < KEY_COUNT; key++) {
-        if (reader->gguf_keys_read[key] && strcmp(name, gguf_key_name(key)) == 0) {
+        if (reader->gguf_keys_read[key] && strcmp(name, gguf_key_names[key]) == 0) {
             return true;
         }
     }
@@ -324,8 +273,7 @@ static bool was_read(const SettingsReader *reader, const char *name) {
 }
 
 static bool is_for_other_media(const char *name) {
-    return strncmp(name, "vision.", 7) == 0 || strncmp(name, "audio.", 6) == 0 ||
-           strncmp(name, "mm.", 3) == 0;
+    return starts_with(name, "vision.") || starts_with(name, "audio.") || starts_with(name, "mm.");
 }
 
 static void check_gguf_key(SettingsReader *reader, const Value *item) {

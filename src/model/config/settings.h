@@ -8,62 +8,63 @@
 #include "base/value.h"
 
 /* The GGUF keys under "<architecture>." that Snug reads and writes. */
-typedef enum GgufKey {
-    KEY_LAYERS,
-    KEY_CONTEXT,
-    KEY_WIDTH,
-    KEY_FFN_WIDTH,
-    KEY_VOCABULARY,
-    KEY_HEADS,
-    KEY_KV_HEADS,
-    KEY_KEY_SIZE,
-    KEY_VALUE_SIZE,
-    KEY_OLLAMA_HEAD_SIZE,
-    KEY_EPSILON,
-    KEY_RMS_EPSILON,
-    KEY_WINDOW,
-    KEY_WINDOW_PATTERN,
-    KEY_ALIBI_BIAS,
-    KEY_ROPE_COLUMNS,
-    KEY_ROPE_BASE,
-    KEY_ROPE_SCALING,
-    KEY_ROPE_FACTOR,
-    KEY_ROPE_OLD_FACTOR,
-    KEY_ROPE_MAGNITUDE,
-    KEY_ROPE_ORIGINAL_CONTEXT,
-    KEY_YARN_MAGNITUDE,
-    KEY_YARN_BETA_FAST,
-    KEY_YARN_BETA_SLOW,
-    KEY_YARN_TRUNCATE,
-    KEY_EXPERTS,
-    KEY_EXPERTS_USED,
-    KEY_EXPERT_WIDTH,
-    KEY_OLLAMA_RENORMALISED,
-    KEY_SHARED_EXPERT_WIDTH,
-    KEY_MTP_LAYERS,
-    KEY_EMBEDDING_SCALE,
-    KEY_RESIDUAL_SCALE,
-    KEY_LOGIT_DIVISOR,
-    KEY_ATTENTION_SCALE,
-    KEY_ATTENTION_CAP,
-    KEY_LOGIT_CAP,
-    KEY_ROPE_FINETUNED,
-    KEY_ROPE_SECTIONS,
-    KEY_LOCAL_ROPE_BASE,
-    KEY_LOCAL_ROPE_COLUMNS,
-    KEY_LOCAL_KEY_SIZE,
-    KEY_LOCAL_VALUE_SIZE,
-    KEY_KV_SHARED_LAYERS,
-    KEY_LAYER_INPUT_WIDTH,
-    KEY_ATTENTION_PERIOD,
-    KEY_RECURRENT_LAYERS,
-    KEY_DELTA_TAPS,
-    KEY_DELTA_KEY_SIZE,
-    KEY_DELTA_KEY_HEADS,
-    KEY_DELTA_VALUE_HEADS,
-    KEY_DELTA_VALUE_WIDTH,
-    KEY_COUNT
-} GgufKey;
+#define EACH_GGUF_KEY(X)                                                                           \
+    X(KEY_LAYERS, "block_count")                                                                   \
+    X(KEY_CONTEXT, "context_length")                                                               \
+    X(KEY_WIDTH, "embedding_length")                                                               \
+    X(KEY_FFN_WIDTH, "feed_forward_length")                                                        \
+    X(KEY_VOCABULARY, "vocab_size")                                                                \
+    X(KEY_HEADS, "attention.head_count")                                                           \
+    X(KEY_KV_HEADS, "attention.head_count_kv")                                                     \
+    X(KEY_KEY_SIZE, "attention.key_length")                                                        \
+    X(KEY_VALUE_SIZE, "attention.value_length")                                                    \
+    X(KEY_OLLAMA_HEAD_SIZE, "attention.head_dim")                                                  \
+    X(KEY_EPSILON, "attention.layer_norm_epsilon")                                                 \
+    X(KEY_RMS_EPSILON, "attention.layer_norm_rms_epsilon")                                         \
+    X(KEY_WINDOW, "attention.sliding_window")                                                      \
+    X(KEY_WINDOW_PATTERN, "attention.sliding_window_pattern")                                      \
+    X(KEY_ALIBI_BIAS, "attention.max_alibi_bias")                                                  \
+    X(KEY_ROPE_COLUMNS, "rope.dimension_count")                                                    \
+    X(KEY_ROPE_BASE, "rope.freq_base")                                                             \
+    X(KEY_ROPE_SCALING, "rope.scaling.type")                                                       \
+    X(KEY_ROPE_FACTOR, "rope.scaling.factor")                                                      \
+    X(KEY_ROPE_OLD_FACTOR, "rope.scale_linear")                                                    \
+    X(KEY_ROPE_MAGNITUDE, "rope.scaling.attn_factor")                                              \
+    X(KEY_ROPE_ORIGINAL_CONTEXT, "rope.scaling.original_context_length")                           \
+    X(KEY_YARN_MAGNITUDE, "rope.scaling.yarn_attn_factor")                                         \
+    X(KEY_YARN_BETA_FAST, "rope.scaling.yarn_beta_fast")                                           \
+    X(KEY_YARN_BETA_SLOW, "rope.scaling.yarn_beta_slow")                                           \
+    X(KEY_YARN_TRUNCATE, "rope.scaling.yarn_truncate")                                             \
+    X(KEY_EXPERTS, "expert_count")                                                                 \
+    X(KEY_EXPERTS_USED, "expert_used_count")                                                       \
+    X(KEY_EXPERT_WIDTH, "expert_feed_forward_length")                                              \
+    X(KEY_OLLAMA_RENORMALISED, "norm_top_k_prob")                                                  \
+    X(KEY_SHARED_EXPERT_WIDTH, "expert_shared_feed_forward_length")                                \
+    X(KEY_MTP_LAYERS, "nextn_predict_layers")                                                      \
+    X(KEY_EMBEDDING_SCALE, "embedding_scale")                                                      \
+    X(KEY_RESIDUAL_SCALE, "residual_scale")                                                        \
+    X(KEY_LOGIT_DIVISOR, "logit_scale")                                                            \
+    X(KEY_ATTENTION_SCALE, "attention.scale")                                                      \
+    X(KEY_ATTENTION_CAP, "attn_logit_softcapping")                                                 \
+    X(KEY_LOGIT_CAP, "final_logit_softcapping")                                                    \
+    X(KEY_ROPE_FINETUNED, "rope.scaling.finetuned")                                                \
+    X(KEY_ROPE_SECTIONS, "rope.dimension_sections")                                                \
+    X(KEY_LOCAL_ROPE_BASE, "rope.freq_base_swa")                                                   \
+    X(KEY_LOCAL_ROPE_COLUMNS, "rope.dimension_count_swa")                                          \
+    X(KEY_LOCAL_KEY_SIZE, "attention.key_length_swa")                                              \
+    X(KEY_LOCAL_VALUE_SIZE, "attention.value_length_swa")                                          \
+    X(KEY_KV_SHARED_LAYERS, "attention.shared_kv_layers")                                          \
+    X(KEY_LAYER_INPUT_WIDTH, "embedding_length_per_layer_input")                                   \
+    X(KEY_ATTENTION_PERIOD, "full_attention_interval")                                             \
+    X(KEY_RECURRENT_LAYERS, "attention.recurrent_layers")                                          \
+    X(KEY_DELTA_TAPS, "ssm.conv_kernel")                                                           \
+    X(KEY_DELTA_KEY_SIZE, "ssm.state_size")                                                        \
+    X(KEY_DELTA_KEY_HEADS, "ssm.group_count")                                                      \
+    X(KEY_DELTA_VALUE_HEADS, "ssm.time_step_rank")                                                 \
+    X(KEY_DELTA_VALUE_WIDTH, "ssm.inner_size")
+
+#define GGUF_KEY_ID(id, name) id,
+typedef enum GgufKey { EACH_GGUF_KEY(GGUF_KEY_ID) KEY_COUNT } GgufKey;
 
 const char *gguf_key_name(GgufKey key);
 
@@ -125,9 +126,8 @@ bool settings_option(SettingsReader *reader, const char *key, bool usual);
 /* Whether `word`, in any letter case, is one of the space-separated `words`. */
 bool word_listed(const char *words, const char *word);
 
-/* Settings that change the arithmetic in ways that Snug does not implement are refused, never
- * ignored. This refuses `item` unless it is NULL or equals `neutral`. False counts as 0, and so
- * does an empty list. */
+/* Settings that Snug does not implement are refused, never ignored. This refuses `item` unless it
+ * is NULL or equals `neutral`. False counts as 0, and so does an empty list. */
 void settings_require_neutral(SettingsReader *reader, const Value *item, double neutral);
 
 /* In config.json, this refuses the keys known to be such settings, except the architecture's

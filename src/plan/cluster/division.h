@@ -12,8 +12,7 @@ typedef struct StageOffer {
     double speed;         /* relative to the other ranks; above 0 */
 } StageOffer;
 
-/* `request` is for the whole model. Writes each stage's first layer, and then the number of
- * layers. */
+/* `request` is for the whole model. Writes each stage's first layer, then the layer count. */
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
                             const StageOffer *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);

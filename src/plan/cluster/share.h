@@ -1,6 +1,5 @@
-/* A rank's share of a model: a range of layers as a graph of its own. The share receives the values
- * that are alive where it starts, and sends those that are alive where it ends. It is planned and
- * run like any model. */
+/* A rank's share of a model is a range of layers as a graph of its own, planned and run like any
+ * model. It receives the values alive where it starts, and sends those alive where it ends. */
 #ifndef SNUG_PLAN_CLUSTER_SHARE_H
 #define SNUG_PLAN_CLUSTER_SHARE_H
 

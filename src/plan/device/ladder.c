@@ -9,14 +9,13 @@
 
 /* A device that works in host memory leaves this much for streaming the layers it does not take. */
 #define STREAMING_ROOM_BYTES (32 * MIB)
-/* If not everything fits on the devices, a larger batch may evict one in this many of the
- * layers. */
+/* If the devices cannot hold everything, a larger batch may evict one layer in this many. */
 #define BATCH_SHARE_DIVISOR 8
 
 typedef struct Search {
     Ledger *ledger;
     const PlanRequest *request;
-    Offload *offload;
+    Offload *plan;
     bool out_of_memory;
 } Search;
 
@@ -30,7 +29,7 @@ typedef struct Evaluation {
 } Evaluation;
 
 static PlanRequest host_request(const Search *search) {
-    const Offload *offload = search->offload;
+    const Offload *offload = search->plan;
     PlanRequest request = *search->request;
     request.graph = &offload->host;
     request.context = offload->layers.workload.context;
@@ -41,7 +40,7 @@ static PlanRequest host_request(const Search *search) {
 
 static void set_shape(const Search *search, uint32_t context, uint32_t batch) {
     const ShapeChoice shape = shape_of(search->request, context, batch);
-    Workload *workload = &search->offload->layers.workload;
+    Workload *workload = &search->plan->layers.workload;
     workload->context = shape.context;
     workload->batch = shape.batch;
     workload->output_rows = (uint32_t)size_min(search->request->output_rows, shape.batch);
@@ -51,14 +50,14 @@ static void set_shape(const Search *search, uint32_t context, uint32_t batch) {
 }
 
 static Evaluation evaluate(Search *search, uint32_t layers, bool forced) {
-    DevicePlacement *placement = &search->offload->layers;
+    DevicePlacement *placement = &search->plan->layers;
     placement_fill(placement, layers, forced);
-    device_plan_update(search->offload);
+    device_plan_update(search->plan);
     const PlanRequest request = host_request(search);
     Evaluation result = {.placed = placement->placed,
                          .experts_placed = placement->experts_placed,
                          .has_layers = placement->placed == placement->runnable &&
-                                       (forced || layers > search->offload->cut.layers)};
+                                       (forced || layers > search->plan->cut.layers)};
     result.complete = result.has_layers && placement->experts_without_room == 0;
     Sizer sizer = {0};
     if (sizer_init(&sizer, search->ledger, &request)) {
@@ -76,13 +75,12 @@ static Evaluation evaluate(Search *search, uint32_t layers, bool forced) {
 
 static bool takes_too_much(const Search *search, const Evaluation *result) {
     const uint64_t needed = size_add(result->minimum_bytes, STREAMING_ROOM_BYTES);
-    return search->offload->layers.overfull ||
-           (search->offload->in_host_bytes > 0 && result->streams &&
-            needed > search->request->budget_bytes);
+    return search->plan->layers.overfull || (search->plan->in_host_bytes > 0 && result->streams &&
+                                             needed > search->request->budget_bytes);
 }
 
 static bool is_forced(const Search *search) {
-    return search->offload->choice.layers != LAYERS_AUTOMATIC;
+    return search->plan->choice.layers != LAYERS_AUTOMATIC;
 }
 
 /* Bisects for the most layers, from 1 to `most`, that leave every budget enough room. */
@@ -99,19 +97,17 @@ static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
     return fitting;
 }
 
-/* Places as many layers as fit at this context and batch. The placement stays in the search's
- * plan. */
+/* Places as many layers as fit at this context and batch, in the search's plan. */
 static Evaluation place_layers(Search *search, uint32_t context, uint32_t batch) {
     set_shape(search, context, batch);
     const bool forced = is_forced(search);
-    const uint32_t layers =
-        forced ? search->offload->choice.layers : search->offload->cut.layers + 1;
-    search->offload->layers.host_keeps_experts = false;
+    const uint32_t layers = forced ? search->plan->choice.layers : search->plan->cut.layers + 1;
+    search->plan->layers.host_keeps_experts = false;
     Evaluation result = evaluate(search, layers, forced);
     /* When devices share the host's memory and it is short, the host's expert cache makes better
      * use of it than whole layers of experts do. */
-    if (result.streams && result.experts_placed > 0 && search->offload->in_host_bytes > 0) {
-        search->offload->layers.host_keeps_experts = true;
+    if (result.streams && result.experts_placed > 0 && search->plan->in_host_bytes > 0) {
+        search->plan->layers.host_keeps_experts = true;
         result = evaluate(search, layers, forced);
     }
     return !forced && takes_too_much(search, &result)
@@ -124,8 +120,7 @@ static bool is_as_good(Evaluation result, Evaluation baseline) {
            result.experts_placed >= baseline.experts_placed && result.streams <= baseline.streams;
 }
 
-/* Returns the longest context in (fitting, most] that is as good as `baseline`, or else
- * `fitting`. */
+/* Returns the longest context in (fitting, most] as good as `baseline`, or else `fitting`. */
 static uint32_t longest_context(Search *search, uint32_t batch, Evaluation baseline,
                                 uint32_t fitting, uint32_t most) {
     if (most <= fitting || is_as_good(place_layers(search, most, batch), baseline)) {
@@ -147,8 +142,7 @@ static Evaluation choose_shape(Search *search, uint32_t least) {
     const LadderContexts contexts = ladder_list_contexts(search->request);
     uint32_t context = contexts.useful;
     Evaluation baseline = place_layers(search, context, LEAST_BATCH);
-    /* A streamed model gets a shorter context, unless only experts are left out: a token uses
-     * few. */
+    /* Streaming shortens the context, unless only experts are left out: a token uses few. */
     if (baseline.streams && !(baseline.has_layers && search->request->graph->expert_count > 0)) {
         context = (uint32_t)size_max(contexts.lean, least);
         baseline = place_layers(search, context, LEAST_BATCH);
@@ -199,7 +193,7 @@ static Limits measure_limits(Search *search) {
         place_layers(search, ladder_list_contexts(request).lean, LEAST_BATCH).resident_bytes;
     result.minimum_bytes =
         place_layers(search, ladder_list_contexts(request).least, LEAST_BATCH).minimum_bytes;
-    if (!is_forced(search) && search->offload->in_host_bytes > 0) {
+    if (!is_forced(search) && search->plan->in_host_bytes > 0) {
         result.minimum_bytes =
             size_min(result.minimum_bytes, evaluate(search, 1, false).minimum_bytes);
     }
@@ -242,8 +236,8 @@ static void suggest_device_budgets(const DevicePlacement *placement, char *text,
 /* Writes the refusal for a device whose budget is too small, with options that would work. The
  * placement that exceeds the budget stays in the search's plan, to be shown. */
 static void refuse_devices(Search *search, uint32_t context, char *text, size_t capacity) {
-    const DevicePlacement *placement = &search->offload->layers;
-    const uint32_t all = search->offload->cut.layers + 1;
+    const DevicePlacement *placement = &search->plan->layers;
+    const uint32_t all = search->plan->cut.layers + 1;
     const uint32_t layers =
         is_forced(search) ? (uint32_t)size_min(placement->choice->layers, all) : 1;
     char fewer[32] = "";
@@ -279,20 +273,20 @@ static const char *no_room_reason(const Search *search) {
     if (is_forced(search)) {
         return "-ngl says so";
     }
-    return search->offload->in_host_bytes > 0 ? "the devices' budgets or the host's are full"
-                                              : "the devices' budgets are full";
+    return search->plan->in_host_bytes > 0 ? "the devices' budgets or the host's are full"
+                                           : "the devices' budgets are full";
 }
 
 /* `*plan` stays NULL if the CPU alone does better. `*reason` says why layers stay on the CPU. */
 static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **plan,
                                    const char **reason, snug_error *error) {
-    const bool required = search->offload->choice.required;
+    const bool required = search->plan->choice.required;
     const uint32_t least = ladder_list_contexts(search->request).least;
     const uint32_t useful = ladder_list_contexts(search->request).useful;
     const Limits limits = measure_limits(search);
     const Evaluation best = choose_shape(
         search, !required && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
-    const DevicePlacement *placement = &search->offload->layers;
+    const DevicePlacement *placement = &search->plan->layers;
     *reason = is_forced(search) || best.placed == 0
                   ? no_room_reason(search)
                   : "the driver would take too much of the host's budget";
@@ -313,7 +307,7 @@ static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **pl
         return SNUG_OK;
     }
     if (refusal[0] == '\0' && !(*plan)->fits) {
-        const uint64_t theirs = offload_host_bytes(search->offload);
+        const uint64_t theirs = offload_host_bytes(search->plan);
         (void)snprintf(refusal, sizeof refusal, "the devices take %s of host memory, so %.940s",
                        size_format(theirs).text, (*plan)->refusal);
     }
@@ -335,27 +329,26 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
     Plan *on_devices = NULL;
     const char *reason = "";
     snug_status status = SNUG_OK;
-    if (search.offload != NULL) {
+    if (search.plan != NULL) {
         status = plan_on_devices(&search, *plan, &on_devices, &reason, error);
     }
-    if (search.offload == NULL || search.out_of_memory) {
+    if (search.plan == NULL || search.out_of_memory) {
         status = FAIL_MEMORY(ledger, "the plan", error);
     }
     if (on_devices != NULL) {
         plan_free(*plan);
         *plan = on_devices;
     }
-    (*plan)->offload = search.offload;
+    (*plan)->offload = search.plan;
     if (status != SNUG_OK) {
         plan_free(*plan);
         *plan = NULL;
         return status;
     }
     if (on_devices == NULL) {
-        placement_fill(&search.offload->layers, 0, false);
-        device_plan_update(search.offload);
+        placement_fill(&search.plan->layers, 0, false);
+        device_plan_update(search.plan);
     }
-    placement_explain(&search.offload->layers, reason, search.offload->note,
-                      sizeof search.offload->note);
+    placement_explain(&search.plan->layers, reason, search.plan->note);
     return SNUG_OK;
 }

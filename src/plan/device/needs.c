@@ -169,8 +169,7 @@ static void count_neurons(const Tally *tally, const Op *op, const WireTensor *he
             count_matrix(tally, &weight, &held[i], tokens);
         }
     }
-    /* The gates, the mask and the ups take a temporary each. Gathering the scores takes three
-     * more. */
+    /* The gates, the mask and the ups take a temporary each, and gathering scores three. */
     uint64_t bytes = steps_bytes(tally, 3, hot, tokens);
     if (held[HELD_NEURON_IDS].rows > 0) {
         require_ability(tally, ABILITY_GATHER);
@@ -253,8 +252,7 @@ static void count_attention(const Tally *tally, const Op *op) {
             type_find(types.value)->name, attention->head_size);
     const uint64_t width = (uint64_t)attention->kv_heads * attention->head_size;
     if (!flash) {
-        /* The temporaries are the scores, the transposed values, and the result before its heads
-         * are put in order. */
+        /* The temporaries are the scores, the transposed values and the unpermuted result. */
         require_ability(tally, attention->has_sinks ? ABILITY_SINKS : ABILITY_ATTENTION);
         if (attention->cap != 0) {
             count_scale(tally, attention->cap);

@@ -1,5 +1,4 @@
-/* Counts what ops need of a device: abilities and memory. The runtime allocates the same
- * amounts. */
+/* Counts the abilities and memory that ops need of a device. The runtime allocates the same. */
 #ifndef SNUG_PLAN_DEVICE_NEEDS_H
 #define SNUG_PLAN_DEVICE_NEEDS_H
 
@@ -26,9 +25,8 @@ typedef struct Obstacle {
     char text[200]; /* a phrase to follow the device's name, such as "cannot multiply Q4_K" */
 } Obstacle;
 
-/* With `experts`, adds a layer's experts to `*load`. Without, adds all of the layer but its experts
- * and neurons. If the device cannot run that, returns false, fills `*obstacle` and spoils
- * `*load`. */
+/* Adds to `*load` a layer's experts, or without `experts` all of it but its experts and neurons. If
+ * the device cannot run that, this returns false, fills `*obstacle` and spoils `*load`. */
 bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
                     bool experts, DeviceLoad *load, Obstacle *obstacle);
 

@@ -1,54 +1,51 @@
 #include "plan/device/offload.h"
 
 #include "base/size.h"
-
 #include "plan/host/pieces.h"
+
 #include <string.h>
 
 #define MODULE_PROGRAM_BYTES (8 * MIB)
 
 Offload *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice) {
-    Offload *offload = ledger_alloc(ledger, sizeof *offload);
-    if (offload == NULL) {
+    Offload *plan = ledger_alloc(ledger, sizeof *plan);
+    if (plan == NULL) {
         return NULL;
     }
-    Arena *arena = &offload->arena;
+    Arena *arena = &plan->arena;
     arena->ledger = ledger;
-    offload->choice = *choice;
-    if (!view_make(arena, graph, &offload->cut)) {
-        offload_free(offload);
+    plan->choice = *choice;
+    if (!view_make(arena, graph, &plan->cut)) {
+        offload_free(plan);
         return NULL;
     }
-    const uint64_t stages = (uint64_t)offload->cut.layers + 1;
-    offload->layers =
-        (DevicePlacement){.choice = &offload->choice,
-                          .workload = {.cut = &offload->cut, .symmetric = choice->symmetric},
+    const uint64_t stages = (uint64_t)plan->cut.layers + 1;
+    plan->layers =
+        (DevicePlacement){.choice = &plan->choice,
+                          .workload = {.cut = &plan->cut, .symmetric = choice->symmetric},
                           .owners = arena_alloc(arena, stages),
                           .with_experts = arena_alloc(arena, stages * sizeof(bool))};
-    offload->layers.workload.hot_counts =
-        arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
-    offload->subgraphs = arena_alloc(arena, graph->op_count * sizeof *offload->subgraphs);
-    offload->host_ops = arena_alloc(arena, graph->op_count * sizeof *offload->host_ops);
-    offload->host_matrices =
-        arena_alloc(arena, graph->matrix_count * sizeof *offload->host_matrices);
-    if (offload->layers.owners == NULL || offload->layers.with_experts == NULL ||
-        offload->layers.workload.hot_counts == NULL || offload->subgraphs == NULL ||
-        offload->host_ops == NULL || offload->host_matrices == NULL) {
-        offload_free(offload);
+    plan->layers.workload.hot_counts = arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
+    plan->subgraphs = arena_alloc(arena, graph->op_count * sizeof *plan->subgraphs);
+    plan->host_ops = arena_alloc(arena, graph->op_count * sizeof *plan->host_ops);
+    plan->host_matrices = arena_alloc(arena, graph->matrix_count * sizeof *plan->host_matrices);
+    if (plan->layers.owners == NULL || plan->layers.with_experts == NULL ||
+        plan->layers.workload.hot_counts == NULL || plan->subgraphs == NULL ||
+        plan->host_ops == NULL || plan->host_matrices == NULL) {
+        offload_free(plan);
         return NULL;
     }
-    return offload;
+    return plan;
 }
 
-void offload_free(Offload *offload) {
-    if (offload != NULL) {
-        arena_release(&offload->arena);
-        ledger_free(offload);
+void offload_free(Offload *plan) {
+    if (plan != NULL) {
+        arena_release(&plan->arena);
+        ledger_free(plan);
     }
 }
 
-/* Adds the next op, unless the subgraph would then read more values than an OP_DEVICE has
- * inputs. */
+/* Adds the next op, unless the subgraph would then have more inputs than an OP_DEVICE can. */
 static bool extend(const DeviceView *view, Subgraph *subgraph) {
     Subgraph longer = *subgraph;
     const Op *op = &view->graph->ops[longer.end_op++];
@@ -69,20 +66,20 @@ static bool extend(const DeviceView *view, Subgraph *subgraph) {
     return true;
 }
 
-static bool is_shared_with_host(const Offload *offload, const Op *op) {
-    const GraphNeurons *neurons = op_neurons(offload->cut.graph, op);
+static bool is_shared_with_host(const Offload *plan, const Op *op) {
+    const GraphNeurons *neurons = op_neurons(plan->cut.graph, op);
     return neurons != NULL &&
-           workload_hot_count(&offload->layers.workload, op) < neurons_count(neurons);
+           workload_hot_count(&plan->layers.workload, op) < neurons_count(neurons);
 }
 
-static void find_subgraphs(Offload *offload) {
-    const DeviceView *view = &offload->cut;
+static void find_subgraphs(Offload *plan) {
+    const DeviceView *view = &plan->cut;
     Subgraph *subgraph = NULL;
-    offload->segment_count = 0;
+    plan->segment_count = 0;
     for (uint32_t index = 0; index <= view->layers; index++) {
         for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
             const Op *op = &view->graph->ops[i];
-            const uint8_t device = placement_owner(&offload->layers, index, op);
+            const uint8_t device = placement_owner(&plan->layers, index, op);
             /* RoPE's angles alone would make a subgraph that has no result. */
             if (device == ON_CPU ||
                 (op->input == GRAPH_INPUT_POSITIONS && view_lacks_lowering(view, op + 1))) {
@@ -90,75 +87,75 @@ static void find_subgraphs(Offload *offload) {
             }
             if (subgraph == NULL || subgraph->device != device || subgraph->end_op != i ||
                 subgraph->shared != NULL || !extend(view, subgraph)) {
-                subgraph = &offload->subgraphs[offload->segment_count++];
+                subgraph = &plan->subgraphs[plan->segment_count++];
                 *subgraph = (Subgraph){.device = device, .first_op = i, .end_op = i};
                 (void)extend(view, subgraph);
             }
-            subgraph->shared = is_shared_with_host(offload, op) ? op : NULL;
+            subgraph->shared = is_shared_with_host(plan, op) ? op : NULL;
         }
     }
 }
 
 /* Adds an OP_DEVICE for each value that leaves the subgraph. The last one runs the subgraph and
  * takes its inputs, so that those stay alive until every result has its place in the arena. */
-static void add_device_ops(Offload *offload, const Subgraph *subgraph) {
-    const Op *ops = offload->cut.graph->ops;
+static void add_device_ops(Offload *plan, const Subgraph *subgraph) {
+    const Op *ops = plan->cut.graph->ops;
     for (const Op *op = ops + subgraph->first_op; op < ops + subgraph->end_op; op++) {
-        if (subgraph_exports(&offload->cut, subgraph, op)) {
-            offload->host_ops[offload->host.op_count++] = (Op){.kind = OP_DEVICE,
-                                                               .layer = op->layer,
-                                                               .in = {NO_ID, NO_ID, NO_ID},
-                                                               .out = op->out,
-                                                               .output = op->output,
-                                                               .subgraph = NO_SUBGRAPH};
+        if (subgraph_exports(&plan->cut, subgraph, op)) {
+            plan->host_ops[plan->host.op_count++] = (Op){.kind = OP_DEVICE,
+                                                         .layer = op->layer,
+                                                         .in = {NO_ID, NO_ID, NO_ID},
+                                                         .out = op->out,
+                                                         .output = op->output,
+                                                         .subgraph = NO_SUBGRAPH};
         }
     }
-    Op *last = &offload->host_ops[offload->host.op_count - 1];
-    last->subgraph = (uint32_t)(subgraph - offload->subgraphs);
+    Op *last = &plan->host_ops[plan->host.op_count - 1];
+    last->subgraph = (uint32_t)(subgraph - plan->subgraphs);
     memcpy(last->in, subgraph->in, subgraph->input_count * sizeof *subgraph->in);
 }
 
-static void make_host_graph(Offload *offload) {
-    const Graph *graph = offload->cut.graph;
-    Graph *host = &offload->host;
+static void make_host_graph(Offload *plan) {
+    const Graph *graph = plan->cut.graph;
+    Graph *host = &plan->host;
     *host = *graph;
     host->arena = (Arena){0};
-    host->ops = offload->host_ops;
+    host->ops = plan->host_ops;
     host->matrices =
-        memcpy(offload->host_matrices, graph->matrices, graph->matrix_count * sizeof(Weight));
+        memcpy(plan->host_matrices, graph->matrices, graph->matrix_count * sizeof(Weight));
     host->op_count = 0;
-    const Subgraph *next = offload->subgraphs;
-    const Subgraph *const end = next + offload->segment_count;
-    const bool rotates = memchr(offload->layers.owners, ON_CPU, offload->cut.layers) != NULL;
+    const Subgraph *next = plan->subgraphs;
+    const Subgraph *const end = next + plan->segment_count;
+    const bool rotates = memchr(plan->layers.owners, ON_CPU, plan->cut.layers) != NULL;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
         const bool moved = next < end && i >= next->first_op;
         const uint32_t start = moved ? next->first_op : i;
         if (!moved || (op->input == GRAPH_INPUT_POSITIONS && rotates)) {
-            offload->host_ops[host->op_count++] = *op;
+            plan->host_ops[host->op_count++] = *op;
         } else if (op_matrix(op) != NO_ID) {
-            offload->host_matrices[op_matrix(op)].column_groups = NULL;
+            plan->host_matrices[op_matrix(op)].column_groups = NULL;
         }
         if (moved && i + 1 == next->end_op) {
-            add_device_ops(offload, next++);
+            add_device_ops(plan, next++);
         }
         if (start < graph->first_output_op) {
             host->first_output_op = host->op_count;
         }
-        if (moved && is_shared_with_host(offload, op)) {
-            Op *rest = &offload->host_ops[host->op_count++];
+        if (moved && is_shared_with_host(plan, op)) {
+            Op *rest = &plan->host_ops[host->op_count++];
             *rest = *op;
             rest->in[2] = op->out;
-            rest->neurons.on_device = workload_hot_count(&offload->layers.workload, op);
+            rest->neurons.on_device = workload_hot_count(&plan->layers.workload, op);
             host->first_output_op += i < graph->first_output_op;
         }
     }
 }
 
-static bool shares_driver_with_earlier(const Offload *offload, uint32_t device) {
-    const ChosenDevice *devices = offload->choice.devices;
+static bool shares_driver_with_earlier(const Offload *plan, uint32_t device) {
+    const ChosenDevice *devices = plan->choice.devices;
     for (uint32_t i = 0; i < device; i++) {
-        if (offload->layers.loads[i].op_count > 0 &&
+        if (plan->layers.loads[i].op_count > 0 &&
             strcmp(devices[i].facts.backend, devices[device].facts.backend) == 0) {
             return true;
         }
@@ -166,31 +163,30 @@ static bool shares_driver_with_earlier(const Offload *offload, uint32_t device) 
     return false;
 }
 
-static void size_module(Offload *offload) {
-    uint64_t tensors = (uint64_t)offload->segment_count * MODULE_TENSORS_PER_GRAPH;
+static void size_module(Offload *plan) {
+    uint64_t tensors = (uint64_t)plan->segment_count * MODULE_TENSORS_PER_GRAPH;
     uint64_t transformed = 0;
-    offload->module_bytes = MODULE_PROGRAM_BYTES + MODULE_COPY_BYTES;
-    offload->in_host_bytes = 0;
-    for (uint32_t i = 0; i < offload->choice.count; i++) {
-        const DeviceFacts *device = &offload->choice.devices[i].facts;
-        const DeviceLoad *load = &offload->layers.loads[i];
+    plan->module_bytes = MODULE_PROGRAM_BYTES + MODULE_COPY_BYTES;
+    plan->in_host_bytes = 0;
+    for (uint32_t i = 0; i < plan->choice.count; i++) {
+        const DeviceFacts *device = &plan->choice.devices[i].facts;
+        const DeviceLoad *load = &plan->layers.loads[i];
         if (load->op_count == 0) {
             continue;
         }
         tensors += load->graph_tensors;
-        offload->module_bytes += device->host_bytes;
-        offload->module_bytes += shares_driver_with_earlier(offload, i) ? 0 : device->driver_bytes;
-        /* For CANN the module gathers a whole quantised matrix, and CANN rearranges it into a
-         * copy. */
+        plan->module_bytes += device->host_bytes;
+        plan->module_bytes += shares_driver_with_earlier(plan, i) ? 0 : device->driver_bytes;
+        /* For CANN the module gathers a whole quantised matrix, which CANN then copies. */
         if (strcmp(device->backend, "cann") == 0) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
         }
         DeviceUse use;
-        placement_use(&offload->layers, i, &use);
-        offload->in_host_bytes =
-            size_add(offload->in_host_bytes, device->kind != DEVICE_DISCRETE ? use.total : 0);
+        placement_use(&plan->layers, i, &use);
+        plan->in_host_bytes =
+            size_add(plan->in_host_bytes, device->kind != DEVICE_DISCRETE ? use.total : 0);
     }
-    offload->module_bytes += transformed + tensors * (MODULE_GRAPHS + 1) * MODULE_TENSOR_BYTES;
+    plan->module_bytes += transformed + tensors * (MODULE_GRAPHS + 1) * MODULE_TENSOR_BYTES;
 }
 
 /* ---- Uploads ---- */
@@ -200,13 +196,13 @@ static void size_module(Offload *offload) {
 /* Sorting a GPTQ matrix's columns by group takes a few numbers for each column. */
 #define ORDER_BYTES_PER_COLUMN 32
 
-OpWalk op_walk_start(const Offload *offload, uint32_t device) {
-    return (OpWalk){.offload = offload, .device = device, .subgraph = offload->subgraphs};
+OpWalk op_walk_start(const Offload *plan, uint32_t device) {
+    return (OpWalk){.plan = plan, .device = device, .subgraph = plan->subgraphs};
 }
 
 bool op_walk_next(OpWalk *walk) {
-    const Offload *offload = walk->offload;
-    const Subgraph *const end = offload->subgraphs + offload->segment_count;
+    const Offload *plan = walk->plan;
+    const Subgraph *const end = plan->subgraphs + plan->segment_count;
     while (walk->subgraph < end &&
            (walk->subgraph->device != walk->device || walk->next_op >= walk->subgraph->end_op)) {
         walk->subgraph++;
@@ -215,9 +211,9 @@ bool op_walk_next(OpWalk *walk) {
         return false;
     }
     walk->next_op = (uint32_t)size_max(walk->next_op, walk->subgraph->first_op);
-    walk->op = &offload->cut.graph->ops[walk->next_op++];
-    op_held_tensors(&offload->layers.workload, &offload->choice.devices[walk->device].facts,
-                    walk->op, walk->held);
+    walk->op = &plan->cut.graph->ops[walk->next_op++];
+    op_held_tensors(&plan->layers.workload, &plan->choice.devices[walk->device].facts, walk->op,
+                    walk->held);
     for (size_t i = 0; i < WIRE_MAX_HELD; i++) {
         walk->ids[i] = walk->held[i].rows > 0 ? walk->next_id++ : NO_ID;
     }
@@ -238,12 +234,10 @@ uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t ro
  * or one row of anything else. */
 static uint64_t staging_for(const OpWalk *at, int which) {
     const WireTensor *held = &at->held[which];
-    const Graph *graph = at->offload->cut.graph;
+    const Graph *graph = at->plan->cut.graph;
     const Weight *weight = op_held_matrix(graph, at->op, which, 0);
     if (op_neurons(graph, at->op) != NULL && which < NEURON_MATRICES && held->rows > 0) {
-        const TypeTraits *traits = type_find(held->type);
-        return held->columns / traits->block_values * traits->block_bytes *
-               size_min(held->rows, TURNED_OUTPUTS);
+        return wire_row_bytes(held) * size_min(held->rows, TURNED_OUTPUTS);
     }
     if (weight == NULL) {
         return held->rows > 0 && held->role == TENSOR_WEIGHT ? held->columns * sizeof(float) : 0;
@@ -259,12 +253,12 @@ static uint64_t staging_for(const OpWalk *at, int which) {
     return bytes;
 }
 
-static void size_uploads(Offload *offload) {
-    const Graph *graph = offload->cut.graph;
+static void size_uploads(Offload *plan) {
+    const Graph *graph = plan->cut.graph;
     uint64_t half = 0;
     uint64_t sorting = 0;
-    for (uint32_t device = 0; device < offload->choice.count; device++) {
-        for (OpWalk walk = op_walk_start(offload, device); op_walk_next(&walk);) {
+    for (uint32_t device = 0; device < plan->choice.count; device++) {
+        for (OpWalk walk = op_walk_start(plan, device); op_walk_next(&walk);) {
             for (int which = 0; which < WIRE_MAX_HELD; which++) {
                 half = size_max(half, staging_for(&walk, which));
             }
@@ -273,26 +267,25 @@ static void size_uploads(Offload *offload) {
             }
         }
     }
-    offload->staging_bytes = 2 * size_round_up(half, 4 * KIB);
-    offload->table_bytes = RUNTIME_STRUCT_BYTES + sorting * ORDER_BYTES_PER_COLUMN +
-                           graph->op_count * (sizeof(WireOp) + WIRE_MAX_HELD * sizeof(WireTensor)) +
-                           graph->value_count * sizeof(ValueId);
+    plan->staging_bytes = 2 * size_round_up(half, 4 * KIB);
+    plan->table_bytes = RUNTIME_STRUCT_BYTES + sorting * ORDER_BYTES_PER_COLUMN +
+                        graph->op_count * (sizeof(WireOp) + WIRE_MAX_HELD * sizeof(WireTensor)) +
+                        graph->value_count * sizeof(ValueId);
 }
 
-void device_plan_update(Offload *offload) {
-    find_subgraphs(offload);
-    make_host_graph(offload);
-    size_uploads(offload);
-    size_module(offload);
+void device_plan_update(Offload *plan) {
+    find_subgraphs(plan);
+    make_host_graph(plan);
+    size_uploads(plan);
+    size_module(plan);
 }
 
-uint64_t offload_host_bytes(const Offload *offload) {
-    const Graph *graph = offload->cut.graph;
-    /* This covers the plan's own struct and arena. The arena grows in blocks, hence the factor
-     * 2. */
+uint64_t offload_host_bytes(const Offload *plan) {
+    const Graph *graph = plan->cut.graph;
+    /* This covers the plan's struct and its arena, which grows in blocks: hence the 2. */
     const uint64_t own =
         128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(LayerOps) + sizeof(Subgraph)) +
                          graph->matrix_count * sizeof(Weight));
-    const uint64_t running = offload->staging_bytes + offload->table_bytes + offload->module_bytes;
-    return own + (offload->segment_count > 0 ? size_add(running, offload->in_host_bytes) : 0);
+    const uint64_t running = plan->staging_bytes + plan->table_bytes + plan->module_bytes;
+    return own + (plan->segment_count > 0 ? size_add(running, plan->in_host_bytes) : 0);
 }

@@ -30,16 +30,16 @@ typedef struct Offload {
     uint64_t table_bytes;   /* the runtime's tables for its requests to the module */
     uint64_t module_bytes;  /* the host memory of the module's process, drivers included */
     uint64_t in_host_bytes; /* the use of devices that work in host memory */
-    char note[720];         /* what stays on the CPU, and why */
+    char note[NOTE_BYTES];  /* what stays on the CPU, and why */
 } Offload;
 
 /* Returns NULL past the ledger's limit. Set the workload's shape next, and call placement_fill. */
 Offload *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice);
 /* Accepts NULL. */
-void offload_free(Offload *offload);
+void offload_free(Offload *plan);
 
 /* Derives the subgraphs, the host's graph and the sizes from the current placement. */
-void device_plan_update(Offload *offload);
+void device_plan_update(Offload *plan);
 
 /* Whether the result of one of a subgraph's ops is needed outside the subgraph. */
 static inline bool subgraph_exports(const DeviceView *view, const Subgraph *subgraph,
@@ -51,11 +51,11 @@ static inline bool subgraph_exports(const DeviceView *view, const Subgraph *subg
 }
 
 /* Returns all that using the devices adds to the host's peak memory. */
-uint64_t offload_host_bytes(const Offload *offload);
+uint64_t offload_host_bytes(const Offload *plan);
 
 /* Iterates over the ops on one device, and numbers the tensors that they hold. */
 typedef struct OpWalk {
-    const Offload *offload;
+    const Offload *plan;
     uint32_t device, next_op;
     int32_t next_id;
     const Subgraph *subgraph;
@@ -64,15 +64,14 @@ typedef struct OpWalk {
     int32_t ids[WIRE_MAX_HELD]; /* the numbers of `held`, or NO_ID for unused entries */
 } OpWalk;
 
-OpWalk op_walk_start(const Offload *offload, uint32_t device);
+OpWalk op_walk_start(const Offload *plan, uint32_t device);
 /* Returns false after the last op. */
 bool op_walk_next(OpWalk *walk);
 
 /* The down matrix of hot neurons is transposed for a device, this many outputs at a time. */
 #define TURNED_OUTPUTS 256
 
-/* Returns the staging bytes that it takes to read `rows` rows of a matrix and recode them as
- * `type`. */
+/* Returns the staging bytes needed to read `rows` rows of a matrix and recode them as `type`. */
 uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t rows);
 
 #endif

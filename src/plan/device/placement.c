@@ -1,8 +1,8 @@
 #include "plan/device/placement.h"
 
 #include "base/size.h"
-
 #include "plan/host/neurons.h"
+
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -34,8 +34,7 @@ static bool exceeds_budget(const DevicePlacement *placement, uint32_t device,
     return use.total > chosen->budget_bytes;
 }
 
-/* Layers that share a KV cache form a group, which goes to one device. These two give the bounds of
- * the group around a layer. */
+/* Layers that share a KV cache go to one device. These two give the bounds of such a group. */
 static uint32_t group_first(const DeviceView *view, uint32_t index) {
     while (view->layer_ops[index].tied) {
         index--;
@@ -123,8 +122,7 @@ static void assign_to_device(const Assignment *assignment, uint32_t device, Spli
         if (full && is_output) {
             continue;
         }
-        /* A layer goes to the device whose quota covers most of it, or in a tie to the earlier
-         * one. */
+        /* A layer goes to the device whose quota covers most of it, or the earlier in a tie. */
         if (full || (amount_of(load, rule) + amount_of(&larger, rule)) / 2 >= quota) {
             return;
         }
@@ -212,8 +210,7 @@ static void place_experts(const Assignment *assignment) {
 
 #define BISECTION_STEPS 24
 
-/* Selects every neuron with a firing rate above `sure`, and `share` of those between that and
- * `least`. */
+/* Selects all neurons with a firing rate above `sure`, and `share` of the rest above `least`. */
 typedef struct Selection {
     double sure, least, share;
 } Selection;
@@ -250,9 +247,7 @@ static bool try_selection(DevicePlacement *placement, uint32_t device, Selection
             *hot = 0;
         }
     }
-    DeviceUse use;
-    load_measure(&placement->workload, &chosen->facts, load, &use);
-    return use.total <= chosen->budget_bytes;
+    return !exceeds_budget(placement, device, load);
 }
 
 static void fill_with_neurons(DevicePlacement *placement, uint32_t device) {
@@ -322,14 +317,14 @@ void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
 /* ---- The plan's note: what stays on the CPU, and why ---- */
 
 /* Appends a clause to the note. */
-static PRINTF_LIKE(3) void note_add(char *text, size_t capacity, const char *format, ...) {
-    size_t used = strlen(text);
-    if (used > 0 && used + 2 < capacity) {
-        used += (size_t)snprintf(text + used, capacity - used, "; ");
+static PRINTF_LIKE(2) void note_add(char *note, const char *format, ...) {
+    size_t used = strlen(note);
+    if (used > 0 && used + 2 < NOTE_BYTES) {
+        used += (size_t)snprintf(note + used, NOTE_BYTES - used, "; ");
     }
     va_list arguments;
     va_start(arguments, format);
-    (void)vsnprintf(text + used, capacity - used, format, arguments);
+    (void)vsnprintf(note + used, NOTE_BYTES - used, format, arguments);
     va_end(arguments);
 }
 
@@ -359,7 +354,7 @@ static const char *find_neuron_obstacle(const DevicePlacement *placement, Obstac
     return NULL;
 }
 
-static void explain_neurons(const DevicePlacement *placement, char *text, size_t capacity) {
+static void explain_neurons(const DevicePlacement *placement, char *note) {
     if (placement->experts_without_room == 0 || placement->choice == NULL) {
         return;
     }
@@ -369,7 +364,7 @@ static void explain_neurons(const DevicePlacement *placement, char *text, size_t
                          : placement->choice->host_expert_layers > 0
                              ? "--cpu-moe or --n-cpu-moe says so"
                              : full_budget_reason(placement);
-    note_add(text, capacity, "%u neurons of layers on devices stay on the CPU: %s%s%s",
+    note_add(note, "%u neurons of layers on devices stay on the CPU: %s%s%s",
              placement->experts_without_room, name != NULL ? name : "", name != NULL ? " " : "",
              reason);
 }
@@ -381,7 +376,7 @@ typedef struct CpuRemainder {
 } CpuRemainder;
 
 static void explain_remainder(CpuRemainder left, const char *subject, const char *reason,
-                              char *text, size_t capacity) {
+                              char *note) {
     if (left.layers == 0 && !left.output) {
         return;
     }
@@ -391,13 +386,12 @@ static void explain_remainder(CpuRemainder left, const char *subject, const char
                        left.experts ? "the experts of " : "", left.layers,
                        left.layers == 1 ? "" : "s", left.output ? " and " : "");
     }
-    note_add(text, capacity, "%s%s stay%s on the CPU: %s%s%s", layers,
-             left.output ? "the output matrix" : "",
+    note_add(note, "%s%s stay%s on the CPU: %s%s%s", layers, left.output ? "the output matrix" : "",
              left.layers + left.output == 1 && !left.experts ? "s" : "", subject,
              *subject != '\0' ? " " : "", reason);
 }
 
-static void explain_experts(const DevicePlacement *placement, char *text, size_t capacity) {
+static void explain_experts(const DevicePlacement *placement, char *note) {
     CpuRemainder asked = {.experts = true};
     CpuRemainder blocked = {.experts = true};
     Obstacle obstacle = {""};
@@ -417,14 +411,14 @@ static void explain_experts(const DevicePlacement *placement, char *text, size_t
             name = placement->choice->devices[device].facts.name;
         }
     }
-    explain_remainder(asked, "", "--cpu-moe or --n-cpu-moe says so", text, capacity);
+    explain_remainder(asked, "", "--cpu-moe or --n-cpu-moe says so", note);
     explain_remainder((CpuRemainder){placement->experts_without_room, false, true}, "",
-                      full_budget_reason(placement), text, capacity);
-    explain_remainder(blocked, name, obstacle.text, text, capacity);
+                      full_budget_reason(placement), note);
+    explain_remainder(blocked, name, obstacle.text, note);
 }
 
 /* Names each kind of op that stays on the CPU although its layer is on a device. */
-static void explain_unlowered(const DevicePlacement *placement, char *text, size_t capacity) {
+static void explain_unlowered(const DevicePlacement *placement, char *note) {
     const DeviceView *view = placement->workload.cut;
     bool named[OP_KIND_COUNT] = {0};
     for (uint32_t index = 0; index <= view->layers; index++) {
@@ -433,15 +427,14 @@ static void explain_unlowered(const DevicePlacement *placement, char *text, size
             if (placement->owners[index] != ON_CPU && view_lacks_lowering(view, op) &&
                 !named[op->kind]) {
                 named[op->kind] = true;
-                note_add(text, capacity, "the op %s stays on the CPU: it has no lowering to ggml",
+                note_add(note, "the op %s stays on the CPU: it has no lowering to ggml",
                          op_traits(op->kind)->name);
             }
         }
     }
 }
 
-void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *text,
-                       size_t capacity) {
+void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *note) {
     const uint32_t all = placement->workload.cut->layers;
     CpuRemainder without_room = {0};
     CpuRemainder blocked = {0};
@@ -463,13 +456,11 @@ void placement_explain(const DevicePlacement *placement, const char *no_room_rea
         left->output = index == all;
     }
     const char *name = placement->choice->devices[0].facts.name;
-    text[0] = '\0';
-    explain_remainder(without_room, "", no_room_reason, text, capacity);
-    explain_remainder((CpuRemainder){.layers = blocked.layers}, name, obstacle[0].text, text,
-                      capacity);
-    explain_remainder((CpuRemainder){.output = blocked.output}, name, obstacle[1].text, text,
-                      capacity);
-    explain_unlowered(placement, text, capacity);
-    (placement->workload.cut->graph->neurons != NULL ? explain_neurons
-                                                     : explain_experts)(placement, text, capacity);
+    note[0] = '\0';
+    explain_remainder(without_room, "", no_room_reason, note);
+    explain_remainder((CpuRemainder){.layers = blocked.layers}, name, obstacle[0].text, note);
+    explain_remainder((CpuRemainder){.output = blocked.output}, name, obstacle[1].text, note);
+    explain_unlowered(placement, note);
+    (placement->workload.cut->graph->neurons != NULL ? explain_neurons : explain_experts)(placement,
+                                                                                          note);
 }

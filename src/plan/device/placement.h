@@ -8,6 +8,7 @@
 #include "plan/device/needs.h"
 
 #define ON_CPU UINT8_MAX
+#define NOTE_BYTES 720
 
 typedef struct DevicePlacement {
     const DeviceChoice *choice;
@@ -40,9 +41,8 @@ static inline uint8_t placement_owner(const DevicePlacement *placement, uint32_t
 
 void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use);
 
-/* Writes what stays on the CPU and why, or an empty text. `no_room_reason` is the reason to give
- * for layers that a device could have run. */
-void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *text,
-                       size_t capacity);
+/* Writes what stays on the CPU and why, in at most NOTE_BYTES. `no_room_reason` is the reason to
+ * give for layers that a device could have run. */
+void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *note);
 
 #endif

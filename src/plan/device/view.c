@@ -49,8 +49,7 @@ static void describe_layers(DeviceView *view, const LayerCuts *cuts) {
             layer->neurons = op_neurons(graph, op) != NULL ? op : layer->neurons;
             if (op_experts(op) != NULL) {
                 layer->has_experts = true;
-                /* A device routes inside the experts' op, so the router's scores live until then.
-                 */
+                /* A device routes inside this op, so the router's scores live until here. */
                 Lifetime *scores = &view->lifetimes[view_input(view, op, 1)];
                 scores->last_use = (uint32_t)size_max(scores->last_use, i);
             }
@@ -172,8 +171,7 @@ static WireTensor memory_of(const Workload *workload, const Op *op, WeightType t
                         slot_rows};
 }
 
-/* ggml cannot multiply by the transpose of a quantised matrix, so the down matrix is
- * dequantised. */
+/* ggml cannot multiply by a quantised matrix's transpose, so the down matrix is dequantised. */
 static void hold_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
                          WireTensor held[WIRE_MAX_HELD]) {
     const GraphNeurons *layer = op_neurons(workload->cut->graph, op);

@@ -18,14 +18,12 @@ typedef struct LayerOps {
 typedef struct DeviceView {
     const Graph *graph;
     LayerOps
-        /* Each layer's ops, then the output matrix's. Ops before the first layer stay on the
-         * CPU. */
+        /* Each layer's ops, then the output matrix's. Earlier ops stay on the CPU. */
         *layer_ops;
     uint32_t layers;
     bool has_output; /* false for a rank's share that ends before the output matrix */
     Lifetime *lifetimes;
-    /* On a device, values take turns in a few slots. The assignment does not depend on the
-     * batch. */
+    /* On a device, values take turns in a few slots, in the same way for every batch. */
     uint8_t *slot_of;
     GraphValue slots[MAX_SLOTS];
     uint32_t slot_count;
@@ -36,16 +34,14 @@ typedef struct DeviceView {
 /* Returns false past the ledger's limit. */
 bool view_make(Arena *arena, const Graph *graph, DeviceView *view);
 
-/* Returns the index of an attention op's mask, or WIRE_MAX_MASKS if the model has too many
- * masks. */
+/* Returns the index of an attention op's mask, or WIRE_MAX_MASKS if there are too many. */
 uint32_t view_mask(const DeviceView *view, const Op *op);
 
 static inline const Op *view_writer(const DeviceView *view, ValueId id) {
     return &view->graph->ops[view->lifetimes[id].writer];
 }
 
-/* Whether a device computes the op inside its readers, as with RoPE's angles and experts'
- * routes. */
+/* Whether a device computes the op inside its readers, as with RoPE's angles and routes. */
 static inline bool view_is_fused(const DeviceView *view, const Op *op) {
     const Op *origin = op->kind == OP_KEEP_OUTPUTS ? view_writer(view, op->in[0]) : op;
     return op_traits(origin->kind)->fused_on_device;
@@ -87,8 +83,7 @@ static inline uint32_t workload_hot_count(const Workload *workload, const Op *op
 /* Returns the KV cells that an attention op keeps for one sequence. */
 uint32_t device_cache_cells(const Workload *workload, const AttentionOp *attention);
 
-/* Describes the tensors that an op holds, indexed as WireOp.held is. An unused entry has no
- * rows. */
+/* Describes the tensors that an op holds, indexed like WireOp.held. Unused ones have no rows. */
 void op_held_tensors(const Workload *workload, const DeviceFacts *device, const Op *op,
                      WireTensor held[WIRE_MAX_HELD]);
 

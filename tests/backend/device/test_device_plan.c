@@ -62,7 +62,7 @@ static void an_op_without_a_lowering_stays_on_the_cpu_and_the_note_says_so(void 
     }
     assert_int_equal(plan->segment_count, 2);
     assert_int_equal(graph_output(&plan->host, GRAPH_OUTPUT_SENT), 5);
-    placement_explain(&plan->layers, "", plan->note, sizeof plan->note);
+    placement_explain(&plan->layers, "", plan->note);
     assert_string_equal(plan->note, "the op embed stays on the CPU: it has no lowering to ggml");
     offload_free(plan);
 }

@@ -1,7 +1,7 @@
 #include "backend/device/ggml/backends.h"
 
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "os/file.h"
 #include "os/library.h"
 
@@ -129,8 +129,7 @@ snug_status backend_load(const char *name, const BackendTraits **traits,
     }
     ggml_backend_reg_t (*start)(void);
     memcpy(&start, &symbol, sizeof symbol);
-    /* Vulkan returns no registry on a machine without a driver. That means no devices, not an
-     * error. */
+    /* Vulkan returns no registry if it has no driver. That means no devices, not an error. */
     *registry = start();
     return SNUG_OK;
 }

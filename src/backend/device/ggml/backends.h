@@ -11,8 +11,7 @@
 #error "This ggml is too old: Snug needs 0.9.5 or later."
 #endif
 
-/* A back end's name, and estimates of the memory that its driver takes, which ggml cannot
- * report. */
+/* A back end's name, and estimates of its driver's memory, which ggml cannot report. */
 typedef struct BackendTraits {
     const char *name;
     const char *entry; /* the function that registers it, in a build without GGML_BACKEND_DL */
@@ -20,15 +19,17 @@ typedef struct BackendTraits {
     uint64_t least_driver_bytes; /* host memory to count for the driver, even if it takes less */
 } BackendTraits;
 
-/* Lists the installed back ends. Fails if the loaded ggml is not the one that was compiled
- * against. */
+/* Lists the installed back ends. Fails if the loaded ggml is not the one compiled against. */
 snug_status backends_greet(WireGreeting *greeting, snug_error *error);
 
-/* Returns ggml's name for a device, but "ggml-cpu" for its "CPU", which users would take for
- * Snug's. */
+/* Returns ggml's name for a device, but "ggml-cpu" for "CPU", to tell it from Snug's own. */
 const char *backend_device_name(ggml_backend_dev_t device);
 
 snug_status backend_load(const char *name, const BackendTraits **traits,
                          ggml_backend_reg_t *registry, snug_error *error);
+
+/* Loads a back end, and fills in the facts of each of its devices. */
+snug_status backend_probe(const char *backend, DeviceFacts facts[DEVICE_MAX_COUNT], uint32_t *count,
+                          snug_error *error);
 
 #endif

@@ -31,8 +31,7 @@ snug_status device_open(OpenDevice *device, Ledger *ledger, const WireDevice *co
 bool device_place(const OpenDevice *device, struct ggml_tensor *tensor, uint64_t offset,
                   uint64_t end);
 
-/* These wait until the copy is done. They copy in chunks, to keep the driver's staging buffer
- * small. */
+/* These wait for the copy. They copy in chunks, to keep the driver's staging buffer small. */
 void device_write(struct ggml_tensor *tensor, const void *data, uint64_t offset, uint64_t bytes);
 void device_read(const struct ggml_tensor *tensor, void *out);
 

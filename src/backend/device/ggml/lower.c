@@ -1,6 +1,6 @@
 /* Lowers each kind of op to ggml nodes. To give an op a lowering, add its case to lower_op, set
  * `ggml_tensors` in its traits, and add what it needs of a device to plan/device/needs.c. */
-#include "backend/device/ggml/nodes.h"
+#include "backend/device/ggml/subgraph.h"
 
 #include "base/size.h"
 
@@ -326,8 +326,7 @@ static Node *lower_convolve(Lowering *lowering, const ConvolveOp *convolve) {
     return in_result(lowering, ggml_silu(context, sums));
 }
 
-/* Views `count` heads of the contiguous `rows`, from head `first`, as [size, count, tokens,
- * streams]. */
+/* Views `count` heads of the contiguous `rows`, from `first`, as [size, count, tokens, streams]. */
 static Node *view_heads(const Lowering *lowering, Node *rows, int64_t size, int64_t first,
                         int64_t count) {
     const PassShape *shape = lowering->shape;
@@ -350,8 +349,7 @@ static Node *unit_heads(Lowering *lowering, const DeltaNetOp *net) {
     if (net->tiled) {
         return heads;
     }
-    /* ggml can only tile the key heads, so each value head gets its own copy of its query and
-     * key. */
+    /* ggml can only tile key heads, so each value head gets a copy of its query and key. */
     heads = ggml_reshape_3d(context, heads, net->key_size, 1, ggml_nrows(heads));
     return in_temporary(lowering,
                         ggml_repeat_4d(context, heads, net->key_size,
@@ -427,8 +425,7 @@ static Node *lower_op(Lowering *lowering) {
     }
 }
 
-/* The plan relies on probes with sample shapes. This checks that the device supports the real
- * nodes. */
+/* The plan relies on probes of sample shapes. This checks the real nodes with the device. */
 static snug_status finish_nodes(const Lowering *lowering, snug_error *error) {
     if (lowering->misplaced != NULL) {
         return FAIL(error, SNUG_FAILED,
@@ -494,8 +491,7 @@ snug_status lower_subgraph(const LoadedSubgraph *subgraph, LoweredGraph *result,
         if (lowering.current->is_exported) {
             ggml_set_output(node);
         }
-        /* Ops reuse the same scratch, so each op's nodes must enter the graph before the next
-         * op's. */
+        /* Ops reuse scratch, so an op's nodes must enter the graph before the next op's. */
         values[OP_MAX_INPUTS + i] = run_now(&lowering, node);
     }
     return finish_nodes(&lowering, error);

@@ -1,6 +1,5 @@
 /* snug-ggml is the device module. Snug starts it, and it serves requests until Snug disconnects. */
-#include "backend/device/ggml/pass.h"
-#include "backend/device/ggml/probe.h"
+#include "backend/device/ggml/subgraph.h"
 #include "base/size.h"
 #include "os/child.h"
 #include "os/limits.h"

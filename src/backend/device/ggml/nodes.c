@@ -1,4 +1,4 @@
-#include "backend/device/ggml/nodes.h"
+#include "backend/device/ggml/subgraph.h"
 
 #include "base/size.h"
 
@@ -111,8 +111,7 @@ Node *reorder_columns(Lowering *lowering, Node *x, Node *order) {
     return in_temporary(lowering, ggml_cont(context, ggml_transpose(context, x)));
 }
 
-/* With a base of 1, pair i rotates by position / periods[i], which covers every kind of RoPE
- * scaling. */
+/* With a base of 1, pair i rotates by position / periods[i], which covers all RoPE scalings. */
 Node *lower_rotation(struct ggml_context *context, Node *heads, Node *positions, Node *periods,
                      int rotated, bool adjacent, float magnitude) {
     return ggml_rope_ext(context, heads, positions, periods, rotated,

@@ -1,4 +1,5 @@
-#include "backend/device/ggml/pass.h"
+/* Runs a subgraph for one pass, reusing a ggml graph from an earlier pass of the same shape. */
+#include "backend/device/ggml/subgraph.h"
 
 #include "base/size.h"
 #include "quant/half.h"
@@ -168,8 +169,7 @@ snug_status pass_run(GraphCache *cache, const WirePass *pass, uint8_t *shared, v
         device->inputs_written = 0;
     }
     if (pass->shape.warm_up) {
-        /* A warm-up runs on zeros, which stay finite, so what it leaves in the KV cache is
-         * harmless. */
+        /* A warm-up runs on zeros, so it leaves only finite numbers in the KV cache. */
         ggml_backend_buffer_clear(device->scratch, 0);
     } else {
         write_inputs(subgraph, graph, pass, shared, staging);

@@ -1,7 +1,5 @@
-#include "backend/device/ggml/probe.h"
-
-#include "backend/device/ggml/backends.h"
-#include "backend/device/ggml/nodes.h"
+/* Probes a back end's devices for their memory and for the ops and types that they support. */
+#include "backend/device/ggml/subgraph.h"
 #include "base/size.h"
 #include "os/limits.h"
 
@@ -17,8 +15,7 @@
 #define MAX_TENSORS 64
 #define SOFTWARE_HEADROOM_BYTES MIB
 
-/* A probe builds sample nodes, with shapes but no memory, and asks the device if it supports
- * them. */
+/* A probe builds sample nodes, which have no memory, and asks if the device supports them. */
 typedef struct OpProbe {
     ggml_backend_dev_t device;
     struct ggml_context *context;
@@ -61,8 +58,7 @@ static void make_attention(const OpProbe *probe, bool sinks) {
     (void)ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), weights);
 }
 
-/* Makes flash attention nodes. Returns whether the back end wants extra room after their
- * results. */
+/* Makes flash attention nodes. Returns whether the back end wants extra room after them. */
 static bool make_flash(const OpProbe *probe, WeightType key, WeightType value_type, int64_t size,
                        float cap, bool sinks) {
     struct ggml_context *context = probe->context;
@@ -246,8 +242,7 @@ static void probe_ops(const OpProbe *probe, DeviceFacts *facts) {
     }
 }
 
-/* Vulkan limits the size of a tensor, and shows that only by refusing ops, so this bisects for
- * it. */
+/* Vulkan shows its limit on a tensor's size only by refusing ops, so this bisects for it. */
 static uint64_t largest_tensor(const OpProbe *probe) {
     uint64_t fitting = 1;
     for (uint64_t most = 64 * GIB / (WIDTH * sizeof(float)); fitting < most;) {

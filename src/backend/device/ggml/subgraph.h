@@ -1,9 +1,8 @@
-/* Builds the ggml graph of a subgraph. Every node gets the address that the plan gave it, so
- * neither ggml's scheduler nor its allocator is involved. lower.c turns ops into nodes, and nodes.c
- * places them. plan/device/needs.c sizes the temporary nodes of each op, and must agree with
- * lower.c. */
-#ifndef SNUG_BACKEND_DEVICE_GGML_NODES_H
-#define SNUG_BACKEND_DEVICE_GGML_NODES_H
+/* Builds and runs the ggml graph of a subgraph: lower.c turns ops into nodes, nodes.c places them,
+ * and pass.c runs them. Every node gets the address that the plan gave it, so ggml's scheduler and
+ * allocator are not used. plan/device/needs.c must agree on each op's temporaries. */
+#ifndef SNUG_BACKEND_DEVICE_GGML_SUBGRAPH_H
+#define SNUG_BACKEND_DEVICE_GGML_SUBGRAPH_H
 
 #include "backend/device/ggml/device.h"
 
@@ -35,6 +34,16 @@ static inline uint32_t rows_in_stream(const PassShape *shape, bool outputs_only)
     return outputs_only ? shape->outputs : shape->tokens;
 }
 
+/* A subgraph with the ggml graphs that its latest passes used. */
+typedef struct GraphCache {
+    LoadedSubgraph subgraph;
+    LoweredGraph graphs[MODULE_GRAPHS];
+    uint64_t last_used[MODULE_GRAPHS];
+} GraphCache;
+
+/* Runs the subgraph for one pass. `staging` must hold MODULE_COPY_BYTES. */
+snug_status pass_run(GraphCache *cache, const WirePass *pass, uint8_t *shared, void *staging,
+                     snug_error *error);
 /* Rebuilds `result` for its key, reusing its memory. */
 snug_status lower_subgraph(const LoadedSubgraph *subgraph, LoweredGraph *result, snug_error *error);
 
