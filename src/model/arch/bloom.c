@@ -25,6 +25,11 @@ static void bloom_build(Builder *builder) {
         block_norm(builder, block_tokens(builder, builder->config.width), ROLE_EMBEDDING_NORM);
     while (builder_next_layer(builder)) {
         ValueId normed = block_norm(builder, x, ROLE_ATTENTION_NORM);
+        if (normed_residual && builder_ok(builder)) {
+            /* This norm's result replaces the residual stream, so the layer starts after it. */
+            builder_writer(builder, normed)->layer =
+                builder->layer > 0 ? builder->layer - 1 : NO_LAYER;
+        }
         x = block_add(builder, normed_residual ? normed : x, block_mixer(builder, normed));
         normed = block_norm(builder, x, ROLE_FFN_NORM);
         x = block_add(builder, normed_residual ? normed : x, block_ffn(builder, normed, x));
