@@ -43,7 +43,7 @@ typedef struct Architecture {
 } Architecture;
 
 /* Most later architectures reuse these parts of Llama. */
-extern const ConfigKeys llama_keys;
+extern const ConfigKeys llama_keys, mixtral_keys;
 extern const TensorNames llama_names;
 void llama_build(struct Builder *builder);
 
@@ -54,8 +54,6 @@ void llama_build(struct Builder *builder);
 #define EXPERT_KEYS                                                                                \
     .experts = "num_local_experts num_experts", .experts_used = "num_experts_per_tok"
 #define OWN_EXPERT_KEYS "num_local_experts num_experts"
-/* Mixtral's experts are as wide as intermediate_size. Qwen's have a key for their width. */
-extern const ConfigKeys mixtral_keys, qwen_moe_keys;
 
 /* Falcon was derived from BLOOM. */
 extern const TensorNames bloom_names;

@@ -352,7 +352,7 @@ snug_status op_run(Pass *pass, const Op *op, float *first_input, float *out, snu
                    .out = out,
                    .width = values[op->out].width,
                    .rows = pass_rows(pass, op->out)};
-    for (uint32_t i = 0; i < traits->inputs; i++) {
+    for (uint32_t i = 0; i < OP_MAX_INPUTS; i++) {
         call.in[i] = i == 0 ? first_input : pass_value(pass, op->in[i]);
         call.in_width[i] = op->in[i] != NO_ID ? values[op->in[i]].width : 0;
     }

@@ -94,7 +94,8 @@ static void shares_exchange_what_is_alive_at_a_cut(void **state) {
     assert_memory_equal(cuts.is_tied, ((bool[]){false, false, true}), 3 * sizeof(bool));
 
     Graph first, last;
-    assert_true(share_make(&arena, &cuts, 0, 1, &first) && share_make(&arena, &cuts, 1, 3, &last));
+    assert_true(share_make(&arena, &cuts, 0, 1, &first));
+    assert_true(share_make(&arena, &cuts, 1, 3, &last));
     assert_kinds(&first, (OpKind[]){OP_EMBED, OP_ANGLES, OP_ROPE, OP_ATTENTION, OP_SEND}, 5);
     assert_int_equal(graph_output(&first, GRAPH_OUTPUT_SENT), 3);
     assert_int_equal(graph_output(&first, GRAPH_OUTPUT_LOGITS), NO_ID);

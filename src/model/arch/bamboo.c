@@ -1,13 +1,11 @@
 /* Bamboo is Llama with a ReLU on both inputs of the gated FFN. */
-#include "model/blocks/blocks.h"
+#include "model/architecture.h"
 
-static void bamboo_build(Builder *builder) {
-    if (!builder->checkpoint->has_predictors) {
-        settings_refuse(&builder->settings,
-                        "Bamboo runs only from a PowerInfer file: get the model's "
-                        "*.powerinfer.gguf");
+static void bamboo_read(SettingsReader *reader, ModelConfig *config) {
+    if (!config->has_predictors) {
+        settings_refuse(
+            reader, "Bamboo runs only from a PowerInfer file: get the model's *.powerinfer.gguf");
     }
-    llama_build(builder);
 }
 
 const Architecture bamboo_architecture = {
@@ -17,5 +15,6 @@ const Architecture bamboo_architecture = {
     .keys = &llama_keys,
     .names = &llama_names,
     .gguf = {.name = "bamboo", .adjacent_pairs = true, .rope_divisors = true, .predictors = true},
-    .build = bamboo_build,
+    .read = bamboo_read,
+    .build = llama_build,
 };

@@ -1,15 +1,17 @@
 /* Qwen2 is Llama with biases on queries, keys and values. Qwen3 normalises query and key heads
- * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. */
-#include "model/architecture.h"
+ * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. Qwen3.5 is
+ * further down. */
+#include "model/builder.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #define QWEN_DEFAULTS                                                                              \
     LLAMA_7B_SIZES, .kv_heads = 32, .ffn_width = 22016, .vocabulary = 151936, .context = 32768,    \
                     .epsilon = 1e-6f, .window = 4096
 
-const ConfigKeys qwen_moe_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act",
-                                  .expert_width = "moe_intermediate_size"};
+static const ConfigKeys qwen_moe_keys = {LLAMA_KEYS, EXPERT_KEYS, .activation = "hidden_act",
+                                         .expert_width = "moe_intermediate_size"};
 
 /* Unless config.json lists the layers' types, the layers before `first_layer` have no window. */
 static void read_window(SettingsReader *reader, uint32_t first_layer, ModelConfig *config) {
@@ -104,4 +106,131 @@ const Architecture qwen3_moe_architecture = {
     .gguf = {.name = "qwen3moe"},
     .read = qwen3_moe_read,
     .build = llama_build,
+};
+
+/* Qwen3.5 has three gated delta net layers for each attention layer, whose output is gated too. The
+ * variant with experts also has a shared expert. */
+#define ATTENTION_PERIOD 4
+
+#define QWEN3_5_DEFAULTS                                                                           \
+    .heads = 16, .head_size = 256, .vocabulary = 248320, .context = 32768, .epsilon = 1e-6f,       \
+    .head_norms = true, .offset_norms = true, .gated_attention = true,                             \
+    .rope = {.may_be_partial = true, .share = 0.25, .sectioned = true, .sections = {11, 11, 10}},  \
+    .delta = {.key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4}
+
+static const TensorNames qwen3_5_names = {
+    .modules[ROLE_DELTA_QKV] = "linear_attn.in_proj_qkv",
+    .modules[ROLE_DELTA_GATE] = "linear_attn.in_proj_z",
+    .modules[ROLE_DELTA_DECAY] = "linear_attn.in_proj_a",
+    .modules[ROLE_DELTA_RATE] = "linear_attn.in_proj_b",
+    .modules[ROLE_DELTA_KERNEL] = "linear_attn.conv1d",
+    .modules[ROLE_DELTA_DECAY_RATE] = "=linear_attn.A_log",
+    .modules[ROLE_DELTA_DECAY_BIAS] = "=linear_attn.dt_bias",
+    .modules[ROLE_DELTA_NORM] = "linear_attn.norm",
+    .modules[ROLE_DELTA_OUTPUT] = "linear_attn.out_proj",
+    .modules[ROLE_SHARED_ROUTER] = "mlp.shared_expert_gate",
+    .modules[ROLE_SHARED_GATE] = "mlp.shared_expert.gate_proj",
+    .modules[ROLE_SHARED_UP] = "mlp.shared_expert.up_proj",
+    .modules[ROLE_SHARED_DOWN] = "mlp.shared_expert.down_proj",
+};
+
+static const TensorNames qwen3_5_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+
+static void read_delta_sizes(SettingsReader *reader, DeltaNetConfig *delta) {
+    config_read_size(reader, "linear_conv_kernel_dim", KEY_DELTA_TAPS, MAX_TAPS, &delta->taps);
+    config_read_size(reader, "linear_key_head_dim", KEY_DELTA_KEY_SIZE, MAX_DELTA_SIZE,
+                     &delta->key_size);
+    config_read_size(reader, "linear_num_key_heads", KEY_DELTA_KEY_HEADS, MAX_HEADS,
+                     &delta->key_heads);
+    config_read_size(reader, "linear_num_value_heads", KEY_DELTA_VALUE_HEADS, MAX_HEADS,
+                     &delta->value_heads);
+    const uint32_t heads = reader->gguf_name ? delta->value_heads : 1;
+    uint32_t columns = heads * delta->value_size;
+    config_read_size(reader, "linear_value_head_dim", KEY_DELTA_VALUE_WIDTH, heads * MAX_DELTA_SIZE,
+                     &columns);
+    delta->value_size = columns / heads;
+    if (columns % heads != 0 || delta->value_heads % delta->key_heads != 0) {
+        settings_refuse(reader,
+                        "the delta net's %" PRIu32
+                        " value heads cannot share its columns and its %" PRIu32
+                        " key heads evenly: the model's settings are damaged",
+                        delta->value_heads, delta->key_heads);
+    }
+}
+
+static void qwen3_5_read(SettingsReader *reader, ModelConfig *config) {
+    read_delta_sizes(reader, &config->delta);
+    const Value *interval =
+        settings_either(reader, "full_attention_interval", KEY_ATTENTION_PERIOD);
+    const uint32_t period = settings_count(reader, interval, ATTENTION_PERIOD, 1, UINT32_MAX);
+    const Value *types = settings_either(reader, "layer_types", KEY_RECURRENT_LAYERS);
+    config->delta.recurrent_layer =
+        config_read_layer_types(reader, types, "linear_attention", period, config);
+    config->attention_bias = settings_option(reader, "attention_bias", false);
+    settings_require_neutral(reader, settings_config(reader, "attn_output_gate"), 1);
+    settings_require_neutral(reader, settings_config(reader, "mlp_only_layers"), 0);
+    const Value *function = settings_config(reader, "hidden_act");
+    if (function && config->activation != ACTIVATION_SILU) {
+        settings_reject(reader, function, "but the delta net's convolution has only silu");
+    }
+    const Value *gate = settings_config(reader, "output_gate_type");
+    if (!word_listed("silu swish", settings_text(reader, gate, "silu"))) {
+        settings_reject(reader, gate, "but the delta net's gate has only silu");
+    }
+}
+
+static void qwen3_5_moe_read(SettingsReader *reader, ModelConfig *config) {
+    qwen3_5_read(reader, config);
+    config_require_experts(reader, config);
+    config_read_size(reader, "shared_expert_intermediate_size", KEY_SHARED_EXPERT_WIDTH, MAX_WIDTH,
+                     &config->experts.shared_width);
+}
+
+/* MLX stores a convolution as [channels, taps, 1], and transformers as [channels, 1, taps]. */
+static bool was_saved_by_mlx(const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        const Tensor *tensor = &checkpoint->tensors[i];
+        if (ends_caseless(tensor->name, ".linear_attn.conv1d.weight")) {
+            return tensor->rank == 3 && tensor->shape[1] > 1 && tensor->shape[2] == 1;
+        }
+    }
+    return false;
+}
+
+static void qwen3_5_build(Builder *builder) {
+    /* transformers stores each norm weight less one, and MLX's converter adds the one back. */
+    builder->config.offset_norms = !was_saved_by_mlx(builder->checkpoint);
+    llama_build(builder);
+}
+
+const Architecture qwen3_5_architecture = {
+    .name = "qwen3_5",
+    .aliases = "qwen3_5_text",
+    .multimodal = true,
+    .defaults = {QWEN3_5_DEFAULTS, .layers = 32, .width = 4096, .kv_heads = 4, .ffn_width = 12288},
+    .keys = &llama_keys,
+    .family_names = &llama_names,
+    .names = &qwen3_5_names,
+    .gguf = {.name = "qwen35", .names = &qwen3_5_gguf_names},
+    .read = qwen3_5_read,
+    .build = qwen3_5_build,
+};
+
+const Architecture qwen3_5_moe_architecture = {
+    .name = "qwen3_5_moe",
+    .aliases = "qwen3_5_moe_text qwen3_5moe",
+    .multimodal = true,
+    .defaults = {QWEN3_5_DEFAULTS, .layers = 40, .width = 2048, .kv_heads = 2,
+                 .experts = {.count = 256,
+                             .used = 8,
+                             .width = 512,
+                             .shared_width = 512,
+                             .renormalised = true}},
+    .keys = &qwen_moe_keys,
+    .own_keys = OWN_EXPERT_KEYS,
+    .family_names = &llama_names,
+    .names = &qwen3_5_names,
+    .gguf = {.name = "qwen35moe", .names = &qwen3_5_gguf_names},
+    .read = qwen3_5_moe_read,
+    .build = qwen3_5_build,
 };

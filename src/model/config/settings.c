@@ -32,7 +32,8 @@ void settings_refuse(SettingsReader *reader, const char *format, ...) {
 static void show_value(const Value *item, char *text, size_t capacity) {
     switch (item->kind) {
     case VALUE_NULL:
-        snprintf(text, capacity, "null");
+    case VALUE_OBJECT:
+        snprintf(text, capacity, "%s", item->kind == VALUE_NULL ? "null" : "an object");
         break;
     case VALUE_BOOL:
         snprintf(text, capacity, "%s", item->boolean ? "true" : "false");
@@ -45,9 +46,6 @@ static void show_value(const Value *item, char *text, size_t capacity) {
         break;
     case VALUE_STRING:
         snprintf(text, capacity, "\"%.80s\"", item->string);
-        break;
-    case VALUE_OBJECT:
-        snprintf(text, capacity, "an object");
         break;
     case VALUE_ARRAY:
     case VALUE_STORED_ARRAY:
