@@ -35,10 +35,10 @@ static const uint8_t *find_mapped_matrix(const CachedLayer *layer, const Weight 
     return layer->buffers[i].data + (stored.offset - layer->ranges[i].offset);
 }
 
-/* Locates the matrices of an expert in the mapped file, in its slot, or else in the ring's `entry`.
+/* Locates the matrices of an expert in the mapped file, in its slot, or else at `uncached`.
  * Matrices that need no repacking lie as the reader has left them. */
 static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *layer, uint32_t id,
-                                const RingEntry *entry) {
+                                const uint8_t *uncached) {
     const Weight *weights = expert_at(store, layer, id)->matrices;
     ExpertRows rows = {.id = id};
     if (layer->mapped) {
@@ -47,8 +47,8 @@ static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *lay
         }
         return rows;
     }
-    const uint8_t *next = is_resident(layer, id) ? layer_slot(layer, 0, layer->policy.slot_of[id])
-                                                 : entry->ring_slot + layer->repack_offset;
+    const uint8_t *next =
+        is_resident(layer, id) ? layer_slot(layer, 0, layer->policy.slot_of[id]) : uncached;
     for (size_t i = 0; i < EXPERT_MATRICES; i++) {
         const Weight *weight = &weights[i];
         rows.matrices[i] =
@@ -72,7 +72,9 @@ static snug_status finish_load(WeightStore *store, const CachedLayer *layer, Rin
                                ExpertRows *rows, snug_error *error) {
     TRY(ring_entry_wait(entry, error));
     store->expert_flags[entry->id] &= EXPERT_NEEDED;
-    *rows = locate_expert(store, layer, entry->id, entry);
+    *rows =
+        locate_expert(store, layer, entry->id,
+                      layer->repacks ? entry->ring_slot + layer->repack_offset : entry->ring_slot);
     for (size_t i = 0; layer->repacks && i < EXPERT_MATRICES; i++) {
         const RowRead *read = &entry->reads[i];
         rows_repack(store->pool, read->weight, &read->rows, NULL, 0, read->weight->rows,

@@ -151,15 +151,16 @@ static void admit_misses(CachedLayer *layer, const NeuronsRun *run) {
     uint32_t misses[NEURON_WAVE];
     uint32_t count = 0;
     for (uint32_t i = 0; i < run->wave_count; i++) {
-        misses[count] = i;
-        count += run->firing[i] && layer->policy.slot_of[run->ids[i]] == NO_SLOT;
+        if (run->firing[i] && layer->policy.slot_of[run->ids[i]] == NO_SLOT) {
+            misses[count++] = i;
+        }
     }
-    for (const uint32_t *miss = misses; miss < misses + count; miss++) {
+    for (uint32_t i = 0; i < count; i++) {
         const uint32_t slot =
-            frequency_admit(&layer->policy, run->ids[*miss], NEURON_EVICTION, NULL);
+            frequency_admit(&layer->policy, run->ids[misses[i]], NEURON_EVICTION, NULL);
         for (size_t matrix = 0; slot != NO_SLOT && matrix < NEURON_MATRICES; matrix++) {
             if (layer->slot_bytes[matrix] > 0) {
-                memcpy(layer_slot(layer, matrix, slot), run->rows[matrix][*miss],
+                memcpy(layer_slot(layer, matrix, slot), run->rows[matrix][misses[i]],
                        layer->slot_bytes[matrix]);
             }
         }
