@@ -42,9 +42,11 @@ typedef enum snug_status {
 
 typedef struct snug_error {
     snug_status status;
-    char message[1020]; /* one line with the cause and the fix; no control characters */
+    char message[1019]; /* one line with the cause and the fix; no control characters */
+    bool is_damaged;    /* this copy of a file is to blame, so downloading it again may help */
 } snug_error;
 
+typedef struct snug_engine snug_engine;
 typedef struct snug_model snug_model;
 typedef struct snug_plan snug_plan;
 typedef struct snug_session snug_session;
@@ -99,6 +101,28 @@ SNUG_API const char *snug_devices_note(const snug_devices *devices);
 /* All that they answered, as JSON: the contents of a plan's `device_record`. */
 SNUG_API const char *snug_devices_record(const snug_devices *devices);
 
+/* ---- Engines: several models under one budget. To run one model you need none. ---- */
+
+typedef struct snug_engine_options {
+    size_t struct_size;
+    uint64_t memory_bytes; /* ceiling on the process's peak resident memory; 0 is what there is */
+    uint64_t host_bytes;   /* what the calling program will allocate of that from now on */
+    uint32_t threads;      /* 0 is the usable cores */
+} snug_engine_options;
+#define SNUG_ENGINE_OPTIONS_INIT                                                                   \
+    { .struct_size = sizeof(snug_engine_options) }
+
+/* Models that are opened with this engine in their options share its budget and its threads. Each
+ * is planned as if it ran alone. When one needs memory, idle sessions give up their weights and
+ * then their cached prefixes, and get them back on their next use. No answer changes by that.
+ *
+ * One thread at a time may use an engine with its models, plans and sessions. Only the calls that
+ * say so may come from other threads. */
+SNUG_API snug_status snug_engine_create(const snug_engine_options *options, snug_engine **engine,
+                                        snug_error *error);
+/* Accepts NULL. Close the engine's models first. */
+SNUG_API void snug_engine_free(snug_engine *engine);
+
 /* ---- Models ---- */
 
 typedef struct snug_model_options {
@@ -111,6 +135,9 @@ typedef struct snug_model_options {
      * neuron whose score is below the threshold is skipped; NULL is the file's own. */
     bool no_predictors;
     const float *sparse_threshold;
+    /* Shares this engine's budget instead of `memory_bytes`. The model's plans then take no
+     * `memory_bytes`, `threads` or cluster, and their default context stops at 4,096 tokens. */
+    snug_engine *engine;
 } snug_model_options;
 #define SNUG_MODEL_OPTIONS_INIT                                                                    \
     { .struct_size = sizeof(snug_model_options) }
@@ -398,7 +425,7 @@ typedef struct snug_plan_options {
     uint32_t new_tokens;    /* and makes room for these if it can */
     const char *cache_type_k, *cache_type_v; /* "f16", "q8_0" or "q4_0" */
     const char *kernels;                     /* such as "scalar", "avx2" or "neon" */
-    bool all_logits;                         /* needed by snug_score */
+    bool all_logits;                         /* needed for scoring */
     /* Speculation: each pass also checks up to this many guessed tokens. They come from the text's
      * own n-grams, or from `draft_model`, which stays resident. On the CPU the output does not
      * change. */
@@ -685,6 +712,7 @@ typedef struct snug_session_use {
     uint64_t resident_bytes;  /* of the process, now */
     uint64_t disk_read_bytes;
     uint64_t expert_hits, expert_misses; /* of the expert cache, if there is one */
+    uint64_t leased_bytes; /* the part of the budget that holds the weights, KV cache and scratch */
 } snug_session_use;
 #define SNUG_SESSION_USE_INIT                                                                      \
     { .struct_size = sizeof(snug_session_use) }
@@ -692,10 +720,8 @@ typedef struct snug_session_use {
 SNUG_API void snug_session_read_use(const snug_session *session, snug_session_use *use);
 
 /* From an empty context, writes ln P(tokens[i] | tokens[0..i)) to log_probabilities[i - first] for
- * each i from `first`, which is at least 1. Needs a plan with `all_logits`. */
-SNUG_API snug_status snug_score(snug_session *session, const int32_t *tokens, size_t count,
-                                size_t first, double *log_probabilities, snug_error *error);
-/* The same, reporting after each pass. */
+ * each i from `first`, which is at least 1. Needs a plan with `all_logits`. `progress` may be NULL.
+ */
 SNUG_API snug_status snug_score_with_progress(snug_session *session, const int32_t *tokens,
                                               size_t count, size_t first,
                                               const snug_progress *progress,

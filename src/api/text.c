@@ -96,5 +96,5 @@ snug_status snug_chat_open(const snug_model *model, const snug_chat_options *opt
     snug_chat_options chosen = SNUG_CHAT_OPTIONS_INIT;
     copy_shared_fields(&chosen, options);
     const ChatModel parts = {model->checkpoint, model->tokenizer, &model->special};
-    return chat_format_open(model->chat_book, &parts, chosen.template_file, chat, error);
+    return chat_format_open(model->chat_ledger, &parts, chosen.template_file, chat, error);
 }

@@ -134,11 +134,7 @@ static snug_status parse_request(Arena *arena, TextView json, const Value **body
     if (status == SNUG_OK) {
         return SNUG_OK;
     }
-    /* Drop the JSON parser's advice, which is meant for a checkpoint's file. */
-    const char *advice = strstr(cause.message, ". Mend it");
-    return FAIL(error, status == SNUG_BAD_MODEL ? SNUG_BAD_USAGE : status, "%.*s",
-                advice != NULL ? (int)(advice - cause.message) : (int)sizeof cause.message,
-                cause.message);
+    return FAIL(error, status == SNUG_BAD_MODEL ? SNUG_BAD_USAGE : status, "%s", cause.message);
 }
 
 snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t length,

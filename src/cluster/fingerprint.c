@@ -78,7 +78,7 @@ static snug_status add_weights(Hasher *hash, const Checkpoint *checkpoint, bool 
 /* A model that is only planned for may be remote, at a request for each read. */
 static bool is_local(const Checkpoint *checkpoint) {
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
-        if (checkpoint->files[i]->descriptor < 0) {
+        if (!file_is_local(checkpoint->files[i])) {
             return false;
         }
     }

@@ -99,7 +99,7 @@ snug_status peers_start(Peers *peers, snug_error *error) {
         getenv("OMPI_MCA_orte_rankfile") == NULL) {
         os_use_all_cpus();
     }
-    (void)pthread_mutex_init(&peers->lock, NULL);
+    os_mutex_init(&peers->lock);
     begin_meeting(peers);
     const bool started = mpi->start(&peers->rank, &peers->count);
     end_meeting(peers);
@@ -154,7 +154,7 @@ static void exchange_pulses(Peers *peers, uint32_t rank) {
 static void *watch(void *argument) {
     Peers *peers = argument;
     for (bool lost = false; !lost && atomic_load(&peers->watching) != 0;) {
-        (void)pthread_mutex_lock(&peers->lock);
+        os_mutex_lock(&peers->lock);
         const bool known = peers->loss.status != SNUG_OK;
         for (uint32_t rank = 0; rank < peers->count; rank++) {
             if (peers->members[rank].watched && !known) {
@@ -162,7 +162,7 @@ static void *watch(void *argument) {
             }
         }
         lost = peers->loss.status != SNUG_OK;
-        (void)pthread_mutex_unlock(&peers->lock);
+        os_mutex_unlock(&peers->lock);
         if (known) {
             os_sleep_on_for(&peers->watching, 1, REPORTING_SECONDS);
         }
@@ -207,27 +207,27 @@ void peers_finish(Peers *peers) {
 
 void peers_abort(Peers *peers, snug_status status) {
     atomic_store(&peers->watching, 0);
-    (void)pthread_mutex_lock(&peers->lock);
+    os_mutex_lock(&peers->lock);
     os_end_launcher_within(LAUNCHER_GRACE_SECONDS);
     if (peers->mpi == NULL || atomic_load(&peers->blocked) != 0) {
         os_end_rank((int)status);
     }
     peers->mpi->abort((int)status);
-    (void)pthread_mutex_unlock(&peers->lock);
+    os_mutex_unlock(&peers->lock);
 }
 
 void peers_give_up(Peers *peers, const snug_error *cause) {
-    (void)pthread_mutex_lock(&peers->lock);
+    os_mutex_lock(&peers->lock);
     if (peers->loss.status == SNUG_OK) {
         peers->loss = *cause;
     }
-    (void)pthread_mutex_unlock(&peers->lock);
+    os_mutex_unlock(&peers->lock);
 }
 
 bool peers_are_lost(Peers *peers) {
-    (void)pthread_mutex_lock(&peers->lock);
+    os_mutex_lock(&peers->lock);
     const bool lost = peers->loss.status != SNUG_OK;
-    (void)pthread_mutex_unlock(&peers->lock);
+    os_mutex_unlock(&peers->lock);
     return lost;
 }
 
@@ -240,13 +240,13 @@ static snug_status conclude(Peers *peers, bool worked, uint32_t rank, snug_error
     if (status != SNUG_OK) {
         error_set(error, status, "%s", peers->loss.message);
     }
-    (void)pthread_mutex_unlock(&peers->lock);
+    os_mutex_unlock(&peers->lock);
     return status;
 }
 
 /* Takes the lock. After a loss MPI is left alone, since it may still hold buffers that are gone. */
 static bool may_call(Peers *peers) {
-    (void)pthread_mutex_lock(&peers->lock);
+    os_mutex_lock(&peers->lock);
     return peers->loss.status == SNUG_OK;
 }
 

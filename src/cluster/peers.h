@@ -34,8 +34,8 @@ typedef struct Peers {
     void (*on_lost)(void *user, const char *message);
     void *user;
 
-    pthread_mutex_t lock; /* around MPI and `loss` */
-    snug_error loss;      /* once its status is set, every call fails so */
+    OsMutex lock;    /* around MPI and `loss` */
+    snug_error loss; /* once its status is set, every call fails so */
     OsThread watcher;
     _Atomic uint32_t watching;
     _Atomic uint32_t blocked; /* in MPI's start or finish, which wait for all ranks */

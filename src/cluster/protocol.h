@@ -18,7 +18,7 @@ typedef struct Greeting {
 } Greeting;
 
 typedef enum OrderKind {
-    ORDER_SURVEY, /* what it has to offer under `terms` */
+    ORDER_SURVEY, /* what it has to offer under `shared` */
     ORDER_PLAN,   /* its plan for `share` */
     ORDER_LOAD,   /* the same, carried out */
     ORDER_PASS,   /* no answer. Spans, tokens and edits follow; the edits come first in time */
@@ -29,11 +29,11 @@ typedef enum OrderKind {
 } OrderKind;
 
 /* The plan's options that have to be the same on every rank. */
-typedef struct RankTerms {
+typedef struct SharedOptions {
     uint32_t context, batch, sequences, prompt_tokens, new_tokens, draft_tokens, cache_tokens;
     uint32_t all_logits, shared_cache, snapshots;
     char cache_type_k[8], cache_type_v[8];
-} RankTerms;
+} SharedOptions;
 
 /* Zeros leave the last three to the rank's own planner. */
 typedef struct RankShare {
@@ -44,7 +44,7 @@ typedef struct RankShare {
 typedef struct Order {
     OrderKind kind;
     snug_status outcome; /* of the whole job, with ORDER_STOP */
-    RankTerms terms;
+    SharedOptions shared;
     RankShare share;
     uint32_t reads_all; /* with ORDER_SURVEY: the fingerprint is of every weight */
     uint32_t span_count, token_count, edit_count;

@@ -2,8 +2,8 @@
 
 #include "base/affix.h"
 #include "base/size.h"
+#include "os/file.h"
 #include "os/thread.h"
-#include "os/writers.h"
 
 #include <math.h>
 #include <string.h>
@@ -42,7 +42,7 @@ static bool add_headers(LayoutReader *reader, const Checkpoint *checkpoint, uint
         }
     }
     OsFileFacts now;
-    return os_file_describe(holder->descriptor, &now) == 0 && now.size == holder->size &&
+    return os_file_describe(holder->handle, &now) == 0 && now.size == holder->size &&
            add_range(reader, holder, 0, first) &&
            add_range(reader, holder, size_max(first, last), holder->size);
 }
@@ -101,7 +101,7 @@ static FileStamps read_stamps(const Checkpoint *checkpoint) {
     FileStamps stamps = {0};
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
         OsFileFacts now = {0};
-        (void)os_file_describe(checkpoint->files[i]->descriptor, &now);
+        (void)os_file_describe(checkpoint->files[i]->handle, &now);
         stamps.contents = fold(fold(stamps.contents, now.size), (uint64_t)now.modified_ns);
         stamps.status = fold(stamps.status, (uint64_t)now.changed_ns);
         stamps.links = fold(stamps.links, now.links);
@@ -131,7 +131,7 @@ static void begin(FileWatch *watch, const snug_model *model) {
 
 static bool is_same_file(const File *file, OsFileId id) {
     OsFileFacts now;
-    return os_file_describe(file->descriptor, &now) == 0 && now.id.device == id.device &&
+    return os_file_describe(file->handle, &now) == 0 && now.id.device == id.device &&
            now.id.inode == id.inode;
 }
 

@@ -1,17 +1,30 @@
-/* The public view of this machine and this process. */
 #include "engine/machine.h"
 
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
 #include "base/sized_struct.h"
 #include "os/limits.h"
+#include "os/pages.h"
 
-/* For page tables and other kernel memory, which limits count too, and for the neighbours. The
- * machine's own figure is only the kernel's estimate, and every other program moves it. */
+/* The default budget leaves a margin for page tables and other kernel memory, which limits count
+ * too. Without a limit it leaves more, since "available" is an estimate that other programs move.
+ */
 #define LIMIT_MARGIN_PERCENT 1
 #define MACHINE_MARGIN_PERCENT 3
 #define LEAST_MARGIN_BYTES (8 * MIB)
 #define MOST_MARGIN_BYTES GIB
+
+/* A program starts at under half of this, and touches the rest of its code and stack as it runs. */
+#ifdef __SANITIZE_ADDRESS__
+#define LEAST_PROCESS_BYTES (20 * MIB)
+#else
+#define LEAST_PROCESS_BYTES (8 * MIB)
+#endif
+#define PROCESS_GROWTH_BYTES (4 * MIB)
+/* Under a budget that the program alone nearly fills, opening may still take this much, so that the
+ * refusal can say what a small model needs. */
+#define LEAST_OPENING_BYTES (4 * MIB)
+#define TINY_BUDGET_BYTES (2 * LEAST_PROCESS_BYTES)
 
 const char *snug_version(void) {
     return SNUG_VERSION;
@@ -37,6 +50,22 @@ snug_machine machine_read(uint64_t tmpfs_bytes) {
                           .bound_by = limits.bound_by,
                           .threads = (uint32_t)size_min(os_usable_threads(""), POOL_MAX_THREADS),
                           .kernels = cpu_kernels_name(cpu_kernels_find(NULL))};
+}
+
+uint64_t machine_process_bytes(void) {
+    /* No rounding step lies near what the program usually starts at: 3 MiB, or 12 MiB with MPI. */
+    const uint64_t resident = os_resident_bytes();
+    const uint64_t rounded = size_round_up(resident, resident <= 4 * MIB ? 4 * MIB : 8 * MIB);
+    return size_max(rounded + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
+}
+
+uint64_t machine_opening_bytes(uint64_t budget_bytes) {
+    const uint64_t available = machine_read(0).available_bytes;
+    const uint64_t held = size_max(os_resident_bytes() + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
+    const uint64_t least = budget_bytes < TINY_BUDGET_BYTES ? LEAST_OPENING_BYTES : 0;
+    const uint64_t asked =
+        budget_bytes != 0 ? size_max(size_sub(budget_bytes, held), least) : SIZE_HUGE;
+    return size_min(asked, size_sub(available, LEAST_PROCESS_BYTES));
 }
 
 void snug_machine_read(snug_machine *machine) {

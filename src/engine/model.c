@@ -2,45 +2,21 @@
 
 #include "base/size.h"
 #include "base/sized_struct.h"
+#include "engine/engine.h"
+#include "engine/machine.h"
 #include "format/diagnosis.h"
 #include "hub/hub.h"
 #include "os/pages.h"
+#include "sampling/sampling_settings.h"
 
-#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 
-/* A program starts at under half of this, and touches the rest of its code and stack as it runs. */
-#ifdef __SANITIZE_ADDRESS__
-#define LEAST_PROCESS_BYTES (20 * MIB)
-#else
-#define LEAST_PROCESS_BYTES (8 * MIB)
-#endif
-#define PROCESS_GROWTH_BYTES (4 * MIB)
-/* For headers and a plan, in a budget that the program alone would nearly fill: the refusal can
- * then say what a small model needs. */
-#define LEAST_OPENING_BYTES (4 * MIB)
-#define TINY_BUDGET_BYTES (2 * LEAST_PROCESS_BYTES)
-/* An ordinary template fits in this, which the process's growth allows for. */
+/* An ordinary chat template fits in this much, which the estimate of the process allows for. */
 #define LEAST_CHAT_BYTES (2 * MIB)
-
-/* Rounded, so that the same command gives the same plan. No step lies near what the program
- * usually starts at: 3 MiB, or 12 MiB with MPI. */
-static uint64_t measure_process(void) {
-    const uint64_t resident = os_resident_bytes();
-    const uint64_t rounded = size_round_up(resident, resident <= 4 * MIB ? 4 * MIB : 8 * MIB);
-    return size_max(rounded + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
-}
-
-static uint64_t opening_limit(uint64_t memory_bytes) {
-    snug_machine machine = SNUG_MACHINE_INIT;
-    snug_machine_read(&machine);
-    const uint64_t held = size_max(os_resident_bytes() + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);
-    const uint64_t least = memory_bytes < TINY_BUDGET_BYTES ? LEAST_OPENING_BYTES : 0;
-    const uint64_t asked =
-        memory_bytes != 0 ? size_max(size_sub(memory_bytes, held), least) : SIZE_HUGE;
-    return size_min(asked, size_sub(machine.available_bytes, LEAST_PROCESS_BYTES));
-}
+/* A download loads libcurl and its TLS library, which take about half of this. */
+#define DOWNLOAD_BYTES (24 * MIB)
+#define PLAN_BYTES_PER_ENTRY 32
 
 static int format_path(const Location *where, char *path, size_t capacity) {
     return snprintf(path, capacity, "%s%s%s", where->folder->path,
@@ -49,7 +25,7 @@ static int format_path(const Location *where, char *path, size_t capacity) {
 
 snug_status model_open_checkpoint(Ledger *ledger, const Location *where, bool settings_only,
                                   Checkpoint **opened, snug_error *error) {
-    char path[PATH_MAX];
+    char path[OS_PATH_BYTES];
     (void)format_path(where, path, sizeof path);
     const snug_status status = checkpoint_open(ledger, where, settings_only, opened, error);
     if (status == SNUG_BAD_MODEL) {
@@ -100,39 +76,39 @@ static void describe(snug_model *model) {
         info->tokenizer = tokenizer_kind(model->tokenizer);
         info->vocabulary = tokenizer_size(model->tokenizer);
     }
-    const Graph *ops = model->ops;
-    if (ops == NULL) {
+    const Graph *graph = model->graph;
+    if (graph == NULL) {
         return;
     }
-    info->architecture = ops->architecture;
-    info->layers = ops->layers;
-    info->width = ops->width;
-    info->heads = ops->heads;
-    info->kv_heads = ops->kv_heads;
-    info->head_size = ops->head_size;
-    info->vocabulary = ops->vocabulary;
-    info->trained_context = ops->trained_context;
-    for (uint32_t i = 0; i < ops->matrix_count; i++) {
-        info->parameters += values_in(&ops->matrices[i]);
+    info->architecture = graph->architecture;
+    info->layers = graph->layers;
+    info->width = graph->width;
+    info->heads = graph->heads;
+    info->kv_heads = graph->kv_heads;
+    info->head_size = graph->head_size;
+    info->vocabulary = graph->vocabulary;
+    info->trained_context = graph->trained_context;
+    for (uint32_t i = 0; i < graph->matrix_count; i++) {
+        info->parameters += values_in(&graph->matrices[i]);
     }
-    for (uint32_t i = 0; i < ops->vector_count; i++) {
-        const GraphVector *vector = &ops->vectors[i];
+    for (uint32_t i = 0; i < graph->vector_count; i++) {
+        const GraphVector *vector = &graph->vectors[i];
         info->parameters += vector->inverse_row_norms ? 0 : values_in(&vector->source);
     }
-    for (uint32_t i = 0; ops->neurons != NULL && i < ops->layers; i++) {
+    for (uint32_t i = 0; graph->neurons != NULL && i < graph->layers; i++) {
         for (size_t k = 0; k < NEURON_MATRICES; k++) {
-            info->parameters += values_in(&ops->neurons[i].matrices[k]);
+            info->parameters += values_in(&graph->neurons[i].matrices[k]);
         }
     }
-    for (uint32_t i = 0; i < ops->expert_count; i++) {
+    for (uint32_t i = 0; i < graph->expert_count; i++) {
         for (size_t k = 0; k < EXPERT_MATRICES; k++) {
-            info->parameters += values_in(&ops->experts[i].matrices[k]);
+            info->parameters += values_in(&graph->experts[i].matrices[k]);
         }
     }
 }
 
-static snug_status describe_ops(snug_model *model, const snug_model_options *options,
-                                snug_error *error) {
+static snug_status build_graph(snug_model *model, const snug_model_options *options,
+                               snug_error *error) {
     const float *threshold = options->sparse_threshold;
     if (threshold != NULL && (!model->checkpoint->has_predictors || options->no_predictors)) {
         return FAIL(error, SNUG_BAD_USAGE, "--sparse-threshold needs predictors, but %s %s",
@@ -145,16 +121,16 @@ static snug_status describe_ops(snug_model *model, const snug_model_options *opt
     }
     model->prediction = (PredictionChoice){options->no_predictors, threshold != NULL,
                                            threshold != NULL ? *threshold : 0};
-    TRY(model_describe(model->ledger, model->checkpoint, model->prediction, &model->ops, error));
-    return model_rank_neurons(model->checkpoint, model->ops, &model->no_statistics, error);
+    TRY(model_describe(model->ledger, model->checkpoint, model->prediction, &model->graph, error));
+    return model_rank_neurons(model->checkpoint, model->graph, &model->no_statistics, error);
 }
 
-/* Closes `checkpoint`. */
+/* Fails for a model that Snug could not run, and closes `checkpoint` in either case. */
 static snug_status check_supported(Ledger *ledger, Checkpoint *checkpoint, snug_error *error) {
-    Graph *ops = NULL;
+    Graph *graph = NULL;
     const snug_status status =
-        model_describe(ledger, checkpoint, (PredictionChoice){0}, &ops, error);
-    graph_free(ops);
+        model_describe(ledger, checkpoint, (PredictionChoice){0}, &graph, error);
+    graph_free(graph);
     checkpoint_close(checkpoint);
     os_trim_heap();
     return status;
@@ -166,52 +142,82 @@ static snug_status screen_headers(void *ledger, const Location *remote, snug_err
     return check_supported(ledger, checkpoint, error);
 }
 
-static snug_status open_parts(snug_model *model, const char *name,
-                              const snug_model_options *options, snug_error *error) {
+static snug_status locate(snug_model *model, const char *name, const snug_model_options *options,
+                          Location *where, snug_error *error) {
     const HubNeed need = options->tokenizer_only ? HUB_NEED_TOKENIZER
                          : options->headers_only ? HUB_NEED_HEADERS
                                                  : HUB_NEED_WEIGHTS;
-    Location where;
     const HubRequest request = {need, &model->progress, screen_headers, model->ledger};
-    TRY(hub_locate(model->ledger, name, &request, &where, error));
-    model->process_bytes = measure_process();
+    OsFileFacts facts;
+    if (model->engine == NULL || os_path_describe(name, true, &facts) == 0) {
+        return hub_locate(model->ledger, name, &request, where, error);
+    }
+    /* The libraries that a download loads stay in the process, so the engine pays for them. */
+    if (!ledger_charge(model->ledger, DOWNLOAD_BYTES)) {
+        return FAIL_MEMORY(model->ledger, "a download", error);
+    }
+    const uint64_t before = os_resident_bytes();
+    const snug_status status = hub_locate(model->ledger, name, &request, where, error);
+    os_trim_heap();
+    ledger_refund(model->ledger, DOWNLOAD_BYTES);
+    engine_charge_process(model->engine,
+                          size_min(size_sub(os_resident_bytes(), before), DOWNLOAD_BYTES));
+    return status;
+}
+
+static snug_status open_parts(snug_model *model, const char *name,
+                              const snug_model_options *options, snug_error *error) {
+    Location where;
+    TRY(locate(model, name, options, &where, error));
+    model->process_bytes = machine_process_bytes();
     TRY(model_open_checkpoint(model->ledger, &where, options->tokenizer_only, &model->checkpoint,
                               error));
     if (!options->tokenizer_only) {
-        TRY(describe_ops(model, options, error));
+        TRY(build_graph(model, options, error));
     }
     TRY(load_tokenizer(model, error));
     describe(model);
     os_trim_heap();
     model->opened_bytes = atomic_load(&model->ledger->used);
+    if (model->engine != NULL) {
+        model->chat_ledger = model->ledger;
+        model->kept_bytes = model->opened_bytes + CALLER_BYTES + 2 * model_plan_bytes(model);
+        return engine_extend_model_lease(model, model->kept_bytes)
+                   ? SNUG_OK
+                   : FAIL_MEMORY(model->lease.root, "the model's plans", error);
+    }
+    model->chat_ledger = &model->own_chat_ledger;
+    ledger_init(model->chat_ledger,
+                size_max(model->ledger->limit - model->opened_bytes, LEAST_CHAT_BYTES));
     return SNUG_OK;
 }
 
-snug_status snug_model_open(const char *name, const snug_model_options *options, snug_model **model,
+snug_status snug_model_open(const char *name, const snug_model_options *given, snug_model **model,
                             snug_error *error) {
     *model = NULL;
     if (name == NULL || name[0] == '\0') {
         return FAIL(error, SNUG_BAD_USAGE, "no model was named. Give a file, a folder or org/repo");
     }
-    snug_model_options chosen = SNUG_MODEL_OPTIONS_INIT;
-    copy_shared_fields(&chosen, options);
-    /* The model holds its own ledger, so it takes whole pages that no ledger has to track. */
+    snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
+    copy_shared_fields(&options, given);
+    /* The model holds its own ledger, so no ledger can be charged for the struct itself. */
     snug_model *opened = os_pages_alloc(sizeof *opened);
     if (opened == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left to open a model. Free some");
     }
-    opened->ledger = &opened->own_book;
-    ledger_init(opened->ledger, opening_limit(chosen.memory_bytes));
-    opened->progress = chosen.progress;
-    const snug_status status = open_parts(opened, name, &chosen, error);
+    opened->ledger = &opened->lease.ledger;
+    if (options.engine != NULL) {
+        engine_add_model(options.engine, opened);
+    } else {
+        ledger_init(opened->ledger, machine_opening_bytes(options.memory_bytes));
+    }
+    opened->progress = options.progress;
+    const snug_status status = open_parts(opened, name, &options, error);
     opened->progress = (snug_progress){0};
     if (status != SNUG_OK) {
         snug_model_close(opened);
         return status;
     }
-    opened->chat_book = &opened->own_chat_book;
-    ledger_init(opened->chat_book,
-                size_max(opened->ledger->limit - opened->opened_bytes, LEAST_CHAT_BYTES));
     *model = opened;
     return SNUG_OK;
 }
@@ -219,8 +225,11 @@ snug_status snug_model_open(const char *name, const snug_model_options *options,
 void snug_model_close(snug_model *model) {
     if (model != NULL) {
         tokenizer_free(model->tokenizer);
-        graph_free(model->ops);
+        graph_free(model->graph);
         checkpoint_close(model->checkpoint);
+        if (model->engine != NULL) {
+            engine_remove_model(model->engine, model);
+        }
         os_pages_free(model, sizeof *model);
     }
 }
@@ -245,16 +254,33 @@ bool snug_model_tensor(const snug_model *model, uint32_t index, snug_tensor_info
     return true;
 }
 
+const char *snug_model_sampling(const snug_model *model, snug_generate_options *options) {
+    const SamplingSettings settings = sampling_settings_read(model->checkpoint);
+    snug_generate_options whole = SNUG_GENERATE_OPTIONS_INIT;
+    copy_shared_fields(&whole, options);
+    sampling_settings_apply(&settings, &whole);
+    copy_shared_fields(options, &whole);
+    return settings.unusable;
+}
+
+uint64_t model_plan_bytes(const snug_model *model) {
+    const Graph *graph = model->graph;
+    return graph != NULL
+               ? ((uint64_t)graph->value_count + graph->matrix_count) * PLAN_BYTES_PER_ENTRY
+               : 0;
+}
+
 bool model_is_local(const snug_model *model) {
     for (uint32_t i = 0; i < model->checkpoint->file_count; i++) {
-        if (model->checkpoint->files[i]->descriptor < 0) {
+        if (!file_is_local(model->checkpoint->files[i])) {
             return false;
         }
     }
     return true;
 }
 
-/* A range has no hash, so only the whole download can tell whether a file is damaged. */
+/* Headers that are read by range requests cannot be checked against a hash. So headers that look
+ * damaged do not stop a pull: only the whole download can tell. */
 static snug_status screen_for_pull(void *ledger, const Location *remote, snug_error *error) {
     Checkpoint *checkpoint;
     snug_error cause;
@@ -268,7 +294,7 @@ static snug_status screen_for_pull(void *ledger, const Location *remote, snug_er
 snug_status snug_pull(const char *name, const snug_progress *progress, char *path,
                       size_t path_capacity, snug_error *error) {
     Ledger ledger;
-    ledger_init(&ledger, opening_limit(0));
+    ledger_init(&ledger, machine_opening_bytes(0));
     Location where;
     const HubRequest request = {HUB_NEED_LATEST, progress, screen_for_pull, &ledger};
     TRY(hub_locate(&ledger, name, &request, &where, error));

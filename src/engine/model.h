@@ -1,32 +1,46 @@
-/* An open checkpoint with its op list and tokenizer. */
+/* An open checkpoint with its graph and tokenizer. It holds no weights. */
 #ifndef SNUG_ENGINE_MODEL_H
 #define SNUG_ENGINE_MODEL_H
 
+#include "engine/lease.h"
 #include "model/model.h"
 #include "tokenizer/tokenizer.h"
 
+/* What a caller may hold without declaring it in a plan: a prompt's ids, output, buffers. */
+#define CALLER_BYTES (UINT64_C(1) << 20)
+
 struct snug_model {
-    Ledger *ledger; /* everything that the model holds, and the tokens and plans made from it */
     Checkpoint *checkpoint;
-    Graph *ops;           /* NULL if it was opened only to tokenize */
+    Graph *graph;         /* NULL if the model was opened only to tokenize */
     Tokenizer *tokenizer; /* or NULL, and then `no_tokenizer` says why */
     snug_error no_tokenizer;
     SpecialTokens special;
     PredictionChoice prediction;
-    snug_error no_statistics; /* why its neurons are not ranked; or empty */
+    snug_error no_statistics; /* why a sparse model's neurons are not ranked; or empty */
     snug_model_info info;
-    snug_progress progress; /* the caller's while it opens; remote files point to it */
-    uint64_t process_bytes; /* the program, its libraries and whatever it held before opening */
-    uint64_t opened_bytes;  /* on `ledger`, once it was open */
-    Ledger *chat_book;      /* its chat formats, which plans count too */
-    Ledger own_book, own_chat_book;
+    snug_progress progress; /* the caller's, while the model opens; remote files point to it */
+
+    /* Pointers, so that a const model can allocate. The first pays for the model and for the tokens
+     * and plans made from it, the second for its chat templates. */
+    Ledger *ledger, *chat_ledger;
+    Lease lease;            /* holds `ledger`; without an engine, only that part is used */
+    Ledger own_chat_ledger; /* unused in an engine, where the lease pays for both */
+    uint64_t process_bytes; /* what the process held before the model opened */
+    uint64_t opened_bytes;  /* what `ledger` held once it had opened */
+
+    snug_engine *engine; /* the shared engine that it belongs to, or NULL */
+    uint64_t kept_bytes; /* the engine never trims the lease below this */
+    snug_model *next;    /* in the engine's list */
 };
 
 /* Like checkpoint_open, but the refusal of a cached file says how to repair it. */
 snug_status model_open_checkpoint(Ledger *ledger, const Location *where, bool settings_only,
                                   Checkpoint **opened, snug_error *error);
 
-/* Whether its weights are on this machine rather than read by range. */
+/* Whether a model's weights are on this machine, and not read from a hub by range requests. */
 bool model_is_local(const snug_model *model);
+
+/* An upper bound on the size of a plan's tables for this model. */
+uint64_t model_plan_bytes(const snug_model *model);
 
 #endif

@@ -1,124 +1,260 @@
 #include "engine/planning.h"
 
-#include "base/size.h"
-#include "base/sized_struct.h"
-#include "engine/cluster.h"
-#include "engine/devices.h"
+#include "engine/engine.h"
+#include "engine/generation/job.h"
 #include "engine/machine.h"
-#include "engine/plan_request.h"
-#include "engine/spread.h"
+#include "engine/plan_devices.h"
 #include "os/limits.h"
-#include "plan/device/ladder.h"
+#include "plan/host/footprint.h"
+#include "plan/host/state.h"
 
-#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
 
-/* A shared cache grows unasked to this much for each sequence. */
-#define AMPLE_SEQUENCE_TOKENS 8192
 #define DEFAULT_DRAFT_TOKENS 8
-/* Related models pad the same vocabulary differently. */
+/* Related models pad the same vocabulary differently, by up to this many tokens. */
 #define VOCABULARY_PADDING 512
-/* Plans that count on files on tmpfs, before one is made that does not. */
-#define TMPFS_TRIES 3
+/* Like CALLER_BYTES, for each token of the context. */
+#define CALLER_BYTES_PER_TOKEN 32
 
-static snug_status check_models(const snug_plan *plan, snug_error *error) {
-    const snug_model *draft = plan->draft_model;
-    if (plan->model->ops == NULL || (draft != NULL && draft->ops == NULL)) {
+/* ---- The request ---- */
+
+static snug_status check_options(const snug_model *model, const snug_plan_options *options,
+                                 snug_error *error) {
+    const snug_model *draft = options->draft_model != NULL ? options->draft_model : model;
+    if (model->graph == NULL || draft->graph == NULL) {
         return FAIL(error, SNUG_BAD_USAGE, "a model opened with tokenizer_only cannot be planned");
     }
-    if (plan->draft_tokens > MAX_DRAFT_TOKENS) {
+    if (options->draft_tokens > MAX_DRAFT_TOKENS) {
         return FAIL(error, SNUG_BAD_USAGE, "a draft of %u tokens is too long; the limit is %d",
-                    plan->draft_tokens, MAX_DRAFT_TOKENS);
+                    options->draft_tokens, MAX_DRAFT_TOKENS);
     }
-    const uint32_t ours = plan->model->ops->vocabulary;
-    const uint32_t theirs = draft != NULL ? draft->ops->vocabulary : ours;
+    const uint32_t ours = model->graph->vocabulary, theirs = draft->graph->vocabulary;
     if (size_max(ours, theirs) - size_min(ours, theirs) > VOCABULARY_PADDING) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "the draft model has %u tokens and the model has %u. Use a draft model of the "
                     "same family",
                     theirs, ours);
     }
-    return SNUG_OK;
-}
-
-/* A budget equal to a container's limit is a little more than is available in it. That is taken as
- * "all of it", not refused. */
-static bool budget_is_within_reach(const snug_plan *plan) {
-    const uint64_t available = plan->machine.available_bytes;
-    return plan->info.budget_bytes <= size_add(available, size_max(available / 32, 32 * MIB));
-}
-
-static snug_status choose(snug_plan *plan, snug_error *error) {
-    PlanRequest *request = &plan->asked;
-    Ledger *ledger = plan->model->ledger;
-    const uint64_t safe_bytes = plan->machine.budget_bytes;
-    if (budget_is_within_reach(plan)) {
-        request->machine_bytes = safe_bytes;
-        request->machine_bound_by = plan->machine.bound_by;
+    if (draft->engine != model->engine) {
+        return FAIL(error, SNUG_BAD_USAGE, "open a model and its draft model in the same engine");
     }
-    TRY(plan_make_with_devices(ledger, request, plan->devices, &plan->plan, error));
-    if (plan->plan->fits && plan->plan->memory.peak_bytes > safe_bytes &&
-        plan->plan->minimum_bytes <= safe_bytes && budget_is_within_reach(plan)) {
-        plan_free(plan->plan);
-        request->budget_bytes = safe_bytes;
-        return plan_make_with_devices(ledger, request, plan->devices, &plan->plan, error);
+    if (model->engine != NULL && (options->memory_bytes != 0 || options->threads != 0 ||
+                                  options->cluster != NULL || options->rank_count > 0)) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "a model in an engine has that engine's budget and threads, and no cluster. "
+                    "Leave those options out of its plan");
     }
     return SNUG_OK;
 }
 
-/* The planner has sized a shared cache for one context. Memory that is left over widens it. */
-static snug_status widen_cache(snug_plan *plan, snug_error *error) {
-    const Plan *narrow = plan->plan;
-    PlanRequest request = plan->asked;
-    if (request.shared_tokens != 1 || !narrow->fits) {
-        return SNUG_OK;
-    }
-    request.context = narrow->context;
-    request.batch = narrow->batch;
-    request.budget_bytes = size_min(
-        request.budget_bytes, size_max(plan->machine.budget_bytes, narrow->memory.peak_bytes));
-    uint64_t tokens = size_min(narrow->context, AMPLE_SEQUENCE_TOKENS) * request.sequences;
-    for (; tokens > narrow->context; tokens = tokens * 3 / 4) {
-        request.shared_tokens = (uint32_t)tokens;
-        Plan *wide;
-        TRY(plan_make_with_devices(plan->model->ledger, &request, plan->devices, &wide, error));
-        if (wide->fits && wide->memory.use.weights == narrow->memory.use.weights &&
-            wide->memory.use.stream_buffer >= narrow->memory.use.stream_buffer) {
-            wide->minimum_bytes = narrow->minimum_bytes;
-            wide->resident_bytes = narrow->resident_bytes;
-            wide->largest_context = narrow->largest_context;
-            wide->largest_resident_context = narrow->largest_resident_context;
-            plan_free(plan->plan);
-            plan->plan = wide;
-            break;
+/* Also replaces `*name` by its static, lower-case spelling. */
+static snug_status find_cache_type(const char **name, WeightType *type, snug_error *error) {
+    static const struct {
+        const char *name;
+        WeightType type;
+    } types[] = {{"f16", TYPE_F16}, {"q8_0", TYPE_Q8_0}, {"q4_0", TYPE_Q4_0}};
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        if (*name == NULL || strcasecmp(*name, types[i].name) == 0) {
+            *name = types[i].name;
+            *type = types[i].type;
+            return SNUG_OK;
         }
-        plan_free(wide);
     }
+    return FAIL(error, SNUG_BAD_USAGE, "there is no cache type '%s'. Use f16, q8_0 or q4_0", *name);
+}
+
+static snug_status refuse_kernels(const char *name, snug_error *error) {
+    char choices[64] = "";
+    for (uint32_t i = 0; cpu_kernels_at(i) != NULL; i++) {
+        const size_t used = strlen(choices);
+        snprintf(choices + used, sizeof choices - used, "%s%s", i > 0 ? ", " : "",
+                 cpu_kernels_name(cpu_kernels_at(i)));
+    }
+    return FAIL(error, SNUG_BAD_USAGE, "this CPU has no kernels named '%s'. It runs these: %s",
+                name, choices);
+}
+
+static snug_status request_kv_cache(snug_plan *plan, const snug_plan_options *options,
+                                    snug_error *error) {
+    PlanRequest *request = &plan->inputs.request;
+    /* A recurrent model has a second snapshot for a prompt's opening, and one to undo a draft. */
+    request->snapshots = options->snapshots;
+    if (state_is_recurrent(request->graph)) {
+        request->snapshots += options->snapshots + (plan->draft_tokens > 0);
+    }
+    if (options->cache_tokens != 0 && options->cache_tokens < options->context) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "a cache of %u tokens cannot hold a context of %u. Raise --cache-tokens, or "
+                    "lower -c",
+                    options->cache_tokens, options->context);
+    }
+    request->shared_tokens =
+        options->cache_tokens != 0 ? options->cache_tokens : options->shared_cache;
+    if (options->cache_tokens != 0 && options->context == 0) {
+        request->context =
+            (uint32_t)size_min(options->cache_tokens, request->graph->trained_context);
+    }
+    TRY(find_cache_type(&plan->info.cache_type_k, &request->cache.key, error));
+    return find_cache_type(&plan->info.cache_type_v, &request->cache.value, error);
+}
+
+uint64_t planning_resize_bytes(const snug_model *model) {
+    /* The plan in force, the new one, and the planner's own tables. */
+    return 4 * model_plan_bytes(model) + 64 * KIB;
+}
+
+/* Counts all that the process holds beside the runtimes. */
+static void request_held_bytes(snug_plan *plan) {
+    PlanRequest *request = &plan->inputs.request;
+    snug_engine *engine = plan->model->engine;
+    uint64_t held = plan->host_bytes;
+    if (engine != NULL) {
+        /* The planner counts the stacks itself. */
+        held = size_add(held, engine_fixed_bytes(engine) - footprint_stack_bytes(request->threads) +
+                                  planning_resize_bytes(plan->model));
+    } else {
+        request->earlier_peak = held = size_add(held, plan->model->process_bytes);
+        held = size_add(held, CALLER_BYTES);
+        for (const snug_plan *each = plan; each != NULL; each = each->cotenant) {
+            const snug_model *model = each->model;
+            held = size_add(held, model->opened_bytes + atomic_load(&model->chat_ledger->used) +
+                                      model_plan_bytes(model));
+            request->earlier_peak =
+                size_add(request->earlier_peak, atomic_load(&model->ledger->peak) +
+                                                    atomic_load(&model->chat_ledger->peak));
+        }
+    }
+    request->held_bytes = size_add(held, job_buffers_bytes(plan->model, request));
+}
+
+static snug_status add_cotenant(snug_plan *plan, const snug_model *model, snug_error *error) {
+    Ledger *ledger = plan->model->ledger;
+    plan->cotenant = ledger_alloc(ledger, sizeof *plan);
+    if (plan->cotenant == NULL) {
+        return FAIL_MEMORY(ledger, "the plan", error);
+    }
+    plan->cotenant->model = model;
+    plan->cotenant->inputs.request = (PlanRequest){.graph = model->graph,
+                                                   .sequences = 1,
+                                                   .output_rows = 1,
+                                                   .snapshots = state_is_recurrent(model->graph)};
+    plan->inputs.request.cotenant = &plan->cotenant->inputs.request;
     return SNUG_OK;
 }
 
-static void describe_neurons(snug_plan *plan) {
-    const Plan *chosen = plan->plan;
-    const Graph *graph = plan_whole_model(chosen);
+static void choose_budget(snug_plan *plan, const snug_plan_options *options,
+                          const RankSetting *rank) {
+    const snug_engine *engine = plan->model->engine;
+    snug_machine *machine = &plan->inputs.machine;
+    *machine = engine != NULL ? engine->machine : rank != NULL ? rank->machine : machine_read(0);
     snug_plan_info *info = &plan->info;
+    info->budget_bytes = options->rank_count > 0 ? options->rank_budgets[0] : options->memory_bytes;
+    info->budget_bound_by = options->rank_count > 0 ? "--ranks" : "--mem";
+    plan->follows_machine = info->budget_bytes == 0;
+    if (plan->follows_machine) {
+        info->budget_bytes = engine != NULL ? engine->budget_bytes : machine->budget_bytes;
+        info->budget_bound_by = engine != NULL ? engine->budget_bound_by : machine->bound_by;
+    }
+}
+
+static snug_status fill_inputs(snug_plan *plan, const snug_plan_options *options,
+                               const RankSetting *rank, snug_error *error) {
+    choose_budget(plan, options, rank);
+    const uint32_t sequences = (uint32_t)size_max(options->sequences, 1);
+    PlanRequest *request = &plan->inputs.request;
+    *request = (PlanRequest){
+        .graph = plan->model->graph,
+        .kernels = cpu_kernels_find(options->kernels),
+        .budget_bytes = size_min(plan->info.budget_bytes, SIZE_HUGE - 1),
+        .token_bytes = (uint64_t)CALLER_BYTES_PER_TOKEN + options->host_token_bytes,
+        .context = options->context,
+        .batch = options->batch,
+        .threads = options->threads != 0 ? options->threads : plan->inputs.machine.threads,
+        .sequences = sequences,
+        .output_rows = options->all_logits ? PLAN_MAX_BATCH
+                                           : (uint32_t)size_max(sequences, plan->draft_tokens + 1),
+        .prompt_tokens = options->prompt_tokens,
+        .new_tokens = options->new_tokens,
+        .shares_engine = plan->model->engine != NULL};
+    if (request->kernels == NULL) {
+        return refuse_kernels(options->kernels, error);
+    }
+    TRY(request_kv_cache(plan, options, error));
+    if (options->draft_model != NULL) {
+        TRY(add_cotenant(plan, options->draft_model, error));
+    }
+    request_held_bytes(plan);
+    request->held_bytes = size_add(request->held_bytes, rank != NULL ? rank->held_bytes : 0);
+    /* Nothing is known of the devices in a cluster that is only described. */
+    plan->is_replayed = options->rank_count > 1 && options->device_record == NULL;
+    return plan->is_replayed ? SNUG_OK : plan_find_devices(plan, options, error);
+}
+
+snug_status planning_prepare(const snug_model *model, const snug_plan_options *options,
+                             const RankSetting *rank, snug_plan **prepared, snug_error *error) {
+    *prepared = NULL;
+    TRY(check_options(model, options, error));
+    snug_plan *plan = ledger_alloc(model->ledger, sizeof *plan);
+    if (plan == NULL) {
+        return FAIL_MEMORY(model->ledger, "the plan", error);
+    }
+    const bool has_default_draft = options->draft_tokens == 0 && options->draft_model != NULL;
+    *plan = (snug_plan){
+        .model = model,
+        .draft_tokens = has_default_draft ? DEFAULT_DRAFT_TOKENS : options->draft_tokens,
+        .all_logits = options->all_logits,
+        .snapshots = options->snapshots,
+        .host_bytes = options->host_bytes,
+        .info = {.cache_type_k = options->cache_type_k, .cache_type_v = options->cache_type_v},
+        .ranks = rank != NULL ? rank->ranks : 1};
+    const snug_status status = fill_inputs(plan, options, rank, error);
+    if (status != SNUG_OK) {
+        planning_free(plan);
+        return status;
+    }
+    *prepared = plan;
+    return SNUG_OK;
+}
+
+void planning_free(snug_plan *plan) {
+    if (plan != NULL) {
+        planning_free(plan->cotenant);
+        ledger_free(plan->inputs.devices);
+        plan_free(plan->plan);
+        arena_release(&plan->share_arena);
+        ledger_free(plan);
+    }
+}
+
+/* ---- The answer ---- */
+
+static void describe_neurons(snug_plan *described) {
+    const Plan *plan = described->plan;
+    const Graph *graph = plan_whole_model(plan);
+    snug_plan_info *info = &described->info;
     info->neuron_count = 0;
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
-        if (op->kind == OP_NEURONS) {
-            info->neuron_count += neurons_count(&graph->neurons[op->neurons.layer]);
+        if (op_neurons(graph, op) != NULL) {
+            info->neuron_count += neurons_count(op_neurons(graph, op));
         }
     }
-    info->neurons_on_devices = info->neuron_count - chosen->neurons.count;
-    info->neurons_in_memory = chosen->neurons.slot_count;
-    info->neuron_bytes_per_token = chosen->neurons.bytes_per_token;
-    const char *note = plan->model->no_statistics.message;
+    info->neurons_on_devices = info->neuron_count - plan->neurons.count;
+    info->neurons_in_memory = plan->neurons.slot_count;
+    info->neuron_bytes_per_token = plan->neurons.bytes_per_token;
+    const char *note = described->model->no_statistics.message;
     info->neuron_note = note[0] != '\0' ? note : NULL;
 }
 
-static void describe(snug_plan *planned) {
-    const Plan *plan = planned->plan;
-    snug_plan_info *info = &planned->info;
+static void describe(snug_plan *described) {
+    const Plan *plan = described->plan;
+    const snug_machine *machine = &described->inputs.machine;
+    snug_plan_info *info = &described->info;
     info->fits = plan->fits;
-    info->fits_this_machine = !planned->replayed && budget_is_within_reach(planned) &&
-                              plan->memory.peak_bytes <= planned->machine.available_bytes;
+    info->fits_this_machine = !described->is_replayed &&
+                              budget_is_within_reach(info->budget_bytes, machine) &&
+                              plan->memory.peak_bytes <= machine->available_bytes;
     info->refusal = plan->fits ? NULL : plan->refusal;
     info->peak_bytes = plan->memory.peak_bytes;
     info->minimum_bytes = plan->minimum_bytes;
@@ -136,246 +272,114 @@ static void describe(snug_plan *planned) {
     info->batch = plan->batch;
     info->threads = plan->request.threads;
     info->sequences = plan->request.sequences;
-    info->cache_tokens = (uint32_t)size_min(
-        state_pool_pages(&plan->request, plan->context) * CACHE_PAGE_TOKENS, UINT32_MAX);
+    info->cache_tokens = state_pool_tokens(&plan->request, plan->context);
     info->largest_context = plan->largest_context;
     info->largest_resident_context = plan->largest_resident_context;
     info->kernels = cpu_kernels_name(plan->request.kernels);
-    describe_neurons(planned);
-    plan_describe_devices(planned);
+    describe_neurons(described);
+    plan_describe_devices(described);
 }
 
-snug_status plan_settle(snug_plan *plan, snug_error *error) {
-    TRY(choose(plan, error));
-    TRY(widen_cache(plan, error));
+/* Describes the planner's answer, and plans the cotenant for the shape that it chose. */
+static snug_status complete(snug_plan *plan, snug_error *error) {
     describe(plan);
-    if (plan->draft_model == NULL) {
+    snug_plan *cotenant = plan->cotenant;
+    if (cotenant == NULL) {
         return SNUG_OK;
     }
-    const PlanRequest draft =
-        plan_cotenant_request(&plan->asked, plan->plan->context, plan->plan->batch);
-    plan_free(plan->draft_plan);
-    return plan_make(plan->model->ledger, &draft, &plan->draft_plan, error);
+    const PlanRequest request =
+        plan_cotenant_request(&plan->inputs.request, plan->plan->context, plan->plan->batch);
+    plan_free(cotenant->plan);
+    return plan_make(plan->model->ledger, &request, &cotenant->plan, error);
 }
 
-static void read_machine(snug_plan *plan, const snug_plan_options *options) {
-    snug_machine *machine = &plan->machine;
-    if (options->cluster != NULL) {
-        *machine = options->cluster->machine;
-        return;
-    }
-    *machine = machine_read(0);
-    if (options->rank_count > 1) {
-        /* Nothing is known of the hosts but their budgets. */
-        machine->available_bytes = machine->budget_bytes = SIZE_HUGE / 2;
-    }
-}
-
-static snug_status fill(snug_plan *plan, const snug_plan_options *options, snug_error *error) {
-    plan->draft_model = options->draft_model;
-    plan->draft_tokens = options->draft_tokens == 0 && options->draft_model != NULL
-                             ? DEFAULT_DRAFT_TOKENS
-                             : options->draft_tokens;
-    plan->all_logits = options->all_logits;
-    plan->snapshots = options->snapshots;
-    plan->cluster = options->cluster;
-    plan->ranks = options->cluster != NULL ? options->cluster->info.rank_count
-                                           : (uint32_t)size_max(options->rank_count, 1);
-    read_machine(plan, options);
-    const uint64_t given =
-        options->rank_count > 0 ? options->rank_budgets[0] : options->memory_bytes;
-    const char *flag = options->rank_count > 0 ? "--ranks" : "--mem";
-    plan->info = (snug_plan_info){.budget_bytes = given ? given : plan->machine.budget_bytes,
-                                  .budget_bound_by = given ? flag : plan->machine.bound_by,
-                                  .cache_type_k = options->cache_type_k,
-                                  .cache_type_v = options->cache_type_v};
-    TRY(check_models(plan, error));
-    TRY(plan_request_make(plan, options, &plan->asked, error));
-    if (options->rank_count > 1 && options->device_record == NULL) {
-        plan->replayed = true;
-        return SNUG_OK;
-    }
-    return plan_find_devices(plan, options, error);
-}
-
-snug_status plan_prepare(const snug_model *model, const snug_plan_options *options,
-                         snug_plan **prepared, snug_error *error) {
-    snug_plan *plan = *prepared = ledger_alloc(model->ledger, sizeof *plan);
-    if (plan == NULL) {
-        return FAIL_MEMORY(model->ledger, "the plan", error);
-    }
-    plan->model = model;
-    const snug_status status = fill(plan, options, error);
-    if (status != SNUG_OK) {
-        snug_plan_free(plan);
-        *prepared = NULL;
-    }
-    return status;
-}
-
-typedef struct FileBytes {
-    uint64_t in_memory, on_disk;
-} FileBytes;
-
-static void count_files(const snug_model *model, FileBytes *sum) {
-    for (uint32_t i = 0; model != NULL && i < model->checkpoint->file_count; i++) {
-        const File *item = model->checkpoint->files[i];
-        const uint64_t held = size_min(os_file_memory_bytes(item->descriptor), item->size);
-        sum->in_memory += held;
-        sum->on_disk += item->size - held;
-    }
-}
-
-/* The machine counts a checkpoint on tmpfs as taken, and the plan counts what it maps of it again.
- * So the machine has that much more for a plan, but only if the plan does map it. */
-static snug_status settle_alone(snug_plan *plan, bool budget_is_given, snug_error *error) {
-    FileBytes files = {0};
-    count_files(plan->model, &files);
-    count_files(plan->draft_model, &files);
-    if (files.in_memory == 0) {
-        return plan_settle(plan, error);
-    }
-    const PlanRequest asked = plan->asked;
-    for (uint64_t credit = files.in_memory, tries = 1;; tries++) {
-        plan->machine = machine_read(credit);
-        plan->asked = asked;
-        if (!budget_is_given) {
-            plan->info.budget_bytes = plan->asked.budget_bytes = plan->machine.budget_bytes;
-            plan->info.budget_bound_by = plan->machine.bound_by;
+static TmpfsFiles find_tmpfs_files(const snug_plan *plan) {
+    TmpfsFiles files = {.read_machine = machine_read,
+                        .budget_follows_machine = plan->follows_machine};
+    for (const snug_plan *each = plan; each != NULL; each = each->cotenant) {
+        const Checkpoint *checkpoint = each->model->checkpoint;
+        for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+            const File *file = checkpoint->files[i];
+            const uint64_t in_memory = size_min(os_file_memory_bytes(file->handle), file->size);
+            files.bytes_in_memory += in_memory;
+            files.bytes_on_disk += file->size - in_memory;
         }
-        TRY(plan_settle(plan, error));
-        const uint64_t mapped = size_sub(plan->plan->memory.mapped_bytes, files.on_disk);
-        if (mapped >= credit) {
-            return SNUG_OK;
-        }
-        credit = tries < TMPFS_TRIES ? mapped : 0;
-        plan_free(plan->plan);
-        plan->plan = NULL;
     }
+    return files;
 }
 
-snug_status snug_plan_create(const snug_model *model, const snug_plan_options *options,
-                             snug_plan **created, snug_error *error) {
-    snug_plan_options chosen = SNUG_PLAN_OPTIONS_INIT;
-    copy_shared_fields(&chosen, options);
-    TRY(plan_prepare(model, &chosen, created, error));
-    const snug_status status =
-        (*created)->ranks > 1
-            ? spread_settle(*created, &chosen, error)
-            : settle_alone(*created, chosen.memory_bytes != 0 || chosen.rank_count > 0, error);
-    if (status != SNUG_OK) {
-        snug_plan_free(*created);
-        *created = NULL;
+snug_status planning_decide(snug_plan *plan, snug_error *error) {
+    Ledger *ledger = plan->model->ledger;
+    plan_free(plan->plan);
+    plan->plan = NULL;
+    /* A cluster and a shared engine have read the machine once and for all. */
+    const bool reads_machine = plan->ranks == 1 && plan->model->engine == NULL;
+    const TmpfsFiles files = reads_machine ? find_tmpfs_files(plan) : (TmpfsFiles){0};
+    if (files.bytes_in_memory == 0) {
+        TRY(plan_for_machine(ledger, &plan->inputs, &plan->plan, error));
+        return complete(plan, error);
     }
-    return status;
+    TRY(plan_for_tmpfs(ledger, &plan->inputs, &files, &plan->plan, error));
+    if (files.budget_follows_machine) {
+        plan->info.budget_bytes = plan->inputs.machine.budget_bytes;
+        plan->info.budget_bound_by = plan->inputs.machine.bound_by;
+    }
+    return complete(plan, error);
 }
 
-static snug_status fill_with_less(snug_plan *plan, const snug_plan *first, const Shortage *shortage,
-                                  snug_error *error) {
+static snug_status fill_second_plan(snug_plan *plan, const snug_plan *first,
+                                    const Shortage *shortage, snug_error *error) {
     *plan = *first;
-    plan->plan = plan->draft_plan = NULL;
-    plan->borrows_ranks = true;
-    plan->devices = ledger_alloc(first->model->ledger, sizeof *plan->devices);
-    if (plan->devices == NULL) {
-        return FAIL_MEMORY(first->model->ledger, "the plan", error);
-    }
-    *plan->devices = *first->devices;
-    ChosenDevice *device = &plan->devices->devices[shortage->device];
-    device->facts.host_bytes += shortage->extra_host_bytes;
-    if (shortage->budget_bytes < device->budget_bytes) {
-        device->budget_bytes = shortage->budget_bytes;
-        device->bound_by = "a shortage at the first try";
+    plan->plan = NULL;
+    plan->cotenant = NULL;
+    plan->inputs.devices = NULL;
+    plan->share_arena = (Arena){0};
+    if (first->cotenant != NULL) {
+        TRY(add_cotenant(plan, first->cotenant->model, error));
     }
     error_set(&plan->device_note, SNUG_OK, "planned again with less, because %s",
               shortage->cause.message);
-    if (plan->ranks > 1) {
-        /* The other ranks keep to the first plan. */
-        plan->asked.context = first->plan->context;
-        plan->asked.batch = first->plan->batch;
-        plan->asked.shared_tokens = first->asked.shared_tokens != 0 ? first->info.cache_tokens : 0;
-    }
-    TRY(plan_settle(plan, error));
-    if (plan->cluster_plan != NULL) {
-        spread_describe(plan);
-    }
-    return SNUG_OK;
+    TRY(plan_after_shortage(plan->model->ledger, &first->inputs, first->plan, shortage->device,
+                            shortage->budget_bytes, shortage->extra_host_bytes, &plan->plan,
+                            error));
+    return complete(plan, error);
 }
 
-snug_status plan_with_less(const snug_plan *first, const Shortage *shortage, snug_plan **second,
+snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snug_plan **second,
                            snug_error *error) {
     *second = NULL;
-    if (first->devices->layers != LAYERS_AUTOMATIC) {
+    if (first->inputs.devices->layers != LAYERS_AUTOMATIC) {
         return SNUG_OK;
     }
     snug_plan *plan = ledger_alloc(first->model->ledger, sizeof *plan);
     if (plan == NULL) {
         return FAIL_MEMORY(first->model->ledger, "the plan", error);
     }
-    const snug_status status = fill_with_less(plan, first, shortage, error);
+    const snug_status status = fill_second_plan(plan, first, shortage, error);
     if (status == SNUG_OK && plan->info.fits && plan->info.fits_this_machine) {
         *second = plan;
     } else {
-        snug_plan_free(plan);
+        planning_free(plan);
     }
     return status;
 }
 
-void snug_plan_free(snug_plan *plan) {
-    if (plan != NULL) {
-        ledger_free(plan->devices);
-        plan_free(plan->plan);
-        plan_free(plan->draft_plan);
-        if (!plan->borrows_ranks) {
-            spread_free(plan->cluster_plan);
-            arena_release(&plan->share_memory);
-        }
-        ledger_free(plan);
-    }
-}
-
-const snug_plan_info *snug_plan_describe(const snug_plan *plan) {
-    return &plan->info;
-}
-
-/* Plans again with what the machine has, to say what would work on it. */
-static snug_status refuse_budget(const snug_plan *plan, snug_error *error) {
-    const snug_machine *machine = &plan->machine;
-    PlanRequest request = plan->asked;
-    request.budget_bytes = request.machine_bytes = machine->budget_bytes;
-    request.machine_bound_by = machine->bound_by;
-    Plan *here;
-    TRY(plan_make_with_devices(plan->model->ledger, &request, plan->devices, &here, error));
-    if (here->fits) {
-        error_set(error, SNUG_NO_FIT, "This would work: --mem %" PRIu64 "M; or no --mem at all",
-                  machine->budget_bytes / MIB);
-    } else {
-        error_set(error, SNUG_NO_FIT, "Without --mem, %s", here->refusal);
-    }
-    plan_free(here);
-    return FAIL(
-        error, SNUG_NO_FIT, "the budget is %s, but this process can have only %s, bound by %s. %s",
-        size_format(plan->info.budget_bytes).text, size_format(machine->available_bytes).text,
-        machine->bound_by, error != NULL ? error->message : "");
-}
-
-snug_status plan_check_runnable(const snug_plan *plan, snug_error *error) {
+snug_status planning_check_runnable(const snug_plan *plan, snug_error *error) {
     if (!plan->info.fits) {
         return FAIL(error, SNUG_NO_FIT, "%s", plan->info.refusal);
     }
-    if (plan->replayed) {
+    if (plan->is_replayed) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "a plan for a record of devices, or for a cluster that is only described, "
                     "cannot be run");
     }
-    if (plan->info.rank_count > 0 && plan->cluster_plan->trouble.status != SNUG_OK) {
-        return FAIL(error, SNUG_NO_FIT, "%s", plan->cluster_plan->trouble.message);
-    }
     if (!plan->info.fits_this_machine) {
-        return refuse_budget(plan, error);
+        return plan_refuse_budget(plan->model->ledger, &plan->inputs, error);
     }
-    if (!model_is_local(plan->model) ||
-        (plan->draft_model != NULL && !model_is_local(plan->draft_model))) {
-        return FAIL(error, SNUG_BAD_USAGE, "a model opened with headers_only cannot be run");
+    for (const snug_plan *each = plan; each != NULL; each = each->cotenant) {
+        if (!model_is_local(each->model)) {
+            return FAIL(error, SNUG_BAD_USAGE, "a model opened with headers_only cannot be run");
+        }
     }
     return SNUG_OK;
 }

@@ -1,45 +1,62 @@
-/* A public plan: the planner's answer for this process, on this machine. */
+/* A public plan: gathers what the planner needs to know of this process, this machine and the
+ * caller's options, and describes the planner's answer in the shared of snug.h. */
 #ifndef SNUG_ENGINE_PLANNING_H
 #define SNUG_ENGINE_PLANNING_H
 
 #include "engine/model.h"
+#include "plan/replan.h"
 #include "runtime/devices.h"
 
 #define MAX_DRAFT_TOKENS 64
+/* The planner never picks a larger batch by itself. */
+#define MOST_CHOSEN_BATCH 8192
 
 struct snug_plan {
     const snug_model *model;
-    const snug_model *draft_model; /* or NULL */
+    PlanInputs inputs;
+    Plan *plan;
+    /* The plan of a model that runs beside this one, which is its draft model; or NULL. Only the
+     * three fields above are set in it. */
+    snug_plan *cotenant;
+
     uint32_t draft_tokens;
     bool all_logits, snapshots;
-    PlanRequest asked;
-    DeviceChoice *devices; /* or NULL */
-    bool replayed;         /* they are a record's, not this machine's */
-    PlanRequest draft_request;
-    Plan *plan, *draft_plan;
-    snug_machine machine;
+    bool follows_machine; /* the caller gave no budget */
+    uint64_t host_bytes;  /* what the caller has declared for itself */
+    bool is_replayed;     /* the devices or ranks are only described, so the plan cannot run */
     snug_plan_info info;
     snug_error device_note;
     snug_device_plan device_plans[DEVICE_MAX_COUNT];
 
-    snug_cluster *cluster; /* or NULL */
-    uint32_t ranks;        /* of that, or of one that is described; else 1 */
-    Arena share_memory;    /* of the op list that is asked for, if that is a rank's share */
-    struct ClusterPlan *cluster_plan; /* on rank 0; else NULL */
-    bool borrows_ranks;               /* those two are an earlier plan's */
+    uint32_t ranks;                   /* 1 without a cluster */
+    Arena share_arena;                /* holds the graph of this rank's share of the layers */
+    struct ClusterPlan *cluster_plan; /* on rank 0 of a cluster, which owns it; otherwise NULL */
 };
 
-/* All but the planner's choice, which plan_settle then makes for `asked`. */
-snug_status plan_prepare(const snug_model *model, const snug_plan_options *options,
-                         snug_plan **prepared, snug_error *error);
-snug_status plan_settle(snug_plan *plan, snug_error *error);
+/* The circumstances of a process that is one rank of a cluster. */
+typedef struct RankSetting {
+    uint32_t ranks;
+    snug_machine machine; /* this rank's share of its host */
+    uint64_t held_bytes;  /* what being a rank costs */
+} RankSetting;
 
-/* Plans again, asking less of the device that fell short. `*second` is NULL if its layers were
- * forced, or if the new plan does not fit. */
-snug_status plan_with_less(const snug_plan *first, const Shortage *shortage, snug_plan **second,
+/* Fills in all of a plan but the planner's answer. `rank` is NULL without a cluster. */
+snug_status planning_prepare(const snug_model *model, const snug_plan_options *options,
+                             const RankSetting *rank, snug_plan **plan, snug_error *error);
+/* Asks the planner about `inputs`, and replaces any earlier answer. */
+snug_status planning_decide(snug_plan *plan, snug_error *error);
+/* Accepts NULL. Leaves `cluster_plan` alone. */
+void planning_free(snug_plan *plan);
+
+/* Makes a second plan that asks less of the device that fell short, and borrows from the first.
+ * `*second` is NULL if the caller chose the device's layers, or if the new plan does not fit. */
+snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snug_plan **second,
                            snug_error *error);
 
-/* Fails with the reason if the plan cannot be carried out here. */
-snug_status plan_check_runnable(const snug_plan *plan, snug_error *error);
+/* Fails with the reason if this process cannot carry out its part of a plan. */
+snug_status planning_check_runnable(const snug_plan *plan, snug_error *error);
+
+/* What a session of a shared engine sets aside for planning its tenants' leases. */
+uint64_t planning_resize_bytes(const snug_model *model);
 
 #endif

@@ -1,35 +1,150 @@
 #include "engine/session.h"
 
-#include "base/size.h"
 #include "base/sized_struct.h"
-#include "engine/admission.h"
-#include "engine/cluster.h"
-#include "engine/spread.h"
-#include "engine/unwritten.h"
+#include "engine/unfinished_download.h"
+#include "os/limits.h"
 #include "os/pages.h"
 
 #include <math.h>
 
-/* The session, its plan and its pool, and the rounding of its allocations. */
-#define STRUCT_BYTES (128 * KIB)
-/* No batch that the planner picks is larger. */
-#define MOST_CHOSEN_BATCH 8192
+#define EACH_TENANT(session, tenant)                                                               \
+    for (Tenant * (tenant) = (session)->tenants;                                                   \
+         (tenant) < (session)->tenants + (session)->tenant_count; (tenant)++)
 
-static uint64_t logit_bytes(const snug_model *model) {
-    return (uint64_t)model->ops->vocabulary * sizeof(float);
+static snug_status lease_buffers(snug_session *session, snug_error *error) {
+    const snug_plan *plan = session->plan;
+    const PlanRequest *request = &plan->plan->request;
+    const uint64_t callers = plan->host_bytes + request->token_bytes * plan->plan->context;
+    const uint64_t bytes = callers + job_buffers_bytes(plan->model, request) +
+                           (request->shares_engine ? planning_resize_bytes(plan->model) : 0);
+    if (!engine_make_room(session->engine, bytes) ||
+        !lease_resize(&session->lease, bytes, callers)) {
+        return FAIL_MEMORY(&session->engine->ledger, "the session", error);
+    }
+    return job_buffers_init(&session->buffers, &session->lease.ledger, plan->model, plan->plan,
+                            error);
 }
 
-uint64_t session_fixed_bytes(const snug_plan *plan, const PlanRequest *request) {
-    const snug_model *model = plan->model;
-    const uint64_t batch = size_max(request->batch, MOST_CHOSEN_BATCH);
-    return STRUCT_BYTES + ledger_cost(sampler_scratch_bytes(model->ops->vocabulary)) +
-           ledger_cost(logit_bytes(model)) + ledger_cost(speech_bytes(model, request->sequences)) +
-           ledger_cost((uint64_t)request->sequences * sizeof(snug_job)) + batch * sizeof(int32_t) +
-           ledger_cost(relay_bytes(plan->ranks, request->sequences, batch));
+static snug_status add_tenant(snug_session *session, const snug_plan *planned, snug_error *error) {
+    const Plan *plan = planned->plan;
+    Tenant *tenant = &session->tenants[session->tenant_count++];
+    *tenant = (Tenant){.model = planned->model,
+                       .plan = plan,
+                       .plan_ledger = &session->lease.ledger,
+                       .device_host_bytes = planned->info.device_host_bytes};
+    engine_add_tenant(session->engine, tenant);
+    tenant->floor_bytes = tenant->full_bytes =
+        plan->memory.runtime_bytes + tenant->device_host_bytes;
+    /* A draft model is worth having only while all of it is resident. */
+    if (plan->request.shares_engine && planned == session->plan && !plan_uses_devices(plan)) {
+        return plan_lease_range(tenant->plan_ledger, plan, &tenant->floor_bytes,
+                                &tenant->full_bytes, error);
+    }
+    return SNUG_OK;
 }
 
-uint64_t session_token_bytes(const PlanRequest *request) {
-    return ((uint64_t)request->sequences + (request->cotenant != NULL)) * sizeof(int32_t);
+static snug_status load(snug_session *session, const snug_progress *progress, snug_error *error) {
+    EACH_TENANT(session, tenant) {
+        TRY(unfinished_download_check(tenant->model->checkpoint, tenant->model->graph, error));
+    }
+    TRY(engine_begin_use(session->engine, session->tenants, session->tenant_count, progress,
+                         error));
+    session_end_use(session);
+    return SNUG_OK;
+}
+
+static snug_status start(snug_session *session, const snug_progress *progress, snug_error *error) {
+    const snug_plan *plan = session->plan;
+    session->engine = plan->model->engine;
+    if (session->engine == NULL) {
+        TRY(engine_create_private(plan->info.peak_bytes, plan->info.threads, &session->engine,
+                                  error));
+    }
+    lease_init(&session->lease, &session->engine->ledger);
+    TRY(lease_buffers(session, error));
+    for (; plan != NULL; plan = plan->cotenant) {
+        TRY(add_tenant(session, plan, error));
+    }
+    return load(session, progress, error);
+}
+
+static snug_status try_plan(const snug_plan *plan, const snug_progress *progress,
+                            Shortage *shortage, snug_session **created, snug_error *error) {
+    snug_session *session = ledger_alloc(plan->model->ledger, sizeof *session);
+    if (session == NULL) {
+        return FAIL_MEMORY(plan->model->ledger, "the session", error);
+    }
+    session->plan = plan;
+    const snug_status status = start(session, progress, error);
+    if (status != SNUG_OK) {
+        *shortage = session->tenants[TENANT_TARGET].shortage;
+        session_free(session);
+        return status;
+    }
+    *created = session;
+    return SNUG_OK;
+}
+
+snug_status session_create(const snug_plan *plan, const snug_progress *progress,
+                           snug_session **created, snug_error *error) {
+    TRY(planning_check_runnable(plan, error));
+    Shortage shortage = {0};
+    snug_status status = try_plan(plan, progress, &shortage, created, error);
+    snug_plan *second = NULL;
+    if (shortage.happened) {
+        TRY(planning_retry(plan, &shortage, &second, error));
+    }
+    if (second != NULL) {
+        status = try_plan(second, progress, &shortage, created, error);
+        if (status == SNUG_OK) {
+            (*created)->second_plan = second;
+        } else {
+            planning_free(second);
+        }
+    }
+    return status;
+}
+
+void session_free(snug_session *session) {
+    if (session == NULL) {
+        return;
+    }
+    EACH_TENANT(session, tenant) {
+        engine_remove_tenant(session->engine, tenant);
+    }
+    job_buffers_free(&session->buffers);
+    if (session->engine != NULL) {
+        (void)lease_resize(&session->lease, 0, 0);
+    }
+    if (session->plan->model->engine == NULL) {
+        snug_engine_free(session->engine);
+    }
+    planning_free(session->second_plan);
+    ledger_free(session);
+}
+
+snug_status session_begin_use(snug_session *session, const snug_progress *progress,
+                              snug_error *error) {
+    if (session->reload_failed) {
+        return FAIL(error, SNUG_FAILED, "the model did not load again. Reload it, or open it anew");
+    }
+    return engine_begin_use(session->engine, session->tenants, session->tenant_count, progress,
+                            error);
+}
+
+void session_end_use(snug_session *session) {
+    engine_end_use(session->engine, session->tenants, session->tenant_count);
+}
+
+snug_status session_check_idle(const snug_session *session, snug_error *error) {
+    return session->tenants[TENANT_TARGET].users == 0
+               ? SNUG_OK
+               : FAIL(error, SNUG_BAD_USAGE, "the session has jobs. End them first");
+}
+
+void session_clear_cache(snug_session *session) {
+    prefix_cache_clear(session_prefixes(session));
+    session->holds_bench = false;
 }
 
 snug_status session_check_length(const snug_session *session, const char *what, size_t tokens,
@@ -43,245 +158,53 @@ snug_status session_check_length(const snug_session *session, const char *what, 
     return SNUG_OK;
 }
 
-static snug_status allocate(snug_session *session, snug_error *error) {
-    const snug_model *model = session->plan->model;
-    const Plan *plan = session->plan->plan;
-    const PlanRequest *request = &plan->request;
-    Ledger *ledger = &session->ledger;
-    session->jobs = ledger_alloc(ledger, request->sequences * sizeof *session->jobs);
-    session->tokens = ledger_alloc(ledger, (plan->context + 1) * session_token_bytes(request));
-    session->pass_tokens = ledger_alloc(ledger, plan->batch * sizeof *session->pass_tokens);
-    session->sampler_scratch = ledger_alloc(ledger, sampler_scratch_bytes(model->ops->vocabulary));
-    session->adjusted_logits = ledger_alloc(ledger, logit_bytes(model));
-    session->speech_memory = ledger_alloc(ledger, speech_bytes(model, request->sequences));
-    if (session->jobs == NULL || session->tokens == NULL || session->pass_tokens == NULL ||
-        session->sampler_scratch == NULL || session->adjusted_logits == NULL ||
-        session->speech_memory == NULL) {
-        return FAIL_MEMORY(ledger, "sampling", error);
-    }
-    session->speech = speech_place(model, session->speech_memory);
-    return pool_create(ledger, request->threads, &session->pool, error);
-}
-
-static snug_status start(snug_session *session, const snug_progress *progress, Shortage *shortage,
-                         snug_error *error) {
-    const snug_plan *planned = session->plan;
-    const Plan *plan = planned->plan;
-    TRY(allocate(session, error));
-    TRY(runtime_create(&session->ledger, planned->model->checkpoint, plan, session->pool, progress,
-                       &session->runtime, error));
-    int32_t *tokens = session->tokens;
-    for (uint32_t i = 0; i < plan->request.sequences; i++, tokens += plan->context + 1) {
-        session->jobs[i] =
-            (snug_job){.session = session,
-                       .sequence = {.runtime = session->runtime, .index = i, .tokens = tokens}};
-    }
-    if (plan_uses_devices(plan)) {
-        TRY(devices_start(session->runtime, progress, shortage, error));
-    }
-    TRY(relay_init(&session->relay, &session->ledger, session->runtime,
-                   planned->cluster != NULL ? &planned->cluster->peers : NULL, error));
-    if (planned->draft_model == NULL) {
-        return SNUG_OK;
-    }
-    session->draft.tokens = tokens;
-    return runtime_create(&session->ledger, planned->draft_model->checkpoint, planned->draft_plan,
-                          session->pool, progress, &session->draft.runtime, error);
-}
-
-static snug_status carry_out(const snug_plan *planned, const snug_progress *progress,
-                             Shortage *shortage, snug_session **created, snug_error *error) {
-    /* Tokenizing a long prompt leaves freed heap behind, which the plan does not count. */
-    os_trim_heap();
-    snug_session *session = ledger_alloc(planned->model->ledger, sizeof *session);
-    if (session == NULL) {
-        return FAIL_MEMORY(planned->model->ledger, "the session", error);
-    }
-    session->plan = planned;
-    const Plan *plan = planned->plan;
-    ledger_init(&session->ledger,
-                plan->memory.runtime_bytes +
-                    (planned->draft_plan ? planned->draft_plan->memory.runtime_bytes : 0) +
-                    session_fixed_bytes(planned, &plan->request) +
-                    plan->context * session_token_bytes(&plan->request));
-    const snug_status status = start(session, progress, shortage, error);
-    if (status != SNUG_OK) {
-        snug_session_free(session);
-        return status;
-    }
-    *created = session;
-    return SNUG_OK;
-}
-
-static snug_status check_written(const snug_plan *plan, snug_error *error) {
-    const snug_model *draft = plan->draft_model;
-    TRY(unwritten_check(plan->model->checkpoint, plan->model->ops, error));
-    return draft != NULL ? unwritten_check(draft->checkpoint, draft->ops, error) : SNUG_OK;
-}
-
-static snug_status load(const snug_plan *plan, const snug_progress *progress,
-                        snug_session **created, snug_error *error) {
-    TRY(check_written(plan, error));
-    Shortage shortage = {0};
-    snug_status status = carry_out(plan, progress, &shortage, created, error);
-    snug_plan *second = NULL;
-    if (shortage.happened) {
-        TRY(plan_with_less(plan, &shortage, &second, error));
-    }
-    if (second != NULL) {
-        status = carry_out(second, progress, &shortage, created, error);
-        if (status == SNUG_OK) {
-            (*created)->second_plan = second;
-        } else {
-            snug_plan_free(second);
+uint64_t snug_session_peak_bytes(snug_session *session) {
+    Devices *devices = session_devices(session);
+    uint64_t module_bytes = 0;
+    if (devices != NULL) {
+        devices_refresh_usage(devices);
+        for (uint32_t i = 0; i < devices->offload->choice.count; i++) {
+            module_bytes = size_max(module_bytes, devices->usage[i].host_peak_bytes);
         }
     }
-    return status;
-}
-
-snug_status snug_session_create(const snug_plan *plan, const snug_progress *progress,
-                                snug_session **created, snug_error *error) {
-    *created = NULL;
-    TRY(plan_check_runnable(plan, error));
-    if (plan->cluster_plan == NULL) {
-        return load(plan, progress, created, error);
-    }
-    TRY(spread_begin_loading(plan->cluster_plan, error));
-    bool can_copy = true;
-    const snug_status status = spread_end_loading(
-        plan->cluster_plan, load(plan, progress, created, error), &can_copy, error);
-    if (status != SNUG_OK || *created == NULL) {
-        spread_unload(plan->cluster_plan);
-        snug_session_free(*created);
-        *created = NULL;
-        return status;
-    }
-    (*created)->leads_ranks = true;
-    (*created)->runtime->cache.can_copy &= can_copy;
-    return SNUG_OK;
-}
-
-const snug_plan *snug_session_plan(const snug_session *session) {
-    return session->plan;
-}
-
-void snug_session_read_use(const snug_session *session, snug_session_use *use) {
-    if (session->runtime == NULL) {
-        copy_shared_fields(use, &(snug_session_use)SNUG_SESSION_USE_INIT);
-        return;
-    }
-    const KvCache *cache = &session->runtime->cache;
-    const uint32_t reserved = admission_reserved_pages(session);
-    const ExpertUse experts = runtime_expert_use(session->runtime);
-    snug_session_use now = {.struct_size = sizeof now,
-                            .reserved_tokens = reserved * CACHE_PAGE_TOKENS,
-                            .resident_bytes = os_resident_bytes(),
-                            .disk_read_bytes = runtime_read_bytes(session->runtime),
-                            .expert_hits = experts.hits,
-                            .expert_misses = experts.misses};
-    uint32_t unwritten = 0;
-    for (const snug_job *job = session->jobs; job < session->jobs + cache->sequences; job++) {
-        now.jobs += job->busy;
-        unwritten +=
-            job->busy ? job->reserved_pages - cache_pages_for(job->sequence.length + job->in_flight)
-                      : 0;
-    }
-    /* A reservation may count on pages that ended jobs still hold. */
-    const uint64_t free_pages = size_sub(cache->free_count, unwritten);
-    now.cached_tokens =
-        (uint32_t)size_sub(cache->pool_pages - free_pages, reserved) * CACHE_PAGE_TOKENS;
-    copy_shared_fields(use, &now);
-}
-
-/* Undoes `start`, however far that came. */
-static void unload(snug_session *session) {
-    relay_release(&session->relay);
-    runtime_destroy(session->draft.runtime);
-    runtime_destroy(session->runtime);
-    pool_destroy(session->pool);
-    ledger_free(session->jobs);
-    ledger_free(session->tokens);
-    ledger_free(session->pass_tokens);
-    ledger_free(session->sampler_scratch);
-    ledger_free(session->adjusted_logits);
-    ledger_free(session->speech_memory);
-    session->relay = (Relay){0};
-    session->draft = (Sequence){0};
-    session->runtime = NULL;
-    session->pool = NULL;
-    session->jobs = NULL;
-    session->tokens = session->pass_tokens = NULL;
-    session->sampler_scratch = NULL;
-    session->adjusted_logits = NULL;
-    session->speech_memory = NULL;
-}
-
-static void check_passes(const snug_session *session, snug_session_health *health) {
-    const Runtime *draft = session->draft.runtime;
-    if (session->runtime == NULL) {
-        error_set(&health->cause, SNUG_FAILED, "the model did not load again");
-    } else {
-        const bool is_drafts = draft != NULL && draft->fault.status != SNUG_OK;
-        health->cause = is_drafts ? draft->fault : session->runtime->fault;
-    }
-    health->state = health->cause.status != SNUG_OK ? SNUG_SESSION_FAILED : SNUG_SESSION_USABLE;
+    return os_peak_resident_bytes() + module_bytes;
 }
 
 snug_session_state snug_session_check(snug_session *session, snug_session_health *health) {
     snug_session_health found = {.struct_size = sizeof found, .quiet_seconds = INFINITY};
-    check_passes(session, &found);
-    const snug_plan *plan = session->plan;
-    /* In a cluster, the pass that meets a changed file ends every rank. */
-    if (!session->leads_ranks) {
-        file_watch_check(&session->files, plan->model, &found);
-        if (plan->draft_model != NULL) {
-            file_watch_check(&session->draft_files, plan->draft_model, &found);
+    if (session->reload_failed) {
+        error_set(&found.cause, SNUG_FAILED, "the model did not load again");
+    }
+    EACH_TENANT(session, tenant) {
+        if (tenant->runtime != NULL && tenant->runtime->fault.status != SNUG_OK) {
+            found.cause = tenant->runtime->fault;
+        }
+    }
+    found.state = found.cause.status != SNUG_OK ? SNUG_SESSION_FAILED : SNUG_SESSION_USABLE;
+    /* A cluster cannot reload. There, the pass that meets a changed file ends every rank. */
+    EACH_TENANT(session, tenant) {
+        if (session->plan->ranks == 1) {
+            file_watch_check(&tenant->files, tenant->model, &found);
         }
     }
     copy_shared_fields(health, &found);
     return found.state;
 }
 
-static snug_status load_again(snug_session *session, const snug_progress *progress,
-                              snug_error *error) {
-    const snug_plan *plan = session->plan;
-    TRY(file_watch_accept(&session->files, plan->model, error));
-    if (plan->draft_model != NULL) {
-        TRY(file_watch_accept(&session->draft_files, plan->draft_model, error));
-    }
-    TRY(check_written(plan, error));
-    os_trim_heap();
-    return start(session, progress, &(Shortage){0}, error);
-}
-
 snug_status snug_session_reload(snug_session *session, const snug_progress *progress,
                                 snug_error *error) {
-    if (session->leads_ranks) {
+    if (session->plan->ranks > 1) {
         return FAIL(error, SNUG_FAILED, "a cluster cannot load its model again. Start it anew");
     }
-    if (session->runtime != NULL) {
-        TRY(admission_clear(session, error));
+    TRY(session_check_idle(session, error));
+    session->reload_failed = true;
+    EACH_TENANT(session, tenant) {
+        tenant_unload(tenant);
     }
-    unload(session);
-    const snug_status status = load_again(session, progress, error);
-    if (status != SNUG_OK) {
-        unload(session);
+    EACH_TENANT(session, tenant) {
+        TRY(file_watch_accept(&tenant->files, tenant->model, error));
     }
-    return status;
-}
-
-void snug_session_free(snug_session *session) {
-    if (session == NULL) {
-        return;
-    }
-    if (session->leads_ranks) {
-        for (TokenBatch batch; session->relay.count > 0;) {
-            const float *logits;
-            (void)relay_land(&session->relay, &batch, &logits, NULL);
-        }
-        spread_unload(session->plan->cluster_plan);
-    }
-    unload(session);
-    snug_plan_free(session->second_plan);
-    ledger_free(session);
+    TRY(load(session, progress, error));
+    session->reload_failed = false;
+    return SNUG_OK;
 }

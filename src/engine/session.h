@@ -1,42 +1,74 @@
-/* A plan being carried out, with everything that generation needs allocated up front. */
+/* A session carries out a plan: it has a tenant for each model of the plan, and the buffers that
+ * generation needs, all allocated up front. */
 #ifndef SNUG_ENGINE_SESSION_H
 #define SNUG_ENGINE_SESSION_H
 
-#include "engine/file_watch.h"
-#include "engine/job.h"
+#include "engine/engine.h"
+#include "engine/generation/job.h"
 #include "engine/planning.h"
-#include "runtime/relay.h"
+
+enum { TENANT_TARGET, TENANT_DRAFT, MAX_TENANTS };
 
 struct snug_session {
-    Ledger ledger; /* its limit is what the plan gave the session, so nothing can go uncounted */
     const snug_plan *plan;
-    snug_plan *second_plan; /* `planned`, if the session made it after a shortage; else NULL */
-    Pool *pool;
-    Runtime *runtime;
-    Relay relay;
-    bool leads_ranks;             /* they have loaded their parts */
-    Sequence draft;               /* its `machine` is NULL without a draft model */
-    FileWatch files, draft_files; /* from the first check on */
+    snug_plan *second_plan; /* the same as `plan`, if the session made that after a shortage */
+    snug_engine *engine;
+    Lease lease; /* for `buffers`, and for what the caller has declared */
+    Tenant tenants[MAX_TENANTS];
+    uint32_t tenant_count;
+    bool reload_failed;
 
-    snug_job *jobs;       /* one for each sequence */
-    uint64_t clock;       /* counts their starts and ends */
-    int32_t *tokens;      /* of every sequence */
-    int32_t *pass_tokens; /* room for a batch */
-    void *sampler_scratch;
-    float *adjusted_logits;
-    char *speech_memory;
-    OutputBuffers speech;
+    JobBuffers buffers;
+    uint64_t clock; /* orders the starts of jobs and their decode steps */
 
-    bool holds_bench;     /* the cache has a benchmark's random tokens, which no job knows of */
-    uint32_t bench_depth; /* so many of them in every sequence */
-    uint64_t bench_random_state; /* goes on, since repeated tokens would flatter an expert cache */
+    /* A benchmark fills the KV cache with random tokens, behind the back of the prefix cache. */
+    bool holds_bench;
+    uint32_t bench_depth;        /* how many of those tokens every sequence has */
+    uint64_t bench_random_state; /* never reset: repeated tokens would flatter an expert cache */
 };
 
-/* What a session takes beside its runtimes: once, and for each token of the context. */
-uint64_t session_fixed_bytes(const snug_plan *plan, const PlanRequest *request);
-uint64_t session_token_bytes(const PlanRequest *request);
+#define EACH_JOB(session, job)                                                                     \
+    for (snug_job * (job) = (session)->buffers.jobs;                                               \
+         (job) < (session)->buffers.jobs + (session)->plan->info.sequences; (job)++)
 
-/* SNUG_NO_FIT, with both counts, for more tokens than the context holds. */
+/* The target model's runtime, or NULL while it is unloaded. */
+static inline Runtime *session_runtime(const snug_session *session) {
+    return session->tenants[TENANT_TARGET].runtime;
+}
+
+static inline Devices *session_devices(const snug_session *session) {
+    return session_runtime(session) != NULL ? session_runtime(session)->devices : NULL;
+}
+
+static inline PrefixCache *session_prefixes(snug_session *session) {
+    return &session->tenants[TENANT_TARGET].prefixes;
+}
+
+/* Whether a pass reads weights from the disk, here or on another rank. */
+static inline bool session_streams_weights(const snug_session *session) {
+    return (session->plan->ranks > 1
+                ? session->plan->info.streamed_bytes_per_token
+                : session_runtime(session)->plan->streamed_bytes_per_token) > 0;
+}
+
+/* Loads this process's part of a plan. */
+snug_status session_create(const snug_plan *plan, const snug_progress *progress,
+                           snug_session **session, snug_error *error);
+/* Accepts NULL. */
+void session_free(snug_session *session);
+
+/* Every run of passes lies between these two. In a shared engine, the first loads what other models
+ * have evicted, and reports that to `progress`. */
+snug_status session_begin_use(snug_session *session, const snug_progress *progress,
+                              snug_error *error);
+void session_end_use(snug_session *session);
+
+/* Fails while the session has jobs. */
+snug_status session_check_idle(const snug_session *session, snug_error *error);
+/* Empties the KV cache of a session that is in use and has no jobs. */
+void session_clear_cache(snug_session *session);
+
+/* Fails with SNUG_NO_FIT for more tokens than the context holds. `what` names the text. */
 snug_status session_check_length(const snug_session *session, const char *what, size_t tokens,
                                  snug_error *error);
 

@@ -84,7 +84,7 @@ snug_status cache_range_explain_logits(const Runtime *runtime, size_t position, 
                     "a checkpoint that runs in float16",
                     path, position, runtime->out_of_range.message);
     }
-    const bool all_checked = runtime->devices == NULL && runtime->relay == NULL;
+    const bool all_checked = runtime->devices == NULL && runtime->ranks == NULL;
     return FAIL(error, SNUG_BAD_MODEL,
                 "%s gave logits that are not finite at position %zu: its weights are damaged%s. "
                 "Download or convert it again",

@@ -3,7 +3,6 @@
 #include "backend/op_scratch.h"
 #include "runtime/cache_range.h"
 #include "runtime/devices.h"
-#include "runtime/relay.h"
 
 #include <math.h>
 #include <string.h>
@@ -333,11 +332,13 @@ static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error
     case OP_DEVICE:
         return devices_run(pass->runtime, op, pass->batch, error);
     case OP_RECEIVE:
-        return relay_receive(pass->runtime->relay, call->out, (uint64_t)rows * width, error);
+        return pass->runtime->ranks->receive(pass->runtime->ranks, call->out,
+                                             (uint64_t)rows * width, error);
     case OP_SEND:
         /* Values computed from a file that has changed must not reach another rank. */
         TRY(weight_store_check_files(&pass->runtime->weights, error));
-        return relay_send(pass->runtime->relay, in[0], (uint64_t)rows * width, error);
+        return pass->runtime->ranks->send(pass->runtime->ranks, in[0], (uint64_t)rows * width,
+                                          error);
     case OP_KIND_COUNT:
         break;
     }

@@ -1,9 +1,9 @@
 #include "runtime/runtime.h"
 
 #include "runtime/devices.h"
-#include "weights/region.h"
+#include "weights/memory.h"
 
-static snug_status make_working_memory(Runtime *runtime, Ledger *ledger, snug_error *error) {
+static snug_status allocate_cache_and_scratch(Runtime *runtime, Ledger *ledger, snug_error *error) {
     const Plan *plan = runtime->plan;
     CpuBackend *cpu = &runtime->cpu;
     TRY(kv_cache_init(&runtime->cache, ledger, plan, error));
@@ -15,23 +15,22 @@ static snug_status make_working_memory(Runtime *runtime, Ledger *ledger, snug_er
 }
 
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
-                           Pool *pool, const snug_progress *progress, Runtime **created,
-                           snug_error *error) {
+                           Pool *pool, Reader *reader, const snug_progress *progress,
+                           Runtime **created, snug_error *error) {
     *created = NULL;
     Runtime *runtime = ledger_alloc(ledger, sizeof *runtime);
     if (runtime == NULL) {
         return FAIL_MEMORY(ledger, "the runtime", error);
     }
-    runtime->plan = plan;
     runtime->cpu = (CpuBackend){.kernels = plan->request.kernels,
                                 .pool = pool,
                                 .thread_bytes = plan->memory.regions[REGION_THREAD_SCRATCH] /
                                                 plan->request.threads};
-    /* Weights first: loading may borrow the room of what follows. */
-    snug_status status =
-        weights_load(&runtime->weights, ledger, checkpoint, plan, pool, progress, error);
+    weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
+    /* The weights come first, since loading them may borrow the room of the cache and scratch. */
+    snug_status status = runtime_resize(runtime, plan, progress, error);
     if (status == SNUG_OK) {
-        status = make_working_memory(runtime, ledger, error);
+        status = allocate_cache_and_scratch(runtime, ledger, error);
     }
     if (status != SNUG_OK) {
         runtime_destroy(runtime);
@@ -41,11 +40,18 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
     return SNUG_OK;
 }
 
+snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progress *progress,
+                           snug_error *error) {
+    TRY(weight_store_resize(&runtime->weights, plan, progress, error));
+    runtime->plan = plan;
+    return SNUG_OK;
+}
+
 void runtime_destroy(Runtime *runtime) {
     if (runtime == NULL) {
         return;
     }
-    weights_release(&runtime->weights);
+    weight_store_unload(&runtime->weights);
     kv_cache_release(&runtime->cache);
     ledger_free(runtime->devices == NULL ? runtime->activations : NULL);
     devices_stop(runtime->devices);
@@ -54,15 +60,21 @@ void runtime_destroy(Runtime *runtime) {
     ledger_free(runtime);
 }
 
-uint64_t runtime_read_bytes(const Runtime *runtime) {
-    const Streamer *streamer = runtime->weights.streamer;
-    const NeuronStore *neurons = runtime->weights.neurons;
-    return (streamer != NULL ? streamer_read_bytes(streamer) : 0) +
-           (neurons != NULL ? neuron_store_read_bytes(neurons) : 0) +
-           runtime_expert_use(runtime).read_bytes;
+void runtime_submit(Runtime *runtime, const TokenBatch *batch) {
+    runtime->in_flight++;
+    if (runtime->ranks != NULL) {
+        runtime->ranks->submit(runtime->ranks, batch);
+    } else {
+        runtime->submitted = *batch;
+    }
 }
 
-ExpertUse runtime_expert_use(const Runtime *runtime) {
-    const ExpertCache *experts = runtime->weights.experts;
-    return experts != NULL ? expert_cache_use(experts) : (ExpertUse){0};
+snug_status runtime_complete(Runtime *runtime, TokenBatch *batch, const float **logits,
+                             snug_error *error) {
+    runtime->in_flight--;
+    if (runtime->ranks != NULL) {
+        return runtime->ranks->complete(runtime->ranks, batch, logits, error);
+    }
+    *batch = runtime->submitted;
+    return runtime_forward(runtime, batch, logits, error);
 }

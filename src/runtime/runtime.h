@@ -1,13 +1,44 @@
-/* Carries out a plan: holds the weights, the cache and the scratch, and runs forward passes. */
+/* The executor. A runtime holds one model's weight store, KV cache and scratch as a plan has sized
+ * them, and runs forward passes. */
 #ifndef SNUG_RUNTIME_RUNTIME_H
 #define SNUG_RUNTIME_RUNTIME_H
 
 #include "kv/kv_cache.h"
-#include "weights/weights.h"
+#include "weights/store.h"
 
 typedef struct Devices Devices;
 
-/* Is shown each value that the CPU computes. Passes end after `op_count` ops. */
+/* Consecutive tokens of one sequence. */
+typedef struct Span {
+    uint32_t sequence, position, count;
+    uint32_t outputs; /* logits are wanted for this many of the last tokens */
+    bool extended;    /* the sequence is longer than the graph's `extended_after` */
+} Span;
+
+/* The input of a pass: at most the plan's `batch` tokens, and at most its `output_rows` outputs. */
+typedef struct TokenBatch {
+    const int32_t *tokens; /* those of each span in turn, all inside the vocabulary */
+    const Span *spans;
+    uint32_t span_count;
+    MatmulPath path, output_path; /* the second is for the ops that see only the output rows */
+} TokenBatch;
+
+/* The other ranks of a cluster, as a runtime sees them. cluster/relay.c implements this. */
+typedef struct RankLink RankLink;
+struct RankLink {
+    uint32_t count;    /* of all ranks, and so of the passes that can be in flight */
+    bool is_congested; /* KV cache edits for the others pile up, until a pass takes them along */
+    /* Starts the other ranks on their layers, which come before this rank's. Copies `batch`. */
+    void (*submit)(RankLink *link, const TokenBatch *batch);
+    /* Runs this rank's layers for the oldest pass in flight. */
+    snug_status (*complete)(RankLink *link, TokenBatch *batch, const float **logits,
+                            snug_error *error);
+    /* OP_RECEIVE and OP_SEND. */
+    snug_status (*receive)(RankLink *link, float *values, uint64_t count, snug_error *error);
+    snug_status (*send)(RankLink *link, const float *values, uint64_t count, snug_error *error);
+};
+
+/* A hook that sees each value which the CPU computes. Passes then end after `op_count` ops. */
 typedef struct PassWatcher {
     snug_status (*see)(void *user, ValueId id, const float *values, uint32_t rows,
                        snug_error *error);
@@ -18,45 +49,45 @@ typedef struct PassWatcher {
 typedef struct Runtime {
     const Plan *plan;
     CpuBackend cpu;
-    Weights weights;
+    WeightStore weights;
     KvCache cache;
-    Devices *devices;           /* or NULL */
-    struct Relay *relay;        /* carries the values of OP_RECEIVE and OP_SEND; or NULL */
-    uint8_t *activations;       /* with accelerators, memory that is shared with their module */
+    uint8_t *activations; /* with devices, this memory is shared with their module's process */
+    Devices *devices;     /* or NULL */
+    RankLink *ranks;      /* or NULL */
+    uint32_t in_flight;   /* passes that were submitted and have not completed */
+    TokenBatch submitted; /* the pass in flight, without a cluster */
+
     snug_error fault;           /* why a pass failed; every later pass fails the same way */
-    snug_error out_of_range;    /* what last left the range of the cache, if anything has */
+    snug_error out_of_range;    /* the last number that was too large or small for the KV cache */
     const PassWatcher *watcher; /* or NULL */
 } Runtime;
 
-/* Consecutive tokens of one sequence. */
-typedef struct Span {
-    uint32_t sequence, position, count;
-    uint32_t outputs; /* logits are wanted for this many of its last tokens */
-    bool extended;    /* the sequence is longer than the graph's `extended_after` */
-} Span;
-
-/* At most the plan's batch of tokens and its output_rows of outputs. */
-typedef struct TokenBatch {
-    const int32_t *tokens; /* of each span in turn, all inside the vocabulary */
-    const Span *spans;
-    uint32_t span_count;
-    MatmulPath path, output_path;
-} TokenBatch;
-
 /* Borrows all of its arguments. A plan that uses devices needs devices_start as well. */
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
-                           Pool *pool, const snug_progress *progress, Runtime **created,
+                           Pool *pool, Reader *reader, const snug_progress *progress,
+                           Runtime **created, snug_error *error);
+/* Moves to a plan of the same shape with other weights resident, and keeps the KV cache. After a
+ * failure no weights are loaded, and no pass may run until a later call succeeds. */
+snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progress *progress,
                            snug_error *error);
 /* Accepts NULL. */
 void runtime_destroy(Runtime *runtime);
 
-/* `*logits` has a row for each output, valid until the next pass. Allocates nothing. */
+/* Runs this process's ops on a batch. `*logits` has a row for each output, and is valid until the
+ * next pass. Allocates nothing. */
 snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,
                             snug_error *error);
 
-/* Bytes that the disk has delivered for weights so far, loading included. */
-uint64_t runtime_read_bytes(const Runtime *runtime);
-/* All zero unless experts are read on demand. */
-ExpertUse runtime_expert_use(const Runtime *runtime);
+/* A pass through the whole model takes two calls, so that the ranks of a cluster can work on
+ * several at once. At most runtime_depth passes may be in flight. Without a cluster that is one,
+ * whose spans and tokens are borrowed, and completing it does all the work. */
+void runtime_submit(Runtime *runtime, const TokenBatch *batch);
+/* Ends the oldest pass, also if it fails, and sets `*batch` to its input. */
+snug_status runtime_complete(Runtime *runtime, TokenBatch *batch, const float **logits,
+                             snug_error *error);
+
+static inline uint32_t runtime_depth(const Runtime *runtime) {
+    return runtime->ranks != NULL ? runtime->ranks->count : 1;
+}
 
 #endif

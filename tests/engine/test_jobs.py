@@ -149,6 +149,43 @@ def test_a_hybrid_keeps_the_place_where_prompts_branch(tmp_path):
     assert [run["reused"] for run in runs] == [0, 0, 128, 128]
 
 
+def test_pages_outlive_the_sequence_of_their_job(plain):
+    """Five conversations take turns on two sequences, and reuse all their full pages."""
+    prompts = [[200 + seed, *text(seed, 140)] for seed in range(5)]
+    with Session(plain, 2) as session, Session(plain) as alone:
+        assert [session.generate(prompt)["reused"] for prompt in prompts] == [0] * 5
+        for prompt in prompts:
+            longer = prompt + text(9, 10)
+            warm = session.generate(longer)
+            assert (warm["reused"], warm["digest"]) == (128, alone.cold(longer)["digest"])
+
+
+def test_cached_pages_are_evicted_oldest_first_and_from_their_end(plain):
+    old, newer = text(1, 257), text(2, 129)
+    with Session(plain) as session:
+        for prompt in (old, newer, text(3, 192)):
+            session.generate(prompt, 1)
+        assert session.generate(newer, 1)["reused"] == 128
+        assert session.generate(old, 1)["reused"] == 128
+
+
+def test_cached_pages_are_not_found_from_another_scope(plain):
+    with Session(plain) as session:
+        session.generate(text(1, 140), scope=1)
+        session.generate(text(2, 20), scope=1)
+        assert session.generate(text(1, 140), scope=2)["reused"] == 0
+        assert session.generate(text(1, 140), scope=1)["reused"] == 128
+
+
+def test_a_branch_inside_a_cached_page_leaves_that_page_whole(plain):
+    first = text(1, 200)
+    with Session(plain) as session, Session(plain) as alone:
+        session.generate(first)
+        assert session.generate(first[:100] + text(2, 20))["reused"] == 100
+        again = session.generate(first)
+        assert (again["reused"], again["digest"]) == (192, alone.cold(first)["digest"])
+
+
 def test_a_job_waits_for_pages_and_an_ended_one_frees_them(plain):
     with Session(plain, 4, 512) as session:
         assert session.start(0, text(1, 200), 121)

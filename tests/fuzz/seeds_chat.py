@@ -2,9 +2,9 @@
 
 import random
 
-from chat.test_jinja import OPERANDS, STATEMENTS, SUFFIXES, VARIABLES, random_expression
+from chat.replies.test_reply_styles import EDIT, SIMPLE, STYLES, WRITTEN
 from fuzz.bundles import bundle, compact
-from replies.test_reply_styles import EDIT, SIMPLE, STYLES, WRITTEN
+from jinja.test_jinja import OPERANDS, STATEMENTS, SUFFIXES, VARIABLES, random_expression
 from support import conversations, replies, schemas
 from support.program import ROOT
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+from format.test_packed_models import PACKINGS
 from fuzz.bundles import REMOTE_ZEROS, bundle, hollow, hollow_folder, member
 from support import checkpoints, packing, powerinfer, synthetic, tiny_families, torch_files
-from test_packed_models import PACKINGS
 
 SHAPE = synthetic.Shape(layers=1, width=128, ffn=128, heads=4, kv_heads=2, vocabulary=260)
 CONFIG = member("config.json", {})

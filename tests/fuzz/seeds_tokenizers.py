@@ -4,7 +4,7 @@ import json
 
 from fuzz.bundles import bundle
 from support import vocabularies as v
-from test_tokenizer_json import NORMALIZERS, PRE_TOKENIZERS
+from tokenizer.test_json import NORMALIZERS, PRE_TOKENIZERS
 from tokenizers import Tokenizer, models
 
 TOKENS = [*v.SPECIALS, "a", "b", "ab", "abab", v.MARK, v.MARK + "a", "\u0120", "<0x0A>", "e"]

@@ -27,7 +27,7 @@ static void encode_and_decode(const snug_model *model, TextView text, unsigned f
     if (succeeded(snug_tokenize(model, text.data, text.length, flags, &tokens, &count, &error),
                   ALLOW(SNUG_BAD_MODEL) | ALLOW(SNUG_BAD_USAGE), &error)) {
         for (size_t i = 0; i < count; i++) {
-            EXPECT((uint32_t)tokens[i] < tokenizer_size(model->vocabulary));
+            EXPECT((uint32_t)tokens[i] < tokenizer_size(model->tokenizer));
         }
         ledger_free((void *)decode(model, tokens, count).data);
         ledger_free(tokens);
@@ -83,7 +83,7 @@ void fuzz_tokenizer(TextView input) {
             export_vocabulary(model);
         }
         converse(model);
-        EXPECT(model->ledger->used == model->opened_bytes && model->chat_book->used == 0);
+        EXPECT(model->ledger->used == model->opened_bytes && model->chat_ledger->used == 0);
     }
     snug_model_close(model);
 }

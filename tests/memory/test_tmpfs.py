@@ -48,7 +48,7 @@ def test_a_model_on_tmpfs_is_counted_once(source, flags):
 def test_weights_that_are_copied_from_tmpfs_do_count_twice(tmp_path, models):
     source = models("gpt2")
     size = sum(path.stat().st_size for path in source.iterdir())
-    with tmpfs_under_cap(size + 48 * MIB) as (folder, wrapper):
+    with tmpfs_under_cap(size + 44 * MIB) as (folder, wrapper):
         for path in source.iterdir():
             copy_within(wrapper, path, folder)
         report = assert_promise_kept(run(folder, *prompt(1000), "-n", 1, wrapper=wrapper))

@@ -77,7 +77,8 @@ static bool use(snug_session *session, snug_error *error) {
     options.repeat_penalty = 1.1f;
     double scores[PROMPT_TOKENS];
     return snug_generate(session, prompt, PROMPT_TOKENS, &options, NULL, error) == SNUG_OK &&
-           snug_score(session, prompt, PROMPT_TOKENS, 1, scores, error) == SNUG_OK;
+           snug_score_with_progress(session, prompt, PROMPT_TOKENS, 1, NULL, scores, error) ==
+               SNUG_OK;
 }
 
 int main(int count, char **arguments) {

@@ -1,7 +1,7 @@
 /* Drives a session's jobs by lines on standard input, and answers each with a line of JSON.
  *
  * Usage: jobs MODEL DEVICES CONTEXT SEQUENCES CACHE_TOKENS DRAFT_TOKENS
- *   start NAME MAX_TOKENS EXACT TEMPERATURE TOKEN...    step    end NAME */
+ *   start NAME SCOPE MAX_TOKENS EXACT TEMPERATURE TOKEN...    step    end NAME */
 #include "snug.h"
 
 #include <inttypes.h>
@@ -37,6 +37,7 @@ static bool take(void *user, const snug_token *token) {
 
 static void start(snug_session *session, Record *notes, char *line) {
     snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
+    options.cache_scope = strtoul(line, &line, 10);
     options.max_tokens = strtol(line, &line, 10);
     options.exact_reuse = strtol(line, &line, 10) != 0;
     options.temperature = strtof(line, &line);

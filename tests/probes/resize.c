@@ -157,7 +157,7 @@ int main(int argc, char **argv) {
               snug_plan_create(model, &options, &plan, &error) == SNUG_OK &&
               snug_session_create(plan, NULL, &session, &error) == SNUG_OK;
     if (ok) {
-        probe.runtime = session->runtime;
+        probe.runtime = session_runtime(session);
         ok = run_steps(&probe, argv + 2, (uint32_t)argc - 2, &error) == SNUG_OK;
     }
     if (!ok) {

@@ -60,10 +60,10 @@ int main(int argc, char **argv) {
               snug_plan_create(model, &options, &plan, &error) == SNUG_OK &&
               snug_session_create(plan, NULL, &session, &error) == SNUG_OK;
     for (int i = 3; ok && i < argc; i++) {
-        ok = run_pass(session->runtime, argv[i], &error) == SNUG_OK;
+        ok = run_pass(session_runtime(session), argv[i], &error) == SNUG_OK;
     }
     if (ok) {
-        (void)fprintf(stderr, "%u\n", kv_cache_rewind(&session->runtime->cache, 0, 9));
+        (void)fprintf(stderr, "%u\n", kv_cache_trim(&session_runtime(session)->cache, 0, 9));
     } else {
         (void)fprintf(stderr, "%s\n", error.message);
     }

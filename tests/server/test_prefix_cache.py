@@ -83,7 +83,8 @@ def test_keys_share_no_prefix(model, slots):
     with serving(model, "-c", 512, "-t", 1, "-np", slots, "--api-key", "ann,bo") as server:
         assert [ask(server, secret, "ann")[1] for _ in range(2)] == [0, 199]
         assert [ask(server, secret, "bo")[1] for _ in range(2)] == [0, 199]
-        assert ask(server, secret, "ann")[1] == (199 if slots > 1 else 0)
+        # With one slot, the other key has taken the sequence, and only the full pages remain.
+        assert ask(server, secret, "ann")[1] == (199 if slots > 1 else 192)
 
 
 def test_a_right_guess_at_another_keys_prompt_changes_no_figure(model):

@@ -1,5 +1,6 @@
 """Talks to the probe that drives a session's jobs."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 from support.program import probe
 
 END_TOKEN, STOP_STRING, MAX_TOKENS, CONTEXT_FULL, CANCELLED = range(5)
+FRESH_SCOPES = itertools.count(1000)
 
 
 class Session:
@@ -31,9 +33,9 @@ class Session:
         print(*words, file=self.child.stdin, flush=True)
         return json.loads(self.child.stdout.readline())
 
-    def start(self, name, prompt, most=8, exact=False, temperature=0):
+    def start(self, name, prompt, most=8, exact=False, temperature=0, scope=0):
         """Whether the job was admitted."""
-        answer = self.ask("start", name, most, int(exact), temperature, *prompt)
+        answer = self.ask("start", name, scope, most, int(exact), temperature, *prompt)
         assert answer["status"] == 0
         return bool(answer["admitted"])
 
@@ -55,8 +57,7 @@ class Session:
         return self.end(0)
 
     def cold(self, prompt, *settings, **named):
-        """In a session of one sequence: generates after a prompt that shares nothing."""
-        self.generate([prompt[0] + 1], 0)
-        result = self.generate(prompt, *settings, **named)
+        """Generates in a cache scope that no other prompt has."""
+        result = self.generate(prompt, *settings, scope=next(FRESH_SCOPES), **named)
         assert result["reused"] == 0
         return result

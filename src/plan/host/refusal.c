@@ -21,8 +21,8 @@ typedef struct Advice {
 
 bool cache_type_works(const Graph *graph, WeightType type) {
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
-        if (op->kind == OP_ATTENTION &&
-            op->attention.head_size % type_find(type)->block_values != 0) {
+        const AttentionOp *attention = op_attention(op);
+        if (attention != NULL && attention->head_size % type_find(type)->block_values != 0) {
             return false;
         }
     }

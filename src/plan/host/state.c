@@ -35,14 +35,23 @@ uint64_t state_bytes(const Graph *graph, const PlanRequest *request, uint32_t co
     return total;
 }
 
-uint64_t state_table_entries(const PlanRequest *request, uint32_t context) {
-    /* A table for each sequence and one for the rings; each page's users, and the free pages. */
-    return size_div_up(context, CACHE_PAGE_TOKENS) * (request->sequences + 1) +
-           2 * state_pool_pages(request, context);
+uint32_t state_pool_tokens(const PlanRequest *request, uint32_t context) {
+    return (uint32_t)size_min(state_pool_pages(request, context) * CACHE_PAGE_TOKENS, UINT32_MAX);
+}
+
+uint64_t state_page_table_bytes(const PlanRequest *request, uint32_t context) {
+    /* One table for each sequence, and one that all rings share. */
+    return size_div_up(context, CACHE_PAGE_TOKENS) * (request->sequences + 1) * sizeof(uint32_t);
+}
+
+uint64_t state_sequence_bytes(uint32_t sequences, uint32_t context) {
+    return sequences * (STATE_SEQUENCE_ENTRY_BYTES + ((uint64_t)context + 1) * sizeof(int32_t));
 }
 
 uint64_t state_table_bytes(const PlanRequest *request, uint32_t context) {
-    return ledger_cost(state_table_entries(request, context) * sizeof(uint32_t));
+    return ledger_cost(state_page_table_bytes(request, context)) +
+           ledger_cost((state_pool_pages(request, context) + 1) * STATE_PAGE_ENTRY_BYTES) +
+           ledger_cost(state_sequence_bytes(request->sequences, context));
 }
 
 bool state_is_recurrent(const Graph *graph) {

@@ -1,26 +1,34 @@
-/* The size of what sequences remember. Attention over the whole context takes pages from a pool.
- * Sliding windows and recurrent ops keep a fixed amount for each sequence. */
+/* The sizes of the KV cache and of its tables. Attention over the whole context takes pages from a
+ * pool. Sliding windows and recurrent ops keep a fixed amount for each sequence. */
 #ifndef SNUG_PLAN_HOST_STATE_H
 #define SNUG_PLAN_HOST_STATE_H
 
 #include "plan/plan.h"
 
+/* Upper bounds on the bookkeeping in kv/, which checks them when it compiles. */
+#define STATE_PAGE_ENTRY_BYTES 44
+#define STATE_SEQUENCE_ENTRY_BYTES 80
+
+/* What one op needs of the KV cache. Either of the first two is 0. */
 typedef struct OpMemory {
     uint64_t pool_page_bytes; /* for each page of the pool */
-    uint64_t fixed_bytes;     /* for each sequence, and again for its snapshot */
-    uint32_t ring_pages;      /* that `fixed_bytes` holds, under a window */
+    uint64_t fixed_bytes;     /* for each sequence, and again for each of its snapshots */
+    uint32_t ring_pages;      /* how many pages `fixed_bytes` holds, under a sliding window */
 } OpMemory;
 
 OpMemory state_of_op(const Op *op, CacheTypes types, uint32_t context, uint32_t batch);
+bool state_is_recurrent(const Graph *graph);
 
 uint64_t state_pool_pages(const PlanRequest *request, uint32_t context);
-/* Of REGION_CACHE, for the ops of `graph`. */
+uint32_t state_pool_tokens(const PlanRequest *request, uint32_t context);
+/* The size of REGION_CACHE for the ops of `graph`. */
 uint64_t state_bytes(const Graph *graph, const PlanRequest *request, uint32_t context,
                      uint32_t batch);
-/* Of the tables that say whose each page is. */
-uint64_t state_table_entries(const PlanRequest *request, uint32_t context);
-uint64_t state_table_bytes(const PlanRequest *request, uint32_t context);
 
-bool state_is_recurrent(const Graph *graph);
+uint64_t state_page_table_bytes(const PlanRequest *request, uint32_t context);
+/* The prefix cache's record of each sequence, with its tokens. */
+uint64_t state_sequence_bytes(uint32_t sequences, uint32_t context);
+/* What a ledger is charged for all the bookkeeping. */
+uint64_t state_table_bytes(const PlanRequest *request, uint32_t context);
 
 #endif

@@ -1,14 +1,13 @@
 /* Times forward passes on random tokens, without sampling, as llama-bench does. */
 #include "base/progress.h"
-#include "base/size.h"
 #include "base/sized_struct.h"
-#include "engine/admission.h"
-#include "engine/scheduler.h"
+#include "engine/generation/scheduler.h"
 #include "engine/session.h"
 #include "os/thread.h"
 
 typedef struct BenchRun {
     snug_session *session;
+    Runtime *runtime;
     const Plan *plan;
     const snug_progress *progress;
     snug_error *error;
@@ -23,24 +22,24 @@ static void fill_random(BenchRun *run, int32_t *tokens, uint32_t count) {
     }
 }
 
-/* Lands passes until no more than `most` are under way. */
-static snug_status land(BenchRun *run, uint32_t most) {
-    while (run->session->relay.count > most) {
+/* Completes passes until no more than `most` are in flight. */
+static snug_status complete_passes(BenchRun *run, uint32_t most) {
+    while (run->runtime->in_flight > most) {
         TokenBatch batch;
         const float *logits;
-        TRY(relay_land(&run->session->relay, &batch, &logits, run->error));
+        TRY(runtime_complete(run->runtime, &batch, &logits, run->error));
     }
     return SNUG_OK;
 }
 
-static snug_status launch(BenchRun *run, const Span *parts, uint32_t count, MatmulPath path) {
-    Relay *relay = &run->session->relay;
-    fill_random(run, run->session->pass_tokens, count * parts->count);
-    relay_launch(relay, &(TokenBatch){run->session->pass_tokens, parts, count, path, MATMUL_FUSED});
-    return land(run, relay->depth - 1);
+static snug_status submit_pass(BenchRun *run, const Span *spans, uint32_t count, MatmulPath path) {
+    fill_random(run, run->session->buffers.batch_tokens, count * spans->count);
+    runtime_submit(run->runtime, &(TokenBatch){run->session->buffers.batch_tokens, spans, count,
+                                               path, MATMUL_FUSED});
+    return complete_passes(run, runtime_depth(run->runtime) - 1);
 }
 
-static snug_status evaluate_prompts(BenchRun *run, uint32_t position, uint32_t count) {
+static snug_status prefill(BenchRun *run, uint32_t position, uint32_t count) {
     const uint32_t end = position + count;
     const uint32_t chunk = scheduler_chunk_tokens(run->session, count, false);
     for (uint32_t index = 0; index < run->plan->request.sequences; index++) {
@@ -48,85 +47,89 @@ static snug_status evaluate_prompts(BenchRun *run, uint32_t position, uint32_t c
              span.position += span.count) {
             span.count = (uint32_t)size_min(chunk, end - span.position);
             span.outputs = span.position + span.count == end;
-            TRY(launch(run, &span, 1, sequence_prompt_path(run->plan, count)));
+            TRY(submit_pass(run, &span, 1, prefill_path(run->plan, count)));
             TRY(progress_report(run->progress, "prompt", span.position + span.count - position,
                                 count, run->error));
         }
     }
-    return land(run, 0);
+    return complete_passes(run, 0);
 }
 
-/* As in real decoding, a group's next tokens wait for the logits of its last. */
+/* A cluster decodes the sequences in groups. As in real decoding, a group's next pass waits until
+ * its previous one has completed. */
 static snug_status decode(BenchRun *run, uint32_t position, uint32_t count) {
     const uint32_t sequences = run->plan->request.sequences;
-    const uint32_t group = (uint32_t)size_div_up(sequences, run->session->relay.depth);
+    const uint32_t group = (uint32_t)size_div_up(sequences, runtime_depth(run->runtime));
     for (uint32_t step = 0; step < count; step++) {
-        Span parts[PLAN_MAX_SEQUENCES];
+        Span spans[PLAN_MAX_SEQUENCES];
         for (uint32_t i = 0; i < sequences; i++) {
-            parts[i] = (Span){.sequence = i, .position = position + step, .count = 1, .outputs = 1};
+            spans[i] = (Span){.sequence = i, .position = position + step, .count = 1, .outputs = 1};
         }
         for (uint32_t first = 0; first < sequences; first += group) {
-            TRY(land(run, (uint32_t)size_div_up(sequences, group) - 1));
-            TRY(launch(run, parts + first, (uint32_t)size_min(group, sequences - first),
-                       MATMUL_FUSED));
+            TRY(complete_passes(run, (uint32_t)size_div_up(sequences, group) - 1));
+            TRY(submit_pass(run, spans + first, (uint32_t)size_min(group, sequences - first),
+                            MATMUL_FUSED));
         }
         TRY(progress_report(run->progress, "decoding", step + 1, count, run->error));
     }
-    return land(run, 0);
+    return complete_passes(run, 0);
 }
 
 static snug_status reach_depth(BenchRun *run, uint32_t depth) {
     snug_session *session = run->session;
     if (!session->holds_bench) {
-        TRY(admission_clear(session, run->error));
+        session_clear_cache(session);
         session->holds_bench = true;
         session->bench_depth = 0;
     }
-    KvCache *cache = &session->runtime->cache;
+    KvCache *cache = &run->runtime->cache;
     uint32_t kept = (uint32_t)size_min(session->bench_depth, depth);
     for (uint32_t i = 0; i < cache->sequences; i++) {
         kept = kv_cache_reach(cache, i, kept);
     }
     for (uint32_t i = 0; i < cache->sequences; i++) {
-        (void)kv_cache_rewind(cache, i, kept);
+        (void)kv_cache_trim(cache, i, kept);
     }
     session->bench_depth = 0;
-    TRY(evaluate_prompts(run, kept, depth - kept));
+    TRY(prefill(run, kept, depth - kept));
     session->bench_depth = depth;
     return SNUG_OK;
 }
 
-static snug_status measure(BenchRun *run, snug_bench *asked) {
-    TRY(reach_depth(run, asked->depth));
+static snug_status measure(BenchRun *run, snug_bench *bench) {
+    TRY(reach_depth(run, bench->depth));
     const double started = os_seconds();
-    TRY(evaluate_prompts(run, asked->depth, asked->prompt_tokens));
+    TRY(prefill(run, bench->depth, bench->prompt_tokens));
     const double prompted = os_seconds();
-    TRY(decode(run, asked->depth + asked->prompt_tokens, asked->new_tokens));
-    asked->prompt_seconds = prompted - started;
-    asked->decode_seconds = os_seconds() - prompted;
+    TRY(decode(run, bench->depth + bench->prompt_tokens, bench->new_tokens));
+    bench->prompt_seconds = prompted - started;
+    bench->decode_seconds = os_seconds() - prompted;
     return SNUG_OK;
 }
 
-snug_status snug_bench_run(snug_session *session, snug_bench *bench, snug_error *error) {
-    snug_bench asked = SNUG_BENCH_INIT;
-    copy_shared_fields(&asked, bench);
-    const size_t length = (size_t)asked.depth + asked.prompt_tokens + asked.new_tokens;
-    const KvCache *cache = &session->runtime->cache;
+snug_status snug_bench_run(snug_session *session, snug_bench *given, snug_error *error) {
+    snug_bench bench = SNUG_BENCH_INIT;
+    copy_shared_fields(&bench, given);
+    const size_t length = (size_t)bench.depth + bench.prompt_tokens + bench.new_tokens;
+    const snug_plan_info *info = &session->plan->info;
     TRY(session_check_length(session, "benchmark", length, error));
-    if (cache_pages_for(length) > cache->pool_pages / cache->sequences) {
+    if (cache_pages_for(length) > info->cache_tokens / CACHE_PAGE_TOKENS / info->sequences) {
         return FAIL(error, SNUG_NO_FIT,
                     "the benchmark has %zu tokens in each of %u sequences, but their shared cache "
                     "holds %u. Shorten it",
-                    length, cache->sequences, session->plan->info.cache_tokens);
+                    length, info->sequences, info->cache_tokens);
     }
-    BenchRun run = {session, session->plan->plan, &asked.progress, error};
-    const snug_status status = measure(&run, &asked);
-    /* A run that was cancelled may have left passes under way. */
+    TRY(session_check_idle(session, error));
+    TRY(session_begin_use(session, &bench.progress, error));
+    BenchRun run = {session, session_runtime(session), session->plan->plan, &bench.progress, error};
+    const snug_status status = measure(&run, &bench);
+    /* A run that was cancelled may have left passes in flight. */
     run.error = NULL;
-    while (land(&run, 0) != SNUG_OK) {
+    while (complete_passes(&run, 0) != SNUG_OK) {
     }
+    session_end_use(session);
     if (status == SNUG_OK) {
-        copy_shared_fields(bench, &asked);
+        copy_shared_fields(given, &bench);
     }
     return status;
 }

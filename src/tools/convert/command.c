@@ -3,7 +3,7 @@
 #include "base/pool.h"
 #include "base/size.h"
 #include "engine/model.h"
-#include "engine/unwritten.h"
+#include "engine/unfinished_download.h"
 #include "hub/hub.h"
 #include "os/limits.h"
 #include "os/pages.h"
@@ -61,7 +61,7 @@ static snug_status screen_headers(void *user, const Location *remote, snug_error
 static snug_status check_weights(Ledger *ledger, const Checkpoint *checkpoint, snug_error *error) {
     Graph *ops;
     TRY(model_describe(ledger, checkpoint, (PredictionChoice){0}, &ops, error));
-    const snug_status status = unwritten_check(checkpoint, ops, error);
+    const snug_status status = unfinished_download_check(checkpoint, ops, error);
     graph_free(ops);
     return status;
 }

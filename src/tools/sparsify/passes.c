@@ -2,7 +2,6 @@
 
 #include "base/progress.h"
 #include "base/size.h"
-#include "engine/admission.h"
 #include "engine/session.h"
 #include "os/pages.h"
 
@@ -70,7 +69,8 @@ static snug_status score(const Passes *run, snug_session *session, CorpusPart pa
     for (uint32_t i = 0; i < chunks; i++) {
         TRY(progress_report(run->progress, step, i, chunks, error));
         corpus_copy_chunk(corpus, first + i, tokens);
-        TRY(snug_score(session, tokens, corpus->chunk_tokens, 1, losses, error));
+        TRY(snug_score_with_progress(session, tokens, corpus->chunk_tokens, 1, NULL, losses,
+                                     error));
         for (uint32_t k = 1; k < corpus->chunk_tokens; k++, losses++) {
             *losses = -*losses;
         }
@@ -97,15 +97,16 @@ static snug_status record_chunks(const Passes *run, snug_session *session, const
     int32_t tokens[CORPUS_MOST_CHUNK_TOKENS];
     for (uint32_t chunk = 0; chunk < corpus->chunks; chunk++) {
         corpus_copy_chunk(corpus, chunk, tokens);
-        TRY(admission_clear(session, error));
-        SequenceGoal goal = {.tokens = tokens, .scored_length = corpus->chunk_tokens};
-        while (goal.count < corpus->chunk_tokens) {
+        session_clear_cache(session);
+        PrefillRequest request = {.tokens = tokens, .scored_length = corpus->chunk_tokens};
+        while (request.count < corpus->chunk_tokens) {
             TRY(progress_report(run->progress, PROFILING, recorder->tokens, recorder->spool->tokens,
                                 error));
-            goal.outputs = (uint32_t)size_min(most_rows, corpus->chunk_tokens - goal.count);
-            goal.count += goal.outputs;
+            request.outputs = (uint32_t)size_min(most_rows, corpus->chunk_tokens - request.count);
+            request.count += request.outputs;
             const float *no_logits;
-            TRY(sequence_reach(&session->jobs->sequence, &goal, &no_logits, error));
+            TRY(prefill_sequence(session_runtime(session), session_prefixes(session)->sequences,
+                                 &request, &no_logits, error));
         }
         if (chunk + 1 == TRIAL_CHUNKS) {
             TRY(require_sparsity(recorder, error));
@@ -139,9 +140,9 @@ static snug_status run_model(const Passes *run, const snug_model *model, uint64_
         snug_session_create(plan, &(snug_progress){show_start, &start}, &session, error);
     if (status == SNUG_OK && recorder) {
         const PassWatcher watcher = recorder_watcher(recorder);
-        session->runtime->watcher = &watcher;
+        session_runtime(session)->watcher = &watcher;
         status = record_chunks(run, session, recorder, error);
-        session->runtime->watcher = NULL;
+        session_runtime(session)->watcher = NULL;
     }
     if (status == SNUG_OK) {
         status = score(run, session, part, step, losses, error);

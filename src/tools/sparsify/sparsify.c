@@ -2,9 +2,9 @@
  * The new file is run before it has a name, so the figures are its own. */
 #include "base/size.h"
 #include "base/sized_struct.h"
+#include "engine/generation/prefill.h"
 #include "engine/model.h"
-#include "engine/sequence.h"
-#include "engine/unwritten.h"
+#include "engine/unfinished_download.h"
 #include "os/pages.h"
 #include "tools/sparsify/fit.h"
 #include "tools/sparsify/passes.h"
@@ -36,7 +36,7 @@ typedef struct Sparsifying {
     FitRequest fit;
     Spool spool;
     PowerinferFile target;
-    char draft_path[PATH_MAX]; /* by which the unnamed file can be opened */
+    char draft_path[OS_PATH_BYTES]; /* by which the unnamed file can be opened */
     StatisticsDraft statistics;
 
     Recorder recorder;
@@ -47,7 +47,7 @@ typedef struct Sparsifying {
 
 static snug_status check_options(const snug_model *model, const char *output,
                                  const snug_sparsify_options *options, snug_error *error) {
-    if (!model || !model->ops || !model_is_local(model) || !output || !output[0]) {
+    if (!model || !model->graph || !model_is_local(model) || !output || !output[0]) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "sparsifying needs a model with its weights, and the path of a new file");
     }
@@ -143,9 +143,9 @@ static snug_status prepare(Sparsifying *job, const int32_t *tokens, size_t count
                             .recall = options->recall};
     job->target.model = &job->model;
 
-    TRY(subject_find(&job->ledger, source->checkpoint, source->ops, options->type, options->rank,
+    TRY(subject_find(&job->ledger, source->checkpoint, source->graph, options->type, options->rank,
                      &job->model, error));
-    TRY(check_token_ids(source->ops, tokens, count, error));
+    TRY(check_token_ids(source->graph, tokens, count, error));
     TRY(corpus_cut(tokens, count, source->special.bos, job->model.context, options->chunks,
                    &job->corpus, error));
     TRY(gguf_writer_open(&job->ledger, output, &job->target.writer, error));
@@ -301,7 +301,7 @@ snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t
         .source = model, .options = SNUG_SPARSIFY_OPTIONS_INIT, .made = SNUG_SPARSIFICATION_INIT};
     copy_shared_fields(&job.options, options);
     TRY(check_options(model, output, &job.options, error));
-    TRY(unwritten_check(model->checkpoint, model->ops, error));
+    TRY(unfinished_download_check(model->checkpoint, model->graph, error));
     snug_status status = prepare(&job, tokens, count, output, error);
     if (status == SNUG_OK) {
         status = run_steps(&job, error);

@@ -1,0 +1,100 @@
+/* The calls on plans and sessions that go to a cluster's leader or to this process's engine. */
+#include "engine/session.h"
+
+#include "base/sized_struct.h"
+#include "cluster/leader.h"
+#include "cluster/rank_plan.h"
+#include "engine/generation/admission.h"
+#include "os/pages.h"
+
+snug_status snug_plan_create(const snug_model *model, const snug_plan_options *given,
+                             snug_plan **plan, snug_error *error) {
+    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    copy_shared_fields(&options, given);
+    const bool has_ranks = options.cluster != NULL || options.rank_count > 1;
+    TRY(has_ranks ? rank_plan_prepare(model, &options, plan, error)
+                  : planning_prepare(model, &options, NULL, plan, error));
+    const snug_status status =
+        has_ranks ? leader_plan(*plan, &options, error) : planning_decide(*plan, error);
+    if (status != SNUG_OK) {
+        snug_plan_free(*plan);
+        *plan = NULL;
+    }
+    return status;
+}
+
+void snug_plan_free(snug_plan *plan) {
+    cluster_plan_free(plan != NULL ? plan->cluster_plan : NULL);
+    planning_free(plan);
+}
+
+const snug_plan_info *snug_plan_describe(const snug_plan *plan) {
+    return &plan->info;
+}
+
+const snug_device_plan *snug_plan_device(const snug_plan *plan, uint32_t index) {
+    return index < plan->info.device_count ? &plan->device_plans[index] : NULL;
+}
+
+snug_status snug_session_create(const snug_plan *plan, const snug_progress *progress,
+                                snug_session **session, snug_error *error) {
+    *session = NULL;
+    return (plan->cluster_plan != NULL ? leader_create_session : session_create)(plan, progress,
+                                                                                 session, error);
+}
+
+void snug_session_free(snug_session *session) {
+    const bool leads_ranks = session != NULL && session->plan->cluster_plan != NULL;
+    (leads_ranks ? leader_free_session : session_free)(session);
+}
+
+const snug_plan *snug_session_plan(const snug_session *session) {
+    return session->plan;
+}
+
+static void read_cache_use(const snug_session *session, snug_session_use *use) {
+    const PagePool *pool = &session_runtime(session)->cache.pool;
+    uint32_t unwritten = 0; /* pages that are reserved, and that no job holds yet */
+    EACH_JOB(session, job) {
+        if (job->sequence != NULL) {
+            use->jobs++;
+            unwritten +=
+                job->reserved_pages - cache_pages_for(job->sequence->length + job->in_flight);
+        }
+    }
+    /* A reservation may count on pages that still hold a cached prefix. */
+    const uint32_t reserved = admission_reserved_pages(session);
+    const uint64_t unused = size_sub(pool->available - pool->cached, unwritten);
+    use->reserved_tokens = reserved * CACHE_PAGE_TOKENS;
+    use->cached_tokens = (uint32_t)size_sub(pool->count - unused, reserved) * CACHE_PAGE_TOKENS;
+}
+
+void snug_session_read_use(const snug_session *session, snug_session_use *use) {
+    const WeightUse weights = tenant_weight_use(&session->tenants[TENANT_TARGET]);
+    snug_session_use now = {.struct_size = sizeof now,
+                            .resident_bytes = os_resident_bytes(),
+                            .disk_read_bytes = weights.read_bytes,
+                            .expert_hits = weights.expert_hits,
+                            .expert_misses = weights.expert_misses};
+    for (uint32_t i = 0; i < session->tenant_count; i++) {
+        now.leased_bytes += session->tenants[i].lease.bytes;
+    }
+    if (session_runtime(session) != NULL) {
+        read_cache_use(session, &now);
+    }
+    copy_shared_fields(use, &now);
+}
+
+bool snug_session_device(snug_session *session, uint32_t index, snug_device_use *use) {
+    const bool exists = index < session->plan->info.device_count;
+    Devices *devices = exists ? session_devices(session) : NULL;
+    snug_device_use found = {.struct_size = sizeof found};
+    if (devices != NULL) {
+        devices_refresh_usage(devices);
+        found.allocated_bytes = devices->usage[index].allocated_bytes;
+        found.graphs_built = devices->usage[index].graphs_built;
+        found.graphs_run = devices->usage[index].graphs_run;
+    }
+    copy_shared_fields(use, &found);
+    return exists;
+}

@@ -1,0 +1,376 @@
+#include "cluster/leader.h"
+
+#include "cluster/fingerprint.h"
+#include "cluster/membership.h"
+#include "cluster/rank_plan.h"
+#include "cluster/relay.h"
+#include "plan/cluster/division.h"
+
+#include <math.h>
+
+/* Ranks first choose for themselves, then plan for the smallest context and batch that any chose,
+ * then for the smallest KV cache. */
+#define PLANNING_ROUNDS 3
+
+struct ClusterPlan {
+    snug_cluster *members; /* NULL if the cluster is only described */
+    uint32_t count;
+    SharedOptions shared;
+    /* Arrays with an entry for each rank. */
+    RankShare *shares;
+    RankAnswer *answers;
+    snug_rank_plan *ranks;
+    snug_error refusal; /* of a rank whose share does not fit, or whose host lacks the memory now */
+    Arena arena;
+};
+
+typedef struct Negotiation {
+    ClusterPlan *cluster;
+    snug_plan *plans[CLUSTER_MAX_RANKS]; /* rank 0's; in a described cluster, all ranks' */
+    snug_error *error;
+} Negotiation;
+
+static const char *host_of(const ClusterPlan *cluster, uint32_t rank) {
+    return cluster->members != NULL ? cluster->members->peers.members[rank].host.name : NULL;
+}
+
+static snug_status fail_for_rank(const ClusterPlan *cluster, uint32_t rank, snug_status status,
+                                 const char *cause, snug_error *error) {
+    const char *host = host_of(cluster, rank);
+    return FAIL(error, status, "rank %u%s%s: %s", rank, host != NULL ? " on " : "",
+                host != NULL ? host : "", cause);
+}
+
+static snug_status check_answers(const ClusterPlan *cluster, snug_error *error) {
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        const snug_error *problem = &cluster->answers[rank].problem;
+        if (problem->status != SNUG_OK) {
+            return fail_for_rank(cluster, rank, problem->status, problem->message, error);
+        }
+    }
+    return SNUG_OK;
+}
+
+static snug_status ask_ranks(Negotiation *negotiation, OrderKind kind) {
+    ClusterPlan *cluster = negotiation->cluster;
+    const Order order = {.kind = kind,
+                         .shared = cluster->shared,
+                         .reads_all =
+                             cluster->members != NULL && cluster->members->owes_full_comparison};
+    if (cluster->members != NULL) {
+        TRY(cluster_order(cluster->members, order, cluster->shares, negotiation->error));
+    }
+    for (uint32_t rank = 0; rank < cluster->count && negotiation->plans[rank] != NULL; rank++) {
+        if (kind == ORDER_SURVEY) {
+            rank_survey(negotiation->plans[rank], order.reads_all != 0, &cluster->answers[rank]);
+        } else {
+            rank_plan_share(negotiation->plans[rank], cluster->shares[rank],
+                            &cluster->answers[rank]);
+        }
+    }
+    if (cluster->members != NULL) {
+        TRY(cluster_collect(cluster->members, cluster->answers, negotiation->error));
+    }
+    return check_answers(cluster, negotiation->error);
+}
+
+static snug_status check_checkpoints(const ClusterPlan *cluster, snug_error *error) {
+    for (uint32_t rank = 1; rank < cluster->count; rank++) {
+        const char *difference = fingerprint_difference(&cluster->answers->checkpoint,
+                                                        &cluster->answers[rank].checkpoint);
+        if (difference != NULL) {
+            return FAIL(error, SNUG_BAD_MODEL,
+                        "rank %u on %s has another checkpoint than rank 0 on %s: %s. Copy the same "
+                        "files to every host",
+                        rank, host_of(cluster, rank), host_of(cluster, 0), difference);
+        }
+    }
+    return SNUG_OK;
+}
+
+static snug_status divide_layers(Negotiation *negotiation, const float *split) {
+    const ClusterPlan *cluster = negotiation->cluster;
+    const snug_plan *own = negotiation->plans[0];
+    StageOffer offers[CLUSTER_MAX_RANKS];
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        const RankAnswer *answer = &cluster->answers[rank];
+        offers[rank_before(rank, cluster->count)] =
+            (StageOffer){answer->room_bytes, answer->token_bytes,
+                         split != NULL ? (double)split[rank] : (double)answer->threads};
+    }
+    Arena arena = {.ledger = own->model->ledger};
+    LayerCuts cuts;
+    uint32_t first_layers[CLUSTER_MAX_RANKS + 1];
+    const snug_status status =
+        layer_cuts_find(&arena, own->model->graph, &cuts)
+            ? division_choose(arena.ledger, &cuts, &own->inputs.request, offers, cluster->count,
+                              first_layers, negotiation->error)
+            : FAIL_MEMORY(arena.ledger, "the plan", negotiation->error);
+    arena_release(&arena);
+    for (uint32_t rank = 0; status == SNUG_OK && rank < cluster->count; rank++) {
+        const uint32_t *bounds = &first_layers[rank_before(rank, cluster->count)];
+        cluster->shares[rank] = (RankShare){.first_layer = bounds[0], .end_layer = bounds[1]};
+    }
+    return status;
+}
+
+/* Sets every share to the least that a rank has planned. Returns false if that asks nothing new. */
+static bool level_shares(ClusterPlan *cluster, bool with_cache) {
+    RankShare least = cluster->answers->share;
+    bool fits = true;
+    for (const RankAnswer *at = cluster->answers; at < cluster->answers + cluster->count; at++) {
+        least.context = (uint32_t)size_min(least.context, at->share.context);
+        least.batch = (uint32_t)size_min(least.batch, at->share.batch);
+        least.shared_tokens = (uint32_t)size_min(least.shared_tokens, at->share.shared_tokens);
+        fits &= at->fits;
+    }
+    bool differ = false;
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        const RankShare *planned = &cluster->answers[rank].share;
+        differ |= planned->context != least.context || planned->batch != least.batch ||
+                  planned->shared_tokens != least.shared_tokens;
+    }
+    for (RankShare *share = cluster->shares; share < cluster->shares + cluster->count; share++) {
+        share->context = least.context;
+        share->batch = least.batch;
+        share->shared_tokens = with_cache || !differ ? least.shared_tokens : 0;
+    }
+    return fits && differ;
+}
+
+static void note_first_answers(ClusterPlan *cluster) {
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        cluster->ranks[rank].minimum_bytes = cluster->answers[rank].minimum_bytes;
+        cluster->ranks[rank].resident_bytes = cluster->answers[rank].resident_bytes;
+    }
+}
+
+/* Picks the rank whose refusal is shown: one that does not fit, and of those the one that needs
+ * most. Ranks often get the same flags, so the advice has to be enough for all. */
+static bool fits_worse(const RankAnswer *rank, const RankAnswer *other) {
+    if (rank->fits != other->fits) {
+        return !rank->fits;
+    }
+    return rank->fits ? other->fits_this_machine && !rank->fits_this_machine
+                      : rank->minimum_bytes > other->minimum_bytes;
+}
+
+static void note_refusal(ClusterPlan *cluster) {
+    uint32_t worst = 0;
+    for (uint32_t rank = 1; rank < cluster->count; rank++) {
+        worst = fits_worse(&cluster->answers[rank], &cluster->answers[worst]) ? rank : worst;
+    }
+    const RankAnswer *answer = &cluster->answers[worst];
+    if (!answer->fits || !answer->fits_this_machine) {
+        const uint32_t layers = cluster->ranks[worst].layers;
+        snug_error cause;
+        error_set(&cause, answer->fits ? SNUG_FAILED : SNUG_NO_FIT, "for its %u layer%s, %s",
+                  layers, layers == 1 ? "" : "s", answer->problem.message);
+        (void)fail_for_rank(cluster, worst, cause.status, cause.message, &cluster->refusal);
+    }
+}
+
+static void note_last_answers(ClusterPlan *cluster) {
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        const RankAnswer *answer = &cluster->answers[rank];
+        snug_rank_plan *shown = &cluster->ranks[rank];
+        shown->host = host_of(cluster, rank);
+        shown->fits = answer->fits;
+        shown->first_layer = answer->share.first_layer;
+        shown->layers = answer->share.end_layer - answer->share.first_layer;
+        shown->device_layers = answer->device_layers;
+        shown->threads = answer->threads;
+        shown->budget_bound_by = answer->budget_bound_by;
+        shown->kernels = answer->kernels;
+        shown->budget_bytes = answer->budget_bytes;
+        shown->peak_bytes = answer->peak_bytes;
+        shown->weight_bytes = answer->weight_bytes;
+        shown->cache_bytes = answer->cache_bytes;
+        shown->streamed_bytes_per_token = answer->streamed_bytes_per_token;
+    }
+}
+
+static snug_status negotiate(Negotiation *negotiation, const snug_plan_options *options) {
+    ClusterPlan *cluster = negotiation->cluster;
+    for (uint32_t rank = 1; cluster->members == NULL && rank < cluster->count; rank++) {
+        snug_plan_options theirs = *options;
+        shared_options_apply(&cluster->shared, &theirs);
+        theirs.rank_budgets += rank;
+        TRY(rank_plan_prepare(negotiation->plans[0]->model, &theirs, &negotiation->plans[rank],
+                              negotiation->error));
+    }
+    TRY(ask_ranks(negotiation, ORDER_SURVEY));
+    TRY(check_checkpoints(cluster, negotiation->error));
+    if (cluster->members != NULL) {
+        cluster->members->owes_full_comparison = false;
+    }
+    TRY(divide_layers(negotiation, options->rank_split));
+    TRY(ask_ranks(negotiation, ORDER_PLAN));
+    note_first_answers(cluster);
+    for (uint32_t round = 1; round < PLANNING_ROUNDS && level_shares(cluster, round > 1); round++) {
+        TRY(ask_ranks(negotiation, ORDER_PLAN));
+    }
+    if (level_shares(cluster, true)) {
+        return FAIL(negotiation->error, SNUG_FAILED,
+                    "the ranks do not agree on a context. Give -c and -b");
+    }
+    note_last_answers(cluster);
+    note_refusal(cluster);
+    return SNUG_OK;
+}
+
+static snug_status check_options(const snug_plan_options *options, uint32_t count,
+                                 snug_error *error) {
+    if (options->cluster != NULL && (options->cluster->has_session ||
+                                     options->cluster->info.rank != 0 || options->rank_count > 0)) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "a cluster is planned for by its rank 0, while it has no session, and without "
+                    "sizes for another");
+    }
+    if (count > CLUSTER_MAX_RANKS) {
+        return FAIL(error, SNUG_BAD_USAGE, "there are %u ranks; the limit is %d", count,
+                    CLUSTER_MAX_RANKS);
+    }
+    bool usable = options->rank_split == NULL || options->rank_split_count == count;
+    for (uint32_t i = 0; usable && options->rank_split != NULL && i < count; i++) {
+        usable = isfinite(options->rank_split[i]) && options->rank_split[i] > 0;
+    }
+    return usable ? SNUG_OK
+                  : FAIL(error, SNUG_BAD_USAGE,
+                         "--rank-split needs a number above 0 for each of the %u ranks", count);
+}
+
+/* Brings the other ranks into the description of rank 0's plan. */
+static void describe_ranks(snug_plan *plan) {
+    const ClusterPlan *cluster = plan->cluster_plan;
+    snug_plan_info *info = &plan->info;
+    info->rank_count = cluster->count;
+    info->minimum_bytes = info->resident_bytes = info->streamed_bytes_per_token = 0;
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        const RankAnswer *answer = &cluster->answers[rank];
+        info->fits &= answer->fits;
+        info->fits_this_machine &= answer->fits_this_machine;
+        info->streamed_bytes_per_token += answer->streamed_bytes_per_token;
+        info->minimum_bytes = size_max(info->minimum_bytes, cluster->ranks[rank].minimum_bytes);
+        info->resident_bytes = size_max(info->resident_bytes, cluster->ranks[rank].resident_bytes);
+        info->largest_context = (uint32_t)size_min(info->largest_context, answer->largest_context);
+        info->largest_resident_context =
+            (uint32_t)size_min(info->largest_resident_context, answer->largest_resident_context);
+    }
+    if (cluster->refusal.status == SNUG_NO_FIT) {
+        info->refusal = cluster->refusal.message;
+    }
+}
+
+snug_status leader_plan(snug_plan *plan, const snug_plan_options *options, snug_error *error) {
+    const uint32_t count = plan->ranks;
+    TRY(check_options(options, count, error));
+    ClusterPlan *cluster = plan->cluster_plan = ledger_alloc(plan->model->ledger, sizeof *cluster);
+    if (cluster == NULL) {
+        return FAIL_MEMORY(plan->model->ledger, "the plan", error);
+    }
+    *cluster = (ClusterPlan){.members = options->cluster,
+                             .count = count,
+                             .shared = shared_options_of(plan, options),
+                             .arena = {.ledger = plan->model->ledger}};
+    cluster->shares = arena_alloc(&cluster->arena, count * sizeof *cluster->shares);
+    cluster->answers = arena_alloc(&cluster->arena, count * sizeof *cluster->answers);
+    cluster->ranks = arena_alloc(&cluster->arena, count * sizeof *cluster->ranks);
+    if (cluster->shares == NULL || cluster->answers == NULL || cluster->ranks == NULL) {
+        return FAIL_MEMORY(plan->model->ledger, "the plan", error);
+    }
+    Negotiation negotiation = {cluster, {plan}, error};
+    const snug_status status = negotiate(&negotiation, options);
+    for (uint32_t rank = 1; rank < count; rank++) {
+        planning_free(negotiation.plans[rank]);
+    }
+    if (status == SNUG_OK) {
+        describe_ranks(plan);
+    }
+    return status;
+}
+
+void cluster_plan_free(ClusterPlan *cluster) {
+    if (cluster != NULL) {
+        arena_release(&cluster->arena);
+        ledger_free(cluster);
+    }
+}
+
+const snug_rank_plan *snug_plan_rank(const snug_plan *plan, uint32_t rank) {
+    return rank < plan->info.rank_count ? &plan->cluster_plan->ranks[rank] : NULL;
+}
+
+/* Waits for the other ranks to load. Returns `status`, or else the first of their failures. */
+static snug_status await_loading(const ClusterPlan *cluster, snug_status status, bool *can_copy,
+                                 snug_error *error) {
+    for (uint32_t rank = 1; rank < cluster->count; rank++) {
+        RankAnswer answer;
+        TRY(peers_receive(&cluster->members->peers, &answer, sizeof answer, rank, TAG_ANSWER,
+                          error));
+        *can_copy &= answer.can_copy;
+        if (status == SNUG_OK && answer.problem.status != SNUG_OK) {
+            status =
+                fail_for_rank(cluster, rank, answer.problem.status, answer.problem.message, error);
+        }
+    }
+    return status;
+}
+
+static void unload_ranks(const ClusterPlan *cluster) {
+    (void)cluster_order(cluster->members, (Order){.kind = ORDER_UNLOAD}, NULL, NULL);
+    cluster->members->has_session = false;
+}
+
+snug_status leader_create_session(const snug_plan *plan, const snug_progress *progress,
+                                  snug_session **session, snug_error *error) {
+    const ClusterPlan *cluster = plan->cluster_plan;
+    if (plan->info.fits && !plan->is_replayed && cluster->refusal.status != SNUG_OK) {
+        return FAIL(error, SNUG_NO_FIT, "%s", cluster->refusal.message);
+    }
+    TRY(planning_check_runnable(plan, error));
+    if (cluster->members->has_session) {
+        return FAIL(error, SNUG_BAD_USAGE, "a cluster runs one session at a time");
+    }
+    cluster->members->has_session = true;
+    TRY(cluster_order(cluster->members, (Order){.kind = ORDER_LOAD, .shared = cluster->shared},
+                      cluster->shares, error));
+    bool can_copy = true;
+    snug_status status =
+        await_loading(cluster, session_create(plan, progress, session, error), &can_copy, error);
+    if (status == SNUG_OK) {
+        Runtime *runtime = session_runtime(*session);
+        runtime->cache.can_copy &= can_copy;
+        status = relay_attach(runtime, plan->model->ledger, &cluster->members->peers, error);
+    }
+    if (status != SNUG_OK) {
+        unload_ranks(cluster);
+        session_free(*session);
+        *session = NULL;
+    } else if ((*session)->second_plan != NULL) {
+        describe_ranks((*session)->second_plan);
+    }
+    return status;
+}
+
+void leader_free_session(snug_session *session) {
+    relay_detach(session_runtime(session));
+    unload_ranks(session->plan->cluster_plan);
+    session_free(session);
+}
+
+uint64_t snug_session_rank_peak_bytes(snug_session *session, uint32_t rank) {
+    if (rank == 0) {
+        return snug_session_peak_bytes(session);
+    }
+    if (rank >= session->plan->ranks || session_runtime(session)->in_flight > 0) {
+        return 0;
+    }
+    Peers *peers = &session->plan->cluster_plan->members->peers;
+    const Order order = {.kind = ORDER_USE};
+    RankAnswer answer;
+    const bool answered =
+        peers_send(peers, &order, sizeof order, rank, TAG_ORDER, NULL) == SNUG_OK &&
+        peers_receive(peers, &answer, sizeof answer, rank, TAG_ANSWER, NULL) == SNUG_OK;
+    return answered ? answer.measured_peak_bytes : 0;
+}

@@ -1,0 +1,56 @@
+/* An engine owns a memory budget, the compute threads and the reader threads, and lends them to
+ * models. It is shared if a program made it with snug_engine_create. Otherwise a session made it
+ * for itself, and its leases never change.
+ *
+ * When a lease has to grow, others give way in this order, the least recently used first: the
+ * weights of idle tenants, then the KV caches of idle tenants, then the resident weights of running
+ * tenants. This happens only between forward passes, and never changes a logit. */
+#ifndef SNUG_ENGINE_ENGINE_H
+#define SNUG_ENGINE_ENGINE_H
+
+#include "engine/tenant.h"
+
+struct snug_engine {
+    Ledger ledger; /* the root ledger: the budget, less what the process holds outside any lease */
+    uint64_t budget_bytes;
+    const char *budget_bound_by;
+    snug_machine machine; /* as it was when a shared engine was made */
+    Pool *pool;
+    Reader *reader;
+
+    snug_model *models; /* the open models of a shared engine, linked through `next` */
+    Tenant *tenants;
+    uint64_t clock;   /* counts uses of tenants */
+    bool is_resizing; /* a tenant is loading, and its progress callback may call the library */
+};
+
+/* An engine for one session, whose leases may add up to `budget_bytes`. */
+snug_status engine_create_private(uint64_t budget_bytes, uint32_t threads, snug_engine **engine,
+                                  snug_error *error);
+
+/* Makes an opening model's ledger a lease that grows on demand. */
+void engine_add_model(snug_engine *engine, snug_model *model);
+/* Grows a model's lease to at least `bytes`, or returns false. */
+bool engine_extend_model_lease(snug_model *model, uint64_t bytes);
+void engine_remove_model(snug_engine *engine, snug_model *model);
+
+/* Adds an unloaded tenant, whose model, plan and sizes the caller sets. */
+void engine_add_tenant(snug_engine *engine, Tenant *tenant);
+void engine_remove_tenant(snug_engine *engine, Tenant *tenant);
+
+/* Has tenants give way until the root ledger has `bytes` free. If that cannot be reached, this
+ * returns false and takes nothing. */
+bool engine_make_room(snug_engine *engine, uint64_t bytes);
+/* Takes up to `bytes` out of the budget for good, for a library that the process has loaded. */
+void engine_charge_process(snug_engine *engine, uint64_t bytes);
+/* The part of the budget that no tenant can have: the process, the models and sessions' buffers. */
+uint64_t engine_fixed_bytes(snug_engine *engine);
+
+/* Makes tenants that run together ready for passes, and keeps them so until engine_end_use. The
+ * first gets as much as idle tenants can give up, and the others cannot be resized. */
+snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t count,
+                             const snug_progress *progress, snug_error *error);
+void engine_end_use(snug_engine *engine, Tenant *tenants, uint32_t count);
+bool engine_has_running_tenants(const snug_engine *engine);
+
+#endif

@@ -1,0 +1,200 @@
+#include "engine/generation/admission.h"
+
+#include "chat/turn.h"
+
+/* A job without a token limit reserves room for at least this long an answer. */
+#define LEAST_ANSWER_TOKENS 256
+
+/* The full pages of `sequence` that some job before `end` holds too. NULL is the end of all jobs.
+ */
+static uint32_t pages_shared_with_jobs(const snug_session *session, const Sequence *sequence,
+                                       const snug_job *end) {
+    /* When LongRoPE switches its angles, a job recomputes everything in pages of its own. */
+    if (session->plan->model->graph->extended_after != 0) {
+        return 0;
+    }
+    uint64_t most = 0;
+    EACH_JOB(session, job) {
+        if (job == end) {
+            break;
+        }
+        if (job->sequence != NULL) {
+            most = size_max(most, kv_cache_common_pages(sequence->cache, sequence->index,
+                                                        job->sequence->index));
+        }
+    }
+    return (uint32_t)most;
+}
+
+uint32_t admission_reserved_pages(const snug_session *session) {
+    uint32_t total = 0;
+    EACH_JOB(session, job) {
+        if (job->sequence != NULL) {
+            total += job->reserved_pages - pages_shared_with_jobs(session, job->sequence, job);
+        }
+    }
+    return total;
+}
+
+static bool can_reserve(const snug_session *session, uint32_t pages) {
+    const KvCache *cache = &session_runtime(session)->cache;
+    const bool each_has_a_whole_context =
+        cache->pool.count / cache->sequences == cache->table_pages;
+    return each_has_a_whole_context ||
+           admission_reserved_pages(session) + pages <= cache->pool.count;
+}
+
+static uint32_t pages_to_reserve(const KvCache *cache, uint32_t count, int64_t max_tokens) {
+    const uint64_t share = (uint64_t)(cache->pool.count / cache->sequences) * CACHE_PAGE_TOKENS;
+    /* The last new token is never evaluated. */
+    const uint64_t tokens = max_tokens >= 0
+                                ? size_add(count, size_sub((uint64_t)max_tokens, 1))
+                                : size_max(share, (uint64_t)count + LEAST_ANSWER_TOKENS);
+    return (uint32_t)size_min(cache_pages_for(size_min(tokens, UINT32_MAX)), cache->table_pages);
+}
+
+static PrefixQuery make_query(const snug_session *session, CacheOwner owner, const int32_t *prompt,
+                              uint32_t count, bool exact_reuse) {
+    const Plan *plan = session->plan->plan;
+    /* A cold run of a short prompt rounds unlike anything that the cache calls exact. */
+    const PrefixReuse reuse = !exact_reuse                                        ? REUSE_ANY
+                              : prefill_is_exact(plan, prefill_path(plan, count)) ? REUSE_EXACT
+                                                                                  : REUSE_NOTHING;
+    return (PrefixQuery){prompt, count, owner, length_is_extended(plan->request.graph, count),
+                         reuse};
+}
+
+/* Grants pages to waiting jobs in order of age. Returns the first that must wait on, or NULL. */
+static snug_job *grant_in_order(snug_session *session) {
+    for (;;) {
+        snug_job *oldest = NULL;
+        EACH_JOB(session, job) {
+            if (job_waits_for_pages(job) &&
+                (oldest == NULL || job->started_at < oldest->started_at)) {
+                oldest = job;
+            }
+        }
+        if (oldest == NULL ||
+            !can_reserve(session, cache_pages_for(oldest->length) - oldest->reserved_pages)) {
+            return oldest;
+        }
+        oldest->reserved_pages = cache_pages_for(oldest->length);
+    }
+}
+
+snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
+                          const snug_generate_options *options) {
+    if (grant_in_order(session) != NULL) {
+        return NULL; /* running jobs come before new ones */
+    }
+    if (session->holds_bench) {
+        session_clear_cache(session);
+    }
+    PrefixCache *prefixes = session_prefixes(session);
+    const uint64_t now = ++session->clock;
+    const CacheOwner owner = {options->cache_scope, options->no_prefix_cache ? now : 0};
+    const PrefixQuery query = make_query(session, owner, prompt, count, options->exact_reuse);
+    PrefixMatch match = prefix_cache_match(prefixes, &query);
+    Sequence *sequence = prefix_cache_choose(prefixes, match);
+    if (match.source != sequence && !prefixes->cache->can_copy) {
+        match = (PrefixMatch){0};
+    }
+    const uint32_t pages = pages_to_reserve(prefixes->cache, count, options->max_tokens);
+    const uint64_t already_reserved =
+        match.source == NULL ? 0
+                             : size_min(pages_shared_with_jobs(session, match.source, NULL),
+                                        match.length / CACHE_PAGE_TOKENS);
+    if (sequence == NULL || !can_reserve(session, pages - (uint32_t)already_reserved)) {
+        return NULL;
+    }
+    const snug_turn *turn = options->turn;
+    snug_job *job = &session->buffers.jobs[sequence->index];
+    *job = (snug_job){.session = session,
+                      .sequence = sequence,
+                      .started_at = now,
+                      .options = *options,
+                      .prompt_length = count,
+                      .length = count,
+                      .opening_length =
+                          (uint32_t)size_max(prefix_cache_branch_point(prefixes, &query),
+                                             turn != NULL ? turn_opening_count(turn) : 0),
+                      .reserved_pages = pages,
+                      .prefill_path_end = count,
+                      .result = SNUG_RESULT_INIT};
+    prefix_cache_acquire(sequence, &query, match);
+    sequence->stable_length = (uint32_t)size_min(
+        count - 1, turn != NULL ? snug_turn_describe(turn)->stable_count : count);
+    job_begin_prefill(job, match.repeated);
+    return job;
+}
+
+void admission_release(snug_job *job) {
+    prefix_cache_release(session_prefixes(job->session), job->sequence);
+    job->sequence = NULL;
+    session_end_use(job->session);
+}
+
+void admission_refresh_prefix(snug_job *job) {
+    Sequence *sequence = job->sequence;
+    const PrefixQuery query = make_query(job->session, sequence->owner, sequence->tokens,
+                                         job->prompt_length, job->options.exact_reuse);
+    const PrefixMatch match = prefix_cache_match(session_prefixes(job->session), &query);
+    if (match.length <= sequence->length || !sequence->cache->can_copy) {
+        return;
+    }
+    /* The job's reservation may fit only because of the pages that it shares now. So it changes to
+     * a source without those pages only if there is room for them twice. */
+    const uint32_t held = sequence->length / CACHE_PAGE_TOKENS;
+    if (kv_cache_common_pages(sequence->cache, sequence->index, match.source->index) == held ||
+        can_reserve(job->session, held)) {
+        sequence_take_prefix(sequence, match);
+        job_begin_prefill(job, match.repeated);
+    }
+}
+
+/* Whether some job will end, and so free pages, without being granted any. */
+static bool has_progressing_jobs(const snug_session *session) {
+    EACH_JOB(session, job) {
+        if (job->in_flight > 0 || (job_is_running(job) && !job_waits_for_pages(job))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void admission_grant_pages(snug_session *session) {
+    for (snug_job *oldest;
+         (oldest = grant_in_order(session)) != NULL && !has_progressing_jobs(session);) {
+        snug_job *victim = oldest;
+        EACH_JOB(session, job) {
+            if (job_is_running(job) && job->reserved_pages > 0 &&
+                job->started_at > victim->started_at) {
+                victim = job;
+            }
+        }
+        if (victim != oldest) {
+            job_recompute(victim);
+            victim->reserved_pages = 0;
+        } else {
+            /* The other pages belong to jobs that are done, and that their caller has not ended. */
+            job_finish(oldest, SNUG_FINISH_CONTEXT_FULL);
+            output_stream_finish(&oldest->output);
+        }
+    }
+}
+
+static bool is_short_of_pages(const KvCache *cache, const Span *spans, uint32_t count) {
+    uint32_t wanted = 0;
+    for (const Span *span = spans; span < spans + count; span++) {
+        wanted += kv_cache_pages_wanted(cache, span->sequence, span->position + span->count);
+    }
+    return wanted > cache->pool.available;
+}
+
+void admission_make_room(snug_session *session, const Span *spans, uint32_t count) {
+    /* The count of wanted pages is an upper bound. Once nothing is left to evict, the reservations
+     * guarantee that the pool has enough. */
+    PrefixCache *prefixes = session_prefixes(session);
+    while (is_short_of_pages(prefixes->cache, spans, count) && prefix_cache_evict_page(prefixes)) {
+    }
+}

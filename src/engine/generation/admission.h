@@ -1,0 +1,29 @@
+/* Admission and preemption: which jobs get the session's sequences and KV cache pages. A job with a
+ * limit on its tokens reserves all its pages when it starts, so it never waits. A job without one
+ * reserves a share, and asks for more as it goes. */
+#ifndef SNUG_ENGINE_GENERATION_ADMISSION_H
+#define SNUG_ENGINE_GENERATION_ADMISSION_H
+
+#include "engine/session.h"
+
+/* Returns a job whose sequence holds the prompt, evaluated as far as the prefix cache had it; or
+ * NULL if there is no room now. The session must be in use. */
+snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
+                          const snug_generate_options *options);
+/* Frees a job's sequence and reservation. Its tokens stay in the prefix cache. */
+void admission_release(snug_job *job);
+
+/* Before a job's prefill begins, reuses what other jobs have evaluated since it was admitted. */
+void admission_refresh_prefix(snug_job *job);
+
+/* Grants pages to jobs that have outgrown their reservations, the oldest first. If all jobs wait
+ * for each other, the youngest is preempted, and recomputes its tokens when there is room. */
+void admission_grant_pages(snug_session *session);
+
+/* Evicts cached prefixes until the pool has the pages that these spans are about to take. */
+void admission_make_room(snug_session *session, const Span *spans, uint32_t count);
+
+/* The pages that all jobs have reserved, with shared pages counted once. */
+uint32_t admission_reserved_pages(const snug_session *session);
+
+#endif

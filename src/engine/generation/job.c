@@ -1,0 +1,241 @@
+#include "engine/generation/job.h"
+
+#include "base/progress.h"
+#include "engine/session.h"
+#include "os/thread.h"
+#include "runtime/cache_range.h"
+#include "sampling/suppressed_tokens.h"
+
+/* Covers the session's own struct, its thread pool and the rounding of small allocations. */
+#define SESSION_STRUCT_BYTES (128 * KIB)
+/* After a rejected guess, a recurrent model evaluates the accepted ones again. With more than this
+ * many of them waiting, it catches up before it drafts again. */
+#define MOST_TOKENS_BEHIND 8
+
+enum { TURN_SNAPSHOT, OPENING_SNAPSHOT };
+
+uint64_t job_buffers_bytes(const snug_model *model, const PlanRequest *request) {
+    const uint32_t vocabulary = model->graph->vocabulary;
+    return SESSION_STRUCT_BYTES + ledger_cost((uint64_t)request->sequences * sizeof(snug_job)) +
+           size_max(request->batch, MOST_CHOSEN_BATCH) * sizeof(int32_t) +
+           ledger_cost(sampler_scratch_bytes(vocabulary)) +
+           ledger_cost(vocabulary * sizeof(float)) +
+           ledger_cost(output_buffers_bytes(model, request->sequences));
+}
+
+snug_status job_buffers_init(JobBuffers *buffers, Ledger *ledger, const snug_model *model,
+                             const Plan *plan, snug_error *error) {
+    const uint32_t vocabulary = model->graph->vocabulary, sequences = plan->request.sequences;
+    buffers->jobs = ledger_alloc(ledger, sequences * sizeof *buffers->jobs);
+    buffers->batch_tokens = ledger_alloc(ledger, plan->batch * sizeof *buffers->batch_tokens);
+    buffers->sampler_scratch = ledger_alloc(ledger, sampler_scratch_bytes(vocabulary));
+    buffers->adjusted_logits = ledger_alloc(ledger, vocabulary * sizeof(float));
+    const bool has_all = output_buffers_init(&buffers->output, ledger, model, sequences) &&
+                         buffers->jobs != NULL && buffers->batch_tokens != NULL &&
+                         buffers->sampler_scratch != NULL && buffers->adjusted_logits != NULL;
+    return has_all ? SNUG_OK : FAIL_MEMORY(ledger, "sampling", error);
+}
+
+void job_buffers_free(JobBuffers *buffers) {
+    ledger_free(buffers->jobs);
+    ledger_free(buffers->batch_tokens);
+    ledger_free(buffers->sampler_scratch);
+    ledger_free(buffers->adjusted_logits);
+    output_buffers_free(&buffers->output);
+}
+
+void job_finish(snug_job *job, snug_finish reason) {
+    if (!job->done) {
+        job->done = true;
+        job->result.finish = reason;
+    }
+}
+
+void job_fail(snug_job *job, const snug_error *cause) {
+    job->failure = *cause;
+    job->done = true;
+}
+
+/* ---- Prefill ---- */
+
+/* Where the snapshot for the conversation's next turn goes, or 0. A recurrent state serves only the
+ * very position that the next prompt will share. Rings can be trimmed a little, so their snapshot
+ * waits for the end of the prompt and needs no pass that stops early. */
+static uint32_t turn_snapshot_position(const snug_job *job) {
+    const KvCache *cache = job->sequence->cache;
+    if (!job->session->plan->snapshots || !cache->can_copy) {
+        return 0;
+    }
+    return cache->is_recurrent ? job->sequence->stable_length
+           : cache->has_rings  ? job->prompt_length
+                               : 0;
+}
+
+/* A recurrent model's second snapshot serves an edited question, another chat with the same system
+ * prompt, and a turn that drops the reasoning from a round of tool calls. Stopping for it costs a
+ * pass, so if the opening ends soon, the position at which this prefill starts is used instead. */
+static uint32_t opening_snapshot_position(const snug_job *job) {
+    const uint32_t start = job->sequence->length;
+    if (!job->sequence->cache->is_recurrent || job->opening_length < start) {
+        return 0;
+    }
+    const uint32_t worth_a_pass =
+        session_streams_weights(job->session) ? job->session->plan->plan->batch : CACHE_PAGE_TOKENS;
+    return job->opening_length - start >= worth_a_pass ? job->opening_length : start;
+}
+
+void job_snapshot_if_due(snug_job *job) {
+    if (job->snapshot_at == 0 || job->snapshot_at != job->sequence->length) {
+        return;
+    }
+    const uint32_t last = turn_snapshot_position(job);
+    const bool is_last = job->snapshot_at == last;
+    kv_cache_save(job->sequence->cache, job->sequence->index,
+                  is_last ? TURN_SNAPSHOT : OPENING_SNAPSHOT);
+    job->snapshot_at = is_last ? 0 : last;
+}
+
+void job_begin_prefill(snug_job *job, bool repeated) {
+    const Sequence *sequence = job->sequence;
+    /* A repeated prompt ends on the path that it took the first time, to get the same answer. */
+    const bool as_if_cold =
+        job->options.exact_reuse || (repeated && sequence->exact_length == sequence->length);
+    job->prefill_path = prefill_path(job->session->plan->plan,
+                                     job->prompt_length - (as_if_cold ? 0 : sequence->length));
+    job->result.reused_tokens = sequence->length;
+    const uint32_t opening = opening_snapshot_position(job), last = turn_snapshot_position(job);
+    job->snapshot_at = opening != 0 && opening < last ? opening : last;
+}
+
+void job_recompute(snug_job *job) {
+    const uint32_t reused = job->result.reused_tokens;
+    sequence_trim(job->sequence, 0);
+    job_begin_prefill(job, false);
+    job->result.reused_tokens = reused;
+    job->prefill_path = prefill_path(job->session->plan->plan, job->prefill_path_end);
+    job->recomputing = true;
+}
+
+bool job_report_prefill(snug_job *job) {
+    const uint32_t reused = job->result.reused_tokens;
+    snug_error cancelled;
+    if (progress_report(&job->options.progress, "prompt", job->sequence->length - reused,
+                        job->prompt_length - reused, &cancelled) != SNUG_OK) {
+        job_fail(job, &cancelled);
+    }
+    return !job->done;
+}
+
+/* ---- Decode ---- */
+
+static uint32_t longest_useful_draft(const snug_job *job) {
+    const Plan *plan = job->session->plan->plan;
+    const KvCache *cache = job->sequence->cache;
+    const uint32_t behind = job->length - job->sequence->length;
+    if (behind > MOST_TOKENS_BEHIND || (cache->is_recurrent && !cache->can_copy)) {
+        return 0;
+    }
+    uint64_t most = size_min(job->session->plan->draft_tokens, plan->output_rows - 1);
+    most = size_min(most, size_sub(plan->batch, behind));
+    most = size_min(most, plan->context - job->length - 1);
+    most = size_min(most, (uint64_t)job->reserved_pages * CACHE_PAGE_TOKENS - job->length);
+    if (job->options.max_tokens >= 0) {
+        most = size_min(most, (uint64_t)job->options.max_tokens - job->result.new_tokens - 1);
+    }
+    /* A draft must not cross the length at which LongRoPE switches its angles. */
+    const uint32_t switches_after = plan->request.graph->extended_after;
+    if (switches_after != 0 && job->length <= switches_after + 1) {
+        most = size_min(most, size_sub(switches_after, job->length));
+    }
+    return (uint32_t)most;
+}
+
+void job_draft(snug_job *job) {
+    snug_error cause;
+    if (drafter_draft(&job->drafter, job->sequence, job->length, longest_useful_draft(job),
+                      &job->drafted, &cause) != SNUG_OK) {
+        job_fail(job, &cause);
+    }
+}
+
+/* Returns -1, and fails the job, if no token is possible. */
+static int32_t sample_token(snug_job *job, const float *logits) {
+    const snug_model *model = job->session->plan->model;
+    const int32_t *tokens = job->sequence->tokens;
+    Reply *reply = job->output.reply;
+    const bool is_constrained = reply != NULL && reply_is_constrained(reply);
+    const Value *suppressed = suppressed_tokens_find(model->checkpoint);
+    const bool is_adjusted = is_constrained || suppressed != NULL || sampler_adjusts(&job->sampler);
+    float *adjusted = job->session->buffers.adjusted_logits;
+    if (is_adjusted) {
+        sampler_adjust(&job->sampler, logits, tokens + job->prompt_length,
+                       job->length - job->prompt_length, adjusted);
+        suppressed_tokens_mask(suppressed, adjusted, model->graph->vocabulary);
+    }
+    if (is_constrained) {
+        reply_mask(reply, adjusted, model->graph->vocabulary);
+    }
+    const int32_t id =
+        sampler_pick(&job->sampler, is_adjusted ? adjusted : logits, tokens, job->length);
+    if (id >= 0) {
+        return id;
+    }
+    snug_error cause;
+    if (is_adjusted && sampler_pick(&job->sampler, logits, NULL, 0) >= 0) {
+        error_set(&cause, SNUG_BAD_USAGE,
+                  "no token can follow at position %u: the logit biases or the schema rule out all",
+                  job->length);
+    } else {
+        (void)cache_range_explain_logits(session_runtime(job->session), job->length, &cause);
+    }
+    job_fail(job, &cause);
+    return -1;
+}
+
+static void emit_token(snug_job *job, int32_t id, const float *logits) {
+    job->sequence->tokens[job->length++] = id;
+    job->result.new_tokens++;
+    output_stream_push(&job->output, id, logits);
+    if (job->output.ended) {
+        job_finish(job, job->output.reason);
+    } else if (job->result.new_tokens == job->options.max_tokens) {
+        job_finish(job, SNUG_FINISH_MAX_TOKENS);
+    } else if (job->length >= job->session->plan->plan->context) {
+        job_finish(job, SNUG_FINISH_CONTEXT_FULL);
+    }
+}
+
+static void note_time(snug_job *job) {
+    const double now = os_seconds();
+    if (job->length == job->prompt_length) {
+        job->result.prompt_seconds = now - job->start_time;
+        job->first_token_time = now;
+    }
+    job->result.decode_seconds = now - job->first_token_time;
+}
+
+void job_sample(snug_job *job, const float *logits) {
+    const uint32_t evaluated = job->length;
+    note_time(job);
+    if (job->options.max_tokens == 0) {
+        job_finish(job, SNUG_FINISH_MAX_TOKENS);
+    }
+    uint32_t accepted = 0;
+    for (bool matched = true; matched && !job->done; logits += job->sampler.vocabulary) {
+        const int32_t id = sample_token(job, logits);
+        if (id < 0) {
+            break;
+        }
+        matched = accepted < job->drafted && id == job->sequence->tokens[job->length];
+        accepted += matched;
+        emit_token(job, id, logits);
+    }
+    drafter_learn(&job->drafter, job->drafted, accepted);
+    job->result.drafted_tokens += job->drafted;
+    job->result.accepted_tokens += accepted;
+    job->drafted = 0;
+    sequence_trim(job->sequence, evaluated + accepted);
+    if (job->done && job->failure.status == SNUG_OK) {
+        output_stream_finish(&job->output);
+    }
+}

@@ -1,0 +1,88 @@
+/* A job is one generation: a prompt to prefill, then tokens to decode. This file has what a job
+ * does by itself, such as sampling. admission.c starts jobs, and scheduler.c batches them. */
+#ifndef SNUG_ENGINE_GENERATION_JOB_H
+#define SNUG_ENGINE_GENERATION_JOB_H
+
+#include "engine/generation/output.h"
+#include "engine/generation/prefill.h"
+#include "engine/generation/speculation.h"
+#include "sampling/sampler.h"
+
+struct snug_job {
+    snug_session *session;
+    /* Holds the prompt and then the new tokens. NULL while the job's place in the session is free.
+     */
+    Sequence *sequence;
+    uint64_t started_at, decoded_at; /* the session's clock at admission and at the last decode */
+    bool done;
+    bool
+        abandoned; /* the caller has ended the job, but a pass with its tokens is still in flight */
+
+    snug_generate_options options;
+    uint32_t prompt_length;
+    uint32_t length; /* the prompt and the new tokens */
+    /* The start of the prompt that other prompts are likely to share, such as a system prompt. */
+    uint32_t opening_length;
+    uint32_t reserved_pages; /* of the KV cache */
+    uint32_t snapshot_at;    /* the position of the next snapshot to take, or 0 */
+    MatmulPath prefill_path;
+    uint32_t prefill_path_end; /* tokens from this position on take the matmul path of decoding */
+    bool prefill_begun;
+    bool recomputing;   /* the job lost its KV cache, and its tokens are being evaluated again */
+    uint32_t in_flight; /* tokens in passes that were submitted and have not completed */
+    uint32_t drafted;   /* guesses after `length`, which the next pass verifies */
+
+    Sampler sampler;
+    Drafter drafter;
+    OutputStream output;
+
+    double start_time, first_token_time;
+    uint64_t read_bytes_at_start;
+    snug_result result;
+    snug_error failure;
+};
+
+/* A session's memory for generating. Jobs sample one at a time, so they share most of it. */
+typedef struct JobBuffers {
+    snug_job *jobs; /* job `i` runs on sequence `i` */
+    int32_t *batch_tokens;
+    void *sampler_scratch;
+    float *adjusted_logits; /* a row of logits after biases, penalties and masks */
+    OutputBuffers output;
+} JobBuffers;
+
+uint64_t job_buffers_bytes(const snug_model *model, const PlanRequest *request);
+/* Free `buffers` whether or not this succeeds. */
+snug_status job_buffers_init(JobBuffers *buffers, Ledger *ledger, const snug_model *model,
+                             const Plan *plan, snug_error *error);
+void job_buffers_free(JobBuffers *buffers);
+
+static inline bool job_is_running(const snug_job *job) {
+    return job->sequence != NULL && !job->done;
+}
+
+/* Whether a job's next token needs a page that it has not been granted. */
+static inline bool job_waits_for_pages(const snug_job *job) {
+    return job_is_running(job) && cache_pages_for(job->length) > job->reserved_pages;
+}
+
+/* Plans the prefill of what the job's sequence lacks of its prompt. `repeated` says that the prefix
+ * cache had the whole prompt. */
+void job_begin_prefill(snug_job *job, bool repeated);
+/* Empties a job's sequence. Its tokens will be evaluated again, to the bits of a cold run. */
+void job_recompute(snug_job *job);
+/* Takes the snapshot at `snapshot_at`, if the sequence has just come that far. */
+void job_snapshot_if_due(snug_job *job);
+/* Tells the caller how far the prefill is. Returns false if the caller cancelled the job. */
+bool job_report_prefill(snug_job *job);
+
+/* Appends a draft to the job's tokens, if the plan speculates and a draft seems worth it. */
+void job_draft(snug_job *job);
+/* Samples and emits a token from each row of logits, for as long as the samples match the draft. */
+void job_sample(snug_job *job, const float *logits);
+
+/* Leaves a job that is already done as it is. */
+void job_finish(snug_job *job, snug_finish reason);
+void job_fail(snug_job *job, const snug_error *cause);
+
+#endif

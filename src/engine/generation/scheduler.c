@@ -1,0 +1,253 @@
+/* Continuous batching with chunked prefill. A step is one decode pass for all jobs that are past
+ * their prompts, and one prefill pass for a chunk of the others. The two kinds round differently,
+ * so mixing them in one pass would let a neighbour change a job's tokens. In a cluster several
+ * passes are in flight at once, and a step completes only the oldest. */
+#include "engine/generation/scheduler.h"
+
+#include "engine/generation/admission.h"
+
+#include <string.h>
+
+/* While other jobs decode, a prefill chunk is the batch divided by this. */
+#define CHUNK_DIVISOR 4
+/* Chunks of fewer tokens would waste the kernels' time. */
+#define LEAST_CHUNK 64
+/* Ranks idle while a pipeline fills and drains. A prompt is cut into this many chunks for each
+ * further rank, which keeps that idle time to about one part in as many. */
+#define CHUNKS_PER_STAGE 16
+
+/* A pass that is being filled. */
+typedef struct BatchBuilder {
+    snug_session *session;
+    Span spans[PLAN_MAX_SEQUENCES];
+    uint32_t span_count;
+    uint32_t tokens, room; /* how many tokens it has, and how many more it can take */
+    MatmulPath path;
+} BatchBuilder;
+
+static bool has_no_new_tokens(const snug_job *job) {
+    return job->length == job->prompt_length;
+}
+
+static bool needs_prefill(const snug_job *job) {
+    return has_no_new_tokens(job) || job->recomputing;
+}
+
+static uint32_t unsubmitted_tokens(const snug_job *job) {
+    return job->length + job->drafted - job->sequence->length - job->in_flight;
+}
+
+/* Adds up to `most` of a job's tokens. The span asks for logits only if it has the last of them. */
+static void add_span(BatchBuilder *batch, snug_job *job, uint32_t most) {
+    const uint32_t left = unsubmitted_tokens(job);
+    const uint32_t count = (uint32_t)size_min(size_min(most, left), batch->room);
+    if (count == 0) {
+        return;
+    }
+    Span *span = &batch->spans[batch->span_count++];
+    *span = sequence_span(job->sequence, count, count == left ? job->drafted + 1 : 0);
+    span->position += job->in_flight;
+    memcpy(batch->session->buffers.batch_tokens + batch->tokens,
+           job->sequence->tokens + span->position, count * sizeof *job->sequence->tokens);
+    job->in_flight += count;
+    batch->tokens += count;
+    batch->room -= count;
+}
+
+static void complete_pass(snug_session *session) {
+    TokenBatch batch;
+    const float *logits;
+    snug_error cause;
+    const bool ran = runtime_complete(session_runtime(session), &batch, &logits, &cause) == SNUG_OK;
+    for (const Span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
+        snug_job *job = &session->buffers.jobs[span->sequence];
+        job->in_flight -= span->count;
+        if (ran) {
+            sequence_advance(job->sequence, span->count,
+                             prefill_is_exact(session->plan->plan, batch.path));
+            job_snapshot_if_due(job);
+        } else {
+            job_fail(job, &cause);
+        }
+        if (!job->done && (!has_no_new_tokens(job) || job_report_prefill(job)) &&
+            span->outputs > 0) {
+            job->recomputing = false;
+            job_sample(job, logits);
+        }
+        if (job->abandoned && job->in_flight == 0) {
+            admission_release(job);
+        }
+        logits += (size_t)span->outputs * session->plan->model->graph->vocabulary;
+    }
+}
+
+/* Returns false for an empty batch. */
+static bool submit_pass(BatchBuilder *batch) {
+    snug_session *session = batch->session;
+    Runtime *runtime = session_runtime(session);
+    if (batch->span_count == 0) {
+        return false;
+    }
+    admission_make_room(session, batch->spans, batch->span_count);
+    runtime_submit(runtime, &(TokenBatch){session->buffers.batch_tokens, batch->spans,
+                                          batch->span_count, batch->path, MATMUL_FUSED});
+    if (runtime->in_flight == runtime_depth(runtime)) {
+        complete_pass(session);
+    }
+    return true;
+}
+
+/* ---- Decode ---- */
+
+/* Past a certain length LongRoPE changes the angles of every position, so the KV cache is stale. */
+static void recompute_if_extended(snug_job *job) {
+    if (!job->sequence->extended &&
+        length_is_extended(job->session->plan->model->graph, job->length)) {
+        job->sequence->extended = true;
+        job->prefill_path_end = job->length;
+        job_recompute(job);
+    }
+}
+
+/* Shortens a list of jobs to the `wanted` that have waited longest, and keeps their order. */
+static void keep_longest_waiting(snug_job **jobs, uint32_t count, uint32_t wanted) {
+    while (count > wanted) {
+        uint32_t latest = 0;
+        for (uint32_t i = 1; i < count; i++) {
+            latest = jobs[i]->decoded_at >= jobs[latest]->decoded_at ? i : latest;
+        }
+        memmove(&jobs[latest], &jobs[latest + 1], (--count - latest) * sizeof(snug_job *));
+    }
+}
+
+/* Returns whether it did anything. `*decoding` counts the jobs that are past their prefill. */
+static bool decode(snug_session *session, uint32_t *decoding) {
+    snug_job *ready[PLAN_MAX_SEQUENCES];
+    uint32_t count = 0;
+    EACH_JOB(session, job) {
+        if (job_is_running(job) && !job_waits_for_pages(job)) {
+            recompute_if_extended(job);
+            ready[count] = job;
+            count += !needs_prefill(job) && job->in_flight == 0;
+            *decoding += !needs_prefill(job);
+        }
+    }
+    /* Speculation saves reads of the weights, which several jobs in one pass share anyway. */
+    if (count == 1 && *decoding == 1) {
+        job_draft(ready[0]);
+    }
+    /* In a cluster the jobs are split into a group for each rank, so that all ranks have work. */
+    const uint32_t taken =
+        (uint32_t)size_min(count, size_div_up(*decoding, runtime_depth(session_runtime(session))));
+    keep_longest_waiting(ready, count, taken);
+    BatchBuilder batch = {
+        .session = session, .room = session->plan->plan->batch, .path = MATMUL_FUSED};
+    for (uint32_t i = 0; i < taken; i++) {
+        ready[i]->decoded_at = ++session->clock;
+        if (!ready[i]->done) {
+            add_span(&batch, ready[i], batch.room - (taken - 1 - i));
+        }
+    }
+    return submit_pass(&batch) || taken > 0;
+}
+
+/* ---- Prefill ---- */
+
+/* A job that recomputes takes each token through the path that it took before, for the same bits.
+ */
+static MatmulPath next_path(const snug_job *job) {
+    return job->sequence->length < job->prefill_path_end ? job->prefill_path : MATMUL_FUSED;
+}
+
+/* How many tokens a job can prefill now. It stops at a snapshot and where its path changes. */
+static uint32_t prefill_tokens_ready(const snug_job *job) {
+    const uint32_t done = job->sequence->length;
+    const uint32_t stop = job->snapshot_at > done        ? job->snapshot_at
+                          : job->prefill_path_end > done ? job->prefill_path_end
+                                                         : job->length;
+    return job_waits_for_pages(job) ? 0 : stop - done - job->in_flight;
+}
+
+/* The oldest job that can prefill and is younger than `after`, which may be NULL; or NULL. */
+static snug_job *next_prefill(const snug_session *session, const snug_job *after) {
+    snug_job *oldest = NULL;
+    EACH_JOB(session, job) {
+        if (job_is_running(job) && needs_prefill(job) && prefill_tokens_ready(job) > 0 &&
+            (after == NULL || job->started_at > after->started_at) &&
+            (oldest == NULL || job->started_at < oldest->started_at)) {
+            oldest = job;
+        }
+    }
+    return oldest;
+}
+
+static void add_prefill(BatchBuilder *batch, snug_job *job) {
+    if (!job->prefill_begun) {
+        job->prefill_begun = true;
+        job_snapshot_if_due(job);
+        if (!job_report_prefill(job)) {
+            return;
+        }
+    }
+    add_span(batch, job, prefill_tokens_ready(job));
+}
+
+uint32_t scheduler_chunk_tokens(const snug_session *session, uint32_t prompt_tokens,
+                                bool others_decode) {
+    const uint32_t batch = session->plan->plan->batch;
+    /* Where weights are streamed, a pass costs about the same whatever its size. */
+    if (session_streams_weights(session)) {
+        return batch;
+    }
+    uint64_t most = others_decode ? batch / CHUNK_DIVISOR : batch;
+    const uint32_t depth = runtime_depth(session_runtime(session));
+    if (depth > 1) {
+        const uint32_t chunks = CHUNKS_PER_STAGE * (depth - 1);
+        most = size_min(most, size_round_down(prompt_tokens / chunks, LEAST_CHUNK / 2));
+    }
+    return (uint32_t)size_min(batch, size_max(most, LEAST_CHUNK));
+}
+
+/* The oldest prompt gets at least half of the pass. Younger prompts that fit whole into the rest
+ * need not wait for it to end. Returns whether any job had something to prefill. */
+static bool prefill(snug_session *session, bool others_decode) {
+    snug_job *first = next_prefill(session, NULL);
+    if (first == NULL) {
+        return false;
+    }
+    for (snug_job *job = first; job != NULL; job = next_prefill(session, job)) {
+        if (!job->prefill_begun) {
+            admission_refresh_prefix(job);
+        }
+    }
+    const uint32_t uncached = first->length - first->result.reused_tokens;
+    BatchBuilder batch = {.session = session,
+                          .room = scheduler_chunk_tokens(session, uncached, others_decode),
+                          .path = next_path(first)};
+    const uint32_t kept = (uint32_t)size_min(unsubmitted_tokens(first), size_div_up(batch.room, 2));
+    for (snug_job *job = first; (job = next_prefill(session, job)) != NULL;) {
+        if (next_path(job) == batch.path && unsubmitted_tokens(job) <= batch.room - kept) {
+            add_prefill(&batch, job);
+        }
+    }
+    add_prefill(&batch, first);
+    (void)submit_pass(&batch);
+    return true;
+}
+
+bool snug_session_step(snug_session *session) {
+    if (session->tenants[TENANT_TARGET].users == 0) {
+        return false; /* without jobs, the session may be unloaded */
+    }
+    admission_grant_pages(session);
+    uint32_t decoding = 0;
+    const bool decoded = decode(session, &decoding);
+    if (prefill(session, decoding > 0) || decoded) {
+        return true;
+    }
+    const bool has_pass_in_flight = session_runtime(session)->in_flight > 0;
+    if (has_pass_in_flight) {
+        complete_pass(session);
+    }
+    return has_pass_in_flight;
+}
