@@ -30,6 +30,7 @@ void error_set(snug_error *error, snug_status status, const char *format, ...) {
     va_end(arguments);
     replace_unprintable(message);
     error->status = status;
+    error->is_damaged = false;
     memcpy(error->message, message, strlen(message) + 1);
 }
 
@@ -42,5 +43,7 @@ void error_prefix(snug_error *error, const char *format, ...) {
     va_start(arguments, format);
     (void)vsnprintf(context, sizeof context, format, arguments);
     va_end(arguments);
+    const bool is_damaged = error->is_damaged;
     error_set(error, error->status, "%s: %s", context, error->message);
+    error->is_damaged = is_damaged;
 }

@@ -16,6 +16,18 @@ void error_prefix(snug_error *error, const char *format, ...) PRINTF_LIKE(2);
 /* Sets the error and yields `status`. As a macro, it lets the static analyser see the result. */
 #define FAIL(error, status, ...) (error_set((error), (status), __VA_ARGS__), (status))
 
+/* Sets the error's `is_damaged`, which error_set clears and error_prefix keeps. */
+static inline snug_status error_mark_damaged(snug_error *error) {
+    if (error != NULL) {
+        error->is_damaged = true;
+    }
+    return SNUG_BAD_MODEL;
+}
+
+/* A SNUG_BAD_MODEL that blames this copy of a file, and not the model itself. */
+#define FAIL_CORRUPT(error, ...)                                                                   \
+    (error_set((error), SNUG_BAD_MODEL, __VA_ARGS__), error_mark_damaged(error))
+
 /* Returns from the calling function if `call` fails. */
 #define TRY(call)                                                                                  \
     do {                                                                                           \

@@ -85,10 +85,10 @@ snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_erro
 
 snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error) {
     if (size_add(offset, bytes) > file->size) {
-        return FAIL(error, SNUG_BAD_MODEL,
-                    "%s is cut off: it has %" PRIu64 " bytes, but needs at least %" PRIu64
-                    ". Download it again",
-                    file->path, file->size, size_add(offset, bytes));
+        return FAIL_CORRUPT(error,
+                            "%s is cut off: it has %" PRIu64 " bytes, but needs at least %" PRIu64
+                            ". Download it again",
+                            file->path, file->size, size_add(offset, bytes));
     }
     return bytes == 0 ? SNUG_OK : file->read(file, offset, out, bytes, error);
 }

@@ -185,9 +185,10 @@ static snug_status feed(TreeBuilder *builder, JsonParser *parser, TextView bytes
     }
     size_t into_bytes;
     const char *reason = json_parser_explain(parser, &into_bytes);
-    return FAIL(builder->error, SNUG_BAD_MODEL, "%s is not valid JSON near byte %" PRIu64 " (%s)%s",
-                builder->name, offset + size_min(into_bytes, bytes.length), reason,
-                builder->is_file ? ". Mend it, or download it again" : "");
+    error_set(builder->error, SNUG_BAD_MODEL, "%s is not valid JSON near byte %" PRIu64 " (%s)%s",
+              builder->name, offset + size_min(into_bytes, bytes.length), reason,
+              builder->is_file ? ". Mend it, or download it again" : "");
+    return builder->is_file ? error_mark_damaged(builder->error) : SNUG_BAD_MODEL;
 }
 
 static snug_status feed_all(TreeBuilder *builder, JsonParser *parser, TextReader *reader) {
@@ -281,8 +282,8 @@ snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
         status = json_read(arena, file, 0, file->size, visitor, root, error);
     }
     if (status == SNUG_OK && (*root)->kind != VALUE_OBJECT) {
-        status = FAIL(error, SNUG_BAD_MODEL, "%s does not hold a JSON object. Download it again",
-                      file->path);
+        status =
+            FAIL_CORRUPT(error, "%s does not hold a JSON object. Download it again", file->path);
     }
     file_close(file);
     return status;

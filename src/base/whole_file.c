@@ -54,10 +54,11 @@ snug_status impostor_check(File *file, snug_error *error) {
         if (placeholders[i].diagnosis != NULL) {
             return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, placeholders[i].diagnosis);
         }
-        return FAIL(error, SNUG_BAD_MODEL,
-                    "%s holds a web server's message (%.*s); check the address and download it "
-                    "again, following redirects (curl -fL), logged in if the model is gated",
-                    file->path, (int)strcspn(text, "\r\n"), text);
+        return FAIL_CORRUPT(
+            error,
+            "%s holds a web server's message (%.*s); check the address and download it "
+            "again, following redirects (curl -fL), logged in if the model is gated",
+            file->path, (int)strcspn(text, "\r\n"), text);
     }
     return SNUG_OK;
 }

@@ -199,7 +199,9 @@ void hub_suggest_repair(Ledger *ledger, const char *path, snug_error *error) {
     if (error && name.text[0]) {
         const bool plain = name.text[strspn(name.text, WORD_CHARACTERS "/:@")] == '\0';
         const char *quote = plain ? "" : "'";
+        const bool is_damaged = error->is_damaged;
         error_set(error, error->status, "%s. `snug pull %s%s%s` repairs damaged files in the cache",
                   error->message, quote, name.text, quote);
+        error->is_damaged = is_damaged;
     }
 }

@@ -135,6 +135,23 @@ static void bad_syntax_is_refused(void **state) {
     }
 }
 
+static void only_a_file_is_blamed_as_damaged(void **state) {
+    Fixture *with = *state;
+    Ledger ledger;
+    ledger_init(&ledger, MIB);
+    Arena arena = {.ledger = &ledger};
+    MemoryFile file = memory_file("x.json", TEXT_LITERAL("{"));
+    const Value *root;
+    assert_int_equal(json_read(&arena, &file.base, 0, 1, NULL, &root, &with->error),
+                     SNUG_BAD_MODEL);
+    error_prefix(&with->error, "a model");
+    assert_true(with->error.is_damaged);
+    arena_release(&arena);
+    add(with, "{", 1);
+    expect_refusal(with, "not valid JSON");
+    assert_false(with->error.is_damaged);
+}
+
 static void pythons_words_are_numbers(void **state) {
     add(*state, "[NaN, Infinity, -Infinity, 1E0, \"\\\"NaN\\\\\", NaN]", 1);
     const Value *items = parse(*state)->items;
@@ -182,6 +199,7 @@ int main(void) {
         cmocka_unit_test_setup_teardown(an_escaped_half_of_a_pair_is_replaced_and_swallows_nothing,
                                         set_up, tear_down),
         cmocka_unit_test_setup_teardown(bad_syntax_is_refused, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(only_a_file_is_blamed_as_damaged, set_up, tear_down),
         cmocka_unit_test_setup_teardown(pythons_words_are_numbers, set_up, tear_down),
         cmocka_unit_test_setup_teardown(limits_are_stated, set_up, tear_down),
         cmocka_unit_test_setup_teardown(running_out_of_memory_anywhere_leaks_nothing, set_up,
