@@ -20,6 +20,8 @@ C_FILES = $(shell find include src tests examples bench -name '*.[ch]')
 # CMake's own make would otherwise inherit this one's job server and warn about it.
 compile = MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS)
 COMPILE = $(call compile,$(BUILD))
+# Without these the web page shows plain text, which CMake warns of.
+PAGE_PACKAGES = tools/install-packages page || true
 
 # Not every shell expands the ~ of PREFIX=~/.local.
 FULL_PREFIX = $(shell realpath -ms '$(patsubst ~/%,$(HOME)/%,$(PREFIX))')
@@ -38,6 +40,7 @@ DEMO_QUESTION = Why is the sky blue?
 
 all:
 	@tools/install-packages build
+	@$(PAGE_PACKAGES)
 	@cmake -B $(BUILD) --log-level=WARNING $(CMAKE_FLAGS)
 	@$(COMPILE) --target snug snug_shared manuals limits
 
@@ -50,12 +53,13 @@ uninstall:
 	@$(REFRESH_LIBRARIES)
 
 deb tarball: all
-	@$(if $(filter deb,$@),tools/install-packages deb)
+	@tools/install-packages page $(filter deb,$@)
 	cpack --config $(BUILD)/CPackConfig.cmake -G $(if $(filter deb,$@),DEB,TGZ)
 
 # The build remembers the ggml, so a later `make` keeps the module up to date.
 ggml:
 	@tools/install-packages build
+	@$(PAGE_PACKAGES)
 	@$(if $(GGML),true,tools/install-ggml '$(GGML_PREFIX)' '$(GGML_PACKAGE)')
 	@cmake -B $(BUILD) --log-level=WARNING -DSNUG_GGML='$(GGML_PREFIX)' $(CMAKE_FLAGS)
 	@$(COMPILE) --target snug snug_shared
@@ -78,12 +82,14 @@ demo: all
 
 configure-tests:
 	@tools/install-packages build test
+	@$(PAGE_PACKAGES)
 	@cmake -B $(BUILD) --log-level=WARNING -DSNUG_TESTS=ON $(CMAKE_FLAGS)
 
 build-tests: configure-tests
 	@$(COMPILE)
 
 test: build-tests $(VENV)/test.installed
+	tools/check-calls $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	SNUG_BUILD_DIR=$(BUILD) $(VENV)/bin/pytest tests --ignore=tests/reference
 

@@ -5,6 +5,7 @@
  *   snug_session_create  carries out a plan
  *   snug_generate        continues a prompt; snug_job_start does so for several at once
  *   snug_turn_create     makes a prompt of a conversation, and takes the answer apart
+ *   snug_engine_create   lets several models share one budget
  *
  * A call that can fail returns a status and fills `error`, which may be NULL. The library never
  * prints or exits. Start an option struct from its _INIT macro, or pass NULL for the defaults:
@@ -297,7 +298,7 @@ SNUG_API snug_status snug_chat_open(const snug_model *model, const snug_chat_opt
                                     snug_chat **chat, snug_error *error);
 SNUG_API void snug_chat_close(snug_chat *chat);
 
-/* Both are the caller's to declare in a plan's `host_bytes`. 0 is no ceiling of the caller's. */
+/* The caller declares the two ceilings in a plan's `host_bytes`. 0 leaves a ceiling unset. */
 typedef struct snug_turn_options {
     size_t struct_size;
     uint64_t working_bytes; /* ceiling on all that snug_turn_create holds at once */
@@ -314,7 +315,7 @@ typedef struct snug_turn_info {
     size_t stable_count; /* the next turn's prompt should start with this many of them */
     const char *text;    /* the prompt, with `keep_text`; else NULL */
     size_t text_length;
-    uint64_t held_bytes; /* it never grows */
+    uint64_t held_bytes; /* what the turn holds, which never grows */
 } snug_turn_info;
 
 /* `request` is the JSON of an OpenAI chat request. This reads `messages`, `tools`, `tool_choice`,
@@ -406,7 +407,7 @@ SNUG_API const snug_cluster_info *snug_cluster_describe(const snug_cluster *clus
 
 /* ---- Plans ---- */
 
-/* Both zero keeps a device out of the plan. */
+/* With both fields 0, the device is left out of the plan. */
 typedef struct snug_device_budget {
     uint64_t bytes;
     double share; /* of its total memory, from 0 to 1, where `bytes` is 0 */
@@ -421,8 +422,8 @@ typedef struct snug_plan_options {
     uint32_t batch;
     uint32_t threads;
     uint32_t sequences;     /* sequences held at once */
-    uint32_t prompt_tokens; /* the planner never picks a context too short for this prompt, */
-    uint32_t new_tokens;    /* and makes room for these if it can */
+    uint32_t prompt_tokens; /* the planner never picks a context too short for this prompt */
+    uint32_t new_tokens;    /* it makes room for this long an answer if it can */
     const char *cache_type_k, *cache_type_v; /* "f16", "q8_0" or "q4_0" */
     const char *kernels;                     /* such as "scalar", "avx2" or "neon" */
     bool all_logits;                         /* needed for scoring */
@@ -436,8 +437,9 @@ typedef struct snug_plan_options {
     const snug_device_budget *device_budgets; /* one for all, or one each; at most what is free */
     const float *device_split;                /* each device's proportion of the layers */
     uint32_t device_budget_count, device_split_count;
-    uint32_t
-        device_layers; /* the last so many must be on devices; any more, the output matrix too */
+    /* The number of trailing layers that must be on devices. A number above the model's own also
+     * places the output matrix. */
+    uint32_t device_layers;
     bool single_device;
     const char *device_record; /* a file that stands in for the devices; the plan cannot be run */
 
@@ -447,7 +449,7 @@ typedef struct snug_plan_options {
      * recurrent state. This doubles the memory of the former, and triples that of the latter. */
     bool snapshots;
     uint32_t host_token_bytes;   /* what the calling program holds for each token of the context */
-    uint32_t host_expert_layers; /* the experts of the first so many layers stay off the devices */
+    uint32_t host_expert_layers; /* this many leading layers keep their experts off the devices */
 
     snug_cluster *cluster;
     const uint64_t *rank_budgets; /* describes a cluster instead; the plan cannot be run */
@@ -685,8 +687,9 @@ SNUG_API snug_status snug_generate(snug_session *session, const int32_t *prompt,
 SNUG_API size_t snug_token_spelling(const snug_model *model, int32_t id, char *bytes,
                                     size_t capacity);
 
-/* ---- Jobs: generations that share a session's passes. None of these calls allocates. On the CPU,
- * the tokens of a job that is greedy or has `exact_reuse` do not depend on any other job. ---- */
+/* ---- Jobs: generations that share a session's passes. None of these calls allocates, except
+ * that a start in a shared engine may load weights. On the CPU, the tokens of a job that is greedy
+ * or has `exact_reuse` do not depend on any other job. ---- */
 
 typedef struct snug_job snug_job;
 
@@ -696,8 +699,8 @@ typedef struct snug_job snug_job;
 SNUG_API snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t count,
                                     const snug_generate_options *options, snug_job **job,
                                     snug_error *error);
-/* Gives each job a token or a piece of its prompt, through its callbacks. Returns false if no job
- * had anything to do. */
+/* One step of continuous batching: decodes a token for each job, or prefills a chunk of its prompt,
+ * and calls its callbacks. Returns false if no job had anything to do. */
 SNUG_API bool snug_session_step(snug_session *session);
 SNUG_API bool snug_job_done(const snug_job *job);
 /* Frees a job, cancelling it unless it is done, and returns how it went. Its tokens stay cached
@@ -707,8 +710,8 @@ SNUG_API snug_status snug_job_end(snug_job *job, snug_result *result, snug_error
 typedef struct snug_session_use {
     size_t struct_size;
     uint32_t jobs;
-    uint32_t reserved_tokens; /* of the plan's `cache_tokens`: held for jobs, */
-    uint32_t cached_tokens;   /* and kept for reuse until a job needs the room */
+    uint32_t reserved_tokens; /* the part of the plan's `cache_tokens` that jobs hold */
+    uint32_t cached_tokens;   /* the part that the prefix cache keeps until a job needs it */
     uint64_t resident_bytes;  /* of the process, now */
     uint64_t disk_read_bytes;
     uint64_t expert_hits, expert_misses; /* of the expert cache, if there is one */
@@ -729,9 +732,9 @@ SNUG_API snug_status snug_score_with_progress(snug_session *session, const int32
 
 typedef struct snug_bench {
     size_t struct_size;
-    uint32_t depth;         /* in: random tokens evaluated first, and not timed */
-    uint32_t prompt_tokens; /* in: then these as a prompt, */
-    uint32_t new_tokens;    /* in: then these one at a time, for all the plan's sequences at once */
+    uint32_t depth;         /* in: random tokens to evaluate first, untimed */
+    uint32_t prompt_tokens; /* in: tokens to prefill after those */
+    uint32_t new_tokens;    /* in: tokens to decode then, in all the plan's sequences at once */
     snug_progress progress; /* in */
     double prompt_seconds, decode_seconds; /* out */
 } snug_bench;

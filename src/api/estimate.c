@@ -14,10 +14,11 @@
 
 #define SAMPLE_BYTES (16 * MIB)
 #define KERNEL_TIMINGS 11
-#define KERNEL_SECONDS 0.04 /* emptying the caches included */
+#define KERNEL_SECONDS 0.04 /* the time limit for one type, with the cache flushes */
 /* A pass takes about this much longer than its matrix products alone. */
 #define PASS_FACTOR 1.1
-/* Every type reads these bytes as ordinary numbers: no NaN, and nothing subnormal. */
+/* The byte that fills the sample. Every weight type reads it as ordinary numbers, without the NaNs
+ * or subnormals that would distort a timing. */
 #define SAMPLE_FILL 0x31
 #define ASSUMED_DISK_BYTES_PER_SECOND 2e9
 #define ASSUMED_SMALL_READS_BYTES_PER_SECOND 4e8

@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-/* A fine-tune or another quantisation changes nearly every block of the tensors that it touches.
- * Added tokens change a table's end, and so does a copy that broke off. */
+/* A tensor is sampled at its start, middle and end. A fine-tune or another quantisation changes
+ * nearly every block, and added tokens or a copy that broke off change the end. */
 #define SAMPLES 3
 #define SAMPLE_BYTES KIB
 #define PIECE_BYTES (64 * KIB)
@@ -75,7 +75,7 @@ static snug_status add_weights(Hasher *hash, const Checkpoint *checkpoint, bool 
     return SNUG_OK;
 }
 
-/* A model that is only planned for may be remote, at a request for each read. */
+/* A model that is only planned for may be on a hub, where each sample would cost a request. */
 static bool is_local(const Checkpoint *checkpoint) {
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
         if (!file_is_local(checkpoint->files[i])) {

@@ -1,11 +1,11 @@
-/* Tells checkpoints apart. */
+/* Hashes a checkpoint, so that ranks can check that they all have the same one. */
 #ifndef SNUG_CLUSTER_FINGERPRINT_H
 #define SNUG_CLUSTER_FINGERPRINT_H
 
 #include "cluster/protocol.h"
 #include "format/checkpoint.h"
 
-/* Of samples of the weights, unless it `reads_all`. */
+/* Hashes only samples of the weights, unless `reads_all` is set. */
 snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Fingerprint *taken,
                              snug_error *error);
 

@@ -114,7 +114,8 @@ static snug_status divide_layers(Negotiation *negotiation, const float *split) {
     return status;
 }
 
-/* Sets every share to the least that a rank has planned. Returns false if that asks nothing new. */
+/* Sets every share to the smallest context and batch that any rank has planned, and `with_cache`
+ * the smallest KV cache too. Returns whether the ranks have to plan again. */
 static bool level_shares(ClusterPlan *cluster, bool with_cache) {
     RankShare least = cluster->answers->share;
     bool fits = true;

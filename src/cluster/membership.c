@@ -40,8 +40,8 @@ static snug_status check_versions(const Greeting *all, uint32_t count, snug_erro
     return SNUG_OK;
 }
 
-/* Ranks with a budget of their own come first, and the others share what is left equally. Where
- * budgets ask for too much, an equal part is still each one's due. */
+/* This rank's part of `bytes` on a host that it shares. Ranks with a budget of their own are served
+ * first, and the others split the rest. A rank with a budget gets at least an equal part. */
 static uint64_t share_of(uint64_t bytes, const Greeting *all, const Peers *peers,
                          bool same_cgroup) {
     const Greeting *own = &all[peers->rank];
@@ -110,7 +110,7 @@ snug_status snug_cluster_join(const snug_cluster_options *options, snug_cluster 
     }
     snug_cluster_options chosen = SNUG_CLUSTER_OPTIONS_INIT;
     copy_shared_fields(&chosen, options);
-    /* It is there before any ledger, and a model counts what the process holds when it opens. */
+    /* No ledger exists yet. A model that opens later measures this as a part of the process. */
     snug_cluster *cluster = os_pages_alloc(sizeof *cluster);
     if (cluster == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left to join a cluster. Free some");
@@ -154,7 +154,7 @@ snug_status cluster_collect(snug_cluster *cluster, RankAnswer *answers, snug_err
     return SNUG_OK;
 }
 
-/* No rank stops giving signs of life before all have stopped working. */
+/* Takes two rounds, so that no rank stops its heartbeat while another is still working. */
 static snug_status stop_others(snug_cluster *cluster, snug_status outcome) {
     TRY(cluster_order(cluster, (Order){.kind = ORDER_STOP, .outcome = outcome}, NULL, NULL));
     for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {

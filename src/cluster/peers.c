@@ -9,19 +9,22 @@
 #include <stdlib.h>
 
 #define TICKS_PER_SECOND 2
-/* After an abort mpirun waits for every host, and for many minutes if one is cut off. */
+/* After an abort, mpirun waits for every host, and for many minutes if one is cut off. It is ended
+ * if it takes longer than this. */
 #define LAUNCHER_GRACE_SECONDS 5
-/* MPI itself takes a while to start and to finish. */
-#define MEETING_GRACE_SECONDS 10
-/* For the thread that met a fault to report it, and for a server to tell its clients. */
+/* Added to the timeout around MPI_Init and MPI_Finalize, which take a while by themselves. */
+#define COLLECTIVE_GRACE_SECONDS 10
+/* The watcher leaves the thread that met a fault this long to report it, as to a server's clients,
+ * before it calls `on_lost`. */
 #define REPORTING_SECONDS 2
 #define WATCHER_STACK_BYTES (256 * KIB)
 #define MOST_MESSAGE_BYTES GIB
-/* A pause is this part of the wait so far, which bounds both the delay and the polling. */
+/* Between polls a rank sleeps for the time that it has waited so far, divided by this. That bounds
+ * both the added delay and the number of polls. */
 #define PAUSE_DIVISOR 100
 #define SHORTEST_PAUSE 30e-6
 #define LONGEST_PAUSE 20e-3
-/* A large message moves only while both ends call MPI, a fragment or so each time. */
+/* A large message moves by about one fragment for each poll, so several come between two sleeps. */
 #define POLLS_PER_PAUSE 4
 
 bool peers_are_launched(void) {
@@ -51,9 +54,9 @@ static void report_loss(const Peers *peers) {
     }
 }
 
-static void *limit_meeting(void *argument) {
+static void *time_collective(void *argument) {
     Peers *peers = argument;
-    const uint32_t seconds = peers->patience_seconds + MEETING_GRACE_SECONDS;
+    const uint32_t seconds = peers->patience_seconds + COLLECTIVE_GRACE_SECONDS;
     for (uint32_t tick = 0; tick < seconds * TICKS_PER_SECOND; tick++) {
         os_sleep_on_for(&peers->blocked, 1, 1.0 / TICKS_PER_SECOND);
         if (atomic_load(&peers->blocked) == 0) {
@@ -72,15 +75,15 @@ static void *limit_meeting(void *argument) {
     return NULL;
 }
 
-/* Around a call in which MPI would wait for ever for a rank that does not come. */
-static void begin_meeting(Peers *peers) {
+/* Starts a timer for a collective call, in which MPI would wait for ever for a missing rank. */
+static void begin_collective(Peers *peers) {
     atomic_store(&peers->blocked, 1);
-    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, limit_meeting, peers) != 0) {
+    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, time_collective, peers) != 0) {
         atomic_store(&peers->blocked, 0);
     }
 }
 
-static void end_meeting(Peers *peers) {
+static void end_collective(Peers *peers) {
     if (atomic_exchange(&peers->blocked, 0) != 0) {
         os_wake(&peers->blocked, 1);
         os_thread_join(peers->watcher);
@@ -90,7 +93,8 @@ static void end_meeting(Peers *peers) {
 snug_status peers_start(Peers *peers, snug_error *error) {
     const Transport *mpi;
     TRY(load_module(&mpi, error));
-    /* Unasked, mpirun pins a rank to one core or socket, as suits programs without threads. */
+    /* By default mpirun pins a rank to one core or socket, which suits programs without threads.
+     * That is undone, unless the user asked for a binding. */
     if (getenv("OMPI_MCA_orte_bound_at_launch") != NULL &&
         getenv("OMPI_MCA_hwloc_base_binding_policy") == NULL &&
         getenv("OMPI_MCA_rmaps_base_mapping_policy") == NULL &&
@@ -100,9 +104,9 @@ snug_status peers_start(Peers *peers, snug_error *error) {
         os_use_all_cpus();
     }
     os_mutex_init(&peers->lock);
-    begin_meeting(peers);
+    begin_collective(peers);
     const bool started = mpi->start(&peers->rank, &peers->count);
-    end_meeting(peers);
+    end_collective(peers);
     if (!started) {
         return FAIL(error, SNUG_FAILED, "MPI did not start with support for threads on %s",
                     os_host_read().name);
@@ -115,7 +119,7 @@ snug_status peers_start(Peers *peers, snug_error *error) {
     return SNUG_OK;
 }
 
-/* With the lock held. */
+/* The caller holds the lock. */
 static void note_broken_link(Peers *peers, uint32_t rank) {
     if (peers->loss.status == SNUG_OK) {
         error_set(&peers->loss, SNUG_FAILED,
@@ -124,20 +128,21 @@ static void note_broken_link(Peers *peers, uint32_t rank) {
     }
 }
 
-/* With the lock held. Ticks are counted, not timed, so that a suspended job blames nobody. */
-static void exchange_pulses(Peers *peers, uint32_t rank) {
+/* Sends a heartbeat and takes those that came, with the lock held. Silence is counted in ticks and
+ * not in time, so that a job which was suspended as a whole loses no rank. */
+static void exchange_heartbeats(Peers *peers, uint32_t rank) {
     const Transport *mpi = peers->mpi;
     Peer *other = &peers->members[rank];
-    bool works = !other->pulse_out.open || mpi->advance(&other->pulse_out);
-    if (works && !other->pulse_out.open) {
-        works = mpi->send(&other->pulse_out, NULL, 0, rank, TAG_PULSE);
+    bool works = !other->heartbeat_out.open || mpi->advance(&other->heartbeat_out);
+    if (works && !other->heartbeat_out.open) {
+        works = mpi->send(&other->heartbeat_out, NULL, 0, rank, TAG_HEARTBEAT);
     }
     other->silent_ticks++;
     for (bool arrived = true; works && arrived;) {
-        works =
-            (other->pulse_in.open || mpi->receive(&other->pulse_in, NULL, 0, rank, TAG_PULSE)) &&
-            mpi->advance(&other->pulse_in);
-        arrived = works && !other->pulse_in.open;
+        works = (other->heartbeat_in.open ||
+                 mpi->receive(&other->heartbeat_in, NULL, 0, rank, TAG_HEARTBEAT)) &&
+                mpi->advance(&other->heartbeat_in);
+        arrived = works && !other->heartbeat_in.open;
         other->silent_ticks = arrived ? 0 : other->silent_ticks;
     }
     if (!works) {
@@ -158,7 +163,7 @@ static void *watch(void *argument) {
         const bool known = peers->loss.status != SNUG_OK;
         for (uint32_t rank = 0; rank < peers->count; rank++) {
             if (peers->members[rank].watched && !known) {
-                exchange_pulses(peers, rank);
+                exchange_heartbeats(peers, rank);
             }
         }
         lost = peers->loss.status != SNUG_OK;
@@ -196,13 +201,13 @@ void peers_finish(Peers *peers) {
         os_thread_join(peers->watcher);
     }
     for (Peer *other = peers->members; other < peers->members + CLUSTER_MAX_RANKS; other++) {
-        if (other->pulse_in.open) {
-            peers->mpi->drop(&other->pulse_in);
+        if (other->heartbeat_in.open) {
+            peers->mpi->drop(&other->heartbeat_in);
         }
     }
-    begin_meeting(peers);
+    begin_collective(peers);
     peers->mpi->finish();
-    end_meeting(peers);
+    end_collective(peers);
 }
 
 void peers_abort(Peers *peers, snug_status status) {
@@ -231,8 +236,8 @@ bool peers_are_lost(Peers *peers) {
     return lost;
 }
 
-/* Releases the lock, after a call to MPI that `worked` or not. */
-static snug_status conclude(Peers *peers, bool worked, uint32_t rank, snug_error *error) {
+/* Releases the lock after a call to MPI, and returns the cluster's loss if there is one. */
+static snug_status unlock_after_call(Peers *peers, bool worked, uint32_t rank, snug_error *error) {
     if (!worked) {
         note_broken_link(peers, rank);
     }
@@ -244,23 +249,24 @@ static snug_status conclude(Peers *peers, bool worked, uint32_t rank, snug_error
     return status;
 }
 
-/* Takes the lock. After a loss MPI is left alone, since it may still hold buffers that are gone. */
-static bool may_call(Peers *peers) {
+/* Takes the lock, and returns whether MPI may be called. After a loss it may not, since its open
+ * requests may point to buffers that have been freed. */
+static bool lock_for_call(Peers *peers) {
     os_mutex_lock(&peers->lock);
     return peers->loss.status == SNUG_OK;
 }
 
 snug_status peers_post(Peers *peers, Ticket *message, const void *data, uint32_t bytes,
                        uint32_t rank, MessageTag tag, snug_error *error) {
-    const bool worked = may_call(peers) && peers->mpi->send(message, data, bytes, rank, tag);
-    return conclude(peers, worked, rank, error);
+    const bool worked = lock_for_call(peers) && peers->mpi->send(message, data, bytes, rank, tag);
+    return unlock_after_call(peers, worked, rank, error);
 }
 
 snug_status peers_wait(Peers *peers, Ticket *message, uint32_t rank, snug_error *error) {
     const double started = os_seconds();
     for (uint32_t polls = 1; message->open; polls++) {
-        const bool worked = may_call(peers) && peers->mpi->advance(message);
-        TRY(conclude(peers, worked, rank, error));
+        const bool worked = lock_for_call(peers) && peers->mpi->advance(message);
+        TRY(unlock_after_call(peers, worked, rank, error));
         if (message->open && polls % POLLS_PER_PAUSE == 0) {
             const double pause = (os_seconds() - started) / PAUSE_DIVISOR;
             os_sleep(fmin(fmax(pause, SHORTEST_PAUSE), LONGEST_PAUSE));
@@ -284,8 +290,9 @@ snug_status peers_send(Peers *peers, const void *data, uint64_t bytes, uint32_t 
 static snug_status receive_one(Peers *peers, void *data, uint32_t capacity, uint32_t rank,
                                MessageTag tag, snug_error *error) {
     Ticket message = {0};
-    const bool worked = may_call(peers) && peers->mpi->receive(&message, data, capacity, rank, tag);
-    TRY(conclude(peers, worked, rank, error));
+    const bool worked =
+        lock_for_call(peers) && peers->mpi->receive(&message, data, capacity, rank, tag);
+    TRY(unlock_after_call(peers, worked, rank, error));
     return peers_wait(peers, &message, rank, error);
 }
 

@@ -1,5 +1,6 @@
-/* What ranks say to each other. Rank 0 gives every order; the others only answer, and hand values
- * along. Structs cross as they are, so all ranks run one version on one kind of processor. */
+/* The messages between ranks. Rank 0 gives every order. The others only answer, and pass
+ * activations along. Structs are sent as raw bytes, so all ranks must run one version of Snug on
+ * one kind of processor. */
 #ifndef SNUG_CLUSTER_PROTOCOL_H
 #define SNUG_CLUSTER_PROTOCOL_H
 
@@ -9,23 +10,24 @@
 /* Raise this with any change to what follows, or to the meaning of an op. */
 #define CLUSTER_PROTOCOL 2
 
-/* The first thing said. Its layout never changes. */
+/* The first message of each rank. Its layout never changes, so that any two versions can tell that
+ * they differ. */
 typedef struct Greeting {
     uint32_t protocol, order_bytes;
     char version[32];
     OsHost host;
-    uint64_t memory_bytes; /* as asked for, or 0 */
+    uint64_t memory_bytes; /* the budget that the user gave this rank, or 0 */
 } Greeting;
 
 typedef enum OrderKind {
-    ORDER_SURVEY, /* what it has to offer under `shared` */
-    ORDER_PLAN,   /* its plan for `share` */
-    ORDER_LOAD,   /* the same, carried out */
-    ORDER_PASS,   /* no answer. Spans, tokens and edits follow; the edits come first in time */
-    ORDER_USE,    /* its peak so far */
-    ORDER_UNLOAD, /* no answer */
-    ORDER_STOP,
-    ORDER_LEAVE /* no answer; comes once all have stopped */
+    ORDER_SURVEY, /* report the memory and threads on offer, and the checkpoint's fingerprint */
+    ORDER_PLAN,   /* plan for `share`, and report the plan */
+    ORDER_LOAD,   /* plan for `share`, and load it */
+    ORDER_PASS,   /* apply the edits, then run a pass. Spans, tokens and edits follow the order */
+    ORDER_USE,    /* report the peak memory so far */
+    ORDER_UNLOAD, /* free the session; like ORDER_PASS and ORDER_LEAVE, this gets no answer */
+    ORDER_STOP,   /* confirm that no work is left */
+    ORDER_LEAVE   /* leave the cluster; sent once every rank has stopped */
 } OrderKind;
 
 /* The plan's options that have to be the same on every rank. */
@@ -35,7 +37,8 @@ typedef struct SharedOptions {
     char cache_type_k[8], cache_type_v[8];
 } SharedOptions;
 
-/* Zeros leave the last three to the rank's own planner. */
+/* A rank's layers, [first_layer, end_layer). A 0 in another field leaves it to the rank's planner.
+ */
 typedef struct RankShare {
     uint32_t first_layer, end_layer;
     uint32_t context, batch, shared_tokens;
@@ -51,15 +54,15 @@ typedef struct Order {
     uint32_t path, output_path;
 } Order;
 
-/* Hashes of a checkpoint, apart so that a message can say what differs. */
+/* Three hashes of a checkpoint, kept separate so that a message can say which part differs. */
 typedef struct Fingerprint {
     uint64_t settings, tensors, samples;
 } Fingerprint;
 
 typedef struct RankAnswer {
-    snug_error problem; /* with SNUG_OK, its message says why a plan does not fit or cannot run */
+    snug_error problem; /* a failure; or, with SNUG_OK, why the plan does not fit or cannot run */
     Fingerprint checkpoint;
-    uint64_t room_bytes; /* for layers, on the host and its devices */
+    uint64_t room_bytes; /* the memory on offer for layers, on the host and its devices */
     uint64_t token_bytes;
     bool fits, fits_this_machine, can_copy;
     RankShare share; /* as planned */

@@ -1,5 +1,5 @@
-/* The little that Snug needs of MPI. A module exports it, so that only that links to MPI. One
- * thread at a time may call it, and only `start`, `finish` and `abort` wait for anything. */
+/* The few calls that Snug needs of MPI. A loadable module exports them, so that nothing else links
+ * to MPI. One thread at a time may call them, and only `start`, `finish` and `abort` block. */
 #ifndef SNUG_CLUSTER_TRANSPORT_H
 #define SNUG_CLUSTER_TRANSPORT_H
 
@@ -11,7 +11,7 @@
 #define TRANSPORT_SYMBOL snug_transport_1
 #define TRANSPORT_SYMBOL_NAME "snug_transport_1"
 
-/* A message that is under way. */
+/* An MPI request: a send or a receive, which is `open` until it has completed. */
 typedef struct Ticket {
     uint64_t request;
     bool open;
@@ -23,7 +23,7 @@ typedef struct Transport {
     void (*abort)(int status); /* ends every rank */
     bool (*send)(Ticket *message, const void *data, uint32_t bytes, uint32_t rank, int tag);
     bool (*receive)(Ticket *message, void *data, uint32_t capacity, uint32_t rank, int tag);
-    bool (*advance)(Ticket *message); /* closes it once it has arrived */
+    bool (*advance)(Ticket *message); /* polls, and closes a ticket that has completed */
     void (*drop)(Ticket *message);
 } Transport;
 

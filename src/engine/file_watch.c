@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Far above real headers and tokenizers. Past it, any change counts as another model. */
+/* Real headers and tokenizers are far smaller. Past this, any change counts as another model. */
 #define MOST_LAYOUT_BYTES (256 * MIB)
 
 typedef struct LayoutReader {
@@ -30,7 +30,7 @@ static bool add_range(LayoutReader *reader, File *file, uint64_t start, uint64_t
     return true;
 }
 
-/* All that lies before a file's first tensor and after its last. */
+/* Hashes all that lies before a file's first tensor and after its last. */
 static bool add_headers(LayoutReader *reader, const Checkpoint *checkpoint, uint32_t index) {
     File *holder = checkpoint->files[index];
     uint64_t first = holder->size, last = 0;
@@ -113,7 +113,8 @@ static bool differ(FileStamps a, FileStamps b) {
     return a.contents != b.contents || a.status != b.status || a.links != b.links;
 }
 
-/* Files that changed before this are left looking changed, and of an unknown layout. */
+/* If the files have changed since the model opened, their original layout cannot be read any more.
+ * The watch then reports them as another model. */
 static void begin(FileWatch *watch, const snug_model *model) {
     const Checkpoint *checkpoint = model->checkpoint;
     watch->begun = true;
@@ -131,8 +132,7 @@ static void begin(FileWatch *watch, const snug_model *model) {
 
 static bool is_same_file(const File *file, OsFileId id) {
     OsFileFacts now;
-    return os_file_describe(file->handle, &now) == 0 && now.id.device == id.device &&
-           now.id.inode == id.inode;
+    return os_file_describe(file->handle, &now) == 0 && os_file_id_equals(now.id, id);
 }
 
 typedef struct WriterSearch {
@@ -152,8 +152,8 @@ static bool is_changed_file(void *user, OsFileId id) {
     return false;
 }
 
-static snug_session_state judge(const FileWatch *watch, const snug_model *model,
-                                snug_error *cause) {
+static snug_session_state classify_change(const FileWatch *watch, const snug_model *model,
+                                          snug_error *cause) {
     const Checkpoint *checkpoint = model->checkpoint;
     WriterSearch search = {.checkpoint = checkpoint};
     if (os_find_written_file(is_changed_file, &search)) {
@@ -167,8 +167,8 @@ static snug_session_state judge(const FileWatch *watch, const snug_model *model,
     return same ? SNUG_SESSION_CHANGED : SNUG_SESSION_REPLACED;
 }
 
-/* A file that was deleted, moved or renamed over stays open here as it was. That moves its time of
- * change too, which then is no sign of a write. */
+/* A file that was deleted, moved or renamed over stays open here with its old contents. That
+ * changes its ctime too, which in this case must not be taken for a write. */
 static void follow_names(FileWatch *watch, const Checkpoint *checkpoint, FileStamps now) {
     uint32_t moved = 0;
     watch->moved_path = NULL;
@@ -207,7 +207,7 @@ void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_he
     }
     health->quiet_seconds = fmin(health->quiet_seconds, os_seconds() - watch->seen_at);
     snug_error cause;
-    const snug_session_state found = judge(watch, model, &cause);
+    const snug_session_state found = classify_change(watch, model, &cause);
     if (found > health->state) {
         health->state = found;
         health->cause = cause;
@@ -220,7 +220,8 @@ snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_er
     }
     const Checkpoint *checkpoint = model->checkpoint;
     const FileStamps now = read_stamps(checkpoint);
-    if (differ(now, watch->loaded) && judge(watch, model, error) != SNUG_SESSION_CHANGED) {
+    if (differ(now, watch->loaded) &&
+        classify_change(watch, model, error) != SNUG_SESSION_CHANGED) {
         return SNUG_FAILED;
     }
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {

@@ -1,6 +1,6 @@
-/* Valid models have zeros too, in biases, padding, pruned neurons and whole matrices. But those
- * fill whole rows, and they spare the norms, most of the vocabulary and the second half of a file.
- * A download does not. */
+/* Valid models have zeros too, in biases, padding, pruned neurons and whole matrices. But such
+ * zeros fill whole rows, and never cover the norms, most of the vocabulary or the second half of a
+ * file. The gaps of an unfinished download break one of these rules. */
 #include "engine/unfinished_download.h"
 
 #include "base/size.h"
@@ -12,9 +12,9 @@
 #define SAMPLE_BYTES 256
 #define MOST_SAMPLES 512
 #define MOST_HOLES 512
-/* BitTorrent's block, the least that a downloader leaves out. */
+/* The smallest gap that a downloader leaves, which is one block of BitTorrent. */
 #define LEAST_GAP_BYTES (16 * KIB)
-/* A row may start or end with fewer zero bytes by chance. */
+/* A row may start or end with fewer zero bytes than this by chance. */
 #define LEAST_CUT_BYTES 8
 /* Enough of a matrix to show whether pruning has left zeros within its rows. */
 #define DENSE_BYTES (4 * KIB)
@@ -27,7 +27,7 @@ typedef struct Scan {
     snug_error *error;
 } Scan;
 
-/* False also for a range that leaves the file, as one does whose offset has wrapped below 0. */
+/* Also returns false for a range outside the file, such as one whose offset has wrapped below 0. */
 static bool read_range(Scan *scan, uint32_t index, uint64_t offset, void *out, size_t bytes) {
     File *file = scan->checkpoint->files[index];
     if (scan->status != SNUG_OK || size_add(offset, bytes) > file->size) {
@@ -101,7 +101,8 @@ static uint64_t row_bytes(const Tensor *matrix) {
     return size_max(matrix->bytes / rows, 1);
 }
 
-/* The neighbouring row must have weights in the same columns, or else those are padding. */
+/* Whether a run of zeros starts or ends inside a row, at byte `edge` of a matrix. The neighbouring
+ * row must have weights in the same columns, since otherwise the zeros are padding. */
 static bool cuts_row(Scan *scan, const Tensor *matrix, uint64_t edge, bool zeros_follow) {
     const uint64_t row = row_bytes(matrix), column = edge % row;
     const size_t cut = size_min(zeros_follow ? (row - column) % row : column, SAMPLE_BYTES);
@@ -111,7 +112,7 @@ static bool cuts_row(Scan *scan, const Tensor *matrix, uint64_t edge, bool zeros
            is_dense(scan, matrix, zeros_follow ? edge - row : edge + row - cut, cut);
 }
 
-/* The sample at `blank` is zeros, and the one at `filled` is not. */
+/* Bisects to the edge of the zeros, between a `blank` sample and a `filled` one, and checks it. */
 static void check_edge(Scan *scan, uint32_t index, uint64_t blank, uint64_t filled) {
     const bool zeros_follow = filled < blank;
     while ((zeros_follow ? blank - filled : filled - blank) > 1) {
@@ -141,7 +142,7 @@ static void sample(Scan *scan, uint32_t index, uint64_t first, uint64_t last, ui
     }
 }
 
-/* The file system knows what was never written, however little of the file that is. */
+/* Samples around the holes of a sparse file, which even sampling could miss if they are small. */
 static void sample_holes(Scan *scan, uint32_t index) {
     const File *file = scan->checkpoint->files[index];
     const uint64_t gap = least_gap(scan, index), last = file->size - SAMPLE_BYTES;
@@ -157,7 +158,8 @@ static void sample_holes(Scan *scan, uint32_t index) {
 
 /* ---- Zeros in what no model does without ---- */
 
-/* A layer may be switched off by the scale of a norm or by its matrices, but hardly by both. */
+/* A valid model may switch a layer off by a norm of zeros, or by matrices of zeros, but hardly by
+ * both. So a zero norm is refused if the bytes beside it are zeros too, or if it is the last. */
 static void check_norm(Scan *scan, const GraphVector *scale, bool is_last) {
     const Tensor *tensor = scale->source.parts[0];
     const uint64_t gap = least_gap(scan, tensor->file);
@@ -168,7 +170,7 @@ static void check_norm(Scan *scan, const GraphVector *scale, bool is_last) {
     }
 }
 
-/* Padding is far less than half of a matrix that has a row for each token. */
+/* Refuses an embedding or output matrix whose second half is zeros: padding is never that large. */
 static void check_vocabulary(Scan *scan, const Weight *table) {
     const Tensor *tensor = table->parts[0];
     const uint64_t half = tensor->bytes / 2;
@@ -197,7 +199,7 @@ static void check_essentials(Scan *scan, const Graph *graph) {
 
 /* ---- Zeros for the second half of a file ---- */
 
-/* The experts' matrices follow the others. */
+/* Numbers all matrices of a graph: the dense ones, and then those of the experts. */
 static const Weight *used_matrix(const Graph *graph, size_t index) {
     if (index < graph->matrix_count) {
         return &graph->matrices[index];
@@ -215,8 +217,9 @@ static uint64_t start_of_data(const Checkpoint *checkpoint, uint32_t index) {
     return start;
 }
 
-/* A shard may have no norm that would tell. An added layer starts with zeros for the matrices that
- * write to the residual stream, so one of those passes where it has the shard to itself. */
+/* Refuses a file whose second half is zeros, since a shard may hold no norm that would show it. The
+ * exception is a shard with a single zero matrix that writes to the residual stream, which is how a
+ * newly added layer starts. */
 static void check_second_half(Scan *scan, const Graph *graph, uint32_t index) {
     const uint64_t start = start_of_data(scan->checkpoint, index),
                    end = scan->checkpoint->files[index]->size;

@@ -19,22 +19,19 @@ from support.program import ROOT
 TARGETS = {
     "gguf": (seeds_checkpoints.gguf, "format/gguf/* model/**/*"),
     "safetensors": (seeds_checkpoints.safetensors, "format/**/* quant/types"),
-    "zip": (
-        seeds_checkpoints.zip_archive,
-        "format/torch/zip format/torch/pytorch format/diagnosis",
-    ),
-    "pickle": (seeds_checkpoints.pickle, "format/torch/p* format/torch/state_dict"),
+    "zip": (seeds_checkpoints.zip_archive, "format/torch/* format/diagnosis"),
+    "pickle": (seeds_checkpoints.pickle, "format/torch/*"),
     "config": (seeds_checkpoints.config, "model/**/* format/packed/*"),
-    "tokenizer_json": (seeds_tokenizers.tokenizer_json, "tokenizer/*"),
-    "sentencepiece": (seeds_tokenizers.sentencepiece, "tokenizer/tokenizer_[cs]*"),
+    "tokenizer_json": (seeds_tokenizers.tokenizer_json, "tokenizer/**/*"),
+    "sentencepiece": (seeds_tokenizers.sentencepiece, "tokenizer/load/*"),
     "gguf_vocabulary": (
         seeds_tokenizers.gguf_vocabulary,
-        "tokenizer/*_gguf tokenizer/split* tokenizer/end*",
+        "tokenizer/load/gguf tokenizer/gguf/* tokenizer/pipeline/split* tokenizer/end*",
     ),
-    "jinja": (seeds_chat.jinja, "jinja/*"),
+    "jinja": (seeds_chat.jinja, "jinja/**/*"),
     "schema": (seeds_chat.schema, "grammar/*"),
-    "request": (seeds_chat.request, "server/dialects/* chat/*"),
-    "reply": (seeds_chat.reply, "chat/reply*"),
+    "request": (seeds_chat.request, "server/dialects/* chat/**/*"),
+    "reply": (seeds_chat.reply, "chat/reply chat/parser/*"),
 }
 JINJA_TAGS = ["{{ ", " }}", "{% ", " %}", "{%-", "-%}", "{% endif %}", "{% endfor %}"]
 NUMBERS = [str(2**bits - less) for bits in (16, 31, 32, 63) for less in (0, 1)] + ["1e308"]

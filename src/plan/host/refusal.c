@@ -8,14 +8,14 @@
 #include <stdio.h>
 #include <string.h>
 
-/* What a machine gives moves a little, and advice must still hold at the next start. */
+/* A machine's free memory drifts, so advice stays this far below it, to hold at the next start. */
 #define DRIFT_DIVISOR 100
 #define LEAST_DRIFT_BYTES MIB
 
 typedef struct Advice {
     const Sizer *sizer;
     Plan *refused;
-    uint64_t most_bytes; /* that a suggestion may need */
+    uint64_t most_bytes; /* the most memory that a suggestion may need */
     uint32_t count;
 } Advice;
 
@@ -29,7 +29,7 @@ bool cache_type_works(const Graph *graph, WeightType type) {
     return true;
 }
 
-static PRINTF_LIKE(2) void say(Plan *refused, const char *format, ...) {
+static PRINTF_LIKE(2) void append(Plan *refused, const char *format, ...) {
     const size_t used = strlen(refused->refusal);
     va_list arguments;
     va_start(arguments, format);
@@ -37,71 +37,72 @@ static PRINTF_LIKE(2) void say(Plan *refused, const char *format, ...) {
     va_end(arguments);
 }
 
-/* If `changed` fits, starts a suggestion for the caller to finish. */
-static bool works(Advice *list, const PlanRequest *changed) {
+/* Returns whether the `changed` request fits, and if so starts a suggestion for the caller to end.
+ */
+static bool begin_suggestion(Advice *advice, const PlanRequest *changed) {
     if (changed->prompt_tokens > ladder_context_limit(changed) ||
-        ladder_minimum_bytes(list->sizer, changed) >
-            size_min(changed->budget_bytes, list->most_bytes)) {
+        ladder_minimum_bytes(advice->sizer, changed) >
+            size_min(changed->budget_bytes, advice->most_bytes)) {
         return false;
     }
-    say(list->refused, "%s", list->count++ == 0 ? ". This would work: " : "; or ");
+    append(advice->refused, "%s", advice->count++ == 0 ? ". This would work: " : "; or ");
     return true;
 }
 
-static void suggest_budget(Advice *list, uint64_t bytes, const char *note) {
-    PlanRequest changed = list->refused->request;
+static void suggest_budget(Advice *advice, uint64_t bytes, const char *note) {
+    PlanRequest changed = advice->refused->request;
     changed.budget_bytes = size_round_up(bytes, MIB);
-    if (changed.budget_bytes <= list->most_bytes && works(list, &changed)) {
-        say(list->refused, "--mem %" PRIu64 "M%s", changed.budget_bytes / MIB, note);
+    if (changed.budget_bytes <= advice->most_bytes && begin_suggestion(advice, &changed)) {
+        append(advice->refused, "--mem %" PRIu64 "M%s", changed.budget_bytes / MIB, note);
     }
 }
 
-static void suggest_cache_type(Advice *list) {
+static void suggest_cache_type(Advice *advice) {
     static const struct {
         WeightType type;
         const char *name;
     } types[] = {{TYPE_Q8_0, "q8_0"}, {TYPE_Q4_0, "q4_0"}};
-    PlanRequest changed = list->refused->request;
+    PlanRequest changed = advice->refused->request;
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         changed.cache = (CacheTypes){types[i].type, types[i].type};
         bool possible = true;
         for (const PlanRequest *tenant = &changed; tenant != NULL; tenant = tenant->cotenant) {
             possible &= cache_type_works(tenant->graph, types[i].type);
         }
-        if (possible && works(list, &changed)) {
-            say(list->refused, "-ctk %s -ctv %s (changes answers slightly)", types[i].name,
-                types[i].name);
+        if (possible && begin_suggestion(advice, &changed)) {
+            append(advice->refused, "-ctk %s -ctv %s (changes answers slightly)", types[i].name,
+                   types[i].name);
             return;
         }
     }
 }
 
-static void suggest_contexts(Advice *list) {
-    PlanRequest changed = list->refused->request;
-    changed.budget_bytes = size_min(changed.budget_bytes, list->most_bytes);
-    const uint32_t resident = ladder_largest_context(list->sizer, &changed, false);
-    const uint32_t streaming = ladder_largest_context(list->sizer, &changed, true);
+static void suggest_contexts(Advice *advice) {
+    PlanRequest changed = advice->refused->request;
+    changed.budget_bytes = size_min(changed.budget_bytes, advice->most_bytes);
+    const uint32_t resident = ladder_largest_context(advice->sizer, &changed, false);
+    const uint32_t streaming = ladder_largest_context(advice->sizer, &changed, true);
     changed.context = resident;
-    if (resident != 0 && works(list, &changed)) {
-        say(list->refused, "-c %u", resident);
+    if (resident != 0 && begin_suggestion(advice, &changed)) {
+        append(advice->refused, "-c %u", resident);
     }
     changed.context = streaming;
-    if (streaming > resident && works(list, &changed)) {
-        say(list->refused, "-c %u (streams weights from disk)", streaming);
+    if (streaming > resident && begin_suggestion(advice, &changed)) {
+        append(advice->refused, "-c %u (streams weights from disk)", streaming);
     }
 }
 
-static void suggest_less_scratch(Advice *list) {
-    const PlanRequest *request = &list->refused->request;
+static void suggest_less_scratch(Advice *advice) {
+    const PlanRequest *request = &advice->refused->request;
     PlanRequest changed = *request;
     changed.batch = LEAST_BATCH;
-    if (works(list, &changed)) {
-        say(list->refused, "-b %u", changed.batch);
+    if (begin_suggestion(advice, &changed)) {
+        append(advice->refused, "-b %u", changed.batch);
     }
     changed = *request;
     while ((changed.threads /= 2) > 0) {
-        if (works(list, &changed)) {
-            say(list->refused, "-t %u", changed.threads);
+        if (begin_suggestion(advice, &changed)) {
+            append(advice->refused, "-t %u", changed.threads);
             break;
         }
     }
@@ -119,93 +120,96 @@ static uint32_t context_for(const PlanRequest *request, uint64_t answer) {
 }
 
 /* Suggests this context, with a smaller batch and a larger budget if it needs them. */
-static bool suggest_context_at_any_cost(Advice *list, uint32_t context) {
-    const PlanRequest *request = &list->refused->request;
+static bool suggest_context_at_any_cost(Advice *advice, uint32_t context) {
+    const PlanRequest *request = &advice->refused->request;
     PlanRequest changed = *request;
     changed.context = context;
-    if (ladder_minimum_bytes(list->sizer, &changed) > list->most_bytes) {
+    if (ladder_minimum_bytes(advice->sizer, &changed) > advice->most_bytes) {
         changed.batch = (uint32_t)size_min(changed.batch, LEAST_BATCH);
     }
-    const uint64_t needed = size_round_up(ladder_minimum_bytes(list->sizer, &changed), MIB);
+    const uint64_t needed = size_round_up(ladder_minimum_bytes(advice->sizer, &changed), MIB);
     changed.budget_bytes = size_max(changed.budget_bytes, needed);
-    if (!works(list, &changed)) {
+    if (!begin_suggestion(advice, &changed)) {
         return false;
     }
-    say(list->refused, "-c %u", context);
+    append(advice->refused, "-c %u", context);
     if (changed.batch != request->batch) {
-        say(list->refused, " -b %u", changed.batch);
+        append(advice->refused, " -b %u", changed.batch);
     }
     if (changed.budget_bytes != request->budget_bytes) {
-        say(list->refused, " --mem %" PRIu64 "M", needed / MIB);
+        append(advice->refused, " --mem %" PRIu64 "M", needed / MIB);
     }
     if (context > request->graph->trained_context) {
-        say(list->refused, " (past the trained context, answers get worse)");
+        append(advice->refused, " (past the trained context, answers get worse)");
     }
     return true;
 }
 
-static void suggest_fitting_the_prompt(Advice *list) {
-    const PlanRequest *request = &list->refused->request;
+static void suggest_fitting_the_prompt(Advice *advice) {
+    const PlanRequest *request = &advice->refused->request;
     uint64_t answer = ladder_answer_tokens(request);
-    while (answer > 0 && !suggest_context_at_any_cost(list, context_for(request, answer))) {
+    while (answer > 0 && !suggest_context_at_any_cost(advice, context_for(request, answer))) {
         answer /= 2;
     }
 }
 
-static void refuse_prompt(Advice *list) {
-    const PlanRequest *request = &list->refused->request;
-    say(list->refused, "the prompt has %u tokens, but the %s holds %u. Shorten the prompt",
-        request->prompt_tokens, request->context != 0 ? "context" : "model's trained context",
-        ladder_context_limit(request));
-    suggest_fitting_the_prompt(list);
+static void refuse_prompt(Advice *advice) {
+    const PlanRequest *request = &advice->refused->request;
+    append(advice->refused, "the prompt has %u tokens, but the %s holds %u. Shorten the prompt",
+           request->prompt_tokens, request->context != 0 ? "context" : "model's trained context",
+           ladder_context_limit(request));
+    suggest_fitting_the_prompt(advice);
 }
 
-static void state_shortfall(const Advice *list) {
-    Plan *refused = list->refused;
+static void state_shortfall(const Advice *advice) {
+    Plan *refused = advice->refused;
     const PlanRequest *request = &refused->request;
-    say(refused,
+    append(
+        refused,
         "the model needs at least %s with a context of %u tokens (%s of it for the cache), but the "
         "budget is %s, which is %s short",
         size_format(refused->minimum_bytes).text, refused->context,
         size_format(refused->memory.use.cache).text, size_format(request->budget_bytes).text,
         size_format(refused->minimum_bytes - request->budget_bytes).text);
-    if (request->machine_bound_by != NULL && refused->minimum_bytes > list->most_bytes) {
-        say(refused, ". This process can have %s, bound by %s",
-            size_format(request->machine_bytes).text, request->machine_bound_by);
+    if (request->machine_bound_by != NULL && refused->minimum_bytes > advice->most_bytes) {
+        append(refused, ". This process can have %s, bound by %s",
+               size_format(request->machine_bytes).text, request->machine_bound_by);
     }
 }
 
-static void refuse_memory(Advice *list) {
-    const Plan *refused = list->refused;
-    state_shortfall(list);
+static void refuse_memory(Advice *advice) {
+    const Plan *refused = advice->refused;
+    state_shortfall(advice);
     const bool streams = refused->streamed_bytes_per_token > 0;
     if (!streams || size_round_up(refused->minimum_bytes, MIB) < refused->resident_bytes) {
-        suggest_budget(list, refused->minimum_bytes, streams ? " (streams weights from disk)" : "");
+        suggest_budget(advice, refused->minimum_bytes,
+                       streams ? " (streams weights from disk)" : "");
     }
     if (streams) {
-        suggest_budget(list, refused->resident_bytes, " (keeps them all in memory)");
+        suggest_budget(advice, refused->resident_bytes, " (keeps them all in memory)");
     }
-    suggest_contexts(list);
-    suggest_less_scratch(list);
-    suggest_cache_type(list);
-    if (list->count == 0) {
-        suggest_fitting_the_prompt(list);
+    suggest_contexts(advice);
+    suggest_less_scratch(advice);
+    suggest_cache_type(advice);
+    if (advice->count == 0) {
+        suggest_fitting_the_prompt(advice);
     }
-    if (list->count == 0) {
-        say(list->refused, ". Give it more memory, or use a shorter prompt or a smaller model");
+    if (advice->count == 0) {
+        append(advice->refused,
+               ". Give it more memory, or use a shorter prompt or a smaller model");
     }
 }
 
 void refusal_write(const Sizer *sizer, Plan *refused) {
     const PlanRequest *request = &refused->request;
-    Advice list = {.sizer = sizer, .refused = refused, .most_bytes = SIZE_HUGE - 1};
+    Advice advice = {.sizer = sizer, .refused = refused, .most_bytes = SIZE_HUGE - 1};
     if (request->machine_bound_by != NULL) {
         const uint64_t drift = size_max(request->machine_bytes / DRIFT_DIVISOR, LEAST_DRIFT_BYTES);
-        list.most_bytes = size_sub(request->machine_bytes, drift);
+        advice.most_bytes = size_sub(request->machine_bytes, drift);
     }
     if (request->prompt_tokens > ladder_context_limit(request)) {
-        refuse_prompt(&list);
+        refuse_prompt(&advice);
     } else {
-        refuse_memory(&list);
+        refuse_memory(&advice);
     }
 }
