@@ -2,7 +2,12 @@
 
 #include "base/affix.h"
 #include "base/size.h"
+#include "base/sized_struct.h"
+#include "engine/model.h"
+#include "engine/unfinished_download.h"
 #include "format/gguf/gguf.h"
+#include "hub/hub.h"
+#include "os/limits.h"
 #include "os/pages.h"
 #include "sampling/sampling_settings.h"
 #include "tokenizer/split_inference.h"
@@ -104,6 +109,7 @@ snug_status convert_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
             ? copy_metadata(&scratch, checkpoint->files[0], replacement, writer, error)
             : translate_metadata(&scratch, checkpoint, model, replacement, writer, caveat, error);
     arena_release(&scratch);
+    os_trim_heap(); /* returns the memory that the tokenizer used */
     TRY(status);
     if (replacement) {
         gguf_writer_pair(writer, replacement);
@@ -121,9 +127,13 @@ snug_status convert_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
 #define SPARE_BYTES (256 * KIB)
 
 typedef struct Conversion {
-    const ModelExport *model;
-    const Mix *mix;
-    const ConvertRequest *request;
+    Ledger ledger;
+    uint64_t budget; /* for the whole process, of which the ledger's limit is a part */
+    uint32_t threads;
+    snug_progress progress;
+    const Mix *mix; /* NULL until the model is open, if the caller named no type */
+    Checkpoint *checkpoint;
+    ModelExport *model;
     RowConverter converter;
     GgufWriter *writer;
     uint64_t done_bytes, total_bytes;
@@ -141,32 +151,30 @@ static uint64_t min_scratch_bytes(const Conversion *conversion) {
         const RowFormat format = mix_format(conversion->mix, model, &model->tensors[i]);
         for (uint32_t index = 0; index < export_matrix_count(model, &model->tensors[i]); index++) {
             const ExportTensor matrix = export_matrix(&model->tensors[i], index);
-            need = size_max(
-                need, row_converter_min_scratch(&matrix, &format, conversion->request->threads));
+            need = size_max(need, row_converter_min_scratch(&matrix, &format, conversion->threads));
         }
     }
     for (uint32_t i = 0; i < model->zero_vector_count; i++) {
         const ExportTensor entry = bias_entry(&model->zero_vectors[i]);
         const RowFormat format = f32_row_format(entry.columns);
-        need = size_max(need,
-                        row_converter_min_scratch(&entry, &format, conversion->request->threads));
+        need = size_max(need, row_converter_min_scratch(&entry, &format, conversion->threads));
     }
     return need;
 }
 
 static snug_status allocate_scratch(Conversion *conversion, snug_error *error) {
     RowConverter *converter = &conversion->converter;
-    Ledger *ledger = converter->ledger;
-    const uint64_t overhead = conversion->request->overhead_bytes;
+    Ledger *ledger = &conversion->ledger;
+    *converter = (RowConverter){.ledger = ledger, .checkpoint = conversion->checkpoint};
     const uint64_t held = ledger->used + SPARE_BYTES, minimum = min_scratch_bytes(conversion);
     if (size_add(held, minimum) > ledger->limit) {
-        const uint64_t need = size_add(overhead + held, minimum);
+        const uint64_t need = size_add(conversion->budget - ledger->limit + held, minimum);
         return FAIL(error, SNUG_NO_FIT,
                     "converting needs %s, but the budget is %s; use --mem %" PRIu64 "M or more",
-                    size_format(need).text, size_format(overhead + ledger->limit).text,
+                    size_format(need).text, size_format(conversion->budget).text,
                     size_div_up(need, MIB) + 1);
     }
-    TRY(pool_create(ledger, conversion->request->threads, &converter->pool, error));
+    TRY(pool_create(ledger, conversion->threads, &converter->pool, error));
     converter->scratch_bytes =
         size_max(minimum, size_min(AMPLE_SCRATCH_BYTES, ledger->limit - held));
     converter->scratch = ledger_alloc(ledger, converter->scratch_bytes);
@@ -206,7 +214,7 @@ snug_status convert_check_source_unchanged(const Checkpoint *checkpoint, snug_er
 
 static snug_status write_rows(void *user, const void *rows, size_t bytes, snug_error *error) {
     Conversion *conversion = user;
-    const snug_progress *progress = &conversion->request->progress;
+    const snug_progress *progress = &conversion->progress;
     gguf_writer_bytes(conversion->writer, rows, bytes);
     TRY(conversion->writer->status);
     conversion->done_bytes += bytes;
@@ -239,7 +247,7 @@ static snug_status write_tensors(Conversion *conversion, snug_error *error) {
         }
         gguf_writer_align(conversion->writer);
     }
-    TRY(convert_check_source_unchanged(conversion->converter.checkpoint, error));
+    TRY(convert_check_source_unchanged(conversion->checkpoint, error));
     return gguf_writer_finish(conversion->writer);
 }
 
@@ -256,31 +264,108 @@ static bool quantizes_twice(const Conversion *conversion) {
     return false;
 }
 
-snug_status convert_checkpoint(Ledger *ledger, const Checkpoint *checkpoint,
-                               const ConvertRequest *request, GgufWriter *writer,
-                               snug_conversion *result, snug_error *error) {
-    ModelExport *model;
-    TRY(model_export_create(ledger, checkpoint, &model, error));
-    Conversion conversion = {.model = model,
-                             .mix = request->mix ? request->mix : mix_closest(model),
-                             .request = request,
-                             .converter = {.ledger = ledger, .checkpoint = checkpoint},
-                             .writer = writer};
-    const char *tokenizer_caveat;
-    snug_status status = convert_write_metadata(ledger, checkpoint, model, conversion.mix, NULL,
-                                                writer, &tokenizer_caveat, error);
-    os_trim_heap(); /* returns the memory that the tokenizer used */
-    if (status == SNUG_OK) {
-        status = write_tensors(&conversion, error);
+/* ---- The command ---- */
+
+/* This covers the pages of code and of the C library's heap, which no ledger counts. */
+#define UNCOUNTED_BYTES (3 * MIB)
+/* With more threads than this, the disk is the bottleneck. */
+#define MAX_DEFAULT_THREADS 64
+
+/* Limits the ledger to the part of the budget that the rest of the process does not hold. */
+static snug_status set_limit(Conversion *conversion, snug_error *error) {
+    const uint64_t overhead =
+        os_resident_bytes() + UNCOUNTED_BYTES + (uint64_t)conversion->threads * POOL_STACK_BYTES;
+    if (conversion->budget < overhead + MIB) {
+        return FAIL(error, SNUG_NO_FIT,
+                    "a budget of %s is too small to convert anything; --mem 128M suits most models",
+                    size_format(conversion->budget).text);
     }
-    *result = (snug_conversion){.type = conversion.mix->name,
-                                .file_bytes = writer->written,
-                                .tensor_count = model->tensor_count,
-                                .quantized_twice = quantizes_twice(&conversion),
-                                .model_caveat = model->caveat,
-                                .tokenizer_caveat = tokenizer_caveat};
+    conversion->ledger.limit = conversion->budget - overhead;
+    return SNUG_OK;
+}
+
+static snug_status open_within_budget(Conversion *conversion, const Location *location,
+                                      Checkpoint **checkpoint, snug_error *error) {
+    /* The limit is set again because a download leaves its libraries resident. */
+    const snug_status status = set_limit(conversion, error);
+    if (status != SNUG_OK) {
+        folder_close(location->folder);
+        return status;
+    }
+    return model_open_checkpoint(&conversion->ledger, location, false, checkpoint, error);
+}
+
+/* Refuses a model that cannot be converted from its remote headers, before it is downloaded. */
+static snug_status screen_headers(void *user, const Location *remote, snug_error *error) {
+    Conversion *conversion = user;
+    Checkpoint *checkpoint;
+    TRY(open_within_budget(conversion, remote, &checkpoint, error));
+    ModelExport *contents = NULL;
+    const snug_status status =
+        model_export_create(&conversion->ledger, checkpoint, &contents, error);
+    model_export_free(contents);
+    checkpoint_close(checkpoint);
+    os_trim_heap();
+    return status;
+}
+
+static snug_status open_source(Conversion *conversion, const char *name, snug_error *error) {
+    Ledger *ledger = &conversion->ledger;
+    const HubRequest request = {HUB_NEED_WEIGHTS, &conversion->progress, screen_headers,
+                                conversion};
+    Location location;
+    TRY(hub_locate(ledger, name, &request, &location, error));
+    TRY(open_within_budget(conversion, &location, &conversion->checkpoint, error));
+    Graph *graph;
+    TRY(model_describe(ledger, conversion->checkpoint, (PredictionChoice){0}, &graph, error));
+    const snug_status status = unfinished_download_check(conversion->checkpoint, graph, error);
+    graph_free(graph);
+    TRY(status);
+    return model_export_create(ledger, conversion->checkpoint, &conversion->model, error);
+}
+
+static snug_status convert(Conversion *conversion, const char *name, const char *output,
+                           snug_conversion *result, snug_error *error) {
+    /* The output is created first, so that a taken name is refused before any download. */
+    TRY(gguf_writer_open(&conversion->ledger, output, &conversion->writer, error));
+    TRY(open_source(conversion, name, error));
+    const ModelExport *model = conversion->model;
+    conversion->mix = conversion->mix ? conversion->mix : mix_closest(model);
+    const char *tokenizer_caveat;
+    TRY(convert_write_metadata(&conversion->ledger, conversion->checkpoint, model, conversion->mix,
+                               NULL, conversion->writer, &tokenizer_caveat, error));
+    TRY(write_tensors(conversion, error));
+    copy_shared_fields(result, &(snug_conversion){.struct_size = sizeof *result,
+                                                  .type = conversion->mix->name,
+                                                  .file_bytes = conversion->writer->written,
+                                                  .tensor_count = model->tensor_count,
+                                                  .quantized_twice = quantizes_twice(conversion),
+                                                  .model_caveat = model->caveat,
+                                                  .tokenizer_caveat = tokenizer_caveat});
+    return SNUG_OK;
+}
+
+snug_status snug_convert(const char *name, const char *output, const snug_convert_options *options,
+                         snug_conversion *result, snug_error *error) {
+    snug_convert_options chosen = SNUG_CONVERT_OPTIONS_INIT;
+    copy_shared_fields(&chosen, options);
+    if (!name || !output || !output[0]) {
+        return FAIL(error, SNUG_BAD_USAGE, "converting needs a model and the path of a new file");
+    }
+    Conversion conversion = {.progress = chosen.progress};
+    TRY(mix_find(chosen.type, &conversion.mix, error));
+    conversion.threads =
+        (uint32_t)(chosen.threads ? size_min(chosen.threads, POOL_MAX_THREADS)
+                                  : size_min(os_usable_threads(""), MAX_DEFAULT_THREADS));
+    conversion.budget = size_min(chosen.memory_bytes ? chosen.memory_bytes : SIZE_HUGE,
+                                 os_read_memory_limits("").available_bytes);
+    ledger_init(&conversion.ledger, 0);
+    TRY(set_limit(&conversion, error));
+    const snug_status status = convert(&conversion, name, output, result, error);
     ledger_free(conversion.converter.scratch);
     pool_destroy(conversion.converter.pool);
-    model_export_free(model);
+    model_export_free(conversion.model);
+    checkpoint_close(conversion.checkpoint);
+    gguf_writer_close(conversion.writer);
     return status;
 }

@@ -1,22 +1,11 @@
-/* Writes any checkpoint that can be run as one GGUF file. */
+/* Converts any checkpoint that can be run to one GGUF file (snug_convert). The steps declared here
+ * are shared with the writer of PowerInfer files. */
 #ifndef SNUG_TOOLS_CONVERT_CONVERT_H
 #define SNUG_TOOLS_CONVERT_CONVERT_H
 
 #include "tools/convert/gguf_writer.h"
 #include "tools/convert/mix.h"
 #include "tools/convert/row_converter.h"
-
-typedef struct ConvertRequest {
-    const Mix *mix; /* NULL for the closest 16-bit type */
-    uint32_t threads;
-    uint64_t overhead_bytes; /* memory held outside the ledger; used only in messages */
-    snug_progress progress;
-} ConvertRequest;
-
-/* Writes the whole file and publishes it, within the ledger's limit. */
-snug_status convert_checkpoint(Ledger *ledger, const Checkpoint *checkpoint,
-                               const ConvertRequest *request, GgufWriter *writer,
-                               snug_conversion *result, snug_error *error);
 
 /* Fails unless each bias that GGUF has no place for (ModelExport.zero_vectors) is all zeros. */
 snug_status convert_check_dropped_biases(const RowConverter *converter, const ModelExport *model,

@@ -3,7 +3,6 @@
 #include "base/progress.h"
 #include "base/size.h"
 #include "format/diagnosis.h"
-#include "os/pages.h"
 #include "quant/quantize.h"
 #include "tools/convert/convert.h"
 
@@ -109,7 +108,6 @@ snug_status powerinfer_file_start(Ledger *ledger, PowerinferFile *file, snug_err
     TRY(convert_write_metadata(ledger, model->checkpoint, model->contents, model->mix,
                                export_is_architecture(model->contents, "opt") ? &positions : NULL,
                                writer, &tokenizer_caveat, error));
-    os_trim_heap(); /* returns the memory that the tokenizer used */
     gguf_writer_pair(writer, &(Value){.key = "powerinfer.sparse_threshold", .kind = VALUE_REAL});
     file->threshold_offset = writer->written + writer->buffered - sizeof(float);
     declare_tensors(model, writer);

@@ -1,49 +1,59 @@
-/* Profile, fit, write, tune, measure. Each step has the whole budget, and frees it for the next.
- * The new file is run before it has a name, so the figures are its own. */
+/* Gives a ReLU model predictors, in five steps: profile, fit, write, tune the threshold, measure.
+ * Each step has the whole budget, and frees it for the next. The reported figures come from running
+ * the new file before it gets its name. */
+#include "base/progress.h"
 #include "base/size.h"
 #include "base/sized_struct.h"
 #include "engine/generation/prefill.h"
 #include "engine/model.h"
+#include "engine/session.h"
 #include "engine/unfinished_download.h"
+#include "format/torch/firing_counts.h"
 #include "os/pages.h"
-#include "tools/sparsify/fit.h"
-#include "tools/sparsify/passes.h"
 #include "tools/sparsify/powerinfer_file.h"
-#include "tools/sparsify/statistics.h"
+#include "tools/sparsify/predictor.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 
-/* Code, stack and heap that the work will touch, and the rounding of what a model measures. */
+/* This covers the code, stack and heap pages that no ledger counts, and the rounding with which a
+ * model measures the process. */
 #define UNCOUNTED_BYTES (8 * MIB)
 #define POOL_BYTES (256 * KIB)
-/* The header is written within the budget, unless that has less left than this. */
-#define LEAST_HEADER_BYTES (4 * MIB)
-#define MOST_EPOCHS 1000
-/* Tuning aims at this share of the misses that are allowed, since other text differs a little. */
+/* Writing the header may use this much even if the budget has less left, so that planning can go on
+ * and say how much is needed. */
+#define MIN_HEADER_BYTES (4 * MIB)
+#define MAX_EPOCHS 1000
+/* Tuning aims at this share of the allowed misses, since other text differs a little. */
 #define MISS_MARGIN 0.8
-#define MOST_TRIALS 8
+#define MAX_TRIALS 8
+/* Below this share of silent neurons, a predictor costs about as much as it saves. */
+#define MIN_SPARSITY 0.6
+/* This many chunks are enough to refuse a model that is not sparse, without running the rest. */
+#define TRIAL_CHUNKS 8
+#define PROFILING "profiling"
 
-typedef struct Sparsifying {
+typedef struct Sparsifier {
     Ledger ledger;
     const snug_model *source;
     snug_sparsify_options options;
-    uint64_t caller_bytes;
+    uint64_t caller_bytes; /* the size of the caller's tokens */
     DenseModel model;
     Corpus corpus;
-    Passes run;
-    FitRequest fit;
-    Spool spool;
-    PowerinferFile target;
-    char draft_path[OS_PATH_BYTES]; /* by which the unnamed file can be opened */
-    StatisticsDraft statistics;
+    uint64_t memory_bytes;
+    uint32_t threads;
+    Fitting fit;
+    SampleStore store;
+    PowerinferFile file;
+    char draft_path[OS_PATH_BYTES]; /* opens the new file before it has a name */
+    FiringCountsDraft statistics;
 
-    Recorder recorder;
-    Census *censuses;              /* held out, for each layer; then for tuning, over all layers */
-    double *losses, *dense_losses; /* of one part's tokens */
-    snug_sparsification made;
-} Sparsifying;
+    Profiler profiler;
+    ScoreHistogram *histograms; /* one for each layer's test split, then one for all validation */
+    double *losses, *dense_losses; /* one for each token of a split */
+    snug_sparsification result;
+} Sparsifier;
 
 static snug_status check_options(const snug_model *model, const char *output,
                                  const snug_sparsify_options *options, snug_error *error) {
@@ -52,178 +62,327 @@ static snug_status check_options(const snug_model *model, const char *output,
                     "sparsifying needs a model with its weights, and the path of a new file");
     }
     if (!(options->recall > 0 && options->recall <= 1) || !(options->perplexity_change > 0) ||
-        options->epochs > MOST_EPOCHS) {
+        options->epochs > MAX_EPOCHS) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "sparsifying needs a recall above 0 and up to 1, a change in perplexity above "
                     "0, and at most %d epochs",
-                    MOST_EPOCHS);
+                    MAX_EPOCHS);
     }
     return SNUG_OK;
 }
 
+/* ---- Running a model over the text ---- */
+
+/* `host_bytes` is memory that the process took after `model` was opened, and holds beside it. */
+static snug_status make_plan(const Sparsifier *sparsifier, const snug_model *model,
+                             uint64_t host_bytes, snug_plan **plan, snug_error *error) {
+    /* The machine may have less free memory by now than when sparsifying began. */
+    snug_machine machine = SNUG_MACHINE_INIT;
+    snug_machine_read(&machine);
+    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    options.memory_bytes = size_min(sparsifier->memory_bytes, machine.budget_bytes);
+    options.host_bytes = host_bytes;
+    options.context = sparsifier->corpus.chunk_tokens;
+    options.threads = sparsifier->threads;
+    options.all_logits = true;
+    options.devices = "none";
+    return snug_plan_create(model, &options, plan, error);
+}
+
+/* Opens the new file, which has no name yet. */
+static snug_status open_draft(const Sparsifier *sparsifier, snug_model **model, snug_error *error) {
+    snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
+    options.memory_bytes = sparsifier->memory_bytes;
+    os_trim_heap(); /* opening a model charges all resident memory to its budget */
+    const snug_status status = snug_model_open(sparsifier->draft_path, &options, model, error);
+    if (status != SNUG_OK) {
+        error_prefix(error, "the new file");
+    }
+    return status;
+}
+
+static snug_status plan_minimum_bytes(const Sparsifier *sparsifier, const snug_model *model,
+                                      uint64_t host_bytes, uint64_t *bytes, snug_error *error) {
+    snug_plan *plan;
+    TRY(make_plan(sparsifier, model, host_bytes, &plan, error));
+    *bytes = plan->info.minimum_bytes;
+    snug_plan_free(plan);
+    return SNUG_OK;
+}
+
+/* A split has a loss for each token but the first of a chunk. */
+static uint32_t loss_count(const Corpus *corpus, CorpusSplit split) {
+    return corpus_token_count(corpus, split) / corpus->chunk_tokens * (corpus->chunk_tokens - 1);
+}
+
+/* Writes the loss, −ln P, of each token of a split. `step` names the work in progress reports. */
+static snug_status score(const Sparsifier *sparsifier, snug_session *session, CorpusSplit split,
+                         const char *step, double *losses, snug_error *error) {
+    const Corpus *corpus = &sparsifier->corpus;
+    const uint32_t first = corpus->first_chunk[split],
+                   chunks = corpus->first_chunk[split + 1] - first;
+    int32_t tokens[CORPUS_MAX_CHUNK_TOKENS];
+    for (uint32_t i = 0; i < chunks; i++) {
+        TRY(progress_report(&sparsifier->options.progress, step, i, chunks, error));
+        corpus_copy_chunk(corpus, first + i, tokens);
+        TRY(snug_score_with_progress(session, tokens, corpus->chunk_tokens, 1, NULL, losses,
+                                     error));
+        for (uint32_t k = 1; k < corpus->chunk_tokens; k++, losses++) {
+            *losses = -*losses;
+        }
+    }
+    return SNUG_OK;
+}
+
+static snug_status require_sparsity(const Profiler *profiler, snug_error *error) {
+    const DenseModel *model = profiler->store->model;
+    const double sparsity = profiler_sparsity(profiler);
+    if (sparsity >= MIN_SPARSITY) {
+        return SNUG_OK;
+    }
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s is not sparse enough: on this text only %.1f%% of its neurons are silent, and "
+                "below %.0f%% a predictor costs about what it saves. Run it as it is",
+                model->checkpoint->path, 100 * sparsity, 100 * MIN_SPARSITY);
+}
+
+static snug_status record_chunks(const Sparsifier *sparsifier, snug_session *session,
+                                 const Profiler *profiler, snug_error *error) {
+    const Corpus *corpus = &sparsifier->corpus;
+    const uint64_t max_rows = size_min(session->plan->plan->output_rows, PROFILER_MAX_TOKENS);
+    int32_t tokens[CORPUS_MAX_CHUNK_TOKENS];
+    for (uint32_t chunk = 0; chunk < corpus->chunks; chunk++) {
+        corpus_copy_chunk(corpus, chunk, tokens);
+        session_clear_cache(session);
+        PrefillRequest request = {.tokens = tokens, .scored_length = corpus->chunk_tokens};
+        while (request.count < corpus->chunk_tokens) {
+            TRY(progress_report(&sparsifier->options.progress, PROFILING, profiler->tokens,
+                                profiler->store->tokens, error));
+            request.outputs = (uint32_t)size_min(max_rows, corpus->chunk_tokens - request.count);
+            request.count += request.outputs;
+            const float *no_logits;
+            TRY(prefill_sequence(session_runtime(session), session_prefixes(session)->sequences,
+                                 &request, &no_logits, error));
+        }
+        if (chunk + 1 == TRIAL_CHUNKS) {
+            TRY(require_sparsity(profiler, error));
+        }
+    }
+    return require_sparsity(profiler, error);
+}
+
+typedef struct StepStart {
+    const snug_progress *progress;
+    const char *step;
+} StepStart;
+
+static bool show_start(void *user, const char *step, uint64_t done, uint64_t total) {
+    (void)step;
+    (void)done;
+    const StepStart *start = user;
+    return progress_report(start->progress, start->step, 0, total, NULL) == SNUG_OK;
+}
+
+/* Loads a model and scores a split. With a `profiler`, it first records samples of every chunk. */
+static snug_status run_model(const Sparsifier *sparsifier, const snug_model *model,
+                             uint64_t host_bytes, Profiler *profiler, CorpusSplit split,
+                             const char *step, double *losses, snug_error *error) {
+    snug_plan *plan;
+    TRY(make_plan(sparsifier, model, host_bytes, &plan, error));
+    snug_session *session;
+    /* Loading the model is reported as the start of the step that needs the model. */
+    StepStart start = {&sparsifier->options.progress, profiler ? PROFILING : step};
+    snug_status status =
+        snug_session_create(plan, &(snug_progress){show_start, &start}, &session, error);
+    if (status == SNUG_OK && profiler) {
+        const PassWatcher watcher = profiler_watcher(profiler);
+        session_runtime(session)->watcher = &watcher;
+        status = record_chunks(sparsifier, session, profiler, error);
+        session_runtime(session)->watcher = NULL;
+    }
+    if (status == SNUG_OK) {
+        status = score(sparsifier, session, split, step, losses, error);
+    }
+    snug_session_free(session);
+    snug_plan_free(plan);
+    return status;
+}
+
 /* ---- Planning ---- */
 
-static snug_status allocate(Sparsifying *job, snug_error *error) {
-    const DenseModel *model = &job->model;
-    Ledger *ledger = &job->ledger;
-    const uint64_t loss_bytes = passes_loss_count(&job->corpus, PART_TUNING) * sizeof(double);
-    job->recorder = (Recorder){
-        .spool = &job->spool,
-        .samples = ledger_alloc(ledger, RECORDER_MOST_TOKENS * sample_bytes(model)),
+static snug_status allocate(Sparsifier *sparsifier, snug_error *error) {
+    const DenseModel *model = &sparsifier->model;
+    Ledger *ledger = &sparsifier->ledger;
+    const uint64_t loss_bytes = loss_count(&sparsifier->corpus, SPLIT_VALIDATION) * sizeof(double);
+    sparsifier->profiler = (Profiler){
+        .store = &sparsifier->store,
+        .samples = ledger_alloc(ledger, PROFILER_MAX_TOKENS * sample_bytes(model)),
         .counts = ledger_alloc(ledger, sizeof(int32_t) * model->layer_count * model->neurons)};
-    job->fit.counts = job->recorder.counts;
-    job->censuses = ledger_alloc(ledger, (model->layer_count + 1) * sizeof *job->censuses);
-    job->losses = ledger_alloc(ledger, loss_bytes);
-    job->dense_losses = ledger_alloc(ledger, loss_bytes);
-    if (!job->recorder.samples || !job->recorder.counts || !job->censuses || !job->losses ||
-        !job->dense_losses) {
+    sparsifier->fit.counts = sparsifier->profiler.counts;
+    sparsifier->histograms =
+        ledger_alloc(ledger, (model->layer_count + 1) * sizeof *sparsifier->histograms);
+    sparsifier->losses = ledger_alloc(ledger, loss_bytes);
+    sparsifier->dense_losses = ledger_alloc(ledger, loss_bytes);
+    if (!sparsifier->profiler.samples || !sparsifier->profiler.counts || !sparsifier->histograms ||
+        !sparsifier->losses || !sparsifier->dense_losses) {
         return FAIL_MEMORY(ledger, "the profile", error);
     }
     return SNUG_OK;
 }
 
-static uint64_t host_bytes(const Sparsifying *job) {
-    return job->caller_bytes + job->ledger.used + UNCOUNTED_BYTES;
+static uint64_t host_bytes(const Sparsifier *sparsifier) {
+    return sparsifier->caller_bytes + sparsifier->ledger.used + UNCOUNTED_BYTES;
 }
 
-static snug_status refuse_budget(const Sparsifying *job, uint64_t budget, bool fitting_binds,
-                                 snug_error *error) {
-    const uint64_t need = job->made.minimum_bytes;
-    /* A model measures the process in steps of 4 MiB, so the next run may need one more. */
-    return FAIL(error, SNUG_NO_FIT,
-                "sparsifying needs %s, but the budget is %s; use --mem %" PRIu64 "M or more%s",
-                size_format(need).text, size_format(budget).text, size_div_up(need, MIB) + 4,
-                fitting_binds ? ", or a lower --predictor-rank, which saves some" : "");
-}
-
-/* Refuses now if any step would not fit, and leaves the ledger what the process does not hold. */
-static snug_status plan_steps(Sparsifying *job, uint64_t budget, snug_error *error) {
-    const snug_model *source = job->source;
-    const uint32_t threads = job->run.threads;
+/* Fails now if any step would not fit the budget. Otherwise limits the ledger to the part of the
+ * budget that the rest of the process does not hold. */
+static snug_status plan_steps(Sparsifier *sparsifier, snug_error *error) {
+    const uint64_t budget = sparsifier->memory_bytes;
+    const snug_model *source = sparsifier->source;
+    const uint32_t threads = sparsifier->threads;
     uint64_t profiling, scoring;
-    TRY(passes_minimum_bytes(&job->run, source, host_bytes(job), &profiling, error));
-    TRY(passes_file_minimum_bytes(&job->run, job->draft_path, &scoring, error));
-    scoring += job->ledger.used + UNCOUNTED_BYTES;
-    const uint64_t outside = source->process_bytes + source->ledger->used + job->caller_bytes +
-                             UNCOUNTED_BYTES + (uint64_t)threads * POOL_STACK_BYTES;
-    const uint64_t held = outside + job->ledger.used + POOL_BYTES;
-    const uint64_t fitting_need = size_add(held + POOL_BYTES, fit_bytes(&job->fit));
-    const uint64_t writing = held + powerinfer_file_least_bytes(&job->model, threads);
-    job->made.minimum_bytes =
+    TRY(plan_minimum_bytes(sparsifier, source, host_bytes(sparsifier), &profiling, error));
+    snug_model *draft;
+    TRY(open_draft(sparsifier, &draft, error));
+    const snug_status status = plan_minimum_bytes(sparsifier, draft, 0, &scoring, error);
+    snug_model_close(draft);
+    TRY(status);
+    scoring += sparsifier->ledger.used + UNCOUNTED_BYTES;
+    const uint64_t outside = source->process_bytes + source->ledger->used +
+                             sparsifier->caller_bytes + UNCOUNTED_BYTES +
+                             (uint64_t)threads * POOL_STACK_BYTES;
+    const uint64_t held = outside + sparsifier->ledger.used + POOL_BYTES;
+    const uint64_t fitting_need = size_add(held + POOL_BYTES, fit_bytes(&sparsifier->fit));
+    const uint64_t writing = held + powerinfer_file_min_bytes(&sparsifier->model, threads);
+    const uint64_t largest_step =
         size_max(size_max(profiling, scoring), size_max(fitting_need, writing));
-    job->made.minimum_bytes = size_max(job->made.minimum_bytes, outside + job->ledger.peak);
-    if (job->made.minimum_bytes > budget) {
-        return refuse_budget(job, budget, job->made.minimum_bytes == fitting_need, error);
+    const uint64_t need = sparsifier->result.minimum_bytes =
+        size_max(largest_step, outside + sparsifier->ledger.peak);
+    if (need > budget) {
+        /* A model measures the process in steps of 4 MiB, so the next run may need 4 MiB more. */
+        return FAIL(error, SNUG_NO_FIT,
+                    "sparsifying needs %s, but the budget is %s; use --mem %" PRIu64 "M or more%s",
+                    size_format(need).text, size_format(budget).text, size_div_up(need, MIB) + 4,
+                    need == fitting_need ? ", or a lower --predictor-rank, which saves some" : "");
     }
-    job->ledger.limit = budget - outside;
+    sparsifier->ledger.limit = budget - outside;
     return SNUG_OK;
 }
 
-static snug_status prepare(Sparsifying *job, const int32_t *tokens, size_t count,
+static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t count,
                            const char *output, snug_error *error) {
-    const snug_model *source = job->source;
-    const snug_sparsify_options *options = &job->options;
+    const snug_model *source = sparsifier->source;
+    const snug_sparsify_options *options = &sparsifier->options;
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
     const uint64_t budget =
         size_min(options->memory_bytes ? options->memory_bytes : SIZE_HUGE, machine.budget_bytes);
     const uint32_t threads =
         (uint32_t)size_min(options->threads ? options->threads : machine.threads, POOL_MAX_THREADS);
-    ledger_init(&job->ledger, size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES),
-                                       LEAST_HEADER_BYTES));
-    job->caller_bytes = count * sizeof *tokens;
-    job->run = (Passes){&job->corpus, &options->progress, budget, threads};
-    job->fit = (FitRequest){.model = &job->model,
-                            .corpus = &job->corpus,
-                            .spool = &job->spool,
-                            .kernels = cpu_kernels_find(NULL),
-                            .progress = &options->progress,
-                            .threads = threads,
-                            .epochs = options->epochs,
-                            .recall = options->recall};
-    job->target.model = &job->model;
+    ledger_init(
+        &sparsifier->ledger,
+        size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES), MIN_HEADER_BYTES));
+    sparsifier->caller_bytes = count * sizeof *tokens;
+    sparsifier->threads = threads;
+    sparsifier->fit = (Fitting){.model = &sparsifier->model,
+                                .corpus = &sparsifier->corpus,
+                                .store = &sparsifier->store,
+                                .kernels = cpu_kernels_find(NULL),
+                                .progress = &options->progress,
+                                .threads = threads,
+                                .epochs = options->epochs,
+                                .recall = options->recall};
+    sparsifier->file.model = &sparsifier->model;
 
-    TRY(subject_find(&job->ledger, source->checkpoint, source->graph, options->type, options->rank,
-                     &job->model, error));
+    TRY(dense_model_init(&sparsifier->ledger, source->checkpoint, source->graph, options->type,
+                         options->rank, &sparsifier->model, error));
     TRY(check_token_ids(source->graph, tokens, count, error));
-    TRY(corpus_cut(tokens, count, source->special.bos, job->model.context, options->chunks,
-                   &job->corpus, error));
-    TRY(gguf_writer_open(&job->ledger, output, &job->target.writer, error));
-    TRY(powerinfer_file_start(&job->ledger, &job->target, error));
-    output_file_draft_path(&job->target.writer->target, job->draft_path);
+    TRY(corpus_cut(tokens, count, source->special.bos, sparsifier->model.context, options->chunks,
+                   &sparsifier->corpus, error));
+    TRY(gguf_writer_open(&sparsifier->ledger, output, &sparsifier->file.writer, error));
+    TRY(powerinfer_file_start(&sparsifier->ledger, &sparsifier->file, error));
+    output_file_draft_path(&sparsifier->file.writer->target, sparsifier->draft_path);
     /* These buffers stay untouched until plan_steps has said whether they fit. */
-    job->ledger.limit = SIZE_HUGE;
-    TRY(allocate(job, error));
-    TRY(spool_open(&job->spool, output, &job->model, job->corpus.chunks * job->corpus.chunk_tokens,
-                   job->target.file_bytes, error));
-    job->run.memory_bytes =
-        size_min(budget, size_sub(machine.budget_bytes, job->spool.tmpfs_bytes));
-    return plan_steps(job, job->run.memory_bytes, error);
+    sparsifier->ledger.limit = SIZE_HUGE;
+    TRY(allocate(sparsifier, error));
+    TRY(sample_store_open(&sparsifier->store, output, &sparsifier->model,
+                          sparsifier->corpus.chunks * sparsifier->corpus.chunk_tokens,
+                          sparsifier->file.file_bytes, error));
+    sparsifier->memory_bytes =
+        size_min(budget, size_sub(machine.budget_bytes, sparsifier->store.tmpfs_bytes));
+    return plan_steps(sparsifier, error);
 }
 
 /* ---- Fitting and writing ---- */
 
-static Census *tuning_census(const Sparsifying *job) {
-    return &job->censuses[job->model.layer_count];
+static ScoreHistogram *validation_histogram(const Sparsifier *sparsifier) {
+    return &sparsifier->histograms[sparsifier->model.layer_count];
 }
 
-static snug_status fit_and_write(Sparsifying *job, snug_error *error) {
+static snug_status fit_and_write(Sparsifier *sparsifier, snug_error *error) {
     os_trim_heap();
     Pool *pool;
-    TRY(pool_create(&job->ledger, job->run.threads, &pool, error));
+    TRY(pool_create(&sparsifier->ledger, sparsifier->threads, &pool, error));
     snug_status status =
-        fit_layers(&job->ledger, pool, &job->fit, tuning_census(job), job->censuses, error);
+        fit_layers(&sparsifier->ledger, pool, &sparsifier->fit, validation_histogram(sparsifier),
+                   sparsifier->histograms, error);
     if (status == SNUG_OK) {
-        status = powerinfer_file_fill(&job->ledger, pool, &job->target, &job->spool,
-                                      job->run.progress, error);
+        status = powerinfer_file_fill(&sparsifier->ledger, pool, &sparsifier->file,
+                                      &sparsifier->store, &sparsifier->options.progress, error);
     }
     pool_destroy(pool);
-    spool_close(&job->spool);
+    sample_store_close(&sparsifier->store);
     return status;
 }
 
 /* ---- Tuning and measuring ---- */
 
-static snug_status score_at(const Sparsifying *job, uint32_t cut, CorpusPart part, const char *step,
-                            double *losses, snug_error *error) {
-    TRY(powerinfer_file_set_threshold(&job->target, census_threshold(cut)));
-    return passes_score_file(&job->run, job->draft_path, part, step, losses, error);
+static snug_status score_at(const Sparsifier *sparsifier, uint32_t cut, CorpusSplit split,
+                            const char *step, double *losses, snug_error *error) {
+    TRY(powerinfer_file_set_threshold(&sparsifier->file, histogram_threshold(cut)));
+    snug_model *draft;
+    TRY(open_draft(sparsifier, &draft, error));
+    const snug_status status = run_model(sparsifier, draft, 0, NULL, split, step, losses, error);
+    snug_model_close(draft);
+    return status;
 }
 
-static double held_out_perplexity(const Sparsifying *job) {
-    const uint32_t count = passes_loss_count(&job->corpus, PART_HELD_OUT);
+static double held_out_perplexity(const Sparsifier *sparsifier) {
+    const uint32_t count = loss_count(&sparsifier->corpus, SPLIT_TEST);
     double sum = 0;
     for (uint32_t i = 0; i < count; i++) {
-        sum += job->losses[i];
+        sum += sparsifier->losses[i];
     }
     return exp(sum / count);
 }
 
-/* The mean rise in the tuning text's loss, plus three standard errors. Other text has an error of
- * its own, so that is about two of the difference. */
-static double likely_most_rise(const Sparsifying *job) {
-    const uint32_t count = passes_loss_count(&job->corpus, PART_TUNING);
+/* Returns the mean rise in loss on the validation split, plus three standard errors. Other text has
+ * a sampling error of its own, so this is about two standard errors of the difference. */
+static double loss_rise_bound(const Sparsifier *sparsifier) {
+    const uint32_t count = loss_count(&sparsifier->corpus, SPLIT_VALIDATION);
     double sum = 0, squares = 0;
     for (uint32_t i = 0; i < count; i++) {
-        const double rise = job->losses[i] - job->dense_losses[i];
+        const double rise = sparsifier->losses[i] - sparsifier->dense_losses[i];
         sum += rise;
         squares += rise * rise;
     }
     return (sum + 3 * sqrt(fmax(squares - sum * sum / count, 0))) / count;
 }
 
-/* Scores are log odds in every layer, so one threshold keeps the fewest neurons for its recall. It
- * starts where the recall holds, and falls until the perplexity does. */
-static snug_status tune(Sparsifying *job, uint32_t *cut, snug_error *error) {
-    const double allowed = log1p((double)job->options.perplexity_change);
-    double missed = (1 - job->options.recall) * MISS_MARGIN;
-    TRY(score_at(job, 0, PART_TUNING, "scoring with every neuron", job->dense_losses, error));
-    for (int trial = 0; trial < MOST_TRIALS; trial++) {
-        *cut = census_cut(tuning_census(job), 1 - missed);
+/* Chooses the threshold. Scores are log odds in every layer, so one threshold for all layers keeps
+ * the fewest neurons for a given recall. The threshold starts where the recall target holds, and
+ * falls until the perplexity target holds too. */
+static snug_status tune(Sparsifier *sparsifier, uint32_t *cut, snug_error *error) {
+    const double allowed = log1p((double)sparsifier->options.perplexity_change);
+    double missed = (1 - sparsifier->options.recall) * MISS_MARGIN;
+    TRY(score_at(sparsifier, 0, SPLIT_VALIDATION, "scoring with every neuron",
+                 sparsifier->dense_losses, error));
+    for (int trial = 0; trial < MAX_TRIALS; trial++) {
+        *cut = histogram_cut(validation_histogram(sparsifier), 1 - missed);
         char step[64];
         snprintf(step, sizeof step, "trying a recall of %.1f%%", 100 * (1 - missed));
-        TRY(score_at(job, *cut, PART_TUNING, step, job->losses, error));
-        const double rise = likely_most_rise(job);
+        TRY(score_at(sparsifier, *cut, SPLIT_VALIDATION, step, sparsifier->losses, error));
+        const double rise = loss_rise_bound(sparsifier);
         if (rise <= allowed) {
             break;
         }
@@ -232,83 +391,86 @@ static snug_status tune(Sparsifying *job, uint32_t *cut, snug_error *error) {
     return SNUG_OK;
 }
 
-static snug_status measure(Sparsifying *job, uint32_t cut, snug_error *error) {
-    const DenseModel *model = &job->model;
-    snug_sparsification *made = &job->made;
-    TRY(score_at(job, 0, PART_HELD_OUT, "scoring with every neuron", job->losses, error));
-    made->dense_perplexity = held_out_perplexity(job);
-    TRY(score_at(job, cut, PART_HELD_OUT, "scoring with the predictors", job->losses, error));
-    made->perplexity = held_out_perplexity(job);
+static snug_status measure(Sparsifier *sparsifier, uint32_t cut, snug_error *error) {
+    const DenseModel *model = &sparsifier->model;
+    snug_sparsification *result = &sparsifier->result;
+    ScoreHistogram *test = sparsifier->histograms;
+    TRY(score_at(sparsifier, 0, SPLIT_TEST, "scoring with every neuron", sparsifier->losses,
+                 error));
+    result->dense_perplexity = held_out_perplexity(sparsifier);
+    TRY(score_at(sparsifier, cut, SPLIT_TEST, "scoring with the predictors", sparsifier->losses,
+                 error));
+    result->perplexity = held_out_perplexity(sparsifier);
 
-    made->lowest_recall = census_recall(&job->censuses[0], cut);
+    result->lowest_recall = histogram_recall(test, cut);
     for (uint32_t layer = 1; layer < model->layer_count; layer++) {
-        made->lowest_recall = fmin(made->lowest_recall, census_recall(&job->censuses[layer], cut));
-        census_add(&job->censuses[0], &job->censuses[layer]);
+        result->lowest_recall = fmin(result->lowest_recall, histogram_recall(&test[layer], cut));
+        histogram_add(test, &test[layer]);
     }
-    made->recall = census_recall(&job->censuses[0], cut);
-    made->kept = census_kept(&job->censuses[0], cut);
-    made->sparsity = census_sparsity(&job->censuses[0]);
-    made->predictor_share = subject_predictor_share(model);
-    made->threshold = census_threshold(cut);
-    made->type = model->mix->name;
-    made->caveat = job->target.caveat;
-    made->file_bytes = job->target.file_bytes;
-    made->rank = model->rank;
-    made->fitted_tokens = corpus_token_count(&job->corpus, PART_FITTING);
-    made->held_out_tokens = corpus_token_count(&job->corpus, PART_HELD_OUT);
+    result->recall = histogram_recall(test, cut);
+    result->kept = histogram_kept(test, cut);
+    result->sparsity = histogram_sparsity(test);
+    result->predictor_share = predictor_share(model);
+    result->threshold = histogram_threshold(cut);
+    result->type = model->mix->name;
+    result->caveat = sparsifier->file.caveat;
+    result->file_bytes = sparsifier->file.file_bytes;
+    result->rank = model->rank;
+    result->fitted_tokens = corpus_token_count(&sparsifier->corpus, SPLIT_TRAINING);
+    result->held_out_tokens = corpus_token_count(&sparsifier->corpus, SPLIT_TEST);
     return SNUG_OK;
 }
 
-static snug_status publish(Sparsifying *job, snug_error *error) {
-    const char *place = job->target.writer->target.folder;
-    if (statistics_exist(place)) {
-        return gguf_writer_finish(job->target.writer);
+static snug_status publish(Sparsifier *sparsifier, snug_error *error) {
+    const char *folder = sparsifier->file.writer->target.folder;
+    if (firing_counts_exist(folder)) {
+        return gguf_writer_finish(sparsifier->file.writer);
     }
-    TRY(statistics_write(place, job->recorder.counts, job->model.layer_count, job->model.neurons,
-                         &job->statistics, error));
-    TRY(gguf_writer_finish(job->target.writer));
-    job->made.wrote_statistics = statistics_publish(place, &job->statistics);
+    TRY(firing_counts_write(folder, sparsifier->profiler.counts, sparsifier->model.layer_count,
+                            sparsifier->model.neurons, &sparsifier->statistics, error));
+    TRY(gguf_writer_finish(sparsifier->file.writer));
+    sparsifier->result.wrote_statistics = firing_counts_publish(folder, &sparsifier->statistics);
     return SNUG_OK;
 }
 
-static snug_status run_steps(Sparsifying *job, snug_error *error) {
-    TRY(passes_profile(&job->run, job->source, host_bytes(job), &job->recorder, job->losses,
-                       error));
-    job->made.source_perplexity = held_out_perplexity(job);
-    TRY(fit_and_write(job, error));
+static snug_status run_steps(Sparsifier *sparsifier, snug_error *error) {
+    TRY(run_model(sparsifier, sparsifier->source, host_bytes(sparsifier), &sparsifier->profiler,
+                  SPLIT_TEST, "scoring the original", sparsifier->losses, error));
+    sparsifier->result.source_perplexity = held_out_perplexity(sparsifier);
+    TRY(fit_and_write(sparsifier, error));
     uint32_t cut;
-    TRY(tune(job, &cut, error));
-    TRY(measure(job, cut, error));
-    return publish(job, error);
+    TRY(tune(sparsifier, &cut, error));
+    TRY(measure(sparsifier, cut, error));
+    return publish(sparsifier, error);
 }
 
-static void release(Sparsifying *job) {
-    statistics_discard(&job->statistics);
-    spool_close(&job->spool);
-    gguf_writer_close(job->target.writer);
-    ledger_free(job->recorder.samples);
-    ledger_free(job->recorder.counts);
-    ledger_free(job->censuses);
-    ledger_free(job->losses);
-    ledger_free(job->dense_losses);
-    subject_release(&job->model);
+static void release(Sparsifier *sparsifier) {
+    firing_counts_discard(&sparsifier->statistics);
+    sample_store_close(&sparsifier->store);
+    gguf_writer_close(sparsifier->file.writer);
+    ledger_free(sparsifier->profiler.samples);
+    ledger_free(sparsifier->profiler.counts);
+    ledger_free(sparsifier->histograms);
+    ledger_free(sparsifier->losses);
+    ledger_free(sparsifier->dense_losses);
+    dense_model_release(&sparsifier->model);
 }
 
 snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t count,
                           const char *output, const snug_sparsify_options *options,
                           snug_sparsification *result, snug_error *error) {
-    Sparsifying job = {
-        .source = model, .options = SNUG_SPARSIFY_OPTIONS_INIT, .made = SNUG_SPARSIFICATION_INIT};
-    copy_shared_fields(&job.options, options);
-    TRY(check_options(model, output, &job.options, error));
+    Sparsifier sparsifier = {
+        .source = model, .options = SNUG_SPARSIFY_OPTIONS_INIT, .result = SNUG_SPARSIFICATION_INIT};
+    copy_shared_fields(&sparsifier.options, options);
+    TRY(check_options(model, output, &sparsifier.options, error));
     TRY(unfinished_download_check(model->checkpoint, model->graph, error));
-    snug_status status = prepare(&job, tokens, count, output, error);
+    snug_status status = prepare(&sparsifier, tokens, count, output, error);
     if (status == SNUG_OK) {
-        status = run_steps(&job, error);
+        status = run_steps(&sparsifier, error);
     }
-    release(&job);
+    release(&sparsifier);
     if (status == SNUG_OK) {
-        copy_shared_fields(result, &job.made);
+        copy_shared_fields(result, &sparsifier.result);
     }
     return status;
 }

@@ -1,1 +1,0 @@
-#include "format/torch/firing_counts.h"
