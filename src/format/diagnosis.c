@@ -36,33 +36,40 @@ static const struct {
      "is a tar archive; unpack it or, if PyTorch wrote it, save it again with a current PyTorch"},
 };
 
-static const char *describe_foreign_file(const char head[HEAD_BYTES + 1], uint64_t size) {
+static snug_status check_not_foreign(const File *file, const char head[HEAD_BYTES + 1],
+                                     snug_error *error) {
     static const char zeros[HEAD_BYTES];
-    if (size == 0) {
-        return "is empty; download it again";
+    if (file->size == 0) {
+        return FAIL_CORRUPT(error, "%s is empty; download it again", file->path);
     }
     for (size_t i = 0; i < COUNT_OF(foreign_signatures); i++) {
         if (starts_with(head + foreign_signatures[i].offset, foreign_signatures[i].signature)) {
-            return foreign_signatures[i].reason;
+            return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, foreign_signatures[i].reason);
         }
     }
     const TextEncoding encoding =
-        encoding_detect((TextView){head, size_min(size, HEAD_BYTES)}, false);
+        encoding_detect((TextView){head, size_min(file->size, HEAD_BYTES)}, false);
     const char *text = head + encoding.mark_bytes;
     if (encoding.unit_bytes == 2 && encoding.mark_bytes > 0 && text[0] == 'G') {
-        return "was turned into UTF-16, as by PowerShell's >; download it again with curl -o";
+        return FAIL_CORRUPT(
+            error,
+            "%s was turned into UTF-16, as by PowerShell's >; download it again with curl -o",
+            file->path);
     }
     text += strspn(text, " \t\r\n");
     if (text[0] == '<' && strlen(text) >= 6) {
-        return IMPOSTOR_WEB_PAGE;
+        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, IMPOSTOR_WEB_PAGE);
     }
-    if (size <= sizeof(uint64_t)) {
-        return "is cut off within its first bytes; download it again";
+    if (file->size <= sizeof(uint64_t)) {
+        return FAIL_CORRUPT(error, "%s is cut off within its first bytes; download it again",
+                            file->path);
     }
     if (memcmp(head, zeros, HEAD_BYTES) == 0) {
-        return "starts with zeros, as an unfinished download does; download it again";
+        return FAIL_CORRUPT(
+            error, "%s starts with zeros, as an unfinished download does; download it again",
+            file->path);
     }
-    return NULL;
+    return SNUG_OK;
 }
 
 /* aria2 creates a file at its full size, and keeps a .aria2 file beside it until it is complete. */
@@ -90,10 +97,8 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
     TRY(impostor_check(file, error));
     /* A safetensors file starts with a length, which could spell any short signature. */
     const bool opens_json = head[8] == '{';
-    const char *reason =
-        opens_json && head[7] == 0 ? NULL : describe_foreign_file(head, file->size);
-    if (reason) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, reason);
+    if (!opens_json || head[7] != 0) {
+        TRY(check_not_foreign(file, head, error));
     }
     if (opens_json) {
         *format = FORMAT_SAFETENSORS;
@@ -104,10 +109,11 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
         *format = FORMAT_PYTORCH;
         return SNUG_OK;
     }
-    return FAIL(error, SNUG_BAD_MODEL,
-                "%s is not a GGUF, safetensors or PyTorch file, or its start is damaged; give the "
-                "model's weights or their folder, or download it again",
-                file->path);
+    return FAIL_CORRUPT(
+        error,
+        "%s is not a GGUF, safetensors or PyTorch file, or its start is damaged; give the "
+        "model's weights or their folder, or download it again",
+        file->path);
 }
 
 snug_status diagnose_name(const Folder *folder, const char *name, snug_error *error) {
@@ -158,16 +164,12 @@ void diagnose_damage(const File *file, snug_error *error, const char *format, ..
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    error_set(error, SNUG_BAD_MODEL, "%s is damaged: %s; download it again", file->path, cause);
+    (void)FAIL_CORRUPT(error, "%s is damaged: %s; download it again", file->path, cause);
 }
 
 void diagnose_cut_off(const File *file, const char *what, uint64_t needed, snug_error *error) {
-    error_set(error, SNUG_BAD_MODEL,
-              "%s is cut off or damaged: it has %" PRIu64 " bytes, but %s needs %" PRIu64
-              "; download it again",
-              file->path, file->size, what, needed);
-}
-
-bool diagnose_blames_download(const snug_error *refusal) {
-    return refusal->status == SNUG_BAD_MODEL && strcasestr(refusal->message, "download it again");
+    (void)FAIL_CORRUPT(error,
+                       "%s is cut off or damaged: it has %" PRIu64 " bytes, but %s needs %" PRIu64
+                       "; download it again",
+                       file->path, file->size, what, needed);
 }

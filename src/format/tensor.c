@@ -71,10 +71,11 @@ ShapeText tensor_shape_format(const Tensor *tensor) {
 
 snug_status tensor_refuse_missing(const Checkpoint *checkpoint, const char *name,
                                   const char *suffix, snug_error *error) {
-    return FAIL(error, SNUG_BAD_MODEL,
-                "tensor %s%s is missing from %s; the checkpoint is incomplete or does not match "
-                "its settings, so download it again",
-                name, suffix, checkpoint->path);
+    return FAIL_CORRUPT(
+        error,
+        "tensor %s%s is missing from %s; the checkpoint is incomplete or does not match "
+        "its settings, so download it again",
+        name, suffix, checkpoint->path);
 }
 
 snug_status tensor_refuse_shape(const Checkpoint *checkpoint, const Tensor *found,

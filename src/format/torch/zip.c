@@ -59,10 +59,10 @@ static snug_status find_directory(Arena *arena, File *file, CentralDirectory *ce
         *central = (CentralDirectory){field(end, 10, 2), field(end, 12, 4), field(end, 16, 4)};
         return SNUG_OK;
     }
-    return FAIL(error, SNUG_BAD_MODEL,
-                "%s is cut off: its %" PRIu64 " bytes end without the zip directory; download it "
-                "again",
-                file->path, file->size);
+    return FAIL_CORRUPT(error,
+                        "%s is cut off: its %" PRIu64
+                        " bytes end without the zip directory; download it again",
+                        file->path, file->size);
 }
 
 /* Reads an entry's extra fields. The zip64 field holds, in order, those of the three `numbers` that
