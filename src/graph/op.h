@@ -70,8 +70,7 @@ typedef enum Activation {
 
 /* The op's `input` says whether token ids or positions select the rows. */
 typedef struct EmbedOp {
-    MatrixId table; /* bound with BIND_PLAIN */
-    bool by_position;
+    MatrixId table;           /* bound with BIND_PLAIN */
     uint32_t position_offset; /* the row of position 0 */
 } EmbedOp;
 
@@ -156,7 +155,6 @@ enum { NEURON_GATE, NEURON_UP, NEURON_DOWN, NEURON_MATRICES };
  * down_bias by rising j. With a gate matrix, in[1] holds a predictor's scores, and a neuron whose
  * score is below the threshold is left out. Without one, in[1] is the argument of the ReLU. */
 typedef struct NeuronsOp {
-    uint32_t layer; /* indexes Graph.neurons */
     float threshold;
     bool rectified_up;             /* up[j]·x passes a ReLU too */
     VectorId gate_bias, down_bias; /* or NO_ID */

@@ -5,19 +5,19 @@
 #include <math.h>
 #include <string.h>
 
-/* Below this, f16 has lost two bits of its precision. */
-#define FAINT 0x1p-16F
-/* Trained projections stay far below this gain, so their faint inputs hardly count. */
-#define LARGEST_GAIN 0x1p10F
+/* Below this magnitude, f16 is subnormal and has lost two bits of its precision. */
+#define TINY_VALUE 0x1p-16F
+/* Trained output projections amplify far less than this, so tiny inputs hardly matter to them. */
+#define MAX_PROJECTION_GAIN 0x1p10F
 
-static void poison(float *row, uint32_t count) {
+static void fill_with_nan(float *row, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         row[i] = NAN;
     }
 }
 
-/* A row that is not finite comes of damaged weights, or of a token that was poisoned earlier. */
-static bool fits(Runtime *runtime, const char *what, float largest) {
+/* Records an overflow. NaN fails without a record: it comes from damage or an earlier failure. */
+static bool fits_f16(Runtime *runtime, const char *what, float largest) {
     if (largest > F16_LARGEST) {
         error_set(&runtime->out_of_range, SNUG_BAD_MODEL,
                   "its attention has a %s of %.3g, and the 16-bit KV cache ends at %.0f", what,
@@ -32,10 +32,10 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
     const uint32_t width = attention->heads * attention->head_size;
     const uint32_t kv_width = attention->kv_heads * attention->head_size;
     for (uint64_t token = 0; token < tokens; token++) {
-        /* Queries are not cached, but only huge ones would magnify keys that underflow. */
+        /* Queries are not cached, but a huge one would magnify the error of keys that underflow. */
         float *query = queries + token * width;
-        if (!fits(runtime, "query", cpu_largest(cpu, query, width))) {
-            poison(query, width);
+        if (!fits_f16(runtime, "query", cpu_largest(cpu, query, width))) {
+            fill_with_nan(query, width);
         }
         if (keys == NULL) {
             continue;
@@ -43,20 +43,20 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
         float *key = keys + token * kv_width;
         float *row = values + token * kv_width;
         const float largest = cpu_largest(cpu, row, kv_width);
-        if (!fits(runtime, "key", cpu_largest(cpu, key, kv_width)) ||
-            !fits(runtime, "value", largest)) {
-            poison(key, kv_width);
+        if (!fits_f16(runtime, "key", cpu_largest(cpu, key, kv_width)) ||
+            !fits_f16(runtime, "value", largest)) {
+            fill_with_nan(key, kv_width);
             memset(row, 0, kv_width * sizeof *row);
         } else if (largest > 0 && largest < F16_SMALLEST) {
-            row[0] = F16_SMALLEST; /* zeros would hide the projection's gain */
+            row[0] = F16_SMALLEST; /* all zeros would escape the check of the projection */
         }
     }
 }
 
-/* An ordinary row settles this with its first values. */
-static bool is_faint(const float *row, uint32_t count) {
+/* Whether every value is tiny. For an ordinary row, the scan stops at the first few values. */
+static bool is_tiny(const float *row, uint32_t count) {
     uint32_t i = 0;
-    while (i < count && fabsf(row[i]) < FAINT) {
+    while (i < count && fabsf(row[i]) < TINY_VALUE) {
         i++;
     }
     return i == count;
@@ -66,12 +66,13 @@ void cache_range_check_projection(Runtime *runtime, const Weight *matrix, const 
                                   float *out, uint32_t tokens) {
     const uint32_t columns = matrix->format.columns;
     for (uint32_t token = 0; token < tokens; token++, in += columns, out += matrix->rows) {
-        if (is_faint(in, columns) && cpu_largest(&runtime->cpu, out, matrix->rows) >
-                                         LARGEST_GAIN * cpu_largest(&runtime->cpu, in, columns)) {
+        if (is_tiny(in, columns) &&
+            cpu_largest(&runtime->cpu, out, matrix->rows) >
+                MAX_PROJECTION_GAIN * cpu_largest(&runtime->cpu, in, columns)) {
             error_set(&runtime->out_of_range, SNUG_BAD_MODEL,
                       "%.200s magnifies values that are too small for the 16-bit KV cache",
                       matrix->name);
-            poison(out, matrix->rows);
+            fill_with_nan(out, matrix->rows);
         }
     }
 }

@@ -30,7 +30,6 @@ ValueId block_positions(Builder *builder, uint32_t offset) {
     const EmbedOp lookup = {.table =
                                 bind_table(builder, ROLE_POSITION_TABLE,
                                            builder->config.context + offset, builder->config.width),
-                            .by_position = true,
                             .position_offset = offset};
     return emit_unary(builder,
                       (Op){.kind = OP_EMBED, .input = GRAPH_INPUT_POSITIONS, .embed = lookup},

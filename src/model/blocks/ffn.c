@@ -205,8 +205,7 @@ static ValueId neurons_ffn(Builder *builder, ValueId x, ValueId residual) {
     }
     Weight *matrices = builder->graph->neurons[builder->layer].matrices;
     const WeightRole gate = config->ungated_ffn ? ROLE_UP : ROLE_GATE;
-    NeuronsOp neurons = {.layer = builder->layer,
-                         .threshold = read_threshold(builder),
+    NeuronsOp neurons = {.threshold = read_threshold(builder),
                          .rectified_up = config->rectified_up,
                          .gate_bias = NO_ID};
     ValueId scores;
