@@ -36,10 +36,10 @@ void matrices_shrink(WeightStore *store) {
     }
 }
 
-snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error *error) {
+snug_status matrices_grow(WeightStore *store, snug_error *error) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         RowBuffer *buffer = &store->buffers[id];
-        progress->total_bytes += planned_bytes(store, id) - buffer->bytes;
+        store->progress.total_bytes += planned_bytes(store, id) - buffer->bytes;
         if (!will_be_mapped(store, id)) {
             TRY(row_buffer_grow(buffer, store->ledger, planned_bytes(store, id), REGION_OWNED,
                                 error));
@@ -48,18 +48,8 @@ snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error
     return SNUG_OK;
 }
 
-static snug_status map_matrix(WeightStore *store, uint32_t id, LoadProgress *progress,
-                              snug_error *error) {
-    const FileRange range = plain_file_range(&store->graph->matrices[id]);
-    const uint64_t added = planned_bytes(store, id) - store->buffers[id].bytes;
-    TRY(row_buffer_map(&store->buffers[id], store->ledger, store->checkpoint->files[range.file],
-                       range.offset, planned_bytes(store, id), error));
-    return load_progress_add(progress, added, error);
-}
-
 /* Copies or repacks the oldest row group of the ring into its matrix's buffer. */
-static snug_status store_oldest_group(WeightStore *store, LoadProgress *progress,
-                                      snug_error *error) {
+static snug_status store_oldest_group(WeightStore *store, snug_error *error) {
     RingEntry *entry = ring_at(&store->stream, 0);
     TRY(ring_entry_wait(entry, error));
     const Weight *weight = entry->reads[0].weight;
@@ -74,35 +64,39 @@ static snug_status store_oldest_group(WeightStore *store, LoadProgress *progress
                     stored->first, stored->count, rows + stored->first * weight->format.bytes);
     }
     ring_pop(&store->stream);
-    return load_progress_add(progress, stored->count * weight->format.bytes, error);
+    return store_report_loaded(store, stored->count * weight->format.bytes, error);
 }
 
-static snug_status request_missing_rows(WeightStore *store, uint32_t id, LoadProgress *progress,
-                                        snug_error *error) {
+/* Maps a matrix's planned rows, or starts to read those that its buffer lacks. */
+static snug_status load_missing_rows(WeightStore *store, uint32_t id, snug_error *error) {
     const Placement *placement = &store->plan->placements[id];
+    const Weight *weight = &store->graph->matrices[id];
+    const uint64_t unmapped = planned_bytes(store, id) - store->buffers[id].bytes;
+    if (will_be_mapped(store, id) && unmapped > 0) {
+        TRY(row_buffer_map(&store->buffers[id], store->ledger,
+                           store->checkpoint->files[weight->parts[0]->file], weight_offset(weight),
+                           planned_bytes(store, id), error));
+        return store_report_loaded(store, unmapped, error);
+    }
     for (uint32_t row = store->matrices[id].loaded_rows; row < placement->resident_rows;) {
         if (!ring_has_room(&store->stream)) {
-            TRY(store_oldest_group(store, progress, error));
+            TRY(store_oldest_group(store, error));
         }
         const uint64_t count = size_min(placement->piece_rows, placement->resident_rows - row);
-        row = ring_push_rows(&store->stream, id, &store->graph->matrices[id], row, (uint32_t)count);
+        row = ring_push_rows(&store->stream, id, weight, row, (uint32_t)count);
     }
     return SNUG_OK;
 }
 
-snug_status matrices_load(WeightStore *store, LoadProgress *progress, snug_error *error) {
+snug_status matrices_load(WeightStore *store, snug_error *error) {
     const bool streams = plan_streams_matrices(store->plan);
     TRY(ring_open(&store->stream, &store->source, store->plan->memory.reader, streams, error));
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
-        const uint32_t rows = store->plan->placements[id].resident_rows;
-        if (store->matrices[id].loaded_rows < rows) {
-            TRY((will_be_mapped(store, id) ? map_matrix : request_missing_rows)(store, id, progress,
-                                                                                error));
-            store->matrices[id].loaded_rows = rows;
-        }
+        TRY(load_missing_rows(store, id, error));
+        store->matrices[id].loaded_rows = store->plan->placements[id].resident_rows;
     }
     while (ring_pending(&store->stream) > 0) {
-        TRY(store_oldest_group(store, progress, error));
+        TRY(store_oldest_group(store, error));
     }
     if (!streams) {
         ring_close(&store->stream);

@@ -19,12 +19,12 @@ static const EvictionRule NEURON_EVICTION = {9, 1.25F};
 
 /* The most of the scatter buffer that one neuron takes. */
 static uint64_t bytes_to_read(const WeightStore *store, const CachedLayer *layer) {
-    return neuron_read_bytes(op_neurons(store->graph, layer->op), store->scatter->alignment);
+    return neuron_read_bytes(op_neurons(store->graph, layer->op), store->scatter.alignment);
 }
 
 /* Half of the scatter buffer is left for the gaps between rows. */
 static uint32_t max_in_flight(const WeightStore *store, const CachedLayer *layer) {
-    return (uint32_t)(store->scatter->capacity / 2 / bytes_to_read(store, layer));
+    return (uint32_t)(store->scatter.buffer.bytes / 2 / bytes_to_read(store, layer));
 }
 
 /* ---- Resizing ---- */
@@ -68,11 +68,11 @@ static snug_status fill_slots(WeightStore *store, const CachedLayer *layer, size
     for (; weight->rows > 0 && first < layer->policy.filled; first += step) {
         const uint32_t count = (uint32_t)size_min(layer->policy.filled - first, step);
         const uint8_t *rows[LOADED_AT_ONCE];
-        scatter_begin(store->scatter, count * bytes_to_read(store, layer));
+        scatter_begin(&store->scatter, count * bytes_to_read(store, layer));
         for (uint32_t i = 0; i < count; i++) {
-            rows[i] = scatter_add(store->scatter, weight, layer->policy.occupants[first + i]);
+            rows[i] = scatter_add(&store->scatter, weight, layer->policy.occupants[first + i]);
         }
-        TRY(scatter_wait(store->scatter, error));
+        TRY(scatter_wait(&store->scatter, error));
         for (uint32_t i = 0; i < count; i++) {
             memcpy(layer_slot(layer, matrix, first + i), rows[i], weight->format.bytes);
         }
@@ -114,7 +114,7 @@ static void list_wave(const WeightStore *store, const CachedLayer *layer, Neuron
 }
 
 /* Points the run at one matrix's rows. Up and down rows are read only for neurons that fire. */
-static void locate_rows(const WeightStore *store, const CachedLayer *layer, const NeuronsRun *run,
+static void locate_rows(WeightStore *store, const CachedLayer *layer, const NeuronsRun *run,
                         size_t matrix) {
     const Weight *weight = &run->layer->matrices[matrix];
     for (uint32_t i = 0; weight->rows > 0 && i < run->wave_count; i++) {
@@ -123,7 +123,7 @@ static void locate_rows(const WeightStore *store, const CachedLayer *layer, cons
         if (slot != NO_SLOT) {
             run->rows[matrix][i] = layer_slot(layer, matrix, slot);
         } else if (matrix == NEURON_GATE || run->firing[i]) {
-            run->rows[matrix][i] = scatter_add(store->scatter, weight, id);
+            run->rows[matrix][i] = scatter_add(&store->scatter, weight, id);
         }
     }
 }
@@ -131,18 +131,16 @@ static void locate_rows(const WeightStore *store, const CachedLayer *layer, cons
 snug_status weight_store_acquire_gates(WeightStore *store, NeuronScan *scan, snug_error *error) {
     const CachedLayer *layer = store_find_layer(store, scan->op);
     list_wave(store, layer, scan);
-    if (scan->missing > 0) {
-        scatter_begin(store->scatter, scan->missing * bytes_to_read(store, layer));
-    }
+    scatter_begin(&store->scatter, scan->missing * bytes_to_read(store, layer));
     locate_rows(store, layer, scan->run, NEURON_GATE);
-    return scan->missing > 0 ? scatter_wait(store->scatter, error) : SNUG_OK;
+    return scatter_wait(&store->scatter, error);
 }
 
 snug_status weight_store_acquire_firing(WeightStore *store, NeuronScan *scan, snug_error *error) {
     const CachedLayer *layer = store_find_layer(store, scan->op);
     locate_rows(store, layer, scan->run, NEURON_UP);
     locate_rows(store, layer, scan->run, NEURON_DOWN);
-    return scan->missing > 0 ? scatter_wait(store->scatter, error) : SNUG_OK;
+    return scatter_wait(&store->scatter, error);
 }
 
 /* Copies the neurons that were just read into the slots that the policy grants them. */

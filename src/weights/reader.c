@@ -250,14 +250,15 @@ static bool accepts_alignment(const DirectFile *direct, uint8_t *memory, uint64_
                         &got) != EINVAL;
 }
 
-snug_status scatter_create(ReadSource *source, uint8_t *memory, uint64_t capacity,
-                           ScatterRead **created, snug_error *error) {
-    TRY(open_direct_files(source, error));
-    ScatterRead *scatter = *created = ledger_alloc(source->ledger, sizeof *scatter);
-    if (scatter == NULL) {
-        return FAIL_MEMORY(source->ledger, "reading neurons", error);
+snug_status scatter_open(ScatterRead *scatter, ReadSource *source, uint64_t bytes,
+                         snug_error *error) {
+    *scatter = (ScatterRead){.source = source, .alignment = SECTOR_BYTES};
+    if (bytes == 0) {
+        return SNUG_OK;
     }
-    *scatter = (ScatterRead){source, memory, capacity, .alignment = SECTOR_BYTES};
+    TRY(row_buffer_grow(&scatter->buffer, source->ledger, bytes, REGION_NEURON_READS, error));
+    TRY(open_direct_files(source, error));
+    uint8_t *memory = scatter->buffer.data;
     if (source->reader->kernel_queue == 0) {
         source->reader->kernel_queue = os_read_queue_open();
     }
@@ -273,7 +274,7 @@ snug_status scatter_create(ReadSource *source, uint8_t *memory, uint64_t capacit
 
 void scatter_begin(ScatterRead *scatter, uint64_t bytes) {
     scatter->used = 0;
-    scatter->gap_budget = scatter->capacity - bytes;
+    scatter->gap_budget = scatter->buffer.bytes - bytes;
 }
 
 /* Repeats a read through the page cache if the kernel's queue did not complete it. */
@@ -326,7 +327,7 @@ static OsRead *scatter_find_read(ScatterRead *scatter, uint32_t file, uint64_t s
     scatter->reads[scatter->count] =
         (OsRead){.file = atomic_load(&direct->refused) ? OS_NO_FILE : direct->handle,
                  .offset = start,
-                 .out = scatter->memory + scatter->used};
+                 .out = scatter->buffer.data + scatter->used};
     return &scatter->reads[scatter->count++];
 }
 

@@ -7,8 +7,8 @@
 #ifndef SNUG_WEIGHTS_READER_H
 #define SNUG_WEIGHTS_READER_H
 
-#include "format/weight.h"
 #include "os/read_queue.h"
+#include "weights/memory.h"
 
 typedef struct Reader Reader;
 
@@ -69,20 +69,20 @@ static inline bool row_read_is_done(const RowRead *read) {
  * lie close together share a read. */
 typedef struct ScatterRead {
     ReadSource *source;
-    uint8_t *memory;
-    uint64_t capacity;
-    uint64_t alignment; /* a row takes its own bytes of the capacity, plus at most twice this */
+    RowBuffer buffer;
+    uint64_t alignment; /* a row takes its own bytes of the buffer, plus at most twice this */
     uint64_t used;
-    uint64_t gap_budget; /* bytes of the capacity that may still go to gaps between rows */
+    uint64_t gap_budget; /* bytes of the buffer that may still go to gaps between rows */
     ReadResult result;
     uint32_t count;
     OsRead reads[OS_QUEUED_READS];
     uint32_t files[OS_QUEUED_READS]; /* the file index of each read */
 } ScatterRead;
 
-/* Borrows `memory`, which is aligned for direct I/O. Free `*created` with ledger_free. */
-snug_status scatter_create(ReadSource *source, uint8_t *memory, uint64_t capacity,
-                           ScatterRead **created, snug_error *error);
+/* Allocates a buffer of `bytes`, which the caller must free whether or not this succeeds. With 0
+ * bytes, no row may be added. */
+snug_status scatter_open(ScatterRead *scatter, ReadSource *source, uint64_t bytes,
+                         snug_error *error);
 /* Discards the earlier rows. The rows that will now be added take at most `bytes`. */
 void scatter_begin(ScatterRead *scatter, uint64_t bytes);
 /* Returns where a row of a plain weight will be. Add a matrix's rows in rising order. */

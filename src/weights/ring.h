@@ -4,7 +4,6 @@
 #define SNUG_WEIGHTS_RING_H
 
 #include "plan/host/rows.h"
-#include "weights/memory.h"
 #include "weights/reader.h"
 
 /* One row group of a matrix, or all matrices of an expert. */

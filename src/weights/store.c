@@ -15,12 +15,10 @@ _Static_assert(LAYER_BUFFERS == NEURON_MATRICES && LAYER_BUFFERS == EXPERT_MATRI
 void weight_store_init(WeightStore *store, Ledger *ledger, Reader *reader, Pool *pool,
                        const Checkpoint *checkpoint) {
     *store = (WeightStore){.ledger = ledger,
-                           .reader = reader,
                            .pool = pool,
                            .checkpoint = checkpoint,
                            .version = checkpoint_version(checkpoint),
                            .source = {ledger, reader, checkpoint, &store->use.read_bytes, NULL}};
-    store->experts = store->neurons = store;
 }
 
 /* ---- Norms, biases and column orders ---- */
@@ -180,19 +178,18 @@ static snug_status layer_load(WeightStore *store, CachedLayer *layer, snug_error
 /* ---- Files that change or fail ---- */
 
 static void guard_mappings(WeightStore *store) {
-    bool any_mapped = false;
+    store->guard = (OsFaultGuard){.mappings = store->mappings};
     for (uint32_t i = 0; i < store->buffer_count; i++) {
         const RowBuffer *buffer = &store->buffers[i];
+        const uint64_t lead = (uintptr_t)buffer->data % os_page_bytes();
         store->mappings[i] = (OsMapping){0};
         if (buffer->mapped_file != NULL) {
-            const uint64_t lead = (uintptr_t)buffer->data % os_page_bytes();
             store->mappings[i] =
                 (OsMapping){buffer->data - lead, mapped_bytes(lead, buffer->bytes)};
-            any_mapped = true;
+            store->guard.count = i + 1;
         }
     }
-    if (any_mapped) {
-        store->guard = (OsFaultGuard){.mappings = store->mappings, .count = store->buffer_count};
+    if (store->guard.count > 0) {
         os_fault_guard_add(&store->guard);
     }
 }
@@ -252,10 +249,8 @@ static void release_read_buffers(WeightStore *store) {
     ring_close(&store->stream);
     ring_close(&store->transit);
     store->read_ahead = (ReadCursor){0};
-    row_buffer_shrink(&store->scatter_buffer, 0);
-    ledger_free(store->scatter);
+    row_buffer_shrink(&store->scatter.buffer, 0);
     ledger_free(store->staging);
-    store->scatter = NULL;
     store->staging = NULL;
     read_source_close(&store->source);
 }
@@ -278,35 +273,30 @@ void weight_store_unload(WeightStore *store) {
            sizeof *store - offsetof(WeightStore, plan));
 }
 
-static snug_status grow_and_load(WeightStore *store, LoadProgress *progress, snug_error *error) {
+static snug_status grow_and_load(WeightStore *store, snug_error *error) {
     const Plan *plan = store->plan;
     CachedLayer *const end = store->layers + store->layer_count;
     /* All buffers are allocated before any is touched, so that huge pages can span neighbours. */
-    TRY(matrices_grow(store, progress, error));
+    TRY(matrices_grow(store, error));
     for (CachedLayer *layer = store->layers; layer < end; layer++) {
         TRY(layer->mapped ? SNUG_OK : layer_grow(store, layer, error));
-        progress->total_bytes += layer->missing_bytes;
+        store->progress.total_bytes += layer->missing_bytes;
     }
-    TRY(matrices_load(store, progress, error));
+    TRY(matrices_load(store, error));
     TRY(ring_open(&store->transit, &store->source, plan->memory.transit, plan->experts.on_demand,
                   error));
-    const uint64_t scatter_bytes = plan->memory.regions[REGION_NEURON_READS];
-    if (scatter_bytes > 0) {
-        TRY(row_buffer_grow(&store->scatter_buffer, store->ledger, scatter_bytes,
-                            REGION_NEURON_READS, error));
-        TRY(scatter_create(&store->source, store->scatter_buffer.data, scatter_bytes,
-                           &store->scatter, error));
-    }
+    TRY(scatter_open(&store->scatter, &store->source, plan->memory.regions[REGION_NEURON_READS],
+                     error));
     for (CachedLayer *layer = store->layers; layer < end; layer++) {
         if (layer->missing_bytes > 0) {
             TRY(layer_load(store, layer, error));
-            TRY(load_progress_add(progress, layer->missing_bytes, error));
+            TRY(store_report_loaded(store, layer->missing_bytes, error));
         }
     }
     return SNUG_OK;
 }
 
-static snug_status resize(WeightStore *store, const Plan *plan, LoadProgress *progress,
+static snug_status resize(WeightStore *store, const Plan *plan, const snug_progress *progress,
                           snug_error *error) {
     /* An expert that is still in transit has a slot but no rows, as after a failed pass. */
     if (store->graph != plan->request.graph || ring_pending(&store->transit) > 0) {
@@ -316,6 +306,7 @@ static snug_status resize(WeightStore *store, const Plan *plan, LoadProgress *pr
     const bool was_loaded = store->plan != NULL;
     store->plan = plan;
     store->graph = plan->request.graph;
+    store->progress = (LoadProgress){.callback = progress};
     release_read_buffers(store);
     if (!was_loaded) {
         TRY(make_tables(store, error));
@@ -329,14 +320,14 @@ static snug_status resize(WeightStore *store, const Plan *plan, LoadProgress *pr
         /* Vectors come first, because sorting columns borrows the room of the matrices. */
         TRY(load_vectors(store, error));
     }
-    TRY(grow_and_load(store, progress, error));
+    TRY(grow_and_load(store, error));
     guard_mappings(store);
     return SNUG_OK;
 }
 
 snug_status weight_store_resize(WeightStore *store, const Plan *plan, const snug_progress *progress,
                                 snug_error *error) {
-    const snug_status status = resize(store, plan, &(LoadProgress){.callback = progress}, error);
+    const snug_status status = resize(store, plan, progress, error);
     if (status != SNUG_OK) {
         weight_store_unload(store);
     }

@@ -54,21 +54,24 @@ typedef struct WeightUse {
     uint64_t expert_hits, expert_misses;
 } WeightUse;
 
+typedef struct LoadProgress {
+    const snug_progress *callback;
+    uint64_t done_bytes, total_bytes;
+} LoadProgress;
+
 /* A store points into itself, so it must not be moved. */
 typedef struct WeightStore {
     Ledger *ledger;
-    Reader *reader;
     Pool *pool;
     const Checkpoint *checkpoint;
     uint64_t version; /* the checkpoint_version that the store was made for */
     ReadSource source;
     WeightUse use;
-    struct WeightStore *experts, *neurons;
-    struct Streamer *streamer;
 
     /* The fields from here on are all zeros while the store is unloaded. */
     const Plan *plan;
     const Graph *graph;
+    LoadProgress progress; /* of the current resize */
     const float **vectors;
     uint8_t *vector_memory;
     uint8_t *staging; /* REGION_STAGING, which the executor may use between calls */
@@ -84,8 +87,7 @@ typedef struct WeightStore {
     uint32_t layer_count;
     ReadRing transit;                      /* experts on their way from the disk */
     uint8_t expert_flags[CPU_MAX_EXPERTS]; /* of the current layer; any flag pins the expert */
-    RowBuffer scatter_buffer;              /* neurons on their way from the disk */
-    ScatterRead *scatter;
+    ScatterRead scatter;                   /* neurons on their way from the disk */
 
     OsMapping *mappings; /* for each buffer, its pages if it is mapped */
     OsFaultGuard guard;  /* turns SIGBUS in those pages into an error */

@@ -6,13 +6,9 @@
 #include "base/progress.h"
 #include "weights/store.h"
 
-typedef struct LoadProgress {
-    const snug_progress *callback;
-    uint64_t done_bytes, total_bytes;
-} LoadProgress;
-
-static inline snug_status load_progress_add(LoadProgress *progress, uint64_t bytes,
-                                            snug_error *error) {
+static inline snug_status store_report_loaded(WeightStore *store, uint64_t bytes,
+                                              snug_error *error) {
+    LoadProgress *progress = &store->progress;
     progress->done_bytes += bytes;
     return progress_report(progress->callback, "loading", progress->done_bytes,
                            progress->total_bytes, error);
@@ -31,9 +27,9 @@ static inline uint8_t *layer_slot(const CachedLayer *layer, size_t buffer, uint3
 }
 
 void matrices_shrink(WeightStore *store);
-/* Adds the bytes that remain to be loaded to the total of `progress`. */
-snug_status matrices_grow(WeightStore *store, LoadProgress *progress, snug_error *error);
-snug_status matrices_load(WeightStore *store, LoadProgress *progress, snug_error *error);
+/* Adds the bytes that remain to be loaded to the total of the store's progress. */
+snug_status matrices_grow(WeightStore *store, snug_error *error);
+snug_status matrices_load(WeightStore *store, snug_error *error);
 
 /* Both fill all empty slots of a layer. */
 snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *error);

@@ -105,9 +105,9 @@ static snug_status time_neuron_layer(ScatterRead *scatter, const GraphNeurons *l
                                      uint32_t slots, double *best, snug_error *error) {
     const uint64_t count =
         size_min((uint64_t)neurons_expected_from(layer, slots) + 1,
-                 scatter->capacity / neuron_read_bytes(layer, scatter->alignment));
+                 scatter->buffer.bytes / neuron_read_bytes(layer, scatter->alignment));
     const double started = os_seconds();
-    scatter_begin(scatter, scatter->capacity);
+    scatter_begin(scatter, scatter->buffer.bytes);
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
         const Weight *weight = &layer->matrices[matrix];
         for (uint64_t i = 0; weight->rows > 0 && i < count; i++) {
@@ -124,22 +124,19 @@ snug_status disk_time_neurons(Ledger *ledger, Reader *reader, const Checkpoint *
                               const Plan *plan, double *bytes_per_second, snug_error *error) {
     const Graph *graph = plan->request.graph;
     ReadSource source = {ledger, reader, checkpoint, &(uint64_t){0}, NULL};
-    RowBuffer buffer = {0};
-    ScatterRead *scatter = NULL;
+    ScatterRead scatter;
     *bytes_per_second = 0;
-    TRY(row_buffer_grow(&buffer, ledger, plan->memory.regions[REGION_NEURON_READS],
-                        REGION_NEURON_READS, error));
-    snug_status status = scatter_create(&source, buffer.data, buffer.bytes, &scatter, error);
+    snug_status status =
+        scatter_open(&scatter, &source, plan->memory.regions[REGION_NEURON_READS], error);
     for (uint32_t i = 0, timed = 0;
          status == SNUG_OK && i < graph->op_count && timed < TIMED_NEURON_LAYERS; i++) {
         if (op_neurons(graph, &graph->ops[i]) != NULL) {
-            status = time_neuron_layer(scatter, op_neurons(graph, &graph->ops[i]),
+            status = time_neuron_layer(&scatter, op_neurons(graph, &graph->ops[i]),
                                        plan->neurons.slots[i], bytes_per_second, error);
             timed++;
         }
     }
-    ledger_free(scatter);
-    row_buffer_shrink(&buffer, 0);
+    row_buffer_shrink(&scatter.buffer, 0);
     read_source_close(&source);
     return status;
 }

@@ -129,7 +129,8 @@ static snug_status run_steps(Probe *probe, char **steps, uint32_t count, snug_er
     /* The store starts again on a ledger of its own, which then shows only the store's memory. */
     WeightStore *store = &probe->runtime->weights;
     weight_store_unload(store);
-    weight_store_init(store, &probe->store_ledger, store->reader, store->pool, store->checkpoint);
+    weight_store_init(store, &probe->store_ledger, store->source.reader, store->pool,
+                      store->checkpoint);
     for (uint32_t step = 0; step < count; step++) {
         TRY(run_step(probe, step, steps[step], error));
     }

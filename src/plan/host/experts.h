@@ -3,10 +3,7 @@
 #ifndef SNUG_PLAN_HOST_EXPERTS_H
 #define SNUG_PLAN_HOST_EXPERTS_H
 
-#include "backend/op_scratch.h"
 #include "plan/host/rows.h"
-
-#define MOST_TRANSIT_SLOTS RING_MAX_SLOTS
 
 /* The sizes of the experts of one op. */
 typedef struct ExpertLayerSize {
@@ -25,7 +22,6 @@ static inline uint64_t repacked_matrix_bytes(const Weight *weight) {
 }
 
 ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer);
-#define experts_shape_of op_experts_shape
 
 /* The sizes of all experts of a model. */
 typedef struct ExpertSizes {

@@ -169,7 +169,7 @@ static void add_regions(const Sizer *sizer, Footprint *footprint) {
     }
     use->weights = size_add(use->weights, footprint->mapped_bytes);
     if (footprint->regions[REGION_NEURON_READS] > 0) {
-        use->overhead = size_add(use->overhead, sizer->neurons.table_bytes + NEURON_READER_BYTES);
+        use->overhead = size_add(use->overhead, sizer->neurons.table_bytes);
     }
 }
 

@@ -7,10 +7,6 @@
 
 /* What the frequency policy keeps for each neuron or expert of a layer that is not mapped. */
 #define POLICY_ENTRY_BYTES 12
-/* What the weight store keeps, once, for its list of single rows to read. */
-#define NEURON_READER_BYTES (64 * KIB)
-
-#define neurons_of op_neurons
 
 /* The most of REGION_NEURON_READS that one neuron's rows take at a time. */
 uint64_t neuron_read_bytes(const GraphNeurons *layer, uint64_t alignment);
