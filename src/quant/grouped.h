@@ -1,9 +1,9 @@
-/* The row types that packed checkpoints are repacked into. A row is one record for each `group`
- * columns, then its codes. The last group may be short.
+/* The row types that GPTQ, AWQ and scaled FP8 checkpoints are repacked into. A row is one scale
+ * record for each `group` columns, then its codes. The last group may be short.
  *
  * INTn       value = scale × (code − zero). A record is an f32 scale whose lowest byte is replaced
- *            by the zero, which loses nothing of a scale that was f16 or bf16.
- * INTn_WIDE  value = scale × code + offset. A record is those two, as f32.
+ *            by the zero point, which loses nothing of a scale that was f16 or bf16.
+ * INTn_WIDE  value = scale × code + offset. A record is the scale and the offset, as f32.
  * F8_SCALED  value = scale × code. A record is an f32, and a code is an E4M3 number.
  *
  * Integer codes are unsigned, n bits each, lowest bit first, and padded with zeros to a multiple of
@@ -16,7 +16,7 @@
 
 #define GROUP_ZERO_MASK 0xFFU
 #define WIDE_RECORD_BYTES 8
-/* A regular row is a multiple of this. */
+/* The SIMD kernels decode two blocks at once, so they need a row length that divides by this. */
 #define GROUPED_PAIR_VALUES 64
 
 typedef struct GroupedLayout {
@@ -40,7 +40,7 @@ typedef struct GroupLine {
     float scale, offset;
 } GroupLine;
 
-/* For the integer types. */
+/* Reads the scale record of an INTn or INTn_WIDE group. */
 static inline GroupLine group_read(const uint8_t *record, uint32_t record_bytes) {
     if (record_bytes == WIDE_RECORD_BYTES) {
         return (GroupLine){load_f32(record), load_f32(record + 4)};

@@ -63,7 +63,7 @@ static inline uint16_t f16_from_float(float number) {
     const uint32_t bits = float_to_bits(number);
     const uint32_t magnitude = bits & 0x7FFFFFFF;
     const uint32_t normal = (magnitude - (112U << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-    /* The last place of 0.5 is that of a subnormal half, so the addition does the rounding. */
+    /* One ulp of 0.5F equals the smallest subnormal f16, so the addition does the rounding. */
     const uint32_t subnormal = float_to_bits(float_from_bits(magnitude) + 0.5F) - 0x3F000000;
     uint32_t half = bits_select((int32_t)magnitude < 113 << 23, subnormal, normal);
     half = bits_select((int32_t)magnitude >= 143 << 23, 0x7C00, half);
@@ -81,7 +81,7 @@ static inline uint16_t bf16_from_float(float number) {
     return (uint16_t)(bits_select(is_nan, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-/* The "fn" variant: no infinities, and one NaN of each sign. */
+/* Converts E4M3 in its "fn" variant, which has no infinities and one NaN of each sign. */
 static inline float f8_e4m3_to_float(uint8_t code) {
     const uint32_t magnitude = code & 0x7FU;
     const uint32_t half = bits_select(magnitude == 0x7F, 0x7E00, magnitude << 7);

@@ -1,3 +1,4 @@
+/* The table of stored types, and the portable unpackers that dequantise them to f32. */
 #include "quant/types.h"
 
 #include "base/size.h"
@@ -5,6 +6,339 @@
 #include "quant/unpack.h"
 
 #include <math.h>
+
+/* ---- Float types ---- */
+
+/* Defines unpack_<type> for values that are stored as `Stored` and widened by `convert`. */
+#define DEFINE_FLOAT_UNPACKER(type, Stored, convert)                                               \
+    static inline float read_##type(const uint8_t *in, size_t index) {                             \
+        Stored stored;                                                                             \
+        memcpy(&stored, in + index * sizeof stored, sizeof stored);                                \
+        return convert(stored);                                                                    \
+    }                                                                                              \
+    static inline void widen_##type(const uint8_t *restrict in, float *restrict out) {             \
+        for (size_t i = 0; i < 16; i++) {                                                          \
+            out[i] = read_##type(in, i);                                                           \
+        }                                                                                          \
+    }                                                                                              \
+    static void unpack_##type(const RowFormat *format, const void *row, uint32_t first,            \
+                              uint32_t count, float *out) {                                        \
+        (void)format;                                                                              \
+        const uint8_t *in = (const uint8_t *)row + (size_t)first * sizeof(Stored);                 \
+        size_t i = 0;                                                                              \
+        for (; i + 16 <= count; i += 16) {                                                         \
+            widen_##type(in + i * sizeof(Stored), out + i);                                        \
+        }                                                                                          \
+        for (; i < count; i++) {                                                                   \
+            out[i] = read_##type(in, i);                                                           \
+        }                                                                                          \
+    }
+
+DEFINE_FLOAT_UNPACKER(f32, float, (float))
+DEFINE_FLOAT_UNPACKER(f16, uint16_t, f16_to_float)
+DEFINE_FLOAT_UNPACKER(bf16, uint16_t, bf16_to_float)
+DEFINE_FLOAT_UNPACKER(f64, double, (float))
+DEFINE_FLOAT_UNPACKER(f8_e4m3, uint8_t, f8_e4m3_to_float)
+DEFINE_FLOAT_UNPACKER(f8_e5m2, uint8_t, f8_e5m2_to_float)
+
+/* ---- Types with blocks of 32 values, and IQ4_XS ---- */
+
+const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                               1,    13,   25,  38,  53,  69,  89,  113};
+const int8_t mxfp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+static inline void split_nibbles(const uint8_t *restrict packed, int zero, int8_t *restrict codes) {
+    for (int i = 0; i < 16; i++) {
+        codes[i] = (int8_t)((packed[i] & 15) - zero);
+        codes[i + 16] = (int8_t)((packed[i] >> 4) - zero);
+    }
+}
+
+static inline void add_fifth_bits(const uint8_t high[4], int8_t *restrict codes) {
+    static const uint16_t bit[16] = {0x1,   0x2,   0x4,   0x8,   0x10,   0x20,   0x40,   0x80,
+                                     0x100, 0x200, 0x400, 0x800, 0x1000, 0x2000, 0x4000, 0x8000};
+    const uint16_t first = load_u16(high);
+    const uint16_t second = load_u16(high + 2);
+    for (int i = 0; i < 16; i++) {
+        codes[i] = (int8_t)(codes[i] + ((first & bit[i]) ? 16 : 0));
+        codes[i + 16] = (int8_t)(codes[i + 16] + ((second & bit[i]) ? 16 : 0));
+    }
+}
+
+/* Writes 16 values of scale × code + offset. */
+static inline void expand_offset(const int8_t *restrict codes, float scale, float offset,
+                                 float *restrict out) {
+    for (int i = 0; i < 16; i++) {
+        out[i] = scale * (float)codes[i] + offset;
+    }
+}
+
+static inline void expand_scaled_block(const int8_t *codes, float scale, float *out) {
+    expand_scaled(codes, scale, out);
+    expand_scaled(codes + 16, scale, out + 16);
+}
+
+static inline void expand_offset_block(const int8_t *codes, float scale, float offset, float *out) {
+    expand_offset(codes, scale, offset, out);
+    expand_offset(codes + 16, scale, offset, out + 16);
+}
+
+static inline void expand_levels(const uint8_t packed[16], const int8_t levels[16], float scale,
+                                 float *restrict out) {
+    float scaled[16];
+    expand_scaled(levels, scale, scaled);
+    for (int i = 0; i < 16; i++) {
+        out[i] = scaled[packed[i] & 15];
+        out[i + 16] = scaled[packed[i] >> 4];
+    }
+}
+
+static inline void decode_q4_0(const block_q4_0 *block, float *out) {
+    int8_t codes[BLOCK_VALUES];
+    split_nibbles(block->codes, 8, codes);
+    expand_scaled_block(codes, load_f16(block->scale), out);
+}
+
+static inline void decode_q4_1(const block_q4_1 *block, float *out) {
+    int8_t codes[BLOCK_VALUES];
+    split_nibbles(block->codes, 0, codes);
+    expand_offset_block(codes, load_f16(block->scale), load_f16(block->offset), out);
+}
+
+static inline void decode_q5_0(const block_q5_0 *block, float *out) {
+    int8_t codes[BLOCK_VALUES];
+    split_nibbles(block->codes, 16, codes);
+    add_fifth_bits(block->high, codes);
+    expand_scaled_block(codes, load_f16(block->scale), out);
+}
+
+static inline void decode_q5_1(const block_q5_1 *block, float *out) {
+    int8_t codes[BLOCK_VALUES];
+    split_nibbles(block->codes, 0, codes);
+    add_fifth_bits(block->high, codes);
+    expand_offset_block(codes, load_f16(block->scale), load_f16(block->offset), out);
+}
+
+static inline void decode_q8_0(const block_q8_0 *block, float *out) {
+    expand_scaled_block(block->codes, load_f16(block->scale), out);
+}
+
+static inline void decode_iq4_nl(const block_iq4_nl *block, float *out) {
+    expand_levels(block->codes, iq4_levels, load_f16(block->scale), out);
+}
+
+static inline void decode_mxfp4(const block_mxfp4 *block, float *out) {
+    expand_levels(block->codes, mxfp4_levels, mxfp4_scale(block->exponent), out);
+}
+
+static inline void decode_iq4_xs(const block_iq4_xs *block, float *out) {
+    const float scale = load_f16(block->scale);
+    for (size_t group = 0; group < 8; group++) {
+        expand_levels(block->codes + 16 * group, iq4_levels,
+                      scale * (float)iq4_xs_group_scale(block, (unsigned)group), out + 32 * group);
+    }
+}
+
+DEFINE_BLOCK_UNPACKER(static, q4_0, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q4_1, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q5_0, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q5_1, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q8_0, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, iq4_nl, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, mxfp4, BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, iq4_xs, SUPER_BLOCK_VALUES)
+
+/* ---- K-quants, which keep a code's bits in one or two planes, in runs of 32 codes ---- */
+
+/* Extracts a bit field from each of 32 bytes, and adds it to the codes at bit `position`. */
+static inline void add_field(const uint8_t *restrict bytes, size_t shift, unsigned mask,
+                             unsigned position, int8_t *restrict codes) {
+    for (int i = 0; i < 32; i++) {
+        codes[i] = (int8_t)(codes[i] + (int8_t)((bytes[i] >> shift & mask) << position));
+    }
+}
+
+static inline void decode_q2_k(const block_q2_k *block, float *out) {
+    const float scale = load_f16(block->scale);
+    const float min_scale = load_f16(block->min_scale);
+#pragma GCC unroll 8
+    for (size_t run = 0; run < 8; run++) {
+        int8_t codes[32] = {0};
+        add_field(block->codes + run / 4 * 32, run % 4 * 2, 3, 0, codes);
+        for (size_t half = 0; half < 2; half++) {
+            const uint8_t group = block->groups[2 * run + half];
+            expand_offset(codes + 16 * half, scale * (float)(group & 15),
+                          -(min_scale * (float)(group >> 4)), out + 32 * run + 16 * half);
+        }
+    }
+}
+
+static inline void decode_q3_k(const block_q3_k *block, float *out) {
+    const float scale = load_f16(block->scale);
+#pragma GCC unroll 8
+    for (size_t run = 0; run < 8; run++) {
+        int8_t codes[32];
+        memset(codes, -4, sizeof codes);
+        add_field(block->codes + run / 4 * 32, run % 4 * 2, 3, 0, codes);
+        add_field(block->high, run, 1, 2, codes);
+        for (size_t half = 0; half < 2; half++) {
+            const int group = q3_k_group_scale(block, (unsigned)(2 * run + half));
+            expand_scaled(codes + 16 * half, scale * (float)group, out + 32 * run + 16 * half);
+        }
+    }
+}
+
+/* Decodes Q4_K, or Q5_K if `high` is set. The first three fields of their blocks are the same. */
+static inline void decode_nibble_runs(const block_q4_k *head, const uint8_t *nibbles,
+                                      const uint8_t *high, float *out) {
+    const float scale = load_f16(head->scale);
+    const float min_scale = load_f16(head->min_scale);
+    uint8_t scales[8];
+    uint8_t mins[8];
+    q4_k_groups(head->groups, scales, mins);
+#pragma GCC unroll 8
+    for (size_t run = 0; run < 8; run++) {
+        int8_t codes[32] = {0};
+        add_field(nibbles + run / 2 * 32, run % 2 * 4, 15, 0, codes);
+        if (high) {
+            add_field(high, run, 1, 4, codes);
+        }
+        for (size_t half = 0; half < 2; half++) {
+            expand_offset(codes + 16 * half, scale * (float)scales[run],
+                          -(min_scale * (float)mins[run]), out + 32 * run + 16 * half);
+        }
+    }
+}
+
+static inline void decode_q4_k(const block_q4_k *block, float *out) {
+    decode_nibble_runs(block, block->codes, NULL, out);
+}
+
+static inline void decode_q5_k(const block_q5_k *block, float *out) {
+    decode_nibble_runs((const block_q4_k *)block, block->codes, block->high, out);
+}
+
+static inline void decode_q6_k(const block_q6_k *block, float *out) {
+    const float scale = load_f16(block->scale);
+#pragma GCC unroll 8
+    for (size_t run = 0; run < 8; run++) {
+        int8_t codes[32];
+        memset(codes, -32, sizeof codes);
+        add_field(block->codes + run / 4 * 64 + run % 2 * 32, run % 4 / 2 * 4, 15, 0, codes);
+        add_field(block->high + run / 4 * 32, run % 4 * 2, 3, 4, codes);
+        for (size_t half = 0; half < 2; half++) {
+            expand_scaled(codes + 16 * half, scale * (float)block->groups[2 * run + half],
+                          out + 32 * run + 16 * half);
+        }
+    }
+}
+
+DEFINE_BLOCK_UNPACKER(static, q2_k, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q3_k, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q4_k, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q5_k, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(static, q6_k, SUPER_BLOCK_VALUES)
+
+/* ---- GPTQ, AWQ and scaled FP8, as quant/grouped.h lays them out ---- */
+
+/* Expands 32 codes of 2 bits into a byte each. */
+static inline void split_pairs(const uint8_t *restrict packed, uint8_t *restrict codes) {
+    for (size_t i = 0; i < 8; i++) {
+        uint32_t spread = packed[i];
+        spread = (spread | spread << 12) & 0x000F000F;
+        store_u32(codes + 4 * i, (spread | spread << 6) & 0x03030303);
+    }
+}
+
+static inline void split_triples(const uint8_t *restrict packed, uint8_t *restrict codes) {
+    for (size_t i = 0; i < 4; i++) {
+        uint64_t spread = load_u16(packed + 3 * i) | (uint64_t)packed[3 * i + 2] << 16;
+        spread = (spread | spread << 20) & UINT64_C(0x00000FFF00000FFF);
+        spread = (spread | spread << 10) & UINT64_C(0x003F003F003F003F);
+        spread = (spread | spread << 5) & UINT64_C(0x0707070707070707);
+        memcpy(codes + 8 * i, &spread, sizeof spread);
+    }
+}
+
+static inline void split_block(const uint8_t *restrict packed, uint32_t bits,
+                               uint8_t *restrict codes) {
+    if (bits == 2) {
+        split_pairs(packed, codes);
+    } else if (bits == 3) {
+        split_triples(packed, codes);
+    } else if (bits == 4) {
+        for (size_t i = 0; i < 16; i++) {
+            codes[2 * i] = packed[i] & 15;
+            codes[2 * i + 1] = packed[i] >> 4;
+        }
+    } else {
+        memcpy(codes, packed, BLOCK_VALUES);
+    }
+}
+
+static inline void expand_run(const uint8_t *restrict codes, size_t count, GroupLine line,
+                              float *restrict out) {
+    size_t done = 0;
+    for (; done + 16 <= count; done += 16) {
+        for (size_t i = 0; i < 16; i++) {
+            out[done + i] = line.scale * (float)codes[done + i] + line.offset;
+        }
+    }
+    for (; done < count; done++) {
+        out[done] = line.scale * (float)codes[done] + line.offset;
+    }
+}
+
+/* Counts the columns from `column` to the end of its group, or to `end` if that comes first. */
+static inline uint32_t run_length(const RowFormat *format, uint32_t column, uint32_t end) {
+    return (uint32_t)size_min(format->group - column % format->group, end - column);
+}
+
+static void unpack_grouped(const RowFormat *format, const void *row, uint32_t first, uint32_t count,
+                           float *out) {
+    const GroupedLayout layout = grouped_layout_of(format);
+    const uint8_t *records = row;
+    for (uint32_t start = first, end; start < first + count; start = end) {
+        end = start + (uint32_t)size_min(SUPER_BLOCK_VALUES, first + count - start);
+        uint8_t codes[SUPER_BLOCK_VALUES] = {0};
+        for (size_t i = 0; i < end - start; i += BLOCK_VALUES) {
+            split_block(records + layout.codes_offset + (start + i) / 8 * layout.bits, layout.bits,
+                        codes + i);
+        }
+        for (uint32_t column = start, run; column < end; column += run) {
+            run = run_length(format, column, end);
+            const uint8_t *record =
+                records + (size_t)(column / format->group) * layout.record_bytes;
+            expand_run(codes + (column - start), run, group_read(record, layout.record_bytes),
+                       out + (column - first));
+        }
+    }
+}
+
+static inline void scale_run(float scale, size_t count, float *values) {
+    size_t done = 0;
+    for (; done + 16 <= count; done += 16) {
+        for (size_t i = 0; i < 16; i++) {
+            values[done + i] *= scale;
+        }
+    }
+    for (; done < count; done++) {
+        values[done] *= scale;
+    }
+}
+
+static void unpack_f8_scaled(const RowFormat *format, const void *row, uint32_t first,
+                             uint32_t count, float *out) {
+    const uint8_t *records = row;
+    unpack_f8_e4m3(format, records + grouped_layout_of(format).codes_offset, first, count, out);
+    for (uint32_t column = first, run; column < first + count; column += run) {
+        run = run_length(format, column, first + count);
+        scale_run(load_f32(records + sizeof(float) * (column / format->group)), run,
+                  out + (column - first));
+    }
+}
+
+/* ---- The table of types ---- */
 
 static const TypeTraits types[TYPE_COUNT] = {
     [TYPE_F32] = {"F32", 1, 4, unpack_f32, 0},
@@ -53,7 +387,7 @@ static const TypeTraits types[TYPE_COUNT] = {
     [TYPE_U64] = {"U64", 1, 8, NULL, 0},
 };
 
-/* Ids from 133 up are ik_llama.cpp's own. */
+/* GGUF types that Snug cannot read, named in error messages. Ids from 133 up are ik_llama.cpp's. */
 static const struct {
     uint16_t id;
     char name[14];

@@ -43,7 +43,7 @@ typedef enum WeightType {
     TYPE_U64,
     TYPE_F8_E4M3,
     TYPE_F8_E5M2,
-    /* What packed checkpoints are repacked into: see quant/grouped.h. */
+    /* GPTQ, AWQ and scaled FP8 checkpoints are repacked into these: see quant/grouped.h. */
     TYPE_INT2,
     TYPE_INT3,
     TYPE_INT4,
@@ -61,7 +61,7 @@ typedef struct RowFormat {
     WeightType type;
     uint32_t columns;
     uint32_t group;   /* columns that share a scale, for types that leave this open; else 0 */
-    bool float_input; /* the values that the row meets would not survive rounding to int8 */
+    bool float_input; /* the activations must stay f32: int8 would lose too much */
     uint64_t bytes;
 } RowFormat;
 
@@ -75,7 +75,7 @@ typedef struct TypeTraits {
     uint32_t block_values;
     uint32_t block_bytes;
     RowUnpacker *unpack;  /* NULL if the type cannot be a weight */
-    uint32_t group_bytes; /* for each of a row's groups, if the type leaves their size open */
+    uint32_t group_bytes; /* bytes of each group's scale record in a grouped type; else 0 */
 } TypeTraits;
 
 /* NULL for an id that is not in the table. */
@@ -93,7 +93,7 @@ bool row_format_make(WeightType type, uint32_t columns, uint32_t group, RowForma
 bool row_format_is_regular(const RowFormat *format);
 
 void row_unpack(const RowFormat *format, const void *row, float *out);
-/* Its Euclidean length. */
+/* Returns the Euclidean norm of a stored row. */
 double row_length(const RowFormat *format, const void *row);
 
 #endif

@@ -11,14 +11,14 @@
 
 typedef struct CpuKernels CpuKernels;
 
-/* The sets that this CPU runs, best first; NULL past the last, which is the scalar one. */
+/* Enumerates the kernel sets that this CPU runs, best first and scalar last, then returns NULL. */
 const CpuKernels *cpu_kernels_at(uint32_t index);
-/* The best set that this CPU runs for NULL; NULL if it cannot run the named one. */
+/* Returns the named set, or NULL if this CPU cannot run it. A NULL name selects the best set. */
 const CpuKernels *cpu_kernels_find(const char *name);
 const char *cpu_kernels_name(const CpuKernels *kernels);
 
-/* Scratch for any number of tokens up to the one asked about. Nearly all of it must really be
- * touched by a full batch, since the plan is held to the measured peak. */
+/* The scratch that an op needs for batches up to a given size. A full batch must touch nearly all
+ * of these bytes, because the planned peak is checked against the measured one. */
 typedef struct CpuScratchSize {
     uint64_t shared_bytes, thread_bytes;
 } CpuScratchSize;
@@ -33,74 +33,77 @@ typedef struct CpuBackend {
 
 /* ---- Matrix products ---- */
 
-/* The two paths round differently, so the caller picks by the tokens' role, not by the batch. */
+/* The two paths round differently. The caller chooses by phase (prefill or decode) and never by
+ * batch size, so that logits do not depend on the memory budget. */
 typedef enum MatmulPath {
-    MATMUL_FUSED, /* straight from the stored blocks: decoding, and a few tokens at once */
-    MATMUL_PANEL  /* unpacks a panel of rows once for many tokens: prompts */
+    MATMUL_FUSED, /* GEMV that decodes weights in registers: decode and small batches */
+    MATMUL_PANEL  /* GEMM that packs a panel of weights once for many tokens: prefill */
 } MatmulPath;
 
-/* About where MATMUL_PANEL becomes the faster path. */
+/* MATMUL_PANEL is the faster path from about this many tokens on. */
 #define MATMUL_PANEL_TOKENS 12
 
 typedef struct MatmulInput {
     const float *values;
     uint32_t tokens;
     MatmulPath path;
-    const uint32_t *column_order; /* column i of the matrix meets value order[i]; or NULL */
+    const uint32_t *column_order; /* weight column i multiplies values[column_order[i]]; or NULL */
 } MatmulInput;
 
 CpuScratchSize cpu_matmul_scratch(const CpuKernels *kernels, const RowFormat *format,
                                   uint32_t tokens);
 
-/* Puts the input into the shared scratch, in the form that rows of `format` are multiplied by. */
+/* Writes the activations into the shared scratch, in the layout that the kernel for `format` reads.
+ * For most quantised weights this quantises the activations to int8. */
 void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input);
 
-/* Whether an input prepared for `a` also serves `b`. */
+/* Returns whether activations prepared for weights of format `a` also serve format `b`. */
 bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b,
                              MatmulPath path);
 
-/* out[token * out_stride + row] for `count` rows of any alignment, from the prepared input. */
+/* Multiplies the prepared activations by `count` weight rows of any alignment, and writes out[token
+ * * out_stride + row]. */
 void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                 const void *rows, uint32_t count, float *out, uint64_t out_stride);
 
-/* ---- Products beside a ReLU, which skip what it makes zero ---- */
+/* ---- Products that exploit the activation sparsity of a ReLU ---- */
 
-/* Whether a matrix after a ReLU gains from being held by columns. A block of a quantised type spans
- * many inputs, so only the float types do. */
+/* Returns whether a matrix that follows a ReLU is faster in column-major order, where a zero input
+ * skips a whole column. Only float types qualify: a quantised block spans many columns. */
 static inline bool cpu_may_hold_by_columns(const RowFormat *format) {
     return format->type == TYPE_F32 || format->type == TYPE_F16 || format->type == TYPE_BF16;
 }
 
-/* Writes `count` rows into a matrix of `all_rows` that is held by columns, from row `first` on. */
+/* Transposes `count` rows into rows `first` onward of `held`, a column-major
+ * [columns][all_rows]. */
 void cpu_hold_by_columns(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
                          uint32_t count, uint32_t all_rows, void *held);
 
-/* The bits of MATMUL_PANEL for finite weights, from only the columns whose input is not 0. Needs no
- * prepared input, and uses no scratch. */
+/* Multiplies by a column-major matrix, skipping columns whose input is 0. For finite weights the
+ * result equals MATMUL_PANEL's bit for bit. It needs no prepared input and no scratch. */
 void cpu_matmul_by_columns(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                            const void *held, uint32_t count, float *out, uint64_t out_stride);
 
 CpuScratchSize cpu_matmul_gated_scratch(const CpuKernels *kernels, const RowFormat *format,
                                         uint32_t tokens);
 
-/* As cpu_matmul on MATMUL_FUSED, but an output is 0 where `gates`, which has the outputs' layout,
- * is not above 0. */
+/* Works as cpu_matmul on MATMUL_FUSED, but skips the row and writes 0 wherever the gate is at most
+ * 0. `gates` has the same layout as `out`. */
 void cpu_matmul_gated(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                       const void *rows, uint32_t count, const float *gates, float *out,
                       uint64_t out_stride);
 
-/* ---- Neurons ---- */
+/* ---- Sparse FFNs, which compute only the neurons that a predictor selects ---- */
 
 #define NEURON_WAVE 2048
 
-/* One OP_NEURONS under way. It owns all scratch until its last wave ends. The caller cuts the
- * wanted neurons, by rising id, into waves of any size up to NEURON_WAVE, and for each of them:
+/* The state of a running OP_NEURONS, which owns all scratch until it ends. The caller splits the
+ * selected neurons, by rising id, into waves of at most NEURON_WAVE. For each wave it:
  *
- *     sets `ids`, `wave_count` and the gates' `rows`
- *     cpu_neurons_fire(&run);
- *     sets the other `rows` of those that are `firing`
- *     cpu_neurons_add(&run);
- */
+ *     sets `ids`, `wave_count` and rows[NEURON_GATE]
+ *     calls cpu_neurons_fire
+ *     sets the up and down `rows` of the neurons that are `firing`
+ *     calls cpu_neurons_add */
 typedef struct NeuronsRun {
     const CpuBackend *cpu;
     const NeuronsOp *neurons;
@@ -111,13 +114,13 @@ typedef struct NeuronsRun {
     uint32_t tokens;
     uint32_t wave_count;
 
-    /* In the scratch, from cpu_neurons_begin on. */
-    bool *wanted; /* for each neuron of the layer: by some token */
+    /* cpu_neurons_begin points these arrays into the shared scratch. */
+    bool *wanted; /* [neurons]: whether any token selects the neuron */
     uint32_t *ids;
-    const uint8_t **rows[NEURON_MATRICES]; /* of any alignment */
-    bool *firing;
-    float *activity;
-    uint8_t *inputs[NEURON_DOWN];
+    const uint8_t **rows[NEURON_MATRICES]; /* [wave_count] weight rows, of any alignment */
+    bool *firing;                 /* [wave_count]: whether the gate is positive for any token */
+    float *activity;              /* [tokens][wave_count] hidden activations */
+    uint8_t *inputs[NEURON_DOWN]; /* prepared activations for gate and up */
 } NeuronsRun;
 
 CpuScratchSize cpu_neurons_scratch(const CpuKernels *kernels, const GraphNeurons *layer,
@@ -133,7 +136,7 @@ void cpu_neurons_add(const NeuronsRun *run);
 #define CPU_MAX_EXPERTS_USED 64
 
 typedef struct ExpertsShape {
-    uint32_t count, used; /* in the layer, and by each token */
+    uint32_t count, used; /* experts in the layer, and experts per token (top-k) */
     Activation function;
     RowFormat formats[EXPERT_MATRICES];
 } ExpertsShape;
@@ -144,26 +147,26 @@ typedef struct ExpertRows {
     const void *matrices[EXPERT_MATRICES];
 } ExpertRows;
 
-/* One OP_EXPERTS under way. It owns all scratch until its last wave ends.
+/* The state of a running OP_EXPERTS, which owns all scratch until it ends.
  *
- * The chosen experts are cut, by rising id, into waves whose results fit the scratch. Those of a
- * wave may be computed in any order and grouping, and are summed by rising id when it ends. A few
- * tokens make a single wave.
+ * The chosen experts are split, by rising id, into waves whose outputs fit the scratch. A wave's
+ * experts may be computed in any order and grouping, because their outputs are summed by rising id
+ * only when the wave ends. A small batch is a single wave.
  *
  *     cpu_experts_begin(&run);
  *     while (cpu_experts_next_wave(&run))
- *         cpu_experts_compute(&run, ...) until each of chosen[wave] to chosen[wave_end - 1] is done
- */
+ *         cpu_experts_compute(&run, ...) until each of chosen[wave] to chosen[wave_end - 1] is
+ * done */
 typedef struct ExpertsRun {
     const CpuBackend *cpu;
     ExpertsShape shape;
-    const float *biases[EXPERT_MATRICES]; /* a row for each expert; or NULL */
+    const float *biases[EXPERT_MATRICES]; /* [experts][output width]; or NULL */
     const float *in, *routes;             /* `routes` is from cpu_route */
-    float *out;                           /* not `in` */
+    float *out;                           /* must not alias `in` */
     uint32_t tokens;
     MatmulPath path;
 
-    /* Set by the calls. */
+    /* cpu_experts_begin and cpu_experts_next_wave set these fields. */
     const uint32_t *chosen; /* the ids that some token uses, rising */
     const uint32_t *starts; /* expert `id` has starts[id + 1] - starts[id] tokens */
     uint32_t chosen_count, wave, wave_end;
@@ -174,11 +177,12 @@ CpuScratchSize cpu_experts_scratch(const CpuKernels *kernels, const ExpertsShape
 void cpu_experts_begin(ExpertsRun *run);
 /* Ends a wave and opens the next. Returns false when `out` is complete. */
 bool cpu_experts_next_wave(ExpertsRun *run);
-/* The rows are not needed after it returns. More experts in a call keep more threads busy. */
+/* Computes experts of the current wave, whose weights may be released once it returns. Passing more
+ * experts in one call keeps more threads busy. */
 void cpu_experts_compute(const ExpertsRun *run, const ExpertRows *experts, uint32_t count);
 
-/* For each token, `used` ids and then their shares. The ids are distinct and below `count` whatever
- * the scores hold. `scales` may be NULL. Uses no scratch. */
+/* Routes top-k: writes, for each token, `used` expert ids and then their softmax weights. The ids
+ * are distinct and below `count` even for NaN scores. `scales` may be NULL. Uses no scratch. */
 void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
                const float *scores, float *out, uint32_t tokens, uint32_t count, uint32_t used);
 
@@ -189,13 +193,13 @@ void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
 
 #define CPU_MAX_TAPS 16
 
-/* Uses no scratch. */
+/* Applies a causal depthwise convolution and then SiLU. Uses no scratch. */
 void cpu_convolve(const CpuBackend *cpu, const ConvolveOp *convolve, const float *kernel,
                   float *state, const float *in, float *out, uint32_t tokens);
 
 typedef struct DeltaNetInput {
-    const float *mixed, *decays, *rates;  /* in[0] to in[2] */
-    const float *decay_rate, *decay_bias; /* the op's vectors */
+    const float *mixed, *decays, *rates;  /* the op's three inputs, in order */
+    const float *decay_rate, *decay_bias; /* [value_heads] each */
     uint32_t tokens;
 } DeltaNetInput;
 
@@ -207,14 +211,14 @@ void cpu_delta_net(const CpuBackend *cpu, const DeltaNetOp *net, const DeltaNetI
 
 #define CACHE_PAGE_TOKENS 64
 
-/* TYPE_F16, TYPE_Q8_0 or TYPE_Q4_0; the last two need a head size that divides by 32. */
+/* The KV cache's types: TYPE_F16, or TYPE_Q8_0 or TYPE_Q4_0 if the head size divides by 32. */
 typedef struct CacheTypes {
     WeightType key, value;
 } CacheTypes;
 
-/* One sequence's tokens in a batch, and its cache for one attention op. Position p lives in page
- * pages[p / CACHE_PAGE_TOKENS % page_count], so a short table is a ring for a sliding window. The
- * layout inside a page is the back end's. Slots past the last token hold stale bytes. */
+/* One sequence's tokens in a batch, and its paged KV cache for one layer. Position p is in page
+ * pages[p / CACHE_PAGE_TOKENS % page_count], so a short page table is a ring for a sliding window.
+ * The layout of a page is private to the back end. Slots past the last token hold stale bytes. */
 typedef struct AttentionSpan {
     uint32_t position, tokens;
     uint8_t *cache; /* page 0; 64-byte aligned */
@@ -223,18 +227,19 @@ typedef struct AttentionSpan {
     CacheTypes types;
 } AttentionSpan;
 
-/* The rows of the spans follow each other. The spans are of different sequences. */
+/* Queries, keys and values are [tokens][heads][head_size], span after span. Each span belongs to a
+ * different sequence. */
 typedef struct AttentionInput {
     const AttentionSpan *spans;
     uint32_t span_count;
     const float *queries;
-    /* Within the range of f16, though a whole key may be NaN: a hidden value is multiplied by 0.
-     * NULL if the cache has these tokens already. */
+    /* These are NULL if the KV cache already has the tokens. They must be finite as f16, because a
+     * masked value is still multiplied by 0. Only a key may instead be NaN as a whole. */
     const float *keys, *values;
-    const float *sinks; /* one for each head; or NULL */
+    const float *sinks; /* [heads] attention sink logits; or NULL */
 } AttentionInput;
 
-/* A multiple of 64. */
+/* Returns the bytes of one page of the KV cache, which are a multiple of 64. */
 uint64_t cpu_cache_page_bytes(const AttentionOp *attention, CacheTypes types);
 CpuScratchSize cpu_attention_scratch(const CpuKernels *kernels, const AttentionOp *attention,
                                      uint32_t tokens, uint32_t context);
@@ -243,19 +248,19 @@ void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const Atten
 
 /* ---- Row by row. These use no scratch, and `out` may be the first input. ---- */
 
-/* The largest magnitude, or NaN if a value is not finite. */
+/* Returns the largest absolute value, or NaN if any value is not finite. */
 float cpu_largest(const CpuBackend *cpu, const float *in, uint32_t count);
 void cpu_norm(const CpuBackend *cpu, const NormOp *norm, const float *scale, const float *bias,
               const float *in, float *out, uint32_t tokens, uint32_t width);
 void cpu_rope(const CpuBackend *cpu, const RopeOp *rope, const float *angles, uint32_t angle_width,
               const float *in, float *out, uint32_t tokens, uint32_t width);
-/* `gate` may be NULL. */
+/* Computes out = function(in) × gate. `gate` may be NULL. */
 void cpu_activate(const CpuBackend *cpu, Activation function, const float *in, const float *gate,
                   float *out, uint32_t tokens, uint32_t width);
-/* As cpu_activate, with one value of `in` for each token. `out` may be `gate`. */
+/* Works as cpu_activate, but `in` has one value per token. `out` may alias `gate`. */
 void cpu_activate_broadcast(const CpuBackend *cpu, Activation function, const float *in,
                             const float *gate, float *out, uint32_t tokens, uint32_t width);
-/* `vector` has `vector_count` values: 0, 1 or `width`. */
+/* Computes out = in × factor × vector, then the soft cap. `vector_count` is 0, 1 or `width`. */
 void cpu_scale(const CpuBackend *cpu, const ScaleOp *scale, const float *vector,
                uint32_t vector_count, const float *in, float *out, uint32_t tokens, uint32_t width);
 void cpu_add(const CpuBackend *cpu, const float *a, const float *b, float *out, uint32_t tokens,

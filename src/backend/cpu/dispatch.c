@@ -1,17 +1,20 @@
-/* Which kernel sets this CPU and its operating system can run. */
+/* Code that depends on the CPU's features: choosing a kernel set, and flushing the caches. */
 #include "backend/cpu/kernels.h"
+
+#include "os/host.h"
 
 #include <strings.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <emmintrin.h>
 
 /* Register state that the operating system saves, as bits of XCR0. */
 #define SAVES_YMM 0x06U
 #define SAVES_ZMM 0xE6U
 
-static bool has_all(uint32_t bits, uint32_t wanted) {
-    return (bits & wanted) == wanted;
+static bool has_all(uint32_t bits, uint32_t required) {
+    return (bits & required) == required;
 }
 
 static bool x86_supports(uint32_t saved_state, uint32_t leaf7_ebx, uint32_t leaf7_ecx) {
@@ -40,12 +43,6 @@ static bool runs_avx512bw(void) {
 static bool runs_avx512(void) {
     return runs_avx512bw() && x86_supports(SAVES_ZMM, 0, bit_AVX512VNNI);
 }
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
-
-static bool runs_neon(void) {
-    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-}
 #endif
 
 static const struct {
@@ -57,7 +54,7 @@ static const struct {
     {&cpu_kernels_avx512bw, runs_avx512bw},
     {&cpu_kernels_avx2, runs_avx2},
 #elif defined(__aarch64__)
-    {&cpu_kernels_neon, runs_neon},
+    {&cpu_kernels_neon, os_cpu_has_dot_product},
 #endif
     {&cpu_kernels_scalar, NULL},
 };
@@ -83,3 +80,41 @@ const CpuKernels *cpu_kernels_find(const char *name) {
 const char *cpu_kernels_name(const CpuKernels *kernels) {
     return kernels->name;
 }
+
+/* ---- Flushing the caches ---- */
+
+#if defined(__x86_64__)
+/* Detects CLFLUSHOPT. Intel's CPUs serialise plain CLFLUSH, which is many times slower. */
+static bool has_unordered_flush(void) {
+    uint32_t eax = 0;
+    uint32_t ebx = 0;
+    uint32_t ecx = 0;
+    uint32_t edx = 0;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_CLFLUSHOPT) != 0;
+}
+
+void cpu_evict(const void *memory, uint64_t bytes) {
+    const bool unordered = has_unordered_flush();
+    for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
+        const uint8_t *line = (const uint8_t *)memory + at;
+        if (unordered) {
+            __asm__ volatile("clflushopt %0" : : "m"(*line) : "memory");
+        } else {
+            _mm_clflush(line);
+        }
+    }
+    _mm_mfence();
+}
+#elif defined(__aarch64__)
+void cpu_evict(const void *memory, uint64_t bytes) {
+    for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
+        __asm__ volatile("dc civac, %0" : : "r"((const uint8_t *)memory + at) : "memory");
+    }
+    atomic_thread_fence(memory_order_seq_cst);
+}
+#else
+void cpu_evict(const void *memory, uint64_t bytes) {
+    (void)memory;
+    (void)bytes;
+}
+#endif

@@ -1,40 +1,93 @@
-/* A mixture of experts: groups the tokens by expert, multiplies, and sums.
+/* Mixture of experts: routes tokens, groups them by expert, runs each expert's FFN, and sums.
  *
- * A pair is one token with one of its experts. Pairs are numbered by expert and then by token, and
- * the scratch has room for those of one wave. */
+ * A "pair" is one token with one of its experts. Pairs are sorted by expert and then by token. A
+ * "wave" is a run of experts whose pairs fit the scratch together. */
 #include "backend/cpu/matmul.h"
 
+#include <math.h>
 #include <string.h>
 
-/* A wave has room for this many pairs, or for one for each token if that is more. */
-#define WAVE_PAIRS 256
-/* Experts see unequal numbers of a prompt's tokens, so its tasks must be smaller to even out. */
-#define PROMPT_TASKS_PER_THREAD 4
-/* Smaller tasks cost more to hand out than to do. */
-#define MIN_TASK_VALUES 16384
+/* ---- Routing: top-k of the scores, then softmax ---- */
 
-/* ---- The scratch ---- */
+/* A routing task with fewer scores costs more to hand to a thread than to compute. */
+#define MIN_TASK_SCORES 4096
+
+typedef struct RouteArgs {
+    const RouteOp *route;
+    const float *scales, *scores;
+    float *out;
+    uint32_t tokens, task_tokens, count, used;
+} RouteArgs;
+
+/* Finds the `used` best ids by insertion sort, best first. `ids` needs `used` + 1 elements. */
+static void top_k(const float *scores, uint32_t count, uint32_t used, uint32_t *ids) {
+    for (uint32_t id = 0; id < count; id++) {
+        uint32_t rank = (uint32_t)size_min(id, used);
+        for (; rank > 0 && scores[id] > scores[ids[rank - 1]]; rank--) {
+            ids[rank] = ids[rank - 1];
+        }
+        ids[rank] = id;
+    }
+}
+
+static void route_token(const RouteArgs *args, const float *scores, float *out) {
+    uint32_t ids[CPU_MAX_EXPERTS_USED + 1] = {0};
+    top_k(scores, args->count, args->used, ids);
+    float maximum = scores[ids[0]];
+    /* Comparisons pass over a NaN score, so the NaN is put into the weights to reach the logits. */
+    for (uint32_t id = 0; id < args->count; id++) {
+        maximum = isnan(scores[id]) ? NAN : maximum;
+    }
+    const bool chosen_only = args->route->renormalised;
+    double total = 0;
+    for (uint32_t i = 0; i < (chosen_only ? args->used : args->count); i++) {
+        total += expf(scores[chosen_only ? ids[i] : i] - maximum);
+    }
+    for (uint32_t i = 0; i < args->used; i++) {
+        const float weight = expf(scores[ids[i]] - maximum) / (float)total;
+        out[i] = (float)ids[i];
+        out[args->used + i] = args->scales ? weight * args->scales[ids[i]] : weight;
+    }
+}
+
+static void route_task(void *argument, uint32_t task, uint32_t thread) {
+    (void)thread;
+    const RouteArgs *args = argument;
+    const uint64_t first = (uint64_t)task * args->task_tokens;
+    for (uint64_t token = first; token < size_min(first + args->task_tokens, args->tokens);
+         token++) {
+        route_token(args, args->scores + token * args->count, args->out + token * 2 * args->used);
+    }
+}
+
+void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
+               const float *scores, float *out, uint32_t tokens, uint32_t count, uint32_t used) {
+    const uint32_t task_tokens = (uint32_t)size_div_up(MIN_TASK_SCORES, count);
+    RouteArgs args = {route, scales, scores, out, tokens, task_tokens, count, used};
+    pool_run(cpu->pool, (uint32_t)size_div_up(tokens, task_tokens), route_task, &args);
+}
+
+/* ---- Expert FFNs ---- */
+
+/* A wave holds this many pairs, or as many as the batch has tokens if that is more. */
+#define WAVE_PAIRS 256
+/* In prefill the experts get unequal numbers of tokens, so smaller tasks balance the load. */
+#define PROMPT_TASKS_PER_THREAD 4
 
 typedef struct ExpertPair {
     uint32_t token;
-    float share;
+    float weight;
 } ExpertPair;
 
 /* Offsets into the shared scratch, which starts with `starts` and `chosen`. */
 typedef struct ExpertsLayout {
-    uint64_t pairs, inputs[EXPERT_DOWN], rooms, end;
+    uint64_t pairs, inputs[EXPERT_DOWN], buffers, end;
     uint32_t wave_pairs;
-    uint32_t input_count; /* 1 if gate and up share theirs */
-    /* An expert's room is `pair_bytes` for each of its tokens, and so these are too. The outputs of
-     * down overwrite all but its input. */
+    uint32_t input_count; /* prepared inputs: 1 if gate and up can share one, else 2 */
+    /* An expert's buffer has `pair_bytes` per token, and these offsets into it are also multiplied
+     * by its token count. The output of down overlays everything except the input of down. */
     uint64_t pair_bytes, pair_inputs[EXPERT_MATRICES], pair_outputs[EXPERT_MATRICES];
 } ExpertsLayout;
-
-static uint64_t take(uint64_t *end, uint64_t bytes) {
-    const uint64_t start = *end;
-    *end = size_add(start, size_round_up(bytes, CACHE_LINE));
-    return start;
-}
 
 static uint32_t output_width(const ExpertsShape *shape, uint32_t matrix) {
     return shape->formats[matrix == EXPERT_DOWN ? EXPERT_GATE : EXPERT_DOWN].columns;
@@ -49,21 +102,22 @@ static ExpertsLayout layout_for(const CpuKernels *kernels, const ExpertsShape *s
     const uint64_t pairs = (uint64_t)tokens * shape->used;
     ExpertsLayout at = {.wave_pairs = (uint32_t)size_max(tokens, size_min(pairs, WAVE_PAIRS)),
                         .input_count = shared ? 1 : 2};
-    take(&at.end, (2 * (uint64_t)shape->count + 1) * sizeof(uint32_t));
-    at.pairs = take(&at.end, pairs * sizeof(ExpertPair));
+    scratch_reserve(&at.end, (2 * (uint64_t)shape->count + 1) * sizeof(uint32_t));
+    at.pairs = scratch_reserve(&at.end, pairs * sizeof(ExpertPair));
     at.pair_inputs[EXPERT_DOWN] =
-        take(&at.pair_bytes, matmul_token_bytes(kernels, &shape->formats[EXPERT_DOWN]));
+        scratch_reserve(&at.pair_bytes, matmul_token_bytes(kernels, &shape->formats[EXPERT_DOWN]));
     uint64_t down_end = at.pair_bytes;
-    at.pair_outputs[EXPERT_DOWN] = take(&down_end, gate->columns * sizeof(float));
+    at.pair_outputs[EXPERT_DOWN] = scratch_reserve(&down_end, gate->columns * sizeof(float));
     for (uint32_t i = 0; i < EXPERT_DOWN; i++) {
         const uint64_t bytes = matmul_token_bytes(kernels, &shape->formats[i]);
         const bool own = i < at.input_count;
-        at.inputs[i] = own ? take(&at.end, size_mul(bytes, tokens)) : at.inputs[0];
-        at.pair_inputs[i] = own ? take(&at.pair_bytes, bytes) : at.pair_inputs[0];
-        at.pair_outputs[i] = take(&at.pair_bytes, output_width(shape, i) * sizeof(float));
+        at.inputs[i] = own ? scratch_reserve(&at.end, size_mul(bytes, tokens)) : at.inputs[0];
+        at.pair_inputs[i] = own ? scratch_reserve(&at.pair_bytes, bytes) : at.pair_inputs[0];
+        at.pair_outputs[i] =
+            scratch_reserve(&at.pair_bytes, output_width(shape, i) * sizeof(float));
     }
     at.pair_bytes = size_max(at.pair_bytes, down_end);
-    at.rooms = take(&at.end, size_mul(at.pair_bytes, at.wave_pairs));
+    at.buffers = scratch_reserve(&at.end, size_mul(at.pair_bytes, at.wave_pairs));
     return at;
 }
 
@@ -78,52 +132,51 @@ CpuScratchSize cpu_experts_scratch(const CpuKernels *kernels, const ExpertsShape
     return size;
 }
 
-typedef struct ExpertsJob {
+typedef struct ExpertsArgs {
     const ExpertsRun *run;
     ExpertsLayout at;
     ExpertPair *pairs;
     const ExpertRows *experts;
     uint32_t count;
-    uint32_t parts; /* tasks that share the tokens of an expert, or those of the batch */
-    /* The matrices being multiplied, whose rows are numbered in one run. */
+    uint32_t parts; /* tasks among which an expert's tokens, or the batch's, are split */
+    /* Gate and up, or down: their rows in all experts are scheduled as one tall matrix. */
     uint32_t first_matrix, matrices;
     uint64_t padded_rows;
-    RowShares shares;
-} ExpertsJob;
+    RowSchedule schedule;
+} ExpertsArgs;
 
-static ExpertsJob job_for(const ExpertsRun *run) {
-    ExpertsJob job = {.run = run, .at = layout_for(run->cpu->kernels, &run->shape, run->tokens)};
-    job.pairs = (ExpertPair *)(run->cpu->shared_scratch + job.at.pairs);
-    return job;
+static ExpertsArgs args_for(const ExpertsRun *run) {
+    ExpertsArgs args = {.run = run, .at = layout_for(run->cpu->kernels, &run->shape, run->tokens)};
+    args.pairs = (ExpertPair *)(run->cpu->shared_scratch + args.at.pairs);
+    return args;
 }
 
 static uint32_t tokens_of(const ExpertsRun *run, uint32_t id) {
     return run->starts[id + 1] - run->starts[id];
 }
 
-/* With the input of the whole batch. */
-static MatmulJob batch_product(const ExpertsJob *job, uint32_t matrix) {
-    const ExpertsRun *run = job->run;
-    const RowFormat *format = &run->shape.formats[matrix];
-    return (MatmulJob){
-        .kernel = matmul_kernel_for(run->cpu->kernels, format, run->path),
-        .format = format,
-        .path = run->path,
-        .tokens = run->tokens,
-        .slices = matrix == EXPERT_DOWN ? NULL : run->cpu->shared_scratch + job->at.inputs[matrix],
-        .out_stride = output_width(&run->shape, matrix)};
+/* Returns the matmul of one projection over the prepared input of the whole batch. */
+static Matmul batch_product(const ExpertsArgs *args, uint32_t matrix) {
+    const ExpertsRun *run = args->run;
+    uint8_t *slices =
+        matrix == EXPERT_DOWN ? NULL : run->cpu->shared_scratch + args->at.inputs[matrix];
+    Matmul product =
+        matmul_make(run->cpu, &run->shape.formats[matrix], run->path, run->tokens, slices);
+    product.out_stride = output_width(&run->shape, matrix);
+    return product;
 }
 
-/* An expert that every token uses reads the batch's input where it is. */
-static MatmulJob expert_product(const ExpertsJob *job, uint32_t id, uint32_t matrix) {
-    const ExpertsRun *run = job->run;
-    const uint64_t place = run->starts[id] - run->starts[run->chosen[run->wave]];
-    uint8_t *room = run->cpu->shared_scratch + job->at.rooms + place * job->at.pair_bytes;
-    MatmulJob product = batch_product(job, matrix);
+/* Returns one expert's matmul. An expert that every token uses reads the batch's input in place. */
+static Matmul expert_product(const ExpertsArgs *args, uint32_t id, uint32_t matrix) {
+    const ExpertsRun *run = args->run;
+    const uint64_t first_pair = run->starts[id] - run->starts[run->chosen[run->wave]];
+    uint8_t *buffer =
+        run->cpu->shared_scratch + args->at.buffers + first_pair * args->at.pair_bytes;
+    Matmul product = batch_product(args, matrix);
     product.tokens = tokens_of(run, id);
-    product.out = (float *)(room + product.tokens * job->at.pair_outputs[matrix]);
+    product.out = (float *)(buffer + product.tokens * args->at.pair_outputs[matrix]);
     if (matrix == EXPERT_DOWN || product.tokens < run->tokens) {
-        product.slices = room + product.tokens * job->at.pair_inputs[matrix];
+        product.slices = buffer + product.tokens * args->at.pair_inputs[matrix];
     }
     return product;
 }
@@ -133,21 +186,21 @@ static const float *bias_of(const ExpertsRun *run, uint32_t id, uint32_t matrix)
     return biases ? biases + (uint64_t)id * output_width(&run->shape, matrix) : NULL;
 }
 
-static uint32_t part_start(const ExpertsJob *job, uint32_t count, uint32_t part) {
-    return (uint32_t)((uint64_t)count * part / job->parts);
+static uint32_t part_start(const ExpertsArgs *args, uint32_t count, uint32_t part) {
+    return (uint32_t)((uint64_t)count * part / args->parts);
 }
 
-/* Shares out the batch's tokens, given how many rows as wide as the input they touch. */
-static void run_by_tokens(ExpertsJob *job, uint64_t rows, PoolTask *task) {
-    const ExpertsRun *run = job->run;
+/* Splits the batch's tokens among threads. `rows` is the total work, in hidden-size vectors. */
+static void run_by_tokens(ExpertsArgs *args, uint64_t rows, PoolTask *task) {
+    const ExpertsRun *run = args->run;
     const uint64_t values = rows * run->shape.formats[EXPERT_GATE].columns;
-    job->parts =
+    args->parts =
         (uint32_t)size_min(size_min(size_div_up(values, MIN_TASK_VALUES), run->tokens),
                            (uint64_t)pool_threads(run->cpu->pool) * PROMPT_TASKS_PER_THREAD);
-    pool_run(run->cpu->pool, job->parts, task, job);
+    pool_run(run->cpu->pool, args->parts, task, args);
 }
 
-/* ---- Grouping ---- */
+/* ---- Grouping pairs by expert, with a counting sort ---- */
 
 static void group_pairs(ExpertsRun *run, ExpertPair *pairs) {
     const uint32_t count = run->shape.count;
@@ -168,7 +221,7 @@ static void group_pairs(ExpertsRun *run, ExpertPair *pairs) {
         end += starts[id];
         starts[id] = end;
     }
-    /* Filling backwards takes each expert's end down to its start. */
+    /* starts[id] is now the end of the expert's pairs. Filling backwards lowers it to the start. */
     for (uint32_t token = run->tokens; token-- > 0;) {
         const float *route = run->routes + token * (2 * used);
         for (uint64_t i = 0; i < used; i++) {
@@ -181,13 +234,13 @@ static void group_pairs(ExpertsRun *run, ExpertPair *pairs) {
 
 static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const ExpertsJob *job = argument;
-    const ExpertsRun *run = job->run;
+    const ExpertsArgs *args = argument;
+    const ExpertsRun *run = args->run;
     const uint64_t width = run->shape.formats[EXPERT_GATE].columns;
-    const uint32_t first = part_start(job, run->tokens, task);
-    const uint32_t end = part_start(job, run->tokens, task + 1);
-    for (uint32_t matrix = 0; matrix < job->at.input_count; matrix++) {
-        const MatmulJob product = batch_product(job, matrix);
+    const uint32_t first = part_start(args, run->tokens, task);
+    const uint32_t end = part_start(args, run->tokens, task + 1);
+    for (uint32_t matrix = 0; matrix < args->at.input_count; matrix++) {
+        const Matmul product = batch_product(args, matrix);
         for (uint32_t token = first; token < end; token++) {
             matmul_prepare_token(&product, token, run->in + token * width, NULL);
         }
@@ -196,22 +249,22 @@ static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
 }
 
 void cpu_experts_begin(ExpertsRun *run) {
-    ExpertsJob job = job_for(run);
-    group_pairs(run, job.pairs);
+    ExpertsArgs args = args_for(run);
+    group_pairs(run, args.pairs);
     run->wave = run->wave_end = 0;
-    run_by_tokens(&job, run->tokens, prepare_task);
+    run_by_tokens(&args, run->tokens, prepare_task);
 }
 
 /* ---- Waves ---- */
 
 static void gather_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const ExpertsJob *job = argument;
-    const uint32_t id = job->run->chosen[job->run->wave + task];
-    const ExpertPair *pairs = job->pairs + job->run->starts[id];
-    for (uint32_t matrix = 0; matrix < job->at.input_count; matrix++) {
-        const MatmulJob from = batch_product(job, matrix);
-        const MatmulJob to = expert_product(job, id, matrix);
+    const ExpertsArgs *args = argument;
+    const uint32_t id = args->run->chosen[args->run->wave + task];
+    const ExpertPair *pairs = args->pairs + args->run->starts[id];
+    for (uint32_t matrix = 0; matrix < args->at.input_count; matrix++) {
+        const Matmul from = batch_product(args, matrix);
+        const Matmul to = expert_product(args, id, matrix);
         for (uint32_t column = 0; to.slices != from.slices && column < to.format->columns;
              column += PANEL_COLUMNS) {
             for (uint32_t i = 0; i < to.tokens; i++) {
@@ -224,19 +277,19 @@ static void gather_task(void *argument, uint32_t task, uint32_t thread) {
 
 static void sum_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const ExpertsJob *job = argument;
-    const ExpertsRun *run = job->run;
+    const ExpertsArgs *args = argument;
+    const ExpertsRun *run = args->run;
     const uint64_t width = output_width(&run->shape, EXPERT_DOWN);
-    const uint32_t first = part_start(job, run->tokens, task);
-    const uint32_t end = part_start(job, run->tokens, task + 1);
+    const uint32_t first = part_start(args, run->tokens, task);
+    const uint32_t end = part_start(args, run->tokens, task + 1);
     for (uint32_t index = run->wave; index < run->wave_end; index++) {
         const uint32_t id = run->chosen[index];
-        const ExpertPair *pairs = job->pairs + run->starts[id];
-        const MatmulJob down = expert_product(job, id, EXPERT_DOWN);
+        const ExpertPair *pairs = args->pairs + run->starts[id];
+        const Matmul down = expert_product(args, id, EXPERT_DOWN);
         for (uint32_t i = 0; i < down.tokens && pairs[i].token < end; i++) {
             if (pairs[i].token >= first) {
                 run->cpu->kernels->accumulate(down.out + i * width, bias_of(run, id, EXPERT_DOWN),
-                                              pairs[i].share, run->out + pairs[i].token * width,
+                                              pairs[i].weight, run->out + pairs[i].token * width,
                                               (uint32_t)width);
             }
         }
@@ -248,17 +301,17 @@ static uint32_t pairs_up_to(const ExpertsRun *run, uint32_t last) {
 }
 
 bool cpu_experts_next_wave(ExpertsRun *run) {
-    ExpertsJob job = job_for(run);
+    ExpertsArgs args = args_for(run);
     if (run->wave < run->wave_end) {
-        run_by_tokens(&job, pairs_up_to(run, run->wave_end - 1), sum_task);
+        run_by_tokens(&args, pairs_up_to(run, run->wave_end - 1), sum_task);
     }
     run->wave = run->wave_end;
     while (run->wave_end < run->chosen_count &&
-           pairs_up_to(run, run->wave_end) <= job.at.wave_pairs) {
+           pairs_up_to(run, run->wave_end) <= args.at.wave_pairs) {
         run->wave_end++;
     }
     if (run->tokens > 1) {
-        pool_run(run->cpu->pool, run->wave_end - run->wave, gather_task, &job);
+        pool_run(run->cpu->pool, run->wave_end - run->wave, gather_task, &args);
     }
     return run->wave < run->wave_end;
 }
@@ -266,48 +319,49 @@ bool cpu_experts_next_wave(ExpertsRun *run) {
 /* ---- Products ---- */
 
 static void multiply_task(void *argument, uint32_t task, uint32_t thread) {
-    const ExpertsJob *job = argument;
-    const uint64_t end = row_shares_start(&job->shares, task + 1);
-    for (uint64_t row = row_shares_start(&job->shares, task); row < end;) {
-        const uint64_t index = row / job->padded_rows;
-        const uint64_t start = index * job->padded_rows;
-        const ExpertRows *expert = &job->experts[index / job->matrices];
-        const uint32_t matrix = job->first_matrix + (uint32_t)(index % job->matrices);
-        MatmulJob product = expert_product(job, expert->id, matrix);
+    const ExpertsArgs *args = argument;
+    const uint64_t end = row_schedule_start(&args->schedule, task + 1);
+    for (uint64_t row = row_schedule_start(&args->schedule, task); row < end;) {
+        const uint64_t index = row / args->padded_rows;
+        const uint64_t start = index * args->padded_rows;
+        const ExpertRows *expert = &args->experts[index / args->matrices];
+        const uint32_t matrix = args->first_matrix + (uint32_t)(index % args->matrices);
+        Matmul product = expert_product(args, expert->id, matrix);
         product.rows = expert->matrices[matrix];
         matmul_rows(&product, (uint32_t)(row - start),
                     (uint32_t)size_min(end - start, product.out_stride),
-                    cpu_thread_scratch(job->run->cpu, thread));
-        row = start + job->padded_rows;
+                    cpu_thread_scratch(args->run->cpu, thread));
+        row = start + args->padded_rows;
     }
 }
 
-static void multiply(ExpertsJob *job, uint32_t first_matrix, uint32_t matrices, uint64_t pairs) {
-    const ExpertsRun *run = job->run;
+static void multiply(ExpertsArgs *args, uint32_t first_matrix, uint32_t matrices, uint64_t pairs) {
+    const ExpertsRun *run = args->run;
     const uint64_t rows = output_width(&run->shape, first_matrix);
     const uint32_t threads = pool_threads(run->cpu->pool);
-    job->first_matrix = first_matrix;
-    job->matrices = matrices;
-    job->padded_rows = size_round_up(rows, PANEL_ROWS);
-    job->shares =
-        row_shares_make(job->padded_rows * matrices * job->count, PANEL_ROWS,
-                        threads * (run->path == MATMUL_PANEL ? PROMPT_TASKS_PER_THREAD : 1),
-                        pairs * matrices * rows * run->shape.formats[first_matrix].bytes);
-    pool_run(run->cpu->pool, job->shares.rounds * job->shares.round_tasks, multiply_task, job);
+    args->first_matrix = first_matrix;
+    args->matrices = matrices;
+    args->padded_rows = size_round_up(rows, PANEL_ROWS);
+    args->schedule =
+        row_schedule_make(args->padded_rows * matrices * args->count, PANEL_ROWS,
+                          threads * (run->path == MATMUL_PANEL ? PROMPT_TASKS_PER_THREAD : 1),
+                          pairs * matrices * rows * run->shape.formats[first_matrix].bytes);
+    pool_run(run->cpu->pool, args->schedule.rounds * args->schedule.round_tasks, multiply_task,
+             args);
 }
 
 static void activate_task(void *argument, uint32_t task, uint32_t thread) {
     (void)thread;
-    const ExpertsJob *job = argument;
-    const ExpertsRun *run = job->run;
+    const ExpertsArgs *args = argument;
+    const ExpertsRun *run = args->run;
     const CpuKernels *kernels = run->cpu->kernels;
-    const uint32_t id = job->experts[task / job->parts].id;
+    const uint32_t id = args->experts[task / args->parts].id;
     const uint32_t width = output_width(&run->shape, EXPERT_GATE);
-    const MatmulJob down = expert_product(job, id, EXPERT_DOWN);
-    float *const outputs[] = {expert_product(job, id, EXPERT_GATE).out,
-                              expert_product(job, id, EXPERT_UP).out};
-    for (uint32_t token = part_start(job, down.tokens, task % job->parts);
-         token < part_start(job, down.tokens, task % job->parts + 1); token++) {
+    const Matmul down = expert_product(args, id, EXPERT_DOWN);
+    float *const outputs[] = {expert_product(args, id, EXPERT_GATE).out,
+                              expert_product(args, id, EXPERT_UP).out};
+    for (uint32_t token = part_start(args, down.tokens, task % args->parts);
+         token < part_start(args, down.tokens, task % args->parts + 1); token++) {
         const uint64_t at = (uint64_t)token * width;
         for (uint32_t i = 0; i < EXPERT_DOWN; i++) {
             if (run->biases[i]) {
@@ -324,16 +378,16 @@ void cpu_experts_compute(const ExpertsRun *run, const ExpertRows *experts, uint3
     if (count == 0) {
         return;
     }
-    ExpertsJob job = job_for(run);
-    job.experts = experts;
-    job.count = count;
+    ExpertsArgs args = args_for(run);
+    args.experts = experts;
+    args.count = count;
     uint64_t pairs = 0;
     for (uint32_t i = 0; i < count; i++) {
         pairs += tokens_of(run, experts[i].id);
     }
-    multiply(&job, EXPERT_GATE, 2, pairs);
-    job.parts = (uint32_t)size_div_up(pairs * output_width(&run->shape, EXPERT_GATE),
-                                      (uint64_t)count * MIN_TASK_VALUES);
-    pool_run(run->cpu->pool, count * job.parts, activate_task, &job);
-    multiply(&job, EXPERT_DOWN, 1, pairs);
+    multiply(&args, EXPERT_GATE, 2, pairs);
+    args.parts = (uint32_t)size_div_up(pairs * output_width(&run->shape, EXPERT_GATE),
+                                       (uint64_t)count * MIN_TASK_VALUES);
+    pool_run(run->cpu->pool, count * args.parts, activate_task, &args);
+    multiply(&args, EXPERT_DOWN, 1, pairs);
 }

@@ -1,7 +1,7 @@
-# Each set compiles the bodies in kernels/ over its own vector primitives. Only these files get
-# instruction set flags, so the rest of the library runs on any CPU of the architecture.
+# Each file in sets/ compiles the bodies in kernels/ over its own vector primitives. Only they
+# get instruction set flags, so the rest of the library runs on any CPU of the architecture.
 function(add_kernel_set name)
-  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${name}/kernels.c)
+  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/sets/${name}.c)
   if(SNUG_SANITIZE)
     list(APPEND ARGN -O1 -DUNEXPANDED_KERNELS)
   endif()

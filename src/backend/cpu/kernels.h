@@ -1,4 +1,10 @@
-/* What an instruction set gives to the threaded ops. Every kernel runs on one thread. */
+/* The interface between the threaded ops and the single-threaded kernels of one instruction set.
+ *
+ * A matmul multiplies activations [tokens][columns] by weights [rows][columns]. A "code" is a
+ * quantised integer, a "group" is 32 columns, and a "slice" is PANEL_COLUMNS columns of one row or
+ * token. A "panel" is PANEL_ROWS × PANEL_COLUMNS weights, packed for the GEMM micro-kernel. A
+ * "fused" kernel is a GEMV for a few tokens, which decodes weights in registers and packs
+ * nothing. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_H
 #define SNUG_BACKEND_CPU_KERNELS_H
 
@@ -8,6 +14,8 @@
 #define CACHE_LINE 64
 /* Floats in the widest vector of any set. */
 #define MAX_LANES 16
+/* The fewest values in a task: a smaller one costs more to hand to a thread than to compute. */
+#define MIN_TASK_VALUES 16384
 
 /* ---- Matrix products ---- */
 
@@ -15,30 +23,29 @@
 #define PANEL_COLUMNS 256
 /* The most tokens of one call of a fused kernel. */
 #define FUSED_TOKENS 16
-/* A multiple of the tokens of every set's tiles. */
+/* This token count is a multiple of every set's tile height, so it leaves no partial tile. */
 #define WHOLE_TILE_TOKENS 24
 
-/* What a kernel on integer codes needs to know of its weights to prepare activations for them. */
+/* The form of a type's decoded weights, which decides how activations are prepared for them. */
 typedef struct InputForm {
-    bool wide;    /* the codes take all 8 bits */
-    bool halves;  /* there is a scale for every 16 columns, not 32 */
-    bool offsets; /* and an offset beside each scale */
-    uint8_t zero; /* the code that stands for 0 */
+    bool wide;    /* the weight codes use all 8 bits */
+    bool halves;  /* a group has two parts of 16 columns, each with a scale, and not one of 32 */
+    bool offsets; /* each scale comes with an additive offset */
+    uint8_t zero; /* the zero point of the weight codes */
 } InputForm;
 
-/* A prepared input is cut into slices of PANEL_COLUMNS columns of one token. All tokens' slices of
- * the same columns lie together. */
+/* Activations after MatmulKernel.prepare, laid out as [slices][tokens][slice_bytes]. */
 typedef struct PreparedInput {
     const uint8_t *slices; /* the first slice of the first token */
-    uint64_t pitch;        /* from one slice of a token to its next */
+    uint64_t pitch;        /* bytes from one slice of a token to its next */
     uint32_t tokens;
 } PreparedInput;
 
-/* Rows that a kernel reads side by side. */
+/* Evenly spaced weight rows that a kernel reads together. */
 typedef struct RowSet {
     const RowFormat *format;
     const uint8_t *first;
-    uint64_t stride; /* 0 repeats one row */
+    uint64_t stride; /* bytes between rows; 0 repeats one row */
 } RowSet;
 
 typedef struct RowList {
@@ -47,52 +54,54 @@ typedef struct RowList {
     uint32_t count;
 } RowList;
 
-/* Past the end, the last row stands in. */
+/* Clamps `index` to the last row, so that kernels can read and prefetch whole tiles. */
 static inline const uint8_t *row_list_at(const RowList *list, uint32_t index) {
+    /* NOLINTNEXTLINE(*.UndefReturn): the first `count` rows are always set. */
     return list->rows[size_min(index, list->count - 1)];
 }
 
 typedef struct MatmulKernel {
-    bool quantises; /* activations become int8, with a scale for every 32 */
     uint32_t slice_bytes, panel_bytes;
-    uint32_t fused_rows; /* the size of a fused kernel's row set: at most MAX_LANES */
-    /* `pack` takes multiples of this. If it is above 1, `fused` and `multiply` round alike. */
+    uint32_t fused_rows; /* rows per call of `fused`: at most MAX_LANES */
+    /* `pack` needs a multiple of this many rows. `fused` computes the remainder, so a step above 1
+     * requires `fused` and `multiply` to round identically. */
     uint32_t panel_row_step;
-    uint32_t burst_tokens; /* are multiplied between two bursts of prefetches */
-    /* Kernels that have the same function here can share an input. */
+    uint32_t burst_tokens; /* tokens to multiply between two bursts of prefetches */
+    /* Prepares one slice of activations. Kernels with the same `prepare` can share its output. */
     void (*prepare)(const float *values, uint32_t columns, void *slice);
-    /* Writes sums[token * fused_rows + row]. */
+    /* Computes the dot products of whole rows, into sums[token * fused_rows + row]. */
     void (*fused)(const RowSet *rows, const PreparedInput *input, float *sums);
-    /* For one token and rows that lie anywhere, with the bits of `fused`. May be NULL. Only for
-     * rows of the kernel's own type whose length is a multiple of 32. */
-    void (*listed)(const RowList *rows, const PreparedInput *input, float *sums);
-    /* Unpacks `columns` columns from `first` on, of `count` rows. */
+    /* Equals `fused` bit for bit, for one token and a list of row pointers; may be NULL. The rows
+     * must be of the kernel's own type, and their length a multiple of 32. */
+    void (*indexed)(const RowList *rows, const PreparedInput *input, float *sums);
+    /* Packs columns [first, first + columns) of `count` rows into a panel. */
     void (*pack)(const RowSet *rows, uint32_t count, uint32_t first, uint32_t columns, void *panel);
-    /* Adds to sums[token * PANEL_ROWS + row]. */
+    /* Multiplies a panel by one slice of each token, adding to sums[token * PANEL_ROWS + row]. */
     void (*multiply)(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
                      float *sums);
 } MatmulKernel;
 
 /* ---- Attention ---- */
 
-/* A page holds, for each head, a plane of keys and then one of values. A plane is a row of blocks
- * for each slot, except that f16 keys are transposed: a row of slots for each dimension. */
+/* The keys or the values of one KV head in one page, which is [kv_heads][keys, values]. A plane is
+ * [slots][head_size], except that f16 keys are transposed to [head_size][slots]. */
 typedef struct CachePlane {
     WeightType type;
     uint8_t *bytes;
-    const uint8_t *ahead; /* the plane that comes next: only prefetched */
+    const uint8_t *ahead; /* the same plane of the next page, to prefetch */
 } CachePlane;
 
-/* One head of one token. It sees the positions from `first` to its own. */
+/* One query head of one token. It attends to positions `first` to `position`, with ALiBi
+ * `slope`. */
 typedef struct QueryRow {
     uint32_t first, position;
     float slope;
 } QueryRow;
 
-/* A softmax over some positions, not yet divided by its total. The values follow, padded to a
- * multiple of MAX_LANES. */
+/* One query's online softmax: the running maximum score and the sum of exp(score − maximum). The
+ * weighted sum of values follows in memory, unnormalised and padded to a multiple of MAX_LANES. */
 typedef struct SoftmaxState {
-    _Alignas(CACHE_LINE) float highest;
+    _Alignas(CACHE_LINE) float maximum;
     float total;
 } SoftmaxState;
 
@@ -112,31 +121,31 @@ static inline float *softmax_values(SoftmaxState *state) {
     return (float *)(state + 1);
 }
 
-/* Queries that share a cache head, in order of position. */
+/* A tile of queries that share a KV head, in order of position. */
 typedef struct QueryBlock {
     uint32_t head_size, count;
-    float cap; /* of the scores; or 0 */
+    float cap; /* soft cap of the scores; or 0 */
     const QueryRow *rows;
-    const float *queries; /* scaled; `head_size` for each row */
-    float *scores;        /* scratch: CACHE_PAGE_TOKENS for each row */
-    float *plane;         /* scratch: CACHE_PAGE_TOKENS + MAX_LANES padded heads */
+    const float *queries; /* [count][head_size], already scaled */
+    float *scores;        /* scratch: [count][CACHE_PAGE_TOKENS] */
+    float *plane;         /* scratch: [CACHE_PAGE_TOKENS + MAX_LANES][padded head_size] */
 } QueryBlock;
 
 /* ---- The gated delta rule ---- */
 
 #define DELTA_TOKENS 32
-/* A head's state is strips of this many columns, the last maybe fewer, each with all its rows. */
+/* A head's state is stored as [strips][key_size][DELTA_STRIP]. The last strip may be narrower. */
 #define DELTA_STRIP 32
 
-/* Some tokens of one value head. Strides go from a token to the next. */
+/* Up to DELTA_TOKENS tokens of one value head. Strides are in floats, from token to token. */
 typedef struct DeltaChunk {
     uint32_t tokens, key_size, value_size;
     const float *queries, *keys, *values;
     float *out;
     uint64_t in_stride, out_stride;
-    float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* as factors */
+    float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* the gates α and β, from 0 to 1 */
     float *state;
-    float *scratch; /* a key and a query for each token */
+    float *scratch; /* [tokens][2][key_size]: normalised keys and queries */
 } DeltaChunk;
 
 /* ---- The table ---- */
@@ -144,17 +153,17 @@ typedef struct DeltaChunk {
 struct CpuKernels {
     const char *name;
     const MatmulKernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
-    /* Where set, these take over MATMUL_FUSED for rows of a slice or more. They have no panel. */
-    const MatmulKernel *decoding[TYPE_COUNT];
+    /* Optional GEMV-only kernels, which MATMUL_FUSED prefers for rows of at least one slice. */
+    const MatmulKernel *gemv[TYPE_COUNT];
 
-    /* Adds each row in turn, times its factor, to out[first] and the next `columns` - 1. `first` is
-     * a multiple of PANEL_COLUMNS, and so is `columns` unless it ends the row. */
+    /* Computes out[c] += factors[i] × row i[c], by rising i, for c in [first, first + columns).
+     * `first` is a multiple of PANEL_COLUMNS, and so is `columns` unless the range ends the row. */
     void (*add_rows)(const RowList *rows, const float *factors, uint32_t first, uint32_t columns,
                      float *out);
 
     void (*store_key)(const CachePlane *plane, uint32_t slot, const float *key, uint32_t size);
     void (*store_value)(const CachePlane *plane, uint32_t slot, const float *values, uint32_t size);
-    /* Takes the page that starts at `position` into each row's softmax. */
+    /* Updates each query's online softmax with the page that starts at `position`. */
     void (*attend)(const QueryBlock *block, uint32_t position, const CachePlane *keys,
                    const CachePlane *values, SoftmaxState *states);
     void (*merge)(SoftmaxState *into, SoftmaxState *part, uint32_t head_size);
@@ -170,7 +179,7 @@ struct CpuKernels {
     /* out = in × scale + bias; either may be NULL. */
     void (*affine)(const float *in, const float *scale, const float *bias, float *out,
                    uint32_t count);
-    /* out = in × factor × scale, capped softly; `scale` may be NULL, and `cap` 0. */
+    /* out = soft_cap(in × factor × scale). `scale` may be NULL, and a `cap` of 0 means none. */
     void (*scale)(const float *in, float factor, const float *scale, float cap, float *out,
                   uint32_t count);
     /* out += (in + bias) × factor; `bias` may be NULL. */
@@ -180,6 +189,13 @@ struct CpuKernels {
 
 extern const CpuKernels cpu_kernels_scalar, cpu_kernels_avx2, cpu_kernels_avx512bw,
     cpu_kernels_avx512, cpu_kernels_neon;
+
+/* Reserves whole cache lines at `*end` of a scratch layout, and returns their offset. */
+static inline uint64_t scratch_reserve(uint64_t *end, uint64_t bytes) {
+    const uint64_t start = *end;
+    *end = size_add(start, size_round_up(bytes, CACHE_LINE));
+    return start;
+}
 
 static inline uint8_t *cpu_thread_scratch(const CpuBackend *cpu, uint32_t thread) {
     return cpu->thread_scratch + thread * cpu->thread_bytes;

@@ -1,47 +1,82 @@
-/* The pieces of a matrix product that run on one thread, for ops that share out several at once. */
+/* Parts of a matmul that other CPU ops build on: experts, sparse FFNs and gated products. */
 #ifndef SNUG_BACKEND_CPU_MATMUL_H
 #define SNUG_BACKEND_CPU_MATMUL_H
 
 #include "backend/cpu/kernels.h"
 
-typedef struct MatmulJob {
+typedef struct Matmul {
     const MatmulKernel *kernel;
     const RowFormat *format;
     MatmulPath path;
     uint32_t tokens;
-    uint8_t *slices; /* the prepared input */
+    uint8_t *slices; /* prepared activations: [slices][tokens][slice_bytes] */
     const uint8_t *rows;
     float *out;
     uint64_t out_stride;
-} MatmulJob;
+} Matmul;
 
 const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format,
                                       MatmulPath path);
 
-/* One token's prepared input, on either path. */
-uint64_t matmul_token_bytes(const CpuKernels *kernels, const RowFormat *format);
-
-static inline uint8_t *matmul_slice(const MatmulJob *job, uint32_t column, uint32_t token) {
-    const uint64_t index = (uint64_t)(column / PANEL_COLUMNS) * job->tokens + token;
-    return job->slices + index * job->kernel->slice_bytes;
+/* Returns a product whose `rows` and `out` are not set yet. */
+static inline Matmul matmul_make(const CpuBackend *cpu, const RowFormat *format, MatmulPath path,
+                                 uint32_t tokens, uint8_t *slices) {
+    return (Matmul){matmul_kernel_for(cpu->kernels, format, path), format, path, tokens,
+                    .slices = slices};
 }
 
-/* `order` is as in matmul_input. */
-void matmul_prepare_token(const MatmulJob *job, uint32_t token, const float *values,
+/* Returns bytes enough for one token's prepared activations on either path. */
+uint64_t matmul_token_bytes(const CpuKernels *kernels, const RowFormat *format);
+
+static inline uint8_t *matmul_slice(const Matmul *matmul, uint32_t column, uint32_t token) {
+    const uint64_t index = (uint64_t)(column / PANEL_COLUMNS) * matmul->tokens + token;
+    return matmul->slices + index * matmul->kernel->slice_bytes;
+}
+
+/* Prepares one token's activations. `order` is MatmulInput.column_order, or NULL. */
+void matmul_prepare_token(const Matmul *matmul, uint32_t token, const float *values,
                           const uint32_t *order);
 
-/* Rows `first` to `end` - 1 for every token, with a thread's scratch. */
-void matmul_rows(const MatmulJob *job, uint32_t first, uint32_t end, uint8_t *scratch);
+/* Computes rows [first, end) for every token, on the calling thread and in its `scratch`. */
+void matmul_rows(const Matmul *matmul, uint32_t first, uint32_t end, uint8_t *scratch);
 
-/* Rows as tasks that halve in size, so that few are needed for the threads to end together. */
-typedef struct RowShares {
+/* Guided scheduling of rows: tasks halve in size each round, so few tasks balance the threads. */
+typedef struct RowSchedule {
     uint64_t count;
     uint32_t step; /* a task starts at a multiple of this */
     uint32_t rounds, round_tasks;
-} RowShares;
+} RowSchedule;
 
-/* `bytes` counts the weights once for each token that meets them. */
-RowShares row_shares_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes);
-uint64_t row_shares_start(const RowShares *shares, uint32_t task);
+/* `bytes` measures the work: the size of the weights times the number of tokens. */
+RowSchedule row_schedule_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes);
+uint64_t row_schedule_start(const RowSchedule *schedule, uint32_t task);
+
+/* ---- Products with a subset of the rows, in sparse.c. No other row is read. ---- */
+
+/* The longest list of rows that a thread builds on its stack. */
+#define MAX_LIST_ROWS 512
+
+/* Returns the scratch bytes that each thread needs for sparse_matvec. */
+uint64_t sparse_thread_bytes(const CpuKernels *kernels, const RowFormat *format);
+
+/* Computes one token's dot product with each listed row, equal to MATMUL_FUSED bit for bit. */
+void sparse_matvec(const CpuBackend *cpu, uint32_t thread, const Matmul *matmul, uint32_t token,
+                   const uint8_t *const *rows, uint32_t count, float *sums);
+
+/* Returns how many of `count` rows to give each task: at most MAX_LIST_ROWS. */
+uint32_t sparse_task_rows(const CpuBackend *cpu, uint32_t count);
+
+/* out[token] += the sum over i, rising, of factors[token][i] × row i, skipping factors of 0. */
+typedef struct RowSum {
+    const RowFormat *format;
+    const uint8_t *const *rows; /* NULL if the rows are contiguous from `first_row` */
+    const uint8_t *first_row;
+    const float *factors; /* [tokens][count] */
+    uint32_t count, tokens;
+    float *out;
+    uint64_t out_stride;
+} RowSum;
+
+void sparse_add_rows(const CpuBackend *cpu, const RowSum *sum);
 
 #endif

@@ -1,6 +1,6 @@
-/* A ReLU FFN that works, for each token, on only the neurons that the token wants. Prompts and
- * decoding take the same kernels. */
-#include "backend/cpu/listed.h"
+/* A sparse ReLU FFN, which computes only the neurons that a predictor selects for each token.
+ * Prefill and decode use the same kernels. */
+#include "backend/cpu/matmul.h"
 
 #include <string.h>
 
@@ -8,43 +8,34 @@ static bool has_matrix(const GraphNeurons *layer, size_t matrix) {
     return layer->matrices[matrix].rows > 0;
 }
 
-/* `base` may be NULL, to count. */
-static void *take(uint8_t *base, uint64_t *used, uint64_t bytes) {
-    void *start = base != NULL ? base + *used : NULL;
-    *used = size_add(*used, size_round_up(bytes, CACHE_LINE));
-    return start;
-}
-
-static const MatmulKernel *kernel_of(const CpuKernels *kernels, const NeuronsRun *run,
-                                     size_t matrix) {
-    return matmul_kernel_for(kernels, &run->layer->matrices[matrix].format, MATMUL_FUSED);
-}
-
-static bool up_shares_input(const CpuKernels *kernels, const NeuronsRun *run) {
-    return has_matrix(run->layer, NEURON_GATE) && kernel_of(kernels, run, NEURON_GATE)->prepare ==
-                                                      kernel_of(kernels, run, NEURON_UP)->prepare;
+/* Reserves `bytes` of the scratch at `base`. With a NULL `base`, it only adds to `*used`. */
+static void *reserve(uint8_t *base, uint64_t *used, uint64_t bytes) {
+    const uint64_t start = scratch_reserve(used, bytes);
+    return base != NULL ? base + start : NULL;
 }
 
 static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, uint8_t *base) {
     const uint64_t count = neurons_count(run->layer);
     const uint64_t wave = size_min(count, NEURON_WAVE);
     uint64_t used = 0;
-    run->wanted = take(base, &used, count);
-    run->ids = take(base, &used, wave * sizeof *run->ids);
-    run->firing = take(base, &used, wave);
+    run->wanted = reserve(base, &used, count);
+    run->ids = reserve(base, &used, wave * sizeof *run->ids);
+    run->firing = reserve(base, &used, wave);
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
-        run->rows[matrix] = take(base, &used, wave * sizeof **run->rows);
+        run->rows[matrix] = reserve(base, &used, wave * sizeof **run->rows);
     }
-    run->activity = take(base, &used, wave * run->tokens * sizeof(float));
+    run->activity = reserve(base, &used, wave * run->tokens * sizeof(float));
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
         const RowFormat *format = &run->layer->matrices[matrix].format;
         if (!has_matrix(run->layer, matrix)) {
             run->inputs[matrix] = NULL;
-        } else if (matrix == NEURON_UP && up_shares_input(kernels, run)) {
+        } else if (matrix == NEURON_UP && has_matrix(run->layer, NEURON_GATE) &&
+                   cpu_matmul_shares_input(kernels, &run->layer->matrices[NEURON_GATE].format,
+                                           format, MATMUL_FUSED)) {
             run->inputs[matrix] = run->inputs[NEURON_GATE];
         } else {
             run->inputs[matrix] =
-                take(base, &used, size_mul(matmul_token_bytes(kernels, format), run->tokens));
+                reserve(base, &used, size_mul(matmul_token_bytes(kernels, format), run->tokens));
         }
     }
     return used;
@@ -57,20 +48,18 @@ CpuScratchSize cpu_neurons_scratch(const CpuKernels *kernels, const GraphNeurons
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
         if (has_matrix(layer, matrix)) {
             size.thread_bytes = size_max(
-                size.thread_bytes, listed_thread_bytes(kernels, &layer->matrices[matrix].format));
+                size.thread_bytes, sparse_thread_bytes(kernels, &layer->matrices[matrix].format));
         }
     }
     return size;
 }
 
-static MatmulJob job_of(const NeuronsRun *run, size_t matrix) {
-    return (MatmulJob){.kernel = kernel_of(run->cpu->kernels, run, matrix),
-                       .format = &run->layer->matrices[matrix].format,
-                       .tokens = run->tokens,
-                       .slices = run->inputs[matrix]};
+static Matmul matmul_of(const NeuronsRun *run, size_t matrix) {
+    return matmul_make(run->cpu, &run->layer->matrices[matrix].format, MATMUL_FUSED, run->tokens,
+                       run->inputs[matrix]);
 }
 
-/* A NaN keeps its neuron, so that it reaches the logits instead of hiding. */
+/* Returns whether a score selects its neuron. A NaN does, so that it shows in the logits. */
 static bool score_keeps(const NeuronsRun *run, float score) {
     return has_matrix(run->layer, NEURON_GATE) ? !(score < run->neurons->threshold) : !(score <= 0);
 }
@@ -82,8 +71,8 @@ static void begin_token(void *argument, uint32_t token, uint32_t thread) {
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
         const bool is_shared = matrix == NEURON_UP && run->inputs[matrix] == *run->inputs;
         if (run->inputs[matrix] != NULL && !is_shared) {
-            const MatmulJob job = job_of(run, matrix);
-            matmul_prepare_token(&job, token, run->in + token * width, NULL);
+            const Matmul matmul = matmul_of(run, matrix);
+            matmul_prepare_token(&matmul, token, run->in + token * width, NULL);
         }
     }
     if (run->neurons->on_device == 0 && run->down_bias != NULL) {
@@ -98,46 +87,46 @@ void cpu_neurons_begin(NeuronsRun *run) {
     pool_run(run->cpu->pool, run->tokens, begin_token, run);
     const NeuronsRun local = *run;
     const uint64_t count = neurons_count(run->layer);
-    bool *restrict wanted = memset(run->wanted, 0, count);
+    bool *restrict selected = memset(run->wanted, 0, count);
     for (uint64_t token = 0; token < local.tokens; token++) {
         for (uint64_t id = 0; id < count; id++) {
-            wanted[id] |= score_keeps(&local, local.scores[token * count + id]);
+            selected[id] |= score_keeps(&local, local.scores[token * count + id]);
         }
     }
 }
 
-typedef struct WaveJob {
+typedef struct WaveArgs {
     const NeuronsRun *run;
     uint32_t task_rows;
-} WaveJob;
+} WaveArgs;
 
-/* Some of a wave's neurons, for one token. */
+/* The neurons of a wave that one task computes for one token. */
 typedef struct NeuronList {
     uint32_t count;
-    uint32_t places[LISTED_ROWS]; /* in the wave */
-    float sums[LISTED_ROWS];
+    uint32_t indices[MAX_LIST_ROWS]; /* positions in the wave */
+    float sums[MAX_LIST_ROWS];
 } NeuronList;
 
-/* NOLINTBEGIN(clang-analyzer-core.uninitialized.*): it loses count of the places that were set. */
+/* NOLINTBEGIN(clang-analyzer-core.uninitialized.*): the first `count` indices are always set. */
 static void multiply(const NeuronsRun *run, size_t matrix, uint32_t token, uint32_t thread,
                      NeuronList *list) {
-    const uint8_t *rows[LISTED_ROWS];
+    const uint8_t *rows[MAX_LIST_ROWS];
     for (uint32_t i = 0; i < list->count; i++) {
-        rows[i] = run->rows[matrix][list->places[i]];
+        rows[i] = run->rows[matrix][list->indices[i]];
     }
-    const MatmulJob job = job_of(run, matrix);
-    listed_multiply(run->cpu, thread, &job, token, rows, list->count, list->sums);
+    const Matmul matmul = matmul_of(run, matrix);
+    sparse_matvec(run->cpu, thread, &matmul, token, rows, list->count, list->sums);
 }
 
-static float rectify(float x) {
+static float relu(float x) {
     return x <= 0 ? 0 : x;
 }
 
 static void fire_task(void *argument, uint32_t task, uint32_t thread) {
-    const WaveJob *job = argument;
-    const NeuronsRun *run = job->run;
-    const uint32_t first = task * job->task_rows;
-    const uint32_t end = (uint32_t)size_min(first + job->task_rows, run->wave_count);
+    const WaveArgs *args = argument;
+    const NeuronsRun *run = args->run;
+    const uint32_t first = task * args->task_rows;
+    const uint32_t end = (uint32_t)size_min(first + args->task_rows, run->wave_count);
     const bool predicted = has_matrix(run->layer, NEURON_GATE);
     memset(run->firing + first, 0, end - first);
     for (uint32_t token = 0; token < run->tokens; token++) {
@@ -145,64 +134,64 @@ static void fire_task(void *argument, uint32_t task, uint32_t thread) {
         float *activity = run->activity + (uint64_t)token * run->wave_count;
         NeuronList list;
         list.count = 0;
-        for (uint32_t place = first; place < end; place++) {
-            activity[place] = 0;
-            list.places[list.count] = place;
-            list.count += score_keeps(run, scores[run->ids[place]]);
+        for (uint32_t index = first; index < end; index++) {
+            activity[index] = 0;
+            list.indices[list.count] = index;
+            list.count += score_keeps(run, scores[run->ids[index]]);
         }
         if (predicted) {
             multiply(run, NEURON_GATE, token, thread, &list);
         }
         for (uint32_t i = 0; i < list.count; i++) {
-            const uint32_t place = list.places[i], id = run->ids[place];
+            const uint32_t index = list.indices[i], id = run->ids[index];
             const float sum = predicted ? list.sums[i] : scores[id];
-            activity[place] = rectify(run->gate_bias != NULL ? sum + run->gate_bias[id] : sum);
-            run->firing[place] |= activity[place] != 0;
+            activity[index] = relu(run->gate_bias != NULL ? sum + run->gate_bias[id] : sum);
+            run->firing[index] |= activity[index] != 0;
         }
     }
 }
 
 static void up_task(void *argument, uint32_t task, uint32_t thread) {
-    const WaveJob *job = argument;
-    const NeuronsRun *run = job->run;
-    const uint32_t first = task * job->task_rows;
-    const uint32_t end = (uint32_t)size_min(first + job->task_rows, run->wave_count);
+    const WaveArgs *args = argument;
+    const NeuronsRun *run = args->run;
+    const uint32_t first = task * args->task_rows;
+    const uint32_t end = (uint32_t)size_min(first + args->task_rows, run->wave_count);
     for (uint32_t token = 0; token < run->tokens; token++) {
         float *activity = run->activity + (uint64_t)token * run->wave_count;
         NeuronList list;
         list.count = 0;
-        for (uint32_t place = first; place < end; place++) {
-            list.places[list.count] = place;
-            list.count += activity[place] != 0;
+        for (uint32_t index = first; index < end; index++) {
+            list.indices[list.count] = index;
+            list.count += activity[index] != 0;
         }
         multiply(run, NEURON_UP, token, thread, &list);
         for (uint32_t i = 0; i < list.count; i++) {
-            activity[list.places[i]] *=
-                run->neurons->rectified_up ? rectify(list.sums[i]) : list.sums[i];
+            activity[list.indices[i]] *=
+                run->neurons->rectified_up ? relu(list.sums[i]) : list.sums[i];
         }
     }
 }
 /* NOLINTEND(clang-analyzer-core.uninitialized.*) */
 
-static void share_out(const NeuronsRun *run, PoolTask *task) {
-    WaveJob job = {run, listed_task_rows(run->cpu, run->wave_count)};
-    pool_run(run->cpu->pool, (uint32_t)size_div_up(run->wave_count, job.task_rows), task, &job);
+static void run_over_wave(const NeuronsRun *run, PoolTask *task) {
+    WaveArgs args = {run, sparse_task_rows(run->cpu, run->wave_count)};
+    pool_run(run->cpu->pool, (uint32_t)size_div_up(run->wave_count, args.task_rows), task, &args);
 }
 
 void cpu_neurons_fire(const NeuronsRun *run) {
-    share_out(run, fire_task);
+    run_over_wave(run, fire_task);
 }
 
 void cpu_neurons_add(const NeuronsRun *run) {
     if (has_matrix(run->layer, NEURON_UP)) {
-        share_out(run, up_task);
+        run_over_wave(run, up_task);
     }
     const RowFormat *format = &run->layer->matrices[NEURON_DOWN].format;
-    listed_add(run->cpu, &(RowSum){.format = format,
-                                   .rows = run->rows[NEURON_DOWN],
-                                   .factors = run->activity,
-                                   .count = run->wave_count,
-                                   .tokens = run->tokens,
-                                   .out = run->out,
-                                   .out_stride = format->columns});
+    sparse_add_rows(run->cpu, &(RowSum){.format = format,
+                                        .rows = run->rows[NEURON_DOWN],
+                                        .factors = run->activity,
+                                        .count = run->wave_count,
+                                        .tokens = run->tokens,
+                                        .out = run->out,
+                                        .out_stride = format->columns});
 }

@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define MAX_FENCED 64
+#define MAX_GUARDED 64
 
 typedef struct Checker {
     const CpuKernels *kernels;
@@ -23,8 +23,8 @@ typedef struct Checker {
     struct {
         void *start;
         size_t bytes;
-    } fenced[MAX_FENCED];
-    uint32_t fenced_count;
+    } guarded[MAX_GUARDED];
+    uint32_t guarded_count;
 } Checker;
 
 #define CHECK(test, condition)                                                                     \
@@ -41,33 +41,33 @@ static inline uint32_t random_bits(Checker *test) {
     return (uint32_t)(test->random >> 32);
 }
 
-/* Memory that ends where an unreadable page starts. Read as floats or halves, it is full of NaN. */
-static inline void *fenced_bytes(Checker *test, size_t bytes) {
+/* Allocates memory that ends at a guard page. Read as f32 or f16, its initial contents are NaN. */
+static inline void *guarded_bytes(Checker *test, size_t bytes) {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t usable = size_round_up(bytes, page);
     uint8_t *start =
         mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    CHECK(test, start != MAP_FAILED && test->fenced_count < MAX_FENCED);
+    CHECK(test, start != MAP_FAILED && test->guarded_count < MAX_GUARDED);
     CHECK(test, mprotect(start + usable, page, PROT_NONE) == 0);
-    test->fenced[test->fenced_count].start = start;
-    test->fenced[test->fenced_count++].bytes = usable + page;
+    test->guarded[test->guarded_count].start = start;
+    test->guarded[test->guarded_count++].bytes = usable + page;
     memset(start, 0xFF, usable);
     return start + usable - bytes;
 }
 
-static inline void fenced_release(Checker *test) {
-    for (; test->fenced_count > 0; test->fenced_count--) {
-        munmap(test->fenced[test->fenced_count - 1].start,
-               test->fenced[test->fenced_count - 1].bytes);
+static inline void guarded_release(Checker *test) {
+    for (; test->guarded_count > 0; test->guarded_count--) {
+        munmap(test->guarded[test->guarded_count - 1].start,
+               test->guarded[test->guarded_count - 1].bytes);
     }
 }
 
-static inline float *fenced_floats(Checker *test, size_t count) {
-    return fenced_bytes(test, count * sizeof(float));
+static inline float *guarded_floats(Checker *test, size_t count) {
+    return guarded_bytes(test, count * sizeof(float));
 }
 
 static inline float *random_floats(Checker *test, size_t count, float largest) {
-    float *floats = fenced_floats(test, count);
+    float *floats = guarded_floats(test, count);
     for (size_t i = 0; i < count; i++) {
         floats[i] = ((float)random_bits(test) * 0x1p-31F - 1) * largest;
     }
@@ -95,12 +95,12 @@ static inline const uint8_t *random_rows(Checker *test, const RowFormat *format,
     const uint32_t columns = format->group ? format->group : type_find(format->type)->block_values;
     RowFormat block;
     CHECK(test, row_format_make(format->type, columns, format->group, &block));
-    uint8_t *kinds = fenced_bytes(test, KINDS * block.bytes);
+    uint8_t *kinds = guarded_bytes(test, KINDS * block.bytes);
     for (uint32_t i = 0; i < KINDS; i++) {
         random_block(test, &block, kinds + i * block.bytes);
     }
-    /* An odd count of rows starts at an odd address, and an even one ends at the fence. */
-    uint8_t *stored = fenced_bytes(test, rows * format->bytes + rows % 2);
+    /* An odd count of rows starts at an odd address, and an even one ends at the guard page. */
+    uint8_t *stored = guarded_bytes(test, rows * format->bytes + rows % 2);
     for (uint64_t at = 0; at < rows * format->bytes; at += block.bytes) {
         memcpy(stored + at, kinds + random_bits(test) % KINDS * block.bytes, block.bytes);
     }
@@ -130,20 +130,20 @@ static inline double activate_gated(Activation function, double x, double gate) 
            (function == ACTIVATION_CLAMPED_SWIGLU ? fmax(fmin(gate, 7), -7) + 1 : gate);
 }
 
-static inline bool is_close(float got, double wanted, double tolerance) {
-    return fabs(got - wanted) <= tolerance * (1 + fabs(wanted));
+static inline bool is_close(float got, double expected, double tolerance) {
+    return fabs(got - expected) <= tolerance * (1 + fabs(expected));
 }
 
 static inline bool same_bits(const void *a, const void *b, size_t floats) {
     return memcmp(a, b, floats * sizeof(float)) == 0;
 }
 
-/* With exactly the scratch that was asked for. */
-static inline CpuBackend fenced_cpu(Checker *test, const CpuKernels *kernels, Pool *pool,
-                                    CpuScratchSize size) {
+/* Makes a back end with exactly `size` of scratch, so that any overrun hits a guard page. */
+static inline CpuBackend guarded_cpu(Checker *test, const CpuKernels *kernels, Pool *pool,
+                                     CpuScratchSize size) {
     CHECK(test, size.shared_bytes % CACHE_LINE == 0 && size.thread_bytes % CACHE_LINE == 0);
-    return (CpuBackend){kernels, pool, fenced_bytes(test, size.shared_bytes),
-                        fenced_bytes(test, size.thread_bytes * pool_threads(pool)),
+    return (CpuBackend){kernels, pool, guarded_bytes(test, size.shared_bytes),
+                        guarded_bytes(test, size.thread_bytes * pool_threads(pool)),
                         size.thread_bytes};
 }
 

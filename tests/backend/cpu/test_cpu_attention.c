@@ -10,7 +10,7 @@ typedef struct Problem {
     const float *queries, *keys, *values, *sinks;
 } Problem;
 
-/* Values that the type holds exactly, once the first of each 32 has set the scale. */
+/* Makes values that the cache type stores exactly: the first of each 32 fixes the block's scale. */
 static const float *random_storable(Checker *test, size_t count, WeightType type) {
     float *floats = random_floats(test, count, 1);
     const float extreme = type == TYPE_Q4_0 ? -8 : 127;
@@ -22,24 +22,25 @@ static const float *random_storable(Checker *test, size_t count, WeightType type
     return floats;
 }
 
-/* The pages lie backwards, and with a window they are a ring. */
+/* The page table is in reverse order, and is a ring if the attention has a sliding window. */
 static AttentionSpan empty_cache(Checker *test, const Problem *task, uint32_t batch) {
     const AttentionOp *attention = &task->attention;
     const uint32_t page_count = (uint32_t)size_div_up(
         attention->window ? attention->window + batch - 1 : task->tokens, CACHE_PAGE_TOKENS);
-    uint32_t *pages = fenced_bytes(test, page_count * sizeof *pages);
+    uint32_t *pages = guarded_bytes(test, page_count * sizeof *pages);
     for (uint32_t i = 0; i < page_count; i++) {
         pages[i] = page_count - 1 - i;
     }
     const uint64_t page_bytes = cpu_cache_page_bytes(attention, task->types);
     CHECK(test, page_bytes % CACHE_LINE == 0);
-    return (AttentionSpan){.cache = fenced_bytes(test, page_count * page_bytes),
+    return (AttentionSpan){.cache = guarded_bytes(test, page_count * page_bytes),
                            .pages = pages,
                            .page_count = page_count,
                            .types = task->types};
 }
 
-/* In batches of `batch` tokens. With `borrows`, the results come from a second op on the cache. */
+/* Attends in batches of `batch` tokens. With `borrows`, a second op that shares the KV cache gives
+ * the results. */
 static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32_t batch,
                           bool borrows) {
     const AttentionOp *attention = &task->attention;
@@ -47,9 +48,9 @@ static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32
     const uint64_t kv_width = (uint64_t)attention->kv_heads * attention->head_size;
     AttentionSpan span = empty_cache(test, task, batch);
     const CpuBackend cpu =
-        fenced_cpu(test, test->kernels, pool,
-                   cpu_attention_scratch(test->kernels, attention, batch, task->tokens));
-    float *out = fenced_floats(test, task->tokens * width);
+        guarded_cpu(test, test->kernels, pool,
+                    cpu_attention_scratch(test->kernels, attention, batch, task->tokens));
+    float *out = guarded_floats(test, task->tokens * width);
     for (uint32_t at = 0; at < task->tokens; at += span.tokens) {
         /* A sequence ends in single tokens, whatever the batch. */
         const uint32_t left = task->tokens - at;
@@ -107,7 +108,7 @@ static void check_problem(Checker *test, Problem task) {
     (void)snprintf(test->subject, sizeof test->subject, "%u/%u heads of %u, window %u, %u tokens",
                    attention->heads, attention->kv_heads, attention->head_size, attention->window,
                    task.tokens);
-    float *slopes = fenced_floats(test, attention->heads);
+    float *slopes = guarded_floats(test, attention->heads);
     for (uint32_t head = 0; head < attention->heads; head++) {
         slopes[head] = 1.0F / (float)(2 << 2 * (head % 5));
     }
@@ -128,7 +129,7 @@ static void check_problem(Checker *test, Problem task) {
     }
     CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, 37, true), size));
     CHECK(test, same_bits(whole, solve(test, test->one_thread, &task, 1, false), size));
-    fenced_release(test);
+    guarded_release(test);
 }
 
 /* A key of NaN spoils the tokens that see it, and no bit of any other. */
@@ -152,10 +153,10 @@ static void check_poisoned_key(Checker *test, WeightType type) {
         CHECK(test, sees ? isnan(out[token * SIZE])
                          : same_bits(out + token * SIZE, clean + token * SIZE, SIZE));
     }
-    fenced_release(test);
+    guarded_release(test);
 }
 
-/* More sequences than are shared out at once, of every length, each as it would be alone. */
+/* Batches more sequences than one pool run takes. Each must get the result that it gets alone. */
 static void check_sequences(Checker *test) {
     enum { SPANS = 19, TOKENS = 800, WIDTH = 32, KV_WIDTH = 16 };
     const Problem task = {.attention = {.heads = 4, .kv_heads = 2, .head_size = 8, .scale = 1},
@@ -166,10 +167,10 @@ static void check_sequences(Checker *test) {
                           .values = random_floats(test, (size_t)TOKENS * KV_WIDTH, 1)};
     (void)snprintf(test->subject, sizeof test->subject, "%d sequences", SPANS);
     const CpuBackend cpu =
-        fenced_cpu(test, test->kernels, test->many_threads,
-                   cpu_attention_scratch(test->kernels, &task.attention, TOKENS, TOKENS));
-    float *alone = fenced_floats(test, (size_t)TOKENS * WIDTH);
-    float *together = fenced_floats(test, (size_t)TOKENS * WIDTH);
+        guarded_cpu(test, test->kernels, test->many_threads,
+                    cpu_attention_scratch(test->kernels, &task.attention, TOKENS, TOKENS));
+    float *alone = guarded_floats(test, (size_t)TOKENS * WIDTH);
+    float *together = guarded_floats(test, (size_t)TOKENS * WIDTH);
     AttentionSpan spans[SPANS];
     AttentionInput input = {spans, 1, task.queries, task.keys, task.values, NULL};
     for (uint32_t i = 0; i < SPANS; i++) {
@@ -193,7 +194,7 @@ static void check_sequences(Checker *test) {
         cpu_attend(&cpu, &task.attention, &input, alone);
         CHECK(test, same_bits(alone, together + row * WIDTH, (size_t)spans[i].tokens * WIDTH));
     }
-    fenced_release(test);
+    guarded_release(test);
 }
 
 static void check_set(Checker *test) {

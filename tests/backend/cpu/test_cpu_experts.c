@@ -20,7 +20,7 @@ static void check_route(Checker *test, uint32_t count, uint32_t used, bool renor
         const float broken[] = {NAN, INFINITY, -INFINITY, 0};
         scores[i] = i < count ? broken[i % 4] : roundf(4 * scores[i]) / 4 + 100; /* with ties */
     }
-    float *out = fenced_floats(test, 2UL * tokens * used);
+    float *out = guarded_floats(test, 2UL * tokens * used);
     cpu_route(&cpu, &(RouteOp){.renormalised = renormalised}, scales, scores, out, tokens, count,
               used);
     for (uint32_t i = 0; i < used; i++) {
@@ -47,7 +47,7 @@ static void check_route(Checker *test, uint32_t count, uint32_t used, bool renor
             CHECK(test, is_close(route[used + i], share, 3e-7));
         }
     }
-    fenced_release(test);
+    guarded_release(test);
 }
 
 static ExpertRows rows_of(const Problem *task, uint32_t id) {
@@ -79,8 +79,8 @@ static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32
     const ExpertsShape *shape = &task->run.shape;
     const uint64_t width = task->rows[EXPERT_DOWN];
     const CpuBackend cpu =
-        fenced_cpu(test, test->kernels, pool, cpu_experts_scratch(test->kernels, shape, batch));
-    float *out = fenced_floats(test, task->run.tokens * width);
+        guarded_cpu(test, test->kernels, pool, cpu_experts_scratch(test->kernels, shape, batch));
+    float *out = guarded_floats(test, task->run.tokens * width);
     for (uint64_t at = 0; at < task->run.tokens; at += batch) {
         ExpertsRun run = task->run;
         run.cpu = &cpu;
@@ -151,44 +151,44 @@ typedef struct ExpertsCase {
     double tolerance;
 } ExpertsCase;
 
-/* Every token uses expert 1, and none expert 0. The later ones get ever fewer. */
-static const float *skewed_routes(Checker *test, const ExpertsCase *given) {
-    float *scores = random_floats(test, (size_t)given->tokens * given->count, 1);
-    for (uint32_t i = 0; i < given->tokens * given->count; i++) {
-        const uint32_t id = i % given->count;
-        scores[i] = id == 0 ? -9 : id == 1 ? 1 : scores[i] - 1.5F * (float)id / (float)given->count;
+/* Every token uses expert 1, and none uses expert 0. Higher ids get ever fewer tokens. */
+static const float *skewed_routes(Checker *test, const ExpertsCase *setup) {
+    float *scores = random_floats(test, (size_t)setup->tokens * setup->count, 1);
+    for (uint32_t i = 0; i < setup->tokens * setup->count; i++) {
+        const uint32_t id = i % setup->count;
+        scores[i] = id == 0 ? -9 : id == 1 ? 1 : scores[i] - 1.5F * (float)id / (float)setup->count;
     }
-    float *routes = fenced_floats(test, 2UL * given->tokens * given->used);
+    float *routes = guarded_floats(test, 2UL * setup->tokens * setup->used);
     cpu_route(&(CpuBackend){.pool = test->one_thread}, &(RouteOp){.renormalised = true}, NULL,
-              scores, routes, given->tokens, given->count, given->used);
+              scores, routes, setup->tokens, setup->count, setup->used);
     return routes;
 }
 
-static void check_experts(Checker *test, const ExpertsCase *given, MatmulPath path) {
-    const size_t size = (size_t)given->tokens * given->width;
+static void check_experts(Checker *test, const ExpertsCase *setup, MatmulPath path) {
+    const size_t size = (size_t)setup->tokens * setup->width;
     (void)snprintf(test->subject, sizeof test->subject, "experts in %s, path %d",
-                   type_find(given->types[0])->name, path);
-    Problem task = {.run = {.shape = {given->count, given->used, given->function},
+                   type_find(setup->types[0])->name, path);
+    Problem task = {.run = {.shape = {setup->count, setup->used, setup->function},
                             .in = random_floats(test, size, 0.3F),
-                            .routes = skewed_routes(test, given),
-                            .tokens = given->tokens,
+                            .routes = skewed_routes(test, setup),
+                            .tokens = setup->tokens,
                             .path = path},
-                    .rows = {given->hidden, given->hidden, given->width}};
+                    .rows = {setup->hidden, setup->hidden, setup->width}};
     for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
         RowFormat *format = &task.run.shape.formats[i];
-        const uint32_t rows = task.rows[i] * given->count;
-        CHECK(test, row_format_make(given->types[i],
-                                    i == EXPERT_DOWN ? given->hidden : given->width, 0, format));
+        const uint32_t rows = task.rows[i] * setup->count;
+        CHECK(test, row_format_make(setup->types[i],
+                                    i == EXPERT_DOWN ? setup->hidden : setup->width, 0, format));
         task.weights[i] = random_rows(test, format, rows);
-        task.run.biases[i] = given->biased ? random_floats(test, rows, 9) : NULL;
+        task.run.biases[i] = setup->biased ? random_floats(test, rows, 9) : NULL;
     }
-    const float *whole = solve(test, test->one_thread, &task, given->tokens);
-    for (uint32_t token = 0; token < given->tokens; token += 1 + given->tokens / 5) {
-        check_token(test, &task, token, whole, given->tolerance);
+    const float *whole = solve(test, test->one_thread, &task, setup->tokens);
+    for (uint32_t token = 0; token < setup->tokens; token += 1 + setup->tokens / 5) {
+        check_token(test, &task, token, whole, setup->tolerance);
     }
-    CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, given->tokens - 3), size));
+    CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, setup->tokens - 3), size));
     CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, 1), size));
-    fenced_release(test);
+    guarded_release(test);
 }
 
 static void check_set(Checker *test) {

@@ -36,9 +36,9 @@ static const float *exact_input(Checker *test, size_t columns) {
 
 static const float *multiply(Checker *test, const RowFormat *format, const uint8_t *rows,
                              const MatmulInput *input) {
-    const CpuBackend cpu = fenced_cpu(test, test->kernels, test->many_threads,
-                                      cpu_matmul_scratch(test->kernels, format, input->tokens));
-    float *out = fenced_floats(test, (size_t)input->tokens * ROWS);
+    const CpuBackend cpu = guarded_cpu(test, test->kernels, test->many_threads,
+                                       cpu_matmul_scratch(test->kernels, format, input->tokens));
+    float *out = guarded_floats(test, (size_t)input->tokens * ROWS);
     cpu_matmul_prepare(&cpu, format, input);
     cpu_matmul(&cpu, format, input, rows, ROWS, out, ROWS);
     return out;
@@ -47,7 +47,7 @@ static const float *multiply(Checker *test, const RowFormat *format, const uint8
 static void check_products(Checker *test, const RowFormat *format, const uint8_t *rows,
                            const MatmulInput *input) {
     const float *out = multiply(test, format, rows, input);
-    float *weights = fenced_floats(test, format->columns);
+    float *weights = guarded_floats(test, format->columns);
     for (size_t i = 0; i < (size_t)input->tokens * ROWS; i++) {
         const float *values = input->values + i / ROWS * format->columns;
         row_unpack(format, rows + i % ROWS * format->bytes, weights);
@@ -66,7 +66,7 @@ static void check_format(Checker *test, WeightType type, uint32_t columns, uint3
     CHECK(test, row_format_make(type, columns, group, &format));
     (void)snprintf(test->subject, sizeof test->subject, "%s, %u columns in groups of %u",
                    type_find(type)->name, columns, group);
-    uint8_t *rows = fenced_bytes(test, ROWS * format.bytes);
+    uint8_t *rows = guarded_bytes(test, ROWS * format.bytes);
     for (size_t row = 0; row < ROWS; row++) {
         random_row(test, &format, rows + row * format.bytes);
     }
@@ -74,7 +74,7 @@ static void check_format(Checker *test, WeightType type, uint32_t columns, uint3
     check_products(test, &format, rows, &(MatmulInput){values + columns, 1, MATMUL_FUSED, NULL});
     check_products(test, &format, rows, &(MatmulInput){values, TOKENS, MATMUL_FUSED, NULL});
     check_products(test, &format, rows, &(MatmulInput){values, TOKENS, MATMUL_PANEL, NULL});
-    fenced_release(test);
+    guarded_release(test);
 }
 
 /* One model may mix widths, whose activations are prepared in different orders. */

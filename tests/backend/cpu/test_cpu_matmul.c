@@ -24,21 +24,21 @@ static const float *random_input(Checker *test, const Problem *task, bool on_gri
     return values;
 }
 
-/* Cuts the work into pieces of at most `most_rows` rows and `most_tokens` tokens. */
+/* Splits the matmul into calls of at most `max_rows` rows and `max_tokens` tokens. */
 static const float *solve(Checker *test, const CpuKernels *kernels, Pool *pool, const Problem *task,
-                          uint32_t most_rows, uint32_t most_tokens) {
+                          uint32_t max_rows, uint32_t max_tokens) {
     const RowFormat *format = &task->format;
     const CpuBackend cpu =
-        fenced_cpu(test, kernels, pool, cpu_matmul_scratch(kernels, format, most_tokens));
-    float *out = fenced_floats(test, (size_t)task->tokens * task->rows);
-    for (uint64_t token = 0; token < task->tokens; token += most_tokens) {
+        guarded_cpu(test, kernels, pool, cpu_matmul_scratch(kernels, format, max_tokens));
+    float *out = guarded_floats(test, (size_t)task->tokens * task->rows);
+    for (uint64_t token = 0; token < task->tokens; token += max_tokens) {
         const MatmulInput input = {task->values + token * format->columns,
-                                   (uint32_t)size_min(task->tokens - token, most_tokens),
-                                   task->path, task->order};
+                                   (uint32_t)size_min(task->tokens - token, max_tokens), task->path,
+                                   task->order};
         cpu_matmul_prepare(&cpu, format, &input);
-        for (uint32_t row = 0; row < task->rows; row += most_rows) {
+        for (uint32_t row = 0; row < task->rows; row += max_rows) {
             cpu_matmul(&cpu, format, &input, task->weights + row * format->bytes,
-                       (uint32_t)size_min(task->rows - row, most_rows),
+                       (uint32_t)size_min(task->rows - row, max_rows),
                        out + token * task->rows + row, task->rows);
         }
     }
@@ -53,7 +53,7 @@ static const float *solve_whole(Checker *test, const CpuKernels *kernels, const 
 static void check_values(Checker *test, const Problem *task, const float *out, double tolerance) {
     const uint64_t columns = task->format.columns;
     const float *twin = solve_whole(test, &cpu_kernels_scalar, task);
-    float *weights = fenced_floats(test, columns);
+    float *weights = guarded_floats(test, columns);
     for (uint64_t row = 0; row < task->rows; row++) {
         row_unpack(&task->format, task->weights + row * task->format.bytes, weights);
         for (uint64_t token = 0; token < task->tokens; token++) {
@@ -87,10 +87,10 @@ static void check_path(Checker *test, Problem *task) {
     }
 }
 
-/* Values off the grid, in another order, and a NaN that must not get lost. */
+/* Checks activations that int8 must round, a column permutation, and that a NaN propagates. */
 static void check_inputs(Checker *test, Problem task) {
     const uint32_t columns = task.format.columns;
-    uint32_t *order = fenced_bytes(test, columns * sizeof *order);
+    uint32_t *order = guarded_bytes(test, columns * sizeof *order);
     for (uint32_t i = 0; i < columns; i++) {
         order[i] = (i * 11 + 3) % columns;
     }
@@ -98,9 +98,9 @@ static void check_inputs(Checker *test, Problem task) {
     task.order = order;
     float *values = random_floats(test, 2 * (size_t)columns, 3);
     task.values = values;
-    const MatmulKernel *own = test->kernels->matmul[task.format.type];
-    check_values(test, &task, solve_whole(test, test->kernels, &task),
-                 own && own->quantises ? 0.03 : 1e-4);
+    const bool quantises =
+        test->kernels->matmul[task.format.type] && type_find(task.format.type)->block_values > 1;
+    check_values(test, &task, solve_whole(test, test->kernels, &task), quantises ? 0.03 : 1e-4);
     values[columns + order[0]] = NAN;
     const float *out = solve_whole(test, test->kernels, &task);
     CHECK(test, !isnan(out[task.rows - 1]) && isnan(out[task.rows]));
@@ -118,7 +118,7 @@ static void check_shape(Checker *test, WeightType type, uint32_t columns, uint32
         task.weights = random_rows(test, &task.format, rows);
         check_path(test, &task);
         check_inputs(test, task);
-        fenced_release(test);
+        guarded_release(test);
     }
 }
 

@@ -12,11 +12,11 @@ typedef struct Ffn {
     uint32_t width;
 } Ffn;
 
-/* The rows of neurons that are not wanted, or do not fire, are NULL. */
+/* The rows of neurons that are not selected, or do not fire, are NULL. */
 static void run_tokens(Checker *test, const Ffn *model, Pool *pool, uint32_t first, uint32_t tokens,
                        uint32_t wave, float *out) {
-    const CpuBackend cpu = fenced_cpu(test, test->kernels, pool,
-                                      cpu_neurons_scratch(test->kernels, &model->layer, tokens));
+    const CpuBackend cpu = guarded_cpu(test, test->kernels, pool,
+                                       cpu_neurons_scratch(test->kernels, &model->layer, tokens));
     NeuronsRun run = {.cpu = &cpu,
                       .neurons = &model->neurons,
                       .layer = &model->layer,
@@ -57,8 +57,8 @@ static double dot(const Ffn *model, size_t matrix, uint32_t id, const float *x, 
 }
 
 static void check_against_doubles(Checker *test, const Ffn *model, const float *out) {
-    float *row = fenced_floats(test, model->width);
-    double *sums = fenced_bytes(test, model->width * sizeof *sums);
+    float *row = guarded_floats(test, model->width);
+    double *sums = guarded_bytes(test, model->width * sizeof *sums);
     for (size_t token = 0; token < TOKENS; token++) {
         const float *x = model->in + token * model->width;
         for (uint32_t i = 0; i < model->width; i++) {
@@ -99,26 +99,26 @@ static void check_neurons(Checker *test, const RowFormat *format) {
         model.rows[matrix] = random_rows(test, format, NEURONS);
     }
     const size_t floats = (size_t)TOKENS * format->columns;
-    float *whole = fenced_floats(test, floats), *pieces = fenced_floats(test, floats);
+    float *whole = guarded_floats(test, floats), *batched = guarded_floats(test, floats);
     run_tokens(test, &model, test->one_thread, 0, TOKENS, NEURONS, whole);
     check_against_doubles(test, &model, whole);
-    run_tokens(test, &model, test->many_threads, 0, 1, 7, pieces);
-    run_tokens(test, &model, test->many_threads, 1, TOKENS - 1, 50, pieces);
-    CHECK(test, same_bits(whole, pieces, floats));
+    run_tokens(test, &model, test->many_threads, 0, 1, 7, batched);
+    run_tokens(test, &model, test->many_threads, 1, TOKENS - 1, 50, batched);
+    CHECK(test, same_bits(whole, batched, floats));
 }
 
 /* Skipping zeros must give the very bits of the dense product. */
 static void check_zero_skipping(Checker *test, const RowFormat *format) {
     const size_t floats = (size_t)TOKENS * NEURONS;
-    const CpuBackend cpu = fenced_cpu(test, test->kernels, test->many_threads,
-                                      cpu_matmul_gated_scratch(test->kernels, format, TOKENS));
+    const CpuBackend cpu = guarded_cpu(test, test->kernels, test->many_threads,
+                                       cpu_matmul_gated_scratch(test->kernels, format, TOKENS));
     const uint8_t *rows = random_rows(test, format, NEURONS);
     const float *gates = random_floats(test, floats, 1);
     float *values = random_floats(test, (size_t)TOKENS * format->columns, 1);
     for (size_t i = 0; i < (size_t)TOKENS * format->columns; i++) {
         values[i] = fmaxf(values[i], 0);
     }
-    float *dense = fenced_floats(test, floats), *sparse = fenced_floats(test, floats);
+    float *dense = guarded_floats(test, floats), *sparse = guarded_floats(test, floats);
     MatmulInput input = {.values = values, .tokens = TOKENS, .path = MATMUL_FUSED};
     cpu_matmul_prepare(&cpu, format, &input);
     cpu_matmul(&cpu, format, &input, rows, NEURONS, dense, NEURONS);
@@ -129,7 +129,7 @@ static void check_zero_skipping(Checker *test, const RowFormat *format) {
     if (!cpu_may_hold_by_columns(format)) {
         return;
     }
-    uint8_t *held = fenced_bytes(test, NEURONS * format->bytes);
+    uint8_t *held = guarded_bytes(test, NEURONS * format->bytes);
     cpu_hold_by_columns(cpu.pool, format, rows, 0, 64, NEURONS, held);
     cpu_hold_by_columns(cpu.pool, format, rows + 64 * format->bytes, 64, NEURONS - 64, NEURONS,
                         held);
@@ -157,9 +157,9 @@ static void check(Checker *test) {
                        type_find(cases[i].type)->name, cases[i].columns);
         CHECK(test, row_format_make(cases[i].type, cases[i].columns, 0, &format));
         check_neurons(test, &format);
-        fenced_release(test);
+        guarded_release(test);
         check_zero_skipping(test, &format);
-        fenced_release(test);
+        guarded_release(test);
     }
 }
 

@@ -4,9 +4,9 @@
 
 #define MOST_SIZE 128
 
-/* The outputs, and after them the last state. */
+/* The result holds the outputs, followed by the final state. */
 static float *fresh_result(Checker *test, size_t outputs, size_t state) {
-    float *result = fenced_floats(test, outputs + state);
+    float *result = guarded_floats(test, outputs + state);
     memset(result + outputs, 0, state * sizeof *result);
     return result;
 }
@@ -30,13 +30,13 @@ static void check_convolution(Checker *test, ConvolveOp convolve, uint32_t token
         CHECK(test, is_close(whole[i], activate(ACTIVATION_SILU, sum), 3e-6));
     }
     cpu.pool = test->many_threads;
-    float *pieces = fresh_result(test, size, state);
+    float *batched = fresh_result(test, size, state);
     for (uint32_t at = 0, batch = 0; at < tokens; at += batch++) {
-        cpu_convolve(&cpu, &convolve, kernel, pieces + size, in + at * columns,
-                     pieces + at * columns, (uint32_t)size_min(batch, tokens - at));
+        cpu_convolve(&cpu, &convolve, kernel, batched + size, in + at * columns,
+                     batched + at * columns, (uint32_t)size_min(batch, tokens - at));
     }
-    CHECK(test, same_bits(whole, pieces, size + state));
-    fenced_release(test);
+    CHECK(test, same_bits(whole, batched, size + state));
+    guarded_release(test);
 }
 
 typedef struct Problem {
@@ -47,7 +47,7 @@ typedef struct Problem {
 
 static const float *solve(Checker *test, Pool *pool, const Problem *task, uint32_t batch) {
     const CpuBackend cpu =
-        fenced_cpu(test, test->kernels, pool, cpu_delta_net_scratch(&task->net, batch));
+        guarded_cpu(test, test->kernels, pool, cpu_delta_net_scratch(&task->net, batch));
     float *result = fresh_result(test, task->outputs, task->state);
     for (uint64_t at = 0; at < task->input.tokens; at += batch) {
         DeltaNetInput input = task->input;
@@ -114,7 +114,7 @@ static void check_delta_net(Checker *test, DeltaNetOp net, uint32_t tokens, uint
     memset(mixed + live * task.width, 0, (tokens - live) * task.width * sizeof *mixed);
     float *decays = random_floats(test, (size_t)tokens * net.value_heads, 3);
     decays[2UL * net.value_heads] = 200;
-    float *decay_rate = fenced_floats(test, net.value_heads);
+    float *decay_rate = guarded_floats(test, net.value_heads);
     for (uint32_t head = 0; head < net.value_heads; head++) {
         decay_rate[head] = -0.5F / (float)(1 + 20 * head);
     }
@@ -134,7 +134,7 @@ static void check_delta_net(Checker *test, DeltaNetOp net, uint32_t tokens, uint
     }
     CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, 37), size));
     CHECK(test, same_bits(whole, solve(test, test->many_threads, &task, 1), size));
-    fenced_release(test);
+    guarded_release(test);
 }
 
 static void check_set(Checker *test) {

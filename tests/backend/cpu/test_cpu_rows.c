@@ -64,8 +64,9 @@ static void check_activation(Checker *test, const Rows *data, Activation functio
     cpu_activate_broadcast(&data->cpu, function, data->second, in_place(data), data->out,
                            data->tokens, data->width);
     for (size_t i = 0; i < data->size; i++) {
-        const double wanted = activate_gated(function, data->second[i / data->width], data->in[i]);
-        CHECK(test, is_close(data->out[i], wanted, 4e-6));
+        const double expected =
+            activate_gated(function, data->second[i / data->width], data->in[i]);
+        CHECK(test, is_close(data->out[i], expected, 4e-6));
     }
     const float extremes[] = {0, 1e-30F, -63, -65, 90, -90, 3e4F, -3e4F, 1e15F, -1e15F, NAN};
     const uint32_t count = COUNT_OF(extremes);
@@ -111,7 +112,7 @@ static void check_shape(Checker *test, uint32_t tokens, uint32_t heads, uint32_t
                        size,
                        random_floats(test, size, 8),
                        random_floats(test, size, 8),
-                       fenced_floats(test, size)};
+                       guarded_floats(test, size)};
     for (int flag = 0; flag < 2; flag++) {
         check_norm(test, &data, (NormOp){.centered = flag, .width = width, .epsilon = 1e-5F}, true);
         check_norm(test, &data, (NormOp){.centered = flag, .width = head_size, .epsilon = 1},
@@ -126,7 +127,7 @@ static void check_shape(Checker *test, uint32_t tokens, uint32_t heads, uint32_t
     check_scale(test, &data, (ScaleOp){.factor = 3}, 1);
     check_scale(test, &data, (ScaleOp){.factor = -2, .cap = 30}, width);
     check_scale(test, &data, (ScaleOp){.factor = 1e30F, .cap = 50}, 0);
-    fenced_release(test);
+    guarded_release(test);
 }
 
 static void check_set(Checker *test) {

@@ -1,21 +1,21 @@
-/* Adds rows that lie anywhere, each times a factor. An output is one chain of multiply-adds in the
- * rows' order, so its bits do not depend on how rows or columns are shared out. For the float types
- * it is the very chain of a panel, less the terms that are zero. */
+/* Sparse AXPY: adds listed weight rows, each times a factor, to an output vector. An output is one
+ * FMA chain in row order, so it does not depend on how the work is split. For float types the chain
+ * is the panel GEMM's without its zero terms, so the two agree bit for bit. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_ADD_ROWS_H
 #define SNUG_BACKEND_CPU_KERNELS_ADD_ROWS_H
 
-#include "backend/cpu/kernels/floats.h"
+#include "backend/cpu/kernels/gemm_float.h"
 
 #include <stddef.h>
 
 #define TILE_ROWS 4
-/* A tile's scales are worked out for this many blocks at once. */
+/* Block scales are converted from f16 for this many blocks at once. */
 #define SPAN_BLOCKS 16
 #define BLOCK_VECTORS (BLOCK_VALUES / LANES)
 
 typedef struct RowTile {
     const uint8_t *rows[TILE_ROWS];
-    const uint8_t *next[TILE_ROWS]; /* only prefetched: no hardware guesses them */
+    const uint8_t *next[TILE_ROWS]; /* a later tile's rows, which need software prefetch */
     const float *factors;
 } RowTile;
 
@@ -42,8 +42,8 @@ INLINE void add_float_tile(WeightType type, const RowTile *tile, uint32_t height
     }
 }
 
-/* With its top bit flipped, a code is a signed number. It stays where the fewest steps put it, at
- * the top of the lane or in the byte's high half, and its scale makes up for that. */
+/* XOR with 0x88 turns both Q4_0 codes of a byte into signed nibbles. The low one is shifted to bit
+ * 28 of its lane and the high one is masked in place. These factors undo those positions. */
 #define LOW_CODE_UNIT 0x1p-28F
 #define HIGH_CODE_UNIT 0x1p-4F
 
@@ -64,7 +64,8 @@ INLINE void add_q8_0_block(const uint8_t *block, float scale, vf *sums) {
     }
 }
 
-/* `count` blocks from number `first` on. Both types start a block with its scale. */
+/* Adds blocks [first, first + count) of a tile. Q4_0 and Q8_0 blocks both start with their
+ * scale. */
 INLINE void add_block_span(WeightType type, const RowTile *tile, uint32_t height, uint64_t first,
                            uint64_t count, float *out) {
     const uint64_t bytes = type == TYPE_Q4_0 ? sizeof(block_q4_0) : sizeof(block_q8_0);
@@ -106,7 +107,7 @@ INLINE void add_block_span(WeightType type, const RowTile *tile, uint32_t height
     }
 }
 
-/* Covers what it can of the rows from `row` on with tiles of one height. Returns the next row. */
+/* Adds as many whole tiles of `height` rows as fit from `row` on. Returns the first row left. */
 INLINE uint32_t add_tiles(WeightType type, const RowList *list, const float *factors, uint32_t row,
                           uint32_t height, uint32_t first, uint32_t end, float *out) {
     for (; list->count - row >= height; row += height) {
@@ -154,7 +155,7 @@ static void add_unpacked_rows(const RowList *list, const float *factors, uint32_
 
 static void add_rows(const RowList *rows, const float *factors, uint32_t first, uint32_t columns,
                      float *out) {
-    const RowList list = *rows; /* so that stores to `out` cannot change it */
+    const RowList list = *rows; /* a local copy cannot alias `out` */
     const uint32_t end = first + columns;
     uint32_t done = columns % BLOCK_VALUES == 0 ? end : end - columns % PANEL_COLUMNS;
     switch (list.format->type) {

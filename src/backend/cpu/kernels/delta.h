@@ -1,28 +1,28 @@
-/* The gated delta rule for one head, token by token.
+/* The gated delta rule for one head: S = αS + βk(v − αSᵀk)ᵀ and out = Sᵀq, token by token.
  *
- * The columns of the state do not affect each other, so a few of them stay in L1 for a whole chunk.
- * One pass over them updates them for a token, and reads them with its query and the next key. */
+ * The columns of the state S are independent, so a tile of them stays in L1 for a whole chunk. One
+ * pass over the tile updates it for a token, and multiplies it by that query and the next key. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_DELTA_H
 #define SNUG_BACKEND_CPU_KERNELS_DELTA_H
 
 #include "backend/cpu/kernels/rowwise.h"
 
-#if PRODUCT_VECTORS * LANES > DELTA_STRIP
+#if GEMM_VECTORS * LANES > DELTA_STRIP
 #define DELTA_VECTORS (DELTA_STRIP / LANES)
 #else
-#define DELTA_VECTORS PRODUCT_VECTORS
+#define DELTA_VECTORS GEMM_VECTORS
 #endif
-/* Added to each update and each sum, where it costs no instruction. A state that only decays comes
- * to rest here, far below what can be seen and far above the subnormals, which are slow. */
+/* This constant is the addend of FMAs that need none, so it is free. A state that only decays
+ * levels off near it: too small to affect results, but far above the slow subnormals. */
 #define DELTA_FLOOR 0x1p-60F
 #define DELTA_EPSILON 1e-6F
 
-/* Some columns of one strip of the state. */
+/* A tile of the state: all rows of a few columns of one strip. */
 typedef struct DeltaTile {
     float *state;
     uint64_t stride;
     uint32_t column;
-    uint32_t vectors, lanes; /* only a single vector may be short of lanes */
+    uint32_t vectors, lanes; /* `lanes` is below LANES only if `vectors` is 1 */
 } DeltaTile;
 
 INLINE void delta_normalise(const float *in, float length, uint32_t size, float *out) {
@@ -30,7 +30,7 @@ INLINE void delta_normalise(const float *in, float length, uint32_t size, float 
     row_map(in, 0, length / sqrtf(squares + DELTA_EPSILON), NULL, NULL, out, size);
 }
 
-/* What the state holds for the first key: the same sums as delta_step gives for a later one. */
+/* Computes Sᵀk for the chunk's first key, with the same rounding as delta_step for later keys. */
 INLINE void delta_recall(const DeltaChunk *chunk, DeltaTile tile, vf *recalled) {
     const uint64_t size = chunk->key_size;
     UNROLLED for (uint32_t v = 0; v < tile.vectors; v++) {
@@ -52,19 +52,19 @@ INLINE void delta_step(const DeltaChunk *chunk, DeltaTile tile, uint64_t token, 
     const float *next_key = token + 1 < chunk->tokens ? query + size : key;
     const float *values = chunk->values + token * chunk->in_stride + tile.column;
     const vf decay = vf_splat(chunk->decays[token]);
-    const vf least = vf_splat(DELTA_FLOOR);
+    const vf epsilon = vf_splat(DELTA_FLOOR);
     vf change[DELTA_VECTORS];
     vf read[DELTA_VECTORS];
     UNROLLED for (uint64_t v = 0; v < tile.vectors; v++) {
         const vf error = vf_fma(recalled[v], -decay, vf_load_some(values + v * LANES, tile.lanes));
-        change[v] = vf_fma(error, vf_splat(chunk->rates[token]), least);
-        read[v] = recalled[v] = least;
+        change[v] = vf_fma(error, vf_splat(chunk->rates[token]), epsilon);
+        read[v] = recalled[v] = epsilon;
     }
     _Pragma("GCC unroll 2") for (uint64_t row = 0; row < size; row++) {
         float *cells = tile.state + row * tile.stride;
         const vf factors[] = {vf_splat(key[row]), vf_splat(query[row]), vf_splat(next_key[row])};
         UNROLLED for (uint64_t v = 0; v < tile.vectors; v++) {
-            const vf kept = vf_fma(vf_load_some(cells + v * LANES, tile.lanes), decay, least);
+            const vf kept = vf_fma(vf_load_some(cells + v * LANES, tile.lanes), decay, epsilon);
             const vf updated = vf_fma(factors[0], change[v], kept);
             vf_store_some(cells + v * LANES, updated, tile.lanes);
             read[v] = vf_fma(updated, factors[1], read[v]);

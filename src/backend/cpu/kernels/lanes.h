@@ -1,13 +1,13 @@
-/* The vector types of one set. Its kernels.c defines LANES, includes this, defines the primitives
- * that scalar/kernels.c lists, and then includes table.h. */
+/* The vector types of one kernel set. A file in sets/ defines LANES, includes this header, defines
+ * the primitives that sets/scalar.c documents, and then includes table.h. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_LANES_H
 #define SNUG_BACKEND_CPU_KERNELS_LANES_H
 
 #include "backend/cpu/kernels.h"
 #include "quant/blocks.h"
 
-/* For bodies whose loop counts and branches become constants where they are used. Under sanitizers
- * or an emulation of the intrinsics, expanding them would take the compiler many minutes. */
+/* Kernels are specialised by forced inlining and unrolling with constant arguments. That is turned
+ * off under sanitizers or emulated intrinsics, where compiling would take many minutes. */
 #ifdef UNEXPANDED_KERNELS
 #define INLINE static inline
 #define UNROLLED
@@ -47,8 +47,8 @@ INLINE vf vf_from_ints(vi ints) {
     return __builtin_convertvector(ints, vf);
 }
 
-/* Starts the page walks for rows that come a few sets after the `count` from `row` on. */
-INLINE void row_list_announce(const RowList *list, uint32_t row, uint32_t count) {
+/* Prefetches both ends of the rows three tiles after `row`, to start their TLB misses early. */
+INLINE void row_list_prefetch(const RowList *list, uint32_t row, uint32_t count) {
     UNROLLED for (uint32_t i = 0; i < count; i++) {
         const uint8_t *later = row_list_at(list, row + 3 * count + i);
         __builtin_prefetch(later, 0, 2);

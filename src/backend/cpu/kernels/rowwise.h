@@ -1,4 +1,5 @@
-/* Norms, rotations, activations and sums of one row. */
+/* Kernels on one row of activations: norms, RoPE, activation functions and elementwise
+ * arithmetic. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_ROWWISE_H
 #define SNUG_BACKEND_CPU_KERNELS_ROWWISE_H
 
@@ -44,7 +45,7 @@ static void row_accumulate(const float *in, const float *bias, float factor, flo
     }
 }
 
-static float row_largest(const float *in, uint32_t count) {
+static float row_max_abs(const float *in, uint32_t count) {
     vf largest = vf_splat(0);
     vi finite = ~(vi){0};
     for (uint32_t i = 0; i < count; i += LANES) {
@@ -52,11 +53,11 @@ static float row_largest(const float *in, uint32_t count) {
         largest = vf_max(magnitudes, largest);
         finite &= magnitudes < INFINITY;
     }
-    return vf_highest(largest) + vf_sum(vf_select(finite, vf_splat(0), vf_splat(NAN)));
+    return vf_reduce_max(largest) + vf_reduce_add(vf_select(finite, vf_splat(0), vf_splat(NAN)));
 }
 
-/* The mean of in - shift, or of its square. Runs of floats are added up in a double, so that the
- * error does not grow with the width. */
+/* Returns the mean of in - shift, or of its square. Short partial sums are accumulated in a double,
+ * so that the rounding error does not grow with the width. */
 INLINE float row_mean(const float *in, float shift, bool squared, uint32_t count) {
     const uint32_t run = 16 * LANES;
     const uint32_t whole = count - count % LANES;
@@ -67,7 +68,7 @@ INLINE float row_mean(const float *in, float shift, bool squared, uint32_t count
             const vf values = vf_load(in + i) - shift;
             sum = squared ? vf_fma(values, values, sum) : sum + values;
         }
-        total += vf_sum(sum);
+        total += vf_reduce_add(sum);
     }
     for (uint32_t i = whole; i < count; i++) {
         const float x = in[i] - shift;
@@ -83,7 +84,7 @@ static void row_norm(const NormOp *norm, const float *scale, const float *bias, 
     row_map(in, mean, factor, scale, bias, out, norm->width);
 }
 
-/* Plain enough for the compiler to vectorise. */
+/* Applies RoPE to the pairs (xs[i × stride], ys[i × stride]). The compiler vectorises this loop. */
 INLINE void rotate_pairs(const float *restrict cosines, const float *restrict sines, uint64_t pairs,
                          float *restrict xs, float *restrict ys, uint64_t stride) {
     for (uint64_t i = 0; i < pairs; i++) {
@@ -107,7 +108,7 @@ INLINE vf vf_sigmoid_gated(vf x, vf gate) {
     return x / (1.0F + vf_exp(vf_min(-gate, vf_splat(64))));
 }
 
-/* erfc by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7. */
+/* Exact GELU, with erfc from Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7. */
 INLINE vf vf_gelu(vf x) {
     static const float terms[] = {1.061405429F,  -1.453152027F, 1.421413741F,
                                   -0.284496736F, 0.254829592F,  0};

@@ -1,15 +1,11 @@
-/* The table of a set, once its primitives are defined. */
+/* Instantiates every kernel over the including set's primitives, and defines its CpuKernels. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_TABLE_H
 #define SNUG_BACKEND_CPU_KERNELS_TABLE_H
 
 #include "backend/cpu/kernels/add_rows.h"
-#include "backend/cpu/kernels/attend.h"
-#include "backend/cpu/kernels/decode_grouped.h"
-#include "backend/cpu/kernels/decode_k.h"
-#include "backend/cpu/kernels/decode_small.h"
+#include "backend/cpu/kernels/attention.h"
+#include "backend/cpu/kernels/decoders.h"
 #include "backend/cpu/kernels/delta.h"
-#include "backend/cpu/kernels/floats.h"
-#include "backend/cpu/kernels/rowwise.h"
 
 const CpuKernels SET_TABLE = {
     .name = SET_NAME,
@@ -37,8 +33,8 @@ const CpuKernels SET_TABLE = {
             [TYPE_INT8] = &int8_kernel,
             [TYPE_INT4_WIDE] = &int4_wide_kernel,
         },
-#ifdef SET_DECODING
-    .decoding = {SET_DECODING},
+#ifdef SET_GEMV_KERNELS
+    .gemv = {SET_GEMV_KERNELS},
 #endif
     .add_rows = add_rows,
     .store_key = cache_store_key,
@@ -46,7 +42,7 @@ const CpuKernels SET_TABLE = {
     .attend = attend_page,
     .merge = attend_merge,
     .delta_rule = delta_rule,
-    .largest = row_largest,
+    .largest = row_max_abs,
     .norm = row_norm,
     .rotate = row_rotate,
     .activate = row_activate,

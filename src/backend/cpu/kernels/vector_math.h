@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-/* The first `count` values, or all lanes if there are more; the other lanes are 0. */
+/* Loads min(count, LANES) values, and sets the other lanes to 0. */
 INLINE vf vf_load_some(const float *from, uint32_t count) {
     if (__builtin_expect(count >= LANES, 1)) {
         return vf_load(from);
@@ -26,7 +26,7 @@ INLINE void vf_store_some(float *to, vf stored, uint32_t count) {
     memcpy(to, padded, count * sizeof *to);
 }
 
-/* 0, 1, 2 and so on. */
+/* Returns the vector {0, 1, 2, ...}. */
 INLINE vf vf_lane_numbers(void) {
     static const float numbers[MAX_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return vf_load(numbers);
@@ -36,7 +36,7 @@ INLINE vf vf_abs(vf x) {
     return (vf)((vu)x & 0x7FFFFFFF);
 }
 
-/* To the nearest integer, for magnitudes below 2^22. */
+/* Rounds to the nearest integer. Magnitudes must be below 2^22. */
 INLINE vi vf_round(vf x) {
     return (vi)((vu)(x + ROUNDER) - ROUNDER_BITS);
 }
@@ -55,14 +55,14 @@ INLINE vf vf_exp(vf x) {
     static const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
     const vf shifted = vf_fma(x, vf_splat(1.44269504F), vf_splat(ROUNDER));
     const vf exponent = shifted - ROUNDER;
-    /* ln 2 in two parts, the first short enough to multiply exactly. */
+    /* Range reduction splits ln 2 in two parts, so that the product with the larger is exact. */
     const vf rest =
         vf_fma(exponent, vf_splat(2.12194440e-4F), vf_fma(exponent, vf_splat(-0.693359375F), x));
     const vf power = (vf)(((vu)shifted + 127) << 23);
     return vf_select(x < -64.0F, vf_splat(0), vf_polynomial(rest, taylor, 7) * power);
 }
 
-/* cap × tanh(x / cap). Near 0 the exponential would cancel, so a series takes over. */
+/* Returns cap × tanh(x / cap). Near 0 a Taylor series avoids the cancellation in 1 − e^−2x. */
 INLINE vf vf_soft_cap(vf x, float cap) {
     static const float series[] = {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1};
     const vf ratio = x * (1 / cap);
@@ -71,8 +71,8 @@ INLINE vf vf_soft_cap(vf x, float cap) {
     return vf_select(vf_abs(ratio) < 0.3F, x * vf_polynomial(ratio * ratio, series, 5), far);
 }
 
-/* Turns LANES rows of `columns` floats into `columns` vectors, `out_stride` floats apart. Reads
- * each row up to a multiple of 4. */
+/* Transposes [LANES][columns] floats into `columns` vectors, `out_stride` floats apart. Both the
+ * reads and the writes round `columns` up to a multiple of 4. */
 INLINE void transpose_rows(const float *rows, uint64_t stride, uint32_t columns, float *out,
                            uint64_t out_stride) {
     for (uint32_t column = 0; column < columns; column += 4) {

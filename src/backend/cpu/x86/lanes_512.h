@@ -3,16 +3,14 @@
 #define SNUG_BACKEND_CPU_X86_LANES_512_H
 
 #define LANES 16
-#define PRODUCT_VECTORS 4
-#define CODED_VECTORS 4
-#define CODED_TOKENS 3
-#ifndef IN_REGISTER /* an emulation has no such registers */
+#define GEMM_VECTORS 4
+#define QGEMM_VECTORS 4
+#define QGEMM_TOKENS 3
+#ifndef IN_REGISTER /* the SIMDe emulation defines its own */
 #define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
 #endif
 
-#include "backend/cpu/kernels/lanes.h"
-
-#include <immintrin.h>
+#include "backend/cpu/x86/common.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) {
     return _mm512_fmadd_ps(a, b, c);
@@ -26,11 +24,11 @@ INLINE vf vf_max(vf a, vf b) {
     return _mm512_max_ps(a, b);
 }
 
-INLINE float vf_sum(vf x) {
+INLINE float vf_reduce_add(vf x) {
     return _mm512_reduce_add_ps(x);
 }
 
-INLINE float vf_highest(vf x) {
+INLINE float vf_reduce_max(vf x) {
     return _mm512_reduce_max_ps(x);
 }
 
@@ -92,12 +90,12 @@ INLINE __m512i add_pairs(__m512i shorts) {
     return _mm512_madd_epi16(shorts, _mm512_set1_epi16(1));
 }
 
-/* Without VNNI. A lane gets two sums of 16 bits, or one of 32 if the codes are wide. */
+/* Multiplies without VNNI. Each lane gets two int16 sums, or one int32 if the codes are wide. */
 INLINE __m512i multiply_bytes(InputForm form, __m512i codes, __m512i values) {
     if (!form.wide) {
         return _mm512_maddubs_epi16(codes, values);
     }
-    /* Unsigned codes of 8 bits would saturate, so the activations take over their signs. */
+    /* maddubs would saturate on unsigned 8-bit codes, so the signs move to the activations. */
     values =
         _mm512_mask_sub_epi8(values, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), values);
     return add_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(codes), values));

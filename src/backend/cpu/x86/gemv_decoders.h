@@ -1,8 +1,9 @@
-/* The decoders for x86/lengthwise.h. quant/blocks.h and quant/grouped.h describe the layouts. */
-#ifndef SNUG_BACKEND_CPU_X86_SLICES_H
-#define SNUG_BACKEND_CPU_X86_SLICES_H
+/* Slice decoders for gemv.h. quant/blocks.h and quant/grouped.h describe the stored layouts. The
+ * BY_ tables give the chunk that each lane of the two sets holds after decoding. */
+#ifndef SNUG_BACKEND_CPU_X86_GEMV_DECODERS_H
+#define SNUG_BACKEND_CPU_X86_GEMV_DECODERS_H
 
-#include "backend/cpu/x86/lengthwise.h"
+#include "backend/cpu/x86/gemv.h"
 #include "quant/grouped.h"
 
 #include <stddef.h>
@@ -14,26 +15,26 @@
 #define BY_BIT_PAIRS {{0, 2, 4, 6, 1, 3, 5, 7}, {8, 10, 12, 14, 9, 11, 13, 15}}
 #define BY_SIX_BITS  {{0, 8, 2, 10, 1, 9, 3, 11}, {4, 12, 6, 14, 5, 13, 7, 15}}
 /* clang-format on */
-/* The groups of the lanes, by pairs and by nibbles. */
+/* The group that each lane accumulates in the BY_PAIRS and BY_NIBBLES orders. */
 #define EVEN_THEN_ODD ((__v8su){0, 2, 4, 6, 1, 3, 5, 7})
 
-LENGTHWISE_FORM(centred_blocks, .input = {.zero = 8}, .chunks = BY_BLOCKS)
-LENGTHWISE_FORM(wide_blocks, .input = {.wide = true}, .chunks = BY_BLOCKS)
-LENGTHWISE_FORM(wide_pairs, .input = {.wide = true}, .chunks = BY_PAIRS)
-LENGTHWISE_FORM(centred_pairs, .input = {.zero = 16}, .chunks = BY_PAIRS)
-LENGTHWISE_FORM(packed_pairs, .input = {.offsets = true}, .interleaved = true, .chunks = BY_PAIRS)
-LENGTHWISE_FORM(k_nibbles, .input = {.offsets = true}, .crossed = true, .chunks = BY_NIBBLES)
-LENGTHWISE_FORM(centred_k_nibbles, .input = {.offsets = true, .zero = 16}, .crossed = true,
-                .chunks = BY_NIBBLES)
-LENGTHWISE_FORM(two_bits, .input = {.halves = true, .offsets = true}, .chunks = BY_BIT_PAIRS)
-LENGTHWISE_FORM(three_bits, .input = {.halves = true, .zero = 4}, .chunks = BY_BIT_PAIRS)
-LENGTHWISE_FORM(six_bits, .input = {.halves = true, .zero = 32}, .chunks = BY_SIX_BITS)
+GEMV_FORM(centred_blocks, .input = {.zero = 8}, .chunks = BY_BLOCKS)
+GEMV_FORM(wide_blocks, .input = {.wide = true}, .chunks = BY_BLOCKS)
+GEMV_FORM(wide_pairs, .input = {.wide = true}, .chunks = BY_PAIRS)
+GEMV_FORM(centred_pairs, .input = {.zero = 16}, .chunks = BY_PAIRS)
+GEMV_FORM(packed_pairs, .input = {.offsets = true}, .interleaved = true, .chunks = BY_PAIRS)
+GEMV_FORM(k_nibbles, .input = {.offsets = true}, .crossed = true, .chunks = BY_NIBBLES)
+GEMV_FORM(centred_k_nibbles, .input = {.offsets = true, .zero = 16}, .crossed = true,
+          .chunks = BY_NIBBLES)
+GEMV_FORM(two_bits, .input = {.halves = true, .offsets = true}, .chunks = BY_BIT_PAIRS)
+GEMV_FORM(three_bits, .input = {.halves = true, .zero = 4}, .chunks = BY_BIT_PAIRS)
+GEMV_FORM(six_bits, .input = {.halves = true, .zero = 32}, .chunks = BY_SIX_BITS)
 
 #define SLICE_DECODER(name)                                                                        \
     INLINE void slice_of_##name(__attribute__((unused)) const RowFormat *format,                   \
                                 __attribute__((unused)) const uint8_t *row,                        \
                                 __attribute__((unused)) uint32_t column, const uint8_t *blocks,    \
-                                StoredSlice *slice)
+                                WeightSlice *slice)
 
 INLINE __m256i load_32(const uint8_t *from) {
     return _mm256_loadu_si256((const void *)from);
@@ -59,22 +60,22 @@ INLINE __m256i bits_of(__m256i bytes, int from, int count, int to) {
     return moved & _mm256_set1_epi8((char)(((1 << count) - 1) << to));
 }
 
-/* Turns four vectors that are `stride` bytes apart, each of 16 bytes and the 16 at `second` from
- * them. The low nibbles become the first set, and the high ones the second. */
+/* Loads and transposes four vectors, `stride` bytes apart, whose 16-byte halves are `second` bytes
+ * apart. The low nibbles become set 0, and the high nibbles set 1. */
 INLINE void read_nibble_sets(const uint8_t *codes, size_t stride, size_t second,
-                             StoredSlice *slice) {
+                             WeightSlice *slice) {
     ChunkSet bytes;
     UNROLLED for (size_t i = 0; i < 4; i++, codes += stride) {
         bytes[i] = second == 16 ? load_32(codes) : load_16_and_16(codes, codes + second);
     }
-    turn_chunks(bytes);
+    transpose_words(bytes);
     UNROLLED for (size_t i = 0; i < 4; i++) {
         slice->codes[0][i] = bits_of(bytes[i], 0, 4, 0);
         slice->codes[1][i] = bits_of(bytes[i], 4, 4, 0);
     }
 }
 
-/* Lanes i and i + 4 get word `word` of their half, shifted down by i × `bits`. */
+/* Broadcasts word `word` within each 128-bit half, and shifts its lane i right by i × `bits`. */
 INLINE __m256i fan_out(__m256i words, uint32_t word, uint32_t bits) {
     const __m256i repeated = word == 0   ? _mm256_shuffle_epi32(words, 0x00)
                              : word == 1 ? _mm256_shuffle_epi32(words, 0x55)
@@ -83,12 +84,13 @@ INLINE __m256i fan_out(__m256i words, uint32_t word, uint32_t bits) {
     return (__m256i)((__v8su)repeated >> (__v8su){0, 1, 2, 3, 0, 1, 2, 3} * bits);
 }
 
-/* Lane i gets byte places[i] of its half of `bytes`, in each of its bytes that `mask` has. */
+/* Copies byte places[i] of the same 128-bit half into the bytes of lane i that `mask` selects. The
+ * other bytes become 0. */
 INLINE __m256i spread_bytes(__m256i bytes, __v8su places, uint32_t mask) {
     return _mm256_shuffle_epi8(bytes, (__m256i)((places * 0x01010101U & mask) | ~mask));
 }
 
-INLINE void map_slice_levels(StoredSlice *slice, const int8_t levels[16], uint8_t zero) {
+INLINE void map_slice_levels(WeightSlice *slice, const int8_t levels[16], uint8_t zero) {
     const __m256i table =
         _mm256_add_epi8(load_16_twice((const uint8_t *)levels), _mm256_set1_epi8((char)zero));
     UNROLLED for (uint32_t i = 0; i < SLICE_GROUPS; i++) {
@@ -116,7 +118,7 @@ SLICE_DECODER(iq4_nl) {
     map_slice_levels(slice, iq4_levels, 0);
 }
 
-/* The two scales that would be subnormal become 0. */
+/* Exponents 0 and 1 would give subnormal scales, which are flushed to 0. */
 SLICE_DECODER(mxfp4) {
     read_nibble_sets(blocks + offsetof(block_mxfp4, codes), 2 * sizeof(block_mxfp4),
                      sizeof(block_mxfp4), slice);
@@ -131,7 +133,8 @@ SLICE_DECODER(mxfp4) {
     slice->factors[0] = _mm256_set1_epi16(1);
 }
 
-/* The scales of two blocks of Q8_0, at their places among those of the slice. */
+/* Blends two Q8_0 blocks' scales into one vector. Blocks are 32 + 2 bytes apart, so scale i is f16
+ * number i of the 16 bytes from 32i on. */
 INLINE __m128i q8_0_scale_pair(const uint8_t *from) {
     return _mm_blend_epi16(_mm_loadu_si128((const void *)from),
                            _mm_loadu_si128((const void *)(from + 32)), 0xAA);
@@ -143,7 +146,7 @@ SLICE_DECODER(q8_0) {
         UNROLLED for (size_t i = 0; i < 4; i++, codes += sizeof(block_q8_0)) {
             slice->codes[set][i] = load_16_and_16(codes, codes + 4 * sizeof(block_q8_0));
         }
-        turn_chunks(slice->codes[set]);
+        transpose_words(slice->codes[set]);
     }
     slice->scales = _mm256_cvtph_ps(_mm_blend_epi32(
         _mm_blend_epi32(q8_0_scale_pair(blocks), q8_0_scale_pair(blocks + 64), 0x2),
@@ -152,8 +155,8 @@ SLICE_DECODER(q8_0) {
 
 /* ---- Blocks of 256, in groups of 32 ---- */
 
-/* Q4_K, or Q5_K, which starts with the same fields. */
-INLINE void slice_of_nibbles(const uint8_t *block, bool five_bits, StoredSlice *slice) {
+/* Decodes a block of Q4_K, or of Q5_K, which starts with the same fields. */
+INLINE void slice_of_nibbles(const uint8_t *block, bool five_bits, WeightSlice *slice) {
     const size_t codes_at = five_bits ? offsetof(block_q5_k, codes) : offsetof(block_q4_k, codes);
     read_nibble_sets(block + codes_at, 32, 16, slice);
     UNROLLED for (uint32_t i = 0; i < 4 * five_bits; i++) {
@@ -161,7 +164,7 @@ INLINE void slice_of_nibbles(const uint8_t *block, bool five_bits, StoredSlice *
         slice->codes[0][i] |= bits_of(high, 0, 1, 4);
         slice->codes[1][i] |= bits_of(high, 1, 1, 4);
     }
-    /* As 8 bytes of scales and then 8 of minimums, in each half. */
+    /* Each 128-bit half of `groups` gets the eight 6-bit scales, then the eight minimums. */
     const __m256i head = load_16_twice(block);
     const __m256i low = _mm256_srlv_epi32(_mm256_shuffle_epi32(head, 0xED),
                                           _mm256_setr_epi32(0, 0, 0, 4, 0, 0, 0, 4));
@@ -199,21 +202,20 @@ SLICE_DECODER(iq4_xs) {
 
 /* ---- Blocks of 256, in groups of 16 ---- */
 
-/* `groups` has a byte for each chunk, and each lane gets its own: see spread_bytes. */
-INLINE __m256i spread_groups(const LengthwiseForm *form, uint32_t part, __m256i groups,
-                             uint32_t mask) {
+/* Gives each lane of set `part` its chunk's byte of `groups`, in the bytes that `mask` selects. */
+INLINE __m256i spread_groups(const GemvForm *form, uint32_t part, __m256i groups, uint32_t mask) {
     const uint8_t *at = form->chunks[part];
     return spread_bytes(groups, (__v8su){at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]},
                         mask);
 }
 
-INLINE void spread_signed_factors(const LengthwiseForm *form, __m256i groups, StoredSlice *slice) {
+INLINE void spread_signed_factors(const GemvForm *form, __m256i groups, WeightSlice *slice) {
     UNROLLED for (uint32_t part = 0; part < 2; part++) {
         slice->factors[part] = _mm256_srai_epi16(spread_groups(form, part, groups, 0xFF00FF00), 8);
     }
 }
 
-INLINE void read_bit_pairs(const uint8_t *codes, StoredSlice *slice) {
+INLINE void read_bit_pairs(const uint8_t *codes, WeightSlice *slice) {
     UNROLLED for (uint32_t i = 0; i < 4; i++) {
         slice->codes[0][i] = bits_of(fan_out(load_32(codes), i, 2), 0, 2, 0);
         slice->codes[1][i] = bits_of(fan_out(load_32(codes + 32), i, 2), 0, 2, 0);
@@ -255,8 +257,8 @@ SLICE_DECODER(q6_k) {
     ChunkSet high = {load_32(high_bits), load_32(high_bits + 32)};
     high[2] = _mm256_srli_epi16(high[0], 2);
     high[3] = _mm256_srli_epi16(high[1], 2);
-    turn_chunks(low);
-    turn_chunks(high);
+    transpose_words(low);
+    transpose_words(high);
     UNROLLED for (uint32_t i = 0; i < 4; i++) {
         slice->codes[0][i] = bits_of(low[i], 0, 4, 0) | bits_of(high[i], 0, 2, 4);
         slice->codes[1][i] = bits_of(low[i], 4, 4, 0) | bits_of(high[i], 4, 2, 4);
@@ -267,9 +269,11 @@ SLICE_DECODER(q6_k) {
 
 /* ---- GPTQ and AWQ ---- */
 
-/* For each lane, how many records its own lies after `*first`. */
+/* Sets `*first` to the slice's first scale record, and returns each lane's record relative to
+ * it. */
 INLINE __m256i find_records(const RowFormat *format, uint32_t column, uint64_t *first) {
-    /* The middle of a block is far enough from a group's edge for a float to tell. */
+    /* A float division is exact enough here, since a block's middle is far from any group
+     * boundary. */
     const __m256 middles = (float)column + 32 * (0.5F + _mm256_cvtepi32_ps((__m256i)EVEN_THEN_ODD));
     const __v8si records = (__v8si)_mm256_cvttps_epi32(middles * (1 / (float)format->group));
     *first = (uint32_t)records[0];
@@ -298,25 +302,23 @@ SLICE_DECODER(int4_wide) {
     slice->offsets[0] = _mm256_permutevar8x32_ps(_mm256_shuffle_ps(low, high, 0xDD), places);
 }
 
-LENGTHWISE_KERNEL(q4_0, centred_blocks, SLICE_GROUPS * sizeof(block_q4_0));
-LENGTHWISE_KERNEL(iq4_nl, wide_blocks, SLICE_GROUPS * sizeof(block_iq4_nl));
-LENGTHWISE_KERNEL(mxfp4, centred_pairs, SLICE_GROUPS * sizeof(block_mxfp4));
-LENGTHWISE_KERNEL(q8_0, wide_blocks, SLICE_GROUPS * sizeof(block_q8_0));
-LENGTHWISE_KERNEL(q4_k, k_nibbles, sizeof(block_q4_k));
-LENGTHWISE_KERNEL(q5_k, centred_k_nibbles, sizeof(block_q5_k));
-LENGTHWISE_KERNEL(iq4_xs, wide_pairs, sizeof(block_iq4_xs));
-LENGTHWISE_KERNEL(q2_k, two_bits, sizeof(block_q2_k));
-LENGTHWISE_KERNEL(q3_k, three_bits, sizeof(block_q3_k));
-LENGTHWISE_KERNEL(q6_k, six_bits, sizeof(block_q6_k));
-LENGTHWISE_KERNEL(int4, packed_pairs, PANEL_COLUMNS / 2);
-LENGTHWISE_KERNEL(int4_wide, packed_pairs, PANEL_COLUMNS / 2);
+GEMV_KERNEL(q4_0, centred_blocks, SLICE_GROUPS * sizeof(block_q4_0));
+GEMV_KERNEL(iq4_nl, wide_blocks, SLICE_GROUPS * sizeof(block_iq4_nl));
+GEMV_KERNEL(mxfp4, centred_pairs, SLICE_GROUPS * sizeof(block_mxfp4));
+GEMV_KERNEL(q8_0, wide_blocks, SLICE_GROUPS * sizeof(block_q8_0));
+GEMV_KERNEL(q4_k, k_nibbles, sizeof(block_q4_k));
+GEMV_KERNEL(q5_k, centred_k_nibbles, sizeof(block_q5_k));
+GEMV_KERNEL(iq4_xs, wide_pairs, sizeof(block_iq4_xs));
+GEMV_KERNEL(q2_k, two_bits, sizeof(block_q2_k));
+GEMV_KERNEL(q3_k, three_bits, sizeof(block_q3_k));
+GEMV_KERNEL(q6_k, six_bits, sizeof(block_q6_k));
+GEMV_KERNEL(int4, packed_pairs, PANEL_COLUMNS / 2);
+GEMV_KERNEL(int4_wide, packed_pairs, PANEL_COLUMNS / 2);
 
-#define SET_DECODING                                                                               \
-    [TYPE_Q4_0] = &q4_0_lengthwise, [TYPE_IQ4_NL] = &iq4_nl_lengthwise,                            \
-    [TYPE_Q8_0] = &q8_0_lengthwise, [TYPE_Q4_K] = &q4_k_lengthwise,                                \
-    [TYPE_Q5_K] = &q5_k_lengthwise, [TYPE_IQ4_XS] = &iq4_xs_lengthwise,                            \
-    [TYPE_Q2_K] = &q2_k_lengthwise, [TYPE_Q3_K] = &q3_k_lengthwise,                                \
-    [TYPE_Q6_K] = &q6_k_lengthwise, [TYPE_INT4] = &int4_lengthwise,                                \
-    [TYPE_INT4_WIDE] = &int4_wide_lengthwise, [TYPE_MXFP4] = &mxfp4_lengthwise
+#define SET_GEMV_KERNELS                                                                           \
+    [TYPE_Q4_0] = &q4_0_gemv, [TYPE_IQ4_NL] = &iq4_nl_gemv, [TYPE_Q8_0] = &q8_0_gemv,              \
+    [TYPE_Q4_K] = &q4_k_gemv, [TYPE_Q5_K] = &q5_k_gemv, [TYPE_IQ4_XS] = &iq4_xs_gemv,              \
+    [TYPE_Q2_K] = &q2_k_gemv, [TYPE_Q3_K] = &q3_k_gemv, [TYPE_Q6_K] = &q6_k_gemv,                  \
+    [TYPE_INT4] = &int4_gemv, [TYPE_INT4_WIDE] = &int4_wide_gemv, [TYPE_MXFP4] = &mxfp4_gemv
 
 #endif

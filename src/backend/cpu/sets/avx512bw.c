@@ -1,11 +1,10 @@
-/* The AVX-512 set for CPUs without VNNI. scalar/kernels.c says what each primitive means. */
+/* The AVX-512 set for CPUs without VNNI. scalar.c documents the primitives. */
 #define SET_NAME "avx512bw"
 #define SET_TABLE cpu_kernels_avx512bw
 #define WIDE_ZERO 0
 #define DOT_ORIGIN 0
 
 #include "backend/cpu/x86/lanes_512.h"
-#include "backend/cpu/x86/paired_start.h"
 
 INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     const __m512i products = multiply_bytes(form, (__m512i)codes, (__m512i)values);
@@ -18,6 +17,6 @@ INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m512i)dot)) * scale;
 }
 
-#include "backend/cpu/x86/slices.h"
+#include "backend/cpu/x86/gemv_decoders.h"
 
 #include "backend/cpu/kernels/table.h"

@@ -2,16 +2,16 @@
 #define SET_NAME "scalar"
 #define SET_TABLE cpu_kernels_scalar
 #define LANES 1
-/* The width in vectors of a tile of floats. */
-#define PRODUCT_VECTORS 2
-/* The vectors of rows and the tokens of a tile of codes. */
-#define CODED_VECTORS 2
-#define CODED_TOKENS 2
-/* The zero of codes of 8 bits: 0 if they are signed, or 128. */
+/* The width of the f32 micro-kernel's tile, in vectors. */
+#define GEMM_VECTORS 2
+/* The int8 micro-kernel's tile: vectors of weight rows, by tokens. */
+#define QGEMM_VECTORS 2
+#define QGEMM_TOKENS 2
+/* The zero point of 8-bit weight codes: 0 if dot_step takes them signed, or 128 if unsigned. */
 #define WIDE_ZERO 0
-/* Where a dot product starts when the codes' zero is 0. */
+/* The initial accumulator of a dot product whose weights have a zero point of 0. */
 #define DOT_ORIGIN 0
-/* Keeps the compiler from regrouping a tile's sums, which takes more registers than there are. */
+/* An optimisation barrier: without it the compiler reorders a tile's sums and spills registers. */
 #define IN_REGISTER(x) (void)(x)
 
 #include "backend/cpu/kernels/lanes.h"
@@ -23,7 +23,7 @@ INLINE vf vf_fma(vf a, vf b, vf c) {
     return (vf){a[0] * b[0] + c[0]};
 }
 
-/* Both give `b` where `a` is NaN. */
+/* vf_min and vf_max return `b` in lanes where `a` is NaN. */
 INLINE vf vf_min(vf a, vf b) {
     return (vf){a[0] < b[0] ? a[0] : b[0]};
 }
@@ -32,12 +32,12 @@ INLINE vf vf_max(vf a, vf b) {
     return (vf){a[0] > b[0] ? a[0] : b[0]};
 }
 
-/* Both are over the lanes. */
-INLINE float vf_sum(vf x) {
+/* Horizontal reductions over all lanes. */
+INLINE float vf_reduce_add(vf x) {
     return x[0];
 }
 
-INLINE float vf_highest(vf x) {
+INLINE float vf_reduce_max(vf x) {
     return x[0];
 }
 
@@ -51,7 +51,7 @@ INLINE void vf_store_f16(void *to, vf values) {
     store_f16(to, values[0]);
 }
 
-/* From the low half of each lane. */
+/* Converts the f16 in the low 16 bits of each lane. */
 INLINE vf vf_from_f16(vu words) {
     return (vf){f16_to_float((uint16_t)words[0])};
 }
@@ -70,7 +70,7 @@ INLINE void vi_store_i8(int8_t *to, vi values) {
 
 /* ---- Rows as lanes: lane i reads at first + i × stride ---- */
 
-/* Four words of each row, one after another. */
+/* Loads 16 bytes of each row and transposes them: words[j] has word j of every row. */
 INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
     (void)stride;
     memcpy(words, first, 4 * sizeof *words);
@@ -78,7 +78,7 @@ INLINE void vu_gather_4(const uint8_t *first, uint64_t stride, vu words[4]) {
 
 /* ---- Four bytes in each lane ---- */
 
-/* Each byte is an index into a table of 16. */
+/* Replaces each byte, which must be below 16, by table[byte]. */
 INLINE vu vu_look_up(const void *table, vu indices) {
     uint8_t bytes[4];
     store_u32(bytes, indices[0]);
@@ -92,8 +92,8 @@ INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
     return (words >> 8 * byte & 0xFF) * 0x01010101;
 }
 
-/* The start of a dot product with these 16 or 32 activations that cancels the codes' zero. How a
- * lane holds a product under way is the set's own business. */
+/* Returns −zero × the sum of 16 or 32 activations: the initial accumulator that cancels the
+ * weights' zero point. Each set chooses how it represents an accumulator until dot_finish. */
 INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     int32_t sum = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -102,7 +102,7 @@ INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     return -form.zero * sum;
 }
 
-/* Adds the products of four codes and four activations. */
+/* Adds to each lane the dot product of its four weight codes and four int8 activations. */
 INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     (void)form;
     UNROLLED for (uint32_t bit = 0; bit < 32; bit += 8) {

@@ -1,12 +1,95 @@
-/* Matrix kernels that keep activations in f32: for F32, F16 and BF16, and through its scalar
- * `unpack` for any type that has no kernel of its own. */
-#ifndef SNUG_BACKEND_CPU_KERNELS_FLOATS_H
-#define SNUG_BACKEND_CPU_KERNELS_FLOATS_H
+/* The f32 GEMM that attention and float panels share, and the matmul kernels that keep activations
+ * in f32: for F32, F16, BF16 and, through its scalar `unpack`, any type without a kernel. A GEMM
+ * output is one FMA chain in order of k, so it does not depend on the tiling. */
+#ifndef SNUG_BACKEND_CPU_KERNELS_GEMM_FLOAT_H
+#define SNUG_BACKEND_CPU_KERNELS_GEMM_FLOAT_H
 
-#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/vector_math.h"
+
+#define GEMM_ROWS 6
+#define GEMM_COLUMNS (GEMM_VECTORS * LANES)
+
+/* out[row][column] (+)= the sum over k of left[row][k] × right[k][column]. Strides count values. */
+typedef struct Gemm {
+    uint32_t rows, depth;
+    uint32_t columns; /* a multiple of LANES */
+    const float *left;
+    const uint8_t *right;
+    float *out;
+    uint64_t left_stride, right_stride, out_stride;
+    bool adds;            /* accumulates into `out` instead of overwriting it */
+    const uint8_t *ahead; /* if set, `right` is f16, and the same offsets here are prefetched */
+} Gemm;
+
+INLINE void gemm_micro_kernel(const Gemm *gemm, bool f16, uint64_t row, uint32_t rows,
+                              uint64_t column, uint32_t vectors) {
+    const uint64_t value_bytes = f16 ? 2 : 4;
+    const float *left = gemm->left + row * gemm->left_stride;
+    float *out = gemm->out + row * gemm->out_stride + column;
+    vf sums[GEMM_ROWS][GEMM_VECTORS];
+    UNROLLED for (uint64_t r = 0; r < rows; r++) {
+        UNROLLED for (uint64_t v = 0; v < vectors; v++) {
+            sums[r][v] = gemm->adds ? vf_load(out + r * gemm->out_stride + v * LANES) : vf_splat(0);
+        }
+    }
+    _Pragma("GCC unroll 4") for (uint64_t k = 0; k < gemm->depth; k++) {
+        vf right[GEMM_VECTORS];
+        UNROLLED for (uint64_t v = 0; v < vectors; v++) {
+            const uint64_t at = (k * gemm->right_stride + column + v * LANES) * value_bytes;
+            right[v] = f16 ? vf_load_f16(gemm->right + at) : vf_load(gemm->right + at);
+            if (f16 && v * LANES * value_bytes % CACHE_LINE == 0) {
+                __builtin_prefetch(gemm->ahead + at, 0, 2);
+            }
+        }
+        UNROLLED for (uint64_t r = 0; r < rows; r++) {
+            const vf factor = vf_splat(left[r * gemm->left_stride + k]);
+            UNROLLED for (uint32_t v = 0; v < vectors; v++) {
+                sums[r][v] = vf_fma(factor, right[v], sums[r][v]);
+            }
+        }
+    }
+    UNROLLED for (uint64_t r = 0; r < rows; r++) {
+        UNROLLED for (uint64_t v = 0; v < vectors; v++) {
+            vf_store(out + r * gemm->out_stride + v * LANES, sums[r][v]);
+        }
+    }
+}
+
+/* Computes as many whole tiles of height `rows` as fit from `row` on. Returns the first row
+ * left. */
+INLINE uint32_t gemm_band(const Gemm *gemm, bool f16, uint32_t row, uint32_t rows) {
+    for (; gemm->rows - row >= rows; row += rows) {
+        uint32_t column = 0;
+        for (; gemm->columns - column >= GEMM_COLUMNS; column += GEMM_COLUMNS) {
+            gemm_micro_kernel(gemm, f16, row, rows, column, GEMM_VECTORS);
+        }
+        for (; column < gemm->columns; column += LANES) {
+            gemm_micro_kernel(gemm, f16, row, rows, column, 1);
+        }
+    }
+    return row;
+}
+
+INLINE void gemm_bands(const Gemm *gemm, bool f16) {
+    uint32_t row = gemm_band(gemm, f16, 0, GEMM_ROWS);
+    row = gemm_band(gemm, f16, row, 4);
+    row = gemm_band(gemm, f16, row, 2);
+    gemm_band(gemm, f16, row, 1);
+}
+
+static void gemm_run(const Gemm *gemm) {
+    const Gemm local = *gemm; /* a local copy cannot alias `out` */
+    if (local.ahead) {
+        gemm_bands(&local, true);
+    } else {
+        gemm_bands(&local, false);
+    }
+}
+
+/* ---- Matmul kernels for float weights ---- */
 
 #define FLOAT_ROWS 4
-#define FLOAT_TOKENS PRODUCT_VECTORS
+#define FLOAT_TOKENS GEMM_VECTORS
 
 typedef float FloatSlice[PANEL_COLUMNS];
 
@@ -44,7 +127,7 @@ static void float_prepare(const float *values, uint32_t columns, void *slice) {
     float_pad(slice, columns);
 }
 
-/* ---- Fused: lanes are columns, and are added up at the end of the row. ---- */
+/* ---- Fused path: lanes are columns, reduced at the end of the row ---- */
 
 INLINE void float_dots(WeightType type, const RowSet *rows, uint32_t columns, const float *slices,
                        uint32_t tokens, vf (*totals)[FLOAT_ROWS]) {
@@ -105,13 +188,13 @@ INLINE void float_fused(WeightType type, const RowSet *rows, const PreparedInput
         }
     }
     for (uint32_t i = 0; i < input->tokens * FLOAT_ROWS; i++) {
-        sums[i] = vf_sum(totals[i / FLOAT_ROWS][i % FLOAT_ROWS]);
+        sums[i] = vf_reduce_add(totals[i / FLOAT_ROWS][i % FLOAT_ROWS]);
     }
 }
 
-/* Each set of rows prefetches the next, since no hardware guesses where that lies. */
-INLINE void float_listed(WeightType type, const RowList *list, const PreparedInput *input,
-                         float *sums) {
+/* GEMV over listed rows. Each tile prefetches the next, whose addresses hardware cannot predict. */
+INLINE void float_indexed(WeightType type, const RowList *list, const PreparedInput *input,
+                          float *sums) {
     const uint32_t columns = list->format->columns;
     const uint32_t line_values = CACHE_LINE / float_bytes(type);
     for (uint32_t row = 0; row < list->count; row += FLOAT_ROWS) {
@@ -133,14 +216,14 @@ INLINE void float_listed(WeightType type, const RowList *list, const PreparedInp
             }
         }
         for (uint32_t i = 0; i < FLOAT_ROWS && row + i < list->count; i++) {
-            sums[row + i] = vf_sum(totals[i]);
+            sums[row + i] = vf_reduce_add(totals[i]);
         }
     }
 }
 
-/* ---- Panel: lanes are rows. It is a strip of PRODUCT_WIDTH rows after another. ---- */
+/* ---- Panel path: a panel is [strips][PANEL_COLUMNS][GEMM_COLUMNS], with rows innermost ---- */
 
-typedef float FloatStrip[PANEL_COLUMNS][PRODUCT_WIDTH];
+typedef float FloatStrip[PANEL_COLUMNS][GEMM_COLUMNS];
 
 INLINE void float_pack(WeightType type, const RowSet *rows, uint32_t count, uint32_t first,
                        uint32_t columns, FloatStrip *panel) {
@@ -159,22 +242,22 @@ INLINE void float_pack(WeightType type, const RowSet *rows, uint32_t count, uint
             }
         }
         transpose_rows((const float *)plain, PANEL_COLUMNS, columns,
-                       (float *)panel[start / PRODUCT_WIDTH] + start % PRODUCT_WIDTH,
+                       (float *)panel[start / GEMM_COLUMNS] + start % GEMM_COLUMNS,
                        sizeof **panel / sizeof(float));
     }
 }
 
 static void float_multiply(const void *panel, uint32_t columns, const void *slices, uint32_t tokens,
                            float *sums) {
-    for (uint32_t row = 0; row < PANEL_ROWS; row += PRODUCT_WIDTH) {
-        product_run(&(Product){
+    for (uint32_t row = 0; row < PANEL_ROWS; row += GEMM_COLUMNS) {
+        gemm_run(&(Gemm){
             .rows = tokens,
             .depth = columns,
-            .columns = PRODUCT_WIDTH,
+            .columns = GEMM_COLUMNS,
             .left = slices,
             .left_stride = PANEL_COLUMNS,
-            .right = (const uint8_t *)panel + row / PRODUCT_WIDTH * sizeof(FloatStrip),
-            .right_stride = (uint64_t)PRODUCT_WIDTH,
+            .right = (const uint8_t *)panel + row / GEMM_COLUMNS * sizeof(FloatStrip),
+            .right_stride = (uint64_t)GEMM_COLUMNS,
             .out = sums + row,
             .out_stride = PANEL_ROWS,
             .adds = true,
@@ -186,8 +269,8 @@ static void float_multiply(const void *panel, uint32_t columns, const void *slic
     static void name##_fused(const RowSet *rows, const PreparedInput *input, float *sums) {        \
         float_fused(type, rows, input, sums);                                                      \
     }                                                                                              \
-    static void name##_listed(const RowList *rows, const PreparedInput *input, float *sums) {      \
-        float_listed(type, rows, input, sums);                                                     \
+    static void name##_indexed(const RowList *rows, const PreparedInput *input, float *sums) {     \
+        float_indexed(type, rows, input, sums);                                                    \
     }                                                                                              \
     static void name##_pack(const RowSet *rows, uint32_t count, uint32_t first, uint32_t columns,  \
                             void *panel) {                                                         \
@@ -200,7 +283,7 @@ static void float_multiply(const void *panel, uint32_t columns, const void *slic
                                                .burst_tokens = WHOLE_TILE_TOKENS,                  \
                                                .prepare = float_prepare,                           \
                                                .fused = name##_fused,                              \
-                                               .listed = name##_listed,                            \
+                                               .indexed = name##_indexed,                          \
                                                .pack = name##_pack,                                \
                                                .multiply = float_multiply}
 

@@ -1,6 +1,13 @@
-#include "quant/grids.h"
+/* Unpackers of the IQ1, IQ2 and IQ3 types, which store indices into code books called grids. The
+ * grids are constants of the GGUF format, chosen by Iwan Kawrakow for ggml (MIT licence); these
+ * values come from the `gguf` Python package.
+ *
+ * A grid point is stored as the level of each coordinate, first coordinate lowest: eight levels of
+ * two bits in the IQ1 and IQ2 grids, and four levels of four bits in the IQ3 grids. */
+#include "quant/unpack.h"
 
-const uint16_t iq1_grid[2048] = {
+/* Levels 0 to 2 stand for −1, 0 and 1. */
+static const uint16_t iq1_grid[2048] = {
     0x0000, 0x0002, 0x0005, 0x0008, 0x000A, 0x0011, 0x0015, 0x0020, 0x0022, 0x0028, 0x002A, 0x0045,
     0x0051, 0x0054, 0x0056, 0x0065, 0x0080, 0x0082, 0x0088, 0x008A, 0x0095, 0x00A0, 0x00A2, 0x00A8,
     0x00AA, 0x0104, 0x0105, 0x0111, 0x0114, 0x0116, 0x0119, 0x011A, 0x0125, 0x0141, 0x0146, 0x0149,
@@ -173,7 +180,8 @@ const uint16_t iq1_grid[2048] = {
     0xAA00, 0xAA02, 0xAA08, 0xAA0A, 0xAA20, 0xAA22, 0xAA28, 0xAA2A, 0xAA51, 0xAA54, 0xAA56, 0xAA80,
     0xAA82, 0xAA88, 0xAA8A, 0xAA95, 0xAAA0, 0xAAA2, 0xAAA8, 0xAAAA};
 
-const uint16_t iq2_xxs_grid[256] = {
+/* In the three IQ2 grids, levels 0 to 2 stand for 8, 25 and 43. */
+static const uint16_t iq2_xxs_grid[256] = {
     0x0000, 0x0002, 0x0005, 0x0008, 0x000A, 0x0011, 0x0014, 0x0020, 0x0022, 0x0028, 0x002A, 0x0041,
     0x0044, 0x0050, 0x0058, 0x0061, 0x0064, 0x0080, 0x0082, 0x008A, 0x00A2, 0x0101, 0x0104, 0x0110,
     0x0115, 0x0140, 0x0184, 0x0198, 0x0200, 0x0202, 0x0222, 0x0282, 0x0401, 0x0404, 0x0410, 0x0421,
@@ -197,7 +205,7 @@ const uint16_t iq2_xxs_grid[256] = {
     0x9180, 0x9245, 0x9400, 0x9422, 0x9444, 0x9551, 0x9881, 0x9920, 0xA002, 0xA050, 0xA085, 0xA109,
     0xA200, 0xA418, 0xA850, 0xA904};
 
-const uint16_t iq2_xs_grid[512] = {
+static const uint16_t iq2_xs_grid[512] = {
     0x0000, 0x0002, 0x0005, 0x0008, 0x000A, 0x0011, 0x0014, 0x0016, 0x0019, 0x0020, 0x0022, 0x0025,
     0x0028, 0x0041, 0x0044, 0x0046, 0x0049, 0x0050, 0x0052, 0x0055, 0x0058, 0x0061, 0x0064, 0x0080,
     0x0082, 0x0085, 0x0088, 0x0091, 0x0094, 0x0099, 0x00A0, 0x0101, 0x0104, 0x0106, 0x0109, 0x0110,
@@ -242,7 +250,7 @@ const uint16_t iq2_xs_grid[512] = {
     0xA22A, 0xA280, 0xA2A0, 0xA440, 0xA495, 0xA665, 0xA698, 0xA80A, 0xA820, 0xA822, 0xA828, 0xA8A0,
     0xA8A8, 0xA904, 0xA984, 0xA986, 0xAA28, 0xAA2A, 0xAA91, 0xAAAA};
 
-const uint16_t iq2_s_grid[1024] = {
+static const uint16_t iq2_s_grid[1024] = {
     0x0000, 0x0002, 0x0005, 0x0008, 0x000A, 0x0011, 0x0014, 0x0016, 0x0019, 0x0020, 0x0022, 0x0025,
     0x0028, 0x0041, 0x0044, 0x0046, 0x0049, 0x0050, 0x0052, 0x0055, 0x0058, 0x0061, 0x0064, 0x0066,
     0x0069, 0x0080, 0x0082, 0x0085, 0x0088, 0x0091, 0x0094, 0x00A0, 0x00A5, 0x00AA, 0x0101, 0x0104,
@@ -330,7 +338,8 @@ const uint16_t iq2_s_grid[1024] = {
     0xA4A4, 0xA500, 0xA519, 0xA651, 0xA80A, 0xA828, 0xA8A2, 0xA954, 0xA986, 0xAA08, 0xAA0A, 0xAA20,
     0xAA22, 0xAA28, 0xAA88, 0xAAAA};
 
-const uint16_t iq3_xxs_grid[256] = {
+/* Level n stands for 8n + 4, except that level 7 stands for 62. */
+static const uint16_t iq3_xxs_grid[256] = {
     0x0000, 0x0002, 0x0004, 0x0011, 0x0013, 0x0017, 0x0020, 0x0022, 0x0031, 0x0042, 0x0073, 0x0075,
     0x0101, 0x0103, 0x0110, 0x0112, 0x0121, 0x0125, 0x0130, 0x0132, 0x0141, 0x0154, 0x0170, 0x0200,
     0x0202, 0x0204, 0x0211, 0x0220, 0x0222, 0x0231, 0x0233, 0x0237, 0x0251, 0x0257, 0x0275, 0x0301,
@@ -354,7 +363,8 @@ const uint16_t iq3_xxs_grid[256] = {
     0x7052, 0x7126, 0x7140, 0x7212, 0x7245, 0x7252, 0x7300, 0x7315, 0x7333, 0x7360, 0x7421, 0x7441,
     0x7500, 0x7502, 0x7524, 0x7630};
 
-const uint16_t iq3_s_grid[512] = {
+/* Level n stands for 2n + 1. */
+static const uint16_t iq3_s_grid[512] = {
     0x0000, 0x0001, 0x0002, 0x0005, 0x0007, 0x0010, 0x0011, 0x0012, 0x0014, 0x0016, 0x0020, 0x0021,
     0x0025, 0x0033, 0x0040, 0x0042, 0x0045, 0x0047, 0x0051, 0x0053, 0x0060, 0x0062, 0x0071, 0x0074,
     0x0077, 0x0100, 0x0101, 0x0102, 0x0104, 0x0110, 0x0111, 0x0115, 0x0120, 0x0123, 0x0127, 0x0131,
@@ -398,3 +408,160 @@ const uint16_t iq3_s_grid[512] = {
     0x7020, 0x7022, 0x7036, 0x7040, 0x7054, 0x7062, 0x7102, 0x7111, 0x7124, 0x7143, 0x7145, 0x7201,
     0x7204, 0x7210, 0x7216, 0x7221, 0x7230, 0x7251, 0x7302, 0x7332, 0x7335, 0x7353, 0x7401, 0x7405,
     0x7413, 0x7420, 0x7450, 0x7522, 0x7542, 0x7602, 0x7631, 0x7700};
+
+/* ---- Decoding. Eight coordinates at a time are built as the bytes of one 64-bit word. ---- */
+
+#define EACH_BYTE UINT64_C(0x0101010101010101)
+
+/* Eight nibbles become eight bytes. */
+static inline uint64_t spread_nibbles(uint64_t levels) {
+    levels = (levels | levels << 16) & UINT64_C(0x0000FFFF0000FFFF);
+    levels = (levels | levels << 8) & UINT64_C(0x00FF00FF00FF00FF);
+    return (levels | levels << 4) & 15 * EACH_BYTE;
+}
+
+/* Eight bit pairs become eight bytes. */
+static inline uint64_t spread_pairs(uint64_t levels) {
+    levels = (levels | levels << 24) & UINT64_C(0x000000FF000000FF);
+    levels = (levels | levels << 12) & UINT64_C(0x000F000F000F000F);
+    return (levels | levels << 6) & 3 * EACH_BYTE;
+}
+
+/* Negates byte i, which is not zero, where bit i of `signs` is set. */
+static inline uint64_t apply_signs(uint64_t magnitudes, unsigned signs) {
+    const uint64_t own_bit = signs * EACH_BYTE & UINT64_C(0x8040201008040201);
+    const uint64_t negative = (own_bit + 0x7F * EACH_BYTE) >> 7 & EACH_BYTE;
+    return (magnitudes ^ negative * 0xFF) + negative;
+}
+
+/* Seven signs are stored; the eighth makes the number of negative ones even. */
+static inline unsigned complete_signs(uint32_t stored) {
+    const unsigned signs = stored & 127;
+    return signs | (unsigned)__builtin_parity(signs) << 7;
+}
+
+/* Returns a point's coordinates as eight int8 values of 8 × (coordinate ± 1/8). */
+static inline uint64_t iq1_point(unsigned index, bool shifted_down) {
+    const uint64_t biased =
+        spread_pairs(iq1_grid[index]) * 8 + (shifted_down ? 119 : 121) * EACH_BYTE;
+    return biased ^ 0x80 * EACH_BYTE;
+}
+
+static inline uint64_t iq2_point(uint16_t point, unsigned signs) {
+    const uint64_t levels = spread_pairs(point);
+    return apply_signs(levels * 17 + (levels >> 1 & EACH_BYTE) + 8 * EACH_BYTE, signs);
+}
+
+static inline uint64_t iq3_xxs_points(const uint8_t index[2], unsigned signs) {
+    const uint64_t levels =
+        spread_nibbles(iq3_xxs_grid[index[0]] | (uint32_t)iq3_xxs_grid[index[1]] << 16);
+    const uint64_t is_top = (levels + EACH_BYTE) >> 3 & EACH_BYTE;
+    return apply_signs(levels * 8 + is_top * 2 + 4 * EACH_BYTE, signs);
+}
+
+static inline uint64_t iq3_s_points(const uint8_t index[2], unsigned ninth_bits, unsigned signs) {
+    const uint32_t first = iq3_s_grid[index[0] | (ninth_bits & 1) << 8];
+    const uint32_t second = iq3_s_grid[index[1] | (ninth_bits & 2) << 7];
+    return apply_signs(spread_nibbles(first | second << 16) * 2 + EACH_BYTE, signs);
+}
+
+/* A block after the grid look-up: 256 int8 coordinates, and a scale step for every 16. */
+typedef struct GridBlock {
+    uint64_t codes[32];
+    uint8_t steps[16]; /* scale = unit × (2 × step + 1) */
+} GridBlock;
+
+static void expand_grid_block(const GridBlock *block, float unit, float *out) {
+    for (size_t group = 0; group < 16; group++) {
+        expand_scaled((const int8_t *)&block->codes[2 * group],
+                      unit * (float)(2 * block->steps[group] + 1), out + 16 * group);
+    }
+}
+
+static inline uint8_t nibble_at(const uint8_t *bytes, size_t index) {
+    return bytes[index / 2] >> (index % 2 * 4) & 15;
+}
+
+static void decode_iq1_s(const block_iq1_s *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        const unsigned group = load_u16(block->groups[i / 4]);
+        grid.codes[i] = iq1_point(block->points[i] | (group >> (i % 4 * 3) & 7) << 8, group >> 15);
+        grid.steps[i / 2] = group >> 12 & 7;
+    }
+    expand_grid_block(&grid, load_f16(block->scale) / 8, out);
+}
+
+static void decode_iq1_m(const block_iq1_m *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        const unsigned high = nibble_at(block->high, i);
+        grid.codes[i] = iq1_point(block->points[i] | (high & 7) << 8, high >> 3);
+        grid.steps[i / 2] = load_u16(block->groups[i / 8]) >> (i / 2 % 4 * 3) & 7;
+    }
+    /* The block's scale is spread over the top nibbles of the four groups. */
+    unsigned scale = 0;
+    for (unsigned i = 0; i < 4; i++) {
+        scale |= (unsigned)(block->groups[i][1] >> 4) << (4 * i);
+    }
+    expand_grid_block(&grid, f16_to_float((uint16_t)scale) / 8, out);
+}
+
+static void decode_iq2_xxs(const block_iq2_xxs *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        const uint32_t group = load_u32(block->groups[i / 4].signs_and_scale);
+        grid.codes[i] = iq2_point(iq2_xxs_grid[block->groups[i / 4].points[i % 4]],
+                                  complete_signs(group >> (i % 4 * 7)));
+        grid.steps[i / 2] = (uint8_t)(group >> 28);
+    }
+    expand_grid_block(&grid, load_f16(block->scale) / 8, out);
+}
+
+static void decode_iq2_xs(const block_iq2_xs *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        const unsigned field = load_u16(block->points_and_signs[i]);
+        grid.codes[i] = iq2_point(iq2_xs_grid[field & 511], complete_signs(field >> 9));
+        grid.steps[i / 2] = nibble_at(block->groups, i / 2);
+    }
+    expand_grid_block(&grid, load_f16(block->scale) / 8, out);
+}
+
+static void decode_iq2_s(const block_iq2_s *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        const unsigned high = block->high[i / 4] >> (i % 4 * 2) & 3;
+        grid.codes[i] = iq2_point(iq2_s_grid[block->points[i] | high << 8], block->signs[i]);
+        grid.steps[i / 2] = nibble_at(block->groups, i / 2);
+    }
+    expand_grid_block(&grid, load_f16(block->scale) / 8, out);
+}
+
+static void decode_iq3_xxs(const block_iq3_xxs *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        const uint32_t group = load_u32(block->signs_and_scale[i / 4]);
+        grid.codes[i] = iq3_xxs_points(block->points + 2 * i, complete_signs(group >> (i % 4 * 7)));
+        grid.steps[i / 2] = (uint8_t)(group >> 28);
+    }
+    expand_grid_block(&grid, load_f16(block->scale) / 4, out);
+}
+
+static void decode_iq3_s(const block_iq3_s *block, float *out) {
+    GridBlock grid;
+    for (size_t i = 0; i < 32; i++) {
+        grid.codes[i] =
+            iq3_s_points(block->points + 2 * i, block->high[i / 4] >> (i % 4 * 2), block->signs[i]);
+        grid.steps[i / 2] = nibble_at(block->groups, i / 4);
+    }
+    expand_grid_block(&grid, load_f16(block->scale), out);
+}
+
+DEFINE_BLOCK_UNPACKER(extern, iq1_s, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(extern, iq1_m, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(extern, iq2_xxs, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(extern, iq2_xs, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(extern, iq2_s, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(extern, iq3_xxs, SUPER_BLOCK_VALUES)
+DEFINE_BLOCK_UNPACKER(extern, iq3_s, SUPER_BLOCK_VALUES)

@@ -1,18 +1,15 @@
-/* The AVX2 set, with FMA and F16C. scalar/kernels.c says what each primitive means. */
+/* The AVX2 set, with FMA and F16C. scalar.c documents the primitives. */
 #define SET_NAME "avx2"
 #define SET_TABLE cpu_kernels_avx2
 #define LANES 8
-#define PRODUCT_VECTORS 2
-#define CODED_VECTORS 2
-#define CODED_TOKENS 4
+#define GEMM_VECTORS 2
+#define QGEMM_VECTORS 2
+#define QGEMM_TOKENS 4
 #define WIDE_ZERO 0
 #define DOT_ORIGIN 0
 #define IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
 
-#include "backend/cpu/kernels/lanes.h"
-#include "backend/cpu/x86/paired_start.h"
-
-#include <immintrin.h>
+#include "backend/cpu/x86/common.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -26,13 +23,13 @@ INLINE vf vf_max(vf a, vf b) {
     return _mm256_max_ps(a, b);
 }
 
-INLINE float vf_sum(vf x) {
+INLINE float vf_reduce_add(vf x) {
     __m128 part = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
     part += _mm_movehl_ps(part, part);
     return part[0] + part[1];
 }
 
-INLINE float vf_highest(vf x) {
+INLINE float vf_reduce_max(vf x) {
     __m128 part = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
     part = _mm_max_ps(part, _mm_movehl_ps(part, part));
     return _mm_max_ss(part, _mm_movehdup_ps(part))[0];
@@ -92,27 +89,17 @@ INLINE vu vu_repeat_byte(vu words, uint32_t byte) {
     return (vu)_mm256_shuffle_epi8((__m256i)words, (__m256i)(places * 0x01010101));
 }
 
-INLINE __m256i add_pairs(__m256i shorts) {
-    return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
-}
-
 INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
-    if (form.wide) {
-        /* Unsigned codes of 8 bits would saturate, so the activations take over their signs. */
-        dot += (vi)add_pairs(_mm256_maddubs_epi16(
-            _mm256_abs_epi8((__m256i)codes), _mm256_sign_epi8((__m256i)values, (__m256i)codes)));
-    } else {
-        dot = (vi)_mm256_add_epi16((__m256i)dot,
-                                   _mm256_maddubs_epi16((__m256i)codes, (__m256i)values));
-    }
+    const __m256i products = multiply_codes(form, (__m256i)codes, (__m256i)values);
+    dot = form.wide ? dot + (vi)products : (vi)_mm256_add_epi16((__m256i)dot, products);
     IN_REGISTER(dot);
     return dot;
 }
 
 INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
-    return vf_from_ints(form.wide ? dot : (vi)add_pairs((__m256i)dot)) * scale;
+    return vf_from_ints(form.wide ? dot : (vi)add_halves((__m256i)dot)) * scale;
 }
 
-#include "backend/cpu/x86/slices.h"
+#include "backend/cpu/x86/gemv_decoders.h"
 
 #include "backend/cpu/kernels/table.h"

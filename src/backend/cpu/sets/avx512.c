@@ -1,12 +1,13 @@
-/* The AVX-512 set, with BW, DQ, VL and VNNI. scalar/kernels.c says what each primitive means. */
+/* The AVX-512 set, with BW, DQ, VL and VNNI. scalar.c documents the primitives. */
 #define SET_NAME "avx512"
 #define SET_TABLE cpu_kernels_avx512
+#define HAS_VNNI
 #define WIDE_ZERO 128
 #define DOT_ORIGIN ROUNDER_BITS
 
 #include "backend/cpu/x86/lanes_512.h"
 
-/* A lane counts from ROUNDER_BITS, so it is a float all along and needs no conversion. */
+/* Accumulators start at ROUNDER_BITS, so their bits are the float ROUNDER + dot, unconverted. */
 INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     __m128i sums = _mm_setzero_si128();
     UNROLLED for (uint32_t i = 0; i < count; i += 16) {
@@ -22,12 +23,13 @@ INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     return (vi)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)values);
 }
 
-/* Exact but for the last rounding, as long as `scale` has at most 22 significant bits. */
+/* Computes (ROUNDER + dot) × scale − ROUNDER × scale, which rounds only once if `scale` has at most
+ * 22 significant bits. */
 INLINE vf dot_finish(InputForm form, vi dot, vf scale) {
     (void)form;
     return vf_fma((vf)dot, scale, scale * -ROUNDER);
 }
 
-#include "backend/cpu/x86/slices.h"
+#include "backend/cpu/x86/gemv_decoders.h"
 
 #include "backend/cpu/kernels/table.h"

@@ -1,10 +1,10 @@
-/* The NEON set, with the dot product extension. scalar/kernels.c says what each primitive means. */
+/* The NEON set, with the dot product extension. scalar.c documents the primitives. */
 #define SET_NAME "neon"
 #define SET_TABLE cpu_kernels_neon
 #define LANES 4
-#define PRODUCT_VECTORS 4
-#define CODED_VECTORS 4
-#define CODED_TOKENS 3
+#define GEMM_VECTORS 4
+#define QGEMM_VECTORS 4
+#define QGEMM_TOKENS 3
 #define WIDE_ZERO 0
 #define DOT_ORIGIN 0
 #define IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
@@ -25,11 +25,11 @@ INLINE vf vf_max(vf a, vf b) {
     return vmaxnmq_f32(a, b);
 }
 
-INLINE float vf_sum(vf x) {
+INLINE float vf_reduce_add(vf x) {
     return vaddvq_f32(x);
 }
 
-INLINE float vf_highest(vf x) {
+INLINE float vf_reduce_max(vf x) {
     return vmaxnmvq_f32(x);
 }
 
