@@ -78,7 +78,7 @@ snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_erro
     }
     memcpy(local->path, path, path_bytes);
     local->base =
-        (File){local->path, facts.size, {handle}, facts.modified_ns, read_local, close_local};
+        (File){local->path, facts.size, handle, facts.modified_ns, read_local, close_local};
     *opened = &local->base;
     return SNUG_OK;
 }

@@ -108,7 +108,7 @@ static snug_status open_file(Folder *self, const char *name, File **opened, snug
     }
     memcpy(file->path, path.text, strlen(path.text) + 1);
     file->base =
-        (File){file->path, entry->size, {OS_NO_FILE}, .read = read_file, .close = close_file};
+        (File){file->path, entry->size, OS_NO_FILE, .read = read_file, .close = close_file};
     file->folder = folder;
     file->entry = entry;
     folder->references++;

@@ -39,10 +39,4 @@ int os_parent_send(const void *data, size_t bytes);
 /* Gives EPIPE once the parent has ended. */
 int os_parent_receive(void *out, size_t bytes);
 
-#ifndef OS_IMPLEMENTATION /* transition */
-#include "os/library.h"
-#define OS_PARENT_CHANNEL 3
-#define os_channel_send(c, ...) os_child_send(&(OsChild){.channel = (c)}, __VA_ARGS__)
-#endif /* transition */
-
 #endif

@@ -130,6 +130,4 @@ int os_path_remove(const char *path);
 /* Calls `visit` for each entry but "." and "..", until `visit` returns false. */
 int os_folder_list(const char *path, bool (*visit)(void *user, const char *name), void *user);
 
-#include "os/transition.h"
-
 #endif

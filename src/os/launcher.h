@@ -21,8 +21,4 @@ _Noreturn void os_end_rank(int status);
  * this process has ended by then. */
 void os_end_launcher_within(unsigned seconds);
 
-#ifndef OS_IMPLEMENTATION /* transition */
-#define os_stream_reaches_terminal(f) os_stream_reaches_terminal(OS_AS_FILE(f))
-#endif /* transition */
-
 #endif

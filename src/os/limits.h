@@ -30,8 +30,4 @@ uint32_t os_usable_threads(const char *root);
 
 uint64_t os_peak_resident_bytes(void);
 
-#ifndef OS_IMPLEMENTATION /* transition */
-#define os_file_memory_bytes(f) os_file_memory_bytes(OS_AS_FILE(f))
-#endif /* transition */
-
 #endif

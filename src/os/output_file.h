@@ -5,14 +5,9 @@
 
 #include "os/file.h"
 
-#include <limits.h> /* transition */
-
 typedef struct OutputFile {
     const char *path;
-    union {
-        OsFile handle;
-        int descriptor; /* transition */
-    };
+    OsFile handle;
     char folder[OS_PATH_BYTES];
     char draft[OS_PATH_BYTES]; /* the draft's name; empty where a file can exist without a name */
 } OutputFile;
@@ -37,9 +32,5 @@ void output_file_close(OutputFile *out);
 int output_file_follow_links(const char *path, char resolved[OS_PATH_BYTES]);
 /* Opens a nameless file in `folder`, which only its owner may read. */
 int output_file_open_temporary(const char *folder, OsFile *file);
-
-#ifndef OS_IMPLEMENTATION /* transition */
-#define output_file_open_temporary(p, f) output_file_open_temporary(p, (OsFile *)(f))
-#endif /* transition */
 
 #endif

@@ -23,8 +23,4 @@ void os_trim_heap(void);
 /* This process's resident memory, or 0 if that is unknown. */
 uint64_t os_resident_bytes(void);
 
-#ifndef OS_IMPLEMENTATION /* transition */
-#define os_pages_map(f, ...) os_pages_map(OS_AS_FILE(f), __VA_ARGS__)
-#endif /* transition */
-
 #endif

@@ -7,10 +7,7 @@
 #define OS_QUEUED_READS 512
 
 typedef struct OsRead {
-    union {
-        OsFile file;
-        int descriptor; /* transition */
-    };
+    OsFile file;
     uint32_t bytes;
     uint64_t offset;
     uint8_t *out;

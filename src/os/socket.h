@@ -23,10 +23,7 @@ static inline OsSocket os_socket_from_native(int native) {
 }
 
 typedef struct OsListener {
-    union {
-        OsSocket socket;
-        int descriptor; /* transition */
-    };
+    OsSocket socket;
     char address[64]; /* numeric, such as "127.0.0.1" */
     uint16_t port;
     bool is_loopback;
@@ -38,10 +35,7 @@ const char *os_listen(const char *host, uint16_t port, OsListener *listener);
 
 /* An accepted connection. */
 typedef struct OsPeer {
-    union {
-        OsSocket socket;
-        int descriptor; /* transition */
-    };
+    OsSocket socket;
     uint64_t address[16]; /* holds a struct sockaddr */
     uint32_t address_length;
 } OsPeer;
@@ -91,23 +85,5 @@ static inline bool os_watch_fired(OsWatch watch) {
  * wait if `is_interrupted` returns nonzero, and no signal can slip in between that call and the
  * wait. `is_interrupted` may be NULL. */
 void os_poll(OsWatch *watches, size_t count, double seconds, int (*is_interrupted)(void));
-
-#ifndef OS_IMPLEMENTATION /* transition */
-#include "os/host.h"
-#include <poll.h>
-#include <sys/socket.h>
-static inline OsSocket os_as_socket(OsSocket socket) {
-    return socket;
-}
-#define OS_AS_SOCKET(s) _Generic((s), OsSocket : os_as_socket, default : os_socket_from_native)(s)
-#define os_socket_has_unread(s) os_socket_has_unread(OS_AS_SOCKET(s))
-#define os_socket_silent_seconds(s) os_socket_silent_seconds(OS_AS_SOCKET(s))
-#define os_socket_close(s) os_socket_close(OS_AS_SOCKET(s))
-#define os_socket_cut(s) os_socket_shut_down(OS_AS_SOCKET(s))
-#define os_bell_create(b) os_event_create((OsEvent *)(b))
-#define os_bell_ring(b) os_event_set((OsEvent){b})
-#define os_bell_silence(b) os_event_reset((OsEvent){b})
-#define os_wait(w, ...) os_poll((OsWatch *)(w), __VA_ARGS__)
-#endif /* transition */
 
 #endif

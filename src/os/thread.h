@@ -2,7 +2,6 @@
 #ifndef SNUG_OS_THREAD_H
 #define SNUG_OS_THREAD_H
 
-#include <pthread.h> /* transition */
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>

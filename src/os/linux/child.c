@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/child.h"
 
 #include <errno.h>

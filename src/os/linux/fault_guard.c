@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/fault_guard.h"
 
 #include "os/thread.h"

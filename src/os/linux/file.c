@@ -1,5 +1,4 @@
 /* The part of os/file.h that needs Linux. */
-#define OS_IMPLEMENTATION
 #include "os/posix/handle.h"
 
 #include <ctype.h>
@@ -44,25 +43,6 @@ bool os_path_find_file(const char *path, OsFileId *id) {
     }
     *id = (OsFileId){makedev(raw.stx_dev_major, raw.stx_dev_minor), raw.stx_ino};
     return S_ISREG(raw.stx_mode);
-}
-
-int os_path_write_file(const char *path, const void *data, size_t bytes) {
-    char draft[OS_PATH_BYTES];
-    if (snprintf(draft, sizeof draft, "%s.%d.tmp", path, (int)gettid()) >= (int)sizeof draft) {
-        return ENAMETOOLONG;
-    }
-    (void)os_path_remove(draft);
-    OsFile file = OS_NO_FILE;
-    int code = os_path_make_parents(path);
-    code = code ? code : os_file_open_writable(draft, &file);
-    code = code ? code : os_file_write(file, 0, data, bytes);
-    code = code ? code : os_file_sync(file);
-    (void)os_file_close(file);
-    code = code ? code : os_path_rename(draft, path);
-    if (code != 0) {
-        (void)os_path_remove(draft);
-    }
-    return code;
 }
 
 /* A search of /proc for a writer. A lease on the file would tell more, but would make the writer

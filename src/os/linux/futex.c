@@ -1,5 +1,4 @@
 /* The part of os/thread.h that needs Linux. */
-#define OS_IMPLEMENTATION
 #include "os/thread.h"
 
 #include <linux/futex.h>

@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/host.h"
 
 #include "os/library.h"

@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/launcher.h"
 
 #include "os/linux/proc.h"

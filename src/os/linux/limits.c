@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/limits.h"
 
 #include "os/linux/cores.h"

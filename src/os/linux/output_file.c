@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/output_file.h"
 
 #include "os/posix/handle.h"
@@ -107,6 +106,18 @@ void output_file_close(OutputFile *out) {
     if (out->draft[0]) {
         (void)os_path_remove(out->draft);
     }
+}
+
+int os_path_write_file(const char *path, const void *data, size_t bytes) {
+    OutputFile out;
+    int code = os_path_make_parents(path);
+    code = code ? code : output_file_create_replacement(path, 0666, &out);
+    if (code == 0) {
+        code = os_file_write(out.handle, 0, data, bytes);
+        code = code ? code : output_file_replace(&out);
+        output_file_close(&out);
+    }
+    return code;
 }
 
 static bool is_ordinary_link(const char *path) {

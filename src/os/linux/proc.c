@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/linux/proc.h"
 
 #include <ctype.h>

@@ -1,5 +1,4 @@
 /* This uses Linux's native AIO, because containers allow that by default and forbid io_uring. */
-#define OS_IMPLEMENTATION
 #include "os/read_queue.h"
 
 #include <errno.h>

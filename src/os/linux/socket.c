@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/socket.h"
 
 #include "os/posix/handle.h"

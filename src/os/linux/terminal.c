@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/terminal.h"
 
 #include <fcntl.h>

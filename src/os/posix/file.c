@@ -1,5 +1,4 @@
 /* The portable part of os/file.h. */
-#define OS_IMPLEMENTATION
 #include "os/posix/handle.h"
 
 #include <dirent.h>

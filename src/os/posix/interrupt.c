@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/interrupt.h"
 
 #include "os/posix/handle.h"

@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/library.h"
 
 #include <dlfcn.h>

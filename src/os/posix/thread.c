@@ -1,4 +1,3 @@
-#define OS_IMPLEMENTATION
 #include "os/thread.h"
 
 #include <pthread.h>
