@@ -14,7 +14,7 @@ out=build/avx512
 flags=(-std=c11 -O1 -D_GNU_SOURCE -ffp-contract=off -Iinclude -Isrc)
 mkdir -p $out
 cc "${flags[@]}" -mavx2 -mfma -mf16c -Wno-psabi -include tests/cross/avx512_emulation.h \
-    -Dcpu_kernels_avx512="cpu_kernels_$best" -c src/backend/cpu/avx512/kernels.c -o $out/kernels.o
+    -Dcpu_kernels_avx512="cpu_kernels_$best" -c src/backend/cpu/sets/avx512.c -o $out/kernels.o
 for source in tests/backend/cpu/test_cpu_*.c; do
     cc "${flags[@]}" "$source" $out/kernels.o build/libsnug.a -lutf8proc -lm -pthread -o $out/test
     SNUG_BEST_SET_ONLY=1 $out/test | grep --label="$source" -H 'avx512 passed'
