@@ -1,0 +1,105 @@
+/* The page pool's holders, keys and order of eviction. */
+#include "../support/unit.h"
+#include "base/size.h"
+#include "kv/page_pool.h"
+
+enum { PAGES = 4 };
+
+static Ledger ledger;
+static PagePool pool;
+
+/* All of these keys fall into one bucket. */
+static PageKey key(uint64_t number) {
+    return (PageKey){{number / 2 * PAGES, number % 2}};
+}
+
+static uint32_t cache_page(uint64_t number, bool is_exact) {
+    const uint32_t page = page_pool_allocate(&pool);
+    page_pool_set_key(&pool, page, key(number), is_exact);
+    page_pool_release(&pool, page);
+    return page;
+}
+
+static int set_up(void **state) {
+    (void)state;
+    ledger_init(&ledger, MIB);
+    return !page_pool_init(&pool, &ledger, PAGES);
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    page_pool_free(&pool);
+    return atomic_load(&ledger.used) != 0;
+}
+
+static void a_page_is_available_once_its_last_holder_has_released_it(void **state) {
+    (void)state;
+    const uint32_t page = page_pool_allocate(&pool);
+    page_pool_hold(&pool, page);
+    page_pool_release(&pool, page);
+    assert_int_equal(pool.available, PAGES - 1);
+    page_pool_release(&pool, page);
+    assert_int_equal(pool.available, PAGES);
+    /* Memory that was touched is used again before new memory. */
+    assert_int_equal(page_pool_allocate(&pool), page);
+}
+
+static void empty_pages_go_first_and_then_the_least_recently_released(void **state) {
+    (void)state;
+    const uint32_t pages[] = {cache_page(0, true), cache_page(1, true), cache_page(2, true)};
+    page_pool_hold(&pool, pages[0]);
+    assert_int_equal(pool.cached, 2);
+    page_pool_release(&pool, pages[0]);
+    (void)page_pool_allocate(&pool);
+    assert_int_equal(pool.cached, 3);
+    for (uint32_t i = 1; i <= 3; i++) {
+        assert_int_equal(page_pool_find(&pool, key(i % 3)), pages[i % 3]);
+        assert_int_equal(page_pool_allocate(&pool), pages[i % 3]);
+        assert_int_equal(page_pool_find(&pool, key(i % 3)), NO_PAGE);
+    }
+    assert_int_equal(pool.available + pool.cached, 0);
+}
+
+static void a_key_goes_to_the_newer_page_unless_only_the_older_is_exact(void **state) {
+    (void)state;
+    const uint32_t inexact = cache_page(7, false);
+    const uint32_t exact = cache_page(7, true);
+    assert_int_not_equal(exact, inexact);
+    assert_int_equal(cache_page(7, false), inexact);
+    assert_int_equal(page_pool_find(&pool, key(7)), exact);
+    const uint32_t newer = cache_page(7, true);
+    assert_int_equal(page_pool_find(&pool, key(7)), newer);
+    assert_int_equal(pool.cached, 1);
+    assert_int_equal(pool.available, PAGES);
+}
+
+static void a_page_that_gets_a_new_key_loses_the_old(void **state) {
+    (void)state;
+    const uint32_t page = page_pool_allocate(&pool);
+    page_pool_set_key(&pool, page, key(1), true);
+    const uint32_t neighbour = cache_page(2, true);
+    page_pool_set_key(&pool, page, key(3), true);
+    assert_int_equal(page_pool_find(&pool, key(1)), NO_PAGE);
+    assert_int_equal(page_pool_find(&pool, key(2)), neighbour);
+    assert_int_equal(page_pool_find(&pool, key(3)), page);
+}
+
+static void a_pool_past_the_ledgers_limit_is_refused(void **state) {
+    (void)state;
+    PagePool huge;
+    assert_false(page_pool_init(&huge, &ledger, UINT32_MAX));
+    page_pool_free(&huge);
+}
+
+#define POOL_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        POOL_TEST(a_page_is_available_once_its_last_holder_has_released_it),
+        POOL_TEST(empty_pages_go_first_and_then_the_least_recently_released),
+        POOL_TEST(a_key_goes_to_the_newer_page_unless_only_the_older_is_exact),
+        POOL_TEST(a_page_that_gets_a_new_key_loses_the_old),
+        POOL_TEST(a_pool_past_the_ledgers_limit_is_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
