@@ -66,8 +66,10 @@ if(SNUG_GGML)
   include(src/backend/device/ggml/module.cmake)
 endif()
 
-add_executable(generate examples/generate.c)
-target_link_libraries(generate PRIVATE snug_shared)
+foreach(example generate several_models)
+  add_executable(${example} examples/${example}.c)
+  target_link_libraries(${example} PRIVATE snug_shared)
+endforeach()
 
 add_executable(limits bench/limits.c)
 target_link_libraries(limits PRIVATE Threads::Threads)

@@ -8,6 +8,8 @@
 
 /* Unless its size is given, a shared KV cache grows to at most this many tokens a sequence. */
 #define AMPLE_SEQUENCE_TOKENS 8192
+/* The most that a plan with devices leaves to the sessions and models that join an engine later. */
+#define LATER_SESSIONS_BYTES (64 * MIB)
 /* After this many plans that map less of tmpfs than they counted on, none of it is counted on. */
 #define TMPFS_TRIES 3
 
@@ -61,6 +63,15 @@ snug_status plan_for_machine(Ledger *ledger, const PlanInputs *inputs, Plan **pl
         plan_free(*plan);
         request.budget_bytes = safe_bytes;
         TRY(plan_make_with_devices(ledger, &request, inputs->devices, plan, error));
+    }
+    if (request.shares_engine && (*plan)->fits && plan_uses_devices(*plan)) {
+        /* The lease of a model on a device cannot shrink, so it must not take the last byte. */
+        request.budget_bytes -= size_min(size_sub(request.budget_bytes, (*plan)->minimum_bytes) / 2,
+                                         LATER_SESSIONS_BYTES);
+        if ((*plan)->memory.peak_bytes > request.budget_bytes) {
+            plan_free(*plan);
+            TRY(plan_make_with_devices(ledger, &request, inputs->devices, plan, error));
+        }
     }
     const bool size_is_open = request.shared_tokens == 1;
     return (*plan)->fits && size_is_open && !request.shares_engine
