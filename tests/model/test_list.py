@@ -9,7 +9,7 @@ from support.program import ROOT, snug
 
 def table_of(heading):
     """Each row's model types and models, from the first table below a heading of the manual."""
-    section = (ROOT / "docs" / "models.md").read_text().split(f"{heading}\n")[1]
+    section = (ROOT / "docs/reference/models.md").read_text().split(f"{heading}\n")[1]
     head, _, *rows = re.search(r"(^\|.*\n)+", section, re.M)[0].splitlines()
     column = [cell.strip() for cell in head.split("|")].index("Models")
     cells = [row.split("|") for row in rows]
