@@ -4,7 +4,6 @@
 #include "base/sized_struct.h"
 #include "engine/engine.h"
 #include "engine/machine.h"
-#include "format/diagnosis.h"
 #include "hub/hub.h"
 #include "os/pages.h"
 #include "sampling/sampling_settings.h"
@@ -288,7 +287,7 @@ static snug_status screen_for_pull(void *ledger, const Location *remote, snug_er
     if (status == SNUG_OK) {
         return check_supported(ledger, checkpoint, error);
     }
-    return diagnose_blames_download(&cause) ? SNUG_OK : FAIL(error, status, "%s", cause.message);
+    return cause.is_damaged ? SNUG_OK : FAIL(error, status, "%s", cause.message);
 }
 
 snug_status snug_pull(const char *name, const snug_progress *progress, char *path,

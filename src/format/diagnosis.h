@@ -22,8 +22,6 @@ void diagnose_cut_off(const File *file, const char *what, uint64_t needed, snug_
 #define FAIL_CUT_OFF(file, what, needed, error)                                                    \
     (diagnose_cut_off((file), (what), (needed), (error)), SNUG_BAD_MODEL)
 
-#define diagnose_blames_download(error) ((error)->is_damaged) /* transition */
-
 #define POWERINFER_MAGIC "PWRI"
 
 #define ADAPTER_REFUSAL                                                                            \

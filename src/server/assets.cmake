@@ -38,7 +38,7 @@ function(bundle_web_libraries bundle notices)
     if(NOT EXISTS "${SNUG_JAVASCRIPT}/${script}" OR NOT licence)
       message(WARNING "The web page will show answers as plain text, because ${SNUG_JAVASCRIPT} "
                       "lacks ${script} or its licence. Install libjs-marked, libjs-highlight.js "
-                      "and libjs-katex, or set SNUG_JAVASCRIPT as docs/page.md describes.")
+                      "and libjs-katex, or set SNUG_JAVASCRIPT as docs/reference/installing.md describes.")
       return()
     endif()
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${SNUG_JAVASCRIPT}/${script}")

@@ -1,5 +1,5 @@
 /* The frequency policy: a layer's slots go to the row groups (experts or neurons) that are used
- * most, with recent uses counting more. It does no I/O. docs/experts.md gives the reasons. */
+ * most, with recent uses counting more. It does no I/O. docs/internals/engine.md says why. */
 #ifndef SNUG_WEIGHTS_FREQUENCY_H
 #define SNUG_WEIGHTS_FREQUENCY_H
 

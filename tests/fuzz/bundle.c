@@ -63,10 +63,10 @@ static snug_status open_member(Folder *folder, const char *name, File **opened, 
             return FAIL_MEMORY(all->ledger, name, error);
         }
         made->contents = *at;
-        /* The descriptor only tells whether it is remote, and is never valid. */
+        /* The handle only tells whether it is remote, and is never valid. */
         made->base = (File){.path = made->contents.name,
                             .size = at->bytes.length + at->zeros,
-                            .descriptor = at->zeros == REMOTE_ZEROS ? -1 : INT32_MAX,
+                            .handle = at->zeros == REMOTE_ZEROS ? OS_NO_FILE : (OsFile){INT32_MAX},
                             .read = read_member,
                             .close = close_member};
         *opened = &made->base;

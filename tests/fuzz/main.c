@@ -97,7 +97,8 @@ int LLVMFuzzerInitialize(int *count, char ***arguments) {
         chosen = strcmp(given + strlen(flag), targets[i].name) == 0 ? &targets[i] : chosen;
     }
     if (chosen == NULL) {
-        (void)fputs("The first argument must be --target=NAME: see docs/fuzzing.md\n", stderr);
+        (void)fputs("The first argument must be --target=NAME: see docs/internals/development.md\n",
+                    stderr);
         _Exit(SNUG_BAD_USAGE);
     }
     own_folder = dirname(strdup((*arguments)[0]));

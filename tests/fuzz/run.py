@@ -1,4 +1,4 @@
-"""Generates seeds and dictionaries, runs fuzz targets and reports on each: see docs/fuzzing.md."""
+"""Generates seeds, runs fuzz targets and reports on each: see docs/internals/development.md."""
 
 import argparse
 import hashlib

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "os/child.h"
 
-#define MODULE_ADVICE "Run 'make ggml' in Snug's folder to build it: see docs/devices.md"
+#define MODULE_ADVICE "Run 'make ggml' in Snug's folder to build it: see docs/reference/devices.md"
 
 typedef struct DeviceLink {
     OsChild module;

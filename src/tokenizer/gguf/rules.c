@@ -1,4 +1,4 @@
-/* The keys and names here are a stored format: see docs/tokenizers.md. */
+/* The keys and names here are a stored format: see docs/reference/tokenizers.md. */
 #include "tokenizer/gguf/rules.h"
 
 #include <stdio.h>
