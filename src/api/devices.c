@@ -1,7 +1,6 @@
 /* The public list of this machine's devices. */
+#include "backend/device/facts.h"
 #include "backend/device/link.h"
-#include "backend/device/probe.h"
-#include "backend/device/record.h"
 #include "base/size.h"
 #include "os/pages.h"
 #include "plan/device/choice.h"
@@ -22,7 +21,7 @@ static snug_status list_devices(snug_devices *list, snug_error *error) {
         error_set(&list->note, SNUG_OK, "there is no device module. " MODULE_ADVICE);
     } else {
         TRY(devices_probe(true, found, error));
-        error_set(&list->note, SNUG_OK, "%s", found->trouble);
+        error_set(&list->note, SNUG_OK, "%s", found->failures);
     }
     for (uint32_t i = 0; i < found->count; i++) {
         const DeviceFacts *facts = &found->items[i];
@@ -34,8 +33,9 @@ static snug_status list_devices(snug_devices *list, snug_error *error) {
                                             .free_bytes = facts->free_bytes,
                                             .by_default = device_is_default(found, i)};
     }
-    return record_write(found, &list->record) ? SNUG_OK
-                                              : FAIL_MEMORY(&list->ledger, "the devices", error);
+    return device_record_write(found, &list->record)
+               ? SNUG_OK
+               : FAIL_MEMORY(&list->ledger, "the devices", error);
 }
 
 snug_status snug_devices_find(snug_devices **found, snug_error *error) {

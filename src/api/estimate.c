@@ -63,7 +63,7 @@ static snug_status time_multiply(Estimator *estimator, const Weight *weight,
     size_t count = 0;
     const double deadline = os_seconds() + KERNEL_SECONDS;
     do {
-        cpu_evict(estimator->sample, estimator->sample_bytes);
+        cpu_flush_caches(estimator->sample, estimator->sample_bytes);
         const double started = os_seconds();
         cpu_matmul(&cpu, format, &input, estimator->sample, rows, values + format->columns, rows);
         seconds[count++] = os_seconds() - started;
@@ -77,12 +77,12 @@ static snug_status time_multiply(Estimator *estimator, const Weight *weight,
 /* Seconds for each row of this matrix that has to be repacked; 0 if the sample is too small. */
 static double time_repack(const Estimator *estimator, const Weight *weight) {
     const uint64_t half = estimator->sample_bytes / 2;
-    const uint32_t rows = piece_rows(weight, half / 2);
-    if (piece_measure(weight, 0, rows).stored > half || rows * weight->format.bytes > half) {
+    const uint32_t rows = rows_per_group(weight, half / 2);
+    if (row_group_measure(weight, 0, rows).stored > half || rows * weight->format.bytes > half) {
         return 0;
     }
     const StoredRows stored = {0, rows, {estimator->sample, estimator->sample, estimator->sample}};
-    cpu_evict(estimator->sample, half);
+    cpu_flush_caches(estimator->sample, half);
     const double started = os_seconds();
     rows_repack(estimator->engine->pool, weight, &stored, NULL, 0, rows, estimator->sample + half);
     const double seconds = os_seconds() - started;
@@ -209,7 +209,7 @@ snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed, snug_er
         snug_engine_free(estimator.engine);
     }
     if (status == SNUG_OK) {
-        copy_shared_fields(speed, &found);
+        sized_struct_copy(speed, &found);
     }
     return status;
 }

@@ -39,7 +39,7 @@ static void start_admitted_job(snug_job *job, const int32_t *prompt) {
 snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t count,
                            const snug_generate_options *given, snug_job **job, snug_error *error) {
     snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
-    copy_shared_fields(&options, given);
+    sized_struct_copy(&options, given);
     *job = NULL;
     TRY(check_request(session, prompt, count, &options, error));
     options.exact_reuse |= is_greedy(&options);
@@ -87,7 +87,7 @@ snug_status snug_job_end(snug_job *job, snug_result *result, snug_error *error) 
         (void)snug_session_step(session);
     }
     job->result.disk_read_bytes = runtime->weights.use.read_bytes - job->read_bytes_at_start;
-    copy_shared_fields(result, &job->result);
+    sized_struct_copy(result, &job->result);
     const snug_status status = job->failure.status;
     return status == SNUG_OK ? status : FAIL(error, status, "%s", job->failure.message);
 }

@@ -10,7 +10,7 @@
 snug_status snug_plan_create(const snug_model *model, const snug_plan_options *given,
                              snug_plan **plan, snug_error *error) {
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
-    copy_shared_fields(&options, given);
+    sized_struct_copy(&options, given);
     const bool has_ranks = options.cluster != NULL || options.rank_count > 1;
     TRY(has_ranks ? rank_plan_prepare(model, &options, plan, error)
                   : planning_prepare(model, &options, NULL, plan, error));
@@ -82,7 +82,7 @@ void snug_session_read_use(const snug_session *session, snug_session_use *use) {
     if (session_runtime(session) != NULL) {
         read_cache_use(session, &now);
     }
-    copy_shared_fields(use, &now);
+    sized_struct_copy(use, &now);
 }
 
 bool snug_session_device(snug_session *session, uint32_t index, snug_device_use *use) {
@@ -95,6 +95,6 @@ bool snug_session_device(snug_session *session, uint32_t index, snug_device_use 
         found.graphs_built = devices->usage[index].graphs_built;
         found.graphs_run = devices->usage[index].graphs_run;
     }
-    copy_shared_fields(use, &found);
+    sized_struct_copy(use, &found);
     return exists;
 }

@@ -94,7 +94,7 @@ snug_status snug_chat_open(const snug_model *model, const snug_chat_options *opt
     *chat = NULL;
     TRY(need_tokenizer(model, error));
     snug_chat_options chosen = SNUG_CHAT_OPTIONS_INIT;
-    copy_shared_fields(&chosen, options);
+    sized_struct_copy(&chosen, options);
     const ChatModel parts = {model->checkpoint, model->tokenizer, &model->special};
     return chat_format_open(model->chat_ledger, &parts, chosen.template_file, chat, error);
 }

@@ -63,8 +63,8 @@ snug_status file_open(Ledger *ledger, const char *path, File **opened, snug_erro
     if (code != 0) {
         return file_explain_open(path, code, error);
     }
-    OsFileFacts facts;
-    if (os_file_describe(handle, &facts) != 0 || !facts.regular) {
+    OsFileInfo facts;
+    if (os_file_describe(handle, &facts) != 0 || !facts.is_regular) {
         os_file_close(handle);
         return FAIL(error, SNUG_BAD_MODEL,
                     "%s is not a regular file. It is read in place, so save it to disk first",
@@ -94,7 +94,7 @@ snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug
 }
 
 snug_status file_check_unchanged(const File *file, snug_error *error) {
-    OsFileFacts now;
+    OsFileInfo now;
     if (!file_is_local(file) || os_file_describe(file->handle, &now) != 0) {
         return SNUG_OK;
     }
@@ -113,7 +113,7 @@ snug_status file_check_unchanged(const File *file, snug_error *error) {
 }
 
 void file_accept_changes(File *file) {
-    OsFileFacts now;
+    OsFileInfo now;
     if (os_file_describe(file->handle, &now) == 0) {
         file->modified_ns = now.modified_ns;
     }

@@ -277,7 +277,7 @@ snug_status json_read_named(Arena *arena, Folder *folder, const char *name,
     if (file == NULL) {
         return SNUG_OK;
     }
-    snug_status status = impostor_check(file, error);
+    snug_status status = file_check_not_placeholder(file, error);
     if (status == SNUG_OK) {
         status = json_read(arena, file, 0, file->size, visitor, root, error);
     }

@@ -48,7 +48,7 @@ static void wait_for_change(Counter *counter, uint32_t seen) {
             os_thread_yield();
         } else {
             atomic_fetch_add(&counter->sleepers, 1);
-            os_sleep_on(&counter->value, seen);
+            os_futex_wait(&counter->value, seen);
             atomic_fetch_sub(&counter->sleepers, 1);
         }
     }
@@ -56,7 +56,7 @@ static void wait_for_change(Counter *counter, uint32_t seen) {
 
 static void wake_sleepers(Counter *counter, uint32_t max_sleepers) {
     if (atomic_load(&counter->sleepers) != 0) {
-        os_wake(&counter->value, (uint32_t)size_min(max_sleepers, POOL_MAX_THREADS));
+        os_futex_wake(&counter->value, (uint32_t)size_min(max_sleepers, POOL_MAX_THREADS));
     }
 }
 

@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* Copies the fields that both structs have, and keeps `to`'s size. Either may be NULL. */
-static inline void copy_shared_fields(void *to, const void *from) {
+static inline void sized_struct_copy(void *to, const void *from) {
     if (to == NULL || from == NULL) {
         return;
     }

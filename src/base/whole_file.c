@@ -16,9 +16,9 @@ static const struct {
                                 "give the model's Hugging Face name"},
     {"/annex/objects/", "is a git-annex pointer; run `git annex get` in its repository"},
     {"../../blobs/", "is a link that was copied as text; copy the model again with `cp -rL`"},
-    {"<!doctype html", IMPOSTOR_WEB_PAGE},
-    {"<html", IMPOSTOR_WEB_PAGE},
-    {"<head>", IMPOSTOR_WEB_PAGE},
+    {"<!doctype html", PLACEHOLDER_WEB_PAGE},
+    {"<html", PLACEHOLDER_WEB_PAGE},
+    {"<head>", PLACEHOLDER_WEB_PAGE},
     {"<?xml", NULL},
     {"{\"error\":", NULL},
     {"404: Not Found", NULL},
@@ -32,7 +32,7 @@ static const struct {
     {"Temporary Redirect. Redirecting", NULL},
 };
 
-snug_status impostor_check(File *file, snug_error *error) {
+snug_status file_check_not_placeholder(File *file, snug_error *error) {
     char head[HEAD_BYTES + 1] = {0};
     const size_t length = size_min(file->size, HEAD_BYTES);
     TRY(file_read(file, 0, head, length, error));
@@ -213,7 +213,7 @@ snug_status whole_file_read_named(Folder *folder, const char *name, bool is_text
     if (file == NULL) {
         return SNUG_OK;
     }
-    snug_status status = impostor_check(file, error);
+    snug_status status = file_check_not_placeholder(file, error);
     if (status == SNUG_OK) {
         status = whole_file_read(file, is_text, contents, error);
     }

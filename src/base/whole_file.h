@@ -7,9 +7,9 @@
 
 /* Gives SNUG_BAD_MODEL, with the cause and the fix, for what a failed download or clone leaves in
  * place of a file: a Git LFS pointer, a web page or a server's error message. */
-snug_status impostor_check(File *file, snug_error *error);
+snug_status file_check_not_placeholder(File *file, snug_error *error);
 
-#define IMPOSTOR_WEB_PAGE                                                                          \
+#define PLACEHOLDER_WEB_PAGE                                                                       \
     "is an HTML page; download the file itself (on Hugging Face, /resolve/ in the address "        \
     "instead of /blob/), logged in if the model is gated"
 

@@ -100,7 +100,7 @@ snug_status snug_turn_create_from_value(const snug_chat *chat, const snug_value 
                                         snug_error *error) {
     *turn = NULL;
     TurnBuilder build = {.options = SNUG_TURN_OPTIONS_INIT};
-    copy_shared_fields(&build.options, options);
+    sized_struct_copy(&build.options, options);
     ledger_init(&build.ledger, build.options.working_bytes != 0 ? build.options.working_bytes
                                                                 : DEFAULT_WORKING_BYTES);
     build.prefix.ledger = build.prompt.text.ledger = build.prompt.ids.ledger = &build.ledger;
@@ -142,7 +142,7 @@ snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t 
                              snug_error *error) {
     *turn = NULL;
     snug_turn_options rest = SNUG_TURN_OPTIONS_INIT;
-    copy_shared_fields(&rest, options);
+    sized_struct_copy(&rest, options);
     Ledger ledger;
     ledger_init(&ledger, rest.working_bytes != 0
                              ? rest.working_bytes

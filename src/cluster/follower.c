@@ -94,7 +94,7 @@ snug_status snug_cluster_follow(snug_cluster *cluster, const snug_model *model,
     if (error != NULL && error->status != SNUG_OK) {
         follower.no_model = *error;
     }
-    copy_shared_fields(&follower.options, options);
+    sized_struct_copy(&follower.options, options);
     follower.options.cluster = cluster;
     ledger_init(&follower.ledger, CLUSTER_GROWTH_BYTES);
     follower.inbox = ledger_alloc(&follower.ledger, follower.inbox_bytes);

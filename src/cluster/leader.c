@@ -91,12 +91,12 @@ static snug_status check_checkpoints(const ClusterPlan *cluster, snug_error *err
 static snug_status divide_layers(Negotiation *negotiation, const float *split) {
     const ClusterPlan *cluster = negotiation->cluster;
     const snug_plan *own = negotiation->plans[0];
-    StageOffer offers[CLUSTER_MAX_RANKS];
+    RankCapacity offers[CLUSTER_MAX_RANKS];
     for (uint32_t rank = 0; rank < cluster->count; rank++) {
         const RankAnswer *answer = &cluster->answers[rank];
         offers[rank_before(rank, cluster->count)] =
-            (StageOffer){answer->room_bytes, answer->token_bytes,
-                         split != NULL ? (double)split[rank] : (double)answer->threads};
+            (RankCapacity){answer->room_bytes, answer->token_bytes,
+                           split != NULL ? (double)split[rank] : (double)answer->threads};
     }
     Arena arena = {.ledger = own->model->ledger};
     LayerCuts cuts;

@@ -109,7 +109,7 @@ snug_status snug_cluster_join(const snug_cluster_options *options, snug_cluster 
         return SNUG_OK;
     }
     snug_cluster_options chosen = SNUG_CLUSTER_OPTIONS_INIT;
-    copy_shared_fields(&chosen, options);
+    sized_struct_copy(&chosen, options);
     /* No ledger exists yet. A model that opens later measures this as a part of the process. */
     snug_cluster *cluster = os_pages_alloc(sizeof *cluster);
     if (cluster == NULL) {

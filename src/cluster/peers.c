@@ -36,7 +36,7 @@ static snug_status load_module(const Transport **mpi, snug_error *error) {
     char path[4096] = "";
     const char *const names[] = {path, NULL};
     const OsSymbol symbol = {TRANSPORT_SYMBOL_NAME, 0};
-    const char *cause = os_path_beside_code(TRANSPORT_MODULE, path, sizeof path)
+    const char *cause = os_module_path(TRANSPORT_MODULE, path, sizeof path)
                             ? os_library_load(names, &symbol, 1, (void *)mpi)
                             : TRANSPORT_MODULE " is missing";
     if (cause != NULL) {
@@ -58,7 +58,7 @@ static void *time_collective(void *argument) {
     Peers *peers = argument;
     const uint32_t seconds = peers->patience_seconds + COLLECTIVE_GRACE_SECONDS;
     for (uint32_t tick = 0; tick < seconds * TICKS_PER_SECOND; tick++) {
-        os_sleep_on_for(&peers->blocked, 1, 1.0 / TICKS_PER_SECOND);
+        os_futex_wait_for(&peers->blocked, 1, 1.0 / TICKS_PER_SECOND);
         if (atomic_load(&peers->blocked) == 0) {
             return NULL;
         }
@@ -85,7 +85,7 @@ static void begin_collective(Peers *peers) {
 
 static void end_collective(Peers *peers) {
     if (atomic_exchange(&peers->blocked, 0) != 0) {
-        os_wake(&peers->blocked, 1);
+        os_futex_wake(&peers->blocked, 1);
         os_thread_join(peers->watcher);
     }
 }
@@ -169,12 +169,12 @@ static void *watch(void *argument) {
         lost = peers->loss.status != SNUG_OK;
         os_mutex_unlock(&peers->lock);
         if (known) {
-            os_sleep_on_for(&peers->watching, 1, REPORTING_SECONDS);
+            os_futex_wait_for(&peers->watching, 1, REPORTING_SECONDS);
         }
         if (lost && atomic_load(&peers->watching) != 0) {
             report_loss(peers);
         }
-        os_sleep_on_for(&peers->watching, 1, 1.0 / TICKS_PER_SECOND);
+        os_futex_wait_for(&peers->watching, 1, 1.0 / TICKS_PER_SECOND);
     }
     return NULL;
 }
@@ -197,7 +197,7 @@ snug_status peers_watch(Peers *peers, snug_error *error) {
 
 void peers_finish(Peers *peers) {
     if (atomic_exchange(&peers->watching, 0) != 0) {
-        os_wake(&peers->watching, 1);
+        os_futex_wake(&peers->watching, 1);
         os_thread_join(peers->watcher);
     }
     for (Peer *other = peers->members; other < peers->members + CLUSTER_MAX_RANKS; other++) {

@@ -35,7 +35,7 @@ snug_status snug_engine_create(const snug_engine_options *given, snug_engine **c
                                snug_error *error) {
     *created = NULL;
     snug_engine_options options = SNUG_ENGINE_OPTIONS_INIT;
-    copy_shared_fields(&options, given);
+    sized_struct_copy(&options, given);
     const snug_machine machine = machine_read(0);
     const uint32_t threads = options.threads != 0 ? options.threads : machine.threads;
     if (threads > POOL_MAX_THREADS) {

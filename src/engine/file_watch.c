@@ -1,7 +1,7 @@
 #include "engine/file_watch.h"
 
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "os/file.h"
 #include "os/thread.h"
 
@@ -41,7 +41,7 @@ static bool add_headers(LayoutReader *reader, const Checkpoint *checkpoint, uint
             last = size_max(last, at->offset + at->bytes);
         }
     }
-    OsFileFacts now;
+    OsFileInfo now;
     return os_file_describe(holder->handle, &now) == 0 && now.size == holder->size &&
            add_range(reader, holder, 0, first) &&
            add_range(reader, holder, size_max(first, last), holder->size);
@@ -100,7 +100,7 @@ static uint64_t fold(uint64_t stamp, uint64_t word) {
 static FileStamps read_stamps(const Checkpoint *checkpoint) {
     FileStamps stamps = {0};
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
-        OsFileFacts now = {0};
+        OsFileInfo now = {0};
         (void)os_file_describe(checkpoint->files[i]->handle, &now);
         stamps.contents = fold(fold(stamps.contents, now.size), (uint64_t)now.modified_ns);
         stamps.status = fold(stamps.status, (uint64_t)now.changed_ns);
@@ -131,7 +131,7 @@ static void begin(FileWatch *watch, const snug_model *model) {
 }
 
 static bool is_same_file(const File *file, OsFileId id) {
-    OsFileFacts now;
+    OsFileInfo now;
     return os_file_describe(file->handle, &now) == 0 && os_file_id_equals(now.id, id);
 }
 

@@ -70,7 +70,7 @@ uint64_t machine_opening_bytes(uint64_t budget_bytes) {
 
 void snug_machine_read(snug_machine *machine) {
     const snug_machine found = machine_read(0);
-    copy_shared_fields(machine, &found);
+    sized_struct_copy(machine, &found);
 }
 
 uint64_t snug_peak_resident_bytes(void) {

@@ -147,7 +147,7 @@ static snug_status locate(snug_model *model, const char *name, const snug_model_
                          : options->headers_only ? HUB_NEED_HEADERS
                                                  : HUB_NEED_WEIGHTS;
     const HubRequest request = {need, &model->progress, screen_headers, model->ledger};
-    OsFileFacts facts;
+    OsFileInfo facts;
     if (model->engine == NULL || os_path_describe(name, true, &facts) == 0) {
         return hub_locate(model->ledger, name, &request, where, error);
     }
@@ -198,7 +198,7 @@ snug_status snug_model_open(const char *name, const snug_model_options *given, s
         return FAIL(error, SNUG_BAD_USAGE, "no model was named. Give a file, a folder or org/repo");
     }
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
-    copy_shared_fields(&options, given);
+    sized_struct_copy(&options, given);
     /* The model holds its own ledger, so no ledger can be charged for the struct itself. */
     snug_model *opened = os_pages_alloc(sizeof *opened);
     if (opened == NULL) {
@@ -249,16 +249,16 @@ bool snug_model_tensor(const snug_model *model, uint32_t index, snug_tensor_info
                               .rank = tensor->rank,
                               .bytes = tensor->bytes};
     memcpy(found.shape, tensor->shape, sizeof tensor->shape);
-    copy_shared_fields(info, &found);
+    sized_struct_copy(info, &found);
     return true;
 }
 
 const char *snug_model_sampling(const snug_model *model, snug_generate_options *options) {
     const SamplingSettings settings = sampling_settings_read(model->checkpoint);
     snug_generate_options whole = SNUG_GENERATE_OPTIONS_INIT;
-    copy_shared_fields(&whole, options);
+    sized_struct_copy(&whole, options);
     sampling_settings_apply(&settings, &whole);
-    copy_shared_fields(options, &whole);
+    sized_struct_copy(options, &whole);
     return settings.unusable;
 }
 

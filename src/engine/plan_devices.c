@@ -1,9 +1,8 @@
 #include "engine/plan_devices.h"
 
+#include "backend/device/facts.h"
 #include "backend/device/link.h"
-#include "backend/device/probe.h"
-#include "backend/device/recode.h"
-#include "backend/device/record.h"
+#include "backend/device/weights.h"
 #include "engine/engine.h"
 
 #include <string.h>
@@ -14,7 +13,7 @@
 static snug_status list_devices(snug_plan *plan, const snug_plan_options *options,
                                 DeviceList *found, snug_error *error) {
     if (options->device_record != NULL) {
-        return record_read(plan->model->ledger, options->device_record, found, error);
+        return device_record_read(plan->model->ledger, options->device_record, found, error);
     }
     /* The processes that ask the drivers count against an engine's budget too. */
     const bool has_room = size_min(plan->info.budget_bytes, plan->inputs.machine.budget_bytes) >=
@@ -32,7 +31,7 @@ static snug_status list_devices(snug_plan *plan, const snug_plan_options *option
         error_set(note, SNUG_OK, "with a budget under %s, devices are tried only if asked for",
                   size_format(LEAST_PROBING_BYTES).text);
     } else if (devices_probe(false, found, note) == SNUG_OK) {
-        error_set(note, SNUG_OK, "%s", found->trouble);
+        error_set(note, SNUG_OK, "%s", found->failures);
     }
     return SNUG_OK;
 }
@@ -70,7 +69,7 @@ snug_status plan_find_devices(snug_plan *plan, const snug_plan_options *options,
                              ? list_devices(plan, options, found, error)
                              : FAIL_MEMORY(ledger, "the devices", error);
     if (status == SNUG_OK && device_is_optional(plan, options) && !device_list_offers_any(found)) {
-        note_no_accelerator(plan, found->trouble);
+        note_no_accelerator(plan, found->failures);
     } else if (status == SNUG_OK) {
         status = device_choose(found, options, plan->inputs.devices, error);
         plan->inputs.devices->symmetric = recode_is_symmetric(plan->model->checkpoint);
@@ -81,7 +80,7 @@ snug_status plan_find_devices(snug_plan *plan, const snug_plan_options *options,
 
 static snug_device_plan describe_device(const DevicePlacement *stages, uint32_t index) {
     const ChosenDevice *device = &stages->choice->devices[index];
-    const uint8_t *first = memchr(stages->owners, (int)index, stages->workload.cut->layers);
+    const uint8_t *first = memchr(stages->layer_devices, (int)index, stages->workload.view->layers);
     DeviceUse use;
     placement_use(stages, index, &use);
     return (snug_device_plan){.name = device->facts.name,
@@ -90,7 +89,8 @@ static snug_device_plan describe_device(const DevicePlacement *stages, uint32_t 
                               .in_host_memory = device->facts.kind != DEVICE_DISCRETE,
                               .has_output = stages->loads[index].has_output,
                               .layers = stages->loads[index].layers,
-                              .first_layer = first != NULL ? (uint32_t)(first - stages->owners) : 0,
+                              .first_layer =
+                                  first != NULL ? (uint32_t)(first - stages->layer_devices) : 0,
                               .budget_bytes = device->budget_bytes,
                               .planned_bytes = use.total,
                               .weight_bytes = use.weights,
@@ -103,20 +103,20 @@ static snug_device_plan describe_device(const DevicePlacement *stages, uint32_t 
 }
 
 void plan_describe_devices(snug_plan *plan) {
-    const Offload *offload = plan->plan->offload;
+    const DevicePlan *device_plan = plan->plan->device_plan;
     snug_error *note = &plan->device_note;
-    if (offload != NULL && offload->note[0] != '\0') {
+    if (device_plan != NULL && device_plan->note[0] != '\0') {
         const snug_error earlier = *note;
         error_set(note, SNUG_OK, "%s%s%s", earlier.message, earlier.message[0] != '\0' ? "; " : "",
-                  offload->note);
+                  device_plan->note);
     }
     plan->info.device_note = note->message[0] != '\0' ? note->message : NULL;
-    plan->info.device_count = offload != NULL ? offload->choice.count : 0;
+    plan->info.device_count = device_plan != NULL ? device_plan->choice.count : 0;
     plan->info.device_host_bytes =
         plan_uses_devices(plan->plan)
-            ? size_min(offload_host_bytes(offload), plan->plan->memory.use.overhead)
+            ? size_min(device_plan_host_bytes(device_plan), plan->plan->memory.use.overhead)
             : 0;
     for (uint32_t i = 0; i < plan->info.device_count; i++) {
-        plan->device_plans[i] = describe_device(&offload->layers, i);
+        plan->device_plans[i] = describe_device(&device_plan->placement, i);
     }
 }

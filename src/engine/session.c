@@ -163,7 +163,7 @@ uint64_t snug_session_peak_bytes(snug_session *session) {
     uint64_t module_bytes = 0;
     if (devices != NULL) {
         devices_refresh_usage(devices);
-        for (uint32_t i = 0; i < devices->offload->choice.count; i++) {
+        for (uint32_t i = 0; i < devices->plan->choice.count; i++) {
             module_bytes = size_max(module_bytes, devices->usage[i].host_peak_bytes);
         }
     }
@@ -187,7 +187,7 @@ snug_session_state snug_session_check(snug_session *session, snug_session_health
             file_watch_check(&tenant->files, tenant->model, &found);
         }
     }
-    copy_shared_fields(health, &found);
+    sized_struct_copy(health, &found);
     return found.state;
 }
 

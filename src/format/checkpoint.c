@@ -1,8 +1,8 @@
 #include "format/checkpoint.h"
 
-#include "base/affix.h"
 #include "base/json.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "format/diagnosis.h"
 #include "format/directory.h"
 #include "format/discovery.h"

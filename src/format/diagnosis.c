@@ -1,9 +1,9 @@
 #include "format/diagnosis.h"
 
-#include "base/affix.h"
 #include "base/encoding.h"
-#include "base/impostor.h"
 #include "base/size.h"
+#include "base/text_view.h"
+#include "base/whole_file.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -58,7 +58,7 @@ static snug_status check_not_foreign(const File *file, const char head[HEAD_BYTE
     }
     text += strspn(text, " \t\r\n");
     if (text[0] == '<' && strlen(text) >= 6) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, IMPOSTOR_WEB_PAGE);
+        return FAIL(error, SNUG_BAD_MODEL, "%s %s", file->path, PLACEHOLDER_WEB_PAGE);
     }
     if (file->size <= sizeof(uint64_t)) {
         return FAIL_CORRUPT(error, "%s is cut off within its first bytes; download it again",
@@ -94,7 +94,7 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
         *format = FORMAT_GGUF;
         return SNUG_OK;
     }
-    TRY(impostor_check(file, error));
+    TRY(file_check_not_placeholder(file, error));
     /* A safetensors file starts with a length, which could spell any short signature. */
     const bool opens_json = head[8] == '{';
     if (!opens_json || head[7] != 0) {

@@ -1,7 +1,7 @@
 #include "format/discovery.h"
 
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "format/diagnosis.h"
 #include "format/parsing.h"
 

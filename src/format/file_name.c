@@ -1,6 +1,6 @@
 #include "format/file_name.h"
 
-#include "base/affix.h"
+#include "base/text_view.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Reads a checkpoint's shards, which an index file or their numbered names tie together. */
-#include "base/affix.h"
-#include "base/impostor.h"
 #include "base/size.h"
+#include "base/text_view.h"
+#include "base/whole_file.h"
 #include "format/diagnosis.h"
 #include "format/directory.h"
 #include "format/file_name.h"
@@ -124,7 +124,7 @@ static snug_status follow_index(Directory *directory, File *file, ShardIndex *in
         return FAIL_DAMAGED(file, error, "it is over the limit of %s for an index",
                             size_format(MAX_INDEX_BYTES).text);
     }
-    TRY(impostor_check(file, error));
+    TRY(file_check_not_placeholder(file, error));
     const JsonVisitor visitor = {
         .claim = claim_weight_map, .visit = add_index_entry, .user = index};
     TRY(quota_visit_json(directory->ledger, file, 0, file->size, &visitor, error));

@@ -10,7 +10,7 @@
 typedef struct OsChild {
     uint8_t *shared;
     uint64_t shared_bytes;
-    char said[600]; /* the end of what the child has printed; the caller may empty it */
+    char output_tail[600]; /* the end of what the child has printed; the caller may empty it */
     int process, channel, output; /* private to os/ */
 } OsChild;
 
@@ -32,7 +32,7 @@ void os_child_release(OsChild *child);
 /* ---- In the child ---- */
 
 /* Leaves Ctrl-C and SIGTERM to the parent, and writes no core file unless `verbose`. */
-void os_child_settle(bool verbose);
+void os_child_init(bool verbose);
 /* Maps the shared memory. Returns NULL if the parent shared none. */
 uint8_t *os_parent_memory(uint64_t *bytes);
 int os_parent_send(const void *data, size_t bytes);

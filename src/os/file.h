@@ -31,15 +31,15 @@ static inline bool os_file_id_equals(OsFileId a, OsFileId b) {
     return a.device == b.device && a.inode == b.inode;
 }
 
-typedef struct OsFileFacts {
+typedef struct OsFileInfo {
     OsFileId id;
     uint64_t size;
     int64_t modified_ns;
     int64_t changed_ns; /* also advances on a rename or chmod, and no program can set it back */
     uint64_t links;
     unsigned permissions; /* the nine rwx bits */
-    bool regular, is_folder, is_device;
-} OsFileFacts;
+    bool is_regular, is_folder, is_device;
+} OsFileInfo;
 
 /* ---- Open files. A failed open leaves OS_NO_FILE in `file`. ---- */
 
@@ -51,7 +51,7 @@ int os_file_open_writable(const char *path, OsFile *file);
 int os_file_reopen_direct(OsFile file, OsFile *direct);
 /* Accepts OS_NO_FILE. The result matters only after writing. */
 int os_file_close(OsFile file);
-int os_file_describe(OsFile file, OsFileFacts *facts);
+int os_file_describe(OsFile file, OsFileInfo *facts);
 
 /* Reads up to `capacity` bytes, and stops once it has `needed` bytes or the file ends. */
 int os_file_read(OsFile file, uint64_t offset, void *out, size_t needed, size_t capacity,
@@ -102,7 +102,7 @@ typedef enum OsPathKind {
 } OsPathKind;
 
 OsPathKind os_path_kind_of(const char *path);
-int os_path_describe(const char *path, bool follow_links, OsFileFacts *facts);
+int os_path_describe(const char *path, bool follow_links, OsFileInfo *facts);
 /* False unless `path` leads to a regular file. This never waits for a network file server. */
 bool os_path_find_file(const char *path, OsFileId *id);
 /* The size of the regular file that `path` leads to, or 0 if there is none. */

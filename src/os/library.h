@@ -26,6 +26,6 @@ const char *os_library_path_of(const void *address);
 
 /* Writes the path of Snug's module `name`. A module lies beside libsnug or the program in a build
  * folder, and in PREFIX/lib/snug once they are installed. */
-bool os_path_beside_code(const char *name, char *path, size_t capacity);
+bool os_module_path(const char *name, char *path, size_t capacity);
 
 #endif

@@ -5,32 +5,32 @@
 
 #include "os/file.h"
 
-typedef struct OutputFile {
+typedef struct OsOutputFile {
     const char *path;
     OsFile handle;
     char folder[OS_PATH_BYTES];
     char draft[OS_PATH_BYTES]; /* the draft's name; empty where a file can exist without a name */
-} OutputFile;
+} OsOutputFile;
 
 /* Gives EEXIST if anything is at `path`. The string `path` must outlive the file. */
-int output_file_create(const char *path, OutputFile *out);
+int os_output_create(const char *path, OsOutputFile *out);
 /* Creates a draft beside `path` that will never be published, so `path` may already exist. */
-int output_file_create_scratch(const char *path, OutputFile *out);
-/* Creates a draft for output_file_replace, with at most the permissions of `mode`. */
-int output_file_create_replacement(const char *path, unsigned mode, OutputFile *out);
+int os_output_create_scratch(const char *path, OsOutputFile *out);
+/* Creates a draft for os_output_replace, with at most the permissions of `mode`. */
+int os_output_create_replacement(const char *path, unsigned mode, OsOutputFile *out);
 /* Writes a path by which the draft can be opened until it is published or closed. */
-void output_file_draft_path(const OutputFile *out, char path[OS_PATH_BYTES]);
+void os_output_draft_path(const OsOutputFile *out, char path[OS_PATH_BYTES]);
 /* Flushes the draft to the disk and names it. Gives EEXIST if the name has been taken meanwhile. */
-int output_file_publish(OutputFile *out);
+int os_output_publish(OsOutputFile *out);
 /* Flushes the draft to the disk and puts it in place of whatever has its name. */
-int output_file_replace(OutputFile *out);
+int os_output_replace(OsOutputFile *out);
 /* Discards the draft unless it was published. Call this only after a successful create. */
-void output_file_close(OutputFile *out);
+void os_output_close(OsOutputFile *out);
 
 /* Finds the name that writing to `path` would reach, which need not exist yet. A link to an open
  * descriptor, such as /dev/fd/3, is not followed, because its file may have no name. */
-int output_file_follow_links(const char *path, char resolved[OS_PATH_BYTES]);
+int os_output_follow_links(const char *path, char resolved[OS_PATH_BYTES]);
 /* Opens a nameless file in `folder`, which only its owner may read. */
-int output_file_open_temporary(const char *folder, OsFile *file);
+int os_output_open_temporary(const char *folder, OsFile *file);
 
 #endif

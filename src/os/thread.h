@@ -34,10 +34,10 @@ void os_condition_wait(OsCondition *condition, OsMutex *mutex);
 void os_condition_wake(OsCondition *condition);
 
 /* A futex: these sleep while `*word` equals `seen`, and may return early. */
-void os_sleep_on(_Atomic uint32_t *word, uint32_t seen);
-void os_sleep_on_for(_Atomic uint32_t *word, uint32_t seen, double seconds);
+void os_futex_wait(_Atomic uint32_t *word, uint32_t seen);
+void os_futex_wait_for(_Atomic uint32_t *word, uint32_t seen, double seconds);
 /* Wakes up to `sleepers` of the threads that sleep on `word`. */
-void os_wake(_Atomic uint32_t *word, uint32_t sleepers);
+void os_futex_wake(_Atomic uint32_t *word, uint32_t sleepers);
 
 /* A signal ends the sleep early. */
 void os_sleep(double seconds);

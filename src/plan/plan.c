@@ -1,7 +1,7 @@
 #include "plan/plan.h"
 
-#include "plan/host/ladder.h"
 #include "plan/host/refusal.h"
+#include "plan/host/search.h"
 
 /* When streaming, a larger ring may take at most 1/3 of the memory that is left for weights. Beyond
  * AMPLE_RING_BYTES, it may add at most 1/4 to what each token reads. */
@@ -55,7 +55,7 @@ static PlanRequest request_for_room(const Plan *plan) {
     return request;
 }
 
-static uint64_t spare_bytes(const Sizer *sizer, ShapeChoice shape, const Plan *plan,
+static uint64_t spare_bytes(const Sizer *sizer, PlanShape shape, const Plan *plan,
                             StreamingSizes sizes) {
     const PlanRequest request = request_for_room(plan);
     return size_sub(request.budget_bytes,
@@ -63,7 +63,7 @@ static uint64_t spare_bytes(const Sizer *sizer, ShapeChoice shape, const Plan *p
 }
 
 /* Small reads are slow, so the hottest neurons get their memory before the matrices do. */
-static void keep_hot_neurons(const Sizer *sizer, ShapeChoice shape, Plan *plan,
+static void keep_hot_neurons(const Sizer *sizer, PlanShape shape, Plan *plan,
                              StreamingSizes *sizes) {
     const NeuronSizes *neurons = &sizer->neurons;
     const uint64_t share = spare_bytes(sizer, shape, plan, *sizes) / NEURON_READS_SHARE_DIVISOR;
@@ -77,7 +77,7 @@ static void keep_hot_neurons(const Sizer *sizer, ShapeChoice shape, Plan *plan,
 }
 
 /* Every token reads every dense matrix but only a few experts, so no expert gets a slot here. */
-static Footprint place_streamed(const Sizer *sizer, ShapeChoice shape, Plan *plan) {
+static Footprint place_streamed(const Sizer *sizer, PlanShape shape, Plan *plan) {
     StreamingSizes sizes = streaming_sizes_minimal(sizer);
     sizes.transit = transit_choose(
         &sizer->experts, size_add(sizer->experts.transit_bytes,
@@ -99,13 +99,13 @@ static Footprint place_streamed(const Sizer *sizer, ShapeChoice shape, Plan *pla
     return footprint_streamed(sizer, &plan->request, shape, sizes);
 }
 
-static uint64_t room_for_slots(const Sizer *sizer, ShapeChoice shape, const Plan *plan) {
+static uint64_t room_for_slots(const Sizer *sizer, PlanShape shape, const Plan *plan) {
     const PlanRequest request = request_for_room(plan);
     const uint64_t taken = footprint_cached(sizer, &request, shape, 0).peak_bytes;
     return size_sub(request.budget_bytes, size_add(taken, ROUNDING_BYTES));
 }
 
-static Footprint place_cached(const Sizer *sizer, ShapeChoice shape, Plan *plan) {
+static Footprint place_cached(const Sizer *sizer, PlanShape shape, Plan *plan) {
     const uint64_t room = room_for_slots(sizer, shape, plan);
     return footprint_cached(sizer, &plan->request, shape,
                             sizer->neurons.layers > 0
@@ -137,15 +137,15 @@ static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
         experts_keep_all(plan);
         neurons_keep_all(plan);
     }
-    matrices_keep_all(plan->request.graph, plan->memory.reader, plan->placements);
+    matrices_keep_all(plan->request.graph, plan->memory.ring, plan->placements);
 }
 
 static void choose_layout(const Sizer *sizer, Plan *plan) {
     const PlanRequest *request = &plan->request;
-    plan->minimum_bytes = ladder_minimum_bytes(sizer, request);
-    plan->resident_bytes = ladder_resident_bytes(sizer, request);
-    plan->largest_context = ladder_largest_context(sizer, request, true);
-    plan->largest_resident_context = ladder_largest_context(sizer, request, false);
+    plan->minimum_bytes = search_minimum_bytes(sizer, request);
+    plan->resident_bytes = search_resident_bytes(sizer, request);
+    plan->largest_context = search_largest_context(sizer, request, true);
+    plan->largest_resident_context = search_largest_context(sizer, request, false);
 
     const PlanChoice choice = search_choose(sizer, request);
     place_weights(sizer, choice, plan);
@@ -201,7 +201,7 @@ snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, s
 
 void plan_free(Plan *plan) {
     if (plan != NULL) {
-        offload_free(plan->offload);
+        device_plan_free(plan->device_plan);
         ledger_free(plan->placements);
         ledger_free(plan->experts.slots);
         ledger_free(plan->neurons.slots);

@@ -4,7 +4,7 @@
 #define SNUG_PLAN_PLAN_H
 
 #include "base/size.h"
-#include "plan/device/offload.h"
+#include "plan/device/device_plan.h"
 
 #define PLAN_MAX_CONTEXT (UINT32_C(1) << 26)
 #define PLAN_MAX_BATCH 65536
@@ -62,7 +62,7 @@ typedef struct Placement {
     bool mapped;     /* the rows are mapped from the file, rather than copied to owned memory */
     bool by_columns; /* the resident rows are transposed, so that zero inputs can be skipped */
     uint32_t resident_rows;
-    uint32_t piece_rows; /* the rows in a row group, which fills one slot of the read ring */
+    uint32_t rows_per_group; /* the rows in a row group, which fills one slot of the read ring */
 } Placement;
 
 /* The shape of a ring buffer that weights are read through. */
@@ -88,7 +88,7 @@ typedef struct MemoryUse {
 
 typedef struct Footprint {
     uint64_t regions[REGION_COUNT];
-    Ring reader;  /* for matrices; it outlasts loading only if some rows are streamed */
+    Ring ring;    /* for matrices; it outlasts loading only if some rows are streamed */
     Ring transit; /* for experts */
     MemoryUse use;
     uint64_t peak_bytes;    /* the sum of `use` */
@@ -110,12 +110,12 @@ typedef struct Plan {
     Placement *placements;   /* for each matrix */
     uint64_t *value_offsets; /* for each value, its offset in REGION_ACTIVATIONS */
     /* NULL if no device was considered. With devices, the fields above are the host's part. */
-    Offload *offload;
+    DevicePlan *device_plan;
     char refusal[sizeof(((snug_error *)0)->message)];
 } Plan;
 
 static inline bool plan_uses_devices(const Plan *plan) {
-    return plan->offload != NULL && plan->offload->segment_count > 0;
+    return plan->device_plan != NULL && plan->device_plan->subgraph_count > 0;
 }
 
 /* The model's whole graph, including the ops that run on devices or on other ranks. */
@@ -123,7 +123,7 @@ static inline const Graph *plan_whole_model(const Plan *plan) {
     if (plan->request.whole != NULL) {
         return plan->request.whole;
     }
-    return plan->offload != NULL ? plan->offload->cut.graph : plan->request.graph;
+    return plan->device_plan != NULL ? plan->device_plan->view.graph : plan->request.graph;
 }
 
 /* Whether every pass streams rows of dense matrices, as opposed to only experts or neurons. */

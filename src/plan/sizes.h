@@ -25,7 +25,7 @@ static inline uint64_t mapped_bytes(uint64_t offset, uint64_t bytes) {
 static inline bool is_held_by_columns(const Graph *graph, const Op *op) {
     const Weight *weight = &graph->matrices[op_matrix(op)];
     return op->matmul.follows_relu && weight->layout == NULL &&
-           cpu_may_hold_by_columns(&weight->format);
+           cpu_prefers_column_major(&weight->format);
 }
 
 /* An owned matrix has whole pages of its own, so that it can be resized alone. */
@@ -34,7 +34,7 @@ static inline uint64_t owned_matrix_bytes(const Weight *weight) {
 }
 
 /* The part of REGION_VECTORS that a vector takes, as f32. */
-static inline uint64_t held_vector_bytes(const GraphVector *vector) {
+static inline uint64_t unpacked_vector_bytes(const GraphVector *vector) {
     const Weight *source = &vector->source;
     const uint64_t columns = vector->inverse_row_norms ? 1 : source->format.columns;
     return size_round_up(size_mul(columns * source->rows, sizeof(float)), 64);

@@ -36,18 +36,18 @@ static inline GroupedLayout grouped_layout_of(const RowFormat *format) {
 }
 
 /* value = scale × code + offset */
-typedef struct GroupLine {
+typedef struct GroupScale {
     float scale, offset;
-} GroupLine;
+} GroupScale;
 
 /* Reads the scale record of an INTn or INTn_WIDE group. */
-static inline GroupLine group_read(const uint8_t *record, uint32_t record_bytes) {
+static inline GroupScale group_read(const uint8_t *record, uint32_t record_bytes) {
     if (record_bytes == WIDE_RECORD_BYTES) {
-        return (GroupLine){load_f32(record), load_f32(record + 4)};
+        return (GroupScale){load_f32(record), load_f32(record + 4)};
     }
     const uint32_t both = load_u32(record);
     const float scale = float_from_bits(both & ~GROUP_ZERO_MASK);
-    return (GroupLine){scale, -scale * (float)(both & GROUP_ZERO_MASK)};
+    return (GroupScale){scale, -scale * (float)(both & GROUP_ZERO_MASK)};
 }
 
 /* Field `index` of a stream of `bits`-wide fields, lowest bit first. `bits` is at most 8. */

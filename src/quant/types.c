@@ -276,7 +276,7 @@ static inline void split_block(const uint8_t *restrict packed, uint32_t bits,
     }
 }
 
-static inline void expand_run(const uint8_t *restrict codes, size_t count, GroupLine line,
+static inline void expand_run(const uint8_t *restrict codes, size_t count, GroupScale line,
                               float *restrict out) {
     size_t done = 0;
     for (; done + 16 <= count; done += 16) {
@@ -448,7 +448,7 @@ void row_unpack(const RowFormat *format, const void *row, float *out) {
     types[format->type].unpack(format, row, 0, format->columns, out);
 }
 
-double row_length(const RowFormat *format, const void *row) {
+double row_l2_norm(const RowFormat *format, const void *row) {
     double squares = 0;
     for (uint32_t first = 0; first < format->columns; first += SUPER_BLOCK_VALUES) {
         float values[SUPER_BLOCK_VALUES];

@@ -94,6 +94,6 @@ bool row_format_is_regular(const RowFormat *format);
 
 void row_unpack(const RowFormat *format, const void *row, float *out);
 /* Returns the Euclidean norm of a stored row. */
-double row_length(const RowFormat *format, const void *row);
+double row_l2_norm(const RowFormat *format, const void *row);
 
 #endif

@@ -34,7 +34,7 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
     for (uint64_t token = 0; token < tokens; token++) {
         /* Queries are not cached, but a huge one would magnify the error of keys that underflow. */
         float *query = queries + token * width;
-        if (!fits_f16(runtime, "query", cpu_largest(cpu, query, width))) {
+        if (!fits_f16(runtime, "query", cpu_max_abs(cpu, query, width))) {
             fill_with_nan(query, width);
         }
         if (keys == NULL) {
@@ -42,8 +42,8 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
         }
         float *key = keys + token * kv_width;
         float *row = values + token * kv_width;
-        const float largest = cpu_largest(cpu, row, kv_width);
-        if (!fits_f16(runtime, "key", cpu_largest(cpu, key, kv_width)) ||
+        const float largest = cpu_max_abs(cpu, row, kv_width);
+        if (!fits_f16(runtime, "key", cpu_max_abs(cpu, key, kv_width)) ||
             !fits_f16(runtime, "value", largest)) {
             fill_with_nan(key, kv_width);
             memset(row, 0, kv_width * sizeof *row);
@@ -67,8 +67,8 @@ void cache_range_check_projection(Runtime *runtime, const Weight *matrix, const 
     const uint32_t columns = matrix->format.columns;
     for (uint32_t token = 0; token < tokens; token++, in += columns, out += matrix->rows) {
         if (is_tiny(in, columns) &&
-            cpu_largest(&runtime->cpu, out, matrix->rows) >
-                MAX_PROJECTION_GAIN * cpu_largest(&runtime->cpu, in, columns)) {
+            cpu_max_abs(&runtime->cpu, out, matrix->rows) >
+                MAX_PROJECTION_GAIN * cpu_max_abs(&runtime->cpu, in, columns)) {
             error_set(&runtime->out_of_range, SNUG_BAD_MODEL,
                       "%.200s magnifies values that are too small for the 16-bit KV cache",
                       matrix->name);

@@ -1,7 +1,7 @@
 #include "runtime/devices.h"
 
 #include "base/size.h"
-#include "plan/device/offload.h"
+#include "plan/device/device_plan.h"
 
 #include <string.h>
 
@@ -20,11 +20,11 @@ static snug_status call_device(Devices *devices, uint32_t device, const LinkRequ
 }
 
 static bool is_used(const Devices *devices, uint32_t device) {
-    return devices->offload->layers.loads[device].op_count > 0;
+    return devices->plan->placement.loads[device].op_count > 0;
 }
 
 static snug_status read_usage(Devices *devices, snug_error *error) {
-    for (uint32_t i = 0; i < devices->offload->choice.count; i++) {
+    for (uint32_t i = 0; i < devices->plan->choice.count; i++) {
         size_t bytes = sizeof(WireUsage);
         if (is_used(devices, i)) {
             devices->current = i;
@@ -41,19 +41,19 @@ void devices_refresh_usage(Devices *devices) {
 
 static snug_status open_device(Runtime *runtime, uint32_t device, snug_error *error) {
     Devices *devices = runtime->devices;
-    const DeviceFacts *facts = &devices->offload->choice.devices[device].facts;
+    const DeviceFacts *facts = &devices->plan->choice.devices[device].facts;
     DeviceUse use;
-    placement_use(&devices->offload->layers, device, &use);
+    placement_use(&devices->plan->placement, device, &use);
     WireDevice config = {.threads = runtime->plan->request.threads, .scratch = use.layout};
     memcpy(config.backend, facts->backend, sizeof config.backend);
     memcpy(config.name, facts->name, sizeof config.name);
-    const uint64_t most = (uint64_t)devices->offload->layers.loads[device].op_count * WIRE_MAX_HELD;
+    const uint64_t most = (uint64_t)devices->plan->placement.loads[device].op_count * WIRE_MAX_HELD;
     WireTensor *tensors = ledger_alloc(&devices->ledger, most * sizeof *tensors);
     if (tensors == NULL) {
         return FAIL_MEMORY(&devices->ledger, "the device's tensors", error);
     }
     uint32_t count = 0;
-    for (OpWalk walk = op_walk_start(devices->offload, device); op_walk_next(&walk);) {
+    for (OpWalk walk = op_walk_start(devices->plan, device); op_walk_next(&walk);) {
         for (size_t i = 0; i < WIRE_MAX_HELD; i++) {
             if (walk.ids[i] != NO_ID) {
                 tensors[count++] = walk.held[i];
@@ -71,13 +71,13 @@ static snug_status send_pass(Devices *devices, uint32_t index, const WirePass *p
                              snug_error *error) {
     const LinkRequest request = {
         .kind = REQUEST_RUN, .target = index, .head = pass, .head_bytes = sizeof *pass};
-    return call_device(devices, devices->offload->subgraphs[index].device, &request, error);
+    return call_device(devices, devices->plan->subgraphs[index].device, &request, error);
 }
 
 /* Runs the largest prefill and decode passes once, because back ends grow their memory pools and
  * compile their kernels on first use. */
 static snug_status warm_up(Devices *devices, snug_error *error) {
-    const Workload *workload = &devices->offload->layers.workload;
+    const Workload *workload = &devices->plan->placement.workload;
     const uint32_t tokens = (uint32_t)size_min(workload->batch, workload->context);
     const PassShape shapes[] = {{.streams = 1,
                                  .tokens = tokens,
@@ -86,7 +86,7 @@ static snug_status warm_up(Devices *devices, snug_error *error) {
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         WirePass pass = {.shape = shapes[i]};
         pass.shape.warm_up = true;
-        for (uint32_t k = 0; k < devices->offload->segment_count; k++) {
+        for (uint32_t k = 0; k < devices->plan->subgraph_count; k++) {
             TRY(send_pass(devices, k, &pass, error));
         }
     }
@@ -100,27 +100,28 @@ static uint64_t with_margin(uint64_t bytes) {
 /* Checks that the drivers' real use of host and device memory stays within the budgets. */
 static snug_status check_memory_use(const Runtime *runtime, Shortage *shortage, snug_error *error) {
     Devices *devices = runtime->devices;
-    const Offload *offload = devices->offload;
+    const DevicePlan *device_plan = devices->plan;
     TRY(read_usage(devices, error));
     const uint64_t peak = devices->usage[devices->current].host_peak_bytes;
-    const uint64_t excess = size_sub(peak, size_add(offload->module_bytes, offload->in_host_bytes));
+    const uint64_t excess =
+        size_sub(peak, size_add(device_plan->module_bytes, device_plan->in_host_bytes));
     const Plan *plan = runtime->plan;
     if (excess > size_sub(plan->request.budget_bytes, plan->memory.peak_bytes)) {
         shortage->extra_host_bytes = with_margin(excess);
-        shortage->budget_bytes = offload->choice.devices[devices->current].budget_bytes;
+        shortage->budget_bytes = device_plan->choice.devices[devices->current].budget_bytes;
         return FAIL(error, SNUG_NO_FIT,
                     "its driver takes %s of host memory, which is %s more than planned and more "
                     "than --mem leaves",
                     size_format(peak).text, size_format(excess).text);
     }
-    for (uint32_t i = 0; i < offload->choice.count; i++) {
-        const ChosenDevice *device = &offload->choice.devices[i];
+    for (uint32_t i = 0; i < device_plan->choice.count; i++) {
+        const ChosenDevice *device = &device_plan->choice.devices[i];
         const WireUsage *usage = &devices->usage[i];
         const uint64_t taken = size_max(
             usage->allocated_bytes, device->facts.kind == DEVICE_DISCRETE ? usage->taken_bytes : 0);
         if (taken > device->ceiling_bytes) {
             DeviceUse use;
-            placement_use(&offload->layers, i, &use);
+            placement_use(&device_plan->placement, i, &use);
             shortage->budget_bytes =
                 size_sub(device->ceiling_bytes, with_margin(taken - use.total));
             devices->current = i;
@@ -136,7 +137,7 @@ static snug_status check_memory_use(const Runtime *runtime, Shortage *shortage, 
 static snug_status load(Runtime *runtime, const snug_progress *progress, Shortage *shortage,
                         bool *not_device_fault, snug_error *error) {
     Devices *devices = runtime->devices;
-    for (uint32_t i = 0; i < devices->offload->choice.count; i++) {
+    for (uint32_t i = 0; i < devices->plan->choice.count; i++) {
         if (is_used(devices, i)) {
             TRY(open_device(runtime, i, error));
         }
@@ -153,7 +154,7 @@ static snug_status report_failure(const Devices *devices, const char *when, cons
             ? "Lower --vram-budget, -ngl or -c, or close other programs that use it"
             : "SNUG_GGML_LOG=1 shows ggml's log, and --device none runs on the CPU";
     return FAIL(error, SNUG_FAILED, "%s failed while %s: %.800s. %s",
-                devices->offload->choice.devices[devices->current].facts.name, when, cause->message,
+                devices->plan->choice.devices[devices->current].facts.name, when, cause->message,
                 advice);
 }
 
@@ -164,7 +165,7 @@ static void follow_edit(void *user, const CacheEdit *edit) {
     Devices *devices = runtime->devices;
     const WireCopy copy = {edit->kind == EDIT_SHARE ? TENSOR_CELLS : TENSOR_FIXED, edit->to,
                            edit->from, edit->position};
-    for (uint32_t i = 0; edit->kind != EDIT_CUT && i < devices->offload->choice.count; i++) {
+    for (uint32_t i = 0; edit->kind != EDIT_CUT && i < devices->plan->choice.count; i++) {
         const LinkRequest request = {
             .kind = REQUEST_COPY, .target = i, .head = &copy, .head_bytes = sizeof copy};
         snug_error cause;
@@ -178,15 +179,15 @@ static void follow_edit(void *user, const CacheEdit *edit) {
 snug_status devices_start(Runtime *runtime, const snug_progress *progress, Shortage *shortage,
                           snug_error *error) {
     const Plan *plan = runtime->plan;
-    const Offload *offload = plan->offload;
+    const DevicePlan *device_plan = plan->device_plan;
     Devices *devices = runtime->devices = ledger_alloc(runtime->weights.ledger, sizeof *devices);
     if (devices == NULL) {
         return FAIL_MEMORY(runtime->weights.ledger, "the devices", error);
     }
-    ledger_init(&devices->ledger, offload->table_bytes);
-    devices->offload = offload;
+    ledger_init(&devices->ledger, device_plan->table_bytes);
+    devices->plan = device_plan;
     devices->staging_offset = size_round_up(plan->memory.regions[REGION_ACTIVATIONS], 64);
-    TRY(link_open(&devices->link, devices->staging_offset + offload->staging_bytes, error));
+    TRY(link_open(&devices->link, devices->staging_offset + device_plan->staging_bytes, error));
     runtime->activations = devices->link.module.shared;
     /* A pass may take any time on a slow device. */
     devices->link.timeout_seconds = 0;
@@ -202,11 +203,11 @@ snug_status devices_start(Runtime *runtime, const snug_progress *progress, Short
         return status == SNUG_OK ? status : FAIL(error, status, "%s", cause.message);
     }
     DeviceUse use;
-    placement_use(&offload->layers, devices->current, &use);
+    placement_use(&device_plan->placement, devices->current, &use);
     shortage->happened = status == SNUG_NO_FIT;
     shortage->device = devices->current;
     error_set(&shortage->cause, status, "%s fell short: %.300s",
-              offload->choice.devices[devices->current].facts.name, cause.message);
+              device_plan->choice.devices[devices->current].facts.name, cause.message);
     if (shortage->budget_bytes == SIZE_HUGE) {
         shortage->budget_bytes = use.headroom + use.allocated / 100 * RETRY_PERCENT;
     }
@@ -242,9 +243,9 @@ snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch,
     if (op->subgraph == NO_SUBGRAPH) {
         return SNUG_OK;
     }
-    const Offload *offload = runtime->devices->offload;
+    const DevicePlan *device_plan = runtime->devices->plan;
     const bool outputs_only =
-        offload->subgraphs[op->subgraph].first_op >= offload->cut.graph->first_output_op;
+        device_plan->subgraphs[op->subgraph].first_op >= device_plan->view.graph->first_output_op;
     for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         kv_cache_note(&runtime->cache, span->sequence, span->position + span->count);
     }

@@ -7,7 +7,7 @@
 
 struct Devices {
     Ledger ledger; /* pays for the tables that are sent to the module */
-    const Offload *offload;
+    const DevicePlan *plan;
     DeviceLink link;
     uint64_t staging_offset; /* the upload buffer's place in shared memory, after the activations */
     uint32_t current;        /* the target of the latest request, which a failure is reported for */

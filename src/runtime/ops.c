@@ -77,8 +77,8 @@ static snug_status multiply_groups(WeightStore *store, const OpCall *call, const
     for (MatrixScan scan = {.matrix = op_matrix(call->op)}; scan.done < weight->rows;) {
         TRY(weight_store_acquire_rows(store, &scan, error));
         if (scan.by_columns) {
-            cpu_matmul_by_columns(&call->cpu, &weight->format, input, scan.rows, scan.count,
-                                  call->out, weight->rows);
+            cpu_matmul_column_major(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                                    call->out, weight->rows);
         } else if (gated) {
             cpu_matmul_gated(&call->cpu, &weight->format, input, scan.rows, scan.count,
                              gates + scan.first, call->out + scan.first, weight->rows);

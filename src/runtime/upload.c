@@ -3,9 +3,9 @@
 #include "runtime/devices.h"
 
 #include "backend/device/weights.h"
-#include "base/progress.h"
+#include "base/error.h"
 #include "base/size.h"
-#include "plan/device/offload.h"
+#include "plan/device/device_plan.h"
 #include "quant/half.h"
 #include "weights/rows.h"
 
@@ -202,8 +202,8 @@ static snug_status send_matrix(Uploader *uploader, const OpWalk *walk, WireOp *w
 
 static snug_status send_rope(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
     const ValueId angles = walk->op->in[1];
-    const Op *writer = view_writer(&walk->plan->cut, angles);
-    writer = writer->kind == OP_ANGLES ? writer : view_writer(&walk->plan->cut, writer->in[0]);
+    const Op *writer = view_writer(&walk->plan->view, angles);
+    writer = writer->kind == OP_ANGLES ? writer : view_writer(&walk->plan->view, writer->in[0]);
     const AnglesOp *source = &writer->angles;
     wire->rotated_width = uploader->graph->values[angles].width;
     for (int which = HELD_USUAL; which <= HELD_EXTENDED && walk->ids[which] != NO_ID; which++) {
@@ -222,15 +222,15 @@ static snug_status send_rope(Uploader *uploader, const OpWalk *walk, WireOp *wir
 
 static void describe_attention(const OpWalk *walk, WireOp *wire) {
     const AttentionOp *attention = &walk->op->attention;
-    const CacheTypes types = walk->plan->layers.workload.cache;
+    const CacheTypes types = walk->plan->placement.workload.cache;
     float factor;
     (void)alibi_as_series(attention, &wire->max_bias, &factor);
     wire->op.attention.slopes = NULL;
-    wire->mask = view_mask(&walk->plan->cut, walk->op);
+    wire->mask = view_mask(&walk->plan->view, walk->op);
     wire->flash = device_has_flash(&walk->plan->choice.devices[walk->device].facts, types.key,
                                    types.value, attention);
     if (!op_stores_pages(walk->op)) {
-        const Op *owner = graph_kv_owner(walk->plan->cut.graph, walk->op);
+        const Op *owner = graph_kv_owner(walk->plan->view.graph, walk->op);
         OpWalk owner_walk = op_walk_start(walk->plan, walk->device);
         while (op_walk_next(&owner_walk) && owner_walk.op != owner) {
         }
@@ -240,7 +240,7 @@ static void describe_attention(const OpWalk *walk, WireOp *wire) {
 }
 
 static snug_status send_experts(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
-    const DeviceView *view = &walk->plan->cut;
+    const DeviceView *view = &walk->plan->view;
     wire->experts_used = op_experts_used(view->graph, walk->op);
     wire->renormalised = view_writer(view, walk->op->in[1])->route.renormalised;
     for (int which = 0; which < EXPERT_MATRICES; which++) {
@@ -255,8 +255,8 @@ static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const
                                    int which) {
     const WireTensor *held = &walk->held[which];
     const uint64_t bytes = wire_row_bytes(held);
-    for (uint32_t first = 0; first < held->rows; first += TURNED_OUTPUTS) {
-        const uint32_t count = (uint32_t)size_min(TURNED_OUTPUTS, held->rows - first);
+    for (uint32_t first = 0; first < held->rows; first += TRANSPOSED_OUTPUTS) {
+        const uint32_t count = (uint32_t)size_min(TRANSPOSED_OUTPUTS, held->rows - first);
         TRY(which == NEURON_DOWN ? rows_transpose_hot(layer, held->type, first, count,
                                                       staging(uploader), uploader->error)
                                  : rows_gather_hot(layer, (size_t)which, first, count,
@@ -274,7 +274,7 @@ static snug_status send_neurons(Uploader *uploader, const OpWalk *walk) {
     const HotNeurons layer = {uploader->runtime->weights.checkpoint,
                               uploader->runtime->weights.pool,
                               op_neurons(uploader->graph, walk->op),
-                              workload_hot_count(&walk->plan->layers.workload, walk->op)};
+                              workload_hot_count(&walk->plan->placement.workload, walk->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
         TRY(send_hot_matrix(uploader, walk, &layer, which));
     }
@@ -295,10 +295,10 @@ static snug_status send_neurons(Uploader *uploader, const OpWalk *walk) {
 
 static snug_status send_held(Uploader *uploader, const OpWalk *walk, WireOp *wire) {
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const VectorId id = op_held_vector(&walk->plan->cut, walk->op, which);
+        const VectorId id = op_held_vector(&walk->plan->view, walk->op, which);
         const float *vector = vector_at(uploader, id);
         const uint32_t length = (uint32_t)(walk->held[which].rows * walk->held[which].columns);
-        if (vector != NULL && cpu_largest(&uploader->runtime->cpu, vector, length) > F16_LARGEST) {
+        if (vector != NULL && cpu_max_abs(&uploader->runtime->cpu, vector, length) > F16_LARGEST) {
             return refuse_range(uploader, "a norm or a bias");
         }
         TRY(send_list(uploader, walk, which, vector));
@@ -321,7 +321,7 @@ static snug_status send_held(Uploader *uploader, const OpWalk *walk, WireOp *wir
 }
 
 static bool are_alike(const OpWalk *one, const OpWalk *other) {
-    const GraphValue *values = one->plan->cut.graph->values;
+    const GraphValue *values = one->plan->view.graph->values;
     const GraphValue shapes[] = {values[one->op->out], values[other->op->out]};
     bool alike = one->op->kind == other->op->kind && shapes[0].width == shapes[1].width &&
                  shapes[0].outputs_only == shapes[1].outputs_only;
@@ -350,12 +350,12 @@ static bool repeats_earlier(const OpWalk *walk) {
 
 static WireValue wire_value(const Uploader *uploader, const DeviceUse *use, ValueId id) {
     return (WireValue){uploader->graph->values[id],
-                       use->slots[uploader->devices->offload->cut.slot_of[id]],
+                       use->slots[uploader->devices->plan->view.slot_of[id]],
                        uploader->runtime->plan->value_offsets[id]};
 }
 
 static snug_status send_op(Uploader *uploader, const OpWalk *walk, const DeviceUse *use) {
-    const DeviceView *view = &walk->plan->cut;
+    const DeviceView *view = &walk->plan->view;
     WireOp *wire = &uploader->ops[uploader->op_count];
     *wire = (WireOp){.op = *walk->op,
                      .out = wire_value(uploader, use, walk->op->out),
@@ -371,18 +371,18 @@ static snug_status send_op(Uploader *uploader, const OpWalk *walk, const DeviceU
 }
 
 static snug_status send_subgraph(Uploader *uploader, const Subgraph *subgraph) {
-    const Offload *offload = uploader->devices->offload;
+    const DevicePlan *device_plan = uploader->devices->plan;
     DeviceUse use;
-    placement_use(&offload->layers, subgraph->device, &use);
+    placement_use(&device_plan->placement, subgraph->device, &use);
     WireSubgraph head = {.device = subgraph->device, .input_count = subgraph->input_count};
     for (uint32_t i = 0; i < subgraph->input_count; i++) {
         head.in[i] = wire_value(uploader, &use, subgraph->in[i]);
         uploader->local_ids[subgraph->in[i]] = (ValueId)i;
     }
     uploader->op_count = 0;
-    for (OpWalk walk = op_walk_start(offload, subgraph->device);
+    for (OpWalk walk = op_walk_start(device_plan, subgraph->device);
          op_walk_next(&walk) && walk.subgraph <= subgraph;) {
-        if (walk.subgraph == subgraph && !view_is_fused(&offload->cut, walk.op)) {
+        if (walk.subgraph == subgraph && !view_is_fused(&device_plan->view, walk.op)) {
             TRY(send_op(uploader, &walk, &use));
         }
     }
@@ -394,9 +394,9 @@ static snug_status send_subgraph(Uploader *uploader, const Subgraph *subgraph) {
 static uint64_t matrix_bytes(const OpWalk *walk) {
     uint64_t bytes = 0;
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
-        const Weight *weight = op_held_matrix(walk->plan->cut.graph, walk->op, which, 0);
+        const Weight *weight = op_held_matrix(walk->plan->view.graph, walk->op, which, 0);
         bytes += weight != NULL ? walk->held[which].rows * weight->format.bytes : 0;
-        if (op_neurons(walk->plan->cut.graph, walk->op) != NULL && which < NEURON_MATRICES) {
+        if (op_neurons(walk->plan->view.graph, walk->op) != NULL && which < NEURON_MATRICES) {
             bytes += walk->held[which].rows * wire_row_bytes(&walk->held[which]);
         }
     }
@@ -404,17 +404,17 @@ static uint64_t matrix_bytes(const OpWalk *walk) {
 }
 
 static snug_status send_subgraphs(Uploader *uploader) {
-    const Offload *offload = uploader->devices->offload;
+    const DevicePlan *device_plan = uploader->devices->plan;
     if (uploader->ops == NULL || uploader->local_ids == NULL) {
         return FAIL_MEMORY(&uploader->devices->ledger, "the devices' ops", uploader->error);
     }
-    for (uint32_t device = 0; device < offload->choice.count; device++) {
-        for (OpWalk walk = op_walk_start(offload, device); op_walk_next(&walk);) {
+    for (uint32_t device = 0; device < device_plan->choice.count; device++) {
+        for (OpWalk walk = op_walk_start(device_plan, device); op_walk_next(&walk);) {
             uploader->total_bytes += matrix_bytes(&walk);
         }
     }
-    for (uint32_t i = 0; i < offload->segment_count; i++) {
-        TRY(send_subgraph(uploader, &offload->subgraphs[i]));
+    for (uint32_t i = 0; i < device_plan->subgraph_count; i++) {
+        TRY(send_subgraph(uploader, &device_plan->subgraphs[i]));
     }
     TRY(await_reply(uploader));
     return weight_store_check_files(&uploader->runtime->weights, uploader->error);
@@ -423,12 +423,12 @@ static snug_status send_subgraphs(Uploader *uploader) {
 snug_status devices_upload(Runtime *runtime, const snug_progress *progress, bool *not_device_fault,
                            snug_error *error) {
     Devices *devices = runtime->devices;
-    const Graph *graph = devices->offload->cut.graph;
+    const Graph *graph = devices->plan->view.graph;
     Uploader uploader = {.runtime = runtime,
                          .devices = devices,
                          .graph = graph,
                          .progress = progress,
-                         .half_bytes = devices->offload->staging_bytes / 2,
+                         .half_bytes = devices->plan->staging_bytes / 2,
                          .ops = ledger_alloc(&devices->ledger, graph->op_count * sizeof(WireOp)),
                          .local_ids =
                              ledger_alloc(&devices->ledger, graph->value_count * sizeof(ValueId)),

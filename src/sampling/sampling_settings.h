@@ -3,7 +3,7 @@
 #define SNUG_SAMPLING_SAMPLING_SETTINGS_H
 
 #include "format/checkpoint.h"
-#include "format/gguf/gguf_metadata.h"
+#include "format/gguf/gguf.h"
 
 #define SAMPLING_SETTING_COUNT 8
 

@@ -102,7 +102,7 @@ static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t ma
     const ServedModel *served = choice->request->served;
     Rejection *rejection = parser->rejection;
     if (served->chat == NULL) {
-        return REJECT(rejection, REJECTED_NO_CHAT_TEMPLATE, NULL, "%s", served->no_chat);
+        return REJECT(rejection, REJECTED_NO_CHAT_TEMPLATE, NULL, "%s", served->chat_error);
     }
     snug_turn_options options = SNUG_TURN_OPTIONS_INIT;
     options.working_bytes = working_bytes_left(parser);

@@ -10,13 +10,13 @@ typedef struct ServedModel {
     const snug_model *model;
     const snug_plan *plan;
     snug_session *session;
-    const snug_chat *chat; /* NULL if the model has no usable chat template */
-    const char *no_chat;   /* the reason why `chat` is NULL */
+    const snug_chat *chat;  /* NULL if the model has no usable chat template */
+    const char *chat_error; /* the reason why `chat` is NULL */
     const char *name;
     bool name_required; /* when false, the model also answers requests that name another model */
     snug_generate_options defaults;
-    bool seeded;     /* `defaults.seed` applies to every request that brings no seed */
-    int64_t started; /* the Unix time at which the model was loaded */
+    bool seeded;       /* `defaults.seed` applies to every request that brings no seed */
+    int64_t loaded_at; /* the Unix time at which the model was loaded */
 } ServedModel;
 
 typedef struct ModelRegistry {

@@ -56,7 +56,7 @@ static void run_once(EventLoop *loop) {
     Server *server = &loop->server;
     HttpServer *http = &server->http;
     Queue *queue = &server->queue;
-    http_wait(http, loop->wakeup, routes_next_keep_alive(server), loop->setup->stop_asked);
+    http_wait(http, loop->wakeup, routes_next_keep_alive(server), loop->setup->stop_requested);
     queue_advance(queue);
     const WorkerState state = atomic_load(&queue->worker.state);
     if (state == WORKER_FAILED) {
@@ -70,7 +70,7 @@ static void run_once(EventLoop *loop) {
     routes_resume_clients(server, http->polled_at);
     http_run(http);
     const bool has_failed = loop->fatal_error.status != SNUG_OK;
-    if (!http->draining && (loop->setup->stop_asked() || has_failed)) {
+    if (!http->draining && (loop->setup->stop_requested() || has_failed)) {
         http_drain(http);
         if (queue->length > 0 && !has_failed) {
             server_log(http->log, "finishing the open requests; a second signal stops at once");
@@ -108,7 +108,7 @@ snug_status server_run(ServerSetup *setup, snug_error *error) {
                                 .access = &setup->access,
                                 .sizes = &setup->sizes,
                                 .timeout_seconds = setup->timeout_seconds,
-                                .log = {setup->note, setup->user},
+                                .log = {setup->write_log, setup->user},
                                 .handler = &routes_handler,
                                 .user = server};
     const int code = os_event_create(&loop.wakeup);

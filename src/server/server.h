@@ -14,8 +14,8 @@ typedef struct ServerSetup {
     ServerSizes sizes; /* the limits that the model's plan has counted */
     uint32_t timeout_seconds;
     bool logs_requests;
-    int (*stop_asked)(void);                    /* returns nonzero once a signal has arrived */
-    void (*note)(void *user, const char *line); /* writes to the log, from either thread */
+    int (*stop_requested)(void);                     /* returns nonzero once a signal has arrived */
+    void (*write_log)(void *user, const char *line); /* writes to the log, from either thread */
     /* Closes the model, opens it again, and refills `served` and `sizes`, keeping the number of
      * connections. After a failure, `*may_recover` says whether a later call may succeed. */
     snug_status (*reopen)(void *user, bool *may_recover, snug_error *error);

@@ -123,7 +123,7 @@ void status_write_plan(Client *client, JsonWriter *out) {
     json_close_object(out);
 
     json_open_object(out, "use");
-    json_write_integer(out, "uptime_seconds", time(NULL) - served->started);
+    json_write_integer(out, "uptime_seconds", time(NULL) - served->loaded_at);
     write_use(server, out, write_json_metric);
     json_close_object(out);
 

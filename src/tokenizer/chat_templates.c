@@ -1,7 +1,7 @@
 #include "tokenizer/chat_templates.h"
 
-#include "base/affix.h"
 #include "base/json.h"
+#include "base/text_view.h"
 #include "base/whole_file.h"
 #include "tokenizer/gguf/keys.h"
 

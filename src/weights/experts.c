@@ -54,7 +54,7 @@ static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *lay
         rows.matrices[i] =
             next + (layer->repacks ? 0 : weight_offset(weight) % OS_DIRECT_ALIGNMENT);
         next += layer->repacks ? repacked_matrix_bytes(weight)
-                               : piece_measure(weight, 0, weight->rows).slot;
+                               : row_group_measure(weight, 0, weight->rows).slot;
     }
     return rows;
 }

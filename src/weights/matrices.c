@@ -57,8 +57,8 @@ static snug_status store_oldest_group(WeightStore *store, snug_error *error) {
     uint8_t *rows = store->buffers[entry->id].data;
     const Placement *placement = &store->plan->placements[entry->id];
     if (placement->by_columns) {
-        cpu_hold_by_columns(store->pool, &weight->format, stored->parts[0], stored->first,
-                            stored->count, placement->resident_rows, rows);
+        cpu_store_column_major(store->pool, &weight->format, stored->parts[0], stored->first,
+                               stored->count, placement->resident_rows, rows);
     } else {
         rows_repack(store->pool, weight, stored, store->matrices[entry->id].column_order,
                     stored->first, stored->count, rows + stored->first * weight->format.bytes);
@@ -82,7 +82,7 @@ static snug_status load_missing_rows(WeightStore *store, uint32_t id, snug_error
         if (!ring_has_room(&store->stream)) {
             TRY(store_oldest_group(store, error));
         }
-        const uint64_t count = size_min(placement->piece_rows, placement->resident_rows - row);
+        const uint64_t count = size_min(placement->rows_per_group, placement->resident_rows - row);
         row = ring_push_rows(&store->stream, id, weight, row, (uint32_t)count);
     }
     return SNUG_OK;
@@ -90,7 +90,7 @@ static snug_status load_missing_rows(WeightStore *store, uint32_t id, snug_error
 
 snug_status matrices_load(WeightStore *store, snug_error *error) {
     const bool streams = plan_streams_matrices(store->plan);
-    TRY(ring_open(&store->stream, &store->source, store->plan->memory.reader, streams, error));
+    TRY(ring_open(&store->stream, &store->source, store->plan->memory.ring, streams, error));
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         TRY(load_missing_rows(store, id, error));
         store->matrices[id].loaded_rows = store->plan->placements[id].resident_rows;
@@ -125,7 +125,7 @@ static void read_ahead(WeightStore *store) {
             const uint32_t first = (uint32_t)size_max(cursor->row, placement->resident_rows);
             if (first < graph->matrices[id].rows) {
                 cursor->row = ring_push_rows(&store->stream, (uint32_t)id, &graph->matrices[id],
-                                             first, placement->piece_rows);
+                                             first, placement->rows_per_group);
                 continue;
             }
         }
@@ -149,8 +149,8 @@ static uint32_t resident_rows_due(const Placement *placement, uint32_t rows,
     if (placement->by_columns || streamed_done == streamed) {
         return placement->resident_rows;
     }
-    const uint64_t groups = size_div_up(streamed, placement->piece_rows);
-    const uint64_t groups_done = streamed_done / placement->piece_rows;
+    const uint64_t groups = size_div_up(streamed, placement->rows_per_group);
+    const uint64_t groups_done = streamed_done / placement->rows_per_group;
     return (uint32_t)size_round_down(placement->resident_rows * (groups_done + 1) / (groups + 1),
                                      INTERLEAVED_ROWS);
 }

@@ -101,8 +101,8 @@ static void list_wave(const WeightStore *store, const CachedLayer *layer, Neuron
     for (; id < end && count < NEURON_WAVE && missing < max_missing; id++) {
         run->ids[count] = id;
         if (layer->mapped) {
-            count += run->wanted[id];
-        } else if (run->wanted[id] && policy->slot_of[id] != ON_DEVICE) {
+            count += run->selected[id];
+        } else if (run->selected[id] && policy->slot_of[id] != ON_DEVICE) {
             policy->scores[id]++;
             missing += policy->slot_of[id] == NO_SLOT;
             count++;

@@ -173,20 +173,20 @@ static void *run_reader_thread(void *argument) {
         RowRead *read = queue_claim(&reader->urgent);
         read = read != NULL ? read : queue_claim(&reader->read_ahead);
         if (read == NULL) {
-            os_sleep_on(&reader->wakeups, wakeups);
+            os_futex_wait(&reader->wakeups, wakeups);
             continue;
         }
         if (!atomic_load(&read->cancelled)) {
             read_row_group(read);
         }
         atomic_store(&read->done, 1);
-        os_wake(&read->done, 1);
+        os_futex_wake(&read->done, 1);
     }
 }
 
 static void wake_threads(Reader *reader, uint32_t count) {
     atomic_fetch_add(&reader->wakeups, 1);
-    os_wake(&reader->wakeups, count);
+    os_futex_wake(&reader->wakeups, count);
 }
 
 snug_status reader_create(Ledger *ledger, Reader **created, snug_error *error) {
@@ -236,7 +236,7 @@ void row_read_start(RowRead *read) {
 
 snug_status row_read_wait(RowRead *read, snug_error *error) {
     while (!row_read_is_done(read)) {
-        os_sleep_on(&read->done, 0);
+        os_futex_wait(&read->done, 0);
     }
     return result_check(&read->result, error);
 }

@@ -62,7 +62,7 @@ void ring_push_expert(ReadRing *ring, uint32_t id, const GraphExpert *expert,
         request.weight = &expert->matrices[i];
         request.rows.count = request.weight->rows;
         submit(ring, entry, request);
-        request.memory += piece_measure(request.weight, 0, request.rows.count).slot;
+        request.memory += row_group_measure(request.weight, 0, request.rows.count).slot;
     }
 }
 

@@ -87,9 +87,9 @@ static snug_status transpose_block(const Transpose *transpose, uint32_t first, u
     RowFormat before, part;
     (void)row_format_make(weight->format.type, transpose->first, 0, &before);
     (void)row_format_make(weight->format.type, transpose->count, 0, &part);
-    float values[NEURON_BLOCK][TURNED_OUTPUTS];
+    float values[NEURON_BLOCK][TRANSPOSED_OUTPUTS];
     for (uint32_t i = first; i < end; i++) {
-        uint8_t stored[TURNED_OUTPUTS * sizeof(double)];
+        uint8_t stored[TRANSPOSED_OUTPUTS * sizeof(double)];
         TRY(read_hot_row(transpose->layer, weight, i, transpose->first > 0 ? before.bytes : 0,
                          part.bytes, stored, error));
         row_unpack(&part, stored, values[i - first]);

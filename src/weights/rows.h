@@ -35,7 +35,7 @@ snug_status rows_gather_hot(const HotNeurons *layer, size_t matrix, uint32_t fir
                             uint8_t *out, snug_error *error);
 
 /* Writes rows [first, first + count) of the dense down matrix, which is the transpose of the stored
- * one, as F16 or F32. `first` is a multiple of TURNED_OUTPUTS, and `count` is at most that. */
+ * one, as F16 or F32. `first` is a multiple of TRANSPOSED_OUTPUTS, and `count` is at most that. */
 snug_status rows_transpose_hot(const HotNeurons *layer, WeightType type, uint32_t first,
                                uint32_t count, uint8_t *out, snug_error *error);
 

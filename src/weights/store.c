@@ -45,7 +45,7 @@ static snug_status load_vector(const WeightStore *store, const GraphVector *vect
             const uint8_t *row = store->staging + i * weight->format.bytes;
             if (vector->inverse_row_norms) {
                 /* PyTorch's normalize has the same lower bound on a row's length. */
-                out[first + i] = (float)(1 / fmax(row_length(&weight->format, row), 1e-12));
+                out[first + i] = (float)(1 / fmax(row_l2_norm(&weight->format, row), 1e-12));
             } else {
                 unpack_vector_row(vector, row, out + (first + i) * weight->format.columns);
             }
@@ -73,7 +73,7 @@ static snug_status load_vectors(WeightStore *store, snug_error *error) {
     for (uint32_t i = 0; i < graph->vector_count; i++) {
         store->vectors[i] = (const float *)next;
         TRY(load_vector(store, &graph->vectors[i], (float *)next, error));
-        next += held_vector_bytes(&graph->vectors[i]);
+        next += unpacked_vector_bytes(&graph->vectors[i]);
     }
     for (uint32_t i = 0; i < graph->matrix_count; i++) {
         if (graph->matrices[i].column_groups != NULL) {

@@ -3,7 +3,7 @@
 #ifndef SNUG_WEIGHTS_STORE_PARTS_H
 #define SNUG_WEIGHTS_STORE_PARTS_H
 
-#include "base/progress.h"
+#include "base/error.h"
 #include "weights/store.h"
 
 static inline snug_status store_report_loaded(WeightStore *store, uint64_t bytes,

@@ -23,7 +23,7 @@ static Ring timed_ring(const Plan *plan) {
     if (times_experts(plan)) {
         return plan->memory.transit;
     }
-    const Ring ring = plan->memory.reader;
+    const Ring ring = plan->memory.ring;
     return (Ring){(uint32_t)size_min(ring.slots, READER_THREADS), ring.slot_bytes};
 }
 
@@ -48,8 +48,8 @@ static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, ui
         const Placement *placement = &plan->placements[op_matrix(op)];
         for (uint32_t row = placement->resident_rows; row < weight->rows && *requested <= limit;) {
             TRY(discard_reads(ring, ring->shape.slots - 1, error));
-            const uint32_t end = ring_push_rows(ring, 0, weight, row, placement->piece_rows);
-            *requested += piece_measure(weight, row, end - row).read;
+            const uint32_t end = ring_push_rows(ring, 0, weight, row, placement->rows_per_group);
+            *requested += row_group_measure(weight, row, end - row).read;
             row = end;
         }
     } else if (op_experts(op) != NULL && times_experts(plan)) {

@@ -349,9 +349,9 @@ static void after_a_shortage_a_device_gets_less_and_its_driver_more(void **state
         plan_after_shortage(&ledger, &inputs, first, 0, 2 * GIB, 50 * MIB, &costlier, NULL),
         SNUG_OK);
     assert_true(smaller->fits && plan_uses_devices(smaller));
-    assert_int_equal(smaller->offload->choice.devices[0].budget_bytes, 150 * MIB);
+    assert_int_equal(smaller->device_plan->choice.devices[0].budget_bytes, 150 * MIB);
     assert_true(smaller->memory.use.weights > first->memory.use.weights);
-    assert_int_equal(costlier->offload->choice.devices[0].budget_bytes, GIB);
+    assert_int_equal(costlier->device_plan->choice.devices[0].budget_bytes, GIB);
     assert_int_equal(costlier->memory.peak_bytes, first->memory.peak_bytes + 50 * MIB);
     assert_int_equal(choice.devices[0].budget_bytes, GIB);
     plan_free(first);

@@ -54,7 +54,8 @@ static int set_up(void **state) {
     }
     assert_int_equal(reader_create(ledger, &fixture->reader, NULL), SNUG_OK);
     const Ring shape = {RING_MAX_SLOTS,
-                        EXPERT_MATRICES * piece_measure(fixture->experts->matrices, 0, ROWS).slot};
+                        EXPERT_MATRICES *
+                            row_group_measure(fixture->experts->matrices, 0, ROWS).slot};
     for (size_t i = 0; i < RINGS; i++) {
         fixture->sources[i] =
             (ReadSource){ledger, fixture->reader, &fixture->checkpoint, &fixture->read_bytes, NULL};

@@ -70,19 +70,20 @@ void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInpu
 
 /* Returns whether a matrix that follows a ReLU is faster in column-major order, where a zero input
  * skips a whole column. Only float types qualify: a quantised block spans many columns. */
-static inline bool cpu_may_hold_by_columns(const RowFormat *format) {
+static inline bool cpu_prefers_column_major(const RowFormat *format) {
     return format->type == TYPE_F32 || format->type == TYPE_F16 || format->type == TYPE_BF16;
 }
 
 /* Transposes `count` rows into rows `first` onward of `held`, a column-major
  * [columns][all_rows]. */
-void cpu_hold_by_columns(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
-                         uint32_t count, uint32_t all_rows, void *held);
+void cpu_store_column_major(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
+                            uint32_t count, uint32_t all_rows, void *held);
 
 /* Multiplies by a column-major matrix, skipping columns whose input is 0. For finite weights the
  * result equals MATMUL_PANEL's bit for bit. It needs no prepared input and no scratch. */
-void cpu_matmul_by_columns(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
-                           const void *held, uint32_t count, float *out, uint64_t out_stride);
+void cpu_matmul_column_major(const CpuBackend *cpu, const RowFormat *format,
+                             const MatmulInput *input, const void *held, uint32_t count, float *out,
+                             uint64_t out_stride);
 
 CpuScratchSize cpu_matmul_gated_scratch(const CpuKernels *kernels, const RowFormat *format,
                                         uint32_t tokens);
@@ -115,7 +116,7 @@ typedef struct NeuronsRun {
     uint32_t wave_count;
 
     /* cpu_neurons_begin points these arrays into the shared scratch. */
-    bool *wanted; /* [neurons]: whether any token selects the neuron */
+    bool *selected; /* [neurons]: whether any token selects the neuron */
     uint32_t *ids;
     const uint8_t **rows[NEURON_MATRICES]; /* [wave_count] weight rows, of any alignment */
     bool *firing;                 /* [wave_count]: whether the gate is positive for any token */
@@ -249,7 +250,7 @@ void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const Atten
 /* ---- Row by row. These use no scratch, and `out` may be the first input. ---- */
 
 /* Returns the largest absolute value, or NaN if any value is not finite. */
-float cpu_largest(const CpuBackend *cpu, const float *in, uint32_t count);
+float cpu_max_abs(const CpuBackend *cpu, const float *in, uint32_t count);
 void cpu_norm(const CpuBackend *cpu, const NormOp *norm, const float *scale, const float *bias,
               const float *in, float *out, uint32_t tokens, uint32_t width);
 void cpu_rope(const CpuBackend *cpu, const RopeOp *rope, const float *angles, uint32_t angle_width,
@@ -270,6 +271,6 @@ void cpu_scale_and_bias(const CpuBackend *cpu, const float *scale, const float *
                         uint32_t tokens, uint32_t width);
 
 /* Drops memory from the CPU's caches where it can, so that a timing sees main memory. */
-void cpu_evict(const void *memory, uint64_t bytes);
+void cpu_flush_caches(const void *memory, uint64_t bytes);
 
 #endif

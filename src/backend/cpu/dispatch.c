@@ -93,7 +93,7 @@ static bool has_unordered_flush(void) {
     return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_CLFLUSHOPT) != 0;
 }
 
-void cpu_evict(const void *memory, uint64_t bytes) {
+void cpu_flush_caches(const void *memory, uint64_t bytes) {
     const bool unordered = has_unordered_flush();
     for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
         const uint8_t *line = (const uint8_t *)memory + at;
@@ -106,14 +106,14 @@ void cpu_evict(const void *memory, uint64_t bytes) {
     _mm_mfence();
 }
 #elif defined(__aarch64__)
-void cpu_evict(const void *memory, uint64_t bytes) {
+void cpu_flush_caches(const void *memory, uint64_t bytes) {
     for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
         __asm__ volatile("dc civac, %0" : : "r"((const uint8_t *)memory + at) : "memory");
     }
     atomic_thread_fence(memory_order_seq_cst);
 }
 #else
-void cpu_evict(const void *memory, uint64_t bytes) {
+void cpu_flush_caches(const void *memory, uint64_t bytes) {
     (void)memory;
     (void)bytes;
 }

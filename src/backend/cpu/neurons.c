@@ -18,7 +18,7 @@ static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, uint8_t *bas
     const uint64_t count = neurons_count(run->layer);
     const uint64_t wave = size_min(count, NEURON_WAVE);
     uint64_t used = 0;
-    run->wanted = reserve(base, &used, count);
+    run->selected = reserve(base, &used, count);
     run->ids = reserve(base, &used, wave * sizeof *run->ids);
     run->firing = reserve(base, &used, wave);
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
@@ -87,7 +87,7 @@ void cpu_neurons_begin(NeuronsRun *run) {
     pool_run(run->cpu->pool, run->tokens, begin_token, run);
     const NeuronsRun local = *run;
     const uint64_t count = neurons_count(run->layer);
-    bool *restrict selected = memset(run->wanted, 0, count);
+    bool *restrict selected = memset(run->selected, 0, count);
     for (uint64_t token = 0; token < local.tokens; token++) {
         for (uint64_t id = 0; id < count; id++) {
             selected[id] |= score_keeps(&local, local.scores[token * count + id]);

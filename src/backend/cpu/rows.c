@@ -47,7 +47,7 @@ static void run_rows(const CpuBackend *cpu, RowArgs args, const float *in, float
     pool_run(cpu->pool, (uint32_t)size_div_up(tokens, args.task_tokens), row_task, &args);
 }
 
-float cpu_largest(const CpuBackend *cpu, const float *in, uint32_t count) {
+float cpu_max_abs(const CpuBackend *cpu, const float *in, uint32_t count) {
     return cpu->kernels->largest(in, count);
 }
 

@@ -141,8 +141,8 @@ static void transpose_task(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-void cpu_hold_by_columns(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
-                         uint32_t count, uint32_t all_rows, void *transposed) {
+void cpu_store_column_major(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
+                            uint32_t count, uint32_t all_rows, void *transposed) {
     TransposeArgs args = {format, rows,
                           (uint8_t *)transposed + first * (format->bytes / format->columns), count,
                           all_rows};
@@ -150,9 +150,9 @@ void cpu_hold_by_columns(Pool *pool, const RowFormat *format, const void *rows, 
              &args);
 }
 
-void cpu_matmul_by_columns(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
-                           const void *transposed, uint32_t count, float *out,
-                           uint64_t out_stride) {
+void cpu_matmul_column_major(const CpuBackend *cpu, const RowFormat *format,
+                             const MatmulInput *input, const void *transposed, uint32_t count,
+                             float *out, uint64_t out_stride) {
     RowFormat column;
     (void)row_format_make(format->type, count, 0, &column);
     for (uint64_t token = 0; token < input->tokens; token++) {

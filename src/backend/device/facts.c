@@ -164,7 +164,7 @@ static void put_device(Writer *out, const DeviceFacts *device) {
     put_flash(out, device);
 }
 
-bool record_write(const DeviceList *devices, Buffer *text) {
+bool device_record_write(const DeviceList *devices, Buffer *text) {
     Writer out = {.text = text};
     put(&out, "{\"version\": %d, \"devices\": [", RECORD_VERSION);
     for (uint32_t i = 0; i < devices->count; i++) {
@@ -266,9 +266,10 @@ static snug_status read_list(Arena *arena, File *file, DeviceList *devices, snug
     return SNUG_OK;
 }
 
-snug_status record_read(Ledger *ledger, const char *path, DeviceList *devices, snug_error *error) {
+snug_status device_record_read(Ledger *ledger, const char *path, DeviceList *devices,
+                               snug_error *error) {
     devices->count = 0;
-    devices->trouble[0] = '\0';
+    devices->failures[0] = '\0';
     Arena arena = {.ledger = ledger};
     File *file = NULL;
     snug_error cause;

@@ -75,7 +75,7 @@ typedef struct DeviceFacts {
 typedef struct DeviceList {
     uint32_t count;
     DeviceFacts items[DEVICE_MAX_COUNT];
-    char trouble[700]; /* a message about back ends whose probe failed, or empty */
+    char failures[700]; /* a message about back ends whose probe failed, or empty */
 } DeviceList;
 
 static inline bool bit_is_set(uint64_t bits, uint64_t index) {
@@ -103,9 +103,10 @@ uint64_t device_tensor_bytes(const DeviceFacts *device, WeightType type, uint64_
                              uint64_t rows);
 
 /* Appends the devices' facts as JSON, and a NUL. Returns false past the ledger's limit. */
-bool record_write(const DeviceList *devices, Buffer *text);
+bool device_record_write(const DeviceList *devices, Buffer *text);
 
 /* Reads such a record. A file that is missing or malformed gives SNUG_BAD_USAGE. */
-snug_status record_read(Ledger *ledger, const char *path, DeviceList *devices, snug_error *error);
+snug_status device_record_read(Ledger *ledger, const char *path, DeviceList *devices,
+                               snug_error *error);
 
 #endif

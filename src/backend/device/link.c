@@ -18,8 +18,7 @@ static bool find_module(char path[PATH_BYTES]) {
     if (chosen != NULL) {
         return chosen[0] != '\0' && snprintf(path, PATH_BYTES, "%s", chosen) < PATH_BYTES;
     }
-    return os_path_beside_code(MODULE_NAME, path, PATH_BYTES) &&
-           os_path_kind_of(path) == OS_PATH_FILE;
+    return os_module_path(MODULE_NAME, path, PATH_BYTES) && os_path_kind_of(path) == OS_PATH_FILE;
 }
 
 bool link_is_possible(void) {
@@ -29,7 +28,7 @@ bool link_is_possible(void) {
 
 /* Returns what the module has printed, with its white space collapsed into one line. */
 static const char *module_output(DeviceLink *link) {
-    char *const text = link->module.said;
+    char *const text = link->module.output_tail;
     char *end = text;
     for (const char *at = text; *at != '\0'; at++) {
         const bool blank = strchr(" \t\r\n", *at) != NULL;
@@ -91,7 +90,7 @@ snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error 
 void link_send(DeviceLink *link, const LinkRequest *request) {
     const WireRequest header = {request->kind, request->target,
                                 request->head_bytes + request->item_bytes};
-    link->module.said[0] = '\0';
+    link->module.output_tail[0] = '\0';
     (void)(os_child_send(&link->module, &header, sizeof header) != 0 ||
            os_child_send(&link->module, request->head, request->head_bytes) != 0 ||
            os_child_send(&link->module, request->items, request->item_bytes) != 0);
@@ -145,7 +144,7 @@ static snug_status probe_backend(DeviceLink *link, const char *backend, DeviceLi
 
 snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *error) {
     found->count = 0;
-    found->trouble[0] = '\0';
+    found->failures[0] = '\0';
     DeviceLink link;
     snug_status status = link_open(&link, 0, error);
     const WireGreeting installed = link.greeting;
@@ -162,8 +161,8 @@ snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *err
         fresh = false;
         snug_error cause;
         if (status == SNUG_OK && probe_backend(&link, backend, found, &cause) != SNUG_OK) {
-            const size_t used = strlen(found->trouble);
-            (void)snprintf(found->trouble + used, sizeof found->trouble - used,
+            const size_t used = strlen(found->failures);
+            (void)snprintf(found->failures + used, sizeof found->failures - used,
                            "%sggml's %.15s back end failed: %.400s", used > 0 ? "; " : "", backend,
                            cause.message);
         }

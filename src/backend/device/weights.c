@@ -2,7 +2,7 @@
 
 #include "backend/device/facts.h"
 #include "base/size.h"
-#include "format/packed/packed_layout.h"
+#include "format/packed/packed.h"
 #include "quant/blocks.h"
 #include "quant/grouped.h"
 
@@ -119,7 +119,7 @@ static bool to_blocks(const RowFormat *from, const uint8_t *row, WeightType to, 
     bool in_range = true;
     for (size_t column = 0; column < from->columns; column += BLOCK_VALUES, out += block_bytes) {
         const uint8_t *record = row + column / from->group * layout.record_bytes;
-        const GroupLine line = group_read(record, layout.record_bytes);
+        const GroupScale line = group_read(record, layout.record_bytes);
         const bool keeps_offset = to == TYPE_Q4_1;
         const int32_t shift = keeps_offset ? 0 : levels / 2 - record[0];
         uint32_t codes[BLOCK_VALUES];
@@ -209,5 +209,5 @@ bool weight_check_finite(WeightType type, const uint8_t *blocks, uint64_t bytes)
 }
 
 bool weight_check_gain(const RowFormat *format, const void *row) {
-    return !(row_length(format, row) > LONGEST_ROW);
+    return !(row_l2_norm(format, row) > LONGEST_ROW);
 }

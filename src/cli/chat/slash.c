@@ -1,7 +1,7 @@
 #include "cli/chat/slash.h"
 
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "cli/chat/answer.h"
 
 #include <stdio.h>

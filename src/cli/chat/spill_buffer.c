@@ -15,7 +15,7 @@ static int open_file(SpillBuffer *buffer) {
     int code = ENOENT;
     for (size_t i = 0; i < COUNT_OF(folders) && code != 0; i++) {
         if (folders[i] && *folders[i]) {
-            code = output_file_open_temporary(folders[i], &buffer->file);
+            code = os_output_open_temporary(folders[i], &buffer->file);
         }
     }
     buffer->has_file = code == 0;

@@ -33,7 +33,7 @@ void transcript_clear(Transcript *transcript) {
                           transcript->system.object.offset + transcript->system.object.length);
     spill_buffer_release(&transcript->turns);
     spill_buffer_release(&transcript->members);
-    transcript->file = transcript->refused_file = (OsFileFacts){0};
+    transcript->file = transcript->refused_file = (OsFileInfo){0};
 }
 
 size_t transcript_count(const Transcript *transcript) {

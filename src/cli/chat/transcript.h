@@ -37,8 +37,8 @@ typedef struct Transcript {
     SpillBuffer
         members; /* a loaded file's other top-level members, as text that is ready to save */
     StoredMessage system;
-    OsFileFacts file;         /* the file last loaded or saved, as it was at that time */
-    OsFileFacts refused_file; /* another chat's file, which /save has refused once to replace */
+    OsFileInfo file;         /* the file last loaded or saved, as it was at that time */
+    OsFileInfo refused_file; /* another chat's file, which /save has refused once to replace */
 } Transcript;
 
 Transcript transcript_create(Ledger *ledger);

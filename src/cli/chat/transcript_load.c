@@ -294,8 +294,8 @@ static bool take_stream(Loader *loader, TextStream *source) {
 }
 
 static snug_status read_open_file(Loader *loader, OsFile file, const char *path) {
-    OsFileFacts facts;
-    if (os_file_describe(file, &facts) != 0 || !facts.regular) {
+    OsFileInfo facts;
+    if (os_file_describe(file, &facts) != 0 || !facts.is_regular) {
         return FAIL_VERBATIM(loader->error, SNUG_BAD_USAGE, "%.800s is not a file", path);
     }
     if (loader->transcript) {

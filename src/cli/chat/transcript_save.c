@@ -8,7 +8,7 @@
 
 typedef struct Saver {
     const char *path;
-    OutputFile draft;
+    OsOutputFile draft;
     uint64_t written;
     snug_error *error;
 } Saver;
@@ -57,10 +57,10 @@ static snug_status write_draft(Saver *saver, const Transcript *transcript) {
         TRY(put_span(saver, later, &transcript->json, turn.answer.object));
     }
     TRY(put_text(saver, text_of("\n    ]\n}\n")));
-    return check_write(saver, output_file_replace(&saver->draft));
+    return check_write(saver, os_output_replace(&saver->draft));
 }
 
-static bool is_same_version(const OsFileFacts *a, const OsFileFacts *b) {
+static bool is_same_version(const OsFileInfo *a, const OsFileInfo *b) {
     return os_file_id_equals(a->id, b->id) && a->size == b->size &&
            a->modified_ns == b->modified_ns;
 }
@@ -69,12 +69,12 @@ static bool is_same_version(const OsFileFacts *a, const OsFileFacts *b) {
  * /save in place of /load, or after /clear, destroy another chat without a confirmation. */
 static snug_status check_overwrite(Transcript *transcript, const char *path, const char *resolved,
                                    bool confirms, snug_error *error) {
-    OsFileFacts existing;
+    OsFileInfo existing;
     if (os_path_describe(resolved, false, &existing) != 0 ||
-        (existing.regular && existing.size == 0)) {
+        (existing.is_regular && existing.size == 0)) {
         return SNUG_OK;
     }
-    if (!existing.regular || !transcript_is_saved_at(transcript->json.ledger, resolved)) {
+    if (!existing.is_regular || !transcript_is_saved_at(transcript->json.ledger, resolved)) {
         return FAIL_VERBATIM(
             error, SNUG_BAD_USAGE,
             "%.800s is not a saved conversation that this Snug can load, so it stays; "
@@ -97,11 +97,11 @@ snug_status transcript_save(Transcript *transcript, const char *path, bool confi
                             snug_error *error) {
     Saver saver = {.path = path, .error = error};
     char resolved[OS_PATH_BYTES];
-    TRY(check_write(&saver, output_file_follow_links(path, resolved)));
+    TRY(check_write(&saver, os_output_follow_links(path, resolved)));
     TRY(check_overwrite(transcript, path, resolved, confirms, error));
-    TRY(check_write(&saver, output_file_create_replacement(resolved, 0600, &saver.draft)));
+    TRY(check_write(&saver, os_output_create_replacement(resolved, 0600, &saver.draft)));
     const snug_status status = write_draft(&saver, transcript);
-    output_file_close(&saver.draft);
+    os_output_close(&saver.draft);
     if (status == SNUG_OK) {
         (void)os_path_describe(path, true, &transcript->file);
     }

@@ -1,5 +1,5 @@
 /* snug bench: llama-bench's two tests, of prefill (pp) and decode (tg), on random tokens. */
-#include "base/progress.h"
+#include "base/error.h"
 #include "base/size.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/tally.h"

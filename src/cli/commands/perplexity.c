@@ -1,6 +1,6 @@
 /* snug perplexity. It follows llama-perplexity's method, so that the two figures are comparable:
  * the text is cut into chunks of one context, and each chunk's second half is scored. */
-#include "base/progress.h"
+#include "base/error.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/tally.h"
 #include "cli/input/prompt.h"

@@ -21,8 +21,8 @@ typedef struct Service {
     ErrorText no_chat;     /* why the model has no usable chat template */
     bool lacks_descriptors;
     char name[MAX_NAME_BYTES + 1];
-    char
-        generated_key[MADE_KEY_LENGTH + 1]; /* empty unless the server had to generate an API key */
+    char generated_key[GENERATED_KEY_LENGTH +
+                       1]; /* empty unless the server had to generate an API key */
 } Service;
 
 static snug_status plan_for(Cli *cli, const ServerOptions *server_options, snug_plan **plan,
@@ -141,7 +141,7 @@ static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1], snug_err
         return FAIL(error, SNUG_BAD_USAGE, "--alias takes a name of 1 to %d bytes", MAX_NAME_BYTES);
     }
     const char *source = alias ? alias : cli->options.model;
-    const bool is_path = !alias && os_path_describe(source, true, &(OsFileFacts){0}) == 0;
+    const bool is_path = !alias && os_path_describe(source, true, &(OsFileInfo){0}) == 0;
     const TextView text = is_path ? setup_base_name(source) : text_of(source);
     snprintf(name, MAX_NAME_BYTES + 1, "%.*s", (int)text.length, text.data);
     return SNUG_OK;
@@ -159,7 +159,7 @@ static void announce(Cli *cli, const Service *service) {
     const ServedModel *served = &setup->served;
     const OsListener *listener = &setup->listener;
     if (!served->chat) {
-        cli_note(cli, "only /v1/completions will answer: %s", served->no_chat);
+        cli_note(cli, "only /v1/completions will answer: %s", served->chat_error);
     }
     if (service->generated_key[0]) {
         cli_note(cli, "other machines can connect, so requests need a key. --api-key-file sets one "
@@ -185,13 +185,13 @@ static snug_status load(Cli *cli, Service *service, snug_error *error) {
     setup->served = (ServedModel){.model = cli->model,
                                   .plan = cli_plan(cli),
                                   .chat = cli->chat,
-                                  .no_chat = service->no_chat.text,
+                                  .chat_error = service->no_chat.text,
                                   .name = service->name,
                                   .name_required = cli->options.alias != NULL,
                                   .defaults = setup_generate_options(cli),
                                   .seeded = cli->options.seed >= 0,
                                   .session = cli->session,
-                                  .started = time(NULL)};
+                                  .loaded_at = time(NULL)};
     return SNUG_OK;
 }
 
@@ -237,7 +237,7 @@ static snug_status fit_descriptors(Cli *cli, Service *service, snug_error *error
 static snug_status load_and_serve(Cli *cli, Service *service, snug_error *error) {
     ServerSetup *setup = &service->setup;
     if (!setup->listener.is_loopback && setup->access.key_count == 0 && !cli->options.no_api_key) {
-        TRY(access_make_key(&setup->access, service->generated_key, error));
+        TRY(access_generate_key(&setup->access, service->generated_key, error));
     }
     TRY(load(cli, service, error));
     TRY(fit_descriptors(cli, service, error));
@@ -259,8 +259,8 @@ snug_status command_serve(Cli *cli, snug_error *error) {
     Service service = {.cli = cli,
                        .setup = {.timeout_seconds = (uint32_t)flags->timeout,
                                  .logs_requests = flags->log_requests,
-                                 .stop_asked = os_interrupt_signal,
-                                 .note = note,
+                                 .stop_requested = os_interrupt_signal,
+                                 .write_log = note,
                                  .reopen = reopen,
                                  .user = &service}};
     os_descriptors_raise_limit();

@@ -1,7 +1,7 @@
 #include "cli/output/logits_file.h"
 
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "os/terminal.h"
 
 #include <errno.h>
@@ -21,14 +21,14 @@ typedef union FileStart {
 } FileStart;
 
 static bool path_names_file(const char *path, OsFileId id) {
-    OsFileFacts facts;
+    OsFileInfo facts;
     return path && os_path_describe(path, true, &facts) == 0 && os_file_id_equals(facts.id, id);
 }
 
 /* Whether `path` leads to the file or pipe behind `stream`. A device can be shared, so it does not
  * count. */
 static bool path_names_stream(const char *path, FILE *stream) {
-    OsFileFacts facts;
+    OsFileInfo facts;
     return os_file_describe(os_stdio_file(stream), &facts) == 0 && !facts.is_device &&
            path_names_file(path, facts.id);
 }
@@ -71,7 +71,7 @@ static bool is_in_checkpoint(const char *path) {
     folder_of(path, folder);
     snprintf(config, sizeof config, "%sconfig.json", folder);
     return ends_caseless(folder, "/blobs/") ||
-           os_path_describe(config, true, &(OsFileFacts){0}) == 0;
+           os_path_describe(config, true, &(OsFileInfo){0}) == 0;
 }
 
 typedef struct FileSearch {
@@ -111,7 +111,7 @@ static bool model_has_file(const snug_model *model, OsFileId target) {
 }
 
 /* The logits of an earlier run never count as a model's file, wherever they are. */
-static bool is_model_file(const Cli *cli, const char *path, const OsFileFacts *facts) {
+static bool is_model_file(const Cli *cli, const char *path, const OsFileInfo *facts) {
     FileStart start = {0};
     size_t got = 0;
     OsFile file;
@@ -129,8 +129,8 @@ static bool is_model_file(const Cli *cli, const char *path, const OsFileFacts *f
 }
 
 static snug_status check_overwrite(const Cli *cli, const char *path, snug_error *error) {
-    OsFileFacts facts;
-    if (os_path_describe(path, true, &facts) != 0 || !facts.regular) {
+    OsFileInfo facts;
+    if (os_path_describe(path, true, &facts) != 0 || !facts.is_regular) {
         return SNUG_OK;
     }
     if (path_names_file(cli->options.prompt_file, facts.id) || path_names_stream(path, stdin)) {
@@ -150,18 +150,18 @@ static snug_status check_overwrite(const Cli *cli, const char *path, snug_error 
 
 /* Returns 0 or an errno value. */
 static int open_path(LogitsFile *file, const char *path) {
-    int code = output_file_follow_links(path, file->resolved);
+    int code = os_output_follow_links(path, file->resolved);
     if (code != 0) {
         return code;
     }
-    OsFileFacts existing;
+    OsFileInfo existing;
     const bool exists = os_path_describe(file->resolved, false, &existing) == 0;
-    file->is_regular = !exists || existing.regular;
+    file->is_regular = !exists || existing.is_regular;
     if (!file->is_regular) {
         return os_stream_open_output(path, &file->handle);
     }
-    code = output_file_create_replacement(file->resolved, exists ? existing.permissions : 0666,
-                                          &file->draft);
+    code = os_output_create_replacement(file->resolved, exists ? existing.permissions : 0666,
+                                        &file->draft);
     file->handle = file->draft.handle;
     return code;
 }
@@ -208,12 +208,12 @@ snug_status logits_file_close(LogitsFile *file, Cli *cli, snug_status status, bo
     int code = was_stopped ? 0 : file->write_errno;
     if (file->is_regular) {
         if (status == SNUG_OK && code == 0 && is_complete) {
-            code = output_file_replace(&file->draft);
+            code = os_output_replace(&file->draft);
         } else if (status == SNUG_OK && code == 0 && !cli->json) {
             cli_note(cli, "the run was cut short, so its logits are not written to %.800s",
                      file->path);
         }
-        output_file_close(&file->draft);
+        os_output_close(&file->draft);
     } else if (file->path && !file->is_standard_output) {
         const int close_code = os_file_close(file->handle);
         code = code != 0 ? code : close_code;

@@ -11,7 +11,7 @@ typedef struct LogitsFile {
     bool is_standard_output;
     bool is_regular; /* false for a pipe, a device or an open descriptor, which has no draft */
     char resolved[OS_PATH_BYTES];
-    OutputFile draft;
+    OsOutputFile draft;
     int write_errno;
 } LogitsFile;
 

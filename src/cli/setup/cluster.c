@@ -1,6 +1,6 @@
 #include "cli/setup/cluster.h"
 
-#include "base/affix.h"
+#include "base/text_view.h"
 #include "cli/setup/setup.h"
 #include "os/interrupt.h"
 #include "os/launcher.h"

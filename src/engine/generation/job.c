@@ -1,10 +1,10 @@
 #include "engine/generation/job.h"
 
-#include "base/progress.h"
+#include "base/error.h"
 #include "engine/session.h"
 #include "os/thread.h"
 #include "runtime/cache_range.h"
-#include "sampling/suppressed_tokens.h"
+#include "sampling/sampling_settings.h"
 
 /* Covers the session's own struct, its thread pool and the rounding of small allocations. */
 #define SESSION_STRUCT_BYTES (128 * KIB)

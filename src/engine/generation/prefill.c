@@ -1,6 +1,6 @@
 #include "engine/generation/prefill.h"
 
-#include "base/progress.h"
+#include "base/error.h"
 
 #include <string.h>
 

@@ -178,7 +178,7 @@ static void write_group(const GroupSource *source, const GroupValues *values, ui
             const float offset = source->kind == PACKING_GPTQ_EARLY
                                      ? float_at(&source->zeros, row, 0)
                                      : values->scales[row] * (float)values->zeros[row];
-            const GroupLine line = {values->scales[row], -offset};
+            const GroupScale line = {values->scales[row], -offset};
             memcpy(out + row * pitch, &line, sizeof line);
         }
         return;

@@ -1,6 +1,6 @@
 /* Checks a checkpoint's quantisation settings, and finds what the tensors' shapes cannot show. */
-#include "base/affix.h"
 #include "base/size.h"
+#include "base/text_view.h"
 #include "format/packed/packed.h"
 #include "quant/grouped.h"
 

@@ -1,6 +1,6 @@
 /* Reads the files of torch.save. A pickle describes the tensors as views of storages. The container
  * is a zip archive or, in the legacy format, a run of pickles and then the storages. */
-#include "base/affix.h"
+#include "base/text_view.h"
 #include "format/diagnosis.h"
 #include "format/directory.h"
 #include "format/parsing.h"

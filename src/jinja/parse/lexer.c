@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/affix.h"
+#include "base/text_view.h"
 #include "jinja/parse/syntax.h"
 
 typedef struct Lexer {

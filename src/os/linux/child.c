@@ -113,7 +113,7 @@ int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, b
 
 /* Reads what the child has printed, and keeps the end of it. */
 static void capture_output(OsChild *child) {
-    char chunk[sizeof child->said / 2];
+    char chunk[sizeof child->output_tail / 2];
     const ssize_t got = read(child->output, chunk, sizeof chunk);
     if (got <= 0) {
         if (got == 0 || errno != EINTR) {
@@ -121,12 +121,12 @@ static void capture_output(OsChild *child) {
         }
         return;
     }
-    const size_t length = strlen(child->said);
-    const size_t room = sizeof child->said - 1 - (size_t)got;
+    const size_t length = strlen(child->output_tail);
+    const size_t room = sizeof child->output_tail - 1 - (size_t)got;
     const size_t kept = length < room ? length : room;
-    memmove(child->said, child->said + length - kept, kept);
-    memcpy(child->said + kept, chunk, (size_t)got);
-    child->said[kept + (size_t)got] = '\0';
+    memmove(child->output_tail, child->output_tail + length - kept, kept);
+    memcpy(child->output_tail + kept, chunk, (size_t)got);
+    child->output_tail[kept + (size_t)got] = '\0';
 }
 
 /* WNOWAIT leaves the exit status for os_child_stop to collect. */
@@ -232,7 +232,7 @@ int os_child_send(OsChild *child, const void *data, size_t bytes) {
     return 0;
 }
 
-void os_child_settle(bool verbose) {
+void os_child_init(bool verbose) {
     (void)signal(SIGINT, SIG_IGN);
     (void)signal(SIGTERM, SIG_IGN);
     if (!verbose) {

@@ -6,11 +6,11 @@
 #include <time.h>
 #include <unistd.h>
 
-void os_sleep_on(_Atomic uint32_t *word, uint32_t seen) {
+void os_futex_wait(_Atomic uint32_t *word, uint32_t seen) {
     (void)syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
 }
 
-void os_sleep_on_for(_Atomic uint32_t *word, uint32_t seen, double seconds) {
+void os_futex_wait_for(_Atomic uint32_t *word, uint32_t seen, double seconds) {
     const time_t whole = (time_t)seconds;
     const struct timespec limit = {whole, (long)((seconds - (double)whole) * 1e9)};
     (void)syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &limit, NULL, 0);
@@ -18,9 +18,9 @@ void os_sleep_on_for(_Atomic uint32_t *word, uint32_t seen, double seconds) {
 
 void os_sleep(double seconds) {
     _Atomic uint32_t unchanging = 0;
-    os_sleep_on_for(&unchanging, 0, seconds);
+    os_futex_wait_for(&unchanging, 0, seconds);
 }
 
-void os_wake(_Atomic uint32_t *word, uint32_t sleepers) {
+void os_futex_wake(_Atomic uint32_t *word, uint32_t sleepers) {
     (void)syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, sleepers, NULL, NULL, 0);
 }

@@ -74,7 +74,7 @@ static char *end_of_prefix(char *folder, bool is_library) {
     return last != NULL && (is_library || strcmp(last, "/bin") == 0) ? last : NULL;
 }
 
-bool os_path_beside_code(const char *name, char *path, size_t capacity) {
+bool os_module_path(const char *name, char *path, size_t capacity) {
     static const char anchor = 0;
     const char *code = os_library_path_of(&anchor);
     const bool is_library = code != NULL && strstr(code, "libsnug.so") != NULL;

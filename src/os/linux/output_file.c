@@ -20,13 +20,13 @@ static int require_absent(const char *path) {
     return errno == ENOENT ? 0 : errno;
 }
 
-static int name_draft(const OutputFile *out, char draft[OS_PATH_BYTES]) {
+static int name_draft(const OsOutputFile *out, char draft[OS_PATH_BYTES]) {
     const int length = snprintf(draft, OS_PATH_BYTES, "%s.%d.partial", out->path, gettid());
     return length < OS_PATH_BYTES ? 0 : ENAMETOOLONG;
 }
 
-int output_file_create_replacement(const char *path, unsigned mode, OutputFile *out) {
-    *out = (OutputFile){.path = path, .handle = OS_NO_FILE, .folder = "."};
+int os_output_create_replacement(const char *path, unsigned mode, OsOutputFile *out) {
+    *out = (OsOutputFile){.path = path, .handle = OS_NO_FILE, .folder = "."};
     const char *slash = strrchr(path, '/');
     if (slash) {
         snprintf(out->folder, sizeof out->folder, "%.*s", (int)(slash - path + 1), path);
@@ -43,16 +43,16 @@ int output_file_create_replacement(const char *path, unsigned mode, OutputFile *
     return code != 0 ? code : file_adopt(&out->handle, open(out->draft, flags, mode));
 }
 
-int output_file_create_scratch(const char *path, OutputFile *out) {
-    return output_file_create_replacement(path, 0666, out);
+int os_output_create_scratch(const char *path, OsOutputFile *out) {
+    return os_output_create_replacement(path, 0666, out);
 }
 
-int output_file_create(const char *path, OutputFile *out) {
+int os_output_create(const char *path, OsOutputFile *out) {
     const int code = require_absent(path);
-    return code != 0 ? code : output_file_create_scratch(path, out);
+    return code != 0 ? code : os_output_create_scratch(path, out);
 }
 
-void output_file_draft_path(const OutputFile *out, char path[OS_PATH_BYTES]) {
+void os_output_draft_path(const OsOutputFile *out, char path[OS_PATH_BYTES]) {
     if (out->draft[0]) {
         memcpy(path, out->draft, OS_PATH_BYTES);
     } else {
@@ -62,7 +62,7 @@ void output_file_draft_path(const OutputFile *out, char path[OS_PATH_BYTES]) {
 
 /* Names the draft without replacing a file. link and renameat2 do that atomically, but each fails
  * on some network or FUSE file system. The plain rename that follows them can lose a race. */
-static int rename_draft(OutputFile *out) {
+static int rename_draft(OsOutputFile *out) {
     if (link(out->draft, out->path) == 0) {
         return 0;
     }
@@ -73,13 +73,13 @@ static int rename_draft(OutputFile *out) {
     return code != 0 ? code : os_path_rename(out->draft, out->path);
 }
 
-static int link_unnamed(const OutputFile *out, const char *name) {
+static int link_unnamed(const OsOutputFile *out, const char *name) {
     char self[OS_PATH_BYTES];
-    output_file_draft_path(out, self);
+    os_output_draft_path(out, self);
     return errno_of(linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW));
 }
 
-int output_file_publish(OutputFile *out) {
+int os_output_publish(OsOutputFile *out) {
     const int code = os_file_sync(out->handle);
     if (code != 0 || out->draft[0]) {
         return code != 0 ? code : rename_draft(out);
@@ -88,7 +88,7 @@ int output_file_publish(OutputFile *out) {
 }
 
 /* A link cannot replace a file, so a nameless draft first gets a temporary name. */
-int output_file_replace(OutputFile *out) {
+int os_output_replace(OsOutputFile *out) {
     int code = os_file_sync(out->handle);
     if (code == 0 && !out->draft[0]) {
         char draft[OS_PATH_BYTES];
@@ -101,7 +101,7 @@ int output_file_replace(OutputFile *out) {
     return code != 0 ? code : os_path_rename(out->draft, out->path);
 }
 
-void output_file_close(OutputFile *out) {
+void os_output_close(OsOutputFile *out) {
     (void)os_file_close(out->handle);
     if (out->draft[0]) {
         (void)os_path_remove(out->draft);
@@ -109,13 +109,13 @@ void output_file_close(OutputFile *out) {
 }
 
 int os_path_write_file(const char *path, const void *data, size_t bytes) {
-    OutputFile out;
+    OsOutputFile out;
     int code = os_path_make_parents(path);
-    code = code ? code : output_file_create_replacement(path, 0666, &out);
+    code = code ? code : os_output_create_replacement(path, 0666, &out);
     if (code == 0) {
         code = os_file_write(out.handle, 0, data, bytes);
-        code = code ? code : output_file_replace(&out);
-        output_file_close(&out);
+        code = code ? code : os_output_replace(&out);
+        os_output_close(&out);
     }
     return code;
 }
@@ -127,7 +127,7 @@ static bool is_ordinary_link(const char *path) {
            (stat(DESCRIPTORS, &descriptors) != 0 || descriptors.st_dev != entry.st_dev);
 }
 
-int output_file_follow_links(const char *path, char resolved[OS_PATH_BYTES]) {
+int os_output_follow_links(const char *path, char resolved[OS_PATH_BYTES]) {
     if (snprintf(resolved, OS_PATH_BYTES, "%s", path) >= OS_PATH_BYTES) {
         return ENAMETOOLONG;
     }
@@ -146,7 +146,7 @@ int output_file_follow_links(const char *path, char resolved[OS_PATH_BYTES]) {
     return path[0] != '\0' ? 0 : ENOENT;
 }
 
-int output_file_open_temporary(const char *folder, OsFile *file) {
+int os_output_open_temporary(const char *folder, OsFile *file) {
     char path[OS_PATH_BYTES];
     if (snprintf(path, sizeof path, "%s/snug-XXXXXX", folder) >= (int)sizeof path) {
         return ENAMETOOLONG;

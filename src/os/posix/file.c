@@ -35,23 +35,23 @@ static int64_t nanoseconds(struct timespec time) {
 }
 
 /* `result` is that of the stat call which filled `raw`. */
-static int convert_stat(int result, const struct stat *raw, OsFileFacts *facts) {
+static int convert_stat(int result, const struct stat *raw, OsFileInfo *facts) {
     if (result != 0) {
         return errno;
     }
-    *facts = (OsFileFacts){.id = {raw->st_dev, raw->st_ino},
-                           .size = (uint64_t)raw->st_size,
-                           .modified_ns = nanoseconds(raw->st_mtim),
-                           .changed_ns = nanoseconds(raw->st_ctim),
-                           .links = raw->st_nlink,
-                           .permissions = raw->st_mode & 0777,
-                           .regular = S_ISREG(raw->st_mode),
-                           .is_folder = S_ISDIR(raw->st_mode),
-                           .is_device = S_ISCHR(raw->st_mode)};
+    *facts = (OsFileInfo){.id = {raw->st_dev, raw->st_ino},
+                          .size = (uint64_t)raw->st_size,
+                          .modified_ns = nanoseconds(raw->st_mtim),
+                          .changed_ns = nanoseconds(raw->st_ctim),
+                          .links = raw->st_nlink,
+                          .permissions = raw->st_mode & 0777,
+                          .is_regular = S_ISREG(raw->st_mode),
+                          .is_folder = S_ISDIR(raw->st_mode),
+                          .is_device = S_ISCHR(raw->st_mode)};
     return 0;
 }
 
-int os_file_describe(OsFile file, OsFileFacts *facts) {
+int os_file_describe(OsFile file, OsFileInfo *facts) {
     struct stat raw;
     return convert_stat(fstat(file.native, &raw), &raw, facts);
 }
@@ -147,23 +147,23 @@ int os_stream_write(OsFile file, const void *data, size_t bytes) {
     return 0;
 }
 
-int os_path_describe(const char *path, bool follow_links, OsFileFacts *facts) {
+int os_path_describe(const char *path, bool follow_links, OsFileInfo *facts) {
     struct stat raw;
     return convert_stat(follow_links ? stat(path, &raw) : lstat(path, &raw), &raw, facts);
 }
 
 OsPathKind os_path_kind_of(const char *path) {
-    OsFileFacts facts = {0};
+    OsFileInfo facts = {0};
     const int code = os_path_describe(path, true, &facts);
     if (code == ENOENT || code == ENOTDIR || code == ELOOP || code == ENAMETOOLONG) {
         return os_path_describe(path, false, &facts) == 0 ? OS_PATH_DANGLING_LINK : OS_PATH_ABSENT;
     }
-    return facts.regular ? OS_PATH_FILE : facts.is_folder ? OS_PATH_FOLDER : OS_PATH_OTHER;
+    return facts.is_regular ? OS_PATH_FILE : facts.is_folder ? OS_PATH_FOLDER : OS_PATH_OTHER;
 }
 
 uint64_t os_path_file_bytes(const char *path) {
-    OsFileFacts facts = {0};
-    return os_path_describe(path, true, &facts) == 0 && facts.regular ? facts.size : 0;
+    OsFileInfo facts = {0};
+    return os_path_describe(path, true, &facts) == 0 && facts.is_regular ? facts.size : 0;
 }
 
 int os_path_resolve(const char *path, char resolved[OS_PATH_BYTES]) {

@@ -1,7 +1,7 @@
 #include "plan/cluster/division.h"
 
 #include "base/size.h"
-#include "plan/host/ladder.h"
+#include "plan/host/search.h"
 
 #include <math.h>
 
@@ -25,7 +25,7 @@ typedef struct BestStart {
 typedef struct Divider {
     Ledger *ledger;
     const LayerCuts *cuts;
-    const StageOffer *capacities;
+    const RankCapacity *capacities;
     uint32_t stages, context;
     LayerBytes *layer_bytes;
     BestStart *best_starts; /* the dynamic program's table, by stage and end layer */
@@ -43,7 +43,7 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
                        sizer_init(&sizer, divider->ledger, &alone);
     if (ready) {
         const Footprint footprint =
-            footprint_resident(&sizer, &alone, shape_of(request, divider->context, LEAST_BATCH));
+            footprint_resident(&sizer, &alone, plan_shape(request, divider->context, MIN_BATCH));
         LayerBytes *bytes = &divider->layer_bytes[layer];
         bytes->working_bytes = footprint.peak_bytes - footprint.use.weights - footprint.use.cache;
         bytes[1].weight_bytes = size_add(bytes->weight_bytes, footprint.use.weights);
@@ -55,7 +55,7 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
 }
 
 static StageCost stage_cost(const Divider *divider, uint32_t stage, uint32_t first, uint32_t end) {
-    const StageOffer *capacity = &divider->capacities[stage];
+    const RankCapacity *capacity = &divider->capacities[stage];
     const LayerBytes *layer_bytes = divider->layer_bytes;
     const uint64_t working =
         size_max(layer_bytes[first].working_bytes, layer_bytes[end - 1].working_bytes);
@@ -120,7 +120,7 @@ static snug_status divide(Divider *divider, const PlanRequest *request, uint32_t
 }
 
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
-                            const StageOffer *capacities, uint32_t stages, uint32_t *first_layers,
+                            const RankCapacity *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error) {
     uint32_t parts = 0;
     for (uint32_t layer = 0; layer < cuts->layers; layer++) {
@@ -144,7 +144,7 @@ snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanReq
                              ? SNUG_OK
                              : FAIL_MEMORY(ledger, "the plan", error);
     /* Like the planner for one machine, this shortens the context before it streams weights. */
-    const LadderContexts ladder = ladder_list_contexts(request);
+    const ContextTargets ladder = search_context_targets(request);
     const uint32_t contexts[] = {ladder.useful, ladder.lean, ladder.least};
     for (size_t i = 0; status == SNUG_OK && i < COUNT_OF(contexts); i++) {
         divider.context = contexts[i];

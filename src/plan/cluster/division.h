@@ -6,15 +6,15 @@
 #include "plan/cluster/share.h"
 #include "plan/plan.h"
 
-typedef struct StageOffer {
+typedef struct RankCapacity {
     uint64_t room_bytes;  /* the memory that the rank has for its runtime */
     uint64_t token_bytes; /* what each token of context takes out of that room */
     double speed;         /* relative to the other ranks; above 0 */
-} StageOffer;
+} RankCapacity;
 
 /* `request` is for the whole model. Writes each stage's first layer, then the layer count. */
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
-                            const StageOffer *capacities, uint32_t stages, uint32_t *first_layers,
+                            const RankCapacity *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);
 
 #endif

@@ -59,10 +59,10 @@ static snug_status refuse(const DeviceList *found, const char *problem, snug_err
         const size_t used = strlen(names);
         (void)snprintf(names + used, sizeof names - used, "%s, ", found->items[i].name);
     }
-    const bool troubled = found->trouble[0] != '\0';
+    const bool troubled = found->failures[0] != '\0';
     return FAIL(error, troubled ? SNUG_FAILED : SNUG_BAD_USAGE,
-                "%s%s%.600s. --device takes: %snone", problem, troubled ? "; " : "", found->trouble,
-                names);
+                "%s%s%.600s. --device takes: %snone", problem, troubled ? "; " : "",
+                found->failures, names);
 }
 
 static snug_status add_named(const DeviceList *found, const char *name, int length,

@@ -118,7 +118,7 @@ static void count_matrix(const Tally *tally, const Weight *weight, const WireTen
 }
 
 static void count_matmul(const Tally *tally, const Op *op, const WireTensor *held) {
-    const Graph *graph = tally->workload->cut->graph;
+    const Graph *graph = tally->workload->view->graph;
     const Weight *weight = &graph->matrices[op->matmul.matrix];
     const uint64_t tokens = rows_of(tally->workload, graph->values[op->out]);
     count_matrix(tally, weight, &held[HELD_MATRIX], tokens);
@@ -130,10 +130,10 @@ static void count_matmul(const Tally *tally, const Op *op, const WireTensor *hel
 }
 
 static void count_experts(const Tally *tally, const Op *op, const WireTensor *held) {
-    const Graph *graph = tally->workload->cut->graph;
+    const Graph *graph = tally->workload->view->graph;
     const ExpertsOp *experts = &op->experts;
     const uint64_t tokens = rows_of(tally->workload, graph->values[op->out]);
-    const uint64_t chosen = tokens * op_experts_used(tally->workload->cut->graph, op);
+    const uint64_t chosen = tokens * op_experts_used(tally->workload->view->graph, op);
     require_ability(tally, ABILITY_ROUTE);
     require_ability(tally, device_activation_ability(experts->function));
     require(tally, experts->function != ACTIVATION_SIGMOID, "cannot gate experts by a sigmoid");
@@ -154,7 +154,7 @@ static void count_experts(const Tally *tally, const Op *op, const WireTensor *he
 }
 
 static void count_neurons(const Tally *tally, const Op *op, const WireTensor *held) {
-    const Graph *graph = tally->workload->cut->graph;
+    const Graph *graph = tally->workload->view->graph;
     const GraphNeurons *layer = op_neurons(graph, op);
     const uint64_t tokens = rows_of(tally->workload, graph->values[op->out]);
     const uint64_t hot = workload_hot_count(tally->workload, op);
@@ -210,7 +210,7 @@ static void count_delta_net(const Tally *tally, const DeltaNetOp *net) {
 }
 
 static void count_activate(const Tally *tally, const Op *op) {
-    const GraphValue *values = tally->workload->cut->graph->values;
+    const GraphValue *values = tally->workload->view->graph->values;
     const GraphValue in = values[op->in[0]];
     const bool alike = op->in[1] != NO_ID && in.width == values[op->out].width;
     require_ability(tally, device_activation_ability(op->activate));
@@ -233,12 +233,12 @@ static void count_attention(const Tally *tally, const Op *op) {
     const AttentionOp *attention = &op->attention;
     const CacheTypes types = workload->cache;
     const uint64_t cells = device_cache_cells(workload, attention);
-    const uint32_t mask = view_mask(workload->cut, op);
+    const uint32_t mask = view_mask(workload->view, op);
     float max_bias;
     float factor;
     require(tally, mask < WIRE_MAX_MASKS, "takes at most %d sizes of window", WIRE_MAX_MASKS);
     require(tally, alibi_as_series(attention, &max_bias, &factor), "has no such ALiBi slopes");
-    require(tally, graph_kv_owner(workload->cut->graph, op)->attention.window == attention->window,
+    require(tally, graph_kv_owner(workload->view->graph, op)->attention.window == attention->window,
             "cannot lend a cache to a layer with another window");
     tally->load->masks |= UINT64_C(1) << mask;
     (void)working_bytes(tally, TYPE_F16, cells, workload->batch);
@@ -282,14 +282,14 @@ static void count_attention(const Tally *tally, const Op *op) {
 }
 
 static void count_value(const Tally *tally, ValueId id) {
-    const DeviceView *view = tally->workload->cut;
+    const DeviceView *view = tally->workload->view;
     const GraphValue shape = view->graph->values[id];
     (void)working_bytes(tally, TYPE_F32, shape.width, rows_of(tally->workload, shape));
     tally->load->slots |= UINT64_C(1) << view->slot_of[id];
 }
 
 static void count_tensors(const Tally *tally, const Op *op, const WireTensor *held) {
-    const DeviceView *view = tally->workload->cut;
+    const DeviceView *view = tally->workload->view;
     DeviceLoad *load = tally->load;
     count_value(tally, op->out);
     for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
@@ -305,14 +305,14 @@ static void count_tensors(const Tally *tally, const Op *op, const WireTensor *he
 }
 
 static void count_op(const Tally *tally, const Op *op) {
-    const Graph *graph = tally->workload->cut->graph;
-    if (view_is_fused(tally->workload->cut, op)) {
+    const Graph *graph = tally->workload->view->graph;
+    if (view_is_fused(tally->workload->view, op)) {
         return;
     }
-    if (view_lacks_lowering(tally->workload->cut, op)) {
+    if (view_lacks_lowering(tally->workload->view, op)) {
         /* The op runs on the CPU, which does not get the values that a device fuses away. */
         for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
-            require(tally, view_input(tally->workload->cut, op, i) == op->in[i],
+            require(tally, view_input(tally->workload->view, op, i) == op->in[i],
                     "has no lowering for the op %s", op_traits(op->kind)->name);
         }
         return;
@@ -363,7 +363,7 @@ static void count_op(const Tally *tally, const Op *op) {
 
 bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
                     bool experts, DeviceLoad *load, Obstacle *obstacle) {
-    const DeviceView *view = workload->cut;
+    const DeviceView *view = workload->view;
     const LayerOps *layer = &view->layer_ops[index];
     const Tally tally = {workload, device, load, obstacle};
     obstacle->text[0] = '\0';
@@ -409,7 +409,7 @@ void load_measure(const Workload *workload, const DeviceFacts *device, const Dev
     if (load->op_count == 0) {
         return;
     }
-    const DeviceView *view = workload->cut;
+    const DeviceView *view = workload->view;
     WireScratch *layout = &use->layout;
     for (uint32_t i = 0; i < view->slot_count; i++) {
         if (bit_is_set(load->slots, i)) {

@@ -54,7 +54,7 @@ static uint32_t group_end(const DeviceView *view, uint32_t index) {
 static bool add_experts(const DevicePlacement *placement, uint32_t device, uint32_t index,
                         DeviceLoad *load, Obstacle *obstacle) {
     DeviceLoad larger = *load;
-    if (!placement->workload.cut->layer_ops[index].has_experts ||
+    if (!placement->workload.view->layer_ops[index].has_experts ||
         index < placement->choice->host_expert_layers ||
         !load_add_layer(&placement->workload, &placement->choice->devices[device].facts, index,
                         true, &larger, obstacle)) {
@@ -66,7 +66,7 @@ static bool add_experts(const DevicePlacement *placement, uint32_t device, uint3
 
 static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_t index,
                       bool with_experts, DeviceLoad *load, Obstacle *obstacle) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     for (uint32_t i = group_first(view, index), end = group_end(view, index); i < end; i++) {
         if (!load_add_layer(&placement->workload, &placement->choice->devices[device].facts, i,
                             false, load, obstacle)) {
@@ -110,14 +110,14 @@ static void assign_to_device(const Assignment *assignment, uint32_t device, Spli
     DevicePlacement *placement = assignment->placement;
     DeviceLoad *load = &placement->loads[device];
     for (uint32_t end = assignment->end, index; end > assignment->first; end = index) {
-        index = group_first(placement->workload.cut, end - 1);
+        index = group_first(placement->workload.view, end - 1);
         DeviceLoad larger = *load;
         Obstacle obstacle;
-        if (placement->owners[index] != ON_CPU ||
+        if (placement->layer_devices[index] != ON_CPU ||
             !add_group(placement, device, index, assignment->with_experts, &larger, &obstacle)) {
             continue;
         }
-        const bool is_output = index == placement->workload.cut->layers;
+        const bool is_output = index == placement->workload.view->layers;
         const bool full = limited && exceeds_budget(placement, device, &larger);
         if (full && is_output) {
             continue;
@@ -127,7 +127,7 @@ static void assign_to_device(const Assignment *assignment, uint32_t device, Spli
             return;
         }
         *load = larger;
-        memset(placement->owners + index, (int)device, end - index);
+        memset(placement->layer_devices + index, (int)device, end - index);
         placement->placed += end - index;
     }
 }
@@ -135,7 +135,7 @@ static void assign_to_device(const Assignment *assignment, uint32_t device, Spli
 static void assign(const Assignment *assignment, SplitRule rule, bool limited) {
     DevicePlacement *placement = assignment->placement;
     const DeviceChoice *choice = placement->choice;
-    memset(placement->owners, ON_CPU, placement->workload.cut->layers + 1);
+    memset(placement->layer_devices, ON_CPU, placement->workload.view->layers + 1);
     memset(placement->loads, 0, sizeof placement->loads);
     placement->placed = 0;
     placement->overfull = false;
@@ -161,7 +161,7 @@ static void count_runnable(Assignment *assignment) {
     memset(assignment->totals, 0, sizeof assignment->totals);
     placement->runnable = 0;
     for (uint32_t index = assignment->first, end; index < assignment->end; index = end) {
-        end = group_end(placement->workload.cut, index);
+        end = group_end(placement->workload.view, index);
         DeviceLoad load = {0};
         Obstacle obstacle;
         if (first_capable_device(placement, index, assignment->with_experts, &load, &obstacle) <
@@ -186,8 +186,8 @@ static void assign_within_budgets(Assignment *assignment) {
 static void place_experts(const Assignment *assignment) {
     DevicePlacement *placement = assignment->placement;
     placement->experts_placed = placement->experts_without_room = 0;
-    for (uint32_t index = placement->workload.cut->layers + 1; index-- > 0;) {
-        const uint32_t device = placement->owners[index];
+    for (uint32_t index = placement->workload.view->layers + 1; index-- > 0;) {
+        const uint32_t device = placement->layer_devices[index];
         placement->with_experts[index] = false;
         DeviceLoad larger = device != ON_CPU ? placement->loads[device] : (DeviceLoad){0};
         Obstacle obstacle;
@@ -228,12 +228,12 @@ static uint32_t count_selected(const DeviceView *view, uint32_t index, Selection
 /* Sets the hot counts for a selection. Returns false if they exceed the device's budget. */
 static bool try_selection(DevicePlacement *placement, uint32_t device, Selection selection,
                           DeviceLoad *load) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     const ChosenDevice *chosen = &placement->choice->devices[device];
     *load = placement->loads[device];
     for (uint32_t index = placement->choice->host_expert_layers; index < view->layers; index++) {
         const Op *op = view->layer_ops[index].neurons;
-        if (op == NULL || placement->owners[index] != device) {
+        if (op == NULL || placement->layer_devices[index] != device) {
             continue;
         }
         uint32_t *hot = &placement->workload.hot_counts[op->layer];
@@ -272,7 +272,7 @@ static void fill_with_neurons(DevicePlacement *placement, uint32_t device) {
 }
 
 static void place_hot_neurons(DevicePlacement *placement) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     memset(placement->workload.hot_counts, 0,
            view->graph->layers * sizeof *placement->workload.hot_counts);
     for (uint32_t device = 0; !placement->host_keeps_experts && device < placement->choice->count;
@@ -281,7 +281,7 @@ static void place_hot_neurons(DevicePlacement *placement) {
     }
     for (uint32_t index = 0; index < view->layers; index++) {
         const Op *op = view->layer_ops[index].neurons;
-        if (op != NULL && placement->owners[index] != ON_CPU) {
+        if (op != NULL && placement->layer_devices[index] != ON_CPU) {
             const uint32_t hot = workload_hot_count(&placement->workload, op);
             placement->experts_placed += hot;
             placement->experts_without_room += neurons_count(op_neurons(view->graph, op)) - hot;
@@ -290,7 +290,7 @@ static void place_hot_neurons(DevicePlacement *placement) {
 }
 
 void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     Assignment assignment = {.placement = placement,
                              .first = group_first(view, (uint32_t)size_sub(view->layers, layers)),
                              .end = view->layers + (layers > view->layers && view->has_output)};
@@ -336,14 +336,15 @@ static const char *full_budget_reason(const DevicePlacement *placement) {
 /* Probes the first layer on a device that got no hot neuron. Returns the device's name and fills
  * `*obstacle` if it cannot run them, and NULL if it only lacked room. */
 static const char *find_neuron_obstacle(const DevicePlacement *placement, Obstacle *obstacle) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     for (uint32_t index = 0; index < view->layers; index++) {
         const Op *op = view->layer_ops[index].neurons;
-        if (op == NULL || placement->owners[index] == ON_CPU ||
+        if (op == NULL || placement->layer_devices[index] == ON_CPU ||
             workload_hot_count(&placement->workload, op) > 0) {
             continue;
         }
-        const DeviceFacts *device = &placement->choice->devices[placement->owners[index]].facts;
+        const DeviceFacts *device =
+            &placement->choice->devices[placement->layer_devices[index]].facts;
         uint32_t *hot = &placement->workload.hot_counts[op->layer];
         *hot = 1;
         const bool capable =
@@ -396,11 +397,11 @@ static void explain_experts(const DevicePlacement *placement, char *note) {
     CpuRemainder blocked = {.experts = true};
     Obstacle obstacle = {""};
     const char *name = "";
-    for (uint32_t index = 0; index < placement->workload.cut->layers; index++) {
-        const uint32_t device = placement->owners[index];
+    for (uint32_t index = 0; index < placement->workload.view->layers; index++) {
+        const uint32_t device = placement->layer_devices[index];
         DeviceLoad load = {0};
         Obstacle own = {""};
-        if (device == ON_CPU || !placement->workload.cut->layer_ops[index].has_experts ||
+        if (device == ON_CPU || !placement->workload.view->layer_ops[index].has_experts ||
             add_experts(placement, device, index, &load, &own)) {
             continue;
         }
@@ -419,12 +420,12 @@ static void explain_experts(const DevicePlacement *placement, char *note) {
 
 /* Names each kind of op that stays on the CPU although its layer is on a device. */
 static void explain_unlowered(const DevicePlacement *placement, char *note) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     bool named[OP_KIND_COUNT] = {0};
     for (uint32_t index = 0; index <= view->layers; index++) {
         for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
             const Op *op = &view->graph->ops[i];
-            if (placement->owners[index] != ON_CPU && view_lacks_lowering(view, op) &&
+            if (placement->layer_devices[index] != ON_CPU && view_lacks_lowering(view, op) &&
                 !named[op->kind]) {
                 named[op->kind] = true;
                 note_add(note, "the op %s stays on the CPU: it has no lowering to ggml",
@@ -435,15 +436,15 @@ static void explain_unlowered(const DevicePlacement *placement, char *note) {
 }
 
 void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *note) {
-    const uint32_t all = placement->workload.cut->layers;
+    const uint32_t all = placement->workload.view->layers;
     CpuRemainder without_room = {0};
     CpuRemainder blocked = {0};
     /* The first is for the first layer that no device can run, and the second for the output. */
     Obstacle obstacle[2] = {{""}, {""}};
-    for (uint32_t index = 0; index < all + placement->workload.cut->has_output; index++) {
+    for (uint32_t index = 0; index < all + placement->workload.view->has_output; index++) {
         DeviceLoad load;
         Obstacle own;
-        if (placement->owners[index] != ON_CPU) {
+        if (placement->layer_devices[index] != ON_CPU) {
             continue;
         }
         const bool capable =
@@ -461,6 +462,6 @@ void placement_explain(const DevicePlacement *placement, const char *no_room_rea
     explain_remainder((CpuRemainder){.layers = blocked.layers}, name, obstacle[0].text, note);
     explain_remainder((CpuRemainder){.output = blocked.output}, name, obstacle[1].text, note);
     explain_unlowered(placement, note);
-    (placement->workload.cut->graph->neurons != NULL ? explain_neurons : explain_experts)(placement,
-                                                                                          note);
+    (placement->workload.view->graph->neurons != NULL ? explain_neurons
+                                                      : explain_experts)(placement, note);
 }

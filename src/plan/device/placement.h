@@ -13,7 +13,7 @@
 typedef struct DevicePlacement {
     const DeviceChoice *choice;
     Workload workload;
-    uint8_t *owners;         /* for each layer, its device or ON_CPU */
+    uint8_t *layer_devices;  /* for each layer, its device or ON_CPU */
     bool *with_experts;      /* for each layer, whether its experts are on its device too */
     bool host_keeps_experts; /* no experts or neurons may go to devices */
     DeviceLoad loads[DEVICE_MAX_COUNT];
@@ -32,11 +32,11 @@ void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced);
 /* Returns the device that runs an op of layer `index`, or ON_CPU. */
 static inline uint8_t placement_owner(const DevicePlacement *placement, uint32_t index,
                                       const Op *op) {
-    const DeviceView *view = placement->workload.cut;
+    const DeviceView *view = placement->workload.view;
     const bool stays = op_neurons(view->graph, op) != NULL
                            ? workload_hot_count(&placement->workload, op) == 0
                            : op_is_for_experts(op) && !placement->with_experts[index];
-    return stays || view_lacks_lowering(view, op) ? ON_CPU : placement->owners[index];
+    return stays || view_lacks_lowering(view, op) ? ON_CPU : placement->layer_devices[index];
 }
 
 void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use);

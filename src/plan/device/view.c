@@ -140,7 +140,7 @@ static WireTensor list_of(WeightType type, bool present, uint64_t length) {
 
 static WireTensor weight_in(const Workload *workload, const DeviceFacts *device, const Op *op,
                             int which) {
-    const Graph *graph = workload->cut->graph;
+    const Graph *graph = workload->view->graph;
     const Weight *weight = op_held_matrix(graph, op, which, 0);
     if (weight != NULL) {
         const bool stacked = op_experts(op) != NULL;
@@ -149,7 +149,7 @@ static WireTensor weight_in(const Workload *workload, const DeviceFacts *device,
                             .columns = weight->format.columns,
                             .rows = (uint64_t)weight->rows * (stacked ? op->experts.count : 1)};
     }
-    const VectorId id = op_held_vector(workload->cut, op, which);
+    const VectorId id = op_held_vector(workload->view, op, which);
     if (id == NO_ID) {
         return (WireTensor){0};
     }
@@ -174,7 +174,7 @@ static WireTensor memory_of(const Workload *workload, const Op *op, WeightType t
 /* ggml cannot multiply by a quantised matrix's transpose, so the down matrix is dequantised. */
 static void hold_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
                          WireTensor held[WIRE_MAX_HELD]) {
-    const GraphNeurons *layer = op_neurons(workload->cut->graph, op);
+    const GraphNeurons *layer = op_neurons(workload->view->graph, op);
     const uint32_t hot = workload_hot_count(workload, op);
     for (int which = 0; which < NEURON_MATRICES; which++) {
         const RowFormat *format = &layer->matrices[which].format;
@@ -197,7 +197,7 @@ static void hold_neurons(const Workload *workload, const DeviceFacts *device, co
 
 void op_held_tensors(const Workload *workload, const DeviceFacts *device, const Op *op,
                      WireTensor held[WIRE_MAX_HELD]) {
-    const Graph *graph = workload->cut->graph;
+    const Graph *graph = workload->view->graph;
     for (int which = 0; which < WIRE_MAX_HELD; which++) {
         held[which] = weight_in(workload, device, op, which);
     }

@@ -69,7 +69,7 @@ static inline bool op_is_for_experts(const Op *op) {
 
 /* A graph together with the context, batch and KV cache types that it is being planned for. */
 typedef struct Workload {
-    const DeviceView *cut;
+    const DeviceView *view;
     uint32_t context, batch, output_rows, sequences, snapshots;
     CacheTypes cache;
     bool symmetric;       /* see recode_is_symmetric */

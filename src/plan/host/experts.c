@@ -68,7 +68,7 @@ ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer)
         uint64_t repacked = 0;
         for (size_t matrix = 0; matrix < EXPERT_MATRICES; matrix++) {
             const Weight *weight = &experts[i].matrices[matrix];
-            const PieceSize whole = piece_measure(weight, 0, weight->rows);
+            const RowGroupSize whole = row_group_measure(weight, 0, weight->rows);
             stored = size_add(stored, whole.slot);
             repacked = size_add(repacked, repacked_matrix_bytes(weight));
             size.read_bytes = size_add(size.read_bytes, whole.read);

@@ -18,7 +18,7 @@
 static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
     rows = (uint32_t)size_min(rows, weight->rows);
     /* Staging holds the repacked rows, followed by the same rows as they are stored. */
-    const uint64_t stored = weight->layout != NULL ? piece_measure(weight, 0, rows).slot : 0;
+    const uint64_t stored = weight->layout != NULL ? row_group_measure(weight, 0, rows).slot : 0;
     sizer->lookup_bytes =
         size_max(sizer->lookup_bytes, size_add(stored, rows * weight->format.bytes));
 }
@@ -68,7 +68,8 @@ bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request) {
         }
     }
     for (uint32_t i = 0; i < graph->vector_count; i++) {
-        sizer->vector_bytes = size_add(sizer->vector_bytes, held_vector_bytes(&graph->vectors[i]));
+        sizer->vector_bytes =
+            size_add(sizer->vector_bytes, unpacked_vector_bytes(&graph->vectors[i]));
         count_lookup(sizer, &graph->vectors[i].source, WEIGHT_ROW_STEP);
     }
     if (request->cotenant != NULL) {
@@ -88,7 +89,7 @@ void sizer_release(Sizer *sizer) {
     activation_placer_release(&sizer->placer);
 }
 
-static void size_working_regions(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+static void size_working_regions(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                                  uint64_t regions[REGION_COUNT]) {
     const Graph *graph = sizer->placer.graph;
     const uint32_t output_rows = (uint32_t)size_min(request->output_rows, shape.batch);
@@ -111,7 +112,7 @@ uint64_t footprint_stack_bytes(uint32_t threads) {
     return (uint64_t)(threads - 1) * POOL_STACK_BYTES + READER_THREADS * READER_STACK_BYTES;
 }
 
-static void add_cotenant(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+static void add_cotenant(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                          Footprint *footprint) {
     const PlanRequest cotenant = plan_cotenant_request(request, shape.context, shape.batch);
     const Footprint other = footprint_resident(sizer->cotenant, &cotenant, shape);
@@ -132,7 +133,7 @@ static uint64_t sum_of(const MemoryUse *use) {
 }
 
 /* Sizes the regions that every kind of residency has, and counts the runtime's tables. */
-static Footprint size_common(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+static Footprint size_common(const Sizer *sizer, const PlanRequest *request, PlanShape shape) {
     const Graph *graph = sizer->placer.graph;
     Footprint footprint = {
         .regions = {
@@ -174,7 +175,7 @@ static void add_regions(const Sizer *sizer, Footprint *footprint) {
 }
 
 /* Adds what lies outside the runtime to a footprint whose own `use` is complete. */
-static Footprint add_totals(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+static Footprint add_totals(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                             Footprint footprint) {
     footprint.runtime_bytes = sum_of(&footprint.use);
     if (sizer->cotenant != NULL) {
@@ -191,7 +192,7 @@ static Footprint add_totals(const Sizer *sizer, const PlanRequest *request, Shap
 
 /* Completes a footprint in which all dense matrices are resident. */
 static Footprint add_resident_matrices(const Sizer *sizer, const PlanRequest *request,
-                                       ShapeChoice shape, Footprint footprint) {
+                                       PlanShape shape, Footprint footprint) {
     footprint.regions[REGION_OWNED] = sizer->owned_bytes;
     footprint.mapped_bytes = size_add(footprint.mapped_bytes, sizer->mapped_bytes);
     add_regions(sizer, &footprint);
@@ -202,14 +203,14 @@ static Footprint add_resident_matrices(const Sizer *sizer, const PlanRequest *re
         const uint64_t borrowed = request->shares_engine ? 0 : size_add(use->cache, use->scratch);
         const uint64_t room =
             request->shares_engine ? sizer->owned_bytes / LOADING_RING_DIVISOR : borrowed;
-        footprint.reader = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));
+        footprint.ring = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));
         use->stream_buffer =
-            size_add(use->stream_buffer, size_sub(ring_cost(footprint.reader), borrowed));
+            size_add(use->stream_buffer, size_sub(ring_cost(footprint.ring), borrowed));
     }
     return add_totals(sizer, request, shape, footprint);
 }
 
-Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape) {
+Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, PlanShape shape) {
     const NeuronSizes *neurons = &sizer->neurons;
     Footprint footprint = size_common(sizer, request, shape);
     footprint.mapped_bytes = size_add(sizer->experts.mapped_bytes, neurons->mapped_bytes);
@@ -221,7 +222,7 @@ Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, Sha
     return add_resident_matrices(sizer, request, shape, footprint);
 }
 
-Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                            uint64_t slot_bytes) {
     Footprint footprint = size_common(sizer, request, shape);
     footprint.transit = transit_choose(&sizer->experts, SIZE_HUGE);
@@ -230,10 +231,10 @@ Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, Shape
     return add_resident_matrices(sizer, request, shape, footprint);
 }
 
-Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                              StreamingSizes sizes) {
     Footprint footprint = size_common(sizer, request, shape);
-    footprint.reader = sizes.ring;
+    footprint.ring = sizes.ring;
     footprint.transit = sizes.transit;
     footprint.regions[REGION_STAGING] = size_max(sizer->lookup_bytes, sizer->repack_bytes);
     footprint.regions[REGION_OWNED] = sizes.owned_bytes;

@@ -20,19 +20,19 @@ typedef struct Sizer {
 } Sizer;
 
 /* The part of a plan that stays fixed when its residency changes. Both are in tokens. */
-typedef struct ShapeChoice {
+typedef struct PlanShape {
     uint32_t context, batch;
-} ShapeChoice;
+} PlanShape;
 
 /* Returns false past the ledger's limit. Release the sizer in either case. */
 bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request);
 void sizer_release(Sizer *sizer);
 
 /* The footprint with all weights resident. */
-Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape);
+Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, PlanShape shape);
 /* The footprint with resident matrices, and with experts or neurons read on demand and cached in
  * `slot_bytes` of slots. */
-Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                            uint64_t slot_bytes);
 
 /* How a plan that streams matrices spends the memory for weights. It caches no expert. */
@@ -42,7 +42,7 @@ typedef struct StreamingSizes {
     uint64_t neuron_bytes, neuron_read_bytes; /* REGION_NEURONS and REGION_NEURON_READS */
 } StreamingSizes;
 
-Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, ShapeChoice shape,
+Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                              StreamingSizes sizes);
 /* The smallest read buffers, with no resident weights. */
 StreamingSizes streaming_sizes_minimal(const Sizer *sizer);

@@ -1,7 +1,7 @@
 #include "plan/host/refusal.h"
 
 #include "base/size.h"
-#include "plan/host/ladder.h"
+#include "plan/host/search.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -40,8 +40,8 @@ static PRINTF_LIKE(2) void append(Plan *refused, const char *format, ...) {
 /* Returns whether the `changed` request fits, and if so starts a suggestion for the caller to end.
  */
 static bool begin_suggestion(Advice *advice, const PlanRequest *changed) {
-    if (changed->prompt_tokens > ladder_context_limit(changed) ||
-        ladder_minimum_bytes(advice->sizer, changed) >
+    if (changed->prompt_tokens > search_context_limit(changed) ||
+        search_minimum_bytes(advice->sizer, changed) >
             size_min(changed->budget_bytes, advice->most_bytes)) {
         return false;
     }
@@ -80,8 +80,8 @@ static void suggest_cache_type(Advice *advice) {
 static void suggest_contexts(Advice *advice) {
     PlanRequest changed = advice->refused->request;
     changed.budget_bytes = size_min(changed.budget_bytes, advice->most_bytes);
-    const uint32_t resident = ladder_largest_context(advice->sizer, &changed, false);
-    const uint32_t streaming = ladder_largest_context(advice->sizer, &changed, true);
+    const uint32_t resident = search_largest_context(advice->sizer, &changed, false);
+    const uint32_t streaming = search_largest_context(advice->sizer, &changed, true);
     changed.context = resident;
     if (resident != 0 && begin_suggestion(advice, &changed)) {
         append(advice->refused, "-c %u", resident);
@@ -95,7 +95,7 @@ static void suggest_contexts(Advice *advice) {
 static void suggest_less_scratch(Advice *advice) {
     const PlanRequest *request = &advice->refused->request;
     PlanRequest changed = *request;
-    changed.batch = LEAST_BATCH;
+    changed.batch = MIN_BATCH;
     if (begin_suggestion(advice, &changed)) {
         append(advice->refused, "-b %u", changed.batch);
     }
@@ -124,10 +124,10 @@ static bool suggest_context_at_any_cost(Advice *advice, uint32_t context) {
     const PlanRequest *request = &advice->refused->request;
     PlanRequest changed = *request;
     changed.context = context;
-    if (ladder_minimum_bytes(advice->sizer, &changed) > advice->most_bytes) {
-        changed.batch = (uint32_t)size_min(changed.batch, LEAST_BATCH);
+    if (search_minimum_bytes(advice->sizer, &changed) > advice->most_bytes) {
+        changed.batch = (uint32_t)size_min(changed.batch, MIN_BATCH);
     }
-    const uint64_t needed = size_round_up(ladder_minimum_bytes(advice->sizer, &changed), MIB);
+    const uint64_t needed = size_round_up(search_minimum_bytes(advice->sizer, &changed), MIB);
     changed.budget_bytes = size_max(changed.budget_bytes, needed);
     if (!begin_suggestion(advice, &changed)) {
         return false;
@@ -147,7 +147,7 @@ static bool suggest_context_at_any_cost(Advice *advice, uint32_t context) {
 
 static void suggest_fitting_the_prompt(Advice *advice) {
     const PlanRequest *request = &advice->refused->request;
-    uint64_t answer = ladder_answer_tokens(request);
+    uint64_t answer = search_answer_tokens(request);
     while (answer > 0 && !suggest_context_at_any_cost(advice, context_for(request, answer))) {
         answer /= 2;
     }
@@ -157,7 +157,7 @@ static void refuse_prompt(Advice *advice) {
     const PlanRequest *request = &advice->refused->request;
     append(advice->refused, "the prompt has %u tokens, but the %s holds %u. Shorten the prompt",
            request->prompt_tokens, request->context != 0 ? "context" : "model's trained context",
-           ladder_context_limit(request));
+           search_context_limit(request));
     suggest_fitting_the_prompt(advice);
 }
 
@@ -207,7 +207,7 @@ void refusal_write(const Sizer *sizer, Plan *refused) {
         const uint64_t drift = size_max(request->machine_bytes / DRIFT_DIVISOR, LEAST_DRIFT_BYTES);
         advice.most_bytes = size_sub(request->machine_bytes, drift);
     }
-    if (request->prompt_tokens > ladder_context_limit(request)) {
+    if (request->prompt_tokens > search_context_limit(request)) {
         refuse_prompt(&advice);
     } else {
         refuse_memory(&advice);

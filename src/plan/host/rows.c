@@ -18,10 +18,10 @@ uint64_t extent_slot_bytes(const Extent *extent) {
                     OS_DIRECT_ALIGNMENT);
 }
 
-PieceSize piece_measure(const Weight *weight, uint32_t first, uint32_t count) {
+RowGroupSize row_group_measure(const Weight *weight, uint32_t first, uint32_t count) {
     Extent extents[WEIGHT_MAX_PARTS];
     const uint32_t extent_count = weight_extents(weight, first, count, extents);
-    PieceSize size = {0};
+    RowGroupSize size = {0};
     for (const Extent *extent = extents; extent < extents + extent_count; extent++) {
         uint64_t read_per_run = extent->run_bytes;
         if (extent_has_gaps(extent)) {
@@ -49,12 +49,12 @@ static uint32_t rows_in_steps(const Weight *weight, uint64_t steps) {
     return (uint32_t)size_min(steps * WEIGHT_ROW_STEP, weight->rows);
 }
 
-uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes) {
+uint32_t rows_per_group(const Weight *weight, uint64_t slot_bytes) {
     const uint64_t all_steps = size_div_up(weight->rows, WEIGHT_ROW_STEP);
     uint64_t fitting = 1;
     for (uint64_t most = all_steps; fitting < most;) {
         const uint64_t middle = (fitting + most + 1) / 2;
-        if (piece_measure(weight, 0, rows_in_steps(weight, middle)).slot <= slot_bytes) {
+        if (row_group_measure(weight, 0, rows_in_steps(weight, middle)).slot <= slot_bytes) {
             fitting = middle;
         } else {
             most = middle - 1;
@@ -64,14 +64,15 @@ uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes) {
 }
 
 void slot_range_add(SlotRange *range, const Weight *weight) {
-    const PieceSize step = piece_measure(weight, 0, rows_in_steps(weight, 1));
-    const uint64_t whole = piece_measure(weight, 0, weight->rows).slot;
+    const RowGroupSize step = row_group_measure(weight, 0, rows_in_steps(weight, 1));
+    const uint64_t whole = row_group_measure(weight, 0, weight->rows).slot;
     SlotRange needed = {size_max(step.slot, size_min(whole, SMALLEST_SLOT_BYTES)),
                         size_max(step.slot, size_min(whole, BEST_SLOT_BYTES))};
     if (step.has_gaps) {
         const uint64_t steps =
             size_div_up(weight->rows, (uint64_t)WEIGHT_ROW_STEP * MAX_GROUPS_WITH_GAPS);
-        needed = (SlotRange){piece_measure(weight, 0, rows_in_steps(weight, steps)).slot, whole};
+        needed =
+            (SlotRange){row_group_measure(weight, 0, rows_in_steps(weight, steps)).slot, whole};
     }
     range->least = size_max(range->least, needed.least);
     range->best = size_max(range->best, needed.best);
@@ -107,7 +108,7 @@ void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements) {
             const bool mapped = weight->layout == NULL && !by_columns;
             placements[op_matrix(op)] =
                 (Placement){mapped, by_columns, weight->rows,
-                            mapped ? weight->rows : piece_rows(weight, ring.slot_bytes)};
+                            mapped ? weight->rows : rows_per_group(weight, ring.slot_bytes)};
         }
     }
 }
@@ -124,7 +125,7 @@ static uint64_t pin_groups(const Weight *weight, uint64_t room, Placement *place
     const uint64_t before = pinned_bytes(weight, placement->resident_rows);
     uint32_t rows = weight->rows;
     while (pinned_bytes(weight, rows) - before > room) {
-        rows = (uint32_t)size_round_down(rows - 1, placement->piece_rows);
+        rows = (uint32_t)size_round_down(rows - 1, placement->rows_per_group);
     }
     placement->resident_rows = rows;
     return pinned_bytes(weight, rows) - before;
@@ -141,8 +142,8 @@ static uint64_t pin_below(const Graph *graph, uint32_t cutoff, Placement *placem
             const Weight *weight = &graph->matrices[op_matrix(op)];
             Placement *placement = &placements[op_matrix(op)];
             uint64_t rows = 0;
-            for (uint64_t first = 0; first < weight->rows; first += placement->piece_rows) {
-                rows += priority < cutoff ? placement->piece_rows : 0;
+            for (uint64_t first = 0; first < weight->rows; first += placement->rows_per_group) {
+                rows += priority < cutoff ? placement->rows_per_group : 0;
                 priority += GOLDEN_RATIO_FRACTION;
             }
             placement->resident_rows = (uint32_t)size_min(rows, weight->rows);
@@ -158,7 +159,7 @@ uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Place
         if (op_matrix(op) != NO_ID) {
             placements[op_matrix(op)] = (Placement){
                 .by_columns = is_held_by_columns(graph, op),
-                .piece_rows = piece_rows(&graph->matrices[op_matrix(op)], ring.slot_bytes)};
+                .rows_per_group = rows_per_group(&graph->matrices[op_matrix(op)], ring.slot_bytes)};
         }
     }
     uint32_t cutoff = 0;
@@ -180,16 +181,16 @@ uint64_t matrices_streamed_bytes(const Graph *graph, const Placement *placements
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < graph->matrix_count; i++) {
         const Weight *weight = &graph->matrices[i];
-        if (placements[i].piece_rows == 0 || placements[i].resident_rows == weight->rows) {
+        if (placements[i].rows_per_group == 0 || placements[i].resident_rows == weight->rows) {
             continue;
         }
         const uint32_t rows = weight->rows - placements[i].resident_rows;
-        const uint32_t last_rows = rows % placements[i].piece_rows;
-        const uint64_t whole = piece_measure(weight, 0, placements[i].piece_rows).read;
-        bytes = size_add(bytes, size_mul(rows / placements[i].piece_rows, whole));
+        const uint32_t last_rows = rows % placements[i].rows_per_group;
+        const uint64_t whole = row_group_measure(weight, 0, placements[i].rows_per_group).read;
+        bytes = size_add(bytes, size_mul(rows / placements[i].rows_per_group, whole));
         if (last_rows != 0) {
-            bytes =
-                size_add(bytes, piece_measure(weight, weight->rows - last_rows, last_rows).read);
+            bytes = size_add(bytes,
+                             row_group_measure(weight, weight->rows - last_rows, last_rows).read);
         }
     }
     return bytes;

@@ -34,17 +34,17 @@ static inline bool extent_has_gaps(const Extent *extent) {
 uint64_t extent_slot_bytes(const Extent *extent);
 
 /* The sizes of a row group, in bytes. */
-typedef struct PieceSize {
+typedef struct RowGroupSize {
     uint64_t stored; /* the rows themselves, in the file */
     uint64_t read;   /* what the disk delivers, with alignment and short gaps */
     uint64_t slot;   /* the memory that reading the group needs */
     bool has_gaps;
-} PieceSize;
+} RowGroupSize;
 
-PieceSize piece_measure(const Weight *weight, uint32_t first, uint32_t count);
+RowGroupSize row_group_measure(const Weight *weight, uint32_t first, uint32_t count);
 
 /* The rows in a group: the most that fit a slot, evened out over the matrix. */
-uint32_t piece_rows(const Weight *weight, uint64_t slot_bytes);
+uint32_t rows_per_group(const Weight *weight, uint64_t slot_bytes);
 
 /* The size of the smallest ring slot that works for a model, and of the fastest one. */
 typedef struct SlotRange {

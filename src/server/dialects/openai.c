@@ -32,7 +32,7 @@ void openai_write_model(JsonWriter *out, const ServedModel *served) {
     json_write_string(out, "object", "model");
     json_write_string(out, "owned_by", "snug");
     json_write_string(out, "id", served->name);
-    json_write_integer(out, "created", served->started);
+    json_write_integer(out, "created", served->loaded_at);
     json_write_count(out, "max_model_len", snug_plan_describe(served->plan)->context);
     json_close_object(out);
 }

@@ -125,8 +125,9 @@ snug_status access_add_key_file(AccessRules *rules, const char *path, snug_error
     return read ? SNUG_OK : SNUG_BAD_USAGE;
 }
 
-snug_status access_make_key(AccessRules *rules, char key[MADE_KEY_LENGTH + 1], snug_error *error) {
-    const int code = os_random_name(key, MADE_KEY_LENGTH);
+snug_status access_generate_key(AccessRules *rules, char key[GENERATED_KEY_LENGTH + 1],
+                                snug_error *error) {
+    const int code = os_random_name(key, GENERATED_KEY_LENGTH);
     return code == 0
                ? access_add_keys(rules, key, "the system", error)
                : FAIL(error, SNUG_FAILED,

@@ -6,7 +6,7 @@
 #include "server/rejection.h"
 
 #define MAX_KEYS 256
-#define MADE_KEY_LENGTH 32
+#define GENERATED_KEY_LENGTH 32
 
 typedef struct AccessRules {
     const char *own_host;        /* the name or address that the server listens on */
@@ -26,7 +26,8 @@ snug_status access_add_keys(AccessRules *rules, const char *list, const char *so
                             snug_error *error);
 snug_status access_add_key_file(AccessRules *rules, const char *path, snug_error *error);
 /* Adds a random key, and writes it to `key`. */
-snug_status access_make_key(AccessRules *rules, char key[MADE_KEY_LENGTH + 1], snug_error *error);
+snug_status access_generate_key(AccessRules *rules, char key[GENERATED_KEY_LENGTH + 1],
+                                snug_error *error);
 /* Checks the syntax of `rules->hosts` and `rules->origins`. */
 snug_status access_check_lists(const AccessRules *rules, snug_error *error);
 

@@ -1,5 +1,5 @@
 /* Times forward passes on random tokens, without sampling, as llama-bench does. */
-#include "base/progress.h"
+#include "base/error.h"
 #include "base/sized_struct.h"
 #include "engine/generation/scheduler.h"
 #include "engine/session.h"
@@ -109,7 +109,7 @@ static snug_status measure(BenchRun *run, snug_bench *bench) {
 
 snug_status snug_bench_run(snug_session *session, snug_bench *given, snug_error *error) {
     snug_bench bench = SNUG_BENCH_INIT;
-    copy_shared_fields(&bench, given);
+    sized_struct_copy(&bench, given);
     const size_t length = (size_t)bench.depth + bench.prompt_tokens + bench.new_tokens;
     const snug_plan_info *info = &session->plan->info;
     TRY(session_check_length(session, "benchmark", length, error));
@@ -129,7 +129,7 @@ snug_status snug_bench_run(snug_session *session, snug_bench *given, snug_error 
     }
     session_end_use(session);
     if (status == SNUG_OK) {
-        copy_shared_fields(given, &bench);
+        sized_struct_copy(given, &bench);
     }
     return status;
 }

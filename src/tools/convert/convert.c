@@ -1,8 +1,8 @@
 #include "tools/convert/convert.h"
 
-#include "base/affix.h"
 #include "base/size.h"
 #include "base/sized_struct.h"
+#include "base/text_view.h"
 #include "engine/model.h"
 #include "engine/unfinished_download.h"
 #include "format/gguf/gguf.h"
@@ -10,8 +10,8 @@
 #include "os/limits.h"
 #include "os/pages.h"
 #include "sampling/sampling_settings.h"
-#include "tokenizer/split_inference.h"
-#include "tokenizer/tokenizer_export.h"
+#include "tokenizer/gguf/export.h"
+#include "tokenizer/gguf/split_inference.h"
 
 #include <inttypes.h>
 
@@ -335,20 +335,20 @@ static snug_status convert(Conversion *conversion, const char *name, const char 
     TRY(convert_write_metadata(&conversion->ledger, conversion->checkpoint, model, conversion->mix,
                                NULL, conversion->writer, &tokenizer_caveat, error));
     TRY(write_tensors(conversion, error));
-    copy_shared_fields(result, &(snug_conversion){.struct_size = sizeof *result,
-                                                  .type = conversion->mix->name,
-                                                  .file_bytes = conversion->writer->written,
-                                                  .tensor_count = model->tensor_count,
-                                                  .quantized_twice = quantizes_twice(conversion),
-                                                  .model_caveat = model->caveat,
-                                                  .tokenizer_caveat = tokenizer_caveat});
+    sized_struct_copy(result, &(snug_conversion){.struct_size = sizeof *result,
+                                                 .type = conversion->mix->name,
+                                                 .file_bytes = conversion->writer->written,
+                                                 .tensor_count = model->tensor_count,
+                                                 .quantized_twice = quantizes_twice(conversion),
+                                                 .model_caveat = model->caveat,
+                                                 .tokenizer_caveat = tokenizer_caveat});
     return SNUG_OK;
 }
 
 snug_status snug_convert(const char *name, const char *output, const snug_convert_options *options,
                          snug_conversion *result, snug_error *error) {
     snug_convert_options chosen = SNUG_CONVERT_OPTIONS_INIT;
-    copy_shared_fields(&chosen, options);
+    sized_struct_copy(&chosen, options);
     if (!name || !output || !output[0]) {
         return FAIL(error, SNUG_BAD_USAGE, "converting needs a model and the path of a new file");
     }

@@ -1,6 +1,6 @@
 #include "tools/convert/gguf_writer.h"
 
-#include "base/tmpfs.h"
+#include "base/file.h"
 #include "format/gguf/gguf.h"
 
 #include <errno.h>
@@ -68,7 +68,7 @@ snug_status gguf_writer_open(Ledger *ledger, const char *path, GgufWriter **open
     if (!writer) {
         return FAIL_MEMORY(ledger, "writing a file", error);
     }
-    const int code = output_file_create(path, &writer->target);
+    const int code = os_output_create(path, &writer->target);
     if (code != 0) {
         ledger_free(writer);
         if (code == EEXIST) {
@@ -92,7 +92,7 @@ snug_status gguf_writer_open(Ledger *ledger, const char *path, GgufWriter **open
 
 void gguf_writer_close(GgufWriter *writer) {
     if (writer) {
-        output_file_close(&writer->target);
+        os_output_close(&writer->target);
         ledger_free(writer);
     }
 }
@@ -203,7 +203,7 @@ void gguf_writer_overwrite(GgufWriter *writer, uint64_t offset, const void *data
 snug_status gguf_writer_finish(GgufWriter *writer) {
     flush(writer);
     if (writer->status == SNUG_OK) {
-        check(writer, output_file_publish(&writer->target));
+        check(writer, os_output_publish(&writer->target));
     }
     return writer->status;
 }

@@ -7,7 +7,7 @@
 #include "os/output_file.h"
 
 typedef struct GgufWriter {
-    OutputFile target;
+    OsOutputFile target;
     uint64_t written; /* bytes in the file; `buffered` more are in `buffer` */
     size_t buffered;
     uint64_t pair_count, tensor_count;

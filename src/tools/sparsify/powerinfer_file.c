@@ -1,6 +1,6 @@
 #include "tools/sparsify/powerinfer_file.h"
 
-#include "base/progress.h"
+#include "base/error.h"
 #include "base/size.h"
 #include "format/diagnosis.h"
 #include "quant/quantize.h"

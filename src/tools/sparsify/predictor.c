@@ -1,6 +1,6 @@
 #include "tools/sparsify/predictor.h"
 
-#include "base/progress.h"
+#include "base/error.h"
 #include "base/size.h"
 #include "quant/quantize.h"
 

@@ -1,7 +1,7 @@
 #include "tools/sparsify/samples.h"
 
+#include "base/file.h"
 #include "base/size.h"
-#include "base/tmpfs.h"
 #include "os/limits.h"
 #include "quant/half.h"
 
@@ -84,7 +84,7 @@ snug_status sample_store_open(SampleStore *store, const char *beside, const Dens
     store->model = model;
     store->tokens = tokens;
     snprintf(store->path, sizeof store->path, "%s.tmp", beside);
-    TRY(explain(store, output_file_create_scratch(store->path, &store->target), error));
+    TRY(explain(store, os_output_create_scratch(store->path, &store->target), error));
     store->is_open = true;
     const uint64_t bytes = predictor_offset(store, model->layer_count);
     TRY(tmpfs_check_room(store->target.folder, size_add(bytes, other_bytes), error));
@@ -103,7 +103,7 @@ snug_status sample_store_open(SampleStore *store, const char *beside, const Dens
 
 void sample_store_close(SampleStore *store) {
     if (store->is_open) {
-        output_file_close(&store->target);
+        os_output_close(&store->target);
     }
     store->is_open = false;
 }

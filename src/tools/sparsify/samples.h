@@ -13,7 +13,7 @@ typedef struct SampleStore {
     const DenseModel *model;
     uint32_t tokens;
     bool is_open;
-    OutputFile target;
+    OsOutputFile target;
     char path[OS_PATH_BYTES];
     uint64_t tmpfs_bytes; /* the memory that this file and the output take on tmpfs */
 } SampleStore;

@@ -1,7 +1,7 @@
 /* Gives a ReLU model predictors, in five steps: profile, fit, write, tune the threshold, measure.
  * Each step has the whole budget, and frees it for the next. The reported figures come from running
  * the new file before it gets its name. */
-#include "base/progress.h"
+#include "base/error.h"
 #include "base/size.h"
 #include "base/sized_struct.h"
 #include "engine/generation/prefill.h"
@@ -301,7 +301,7 @@ static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t
                    &sparsifier->corpus, error));
     TRY(gguf_writer_open(&sparsifier->ledger, output, &sparsifier->file.writer, error));
     TRY(powerinfer_file_start(&sparsifier->ledger, &sparsifier->file, error));
-    output_file_draft_path(&sparsifier->file.writer->target, sparsifier->draft_path);
+    os_output_draft_path(&sparsifier->file.writer->target, sparsifier->draft_path);
     /* These buffers stay untouched until plan_steps has said whether they fit. */
     sparsifier->ledger.limit = SIZE_HUGE;
     TRY(allocate(sparsifier, error));
@@ -461,7 +461,7 @@ snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t
                           snug_sparsification *result, snug_error *error) {
     Sparsifier sparsifier = {
         .source = model, .options = SNUG_SPARSIFY_OPTIONS_INIT, .result = SNUG_SPARSIFICATION_INIT};
-    copy_shared_fields(&sparsifier.options, options);
+    sized_struct_copy(&sparsifier.options, options);
     TRY(check_options(model, output, &sparsifier.options, error));
     TRY(unfinished_download_check(model->checkpoint, model->graph, error));
     snug_status status = prepare(&sparsifier, tokens, count, output, error);
@@ -470,7 +470,7 @@ snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t
     }
     release(&sparsifier);
     if (status == SNUG_OK) {
-        copy_shared_fields(result, &sparsifier.result);
+        sized_struct_copy(result, &sparsifier.result);
     }
     return status;
 }

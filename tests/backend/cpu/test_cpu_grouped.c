@@ -13,7 +13,7 @@ static void random_row(Checker *test, const RowFormat *format, uint8_t *row) {
     for (uint64_t at = 0; at < layout.codes_offset; at += layout.record_bytes) {
         const float scale = (float)random_bits(test) * 0x1p-31F - 1;
         const uint32_t zero = random_bits(test) >> (32 - layout.bits);
-        const GroupLine wide = {scale, -scale * ((float)zero + 0.3F)};
+        const GroupScale wide = {scale, -scale * ((float)zero + 0.3F)};
         if (layout.record_bytes == WIDE_RECORD_BYTES) {
             memcpy(row + at, &wide, sizeof wide);
         } else {

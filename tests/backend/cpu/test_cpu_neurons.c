@@ -30,7 +30,7 @@ static void run_tokens(Checker *test, const Ffn *model, Pool *pool, uint32_t fir
     for (uint32_t id = 0; id < NEURONS;) {
         for (run.wave_count = 0; id < NEURONS && run.wave_count < wave; id++) {
             run.ids[run.wave_count] = id;
-            run.wave_count += run.wanted[id];
+            run.wave_count += run.selected[id];
         }
         for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
             const uint64_t bytes = model->layer.matrices[matrix].format.bytes;
@@ -126,21 +126,21 @@ static void check_zero_skipping(Checker *test, const RowFormat *format) {
     for (size_t i = 0; i < floats; i++) {
         CHECK(test, sparse[i] == (gates[i] > 0 ? dense[i] : 0));
     }
-    if (!cpu_may_hold_by_columns(format)) {
+    if (!cpu_prefers_column_major(format)) {
         return;
     }
     uint8_t *held = guarded_bytes(test, NEURONS * format->bytes);
-    cpu_hold_by_columns(cpu.pool, format, rows, 0, 64, NEURONS, held);
-    cpu_hold_by_columns(cpu.pool, format, rows + 64 * format->bytes, 64, NEURONS - 64, NEURONS,
-                        held);
+    cpu_store_column_major(cpu.pool, format, rows, 0, 64, NEURONS, held);
+    cpu_store_column_major(cpu.pool, format, rows + 64 * format->bytes, 64, NEURONS - 64, NEURONS,
+                           held);
     input.path = MATMUL_PANEL;
     cpu_matmul_prepare(&cpu, format, &input);
     cpu_matmul(&cpu, format, &input, rows, NEURONS, dense, NEURONS);
-    cpu_matmul_by_columns(&cpu, format, &input, held, NEURONS, sparse, NEURONS);
+    cpu_matmul_column_major(&cpu, format, &input, held, NEURONS, sparse, NEURONS);
     CHECK(test, same_bits(dense, sparse, floats));
     /* With whole vectors of outputs too. */
-    cpu_hold_by_columns(cpu.pool, format, rows, 0, 128, 128, held);
-    cpu_matmul_by_columns(&cpu, format, &input, held, 128, sparse, NEURONS);
+    cpu_store_column_major(cpu.pool, format, rows, 0, 128, 128, held);
+    cpu_matmul_column_major(&cpu, format, &input, held, 128, sparse, NEURONS);
     CHECK(test, same_bits(dense, sparse, floats));
 }
 

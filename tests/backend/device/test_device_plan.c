@@ -1,7 +1,7 @@
 /* How a device's plan treats an op that has no lowering. OP_EMBED is such an op, so the graph here
  * has one inside its layer, where no real model does. */
 #include "base/size.h"
-#include "plan/device/offload.h"
+#include "plan/device/device_plan.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -49,10 +49,10 @@ static void an_op_without_a_lowering_stays_on_the_cpu_and_the_note_says_so(void 
                      .budget_bytes = GIB}}};
     Ledger ledger;
     ledger_init(&ledger, GIB);
-    Offload *plan = device_plan_create(&ledger, &graph, &choice);
+    DevicePlan *plan = device_plan_create(&ledger, &graph, &choice);
     assert_non_null(plan);
-    plan->layers.workload.context = plan->layers.workload.batch = 1;
-    placement_fill(&plan->layers, 2, false);
+    plan->placement.workload.context = plan->placement.workload.batch = 1;
+    placement_fill(&plan->placement, 2, false);
     device_plan_update(plan);
 
     const OpKind on_host[] = {OP_EMBED, OP_ANGLES, OP_EMBED, OP_DEVICE, OP_EMBED, OP_DEVICE};
@@ -60,11 +60,11 @@ static void an_op_without_a_lowering_stays_on_the_cpu_and_the_note_says_so(void 
     for (size_t i = 0; i < COUNT_OF(on_host); i++) {
         assert_int_equal(plan->host.ops[i].kind, on_host[i]);
     }
-    assert_int_equal(plan->segment_count, 2);
+    assert_int_equal(plan->subgraph_count, 2);
     assert_int_equal(graph_output(&plan->host, GRAPH_OUTPUT_SENT), 5);
-    placement_explain(&plan->layers, "", plan->note);
+    placement_explain(&plan->placement, "", plan->note);
     assert_string_equal(plan->note, "the op embed stays on the CPU: it has no lowering to ggml");
-    offload_free(plan);
+    device_plan_free(plan);
 }
 
 int main(void) {

@@ -130,7 +130,7 @@ int main(int argc, char **argv) {
         return SNUG_BAD_USAGE;
     }
     const bool verbose = strcmp(argv[1], "--loud") == 0;
-    os_child_settle(verbose);
+    os_child_init(verbose);
     if (!verbose) {
         /* By default ggml runs a debugger when it aborts, and the backtrace buries the cause. */
         (void)setenv("GGML_NO_BACKTRACE", "1", 1);

@@ -1,7 +1,7 @@
-#include "plan/device/ladder.h"
+#include "plan/device/search.h"
 
 #include "base/size.h"
-#include "plan/host/ladder.h"
+#include "plan/host/search.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -15,7 +15,7 @@
 typedef struct Search {
     Ledger *ledger;
     const PlanRequest *request;
-    Offload *plan;
+    DevicePlan *plan;
     bool out_of_memory;
 } Search;
 
@@ -29,18 +29,18 @@ typedef struct Evaluation {
 } Evaluation;
 
 static PlanRequest host_request(const Search *search) {
-    const Offload *offload = search->plan;
+    const DevicePlan *device_plan = search->plan;
     PlanRequest request = *search->request;
-    request.graph = &offload->host;
-    request.context = offload->layers.workload.context;
-    request.batch = offload->layers.workload.batch;
-    request.held_bytes = size_add(request.held_bytes, offload_host_bytes(offload));
+    request.graph = &device_plan->host;
+    request.context = device_plan->placement.workload.context;
+    request.batch = device_plan->placement.workload.batch;
+    request.held_bytes = size_add(request.held_bytes, device_plan_host_bytes(device_plan));
     return request;
 }
 
 static void set_shape(const Search *search, uint32_t context, uint32_t batch) {
-    const ShapeChoice shape = shape_of(search->request, context, batch);
-    Workload *workload = &search->plan->layers.workload;
+    const PlanShape shape = plan_shape(search->request, context, batch);
+    Workload *workload = &search->plan->placement.workload;
     workload->context = shape.context;
     workload->batch = shape.batch;
     workload->output_rows = (uint32_t)size_min(search->request->output_rows, shape.batch);
@@ -50,19 +50,19 @@ static void set_shape(const Search *search, uint32_t context, uint32_t batch) {
 }
 
 static Evaluation evaluate(Search *search, uint32_t layers, bool forced) {
-    DevicePlacement *placement = &search->plan->layers;
+    DevicePlacement *placement = &search->plan->placement;
     placement_fill(placement, layers, forced);
     device_plan_update(search->plan);
     const PlanRequest request = host_request(search);
     Evaluation result = {.placed = placement->placed,
                          .experts_placed = placement->experts_placed,
                          .has_layers = placement->placed == placement->runnable &&
-                                       (forced || layers > search->plan->cut.layers)};
+                                       (forced || layers > search->plan->view.layers)};
     result.complete = result.has_layers && placement->experts_without_room == 0;
     Sizer sizer = {0};
     if (sizer_init(&sizer, search->ledger, &request)) {
-        result.minimum_bytes = ladder_minimum_bytes(&sizer, &request);
-        result.resident_bytes = ladder_resident_bytes(&sizer, &request);
+        result.minimum_bytes = search_minimum_bytes(&sizer, &request);
+        result.resident_bytes = search_resident_bytes(&sizer, &request);
         result.host_fits = result.minimum_bytes <= request.budget_bytes;
         result.streams = result.resident_bytes > request.budget_bytes;
         result.fits = result.host_fits && result.placed > 0 && !placement->overfull;
@@ -75,8 +75,9 @@ static Evaluation evaluate(Search *search, uint32_t layers, bool forced) {
 
 static bool takes_too_much(const Search *search, const Evaluation *result) {
     const uint64_t needed = size_add(result->minimum_bytes, STREAMING_ROOM_BYTES);
-    return search->plan->layers.overfull || (search->plan->in_host_bytes > 0 && result->streams &&
-                                             needed > search->request->budget_bytes);
+    return search->plan->placement.overfull ||
+           (search->plan->in_host_bytes > 0 && result->streams &&
+            needed > search->request->budget_bytes);
 }
 
 static bool is_forced(const Search *search) {
@@ -101,13 +102,13 @@ static uint32_t most_layers(Search *search, uint32_t most, bool forced) {
 static Evaluation place_layers(Search *search, uint32_t context, uint32_t batch) {
     set_shape(search, context, batch);
     const bool forced = is_forced(search);
-    const uint32_t layers = forced ? search->plan->choice.layers : search->plan->cut.layers + 1;
-    search->plan->layers.host_keeps_experts = false;
+    const uint32_t layers = forced ? search->plan->choice.layers : search->plan->view.layers + 1;
+    search->plan->placement.host_keeps_experts = false;
     Evaluation result = evaluate(search, layers, forced);
     /* When devices share the host's memory and it is short, the host's expert cache makes better
      * use of it than whole layers of experts do. */
     if (result.streams && result.experts_placed > 0 && search->plan->in_host_bytes > 0) {
-        search->plan->layers.host_keeps_experts = true;
+        search->plan->placement.host_keeps_experts = true;
         result = evaluate(search, layers, forced);
     }
     return !forced && takes_too_much(search, &result)
@@ -139,17 +140,17 @@ static uint32_t longest_context(Search *search, uint32_t batch, Evaluation basel
 /* Chooses the context and the batch, and leaves the best placement in the search's plan. If none
  * fits, it leaves the one for the context `least`. */
 static Evaluation choose_shape(Search *search, uint32_t least) {
-    const LadderContexts contexts = ladder_list_contexts(search->request);
+    const ContextTargets contexts = search_context_targets(search->request);
     uint32_t context = contexts.useful;
-    Evaluation baseline = place_layers(search, context, LEAST_BATCH);
+    Evaluation baseline = place_layers(search, context, MIN_BATCH);
     /* Streaming shortens the context, unless only experts are left out: a token uses few. */
     if (baseline.streams && !(baseline.has_layers && search->request->graph->expert_count > 0)) {
         context = (uint32_t)size_max(contexts.lean, least);
-        baseline = place_layers(search, context, LEAST_BATCH);
+        baseline = place_layers(search, context, MIN_BATCH);
     }
     while (!baseline.fits && context > least) {
         context = (uint32_t)size_max(context / 2, least);
-        baseline = place_layers(search, context, LEAST_BATCH);
+        baseline = place_layers(search, context, MIN_BATCH);
     }
     if (!baseline.fits) {
         return baseline;
@@ -159,13 +160,13 @@ static Evaluation choose_shape(Search *search, uint32_t least) {
         baseline.experts_placed -=
             (uint32_t)size_div_up(baseline.experts_placed, BATCH_SHARE_DIVISOR);
     }
-    uint32_t batch = ladder_best_batch(search->request->graph);
-    while (batch > LEAST_BATCH && !is_as_good(place_layers(search, context, batch), baseline)) {
+    uint32_t batch = search_best_batch(search->request->graph);
+    while (batch > MIN_BATCH && !is_as_good(place_layers(search, context, batch), baseline)) {
         batch /= 2;
     }
     if (!baseline.streams) {
         const uint32_t most =
-            baseline.complete ? ladder_ample_context(search->request) : contexts.useful;
+            baseline.complete ? search_ample_context(search->request) : contexts.useful;
         context = longest_context(search, batch, baseline, context, most);
     }
     return place_layers(search, context, batch);
@@ -181,18 +182,18 @@ static Limits measure_limits(Search *search) {
     const PlanRequest *request = search->request;
     PlanRequest changed = *request;
     changed.context = 0;
-    const uint32_t most = (uint32_t)size_max(ladder_context_limit(&changed), request->context);
-    Limits result = {
-        .largest_context =
-            longest_context(search, LEAST_BATCH, (Evaluation){.streams = true}, 0, most),
-        .largest_resident_context = longest_context(search, LEAST_BATCH, (Evaluation){0}, 0, most)};
+    const uint32_t most = (uint32_t)size_max(search_context_limit(&changed), request->context);
+    Limits result = {.largest_context =
+                         longest_context(search, MIN_BATCH, (Evaluation){.streams = true}, 0, most),
+                     .largest_resident_context =
+                         longest_context(search, MIN_BATCH, (Evaluation){0}, 0, most)};
     changed = *request;
     changed.budget_bytes = SIZE_HUGE - 1;
     search->request = &changed;
     result.resident_bytes =
-        place_layers(search, ladder_list_contexts(request).lean, LEAST_BATCH).resident_bytes;
+        place_layers(search, search_context_targets(request).lean, MIN_BATCH).resident_bytes;
     result.minimum_bytes =
-        place_layers(search, ladder_list_contexts(request).least, LEAST_BATCH).minimum_bytes;
+        place_layers(search, search_context_targets(request).least, MIN_BATCH).minimum_bytes;
     if (!is_forced(search) && search->plan->in_host_bytes > 0) {
         result.minimum_bytes =
             size_min(result.minimum_bytes, evaluate(search, 1, false).minimum_bytes);
@@ -236,12 +237,12 @@ static void suggest_device_budgets(const DevicePlacement *placement, char *text,
 /* Writes the refusal for a device whose budget is too small, with options that would work. The
  * placement that exceeds the budget stays in the search's plan, to be shown. */
 static void refuse_devices(Search *search, uint32_t context, char *text, size_t capacity) {
-    const DevicePlacement *placement = &search->plan->layers;
-    const uint32_t all = search->plan->cut.layers + 1;
+    const DevicePlacement *placement = &search->plan->placement;
+    const uint32_t all = search->plan->view.layers + 1;
     const uint32_t layers =
         is_forced(search) ? (uint32_t)size_min(placement->choice->layers, all) : 1;
     char fewer[32] = "";
-    set_shape(search, context, LEAST_BATCH);
+    set_shape(search, context, MIN_BATCH);
     const uint32_t fitting = most_layers(search, layers, true);
     if (evaluate(search, fitting, true).fits) {
         (void)snprintf(fewer, sizeof fewer, "-ngl %u; or ", fitting);
@@ -281,12 +282,12 @@ static const char *no_room_reason(const Search *search) {
 static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **plan,
                                    const char **reason, snug_error *error) {
     const bool required = search->plan->choice.required;
-    const uint32_t least = ladder_list_contexts(search->request).least;
-    const uint32_t useful = ladder_list_contexts(search->request).useful;
+    const uint32_t least = search_context_targets(search->request).least;
+    const uint32_t useful = search_context_targets(search->request).useful;
     const Limits limits = measure_limits(search);
     const Evaluation best = choose_shape(
         search, !required && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
-    const DevicePlacement *placement = &search->plan->layers;
+    const DevicePlacement *placement = &search->plan->placement;
     *reason = is_forced(search) || best.placed == 0
                   ? no_room_reason(search)
                   : "the driver would take too much of the host's budget";
@@ -307,7 +308,7 @@ static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **pl
         return SNUG_OK;
     }
     if (refusal[0] == '\0' && !(*plan)->fits) {
-        const uint64_t theirs = offload_host_bytes(search->plan);
+        const uint64_t theirs = device_plan_host_bytes(search->plan);
         (void)snprintf(refusal, sizeof refusal, "the devices take %s of host memory, so %.940s",
                        size_format(theirs).text, (*plan)->refusal);
     }
@@ -322,7 +323,7 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
                                    const DeviceChoice *choice, Plan **plan, snug_error *error) {
     TRY(plan_make(ledger, request, plan, error));
     if (choice == NULL || choice->count == 0 ||
-        request->prompt_tokens > ladder_context_limit(request)) {
+        request->prompt_tokens > search_context_limit(request)) {
         return SNUG_OK;
     }
     Search search = {ledger, request, device_plan_create(ledger, request->graph, choice), false};
@@ -339,16 +340,16 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
         plan_free(*plan);
         *plan = on_devices;
     }
-    (*plan)->offload = search.plan;
+    (*plan)->device_plan = search.plan;
     if (status != SNUG_OK) {
         plan_free(*plan);
         *plan = NULL;
         return status;
     }
     if (on_devices == NULL) {
-        placement_fill(&search.plan->layers, 0, false);
+        placement_fill(&search.plan->placement, 0, false);
         device_plan_update(search.plan);
     }
-    placement_explain(&search.plan->layers, reason, search.plan->note);
+    placement_explain(&search.plan->placement, reason, search.plan->note);
     return SNUG_OK;
 }

@@ -1,7 +1,7 @@
 /* The planner for machines with devices. It fills the devices first, at a useful context, and the
  * host's planner fits or streams the rest. The context grows only while that evicts no layer. */
-#ifndef SNUG_PLAN_DEVICE_LADDER_H
-#define SNUG_PLAN_DEVICE_LADDER_H
+#ifndef SNUG_PLAN_DEVICE_SEARCH_H
+#define SNUG_PLAN_DEVICE_SEARCH_H
 
 #include "plan/plan.h"
 

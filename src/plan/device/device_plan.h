@@ -1,8 +1,8 @@
 /* The devices' part of a plan: the placement of the layers, the subgraphs that devices run, and the
  * graph that is left for the host. In that graph each subgraph has become OP_DEVICE ops, so the
  * host's planner and runtime treat it like any model's. */
-#ifndef SNUG_PLAN_DEVICE_OFFLOAD_H
-#define SNUG_PLAN_DEVICE_OFFLOAD_H
+#ifndef SNUG_PLAN_DEVICE_DEVICE_PLAN_H
+#define SNUG_PLAN_DEVICE_DEVICE_PLAN_H
 
 #include "plan/device/placement.h"
 
@@ -16,13 +16,13 @@ typedef struct Subgraph {
 /* The `subgraph` of an OP_DEVICE that runs nothing, and only reserves a place for its value. */
 #define NO_SUBGRAPH UINT32_MAX
 
-typedef struct Offload {
+typedef struct DevicePlan {
     Arena arena;
     DeviceChoice choice;
-    DeviceView cut;
-    DevicePlacement layers;
+    DeviceView view;
+    DevicePlacement placement;
     Subgraph *subgraphs;
-    uint32_t segment_count;
+    uint32_t subgraph_count;
     Graph host;
     Op *host_ops;
     Weight *host_matrices;
@@ -31,15 +31,15 @@ typedef struct Offload {
     uint64_t module_bytes;  /* the host memory of the module's process, drivers included */
     uint64_t in_host_bytes; /* the use of devices that work in host memory */
     char note[NOTE_BYTES];  /* what stays on the CPU, and why */
-} Offload;
+} DevicePlan;
 
 /* Returns NULL past the ledger's limit. Set the workload's shape next, and call placement_fill. */
-Offload *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice);
+DevicePlan *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice);
 /* Accepts NULL. */
-void offload_free(Offload *plan);
+void device_plan_free(DevicePlan *plan);
 
 /* Derives the subgraphs, the host's graph and the sizes from the current placement. */
-void device_plan_update(Offload *plan);
+void device_plan_update(DevicePlan *plan);
 
 /* Whether the result of one of a subgraph's ops is needed outside the subgraph. */
 static inline bool subgraph_exports(const DeviceView *view, const Subgraph *subgraph,
@@ -51,11 +51,11 @@ static inline bool subgraph_exports(const DeviceView *view, const Subgraph *subg
 }
 
 /* Returns all that using the devices adds to the host's peak memory. */
-uint64_t offload_host_bytes(const Offload *plan);
+uint64_t device_plan_host_bytes(const DevicePlan *plan);
 
 /* Iterates over the ops on one device, and numbers the tensors that they hold. */
 typedef struct OpWalk {
-    const Offload *plan;
+    const DevicePlan *plan;
     uint32_t device, next_op;
     int32_t next_id;
     const Subgraph *subgraph;
@@ -64,12 +64,12 @@ typedef struct OpWalk {
     int32_t ids[WIRE_MAX_HELD]; /* the numbers of `held`, or NO_ID for unused entries */
 } OpWalk;
 
-OpWalk op_walk_start(const Offload *plan, uint32_t device);
+OpWalk op_walk_start(const DevicePlan *plan, uint32_t device);
 /* Returns false after the last op. */
 bool op_walk_next(OpWalk *walk);
 
 /* The down matrix of hot neurons is transposed for a device, this many outputs at a time. */
-#define TURNED_OUTPUTS 256
+#define TRANSPOSED_OUTPUTS 256
 
 /* Returns the staging bytes needed to read `rows` rows of a matrix and recode them as `type`. */
 uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t rows);

@@ -1,44 +1,45 @@
-#include "plan/device/offload.h"
+#include "plan/device/device_plan.h"
 
 #include "base/size.h"
-#include "plan/host/pieces.h"
+#include "plan/host/rows.h"
 
 #include <string.h>
 
 #define MODULE_PROGRAM_BYTES (8 * MIB)
 
-Offload *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice) {
-    Offload *plan = ledger_alloc(ledger, sizeof *plan);
+DevicePlan *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice) {
+    DevicePlan *plan = ledger_alloc(ledger, sizeof *plan);
     if (plan == NULL) {
         return NULL;
     }
     Arena *arena = &plan->arena;
     arena->ledger = ledger;
     plan->choice = *choice;
-    if (!view_make(arena, graph, &plan->cut)) {
-        offload_free(plan);
+    if (!view_make(arena, graph, &plan->view)) {
+        device_plan_free(plan);
         return NULL;
     }
-    const uint64_t stages = (uint64_t)plan->cut.layers + 1;
-    plan->layers =
+    const uint64_t stages = (uint64_t)plan->view.layers + 1;
+    plan->placement =
         (DevicePlacement){.choice = &plan->choice,
-                          .workload = {.cut = &plan->cut, .symmetric = choice->symmetric},
-                          .owners = arena_alloc(arena, stages),
+                          .workload = {.view = &plan->view, .symmetric = choice->symmetric},
+                          .layer_devices = arena_alloc(arena, stages),
                           .with_experts = arena_alloc(arena, stages * sizeof(bool))};
-    plan->layers.workload.hot_counts = arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
+    plan->placement.workload.hot_counts =
+        arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
     plan->subgraphs = arena_alloc(arena, graph->op_count * sizeof *plan->subgraphs);
     plan->host_ops = arena_alloc(arena, graph->op_count * sizeof *plan->host_ops);
     plan->host_matrices = arena_alloc(arena, graph->matrix_count * sizeof *plan->host_matrices);
-    if (plan->layers.owners == NULL || plan->layers.with_experts == NULL ||
-        plan->layers.workload.hot_counts == NULL || plan->subgraphs == NULL ||
+    if (plan->placement.layer_devices == NULL || plan->placement.with_experts == NULL ||
+        plan->placement.workload.hot_counts == NULL || plan->subgraphs == NULL ||
         plan->host_ops == NULL || plan->host_matrices == NULL) {
-        offload_free(plan);
+        device_plan_free(plan);
         return NULL;
     }
     return plan;
 }
 
-void offload_free(Offload *plan) {
+void device_plan_free(DevicePlan *plan) {
     if (plan != NULL) {
         arena_release(&plan->arena);
         ledger_free(plan);
@@ -66,20 +67,20 @@ static bool extend(const DeviceView *view, Subgraph *subgraph) {
     return true;
 }
 
-static bool is_shared_with_host(const Offload *plan, const Op *op) {
-    const GraphNeurons *neurons = op_neurons(plan->cut.graph, op);
+static bool is_shared_with_host(const DevicePlan *plan, const Op *op) {
+    const GraphNeurons *neurons = op_neurons(plan->view.graph, op);
     return neurons != NULL &&
-           workload_hot_count(&plan->layers.workload, op) < neurons_count(neurons);
+           workload_hot_count(&plan->placement.workload, op) < neurons_count(neurons);
 }
 
-static void find_subgraphs(Offload *plan) {
-    const DeviceView *view = &plan->cut;
+static void find_subgraphs(DevicePlan *plan) {
+    const DeviceView *view = &plan->view;
     Subgraph *subgraph = NULL;
-    plan->segment_count = 0;
+    plan->subgraph_count = 0;
     for (uint32_t index = 0; index <= view->layers; index++) {
         for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
             const Op *op = &view->graph->ops[i];
-            const uint8_t device = placement_owner(&plan->layers, index, op);
+            const uint8_t device = placement_owner(&plan->placement, index, op);
             /* RoPE's angles alone would make a subgraph that has no result. */
             if (device == ON_CPU ||
                 (op->input == GRAPH_INPUT_POSITIONS && view_lacks_lowering(view, op + 1))) {
@@ -87,7 +88,7 @@ static void find_subgraphs(Offload *plan) {
             }
             if (subgraph == NULL || subgraph->device != device || subgraph->end_op != i ||
                 subgraph->shared != NULL || !extend(view, subgraph)) {
-                subgraph = &plan->subgraphs[plan->segment_count++];
+                subgraph = &plan->subgraphs[plan->subgraph_count++];
                 *subgraph = (Subgraph){.device = device, .first_op = i, .end_op = i};
                 (void)extend(view, subgraph);
             }
@@ -98,10 +99,10 @@ static void find_subgraphs(Offload *plan) {
 
 /* Adds an OP_DEVICE for each value that leaves the subgraph. The last one runs the subgraph and
  * takes its inputs, so that those stay alive until every result has its place in the arena. */
-static void add_device_ops(Offload *plan, const Subgraph *subgraph) {
-    const Op *ops = plan->cut.graph->ops;
+static void add_device_ops(DevicePlan *plan, const Subgraph *subgraph) {
+    const Op *ops = plan->view.graph->ops;
     for (const Op *op = ops + subgraph->first_op; op < ops + subgraph->end_op; op++) {
-        if (subgraph_exports(&plan->cut, subgraph, op)) {
+        if (subgraph_exports(&plan->view, subgraph, op)) {
             plan->host_ops[plan->host.op_count++] = (Op){.kind = OP_DEVICE,
                                                          .layer = op->layer,
                                                          .in = {NO_ID, NO_ID, NO_ID},
@@ -115,8 +116,8 @@ static void add_device_ops(Offload *plan, const Subgraph *subgraph) {
     memcpy(last->in, subgraph->in, subgraph->input_count * sizeof *subgraph->in);
 }
 
-static void make_host_graph(Offload *plan) {
-    const Graph *graph = plan->cut.graph;
+static void make_host_graph(DevicePlan *plan) {
+    const Graph *graph = plan->view.graph;
     Graph *host = &plan->host;
     *host = *graph;
     host->arena = (Arena){0};
@@ -125,8 +126,8 @@ static void make_host_graph(Offload *plan) {
         memcpy(plan->host_matrices, graph->matrices, graph->matrix_count * sizeof(Weight));
     host->op_count = 0;
     const Subgraph *next = plan->subgraphs;
-    const Subgraph *const end = next + plan->segment_count;
-    const bool rotates = memchr(plan->layers.owners, ON_CPU, plan->cut.layers) != NULL;
+    const Subgraph *const end = next + plan->subgraph_count;
+    const bool rotates = memchr(plan->placement.layer_devices, ON_CPU, plan->view.layers) != NULL;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
         const bool moved = next < end && i >= next->first_op;
@@ -146,16 +147,16 @@ static void make_host_graph(Offload *plan) {
             Op *rest = &plan->host_ops[host->op_count++];
             *rest = *op;
             rest->in[2] = op->out;
-            rest->neurons.on_device = workload_hot_count(&plan->layers.workload, op);
+            rest->neurons.on_device = workload_hot_count(&plan->placement.workload, op);
             host->first_output_op += i < graph->first_output_op;
         }
     }
 }
 
-static bool shares_driver_with_earlier(const Offload *plan, uint32_t device) {
+static bool shares_driver_with_earlier(const DevicePlan *plan, uint32_t device) {
     const ChosenDevice *devices = plan->choice.devices;
     for (uint32_t i = 0; i < device; i++) {
-        if (plan->layers.loads[i].op_count > 0 &&
+        if (plan->placement.loads[i].op_count > 0 &&
             strcmp(devices[i].facts.backend, devices[device].facts.backend) == 0) {
             return true;
         }
@@ -163,14 +164,14 @@ static bool shares_driver_with_earlier(const Offload *plan, uint32_t device) {
     return false;
 }
 
-static void size_module(Offload *plan) {
-    uint64_t tensors = (uint64_t)plan->segment_count * MODULE_TENSORS_PER_GRAPH;
+static void size_module(DevicePlan *plan) {
+    uint64_t tensors = (uint64_t)plan->subgraph_count * MODULE_TENSORS_PER_GRAPH;
     uint64_t transformed = 0;
     plan->module_bytes = MODULE_PROGRAM_BYTES + MODULE_COPY_BYTES;
     plan->in_host_bytes = 0;
     for (uint32_t i = 0; i < plan->choice.count; i++) {
         const DeviceFacts *device = &plan->choice.devices[i].facts;
-        const DeviceLoad *load = &plan->layers.loads[i];
+        const DeviceLoad *load = &plan->placement.loads[i];
         if (load->op_count == 0) {
             continue;
         }
@@ -182,7 +183,7 @@ static void size_module(Offload *plan) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
         }
         DeviceUse use;
-        placement_use(&plan->layers, i, &use);
+        placement_use(&plan->placement, i, &use);
         plan->in_host_bytes =
             size_add(plan->in_host_bytes, device->kind != DEVICE_DISCRETE ? use.total : 0);
     }
@@ -196,13 +197,13 @@ static void size_module(Offload *plan) {
 /* Sorting a GPTQ matrix's columns by group takes a few numbers for each column. */
 #define ORDER_BYTES_PER_COLUMN 32
 
-OpWalk op_walk_start(const Offload *plan, uint32_t device) {
+OpWalk op_walk_start(const DevicePlan *plan, uint32_t device) {
     return (OpWalk){.plan = plan, .device = device, .subgraph = plan->subgraphs};
 }
 
 bool op_walk_next(OpWalk *walk) {
-    const Offload *plan = walk->plan;
-    const Subgraph *const end = plan->subgraphs + plan->segment_count;
+    const DevicePlan *plan = walk->plan;
+    const Subgraph *const end = plan->subgraphs + plan->subgraph_count;
     while (walk->subgraph < end &&
            (walk->subgraph->device != walk->device || walk->next_op >= walk->subgraph->end_op)) {
         walk->subgraph++;
@@ -211,8 +212,8 @@ bool op_walk_next(OpWalk *walk) {
         return false;
     }
     walk->next_op = (uint32_t)size_max(walk->next_op, walk->subgraph->first_op);
-    walk->op = &plan->cut.graph->ops[walk->next_op++];
-    op_held_tensors(&plan->layers.workload, &plan->choice.devices[walk->device].facts, walk->op,
+    walk->op = &plan->view.graph->ops[walk->next_op++];
+    op_held_tensors(&plan->placement.workload, &plan->choice.devices[walk->device].facts, walk->op,
                     walk->held);
     for (size_t i = 0; i < WIRE_MAX_HELD; i++) {
         walk->ids[i] = walk->held[i].rows > 0 ? walk->next_id++ : NO_ID;
@@ -226,7 +227,7 @@ uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t ro
     if (type != weight->format.type) {
         row_bytes += (uint64_t)weight->format.columns / traits->block_values * traits->block_bytes;
     }
-    const uint64_t stored = weight->layout != NULL ? piece_measure(weight, 0, rows).slot : 0;
+    const uint64_t stored = weight->layout != NULL ? row_group_measure(weight, 0, rows).slot : 0;
     return size_round_up(size_add(stored, size_mul(rows, row_bytes)), 64);
 }
 
@@ -234,10 +235,10 @@ uint64_t upload_staging_bytes(const Weight *weight, WeightType type, uint32_t ro
  * or one row of anything else. */
 static uint64_t staging_for(const OpWalk *at, int which) {
     const WireTensor *held = &at->held[which];
-    const Graph *graph = at->plan->cut.graph;
+    const Graph *graph = at->plan->view.graph;
     const Weight *weight = op_held_matrix(graph, at->op, which, 0);
     if (op_neurons(graph, at->op) != NULL && which < NEURON_MATRICES && held->rows > 0) {
-        return wire_row_bytes(held) * size_min(held->rows, TURNED_OUTPUTS);
+        return wire_row_bytes(held) * size_min(held->rows, TRANSPOSED_OUTPUTS);
     }
     if (weight == NULL) {
         return held->rows > 0 && held->role == TENSOR_WEIGHT ? held->columns * sizeof(float) : 0;
@@ -253,8 +254,8 @@ static uint64_t staging_for(const OpWalk *at, int which) {
     return bytes;
 }
 
-static void size_uploads(Offload *plan) {
-    const Graph *graph = plan->cut.graph;
+static void size_uploads(DevicePlan *plan) {
+    const Graph *graph = plan->view.graph;
     uint64_t half = 0;
     uint64_t sorting = 0;
     for (uint32_t device = 0; device < plan->choice.count; device++) {
@@ -273,19 +274,19 @@ static void size_uploads(Offload *plan) {
                         graph->value_count * sizeof(ValueId);
 }
 
-void device_plan_update(Offload *plan) {
+void device_plan_update(DevicePlan *plan) {
     find_subgraphs(plan);
     make_host_graph(plan);
     size_uploads(plan);
     size_module(plan);
 }
 
-uint64_t offload_host_bytes(const Offload *plan) {
-    const Graph *graph = plan->cut.graph;
+uint64_t device_plan_host_bytes(const DevicePlan *plan) {
+    const Graph *graph = plan->view.graph;
     /* This covers the plan's struct and its arena, which grows in blocks: hence the 2. */
     const uint64_t own =
         128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(LayerOps) + sizeof(Subgraph)) +
                          graph->matrix_count * sizeof(Weight));
     const uint64_t running = plan->staging_bytes + plan->table_bytes + plan->module_bytes;
-    return own + (plan->segment_count > 0 ? size_add(running, plan->in_host_bytes) : 0);
+    return own + (plan->subgraph_count > 0 ? size_add(running, plan->in_host_bytes) : 0);
 }

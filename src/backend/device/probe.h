@@ -1,1 +1,0 @@
-#include "backend/device/link.h"

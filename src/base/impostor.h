@@ -1,1 +1,0 @@
-#include "base/whole_file.h"

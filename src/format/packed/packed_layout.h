@@ -1,1 +1,0 @@
-#include "format/packed/packed.h"

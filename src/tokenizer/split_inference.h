@@ -1,1 +1,0 @@
-#include "tokenizer/gguf/split_inference.h"
