@@ -80,7 +80,7 @@ static void recurrent_state_returns_only_to_its_snapshots(void **state) {
     const UnitText text = unit_text(0, 0);
     for (uint32_t i = 0; i < 3; i++) {
         unit_cache_evaluate(&unit, 0, text.tokens, 50 * (i + 1));
-        kv_cache_save(cache, 0, i); /* the third has no slot, and is ignored */
+        kv_cache_save(cache, 0, 1 - i); /* the third has no slot, and is ignored */
     }
     unit_cache_evaluate(&unit, 0, text.tokens, 200);
     assert_int_equal(kv_cache_reach(cache, 0, 200), 200);
@@ -95,8 +95,9 @@ static void recurrent_state_returns_only_to_its_snapshots(void **state) {
     unit_cache_evaluate(&unit, 0, text.tokens, 150);
     assert_int_equal(kv_cache_reach(cache, 0, 120), 50);
     cache->can_copy = false;
-    kv_cache_save(cache, 0, 0);
-    assert_int_equal(kv_cache_reach(cache, 0, 120), 50);
+    kv_cache_save(cache, 0, 1);
+    assert_int_equal(kv_cache_trim(cache, 0, 120), 50);
+    unit_cache_check(&unit, 0, text.tokens, 50);
     unit_cache_free(&unit);
 }
 
@@ -105,9 +106,11 @@ static void a_sequence_continues_in_the_cache_that_imports_it(void **state) {
     for (unsigned kind = 0; kind < CACHE_KINDS; kind++) {
         const uint32_t length = 5 * PAGE + 7;
         const UnitText text = unit_text(0, 0), other = unit_text(1, 0);
-        const KvCache *from = unit_cache_init(&unit, kind, 1, 0, 0);
+        KvCache *from = unit_cache_init(&unit, kind, 1, 0, 0);
         KvCache *to = unit_cache_init(&replica, kind, SEQUENCES, SNAPSHOTS, 0);
-        unit_cache_evaluate(&unit, 0, text.tokens, length);
+        /* After a trim, a ring has lost more of the text than its length tells. */
+        unit_cache_evaluate(&unit, 0, text.tokens, length + (kind & WITH_RECURRENCE ? 0 : PAGE));
+        assert_int_equal(kv_cache_trim(from, 0, length), length);
         unit_cache_evaluate(&replica, 0, other.tokens, 100);
 
         uint8_t *page = malloc(kv_cache_page_bytes(from));
