@@ -1,6 +1,7 @@
 #include "server/answer.h"
 
 #include "base/size.h"
+#include "base/text_view.h"
 
 #include <math.h>
 #include <string.h>
@@ -46,7 +47,7 @@ void answer_restart(Answer *answer, bool may_have_been_read) {
     }
 }
 
-bool answer_has_diverged(const Answer *answer) {
+bool answer_is_replaying(const Answer *answer) {
     return answer->write_offset < atomic_load(&answer->size);
 }
 
@@ -86,15 +87,6 @@ static uint32_t compute_logprobs(const snug_token *token, uint32_t vocabulary,
     return count;
 }
 
-static bool record_equals(const uint8_t *record, const RecordHeader *header,
-                          const TokenLogprob *logprobs, const char *text) {
-    const size_t logprob_bytes = header->logprob_count * sizeof *logprobs;
-    return memcmp(record, header, sizeof *header) == 0 &&
-           memcmp(record + sizeof *header, (const uint8_t *)logprobs, logprob_bytes) == 0 &&
-           (header->text_length == 0 ||
-            memcmp(record + sizeof *header + logprob_bytes, text, header->text_length) == 0);
-}
-
 static bool append(Answer *answer, const snug_part *part, const TokenLogprob *logprobs,
                    uint32_t logprob_count) {
     if (part->text_length == 0 && logprob_count == 0) {
@@ -107,18 +99,19 @@ static bool append(Answer *answer, const snug_part *part, const TokenLogprob *lo
         bytes > answer->capacity - answer->write_offset) {
         return false;
     }
-    uint8_t *record = answer->records + answer->write_offset;
-    if (answer->write_offset < atomic_load(&answer->size)) {
-        const bool same = record_equals(record, &header, logprobs, part->text);
-        answer->write_offset += same ? bytes : 0;
-        return same;
+    const TextView fields[] = {{(const char *)&header, sizeof header},
+                               {(const char *)logprobs, logprob_bytes},
+                               {part->text, part->text_length}};
+    const bool is_replay = answer_is_replaying(answer);
+    uint8_t *at = answer->records + answer->write_offset;
+    for (size_t i = 0; i < COUNT_OF(fields); at += fields[i++].length) {
+        if (fields[i].length > 0 && !is_replay) {
+            memcpy(at, fields[i].data, fields[i].length);
+        } else if (fields[i].length > 0 && memcmp(at, fields[i].data, fields[i].length) != 0) {
+            return false;
+        }
     }
-    memcpy(record, &header, sizeof header);
-    memcpy(record + sizeof header, logprobs, logprob_bytes);
-    if (part->text_length > 0) {
-        memcpy(record + sizeof header + logprob_bytes, part->text, part->text_length);
-        answer->part_kinds |= 1U << part->kind;
-    }
+    answer->part_kinds |= part->text_length > 0 ? 1U << part->kind : 0;
     answer->write_offset += bytes;
     return true;
 }

@@ -40,8 +40,8 @@ void answer_release(Answer *answer);
 /* Prepares the log for a job that starts over. If a client may have read the log, the log is kept,
  * and the new job has to generate the same records again. */
 void answer_restart(Answer *answer, bool may_have_been_read);
-/* Returns whether a restarted job has ended without reproducing all that was logged before. */
-bool answer_has_diverged(const Answer *answer);
+/* Returns whether a restarted job has yet to reproduce some of what was logged before. */
+bool answer_is_replaying(const Answer *answer);
 
 /* Appends a token, with logprobs unless `top_logprobs` is negative. Returns false if the log is
  * full, or if a restarted job has generated another token than the logged one. */

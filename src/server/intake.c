@@ -13,8 +13,7 @@ static bool parse_body(RequestParser *parser, TextView body) {
     const snug_status status =
         json_parse(parser->arena, "the body", body.data, body.length, &parser->body, &error);
     if (status == SNUG_NO_FIT) {
-        rejection_set_from_error(parser->rejection, &error);
-        return false;
+        return rejection_check(parser->rejection, status, &error);
     }
     if (status != SNUG_OK) {
         return REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "%s", error.message);
@@ -46,12 +45,11 @@ static bool check_prompt_length(const Choice *choice, Rejection *rejection) {
 }
 
 static int32_t *allocate_prompt(Choice *choice, Rejection *rejection) {
-    int32_t *prompt = check_prompt_length(choice, rejection)
-                          ? request_alloc(choice->request->ledger,
-                                          choice->prompt_tokens * sizeof *prompt, rejection)
-                          : NULL;
-    choice->prompt = prompt;
-    return prompt;
+    if (check_prompt_length(choice, rejection)) {
+        const size_t bytes = choice->prompt_tokens * sizeof *choice->prompt;
+        choice->prompt = request_alloc(choice->request->ledger, bytes, rejection);
+    }
+    return (int32_t *)choice->prompt;
 }
 
 static bool copy_token_ids(Choice *choice, const Value *ids, Rejection *rejection) {
@@ -86,12 +84,11 @@ static bool tokenize_text(Choice *choice, TextView text, const RequestParser *pa
                                    : snug_tokenize_within(served->model, text.data, text.length, 0,
                                                           working_bytes_left(parser), ids, context,
                                                           &choice->prompt_tokens, &error);
-    int32_t *prompt = status == SNUG_OK ? allocate_prompt(choice, parser->rejection) : NULL;
+    const bool has_ids = rejection_check(parser->rejection, status, &error) && ids != NULL;
+    int32_t *prompt = has_ids ? allocate_prompt(choice, parser->rejection) : NULL;
     if (prompt != NULL) {
         memcpy(prompt, ids, choice->prompt_tokens * sizeof *ids);
         choice->prompt_characters = utf8_count(text);
-    } else if (status != SNUG_OK) {
-        rejection_set_from_error(parser->rejection, &error);
     }
     ledger_free(ids);
     return prompt != NULL;
@@ -107,9 +104,9 @@ static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t ma
     snug_turn_options options = SNUG_TURN_OPTIONS_INIT;
     options.working_bytes = working_bytes_left(parser);
     snug_error error;
-    if (snug_turn_create_from_value(served->chat, parser->conversation, &options,
-                                    &choice->options.turn, &error) != SNUG_OK) {
-        rejection_set_from_error(rejection, &error);
+    const snug_status status = snug_turn_create_from_value(served->chat, parser->conversation,
+                                                           &options, &choice->options.turn, &error);
+    if (!rejection_check(rejection, status, &error)) {
         return false;
     }
     const snug_turn_info *turn = snug_turn_describe(choice->options.turn);
@@ -124,8 +121,7 @@ static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t ma
                       size_format(turn->held_bytes).text, size_format(max_bytes).text);
     }
     if (!ledger_charge(choice->request->ledger, turn->held_bytes)) {
-        rejection_set_busy(rejection, REQUESTS_MEMORY_FULL);
-        return false;
+        return REJECT_BUSY(rejection, REQUESTS_MEMORY_FULL);
     }
     choice->turn_bytes = turn->held_bytes;
     return true;
@@ -157,11 +153,8 @@ static bool add_choice(const Intake *intake, const RequestParser *parser) {
 }
 
 static bool check_queue_space(const Intake *intake, uint64_t choices, Rejection *rejection) {
-    const bool fits = intake->queued + choices <= intake->sizes->slots + intake->sizes->queue;
-    if (!fits) {
-        rejection_set_busy(rejection, "its queue is full");
-    }
-    return fits;
+    return intake->queued + choices <= intake->sizes->slots + intake->sizes->queue ||
+           REJECT_BUSY(rejection, "its queue is full");
 }
 
 static bool add_choices(const Intake *intake, const RequestParser *parser) {

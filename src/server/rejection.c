@@ -20,27 +20,20 @@ void rejection_set(Rejection *rejection, RejectionKind kind, const char *paramet
     va_end(arguments);
 }
 
-void rejection_set_busy(Rejection *rejection, const char *reason) {
-    rejection_set(rejection, REJECTED_BUSY, NULL, "the server is busy: %s. Try again shortly",
-                  reason);
-}
-
 void rejection_set_unavailable(Rejection *rejection) {
     rejection_set(rejection, REJECTED_MODEL_UNAVAILABLE, NULL,
                   "the model's files have changed, or cannot be read; the server's log has the "
                   "cause. Try again shortly");
 }
 
-void rejection_set_from_error(Rejection *rejection, const snug_error *error) {
-    if (error->status == SNUG_NO_FIT) {
-        rejection_set(rejection, REJECTED_TOO_LARGE, NULL,
+bool rejection_check(Rejection *rejection, snug_status status, const snug_error *error) {
+    if (status == SNUG_NO_FIT) {
+        return REJECT(rejection, REJECTED_TOO_LARGE, NULL,
                       "the request needs more memory than the server has planned for one. Shorten "
                       "it, or raise --max-body (%s)",
                       error->message);
-    } else {
-        rejection_set(rejection,
-                      error->status == SNUG_FAILED ? REJECTED_SERVER_ERROR
-                                                   : REJECTED_INVALID_REQUEST,
-                      NULL, "%s", error->message);
     }
+    const RejectionKind kind =
+        status == SNUG_FAILED ? REJECTED_SERVER_ERROR : REJECTED_INVALID_REQUEST;
+    return status == SNUG_OK || REJECT(rejection, kind, NULL, "%s", error->message);
 }

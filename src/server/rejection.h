@@ -45,10 +45,12 @@ void rejection_set(Rejection *rejection, RejectionKind kind, const char *paramet
 #define REJECT(...) (rejection_set(__VA_ARGS__), false)
 
 /* Rejects a request because a resource that all requests share has run out. */
-void rejection_set_busy(Rejection *rejection, const char *reason);
+#define REJECT_BUSY(rejection, reason)                                                             \
+    REJECT(rejection, REJECTED_BUSY, NULL, "the server is busy: %s. Try again shortly", reason)
 /* Rejects a request because the model's files are changing or unreadable. */
 void rejection_set_unavailable(Rejection *rejection);
-/* Rejects a request with the error of a library call that was preparing its prompt. */
-void rejection_set_from_error(Rejection *rejection, const snug_error *error);
+/* Returns whether a library call that was preparing a prompt has succeeded, and otherwise rejects
+ * the request with the call's `error`. */
+bool rejection_check(Rejection *rejection, snug_status status, const snug_error *error);
 
 #endif

@@ -5,7 +5,7 @@
 void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection) {
     void *memory = ledger_alloc(ledger, bytes);
     if (memory == NULL) {
-        rejection_set_busy(rejection, REQUESTS_MEMORY_FULL);
+        (void)REJECT_BUSY(rejection, REQUESTS_MEMORY_FULL);
     }
     return memory;
 }

@@ -109,7 +109,7 @@ static bool is_preflight(const HttpConnection *connection) {
 
 static bool check_headers(Client *client) {
     HttpConnection *connection = client->connection;
-    const AccessRules *rules = client->server->http.access;
+    const AccessRules *rules = &client->server->http.access;
     const AccessHeaders headers = {
         http_header(connection, "Host"), http_header(connection, "Origin"),
         http_header(connection, "Sec-Fetch-Site"), http_header(connection, "Authorization")};
@@ -153,53 +153,41 @@ static void on_begin(void *server, HttpConnection *connection) {
 
 /* ---- Responses that are written at once ---- */
 
-static bool send_window(Client *client, unsigned status, const Window *window,
-                        const HttpHeader *headers) {
-    return window->length <= window->capacity &&
-           http_send_text(client->connection, status, (TextView){window->data, window->length},
-                          headers);
-}
-
 /* Estimates how many seconds pass until a slot comes free, from the answers so far. */
 static int seconds_to_retry(const Server *server) {
     const QueueTotals *totals = &server->queue.totals;
     const double seconds = (totals->prompt_seconds + totals->decode_seconds) /
-                           (double)size_max(totals->answered * server->sizes->slots, 1);
+                           (double)size_max(totals->answered * server->sizes.slots, 1);
     return (int)fmin(floor(seconds) + 1, MAX_RETRY_SECONDS);
 }
 
-static bool send_rejection(Client *client, const Rejection *rejection) {
+/* Sends the connection's rejection if it has one, and otherwise what the route's handler writes. */
+static bool send_text(Client *client) {
     const Route *route = client->route;
+    const Rejection *rejection = &client->connection->rejection;
     char text[STATUS_TEXT_BYTES];
     Window window = {.data = text, .capacity = sizeof text};
     JsonWriter out = window_writer(&window);
-    /* A path that belongs to no dialect reports its errors in OpenAI's shape. */
-    (route != NULL && route->dialect != NULL ? route->dialect->write_error
-                                             : openai_write_error)(&out, rejection);
-    const unsigned status = rejection->http_status;
-    client->sent_error = true;
-    client->server->turned_away += status == 429;
-    client->server->refused += status != 429;
+    if (rejection->kind == NOT_REJECTED) {
+        route->handler(client, &out);
+    }
+    client->sent_error = rejection->kind != NOT_REJECTED;
+    const unsigned status = client->sent_error ? rejection->http_status : 200;
+    if (client->sent_error) {
+        /* A path that belongs to no dialect reports its errors in OpenAI's shape. */
+        (route && route->dialect ? route->dialect : &openai_chat)->write_error(&out, rejection);
+        *(status == 429 ? &client->server->turned_away : &client->server->refused) += 1;
+    }
     char retry[16];
     (void)snprintf(retry, sizeof retry, "%d", seconds_to_retry(client->server));
     const HttpHeader headers[] = {
-        {"Content-Type", JSON_TYPE},
+        {"Content-Type", client->sent_error ? JSON_TYPE : route->content_type},
         {"Retry-After", status == 429 || status == 503 ? retry : NULL},
         {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
         {"Allow", status == 405 && route != NULL ? methods_of(route) : NULL},
         {0}};
-    return send_window(client, status, &window, headers);
-}
-
-static bool run_handler(Client *client) {
-    char text[STATUS_TEXT_BYTES];
-    Window window = {.data = text, .capacity = sizeof text};
-    JsonWriter out = window_writer(&window);
-    client->route->handler(client, &out);
-    const HttpHeader headers[] = {{"Content-Type", client->route->content_type}, {0}};
-    return client->connection->rejection.kind == NOT_REJECTED
-               ? send_window(client, 200, &window, headers)
-               : send_rejection(client, &client->connection->rejection);
+    return window.length <= window.capacity &&
+           http_send_text(client->connection, status, (TextView){text, window.length}, headers);
 }
 
 /* ---- Responses that wait for the model ---- */
@@ -208,7 +196,8 @@ static bool send_answer_when_ready(Client *client) {
     const Response *response = &client->response;
     const Rejection *failure = request_failure(response->request);
     if (failure != NULL) {
-        return send_rejection(client, failure);
+        client->connection->rejection = *failure;
+        return send_text(client);
     }
     if (!response_is_ready(response) && !client->owes_keep_alive) {
         http_suspend(client->connection);
@@ -242,7 +231,7 @@ static bool generate(Client *client) {
     Request *request = NULL;
     if (state == WORKER_READY) {
         queue_advance(&server->queue);
-        const Intake intake = {client->route->dialect,  &server->registry,    server->sizes,
+        const Intake intake = {client->route->dialect,  &server->registry,    &server->sizes,
                                &server->queue.requests, server->queue.length, client->key};
         const TextView body = {connection->body ? connection->body : "", connection->received};
         request = intake_read(&intake, body, &connection->rejection);
@@ -251,7 +240,7 @@ static bool generate(Client *client) {
     }
     http_drop_body(connection);
     if (request == NULL) {
-        return send_rejection(client, &connection->rejection);
+        return send_text(client);
     }
     client->response = (Response){.dialect = client->route->dialect, .request = request};
     connection->request_id = request->choices->id;
@@ -265,7 +254,7 @@ static bool on_respond(void *server, HttpConnection *connection) {
         return send_answer_when_ready(client);
     }
     if (connection->rejection.kind != NOT_REJECTED) {
-        return send_rejection(client, &connection->rejection);
+        return send_text(client);
     }
     if (is_preflight(connection)) {
         return http_send_preflight(connection);
@@ -275,10 +264,9 @@ static bool on_respond(void *server, HttpConnection *connection) {
     }
     if (!client->server->queue.is_open) {
         rejection_set_unavailable(&connection->rejection);
-        return send_rejection(client, &connection->rejection);
     }
-    if (client->route->handler != NULL) {
-        return run_handler(client);
+    if (connection->rejection.kind != NOT_REJECTED || client->route->handler != NULL) {
+        return send_text(client);
     }
     const Asset *asset = find_asset(connection->path);
     return http_send_page_file(connection, asset->type,

@@ -1,21 +1,9 @@
-/* The table of routes, each request's way from its headers to its response, and the state that the
- * routes share with the event loop. Only the HTTP thread uses this state. */
+/* The table of routes, and each request's way from its headers to its response. */
 #ifndef SNUG_SERVER_ROUTES_H
 #define SNUG_SERVER_ROUTES_H
 
 #include "server/dialects/dialect.h"
-#include "server/http/http.h"
-#include "server/queue.h"
-
-typedef struct Server {
-    HttpServer http;
-    struct Client *clients; /* has one entry for each entry of `http.connections` */
-    ModelRegistry registry;
-    const ServerSizes *sizes;
-    Queue queue;
-    bool logs_requests;
-    uint64_t turned_away, refused; /* the numbers of 429 responses and of other error responses */
-} Server;
+#include "server/server.h"
 
 /* What the routes know about the request on one connection. It is all zeros between requests. */
 typedef struct Client {
@@ -32,7 +20,7 @@ typedef struct Client {
 
 #define EACH_CLIENT(server, client)                                                                \
     for (Client * (client) = (server)->clients;                                                    \
-         (client) < (server)->clients + (server)->sizes->connections; (client)++)
+         (client) < (server)->clients + (server)->sizes.connections; (client)++)
 
 /* The handler's functions take the Server as their `user`. */
 extern const HttpHandler routes_handler;

@@ -1,29 +1,33 @@
-/* The server as its front end sees it. The calling thread serves every connection, and one more
- * thread runs the model. */
+/* The server. The calling thread serves every connection, and one more thread runs the model. */
 #ifndef SNUG_SERVER_SERVER_H
 #define SNUG_SERVER_SERVER_H
 
 #include "server/http/http.h"
-#include "server/registry.h"
+#include "server/queue.h"
 
-typedef struct ServerSetup {
-    Libmicrohttpd http;
-    OsListener listener; /* when it stops, the server closes the socket and sets OS_NO_SOCKET */
-    AccessRules access;
-    ServedModel served;
+typedef struct Server {
+    /* The front end sets these fields. In `http`, it sets the listener, access, timeout and log. */
+    HttpServer http;
+    ModelRegistry registry;
     ServerSizes sizes; /* the limits that the model's plan has counted */
-    uint32_t timeout_seconds;
     bool logs_requests;
-    int (*stop_requested)(void);                     /* returns nonzero once a signal has arrived */
-    void (*write_log)(void *user, const char *line); /* writes to the log, from either thread */
-    /* Closes the model, opens it again, and refills `served` and `sizes`, keeping the number of
+    int (*stop_requested)(void); /* returns nonzero once a signal has arrived */
+    /* Closes the model, opens it again, and refills `registry` and `sizes`, keeping the number of
      * connections. After a failure, `*may_recover` says whether a later call may succeed. */
     snug_status (*reopen)(void *user, bool *may_recover, snug_error *error);
     void *user;
-} ServerSetup;
+
+    struct Client *clients; /* has one entry for each entry of `http.connections` */
+    Queue queue;
+    uint64_t turned_away, refused; /* the numbers of 429 responses and of other error responses */
+    OsEvent wakeup;                /* the worker sets this event to end the event loop's wait */
+    snug_error fatal_error;        /* why the model is lost for good, if it is */
+    snug_error reopen_error;       /* why the model's files did not open at the last attempt */
+    double reopen_after;
+} Server;
 
 /* Serves until a signal arrives or the model is lost for good. It then answers the requests that it
  * has accepted, and returns. */
-snug_status server_run(ServerSetup *setup, snug_error *error);
+snug_status server_run(Server *server, snug_error *error);
 
 #endif

@@ -35,8 +35,6 @@ ServerSizes server_sizes_for(const ServerOptions *options, uint32_t context) {
     sizes.answers_bytes = sizes.slots * (sizes.text_bytes + ROUNDING_BYTES) +
                           (lean ? 1 : 2) * tokens * answer_logprob_bytes(MAX_TOP_LOGPROBS);
     sizes.tables_bytes = sizes.connections * 2 * KIB + ROUNDING_BYTES;
-    /* The web page's files are part of the program, but become resident only once they are served.
-     */
     sizes.total_bytes =
         PROGRAM_BYTES + server_assets_bytes + sizes.tables_bytes + WORKER_STACK_BYTES +
         sizes.connections * (CONNECTION_POOL_BYTES + CONNECTION_EXTRA_BYTES) + sizes.working_bytes +

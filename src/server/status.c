@@ -119,7 +119,7 @@ void status_write_plan(Client *client, JsonWriter *out) {
 
     json_open_object(out, "plan");
     plan_json_write(out, served->plan, PLAN_JSON_SUMMARY);
-    json_write_count(out, "server_bytes", server->sizes->total_bytes);
+    json_write_count(out, "server_bytes", server->sizes.total_bytes);
     json_close_object(out);
 
     json_open_object(out, "use");
@@ -129,9 +129,9 @@ void status_write_plan(Client *client, JsonWriter *out) {
 
     json_open_object(out, "limits");
     json_write_count(out, "timeout_seconds", server->http.timeout_seconds);
-    json_write_count(out, "body_bytes", server->sizes->body_bytes);
-    json_write_count(out, "queue", server->sizes->queue);
-    json_write_count(out, "connections", server->sizes->connections);
+    json_write_count(out, "body_bytes", server->sizes.body_bytes);
+    json_write_count(out, "queue", server->sizes.queue);
+    json_write_count(out, "connections", server->sizes.connections);
     json_close_object(out);
 
     write_defaults(out, &served->defaults);

@@ -112,7 +112,7 @@ static void end_job(Worker *worker, Choice *choice) {
     }
     if (snug_job_end(choice->job, &choice->result, &error) != SNUG_OK) {
         fail_choice(choice, &error);
-    } else if (answer_has_diverged(&choice->answer)) {
+    } else if (answer_is_replaying(&choice->answer)) {
         rejection_set(
             &choice->failure, REJECTED_MODEL_UNAVAILABLE, NULL,
             "the model was loaded again during this answer, and now gives another. Ask again");

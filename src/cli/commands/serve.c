@@ -16,13 +16,13 @@ enum { SPARE_DESCRIPTORS = 8 };
 
 typedef struct Service {
     Cli *cli;
-    ServerSetup setup;
+    Server server;
+    ServedModel served;
     ServerOptions options; /* the options that `cli->plan` was made for */
     ErrorText no_chat;     /* why the model has no usable chat template */
     bool lacks_descriptors;
     char name[MAX_NAME_BYTES + 1];
-    char generated_key[GENERATED_KEY_LENGTH +
-                       1]; /* empty unless the server had to generate an API key */
+    char generated_key[GENERATED_KEY_LENGTH + 1]; /* empty unless the server made an API key */
 } Service;
 
 static snug_status plan_for(Cli *cli, const ServerOptions *server_options, snug_plan **plan,
@@ -90,7 +90,7 @@ static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *erro
 
 static snug_status prepare(Cli *cli, ModelUse use, Service *service, snug_error *error) {
     /* libmicrohttpd loads first: a plan counts what the process held as its model was opened. */
-    TRY(libmicrohttpd_load(&service->setup.http, error));
+    TRY(http_load_library(error));
     TRY(setup_open_model(cli, use, error));
     size_t count;
     if (!snug_model_describe(cli->model)->tokenizer && use == USE_WEIGHTS) {
@@ -147,17 +147,16 @@ static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1], snug_err
     return SNUG_OK;
 }
 
-static void note(void *user, const char *line) {
-    const Service *service = user;
+static void note(void *cli, const char *line) {
     os_stdio_lock(stderr);
-    cli_note(service->cli, "%s", line);
+    cli_note(cli, "%s", line);
     os_stdio_unlock(stderr);
 }
 
 static void announce(Cli *cli, const Service *service) {
-    const ServerSetup *setup = &service->setup;
-    const ServedModel *served = &setup->served;
-    const OsListener *listener = &setup->listener;
+    const ServerSizes *sizes = &service->server.sizes;
+    const ServedModel *served = &service->served;
+    const OsListener *listener = &service->server.http.listener;
     if (!served->chat) {
         cli_note(cli, "only /v1/completions will answer: %s", served->chat_error);
     }
@@ -169,8 +168,8 @@ static void announce(Cli *cli, const Service *service) {
         cli_note(cli, "keys are off: anyone who can reach this port can use the server");
     }
     cli_note(cli, "%u at once over %u tokens of cache, %u in the queue, bodies up to %s",
-             setup->sizes.slots, snug_plan_describe(served->plan)->cache_tokens, setup->sizes.queue,
-             figure_bytes(setup->sizes.body_bytes).text);
+             sizes->slots, snug_plan_describe(served->plan)->cache_tokens, sizes->queue,
+             figure_bytes(sizes->body_bytes).text);
     const bool is_ipv6 = strchr(listener->address, ':') != NULL;
     cli_note(cli, "listening on http://%s%s%s:%u", is_ipv6 ? "[" : "", listener->address,
              is_ipv6 ? "]" : "", listener->port);
@@ -180,18 +179,17 @@ static snug_status load(Cli *cli, Service *service, snug_error *error) {
     TRY(prepare(cli, USE_WEIGHTS, service, error));
     TRY(setup_start_session(cli, error));
     (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
-    ServerSetup *setup = &service->setup;
-    setup->sizes = server_sizes_for(&service->options, cli_plan_info(cli)->context);
-    setup->served = (ServedModel){.model = cli->model,
-                                  .plan = cli_plan(cli),
-                                  .chat = cli->chat,
-                                  .chat_error = service->no_chat.text,
-                                  .name = service->name,
-                                  .name_required = cli->options.alias != NULL,
-                                  .defaults = setup_generate_options(cli),
-                                  .seeded = cli->options.seed >= 0,
-                                  .session = cli->session,
-                                  .loaded_at = time(NULL)};
+    service->server.sizes = server_sizes_for(&service->options, cli_plan_info(cli)->context);
+    service->served = (ServedModel){.model = cli->model,
+                                    .plan = cli_plan(cli),
+                                    .chat = cli->chat,
+                                    .chat_error = service->no_chat.text,
+                                    .name = service->name,
+                                    .name_required = cli->options.alias != NULL,
+                                    .defaults = setup_generate_options(cli),
+                                    .seeded = cli->options.seed >= 0,
+                                    .session = cli->session,
+                                    .loaded_at = time(NULL)};
     return SNUG_OK;
 }
 
@@ -204,7 +202,7 @@ static snug_status reopen(void *user, bool *may_recover, snug_error *error) {
                     "its files hold another model now, and the template's "
                     "pipe cannot be read twice. Start the server again");
     }
-    ServerSizes *sizes = &service->setup.sizes;
+    ServerSizes *sizes = &service->server.sizes;
     cli->options.connections = sizes->connections;
     cli_unload(cli);
     const snug_status status = load(cli, service, error);
@@ -220,7 +218,7 @@ static snug_status reopen(void *user, bool *may_recover, snug_error *error) {
 }
 
 static snug_status fit_descriptors(Cli *cli, Service *service, snug_error *error) {
-    ServerSizes *sizes = &service->setup.sizes;
+    ServerSizes *sizes = &service->server.sizes;
     const uint32_t available = os_descriptors_free(sizes->connections + SPARE_DESCRIPTORS);
     if (available <= SPARE_DESCRIPTORS) {
         return FAIL(error, SNUG_FAILED,
@@ -235,14 +233,14 @@ static snug_status fit_descriptors(Cli *cli, Service *service, snug_error *error
 }
 
 static snug_status load_and_serve(Cli *cli, Service *service, snug_error *error) {
-    ServerSetup *setup = &service->setup;
-    if (!setup->listener.is_loopback && setup->access.key_count == 0 && !cli->options.no_api_key) {
-        TRY(access_generate_key(&setup->access, service->generated_key, error));
+    HttpServer *http = &service->server.http;
+    if (!http->listener.is_loopback && http->access.key_count == 0 && !cli->options.no_api_key) {
+        TRY(access_generate_key(&http->access, service->generated_key, error));
     }
     TRY(load(cli, service, error));
     TRY(fit_descriptors(cli, service, error));
     announce(cli, service);
-    const snug_status status = server_run(setup, error);
+    const snug_status status = server_run(&service->server, error);
     os_interrupt_forget(); /* a signal is how a server is meant to end */
     TRY(status);
     if (cli->json) {
@@ -256,24 +254,26 @@ static snug_status load_and_serve(Cli *cli, Service *service, snug_error *error)
 
 snug_status command_serve(Cli *cli, snug_error *error) {
     const CliOptions *flags = &cli->options;
-    Service service = {.cli = cli,
-                       .setup = {.timeout_seconds = (uint32_t)flags->timeout,
-                                 .logs_requests = flags->log_requests,
-                                 .stop_requested = os_interrupt_signal,
-                                 .write_log = note,
-                                 .reopen = reopen,
-                                 .user = &service}};
+    Service service = {.cli = cli};
+    service.server = (Server){.http.timeout_seconds = (uint32_t)flags->timeout,
+                              .http.log = {note, cli},
+                              .registry = {&service.served},
+                              .logs_requests = flags->log_requests,
+                              .stop_requested = os_interrupt_signal,
+                              .reopen = reopen,
+                              .user = &service};
     os_descriptors_raise_limit();
     TRY(choose_name(cli, service.name, error));
-    TRY(read_access(cli, &service.setup.access, error));
+    TRY(read_access(cli, &service.server.http.access, error));
     /* Listening comes first, so that a port in use is reported before minutes of loading. */
-    const char *cause = os_listen(flags->host, (uint16_t)flags->port, &service.setup.listener);
+    const char *cause =
+        os_listen(flags->host, (uint16_t)flags->port, &service.server.http.listener);
     if (cause) {
         return FAIL_VERBATIM(error, SNUG_FAILED,
                              "cannot listen on %s, port %u: %s. Choose another --host or --port",
                              flags->host, (unsigned)flags->port, cause);
     }
     const snug_status status = load_and_serve(cli, &service, error);
-    os_socket_close(service.setup.listener.socket);
+    os_socket_close(service.server.http.listener.socket);
     return status;
 }

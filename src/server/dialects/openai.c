@@ -9,7 +9,7 @@
 #define EVENT_STREAM_TYPE "text/event-stream; charset=utf-8"
 #define KEEP_ALIVE_COMMENT ": keep-alive\n\n"
 
-void openai_write_error(JsonWriter *out, const Rejection *rejection) {
+static void write_error(JsonWriter *out, const Rejection *rejection) {
     const char *type = rejection->http_status >= 500      ? "server_error"
                        : rejection->kind == REJECTED_BUSY ? "rate_limit_error"
                                                           : "invalid_request_error";
@@ -171,7 +171,7 @@ static void end_streamed_choice(const StepContext *context, const Labels *labels
     JsonWriter *out = context->out;
     if (context->choice->failure.kind != NOT_REJECTED) {
         write_raw(out, "data: ");
-        openai_write_error(out, &context->choice->failure);
+        write_error(out, &context->choice->failure);
         write_raw(out, "\n\n");
         return;
     }
@@ -369,7 +369,7 @@ static const Step streamed_chat[] = {
     {.once = stream_role}, {.each = stream_chat_delta}, {.once = end_chat_stream}, {0}};
 
 const Dialect openai_chat = {openai_parse_chat, whole_chat,         streamed_chat,
-                             EVENT_STREAM_TYPE, KEEP_ALIVE_COMMENT, openai_write_error};
+                             EVENT_STREAM_TYPE, KEEP_ALIVE_COMMENT, write_error};
 
 /* ---- Legacy completions ---- */
 
@@ -481,4 +481,4 @@ static const Step streamed_completion[] = {
 
 const Dialect openai_completions = {openai_parse_completion, whole_completion,
                                     streamed_completion,     EVENT_STREAM_TYPE,
-                                    KEEP_ALIVE_COMMENT,      openai_write_error};
+                                    KEEP_ALIVE_COMMENT,      write_error};

@@ -10,7 +10,6 @@ extern const Dialect openai_chat, openai_completions;
 bool openai_parse_chat(RequestParser *parser);
 bool openai_parse_completion(RequestParser *parser);
 
-void openai_write_error(JsonWriter *out, const Rejection *rejection);
 void openai_write_model(JsonWriter *out, const ServedModel *served);
 void openai_write_models(JsonWriter *out, const ModelRegistry *registry);
 

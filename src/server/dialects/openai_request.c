@@ -156,8 +156,7 @@ bool openai_parse_chat(RequestParser *parser) {
     parser->request->prompt_parameter = "messages";
     parser->request->answers_parameter = "n";
     parser->conversation = parser->body; /* the library takes conversations in OpenAI's shape */
-    return parameters_check_names(parser, tables) && parameters_select_model(parser) &&
-           parameters_read(parser, tables);
+    return parameters_parse(parser, tables, -1);
 }
 
 static bool is_prompt(const Value *value) {
@@ -184,14 +183,7 @@ static bool read_prompts(RequestParser *parser) {
 
 bool openai_parse_completion(RequestParser *parser) {
     static const Parameter *const tables[] = {shared_parameters, completion_parameters, NULL};
-    Request *request = parser->request;
-    request->prompt_parameter = "prompt";
-    request->answers_parameter = "n";
-    if (!parameters_check_names(parser, tables) || !parameters_select_model(parser)) {
-        return false;
-    }
-    if (request->options.max_tokens < 0) {
-        request->options.max_tokens = DEFAULT_COMPLETION_TOKENS;
-    }
-    return parameters_read(parser, tables) && read_prompts(parser);
+    parser->request->prompt_parameter = "prompt";
+    parser->request->answers_parameter = "n";
+    return parameters_parse(parser, tables, DEFAULT_COMPLETION_TOKENS) && read_prompts(parser);
 }

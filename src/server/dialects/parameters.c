@@ -105,18 +105,17 @@ static bool read_bias(const Value *member, uint32_t vocabulary, snug_logit_bias 
 bool parameter_read_logit_bias(const Argument *arg) {
     Request *request = arg->request;
     const uint32_t vocabulary = snug_model_describe(request->served->model)->vocabulary;
-    bool valid = arg->value->kind == VALUE_OBJECT && arg->value->count <= MAX_BIASES;
-    if (valid) {
-        snug_logit_bias *biases =
-            request_alloc(request->ledger, arg->value->count * sizeof *biases, arg->rejection);
-        if (biases == NULL) {
-            return false;
-        }
-        request->options.biases = biases;
-        request->options.bias_count = arg->value->count;
-        for (uint32_t i = 0; valid && i < arg->value->count; i++) {
-            valid = read_bias(&arg->value->items[i], vocabulary, &biases[i]);
-        }
+    const uint32_t count = arg->value->count;
+    bool valid = arg->value->kind == VALUE_OBJECT && count <= MAX_BIASES;
+    snug_logit_bias *biases =
+        valid ? request_alloc(request->ledger, count * sizeof *biases, arg->rejection) : NULL;
+    if (valid && biases == NULL) {
+        return false;
+    }
+    request->options.biases = biases;
+    request->options.bias_count = count;
+    for (uint32_t i = 0; valid && i < count; i++) {
+        valid = read_bias(&arg->value->items[i], vocabulary, &biases[i]);
     }
     return valid || REJECT_ARGUMENT(
                         arg, "an object from up to %d token ids below %u to numbers from -%d to %d",
@@ -157,7 +156,7 @@ static bool is_known(const Parameter *const *tables, const char *name) {
     return false;
 }
 
-bool parameters_check_names(RequestParser *parser, const Parameter *const *tables) {
+static bool check_names(RequestParser *parser, const Parameter *const *tables) {
     for (uint32_t i = 0; i < parser->body->count; i++) {
         const Value *member = &parser->body->items[i];
         if (member->kind != VALUE_NULL && !is_known(tables, member->key)) {
@@ -169,7 +168,7 @@ bool parameters_check_names(RequestParser *parser, const Parameter *const *table
     return true;
 }
 
-bool parameters_select_model(RequestParser *parser) {
+static bool select_model(RequestParser *parser) {
     const Value *name = value_get(parser->body, "model");
     if (name != NULL && name->kind != VALUE_STRING) {
         return REJECT(parser->rejection, REJECTED_INVALID_VALUE, "model",
@@ -188,7 +187,13 @@ bool parameters_select_model(RequestParser *parser) {
     return true;
 }
 
-bool parameters_read(RequestParser *parser, const Parameter *const *tables) {
+bool parameters_parse(RequestParser *parser, const Parameter *const *tables, int64_t max_tokens) {
+    if (!check_names(parser, tables) || !select_model(parser)) {
+        return false;
+    }
+    snug_generate_options *options = &parser->request->options;
+    options->max_tokens =
+        options->max_tokens < 0 && max_tokens >= 0 ? max_tokens : options->max_tokens;
     for (; *tables != NULL; tables++) {
         for (const Parameter *parameter = *tables; parameter->name != NULL; parameter++) {
             const Value *value = parameter->read ? value_get(parser->body, parameter->name) : NULL;

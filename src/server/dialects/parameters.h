@@ -47,11 +47,9 @@ ParameterReader parameter_read_seed, parameter_read_stops, parameter_read_logit_
 /* Accepts a setting that Snug lacks, but only with the value that switches it off. */
 ParameterReader parameter_require_default;
 
-/* Rejects a body that has a parameter in none of `tables`, a list that ends in NULL. */
-bool parameters_check_names(RequestParser *parser, const Parameter *const *tables);
-/* Finds the model that the body's "model" names, and gives the request that model's defaults. */
-bool parameters_select_model(RequestParser *parser);
-/* Calls the reader of each parameter of `tables` that the body has. Select the model first. */
-bool parameters_read(RequestParser *parser, const Parameter *const *tables);
+/* Fills in the request with the defaults of the model that the body's "model" names, and then with
+ * the body's parameters. A parameter that is in none of `tables`, a list that ends in NULL, is
+ * rejected. `max_tokens` applies if neither the model's defaults nor the body has a limit. */
+bool parameters_parse(RequestParser *parser, const Parameter *const *tables, int64_t max_tokens);
 
 #endif

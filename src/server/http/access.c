@@ -98,13 +98,13 @@ snug_status access_add_keys(AccessRules *rules, const char *list, const char *so
     return add_keys(rules, list, false, source, error);
 }
 
-static snug_status read_key_file(File *file, Buffer *text, snug_error *error) {
+static snug_status read_key_file(AccessRules *rules, File *file, Buffer *text, snug_error *error) {
     TRY(whole_file_read(file, true, text, error));
     if (!buffer_append(text, "", 1)) {
         return FAIL_MEMORY(text->ledger, file->path, error);
     }
     return strlen(text->data) + 1 == text->size
-               ? SNUG_OK
+               ? add_keys(rules, text->data, true, file->path, error)
                : FAIL(error, SNUG_BAD_USAGE, "%s is not text. Save it as UTF-8", file->path);
 }
 
@@ -114,8 +114,7 @@ snug_status access_add_key_file(AccessRules *rules, const char *path, snug_error
     Buffer text = {.ledger = &ledger};
     File *file = NULL;
     const bool read = whole_file_open(&ledger, path, MAX_KEY_FILE_BYTES, &file, error) == SNUG_OK &&
-                      read_key_file(file, &text, error) == SNUG_OK &&
-                      add_keys(rules, text.data, true, path, error) == SNUG_OK;
+                      read_key_file(rules, file, &text, error) == SNUG_OK;
     buffer_release(&text);
     file_close(file);
     if (!read) {

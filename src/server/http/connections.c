@@ -1,6 +1,6 @@
-/* Connections and uploads. libmicrohttpd speaks the protocol, but this file accepts, waits and
- * times out: the library does not watch a suspended connection, and its timeout lets a client drip
- * bytes for ever. */
+/* Connections, with their uploads and responses. libmicrohttpd speaks the protocol, but this file
+ * accepts, waits and times out: the library does not watch a suspended connection, and its timeout
+ * lets a client drip bytes for ever. */
 #include "server/http/http.h"
 
 #include "os/library.h"
@@ -19,6 +19,34 @@
 /* Most clients read nothing until they have sent their whole body, so the server reads and discards
  * this much of a rejected body before it responds. */
 #define MAX_DISCARDED_BYTES (256 * MIB)
+#define STREAM_BLOCK_BYTES (4 * KIB)
+#define PAGE_POLICY                                                                                \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "                    \
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "            \
+    "require-trusted-types-for 'script'"
+
+/* The functions of libmicrohttpd that the server uses. Only `snug serve` loads the library, because
+ * it links GnuTLS, which would cost every other command megabytes of memory. */
+#define LIBMICROHTTPD_FUNCTIONS(EACH)                                                              \
+    EACH(start_daemon)                                                                             \
+    EACH(stop_daemon)                                                                              \
+    EACH(add_connection)                                                                           \
+    EACH(get_daemon_info)                                                                          \
+    EACH(get_timeout)                                                                              \
+    EACH(run)                                                                                      \
+    EACH(get_connection_info)                                                                      \
+    EACH(set_connection_option)                                                                    \
+    EACH(lookup_connection_value)                                                                  \
+    EACH(suspend_connection)                                                                       \
+    EACH(resume_connection)                                                                        \
+    EACH(create_response_from_buffer)                                                              \
+    EACH(create_response_from_callback)                                                            \
+    EACH(add_response_header)                                                                      \
+    EACH(queue_response)                                                                           \
+    EACH(destroy_response)
+
+#define DECLARE(name) __typeof__(MHD_##name) *(name);
+static struct Libmicrohttpd { LIBMICROHTTPD_FUNCTIONS(DECLARE) } mhd;
 
 enum { WATCH_WAKEUP, WATCH_LISTENER, WATCH_DAEMON, WATCH_CONNECTIONS };
 
@@ -80,6 +108,10 @@ static HttpConnection *first_to_stall(const HttpServer *server) {
 
 /* ---- Uploads ---- */
 
+const char *http_header(const HttpConnection *connection, const char *name) {
+    return mhd.lookup_connection_value(connection->handle, MHD_HEADER_KIND, name);
+}
+
 static bool header_starts_with(const HttpConnection *connection, const char *name,
                                const char *start) {
     const char *value = http_header(connection, name);
@@ -137,8 +169,8 @@ static void drop_stalled_bodies(const HttpConnection *except) {
     EACH_CONNECTION(except->server, connection) {
         if (connection != except && connection->body != NULL && stalls_at(connection) <= now) {
             http_drop_body(connection);
-            rejection_set_busy(&connection->rejection,
-                               "this upload stalled while others needed its memory");
+            (void)REJECT_BUSY(&connection->rejection,
+                              "this upload stalled while others needed its memory");
         }
     }
 }
@@ -154,13 +186,103 @@ static bool append_to_body(HttpConnection *connection, const char *bytes, size_t
         grown = grow_body(connection, length);
     }
     if (grown == NULL) {
-        rejection_set_busy(&connection->rejection,
+        return REJECT_BUSY(&connection->rejection,
                            "other uploads fill the memory planned for them");
-        return false;
     }
     memcpy(grown + connection->received, bytes, length);
     connection->body = grown;
     return true;
+}
+
+/* ---- Responses ---- */
+
+void http_suspend(HttpConnection *connection) {
+    connection->suspended = true;
+    mhd.suspend_connection(connection->handle);
+}
+
+static void add_headers(struct MHD_Response *response, const HttpHeader *headers) {
+    for (; headers->name != NULL; headers++) {
+        if (headers->value != NULL) {
+            (void)mhd.add_response_header(response, headers->name, headers->value);
+        }
+    }
+}
+
+static bool send_response(HttpConnection *connection, unsigned status,
+                          struct MHD_Response *response, const HttpHeader *headers) {
+    const HttpServer *server = connection->server;
+    if (response == NULL) {
+        return false;
+    }
+    const char *origin = http_header(connection, "Origin");
+    const bool allows_origin = access_allows_origin(&server->access, origin);
+    /* After a 429 the connection would sit idle, and keep other clients out of a busy server. */
+    const bool closes = server->draining || status == MHD_HTTP_TOO_MANY_REQUESTS;
+    const HttpHeader common[] = {
+        {"Cache-Control", "no-store"},
+        {"X-Content-Type-Options", "nosniff"},
+        {"X-Request-Id", connection->request_id},
+        {"Vary", server->access.origins != NULL ? "Origin" : NULL},
+        {"Access-Control-Allow-Origin", allows_origin ? origin : NULL},
+        {"Access-Control-Expose-Headers", allows_origin ? "Retry-After" : NULL},
+        {"Connection", closes ? "close" : NULL},
+        {0}};
+    add_headers(response, common);
+    add_headers(response, headers);
+    connection->responded = true;
+    connection->since = os_seconds();
+    const enum MHD_Result queued = mhd.queue_response(connection->handle, status, response);
+    mhd.destroy_response(response);
+    return queued == MHD_YES;
+}
+
+static struct MHD_Response *text_response(TextView body, enum MHD_ResponseMemoryMode mode) {
+    return mhd.create_response_from_buffer(body.length, (void *)body.data, mode);
+}
+
+bool http_send_text(HttpConnection *connection, unsigned status, TextView body,
+                    const HttpHeader *headers) {
+    return send_response(connection, status, text_response(body, MHD_RESPMEM_MUST_COPY), headers);
+}
+
+bool http_send_page_file(HttpConnection *connection, const char *type, TextView contents) {
+    const HttpHeader headers[] = {{"Content-Type", type},
+                                  {"Content-Security-Policy", PAGE_POLICY},
+                                  {"Referrer-Policy", "no-referrer"},
+                                  {0}};
+    return send_response(connection, MHD_HTTP_OK, text_response(contents, MHD_RESPMEM_PERSISTENT),
+                         headers);
+}
+
+bool http_send_preflight(HttpConnection *connection) {
+    const HttpHeader headers[] = {
+        {"Access-Control-Allow-Methods", "GET, POST"},
+        {"Access-Control-Allow-Headers", http_header(connection, "Access-Control-Request-Headers")},
+        {"Access-Control-Max-Age", "600"},
+        {0}};
+    return http_send_text(connection, MHD_HTTP_NO_CONTENT, TEXT_LITERAL(""), headers);
+}
+
+static ssize_t on_stream_writable(void *user, uint64_t position, char *data, size_t capacity) {
+    (void)position;
+    HttpConnection *connection = user;
+    const HttpServer *server = connection->server;
+    if (connection->shut_down) {
+        return HTTP_STREAM_BROKEN;
+    }
+    connection->since = os_seconds();
+    const ssize_t written = server->handler->write_stream(server->user, connection, data, capacity);
+    if (written == 0) {
+        http_suspend(connection);
+    }
+    return written;
+}
+
+bool http_send_stream(HttpConnection *connection, uint64_t length, const HttpHeader *headers) {
+    struct MHD_Response *response = mhd.create_response_from_callback(
+        length, STREAM_BLOCK_BYTES, on_stream_writable, connection, NULL);
+    return send_response(connection, MHD_HTTP_OK, response, headers);
 }
 
 /* ---- libmicrohttpd's callbacks ---- */
@@ -192,7 +314,7 @@ static void on_connection(void *user, struct MHD_Connection *handle, void **cont
         connection++;
     }
     const union MHD_ConnectionInfo *info =
-        server->library->get_connection_info(handle, MHD_CONNECTION_INFO_CONNECTION_FD);
+        mhd.get_connection_info(handle, MHD_CONNECTION_INFO_CONNECTION_FD);
     *connection = (HttpConnection){
         .server = server, .handle = handle, .socket = os_socket_from_native(info->connect_fd)};
     reset_request(connection);
@@ -201,7 +323,7 @@ static void on_connection(void *user, struct MHD_Connection *handle, void **cont
     /* This switches the library's timeout off. With epoll, the library visits a connection in every
      * run only if its timeout differs from the daemon's. Without those visits, it would never free
      * a connection that closes while its response is being written. */
-    (void)server->library->set_connection_option(handle, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    (void)mhd.set_connection_option(handle, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
 }
 
 /* Returns false if the request is rejected and the server should not wait for its body. */
@@ -235,8 +357,7 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *handle, con
     (void)version;
     const HttpServer *server = user;
     HttpConnection *connection = *context =
-        server->library->get_connection_info(handle, MHD_CONNECTION_INFO_SOCKET_CONTEXT)
-            ->socket_context;
+        mhd.get_connection_info(handle, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (connection->shut_down) {
         return MHD_NO;
     }
@@ -267,7 +388,7 @@ void http_resume(HttpConnection *connection) {
         connection->suspended = false;
         connection->since = os_seconds();
         connection->server->must_run = true;
-        connection->server->library->resume_connection(connection->handle);
+        mhd.resume_connection(connection->handle);
     }
 }
 
@@ -313,7 +434,7 @@ static bool accept_connections(HttpServer *server) {
     bool any = false;
     for (; !is_full(server); any = true) {
         OsPeer peer;
-        const int code = os_accept(server->listener, &peer);
+        const int code = os_accept(&server->listener, &peer);
         if (code == EAGAIN) {
             server->accept_after = 0;
             return true;
@@ -325,9 +446,8 @@ static bool accept_connections(HttpServer *server) {
             server->accept_after = os_seconds() + ACCEPT_RETRY_SECONDS;
             break;
         }
-        (void)server->library->add_connection(server->daemon, os_socket_to_native(peer.socket),
-                                              (struct sockaddr *)&peer.address,
-                                              peer.address_length);
+        (void)mhd.add_connection(server->daemon, os_socket_to_native(peer.socket),
+                                 (struct sockaddr *)&peer.address, peer.address_length);
         server->must_run = true;
     }
     return any;
@@ -336,8 +456,7 @@ static bool accept_connections(HttpServer *server) {
 static bool daemon_has_work(const HttpServer *server) {
     MHD_UNSIGNED_LONG_LONG milliseconds;
     return server->must_run ||
-           (server->library->get_timeout(server->daemon, &milliseconds) == MHD_YES &&
-            milliseconds == 0);
+           (mhd.get_timeout(server->daemon, &milliseconds) == MHD_YES && milliseconds == 0);
 }
 
 /* libmicrohttpd misses a hang-up on a suspended connection, and one that arrives with the last data
@@ -353,7 +472,7 @@ void http_wait(HttpServer *server, OsEvent wakeup, double until, int (*is_interr
     until = daemon_has_work(server) ? now : vacancy > now ? fmin(until, vacancy) : until;
     server->watches[WATCH_WAKEUP] = os_watch_event(wakeup);
     server->watches[WATCH_LISTENER] =
-        os_watch_readable(vacancy > now ? OS_NO_SOCKET : server->listener->socket);
+        os_watch_readable(vacancy > now ? OS_NO_SOCKET : server->listener.socket);
     server->watches[WATCH_DAEMON] = os_watch_readable(server->daemon_events);
     size_t count = WATCH_CONNECTIONS;
     EACH_CONNECTION(server, connection) {
@@ -383,7 +502,7 @@ void http_run(HttpServer *server) {
         os_watch_fired(server->watches[WATCH_LISTENER]) && !accept_connections(server);
     const uint32_t count_before = server->connection_count;
     server->must_run = false;
-    (void)server->library->run(server->daemon);
+    (void)mhd.run(server->daemon);
     /* Deadlines are checked after the run, so that data which had already arrived counts. */
     EACH_CONNECTION(server, connection) {
         if (deadline_of(connection) <= server->polled_at) {
@@ -403,8 +522,8 @@ void http_run(HttpServer *server) {
 
 void http_drain(HttpServer *server) {
     server->draining = server->must_run = true;
-    os_socket_close(server->listener->socket);
-    server->listener->socket = OS_NO_SOCKET;
+    os_socket_close(server->listener.socket);
+    server->listener.socket = OS_NO_SOCKET;
     EACH_CONNECTION(server, connection) {
         if (connection->phase == HTTP_IDLE) {
             shut_down(connection);
@@ -412,12 +531,12 @@ void http_drain(HttpServer *server) {
     }
 }
 
-#define SYMBOL(name) {"MHD_" #name, offsetof(Libmicrohttpd, name)},
+#define SYMBOL(name) {"MHD_" #name, offsetof(struct Libmicrohttpd, name)},
 
-snug_status libmicrohttpd_load(Libmicrohttpd *library, snug_error *error) {
+snug_status http_load_library(snug_error *error) {
     static const char *const names[] = {"libmicrohttpd.so.12", NULL};
     static const OsSymbol symbols[] = {LIBMICROHTTPD_FUNCTIONS(SYMBOL)};
-    const char *cause = os_library_load(names, symbols, COUNT_OF(symbols), library);
+    const char *cause = os_library_load(names, symbols, COUNT_OF(symbols), &mhd);
     if (cause != NULL) {
         return FAIL(error, SNUG_FAILED,
                     "serving needs libmicrohttpd, which did not load (%s); install "
@@ -437,7 +556,7 @@ snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error) {
     }
     /* The daemon uses epoll, because select takes no descriptor above 1023. on_connection overrides
      * the daemon's timeout for every connection. */
-    server->daemon = server->library->start_daemon(
+    server->daemon = mhd.start_daemon(
         MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL,
         on_request, server, MHD_OPTION_CONNECTION_TIMEOUT, server->timeout_seconds,
         MHD_OPTION_CONNECTION_LIMIT, limit, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
@@ -447,13 +566,13 @@ snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error) {
         return FAIL(error, SNUG_FAILED, "libmicrohttpd did not start: %s", strerror(errno));
     }
     server->daemon_events = os_socket_from_native(
-        server->library->get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd);
+        mhd.get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd);
     return SNUG_OK;
 }
 
 void http_stop(HttpServer *server) {
     if (server->daemon != NULL) {
-        server->library->stop_daemon(server->daemon);
+        mhd.stop_daemon(server->daemon);
     }
     ledger_free(server->connections);
     ledger_free(server->watches);

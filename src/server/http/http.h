@@ -12,34 +12,6 @@
 
 #include <microhttpd.h>
 
-/* The functions of libmicrohttpd that the server uses. Only `snug serve` loads the library, because
- * it links GnuTLS, which would cost every other command megabytes of memory. */
-#define LIBMICROHTTPD_FUNCTIONS(EACH)                                                              \
-    EACH(start_daemon)                                                                             \
-    EACH(stop_daemon)                                                                              \
-    EACH(add_connection)                                                                           \
-    EACH(get_daemon_info)                                                                          \
-    EACH(get_timeout)                                                                              \
-    EACH(run)                                                                                      \
-    EACH(get_connection_info)                                                                      \
-    EACH(set_connection_option)                                                                    \
-    EACH(lookup_connection_value)                                                                  \
-    EACH(suspend_connection)                                                                       \
-    EACH(resume_connection)                                                                        \
-    EACH(create_response_from_buffer)                                                              \
-    EACH(create_response_from_callback)                                                            \
-    EACH(add_response_header)                                                                      \
-    EACH(queue_response)                                                                           \
-    EACH(destroy_response)
-
-typedef struct Libmicrohttpd {
-#define DECLARE(name) __typeof__(MHD_##name) *(name);
-    LIBMICROHTTPD_FUNCTIONS(DECLARE)
-#undef DECLARE
-} Libmicrohttpd;
-
-snug_status libmicrohttpd_load(Libmicrohttpd *library, snug_error *error);
-
 typedef enum HttpPhase {
     HTTP_UNUSED,    /* this entry of the table has no connection */
     HTTP_IDLE,      /* the client is between requests, or is still sending headers */
@@ -87,9 +59,8 @@ typedef struct HttpHandler {
 
 typedef struct HttpServer {
     /* The caller sets these fields before http_start. */
-    const Libmicrohttpd *library;
-    OsListener *listener;
-    const AccessRules *access;
+    OsListener listener; /* http_drain closes the socket, and sets it to OS_NO_SOCKET */
+    AccessRules access;
     const ServerSizes *sizes;
     uint32_t timeout_seconds;
     ServerLog log;
@@ -111,8 +82,10 @@ typedef struct HttpServer {
     uint64_t timed_out;  /* counts the requests that were cut off for sending or reading slowly */
 } HttpServer;
 
-/* ---- The event loop: connections.c ---- */
+/* ---- The event loop ---- */
 
+/* Loads libmicrohttpd, which all the other functions need. */
+snug_status http_load_library(snug_error *error);
 /* Takes the table of connections from `tables`. Call http_stop also after a failure. */
 snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error);
 void http_stop(HttpServer *server);
@@ -129,7 +102,7 @@ void http_resume(HttpConnection *connection);
 bool http_keep_body(HttpConnection *connection);
 void http_drop_body(HttpConnection *connection);
 
-/* ---- Responses: respond.c. A send function returns false if the connection has to close. ---- */
+/* ---- Responses. A send function returns false if the connection has to close. ---- */
 
 /* A list of headers ends in a row of zeros. A header whose value is NULL is left out. */
 typedef struct HttpHeader {
