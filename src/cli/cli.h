@@ -6,7 +6,7 @@
 #include "base/ledger.h"
 #include "cli/args/options.h"
 #include "cli/error.h"
-#include "cli/terminal/progress.h"
+#include "cli/terminal/terminal.h"
 
 /* A command fills this in as it goes, and main releases it. */
 struct Cli {
@@ -30,6 +30,11 @@ struct Cli {
 void cli_note(Cli *cli, const char *format, ...) PRINTF_LIKE(2);
 /* Flushes standard output. Returns false once any write to it has failed. */
 bool cli_flush(Cli *cli);
+
+/* `snug plan` calls `run`, `chat` or `serve`, which then returns once it has set `cli->plan`. */
+static inline bool cli_only_plans(const Cli *cli) {
+    return cli->options.command->bit == FOR_PLAN;
+}
 
 /* The plan in force. A session makes a smaller one than `cli->plan` if a device runs short. */
 const snug_plan *cli_plan(const Cli *cli);

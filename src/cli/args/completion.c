@@ -1,6 +1,5 @@
 /* The completion scripts for bash, zsh and fish. */
-#include "cli/args/help.h"
-#include "cli/args/tables.h"
+#include "cli/args/args.h"
 
 #include <ctype.h>
 #include <stdio.h>

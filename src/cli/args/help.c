@@ -1,6 +1,5 @@
-#include "cli/args/help.h"
-
-#include "cli/args/tables.h"
+/* The help and the man page. */
+#include "cli/args/args.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,7 +1,6 @@
-#include "cli/args/parse.h"
-
+/* Matches the arguments against the tables, and explains what does not match. */
 #include "base/size.h"
-#include "cli/args/tables.h"
+#include "cli/args/args.h"
 #include "cli/error.h"
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
-#include "cli/args/tables.h"
-
+/* Every command and every flag. */
+#include "cli/args/args.h"
 #include "cli/commands/commands.h"
 #include "server/sizing.h"
 

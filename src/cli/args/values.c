@@ -1,6 +1,5 @@
-#include "cli/args/values.h"
-
-#include "cli/args/options.h"
+/* The parsers of flags' values. */
+#include "cli/args/args.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -9,6 +8,7 @@
 #include <strings.h>
 
 #define DIGITS "0123456789"
+#define MAX_PROPORTION 1e15
 
 enum { ITEM_BYTES = 48 };
 
@@ -132,17 +132,28 @@ const char *flag_parse_stop(const CliFlag *flag, const char *text, void *field) 
     return NULL;
 }
 
-/* Copies a list's first item into `item`. Returns the rest, or NULL after the last item. */
-static const char *next_item(const char *list, const char *separators, char item[ITEM_BYTES]) {
-    list += strspn(list, " ");
-    const size_t length = strcspn(list, separators);
-    snprintf(item, ITEM_BYTES, "%.*s", length < ITEM_BYTES ? (int)length : 0, list);
-    return list[length] ? list + length + 1 : NULL;
+/* Parses up to OPTIONS_MAX_DEVICES items of `item_bytes` each into the array `items`. */
+static const char *parse_list(const char *text, const char *separators, FlagParser *parse_item,
+                              void *items, size_t item_bytes, uint32_t *count) {
+    const char *expected = NULL;
+    for (*count = 0; text && !expected; ++*count) {
+        if (*count == OPTIONS_MAX_DEVICES) {
+            return "at most 32 sizes";
+        }
+        text += strspn(text, " ");
+        const size_t length = strcspn(text, separators);
+        char item[ITEM_BYTES];
+        snprintf(item, sizeof item, "%.*s", length < sizeof item ? (int)length : 0, text);
+        text = text[length] ? text + length + 1 : NULL;
+        expected = parse_item(&(CliFlag){.high = MAX_PROPORTION}, item,
+                              (char *)items + *count * item_bytes);
+    }
+    return expected;
 }
 
 /* A number without a unit counts GiB, and a percentage is a share of the device. */
-static const char *read_device_budget(const CliFlag *flag, const char *text,
-                                      snug_device_budget *out) {
+static const char *parse_budget(const CliFlag *flag, const char *text, void *field) {
+    snug_device_budget *out = field;
     char *end;
     const double number = strtod(text, &end);
     const bool is_number = end != text && end == text + strspn(text, DIGITS ".");
@@ -160,45 +171,26 @@ static const char *read_device_budget(const CliFlag *flag, const char *text,
 }
 
 const char *flag_parse_budgets(const CliFlag *flag, const char *text, void *field) {
-    BudgetList *budgets = field;
-    const char *expected = NULL;
-    for (budgets->count = 0; text && !expected; budgets->count++) {
-        if (budgets->count == OPTIONS_MAX_DEVICES) {
-            return "at most 32 sizes";
-        }
-        char item[ITEM_BYTES];
-        text = next_item(text, ",", item);
-        expected = read_device_budget(flag, item, &budgets->items[budgets->count]);
-    }
-    return expected;
+    (void)flag;
+    BudgetList *list = field;
+    return parse_list(text, ",", parse_budget, list->items, sizeof *list->items, &list->count);
 }
 
 const char *flag_parse_sizes(const CliFlag *flag, const char *text, void *field) {
-    SizeList *sizes = field;
-    const char *expected = NULL;
-    for (sizes->count = 0; text && !expected; sizes->count++) {
-        if (sizes->count == OPTIONS_MAX_DEVICES) {
-            return "at most 32 sizes";
-        }
-        char item[ITEM_BYTES];
-        text = next_item(text, ",", item);
-        expected = flag_parse_size(flag, item, &sizes->items[sizes->count]);
-    }
-    return expected;
+    (void)flag;
+    SizeList *list = field;
+    return parse_list(text, ",", flag_parse_size, list->items, sizeof *list->items, &list->count);
 }
 
 const char *flag_parse_split(const CliFlag *flag, const char *text, void *field) {
     (void)flag;
     SplitList *split = field;
+    if (parse_list(text, ",/", flag_parse_real, split->items, sizeof(float), &split->count)) {
+        return "up to 32 proportions, such as 3,1";
+    }
     bool has_share = false;
-    for (split->count = 0; text; split->count++) {
-        char item[ITEM_BYTES];
-        text = next_item(text, ",/", item);
-        if (split->count == OPTIONS_MAX_DEVICES ||
-            flag_parse_real(&(CliFlag){.high = 1e15}, item, &split->items[split->count])) {
-            return "up to 32 proportions, such as 3,1";
-        }
-        has_share |= split->items[split->count] > 0;
+    for (uint32_t i = 0; i < split->count; i++) {
+        has_share |= split->items[i] > 0;
     }
     /* To llama.cpp, all zeros mean the default. */
     split->count = has_share ? split->count : 0;

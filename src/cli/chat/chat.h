@@ -1,4 +1,4 @@
-/* The state of `snug chat`, and how each prompt is fitted into the model's context. */
+/* The state of `snug chat`, and how a prompt is fitted into the model's context and answered. */
 #ifndef SNUG_CLI_CHAT_CHAT_H
 #define SNUG_CLI_CHAT_CHAT_H
 
@@ -29,9 +29,12 @@ snug_status chat_store(Chat *chat, const char *role, TextView text, StoredMessag
 /* Renders and tokenizes the prompt for `exchange`, which comes after `earlier_turns` turns. */
 snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Exchange *exchange,
                              snug_turn **turn, snug_error *error);
-/* Like chat_create_turn, but first drops old turns from the exchange's window until the prompt and
- * an answer fit the context, and tells the user so. Free `*turn` even after a failure. */
-snug_status chat_create_fitting_turn(Chat *chat, size_t earlier_turns, Exchange *exchange,
-                                     snug_turn **turn, snug_error *error);
+/* Fills in the answer and the window of `exchange`, which comes after `earlier_turns` turns. */
+snug_status chat_answer(Chat *chat, size_t earlier_turns, Exchange *exchange, snug_error *error);
+
+/* slash.c has the commands that start with a slash. A line that starts with a path, such as
+ * /usr/bin, is a message and not a command. slash_execute overwrites parts of `line`. */
+bool slash_is_command(const char *line);
+snug_status slash_execute(Chat *chat, char *line, snug_error *error);
 
 #endif

@@ -1,8 +1,7 @@
-#include "cli/chat/slash.h"
-
+/* The commands of `snug chat` that start with a slash. */
 #include "base/size.h"
 #include "base/text_view.h"
-#include "cli/chat/answer.h"
+#include "cli/chat/chat.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,7 +51,7 @@ static snug_status retry(Chat *chat, const char *unused, snug_error *error) {
     const size_t earlier_turns = transcript_count(transcript) - 1;
     Exchange last;
     TRY(transcript_get(transcript, earlier_turns, &last, error));
-    TRY(answer_generate(chat, earlier_turns, &last, error));
+    TRY(chat_answer(chat, earlier_turns, &last, error));
     transcript_undo(transcript);
     return transcript_add(transcript, &last, error);
 }

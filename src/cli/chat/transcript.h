@@ -33,9 +33,8 @@ typedef struct Exchange {
 
 typedef struct Transcript {
     SpillBuffer json;
-    SpillBuffer turns; /* an array of Exchange */
-    SpillBuffer
-        members; /* a loaded file's other top-level members, as text that is ready to save */
+    SpillBuffer turns;   /* an array of Exchange */
+    SpillBuffer members; /* a loaded file's other top-level members, as text to save */
     StoredMessage system;
     OsFileInfo file;         /* the file last loaded or saved, as it was at that time */
     OsFileInfo refused_file; /* another chat's file, which /save has refused once to replace */

@@ -36,7 +36,7 @@ static void define_test(BenchTest *test, const CliOptions *flags, bool is_decode
 
 static snug_status load_and_warm_up(Cli *cli, snug_error *error) {
     const CliOptions *flags = &cli->options;
-    TRY(setup_open_model(cli, USE_WEIGHTS, error));
+    TRY(setup_open_model(cli, error));
 
     snug_plan_options options = setup_plan_options(cli);
     options.prompt_tokens =

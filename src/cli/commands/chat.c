@@ -1,7 +1,6 @@
 /* snug chat: plans the memory for a conversation, and runs its read-and-answer loop. */
+#include "cli/chat/chat.h"
 #include "base/size.h"
-#include "cli/chat/answer.h"
-#include "cli/chat/slash.h"
 #include "cli/commands/commands.h"
 #include "cli/input/prompt.h"
 #include "cli/output/report.h"
@@ -49,7 +48,7 @@ static snug_status store_text(Chat *chat, const char *role, const char *argument
 }
 
 /* Reads the opening: the system prompt and the first message, as far as the flags give them. */
-static snug_status read_opening(Chat *chat, ModelUse use, snug_error *error) {
+static snug_status read_opening(Chat *chat, snug_error *error) {
     const CliOptions *flags = &chat->cli->options;
     TRY(store_text(chat, "system", flags->system_prompt, flags->system_file,
                    &chat->transcript.system, error));
@@ -62,7 +61,7 @@ static snug_status read_opening(Chat *chat, ModelUse use, snug_error *error) {
         flags->single_turn && !terminal_is_attached(stdin) && !flags->prompt_file;
     TRY(store_text(chat, "user", NULL, reads_pipe ? "-" : flags->prompt_file, &chat->first_question,
                    error));
-    const bool needs_text = flags->prompt_file || (reads_pipe && use == USE_WEIGHTS);
+    const bool needs_text = flags->prompt_file || (reads_pipe && !cli_only_plans(chat->cli));
     return chat->first_question.content.length > 0 || !needs_text
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_USAGE, "the message is empty. Give the model some text");
@@ -111,13 +110,13 @@ static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
 }
 
 /* The opening is read first, so that a mistyped file name is reported before a download. */
-static snug_status prepare(Chat *chat, ModelUse use, snug_error *error) {
+static snug_status prepare(Chat *chat, snug_error *error) {
     Cli *cli = chat->cli;
     TRY(chat_set_thinking(chat, cli->options.reasoning ? cli->options.reasoning : "auto", error));
-    TRY(read_opening(chat, use, error));
-    TRY(setup_open_model(cli, use, error));
+    TRY(read_opening(chat, error));
+    TRY(setup_open_model(cli, error));
     TRY(setup_open_chat(cli, error));
-    TRY(setup_open_draft_model(cli, use, error));
+    TRY(setup_open_draft_model(cli, error));
     snug_plan_options options = setup_plan_options(cli);
     TRY(make_room_for_opening(chat, &options, error));
     options.sequences = 1;
@@ -128,13 +127,6 @@ static snug_status prepare(Chat *chat, ModelUse use, snug_error *error) {
     return snug_plan_create(cli->model, &options, &cli->plan, error);
 }
 
-snug_status chat_plan(Cli *cli, ModelUse use, snug_error *error) {
-    Chat chat = {.cli = cli, .transcript = transcript_create(&cli->ledger)};
-    const snug_status status = prepare(&chat, use, error);
-    transcript_release(&chat.transcript);
-    return status;
-}
-
 static snug_status ask(Chat *chat, StoredMessage question, snug_error *error) {
     const size_t count = transcript_count(&chat->transcript);
     Exchange last = {0};
@@ -143,7 +135,7 @@ static snug_status ask(Chat *chat, StoredMessage question, snug_error *error) {
     }
     Exchange exchange = {.question = question, .window = last.window};
     chat->has_ended = chat->cli->options.single_turn;
-    TRY(answer_generate(chat, count, &exchange, error));
+    TRY(chat_answer(chat, count, &exchange, error));
     return transcript_add(&chat->transcript, &exchange, error);
 }
 
@@ -220,7 +212,6 @@ static snug_status converse(Chat *chat, snug_error *error) {
 
 static snug_status load_and_converse(Chat *chat, snug_error *error) {
     Cli *cli = chat->cli;
-    TRY(prepare(chat, USE_WEIGHTS, error));
     TRY(setup_start_session(cli, error));
     progress_clear(&cli->bar);
     (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
@@ -240,7 +231,10 @@ snug_status command_chat(Cli *cli, snug_error *error) {
     Chat chat = {.cli = cli,
                  .transcript = transcript_create(&cli->ledger),
                  .is_interactive = terminal_is_attached(stdin)};
-    const snug_status status = load_and_converse(&chat, error);
+    snug_status status = prepare(&chat, error);
+    if (status == SNUG_OK && !cli_only_plans(cli)) {
+        status = load_and_converse(&chat, error);
+    }
     transcript_release(&chat.transcript);
     return status;
 }

@@ -10,9 +10,4 @@ Command command_run, command_chat, command_serve, command_plan, command_inspect,
     command_tokenize, command_perplexity, command_pull, command_convert, command_sparsify,
     command_bench;
 
-/* Each does all that its command does up to setting `cli->plan`, so `plan` shows that very plan. */
-snug_status run_plan(Cli *cli, ModelUse use, snug_error *error);
-snug_status chat_plan(Cli *cli, ModelUse use, snug_error *error);
-snug_status serve_plan(Cli *cli, ModelUse use, snug_error *error);
-
 #endif

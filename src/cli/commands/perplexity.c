@@ -104,7 +104,7 @@ snug_status command_perplexity(Cli *cli, snug_error *error) {
     if (cli->options.chunks == 0) {
         return FAIL(error, SNUG_BAD_USAGE, "--chunks takes 1 or more, or -1 for all");
     }
-    TRY(prompt_load(cli, USE_WEIGHTS, PROMPT_TO_SCORE, error));
+    TRY(prompt_load(cli, error));
     TRY(plan_scoring(cli, &scoring, error));
     TRY(setup_start_session(cli, error));
     double *log_probabilities =

@@ -1,6 +1,5 @@
 /* snug plan: shows the plan that `run`, `chat` or `serve` would make, without loading weights. */
 #include "cli/commands/commands.h"
-#include "cli/output/plan_text.h"
 #include "cli/output/report.h"
 
 #include <strings.h>
@@ -14,9 +13,9 @@ static void report_speed(JsonWriter *json, const snug_speed *speed) {
 
 snug_status command_plan(Cli *cli, snug_error *error) {
     const char *command = cli->options.planned_command ? cli->options.planned_command : "run";
-    TRY(strcasecmp(command, "chat") == 0    ? chat_plan(cli, USE_HEADERS, error)
-        : strcasecmp(command, "serve") == 0 ? serve_plan(cli, USE_HEADERS, error)
-                                            : run_plan(cli, USE_HEADERS, error));
+    TRY(strcasecmp(command, "chat") == 0    ? command_chat(cli, error)
+        : strcasecmp(command, "serve") == 0 ? command_serve(cli, error)
+                                            : command_run(cli, error));
     const snug_plan_info *plan = cli_plan_info(cli);
     snug_speed speed = SNUG_SPEED_INIT;
     snug_error cause;

@@ -159,18 +159,18 @@ static snug_status load_and_generate(Generation *generation, double started, snu
 }
 
 /* Only `plan` may go without a prompt. */
-snug_status run_plan(Cli *cli, ModelUse use, snug_error *error) {
-    if (use == USE_WEIGHTS || options_have_prompt(&cli->options)) {
-        TRY(prompt_load(cli, use, PROMPT_TO_CONTINUE, error));
+static snug_status make_plan(Cli *cli, snug_error *error) {
+    if (!cli_only_plans(cli) || options_have_prompt(&cli->options)) {
+        TRY(prompt_load(cli, error));
         if (cli->token_count == 0) {
             return FAIL(error, SNUG_BAD_USAGE,
                         "the prompt is empty; give one with -p TEXT, with -f FILE or on "
                         "standard input");
         }
     } else {
-        TRY(setup_open_model(cli, use, error));
+        TRY(setup_open_model(cli, error));
     }
-    TRY(setup_open_draft_model(cli, use, error));
+    TRY(setup_open_draft_model(cli, error));
     /* host_bytes stays 0. The ids of the prompt and the output take 8 bytes per context token,
      * which every plan already allows its caller. */
     snug_plan_options options = setup_plan_options(cli);
@@ -182,7 +182,10 @@ snug_status run_plan(Cli *cli, ModelUse use, snug_error *error) {
 snug_status command_run(Cli *cli, snug_error *error) {
     const double started = os_seconds();
     Generation generation = {.cli = cli, .result = SNUG_RESULT_INIT};
-    TRY(run_plan(cli, USE_WEIGHTS, error));
+    TRY(make_plan(cli, error));
+    if (cli_only_plans(cli)) {
+        return SNUG_OK;
+    }
     TRY(logits_file_open(&generation.logits, cli, error));
     snug_status status = load_and_generate(&generation, started, error);
     const bool is_complete =

@@ -88,12 +88,12 @@ static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *erro
     return SNUG_OK;
 }
 
-static snug_status prepare(Cli *cli, ModelUse use, Service *service, snug_error *error) {
+static snug_status prepare(Cli *cli, Service *service, snug_error *error) {
     /* libmicrohttpd loads first: a plan counts what the process held as its model was opened. */
     TRY(http_load_library(error));
-    TRY(setup_open_model(cli, use, error));
+    TRY(setup_open_model(cli, error));
     size_t count;
-    if (!snug_model_describe(cli->model)->tokenizer && use == USE_WEIGHTS) {
+    if (!snug_model_describe(cli->model)->tokenizer && !cli_only_plans(cli)) {
         /* This call fails, with the reason why the model has no tokenizer. */
         return snug_tokenize_within(cli->model, "", 0, 0, MIB, NULL, 0, &count, error);
     }
@@ -103,13 +103,8 @@ static snug_status prepare(Cli *cli, ModelUse use, Service *service, snug_error 
     }
     service->no_chat = error_for_user(error);
     *error = (snug_error){0}; /* a model without a template still serves completions */
-    TRY(setup_open_draft_model(cli, use, error));
+    TRY(setup_open_draft_model(cli, error));
     return choose_plan(cli, &service->options, error);
-}
-
-snug_status serve_plan(Cli *cli, ModelUse use, snug_error *error) {
-    Service service = {0};
-    return prepare(cli, use, &service, error);
 }
 
 static snug_status read_access(Cli *cli, AccessRules *rules, snug_error *error) {
@@ -176,7 +171,7 @@ static void announce(Cli *cli, const Service *service) {
 }
 
 static snug_status load(Cli *cli, Service *service, snug_error *error) {
-    TRY(prepare(cli, USE_WEIGHTS, service, error));
+    TRY(prepare(cli, service, error));
     TRY(setup_start_session(cli, error));
     (void)snug_session_check(cli->session, NULL); /* the first check records the files' state */
     service->server.sizes = server_sizes_for(&service->options, cli_plan_info(cli)->context);
@@ -255,6 +250,9 @@ static snug_status load_and_serve(Cli *cli, Service *service, snug_error *error)
 snug_status command_serve(Cli *cli, snug_error *error) {
     const CliOptions *flags = &cli->options;
     Service service = {.cli = cli};
+    if (cli_only_plans(cli)) {
+        return prepare(cli, &service, error);
+    }
     service.server = (Server){.http.timeout_seconds = (uint32_t)flags->timeout,
                               .http.log = {note, cli},
                               .registry = {&service.served},

@@ -138,7 +138,7 @@ snug_status command_sparsify(Cli *cli, snug_error *error) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "sparsify does not write to standard output; name a file");
     }
-    TRY(prompt_load(cli, USE_WEIGHTS, PROMPT_TO_FIT, error));
+    TRY(prompt_load(cli, error));
     snug_sparsify_options options = read_options(cli);
     StepLog steps = {.cli = cli};
     options.progress = (snug_progress){log_step, &steps};

@@ -48,12 +48,12 @@ static snug_status render_chat(Cli *cli, TextView request, snug_error *error) {
 static snug_status read_and_convert(Cli *cli, Buffer *text, snug_error *error) {
     const char *request = cli->options.chat_request;
     TRY(request ? prompt_read_file(cli, request, text, error) : prompt_read(cli, text, error));
-    TRY(setup_open_model(cli, USE_TOKENIZER, error));
+    TRY(setup_open_model(cli, error));
     os_interrupt_enforce(); /* printing can block on a stalled reader */
     if (request) {
         return render_chat(cli, buffer_text(text), error);
     }
-    TRY(prompt_tokenize(cli, buffer_text(text), 0, error));
+    TRY(prompt_tokenize(cli, buffer_text(text), error));
     if (cli->options.token_list) {
         return detokenize(cli, error);
     }

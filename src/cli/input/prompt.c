@@ -78,8 +78,7 @@ static uint64_t memory_budget(uint64_t mem_flag_bytes) {
 
 uint64_t prompt_working_bytes(const Cli *cli) {
     /* The --mem of `plan` limits the command that is planned, and not `plan` itself. */
-    const bool is_planning = cli->options.command->bit == FOR_PLAN;
-    const uint64_t budget = memory_budget(is_planning ? 0 : cli->options.memory_bytes);
+    const uint64_t budget = memory_budget(cli_only_plans(cli) ? 0 : cli->options.memory_bytes);
     return size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES), UNCOUNTED_BYTES);
 }
 
@@ -191,12 +190,15 @@ static snug_status tokenize_into(Cli *cli, TextView text, unsigned flags, size_t
     return status;
 }
 
-snug_status prompt_tokenize(Cli *cli, TextView text, unsigned flags, snug_error *error) {
+snug_status prompt_tokenize(Cli *cli, TextView text, snug_error *error) {
     if (cli->options.token_list) {
         return check_ids(cli, error);
     }
-    flags |= cli->options.no_bos ? SNUG_TOKENIZE_NO_BOS : 0;
-    flags |= cli->options.no_parse_special ? SNUG_TOKENIZE_NO_SPECIAL : 0;
+    /* In a text to score or to fit predictors to, spellings of special tokens stay plain text. */
+    const bool is_plain = cli->options.no_parse_special ||
+                          (cli->options.command->bit & (FOR_PERPLEXITY | FOR_SPARSIFY));
+    const unsigned flags = (cli->options.no_bos ? SNUG_TOKENIZE_NO_BOS : 0) |
+                           (is_plain ? SNUG_TOKENIZE_NO_SPECIAL : 0);
     /* A long text is counted first, so that a copy of too many ids cannot overrun the budget. A
      * short text needs a second pass only if normalisation gives it more ids than bytes. */
     const bool is_short = text.length <= prompt_working_bytes(cli) / ROOM_PER_SHORT_TEXT_BYTE;
@@ -227,20 +229,20 @@ static void unify_line_ends(Buffer *text) {
     text->size = kept;
 }
 
-snug_status prompt_load(Cli *cli, ModelUse model_use, PromptUse use, snug_error *error) {
+snug_status prompt_load(Cli *cli, snug_error *error) {
     Buffer text = {.ledger = &cli->ledger};
+    const unsigned command = cli->options.command->bit;
     snug_status status = prompt_read(cli, &text, error);
     if (status == SNUG_OK) {
-        status = setup_open_model(cli, model_use, error);
+        status = setup_open_model(cli, error);
     }
     if (status == SNUG_OK) {
-        if (use == PROMPT_TO_FIT) {
+        if (command == FOR_SPARSIFY) {
             unify_line_ends(&text);
         } else if (!cli->options.prompt) {
             prompt_drop_last_line_end(&text);
         }
-        const unsigned flags = use == PROMPT_TO_CONTINUE ? 0 : SNUG_TOKENIZE_NO_SPECIAL;
-        status = prompt_tokenize(cli, buffer_text(&text), flags, error);
+        status = prompt_tokenize(cli, buffer_text(&text), error);
     }
     buffer_release(&text);
     return status;

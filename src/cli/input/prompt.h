@@ -17,16 +17,13 @@ snug_status prompt_read_file(const Cli *cli, const char *path, Buffer *text, snu
 /* Reads the prompt into an empty buffer, or into `cli->tokens` if --tokens gives it. */
 snug_status prompt_read(Cli *cli, Buffer *text, snug_error *error);
 /* Fills `cli->tokens` from `text`, or checks the ids of --tokens against the vocabulary. */
-snug_status prompt_tokenize(Cli *cli, TextView text, unsigned flags, snug_error *error);
+snug_status prompt_tokenize(Cli *cli, TextView text, snug_error *error);
 
 /* As in llama.cpp, a file's last line end is not part of a prompt. */
 void prompt_drop_last_line_end(Buffer *text);
 
-/* A text to score or to fit predictors to is plain: spellings of special tokens stay text. */
-typedef enum PromptUse { PROMPT_TO_CONTINUE, PROMPT_TO_SCORE, PROMPT_TO_FIT } PromptUse;
-
 /* Reads the prompt, opens the model and tokenizes, in that order, so that a bad prompt is reported
  * before a download. */
-snug_status prompt_load(Cli *cli, ModelUse model_use, PromptUse use, snug_error *error);
+snug_status prompt_load(Cli *cli, snug_error *error);
 
 #endif

@@ -1,6 +1,6 @@
-#include "cli/output/plan_text.h"
-
+/* A plan as text for people. */
 #include "base/size.h"
+#include "cli/output/report.h"
 #include "cli/terminal/terminal.h"
 
 #include <string.h>

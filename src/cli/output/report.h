@@ -1,8 +1,14 @@
-/* The kinds of value that several commands have in their --json object. */
+/* What several commands report: the plan as text, and common values of the --json object. */
 #ifndef SNUG_CLI_OUTPUT_REPORT_H
 #define SNUG_CLI_OUTPUT_REPORT_H
 
+#include "cli/cli.h"
 #include "server/plan_json.h"
+
+/* Sums up the plan in force on standard error: one line, and one more for each rank. */
+void plan_announce(Cli *cli);
+/* Prints the whole of `cli->plan`, as `snug plan` shows it. `speed` may be NULL. */
+void plan_print(const Cli *cli, const snug_speed *speed);
 
 static inline void report_real(JsonWriter *json, const char *key, double value) {
     json_write_real(json, key, value, 10);

@@ -1,6 +1,5 @@
 #include "cli/setup/setup.h"
 
-#include "cli/output/plan_text.h"
 #include "cli/output/report.h"
 #include "os/host.h"
 
@@ -9,13 +8,13 @@
 #include <strings.h>
 #include <time.h>
 
-static snug_status open_model(Cli *cli, const char *name, ModelUse use, snug_model **model,
-                              snug_error *error) {
+static snug_status open_model(Cli *cli, const char *name, snug_model **model, snug_error *error) {
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
-    options.headers_only = use == USE_HEADERS;
-    options.tokenizer_only = use == USE_TOKENIZER;
+    const unsigned command = cli->options.command->bit;
+    options.headers_only = command == FOR_PLAN || command == FOR_INSPECT;
+    options.tokenizer_only = command == FOR_TOKENIZE;
     /* `plan` opens the model with no limit, to be able to say how far --mem falls short. */
-    options.memory_bytes = use == USE_WEIGHTS ? cli->options.memory_bytes : 0;
+    options.memory_bytes = cli_only_plans(cli) ? 0 : cli->options.memory_bytes;
     options.progress = cli->progress;
     if (model == &cli->model) {
         const float *threshold = &cli->options.sparse_threshold;
@@ -30,13 +29,13 @@ static snug_status open_model(Cli *cli, const char *name, ModelUse use, snug_mod
     return status;
 }
 
-snug_status setup_open_model(Cli *cli, ModelUse use, snug_error *error) {
-    return open_model(cli, cli->options.model, use, &cli->model, error);
+snug_status setup_open_model(Cli *cli, snug_error *error) {
+    return open_model(cli, cli->options.model, &cli->model, error);
 }
 
-snug_status setup_open_draft_model(Cli *cli, ModelUse use, snug_error *error) {
+snug_status setup_open_draft_model(Cli *cli, snug_error *error) {
     const char *name = cli->options.draft_model;
-    return name ? open_model(cli, name, use, &cli->draft_model, error) : SNUG_OK;
+    return name ? open_model(cli, name, &cli->draft_model, error) : SNUG_OK;
 }
 
 snug_status setup_open_chat(Cli *cli, snug_error *error) {

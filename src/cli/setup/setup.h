@@ -4,12 +4,10 @@
 
 #include "cli/cli.h"
 
-/* How much of a checkpoint a command needs, which decides how much is downloaded and read. */
-typedef enum ModelUse { USE_WEIGHTS, USE_HEADERS, USE_TOKENIZER } ModelUse;
-
-snug_status setup_open_model(Cli *cli, ModelUse use, snug_error *error);
+/* Opens `cli->model`, and downloads and reads only as much of it as the command needs. */
+snug_status setup_open_model(Cli *cli, snug_error *error);
 /* Opens the draft model for speculative decoding, if -md names one. */
-snug_status setup_open_draft_model(Cli *cli, ModelUse use, snug_error *error);
+snug_status setup_open_draft_model(Cli *cli, snug_error *error);
 /* Opens `cli->chat`, with the template of --chat-template-file if that is given. */
 snug_status setup_open_chat(Cli *cli, snug_error *error);
 /* The last component of a path, without trailing slashes. */

@@ -1,4 +1,5 @@
-/* What a terminal can do, text that is safe to show on one, and figures for people to read. */
+/* What a terminal can do, text that is safe to show on one, readable figures, and a progress bar.
+ */
 #ifndef SNUG_CLI_TERMINAL_TERMINAL_H
 #define SNUG_CLI_TERMINAL_TERMINAL_H
 
@@ -33,5 +34,18 @@ Figure figure_bytes(uint64_t bytes);
 Figure figure_count(uint64_t count);
 /* Below one token a second, this gives the seconds per token instead. */
 Figure figure_speed(double tokens_per_second);
+
+/* A progress bar on standard error, drawn only in a terminal and only for steps that take time. */
+typedef struct ProgressBar {
+    double next_draw; /* a time by os_seconds; 0 before a step's first report */
+    bool visible;
+} ProgressBar;
+
+/* The callback of an snug_progress whose `user` is a ProgressBar. Returns false after a signal. */
+bool progress_update(void *user, const char *step, uint64_t done, uint64_t total);
+void progress_clear(ProgressBar *bar);
+
+/* Draws nothing, and only lets a signal cancel the step. */
+extern const snug_progress progress_silent;
 
 #endif

@@ -1,9 +1,8 @@
-/* A flag, and the parsers of flags' values. Each parser accepts the whole text or none of it. */
-#ifndef SNUG_CLI_ARGS_VALUES_H
-#define SNUG_CLI_ARGS_VALUES_H
+/* The command line. Parsing, help, the man page and completions all follow from two tables. */
+#ifndef SNUG_CLI_ARGS_ARGS_H
+#define SNUG_CLI_ARGS_ARGS_H
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "cli/args/options.h"
 
 typedef struct CliFlag CliFlag;
 
@@ -21,6 +20,7 @@ struct CliFlag {
     double low, high; /* the range of a numeric value */
 };
 
+/* values.c has these parsers. Each accepts the whole text or none of it. */
 FlagParser flag_parse_switch, flag_parse_text, flag_parse_integer, flag_parse_real, flag_parse_size,
     flag_parse_choice, flag_parse_stop, flag_parse_sizes, flag_parse_budgets, flag_parse_split,
     flag_parse_layers;
@@ -34,5 +34,19 @@ typedef struct Word {
 /* Steps through a flag's spellings or its value's choices, which a space or a bar separates. Start
  * from {list, 0}. Returns false after the last. */
 bool word_next(Word *word);
+
+/* Both tables end in a row of zeros. */
+extern const CliCommand cli_commands[];
+extern const CliFlag cli_flags[];
+
+CliOptions options_defaults(void);
+/* Sets `options->json` even on failure, so that the failure can be reported as JSON. */
+snug_status args_parse(int argc, char **argv, CliOptions *options, snug_error *error);
+
+/* `command` is NULL for the list of commands. */
+void help_print(const CliCommand *command);
+void help_print_man_page(void);
+/* `shell` is bash, zsh or fish. */
+void help_print_completion(const char *shell);
 
 #endif
