@@ -99,10 +99,10 @@ AddedMatch added_set_find(const AddedSet *set, TextView text, size_t from,
             continue;
         }
         if (token->match & MATCH_STRIP_LEFT) {
-            found.start -= unicode_trailing_space(text_slice(text, from, at));
+            found.start -= unicode_trailing(text_slice(text, from, at), unicode_is_space);
         }
         if (token->match & MATCH_STRIP_RIGHT) {
-            found.end += unicode_leading_space(after);
+            found.end += unicode_leading(after, unicode_is_space);
         }
         return found;
     }

@@ -65,10 +65,14 @@ void bpe_prepare(BpeModel *model) {
     }
 }
 
-/* Writes up to 4 ids for a character that is not in the vocabulary: its byte tokens, or else the
- * unknown token. Returns how many. */
-static size_t encode_unknown(const BpeModel *model, TextView character, bool *after_unknown,
-                             int32_t *ids) {
+/* If `ids[0]` is -1, replaces it with the character's byte tokens, or else with the unknown token.
+ * Returns how many ids the character has now, which is 0 to 4. */
+static inline size_t replace_unknown(const BpeModel *model, TextView character, bool *after_unknown,
+                                     int32_t *ids) {
+    if (ids[0] >= 0) {
+        *after_unknown = false;
+        return 1;
+    }
     size_t count = 0;
     while (count < character.length &&
            (ids[count] = model->byte_ids[(uint8_t)character.data[count]]) >= 0) {
@@ -93,12 +97,8 @@ static bool split_characters(const BpeModel *model, TextView word, Buffer *symbo
         int32_t ids[4] = {(uint32_t)next.code < BYTE_ALPHABET_END
                               ? model->character_ids[next.code]
                               : find_mergeable(model, character)};
-        size_t count = 1;
-        if (ids[0] < 0 && !model->by_score) {
-            count = encode_unknown(model, character, &after_unknown, ids);
-        } else {
-            after_unknown = false;
-        }
+        const size_t count =
+            model->by_score ? 1 : replace_unknown(model, character, &after_unknown, ids);
         Symbol *added = buffer_extend(symbols, count * sizeof *added);
         if (added == NULL) {
             return false;
@@ -202,13 +202,8 @@ static bool append_ids(const Merger *merger, Buffer *out) {
     bool after_unknown = false;
     for (size_t at = 0; at < merger->count; at = next_of(merger, at)) {
         int32_t ids[4] = {merger->symbols[at].id};
-        size_t count = 1;
-        if (ids[0] < 0) {
-            count =
-                encode_unknown(merger->model, text_through(merger, at, at), &after_unknown, ids);
-        } else {
-            after_unknown = false;
-        }
+        const size_t count =
+            replace_unknown(merger->model, text_through(merger, at, at), &after_unknown, ids);
         if (!buffer_append(out, ids, count * sizeof *ids)) {
             return false;
         }

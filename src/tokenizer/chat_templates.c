@@ -1,9 +1,9 @@
 #include "tokenizer/chat_templates.h"
 
 #include "base/json.h"
+#include "base/size.h"
 #include "base/text_view.h"
 #include "base/whole_file.h"
-#include "tokenizer/gguf/keys.h"
 
 /* An array of strings that alternates names, such as bos_token, with their spellings. */
 #define NAMED_TOKENS_KEY OWN_KEY("named_tokens")
@@ -109,25 +109,23 @@ bool chat_role_ids_find(const Checkpoint *checkpoint, int64_t *user, int64_t *as
            value_as_integer(value_get(ids, assistant_key), assistant);
 }
 
-/* Appends each named token's name and spelling to `items`, and returns the new count. */
-static uint32_t list_named_tokens(PairList *list, const Value *names, Value *items,
-                                  uint32_t count) {
-    for (uint32_t i = 0; names != NULL && names->kind == VALUE_OBJECT && i < names->count; i++) {
-        const Value *item = &names->items[i], *content = value_get(item, "content");
-        const Value *spelling = content != NULL ? content : item;
-        if (ends_caseless(item->key, "_token") && spelling->kind == VALUE_STRING &&
-            count < 2 * MAX_NAMED_TOKENS) {
-            items[count++] = pair_list_string(list, text_of(item->key));
-            items[count++] = pair_list_string(list, value_text(spelling));
+static void put_named_tokens(PairList *list, const Value *config) {
+    const Value *const objects[] = {config, value_get(config, "extra_special_tokens")};
+    Value items[2 * MAX_NAMED_TOKENS];
+    uint32_t count = 0;
+    for (size_t object = 0; object < COUNT_OF(objects); object++) {
+        const Value *names = objects[object];
+        for (uint32_t i = 0; names != NULL && names->kind == VALUE_OBJECT && i < names->count;
+             i++) {
+            const Value *item = &names->items[i], *content = value_get(item, "content");
+            const Value *spelling = content != NULL ? content : item;
+            if (ends_caseless(item->key, "_token") && spelling->kind == VALUE_STRING &&
+                count < COUNT_OF(items)) {
+                items[count++] = pair_list_string(list, text_of(item->key));
+                items[count++] = pair_list_string(list, value_text(spelling));
+            }
         }
     }
-    return count;
-}
-
-static void put_named_tokens(PairList *list, const Value *config) {
-    Value items[2 * MAX_NAMED_TOKENS];
-    uint32_t count = list_named_tokens(list, config, items, 0);
-    count = list_named_tokens(list, value_get(config, "extra_special_tokens"), items, count);
     Value *kept = count > 0 ? pair_list_put_array(list, NAMED_TOKENS_KEY, count) : NULL;
     if (kept != NULL) {
         memcpy(kept, items, count * sizeof *items);

@@ -4,7 +4,7 @@
 
 #include "base/utf8.h"
 #include "format/checkpoint.h"
-#include "tokenizer/gguf/pair_list.h"
+#include "tokenizer/gguf/metadata.h"
 
 typedef enum TemplateVariant {
     TEMPLATE_DEFAULT,

@@ -151,28 +151,16 @@ static bool is_in_byte_alphabet(TextView text) {
     return true;
 }
 
-/* The byte that a token spelled <0xNN> stands for, or -1. */
-static int fallback_byte(const TokenEntry *entry, TextView text) {
-    if (entry->type != TOKEN_BYTE || text.length != strlen("<0xNN>")) {
-        return -1;
-    }
-    const char digits[] = {text.data[3], text.data[4], '\0'};
-    return (int)strtol(digits, NULL, 16);
-}
-
 size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out) {
     const TokenTable *table = &tokenizer->model.table;
-    if (token < 0 || (uint32_t)token >= table->count) {
+    if ((uint32_t)token >= table->count || token_table_entry(table, token)->type == TOKEN_UNUSED) {
         return 0;
     }
     const TokenEntry *entry = token_table_entry(table, token);
-    if (entry->type == TOKEN_UNUSED) {
-        return 0;
-    }
     const TextView text = token_table_text(table, token);
-    const int fallback = fallback_byte(entry, text);
-    if (fallback >= 0) {
-        *out = (char)fallback;
+    if (entry->type == TOKEN_BYTE && text.length == strlen("<0xNN>")) {
+        const char digits[] = {text.data[3], text.data[4], '\0'};
+        *out = (char)strtol(digits, NULL, 16);
         return 1;
     }
     const bool in_alphabet =

@@ -57,11 +57,11 @@ bool unicode_is_word(int32_t code) {
            category == UTF8PROC_CATEGORY_PC || LOOK_UP(joiners_and_enclosed_letters, code) != 0;
 }
 
-size_t unicode_leading_space(TextView text) {
+size_t unicode_leading(TextView text, bool (*is_member)(int32_t code)) {
     size_t at = 0;
     while (at < text.length) {
         const Utf8Char next = utf8_read(text.data + at, text.length - at);
-        if (!unicode_is_space(next.code)) {
+        if (!is_member(next.code)) {
             break;
         }
         at += next.length;
@@ -69,11 +69,11 @@ size_t unicode_leading_space(TextView text) {
     return at;
 }
 
-size_t unicode_trailing_space(TextView text) {
+size_t unicode_trailing(TextView text, bool (*is_member)(int32_t code)) {
     size_t end = text.length;
     while (end > 0) {
         const Utf8Char last = utf8_read_last(text_slice(text, 0, end));
-        if (!unicode_is_space(last.code)) {
+        if (!is_member(last.code)) {
             break;
         }
         end -= last.length;

@@ -18,9 +18,9 @@ bool unicode_is_punctuation(int32_t code);
  * UTF-8 length. Otherwise returns 0. */
 int32_t unicode_stand_in(int32_t code);
 
-/* The bytes of white space at either end of valid text. */
-size_t unicode_leading_space(TextView text);
-size_t unicode_trailing_space(TextView text);
+/* The length in bytes of the run of a class's characters at the start or the end of valid text. */
+size_t unicode_leading(TextView text, bool (*is_member)(int32_t code));
+size_t unicode_trailing(TextView text, bool (*is_member)(int32_t code));
 
 /* GPT-2's byte alphabet has a printable character for each byte. Other characters decode to -1. */
 #define BYTE_ALPHABET_END 0x144

@@ -6,9 +6,9 @@
 #include "base/size.h"
 #include "sampling/sampling_settings.h"
 #include "tokenizer/chat_templates.h"
-
-#include "tokenizer/gguf/rules.h"
-#include "tokenizer/pipeline/split_presets.h"
+#include "tokenizer/gguf/metadata.h"
+#include "tokenizer/internal.h"
+#include "tokenizer/pipeline/pipeline.h"
 
 /* One of the fixed pipelines that GGUF can name. */
 typedef struct GgufPipeline {
@@ -24,6 +24,8 @@ static const char sample[] =
     "7 42 123 1234 1234567 a1b22 3.14 -x\n\n  \n\t\tcafé naïve Ünï ﬁ Иди किती "
     "x\xcc\x81y 是谁。、かなカナ 한국 ٣٤ ... “q” … \xf0\x9f\x98\x80!\r\n.\n  end  ";
 
+static const AddedSet no_tokens;
+
 static snug_status collect_word(void *words, TextView word, snug_error *error) {
     Buffer *list = words;
     return buffer_append(list, word.data, word.length) && buffer_append(list, "", 1)
@@ -32,7 +34,6 @@ static snug_status collect_word(void *words, TextView word, snug_error *error) {
 }
 
 static snug_status cut_sample(const Pipeline *pipeline, Buffer *words, snug_error *error) {
-    static const AddedSet no_tokens;
     Pipeline plain = *pipeline; /* a shallow copy, which must not be released */
     for (size_t i = 0; i < plain.count; i++) {
         plain.steps[i].tokens = &no_tokens;
@@ -44,7 +45,6 @@ static snug_status cut_sample(const Pipeline *pipeline, Buffer *words, snug_erro
 
 static snug_status cuts_alike(GgufPipeline candidate, const Buffer *expected, bool *alike,
                               snug_error *error) {
-    static const AddedSet no_tokens;
     const PieceNormalizer identity = {.exempt = &no_tokens};
     const TextStep spaces = {.kind = STEP_SENTENCEPIECE,
                              .scheme = candidate.adds_space ? PREFIX_ALWAYS : PREFIX_NEVER,
@@ -63,6 +63,7 @@ static snug_status cuts_alike(GgufPipeline candidate, const Buffer *expected, bo
     return status;
 }
 
+/* Finds the GGUF pipeline that cuts the sample into `words`, or else fails. */
 static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPipeline *found,
                               snug_error *error) {
     bool alike = false, any = false;
@@ -70,10 +71,10 @@ static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPi
         *found = (GgufPipeline){NULL, adds_space};
         TRY(cuts_alike(*found, words, &any, error));
     }
-    for (size_t i = 0; split_preset_at(i) != NULL; i++) {
-        const GgufPipeline candidate = {split_preset_at(i), false};
+    for (const SplitPreset *preset = split_presets; preset->name != NULL; preset++) {
+        const GgufPipeline candidate = {preset, false};
         TRY(cuts_alike(candidate, words, &alike, error));
-        if (alike && (!any || candidate.preset->ignore_merges == model->ignore_merges)) {
+        if (alike && (!any || preset->ignore_merges == model->ignore_merges)) {
             *found = candidate;
             any = true;
         }
@@ -82,18 +83,6 @@ static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPi
                : FAIL(error, SNUG_BAD_MODEL,
                       "GGUF has no name for the way this tokenizer normalises and splits text; "
                       "run the folder as it is");
-}
-
-/* Finds the GGUF pipeline that splits the sample as the tokenizer does, or else fails. */
-static snug_status split_recognize(Ledger *ledger, const Tokenizer *tokenizer, GgufPipeline *found,
-                                   snug_error *error) {
-    Buffer words = {.ledger = ledger};
-    snug_status status = cut_sample(&tokenizer->pipeline, &words, error);
-    if (status == SNUG_OK) {
-        status = find_alike(&tokenizer->model, &words, found, error);
-    }
-    buffer_release(&words);
-    return status;
 }
 
 typedef struct Exporter {
@@ -254,7 +243,13 @@ static snug_status put_tokenizer(Exporter *exporter, const SpecialTokens *specia
                                  const char **caveat, snug_error *error) {
     PairList *list = &exporter->list;
     GgufPipeline named;
-    TRY(split_recognize(list->arena->ledger, exporter->tokenizer, &named, error));
+    Buffer words = {.ledger = list->arena->ledger};
+    snug_status status = cut_sample(&exporter->tokenizer->pipeline, &words, error);
+    if (status == SNUG_OK) {
+        status = find_alike(&exporter->tokenizer->model, &words, &named, error);
+    }
+    buffer_release(&words);
+    TRY(status);
     const char *model = named.preset != NULL ? "gpt2" : "llama";
     const char *pre = named.preset != NULL ? named.preset->name : "default";
     pair_list_put_text(list, GGML_KEY("model"), text_of(model));

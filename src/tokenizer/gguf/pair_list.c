@@ -1,4 +1,5 @@
-#include "tokenizer/gguf/pair_list.h"
+/* Collects the key-value pairs of GGUF metadata in an arena. */
+#include "tokenizer/gguf/metadata.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* The keys and names here are a stored format: see docs/reference/tokenizers.md. */
-#include "tokenizer/gguf/rules.h"
+#include "tokenizer/gguf/metadata.h"
 
 #include <stdio.h>
 
@@ -10,10 +10,13 @@
 /* An added token is stored as id << MATCH_BITS | its MATCH_ flags. */
 #define MATCH_BITS 8
 
-static const struct {
-    const char *key;
+/* The key of a bool, and the bool's place in a Tokenizer or in a TextStep. */
+typedef struct StoredFlag {
+    const char *name;
     size_t offset;
-} options[] = {
+} StoredFlag;
+
+static const StoredFlag options[] = {
     {OWN_KEY("by_score"), offsetof(Tokenizer, model.by_score)},
     {OWN_KEY("ignore_merges"), offsetof(Tokenizer, model.ignore_merges)},
     {OWN_KEY("byte_fallback"), offsetof(Tokenizer, model.byte_fallback)},
@@ -24,10 +27,7 @@ static const struct {
     {OWN_KEY("squeeze_spaces"), offsetof(Tokenizer, piece_rules.squeeze_spaces)},
 };
 
-static const struct {
-    const char *name;
-    size_t offset;
-} step_flags[] = {
+static const StoredFlag step_flags[] = {
     {"unless_present", offsetof(TextStep, unless_present)},
     {"invert", offsetof(TextStep, invert)},
     {"strip_left", offsetof(TextStep, strip_left)},
@@ -44,18 +44,15 @@ static const char *const kind_names[] = {
     [STEP_SENTENCEPIECE] = "sentencepiece",
     [STEP_BYTE_ALPHABET] = "byte_alphabet",
     [STEP_SPLIT] = "split",
+    NULL,
 };
 
-static const char *const form_names[] = {
-    "NFD",
-    [NORMAL_FORM_COMPOSED] = "NFC",
-    [NORMAL_FORM_COMPATIBLE] = "NFKD",
-    [NORMAL_FORM_COMPOSED | NORMAL_FORM_COMPATIBLE] = "NFKC",
-};
+/* Indexed by NORMAL_FORM_ flags. */
+static const char *const form_names[] = {"NFD", "NFC", "NFKD", "NFKC", NULL};
 
-static const char *const class_names[] = {"space", "word", "digit", "punctuation"};
-static bool (*const class_tests[COUNT_OF(class_names)])(int32_t code) = {
-    unicode_is_space, unicode_is_word, unicode_is_digit, unicode_is_punctuation};
+static const char *const class_names[] = {"space", "word", "digit", "punctuation", NULL};
+static bool (*const class_tests[])(int32_t code) = {unicode_is_space, unicode_is_word,
+                                                    unicode_is_digit, unicode_is_punctuation};
 
 typedef struct KeyText {
     char text[64];
@@ -128,7 +125,7 @@ snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, cons
     pair_list_put_text(list, OWN_KEY("for_pre"), text_of(pre));
     for (size_t i = 0; i < COUNT_OF(options); i++) {
         if (*(const bool *)((const char *)tokenizer + options[i].offset)) {
-            pair_list_put_flag(list, options[i].key, true);
+            pair_list_put_flag(list, options[i].name, true);
         }
     }
     /* Step 0 always matches the raw added tokens, so it is not stored. */
@@ -159,21 +156,9 @@ static snug_status read_field(const Value *metadata, size_t index, const char *f
                : SNUG_OK;
 }
 
-static snug_status read_choices(const Value *metadata, size_t index, TextStep *step,
-                                snug_error *error) {
-    unsigned kind = 0, scheme = 0, behavior = 0;
-    TRY(tokenizer_read_choice(metadata, step_key(index, "kind").text, kind_names,
-                              COUNT_OF(kind_names), &kind, error));
-    TRY(tokenizer_read_choice(metadata, step_key(index, "form").text, form_names,
-                              COUNT_OF(form_names), &step->form, error));
-    TRY(tokenizer_read_choice(metadata, step_key(index, "scheme").text, prefix_scheme_names,
-                              COUNT_OF(prefix_scheme_names), &scheme, error));
-    TRY(tokenizer_read_choice(metadata, step_key(index, "behavior").text, split_behavior_names,
-                              COUNT_OF(split_behavior_names), &behavior, error));
-    step->kind = (StepKind)kind;
-    step->scheme = (PrefixScheme)scheme;
-    step->behavior = (SplitBehavior)behavior;
-    return SNUG_OK;
+static snug_status read_choice(const Value *metadata, size_t index, const char *field,
+                               const char *const *names, unsigned *choice, snug_error *error) {
+    return tokenizer_read_choice(metadata, step_key(index, field).text, names, choice, error);
 }
 
 static snug_status read_pattern(Ledger *ledger, const Value *metadata, size_t index,
@@ -182,10 +167,9 @@ static snug_status read_pattern(Ledger *ledger, const Value *metadata, size_t in
     if (regex != NULL) {
         return pattern_compile(ledger, value_text(regex), pattern, error);
     }
-    unsigned class = COUNT_OF(class_names);
-    TRY(tokenizer_read_choice(metadata, step_key(index, "class").text, class_names,
-                              COUNT_OF(class_names), &class, error));
-    if (class < COUNT_OF(class_names)) {
+    unsigned class = COUNT_OF(class_tests);
+    TRY(read_choice(metadata, index, "class", class_names, &class, error));
+    if (class < COUNT_OF(class_tests)) {
         pattern->is_member = class_tests[class];
         return SNUG_OK;
     }
@@ -198,7 +182,10 @@ static snug_status read_pattern(Ledger *ledger, const Value *metadata, size_t in
 static snug_status read_step(Tokenizer *tokenizer, const Value *metadata, size_t index,
                              snug_error *error) {
     TextStep step = {.rules = &tokenizer->piece_rules};
-    TRY(read_choices(metadata, index, &step, error));
+    TRY(read_choice(metadata, index, "kind", kind_names, &step.kind, error));
+    TRY(read_choice(metadata, index, "form", form_names, &step.form, error));
+    TRY(read_choice(metadata, index, "scheme", prefix_scheme_names, &step.scheme, error));
+    TRY(read_choice(metadata, index, "behavior", split_behavior_names, &step.behavior, error));
     if (step.kind == STEP_ADDED_TOKENS) {
         return tokenizer->normalizers_end == 0
                    ? tokenizer_end_normalizers(tokenizer, error)
@@ -229,7 +216,7 @@ static snug_status visit_added(void *user, uint32_t index, const Value *item, sn
 snug_status tokenizer_rules_read(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     for (size_t i = 0; i < COUNT_OF(options); i++) {
         *(bool *)((char *)tokenizer + options[i].offset) =
-            value_flag(metadata, options[i].key, false);
+            value_flag(metadata, options[i].name, false);
     }
     tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
     for (size_t i = 1; value_get(metadata, step_key(i, "kind").text) != NULL; i++) {

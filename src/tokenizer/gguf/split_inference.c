@@ -4,7 +4,7 @@
 
 #include "base/size.h"
 #include "format/gguf/gguf.h"
-#include "tokenizer/gguf/rules.h"
+#include "tokenizer/gguf/metadata.h"
 
 #define ANY_ID UINT32_MAX
 

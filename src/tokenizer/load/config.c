@@ -92,22 +92,13 @@ static int32_t mark_special(Tokenizer *tokenizer, const Value *description) {
 }
 
 static void name_special_tokens(Tokenizer *tokenizer, const Value *names) {
-    const struct {
-        const char *key;
-        int32_t *id;
-    } roles[] = {
-        {"bos_token", &tokenizer->bos},
-        {"eos_token", &tokenizer->eos},
-        {"pad_token", &tokenizer->padding},
-        {"unk_token", NULL},
-        {"sep_token", NULL},
-        {"cls_token", NULL},
-        {"mask_token", NULL},
-    };
+    static const char *const roles[] = {"bos_token", "eos_token", "pad_token", "unk_token",
+                                        "sep_token", "cls_token", "mask_token"};
+    int32_t *const kept[COUNT_OF(roles)] = {&tokenizer->bos, &tokenizer->eos, &tokenizer->padding};
     for (size_t i = 0; i < COUNT_OF(roles); i++) {
-        const int32_t id = mark_special(tokenizer, value_get(names, roles[i].key));
-        if (id >= 0 && roles[i].id != NULL) {
-            *roles[i].id = id;
+        const int32_t id = mark_special(tokenizer, value_get(names, roles[i]));
+        if (id >= 0 && kept[i] != NULL) {
+            *kept[i] = id;
         }
     }
     static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
@@ -144,10 +135,9 @@ snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, s
         TRY(json_read_named(&files->arena, files->folder, "special_tokens_map.json", NULL, &names,
                             error));
     }
-    TRY(tokenizer_name_file_in_error(files->folder, "tokenizer_config.json",
-                                     add_by_id(tokenizer, by_id, error), error));
-    TRY(tokenizer_name_file_in_error(files->folder, "added_tokens.json",
-                                     add_by_spelling(tokenizer, by_spelling, error), error));
+    TRY(blame_file(files, "tokenizer_config.json", add_by_id(tokenizer, by_id, error), error));
+    TRY(blame_file(files, "added_tokens.json", add_by_spelling(tokenizer, by_spelling, error),
+                   error));
     name_special_tokens(tokenizer, files->config);
     name_special_tokens(tokenizer, names);
     choose_affixes(tokenizer, files);

@@ -1,7 +1,7 @@
 /* Finds a checkpoint's BOS and end-of-text tokens. GGUF has keys for only three end tokens, so,
  * like llama.cpp, Snug also recognises them by their spelling. */
 #include "base/size.h"
-#include "tokenizer/gguf/rules.h"
+#include "tokenizer/gguf/metadata.h"
 #include "tokenizer/load/loader.h"
 
 static const char *const end_spellings[] = {
@@ -18,9 +18,11 @@ static const char *const end_spellings[] = {
     "<fim_pad>",     "<|repo_name|>",
     "<reponame>",    "<|file_sep|>",
     "<|eot|>",       "[e~[",
+    "</s>",          "<eos>",
 };
-/* These are ordinary text in some vocabularies, so they end a text only as control tokens. */
-static const char *const ambiguous_spellings[] = {"</s>", "<eos>"};
+/* The last spellings are ordinary text in some vocabularies, so they end a text only where the file
+ * itself makes them control tokens. */
+#define AMBIGUOUS_SPELLINGS 2
 
 static int32_t find_end_spelling(const TokenTable *table, const char *spelling) {
     /* In vocabularies with either of these tokens, <|end|> ends one message, not the reply. */
@@ -33,7 +35,7 @@ static int32_t find_end_spelling(const TokenTable *table, const char *spelling) 
 }
 
 void end_tokens_mark(TokenTable *table) {
-    for (size_t i = 0; i < COUNT_OF(end_spellings); i++) {
+    for (size_t i = 0; i < COUNT_OF(end_spellings) - AMBIGUOUS_SPELLINGS; i++) {
         const int32_t id = find_end_spelling(table, end_spellings[i]);
         if (id >= 0) {
             token_table_entry(table, id)->type = TOKEN_CONTROL;
@@ -52,17 +54,6 @@ static snug_status add_end(SpecialTokens *found, int32_t id, snug_error *error) 
     }
     if (is_new) {
         found->ends[found->end_count++] = id;
-    }
-    return SNUG_OK;
-}
-
-static snug_status add_spelled(SpecialTokens *found, const TokenTable *table,
-                               const char *const *spellings, size_t count, snug_error *error) {
-    for (size_t i = 0; i < count; i++) {
-        const int32_t id = find_end_spelling(table, spellings[i]);
-        if (id >= 0 && token_is_special(token_table_entry(table, id))) {
-            TRY(add_end(found, id, error));
-        }
     }
     return SNUG_OK;
 }
@@ -103,8 +94,13 @@ static snug_status read_gguf(const Value *metadata, const Tokenizer *tokenizer,
         return SNUG_OK;
     }
     const TokenTable *table = &tokenizer->model.table;
-    TRY(add_spelled(found, table, end_spellings, COUNT_OF(end_spellings), error));
-    return add_spelled(found, table, ambiguous_spellings, COUNT_OF(ambiguous_spellings), error);
+    for (size_t i = 0; i < COUNT_OF(end_spellings); i++) {
+        const int32_t id = find_end_spelling(table, end_spellings[i]);
+        if (id >= 0 && token_is_special(token_table_entry(table, id))) {
+            TRY(add_end(found, id, error));
+        }
+    }
+    return SNUG_OK;
 }
 
 static snug_status read_config(const Value *config, const char *name, const Tokenizer *tokenizer,
@@ -122,20 +118,19 @@ static snug_status read_config(const Value *config, const char *name, const Toke
     return add_listed(found, ends, name, error);
 }
 
-static snug_status read_folder(const Checkpoint *checkpoint, const Tokenizer *tokenizer,
-                               SpecialTokens *found, snug_error *error) {
-    TRY(read_config(checkpoint->generation, "generation_config.json", tokenizer, found, error));
-    TRY(read_config(checkpoint->settings, "config.json", tokenizer, found, error));
-    return read_config(value_get(checkpoint->settings, "text_config"), "config.json", tokenizer,
-                       found, error);
-}
-
 snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *tokenizer,
                                 SpecialTokens *found, snug_error *error) {
     *found = (SpecialTokens){.bos = tokenizer != NULL ? tokenizer->bos : -1};
     TRY(add_end(found, tokenizer != NULL ? tokenizer->eos : -1, error));
-    TRY(checkpoint->format == FORMAT_GGUF ? read_gguf(checkpoint->settings, tokenizer, found, error)
-                                          : read_folder(checkpoint, tokenizer, found, error));
+    const Value *settings = checkpoint->settings;
+    if (checkpoint->format == FORMAT_GGUF) {
+        TRY(read_gguf(settings, tokenizer, found, error));
+    } else {
+        TRY(read_config(checkpoint->generation, "generation_config.json", tokenizer, found, error));
+        TRY(read_config(settings, "config.json", tokenizer, found, error));
+        TRY(read_config(value_get(settings, "text_config"), "config.json", tokenizer, found,
+                        error));
+    }
     if (tokenizer == NULL) {
         return SNUG_OK;
     }

@@ -2,11 +2,10 @@
 #include <string.h>
 
 #include "format/gguf/gguf.h"
-
-#include "tokenizer/gguf/rules.h"
+#include "tokenizer/gguf/metadata.h"
 #include "tokenizer/gguf/split_inference.h"
 #include "tokenizer/load/loader.h"
-#include "tokenizer/pipeline/split_presets.h"
+#include "tokenizer/pipeline/pipeline.h"
 
 #define BAICHUAN_2_TOKENS 125696
 

@@ -6,38 +6,267 @@
 #include "base/size.h"
 #include "base/whole_file.h"
 #include "tokenizer/load/loader.h"
-#include "tokenizer/pipeline/split_presets.h"
+#include "tokenizer/pipeline/pipeline.h"
+
+/* ---- The components of tokenizer.json around its model ---- */
+
+static bool is(const char *type, const char *name) {
+    return strcmp(type, name) == 0;
+}
+
+static snug_status read_pattern(Ledger *ledger, const Value *settings, Pattern *pattern,
+                                snug_error *error) {
+    const Value *source = value_get(settings, "pattern");
+    if (value_get(source, "Regex") != NULL) {
+        return pattern_compile(ledger, value_text(value_get(source, "Regex")), pattern, error);
+    }
+    TRY(tokenizer_read_text(source, "String", &pattern->literal, error));
+    return pattern->literal.length > 0 ? SNUG_OK
+                                       : FAIL(error, SNUG_BAD_MODEL, "its pattern is empty");
+}
+
+static snug_status read_normalizer(Tokenizer *tokenizer, const char *type, const Value *settings,
+                                   snug_error *error) {
+    TextStep step = {.kind = STEP_LOWERCASE};
+    if (starts_with(type, "NF")) {
+        step.kind = STEP_NORMAL_FORM;
+        step.form = (strchr(type, 'C') != NULL ? NORMAL_FORM_COMPOSED : 0) |
+                    (strchr(type, 'K') != NULL ? NORMAL_FORM_COMPATIBLE : 0);
+    } else if (is(type, "Prepend")) {
+        step = (TextStep){.kind = STEP_PREPEND, .scheme = PREFIX_ALWAYS};
+        TRY(tokenizer_read_text(settings, "prepend", &step.text, error));
+    } else if (is(type, "Replace")) {
+        step.kind = STEP_REPLACE;
+        TRY(tokenizer_read_text(settings, "content", &step.text, error));
+        TRY(read_pattern(tokenizer->ledger, settings, &step.pattern, error));
+    } else if (is(type, "Strip")) {
+        step.kind = STEP_STRIP;
+        step.strip_left = value_flag(settings, "strip_left", true);
+        step.strip_right = value_flag(settings, "strip_right", true);
+    }
+    return pipeline_add(&tokenizer->pipeline, step, error);
+}
+
+static snug_status read_byte_level(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    if (value_flag(settings, "add_prefix_space", true)) {
+        TRY(pipeline_add_prefix(&tokenizer->pipeline, text_of(" "), PREFIX_ALWAYS, error));
+    }
+    if (value_flag(settings, "use_regex", true)) {
+        TRY(pipeline_add_split(&tokenizer->pipeline, GPT2_PATTERN, error));
+    }
+    tokenizer->byte_level = true;
+    return pipeline_add(&tokenizer->pipeline, (TextStep){.kind = STEP_BYTE_ALPHABET}, error);
+}
+
+static snug_status read_metaspace_scheme(const Value *settings, PrefixScheme *scheme,
+                                         snug_error *error) {
+    if (!value_is_string(value_get(settings, "replacement"), SPACE_MARK)) {
+        return FAIL(error, SNUG_BAD_MODEL, "only the replacement " SPACE_MARK " is supported");
+    }
+    *scheme = PREFIX_ALWAYS;
+    TRY(tokenizer_read_choice(settings, "prepend_scheme", prefix_scheme_names, scheme, error));
+    *scheme = value_flag(settings, "add_prefix_space", true) ? *scheme : PREFIX_NEVER;
+    return SNUG_OK;
+}
+
+static snug_status read_metaspace(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    const TextView mark = text_of(SPACE_MARK);
+    const TextStep replace = {.kind = STEP_REPLACE, .pattern.literal = text_of(" "), .text = mark};
+    const TextStep split = {
+        .kind = STEP_SPLIT, .pattern.literal = mark, .behavior = SPLIT_MERGED_WITH_NEXT};
+    PrefixScheme scheme;
+    TRY(read_metaspace_scheme(settings, &scheme, error));
+    TRY(pipeline_add(&tokenizer->pipeline, replace, error));
+    TRY(pipeline_add_prefix(&tokenizer->pipeline, mark, scheme, error));
+    tokenizer->marks_spaces = true;
+    return value_flag(settings, "split", true) ? pipeline_add(&tokenizer->pipeline, split, error)
+                                               : SNUG_OK;
+}
+
+static snug_status read_pre_tokenizer(Tokenizer *tokenizer, const char *type, const Value *settings,
+                                      snug_error *error) {
+    if (is(type, "ByteLevel")) {
+        return read_byte_level(tokenizer, settings, error);
+    }
+    if (is(type, "Metaspace")) {
+        return read_metaspace(tokenizer, settings, error);
+    }
+    TextStep step = {.kind = STEP_SPLIT};
+    if (is(type, "Split")) {
+        step.invert = value_flag(settings, "invert", false);
+        TRY(tokenizer_read_choice(settings, "behavior", split_behavior_names, &step.behavior,
+                                  error));
+        TRY(read_pattern(tokenizer->ledger, settings, &step.pattern, error));
+    } else if (is(type, "Punctuation")) {
+        step.pattern.is_member = unicode_is_punctuation;
+        TRY(tokenizer_read_choice(settings, "behavior", split_behavior_names, &step.behavior,
+                                  error));
+    } else if (is(type, "Digits")) {
+        step.pattern.is_member = unicode_is_digit;
+        step.behavior =
+            value_flag(settings, "individual_digits", false) ? SPLIT_ISOLATED : SPLIT_CONTIGUOUS;
+    } else {
+        step.pattern.is_member = unicode_is_space;
+        step.behavior = SPLIT_REMOVED;
+    }
+    TRY(pipeline_add(&tokenizer->pipeline, step, error));
+    /* Unlike WhitespaceSplit, Whitespace also separates words from symbols. */
+    const TextStep words = {
+        .kind = STEP_SPLIT, .pattern.is_member = unicode_is_word, .behavior = SPLIT_CONTIGUOUS};
+    return is(type, "Whitespace") ? pipeline_add(&tokenizer->pipeline, words, error) : SNUG_OK;
+}
+
+static snug_status add_to_affix(Tokenizer *tokenizer, TokenAffix *affix, const Value *item,
+                                snug_error *error) {
+    int64_t id;
+    if (!value_as_integer(item, &id) || id < 0 || id >= tokenizer->model.table.count) {
+        return FAIL(error, SNUG_BAD_MODEL, "it adds a token that is not in the vocabulary");
+    }
+    if (affix->count == MAX_AFFIX_TOKENS) {
+        return FAIL(error, SNUG_BAD_MODEL, "it adds more than %d tokens on one side",
+                    MAX_AFFIX_TOKENS);
+    }
+    affix->ids[affix->count++] = (int32_t)id;
+    return SNUG_OK;
+}
+
+static snug_status read_template(Tokenizer *tokenizer, const Value *settings, snug_error *error) {
+    const Value *parts = value_get(settings, "single");
+    unsigned texts = 0;
+    for (uint32_t i = 0; i < value_array_length(parts); i++) {
+        if (value_get(&parts->items[i], "Sequence") != NULL) {
+            texts++;
+            continue;
+        }
+        const char *name =
+            value_text(value_get(value_get(&parts->items[i], "SpecialToken"), "id")).data;
+        const Value *ids = value_get(value_get(value_get(settings, "special_tokens"), name), "ids");
+        if (value_array_length(ids) == 0) {
+            return FAIL(error, SNUG_BAD_MODEL, "it gives no id for \"%.80s\"", name);
+        }
+        for (uint32_t j = 0; j < ids->count; j++) {
+            TRY(add_to_affix(tokenizer, texts == 0 ? &tokenizer->before : &tokenizer->after,
+                             &ids->items[j], error));
+        }
+    }
+    return texts == 1 ? SNUG_OK : FAIL(error, SNUG_BAD_MODEL, "it must hold the text exactly once");
+}
+
+static snug_status read_post_processor(Tokenizer *tokenizer, const char *type,
+                                       const Value *settings, snug_error *error) {
+    if (is(type, "ByteLevel")) {
+        return SNUG_OK; /* this only adjusts offsets, which Snug does not report */
+    }
+    if (tokenizer->has_post_processor) {
+        return FAIL(error, SNUG_BAD_MODEL, "only one post-processor may add tokens");
+    }
+    tokenizer->has_post_processor = true;
+    if (is(type, "TemplateProcessing")) {
+        return read_template(tokenizer, settings, error);
+    }
+    /* In RoBERTa's and BERT's post-processors, "cls" and "sep" are each a spelling and an id. */
+    const Value *cls = value_get(settings, "cls"), *sep = value_get(settings, "sep");
+    TRY(add_to_affix(tokenizer, &tokenizer->before,
+                     value_array_length(cls) == 2 ? &cls->items[1] : NULL, error));
+    return add_to_affix(tokenizer, &tokenizer->after,
+                        value_array_length(sep) == 2 ? &sep->items[1] : NULL, error);
+}
+
+/* ByteFallback and Fuse set nothing, since decoding always does what they ask for. */
+static snug_status read_decoder(Tokenizer *tokenizer, const char *type, const Value *settings,
+                                snug_error *error) {
+    const bool has_space = value_is_string(value_get(settings, "content"), " ");
+    if (is(type, "ByteLevel")) {
+        tokenizer->byte_level = true;
+    } else if (is(type, "Metaspace")) {
+        PrefixScheme scheme;
+        TRY(read_metaspace_scheme(settings, &scheme, error));
+        tokenizer->marks_spaces = true;
+        tokenizer->drops_first_space = scheme != PREFIX_NEVER;
+    } else if (is(type, "Replace")) {
+        if (!has_space ||
+            !value_is_string(value_get(value_get(settings, "pattern"), "String"), SPACE_MARK)) {
+            return FAIL(error, SNUG_BAD_MODEL,
+                        "only replacing " SPACE_MARK " by a space is supported");
+        }
+        tokenizer->marks_spaces = true;
+    } else if (is(type, "Strip")) {
+        int64_t start, stop;
+        if (!has_space || !value_as_integer(value_get(settings, "start"), &start) || start < 0 ||
+            start > 1 || !value_as_integer(value_get(settings, "stop"), &stop) || stop != 0) {
+            return FAIL(error, SNUG_BAD_MODEL, "only stripping one leading space is supported");
+        }
+        tokenizer->drops_first_space = start == 1;
+    }
+    return SNUG_OK;
+}
+
+typedef struct ComponentFamily {
+    const char *key;
+    const char *list_key; /* the key under which a Sequence lists its components */
+    snug_status (*read)(Tokenizer *tokenizer, const char *type, const Value *settings,
+                        snug_error *error);
+    const char *types; /* the types that `read` takes, separated by spaces */
+} ComponentFamily;
+
+static const ComponentFamily families[] = {
+    {"normalizer", "normalizers", read_normalizer,
+     "NFC NFD NFKC NFKD Lowercase Prepend Replace Strip"},
+    {"pre_tokenizer", "pretokenizers", read_pre_tokenizer,
+     "ByteLevel Metaspace Split Punctuation Digits Whitespace WhitespaceSplit"},
+    {"post_processor", "processors", read_post_processor,
+     "ByteLevel TemplateProcessing RobertaProcessing BertProcessing"},
+    {"decoder", "decoders", read_decoder, "ByteLevel Metaspace Replace Strip ByteFallback Fuse"},
+};
+
+static snug_status read_component(Tokenizer *tokenizer, const ComponentFamily *family,
+                                  const Value *settings, snug_error *error) {
+    const char *type = value_text(value_get(settings, "type")).data;
+    const Value *list = value_get(settings, family->list_key);
+    if (is(type, "Sequence") && list != NULL && list->kind == VALUE_ARRAY) {
+        for (uint32_t i = 0; i < list->count; i++) {
+            TRY(read_component(tokenizer, family, &list->items[i], error));
+        }
+        return SNUG_OK;
+    }
+    if (!names_include(family->types, type)) {
+        return FAIL(error, SNUG_BAD_MODEL, "the %s \"%.80s\" is not supported", family->key, type);
+    }
+    const snug_status status = family->read(tokenizer, type, settings, error);
+    if (status != SNUG_OK) {
+        error_prefix(error, "the %s %s", family->key, type);
+    }
+    return status;
+}
+
+/* ---- The vocabulary and the merges ---- */
 
 enum { KEEP, VISIT_TOKENS, VISIT_MERGES, SKIP };
 
 typedef struct ModelReader {
     TokenTable *table;
-    const Folder *folder;
+    TokenizerFiles *files;
     const char *name;
-
     bool merges_came_first; /* the merges precede the vocabulary, so they need a second pass */
     bool is_second_pass;
 } ModelReader;
 
 static int claim_model(void *user, const char *const *keys, size_t depth) {
     ModelReader *reader = user;
-    if (depth != 2 || keys[0] == NULL || keys[1] == NULL || strcmp(keys[0], "model") != 0) {
+    if (is(reader->name, "vocab.json")) {
+        return depth == 0 ? VISIT_TOKENS : KEEP;
+    }
+    if (depth != 2 || keys[0] == NULL || keys[1] == NULL || !is(keys[0], "model")) {
         return KEEP;
     }
-    if (strcmp(keys[1], "vocab") == 0) {
+    if (is(keys[1], "vocab")) {
         return reader->is_second_pass ? SKIP : VISIT_TOKENS;
     }
-    if (strcmp(keys[1], "merges") != 0) {
+    if (!is(keys[1], "merges")) {
         return KEEP;
     }
     reader->merges_came_first |= reader->table->count == 0;
     return reader->table->count == 0 ? SKIP : VISIT_MERGES;
-}
-
-static int claim_root(void *user, const char *const *keys, size_t depth) {
-    (void)user;
-    (void)keys;
-    return depth == 0 ? VISIT_TOKENS : KEEP;
 }
 
 static snug_status add_token(TokenTable *table, const Value *member, size_t key_length,
@@ -98,7 +327,14 @@ static snug_status visit_model(void *user, int tag, const Value *child, size_t k
     const snug_status status = tag == VISIT_TOKENS
                                    ? add_token(reader->table, child, key_length, error)
                                    : add_listed_merge(reader, child, error);
-    return tokenizer_name_file_in_error(reader->folder, reader->name, status, error);
+    return blame_file(reader->files, reader->name, status, error);
+}
+
+/* `*root` is NULL if the file is absent. */
+static snug_status stream_file(ModelReader *reader, const Value **root, snug_error *error) {
+    const JsonVisitor visitor = {claim_model, visit_model, reader};
+    return json_read_named(&reader->files->arena, reader->files->folder, reader->name, &visitor,
+                           root, error);
 }
 
 static snug_status check_model(const Value *model, const TokenTable *table, snug_error *error) {
@@ -138,15 +374,22 @@ static snug_status read_settings(Tokenizer *tokenizer, const Value *root, snug_e
         (void)value_as_integer(value_get(&added->items[i], "id"), &id);
         TRY(tokenizer_add_described(tokenizer, id, &added->items[i], error));
     }
-    return tokenizer_read_components(tokenizer, root, error);
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const Value *settings = value_get(root, families[i].key);
+        if (settings != NULL) {
+            TRY(read_component(tokenizer, &families[i], settings, error));
+        }
+        if (families[i].read == read_normalizer) {
+            TRY(tokenizer_end_normalizers(tokenizer, error));
+        }
+    }
+    return SNUG_OK;
 }
 
 snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
-    const char *name = "tokenizer.json";
-    ModelReader reader = {.table = &tokenizer->model.table, .folder = files->folder, .name = name};
-    const JsonVisitor visitor = {claim_model, visit_model, &reader};
+    ModelReader reader = {&tokenizer->model.table, files, .name = "tokenizer.json"};
     const Value *root = NULL;
-    TRY(json_read_named(&files->arena, files->folder, name, &visitor, &root, error));
+    TRY(stream_file(&reader, &root, error));
     if (root == NULL) {
         return SNUG_OK;
     }
@@ -154,10 +397,9 @@ snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snu
     if (reader.merges_came_first) {
         const Value *again;
         reader.is_second_pass = true;
-        TRY(json_read_named(&files->arena, files->folder, name, &visitor, &again, error));
+        TRY(stream_file(&reader, &again, error));
     }
-    return tokenizer_name_file_in_error(files->folder, name, read_settings(tokenizer, root, error),
-                                        error);
+    return blame_file(files, reader.name, read_settings(tokenizer, root, error), error);
 }
 
 static bool is_blank(char byte) {
@@ -221,17 +463,14 @@ static snug_status read_merges(Tokenizer *tokenizer, TokenizerFiles *files, snug
 snug_status tokenizer_read_vocab_and_merges(Tokenizer *tokenizer, TokenizerFiles *files,
                                             snug_error *error) {
     TokenTable *table = &tokenizer->model.table;
-    ModelReader reader = {.table = table, .folder = files->folder, .name = "vocab.json"};
-    const JsonVisitor visitor = {claim_root, visit_model, &reader};
+    ModelReader reader = {table, files, .name = "vocab.json"};
     const Value *root = NULL;
-    TRY(json_read_named(&files->arena, files->folder, reader.name, &visitor, &root, error));
+    TRY(stream_file(&reader, &root, error));
     if (root == NULL) {
         return SNUG_OK;
     }
-    TRY(tokenizer_name_file_in_error(files->folder, "merges.txt",
-                                     read_merges(tokenizer, files, error), error));
-    TRY(tokenizer_name_file_in_error(files->folder, reader.name,
-                                     add_steps_of_class(tokenizer, files, error), error));
+    TRY(blame_file(files, "merges.txt", read_merges(tokenizer, files, error), error));
+    TRY(blame_file(files, reader.name, add_steps_of_class(tokenizer, files, error), error));
     tokenizer->byte_level = true;
     tokenizer->bos = tokenizer->eos = token_table_find(table, text_of("<|endoftext|>"));
     if (tokenizer->eos >= 0) {

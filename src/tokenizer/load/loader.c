@@ -12,9 +12,9 @@ snug_status tokenizer_read_text(const Value *settings, const char *key, TextView
 }
 
 snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
-                                  unsigned count, unsigned *choice, snug_error *error) {
+                                  unsigned *choice, snug_error *error) {
     const Value *name = value_get(settings, key);
-    for (unsigned i = 0; i < count; i++) {
+    for (unsigned i = 0; names[i] != NULL; i++) {
         if (value_is_string(name, names[i])) {
             *choice = i;
             return SNUG_OK;
@@ -25,10 +25,10 @@ snug_status tokenizer_read_choice(const Value *settings, const char *key, const 
                                value_text(name).data);
 }
 
-snug_status tokenizer_name_file_in_error(const Folder *folder, const char *name, snug_status status,
-                                         snug_error *error) {
+snug_status blame_file(const TokenizerFiles *files, const char *name, snug_status status,
+                       snug_error *error) {
     if (status != SNUG_OK) {
-        error_prefix(error, "%s/%s", folder->path, name);
+        error_prefix(error, "%s/%s", files->folder->path, name);
     }
     return status;
 }

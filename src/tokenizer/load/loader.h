@@ -20,8 +20,6 @@ snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *f
 snug_status tokenizer_read_vocab_and_merges(Tokenizer *tokenizer, TokenizerFiles *files,
                                             snug_error *error);
 
-/* Reads the normalizer, pre_tokenizer, post_processor and decoder of tokenizer.json. */
-snug_status tokenizer_read_components(Tokenizer *tokenizer, const Value *root, snug_error *error);
 /* Applies tokenizer_config.json, special_tokens_map.json and added_tokens.json. */
 snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error);
 /* Adds a token whose `description` is an entry of added_tokens or added_tokens_decoder. */
@@ -36,9 +34,9 @@ void end_tokens_mark(TokenTable *table);
 /* Reads a member of `settings` that must be valid UTF-8 of at most TOKEN_MAX_BYTES. */
 snug_status tokenizer_read_text(const Value *settings, const char *key, TextView *text,
                                 snug_error *error);
-/* Reads a member that must be one of `names`. Leaves `*choice` alone if the member is absent. */
+/* Sets `*choice` to the index of a member in `names`, which ends in NULL, unless it is absent. */
 snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
-                                  unsigned count, unsigned *choice, snug_error *error);
+                                  unsigned *choice, snug_error *error);
 /* Adds the step for late added tokens. Call it between the normalisers and the pre-tokenizers. */
 snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error);
 /* Sets SentencePiece's BPE options, and adds its normaliser as the only one. */
@@ -47,7 +45,7 @@ snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme schem
 /* Chooses whether encoding adds BOS and EOS, provided that the vocabulary has them. */
 void tokenizer_set_affixes(Tokenizer *tokenizer, bool add_bos, bool add_eos);
 /* Returns `status`. If that is a failure, puts the file's path before the message. */
-snug_status tokenizer_name_file_in_error(const Folder *folder, const char *name, snug_status status,
-                                         snug_error *error);
+snug_status blame_file(const TokenizerFiles *files, const char *name, snug_status status,
+                       snug_error *error);
 
 #endif

@@ -1,6 +1,7 @@
 /* Loads tokenizer.model, a protocol buffer with the fields of sentencepiece_model.proto. */
 #include <string.h>
 
+#include "base/size.h"
 #include "base/whole_file.h"
 #include "tokenizer/load/loader.h"
 
@@ -17,12 +18,10 @@ typedef struct Field {
     TextView bytes; /* the payload of any field but a varint */
 } Field;
 
-typedef struct PieceModel {
-    Tokenizer *tokenizer;
-    uint64_t algorithm;
-    TextView bos, eos, map;
-    bool add_prefix, mark_spaces, space_as_suffix, has_rules, has_denormalizer;
-} PieceModel;
+/* The settings of a model, as the fields of its messages, indexed by their numbers. */
+typedef struct ModelSettings {
+    Field trainer[TRAINER_EOS + 1], rules[RULES_MARK_SPACES + 1], denormalizer[RULES_MAP + 1];
+} ModelSettings;
 
 static bool take_varint(TextView *message, uint64_t *integer) {
     *integer = 0;
@@ -38,7 +37,7 @@ static bool take_varint(TextView *message, uint64_t *integer) {
 
 static snug_status take_field(TextView *message, Field *next, snug_error *error) {
     uint64_t key, length = 0;
-    *next = (Field){.bytes = TEXT_LITERAL("")};
+    next->integer = 0;
     bool valid = take_varint(message, &key);
     switch (key & 7) {
     case WIRE_VARINT:
@@ -67,21 +66,28 @@ static snug_status take_field(TextView *message, Field *next, snug_error *error)
     return SNUG_OK;
 }
 
+/* Stores each field at its number in `fields`, over the default or an earlier field. Fields that
+ * are numbered `count` or higher are skipped. */
+static snug_status read_fields(TextView message, Field *fields, size_t count, snug_error *error) {
+    for (Field next; message.length > 0;) {
+        TRY(take_field(&message, &next, error));
+        if (next.number < count) {
+            fields[next.number] = next;
+        }
+    }
+    return SNUG_OK;
+}
+
 static snug_status read_piece(Tokenizer *tokenizer, TextView message, snug_error *error) {
     TokenTable *table = &tokenizer->model.table;
     const int32_t id = (int32_t)table->count;
-    TextView text = TEXT_LITERAL("");
-    uint64_t type = TOKEN_NORMAL;
+    Field piece[] = {[PIECE_TYPE].integer = TOKEN_NORMAL};
+    TRY(read_fields(message, piece, COUNT_OF(piece), error));
+    const TextView text = piece[PIECE_TEXT].bytes;
+    const uint64_t type = piece[PIECE_TYPE].integer;
     float score = 0;
-    for (Field next; message.length > 0;) {
-        TRY(take_field(&message, &next, error));
-        if (next.number == PIECE_TEXT) {
-            text = next.bytes;
-        } else if (next.number == PIECE_SCORE && next.bytes.length == sizeof score) {
-            memcpy(&score, next.bytes.data, sizeof score);
-        } else if (next.number == PIECE_TYPE) {
-            type = next.integer;
-        }
+    if (piece[PIECE_SCORE].bytes.length == sizeof score) {
+        memcpy(&score, piece[PIECE_SCORE].bytes.data, sizeof score);
     }
     if (text.length == 0 || type < TOKEN_NORMAL || type > TOKEN_BYTE) {
         return FAIL(error, SNUG_BAD_MODEL, "piece %d is empty or of an unknown type", id);
@@ -97,74 +103,41 @@ static snug_status read_piece(Tokenizer *tokenizer, TextView message, snug_error
     return token_table_add_score(table, score, error);
 }
 
-static void apply_trainer_field(PieceModel *model, const Field *next) {
-    if (next->number == TRAINER_ALGORITHM) {
-        model->algorithm = next->integer;
-    } else if (next->number == TRAINER_SPACE_AS_SUFFIX) {
-        model->space_as_suffix = next->integer != 0;
-    } else if (next->number == TRAINER_BOS) {
-        model->bos = next->bytes;
-    } else if (next->number == TRAINER_EOS) {
-        model->eos = next->bytes;
-    }
-}
-
-static void apply_rules_field(PieceModel *model, const Field *next) {
-    if (next->number == RULES_MAP) {
-        model->map = next->bytes;
-    } else if (next->number == RULES_ADD_PREFIX) {
-        model->add_prefix = next->integer != 0;
-    } else if (next->number == RULES_SQUEEZE_SPACES) {
-        model->tokenizer->piece_rules.squeeze_spaces = next->integer != 0;
-    } else if (next->number == RULES_MARK_SPACES) {
-        model->mark_spaces = next->integer != 0;
-    }
-}
-
-static void apply_denormalizer_field(PieceModel *model, const Field *next) {
-    model->has_denormalizer |= next->number == RULES_MAP && next->bytes.length > 0;
-}
-
-static snug_status read_fields(PieceModel *model, TextView message,
-                               void (*apply)(PieceModel *, const Field *), snug_error *error) {
-    for (Field next; message.length > 0;) {
-        TRY(take_field(&message, &next, error));
-        apply(model, &next);
-    }
-    return SNUG_OK;
-}
-
-static snug_status read_model(PieceModel *model, TextView message, snug_error *error) {
+static snug_status read_model(Tokenizer *tokenizer, TextView message, ModelSettings *model,
+                              snug_error *error) {
+    bool has_rules = false;
     for (Field next; message.length > 0;) {
         TRY(take_field(&message, &next, error));
         if (next.number == MODEL_PIECE) {
-            TRY(read_piece(model->tokenizer, next.bytes, error));
+            TRY(read_piece(tokenizer, next.bytes, error));
         } else if (next.number == MODEL_TRAINER) {
-            TRY(read_fields(model, next.bytes, apply_trainer_field, error));
+            TRY(read_fields(next.bytes, model->trainer, COUNT_OF(model->trainer), error));
         } else if (next.number == MODEL_NORMALIZER) {
-            model->has_rules = true;
-            TRY(read_fields(model, next.bytes, apply_rules_field, error));
+            has_rules = true;
+            TRY(read_fields(next.bytes, model->rules, COUNT_OF(model->rules), error));
         } else if (next.number == MODEL_DENORMALIZER) {
-            TRY(read_fields(model, next.bytes, apply_denormalizer_field, error));
+            TRY(read_fields(next.bytes, model->denormalizer, COUNT_OF(model->denormalizer), error));
         }
     }
     /* The normaliser's rules come last in the file, so a truncated download lacks them. */
-    if (!model->has_rules || model->tokenizer->model.unknown < 0) {
+    if (!has_rules || tokenizer->model.unknown < 0) {
         return FAIL(error, SNUG_BAD_MODEL, "it is cut off or incomplete; download it again");
     }
-    const char *unsupported = model->algorithm == ALGORITHM_UNIGRAM ? "the Unigram model"
-                              : model->algorithm != ALGORITHM_BPE   ? "a word or character model"
-                              : model->space_as_suffix              ? "treat_whitespace_as_suffix"
-                              : !model->mark_spaces                 ? "escape_whitespaces=false"
-                              : model->has_denormalizer             ? "a denormalizer"
-                                                                    : NULL;
+    const uint64_t algorithm = model->trainer[TRAINER_ALGORITHM].integer;
+    const char *unsupported =
+        algorithm == ALGORITHM_UNIGRAM                    ? "the Unigram model"
+        : algorithm != ALGORITHM_BPE                      ? "a word or character model"
+        : model->trainer[TRAINER_SPACE_AS_SUFFIX].integer ? "treat_whitespace_as_suffix"
+        : !model->rules[RULES_MARK_SPACES].integer        ? "escape_whitespaces=false"
+        : model->denormalizer[RULES_MAP].bytes.length > 0 ? "a denormalizer"
+                                                          : NULL;
     return unsupported == NULL ? SNUG_OK
                                : FAIL(error, SNUG_BAD_MODEL, "%s is not supported", unsupported);
 }
 
 /* "legacy" also puts a space after each added token. It is the default except for Llama. */
-static PrefixScheme choose_scheme(const PieceModel *model, const Value *config) {
-    if (!model->add_prefix || !value_flag(config, "add_prefix_space", true)) {
+static PrefixScheme choose_scheme(const ModelSettings *model, const Value *config) {
+    if (!model->rules[RULES_ADD_PREFIX].integer || !value_flag(config, "add_prefix_space", true)) {
         return PREFIX_NEVER;
     }
     const bool is_llama =
@@ -174,24 +147,24 @@ static PrefixScheme choose_scheme(const PieceModel *model, const Value *config) 
 
 static snug_status read_message(Tokenizer *tokenizer, TextView message, const Value *config,
                                 snug_error *error) {
-    PieceModel model = {.tokenizer = tokenizer,
-                        .algorithm = ALGORITHM_UNIGRAM,
-                        .bos = text_of("<s>"),
-                        .eos = text_of("</s>"),
-                        .add_prefix = true,
-                        .mark_spaces = true};
-    tokenizer->piece_rules.squeeze_spaces = true;
-    TRY(read_model(&model, message, error));
+    ModelSettings model = {.trainer = {[TRAINER_ALGORITHM].integer = ALGORITHM_UNIGRAM,
+                                       [TRAINER_BOS].bytes = text_of("<s>"),
+                                       [TRAINER_EOS].bytes = text_of("</s>")},
+                           .rules = {[RULES_ADD_PREFIX].integer = true,
+                                     [RULES_SQUEEZE_SPACES].integer = true,
+                                     [RULES_MARK_SPACES].integer = true}};
+    TRY(read_model(tokenizer, message, &model, error));
     TRY(token_table_index(&tokenizer->model.table, error));
-    tokenizer->bos = token_table_find(&tokenizer->model.table, model.bos);
-    tokenizer->eos = token_table_find(&tokenizer->model.table, model.eos);
-    if (model.map.length > 0) {
-        model.map.data =
-            arena_copy_text(&tokenizer->pipeline.arena, model.map.data, model.map.length);
-        if (model.map.data == NULL) {
+    tokenizer->bos = token_table_find(&tokenizer->model.table, model.trainer[TRAINER_BOS].bytes);
+    tokenizer->eos = token_table_find(&tokenizer->model.table, model.trainer[TRAINER_EOS].bytes);
+    tokenizer->piece_rules.squeeze_spaces = model.rules[RULES_SQUEEZE_SPACES].integer != 0;
+    TextView map = model.rules[RULES_MAP].bytes;
+    if (map.length > 0) {
+        map.data = arena_copy_text(&tokenizer->pipeline.arena, map.data, map.length);
+        if (map.data == NULL) {
             return FAIL_MEMORY(tokenizer->ledger, "the normalisation table", error);
         }
-        TRY(piece_normalizer_set_map(&tokenizer->piece_rules, model.map, error));
+        TRY(piece_normalizer_set_map(&tokenizer->piece_rules, map, error));
     }
     return tokenizer_use_sentencepiece(tokenizer, choose_scheme(&model, config), error);
 }
@@ -203,7 +176,7 @@ snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *f
     snug_status status = whole_file_read_named(files->folder, name, false, &message, error);
     if (status == SNUG_OK && message.data != NULL) {
         status = read_message(tokenizer, buffer_text(&message), files->config, error);
-        status = tokenizer_name_file_in_error(files->folder, name, status, error);
+        status = blame_file(files, name, status, error);
     }
     buffer_release(&message);
     return status;

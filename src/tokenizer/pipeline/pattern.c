@@ -1,4 +1,5 @@
-#include "tokenizer/pipeline/pattern.h"
+/* Searches text for patterns. Regular expressions are translated for PCRE2. */
+#include "tokenizer/pipeline/pipeline.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>

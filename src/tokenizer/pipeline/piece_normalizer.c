@@ -1,4 +1,5 @@
-#include "tokenizer/pipeline/piece_normalizer.h"
+/* SentencePiece's normaliser: a table of replacements, then its rules for spaces. */
+#include "tokenizer/pipeline/pipeline.h"
 
 #include <string.h>
 

@@ -8,15 +8,9 @@
 #define MAX_GROWTH 64
 #define SPARE_BYTES 4096
 
-const char *const split_behavior_names[] = {
-    [SPLIT_ISOLATED] = "Isolated",
-    [SPLIT_REMOVED] = "Removed",
-    [SPLIT_CONTIGUOUS] = "Contiguous",
-    [SPLIT_MERGED_WITH_PREVIOUS] = "MergedWithPrevious",
-    [SPLIT_MERGED_WITH_NEXT] = "MergedWithNext",
-};
-const char *const prefix_scheme_names[] = {
-    [PREFIX_NEVER] = "never", [PREFIX_FIRST] = "first", [PREFIX_ALWAYS] = "always"};
+const char *const split_behavior_names[] = {"Isolated",           "Removed",        "Contiguous",
+                                            "MergedWithPrevious", "MergedWithNext", NULL};
+const char *const prefix_scheme_names[] = {"never", "first", "always", NULL};
 
 static bool keep_text(Arena *arena, TextView *text) {
     text->data = text->length > 0 ? arena_copy_text(arena, text->data, text->length) : "";
@@ -157,10 +151,10 @@ static snug_status split(PipelineState *state, size_t index, Fragment input) {
 
 static snug_status strip(PipelineState *state, size_t index, Fragment input) {
     const TextStep *step = &state->steps[index];
-    const size_t start = step->strip_left ? unicode_leading_space(input.text) : 0;
+    const size_t start = step->strip_left ? unicode_leading(input.text, unicode_is_space) : 0;
     const TextView rest = text_slice(input.text, start, input.text.length);
-    return pass_on(state, index, input, start,
-                   input.text.length - (step->strip_right ? unicode_trailing_space(rest) : 0));
+    const size_t dropped = step->strip_right ? unicode_trailing(rest, unicode_is_space) : 0;
+    return pass_on(state, index, input, start, input.text.length - dropped);
 }
 
 static snug_status replace(PipelineState *state, size_t index, Fragment *input, Buffer *out) {

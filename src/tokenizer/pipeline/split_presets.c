@@ -1,5 +1,5 @@
 /* The names are llama.cpp's, and the patterns are those of each model's tokenizer.json. */
-#include "tokenizer/pipeline/split_presets.h"
+#include "tokenizer/pipeline/pipeline.h"
 
 #include <string.h>
 
@@ -33,7 +33,7 @@
     "\\x{104d8}-\\x{104fb}\\x{10c80}-\\x{10cb2}\\x{10cc0}-\\x{10cf2}\\x{118a0}-\\x{118df}"         \
     "\\x{1e900}-\\x{1e943}]+"
 
-static const SplitPreset presets[] = {
+const SplitPreset split_presets[] = {
     {"gpt-2", "phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum",
      .patterns = {GPT2_PATTERN}},
     {"llama-bpe", "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
@@ -67,13 +67,10 @@ static const SplitPreset presets[] = {
     {"seed-coder", "", .patterns = {CONTRACTION "|" LEAD "\\p{L}+|\\p{N}|" SYMBOLS "|" SPACES}},
     /* llama.cpp's fallback, for files that predate tokenizer.ggml.pre. */
     {"default", "", .patterns = {"[\\p{P}$+<=>^~|]+", GPT2_PATTERN, "\\p{N}+", "[0-9]{3}"}},
+    {0},
 };
 
-const SplitPreset *split_preset_at(size_t index) {
-    return index < COUNT_OF(presets) ? &presets[index] : NULL;
-}
-
-static bool lists(const char *names, const char *name) {
+bool names_include(const char *names, const char *name) {
     while (*names != '\0') {
         const size_t length = strcspn(names, " ");
         if (text_equals((TextView){names, length}, text_of(name))) {
@@ -85,9 +82,9 @@ static bool lists(const char *names, const char *name) {
 }
 
 const SplitPreset *split_preset_find(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(presets); i++) {
-        if (strcmp(presets[i].name, name) == 0 || lists(presets[i].aliases, name)) {
-            return &presets[i];
+    for (const SplitPreset *preset = split_presets; preset->name != NULL; preset++) {
+        if (strcmp(preset->name, name) == 0 || names_include(preset->aliases, name)) {
+            return preset;
         }
     }
     return NULL;
