@@ -16,13 +16,13 @@ Datum access_own_attribute(Renderer *renderer, Datum item, Datum name) {
         return method.kind != DATUM_ABSENT ? method
                                            : find_method(renderer, item, name, format_methods);
     }
+    case DATUM_LIST:
     case DATUM_TUPLE:
-        if (item.is_group && (str_is(name, "grouper") || str_is(name, "list"))) {
+    case DATUM_RANGE:
+        if (item.kind == DATUM_TUPLE && item.is_group &&
+            (str_is(name, "grouper") || str_is(name, "list"))) {
             return list_at(item, str_is(name, "list"));
         }
-        return find_method(renderer, item, name, list_methods);
-    case DATUM_LIST:
-    case DATUM_RANGE:
         return find_method(renderer, item, name, list_methods);
     case DATUM_DICT:
         return builtin_find(dict_mutators, str_view(name)) != NULL

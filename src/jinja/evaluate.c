@@ -1,5 +1,45 @@
-/* Evaluates expressions, and calls macros. */
+/* Walks a template's tree: evaluates expressions, calls macros and executes statements. */
 #include "jinja/runtime.h"
+
+typedef enum Flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
+
+static Datum evaluate(Renderer *renderer, const Node *expression);
+static Flow execute_all(Renderer *renderer, const Node *statements);
+static Flow run_loop(Renderer *renderer, const Node *statement, Cell *outer, Datum iterable,
+                     int64_t depth);
+static Datum loop_recurse(Renderer *renderer, Datum loop, Datum iterable);
+
+static Datum as_dict(Cell *scope) {
+    return (Datum){.kind = DATUM_DICT, .owner = scope};
+}
+
+/* Makes a new scope inside `outer` the current one, and returns the previous current scope. */
+static Cell *scope_open(Renderer *renderer, Cell *outer) {
+    Cell *earlier = renderer->scope;
+    renderer->scope = heap_new(renderer);
+    renderer->scope->scope = outer;
+    return earlier;
+}
+
+static void scope_set(Renderer *renderer, Datum name, Datum item) {
+    dict_set(renderer, as_dict(renderer->scope), name, item);
+}
+
+static Datum scope_get(Renderer *renderer, Datum name) {
+    size_t distance = 0;
+    for (Cell *scope = renderer->scope; scope != NULL; scope = scope->scope) {
+        const Datum found = dict_get(renderer, as_dict(scope), name);
+        render_spend(renderer, ++distance % 2 == 0);
+        if (found.kind != DATUM_ABSENT) {
+            return found;
+        }
+    }
+    const Builtin *global = builtin_find(builtin_globals, str_view(name));
+    return global != NULL ? (Datum){.kind = DATUM_BUILTIN, .function = global}
+                          : datum_undefined(name);
+}
+
+/* ---- Expressions ---- */
 
 static Datum evaluate_list(Renderer *renderer, const Node *expression) {
     Datum list = {.kind = expression->kind == NODE_LIST ? DATUM_LIST : DATUM_TUPLE};
@@ -54,7 +94,7 @@ static Arguments evaluate_arguments(Renderer *renderer, const Node *first) {
 
 /* Returns the keyword arguments that no parameter of the macro took, which become its `kwargs`. */
 static Datum other_keywords(Renderer *renderer, Datum named) {
-    const Datum scope = {.kind = DATUM_DICT, .owner = renderer->scope}, others = dict_new(renderer);
+    const Datum scope = as_dict(renderer->scope), others = dict_new(renderer);
     for (size_t i = 0; i < dict_size(named); i++) {
         if (dict_get(renderer, scope, dict_key(named, i)).kind == DATUM_ABSENT) {
             dict_set(renderer, others, dict_key(named, i), dict_value(named, i));
@@ -87,17 +127,17 @@ static void bind_parameters(Renderer *renderer, const Node *macro, Arguments arg
     }
 }
 
-static Datum call_macro(Renderer *renderer, const Cell *closure, Arguments arguments) {
-    Cell *earlier = scope_open(renderer, closure->scope);
-    bind_parameters(renderer, closure->definition, arguments);
-    const Datum text = execute_captured(renderer, closure->definition->second);
+static Datum call_macro(Renderer *renderer, const Node *macro, Cell *outer, Arguments arguments) {
+    Cell *earlier = scope_open(renderer, outer);
+    bind_parameters(renderer, macro, arguments);
+    const Datum text = execute_captured(renderer, macro->second);
     renderer->scope = earlier;
     return text;
 }
 
 static Datum call_datum(Renderer *renderer, Datum callee, Arguments arguments) {
     if (callee.kind == DATUM_MACRO) {
-        return call_macro(renderer, callee.owner, arguments);
+        return call_macro(renderer, callee.owner->definition, callee.owner->scope, arguments);
     }
     if (callee.kind == DATUM_BUILTIN) {
         const Datum *self = callee.owner != NULL ? callee.owner->contents.data : &NO_DATUM;
@@ -152,11 +192,6 @@ static Datum evaluate_slice(Renderer *renderer, const Node *slice, Datum subject
     return operator_slice(renderer, subject, start, stop, evaluate(renderer, slice->fourth));
 }
 
-static Datum evaluate_choice(Renderer *renderer, const Node *choice, Datum condition) {
-    const Node *chosen = datum_truth(condition) ? choice->second : choice->third;
-    return chosen != NULL ? evaluate(renderer, chosen) : datum_undefined(NO_DATUM);
-}
-
 /* Evaluates a node whose `first` child has already been evaluated to `subject`. */
 static Datum evaluate_on(Renderer *renderer, const Node *expression, Datum subject) {
     renderer->line = expression->line;
@@ -183,17 +218,11 @@ static Datum evaluate_on(Renderer *renderer, const Node *expression, Datum subje
     case NODE_COMPARE:
         return evaluate_comparisons(renderer, expression->second, subject);
     case NODE_CHOICE:
-        return evaluate_choice(renderer, expression, subject);
+        expression = datum_truth(subject) ? expression->second : expression->third;
+        return expression != NULL ? evaluate(renderer, expression) : datum_undefined(NO_DATUM);
     default:
         return evaluate_call(renderer, expression, subject);
     }
-}
-
-static Datum evaluate_capture(Renderer *renderer, const Node *capture) {
-    Cell *outer = scope_open(renderer, renderer->scope);
-    const Datum text = execute_captured(renderer, capture->first);
-    renderer->scope = outer;
-    return text;
 }
 
 static Datum evaluate_macro(Renderer *renderer, const Node *definition) {
@@ -215,7 +244,7 @@ static Datum evaluate_kind(Renderer *renderer, const Node *expression) {
     case NODE_DICT:
         return evaluate_dict(renderer, expression);
     case NODE_CAPTURE:
-        return evaluate_capture(renderer, expression);
+        return call_macro(renderer, expression, renderer->scope, NO_ARGUMENTS);
     case NODE_MACRO:
         return evaluate_macro(renderer, expression);
     case NODE_CALL:
@@ -225,7 +254,8 @@ static Datum evaluate_kind(Renderer *renderer, const Node *expression) {
     }
 }
 
-Datum evaluate(Renderer *renderer, const Node *expression) {
+/* Returns the value, pinned. A NULL expression gives NO_DATUM. */
+static Datum evaluate(Renderer *renderer, const Node *expression) {
     if (expression == NULL) {
         return NO_DATUM;
     }
@@ -239,3 +269,233 @@ Datum evaluate(Renderer *renderer, const Node *expression) {
     heap_unpin(renderer, height);
     return heap_pin(renderer, result);
 }
+
+/* ---- Statements ---- */
+
+static void execute_assignment(Renderer *renderer, const Node *target, Datum item) {
+    if (target->kind == NODE_NAME) {
+        scope_set(renderer, target->constant, item);
+    } else if (target->kind == NODE_TUPLE) {
+        const Datum items = datum_items(renderer, item);
+        size_t count = 0, i = 0;
+        for (const Node *part = target->first; part != NULL; part = part->next) {
+            count++;
+        }
+        if (count != items.length) {
+            render_fail(renderer, "%u values cannot be unpacked into %zu names", items.length,
+                        count);
+        }
+        for (const Node *part = target->first; part != NULL; part = part->next) {
+            execute_assignment(renderer, part, list_at(items, i++));
+        }
+    } else {
+        const Datum holder = evaluate(renderer, target->first);
+        if (holder.kind != DATUM_NAMESPACE) {
+            datum_reject(renderer, holder, "is no namespace, so its attributes cannot be set");
+        }
+        dict_set(renderer, holder, target->constant, item);
+    }
+}
+
+static Flow execute_if(Renderer *renderer, const Node *branch) {
+    while (!datum_truth(evaluate(renderer, branch->first))) {
+        if (branch->next_branch == NULL) {
+            return execute_all(renderer, branch->third);
+        }
+        branch = branch->next_branch;
+    }
+    return execute_all(renderer, branch->second);
+}
+
+/* The assigned expressions are evaluated in the outer scope. */
+static Flow execute_with(Renderer *renderer, const Node *with) {
+    Cell *outer = scope_open(renderer, renderer->scope), *inner = renderer->scope;
+    for (const Node *set = with->first; set != NULL; set = set->next) {
+        renderer->scope = outer;
+        const Datum item = evaluate(renderer, set->second);
+        renderer->scope = inner;
+        execute_assignment(renderer, set->first, item);
+    }
+    const Flow ending = execute_all(renderer, with->second);
+    renderer->scope = outer;
+    return ending;
+}
+
+static Flow execute(Renderer *renderer, const Node *statement) {
+    switch (statement->kind) {
+    case NODE_CONSTANT:
+        str_append(renderer, renderer->output, statement->constant);
+        return FLOW_ON;
+    case NODE_PRINT:
+        str_append(renderer, renderer->output,
+                   datum_str(renderer, evaluate(renderer, statement->first)));
+        return FLOW_ON;
+    case NODE_SET:
+        execute_assignment(renderer, statement->first, evaluate(renderer, statement->second));
+        return FLOW_ON;
+    case NODE_IF:
+        return execute_if(renderer, statement);
+    case NODE_FOR:
+        return run_loop(renderer, statement, renderer->scope, evaluate(renderer, statement->second),
+                        1);
+    case NODE_WITH:
+        return execute_with(renderer, statement);
+    default:
+        return statement->kind == NODE_BREAK ? FLOW_BREAK : FLOW_CONTINUE;
+    }
+}
+
+static Flow execute_all(Renderer *renderer, const Node *statements) {
+    const size_t height = heap_height(renderer);
+    Flow ending = FLOW_ON;
+    render_enter(renderer);
+    for (const Node *next = statements; next != NULL && ending == FLOW_ON; next = next->next) {
+        renderer->line = next->line;
+        ending = execute(renderer, next);
+        heap_unpin(renderer, height);
+    }
+    render_leave(renderer);
+    return ending;
+}
+
+/* Sends output to the empty string `text`, and returns where it went before. */
+static Datum *output_redirect(Renderer *renderer, Datum *text) {
+    Datum *earlier = renderer->output;
+    /* Allocate its cell now, so that the statements cannot unpin it. */
+    str_append_text(renderer, text, "");
+    renderer->output = text;
+    return earlier;
+}
+
+Datum execute_captured(Renderer *renderer, const Node *statements) {
+    Datum text = EMPTY_STRING;
+    Datum *earlier = output_redirect(renderer, &text);
+    (void)execute_all(renderer, statements);
+    renderer->output = earlier;
+    return text;
+}
+
+/* ---- For loops, and their variable `loop` ---- */
+
+/* The contents of a loop's cell. The cell's `cursor` is the index of the current item. */
+typedef struct LoopState {
+    Datum unseen;   /* items not yet tested by the loop's condition */
+    Datum accepted; /* items that passed the condition */
+    Datum depth;
+    Datum last_changed;
+} LoopState;
+
+static LoopState *state_of(Datum loop) {
+    return loop.owner->contents.data;
+}
+
+/* Whether the loop has an item at `index`. As in Jinja, the condition is evaluated as late as
+ * possible, since the body may change a namespace that it reads. */
+static bool has_item(Renderer *renderer, Datum loop, size_t index) {
+    LoopState *state = state_of(loop);
+    const Node *statement = loop.owner->definition;
+    while (state->accepted.length <= index && state->unseen.length > 0) {
+        const size_t height = heap_height(renderer);
+        const Datum item = list_at(state->unseen, 0);
+        state->unseen = list_slice(state->unseen, 1, state->unseen.length);
+        Cell *earlier = scope_open(renderer, loop.owner->scope);
+        execute_assignment(renderer, statement->first, item);
+        if (datum_truth(evaluate(renderer, statement->fourth))) {
+            list_append(renderer, &state->accepted, item);
+        }
+        renderer->scope = earlier;
+        heap_unpin(renderer, height);
+    }
+    return index < state->accepted.length;
+}
+
+static Flow run_loop(Renderer *renderer, const Node *statement, Cell *outer, Datum iterable,
+                     int64_t depth) {
+    const Datum items = datum_items(renderer, iterable);
+    const Datum loop = {.kind = DATUM_LOOP, .owner = heap_new(renderer)};
+    const bool has_condition = statement->fourth != NULL;
+    const LoopState state = {has_condition ? items : EMPTY_LIST, has_condition ? EMPTY_LIST : items,
+                             datum_integer(depth), NO_DATUM};
+    *(LoopState *)heap_extend(renderer, &loop.owner->contents, sizeof state) = state;
+    loop.owner->definition = statement;
+    loop.owner->scope = outer;
+    Cell *earlier = scope_open(renderer, outer);
+    const size_t height = heap_height(renderer);
+    bool finished_one = false;
+    Flow ending = FLOW_ON;
+    for (uint32_t i = 0; ending != FLOW_BREAK && has_item(renderer, loop, i); i++) {
+        loop.owner->cursor = i;
+        renderer->scope->contents.size = 0;
+        renderer->line = statement->line;
+        scope_set(renderer, str_of("loop"), loop);
+        execute_assignment(renderer, statement->first, list_at(state_of(loop)->accepted, i));
+        ending = execute_all(renderer, statement->third->first);
+        finished_one |= ending == FLOW_ON;
+        heap_unpin(renderer, height);
+    }
+    renderer->scope->contents.size = 0;
+    ending = finished_one ? FLOW_ON : execute_all(renderer, statement->third->second);
+    renderer->scope = earlier;
+    return ending;
+}
+
+/* The call `loop(items)` inside a recursive loop. */
+static Datum loop_recurse(Renderer *renderer, Datum loop, Datum iterable) {
+    if (!loop.owner->definition->is_recursive) {
+        render_fail(renderer, "only a loop that is marked 'recursive' can be called");
+    }
+    Datum text = EMPTY_STRING;
+    Datum *earlier = output_redirect(renderer, &text);
+    (void)run_loop(renderer, loop.owner->definition, loop.owner->scope, iterable,
+                   state_of(loop)->depth.integer + 1);
+    renderer->output = earlier;
+    return text;
+}
+
+Datum loop_attribute(Renderer *renderer, Datum loop, Datum name) {
+    const LoopState *state = state_of(loop);
+    const uint32_t index = loop.owner->cursor;
+    if (str_is(name, "index") || str_is(name, "index0")) {
+        return datum_integer(index + str_is(name, "index"));
+    }
+    if (str_is(name, "first") || str_is(name, "last")) {
+        return datum_bool(str_is(name, "first") ? index == 0
+                                                : !has_item(renderer, loop, index + 1));
+    }
+    if (str_is(name, "previtem") || str_is(name, "nextitem")) {
+        const int64_t other = (int64_t)index + (str_is(name, "nextitem") ? 1 : -1);
+        return other >= 0 && has_item(renderer, loop, (size_t)other)
+                   ? list_at(state->accepted, (size_t)other)
+                   : NO_DATUM;
+    }
+    if (str_is(name, "depth") || str_is(name, "depth0")) {
+        return datum_integer(state->depth.integer - str_is(name, "depth0"));
+    }
+    if (str_is(name, "length") || str_is(name, "revindex") || str_is(name, "revindex0")) {
+        (void)has_item(renderer, loop, SIZE_MAX);
+        const int64_t passed = str_is(name, "length") ? 0 : index + str_is(name, "revindex0");
+        return datum_integer(state->accepted.length - passed);
+    }
+    return NO_DATUM;
+}
+
+static Datum loop_cycle(Renderer *renderer, const Invocation *call) {
+    const Datum choices = call->rest.positional;
+    if (choices.length == 0) {
+        render_fail(renderer, "loop.cycle needs items");
+    }
+    return list_at(choices, call->self.owner->cursor % choices.length);
+}
+
+static Datum loop_changed(Renderer *renderer, const Invocation *call) {
+    Datum *last = &state_of(call->self)->last_changed;
+    const bool changed = !datum_equals(renderer, *last, call->rest.positional);
+    *last = call->rest.positional;
+    return datum_bool(changed);
+}
+
+const Builtin loop_methods[] = {
+    {"cycle", loop_cycle, "*", 0},
+    {"changed", loop_changed, "*", 0},
+    {0},
+};

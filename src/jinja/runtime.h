@@ -6,21 +6,8 @@
 
 /* ---- evaluate.c ---- */
 
-/* Returns the value, pinned. A NULL expression gives NO_DATUM. */
-Datum evaluate(Renderer *renderer, const Node *expression);
-
-/* ---- execute.c ---- */
-
 /* Executes the statements, and returns their output as a string. */
 Datum execute_captured(Renderer *renderer, const Node *statements);
-
-/* Makes a new scope inside `outer` the current one, and returns the previous current scope. */
-Cell *scope_open(Renderer *renderer, Cell *outer);
-void scope_set(Renderer *renderer, Datum name, Datum item);
-Datum scope_get(Renderer *renderer, Datum name);
-
-/* The call `loop(items)` inside a recursive loop. */
-Datum loop_recurse(Renderer *renderer, Datum loop, Datum items);
 /* An attribute of the `loop` variable, or NO_DATUM. */
 Datum loop_attribute(Renderer *renderer, Datum loop, Datum name);
 
@@ -61,8 +48,7 @@ typedef struct Builtin {
     int variant; /* tells apart the rows that share a function */
 } Builtin;
 
-extern const Builtin builtin_tests[], builtin_globals[];
-extern const Builtin value_filters[];
+extern const Builtin builtin_tests[], builtin_globals[], value_filters[];
 extern const Builtin string_methods[], format_methods[], list_methods[], dict_methods[],
     loop_methods[], cycler_methods[];
 extern const Builtin list_mutators[], dict_mutators[]; /* the methods that change `self` */
@@ -108,8 +94,13 @@ Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum replacement
 Datum str_lines(Renderer *renderer, Datum string, bool keeps_ends);
 Datum str_center(Renderer *renderer, Datum string, int64_t width, Datum fill);
 Datum str_change_case(Renderer *renderer, Datum string, LetterCase target);
-/* For CASE_LOWER, CASE_UPPER and CASE_TITLE. */
-bool str_has_case(Renderer *renderer, Datum string, LetterCase target);
+/* Splits at most `limit` times, starting at one side, and lists the parts in that order. */
+Datum str_split(Renderer *renderer, Datum rest, Datum separator, int64_t limit, int side);
 bool char_is_alphanumeric(int32_t code);
+
+/* String methods that also serve as filters and tests. They take any value, as its text. */
+Datum method_strip(Renderer *renderer, const Invocation *call);
+Datum method_change_case(Renderer *renderer, const Invocation *call);
+Datum method_has_case(Renderer *renderer, const Invocation *call);
 
 #endif

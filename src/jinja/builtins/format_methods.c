@@ -102,17 +102,13 @@ static Datum format_braces(Scanner *scanner, BraceArguments *arguments, bool is_
 }
 
 static Datum method_format(Renderer *renderer, const Invocation *call) {
-    BraceArguments arguments = {call->rest.positional, call->rest.named, 0};
-    return format_braces(&(Scanner){renderer, call->self, 0}, &arguments, false);
-}
-
-static Datum method_format_map(Renderer *renderer, const Invocation *call) {
-    BraceArguments arguments = {EMPTY_LIST, datum_need_dict(renderer, call->args[0]), 0};
+    const Datum named = call->variant ? datum_need_dict(renderer, call->args[0]) : call->rest.named;
+    BraceArguments arguments = {call->rest.positional, named, 0};
     return format_braces(&(Scanner){renderer, call->self, 0}, &arguments, false);
 }
 
 const Builtin format_methods[] = {
-    {"format", method_format, "*", 0},
-    {"format_map", method_format_map, "mapping", 0},
+    {"format", method_format, "*", false},
+    {"format_map", method_format, "mapping", true},
     {0},
 };

@@ -6,13 +6,6 @@ static Datum generator_of(Datum fresh_list) {
     return datum_as(fresh_list, DATUM_GENERATOR);
 }
 
-static Datum split(Renderer *renderer, Datum string, const char *separator) {
-    Arguments arguments = NO_ARGUMENTS;
-    list_append(renderer, &arguments.positional, str_of(separator));
-    return builtin_call(renderer, builtin_find(string_methods, text_of("split")), string,
-                        arguments);
-}
-
 /* The keys that an `attribute` argument such as "function.arguments.0" stands for. */
 static Datum path_of(Renderer *renderer, Datum attribute) {
     Datum path = EMPTY_LIST;
@@ -22,7 +15,7 @@ static Datum path_of(Renderer *renderer, Datum attribute) {
         }
         return path;
     }
-    const Datum names = split(renderer, attribute, ".");
+    const Datum names = str_split(renderer, attribute, str_of("."), -1, SIDE_LEFT);
     for (size_t i = 0; i < names.length; i++) {
         const TextView name = str_view(list_at(names, i));
         int64_t index = name.length > 0 && name.length < 10 ? 0 : -1;
@@ -125,21 +118,19 @@ static Datum filter_sum(Renderer *renderer, const Invocation *call) {
 }
 
 static Datum filter_extreme(Renderer *renderer, const Invocation *call) {
-    const Datum items = datum_items(renderer, call->self),
-                keys = compared_keys(renderer, items, call);
+    const Datum items = datum_items(renderer, call->self);
+    const Datum keys = compared_keys(renderer, items, call);
     size_t best = 0;
     for (size_t i = 1; i < items.length; i++) {
-        if (operator_apply(renderer, call->variant, list_at(keys, i), list_at(keys, best))
-                .integer) {
-            best = i;
-        }
+        const Datum key = list_at(keys, i), best_key = list_at(keys, best);
+        best = operator_apply(renderer, call->variant, key, best_key).integer ? i : best;
     }
     return items.length > 0 ? list_at(items, best) : datum_undefined(NO_DATUM);
 }
 
 static Datum filter_unique(Renderer *renderer, const Invocation *call) {
-    const Datum items = datum_items(renderer, call->self),
-                keys = compared_keys(renderer, items, call);
+    const Datum items = datum_items(renderer, call->self);
+    const Datum keys = compared_keys(renderer, items, call);
     const Datum seen = dict_new(renderer);
     Datum kept = EMPTY_LIST;
     for (size_t i = 0; i < items.length; i++) {
@@ -156,7 +147,7 @@ static Datum filter_sort(Renderer *renderer, const Invocation *call) {
     const Datum items = datum_items(renderer, call->self);
     Datum attributes = EMPTY_LIST, columns = EMPTY_LIST, keys = EMPTY_LIST;
     if (call->args[2].kind == DATUM_STRING) {
-        attributes = split(renderer, call->args[2], ",");
+        attributes = str_split(renderer, call->args[2], str_of(","), -1, SIDE_LEFT);
     } else {
         list_append(renderer, &attributes, call->args[2]);
     }

@@ -16,12 +16,9 @@ static bool is_lower(int32_t code) {
     return utf8proc_category(code) == UTF8PROC_CATEGORY_LL;
 }
 
-static bool is_upper(int32_t code) {
-    return utf8proc_category(code) == UTF8PROC_CATEGORY_LU;
-}
-
 static bool is_cased(int32_t code) {
-    return is_lower(code) || is_upper(code) || utf8proc_category(code) == UTF8PROC_CATEGORY_LT;
+    const utf8proc_category_t category = utf8proc_category(code);
+    return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LT;
 }
 
 static bool is_letter(int32_t code) {
@@ -96,33 +93,31 @@ Datum str_change_case(Renderer *renderer, Datum string, LetterCase target) {
     return out;
 }
 
-bool str_has_case(Renderer *renderer, Datum string, LetterCase target) {
+Datum method_has_case(Renderer *renderer, const Invocation *call) {
+    const Datum string = datum_str(renderer, call->self);
     bool any_cased = false, follows_cased = false;
     render_spend(renderer, string.length);
     for (size_t at = 0; at < string.length; at += str_char_at(string, at).length) {
         const int32_t code = str_char_at(string, at).code;
         if (is_cased(code) &&
-            is_lower(code) != (case_for(target, code, false, follows_cased) == CASE_LOWER)) {
-            return false;
+            is_lower(code) != (case_for(call->variant, code, false, follows_cased) == CASE_LOWER)) {
+            return datum_bool(false);
         }
         follows_cased = is_cased(code);
         any_cased |= follows_cased;
     }
-    return any_cased;
+    return datum_bool(any_cased);
 }
 
-static Datum method_change_case(Renderer *renderer, const Invocation *call) {
-    return str_change_case(renderer, call->self, call->variant);
-}
-
-static Datum method_has_case(Renderer *renderer, const Invocation *call) {
-    return datum_bool(str_has_case(renderer, call->self, call->variant));
+Datum method_change_case(Renderer *renderer, const Invocation *call) {
+    return str_change_case(renderer, datum_str(renderer, call->self), call->variant);
 }
 
 static bool is_ascii(int32_t code) {
     return code < 0x80;
 }
 
+/* The empty string belongs to the classes from CLASS_ASCII on, and to no others. */
 enum {
     CLASS_ALPHANUMERIC,
     CLASS_LETTER,
@@ -141,14 +136,10 @@ static Datum method_is_of_class(Renderer *renderer, const Invocation *call) {
                                                [CLASS_SPACE] = char_is_space,
                                                [CLASS_ASCII] = is_ascii,
                                                [CLASS_PRINTABLE] = char_is_printable};
-    const Datum string = call->self;
-    for (size_t at = 0; at < string.length; at += str_char_at(string, at).length) {
-        render_spend(renderer, 1);
-        if (!classes[call->variant](str_char_at(string, at).code)) {
-            return datum_bool(false);
-        }
-    }
-    return datum_bool(string.length > 0 || call->variant >= CLASS_ASCII);
+    const TextView text = str_view(call->self);
+    const size_t run = unicode_leading(text, classes[call->variant]);
+    render_spend(renderer, utf8_count(text_slice(text, 0, run)) + (run < text.length));
+    return datum_bool(run == text.length && (run > 0 || call->variant >= CLASS_ASCII));
 }
 
 /* ---- Searching, splitting and joining ---- */
@@ -196,8 +187,8 @@ Datum str_strip(Renderer *renderer, Datum string, Datum characters, int sides) {
     return string;
 }
 
-static Datum method_strip(Renderer *renderer, const Invocation *call) {
-    return str_strip(renderer, call->self, call->args[0], call->variant);
+Datum method_strip(Renderer *renderer, const Invocation *call) {
+    return str_strip(renderer, datum_str(renderer, call->self), call->args[0], call->variant);
 }
 
 /* How many bytes lie between one side of the string and the nearest `part`, or -1. */
@@ -227,7 +218,7 @@ static Datum split_at_space(Renderer *renderer, Datum rest, int64_t limit, int s
     return parts;
 }
 
-static Datum split_at(Renderer *renderer, Datum rest, Datum separator, int64_t limit, int side) {
+Datum str_split(Renderer *renderer, Datum rest, Datum separator, int64_t limit, int side) {
     Datum parts = EMPTY_LIST;
     for (int64_t length;
          parts.length != limit && (length = distance_to(renderer, rest, separator, side)) >= 0;) {
@@ -240,12 +231,13 @@ static Datum split_at(Renderer *renderer, Datum rest, Datum separator, int64_t l
 
 static Datum method_split(Renderer *renderer, const Invocation *call) {
     const int64_t limit = datum_integer_or(renderer, call->args[1], -1);
+    const Datum text = call->self, separator = call->args[0];
+    const int side = call->variant;
     const Datum parts =
-        datum_is_given(call->args[0])
-            ? split_at(renderer, call->self, need_separator(renderer, call->args[0]), limit,
-                       call->variant)
-            : split_at_space(renderer, call->self, limit, call->variant);
-    return call->variant == SIDE_LEFT ? parts : list_reversed(renderer, parts);
+        datum_is_given(separator)
+            ? str_split(renderer, text, need_separator(renderer, separator), limit, side)
+            : split_at_space(renderer, text, limit, side);
+    return side == SIDE_LEFT ? parts : list_reversed(renderer, parts);
 }
 
 static Datum method_partition(Renderer *renderer, const Invocation *call) {

@@ -30,10 +30,6 @@ static Datum test_remainder(Renderer *renderer, const Invocation *call) {
     return datum_bool(datum_equals(renderer, remainder, datum_integer(call->variant)));
 }
 
-static Datum test_case(Renderer *renderer, const Invocation *call) {
-    return datum_bool(str_has_case(renderer, datum_str(renderer, call->self), call->variant));
-}
-
 static Datum test_operator(Renderer *renderer, const Invocation *call) {
     return operator_apply(renderer, call->variant, call->self, call->args[0]);
 }
@@ -71,8 +67,8 @@ const Builtin builtin_tests[] = {
     {"odd", test_remainder, "", 1},
     {"even", test_remainder, "", 0},
     {"divisibleby", test_remainder, "num", 0},
-    {"lower", test_case, "", CASE_LOWER},
-    {"upper", test_case, "", CASE_UPPER},
+    {"lower", method_has_case, "", CASE_LOWER},
+    {"upper", method_has_case, "", CASE_UPPER},
     {"sameas", test_sameas, "other", 0},
     {"filter", test_is_builtin, "", true},
     {"test", test_is_builtin, "", false},

@@ -15,25 +15,13 @@ static Datum plain_str(Renderer *renderer, Datum item) {
 }
 
 static Datum filter_string(Renderer *renderer, const Invocation *call) {
-    return datum_str(renderer, call->self);
-}
-
-static Datum filter_safe(Renderer *renderer, const Invocation *call) {
     Datum text = datum_str(renderer, call->self);
-    text.is_safe = true;
+    text.is_safe |= call->variant;
     return text;
 }
 
 static Datum filter_escape(Renderer *renderer, const Invocation *call) {
     return datum_escape(renderer, call->variant ? plain_str(renderer, call->self) : call->self);
-}
-
-static Datum filter_trim(Renderer *renderer, const Invocation *call) {
-    return str_strip(renderer, datum_str(renderer, call->self), call->args[0], SIDE_BOTH);
-}
-
-static Datum filter_case(Renderer *renderer, const Invocation *call) {
-    return str_change_case(renderer, datum_str(renderer, call->self), call->variant);
 }
 
 /* Unlike str.title, this starts a word only after a space, a hyphen or an opening bracket. */
@@ -183,7 +171,7 @@ static Datum filter_tojson(Renderer *renderer, const Invocation *call) {
         style.colon = datum_need_string(renderer, list_at(separators, 1));
     }
     Datum out = EMPTY_STRING;
-    datum_append_json(renderer, &out, call->self, &style);
+    datum_append_json(renderer, &out, call->self, &style, 0);
     return out;
 }
 
@@ -315,15 +303,15 @@ static Datum filter_round(Renderer *renderer, const Invocation *call) {
 }
 
 const Builtin value_filters[] = {
-    {"string", filter_string, "", 0},
-    {"safe", filter_safe, "", 0},
+    {"string", filter_string, "", false},
+    {"safe", filter_string, "", true},
     {"escape", filter_escape, "", false},
     {"e", filter_escape, "", false},
     {"forceescape", filter_escape, "", true},
-    {"trim", filter_trim, "chars?", 0},
-    {"lower", filter_case, "", CASE_LOWER},
-    {"upper", filter_case, "", CASE_UPPER},
-    {"capitalize", filter_case, "", CASE_CAPITALIZED},
+    {"trim", method_strip, "chars?", SIDE_BOTH},
+    {"lower", method_change_case, "", CASE_LOWER},
+    {"upper", method_change_case, "", CASE_UPPER},
+    {"capitalize", method_change_case, "", CASE_CAPITALIZED},
     {"title", filter_title, "", 0},
     {"center", filter_center, "width?", 0},
     {"replace", filter_replace, "old new count?", 0},

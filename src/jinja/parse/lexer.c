@@ -5,6 +5,7 @@
 
 #include "base/text_view.h"
 #include "jinja/parse/syntax.h"
+#include "tokenizer/unicode.h"
 
 typedef struct Lexer {
     Parser *parser;
@@ -38,13 +39,7 @@ static bool take(Lexer *lexer, const char *text) {
 }
 
 static void skip_space(Lexer *lexer) {
-    while (lexer->at < lexer->end) {
-        const Utf8Char next = utf8_read(lexer->at, (size_t)(lexer->end - lexer->at));
-        if (!char_is_space(next.code)) {
-            break;
-        }
-        lexer->at += next.length;
-    }
+    lexer->at += unicode_leading(str_view(between(lexer->at, lexer->end)), char_is_space);
 }
 
 /* Consumes the delimiter `close`, with its optional - or + and the white space that it strips. */
@@ -65,17 +60,17 @@ static bool take_tag_end(Lexer *lexer, const char *close) {
     return true;
 }
 
+static bool is_indent(int32_t code) {
+    return code != '\n' && char_is_space(code);
+}
+
 /* Emits the text from `start` up to the tag at `tag`, less the space that the tag removes. */
 static void emit_text(Lexer *lexer, const char *start, const char *tag) {
     const bool strips = tag < lexer->end && tag[2] == '-';
     const bool strips_indent = tag < lexer->end && tag[1] != '{' && tag[2] != '+';
     const char *end = tag;
-    while ((strips || strips_indent) && end > start) {
-        const Utf8Char last = utf8_read_last((TextView){start, (size_t)(end - start)});
-        if (!char_is_space(last.code) || (last.code == '\n' && !strips)) {
-            break;
-        }
-        end -= last.length;
+    if (strips || strips_indent) {
+        end -= unicode_trailing(str_view(between(start, tag)), strips ? char_is_space : is_indent);
     }
     if (!strips && end > lexer->start && end[-1] != '\n') {
         end = tag;

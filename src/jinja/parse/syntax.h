@@ -42,7 +42,7 @@ typedef enum NodeKind {
     NODE_BINARY,    /* first, operation, second */
     NODE_COMPARE,   /* first, then second: a list of NODE_BINARY without their own first */
     NODE_CHOICE,    /* second if first else third */
-    NODE_CAPTURE,   /* first: statements, whose output is the value */
+    NODE_CAPTURE,   /* second: statements, whose output is the value */
     NODE_MACRO,     /* constant(first: NODE_KEYWORD), second: the body, uses */
     NODE_KEYWORD,   /* constant=first */
     NODE_SPREAD,    /* *first */
@@ -115,6 +115,11 @@ bool parser_sees(const Parser *parser, size_t ahead, const char *spelling);
 bool parser_accept(Parser *parser, const char *spelling);
 void parser_expect(Parser *parser, const char *spelling);
 Datum parser_take_name(Parser *parser);
+
+/* ---- template.c ---- */
+
+/* Returns the statements of a template, whose source may have any bytes. */
+Node *parse_template(Parser *parser, TextView source);
 
 /* ---- expression.c ---- */
 

@@ -1,6 +1,5 @@
-/* Compiles a template, by parsing its text and tags into a tree. */
+/* Parses a template's text and tags into a tree of statements. */
 #include "jinja/parse/syntax.h"
-#include "jinja/plain_locale.h"
 
 static Node *parse_statements(Parser *parser);
 
@@ -70,7 +69,7 @@ static Node *parse_for(Parser *parser) {
 static Node *parse_capture(Parser *parser, bool has_filters, const char *last_tag) {
     Node *capture = parser_node(parser, NODE_CAPTURE, NULL, NULL);
     Node *filtered = has_filters ? parse_filters(parser, capture) : capture;
-    capture->first = parse_sealed_body(parser, last_tag);
+    capture->second = parse_sealed_body(parser, last_tag);
     return filtered;
 }
 
@@ -230,15 +229,6 @@ static Node *parse_statements(Parser *parser) {
     return first;
 }
 
-static Node *parse_template(Parser *parser) {
-    Node *body = parse_statements(parser);
-    const Lexeme *rest = parser_peek(parser, 0);
-    if (rest->kind != LEXEME_END) {
-        parser_fail(parser, rest->line, "'%.*s' belongs to no open block", SHOWN(rest->content));
-    }
-    return body;
-}
-
 /* As in Jinja, every line ending becomes "\n", and a final one is dropped. */
 static TextView normalize_source(Parser *parser, TextView source) {
     char *text = parser_alloc(parser, source.length + 1);
@@ -260,41 +250,12 @@ static TextView normalize_source(Parser *parser, TextView source) {
     return (TextView){text, length};
 }
 
-static void compile(Parser *parser, TextView source, JinjaTemplate *compiled) {
-    if (setjmp(parser->failure) == 0) {
-        lexer_run(parser, normalize_source(parser, source));
-        compiled->body = parse_template(parser);
+Node *parse_template(Parser *parser, TextView source) {
+    lexer_run(parser, normalize_source(parser, source));
+    Node *body = parse_statements(parser);
+    const Lexeme *rest = parser_peek(parser, 0);
+    if (rest->kind != LEXEME_END) {
+        parser_fail(parser, rest->line, "'%.*s' belongs to no open block", SHOWN(rest->content));
     }
-}
-
-snug_status jinja_compile(Ledger *ledger, TextView source, JinjaTemplate **compiled,
-                          snug_error *error) {
-    *compiled = NULL;
-    if (source.length > JINJA_MAX_SOURCE_BYTES) {
-        return FAIL(error, SNUG_BAD_MODEL, "it has %s, and the limit is %s",
-                    size_format(source.length).text, size_format(JINJA_MAX_SOURCE_BYTES).text);
-    }
-    JinjaTemplate *created = ledger_alloc(ledger, sizeof *created);
-    if (created == NULL) {
-        return FAIL_MEMORY(ledger, "the template", error);
-    }
-    created->arena.ledger = ledger;
-    Parser parser = {.arena = &created->arena, .lexemes = {.ledger = ledger}, .error = error};
-    const locale_t host_locale = plain_locale_enter();
-    compile(&parser, source, created);
-    plain_locale_leave(host_locale);
-    buffer_release(&parser.lexemes);
-    if (parser.status == SNUG_OK) {
-        *compiled = created;
-    } else {
-        jinja_free(created);
-    }
-    return parser.status;
-}
-
-void jinja_free(JinjaTemplate *compiled) {
-    if (compiled != NULL) {
-        arena_release(&compiled->arena);
-        ledger_free(compiled);
-    }
+    return body;
 }

@@ -102,22 +102,15 @@ static size_t first_difference(Renderer *renderer, Datum left, Datum right) {
     return i;
 }
 
-static bool dicts_equal(Renderer *renderer, Datum left, Datum right) {
-    bool equal = dict_size(left) == dict_size(right);
-    render_enter(renderer);
-    for (size_t i = 0; equal && i < dict_size(left); i++) {
-        equal = datum_equals(renderer, dict_value(left, i),
-                             dict_get(renderer, right, dict_key(left, i)));
-    }
-    render_leave(renderer);
-    return equal;
-}
-
+/* Compares two dicts, or two views of a dict's keys or items, in any order. */
 static bool sets_equal(Renderer *renderer, Datum left, Datum right) {
-    bool equal = left.length == right.length;
+    const int64_t count = datum_length(renderer, left);
+    bool equal = count == datum_length(renderer, right);
     render_enter(renderer);
-    for (size_t i = 0; equal && i < left.length; i++) {
-        equal = datum_contains(renderer, right, list_at(left, i));
+    for (size_t i = 0; equal && i < (size_t)count; i++) {
+        equal = left.kind == DATUM_DICT ? datum_equals(renderer, dict_value(left, i),
+                                                       dict_get(renderer, right, dict_key(left, i)))
+                                        : datum_contains(renderer, right, list_at(left, i));
     }
     render_leave(renderer);
     return equal;
@@ -149,9 +142,8 @@ bool datum_equals(Renderer *renderer, Datum left, Datum right) {
                first_difference(renderer, left, right) == left.length;
     case DATUM_KEYS:
     case DATUM_ITEMS:
-        return sets_equal(renderer, left, right);
     case DATUM_DICT:
-        return dicts_equal(renderer, left, right);
+        return sets_equal(renderer, left, right);
     default:
         return left.owner == right.owner && left.start == right.start;
     }
@@ -211,7 +203,8 @@ int64_t datum_length(Renderer *renderer, Datum item) {
     case DATUM_UNDEFINED:
         return 0;
     case DATUM_STRING:
-        return (int64_t)str_count_chars(renderer, item);
+        render_spend_bytes(renderer, item.length);
+        return (int64_t)utf8_count(str_view(item));
     case DATUM_DICT:
         return (int64_t)dict_size(item);
 
@@ -331,12 +324,9 @@ Datum range_new(Renderer *renderer, int64_t start, int64_t stop, int64_t step) {
     if (step == 0) {
         render_fail(renderer, "a range's step cannot be zero");
     }
-    const uint64_t low = (uint64_t)(step > 0 ? start : stop),
-                   high = (uint64_t)(step > 0 ? stop : start);
-    const uint64_t count =
-        (int64_t)low < (int64_t)high
-            ? size_div_up(high - low, step > 0 ? (uint64_t)step : -(uint64_t)step)
-            : 0;
+    const int64_t low = step > 0 ? start : stop, high = step > 0 ? stop : start;
+    const uint64_t stride = step > 0 ? (uint64_t)step : -(uint64_t)step;
+    const uint64_t count = low < high ? size_div_up((uint64_t)high - (uint64_t)low, stride) : 0;
     if (count > MAX_RANGE) {
         render_exceed(renderer, "%d items in a range", MAX_RANGE);
     }

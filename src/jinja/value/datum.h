@@ -151,7 +151,6 @@ void str_append_times(Renderer *renderer, Datum *string, Datum more, int64_t tim
 void str_append_format(Renderer *renderer, Datum *string, uint8_t mark, const char *format, ...)
     PRINTF_LIKE(4);
 
-size_t str_count_chars(Renderer *renderer, Datum string);
 /* The byte offset of character `index`, or the string's length if it has fewer. */
 size_t str_char_offset(Renderer *renderer, Datum string, uint64_t index);
 /* Both return the byte offset of `part`, or -1. */
@@ -174,7 +173,9 @@ typedef struct JsonStyle {
     Datum comma, colon;
 } JsonStyle;
 
-void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style);
+/* `level` is how many times the item is indented. */
+void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style,
+                       int level);
 
 /* ---- operators.c ---- */
 

@@ -41,7 +41,7 @@ int64_t scan_number(Scanner *scanner) {
 }
 
 Datum format_pad(Renderer *renderer, Datum string, int64_t width, Datum fill, char alignment) {
-    const int64_t length = (int64_t)str_count_chars(renderer, string);
+    const int64_t length = datum_length(renderer, string);
     const int64_t missing = width > length ? width - length : 0;
     const int64_t before = alignment == '<' ? 0 : alignment == '^' ? missing / 2 : missing;
     Datum padded = EMPTY_STRING;

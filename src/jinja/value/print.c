@@ -132,55 +132,38 @@ static void append_items(Renderer *renderer, Datum *out, const char *open, Datum
     str_append_text(renderer, out, close);
 }
 
-static void append_range(Renderer *renderer, Datum *out, Datum range) {
-    const Datum arguments = range_arguments(range);
-    append_items(renderer, out, "range(",
-                 list_slice(arguments, 0, list_at(arguments, 2).integer == 1 ? 2 : 3), ")");
-}
-
 void datum_append_repr(Renderer *renderer, Datum *out, Datum item) {
+    static const struct {
+        const char *open, *close;
+    } brackets[DATUM_BUILTIN + 1] = {
+        [DATUM_LIST] = {"[", "]"},
+        [DATUM_TUPLE] = {"(", ")"},
+        [DATUM_KEYS] = {"dict_keys([", "])"},
+        [DATUM_VALUES] = {"dict_values([", "])"},
+        [DATUM_ITEMS] = {"dict_items([", "])"},
+        [DATUM_DICT] = {"{", "}"},
+        [DATUM_NAMESPACE] = {"<Namespace {", "}>"},
+    };
     render_enter(renderer);
-    switch (item.kind) {
-    case DATUM_UNDEFINED:
-        str_append_text(renderer, out, "Undefined");
-        break;
-    case DATUM_NONE:
-        str_append_text(renderer, out, "None");
-        break;
-    case DATUM_BOOL:
+    if (item.kind == DATUM_UNDEFINED || item.kind == DATUM_NONE) {
+        str_append_text(renderer, out, item.kind == DATUM_NONE ? "None" : "Undefined");
+    } else if (item.kind == DATUM_BOOL) {
         str_append_text(renderer, out, item.integer ? "True" : "False");
-        break;
-    case DATUM_INTEGER:
+    } else if (item.kind == DATUM_INTEGER) {
         str_append_format(renderer, out, 0, "%" PRId64, item.integer);
-        break;
-    case DATUM_REAL:
+    } else if (item.kind == DATUM_REAL) {
         append_real(renderer, out, item.real);
-        break;
-    case DATUM_STRING:
+    } else if (item.kind == DATUM_STRING) {
         append_quoted(renderer, out, item);
-        break;
-    case DATUM_LIST:
-        append_items(renderer, out, "[", list_unbox(item), "]");
-        break;
-    case DATUM_TUPLE:
-        append_items(renderer, out, "(", item, item.length == 1 ? ",)" : ")");
-        break;
-    case DATUM_RANGE:
-        append_range(renderer, out, item);
-        break;
-    case DATUM_KEYS:
-    case DATUM_VALUES:
-    case DATUM_ITEMS:
-        str_append_text(renderer, out, datum_type_name(item));
-        append_items(renderer, out, "([", item, "])");
-        break;
-    case DATUM_DICT:
-        append_items(renderer, out, "{", item, "}");
-        break;
-    case DATUM_NAMESPACE:
-        append_items(renderer, out, "<Namespace {", item, "}>");
-        break;
-    default: /* Python would also print the object's address */
+    } else if (item.kind == DATUM_RANGE) {
+        const Datum arguments = range_arguments(item);
+        const size_t shown = list_at(arguments, 2).integer == 1 ? 2 : 3;
+        append_items(renderer, out, "range(", list_slice(arguments, 0, shown), ")");
+    } else if (brackets[item.kind].open != NULL) {
+        const char *close =
+            item.kind == DATUM_TUPLE && item.length == 1 ? ",)" : brackets[item.kind].close;
+        append_items(renderer, out, brackets[item.kind].open, list_unbox(item), close);
+    } else { /* Python would also print the object's address */
         str_append_format(renderer, out, 0, "<%s object>", datum_type_name(item));
     }
     render_leave(renderer);
@@ -197,63 +180,52 @@ Datum datum_str(Renderer *renderer, Datum item) {
     return text;
 }
 
-typedef struct JsonWriter {
-    Renderer *renderer;
-    Datum *out;
-    const JsonStyle *style;
-    int64_t level;
-} JsonWriter;
-
-static void write_json(JsonWriter *writer, Datum item);
-
-static void break_line(const JsonWriter *writer) {
-    if (writer->style->indent.kind == DATUM_STRING) {
-        str_append_text(writer->renderer, writer->out, "\n");
-        str_append_times(writer->renderer, writer->out, writer->style->indent, writer->level);
+static void break_line(Renderer *renderer, Datum *out, const JsonStyle *style, int level) {
+    if (style->indent.kind == DATUM_STRING) {
+        str_append_text(renderer, out, "\n");
+        str_append_times(renderer, out, style->indent, level);
     }
 }
 
-static void write_key(JsonWriter *writer, Datum key) {
+static void write_key(Renderer *renderer, Datum *out, Datum key, const JsonStyle *style) {
     if (key.kind < DATUM_NONE || key.kind > DATUM_STRING) {
-        datum_reject(writer->renderer, key, "cannot be a key in JSON");
+        datum_reject(renderer, key, "cannot be a key in JSON");
     }
     const char *quote = key.kind == DATUM_STRING ? "" : "\"";
-    str_append_text(writer->renderer, writer->out, quote);
-    write_json(writer, key);
-    str_append_text(writer->renderer, writer->out, quote);
-    str_append(writer->renderer, writer->out, writer->style->colon);
+    str_append_text(renderer, out, quote);
+    datum_append_json(renderer, out, key, style, 0);
+    str_append_text(renderer, out, quote);
+    str_append(renderer, out, style->colon);
 }
 
-static void write_container(JsonWriter *writer, Datum container) {
-    Renderer *renderer = writer->renderer;
-    const size_t height = heap_height(renderer);
+static void write_container(Renderer *renderer, Datum *out, Datum container, const JsonStyle *style,
+                            int level) {
     const bool has_keys = container.kind == DATUM_DICT;
+    str_append_text(renderer, out, has_keys ? "{" : "[");
+    /* The height is taken once `out` has its cell, so that the cell stays pinned. */
+    const size_t height = heap_height(renderer);
     Datum items = has_keys ? dict_view(renderer, container, DATUM_ITEMS) : container;
-    if (has_keys && writer->style->sorts_keys) {
+    if (has_keys && style->sorts_keys) {
         items = list_sorted(renderer, items, items, false);
     }
-    str_append_text(renderer, writer->out, has_keys ? "{" : "[");
-    writer->level++;
     for (size_t i = 0; i < items.length; i++) {
         const Datum item = list_at(items, i);
-        str_append(renderer, writer->out, i > 0 ? writer->style->comma : EMPTY_STRING);
-        break_line(writer);
+        str_append(renderer, out, i > 0 ? style->comma : EMPTY_STRING);
+        break_line(renderer, out, style, level + 1);
         if (has_keys) {
-            write_key(writer, list_at(item, 0));
+            write_key(renderer, out, list_at(item, 0), style);
         }
-        write_json(writer, has_keys ? list_at(item, 1) : item);
+        datum_append_json(renderer, out, has_keys ? list_at(item, 1) : item, style, level + 1);
     }
-    writer->level--;
     if (items.length > 0) {
-        break_line(writer);
+        break_line(renderer, out, style, level);
     }
-    str_append_text(renderer, writer->out, has_keys ? "}" : "]");
+    str_append_text(renderer, out, has_keys ? "}" : "]");
     heap_unpin(renderer, height);
 }
 
-static void write_json(JsonWriter *writer, Datum item) {
-    Renderer *renderer = writer->renderer;
-    Datum *out = writer->out;
+void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style,
+                       int level) {
     render_enter(renderer);
     if (item.kind == DATUM_NONE) {
         str_append_text(renderer, out, "null");
@@ -266,18 +238,12 @@ static void write_json(JsonWriter *writer, Datum item) {
         datum_append_repr(renderer, out, item);
     } else if (item.kind == DATUM_STRING) {
         str_append_text(renderer, out, "\"");
-        append_escaped(renderer, out, item, escape_for_json, writer->style->only_ascii);
+        append_escaped(renderer, out, item, escape_for_json, style->only_ascii);
         str_append_text(renderer, out, "\"");
     } else if (item.kind == DATUM_LIST || item.kind == DATUM_TUPLE || item.kind == DATUM_DICT) {
-        write_container(writer, list_unbox(item));
+        write_container(renderer, out, list_unbox(item), style, level);
     } else {
         datum_reject(renderer, item, "cannot be written as JSON");
     }
     render_leave(renderer);
-}
-
-void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style) {
-    /* Allocate its cell now, so that write_container cannot unpin it. */
-    str_append_text(renderer, out, "");
-    write_json(&(JsonWriter){renderer, out, style, 0}, item);
 }

@@ -126,12 +126,6 @@ void str_append_format(Renderer *renderer, Datum *string, uint8_t mark, const ch
     str_append(renderer, string, str_borrow(text_of(text), mark));
 }
 
-size_t str_count_chars(Renderer *renderer, Datum string) {
-    const TextView text = str_view(string);
-    render_spend_bytes(renderer, text.length);
-    return utf8_count(text);
-}
-
 size_t str_char_offset(Renderer *renderer, Datum string, uint64_t index) {
     const TextView text = str_view(string);
     size_t at = 0;

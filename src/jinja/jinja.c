@@ -1,23 +1,76 @@
-/* Renders a template: imports its variables, executes its tree and returns the output. */
-#include "jinja/plain_locale.h"
+/* The entry points: compiles a template, and renders it by importing its variables and executing
+ * its tree. */
+#include "jinja/jinja.h"
+
+#include <locale.h>
+
 #include "jinja/runtime.h"
+
+/* Switches this thread to the C locale, so that numbers and dates are read and written as in
+ * Python. Returns the locale to restore, or 0 if nothing changed. */
+static locale_t plain_locale_enter(void) {
+    const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    return plain != (locale_t)0 ? uselocale(plain) : plain;
+}
+
+static void plain_locale_leave(locale_t earlier) {
+    if (earlier != (locale_t)0) {
+        freelocale(uselocale(earlier));
+    }
+}
+
+static void compile(Parser *parser, TextView source, JinjaTemplate *compiled) {
+    if (setjmp(parser->failure) == 0) {
+        compiled->body = parse_template(parser, source);
+    }
+}
+
+snug_status jinja_compile(Ledger *ledger, TextView source, JinjaTemplate **compiled,
+                          snug_error *error) {
+    *compiled = NULL;
+    if (source.length > JINJA_MAX_SOURCE_BYTES) {
+        return FAIL(error, SNUG_BAD_MODEL, "it has %s, and the limit is %s",
+                    size_format(source.length).text, size_format(JINJA_MAX_SOURCE_BYTES).text);
+    }
+    JinjaTemplate *created = ledger_alloc(ledger, sizeof *created);
+    if (created == NULL) {
+        return FAIL_MEMORY(ledger, "the template", error);
+    }
+    created->arena.ledger = ledger;
+    Parser parser = {.arena = &created->arena, .lexemes = {.ledger = ledger}, .error = error};
+    const locale_t host_locale = plain_locale_enter();
+    compile(&parser, source, created);
+    plain_locale_leave(host_locale);
+    buffer_release(&parser.lexemes);
+    if (parser.status == SNUG_OK) {
+        *compiled = created;
+    } else {
+        jinja_free(created);
+    }
+    return parser.status;
+}
+
+void jinja_free(JinjaTemplate *compiled) {
+    if (compiled != NULL) {
+        arena_release(&compiled->arena);
+        ledger_free(compiled);
+    }
+}
 
 /* Borrows the text if it is valid UTF-8. Otherwise copies it, with U+FFFD for the broken bytes. */
 static Datum import_text(Renderer *renderer, TextView text, uint8_t mark) {
     Datum repaired = EMPTY_STRING;
-    for (;;) {
-        const size_t valid = utf8_valid_length(text);
-        if (valid == text.length && repaired.length == 0) {
-            return str_borrow(text, mark);
-        }
+    for (size_t valid; (valid = utf8_valid_length(text)) < text.length;) {
+        const size_t broken = utf8_read(text.data + valid, text.length - valid).length;
         str_append(renderer, &repaired, str_borrow(text_slice(text, 0, valid), mark));
-        if (valid == text.length) {
-            return repaired;
-        }
         str_append(renderer, &repaired, str_borrow(TEXT_LITERAL(UTF8_REPLACEMENT), mark));
-        text = text_slice(text, valid + utf8_read(text.data + valid, text.length - valid).length,
-                          text.length);
+        text = text_slice(text, valid + broken, text.length);
     }
+    if (repaired.length == 0) {
+        return str_borrow(text, mark);
+    }
+    str_append(renderer, &repaired, str_borrow(text, mark));
+    return repaired;
 }
 
 static Datum import(Renderer *renderer, const JinjaInput *input);
@@ -51,7 +104,7 @@ static void append_parts(Renderer *renderer, Datum *text, const JinjaInput *inpu
     render_enter(renderer);
     for (const JinjaInput *part = input->parts; part < input->parts + input->data.count; part++) {
         if (part->data.kind != VALUE_STRING) {
-            datum_append_json(renderer, text, import(renderer, part), &style);
+            datum_append_json(renderer, text, import(renderer, part), &style, 0);
         } else if (part->parts != NULL) {
             append_parts(renderer, text, part);
         } else {
