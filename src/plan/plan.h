@@ -148,6 +148,9 @@ static inline PlanRequest plan_cotenant_request(const PlanRequest *request, uint
 
 /* Fails for an invalid request. A request that does not fit gives a plan with a refusal. */
 snug_status plan_make(Ledger *ledger, const PlanRequest *request, Plan **plan, snug_error *error);
+/* As plan_make, but places layers on the devices in `choice`, which may be NULL. */
+snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
+                                   const DeviceChoice *choice, Plan **plan, snug_error *error);
 /* Accepts NULL. */
 void plan_free(Plan *plan);
 

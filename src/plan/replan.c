@@ -1,6 +1,5 @@
 #include "plan/replan.h"
 
-#include "plan/device/search.h"
 #include "plan/host/footprint.h"
 #include "plan/host/state.h"
 

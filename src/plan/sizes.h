@@ -28,9 +28,9 @@ static inline bool is_held_by_columns(const Graph *graph, const Op *op) {
            cpu_prefers_column_major(&weight->format);
 }
 
-/* An owned matrix has whole pages of its own, so that it can be resized alone. */
-static inline uint64_t owned_matrix_bytes(const Weight *weight) {
-    return mapped_bytes(0, size_mul(weight->rows, weight->format.bytes));
+/* The size of the mapping of a weight that needs no repacking. */
+static inline uint64_t plain_mapped_bytes(const Weight *weight) {
+    return mapped_bytes(weight_offset(weight), size_mul(weight->rows, weight->format.bytes));
 }
 
 /* The part of REGION_VECTORS that a vector takes, as f32. */

@@ -42,8 +42,9 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
     const bool ready = share_make(&arena, divider->cuts, layer, layer + 1, &share) &&
                        sizer_init(&sizer, divider->ledger, &alone);
     if (ready) {
+        const PlanShape shape = plan_shape(request, divider->context, MIN_BATCH);
         const Footprint footprint =
-            footprint_resident(&sizer, &alone, plan_shape(request, divider->context, MIN_BATCH));
+            footprint_complete(&sizer, &alone, shape, footprint_start(&sizer, RESIDENCY_FULL));
         LayerBytes *bytes = &divider->layer_bytes[layer];
         bytes->working_bytes = footprint.peak_bytes - footprint.use.weights - footprint.use.cache;
         bytes[1].weight_bytes = size_add(bytes->weight_bytes, footprint.use.weights);
@@ -99,12 +100,12 @@ static void choose_start(const Divider *divider, uint32_t stage, uint32_t end) {
     *best_start_at(divider, stage, end) = best;
 }
 
-static snug_status divide(Divider *divider, const PlanRequest *request, uint32_t *first_layers,
-                          snug_error *error) {
+/* Returns false past the ledger's limit. */
+static bool divide(const Divider *divider, const PlanRequest *request, uint32_t *first_layers) {
     const uint32_t layers = divider->cuts->layers;
     for (uint32_t layer = 0; layer < layers; layer++) {
         if (!measure_layer(divider, request, layer)) {
-            return FAIL_MEMORY(divider->ledger, "the plan", error);
+            return false;
         }
     }
     for (uint32_t stage = 0; stage < divider->stages; stage++) {
@@ -116,7 +117,7 @@ static snug_status divide(Divider *divider, const PlanRequest *request, uint32_t
     for (uint32_t stage = divider->stages; stage-- > 0;) {
         first_layers[stage] = best_start_at(divider, stage, first_layers[stage + 1])->first_layer;
     }
-    return SNUG_OK;
+    return true;
 }
 
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
@@ -133,28 +134,22 @@ snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanReq
                     stages, parts);
     }
     const uint64_t columns = (uint64_t)cuts->layers + 1;
-    Divider divider = {.ledger = ledger,
-                       .cuts = cuts,
-                       .capacities = capacities,
-                       .stages = stages,
-                       .layer_bytes = ledger_alloc(ledger, columns * sizeof *divider.layer_bytes),
-                       .best_starts =
-                           ledger_alloc(ledger, columns * stages * sizeof *divider.best_starts)};
-    snug_status status = divider.layer_bytes != NULL && divider.best_starts != NULL
-                             ? SNUG_OK
-                             : FAIL_MEMORY(ledger, "the plan", error);
+    LayerBytes *layer_bytes = ledger_alloc(ledger, columns * sizeof *layer_bytes);
+    BestStart *best_starts = ledger_alloc(ledger, columns * stages * sizeof *best_starts);
+    bool ready = layer_bytes != NULL && best_starts != NULL;
     /* Like the planner for one machine, this shortens the context before it streams weights. */
-    const ContextTargets ladder = search_context_targets(request);
-    const uint32_t contexts[] = {ladder.useful, ladder.lean, ladder.least};
-    for (size_t i = 0; status == SNUG_OK && i < COUNT_OF(contexts); i++) {
-        divider.context = contexts[i];
-        status = divide(&divider, request, first_layers, error);
+    const ContextTargets targets = search_context_targets(request);
+    const uint32_t contexts[] = {targets.useful, targets.lean, targets.least};
+    for (size_t i = 0; ready && i < COUNT_OF(contexts); i++) {
+        const Divider divider = {ledger,      cuts,        capacities, stages,
+                                 contexts[i], layer_bytes, best_starts};
+        ready = divide(&divider, request, first_layers);
         const StageCost total = best_start_at(&divider, stages - 1, cuts->layers)->total;
         if (total.excess == 0 && (total.streamed == 0 || i > 0)) {
             break;
         }
     }
-    ledger_free(divider.layer_bytes);
-    ledger_free(divider.best_starts);
-    return status;
+    ledger_free(layer_bytes);
+    ledger_free(best_starts);
+    return ready ? SNUG_OK : FAIL_MEMORY(ledger, "the plan", error);
 }

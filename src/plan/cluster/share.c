@@ -100,11 +100,8 @@ bool share_make(Arena *arena, const LayerCuts *cuts, uint32_t first_layer, uint3
     uint32_t count = 0;
     for (const Op *op = graph->ops; op < graph->ops + first; op++) {
         if (crosses(cuts, op, first)) {
-            ops[count++] = (Op){OP_RECEIVE,
-                                NO_LAYER,
-                                {NO_ID, NO_ID, NO_ID},
-                                op->out,
-                                .input = GRAPH_INPUT_RECEIVED};
+            ops[count] = (Op){OP_RECEIVE, NO_LAYER, {NO_ID, NO_ID, NO_ID}, .out = op->out};
+            ops[count++].input = GRAPH_INPUT_RECEIVED;
         }
     }
     for (uint32_t i = 0; i < end; i++) {

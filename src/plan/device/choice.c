@@ -164,14 +164,11 @@ static snug_status set_shares(const snug_plan_options *options, DeviceChoice *ch
 
 snug_status device_choose(const DeviceList *found, const snug_plan_options *options,
                           DeviceChoice *choice, snug_error *error) {
-    *choice = (DeviceChoice){.layers = options->device_layers > 0 ? options->device_layers
-                                                                  : LAYERS_AUTOMATIC,
+    const uint32_t layers = (uint32_t)size_min(options->device_layers, LAYERS_AUTOMATIC - 1);
+    const bool required = options->devices != NULL || layers > 0 || options->device_split_count > 0;
+    *choice = (DeviceChoice){.layers = layers > 0 ? layers : LAYERS_AUTOMATIC,
                              .host_expert_layers = options->host_expert_layers,
-                             .required = options->devices != NULL || options->device_layers > 0 ||
-                                         options->device_split_count > 0};
-    if (options->device_layers == LAYERS_AUTOMATIC) {
-        choice->layers--;
-    }
+                             .required = required};
     TRY(list_devices(found, options, choice, error));
     TRY(set_budgets(options, choice, error));
     TRY(set_shares(options, choice, error));

@@ -15,24 +15,19 @@ DevicePlan *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceC
     Arena *arena = &plan->arena;
     arena->ledger = ledger;
     plan->choice = *choice;
-    if (!view_make(arena, graph, &plan->view)) {
-        device_plan_free(plan);
-        return NULL;
-    }
-    const uint64_t stages = (uint64_t)plan->view.layers + 1;
-    plan->placement =
-        (DevicePlacement){.choice = &plan->choice,
-                          .workload = {.view = &plan->view, .symmetric = choice->symmetric},
-                          .layer_devices = arena_alloc(arena, stages),
-                          .with_experts = arena_alloc(arena, stages * sizeof(bool))};
-    plan->placement.workload.hot_counts =
-        arena_alloc(arena, (graph->layers + 1) * sizeof(uint32_t));
+    const uint64_t stages = (uint64_t)graph->layers + 1; /* the layers and the output matrix */
+    uint32_t *hot_counts = arena_alloc(arena, stages * sizeof *hot_counts);
+    plan->placement = (DevicePlacement){
+        .choice = &plan->choice,
+        .workload = {&plan->view, .symmetric = choice->symmetric, .hot_counts = hot_counts},
+        .layer_devices = arena_alloc(arena, stages),
+        .with_experts = arena_alloc(arena, stages * sizeof(bool))};
     plan->subgraphs = arena_alloc(arena, graph->op_count * sizeof *plan->subgraphs);
     plan->host_ops = arena_alloc(arena, graph->op_count * sizeof *plan->host_ops);
     plan->host_matrices = arena_alloc(arena, graph->matrix_count * sizeof *plan->host_matrices);
     if (plan->placement.layer_devices == NULL || plan->placement.with_experts == NULL ||
-        plan->placement.workload.hot_counts == NULL || plan->subgraphs == NULL ||
-        plan->host_ops == NULL || plan->host_matrices == NULL) {
+        hot_counts == NULL || plan->subgraphs == NULL || plan->host_ops == NULL ||
+        plan->host_matrices == NULL || !view_make(arena, graph, &plan->view)) {
         device_plan_free(plan);
         return NULL;
     }

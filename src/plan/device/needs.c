@@ -47,28 +47,33 @@ bool alibi_as_series(const AttentionOp *attention, float *max_bias, float *facto
     return matches;
 }
 
+/* Adds up what ops need of one device. */
 typedef struct Tally {
     const Workload *workload;
+    const Graph *graph;
     const DeviceFacts *device;
-    DeviceLoad *load;
-    Obstacle *obstacle; /* its text stays empty while the device can run every op */
+    DeviceLoad load;
+    uint64_t tokens, temporary_bytes; /* the rows and the temporaries of the current op */
+    Obstacle *obstacle;               /* its text stays empty while the device can run every op */
 } Tally;
 
-static PRINTF_LIKE(3) void require(const Tally *tally, bool holds, const char *format, ...) {
-    if (!holds && tally->obstacle->text[0] == '\0') {
+static PRINTF_LIKE(3) void require(Tally *tally, bool holds, const char *format, ...) {
+    char *text = tally->obstacle->text;
+    if (!holds && text[0] == '\0') {
+        const size_t used = (size_t)snprintf(text, sizeof(Obstacle), "%s ", tally->device->name);
         va_list arguments;
         va_start(arguments, format);
-        (void)vsnprintf(tally->obstacle->text, sizeof tally->obstacle->text, format, arguments);
+        (void)vsnprintf(text + used, sizeof(Obstacle) - used, format, arguments);
         va_end(arguments);
     }
 }
 
-static void require_ability(const Tally *tally, DeviceAbility ability) {
+static void require_ability(Tally *tally, DeviceAbility ability) {
     require(tally, bit_is_set(tally->device->abilities, ability), "lacks the op %s",
             device_ability_name(ability));
 }
 
-static uint64_t tensor_bytes(const Tally *tally, WireTensor shape, const char *what) {
+static uint64_t tensor_bytes(Tally *tally, WireTensor shape, const char *what) {
     const uint64_t bytes =
         device_tensor_bytes(tally->device, shape.type, shape.columns, shape.rows);
     if (bytes > tally->device->max_tensor_bytes) {
@@ -78,8 +83,7 @@ static uint64_t tensor_bytes(const Tally *tally, WireTensor shape, const char *w
     return bytes;
 }
 
-static uint64_t working_bytes(const Tally *tally, WeightType type, uint64_t columns,
-                              uint64_t rows) {
+static uint64_t working_bytes(Tally *tally, WeightType type, uint64_t columns, uint64_t rows) {
     return tensor_bytes(tally, (WireTensor){.type = type, .columns = columns, .rows = rows},
                         "a batch's scratch");
 }
@@ -88,13 +92,14 @@ static void raise_to(uint64_t *peak, uint64_t bytes) {
     *peak = size_max(*peak, bytes);
 }
 
-/* Returns the bytes of `count` f32 temporaries of one shape that are alive together. */
-static uint64_t steps_bytes(const Tally *tally, uint64_t count, uint64_t columns, uint64_t rows) {
-    return size_mul(count, working_bytes(tally, TYPE_F32, columns, rows));
+/* Counts `count` f32 temporaries of one shape. All of an op's temporaries are alive together. */
+static void add_temporaries(Tally *tally, uint64_t count, uint64_t columns, uint64_t rows) {
+    const uint64_t bytes = size_mul(count, working_bytes(tally, TYPE_F32, columns, rows));
+    tally->temporary_bytes = size_add(tally->temporary_bytes, bytes);
 }
 
 /* Counts the work of multiplying `inputs` rows by a matrix. */
-static void count_matrix(const Tally *tally, const Weight *weight, const WireTensor *matrix,
+static void count_matrix(Tally *tally, const Weight *weight, const WireTensor *matrix,
                          uint64_t inputs) {
     if (matrix->type == RECODE_NO_TYPE) {
         char grouping[48] = "";
@@ -110,53 +115,44 @@ static void count_matrix(const Tally *tally, const Weight *weight, const WireTen
     uint64_t copied = inputs * (matrix->columns + weight->rows);
     if (type_find(matrix->type)->block_values > 1) {
         copied += inputs > FUSED_TOKENS ? matrix->columns * weight->rows : 0;
-        raise_to(&tally->load->largest_matrix_bytes, bytes);
+        raise_to(&tally->load.largest_matrix_bytes, bytes);
     }
     /* Where CUDA has no kernel for a stack of experts, it also sorts the rows into f32 copies. */
     const uint64_t each = matrix->rows > weight->rows ? HALF_BYTES + sizeof(float) : HALF_BYTES;
-    raise_to(&tally->load->pool_bytes, size_mul(copied, each));
+    raise_to(&tally->load.pool_bytes, size_mul(copied, each));
 }
 
-static void count_matmul(const Tally *tally, const Op *op, const WireTensor *held) {
-    const Graph *graph = tally->workload->view->graph;
-    const Weight *weight = &graph->matrices[op->matmul.matrix];
-    const uint64_t tokens = rows_of(tally->workload, graph->values[op->out]);
-    count_matrix(tally, weight, &held[HELD_MATRIX], tokens);
+static void count_matmul(Tally *tally, const Op *op, const WireTensor *held) {
+    const Weight *weight = &tally->graph->matrices[op->matmul.matrix];
+    count_matrix(tally, weight, &held[HELD_MATRIX], tally->tokens);
     if (weight->column_groups != NULL) {
         require_ability(tally, ABILITY_GATHER);
-        raise_to(&tally->load->temporary_bytes,
-                 steps_bytes(tally, 3, weight->format.columns, tokens));
+        add_temporaries(tally, 3, weight->format.columns, tally->tokens);
     }
 }
 
-static void count_experts(const Tally *tally, const Op *op, const WireTensor *held) {
-    const Graph *graph = tally->workload->view->graph;
+static void count_experts(Tally *tally, const Op *op, const WireTensor *held) {
     const ExpertsOp *experts = &op->experts;
-    const uint64_t tokens = rows_of(tally->workload, graph->values[op->out]);
-    const uint64_t chosen = tokens * op_experts_used(tally->workload->view->graph, op);
+    const uint64_t chosen = tally->tokens * op_experts_used(tally->graph, op);
     require_ability(tally, ABILITY_ROUTE);
     require_ability(tally, device_activation_ability(experts->function));
     require(tally, experts->function != ACTIVATION_SIGMOID, "cannot gate experts by a sigmoid");
     require(tally, experts->count <= DEVICE_MAX_EXPERTS, "takes at most %d experts in a layer",
             DEVICE_MAX_EXPERTS);
     for (int i = 0; i < EXPERT_MATRICES; i++) {
-        count_matrix(tally, op_held_matrix(graph, op, i, 0), &held[i], chosen);
+        count_matrix(tally, op_held_matrix(tally->graph, op, i, 0), &held[i], chosen);
         if (experts->biases[i] != NO_ID) {
             require_ability(tally, ABILITY_EXPERT_BIASES);
         }
     }
-    /* Ranking, routing weights and hidden rows take three temporaries each, and the results one. */
-    const uint64_t route =
-        steps_bytes(tally, 3, experts->count, tokens) + steps_bytes(tally, 3, 1, chosen);
-    raise_to(&tally->load->temporary_bytes,
-             size_add(size_add(route, steps_bytes(tally, 3, held[EXPERT_DOWN].columns, chosen)),
-                      steps_bytes(tally, 1, graph->values[op->out].width, chosen)));
+    add_temporaries(tally, 3, experts->count, tally->tokens);               /* ranking */
+    add_temporaries(tally, 3, 1, chosen);                                   /* routing weights */
+    add_temporaries(tally, 1, tally->graph->values[op->out].width, chosen); /* results */
+    add_temporaries(tally, 3, held[EXPERT_DOWN].columns, chosen);           /* hidden rows */
 }
 
-static void count_neurons(const Tally *tally, const Op *op, const WireTensor *held) {
-    const Graph *graph = tally->workload->view->graph;
-    const GraphNeurons *layer = op_neurons(graph, op);
-    const uint64_t tokens = rows_of(tally->workload, graph->values[op->out]);
+static void count_neurons(Tally *tally, const Op *op, const WireTensor *held) {
+    const GraphNeurons *layer = op_neurons(tally->graph, op);
     const uint64_t hot = workload_hot_count(tally->workload, op);
     require_ability(tally, ABILITY_RELU);
     if (held[NEURON_GATE].rows > 0) {
@@ -166,31 +162,29 @@ static void count_neurons(const Tally *tally, const Op *op, const WireTensor *he
         Weight weight = layer->matrices[i];
         weight.rows = (uint32_t)held[i].rows;
         if (weight.rows > 0) {
-            count_matrix(tally, &weight, &held[i], tokens);
+            count_matrix(tally, &weight, &held[i], tally->tokens);
         }
     }
     /* The gates, the mask and the ups take a temporary each, and gathering scores three. */
-    uint64_t bytes = steps_bytes(tally, 3, hot, tokens);
+    add_temporaries(tally, 3, hot, tally->tokens);
     if (held[HELD_NEURON_IDS].rows > 0) {
         require_ability(tally, ABILITY_GATHER);
-        bytes += steps_bytes(tally, 1, neurons_count(layer), tokens) +
-                 steps_bytes(tally, 2, hot, tokens);
+        add_temporaries(tally, 1, neurons_count(layer), tally->tokens);
+        add_temporaries(tally, 2, hot, tally->tokens);
     }
-    raise_to(&tally->load->temporary_bytes, bytes);
 }
 
-static void count_convolve(const Tally *tally, const ConvolveOp *convolve) {
+static void count_convolve(Tally *tally, const ConvolveOp *convolve) {
     require_ability(tally, ABILITY_CONVOLVE);
     require(tally,
             convolve->columns % CONVOLVED_COLUMNS == 0 && convolve->taps >= MIN_CUDA_TAPS &&
                 convolve->taps <= MAX_CUDA_TAPS,
             "cannot convolve %u columns with %u taps", convolve->columns, convolve->taps);
     const uint64_t remembered = (uint64_t)tally->workload->sequences * (convolve->taps - 1);
-    raise_to(&tally->load->temporary_bytes,
-             steps_bytes(tally, 1, convolve->columns, tally->workload->batch + remembered));
+    add_temporaries(tally, 1, convolve->columns, tally->workload->batch + remembered);
 }
 
-static void count_delta_net(const Tally *tally, const DeltaNetOp *net) {
+static void count_delta_net(Tally *tally, const DeltaNetOp *net) {
     const Workload *workload = tally->workload;
     const uint64_t size = net->value_size;
     require_ability(tally, ABILITY_DELTA_NET);
@@ -201,34 +195,31 @@ static void count_delta_net(const Tally *tally, const DeltaNetOp *net) {
     /* The temporaries are the queries and keys (once for each key head, and unless tiled again for
      * each value head), the decay, the rate, and the result with the new states after it. */
     const uint64_t width = size * net->value_heads;
-    const uint64_t inputs = steps_bytes(tally, 1, 2 * size * net->key_heads, workload->batch) +
-                            steps_bytes(tally, net->tiled ? 0 : 1, 2 * width, workload->batch) +
-                            steps_bytes(tally, 2, net->value_heads, workload->batch);
-    raise_to(&tally->load->temporary_bytes,
-             size_add(inputs,
-                      steps_bytes(tally, 1, width, workload->batch + size * workload->sequences)));
+    add_temporaries(tally, 1, 2 * size * net->key_heads, workload->batch);
+    add_temporaries(tally, net->tiled ? 0 : 1, 2 * width, workload->batch);
+    add_temporaries(tally, 2, net->value_heads, workload->batch);
+    add_temporaries(tally, 1, width, workload->batch + size * workload->sequences);
 }
 
-static void count_activate(const Tally *tally, const Op *op) {
-    const GraphValue *values = tally->workload->view->graph->values;
+static void count_activate(Tally *tally, const Op *op) {
+    const GraphValue *values = tally->graph->values;
     const GraphValue in = values[op->in[0]];
     const bool alike = op->in[1] != NO_ID && in.width == values[op->out].width;
     require_ability(tally, device_activation_ability(op->activate));
     require(tally, alike || op->activate != ACTIVATION_CLAMPED_SWIGLU, "clamps only in pairs");
     if (op->in[1] != NO_ID && (!alike || op->activate == ACTIVATION_SIGMOID)) {
-        raise_to(&tally->load->temporary_bytes,
-                 steps_bytes(tally, 1, in.width, rows_of(tally->workload, in)));
+        add_temporaries(tally, 1, in.width, rows_of(tally->workload, in));
     }
 }
 
-static void count_scale(const Tally *tally, float cap) {
+static void count_scale(Tally *tally, float cap) {
     require_ability(tally, ABILITY_SCALE);
     if (cap != 0) {
         require_ability(tally, ABILITY_TANH);
     }
 }
 
-static void count_attention(const Tally *tally, const Op *op) {
+static void count_attention(Tally *tally, const Op *op) {
     const Workload *workload = tally->workload;
     const AttentionOp *attention = &op->attention;
     const CacheTypes types = workload->cache;
@@ -238,9 +229,9 @@ static void count_attention(const Tally *tally, const Op *op) {
     float factor;
     require(tally, mask < WIRE_MAX_MASKS, "takes at most %d sizes of window", WIRE_MAX_MASKS);
     require(tally, alibi_as_series(attention, &max_bias, &factor), "has no such ALiBi slopes");
-    require(tally, graph_kv_owner(workload->view->graph, op)->attention.window == attention->window,
+    require(tally, graph_kv_owner(tally->graph, op)->attention.window == attention->window,
             "cannot lend a cache to a layer with another window");
-    tally->load->masks |= UINT64_C(1) << mask;
+    tally->load.masks |= UINT64_C(1) << mask;
     (void)working_bytes(tally, TYPE_F16, cells, workload->batch);
 
     const bool flash = device_has_flash(tally->device, types.key, types.value, attention);
@@ -251,52 +242,46 @@ static void count_attention(const Tally *tally, const Op *op) {
             "cannot attend over %s keys and %s values with heads of %u", type_find(types.key)->name,
             type_find(types.value)->name, attention->head_size);
     const uint64_t width = (uint64_t)attention->kv_heads * attention->head_size;
+    const uint64_t queries = (uint64_t)workload->batch * attention->heads;
+    const uint64_t all_cells = cells * workload->sequences;
     if (!flash) {
-        /* The temporaries are the scores, the transposed values and the unpermuted result. */
         require_ability(tally, attention->has_sinks ? ABILITY_SINKS : ABILITY_ATTENTION);
         if (attention->cap != 0) {
             count_scale(tally, attention->cap);
         }
-        const uint64_t queries = (uint64_t)workload->batch * attention->heads;
-        raise_to(&tally->load->temporary_bytes,
-                 size_add(working_bytes(tally, TYPE_F32, cells, queries),
-                          working_bytes(tally, TYPE_F16, width, cells * workload->sequences) +
-                              working_bytes(tally, TYPE_F32, attention->head_size, queries)));
+        /* The temporaries are the transposed values, the unpermuted result and the scores. */
+        tally->temporary_bytes = working_bytes(tally, TYPE_F16, width, all_cells);
+        add_temporaries(tally, 1, attention->head_size, queries);
+        add_temporaries(tally, 1, cells, queries);
     }
     const uint64_t copying = tally->device->flash_copy_types;
     if (flash && (bit_is_set(copying, types.key) || bit_is_set(copying, types.value))) {
         /* After its result, the back end puts at most a scale and 16-bit copies of the result, the
          * queries, the keys and the values. */
-        const uint64_t queries = (uint64_t)workload->batch * attention->heads;
-        const uint64_t rows =
-            size_add(2 * queries, size_mul(2 * attention->kv_heads, cells * workload->sequences));
+        const uint64_t rows = size_add(2 * queries, size_mul(2 * attention->kv_heads, all_cells));
         const uint64_t halves = size_add(size_mul(rows, attention->head_size), COPY_PADDING_HALVES);
-        raise_to(&tally->load->temporary_bytes,
-                 size_add(working_bytes(tally, TYPE_F32, attention->head_size, queries),
-                          device_tensor_bytes(tally->device, TYPE_F16, halves, 1)));
+        tally->temporary_bytes = device_tensor_bytes(tally->device, TYPE_F16, halves, 1);
+        add_temporaries(tally, 1, attention->head_size, queries);
     } else if (!flash || !plain) {
-        const uint64_t copied = size_mul(2 * width, cells * workload->sequences);
-        const uint64_t scores = flash ? 0 : cells * workload->batch * attention->heads;
-        raise_to(&tally->load->pool_bytes, size_mul(size_add(copied, scores), HALF_BYTES));
+        const uint64_t copied =
+            size_add(size_mul(2 * width, all_cells), flash ? 0 : cells * queries);
+        raise_to(&tally->load.pool_bytes, size_mul(copied, HALF_BYTES));
     }
 }
 
-static void count_value(const Tally *tally, ValueId id) {
+static void count_tensors(Tally *tally, const Op *op, const WireTensor *held) {
     const DeviceView *view = tally->workload->view;
-    const GraphValue shape = view->graph->values[id];
-    (void)working_bytes(tally, TYPE_F32, shape.width, rows_of(tally->workload, shape));
-    tally->load->slots |= UINT64_C(1) << view->slot_of[id];
-}
-
-static void count_tensors(const Tally *tally, const Op *op, const WireTensor *held) {
-    const DeviceView *view = tally->workload->view;
-    DeviceLoad *load = tally->load;
-    count_value(tally, op->out);
-    for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
-        if (view_input(view, op, i) != NO_ID) {
-            count_value(tally, view_input(view, op, i));
+    DeviceLoad *load = &tally->load;
+    const ValueId values[] = {op->out, view_input(view, op, 0), view_input(view, op, 1),
+                              view_input(view, op, 2)};
+    for (size_t i = 0; i < COUNT_OF(values); i++) {
+        if (values[i] != NO_ID) {
+            const GraphValue shape = view->graph->values[values[i]];
+            (void)working_bytes(tally, TYPE_F32, shape.width, rows_of(tally->workload, shape));
+            load->slots |= UINT64_C(1) << view->slot_of[values[i]];
         }
     }
+    raise_to(&load->temporary_bytes, tally->temporary_bytes);
     for (size_t i = 0; i < WIRE_MAX_HELD && tally->obstacle->text[0] == '\0'; i++) {
         uint64_t *sum = held[i].role == TENSOR_WEIGHT ? &load->weight_bytes : &load->cache_bytes;
         *sum = size_add(*sum, tensor_bytes(tally, held[i], "a layer's cache"));
@@ -304,21 +289,24 @@ static void count_tensors(const Tally *tally, const Op *op, const WireTensor *he
     load->graph_tensors += module_op_tensors(op->kind, op_experts_used(view->graph, op));
 }
 
-static void count_op(const Tally *tally, const Op *op) {
-    const Graph *graph = tally->workload->view->graph;
-    if (view_is_fused(tally->workload->view, op)) {
+static void count_op(Tally *tally, const Op *op) {
+    const DeviceView *view = tally->workload->view;
+    tally->load.op_count++;
+    if (view_is_fused(view, op)) {
         return;
     }
-    if (view_lacks_lowering(tally->workload->view, op)) {
+    if (view_lacks_lowering(view, op)) {
         /* The op runs on the CPU, which does not get the values that a device fuses away. */
         for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
-            require(tally, view_input(tally->workload->view, op, i) == op->in[i],
-                    "has no lowering for the op %s", op_traits(op->kind)->name);
+            require(tally, view_input(view, op, i) == op->in[i], "has no lowering for the op %s",
+                    op_traits(op->kind)->name);
         }
         return;
     }
     WireTensor held[WIRE_MAX_HELD];
     op_held_tensors(tally->workload, tally->device, op, held);
+    tally->tokens = rows_of(tally->workload, view->graph->values[op->out]);
+    tally->temporary_bytes = 0;
     switch (op->kind) {
     case OP_NORM:
         require_ability(tally, op->norm.centered ? ABILITY_LAYER_NORM : ABILITY_RMS_NORM);
@@ -327,7 +315,7 @@ static void count_op(const Tally *tally, const Op *op) {
         count_matmul(tally, op, held);
         break;
     case OP_ROPE:
-        require_ability(tally, graph->values[op->in[1]].width < op->rope.head_size
+        require_ability(tally, view->graph->values[op->in[1]].width < op->rope.head_size
                                    ? ABILITY_PARTIAL_ROPE
                                    : ABILITY_ROPE);
         break;
@@ -361,34 +349,39 @@ static void count_op(const Tally *tally, const Op *op) {
     count_tensors(tally, op, held);
 }
 
+/* Takes over the tally's load, unless the device cannot run one of the ops. */
+static bool commit_load(const Tally *tally, DeviceLoad *load) {
+    const bool runs = tally->obstacle->text[0] == '\0';
+    *load = runs ? tally->load : *load;
+    return runs;
+}
+
 bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
                     bool experts, DeviceLoad *load, Obstacle *obstacle) {
     const DeviceView *view = workload->view;
     const LayerOps *layer = &view->layer_ops[index];
-    const Tally tally = {workload, device, load, obstacle};
+    Tally tally = {workload, view->graph, device, *load, .obstacle = obstacle};
     obstacle->text[0] = '\0';
     require_ability(&tally, ABILITY_ARITHMETIC);
     for (uint32_t i = layer->first_op; i < layer->end_op; i++) {
-        if (op_is_for_experts(&view->graph->ops[i]) == experts &&
-            &view->graph->ops[i] != layer->neurons) {
-            count_op(&tally, &view->graph->ops[i]);
-            load->op_count++;
+        const Op *op = &view->graph->ops[i];
+        if (op_is_for_experts(op) == experts && op != layer->neurons) {
+            count_op(&tally, op);
         }
     }
-    load->layers += !experts && index < view->layers;
-    load->has_output |= index == view->layers;
-    return obstacle->text[0] == '\0';
+    tally.load.layers += !experts && index < view->layers;
+    tally.load.has_output |= index == view->layers;
+    return commit_load(&tally, load);
 }
 
 bool load_add_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
                       DeviceLoad *load, Obstacle *obstacle) {
-    const uint64_t before = load->weight_bytes;
+    Tally tally = {workload, workload->view->graph, device, *load, .obstacle = obstacle};
     obstacle->text[0] = '\0';
-    count_op(&(Tally){workload, device, load, obstacle}, op);
-    load->op_count++;
-    load->neurons += workload_hot_count(workload, op);
-    load->neuron_bytes += load->weight_bytes - before;
-    return obstacle->text[0] == '\0';
+    count_op(&tally, op);
+    tally.load.neurons += workload_hot_count(workload, op);
+    tally.load.neuron_bytes += tally.load.weight_bytes - load->weight_bytes;
+    return commit_load(&tally, load);
 }
 
 static WireSlot reserve_slot(const DeviceFacts *device, WireScratch *layout, WeightType type,

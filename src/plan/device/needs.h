@@ -22,11 +22,11 @@ typedef struct DeviceLoad {
 } DeviceLoad;
 
 typedef struct Obstacle {
-    char text[200]; /* a phrase to follow the device's name, such as "cannot multiply Q4_K" */
+    char text[280]; /* why a device cannot run an op, such as "CANN0 cannot multiply Q4_K" */
 } Obstacle;
 
 /* Adds to `*load` a layer's experts, or without `experts` all of it but its experts and neurons. If
- * the device cannot run that, this returns false, fills `*obstacle` and spoils `*load`. */
+ * the device cannot run that, this fills `*obstacle` and returns false instead. */
 bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
                     bool experts, DeviceLoad *load, Obstacle *obstacle);
 

@@ -53,23 +53,18 @@ static uint32_t group_end(const DeviceView *view, uint32_t index) {
  * filled only if the device cannot run them. */
 static bool add_experts(const DevicePlacement *placement, uint32_t device, uint32_t index,
                         DeviceLoad *load, Obstacle *obstacle) {
-    DeviceLoad larger = *load;
-    if (!placement->workload.view->layer_ops[index].has_experts ||
-        index < placement->choice->host_expert_layers ||
-        !load_add_layer(&placement->workload, &placement->choice->devices[device].facts, index,
-                        true, &larger, obstacle)) {
-        return false;
-    }
-    *load = larger;
-    return true;
+    const DeviceFacts *facts = &placement->choice->devices[device].facts;
+    return placement->workload.view->layer_ops[index].has_experts &&
+           index >= placement->choice->host_expert_layers &&
+           load_add_layer(&placement->workload, facts, index, true, load, obstacle);
 }
 
 static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_t index,
                       bool with_experts, DeviceLoad *load, Obstacle *obstacle) {
     const DeviceView *view = placement->workload.view;
+    const DeviceFacts *facts = &placement->choice->devices[device].facts;
     for (uint32_t i = group_first(view, index), end = group_end(view, index); i < end; i++) {
-        if (!load_add_layer(&placement->workload, &placement->choice->devices[device].facts, i,
-                            false, load, obstacle)) {
+        if (!load_add_layer(&placement->workload, facts, i, false, load, obstacle)) {
             return false;
         }
         if (with_experts) {
@@ -79,19 +74,17 @@ static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_
     return true;
 }
 
-/* Returns the first device that can run a layer's group. If none can, returns the number of
- * devices, and `*obstacle` is the first device's. */
-static uint32_t first_capable_device(const DevicePlacement *placement, uint32_t index,
-                                     bool with_experts, DeviceLoad *load, Obstacle *obstacle) {
-    uint32_t device = 0;
-    for (Obstacle other; device < placement->choice->count; device++) {
+/* Whether any device can run a layer's group. `*load` becomes the group's on the first that can. If
+ * none can, `*obstacle` is the first device's. */
+static bool is_runnable(const DevicePlacement *placement, uint32_t index, bool with_experts,
+                        DeviceLoad *load, Obstacle *obstacle) {
+    Obstacle other;
+    bool runs = false;
+    for (uint32_t device = 0; !runs && device < placement->choice->count; device++) {
         *load = (DeviceLoad){0};
-        if (add_group(placement, device, index, with_experts, load,
-                      device == 0 ? obstacle : &other)) {
-            break;
-        }
+        runs = add_group(placement, device, index, with_experts, load, device ? &other : obstacle);
     }
-    return device;
+    return runs;
 }
 
 static double amount_of(const DeviceLoad *load, SplitRule rule) {
@@ -164,8 +157,7 @@ static void count_runnable(Assignment *assignment) {
         end = group_end(placement->workload.view, index);
         DeviceLoad load = {0};
         Obstacle obstacle;
-        if (first_capable_device(placement, index, assignment->with_experts, &load, &obstacle) <
-            placement->choice->count) {
+        if (is_runnable(placement, index, assignment->with_experts, &load, &obstacle)) {
             placement->runnable += end - index;
             assignment->totals[SPLIT_BY_BYTES] += amount_of(&load, SPLIT_BY_BYTES);
             assignment->totals[SPLIT_BY_LAYERS] += amount_of(&load, SPLIT_BY_LAYERS);
@@ -229,7 +221,7 @@ static uint32_t count_selected(const DeviceView *view, uint32_t index, Selection
 static bool try_selection(DevicePlacement *placement, uint32_t device, Selection selection,
                           DeviceLoad *load) {
     const DeviceView *view = placement->workload.view;
-    const ChosenDevice *chosen = &placement->choice->devices[device];
+    const DeviceFacts *facts = &placement->choice->devices[device].facts;
     *load = placement->loads[device];
     for (uint32_t index = placement->choice->host_expert_layers; index < view->layers; index++) {
         const Op *op = view->layer_ops[index].neurons;
@@ -237,13 +229,9 @@ static bool try_selection(DevicePlacement *placement, uint32_t device, Selection
             continue;
         }
         uint32_t *hot = &placement->workload.hot_counts[op->layer];
-        DeviceLoad larger = *load;
         Obstacle obstacle;
         *hot = count_selected(view, index, selection);
-        if (*hot > 0 &&
-            load_add_neurons(&placement->workload, &chosen->facts, op, &larger, &obstacle)) {
-            *load = larger;
-        } else {
+        if (*hot > 0 && !load_add_neurons(&placement->workload, facts, op, load, &obstacle)) {
             *hot = 0;
         }
     }
@@ -316,6 +304,8 @@ void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
 
 /* ---- The plan's note: what stays on the CPU, and why ---- */
 
+#define ASKED_REASON "--cpu-moe or --n-cpu-moe says so"
+
 /* Appends a clause to the note. */
 static PRINTF_LIKE(2) void note_add(char *note, const char *format, ...) {
     size_t used = strlen(note);
@@ -333,41 +323,25 @@ static const char *full_budget_reason(const DevicePlacement *placement) {
                                          : "the devices' budgets are full";
 }
 
-/* Probes the first layer on a device that got no hot neuron. Returns the device's name and fills
- * `*obstacle` if it cannot run them, and NULL if it only lacked room. */
-static const char *find_neuron_obstacle(const DevicePlacement *placement, Obstacle *obstacle) {
-    const DeviceView *view = placement->workload.view;
-    for (uint32_t index = 0; index < view->layers; index++) {
-        const Op *op = view->layer_ops[index].neurons;
-        if (op == NULL || placement->layer_devices[index] == ON_CPU ||
-            workload_hot_count(&placement->workload, op) > 0) {
-            continue;
-        }
-        const DeviceFacts *device =
-            &placement->choice->devices[placement->layer_devices[index]].facts;
-        uint32_t *hot = &placement->workload.hot_counts[op->layer];
-        *hot = 1;
-        const bool capable =
-            load_add_neurons(&placement->workload, device, op, &(DeviceLoad){0}, obstacle);
-        *hot = 0;
-        return capable ? NULL : device->name;
-    }
-    return NULL;
-}
-
 static void explain_neurons(const DevicePlacement *placement, char *note) {
-    if (placement->experts_without_room == 0 || placement->choice == NULL) {
-        return;
-    }
+    const Workload *workload = &placement->workload;
     Obstacle obstacle = {""};
-    const char *name = find_neuron_obstacle(placement, &obstacle);
-    const char *reason = name != NULL ? obstacle.text
-                         : placement->choice->host_expert_layers > 0
-                             ? "--cpu-moe or --n-cpu-moe says so"
-                             : full_budget_reason(placement);
-    note_add(note, "%u neurons of layers on devices stay on the CPU: %s%s%s",
-             placement->experts_without_room, name != NULL ? name : "", name != NULL ? " " : "",
-             reason);
+    /* Trying one neuron in the first layer that got none shows whether its device can run any. */
+    for (uint32_t index = 0; index < workload->view->layers; index++) {
+        const Op *op = workload->view->layer_ops[index].neurons;
+        const uint32_t device = placement->layer_devices[index];
+        if (op != NULL && device != ON_CPU && workload_hot_count(workload, op) == 0) {
+            const DeviceFacts *facts = &placement->choice->devices[device].facts;
+            workload->hot_counts[op->layer] = 1;
+            (void)load_add_neurons(workload, facts, op, &(DeviceLoad){0}, &obstacle);
+            workload->hot_counts[op->layer] = 0;
+            break;
+        }
+    }
+    const bool asked = placement->choice->host_expert_layers > 0;
+    const char *reason = asked ? ASKED_REASON : full_budget_reason(placement);
+    note_add(note, "%u neurons of layers on devices stay on the CPU: %s",
+             placement->experts_without_room, obstacle.text[0] != '\0' ? obstacle.text : reason);
 }
 
 typedef struct CpuRemainder {
@@ -376,8 +350,7 @@ typedef struct CpuRemainder {
     bool experts; /* only the layers' experts stay on the CPU */
 } CpuRemainder;
 
-static void explain_remainder(CpuRemainder left, const char *subject, const char *reason,
-                              char *note) {
+static void explain_remainder(CpuRemainder left, const char *reason, char *note) {
     if (left.layers == 0 && !left.output) {
         return;
     }
@@ -387,35 +360,31 @@ static void explain_remainder(CpuRemainder left, const char *subject, const char
                        left.experts ? "the experts of " : "", left.layers,
                        left.layers == 1 ? "" : "s", left.output ? " and " : "");
     }
-    note_add(note, "%s%s stay%s on the CPU: %s%s%s", layers, left.output ? "the output matrix" : "",
-             left.layers + left.output == 1 && !left.experts ? "s" : "", subject,
-             *subject != '\0' ? " " : "", reason);
+    note_add(note, "%s%s stay%s on the CPU: %s", layers, left.output ? "the output matrix" : "",
+             left.layers + left.output == 1 && !left.experts ? "s" : "", reason);
 }
 
 static void explain_experts(const DevicePlacement *placement, char *note) {
     CpuRemainder asked = {.experts = true};
     CpuRemainder blocked = {.experts = true};
     Obstacle obstacle = {""};
-    const char *name = "";
     for (uint32_t index = 0; index < placement->workload.view->layers; index++) {
         const uint32_t device = placement->layer_devices[index];
-        DeviceLoad load = {0};
         Obstacle own = {""};
         if (device == ON_CPU || !placement->workload.view->layer_ops[index].has_experts ||
-            add_experts(placement, device, index, &load, &own)) {
+            add_experts(placement, device, index, &(DeviceLoad){0}, &own)) {
             continue;
         }
         if (own.text[0] == '\0') {
             asked.layers++;
         } else if (blocked.layers++ == 0) {
             obstacle = own;
-            name = placement->choice->devices[device].facts.name;
         }
     }
-    explain_remainder(asked, "", "--cpu-moe or --n-cpu-moe says so", note);
-    explain_remainder((CpuRemainder){placement->experts_without_room, false, true}, "",
-                      full_budget_reason(placement), note);
-    explain_remainder(blocked, name, obstacle.text, note);
+    const CpuRemainder without_room = {placement->experts_without_room, .experts = true};
+    explain_remainder(asked, ASKED_REASON, note);
+    explain_remainder(without_room, full_budget_reason(placement), note);
+    explain_remainder(blocked, obstacle.text, note);
 }
 
 /* Names each kind of op that stays on the CPU although its layer is on a device. */
@@ -436,32 +405,33 @@ static void explain_unlowered(const DevicePlacement *placement, char *note) {
 }
 
 void placement_explain(const DevicePlacement *placement, const char *no_room_reason, char *note) {
-    const uint32_t all = placement->workload.view->layers;
+    const DeviceView *view = placement->workload.view;
     CpuRemainder without_room = {0};
     CpuRemainder blocked = {0};
     /* The first is for the first layer that no device can run, and the second for the output. */
     Obstacle obstacle[2] = {{""}, {""}};
-    for (uint32_t index = 0; index < all + placement->workload.view->has_output; index++) {
-        DeviceLoad load;
-        Obstacle own;
+    for (uint32_t index = 0; index < view->layers + view->has_output; index++) {
         if (placement->layer_devices[index] != ON_CPU) {
             continue;
         }
-        const bool capable =
-            first_capable_device(placement, index, false, &load, &own) < placement->choice->count;
-        CpuRemainder *left = capable ? &without_room : &blocked;
-        if (!capable && (index == all || blocked.layers == 0)) {
-            obstacle[index == all] = own;
+        Obstacle own;
+        const bool is_output = index == view->layers;
+        const bool runnable = is_runnable(placement, index, false, &(DeviceLoad){0}, &own);
+        CpuRemainder *left = runnable ? &without_room : &blocked;
+        if (!runnable && (is_output || blocked.layers == 0)) {
+            obstacle[is_output] = own;
         }
-        left->layers += index < all;
-        left->output = index == all;
+        left->layers += !is_output;
+        left->output = is_output;
     }
-    const char *name = placement->choice->devices[0].facts.name;
     note[0] = '\0';
-    explain_remainder(without_room, "", no_room_reason, note);
-    explain_remainder((CpuRemainder){.layers = blocked.layers}, name, obstacle[0].text, note);
-    explain_remainder((CpuRemainder){.output = blocked.output}, name, obstacle[1].text, note);
+    explain_remainder(without_room, no_room_reason, note);
+    explain_remainder((CpuRemainder){.layers = blocked.layers}, obstacle[0].text, note);
+    explain_remainder((CpuRemainder){.output = blocked.output}, obstacle[1].text, note);
     explain_unlowered(placement, note);
-    (placement->workload.view->graph->neurons != NULL ? explain_neurons
-                                                      : explain_experts)(placement, note);
+    if (view->graph->neurons == NULL) {
+        explain_experts(placement, note);
+    } else if (placement->experts_without_room > 0) {
+        explain_neurons(placement, note);
+    }
 }

@@ -1,7 +1,7 @@
-#include "plan/device/search.h"
-
-#include "base/size.h"
+/* The planner for machines with devices. It fills the devices first, at a useful context, and the
+ * host's planner fits or streams the rest. The context grows only while that evicts no layer. */
 #include "plan/host/search.h"
+#include "base/size.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -165,8 +165,7 @@ static Evaluation choose_shape(Search *search, uint32_t least) {
         batch /= 2;
     }
     if (!baseline.streams) {
-        const uint32_t most =
-            baseline.complete ? search_ample_context(search->request) : contexts.useful;
+        const uint32_t most = baseline.complete ? contexts.ample : contexts.useful;
         context = longest_context(search, batch, baseline, context, most);
     }
     return place_layers(search, context, batch);
@@ -178,43 +177,29 @@ typedef struct Limits {
 } Limits;
 
 /* Finds the smallest budgets and the longest contexts that would work, for the plan to report. */
-static Limits measure_limits(Search *search) {
+static Limits measure_limits(Search *search, const Plan *on_cpu) {
     const PlanRequest *request = search->request;
-    PlanRequest changed = *request;
-    changed.context = 0;
-    const uint32_t most = (uint32_t)size_max(search_context_limit(&changed), request->context);
-    Limits result = {.largest_context =
-                         longest_context(search, MIN_BATCH, (Evaluation){.streams = true}, 0, most),
-                     .largest_resident_context =
-                         longest_context(search, MIN_BATCH, (Evaluation){0}, 0, most)};
-    changed = *request;
-    changed.budget_bytes = SIZE_HUGE - 1;
-    search->request = &changed;
-    result.resident_bytes =
-        place_layers(search, search_context_targets(request).lean, MIN_BATCH).resident_bytes;
-    result.minimum_bytes =
-        place_layers(search, search_context_targets(request).least, MIN_BATCH).minimum_bytes;
+    const ContextTargets contexts = search_context_targets(request);
+    uint64_t context =
+        longest_context(search, MIN_BATCH, (Evaluation){.streams = true}, 0, contexts.largest);
+    uint64_t resident_context =
+        longest_context(search, MIN_BATCH, (Evaluation){0}, 0, contexts.largest);
+    PlanRequest unlimited = *request;
+    unlimited.budget_bytes = SIZE_HUGE - 1;
+    search->request = &unlimited;
+    uint64_t resident = place_layers(search, contexts.lean, MIN_BATCH).resident_bytes;
+    uint64_t minimum = place_layers(search, contexts.least, MIN_BATCH).minimum_bytes;
     if (!is_forced(search) && search->plan->in_host_bytes > 0) {
-        result.minimum_bytes =
-            size_min(result.minimum_bytes, evaluate(search, 1, false).minimum_bytes);
+        minimum = size_min(minimum, evaluate(search, 1, false).minimum_bytes);
     }
     search->request = request;
-    return result;
-}
-
-static void set_limits(Plan *plan, Limits result, const Plan *on_cpu) {
-    if (on_cpu != NULL) {
-        result.minimum_bytes = size_min(result.minimum_bytes, on_cpu->minimum_bytes);
-        result.resident_bytes = size_min(result.resident_bytes, on_cpu->resident_bytes);
-        result.largest_context =
-            (uint32_t)size_max(result.largest_context, on_cpu->largest_context);
-        result.largest_resident_context =
-            (uint32_t)size_max(result.largest_resident_context, on_cpu->largest_resident_context);
+    if (!search->plan->choice.required) {
+        minimum = size_min(minimum, on_cpu->minimum_bytes);
+        resident = size_min(resident, on_cpu->resident_bytes);
+        context = size_max(context, on_cpu->largest_context);
+        resident_context = size_max(resident_context, on_cpu->largest_resident_context);
     }
-    plan->minimum_bytes = result.minimum_bytes;
-    plan->resident_bytes = result.resident_bytes;
-    plan->largest_context = result.largest_context;
-    plan->largest_resident_context = result.largest_resident_context;
+    return (Limits){minimum, resident, (uint32_t)context, (uint32_t)resident_context};
 }
 
 static void suggest_device_budgets(const DevicePlacement *placement, char *text, size_t capacity) {
@@ -238,9 +223,9 @@ static void suggest_device_budgets(const DevicePlacement *placement, char *text,
  * placement that exceeds the budget stays in the search's plan, to be shown. */
 static void refuse_devices(Search *search, uint32_t context, char *text, size_t capacity) {
     const DevicePlacement *placement = &search->plan->placement;
+    const DeviceChoice *choice = placement->choice;
     const uint32_t all = search->plan->view.layers + 1;
-    const uint32_t layers =
-        is_forced(search) ? (uint32_t)size_min(placement->choice->layers, all) : 1;
+    const uint32_t layers = is_forced(search) ? (uint32_t)size_min(choice->layers, all) : 1;
     char fewer[32] = "";
     set_shape(search, context, MIN_BATCH);
     const uint32_t fitting = most_layers(search, layers, true);
@@ -252,10 +237,9 @@ static void refuse_devices(Search *search, uint32_t context, char *text, size_t 
         suggest_device_budgets(placement, larger, sizeof larger);
     }
     DeviceUse use;
-    uint32_t index = 0;
-    for (placement_use(placement, 0, &use);
-         use.total <= placement->choice->devices[index].budget_bytes &&
-         index + 1 < placement->choice->count;) {
+    uint32_t index = 0; /* ends at the first device that is over its budget, or else the last */
+    placement_use(placement, 0, &use);
+    while (use.total <= choice->devices[index].budget_bytes && index + 1 < choice->count) {
         placement_use(placement, ++index, &use);
     }
     const ChosenDevice *device = &placement->choice->devices[index];
@@ -284,7 +268,7 @@ static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **pl
     const bool required = search->plan->choice.required;
     const uint32_t least = search_context_targets(search->request).least;
     const uint32_t useful = search_context_targets(search->request).useful;
-    const Limits limits = measure_limits(search);
+    const Limits limits = measure_limits(search, on_cpu);
     const Evaluation best = choose_shape(
         search, !required && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
     const DevicePlacement *placement = &search->plan->placement;
@@ -314,7 +298,10 @@ static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **pl
     }
     (*plan)->fits &= refusal[0] == '\0';
     memcpy((*plan)->refusal, refusal, sizeof refusal);
-    set_limits(*plan, limits, required ? NULL : on_cpu);
+    (*plan)->minimum_bytes = limits.minimum_bytes;
+    (*plan)->resident_bytes = limits.resident_bytes;
+    (*plan)->largest_context = limits.largest_context;
+    (*plan)->largest_resident_context = limits.largest_resident_context;
     *reason = no_room_reason(search);
     return SNUG_OK;
 }
@@ -323,7 +310,7 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
                                    const DeviceChoice *choice, Plan **plan, snug_error *error) {
     TRY(plan_make(ledger, request, plan, error));
     if (choice == NULL || choice->count == 0 ||
-        request->prompt_tokens > search_context_limit(request)) {
+        request->prompt_tokens > search_context_targets(request).limit) {
         return SNUG_OK;
     }
     Search search = {ledger, request, device_plan_create(ledger, request->graph, choice), false};

@@ -17,9 +17,8 @@ typedef struct LayerOps {
 
 typedef struct DeviceView {
     const Graph *graph;
-    LayerOps
-        /* Each layer's ops, then the output matrix's. Earlier ops stay on the CPU. */
-        *layer_ops;
+    /* Each layer's ops, then the output matrix's. Earlier ops stay on the CPU. */
+    LayerOps *layer_ops;
     uint32_t layers;
     bool has_output; /* false for a rank's share that ends before the output matrix */
     Lifetime *lifetimes;

@@ -16,21 +16,6 @@ static void range_widen(FileRange *range, const FileRange *other) {
     range->bytes = end - range->offset;
 }
 
-/* Finds the range that covers one matrix of every expert. Fails if they span several files. */
-static bool find_hull(const GraphExpert *experts, uint32_t count, size_t matrix, FileRange *hull) {
-    for (uint32_t i = 0; i < count; i++) {
-        const FileRange own = plain_file_range(&experts[i].matrices[matrix]);
-        if (i == 0) {
-            *hull = own;
-        }
-        if (own.file != hull->file) {
-            return false;
-        }
-        range_widen(hull, &own);
-    }
-    return true;
-}
-
 /* Finds a few ranges that cover a layer, and returns their number or 0. A mapping for each matrix
  * would exceed the kernel's limit on the number of mappings. */
 static uint32_t find_ranges(const GraphExpert *experts, uint32_t count, FileRange *ranges) {
@@ -39,9 +24,13 @@ static uint32_t find_ranges(const GraphExpert *experts, uint32_t count, FileRang
     for (size_t matrix = 0; matrix < EXPERT_MATRICES; matrix++) {
         const Weight *weight = &experts->matrices[matrix];
         own_bytes = size_add(own_bytes, size_mul(weight->rows * weight->format.bytes, count));
-        FileRange hull = {0};
-        if (!find_hull(experts, count, matrix, &hull)) {
-            return 0;
+        FileRange hull = plain_file_range(weight); /* covers this matrix of every expert */
+        for (uint32_t i = 1; i < count; i++) {
+            const FileRange own = plain_file_range(&experts[i].matrices[matrix]);
+            if (own.file != hull.file) {
+                return 0;
+            }
+            range_widen(&hull, &own);
         }
         FileRange *last = &ranges[size_sub(found, 1)];
         if (found > 0 && hull.file == last->file && hull.offset < range_end(last) &&
@@ -110,26 +99,6 @@ Ring transit_choose(const ExpertSizes *sizes, uint64_t room) {
     return (Ring){(uint32_t)size_min(size_min(ample, fitting), most), sizes->transit_bytes};
 }
 
-Ring transit_for_loading(const ExpertSizes *sizes) {
-    /* Experts that are not repacked are read straight into their slots. */
-    return sizes->owned_bytes == 0     ? (Ring){0}
-           : sizes->loading_bytes == 0 ? (Ring){RING_MAX_SLOTS, 0}
-                                       : (Ring){2, sizes->loading_bytes};
-}
-
-void experts_keep_all(Plan *plan) {
-    const Graph *graph = plan->request.graph;
-    SlotPlan *experts = &plan->experts;
-    for (uint32_t i = 0; i < graph->op_count; i++) {
-        if (op_experts(&graph->ops[i]) != NULL) {
-            experts->slots[i] = graph->ops[i].experts.count;
-            experts->layers++;
-            experts->count += experts->slots[i];
-        }
-    }
-    experts->slot_count = experts->count;
-}
-
 uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room) {
     const Graph *graph = plan->request.graph;
     SlotPlan *experts = &plan->experts;
@@ -137,7 +106,7 @@ uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room)
     uint64_t passed = 0;
     for (uint32_t i = 0; i < graph->op_count; i++) {
         const Op *op = &graph->ops[i];
-        if (op_experts(op) == NULL || op->experts.count == 0) {
+        if (op_experts(op) == NULL) {
             continue;
         }
         const uint32_t count = op->experts.count;
@@ -149,7 +118,7 @@ uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room)
             size_round_down(size_sub(size_min(due, room), kept), os_page_bytes());
         const uint32_t slots = (uint32_t)size_min(pages / size.slot_bytes, count);
         kept += mapped_bytes(0, slots * size.slot_bytes);
-        experts->on_demand = true;
+        experts->on_demand = room != SIZE_HUGE;
         experts->slots[i] = slots;
         experts->layers++;
         experts->count += count;

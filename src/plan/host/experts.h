@@ -36,12 +36,9 @@ void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *l
 
 /* The transit slots that keep a disk busy, or as many as `room` holds, but at least one. */
 Ring transit_choose(const ExpertSizes *sizes, uint64_t room);
-/* The transit ring of a plan that keeps all experts resident. */
-Ring transit_for_loading(const ExpertSizes *sizes);
 
-/* Both fill `plan->experts`. The second gives every layer slots for the same share of its experts,
- * within `room` bytes, and returns the bytes that the slots take. */
-void experts_keep_all(Plan *plan);
+/* Fills `plan->experts`, and returns the bytes that the slots take. Every layer gets slots for the
+ * same share of its experts, within `room` bytes. A room of SIZE_HUGE makes all resident. */
 uint64_t experts_keep_share(Plan *plan, const ExpertSizes *sizes, uint64_t room);
 
 #endif

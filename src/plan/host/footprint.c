@@ -25,18 +25,16 @@ static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
 
 static void count_matrix(Sizer *sizer, const Weight *weight, bool by_columns) {
     slot_range_add(&sizer->slots, weight);
-    if (by_columns) {
-        sizer->owned_bytes = size_add(sizer->owned_bytes, owned_matrix_bytes(weight));
+    if (weight->layout == NULL && !by_columns) {
+        sizer->mapped_bytes = size_add(sizer->mapped_bytes, plain_mapped_bytes(weight));
         return;
     }
-    if (weight->layout == NULL) {
-        const FileRange stored = plain_file_range(weight);
-        sizer->mapped_bytes =
-            size_add(sizer->mapped_bytes, mapped_bytes(stored.offset, stored.bytes));
-        return;
-    }
-    const uint64_t bytes = owned_matrix_bytes(weight);
+    /* An owned matrix has whole pages of its own, so that it can be resized alone. */
+    const uint64_t bytes = mapped_bytes(0, size_mul(weight->rows, weight->format.bytes));
     sizer->owned_bytes = size_add(sizer->owned_bytes, bytes);
+    if (by_columns) {
+        return;
+    }
     const uint64_t repacked = size_max(REPACK_BYTES, WEIGHT_ROW_STEP * weight->format.bytes);
     sizer->repack_bytes = size_max(sizer->repack_bytes, size_min(bytes, repacked));
     sizer->vector_bytes += column_order_bytes(weight);
@@ -55,7 +53,15 @@ static void count_experts(Sizer *sizer, const Graph *graph, const ExpertsOp *lay
 
 bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request) {
     const Graph *graph = request->graph;
-    *sizer = (Sizer){0};
+    const uint64_t values = graph->value_count;
+    *sizer = (Sizer){.graph = graph,
+                     .lifetimes = ledger_alloc(ledger, values * sizeof *sizer->lifetimes),
+                     .alive = ledger_alloc(ledger, values * sizeof *sizer->alive),
+                     .offsets = ledger_alloc(ledger, values * sizeof *sizer->offsets)};
+    if (sizer->lifetimes == NULL || sizer->alive == NULL || sizer->offsets == NULL) {
+        return false;
+    }
+    graph_find_lifetimes(graph, sizer->lifetimes);
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_matrix(op) != NO_ID) {
             count_matrix(sizer, &graph->matrices[op_matrix(op)], is_held_by_columns(graph, op));
@@ -72,13 +78,11 @@ bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request) {
             size_add(sizer->vector_bytes, unpacked_vector_bytes(&graph->vectors[i]));
         count_lookup(sizer, &graph->vectors[i].source, WEIGHT_ROW_STEP);
     }
-    if (request->cotenant != NULL) {
-        sizer->cotenant = ledger_alloc(ledger, sizeof *sizer);
-        if (sizer->cotenant == NULL || !sizer_init(sizer->cotenant, ledger, request->cotenant)) {
-            return false;
-        }
+    if (request->cotenant == NULL) {
+        return true;
     }
-    return activation_placer_init(&sizer->placer, ledger, graph);
+    sizer->cotenant = ledger_alloc(ledger, sizeof *sizer);
+    return sizer->cotenant != NULL && sizer_init(sizer->cotenant, ledger, request->cotenant);
 }
 
 void sizer_release(Sizer *sizer) {
@@ -86,12 +90,47 @@ void sizer_release(Sizer *sizer) {
         sizer_release(sizer->cotenant);
         ledger_free(sizer->cotenant);
     }
-    activation_placer_release(&sizer->placer);
+    ledger_free(sizer->lifetimes);
+    ledger_free(sizer->alive);
+    ledger_free(sizer->offsets);
+}
+
+Footprint footprint_start(const Sizer *sizer, Residency residency) {
+    const ExpertSizes *experts = &sizer->experts;
+    const NeuronSizes *neurons = &sizer->neurons;
+    Footprint footprint = {.regions[REGION_VECTORS] = sizer->vector_bytes};
+    uint64_t *regions = footprint.regions;
+    if (residency == RESIDENCY_STREAMED) {
+        footprint.ring = ring_choose(sizer->slots, 0);
+        footprint.transit = transit_choose(experts, 0);
+        regions[REGION_STAGING] = size_max(sizer->lookup_bytes, sizer->repack_bytes);
+        regions[REGION_NEURON_READS] = neurons->least_read_bytes;
+        return footprint;
+    }
+    footprint.mapped_bytes = sizer->mapped_bytes;
+    regions[REGION_OWNED] = sizer->owned_bytes;
+    regions[REGION_STAGING] = sizer->lookup_bytes;
+    if (residency == RESIDENCY_CACHED) {
+        footprint.transit = transit_choose(experts, SIZE_HUGE);
+        regions[REGION_NEURON_READS] = neurons->best_read_bytes;
+        return footprint;
+    }
+    footprint.mapped_bytes =
+        size_add(sizer->mapped_bytes, size_add(experts->mapped_bytes, neurons->mapped_bytes));
+    if (experts->owned_bytes > 0) {
+        /* Experts that are not repacked are read straight into their slots, and need no buffer. */
+        const uint64_t bytes = experts->loading_bytes;
+        footprint.transit = (Ring){bytes > 0 ? 2 : RING_MAX_SLOTS, bytes};
+    }
+    regions[REGION_EXPERTS] = experts->owned_bytes;
+    regions[REGION_NEURONS] = neurons->owned_bytes;
+    regions[REGION_NEURON_READS] = neurons->owned_bytes > 0 ? neurons->best_read_bytes : 0;
+    return footprint;
 }
 
 static void size_working_regions(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                                  uint64_t regions[REGION_COUNT]) {
-    const Graph *graph = sizer->placer.graph;
+    const Graph *graph = sizer->graph;
     const uint32_t output_rows = (uint32_t)size_min(request->output_rows, shape.batch);
     CpuScratchSize largest = {0};
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
@@ -105,7 +144,7 @@ static void size_working_regions(const Sizer *sizer, const PlanRequest *request,
     regions[REGION_SHARED_SCRATCH] = largest.shared_bytes;
     regions[REGION_THREAD_SCRATCH] =
         size_mul(size_round_up(largest.thread_bytes, 128), request->threads);
-    regions[REGION_ACTIVATIONS] = activations_place(&sizer->placer, shape.batch, output_rows);
+    regions[REGION_ACTIVATIONS] = activations_place(sizer, shape.batch, output_rows);
 }
 
 uint64_t footprint_stack_bytes(uint32_t threads) {
@@ -115,7 +154,8 @@ uint64_t footprint_stack_bytes(uint32_t threads) {
 static void add_cotenant(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                          Footprint *footprint) {
     const PlanRequest cotenant = plan_cotenant_request(request, shape.context, shape.batch);
-    const Footprint other = footprint_resident(sizer->cotenant, &cotenant, shape);
+    const Footprint other = footprint_complete(sizer->cotenant, &cotenant, shape,
+                                               footprint_start(sizer->cotenant, RESIDENCY_FULL));
     MemoryUse *use = &footprint->use;
     footprint->mapped_bytes = size_add(footprint->mapped_bytes, other.mapped_bytes);
     use->weights = size_add(use->weights, other.use.weights);
@@ -132,21 +172,14 @@ static uint64_t sum_of(const MemoryUse *use) {
                     size_add(size_add(use->cache, use->scratch), use->overhead));
 }
 
-/* Sizes the regions that every kind of residency has, and counts the runtime's tables. */
-static Footprint size_common(const Sizer *sizer, const PlanRequest *request, PlanShape shape) {
-    const Graph *graph = sizer->placer.graph;
-    Footprint footprint = {
-        .regions = {
-            [REGION_VECTORS] = sizer->vector_bytes, [REGION_STAGING] = sizer->lookup_bytes}};
-    size_working_regions(sizer, request, shape, footprint.regions);
-    const uint64_t entries =
-        (uint64_t)graph->op_count + graph->matrix_count + graph->vector_count +
-        graph->expert_count +
-        (uint64_t)(sizer->experts.layers + sizer->neurons.layers) * CACHED_LAYER_ENTRIES +
-        request->sequences;
-    footprint.use.overhead = RUNTIME_STRUCT_BYTES + entries * TABLE_ENTRY_BYTES +
-                             state_table_bytes(request, shape.context);
-    return footprint;
+/* The runtime's structs and tables, apart from those of the frequency policy. */
+static uint64_t table_bytes(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
+    const Graph *graph = sizer->graph;
+    const uint64_t cached_layers = sizer->experts.layers + sizer->neurons.layers;
+    const uint64_t entries = cached_layers * CACHED_LAYER_ENTRIES + graph->op_count +
+                             graph->matrix_count + graph->vector_count + graph->expert_count +
+                             request->sequences;
+    return RUNTIME_STRUCT_BYTES + entries * TABLE_ENTRY_BYTES + state_table_bytes(request, context);
 }
 
 static void add_regions(const Sizer *sizer, Footprint *footprint) {
@@ -174,79 +207,36 @@ static void add_regions(const Sizer *sizer, Footprint *footprint) {
     }
 }
 
-/* Adds what lies outside the runtime to a footprint whose own `use` is complete. */
-static Footprint add_totals(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                            Footprint footprint) {
-    footprint.runtime_bytes = sum_of(&footprint.use);
+/* A plan that streams no matrix still needs a ring to load the matrices that it does not map. */
+static void add_ring(const Sizer *sizer, bool shares_engine, Footprint *footprint) {
+    MemoryUse *use = &footprint->use;
+    uint64_t borrowed = 0;
+    if (footprint->ring.slots == 0 && sizer->owned_bytes > 0) {
+        /* The loading ring is freed before the KV cache and the scratch are made, so it borrows
+         * their room, unless a shared engine may load the weights again while those exist. */
+        borrowed = shares_engine ? 0 : size_add(use->cache, use->scratch);
+        const uint64_t room = shares_engine ? sizer->owned_bytes / LOADING_RING_DIVISOR : borrowed;
+        footprint->ring = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));
+    }
+    use->stream_buffer =
+        size_add(use->stream_buffer, size_sub(ring_cost(footprint->ring), borrowed));
+}
+
+Footprint footprint_complete(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
+                             Footprint footprint) {
+    MemoryUse *use = &footprint.use;
+    use->overhead = table_bytes(sizer, request, shape.context);
+    size_working_regions(sizer, request, shape, footprint.regions);
+    add_regions(sizer, &footprint);
+    add_ring(sizer, request->shares_engine, &footprint);
+    footprint.runtime_bytes = sum_of(use);
     if (sizer->cotenant != NULL) {
         add_cotenant(sizer, request, shape, &footprint);
     }
-    const uint64_t stacks = footprint_stack_bytes(request->threads);
-    const uint64_t outside = size_add(size_add(request->held_bytes, stacks),
-                                      size_mul(request->token_bytes, shape.context));
-    footprint.use.overhead = size_add(footprint.use.overhead, outside);
-    footprint.use.overhead += size_sub(request->earlier_peak, sum_of(&footprint.use));
-    footprint.peak_bytes = sum_of(&footprint.use);
+    const uint64_t held = size_add(request->held_bytes, footprint_stack_bytes(request->threads));
+    const uint64_t outside = size_add(held, size_mul(request->token_bytes, shape.context));
+    use->overhead = size_add(use->overhead, outside);
+    use->overhead += size_sub(request->earlier_peak, sum_of(use));
+    footprint.peak_bytes = sum_of(use);
     return footprint;
-}
-
-/* Completes a footprint in which all dense matrices are resident. */
-static Footprint add_resident_matrices(const Sizer *sizer, const PlanRequest *request,
-                                       PlanShape shape, Footprint footprint) {
-    footprint.regions[REGION_OWNED] = sizer->owned_bytes;
-    footprint.mapped_bytes = size_add(footprint.mapped_bytes, sizer->mapped_bytes);
-    add_regions(sizer, &footprint);
-    MemoryUse *use = &footprint.use;
-    if (sizer->owned_bytes > 0) {
-        /* The loading ring is freed before the KV cache and the scratch are made, so it borrows
-         * their room, unless a shared engine may load the weights again while those exist. */
-        const uint64_t borrowed = request->shares_engine ? 0 : size_add(use->cache, use->scratch);
-        const uint64_t room =
-            request->shares_engine ? sizer->owned_bytes / LOADING_RING_DIVISOR : borrowed;
-        footprint.ring = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));
-        use->stream_buffer =
-            size_add(use->stream_buffer, size_sub(ring_cost(footprint.ring), borrowed));
-    }
-    return add_totals(sizer, request, shape, footprint);
-}
-
-Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, PlanShape shape) {
-    const NeuronSizes *neurons = &sizer->neurons;
-    Footprint footprint = size_common(sizer, request, shape);
-    footprint.mapped_bytes = size_add(sizer->experts.mapped_bytes, neurons->mapped_bytes);
-    footprint.transit = transit_for_loading(&sizer->experts);
-    footprint.regions[REGION_EXPERTS] = sizer->experts.owned_bytes;
-    footprint.regions[REGION_NEURONS] = neurons->owned_bytes;
-    footprint.regions[REGION_NEURON_READS] =
-        neurons->owned_bytes > 0 ? neurons->best_read_bytes : 0;
-    return add_resident_matrices(sizer, request, shape, footprint);
-}
-
-Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                           uint64_t slot_bytes) {
-    Footprint footprint = size_common(sizer, request, shape);
-    footprint.transit = transit_choose(&sizer->experts, SIZE_HUGE);
-    footprint.regions[sizer->neurons.layers > 0 ? REGION_NEURONS : REGION_EXPERTS] = slot_bytes;
-    footprint.regions[REGION_NEURON_READS] = sizer->neurons.best_read_bytes;
-    return add_resident_matrices(sizer, request, shape, footprint);
-}
-
-Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                             StreamingSizes sizes) {
-    Footprint footprint = size_common(sizer, request, shape);
-    footprint.ring = sizes.ring;
-    footprint.transit = sizes.transit;
-    footprint.regions[REGION_STAGING] = size_max(sizer->lookup_bytes, sizer->repack_bytes);
-    footprint.regions[REGION_OWNED] = sizes.owned_bytes;
-    footprint.regions[REGION_NEURONS] = sizes.neuron_bytes;
-    footprint.regions[REGION_NEURON_READS] = sizes.neuron_read_bytes;
-    footprint.use.stream_buffer = ring_cost(sizes.ring);
-    add_regions(sizer, &footprint);
-    return add_totals(sizer, request, shape, footprint);
-}
-
-StreamingSizes streaming_sizes_minimal(const Sizer *sizer) {
-    return (StreamingSizes){.ring = ring_choose(sizer->slots, 0),
-                            .transit = transit_choose(&sizer->experts, 0),
-                            .neuron_read_bytes = sizer->neurons.least_read_bytes};
 }

@@ -2,14 +2,13 @@
 #ifndef SNUG_PLAN_HOST_FOOTPRINT_H
 #define SNUG_PLAN_HOST_FOOTPRINT_H
 
-#include "plan/host/activations.h"
 #include "plan/host/experts.h"
 #include "plan/host/neurons.h"
 #include "plan/host/rows.h"
 
 /* The sizes of one model that depend on neither the context nor the batch. */
 typedef struct Sizer {
-    ActivationPlacer placer;
+    const Graph *graph;
     uint64_t mapped_bytes, owned_bytes; /* the dense matrices, when all are resident */
     uint64_t vector_bytes;
     uint64_t lookup_bytes, repack_bytes; /* REGION_STAGING for reading, and for streaming */
@@ -17,6 +16,10 @@ typedef struct Sizer {
     ExpertSizes experts;
     NeuronSizes neurons;
     struct Sizer *cotenant; /* for the request's cotenant, or NULL */
+    Lifetime *lifetimes;
+    /* activations_place works in these two, which have an entry for each value. */
+    ValueId *alive;    /* the values that are alive at the current op, by rising offset */
+    uint64_t *offsets; /* each value's place in the activation arena */
 } Sizer;
 
 /* The part of a plan that stays fixed when its residency changes. Both are in tokens. */
@@ -28,24 +31,22 @@ typedef struct PlanShape {
 bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request);
 void sizer_release(Sizer *sizer);
 
-/* The footprint with all weights resident. */
-Footprint footprint_resident(const Sizer *sizer, const PlanRequest *request, PlanShape shape);
-/* The footprint with resident matrices, and with experts or neurons read on demand and cached in
- * `slot_bytes` of slots. */
-Footprint footprint_cached(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                           uint64_t slot_bytes);
+/* Fills `sizer->offsets`, and returns the size of the activation arena. */
+uint64_t activations_place(const Sizer *sizer, uint32_t batch, uint32_t output_rows);
 
-/* How a plan that streams matrices spends the memory for weights. It caches no expert. */
-typedef struct StreamingSizes {
-    Ring ring, transit;
-    uint64_t owned_bytes;                     /* the pinned rows */
-    uint64_t neuron_bytes, neuron_read_bytes; /* REGION_NEURONS and REGION_NEURON_READS */
-} StreamingSizes;
+typedef enum Residency {
+    RESIDENCY_FULL,     /* all weights are resident */
+    RESIDENCY_CACHED,   /* matrices are resident, and experts or neurons are read on demand */
+    RESIDENCY_STREAMED, /* matrices are partly streamed too, and no expert is cached */
+    RESIDENCY_ANY       /* in a search: whichever of the three takes the least memory */
+} Residency;
 
-Footprint footprint_streamed(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                             StreamingSizes sizes);
-/* The smallest read buffers, with no resident weights. */
-StreamingSizes streaming_sizes_minimal(const Sizer *sizer);
+/* Starts a footprint with the rings, mappings and regions that weights need at least under this
+ * residency. The caller may enlarge those before it completes the footprint. */
+Footprint footprint_start(const Sizer *sizer, Residency residency);
+/* Adds the KV cache, the scratch, the cotenant and all overhead, and sums the bytes. */
+Footprint footprint_complete(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
+                             Footprint footprint);
 
 /* The stacks of the engine's compute and reader threads, which no ledger is charged for. */
 uint64_t footprint_stack_bytes(uint32_t threads);

@@ -1,7 +1,6 @@
 #include "plan/host/neurons.h"
 
 #include "os/file.h"
-#include "plan/host/rows.h"
 #include "plan/sizes.h"
 
 /* A small read keeps a disk busy for as long as this many bytes of a large one. */
@@ -72,12 +71,9 @@ void neuron_sizes_add(NeuronSizes *sizes, const Graph *graph, const Op *op) {
     const GraphNeurons *layer = op_neurons(graph, op);
     const uint64_t slot = neuron_slot_bytes(layer);
     const uint64_t slots = slot * host_count(graph, op);
-    for (const Weight *weight = layer->matrices; weight < layer->matrices + NEURON_MATRICES;
-         weight++) {
-        if (weight->rows > 0 && op->neurons.on_device == 0) {
-            const FileRange stored = plain_file_range(weight);
-            sizes->mapped_bytes += mapped_bytes(stored.offset, stored.bytes);
-        }
+    for (size_t i = 0; i < NEURON_MATRICES && op->neurons.on_device == 0; i++) {
+        const Weight *weight = &layer->matrices[i];
+        sizes->mapped_bytes += weight->rows > 0 ? plain_mapped_bytes(weight) : 0;
     }
     sizes->owned_bytes += op->neurons.on_device > 0 ? layer_bytes(layer, host_count(graph, op)) : 0;
     sizes->all_slot_bytes += slots;
@@ -144,11 +140,6 @@ static void sum_layers(Plan *plan) {
     }
 }
 
-void neurons_keep_all(Plan *plan) {
-    (void)keep_above(plan, -1);
-    sum_layers(plan);
-}
-
 uint64_t neurons_keep_hottest(Plan *plan, uint64_t room) {
     double too_low = 0;
     double fitting = 1;
@@ -165,7 +156,7 @@ uint64_t neurons_keep_hottest(Plan *plan, uint64_t room) {
             added |= op_neurons(graph, &graph->ops[i]) != NULL && add_block(plan, i, &left);
         }
     }
-    plan->neurons.on_demand = true;
     sum_layers(plan);
+    plan->neurons.on_demand = plan->neurons.layers > 0 && room != SIZE_HUGE;
     return room - left;
 }

@@ -29,9 +29,8 @@ uint32_t neurons_hotter_than(const GraphNeurons *layer, double rate);
 /* How many of the neurons from `rank` on a token wants, on average. */
 double neurons_expected_from(const GraphNeurons *layer, uint32_t rank);
 
-/* Both fill `plan->neurons`. The second gives slots to the hottest neurons of all layers, for up to
- * `room` bytes, and returns the bytes that the slots take. */
-void neurons_keep_all(Plan *plan);
+/* Fills `plan->neurons`, and returns the bytes that the slots take. The hottest neurons of all
+ * layers get slots, within `room` bytes. A room of SIZE_HUGE makes all resident. */
 uint64_t neurons_keep_hottest(Plan *plan, uint64_t room);
 
 #endif

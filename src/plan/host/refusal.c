@@ -1,7 +1,7 @@
-#include "plan/host/refusal.h"
-
+/* Says why a request does not fit, and which flags would. Each is checked by planning again. */
 #include "base/size.h"
 #include "plan/host/search.h"
+#include "plan/host/state.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -19,17 +19,8 @@ typedef struct Advice {
     uint32_t count;
 } Advice;
 
-bool cache_type_works(const Graph *graph, WeightType type) {
-    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
-        const AttentionOp *attention = op_attention(op);
-        if (attention != NULL && attention->head_size % type_find(type)->block_values != 0) {
-            return false;
-        }
-    }
-    return true;
-}
-
-static PRINTF_LIKE(2) void append(Plan *refused, const char *format, ...) {
+static PRINTF_LIKE(2) void append(const Advice *advice, const char *format, ...) {
+    Plan *refused = advice->refused;
     const size_t used = strlen(refused->refusal);
     va_list arguments;
     va_start(arguments, format);
@@ -37,15 +28,24 @@ static PRINTF_LIKE(2) void append(Plan *refused, const char *format, ...) {
     va_end(arguments);
 }
 
-/* Returns whether the `changed` request fits, and if so starts a suggestion for the caller to end.
- */
+/* A plan in a shared engine cannot have a budget of its own, so there the engine must change. */
+static void append_budget(const Advice *advice, uint64_t bytes, bool follows_flags) {
+    if (advice->refused->request.shares_engine) {
+        append(advice, "%san engine with a budget of %" PRIu64 " MiB", follows_flags ? " in " : "",
+               bytes / MIB);
+    } else {
+        append(advice, "%s--mem %" PRIu64 "M", follows_flags ? " " : "", bytes / MIB);
+    }
+}
+
+/* Returns whether the `changed` request fits. If so, starts a suggestion for the caller to end. */
 static bool begin_suggestion(Advice *advice, const PlanRequest *changed) {
-    if (changed->prompt_tokens > search_context_limit(changed) ||
+    if (changed->prompt_tokens > search_context_targets(changed).limit ||
         search_minimum_bytes(advice->sizer, changed) >
             size_min(changed->budget_bytes, advice->most_bytes)) {
         return false;
     }
-    append(advice->refused, "%s", advice->count++ == 0 ? ". This would work: " : "; or ");
+    append(advice, "%s", advice->count++ == 0 ? ". This would work: " : "; or ");
     return true;
 }
 
@@ -53,25 +53,23 @@ static void suggest_budget(Advice *advice, uint64_t bytes, const char *note) {
     PlanRequest changed = advice->refused->request;
     changed.budget_bytes = size_round_up(bytes, MIB);
     if (changed.budget_bytes <= advice->most_bytes && begin_suggestion(advice, &changed)) {
-        append(advice->refused, "--mem %" PRIu64 "M%s", changed.budget_bytes / MIB, note);
+        append_budget(advice, changed.budget_bytes, false);
+        append(advice, "%s", note);
     }
 }
 
 static void suggest_cache_type(Advice *advice) {
-    static const struct {
-        WeightType type;
-        const char *name;
-    } types[] = {{TYPE_Q8_0, "q8_0"}, {TYPE_Q4_0, "q4_0"}};
+    static const WeightType types[] = {TYPE_Q8_0, TYPE_Q4_0};
+    static const char *const names[] = {"q8_0", "q4_0"};
     PlanRequest changed = advice->refused->request;
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        changed.cache = (CacheTypes){types[i].type, types[i].type};
+        changed.cache = (CacheTypes){types[i], types[i]};
         bool possible = true;
         for (const PlanRequest *tenant = &changed; tenant != NULL; tenant = tenant->cotenant) {
-            possible &= cache_type_works(tenant->graph, types[i].type);
+            possible &= state_type_works(tenant->graph, types[i]);
         }
         if (possible && begin_suggestion(advice, &changed)) {
-            append(advice->refused, "-ctk %s -ctv %s (changes answers slightly)", types[i].name,
-                   types[i].name);
+            append(advice, "-ctk %s -ctv %s (changes answers slightly)", names[i], names[i]);
             return;
         }
     }
@@ -80,15 +78,15 @@ static void suggest_cache_type(Advice *advice) {
 static void suggest_contexts(Advice *advice) {
     PlanRequest changed = advice->refused->request;
     changed.budget_bytes = size_min(changed.budget_bytes, advice->most_bytes);
-    const uint32_t resident = search_largest_context(advice->sizer, &changed, false);
-    const uint32_t streaming = search_largest_context(advice->sizer, &changed, true);
+    const uint32_t resident = search_largest_context(advice->sizer, &changed, RESIDENCY_FULL);
+    const uint32_t streaming = search_largest_context(advice->sizer, &changed, RESIDENCY_ANY);
     changed.context = resident;
     if (resident != 0 && begin_suggestion(advice, &changed)) {
-        append(advice->refused, "-c %u", resident);
+        append(advice, "-c %u", resident);
     }
     changed.context = streaming;
     if (streaming > resident && begin_suggestion(advice, &changed)) {
-        append(advice->refused, "-c %u (streams weights from disk)", streaming);
+        append(advice, "-c %u (streams weights from disk)", streaming);
     }
 }
 
@@ -97,30 +95,20 @@ static void suggest_less_scratch(Advice *advice) {
     PlanRequest changed = *request;
     changed.batch = MIN_BATCH;
     if (begin_suggestion(advice, &changed)) {
-        append(advice->refused, "-b %u", changed.batch);
+        append(advice, "-b %u", changed.batch);
     }
     changed = *request;
-    while ((changed.threads /= 2) > 0) {
+    /* A shared engine has threads of its own, which its plans cannot change. */
+    while (!request->shares_engine && (changed.threads /= 2) > 0) {
         if (begin_suggestion(advice, &changed)) {
-            append(advice->refused, "-t %u", changed.threads);
+            append(advice, "-t %u", changed.threads);
             break;
         }
     }
 }
 
-/* The context for the prompt and `answer` more tokens, as far as the model can go. */
-static uint32_t context_for(const PlanRequest *request, uint64_t answer) {
-    uint64_t most = PLAN_MAX_CONTEXT;
-    for (const PlanRequest *tenant = request; tenant != NULL; tenant = tenant->cotenant) {
-        if (tenant->graph->context_is_hard_limit) {
-            most = size_min(most, tenant->graph->trained_context);
-        }
-    }
-    return (uint32_t)size_min(request->prompt_tokens + answer, most);
-}
-
 /* Suggests this context, with a smaller batch and a larger budget if it needs them. */
-static bool suggest_context_at_any_cost(Advice *advice, uint32_t context) {
+static void suggest_context_at_any_cost(Advice *advice, uint32_t context) {
     const PlanRequest *request = &advice->refused->request;
     PlanRequest changed = *request;
     changed.context = context;
@@ -130,56 +118,44 @@ static bool suggest_context_at_any_cost(Advice *advice, uint32_t context) {
     const uint64_t needed = size_round_up(search_minimum_bytes(advice->sizer, &changed), MIB);
     changed.budget_bytes = size_max(changed.budget_bytes, needed);
     if (!begin_suggestion(advice, &changed)) {
-        return false;
+        return;
     }
-    append(advice->refused, "-c %u", context);
+    append(advice, "-c %u", context);
     if (changed.batch != request->batch) {
-        append(advice->refused, " -b %u", changed.batch);
+        append(advice, " -b %u", changed.batch);
     }
     if (changed.budget_bytes != request->budget_bytes) {
-        append(advice->refused, " --mem %" PRIu64 "M", needed / MIB);
+        append_budget(advice, needed, true);
     }
     if (context > request->graph->trained_context) {
-        append(advice->refused, " (past the trained context, answers get worse)");
+        append(advice, " (past the trained context, answers get worse)");
     }
-    return true;
 }
 
+/* If nothing else was suggested, tries contexts that leave ever less room for an answer. */
 static void suggest_fitting_the_prompt(Advice *advice) {
     const PlanRequest *request = &advice->refused->request;
-    uint64_t answer = search_answer_tokens(request);
-    while (answer > 0 && !suggest_context_at_any_cost(advice, context_for(request, answer))) {
-        answer /= 2;
-    }
-}
-
-static void refuse_prompt(Advice *advice) {
-    const PlanRequest *request = &advice->refused->request;
-    append(advice->refused, "the prompt has %u tokens, but the %s holds %u. Shorten the prompt",
-           request->prompt_tokens, request->context != 0 ? "context" : "model's trained context",
-           search_context_limit(request));
-    suggest_fitting_the_prompt(advice);
-}
-
-static void state_shortfall(const Advice *advice) {
-    Plan *refused = advice->refused;
-    const PlanRequest *request = &refused->request;
-    append(
-        refused,
-        "the model needs at least %s with a context of %u tokens (%s of it for the cache), but the "
-        "budget is %s, which is %s short",
-        size_format(refused->minimum_bytes).text, refused->context,
-        size_format(refused->memory.use.cache).text, size_format(request->budget_bytes).text,
-        size_format(refused->minimum_bytes - request->budget_bytes).text);
-    if (request->machine_bound_by != NULL && refused->minimum_bytes > advice->most_bytes) {
-        append(refused, ". This process can have %s, bound by %s",
-               size_format(request->machine_bytes).text, request->machine_bound_by);
+    const uint32_t most = search_context_targets(request).hard;
+    for (uint64_t answer = search_answer_tokens(request); answer > 0 && advice->count == 0;
+         answer /= 2) {
+        suggest_context_at_any_cost(advice,
+                                    (uint32_t)size_min(request->prompt_tokens + answer, most));
     }
 }
 
 static void refuse_memory(Advice *advice) {
     const Plan *refused = advice->refused;
-    state_shortfall(advice);
+    const PlanRequest *request = &refused->request;
+    append(advice,
+           "the model needs at least %s with a context of %u tokens (%s of it for the cache), but "
+           "the budget is %s, which is %s short",
+           size_format(refused->minimum_bytes).text, refused->context,
+           size_format(refused->memory.use.cache).text, size_format(request->budget_bytes).text,
+           size_format(refused->minimum_bytes - request->budget_bytes).text);
+    if (request->machine_bound_by != NULL && refused->minimum_bytes > advice->most_bytes) {
+        append(advice, ". This process can have %s, bound by %s",
+               size_format(request->machine_bytes).text, request->machine_bound_by);
+    }
     const bool streams = refused->streamed_bytes_per_token > 0;
     if (!streams || size_round_up(refused->minimum_bytes, MIB) < refused->resident_bytes) {
         suggest_budget(advice, refused->minimum_bytes,
@@ -191,12 +167,9 @@ static void refuse_memory(Advice *advice) {
     suggest_contexts(advice);
     suggest_less_scratch(advice);
     suggest_cache_type(advice);
+    suggest_fitting_the_prompt(advice);
     if (advice->count == 0) {
-        suggest_fitting_the_prompt(advice);
-    }
-    if (advice->count == 0) {
-        append(advice->refused,
-               ". Give it more memory, or use a shorter prompt or a smaller model");
+        append(advice, ". Give it more memory, or use a shorter prompt or a smaller model");
     }
 }
 
@@ -207,8 +180,12 @@ void refusal_write(const Sizer *sizer, Plan *refused) {
         const uint64_t drift = size_max(request->machine_bytes / DRIFT_DIVISOR, LEAST_DRIFT_BYTES);
         advice.most_bytes = size_sub(request->machine_bytes, drift);
     }
-    if (request->prompt_tokens > search_context_limit(request)) {
-        refuse_prompt(&advice);
+    const uint32_t limit = search_context_targets(request).limit;
+    if (request->prompt_tokens > limit) {
+        append(&advice, "the prompt has %u tokens, but the %s holds %u. Shorten the prompt",
+               request->prompt_tokens,
+               request->context != 0 ? "context" : "model's trained context", limit);
+        suggest_fitting_the_prompt(&advice);
     } else {
         refuse_memory(&advice);
     }

@@ -7,13 +7,6 @@
 #include "plan/host/footprint.h"
 
 #define MIN_BATCH 32
-#define BEST_BATCH 512
-
-typedef enum Residency {
-    RESIDENCY_FULL,    /* all weights are resident */
-    RESIDENCY_CACHED,  /* matrices are resident, and experts or neurons are read on demand */
-    RESIDENCY_STREAMED /* matrices are partly streamed too */
-} Residency;
 
 typedef struct PlanChoice {
     bool fits; /* if false, this is the choice that takes the least memory */
@@ -27,8 +20,9 @@ PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request);
 uint64_t search_minimum_bytes(const Sizer *sizer, const PlanRequest *request);
 uint64_t search_resident_bytes(const Sizer *sizer, const PlanRequest *request);
 
-/* The largest -c that fits the budget, up to the trained context; 0 if none does. */
-uint32_t search_largest_context(const Sizer *sizer, const PlanRequest *request, bool may_stream);
+/* The largest -c that fits the budget under `residency`, or 0 if none does. */
+uint32_t search_largest_context(const Sizer *sizer, const PlanRequest *request,
+                                Residency residency);
 
 /* The largest batch that is worth its memory. */
 uint32_t search_best_batch(const Graph *graph);
@@ -36,9 +30,13 @@ uint32_t search_best_batch(const Graph *graph);
 /* The tokens that a context should leave free after the prompt. */
 uint32_t search_answer_tokens(const PlanRequest *request);
 
-/* The contexts that the planner aims for: with resident weights, when streaming, and at worst. */
+/* The contexts that matter to a request. If it names a context, all but the last two equal that. */
 typedef struct ContextTargets {
-    uint32_t useful, lean, least;
+    uint32_t least, lean, useful; /* the aims at worst, when streaming, and with resident weights */
+    uint32_t ample;               /* the aim when memory is ample */
+    uint32_t limit;               /* the longest prompt that is allowed */
+    uint32_t largest;             /* the most that a plan reports as its largest context */
+    uint32_t hard; /* the most that the models can run, even past their trained contexts */
 } ContextTargets;
 
 ContextTargets search_context_targets(const PlanRequest *request);
@@ -46,9 +44,7 @@ ContextTargets search_context_targets(const PlanRequest *request);
 /* The request's own batch overrides `batch`. A batch holds at least a token of each sequence. */
 PlanShape plan_shape(const PlanRequest *request, uint32_t context, uint32_t batch);
 
-/* The longest prompt that the request allows. */
-uint32_t search_context_limit(const PlanRequest *request);
-/* The context that the planner picks when memory is ample. */
-uint32_t search_ample_context(const PlanRequest *request);
+/* Writes `refused->refusal`: why its request does not fit, and which flags would. */
+void refusal_write(const Sizer *sizer, Plan *refused);
 
 #endif

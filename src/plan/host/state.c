@@ -54,6 +54,16 @@ uint64_t state_table_bytes(const PlanRequest *request, uint32_t context) {
            ledger_cost(state_sequence_bytes(request->sequences, context));
 }
 
+bool state_type_works(const Graph *graph, WeightType type) {
+    for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
+        const AttentionOp *attention = op_attention(op);
+        if (attention != NULL && attention->head_size % type_find(type)->block_values != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool state_is_recurrent(const Graph *graph) {
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_recurrent_floats(op) > 0) {

@@ -18,6 +18,8 @@ typedef struct OpMemory {
 
 OpMemory state_of_op(const Op *op, CacheTypes types, uint32_t context, uint32_t batch);
 bool state_is_recurrent(const Graph *graph);
+/* Whether every attention op can keep its keys or values in this type. */
+bool state_type_works(const Graph *graph, WeightType type);
 
 uint64_t state_pool_pages(const PlanRequest *request, uint32_t context);
 uint32_t state_pool_tokens(const PlanRequest *request, uint32_t context);
