@@ -15,8 +15,7 @@ typedef struct Architecture {
     ModelConfig defaults; /* what transformers assumes for keys that config.json omits */
 
     const ConfigKeys *keys;
-    const char *own_keys; /* keys that this family reads, though others must refuse them */
-    const TensorNames *family_names; /* base names, which `names` overrides; or NULL */
+    const char *own_keys; /* other keys that this family reads, though the rest must refuse them */
     const TensorNames *names;
     bool transposed;          /* the layers' matrices are stored [inputs, outputs] */
     bool grouped_qkv;         /* a fused QKV holds each KV head's queries, key and value together */
@@ -31,18 +30,16 @@ typedef struct Architecture {
         bool windows;        /* llama.cpp applies the sliding window */
         bool factors;        /* the scales of embeddings, residuals, scores and logits have keys */
         bool predictors;     /* PowerInfer's files can hold this architecture */
-        const TensorNames *names; /* names that override gguf_names, or NULL */
+        const TensorNames *names; /* NULL for gguf_names */
     } gguf;
 
     /* Reads the architecture's own settings, after config_read. May be NULL. */
     void (*read)(SettingsReader *reader, ModelConfig *config);
     /* Emits the ops, down to the logits. */
     void (*build)(struct Builder *builder);
-    /* Returns why llama.cpp would run this model wrongly, or NULL. May be NULL. */
-    const char *(*llama_cpp_caveat)(const ModelConfig *config);
 } Architecture;
 
-/* Most later architectures reuse these parts of Llama. */
+/* Most other architectures reuse these parts of Llama. */
 extern const ConfigKeys llama_keys, mixtral_keys;
 extern const TensorNames llama_names;
 void llama_build(struct Builder *builder);
@@ -53,7 +50,6 @@ void llama_build(struct Builder *builder);
     .epsilon = "rms_norm_eps"
 #define EXPERT_KEYS                                                                                \
     .experts = "num_local_experts num_experts", .experts_used = "num_experts_per_tok"
-#define OWN_EXPERT_KEYS "num_local_experts num_experts"
 
 /* Falcon was derived from BLOOM. */
 extern const TensorNames bloom_names;

@@ -18,11 +18,10 @@ static const char *const ignorable_endings[] = {
 
 /* A module is stored as a bare tensor, as parts such as ".weight", or as MXFP4's "_blocks". */
 static bool is_stored(const Builder *builder, NameChoice choice) {
-    return checkpoint_has_prefix(builder->checkpoint,
-                                 names_spell(&builder->names, choice, ".").text) ||
-           checkpoint_find(builder->checkpoint, names_spell(&builder->names, choice, "").text) ||
-           checkpoint_find(builder->checkpoint,
-                           names_spell(&builder->names, choice, "_blocks").text);
+    const Checkpoint *checkpoint = builder->checkpoint;
+    return checkpoint_has_prefix(checkpoint, names_spell(&builder->names, choice, ".").text) ||
+           checkpoint_find(checkpoint, names_spell(&builder->names, choice, "").text) ||
+           checkpoint_find(checkpoint, names_spell(&builder->names, choice, "_blocks").text);
 }
 
 NameChoice binding_choose(const Builder *builder, WeightRole role) {
@@ -39,7 +38,7 @@ static TensorName spell(const Builder *builder, WeightRole role, const char *suf
     return names_spell(&builder->names, binding_choose(builder, role), suffix);
 }
 
-static const Tensor *find(const Builder *builder, WeightRole role, const char *suffix) {
+const Tensor *binding_find(const Builder *builder, WeightRole role, const char *suffix) {
     return checkpoint_find(builder->checkpoint, spell(builder, role, suffix).text);
 }
 
@@ -85,7 +84,7 @@ static void choose_model_prefix(Builder *builder) {
 }
 
 static void take_gguf_vocabulary(Builder *builder) {
-    const Tensor *table = find(builder, ROLE_TOKEN_TABLE, ".weight");
+    const Tensor *table = binding_find(builder, ROLE_TOKEN_TABLE, ".weight");
     if (!table || table->rank == 0) {
         return;
     }
@@ -99,11 +98,7 @@ static void take_gguf_vocabulary(Builder *builder) {
 }
 
 TensorNames binding_gguf_names(const Architecture *architecture) {
-    TensorNames names = gguf_names;
-    if (architecture->gguf.names) {
-        names_merge(&names, architecture->gguf.names);
-    }
-    return names;
+    return names_resolve(architecture->gguf.names ? architecture->gguf.names : &gguf_names);
 }
 
 void binding_start(Builder *builder) {
@@ -117,11 +112,9 @@ void binding_start(Builder *builder) {
         take_gguf_vocabulary(builder);
         return;
     }
-    builder->names = (TensorNames){.modules[ROLE_HEAD] = "lm_head"};
-    if (builder->architecture->family_names) {
-        names_merge(&builder->names, builder->architecture->family_names);
-    }
-    names_merge(&builder->names, builder->architecture->names);
+    builder->names = names_resolve(builder->architecture->names);
+    const char **head = &builder->names.modules[ROLE_HEAD];
+    *head = *head ? *head : "lm_head";
     choose_model_prefix(builder);
 }
 
@@ -146,14 +139,8 @@ static Weight view_module(Builder *builder, WeightRole role, WeightRole stored_a
     return binding.source;
 }
 
-static MatrixId bind_module(Builder *builder, WeightRole role, WeightRole stored_as, uint32_t rows,
-                            uint32_t columns, unsigned flags) {
-    const Weight weight = view_module(builder, role, stored_as, rows, columns, flags);
-    return builder_append(builder, &builder->matrices, &weight, sizeof weight);
-}
-
 uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t min, uint32_t max) {
-    const Tensor *found = find(builder, role, ".weight");
+    const Tensor *found = binding_find(builder, role, ".weight");
     const uint64_t rows = found && found->rank == 2 ? found->shape[0] : 0;
     return (uint32_t)size_min(size_max(rows, min), max);
 }
@@ -165,7 +152,9 @@ Weight bind_view(Builder *builder, WeightRole role, uint32_t rows, uint32_t colu
 MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns) {
     const bool transposed = builder->architecture->transposed && !builder_reads_gguf(builder) &&
                             role >= ROLE_FIRST_IN_LAYER;
-    return bind_module(builder, role, role, rows, columns, transposed ? BIND_TRANSPOSED : 0);
+    const Weight weight =
+        view_module(builder, role, role, rows, columns, transposed ? BIND_TRANSPOSED : 0);
+    return builder_append(builder, &builder->matrices, &weight, sizeof weight);
 }
 
 MatrixId bind_table(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns) {
@@ -173,11 +162,13 @@ MatrixId bind_table(Builder *builder, WeightRole role, uint32_t rows, uint32_t c
     const bool kept_as_head = role == ROLE_TOKEN_TABLE && builder->config.tied &&
                               !builder_reads_gguf(builder) && !binding_exists(builder, role) &&
                               binding_exists(builder, ROLE_HEAD);
-    return bind_module(builder, role, kept_as_head ? ROLE_HEAD : role, rows, columns, BIND_PLAIN);
+    const Weight weight =
+        view_module(builder, role, kept_as_head ? ROLE_HEAD : role, rows, columns, BIND_PLAIN);
+    return builder_append(builder, &builder->matrices, &weight, sizeof weight);
 }
 
-static const Weight *matrix_at(const Builder *builder, MatrixId matrix) {
-    return (const Weight *)builder->matrices.data + matrix;
+static Weight *matrix_at(const Builder *builder, MatrixId matrix) {
+    return (Weight *)builder->matrices.data + matrix;
 }
 
 /* torch.save writes a tied head as a second name for the table's storage. */
@@ -189,28 +180,25 @@ static bool same_storage(const Tensor *one, const Tensor *other) {
 }
 
 static bool head_is_token_table(const Builder *builder) {
+    const Tensor *head = binding_find(builder, ROLE_HEAD, ".weight");
     return builder->token_table != NO_ID &&
-           same_storage(find(builder, ROLE_HEAD, ".weight"),
-                        matrix_at(builder, builder->token_table)->parts[0]);
+           same_storage(head, matrix_at(builder, builder->token_table)->parts[0]);
 }
 
-static MatrixId bind_head_or_table(Builder *builder, uint32_t columns) {
-    if (binding_exists(builder, ROLE_HEAD) && !head_is_token_table(builder)) {
-        return bind_matrix(builder, ROLE_HEAD, builder->config.vocabulary, columns);
-    }
-    if (!binding_exists(builder, ROLE_HEAD) && !builder->config.tied) {
+MatrixId bind_head(Builder *builder, uint32_t columns) {
+    const bool stored = binding_exists(builder, ROLE_HEAD);
+    if (!stored && !builder->config.tied) {
         settings_refuse(&builder->settings,
                         "the checkpoint lacks %s, and tie_word_embeddings is not true, so it is "
                         "incomplete or was saved without its head: get the whole model",
                         spell(builder, ROLE_HEAD, ".weight").text);
     }
-    return builder->token_table;
-}
-
-MatrixId bind_head(Builder *builder, uint32_t columns) {
-    const MatrixId head = bind_head_or_table(builder, columns);
+    MatrixId head = builder->token_table;
+    if (stored && !head_is_token_table(builder)) {
+        head = bind_matrix(builder, ROLE_HEAD, builder->config.vocabulary, columns);
+    }
     if (builder_ok(builder)) {
-        ((Weight *)builder->matrices.data)[head].format.float_input = builder->config.head_outliers;
+        matrix_at(builder, head)->format.float_input = builder->config.head_outliers;
     }
     return head;
 }
@@ -248,11 +236,11 @@ VectorId bind_vector(Builder *builder, WeightRole role, uint32_t length) {
 }
 
 VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expected) {
-    const bool stored = find(builder, role, ".bias") != NULL;
+    const bool stored = binding_find(builder, role, ".bias") != NULL;
     if (expected || (stored && builder_reads_gguf(builder))) {
         return bind_rows(builder, BOUND_BIAS, role, role, 1, length, NULL);
     }
-    const bool packed = !find(builder, role, ".weight") && binding_exists(builder, role);
+    const bool packed = !binding_find(builder, role, ".weight") && binding_exists(builder, role);
     return stored && packed ? bind_rows(builder, BOUND_PACKER_BIAS, role, role, 1, length, NULL)
                             : NO_ID;
 }
@@ -265,18 +253,6 @@ VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix) {
     return builder_append(builder, &builder->vectors, &vector, sizeof vector);
 }
 
-/* A GGUF file may also hold towers, their projectors, and Ollama's multi-token prediction
- * layers. */
-static bool is_beside_text_model(const char *name) {
-    static const char *const prefixes[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
-    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
-        if (starts_with(name, prefixes[i])) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static bool may_be_unused(const Builder *builder, const char *name) {
     const size_t length = strlen(name);
     for (size_t i = 0; i < COUNT_OF(ignorable_endings); i++) {
@@ -285,17 +261,20 @@ static bool may_be_unused(const Builder *builder, const char *name) {
             return true;
         }
     }
-    if (builder_reads_gguf(builder)) {
-        return builder->architecture->multimodal && is_beside_text_model(name);
-    }
     /* Tensors outside the model's prefix, such as a reward head, do not affect the logits. */
     return !starts_with(name, builder->names.prefix) &&
            !starts_with(name, spell(builder, ROLE_HEAD, ".").text);
 }
 
 void binding_refuse_unused(Builder *builder) {
+    /* A GGUF file may also hold towers, their projectors, and Ollama's multi-token prediction. */
+    static const char *const other_models[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
+    const bool has_others = builder_reads_gguf(builder) && builder->architecture->multimodal;
+    for (size_t i = 0; has_others && i < COUNT_OF(other_models); i++) {
+        ignore_prefix(builder, other_models[i]);
+    }
     if (builder_ok(builder) && head_is_token_table(builder)) {
-        binding_mark_tensor(builder, find(builder, ROLE_HEAD, ".weight"));
+        binding_mark_tensor(builder, binding_find(builder, ROLE_HEAD, ".weight"));
     }
     for (uint32_t i = 0; i < builder->config.mtp_layers; i++) {
         char prefix[32];

@@ -2,28 +2,6 @@
 
 #include <string.h>
 
-snug_status builder_start(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                          snug_error *error) {
-    const Buffer empty = {.ledger = ledger};
-    *builder = (Builder){.checkpoint = checkpoint,
-                         .graph = ledger_alloc(ledger, sizeof *builder->graph),
-                         .layer = NO_LAYER,
-                         .token_table = NO_ID,
-                         .angles = {NO_ID, NO_ID},
-                         .ops = empty,
-                         .values = empty,
-                         .matrices = empty,
-                         .vectors = empty,
-                         .bindings = empty};
-    if (!builder->graph) {
-        return FAIL_MEMORY(ledger, "the model's description", error);
-    }
-    builder->graph->arena.ledger = ledger;
-    builder->settings = (SettingsReader){
-        .root = checkpoint->settings, .arena = &builder->graph->arena, .error = error};
-    return SNUG_OK;
-}
-
 int32_t builder_append(Builder *builder, Buffer *list, const void *record, size_t bytes) {
     if (builder_ok(builder) && !buffer_append(list, record, bytes)) {
         settings_out_of_memory(&builder->settings);
@@ -47,13 +25,6 @@ Op *builder_writer(const Builder *builder, ValueId x) {
     return builder_ok(builder) && x != NO_ID ? (Op *)builder->ops.data + x : NULL;
 }
 
-void builder_name_output(Builder *builder, ValueId x, GraphOutput name) {
-    Op *writer = builder_writer(builder, x);
-    if (writer) {
-        writer->output = name;
-    }
-}
-
 uint32_t builder_width(const Builder *builder, ValueId x) {
     return x == NO_ID ? 0 : ((const GraphValue *)builder->values.data)[x].width;
 }
@@ -64,10 +35,10 @@ const LayerConfig *builder_next_layer(Builder *builder) {
     return has_next ? builder_layer(builder) : NULL;
 }
 
-static void rename_inputs(Op *steps, uint32_t count, ValueId from, ValueId to) {
-    for (uint32_t i = 0; i < count; i++) {
+static void rename_inputs(Op *ops, uint32_t count, ValueId from, ValueId to) {
+    for (Op *op = ops; op < ops + count; op++) {
         for (int slot = 0; slot < OP_MAX_INPUTS; slot++) {
-            steps[i].in[slot] = steps[i].in[slot] == from ? to : steps[i].in[slot];
+            op->in[slot] = op->in[slot] == from ? to : op->in[slot];
         }
     }
 }

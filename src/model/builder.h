@@ -30,12 +30,13 @@ typedef struct Builder {
     Buffer bindings; /* a Binding for each use of a tensor */
 } Builder;
 
-/* Call builder_release afterwards in any case. It frees `builder->graph` too, unless the caller has
- * taken the graph and set the pointer to NULL. */
-snug_status builder_start(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                          snug_error *error);
+/* As model_describe, but leaves the builder, with its config and its record of the bound tensors,
+ * to the caller. Call builder_release afterwards in any case. */
+snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
+                        PredictionChoice choice, snug_error *error);
 /* Narrows the last ops to the rows whose logits are wanted, and copies the lists into the graph. */
 void builder_finish(Builder *builder);
+/* Frees `builder->graph` too, unless the caller has taken it and set the pointer to NULL. */
 void builder_release(Builder *builder);
 
 static inline bool builder_ok(const Builder *builder) {
@@ -55,8 +56,6 @@ ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, Val
 
 /* Returns the op that writes `x`, or NULL after an error. */
 Op *builder_writer(const Builder *builder, ValueId x);
-/* Makes `x` one of the graph's named outputs. */
-void builder_name_output(Builder *builder, ValueId x, GraphOutput name);
 uint32_t builder_width(const Builder *builder, ValueId x);
 
 /* Steps to the next layer, and returns its settings. Returns NULL after the last or an error. */
@@ -96,6 +95,8 @@ TensorNames binding_gguf_names(const Architecture *architecture);
 bool binding_exists(const Builder *builder, WeightRole role);
 /* Returns the first of a role's spellings that the checkpoint has, or else the first of all. */
 NameChoice binding_choose(const Builder *builder, WeightRole role);
+/* Returns the tensor with that spelling and this suffix, or NULL. */
+const Tensor *binding_find(const Builder *builder, WeightRole role, const char *suffix);
 void binding_record(Builder *builder, const Binding *binding);
 /* These mark tensors as used, so that binding_refuse_unused accepts them. `part` may be NULL. */
 void binding_mark_tensor(const Builder *builder, const Tensor *part);

@@ -25,8 +25,8 @@ typedef struct Exporter {
 
 static void put(Exporter *exporter, GgufKey key, Value item) {
     SettingsReader *reader = exporter->reader;
-    item.key =
-        arena_format(reader->arena, "%s.%s", exporter->architecture->gguf.name, gguf_key_name(key));
+    item.key = arena_format(reader->arena, "%s.%s", exporter->architecture->gguf.name,
+                            gguf_key_names[key]);
     if (!item.key) {
         settings_out_of_memory(reader);
     }
@@ -46,33 +46,13 @@ static Value text_value(const char *key, const char *text) {
         .key = key, .kind = VALUE_STRING, .count = (uint32_t)strlen(text), .string = text};
 }
 
-static void put_nonzero(Exporter *exporter, GgufKey key, double real) {
-    if (real != 0) {
-        put_real(exporter, key, real);
-    }
-}
-
-typedef bool LayerTest(const LayerConfig *layer);
-
-static bool has_window(const LayerConfig *layer) {
-    return layer->window != 0;
-}
-
-static bool is_recurrent(const LayerConfig *layer) {
-    return layer->mixer == MIXER_DELTA_NET;
-}
-
-static bool shares_kv(const LayerConfig *layer) {
-    return layer->shares_kv;
-}
-
 /* Writes a list with `special` for the layers that pass the test, and `usual` for the others. */
 static void put_by_layer(Exporter *exporter, GgufKey key, LayerTest *test, Value usual,
                          Value special) {
     const ModelConfig *config = exporter->config;
     Value *items = settings_alloc(exporter->reader, config->layers * sizeof *items);
     for (uint32_t layer = 0; items && layer < config->layers; layer++) {
-        items[layer] = test(&config->layer[layer]) ? special : usual;
+        items[layer] = test(config, layer) ? special : usual;
     }
     put(exporter, key, (Value){.kind = VALUE_ARRAY, .count = config->layers, .items = items});
 }
@@ -96,11 +76,11 @@ static void put_two_counts(Exporter *exporter, GgufKey key, LayerTest *test, uin
  * than the number of layers. */
 static uint32_t find_period(const ModelConfig *config, LayerTest *test) {
     uint32_t period = 1;
-    while (period <= config->layers && test(&config->layer[period - 1])) {
+    while (period <= config->layers && test(config, period - 1)) {
         period++;
     }
     for (uint32_t layer = 0; layer < config->layers; layer++) {
-        if (test(&config->layer[layer]) != ((layer + 1) % period != 0)) {
+        if (test(config, layer) != ((layer + 1) % period != 0)) {
             return 0;
         }
     }
@@ -110,11 +90,11 @@ static uint32_t find_period(const ModelConfig *config, LayerTest *test) {
 static void put_window(Exporter *exporter) {
     const ModelConfig *config = exporter->config;
     const Architecture *architecture = exporter->architecture;
-    const uint32_t period = find_period(config, has_window);
+    const uint32_t period = find_period(config, config_has_window);
     if (architecture->gguf.windows) {
         put_count(exporter, KEY_WINDOW, config->window);
         if (architecture->keys->listed_sizes || period == 0) {
-            put_flags(exporter, KEY_WINDOW_PATTERN, has_window);
+            put_flags(exporter, KEY_WINDOW_PATTERN, config_has_window);
         } else {
             put_count(exporter, KEY_WINDOW_PATTERN, period);
         }
@@ -125,7 +105,7 @@ static void put_window(Exporter *exporter) {
     } else if (period != 1) {
         put_count(exporter, KEY_WINDOW, config->window);
         if (period <= config->layers) {
-            put_flags(exporter, KEY_WINDOW_PATTERN, has_window);
+            put_flags(exporter, KEY_WINDOW_PATTERN, config_has_window);
         }
         if (config->window < config->context) {
             exporter->out->caveat =
@@ -196,26 +176,17 @@ static void put_local(Exporter *exporter) {
     }
 }
 
-static void put_experts(Exporter *exporter, const ExpertsConfig *experts) {
-    put_count(exporter, KEY_EXPERTS, experts->count);
-    put_count(exporter, KEY_EXPERTS_USED, experts->used);
-    put_count(exporter, KEY_EXPERT_WIDTH, experts->width);
-    if (experts->shared_width) {
-        put_count(exporter, KEY_SHARED_EXPERT_WIDTH, experts->shared_width);
-    }
-}
-
 static void put_delta_net(Exporter *exporter, const DeltaNetConfig *delta) {
     put_count(exporter, KEY_DELTA_TAPS, delta->taps);
     put_count(exporter, KEY_DELTA_KEY_SIZE, delta->key_size);
     put_count(exporter, KEY_DELTA_KEY_HEADS, delta->key_heads);
     put_count(exporter, KEY_DELTA_VALUE_HEADS, delta->value_heads);
     put_count(exporter, KEY_DELTA_VALUE_WIDTH, delta->value_heads * delta->value_size);
-    const uint32_t period = find_period(exporter->config, is_recurrent);
+    const uint32_t period = find_period(exporter->config, config_is_recurrent);
     if (period != 0) {
         put_count(exporter, KEY_ATTENTION_PERIOD, period);
     } else {
-        put_flags(exporter, KEY_RECURRENT_LAYERS, is_recurrent);
+        put_flags(exporter, KEY_RECURRENT_LAYERS, config_is_recurrent);
     }
     if (period == 0 || delta->key_size != delta->value_size) {
         exporter->out->caveat =
@@ -226,8 +197,12 @@ static void put_delta_net(Exporter *exporter, const DeltaNetConfig *delta) {
 
 static void put_extras(Exporter *exporter) {
     const ModelConfig *config = exporter->config;
-    put_nonzero(exporter, KEY_ATTENTION_CAP, config->attention_cap);
-    put_nonzero(exporter, KEY_LOGIT_CAP, config->logit_cap);
+    if (config->attention_cap != 0) {
+        put_real(exporter, KEY_ATTENTION_CAP, config->attention_cap);
+    }
+    if (config->logit_cap != 0) {
+        put_real(exporter, KEY_LOGIT_CAP, config->logit_cap);
+    }
     if (exporter->architecture->gguf.factors) {
         put_real(exporter, KEY_EMBEDDING_SCALE, config->embedding_scale);
         put_real(exporter, KEY_RESIDUAL_SCALE, config->residual_scale);
@@ -238,7 +213,12 @@ static void put_extras(Exporter *exporter) {
         put_local(exporter);
     }
     if (config->experts.count) {
-        put_experts(exporter, &config->experts);
+        put_count(exporter, KEY_EXPERTS, config->experts.count);
+        put_count(exporter, KEY_EXPERTS_USED, config->experts.used);
+        put_count(exporter, KEY_EXPERT_WIDTH, config->experts.width);
+    }
+    if (config->experts.shared_width) {
+        put_count(exporter, KEY_SHARED_EXPERT_WIDTH, config->experts.shared_width);
     }
     if (config->delta.recurrent_layer) {
         put_delta_net(exporter, &config->delta);
@@ -257,11 +237,12 @@ static void put_metadata(Exporter *exporter) {
     put_count(exporter, KEY_LAYERS, config->layers);
     put_count(exporter, KEY_CONTEXT, config->context);
     put_count(exporter, KEY_WIDTH, config->width);
-    put_two_counts(exporter, KEY_FFN_WIDTH, shares_kv, config->ffn_width,
+    put_two_counts(exporter, KEY_FFN_WIDTH, config_shares_kv, config->ffn_width,
                    config->kv_shared_ffn_width);
     put_count(exporter, KEY_VOCABULARY, config->vocabulary);
     put_count(exporter, KEY_HEADS, config->heads);
-    put_two_counts(exporter, KEY_KV_HEADS, has_window, config->kv_heads, config->local.kv_heads);
+    put_two_counts(exporter, KEY_KV_HEADS, config_has_window, config->kv_heads,
+                   config->local.kv_heads);
     put_count(exporter, KEY_KEY_SIZE, config->head_size);
     put_count(exporter, KEY_VALUE_SIZE, config->head_size);
     put_real(exporter, config->centered_norms ? KEY_EPSILON : KEY_RMS_EPSILON, config->epsilon);
@@ -427,11 +408,6 @@ static void add_binding(Exporter *exporter, const Binding *binding) {
     }
 }
 
-static bool holds_divisors(const Binding *binding) {
-    return binding->role == ROLE_ROPE_DIVISORS || binding->role == ROLE_ROPE_SHORT_DIVISORS ||
-           binding->role == ROLE_ROPE_LONG_DIVISORS;
-}
-
 static void describe_file(Builder *builder, ModelExport *out) {
     const Binding *bindings = builder->bindings.data;
     const size_t binding_count = builder->bindings.size / sizeof *bindings;
@@ -469,20 +445,35 @@ static void describe_file(Builder *builder, ModelExport *out) {
     }
     add_divisors(&exporter, ROLE_ROPE_LONG_DIVISORS, rope->extended_divisors);
     /* Stored RoPE divisors come first, as computed ones do, so converting again changes no byte. */
-    for (size_t i = 0; i < binding_count; i++) {
-        if (holds_divisors(&bindings[i])) {
-            add_binding(&exporter, &bindings[i]);
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0; i < binding_count; i++) {
+            const WeightRole role = bindings[i].role;
+            const bool holds_divisors = role == ROLE_ROPE_DIVISORS ||
+                                        role == ROLE_ROPE_SHORT_DIVISORS ||
+                                        role == ROLE_ROPE_LONG_DIVISORS;
+            if (holds_divisors == (pass == 0)) {
+                add_binding(&exporter, &bindings[i]);
+            }
         }
     }
-    for (size_t i = 0; i < binding_count; i++) {
-        if (!holds_divisors(&bindings[i])) {
-            add_binding(&exporter, &bindings[i]);
-        }
+    out->caveat = config->llama_cpp_caveat ? config->llama_cpp_caveat : out->caveat;
+}
+
+static void refuse_unconvertible(Builder *builder) {
+    SettingsReader *reader = &builder->settings;
+    if (builder->checkpoint->has_predictors) {
+        settings_refuse(reader,
+                        "a PowerInfer file cannot be converted: run it as it is, or give the "
+                        "original checkpoint");
+    } else if (builder->config.mtp_layers) {
+        settings_refuse(reader, "this file's layers for multi-token prediction cannot be "
+                                "converted: run it as it is, or convert the original folder");
+    } else if (reader->beyond_gguf) {
+        settings_refuse(reader,
+                        "GGUF cannot hold this model's %s, so the file would give other "
+                        "answers: run the checkpoint as it is",
+                        reader->beyond_gguf);
     }
-    const char *caveat = builder->architecture->llama_cpp_caveat
-                             ? builder->architecture->llama_cpp_caveat(config)
-                             : NULL;
-    out->caveat = caveat ? caveat : out->caveat;
 }
 
 static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool holds_relu,
@@ -502,22 +493,7 @@ static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool hol
             builder.settings.beyond_gguf = NULL;
         }
         describe_file(&builder, out);
-        if (checkpoint->has_predictors) {
-            settings_refuse(&builder.settings,
-                            "a PowerInfer file cannot be converted: run it as it is, "
-                            "or give the original checkpoint");
-        }
-        if (builder.config.mtp_layers) {
-            settings_refuse(&builder.settings,
-                            "this file's layers for multi-token prediction cannot be "
-                            "converted: run it as it is, or convert the original folder");
-        }
-        if (builder.settings.beyond_gguf) {
-            settings_refuse(&builder.settings,
-                            "GGUF cannot hold this model's %s, so the file would give other "
-                            "answers: run the checkpoint as it is",
-                            builder.settings.beyond_gguf);
-        }
+        refuse_unconvertible(&builder);
         status = builder.settings.status;
     }
     if (status == SNUG_OK) {

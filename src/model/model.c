@@ -101,31 +101,45 @@ static const Architecture *find_architecture(SettingsReader *reader, bool gguf) 
 }
 
 static void read_config(Builder *builder) {
-    builder->config = builder->architecture->defaults;
-    builder->config.has_predictors = builder->checkpoint->has_predictors;
-    config_read(&builder->settings, builder->architecture->keys, &builder->config);
+    const Architecture *architecture = builder->architecture;
+    SettingsReader *reader = &builder->settings;
+    ModelConfig *config = &builder->config;
+    *config = architecture->defaults;
+    config->has_predictors = builder->checkpoint->has_predictors;
+    config_read(reader, architecture->keys, config);
     binding_start(builder);
-    if (builder->architecture->read) {
-        builder->architecture->read(&builder->settings, &builder->config);
+    if (architecture->read) {
+        architecture->read(reader, config);
     }
-    config_complete(&builder->settings, &builder->config);
-    if (builder->checkpoint->has_predictors &&
-        (!builder->architecture->gguf.predictors || builder->config.experts.count > 0)) {
-        settings_refuse(&builder->settings,
+    config_complete(reader, config);
+    if (config->has_predictors && (!architecture->gguf.predictors || config->experts.count > 0)) {
+        settings_refuse(reader,
                         "this PowerInfer file holds a %s model%s, but only llama, bamboo, falcon "
                         "and opt without experts are supported: use an ordinary GGUF of it",
-                        builder->architecture->name,
-                        builder->config.experts.count > 0 ? " with experts" : "");
+                        architecture->name, config->experts.count > 0 ? " with experts" : "");
     }
-    settings_refuse_unsupported(&builder->settings, builder->architecture->own_keys);
+    settings_refuse_unsupported(reader, architecture->own_keys, architecture->keys->experts);
 }
 
 snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
                         PredictionChoice choice, snug_error *error) {
-    TRY(builder_start(builder, ledger, checkpoint, error));
-    builder->prediction = choice;
-    builder->architecture =
-        find_architecture(&builder->settings, checkpoint->format == FORMAT_GGUF);
+    const Buffer empty = {.ledger = ledger};
+    *builder = (Builder){.checkpoint = checkpoint,
+                         .graph = ledger_alloc(ledger, sizeof *builder->graph),
+                         .prediction = choice,
+                         .layer = NO_LAYER,
+                         .token_table = NO_ID,
+                         .angles = {NO_ID, NO_ID}};
+    builder->ops = builder->values = builder->matrices = builder->vectors = builder->bindings =
+        empty;
+    if (!builder->graph) {
+        return FAIL_MEMORY(ledger, "the model's description", error);
+    }
+    builder->graph->arena.ledger = ledger;
+    SettingsReader *reader = &builder->settings;
+    *reader =
+        (SettingsReader){checkpoint->settings, .arena = &builder->graph->arena, .error = error};
+    builder->architecture = find_architecture(reader, builder_reads_gguf(builder));
     if (builder->architecture) {
         read_config(builder);
     }
@@ -134,7 +148,7 @@ snug_status model_build(Builder *builder, Ledger *ledger, const Checkpoint *chec
         binding_refuse_unused(builder);
         builder_finish(builder);
     }
-    return builder->settings.status;
+    return reader->status;
 }
 
 snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,

@@ -15,12 +15,6 @@ typedef struct PredictionChoice {
 snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
                            Graph **described, snug_error *error);
 
-/* As model_describe, but leaves the builder, with its config and its record of the bound tensors,
- * to the caller. Call builder_release afterwards in any case. */
-struct Builder;
-snug_status model_build(struct Builder *builder, Ledger *ledger, const Checkpoint *checkpoint,
-                        PredictionChoice choice, snug_error *error);
-
 /* Ranks the neurons of a PowerInfer model by the firing counts in the activation/ folder beside it.
  * If the counts are absent or damaged, it assumes a typical skew, and `note` says so. */
 snug_status model_rank_neurons(const Checkpoint *checkpoint, Graph *graph, snug_error *note,

@@ -43,12 +43,12 @@ TensorName names_spell(const TensorNames *names, NameChoice choice, const char *
     return name;
 }
 
-void names_merge(TensorNames *names, const TensorNames *changes) {
-    names->prefix = changes->prefix ? changes->prefix : names->prefix;
-    names->layer = changes->layer ? changes->layer : names->layer;
+TensorNames names_resolve(const TensorNames *names) {
+    TensorNames all = names->base ? names_resolve(names->base) : *names;
+    all.prefix = names->prefix ? names->prefix : all.prefix;
+    all.layer = names->layer ? names->layer : all.layer;
     for (WeightRole role = 0; role < ROLE_COUNT; role++) {
-        if (changes->modules[role]) {
-            names->modules[role] = changes->modules[role];
-        }
+        all.modules[role] = names->modules[role] ? names->modules[role] : all.modules[role];
     }
+    return all;
 }

@@ -78,8 +78,9 @@ typedef enum WeightRole { EACH_ROLE(ROLE_ID) ROLE_COUNT, ROLE_NONE = ROLE_COUNT 
 /* A module may have several spellings, separated by spaces. In one, `*` stands for an expert's
  * number. A leading `=` marks a bare parameter, which has no ".weight" and a bias in "_bias". */
 typedef struct TensorNames {
-    const char *prefix; /* starts every name but the head's; a checkpoint may omit it */
-    const char *layer;  /* the word before a layer's number */
+    const struct TensorNames *base; /* gives the names that are NULL here; or NULL */
+    const char *prefix;             /* starts every name but the head's; a checkpoint may omit it */
+    const char *layer;              /* the word before a layer's number */
     const char *modules[ROLE_COUNT];
 } TensorNames;
 
@@ -101,7 +102,7 @@ uint32_t names_spellings(const TensorNames *names, WeightRole role);
 /* `suffix` is ".weight", ".bias", or "" for the module. */
 TensorName names_spell(const TensorNames *names, NameChoice choice, const char *suffix);
 
-/* Replaces each name in `names` that `changes` also has. */
-void names_merge(TensorNames *names, const TensorNames *changes);
+/* Returns `names` with those of its bases filled in. */
+TensorNames names_resolve(const TensorNames *names);
 
 #endif

@@ -131,9 +131,18 @@ static void the_reported_limits_are_exact(void **state) {
 
 /* Applies the flags of one suggestion, such as "-c 512 --mem 90M (a note)". */
 static void apply_suggestion(PlanRequest *request, char *text) {
+    static const char engine[] = "an engine with a budget of ";
+    const char *budget = strstr(text, engine);
+    if (budget != NULL) {
+        assert_true(request->shares_engine);
+        request->budget_bytes = strtoul(budget + strlen(engine), NULL, 10) * MIB;
+    }
     char *rest;
     for (char *flag = strtok_r(text, " ", &rest); flag != NULL && flag[0] == '-';
          flag = strtok_r(NULL, " ", &rest)) {
+        /* A plan in an engine rejects a budget or threads of its own. */
+        const bool sets_engine = strcmp(flag, "--mem") == 0 || strcmp(flag, "-t") == 0;
+        assert_false(request->shares_engine && sets_engine);
         const char *value = strtok_r(NULL, " ", &rest);
         const uint32_t number = (uint32_t)strtoul(value, NULL, 10);
         const WeightType type = strcmp(value, "q8_0") == 0 ? TYPE_Q8_0 : TYPE_Q4_0;

@@ -8,7 +8,8 @@
 #define LAYERS_13B 40
 #define VOCABULARY_VERSION_2 125696
 
-static const TensorNames baichuan_names = {.modules[ROLE_QKV] = "self_attn.W_pack"};
+static const TensorNames baichuan_names = {.base = &llama_names,
+                                           .modules[ROLE_QKV] = "self_attn.W_pack"};
 
 /* vLLM assumes ALiBi for any width but the 7B model's, and llama.cpp for the 13B model's depth. The
  * rules agree on the published models. Where they differ, max_position_embeddings decides, because
@@ -30,12 +31,10 @@ static void baichuan_read(SettingsReader *reader, ModelConfig *config) {
     /* The vocabulary shows the version, and fine-tunes may add tokens. Some converters have
      * normalised the rows already, but normalising twice does no harm. */
     config->unit_head_rows = config->vocabulary >= VOCABULARY_VERSION_2;
-}
-
-static const char *baichuan_caveat(const ModelConfig *config) {
-    return config->layers == (config->positions == POSITIONS_ALIBI ? LAYERS_13B : LAYERS_7B)
-               ? NULL
-               : "llama.cpp runs Baichuan only with 32 layers and RoPE, or 40 layers and ALiBi";
+    if (config->layers != (config->positions == POSITIONS_ALIBI ? LAYERS_13B : LAYERS_7B)) {
+        config->llama_cpp_caveat =
+            "llama.cpp runs Baichuan only with 32 layers and RoPE, or 40 layers and ALiBi";
+    }
 }
 
 const Architecture baichuan_architecture = {
@@ -48,10 +47,8 @@ const Architecture baichuan_architecture = {
                  .context = 4096,
                  .epsilon = 1e-6f},
     .keys = &llama_keys,
-    .family_names = &llama_names,
     .names = &baichuan_names,
     .gguf = {.name = "baichuan", .adjacent_pairs = true},
     .read = baichuan_read,
     .build = llama_build,
-    .llama_cpp_caveat = baichuan_caveat,
 };

@@ -8,19 +8,20 @@ static const ConfigKeys falcon_keys = {.kv_heads = "num_kv_heads n_head_kv",
                                        .activation = "activation"};
 
 static const TensorNames falcon_names = {
+    .base = &bloom_names,
     .modules[ROLE_PARALLEL_ATTENTION_NORM] = "ln_attn",
     .modules[ROLE_PARALLEL_FFN_NORM] = "ln_mlp",
 };
 
 /* The first 40B checkpoints lack new_decoder_architecture, and only they have n_head_kv. */
 static bool has_40b_layout(SettingsReader *reader) {
-    return settings_flag(reader, settings_config(reader, "new_decoder_architecture"),
-                         settings_config(reader, "n_head_kv") != NULL);
+    return settings_config_flag(reader, "new_decoder_architecture",
+                                settings_config(reader, "n_head_kv") != NULL);
 }
 
 static void falcon_read(SettingsReader *reader, ModelConfig *config) {
     if (!reader->gguf_name && !has_40b_layout(reader)) {
-        const bool shared = settings_flag(reader, settings_config(reader, "multi_query"), true);
+        const bool shared = settings_config_flag(reader, "multi_query", true);
         config->kv_heads = shared ? 1 : config->heads;
     }
     config->attention_bias = settings_option(reader, "bias", false);
@@ -78,7 +79,6 @@ const Architecture falcon_architecture = {
                  .tied = true,
                  .alibi_before_scale = true},
     .keys = &falcon_keys,
-    .family_names = &bloom_names,
     .names = &falcon_names,
     .grouped_qkv = true,
     .gguf = {.name = "falcon", .fused_qkv = true, .predictors = true},

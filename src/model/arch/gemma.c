@@ -19,6 +19,7 @@
 static const ConfigKeys gemma_keys = {LLAMA_KEYS, .activation = "hidden_activation"};
 
 static const TensorNames gemma_names = {
+    .base = &llama_names,
     .modules[ROLE_AFTER_ATTENTION_NORM] = "post_attention_layernorm",
     .modules[ROLE_FFN_NORM] = "pre_feedforward_layernorm",
     .modules[ROLE_AFTER_FFN_NORM] = "post_feedforward_layernorm",
@@ -113,29 +114,25 @@ static void require_same_size(SettingsReader *reader, const Value *source, uint3
     *size = stated;
 }
 
-/* Reads a GGUF key that is one number, or a list by layer. sizes[1] gets the size of the layers
- * that pass `special`, and sizes[0] that of the others. */
-static void read_two_sizes(SettingsReader *reader, GgufKey key, uint32_t max,
-                           bool (*special)(const ModelConfig *, uint32_t),
-                           const ModelConfig *config, uint32_t sizes[2]) {
+/* Reads a GGUF key that is one number, or a list by layer. `*special` gets the size of the layers
+ * that pass `test`, and `*usual` that of the others. */
+static void read_two_sizes(SettingsReader *reader, const ModelConfig *config, GgufKey key,
+                           uint32_t max, LayerTest *test, uint32_t *usual, uint32_t *special) {
     const Value *item = settings_essential(reader, NULL, key);
     const bool listed = item && item->kind == VALUE_ARRAY;
     const Value *items = listed ? settings_list(reader, item, config->layers) : NULL;
-    sizes[0] = sizes[1] = 0;
+    *usual = *special = 0;
     for (uint32_t layer = 0; settings_ok(reader) && layer < config->layers; layer++) {
         const uint32_t stated = settings_count(reader, items ? &items[layer] : item, 1, 1, max);
-        require_same_size(reader, item, stated, &sizes[special(config, layer)]);
+        require_same_size(reader, item, stated, test(config, layer) ? special : usual);
     }
 }
 
 static void read_gguf_sizes(SettingsReader *reader, ModelConfig *config) {
-    uint32_t sizes[2];
-    read_two_sizes(reader, KEY_FFN_WIDTH, MAX_WIDTH, config_shares_kv, config, sizes);
-    config->ffn_width = sizes[0];
-    config->kv_shared_ffn_width = sizes[1];
-    read_two_sizes(reader, KEY_KV_HEADS, MAX_HEADS, config_has_window, config, sizes);
-    config->kv_heads = sizes[0];
-    config->local.kv_heads = sizes[1];
+    read_two_sizes(reader, config, KEY_FFN_WIDTH, MAX_WIDTH, config_shares_kv, &config->ffn_width,
+                   &config->kv_shared_ffn_width);
+    read_two_sizes(reader, config, KEY_KV_HEADS, MAX_HEADS, config_has_window, &config->kv_heads,
+                   &config->local.kv_heads);
     config_read_size(reader, NULL, KEY_LOCAL_KEY_SIZE, MAX_HEAD_SIZE, &config->local.head_size);
     settings_require_neutral(reader, settings_gguf(reader, KEY_LOCAL_VALUE_SIZE),
                              config->local.head_size);
@@ -168,28 +165,22 @@ static void read_layer_overrides(SettingsReader *reader, const Value *all, Model
         settings_reject(reader, all,
                         "but must be an object with at most one member for each layer");
     }
-    uint32_t sizes[2] = {0}, heads[2] = {0};
+    const uint32_t usual_size = config->head_size, usual_heads = config->kv_heads;
+    config->head_size = config->kv_heads = 0;
     for (uint32_t layer = 0; settings_ok(reader) && layer < config->layers; layer++) {
         const Value *own = find_overrides(reader, all, layer);
-        const Value *size = value_get(own, "head_dim"),
-                    *count = value_get(own, "num_key_value_heads");
         const bool local = config_has_window(config, layer);
-        require_same_size(reader, all,
-                          settings_count(reader, size, config->head_size, 1, MAX_HEAD_SIZE),
-                          &sizes[local]);
-        require_same_size(reader, all,
-                          settings_count(reader, count, config->kv_heads, 1, MAX_HEADS),
-                          &heads[local]);
+        const Value *size = value_get(own, "head_dim");
+        require_same_size(reader, all, settings_count(reader, size, usual_size, 1, MAX_HEAD_SIZE),
+                          local ? &config->local.head_size : &config->head_size);
+        const Value *heads = value_get(own, "num_key_value_heads");
+        require_same_size(reader, all, settings_count(reader, heads, usual_heads, 1, MAX_HEADS),
+                          local ? &config->local.kv_heads : &config->kv_heads);
     }
-    config->head_size = sizes[0];
-    config->kv_heads = heads[0];
-    config->local.head_size = sizes[1];
-    config->local.kv_heads = heads[1];
 }
 
 static void read_config_heads(SettingsReader *reader, ModelConfig *config) {
-    config->keys_are_values =
-        settings_flag(reader, settings_config(reader, "attention_k_eq_v"), false);
+    config->keys_are_values = settings_config_flag(reader, "attention_k_eq_v", false);
     const Value *overrides = settings_config(reader, "per_layer_config");
     if (overrides) {
         read_layer_overrides(reader, overrides, config);
@@ -211,10 +202,9 @@ static void read_config_sizes(SettingsReader *reader, ModelConfig *config) {
         config->window_layer[config->layers - 1] = false;
     }
     read_config_heads(reader, config);
-    const bool doubled =
-        settings_flag(reader, settings_config(reader, "use_double_wide_mlp"), false);
+    const bool doubled = settings_config_flag(reader, "use_double_wide_mlp", false);
     config->kv_shared_ffn_width = config->ffn_width * (doubled ? 2 : 1);
-    if (settings_flag(reader, settings_config(reader, "enable_moe_block"), false)) {
+    if (settings_config_flag(reader, "enable_moe_block", false)) {
         config_require_experts(reader, config);
     } else {
         config->experts.count = 0;
@@ -251,6 +241,13 @@ static void gemma4_read(SettingsReader *reader, ModelConfig *config) {
     config->kv_shared_layers = settings_count(reader, shared, 0, 0, config->layers - 1);
     (reader->gguf_name ? read_gguf_sizes : read_config_sizes)(reader, config);
     read_layer_inputs(reader, config);
+    /* llama.cpp expects a window in only the first of the last two layers with a KV cache. */
+    const uint32_t own = config->layers - config->kv_shared_layers;
+    if (config->kv_shared_layers > 0 &&
+        (own < 2 || !config_has_window(config, own - 2) || config_has_window(config, own - 1))) {
+        config->llama_cpp_caveat =
+            "llama.cpp would share this model's keys and values between the wrong layers";
+    }
 }
 
 /* ---- The forward pass ---- */
@@ -263,11 +260,9 @@ static ValueId layer_inputs(Builder *builder, ValueId x) {
     ValueId projected = block_linear(builder, x, ROLE_LAYER_INPUT_PROJECTION, width, false);
     projected = block_scale(builder, projected, 1 / sqrtf((float)config->width));
     projected = block_norm_groups(builder, projected, ROLE_LAYER_INPUT_NORM, each);
-    const EmbedOp lookup = {
-        .table = bind_table(builder, ROLE_LAYER_INPUT_TABLE, config->layer_input_rows, width)};
-    const ValueId stored =
-        builder_emit(builder, (Op){.kind = OP_EMBED, .input = GRAPH_INPUT_TOKENS, .embed = lookup},
-                     NO_ID, NO_ID, NO_ID, width);
+    const MatrixId table =
+        bind_table(builder, ROLE_LAYER_INPUT_TABLE, config->layer_input_rows, width);
+    const ValueId stored = block_lookup(builder, GRAPH_INPUT_TOKENS, (EmbedOp){table, 0}, width);
     const ValueId sum =
         block_add(builder, projected, block_scale(builder, stored, sqrtf((float)each)));
     return block_scale(builder, sum, sqrtf(0.5F));
@@ -316,16 +311,6 @@ static void gemma_build(Builder *builder) {
     block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
 }
 
-/* llama.cpp assumes that of the last two layers with a KV cache, only the first has a window. */
-static const char *gemma4_caveat(const ModelConfig *config) {
-    const uint32_t own = config->layers - config->kv_shared_layers;
-    const bool usual =
-        own >= 2 && config->layer[own - 2].window != 0 && config->layer[own - 1].window == 0;
-    return config->kv_shared_layers == 0 || usual
-               ? NULL
-               : "llama.cpp would share this model's keys and values between the wrong layers";
-}
-
 #define GEMMA_DEFAULTS                                                                             \
     .width = 2304, .heads = 8, .kv_heads = 4, .head_size = 256, .ffn_width = 9216,                 \
     .epsilon = 1e-6f, .activation = ACTIVATION_GELU_TANH, .tied = true
@@ -341,7 +326,6 @@ const Architecture gemma2_architecture = {
                  .attention_cap = 50, .logit_cap = 30},
     .keys = &gemma_keys,
     .own_keys = OWN_GEMMA_KEYS " attn_logit_softcapping",
-    .family_names = &llama_names,
     .names = &gemma_names,
     .gguf = {.name = "gemma2", .windows = true},
     .read = gemma2_read,
@@ -357,7 +341,6 @@ const Architecture gemma3_architecture = {
                  .window_period = 6},
     .keys = &gemma_keys,
     .own_keys = OWN_GEMMA_KEYS,
-    .family_names = &llama_names,
     .names = &gemma_names,
     .gguf = {.name = "gemma3", .windows = true},
     .read = gemma3_read,
@@ -371,11 +354,10 @@ const Architecture gemma3_architecture = {
         .layer_input_rows = 262144, .experts = {.renormalised = true, .scaled = true}
 
 #define GEMMA4_PARTS                                                                               \
-    .multimodal = true, .keys = &gemma4_keys,                                                      \
-    .own_keys = OWN_GEMMA_KEYS " num_experts per_layer_config use_bidirectional_attention",        \
-    .family_names = &llama_names, .names = &gemma_names,                                           \
+    .multimodal = true, .keys = &gemma4_keys, .names = &gemma_names,                               \
+    .own_keys = OWN_GEMMA_KEYS " per_layer_config use_bidirectional_attention",                    \
     .gguf = {.name = "gemma4", .rope_divisors = true, .needs_divisors = true, .windows = true},    \
-    .read = gemma4_read, .build = gemma_build, .llama_cpp_caveat = gemma4_caveat
+    .read = gemma4_read, .build = gemma_build
 
 const Architecture gemma4_architecture = {
     .name = "gemma4",

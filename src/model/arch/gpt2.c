@@ -1,5 +1,5 @@
 /* GPT-2 has learned positions, LayerNorm before each block, and biases everywhere. */
-#include "model/blocks/blocks.h"
+#include "model/architecture.h"
 
 static const ConfigKeys gpt2_keys = {
     .ffn_width = "n_inner", .epsilon = "layer_norm_epsilon", .activation = "activation_function"};
@@ -25,17 +25,6 @@ static void gpt2_read(SettingsReader *reader, ModelConfig *config) {
     config->scale_by_depth = settings_option(reader, "scale_attn_by_inverse_layer_idx", false);
 }
 
-static void gpt2_build(Builder *builder) {
-    ValueId x = block_tokens(builder, builder->config.width);
-    x = block_add(builder, x, block_positions(builder, 0));
-    while (builder_next_layer(builder)) {
-        x = block_add(builder, x,
-                      block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM)));
-        x = block_add(builder, x, block_ffn(builder, block_norm(builder, x, ROLE_FFN_NORM), x));
-    }
-    block_head(builder, block_norm(builder, x, ROLE_FINAL_NORM));
-}
-
 const Architecture gpt2_architecture = {
     .name = "gpt2",
     .defaults = {.layers = 12,
@@ -53,5 +42,5 @@ const Architecture gpt2_architecture = {
     .transposed = true,
     .gguf = {.name = "gpt2", .fused_qkv = true},
     .read = gpt2_read,
-    .build = gpt2_build,
+    .build = llama_build,
 };

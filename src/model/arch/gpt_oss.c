@@ -16,12 +16,14 @@ static const Value usual_rope = SETTING_OBJECT("rope_parameters", usual_yarn);
 static const ConfigKeys gpt_oss_keys = {LLAMA_KEYS, EXPERT_KEYS};
 
 static const TensorNames gpt_oss_names = {
+    .base = &llama_names,
     .modules[ROLE_SINKS] = "=self_attn.sinks",
     .modules[ROLE_ROUTER] = "mlp.router",
     .modules[ROLE_EXPERT_DOWN] = "=mlp.experts.down_proj",
 };
 
-static const TensorNames gpt_oss_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+static const TensorNames gpt_oss_gguf_names = {.base = &gguf_names,
+                                               .modules[ROLE_FFN_NORM] = "post_attention_norm"};
 
 static void gpt_oss_read(SettingsReader *reader, ModelConfig *config) {
     config_require_experts(reader, config);
@@ -51,8 +53,6 @@ const Architecture gpt_oss_architecture = {
                  .rope = {.base = 150000, .usual = &usual_rope},
                  .experts = {.count = 128, .used = 4, .renormalised = true, .biased = true}},
     .keys = &gpt_oss_keys,
-    .own_keys = OWN_EXPERT_KEYS,
-    .family_names = &llama_names,
     .names = &gpt_oss_names,
     .interleaved_experts = true,
     .gguf = {.name = "gpt-oss", .windows = true, .names = &gpt_oss_gguf_names},

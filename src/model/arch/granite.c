@@ -9,6 +9,7 @@
     LLAMA_7B_SIZES, .ffn_width = 11008, .vocabulary = 32000, .context = 2048, .epsilon = 1e-6f
 
 static const TensorNames granitemoe_names = {
+    .base = &llama_names,
     .modules[ROLE_ROUTER] = "block_sparse_moe.router.layer block_sparse_moe.router",
     .modules[ROLE_EXPERT_GATE_UP] =
         "block_sparse_moe.input_linear =block_sparse_moe.experts.gate_up_proj",
@@ -28,9 +29,8 @@ static void granite_read(SettingsReader *reader, ModelConfig *config) {
     config->residual_scale = read_factor(reader, "residual_multiplier", KEY_RESIDUAL_SCALE);
     config->attention_scale = read_factor(reader, "attention_multiplier", KEY_ATTENTION_SCALE);
     config->logit_divisor = read_factor(reader, "logits_scaling", KEY_LOGIT_DIVISOR);
-    config->attention_bias =
-        settings_flag(reader, settings_config(reader, "attention_bias"), false);
-    config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
+    config->attention_bias = settings_config_flag(reader, "attention_bias", false);
+    config->ffn_bias = settings_config_flag(reader, "mlp_bias", false);
     /* llama.cpp turns Granite's RoPE off when this key is false, which Snug does not support. */
     settings_require_neutral(reader, settings_gguf(reader, KEY_ROPE_FINETUNED), 1);
 }
@@ -55,8 +55,7 @@ const Architecture granitemoe_architecture = {
     .name = "granitemoe",
     .defaults = {GRANITE_DEFAULTS, .experts = {.count = 8, .used = 2, .renormalised = true}},
     .keys = &mixtral_keys,
-    .own_keys = GRANITE_KEYS " " OWN_EXPERT_KEYS,
-    .family_names = &llama_names,
+    .own_keys = GRANITE_KEYS,
     .names = &granitemoe_names,
     .gguf = {.name = "granitemoe", .adjacent_pairs = true, .rope_divisors = true, .factors = true},
     .read = granitemoe_read,

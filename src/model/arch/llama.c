@@ -33,14 +33,17 @@ static void llama_read(SettingsReader *reader, ModelConfig *config) {
     if (reader->gguf_name) {
         config_read_experts(reader, &mixtral_keys, &config->experts);
     }
-    config->attention_bias =
-        settings_flag(reader, settings_config(reader, "attention_bias"), false);
-    config->ffn_bias = settings_flag(reader, settings_config(reader, "mlp_bias"), false);
+    config->attention_bias = settings_config_flag(reader, "attention_bias", false);
+    config->ffn_bias = settings_config_flag(reader, "mlp_bias", false);
 }
 
+/* GPT-2 has this forward pass too, with learned positions. */
 void llama_build(Builder *builder) {
     const ModelConfig *config = &builder->config;
     ValueId x = block_tokens(builder, config->width);
+    if (config->positions == POSITIONS_TABLE) {
+        x = block_add(builder, x, block_positions(builder, 0));
+    }
     while (builder_next_layer(builder)) {
         ValueId update = block_mixer(builder, block_norm(builder, x, ROLE_ATTENTION_NORM));
         x = block_add(builder, x, block_scale(builder, update, config->residual_scale));

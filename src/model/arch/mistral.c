@@ -5,6 +5,7 @@
     LLAMA_7B_SIZES, .kv_heads = 8, .ffn_width = 14336, .vocabulary = 32000, .context = 131072
 
 static const TensorNames mixtral_names = {
+    .base = &llama_names,
     .modules[ROLE_ROUTER] = "block_sparse_moe.gate mlp.gate",
     .modules[ROLE_EXPERT_GATE] = "block_sparse_moe.experts.*.w1 mlp.experts.*.gate_proj",
     .modules[ROLE_EXPERT_UP] = "block_sparse_moe.experts.*.w3 mlp.experts.*.up_proj",
@@ -28,8 +29,6 @@ const Architecture mixtral_architecture = {
     .defaults = {MISTRAL_DEFAULTS, .epsilon = 1e-5f, .rope = {.base = 1e6},
                  .experts = {.count = 8, .used = 2, .renormalised = true}},
     .keys = &mixtral_keys,
-    .own_keys = OWN_EXPERT_KEYS,
-    .family_names = &llama_names,
     .names = &mixtral_names,
     .gguf = {.name = "llama", .adjacent_pairs = true, .rope_divisors = true},
     .read = config_read_window,

@@ -29,6 +29,8 @@ static void opt_read(SettingsReader *reader, ModelConfig *config) {
     config->attention_bias = settings_option(reader, "enable_bias", true);
     config->ffn_bias = config->attention_bias;
     config->bare_norms = !settings_option(reader, "layer_norm_elementwise_affine", true);
+    config->llama_cpp_caveat =
+        "llama.cpp has no OPT architecture, so the file uses PowerInfer's names";
 }
 
 static ValueId norm_if(Builder *builder, bool applies, ValueId x, WeightRole role) {
@@ -68,11 +70,6 @@ static void opt_build(Builder *builder) {
     block_head(builder, x);
 }
 
-static const char *opt_caveat(const ModelConfig *config) {
-    (void)config;
-    return "llama.cpp has no OPT architecture, so the file uses PowerInfer's names";
-}
-
 const Architecture opt_architecture = {
     .name = "opt",
     .defaults = {.layers = 12,
@@ -90,5 +87,4 @@ const Architecture opt_architecture = {
     .gguf = {.name = "opt", .predictors = true},
     .read = opt_read,
     .build = opt_build,
-    .llama_cpp_caveat = opt_caveat,
 };

@@ -2,6 +2,7 @@
 #include "model/architecture.h"
 
 static const TensorNames phi3_names = {
+    .base = &llama_names,
     .modules[ROLE_QKV] = "self_attn.qkv_proj",
     .modules[ROLE_GATE_UP] = "mlp.gate_up_proj",
 };
@@ -17,7 +18,6 @@ const Architecture phi3_architecture = {
                  .epsilon = 1e-5f,
                  .rope = {.may_be_partial = true, .original_context = 4096}},
     .keys = &llama_keys,
-    .family_names = &llama_names,
     .names = &phi3_names,
     .gguf = {.name = "phi3", .fused_qkv = true, .rope_divisors = true},
     .read = config_read_window,

@@ -19,8 +19,7 @@ static void read_window(SettingsReader *reader, uint32_t first_layer, ModelConfi
     if (!reader->gguf_name && config->window_layer && !settings_config(reader, "layer_types")) {
         memset(config->window_layer, false, size_min(first_layer, config->layers) * sizeof(bool));
     }
-    if (!reader->gguf_name &&
-        !settings_flag(reader, settings_config(reader, "use_sliding_window"), false)) {
+    if (!reader->gguf_name && !settings_config_flag(reader, "use_sliding_window", false)) {
         config->window = 0;
     }
 }
@@ -101,7 +100,7 @@ const Architecture qwen3_moe_architecture = {
                  .head_norms = true,
                  .experts = {.count = 128, .used = 8, .width = 768}},
     .keys = &qwen_moe_keys,
-    .own_keys = OWN_EXPERT_KEYS " use_qk_norm",
+    .own_keys = "use_qk_norm",
     .names = &llama_names,
     .gguf = {.name = "qwen3moe"},
     .read = qwen3_moe_read,
@@ -119,6 +118,7 @@ const Architecture qwen3_moe_architecture = {
     .delta = {.key_heads = 16, .value_heads = 32, .key_size = 128, .value_size = 128, .taps = 4}
 
 static const TensorNames qwen3_5_names = {
+    .base = &llama_names,
     .modules[ROLE_DELTA_QKV] = "linear_attn.in_proj_qkv",
     .modules[ROLE_DELTA_GATE] = "linear_attn.in_proj_z",
     .modules[ROLE_DELTA_DECAY] = "linear_attn.in_proj_a",
@@ -134,7 +134,8 @@ static const TensorNames qwen3_5_names = {
     .modules[ROLE_SHARED_DOWN] = "mlp.shared_expert.down_proj",
 };
 
-static const TensorNames qwen3_5_gguf_names = {.modules[ROLE_FFN_NORM] = "post_attention_norm"};
+static const TensorNames qwen3_5_gguf_names = {.base = &gguf_names,
+                                               .modules[ROLE_FFN_NORM] = "post_attention_norm"};
 
 static void read_delta_sizes(SettingsReader *reader, DeltaNetConfig *delta) {
     config_read_size(reader, "linear_conv_kernel_dim", KEY_DELTA_TAPS, MAX_TAPS, &delta->taps);
@@ -209,7 +210,6 @@ const Architecture qwen3_5_architecture = {
     .multimodal = true,
     .defaults = {QWEN3_5_DEFAULTS, .layers = 32, .width = 4096, .kv_heads = 4, .ffn_width = 12288},
     .keys = &llama_keys,
-    .family_names = &llama_names,
     .names = &qwen3_5_names,
     .gguf = {.name = "qwen35", .names = &qwen3_5_gguf_names},
     .read = qwen3_5_read,
@@ -227,8 +227,6 @@ const Architecture qwen3_5_moe_architecture = {
                              .shared_width = 512,
                              .renormalised = true}},
     .keys = &qwen_moe_keys,
-    .own_keys = OWN_EXPERT_KEYS,
-    .family_names = &llama_names,
     .names = &qwen3_5_names,
     .gguf = {.name = "qwen35moe", .names = &qwen3_5_gguf_names},
     .read = qwen3_5_moe_read,

@@ -18,22 +18,21 @@ ValueId block_activate(Builder *builder, Activation function, ValueId x, ValueId
                         NO_ID, builder_width(builder, multiplier == NO_ID ? x : multiplier));
 }
 
+ValueId block_lookup(Builder *builder, GraphInput input, EmbedOp table, uint32_t width) {
+    return emit_unary(builder, (Op){OP_EMBED, .input = input, .embed = table}, NO_ID, width);
+}
+
 ValueId block_tokens(Builder *builder, uint32_t width) {
     builder->token_table = bind_table(builder, ROLE_TOKEN_TABLE, builder->config.vocabulary, width);
-    const Op lookup = {
-        .kind = OP_EMBED, .input = GRAPH_INPUT_TOKENS, .embed = {.table = builder->token_table}};
-    return block_scale(builder, emit_unary(builder, lookup, NO_ID, width),
-                       builder->config.embedding_scale);
+    const ValueId x =
+        block_lookup(builder, GRAPH_INPUT_TOKENS, (EmbedOp){builder->token_table, 0}, width);
+    return block_scale(builder, x, builder->config.embedding_scale);
 }
 
 ValueId block_positions(Builder *builder, uint32_t offset) {
-    const EmbedOp lookup = {.table =
-                                bind_table(builder, ROLE_POSITION_TABLE,
-                                           builder->config.context + offset, builder->config.width),
-                            .position_offset = offset};
-    return emit_unary(builder,
-                      (Op){.kind = OP_EMBED, .input = GRAPH_INPUT_POSITIONS, .embed = lookup},
-                      NO_ID, builder->config.width);
+    const uint32_t rows = builder->config.context + offset, width = builder->config.width;
+    const MatrixId table = bind_table(builder, ROLE_POSITION_TABLE, rows, width);
+    return block_lookup(builder, GRAPH_INPUT_POSITIONS, (EmbedOp){table, offset}, width);
 }
 
 ValueId block_add(Builder *builder, ValueId x, ValueId y) {
@@ -61,17 +60,14 @@ ValueId block_add_normed(Builder *builder, ValueId x, ValueId update, WeightRole
     return block_add(builder, x, block_norm(builder, update, role));
 }
 
-static bool is_rectified(const Builder *builder, ValueId x) {
-    const Op *writer = builder_writer(builder, x);
-    return writer && writer->kind == OP_ACTIVATE && writer->activate == ACTIVATION_RELU;
-}
-
 ValueId block_linear_gated(Builder *builder, ValueId x, ValueId gates, WeightRole role,
                            uint32_t outputs, bool biased) {
     MatmulOp product = {.matrix = bind_matrix(builder, role, outputs, builder_width(builder, x)),
                         .scale = NO_ID};
     product.bias = bind_bias(builder, role, outputs, biased);
-    product.follows_relu = is_rectified(builder, x);
+    const Op *writer = builder_writer(builder, x);
+    product.follows_relu =
+        writer && writer->kind == OP_ACTIVATE && writer->activate == ACTIVATION_RELU;
     return builder_emit(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, gates, NO_ID,
                         outputs);
 }
@@ -87,17 +83,18 @@ ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width
 void block_head(Builder *builder, ValueId x) {
     const ModelConfig *config = &builder->config;
     /* Dividing the head's input costs far less than dividing the logits. */
-    x = config->logit_divisor != 0 ? block_scale(builder, x, 1 / config->logit_divisor) : x;
+    const bool divided = config->logit_divisor != 0;
+    x = divided ? block_scale(builder, x, 1 / config->logit_divisor) : x;
     MatmulOp product = {.matrix = bind_head(builder, builder_width(builder, x))};
     product.scale =
         config->unit_head_rows ? bind_inverse_row_norms(builder, product.matrix) : NO_ID;
-    product.bias = config->logit_divisor != 0
-                       ? NO_ID
-                       : bind_bias(builder, ROLE_HEAD, config->vocabulary, false);
+    product.bias = divided ? NO_ID : bind_bias(builder, ROLE_HEAD, config->vocabulary, false);
     x = emit_unary(builder, (Op){.kind = OP_MATMUL, .matmul = product}, x, config->vocabulary);
     if (config->logit_cap != 0) {
         const ScaleOp cap = {.factor = 1, .vector = NO_ID, .cap = config->logit_cap};
         x = emit_unary(builder, (Op){.kind = OP_SCALE, .scale = cap}, x, config->vocabulary);
     }
-    builder_name_output(builder, x, GRAPH_OUTPUT_LOGITS);
+    if (builder_ok(builder)) {
+        builder_writer(builder, x)->output = GRAPH_OUTPUT_LOGITS;
+    }
 }

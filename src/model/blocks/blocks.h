@@ -5,6 +5,8 @@
 
 #include "model/builder.h"
 
+/* Looks up a row of a table for each token or position, as `input` says. */
+ValueId block_lookup(Builder *builder, GraphInput input, EmbedOp table, uint32_t width);
 ValueId block_tokens(Builder *builder, uint32_t width);
 /* Looks up learned position embeddings, in a table whose first `offset` rows are unused. */
 ValueId block_positions(Builder *builder, uint32_t offset);

@@ -19,19 +19,17 @@ ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width
 
 static ValueId dense_ffn(Builder *builder, ValueId x) {
     const uint32_t width = builder_layer(builder)->ffn_width;
+    const bool biased = builder->config.ffn_bias;
     if (builder->config.ungated_ffn) {
-        const ValueId up = block_linear(builder, x, ROLE_UP, width, builder->config.ffn_bias);
+        const ValueId up = block_linear(builder, x, ROLE_UP, width, biased);
         return activate_and_project(builder, up, NO_ID, ROLE_DOWN);
     }
     if (!builder->architecture->names->modules[ROLE_GATE_UP]) {
         return block_gated(builder, x, ROLE_GATE, width);
     }
-    const ValueId fused =
-        block_linear(builder, x, ROLE_GATE_UP, 2 * width, builder->config.ffn_bias);
-    const ValueId gate =
-        block_split(builder, fused, (SplitOp){.first = 0, .run = width, .stride = width}, width);
-    const ValueId up = block_split(builder, fused,
-                                   (SplitOp){.first = width, .run = width, .stride = width}, width);
+    const ValueId fused = block_linear(builder, x, ROLE_GATE_UP, 2 * width, biased);
+    const ValueId gate = block_split(builder, fused, (SplitOp){0, width, width}, width);
+    const ValueId up = block_split(builder, fused, (SplitOp){width, width, width}, width);
     return activate_and_project(builder, gate, up, ROLE_DOWN);
 }
 
@@ -65,9 +63,7 @@ static ExpertMatrix describe_matrix(const Builder *builder, uint32_t which) {
 static bool stacks_are_transposed(const Builder *builder) {
     const bool by_down = builder->config.width != builder->config.experts.width;
     const ExpertMatrix matrix = describe_matrix(builder, by_down ? EXPERT_DOWN : EXPERT_GATE);
-    const TensorName name =
-        names_spell(&builder->names, binding_choose(builder, matrix.stored_as), ".weight");
-    const Tensor *stack = checkpoint_find(builder->checkpoint, name.text);
+    const Tensor *stack = binding_find(builder, matrix.stored_as, ".weight");
     return !builder_reads_gguf(builder) && stack && stack->rank == 3 &&
            stack->shape[1] == matrix.columns && stack->shape[2] != matrix.columns;
 }
@@ -97,28 +93,29 @@ static void drop_column_order(Builder *builder, Weight *weight) {
     weight->column_groups = NULL;
 }
 
-static void bind_matrices(Builder *builder, uint32_t first, uint32_t which) {
+/* Binds the gate, up or down matrix of every expert, and returns the vector of their biases. */
+static VectorId bind_experts(Builder *builder, uint32_t first, uint32_t which) {
     const ExpertMatrix matrix = describe_matrix(builder, which);
     NameChoice choice = binding_choose(builder, matrix.stored_as);
     const TensorName stack = names_spell(&builder->names, choice, ".weight");
     TensorCut cut = {.count = builder->config.experts.count,
                      .rows = matrix.fused,
                      .transposed = stacks_are_transposed(builder)};
+    const Checkpoint *checkpoint = builder->checkpoint;
+    SettingsReader *reader = &builder->settings;
     const Weight *leader = &builder->experts[first].matrices[which];
     for (uint32_t i = 0; i < cut.count && builder_ok(builder); i++) {
         Weight *weight = &builder->experts[first + i].matrices[which];
         choice.expert = cut.index = i;
-        builder->settings.status =
-            stack.numbered
-                ? weight_bind(builder->checkpoint, names_spell(&builder->names, choice, "").text,
-                              matrix.rows, matrix.columns, 0, weight, builder->settings.error)
-                : weight_bind_cut(builder->checkpoint, stack.text, matrix.rows, matrix.columns,
-                                  &cut, weight, builder->settings.error);
+        reader->status =
+            stack.numbered ? weight_bind(checkpoint, names_spell(&builder->names, choice, "").text,
+                                         matrix.rows, matrix.columns, 0, weight, reader->error)
+                           : weight_bind_cut(checkpoint, stack.text, matrix.rows, matrix.columns,
+                                             &cut, weight, reader->error);
         /* Early GPTQ packers give each expert a bias of zeros, which transformers drops too. */
         if (stack.numbered && weight->parts[1]) {
-            binding_mark_tensor(
-                builder, checkpoint_find(builder->checkpoint,
-                                         names_spell(&builder->names, choice, ".bias").text));
+            const TensorName bias = names_spell(&builder->names, choice, ".bias");
+            binding_mark_tensor(builder, checkpoint_find(checkpoint, bias.text));
         }
         if (builder_ok(builder)) {
             binding_mark_used(builder, weight);
@@ -126,29 +123,23 @@ static void bind_matrices(Builder *builder, uint32_t first, uint32_t which) {
             refuse_mixed_types(builder, leader, weight);
         }
     }
-    binding_record(builder, &(Binding){.kind = BOUND_EXPERTS,
-                                       .role = matrix.role,
-                                       .layer = builder->layer,
-                                       .source = *leader,
-                                       .first_expert = first});
-}
-
-static VectorId bind_biases(Builder *builder, uint32_t which) {
-    const ExpertMatrix matrix = describe_matrix(builder, which);
-    return bind_rows(builder, BOUND_BIAS, matrix.role, matrix.stored_as,
-                     builder->config.experts.count, matrix.rows,
+    const Binding binding = {BOUND_EXPERTS, matrix.role, builder->layer, *leader,
+                             .first_expert = first};
+    binding_record(builder, &binding);
+    if (!builder->config.experts.biased) {
+        return NO_ID;
+    }
+    return bind_rows(builder, BOUND_BIAS, matrix.role, matrix.stored_as, cut.count, matrix.rows,
                      &(TensorCut){.columns = matrix.fused});
 }
 
 static ValueId route(Builder *builder, ValueId x) {
     const ExpertsConfig *experts = &builder->config.experts;
     const ValueId scores = block_linear(builder, x, ROLE_ROUTER, experts->count, experts->biased);
-    const RouteOp choice = {.renormalised = experts->renormalised,
-                            .scales = experts->scaled
-                                          ? bind_vector(builder, ROLE_EXPERT_SCALES, experts->count)
-                                          : NO_ID};
-    return builder_emit(builder, (Op){.kind = OP_ROUTE, .route = choice}, scores, NO_ID, NO_ID,
-                        2 * experts->used);
+    const VectorId scales =
+        experts->scaled ? bind_vector(builder, ROLE_EXPERT_SCALES, experts->count) : NO_ID;
+    const Op op = {OP_ROUTE, .route = {.renormalised = experts->renormalised, .scales = scales}};
+    return builder_emit(builder, op, scores, NO_ID, NO_ID, 2 * experts->used);
 }
 
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
@@ -167,8 +158,7 @@ ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
                          .function = config->activation};
     builder->graph->expert_count += experts.count;
     for (uint32_t which = 0; which < EXPERT_MATRICES; which++) {
-        bind_matrices(builder, experts.first, which);
-        experts.biases[which] = config->experts.biased ? bind_biases(builder, which) : NO_ID;
+        experts.biases[which] = bind_experts(builder, experts.first, which);
     }
     return builder_emit(builder, (Op){.kind = OP_EXPERTS, .experts = experts}, x, chosen, NO_ID,
                         config->width);

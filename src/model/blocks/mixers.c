@@ -9,13 +9,10 @@ SplitOp block_qkv_columns(const Builder *builder, const LayerConfig *layer, Weig
     const uint32_t groups = grouped ? layer->kv_heads : 1;
     const uint32_t queries = layer->heads / groups * layer->head_size;
     const uint32_t keys = layer->kv_heads / groups * layer->head_size;
-    const SplitOp columns = {.first = part == ROLE_QUERY ? 0
-                                      : part == ROLE_KEY ? queries
-                                                         : queries + keys,
-                             .run = part == ROLE_QUERY ? queries : keys,
-                             .stride = queries + 2 * keys};
-    *width = columns.run * groups;
-    return columns;
+    const uint32_t first = part == ROLE_QUERY ? 0 : part == ROLE_KEY ? queries : queries + keys;
+    const uint32_t run = part == ROLE_QUERY ? queries : keys;
+    *width = run * groups;
+    return (SplitOp){first, run, queries + 2 * keys};
 }
 
 static bool qkv_is_fused(const Builder *builder) {
@@ -80,9 +77,8 @@ static ValueId emit_angles(Builder *builder, const RopeSettings *rope, bool loca
             frequencies(builder, rope, rope->divisors, divided ? ROLE_ROPE_DIVISORS : ROLE_NONE);
         angles.extended = angles.usual;
     }
-    return builder_emit(builder,
-                        (Op){.kind = OP_ANGLES, .input = GRAPH_INPUT_POSITIONS, .angles = angles},
-                        NO_ID, NO_ID, NO_ID, 2 * rope->pairs);
+    const Op op = {.kind = OP_ANGLES, .input = GRAPH_INPUT_POSITIONS, .angles = angles};
+    return builder_emit(builder, op, NO_ID, NO_ID, NO_ID, 2 * rope->pairs);
 }
 
 static ValueId rotate(Builder *builder, ValueId x) {
@@ -103,10 +99,7 @@ static ValueId rotate(Builder *builder, ValueId x) {
 static const float *alibi_slopes(Builder *builder) {
     const LayerConfig *layer = builder_layer(builder);
     const ModelConfig *config = &builder->config;
-    uint32_t series = 1;
-    while (series * 2 <= layer->heads) {
-        series *= 2;
-    }
+    const uint32_t series = 1U << ilogb(layer->heads);
     const double scale = config->alibi_before_scale ? layer->attention_scale : 1;
     float *slopes = settings_alloc(&builder->settings, layer->heads * sizeof *slopes);
     for (uint32_t head = 0; slopes && head < layer->heads; head++) {

@@ -96,18 +96,14 @@ void config_require_experts(SettingsReader *reader, const ModelConfig *config) {
     }
 }
 
-/* GGUF's block_count includes the layers for multi-token prediction, which Snug does not run. */
-static void read_layers(SettingsReader *reader, ModelConfig *config) {
+void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *config) {
     config_read_size(reader, "num_hidden_layers n_layer", KEY_LAYERS, MAX_LAYERS, &config->layers);
     if (config->delta.taps) {
-        config->mtp_layers =
-            settings_count(reader, settings_gguf(reader, KEY_MTP_LAYERS), 0, 0, config->layers - 1);
+        /* GGUF's count includes the layers for multi-token prediction, which Snug does not run. */
+        const Value *stated = settings_gguf(reader, KEY_MTP_LAYERS);
+        config->mtp_layers = settings_count(reader, stated, 0, 0, config->layers - 1);
         config->layers -= config->mtp_layers;
     }
-}
-
-void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *config) {
-    read_layers(reader, config);
     config_read_size(reader, "hidden_size n_embd n_embed", KEY_WIDTH, MAX_WIDTH, &config->width);
     config_read_size(reader, "num_attention_heads n_head", KEY_HEADS, MAX_HEADS, &config->heads);
     if (keys->experts) {
@@ -134,9 +130,9 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
     config->epsilon = (float)settings_real(reader, epsilon, config->epsilon, 0, 1);
     config->activation = read_activation(reader, keys->activation, config->activation);
     /* GGUF shows tied embeddings by having no output matrix, so it may always lack one. */
-    config->tied =
-        reader->gguf_name || value_is_true(value_get(reader->outer, "tie_word_embeddings")) ||
-        settings_flag(reader, settings_config(reader, "tie_word_embeddings"), config->tied);
+    config->tied = reader->gguf_name ||
+                   value_is_true(value_get(reader->outer, "tie_word_embeddings")) ||
+                   settings_config_flag(reader, "tie_word_embeddings", config->tied);
     if (reader->gguf_name) {
         read_gguf_window(reader, config);
     }
@@ -160,7 +156,7 @@ static void refuse_unsupported_window(SettingsReader *reader, const ModelConfig 
     config_read_window(reader, &with_window);
     const Value *item = settings_config(reader, "sliding_window");
     if (item && with_window.window != 0 && with_window.window < config->context &&
-        settings_flag(reader, settings_config(reader, "use_sliding_window"), true)) {
+        settings_config_flag(reader, "use_sliding_window", true)) {
         settings_reject(reader, item,
                         "but this architecture has no sliding window: remove the key, or set "
                         "model_type to one that has, such as mistral");
@@ -220,7 +216,7 @@ static void complete_experts(SettingsReader *reader, ModelConfig *config) {
 
 static LayerConfig describe_layer(const ModelConfig *config, uint32_t index) {
     const bool windowed = config_has_window(config, index);
-    const bool recurrent = config->delta.recurrent_layer && config->delta.recurrent_layer[index];
+    const bool recurrent = config_is_recurrent(config, index);
     const bool dense = config->experts.count == 0 ||
                        (config->experts.dense_layer && config->experts.dense_layer[index]);
     const bool shares_kv = config_shares_kv(config, index);
@@ -244,7 +240,7 @@ static LayerConfig describe_layer(const ModelConfig *config, uint32_t index) {
                          .ffn_width = shares_kv ? config->kv_shared_ffn_width : config->ffn_width};
 }
 
-/* The table is on the ledger, and read_layers has held the count to MAX_LAYERS. */
+/* The table is on the ledger, and config_read has held the count to MAX_LAYERS. */
 static void complete_layers(SettingsReader *reader, ModelConfig *config) {
     LayerConfig *layers = settings_alloc(reader, config->layers * sizeof *layers);
     /* A layer shares the KV cache of the last one of its kind: without a window, or with one. */

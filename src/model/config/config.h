@@ -110,16 +110,23 @@ typedef struct ModelConfig {
     ExpertsConfig experts;
     DeltaNetConfig delta;
 
-    const LayerConfig *layer; /* one for each layer, from config_complete on */
+    const char *llama_cpp_caveat; /* why llama.cpp would run this model wrongly, or NULL */
+    const LayerConfig *layer;     /* one for each layer, from config_complete on */
 } ModelConfig;
 
-/* These two expand the model-wide patterns, for use before `layer` is filled. */
+/* The three functions below expand the model-wide patterns, and work before `layer` is filled. */
+typedef bool LayerTest(const ModelConfig *config, uint32_t layer);
+
 static inline bool config_has_window(const ModelConfig *config, uint32_t layer) {
     return config->window != 0 && (!config->window_layer || config->window_layer[layer]);
 }
 
 static inline bool config_shares_kv(const ModelConfig *config, uint32_t layer) {
     return layer >= config->layers - config->kv_shared_layers;
+}
+
+static inline bool config_is_recurrent(const ModelConfig *config, uint32_t layer) {
+    return config->delta.recurrent_layer && config->delta.recurrent_layer[layer];
 }
 
 /* The keys of config.json that differ between families. A key is NULL if the family lacks it. */

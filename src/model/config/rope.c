@@ -146,7 +146,6 @@ static void read_scaling(SettingsReader *reader, const Value *parameters, uint32
         rope->factor = stretch;
         read_yarn(reader, parameters, rope);
     } else if (word_listed("llama3", type)) {
-        rope->scaling = ROPE_LLAMA3;
         read_llama3(reader, parameters, rope);
     } else if (word_listed("proportional", type)) {
         read_proportional(reader, parameters, rope);
@@ -200,14 +199,6 @@ static const Value *find_older(SettingsReader *reader, const RopeSettings *rope)
     return is_local(rope) ? NULL : older;
 }
 
-static void read_sections(SettingsReader *reader, const Value *parameters, RopeSettings *rope) {
-    const uint32_t count = COUNT_OF(rope->sections);
-    const Value *items = settings_list(reader, value_get(parameters, "mrope_section"), count);
-    for (uint32_t i = 0; items && i < count; i++) {
-        rope->sections[i] = settings_count(reader, &items[i], 0, 0, INT32_MAX);
-    }
-}
-
 static void read_pairs(SettingsReader *reader, const Value *parameters, uint32_t head_size,
                        RopeSettings *rope) {
     const Value *share = first_of(value_get(parameters, "partial_rotary_factor"),
@@ -218,8 +209,10 @@ static void read_pairs(SettingsReader *reader, const Value *parameters, uint32_t
     }
     rope->share = settings_real(reader, share, rope->share, 0, 1);
     set_pairs(reader, proportional ? head_size : (uint32_t)(head_size * rope->share), rope);
-    if (rope->sectioned) {
-        read_sections(reader, parameters, rope);
+    const Value *sections = rope->sectioned ? value_get(parameters, "mrope_section") : NULL;
+    const Value *items = settings_list(reader, sections, COUNT_OF(rope->sections));
+    for (size_t i = 0; items && i < COUNT_OF(rope->sections); i++) {
+        rope->sections[i] = settings_count(reader, &items[i], 0, 0, INT32_MAX);
     }
 }
 

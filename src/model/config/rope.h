@@ -11,13 +11,8 @@
 #define FULL_LAYER "full_attention"
 #define WINDOW_LAYER "sliding_attention"
 
-typedef enum RopeScaling {
-    ROPE_UNSCALED,
-    ROPE_LINEAR,
-    ROPE_YARN,
-    ROPE_LLAMA3,
-    ROPE_LONG /* LongRoPE */
-} RopeScaling;
+/* ROPE_LONG is LongRoPE. The llama3 and proportional types are ROPE_UNSCALED with divisors. */
+typedef enum RopeScaling { ROPE_UNSCALED, ROPE_LINEAR, ROPE_YARN, ROPE_LONG } RopeScaling;
 
 typedef struct RopeSettings {
     bool may_be_partial;    /* the architecture honours partial_rotary_factor */

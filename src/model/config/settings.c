@@ -11,11 +11,7 @@
 #define KEY_BYTES 96
 
 #define GGUF_KEY_NAME(id, name) name,
-static const char *const gguf_key_names[] = {EACH_GGUF_KEY(GGUF_KEY_NAME)};
-
-const char *gguf_key_name(GgufKey key) {
-    return gguf_key_names[key];
-}
+const char *const gguf_key_names[KEY_COUNT] = {EACH_GGUF_KEY(GGUF_KEY_NAME)};
 
 void settings_refuse(SettingsReader *reader, const char *format, ...) {
     if (!settings_ok(reader)) {
@@ -209,7 +205,7 @@ const Value *settings_list(SettingsReader *reader, const Value *item, uint32_t l
 }
 
 bool settings_option(SettingsReader *reader, const char *key, bool usual) {
-    const bool chosen = settings_flag(reader, settings_config(reader, key), usual);
+    const bool chosen = settings_config_flag(reader, key, usual);
     if (chosen != usual) {
         reader->beyond_gguf = key;
     }
@@ -270,31 +266,30 @@ static bool was_read(const SettingsReader *reader, const char *name) {
     return false;
 }
 
-static bool is_for_other_media(const char *name) {
-    return starts_with(name, "vision.") || starts_with(name, "audio.") || starts_with(name, "mm.");
-}
-
 static void check_gguf_key(SettingsReader *reader, const Value *item) {
     const size_t prefix = strlen(reader->gguf_name);
     if (strncmp(item->key, reader->gguf_name, prefix) != 0 || item->key[prefix] != '.') {
         return;
     }
     const char *name = item->key + prefix + 1;
+    const bool for_other_media =
+        starts_with(name, "vision.") || starts_with(name, "audio.") || starts_with(name, "mm.");
     if (strcmp(name, "attention.causal") == 0) {
         settings_require_neutral(reader, item, 1);
-    } else if (!was_read(reader, name) && !is_for_other_media(name) &&
+    } else if (!was_read(reader, name) && !for_other_media &&
                !word_listed(gguf_keys_ignorable, name) &&
                !(word_listed(gguf_keys_off_or_one, name) && equals(item, 1))) {
         settings_require_neutral(reader, item, 0);
     }
 }
 
-void settings_refuse_unsupported(SettingsReader *reader, const char *own_keys) {
+void settings_refuse_unsupported(SettingsReader *reader, const char *own_keys,
+                                 const char *expert_keys) {
     for (uint32_t i = 0; i < reader->root->count && settings_ok(reader); i++) {
         const Value *item = &reader->root->items[i];
         if (reader->gguf_name) {
             check_gguf_key(reader, item);
-        } else if (!word_listed(own_keys, item->key)) {
+        } else if (!word_listed(own_keys, item->key) && !word_listed(expert_keys, item->key)) {
             check_config_key(reader, item);
         }
     }

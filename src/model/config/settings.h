@@ -66,7 +66,7 @@
 #define GGUF_KEY_ID(id, name) id,
 typedef enum GgufKey { EACH_GGUF_KEY(GGUF_KEY_ID) KEY_COUNT } GgufKey;
 
-const char *gguf_key_name(GgufKey key);
+extern const char *const gguf_key_names[KEY_COUNT];
 
 typedef struct SettingsReader {
     const Value *root;
@@ -120,6 +120,10 @@ const char *settings_text(SettingsReader *reader, const Value *item, const char 
 /* Returns the items of a list that must have `length` of them, or NULL. */
 const Value *settings_list(SettingsReader *reader, const Value *item, uint32_t length);
 
+static inline bool settings_config_flag(SettingsReader *reader, const char *key, bool fallback) {
+    return settings_flag(reader, settings_config(reader, key), fallback);
+}
+
 /* Reads a flag of config.json that GGUF has no key for. Any value but `usual` sets beyond_gguf. */
 bool settings_option(SettingsReader *reader, const char *key, bool usual);
 
@@ -131,8 +135,9 @@ bool word_listed(const char *words, const char *word);
 void settings_require_neutral(SettingsReader *reader, const Value *item, double neutral);
 
 /* In config.json, this refuses the keys known to be such settings, except the architecture's
- * `own_keys`. In GGUF it refuses every key of the architecture that is set and has not been read,
- * so call it after reading the whole config. */
-void settings_refuse_unsupported(SettingsReader *reader, const char *own_keys);
+ * `own_keys` and `expert_keys`. In GGUF it refuses every key of the architecture that is set and
+ * has not been read, so call it after reading the whole config. */
+void settings_refuse_unsupported(SettingsReader *reader, const char *own_keys,
+                                 const char *expert_keys);
 
 #endif

@@ -20,23 +20,19 @@ bool device_options_ask(const snug_plan_options *options) {
            options->device_layers > 0 || options->device_split_count > 0;
 }
 
-static bool is_second_name(const DeviceList *found, uint32_t index) {
-    const DeviceFacts *device = &found->items[index];
-    for (const DeviceFacts *other = found->items; other < device; other++) {
-        if (device->bus_id[0] != '\0' && strcasecmp(other->bus_id, device->bus_id) == 0 &&
-            strcmp(other->backend, device->backend) != 0) {
-            return true;
-        }
-    }
-    return false;
+static bool is_same_card(const DeviceFacts *one, const DeviceFacts *other) {
+    return one->bus_id[0] != '\0' && strcasecmp(one->bus_id, other->bus_id) == 0;
 }
 
-/* Whether a device is of the best kind that was found. ggml's own CPU back end never is: it is
- * slower than Snug's, and is used only when it is named. */
+/* Whether a device is of the best kind that was found, and not an earlier card under another back
+ * end. ggml's CPU back end never is: it is slower than Snug's, and is used only when named. */
 static bool is_of_best_kind(const DeviceList *found, uint32_t index) {
-    bool best = strcmp(found->items[index].backend, "cpu") != 0 && !is_second_name(found, index);
-    for (uint32_t i = 0; i < found->count; i++) {
-        best &= found->items[i].kind >= found->items[index].kind;
+    const DeviceFacts *device = &found->items[index];
+    bool best = strcmp(device->backend, "cpu") != 0;
+    for (const DeviceFacts *other = found->items; other < found->items + found->count; other++) {
+        const bool is_second_name = other < device && is_same_card(other, device) &&
+                                    strcmp(other->backend, device->backend) != 0;
+        best &= other->kind >= device->kind && !is_second_name;
     }
     return best;
 }
@@ -81,8 +77,7 @@ static snug_status add_named(const DeviceList *found, const char *name, int leng
     }
     for (uint32_t i = 0; i < choice->count; i++) {
         const DeviceFacts *earlier = &choice->devices[i].facts;
-        const bool same_card = device->bus_id[0] != '\0' && device->kind != DEVICE_SOFTWARE &&
-                               strcasecmp(earlier->bus_id, device->bus_id) == 0;
+        const bool same_card = device->kind != DEVICE_SOFTWARE && is_same_card(earlier, device);
         if (same_card || strcmp(earlier->name, device->name) == 0) {
             return FAIL(error, SNUG_BAD_USAGE, "%s and %s are one device. Name it once",
                         earlier->name, device->name);

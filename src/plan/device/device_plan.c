@@ -148,17 +148,6 @@ static void make_host_graph(DevicePlan *plan) {
     }
 }
 
-static bool shares_driver_with_earlier(const DevicePlan *plan, uint32_t device) {
-    const ChosenDevice *devices = plan->choice.devices;
-    for (uint32_t i = 0; i < device; i++) {
-        if (plan->placement.loads[i].op_count > 0 &&
-            strcmp(devices[i].facts.backend, devices[device].facts.backend) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static void size_module(DevicePlan *plan) {
     uint64_t tensors = (uint64_t)plan->subgraph_count * MODULE_TENSORS_PER_GRAPH;
     uint64_t transformed = 0;
@@ -171,8 +160,12 @@ static void size_module(DevicePlan *plan) {
             continue;
         }
         tensors += load->graph_tensors;
-        plan->module_bytes += device->host_bytes;
-        plan->module_bytes += shares_driver_with_earlier(plan, i) ? 0 : device->driver_bytes;
+        bool has_driver = false; /* the devices of one back end share a driver */
+        for (uint32_t other = 0; other < i; other++) {
+            has_driver |= plan->placement.loads[other].op_count > 0 &&
+                          strcmp(plan->choice.devices[other].facts.backend, device->backend) == 0;
+        }
+        plan->module_bytes += device->host_bytes + (has_driver ? 0 : device->driver_bytes);
         /* For CANN the module gathers a whole quantised matrix, which CANN then copies. */
         if (strcmp(device->backend, "cann") == 0) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);

@@ -31,10 +31,7 @@ bool alibi_as_series(const AttentionOp *attention, float *max_bias, float *facto
     if (slopes == NULL) {
         return true;
     }
-    uint32_t series = 1;
-    while (series * 2 <= attention->heads) {
-        series *= 2;
-    }
+    const uint32_t series = 1U << ilogb(attention->heads); /* the largest power of two of heads */
     const double fall =
         series > 1 ? log2((double)slopes[0] / slopes[series - 1]) / (series - 1) : 1;
     *max_bias = (float)(fall * series);

@@ -250,9 +250,9 @@ static void fill_with_neurons(DevicePlacement *placement, uint32_t device) {
         }
         double too_much = 1;
         for (int i = 0; i < BISECTION_STEPS / 2; i++) {
-            const Selection more = {fitting.sure, fitting.least, (fitting.share + too_much) / 2};
-            *(try_selection(placement, device, more, &load) ? &fitting.share : &too_much) =
-                more.share;
+            const double share = (fitting.share + too_much) / 2;
+            const Selection more = {fitting.sure, fitting.least, share};
+            *(try_selection(placement, device, more, &load) ? &fitting.share : &too_much) = share;
         }
         (void)try_selection(placement, device, fitting, &load);
     }
@@ -261,10 +261,9 @@ static void fill_with_neurons(DevicePlacement *placement, uint32_t device) {
 
 static void place_hot_neurons(DevicePlacement *placement) {
     const DeviceView *view = placement->workload.view;
-    memset(placement->workload.hot_counts, 0,
-           view->graph->layers * sizeof *placement->workload.hot_counts);
-    for (uint32_t device = 0; !placement->host_keeps_experts && device < placement->choice->count;
-         device++) {
+    memset(placement->workload.hot_counts, 0, view->graph->layers * sizeof(uint32_t));
+    const uint32_t devices = placement->host_keeps_experts ? 0 : placement->choice->count;
+    for (uint32_t device = 0; device < devices; device++) {
         fill_with_neurons(placement, device);
     }
     for (uint32_t index = 0; index < view->layers; index++) {

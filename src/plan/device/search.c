@@ -262,15 +262,18 @@ static const char *no_room_reason(const Search *search) {
                                            : "the devices' budgets are full";
 }
 
-/* `*plan` stays NULL if the CPU alone does better. `*reason` says why layers stay on the CPU. */
-static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **plan,
-                                   const char **reason, snug_error *error) {
+/* Replaces `*chosen`, the plan for the CPU alone, unless that does better. `*reason` says why
+ * layers stay on the CPU. */
+static snug_status plan_on_devices(Search *search, Plan **chosen, const char **reason,
+                                   snug_error *error) {
+    const Plan *on_cpu = *chosen;
     const bool required = search->plan->choice.required;
-    const uint32_t least = search_context_targets(search->request).least;
-    const uint32_t useful = search_context_targets(search->request).useful;
+    const bool must_beat_cpu = !required && on_cpu->fits;
+    const ContextTargets contexts = search_context_targets(search->request);
     const Limits limits = measure_limits(search, on_cpu);
-    const Evaluation best = choose_shape(
-        search, !required && on_cpu->fits ? (uint32_t)size_min(useful, on_cpu->context) : least);
+    const uint64_t least =
+        must_beat_cpu ? size_min(contexts.useful, on_cpu->context) : contexts.least;
+    const Evaluation best = choose_shape(search, (uint32_t)least);
     const DevicePlacement *placement = &search->plan->placement;
     *reason = is_forced(search) || best.placed == 0
                   ? no_room_reason(search)
@@ -281,27 +284,27 @@ static snug_status plan_on_devices(Search *search, const Plan *on_cpu, Plan **pl
     }
     char refusal[sizeof on_cpu->refusal] = "";
     if (placement->overfull || best.placed == 0) {
-        refuse_devices(search, least, refusal, sizeof refusal);
+        refuse_devices(search, contexts.least, refusal, sizeof refusal);
     }
     const PlanRequest request = host_request(search);
-    TRY(plan_make(search->ledger, &request, plan, error));
-    if (!required && on_cpu->fits &&
-        (*plan)->streamed_bytes_per_token > on_cpu->streamed_bytes_per_token) {
-        plan_free(*plan);
-        *plan = NULL;
+    Plan *plan;
+    TRY(plan_make(search->ledger, &request, &plan, error));
+    if (must_beat_cpu && plan->streamed_bytes_per_token > on_cpu->streamed_bytes_per_token) {
+        plan_free(plan);
         return SNUG_OK;
     }
-    if (refusal[0] == '\0' && !(*plan)->fits) {
-        const uint64_t theirs = device_plan_host_bytes(search->plan);
+    if (refusal[0] == '\0' && !plan->fits) {
         (void)snprintf(refusal, sizeof refusal, "the devices take %s of host memory, so %.940s",
-                       size_format(theirs).text, (*plan)->refusal);
+                       size_format(device_plan_host_bytes(search->plan)).text, plan->refusal);
     }
-    (*plan)->fits &= refusal[0] == '\0';
-    memcpy((*plan)->refusal, refusal, sizeof refusal);
-    (*plan)->minimum_bytes = limits.minimum_bytes;
-    (*plan)->resident_bytes = limits.resident_bytes;
-    (*plan)->largest_context = limits.largest_context;
-    (*plan)->largest_resident_context = limits.largest_resident_context;
+    plan->fits &= refusal[0] == '\0';
+    memcpy(plan->refusal, refusal, sizeof refusal);
+    plan->minimum_bytes = limits.minimum_bytes;
+    plan->resident_bytes = limits.resident_bytes;
+    plan->largest_context = limits.largest_context;
+    plan->largest_resident_context = limits.largest_resident_context;
+    plan_free(*chosen);
+    *chosen = plan;
     *reason = no_room_reason(search);
     return SNUG_OK;
 }
@@ -313,30 +316,21 @@ snug_status plan_make_with_devices(Ledger *ledger, const PlanRequest *request,
         request->prompt_tokens > search_context_targets(request).limit) {
         return SNUG_OK;
     }
-    Search search = {ledger, request, device_plan_create(ledger, request->graph, choice), false};
-    Plan *on_devices = NULL;
+    DevicePlan *device_plan = device_plan_create(ledger, request->graph, choice);
+    Search search = {ledger, request, device_plan, .out_of_memory = device_plan == NULL};
     const char *reason = "";
-    snug_status status = SNUG_OK;
-    if (search.plan != NULL) {
-        status = plan_on_devices(&search, *plan, &on_devices, &reason, error);
-    }
-    if (search.plan == NULL || search.out_of_memory) {
-        status = FAIL_MEMORY(ledger, "the plan", error);
-    }
-    if (on_devices != NULL) {
-        plan_free(*plan);
-        *plan = on_devices;
-    }
-    (*plan)->device_plan = search.plan;
-    if (status != SNUG_OK) {
+    const snug_status status =
+        device_plan != NULL ? plan_on_devices(&search, plan, &reason, error) : SNUG_OK;
+    (*plan)->device_plan = device_plan;
+    if (status != SNUG_OK || search.out_of_memory) {
         plan_free(*plan);
         *plan = NULL;
-        return status;
+        return search.out_of_memory ? FAIL_MEMORY(ledger, "the plan", error) : status;
     }
-    if (on_devices == NULL) {
-        placement_fill(&search.plan->placement, 0, false);
-        device_plan_update(search.plan);
+    if ((*plan)->request.graph == request->graph) { /* the plan for the CPU alone has won */
+        placement_fill(&device_plan->placement, 0, false);
+        device_plan_update(device_plan);
     }
-    placement_explain(&search.plan->placement, reason, search.plan->note);
+    placement_explain(&device_plan->placement, reason, device_plan->note);
     return SNUG_OK;
 }

@@ -154,10 +154,10 @@ static WireTensor weight_in(const Workload *workload, const DeviceFacts *device,
         return (WireTensor){0};
     }
     const Weight *source = &graph->vectors[id].source;
-    return graph->vectors[id].inverse_row_norms ? list_of(TYPE_F32, true, source->rows)
-                                                : (WireTensor){.type = TYPE_F32,
-                                                               .columns = source->format.columns,
-                                                               .rows = source->rows};
+    if (graph->vectors[id].inverse_row_norms) {
+        return list_of(TYPE_F32, true, source->rows);
+    }
+    return (WireTensor){.type = TYPE_F32, .columns = source->format.columns, .rows = source->rows};
 }
 
 /* Describes an op's KV cache or recurrent state. It has the same slots for sequences and snapshots

@@ -23,15 +23,6 @@ static bool may_overwrite_input(const Sizer *sizer, uint32_t index) {
            op->in[1] != op->in[0] && values[op->in[0]].width == values[op->out].width;
 }
 
-static void overwrite_input(const ArenaWalk *walk, const Op *op) {
-    walk->sizer->offsets[op->out] = walk->sizer->offsets[op->in[0]];
-    for (uint32_t i = 0; i < walk->alive_count; i++) {
-        if (walk->sizer->alive[i] == op->in[0]) {
-            walk->sizer->alive[i] = op->out;
-        }
-    }
-}
-
 static void put_in_first_gap(ArenaWalk *walk, ValueId id) {
     ValueId *alive = walk->sizer->alive;
     uint64_t *offsets = walk->sizer->offsets;
@@ -46,12 +37,16 @@ static void put_in_first_gap(ArenaWalk *walk, ValueId id) {
     offsets[id] = offset;
 }
 
-static void forget_dead_values(ArenaWalk *walk, uint32_t index) {
+/* Drops the values that are dead after op `index`. If its result has overwritten its input, the
+ * result takes that entry. */
+static void forget_dead_values(ArenaWalk *walk, uint32_t index, bool in_place) {
+    const Op *op = &walk->sizer->graph->ops[index];
     ValueId *alive = walk->sizer->alive;
     uint32_t kept = 0;
     for (uint32_t i = 0; i < walk->alive_count; i++) {
-        if (walk->sizer->lifetimes[alive[i]].last_use > index) {
-            alive[kept++] = alive[i];
+        const ValueId id = in_place && alive[i] == op->in[0] ? op->out : alive[i];
+        if (walk->sizer->lifetimes[id].last_use > index) {
+            alive[kept++] = id;
         }
     }
     walk->alive_count = kept;
@@ -62,13 +57,14 @@ uint64_t activations_place(const Sizer *sizer, uint32_t batch, uint32_t output_r
     uint64_t arena_bytes = 0;
     for (uint32_t i = 0; i < sizer->graph->op_count; i++) {
         const Op *op = &sizer->graph->ops[i];
-        if (may_overwrite_input(sizer, i)) {
-            overwrite_input(&walk, op);
+        const bool in_place = may_overwrite_input(sizer, i);
+        if (in_place) {
+            sizer->offsets[op->out] = sizer->offsets[op->in[0]];
         } else if (sizer->lifetimes[op->out].writer == i) { /* else `out` has a place already */
             put_in_first_gap(&walk, op->out);
         }
         arena_bytes = size_max(arena_bytes, sizer->offsets[op->out] + value_bytes(&walk, op->out));
-        forget_dead_values(&walk, i);
+        forget_dead_values(&walk, i, in_place);
     }
     return arena_bytes;
 }

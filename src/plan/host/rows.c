@@ -181,17 +181,14 @@ uint64_t matrices_streamed_bytes(const Graph *graph, const Placement *placements
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < graph->matrix_count; i++) {
         const Weight *weight = &graph->matrices[i];
-        if (placements[i].rows_per_group == 0 || placements[i].resident_rows == weight->rows) {
+        const uint32_t group = placements[i].rows_per_group;
+        if (group == 0 || placements[i].resident_rows == weight->rows) {
             continue;
         }
-        const uint32_t rows = weight->rows - placements[i].resident_rows;
-        const uint32_t last_rows = rows % placements[i].rows_per_group;
-        const uint64_t whole = row_group_measure(weight, 0, placements[i].rows_per_group).read;
-        bytes = size_add(bytes, size_mul(rows / placements[i].rows_per_group, whole));
-        if (last_rows != 0) {
-            bytes = size_add(bytes,
-                             row_group_measure(weight, weight->rows - last_rows, last_rows).read);
-        }
+        const uint32_t rows = weight->rows - placements[i].resident_rows, last = rows % group;
+        const uint64_t whole = row_group_measure(weight, 0, group).read;
+        const uint64_t rest = last ? row_group_measure(weight, weight->rows - last, last).read : 0;
+        bytes = size_add(bytes, size_add(size_mul(rows / group, whole), rest));
     }
     return bytes;
 }
