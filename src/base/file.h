@@ -31,8 +31,7 @@ snug_status file_read(File *file, uint64_t offset, void *out, size_t bytes, snug
 snug_status file_check_unchanged(const File *file, snug_error *error);
 /* Makes file_check_unchanged accept the local file's current modification time. */
 void file_accept_changes(File *file);
-/* Sets the error for a read that failed with the errno value `code`, which is 0 for a short read.
- */
+/* Sets the error for a failed read. `code` is its errno value, or 0 for a short read. */
 snug_status file_explain_read(const File *file, int code, snug_error *error);
 /* Accepts NULL. */
 void file_close(File *file);

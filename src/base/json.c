@@ -19,7 +19,6 @@ typedef struct OpenContainer {
     Value self;
     size_t key_length;
     size_t first_child; /* an index into `children` */
-    int tag;            /* nonzero if the visitor has claimed it */
 } OpenContainer;
 
 typedef struct TreeBuilder {
@@ -33,7 +32,8 @@ typedef struct TreeBuilder {
     const char *keys[JSON_MAX_DEPTH];
     size_t depth;
     size_t claimed_depth; /* the depth of the children that go to the visitor, or 0 */
-    const char *key;      /* of the next value */
+    int claimed_tag;
+    const char *key; /* of the next value */
     size_t key_length;
     uint64_t events; /* how many keys and values have ended */
     snug_status status;
@@ -41,35 +41,34 @@ typedef struct TreeBuilder {
     uint8_t chunk[JSON_PAIR_BYTES + TEXT_CHUNK_BYTES];
 } TreeBuilder;
 
-static bool stop_for_memory(TreeBuilder *builder) {
-    builder->status = FAIL_MEMORY(builder->tree->ledger, builder->name, builder->error);
-    return false;
+static snug_status out_of_memory(const TreeBuilder *builder) {
+    return FAIL_MEMORY(builder->tree->ledger, builder->name, builder->error);
 }
 
 static Arena *current_arena(TreeBuilder *builder) {
     return builder->claimed_depth != 0 ? &builder->visited : builder->tree;
 }
 
-static bool add_value(TreeBuilder *builder, Value item) {
+static snug_status add_value(TreeBuilder *builder, Value item) {
     item.key = builder->key;
     builder->key = NULL;
     builder->events++;
     if (builder->claimed_depth == 0 || builder->depth != builder->claimed_depth) {
-        return buffer_append(&builder->children, &item, sizeof item) || stop_for_memory(builder);
+        return buffer_append(&builder->children, &item, sizeof item) ? SNUG_OK
+                                                                     : out_of_memory(builder);
     }
-    builder->status =
-        builder->visitor->visit(builder->visitor->user, builder->stack[builder->depth - 1].tag,
-                                &item, item.key ? builder->key_length : 0, builder->error);
+    const JsonVisitor *visitor = builder->visitor;
+    const snug_status status = visitor->visit(visitor->user, builder->claimed_tag, &item,
+                                              item.key ? builder->key_length : 0, builder->error);
     arena_recycle(&builder->visited);
-    return builder->status == SNUG_OK;
+    return status;
 }
 
-static bool add_number(TreeBuilder *builder, const char *text, size_t length) {
+static snug_status add_number(TreeBuilder *builder, const char *text, size_t length) {
     char digits[MAX_NUMBER_BYTES + 1];
     if (length > MAX_NUMBER_BYTES) {
-        builder->status = FAIL(builder->error, SNUG_BAD_MODEL, "%s has a number of over %d digits",
-                               builder->name, MAX_NUMBER_BYTES);
-        return false;
+        return FAIL(builder->error, SNUG_BAD_MODEL, "%s has a number of over %d digits",
+                    builder->name, MAX_NUMBER_BYTES);
     }
     /* After json_respell, only the number that stands for NaN has a capital E. */
     if (memchr(text, 'E', length) != NULL) {
@@ -86,34 +85,32 @@ static bool add_number(TreeBuilder *builder, const char *text, size_t length) {
     /* The host program's locale may use a decimal comma. */
     const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (plain == (locale_t)0) {
-        return stop_for_memory(builder);
+        return out_of_memory(builder);
     }
     const double real = strtod_l(digits, NULL, plain);
     freelocale(plain);
     return add_value(builder, (Value){.kind = VALUE_REAL, .real = real});
 }
 
-static bool add_string(TreeBuilder *builder, const char *text, size_t length) {
-    const char *copy = arena_copy_text(current_arena(builder), text, length);
+static snug_status add_text(TreeBuilder *builder, TextView text, bool is_key) {
+    const char *copy = arena_copy_text(current_arena(builder), text.data, text.length);
     if (copy == NULL) {
-        return stop_for_memory(builder);
+        return out_of_memory(builder);
     }
-    return add_value(builder,
-                     (Value){.kind = VALUE_STRING, .count = (uint32_t)length, .string = copy});
-}
-
-static bool set_key(TreeBuilder *builder, const char *text, size_t length) {
-    builder->key = arena_copy_text(current_arena(builder), text, length);
-    builder->key_length = length;
+    if (!is_key) {
+        const Value item = {.kind = VALUE_STRING, .count = (uint32_t)text.length, .string = copy};
+        return add_value(builder, item);
+    }
+    builder->key = copy;
+    builder->key_length = text.length;
     builder->events++;
-    return builder->key != NULL || stop_for_memory(builder);
+    return SNUG_OK;
 }
 
-static bool open_container(TreeBuilder *builder, ValueKind kind) {
+static snug_status open_container(TreeBuilder *builder, ValueKind kind) {
     if (builder->depth == JSON_MAX_DEPTH) {
-        builder->status = FAIL(builder->error, SNUG_BAD_MODEL, "%s nests deeper than %d levels",
-                               builder->name, JSON_MAX_DEPTH);
-        return false;
+        return FAIL(builder->error, SNUG_BAD_MODEL, "%s nests deeper than %d levels", builder->name,
+                    JSON_MAX_DEPTH);
     }
     OpenContainer *opened = &builder->stack[builder->depth];
     *opened = (OpenContainer){.self = {.key = builder->key, .kind = kind},
@@ -123,18 +120,18 @@ static bool open_container(TreeBuilder *builder, ValueKind kind) {
         builder->keys[builder->depth - 1] = builder->key;
     }
     if (builder->visitor != NULL && builder->claimed_depth == 0) {
-        opened->tag =
+        builder->claimed_tag =
             builder->visitor->claim(builder->visitor->user, builder->keys, builder->depth);
-        builder->claimed_depth = opened->tag != 0 ? builder->depth + 1 : 0;
+        builder->claimed_depth = builder->claimed_tag != 0 ? builder->depth + 1 : 0;
     }
     builder->depth++;
     builder->key = NULL;
-    return true;
+    return SNUG_OK;
 }
 
-static bool close_container(TreeBuilder *builder) {
+static snug_status close_container(TreeBuilder *builder) {
     OpenContainer *closed = &builder->stack[--builder->depth];
-    if (closed->tag != 0) {
+    if (builder->claimed_depth == builder->depth + 1) {
         builder->claimed_depth = 0;
     }
     const size_t kept_bytes = closed->first_child * sizeof(Value);
@@ -142,7 +139,7 @@ static bool close_container(TreeBuilder *builder) {
     if (bytes > 0) {
         Value *items = arena_alloc(current_arena(builder), bytes);
         if (items == NULL) {
-            return stop_for_memory(builder);
+            return out_of_memory(builder);
         }
         closed->self.items = memcpy(items, (uint8_t *)builder->children.data + kept_bytes, bytes);
         closed->self.count = (uint32_t)(bytes / sizeof(Value));
@@ -153,7 +150,7 @@ static bool close_container(TreeBuilder *builder) {
     return add_value(builder, closed->self);
 }
 
-static bool on_token(void *builder, JsonToken token, TextView text) {
+static snug_status add_token(TreeBuilder *builder, JsonToken token, TextView text) {
     switch (token) {
     case JSON_NULL:
         return add_value(builder, (Value){.kind = VALUE_NULL});
@@ -163,9 +160,8 @@ static bool on_token(void *builder, JsonToken token, TextView text) {
     case JSON_NUMBER:
         return add_number(builder, text.data, text.length);
     case JSON_STRING:
-        return add_string(builder, text.data, text.length);
     case JSON_KEY:
-        return set_key(builder, text.data, text.length);
+        return add_text(builder, text, token == JSON_KEY);
     case JSON_OBJECT_START:
     case JSON_ARRAY_START:
         return open_container(builder, token == JSON_OBJECT_START ? VALUE_OBJECT : VALUE_ARRAY);
@@ -174,14 +170,17 @@ static bool on_token(void *builder, JsonToken token, TextView text) {
     }
 }
 
+static bool on_token(void *user, JsonToken token, TextView text) {
+    TreeBuilder *builder = user;
+    builder->status = add_token(builder, token, text);
+    return builder->status == SNUG_OK;
+}
+
 /* `offset` is where `bytes` start in the document. Empty `bytes` end it. */
 static snug_status feed(TreeBuilder *builder, JsonParser *parser, TextView bytes, uint64_t offset) {
     const JsonOutcome outcome = json_parser_feed(parser, bytes);
-    if (outcome == JSON_NO_MEMORY) {
-        return FAIL_MEMORY(builder->tree->ledger, builder->name, builder->error);
-    }
     if (outcome != JSON_INVALID) {
-        return builder->status;
+        return outcome == JSON_NO_MEMORY ? out_of_memory(builder) : builder->status;
     }
     size_t into_bytes;
     const char *reason = json_parser_explain(parser, &into_bytes);
@@ -191,7 +190,8 @@ static snug_status feed(TreeBuilder *builder, JsonParser *parser, TextView bytes
     return builder->is_file ? error_mark_damaged(builder->error) : SNUG_BAD_MODEL;
 }
 
-static snug_status feed_all(TreeBuilder *builder, JsonParser *parser, TextReader *reader) {
+static snug_status parse(TreeBuilder *builder, JsonParser *parser, TextReader *reader,
+                         const Value **root) {
     JsonRespelling respelling = {0};
     uint64_t offset = 0;
     uint64_t bytes_without_event = 0;
@@ -219,19 +219,10 @@ static snug_status feed_all(TreeBuilder *builder, JsonParser *parser, TextReader
                         builder->name, size_format(MAX_STRING_BYTES).text);
         }
     }
-    return feed(builder, parser, TEXT_LITERAL(""), offset);
-}
-
-static snug_status parse(TreeBuilder *builder, TextReader *reader, const Value **root) {
-    Ledger *ledger = builder->tree->ledger;
-    JsonParser *parser = json_parser_create(ledger, on_token, builder);
-    const snug_status status = parser != NULL ? feed_all(builder, parser, reader)
-                                              : FAIL_MEMORY(ledger, builder->name, builder->error);
-    json_parser_free(parser);
-    TRY(status);
+    TRY(feed(builder, parser, TEXT_LITERAL(""), offset));
     Value *top = arena_alloc(builder->tree, sizeof *top);
     if (top == NULL) {
-        return FAIL_MEMORY(ledger, builder->name, builder->error);
+        return out_of_memory(builder);
     }
     *root = memcpy(top, builder->children.data, sizeof *top);
     return SNUG_OK;
@@ -248,7 +239,9 @@ static snug_status read_document(Arena *arena, File *file, uint64_t offset, uint
     TextReader reader;
     TRY(text_reader_open(&reader, file, offset, bytes, error));
     TreeBuilder *builder = ledger_alloc(arena->ledger, sizeof *builder);
-    if (builder == NULL) {
+    JsonParser *parser = builder ? json_parser_create(arena->ledger, on_token, builder) : NULL;
+    if (parser == NULL) {
+        ledger_free(builder);
         return FAIL_MEMORY(arena->ledger, file->path, error);
     }
     builder->name = file->path;
@@ -257,7 +250,8 @@ static snug_status read_document(Arena *arena, File *file, uint64_t offset, uint
     builder->visited.ledger = builder->children.ledger = arena->ledger;
     builder->visitor = visitor;
     builder->error = error;
-    const snug_status status = parse(builder, &reader, root);
+    const snug_status status = parse(builder, parser, &reader, root);
+    json_parser_free(parser);
     arena_release(&builder->visited);
     buffer_release(&builder->children);
     ledger_free(builder);

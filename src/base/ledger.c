@@ -33,11 +33,7 @@ static Header *header_of(void *memory) {
 }
 
 void ledger_init(Ledger *ledger, uint64_t limit) {
-    ledger->limit = limit;
-    ledger->raise_limit = NULL;
-    atomic_init(&ledger->used, 0);
-    atomic_init(&ledger->peak, 0);
-    atomic_init(&ledger->allocations, 0);
+    *ledger = (Ledger){.limit = limit};
 }
 
 uint64_t ledger_cost(uint64_t bytes) {
@@ -77,6 +73,7 @@ void ledger_refund(Ledger *ledger, uint64_t bytes) {
     atomic_fetch_sub(&ledger->used, bytes);
 }
 
+/* The memory is aligned to the size of its header. */
 static uint8_t *heap_alloc(uint64_t bytes) {
     const uint64_t alignment = header_bytes(bytes);
     void *block = NULL;

@@ -22,8 +22,7 @@ void ledger_init(Ledger *ledger, uint64_t limit);
 /* What an allocation of `bytes` is charged, bookkeeping included. */
 uint64_t ledger_cost(uint64_t bytes);
 
-/* An allocation of at least this size is 64-byte aligned, and goes back to the system when freed.
- */
+/* An allocation this large or larger is 64-byte aligned, and returns to the system when freed. */
 #define LEDGER_PAGED_BYTES 32768
 
 /* Returns zeroed, 16-byte aligned memory, or NULL past the limit. */

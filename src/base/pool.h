@@ -18,8 +18,7 @@ void pool_destroy(Pool *pool);
 uint32_t pool_threads(const Pool *pool);
 
 /* Runs tasks 0 to count - 1, each claimed in order by whichever thread is free, and returns when
- * all are done. A single task runs on the caller. This allocates nothing, and must not be nested.
- */
+ * all are done. A single task runs on the caller. This allocates nothing, and must not nest. */
 void pool_run(Pool *pool, uint32_t count, PoolTask *task, void *context);
 
 #endif

@@ -3,17 +3,14 @@
 #include <stdio.h>
 
 SizeText size_format(uint64_t bytes) {
-    static const char *const units[] = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
     SizeText out;
-    if (bytes < KIB) {
-        (void)snprintf(out.text, sizeof out.text, "%u bytes", (unsigned)bytes);
-        return out;
-    }
-    double amount = (double)bytes / 1024;
+    double amount = (double)bytes;
     size_t unit = 0;
     for (; amount >= 1024 && unit + 1 < COUNT_OF(units); unit++) {
         amount /= 1024;
     }
-    (void)snprintf(out.text, sizeof out.text, "%.*f %s", unit < 2 ? 1 : 2, amount, units[unit]);
+    const int decimals = unit == 0 ? 0 : unit <= 2 ? 1 : 2;
+    (void)snprintf(out.text, sizeof out.text, "%.*f %s", decimals, amount, units[unit]);
     return out;
 }

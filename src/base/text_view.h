@@ -35,4 +35,14 @@ static inline bool ends_caseless(const char *text, const char *end) {
     return length >= end_length && strcasecmp(text + length - end_length, end) == 0;
 }
 
+/* `text` may be NULL, which equals nothing. */
+static inline bool same_caseless(const char *text, const char *other) {
+    return text != NULL && strcasecmp(text, other) == 0;
+}
+
+/* Whether `test`, such as ends_caseless, holds for `text` and some string of a STRING_LIST. */
+bool matches_any(const char *text, bool (*test)(const char *, const char *),
+                 const char *const *list);
+#define STRING_LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 #endif

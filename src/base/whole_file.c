@@ -38,8 +38,7 @@ snug_status file_check_not_placeholder(File *file, snug_error *error) {
     TRY(file_read(file, 0, head, length, error));
     const TextEncoding encoding = encoding_detect((TextView){head, length}, false);
     const char *text = head + encoding.mark_bytes;
-    /* Without a byte order mark, zero bytes more likely belong to a binary header than to UTF-16.
-     */
+    /* Without a byte order mark, zero bytes more likely mean a binary header than UTF-16. */
     char converted[2 * HEAD_BYTES] = {0};
     if (encoding.unit_bytes > 1 && encoding.mark_bytes > 0) {
         TRY(encoding_decode(encoding, (TextView){text, length - encoding.mark_bytes}, converted,
@@ -131,29 +130,21 @@ static void close_stream(File *file) {
 }
 
 /* Stops one byte past `max_bytes`, since a stream may have no end. */
-static snug_status read_stream(const char *path, uint64_t max_bytes, Buffer *contents,
-                               snug_error *error) {
-    OsFile stream;
-    int code = os_stream_open(path, &stream);
-    if (code != 0) {
-        return file_explain_open(path, code, error);
-    }
-    void *chunk = contents;
-    for (size_t asked = 0, got = 0; code == 0 && got == asked && contents->size <= max_bytes;) {
+static snug_status read_stream(OsFile stream, const char *path, uint64_t max_bytes,
+                               Buffer *contents, snug_error *error) {
+    for (size_t asked = 0, got = 0; got == asked && contents->size <= max_bytes;) {
         asked = size_min(STREAM_CHUNK_BYTES, max_bytes + 1 - contents->size);
-        chunk = buffer_extend(contents, asked);
+        void *chunk = buffer_extend(contents, asked);
         if (chunk == NULL) {
-            break;
+            return FAIL_MEMORY(contents->ledger, path, error);
         }
-        code = os_stream_read(stream, chunk, asked, &got);
+        const int code = os_stream_read(stream, chunk, asked, &got);
+        if (code != 0) {
+            return FAIL(error, SNUG_FAILED, "cannot read %s: %s", path, strerror(code));
+        }
         contents->size -= asked - got;
     }
-    (void)os_file_close(stream);
-    if (chunk == NULL) {
-        return FAIL_MEMORY(contents->ledger, path, error);
-    }
-    return code == 0 ? SNUG_OK
-                     : FAIL(error, SNUG_FAILED, "cannot read %s: %s", path, strerror(code));
+    return SNUG_OK;
 }
 
 static snug_status open_stream(Ledger *ledger, const char *path, uint64_t max_bytes, File **opened,
@@ -165,7 +156,12 @@ static snug_status open_stream(Ledger *ledger, const char *path, uint64_t max_by
     }
     memcpy(file->path, path, path_bytes);
     file->contents.ledger = ledger;
-    const snug_status status = read_stream(path, max_bytes, &file->contents, error);
+    OsFile stream;
+    const int code = os_stream_open(path, &stream);
+    const snug_status status = code == 0
+                                   ? read_stream(stream, path, max_bytes, &file->contents, error)
+                                   : file_explain_open(path, code, error);
+    (void)os_file_close(stream);
     file->memory = memory_file(file->path, buffer_text(&file->contents));
     file->memory.base.close = close_stream;
     *opened = &file->memory.base;

@@ -1,7 +1,5 @@
 /* Counts physical cores with hwloc. Kept loaded, hwloc would hold 0.6 MiB of every budget, so it is
  * loaded once, asked which core each CPU belongs to, and unloaded. */
-#include "os/linux/cores.h"
-
 #include "os/linux/proc.h"
 
 #include <dlfcn.h>
@@ -16,7 +14,9 @@ static uint16_t core_of_cpu[MAX_CPUS];
 
 static void read_topology(void *library) {
     hwloc_topology_t topology;
-    if (HWLOC_CALL(hwloc_topology_init)(&topology) != 0) {
+    /* Releases before 2.1 have the same soname, but lack hwloc_topology_set_components. */
+    if (HWLOC_CALL(hwloc_topology_set_components) == NULL ||
+        HWLOC_CALL(hwloc_topology_init)(&topology) != 0) {
         return;
     }
     /* The affinity mask may grow later, so CPUs that are forbidden now are included. */
@@ -51,11 +51,8 @@ static void load_core_map(void) {
                     setenv(settings[i][0], settings[i][1], 0) == 0;
     }
     void *library = dlopen("libhwloc.so.15", RTLD_LAZY | RTLD_LOCAL);
-    /* Releases before 2.1 have the same soname, but lack this function. */
-    if (library != NULL && HWLOC_CALL(hwloc_topology_set_components) != NULL) {
-        read_topology(library);
-    }
     if (library != NULL) {
+        read_topology(library);
         (void)dlclose(library);
     }
     for (size_t i = 0; i < 2; i++) {

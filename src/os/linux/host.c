@@ -1,7 +1,6 @@
 #include "os/host.h"
 
 #include "os/library.h"
-#include "os/linux/cores.h"
 #include "os/linux/proc.h"
 #include "os/posix/handle.h"
 

@@ -20,10 +20,8 @@ static bool is_launcher(pid_t process) {
     char folder[32];
     char name[32];
     (void)snprintf(folder, sizeof folder, "/proc/%d", (int)process);
-    if (!proc_line(folder, "comm", name, sizeof name)) {
-        return false;
-    }
-    for (size_t i = 0; i < sizeof LAUNCHERS / sizeof *LAUNCHERS; i++) {
+    const bool has_name = proc_line(folder, "comm", name, sizeof name);
+    for (size_t i = 0; has_name && i < sizeof LAUNCHERS / sizeof *LAUNCHERS; i++) {
         if (strncmp(name, LAUNCHERS[i], strlen(LAUNCHERS[i])) == 0) {
             return true;
         }

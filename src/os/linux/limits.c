@@ -1,6 +1,5 @@
 #include "os/limits.h"
 
-#include "os/linux/cores.h"
 #include "os/linux/proc.h"
 
 #include <linux/magic.h>
@@ -191,8 +190,7 @@ uint32_t os_usable_threads(const char *root) {
 }
 
 uint64_t os_peak_resident_bytes(void) {
-    /* VmHWM comes first, because getrusage may report the peak of the program that ran before exec.
-     */
+    /* VmHWM is preferred, because getrusage may report the peak of the program before exec. */
     struct rusage usage = {0};
     getrusage(RUSAGE_SELF, &usage);
     return proc_number("", "proc/self/status", "VmHWM:", (uint64_t)usage.ru_maxrss * 1024);

@@ -63,10 +63,8 @@ void os_output_draft_path(const OsOutputFile *out, char path[OS_PATH_BYTES]) {
 /* Names the draft without replacing a file. link and renameat2 do that atomically, but each fails
  * on some network or FUSE file system. The plain rename that follows them can lose a race. */
 static int rename_draft(OsOutputFile *out) {
-    if (link(out->draft, out->path) == 0) {
-        return 0;
-    }
-    if (renameat2(AT_FDCWD, out->draft, AT_FDCWD, out->path, RENAME_NOREPLACE) == 0) {
+    if (link(out->draft, out->path) == 0 ||
+        renameat2(AT_FDCWD, out->draft, AT_FDCWD, out->path, RENAME_NOREPLACE) == 0) {
         return 0;
     }
     const int code = require_absent(out->path);
@@ -81,10 +79,7 @@ static int link_unnamed(const OsOutputFile *out, const char *name) {
 
 int os_output_publish(OsOutputFile *out) {
     const int code = os_file_sync(out->handle);
-    if (code != 0 || out->draft[0]) {
-        return code != 0 ? code : rename_draft(out);
-    }
-    return link_unnamed(out, out->path);
+    return code != 0 ? code : out->draft[0] ? rename_draft(out) : link_unnamed(out, out->path);
 }
 
 /* A link cannot replace a file, so a nameless draft first gets a temporary name. */
@@ -120,6 +115,7 @@ int os_path_write_file(const char *path, const void *data, size_t bytes) {
     return code;
 }
 
+/* False for the links in /proc, which lead to open descriptors. */
 static bool is_ordinary_link(const char *path) {
     struct stat entry;
     struct stat descriptors;

@@ -27,16 +27,6 @@ static bool next_line(FILE *stream, char *line, size_t capacity) {
     return true;
 }
 
-bool proc_line(const char *folder, const char *name, char *line, size_t capacity) {
-    FILE *stream = open_in(folder, name);
-    if (!stream) {
-        return false;
-    }
-    const bool found = next_line(stream, line, capacity);
-    (void)fclose(stream);
-    return found;
-}
-
 static uint64_t parse_number(const char *text, uint64_t fallback) {
     text += strspn(text, " \t");
     if (!isdigit((unsigned char)*text)) {
@@ -47,29 +37,35 @@ static uint64_t parse_number(const char *text, uint64_t fallback) {
     return strcmp(unit, " kB") == 0 ? number * 1024 : number;
 }
 
-/* Returns what follows `key` in the first line that starts with it, or else "". */
-static const char *find_line(const char *folder, const char *name, const char *key,
-                             char line[SHORT_LINE_BYTES]) {
+/* Reads the first line that starts with `key`. */
+static bool find_line(const char *folder, const char *name, const char *key, char *line,
+                      size_t capacity) {
     FILE *stream = open_in(folder, name);
     if (!stream) {
-        return "";
+        return false;
     }
     bool found = false;
-    while (!found && next_line(stream, line, SHORT_LINE_BYTES)) {
+    while (!found && next_line(stream, line, capacity)) {
         found = strncmp(line, key, strlen(key)) == 0;
     }
     (void)fclose(stream);
-    return found ? line + strlen(key) : "";
+    return found;
+}
+
+bool proc_line(const char *folder, const char *name, char *line, size_t capacity) {
+    return find_line(folder, name, "", line, capacity);
 }
 
 uint64_t proc_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
     char line[SHORT_LINE_BYTES];
-    return parse_number(find_line(folder, name, key, line), fallback);
+    const bool found = find_line(folder, name, key, line, sizeof line);
+    return found ? parse_number(line + strlen(key), fallback) : fallback;
 }
 
 uint64_t proc_kstat(const char *folder, const char *name, const char *key) {
     char line[SHORT_LINE_BYTES];
-    const char *last_column = strrchr(find_line(folder, name, key, line), ' ');
+    const char *last_column =
+        find_line(folder, name, key, line, sizeof line) ? strrchr(line, ' ') : NULL;
     return last_column ? parse_number(last_column, 0) : 0;
 }
 
@@ -83,8 +79,7 @@ static bool list_has(char *list, const char *word) {
 }
 
 /* Writes the path of this process's cgroup for `controller`, and returns the hierarchy's version,
- * or 0 if there is none. If both versions are listed, version 1 is the one that has the controller.
- */
+ * or 0 if there is none. If both versions are listed, version 1 has the controller. */
 static int read_membership(const char *root, const char *controller, char path[OS_PATH_BYTES]) {
     FILE *stream = open_in(root, "proc/self/cgroup");
     if (!stream) {
@@ -139,15 +134,14 @@ static bool parse_mount(char *line, int version, const char *controller, CgroupM
         (version == 1 && !list_has(tail, controller))) {
         return false;
     }
-    char *fields[5];
-    for (size_t i = 0; i < 5; i++) {
-        fields[i] = strsep(&line, " ");
+    for (int skipped = 0; skipped < 3; skipped++) {
+        strsep(&line, " ");
     }
-    if (!fields[4]) {
-        return false;
+    char *top = strsep(&line, " "), *point = strsep(&line, " ");
+    if (point) {
+        *mount = (CgroupMount){unescape(top), unescape(point)};
     }
-    *mount = (CgroupMount){unescape(fields[3]), unescape(fields[4])};
-    return true;
+    return point != NULL;
 }
 
 /* Returns the part of the cgroup `path` that lies below `top`, or NULL if it is outside `top`. */

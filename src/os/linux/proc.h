@@ -1,8 +1,10 @@
-/* Reading /proc and the cgroup file systems. */
+/* What Linux tells about this process: /proc, the cgroup file systems and affinity masks. */
 #ifndef SNUG_OS_LINUX_PROC_H
 #define SNUG_OS_LINUX_PROC_H
 
 #include "os/file.h"
+
+#include <sched.h>
 
 /* The number after `key` at the start of a line of `folder`/`name`; in bytes if "kB" follows it.
  * `fallback` stands in for a missing file or key, and for "max" and "-1". */
@@ -24,5 +26,15 @@ typedef struct Cgroup {
 bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup);
 /* Moves to the parent cgroup. Returns false at the highest cgroup that this process can see. */
 bool cgroup_ascend(Cgroup *cgroup);
+
+/* Four times the most CPUs that Linux can be built for. */
+#define MAX_CPUS 32768
+
+typedef struct CpuMask {
+    cpu_set_t sets[MAX_CPUS / CPU_SETSIZE];
+} CpuMask;
+
+/* The hardware threads of one core count once. A CPU whose core is unknown counts as a core. */
+uint32_t cpu_mask_count_cores(const CpuMask *mask);
 
 #endif
