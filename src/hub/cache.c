@@ -63,107 +63,86 @@ void hub_cache_resolve(HubCache *cache, const char *revision) {
     }
 }
 
-static snug_status add_snapshot_files(const HubCache *cache, const char *inside, int depth,
-                                      Listing *listing, snug_error *error) {
+/* `inside` is a folder of the snapshot, and is empty or ends in a slash. */
+static bool add_snapshot_files(const HubCache *cache, const char *inside, int depth,
+                               Listing *listing) {
     Buffer names = {.ledger = cache->ledger};
-    snug_status status = names_in_folder(hub_cache_file(cache, inside).text, &names, error);
-    for (const char *leaf = NULL; status == SNUG_OK && (leaf = names_next(&names, leaf));) {
+    bool added = names_in_folder(hub_cache_file(cache, inside).text, &names);
+    for (const char *leaf = NULL; added && (leaf = names_next(&names, leaf));) {
         const LongText name = text_format("%s%s", inside, leaf);
         const OsPathKind kind = os_path_kind_of(hub_cache_file(cache, name.text).text);
         if (kind == OS_PATH_FILE) {
-            status = listing_add(listing, name.text, error);
+            added = listing_add(listing, name.text, NULL) == SNUG_OK;
         } else if (kind == OS_PATH_FOLDER && depth < MAX_FOLDER_DEPTH) {
-            status = add_snapshot_files(cache, text_format("%s/", name.text).text, depth + 1,
-                                        listing, error);
+            added =
+                add_snapshot_files(cache, text_format("%s/", name.text).text, depth + 1, listing);
         }
     }
     buffer_release(&names);
-    return status;
+    return added;
 }
 
-static snug_status add_recorded_files(const HubCache *cache, Listing *listing, snug_error *error) {
+static bool add_recorded_files(const HubCache *cache, Listing *listing) {
     File *file;
-    TRY(file_open(cache->ledger, listing_path(cache).text, &file, error));
-    char *names = ledger_alloc(cache->ledger, size_add(file->size, 1));
-    snug_status status = names ? file_read(file, 0, names, file->size, error)
-                               : FAIL_MEMORY(cache->ledger, "the list of files", error);
-    for (char *rest = names; status == SNUG_OK && rest;) {
-        status = listing_add(listing, strsep(&rest, "\n"), error);
+    (void)file_open(cache->ledger, listing_path(cache).text, &file, NULL);
+    char *names = file ? ledger_alloc(cache->ledger, size_add(file->size, 1)) : NULL;
+    bool added = names && file_read(file, 0, names, file->size, NULL) == SNUG_OK;
+    for (char *rest = names; added && rest;) {
+        added = listing_add(listing, strsep(&rest, "\n"), NULL) == SNUG_OK;
     }
     ledger_free(names);
     file_close(file);
-    return status;
+    return added;
 }
 
-static snug_status choose_cached(const HubCache *cache, const char *tag, bool needs_weights,
-                                 bool strict, Listing *listing, snug_error *error) {
+bool hub_cache_choose(const HubCache *cache, const char *tag, bool needs_weights, bool strict,
+                      Listing *listing) {
     const bool recorded = strict && os_path_kind_of(listing_path(cache).text) == OS_PATH_FILE;
-    TRY(recorded ? add_recorded_files(cache, listing, error)
-                 : add_snapshot_files(cache, "", 0, listing, error));
-    TRY(listing_choose(listing, tag, needs_weights, error));
-    TRY(listing_choose_shards(listing, hub_cache_snapshot(cache).text, error));
-    for (size_t i = 0; i < listing->count; i++) {
+    bool is_complete =
+        cache->commit[0] &&
+        (recorded ? add_recorded_files(cache, listing)
+                  : add_snapshot_files(cache, "", 0, listing)) &&
+        listing_choose(listing, tag, needs_weights, NULL) == SNUG_OK &&
+        listing_choose_shards(listing, hub_cache_snapshot(cache).text, NULL) == SNUG_OK;
+    for (size_t i = 0; is_complete && i < listing->count; i++) {
         const ListedFile *entry = &listing->files[i];
-        if (entry->role != ROLE_UNUSED &&
-            os_path_kind_of(hub_cache_file(cache, entry->name).text) != OS_PATH_FILE) {
-            return FAIL(error, SNUG_BAD_MODEL, "%s is missing", entry->name);
-        }
+        is_complete = entry->role == ROLE_UNUSED ||
+                      os_path_kind_of(hub_cache_file(cache, entry->name).text) == OS_PATH_FILE;
     }
     /* transformers downloads a model and its tokenizer separately, so its snapshot may lack one. */
-    if (strict && !recorded && !listing->gguf && !listing_has_tokenizer(listing)) {
-        return FAIL(error, SNUG_BAD_MODEL, "the tokenizer is missing");
+    if (is_complete && (!strict || recorded || listing->gguf || listing_has_tokenizer(listing))) {
+        return true;
     }
-    return SNUG_OK;
+    listing_release(listing);
+    return false;
 }
 
-snug_status hub_cache_open_chosen(const HubCache *cache, const Listing *listing, Location *location,
-                                  snug_error *error) {
+snug_status hub_cache_open(const HubCache *cache, const Listing *listing, Location *location,
+                           snug_error *error) {
     const LongText path =
         listing->gguf ? hub_cache_file(cache, listing->gguf) : hub_cache_snapshot(cache);
     return location_open(cache->ledger, path.text, location, error);
 }
 
-snug_status hub_cache_open(const HubCache *cache, const char *tag, bool needs_weights, bool strict,
-                           Location *location, snug_error *error) {
-    if (!cache->commit[0]) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s has no such revision", cache->folder.text);
-    }
-    Listing listing = listing_empty(cache->ledger);
-    snug_status status = choose_cached(cache, tag, needs_weights, strict, &listing, error);
-    if (status == SNUG_OK) {
-        status = hub_cache_open_chosen(cache, &listing, location, error);
-    }
-    listing_release(&listing);
-    return status;
-}
-
-static snug_status verify_file(const HubCache *cache, ListedFile *entry,
-                               const snug_progress *progress, snug_error *error) {
-    const LongText hash = hub_cache_linked_hash(cache, entry->name);
-    const LongText path = hub_cache_file(cache, entry->name);
-    bool intact = true;
-    if (hash.text[0]) {
+snug_status hub_cache_verify(const HubCache *cache, Listing *listing, snug_error *error) {
+    for (size_t i = 0; i < listing->count; i++) {
+        ListedFile *entry = &listing->files[i];
+        const LongText hash = hub_cache_linked_hash(cache, entry->name);
+        if (entry->role == ROLE_UNUSED || !hash.text[0]) {
+            continue;
+        }
+        const LongText path = hub_cache_file(cache, entry->name);
         memcpy(entry->hash, hash.text, sizeof entry->hash);
         entry->size = os_path_file_bytes(path.text);
-        TRY(checksum_verify(cache->ledger, entry, path.text, progress, &intact, error));
-    }
-    return intact
-               ? SNUG_OK
-               : FAIL(error, SNUG_FAILED,
-                      "%s is damaged, and HF_HUB_OFFLINE forbids its repair; unset it", path.text);
-}
-
-snug_status hub_cache_verify(const HubCache *cache, const char *tag, const snug_progress *progress,
-                             snug_error *error) {
-    Listing listing = listing_empty(cache->ledger);
-    snug_status status = choose_cached(cache, tag, true, false, &listing, error);
-    for (size_t i = 0; status == SNUG_OK && i < listing.count; i++) {
-        if (listing.files[i].role != ROLE_UNUSED) {
-            status = verify_file(cache, &listing.files[i], progress, error);
+        bool intact;
+        TRY(checksum_verify(cache, entry, path.text, &intact, error));
+        if (!intact) {
+            return FAIL(error, SNUG_FAILED,
+                        "%s is damaged, and HF_HUB_OFFLINE forbids its repair; unset it",
+                        path.text);
         }
     }
-    listing_release(&listing);
-    return status;
+    return SNUG_OK;
 }
 
 snug_status hub_cache_check_write(int code, const char *path, snug_error *error) {
@@ -221,7 +200,7 @@ bool hub_cache_recognise(HubCache *cache, Ledger *ledger, const char *path) {
     }
     hub_cache_resolve(cache, "main");
     Buffer names = {.ledger = ledger};
-    const bool listed = names_in_folder(snapshots.text, &names, NULL) == SNUG_OK;
+    const bool listed = names_in_folder(snapshots.text, &names);
     bool any = false;
     for (const char *name = NULL; listed && (name = names_next(&names, name));) {
         any |= text_is_hex(name, COMMIT_DIGITS);
@@ -269,20 +248,19 @@ Hasher checksum_start(const ListedFile *entry) {
     return hash;
 }
 
-snug_status checksum_add_file(Ledger *ledger, Hasher *hash, const ListedFile *entry,
-                              const char *path, uint64_t bytes, const snug_progress *progress,
-                              snug_error *error) {
+snug_status checksum_add_file(const HubCache *cache, Hasher *hash, const ListedFile *entry,
+                              const char *path, uint64_t bytes, snug_error *error) {
     const LongText step = text_format("Checking %s", entry->name);
     File *file;
-    TRY(file_open(ledger, path, &file, error));
-    uint8_t *chunk = ledger_alloc(ledger, CHUNK_BYTES);
-    snug_status status = chunk ? SNUG_OK : FAIL_MEMORY(ledger, "checking a file", error);
+    TRY(file_open(cache->ledger, path, &file, error));
+    uint8_t *chunk = ledger_alloc(cache->ledger, CHUNK_BYTES);
+    snug_status status = chunk ? SNUG_OK : FAIL_MEMORY(cache->ledger, "checking a file", error);
     for (uint64_t done = 0; status == SNUG_OK && done < bytes; done += CHUNK_BYTES) {
         const size_t count = size_min(CHUNK_BYTES, bytes - done);
         status = file_read(file, done, chunk, count, error);
         if (status == SNUG_OK) {
             hash_add(hash, chunk, count);
-            status = progress_report(progress, step.text, done + count, entry->size, error);
+            status = progress_report(cache->progress, step.text, done + count, entry->size, error);
         }
     }
     ledger_free(chunk);
@@ -301,12 +279,12 @@ bool checksum_matches(Hasher *hash, const ListedFile *entry) {
     return strcmp(digits, entry->hash) == 0;
 }
 
-snug_status checksum_verify(Ledger *ledger, const ListedFile *entry, const char *path,
-                            const snug_progress *progress, bool *intact, snug_error *error) {
+snug_status checksum_verify(const HubCache *cache, const ListedFile *entry, const char *path,
+                            bool *intact, snug_error *error) {
     *intact = false;
     if (checksum_size_matches(entry, path)) {
         Hasher hash = checksum_start(entry);
-        TRY(checksum_add_file(ledger, &hash, entry, path, entry->size, progress, error));
+        TRY(checksum_add_file(cache, &hash, entry, path, entry->size, error));
         *intact = checksum_matches(&hash, entry);
     }
     return SNUG_OK;

@@ -14,6 +14,7 @@
 
 typedef struct HubCache {
     Ledger *ledger;
+    const snug_progress *progress; /* hears of checks and downloads; may be NULL */
     LongText folder, locks;
     char commit[COMMIT_DIGITS + 1]; /* the selected revision; empty if none is known */
 } HubCache;
@@ -30,22 +31,21 @@ LongText hub_cache_blob(const HubCache *cache, const ListedFile *entry, const ch
 /* The name of the blob that a file of the snapshot links to; empty if it is no such link. */
 LongText hub_cache_linked_hash(const HubCache *cache, const char *name);
 
-/* Opens the model if the snapshot has all its files. Unless `strict`, a tokenizer may be missing,
- * and the model is chosen among the cached files instead of among all the files that the hub
+/* Fills an empty listing, and chooses a model in it. If the snapshot lacks one of the model's
+ * files, this returns false and leaves the listing empty. Unless `strict`, a tokenizer may be
+ * missing, and the choice is among the cached files instead of among all the files that the hub
  * listed. */
-snug_status hub_cache_open(const HubCache *cache, const char *tag, bool needs_weights, bool strict,
-                           Location *location, snug_error *error);
-/* Checks the model's files against the hashes that name their blobs, without the hub. */
-snug_status hub_cache_verify(const HubCache *cache, const char *tag, const snug_progress *progress,
-                             snug_error *error);
-/* Opens the files that were chosen from `listing`. */
-snug_status hub_cache_open_chosen(const HubCache *cache, const Listing *listing, Location *location,
-                                  snug_error *error);
+bool hub_cache_choose(const HubCache *cache, const char *tag, bool needs_weights, bool strict,
+                      Listing *listing);
+/* Checks the chosen files against the hashes that name their blobs, without the hub. */
+snug_status hub_cache_verify(const HubCache *cache, Listing *listing, snug_error *error);
+/* Opens the listing's chosen GGUF file, or else the whole snapshot. */
+snug_status hub_cache_open(const HubCache *cache, const Listing *listing, Location *location,
+                           snug_error *error);
 
 /* Puts a finished blob in the snapshot. */
 snug_status hub_cache_link(const HubCache *cache, const ListedFile *entry, snug_error *error);
-/* Creates the snapshot and saves the listing, from which hub_cache_open can tell if it is complete.
- */
+/* Creates the snapshot, and saves the listing for a later strict hub_cache_choose. */
 void hub_cache_begin(const HubCache *cache, const Listing *listing);
 /* Records that the branch or tag `revision` now means `commit`. */
 snug_status hub_cache_move_ref(const HubCache *cache, const char *revision, snug_error *error);
@@ -62,14 +62,13 @@ LongText hub_cache_name_of(Ledger *ledger, const char *path);
 
 Hasher checksum_start(const ListedFile *entry);
 /* Hashes the first `bytes` of a local file. */
-snug_status checksum_add_file(Ledger *ledger, Hasher *hash, const ListedFile *entry,
-                              const char *path, uint64_t bytes, const snug_progress *progress,
-                              snug_error *error);
+snug_status checksum_add_file(const HubCache *cache, Hasher *hash, const ListedFile *entry,
+                              const char *path, uint64_t bytes, snug_error *error);
 bool checksum_matches(Hasher *hash, const ListedFile *entry);
 
 bool checksum_size_matches(const ListedFile *entry, const char *path);
 /* Whether the file at `path` has the entry's size and hash. */
-snug_status checksum_verify(Ledger *ledger, const ListedFile *entry, const char *path,
-                            const snug_progress *progress, bool *intact, snug_error *error);
+snug_status checksum_verify(const HubCache *cache, const ListedFile *entry, const char *path,
+                            bool *intact, snug_error *error);
 
 #endif

@@ -1,6 +1,8 @@
 #include "hub/download.h"
 
 #include "base/size.h"
+#include "hub/environment.h"
+#include "hub/repository.h"
 #include "os/thread.h"
 
 #include <errno.h>
@@ -12,45 +14,33 @@
 typedef struct Download {
     Repository *repository;
     const ListedFile *entry;
-    LongText partial, step;
+    LongText partial;
     OsFile file;
-    uint64_t done; /* bytes that are on the disk and in the hash */
-    Hasher hash;
+    Hasher hash; /* of the bytes that are on the disk */
 } Download;
-
-static bool report_progress(void *user) {
-    const Download *download = user;
-    const snug_progress *progress = download->repository->progress;
-    return !progress || !progress->report ||
-           progress->report(progress->user, download->step.text, download->done,
-                            download->entry->size);
-}
 
 static snug_status write_chunk(void *user, uint64_t offset, const void *data, size_t bytes,
                                snug_error *error) {
     Download *download = user;
     hash_add(&download->hash, data, bytes);
-    download->done += bytes;
     return hub_cache_check_write(os_file_write(download->file, offset, data, bytes),
                                  download->partial.text, error);
 }
 
 static snug_status complete_partial(Download *download, snug_error *error) {
-    Repository *repository = download->repository;
+    const ListedFile *entry = download->entry;
     const char *partial = download->partial.text;
     TRY(hub_cache_check_write(os_file_open_writable(partial, &download->file), partial, error));
-    download->hash = checksum_start(download->entry);
-    download->done = size_min(os_path_file_bytes(partial), download->entry->size);
-    snug_status status = checksum_add_file(repository->ledger, &download->hash, download->entry,
-                                           partial, download->done, repository->progress, error);
+    download->hash = checksum_start(entry);
+    const uint64_t done = size_min(os_path_file_bytes(partial), entry->size);
+    snug_status status = checksum_add_file(&download->repository->cache, &download->hash, entry,
+                                           partial, done, error);
     if (status == SNUG_OK) {
-        const HttpRequest request = {HTTP_REST,
-                                     .offset = download->done,
-                                     .end = download->entry->size,
-                                     .write = write_chunk,
-                                     .should_continue = report_progress,
-                                     .user = download};
-        status = repository_read(repository, download->entry, request, error);
+        const LongText step = text_format("Downloading %s", entry->name);
+        const HttpRequest request = {HTTP_REST,          .offset = done,
+                                     .end = entry->size, .write = write_chunk,
+                                     .user = download,   .step = step.text};
+        status = repository_read(download->repository, entry, request, error);
     }
     if (status == SNUG_OK) {
         status = hub_cache_check_write(os_file_sync(download->file), partial, error);
@@ -77,32 +67,24 @@ static snug_status fetch_blob(Download *download, const char *blob, snug_error *
                 download->entry->name, download->hash.algorithm->name, download->entry->hash);
 }
 
-static bool is_in_snapshot(const HubCache *cache, const ListedFile *entry) {
-    return checksum_size_matches(entry, hub_cache_file(cache, entry->name).text);
-}
-
-/* The lock only saves a second download, so an error from a file system without locks is ignored.
- */
+/* The lock only saves a second download, so a file system without locks is no error. */
 static snug_status fetch_locked(Download *download, OsFile lock, snug_error *error) {
     const HubCache *cache = &download->repository->cache;
     const ListedFile *entry = download->entry;
-    download->step = text_format("Waiting for another download of %s", entry->name);
+    const LongText step = text_format("Waiting for another download of %s", entry->name);
     while (os_file_try_lock(lock) == EWOULDBLOCK) {
-        download->done = size_min(os_path_file_bytes(download->partial.text), entry->size);
-        if (!report_progress(download)) {
-            return FAIL(error, SNUG_FAILED, "the download was cancelled");
-        }
+        const uint64_t done = size_min(os_path_file_bytes(download->partial.text), entry->size);
+        TRY(download_report(cache->progress, step.text, done, entry->size, error));
         os_sleep(LOCK_POLL_SECONDS);
     }
-    if (entry->state == COPY_MISSING && is_in_snapshot(cache, entry)) {
+    if (entry->state == COPY_MISSING &&
+        checksum_size_matches(entry, hub_cache_file(cache, entry->name).text)) {
         return SNUG_OK;
     }
     const LongText blob = hub_cache_blob(cache, entry, "");
     bool intact;
-    TRY(checksum_verify(cache->ledger, entry, blob.text, download->repository->progress, &intact,
-                        error));
+    TRY(checksum_verify(cache, entry, blob.text, &intact, error));
     if (!intact) {
-        download->step = text_format("Downloading %s", entry->name);
         TRY(fetch_blob(download, blob.text, error));
     }
     return hub_cache_link(cache, entry, error);
@@ -121,20 +103,20 @@ static snug_status fetch(Repository *repository, ListedFile *entry, snug_error *
     return status;
 }
 
-snug_status download_survey(Repository *repository, FileRole role, bool verifies,
-                            snug_error *error) {
+/* Sets the CopyState of each file that has `role`, from its size and, if it `verifies`, its hash.
+ */
+static snug_status survey(Repository *repository, FileRole role, bool verifies, snug_error *error) {
     for (size_t i = 0; i < repository->listing.count; i++) {
         ListedFile *entry = &repository->listing.files[i];
         if (entry->role != role) {
             continue;
         }
         TRY(repository_describe(repository, entry, error));
-        const bool present = is_in_snapshot(&repository->cache, entry);
+        const LongText path = hub_cache_file(&repository->cache, entry->name);
+        const bool present = checksum_size_matches(entry, path.text);
         bool intact = present;
         if (present && verifies) {
-            TRY(checksum_verify(repository->ledger, entry,
-                                hub_cache_file(&repository->cache, entry->name).text,
-                                repository->progress, &intact, error));
+            TRY(checksum_verify(&repository->cache, entry, path.text, &intact, error));
         }
         entry->state = intact ? COPY_TRUSTED : present ? COPY_DAMAGED : COPY_MISSING;
     }
@@ -145,7 +127,7 @@ static bool needs_download(const ListedFile *entry, FileRole role) {
     return entry->role == role && entry->state != COPY_TRUSTED;
 }
 
-uint64_t download_missing_bytes(const Repository *repository, FileRole role) {
+static uint64_t missing_bytes(const Repository *repository, FileRole role) {
     const HubCache *cache = &repository->cache;
     uint64_t bytes = 0;
     for (size_t i = 0; i < repository->listing.count; i++) {
@@ -184,8 +166,9 @@ static snug_status check_room(const HubCache *cache, uint64_t needed, snug_error
     return tmpfs_check_room(blobs.text, needed, error);
 }
 
-snug_status download_files(Repository *repository, FileRole role, snug_error *error) {
-    const uint64_t needed = download_missing_bytes(repository, role);
+/* Downloads the files with this role that `survey` found to be missing or damaged. */
+static snug_status download_files(Repository *repository, FileRole role, snug_error *error) {
+    const uint64_t needed = missing_bytes(repository, role);
     if (needed > 0 && check_room(&repository->cache, needed, NULL) != SNUG_OK) {
         discard_damaged(repository, role);
         TRY(check_room(&repository->cache, needed, error));
@@ -196,4 +179,87 @@ snug_status download_files(Repository *repository, FileRole role, snug_error *er
         }
     }
     return SNUG_OK;
+}
+
+static snug_status check_headers(Repository *repository, const HubRequest *request,
+                                 snug_error *error) {
+    if (!request->screen || missing_bytes(repository, ROLE_WEIGHTS) == 0) {
+        return SNUG_OK;
+    }
+    Location remote;
+    TRY(repository_open_remote(repository, &remote, error));
+    const snug_status status = request->screen(request->user, &remote, error);
+    buffer_release(&repository->window.bytes);
+    /* A mirror that ignores ranges cannot send headers alone, so its models are not screened. */
+    return repository->client.ignores_ranges ? SNUG_OK : status;
+}
+
+/* Downloads what the request needs. The branch's ref moves last, so an interrupted update leaves
+ * the earlier revision in use. */
+static snug_status fetch_listed(Repository *repository, const HubRequest *request, bool was_cached,
+                                Location *location, snug_error *error) {
+    Listing *listing = &repository->listing;
+    const HubNeed need = request->need;
+    const bool fetches_weights = need == HUB_NEED_WEIGHTS || need == HUB_NEED_LATEST;
+    TRY(listing_choose(listing, repository->name.tag, need != HUB_NEED_TOKENIZER, error));
+    if (fetches_weights || !listing->gguf) {
+        hub_cache_begin(&repository->cache, listing);
+    }
+    TRY(survey(repository, ROLE_SETTINGS, true, error));
+    TRY(download_files(repository, ROLE_SETTINGS, error));
+    TRY(listing_choose_shards(listing, hub_cache_snapshot(&repository->cache).text, error));
+    if (fetches_weights) {
+        TRY(survey(repository, ROLE_WEIGHTS, need == HUB_NEED_LATEST, error));
+        TRY(check_headers(repository, request, error));
+        TRY(download_files(repository, ROLE_WEIGHTS, error));
+    }
+    if (fetches_weights || (!listing->gguf && !was_cached)) {
+        TRY(hub_cache_move_ref(&repository->cache, repository->name.revision, error));
+    }
+    if (fetches_weights || (need == HUB_NEED_TOKENIZER && !listing->gguf)) {
+        return hub_cache_open(&repository->cache, listing, location, error);
+    }
+    return repository_open_remote(repository, location, error);
+}
+
+static snug_status open_repository(Repository *repository, const HubRequest *request,
+                                   Location *location, snug_error *error) {
+    Listing *listing = &repository->listing;
+    const char *tag = repository->name.tag;
+    const bool needs_weights = request->need != HUB_NEED_TOKENIZER;
+    const bool updates = request->need == HUB_NEED_LATEST;
+    hub_cache_resolve(&repository->cache, repository->name.revision);
+    const HubCache earlier = repository->cache;
+    if (!updates && hub_cache_choose(&earlier, tag, needs_weights, true, listing)) {
+        return hub_cache_open(&earlier, listing, location, error);
+    }
+    const bool offline = hub_env_offline();
+    const snug_status status =
+        offline ? FAIL(error, SNUG_FAILED,
+                       "HF_HUB_OFFLINE forbids a download, and %s does not hold the whole model; "
+                       "unset it, or copy the cache from a machine that has run `snug pull`",
+                       earlier.folder.text)
+                : repository_list(repository, error);
+    if (status == SNUG_OK) {
+        return fetch_listed(repository, request, earlier.commit[0] != '\0', location, error);
+    }
+    /* Without the hub, any model that the cache holds will do. */
+    listing_release(listing);
+    if ((offline || !updates) && hub_cache_choose(&earlier, tag, needs_weights, false, listing)) {
+        TRY(updates ? hub_cache_verify(&earlier, listing, error) : SNUG_OK);
+        return hub_cache_open(&earlier, listing, location, error);
+    }
+    if (!repository->name.has_host && !earlier.commit[0]) {
+        error_prefix(error, "no such file or folder, and as a Hugging Face name");
+    }
+    return status;
+}
+
+snug_status download_model(Ledger *ledger, const HubName *name, const HubRequest *request,
+                           Location *location, snug_error *error) {
+    Repository *repository;
+    TRY(repository_create(ledger, name, request->progress, &repository, error));
+    const snug_status status = open_repository(repository, request, location, error);
+    repository_release(repository);
+    return status;
 }

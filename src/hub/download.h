@@ -1,17 +1,12 @@
-/* Downloads files into the cache. Each download takes a lock, can resume, and has its hash checked.
- */
+/* Opens a model from the Hugging Face cache, after downloading what the request needs. Each
+ * download takes a lock, can resume, and has its hash checked. */
 #ifndef SNUG_HUB_DOWNLOAD_H
 #define SNUG_HUB_DOWNLOAD_H
 
-#include "hub/repository.h"
+#include "hub/hub.h"
+#include "hub/name.h"
 
-/* Sets the CopyState of every file that has `role`. If it `verifies`, it checks hashes as well as
- * sizes. */
-snug_status download_survey(Repository *repository, FileRole role, bool verifies,
-                            snug_error *error);
-/* After download_survey: the bytes still to download for the files that have `role`. */
-uint64_t download_missing_bytes(const Repository *repository, FileRole role);
-/* After download_survey: downloads the missing and damaged files that have `role`. */
-snug_status download_files(Repository *repository, FileRole role, snug_error *error);
+snug_status download_model(Ledger *ledger, const HubName *name, const HubRequest *request,
+                           Location *location, snug_error *error);
 
 #endif

@@ -25,8 +25,7 @@ static const char *get_either(const char *variable, const char *older_name) {
 }
 
 static bool is_true(const char *text) {
-    return text && (strcmp(text, "1") == 0 || strcasecmp(text, "on") == 0 ||
-                    strcasecmp(text, "yes") == 0 || strcasecmp(text, "true") == 0);
+    return matches_any(text, same_caseless, STRING_LIST("1", "on", "yes", "true"));
 }
 
 bool hub_env_offline(void) {

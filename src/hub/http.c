@@ -5,7 +5,6 @@
 #include "os/library.h"
 #include "os/thread.h"
 
-#include <curl/curl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,34 +22,6 @@
  * has arrived, since each costs a redirect and counts towards the rate limit. */
 #define FIRST_RANGE_BYTES (32 * MIB)
 #define LARGEST_RANGE_BYTES (512 * MIB)
-
-/* libcurl is loaded on first use: with its TLS libraries it would cost every run megabytes of
- * memory and milliseconds of start-up. It stays loaded, since those libraries cannot be unloaded
- * safely. */
-typedef struct Libcurl {
-    CURLcode (*global_init)(long flags);
-    void (*global_cleanup)(void);
-    CURL *(*easy_init)(void);
-    CURLcode (*easy_setopt)(CURL *handle, CURLoption option, ...);
-    CURLcode (*easy_perform)(CURL *handle);
-    CURLcode (*easy_getinfo)(CURL *handle, CURLINFO info, ...);
-    void (*easy_cleanup)(CURL *handle);
-    const char *(*easy_strerror)(CURLcode code);
-} Libcurl;
-
-struct Http {
-    Libcurl curl;
-    CURL *handle;
-    const snug_progress *progress;
-    bool has_connected, ignores_ranges;
-    TokenUse token;
-    LongText endpoint;
-    LongText origin; /* scheme, host and port, and a slash: the only place that gets the token */
-    LongText host;
-    LongText authorization;
-    struct curl_slist token_header;
-    char detail[CURL_ERROR_SIZE];
-};
 
 /* The headers of one response, and how far its body has come. An absent size is SIZE_HUGE. */
 typedef struct Response {
@@ -88,6 +59,7 @@ static void copy_unquoted(char *out, size_t capacity, const char *text) {
     (void)snprintf(out, capacity, "%.*s", (int)strcspn(text, "\" \r\n"), text);
 }
 
+/* Returns the number in the part ";NAME123" of a header's item, or SIZE_HUGE. */
 static uint64_t parameter(const char *item, const char *name) {
     for (const char *at = item; (at = strchr(at, ';')) != NULL;) {
         at += 1 + strspn(at + 1, " \t");
@@ -112,13 +84,13 @@ static size_t on_header(char *data, size_t item_size, size_t bytes, void *user) 
     (void)item_size;
     Transfer *transfer = user;
     Response *last = &transfer->last;
+    const Http *client = transfer->client;
     char line[256];
     (void)snprintf(line, sizeof line, "%.*s", (int)size_min(bytes, sizeof line - 1), data);
     const char *text;
     if (starts_caseless(line, "HTTP/")) {
         *last = (Response){.length = SIZE_HUGE, .range_total = SIZE_HUGE};
-        transfer->client->curl.easy_getinfo(transfer->client->handle, CURLINFO_RESPONSE_CODE,
-                                            &transfer->reply->code);
+        client->curl.easy_getinfo(client->handle, CURLINFO_RESPONSE_CODE, &transfer->reply->code);
     } else if ((text = header_value(line, "content-length:"))) {
         last->length = parse_count(text);
     } else if ((text = header_value(line, "content-range:"))) {
@@ -149,7 +121,7 @@ static snug_status check_extent(const Transfer *transfer, size_t bytes) {
         return FAIL(transfer->error, SNUG_FAILED,
                     "%s ignores range requests, so headers cannot be read alone; download the "
                     "model with `snug pull` first",
-                    http_host(transfer->client));
+                    transfer->client->host.text);
     }
     const uint64_t total = partial ? last->range_total : last->length;
     if (last->position > transfer->next || (total != SIZE_HUGE && total != request->file_bytes) ||
@@ -162,13 +134,21 @@ static snug_status check_extent(const Transfer *transfer, size_t bytes) {
     return SNUG_OK;
 }
 
+snug_status download_report(const snug_progress *progress, const char *step, uint64_t done,
+                            uint64_t total, snug_error *error) {
+    return progress_report(progress, step, done, total, NULL) == SNUG_OK
+               ? SNUG_OK
+               : FAIL(error, SNUG_FAILED, "the download was cancelled");
+}
+
 static bool should_continue(Transfer *transfer) {
     const HttpRequest *request = transfer->request;
-    if (transfer->status == SNUG_OK && !request->should_continue) {
-        transfer->status =
-            progress_report(transfer->client->progress, "Asking the hub", 0, 0, transfer->error);
-    } else if (transfer->status == SNUG_OK && !request->should_continue(request->user)) {
-        transfer->status = FAIL(transfer->error, SNUG_FAILED, "the download was cancelled");
+    const snug_progress *progress = transfer->client->progress;
+    if (transfer->status == SNUG_OK) {
+        transfer->status = request->step
+                               ? download_report(progress, request->step, transfer->next,
+                                                 request->file_bytes, transfer->error)
+                               : progress_report(progress, "Asking the hub", 0, 0, transfer->error);
     }
     return transfer->status == SNUG_OK;
 }
@@ -258,7 +238,7 @@ static CURLcode follow_redirects(Transfer *transfer) {
             transfer->status =
                 FAIL(transfer->error, SNUG_FAILED,
                      "%s redirects to an address that is not https; check HF_ENDPOINT",
-                     http_host(client));
+                     client->host.text);
             return code;
         }
     }
@@ -304,12 +284,12 @@ static snug_status explain_failure(const Transfer *transfer, CURLcode code) {
     if (transfer->reply->code == 429) {
         return FAIL(transfer->error, SNUG_FAILED,
                     "%s has had too many requests (HTTP 429); try again in %" PRIu64 " minutes%s",
-                    http_host(client), size_max(size_div_up(wait_seconds(transfer), 60), 5),
+                    client->host.text, size_max(size_div_up(wait_seconds(transfer), 60), 5),
                     client->token == TOKEN_SENT ? "" : ", or set HF_TOKEN for a higher limit");
     }
     if (transfer->reply->code >= 400) {
         return FAIL(transfer->error, SNUG_FAILED,
-                    "%s answered with HTTP status %ld; try again later", http_host(client),
+                    "%s answered with HTTP status %ld; try again later", client->host.text,
                     transfer->reply->code);
     }
     const char *cause = client->detail[0]  ? client->detail
@@ -318,7 +298,7 @@ static snug_status explain_failure(const Transfer *transfer, CURLcode code) {
     const bool untrusted =
         code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
     return FAIL(transfer->error, SNUG_FAILED, "the connection to %s failed (%s); %s",
-                http_host(client), cause,
+                client->host.text, cause,
                 untrusted               ? "point CURL_CA_BUNDLE at your network's certificates"
                 : client->has_connected ? "run the command again to resume"
                                         : "check the network, HTTPS_PROXY and HF_ENDPOINT");
@@ -328,7 +308,7 @@ static void pause_after(Transfer *transfer, int failures) {
     const uint64_t requested_ms = wait_seconds(transfer) * 1000;
     const uint64_t pause_ms = size_max((uint64_t)FIRST_PAUSE_MS << failures >> 1, requested_ms);
     const LongText step = text_format("Waiting %" PRIu64 " s, as %s asks", requested_ms / 1000,
-                                      http_host(transfer->client));
+                                      transfer->client->host.text);
     for (uint64_t waited = 0; waited < pause_ms && transfer->status == SNUG_OK;
          waited += PAUSE_STEP_MS) {
         os_sleep(PAUSE_STEP_MS / 1e3);
@@ -396,24 +376,16 @@ static void configure(Http *client) {
     }
 }
 
-static snug_status load_libcurl(Libcurl *curl, snug_error *error) {
 #define FUNCTION(name)                                                                             \
     { "curl_" #name, offsetof(Libcurl, name) }
-    static const char *const names[] = {"libcurl.so.4", "libcurl-gnutls.so.4", NULL};
-    static const OsSymbol functions[] = {FUNCTION(global_init),  FUNCTION(global_cleanup),
-                                         FUNCTION(easy_init),    FUNCTION(easy_setopt),
-                                         FUNCTION(easy_perform), FUNCTION(easy_getinfo),
-                                         FUNCTION(easy_cleanup), FUNCTION(easy_strerror)};
-    const char *cause = os_library_load(names, functions, COUNT_OF(functions), curl);
-    return cause == NULL
-               ? SNUG_OK
-               : FAIL(error, SNUG_FAILED,
-                      "downloading needs libcurl, which did not load (%s); install libcurl4, or "
-                      "raise ulimit -v if one is set",
-                      cause);
-}
+static const OsSymbol curl_functions[] = {FUNCTION(global_init),  FUNCTION(global_cleanup),
+                                          FUNCTION(easy_init),    FUNCTION(easy_setopt),
+                                          FUNCTION(easy_perform), FUNCTION(easy_getinfo),
+                                          FUNCTION(easy_cleanup), FUNCTION(easy_strerror)};
 
-static snug_status start(Ledger *ledger, Http *client, snug_error *error) {
+snug_status http_open(Http *client, Ledger *ledger, const snug_progress *progress,
+                      snug_error *error) {
+    client->progress = progress;
     LongText token;
     TRY(hub_env_token(ledger, &token, error));
     if (token.text[0]) {
@@ -428,7 +400,14 @@ static snug_status start(Ledger *ledger, Http *client, snug_error *error) {
     client->origin = text_format("%.*s/", (int)(end - endpoint), endpoint);
     client->host = text_format("%.*s", (int)(end - host), host);
 
-    TRY(load_libcurl(&client->curl, error));
+    const char *cause = os_library_load(STRING_LIST("libcurl.so.4", "libcurl-gnutls.so.4"),
+                                        curl_functions, COUNT_OF(curl_functions), &client->curl);
+    if (cause) {
+        return FAIL(error, SNUG_FAILED,
+                    "downloading needs libcurl, which did not load (%s); install libcurl4, or "
+                    "raise ulimit -v if one is set",
+                    cause);
+    }
     if (client->curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) {
         client->handle = client->curl.easy_init();
     }
@@ -439,40 +418,11 @@ static snug_status start(Ledger *ledger, Http *client, snug_error *error) {
     return SNUG_OK;
 }
 
-snug_status http_open(Ledger *ledger, const snug_progress *progress, Http **opened,
-                      snug_error *error) {
-    Http *client = ledger_alloc(ledger, sizeof *client);
-    if (!client) {
-        return FAIL_MEMORY(ledger, "a connection", error);
-    }
-    client->progress = progress;
-    const snug_status status = start(ledger, client, error);
-    if (status != SNUG_OK) {
-        http_close(client);
-        return status;
-    }
-    *opened = client;
-    return SNUG_OK;
-}
-
 void http_close(Http *client) {
-    if (client && client->handle) {
+    if (client->handle) {
         client->curl.easy_cleanup(client->handle);
         client->curl.global_cleanup();
     }
-    ledger_free(client);
-}
-
-TokenUse http_token_use(const Http *client) {
-    return client->token;
-}
-
-bool http_ignores_ranges(const Http *client) {
-    return client->ignores_ranges;
-}
-
-const char *http_host(const Http *client) {
-    return client->host.text;
 }
 
 LongText http_escape(const char *name, bool keep_slashes) {

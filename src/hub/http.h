@@ -5,7 +5,7 @@
 #include "base/ledger.h"
 #include "hub/name.h"
 
-typedef struct Http Http;
+#include <curl/curl.h>
 
 typedef enum HttpMethod {
     HTTP_HEAD,
@@ -22,10 +22,8 @@ typedef struct HttpRequest {
     /* Receives the body, in order. */
     snug_status (*write)(void *user, uint64_t offset, const void *data, size_t bytes,
                          snug_error *error);
-    /* This is called often, even while nothing arrives, and cancels by returning false. If it is
-     * NULL, the client's progress callback is called instead. */
-    bool (*should_continue)(void *user);
     void *user;
+    const char *step; /* names a download, whose progress is then reported in bytes; or NULL */
 } HttpRequest;
 
 typedef struct HttpReply {
@@ -38,16 +36,45 @@ typedef struct HttpReply {
 /* A token that the hub rejects is not sent again, since a public repository needs none. */
 typedef enum TokenUse { TOKEN_NONE, TOKEN_SENT, TOKEN_REJECTED } TokenUse;
 
-/* `progress` is told about waits, and may cancel them. It may be NULL. */
-snug_status http_open(Ledger *ledger, const snug_progress *progress, Http **opened,
+/* libcurl is loaded on first use: with its TLS libraries it would cost every run megabytes of
+ * memory and milliseconds of start-up. It stays loaded, since those libraries cannot be unloaded
+ * safely. */
+typedef struct Libcurl {
+    CURLcode (*global_init)(long flags);
+    void (*global_cleanup)(void);
+    CURL *(*easy_init)(void);
+    CURLcode (*easy_setopt)(CURL *handle, CURLoption option, ...);
+    CURLcode (*easy_perform)(CURL *handle);
+    CURLcode (*easy_getinfo)(CURL *handle, CURLINFO info, ...);
+    void (*easy_cleanup)(CURL *handle);
+    const char *(*easy_strerror)(CURLcode code);
+} Libcurl;
+
+typedef struct Http {
+    Libcurl curl;
+    CURL *handle;
+    const snug_progress *progress;
+    bool has_connected;
+    bool ignores_ranges; /* an HTTP_RANGE request has failed because the server ignores ranges */
+    TokenUse token;
+    LongText endpoint;
+    LongText origin; /* scheme, host and port, and a slash: the only place that gets the token */
+    LongText host;   /* for messages */
+    LongText authorization;
+    struct curl_slist token_header;
+    char detail[CURL_ERROR_SIZE];
+} Http;
+
+/* `client` starts zeroed, and must not move. `progress` may be NULL. It is called often, even while
+ * nothing arrives, and may cancel a request. */
+snug_status http_open(Http *client, Ledger *ledger, const snug_progress *progress,
                       snug_error *error);
-/* Accepts NULL. */
+/* Accepts a client that was never opened, or that failed to open. */
 void http_close(Http *client);
-TokenUse http_token_use(const Http *client);
-/* Whether an HTTP_RANGE request has failed because the server ignores ranges. */
-bool http_ignores_ranges(const Http *client);
-/* The endpoint's host, for messages. */
-const char *http_host(const Http *client);
+
+/* Like progress_report, with the message for a cancelled download. */
+snug_status download_report(const snug_progress *progress, const char *step, uint64_t done,
+                            uint64_t total, snug_error *error);
 
 /* Retries what may be a passing failure. `reply` is filled even if the request fails. */
 snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply,

@@ -1,12 +1,133 @@
 #include "hub/hub.h"
 
+#include "base/json.h"
 #include "base/size.h"
+#include "hub/cache.h"
 #include "hub/download.h"
 #include "hub/environment.h"
-#include "hub/ollama.h"
-#include "hub/remote.h"
 
 #include <string.h>
+
+/* ---- Models that Ollama has already downloaded. Its store is only read. ---- */
+
+#define LAYER_TYPE "application/vnd.ollama.image."
+#define DIGEST_START "sha256:"
+
+/* Expands `name` to host/user/model/tag, its path under manifests/. Empty if it has more parts. */
+static LongText manifest_name(const char *name) {
+    const char *colon = strrchr(name, ':');
+    const bool tagged = colon && !strchr(colon, '/');
+    const int length = tagged ? (int)(colon - name) : (int)strlen(name);
+    static const char *const defaults[] = {"registry.ollama.ai/library/", "registry.ollama.ai/",
+                                           ""};
+    size_t slashes = 0;
+    for (const char *at = name; *at; at++) {
+        slashes += *at == '/';
+    }
+    if (slashes >= COUNT_OF(defaults)) {
+        return (LongText){""};
+    }
+    return text_format("%s%.*s/%s", defaults[slashes], length, name, tagged ? colon + 1 : "latest");
+}
+
+/* Appends to `path` its entry named `part`, ignoring case as Ollama does. The folder's other
+ * entries are listed in `others`, unless that is NULL. */
+static bool descend(Ledger *ledger, LongText *path, const char *part, LongText *others) {
+    Buffer names = {.ledger = ledger};
+    const char *match = NULL;
+    const bool listed = names_in_folder(path->text, &names);
+    for (const char *name = NULL; listed && (name = names_next(&names, name));) {
+        if ((match ? strcmp(name, part) : strcasecmp(name, part)) == 0) {
+            match = name;
+        } else if (others) {
+            text_list_add(others, name, strlen(name));
+        }
+    }
+    if (match) {
+        *path = text_format("%s/%s", path->text, match);
+    }
+    buffer_release(&names);
+    return match != NULL;
+}
+
+static bool find_manifest(Ledger *ledger, const char *store, LongText name, LongText *path,
+                          LongText *other_tags) {
+    *path = text_format("%s/manifests", store);
+    for (char *rest = name.text; rest;) {
+        const char *part = strsep(&rest, "/");
+        if (!descend(ledger, path, part, rest ? NULL : other_tags)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static snug_status find_blob(const char *store, const Value *manifest, LongText *blob,
+                             snug_error *error) {
+    const Value *layers = value_get(manifest, "layers"), *model = NULL;
+    for (uint32_t i = 0; i < value_array_length(layers); i++) {
+        const Value *type = value_get(&layers->items[i], "mediaType");
+        if (value_is_string(type, LAYER_TYPE "adapter")) {
+            return FAIL(error, SNUG_BAD_MODEL,
+                        "it adds a LoRA adapter, which Snug does not apply; name its base model, "
+                        "or one with the adapter merged in");
+        }
+        model = !model && value_is_string(type, LAYER_TYPE "model") ? &layers->items[i] : model;
+    }
+    const char *digest = value_as_string(value_get(model, "digest"));
+    if (!digest || !starts_caseless(digest, DIGEST_START) ||
+        !text_is_hex(digest + strlen(DIGEST_START), SHA256_DIGITS)) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "it names no GGUF file; it is a cloud model, or `ollama pull` must mend it");
+    }
+    *blob = text_format("%s/blobs/sha256-%s", store, digest + strlen(DIGEST_START));
+    if (os_path_kind_of(blob->text) == OS_PATH_ABSENT) {
+        return FAIL(error, SNUG_BAD_MODEL, "its file %s is missing; run `ollama pull` again",
+                    blob->text);
+    }
+    return SNUG_OK;
+}
+
+static snug_status open_manifest(Ledger *ledger, const char *store, const char *path,
+                                 Location *location, snug_error *error) {
+    File *file;
+    TRY(file_open(ledger, path, &file, error));
+    Arena arena = {.ledger = ledger};
+    const Value *manifest;
+    LongText blob;
+    snug_status status = json_read(&arena, file, 0, file->size, NULL, &manifest, error);
+    if (status == SNUG_OK) {
+        status = find_blob(store, manifest, &blob, error);
+    }
+    arena_release(&arena);
+    file_close(file);
+    return status == SNUG_OK ? location_open(ledger, blob.text, location, error) : status;
+}
+
+/* `name` is [[host/]user/]model[:tag]. If no store has it, the status is SNUG_OK,
+ * `location->folder` is NULL, and the tags that the model does have are added to `other_tags`. */
+static snug_status ollama_locate(Ledger *ledger, const char *name, Location *location,
+                                 LongText *other_tags, snug_error *error) {
+    const LongText manifest = manifest_name(name);
+    const LongText user_store = hub_env_expand("~/.ollama/models", "");
+    const char *const stores[] = {hub_env_get("OLLAMA_MODELS"),
+                                  user_store.text[0] ? user_store.text : NULL,
+                                  "/usr/share/ollama/.ollama/models", "/var/lib/ollama/models"};
+    location->folder = NULL;
+    for (size_t i = 0; hub_path_is_safe(manifest.text) && i < COUNT_OF(stores); i++) {
+        LongText path;
+        if (stores[i] && find_manifest(ledger, stores[i], manifest, &path, other_tags)) {
+            const snug_status status = open_manifest(ledger, stores[i], path.text, location, error);
+            if (status != SNUG_OK) {
+                error_prefix(error, "Ollama's model %s", name);
+            }
+            return status;
+        }
+    }
+    return SNUG_OK;
+}
+
+/* ---- Paths and hub names ---- */
 
 static snug_status open_path(Ledger *ledger, const char *path, HubNeed need, Location *location,
                              snug_error *error) {
@@ -20,106 +141,23 @@ static snug_status open_path(Ledger *ledger, const char *path, HubNeed need, Loc
                     "snapshots/",
                     path);
     }
-    /* An incomplete snapshot is opened anyway, since the format readers explain best what it lacks.
-     */
-    return hub_cache_open(&cache, "", need != HUB_NEED_TOKENIZER, false, location, NULL) == SNUG_OK
-               ? SNUG_OK
-               : location_open(ledger, hub_cache_snapshot(&cache).text, location, error);
-}
-
-static snug_status check_headers(Repository *repository, const HubRequest *request,
-                                 snug_error *error) {
-    if (!request->screen || download_missing_bytes(repository, ROLE_WEIGHTS) == 0) {
-        return SNUG_OK;
-    }
-    Location remote;
-    TRY(remote_open(repository, false, &remote, error));
-    const snug_status status = request->screen(request->user, &remote, error);
-    /* A mirror that ignores ranges cannot send headers alone, so the model is downloaded unchecked.
-     */
-    return http_ignores_ranges(repository->client) ? SNUG_OK : status;
-}
-
-/* Downloads what the request needs. The branch's ref moves last, so an interrupted update leaves
- * the earlier revision in use. Sets `*owned` to NULL if `location` takes the repository over. */
-static snug_status fetch_listed(Repository **owned, const HubRequest *request, bool was_cached,
-                                Location *location, snug_error *error) {
-    Repository *repository = *owned;
-    Listing *listing = &repository->listing;
-    const HubNeed need = request->need;
-    const bool fetches_weights = need == HUB_NEED_WEIGHTS || need == HUB_NEED_LATEST;
-    TRY(listing_choose(listing, repository->name.tag, need != HUB_NEED_TOKENIZER, error));
-    if (fetches_weights || !listing->gguf) {
-        hub_cache_begin(&repository->cache, listing);
-    }
-    TRY(download_survey(repository, ROLE_SETTINGS, true, error));
-    TRY(download_files(repository, ROLE_SETTINGS, error));
-    TRY(listing_choose_shards(listing, hub_cache_snapshot(&repository->cache).text, error));
-    if (fetches_weights) {
-        TRY(download_survey(repository, ROLE_WEIGHTS, need == HUB_NEED_LATEST, error));
-        TRY(check_headers(repository, request, error));
-        TRY(download_files(repository, ROLE_WEIGHTS, error));
-    }
-    if (fetches_weights || (!listing->gguf && !was_cached)) {
-        TRY(hub_cache_move_ref(&repository->cache, repository->name.revision, error));
-    }
-    if (fetches_weights || (need == HUB_NEED_TOKENIZER && !listing->gguf)) {
-        return hub_cache_open_chosen(&repository->cache, listing, location, error);
-    }
-    TRY(remote_open(repository, true, location, error));
-    *owned = NULL;
-    return SNUG_OK;
-}
-
-static snug_status open_repository(Repository **owned, const HubRequest *request,
-                                   Location *location, snug_error *error) {
-    Repository *repository = *owned;
-    const HubNeed need = request->need;
-    const char *tag = repository->name.tag;
-    const bool needs_weights = need != HUB_NEED_TOKENIZER;
-    hub_cache_resolve(&repository->cache, repository->name.revision);
-    const HubCache earlier = repository->cache;
-    if (need != HUB_NEED_LATEST &&
-        hub_cache_open(&earlier, tag, needs_weights, true, location, NULL) == SNUG_OK) {
-        return SNUG_OK;
-    }
-    const bool offline = hub_env_offline();
-    const snug_status status =
-        offline ? FAIL(error, SNUG_FAILED,
-                       "HF_HUB_OFFLINE forbids a download, and %s does not hold the whole model; "
-                       "unset it, or copy the cache from a machine that has run `snug pull`",
-                       earlier.folder.text)
-                : repository_list(repository, error);
-    if (status == SNUG_OK) {
-        return fetch_listed(owned, request, earlier.commit[0] != '\0', location, error);
-    }
-    if ((offline || need != HUB_NEED_LATEST) &&
-        hub_cache_open(&earlier, tag, needs_weights, false, location, NULL) == SNUG_OK) {
-        const snug_status checked =
-            need == HUB_NEED_LATEST ? hub_cache_verify(&earlier, tag, repository->progress, error)
-                                    : SNUG_OK;
-        if (checked != SNUG_OK) {
-            folder_close(location->folder);
-        }
-        return checked;
-    }
-    if (!repository->name.has_host && !earlier.commit[0]) {
-        error_prefix(error, "no such file or folder, and as a Hugging Face name");
-    }
+    /* An incomplete snapshot is opened too, since the format readers explain best what it lacks. */
+    Listing listing = listing_empty(ledger);
+    (void)hub_cache_choose(&cache, "", need != HUB_NEED_TOKENIZER, false, &listing);
+    const snug_status status = hub_cache_open(&cache, &listing, location, error);
+    listing_release(&listing);
     return status;
 }
 
 /* "models/llama" and "out/model.gguf" are valid names on the hub too, but more likely mistyped
  * paths. */
 static bool looks_like_path(const HubName *name) {
-    static const char *const endings[] = {".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json"};
     if (name->has_host || name->tag[0]) {
         return false;
     }
-    for (size_t i = 0; i < COUNT_OF(endings); i++) {
-        if (ends_caseless(name->repository, endings[i])) {
-            return true;
-        }
+    if (matches_any(name->repository, ends_caseless,
+                    STRING_LIST(".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json"))) {
+        return true;
     }
     HubCache cache;
     return os_path_kind_of(name->owner) == OS_PATH_FOLDER &&
@@ -163,8 +201,7 @@ static snug_status explain_absence(const char *text, bool is_hub_name, const cha
 snug_status hub_locate(Ledger *ledger, const char *name, const HubRequest *request,
                        Location *location, snug_error *error) {
     const HubNeed need = request->need;
-    /* In an unreadable working folder every relative name is OS_PATH_OTHER, which proves nothing.
-     */
+    /* In an unreadable working folder, even a relative name that is absent is OS_PATH_OTHER. */
     const OsPathKind kind = os_path_kind_of(name);
     if (kind != OS_PATH_ABSENT && (name[0] == '/' || os_path_kind_of(".") == OS_PATH_FOLDER)) {
         return open_path(ledger, name, need, location, error);
@@ -182,12 +219,7 @@ snug_status hub_locate(Ledger *ledger, const char *name, const HubRequest *reque
     if (!is_hub_name || looks_like_path(&parsed)) {
         return explain_absence(name, is_hub_name, ollama_tags.text, error);
     }
-    Repository *repository = NULL;
-    snug_status status = repository_create(ledger, &parsed, request->progress, &repository, error);
-    if (status == SNUG_OK) {
-        status = open_repository(&repository, request, location, error);
-    }
-    repository_free(repository);
+    const snug_status status = download_model(ledger, &parsed, request, location, error);
     if (status != SNUG_OK) {
         error_prefix(error, "%s", name);
     }

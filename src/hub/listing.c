@@ -2,13 +2,13 @@
 
 #include "base/json.h"
 #include "base/size.h"
+#include "format/parsing.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define DEFAULT_TAG "Q4_K_M"
-#define EXTENSION_BYTES (sizeof ".gguf" - 1)
 
 static const char *const settings_files[] = {
     "config.json",           "generation_config.json",  "quantize_config.json",
@@ -22,24 +22,23 @@ static const char *const settings_files[] = {
 static const char *const usual_weights[] = {"model.safetensors", "model.safetensors.index.json",
                                             "pytorch_model.bin", "pytorch_model.bin.index.json"};
 
-/* Early quantisers gave their weights any name, so a file with one of these endings may hold them.
- */
+/* Early quantisers gave their weights any name, so any file with such an ending may hold them. */
 static const char *const weight_endings[] = {
     ".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt", ".pth"};
 
 /* A file whose name starts with one of these holds no weights that Snug reads. */
-static const char *const other_files[] = {"consolidated", "adapter_",  "training_args",
-                                          "optimizer",    "scheduler", "rng_state",
-                                          "scaler",       "openvino",  "ggml"};
+static const char *const other_files[] = {"consolidated", "adapter_",  "training_args", "optimizer",
+                                          "scheduler",    "rng_state", "scaler",        "openvino",
+                                          "ggml",         NULL};
 
 Listing listing_empty(Ledger *ledger) {
-    return (Listing){.names = {.ledger = ledger}, .storage = {.ledger = ledger}};
+    return (Listing){.arena = {.ledger = ledger}, .storage = {.ledger = ledger}};
 }
 
 void listing_release(Listing *listing) {
-    arena_release(&listing->names);
+    arena_release(&listing->arena);
     buffer_release(&listing->storage);
-    *listing = listing_empty(listing->names.ledger);
+    *listing = listing_empty(listing->arena.ledger);
 }
 
 snug_status listing_add(Listing *listing, const char *name, snug_error *error) {
@@ -49,23 +48,28 @@ snug_status listing_add(Listing *listing, const char *name, snug_error *error) {
     if (listing->count == LISTING_MAX_FILES) {
         return FAIL(error, SNUG_BAD_MODEL, "the repository has over %d files", LISTING_MAX_FILES);
     }
-    const ListedFile entry = {.name = arena_copy_text(&listing->names, name, strlen(name))};
+    const ListedFile entry = {.name = arena_copy_text(&listing->arena, name, strlen(name))};
     if (!entry.name || !buffer_append(&listing->storage, &entry, sizeof entry)) {
-        return FAIL_MEMORY(listing->names.ledger, "the list of files", error);
+        return FAIL_MEMORY(listing->arena.ledger, "the list of files", error);
     }
     listing->files = listing->storage.data;
     listing->count++;
     return SNUG_OK;
 }
 
-static int compare_names(const void *left, const void *right) {
-    return strcmp(((const ListedFile *)left)->name, ((const ListedFile *)right)->name);
+ListedFile *listing_find(const Listing *listing, const char *name) {
+    return listing->count
+               ? bsearch(&name, listing->files, listing->count, sizeof(ListedFile), compare_names)
+               : NULL;
 }
 
-ListedFile *listing_find(const Listing *listing, const char *name) {
-    const ListedFile key = {.name = name};
-    return listing->count ? bsearch(&key, listing->files, listing->count, sizeof key, compare_names)
-                          : NULL;
+/* Gives a file its role, unless it has one already. False if there is no such file. */
+static bool assign_role(Listing *listing, const char *name, FileRole role) {
+    ListedFile *entry = listing_find(listing, name);
+    if (entry && entry->role == ROLE_UNUSED) {
+        entry->role = role;
+    }
+    return entry != NULL;
 }
 
 bool listing_has_tokenizer(const Listing *listing) {
@@ -81,13 +85,13 @@ typedef struct Candidate {
     size_t base;     /* the offset of the file name, after any folders */
     size_t stem_end; /* the offset of the part number or, without one, of the extension */
     PartName split;  /* `total` is 0 for a single file */
-    bool is_add_on;  /* named like a draft head or an adapter, which a full model can be too */
 } Candidate;
 
 static bool starts_word(const char *name, const char *at) {
     return at == name || !isalnum((unsigned char)at[-1]);
 }
 
+/* Whether a file is named like a draft head or an adapter, which a full model can be too. */
 static bool names_add_on(const char *name) {
     static const char *const words[] = {"mtp",  "eagle3", "dflash",  "dspark",
                                         "lora", "loras",  "adapter", "adapters"};
@@ -122,13 +126,14 @@ static bool is_no_model(const char *name, const char *base) {
            (strcasestr(base, "imatrix") && !names_quantization(base));
 }
 
-static bool read_candidate(const char *name, Candidate *model) {
+/* False unless the file is a candidate, and `is_add_on` equals what names_add_on says of it. */
+static bool read_candidate(const char *name, bool is_add_on, Candidate *model) {
     const char *slash = strrchr(name, '/'), *base = slash ? slash + 1 : name;
-    if (!ends_caseless(name, ".gguf") || is_no_model(name, base)) {
+    if (!ends_caseless(name, ".gguf") || is_no_model(name, base) ||
+        names_add_on(name) != is_add_on) {
         return false;
     }
-    *model = (Candidate){name, (size_t)(base - name), strlen(name) - EXTENSION_BYTES,
-                         .is_add_on = names_add_on(name)};
+    *model = (Candidate){name, (size_t)(base - name), strlen(name) - strlen(".gguf"), {0}};
     if (!part_name_parse(name, &model->split)) {
         return true;
     }
@@ -137,28 +142,11 @@ static bool read_candidate(const char *name, Candidate *model) {
     return model->split.number == 1;
 }
 
-static bool read_candidate_of_kind(const char *name, bool is_add_on, Candidate *model) {
-    return read_candidate(name, model) && model->is_add_on == is_add_on;
-}
-
-static bool has_candidate(const Listing *listing, bool is_add_on) {
-    Candidate model;
-    for (size_t i = 0; i < listing->count; i++) {
-        if (read_candidate_of_kind(listing->files[i].name, is_add_on, &model)) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static bool has_gguf_model(const Listing *listing) {
-    return has_candidate(listing, false) || has_candidate(listing, true);
-}
-
 /* Where a tag matches a name, from the weakest match to the strongest. */
 typedef enum Match { MATCH_NONE, MATCH_INSIDE, MATCH_END, MATCH_BASE_NAME, MATCH_PATH } Match;
 
-/* A tag must be whole words. An underscore does not end a word, or Q4_K would match Q4_K_M. */
+/* A tag must be whole words. An underscore does not end a word, or Q4_K would match Q4_K_M. An
+ * empty tag matches every name. */
 static Match match_tag(const Candidate *model, const char *tag) {
     const char *name = model->name;
     const size_t length = strlen(tag);
@@ -186,7 +174,7 @@ static size_t find_best(const Listing *listing, const char *tag, bool is_add_on,
     Match best_match = least;
     Candidate model;
     for (size_t i = 0; i < listing->count; i++) {
-        const Match found = read_candidate_of_kind(listing->files[i].name, is_add_on, &model)
+        const Match found = read_candidate(listing->files[i].name, is_add_on, &model)
                                 ? match_tag(&model, tag)
                                 : MATCH_NONE;
         /* Some repositories hold a model both whole and in parts. */
@@ -208,12 +196,20 @@ static size_t find_best(const Listing *listing, const char *tag, bool is_add_on,
     return count;
 }
 
+static bool has_candidate(const Listing *listing, bool is_add_on) {
+    return find_best(listing, "", is_add_on, MATCH_INSIDE, &(Candidate){0}, &(LongText){""}) > 0;
+}
+
+static bool has_gguf_model(const Listing *listing) {
+    return has_candidate(listing, false) || has_candidate(listing, true);
+}
+
 /* Lists the last word of each name, which is usually its quantisation. */
 static LongText list_tags(const Listing *listing, bool is_add_on) {
     LongText tags = {""};
     Candidate model;
     for (size_t i = 0; i < listing->count; i++) {
-        if (read_candidate_of_kind(listing->files[i].name, is_add_on, &model)) {
+        if (read_candidate(listing->files[i].name, is_add_on, &model)) {
             size_t start = model.stem_end;
             while (start > model.base && !strchr("-.", model.name[start - 1])) {
                 start--;
@@ -241,15 +237,13 @@ static void choose_statistics(Listing *listing, const Candidate *model) {
 
 static snug_status choose_parts(Listing *listing, const Candidate *model, snug_error *error) {
     listing->gguf = model->name;
-    listing_find(listing, model->name)->role = ROLE_WEIGHTS;
+    assign_role(listing, model->name, ROLE_WEIGHTS);
     for (uint32_t part = 2; part <= model->split.total; part++) {
         char name[FILE_NAME_BYTES];
         part_name_format(&model->split, part, name);
-        ListedFile *entry = listing_find(listing, name);
-        if (!entry) {
+        if (!assign_role(listing, name, ROLE_WEIGHTS)) {
             return FAIL(error, SNUG_BAD_MODEL, "the part %s is missing", name);
         }
-        entry->role = ROLE_WEIGHTS;
     }
     return SNUG_OK;
 }
@@ -288,22 +282,11 @@ static snug_status choose_gguf(Listing *listing, const char *tag, snug_error *er
 
 /* ---- Which files a safetensors or PyTorch checkpoint needs ---- */
 
-static void choose_setting(Listing *listing, const char *name) {
-    ListedFile *entry = listing_find(listing, name);
-    if (entry) {
-        entry->role = ROLE_SETTINGS;
-    }
-}
-
 static bool may_hold_weights(const char *name, const char *ending) {
-    for (size_t i = 0; i < COUNT_OF(other_files); i++) {
-        if (starts_caseless(name, other_files[i])) {
-            return false;
-        }
-    }
     /* A shard is of no use without its index. */
     PartName shard;
-    return ends_caseless(name, ending) && !strchr(name, '/') && !part_name_parse(name, &shard);
+    return ends_caseless(name, ending) && !strchr(name, '/') && !part_name_parse(name, &shard) &&
+           !matches_any(name, starts_caseless, other_files);
 }
 
 /* Returns how many files are equally likely to hold the weights, and lists them in `ties`. */
@@ -340,11 +323,11 @@ snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights
         return choose_gguf(listing, tag, error);
     }
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
-        choose_setting(listing, settings_files[i]);
+        assign_role(listing, settings_files[i], ROLE_SETTINGS);
     }
     if (!listing_find(listing, "tokenizer.json")) {
-        choose_setting(listing, "vocab.json");
-        choose_setting(listing, "merges.txt");
+        assign_role(listing, "vocab.json", ROLE_SETTINGS);
+        assign_role(listing, "merges.txt", ROLE_SETTINGS);
     }
     if (!needs_weights) {
         return listing_has_tokenizer(listing)
@@ -376,14 +359,12 @@ static int claim_weight_map(void *user, const char *const *keys, size_t depth) {
 static snug_status choose_shard(void *user, int tag, const Value *child, size_t key_length,
                                 snug_error *error) {
     (void)tag, (void)key_length;
-    const Listing *listing = user;
+    Listing *listing = user;
     const char *name = value_as_string(child);
-    ListedFile *shard = name ? listing_find(listing, name) : NULL;
-    if (!shard) {
+    if (!name || !assign_role(listing, name, ROLE_WEIGHTS)) {
         return FAIL(error, SNUG_BAD_MODEL, "%s names the shard \"%s\", which is missing",
                     listing->index, name ? name : "");
     }
-    shard->role = shard->role == ROLE_UNUSED ? ROLE_WEIGHTS : shard->role;
     return SNUG_OK;
 }
 
@@ -392,12 +373,12 @@ snug_status listing_choose_shards(Listing *listing, const char *snapshot, snug_e
         return SNUG_OK;
     }
     File *file;
-    TRY(file_open(listing->names.ledger, text_format("%s/%s", snapshot, listing->index).text, &file,
+    TRY(file_open(listing->arena.ledger, text_format("%s/%s", snapshot, listing->index).text, &file,
                   error));
     const JsonVisitor visitor = {claim_weight_map, choose_shard, listing};
     const Value *root;
     const snug_status status =
-        json_read(&listing->names, file, 0, file->size, &visitor, &root, error);
+        json_read(&listing->arena, file, 0, file->size, &visitor, &root, error);
     file_close(file);
     TRY(status);
     for (size_t i = 0; i < listing->count; i++) {

@@ -14,7 +14,7 @@ typedef enum FileRole { ROLE_UNUSED, ROLE_SETTINGS, ROLE_WEIGHTS } FileRole;
 typedef enum CopyState { COPY_TRUSTED, COPY_MISSING, COPY_DAMAGED } CopyState;
 
 typedef struct ListedFile {
-    const char *name;
+    const char *name; /* comes first, for compare_names */
     FileRole role;
     CopyState state;
     uint64_t size;                /* the size and the hash are unknown until the hub is asked */
@@ -23,7 +23,7 @@ typedef struct ListedFile {
 
 /* Start one with listing_empty. */
 typedef struct Listing {
-    Arena names;
+    Arena arena;
     Buffer storage;
     ListedFile *files;
     size_t count;
@@ -36,8 +36,7 @@ void listing_release(Listing *listing);
 
 /* Silently skips a name for which hub_path_is_safe is false. */
 snug_status listing_add(Listing *listing, const char *name, snug_error *error);
-/* Returns NULL if the file is absent. Call this only after listing_choose, which sorts the files.
- */
+/* Returns NULL if the file is absent. Call this only after listing_choose has sorted the files. */
 ListedFile *listing_find(const Listing *listing, const char *name);
 
 /* Gives a role to each file that the model needs, except for the shards that an index names. */

@@ -114,12 +114,12 @@ bool hub_name_parse(const char *text, HubName *name) {
     return valid;
 }
 
-snug_status names_in_folder(const char *path, Buffer *names, snug_error *error) {
+bool names_in_folder(const char *path, Buffer *names) {
     Folder *folder;
-    TRY(folder_open(names->ledger, path, &folder, error));
-    const snug_status status = folder->list(folder, names, error);
+    const bool listed = folder_open(names->ledger, path, &folder, NULL) == SNUG_OK &&
+                        folder->list(folder, names, NULL) == SNUG_OK;
     folder_close(folder);
-    return status;
+    return listed;
 }
 
 const char *names_next(const Buffer *names, const char *name) {

@@ -28,10 +28,9 @@ bool text_is_hex(const char *text, size_t digits);
 /* Whether `text` is a SHA-1 or a SHA-256 in lower-case hexadecimal. */
 bool text_is_hash(const char *text);
 
-/* Appends the entries of a local folder to `names`. */
-snug_status names_in_folder(const char *path, Buffer *names, snug_error *error);
-/* Returns the entry of `names` after `name`, or the first if `name` is NULL. NULL after the last.
- */
+/* Appends the entries of a local folder to `names`. False if the folder cannot be read. */
+bool names_in_folder(const char *path, Buffer *names);
+/* Returns the entry after `name`, or NULL after the last. A NULL `name` gives the first entry. */
 const char *names_next(const Buffer *names, const char *name);
 
 /* A path, address or list. One that a call returns lives to the end of the statement. */
