@@ -1,11 +1,9 @@
 #include "format/checkpoint.h"
 
 #include "base/json.h"
-#include "base/size.h"
 #include "base/text_view.h"
 #include "format/diagnosis.h"
 #include "format/directory.h"
-#include "format/discovery.h"
 #include "format/packed/packed.h"
 
 #include <string.h>
@@ -13,20 +11,11 @@
 /* AutoGPTQ writes the first of these files, and early AutoAWQ wrote the second. */
 static snug_status read_packing_file(Checkpoint *checkpoint, const Value **packing,
                                      snug_error *error) {
-    static const char *const names[] = {"quantize_config.json", "quant_config.json"};
-    *packing = NULL;
-    for (size_t i = 0; i < COUNT_OF(names) && !*packing; i++) {
-        TRY(json_read_named(&checkpoint->arena, checkpoint->folder, names[i], NULL, packing,
-                            error));
-    }
-    return SNUG_OK;
-}
-
-static snug_status read_packing(Checkpoint *checkpoint, snug_error *error) {
-    const Value *in_config = value_get(checkpoint->settings, "quantization_config"), *own_file;
-    TRY(read_packing_file(checkpoint, &own_file, error));
-    checkpoint->packing = in_config ? in_config : own_file;
-    return gptq_detect_version(checkpoint, own_file, error);
+    Arena *arena = &checkpoint->arena;
+    TRY(json_read_named(arena, checkpoint->folder, "quantize_config.json", NULL, packing, error));
+    return *packing ? SNUG_OK
+                    : json_read_named(arena, checkpoint->folder, "quant_config.json", NULL, packing,
+                                      error);
 }
 
 static snug_status read_settings(Checkpoint *checkpoint, bool required, snug_error *error) {
@@ -41,7 +30,10 @@ static snug_status read_settings(Checkpoint *checkpoint, bool required, snug_err
     }
     TRY(json_read_named(arena, checkpoint->folder, "generation_config.json", NULL,
                         &checkpoint->generation, error));
-    return read_packing(checkpoint, error);
+    const Value *in_config = value_get(checkpoint->settings, "quantization_config"), *own_file;
+    TRY(read_packing_file(checkpoint, &own_file, error));
+    checkpoint->packing = in_config ? in_config : own_file;
+    return gptq_detect_version(checkpoint, own_file, error);
 }
 
 /* transformers would apply the adapter, so running the weights alone would be another model. */
@@ -79,37 +71,18 @@ static bool names_weights(const char *name) {
            (!ends_caseless(name, ".json") || strstr(name, ".index."));
 }
 
-/* Finds the weights in a folder. `discovery->name` is left empty if no weights need to be read. */
-static snug_status search_folder(Directory *directory, Discovery *discovery, snug_error *error) {
-    Checkpoint *checkpoint = directory->checkpoint;
-    const Value *packing;
-    TRY(read_packing_file(checkpoint, &packing, error));
-    const char *base_name = value_as_string(value_get(packing, "model_file_base_name"));
-    const snug_status status =
-        discover_weights(directory->ledger, checkpoint->folder, base_name, discovery, error);
-    if (discovery->parent_folder) {
-        directory->weights = discovery->parent_folder;
-    }
-    if (directory->settings_only && !discovery->is_gguf &&
-        (status == SNUG_OK || status == SNUG_BAD_MODEL)) {
-        discovery->name[0] = '\0';
-        return SNUG_OK;
-    }
-    return status;
-}
-
 static snug_status read_checkpoint(Directory *directory, const char *name, snug_error *error) {
     Checkpoint *checkpoint = directory->checkpoint;
-    Discovery discovery;
+    char found[FILE_NAME_BYTES] = "";
     if (names_weights(name)) {
-        Folder *config_folder;
         TRY(diagnose_name(directory->weights, name, error));
-        TRY(discover_config_folder(directory->ledger, directory->weights, name, &config_folder,
-                                   error));
-        checkpoint->folder = config_folder ? config_folder : checkpoint->folder;
+        TRY(discover_config_folder(directory, name, error));
     } else {
-        TRY(search_folder(directory, &discovery, error));
-        name = discovery.name;
+        const Value *packing;
+        TRY(read_packing_file(checkpoint, &packing, error));
+        const char *base_name = value_as_string(value_get(packing, "model_file_base_name"));
+        TRY(discover_weights(directory, base_name, found, error));
+        name = found;
     }
     if (name[0] && !(directory->settings_only && ends_caseless(name, ".json"))) {
         TRY(shards_read(directory, name, error));

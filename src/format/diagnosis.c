@@ -100,13 +100,9 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
     if (!opens_json || head[7] != 0) {
         TRY(check_not_foreign(file, head, error));
     }
-    if (opens_json) {
-        *format = FORMAT_SAFETENSORS;
-        return SNUG_OK;
-    }
     const bool is_pickle = head[0] == '\x80' && head[1] >= 2 && head[1] <= 5;
-    if (is_pickle || starts_with(head, "PK\3\4")) {
-        *format = FORMAT_PYTORCH;
+    if (opens_json || is_pickle || starts_with(head, "PK\3\4")) {
+        *format = opens_json ? FORMAT_SAFETENSORS : FORMAT_PYTORCH;
         return SNUG_OK;
     }
     return FAIL_CORRUPT(
@@ -117,14 +113,12 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
 }
 
 snug_status diagnose_name(const Folder *folder, const char *name, snug_error *error) {
-    static const char *const foreign[] = {".onnx", ".h5", ".msgpack", ".tflite", ".keras", ".npz"};
-    for (size_t i = 0; i < COUNT_OF(foreign); i++) {
-        if (ends_caseless(name, foreign[i])) {
-            return FAIL(error, SNUG_BAD_MODEL,
-                        "%s/%s is for another runtime; download the model's GGUF, safetensors or "
-                        "PyTorch files",
-                        folder->path, name);
-        }
+    if (matches_any(name, ends_caseless,
+                    STRING_LIST(".onnx", ".h5", ".msgpack", ".tflite", ".keras", ".npz"))) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s/%s is for another runtime; download the model's GGUF, safetensors or "
+                    "PyTorch files",
+                    folder->path, name);
     }
     if (starts_caseless(name, "adapter_model.")) {
         return FAIL(error, SNUG_BAD_MODEL, "%s/%s " ADAPTER_REFUSAL, folder->path, name);
@@ -140,14 +134,12 @@ snug_status diagnose_name(const Folder *folder, const char *name, snug_error *er
 }
 
 snug_status diagnose_leftover(const Folder *folder, const char *name, snug_error *error) {
-    static const char *const unfinished[] = {".part",     ".partial",    ".crdownload",
-                                             ".download", ".incomplete", ".!qb"};
-    for (size_t i = 0; i < COUNT_OF(unfinished); i++) {
-        if (ends_caseless(name, unfinished[i])) {
-            return FAIL(error, SNUG_BAD_MODEL,
-                        "%s/%s is an unfinished download; let it finish, or start it again",
-                        folder->path, name);
-        }
+    if (matches_any(
+            name, ends_caseless,
+            STRING_LIST(".part", ".partial", ".crdownload", ".download", ".incomplete", ".!qb"))) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s/%s is an unfinished download; let it finish, or start it again",
+                    folder->path, name);
     }
     if (strstr(name, "?download=")) {
         return FAIL(

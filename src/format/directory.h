@@ -2,7 +2,8 @@
 #ifndef SNUG_FORMAT_DIRECTORY_H
 #define SNUG_FORMAT_DIRECTORY_H
 
-#include "format/tensor.h"
+#include "format/checkpoint.h"
+#include "format/file_name.h"
 
 #define MAX_FILES 4096
 #define MAX_TENSORS 524288
@@ -16,10 +17,11 @@ typedef struct Directory {
     Buffer files, tensors;
 } Directory;
 
-/* Opens a file in `weights` and appends it to the checkpoint. `*opened` is NULL if it is absent. */
+/* Opens a file in `weights`, and appends it to the checkpoint. The first file sets the checkpoint's
+ * format, which the others must have too. `*opened` is NULL if the file is absent. */
 snug_status directory_add_file(Directory *directory, const char *name, File **opened,
                                snug_error *error);
-/* Like directory_add_file, but the file must exist and be in the format of the other shards. */
+/* Like directory_add_file, but the file must exist. */
 snug_status directory_add_shard(Directory *directory, const char *name, File **opened,
                                 snug_error *error);
 /* Closes and removes the last file, which must have no tensors yet. */
@@ -34,6 +36,19 @@ snug_status directory_check_ranges(Directory *directory, uint32_t first, snug_er
 
 /* Sorts the tensors, so that checkpoint_find works, and refuses duplicates. */
 snug_status directory_finish(Directory *directory, snug_error *error);
+
+/* ---- Finding a checkpoint's files ---- */
+
+/* Writes the name of the weight file or index in the checkpoint's folder, or in that folder's
+ * parent, which then becomes `weights`. With `settings_only`, `name` stays empty unless the model
+ * is a GGUF. `base_name` is the file name, without an extension, that the settings prefer, or NULL.
+ */
+snug_status discover_weights(Directory *directory, const char *base_name,
+                             char name[FILE_NAME_BYTES], snug_error *error);
+/* For weights such as llama-30b-4bit.pt, makes the llama-30b folder beside them the checkpoint's
+ * folder, if it holds a config.json. */
+snug_status discover_config_folder(Directory *directory, const char *weights_name,
+                                   snug_error *error);
 
 /* ---- The readers that fill a directory ---- */
 

@@ -1,8 +1,8 @@
-#include "format/discovery.h"
-
+/* Decides from their names which files of a folder hold the model. */
 #include "base/size.h"
 #include "base/text_view.h"
 #include "format/diagnosis.h"
+#include "format/directory.h"
 #include "format/parsing.h"
 
 #include <stdio.h>
@@ -14,7 +14,8 @@ typedef struct Listing {
     size_t count;
 } Listing;
 
-/* Leaves out hidden files, which include the "._" metadata files that macOS writes. */
+/* Leaves out hidden files, which include the "._" metadata files that macOS writes. After a
+ * failure, the listing is empty. */
 static snug_status listing_read(Ledger *ledger, Folder *folder, Listing *listing,
                                 snug_error *error) {
     *listing = (Listing){.text = {.ledger = ledger}, .pointers = {.ledger = ledger}};
@@ -54,21 +55,13 @@ static bool has_pytorch_extension(const char *name) {
     return ends_caseless(name, ".bin") || ends_caseless(name, ".pt") || ends_caseless(name, ".pth");
 }
 
-static bool needs_config(const char *name) {
-    return ends_caseless(name, ".safetensors") || has_pytorch_extension(name);
-}
-
 /* Whether a file is one that training, an adapter or another runtime leaves beside the weights. */
 static bool is_auxiliary(const char *name) {
-    static const char *const prefixes[] = {
-        "training_args", "optimizer",     "scheduler", "rng_state",      "scaler.",
-        "adapter_",      "consolidated.", "openvino_", "random_states_", "tokenizer."};
-    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
-        if (starts_caseless(name, prefixes[i])) {
-            return true;
-        }
-    }
-    return ends_caseless(name, "optim_states.pt");
+    return ends_caseless(name, "optim_states.pt") ||
+           matches_any(name, starts_caseless,
+                       STRING_LIST("training_args", "optimizer", "scheduler", "rng_state",
+                                   "scaler.", "adapter_", "consolidated.", "openvino_",
+                                   "random_states_", "tokenizer."));
 }
 
 static bool is_old_ggml(const char *name) {
@@ -79,10 +72,23 @@ static bool is_old_ggml(const char *name) {
 static size_t model_name_length(const char *weights_name) {
     for (const char *at = strchr(weights_name, '-'); at; at = strchr(at + 1, '-')) {
         if (at[1] >= '2' && at[1] <= '8' && starts_caseless(at + 2, "bit")) {
-            return needs_config(weights_name) ? (size_t)(at - weights_name) : 0;
+            const bool needs_config =
+                ends_caseless(weights_name, ".safetensors") || has_pytorch_extension(weights_name);
+            return needs_config ? (size_t)(at - weights_name) : 0;
         }
     }
     return 0;
+}
+
+/* Whether two names differ at most in a shard's number. */
+static bool are_in_same_set(const char *a, const char *b) {
+    PartName first, second;
+    if (!part_name_parse(a, &first) || !part_name_parse(b, &second)) {
+        return strcmp(a, b) == 0;
+    }
+    return first.prefix_length == second.prefix_length &&
+           strncmp(a, b, (size_t)first.prefix_length) == 0 &&
+           strcmp(first.suffix, second.suffix) == 0;
 }
 
 /* A filter for match_names. Each filter gives `hint` its own meaning. */
@@ -100,7 +106,7 @@ static bool is_pytorch(const char *name, const char *prefix) {
 
 static bool is_gguf(const char *name, const char *unwanted) {
     return ends_caseless(name, ".gguf") && !strcasestr(name, "mmproj") &&
-           !file_name_is_draft_head(name) && !(unwanted && strcasestr(name, unwanted));
+           !file_name_is_draft_head(name) && !(*unwanted && strcasestr(name, unwanted));
 }
 
 static bool belongs_to_folder(const char *weights_name, const char *folder_name) {
@@ -127,7 +133,7 @@ static Matches match_names(const Listing *listing, NameFilter *accepts, const ch
     const char *last = NULL;
     for (size_t i = 0; i < listing->count; i++) {
         const char *name = listing->names[i];
-        if (!accepts(name, hint) || (last && part_name_same_set(last, name))) {
+        if (!accepts(name, hint) || (last && are_in_same_set(last, name))) {
             continue;
         }
         const size_t used = strlen(matches.names);
@@ -142,20 +148,6 @@ static Matches match_names(const Listing *listing, NameFilter *accepts, const ch
         last = name;
     }
     return matches;
-}
-
-static void set_name(Discovery *discovery, const char *name) {
-    snprintf(discovery->name, sizeof discovery->name, "%s", name ? name : "");
-}
-
-static snug_status pick_only_match(const Folder *folder, const Matches *matches,
-                                   Discovery *discovery, snug_error *error) {
-    if (matches->count > 1) {
-        return FAIL(error, SNUG_BAD_MODEL, "%s holds %zu models; give the path of one of them: %s",
-                    folder->path, matches->count, matches->names);
-    }
-    set_name(discovery, matches->first);
-    return SNUG_OK;
 }
 
 /* The standard file names of each format, in the order that transformers prefers them. */
@@ -176,72 +168,55 @@ static const char *find_standard(const Listing *listing, const struct StandardNa
     return listing_find(listing, standard->index);
 }
 
-static snug_status find_transformers_weights(const Folder *folder, const Listing *listing,
-                                             const char *base_name, Discovery *discovery,
-                                             snug_error *error) {
-    char preferred[FILE_NAME_BYTES];
-    snprintf(preferred, sizeof preferred, "%s.", base_name ? base_name : "");
-    for (size_t i = 0; i < COUNT_OF(standard_names) && !discovery->name[0]; i++) {
-        set_name(discovery, find_standard(listing, &standard_names[i]));
-    }
-    for (size_t i = 0; i < COUNT_OF(standard_names) && !discovery->name[0]; i++) {
-        Matches matches = match_names(listing, standard_names[i].accepts, preferred);
-        if (matches.count == 0) {
-            matches = match_names(listing, standard_names[i].accepts, "");
+/* Applies a filter with `hint` and, if no name passes, with an empty hint. */
+static Matches match_preferred(const Listing *listing, NameFilter *accepts, const char *hint) {
+    const Matches matches = match_names(listing, accepts, hint);
+    return matches.count > 0 ? matches : match_names(listing, accepts, "");
+}
+
+static Matches find_transformers_weights(const Listing *listing, const char *base_name) {
+    for (size_t i = 0; i < COUNT_OF(standard_names); i++) {
+        const char *name = find_standard(listing, &standard_names[i]);
+        if (name) {
+            return (Matches){.first = name, .count = 1};
         }
-        TRY(pick_only_match(folder, &matches, discovery, error));
     }
+    char prefix[FILE_NAME_BYTES];
+    snprintf(prefix, sizeof prefix, "%s.", base_name ? base_name : "");
+    const Matches safetensors = match_preferred(listing, is_safetensors, prefix);
+    return safetensors.count > 0 ? safetensors : match_preferred(listing, is_pytorch, prefix);
+}
+
+static snug_status pick_only_match(const Folder *folder, const Matches *matches,
+                                   char name[FILE_NAME_BYTES], snug_error *error) {
+    if (matches->count > 1) {
+        return FAIL(error, SNUG_BAD_MODEL, "%s holds %zu models; give the path of one of them: %s",
+                    folder->path, matches->count, matches->names);
+    }
+    snprintf(name, FILE_NAME_BYTES, "%s", matches->first ? matches->first : "");
     return SNUG_OK;
 }
 
-static snug_status find_gguf(const Folder *folder, const Listing *listing, Discovery *discovery,
-                             snug_error *error) {
-    /* "imatrix" names calibration data, but also the models that were quantised with it. */
-    Matches matches = match_names(listing, is_gguf, "imatrix");
-    if (matches.count == 0) {
-        matches = match_names(listing, is_gguf, NULL);
-    }
-    discovery->is_gguf = matches.count > 0;
-    return pick_only_match(folder, &matches, discovery, error);
-}
-
-/* Returns a folder's own name, and sets `*parent`. Links are not resolved, because the target of a
- * link has other files beside it. */
-static const char *split_parent(const char *path, char text[OS_PATH_BYTES], const char **parent) {
-    snprintf(text, OS_PATH_BYTES, "%s", path);
-    for (size_t length = strlen(text); length > 1 && text[length - 1] == '/'; length--) {
-        text[length - 1] = '\0';
-    }
-    char *slash = strrchr(text, '/');
-    if (!slash) {
-        *parent = ".";
-        return text;
-    }
-    *slash = '\0';
-    *parent = slash == text ? "/" : text;
-    return slash + 1;
-}
-
-static snug_status find_in_parent(Ledger *ledger, const Folder *folder, Discovery *discovery,
+/* Links are not resolved to find the parent, because a link's target has other files beside it. */
+static snug_status find_in_parent(Directory *directory, char name[FILE_NAME_BYTES],
                                   snug_error *error) {
-    char text[OS_PATH_BYTES];
-    const char *parent;
-    const char *folder_name = split_parent(folder->path, text, &parent);
-    Folder *parent_folder;
-    if (folder_open(ledger, parent, &parent_folder, NULL) != SNUG_OK) {
+    const char *path = directory->weights->path;
+    const char *slash = strrchr(path, '/'), *own_name = slash ? slash + 1 : path;
+    char parent_path[OS_PATH_BYTES];
+    snprintf(parent_path, sizeof parent_path, "%.*s", (int)(own_name - path), path);
+    Folder *parent;
+    if (folder_open(directory->ledger, slash ? parent_path : ".", &parent, NULL) != SNUG_OK) {
         return SNUG_OK;
     }
     Listing listing;
-    snug_status status = SNUG_OK;
-    if (listing_read(ledger, parent_folder, &listing, NULL) == SNUG_OK) {
-        const Matches matches = match_names(&listing, belongs_to_folder, folder_name);
-        status = pick_only_match(parent_folder, &matches, discovery, error);
-    }
+    (void)listing_read(directory->ledger, parent, &listing, NULL);
+    const Matches matches = match_names(&listing, belongs_to_folder, own_name);
+    const snug_status status = pick_only_match(parent, &matches, name, error);
     listing_release(&listing);
-    if (discovery->name[0]) {
-        discovery->parent_folder = parent_folder;
+    if (name[0]) {
+        directory->weights = parent;
     } else {
-        folder_close(parent_folder);
+        folder_close(parent);
     }
     return status;
 }
@@ -249,49 +224,51 @@ static snug_status find_in_parent(Ledger *ledger, const Folder *folder, Discover
 /* Called when a folder has nothing that can run. Picks a lone index or an old GGML file if there is
  * one, because reading that gives a better message than "no weights". */
 static snug_status explain_no_weights(const Folder *folder, const Listing *listing,
-                                      Discovery *discovery, snug_error *error) {
+                                      char name[FILE_NAME_BYTES], snug_error *error) {
     for (size_t i = 0; i < listing->count; i++) {
         TRY(diagnose_leftover(folder, listing->names[i], error));
     }
-    for (size_t i = 0; i < listing->count && !discovery->name[0]; i++) {
-        const char *name = listing->names[i];
-        TRY(diagnose_name(folder, name, error));
-        if (is_old_ggml(name) || ends_caseless(name, ".index.json")) {
-            set_name(discovery, name);
+    for (size_t i = 0; i < listing->count; i++) {
+        TRY(diagnose_name(folder, listing->names[i], error));
+        if (is_old_ggml(listing->names[i]) || ends_caseless(listing->names[i], ".index.json")) {
+            snprintf(name, FILE_NAME_BYTES, "%s", listing->names[i]);
+            return SNUG_OK;
         }
     }
-    if (!discovery->name[0]) {
-        return FAIL(error, SNUG_BAD_MODEL,
-                    "%s holds no weights (.gguf, .safetensors, .bin, .pt or .pth); download them "
-                    "into it, or give the folder that has them",
-                    folder->path);
-    }
-    return SNUG_OK;
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s holds no weights (.gguf, .safetensors, .bin, .pt or .pth); download them "
+                "into it, or give the folder that has them",
+                folder->path);
 }
 
-static snug_status search(Ledger *ledger, const Folder *folder, const Listing *listing,
-                          const char *base_name, Discovery *discovery, snug_error *error) {
+static snug_status search(Directory *directory, const Listing *listing, const char *base_name,
+                          char name[FILE_NAME_BYTES], snug_error *error) {
+    const Folder *folder = directory->weights;
     const bool has_config = listing_find(listing, "config.json") != NULL;
-    if (has_config) {
-        TRY(find_transformers_weights(folder, listing, base_name, discovery, error));
+    const Matches weights = find_transformers_weights(listing, base_name);
+    /* "imatrix" names calibration data, but also the models that were quantised with it. */
+    const Matches ggufs = match_preferred(listing, is_gguf, "imatrix");
+    if (ggufs.count > 0 && !(has_config && weights.count > 0)) {
+        return pick_only_match(folder, &ggufs, name, error);
     }
-    if (!discovery->name[0]) {
-        TRY(find_gguf(folder, listing, discovery, error));
+    if (directory->settings_only) {
+        return SNUG_OK;
     }
-    if (!discovery->name[0]) {
-        TRY(has_config ? find_in_parent(ledger, folder, discovery, error)
-                       : find_transformers_weights(folder, listing, base_name, discovery, error));
+    TRY(pick_only_match(folder, &weights, name, error));
+    if (!name[0] && has_config) {
+        TRY(find_in_parent(directory, name, error));
     }
-    return discovery->name[0] ? SNUG_OK : explain_no_weights(folder, listing, discovery, error);
+    return name[0] ? SNUG_OK : explain_no_weights(folder, listing, name, error);
 }
 
-snug_status discover_weights(Ledger *ledger, Folder *folder, const char *base_name,
-                             Discovery *discovery, snug_error *error) {
-    *discovery = (Discovery){0};
+snug_status discover_weights(Directory *directory, const char *base_name,
+                             char name[FILE_NAME_BYTES], snug_error *error) {
     Listing listing;
-    snug_status status = listing_read(ledger, folder, &listing, error);
+    snug_status status = listing_read(directory->ledger, directory->weights, &listing, error);
     if (status == SNUG_OK) {
-        status = search(ledger, folder, &listing, base_name, discovery, error);
+        status = search(directory, &listing, base_name, name, error);
+    } else if (status == SNUG_BAD_MODEL && directory->settings_only) {
+        status = SNUG_OK; /* settings can be read from a folder that may not be listed */
     }
     listing_release(&listing);
     return status;
@@ -313,19 +290,20 @@ static Folder *open_if_configured(Ledger *ledger, Folder *parent_folder, const c
     return inner;
 }
 
-snug_status discover_config_folder(Ledger *ledger, Folder *parent_folder, const char *weights_name,
-                                   Folder **found, snug_error *error) {
-    *found = NULL;
+snug_status discover_config_folder(Directory *directory, const char *weights_name,
+                                   snug_error *error) {
     if (model_name_length(weights_name) == 0) {
         return SNUG_OK;
     }
     Listing listing;
-    const snug_status status = listing_read(ledger, parent_folder, &listing, error);
-    for (size_t i = 0; i < listing.count && !*found; i++) {
+    const snug_status status = listing_read(directory->ledger, directory->weights, &listing, error);
+    Folder *found = NULL;
+    for (size_t i = 0; i < listing.count && !found; i++) {
         if (belongs_to_folder(weights_name, listing.names[i])) {
-            *found = open_if_configured(ledger, parent_folder, listing.names[i]);
+            found = open_if_configured(directory->ledger, directory->weights, listing.names[i]);
         }
     }
+    directory->checkpoint->folder = found ? found : directory->weights;
     listing_release(&listing);
     return status;
 }

@@ -9,8 +9,7 @@
 #define MAX_DIGITS 9
 
 bool file_name_is_draft_head(const char *name) {
-    return starts_caseless(name, "mtp-") || starts_caseless(name, "eagle3-") ||
-           starts_caseless(name, "dflash-") || starts_caseless(name, "dspark-");
+    return matches_any(name, starts_caseless, STRING_LIST("mtp-", "eagle3-", "dflash-", "dspark-"));
 }
 
 /* Returns the start of the number that ends at `end`, or NULL if there is no number. */
@@ -46,14 +45,4 @@ bool part_name_parse(const char *name, PartName *part) {
 void part_name_format(const PartName *part, uint32_t number, char out[FILE_NAME_BYTES]) {
     snprintf(out, FILE_NAME_BYTES, "%.*s%0*u%s", part->prefix_length, part->name, part->digits,
              number, part->suffix);
-}
-
-bool part_name_same_set(const char *a, const char *b) {
-    PartName first, second;
-    if (!part_name_parse(a, &first) || !part_name_parse(b, &second)) {
-        return strcmp(a, b) == 0;
-    }
-    return first.prefix_length == second.prefix_length &&
-           strncmp(a, b, (size_t)first.prefix_length) == 0 &&
-           strcmp(first.suffix, second.suffix) == 0;
 }

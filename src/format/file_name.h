@@ -23,7 +23,5 @@ typedef struct PartName {
 bool part_name_parse(const char *name, PartName *part);
 /* Writes the name of the shard with this number in the same set. */
 void part_name_format(const PartName *part, uint32_t number, char out[FILE_NAME_BYTES]);
-/* Whether two names differ at most in a shard's number. */
-bool part_name_same_set(const char *a, const char *b);
 
 #endif

@@ -102,17 +102,26 @@ snug_status cursor_reject(Cursor *cursor, const char *format, ...) {
 
 #define QUOTA_BYTES (40 * MIB)
 
+static bool note_refusal(Ledger *ledger, uint64_t total) {
+    (void)total;
+    ((Quota *)ledger)->is_exhausted = true;
+    return false;
+}
+
 void quota_open(Quota *quota, Ledger *parent) {
-    ledger_init(&quota->ledger, size_min(QUOTA_BYTES, size_sub(parent->limit, parent->used)));
-    quota->parent = parent;
+    const uint64_t limit = size_min(QUOTA_BYTES, size_sub(parent->limit, parent->used));
+    *quota = (Quota){{.limit = limit, .raise_limit = note_refusal}, .parent = parent};
 }
 
 snug_status quota_close(Quota *quota, const File *file, snug_status status, snug_error *error) {
-    if (status == SNUG_NO_FIT && quota->ledger.limit == QUOTA_BYTES) {
+    if (status != SNUG_OK && (status != SNUG_NO_FIT || !quota->is_exhausted)) {
+        return status;
+    }
+    if (status != SNUG_OK && quota->ledger.limit == QUOTA_BYTES) {
         return FAIL_DAMAGED(file, error, "parsing it takes more than the limit of %s",
                             size_format(QUOTA_BYTES).text);
     }
-    if (status == SNUG_NO_FIT || !ledger_charge(quota->parent, quota->ledger.peak)) {
+    if (status != SNUG_OK || !ledger_charge(quota->parent, quota->ledger.peak)) {
         return FAIL_MEMORY(quota->parent, file->path, error);
     }
     /* The charge served only to raise the parent's recorded peak. */
@@ -120,34 +129,13 @@ snug_status quota_close(Quota *quota, const File *file, snug_status status, snug
     return status;
 }
 
-/* Records the visitor's own status, so that its failures are not blamed on the quota. */
-typedef struct WrappedVisitor {
-    const JsonVisitor *visitor;
-    snug_status status;
-} WrappedVisitor;
-
-static int wrapped_claim(void *user, const char *const *keys, size_t depth) {
-    const JsonVisitor *visitor = ((WrappedVisitor *)user)->visitor;
-    return visitor->claim(visitor->user, keys, depth);
-}
-
-static snug_status wrapped_visit(void *user, int tag, const Value *child, size_t key_length,
-                                 snug_error *error) {
-    WrappedVisitor *wrapped = user;
-    wrapped->status =
-        wrapped->visitor->visit(wrapped->visitor->user, tag, child, key_length, error);
-    return wrapped->status;
-}
-
 snug_status quota_visit_json(Ledger *ledger, File *file, uint64_t offset, uint64_t bytes,
                              const JsonVisitor *visitor, snug_error *error) {
     Quota quota;
     quota_open(&quota, ledger);
-    WrappedVisitor wrapped = {.visitor = visitor};
-    const JsonVisitor wrapper = {.claim = wrapped_claim, .visit = wrapped_visit, .user = &wrapped};
     Arena tree = {.ledger = &quota.ledger};
     const Value *root;
-    const snug_status status = json_read(&tree, file, offset, bytes, &wrapper, &root, error);
+    const snug_status status = json_read(&tree, file, offset, bytes, visitor, &root, error);
     arena_release(&tree);
-    return wrapped.status != SNUG_OK ? wrapped.status : quota_close(&quota, file, status, error);
+    return quota_close(&quota, file, status, error);
 }

@@ -49,13 +49,14 @@ snug_status cursor_reject(Cursor *cursor, const char *format, ...) PRINTF_LIKE(2
 /* Working memory for parsing one header. The cap is far below any budget, so an absurd header is
  * refused early, and as damaged rather than as too large for the machine. */
 typedef struct Quota {
-    Ledger ledger; /* the parser allocates from this ledger */
+    Ledger ledger; /* the parser allocates from this ledger, which comes first for a cast */
     Ledger *parent;
+    bool is_exhausted; /* the ledger has refused an allocation */
 } Quota;
 
 void quota_open(Quota *quota, Ledger *parent);
 
-/* `status` is that of a parse that allocated only from the quota. Returns the one to report. */
+/* Takes the status of the parse, and returns the one to report. */
 snug_status quota_close(Quota *quota, const File *file, snug_status status, snug_error *error);
 
 /* Runs json_read under a quota. The tree is discarded, so only the visitor sees the values. */

@@ -11,14 +11,10 @@
 /* This is the limit that the safetensors package sets. */
 #define MAX_HEADER_BYTES 100000000
 
-static const struct {
-    const char *name;
-    WeightType type;
-} dtypes[] = {{"BF16", TYPE_BF16},       {"F16", TYPE_F16},         {"F32", TYPE_F32},
-              {"F64", TYPE_F64},         {"I8", TYPE_I8},           {"I16", TYPE_I16},
-              {"I32", TYPE_I32},         {"I64", TYPE_I64},         {"U8", TYPE_U8},
-              {"U16", TYPE_U16},         {"U32", TYPE_U32},         {"U64", TYPE_U64},
-              {"F8_E4M3", TYPE_F8_E4M3}, {"F8_E5M2", TYPE_F8_E5M2}, {"BOOL", TYPE_BOOL}};
+/* The format spells each of these types by the name in its traits. */
+static const WeightType dtypes[] = {TYPE_BF16, TYPE_F16, TYPE_F32,     TYPE_F64,     TYPE_I8,
+                                    TYPE_I16,  TYPE_I32, TYPE_I64,     TYPE_U8,      TYPE_U16,
+                                    TYPE_U32,  TYPE_U64, TYPE_F8_E4M3, TYPE_F8_E5M2, TYPE_BOOL};
 
 typedef struct HeaderReader {
     Directory *directory;
@@ -68,7 +64,7 @@ static snug_status add_entry(void *user, int tag, const Value *member, size_t na
                             name, TENSOR_MAX_RANK);
     }
     size_t known = 0;
-    while (known < COUNT_OF(dtypes) && strcmp(dtypes[known].name, dtype) != 0) {
+    while (known < COUNT_OF(dtypes) && strcmp(type_find(dtypes[known])->name, dtype) != 0) {
         known++;
     }
     if (known == COUNT_OF(dtypes)) {
@@ -77,7 +73,7 @@ static snug_status add_entry(void *user, int tag, const Value *member, size_t na
                     "GGUF version of the model",
                     reader->file->path, name, dtype);
     }
-    tensor.type = dtypes[known].type;
+    tensor.type = dtypes[known];
     tensor.offset = reader->data_start + range[0];
     tensor_make_dense(&tensor);
     if (tensor.bytes != range[1] - range[0]) {

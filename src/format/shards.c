@@ -52,16 +52,9 @@ static int claim_weight_map(void *user, const char *const *keys, size_t depth) {
 }
 
 static bool stays_in_folder(const char *path) {
-    if (path[0] == '/' || strchr(path, '\\')) {
-        return false;
-    }
-    for (const char *step = path; *step; step += strcspn(step, "/")) {
-        step += strspn(step, "/");
-        if (strcspn(step, "/") == 2 && strncmp(step, "..", 2) == 0) {
-            return false;
-        }
-    }
-    return true;
+    char enclosed[FILE_NAME_BYTES + 2];
+    snprintf(enclosed, sizeof enclosed, "/%s/", path);
+    return path[0] != '/' && !strchr(path, '\\') && !strstr(enclosed, "/../");
 }
 
 static snug_status number_shard(ShardIndex *index, const char *name, uint32_t *number,
@@ -149,15 +142,8 @@ static snug_status follow_index(Directory *directory, File *file, ShardIndex *in
     return SNUG_OK;
 }
 
-/* Reads the shards that the index file `name` lists. `*found` is false if that file is absent. */
-static snug_status read_indexed(Directory *directory, const char *name, bool *found,
-                                snug_error *error) {
-    File *file;
-    TRY(directory->weights->open(directory->weights, name, &file, error));
-    *found = file != NULL;
-    if (!file) {
-        return SNUG_OK;
-    }
+/* Reads the shards that an index lists, and closes the index. */
+static snug_status read_indexed(Directory *directory, File *file, snug_error *error) {
     ShardIndex index = {.file = file,
                         .arena = {.ledger = directory->ledger},
                         .shards = {.ledger = directory->ledger},
@@ -177,10 +163,10 @@ static snug_status read_numbered(Directory *directory, const PartName *set, snug
     const int stem_length = set->prefix_length > 0 ? set->prefix_length - 1 : 0;
     snprintf(name, sizeof name, "%.*s%s.index.json", stem_length, set->name,
              strrchr(set->name, '.'));
-    bool indexed;
-    TRY(read_indexed(directory, name, &indexed, error));
-    if (indexed) {
-        return SNUG_OK;
+    File *index;
+    TRY(directory->weights->open(directory->weights, name, &index, error));
+    if (index) {
+        return read_indexed(directory, index, error);
     }
     for (uint32_t number = 1; number <= set->total; number++) {
         part_name_format(set, number, name);
@@ -189,23 +175,19 @@ static snug_status read_numbered(Directory *directory, const PartName *set, snug
     return directory_finish(directory, error);
 }
 
-static snug_status refuse_absent(const Directory *directory, const char *name, snug_error *error) {
-    return FAIL(error, SNUG_BAD_MODEL, "%s/%s does not exist; check the path",
-                directory->weights->path, name);
-}
-
 snug_status shards_read(Directory *directory, const char *name, snug_error *error) {
-    if (ends_caseless(name, ".json")) {
-        bool found;
-        TRY(read_indexed(directory, name, &found, error));
-        return found ? SNUG_OK : refuse_absent(directory, name, error);
-    }
+    const bool is_index = ends_caseless(name, ".json");
+    Folder *folder = directory->weights;
     File *file;
-    TRY(directory_add_file(directory, name, &file, error));
+    TRY(is_index ? folder->open(folder, name, &file, error)
+                 : directory_add_file(directory, name, &file, error));
     if (!file) {
-        return refuse_absent(directory, name, error);
+        return FAIL(error, SNUG_BAD_MODEL, "%s/%s does not exist; check the path", folder->path,
+                    name);
     }
-    TRY(diagnose_format(file, &directory->checkpoint->format, error));
+    if (is_index) {
+        return read_indexed(directory, file, error);
+    }
     PartName set;
     if (directory->checkpoint->format == FORMAT_GGUF) {
         TRY(gguf_read(directory, file, name, error));

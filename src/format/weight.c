@@ -59,8 +59,8 @@ typedef uint32_t Words __attribute__((vector_size(16)));
 
 /* Transposes a square of 16-byte lines. Interleaving line i with line i + side / 2, log2(side)
  * times over, is a transposition. */
-static inline __attribute__((always_inline)) void
-transpose_square(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pitch, size_t size) {
+ALWAYS_INLINE void transpose_square(const uint8_t *in, size_t in_pitch, uint8_t *out,
+                                    size_t out_pitch, size_t size) {
     const size_t side = sizeof(Words) / size;
     Words lines[8], mixed[8];
 #pragma GCC unroll 8
@@ -91,8 +91,8 @@ transpose_square(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pi
     }
 }
 
-static inline __attribute__((always_inline)) void
-transpose_tile(const uint8_t *in, size_t in_pitch, uint8_t *out, size_t out_pitch, size_t size) {
+ALWAYS_INLINE void transpose_tile(const uint8_t *in, size_t in_pitch, uint8_t *out,
+                                  size_t out_pitch, size_t size) {
     const size_t side = sizeof(Words) / size;
     for (size_t row = 0; row < TILE; row += side) {
         for (size_t column = 0; column < TILE; column += side) {
@@ -108,10 +108,8 @@ typedef struct CopySteps {
     size_t out_pitch;
 } CopySteps;
 
-static inline __attribute__((always_inline)) void copy_values(const CopySteps *steps,
-                                                              const uint8_t *in, size_t rows,
-                                                              size_t columns, uint8_t *restrict out,
-                                                              size_t size) {
+ALWAYS_INLINE void copy_values(const CopySteps *steps, const uint8_t *in, size_t rows,
+                               size_t columns, uint8_t *restrict out, size_t size) {
     for (size_t row = 0; row < rows; row++) {
         for (size_t column = 0; column < columns; column++) {
             memcpy(out + row * steps->out_pitch + column * size,
@@ -297,12 +295,8 @@ uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
     if (weight->layout) {
         return weight->layout->extents(weight, first, count, out);
     }
-    const uint64_t bytes = count * weight->format.bytes;
-    out[0] = (Extent){.file = weight->parts[0]->file,
-                      .offset = weight_offset(weight) + first * weight->format.bytes,
-                      .run_bytes = bytes,
-                      .runs = 1,
-                      .pitch = bytes};
+    const uint64_t offset = weight_offset(weight) + first * weight->format.bytes;
+    out[0] = extent_contiguous(weight->parts[0]->file, offset, count * weight->format.bytes);
     return 1;
 }
 

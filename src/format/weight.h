@@ -34,6 +34,19 @@ typedef struct AxisCut {
     bool interleaved; /* the matrices alternate index by index instead of following each other */
 } AxisCut;
 
+static inline uint32_t axis_cut_length(AxisCut cut, uint64_t whole) {
+    return (uint32_t)(cut.parts > 1 ? whole / cut.parts : whole);
+}
+
+/* Returns the index along the axis at which the cut's part starts. The part is `length` long. */
+static inline uint64_t axis_cut_first(AxisCut cut, uint32_t length) {
+    return cut.interleaved ? cut.part : (uint64_t)cut.part * length;
+}
+
+static inline uint32_t axis_cut_step(AxisCut cut) {
+    return cut.interleaved && cut.parts > 1 ? cut.parts : 1;
+}
+
 /* Where a matrix lies in a tensor that holds several. */
 typedef struct TensorCut {
     uint32_t count, index; /* the size of a third, outermost axis (0 if none), and a place on it */
@@ -47,12 +60,24 @@ typedef struct Extent {
     uint64_t offset, run_bytes, runs, pitch;
 } Extent;
 
+static inline Extent extent_contiguous(uint32_t file, uint64_t offset, uint64_t bytes) {
+    return (Extent){file, offset, bytes, 1, bytes};
+}
+
 /* The stored bytes of rows [first, first + count), read into memory. Each part holds the runs of
  * one extent back to back, at any alignment. */
 typedef struct StoredRows {
     uint32_t first, count;
     const uint8_t *parts[WEIGHT_MAX_PARTS];
 } StoredRows;
+
+/* Implements weight_extents and weight_repack for rows that are not stored one after another. */
+struct WeightLayout {
+    uint32_t (*extents)(const Weight *weight, uint32_t first, uint32_t count,
+                        Extent out[WEIGHT_MAX_PARTS]);
+    void (*repack)(const Weight *weight, const StoredRows *stored, const uint32_t *column_order,
+                   uint32_t first, uint32_t count, void *out);
+};
 
 enum {
     BIND_TRANSPOSED = 1, /* a plain tensor is stored [columns, rows], as GPT-2's are */

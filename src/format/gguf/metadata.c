@@ -45,7 +45,7 @@ static void *allocate(Parser *parser, uint64_t bytes) {
     if (cursor->status != SNUG_OK) {
         return NULL;
     }
-    void *memory = arena_alloc(parser->arena, size_max(bytes, 1));
+    void *memory = arena_alloc(parser->arena, bytes);
     if (!memory) {
         cursor->status = FAIL_MEMORY(parser->arena->ledger, "GGUF metadata", cursor->error);
     }

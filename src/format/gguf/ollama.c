@@ -18,9 +18,10 @@ typedef struct Translation {
     bool out_of_memory;
 } Translation;
 
-static void *check_allocation(Translation *translation, void *memory) {
+/* Notes a failed allocation, which is reported once the translation has ended. */
+static bool is_allocated(Translation *translation, const void *memory) {
     translation->out_of_memory |= memory == NULL;
-    return memory;
+    return memory != NULL;
 }
 
 static const char *full_key(const Translation *translation, const char *key, char name[KEY_BYTES]) {
@@ -48,9 +49,8 @@ static void drop(Translation *translation, const char *key) {
 static void set(Translation *translation, const char *key, Value item) {
     char name[KEY_BYTES];
     full_key(translation, key, name);
-    item.key = check_allocation(
-        translation, arena_copy_text(&translation->checkpoint->arena, name, strlen(name)));
-    if (item.key != NULL) {
+    item.key = arena_copy_text(&translation->checkpoint->arena, name, strlen(name));
+    if (is_allocated(translation, item.key)) {
         drop(translation, key);
         translation->items[translation->settings->count++] = item;
     }
@@ -85,19 +85,18 @@ static int64_t integer(const Value *item) {
 
 /* Returns ".part" for a tensor named "blk.N.part", and NULL for a tensor outside the layers. */
 static const char *in_layer(const Tensor *tensor) {
-    return strncmp(tensor->name, "blk.", 4) == 0 ? strchr(tensor->name + 4, '.') : NULL;
+    return starts_with(tensor->name, "blk.") ? strchr(tensor->name + 4, '.') : NULL;
 }
 
 static void rename_tensors(Translation *translation, const char *from, const char *to) {
     Checkpoint *checkpoint = translation->checkpoint;
-    for (Tensor *tensor = checkpoint->tensors;
-         tensor < checkpoint->tensors + checkpoint->tensor_count; tensor++) {
+    for (uint32_t i = 0; i < checkpoint->tensor_count; i++) {
+        Tensor *tensor = &checkpoint->tensors[i];
         const char *part = in_layer(tensor);
         if (part != NULL && strcmp(part, from) == 0) {
-            const char *name = check_allocation(
-                translation, arena_format(&checkpoint->arena, "%.*s%s", (int)(part - tensor->name),
-                                          tensor->name, to));
-            tensor->name = name != NULL ? name : tensor->name;
+            const int length = (int)(part - tensor->name);
+            const char *name = arena_format(&checkpoint->arena, "%.*s%s", length, tensor->name, to);
+            tensor->name = is_allocated(translation, name) ? name : tensor->name;
         }
     }
 }
@@ -162,11 +161,10 @@ static void translate_key_heads(Translation *translation) {
     if (list == NULL || list->kind != VALUE_ARRAY) {
         return;
     }
-    Value flags = {.kind = VALUE_ARRAY, .count = list->count};
-    Value *items = check_allocation(
-        translation, arena_alloc(&translation->checkpoint->arena, list->count * sizeof *items));
+    Value *items = arena_alloc(&translation->checkpoint->arena, list->count * sizeof *items);
+    const Value flags = {.kind = VALUE_ARRAY, .count = list->count, .items = items};
     int64_t heads = 0;
-    for (uint32_t layer = 0; items != NULL && layer < list->count; layer++) {
+    for (uint32_t layer = 0; is_allocated(translation, items) && layer < list->count; layer++) {
         const int64_t own = integer(&list->items[layer]);
         if (own != 0 && heads != 0 && own != heads) {
             return;
@@ -174,7 +172,6 @@ static void translate_key_heads(Translation *translation) {
         heads = own != 0 ? own : heads;
         items[layer] = (Value){.kind = VALUE_BOOL, .boolean = own == 0};
     }
-    flags.items = items;
     set(translation, ".attention.head_count_kv", (Value){.kind = VALUE_INTEGER, .integer = heads});
     set(translation, ".attention.recurrent_layers", flags);
 }
@@ -195,15 +192,12 @@ static void translate_qwen3_5(Translation *translation) {
 }
 
 static void translate_gpt_oss(Translation *translation) {
-    const size_t length = strlen(translation->architecture);
-    for (Value *item = translation->items; item < translation->items + translation->settings->count;
-         item++) {
-        if (strncmp(item->key, translation->architecture, length) == 0 &&
-            item->key[length] == '.') {
-            const char *key =
-                check_allocation(translation, arena_format(&translation->checkpoint->arena,
-                                                           "gpt-oss%s", item->key + length));
-            item->key = key != NULL ? key : item->key;
+    Arena *arena = &translation->checkpoint->arena;
+    for (uint32_t i = 0; i < translation->settings->count; i++) {
+        Value *item = &translation->items[i];
+        if (starts_with(item->key, "gptoss.")) {
+            const char *key = arena_format(arena, "gpt-oss%s", strchr(item->key, '.'));
+            item->key = is_allocated(translation, key) ? key : item->key;
         }
     }
     translation->architecture = "gpt-oss";
@@ -241,38 +235,31 @@ static snug_status refuse_interleaved(const Checkpoint *checkpoint, snug_error *
     return SNUG_OK;
 }
 
-static snug_status translate(Translation *translation, const struct Dialect *dialect,
-                             snug_error *error) {
+static void translate(Translation *translation, const struct Dialect *dialect) {
     Checkpoint *checkpoint = translation->checkpoint;
     const Value *stored = checkpoint->settings;
-    translation->settings = arena_alloc(
-        &checkpoint->arena, ((uint64_t)stored->count + MAX_ADDED_KEYS + 1) * sizeof(Value));
-    if (translation->settings == NULL) {
-        return FAIL_MEMORY(checkpoint->arena.ledger, "a checkpoint's settings", error);
+    const uint64_t capacity = (uint64_t)stored->count + MAX_ADDED_KEYS;
+    Value *root = arena_alloc(&checkpoint->arena, (1 + capacity) * sizeof *root);
+    if (is_allocated(translation, root)) {
+        translation->items = memcpy(root + 1, stored->items, stored->count * sizeof *root);
+        *root = (Value){.kind = VALUE_OBJECT, .count = stored->count, .items = translation->items};
+        checkpoint->settings = translation->settings = root;
+        dialect->translate(translation);
+        set(translation, DIALECT_KEY, text("ollama"));
     }
-    translation->items =
-        memcpy(translation->settings + 1, stored->items, stored->count * sizeof(Value));
-    *translation->settings =
-        (Value){.kind = VALUE_OBJECT, .count = stored->count, .items = translation->items};
-    checkpoint->settings = translation->settings;
-    dialect->translate(translation);
-    set(translation, DIALECT_KEY, text("ollama"));
-    if (translation->out_of_memory) {
-        return FAIL_MEMORY(checkpoint->arena.ledger, "a checkpoint's settings", error);
-    }
-    return dialect->translate == translate_gpt_oss ? refuse_interleaved(checkpoint, error)
-                                                   : SNUG_OK;
 }
 
 snug_status ollama_dialect_translate(Checkpoint *checkpoint, snug_error *error) {
     const Value *name = value_get(checkpoint->settings, "general.architecture");
-    for (const struct Dialect *dialect = dialects; dialect < dialects + COUNT_OF(dialects);
-         dialect++) {
-        Translation translation = {.checkpoint = checkpoint, .architecture = dialect->architecture};
-        if (value_is_string(name, dialect->architecture) &&
-            (dialect->detect == NULL || dialect->detect(&translation))) {
-            return translate(&translation, dialect, error);
+    Translation translation = {.checkpoint = checkpoint, .architecture = value_as_string(name)};
+    for (size_t i = 0; i < COUNT_OF(dialects); i++) {
+        if (value_is_string(name, dialects[i].architecture) &&
+            (dialects[i].detect == NULL || dialects[i].detect(&translation))) {
+            translate(&translation, &dialects[i]);
         }
     }
-    return SNUG_OK;
+    if (translation.out_of_memory) {
+        return FAIL_MEMORY(checkpoint->arena.ledger, "a checkpoint's settings", error);
+    }
+    return value_is_string(name, "gptoss") ? refuse_interleaved(checkpoint, error) : SNUG_OK;
 }

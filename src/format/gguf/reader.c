@@ -11,14 +11,6 @@
 /* Values of WeightType from this one up are Snug's own, and not GGUF's type ids. */
 #define GGUF_TYPE_IDS 64
 
-static snug_status refuse_type(const Cursor *cursor, const char *name, uint32_t id) {
-    const char *type = type_foreign_name(id);
-    return FAIL(cursor->error, SNUG_BAD_MODEL,
-                "%s: tensor %s has type %s (id %u), which is not supported; use another "
-                "quantisation of the model, such as Q4_K_M or Q8_0",
-                cursor->file->path, name, type ? type : "unknown", id);
-}
-
 /* Adds one tensor. Its offset is still relative to the start of the data section. */
 static snug_status read_tensor(Directory *directory, Cursor *cursor, uint64_t alignment) {
     char name[MAX_TENSOR_NAME + 1];
@@ -39,7 +31,11 @@ static snug_status read_tensor(Directory *directory, Cursor *cursor, uint64_t al
     tensor.offset = cursor_integer(cursor, 8);
     TRY(cursor->status);
     if (type >= GGUF_TYPE_IDS || !type_find(type)) {
-        return refuse_type(cursor, name, type);
+        const char *type_name = type_foreign_name(type);
+        return FAIL(cursor->error, SNUG_BAD_MODEL,
+                    "%s: tensor %s has type %s (id %u), which is not supported; use another "
+                    "quantisation of the model, such as Q4_K_M or Q8_0",
+                    cursor->file->path, name, type_name ? type_name : "unknown", type);
     }
     tensor.type = (WeightType)type;
     if (!tensor_make_dense(&tensor)) {

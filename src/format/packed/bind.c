@@ -72,8 +72,17 @@ static const Tensor *find(const Binding *binding, const char *suffix) {
     return checkpoint_find_part(binding->checkpoint, binding->module, suffix);
 }
 
-/* Checks that a part is contiguous and of `type`, where TYPE_F32 also admits F16 and BF16. */
-static snug_status check_type(const Binding *binding, const Tensor *part, WeightType type) {
+/* Finds a part, which must be contiguous and of `type`. TYPE_F32 also admits F16 and BF16. */
+static snug_status bind_part(const Binding *binding, const char *suffix, WeightType type,
+                             const Tensor **found) {
+    const Tensor *part = find(binding, suffix);
+    *found = part;
+    if (!part) {
+        return FAIL(binding->error, SNUG_BAD_MODEL,
+                    "tensor %s%s is missing, and the packed weight needs it; the checkpoint is "
+                    "incomplete",
+                    binding->module, suffix);
+    }
     if (type == TYPE_F32 ? !is_float(part->type) : part->type != type) {
         return FAIL(binding->error, SNUG_BAD_MODEL,
                     "tensor %s has type %s, and only %s is supported there; " PACKING_ADVICE,
@@ -87,18 +96,6 @@ static snug_status check_type(const Binding *binding, const Tensor *part, Weight
                     part->name);
     }
     return SNUG_OK;
-}
-
-static snug_status bind_part(const Binding *binding, const char *suffix, WeightType type,
-                             const Tensor **part) {
-    *part = find(binding, suffix);
-    if (!*part) {
-        return FAIL(binding->error, SNUG_BAD_MODEL,
-                    "tensor %s%s is missing, and the packed weight needs it; the checkpoint is "
-                    "incomplete",
-                    binding->module, suffix);
-    }
-    return check_type(binding, *part, type);
 }
 
 /* Returns the length of an axis. A vector or a scalar counts as a matrix with one column. */

@@ -13,7 +13,6 @@ typedef uint32_t Lanes __attribute__((vector_size(16), may_alias));
 #endif
 
 #define LANES 4
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 #define TILE_VECTORS 8
 #define TILE_ROWS (LANES * TILE_VECTORS)

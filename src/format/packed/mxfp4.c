@@ -20,11 +20,9 @@ static uint32_t mxfp4_extents(const Weight *weight, uint32_t first, uint32_t cou
     const uint64_t block_count = ((count - 1) * step + 1) * blocks;
     for (int part = PART_BLOCKS; part <= PART_EXPONENTS; part++) {
         const uint64_t size = part == PART_BLOCKS ? CODE_BYTES : 1;
-        out[part] = (Extent){.file = weight->parts[part]->file,
-                             .offset = weight->parts[part]->offset + first_block * size,
-                             .run_bytes = block_count * size,
-                             .runs = 1,
-                             .pitch = block_count * size};
+        const Tensor *stored = weight->parts[part];
+        out[part] = extent_contiguous(stored->file, stored->offset + first_block * size,
+                                      block_count * size);
     }
     return 2;
 }

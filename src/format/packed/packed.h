@@ -2,7 +2,7 @@
 #ifndef SNUG_FORMAT_PACKED_PACKED_H
 #define SNUG_FORMAT_PACKED_PACKED_H
 
-#include "format/layout.h"
+#include "format/weight.h"
 
 /* Whether `module` is stored packed, even in a layout that packed_bind refuses. Ask this before
  * looking for `module`.weight, because some packings have a tensor of that name too. */
@@ -64,6 +64,9 @@ enum { PART_CODES, PART_SCALES, PART_ZEROS };
 enum { DETAIL_PACKING, DETAIL_SCALE_ROWS };
 
 extern const struct WeightLayout packed_layout;
+
+/* For repacking loops that are fast only once their size parameters are constants. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 /* Stored codes in memory, starting at the first row to be repacked. */
 typedef struct StoredCodes {

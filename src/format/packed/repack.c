@@ -48,12 +48,10 @@ static uint32_t packed_extents(const Weight *weight, uint32_t first, uint32_t co
                                Extent out[WEIGHT_MAX_PARTS]) {
     uint32_t part = 0;
     for (; part < WEIGHT_MAX_PARTS && weight->parts[part]; part++) {
-        Extent lines = part_lines(weight, part, first, count);
-        if (lines.run_bytes == lines.pitch) {
-            lines.run_bytes = lines.pitch = lines.runs * lines.pitch;
-            lines.runs = 1;
-        }
-        out[part] = lines;
+        const Extent lines = part_lines(weight, part, first, count);
+        out[part] = lines.run_bytes == lines.pitch
+                        ? extent_contiguous(lines.file, lines.offset, lines.runs * lines.pitch)
+                        : lines;
     }
     return part;
 }

@@ -10,10 +10,6 @@ static const char *text_setting(const Value *settings, const char *key) {
     return value_as_string(value_get(settings, key));
 }
 
-static bool text_is(const char *text, const char *expected) {
-    return text && strcasecmp(text, expected) == 0;
-}
-
 static bool is_filled(const Value *item) {
     if (!item || item->kind == VALUE_BOOL) {
         return value_is_true(item);
@@ -21,7 +17,7 @@ static bool is_filled(const Value *item) {
     return item->kind == VALUE_INTEGER || item->kind == VALUE_REAL || item->count > 0;
 }
 
-/* Fails unless the setting `key` is absent or is in `allowed`, a list that ends with NULL. */
+/* Fails unless the setting `key` is absent or is in `allowed`, a STRING_LIST. */
 static snug_status check_choice(const Value *settings, const char *key, const char *const *allowed,
                                 snug_error *error) {
     const Value *item = value_get(settings, key);
@@ -31,10 +27,8 @@ static snug_status check_choice(const Value *settings, const char *key, const ch
     if (item->kind != VALUE_STRING) {
         return FAIL(error, SNUG_BAD_MODEL, "the quantisation setting %s must be a string", key);
     }
-    for (; *allowed; allowed++) {
-        if (text_is(item->string, *allowed)) {
-            return SNUG_OK;
-        }
+    if (matches_any(item->string, same_caseless, allowed)) {
+        return SNUG_OK;
     }
     return FAIL(error, SNUG_BAD_MODEL,
                 "the quantisation's %s is \"%.60s\", which is not supported; " PACKING_ADVICE, key,
@@ -51,43 +45,42 @@ static snug_status check_unset(const Value *settings, const char *key, const cha
     return SNUG_OK;
 }
 
-#define CHOICES(...) ((const char *const[]){__VA_ARGS__, NULL})
-
 static snug_status check_awq(const Value *settings, snug_error *error) {
-    TRY(check_choice(settings, "version", CHOICES("gemm"), error));
-    TRY(check_choice(settings, "format", CHOICES("gemm"), error));
-    TRY(check_choice(settings, "checkpoint_format", CHOICES("gemm"), error));
-    if (text_is(text_setting(settings, "backend"), "llm-awq")) {
+    TRY(check_choice(settings, "version", STRING_LIST("gemm"), error));
+    TRY(check_choice(settings, "format", STRING_LIST("gemm"), error));
+    TRY(check_choice(settings, "checkpoint_format", STRING_LIST("gemm"), error));
+    if (same_caseless(text_setting(settings, "backend"), "llm-awq")) {
         return check_unset(settings, "backend", "llm-awq", error);
     }
     return SNUG_OK;
 }
 
 static snug_status check_gptq(const Value *settings, snug_error *error) {
-    TRY(check_choice(settings, "checkpoint_format", CHOICES("gptq", "gptq_v2"), error));
-    TRY(check_choice(settings, "format", CHOICES("gptq", "gptq_v2"), error));
+    TRY(check_choice(settings, "checkpoint_format", STRING_LIST("gptq", "gptq_v2"), error));
+    TRY(check_choice(settings, "format", STRING_LIST("gptq", "gptq_v2"), error));
     return check_unset(settings, "is_marlin_format", "the Marlin layout", error);
 }
 
-static const Value *schemes_of(const Value *settings, uint32_t *count) {
-    const Value *schemes = value_get(settings, "config_groups");
-    *count = schemes && schemes->kind == VALUE_OBJECT ? schemes->count : 0;
-    return *count ? schemes->items : NULL;
+/* Returns the object that the setting `key` holds, or else an empty object. */
+static Value object_setting(const Value *settings, const char *key) {
+    const Value *item = value_get(settings, key);
+    return item && item->kind == VALUE_OBJECT ? *item : (Value){.kind = VALUE_OBJECT};
 }
 
 static snug_status check_compressed(const Value *settings, snug_error *error) {
-    const char *const *formats =
-        CHOICES("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense");
+    const char *const *formats = STRING_LIST("pack-quantized", "float-quantized", "naive-quantized",
+                                             "mixed-precision", "dense");
     TRY(check_choice(settings, "format", formats, error));
-    TRY(check_choice(value_get(settings, "sparsity_config"), "format", CHOICES("dense"), error));
+    TRY(check_choice(value_get(settings, "sparsity_config"), "format", STRING_LIST("dense"),
+                     error));
     TRY(check_unset(settings, "transform_config", "rotated activations", error));
-    uint32_t count;
-    const Value *schemes = schemes_of(settings, &count);
-    for (uint32_t i = 0; i < count; i++) {
-        TRY(check_choice(&schemes[i], "format", formats, error));
+    const Value schemes = object_setting(settings, "config_groups");
+    for (uint32_t i = 0; i < schemes.count; i++) {
+        TRY(check_choice(&schemes.items[i], "format", formats, error));
         /* FP8 activations only speed up GPUs, and leave the weights alone, so they are ignored. */
-        if (!text_is(text_setting(value_get(&schemes[i], "input_activations"), "type"), "float")) {
-            TRY(check_unset(&schemes[i], "input_activations", "integer activations", error));
+        if (!same_caseless(text_setting(value_get(&schemes.items[i], "input_activations"), "type"),
+                           "float")) {
+            TRY(check_unset(&schemes.items[i], "input_activations", "integer activations", error));
         }
     }
     return SNUG_OK;
@@ -95,24 +88,24 @@ static snug_status check_compressed(const Value *settings, snug_error *error) {
 
 snug_status packing_check(const Value *settings, snug_error *error) {
     TRY(check_choice(settings, "quant_method",
-                     CHOICES("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8"), error));
-    TRY(check_choice(settings, "pack_dtype", CHOICES("int32", "torch.int32"), error));
+                     STRING_LIST("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8"), error));
+    TRY(check_choice(settings, "pack_dtype", STRING_LIST("int32", "torch.int32"), error));
     TRY(check_unset(settings, "adapter", "a low-rank correction", error));
     TRY(check_unset(settings, "rotation", "rotated activations", error));
     const char *method = text_setting(settings, "quant_method");
     if (packing_is_awq(settings)) {
         return check_awq(settings, error);
     }
-    if (text_is(method, "compressed-tensors")) {
+    if (same_caseless(method, "compressed-tensors")) {
         return check_compressed(settings, error);
     }
-    return !method || text_is(method, "gptq") ? check_gptq(settings, error) : SNUG_OK;
+    return !method || same_caseless(method, "gptq") ? check_gptq(settings, error) : SNUG_OK;
 }
 
 bool packing_is_awq(const Value *settings) {
     const char *method = text_setting(settings, "quant_method");
     /* AutoAWQ's first quant_config.json names no method. */
-    return method ? text_is(method, "awq") : value_get(settings, "w_bit") != NULL;
+    return method ? same_caseless(method, "awq") : value_get(settings, "w_bit") != NULL;
 }
 
 static const char *stated_format(const Value *settings) {
@@ -127,19 +120,18 @@ static bool is_asymmetric(const Value *weights) {
 
 static bool is_reordered(const Value *weights) {
     const Value *order = value_get(weights, "actorder");
-    return value_is_true(order) || text_is(value_as_string(order), "group") ||
-           text_is(value_as_string(order), "dynamic");
+    return value_is_true(order) || same_caseless(value_as_string(order), "group") ||
+           same_caseless(value_as_string(order), "dynamic");
 }
 
 static bool every_scheme(const Value *settings, bool (*holds)(const Value *weights)) {
-    uint32_t count;
-    const Value *schemes = schemes_of(settings, &count);
-    for (uint32_t i = 0; i < count; i++) {
-        if (!holds(value_get(&schemes[i], "weights"))) {
+    const Value schemes = object_setting(settings, "config_groups");
+    for (uint32_t i = 0; i < schemes.count; i++) {
+        if (!holds(value_get(&schemes.items[i], "weights"))) {
             return false;
         }
     }
-    return count > 0;
+    return schemes.count > 0;
 }
 
 bool packing_needs_zeros(const Value *settings) {
@@ -174,14 +166,13 @@ static uint32_t own_group_size(const Value *object, GroupAxis axis, uint32_t len
 uint32_t packing_group_size(const Value *settings, GroupAxis axis, uint32_t length,
                             uint64_t groups) {
     uint32_t size = own_group_size(settings, axis, length, groups);
-    const Value *overrides = value_get(settings, "dynamic");
-    uint32_t count = overrides && overrides->kind == VALUE_OBJECT ? overrides->count : 0;
-    for (uint32_t i = 0; i < count && size == 0; i++) {
-        size = own_group_size(&overrides->items[i], axis, length, groups);
+    const Value overrides = object_setting(settings, "dynamic");
+    for (uint32_t i = 0; i < overrides.count && size == 0; i++) {
+        size = own_group_size(&overrides.items[i], axis, length, groups);
     }
-    const Value *schemes = schemes_of(settings, &count);
-    for (uint32_t i = 0; i < count && size == 0; i++) {
-        size = own_group_size(value_get(&schemes[i], "weights"), axis, length, groups);
+    const Value schemes = object_setting(settings, "config_groups");
+    for (uint32_t i = 0; i < schemes.count && size == 0; i++) {
+        size = own_group_size(value_get(&schemes.items[i], "weights"), axis, length, groups);
     }
     return size;
 }
@@ -239,7 +230,7 @@ static snug_status sample_zeros(const Checkpoint *checkpoint, const Tensor *zero
 
 snug_status gptq_detect_version(Checkpoint *checkpoint, const Value *own_file, snug_error *error) {
     const Value *labelled = stated_format(checkpoint->packing) ? checkpoint->packing : own_file;
-    checkpoint->gptq_v2 = text_is(stated_format(labelled), "gptq_v2");
+    checkpoint->gptq_v2 = same_caseless(stated_format(labelled), "gptq_v2");
     bool decided =
         packing_is_awq(checkpoint->packing) || !value_flag(checkpoint->packing, "sym", true);
     uint32_t sampled = 0;

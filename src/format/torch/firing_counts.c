@@ -66,11 +66,13 @@ static snug_status read_counts(File *file, const Tensor *saved, uint32_t neurons
     return SNUG_OK;
 }
 
-static snug_status read_file(Checkpoint *saved, File *file, uint32_t neurons, float *counts,
+/* `saved` is a checkpoint of one file, and has no tensors yet. */
+static snug_status read_file(Checkpoint *saved, uint32_t neurons, float *counts,
                              snug_error *error) {
     Ledger *ledger = saved->arena.ledger;
-    Directory directory = {
-        .ledger = ledger, .checkpoint = saved, .bare_tensor = true, .tensors = {.ledger = ledger}};
+    TRY(file_open(ledger, saved->path, &saved->files[0], error));
+    File *file = saved->files[0];
+    Directory directory = {ledger, saved, .bare_tensor = true, .tensors = {.ledger = ledger}};
     if (diagnose_format(file, &saved->format, NULL) != SNUG_OK || saved->format != FORMAT_PYTORCH) {
         return FAIL(error, SNUG_BAD_MODEL, "%s is not a PyTorch file", file->path);
     }
@@ -82,18 +84,13 @@ snug_status firing_counts_read(Ledger *ledger, const Checkpoint *model, uint32_t
                                uint32_t neurons, float *counts, bool *found, snug_error *error) {
     const char *weights = model->files[0]->path;
     const char *slash = strrchr(weights, '/');
+    char path[OS_PATH_BYTES + 64];
+    snprintf(path, sizeof path, "%.*s" FOLDER "/activation_%" PRIu32 ".pt",
+             slash ? (int)(slash + 1 - weights) : 0, weights, layer);
+    *found = file_is_local(model->files[0]) && os_path_kind_of(path) != OS_PATH_ABSENT;
     File *file = NULL;
-    Checkpoint saved = {.arena = {.ledger = ledger}, .files = &file, .file_count = 1};
-    saved.path = arena_format(&saved.arena, "%.*s" FOLDER "/activation_%" PRIu32 ".pt",
-                              slash ? (int)(slash + 1 - weights) : 0, weights, layer);
-    if (!saved.path) {
-        return FAIL_MEMORY(ledger, "the neurons' statistics", error);
-    }
-    *found = file_is_local(model->files[0]) && os_path_kind_of(saved.path) != OS_PATH_ABSENT;
-    snug_status status = *found ? file_open(ledger, saved.path, &file, error) : SNUG_OK;
-    if (*found && status == SNUG_OK) {
-        status = read_file(&saved, file, neurons, counts, error);
-    }
+    Checkpoint saved = {.arena = {.ledger = ledger}, .path = path, .files = &file, .file_count = 1};
+    const snug_status status = *found ? read_file(&saved, neurons, counts, error) : SNUG_OK;
     file_close(file);
     ledger_free(saved.tensors);
     arena_release(&saved.arena);

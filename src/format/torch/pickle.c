@@ -8,54 +8,8 @@
 #define MAX_MARKS 256
 #define MAX_MEMO (1 << 20)
 #define MAX_GLOBAL_BYTES 256
+#define STOP_OPCODE '.'
 #define ORDERED_DICT "collections.OrderedDict"
-
-/* The opcodes have the names that Python's pickletools gives them. */
-enum Opcode {
-    MARK = '(',
-    EMPTY_TUPLE = ')',
-    STOP = '.',
-    BINBYTES = 'B',
-    SHORT_BINBYTES = 'C',
-    BINFLOAT = 'G',
-    BININT = 'J',
-    BININT1 = 'K',
-    BININT2 = 'M',
-    NONE = 'N',
-    BINPERSID = 'Q',
-    REDUCE = 'R',
-    BINSTRING = 'T',
-    SHORT_BINSTRING = 'U',
-    BINUNICODE = 'X',
-    EMPTY_LIST = ']',
-    APPEND = 'a',
-    BUILD = 'b',
-    GLOBAL = 'c',
-    APPENDS = 'e',
-    BINGET = 'h',
-    INST = 'i',
-    LONG_BINGET = 'j',
-    BINPUT = 'q',
-    LONG_BINPUT = 'r',
-    SETITEM = 's',
-    TUPLE = 't',
-    SETITEMS = 'u',
-    EMPTY_DICT = '}',
-    PROTO = 0x80,
-    NEWOBJ = 0x81,
-    TUPLE1 = 0x85,
-    TUPLE2 = 0x86,
-    TUPLE3 = 0x87,
-    NEWTRUE = 0x88,
-    NEWFALSE = 0x89,
-    LONG1 = 0x8a,
-    SHORT_BINUNICODE = 0x8c,
-    EMPTY_SET = 0x8f,
-    ADDITEMS = 0x90,
-    STACK_GLOBAL = 0x93,
-    MEMOIZE = 0x94,
-    FRAME = 0x95
-};
 
 /* The pickle virtual machine. A failure sticks in the cursor, and later steps are harmless. */
 typedef struct Unpickler {
@@ -66,7 +20,8 @@ typedef struct Unpickler {
     PickleValue *stack;
     uint32_t depth;
     uint32_t marks[MAX_MARKS], mark_count;
-    Buffer memo; /* an array of PickleValue */
+    Buffer memo;      /* an array of PickleValue */
+    uint64_t operand; /* of the running opcode */
 } Unpickler;
 
 bool pickle_is(const PickleValue *item, PickleKind kind, const char *text) {
@@ -81,7 +36,7 @@ static void *check_allocation(Unpickler *vm, void *memory) {
 }
 
 static void *allocate(Unpickler *vm, uint64_t bytes) {
-    return check_allocation(vm, arena_alloc(vm->arena, size_max(bytes, 1)));
+    return check_allocation(vm, arena_alloc(vm->arena, bytes));
 }
 
 static void reject(Unpickler *vm, const char *what) {
@@ -131,11 +86,18 @@ static uint32_t close_mark(Unpickler *vm) {
     return vm->depth - vm->marks[--vm->mark_count];
 }
 
-static void push_integer(Unpickler *vm, int64_t integer) {
-    push(vm, (PickleValue){.kind = PICKLE_INTEGER, .integer = integer});
+/* ---- What the opcodes do ---- */
+
+static void push_integer(Unpickler *vm) {
+    push(vm, (PickleValue){.kind = PICKLE_INTEGER, .integer = (int64_t)vm->operand});
 }
 
-static void push_text(Unpickler *vm, uint64_t length) {
+static void push_float(Unpickler *vm) {
+    push(vm, (PickleValue){.kind = PICKLE_OTHER});
+}
+
+static void push_text(Unpickler *vm) {
+    const uint64_t length = vm->operand;
     if (length > vm->cursor->limit - vm->cursor->position) {
         reject(vm, "is cut off inside a string");
         return;
@@ -147,13 +109,15 @@ static void push_text(Unpickler *vm, uint64_t length) {
     }
 }
 
-static void push_signed(Unpickler *vm, uint64_t bytes) {
-    if (bytes > sizeof(int64_t)) {
-        push_text(vm, bytes);
+/* The operand is the length of the integer in bytes. */
+static void push_signed(Unpickler *vm) {
+    if (vm->operand > sizeof(int64_t)) {
+        push_text(vm);
         return;
     }
-    const uint64_t sign = bytes > 0 ? UINT64_C(1) << (8 * bytes - 1) : 0;
-    push_integer(vm, (int64_t)((cursor_integer(vm->cursor, bytes) ^ sign) - sign));
+    const uint64_t sign = vm->operand > 0 ? UINT64_C(1) << (8 * vm->operand - 1) : 0;
+    vm->operand = (cursor_integer(vm->cursor, vm->operand) ^ sign) - sign;
+    push_integer(vm);
 }
 
 /* Replaces the top `count` items by one that holds them. */
@@ -166,11 +130,14 @@ static void gather(Unpickler *vm, PickleKind kind, uint32_t count) {
     }
 }
 
-static void push_container(Unpickler *vm, PickleKind kind) {
-    PickleChain *chain = allocate(vm, sizeof *chain);
-    if (chain) {
-        push(vm, (PickleValue){.kind = kind, .chain = chain});
-    }
+static void push_tuple(Unpickler *vm) {
+    gather(vm, PICKLE_TUPLE, (uint32_t)vm->operand);
+}
+
+/* The operand is PICKLE_NONE, PICKLE_LIST or PICKLE_DICT. */
+static void push_empty(Unpickler *vm) {
+    PickleChain *chain = vm->operand != PICKLE_NONE ? allocate(vm, sizeof *chain) : NULL;
+    push(vm, (PickleValue){.kind = chain ? (PickleKind)vm->operand : PICKLE_NONE, .chain = chain});
 }
 
 static void extend_chain(Unpickler *vm, PickleChain *chain, PickleValue key, PickleValue item) {
@@ -179,6 +146,7 @@ static void extend_chain(Unpickler *vm, PickleChain *chain, PickleValue key, Pic
         *link = (PickleLink){.key = key, .value = item};
         *(chain->last ? &chain->last->next : &chain->first) = link;
         chain->last = link;
+        chain->count++;
     }
 }
 
@@ -197,7 +165,16 @@ static void add_items(Unpickler *vm, PickleKind kind, uint32_t count) {
     }
 }
 
-static void memoize(Unpickler *vm, uint64_t index) {
+static void append_items(Unpickler *vm) {
+    add_items(vm, PICKLE_LIST, (uint32_t)vm->operand);
+}
+
+static void set_items(Unpickler *vm) {
+    add_items(vm, PICKLE_DICT, (uint32_t)vm->operand);
+}
+
+static void memoize(Unpickler *vm) {
+    const uint64_t index = vm->operand;
     const size_t needed = (index + 1) * sizeof(PickleValue), held = vm->memo.size;
     if (index >= MAX_MEMO) {
         reject(vm, "remembers too many objects");
@@ -213,11 +190,11 @@ static void memoize(Unpickler *vm, uint64_t index) {
     ((PickleValue *)vm->memo.data)[index] = peek(vm);
 }
 
-static void push_memoized(Unpickler *vm, uint64_t index) {
-    if (index >= vm->memo.size / sizeof(PickleValue)) {
+static void push_memoized(Unpickler *vm) {
+    if (vm->operand >= vm->memo.size / sizeof(PickleValue)) {
         reject(vm, "recalls an unknown object");
     } else {
-        push(vm, ((const PickleValue *)vm->memo.data)[index]);
+        push(vm, ((const PickleValue *)vm->memo.data)[vm->operand]);
     }
 }
 
@@ -274,7 +251,8 @@ static void push_call(Unpickler *vm) {
     if (call[0].kind != PICKLE_GLOBAL || call[1].kind != PICKLE_TUPLE) {
         reject(vm, "calls something that is no global");
     } else if (pickle_is(call, PICKLE_GLOBAL, ORDERED_DICT) && call[1].count == 0) {
-        push_container(vm, PICKLE_DICT);
+        vm->operand = PICKLE_DICT;
+        push_empty(vm);
     } else {
         vm->depth += 2;
         gather(vm, PICKLE_CALL, 2);
@@ -292,126 +270,86 @@ static void push_persistent(Unpickler *vm) {
     push(vm, id);
 }
 
-/* Runs an opcode that pushes a new object. Returns false for any other opcode. */
-static bool run_literal(Unpickler *vm, enum Opcode code) {
-    Cursor *cursor = vm->cursor;
-    switch (code) {
-    case NONE:
-        push(vm, (PickleValue){.kind = PICKLE_NONE});
-        break;
-    case NEWTRUE:
-    case NEWFALSE:
-        push_integer(vm, code == NEWTRUE);
-        break;
-    case BININT1:
-    case BININT2:
-        push_integer(vm, (int64_t)cursor_integer(cursor, code == BININT1 ? 1 : 2));
-        break;
-    case BININT:
-    case LONG1:
-        push_signed(vm, code == BININT ? 4 : cursor_integer(cursor, 1));
-        break;
-    case BINFLOAT:
-        cursor_skip(cursor, 8);
-        push(vm, (PickleValue){.kind = PICKLE_OTHER});
-        break;
-    case SHORT_BINUNICODE:
-    case SHORT_BINSTRING:
-    case SHORT_BINBYTES:
-        push_text(vm, cursor_integer(cursor, 1));
-        break;
-    case BINUNICODE:
-    case BINSTRING:
-    case BINBYTES:
-        push_text(vm, cursor_integer(cursor, 4));
-        break;
-    case EMPTY_LIST:
-    case EMPTY_SET:
-    case EMPTY_DICT:
-        push_container(vm, code == EMPTY_DICT ? PICKLE_DICT : PICKLE_LIST);
-        break;
-    case GLOBAL:
-        push_inline_global(vm);
-        break;
-    default:
-        return false;
+/* A dict's attributes never affect weights. A tensor's could, so those are refused. */
+static void set_state(Unpickler *vm) {
+    pop(vm, 1);
+    if (peek(vm).kind != PICKLE_DICT) {
+        reject(vm, "sets the state of something that is no dict");
     }
-    return true;
 }
 
-/* Runs an opcode that combines objects. Returns false for any other opcode. */
-static bool run_combination(Unpickler *vm, enum Opcode code) {
-    switch (code) {
-    case EMPTY_TUPLE:
-    case TUPLE:
-        gather(vm, PICKLE_TUPLE, code == TUPLE ? close_mark(vm) : 0);
-        break;
-    case TUPLE1:
-    case TUPLE2:
-    case TUPLE3:
-        gather(vm, PICKLE_TUPLE, code - TUPLE1 + 1);
-        break;
-    case APPEND:
-    case APPENDS:
-    case ADDITEMS:
-        add_items(vm, PICKLE_LIST, code == APPEND ? 1 : close_mark(vm));
-        break;
-    case SETITEM:
-    case SETITEMS:
-        add_items(vm, PICKLE_DICT, code == SETITEM ? 2 : close_mark(vm));
-        break;
-    case STACK_GLOBAL:
-        push_global_from_stack(vm);
-        break;
-    case REDUCE:
-    case NEWOBJ:
-        push_call(vm);
-        break;
-    case BUILD:
-        /* A dict's attributes never affect weights. A tensor's could, so those are refused. */
-        pop(vm, 1);
-        if (peek(vm).kind != PICKLE_DICT) {
-            reject(vm, "sets the state of something that is no dict");
-        }
-        break;
-    case BINPERSID:
-        push_persistent(vm);
-        break;
-    default:
-        return false;
-    }
-    return true;
+static void refuse_instance(Unpickler *vm) {
+    push_inline_global(vm); /* lets the refusal name the class */
+    reject(vm, "makes an instance of a class");
 }
 
-static void run_bookkeeping(Unpickler *vm, enum Opcode code) {
-    Cursor *cursor = vm->cursor;
-    switch (code) {
-    case PROTO:
-    case FRAME:
-        cursor_skip(cursor, code == PROTO ? 1 : 8);
-        break;
-    case MARK:
-        open_mark(vm);
-        break;
-    case BINPUT:
-    case LONG_BINPUT:
-        memoize(vm, cursor_integer(cursor, code == BINPUT ? 1 : 4));
-        break;
-    case MEMOIZE:
-        memoize(vm, vm->memo.size / sizeof(PickleValue));
-        break;
-    case BINGET:
-    case LONG_BINGET:
-        push_memoized(vm, cursor_integer(cursor, code == BINGET ? 1 : 4));
-        break;
-    case INST:
-        push_inline_global(vm); /* lets the refusal name the class */
-        reject(vm, "makes an instance of a class");
-        break;
-    default:
-        cursor_reject(cursor, "its pickle has the unsupported opcode 0x%02x at byte %" PRIu64, code,
-                      cursor->position - 1);
-    }
+static void skip_bytes(Unpickler *vm) {
+    cursor_skip(vm->cursor, vm->operand);
+}
+
+typedef enum OperandSource {
+    FIXED,   /* the operand is the table's `number` */
+    INLINE,  /* it is an unsigned integer of `number` bytes, which follows the opcode */
+    MARKED,  /* it is the number of items that were pushed after the latest MARK */
+    MEMO_END /* it is the first unused index of the memo */
+} OperandSource;
+
+/* The comments give the names that the opcodes have in Python's pickletools. */
+static const struct Opcode {
+    void (*run)(Unpickler *vm);
+    OperandSource source;
+    uint8_t number;
+} opcodes[256] = {
+    ['a'] = {append_items, FIXED, 1},            /* APPEND */
+    ['e'] = {append_items, MARKED, 0},           /* APPENDS */
+    [0x90] = {append_items, MARKED, 0},          /* ADDITEMS */
+    ['q'] = {memoize, INLINE, 1},                /* BINPUT */
+    ['r'] = {memoize, INLINE, 4},                /* LONG_BINPUT */
+    [0x94] = {memoize, MEMO_END, 0},             /* MEMOIZE */
+    ['('] = {open_mark, FIXED, 0},               /* MARK */
+    ['R'] = {push_call, FIXED, 0},               /* REDUCE */
+    [0x81] = {push_call, FIXED, 0},              /* NEWOBJ */
+    ['N'] = {push_empty, FIXED, PICKLE_NONE},    /* NONE */
+    [']'] = {push_empty, FIXED, PICKLE_LIST},    /* EMPTY_LIST */
+    ['}'] = {push_empty, FIXED, PICKLE_DICT},    /* EMPTY_DICT */
+    [0x8f] = {push_empty, FIXED, PICKLE_LIST},   /* EMPTY_SET */
+    ['G'] = {push_float, INLINE, 8},             /* BINFLOAT */
+    [0x93] = {push_global_from_stack, FIXED, 0}, /* STACK_GLOBAL */
+    ['c'] = {push_inline_global, FIXED, 0},      /* GLOBAL */
+    ['K'] = {push_integer, INLINE, 1},           /* BININT1 */
+    ['M'] = {push_integer, INLINE, 2},           /* BININT2 */
+    [0x88] = {push_integer, FIXED, 1},           /* NEWTRUE */
+    [0x89] = {push_integer, FIXED, 0},           /* NEWFALSE */
+    ['h'] = {push_memoized, INLINE, 1},          /* BINGET */
+    ['j'] = {push_memoized, INLINE, 4},          /* LONG_BINGET */
+    ['Q'] = {push_persistent, FIXED, 0},         /* BINPERSID */
+    ['J'] = {push_signed, FIXED, 4},             /* BININT */
+    [0x8a] = {push_signed, INLINE, 1},           /* LONG1 */
+    ['B'] = {push_text, INLINE, 4},              /* BINBYTES */
+    ['C'] = {push_text, INLINE, 1},              /* SHORT_BINBYTES */
+    ['T'] = {push_text, INLINE, 4},              /* BINSTRING */
+    ['U'] = {push_text, INLINE, 1},              /* SHORT_BINSTRING */
+    ['X'] = {push_text, INLINE, 4},              /* BINUNICODE */
+    [0x8c] = {push_text, INLINE, 1},             /* SHORT_BINUNICODE */
+    [')'] = {push_tuple, FIXED, 0},              /* EMPTY_TUPLE */
+    ['t'] = {push_tuple, MARKED, 0},             /* TUPLE */
+    [0x85] = {push_tuple, FIXED, 1},             /* TUPLE1 */
+    [0x86] = {push_tuple, FIXED, 2},             /* TUPLE2 */
+    [0x87] = {push_tuple, FIXED, 3},             /* TUPLE3 */
+    ['i'] = {refuse_instance, FIXED, 0},         /* INST */
+    ['s'] = {set_items, FIXED, 2},               /* SETITEM */
+    ['u'] = {set_items, MARKED, 0},              /* SETITEMS */
+    ['b'] = {set_state, FIXED, 0},               /* BUILD */
+    [0x80] = {skip_bytes, FIXED, 1},             /* PROTO */
+    [0x95] = {skip_bytes, FIXED, 8},             /* FRAME */
+};
+
+static void run_opcode(Unpickler *vm, const struct Opcode *opcode) {
+    vm->operand = opcode->source == INLINE     ? cursor_integer(vm->cursor, opcode->number)
+                  : opcode->source == MARKED   ? close_mark(vm)
+                  : opcode->source == MEMO_END ? vm->memo.size / sizeof(PickleValue)
+                                               : opcode->number;
+    opcode->run(vm);
 }
 
 snug_status pickle_read(Arena *arena, Cursor *cursor, bool (*is_known_global)(const char *name),
@@ -424,13 +362,16 @@ snug_status pickle_read(Arena *arena, Cursor *cursor, bool (*is_known_global)(co
                     .memo = {.ledger = arena->ledger}};
     vm.stack = check_allocation(&vm, ledger_alloc(arena->ledger, MAX_STACK * sizeof *vm.stack));
     while (vm.stack && cursor->status == SNUG_OK) {
-        const enum Opcode code = (enum Opcode)cursor_integer(cursor, 1);
-        if (code == STOP) {
+        const uint8_t code = (uint8_t)cursor_integer(cursor, 1);
+        if (code == STOP_OPCODE) {
             pickle->root = *pop(&vm, 1);
             break;
         }
-        if (!run_literal(&vm, code) && !run_combination(&vm, code)) {
-            run_bookkeeping(&vm, code);
+        if (opcodes[code].run) {
+            run_opcode(&vm, &opcodes[code]);
+        } else {
+            cursor_reject(cursor, "its pickle has the unsupported opcode 0x%02x at byte %" PRIu64,
+                          code, cursor->position - 1);
         }
     }
     buffer_release(&vm.memo);

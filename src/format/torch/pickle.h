@@ -41,6 +41,7 @@ typedef struct PickleLink {
 
 typedef struct PickleChain {
     PickleLink *first, *last;
+    uint32_t count;
 } PickleChain;
 
 typedef struct Pickle {

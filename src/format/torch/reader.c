@@ -97,12 +97,10 @@ static bool read_size(const PickleValue *item, uint64_t *size) {
 
 /* An id is ("storage", class, key, device, count). The legacy form adds a view, which is None. */
 static bool read_storage(const PickleValue *id, Storage *found) {
-    if (id->kind != PICKLE_PERSISTENT || id->count < 5 ||
-        (id->count > 5 && id->items[5].kind != PICKLE_NONE)) {
-        return false;
-    }
     *found = (Storage){0};
-    if (!pickle_is(&id->items[0], PICKLE_TEXT, "storage") || id->items[2].kind != PICKLE_TEXT ||
+    if (id->kind != PICKLE_PERSISTENT || id->count < 5 ||
+        (id->count > 5 && id->items[5].kind != PICKLE_NONE) ||
+        !pickle_is(&id->items[0], PICKLE_TEXT, "storage") || id->items[2].kind != PICKLE_TEXT ||
         id->items[2].count > MAX_TENSOR_NAME || !read_type(&id->items[1], &found->type) ||
         !read_size(&id->items[4], &found->count)) {
         return false;
@@ -114,15 +112,11 @@ static bool read_storage(const PickleValue *id, Storage *found) {
 
 static snug_status collect_storages(Arena *arena, Cursor *cursor, const PickleChain *ids,
                                     StateDict *found) {
-    uint32_t count = 0;
-    for (const PickleLink *link = ids->first; link; link = link->next) {
-        count++;
-    }
-    Storage *all = arena_alloc(arena, (count + 1) * sizeof *all);
+    Storage *all = arena_alloc(arena, ids->count * sizeof *all);
     if (!all) {
         return FAIL_MEMORY(arena->ledger, "a pickle", cursor->error);
     }
-    count = 0;
+    uint32_t count = 0;
     for (const PickleLink *link = ids->first; link; link = link->next) {
         if (!read_storage(&link->value, &all[count++])) {
             return cursor_reject(cursor, "its pickle has a persistent id that is no storage");
@@ -163,11 +157,11 @@ typedef struct Call {
     uint32_t count;
 } Call;
 
+/* A call of anything but a global with a tuple has "" as its function. */
 static Call make_call(const PickleValue *function, const PickleValue *arguments) {
-    if (function->kind != PICKLE_GLOBAL || arguments->kind != PICKLE_TUPLE) {
-        return (Call){.function = ""};
-    }
-    return (Call){function->text, arguments->items, arguments->count};
+    const bool is_valid = function->kind == PICKLE_GLOBAL && arguments->kind == PICKLE_TUPLE;
+    return is_valid ? (Call){function->text, arguments->items, arguments->count}
+                    : (Call){.function = ""};
 }
 
 static Call as_call(const PickleValue *item) {
@@ -266,11 +260,11 @@ static const PickleChain *find_inner(const PickleChain *outer) {
 /* Adds the tensors to the directory. The storages must have their offsets by now. */
 static snug_status state_dict_add_tensors(const StateDict *dict, Directory *directory,
                                           snug_error *error) {
+    Call rebuild;
     if (directory->bare_tensor) {
-        Call rebuild;
+        const PickleValue name = {.text = "0", .count = 1};
         return find_rebuild(&dict->root, &rebuild)
-                   ? add_tensor(dict, &(PickleValue){.text = "0", .count = 1}, &rebuild, directory,
-                                error)
+                   ? add_tensor(dict, &name, &rebuild, directory, error)
                    : FAIL(error, SNUG_BAD_MODEL, "%s holds no bare tensor", dict->file->path);
     }
     if (dict->root.kind != PICKLE_DICT) {
@@ -287,7 +281,6 @@ static snug_status state_dict_add_tensors(const StateDict *dict, Directory *dire
      * out. So names that add up to more than the pickle's size include duplicates. */
     uint64_t spelled_bytes = 0;
     for (const PickleLink *link = members->first; link; link = link->next) {
-        Call rebuild;
         if (link->key.kind != PICKLE_TEXT || !find_rebuild(&link->value, &rebuild)) {
             continue;
         }
@@ -326,17 +319,6 @@ static const ZipEntry *find_sibling(const ZipArchive *archive, const ZipEntry *p
     return zip_find(archive, name);
 }
 
-static snug_status check_byte_order(const ZipArchive *archive, const ZipEntry *order,
-                                    snug_error *error) {
-    if (order && order->size != strlen("little")) {
-        return FAIL(error, SNUG_BAD_MODEL,
-                    "%s was saved on a big-endian machine; load and save it with PyTorch on this "
-                    "one",
-                    archive->file->path);
-    }
-    return SNUG_OK;
-}
-
 static snug_status read_zipped(Arena *arena, File *file, StateDict *dict, snug_error *error) {
     ZipArchive archive;
     TRY(zip_open(arena, file, &archive, error));
@@ -347,7 +329,13 @@ static snug_status read_zipped(Arena *arena, File *file, StateDict *dict, snug_e
                     "it and give the model that is inside",
                     file->path);
     }
-    TRY(check_byte_order(&archive, find_sibling(&archive, pickle_entry, "", "byteorder"), error));
+    const ZipEntry *order = find_sibling(&archive, pickle_entry, "", "byteorder");
+    if (order && order->size != strlen("little")) {
+        return FAIL(
+            error, SNUG_BAD_MODEL,
+            "%s was saved on a big-endian machine; load and save it with PyTorch on this one",
+            file->path);
+    }
     uint64_t offset;
     TRY(zip_locate(&archive, pickle_entry, true, &offset, error));
     Cursor cursor = cursor_open(arena->ledger, file, offset,
@@ -374,8 +362,7 @@ static snug_status read_zipped(Arena *arena, File *file, StateDict *dict, snug_e
 static snug_status place_storages(Cursor *cursor, const PickleChain *keys, StateDict *dict) {
     File *file = cursor->file;
     uint64_t offset = cursor->position;
-    uint32_t placed = 0;
-    for (const PickleLink *link = keys->first; link; link = link->next, placed++) {
+    for (const PickleLink *link = keys->first; link; link = link->next) {
         Storage *storage =
             link->value.kind == PICKLE_TEXT ? state_dict_storage(dict, link->value.text) : NULL;
         if (!storage || storage->offset != 0) {
@@ -395,7 +382,8 @@ static snug_status place_storages(Cursor *cursor, const PickleChain *keys, State
         }
         offset = end;
     }
-    return placed == dict->storage_count ? SNUG_OK : cursor_reject(cursor, "it lacks a storage");
+    return keys->count == dict->storage_count ? SNUG_OK
+                                              : cursor_reject(cursor, "it lacks a storage");
 }
 
 static snug_status read_pickles(Arena *arena, Cursor *cursor, StateDict *dict) {
