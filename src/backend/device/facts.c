@@ -22,24 +22,20 @@ const char *device_ability_name(uint32_t ability) {
 }
 
 static uint32_t cache_type_index(WeightType type) {
-    uint32_t index = 0;
-    while (index + 1 < DEVICE_CACHE_TYPES && device_cache_type(index) != type) {
-        index++;
-    }
-    return index;
+    return type == device_cache_type(0) ? 0 : type == device_cache_type(1) ? 1 : 2;
 }
 
 bool device_has_flash(const DeviceFacts *device, WeightType keys, WeightType values,
                       const AttentionOp *attention) {
     const uint32_t head_size = attention->head_size;
+    const uint32_t pair = cache_type_index(keys) * DEVICE_CACHE_TYPES + cache_type_index(values);
     /* CUDA claims to soft-cap attention for any head size, but has kernels only for 128 and 256. */
     const bool caps =
         bit_is_set(device->abilities, ABILITY_FLASH_CAP) && (head_size == 128 || head_size == 256);
     return (attention->cap == 0 || caps) &&
            (!attention->has_sinks || bit_is_set(device->abilities, ABILITY_FLASH_SINKS)) &&
            head_size % DEVICE_HEAD_STEP == 0 &&
-           bit_is_set(device->flash_heads[cache_type_index(keys)][cache_type_index(values)],
-                      head_size / DEVICE_HEAD_STEP - 1);
+           bit_is_set(device->flash_heads[pair], head_size / DEVICE_HEAD_STEP - 1);
 }
 
 uint64_t device_tensor_bytes(const DeviceFacts *device, WeightType type, uint64_t columns,
@@ -96,17 +92,10 @@ static const struct {
             {FIELD(flash_copy_types), type_name, true},
             {FIELD(abilities), device_ability_name, false}};
 
-typedef struct PairKey {
-    char text[24];
-} PairKey;
-
-static PairKey flash_key(uint32_t pair) {
-    PairKey key;
-    (void)snprintf(key.text, sizeof key.text, "%s %s",
-                   type_name(device_cache_type(pair / DEVICE_CACHE_TYPES)),
-                   type_name(device_cache_type(pair % DEVICE_CACHE_TYPES)));
-    return key;
-}
+/* The key of each entry of DeviceFacts.flash_heads. */
+static const char *const flash_keys[DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES] = {
+    "F16 F16",   "F16 Q8_0", "F16 Q4_0",  "Q8_0 F16", "Q8_0 Q8_0",
+    "Q8_0 Q4_0", "Q4_0 F16", "Q4_0 Q8_0", "Q4_0 Q4_0"};
 
 typedef struct Writer {
     Buffer *text;
@@ -122,20 +111,19 @@ static PRINTF_LIKE(2) void put(Writer *out, const char *format, ...) {
     out->failed |= !buffer_append(out->text, text, strlen(text));
 }
 
-static void put_flash(Writer *out, const DeviceFacts *device) {
-    put(out, "    \"flash_heads\": {");
-    for (uint32_t pair = 0; pair < DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES; pair++) {
-        put(out, "%s\n      \"%s\": [", pair > 0 ? "," : "", flash_key(pair).text);
-        const uint64_t sizes =
-            device->flash_heads[pair / DEVICE_CACHE_TYPES][pair % DEVICE_CACHE_TYPES];
-        for (uint32_t bit = 0, written = 0; bit < 64; bit++) {
-            if (bit_is_set(sizes, bit)) {
-                put(out, "%s%u", written++ > 0 ? ", " : "", (bit + 1) * DEVICE_HEAD_STEP);
-            }
+/* Writes the set bits as an array of their names or, if `name` is NULL, of their head sizes. */
+static void put_set(Writer *out, const char *key, uint64_t bits, BitNamer *name) {
+    put(out, "\"%s\": [", key);
+    for (; bits != 0; bits &= bits - 1) {
+        const uint32_t bit = (uint32_t)__builtin_ctzll(bits);
+        const char *comma = bits >> bit > 1 ? ", " : "";
+        if (name != NULL) {
+            put(out, "\"%s\"%s", name(bit), comma);
+        } else {
+            put(out, "%u%s", (bit + 1) * DEVICE_HEAD_STEP, comma);
         }
-        put(out, "]");
     }
-    put(out, "}");
+    put(out, "]");
 }
 
 static void put_device(Writer *out, const DeviceFacts *device) {
@@ -153,15 +141,16 @@ static void put_device(Writer *out, const DeviceFacts *device) {
             *(const uint64_t *)(fields + numbers[i].offset));
     }
     for (size_t i = 0; i < COUNT_OF(sets); i++) {
-        put(out, "    \"%s\": [", sets[i].key);
-        for (uint32_t bit = 0, written = 0; bit < 64; bit++) {
-            if (bit_is_set(*(const uint64_t *)(fields + sets[i].offset), bit)) {
-                put(out, "%s\"%s\"", written++ > 0 ? ", " : "", sets[i].name(bit));
-            }
-        }
-        put(out, "],\n");
+        put(out, "    ");
+        put_set(out, sets[i].key, *(const uint64_t *)(fields + sets[i].offset), sets[i].name);
+        put(out, ",\n");
     }
-    put_flash(out, device);
+    put(out, "    \"flash_heads\": {");
+    for (size_t pair = 0; pair < COUNT_OF(flash_keys); pair++) {
+        put(out, "%s\n      ", pair > 0 ? "," : "");
+        put_set(out, flash_keys[pair], device->flash_heads[pair], NULL);
+    }
+    put(out, "}");
 }
 
 bool device_record_write(const DeviceList *devices, Buffer *text) {
@@ -194,14 +183,13 @@ static uint32_t find_bit(BitNamer *name, const Value *item) {
 }
 
 static void read_flash(const Value *pairs, DeviceFacts *device) {
-    for (uint32_t pair = 0; pair < DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES; pair++) {
-        const Value *sizes = value_get(pairs, flash_key(pair).text);
-        for (uint32_t i = 0; is_array(sizes) && i < sizes->count; i++) {
+    for (size_t pair = 0; pair < COUNT_OF(flash_keys); pair++) {
+        const Value *sizes = value_get(pairs, flash_keys[pair]);
+        for (uint32_t i = 0; i < value_array_length(sizes); i++) {
             int64_t size;
             if (value_as_integer(&sizes->items[i], &size) && size > 0 &&
                 size <= 64 * DEVICE_HEAD_STEP && size % DEVICE_HEAD_STEP == 0) {
-                device->flash_heads[pair / DEVICE_CACHE_TYPES][pair % DEVICE_CACHE_TYPES] |=
-                    UINT64_C(1) << (size / DEVICE_HEAD_STEP - 1);
+                device->flash_heads[pair] |= UINT64_C(1) << (size / DEVICE_HEAD_STEP - 1);
             }
         }
     }
@@ -229,13 +217,10 @@ static snug_status read_device(const Value *entry, DeviceFacts *device, snug_err
     }
     for (size_t i = 0; i < COUNT_OF(sets); i++) {
         const Value *names = value_get(entry, sets[i].key);
-        if (names == NULL && sets[i].optional) {
-            continue;
-        }
-        if (!is_array(names)) {
+        if (!is_array(names) && !(names == NULL && sets[i].optional)) {
             return refuse_field(sets[i].key, error);
         }
-        for (uint32_t k = 0; k < names->count; k++) {
+        for (uint32_t k = 0; k < value_array_length(names); k++) {
             const uint32_t bit = find_bit(sets[i].name, &names->items[k]);
             *(uint64_t *)(fields + sets[i].offset) |= bit < 64 ? UINT64_C(1) << bit : 0;
         }

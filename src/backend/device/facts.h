@@ -67,9 +67,9 @@ typedef struct DeviceFacts {
     /* A bit for each KV type for which flash attention puts working copies after its result. */
     uint64_t flash_copy_types;
     uint64_t abilities; /* a bit for each DeviceAbility */
-    /* For each type of keys and of values, bit i is set if flash attention supports a head size of
-     * (i + 1) × DEVICE_HEAD_STEP. */
-    uint64_t flash_heads[DEVICE_CACHE_TYPES][DEVICE_CACHE_TYPES];
+    /* For each type of keys, and within it of values, bit i is set if flash attention supports a
+     * head size of (i + 1) × DEVICE_HEAD_STEP. */
+    uint64_t flash_heads[DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES];
 } DeviceFacts;
 
 typedef struct DeviceList {

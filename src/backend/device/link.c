@@ -148,17 +148,15 @@ snug_status devices_probe(bool with_ggml_cpu, DeviceList *found, snug_error *err
     DeviceLink link;
     snug_status status = link_open(&link, 0, error);
     const WireGreeting installed = link.greeting;
-    bool fresh = true;
-    for (uint32_t i = 0; status == SNUG_OK && i < installed.backend_count; i++) {
+    for (uint32_t i = 0, probed = 0; status == SNUG_OK && i < installed.backend_count; i++) {
         const char *backend = installed.backends[i];
         if (!with_ggml_cpu && strcmp(backend, "cpu") == 0) {
             continue;
         }
-        if (!fresh) {
+        if (probed++ > 0) {
             os_child_release(&link.module);
             status = link_open(&link, 0, error);
         }
-        fresh = false;
         snug_error cause;
         if (status == SNUG_OK && probe_backend(&link, backend, found, &cause) != SNUG_OK) {
             const size_t used = strlen(found->failures);

@@ -15,10 +15,6 @@ bool recode_is_symmetric(const Checkpoint *checkpoint) {
            (overrides == NULL || overrides->count == 0);
 }
 
-static bool has_integer_codes(WeightType type) {
-    return type >= TYPE_INT2 && type <= TYPE_INT8_WIDE;
-}
-
 static uint64_t bit(WeightType type) {
     return UINT64_C(1) << type;
 }
@@ -46,8 +42,9 @@ WeightType recode_choose(const Weight *weight, bool symmetric, uint64_t types) {
     if (own < TYPE_GGUF_LIMIT && own != TYPE_F64) {
         return bit_is_set(types, own) ? own : RECODE_NO_TYPE;
     }
-    types &= has_integer_codes(own) ? types_for_codes(weight, symmetric)
-                                    : bit(own == TYPE_F64 ? TYPE_F32 : TYPE_F16);
+    const bool has_integer_codes = own >= TYPE_INT2 && own <= TYPE_INT8_WIDE;
+    types &= has_integer_codes ? types_for_codes(weight, symmetric)
+                               : bit(own == TYPE_F64 ? TYPE_F32 : TYPE_F16);
     for (size_t i = 0; i < COUNT_OF(narrowest_first); i++) {
         if (bit_is_set(types, narrowest_first[i])) {
             return narrowest_first[i];

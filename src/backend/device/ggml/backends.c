@@ -1,4 +1,5 @@
-#include "backend/device/ggml/backends.h"
+/* Finds and loads ggml's back ends. */
+#include "backend/device/ggml/module.h"
 
 #include "base/size.h"
 #include "base/text_view.h"
@@ -110,12 +111,11 @@ const char *backend_device_name(ggml_backend_dev_t device) {
     return strcmp(name, "CPU") == 0 ? "ggml-cpu" : name;
 }
 
-snug_status backend_load(const char *name, const BackendTraits **traits,
-                         ggml_backend_reg_t *registry, snug_error *error) {
-    *traits = known_backends;
-    while (*traits < known_backends + COUNT_OF(known_backends) - 1 &&
-           strcmp((*traits)->name, name) != 0) {
-        ++*traits;
+snug_status backend_load(const char *name, LoadedBackend *loaded, snug_error *error) {
+    const BackendTraits *traits = known_backends;
+    while (traits < known_backends + COUNT_OF(known_backends) - 1 &&
+           strcmp(traits->name, name) != 0) {
+        traits++;
     }
     error_set(error, SNUG_FAILED, "this ggml has no %s back end that runs on this machine", name);
     FileSearch search = {.backend = name, .error = error};
@@ -123,13 +123,15 @@ snug_status backend_load(const char *name, const BackendTraits **traits,
         return SNUG_FAILED;
     }
     void *symbol = os_library_find(search.best, "ggml_backend_init");
-    symbol = symbol != NULL ? symbol : os_library_find(search.best, (*traits)->entry);
+    symbol = symbol != NULL ? symbol : os_library_find(search.best, traits->entry);
     if (symbol == NULL) {
-        return FAIL(error, SNUG_FAILED, "libggml-%s has no function %s", name, (*traits)->entry);
+        return FAIL(error, SNUG_FAILED, "libggml-%s has no function %s", name, traits->entry);
     }
     ggml_backend_reg_t (*start)(void);
     memcpy(&start, &symbol, sizeof symbol);
     /* Vulkan returns no registry if it has no driver. That means no devices, not an error. */
-    *registry = start();
+    ggml_backend_reg_t registry = start();
+    *loaded =
+        (LoadedBackend){traits, registry, registry ? ggml_backend_reg_dev_count(registry) : 0};
     return SNUG_OK;
 }

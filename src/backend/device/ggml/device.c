@@ -1,4 +1,5 @@
-#include "backend/device/ggml/device.h"
+/* Opens a device, allocates its memory, and moves data to, from and within it. */
+#include "backend/device/ggml/module.h"
 
 #include "base/size.h"
 
@@ -6,22 +7,21 @@
 
 #define CHECKED_VALUES 4096
 
-bool device_place(const OpenDevice *device, struct ggml_tensor *tensor, uint64_t offset,
-                  uint64_t end) {
+bool device_place(const OpenDevice *device, Node *tensor, uint64_t offset, uint64_t end) {
     return offset + ggml_backend_buffer_get_alloc_size(device->scratch, tensor) <= end &&
            ggml_backend_tensor_alloc(device->scratch, tensor,
                                      (char *)ggml_backend_buffer_get_base(device->scratch) +
                                          offset) == GGML_STATUS_SUCCESS;
 }
 
-void device_write(struct ggml_tensor *tensor, const void *data, uint64_t offset, uint64_t bytes) {
+void device_write(Node *tensor, const void *data, uint64_t offset, uint64_t bytes) {
     for (uint64_t done = 0; done < bytes; done += MODULE_COPY_BYTES) {
         ggml_backend_tensor_set(tensor, (const char *)data + done, offset + done,
                                 size_min(MODULE_COPY_BYTES, bytes - done));
     }
 }
 
-void device_read(const struct ggml_tensor *tensor, void *out) {
+void device_read(const Node *tensor, void *out) {
     const uint64_t bytes = ggml_nbytes(tensor);
     for (uint64_t done = 0; done < bytes; done += MODULE_COPY_BYTES) {
         ggml_backend_tensor_get(tensor, (char *)out + done, done,
@@ -31,7 +31,7 @@ void device_read(const struct ggml_tensor *tensor, void *out) {
 
 snug_status device_upload(OpenDevice *device, Ledger *ledger, const WireUpload *chunk,
                           const void *data, snug_error *error) {
-    struct ggml_tensor *tensor = device->tensors[chunk->tensor];
+    Node *tensor = device->tensors[chunk->tensor];
     if (!device->wants_whole_matrices || !ggml_is_quantized(tensor->type)) {
         device_write(tensor, data, chunk->offset, chunk->bytes);
         return SNUG_OK;
@@ -52,19 +52,11 @@ snug_status device_upload(OpenDevice *device, Ledger *ledger, const WireUpload *
     return SNUG_OK;
 }
 
-static bool copy_rows(const OpenDevice *device, struct ggml_tensor *tensor, uint64_t to,
-                      uint64_t from, uint64_t count) {
-    ggml_reset(device->views);
-    struct ggml_tensor *ends[2];
-    for (size_t i = 0; i < COUNT_OF(ends); i++) {
-        ends[i] = ggml_view_2d(device->views, tensor, tensor->ne[0], (int64_t)count, tensor->nb[1],
-                               (i == 0 ? from : to) * tensor->nb[1]);
-        if (ggml_backend_view_init(ends[i]) != GGML_STATUS_SUCCESS) {
-            return false;
-        }
-    }
-    ggml_backend_tensor_copy(ends[0], ends[1]);
-    return true;
+/* Returns a view of `count` rows of `tensor`, or NULL if the back end cannot address them. */
+static Node *view_rows(const OpenDevice *device, Node *tensor, uint64_t first, uint64_t count) {
+    Node *view = ggml_view_2d(device->views, tensor, tensor->ne[0], (int64_t)count, tensor->nb[1],
+                              first * tensor->nb[1]);
+    return ggml_backend_view_init(view) == GGML_STATUS_SUCCESS ? view : NULL;
 }
 
 /* The copy goes in chunks, since a back end that cannot copy by itself goes through host memory. */
@@ -75,10 +67,15 @@ snug_status device_copy(const OpenDevice *device, const WireCopy *copy, snug_err
             device->shapes[i].role == copy->role ? size_min(slot_rows, copy->tokens) : 0;
         const uint64_t step = size_max(MODULE_COPY_BYTES / device->tensors[i]->nb[1], 1);
         for (uint64_t done = 0; done < rows; done += step) {
-            if (!copy_rows(device, device->tensors[i], copy->to * slot_rows + done,
-                           copy->from * slot_rows + done, size_min(step, rows - done))) {
+            const uint64_t count = size_min(step, rows - done);
+            ggml_reset(device->views);
+            Node *from =
+                view_rows(device, device->tensors[i], copy->from * slot_rows + done, count);
+            Node *to = view_rows(device, device->tensors[i], copy->to * slot_rows + done, count);
+            if (from == NULL || to == NULL) {
                 return FAIL(error, SNUG_FAILED, "it could not address a part of its cache");
             }
+            ggml_backend_tensor_copy(from, to);
         }
     }
     return SNUG_OK;
@@ -107,12 +104,10 @@ WireUsage device_usage(const OpenDevice *device) {
 }
 
 static snug_status start_backend(OpenDevice *device, const WireDevice *config, snug_error *error) {
-    const BackendTraits *traits;
-    ggml_backend_reg_t registry;
-    TRY(backend_load(config->backend, &traits, &registry, error));
-    const size_t count = registry != NULL ? ggml_backend_reg_dev_count(registry) : 0;
-    for (size_t i = 0; device->handle == NULL && i < count; i++) {
-        ggml_backend_dev_t handle = ggml_backend_reg_dev_get(registry, i);
+    LoadedBackend loaded;
+    TRY(backend_load(config->backend, &loaded, error));
+    for (size_t i = 0; device->handle == NULL && i < loaded.device_count; i++) {
+        ggml_backend_dev_t handle = ggml_backend_reg_dev_get(loaded.registry, i);
         device->handle = strcmp(backend_device_name(handle), config->name) == 0 ? handle : NULL;
     }
     if (device->handle == NULL) {
@@ -120,14 +115,14 @@ static snug_status start_backend(OpenDevice *device, const WireDevice *config, s
     }
     /* CANN rearranges a quantised matrix as it arrives. Its older versions mistake a chunk for the
      * whole matrix, and read and write past the chunk's end. */
-    device->wants_whole_matrices = strcmp(traits->name, "cann") == 0;
+    device->wants_whole_matrices = strcmp(loaded.traits->name, "cann") == 0;
     device->free_bytes_at_open = free_bytes(device);
     device->backend = ggml_backend_dev_init(device->handle, NULL);
     if (device->backend == NULL) {
         return FAIL(error, SNUG_FAILED, "its back end did not start");
     }
     ggml_backend_set_n_threads_t set_threads;
-    void *symbol = ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads");
+    void *symbol = ggml_backend_reg_get_proc_address(loaded.registry, "ggml_backend_set_n_threads");
     memcpy(&set_threads, &symbol, sizeof symbol);
     if (set_threads != NULL) {
         set_threads(device->backend, (int)config->threads);
@@ -202,8 +197,8 @@ static snug_status check_copies(const OpenDevice *device, struct ggml_context *c
     for (size_t i = 0; i < count; i++) {
         values[i] = (float)(i + 1);
     }
-    struct ggml_tensor *sent = ggml_new_tensor_1d(context, GGML_TYPE_F32, (int64_t)count);
-    struct ggml_tensor *doubled = ggml_add(context, sent, sent);
+    Node *sent = ggml_new_tensor_1d(context, GGML_TYPE_F32, (int64_t)count);
+    Node *doubled = ggml_add(context, sent, sent);
     if (!device_place(device, sent, 0, half) || !device_place(device, doubled, half, 2 * half)) {
         return FAIL(error, SNUG_FAILED, "its scratch has no room for a test");
     }
@@ -225,7 +220,7 @@ static snug_status check_copies(const OpenDevice *device, struct ggml_context *c
 
 snug_status device_open(OpenDevice *device, Ledger *ledger, const WireDevice *config,
                         const WireTensor *tensors, uint32_t count, snug_error *error) {
-    *device = (OpenDevice){.tensors = ledger_alloc(ledger, count * sizeof(struct ggml_tensor *)),
+    *device = (OpenDevice){.tensors = ledger_alloc(ledger, count * sizeof(Node *)),
                            .shapes = ledger_alloc(ledger, count * sizeof *tensors),
                            .tensor_count = count,
                            .views = ggml_init((struct ggml_init_params){

@@ -1,42 +1,175 @@
 /* Lowers each kind of op to ggml nodes. To give an op a lowering, add its case to lower_op, set
  * `ggml_tensors` in its traits, and add what it needs of a device to plan/device/needs.c. */
-#include "backend/device/ggml/subgraph.h"
+#include "backend/device/ggml/module.h"
 
 #include "base/size.h"
 
 #include <math.h>
 #include <string.h>
 
+typedef struct Lowering {
+    const LoadedSubgraph *subgraph;
+    LoweredGraph *result;
+    struct ggml_context *context;
+    const WireScratch *layout;
+    const PassShape *shape;
+    const WireOp *current;
+    uint64_t temporary_used;
+    const Node *misplaced; /* the first tensor that did not fit its slot, or NULL */
+} Lowering;
+
+/* ---- Placing nodes. Each gets the address that the plan gave it, so ggml's scheduler and
+ * allocator are not used. plan/device/needs.c must agree on each op's temporaries. ---- */
+
+/* Returns the bytes that the back end wants for a node, which may be more than the node's data. */
+static uint64_t node_bytes(const Lowering *lowering, const Node *node) {
+    ggml_backend_buffer_t scratch = lowering->subgraph->device->scratch;
+    return size_round_up(ggml_backend_buffer_get_alloc_size(scratch, node),
+                         ggml_backend_buffer_get_alignment(scratch));
+}
+
+/* Gives the node its address and returns it. A node that does not fit sets `misplaced`. */
+static Node *in_slot(Lowering *lowering, Node *node, WireSlot slot) {
+    if (lowering->misplaced == NULL &&
+        !device_place(lowering->subgraph->device, node, slot.offset, slot.offset + slot.bytes)) {
+        lowering->misplaced = node;
+    }
+    return node;
+}
+
+static Node *in_temporary(Lowering *lowering, Node *node) {
+    const WireSlot all = lowering->layout->temporary;
+    const WireSlot rest = {all.offset + lowering->temporary_used,
+                           size_sub(all.bytes, lowering->temporary_used)};
+    lowering->temporary_used += node_bytes(lowering, node);
+    return in_slot(lowering, node, rest);
+}
+
+/* Places the node in the slot of the current op's result, perhaps over an earlier step. */
+static Node *in_result(Lowering *lowering, Node *node) {
+    const WireSlot slot = lowering->current->out.slot;
+    if (node_bytes(lowering, node) > slot.bytes) {
+        node = ggml_cont(lowering->context, in_temporary(lowering, node));
+    }
+    return in_slot(lowering, node, slot);
+}
+
+/* Places the node over its first operand, which must be a temporary. */
+static Node *in_place(Lowering *lowering, Node *node) {
+    const char *base = ggml_backend_buffer_get_base(lowering->subgraph->device->scratch);
+    const char *over = node->src[0]->data;
+    return over != NULL
+               ? in_slot(lowering, node,
+                         (WireSlot){(uint64_t)(over - base), node_bytes(lowering, node->src[0])})
+               : node;
+}
+
+/* Adds a node to the graph at this point, although no later node depends on it yet. */
+static Node *run_now(const Lowering *lowering, Node *node) {
+    ggml_build_forward_expand(lowering->result->nodes, node);
+    return node;
+}
+
+static int64_t value_rows(const Lowering *lowering, GraphValue value) {
+    return (int64_t)lowering->shape->streams * rows_in_stream(lowering->shape, value.outputs_only);
+}
+
+/* Makes a node for a value that the graph does not compute. */
+static Node *input_value(Lowering *lowering, WireValue value) {
+    Node *node = ggml_new_tensor_2d(lowering->context, GGML_TYPE_F32, value.shape.width,
+                                    value_rows(lowering, value.shape));
+    return in_slot(lowering, node, value.slot);
+}
+
+/* Returns a pass input with `each` entries for each stream, and makes it on first use. */
+static Node *list_input(Lowering *lowering, PassInput which, uint32_t each, WireSlot slot) {
+    Node **input = &lowering->result->inputs[which];
+    if (*input == NULL) {
+        *input = ggml_new_tensor_1d(lowering->context,
+                                    which >= INPUT_CELL_IDS ? GGML_TYPE_I64 : GGML_TYPE_I32,
+                                    (int64_t)lowering->shape->streams * each);
+        ggml_set_input(in_slot(lowering, *input, slot));
+    }
+    return *input;
+}
+
+/* Returns a weight or state of the current op, or NULL if the op lacks it. */
+static Node *held(const Lowering *lowering, int which) {
+    const int32_t index = lowering->current->held[which];
+    return index == NO_ID ? NULL : lowering->subgraph->device->tensors[index];
+}
+
+/* Returns an input of the current op, or NULL. Unless `runs` is 0, each row is cut into that many
+ * parts along a new axis. Back ends fuse only neighbouring nodes, so a value that already has the
+ * shape gets no view. */
+static Node *cut_operand(const Lowering *lowering, int which, int64_t runs) {
+    const LoadedSubgraph *subgraph = lowering->subgraph;
+    const ValueId id = lowering->current->op.in[which];
+    if (id == NO_ID) {
+        return NULL;
+    }
+    const GraphValue value =
+        (id < OP_MAX_INPUTS ? subgraph->head.in[id] : subgraph->ops[id - OP_MAX_INPUTS].out).shape;
+    const int64_t rows = value_rows(lowering, value);
+    const int64_t length = runs == 0 ? value.width : value.width / runs;
+    const int64_t middle = runs == 0 ? rows : runs;
+    Node *node = lowering->result->values[id];
+    return node->ne[0] == length && node->ne[1] == middle
+               ? node
+               : ggml_reshape_3d(lowering->context, node, length, middle, runs == 0 ? 1 : rows);
+}
+
+static Node *operand(const Lowering *lowering, int which) {
+    return cut_operand(lowering, which, 0);
+}
+
+/* Column i of the result is column order[i] of `x`, and a NULL `order` keeps `x`. ggml gathers only
+ * rows, so `x` is transposed before the gather and back after it, which takes three temporaries. */
+static Node *reorder_columns(Lowering *lowering, Node *x, Node *order) {
+    struct ggml_context *context = lowering->context;
+    if (order == NULL) {
+        return x;
+    }
+    if (x->ne[1] == 1) {
+        Node *column = ggml_reshape_2d(context, x, 1, x->ne[0]);
+        column = in_temporary(lowering, ggml_get_rows(context, column, order));
+        return ggml_reshape_2d(context, column, order->ne[0], 1);
+    }
+    x = in_temporary(lowering, ggml_cont(context, ggml_transpose(context, x)));
+    x = in_temporary(lowering, ggml_get_rows(context, x, order));
+    return in_temporary(lowering, ggml_cont(context, ggml_transpose(context, x)));
+}
+
+/* ---- Ops without state ---- */
+
+/* Adds one of the op's vectors to `x` in the result's slot, unless the op lacks that vector. */
+static Node *add_bias(Lowering *lowering, Node *x, int which) {
+    Node *bias = held(lowering, which);
+    return bias != NULL ? in_result(lowering, ggml_add(lowering->context, x, bias)) : x;
+}
+
 static Node *scale_and_bias(Lowering *lowering, Node *x) {
-    if (held_tensor(lowering, HELD_SCALE) != NULL) {
-        x = in_result(lowering, ggml_mul(lowering->context, x, held_tensor(lowering, HELD_SCALE)));
-    }
-    if (held_tensor(lowering, HELD_BIAS) != NULL) {
-        x = in_result(lowering, ggml_add(lowering->context, x, held_tensor(lowering, HELD_BIAS)));
-    }
-    return x;
+    Node *scale = held(lowering, HELD_SCALE);
+    x = scale != NULL ? in_result(lowering, ggml_mul(lowering->context, x, scale)) : x;
+    return add_bias(lowering, x, HELD_BIAS);
 }
 
 static Node *lower_norm(Lowering *lowering, const NormOp *norm) {
     const int64_t runs = lowering->current->out.shape.width / norm->width;
-    Node *x = operand(lowering, 0, runs > 1 ? runs : 0);
+    Node *x = cut_operand(lowering, 0, runs > 1 ? runs : 0);
     x = norm->centered ? ggml_norm(lowering->context, x, norm->epsilon)
                        : ggml_rms_norm(lowering->context, x, norm->epsilon);
     return scale_and_bias(lowering, in_result(lowering, x));
 }
 
 static Node *lower_matmul(Lowering *lowering) {
-    Node *x = matrix_operand(lowering, 0);
-    if (held_tensor(lowering, HELD_ORDER) != NULL) {
-        x = reorder_columns(lowering, x, held_tensor(lowering, HELD_ORDER));
-    }
-    return scale_and_bias(lowering,
-                          in_result(lowering, ggml_mul_mat(lowering->context,
-                                                           held_tensor(lowering, HELD_MATRIX), x)));
+    Node *x = reorder_columns(lowering, operand(lowering, 0), held(lowering, HELD_ORDER));
+    x = ggml_mul_mat(lowering->context, held(lowering, HELD_MATRIX), x);
+    return scale_and_bias(lowering, in_result(lowering, x));
 }
 
 static Node *lower_split(Lowering *lowering, const SplitOp *split) {
-    Node *x = matrix_operand(lowering, 0);
+    Node *x = operand(lowering, 0);
     const int64_t width = lowering->current->out.shape.width;
     Node *runs =
         ggml_view_3d(lowering->context, x, split->run, width / split->run, x->ne[1],
@@ -48,19 +181,18 @@ static Node *lower_rope(Lowering *lowering, const RopeOp *rope) {
     const WireOp *current = lowering->current;
     const int which = lowering->shape->extended ? HELD_EXTENDED : HELD_USUAL;
     const bool outputs_only = current->out.shape.outputs_only;
-    Node *positions = list_input(lowering, &lowering->result->positions[outputs_only],
-                                 GGML_TYPE_I32, rows_in_stream(lowering->shape, outputs_only),
+    Node *positions = list_input(lowering, INPUT_POSITIONS + outputs_only,
+                                 rows_in_stream(lowering->shape, outputs_only),
                                  lowering->layout->positions[outputs_only]);
-    Node *heads = operand(lowering, 0, current->out.shape.width / rope->head_size);
-    return in_result(lowering,
-                     lower_rotation(lowering->context, heads, positions,
-                                    held_tensor(lowering, which), (int)current->rotated_width,
-                                    rope->adjacent, current->magnitudes[which]));
+    Node *heads = cut_operand(lowering, 0, current->out.shape.width / rope->head_size);
+    heads = lower_rotation(lowering->context, heads, positions, held(lowering, which),
+                           (int)current->rotated_width, rope->adjacent, current->magnitudes[which]);
+    return in_result(lowering, heads);
 }
 
 static Node *lower_activate(Lowering *lowering, Activation function) {
-    Node *x = matrix_operand(lowering, 0);
-    Node *gate = matrix_operand(lowering, 1);
+    Node *x = operand(lowering, 0);
+    Node *gate = operand(lowering, 1);
     if (gate == NULL || (gate->ne[0] == x->ne[0] && function != ACTIVATION_SIGMOID)) {
         return in_result(lowering, lower_activation(lowering->context, function, x, gate));
     }
@@ -70,33 +202,18 @@ static Node *lower_activate(Lowering *lowering, Activation function) {
 
 static Node *lower_scale(Lowering *lowering, const ScaleOp *scale) {
     struct ggml_context *context = lowering->context;
-    Node *x = scale_and_bias(lowering, matrix_operand(lowering, 0));
+    Node *x = scale_and_bias(lowering, operand(lowering, 0));
     if (scale->cap != 0) {
         x = in_result(lowering, ggml_scale(context, x, scale->factor / scale->cap));
         return in_result(
             lowering, ggml_scale(context, in_result(lowering, ggml_tanh(context, x)), scale->cap));
     }
-    return scale->factor == 1 && held_tensor(lowering, HELD_SCALE) != NULL
+    return scale->factor == 1 && held(lowering, HELD_SCALE) != NULL
                ? x
                : in_result(lowering, ggml_scale(context, x, scale->factor));
 }
 
-static Node *lower_keep_outputs(Lowering *lowering) {
-    Node *ids = list_input(lowering, &lowering->result->output_ids, GGML_TYPE_I32,
-                           lowering->shape->outputs, lowering->layout->output_ids);
-    return in_result(lowering, ggml_get_rows(lowering->context, matrix_operand(lowering, 0), ids));
-}
-
 /* ---- Attention ---- */
-
-static void store_rows(Lowering *lowering, Node *cache, Node *incoming) {
-    const uint32_t mask = lowering->current->mask;
-    Node *ids = list_input(lowering, &lowering->result->cell_ids[mask], GGML_TYPE_I64,
-                           lowering->shape->tokens, lowering->layout->masks[mask].cell_ids);
-    incoming = ggml_view_2d(lowering->context, incoming, cache->ne[0], ids->ne[0],
-                            (size_t)cache->ne[0] * sizeof(float), 0);
-    run_now(lowering, ggml_set_rows(lowering->context, cache, incoming, ids));
-}
 
 /* Stores the pass's keys or values, unless the op shares an earlier KV cache. Returns a view of the
  * cache, shaped [head size, cells, heads, streams]. */
@@ -104,9 +221,14 @@ static Node *store_and_view(Lowering *lowering, const AttentionOp *attention, in
     const uint32_t mask = lowering->current->mask;
     const WireMask *mask_layout = &lowering->layout->masks[mask];
     const ValueId incoming = lowering->current->op.in[1 + which];
-    Node *cache = held_tensor(lowering, which);
+    Node *cache = held(lowering, which);
     if (incoming != NO_ID) {
-        store_rows(lowering, cache, lowering->result->values[incoming]);
+        Node *ids = list_input(lowering, INPUT_CELL_IDS + mask, lowering->shape->tokens,
+                               mask_layout->cell_ids);
+        Node *rows =
+            ggml_view_2d(lowering->context, lowering->result->values[incoming], cache->ne[0],
+                         ids->ne[0], (size_t)cache->ne[0] * sizeof(float), 0);
+        run_now(lowering, ggml_set_rows(lowering->context, cache, rows, ids));
     }
     const size_t sequence_bytes = cache->nb[1] * mask_layout->cells;
     Node *cells = ggml_view_4d(lowering->context, cache, attention->head_size, attention->kv_heads,
@@ -117,7 +239,7 @@ static Node *store_and_view(Lowering *lowering, const AttentionOp *attention, in
 }
 
 static Node *mask_input(Lowering *lowering, uint32_t which, uint32_t rows) {
-    Node **mask = &lowering->result->masks[which];
+    Node **mask = &lowering->result->inputs[INPUT_MASKS + which];
     if (*mask == NULL) {
         *mask =
             ggml_new_tensor_4d(lowering->context, GGML_TYPE_F16, lowering->result->key.cells[which],
@@ -142,7 +264,7 @@ static Node *lower_attention(Lowering *lowering, const AttentionOp *attention) {
     if (lowering->current->flash) {
         Node *mixed = ggml_flash_attn_ext(context, queries, keys, values, mask, attention->scale,
                                           max_bias, attention->cap);
-        ggml_flash_attn_ext_add_sinks(mixed, held_tensor(lowering, HELD_SINKS));
+        ggml_flash_attn_ext_add_sinks(mixed, held(lowering, HELD_SINKS));
         ggml_flash_attn_ext_set_prec(mixed, GGML_PREC_F32);
         return in_result(lowering, mixed);
     }
@@ -155,7 +277,7 @@ static Node *lower_attention(Lowering *lowering, const AttentionOp *attention) {
         scale = attention->cap;
     }
     Node *weights = in_place(lowering, ggml_soft_max_ext(context, scores, mask, scale, max_bias));
-    ggml_soft_max_add_sinks(weights, held_tensor(lowering, HELD_SINKS));
+    ggml_soft_max_add_sinks(weights, held(lowering, HELD_SINKS));
     values = in_temporary(lowering, ggml_cont(context, ggml_transpose(context, values)));
     Node *mixed = in_temporary(lowering, ggml_mul_mat(context, values, weights));
     return in_result(lowering, ggml_cont(context, ggml_permute(context, mixed, 0, 2, 1, 3)));
@@ -171,7 +293,7 @@ typedef struct Route {
 static Route lower_route(Lowering *lowering) {
     struct ggml_context *context = lowering->context;
     const bool renormalised = lowering->current->renormalised;
-    Node *scores = matrix_operand(lowering, 1);
+    Node *scores = operand(lowering, 1);
     const int64_t count = scores->ne[0];
     const int64_t used = lowering->current->experts_used;
     const int64_t tokens = scores->ne[1];
@@ -186,9 +308,8 @@ static Route lower_route(Lowering *lowering) {
         weights = ggml_soft_max(context, ggml_reshape_2d(context, weights, used, tokens));
         weights = ggml_reshape_3d(context, in_temporary(lowering, weights), 1, used, tokens);
     }
-    if (held_tensor(lowering, HELD_EXPERT_SCALES) != NULL) {
-        Node *scales =
-            ggml_reshape_2d(context, held_tensor(lowering, HELD_EXPERT_SCALES), 1, count);
+    if (held(lowering, HELD_EXPERT_SCALES) != NULL) {
+        Node *scales = ggml_reshape_2d(context, held(lowering, HELD_EXPERT_SCALES), 1, count);
         scales = in_temporary(lowering, ggml_repeat_4d(context, scales, 1, count, tokens, 1));
         scales = in_temporary(lowering, ggml_get_rows(context, scales, ids));
         weights = in_place(lowering, ggml_mul(context, scales, weights));
@@ -198,27 +319,24 @@ static Route lower_route(Lowering *lowering) {
 
 static Node *multiply_experts(Lowering *lowering, Node *const stacks[], int which, Node *x,
                               Node *ids) {
-    Node *biases = held_tensor(lowering, HELD_EXPERT_BIASES + which);
+    Node *biases = held(lowering, HELD_EXPERT_BIASES + which);
     x = in_temporary(lowering, ggml_mul_mat_id(lowering->context, stacks[which], x, ids));
     return biases != NULL ? in_place(lowering, ggml_add_id(lowering->context, x, biases, ids)) : x;
 }
 
-static Node *expert_result(const Lowering *lowering, Node *results, int64_t rank) {
-    return ggml_view_2d(lowering->context, results, results->ne[0], results->ne[2], results->nb[2],
-                        (size_t)rank * results->nb[1]);
-}
-
 /* All views are added to the graph first, so that the additions are adjacent and can be fused. */
 static Node *sum_experts(Lowering *lowering, Node *results) {
-    Node *parts[WIRE_MAX_EXPERTS_USED];
-    Node *sum = run_now(lowering, expert_result(lowering, results, 0));
-    for (int64_t i = 1; i < results->ne[1]; i++) {
-        parts[i] = run_now(lowering, expert_result(lowering, results, i));
+    struct ggml_context *context = lowering->context;
+    Node *parts[WIRE_MAX_EXPERTS_USED] = {0};
+    for (int64_t i = 0; i < results->ne[1]; i++) {
+        parts[i] = run_now(lowering, ggml_view_2d(context, results, results->ne[0], results->ne[2],
+                                                  results->nb[2], (size_t)i * results->nb[1]));
     }
+    Node *sum = parts[0];
     for (int64_t i = 1; i < results->ne[1]; i++) {
-        sum = in_result(lowering, ggml_add(lowering->context, sum, parts[i]));
+        sum = in_result(lowering, ggml_add(context, sum, parts[i]));
     }
-    return results->ne[1] > 1 ? sum : in_result(lowering, ggml_cont(lowering->context, sum));
+    return results->ne[1] > 1 ? sum : in_result(lowering, ggml_cont(context, sum));
 }
 
 static Node *lower_experts(Lowering *lowering, const ExpertsOp *experts) {
@@ -226,12 +344,12 @@ static Node *lower_experts(Lowering *lowering, const ExpertsOp *experts) {
     const Route route = lower_route(lowering);
     Node *stacks[EXPERT_MATRICES];
     for (int i = 0; i < EXPERT_MATRICES; i++) {
-        Node *rows = held_tensor(lowering, i);
-        stacks[i] =
-            run_now(lowering, ggml_reshape_3d(context, rows, rows->ne[0],
-                                              rows->ne[1] / experts->count, experts->count));
+        Node *rows = held(lowering, i);
+        rows = ggml_reshape_3d(context, rows, rows->ne[0], rows->ne[1] / experts->count,
+                               experts->count);
+        stacks[i] = run_now(lowering, rows);
     }
-    Node *x = matrix_operand(lowering, 0);
+    Node *x = operand(lowering, 0);
     x = run_now(lowering, ggml_reshape_3d(context, x, x->ne[0], 1, x->ne[1]));
     Node *gate = multiply_experts(lowering, stacks, EXPERT_GATE, x, route.ids);
     Node *up = multiply_experts(lowering, stacks, EXPERT_UP, x, route.ids);
@@ -251,49 +369,38 @@ static Node *rectify(Lowering *lowering, Node *x) {
 /* Returns 0 for scores below the threshold and 1 for the rest, using only ops that every back end
  * has. A device computes all hot neurons and multiplies by this mask, to match the CPU's choice. */
 static Node *threshold_mask(Lowering *lowering, Node *scores, float threshold) {
-    Node *shortfall =
-        rectify(lowering,
-                in_temporary(lowering, ggml_scale_bias(lowering->context, scores, -1, threshold)));
-    return rectify(lowering, in_place(lowering, ggml_scale_bias(lowering->context, shortfall,
-                                                                -STEP_SLOPE, 1)));
+    Node *shortfall = ggml_scale_bias(lowering->context, scores, -1, threshold);
+    shortfall = rectify(lowering, in_temporary(lowering, shortfall));
+    Node *step = ggml_scale_bias(lowering->context, shortfall, -STEP_SLOPE, 1);
+    return rectify(lowering, in_place(lowering, step));
 }
 
 static Node *multiply_neurons(Lowering *lowering, int matrix) {
-    return in_temporary(lowering, ggml_mul_mat(lowering->context, held_tensor(lowering, matrix),
-                                               matrix_operand(lowering, 0)));
+    return in_temporary(
+        lowering, ggml_mul_mat(lowering->context, held(lowering, matrix), operand(lowering, 0)));
 }
 
 static Node *lower_gates(Lowering *lowering, const NeuronsOp *neurons) {
-    Node *scores = matrix_operand(lowering, 1);
-    if (held_tensor(lowering, HELD_NEURON_IDS) != NULL) {
-        scores = reorder_columns(lowering, scores, held_tensor(lowering, HELD_NEURON_IDS));
+    struct ggml_context *context = lowering->context;
+    Node *scores = reorder_columns(lowering, operand(lowering, 1), held(lowering, HELD_NEURON_IDS));
+    if (held(lowering, NEURON_GATE) == NULL) {
+        return in_temporary(lowering, ggml_relu(context, scores));
     }
-    if (held_tensor(lowering, NEURON_GATE) == NULL) {
-        return in_temporary(lowering, ggml_relu(lowering->context, scores));
-    }
-    Node *gates = multiply_neurons(lowering, NEURON_GATE);
-    if (held_tensor(lowering, HELD_GATE_BIAS) != NULL) {
-        gates = in_place(lowering,
-                         ggml_add(lowering->context, gates, held_tensor(lowering, HELD_GATE_BIAS)));
-    }
-    gates = rectify(lowering, gates);
-    return in_place(lowering, ggml_mul(lowering->context, gates,
-                                       threshold_mask(lowering, scores, neurons->threshold)));
+    Node *gates = multiply_neurons(lowering, NEURON_GATE), *bias = held(lowering, HELD_GATE_BIAS);
+    gates = rectify(lowering, bias ? in_place(lowering, ggml_add(context, gates, bias)) : gates);
+    Node *mask = threshold_mask(lowering, scores, neurons->threshold);
+    return in_place(lowering, ggml_mul(context, gates, mask));
 }
 
 static Node *lower_neurons(Lowering *lowering, const NeuronsOp *neurons) {
     Node *activity = lower_gates(lowering, neurons);
-    if (held_tensor(lowering, NEURON_UP) != NULL) {
+    if (held(lowering, NEURON_UP) != NULL) {
         Node *ups = multiply_neurons(lowering, NEURON_UP);
         ups = neurons->rectified_up ? rectify(lowering, ups) : ups;
         activity = in_place(lowering, ggml_mul(lowering->context, activity, ups));
     }
-    Node *sum = in_result(
-        lowering, ggml_mul_mat(lowering->context, held_tensor(lowering, NEURON_DOWN), activity));
-    return held_tensor(lowering, HELD_DOWN_BIAS) != NULL
-               ? in_result(lowering,
-                           ggml_add(lowering->context, sum, held_tensor(lowering, HELD_DOWN_BIAS)))
-               : sum;
+    Node *sum = ggml_mul_mat(lowering->context, held(lowering, NEURON_DOWN), activity);
+    return add_bias(lowering, in_result(lowering, sum), HELD_DOWN_BIAS);
 }
 
 /* ---- Recurrent ops ---- */
@@ -303,7 +410,7 @@ static Node *lower_neurons(Lowering *lowering, const NeuronsOp *neurons) {
 
 /* Returns a view of the op's recurrent states, with a row for each sequence of the pass. */
 static Node *states_of(const Lowering *lowering) {
-    Node *all = held_tensor(lowering, HELD_STATE);
+    Node *all = held(lowering, HELD_STATE);
     return ggml_view_2d(lowering->context, all, all->ne[0], lowering->shape->streams, all->nb[1],
                         lowering->shape->first_sequence * all->nb[1]);
 }
@@ -314,16 +421,14 @@ static Node *lower_convolve(Lowering *lowering, const ConvolveOp *convolve) {
     const uint32_t tokens = lowering->shape->tokens;
     const uint32_t streams = lowering->shape->streams;
     Node *past = ggml_reshape_3d(context, states_of(lowering), history, convolve->columns, streams);
-    Node *x =
-        ggml_reshape_3d(context, matrix_operand(lowering, 0), convolve->columns, tokens, streams);
+    Node *x = ggml_reshape_3d(context, operand(lowering, 0), convolve->columns, tokens, streams);
     Node *joined =
         in_temporary(lowering, ggml_concat(context, past, ggml_transpose(context, x), 0));
     Node *latest = ggml_view_3d(context, joined, history, convolve->columns, streams, joined->nb[1],
                                 joined->nb[2], tokens * sizeof(float));
     run_now(lowering, ggml_cpy(context, latest, past));
-    Node *sums =
-        in_result(lowering, ggml_ssm_conv(context, joined, held_tensor(lowering, HELD_KERNEL)));
-    return in_result(lowering, ggml_silu(context, sums));
+    Node *sums = ggml_ssm_conv(context, joined, held(lowering, HELD_KERNEL));
+    return in_result(lowering, ggml_silu(context, in_result(lowering, sums)));
 }
 
 /* Views `count` heads of the contiguous `rows`, from `first`, as [size, count, tokens, streams]. */
@@ -343,7 +448,7 @@ static Node *unit_heads(Lowering *lowering, const DeltaNetOp *net) {
     struct ggml_context *context = lowering->context;
     const int64_t count = 2 * (int64_t)net->key_heads;
     const float size = (float)net->key_size;
-    Node *heads = view_heads(lowering, matrix_operand(lowering, 0), net->key_size, 0, count);
+    Node *heads = view_heads(lowering, operand(lowering, 0), net->key_size, 0, count);
     heads = in_temporary(lowering, ggml_rms_norm(context, heads, LENGTH_EPSILON / size));
     heads = in_place(lowering, ggml_scale(context, heads, 1 / sqrtf(size)));
     if (net->tiled) {
@@ -363,13 +468,12 @@ static Node *lower_delta_net(Lowering *lowering, const DeltaNetOp *net) {
     Node *unit = unit_heads(lowering, net);
     Node *const heads[] = {view_heads(lowering, unit, size, 0, count),
                            view_heads(lowering, unit, size, count, count),
-                           view_heads(lowering, matrix_operand(lowering, 0), size,
+                           view_heads(lowering, operand(lowering, 0), size,
                                       2 * (int64_t)net->key_heads, net->value_heads)};
-    Node *decay =
-        ggml_add(context, matrix_operand(lowering, 1), held_tensor(lowering, HELD_DECAY_BIAS));
+    Node *decay = ggml_add(context, operand(lowering, 1), held(lowering, HELD_DECAY_BIAS));
     decay = in_place(lowering, ggml_softplus(context, in_temporary(lowering, decay)));
-    decay = in_place(lowering, ggml_mul(context, decay, held_tensor(lowering, HELD_DECAY_RATE)));
-    Node *rate = in_temporary(lowering, ggml_sigmoid(context, matrix_operand(lowering, 2)));
+    decay = in_place(lowering, ggml_mul(context, decay, held(lowering, HELD_DECAY_RATE)));
+    Node *rate = in_temporary(lowering, ggml_sigmoid(context, operand(lowering, 2)));
     Node *states = states_of(lowering);
     Node *both =
         lower_delta_rule(context, heads, view_heads(lowering, decay, 1, 0, net->value_heads),
@@ -416,10 +520,13 @@ static Node *lower_op(Lowering *lowering) {
     case OP_DELTA_NET:
         return lower_delta_net(lowering, &op->delta_net);
     case OP_ADD:
-        return in_result(lowering, ggml_add(lowering->context, matrix_operand(lowering, 0),
-                                            matrix_operand(lowering, 1)));
-    case OP_KEEP_OUTPUTS:
-        return lower_keep_outputs(lowering);
+        return in_result(lowering,
+                         ggml_add(lowering->context, operand(lowering, 0), operand(lowering, 1)));
+    case OP_KEEP_OUTPUTS: {
+        Node *ids = list_input(lowering, INPUT_OUTPUT_IDS, lowering->shape->outputs,
+                               lowering->layout->output_ids);
+        return in_result(lowering, ggml_get_rows(lowering->context, operand(lowering, 0), ids));
+    }
     default:
         return NULL;
     }
@@ -451,25 +558,22 @@ static void start_graph(const LoadedSubgraph *subgraph, LoweredGraph *result) {
     for (uint32_t i = 0; i < subgraph->op_count; i++) {
         capacity += module_op_tensors(subgraph->ops[i].op.kind, subgraph->ops[i].experts_used);
     }
-    struct ggml_context *context = result->context;
-    if (context == NULL) {
+    if (result->context == NULL) {
         const size_t bytes =
             capacity * ggml_tensor_overhead() + ggml_graph_overhead_custom(capacity, false);
-        context = ggml_init((struct ggml_init_params){.mem_size = bytes, .no_alloc = true});
+        result->context = ggml_init((struct ggml_init_params){.mem_size = bytes, .no_alloc = true});
     }
-    ggml_reset(context);
-    *result = (LoweredGraph){.key = result->key,
-                             .context = context,
-                             .values = result->values,
-                             .nodes = ggml_new_graph_custom(context, capacity, false)};
+    ggml_reset(result->context);
+    result->nodes = ggml_new_graph_custom(result->context, capacity, false);
+    memset(result->inputs, 0, sizeof result->inputs);
 }
 
 snug_status lower_subgraph(const LoadedSubgraph *subgraph, LoweredGraph *result,
                            snug_error *error) {
     start_graph(subgraph, result);
     const PassShape *shape = &result->key.shape;
-    Lowering lowering = {subgraph, result, result->context, &subgraph->device->layout, shape, NULL,
-                         0,        NULL};
+    Lowering lowering = {subgraph, result, result->context, &subgraph->device->layout,
+                         .shape = shape};
     Node **values =
         memset(result->values, 0, (OP_MAX_INPUTS + subgraph->op_count) * sizeof(Node *));
     for (uint32_t i = 0; i < subgraph->head.input_count; i++) {

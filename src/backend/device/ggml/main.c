@@ -1,5 +1,5 @@
 /* snug-ggml is the device module. Snug starts it, and it serves requests until Snug disconnects. */
-#include "backend/device/ggml/subgraph.h"
+#include "backend/device/ggml/module.h"
 #include "base/size.h"
 #include "os/child.h"
 #include "os/limits.h"
@@ -14,7 +14,7 @@ typedef struct Module {
     uint64_t shared_bytes;
     void *staging;
     OpenDevice devices[DEVICE_MAX_COUNT];
-    Buffer body, graph_caches;
+    Buffer body, subgraphs;
     union {
         WireGreeting greeting;
         DeviceFacts facts[DEVICE_MAX_COUNT];
@@ -30,53 +30,44 @@ static void log_warnings(enum ggml_log_level level, const char *text, void *user
     }
 }
 
-static snug_status probe_backend(Module *module, snug_error *error) {
-    uint32_t count;
-    TRY(backend_probe(module->body.data, module->reply_body.facts, &count, error));
-    module->reply_bytes = count * sizeof(DeviceFacts);
-    return SNUG_OK;
-}
-
-static snug_status serve_open(Module *module, uint32_t index, snug_error *error) {
-    const WireDevice *config = module->body.data;
-    const uint32_t count = (uint32_t)((module->body.size - sizeof *config) / sizeof(WireTensor));
-    return device_open(&module->devices[index], &module->ledger, config,
-                       (const WireTensor *)(config + 1), count, error);
-}
-
 static snug_status add_subgraph(Module *module, snug_error *error) {
     const WireSubgraph *head = module->body.data;
     const size_t op_bytes = module->body.size - sizeof *head;
     const uint32_t count = (uint32_t)(op_bytes / sizeof(WireOp));
-    GraphCache cache = {.subgraph = {&module->devices[head->device], *head,
-                                     ledger_alloc(&module->ledger, op_bytes), count}};
-    bool complete = cache.subgraph.ops != NULL;
-    for (size_t i = 0; i < MODULE_GRAPHS; i++) {
-        cache.graphs[i].values =
-            ledger_alloc(&module->ledger, (OP_MAX_INPUTS + count) * sizeof(struct ggml_tensor *));
-        complete &= cache.graphs[i].values != NULL;
-    }
-    if (!complete || !buffer_append(&module->graph_caches, &cache, sizeof cache)) {
+    const size_t value_count = OP_MAX_INPUTS + count;
+    WireOp *ops = ledger_alloc(&module->ledger, op_bytes);
+    Node **values = ledger_alloc(&module->ledger, MODULE_GRAPHS * value_count * sizeof(Node *));
+    LoadedSubgraph *subgraph = buffer_extend(&module->subgraphs, sizeof *subgraph);
+    if (ops == NULL || values == NULL || subgraph == NULL) {
         return FAIL_MEMORY(&module->ledger, "the device's ops", error);
     }
-    memcpy(cache.subgraph.ops, head + 1, op_bytes);
+    memcpy(ops, head + 1, op_bytes);
+    *subgraph = (LoadedSubgraph){&module->devices[head->device], *head, ops, .op_count = count};
+    for (size_t i = 0; i < MODULE_GRAPHS; i++) {
+        subgraph->graphs[i].values = values + i * value_count;
+    }
     return SNUG_OK;
 }
 
 static snug_status serve(Module *module, const WireRequest *request, snug_error *error) {
+    const WireDevice *config = module->body.data;
     const WireUpload *upload = module->body.data;
     switch (request->kind) {
     case REQUEST_PROBE:
-        return probe_backend(module, error);
+        return backend_probe(module->body.data, module->reply_body.facts, &module->reply_bytes,
+                             error);
     case REQUEST_OPEN:
-        return serve_open(module, request->target, error);
+        return device_open(&module->devices[request->target], &module->ledger, config,
+                           (const WireTensor *)(config + 1),
+                           (uint32_t)((request->bytes - sizeof *config) / sizeof(WireTensor)),
+                           error);
     case REQUEST_UPLOAD:
         return device_upload(&module->devices[request->target], &module->ledger, upload,
                              module->shared + upload->shared_offset, error);
     case REQUEST_SUBGRAPH:
         return add_subgraph(module, error);
     case REQUEST_RUN:
-        return pass_run((GraphCache *)module->graph_caches.data + request->target,
+        return pass_run((LoadedSubgraph *)module->subgraphs.data + request->target,
                         module->body.data, module->shared, module->staging, error);
     case REQUEST_COPY:
         return device_copy(&module->devices[request->target], module->body.data, error);
@@ -95,11 +86,9 @@ static bool reply(Module *module, snug_status status, const snug_error *error) {
     const bool done = status == SNUG_OK;
     const WireReply head = {status,
                             (uint32_t)(done ? module->reply_bytes : strlen(error->message))};
+    const void *body = done ? (const void *)&module->reply_body : error->message;
     module->reply_bytes = 0;
-    return os_parent_send(&head, sizeof head) == 0 &&
-           os_parent_send(done ? (const void *)&module->reply_body : error->message, head.bytes) ==
-               0 &&
-           done;
+    return os_parent_send(&head, sizeof head) == 0 && os_parent_send(body, head.bytes) == 0 && done;
 }
 
 static bool receive(Module *module, WireRequest *request) {
@@ -111,7 +100,7 @@ static bool receive(Module *module, WireRequest *request) {
 
 static snug_status start(Module *module, snug_error *error) {
     ledger_init(&module->ledger, SIZE_HUGE - 1);
-    module->body.ledger = module->graph_caches.ledger = &module->ledger;
+    module->body.ledger = module->subgraphs.ledger = &module->ledger;
     module->shared = os_parent_memory(&module->shared_bytes);
     module->staging = ledger_alloc(&module->ledger, MODULE_COPY_BYTES);
     if (module->staging == NULL) {

@@ -1,5 +1,5 @@
 /* Runs a subgraph for one pass, reusing a ggml graph from an earlier pass of the same shape. */
-#include "backend/device/ggml/subgraph.h"
+#include "backend/device/ggml/module.h"
 
 #include "base/size.h"
 #include "quant/half.h"
@@ -20,24 +20,22 @@ static GraphKey key_of(const WireScratch *layout, const WirePass *pass) {
     return key;
 }
 
-static snug_status find_graph(GraphCache *cache, const WirePass *pass, const LoweredGraph **found,
+/* Finds the pass's graph among the cached ones, or builds it over the least recently used. */
+static snug_status find_graph(LoadedSubgraph *subgraph, const WirePass *pass, LoweredGraph **found,
                               snug_error *error) {
-    OpenDevice *device = cache->subgraph.device;
+    OpenDevice *device = subgraph->device;
     const GraphKey key = key_of(&device->layout, pass);
-    size_t chosen = 0;
-    bool cached = false;
-    for (size_t i = 0; !cached && i < MODULE_GRAPHS; i++) {
-        cached = memcmp(&cache->graphs[i].key, &key, sizeof key) == 0;
-        chosen = cached || cache->last_used[i] < cache->last_used[chosen] ? i : chosen;
-    }
-    cache->last_used[chosen] = ++device->usage.graphs_run;
-    *found = &cache->graphs[chosen];
-    if (cached) {
-        return SNUG_OK;
+    *found = subgraph->graphs;
+    for (LoweredGraph *graph = *found; graph < subgraph->graphs + MODULE_GRAPHS; graph++) {
+        if (memcmp(&graph->key, &key, sizeof key) == 0) {
+            *found = graph;
+            return SNUG_OK;
+        }
+        *found = graph->last_used < (*found)->last_used ? graph : *found;
     }
     device->usage.graphs_built++;
-    cache->graphs[chosen].key = key;
-    return lower_subgraph(&cache->subgraph, &cache->graphs[chosen], error);
+    (*found)->key = key;
+    return lower_subgraph(subgraph, *found, error);
 }
 
 /* Returns the position of a row's token. Output rows are the last tokens of each stream. */
@@ -46,54 +44,25 @@ static uint32_t position_of(const WirePass *pass, bool outputs_only, uint32_t ro
     return pass->positions[row / each] + pass->shape.tokens - each + row % each;
 }
 
-enum {
-    INPUT_POSITIONS,
-    INPUT_OUTPUT_IDS = INPUT_POSITIONS + 2,
-    INPUT_CELL_IDS,
-    INPUT_MASKS = INPUT_CELL_IDS + WIRE_MAX_MASKS
-};
-
-/* Returns true only the first time that a pass needs an input. With experts on the host, a device
- * runs a subgraph for each layer, and all of them use the same masks and positions. */
-static bool needs_writing(OpenDevice *device, const Node *input, size_t which) {
-    const bool needed = input != NULL && !bit_is_set(device->inputs_written, which);
-    device->inputs_written |= (uint32_t)needed << which;
-    return needed;
-}
-
-static void write_lists(OpenDevice *device, const LoweredGraph *graph, const WirePass *pass,
-                        void *staging) {
+/* Fills an input that has an entry for each row: a position, an output's row or a KV cell. */
+static void write_list(Node *list, PassInput input, const WireScratch *layout, const WirePass *pass,
+                       void *staging) {
     const PassShape *shape = &pass->shape;
-    const uint32_t rows = shape->streams * shape->tokens;
     int32_t *narrow = staging;
-    for (size_t outputs_only = 0; outputs_only < COUNT_OF(graph->positions); outputs_only++) {
-        Node *positions = graph->positions[outputs_only];
-        if (needs_writing(device, positions, INPUT_POSITIONS + outputs_only)) {
-            for (uint32_t row = 0; row < positions->ne[0]; row++) {
-                narrow[row] = (int32_t)position_of(pass, outputs_only, row);
-            }
-            device_write(positions, narrow, 0, ggml_nbytes(positions));
-        }
-    }
-    if (needs_writing(device, graph->output_ids, INPUT_OUTPUT_IDS)) {
-        for (uint32_t i = 0; i < shape->streams * shape->outputs; i++) {
-            narrow[i] = (int32_t)((i / shape->outputs + 1) * shape->tokens - shape->outputs +
-                                  i % shape->outputs);
-        }
-        device_write(graph->output_ids, narrow, 0, ggml_nbytes(graph->output_ids));
-    }
     int64_t *wide = staging;
-    for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
-        if (!needs_writing(device, graph->cell_ids[i], INPUT_CELL_IDS + i)) {
-            continue;
-        }
-        const int64_t cells = device->layout.masks[i].cells;
-        for (uint32_t row = 0; row < rows; row++) {
+    for (uint32_t row = 0; row < list->ne[0]; row++) {
+        if (input >= INPUT_CELL_IDS) {
+            const int64_t cells = layout->masks[input - INPUT_CELL_IDS].cells;
             wide[row] = (shape->first_sequence + row / shape->tokens) * cells +
                         position_of(pass, false, row) % cells;
+        } else if (input == INPUT_OUTPUT_IDS) {
+            narrow[row] = (int32_t)((row / shape->outputs + 1) * shape->tokens - shape->outputs +
+                                    row % shape->outputs);
+        } else {
+            narrow[row] = (int32_t)position_of(pass, input == INPUT_OUTPUT_POSITIONS, row);
         }
-        device_write(graph->cell_ids[i], wide, 0, ggml_nbytes(graph->cell_ids[i]));
     }
+    device_write(list, staging, 0, ggml_nbytes(list));
 }
 
 /* Writes cells [first, first + count) of the attention mask's row for a query at `position`. */
@@ -158,12 +127,12 @@ static void write_inputs(const LoadedSubgraph *subgraph, const LoweredGraph *gra
     }
 }
 
-snug_status pass_run(GraphCache *cache, const WirePass *pass, uint8_t *shared, void *staging,
+snug_status pass_run(LoadedSubgraph *subgraph, const WirePass *pass, uint8_t *shared, void *staging,
                      snug_error *error) {
-    const LoadedSubgraph *subgraph = &cache->subgraph;
     OpenDevice *device = subgraph->device;
-    const LoweredGraph *graph;
-    TRY(find_graph(cache, pass, &graph, error));
+    LoweredGraph *graph;
+    TRY(find_graph(subgraph, pass, &graph, error));
+    graph->last_used = ++device->usage.graphs_run;
     if (pass->shape.warm_up || memcmp(&device->latest, pass, sizeof *pass) != 0) {
         device->latest = *pass;
         device->inputs_written = 0;
@@ -174,10 +143,17 @@ snug_status pass_run(GraphCache *cache, const WirePass *pass, uint8_t *shared, v
     } else {
         write_inputs(subgraph, graph, pass, shared, staging);
     }
-    write_lists(device, graph, pass, staging);
-    for (size_t i = 0; i < WIRE_MAX_MASKS; i++) {
-        if (needs_writing(device, graph->masks[i], INPUT_MASKS + i)) {
-            write_mask(graph->masks[i], &device->layout.masks[i], pass, staging);
+    /* With experts on the host a device runs a subgraph for each layer, and all share these inputs.
+     */
+    for (uint32_t i = 0; i < INPUT_COUNT; i++) {
+        if (graph->inputs[i] == NULL || bit_is_set(device->inputs_written, i)) {
+            continue;
+        }
+        device->inputs_written |= 1U << i;
+        if (i >= INPUT_MASKS) {
+            write_mask(graph->inputs[i], &device->layout.masks[i - INPUT_MASKS], pass, staging);
+        } else {
+            write_list(graph->inputs[i], i, &device->layout, pass, staging);
         }
     }
     TRY(device_compute(device, graph->nodes, error));

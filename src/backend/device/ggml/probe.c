@@ -1,5 +1,5 @@
 /* Probes a back end's devices for their memory and for the ops and types that they support. */
-#include "backend/device/ggml/subgraph.h"
+#include "backend/device/ggml/module.h"
 #include "base/size.h"
 #include "os/limits.h"
 
@@ -40,22 +40,21 @@ static bool supports_nodes(const OpProbe *probe) {
     return all;
 }
 
-static void make_rope(const OpProbe *probe, int rotated) {
+static Node *make_rope(const OpProbe *probe, int rotated) {
     Node *heads = ggml_new_tensor_3d(probe->context, GGML_TYPE_F32, HEAD, HEADS, TOKENS);
-    for (int adjacent = 0; adjacent < 2; adjacent++) {
-        (void)lower_rotation(probe->context, heads, ids(probe, GGML_TYPE_I32),
-                             floats(probe, HEAD, 1), rotated, adjacent, 1);
-    }
+    Node *positions = ids(probe, GGML_TYPE_I32), *periods = floats(probe, HEAD, 1);
+    (void)lower_rotation(probe->context, heads, positions, periods, rotated, false, 1);
+    return lower_rotation(probe->context, heads, positions, periods, rotated, true, 1);
 }
 
-static void make_attention(const OpProbe *probe, bool sinks) {
+static Node *make_attention(const OpProbe *probe, bool sinks) {
     struct ggml_context *context = probe->context;
     Node *cache = ggml_new_tensor_2d(context, GGML_TYPE_F16, HEAD, WIRE_CELL_STEP);
     Node *mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, TOKENS);
     Node *scores = ggml_mul_mat(context, cache, floats(probe, HEAD, TOKENS));
     Node *weights = ggml_soft_max_ext(context, scores, mask, 1, 8);
     ggml_soft_max_add_sinks(weights, sinks ? floats(probe, 1, 1) : NULL);
-    (void)ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), weights);
+    return ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, cache)), weights);
 }
 
 /* Makes flash attention nodes. Returns whether the back end wants extra room after them. */
@@ -77,14 +76,14 @@ static bool make_flash(const OpProbe *probe, WeightType key, WeightType value_ty
     return copies;
 }
 
-static void make_activation(const OpProbe *probe, Activation function) {
-    Node *x = floats(probe, WIDTH, TOKENS);
+/* A clamped SwiGLU always has a gate, a sigmoid never has one, and the others come in both forms.
+ */
+static Node *make_activation(const OpProbe *probe, Activation function, Node *x) {
+    Node *gate = floats(probe, WIDTH, TOKENS);
     if (function != ACTIVATION_CLAMPED_SWIGLU) {
         (void)lower_activation(probe->context, function, x, NULL);
     }
-    if (function != ACTIVATION_SIGMOID) {
-        (void)lower_activation(probe->context, function, x, floats(probe, WIDTH, TOKENS));
-    }
+    return function == ACTIVATION_SIGMOID ? x : lower_activation(probe->context, function, x, gate);
 }
 
 /* Makes a sample route, with two expert ids for each token. */
@@ -92,75 +91,58 @@ static Node *chosen_experts(const OpProbe *probe, int64_t tokens) {
     return ggml_new_tensor_2d(probe->context, GGML_TYPE_I32, 2, tokens);
 }
 
-static void make_route(const OpProbe *probe) {
+static Node *make_route(const OpProbe *probe) {
     struct ggml_context *context = probe->context;
     Node *scores = ggml_soft_max(context, floats(probe, DEVICE_MAX_EXPERTS, TOKENS));
     Node *scales = ggml_repeat_4d(context, floats(probe, 1, EXPERTS), 1, EXPERTS, TOKENS, 1);
     (void)ggml_argsort(context, scores, GGML_SORT_ORDER_DESC);
-    (void)ggml_get_rows(context, scales, chosen_experts(probe, TOKENS));
+    return ggml_get_rows(context, scales, chosen_experts(probe, TOKENS));
 }
 
-static void make_convolution(const OpProbe *probe) {
-    struct ggml_context *context = probe->context;
-    Node *x = ggml_transpose(context, floats(probe, WIDTH, TOKENS));
-    x = ggml_concat(context, floats(probe, 3, WIDTH), x, 0);
-    (void)ggml_silu(context, ggml_ssm_conv(context, x, floats(probe, 4, WIDTH)));
-}
-
-static bool make_delta_nets(const OpProbe *probe) {
+static Node *make_delta_nets(const OpProbe *probe) {
     struct ggml_context *context = probe->context;
     Node *gates = ggml_new_tensor_3d(context, GGML_TYPE_F32, 1, HEADS, TOKENS);
-    bool exists = true;
+    Node *net = NULL;
     for (int64_t size = DEVICE_MIN_DELTA_HEAD; size <= DEVICE_MAX_DELTA_HEAD; size *= 2) {
         Node *x = ggml_repeat_4d(context, floats(probe, size, 1), size, HEADS, TOKENS, 1);
         x = ggml_scale(context, ggml_rms_norm(context, x, 1e-5F), 2);
-        exists &= lower_delta_rule(context, (Node *[]){x, x, x}, ggml_softplus(context, gates),
-                                   ggml_sigmoid(context, gates),
-                                   floats(probe, size * size * HEADS, 1)) != NULL;
+        net = lower_delta_rule(context, (Node *[]){x, x, x}, ggml_softplus(context, gates),
+                               ggml_sigmoid(context, gates), floats(probe, size * size * HEADS, 1));
     }
-    return exists;
+    return net;
 }
 
-static bool has_ability(const OpProbe *probe, DeviceAbility ability) {
+/* Makes the nodes that an ability stands for. Returns NULL if this ggml lacks one of the ops. */
+static Node *make_ability(const OpProbe *probe, DeviceAbility ability) {
     struct ggml_context *context = probe->context;
     Node *x = floats(probe, WIDTH, TOKENS);
-    bool exists = true;
     switch (ability) {
     case ABILITY_ARITHMETIC:
         (void)ggml_cont(context, ggml_transpose(context, ggml_add(context, x, x)));
-        (void)ggml_mul(context, x, floats(probe, WIDTH, 1));
-        break;
+        return ggml_mul(context, x, floats(probe, WIDTH, 1));
     case ABILITY_GATHER:
-        (void)ggml_get_rows(context, x, ids(probe, GGML_TYPE_I32));
-        break;
+        return ggml_get_rows(context, x, ids(probe, GGML_TYPE_I32));
     case ABILITY_RMS_NORM:
-        (void)ggml_rms_norm(context, x, 1e-5F);
-        break;
+        return ggml_rms_norm(context, x, 1e-5F);
     case ABILITY_LAYER_NORM:
-        (void)ggml_norm(context, x, 1e-5F);
-        break;
+        return ggml_norm(context, x, 1e-5F);
     case ABILITY_ROPE:
     case ABILITY_PARTIAL_ROPE:
-        make_rope(probe, ability == ABILITY_ROPE ? HEAD : HEAD / 2);
-        break;
+        return make_rope(probe, ability == ABILITY_ROPE ? HEAD : HEAD / 2);
     case ABILITY_SILU:
     case ABILITY_GELU:
     case ABILITY_GELU_TANH:
     case ABILITY_RELU:
     case ABILITY_SIGMOID:
     case ABILITY_CLAMPED_SWIGLU:
-        make_activation(probe, (Activation)(ability - ABILITY_SILU));
-        break;
+        return make_activation(probe, (Activation)(ability - ABILITY_SILU), x);
     case ABILITY_ATTENTION:
     case ABILITY_SINKS:
-        make_attention(probe, ability == ABILITY_SINKS);
-        break;
+        return make_attention(probe, ability == ABILITY_SINKS);
     case ABILITY_SCALE:
-        (void)ggml_scale(context, x, 2);
-        break;
+        return ggml_scale(context, x, 2);
     case ABILITY_TANH:
-        (void)ggml_tanh(context, x);
-        break;
+        return ggml_tanh(context, x);
     case ABILITY_FLASH_SINKS:
         (void)make_flash(probe, TYPE_F16, TYPE_F16, HEAD, 0, true);
         break;
@@ -168,21 +150,18 @@ static bool has_ability(const OpProbe *probe, DeviceAbility ability) {
         (void)make_flash(probe, TYPE_F16, TYPE_F16, CAPPED_HEAD, 30, false);
         break;
     case ABILITY_ROUTE:
-        make_route(probe);
-        break;
+        return make_route(probe);
     case ABILITY_EXPERT_BIASES:
-        (void)ggml_add_id(context, ggml_reshape_3d(context, x, WIDTH, 2, TOKENS / 2),
-                          floats(probe, WIDTH, EXPERTS), chosen_experts(probe, TOKENS / 2));
-        break;
+        return ggml_add_id(context, ggml_reshape_3d(context, x, WIDTH, 2, TOKENS / 2),
+                           floats(probe, WIDTH, EXPERTS), chosen_experts(probe, TOKENS / 2));
     case ABILITY_CONVOLVE:
-        make_convolution(probe);
-        break;
+        x = ggml_concat(context, floats(probe, 3, WIDTH), ggml_transpose(context, x), 0);
+        return ggml_silu(context, ggml_ssm_conv(context, x, floats(probe, 4, WIDTH)));
     case ABILITY_DELTA_NET:
     case ABILITY_COUNT:
-        exists = make_delta_nets(probe);
-        break;
+        return make_delta_nets(probe);
     }
-    return supports_nodes(probe) && exists;
+    return x;
 }
 
 static bool multiplies(const OpProbe *probe, WeightType type, bool stacked) {
@@ -205,21 +184,25 @@ static bool multiplies(const OpProbe *probe, WeightType type, bool stacked) {
     return supports_nodes(probe);
 }
 
-static bool has_flash(const OpProbe *probe, WeightType key, WeightType value_type, int64_t size,
-                      uint64_t *copy_types) {
-    if (size % type_find(key)->block_values != 0 ||
-        size % type_find(value_type)->block_values != 0) {
-        return false;
+/* Probes flash attention for one pair of KV types, with each head size that is whole blocks. */
+static void probe_flash(const OpProbe *probe, uint32_t pair, DeviceFacts *facts) {
+    const WeightType key = device_cache_type(pair / DEVICE_CACHE_TYPES);
+    const WeightType value = device_cache_type(pair % DEVICE_CACHE_TYPES);
+    for (uint32_t bit = 0; bit < 64; bit++) {
+        const int64_t size = (bit + 1) * DEVICE_HEAD_STEP;
+        if (size % type_find(key)->block_values == 0 &&
+            size % type_find(value)->block_values == 0) {
+            const uint64_t copies = make_flash(probe, key, value, size, 0, false);
+            facts->flash_copy_types |= copies << (key != TYPE_F16 ? key : value);
+            facts->flash_heads[pair] |= (uint64_t)supports_nodes(probe) << bit;
+        }
     }
-    if (make_flash(probe, key, value_type, size, 0, false)) {
-        *copy_types |= UINT64_C(1) << (key != TYPE_F16 ? key : value_type);
-    }
-    return supports_nodes(probe);
 }
 
 static void probe_ops(const OpProbe *probe, DeviceFacts *facts) {
     for (uint32_t ability = 0; ability < ABILITY_COUNT; ability++) {
-        facts->abilities |= (uint64_t)has_ability(probe, ability) << ability;
+        const bool exists = make_ability(probe, ability) != NULL;
+        facts->abilities |= (uint64_t)(supports_nodes(probe) && exists) << ability;
     }
     for (uint32_t type = 0; type < TYPE_GGUF_LIMIT; type++) {
         facts->matrix_types |= (uint64_t)multiplies(probe, type, false) << type;
@@ -232,12 +215,7 @@ static void probe_ops(const OpProbe *probe, DeviceFacts *facts) {
                             floats(probe, WIDTH, TOKENS), ids(probe, GGML_TYPE_I64));
         facts->cache_types |= (uint64_t)supports_nodes(probe) << key;
         for (uint32_t v = 0; v < DEVICE_CACHE_TYPES; v++) {
-            for (uint32_t bit = 0; bit < 64; bit++) {
-                const int64_t size = (bit + 1) * DEVICE_HEAD_STEP;
-                facts->flash_heads[k][v] |= (uint64_t)has_flash(probe, key, device_cache_type(v),
-                                                                size, &facts->flash_copy_types)
-                                            << bit;
-            }
+            probe_flash(probe, k * DEVICE_CACHE_TYPES + v, facts);
         }
     }
 }
@@ -258,37 +236,23 @@ static uint64_t largest_tensor(const OpProbe *probe) {
     return fitting * WIDTH * sizeof(float);
 }
 
-static void probe_memory(const OpProbe *probe, DeviceFacts *facts) {
-    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(probe->device);
-    facts->alignment = ggml_backend_buft_get_alignment(memory);
-    const int64_t block = ggml_blck_size(GGML_TYPE_Q8_0);
-    const size_t padded = ggml_backend_buft_get_alloc_size(
-        memory, ggml_new_tensor_1d(probe->context, GGML_TYPE_Q8_0, block));
-    facts->row_padding = padded / ggml_type_size(GGML_TYPE_Q8_0) * (uint64_t)block;
-    facts->max_tensor_bytes = largest_tensor(probe);
-}
-
 static DeviceKind kind_of(const struct ggml_backend_dev_props *props, const char *backend) {
     /* ggml reports Vulkan's software drivers as discrete cards, and Apple's unified memory too. */
     static const char *const software[] = {"llvmpipe", "lavapipe", "SwiftShader"};
+    bool is_software = props->type == GGML_BACKEND_DEVICE_TYPE_CPU;
     for (size_t i = 0; i < COUNT_OF(software); i++) {
-        if (strcasestr(props->description, software[i]) != NULL) {
-            return DEVICE_SOFTWARE;
-        }
+        is_software |= strcasestr(props->description, software[i]) != NULL;
     }
-    if (props->type == GGML_BACKEND_DEVICE_TYPE_CPU) {
+    if (is_software) {
         return DEVICE_SOFTWARE;
     }
     /* ggml's CUDA back end calls every device discrete, even those of Jetson and DGX Spark. */
     static const char *const integrated[] = {"Tegra", "Xavier", "Orin", "Thor", "GB10"};
+    bool is_shared = props->type != GGML_BACKEND_DEVICE_TYPE_GPU || strcmp(backend, "metal") == 0;
     for (size_t i = 0; i < COUNT_OF(integrated); i++) {
-        if (strstr(props->description, integrated[i]) != NULL) {
-            return DEVICE_SHARED;
-        }
+        is_shared |= strstr(props->description, integrated[i]) != NULL;
     }
-    return props->type == GGML_BACKEND_DEVICE_TYPE_GPU && strcmp(backend, "metal") != 0
-               ? DEVICE_DISCRETE
-               : DEVICE_SHARED;
+    return is_shared ? DEVICE_SHARED : DEVICE_DISCRETE;
 }
 
 /* Resident memory varies from run to run with the page cache, and rounding alone would turn that
@@ -299,7 +263,13 @@ static uint64_t stable_host_bytes(uint64_t resident_bytes, uint64_t least) {
 
 static void probe_device(const OpProbe *probe, const BackendTraits *traits, DeviceFacts *facts) {
     const uint64_t before = os_peak_resident_bytes();
-    probe_memory(probe, facts);
+    ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(probe->device);
+    facts->alignment = ggml_backend_buft_get_alignment(memory);
+    const int64_t block = ggml_blck_size(GGML_TYPE_Q8_0);
+    const size_t padded = ggml_backend_buft_get_alloc_size(
+        memory, ggml_new_tensor_1d(probe->context, GGML_TYPE_Q8_0, block));
+    facts->row_padding = padded / ggml_type_size(GGML_TYPE_Q8_0) * (uint64_t)block;
+    facts->max_tensor_bytes = largest_tensor(probe);
     probe_ops(probe, facts);
     struct ggml_backend_dev_props props = {0};
     ggml_backend_dev_get_props(probe->device, &props);
@@ -318,22 +288,20 @@ static void probe_device(const OpProbe *probe, const BackendTraits *traits, Devi
         stable_host_bytes(growth, traits->least_driver_bytes / 4) + traits->host_headroom_bytes;
 }
 
-snug_status backend_probe(const char *backend, DeviceFacts facts[DEVICE_MAX_COUNT], uint32_t *count,
+snug_status backend_probe(const char *backend, DeviceFacts facts[DEVICE_MAX_COUNT], size_t *bytes,
                           snug_error *error) {
-    const BackendTraits *traits;
-    ggml_backend_reg_t registry;
-    TRY(backend_load(backend, &traits, &registry, error));
-    *count = registry != NULL
-                 ? (uint32_t)size_min(ggml_backend_reg_dev_count(registry), DEVICE_MAX_COUNT)
-                 : 0;
+    LoadedBackend loaded;
+    TRY(backend_load(backend, &loaded, error));
+    const size_t count = size_min(loaded.device_count, DEVICE_MAX_COUNT);
+    *bytes = count * sizeof *facts;
     const uint64_t driver_bytes =
-        stable_host_bytes(os_peak_resident_bytes(), traits->least_driver_bytes);
+        stable_host_bytes(os_peak_resident_bytes(), loaded.traits->least_driver_bytes);
     OpProbe probe = {.context = ggml_init((struct ggml_init_params){
                          .mem_size = MAX_TENSORS * ggml_tensor_overhead(), .no_alloc = true})};
-    for (uint32_t i = 0; i < *count; i++) {
-        probe.device = ggml_backend_reg_dev_get(registry, i);
+    for (uint32_t i = 0; i < count; i++) {
+        probe.device = ggml_backend_reg_dev_get(loaded.registry, i);
         facts[i] = (DeviceFacts){.driver_bytes = driver_bytes};
-        probe_device(&probe, traits, &facts[i]);
+        probe_device(&probe, loaded.traits, &facts[i]);
     }
     ggml_free(probe.context);
     return SNUG_OK;
