@@ -18,8 +18,6 @@ static inline float largest_magnitude(const float *values, size_t count) {
 /* Values of this magnitude or more round to infinity in f16. */
 #define F16_LIMIT 65520.0F
 
-typedef bool BlockQuantizer(const float *values, void *block);
-
 /* Stores `scale` as f16 and sets `*inverse` to its reciprocal. Returns false if f16 overflows. */
 static bool store_scale(float scale, uint8_t field[2], float *inverse) {
     store_f16(field, scale);
@@ -436,11 +434,6 @@ static bool quantize_q6_k(const float *values, void *block) {
 
 /* ---- Rows ---- */
 
-static BlockQuantizer *const block_quantizers[TYPE_COUNT] = {
-    [TYPE_Q8_0] = quantize_q8_0, [TYPE_Q4_0] = quantize_q4_0, [TYPE_Q5_0] = quantize_q5_0,
-    [TYPE_Q4_K] = quantize_q4_k, [TYPE_Q5_K] = quantize_q5_k, [TYPE_Q6_K] = quantize_q6_k,
-};
-
 static inline void narrow_row(uint16_t (*narrow)(float), const float *restrict values, size_t count,
                               uint8_t *restrict out) {
     size_t done = 0;
@@ -455,9 +448,12 @@ static inline void narrow_row(uint16_t (*narrow)(float), const float *restrict v
 }
 
 static bool quantize_blocks(const RowFormat *format, const float *values, uint8_t *out) {
+    static bool (*const quantizers[TYPE_COUNT])(const float *values, void *block) = {
+        [TYPE_Q8_0] = quantize_q8_0, [TYPE_Q4_0] = quantize_q4_0, [TYPE_Q5_0] = quantize_q5_0,
+        [TYPE_Q4_K] = quantize_q4_k, [TYPE_Q5_K] = quantize_q5_k, [TYPE_Q6_K] = quantize_q6_k};
     const TypeTraits *traits = type_find(format->type);
     for (size_t at = 0; at < format->columns; at += traits->block_values) {
-        if (!block_quantizers[format->type](values + at, out)) {
+        if (!quantizers[format->type](values + at, out)) {
             return false;
         }
         out += traits->block_bytes;
@@ -482,9 +478,5 @@ bool row_quantize(const RowFormat *format, const float *values, void *row) {
 }
 
 bool fits_f16(const float *values, uint32_t count) {
-    unsigned outside = 0;
-    for (uint32_t i = 0; i < count; i++) {
-        outside |= !(fabsf(values[i]) < F16_LIMIT);
-    }
-    return !outside;
+    return largest_magnitude(values, count) < F16_LIMIT;
 }

@@ -203,10 +203,8 @@ static inline void decode_nibble_runs(const block_q4_k *head, const uint8_t *nib
         if (high) {
             add_field(high, run, 1, 4, codes);
         }
-        for (size_t half = 0; half < 2; half++) {
-            expand_offset(codes + 16 * half, scale * (float)scales[run],
-                          -(min_scale * (float)mins[run]), out + 32 * run + 16 * half);
-        }
+        expand_offset_block(codes, scale * (float)scales[run], -(min_scale * (float)mins[run]),
+                            out + 32 * run);
     }
 }
 

@@ -88,6 +88,13 @@ const char *type_foreign_name(uint32_t id);
  * needs a `group`. */
 bool row_format_make(WeightType type, uint32_t columns, uint32_t group, RowFormat *format);
 
+/* The format of a row that is known to be whole blocks of a type that is not grouped. */
+static inline RowFormat row_format_of(WeightType type, uint32_t columns) {
+    RowFormat format = {0};
+    (void)row_format_make(type, columns, 0, &format);
+    return format;
+}
+
 /* False for rows that only `unpack` may read: those with `float_input`, and those of a grouped type
  * whose groups are not whole blocks, or whose length is not whole pairs of blocks. */
 bool row_format_is_regular(const RowFormat *format);

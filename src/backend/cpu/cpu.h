@@ -31,6 +31,19 @@ typedef struct CpuBackend {
     uint64_t thread_bytes;
 } CpuBackend;
 
+/* A bump allocator of whole cache lines. With a NULL `base` it only adds up the sizes, so the
+ * function that lays out a buffer also computes the buffer's size for the plan. */
+typedef struct Bump {
+    uint8_t *base;
+    uint64_t bytes;
+} Bump;
+
+void *bump_alloc(Bump *bump, uint64_t bytes);
+
+/* Cuts the items below `count` into ranges of `step`, and shares those among the pool's threads. */
+typedef void RangeTask(void *context, uint64_t first, uint64_t end, uint32_t thread);
+void cpu_run_ranges(Pool *pool, uint64_t count, uint64_t step, RangeTask *task, void *context);
+
 /* ---- Matrix products ---- */
 
 /* The two paths round differently. The caller chooses by phase (prefill or decode) and never by
@@ -61,8 +74,8 @@ void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const Ma
 bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, const RowFormat *b,
                              MatmulPath path);
 
-/* Multiplies the prepared activations by `count` weight rows of any alignment, and writes out[token
- * * out_stride + row]. */
+/* Multiplies the prepared activations by `count` weight rows of any alignment, and writes the
+ * results to out[token × out_stride + row]. */
 void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input,
                 const void *rows, uint32_t count, float *out, uint64_t out_stride);
 
@@ -156,8 +169,7 @@ typedef struct ExpertRows {
  *
  *     cpu_experts_begin(&run);
  *     while (cpu_experts_next_wave(&run))
- *         cpu_experts_compute(&run, ...) until each of chosen[wave] to chosen[wave_end - 1] is
- * done */
+ *         cpu_experts_compute(&run, ...) for chosen[wave] to chosen[wave_end - 1] */
 typedef struct ExpertsRun {
     const CpuBackend *cpu;
     ExpertsShape shape;

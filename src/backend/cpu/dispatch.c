@@ -1,4 +1,4 @@
-/* Code that depends on the CPU's features: choosing a kernel set, and flushing the caches. */
+/* What all CPU ops stand on: the choice of a kernel set, scratch layouts and ranges of tasks. */
 #include "backend/cpu/kernels.h"
 
 #include "os/host.h"
@@ -17,31 +17,33 @@ static bool has_all(uint32_t bits, uint32_t required) {
     return (bits & required) == required;
 }
 
-static bool x86_supports(uint32_t saved_state, uint32_t leaf7_ebx, uint32_t leaf7_ecx) {
-    uint32_t eax = 0;
-    uint32_t ebx = 0;
-    uint32_t ecx = 0;
-    uint32_t edx = 0;
+static bool has_leaf7_bits(uint32_t in_ebx, uint32_t in_ecx) {
+    uint32_t eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && has_all(ebx, in_ebx) &&
+           has_all(ecx, in_ecx);
+}
+
+static bool x86_supports(uint32_t saved_state, uint32_t leaf7_ebx) {
+    uint32_t eax, ebx, ecx, edx;
     if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
         !has_all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) {
         return false;
     }
     __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
-    return has_all(eax, saved_state) && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-           has_all(ebx, leaf7_ebx) && has_all(ecx, leaf7_ecx);
+    return has_all(eax, saved_state) && has_leaf7_bits(leaf7_ebx, 0);
 }
 
 static bool runs_avx2(void) {
-    return x86_supports(SAVES_YMM, bit_AVX2, 0);
+    return x86_supports(SAVES_YMM, bit_AVX2);
 }
 
 static bool runs_avx512bw(void) {
     return x86_supports(SAVES_ZMM,
-                        bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, 0);
+                        bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
 static bool runs_avx512(void) {
-    return runs_avx512bw() && x86_supports(SAVES_ZMM, 0, bit_AVX512VNNI);
+    return runs_avx512bw() && has_leaf7_bits(0, bit_AVX512VNNI);
 }
 #endif
 
@@ -81,20 +83,36 @@ const char *cpu_kernels_name(const CpuKernels *kernels) {
     return kernels->name;
 }
 
-/* ---- Flushing the caches ---- */
+/* ---- Scratch and tasks ---- */
 
-#if defined(__x86_64__)
-/* Detects CLFLUSHOPT. Intel's CPUs serialise plain CLFLUSH, which is many times slower. */
-static bool has_unordered_flush(void) {
-    uint32_t eax = 0;
-    uint32_t ebx = 0;
-    uint32_t ecx = 0;
-    uint32_t edx = 0;
-    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_CLFLUSHOPT) != 0;
+void *bump_alloc(Bump *bump, uint64_t bytes) {
+    const uint64_t start = scratch_reserve(&bump->bytes, bytes);
+    return bump->base != NULL ? bump->base + start : NULL;
 }
 
+typedef struct Ranges {
+    uint64_t count, step;
+    RangeTask *task;
+    void *context;
+} Ranges;
+
+static void range_task(void *argument, uint32_t task, uint32_t thread) {
+    const Ranges *ranges = argument;
+    const uint64_t first = task * ranges->step;
+    ranges->task(ranges->context, first, size_min(first + ranges->step, ranges->count), thread);
+}
+
+void cpu_run_ranges(Pool *pool, uint64_t count, uint64_t step, RangeTask *task, void *context) {
+    Ranges ranges = {count, step, task, context};
+    pool_run(pool, (uint32_t)size_div_up(count, step), range_task, &ranges);
+}
+
+/* ---- Flushing the caches ---- */
+
 void cpu_flush_caches(const void *memory, uint64_t bytes) {
-    const bool unordered = has_unordered_flush();
+#if defined(__x86_64__)
+    /* Intel's CPUs serialise plain CLFLUSH, which is many times slower than CLFLUSHOPT. */
+    const bool unordered = has_leaf7_bits(bit_CLFLUSHOPT, 0);
     for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
         const uint8_t *line = (const uint8_t *)memory + at;
         if (unordered) {
@@ -104,17 +122,13 @@ void cpu_flush_caches(const void *memory, uint64_t bytes) {
         }
     }
     _mm_mfence();
-}
 #elif defined(__aarch64__)
-void cpu_flush_caches(const void *memory, uint64_t bytes) {
     for (uint64_t at = 0; at < bytes; at += CACHE_LINE) {
         __asm__ volatile("dc civac, %0" : : "r"((const uint8_t *)memory + at) : "memory");
     }
     atomic_thread_fence(memory_order_seq_cst);
-}
 #else
-void cpu_flush_caches(const void *memory, uint64_t bytes) {
     (void)memory;
     (void)bytes;
-}
 #endif
+}

@@ -16,7 +16,7 @@ typedef struct RouteArgs {
     const RouteOp *route;
     const float *scales, *scores;
     float *out;
-    uint32_t tokens, task_tokens, count, used;
+    uint32_t count, used;
 } RouteArgs;
 
 /* Finds the `used` best ids by insertion sort, best first. `ids` needs `used` + 1 elements. */
@@ -50,21 +50,18 @@ static void route_token(const RouteArgs *args, const float *scores, float *out) 
     }
 }
 
-static void route_task(void *argument, uint32_t task, uint32_t thread) {
+static void route_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const RouteArgs *args = argument;
-    const uint64_t first = (uint64_t)task * args->task_tokens;
-    for (uint64_t token = first; token < size_min(first + args->task_tokens, args->tokens);
-         token++) {
+    for (uint64_t token = first; token < end; token++) {
         route_token(args, args->scores + token * args->count, args->out + token * 2 * args->used);
     }
 }
 
 void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
                const float *scores, float *out, uint32_t tokens, uint32_t count, uint32_t used) {
-    const uint32_t task_tokens = (uint32_t)size_div_up(MIN_TASK_SCORES, count);
-    RouteArgs args = {route, scales, scores, out, tokens, task_tokens, count, used};
-    pool_run(cpu->pool, (uint32_t)size_div_up(tokens, task_tokens), route_task, &args);
+    RouteArgs args = {route, scales, scores, out, count, used};
+    cpu_run_ranges(cpu->pool, tokens, size_div_up(MIN_TASK_SCORES, count), route_task, &args);
 }
 
 /* ---- Expert FFNs ---- */
@@ -123,13 +120,11 @@ static ExpertsLayout layout_for(const CpuKernels *kernels, const ExpertsShape *s
 
 CpuScratchSize cpu_experts_scratch(const CpuKernels *kernels, const ExpertsShape *shape,
                                    uint32_t tokens) {
-    CpuScratchSize size = {layout_for(kernels, shape, tokens).end, 0};
-    for (uint32_t i = 0; i < EXPERT_MATRICES; i++) {
-        size.thread_bytes =
-            size_max(size.thread_bytes,
-                     cpu_matmul_scratch(kernels, &shape->formats[i], tokens).thread_bytes);
+    uint64_t thread_bytes = 0;
+    for (const RowFormat *at = shape->formats; at < shape->formats + EXPERT_MATRICES; at++) {
+        thread_bytes = size_max(thread_bytes, cpu_matmul_scratch(kernels, at, tokens).thread_bytes);
     }
-    return size;
+    return (CpuScratchSize){layout_for(kernels, shape, tokens).end, thread_bytes};
 }
 
 typedef struct ExpertsArgs {
@@ -142,7 +137,6 @@ typedef struct ExpertsArgs {
     /* Gate and up, or down: their rows in all experts are scheduled as one tall matrix. */
     uint32_t first_matrix, matrices;
     uint64_t padded_rows;
-    RowSchedule schedule;
 } ExpertsArgs;
 
 static ExpertsArgs args_for(const ExpertsRun *run) {
@@ -318,10 +312,9 @@ bool cpu_experts_next_wave(ExpertsRun *run) {
 
 /* ---- Products ---- */
 
-static void multiply_task(void *argument, uint32_t task, uint32_t thread) {
+static void multiply_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     const ExpertsArgs *args = argument;
-    const uint64_t end = row_schedule_start(&args->schedule, task + 1);
-    for (uint64_t row = row_schedule_start(&args->schedule, task); row < end;) {
+    for (uint64_t row = first; row < end;) {
         const uint64_t index = row / args->padded_rows;
         const uint64_t start = index * args->padded_rows;
         const ExpertRows *expert = &args->experts[index / args->matrices];
@@ -342,12 +335,10 @@ static void multiply(ExpertsArgs *args, uint32_t first_matrix, uint32_t matrices
     args->first_matrix = first_matrix;
     args->matrices = matrices;
     args->padded_rows = size_round_up(rows, PANEL_ROWS);
-    args->schedule =
-        row_schedule_make(args->padded_rows * matrices * args->count, PANEL_ROWS,
-                          threads * (run->path == MATMUL_PANEL ? PROMPT_TASKS_PER_THREAD : 1),
-                          pairs * matrices * rows * run->shape.formats[first_matrix].bytes);
-    pool_run(run->cpu->pool, args->schedule.rounds * args->schedule.round_tasks, multiply_task,
-             args);
+    const uint32_t tasks = threads * (run->path == MATMUL_PANEL ? PROMPT_TASKS_PER_THREAD : 1);
+    const uint64_t bytes = pairs * matrices * rows * run->shape.formats[first_matrix].bytes;
+    row_schedule_run(run->cpu->pool, args->padded_rows * matrices * args->count, PANEL_ROWS, tasks,
+                     bytes, multiply_task, args);
 }
 
 static void activate_task(void *argument, uint32_t task, uint32_t thread) {

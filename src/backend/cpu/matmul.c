@@ -27,7 +27,6 @@ typedef struct ParallelMatmul {
     const MatmulInput *input;
     uint32_t count;
     uint32_t task_tokens;
-    RowSchedule schedule;
 } ParallelMatmul;
 
 const MatmulKernel *matmul_kernel_for(const CpuKernels *kernels, const RowFormat *format,
@@ -66,10 +65,8 @@ bool cpu_matmul_shares_input(const CpuKernels *kernels, const RowFormat *a, cons
 
 static ParallelMatmul product_for(const CpuBackend *cpu, const RowFormat *format,
                                   const MatmulInput *input) {
-    return (ParallelMatmul){
-        .matmul = matmul_make(cpu, format, input->path, input->tokens, cpu->shared_scratch),
-        .cpu = cpu,
-        .input = input};
+    const Matmul matmul = matmul_make(cpu, format, input->path, input->tokens, cpu->shared_scratch);
+    return (ParallelMatmul){matmul, cpu, .input = input};
 }
 
 /* ---- Preparing the input ---- */
@@ -88,14 +85,12 @@ void matmul_prepare_token(const Matmul *matmul, uint32_t token, const float *val
     }
 }
 
-static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
+static void prepare_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const ParallelMatmul *product = argument;
     const MatmulInput *input = product->input;
     const uint64_t columns = product->matmul.format->columns;
-    const uint32_t first = task * product->task_tokens;
-    const uint32_t end = first + clipped_count(first, input->tokens, product->task_tokens);
-    for (uint32_t token = first; token < end; token++) {
+    for (uint32_t token = (uint32_t)first; token < end; token++) {
         matmul_prepare_token(&product->matmul, token, input->values + token * columns,
                              input->column_order);
     }
@@ -103,9 +98,8 @@ static void prepare_task(void *argument, uint32_t task, uint32_t thread) {
 
 void cpu_matmul_prepare(const CpuBackend *cpu, const RowFormat *format, const MatmulInput *input) {
     ParallelMatmul product = product_for(cpu, format, input);
-    product.task_tokens = (uint32_t)size_div_up(MIN_TASK_VALUES, format->columns);
-    pool_run(cpu->pool, (uint32_t)size_div_up(input->tokens, product.task_tokens), prepare_task,
-             &product);
+    const uint64_t task_tokens = size_div_up(MIN_TASK_VALUES, format->columns);
+    cpu_run_ranges(cpu->pool, input->tokens, task_tokens, prepare_task, &product);
 }
 
 /* ---- The fused path ---- */
@@ -157,17 +151,15 @@ static void fuse_rows(const Matmul *matmul, uint32_t row, uint32_t end) {
     fuse_sets(matmul, row, end - row, 0, 1);
 }
 
-RowSchedule row_schedule_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes) {
-    const uint64_t max_tasks = size_div_up(bytes, MIN_TASK_BYTES);
-    RowSchedule schedule = {count, step, 1, (uint32_t)size_min(round_tasks, max_tasks)};
-    while (schedule.rounds <= HALVINGS && max_tasks >> schedule.rounds >= schedule.round_tasks) {
-        schedule.rounds++;
-    }
-    return schedule;
-}
+typedef struct RowSchedule {
+    uint64_t count;
+    uint32_t step, rounds, round_tasks;
+    RangeTask *task;
+    void *context;
+} RowSchedule;
 
 /* Each round of tasks takes half of the rows that are left; the last takes all. */
-uint64_t row_schedule_start(const RowSchedule *schedule, uint32_t task) {
+static uint64_t task_start(const RowSchedule *schedule, uint32_t task) {
     const uint32_t round = task / schedule->round_tasks;
     if (round == schedule->rounds) {
         return schedule->count;
@@ -179,20 +171,24 @@ uint64_t row_schedule_start(const RowSchedule *schedule, uint32_t task) {
                            schedule->step);
 }
 
-static void fused_task(void *argument, uint32_t task, uint32_t thread) {
-    (void)thread;
-    const ParallelMatmul *product = argument;
-    fuse_rows(&product->matmul, (uint32_t)row_schedule_start(&product->schedule, task),
-              (uint32_t)row_schedule_start(&product->schedule, task + 1));
+static void scheduled_task(void *argument, uint32_t task, uint32_t thread) {
+    const RowSchedule *rows = argument;
+    rows->task(rows->context, task_start(rows, task), task_start(rows, task + 1), thread);
 }
 
-static void run_fused(ParallelMatmul *product) {
-    const Matmul *matmul = &product->matmul;
-    Pool *pool = product->cpu->pool;
-    product->schedule =
-        row_schedule_make(product->count, matmul->kernel->fused_rows, pool_threads(pool),
-                          product->count * matmul->format->bytes * matmul->tokens);
-    pool_run(pool, product->schedule.rounds * product->schedule.round_tasks, fused_task, product);
+void row_schedule_run(Pool *pool, uint64_t count, uint32_t step, uint32_t round_tasks,
+                      uint64_t bytes, RangeTask *task, void *context) {
+    const uint64_t max_tasks = size_div_up(bytes, MIN_TASK_BYTES);
+    RowSchedule rows = {count, step, 1, (uint32_t)size_min(round_tasks, max_tasks), task, context};
+    while (rows.rounds <= HALVINGS && max_tasks >> rows.rounds >= rows.round_tasks) {
+        rows.rounds++;
+    }
+    pool_run(pool, rows.rounds * rows.round_tasks, scheduled_task, &rows);
+}
+
+static void fused_task(void *matmul, uint64_t first, uint64_t end, uint32_t thread) {
+    (void)thread;
+    fuse_rows(matmul, (uint32_t)first, (uint32_t)end);
 }
 
 /* ---- The panel path ---- */
@@ -336,7 +332,9 @@ void cpu_matmul(const CpuBackend *cpu, const RowFormat *format, const MatmulInpu
         return;
     }
     if (!uses_panels(&product.matmul)) {
-        run_fused(&product);
+        row_schedule_run(cpu->pool, count, product.matmul.kernel->fused_rows,
+                         pool_threads(cpu->pool), count * format->bytes * input->tokens, fused_task,
+                         &product.matmul);
         return;
     }
     product.count -= count % product.matmul.kernel->panel_row_step;

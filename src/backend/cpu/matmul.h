@@ -40,16 +40,11 @@ void matmul_prepare_token(const Matmul *matmul, uint32_t token, const float *val
 /* Computes rows [first, end) for every token, on the calling thread and in its `scratch`. */
 void matmul_rows(const Matmul *matmul, uint32_t first, uint32_t end, uint8_t *scratch);
 
-/* Guided scheduling of rows: tasks halve in size each round, so few tasks balance the threads. */
-typedef struct RowSchedule {
-    uint64_t count;
-    uint32_t step; /* a task starts at a multiple of this */
-    uint32_t rounds, round_tasks;
-} RowSchedule;
-
-/* `bytes` measures the work: the size of the weights times the number of tokens. */
-RowSchedule row_schedule_make(uint64_t count, uint32_t step, uint32_t round_tasks, uint64_t bytes);
-uint64_t row_schedule_start(const RowSchedule *schedule, uint32_t task);
+/* Guided scheduling of rows: tasks halve in size each round, so few tasks balance the threads. A
+ * task starts at a multiple of `step`. `bytes` measures the work: the size of the weights times the
+ * number of tokens. */
+void row_schedule_run(Pool *pool, uint64_t count, uint32_t step, uint32_t round_tasks,
+                      uint64_t bytes, RangeTask *task, void *context);
 
 /* ---- Products with a subset of the rows, in sparse.c. No other row is read. ---- */
 
@@ -63,8 +58,8 @@ uint64_t sparse_thread_bytes(const CpuKernels *kernels, const RowFormat *format)
 void sparse_matvec(const CpuBackend *cpu, uint32_t thread, const Matmul *matmul, uint32_t token,
                    const uint8_t *const *rows, uint32_t count, float *sums);
 
-/* Returns how many of `count` rows to give each task: at most MAX_LIST_ROWS. */
-uint32_t sparse_task_rows(const CpuBackend *cpu, uint32_t count);
+/* Shares `count` rows among the threads, in ranges of at most MAX_LIST_ROWS. */
+void sparse_run_rows(const CpuBackend *cpu, uint32_t count, RangeTask *task, void *context);
 
 /* out[token] += the sum over i, rising, of factors[token][i] × row i, skipping factors of 0. */
 typedef struct RowSum {

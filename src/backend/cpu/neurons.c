@@ -8,43 +8,36 @@ static bool has_matrix(const GraphNeurons *layer, size_t matrix) {
     return layer->matrices[matrix].rows > 0;
 }
 
-/* Reserves `bytes` of the scratch at `base`. With a NULL `base`, it only adds to `*used`. */
-static void *reserve(uint8_t *base, uint64_t *used, uint64_t bytes) {
-    const uint64_t start = scratch_reserve(used, bytes);
-    return base != NULL ? base + start : NULL;
-}
-
-static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, uint8_t *base) {
+static uint64_t lay_out(const CpuKernels *kernels, NeuronsRun *run, Bump scratch) {
+    const Weight *matrices = run->layer->matrices;
     const uint64_t count = neurons_count(run->layer);
     const uint64_t wave = size_min(count, NEURON_WAVE);
-    uint64_t used = 0;
-    run->selected = reserve(base, &used, count);
-    run->ids = reserve(base, &used, wave * sizeof *run->ids);
-    run->firing = reserve(base, &used, wave);
+    run->selected = bump_alloc(&scratch, count);
+    run->ids = bump_alloc(&scratch, wave * sizeof *run->ids);
+    run->firing = bump_alloc(&scratch, wave);
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
-        run->rows[matrix] = reserve(base, &used, wave * sizeof **run->rows);
+        run->rows[matrix] = bump_alloc(&scratch, wave * sizeof **run->rows);
     }
-    run->activity = reserve(base, &used, wave * run->tokens * sizeof(float));
+    run->activity = bump_alloc(&scratch, wave * run->tokens * sizeof(float));
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
-        const RowFormat *format = &run->layer->matrices[matrix].format;
+        const RowFormat *format = &matrices[matrix].format, *gate = &matrices[NEURON_GATE].format;
         if (!has_matrix(run->layer, matrix)) {
             run->inputs[matrix] = NULL;
         } else if (matrix == NEURON_UP && has_matrix(run->layer, NEURON_GATE) &&
-                   cpu_matmul_shares_input(kernels, &run->layer->matrices[NEURON_GATE].format,
-                                           format, MATMUL_FUSED)) {
+                   cpu_matmul_shares_input(kernels, gate, format, MATMUL_FUSED)) {
             run->inputs[matrix] = run->inputs[NEURON_GATE];
         } else {
             run->inputs[matrix] =
-                reserve(base, &used, size_mul(matmul_token_bytes(kernels, format), run->tokens));
+                bump_alloc(&scratch, size_mul(matmul_token_bytes(kernels, format), run->tokens));
         }
     }
-    return used;
+    return scratch.bytes;
 }
 
 CpuScratchSize cpu_neurons_scratch(const CpuKernels *kernels, const GraphNeurons *layer,
                                    uint32_t tokens) {
-    CpuScratchSize size = {lay_out(kernels, &(NeuronsRun){.layer = layer, .tokens = tokens}, NULL),
-                           0};
+    NeuronsRun run = {.layer = layer, .tokens = tokens};
+    CpuScratchSize size = {lay_out(kernels, &run, (Bump){0}), 0};
     for (size_t matrix = 0; matrix < NEURON_DOWN; matrix++) {
         if (has_matrix(layer, matrix)) {
             size.thread_bytes = size_max(
@@ -83,7 +76,7 @@ static void begin_token(void *argument, uint32_t token, uint32_t thread) {
 }
 
 void cpu_neurons_begin(NeuronsRun *run) {
-    (void)lay_out(run->cpu->kernels, run, run->cpu->shared_scratch);
+    (void)lay_out(run->cpu->kernels, run, (Bump){.base = run->cpu->shared_scratch});
     pool_run(run->cpu->pool, run->tokens, begin_token, run);
     const NeuronsRun local = *run;
     const uint64_t count = neurons_count(run->layer);
@@ -94,11 +87,6 @@ void cpu_neurons_begin(NeuronsRun *run) {
         }
     }
 }
-
-typedef struct WaveArgs {
-    const NeuronsRun *run;
-    uint32_t task_rows;
-} WaveArgs;
 
 /* The neurons of a wave that one task computes for one token. */
 typedef struct NeuronList {
@@ -122,11 +110,8 @@ static float relu(float x) {
     return x <= 0 ? 0 : x;
 }
 
-static void fire_task(void *argument, uint32_t task, uint32_t thread) {
-    const WaveArgs *args = argument;
-    const NeuronsRun *run = args->run;
-    const uint32_t first = task * args->task_rows;
-    const uint32_t end = (uint32_t)size_min(first + args->task_rows, run->wave_count);
+static void fire_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    const NeuronsRun *run = argument;
     const bool predicted = has_matrix(run->layer, NEURON_GATE);
     memset(run->firing + first, 0, end - first);
     for (uint32_t token = 0; token < run->tokens; token++) {
@@ -134,7 +119,7 @@ static void fire_task(void *argument, uint32_t task, uint32_t thread) {
         float *activity = run->activity + (uint64_t)token * run->wave_count;
         NeuronList list;
         list.count = 0;
-        for (uint32_t index = first; index < end; index++) {
+        for (uint32_t index = (uint32_t)first; index < end; index++) {
             activity[index] = 0;
             list.indices[list.count] = index;
             list.count += score_keeps(run, scores[run->ids[index]]);
@@ -151,16 +136,13 @@ static void fire_task(void *argument, uint32_t task, uint32_t thread) {
     }
 }
 
-static void up_task(void *argument, uint32_t task, uint32_t thread) {
-    const WaveArgs *args = argument;
-    const NeuronsRun *run = args->run;
-    const uint32_t first = task * args->task_rows;
-    const uint32_t end = (uint32_t)size_min(first + args->task_rows, run->wave_count);
+static void up_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
+    const NeuronsRun *run = argument;
     for (uint32_t token = 0; token < run->tokens; token++) {
         float *activity = run->activity + (uint64_t)token * run->wave_count;
         NeuronList list;
         list.count = 0;
-        for (uint32_t index = first; index < end; index++) {
+        for (uint32_t index = (uint32_t)first; index < end; index++) {
             list.indices[list.count] = index;
             list.count += activity[index] != 0;
         }
@@ -173,18 +155,13 @@ static void up_task(void *argument, uint32_t task, uint32_t thread) {
 }
 /* NOLINTEND(clang-analyzer-core.uninitialized.*) */
 
-static void run_over_wave(const NeuronsRun *run, PoolTask *task) {
-    WaveArgs args = {run, sparse_task_rows(run->cpu, run->wave_count)};
-    pool_run(run->cpu->pool, (uint32_t)size_div_up(run->wave_count, args.task_rows), task, &args);
-}
-
 void cpu_neurons_fire(const NeuronsRun *run) {
-    run_over_wave(run, fire_task);
+    sparse_run_rows(run->cpu, run->wave_count, fire_task, (void *)run);
 }
 
 void cpu_neurons_add(const NeuronsRun *run) {
     if (has_matrix(run->layer, NEURON_UP)) {
-        run_over_wave(run, up_task);
+        sparse_run_rows(run->cpu, run->wave_count, up_task, (void *)run);
     }
     const RowFormat *format = &run->layer->matrices[NEURON_DOWN].format;
     sparse_add_rows(run->cpu, &(RowSum){.format = format,

@@ -23,13 +23,12 @@ static const float *history_row(const ConvolveArgs *args, uint64_t row) {
                       : args->in + (row - kept) * args->convolve->columns;
 }
 
-static void convolve_task(void *argument, uint32_t task, uint32_t thread) {
+static void convolve_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const ConvolveArgs *args = argument;
     const uint64_t columns = args->convolve->columns;
     const uint32_t taps = args->convolve->taps;
-    const uint64_t first = (uint64_t)task * CONVOLVE_COLUMNS;
-    const uint32_t count = (uint32_t)size_min(columns - first, CONVOLVE_COLUMNS);
+    const uint32_t count = (uint32_t)(end - first);
     _Alignas(CACHE_LINE) float weights[CPU_MAX_TAPS][CONVOLVE_COLUMNS];
     _Alignas(CACHE_LINE) float sums[CONVOLVE_COLUMNS];
     for (uint32_t tap = 0; tap < taps; tap++) {
@@ -54,8 +53,7 @@ static void convolve_task(void *argument, uint32_t task, uint32_t thread) {
 void cpu_convolve(const CpuBackend *cpu, const ConvolveOp *convolve, const float *kernel,
                   float *state, const float *in, float *out, uint32_t tokens) {
     ConvolveArgs args = {cpu->kernels, convolve, kernel, in, state, out, tokens};
-    pool_run(cpu->pool, (uint32_t)size_div_up(convolve->columns, CONVOLVE_COLUMNS), convolve_task,
-             &args);
+    cpu_run_ranges(cpu->pool, convolve->columns, CONVOLVE_COLUMNS, convolve_task, &args);
 }
 
 /* ---- The gated delta rule ---- */

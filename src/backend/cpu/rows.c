@@ -1,5 +1,4 @@
-/* Norms, RoPE, activations and elementwise ops. Each token is independent, so threads split
- * tokens. */
+/* Norms, RoPE, activations and elementwise ops. Threads split the tokens of a batch. */
 #include "backend/cpu/kernels.h"
 
 #include <string.h>
@@ -14,7 +13,7 @@ struct RowArgs {
     const CpuKernels *kernels;
     const float *in;
     float *out;
-    uint32_t tokens, task_tokens, width;
+    uint32_t width;
 
     const float *scale, *bias; /* the same for every token */
     const float *second;       /* a second operand: [tokens][second_width] */
@@ -25,11 +24,9 @@ struct RowArgs {
     float factor, cap;
 };
 
-static void row_task(void *argument, uint32_t task, uint32_t thread) {
+static void row_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const RowArgs *args = argument;
-    const uint64_t first = (uint64_t)task * args->task_tokens;
-    const uint64_t end = size_min(first + args->task_tokens, args->tokens);
     for (uint64_t token = first; token < end; token++) {
         args->function(args, token, args->in + token * args->width,
                        args->out + token * args->width);
@@ -41,10 +38,8 @@ static void run_rows(const CpuBackend *cpu, RowArgs args, const float *in, float
     args.kernels = cpu->kernels;
     args.in = in;
     args.out = out;
-    args.tokens = tokens;
-    args.task_tokens = (uint32_t)size_div_up(MIN_TASK_VALUES, width);
     args.width = width;
-    pool_run(cpu->pool, (uint32_t)size_div_up(tokens, args.task_tokens), row_task, &args);
+    cpu_run_ranges(cpu->pool, tokens, size_div_up(MIN_TASK_VALUES, width), row_task, &args);
 }
 
 float cpu_max_abs(const CpuBackend *cpu, const float *in, uint32_t count) {

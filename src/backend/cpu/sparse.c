@@ -47,9 +47,10 @@ void sparse_matvec(const CpuBackend *cpu, uint32_t thread, const Matmul *matmul,
     }
 }
 
-uint32_t sparse_task_rows(const CpuBackend *cpu, uint32_t count) {
+void sparse_run_rows(const CpuBackend *cpu, uint32_t count, RangeTask *task, void *context) {
     const uint64_t tasks = (uint64_t)pool_threads(cpu->pool) * TASKS_PER_THREAD;
-    return (uint32_t)size_min(size_round_up(count / tasks + 1, MIN_TASK_ROWS), MAX_LIST_ROWS);
+    const uint64_t step = size_min(size_round_up(count / tasks + 1, MIN_TASK_ROWS), MAX_LIST_ROWS);
+    cpu_run_ranges(cpu->pool, count, step, task, context);
 }
 
 /* Threads split columns and tokens but never rows, so each output sums its terms in one order. */
@@ -129,11 +130,9 @@ transpose_columns(const TransposeArgs args, uint64_t first, uint64_t end, uint64
     }
 }
 
-static void transpose_task(void *argument, uint32_t task, uint32_t thread) {
+static void transpose_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const TransposeArgs *args = argument;
-    const uint64_t first = (uint64_t)task * TRANSPOSE_TASK_COLUMNS;
-    const uint64_t end = size_min(first + TRANSPOSE_TASK_COLUMNS, args->format->columns);
     if (args->format->type == TYPE_F32) {
         transpose_columns(*args, first, end, sizeof(float));
     } else {
@@ -143,18 +142,15 @@ static void transpose_task(void *argument, uint32_t task, uint32_t thread) {
 
 void cpu_store_column_major(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
                             uint32_t count, uint32_t all_rows, void *transposed) {
-    TransposeArgs args = {format, rows,
-                          (uint8_t *)transposed + first * (format->bytes / format->columns), count,
-                          all_rows};
-    pool_run(pool, (uint32_t)size_div_up(format->columns, TRANSPOSE_TASK_COLUMNS), transpose_task,
-             &args);
+    uint8_t *start = (uint8_t *)transposed + first * (format->bytes / format->columns);
+    TransposeArgs args = {format, rows, start, count, all_rows};
+    cpu_run_ranges(pool, format->columns, TRANSPOSE_TASK_COLUMNS, transpose_task, &args);
 }
 
 void cpu_matmul_column_major(const CpuBackend *cpu, const RowFormat *format,
                              const MatmulInput *input, const void *transposed, uint32_t count,
                              float *out, uint64_t out_stride) {
-    RowFormat column;
-    (void)row_format_make(format->type, count, 0, &column);
+    const RowFormat column = row_format_of(format->type, count);
     for (uint64_t token = 0; token < input->tokens; token++) {
         memset(out + token * out_stride, 0, count * sizeof *out);
     }
@@ -178,14 +174,11 @@ typedef struct GatedProduct {
     const CpuBackend *cpu;
     Matmul matmul;
     const float *gates;
-    uint32_t count, task_rows;
 } GatedProduct;
 
-static void gated_task(void *argument, uint32_t task, uint32_t thread) {
+static void gated_task(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     const GatedProduct *product = argument;
     const Matmul *matmul = &product->matmul;
-    const uint32_t first = task * product->task_rows;
-    const uint32_t end = (uint32_t)size_min(first + product->task_rows, product->count);
     for (uint32_t token = 0; token < matmul->tokens; token++) {
         const float *gates = product->gates + token * matmul->out_stride;
         float *out = matmul->out + token * matmul->out_stride;
@@ -193,7 +186,7 @@ static void gated_task(void *argument, uint32_t task, uint32_t thread) {
         uint32_t indices[MAX_LIST_ROWS];
         float sums[MAX_LIST_ROWS];
         uint32_t count = 0;
-        for (uint32_t row = first; row < end; row++) {
+        for (uint32_t row = (uint32_t)first; row < end; row++) {
             out[row] = 0;
             indices[count] = row;
             rows[count] = matmul->rows + row * matmul->format->bytes;
@@ -213,6 +206,5 @@ void cpu_matmul_gated(const CpuBackend *cpu, const RowFormat *format, const Matm
     matmul.rows = rows;
     matmul.out = out;
     matmul.out_stride = out_stride;
-    GatedProduct product = {cpu, matmul, gates, count, sparse_task_rows(cpu, count)};
-    pool_run(cpu->pool, (uint32_t)size_div_up(count, product.task_rows), gated_task, &product);
+    sparse_run_rows(cpu, count, gated_task, &(GatedProduct){cpu, matmul, gates});
 }

@@ -13,15 +13,6 @@ typedef struct BenchRun {
     snug_error *error;
 } BenchRun;
 
-static void fill_random(BenchRun *run, int32_t *tokens, uint32_t count) {
-    uint64_t *state = &run->session->bench_random_state;
-    for (uint32_t i = 0; i < count; i++) {
-        /* Knuth's 64-bit linear congruential generator. */
-        *state = *state * 6364136223846793005U + 1442695040888963407U;
-        tokens[i] = (int32_t)((*state >> 33) % run->plan->request.graph->vocabulary);
-    }
-}
-
 /* Completes passes until no more than `most` are in flight. */
 static snug_status complete_passes(BenchRun *run, uint32_t most) {
     while (run->runtime->in_flight > most) {
@@ -33,9 +24,14 @@ static snug_status complete_passes(BenchRun *run, uint32_t most) {
 }
 
 static snug_status submit_pass(BenchRun *run, const Span *spans, uint32_t count, MatmulPath path) {
-    fill_random(run, run->session->buffers.batch_tokens, count * spans->count);
-    runtime_submit(run->runtime, &(TokenBatch){run->session->buffers.batch_tokens, spans, count,
-                                               path, MATMUL_FUSED});
+    int32_t *tokens = run->session->buffers.batch_tokens;
+    uint64_t *state = &run->session->bench_random_state;
+    for (uint32_t i = 0; i < count * spans->count; i++) {
+        /* The tokens come from Knuth's 64-bit linear congruential generator. */
+        *state = *state * 6364136223846793005U + 1442695040888963407U;
+        tokens[i] = (int32_t)((*state >> 33) % run->plan->request.graph->vocabulary);
+    }
+    runtime_submit(run->runtime, &(TokenBatch){tokens, spans, count, path, MATMUL_FUSED});
     return complete_passes(run, runtime_depth(run->runtime) - 1);
 }
 

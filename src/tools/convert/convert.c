@@ -60,19 +60,12 @@ static snug_status copy_metadata(Arena *scratch, File *file, const Value *replac
     return SNUG_OK;
 }
 
-static void put_members(GgufWriter *writer, const Value *object, const Value *replacement) {
-    for (uint32_t i = 0; i < object->count; i++) {
-        if (!is_replaced(&object->items[i], replacement)) {
-            gguf_writer_pair(writer, &object->items[i]);
-        }
-    }
-}
-
-static void put_sampling(GgufWriter *writer, const Checkpoint *checkpoint) {
-    const SamplingSettings settings = sampling_settings_read(checkpoint);
-    for (size_t i = 0; i < COUNT_OF(settings.pairs); i++) {
-        if (settings.pairs[i].kind != VALUE_NULL) {
-            gguf_writer_pair(writer, &settings.pairs[i]);
+/* Writes the pairs that have a value, except one that has the key of `replacement`. */
+static void put_pairs(GgufWriter *writer, const Value *pairs, size_t count,
+                      const Value *replacement) {
+    for (const Value *pair = pairs; pair < pairs + count; pair++) {
+        if (pair->kind != VALUE_NULL && !is_replaced(pair, replacement)) {
+            gguf_writer_pair(writer, pair);
         }
     }
 }
@@ -80,8 +73,9 @@ static void put_sampling(GgufWriter *writer, const Checkpoint *checkpoint) {
 static snug_status translate_metadata(Arena *scratch, const Checkpoint *checkpoint,
                                       const ModelExport *model, const Value *replacement,
                                       GgufWriter *writer, const char **caveat, snug_error *error) {
-    put_members(writer, model->metadata, replacement);
-    put_sampling(writer, checkpoint);
+    const SamplingSettings sampling = sampling_settings_read(checkpoint);
+    put_pairs(writer, model->metadata->items, model->metadata->count, replacement);
+    put_pairs(writer, sampling.pairs, COUNT_OF(sampling.pairs), NULL);
     Tokenizer *tokenizer;
     TRY(tokenizer_load(scratch->ledger, checkpoint, &tokenizer, error));
     const Value *keys;
@@ -89,7 +83,7 @@ static snug_status translate_metadata(Arena *scratch, const Checkpoint *checkpoi
         tokenizer_export(scratch, checkpoint, tokenizer, model->vocabulary, &keys, caveat, error);
     tokenizer_free(tokenizer);
     if (status == SNUG_OK) {
-        put_members(writer, keys, replacement);
+        put_pairs(writer, keys->items, keys->count, replacement);
     }
     return status;
 }
@@ -137,6 +131,7 @@ typedef struct Conversion {
     RowConverter converter;
     GgufWriter *writer;
     uint64_t done_bytes, total_bytes;
+    bool quantizes_twice; /* some quantised tensor becomes another quantised type */
 } Conversion;
 
 static ExportTensor bias_entry(const Weight *bias) {
@@ -148,16 +143,15 @@ static uint64_t min_scratch_bytes(const Conversion *conversion) {
     const ModelExport *model = conversion->model;
     uint64_t need = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {
-        const RowFormat format = mix_format(conversion->mix, model, &model->tensors[i]);
+        const WeightType type = mix_format(conversion->mix, model, &model->tensors[i]).type;
         for (uint32_t index = 0; index < export_matrix_count(model, &model->tensors[i]); index++) {
             const ExportTensor matrix = export_matrix(&model->tensors[i], index);
-            need = size_max(need, row_converter_min_scratch(&matrix, &format, conversion->threads));
+            need = size_max(need, row_converter_min_scratch(&matrix, type, conversion->threads));
         }
     }
     for (uint32_t i = 0; i < model->zero_vector_count; i++) {
         const ExportTensor entry = bias_entry(&model->zero_vectors[i]);
-        const RowFormat format = f32_row_format(entry.columns);
-        need = size_max(need, row_converter_min_scratch(&entry, &format, conversion->threads));
+        need = size_max(need, row_converter_min_scratch(&entry, TYPE_F32, conversion->threads));
     }
     return need;
 }
@@ -199,8 +193,7 @@ snug_status convert_check_dropped_biases(const RowConverter *converter, const Mo
                                          snug_error *error) {
     for (uint32_t i = 0; i < model->zero_vector_count; i++) {
         ExportTensor entry = bias_entry(&model->zero_vectors[i]);
-        const RowFormat format = f32_row_format(entry.columns);
-        TRY(row_converter_run(converter, &entry, &format, require_zeros, &entry, error));
+        TRY(row_converter_run(converter, &entry, TYPE_F32, require_zeros, &entry, error));
     }
     return SNUG_OK;
 }
@@ -214,12 +207,11 @@ snug_status convert_check_source_unchanged(const Checkpoint *checkpoint, snug_er
 
 static snug_status write_rows(void *user, const void *rows, size_t bytes, snug_error *error) {
     Conversion *conversion = user;
-    const snug_progress *progress = &conversion->progress;
     gguf_writer_bytes(conversion->writer, rows, bytes);
     TRY(conversion->writer->status);
     conversion->done_bytes += bytes;
-    if (progress->report && !progress->report(progress->user, "converting", conversion->done_bytes,
-                                              conversion->total_bytes)) {
+    if (progress_report(&conversion->progress, "converting", conversion->done_bytes,
+                        conversion->total_bytes, NULL) != SNUG_OK) {
         return FAIL(error, SNUG_FAILED, "cancelled; nothing was written");
     }
     return SNUG_OK;
@@ -233,6 +225,10 @@ static snug_status write_tensors(Conversion *conversion, snug_error *error) {
         gguf_writer_declare(conversion->writer, entry->name, entry->experts ? model->experts : 0,
                             entry->is_vector ? 0 : entry->rows, &format);
         conversion->total_bytes += format.bytes * entry->rows * export_matrix_count(model, entry);
+        const RowFormat *from = &entry->source.format;
+        const bool was_quantized = from->bytes < 2 * (uint64_t)from->columns;
+        conversion->quantizes_twice |=
+            was_quantized && format.type != from->type && type_find(format.type)->block_values > 1;
     }
     gguf_writer_end_header(conversion->writer);
     TRY(conversion->writer->status);
@@ -242,26 +238,13 @@ static snug_status write_tensors(Conversion *conversion, snug_error *error) {
         const RowFormat format = mix_format(conversion->mix, model, &model->tensors[i]);
         for (uint32_t index = 0; index < export_matrix_count(model, &model->tensors[i]); index++) {
             const ExportTensor matrix = export_matrix(&model->tensors[i], index);
-            TRY(row_converter_run(&conversion->converter, &matrix, &format, write_rows, conversion,
-                                  error));
+            TRY(row_converter_run(&conversion->converter, &matrix, format.type, write_rows,
+                                  conversion, error));
         }
         gguf_writer_align(conversion->writer);
     }
     TRY(convert_check_source_unchanged(conversion->checkpoint, error));
     return gguf_writer_finish(conversion->writer);
-}
-
-static bool quantizes_twice(const Conversion *conversion) {
-    for (uint32_t i = 0; i < conversion->model->tensor_count; i++) {
-        const ExportTensor *entry = &conversion->model->tensors[i];
-        const RowFormat *from = &entry->source.format;
-        const WeightType to = mix_format(conversion->mix, conversion->model, entry).type;
-        const bool was_quantized = from->bytes < 2 * (uint64_t)from->columns;
-        if (was_quantized && to != from->type && type_find(to)->block_values > 1) {
-            return true;
-        }
-    }
-    return false;
 }
 
 /* ---- The command ---- */
@@ -339,7 +322,7 @@ static snug_status convert(Conversion *conversion, const char *name, const char 
                                                  .type = conversion->mix->name,
                                                  .file_bytes = conversion->writer->written,
                                                  .tensor_count = model->tensor_count,
-                                                 .quantized_twice = quantizes_twice(conversion),
+                                                 .quantized_twice = conversion->quantizes_twice,
                                                  .model_caveat = model->caveat,
                                                  .tokenizer_caveat = tokenizer_caveat});
     return SNUG_OK;

@@ -9,7 +9,7 @@
 #define COUNTS_OFFSET 8
 
 static void check(GgufWriter *writer, int code) {
-    if (code != 0 && writer->status == SNUG_OK) {
+    if (code != 0) {
         writer->status =
             FAIL(writer->error, SNUG_FAILED, "cannot write %s: %s; %s", writer->target.path,
                  strerror(code),
@@ -24,13 +24,9 @@ static void write_at(GgufWriter *writer, uint64_t offset, const void *data, size
     }
 }
 
-static void store(GgufWriter *writer, const void *data, size_t bytes) {
-    write_at(writer, writer->written, data, bytes);
-    writer->written += bytes;
-}
-
 static void flush(GgufWriter *writer) {
-    store(writer, writer->buffer, writer->buffered);
+    write_at(writer, writer->written, writer->buffer, writer->buffered);
+    writer->written += writer->buffered;
     writer->buffered = 0;
 }
 
@@ -39,7 +35,8 @@ void gguf_writer_bytes(GgufWriter *writer, const void *data, size_t bytes) {
         flush(writer);
     }
     if (bytes > sizeof writer->buffer) {
-        store(writer, data, bytes);
+        write_at(writer, writer->written, data, bytes);
+        writer->written += bytes;
     } else {
         memcpy(writer->buffer + writer->buffered, data, bytes);
         writer->buffered += bytes;
@@ -158,14 +155,10 @@ void gguf_writer_declare(GgufWriter *writer, const char *name, uint32_t matrices
                          const RowFormat *format) {
     writer->tensor_count++;
     put_text(writer, name, strlen(name));
-    put_integer(writer, matrices > 0 ? 3 : rows > 0 ? 2 : 1, 4);
-    put_integer(writer, format->columns, 8);
-    if (rows > 0) {
-        put_integer(writer, rows, 8);
-    }
-    if (matrices > 0) {
-        put_integer(writer, matrices, 8);
-    }
+    const uint64_t sizes[] = {format->columns, rows, matrices};
+    const uint32_t dimensions = matrices > 0 ? 3 : rows > 0 ? 2 : 1;
+    put_integer(writer, dimensions, 4);
+    gguf_writer_bytes(writer, sizes, dimensions * sizeof *sizes);
     put_integer(writer, format->type, 4);
     put_integer(writer, writer->data_bytes, 8);
     const uint64_t bytes = size_mul(size_max(matrices, 1) * size_max(rows, 1), format->bytes);
@@ -173,26 +166,22 @@ void gguf_writer_declare(GgufWriter *writer, const char *name, uint32_t matrices
 }
 
 void gguf_writer_end_header(GgufWriter *writer) {
+    const uint64_t counts[] = {writer->tensor_count, writer->pair_count};
+    const char *folder = writer->target.folder;
     gguf_writer_align(writer);
-    flush(writer);
+    gguf_writer_overwrite(writer, COUNTS_OFFSET, counts, sizeof counts);
     if (writer->status == SNUG_OK) {
-        writer->status = tmpfs_check_room(writer->target.folder, writer->data_bytes, writer->error);
-    }
-    if (writer->status != SNUG_OK) {
-        return;
+        writer->status = tmpfs_check_room(folder, writer->data_bytes, writer->error);
     }
     uint64_t free_bytes;
-    if (os_path_free_bytes(writer->target.folder, &free_bytes) == 0 &&
+    if (writer->status == SNUG_OK && os_path_free_bytes(folder, &free_bytes) == 0 &&
         free_bytes < writer->data_bytes) {
         writer->status = FAIL(writer->error, SNUG_FAILED,
                               "%s needs %s, but its disk has only %s of space free; make room, or "
                               "choose another disk or a smaller type",
                               writer->target.path, size_format(writer->data_bytes).text,
                               size_format(free_bytes).text);
-        return;
     }
-    const uint64_t counts[] = {writer->tensor_count, writer->pair_count};
-    write_at(writer, COUNTS_OFFSET, counts, sizeof counts);
 }
 
 void gguf_writer_overwrite(GgufWriter *writer, uint64_t offset, const void *data, size_t bytes) {

@@ -9,21 +9,19 @@
 #define LAYERS_OF_70B 80
 #define EXPERTS_OF_MIXTRAL 8
 
-static const Mix mixes[] = {{"F16", 1, TYPE_F16},   {"BF16", 32, TYPE_BF16},
-                            {"F32", 0, TYPE_F32},   {"Q8_0", 7, TYPE_Q8_0},
-                            {"Q4_0", 2, TYPE_Q4_0}, {"Q4_K_M", 15, TYPE_Q4_K}};
-
-static const Mix *find(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(mixes); i++) {
-        if (strcasecmp(name, mixes[i].name) == 0) {
-            return &mixes[i];
-        }
-    }
-    return NULL;
-}
+enum { MIX_F16, MIX_BF16 };
+static const Mix mixes[] = {[MIX_F16] = {"F16", 1, TYPE_F16},
+                            [MIX_BF16] = {"BF16", 32, TYPE_BF16},
+                            {"F32", 0, TYPE_F32},
+                            {"Q8_0", 7, TYPE_Q8_0},
+                            {"Q4_0", 2, TYPE_Q4_0},
+                            {"Q4_K_M", 15, TYPE_Q4_K}};
 
 snug_status mix_find(const char *name, const Mix **found, snug_error *error) {
-    *found = name ? find(name) : NULL;
+    *found = NULL;
+    for (size_t i = 0; name && i < COUNT_OF(mixes); i++) {
+        *found = strcasecmp(name, mixes[i].name) == 0 ? &mixes[i] : *found;
+    }
     if (!*found && name && strcasecmp(name, "auto") != 0) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "cannot convert to '%s'; the types are F16, BF16, F32, Q8_0, Q4_0 and Q4_K_M",
@@ -35,10 +33,10 @@ snug_status mix_find(const char *name, const Mix **found, snug_error *error) {
 const Mix *mix_closest(const ModelExport *model) {
     for (uint32_t i = 0; i < model->tensor_count; i++) {
         if (model->tensors[i].source.format.type == TYPE_BF16) {
-            return find("BF16");
+            return &mixes[MIX_BF16];
         }
     }
-    return find("F16");
+    return &mixes[MIX_F16];
 }
 
 bool export_is_architecture(const ModelExport *model, const char *name) {
@@ -115,24 +113,13 @@ static WeightType choose_type(const Mix *mix, const ModelExport *model, const Ex
     return mix->usual == TYPE_Q4_K ? choose_k_type(model, entry) : mix->usual;
 }
 
-/* Returns the type to try next when a row is not a whole number of the blocks of `type`. */
-static WeightType fall_back(WeightType type) {
-    switch (type) {
-    case TYPE_Q4_K:
-        return TYPE_Q5_0;
-    case TYPE_Q5_K:
-    case TYPE_Q6_K:
-        return TYPE_Q8_0;
-    default:
-        return TYPE_F16;
-    }
-}
-
 RowFormat mix_format(const Mix *mix, const ModelExport *model, const ExportTensor *entry) {
     WeightType type = choose_type(mix, model, entry);
     RowFormat format;
+    /* A row that is not whole blocks falls back to a type with blocks of 32 values, then to F16. */
     while (!row_format_make(type, entry->columns, 0, &format)) {
-        type = fall_back(type);
+        const bool needs_8_bits = type == TYPE_Q5_K || type == TYPE_Q6_K;
+        type = type == TYPE_Q4_K ? TYPE_Q5_0 : needs_8_bits ? TYPE_Q8_0 : TYPE_F16;
     }
     return format;
 }

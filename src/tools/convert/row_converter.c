@@ -1,5 +1,6 @@
 #include "tools/convert/row_converter.h"
 
+#include "backend/cpu/cpu.h"
 #include "base/size.h"
 #include "quant/quantize.h"
 
@@ -13,19 +14,19 @@
 
 /* ---- Laying out the scratch ---- */
 
-/* The offset of each region within the scratch buffer. */
-typedef struct ScratchRegions {
-    uint64_t values, value_pitch; /* each thread has two rows of f32 */
-    uint64_t column_groups, column_order;
-    uint64_t stored, repacked, converted;
-    uint64_t end;
-} ScratchRegions;
-
-static uint64_t reserve(ScratchRegions *regions, uint64_t bytes) {
-    const uint64_t start = regions->end;
-    regions->end = size_add(start, size_round_up(bytes, 64));
-    return start;
-}
+/* A batch of one tensor's rows, with the regions of the scratch that it passes through. */
+typedef struct Batch {
+    const ExportTensor *entry;
+    RowFormat target;
+    uint8_t *values; /* two rows of f32 for each thread, `value_pitch` bytes apart */
+    uint64_t value_pitch;
+    uint8_t *column_groups;
+    uint32_t *column_order; /* from weight_order_columns, or NULL */
+    uint8_t *raw, *repacked, *converted;
+    uint32_t first, count; /* the batch's rows of the output tensor */
+    StoredRows stored;     /* the rows of the source that the batch comes from */
+    _Atomic uint32_t bad_row;
+} Batch;
 
 /* Scales and zeros count twice, since a range of rows that starts inside a block of scales can
  * touch one more block than the first range does. */
@@ -40,20 +41,21 @@ static uint64_t bound_stored_bytes(const Weight *weight, uint32_t rows) {
     return bytes;
 }
 
-static ScratchRegions lay_out_scratch(const Weight *weight, const RowFormat *target,
-                                      uint32_t threads, uint32_t rows) {
+/* Gives the batch regions for up to `rows` rows, and returns their total size. */
+static uint64_t lay_out(Batch *batch, Bump scratch, uint32_t threads, uint32_t rows) {
+    const Weight *weight = &batch->entry->source;
     const uint64_t columns = weight->format.columns;
-    ScratchRegions regions = {.value_pitch = size_round_up(2 * columns * sizeof(float), 64)};
-    regions.values = reserve(&regions, threads * regions.value_pitch);
+    batch->value_pitch = size_round_up(2 * columns * sizeof(float), 64);
+    batch->values = bump_alloc(&scratch, threads * batch->value_pitch);
     if (weight->column_groups) {
-        regions.column_groups = reserve(&regions, weight->column_groups->bytes);
-        regions.column_order = reserve(&regions, columns * sizeof(uint32_t));
+        batch->column_groups = bump_alloc(&scratch, weight->column_groups->bytes);
+        batch->column_order = bump_alloc(&scratch, columns * sizeof(uint32_t));
     }
-    regions.stored = reserve(&regions, bound_stored_bytes(weight, rows));
-    regions.repacked =
-        weight->layout ? reserve(&regions, size_mul(rows, weight->format.bytes)) : regions.stored;
-    regions.converted = reserve(&regions, size_mul(rows, target->bytes));
-    return regions;
+    batch->raw = bump_alloc(&scratch, bound_stored_bytes(weight, rows));
+    batch->repacked =
+        weight->layout ? bump_alloc(&scratch, size_mul(rows, weight->format.bytes)) : batch->raw;
+    batch->converted = bump_alloc(&scratch, size_mul(rows, batch->target.bytes));
+    return scratch.bytes;
 }
 
 static uint32_t min_batch_rows(const ExportTensor *entry) {
@@ -61,39 +63,27 @@ static uint32_t min_batch_rows(const ExportTensor *entry) {
                               entry->source.rows);
 }
 
-uint64_t row_converter_min_scratch(const ExportTensor *entry, const RowFormat *target,
-                                   uint32_t threads) {
-    return entry->values
-               ? 0
-               : lay_out_scratch(&entry->source, target, threads, min_batch_rows(entry)).end;
+uint64_t row_converter_min_scratch(const ExportTensor *entry, WeightType type, uint32_t threads) {
+    Batch batch = {entry, .target = row_format_of(type, entry->columns)};
+    return entry->values ? 0 : lay_out(&batch, (Bump){0}, threads, min_batch_rows(entry));
 }
 
-static uint32_t max_batch_rows(const RowConverter *converter, const ExportTensor *entry,
-                               const RowFormat *target) {
-    const uint32_t threads = pool_threads(converter->pool);
-    uint32_t rows = min_batch_rows(entry);
-    while (rows < entry->source.rows) {
-        const uint32_t more = (uint32_t)size_min((uint64_t)rows * 2, entry->source.rows);
-        if (lay_out_scratch(&entry->source, target, threads, more).end > converter->scratch_bytes) {
+/* Lays the batch out for as many rows as the converter's scratch holds, and returns that number. */
+static uint32_t lay_out_largest(const RowConverter *converter, Batch *batch) {
+    const uint32_t threads = pool_threads(converter->pool), all_rows = batch->entry->source.rows;
+    uint32_t rows = min_batch_rows(batch->entry);
+    while (rows < all_rows) {
+        const uint32_t more = (uint32_t)size_min((uint64_t)rows * 2, all_rows);
+        if (lay_out(batch, (Bump){0}, threads, more) > converter->scratch_bytes) {
             break;
         }
         rows = more;
     }
+    lay_out(batch, (Bump){.base = converter->scratch}, threads, rows);
     return rows;
 }
 
 /* ---- One batch ---- */
-
-typedef struct Batch {
-    const ExportTensor *entry;
-    const RowFormat *target;
-    uint8_t *scratch;
-    ScratchRegions regions;
-    const uint32_t *column_order; /* from weight_order_columns, or NULL */
-    uint32_t first, count;        /* the batch's rows of the output tensor */
-    StoredRows stored;            /* the rows of the source that the batch comes from */
-    _Atomic uint32_t bad_row;
-} Batch;
 
 static uint32_t source_row(const ExportTensor *entry, uint32_t row) {
     return entry->order ? entry->order[row] : row;
@@ -121,7 +111,7 @@ static snug_status read_source_rows(const Checkpoint *checkpoint, Batch *batch, 
     Extent extents[WEIGHT_MAX_PARTS];
     const uint32_t extent_count =
         weight_extents(&batch->entry->source, batch->stored.first, batch->stored.count, extents);
-    uint8_t *next = batch->scratch + batch->regions.stored;
+    uint8_t *next = batch->raw;
     for (uint32_t part = 0; part < extent_count; part++) {
         const Extent *runs = &extents[part];
         const uint64_t joined = runs->run_bytes == runs->pitch ? runs->runs : 1;
@@ -135,14 +125,13 @@ static snug_status read_source_rows(const Checkpoint *checkpoint, Batch *batch, 
     return SNUG_OK;
 }
 
-static void repack_rows(void *user, uint32_t task, uint32_t thread) {
+static void repack_rows(void *user, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const Batch *batch = user;
     const Weight *weight = &batch->entry->source;
-    const uint32_t done = task * WEIGHT_ROW_STEP;
-    weight_repack(weight, &batch->stored, batch->column_order, batch->stored.first + done,
-                  (uint32_t)size_min(WEIGHT_ROW_STEP, batch->stored.count - done),
-                  batch->scratch + batch->regions.repacked + done * weight->format.bytes);
+    weight_repack(weight, &batch->stored, batch->column_order,
+                  batch->stored.first + (uint32_t)first, (uint32_t)(end - first),
+                  batch->repacked + first * weight->format.bytes);
 }
 
 static void scale_to_unit(float *values, uint32_t count) {
@@ -150,8 +139,7 @@ static void scale_to_unit(float *values, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         squares += (double)values[i] * values[i];
     }
-    const float scale =
-        (float)(1 / fmax(sqrt(squares), 1e-12)); /* PyTorch's normalize uses 1e-12 too */
+    const float scale = (float)(1 / fmax(sqrt(squares), 1e-12)); /* as PyTorch's normalize does */
     for (uint32_t i = 0; i < count; i++) {
         values[i] *= scale;
     }
@@ -176,9 +164,9 @@ static float *unpack_in_order(const Batch *batch, const uint8_t *in, float *valu
 static bool convert_row(const Batch *batch, const uint8_t *in, float *values, uint8_t *out) {
     const ExportTensor *entry = batch->entry;
     const bool is_mapped = entry->plus_one || entry->negative_exp;
-    if (entry->source.format.type == batch->target->type && !entry->column_order &&
+    if (entry->source.format.type == batch->target.type && !entry->column_order &&
         !entry->unit_rows && !is_mapped) {
-        memcpy(out, in, batch->target->bytes);
+        memcpy(out, in, batch->target.bytes);
         return true;
     }
     float *row = unpack_in_order(batch, in, values);
@@ -188,20 +176,18 @@ static bool convert_row(const Batch *batch, const uint8_t *in, float *values, ui
     if (entry->unit_rows) {
         scale_to_unit(row, entry->columns);
     }
-    return (batch->target->type != TYPE_F16 || fits_f16(row, entry->columns)) &&
-           row_quantize(batch->target, row, out);
+    return (batch->target.type != TYPE_F16 || fits_f16(row, entry->columns)) &&
+           row_quantize(&batch->target, row, out);
 }
 
-static void convert_rows(void *user, uint32_t task, uint32_t thread) {
+static void convert_rows(void *user, uint64_t first, uint64_t end, uint32_t thread) {
     Batch *batch = user;
-    const ScratchRegions *regions = &batch->regions;
-    float *values = (float *)(batch->scratch + regions->values + thread * regions->value_pitch);
-    const uint64_t end = size_min((uint64_t)(task + 1) * ROWS_PER_TASK, batch->count);
-    for (uint32_t i = task * ROWS_PER_TASK; i < end; i++) {
+    float *values = (float *)(batch->values + thread * batch->value_pitch);
+    for (uint32_t i = (uint32_t)first; i < end; i++) {
         const uint32_t row = source_row(batch->entry, batch->first + i);
         const uint64_t in = (row - batch->stored.first) * batch->entry->source.format.bytes;
-        if (!convert_row(batch, batch->scratch + regions->repacked + in, values,
-                         batch->scratch + regions->converted + i * batch->target->bytes)) {
+        if (!convert_row(batch, batch->repacked + in, values,
+                         batch->converted + i * batch->target.bytes)) {
             batch->bad_row = row;
         }
     }
@@ -213,48 +199,38 @@ static snug_status order_columns(const RowConverter *converter, Batch *batch, sn
     if (!groups) {
         return SNUG_OK;
     }
-    uint8_t *bytes = batch->scratch + batch->regions.column_groups;
-    uint32_t *order = (uint32_t *)(batch->scratch + batch->regions.column_order);
+    File *file = converter->checkpoint->files[groups->file];
     bool reordered;
-    TRY(file_read(converter->checkpoint->files[groups->file], groups->offset, bytes, groups->bytes,
-                  error));
-    TRY(weight_order_columns(converter->ledger, weight, bytes, order, &reordered, error));
-    batch->column_order = reordered ? order : NULL;
+    TRY(file_read(file, groups->offset, batch->column_groups, groups->bytes, error));
+    TRY(weight_order_columns(converter->ledger, weight, batch->column_groups, batch->column_order,
+                             &reordered, error));
+    batch->column_order = reordered ? batch->column_order : NULL;
     return SNUG_OK;
 }
 
 snug_status row_converter_run(const RowConverter *converter, const ExportTensor *entry,
-                              const RowFormat *target, RowSink *sink, void *user,
-                              snug_error *error) {
+                              WeightType type, RowSink *sink, void *user, snug_error *error) {
+    Batch batch = {entry, row_format_of(type, entry->columns), .bad_row = NO_ROW};
     if (entry->values) {
-        return sink(user, entry->values, target->bytes, error);
+        return sink(user, entry->values, batch.target.bytes, error);
     }
-    const Weight *weight = &entry->source;
-    const uint32_t capacity = max_batch_rows(converter, entry, target);
-    Batch batch = {.entry = entry,
-                   .target = target,
-                   .scratch = converter->scratch,
-                   .regions =
-                       lay_out_scratch(weight, target, pool_threads(converter->pool), capacity),
-                   .bad_row = NO_ROW};
+    const uint32_t capacity = lay_out_largest(converter, &batch);
     TRY(order_columns(converter, &batch, error));
     for (; batch.first < entry->rows; batch.first += batch.count) {
         select_rows(&batch, capacity);
         TRY(read_source_rows(converter->checkpoint, &batch, error));
-        if (weight->layout) {
-            pool_run(converter->pool, (uint32_t)size_div_up(batch.stored.count, WEIGHT_ROW_STEP),
-                     repack_rows, &batch);
+        if (entry->source.layout) {
+            cpu_run_ranges(converter->pool, batch.stored.count, WEIGHT_ROW_STEP, repack_rows,
+                           &batch);
         }
-        pool_run(converter->pool, (uint32_t)size_div_up(batch.count, ROWS_PER_TASK), convert_rows,
-                 &batch);
+        cpu_run_ranges(converter->pool, batch.count, ROWS_PER_TASK, convert_rows, &batch);
         if (batch.bad_row != NO_ROW) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "row %u of tensor %s has a value that is not finite or is too large for "
                         "%s; convert to BF16 or, if the checkpoint is damaged, download it again",
-                        batch.bad_row, weight->name, type_find(target->type)->name);
+                        batch.bad_row, entry->source.name, type_find(type)->name);
         }
-        TRY(sink(user, batch.scratch + batch.regions.converted, batch.count * target->bytes,
-                 error));
+        TRY(sink(user, batch.converted, batch.count * batch.target.bytes, error));
     }
     return SNUG_OK;
 }

@@ -15,20 +15,12 @@ typedef struct RowConverter {
 } RowConverter;
 
 /* Returns the smallest `scratch_bytes` with which this tensor can be converted. */
-uint64_t row_converter_min_scratch(const ExportTensor *entry, const RowFormat *target,
-                                   uint32_t threads);
+uint64_t row_converter_min_scratch(const ExportTensor *entry, WeightType type, uint32_t threads);
 
 /* Receives each batch of converted rows, in order. `rows` is valid only during the call. */
 typedef snug_status RowSink(void *user, const void *rows, size_t bytes, snug_error *error);
 
 snug_status row_converter_run(const RowConverter *converter, const ExportTensor *entry,
-                              const RowFormat *target, RowSink *sink, void *user,
-                              snug_error *error);
-
-static inline RowFormat f32_row_format(uint32_t columns) {
-    RowFormat format;
-    row_format_make(TYPE_F32, columns, 0, &format);
-    return format;
-}
+                              WeightType type, RowSink *sink, void *user, snug_error *error);
 
 #endif

@@ -1,18 +1,11 @@
 #include "tools/sparsify/algebra.h"
 
 #include "base/size.h"
-#include "tools/convert/row_converter.h"
 
 #define ALIGNMENT 64
 #define TILE 16
 /* The compiler vectorises loops of this fixed length. */
 #define LANES 8
-
-void *bump_alloc(Bump *bump, uint64_t bytes) {
-    void *part = bump->base ? bump->base + bump->bytes : NULL;
-    bump->bytes = size_add(bump->bytes, size_round_up(bytes, ALIGNMENT));
-    return part;
-}
 
 float *bump_floats(Bump *bump, uint64_t count) {
     return bump_alloc(bump, size_mul(count, sizeof(float)));
@@ -22,19 +15,18 @@ Matrix bump_matrix(Bump *bump, uint32_t rows, uint32_t columns) {
     return (Matrix){bump_floats(bump, (uint64_t)rows * columns), rows, columns};
 }
 
-CpuBackend bump_backend(Bump *bump, const CpuKernels *kernels, uint32_t threads, uint32_t columns) {
+CpuBackend bump_backend(Bump *bump, uint32_t threads, uint32_t columns) {
     static const WeightType types[] = {TYPE_F32, TYPE_F16, TYPE_Q8_0};
-    CpuScratchSize largest = {0};
+    const uint32_t padded_columns = (uint32_t)size_round_up(columns, BLOCK_ROWS);
+    CpuBackend cpu = {.kernels = cpu_kernels_find(NULL)};
+    uint64_t shared_bytes = 0;
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        RowFormat format;
-        row_format_make(types[i], (uint32_t)size_round_up(columns, BLOCK_ROWS), 0, &format);
-        const CpuScratchSize need = cpu_matmul_scratch(kernels, &format, BLOCK_ROWS);
-        largest.shared_bytes = size_max(largest.shared_bytes, need.shared_bytes);
-        largest.thread_bytes = size_max(largest.thread_bytes, need.thread_bytes);
+        const RowFormat format = row_format_of(types[i], padded_columns);
+        const CpuScratchSize need = cpu_matmul_scratch(cpu.kernels, &format, BLOCK_ROWS);
+        shared_bytes = size_max(shared_bytes, need.shared_bytes);
+        cpu.thread_bytes = size_max(cpu.thread_bytes, size_round_up(need.thread_bytes, ALIGNMENT));
     }
-    CpuBackend cpu = {.kernels = kernels,
-                      .thread_bytes = size_round_up(largest.thread_bytes, ALIGNMENT)};
-    cpu.shared_scratch = bump_alloc(bump, largest.shared_bytes);
+    cpu.shared_scratch = bump_alloc(bump, shared_bytes);
     cpu.thread_scratch = bump_alloc(bump, threads * cpu.thread_bytes);
     return cpu;
 }
@@ -51,23 +43,18 @@ void multiply_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format
 }
 
 Matrix multiply(const CpuBackend *cpu, Matrix left, Matrix right, float *out) {
-    const RowFormat format = f32_row_format(right.columns);
+    const RowFormat format = row_format_of(TYPE_F32, right.columns);
     multiply_stored(cpu, left, &format, right.values, right.rows, out);
     return (Matrix){out, left.rows, right.rows};
 }
 
-typedef struct Transposition {
-    Matrix from, to;
-} Transposition;
-
-static void transpose_strip(void *argument, uint32_t task, uint32_t thread) {
+/* `argument` is a pair of matrices. Fills rows [first, end) of the second from the first. */
+static void transpose_strip(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
-    const Transposition *transposition = argument;
-    const Matrix from = transposition->from, to = transposition->to;
-    const uint32_t first = task * TILE, end = (uint32_t)size_min(first + TILE, to.rows);
+    const Matrix from = ((const Matrix *)argument)[0], to = ((const Matrix *)argument)[1];
     for (uint32_t tile = 0; tile < from.rows; tile += TILE) {
         const uint32_t tile_end = (uint32_t)size_min(tile + TILE, from.rows);
-        for (uint32_t row = first; row < end; row++) {
+        for (uint64_t row = first; row < end; row++) {
             for (uint32_t column = tile; column < tile_end; column++) {
                 matrix_row(to, row)[column] = matrix_row(from, column)[row];
             }
@@ -76,11 +63,9 @@ static void transpose_strip(void *argument, uint32_t task, uint32_t thread) {
 }
 
 Matrix transpose(const CpuBackend *cpu, Matrix matrix, float *out) {
-    Transposition transposition = {matrix, {NULL, matrix.columns, matrix.rows}};
-    transposition.to.values = out;
-    pool_run(cpu->pool, (uint32_t)size_div_up(matrix.columns, TILE), transpose_strip,
-             &transposition);
-    return transposition.to;
+    Matrix pair[] = {matrix, {out, matrix.columns, matrix.rows}};
+    cpu_run_ranges(cpu->pool, matrix.columns, TILE, transpose_strip, pair);
+    return pair[1];
 }
 
 void add_gram(const CpuBackend *cpu, Matrix matrix, float *scratch, float *second_scratch,

@@ -24,18 +24,10 @@ static inline Matrix matrix_rows(Matrix matrix, uint32_t first, uint32_t count) 
     return (Matrix){matrix_row(matrix, first), count, matrix.columns};
 }
 
-/* A bump allocator. With a NULL `base` it only adds up the sizes, so the function that lays out a
- * buffer also computes the buffer's size for the plan. */
-typedef struct Bump {
-    uint8_t *base;
-    uint64_t bytes;
-} Bump;
-
-void *bump_alloc(Bump *bump, uint64_t bytes);
 float *bump_floats(Bump *bump, uint64_t count);
 Matrix bump_matrix(Bump *bump, uint32_t rows, uint32_t columns);
 /* Returns a back end with scratch for products over up to `columns` values, in F32, F16 or Q8_0. */
-CpuBackend bump_backend(Bump *bump, const CpuKernels *kernels, uint32_t threads, uint32_t columns);
+CpuBackend bump_backend(Bump *bump, uint32_t threads, uint32_t columns);
 
 /* Computes out = left × rowsᵀ, where `rows` is `count` rows in `format`. */
 void multiply_stored(const CpuBackend *cpu, Matrix left, const RowFormat *format, const void *rows,

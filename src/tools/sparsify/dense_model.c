@@ -1,23 +1,21 @@
 #include "tools/sparsify/dense_model.h"
 
 #include "base/size.h"
+#include "base/text_view.h"
+#include "quant/blocks.h"
 
-#include <string.h>
 #include <strings.h>
 
 #define RANK_STEP 32
 /* By default a predictor has this share of its FFN's weights, as PowerInfer's own have. */
 #define DEFAULT_SHARE 0.125
 
-static bool is_bias(const ExportTensor *entry) {
-    return strcmp(strrchr(entry->name, '.'), ".bias") == 0;
-}
-
 const ExportTensor *dense_model_tensor(const DenseModel *model, WeightRole role, uint32_t layer,
                                        bool bias) {
     for (uint32_t i = 0; i < model->contents->tensor_count; i++) {
         const ExportTensor *entry = &model->contents->tensors[i];
-        if (entry->role == role && entry->layer == layer && is_bias(entry) == bias) {
+        if (entry->role == role && entry->layer == layer &&
+            ends_caseless(entry->name, ".bias") == bias) {
             return entry;
         }
     }
@@ -142,10 +140,8 @@ static snug_status choose_rank(DenseModel *model, uint32_t rank, snug_error *err
     const uint64_t steps = (uint64_t)(DEFAULT_SHARE / predictor_share(model) + 0.5);
     model->rank = rank ? rank : (uint32_t)size_max(steps, 1) * RANK_STEP;
     /* Four bits would blur the scores, and sixteen would double what every token reads. */
-    row_format_make(TYPE_Q8_0, model->rank, 0, &model->expand);
-    if (!row_format_make(TYPE_Q8_0, model->width, 0, &model->reduce)) {
-        row_format_make(TYPE_F16, model->width, 0, &model->reduce);
-    }
+    model->expand = row_format_of(TYPE_Q8_0, model->rank);
+    model->reduce = row_format_of(model->width % BLOCK_VALUES ? TYPE_F16 : TYPE_Q8_0, model->width);
     return SNUG_OK;
 }
 
@@ -158,7 +154,7 @@ snug_status dense_model_init(Ledger *ledger, const Checkpoint *checkpoint, const
                           .context = graph->trained_context};
     TRY(require_relu(checkpoint, graph, error));
     TRY(model_export_create_relu(ledger, checkpoint, &model->contents, error));
-    model->layers = ledger_alloc(ledger, graph->layers * sizeof *model->layers);
+    model->layers = arena_alloc(&model->contents->arena, graph->layers * sizeof *model->layers);
     if (!model->layers) {
         return FAIL_MEMORY(ledger, "the list of layers", error);
     }
@@ -173,9 +169,4 @@ snug_status dense_model_init(Ledger *ledger, const Checkpoint *checkpoint, const
     }
     TRY(choose_type(model, type, error));
     return choose_rank(model, rank, error);
-}
-
-void dense_model_release(DenseModel *model) {
-    ledger_free(model->layers);
-    model_export_free(model->contents);
 }

@@ -21,14 +21,13 @@ typedef struct DenseModel {
     uint32_t op_count;        /* the ops up to and including the last layer's ReLU */
     uint32_t rank;            /* the number of hidden units in a predictor */
     RowFormat reduce, expand; /* the row formats of a predictor's fc1 and fc2 */
-    DenseLayer *layers;
+    DenseLayer *layers;       /* in the arena of `contents` */
 } DenseModel;
 
 /* Fails, with the reason, for a model that a PowerInfer file cannot hold. A NULL `type` and a
- * `rank` of 0 choose the defaults. Release `model` after a failure too. */
+ * `rank` of 0 choose the defaults. Free `model->contents` afterwards, even after a failure. */
 snug_status dense_model_init(Ledger *ledger, const Checkpoint *checkpoint, const Graph *graph,
                              const char *type, uint32_t rank, DenseModel *model, snug_error *error);
-void dense_model_release(DenseModel *model);
 
 /* The first tensor with this role in a layer, or NULL. Roles outside the layers are in layer 0. */
 const ExportTensor *dense_model_tensor(const DenseModel *model, WeightRole role, uint32_t layer,

@@ -27,14 +27,12 @@ typedef struct LowRank {
     Matrix correlation, importance;    /* C, and WᵀDW */
     Matrix directions, images;         /* directions of unit variance, and C times each */
     Matrix block, mapped, spare;       /* each is [BLOCK_ROWS, width] */
-    Matrix vectors;                    /* [VECTOR_COUNT, width] */
+    float *gain, *norm_bias;           /* the vectors of the FFN's norm */
     float *biases, *means, *variances; /* the bias, mean and variance of each ReLU's input */
     uint32_t held, done;               /* the rows of W in `block`, and before `block` */
     void (*use_block)(struct LowRank *, Matrix);
     bool in_pairs; /* c is not steady, so each z passes as ReLU(z) − ReLU(−z) */
 } LowRank;
-
-enum { GAIN, NORM_BIAS, TARGET, RESIDUAL, SEARCH_DIRECTION, VECTOR_COUNT };
 
 static LowRank lay_out(Bump *scratch, const DenseModel *model) {
     const uint32_t width = model->width;
@@ -45,7 +43,8 @@ static LowRank lay_out(Bump *scratch, const DenseModel *model) {
     fit.block = bump_matrix(scratch, BLOCK_ROWS, width);
     fit.mapped = bump_matrix(scratch, BLOCK_ROWS, width);
     fit.spare = bump_matrix(scratch, BLOCK_ROWS, width);
-    fit.vectors = bump_matrix(scratch, VECTOR_COUNT, width);
+    fit.gain = bump_floats(scratch, width);
+    fit.norm_bias = bump_floats(scratch, width);
     fit.biases = bump_floats(scratch, model->neurons);
     fit.means = bump_floats(scratch, model->neurons);
     fit.variances = bump_floats(scratch, model->neurons);
@@ -131,9 +130,8 @@ static snug_status measure_inputs(const LowRank *fit, snug_error *error) {
 static void find_unit(LowRank *fit) {
     Predictor *predictor = &fit->fitting->predictor;
     const uint32_t width = fit->correlation.rows;
-    float *target = matrix_row(fit->vectors, TARGET),
-          *residual = matrix_row(fit->vectors, RESIDUAL);
-    const Matrix search = matrix_rows(fit->vectors, SEARCH_DIRECTION, 1);
+    float *target = matrix_row(fit->mapped, 0), *residual = matrix_row(fit->mapped, 1);
+    const Matrix search = matrix_rows(fit->mapped, 2, 1);
     for (uint32_t i = 0; i < width; i++) {
         target[i] = residual[i] = search.values[i] = predictor->mean[i] / predictor->deviation[i];
         predictor->unit[i] = 0;
@@ -168,11 +166,8 @@ static snug_status copy_vector(void *user, const void *values, size_t bytes, snu
 
 static snug_status read_weight(const Fitting *fitting, const ExportTensor *entry, RowSink *sink,
                                void *user, snug_error *error) {
-    if (!entry) {
-        return SNUG_OK;
-    }
-    const RowFormat format = f32_row_format(entry->columns);
-    return row_converter_run(&fitting->weights, entry, &format, sink, user, error);
+    return entry ? row_converter_run(&fitting->weights, entry, TYPE_F32, sink, user, error)
+                 : SNUG_OK;
 }
 
 /* Gathers rows of W into blocks, scaled so that they apply to standardised inputs. */
@@ -180,15 +175,14 @@ static snug_status take_rows(void *user, const void *rows, size_t bytes, snug_er
     LowRank *fit = user;
     const Predictor *predictor = &fit->fitting->predictor;
     const uint32_t width = fit->block.columns;
-    const float *gain = matrix_row(fit->vectors, GAIN);
     for (const float *row = rows; row < (const float *)rows + bytes / sizeof *row; row += width) {
         const uint32_t neuron = fit->done + fit->held;
         float *kept = matrix_row(fit->block, fit->held++);
         for (uint32_t i = 0; i < width; i++) {
-            kept[i] = row[i] * gain[i];
+            kept[i] = row[i] * fit->gain[i];
         }
         fit->means[neuron] = fit->biases[neuron] + dot(kept, predictor->mean, width) +
-                             dot(row, matrix_row(fit->vectors, NORM_BIAS), width);
+                             dot(row, fit->norm_bias, width);
         for (uint32_t i = 0; i < width; i++) {
             kept[i] *= predictor->deviation[i];
         }
@@ -320,12 +314,10 @@ static void set_scores(LowRank *fit, Matrix rows) {
 
 snug_status low_rank_fit(Fitting *fitting, snug_error *error) {
     const DenseLayer *layer = &fitting->model->layers[fitting->layer];
-    Bump scratch = fitting_clear_scratch(fitting);
-    LowRank fit = lay_out(&scratch, fitting->model);
+    LowRank fit = lay_out(&(Bump){.base = fitting->scratch.base}, fitting->model);
     fit.fitting = fitting;
-    TRY(read_weight(fitting, layer->gain, copy_vector, matrix_row(fit.vectors, GAIN), error));
-    TRY(read_weight(fitting, layer->norm_bias, copy_vector, matrix_row(fit.vectors, NORM_BIAS),
-                    error));
+    TRY(read_weight(fitting, layer->gain, copy_vector, fit.gain, error));
+    TRY(read_weight(fitting, layer->norm_bias, copy_vector, fit.norm_bias, error));
     TRY(read_weight(fitting, layer->gate_bias, copy_vector, fit.biases, error));
     TRY(measure_inputs(&fit, error));
     find_unit(&fit);

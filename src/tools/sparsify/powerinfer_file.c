@@ -120,11 +120,6 @@ snug_status powerinfer_file_start(Ledger *ledger, PowerinferFile *file, snug_err
     return writer->status;
 }
 
-snug_status powerinfer_file_set_threshold(const PowerinferFile *file, float threshold) {
-    gguf_writer_overwrite(file->writer, file->threshold_offset, &threshold, sizeof threshold);
-    return file->writer->status;
-}
-
 /* ---- The tensors' data ---- */
 
 typedef struct TensorOutput {
@@ -136,30 +131,25 @@ typedef struct TensorOutput {
     uint32_t first_neuron, next_column;
 } TensorOutput;
 
-static RowFormat read_format(const FileTensor *entry) {
-    return entry->transposed ? f32_row_format(entry->from.columns) : entry->format;
-}
-
 static TensorOutput lay_out(Bump *bump, const DenseModel *model, uint32_t threads,
-                            uint32_t slab_rows) {
+                            uint32_t passes) {
     TensorOutput output = {
         .converter = {.checkpoint = model->checkpoint, .scratch_bytes = AMPLE_READING_BYTES}};
     for (uint32_t i = 0; i < tensor_count(model); i++) {
         const FileTensor entry = tensor_at(model, i);
-        const RowFormat format = read_format(&entry);
-        output.converter.scratch_bytes =
-            size_max(output.converter.scratch_bytes,
-                     row_converter_min_scratch(&entry.from, &format, threads));
+        const WeightType type = entry.transposed ? TYPE_F32 : entry.format.type;
+        const uint64_t need = row_converter_min_scratch(&entry.from, type, threads);
+        output.converter.scratch_bytes = size_max(output.converter.scratch_bytes, need);
     }
     output.converter.scratch = bump_alloc(bump, output.converter.scratch_bytes);
     output.stored = bump_alloc(bump, predictor_bytes(model));
-    output.slab = bump_matrix(bump, slab_rows, model->width);
+    output.slab = bump_matrix(bump, (uint32_t)size_div_up(model->neurons, passes), model->width);
     return output;
 }
 
 static uint64_t block_bytes(const DenseModel *model, uint32_t threads, uint32_t passes) {
     Bump bump = {0};
-    lay_out(&bump, model, threads, (uint32_t)size_div_up(model->neurons, passes));
+    lay_out(&bump, model, threads, passes);
     return bump.bytes;
 }
 
@@ -195,12 +185,11 @@ static snug_status take_columns(void *user, const void *rows, size_t bytes, snug
 
 static snug_status write_transposed(TensorOutput *output, const FileTensor *entry,
                                     snug_error *error) {
-    const RowFormat format = read_format(entry);
     for (uint32_t neuron = 0; neuron < entry->rows; neuron++) {
         if (neuron % output->slab.rows == 0) {
             output->first_neuron = neuron;
             output->next_column = 0;
-            TRY(row_converter_run(&output->converter, &entry->from, &format, take_columns, output,
+            TRY(row_converter_run(&output->converter, &entry->from, TYPE_F32, take_columns, output,
                                   error));
         }
         const float *row = matrix_row(output->slab, neuron - output->first_neuron);
@@ -224,7 +213,7 @@ static snug_status write_tensors(TensorOutput *output, const SampleStore *store,
     for (uint32_t i = 0; i < tensor_count(model); i++) {
         const FileTensor entry = tensor_at(model, i);
         TRY(entry.transposed ? write_transposed(output, &entry, error)
-                             : row_converter_run(&output->converter, &entry.from, &entry.format,
+                             : row_converter_run(&output->converter, &entry.from, entry.format.type,
                                                  write_rows, output, error));
         gguf_writer_align(writer);
     }
@@ -254,8 +243,7 @@ snug_status powerinfer_file_fill(Ledger *ledger, Pool *pool, const PowerinferFil
     if (!bump.base) {
         return FAIL_MEMORY(ledger, "the rows being written", error);
     }
-    TensorOutput output =
-        lay_out(&bump, model, threads, (uint32_t)size_div_up(model->neurons, passes));
+    TensorOutput output = lay_out(&bump, model, threads, passes);
     output.file = file;
     output.progress = progress;
     output.converter.ledger = ledger;

@@ -9,8 +9,9 @@
 typedef struct PowerinferFile {
     const DenseModel *model;
     GgufWriter *writer;
-    uint64_t threshold_offset, file_bytes;
-    const char *caveat; /* why PowerInfer itself would run the file differently, or NULL */
+    uint64_t file_bytes;
+    uint64_t threshold_offset; /* where the f32 of powerinfer.sparse_threshold is, to overwrite */
+    const char *caveat;        /* why PowerInfer itself would run the file differently, or NULL */
 } PowerinferFile;
 
 /* Writes the header and gives the file its full length, so that it can be planned for. */
@@ -21,7 +22,5 @@ uint64_t powerinfer_file_min_bytes(const DenseModel *model, uint32_t threads);
 snug_status powerinfer_file_fill(Ledger *ledger, Pool *pool, const PowerinferFile *file,
                                  const SampleStore *store, const snug_progress *progress,
                                  snug_error *error);
-
-snug_status powerinfer_file_set_threshold(const PowerinferFile *file, float threshold);
 
 #endif

@@ -16,8 +16,9 @@
 #define SNUG_TOOLS_SPARSIFY_PREDICTOR_H
 
 #include "tools/convert/row_converter.h"
-#include "tools/sparsify/corpus.h"
 #include "tools/sparsify/samples.h"
+
+#include <stdio.h>
 
 /* The loss weighs a missed firing this many times as much as a false alarm. That puts the threshold
  * near 0, where the scale of p does not matter. */
@@ -36,7 +37,6 @@ typedef struct Fitting {
     const Corpus *corpus;
     const SampleStore *store;
     const int32_t *counts; /* how often each neuron fired: [layers, neurons] */
-    const CpuKernels *kernels;
     const snug_progress *progress;
     uint32_t threads, epochs;
     double recall; /* the recall at which two fits are compared */
@@ -47,19 +47,20 @@ typedef struct Fitting {
     Predictor predictor;
     uint8_t *samples; /* room for BLOCK_ROWS samples */
     uint8_t *stored;  /* the predictor's rows as the file has them */
-    Bump scratch;     /* each step uses all of this in turn */
+    Bump scratch;     /* each step uses all of this in turn, and a fit finds it zeroed */
 } Fitting;
 
-/* Zeroes the scratch, and returns an allocator over it. */
-Bump fitting_clear_scratch(const Fitting *fitting);
+#define PROGRESS_STEPS_PER_LAYER 1000
+
 /* `share` is how far the layer's fit has come, from 0 to 1. Fails if the user cancels. */
-snug_status fitting_report(const Fitting *fitting, double share, snug_error *error);
-
-/* Writes a sample's width + 1 features. */
-void predictor_features(const Fitting *fitting, const uint8_t *sample, float *features);
-
-/* Folds and quantises the predictor into `stored`. Returns false if a value is out of range. */
-bool predictor_store(const Fitting *fitting);
+static inline snug_status fitting_report(const Fitting *fitting, double share, snug_error *error) {
+    char step[64];
+    snprintf(step, sizeof step, "fitting layer %u of %u", fitting->layer + 1,
+             fitting->model->layer_count);
+    return progress_report(fitting->progress, step,
+                           (uint64_t)((fitting->layer + share) * PROGRESS_STEPS_PER_LAYER),
+                           (uint64_t)fitting->model->layer_count * PROGRESS_STEPS_PER_LAYER, error);
+}
 
 /* ---- The two fits ---- */
 
@@ -84,10 +85,6 @@ typedef struct ScoreHistogram {
     uint64_t fired[HISTOGRAM_BINS], all[HISTOGRAM_BINS]; /* counts of neurons, by rising score */
 } ScoreHistogram;
 
-uint64_t histogram_scratch(const DenseModel *model);
-/* Scores a split with the quantised predictor in `fitting->stored`, exactly as inference would. */
-snug_status histogram_measure(const Fitting *fitting, CorpusSplit split, ScoreHistogram *histogram,
-                              snug_error *error);
 void histogram_add(ScoreHistogram *total, const ScoreHistogram *part);
 
 double histogram_sparsity(const ScoreHistogram *histogram);

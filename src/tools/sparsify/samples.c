@@ -8,6 +8,67 @@
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
+
+/* ---- The text ---- */
+
+/* In each round of this many chunks, the last is for testing and the one before for validation. */
+#define ROUND 8
+#define TRAINING_PER_ROUND (ROUND - 2)
+#define MIN_TOKENS 1024
+/* A short text gets shorter chunks, so that each split still comes from all over the text. */
+#define PREFERRED_MIN_CHUNKS 32
+#define MIN_CHUNK_TOKENS 64
+/* This limit keeps token numbers within 32 bits. */
+#define MAX_CHUNKS (1U << 20)
+
+snug_status corpus_cut(const int32_t *tokens, size_t count, int32_t bos, uint32_t context,
+                       uint32_t max_chunks, Corpus *corpus, snug_error *error) {
+    if (count < MIN_TOKENS) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "the text is too short: it has %zu tokens, and fitting predictors takes at "
+                    "least %d. About 300 KB of text like your prompts is best",
+                    count, MIN_TOKENS);
+    }
+    if (max_chunks < ROUND || max_chunks > MAX_CHUNKS) {
+        return FAIL(error, SNUG_BAD_USAGE, "--chunks takes from %d to %u, not %u", ROUND,
+                    MAX_CHUNKS, max_chunks);
+    }
+    if (context < 2) {
+        return FAIL(error, SNUG_BAD_MODEL, "a model with a context of one token cannot be scored");
+    }
+    const uint64_t preferred = size_max(count / PREFERRED_MIN_CHUNKS, MIN_CHUNK_TOKENS);
+    const uint32_t length =
+        (uint32_t)size_min(preferred, size_min(context, CORPUS_MAX_CHUNK_TOKENS));
+    const uint32_t rounds = (uint32_t)size_min(count / length, max_chunks) / ROUND;
+    *corpus = (Corpus){.tokens = tokens,
+                       .start_token = tokens[0] == bos ? bos : -1,
+                       .chunk_tokens = length,
+                       .chunks = rounds * ROUND,
+                       .available_chunks = count / length,
+                       .first_chunk = {0, rounds * TRAINING_PER_ROUND,
+                                       rounds * (TRAINING_PER_ROUND + 1), rounds * ROUND}};
+    return SNUG_OK;
+}
+
+/* Returns a chunk's position among the chunks that were taken, in the text's order. */
+static uint64_t place_of(const Corpus *corpus, uint32_t chunk) {
+    if (chunk < corpus->first_chunk[SPLIT_VALIDATION]) {
+        return chunk / TRAINING_PER_ROUND * ROUND + chunk % TRAINING_PER_ROUND;
+    }
+    const CorpusSplit split =
+        chunk < corpus->first_chunk[SPLIT_TEST] ? SPLIT_VALIDATION : SPLIT_TEST;
+    return (chunk - corpus->first_chunk[split]) * ROUND + TRAINING_PER_ROUND +
+           (split - SPLIT_VALIDATION);
+}
+
+void corpus_copy_chunk(const Corpus *corpus, uint32_t chunk, int32_t *out) {
+    const uint64_t place = place_of(corpus, chunk) * corpus->available_chunks / corpus->chunks;
+    memcpy(out, corpus->tokens + place * corpus->chunk_tokens, corpus->chunk_tokens * sizeof *out);
+    if (corpus->start_token >= 0) {
+        out[0] = corpus->start_token;
+    }
+}
 
 /* ---- Samples and their file ---- */
 
@@ -32,7 +93,7 @@ static bool sample_set_input(const DenseModel *model, const float *input, uint8_
     const double rms = fmax(sqrt(squares / model->width + model->norm.epsilon), 1e-12);
     store_u32(sample, float_to_bits((float)rms));
     for (size_t i = 0; i < model->width; i++) {
-        store_u16(sample + sizeof(float) + 2 * i, f16_from_float((float)((input[i] - mean) / rms)));
+        store_f16(sample + sizeof(float) + 2 * i, (float)((input[i] - mean) / rms));
     }
     return isfinite(squares);
 }
@@ -50,8 +111,7 @@ static void sample_set_firing(const DenseModel *model, const float *activations,
 }
 
 float sample_input(const DenseModel *model, const uint8_t *sample, float *input) {
-    RowFormat format;
-    row_format_make(TYPE_F16, model->width, 0, &format);
+    const RowFormat format = row_format_of(TYPE_F16, model->width);
     row_unpack(&format, sample + sizeof(float), input);
     return load_f32(sample);
 }
@@ -140,8 +200,11 @@ snug_status sample_store_read_predictor(const SampleStore *store, uint32_t layer
 
 /* ---- Profiling ---- */
 
-static snug_status record_value(void *user, ValueId id, const float *values, uint32_t rows,
-                                snug_error *error) {
+/* Below this share of silent neurons, a predictor costs about as much as it saves. */
+#define MIN_SPARSITY 0.6
+
+snug_status profiler_see(void *user, ValueId id, const float *values, uint32_t rows,
+                         snug_error *error) {
     Profiler *profiler = user;
     const DenseModel *model = profiler->store->model;
     const DenseLayer *layer = &model->layers[profiler->layer];
@@ -171,17 +234,19 @@ static snug_status record_value(void *user, ValueId id, const float *values, uin
     return SNUG_OK;
 }
 
-PassWatcher profiler_watcher(Profiler *profiler) {
-    return (PassWatcher){
-        .see = record_value, .user = profiler, .op_count = profiler->store->model->op_count};
-}
-
-double profiler_sparsity(const Profiler *profiler) {
+snug_status profiler_require_sparsity(const Profiler *profiler, snug_error *error) {
     const DenseModel *model = profiler->store->model;
     const uint64_t neurons = (uint64_t)model->layer_count * model->neurons;
     double firings = 0;
     for (uint64_t i = 0; i < neurons; i++) {
         firings += profiler->counts[i];
     }
-    return 1 - firings / ((double)neurons * profiler->tokens);
+    const double sparsity = 1 - firings / ((double)neurons * profiler->tokens);
+    if (sparsity >= MIN_SPARSITY) {
+        return SNUG_OK;
+    }
+    return FAIL(error, SNUG_BAD_MODEL,
+                "%s is not sparse enough: on this text only %.1f%% of its neurons are silent, and "
+                "below %.0f%% a predictor costs about what it saves. Run it as it is",
+                model->checkpoint->path, 100 * sparsity, 100 * MIN_SPARSITY);
 }

@@ -1,11 +1,45 @@
-/* Records the predictors' training data: each FFN's inputs, and which of its neurons fired. */
+/* The predictors' training data: a calibration text, and for each of its tokens each FFN's input
+ * and the neurons that fired. */
 #ifndef SNUG_TOOLS_SPARSIFY_SAMPLES_H
 #define SNUG_TOOLS_SPARSIFY_SAMPLES_H
 
 #include "os/output_file.h"
-#include "runtime/runtime.h"
+
 #include "tools/sparsify/algebra.h"
 #include "tools/sparsify/dense_model.h"
+
+#define CORPUS_MAX_CHUNK_TOKENS 512
+
+typedef enum CorpusSplit {
+    SPLIT_TRAINING,
+    SPLIT_VALIDATION, /* chooses the threshold */
+    SPLIT_TEST,       /* is held out, and only gives the reported figures */
+    SPLIT_COUNT
+} CorpusSplit;
+
+/* The text, cut into chunks and divided into splits. */
+typedef struct Corpus {
+    const int32_t *tokens;
+    int32_t start_token; /* replaces the first token of each chunk; or -1 */
+    uint32_t chunk_tokens, chunks;
+    uint64_t available_chunks;
+    uint32_t first_chunk[SPLIT_COUNT + 1]; /* chunks are numbered split by split */
+} Corpus;
+
+/* Takes up to `max_chunks` chunks, spread evenly over the text. `bos` is the model's BOS, or -1. */
+snug_status corpus_cut(const int32_t *tokens, size_t count, int32_t bos, uint32_t context,
+                       uint32_t max_chunks, Corpus *corpus, snug_error *error);
+
+void corpus_copy_chunk(const Corpus *corpus, uint32_t chunk, int32_t *out);
+
+/* Tokens are numbered in the order of the chunks' numbers, not of the text. */
+static inline uint32_t corpus_first_token(const Corpus *corpus, CorpusSplit split) {
+    return corpus->first_chunk[split] * corpus->chunk_tokens;
+}
+
+static inline uint32_t corpus_token_count(const Corpus *corpus, CorpusSplit split) {
+    return corpus_first_token(corpus, split + 1) - corpus_first_token(corpus, split);
+}
 
 /* A nameless file beside the output, for what would not fit in memory: every layer's sample of
  * every token, and then every layer's predictor. */
@@ -20,7 +54,6 @@ typedef struct SampleStore {
 
 /* A sample is one token in one layer. It holds the RMS of the FFN's input as f32, that input
  * divided by its RMS as f16, and a bit for each neuron that fired. */
-
 uint64_t sample_bytes(const DenseModel *model);
 /* Unpacks the normalised input, and returns its RMS. */
 float sample_input(const DenseModel *model, const uint8_t *sample, float *input);
@@ -55,10 +88,11 @@ typedef struct Profiler {
     uint32_t layer;   /* the layer that the current pass has reached */
 } Profiler;
 
-/* A pass with this watcher stops after the last layer's ReLU, and gives no logits. */
-PassWatcher profiler_watcher(Profiler *profiler);
+/* A PassWatcher's `see`, whose `user` is a Profiler. */
+snug_status profiler_see(void *user, ValueId id, const float *values, uint32_t rows,
+                         snug_error *error);
 
-/* Returns the share of neurons that did not fire, over all tokens so far. */
-double profiler_sparsity(const Profiler *profiler);
+/* Fails if too many neurons have fired, over all tokens so far, for predictors to pay. */
+snug_status profiler_require_sparsity(const Profiler *profiler, snug_error *error);
 
 #endif

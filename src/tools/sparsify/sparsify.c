@@ -16,6 +16,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 /* This covers the code, stack and heap pages that no ledger counts, and the rounding with which a
  * model measures the process. */
@@ -28,8 +29,6 @@
 /* Tuning aims at this share of the allowed misses, since other text differs a little. */
 #define MISS_MARGIN 0.8
 #define MAX_TRIALS 8
-/* Below this share of silent neurons, a predictor costs about as much as it saves. */
-#define MIN_SPARSITY 0.6
 /* This many chunks are enough to refuse a model that is not sparse, without running the rest. */
 #define TRIAL_CHUNKS 8
 #define PROFILING "profiling"
@@ -42,7 +41,6 @@ typedef struct Sparsifier {
     DenseModel model;
     Corpus corpus;
     uint64_t memory_bytes;
-    uint32_t threads;
     Fitting fit;
     SampleStore store;
     PowerinferFile file;
@@ -50,8 +48,10 @@ typedef struct Sparsifier {
     FiringCountsDraft statistics;
 
     Profiler profiler;
-    ScoreHistogram *histograms; /* one for each layer's test split, then one for all validation */
-    double *losses, *dense_losses; /* one for each token of a split */
+    ScoreHistogram *histograms; /* one for each layer's test split, then `validation` */
+    ScoreHistogram *validation; /* the scores of all layers on the validation split */
+    uint32_t loss_count; /* the validation or test split's tokens, less the first of each chunk */
+    double *losses, *dense_losses;
     snug_sparsification result;
 } Sparsifier;
 
@@ -73,17 +73,18 @@ static snug_status check_options(const snug_model *model, const char *output,
 
 /* ---- Running a model over the text ---- */
 
-/* `host_bytes` is memory that the process took after `model` was opened, and holds beside it. */
 static snug_status make_plan(const Sparsifier *sparsifier, const snug_model *model,
-                             uint64_t host_bytes, snug_plan **plan, snug_error *error) {
+                             snug_plan **plan, snug_error *error) {
     /* The machine may have less free memory by now than when sparsifying began. */
     snug_machine machine = SNUG_MACHINE_INIT;
     snug_machine_read(&machine);
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
     options.memory_bytes = size_min(sparsifier->memory_bytes, machine.budget_bytes);
-    options.host_bytes = host_bytes;
+    /* The source was opened before this memory was taken. The new file counts it when opened. */
+    const uint64_t taken = sparsifier->caller_bytes + sparsifier->ledger.used + UNCOUNTED_BYTES;
+    options.host_bytes = model == sparsifier->source ? taken : 0;
     options.context = sparsifier->corpus.chunk_tokens;
-    options.threads = sparsifier->threads;
+    options.threads = sparsifier->fit.threads;
     options.all_logits = true;
     options.devices = "none";
     return snug_plan_create(model, &options, plan, error);
@@ -102,25 +103,21 @@ static snug_status open_draft(const Sparsifier *sparsifier, snug_model **model, 
 }
 
 static snug_status plan_minimum_bytes(const Sparsifier *sparsifier, const snug_model *model,
-                                      uint64_t host_bytes, uint64_t *bytes, snug_error *error) {
+                                      uint64_t *bytes, snug_error *error) {
     snug_plan *plan;
-    TRY(make_plan(sparsifier, model, host_bytes, &plan, error));
+    TRY(make_plan(sparsifier, model, &plan, error));
     *bytes = plan->info.minimum_bytes;
     snug_plan_free(plan);
     return SNUG_OK;
 }
 
-/* A split has a loss for each token but the first of a chunk. */
-static uint32_t loss_count(const Corpus *corpus, CorpusSplit split) {
-    return corpus_token_count(corpus, split) / corpus->chunk_tokens * (corpus->chunk_tokens - 1);
-}
-
-/* Writes the loss, −ln P, of each token of a split. `step` names the work in progress reports. */
+/* Fills `losses` with −ln P of each token of a split. `step` names the work in progress reports. */
 static snug_status score(const Sparsifier *sparsifier, snug_session *session, CorpusSplit split,
-                         const char *step, double *losses, snug_error *error) {
+                         const char *step, snug_error *error) {
     const Corpus *corpus = &sparsifier->corpus;
-    const uint32_t first = corpus->first_chunk[split],
-                   chunks = corpus->first_chunk[split + 1] - first;
+    const uint32_t first = corpus->first_chunk[split];
+    const uint32_t chunks = corpus->first_chunk[split + 1] - first;
+    double *losses = sparsifier->losses;
     int32_t tokens[CORPUS_MAX_CHUNK_TOKENS];
     for (uint32_t i = 0; i < chunks; i++) {
         TRY(progress_report(&sparsifier->options.progress, step, i, chunks, error));
@@ -132,18 +129,6 @@ static snug_status score(const Sparsifier *sparsifier, snug_session *session, Co
         }
     }
     return SNUG_OK;
-}
-
-static snug_status require_sparsity(const Profiler *profiler, snug_error *error) {
-    const DenseModel *model = profiler->store->model;
-    const double sparsity = profiler_sparsity(profiler);
-    if (sparsity >= MIN_SPARSITY) {
-        return SNUG_OK;
-    }
-    return FAIL(error, SNUG_BAD_MODEL,
-                "%s is not sparse enough: on this text only %.1f%% of its neurons are silent, and "
-                "below %.0f%% a predictor costs about what it saves. Run it as it is",
-                model->checkpoint->path, 100 * sparsity, 100 * MIN_SPARSITY);
 }
 
 static snug_status record_chunks(const Sparsifier *sparsifier, snug_session *session,
@@ -165,10 +150,10 @@ static snug_status record_chunks(const Sparsifier *sparsifier, snug_session *ses
                                  &request, &no_logits, error));
         }
         if (chunk + 1 == TRIAL_CHUNKS) {
-            TRY(require_sparsity(profiler, error));
+            TRY(profiler_require_sparsity(profiler, error));
         }
     }
-    return require_sparsity(profiler, error);
+    return profiler_require_sparsity(profiler, error);
 }
 
 typedef struct StepStart {
@@ -185,23 +170,25 @@ static bool show_start(void *user, const char *step, uint64_t done, uint64_t tot
 
 /* Loads a model and scores a split. With a `profiler`, it first records samples of every chunk. */
 static snug_status run_model(const Sparsifier *sparsifier, const snug_model *model,
-                             uint64_t host_bytes, Profiler *profiler, CorpusSplit split,
-                             const char *step, double *losses, snug_error *error) {
+                             Profiler *profiler, CorpusSplit split, const char *step,
+                             snug_error *error) {
     snug_plan *plan;
-    TRY(make_plan(sparsifier, model, host_bytes, &plan, error));
+    TRY(make_plan(sparsifier, model, &plan, error));
     snug_session *session;
     /* Loading the model is reported as the start of the step that needs the model. */
     StepStart start = {&sparsifier->options.progress, profiler ? PROFILING : step};
     snug_status status =
         snug_session_create(plan, &(snug_progress){show_start, &start}, &session, error);
     if (status == SNUG_OK && profiler) {
-        const PassWatcher watcher = profiler_watcher(profiler);
+        /* A watched pass stops after the last layer's ReLU, and gives no logits. */
+        const PassWatcher watcher = {
+            .see = profiler_see, .user = profiler, .op_count = sparsifier->model.op_count};
         session_runtime(session)->watcher = &watcher;
         status = record_chunks(sparsifier, session, profiler, error);
         session_runtime(session)->watcher = NULL;
     }
     if (status == SNUG_OK) {
-        status = score(sparsifier, session, split, step, losses, error);
+        status = score(sparsifier, session, split, step, error);
     }
     snug_session_free(session);
     snug_plan_free(plan);
@@ -213,7 +200,9 @@ static snug_status run_model(const Sparsifier *sparsifier, const snug_model *mod
 static snug_status allocate(Sparsifier *sparsifier, snug_error *error) {
     const DenseModel *model = &sparsifier->model;
     Ledger *ledger = &sparsifier->ledger;
-    const uint64_t loss_bytes = loss_count(&sparsifier->corpus, SPLIT_VALIDATION) * sizeof(double);
+    const uint32_t tokens = corpus_token_count(&sparsifier->corpus, SPLIT_TEST);
+    sparsifier->loss_count = tokens - tokens / sparsifier->corpus.chunk_tokens;
+    const uint64_t loss_bytes = sparsifier->loss_count * sizeof(double);
     sparsifier->profiler = (Profiler){
         .store = &sparsifier->store,
         .samples = ledger_alloc(ledger, PROFILER_MAX_TOKENS * sample_bytes(model)),
@@ -227,11 +216,8 @@ static snug_status allocate(Sparsifier *sparsifier, snug_error *error) {
         !sparsifier->losses || !sparsifier->dense_losses) {
         return FAIL_MEMORY(ledger, "the profile", error);
     }
+    sparsifier->validation = &sparsifier->histograms[model->layer_count];
     return SNUG_OK;
-}
-
-static uint64_t host_bytes(const Sparsifier *sparsifier) {
-    return sparsifier->caller_bytes + sparsifier->ledger.used + UNCOUNTED_BYTES;
 }
 
 /* Fails now if any step would not fit the budget. Otherwise limits the ledger to the part of the
@@ -239,12 +225,12 @@ static uint64_t host_bytes(const Sparsifier *sparsifier) {
 static snug_status plan_steps(Sparsifier *sparsifier, snug_error *error) {
     const uint64_t budget = sparsifier->memory_bytes;
     const snug_model *source = sparsifier->source;
-    const uint32_t threads = sparsifier->threads;
+    const uint32_t threads = sparsifier->fit.threads;
     uint64_t profiling, scoring;
-    TRY(plan_minimum_bytes(sparsifier, source, host_bytes(sparsifier), &profiling, error));
+    TRY(plan_minimum_bytes(sparsifier, source, &profiling, error));
     snug_model *draft;
     TRY(open_draft(sparsifier, &draft, error));
-    const snug_status status = plan_minimum_bytes(sparsifier, draft, 0, &scoring, error);
+    const snug_status status = plan_minimum_bytes(sparsifier, draft, &scoring, error);
     snug_model_close(draft);
     TRY(status);
     scoring += sparsifier->ledger.used + UNCOUNTED_BYTES;
@@ -283,11 +269,9 @@ static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t
         &sparsifier->ledger,
         size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES), MIN_HEADER_BYTES));
     sparsifier->caller_bytes = count * sizeof *tokens;
-    sparsifier->threads = threads;
     sparsifier->fit = (Fitting){.model = &sparsifier->model,
                                 .corpus = &sparsifier->corpus,
                                 .store = &sparsifier->store,
-                                .kernels = cpu_kernels_find(NULL),
                                 .progress = &options->progress,
                                 .threads = threads,
                                 .epochs = options->epochs,
@@ -315,17 +299,12 @@ static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t
 
 /* ---- Fitting and writing ---- */
 
-static ScoreHistogram *validation_histogram(const Sparsifier *sparsifier) {
-    return &sparsifier->histograms[sparsifier->model.layer_count];
-}
-
 static snug_status fit_and_write(Sparsifier *sparsifier, snug_error *error) {
     os_trim_heap();
     Pool *pool;
-    TRY(pool_create(&sparsifier->ledger, sparsifier->threads, &pool, error));
-    snug_status status =
-        fit_layers(&sparsifier->ledger, pool, &sparsifier->fit, validation_histogram(sparsifier),
-                   sparsifier->histograms, error);
+    TRY(pool_create(&sparsifier->ledger, sparsifier->fit.threads, &pool, error));
+    snug_status status = fit_layers(&sparsifier->ledger, pool, &sparsifier->fit,
+                                    sparsifier->validation, sparsifier->histograms, error);
     if (status == SNUG_OK) {
         status = powerinfer_file_fill(&sparsifier->ledger, pool, &sparsifier->file,
                                       &sparsifier->store, &sparsifier->options.progress, error);
@@ -338,28 +317,30 @@ static snug_status fit_and_write(Sparsifier *sparsifier, snug_error *error) {
 /* ---- Tuning and measuring ---- */
 
 static snug_status score_at(const Sparsifier *sparsifier, uint32_t cut, CorpusSplit split,
-                            const char *step, double *losses, snug_error *error) {
-    TRY(powerinfer_file_set_threshold(&sparsifier->file, histogram_threshold(cut)));
+                            const char *step, snug_error *error) {
+    const PowerinferFile *file = &sparsifier->file;
+    const float threshold = histogram_threshold(cut);
+    gguf_writer_overwrite(file->writer, file->threshold_offset, &threshold, sizeof threshold);
+    TRY(file->writer->status);
     snug_model *draft;
     TRY(open_draft(sparsifier, &draft, error));
-    const snug_status status = run_model(sparsifier, draft, 0, NULL, split, step, losses, error);
+    const snug_status status = run_model(sparsifier, draft, NULL, split, step, error);
     snug_model_close(draft);
     return status;
 }
 
 static double held_out_perplexity(const Sparsifier *sparsifier) {
-    const uint32_t count = loss_count(&sparsifier->corpus, SPLIT_TEST);
     double sum = 0;
-    for (uint32_t i = 0; i < count; i++) {
+    for (uint32_t i = 0; i < sparsifier->loss_count; i++) {
         sum += sparsifier->losses[i];
     }
-    return exp(sum / count);
+    return exp(sum / sparsifier->loss_count);
 }
 
 /* Returns the mean rise in loss on the validation split, plus three standard errors. Other text has
  * a sampling error of its own, so this is about two standard errors of the difference. */
 static double loss_rise_bound(const Sparsifier *sparsifier) {
-    const uint32_t count = loss_count(&sparsifier->corpus, SPLIT_VALIDATION);
+    const uint32_t count = sparsifier->loss_count;
     double sum = 0, squares = 0;
     for (uint32_t i = 0; i < count; i++) {
         const double rise = sparsifier->losses[i] - sparsifier->dense_losses[i];
@@ -375,13 +356,13 @@ static double loss_rise_bound(const Sparsifier *sparsifier) {
 static snug_status tune(Sparsifier *sparsifier, uint32_t *cut, snug_error *error) {
     const double allowed = log1p((double)sparsifier->options.perplexity_change);
     double missed = (1 - sparsifier->options.recall) * MISS_MARGIN;
-    TRY(score_at(sparsifier, 0, SPLIT_VALIDATION, "scoring with every neuron",
-                 sparsifier->dense_losses, error));
+    TRY(score_at(sparsifier, 0, SPLIT_VALIDATION, "scoring with every neuron", error));
+    memcpy(sparsifier->dense_losses, sparsifier->losses, sparsifier->loss_count * sizeof(double));
     for (int trial = 0; trial < MAX_TRIALS; trial++) {
-        *cut = histogram_cut(validation_histogram(sparsifier), 1 - missed);
+        *cut = histogram_cut(sparsifier->validation, 1 - missed);
         char step[64];
         snprintf(step, sizeof step, "trying a recall of %.1f%%", 100 * (1 - missed));
-        TRY(score_at(sparsifier, *cut, SPLIT_VALIDATION, step, sparsifier->losses, error));
+        TRY(score_at(sparsifier, *cut, SPLIT_VALIDATION, step, error));
         const double rise = loss_rise_bound(sparsifier);
         if (rise <= allowed) {
             break;
@@ -395,11 +376,9 @@ static snug_status measure(Sparsifier *sparsifier, uint32_t cut, snug_error *err
     const DenseModel *model = &sparsifier->model;
     snug_sparsification *result = &sparsifier->result;
     ScoreHistogram *test = sparsifier->histograms;
-    TRY(score_at(sparsifier, 0, SPLIT_TEST, "scoring with every neuron", sparsifier->losses,
-                 error));
+    TRY(score_at(sparsifier, 0, SPLIT_TEST, "scoring with every neuron", error));
     result->dense_perplexity = held_out_perplexity(sparsifier);
-    TRY(score_at(sparsifier, cut, SPLIT_TEST, "scoring with the predictors", sparsifier->losses,
-                 error));
+    TRY(score_at(sparsifier, cut, SPLIT_TEST, "scoring with the predictors", error));
     result->perplexity = held_out_perplexity(sparsifier);
 
     result->lowest_recall = histogram_recall(test, cut);
@@ -434,8 +413,8 @@ static snug_status publish(Sparsifier *sparsifier, snug_error *error) {
 }
 
 static snug_status run_steps(Sparsifier *sparsifier, snug_error *error) {
-    TRY(run_model(sparsifier, sparsifier->source, host_bytes(sparsifier), &sparsifier->profiler,
-                  SPLIT_TEST, "scoring the original", sparsifier->losses, error));
+    TRY(run_model(sparsifier, sparsifier->source, &sparsifier->profiler, SPLIT_TEST,
+                  "scoring the original", error));
     sparsifier->result.source_perplexity = held_out_perplexity(sparsifier);
     TRY(fit_and_write(sparsifier, error));
     uint32_t cut;
@@ -453,7 +432,7 @@ static void release(Sparsifier *sparsifier) {
     ledger_free(sparsifier->histograms);
     ledger_free(sparsifier->losses);
     ledger_free(sparsifier->dense_losses);
-    dense_model_release(&sparsifier->model);
+    model_export_free(sparsifier->model.contents);
 }
 
 snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t count,

@@ -67,8 +67,14 @@ static const uint8_t *sample_of(const Training *training, uint32_t token) {
 static void make_features(void *argument, uint32_t token, uint32_t thread) {
     (void)thread;
     const Training *training = argument;
-    predictor_features(training->fitting, sample_of(training, token),
-                       matrix_row(training->features, token));
+    const Predictor *predictor = &training->fitting->predictor;
+    const uint32_t width = training->fitting->model->width;
+    float *features = matrix_row(training->features, token);
+    sample_input(training->fitting->model, sample_of(training, token), features);
+    const float c = features[width] = dot(predictor->unit, features, width);
+    for (uint32_t i = 0; i < width; i++) {
+        features[i] = (features[i] - predictor->mean[i] * c) / predictor->deviation[i];
+    }
 }
 
 static void centre(const Training *training, uint32_t token) {
@@ -114,11 +120,10 @@ static void backward_hidden(const Training *training, uint32_t token) {
 
 /* ---- A step ---- */
 
-static void adam_update_range(void *argument, uint32_t task, uint32_t thread) {
+static void adam_update_range(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     const Adam adam = *(const Adam *)argument;
-    const uint64_t end = size_min((uint64_t)(task + 1) * TASK_VALUES, matrix_size(adam.weights));
-    for (uint64_t i = (uint64_t)task * TASK_VALUES; i < end; i++) {
+    for (uint64_t i = first; i < end; i++) {
         /* The tiny term keeps idle weights' means from decaying into subnormal numbers. */
         const float gradient = adam.gradient.values[i] + 1e-15F;
         const float mean = BETA1 * adam.means.values[i] + (1 - BETA1) * gradient;
@@ -138,8 +143,7 @@ static void adam_update(const Training *training, Adam *adam, Matrix outputs, Ma
              transpose(cpu, inputs, training->right.values), adam->gradient.values);
     adam->rate = rate / sqrtf((float)inputs.columns);
     adam->squares_correction = 1 / (1 - powf(BETA2, (float)(step + 1)));
-    pool_run(cpu->pool, (uint32_t)size_div_up(matrix_size(adam->weights), TASK_VALUES),
-             adam_update_range, adam);
+    cpu_run_ranges(cpu->pool, matrix_size(adam->weights), TASK_VALUES, adam_update_range, adam);
 }
 
 static void take_step(Training *training, uint64_t step, uint64_t steps) {
@@ -189,7 +193,7 @@ static snug_status draw_batch(const Training *training, uint64_t step, uint64_t 
 }
 
 snug_status training_run(const Fitting *fitting, snug_error *error) {
-    Bump scratch = fitting_clear_scratch(fitting);
+    Bump scratch = {.base = fitting->scratch.base};
     Training training = lay_out(&scratch, fitting->model, fitting->corpus);
     training.fitting = fitting;
     training.reduce.weights = fitting->predictor.reduce;
