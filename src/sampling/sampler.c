@@ -2,6 +2,8 @@
  * filter drops the worst candidates, so a heap with the worst on top replaces a sort. */
 #include "sampling/sampler.h"
 
+#include "base/size.h"
+
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -125,32 +127,48 @@ static void make_heap(Candidate *heap, size_t count) {
     }
 }
 
-/* Starts from the raw logit each time, so a token that recurs is penalised once. */
-static void penalise(const Sampler *sampler, const float *logits, const int32_t *history,
-                     size_t count) {
+/* Returns the logits with the repeat penalty applied, once to each token however often it recurs.
+ * The copy lies in the upper half of the scratch. Candidates fill the scratch from its start, and
+ * overwrite only logits that have been read. */
+static const float *penalise(const Sampler *sampler, const float *logits, const int32_t *history,
+                             size_t count) {
     const float penalty = sampler->settings.repeat_penalty;
     const int32_t window = sampler->settings.repeat_window;
-    Candidate *all = sampler->scratch;
-    for (size_t i = window >= 0 && (size_t)window < count ? count - (size_t)window : 0; i < count;
-         i++) {
+    if (penalty == 1) {
+        return logits;
+    }
+    float *penalised = (float *)sampler->scratch + sampler->vocabulary;
+    memcpy(penalised, logits, sampler->vocabulary * sizeof *logits);
+    for (size_t i = window >= 0 ? size_sub(count, window) : 0; i < count; i++) {
         const uint32_t id = (uint32_t)history[i];
         if (id < sampler->vocabulary && isfinite(logits[id])) {
-            all[id].logit = logits[id] > 0 ? fminf(logits[id] / penalty, FLT_MAX)
+            penalised[id] = logits[id] > 0 ? fminf(logits[id] / penalty, FLT_MAX)
                                            : fmaxf(logits[id] * penalty, -FLT_MAX);
         }
     }
+    return penalised;
 }
 
-static size_t keep_top_k(Candidate *all, size_t count, size_t k) {
-    if (k == 0 || k >= count) {
-        return count;
-    }
-    make_heap(all, k);
-    for (size_t i = k; i < count; i++) {
-        if (is_worse(all[0], all[i])) {
-            all[0] = all[i];
-            sift_down(all, k, 0);
+/* Puts the best `k` logits in `all`, and returns `k`, or 0 if a logit is NaN or +infinity. */
+static size_t keep_top_k(Candidate *all, size_t k, const float *logits, size_t count) {
+    for (size_t i = 0; i < k; i++) {
+        if (!(logits[i] < INFINITY)) {
+            return 0;
         }
+        all[i] = (Candidate){logits[i], (int32_t)i};
+    }
+    make_heap(all, k < count ? k : 0);
+    float worst = all[0].logit;
+    for (size_t i = k; i < count; i++) {
+        if (logits[i] <= worst) {
+            continue;
+        }
+        if (!(logits[i] < INFINITY)) {
+            return 0;
+        }
+        all[0] = (Candidate){logits[i], (int32_t)i};
+        sift_down(all, k, 0);
+        worst = all[0].logit;
     }
     return k;
 }
@@ -204,50 +222,14 @@ static size_t keep_likely(const snug_generate_options *settings, Candidate *all,
     return keep_weight(all, count, best, settings->top_p * total);
 }
 
-/* Top-k in one pass over the logits, the first k being in `all`. 0 for a NaN or +infinity. */
-static size_t scan_top_k(Candidate *all, size_t k, const float *logits, size_t count) {
-    make_heap(all, k);
-    float worst = all[0].logit;
-    for (size_t i = k; i < count; i++) {
-        if (logits[i] <= worst) {
-            continue;
-        }
-        if (!(logits[i] < INFINITY)) {
-            return 0;
-        }
-        all[0] = (Candidate){logits[i], (int32_t)i};
-        sift_down(all, k, 0);
-        worst = all[0].logit;
-    }
-    return k;
-}
-
-/* Leaves the top k in the scratch, and returns how many, or 0 if a logit is NaN or +infinity. */
-static size_t gather(const Sampler *sampler, const float *logits, const int32_t *history,
-                     size_t history_count) {
-    const snug_generate_options *settings = &sampler->settings;
-    Candidate *all = sampler->scratch;
-    const size_t count = sampler->vocabulary;
-    const size_t k = settings->temperature == 0 ? 1 : (size_t)settings->top_k;
-    const bool scans = settings->repeat_penalty == 1 && k > 0 && k < count;
-    for (size_t i = 0; i < (scans ? k : count); i++) {
-        if (!(logits[i] < INFINITY)) {
-            return 0;
-        }
-        all[i] = (Candidate){logits[i], (int32_t)i};
-    }
-    if (scans) {
-        return scan_top_k(all, k, logits, count);
-    }
-    penalise(sampler, logits, history, history_count);
-    return keep_top_k(all, count, k);
-}
-
 int32_t sampler_pick(Sampler *sampler, const float *logits, const int32_t *history,
                      size_t history_count) {
     const snug_generate_options *settings = &sampler->settings;
     Candidate *all = sampler->scratch;
-    size_t count = gather(sampler, logits, history, history_count);
+    const size_t k = settings->temperature == 0 ? 1 : (size_t)settings->top_k;
+    size_t count = k > 0 ? size_min(k, sampler->vocabulary) : sampler->vocabulary;
+    logits = penalise(sampler, logits, history, history_count);
+    count = keep_top_k(all, count, logits, sampler->vocabulary);
     Candidate best = {-INFINITY, -1};
     for (size_t i = 0; i < count; i++) {
         if (all[i].logit > best.logit) {

@@ -16,15 +16,12 @@ SamplingSettings sampling_settings_read(const Checkpoint *checkpoint);
 /* Overwrites the options that the checkpoint has a value for. */
 void sampling_settings_apply(const SamplingSettings *settings, snug_generate_options *options);
 
-/* Tokens that a checkpoint says never to write, such as Gemma 4's placeholders for images. */
-
-/* The checkpoint's array of suppressed ids, or NULL if it is absent or empty. */
+/* The array of ids that the checkpoint says never to generate, such as Gemma 4's placeholders for
+ * images. NULL if it is absent or empty. */
 const Value *suppressed_tokens_find(const Checkpoint *checkpoint);
-
 /* The id in one item of that array, or -1 if it is not an id of the vocabulary. */
 int32_t suppressed_token_id(const Value *item, uint32_t vocabulary);
-
-/* Accepts a NULL list. */
+/* Sets the logits of those ids to -infinity. Accepts a NULL list. */
 void suppressed_tokens_mask(const Value *list, float *logits, uint32_t vocabulary);
 
 #endif
