@@ -35,33 +35,6 @@ static OutputSize backlog_of(const ReplyRules *rules) {
                                                : (OutputSize){0};
 }
 
-static size_t reading_bytes(const ReplyRules *rules, size_t token_bytes) {
-    return rules->space.slot_count * sizeof(MatchSlot) +
-           output_bytes(token_bytes, backlog_of(rules));
-}
-
-static size_t reading_count(const ReplyRules *rules) {
-    return rules->syntax->transition_count > 0 ? 2 : 1;
-}
-
-static size_t readings_bytes(const ReplyRules *rules, size_t token_bytes) {
-    return reading_count(rules) * reading_bytes(rules, token_bytes);
-}
-
-/* `memory` has readings_bytes, and is 8-byte aligned. */
-static void readings_start(ReplyReadings *readings, const ReplyRules *rules, void *memory,
-                           size_t token_bytes, ReplyPhase phase, bool drops_space) {
-    *readings = (ReplyReadings){.main = &readings->both[0], .alternative = &readings->both[1]};
-    for (size_t i = 0; i < reading_count(rules); i++) {
-        Reading *reading = &readings->both[i];
-        reading->space = rules->space;
-        reading->space.slots = (void *)((char *)memory + i * reading_bytes(rules, token_bytes));
-        output_start(&reading->out, reading->space.slots + reading->space.slot_count, token_bytes,
-                     backlog_of(rules), rules->allows_calls);
-        reply_parser_start(&reading->parser, rules, &reading->space, phase, drops_space);
-    }
-}
-
 static void resolve(ReplyReadings *readings, bool alternative_wins) {
     if (alternative_wins) {
         Reading *loser = readings->main;
@@ -92,7 +65,7 @@ static void start_alternative(ReplyReadings *readings, const ReplyParser *next, 
     Reading *alternative = readings->alternative;
     const AmbiguityKind ambiguity = next->reader.ambiguity.kind;
     alternative->parser = main->parser;
-    alternative->parser.space = alternative->parser.reader.match.space = &alternative->space;
+    alternative->parser.reader.match.space = &alternative->space;
     memcpy(alternative->space.slots, main->space.slots,
            main->parser.reader.match.top * sizeof(MatchSlot));
     output_copy(&alternative->out, &main->out);
@@ -117,8 +90,7 @@ static bool is_confirmed(const ReplyReadings *readings, const ReplyParser *next)
     if (readings->ambiguity == AMBIGUITY_INNER_END) {
         return !arguments_are_in_value(&next->reader);
     }
-    if (readings->ambiguity ==
-        AMBIGUITY_LAST_END) { /* the weakest ambiguity gives way to any new one */
+    if (readings->ambiguity == AMBIGUITY_LAST_END) { /* the weakest gives way to any new one */
         return next->reader.ambiguity.kind != AMBIGUITY_NONE;
     }
     return readings->ambiguity == AMBIGUITY_MENTIONED_END && next->phase != readings->phase;
@@ -149,8 +121,8 @@ static void readings_push(ReplyReadings *readings, uint8_t byte) {
     if (readings->ambiguity != AMBIGUITY_NONE && advance_alternative(readings, &next, byte)) {
         return;
     }
-    if (!is_valid) {
-        reply_parser_give_up(&main->parser, &main->out);
+    if (!is_valid) { /* the byte is not allowed, but was generated anyway */
+        reply_parser_become_text(&main->parser, &main->out);
     } else if (readings->ambiguity == AMBIGUITY_NONE &&
                next.reader.ambiguity.kind != AMBIGUITY_NONE) {
         start_alternative(readings, &next, byte);
@@ -202,9 +174,9 @@ struct ReplyFormat {
     const SpecialTokens *special;
     ReplySyntax syntax;
     TokenTrie trie;
-
-    int32_t markers[MAX_MARKERS]; /* the special tokens that the syntax uses */
-    uint32_t marker_count;
+    /* The special tokens that the syntax uses as markers, and after them the end tokens. */
+    int32_t controls[MAX_MARKERS + MAX_END_TOKENS];
+    uint32_t marker_count, control_count;
 };
 
 struct Reply {
@@ -213,7 +185,8 @@ struct Reply {
     ReplyPhase first_phase;
     bool has_prefix; /* the prompt began the reply, so leading white space is kept */
     ReplyReadings readings;
-    char *memory; /* the memory of `readings`, then room for one token's bytes */
+    char *memory; /* `reading_bytes` for each reading, then room for one token's bytes */
+    size_t reading_bytes, reading_count;
 };
 
 static bool is_listed(const int32_t *tokens, uint32_t count, int32_t token) {
@@ -235,36 +208,26 @@ static bool is_end(const ReplyFormat *format, int32_t token) {
     return is_listed(format->special->ends, format->special->end_count, token);
 }
 
-static void find_markers(ReplyFormat *format) {
-    const TokenTable *table = &format->tokenizer->model.table;
-    for (int32_t token = 0; (uint32_t)token < table->count; token++) {
-        if (format->marker_count < MAX_MARKERS && is_special(format, token) &&
-            !is_end(format, token) &&
-            reply_syntax_uses(&format->syntax, token_table_text(table, token))) {
-            format->markers[format->marker_count++] = token;
-        }
-    }
-}
-
 snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
                                 const SpecialTokens *special, const char *template_text,
                                 ReplyFormat **created, snug_error *error) {
-    *created = NULL;
-    ReplyFormat *format = ledger_alloc(ledger, sizeof *format);
+    ReplyFormat *format = *created = ledger_alloc(ledger, sizeof *format);
     if (format == NULL) {
         return FAIL_MEMORY(ledger, "the chat format", error);
     }
     *format = (ReplyFormat){
         .tokenizer = tokenizer, .special = special, .syntax = reply_syntax_detect(template_text)};
-    find_markers(format);
-    const snug_status status = token_trie_build(ledger, tokenizer, &format->trie, error);
-    if (status != SNUG_OK) {
-        ledger_free(format);
-        return status;
+    const TokenTable *table = &tokenizer->model.table;
+    for (int32_t token = 0; (uint32_t)token < table->count; token++) {
+        if (format->marker_count < MAX_MARKERS && is_special(format, token) &&
+            !is_end(format, token) &&
+            reply_syntax_uses(&format->syntax, token_table_text(table, token))) {
+            format->controls[format->marker_count++] = token;
+        }
     }
-
-    *created = format;
-    return SNUG_OK;
+    memcpy(format->controls + format->marker_count, special->ends, sizeof special->ends);
+    format->control_count = format->marker_count + special->end_count;
+    return token_trie_build(ledger, tokenizer, &format->trie, error);
 }
 
 void reply_format_free(ReplyFormat *format) {
@@ -279,7 +242,10 @@ static snug_status prepare(Reply *reply, Ledger *kept, Ledger *scratch, const Re
     const ReplySyntax *syntax = &reply->format->syntax;
     const size_t token_bytes = reply->format->trie.longest;
     TRY(reply_rules_read(kept, scratch, syntax, request, &reply->rules, error));
-    reply->memory = ledger_alloc(kept, readings_bytes(&reply->rules, token_bytes) + token_bytes);
+    reply->reading_count = syntax->transition_count > 0 ? 2 : 1;
+    reply->reading_bytes = reply->rules.space.slot_count * sizeof(MatchSlot) +
+                           output_bytes(token_bytes, backlog_of(&reply->rules));
+    reply->memory = ledger_alloc(kept, reply->reading_count * reply->reading_bytes + token_bytes);
     if (reply->memory == NULL) {
         return FAIL_MEMORY(kept, "the answer", error);
     }
@@ -314,16 +280,26 @@ snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *forma
 
 void reply_free(Reply *reply) {
     if (reply != NULL) {
-        reply_rules_release(&reply->rules);
+        grammar_release(&reply->rules.space.grammar);
         ledger_free(reply->memory);
         ledger_free(reply);
     }
 }
 
 void reply_restart(Reply *reply) {
-    const ReplyFormat *format = reply->format;
-    readings_start(&reply->readings, &reply->rules, reply->memory, format->trie.longest,
-                   reply->first_phase, format->tokenizer->drops_first_space && !reply->has_prefix);
+    const ReplyRules *rules = &reply->rules;
+    const bool drops_space = reply->format->tokenizer->drops_first_space && !reply->has_prefix;
+    Reading *both = reply->readings.both;
+    reply->readings = (ReplyReadings){.main = &both[0], .alternative = &both[1]};
+    for (size_t i = 0; i < reply->reading_count; i++) {
+        MatchSlot *slots = (void *)(reply->memory + i * reply->reading_bytes);
+        both[i].space = (MatchSpace){rules->space.grammar, slots, rules->space.slot_count};
+        both[i].parser =
+            (ReplyParser){.rules = rules, .phase = reply->first_phase, .drops_space = drops_space};
+        both[i].parser.reader.match.space = &both[i].space;
+        output_start(&both[i].out, slots + rules->space.slot_count, reply->format->trie.longest,
+                     backlog_of(rules), rules->allows_calls);
+    }
     if (!reply->has_prefix &&
         (reply->first_phase == PHASE_REASONING || reply->first_phase == PHASE_ANSWER)) {
         output_marker(&reply->readings.main->out);
@@ -335,7 +311,7 @@ bool reply_is_constrained(const Reply *reply) {
 }
 
 static TextView spell(Reply *reply, int32_t token) {
-    char *text = reply->memory + readings_bytes(&reply->rules, reply->format->trie.longest);
+    char *text = reply->memory + reply->reading_count * reply->reading_bytes;
     return (TextView){text, tokenizer_spell(reply->format->tokenizer, token, text)};
 }
 
@@ -359,45 +335,30 @@ static bool takes_marker(Reply *reply, int32_t token) {
     return at == text.length;
 }
 
-static float logit_of(const float *logits, uint32_t count, int32_t token) {
-    return (uint32_t)token < count ? logits[token] : -INFINITY;
-}
-
-static void set_logit(float *logits, uint32_t count, int32_t token, float logit) {
-    if ((uint32_t)token < count) {
-        logits[token] = logit;
-    }
-}
-
 void reply_mask(Reply *reply, float *logits, uint32_t count) {
     const ReplyFormat *format = reply->format;
-    const SpecialTokens *special = format->special;
     if (!reply_is_constrained(reply)) {
         return;
     }
-    float end_logits[MAX_END_TOKENS] = {0}, marker_logits[MAX_MARKERS] = {0};
-    for (uint32_t i = 0; i < special->end_count; i++) {
-        end_logits[i] = logit_of(logits, count, special->ends[i]);
-    }
-    for (uint32_t i = 0; i < format->marker_count; i++) {
-        marker_logits[i] = logit_of(logits, count, format->markers[i]);
+    float control_logits[COUNT_OF(format->controls)] = {0};
+    for (uint32_t i = 0; i < format->control_count; i++) {
+        const uint32_t token = format->controls[i];
+        control_logits[i] = token < count ? logits[token] : -INFINITY;
     }
     ReplyParser states[TRIE_MAX_BYTES + 1];
     states[0] = reply->readings.main->parser;
     const TrieReader reader = {try_byte, run_after, states};
-    bool has_allowed_token = token_trie_mask(&format->trie, &reader, logits, count);
-    for (uint32_t i = 0; i < format->marker_count; i++) {
-        if (takes_marker(reply, format->markers[i])) {
-            set_logit(logits, count, format->markers[i], marker_logits[i]);
-            has_allowed_token = true;
-        }
-    }
     /* The reply may also end if the vocabulary has no token for any allowed byte. */
-    const bool may_end = !has_allowed_token ||
-                         reply_parser_may_end(&reply->readings.main->parser) ||
-                         alternative_may_end(&reply->readings);
-    for (uint32_t i = 0; i < special->end_count; i++) {
-        set_logit(logits, count, special->ends[i], may_end ? end_logits[i] : -INFINITY);
+    bool is_stuck = !token_trie_mask(&format->trie, &reader, logits, count);
+    const bool may_end = reply_parser_may_end(states) || alternative_may_end(&reply->readings);
+    for (uint32_t i = 0; i < format->control_count; i++) {
+        const int32_t token = format->controls[i];
+        const bool is_marker = i < format->marker_count;
+        const bool is_allowed = is_marker ? takes_marker(reply, token) : may_end || is_stuck;
+        is_stuck = is_stuck && !(is_marker && is_allowed);
+        if ((uint32_t)token < count) {
+            logits[token] = is_allowed ? control_logits[i] : -INFINITY;
+        }
     }
 }
 
@@ -411,7 +372,7 @@ static TextView text_to_parse(Reply *reply, int32_t token) {
     if (!is_special(format, token)) {
         return spell(reply, token);
     }
-    if (!is_listed(format->markers, format->marker_count, token)) {
+    if (!is_listed(format->controls, format->marker_count, token)) {
         return TEXT_LITERAL("");
     }
     const ReplyParser *parser = &reply->readings.main->parser;

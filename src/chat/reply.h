@@ -13,7 +13,7 @@ typedef struct ReplyFormat ReplyFormat;
 typedef struct Reply Reply;
 
 /* The syntax of reasoning and tool calls is detected from `template_text`, which is NULL if there
- * is no chat template. Borrows `tokenizer` and `special`. */
+ * is no chat template. Borrows `tokenizer` and `special`. Free `*created` after a failure too. */
 snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
                                 const SpecialTokens *special, const char *template_text,
                                 ReplyFormat **created, snug_error *error);

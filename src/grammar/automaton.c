@@ -3,8 +3,6 @@
 #include "base/size.h"
 #include "grammar/regex.h"
 
-#include <string.h>
-
 #define MAX_STEPS 20000000
 #define MAX_LENGTH_ENTRIES 65536
 #define FIRST_SURROGATE 0xd800
@@ -28,6 +26,10 @@ typedef struct DfaBuilder {
     const char *reason;
 } DfaBuilder;
 
+static snug_status append(Buffer *array, const void *row, size_t bytes) {
+    return buffer_append(array, row, bytes) ? SNUG_OK : SNUG_NO_FIT;
+}
+
 static const RegexOp *op_at(const DfaBuilder *dfa, uint32_t index) {
     return (const RegexOp *)dfa->program.ops.data + index;
 }
@@ -49,11 +51,6 @@ static void reach(DfaBuilder *dfa, uint32_t op) {
         dfa->marks[op] = dfa->mark;
         dfa->reached[dfa->reached_count++] = op;
     }
-}
-
-static void forget_reached(DfaBuilder *dfa) {
-    dfa->mark++;
-    dfa->reached_count = 0;
 }
 
 static void follow_jumps(DfaBuilder *dfa, bool at_begin, bool at_end) {
@@ -82,15 +79,6 @@ static uint32_t live_conditions(const DfaBuilder *dfa, uint32_t *matched) {
     return present;
 }
 
-static bool is_reached_set(const DfaBuilder *dfa, TableSpan members) {
-    for (uint32_t i = 0; i < members.count; i++) {
-        if (dfa->marks[member_of(dfa, members, i)] != dfa->mark) {
-            return false;
-        }
-    }
-    return true;
-}
-
 /* Finds or adds the state of the reached ops: GRAMMAR_ENDLESS if a condition has failed. */
 static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
     const uint32_t positive = dfa->program.positive, count = subset_count(dfa);
@@ -107,9 +95,7 @@ static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
         const RegexOp *op = op_at(dfa, index);
         const bool waits = op->code <= REGEX_NOT_IN || op->code == REGEX_END;
         if (op->code == REGEX_MATCH || (waits && (matched >> op->condition & 1) == 0)) {
-            if (!buffer_append(&dfa->members, &index, sizeof index)) {
-                return SNUG_NO_FIT;
-            }
+            TRY(append(&dfa->members, &index, sizeof index));
             subset.members.count++;
             subset.hash += (index + 1U) * (index + 0x9e3779b9U);
         }
@@ -117,8 +103,11 @@ static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
     dfa->steps += count / 16;
     for (*state = count; (*state)-- > 0;) {
         const Subset *known = subset_at(dfa, *state);
-        if (known->hash == subset.hash && known->members.count == subset.members.count &&
-            is_reached_set(dfa, known->members)) {
+        bool is_same = known->hash == subset.hash && known->members.count == subset.members.count;
+        for (uint32_t i = 0; is_same && i < subset.members.count; i++) {
+            is_same = dfa->marks[member_of(dfa, known->members, i)] == dfa->mark;
+        }
+        if (is_same) {
             dfa->members.size = subset.members.first * sizeof(uint16_t);
             return SNUG_OK;
         }
@@ -127,7 +116,7 @@ static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
     (void)live_conditions(dfa, &matched);
     subset.accepts = matched == positive;
     *state = count;
-    return buffer_append(&dfa->subsets, &subset, sizeof subset) ? SNUG_OK : SNUG_NO_FIT;
+    return append(&dfa->subsets, &subset, sizeof subset);
 }
 
 /* Whether the op accepts `code`. Lowers `*end` to the next code point where that may change. */
@@ -147,7 +136,8 @@ static bool op_accepts(DfaBuilder *dfa, const RegexOp *op, uint32_t code, uint32
 /* Reaches the ops that `code` leads to. Returns the next code point that may lead elsewhere. */
 static uint32_t reach_by(DfaBuilder *dfa, TableSpan members, uint32_t code) {
     uint32_t end = code < FIRST_SURROGATE ? FIRST_SURROGATE : LAST_CODE_POINT + 1;
-    forget_reached(dfa);
+    dfa->mark++; /* a new mark empties the set of reached ops */
+    dfa->reached_count = 0;
     for (uint32_t i = 0; i < members.count; i++) {
         const uint32_t index = member_of(dfa, members, i);
         const RegexOp *op = op_at(dfa, index);
@@ -169,29 +159,24 @@ static snug_status check_size(DfaBuilder *dfa) {
 }
 
 static snug_status add_edges(DfaBuilder *dfa, uint32_t state) {
-    Grammar *grammar = dfa->grammar;
-    TableSpan edges = {GRAMMAR_ROWS(grammar, TABLE_EDGES, GrammarEdge), 0};
+    Buffer *tables = dfa->grammar->tables;
+    TableSpan edges = {GRAMMAR_ROWS(dfa->grammar, TABLE_EDGES, GrammarEdge), 0};
+    GrammarEdge *last = NULL;
     for (uint32_t code = 0, end; code <= LAST_CODE_POINT;
          code = end == FIRST_SURROGATE ? AFTER_SURROGATES : end) {
         end = reach_by(dfa, subset_at(dfa, state)->members, code);
         GrammarEdge edge = {{code, end - 1}, 0};
         TRY(find_state(dfa, &edge.target));
         TRY(check_size(dfa));
-        GrammarEdge *last = edges.count == 0 ? NULL
-                                             : GRAMMAR_ROW(grammar, TABLE_EDGES, GrammarEdge,
-                                                           edges.first + edges.count - 1);
         if (last != NULL && last->target == edge.target &&
             last->codes.high + 1 == (code == AFTER_SURROGATES ? FIRST_SURROGATE : code)) {
             last->codes.high = edge.codes.high;
         } else if (edge.target != GRAMMAR_ENDLESS) {
-            if (!buffer_append(&grammar->tables[TABLE_EDGES], &edge, sizeof edge)) {
-                return SNUG_NO_FIT;
-            }
-            edges.count++;
+            TRY(append(&tables[TABLE_EDGES], &edge, sizeof edge));
+            last = GRAMMAR_ROW(dfa->grammar, TABLE_EDGES, GrammarEdge, edges.first + edges.count++);
         }
     }
-    return buffer_append(&grammar->tables[TABLE_STATES], &edges, sizeof edges) ? SNUG_OK
-                                                                               : SNUG_NO_FIT;
+    return append(&tables[TABLE_STATES], &edges, sizeof edges);
 }
 
 static TableSpan edges_of(const Grammar *grammar, const GrammarShape *shape, uint32_t state) {
@@ -266,9 +251,7 @@ static snug_status add_loops(DfaBuilder *dfa, const GrammarShape *shape) {
             }
         }
         classes &= ~classes_among(next, LAST_CODE_POINT + 1);
-        if (!buffer_append(&dfa->grammar->tables[TABLE_LISTS], &classes, sizeof classes)) {
-            return SNUG_NO_FIT;
-        }
+        TRY(append(&dfa->grammar->tables[TABLE_LISTS], &classes, sizeof classes));
     }
     return SNUG_OK;
 }
@@ -285,7 +268,6 @@ static snug_status construct(DfaBuilder *dfa, const TextView *patterns, size_t c
     if (dfa->marks == NULL || dfa->reached == NULL) {
         return SNUG_NO_FIT;
     }
-    forget_reached(dfa);
     for (uint32_t i = 0; i < dfa->program.condition_count; i++) {
         reach(dfa, dfa->program.entries[i]);
     }
@@ -308,6 +290,7 @@ snug_status automaton_build(Grammar *grammar, const TextView *patterns, size_t c
                       .program = {.ops = empty, .ranges = empty},
                       .subsets = empty,
                       .members = empty,
+                      .mark = 1,
                       .step_limit = size_min(*steps_left, MAX_STEPS)};
     const snug_status status = construct(&dfa, patterns, count, shape);
     if (status != SNUG_OK) {

@@ -52,6 +52,11 @@ bool compiler_append(SchemaCompiler *compiler, Buffer *array, const void *data, 
            compiler_has_memory(compiler, buffer_append(array, data, bytes));
 }
 
+bool compiler_add_rows(SchemaCompiler *compiler, GrammarTable table, const void *rows,
+                       size_t bytes) {
+    return compiler_append(compiler, &compiler->grammar->tables[table], rows, bytes);
+}
+
 static bool is_same(Constraint a, Constraint b) {
     return a.source == b.source && a.kind == b.kind;
 }
@@ -62,10 +67,8 @@ static const Value *skip_aliases(SchemaCompiler *compiler, const Value *schema) 
     for (uint32_t hops = 0; schema != NULL && hops < MAX_CONSTRAINTS; hops++) {
         Keywords keywords;
         compiler_read(compiler, schema, &keywords);
-        if (schema->kind == VALUE_BOOL && !schema->boolean) {
-            break;
-        }
-        if (keywords.own_count > 0 || keywords.applicator_count > (keywords.of[KEY_REF] != NULL)) {
+        if ((schema->kind == VALUE_BOOL && !schema->boolean) || keywords.own_count > 0 ||
+            keywords.applicator_count > (keywords.of[KEY_REF] != NULL)) {
             break;
         }
         schema = compiler_resolve(compiler, keywords.of[KEY_REF]);
@@ -132,8 +135,7 @@ uint32_t compiler_node(SchemaCompiler *compiler, const ConstraintList *list) {
     const uint32_t node = compiler_intern(compiler, list, KNOWN_AS_NODE, fresh);
     if (node == fresh) {
         const GrammarNode empty = {.height = GRAMMAR_ENDLESS};
-        (void)compiler_append(compiler, &compiler->grammar->tables[TABLE_NODES], &empty,
-                              sizeof empty);
+        (void)compiler_add_rows(compiler, TABLE_NODES, &empty, sizeof empty);
     }
     return compiler_ok(compiler) ? node : GRAMMAR_NEVER;
 }

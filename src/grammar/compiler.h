@@ -41,7 +41,6 @@ typedef struct SchemaCompiler {
     Buffer known, known_items; /* interned lists, each of which has a node or a shape */
     uint32_t buckets[KNOWN_BUCKETS];
     Buffer automata; /* the PatternSets built so far, for reuse */
-    Buffer checked;  /* the schemas whose oneOf has been checked for overlap */
     uint32_t extra_width;
     bool has_reference, has_inner_id;
 
@@ -52,8 +51,8 @@ typedef struct SchemaCompiler {
     Buffer shapes, strings, words;
 } SchemaCompiler;
 
-/* Lists are interned under a ShapeKind, or under this value for a node. */
-#define KNOWN_AS_NODE 100
+/* Lists are interned under a ShapeKind, as a node, or as a oneOf that was checked for overlap. */
+enum { KNOWN_AS_NODE = 100, KNOWN_AS_ONE_OF };
 
 void compiler_fail(SchemaCompiler *compiler, const char *format, ...) PRINTF_LIKE(2);
 /* Reports a keyword that cannot be enforced. A strict schema fails. Any other allows no unlisted
@@ -61,11 +60,13 @@ void compiler_fail(SchemaCompiler *compiler, const char *format, ...) PRINTF_LIK
 #define COMPILER_REFUSE(compiler, ...)                                                             \
     ((compiler)->options.is_strict ? compiler_fail((compiler), __VA_ARGS__)                        \
                                    : (void)((compiler)->options.max_unlisted = 0))
-/* These four return false once the compiler has failed. */
+/* These five return false once the compiler has failed. */
 bool compiler_ok(const SchemaCompiler *compiler);
 bool compiler_has_memory(SchemaCompiler *compiler, bool allocated);
 bool compiler_spend(SchemaCompiler *compiler, uint64_t steps);
 bool compiler_append(SchemaCompiler *compiler, Buffer *array, const void *data, size_t bytes);
+bool compiler_add_rows(SchemaCompiler *compiler, GrammarTable table, const void *rows,
+                       size_t bytes);
 
 /* `source` may be NULL, which adds nothing. */
 void compiler_require(SchemaCompiler *compiler, ConstraintList *list, const Value *source,

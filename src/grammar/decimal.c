@@ -42,10 +42,10 @@ static void print_shortest(double real, bool scientific, char out[DECIMAL_TEXT_B
     }
 }
 
-size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]) {
+TextView number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]) {
     int64_t integer;
     if (value_as_integer(number, &integer)) {
-        return (size_t)snprintf(out, DECIMAL_TEXT_BYTES, "%" PRId64, integer);
+        return (TextView){out, snprintf(out, DECIMAL_TEXT_BYTES, "%" PRId64, integer)};
     }
     print_shortest(number->real, false, out);
     char *point = out + strspn(out, "0123456789+-e");
@@ -54,7 +54,7 @@ size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]) {
         *point = '.';
         memmove(point + 1, rest, strlen(rest) + 1);
     }
-    return strlen(out);
+    return text_of(out);
 }
 
 /* Converts by the shortest spelling, so that 0.1 is exactly one tenth. Rounding to a double
@@ -129,10 +129,9 @@ bool number_range_step(NumberRange *range, const Value *number) {
     range->is_bounded = true;
     /* Beyond 2^43, a validator that reads the text as a double could round it off the multiple. */
     if (!range->is_integer || number->kind == VALUE_REAL) {
-        const Value max = {.kind = VALUE_INTEGER, .integer = INT64_C(1) << 43};
-        const Value min = {.kind = VALUE_INTEGER, .integer = -max.integer};
-        number_range_bound(range, &max, true, false);
-        number_range_bound(range, &min, false, false);
+        const Decimal limit = ONE << 43;
+        range->low = range->low > -limit ? range->low : -limit;
+        range->high = range->high < limit ? range->high : limit;
     }
     return true;
 }

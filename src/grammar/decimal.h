@@ -25,8 +25,8 @@ bool number_range_step(NumberRange *range, const Value *number);
 bool number_range_is_empty(const NumberRange *range);
 bool number_range_holds(const NumberRange *range, const Value *number);
 
-/* The shortest text that reads back as `number`. */
-size_t number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]);
+/* The shortest text that reads back as `number`. The result points into `out`. */
+TextView number_spell(const Value *number, char out[DECIMAL_TEXT_BYTES]);
 
 /* The part of a number that has been read so far. Start one zeroed. */
 typedef struct NumberPrefix {

@@ -156,8 +156,8 @@ static inline uint32_t grammar_listed(const Grammar *grammar, uint32_t index) {
     return *GRAMMAR_ROW(grammar, TABLE_LISTS, uint32_t, index);
 }
 
-static inline const GrammarProperty *
-grammar_property_of(const Grammar *grammar, const GrammarShape *object, uint32_t position) {
+static inline GrammarProperty *grammar_property_of(const Grammar *grammar,
+                                                   const GrammarShape *object, uint32_t position) {
     return GRAMMAR_ROW(grammar, TABLE_PROPERTIES, GrammarProperty,
                        object->object.properties + position);
 }

@@ -13,14 +13,6 @@
 #define NUMBER (KIND(INTEGER) | KIND(REAL))
 #define SCHEMA (KIND(OBJECT) | KIND(BOOL))
 
-static bool is_list(const Value *item) {
-    return item->kind == VALUE_ARRAY;
-}
-
-static bool is_map(const Value *item) {
-    return item->kind == VALUE_OBJECT;
-}
-
 static bool is_count(const Value *item) {
     double real;
     return value_as_real(item, &real) && real >= 0 && real == floor(real);
@@ -108,7 +100,7 @@ static void read_member(const Value *member, Keywords *keywords) {
 
 void keywords_read(const Value *schema, Keywords *keywords) {
     *keywords = (Keywords){0};
-    for (uint32_t i = 0; is_map(schema) && i < schema->count; i++) {
+    for (uint32_t i = 0; schema->kind == VALUE_OBJECT && i < schema->count; i++) {
         read_member(&schema->items[i], keywords);
     }
 }
@@ -126,7 +118,7 @@ static unsigned named_type(const Value *name) {
 
 unsigned keywords_types(const Value *type) {
     unsigned types = named_type(type);
-    for (uint32_t i = 0; is_list(type) && i < type->count; i++) {
+    for (uint32_t i = 0; i < value_array_length(type); i++) {
         if (named_type(&type->items[i]) == 0) {
             return 0;
         }
@@ -136,7 +128,8 @@ unsigned keywords_types(const Value *type) {
 }
 
 const Value *schema_member(const Value *object, TextView key) {
-    for (uint32_t i = object != NULL && is_map(object) ? object->count : 0; i-- > 0;) {
+    for (uint32_t i = object != NULL && object->kind == VALUE_OBJECT ? object->count : 0;
+         i-- > 0;) {
         const char *name = object->items[i].key;
         if (strncmp(name, key.data, key.length) == 0 &&
             strnlen(name, key.length + 1) == key.length) {
@@ -174,7 +167,7 @@ const Value *schema_follow(const Value *root, TextView reference, uint64_t *step
         at = read_segment(at + 1, end, segment);
         const unsigned long index = strtoul(segment, &rest, 10);
         *steps += found->count;
-        if (is_list(found) && rest > segment && *rest == '\0' && index < found->count) {
+        if (rest > segment && *rest == '\0' && index < value_array_length(found)) {
             found = &found->items[index];
         } else {
             found = schema_member(found, text_of(segment));

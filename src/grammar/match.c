@@ -21,27 +21,26 @@ static const MatchFrame *level_frame(const JsonMatch *match, uint32_t level, uin
     return &match->space->slots[level + 1 + index].frame;
 }
 
-static bool frame_has_room_for(const JsonMatch *match, uint32_t height) {
+/* Whether a value of this height stays within the limit on nesting. */
+static bool height_fits(const JsonMatch *match, uint32_t height) {
     return (uint64_t)match->depth + height <= GRAMMAR_MAX_DEPTH;
 }
 
 static bool node_fits(const JsonMatch *match, uint32_t node) {
-    return frame_has_room_for(match, grammar_node_at(grammar_of(match), node)->height);
+    return height_fits(match, grammar_node_at(grammar_of(match), node)->height);
 }
 
 static uint32_t missing_count(const JsonMatch *match, const MatchFrame *object) {
     const GrammarShape *shape = frame_shape(match, object);
+    const Grammar *grammar = grammar_of(match);
+    uint32_t missing = shape->object.required;
     if (shape->object.is_ordered) {
         return object->seen == shape->words.count
                    ? 0
-                   : shape->object.required -
-                         grammar_property_of(grammar_of(match), shape, object->seen)
-                             ->required_before;
+                   : missing - grammar_property_of(grammar, shape, object->seen)->required_before;
     }
-    uint32_t missing = shape->object.required;
     for (uint64_t seen = object->seen; seen != 0; seen &= seen - 1) {
-        missing -=
-            grammar_property_of(grammar_of(match), shape, __builtin_ctzll(seen))->is_required;
+        missing -= grammar_property_of(grammar, shape, __builtin_ctzll(seen))->is_required;
     }
     return missing;
 }
@@ -93,7 +92,9 @@ static const MatchFrame *object_of_key(const JsonMatch *match, const MatchFrame 
                        __builtin_ctzll(key->parents));
 }
 
-static bool take_one_of(const JsonMatch *match, MatchFrame *frame, CodeRange codes) {
+/* `argument` is the CodeRange that the character lies in. A key's frame has its object's shape. */
+static bool frame_take_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+    const CodeRange codes = *(const CodeRange *)argument;
     const GrammarShape *shape = frame_shape(match, frame);
     if (shape->kind == SHAPE_TEXT) {
         return automaton_step(grammar_of(match), shape, &frame->state, match->characters, codes);
@@ -109,17 +110,12 @@ static bool take_one_of(const JsonMatch *match, MatchFrame *frame, CodeRange cod
     return frame_takes_others(match, object) || takes_some_name(match, object, frame->words);
 }
 
-/* `argument` is a CharacterChoice. A key's frame has the shape of its object. */
-static bool frame_take_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
-    return take_one_of(match, frame, ((const CharacterChoice *)argument)->ranges[0]);
-}
-
 /* Whether the incomplete character in `argument`, a CharacterChoice, can still match. */
 static bool frame_await_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
     const CodeRange *ranges = ((const CharacterChoice *)argument)->ranges;
     for (size_t i = 0; i < 2; i++) {
         MatchFrame trial = *frame;
-        if (ranges[i].low <= ranges[i].high && take_one_of(match, &trial, ranges[i])) {
+        if (ranges[i].low <= ranges[i].high && frame_take_character(match, &trial, &ranges[i])) {
             return true;
         }
     }
@@ -140,9 +136,8 @@ static bool frame_take_bare_byte(const JsonMatch *match, MatchFrame *frame, cons
     return frame->words.count > 0;
 }
 
-static bool frame_end_value(const JsonMatch *match, MatchFrame *frame, const void *argument) {
+static bool frame_may_end(const JsonMatch *match, const MatchFrame *frame) {
     const GrammarShape *shape = frame_shape(match, frame);
-    (void)argument;
     switch (shape->kind) {
     case SHAPE_OBJECT:
         return frame->count >= shape->min && missing_count(match, frame) == 0;
@@ -172,8 +167,7 @@ static bool frame_take_key(const JsonMatch *match, MatchFrame *object, const Mat
     const GrammarShape *shape = frame_shape(match, object);
     object->child = shape->object.other_values;
     if (key->shape != object->shape) {
-        MatchFrame name = *key;
-        return frame_end_value(match, &name, NULL);
+        return frame_may_end(match, key);
     }
     const GrammarWord *name = grammar_whole_word(grammar_of(match), key->words, match->bytes);
     if (name == NULL) {
@@ -243,8 +237,8 @@ static bool level_commit(JsonMatch *match) {
     return frame_count(match, match->level) > 0;
 }
 
-bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node) {
-    *match = (JsonMatch){.space = space, .top = match->top, .phase = MATCH_VALUE};
+bool match_start(JsonMatch *match, uint32_t node) {
+    *match = (JsonMatch){.space = match->space, .top = match->top, .phase = MATCH_VALUE};
     if (!level_begin(match, 0)) {
         return false;
     }
@@ -269,33 +263,25 @@ static bool advance(JsonMatch *match, FrameStep *step, const void *argument) {
     return !changed || level_commit(match);
 }
 
-static void level_add_shape(const JsonMatch *match, uint32_t index, uint64_t parent) {
-    const Grammar *grammar = grammar_of(match);
-    const GrammarShape *shape = grammar_shape_at(grammar, index);
-    for (uint32_t i = 1; i <= frame_count(match, match->top); i++) {
-        MatchFrame *known = &slot_at(match, match->top + i)->frame;
-        if (known->shape == index) {
-            known->parents |= parent;
-            return;
-        }
-    }
-    MatchFrame frame = {.parents = parent, .shape = index};
-    if (shape->kind == SHAPE_STRINGS || shape->kind == SHAPE_WORDS) {
-        frame.words = shape->words;
-    } else if (shape->kind == SHAPE_ARRAY) {
-        frame.child = grammar_item(grammar, shape, 0);
-    }
-    level_add(match, &frame);
-}
-
+/* Adds a frame for each of the node's shapes of this class, as a child of frame `parent`. A shape
+ * that several parents allow gets one frame. */
 static void level_add_node(const JsonMatch *match, uint32_t node, ValueClass class,
                            uint32_t parent) {
     const Grammar *grammar = grammar_of(match);
     const TableSpan shapes = grammar_node_at(grammar, node)->shapes;
     for (uint32_t i = shapes.first; i < shapes.first + shapes.count; i++) {
-        const GrammarShape *shape = grammar_shape_at(grammar, grammar_listed(grammar, i));
-        if (shape_class(shape) == class && frame_has_room_for(match, shape->height)) {
-            level_add_shape(match, grammar_listed(grammar, i), UINT64_C(1) << parent);
+        MatchFrame frame = {.parents = UINT64_C(1) << parent, .shape = grammar_listed(grammar, i)};
+        const GrammarShape *shape = frame_shape(match, &frame);
+        bool is_new = shape_class(shape) == class && height_fits(match, shape->height);
+        for (uint32_t k = 1; is_new && k <= frame_count(match, match->top); k++) {
+            MatchFrame *known = &slot_at(match, match->top + k)->frame;
+            is_new = known->shape != frame.shape;
+            known->parents |= is_new ? 0 : frame.parents;
+        }
+        if (is_new) {
+            frame.words = shape->kind != SHAPE_OBJECT ? shape->words : (TableSpan){0};
+            frame.child = shape->kind == SHAPE_ARRAY ? grammar_item(grammar, shape, 0) : 0;
+            level_add(match, &frame);
         }
     }
 }
@@ -303,11 +289,7 @@ static void level_add_node(const JsonMatch *match, uint32_t node, ValueClass cla
 static void enter(JsonMatch *match, MatchPhase phase) {
     match->phase = phase;
     match->characters = match->bytes = 0;
-    if (phase == MATCH_STRING) {
-        match->reader = (StringReader){0};
-    } else {
-        match->number = (NumberPrefix){0};
-    }
+    match->number = (NumberPrefix){0}; /* this also zeroes `reader`, which shares its memory */
 }
 
 static bool open_value(JsonMatch *match, ValueClass class) {
@@ -328,8 +310,8 @@ static bool close_value(JsonMatch *match) {
     const uint32_t above = level_above(match, match->level);
     uint64_t parents = 0;
     for (uint32_t i = 0; i < frame_count(match, match->level); i++) {
-        MatchFrame frame = *level_frame(match, match->level, i);
-        parents |= frame_end_value(match, &frame, NULL) ? frame.parents : 0;
+        const MatchFrame *frame = level_frame(match, match->level, i);
+        parents |= frame_may_end(match, frame) ? frame->parents : 0;
     }
     if (!level_begin(match, level_above(match, above))) {
         return false;
@@ -394,7 +376,7 @@ static bool push_in_string(JsonMatch *match, uint8_t byte) {
         return event == STRING_PART && advance(match, frame_await_character, &choice);
     }
     const uint32_t code = choice.ranges[0].low;
-    const bool matches = advance(match, frame_take_character, &choice);
+    const bool matches = advance(match, frame_take_character, choice.ranges);
     match->characters++;
     match->bytes += 1 + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
     return matches;

@@ -63,9 +63,9 @@ typedef struct JsonMatch {
 } JsonMatch;
 
 uint32_t match_slot_count(const Grammar *grammar);
-/* `match` must be zeroed or previously used. Its old levels are kept for the snapshots that refer
- * to them, so this returns false if there is no room. */
-bool match_start(JsonMatch *match, const MatchSpace *space, uint32_t node);
+/* `match` must have its `space`, and otherwise be zeroed or previously used. Its old levels are
+ * kept for the snapshots that refer to them, so this returns false if there is no room. */
+bool match_start(JsonMatch *match, uint32_t node);
 /* Returns false if the byte is not allowed, which leaves `match` invalid. */
 bool match_push(JsonMatch *match, uint8_t byte);
 /* Ends a number or a literal, which has no closing byte. False if the value is incomplete. */

@@ -77,23 +77,11 @@ static void emit_set(RegexParser *parser, RegexCode code, uint32_t first) {
            (RegexOp){.code = code, .ranges = {first, range_count(parser) - first}});
 }
 
-static void add_range(RegexParser *parser, uint32_t low, uint32_t high) {
+static void add_range(RegexParser *parser, CodeRange range) {
     if (range_count(parser) >= MAX_RANGES) {
         refuse(parser, "it has too many character classes");
-    } else if (!buffer_append(&parser->program->ranges, &(CodeRange){low, high},
-                              sizeof(CodeRange))) {
+    } else if (!buffer_append(&parser->program->ranges, &range, sizeof range)) {
         give_up(parser, SNUG_NO_FIT, NULL);
-    }
-}
-
-static void add_complement(RegexParser *parser, const CodeRange *sorted, size_t count) {
-    uint32_t low = 0;
-    for (size_t i = 0; i <= count; i++) {
-        const uint32_t end = i < count ? sorted[i].low : LAST_CODE_POINT + 1;
-        if (low < end) {
-            add_range(parser, low, end - 1);
-        }
-        low = i < count ? sorted[i].high + 1 : low;
     }
 }
 
@@ -135,19 +123,21 @@ static void add_named_class(RegexParser *parser, char letter, bool is_ruled_out)
         ranges = is_wide ? any_space : space;
         count = is_wide ? COUNT_OF(any_space) : COUNT_OF(space);
     }
-    if (is_capital) {
-        add_complement(parser, ranges, count);
+    uint32_t gap = 0; /* a negated class consists of the gaps around the sorted ranges */
+    for (size_t i = 0; i < count; i++) {
+        add_range(parser, is_capital ? (CodeRange){gap, ranges[i].low - 1} : ranges[i]);
+        gap = ranges[i].high + 1;
     }
-    for (size_t i = 0; i < count && !is_capital; i++) {
-        add_range(parser, ranges[i].low, ranges[i].high);
+    if (is_capital && gap <= LAST_CODE_POINT) {
+        add_range(parser, (CodeRange){gap, LAST_CODE_POINT});
     }
 }
 
 static uint32_t read_hex(RegexParser *parser, int digits) {
     uint32_t code = 0;
     for (; digits > 0 && next_is_one_of(parser, "0123456789abcdefABCDEF"); digits--, parser->at++) {
-        code =
-            code * 16 + (*parser->at <= '9' ? *parser->at - '0' : (*parser->at | 0x20) - 'a' + 10);
+        const char digit = *parser->at;
+        code = code * 16 + (digit <= '9' ? digit - '0' : (digit | 0x20) - 'a' + 10);
     }
     if (digits > 0) {
         refuse(parser, "it has a broken \\x or \\u escape");
@@ -196,7 +186,7 @@ static void parse_class(RegexParser *parser) {
         if (high < low) {
             refuse(parser, "it has a broken range");
         } else if (low >= 0) {
-            add_range(parser, low, high);
+            add_range(parser, (CodeRange){low, high});
         }
     }
     emit_set(parser, is_negated ? REGEX_NOT_IN : REGEX_IN, first);
@@ -241,15 +231,15 @@ static void parse_atom(RegexParser *parser) {
     } else if (take(parser, "$") || take(parser, "\\Z") || take(parser, "\\z")) {
         if (parser->is_negative) { /* in some validators, $ also matches before a final newline */
             emit(parser, REGEX_FORK, 2);
-            add_range(parser, '\n', '\n');
+            add_range(parser, (CodeRange){'\n', '\n'});
             emit_set(parser, REGEX_IN, first);
         }
         emit(parser, REGEX_END, 0);
     } else if (take(parser, ".")) {
-        add_range(parser, '\n', '\n');
+        add_range(parser, (CodeRange){'\n', '\n'});
         if (!parser->is_negative) {
-            add_range(parser, '\r', '\r');
-            add_range(parser, 0x2028, 0x2029);
+            add_range(parser, (CodeRange){'\r', '\r'});
+            add_range(parser, (CodeRange){0x2028, 0x2029});
         }
         emit_set(parser, REGEX_NOT_IN, first);
     } else if (next_is_one_of(parser, "*+?")) {
@@ -257,7 +247,7 @@ static void parse_atom(RegexParser *parser) {
     } else {
         const int32_t code = read_character(parser, parser->is_negative);
         if (code >= 0) {
-            add_range(parser, code, code);
+            add_range(parser, (CodeRange){code, code});
         }
         emit_set(parser, REGEX_IN, first);
     }
@@ -357,29 +347,20 @@ static void start_condition(RegexParser *parser, bool is_positive) {
     program->entries[program->condition_count++] = op_count(parser);
 }
 
-/* Parses the lookaheads after a leading ^, and returns whether there were any. */
-static bool parse_lookaheads(RegexParser *parser) {
-    const char *start = parser->at;
-    bool found = false;
-    if (take(parser, "^")) {
-        while (take(parser, "(?=") || take(parser, "(?!")) {
-            start_condition(parser, parser->at[-1] == '=');
-            parse_to_parenthesis(parser);
-            emit(parser, REGEX_MATCH, 0);
-            found = true;
-        }
-    }
-    parser->at = found ? parser->at : start;
-    return found;
-}
-
 snug_status regex_add(RegexProgram *program, TextView source, const char **reason) {
     RegexParser parser = {
         .program = program, .at = source.data, .end = source.data + source.length};
     if (source.length > MAX_SOURCE_BYTES) {
         refuse(&parser, "it is longer than 8192 bytes");
     }
-    const bool looks_ahead = parse_lookaheads(&parser);
+    bool looks_ahead = false; /* lookaheads are supported only in a row after a leading ^ */
+    while (take(&parser, looks_ahead ? "(?=" : "^(?=") ||
+           take(&parser, looks_ahead ? "(?!" : "^(?!")) {
+        start_condition(&parser, parser.at[-1] == '=');
+        parse_to_parenthesis(&parser);
+        emit(&parser, REGEX_MATCH, 0);
+        looks_ahead = true;
+    }
     start_condition(&parser, true);
     const uint32_t start = op_count(&parser);
     if (parse_choice(&parser) && looks_ahead) {

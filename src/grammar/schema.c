@@ -26,20 +26,19 @@ static SchemaCompiler *compiler_create(Grammar *grammar, const Value *root, Sche
     compiler->options = options;
     compiler->steps_left = steps_left;
     compiler->error = error;
-    compiler->known = compiler->known_items = compiler->automata = compiler->checked = empty;
+    compiler->known = compiler->known_items = compiler->automata = empty;
     compiler->shapes = compiler->strings = compiler->words = empty;
     if (GRAMMAR_ROWS(grammar, TABLE_NODES, GrammarNode) == GRAMMAR_NEVER) {
         const GrammarNode never = {.height = GRAMMAR_ENDLESS};
-        (void)compiler_append(compiler, &grammar->tables[TABLE_NODES], &never, sizeof never);
+        (void)compiler_add_rows(compiler, TABLE_NODES, &never, sizeof never);
     }
     return compiler;
 }
 
 static snug_status compiler_free(SchemaCompiler *compiler) {
     const snug_status status = compiler->status;
-    Buffer *owned[] = {&compiler->known,   &compiler->known_items, &compiler->automata,
-                       &compiler->checked, &compiler->shapes,      &compiler->strings,
-                       &compiler->words};
+    Buffer *owned[] = {&compiler->known,  &compiler->known_items, &compiler->automata,
+                       &compiler->shapes, &compiler->strings,     &compiler->words};
     for (size_t i = 0; i < COUNT_OF(owned); i++) {
         buffer_release(owned[i]);
     }
@@ -48,7 +47,8 @@ static snug_status compiler_free(SchemaCompiler *compiler) {
 }
 
 static void expand(SchemaCompiler *compiler, const Task *pending, uint32_t depth);
-static void fill_nodes(SchemaCompiler *compiler, uint32_t first_node);
+static bool compile_list(SchemaCompiler *compiler, const ConstraintList *constraints,
+                         uint32_t *root);
 
 /* The property that tells the choices of a oneOf apart, in OpenAPI's and pydantic's schemas. */
 static const Value *discriminator_of(const Value *schema) {
@@ -68,36 +68,29 @@ static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Val
     grammar_init(&common, compiler->known.ledger);
     SchemaCompiler *trial = compiler_create(&common, compiler->root, (SchemaOptions){0},
                                             compiler->steps_left, compiler->error);
-    bool overlap = false;
-    if (compiler_has_memory(compiler, trial != NULL) && trial != NULL) {
-        ConstraintList both = {0};
-        trial->seeks_overlap = true;
-        compiler_require(trial, &both, schema, CONSTRAINT_KEYWORDS);
-        compiler_require(trial, &both, discriminator_of(schema), CONSTRAINT_PROPERTY);
-        compiler_require(trial, &both, a, CONSTRAINT_SCHEMA);
-        compiler_require(trial, &both, b, CONSTRAINT_SCHEMA);
-        const uint32_t node = compiler_node(trial, &both);
-        fill_nodes(trial, node);
-        overlap = compiler_ok(trial) && grammar_node_at(&common, node)->height != GRAMMAR_ENDLESS;
-        compiler->status = trial->status;
+    if (trial == NULL) {
+        return compiler_has_memory(compiler, false);
     }
-    if (trial != NULL) {
-        (void)compiler_free(trial);
-    }
+    ConstraintList both = {0};
+    trial->seeks_overlap = true;
+    compiler_require(trial, &both, schema, CONSTRAINT_KEYWORDS);
+    compiler_require(trial, &both, discriminator_of(schema), CONSTRAINT_PROPERTY);
+    compiler_require(trial, &both, a, CONSTRAINT_SCHEMA);
+    compiler_require(trial, &both, b, CONSTRAINT_SCHEMA);
+    uint32_t node;
+    const bool overlap = compile_list(trial, &both, &node);
+    compiler->status = compiler_free(trial);
     grammar_release(&common);
     return overlap;
 }
 
 /* A oneOf is compiled as an anyOf, so this fails if some value meets two of its choices. */
 static void check_one_of(SchemaCompiler *compiler, const Value *schema, const Value *choices) {
-    const uintptr_t address = (uintptr_t)schema, *checked = compiler->checked.data;
-    (void)compiler_spend(compiler, compiler->checked.size / sizeof address);
-    for (size_t i = 0; i < compiler->checked.size / sizeof address; i++) {
-        if (checked[i] == address) {
-            return;
-        }
+    const ConstraintList list = {{{schema, CONSTRAINT_SCHEMA}}, 1};
+    const uint32_t fresh = compiler->known.size; /* differs from every index interned so far */
+    if (compiler_intern(compiler, &list, KNOWN_AS_ONE_OF, fresh) != fresh) {
+        return;
     }
-    (void)compiler_append(compiler, &compiler->checked, &address, sizeof address);
     for (uint32_t i = 0; i < choices->count; i++) {
         const Value *b = &choices->items[i];
         for (uint32_t k = 0; k < i && compiler_spend(compiler, 1 + b->count); k++) {
@@ -216,21 +209,21 @@ static void add_word_shape(SchemaCompiler *compiler, ShapeKind kind, Buffer *wor
     const GrammarShape shape = {.kind = kind,
                                 .words = {GRAMMAR_ROWS(grammar, TABLE_WORDS, GrammarWord),
                                           words->size / sizeof(GrammarWord)}};
-    if (words->size > 0 &&
-        compiler_append(compiler, &grammar->tables[TABLE_WORDS], words->data, words->size) &&
-        compiler_append(compiler, &grammar->tables[TABLE_SHAPES], &shape, sizeof shape) &&
+    if (words->size > 0 && compiler_add_rows(compiler, TABLE_WORDS, words->data, words->size) &&
+        compiler_add_rows(compiler, TABLE_SHAPES, &shape, sizeof shape) &&
         compiler_append(compiler, &compiler->shapes, &index, sizeof index)) {
         grammar_sort_words(grammar, shape.words);
     }
     words->size = 0;
 }
 
-static void count_width(SchemaCompiler *compiler, TableSpan shapes) {
+/* Counts the shapes of the current node that a matcher may have to track at once. */
+static void count_width(SchemaCompiler *compiler) {
+    const uint32_t *shapes = compiler->shapes.data;
     uint32_t counts[CLASS_BARE + 1] = {0}, widest = 1;
-    for (uint32_t i = shapes.first; i < shapes.first + shapes.count; i++) {
-        const GrammarShape *shape =
-            grammar_shape_at(compiler->grammar, grammar_listed(compiler->grammar, i));
-        widest = size_max(widest, ++counts[shape_class(shape)]);
+    for (size_t i = 0; i < compiler->shapes.size / sizeof *shapes; i++) {
+        const ValueClass class = shape_class(grammar_shape_at(compiler->grammar, shapes[i]));
+        widest = size_max(widest, ++counts[class]);
     }
     compiler->extra_width += widest - 1;
     if (widest > GRAMMAR_MAX_WIDTH && !compiler->seeks_overlap) {
@@ -253,21 +246,26 @@ static void fill_node(SchemaCompiler *compiler, const ConstraintList *list, uint
     add_word_shape(compiler, SHAPE_WORDS, &compiler->words);
     const TableSpan shapes = {GRAMMAR_ROWS(compiler->grammar, TABLE_LISTS, uint32_t),
                               compiler->shapes.size / sizeof(uint32_t)};
-    if (compiler_append(compiler, &compiler->grammar->tables[TABLE_LISTS], compiler->shapes.data,
-                        compiler->shapes.size)) {
+    if (compiler_add_rows(compiler, TABLE_LISTS, compiler->shapes.data, compiler->shapes.size)) {
         grammar_node_at(compiler->grammar, node)->shapes = shapes;
-        count_width(compiler, shapes);
+        count_width(compiler);
     }
 }
 
-static void fill_nodes(SchemaCompiler *compiler, uint32_t first_node) {
+/* Compiles the node for `constraints` and all that it leads to. Returns whether a value meets it.
+ */
+static bool compile_list(SchemaCompiler *compiler, const ConstraintList *constraints,
+                         uint32_t *root) {
+    *root = compiler_node(compiler, constraints);
     ConstraintList list;
     for (uint32_t cursor = 0, node; compiler_next_node(compiler, &cursor, &list, &node);) {
         fill_node(compiler, &list, node);
     }
-    if (compiler_ok(compiler) && first_node != GRAMMAR_NEVER) {
-        grammar_measure(compiler->grammar, first_node);
+    if (!compiler_ok(compiler) || *root == GRAMMAR_NEVER) {
+        return false;
     }
+    grammar_measure(compiler->grammar, *root);
+    return grammar_node_at(compiler->grammar, *root)->height != GRAMMAR_ENDLESS;
 }
 
 snug_status schema_compile(Grammar *grammar, const Value *schema, SchemaOptions options,
@@ -282,12 +280,11 @@ snug_status schema_compile(Grammar *grammar, const Value *schema, SchemaOptions 
     ConstraintList list = {0};
     compiler_require(compiler, &list, schema, CONSTRAINT_SCHEMA);
     compiler_require(compiler, &list, options.is_object ? &object : NULL, CONSTRAINT_SCHEMA);
-    *node = compiler_node(compiler, &list);
-    fill_nodes(compiler, *node);
+    const bool is_satisfiable = compile_list(compiler, &list, node);
     if (compiler->has_reference && compiler->has_inner_id) {
         COMPILER_REFUSE(compiler, "\"$id\" below the root changes what $ref means. Leave it out");
     }
-    if (compiler_ok(compiler) && grammar_node_at(grammar, *node)->height == GRAMMAR_ENDLESS) {
+    if (!is_satisfiable) {
         compiler_fail(compiler,
                       "no %s meets the schema within %d levels of nesting and %d digits. Look for "
                       "bounds that cross, or a required property that cannot be given",

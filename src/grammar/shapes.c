@@ -38,17 +38,6 @@ static void add_pattern(SchemaCompiler *compiler, PatternSet *set, TextView sour
     }
 }
 
-static void add_format(SchemaCompiler *compiler, PatternSet *set, const Value *name) {
-    const char *pattern = format_pattern(name);
-    if (pattern != NULL && *pattern == '\0') {
-        COMPILER_REFUSE(compiler,
-                        "the \"format\" %s cannot be enforced while decoding. Leave it out",
-                        name->string);
-    } else if (pattern != NULL) {
-        add_pattern(compiler, set, text_of(pattern));
-    }
-}
-
 static const PatternSet *find_built(SchemaCompiler *compiler, const PatternSet *set) {
     const PatternSet *sets = compiler->automata.data;
     (void)compiler_spend(compiler, compiler->automata.size / sizeof *sets);
@@ -66,7 +55,7 @@ static const PatternSet *find_built(SchemaCompiler *compiler, const PatternSet *
 }
 
 /* Gives `shape` the automaton for `set`, and returns whether any string can match. */
-static bool apply(SchemaCompiler *compiler, PatternSet *set, GrammarShape *shape) {
+static bool attach_automaton(SchemaCompiler *compiler, PatternSet *set, GrammarShape *shape) {
     const PatternSet *known = find_built(compiler, set);
     shape->text = known != NULL ? known->built : (TextAutomaton){0};
     if (known == NULL && set->count > 0 && compiler_ok(compiler)) {
@@ -96,16 +85,24 @@ static bool merge_text(SchemaCompiler *compiler, bool with_formats, GrammarShape
     }
     const uint32_t patterns = set.count;
     for (uint32_t i = 0; with_formats && i < compiler->plain.count; i++) {
-        add_format(compiler, &set, compiler->keywords[i].of[KEY_FORMAT]);
+        const Value *name = compiler->keywords[i].of[KEY_FORMAT];
+        const char *pattern = format_pattern(name);
+        if (pattern != NULL && *pattern == '\0') {
+            COMPILER_REFUSE(compiler,
+                            "the \"format\" %s cannot be enforced while decoding. Leave it out",
+                            name->string);
+        } else if (pattern != NULL) {
+            add_pattern(compiler, &set, text_of(pattern));
+        }
     }
-    if (apply(compiler, &set, shape)) {
+    if (attach_automaton(compiler, &set, shape)) {
         return true;
     }
     /* No string meets both the pattern and the format, so the format is dropped. zod states its own
      * meaning of a format as a pattern, such as a time without a zone. */
     const bool has_both = patterns > 0 && set.count > patterns;
     set.count = patterns;
-    return has_both && apply(compiler, &set, shape);
+    return has_both && attach_automaton(compiler, &set, shape);
 }
 
 /* ---- Objects ---- */
@@ -159,19 +156,16 @@ static void add_property(SchemaCompiler *compiler, GrammarShape *shape, TextView
     }
     for (uint32_t i = 0; i < shape->words.count; i++) {
         if (text_equals(grammar_word_text(grammar, shape->words.first + i), name)) {
-            GRAMMAR_ROW(grammar, TABLE_PROPERTIES, GrammarProperty, shape->object.properties + i)
-                ->is_required |= is_required;
+            grammar_property_of(grammar, shape, i)->is_required |= is_required;
             return;
         }
     }
     if (shape->words.count == MAX_PROPERTIES) {
         compiler_fail(compiler, "an object has more than %d properties", MAX_PROPERTIES);
     }
-    const GrammarProperty added = {.node = member_node(compiler, &name),
-                                   .is_required = is_required};
+    const GrammarProperty added = {member_node(compiler, &name), 0, is_required};
     compiler_add_word(compiler, &grammar->tables[TABLE_WORDS], name, shape->words.count);
-    shape->words.count +=
-        compiler_append(compiler, &grammar->tables[TABLE_PROPERTIES], &added, sizeof added);
+    shape->words.count += compiler_add_rows(compiler, TABLE_PROPERTIES, &added, sizeof added);
 }
 
 static void add_properties(SchemaCompiler *compiler, GrammarShape *shape) {
@@ -265,24 +259,22 @@ static void merge_object(SchemaCompiler *compiler, GrammarShape *shape) {
         compiler->options.is_ordered || shape->words.count > GRAMMAR_MAX_UNORDERED;
     add_others(compiler, shape);
     for (uint32_t i = 0; i < shape->words.count; i++) {
-        GrammarProperty *property =
-            GRAMMAR_ROW(grammar, TABLE_PROPERTIES, GrammarProperty, shape->object.properties + i);
+        GrammarProperty *property = grammar_property_of(grammar, shape, i);
         property->required_before = shape->object.required;
         shape->object.required += property->is_required;
     }
     /* Duplicate keys are not detected, so one key written twice could meet a minimum above 1. */
-    const bool is_too_demanding = shape->min > size_max(shape->object.required, 1);
-    if (is_too_demanding) {
+    if (shape->min > size_max(shape->object.required, 1)) {
         COMPILER_REFUSE(compiler, "\"minProperties\" above 1 cannot be enforced. Use \"required\"");
     }
     shape->min = compiler->seeks_overlap ? 0 : size_min(shape->min, 1);
     grammar_sort_words(grammar, shape->words);
 }
 
+/* ---- Numbers, arrays and constants ---- */
+
 #define STEPS_PER_NUMBER 1500 /* the cost of finding a number's shortest spelling */
 #define MEASURING_PASSES 4    /* roughly how many passes grammar_measure makes */
-
-/* ---- Numbers, arrays and constants ---- */
 
 static void merge_bound(NumberRange *range, const Value *bound, const Value *exclusive,
                         bool is_upper) {
@@ -359,8 +351,7 @@ static void merge_array(SchemaCompiler *compiler, GrammarShape *shape) {
     prefix->first = GRAMMAR_ROWS(compiler->grammar, TABLE_LISTS, uint32_t);
     for (uint32_t i = 0; i < prefix->count && compiler_ok(compiler); i++) {
         const uint32_t node = item_node(compiler, i);
-        (void)compiler_append(compiler, &compiler->grammar->tables[TABLE_LISTS], &node,
-                              sizeof node);
+        (void)compiler_add_rows(compiler, TABLE_LISTS, &node, sizeof node);
     }
     shape->array.rest = item_node(compiler, prefix->count);
 }
@@ -377,8 +368,7 @@ static bool merge(SchemaCompiler *compiler, unsigned types, GrammarShape *shape)
         const NumberRange range = merge_range(compiler, types);
         shape->range = GRAMMAR_ROWS(compiler->grammar, TABLE_RANGES, NumberRange);
         return !number_range_is_empty(&range) &&
-               compiler_append(compiler, &compiler->grammar->tables[TABLE_RANGES], &range,
-                               sizeof range);
+               compiler_add_rows(compiler, TABLE_RANGES, &range, sizeof range);
     }
     return true;
 }
@@ -390,9 +380,9 @@ static void add_shape(SchemaCompiler *compiler, ShapeKind kind, unsigned types) 
     if (index == fresh) {
         GrammarShape shape = {.kind = kind, .height = GRAMMAR_ENDLESS};
         if (!merge(compiler, types, &shape)) {
-            shape = (GrammarShape){.kind = SHAPE_WORDS};
+            shape = (GrammarShape){.kind = SHAPE_WORDS}; /* a placeholder, which no node lists */
         }
-        (void)compiler_append(compiler, &grammar->tables[TABLE_SHAPES], &shape, sizeof shape);
+        (void)compiler_add_rows(compiler, TABLE_SHAPES, &shape, sizeof shape);
     }
     const uint32_t *listed = compiler->shapes.data, count = compiler->shapes.size / sizeof *listed;
     if (!compiler_spend(compiler, count) || grammar_shape_at(grammar, index)->kind != kind) {
@@ -431,8 +421,7 @@ static void add_number(SchemaCompiler *compiler, const Value *number, unsigned t
         compiler_fail(compiler, "the schema has a number that is not finite");
     } else if (compiler_spend(compiler, number->kind == VALUE_REAL ? STEPS_PER_NUMBER : 0) &&
                number_range_holds(&range, number)) {
-        compiler_add_word(compiler, &compiler->words, (TextView){text, number_spell(number, text)},
-                          0);
+        compiler_add_word(compiler, &compiler->words, number_spell(number, text), 0);
     }
 }
 

@@ -129,11 +129,7 @@ snug_status token_trie_build(Ledger *ledger, const Tokenizer *tokenizer, TokenTr
     }
     buffer_release(&all.bytes);
     ledger_free(all.starts);
-    if (!built) {
-        token_trie_release(trie);
-        return FAIL_MEMORY(ledger, "the sorted vocabulary", error);
-    }
-    return SNUG_OK;
+    return built ? SNUG_OK : FAIL_MEMORY(ledger, "the sorted vocabulary", error);
 }
 
 void token_trie_release(TokenTrie *trie) {

@@ -24,6 +24,7 @@ typedef struct TrieReader {
     void *states;
 } TrieReader;
 
+/* Release `trie` after a failure too. */
 snug_status token_trie_build(Ledger *ledger, const Tokenizer *tokenizer, TokenTrie *trie,
                              snug_error *error);
 void token_trie_release(TokenTrie *trie);

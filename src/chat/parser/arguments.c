@@ -226,17 +226,15 @@ static bool push_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
                                                                   : take_as_text(reader, end, out);
 }
 
-static bool awaits_value(const JsonMatch *match) {
-    return match->phase == MATCH_VALUE || match->phase == MATCH_FIRST_ITEM;
-}
-
 /* Chat templates print Python's True, False and None, so models write them. They become JSON's. */
 static bool emit_python(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
-    if (awaits_value(&reader->match) && byte == 'N') {
+    const MatchPhase phase = reader->match.phase;
+    const bool awaits_value = phase == MATCH_VALUE || phase == MATCH_FIRST_ITEM;
+    if (awaits_value && byte == 'N') {
         reader->expected = "one";
         return emit_text(reader, "null", out);
     }
-    const bool is_truth = awaits_value(&reader->match) && (byte == 'T' || byte == 'F');
+    const bool is_truth = awaits_value && (byte == 'T' || byte == 'F');
     return emit(reader, is_truth ? byte | 0x20 : byte, out);
 }
 
@@ -322,14 +320,14 @@ static bool push_xml(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     }
 }
 
-bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, const MatchSpace *space,
-                     uint32_t node, ReplyOutput *out) {
+bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, uint32_t node,
+                     ReplyOutput *out) {
     *reader = (ArgumentReader){.match = reader->match,
                                .ambiguity = reader->ambiguity,
                                .expected = "",
                                .syntax = syntax,
                                .mode = syntax == ARGUMENTS_XML ? BETWEEN_PARAMETERS : IN_JSON};
-    return match_start(&reader->match, space, node) &&
+    return match_start(&reader->match, node) &&
            (syntax == ARGUMENTS_JSON || emit(reader, '{', out));
 }
 

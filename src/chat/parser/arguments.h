@@ -24,9 +24,9 @@ typedef struct ArgumentReader {
     uint8_t held[ARGUMENTS_MAX_HELD];
 } ArgumentReader;
 
-/* `reader` must be zeroed or previously used, as for match_start. */
-bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, const MatchSpace *space,
-                     uint32_t node, ReplyOutput *out);
+/* `reader->match` must be as match_start requires. */
+bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, uint32_t node,
+                     ReplyOutput *out);
 /* Returns false if the byte is not allowed, which leaves `reader` invalid. */
 bool arguments_push(ArgumentReader *reader, uint8_t byte, ReplyOutput *out);
 bool arguments_are_in_value(const ArgumentReader *reader);

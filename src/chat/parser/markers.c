@@ -11,22 +11,11 @@ typedef struct CandidateStep {
     const MarkerCandidates *current;
     MarkerCandidates next;
     uint8_t byte;
+    bool has_name; /* a candidate in `next` has read some of a tool's name */
 } CandidateStep;
 
 static const char *pattern_of(const CandidateStep *step, uint8_t transition) {
     return step->rules->syntax->transitions[transition].pattern;
-}
-
-static void add_candidate(MarkerCandidates *candidates, uint8_t transition, size_t position) {
-    if (candidates->count < MAX_CANDIDATES) {
-        candidates->items[candidates->count].transition = transition;
-        candidates->items[candidates->count++].position = position;
-    }
-}
-
-void candidates_add(MarkerCandidates *candidates, uint8_t transition, bool is_sure) {
-    candidates->sure |= (uint32_t)is_sure << transition;
-    add_candidate(candidates, transition, 0);
 }
 
 static void keep(CandidateStep *step, uint8_t transition, size_t position) {
@@ -37,7 +26,14 @@ static void keep(CandidateStep *step, uint8_t transition, size_t position) {
         next->has_tag |= pattern[position] == '^' && is_sure;
         next->is_committed |= pattern[position] == '!' && is_sure && next->place == PLACE_OPENING;
     }
-    add_candidate(next, transition, position);
+    if (next->count < MAX_CANDIDATES) {
+        next->items[next->count].transition = transition;
+        next->items[next->count++].position = position;
+        step->has_name |= next->tool.length > 0 && memchr(pattern, '@', position) != NULL;
+        if (pattern[position] == '\0' && next->complete == 0) {
+            next->complete = 1 + transition;
+        }
+    }
 }
 
 static void follow(CandidateStep *step, uint8_t transition, size_t position);
@@ -47,6 +43,7 @@ static void follow_name(CandidateStep *step, uint8_t transition, size_t position
     ToolName tool = step->current->tool;
     if (tool_name_push(&tool, step->rules, step->byte)) {
         next->tool = tool;
+        step->has_name = true;
         keep(step, transition, position);
     } else if (tool_name_is_whole(&tool, step->rules)) {
         const uint8_t before = next->count;
@@ -75,42 +72,20 @@ static void follow(CandidateStep *step, uint8_t transition, size_t position) {
     }
 }
 
-/* Whether a surviving candidate has read some of a tool's name. If none has, the name is reset, so
- * that another candidate can start one. */
-static bool has_name(const CandidateStep *step) {
-    const MarkerCandidates *next = &step->next;
-    bool found = next->tool.length > step->current->tool.length;
-    for (uint8_t i = 0; i < next->count && !found; i++) {
-        found = memchr(pattern_of(step, next->items[i].transition), '@', next->items[i].position) !=
-                NULL;
-    }
-    return found;
-}
-
 MarkerCandidates candidates_advance(const MarkerCandidates *candidates, const ReplyRules *rules,
                                     uint8_t byte) {
-    CandidateStep step = {rules, candidates, *candidates, byte};
-    step.next.count = 0;
+    CandidateStep step = {rules, candidates, *candidates, byte, false};
+    step.next.count = step.next.complete = 0;
     step.next.is_long = candidates->last != '\0';
     step.next.last = byte;
     step.next.blanks = is_blank(byte) ? candidates->blanks + 1 : 0;
     for (uint8_t i = 0; i < candidates->count; i++) {
         follow(&step, candidates->items[i].transition, candidates->items[i].position);
     }
-    if (step.next.tool.length > 0 && !has_name(&step)) {
+    if (!step.has_name) { /* another candidate may now start a name */
         step.next.tool = (ToolName){0};
     }
     return step.next;
-}
-
-int candidates_find_complete(const MarkerCandidates *candidates, const ReplySyntax *syntax) {
-    for (uint8_t i = 0; i < candidates->count; i++) {
-        if (syntax->transitions[candidates->items[i].transition]
-                .pattern[candidates->items[i].position] == '\0') {
-            return candidates->items[i].transition;
-        }
-    }
-    return -1;
 }
 
 #define SHORTEST_FENCE 3

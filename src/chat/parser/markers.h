@@ -11,7 +11,8 @@
 #define MAX_CANDIDATES MAX_TRANSITIONS
 #define MAX_MARKER_BLANKS 12 /* the most white space in a row, inside or between markers */
 
-/* The transitions whose patterns match the latest bytes. Start one zeroed, with `place` set. */
+/* The transitions whose patterns match the latest bytes. Start one with `place`, `sure` and
+ * an item at position 0 for each transition to try. */
 typedef struct MarkerCandidates {
     struct {
         uint8_t transition, position;
@@ -19,6 +20,7 @@ typedef struct MarkerCandidates {
     ToolName tool;
     uint32_t sure; /* a bit for each transition whose pattern cannot be text at this place */
     uint8_t count;
+    uint8_t complete;  /* 1 + the first transition whose whole pattern has matched, or 0 */
     uint8_t place;     /* the MarkerPlace of the first byte */
     uint8_t last;      /* the latest byte */
     uint8_t blanks;    /* bytes of white space in a row */
@@ -27,13 +29,9 @@ typedef struct MarkerCandidates {
     bool is_committed; /* the matched bytes can no longer be text */
 } MarkerCandidates;
 
-/* Adds a transition to try. Call this before the first byte. */
-void candidates_add(MarkerCandidates *candidates, uint8_t transition, bool is_sure);
 /* Returns the candidates that still match after `byte`. */
 MarkerCandidates candidates_advance(const MarkerCandidates *candidates, const ReplyRules *rules,
                                     uint8_t byte);
-/* The index of a transition whose pattern is complete, or -1. */
-int candidates_find_complete(const MarkerCandidates *candidates, const ReplySyntax *syntax);
 
 static inline bool candidates_are_sure(const MarkerCandidates *candidates, uint8_t transition) {
     return candidates->is_committed || (candidates->sure >> transition & 1) != 0;

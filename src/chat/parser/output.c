@@ -8,27 +8,23 @@
 #define SHORTEST_MARKER 4
 #define LONGEST_ESCAPE 6 /* the most output for one input byte, as in the JSON escape \u0000 */
 
-static size_t part_room(size_t token_bytes, OutputSize backlog) {
-    return token_bytes / SHORTEST_MARKER + 4 + backlog.parts;
-}
-
-static size_t text_room(size_t token_bytes, OutputSize backlog) {
-    return size_round_up(LONGEST_ESCAPE * token_bytes + 2 * (size_t)OUTPUT_MAX_HELD + backlog.text,
-                         sizeof(uint64_t));
+/* Room for the deltas of one token, after a full backlog. */
+static OutputSize room_for(size_t token_bytes, OutputSize backlog) {
+    const size_t text = LONGEST_ESCAPE * token_bytes + 2 * (size_t)OUTPUT_MAX_HELD + backlog.text;
+    return (OutputSize){token_bytes / SHORTEST_MARKER + 4 + backlog.parts,
+                        size_round_up(text, sizeof(uint64_t))};
 }
 
 size_t output_bytes(size_t token_bytes, OutputSize backlog) {
-    return part_room(token_bytes, backlog) * sizeof(snug_part) + text_room(token_bytes, backlog);
+    const OutputSize room = room_for(token_bytes, backlog);
+    return room.parts * sizeof(snug_part) + room.text;
 }
 
 void output_start(ReplyOutput *out, void *memory, size_t token_bytes, OutputSize backlog,
                   bool trims_content) {
-    *out = (ReplyOutput){.parts = memory,
-                         .backlog = backlog,
-                         .part_room = part_room(token_bytes, backlog),
-                         .text_room = text_room(token_bytes, backlog),
-                         .trims_content = trims_content};
-    out->text = (char *)(out->parts + out->part_room);
+    *out = (ReplyOutput){.parts = memory, .backlog = backlog, .trims_content = trims_content};
+    out->room = room_for(token_bytes, backlog);
+    out->text = (char *)(out->parts + out->room.parts);
 }
 
 void output_copy(ReplyOutput *to, const ReplyOutput *from) {
@@ -58,8 +54,8 @@ ReplyParts output_take(ReplyOutput *out) {
 static void append(ReplyOutput *out, const char *text, size_t length) {
     const bool extends_last =
         out->part_count > 0 && out->parts[out->part_count - 1].kind == out->kind;
-    if (length == 0 || out->text_length + length > out->text_room ||
-        (!extends_last && out->part_count == out->part_room)) {
+    if (length == 0 || out->text_length + length > out->room.text ||
+        (!extends_last && out->part_count == out->room.parts)) {
         return;
     }
     if (!extends_last) {
@@ -126,7 +122,7 @@ void output_byte(ReplyOutput *out, snug_part_kind kind, uint8_t byte) {
 }
 
 void output_call(ReplyOutput *out, TextView name) {
-    if (out != NULL && out->part_count < out->part_room) {
+    if (out != NULL && out->part_count < out->room.parts) {
         out->parts[out->part_count++] = (snug_part){SNUG_PART_CALL, name.data, name.length};
     }
 }

@@ -17,8 +17,8 @@ typedef struct OutputSize {
 typedef struct ReplyOutput {
     snug_part *parts;
     char *text;
-    OutputSize backlog; /* room for deltas held back by an ambiguity, beyond one token's */
-    size_t part_room, text_room, part_count, text_length;
+    OutputSize room, backlog; /* `backlog` is the part of `room` for deltas that are held back */
+    size_t part_count, text_length;
 
     bool trims_content;  /* hold back white space after content, since a marker may follow */
     bool after_marker;   /* only white space has come since the last marker */

@@ -2,12 +2,6 @@
 
 #include <string.h>
 
-void reply_parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
-                        ReplyPhase phase, bool drops_space) {
-    *parser =
-        (ReplyParser){.rules = rules, .space = space, .phase = phase, .drops_space = drops_space};
-}
-
 static bool may_continue(const ReplyParser *parser) {
     return parser->call_count == 0 || parser->rules->allows_several_calls;
 }
@@ -90,7 +84,8 @@ static MarkerCandidates start_candidates(const ReplyParser *parser, MarkerPlace 
     MarkerCandidates candidates = {.place = place};
     for (uint32_t i = 0; i < syntax->transition_count; i++) {
         if (may_take(parser, &syntax->transitions[i], place)) {
-            candidates_add(&candidates, i, is_sure(parser, &syntax->transitions[i], place));
+            candidates.sure |= (uint32_t)is_sure(parser, &syntax->transitions[i], place) << i;
+            candidates.items[candidates.count++].transition = i;
         }
     }
     return candidates;
@@ -112,15 +107,15 @@ static void pass_marker(ReplyParser *parser, ReplyPhase phase, ReplyOutput *out)
 }
 
 static bool start_call(ReplyParser *parser, ToolName name, ReplyOutput *out) {
-    const Grammar *tables = &parser->space->grammar;
+    const Grammar *tables = &parser->rules->space.grammar;
     pass_marker(parser, PHASE_ARGUMENTS, out);
     parser->call_count = parser->call_count % UINT8_MAX + 1;
     output_call(out, grammar_word_text(tables, name.fitting.first));
-    return arguments_start(&parser->reader, parser->rules->syntax->arguments, parser->space,
+    return arguments_start(&parser->reader, parser->rules->syntax->arguments,
                            grammar_word_at(tables, name.fitting.first)->value, out);
 }
 
-static void become_text(ReplyParser *parser, ReplyOutput *out) {
+void reply_parser_become_text(ReplyParser *parser, ReplyOutput *out) {
     output_release(out, text_kind(parser));
     enter(parser, parser->phase == PHASE_REASONING ? PHASE_REASONING : PHASE_CONTENT);
 }
@@ -140,7 +135,7 @@ static bool take_transition(ReplyParser *parser, uint8_t index, ReplyOutput *out
     const bool is_barred = transition->need == NEEDS_CALL && !may_call(parser);
     if (is_barred || (is_ambiguous && !ambiguity_record(&parser->reader.ambiguity,
                                                         ambiguity_of(transition, place)))) {
-        become_text(parser, out);
+        reply_parser_become_text(parser, out);
         return true;
     }
     if (transition->to == PHASE_ARGUMENTS) {
@@ -167,8 +162,7 @@ static bool advance_candidates(ReplyParser *parser, const MarkerCandidates *next
     if (is_in_call(parser) && !may_call(parser)) {
         return false;
     }
-    const int transition = candidates_find_complete(next, parser->rules->syntax);
-    return transition < 0 || take_transition(parser, transition, out);
+    return next->complete == 0 || take_transition(parser, next->complete - 1, out);
 }
 
 static bool push_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
@@ -181,8 +175,7 @@ static bool push_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
 static void try_as_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     if (parser->candidates.count == 0 && is_at_opening(parser) && may_write_document(parser)) {
         output_marker(out);
-        parser->may_be_document =
-            match_start(&parser->reader.match, parser->space, parser->rules->document);
+        parser->may_be_document = match_start(&parser->reader.match, parser->rules->document);
     }
     parser->may_be_document = parser->may_be_document && !parser->candidates.is_committed &&
                               match_push(&parser->reader.match, byte);
@@ -198,7 +191,7 @@ static bool drop_candidates(ReplyParser *parser, uint8_t byte, MarkerPlace place
     const MarkerCandidates dropped = parser->candidates;
     const bool steps_back = dropped.is_long && (dropped.last == '<' || dropped.last == '[');
     output_unhold(out, steps_back);
-    become_text(parser, out);
+    reply_parser_become_text(parser, out);
     const MarkerPlace place_before = dropped.place == PLACE_OPENING ? PLACE_APART : dropped.place;
     return (!steps_back || push_in_prose_or_marker(parser, dropped.last, place_before, out)) &&
            push_in_prose_or_marker(parser, byte, place, out);
@@ -231,7 +224,7 @@ static bool push_in_prose_or_marker(ReplyParser *parser, uint8_t byte, MarkerPla
     if (parser->candidates.count > 0) {
         return drop_candidates(parser, byte, place, out);
     }
-    become_text(parser, out);
+    reply_parser_become_text(parser, out);
     output_byte(out, text_kind(parser), byte);
     return true;
 }
@@ -240,7 +233,7 @@ static bool push_in_prose_or_marker(ReplyParser *parser, uint8_t byte, MarkerPla
 static void release_header(ReplyParser *parser, ReplyOutput *out) {
     parser->phase = header_phase(&parser->header, true);
     parser->places.has_text = true;
-    become_text(parser, out);
+    reply_parser_become_text(parser, out);
 }
 
 static bool push_in_header(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
@@ -269,16 +262,6 @@ static bool push_in_header(ReplyParser *parser, uint8_t byte, ReplyOutput *out) 
     return event != HEADER_REFUSED;
 }
 
-static bool push_in_arguments(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
-    if (!arguments_push(&parser->reader, byte, out)) {
-        return false;
-    }
-    if (arguments_are_complete(&parser->reader)) {
-        pass_marker(parser, parser->rules->syntax->after_arguments, out);
-    }
-    return true;
-}
-
 bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     if (parser->drops_space) {
         parser->drops_space = false;
@@ -290,7 +273,11 @@ bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
         return match_push(&parser->reader.match, byte) && push_document(parser, byte, out);
     }
     if (parser->phase == PHASE_ARGUMENTS) {
-        return push_in_arguments(parser, byte, out);
+        const bool is_allowed = arguments_push(&parser->reader, byte, out);
+        if (is_allowed && arguments_are_complete(&parser->reader)) {
+            pass_marker(parser, parser->rules->syntax->after_arguments, out);
+        }
+        return is_allowed;
     }
     if (is_in_header(parser)) {
         return push_in_header(parser, byte, out);
@@ -303,10 +290,6 @@ bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     place = place == PLACE_IN_SENTENCE && !may_write(parser) ? PLACE_APART : place;
     place_push(&parser->places, byte);
     return parser->phase != PHASE_ENDED && push_in_prose_or_marker(parser, byte, place, out);
-}
-
-void reply_parser_give_up(ReplyParser *parser, ReplyOutput *out) {
-    become_text(parser, out);
 }
 
 void reply_parser_compact(ReplyParser *parser) {

@@ -7,10 +7,10 @@
 #include "chat/parser/harmony.h"
 #include "chat/parser/markers.h"
 
-/* Copying the struct takes a snapshot, on the same terms as copying a JsonMatch. */
+/* Start one with `rules`, `phase`, `drops_space` and `reader.match.space`. Copying the struct takes
+ * a snapshot, on the same terms as copying a JsonMatch. */
 typedef struct ReplyParser {
     const ReplyRules *rules;
-    const MatchSpace *space;
     MarkerCandidates candidates;
     HeaderReader header;
     PlaceTracker places;
@@ -25,12 +25,10 @@ typedef struct ReplyParser {
     ArgumentReader reader;  /* reads arguments; the parser shares its `match` and `ambiguity` */
 } ReplyParser;
 
-void reply_parser_start(ReplyParser *parser, const ReplyRules *rules, const MatchSpace *space,
-                        ReplyPhase phase, bool drops_space);
 /* Returns false if the byte is not allowed, which leaves `parser` invalid. */
 bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out);
-/* Switches to plain text, for a byte that is not allowed but was generated anyway. */
-void reply_parser_give_up(ReplyParser *parser, ReplyOutput *out);
+/* Emits the held bytes as text, and reads on in prose. */
+void reply_parser_become_text(ReplyParser *parser, ReplyOutput *out);
 /* Frees unused match slots. Call this after each byte that is kept. It invalidates snapshots. */
 void reply_parser_compact(ReplyParser *parser);
 /* Emits the held bytes, unless they are the start of a tool call. */

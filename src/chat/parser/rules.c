@@ -55,12 +55,6 @@ static bool is_usable_name(TextView name) {
     return name.length > 0 && name.length <= MAX_TOOL_NAME_BYTES && utf8_is_valid(name);
 }
 
-static snug_status compile_any_object(RulesReader *reader, uint32_t *node) {
-    uint64_t steps_left = SCHEMA_MAX_STEPS;
-    return schema_compile(&reader->draft, NULL, (SchemaOptions){.is_object = true}, &steps_left,
-                          node, reader->error);
-}
-
 static snug_status compile_parameters(RulesReader *reader, const Value *function, uint32_t *node) {
     static const Value closed = {.key = "additionalProperties", .kind = VALUE_BOOL};
     static const Value no_parameters = {.kind = VALUE_OBJECT, .count = 1, .items = &closed};
@@ -74,8 +68,12 @@ static snug_status compile_parameters(RulesReader *reader, const Value *function
     const snug_status status =
         schema_compile(&reader->draft, parameters != NULL ? parameters : &no_parameters, options,
                        &reader->steps_left, node, reader->error);
-    return status == SNUG_BAD_USAGE && !options.is_strict ? compile_any_object(reader, node)
-                                                          : status;
+    if (status != SNUG_BAD_USAGE || options.is_strict) {
+        return status;
+    }
+    /* A tool that is not strict takes any object instead, even if the budget of steps is spent. */
+    return schema_compile(&reader->draft, NULL, (SchemaOptions){.is_object = true},
+                          &(uint64_t){SCHEMA_MAX_STEPS}, node, reader->error);
 }
 
 static bool prompt_shows(const ReplyRequest *request, TextView name) {
@@ -226,10 +224,6 @@ snug_status reply_rules_read(Ledger *kept, Ledger *scratch, const ReplySyntax *s
     grammar_release(&reader.draft);
     buffer_release(&reader.names);
     return status;
-}
-
-void reply_rules_release(ReplyRules *rules) {
-    grammar_release(&rules->space.grammar);
 }
 
 bool tool_name_push(ToolName *name, const ReplyRules *rules, uint8_t byte) {

@@ -17,10 +17,9 @@ typedef struct ReplyRules {
     bool allows_text, allows_calls, allows_several_calls;
 } ReplyRules;
 
-/* Release `rules` after a failure too. */
+/* Release `rules->space.grammar` afterwards, even after a failure. */
 snug_status reply_rules_read(Ledger *kept, Ledger *scratch, const ReplySyntax *syntax,
                              const ReplyRequest *request, ReplyRules *rules, snug_error *error);
-void reply_rules_release(ReplyRules *rules);
 
 /* The part of a tool's name that has been read. Start one zeroed. */
 typedef struct ToolName {

@@ -146,14 +146,20 @@ static bool is_of_family(const char *text, const CallFamily *family) {
     return true;
 }
 
+/* Rows without a pattern are skipped. */
+static void add_transitions(ReplySyntax *syntax, const Transition *rows, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (rows[i].pattern != NULL) {
+            syntax->transitions[syntax->transition_count++] = rows[i];
+        }
+    }
+}
+
 static void add_calls(ReplySyntax *syntax, const CallFamily *family) {
     syntax->has_calls = true;
     syntax->arguments = family->arguments;
     syntax->after_arguments = family->after_arguments;
-    for (const Transition *transition = family->transitions; transition->pattern != NULL;
-         transition++) {
-        syntax->transitions[syntax->transition_count++] = *transition;
-    }
+    add_transitions(syntax, family->transitions, COUNT_OF(family->transitions));
     if (family == &harmony) {
         syntax->has_headers = true;
         syntax->reasoning_opened = "<|channel|>analysis<|message|>";
@@ -162,39 +168,24 @@ static void add_calls(ReplySyntax *syntax, const CallFamily *family) {
     }
 }
 
-static void add_transitions(ReplySyntax *syntax, const Transition *transitions, size_t count) {
-    memcpy(syntax->transitions + syntax->transition_count, transitions,
-           count * sizeof *transitions);
-    syntax->transition_count += count;
-}
-
-/* Gemma opens its reasoning channel even after the prompt has closed it, and in mid-answer. */
-static void add_channel(ReplySyntax *syntax, const char *open) {
-    const Transition transitions[] = {
-        MARKER_IF(NO_REASONING_YET, FROM_OPENING, REASONING, USED, open),
-        MARKER_IF(TEXT, FROM_TEXT & ~FROM(REASONING), REASONING, USED, open),
-    };
-    add_transitions(syntax, transitions, COUNT_OF(transitions));
-}
-
 static void add_reasoning(ReplySyntax *syntax, ReasoningMarkers markers) {
     const uint16_t between = FROM(ANSWER) | FROM(AFTER_CALL);
+    const char *channel = markers.unnamed != NULL ? markers.open : NULL;
     const Transition transitions[] = {
         MARKER_IF(NOTHING, FROM(START) | FROM(REASONING), REASONING, PLACE_OPENING, markers.open),
         MARKER_IF(TEXT, between, REASONING, PLACE_OPENING, markers.open),
         END_OF_PROSE(FROM(REASONING), ANSWER, MENTIONED, markers.close),
         MARKER_IF(TEXT, FROM(START) | between, ANSWER, PLACE_OPENING, markers.close),
+        /* Gemma opens its reasoning channel even after the prompt closed it, and in mid-answer. */
+        MARKER_IF(NO_REASONING_YET, FROM_OPENING, REASONING, USED, channel),
+        MARKER_IF(TEXT, FROM_TEXT & ~FROM(REASONING), REASONING, USED, channel),
+        MARKER_IF(NO_REASONING_YET, FROM_OPENING, REASONING, USED, markers.unnamed),
+        MARKER_IF(TEXT, FROM_TEXT & ~FROM(REASONING), REASONING, USED, markers.unnamed),
+        MARKER_IF(TEXT, FROM(CONTENT), REASONING, PLACE_IN_SENTENCE, markers.line),
     };
     syntax->reasoning_opened = markers.open;
     syntax->reasoning_closed = syntax->strays = markers.close;
     add_transitions(syntax, transitions, COUNT_OF(transitions));
-    if (markers.unnamed != NULL) {
-        add_channel(syntax, markers.open);
-        add_channel(syntax, markers.unnamed);
-        const Transition in_sentence =
-            MARKER_IF(TEXT, FROM(CONTENT), REASONING, PLACE_IN_SENTENCE, markers.line);
-        add_transitions(syntax, &in_sentence, 1);
-    }
 }
 
 ReplySyntax reply_syntax_detect(const char *template_text) {
