@@ -74,19 +74,13 @@ static void probe_content(Prober *prober, ChatVariant *variant) {
     jinja_output_release(&of_parts);
 }
 
-static bool moves_system(Prober *prober) {
-    JinjaOutput output = render_probe(prober, with_system);
-    const char *system = find(&output, SOUGHT), *answer = find(&output, OTHER);
-    const bool moves = system != NULL && answer != NULL && system > answer;
-    jinja_output_release(&output);
-    return moves;
-}
-
-static bool shows(Prober *prober, const char *json, const char *text) {
+/* Where `text` first occurs in the prompt of the request `json`, or -1 if it does not. */
+static ptrdiff_t offset_in(Prober *prober, const char *json, const char *text) {
     JinjaOutput output = render_probe(prober, json);
-    const bool is_found = find(&output, text) != NULL;
+    const char *found = find(&output, text);
+    const ptrdiff_t offset = found != NULL ? found - (const char *)output.text.data : -1;
     jinja_output_release(&output);
-    return is_found;
+    return offset;
 }
 
 /* Sets the variant's flags by rendering a few small conversations with its template. */
@@ -96,10 +90,11 @@ static void probe_template(const snug_chat *chat, ChatVariant *variant) {
     probe_content(&prober, variant);
     /* Some templates fail without a list of tools. */
     prober.repairs = REPAIR_BIT(REPAIR_EMPTY_TOOLS);
-    variant->moves_system = moves_system(&prober);
-    variant->reasons_beside_calls = shows(&prober, with_text_and_call, SOUGHT) &&
-                                    shows(&prober, with_finished_turn, OTHER) &&
-                                    !shows(&prober, with_finished_turn, SOUGHT);
+    const ptrdiff_t answer = offset_in(&prober, with_system, OTHER);
+    variant->moves_system = answer >= 0 && offset_in(&prober, with_system, SOUGHT) > answer;
+    variant->reasons_beside_calls = offset_in(&prober, with_text_and_call, SOUGHT) >= 0 &&
+                                    offset_in(&prober, with_finished_turn, OTHER) >= 0 &&
+                                    offset_in(&prober, with_finished_turn, SOUGHT) < 0;
 }
 
 #define BAICHUAN_USER_ID 195
@@ -110,25 +105,22 @@ static snug_status add_token_variable(snug_chat *chat, const char *name, TextVie
     if (spelling.length == 0 || chat->token_variable_count == MAX_TOKEN_VARIABLES) {
         return SNUG_OK;
     }
-    const Value variable = {.key = arena_copy_text(&chat->arena, name, strlen(name)),
-                            .kind = VALUE_STRING,
-                            .count = (uint32_t)spelling.length,
-                            .string =
-                                arena_copy_text(&chat->arena, spelling.data, spelling.length)};
-    chat->token_variables[chat->token_variable_count++] = variable;
-    return variable.key != NULL && variable.string != NULL
+    Value *variable = &chat->token_variables[chat->token_variable_count++];
+    *variable = (Value){.kind = VALUE_STRING, .count = (uint32_t)spelling.length};
+    variable->key = arena_copy_text(&chat->arena, name, strlen(name));
+    variable->string = arena_copy_text(&chat->arena, spelling.data, spelling.length);
+    return variable->key != NULL && variable->string != NULL
                ? SNUG_OK
                : FAIL_MEMORY(chat->arena.ledger, "the chat format", error);
 }
 
 static snug_status add_named_tokens(snug_chat *chat, const Value *names, snug_error *error) {
-    static const char ending[] = "_token";
     for (uint32_t i = 0; names != NULL && names->kind == VALUE_OBJECT && i < names->count; i++) {
         const Value *item = &names->items[i], *content = value_get(item, "content");
-        const size_t length = strlen(item->key);
-        if (length > strlen(ending) && strcmp(item->key + length - strlen(ending), ending) == 0) {
-            TRY(add_token_variable(chat, item->key, value_text(content != NULL ? content : item),
-                                   error));
+        const char *ending = strrchr(item->key, '_');
+        if (ending != NULL && ending > item->key && strcmp(ending, "_token") == 0) {
+            const TextView spelling = value_text(content != NULL ? content : item);
+            TRY(add_token_variable(chat, item->key, spelling, error));
         }
     }
     return SNUG_OK;
@@ -176,24 +168,19 @@ static snug_status open_variant(snug_chat *chat, const ChatModel *model, TextVie
                                &variant->replies, error);
 }
 
-static snug_status read_template_file(const char *path, Buffer *text, snug_error *error) {
-    File *file;
-    const uint64_t max_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* the file may be UTF-16 */
-    snug_status status = whole_file_open(text->ledger, path, max_bytes, &file, error);
-    if (status == SNUG_OK) {
-        status = whole_file_read(file, true, text, error);
-    }
-    file_close(file);
-    return status == SNUG_OK && text->size == 0
-               ? FAIL(error, SNUG_BAD_USAGE, "the chat template %s is empty", path)
-               : status;
-}
-
 static snug_status open_template_file(snug_chat *chat, const ChatModel *model, const char *path,
                                       snug_error *error) {
     Buffer text = {.ledger = chat->arena.ledger};
-    snug_status status = read_template_file(path, &text, error);
+    File *file;
+    const uint64_t max_bytes = 2 * JINJA_MAX_SOURCE_BYTES; /* the file may be UTF-16 */
+    snug_status status = whole_file_open(text.ledger, path, max_bytes, &file, error);
     if (status == SNUG_OK) {
+        status = whole_file_read(file, true, &text, error);
+    }
+    file_close(file);
+    if (status == SNUG_OK && text.size == 0) {
+        status = FAIL(error, SNUG_BAD_USAGE, "the chat template %s is empty", path);
+    } else if (status == SNUG_OK) {
         status = open_variant(chat, model, buffer_text(&text), chat->variants, error);
         if (status != SNUG_OK) {
             error_prefix(error, "the chat template %s", path);
@@ -210,22 +197,25 @@ static snug_status open_template_file(snug_chat *chat, const ChatModel *model, c
     return status;
 }
 
-/* GGUF files from other converters lack Baichuan's role ids, but all Baichuans use the same. */
-static bool find_role_ids(snug_chat *chat, const Checkpoint *checkpoint) {
+/* Opens the format of a model that has no template, but marks each role with one token. GGUF files
+ * from other converters lack Baichuan's role ids, but all Baichuans use the same. */
+static snug_status open_role_ids(snug_chat *chat, const ChatModel *model, snug_error *error) {
+    const Checkpoint *checkpoint = model->checkpoint;
     int64_t user = BAICHUAN_USER_ID, assistant = BAICHUAN_ASSISTANT_ID;
     const bool has_ids =
         chat_role_ids_find(checkpoint, &user, &assistant) ||
         value_is_string(value_get(checkpoint->settings, "general.architecture"), "baichuan");
+    if (!has_ids || size_max(user, assistant) >= tokenizer_size(chat->tokenizer)) {
+        return FAIL(error, SNUG_BAD_MODEL,
+                    "%s has no chat template, so it may be a base model that only continues text. "
+                    "Use its instruct version, or give a template with --chat-template-file FILE",
+                    checkpoint->path);
+    }
     chat->user_id = (int32_t)user;
     chat->assistant_id = (int32_t)assistant;
-    return has_ids &&
-           size_max((uint64_t)user, (uint64_t)assistant) < tokenizer_size(chat->tokenizer);
-}
-
-static snug_status open_role_ids(snug_chat *chat, const ChatModel *model, snug_error *error) {
     TRY(open_variant(chat, model, TEXT_LITERAL(""), chat->variants, error));
     uint8_t *barred_writers = chat->variants->guard.barred_writers;
-    barred_writers[chat->user_id] = barred_writers[chat->assistant_id] = WRITER_TRUSTED;
+    barred_writers[user] = barred_writers[assistant] = WRITER_TRUSTED;
     return SNUG_OK;
 }
 
@@ -244,33 +234,23 @@ static snug_status open_own_template(snug_chat *chat, const ChatModel *model, Te
                 status == SNUG_BAD_MODEL ? ". Give another with --chat-template-file FILE" : "");
 }
 
-static snug_status open_own_format(snug_chat *chat, const ChatModel *model,
-                                   const ChatTemplates *templates, snug_error *error) {
-    if (templates->texts[TEMPLATE_DEFAULT].length == 0) {
-        return find_role_ids(chat, model->checkpoint)
-                   ? open_role_ids(chat, model, error)
-                   : FAIL(error, SNUG_BAD_MODEL,
-                          "%s has no chat template, so it may be a base model that only continues "
-                          "text. Use its instruct version, or give a template with "
-                          "--chat-template-file FILE",
-                          model->checkpoint->path);
-    }
-    for (int variant = 0; variant < TEMPLATE_VARIANTS; variant++) {
-        if (templates->texts[variant].length > 0) {
-            TRY(open_own_template(chat, model, templates->texts[variant], &chat->variants[variant],
-                                  error));
-        }
-    }
-    return SNUG_OK;
-}
-
 static snug_status open_format(snug_chat *chat, const ChatModel *model, const char *template_file,
                                Arena *scratch, snug_error *error) {
     ChatTemplates templates;
     TRY(chat_templates_find(scratch, model->checkpoint, &templates, error));
     TRY(add_token_variables(chat, model, templates.config, error));
-    return template_file != NULL ? open_template_file(chat, model, template_file, error)
-                                 : open_own_format(chat, model, &templates, error);
+    if (template_file != NULL) {
+        return open_template_file(chat, model, template_file, error);
+    }
+    if (templates.texts[TEMPLATE_DEFAULT].length == 0) {
+        return open_role_ids(chat, model, error);
+    }
+    for (int i = 0; i < TEMPLATE_VARIANTS; i++) {
+        if (templates.texts[i].length > 0) {
+            TRY(open_own_template(chat, model, templates.texts[i], &chat->variants[i], error));
+        }
+    }
+    return SNUG_OK;
 }
 
 snug_status chat_format_open(Ledger *ledger, const ChatModel *model, const char *template_file,

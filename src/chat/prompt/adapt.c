@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#include "chat/prompt/request.h"
+#include "chat/prompt/past_calls.h"
 #include "chat/prompt/variables.h"
 
 #define END_MESSAGES 16 /* messages kept at each end, where templates have special rules */
@@ -61,7 +61,7 @@ static Exchange read_exchange(const Value *messages, const CallLinks *links, uin
     for (uint32_t at = start; at < exchange.end; at++) {
         const Value *message = &messages->items[at];
         exchange.kind = mix(mix_message(exchange.kind, message), links[at].answered != NULL);
-        for (uint32_t i = 0; i < value_array_length(value_get(message, "tool_calls")); i++) {
+        for (uint32_t i = 0; i < request_call_count(message); i++) {
             exchange.kind = mix_call(exchange.kind, &links[at].calls[i]);
             exchange.end = (uint32_t)size_max(exchange.end, links[at].calls[i].last_result + 1);
         }
@@ -141,7 +141,6 @@ static const Value *digest_messages(Arena *arena, const Value *messages, const C
 
 typedef struct Search {
     ChatRequest request;
-    const CallLinks *links;
     Ledger *ledger;
     uint64_t steps;
     RepairSet applicable; /* the repairs that could change the latest rendering */
@@ -167,16 +166,20 @@ static void remove_hidden_bytes(JinjaOutput *output) {
 static snug_status render(Search *search, Composer *composer, JinjaOutput *output,
                           snug_error *error) {
     Arena arena = {.ledger = search->ledger};
-    JinjaInput variables;
     composer->arena = &arena;
+    composer->request = &search->request;
+    const JinjaTemplate *compiled = search->request.variant->compiled;
+    const JinjaInput variables = variables_compose(composer);
     *output = (JinjaOutput){.hit_limit = true};
-    snug_status status =
-        variables_compose(composer, &search->request, search->links, &variables, error);
-    if (status == SNUG_OK) {
-        status = jinja_render(search->request.variant->compiled, search->ledger, &variables, output,
-                              error);
-    }
-    if (status == SNUG_OK && (composer->repairs & REPAIR_BIT(REPAIR_HIDE_MARKERS))) {
+    const snug_status status =
+        composer->out_of_memory ? FAIL_MEMORY(arena.ledger, "the request", error)
+                                : jinja_render(compiled, arena.ledger, &variables, output, error);
+    if (status != SNUG_OK) {
+        /* Only the limits on memory and steps stop the search. The limit on recursion does not,
+         * since some templates reach it on an unusual schema that a repair can simplify. */
+        search->status = status;
+        search->is_stopped = status == SNUG_NO_FIT || output->steps > JINJA_MAX_STEPS;
+    } else if (composer->repairs & REPAIR_BIT(REPAIR_HIDE_MARKERS)) {
         remove_hidden_bytes(output);
     }
     search->steps += output->steps;
@@ -209,13 +212,6 @@ static uint32_t count_lost(Search *search, TextView text, uint32_t tag_count) {
     return lost;
 }
 
-/* Only the limits on memory and steps stop the search. The limit on recursion does not, since some
- * templates reach it on an unusual schema that a repair can simplify. */
-static void note_failure(Search *search, snug_status status, const JinjaOutput *output) {
-    search->status = status;
-    search->is_stopped = status == SNUG_NO_FIT || output->steps > JINJA_MAX_STEPS;
-}
-
 /* Returns how many tags the rendered skeleton lacks. If the skeleton fails with the error that the
  * real request gave last, the result is REFUSED. Any other failure counts as no loss, since the
  * template may inspect the texts that the tags replaced. */
@@ -230,7 +226,6 @@ static uint32_t try_skeleton(Search *search, RepairSet repairs) {
         jinja_output_release(&output);
         return lost;
     }
-    note_failure(search, status, &output);
     if (search->is_stopped) {
         search->error = failure;
     }
@@ -238,12 +233,7 @@ static uint32_t try_skeleton(Search *search, RepairSet repairs) {
 }
 
 static bool try_rendering(Search *search, RepairSet repairs, JinjaOutput *output) {
-    const snug_status status =
-        render(search, &(Composer){.repairs = repairs}, output, &search->error);
-    if (status != SNUG_OK) {
-        note_failure(search, status, output);
-    }
-    return status == SNUG_OK;
+    return render(search, &(Composer){.repairs = repairs}, output, &search->error) == SNUG_OK;
 }
 
 /* Returns how many texts the prompt lacks under `repairs`, or REFUSED. The real request is rendered
@@ -351,66 +341,51 @@ static snug_status search_repairs(Search *search, snug_error *error) {
 
 /* Searches on the short digest. The whole conversation is searched only if the template refuses it
  * under the repairs that suited the digest. */
-static snug_status search_and_render(Search *whole, Search *digest, JinjaOutput *output,
+static snug_status search_and_render(Search *whole, Arena *arena, JinjaOutput *output,
                                      snug_error *error) {
-    if (try_skeleton(digest, 0) == 0 && try_rendering(whole, 0, output)) {
+    TRY(past_calls_read(arena, &whole->request, error));
+    Search digest = *whole;
+    digest.request.messages = digest_messages(arena, whole->request.messages, whole->request.links);
+    if (digest.request.messages == NULL) {
+        return FAIL_MEMORY(arena->ledger, "the request", error);
+    }
+    if (digest.request.messages != whole->request.messages) {
+        TRY(past_calls_read(arena, &digest.request, error));
+    }
+    if (try_skeleton(&digest, 0) == 0 && try_rendering(whole, 0, output)) {
         return SNUG_OK;
     }
-    if (!whole->is_stopped && !digest->is_stopped) {
-        TRY(search_repairs(digest, error));
-        if (try_rendering(whole, digest->best, output)) {
-            whole->best = digest->best;
+    if (!whole->is_stopped && !digest.is_stopped) {
+        TRY(search_repairs(&digest, error));
+        if (try_rendering(whole, digest.best, output)) {
+            whole->best = digest.best;
             return SNUG_OK;
         }
     }
-    if (whole->is_stopped || digest->is_stopped) {
-        return report_failure(whole->is_stopped ? whole : digest, NULL, error);
+    if (whole->is_stopped || digest.is_stopped) {
+        return report_failure(whole->is_stopped ? whole : &digest, NULL, error);
     }
-    whole->steps += digest->steps;
+    whole->steps += digest.steps;
     TRY(search_repairs(whole, error));
     return try_rendering(whole, whole->best, output) ? SNUG_OK : report_failure(whole, NULL, error);
-}
-
-static snug_status search_start(Search *search, const ChatRequest *request, const Value *messages,
-                                Arena *arena, snug_error *error) {
-    *search = (Search){.request = *request, .ledger = arena->ledger, .best_loss = REFUSED};
-    search->request.messages = messages;
-    return past_calls_read(arena, messages, &search->links, error);
-}
-
-static snug_status adapt(ChatRequest *request, Arena *arena, JinjaOutput *output,
-                         snug_error *error) {
-    Search whole, digest;
-    TRY(search_start(&whole, request, request->messages, arena, error));
-    const Value *kept = digest_messages(arena, request->messages, whole.links);
-    if (kept == NULL) {
-        return FAIL_MEMORY(arena->ledger, "the request", error);
-    }
-    digest = whole;
-    if (kept != request->messages) {
-        TRY(search_start(&digest, request, kept, arena, error));
-    }
-    TRY(search_and_render(&whole, &digest, output, error));
-    request->repairs = whole.best;
-    return SNUG_OK;
 }
 
 snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
                              snug_error *error) {
     Arena arena = {.ledger = ledger};
-    const snug_status status = adapt(request, &arena, output, error);
+    Search search = {.request = *request, .ledger = ledger, .best_loss = REFUSED};
+    const snug_status status = search_and_render(&search, &arena, output, error);
+    request->repairs = search.best;
     arena_release(&arena);
     return status;
 }
 
-snug_status adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output) {
+bool adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output) {
     Arena arena = {.ledger = ledger};
-    Search search;
+    Search search = {.request = *request, .ledger = ledger};
     *output = (JinjaOutput){.hit_limit = true};
-    snug_status status = search_start(&search, request, request->messages, &arena, NULL);
-    if (status == SNUG_OK) {
-        status = render(&search, &(Composer){.repairs = request->repairs}, output, NULL);
-    }
+    const bool is_rendered = past_calls_read(&arena, &search.request, NULL) == SNUG_OK &&
+                             try_rendering(&search, request->repairs, output);
     arena_release(&arena);
-    return status;
+    return is_rendered;
 }

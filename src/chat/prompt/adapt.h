@@ -8,7 +8,7 @@
 /* Stores the chosen repairs in `request`. */
 snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
                              snug_error *error);
-/* Renders with the repairs that `request` already has, without searching for others. */
-snug_status adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output);
+/* Renders with the repairs that `request` already has, without a search. False on failure. */
+bool adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output);
 
 #endif

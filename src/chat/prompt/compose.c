@@ -2,13 +2,13 @@
 
 #include "tokenizer/unicode.h"
 
-JinjaInput compose_value(uint8_t writer, const Value *data) {
-    return (JinjaInput){*data, writer, NULL};
+JinjaInput compose_foreign(const Value *data) {
+    return (JinjaInput){*data, WRITER_FOREIGN, NULL};
 }
 
 JinjaInput compose_text(uint8_t writer, TextView text) {
     const Value data = {.kind = VALUE_STRING, .count = (uint32_t)text.length, .string = text.data};
-    return compose_value(writer, &data);
+    return (JinjaInput){data, writer, NULL};
 }
 
 JinjaInput compose_literal(const char *text) {
@@ -16,13 +16,7 @@ JinjaInput compose_literal(const char *text) {
 }
 
 JinjaInput compose_flag(bool truth) {
-    return compose_value(WRITER_TEMPLATE, &(Value){.kind = VALUE_BOOL, .boolean = truth});
-}
-
-JinjaInput compose_tag(Composer *composer) {
-    const char *tag = arena_format(composer->arena, SKELETON_TAG "%u#", composer->tag_count++);
-    composer->out_of_memory |= tag == NULL;
-    return compose_literal(tag != NULL ? tag : "");
+    return (JinjaInput){{.kind = VALUE_BOOL, .boolean = truth}, WRITER_TEMPLATE, NULL};
 }
 
 JinjaInput compose_container(Composer *composer, ValueKind kind, size_t capacity) {

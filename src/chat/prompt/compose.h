@@ -17,6 +17,7 @@ enum { WRITER_HIDDEN = WRITER_FOREIGN + 1 };
 /* Once memory has run out, further additions are ignored. Check `out_of_memory` at the end. */
 typedef struct Composer {
     Arena *arena;
+    const ChatRequest *request;
     RepairSet repairs;
     RepairSet applicable; /* the repairs that changed something, or would have if enabled */
     bool is_skeleton;
@@ -33,12 +34,12 @@ static inline bool compose_use_repair(Composer *composer, Repair repair) {
 
 #define COMPOSE_NONE ((JinjaInput){.data.kind = VALUE_NULL})
 
-JinjaInput compose_value(uint8_t writer, const Value *data);
+/* A value from the request, whose strings cannot become special tokens. */
+JinjaInput compose_foreign(const Value *data);
 JinjaInput compose_text(uint8_t writer, TextView text);
 /* A string that counts as written by the template. */
 JinjaInput compose_literal(const char *text);
 JinjaInput compose_flag(bool truth);
-JinjaInput compose_tag(Composer *composer);
 
 JinjaInput compose_container(Composer *composer, ValueKind kind, size_t capacity);
 /* If two members have the same key, the template sees the later one. */

@@ -8,7 +8,6 @@ typedef struct Arrangement {
     Composer *composer;
     Arena *scratch;
     const ChatRequest *request;
-    const CallLinks *links;
     ChatMessage *first, **end;
     uint32_t next_index; /* index in the request of the message after the last one read */
 } Arrangement;
@@ -26,10 +25,6 @@ static void insert(Arrangement *list, ChatMessage **link, ChatMessage message) {
 
 static bool has_calls(const ChatMessage *message) {
     return message->calls.data.count > 0;
-}
-
-static uint32_t call_count(const Arrangement *list, uint32_t index) {
-    return value_array_length(value_get(&list->request->messages->items[index], "tool_calls"));
 }
 
 /* ---- Reading ---- */
@@ -71,7 +66,7 @@ static void read_content(Composer *composer, ChatMessage *message) {
         append_content(composer, message, value_text(content));
     } else if (content != NULL) {
         message->has_text = true;
-        message->content = compose_value(WRITER_FOREIGN, content);
+        message->content = compose_foreign(content);
     }
 }
 
@@ -91,11 +86,13 @@ static JinjaInput skeleton_content(Arrangement *list, const ChatMessage *message
     if (!must_be_shown(list, message, index)) {
         return compose_literal("Text");
     }
-    const JinjaInput tag = compose_tag(list->composer);
+    Composer *composer = list->composer;
+    const char *text = arena_format(composer->arena, SKELETON_TAG "%u#", composer->tag_count++);
+    composer->out_of_memory |= text == NULL;
+    const JinjaInput tag = compose_literal(text != NULL ? text : "");
     const ValueKind kind = message->content.data.kind;
-    return kind == VALUE_STRING
-               ? tag
-               : compose_single(list->composer, kind == VALUE_ARRAY ? NULL : "a", tag);
+    return kind == VALUE_STRING ? tag
+                                : compose_single(composer, kind == VALUE_ARRAY ? NULL : "a", tag);
 }
 
 static ChatMessage read_message(Arrangement *list, uint32_t index) {
@@ -131,15 +128,14 @@ static void give_to_user(ChatMessage *message) {
 static void add_result(Arrangement *list, uint32_t index) {
     Composer *composer = list->composer;
     ChatMessage result = read_message(list, index);
-    result.answered = list->links[index].answered;
+    result.answered = list->request->links[index].answered;
     if ((result.answered == NULL && compose_use_repair(composer, REPAIR_ORPHANS_AS_USER)) ||
         compose_use_repair(composer, REPAIR_CALLS_AS_TEXT)) {
         const Value *name = result.answered != NULL ? past_call_name(result.answered)
                                                     : value_get(result.source, "name");
         JinjaInput text = compose_literal("Result of ");
         compose_append(composer, &text,
-                       name != NULL ? compose_value(WRITER_FOREIGN, name)
-                                    : compose_literal("a tool"));
+                       name != NULL ? compose_foreign(name) : compose_literal("a tool"));
         compose_append(composer, &text, compose_literal(":\n"));
         compose_append(composer, &text, result.content);
         result = (ChatMessage){.role = ROLE_USER, .content = text, .has_text = true};
@@ -153,12 +149,13 @@ static void add_result(Arrangement *list, uint32_t index) {
 /* Whether the call's results are added straight after it, instead of where the request has them. */
 static bool results_follow_call(const Arrangement *list, const PastCall *call) {
     const RepairSet repairs = list->composer->repairs;
+    const Value *message = &list->request->messages->items[call->message];
     return (repairs & REPAIR_BIT(REPAIR_RESULTS_AFTER_CALLS)) ||
-           ((repairs & REPAIR_BIT(REPAIR_ONE_CALL)) && call_count(list, call->message) > 1);
+           ((repairs & REPAIR_BIT(REPAIR_ONE_CALL)) && request_call_count(message) > 1);
 }
 
 static void add_results_of(Arrangement *list, const PastCall *call) {
-    for (uint32_t at = call->first_result; at != 0; at = list->links[at].next_result) {
+    for (uint32_t at = call->first_result; at != 0; at = list->request->links[at].next_result) {
         if (at != list->next_index) {
             list->composer->applicable |= REPAIR_BIT(REPAIR_RESULTS_AFTER_CALLS);
         }
@@ -190,33 +187,34 @@ static void add_with_calls(Arrangement *list, ChatMessage message, const PastCal
 
 static void add_message(Arrangement *list, uint32_t index) {
     ChatMessage message = read_message(list, index);
-    const uint32_t count = call_count(list, index);
+    const uint32_t count = request_call_count(message.source);
     const uint32_t step =
         count > 1 && compose_use_repair(list->composer, REPAIR_ONE_CALL) ? 1 : count;
     if (count == 0) {
         insert(list, list->end, message);
     }
     for (uint32_t i = 0; i < count; i += step) {
-        add_with_calls(list, message, &list->links[index].calls[i], step);
+        add_with_calls(list, message, &list->request->links[index].calls[i], step);
         message = (ChatMessage){.role = message.role};
     }
 }
 
 static void read_messages(Arrangement *list) {
-    static const MessageRole continuation[] = {ROLE_ASSISTANT, ROLE_USER};
     const Value *messages = list->request->messages;
     for (uint32_t i = 0; i < messages->count && !list->composer->out_of_memory; i++) {
-        const PastCall *answered = list->links[i].answered;
+        const PastCall *answered = list->request->links[i].answered;
         if (request_role(&messages->items[i]) != ROLE_TOOL) {
             add_message(list, i);
         } else if (answered == NULL || !results_follow_call(list, answered)) {
             add_result(list, i);
         }
     }
-    for (size_t i = 0; list->request->is_continued && i < COUNT_OF(continuation); i++) {
-        insert(list, list->end,
-               (ChatMessage){
-                   .role = continuation[i], .content = compose_literal("More"), .has_text = true});
+    if (list->request->is_continued) {
+        ChatMessage more = {
+            .role = ROLE_ASSISTANT, .content = compose_literal("More"), .has_text = true};
+        insert(list, list->end, more);
+        more.role = ROLE_USER;
+        insert(list, list->end, more);
     }
 }
 
@@ -301,18 +299,15 @@ static void add_fillers(Arrangement *list) {
         if (needs_user ? compose_use_repair(list->composer, REPAIR_USER_FILLERS)
                        : message->role == ROLE_USER && follows_call &&
                              compose_use_repair(list->composer, REPAIR_ASSISTANT_FILLERS)) {
-            insert(
-                list, link,
-                (ChatMessage){.role = needs_user ? ROLE_USER : ROLE_ASSISTANT, .is_filler = true});
+            const MessageRole role = needs_user ? ROLE_USER : ROLE_ASSISTANT;
+            insert(list, link, (ChatMessage){.role = role, .is_filler = true});
         }
         before = (*link)->role != ROLE_SYSTEM ? *link : before;
     }
 }
 
-const ChatMessage *conversation_arrange(Composer *composer, Arena *scratch,
-                                        const ChatRequest *request, const CallLinks *links) {
-    Arrangement list = {
-        .composer = composer, .scratch = scratch, .request = request, .links = links};
+const ChatMessage *conversation_arrange(Composer *composer, Arena *scratch) {
+    Arrangement list = {.composer = composer, .scratch = scratch, .request = composer->request};
     list.end = &list.first;
     read_messages(&list);
     arrange_system(&list);

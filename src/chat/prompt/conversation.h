@@ -21,7 +21,6 @@ struct ChatMessage {
 
 /* Allocates the list in `scratch` and the messages' contents in the composer's arena. The list is
  * incomplete if the composer runs out of memory. */
-const ChatMessage *conversation_arrange(Composer *composer, Arena *scratch,
-                                        const ChatRequest *request, const CallLinks *links);
+const ChatMessage *conversation_arrange(Composer *composer, Arena *scratch);
 
 #endif

@@ -72,16 +72,6 @@ static bool close_object(Arena *arena, TextView text, const Value **object) {
     return fits;
 }
 
-static const Value *wrap_in_object(Arena *arena, const Value *arguments) {
-    Value *wrapper = arena_alloc(arena, 2 * sizeof *wrapper);
-    if (wrapper != NULL) {
-        wrapper[0] = (Value){.kind = VALUE_OBJECT, .count = 1, .items = &wrapper[1]};
-        wrapper[1] = *arguments;
-        wrapper[1].key = "arguments";
-    }
-    return wrapper;
-}
-
 /* Returns a call's `arguments`, which may be NULL, as an object. Truncated JSON is completed, and
  * any other value becomes the member "arguments" of a new object; both set `is_repaired`. NULL if
  * memory runs out. */
@@ -107,7 +97,13 @@ static const Value *arguments_read(Arena *arena, const Value *arguments, bool *i
     if (!close_object(arena, text, &object) || object != NULL) {
         return object;
     }
-    return wrap_in_object(arena, arguments);
+    Value *wrapper = arena_alloc(arena, 2 * sizeof *wrapper);
+    if (wrapper != NULL) {
+        wrapper[0] = (Value){.kind = VALUE_OBJECT, .count = 1, .items = &wrapper[1]};
+        wrapper[1] = *arguments;
+        wrapper[1].key = "arguments";
+    }
+    return wrapper;
 }
 
 #define ID_BITS 53 /* the bits that nine letters and digits can encode */
@@ -229,14 +225,15 @@ static bool add_calls(Arena *arena, Matcher *matcher, const Value *calls, uint32
     return true;
 }
 
-snug_status past_calls_read(Arena *arena, const Value *messages, const CallLinks **links,
-                            snug_error *error) {
+snug_status past_calls_read(Arena *arena, ChatRequest *request, snug_error *error) {
+    const Value *messages = request->messages;
     size_t count = 0;
     for (uint32_t i = 0; i < messages->count; i++) {
-        count += value_array_length(value_get(&messages->items[i], "tool_calls"));
+        count += request_call_count(&messages->items[i]);
     }
     PastCall *all = arena_alloc(arena, count * sizeof *all);
-    Matcher matcher = {NULL, all, all, all, arena_alloc(arena, messages->count * sizeof **links)};
+    Matcher matcher = {NULL, all, all, all,
+                       arena_alloc(arena, messages->count * sizeof(CallLinks))};
     bool fits = all != NULL && matcher.links != NULL;
     for (uint32_t i = 0; fits && i < messages->count; i++) {
         const Value *message = &messages->items[i], *calls = value_get(message, "tool_calls");
@@ -248,7 +245,7 @@ snug_status past_calls_read(Arena *arena, const Value *messages, const CallLinks
     for (size_t i = 0; fits && i < count; i++) {
         choose_id(&matcher, &all[i], i);
     }
-    *links = matcher.links;
+    request->links = matcher.links;
     return fits ? SNUG_OK : FAIL_MEMORY(arena->ledger, "the request", error);
 }
 
@@ -256,20 +253,19 @@ snug_status past_calls_read(Arena *arena, const Value *messages, const CallLinks
 static JinjaInput arguments_of(Composer *composer, const PastCall *call, const Value *arguments) {
     const bool is_text = value_as_string(arguments) != NULL;
     if (compose_use_repair(composer, REPAIR_TEXT_ARGUMENTS)) {
-        return is_text ? compose_value(WRITER_FOREIGN, arguments)
-                       : compose_json(composer, compose_value(WRITER_FOREIGN, call->object));
+        return is_text ? compose_foreign(arguments)
+                       : compose_json(composer, compose_foreign(call->object));
     }
-    if (!call->needs_object || compose_use_repair(composer, REPAIR_OBJECT_ARGUMENTS)) {
-        return compose_value(WRITER_FOREIGN, call->object);
-    }
-    return compose_value(WRITER_FOREIGN, arguments);
+    const bool as_object =
+        !call->needs_object || compose_use_repair(composer, REPAIR_OBJECT_ARGUMENTS);
+    return compose_foreign(as_object ? call->object : arguments);
 }
 
 static JinjaInput members_of(Composer *composer, const Value *object) {
     JinjaInput composed =
         compose_container(composer, VALUE_OBJECT, object->count + MAX_ADDED_MEMBERS);
     for (const Value *member = object->items; member < object->items + object->count; member++) {
-        compose_add(&composed, member->key, compose_value(WRITER_FOREIGN, member));
+        compose_add(&composed, member->key, compose_foreign(member));
     }
     return composed;
 }
@@ -301,7 +297,7 @@ JinjaInput past_call_compose(Composer *composer, const PastCall *call) {
 
 JinjaInput past_call_as_text(Composer *composer, const PastCall *call) {
     JinjaInput composed = compose_container(composer, VALUE_OBJECT, 2);
-    compose_add(&composed, "name", compose_value(WRITER_FOREIGN, past_call_name(call)));
-    compose_add(&composed, "arguments", compose_value(WRITER_FOREIGN, call->object));
+    compose_add(&composed, "name", compose_foreign(past_call_name(call)));
+    compose_add(&composed, "arguments", compose_foreign(call->object));
     return compose_json(composer, composed);
 }

@@ -27,9 +27,8 @@ typedef struct CallLinks {
     uint32_t next_result; /* index of the next result of the same call, or 0 */
 } CallLinks;
 
-/* Sets `links` to an array with an entry for each message. request_check must have passed. */
-snug_status past_calls_read(Arena *arena, const Value *messages, const CallLinks **links,
-                            snug_error *error);
+/* Sets the `links` of a request that has passed request_check. They live in `arena`. */
+snug_status past_calls_read(Arena *arena, ChatRequest *request, snug_error *error);
 
 const Value *past_call_name(const PastCall *call);
 /* These write a call as an item of `tool_calls`, or as JSON text for a template without calls. */

@@ -2,8 +2,11 @@
 
 #include <string.h>
 
+const char *const role_names[ROLE_NONE][2] = {
+    {"system", "developer"}, {"user"}, {"assistant"}, {"tool", "ipython"}};
+
 static bool is_one_of(const Value *item, const char *const *names, size_t count) {
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count && names[i] != NULL; i++) {
         if (value_is_string(item, names[i])) {
             return true;
         }
@@ -63,17 +66,16 @@ static snug_status check_part(const Value *part, snug_error *error) {
                 type);
 }
 
-static bool is_tool_result(const Value *message) {
-    static const char *const roles[] = {"tool", "ipython"};
-    return is_one_of(value_get(message, "role"), roles, COUNT_OF(roles));
+MessageRole request_role(const Value *message) {
+    MessageRole role = ROLE_SYSTEM;
+    while (role < ROLE_NONE && !is_one_of(value_get(message, "role"), role_names[role], 2)) {
+        role++;
+    }
+    return role;
 }
 
-MessageRole request_role(const Value *message) {
-    const Value *role = value_get(message, "role");
-    return is_tool_result(message)              ? ROLE_TOOL
-           : value_is_string(role, "user")      ? ROLE_USER
-           : value_is_string(role, "assistant") ? ROLE_ASSISTANT
-                                                : ROLE_SYSTEM;
+uint32_t request_call_count(const Value *message) {
+    return value_array_length(value_get(message, "tool_calls"));
 }
 
 const Value *request_reasoning(const Value *message) {
@@ -91,7 +93,7 @@ bool request_has_parts(const Value *message) {
     if (content == NULL || content->kind != VALUE_ARRAY) {
         return false;
     }
-    return !is_tool_result(message) ||
+    return request_role(message) != ROLE_TOOL ||
            (content->count > 0 && value_as_string(value_get(content->items, "type")) != NULL);
 }
 
@@ -110,14 +112,13 @@ bool request_append_text(const Value *message, Buffer *out) {
 static snug_status check_content(const Value *message, snug_error *error) {
     const Value *content = value_get(message, "content");
     if (content == NULL) {
-        return value_is_string(value_get(message, "role"), "assistant")
-                   ? SNUG_OK
-                   : FAIL(error, SNUG_BAD_USAGE, "'content' is missing");
+        const bool is_optional = request_role(message) == ROLE_ASSISTANT;
+        return is_optional ? SNUG_OK : FAIL(error, SNUG_BAD_USAGE, "'content' is missing");
     }
     if (request_has_parts(message)) {
         return check_each(message, "content", check_part, error);
     }
-    return content->kind == VALUE_STRING || is_tool_result(message)
+    return content->kind == VALUE_STRING || request_role(message) == ROLE_TOOL
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_USAGE, "'content' must be a string or an array of parts");
 }
@@ -131,11 +132,9 @@ static snug_status check_call(const Value *call, snug_error *error) {
 }
 
 static snug_status check_message(const Value *message, snug_error *error) {
-    static const char *const roles[] = {"system", "developer", "user", "assistant"};
     static const char *const texts[] = {"name", "tool_call_id", "reasoning_content", "reasoning",
                                         "thinking"};
-    if (!is_one_of(value_get(message, "role"), roles, COUNT_OF(roles)) &&
-        !is_tool_result(message)) {
+    if (request_role(message) == ROLE_NONE) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "a message is an object whose 'role' is system, developer, user, assistant or "
                     "tool");
@@ -183,9 +182,8 @@ static snug_status check_open_answer(const ChatRequest *request, snug_error *err
         return FAIL(error, SNUG_BAD_USAGE,
                     "'continue_final_message' and 'add_generation_prompt' cannot both be true");
     }
-    return value_is_string(value_get(last, "role"), "assistant") &&
-                   value_get(last, "content") != NULL &&
-                   value_array_length(value_get(last, "tool_calls")) == 0
+    return request_role(last) == ROLE_ASSISTANT && value_get(last, "content") != NULL &&
+                   request_call_count(last) == 0
                ? SNUG_OK
                : FAIL(error, SNUG_BAD_USAGE,
                       "'continue_final_message' needs a last message from the assistant, with "
@@ -214,7 +212,7 @@ snug_status request_check(const snug_chat *chat, const Value *body, ChatRequest 
         .adds_generation_prompt = value_flag(body, "add_generation_prompt", !is_open),
         .leaves_answer_open = is_open};
     for (uint32_t i = 0; i < messages->count; i++) {
-        request->has_calls |= value_array_length(value_get(&messages->items[i], "tool_calls")) > 0;
+        request->has_calls |= request_call_count(&messages->items[i]) > 0;
     }
     return is_open ? check_open_answer(request, error) : SNUG_OK;
 }

@@ -51,13 +51,23 @@ typedef uint64_t RepairSet;
 /* Appended to an answer that the model must continue, to find its end in the rendered text. */
 #define OPEN_ANSWER_TAG "CONTINUE_FINAL_MESSAGE_TAG "
 
-typedef enum MessageRole { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } MessageRole;
+typedef enum MessageRole {
+    ROLE_SYSTEM,
+    ROLE_USER,
+    ROLE_ASSISTANT,
+    ROLE_TOOL,
+    ROLE_NONE
+} MessageRole;
+
+/* Each role's usual name, and a synonym or NULL. */
+extern const char *const role_names[ROLE_NONE][2];
 
 typedef struct ChatRequest {
     const snug_chat *chat;
     const ChatVariant *variant;
     const Value *body, *messages;
-    const Value *tools; /* NULL if there are none */
+    const Value *tools;            /* NULL if there are none */
+    const struct CallLinks *links; /* one for each message, once past_calls_read has run */
     bool adds_generation_prompt;
     bool leaves_answer_open; /* the model continues the last message */
     bool has_calls;
@@ -73,8 +83,8 @@ static inline const Value *request_last_message(const ChatRequest *request) {
     return &request->messages->items[request->messages->count - 1];
 }
 
-/* A developer counts as the system, and ipython as a tool. */
 MessageRole request_role(const Value *message);
+uint32_t request_call_count(const Value *message);
 /* The message's reasoning under any of its three keys, or NULL. */
 const Value *request_reasoning(const Value *message);
 /* The string of a text part, or NULL. */

@@ -11,10 +11,6 @@
 
 static const Value empty_object = {.kind = VALUE_OBJECT}, empty_array = {.kind = VALUE_ARRAY};
 
-static JinjaInput unchanged(const Value *item) {
-    return compose_value(WRITER_FOREIGN, item);
-}
-
 static bool is_named(const Value *member, const char *key) {
     return strcmp(member->key, key) == 0;
 }
@@ -34,12 +30,13 @@ static void add_plain_type(Composer *composer, JinjaInput *composed, const Value
     for (uint32_t i = 0; i < count; i++) {
         if (!value_is_string(&type->items[i], "null")) {
             last = &type->items[i];
-            compose_add(&choices, NULL, compose_single(composer, "type", unchanged(last)));
+            compose_add(&choices, NULL, compose_single(composer, "type", compose_foreign(last)));
         }
     }
     if (last != NULL) {
         const bool is_single = choices.data.count == 1;
-        compose_add(composed, is_single ? "type" : "anyOf", is_single ? unchanged(last) : choices);
+        compose_add(composed, is_single ? "type" : "anyOf",
+                    is_single ? compose_foreign(last) : choices);
     }
     if (choices.data.count < count || count == 0) {
         compose_add(composed, "nullable", compose_flag(true));
@@ -88,7 +85,8 @@ static void add_keyword(Composer *composer, JinjaInput *composed, const Value *s
             (value_get(schema, "enum") != NULL || value_get(schema, "oneOf") != NULL) &&
             compose_use_repair(composer, REPAIR_TEXT_DEFAULTS);
         compose_add(composed, "default",
-                    as_text ? compose_json(composer, unchanged(member)) : unchanged(member));
+                    as_text ? compose_json(composer, compose_foreign(member))
+                            : compose_foreign(member));
     } else if (is_named(member, "type") &&
                (member->kind == VALUE_ARRAY || value_is_string(member, "null")) &&
                compose_use_repair(composer, REPAIR_PLAIN_SCHEMAS)) {
@@ -99,7 +97,7 @@ static void add_keyword(Composer *composer, JinjaInput *composed, const Value *s
                (is_named(member, "additionalProperties") && is_object)) {
         compose_add(composed, member->key, schema_of(composer, member, OF_ITEMS));
     } else if (member->kind != VALUE_NULL || !compose_use_repair(composer, REPAIR_PLAIN_SCHEMAS)) {
-        compose_add(composed, member->key, unchanged(member));
+        compose_add(composed, member->key, compose_foreign(member));
     }
 }
 
@@ -107,7 +105,7 @@ static JinjaInput schema_of(Composer *composer, const Value *schema, SchemaPlace
     if (schema->kind != VALUE_OBJECT) {
         return compose_use_repair(composer, REPAIR_PLAIN_SCHEMAS)
                    ? schema_of(composer, &empty_object, place)
-                   : unchanged(schema);
+                   : compose_foreign(schema);
     }
     const char *type = place == OF_FUNCTION ? "object" : likely_type(schema);
     /* A list of types may turn into two keywords. */
@@ -121,14 +119,14 @@ static JinjaInput schema_of(Composer *composer, const Value *schema, SchemaPlace
                    compose_text(WRITER_FOREIGN, text_of(type)));
     if (strcmp(type, "object") == 0) {
         add_if_missing(composer, &composed, schema, "properties", REPAIR_FULL_SCHEMAS,
-                       unchanged(&empty_object));
+                       compose_foreign(&empty_object));
         add_if_missing(composer, &composed, schema, "required", REPAIR_FULL_SCHEMAS,
-                       unchanged(&empty_array));
+                       compose_foreign(&empty_array));
         add_if_missing(composer, &composed, schema, "additionalProperties",
                        REPAIR_ADDITIONAL_PROPERTIES, compose_flag(true));
     } else if (strcmp(type, "array") == 0) {
         add_if_missing(composer, &composed, schema, "items", REPAIR_FULL_SCHEMAS,
-                       unchanged(&empty_object));
+                       compose_foreign(&empty_object));
     }
     if (place == OF_PROPERTY) {
         add_if_missing(composer, &composed, schema, "description", REPAIR_PARAMETER_DESCRIPTIONS,
@@ -148,7 +146,7 @@ static JinjaInput tool_of(Composer *composer, const Value *tool) {
         compose_add(&composed, member->key,
                     member == function && member->kind == VALUE_OBJECT ? tool_of(composer, member)
                     : member == parameters ? schema_of(composer, member, OF_FUNCTION)
-                                           : unchanged(member));
+                                           : compose_foreign(member));
     }
     if (function == NULL) {
         add_if_missing(composer, &composed, tool, "description", REPAIR_TOOL_DESCRIPTIONS,
@@ -164,14 +162,14 @@ static JinjaInput tool_of(Composer *composer, const Value *tool) {
  * decoding still uses the request's own schemas. */
 static JinjaInput tool_list_compose(Composer *composer, const Value *tools) {
     if (tools == NULL) {
-        return compose_use_repair(composer, REPAIR_EMPTY_TOOLS) ? unchanged(&empty_array)
+        return compose_use_repair(composer, REPAIR_EMPTY_TOOLS) ? compose_foreign(&empty_array)
                                                                 : COMPOSE_NONE;
     }
     if ((composer->repairs & TOOL_REPAIRS) == 0) {
         /* Most requests need no repair, so the tools are not copied. Trying the first tool repair
          * then reveals which of the others apply. */
         composer->applicable |= REPAIR_BIT(REPAIR_TOOL_DESCRIPTIONS);
-        return unchanged(tools);
+        return compose_foreign(tools);
     }
     JinjaInput list = compose_container(composer, VALUE_ARRAY, tools->count);
     for (uint32_t i = 0; i < tools->count && !composer->out_of_memory; i++) {
@@ -183,24 +181,21 @@ static JinjaInput tool_list_compose(Composer *composer, const Value *tools) {
 #define MAX_OWN_MEMBERS 8   /* members that add_own_members can give a message */
 #define MAX_OWN_VARIABLES 8 /* variables besides the special tokens and chat_template_kwargs */
 
-static bool template_quotes(const ChatVariant *variant, const char *text) {
+static bool template_quotes(const Composer *composer, const char *text) {
+    const char *source = composer->request->variant->text;
     char single[32], twofold[32];
     (void)snprintf(single, sizeof single, "'%s'", text);
     (void)snprintf(twofold, sizeof twofold, "\"%s\"", text);
-    return strstr(variant->text, single) != NULL || strstr(variant->text, twofold) != NULL;
+    return strstr(source, single) != NULL || strstr(source, twofold) != NULL;
 }
 
-static const char *role_of(Composer *composer, const ChatVariant *variant,
-                           const ChatMessage *message) {
-    static const char *const usual[] = {[ROLE_SYSTEM] = "system",
-                                        [ROLE_USER] = "user",
-                                        [ROLE_ASSISTANT] = "assistant",
-                                        [ROLE_TOOL] = "tool"};
+static const char *role_of(Composer *composer, const ChatMessage *message) {
+    const char *usual = role_names[message->role][0];
     const char *requested = value_as_string(value_get(message->source, "role"));
-    const bool keeps = requested != NULL && strcmp(requested, usual[message->role]) != 0 &&
-                       (message->role != ROLE_SYSTEM || template_quotes(variant, requested)) &&
+    const bool keeps = requested != NULL && strcmp(requested, usual) != 0 &&
+                       (message->role != ROLE_SYSTEM || template_quotes(composer, requested)) &&
                        !compose_use_repair(composer, REPAIR_USUAL_ROLES);
-    return keeps ? requested : usual[message->role];
+    return keeps ? requested : usual;
 }
 
 static JinjaInput text_part(Composer *composer, JinjaInput text) {
@@ -214,14 +209,14 @@ static JinjaInput parts_of(Composer *composer, const Value *content) {
     JinjaInput parts = compose_container(composer, VALUE_ARRAY, content->count);
     for (uint32_t i = 0; i < content->count; i++) {
         const Value *text = request_part_text(&content->items[i]);
-        compose_add(&parts, NULL, text_part(composer, compose_value(WRITER_FOREIGN, text)));
+        compose_add(&parts, NULL, text_part(composer, compose_foreign(text)));
     }
     return parts;
 }
 
 /* Returns false if the message must have no `content` member. */
-static bool content_of(Composer *composer, const ChatVariant *variant, const ChatMessage *message,
-                       JinjaInput *content) {
+static bool content_of(Composer *composer, const ChatMessage *message, JinjaInput *content) {
+    const ChatVariant *variant = composer->request->variant;
     const bool has_calls = message->calls.data.count > 0;
     *content = message->content;
     if (has_calls && !message->has_text && compose_use_repair(composer, REPAIR_NULL_CONTENT)) {
@@ -257,21 +252,19 @@ static void add_answered(Composer *composer, const ChatMessage *message, JinjaIn
         text_equals(value_text(id), value_text(value_get(message->source, "tool_call_id")));
     if ((call->new_id[0] != '\0' || !shares_id) && compose_use_repair(composer, REPAIR_CALL_IDS)) {
         compose_add(own, "tool_call_id",
-                    call->new_id[0] != '\0' ? compose_literal(call->new_id)
-                                            : compose_value(WRITER_FOREIGN, id));
+                    call->new_id[0] != '\0' ? compose_literal(call->new_id) : compose_foreign(id));
     }
     if (value_get(message->source, "name") == NULL &&
         compose_use_repair(composer, REPAIR_RESULT_NAMES)) {
-        compose_add(own, "name", compose_value(WRITER_FOREIGN, past_call_name(call)));
+        compose_add(own, "name", compose_foreign(past_call_name(call)));
     }
 }
 
 /* Adds the members that replace those of the request's message. As in transformers, reasoning is
  * passed under two names. */
-static void add_own_members(Composer *composer, const ChatVariant *variant,
-                            const ChatMessage *message, JinjaInput *own) {
+static void add_own_members(Composer *composer, const ChatMessage *message, JinjaInput *own) {
     JinjaInput content;
-    compose_add(own, "role", compose_literal(role_of(composer, variant, message)));
+    compose_add(own, "role", compose_literal(role_of(composer, message)));
     if (message->reasoning.data.kind != VALUE_NULL) {
         compose_add(own, "thinking", message->reasoning);
         compose_add(own, "reasoning_content", message->reasoning);
@@ -279,7 +272,7 @@ static void add_own_members(Composer *composer, const ChatVariant *variant,
             compose_add(own, "reasoning", message->reasoning);
         }
     }
-    if (content_of(composer, variant, message, &content)) {
+    if (content_of(composer, message, &content)) {
         compose_add(own, "content", content);
     }
     if (message->calls.data.count > 0) {
@@ -291,16 +284,15 @@ static void add_own_members(Composer *composer, const ChatVariant *variant,
 }
 
 /* Null members are dropped, as in transformers, and the others keep their order. */
-static JinjaInput message_of(Composer *composer, const ChatVariant *variant,
-                             const ChatMessage *message, uint32_t index) {
+static JinjaInput message_of(Composer *composer, const ChatMessage *message, uint32_t index) {
     JinjaInput members[MAX_OWN_MEMBERS + 1], own = {.parts = members};
     bool is_added[COUNT_OF(members)] = {false};
-    add_own_members(composer, variant, message, &own);
+    add_own_members(composer, message, &own);
     if (message->is_filler) {
         /* Mistral's templates repeat the tools before each message that equals the last question,
          * so a number makes each filler unique. */
         const Value number = {.kind = VALUE_INTEGER, .integer = index};
-        compose_add(&own, "filler", compose_value(WRITER_TEMPLATE, &number));
+        compose_add(&own, "filler", (JinjaInput){number, WRITER_TEMPLATE, NULL});
     }
     const uint32_t count = message->source != NULL ? message->source->count : 0;
     JinjaInput composed = compose_container(composer, VALUE_OBJECT, (size_t)count + own.data.count);
@@ -317,7 +309,7 @@ static JinjaInput message_of(Composer *composer, const ChatVariant *variant,
             compose_add(&composed, member->key, members[at]);
             is_added[at] = true;
         } else if (strcmp(member->key, "content") != 0 && strcmp(member->key, "tool_calls") != 0) {
-            compose_add(&composed, member->key, compose_value(WRITER_FOREIGN, member));
+            compose_add(&composed, member->key, compose_foreign(member));
         }
     }
     for (uint32_t at = 0; at < own.data.count; at++) {
@@ -328,10 +320,9 @@ static JinjaInput message_of(Composer *composer, const ChatVariant *variant,
     return composed;
 }
 
-static JinjaInput messages_of(Composer *composer, const ChatRequest *request,
-                              const CallLinks *links) {
+static JinjaInput messages_of(Composer *composer) {
     Arena scratch = {.ledger = composer->arena->ledger};
-    const ChatMessage *first = conversation_arrange(composer, &scratch, request, links);
+    const ChatMessage *first = conversation_arrange(composer, &scratch);
     size_t count = 0;
     for (const ChatMessage *message = first; message != NULL; message = message->next) {
         count++;
@@ -339,48 +330,43 @@ static JinjaInput messages_of(Composer *composer, const ChatRequest *request,
     JinjaInput list = compose_container(composer, VALUE_ARRAY, count);
     for (const ChatMessage *message = first; message != NULL && !composer->out_of_memory;
          message = message->next) {
-        compose_add(&list, NULL, message_of(composer, request->variant, message, list.data.count));
+        compose_add(&list, NULL, message_of(composer, message, list.data.count));
     }
     arena_release(&scratch);
     return list;
 }
 
-static void add_effort(const ChatVariant *variant, JinjaInput *variables, const char *effort) {
+static void add_effort(const Composer *composer, JinjaInput *variables, const char *effort) {
     const bool thinks = strcmp(effort, "none") != 0;
     const bool is_below_low = !thinks || strcmp(effort, "minimal") == 0;
-    compose_add(
-        variables, "reasoning_effort",
-        compose_literal(is_below_low && !template_quotes(variant, effort) ? "low" : effort));
+    const char *known = is_below_low && !template_quotes(composer, effort) ? "low" : effort;
+    compose_add(variables, "reasoning_effort", compose_literal(known));
     /* DeepSeek's templates call the switch `thinking`. */
-    compose_add(variables,
-                strstr(variant->text, "enable_thinking") != NULL ? "enable_thinking" : "thinking",
-                compose_flag(thinks));
+    const bool is_usual = strstr(composer->request->variant->text, "enable_thinking") != NULL;
+    compose_add(variables, is_usual ? "enable_thinking" : "thinking", compose_flag(thinks));
 }
 
-snug_status variables_compose(Composer *composer, const ChatRequest *request,
-                              const CallLinks *links, JinjaInput *variables, snug_error *error) {
+JinjaInput variables_compose(Composer *composer) {
+    const ChatRequest *request = composer->request;
     const snug_chat *chat = request->chat;
     const Value *keywords = value_get(request->body, "chat_template_kwargs");
     const char *effort = value_as_string(value_get(request->body, "reasoning_effort"));
     const uint32_t keyword_count = keywords != NULL ? keywords->count : 0;
-    *variables =
-        compose_container(composer, VALUE_OBJECT,
-                          (size_t)chat->token_variable_count + keyword_count + MAX_OWN_VARIABLES);
+    const size_t capacity = (size_t)chat->token_variable_count + keyword_count + MAX_OWN_VARIABLES;
+    JinjaInput variables = compose_container(composer, VALUE_OBJECT, capacity);
     for (uint32_t i = 0; i < chat->token_variable_count; i++) {
         const Value *token = &chat->token_variables[i];
-        compose_add(variables, token->key, compose_value(WRITER_TEMPLATE, token));
+        compose_add(&variables, token->key, compose_text(WRITER_TEMPLATE, value_text(token)));
     }
-    compose_add(variables, "documents", COMPOSE_NONE);
-    compose_add(variables, "add_generation_prompt", compose_flag(request->adds_generation_prompt));
+    compose_add(&variables, "documents", COMPOSE_NONE);
+    compose_add(&variables, "add_generation_prompt", compose_flag(request->adds_generation_prompt));
     if (effort != NULL) {
-        add_effort(request->variant, variables, effort);
+        add_effort(composer, &variables, effort);
     }
     for (uint32_t i = 0; i < keyword_count; i++) {
-        const Value *keyword = &keywords->items[i];
-        compose_add(variables, keyword->key, compose_value(WRITER_FOREIGN, keyword));
+        compose_add(&variables, keywords->items[i].key, compose_foreign(&keywords->items[i]));
     }
-    compose_add(variables, "messages", messages_of(composer, request, links));
-    compose_add(variables, "tools", tool_list_compose(composer, request->tools));
-    return composer->out_of_memory ? FAIL_MEMORY(composer->arena->ledger, "the request", error)
-                                   : SNUG_OK;
+    compose_add(&variables, "messages", messages_of(composer));
+    compose_add(&variables, "tools", tool_list_compose(composer, request->tools));
+    return variables;
 }

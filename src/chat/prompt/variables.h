@@ -2,10 +2,8 @@
 #ifndef SNUG_CHAT_PROMPT_VARIABLES_H
 #define SNUG_CHAT_PROMPT_VARIABLES_H
 
-#include "chat/prompt/past_calls.h"
-#include "chat/prompt/request.h"
+#include "chat/prompt/compose.h"
 
-snug_status variables_compose(Composer *composer, const ChatRequest *request,
-                              const CallLinks *links, JinjaInput *variables, snug_error *error);
+JinjaInput variables_compose(Composer *composer);
 
 #endif
