@@ -142,16 +142,6 @@ static bool is_alternative_likelier(const ReplyReadings *readings) {
             readings->main->parser.phase == readings->phase);
 }
 
-/* Returns the deltas that are no longer ambiguous. Call this once for each token. */
-static ReplyParts readings_take(ReplyReadings *readings) {
-    if (readings->ambiguity != AMBIGUITY_NONE &&
-        (output_is_full(&readings->main->out) || output_is_full(&readings->alternative->out))) {
-        resolve(readings, is_alternative_likelier(readings));
-    }
-    return readings->ambiguity == AMBIGUITY_NONE ? output_take(&readings->main->out)
-                                                 : (ReplyParts){0};
-}
-
 static bool alternative_may_end(const ReplyReadings *readings) {
     return readings->ambiguity != AMBIGUITY_NONE &&
            reply_parser_may_end(&readings->alternative->parser);
@@ -237,10 +227,15 @@ void reply_format_free(ReplyFormat *format) {
     }
 }
 
-static snug_status prepare(Reply *reply, Ledger *kept, Ledger *scratch, const ReplyRequest *request,
-                           snug_error *error) {
-    const ReplySyntax *syntax = &reply->format->syntax;
-    const size_t token_bytes = reply->format->trie.longest;
+snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
+                         const ReplyRequest *request, Reply **created, snug_error *error) {
+    Reply *reply = *created = ledger_alloc(kept, sizeof *reply);
+    if (reply == NULL) {
+        return FAIL_MEMORY(kept, "the answer", error);
+    }
+    reply->format = format;
+    const ReplySyntax *syntax = &format->syntax;
+    const size_t token_bytes = format->trie.longest;
     TRY(reply_rules_read(kept, scratch, syntax, request, &reply->rules, error));
     reply->reading_count = syntax->transition_count > 0 ? 2 : 1;
     reply->reading_bytes = reply->rules.space.slot_count * sizeof(MatchSlot) +
@@ -256,26 +251,10 @@ static snug_status prepare(Reply *reply, Ledger *kept, Ledger *scratch, const Re
     }
     const TextView prompt = {request->prompt, request->prompt_length};
     const bool is_plain_text = syntax->transition_count == 0 && reply->rules.allows_text;
-    reply->first_phase = reply->has_prefix ? reply_syntax_phase_after(syntax, request->prefix)
-                         : is_plain_text   ? PHASE_CONTENT
-                                           : reply_syntax_first_phase(syntax, prompt);
+    reply->first_phase =
+        is_plain_text ? PHASE_CONTENT : reply_syntax_first_phase(syntax, prompt, request->prefix);
     reply_restart(reply);
     return SNUG_OK;
-}
-
-snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
-                         const ReplyRequest *request, Reply **created, snug_error *error) {
-    *created = ledger_alloc(kept, sizeof **created);
-    if (*created == NULL) {
-        return FAIL_MEMORY(kept, "the answer", error);
-    }
-    (*created)->format = format;
-    const snug_status status = prepare(*created, kept, scratch, request, error);
-    if (status != SNUG_OK) {
-        reply_free(*created);
-        *created = NULL;
-    }
-    return status;
 }
 
 void reply_free(Reply *reply) {
@@ -392,6 +371,13 @@ ReplyParts reply_push(Reply *reply, int32_t token) {
     for (size_t i = 0; i < text.length; i++) {
         readings_push(readings, text.data[i]);
     }
-    return readings->main->parser.phase == PHASE_ENDED ? readings_finish(readings, false)
-                                                       : readings_take(readings);
+    if (readings->main->parser.phase == PHASE_ENDED) {
+        return readings_finish(readings, false);
+    }
+    if (readings->ambiguity != AMBIGUITY_NONE &&
+        (output_is_full(&readings->main->out) || output_is_full(&readings->alternative->out))) {
+        resolve(readings, is_alternative_likelier(readings));
+    }
+    const bool is_held_back = readings->ambiguity != AMBIGUITY_NONE;
+    return is_held_back ? (ReplyParts){0} : output_take(&readings->main->out);
 }

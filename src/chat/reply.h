@@ -28,7 +28,7 @@ typedef struct ReplyRequest {
 } ReplyRequest;
 
 /* Borrows only `format`. Allocates what it keeps on `kept`, and never allocates afterwards. A
- * request that cannot be honoured is SNUG_BAD_USAGE. */
+ * request that cannot be honoured is SNUG_BAD_USAGE. Free `*created` after a failure too. */
 snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
                          const ReplyRequest *request, Reply **created, snug_error *error);
 /* Accepts NULL. */

@@ -263,25 +263,34 @@ static bool advance(JsonMatch *match, FrameStep *step, const void *argument) {
     return !changed || level_commit(match);
 }
 
-/* Adds a frame for each of the node's shapes of this class, as a child of frame `parent`. A shape
- * that several parents allow gets one frame. */
+/* A shape that several parents allow gets one frame. */
+static void level_add_shape(const JsonMatch *match, uint32_t index, uint64_t parent) {
+    const Grammar *grammar = grammar_of(match);
+    const GrammarShape *shape = grammar_shape_at(grammar, index);
+    for (uint32_t i = 1; i <= frame_count(match, match->top); i++) {
+        MatchFrame *known = &slot_at(match, match->top + i)->frame;
+        if (known->shape == index) {
+            known->parents |= parent;
+            return;
+        }
+    }
+    MatchFrame frame = {.parents = parent, .shape = index};
+    if (shape->kind == SHAPE_STRINGS || shape->kind == SHAPE_WORDS) {
+        frame.words = shape->words;
+    } else if (shape->kind == SHAPE_ARRAY) {
+        frame.child = grammar_item(grammar, shape, 0);
+    }
+    level_add(match, &frame);
+}
+
 static void level_add_node(const JsonMatch *match, uint32_t node, ValueClass class,
                            uint32_t parent) {
     const Grammar *grammar = grammar_of(match);
     const TableSpan shapes = grammar_node_at(grammar, node)->shapes;
     for (uint32_t i = shapes.first; i < shapes.first + shapes.count; i++) {
-        MatchFrame frame = {.parents = UINT64_C(1) << parent, .shape = grammar_listed(grammar, i)};
-        const GrammarShape *shape = frame_shape(match, &frame);
-        bool is_new = shape_class(shape) == class && height_fits(match, shape->height);
-        for (uint32_t k = 1; is_new && k <= frame_count(match, match->top); k++) {
-            MatchFrame *known = &slot_at(match, match->top + k)->frame;
-            is_new = known->shape != frame.shape;
-            known->parents |= is_new ? 0 : frame.parents;
-        }
-        if (is_new) {
-            frame.words = shape->kind != SHAPE_OBJECT ? shape->words : (TableSpan){0};
-            frame.child = shape->kind == SHAPE_ARRAY ? grammar_item(grammar, shape, 0) : 0;
-            level_add(match, &frame);
+        const GrammarShape *shape = grammar_shape_at(grammar, grammar_listed(grammar, i));
+        if (shape_class(shape) == class && height_fits(match, shape->height)) {
+            level_add_shape(match, grammar_listed(grammar, i), UINT64_C(1) << parent);
         }
     }
 }

@@ -28,7 +28,7 @@ static SchemaCompiler *compiler_create(Grammar *grammar, const Value *root, Sche
     compiler->error = error;
     compiler->known = compiler->known_items = compiler->automata = empty;
     compiler->shapes = compiler->strings = compiler->words = empty;
-    if (GRAMMAR_ROWS(grammar, TABLE_NODES, GrammarNode) == GRAMMAR_NEVER) {
+    if (grammar->tables[TABLE_NODES].size == 0) { /* the first node is GRAMMAR_NEVER */
         const GrammarNode never = {.height = GRAMMAR_ENDLESS};
         (void)compiler_add_rows(compiler, TABLE_NODES, &never, sizeof never);
     }

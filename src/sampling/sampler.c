@@ -157,7 +157,7 @@ static size_t keep_top_k(Candidate *all, size_t k, const float *logits, size_t c
         }
         all[i] = (Candidate){logits[i], (int32_t)i};
     }
-    make_heap(all, k < count ? k : 0);
+    make_heap(all, k < count ? k : 0); /* no heap is needed if every logit is kept */
     float worst = all[0].logit;
     for (size_t i = k; i < count; i++) {
         if (logits[i] <= worst) {

@@ -303,21 +303,13 @@ static bool push_in_tag(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) 
            start_raw(reader, XML_KEY, out);
 }
 
-static bool push_xml(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
-    switch (reader->mode) {
-    case BETWEEN_PARAMETERS:
-        reader->blanks = is_blank(byte) ? reader->blanks + 1 : 0;
-        reader->mode = is_blank(byte) ? BETWEEN_PARAMETERS : IN_TAG;
-        return is_blank(byte) ? reader->blanks <= MAX_BLANKS : byte == '<';
-    case IN_TAG:
-        return push_in_tag(reader, byte, out);
-    case BEFORE_VALUE:
-        return start_value(reader, byte, out);
-    case UNDECIDED:
-        return push_undecided(reader, byte, out);
-    default:
-        return push_xml_json(reader, byte, out);
+static bool push_json(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
+    if (reader->syntax == ARGUMENTS_JSON) {
+        const bool is_before_value = reader->match.depth == 0 && is_blank(byte);
+        return is_before_value ? ++reader->blanks <= MAX_BLANKS : emit(reader, byte, out);
     }
+    return reader->syntax == ARGUMENTS_XML ? push_xml_json(reader, byte, out)
+                                           : push_gemma(reader, byte, out);
 }
 
 bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, uint32_t node,
@@ -335,19 +327,22 @@ bool arguments_push(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (*reader->expected != '\0') {
         return byte == (uint8_t)*reader->expected++;
     }
-    if (reader->mode == IN_RAW) {
+    switch (reader->mode) {
+    case IN_RAW:
         return push_raw(reader, byte, out);
+    case BETWEEN_PARAMETERS:
+        reader->blanks = is_blank(byte) ? reader->blanks + 1 : 0;
+        reader->mode = is_blank(byte) ? BETWEEN_PARAMETERS : IN_TAG;
+        return is_blank(byte) ? reader->blanks <= MAX_BLANKS : byte == '<';
+    case IN_TAG:
+        return push_in_tag(reader, byte, out);
+    case BEFORE_VALUE:
+        return start_value(reader, byte, out);
+    case UNDECIDED:
+        return push_undecided(reader, byte, out);
+    default:
+        return push_json(reader, byte, out);
     }
-    if (reader->syntax == ARGUMENTS_GEMMA) {
-        return push_gemma(reader, byte, out);
-    }
-    if (reader->syntax == ARGUMENTS_XML) {
-        return push_xml(reader, byte, out);
-    }
-    if (reader->match.depth == 0 && is_blank(byte)) {
-        return ++reader->blanks <= MAX_BLANKS;
-    }
-    return emit(reader, byte, out);
 }
 
 bool arguments_are_in_value(const ArgumentReader *reader) {

@@ -76,11 +76,6 @@ static snug_status compile_parameters(RulesReader *reader, const Value *function
                           &(uint64_t){SCHEMA_MAX_STEPS}, node, reader->error);
 }
 
-static bool prompt_shows(const ReplyRequest *request, TextView name) {
-    return request->prompt == NULL ||
-           memmem(request->prompt, request->prompt_length, name.data, name.length) != NULL;
-}
-
 static snug_status read_tool(RulesReader *reader, const Value *tool) {
     const Value *function = value_get(tool, "function"), *name_value = value_get(function, "name");
     if (!value_is_string(value_get(tool, "type"), "function") ||
@@ -97,7 +92,9 @@ static snug_status read_tool(RulesReader *reader, const Value *tool) {
     if (reader->chosen != NULL && strcmp(reader->chosen, name.data) != 0) {
         return SNUG_OK;
     }
-    if (!reader->must_not_call && !prompt_shows(reader->request, name)) {
+    const ReplyRequest *request = reader->request;
+    if (!reader->must_not_call && request->prompt != NULL &&
+        memmem(request->prompt, request->prompt_length, name.data, name.length) == NULL) {
         return FAIL(reader->error, SNUG_BAD_USAGE,
                     "this model's chat template does not show the model its tools. Describe %s in "
                     "the system message, or use a template that does",
@@ -204,10 +201,8 @@ static snug_status read_request(RulesReader *reader, Ledger *kept) {
         return SNUG_OK;
     }
     rules->space.slot_count = match_slot_count(&reader->draft);
-    if (!grammar_copy(&reader->draft, &rules->space.grammar)) {
-        return FAIL_MEMORY(kept, "the request's schemas", reader->error);
-    }
-    return SNUG_OK;
+    const bool is_kept = grammar_copy(&reader->draft, &rules->space.grammar);
+    return is_kept ? SNUG_OK : FAIL_MEMORY(kept, "the request's schemas", reader->error);
 }
 
 snug_status reply_rules_read(Ledger *kept, Ledger *scratch, const ReplySyntax *syntax,

@@ -209,7 +209,16 @@ static bool ends_with(TextView text, const char *end) {
            memcmp(text.data + text.length - strlen(end), end, strlen(end)) == 0;
 }
 
-ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt) {
+static bool contains(TextView text, const char *part) {
+    return part != NULL && memmem(text.data, text.length, part, strlen(part)) != NULL;
+}
+
+ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt, TextView prefix) {
+    if (prefix.length > 0) {
+        const bool is_reasoning = contains(prefix, syntax->reasoning_opened) &&
+                                  !contains(prefix, syntax->reasoning_closed);
+        return is_reasoning ? PHASE_REASONING : PHASE_CONTENT;
+    }
     while (prompt.length > 0 && is_blank(prompt.data[prompt.length - 1])) {
         prompt.length--;
     }
@@ -217,16 +226,6 @@ ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt) 
         return PHASE_REASONING;
     }
     return ends_with(prompt, syntax->reasoning_closed) ? PHASE_ANSWER : PHASE_START;
-}
-
-static bool contains(TextView text, const char *part) {
-    return part != NULL && memmem(text.data, text.length, part, strlen(part)) != NULL;
-}
-
-ReplyPhase reply_syntax_phase_after(const ReplySyntax *syntax, TextView prefix) {
-    return contains(prefix, syntax->reasoning_opened) && !contains(prefix, syntax->reasoning_closed)
-               ? PHASE_REASONING
-               : PHASE_CONTENT;
 }
 
 bool reply_syntax_uses(const ReplySyntax *syntax, TextView spelling) {

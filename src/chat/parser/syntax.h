@@ -73,9 +73,8 @@ typedef struct ReplySyntax {
 
 /* `template_text` may be NULL. */
 ReplySyntax reply_syntax_detect(const char *template_text);
-ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt);
-/* The phase after `prefix`, the start of a reply that the model must continue. */
-ReplyPhase reply_syntax_phase_after(const ReplySyntax *syntax, TextView prefix);
+/* `prefix` is the start of a reply that the model must continue, and may be empty. */
+ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt, TextView prefix);
 /* Whether a special token with this spelling is part of the syntax. */
 bool reply_syntax_uses(const ReplySyntax *syntax, TextView spelling);
 /* Whether a special token in content is dropped at this place. */

@@ -9,18 +9,13 @@
 #include "chat/prompt/variables.h"
 
 #define END_MESSAGES 16 /* messages kept at each end, where templates have special rules */
-#define MAX_SUCCESSIONS 256
+#define MAX_PAIRS 256
 
 /* One message. If the message has tool calls, the exchange extends to their last result. */
 typedef struct Exchange {
     uint32_t start, end;
     uint64_t kind; /* a hash of every property of the exchange that a repair depends on */
 } Exchange;
-
-typedef struct Successions {
-    uint64_t seen[MAX_SUCCESSIONS];
-    size_t count;
-} Successions;
 
 static uint64_t mix(uint64_t hash, uint64_t number) {
     hash = (hash ^ number) * UINT64_C(0x9e3779b97f4a7c15);
@@ -69,32 +64,24 @@ static Exchange read_exchange(const Value *messages, const CallLinks *links, uin
     return exchange;
 }
 
-/* Records that one kind of exchange follows another, and returns whether the pair is new. Once the
- * table is full, a pair that it lacks is reported as new every time. */
-static bool note_succession(Successions *known, const Exchange *before, const Exchange *after) {
-    const uint64_t pair = mix(mix(1, before->kind), after->kind);
-    for (size_t i = 0; i < known->count; i++) {
-        if (known->seen[i] == pair) {
-            return false;
-        }
-    }
-    if (known->count < MAX_SUCCESSIONS) {
-        known->seen[known->count++] = pair;
-    }
-    return true;
-}
-
 /* Fills `kept` and returns its length. A run of exchanges is dropped if it shows no new pair and
  * ends on the kind that came before it. So the digest has no pair of neighbouring kinds that the
  * conversation lacks. */
 static uint32_t keep_exchanges(const Value *messages, const CallLinks *links, Exchange *kept) {
-    Successions known = {0};
-    uint32_t count = 0, last_needed = 0;
+    uint64_t pairs[MAX_PAIRS]; /* once this is full, a pair that it lacks always counts as new */
+    uint32_t pair_count = 0, count = 0, last_needed = 0;
     for (uint32_t start = 0; start < messages->count;) {
         const Exchange next = read_exchange(messages, links, start);
         start = next.end;
-        if (count == 0 || note_succession(&known, &kept[count - 1], &next) ||
-            next.start < END_MESSAGES || next.end + END_MESSAGES > messages->count) {
+        const uint64_t pair = count > 0 ? mix(mix(1, kept[count - 1].kind), next.kind) : 0;
+        bool is_new = true;
+        for (uint32_t i = 0; is_new && i < pair_count; i++) {
+            is_new = pairs[i] != pair;
+        }
+        if (is_new && count > 0 && pair_count < MAX_PAIRS) {
+            pairs[pair_count++] = pair;
+        }
+        if (is_new || next.start < END_MESSAGES || next.end + END_MESSAGES > messages->count) {
             last_needed = count;
         }
         uint32_t same = last_needed;

@@ -154,21 +154,10 @@ static bool results_follow_call(const Arrangement *list, const PastCall *call) {
            ((repairs & REPAIR_BIT(REPAIR_ONE_CALL)) && request_call_count(message) > 1);
 }
 
-static void add_results_of(Arrangement *list, const PastCall *call) {
-    for (uint32_t at = call->first_result; at != 0; at = list->request->links[at].next_result) {
-        if (at != list->next_index) {
-            list->composer->applicable |= REPAIR_BIT(REPAIR_RESULTS_AFTER_CALLS);
-        }
-        list->next_index = at + 1;
-        if (results_follow_call(list, call)) {
-            add_result(list, at);
-        }
-    }
-}
-
 static void add_with_calls(Arrangement *list, ChatMessage message, const PastCall *calls,
                            uint32_t count) {
     Composer *composer = list->composer;
+    const CallLinks *links = list->request->links;
     const bool as_text = compose_use_repair(composer, REPAIR_CALLS_AS_TEXT);
     message.has_text |= as_text;
     message.calls = compose_container(composer, VALUE_ARRAY, count);
@@ -181,7 +170,15 @@ static void add_with_calls(Arrangement *list, ChatMessage message, const PastCal
     }
     insert(list, list->end, message);
     for (uint32_t i = 0; i < count; i++) {
-        add_results_of(list, &calls[i]);
+        for (uint32_t at = calls[i].first_result; at != 0; at = links[at].next_result) {
+            if (at != list->next_index) {
+                composer->applicable |= REPAIR_BIT(REPAIR_RESULTS_AFTER_CALLS);
+            }
+            list->next_index = at + 1;
+            if (results_follow_call(list, &calls[i])) {
+                add_result(list, at);
+            }
+        }
     }
 }
 
