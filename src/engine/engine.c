@@ -235,10 +235,18 @@ void engine_remove_tenant(snug_engine *engine, Tenant *tenant) {
     *link = tenant->next;
 }
 
+static snug_status refuse_lease(const Tenant *tenant, uint64_t needed_bytes, uint64_t left_bytes,
+                                snug_error *error) {
+    return FAIL(error, SNUG_NO_FIT,
+                "%s needs at least %s, but other models leave it %s of the engine's budget. "
+                "End their jobs, close one, or plan a shorter context",
+                tenant->model->info.path, size_format(needed_bytes).text,
+                size_format(left_bytes).text);
+}
+
 /* Gives a tenant that was idle its floor, and as much more as other idle tenants can spare. */
 static snug_status grant_lease(snug_engine *engine, Tenant *tenant, const snug_progress *progress,
                                snug_error *error) {
-    trim_model_leases(engine);
     const uint64_t lease = tenant->lease.bytes;
     const uint64_t reachable = lease + reachable_bytes(engine, EVICT_IDLE_CACHES);
     const uint64_t bytes = size_max(size_min(reachable, tenant->full_bytes), tenant->floor_bytes);
@@ -248,11 +256,8 @@ static snug_status grant_lease(snug_engine *engine, Tenant *tenant, const snug_p
         return SNUG_OK;
     }
     if (!engine_make_room(engine, size_sub(bytes, lease))) {
-        return FAIL(error, SNUG_NO_FIT,
-                    "%s needs at least %s, but other models leave it %s of the engine's budget. "
-                    "End their jobs, close one, or plan a shorter context",
-                    tenant->model->info.path, size_format(tenant->floor_bytes).text,
-                    size_format(lease + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS)).text);
+        return refuse_lease(tenant, tenant->floor_bytes,
+                            lease + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS), error);
     }
     engine->is_resizing = true;
     const snug_status status = tenant_load(tenant, bytes, progress, error);
@@ -263,11 +268,18 @@ static snug_status grant_lease(snug_engine *engine, Tenant *tenant, const snug_p
 snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t count,
                              const snug_progress *progress, snug_error *error) {
     const bool was_idle = tenants->users == 0;
+    uint64_t floors = 0, held = 0;
     for (uint32_t i = 0; i < count; i++) {
         tenants[i].users++;
+        floors += tenants[i].floor_bytes;
+        held += size_min(tenants[i].lease.bytes, tenants[i].floor_bytes);
     }
+    /* No other model gives way for one of the tenants unless all of them can then run. */
+    trim_model_leases(engine);
+    const uint64_t left = held + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS);
+    snug_status status =
+        was_idle && left < floors ? refuse_lease(tenants, floors, left, error) : SNUG_OK;
     /* The first tenant comes last, since it takes whatever is left. */
-    snug_status status = SNUG_OK;
     for (uint32_t i = count; was_idle && status == SNUG_OK && i-- > 0;) {
         status = grant_lease(engine, &tenants[i], progress, error);
     }

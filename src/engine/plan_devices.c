@@ -16,10 +16,11 @@ static snug_status list_devices(snug_plan *plan, const snug_plan_options *option
         return device_record_read(plan->model->ledger, options->device_record, found, error);
     }
     /* The processes that ask the drivers count against an engine's budget too. */
-    const bool has_room = size_min(plan->info.budget_bytes, plan->inputs.machine.budget_bytes) >=
-                              LEAST_PROBING_BYTES &&
-                          (plan->model->engine == NULL ||
-                           engine_make_room(plan->model->engine, LEAST_PROBING_BYTES / 2));
+    snug_engine *engine = plan->model->engine;
+    const bool is_ample =
+        size_min(plan->info.budget_bytes, plan->inputs.machine.budget_bytes) >= LEAST_PROBING_BYTES;
+    const bool has_room =
+        is_ample && (engine == NULL || engine_make_room(engine, LEAST_PROBING_BYTES / 2));
     if (device_options_ask(options)) {
         return link_is_possible()
                    ? devices_probe(options->devices != NULL, found, error)
@@ -27,9 +28,14 @@ static snug_status list_devices(snug_plan *plan, const snug_plan_options *option
                           "a device was asked for, but there is no device module. " MODULE_ADVICE);
     }
     snug_error *note = &plan->device_note;
-    if (!has_room) {
+    if (!is_ample) {
         error_set(note, SNUG_OK, "with a budget under %s, devices are tried only if asked for",
                   size_format(LEAST_PROBING_BYTES).text);
+    } else if (!has_room) {
+        error_set(note, SNUG_OK,
+                  "running jobs and open models leave the engine under %s, so devices are tried "
+                  "only if asked for",
+                  size_format(LEAST_PROBING_BYTES / 2).text);
     } else if (devices_probe(false, found, note) == SNUG_OK) {
         error_set(note, SNUG_OK, "%s", found->failures);
     }

@@ -126,7 +126,7 @@ static snug_status create_plan(Slot *slot) {
     options.all_logits = number("all_logits") != 0;
     options.draft_model = named_slot("draft") != NULL ? named_slot("draft")->model : NULL;
     options.device_layers = (uint32_t)number("device_layers");
-    options.devices = options.device_layers > 0 ? "ggml-cpu" : "none";
+    options.devices = options.device_layers > 0 ? "ggml-cpu" : number("probe") ? NULL : "none";
     options.memory_bytes = number("memory");
     options.threads = (uint32_t)number("threads");
     options.rank_count = number("ranks") != 0 ? 2 : 0;
@@ -142,6 +142,7 @@ static snug_status create_plan(Slot *slot) {
         answer("weights", info->weight_bytes);
         answer("context", info->context);
         answer("threads", info->threads);
+        printf("\"note\": \"%s\", ", info->device_note != NULL ? info->device_note : "");
     }
     return status;
 }
