@@ -24,7 +24,7 @@ snug_status snug_plan_create(const snug_model *model, const snug_plan_options *g
 }
 
 void snug_plan_free(snug_plan *plan) {
-    cluster_plan_free(plan != NULL ? plan->cluster_plan : NULL);
+    ledger_free(plan != NULL ? plan->cluster_plan : NULL);
     planning_free(plan);
 }
 

@@ -9,7 +9,7 @@
  * nearly every block, and added tokens or a copy that broke off change the end. */
 #define SAMPLES 3
 #define SAMPLE_BYTES KIB
-#define PIECE_BYTES (64 * KIB)
+#define CHUNK_BYTES (64 * KIB)
 #define MOST_SAMPLED_TENSORS 2048
 
 static void add_text(Hasher *hash, const char *text) {
@@ -45,44 +45,40 @@ static void add_value(Hasher *hash, const Value *item) {
     }
 }
 
-static snug_status add_range(Hasher *hash, File *holder, uint64_t offset, uint64_t bytes,
+static snug_status add_range(Hasher *hash, File *file, uint64_t offset, uint64_t bytes,
                              snug_error *error) {
-    uint8_t piece[PIECE_BYTES];
+    uint8_t chunk[CHUNK_BYTES];
     for (uint64_t done = 0, count; done < bytes; done += count) {
-        count = size_min(bytes - done, sizeof piece);
-        TRY(file_read(holder, offset + done, piece, count, error));
-        hash_add(hash, piece, count);
+        count = size_min(bytes - done, sizeof chunk);
+        TRY(file_read(file, offset + done, chunk, count, error));
+        hash_add(hash, chunk, count);
     }
     return SNUG_OK;
 }
 
-static snug_status add_weights(Hasher *hash, const Checkpoint *checkpoint, bool reads_all,
-                               snug_error *error) {
+/* Leaves `*samples` as it is for a model on a hub, where each sample would cost a request. */
+static snug_status hash_weights(const Checkpoint *checkpoint, bool reads_all, uint64_t *samples,
+                                snug_error *error) {
+    Hasher hash = hash_sha256();
     const uint64_t stride =
         reads_all ? 1 : size_div_up(checkpoint->tensor_count, MOST_SAMPLED_TENSORS);
     for (uint64_t i = 0; i < checkpoint->tensor_count; i += stride) {
         const Tensor *tensor = &checkpoint->tensors[i];
-        File *holder = checkpoint->files[tensor->file];
+        File *file = checkpoint->files[tensor->file];
+        if (!file_is_local(file)) {
+            return SNUG_OK;
+        }
         if (reads_all || tensor->bytes <= SAMPLES * SAMPLE_BYTES) {
-            TRY(add_range(hash, holder, tensor->offset, tensor->bytes, error));
+            TRY(add_range(&hash, file, tensor->offset, tensor->bytes, error));
             continue;
         }
         for (uint64_t k = 0; k < SAMPLES; k++) {
             const uint64_t start = (tensor->bytes - SAMPLE_BYTES) * k / (SAMPLES - 1);
-            TRY(add_range(hash, holder, tensor->offset + start, SAMPLE_BYTES, error));
+            TRY(add_range(&hash, file, tensor->offset + start, SAMPLE_BYTES, error));
         }
     }
+    *samples = digest(&hash);
     return SNUG_OK;
-}
-
-/* A model that is only planned for may be on a hub, where each sample would cost a request. */
-static bool is_local(const Checkpoint *checkpoint) {
-    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
-        if (!file_is_local(checkpoint->files[i])) {
-            return false;
-        }
-    }
-    return true;
 }
 
 snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Fingerprint *taken,
@@ -99,11 +95,7 @@ snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Finge
     }
     taken->tensors = digest(&hash);
     taken->samples = 0;
-    if (is_local(checkpoint)) {
-        TRY(add_weights(&hash, checkpoint, reads_all, error));
-        taken->samples = digest(&hash);
-    }
-    return SNUG_OK;
+    return hash_weights(checkpoint, reads_all, &taken->samples, error);
 }
 
 const char *fingerprint_difference(const Fingerprint *first, const Fingerprint *second) {

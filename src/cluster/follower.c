@@ -54,11 +54,7 @@ static snug_status answer_order(Follower *follower, const Order *order, snug_err
     if (order->kind == ORDER_USE) {
         answer.measured_peak_bytes = snug_session_peak_bytes(follower->session);
     } else if (order->kind != ORDER_STOP && prepare(follower, order, &answer.problem) == SNUG_OK) {
-        if (order->kind == ORDER_SURVEY) {
-            rank_survey(follower->plan, order->reads_all != 0, &answer);
-        } else {
-            rank_plan_share(follower->plan, order->share, &answer);
-        }
+        rank_answer_order(follower->plan, order, &answer);
         if (order->kind == ORDER_LOAD) {
             load(follower, &answer);
         }
@@ -106,8 +102,6 @@ snug_status snug_cluster_follow(snug_cluster *cluster, const snug_model *model,
     unload(&follower);
     planning_free(follower.plan);
     ledger_free(follower.inbox);
-    if (status != SNUG_OK) {
-        return status;
-    }
-    return FAIL(error, outcome, "%s", "");
+    /* Rank 0 reports why the job failed, so a follower has only its status to return. */
+    return status != SNUG_OK ? status : FAIL(error, outcome, "%s", "");
 }

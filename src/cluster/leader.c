@@ -12,23 +12,16 @@
  * then for the smallest KV cache. */
 #define PLANNING_ROUNDS 3
 
-struct ClusterPlan {
+typedef struct ClusterPlan {
     snug_cluster *members; /* NULL if the cluster is only described */
     uint32_t count;
     SharedOptions shared;
-    /* Arrays with an entry for each rank. */
-    RankShare *shares;
-    RankAnswer *answers;
-    snug_rank_plan *ranks;
+    RankShare shares[CLUSTER_MAX_RANKS];
+    /* What callers see of each rank. Its least budgets are those for its own choice of context. */
+    snug_rank_plan ranks[CLUSTER_MAX_RANKS];
     snug_error refusal; /* of a rank whose share does not fit, or whose host lacks the memory now */
-    Arena arena;
-};
-
-typedef struct Negotiation {
-    ClusterPlan *cluster;
-    snug_plan *plans[CLUSTER_MAX_RANKS]; /* rank 0's; in a described cluster, all ranks' */
-    snug_error *error;
-} Negotiation;
+    RankAnswer answers[]; /* each rank's latest */
+} ClusterPlan;
 
 static const char *host_of(const ClusterPlan *cluster, uint32_t rank) {
     return cluster->members != NULL ? cluster->members->peers.members[rank].host.name : NULL;
@@ -41,7 +34,22 @@ static snug_status fail_for_rank(const ClusterPlan *cluster, uint32_t rank, snug
                 host != NULL ? host : "", cause);
 }
 
-static snug_status check_answers(const ClusterPlan *cluster, snug_error *error) {
+/* `plans` has the plans that are made here: rank 0's, or every rank's in a described cluster. */
+static snug_status ask_ranks(ClusterPlan *cluster, snug_plan *const *plans, OrderKind kind,
+                             snug_error *error) {
+    Order order = {.kind = kind, .shared = cluster->shared};
+    if (cluster->members != NULL) {
+        order.reads_all = cluster->members->owes_full_comparison;
+        TRY(cluster_order(cluster->members, order, cluster->shares, error));
+    }
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        order.share = cluster->shares[rank];
+        if (plans[rank] != NULL) {
+            rank_answer_order(plans[rank], &order, &cluster->answers[rank]);
+        } else {
+            TRY(cluster_receive(cluster->members, rank, &cluster->answers[rank], error));
+        }
+    }
     for (uint32_t rank = 0; rank < cluster->count; rank++) {
         const snug_error *problem = &cluster->answers[rank].problem;
         if (problem->status != SNUG_OK) {
@@ -49,29 +57,6 @@ static snug_status check_answers(const ClusterPlan *cluster, snug_error *error) 
         }
     }
     return SNUG_OK;
-}
-
-static snug_status ask_ranks(Negotiation *negotiation, OrderKind kind) {
-    ClusterPlan *cluster = negotiation->cluster;
-    const Order order = {.kind = kind,
-                         .shared = cluster->shared,
-                         .reads_all =
-                             cluster->members != NULL && cluster->members->owes_full_comparison};
-    if (cluster->members != NULL) {
-        TRY(cluster_order(cluster->members, order, cluster->shares, negotiation->error));
-    }
-    for (uint32_t rank = 0; rank < cluster->count && negotiation->plans[rank] != NULL; rank++) {
-        if (kind == ORDER_SURVEY) {
-            rank_survey(negotiation->plans[rank], order.reads_all != 0, &cluster->answers[rank]);
-        } else {
-            rank_plan_share(negotiation->plans[rank], cluster->shares[rank],
-                            &cluster->answers[rank]);
-        }
-    }
-    if (cluster->members != NULL) {
-        TRY(cluster_collect(cluster->members, cluster->answers, negotiation->error));
-    }
-    return check_answers(cluster, negotiation->error);
 }
 
 static snug_status check_checkpoints(const ClusterPlan *cluster, snug_error *error) {
@@ -88,24 +73,22 @@ static snug_status check_checkpoints(const ClusterPlan *cluster, snug_error *err
     return SNUG_OK;
 }
 
-static snug_status divide_layers(Negotiation *negotiation, const float *split) {
-    const ClusterPlan *cluster = negotiation->cluster;
-    const snug_plan *own = negotiation->plans[0];
+static snug_status divide_layers(ClusterPlan *cluster, const snug_plan *own, const float *split,
+                                 snug_error *error) {
     RankCapacity offers[CLUSTER_MAX_RANKS];
     for (uint32_t rank = 0; rank < cluster->count; rank++) {
         const RankAnswer *answer = &cluster->answers[rank];
         offers[rank_before(rank, cluster->count)] =
             (RankCapacity){answer->room_bytes, answer->token_bytes,
-                           split != NULL ? (double)split[rank] : (double)answer->threads};
+                           split != NULL ? (double)split[rank] : (double)answer->plan.threads};
     }
     Arena arena = {.ledger = own->model->ledger};
     LayerCuts cuts;
     uint32_t first_layers[CLUSTER_MAX_RANKS + 1];
-    const snug_status status =
-        layer_cuts_find(&arena, own->model->graph, &cuts)
-            ? division_choose(arena.ledger, &cuts, &own->inputs.request, offers, cluster->count,
-                              first_layers, negotiation->error)
-            : FAIL_MEMORY(arena.ledger, "the plan", negotiation->error);
+    const snug_status status = layer_cuts_find(&arena, own->model->graph, &cuts)
+                                   ? division_choose(arena.ledger, &cuts, &own->inputs.request,
+                                                     offers, cluster->count, first_layers, error)
+                                   : FAIL_MEMORY(arena.ledger, "the plan", error);
     arena_release(&arena);
     for (uint32_t rank = 0; status == SNUG_OK && rank < cluster->count; rank++) {
         const uint32_t *bounds = &first_layers[rank_before(rank, cluster->count)];
@@ -118,18 +101,14 @@ static snug_status divide_layers(Negotiation *negotiation, const float *split) {
  * the smallest KV cache too. Returns whether the ranks have to plan again. */
 static bool level_shares(ClusterPlan *cluster, bool with_cache) {
     RankShare least = cluster->answers->share;
-    bool fits = true;
+    bool fits = true, differ = false;
     for (const RankAnswer *at = cluster->answers; at < cluster->answers + cluster->count; at++) {
+        differ |= at->share.context != least.context || at->share.batch != least.batch ||
+                  at->share.shared_tokens != least.shared_tokens;
         least.context = (uint32_t)size_min(least.context, at->share.context);
         least.batch = (uint32_t)size_min(least.batch, at->share.batch);
         least.shared_tokens = (uint32_t)size_min(least.shared_tokens, at->share.shared_tokens);
-        fits &= at->fits;
-    }
-    bool differ = false;
-    for (uint32_t rank = 0; rank < cluster->count; rank++) {
-        const RankShare *planned = &cluster->answers[rank].share;
-        differ |= planned->context != least.context || planned->batch != least.batch ||
-                  planned->shared_tokens != least.shared_tokens;
+        fits &= at->plan.fits;
     }
     for (RankShare *share = cluster->shares; share < cluster->shares + cluster->count; share++) {
         share->context = least.context;
@@ -139,21 +118,15 @@ static bool level_shares(ClusterPlan *cluster, bool with_cache) {
     return fits && differ;
 }
 
-static void note_first_answers(ClusterPlan *cluster) {
-    for (uint32_t rank = 0; rank < cluster->count; rank++) {
-        cluster->ranks[rank].minimum_bytes = cluster->answers[rank].minimum_bytes;
-        cluster->ranks[rank].resident_bytes = cluster->answers[rank].resident_bytes;
-    }
-}
-
 /* Picks the rank whose refusal is shown: one that does not fit, and of those the one that needs
  * most. Ranks often get the same flags, so the advice has to be enough for all. */
 static bool fits_worse(const RankAnswer *rank, const RankAnswer *other) {
-    if (rank->fits != other->fits) {
-        return !rank->fits;
+    const bool fits = rank->plan.fits;
+    if (fits != other->plan.fits) {
+        return !fits;
     }
-    return rank->fits ? other->fits_this_machine && !rank->fits_this_machine
-                      : rank->minimum_bytes > other->minimum_bytes;
+    return fits ? other->fits_this_machine && !rank->fits_this_machine
+                : rank->plan.minimum_bytes > other->plan.minimum_bytes;
 }
 
 static void note_refusal(ClusterPlan *cluster) {
@@ -162,60 +135,49 @@ static void note_refusal(ClusterPlan *cluster) {
         worst = fits_worse(&cluster->answers[rank], &cluster->answers[worst]) ? rank : worst;
     }
     const RankAnswer *answer = &cluster->answers[worst];
-    if (!answer->fits || !answer->fits_this_machine) {
-        const uint32_t layers = cluster->ranks[worst].layers;
+    if (!answer->plan.fits || !answer->fits_this_machine) {
+        const uint32_t layers = answer->plan.layers;
         snug_error cause;
-        error_set(&cause, answer->fits ? SNUG_FAILED : SNUG_NO_FIT, "for its %u layer%s, %s",
+        error_set(&cause, answer->plan.fits ? SNUG_FAILED : SNUG_NO_FIT, "for its %u layer%s, %s",
                   layers, layers == 1 ? "" : "s", answer->problem.message);
         (void)fail_for_rank(cluster, worst, cause.status, cause.message, &cluster->refusal);
     }
 }
 
-static void note_last_answers(ClusterPlan *cluster) {
-    for (uint32_t rank = 0; rank < cluster->count; rank++) {
-        const RankAnswer *answer = &cluster->answers[rank];
-        snug_rank_plan *shown = &cluster->ranks[rank];
-        shown->host = host_of(cluster, rank);
-        shown->fits = answer->fits;
-        shown->first_layer = answer->share.first_layer;
-        shown->layers = answer->share.end_layer - answer->share.first_layer;
-        shown->device_layers = answer->device_layers;
-        shown->threads = answer->threads;
-        shown->budget_bound_by = answer->budget_bound_by;
-        shown->kernels = answer->kernels;
-        shown->budget_bytes = answer->budget_bytes;
-        shown->peak_bytes = answer->peak_bytes;
-        shown->weight_bytes = answer->weight_bytes;
-        shown->cache_bytes = answer->cache_bytes;
-        shown->streamed_bytes_per_token = answer->streamed_bytes_per_token;
-    }
-}
-
-static snug_status negotiate(Negotiation *negotiation, const snug_plan_options *options) {
-    ClusterPlan *cluster = negotiation->cluster;
+static snug_status negotiate(ClusterPlan *cluster, snug_plan **plans,
+                             const snug_plan_options *options, snug_error *error) {
     for (uint32_t rank = 1; cluster->members == NULL && rank < cluster->count; rank++) {
         snug_plan_options theirs = *options;
         shared_options_apply(&cluster->shared, &theirs);
         theirs.rank_budgets += rank;
-        TRY(rank_plan_prepare(negotiation->plans[0]->model, &theirs, &negotiation->plans[rank],
-                              negotiation->error));
+        TRY(rank_plan_prepare(plans[0]->model, &theirs, &plans[rank], error));
     }
-    TRY(ask_ranks(negotiation, ORDER_SURVEY));
-    TRY(check_checkpoints(cluster, negotiation->error));
+    TRY(ask_ranks(cluster, plans, ORDER_SURVEY, error));
+    TRY(check_checkpoints(cluster, error));
     if (cluster->members != NULL) {
         cluster->members->owes_full_comparison = false;
     }
-    TRY(divide_layers(negotiation, options->rank_split));
-    TRY(ask_ranks(negotiation, ORDER_PLAN));
-    note_first_answers(cluster);
+    TRY(divide_layers(cluster, plans[0], options->rank_split, error));
+    TRY(ask_ranks(cluster, plans, ORDER_PLAN, error));
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        cluster->ranks[rank] = cluster->answers[rank].plan;
+    }
     for (uint32_t round = 1; round < PLANNING_ROUNDS && level_shares(cluster, round > 1); round++) {
-        TRY(ask_ranks(negotiation, ORDER_PLAN));
+        TRY(ask_ranks(cluster, plans, ORDER_PLAN, error));
     }
     if (level_shares(cluster, true)) {
-        return FAIL(negotiation->error, SNUG_FAILED,
-                    "the ranks do not agree on a context. Give -c and -b");
+        return FAIL(error, SNUG_FAILED, "the ranks do not agree on a context. Give -c and -b");
     }
-    note_last_answers(cluster);
+    for (uint32_t rank = 0; rank < cluster->count; rank++) {
+        const RankAnswer *answer = &cluster->answers[rank];
+        snug_rank_plan shown = answer->plan;
+        shown.host = host_of(cluster, rank);
+        shown.budget_bound_by = answer->budget_bound_by;
+        shown.kernels = answer->kernels;
+        shown.minimum_bytes = cluster->ranks[rank].minimum_bytes;
+        shown.resident_bytes = cluster->ranks[rank].resident_bytes;
+        cluster->ranks[rank] = shown;
+    }
     note_refusal(cluster);
     return SNUG_OK;
 }
@@ -249,9 +211,9 @@ static void describe_ranks(snug_plan *plan) {
     info->minimum_bytes = info->resident_bytes = info->streamed_bytes_per_token = 0;
     for (uint32_t rank = 0; rank < cluster->count; rank++) {
         const RankAnswer *answer = &cluster->answers[rank];
-        info->fits &= answer->fits;
+        info->fits &= answer->plan.fits;
         info->fits_this_machine &= answer->fits_this_machine;
-        info->streamed_bytes_per_token += answer->streamed_bytes_per_token;
+        info->streamed_bytes_per_token += answer->plan.streamed_bytes_per_token;
         info->minimum_bytes = size_max(info->minimum_bytes, cluster->ranks[rank].minimum_bytes);
         info->resident_bytes = size_max(info->resident_bytes, cluster->ranks[rank].resident_bytes);
         info->largest_context = (uint32_t)size_min(info->largest_context, answer->largest_context);
@@ -266,36 +228,23 @@ static void describe_ranks(snug_plan *plan) {
 snug_status leader_plan(snug_plan *plan, const snug_plan_options *options, snug_error *error) {
     const uint32_t count = plan->ranks;
     TRY(check_options(options, count, error));
-    ClusterPlan *cluster = plan->cluster_plan = ledger_alloc(plan->model->ledger, sizeof *cluster);
+    ClusterPlan *cluster = plan->cluster_plan =
+        ledger_alloc(plan->model->ledger, sizeof *cluster + count * sizeof(RankAnswer));
     if (cluster == NULL) {
         return FAIL_MEMORY(plan->model->ledger, "the plan", error);
     }
-    *cluster = (ClusterPlan){.members = options->cluster,
-                             .count = count,
-                             .shared = shared_options_of(plan, options),
-                             .arena = {.ledger = plan->model->ledger}};
-    cluster->shares = arena_alloc(&cluster->arena, count * sizeof *cluster->shares);
-    cluster->answers = arena_alloc(&cluster->arena, count * sizeof *cluster->answers);
-    cluster->ranks = arena_alloc(&cluster->arena, count * sizeof *cluster->ranks);
-    if (cluster->shares == NULL || cluster->answers == NULL || cluster->ranks == NULL) {
-        return FAIL_MEMORY(plan->model->ledger, "the plan", error);
-    }
-    Negotiation negotiation = {cluster, {plan}, error};
-    const snug_status status = negotiate(&negotiation, options);
+    cluster->members = options->cluster;
+    cluster->count = count;
+    cluster->shared = shared_options_of(plan, options);
+    snug_plan *plans[CLUSTER_MAX_RANKS] = {plan};
+    const snug_status status = negotiate(cluster, plans, options, error);
     for (uint32_t rank = 1; rank < count; rank++) {
-        planning_free(negotiation.plans[rank]);
+        planning_free(plans[rank]);
     }
     if (status == SNUG_OK) {
         describe_ranks(plan);
     }
     return status;
-}
-
-void cluster_plan_free(ClusterPlan *cluster) {
-    if (cluster != NULL) {
-        arena_release(&cluster->arena);
-        ledger_free(cluster);
-    }
 }
 
 const snug_rank_plan *snug_plan_rank(const snug_plan *plan, uint32_t rank) {
@@ -307,8 +256,7 @@ static snug_status await_loading(const ClusterPlan *cluster, snug_status status,
                                  snug_error *error) {
     for (uint32_t rank = 1; rank < cluster->count; rank++) {
         RankAnswer answer;
-        TRY(peers_receive(&cluster->members->peers, &answer, sizeof answer, rank, TAG_ANSWER,
-                          error));
+        TRY(cluster_receive(cluster->members, rank, &answer, error));
         *can_copy &= answer.can_copy;
         if (status == SNUG_OK && answer.problem.status != SNUG_OK) {
             status =
@@ -367,11 +315,11 @@ uint64_t snug_session_rank_peak_bytes(snug_session *session, uint32_t rank) {
     if (rank >= session->plan->ranks || session_runtime(session)->in_flight > 0) {
         return 0;
     }
-    Peers *peers = &session->plan->cluster_plan->members->peers;
+    snug_cluster *members = session->plan->cluster_plan->members;
     const Order order = {.kind = ORDER_USE};
     RankAnswer answer;
     const bool answered =
-        peers_send(peers, &order, sizeof order, rank, TAG_ORDER, NULL) == SNUG_OK &&
-        peers_receive(peers, &answer, sizeof answer, rank, TAG_ANSWER, NULL) == SNUG_OK;
+        peers_send(&members->peers, &order, sizeof order, rank, TAG_ORDER, NULL) == SNUG_OK &&
+        cluster_receive(members, rank, &answer, NULL) == SNUG_OK;
     return answered ? answer.measured_peak_bytes : 0;
 }

@@ -5,12 +5,8 @@
 
 #include "engine/session.h"
 
-typedef struct ClusterPlan ClusterPlan;
-
 /* Plans rank 0's share and sets `cluster_plan`, for a plan that rank_plan_prepare has made. */
 snug_status leader_plan(snug_plan *plan, const snug_plan_options *options, snug_error *error);
-/* Accepts NULL. */
-void cluster_plan_free(ClusterPlan *cluster);
 
 /* Like session_create and session_free, on every rank. */
 snug_status leader_create_session(const snug_plan *plan, const snug_progress *progress,

@@ -2,6 +2,7 @@
 
 #include "base/size.h"
 #include "base/sized_struct.h"
+#include "engine/machine.h"
 #include "os/limits.h"
 #include "os/pages.h"
 
@@ -62,8 +63,7 @@ static uint64_t share_of(uint64_t bytes, const Greeting *all, const Peers *peers
 static void share_machine(snug_cluster *cluster, const Greeting *all) {
     const Peers *peers = &cluster->peers;
     snug_machine *machine = &cluster->machine;
-    machine->struct_size = sizeof *machine;
-    snug_machine_read(machine);
+    *machine = machine_read(0);
     const OsMemoryLimits limits = os_read_memory_limits("");
     const uint64_t margin = machine->available_bytes - machine->budget_bytes;
     uint64_t share = share_of(limits.machine_bytes, all, peers, false);
@@ -146,20 +146,16 @@ snug_status cluster_order(snug_cluster *cluster, Order order, const RankShare *s
     return SNUG_OK;
 }
 
-snug_status cluster_collect(snug_cluster *cluster, RankAnswer *answers, snug_error *error) {
-    for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {
-        TRY(peers_receive(&cluster->peers, &answers[rank], sizeof *answers, rank, TAG_ANSWER,
-                          error));
-    }
-    return SNUG_OK;
+snug_status cluster_receive(snug_cluster *cluster, uint32_t rank, RankAnswer *answer,
+                            snug_error *error) {
+    return peers_receive(&cluster->peers, answer, sizeof *answer, rank, TAG_ANSWER, error);
 }
 
 /* Takes two rounds, so that no rank stops its heartbeat while another is still working. */
 static snug_status stop_others(snug_cluster *cluster, snug_status outcome) {
     TRY(cluster_order(cluster, (Order){.kind = ORDER_STOP, .outcome = outcome}, NULL, NULL));
     for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {
-        RankAnswer answer;
-        TRY(peers_receive(&cluster->peers, &answer, sizeof answer, rank, TAG_ANSWER, NULL));
+        TRY(cluster_receive(cluster, rank, &(RankAnswer){0}, NULL));
     }
     return cluster_order(cluster, (Order){.kind = ORDER_LEAVE}, NULL, NULL);
 }

@@ -20,7 +20,7 @@ struct snug_cluster {
 /* Sends an order from rank 0 to every other rank, with that rank's entry of `shares` if given. */
 snug_status cluster_order(snug_cluster *cluster, Order order, const RankShare *shares,
                           snug_error *error);
-/* Receives the answer of every other rank. Leaves answers[0] as it is. */
-snug_status cluster_collect(snug_cluster *cluster, RankAnswer *answers, snug_error *error);
+snug_status cluster_receive(snug_cluster *cluster, uint32_t rank, RankAnswer *answer,
+                            snug_error *error);
 
 #endif

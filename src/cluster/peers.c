@@ -54,6 +54,7 @@ static void report_loss(const Peers *peers) {
     }
 }
 
+/* Times a collective call, in which MPI would wait for ever for a missing rank. */
 static void *time_collective(void *argument) {
     Peers *peers = argument;
     const uint32_t seconds = peers->patience_seconds + COLLECTIVE_GRACE_SECONDS;
@@ -75,17 +76,19 @@ static void *time_collective(void *argument) {
     return NULL;
 }
 
-/* Starts a timer for a collective call, in which MPI would wait for ever for a missing rank. */
-static void begin_collective(Peers *peers) {
-    atomic_store(&peers->blocked, 1);
-    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, time_collective, peers) != 0) {
-        atomic_store(&peers->blocked, 0);
+/* Starts the watcher thread on `run`, which must return once `*running` is 0. */
+static bool start_watcher(Peers *peers, _Atomic uint32_t *running, void *(*run)(void *)) {
+    atomic_store(running, 1);
+    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, run, peers) != 0) {
+        atomic_store(running, 0);
+        return false;
     }
+    return true;
 }
 
-static void end_collective(Peers *peers) {
-    if (atomic_exchange(&peers->blocked, 0) != 0) {
-        os_futex_wake(&peers->blocked, 1);
+static void stop_watcher(Peers *peers, _Atomic uint32_t *running) {
+    if (atomic_exchange(running, 0) != 0) {
+        os_futex_wake(running, 1);
         os_thread_join(peers->watcher);
     }
 }
@@ -104,9 +107,9 @@ snug_status peers_start(Peers *peers, snug_error *error) {
         os_use_all_cpus();
     }
     os_mutex_init(&peers->lock);
-    begin_collective(peers);
+    (void)start_watcher(peers, &peers->blocked, time_collective);
     const bool started = mpi->start(&peers->rank, &peers->count);
-    end_collective(peers);
+    stop_watcher(peers, &peers->blocked);
     if (!started) {
         return FAIL(error, SNUG_FAILED, "MPI did not start with support for threads on %s",
                     os_host_read().name);
@@ -186,9 +189,7 @@ snug_status peers_watch(Peers *peers, snug_error *error) {
         peers->members[rank].watched =
             rank != peers->rank && (rank == 0 || peers->rank == 0 || is_neighbour);
     }
-    atomic_store(&peers->watching, 1);
-    if (os_thread_start(&peers->watcher, WATCHER_STACK_BYTES, watch, peers) != 0) {
-        atomic_store(&peers->watching, 0);
+    if (!start_watcher(peers, &peers->watching, watch)) {
         error_set(&peers->loss, SNUG_FAILED, "rank %u cannot start a thread", peers->rank);
         return FAIL(error, SNUG_FAILED, "%s", peers->loss.message);
     }
@@ -196,18 +197,15 @@ snug_status peers_watch(Peers *peers, snug_error *error) {
 }
 
 void peers_finish(Peers *peers) {
-    if (atomic_exchange(&peers->watching, 0) != 0) {
-        os_futex_wake(&peers->watching, 1);
-        os_thread_join(peers->watcher);
-    }
+    stop_watcher(peers, &peers->watching);
     for (Peer *other = peers->members; other < peers->members + CLUSTER_MAX_RANKS; other++) {
         if (other->heartbeat_in.open) {
             peers->mpi->drop(&other->heartbeat_in);
         }
     }
-    begin_collective(peers);
+    (void)start_watcher(peers, &peers->blocked, time_collective);
     peers->mpi->finish();
-    end_collective(peers);
+    stop_watcher(peers, &peers->blocked);
 }
 
 void peers_abort(Peers *peers, snug_status status) {

@@ -8,7 +8,7 @@
 #include "snug.h"
 
 /* Raise this with any change to what follows, or to the meaning of an op. */
-#define CLUSTER_PROTOCOL 2
+#define CLUSTER_PROTOCOL 3
 
 /* The first message of each rank. Its layout never changes, so that any two versions can tell that
  * they differ. */
@@ -37,8 +37,7 @@ typedef struct SharedOptions {
     char cache_type_k[8], cache_type_v[8];
 } SharedOptions;
 
-/* A rank's layers, [first_layer, end_layer). A 0 in another field leaves it to the rank's planner.
- */
+/* A rank's layers, [first_layer, end_layer). The rank's planner chooses any size that is 0. */
 typedef struct RankShare {
     uint32_t first_layer, end_layer;
     uint32_t context, batch, shared_tokens;
@@ -64,12 +63,11 @@ typedef struct RankAnswer {
     Fingerprint checkpoint;
     uint64_t room_bytes; /* the memory on offer for layers, on the host and its devices */
     uint64_t token_bytes;
-    bool fits, fits_this_machine, can_copy;
-    RankShare share; /* as planned */
-    uint32_t threads, device_layers, largest_context, largest_resident_context;
+    RankShare share;     /* as planned */
+    snug_rank_plan plan; /* its strings are NULL, since pointers mean nothing to another rank */
     char budget_bound_by[64], kernels[16];
-    uint64_t budget_bytes, peak_bytes, minimum_bytes, resident_bytes;
-    uint64_t weight_bytes, cache_bytes, streamed_bytes_per_token;
+    bool fits_this_machine, can_copy;
+    uint32_t largest_context, largest_resident_context;
     uint64_t measured_peak_bytes;
 } RankAnswer;
 

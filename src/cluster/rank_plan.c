@@ -71,11 +71,11 @@ void shared_options_apply(const SharedOptions *shared, snug_plan_options *option
     options->host_token_bytes = 0;
 }
 
-void rank_survey(const snug_plan *plan, bool reads_all, RankAnswer *answer) {
+static void survey(const snug_plan *plan, bool reads_all, RankAnswer *answer) {
     const PlanRequest *request = &plan->inputs.request;
     *answer = (RankAnswer){.room_bytes = size_sub(request->budget_bytes, request->held_bytes),
                            .token_bytes = request->token_bytes,
-                           .threads = request->threads};
+                           .plan.threads = request->threads};
     if (plan->cotenant != NULL) {
         answer->room_bytes = size_sub(answer->room_bytes, plan->cotenant->model->info.file_bytes);
     }
@@ -118,35 +118,42 @@ static snug_status take_share(snug_plan *plan, RankShare share, snug_error *erro
     return planning_decide(plan, error);
 }
 
-void rank_plan_share(snug_plan *plan, RankShare share, RankAnswer *answer) {
-    *answer = (RankAnswer){0};
-    if (take_share(plan, share, &answer->problem) != SNUG_OK) {
-        return;
-    }
+static void describe_share(const snug_plan *plan, RankShare share, RankAnswer *answer) {
     const snug_plan_info *info = &plan->info;
     const bool shares_pages = plan->inputs.request.shared_tokens != 0;
-    *answer = (RankAnswer){.fits = info->fits,
-                           .fits_this_machine = info->fits_this_machine,
-                           .share = {share.first_layer, share.end_layer, info->context, info->batch,
+    *answer = (RankAnswer){.share = {share.first_layer, share.end_layer, info->context, info->batch,
                                      shares_pages ? info->cache_tokens : 0},
-                           .threads = info->threads,
+                           .plan = {.fits = info->fits,
+                                    .first_layer = share.first_layer,
+                                    .layers = share.end_layer - share.first_layer,
+                                    .threads = info->threads,
+                                    .budget_bytes = info->budget_bytes,
+                                    .peak_bytes = info->peak_bytes,
+                                    .minimum_bytes = info->minimum_bytes,
+                                    .resident_bytes = info->resident_bytes,
+                                    .weight_bytes = info->weight_bytes,
+                                    .cache_bytes = info->cache_bytes,
+                                    .streamed_bytes_per_token = info->streamed_bytes_per_token},
+                           .fits_this_machine = info->fits_this_machine,
                            .largest_context = info->largest_context,
-                           .largest_resident_context = info->largest_resident_context,
-                           .budget_bytes = info->budget_bytes,
-                           .peak_bytes = info->peak_bytes,
-                           .minimum_bytes = info->minimum_bytes,
-                           .resident_bytes = info->resident_bytes,
-                           .weight_bytes = info->weight_bytes,
-                           .cache_bytes = info->cache_bytes,
-                           .streamed_bytes_per_token = info->streamed_bytes_per_token};
+                           .largest_resident_context = info->largest_resident_context};
     (void)snprintf(answer->budget_bound_by, sizeof answer->budget_bound_by, "%s",
                    info->budget_bound_by);
     (void)snprintf(answer->kernels, sizeof answer->kernels, "%s", info->kernels);
     for (uint32_t i = 0; i < info->device_count; i++) {
-        answer->device_layers += plan->device_plans[i].layers;
+        answer->plan.device_layers += plan->device_plans[i].layers;
     }
     if (!info->fits || !info->fits_this_machine) {
         (void)planning_check_runnable(plan, &answer->problem);
         answer->problem.status = SNUG_OK;
+    }
+}
+
+void rank_answer_order(snug_plan *plan, const Order *order, RankAnswer *answer) {
+    *answer = (RankAnswer){0};
+    if (order->kind == ORDER_SURVEY) {
+        survey(plan, order->reads_all != 0, answer);
+    } else if (take_share(plan, order->share, &answer->problem) == SNUG_OK) {
+        describe_share(plan, order->share, answer);
     }
 }

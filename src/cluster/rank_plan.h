@@ -13,8 +13,8 @@ SharedOptions shared_options_of(const snug_plan *plan, const snug_plan_options *
 /* Makes another rank's options agree with rank 0's. Borrows strings from `shared`. */
 void shared_options_apply(const SharedOptions *shared, snug_plan_options *options);
 
-/* These answer ORDER_SURVEY and ORDER_PLAN. A failure goes into the answer. */
-void rank_survey(const snug_plan *plan, bool reads_all, RankAnswer *answer);
-void rank_plan_share(snug_plan *plan, RankShare share, RankAnswer *answer);
+/* Surveys for ORDER_SURVEY, and otherwise plans the order's share. A failure goes into the answer.
+ */
+void rank_answer_order(snug_plan *plan, const Order *order, RankAnswer *answer);
 
 #endif

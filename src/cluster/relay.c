@@ -56,11 +56,9 @@ static uint8_t *append(uint8_t *end, const void *data, size_t bytes) {
     return bytes > 0 ? (uint8_t *)memcpy(end, data, bytes) + bytes : end;
 }
 
-/* A failure to send shows as the failure of the next pass that completes. */
-static void note_failure(Relay *relay, const snug_error *cause) {
-    if (relay->runtime->fault.status == SNUG_OK) {
-        relay->runtime->fault = *cause;
-    }
+/* Where to report a failure to send, so that the next pass fails with it; NULL after a fault. */
+static snug_error *first_fault(const Relay *relay) {
+    return relay->runtime->fault.status == SNUG_OK ? &relay->runtime->fault : NULL;
 }
 
 /* Sends a batch and the waiting edits to every other rank, from the first free slot. */
@@ -81,20 +79,14 @@ static void post_order(Relay *relay, const TokenBatch *batch) {
     relay->edit_count = 0;
     relay->link.is_congested = false;
     for (uint32_t rank = 1; rank < relay->link.count; rank++) {
-        snug_error cause;
-        if (peers_post(relay->peers, &tickets_at(relay, slot)[rank], order,
-                       (uint32_t)(end - (uint8_t *)order), rank, TAG_ORDER, &cause) != SNUG_OK) {
-            note_failure(relay, &cause);
-        }
+        (void)peers_post(relay->peers, &tickets_at(relay, slot)[rank], order,
+                         (uint32_t)(end - (uint8_t *)order), rank, TAG_ORDER, first_fault(relay));
     }
 }
 
 static void wait_until_sent(Relay *relay, uint32_t slot) {
     for (uint32_t rank = 1; rank < relay->link.count; rank++) {
-        snug_error cause;
-        if (peers_wait(relay->peers, &tickets_at(relay, slot)[rank], rank, &cause) != SNUG_OK) {
-            note_failure(relay, &cause);
-        }
+        (void)peers_wait(relay->peers, &tickets_at(relay, slot)[rank], rank, first_fault(relay));
     }
 }
 
