@@ -6,8 +6,8 @@
 #include "os/thread.h"
 #include "plan/host/neurons.h"
 #include "plan/host/rows.h"
+#include "weights/reader.h"
 #include "weights/rows.h"
-#include "weights/timing.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -20,19 +20,30 @@
 /* The byte that fills the sample. Every weight type reads it as ordinary numbers, without the NaNs
  * or subnormals that would distort a timing. */
 #define SAMPLE_FILL 0x31
+/* The fastest of the disk's samples counts, since one stall ruins a short sample. */
+#define DISK_SAMPLES 3
+#define FIRST_DISK_SAMPLE_BYTES (4 * MIB)
+#define MOST_DISK_SAMPLE_BYTES (128 * MIB)
+#define DISK_SAMPLE_SECONDS 0.04
+#define TIMED_NEURON_LAYERS 4
 #define ASSUMED_DISK_BYTES_PER_SECOND 2e9
 #define ASSUMED_SMALL_READS_BYTES_PER_SECOND 4e8
 
 typedef struct Estimator {
-    const snug_plan *plan;
+    const snug_model *model;
+    const Plan *plan;
     Ledger *ledger;
     uint64_t room_bytes; /* the most that the timings may allocate */
     snug_engine *engine;
     uint8_t *sample;
     uint64_t sample_bytes;
     double multiply_rates[TYPE_COUNT], repack_rates[TYPE_COUNT]; /* seconds a byte; 0 until timed */
+    double compute_seconds; /* of the matrix products of one pass */
+    uint64_t compute_bytes; /* the weights that those products read */
     snug_error *error;
 } Estimator;
+
+/* ---- Kernels ---- */
 
 static int compare_seconds(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -41,7 +52,7 @@ static int compare_seconds(const void *a, const void *b) {
 /* Seconds for each byte of rows like this matrix's, multiplied from main memory. */
 static snug_status time_multiply(Estimator *estimator, const Weight *weight,
                                  double *seconds_per_byte) {
-    const PlanRequest *request = &estimator->plan->plan->request;
+    const PlanRequest *request = &estimator->plan->request;
     const RowFormat *format = &weight->format;
     const uint32_t rows = (uint32_t)(estimator->sample_bytes / format->bytes);
     const CpuScratchSize scratch = cpu_matmul_scratch(request->kernels, format, 1);
@@ -93,7 +104,7 @@ static double time_repack(const Estimator *estimator, const Weight *weight) {
 /* Adds `rows` rows like this matrix's to a pass, of which `streamed` come from the disk. One matrix
  * of each type is timed, and the others are taken to run at the same rate. */
 static snug_status add_rows(Estimator *estimator, const Weight *weight, double rows,
-                            double streamed, double *seconds, uint64_t *bytes) {
+                            double streamed) {
     double *multiply_rate = &estimator->multiply_rates[weight->format.type];
     double *repack_rate = &estimator->repack_rates[weight->format.type];
     const double row_bytes = (double)weight->format.bytes;
@@ -104,38 +115,37 @@ static snug_status add_rows(Estimator *estimator, const Weight *weight, double r
     if (repacked > 0 && *repack_rate == 0) {
         *repack_rate = time_repack(estimator, weight) / row_bytes;
     }
-    *bytes += (uint64_t)(rows * row_bytes);
-    *seconds += (*multiply_rate * rows + *repack_rate * repacked) * row_bytes;
+    estimator->compute_bytes += (uint64_t)(rows * row_bytes);
+    estimator->compute_seconds += (*multiply_rate * rows + *repack_rate * repacked) * row_bytes;
     return SNUG_OK;
 }
 
-static snug_status time_pass(Estimator *estimator, double *seconds, uint64_t *bytes) {
-    const Plan *plan = estimator->plan->plan;
+static snug_status time_pass(Estimator *estimator) {
+    const Plan *plan = estimator->plan;
     const Graph *graph = plan->request.graph;
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_matrix(op) != NO_ID) {
             const Weight *weight = &graph->matrices[op_matrix(op)];
             const uint32_t resident = plan->placements[op_matrix(op)].resident_rows;
-            TRY(add_rows(estimator, weight, weight->rows, weight->rows - resident, seconds, bytes));
+            TRY(add_rows(estimator, weight, weight->rows, weight->rows - resident));
         }
         for (size_t i = 0; op_neurons(graph, op) != NULL && i < NEURON_MATRICES; i++) {
             const GraphNeurons *layer = op_neurons(graph, op);
             if (layer->matrices[i].rows > 0) {
-                TRY(add_rows(estimator, &layer->matrices[i], neurons_expected_from(layer, 0), 0,
-                             seconds, bytes));
+                TRY(add_rows(estimator, &layer->matrices[i], neurons_expected_from(layer, 0), 0));
             }
         }
         for (size_t i = 0; op_experts(op) != NULL && i < EXPERT_MATRICES; i++) {
             const Weight *weight = &graph->experts[op->experts.first].matrices[i];
             const double rows = (double)weight->rows * op_experts_used(graph, op);
             const double held = (double)plan->experts.slots[op - graph->ops] / op->experts.count;
-            TRY(add_rows(estimator, weight, rows, rows * (1 - held), seconds, bytes));
+            TRY(add_rows(estimator, weight, rows, rows * (1 - held)));
         }
     }
     return SNUG_OK;
 }
 
-static snug_status time_kernels(Estimator *estimator, double *seconds, uint64_t *bytes) {
+static snug_status time_kernels(Estimator *estimator) {
     estimator->sample_bytes = size_min(SAMPLE_BYTES, estimator->room_bytes / 2);
     estimator->sample = ledger_alloc(estimator->ledger, estimator->sample_bytes);
     if (estimator->sample == NULL) {
@@ -143,43 +153,158 @@ static snug_status time_kernels(Estimator *estimator, double *seconds, uint64_t 
     }
     os_pages_prefer_huge(estimator->sample, estimator->sample_bytes);
     memset(estimator->sample, SAMPLE_FILL, estimator->sample_bytes);
-    const snug_status status = time_pass(estimator, seconds, bytes);
+    const snug_status status = time_pass(estimator);
     ledger_free(estimator->sample);
     return status;
 }
 
-static snug_status estimate_speed(Estimator *estimator, snug_speed *speed) {
-    const snug_model *model = estimator->plan->model;
-    const Plan *plan = estimator->plan->plan;
-    Reader *reader = estimator->engine->reader;
-    double compute_seconds = 0, disk_seconds = 0, neuron_seconds = 0;
-    uint64_t bytes = 0;
-    TRY(time_kernels(estimator, &compute_seconds, &bytes));
-    speed->memory_bytes_per_second = (double)bytes / compute_seconds;
-    if (plan->neurons.bytes_per_token > 0) {
-        speed->disk_assumed = !model_is_local(model);
-        speed->disk_bytes_per_second = ASSUMED_SMALL_READS_BYTES_PER_SECOND;
-        if (!speed->disk_assumed) {
-            TRY(disk_time_neurons(estimator->ledger, reader, model->checkpoint, plan,
-                                  &speed->disk_bytes_per_second, estimator->error));
+/* ---- The disk, timed on the reads that the plan's passes would make ---- */
+
+/* A plan may read both experts and dense rows. The kind that it reads more of is timed. */
+static bool times_experts(const Plan *plan) {
+    return plan->experts.bytes_per_token > plan->streamed_bytes_per_token / 2;
+}
+
+static Ring timed_ring(const Plan *plan) {
+    if (times_experts(plan)) {
+        return plan->memory.transit;
+    }
+    const Ring ring = plan->memory.ring;
+    return (Ring){(uint32_t)size_min(ring.slots, READER_THREADS), ring.slot_bytes};
+}
+
+/* Discards the oldest reads until at most `pending` are left. */
+static snug_status discard_reads(ReadRing *ring, uint32_t pending, snug_error *error) {
+    for (; ring_pending(ring) > pending; ring_pop(ring)) {
+        TRY(ring_entry_wait(ring_at(ring, 0), error));
+    }
+    return SNUG_OK;
+}
+
+/* Requests what a pass would read for one op, until `*requested` exceeds `limit` bytes. */
+static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, uint64_t limit,
+                              uint64_t *requested, snug_error *error) {
+    const Graph *graph = plan->request.graph;
+    if (op_matrix(op) != NO_ID && !times_experts(plan)) {
+        const Weight *weight = &graph->matrices[op_matrix(op)];
+        const Placement *placement = &plan->placements[op_matrix(op)];
+        for (uint32_t row = placement->resident_rows; row < weight->rows && *requested <= limit;) {
+            TRY(discard_reads(ring, ring->shape.slots - 1, error));
+            const uint32_t end = ring_push_rows(ring, 0, weight, row, placement->rows_per_group);
+            *requested += row_group_measure(weight, row, end - row).read;
+            row = end;
         }
-        neuron_seconds = (double)plan->neurons.bytes_per_token / speed->disk_bytes_per_second;
+    } else if (op_experts(op) != NULL && times_experts(plan)) {
+        const uint32_t used = op_experts_used(graph, op);
+        for (uint32_t i = 0; i < used && *requested <= limit; i++) {
+            TRY(discard_reads(ring, ring->shape.slots - 1, error));
+            const uint32_t id = (uint32_t)((uint64_t)i * op->experts.count / used);
+            ring_push_expert(ring, id, &graph->experts[op->experts.first + id], NULL);
+            *requested += ring->shape.slot_bytes;
+        }
+    }
+    return SNUG_OK;
+}
+
+/* Each sample starts at another part of the model. Samples grow as the disk proves to be quick. */
+static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, snug_error *error) {
+    const Graph *graph = plan->request.graph;
+    /* The samples of dense rows add up to one pass at most. A pass reads far fewer experts. */
+    const uint64_t max_bytes =
+        size_min(plan->streamed_bytes_per_token / (times_experts(plan) ? 1 : DISK_SAMPLES),
+                 MOST_DISK_SAMPLE_BYTES);
+    uint64_t limit = FIRST_DISK_SAMPLE_BYTES;
+    for (uint32_t sample = 0; sample < DISK_SAMPLES; sample++) {
+        const double started = os_seconds();
+        uint64_t requested = 0;
+        *ring->source->read_bytes = 0;
+        for (uint32_t i = 0; i < graph->op_count; i++) {
+            const Op *op =
+                &graph->ops[(graph->op_count / DISK_SAMPLES * sample + i) % graph->op_count];
+            TRY(request_op(ring, plan, op, limit, &requested, error));
+        }
+        TRY(discard_reads(ring, 0, error));
+        *best = fmax(*best, (double)*ring->source->read_bytes / (os_seconds() - started));
+        limit = (uint64_t)fmin(*best * DISK_SAMPLE_SECONDS, (double)max_bytes);
+    }
+    return SNUG_OK;
+}
+
+static snug_status time_row_groups(ReadSource *source, const Plan *plan, double *best,
+                                   snug_error *error) {
+    ReadRing ring;
+    snug_status status = ring_open(&ring, source, timed_ring(plan), true, error);
+    if (status == SNUG_OK) {
+        status = time_samples(&ring, plan, best, error);
+    }
+    ring_close(&ring);
+    return status;
+}
+
+/* Reads as many evenly spread neurons as a token would miss in one layer. */
+static snug_status time_neuron_layer(ScatterRead *scatter, const GraphNeurons *layer,
+                                     uint32_t slots, double *best, snug_error *error) {
+    const uint64_t count =
+        size_min((uint64_t)neurons_expected_from(layer, slots) + 1,
+                 scatter->buffer.bytes / neuron_read_bytes(layer, scatter->alignment));
+    const double started = os_seconds();
+    scatter_begin(scatter, scatter->buffer.bytes);
+    for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
+        const Weight *weight = &layer->matrices[matrix];
+        for (uint64_t i = 0; weight->rows > 0 && i < count; i++) {
+            (void)scatter_add(scatter, weight, (uint32_t)(i * weight->rows / count));
+        }
+    }
+    *scatter->source->read_bytes = 0;
+    TRY(scatter_wait(scatter, error));
+    *best = fmax(*best, (double)*scatter->source->read_bytes / (os_seconds() - started));
+    return SNUG_OK;
+}
+
+static snug_status time_neurons(ReadSource *source, const Plan *plan, double *best,
+                                snug_error *error) {
+    const Graph *graph = plan->request.graph;
+    ScatterRead scatter;
+    snug_status status =
+        scatter_open(&scatter, source, plan->memory.regions[REGION_NEURON_READS], error);
+    for (uint32_t i = 0, timed = 0;
+         status == SNUG_OK && i < graph->op_count && timed < TIMED_NEURON_LAYERS; i++) {
+        const GraphNeurons *layer = op_neurons(graph, &graph->ops[i]);
+        if (layer != NULL) {
+            status = time_neuron_layer(&scatter, layer, plan->neurons.slots[i], best, error);
+            timed++;
+        }
+    }
+    row_buffer_shrink(&scatter.buffer, 0);
+    return status;
+}
+
+static snug_status estimate_speed(Estimator *estimator, ReadSource *source, snug_speed *speed) {
+    const Plan *plan = estimator->plan;
+    double *disk_rate = &speed->disk_bytes_per_second;
+    double disk_seconds = 0, neuron_seconds = 0;
+    TRY(time_kernels(estimator));
+    speed->memory_bytes_per_second = (double)estimator->compute_bytes / estimator->compute_seconds;
+    if (plan->neurons.bytes_per_token > 0) {
+        speed->disk_assumed = !model_is_local(estimator->model);
+        *disk_rate = speed->disk_assumed ? ASSUMED_SMALL_READS_BYTES_PER_SECOND : 0;
+        TRY(speed->disk_assumed ? SNUG_OK
+                                : time_neurons(source, plan, disk_rate, estimator->error));
+        neuron_seconds = (double)plan->neurons.bytes_per_token / *disk_rate;
     }
     const uint64_t bulk_bytes = plan->streamed_bytes_per_token - plan->neurons.bytes_per_token;
     if (bulk_bytes > 0) {
-        speed->disk_assumed =
-            !model_is_local(model) || disk_timing_bytes(plan) > estimator->room_bytes;
-        speed->disk_bytes_per_second = speed->disk_assumed ? ASSUMED_DISK_BYTES_PER_SECOND : 0;
-        if (!speed->disk_assumed) {
-            TRY(disk_time_row_groups(estimator->ledger, reader, model->checkpoint, plan,
-                                     &speed->disk_bytes_per_second, estimator->error));
-        }
-        disk_seconds = (double)bulk_bytes / speed->disk_bytes_per_second;
+        speed->disk_assumed = !model_is_local(estimator->model) ||
+                              ring_cost(timed_ring(plan)) > estimator->room_bytes;
+        *disk_rate = speed->disk_assumed ? ASSUMED_DISK_BYTES_PER_SECOND : 0;
+        TRY(speed->disk_assumed ? SNUG_OK
+                                : time_row_groups(source, plan, disk_rate, estimator->error));
+        disk_seconds = (double)bulk_bytes / *disk_rate;
     }
     /* Compute and bulk reads overlap, but share the memory bus and the cores, which matters most
      * when they take about equally long. A layer waits for its neurons, so those reads add on. */
     speed->tokens_per_second =
-        1 / (hypot(PASS_FACTOR * compute_seconds, disk_seconds) + neuron_seconds);
+        1 / (hypot(PASS_FACTOR * estimator->compute_seconds, disk_seconds) + neuron_seconds);
     return SNUG_OK;
 }
 
@@ -192,7 +317,8 @@ snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed, snug_er
                     plan_uses_devices(plan->plan) ? "device" : "cluster");
     }
     /* The timings borrow the room of the runtime, which does not exist yet. */
-    Estimator estimator = {.plan = plan,
+    Estimator estimator = {.model = plan->model,
+                           .plan = plan->plan,
                            .ledger = plan->model->ledger,
                            .room_bytes = size_min(plan->plan->memory.runtime_bytes,
                                                   plan->inputs.machine.budget_bytes / 2),
@@ -204,7 +330,10 @@ snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed, snug_er
         estimator.ledger = &estimator.engine->ledger;
     }
     snug_speed found = SNUG_SPEED_INIT;
-    const snug_status status = estimate_speed(&estimator, &found);
+    ReadSource source = {estimator.ledger, estimator.engine->reader, plan->model->checkpoint,
+                         &(uint64_t){0}, NULL};
+    const snug_status status = estimate_speed(&estimator, &source, &found);
+    read_source_close(&source);
     if (plan->model->engine == NULL) {
         snug_engine_free(estimator.engine);
     }

@@ -19,6 +19,7 @@
 typedef struct Uploader {
     Runtime *runtime;
     Devices *devices;
+    const Checkpoint *checkpoint;
     const Graph *graph;
     const snug_progress *progress;
     uint64_t done_bytes, total_bytes;
@@ -63,7 +64,7 @@ static snug_status send_staged(Uploader *uploader, const OpWalk *walk, int which
         return FAIL(uploader->error, SNUG_BAD_MODEL,
                     "%s holds a number that is not finite: its weights are damaged. Download or "
                     "convert it again",
-                    uploader->runtime->weights.checkpoint->path);
+                    uploader->checkpoint->path);
     }
     const WireUpload chunk = {(uint32_t)walk->ids[which], offset, bytes, staging_offset(uploader)};
     uploader->in_second_half = !uploader->in_second_half;
@@ -73,12 +74,18 @@ static snug_status send_staged(Uploader *uploader, const OpWalk *walk, int which
                                                  .head_bytes = sizeof chunk});
 }
 
+static snug_status report_sent(Uploader *uploader, uint64_t bytes) {
+    uploader->done_bytes += bytes;
+    return progress_report(uploader->progress, "uploading", uploader->done_bytes,
+                           uploader->total_bytes, uploader->error);
+}
+
 static snug_status refuse_range(const Uploader *uploader, const char *what) {
     return FAIL(uploader->error, SNUG_BAD_MODEL,
                 "%s cannot be computed rightly on a device: %.200s is so large that its results "
                 "leave the range of the 16-bit KV cache and arithmetic. Use --device none, which "
                 "checks each number, or a checkpoint that runs in float16",
-                uploader->runtime->weights.checkpoint->path, what);
+                uploader->checkpoint->path, what);
 }
 
 /* Sends a whole tensor of 32-bit items. Sends nothing if `items` is NULL. */
@@ -161,24 +168,17 @@ static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, 
             return refuse_range(uploader, weight->name);
         }
         TRY(send_staged(uploader, walk, which, (above + first) * to.bytes, count * to.bytes));
-        uploader->done_bytes += count * weight->format.bytes;
-        TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
-                            uploader->total_bytes, uploader->error));
+        TRY(report_sent(uploader, count * weight->format.bytes));
     }
     return SNUG_OK;
 }
 
+/* `order` has room for the matrix's column order, and after that for its stored column groups. */
 static snug_status send_ordered_rows(Uploader *uploader, const OpWalk *walk, const Weight *weight,
                                      uint32_t *order, WireOp *wire) {
-    const Tensor *groups = weight->column_groups;
-    void *stored = order + weight->format.columns;
-    bool reordered;
-    TRY(file_read(uploader->runtime->weights.checkpoint->files[groups->file], groups->offset,
-                  stored, groups->bytes, uploader->error));
-    TRY(weight_order_columns(&uploader->devices->ledger, weight, stored, order, &reordered,
-                             uploader->error));
-    if (!reordered) {
-        order = NULL;
+    TRY(rows_load_order(&uploader->devices->ledger, uploader->checkpoint, weight,
+                        order + weight->format.columns, &order, uploader->error));
+    if (order == NULL) {
         wire->held[HELD_ORDER] = NO_ID;
     }
     TRY(send_list(uploader, walk, HELD_ORDER, order));
@@ -251,44 +251,115 @@ static snug_status send_experts(Uploader *uploader, const OpWalk *walk, WireOp *
     return SNUG_OK;
 }
 
-static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const HotNeurons *layer,
+/* The hottest neurons of a layer, which a device runs as a dense FFN. */
+typedef struct HotNeurons {
+    const Checkpoint *checkpoint;
+    const GraphNeurons *neurons;
+    uint32_t count;
+} HotNeurons;
+
+/* The neuron at `index` on the device. If all neurons are hot they keep their order, so that the
+ * predictor's scores need no gathering. */
+static uint32_t hot_neuron_id(const HotNeurons *hot, uint32_t index) {
+    return hot->count < neurons_count(hot->neurons) ? neurons_id_at(hot->neurons, index) : index;
+}
+
+static snug_status read_hot_row(const HotNeurons *hot, const Weight *weight, uint32_t index,
+                                uint64_t skip, uint64_t bytes, uint8_t *out, snug_error *error) {
+    const uint64_t row = weight_offset(weight) + hot_neuron_id(hot, index) * weight->format.bytes;
+    return file_read(hot->checkpoint->files[weight->parts[0]->file], row + skip, out, bytes, error);
+}
+
+/* Rows [first, first + count) of the dense down matrix, which is the transpose of the stored one.
+ */
+typedef struct Transpose {
+    const HotNeurons *hot;
+    WeightType type; /* F16 or F32 */
+    uint32_t first, count;
+    uint8_t *out;
+    atomic_bool failed;
+    snug_error cause; /* the error of the first task that failed */
+} Transpose;
+
+/* Writes the columns of one block of neurons. */
+static void transpose_task(void *argument, uint32_t task, uint32_t thread) {
+    (void)thread;
+    Transpose *transpose = argument;
+    const HotNeurons *hot = transpose->hot;
+    const Weight *weight = &hot->neurons->matrices[NEURON_DOWN];
+    const uint32_t first = task * NEURON_BLOCK;
+    const uint32_t count = (uint32_t)size_min(NEURON_BLOCK, hot->count - first);
+    RowFormat before, part;
+    (void)row_format_make(weight->format.type, transpose->first, 0, &before);
+    (void)row_format_make(weight->format.type, transpose->count, 0, &part);
+    const uint64_t skip = transpose->first > 0 ? before.bytes : 0;
+    float values[NEURON_BLOCK][TRANSPOSED_OUTPUTS];
+    for (uint32_t i = 0; i < count; i++) {
+        uint8_t stored[TRANSPOSED_OUTPUTS * sizeof(double)];
+        snug_error cause;
+        if (read_hot_row(hot, weight, first + i, skip, part.bytes, stored, &cause) != SNUG_OK) {
+            if (!atomic_exchange(&transpose->failed, true)) {
+                transpose->cause = cause;
+            }
+            return;
+        }
+        row_unpack(&part, stored, values[i]);
+    }
+    for (uint64_t row = 0; row < transpose->count; row++) {
+        for (uint64_t i = 0, index = row * hot->count + first; i < count; i++, index++) {
+            if (transpose->type == TYPE_F16) {
+                store_f16(transpose->out + index * sizeof(uint16_t), values[i][row]);
+            } else {
+                memcpy(transpose->out + index * sizeof(float), &values[i][row], sizeof(float));
+            }
+        }
+    }
+}
+
+static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const HotNeurons *hot,
                                    int which) {
     const WireTensor *held = &walk->held[which];
     const uint64_t bytes = wire_row_bytes(held);
     for (uint32_t first = 0; first < held->rows; first += TRANSPOSED_OUTPUTS) {
         const uint32_t count = (uint32_t)size_min(TRANSPOSED_OUTPUTS, held->rows - first);
-        TRY(which == NEURON_DOWN ? rows_transpose_hot(layer, held->type, first, count,
-                                                      staging(uploader), uploader->error)
-                                 : rows_gather_hot(layer, (size_t)which, first, count,
-                                                   staging(uploader), uploader->error));
+        uint8_t *out = staging(uploader);
+        if (which == NEURON_DOWN) {
+            Transpose transpose = {hot, held->type, first, count, .out = out};
+            pool_run(uploader->runtime->cpu.pool, (uint32_t)size_div_up(hot->count, NEURON_BLOCK),
+                     transpose_task, &transpose);
+            if (atomic_load(&transpose.failed)) {
+                return FAIL(uploader->error, transpose.cause.status, "%s", transpose.cause.message);
+            }
+        } else {
+            const Weight *weight = &hot->neurons->matrices[which];
+            for (uint32_t i = first; i < first + count; i++, out += weight->format.bytes) {
+                TRY(read_hot_row(hot, weight, i, 0, weight->format.bytes, out, uploader->error));
+            }
+        }
         TRY(send_staged(uploader, walk, which, first * bytes, count * bytes));
-        uploader->done_bytes += count * bytes;
-        TRY(progress_report(uploader->progress, "uploading", uploader->done_bytes,
-                            uploader->total_bytes, uploader->error));
+        TRY(report_sent(uploader, count * bytes));
     }
     return SNUG_OK;
 }
 
 static snug_status send_neurons(Uploader *uploader, const OpWalk *walk) {
     const NeuronsOp *neurons = &walk->op->neurons;
-    const HotNeurons layer = {uploader->runtime->weights.checkpoint,
-                              uploader->runtime->weights.pool,
-                              op_neurons(uploader->graph, walk->op),
-                              workload_hot_count(&walk->plan->placement.workload, walk->op)};
+    const HotNeurons hot = {uploader->checkpoint, op_neurons(uploader->graph, walk->op),
+                            workload_hot_count(&walk->plan->placement.workload, walk->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
-        TRY(send_hot_matrix(uploader, walk, &layer, which));
+        TRY(send_hot_matrix(uploader, walk, &hot, which));
     }
     if (walk->ids[HELD_NEURON_IDS] != NO_ID) {
         uint32_t *ids = staging(uploader);
-        for (uint32_t i = 0; i < layer.hot; i++) {
-            ids[i] = hot_neuron_id(&layer, i);
+        for (uint32_t i = 0; i < hot.count; i++) {
+            ids[i] = hot_neuron_id(&hot, i);
         }
         TRY(send_list(uploader, walk, HELD_NEURON_IDS, ids));
     }
     const float *all_biases = vector_at(uploader, neurons->gate_bias);
     float *biases = all_biases != NULL ? staging(uploader) : NULL;
-    for (uint32_t i = 0; biases != NULL && i < layer.hot; i++) {
-        biases[i] = all_biases[hot_neuron_id(&layer, i)];
+    for (uint32_t i = 0; biases != NULL && i < hot.count; i++) {
+        biases[i] = all_biases[hot_neuron_id(&hot, i)];
     }
     return send_list(uploader, walk, HELD_GATE_BIAS, biases);
 }
@@ -426,6 +497,7 @@ snug_status devices_upload(Runtime *runtime, const snug_progress *progress, bool
     const Graph *graph = devices->plan->view.graph;
     Uploader uploader = {.runtime = runtime,
                          .devices = devices,
+                         .checkpoint = runtime->weights.checkpoint,
                          .graph = graph,
                          .progress = progress,
                          .half_bytes = devices->plan->staging_bytes / 2,

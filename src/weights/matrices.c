@@ -39,7 +39,7 @@ void matrices_shrink(WeightStore *store) {
 snug_status matrices_grow(WeightStore *store, snug_error *error) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         RowBuffer *buffer = &store->buffers[id];
-        store->progress.total_bytes += planned_bytes(store, id) - buffer->bytes;
+        store->bytes_to_load += planned_bytes(store, id) - buffer->bytes;
         if (!will_be_mapped(store, id)) {
             TRY(row_buffer_grow(buffer, store->ledger, planned_bytes(store, id), REGION_OWNED,
                                 error));

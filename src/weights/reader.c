@@ -3,7 +3,6 @@
 #include "base/size.h"
 #include "os/file.h"
 #include "os/thread.h"
-#include "plan/host/rows.h"
 
 #include <errno.h>
 #include <string.h>
@@ -83,8 +82,9 @@ static snug_status result_check(const ReadResult *result, snug_error *error) {
  * to the next alignment. */
 static void read_aligned(RowRead *read, uint32_t file_index, uint64_t offset, uint8_t *out,
                          uint64_t bytes) {
-    const File *file = read->source->checkpoint->files[file_index];
-    DirectFile *direct = read->bypass_cache ? &read->source->direct[file_index] : NULL;
+    const ReadSource *source = read->ring->source;
+    const File *file = source->checkpoint->files[file_index];
+    DirectFile *direct = read->ring->bypass_cache ? &source->direct[file_index] : NULL;
     const uint64_t capacity = size_round_up(bytes, OS_DIRECT_ALIGNMENT);
     size_t got = 0;
     int code = EINVAL;
@@ -207,8 +207,7 @@ void reader_destroy(Reader *reader) {
     ledger_free(reader);
 }
 
-snug_status read_source_open(ReadSource *source, bool bypass_cache, snug_error *error) {
-    Reader *reader = source->reader;
+static snug_status start_threads(Reader *reader, snug_error *error) {
     for (; reader->thread_count < READER_THREADS; reader->thread_count++) {
         const int code = os_thread_start(&reader->threads[reader->thread_count], READER_STACK_BYTES,
                                          run_reader_thread, reader);
@@ -217,28 +216,110 @@ snug_status read_source_open(ReadSource *source, bool bypass_cache, snug_error *
                         strerror(code));
         }
     }
-    return bypass_cache ? open_direct_files(source, error) : SNUG_OK;
+    return SNUG_OK;
 }
 
-void row_read_start(RowRead *read) {
-    Reader *reader = read->source->reader;
-    RequestQueue *queue = read->urgent ? &reader->urgent : &reader->read_ahead;
+static void await_read(RowRead *read) {
+    while (atomic_load(&read->done) == 0) {
+        os_futex_wait(&read->done, 0);
+    }
+}
+
+/* The reads of one queue start in the order of these calls, and finish in any order. */
+static void queue_submit(RequestQueue *queue, RowRead *read) {
     const uint64_t submitted = atomic_load(&queue->submitted);
     _Atomic(RowRead *) *entry = &queue->reads[submitted % QUEUE_CAPACITY];
     if (submitted - atomic_load(&queue->claimed) == QUEUE_CAPACITY) {
         /* Several stores have filled the queue. The entry is free once its read has finished. */
-        (void)row_read_wait(atomic_load(entry), NULL);
+        await_read(atomic_load(entry));
     }
     atomic_store(entry, read);
     atomic_fetch_add(&queue->submitted, 1);
-    wake_threads(reader, 1);
+    wake_threads(read->ring->source->reader, 1);
 }
 
-snug_status row_read_wait(RowRead *read, snug_error *error) {
-    while (!row_read_is_done(read)) {
-        os_futex_wait(&read->done, 0);
+/* ---- Rings ---- */
+
+snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
+                      snug_error *error) {
+    *ring = (ReadRing){.source = source, .shape = shape, .bypass_cache = bypass_cache};
+    TRY(row_buffer_grow(&ring->buffer, source->ledger, shape.slots * shape.slot_bytes,
+                        REGION_TRANSIT, error));
+    if (ring->buffer.bytes > 0) {
+        /* Touching the pages now keeps page faults out of the first reads and their timing. */
+        memset(ring->buffer.data, 0, ring->buffer.bytes);
     }
-    return result_check(&read->result, error);
+    TRY(shape.slots > 0 ? start_threads(source->reader, error) : SNUG_OK);
+    return shape.slots > 0 && bypass_cache ? open_direct_files(source, error) : SNUG_OK;
+}
+
+void ring_close(ReadRing *ring) {
+    for (uint32_t i = 0; i < ring_pending(ring) * EXPERT_MATRICES; i++) {
+        atomic_store(&ring_at(ring, i / EXPERT_MATRICES)->reads[i % EXPERT_MATRICES].cancelled,
+                     true);
+    }
+    for (; ring_pending(ring) > 0; ring->popped++) {
+        (void)ring_entry_wait(ring_at(ring, 0), NULL);
+    }
+    row_buffer_shrink(&ring->buffer, 0);
+    ring->shape = (Ring){0};
+}
+
+static RingEntry *push_entry(ReadRing *ring, uint32_t id, uint32_t read_count) {
+    const uint64_t index = ring->pushed++ % ring->shape.slots;
+    RingEntry *entry = &ring->entries[index];
+    entry->id = id;
+    entry->read_count = read_count;
+    entry->ring_slot =
+        ring->buffer.bytes > 0 ? ring->buffer.data + index * ring->shape.slot_bytes : NULL;
+    return entry;
+}
+
+uint32_t ring_push_rows(ReadRing *ring, uint32_t id, const Weight *weight, uint32_t first,
+                        uint32_t count) {
+    RingEntry *entry = push_entry(ring, id, 1);
+    const StoredRows rows = {first, (uint32_t)size_min(count, weight->rows - first), {NULL}};
+    entry->reads[0] = (RowRead){ring, weight, rows, .memory = entry->ring_slot};
+    queue_submit(&ring->source->reader->read_ahead, entry->reads);
+    return first + rows.count;
+}
+
+void ring_push_expert(ReadRing *ring, uint32_t id, const GraphExpert *expert,
+                      uint8_t *destination) {
+    RingEntry *entry = push_entry(ring, id, EXPERT_MATRICES);
+    uint8_t *memory = destination != NULL ? destination : entry->ring_slot;
+    for (size_t i = 0; i < EXPERT_MATRICES; i++) {
+        const Weight *weight = &expert->matrices[i];
+        entry->reads[i] = (RowRead){ring, weight, .rows.count = weight->rows, .memory = memory};
+        queue_submit(&ring->source->reader->urgent, &entry->reads[i]);
+        memory += row_group_measure(weight, 0, weight->rows).slot;
+    }
+}
+
+bool ring_entry_has_arrived(const RingEntry *entry) {
+    bool arrived = true;
+    for (uint32_t i = 0; i < entry->read_count; i++) {
+        arrived &= atomic_load(&entry->reads[i].done) != 0;
+    }
+    return arrived;
+}
+
+snug_status ring_entry_wait(RingEntry *entry, snug_error *error) {
+    /* Every read is awaited even after a failure, so that none writes to the slot later. */
+    snug_status status = SNUG_OK;
+    for (uint32_t i = 0; i < entry->read_count; i++) {
+        await_read(&entry->reads[i]);
+        status = status == SNUG_OK ? result_check(&entry->reads[i].result, error) : status;
+    }
+    return status;
+}
+
+void ring_pop(ReadRing *ring) {
+    const RingEntry *entry = ring_at(ring, 0);
+    for (uint32_t i = 0; ring->bypass_cache && i < entry->read_count; i++) {
+        *ring->source->read_bytes += entry->reads[i].result.bytes;
+    }
+    ring->popped++;
 }
 
 /* ---- Single rows ---- */

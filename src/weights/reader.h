@@ -2,12 +2,13 @@
  * system allows it. A Reader knows no model and owns no buffer, so one serves every weight store of
  * an engine. Only one thread at a time may call it.
  *
- * Large reads (RowRead) run on the reader's threads and finish without further calls, so an idle
+ * Large reads (ReadRing) run on the reader's threads and finish without further calls, so an idle
  * store cannot block another. Small reads (ScatterRead) are queued in the kernel by the caller. */
 #ifndef SNUG_WEIGHTS_READER_H
 #define SNUG_WEIGHTS_READER_H
 
 #include "os/read_queue.h"
+#include "plan/host/rows.h"
 #include "weights/memory.h"
 
 typedef struct Reader Reader;
@@ -26,8 +27,6 @@ typedef struct ReadSource {
     struct DirectFile *direct; /* a second handle for each file, or NULL until one is needed */
 } ReadSource;
 
-/* Must precede a source's first row_read_start, and starts the reader's threads if none runs. */
-snug_status read_source_open(ReadSource *source, bool bypass_cache, snug_error *error);
 /* Closes the direct handles. No read may be pending. The source can be opened again. */
 void read_source_close(ReadSource *source);
 
@@ -39,29 +38,67 @@ typedef struct ReadResult {
 
 /* ---- Row groups ---- */
 
-/* A read of consecutive rows. The caller fills in the first group of fields, and must not touch the
- * struct between row_read_start and the end of row_read_wait. */
+/* A read of consecutive rows, which belongs to a reader thread until `done` is set. */
 typedef struct RowRead {
-    ReadSource *source;
+    const struct ReadRing *ring;
     const Weight *weight;
-    StoredRows rows;   /* the caller gives the range, and the reader sets the pointers */
-    uint8_t *memory;   /* aligned for direct I/O, and as large as row_group_measure's `slot` */
-    bool bypass_cache; /* leave nothing in the page cache; the source must be opened so */
-    bool urgent;       /* a pass is waiting, so start before any read-ahead that is queued */
-
+    StoredRows rows; /* the reader thread sets its pointers */
+    uint8_t *memory; /* aligned for direct I/O, and as large as row_group_measure's `slot` */
     ReadResult result;
-    atomic_bool
-        cancelled; /* set to skip the read if it has not started; it must still be awaited */
+    atomic_bool cancelled; /* skips the read if it has not started; it must still be awaited */
     _Atomic uint32_t done;
 } RowRead;
 
-/* Reads of equal urgency start in the order of these calls, and finish in any order. */
-void row_read_start(RowRead *read);
-snug_status row_read_wait(RowRead *read, snug_error *error);
+/* One row group of a matrix, or all matrices of an expert. */
+typedef struct RingEntry {
+    uint32_t id; /* of the matrix or the expert */
+    uint32_t read_count;
+    uint8_t *ring_slot;
+    RowRead reads[EXPERT_MATRICES];
+} RingEntry;
 
-static inline bool row_read_is_done(const RowRead *read) {
-    return atomic_load(&read->done) != 0;
+/* A first-in, first-out queue of reads, each with a slot of one buffer to arrive in. Streamed row
+ * groups, experts and rows that are being loaded all pass through one. All zeros is a closed ring.
+ */
+typedef struct ReadRing {
+    ReadSource *source;
+    Ring shape;
+    bool bypass_cache; /* its reads leave nothing in the page cache */
+    RowBuffer buffer;
+    uint64_t pushed, popped; /* running totals */
+    RingEntry entries[RING_MAX_SLOTS];
+} ReadRing;
+
+/* A shape without slots leaves the ring closed. Close the ring whether or not this succeeds. */
+snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
+                      snug_error *error);
+/* Waits for the reads that have started, abandons the others, and frees the buffer. */
+void ring_close(ReadRing *ring);
+
+static inline uint32_t ring_pending(const ReadRing *ring) {
+    return (uint32_t)(ring->pushed - ring->popped);
 }
+
+static inline bool ring_has_room(const ReadRing *ring) {
+    return ring_pending(ring) < ring->shape.slots;
+}
+
+/* Index 0 is the oldest pending entry. */
+static inline RingEntry *ring_at(ReadRing *ring, uint32_t index) {
+    return &ring->entries[(ring->popped + index) % ring->shape.slots];
+}
+
+/* Starts to read up to `count` rows from `first` on. Returns the row after the last one read. */
+uint32_t ring_push_rows(ReadRing *ring, uint32_t id, const Weight *weight, uint32_t first,
+                        uint32_t count);
+/* Starts to read an expert into `destination`, or into the ring's slot if that is NULL. A pass is
+ * waiting for it, so the read overtakes all row groups that are queued. */
+void ring_push_expert(ReadRing *ring, uint32_t id, const GraphExpert *expert, uint8_t *destination);
+
+bool ring_entry_has_arrived(const RingEntry *entry);
+snug_status ring_entry_wait(RingEntry *entry, snug_error *error);
+/* Frees the slot of the oldest entry, which must have arrived. */
+void ring_pop(ReadRing *ring);
 
 /* ---- Single rows ---- */
 

@@ -15,28 +15,9 @@ snug_status rows_load(const Checkpoint *checkpoint, Pool *pool, const Weight *we
 void rows_repack(Pool *pool, const Weight *weight, const StoredRows *stored,
                  const uint32_t *column_order, uint32_t first, uint32_t count, uint8_t *out);
 
-/* The hottest neurons of a layer, which a device runs as a dense FFN. */
-typedef struct HotNeurons {
-    const Checkpoint *checkpoint;
-    Pool *pool;
-    const GraphNeurons *neurons;
-    uint32_t hot; /* how many neurons go to the device */
-} HotNeurons;
-
-/* The neuron at `index` on the device. If all neurons are hot they keep their order, so that the
- * predictor's scores need no gathering. */
-static inline uint32_t hot_neuron_id(const HotNeurons *layer, uint32_t index) {
-    return layer->hot < neurons_count(layer->neurons) ? neurons_id_at(layer->neurons, index)
-                                                      : index;
-}
-
-/* Writes rows [first, first + count) of the dense gate or up matrix, in their stored type. */
-snug_status rows_gather_hot(const HotNeurons *layer, size_t matrix, uint32_t first, uint32_t count,
-                            uint8_t *out, snug_error *error);
-
-/* Writes rows [first, first + count) of the dense down matrix, which is the transpose of the stored
- * one, as F16 or F32. `first` is a multiple of TRANSPOSED_OUTPUTS, and `count` is at most that. */
-snug_status rows_transpose_hot(const HotNeurons *layer, WeightType type, uint32_t first,
-                               uint32_t count, uint8_t *out, snug_error *error);
+/* Fills `*order` with the column order of a GPTQ matrix, or sets it to NULL if the columns are in
+ * order already. `staging` must hold the matrix's `column_groups`. */
+snug_status rows_load_order(Ledger *ledger, const Checkpoint *checkpoint, const Weight *weight,
+                            void *staging, uint32_t **order, snug_error *error);
 
 #endif

@@ -12,6 +12,15 @@
 _Static_assert(LAYER_BUFFERS == NEURON_MATRICES && LAYER_BUFFERS == EXPERT_MATRICES,
                "a mapped layer may need a buffer for each matrix");
 
+/* Returns a number that differs once a change to one of the files has been accepted. */
+static uint64_t checkpoint_version(const Checkpoint *checkpoint) {
+    uint64_t version = 0;
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        version += (uint64_t)checkpoint->files[i]->modified_ns;
+    }
+    return version;
+}
+
 void weight_store_init(WeightStore *store, Ledger *ledger, Reader *reader, Pool *pool,
                        const Checkpoint *checkpoint) {
     *store = (WeightStore){.ledger = ledger,
@@ -54,18 +63,6 @@ static snug_status load_vector(const WeightStore *store, const GraphVector *vect
     return SNUG_OK;
 }
 
-static snug_status load_column_order(const WeightStore *store, uint32_t id, uint32_t *order,
-                                     snug_error *error) {
-    const Weight *weight = &store->graph->matrices[id];
-    const Tensor *groups = weight->column_groups;
-    TRY(file_read(store->checkpoint->files[groups->file], groups->offset, store->staging,
-                  groups->bytes, error));
-    bool reordered;
-    TRY(weight_order_columns(store->ledger, weight, store->staging, order, &reordered, error));
-    store->matrices[id].column_order = reordered ? order : NULL;
-    return SNUG_OK;
-}
-
 static snug_status load_vectors(WeightStore *store, snug_error *error) {
     const Graph *graph = store->graph;
     TRY(region_alloc(store->ledger, store->plan, REGION_VECTORS, &store->vector_memory, error));
@@ -77,7 +74,10 @@ static snug_status load_vectors(WeightStore *store, snug_error *error) {
     }
     for (uint32_t i = 0; i < graph->matrix_count; i++) {
         if (graph->matrices[i].column_groups != NULL) {
-            TRY(load_column_order(store, i, (uint32_t *)next, error));
+            uint32_t *order = (uint32_t *)next;
+            TRY(rows_load_order(store->ledger, store->checkpoint, &graph->matrices[i],
+                                store->staging, &order, error));
+            store->matrices[i].column_order = order;
             next += column_order_bytes(&graph->matrices[i]);
         }
     }
@@ -194,14 +194,6 @@ static void guard_mappings(WeightStore *store) {
     }
 }
 
-uint64_t checkpoint_version(const Checkpoint *checkpoint) {
-    uint64_t version = 0;
-    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
-        version += (uint64_t)checkpoint->files[i]->modified_ns;
-    }
-    return version;
-}
-
 snug_status weight_store_check_files(const WeightStore *store, snug_error *error) {
     const OsMapping *faulted = atomic_load(&store->guard.faulted);
     if (faulted != NULL) {
@@ -280,7 +272,7 @@ static snug_status grow_and_load(WeightStore *store, snug_error *error) {
     TRY(matrices_grow(store, error));
     for (CachedLayer *layer = store->layers; layer < end; layer++) {
         TRY(layer->mapped ? SNUG_OK : layer_grow(store, layer, error));
-        store->progress.total_bytes += layer->missing_bytes;
+        store->bytes_to_load += layer->missing_bytes;
     }
     TRY(matrices_load(store, error));
     TRY(ring_open(&store->transit, &store->source, plan->memory.transit, plan->experts.on_demand,
@@ -306,7 +298,8 @@ static snug_status resize(WeightStore *store, const Plan *plan, const snug_progr
     const bool was_loaded = store->plan != NULL;
     store->plan = plan;
     store->graph = plan->request.graph;
-    store->progress = (LoadProgress){.callback = progress};
+    store->progress = progress;
+    store->loaded_bytes = store->bytes_to_load = 0;
     release_read_buffers(store);
     if (!was_loaded) {
         TRY(make_tables(store, error));

@@ -14,7 +14,7 @@
 #include "os/fault_guard.h"
 #include "plan/host/experts.h"
 #include "weights/frequency.h"
-#include "weights/ring.h"
+#include "weights/reader.h"
 
 #define LAYER_BUFFERS 3
 /* One call delivers at most this many resident experts. */
@@ -54,24 +54,20 @@ typedef struct WeightUse {
     uint64_t expert_hits, expert_misses;
 } WeightUse;
 
-typedef struct LoadProgress {
-    const snug_progress *callback;
-    uint64_t done_bytes, total_bytes;
-} LoadProgress;
-
 /* A store points into itself, so it must not be moved. */
 typedef struct WeightStore {
     Ledger *ledger;
     Pool *pool;
     const Checkpoint *checkpoint;
-    uint64_t version; /* the checkpoint_version that the store was made for */
+    uint64_t version; /* of the files that the store was made for */
     ReadSource source;
     WeightUse use;
 
     /* The fields from here on are all zeros while the store is unloaded. */
     const Plan *plan;
     const Graph *graph;
-    LoadProgress progress; /* of the current resize */
+    const snug_progress *progress; /* of the current resize */
+    uint64_t loaded_bytes, bytes_to_load;
     const float **vectors;
     uint8_t *vector_memory;
     uint8_t *staging; /* REGION_STAGING, which the executor may use between calls */
@@ -110,8 +106,6 @@ snug_status weight_store_resize(WeightStore *store, const Plan *plan, const snug
  * loads the weights again. Accepts a store that is all zeros. */
 void weight_store_unload(WeightStore *store);
 
-/* Returns a number that differs once a change to one of the files has been accepted. */
-uint64_t checkpoint_version(const Checkpoint *checkpoint);
 /* Fails if a file has changed or could not be read, since a pass may then have used wrong bytes. */
 snug_status weight_store_check_files(const WeightStore *store, snug_error *error);
 

@@ -8,10 +8,9 @@
 
 static inline snug_status store_report_loaded(WeightStore *store, uint64_t bytes,
                                               snug_error *error) {
-    LoadProgress *progress = &store->progress;
-    progress->done_bytes += bytes;
-    return progress_report(progress->callback, "loading", progress->done_bytes,
-                           progress->total_bytes, error);
+    store->loaded_bytes += bytes;
+    return progress_report(store->progress, "loading", store->loaded_bytes, store->bytes_to_load,
+                           error);
 }
 
 static inline CachedLayer *store_find_layer(const WeightStore *store, const Op *op) {
@@ -27,7 +26,7 @@ static inline uint8_t *layer_slot(const CachedLayer *layer, size_t buffer, uint3
 }
 
 void matrices_shrink(WeightStore *store);
-/* Adds the bytes that remain to be loaded to the total of the store's progress. */
+/* Also counts the missing rows in `bytes_to_load`. */
 snug_status matrices_grow(WeightStore *store, snug_error *error);
 snug_status matrices_load(WeightStore *store, snug_error *error);
 

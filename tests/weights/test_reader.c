@@ -1,4 +1,4 @@
-#include "weights/ring.h"
+#include "weights/reader.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
