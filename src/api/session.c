@@ -90,7 +90,7 @@ bool snug_session_device(snug_session *session, uint32_t index, snug_device_use 
     Devices *devices = exists ? session_devices(session) : NULL;
     snug_device_use found = {.struct_size = sizeof found};
     if (devices != NULL) {
-        devices_refresh_usage(devices);
+        (void)devices_read_usage(devices, NULL);
         found.allocated_bytes = devices->usage[index].allocated_bytes;
         found.graphs_built = devices->usage[index].graphs_built;
         found.graphs_run = devices->usage[index].graphs_run;

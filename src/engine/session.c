@@ -162,7 +162,7 @@ uint64_t snug_session_peak_bytes(snug_session *session) {
     Devices *devices = session_devices(session);
     uint64_t module_bytes = 0;
     if (devices != NULL) {
-        devices_refresh_usage(devices);
+        (void)devices_read_usage(devices, NULL);
         for (uint32_t i = 0; i < devices->plan->choice.count; i++) {
             module_bytes = size_max(module_bytes, devices->usage[i].host_peak_bytes);
         }

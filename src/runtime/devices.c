@@ -23,7 +23,7 @@ static bool is_used(const Devices *devices, uint32_t device) {
     return devices->plan->placement.loads[device].op_count > 0;
 }
 
-static snug_status read_usage(Devices *devices, snug_error *error) {
+snug_status devices_read_usage(Devices *devices, snug_error *error) {
     for (uint32_t i = 0; i < devices->plan->choice.count; i++) {
         size_t bytes = sizeof(WireUsage);
         if (is_used(devices, i)) {
@@ -33,10 +33,6 @@ static snug_status read_usage(Devices *devices, snug_error *error) {
         }
     }
     return SNUG_OK;
-}
-
-void devices_refresh_usage(Devices *devices) {
-    (void)read_usage(devices, NULL);
 }
 
 static snug_status open_device(Runtime *runtime, uint32_t device, snug_error *error) {
@@ -101,7 +97,7 @@ static uint64_t with_margin(uint64_t bytes) {
 static snug_status check_memory_use(const Runtime *runtime, Shortage *shortage, snug_error *error) {
     Devices *devices = runtime->devices;
     const DevicePlan *device_plan = devices->plan;
-    TRY(read_usage(devices, error));
+    TRY(devices_read_usage(devices, error));
     const uint64_t peak = devices->usage[devices->current].host_peak_bytes;
     const uint64_t excess =
         size_sub(peak, size_add(device_plan->module_bytes, device_plan->in_host_bytes));

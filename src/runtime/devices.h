@@ -38,7 +38,7 @@ snug_status devices_upload(Runtime *runtime, const snug_progress *progress, bool
 /* Runs an OP_DEVICE. */
 snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch, snug_error *error);
 
-/* Brings `usage` up to date, unless the module is gone. */
-void devices_refresh_usage(Devices *devices);
+/* Brings `usage` up to date. If the module is gone, this fails and the last figures stay. */
+snug_status devices_read_usage(Devices *devices, snug_error *error);
 
 #endif

@@ -1,8 +1,396 @@
-/* One forward pass: runs a graph's ops in order, and prefetches the experts that it can predict. */
-#include "base/size.h"
-#include "runtime/ops.h"
+/* A forward pass: runs a graph's ops in order. For each it finds the values, weights and state, and
+ * calls the CPU's kernel. */
+#include "runtime/runtime.h"
 
+#include "backend/op_scratch.h"
+#include "base/size.h"
+#include "runtime/cache_range.h"
+#include "runtime/devices.h"
+
+#include <math.h>
+#include <string.h>
+
+/* The attention kernel is given at most this many sequences in one call. */
+#define SPANS_AT_ONCE 32
+/* With more tokens than this, most rows of a gated matmul are needed by one of them, and skipping
+ * rows saves less than sharing the work of unpacking them. */
+#define MAX_GATED_TOKENS 2
 #define EARLY_ROUTE_MAX_STEPS 6
+
+/* A forward pass that is under way. */
+typedef struct Pass {
+    Runtime *runtime;
+    const Graph *graph;
+    const TokenBatch *batch;
+    uint32_t tokens, outputs; /* the rows of the batch, and those whose logits are wanted */
+    const Op *prepared;       /* the matmul whose input the shared scratch holds, or NULL */
+    bool attended;            /* the next matmul projects the result of attention */
+} Pass;
+
+/* The place of a value in the activation arena, or NULL for NO_ID. */
+static float *pass_value(const Pass *pass, ValueId id) {
+    const Runtime *runtime = pass->runtime;
+    return id == NO_ID ? NULL : (float *)(runtime->activations + runtime->plan->value_offsets[id]);
+}
+
+static uint32_t pass_rows(const Pass *pass, ValueId id) {
+    return pass->graph->values[id].outputs_only ? pass->outputs : pass->tokens;
+}
+
+/* ---- One op ---- */
+
+/* An op with the addresses of all that its traits list. An absent input or vector is NULL. */
+typedef struct OpCall {
+    const Op *op;
+    CpuBackend cpu;
+    float *in[OP_MAX_INPUTS], *out;
+    uint32_t in_width[OP_MAX_INPUTS], width, rows;
+    const float *vectors[OP_MAX_VECTORS]; /* in the order of the traits' vector_fields */
+} OpCall;
+
+static float *input_row(const OpCall *call, size_t input, size_t row) {
+    return call->in[input] != NULL ? call->in[input] + row * call->in_width[input] : NULL;
+}
+
+static MatmulPath matmul_path(const Pass *pass, const Op *op) {
+    return pass->graph->values[op->out].outputs_only ? pass->batch->output_path : pass->batch->path;
+}
+
+static uint32_t table_row(const Pass *pass, const Op *op, uint32_t token) {
+    if (op->input == GRAPH_INPUT_TOKENS) {
+        return (uint32_t)pass->batch->tokens[token];
+    }
+    const Span *span = pass->batch->spans;
+    for (; token >= span->count; span++) {
+        token -= span->count;
+    }
+    return span->position + token + op->embed.position_offset;
+}
+
+/* A token needs one row of the table, so the table takes no memory: rows are read as needed. */
+static snug_status run_embed(const Pass *pass, const OpCall *call, snug_error *error) {
+    const WeightStore *store = &pass->runtime->weights;
+    const MatrixId id = op_table(call->op);
+    for (uint32_t i = 0; i < call->rows; i++) {
+        weight_store_prefetch_row(store, id, table_row(pass, call->op, i));
+    }
+    for (uint32_t i = 0; i < call->rows; i++) {
+        const uint8_t *stored;
+        TRY(weight_store_acquire_row(store, id, table_row(pass, call->op, i), &stored, error));
+        row_unpack(&pass->graph->matrices[id].format, stored, call->out + (size_t)i * call->width);
+    }
+    return SNUG_OK;
+}
+
+static bool input_is_prepared(const Pass *pass, const Op *op, const MatmulInput *input) {
+    if (pass->prepared == NULL || pass->prepared->in[0] != op->in[0]) {
+        return false;
+    }
+    const MatrixId earlier = pass->prepared->matmul.matrix;
+    const Weight *matrices = pass->graph->matrices;
+    return pass->runtime->weights.matrices[earlier].column_order == input->column_order &&
+           cpu_matmul_shares_input(pass->runtime->cpu.kernels, &matrices[earlier].format,
+                                   &matrices[op->matmul.matrix].format, input->path);
+}
+
+/* Multiplies the prepared input by the whole matrix, one group of rows at a time. */
+static snug_status multiply_groups(WeightStore *store, const OpCall *call, const MatmulInput *input,
+                                   snug_error *error) {
+    const Weight *weight = &store->graph->matrices[op_matrix(call->op)];
+    const float *gates = call->in[1];
+    const bool gated =
+        gates != NULL && input->path == MATMUL_FUSED && input->tokens <= MAX_GATED_TOKENS;
+    for (MatrixScan scan = {.matrix = op_matrix(call->op)}; scan.done < weight->rows;) {
+        TRY(weight_store_acquire_rows(store, &scan, error));
+        if (scan.by_columns) {
+            cpu_matmul_column_major(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                                    call->out, weight->rows);
+        } else if (gated) {
+            cpu_matmul_gated(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                             gates + scan.first, call->out + scan.first, weight->rows);
+        } else {
+            cpu_matmul(&call->cpu, &weight->format, input, scan.rows, scan.count,
+                       call->out + scan.first, weight->rows);
+        }
+        weight_store_release_rows(store, &scan);
+    }
+    return SNUG_OK;
+}
+
+static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error) {
+    Runtime *runtime = pass->runtime;
+    const MatrixId id = op_matrix(call->op);
+    const Weight *weight = &pass->graph->matrices[id];
+    const Placement *placement = &runtime->plan->placements[id];
+    /* Rows that are held by columns round as MATMUL_PANEL does, so the streamed rest must too. */
+    const MatmulInput input = {.values = call->in[0],
+                               .tokens = call->rows,
+                               .path = placement->by_columns ? MATMUL_PANEL
+                                                             : matmul_path(pass, call->op),
+                               .column_order = runtime->weights.matrices[id].column_order};
+    const bool needs_input = !placement->by_columns || placement->resident_rows < weight->rows;
+    if (needs_input && !input_is_prepared(pass, call->op, &input)) {
+        cpu_matmul_prepare(&call->cpu, &weight->format, &input);
+        pass->prepared = call->op;
+    }
+    TRY(multiply_groups(&runtime->weights, call, &input, error));
+    if (pass->attended) {
+        cache_range_check_projection(runtime, weight, call->in[0], call->out, call->rows);
+        pass->attended = false;
+    }
+    if (call->vectors[0] != NULL || call->vectors[1] != NULL) {
+        cpu_scale_and_bias(&call->cpu, call->vectors[0], call->vectors[1], call->out, call->rows,
+                           weight->rows);
+    }
+    return SNUG_OK;
+}
+
+static void run_split(const OpCall *call) {
+    const SplitOp *split = &call->op->split;
+    float *out = call->out;
+    for (uint32_t row = 0; row < call->rows; row++) {
+        const float *in = call->in[0] + (size_t)row * call->in_width[0] + split->first;
+        for (size_t i = 0; i < call->width / split->run; i++, out += split->run) {
+            memcpy(out, in + i * split->stride, split->run * sizeof *out);
+        }
+    }
+}
+
+static void run_angles(const TokenBatch *batch, const OpCall *call) {
+    const AnglesOp *angles = &call->op->angles;
+    const size_t pairs = call->width / 2;
+    float *out = call->out;
+    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        const RopeFrequencies *rope = span->extended ? &angles->extended : &angles->usual;
+        const float *divisors = call->vectors[span->extended];
+        for (uint32_t token = 0; token < span->count; token++, out += 2 * pairs) {
+            for (size_t i = 0; i < pairs; i++) {
+                /* The training code works in f32, and its rounding matters at long positions. */
+                const float radians = rope->radians[i] / (divisors != NULL ? divisors[i] : 1);
+                const float angle = (float)(span->position + token) * radians;
+                out[i] = cosf(angle) * rope->magnitude;
+                out[pairs + i] = sinf(angle) * rope->magnitude;
+            }
+        }
+    }
+}
+
+static void run_attention(Pass *pass, const OpCall *call) {
+    const AttentionOp *attention = &call->op->attention;
+    /* An op that shares an earlier KV cache may come after OP_KEEP_OUTPUTS. */
+    const bool outputs_only = pass->graph->values[call->op->out].outputs_only;
+    cache_range_check_inputs(pass->runtime, attention, call->in[0], call->in[1], call->in[2],
+                             call->rows);
+    pass->attended = true;
+    size_t row = 0;
+    for (uint32_t next = 0; next < pass->batch->span_count;) {
+        AttentionSpan spans[SPANS_AT_ONCE];
+        AttentionInput input = {.spans = spans,
+                                .queries = input_row(call, 0, row),
+                                .keys = input_row(call, 1, row),
+                                .values = input_row(call, 2, row),
+                                .sinks = call->vectors[0]};
+        float *out = call->out + row * call->width;
+        while (next < pass->batch->span_count && input.span_count < SPANS_AT_ONCE) {
+            const Span *span = &pass->batch->spans[next++];
+            const uint32_t count = outputs_only ? span->outputs : span->count;
+            if (count > 0) {
+                spans[input.span_count++] =
+                    kv_cache_open(&pass->runtime->cache, attention->state, span->sequence,
+                                  span->position + span->count - count, count);
+            }
+            row += count;
+        }
+        if (input.span_count > 0) {
+            cpu_attend(&call->cpu, attention, &input, out);
+        }
+    }
+}
+
+/* Runs a recurrent op for one sequence at a time, each with its own state. */
+static void run_recurrent(const Pass *pass, const OpCall *call) {
+    const Op *op = call->op;
+    size_t row = 0;
+    for (uint32_t i = 0; i < pass->batch->span_count; i++) {
+        const Span *span = &pass->batch->spans[i];
+        float *state = kv_cache_open_recurrent(&pass->runtime->cache, op_state(op), span->sequence,
+                                               span->position, span->count);
+        float *out = call->out + row * call->width;
+        if (op->kind == OP_CONVOLVE) {
+            cpu_convolve(&call->cpu, &op->convolve, call->vectors[0], state,
+                         input_row(call, 0, row), out, span->count);
+        } else {
+            const DeltaNetInput input = {.mixed = input_row(call, 0, row),
+                                         .decays = input_row(call, 1, row),
+                                         .rates = input_row(call, 2, row),
+                                         .decay_rate = call->vectors[0],
+                                         .decay_bias = call->vectors[1],
+                                         .tokens = span->count};
+            cpu_delta_net(&call->cpu, &op->delta_net, &input, state, out);
+        }
+        row += span->count;
+    }
+}
+
+static snug_status run_experts(const Pass *pass, const OpCall *call, snug_error *error) {
+    ExpertsRun run = {.cpu = &call->cpu,
+                      .shape = op_experts_shape(pass->graph, call->op),
+                      .biases = {call->vectors[0], call->vectors[1], call->vectors[2]},
+                      .in = call->in[0],
+                      .routes = call->in[1],
+                      .out = call->out,
+                      .tokens = call->rows,
+                      .path = matmul_path(pass, call->op)};
+    WeightStore *store = &pass->runtime->weights;
+    ExpertScan scan;
+    cpu_experts_begin(&run);
+    weight_store_begin_experts(store, call->op, &run, &scan);
+    while (cpu_experts_next_wave(&run)) {
+        for (uint32_t done = run.wave; done < run.wave_end; done += scan.count) {
+            TRY(weight_store_acquire_experts(store, &scan, error));
+            cpu_experts_compute(&run, scan.experts, scan.count);
+            weight_store_release_experts(store, &scan);
+        }
+    }
+    return weight_store_end_experts(store, &scan, error);
+}
+
+static snug_status run_neurons(const Pass *pass, const OpCall *call, snug_error *error) {
+    NeuronsRun run = {.cpu = &call->cpu,
+                      .neurons = &call->op->neurons,
+                      .layer = op_neurons(pass->graph, call->op),
+                      .gate_bias = call->vectors[0],
+                      .down_bias = call->vectors[1],
+                      .in = call->in[0],
+                      .scores = call->in[1],
+                      .out = call->out,
+                      .tokens = call->rows};
+    WeightStore *store = &pass->runtime->weights;
+    cpu_neurons_begin(&run);
+    for (NeuronScan scan = {.op = call->op, .run = &run}; scan.next < neurons_count(run.layer);) {
+        TRY(weight_store_acquire_gates(store, &scan, error));
+        cpu_neurons_fire(&run);
+        TRY(weight_store_acquire_firing(store, &scan, error));
+        cpu_neurons_add(&run);
+        weight_store_release_neurons(store, &scan);
+    }
+    return SNUG_OK;
+}
+
+static void run_scale(const Graph *graph, const OpCall *call) {
+    const ScaleOp *scale = &call->op->scale;
+    const Weight *vector = scale->vector != NO_ID ? &graph->vectors[scale->vector].source : NULL;
+    cpu_scale(&call->cpu, scale, call->vectors[0],
+              vector != NULL ? vector->rows * vector->format.columns : 0, call->in[0], call->out,
+              call->rows, call->width);
+}
+
+static void run_keep_outputs(const TokenBatch *batch, const OpCall *call) {
+    const size_t width = call->width;
+    const float *span_end = call->in[0];
+    float *out = call->out;
+    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        span_end += span->count * width;
+        memcpy(out, span_end - span->outputs * width, span->outputs * width * sizeof *out);
+        out += span->outputs * width;
+    }
+}
+
+/* The switch has no default, so that a kind of op without a case does not compile. */
+static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error) {
+    const Op *op = call->op;
+    const CpuBackend *cpu = &call->cpu;
+    RankLink *ranks = pass->runtime->ranks;
+    float *const *in = call->in;
+    const uint32_t rows = call->rows, width = call->width;
+    switch (op->kind) {
+    case OP_EMBED:
+        return run_embed(pass, call, error);
+    case OP_NORM:
+        cpu_norm(cpu, &op->norm, call->vectors[0], call->vectors[1], in[0], call->out, rows, width);
+        break;
+    case OP_MATMUL:
+        return run_matmul(pass, call, error);
+    case OP_SPLIT:
+        run_split(call);
+        break;
+    case OP_ANGLES:
+        run_angles(pass->batch, call);
+        break;
+    case OP_ROPE:
+        cpu_rope(cpu, &op->rope, in[1], call->in_width[1], in[0], call->out, rows, width);
+        break;
+    case OP_ATTENTION:
+        run_attention(pass, call);
+        break;
+    case OP_ACTIVATE:
+        (call->in_width[0] == width ? cpu_activate : cpu_activate_broadcast)(
+            cpu, op->activate, in[0], in[1], call->out, rows, width);
+        break;
+    case OP_ADD:
+        cpu_add(cpu, in[0], in[1], call->out, rows, width);
+        break;
+    case OP_SCALE:
+        run_scale(pass->graph, call);
+        break;
+    case OP_ROUTE:
+        cpu_route(cpu, &op->route, call->vectors[0], in[0], call->out, rows, call->in_width[0],
+                  width / 2);
+        break;
+    case OP_EXPERTS:
+        return run_experts(pass, call, error);
+    case OP_NEURONS:
+        return run_neurons(pass, call, error);
+    case OP_CONVOLVE:
+    case OP_DELTA_NET:
+        run_recurrent(pass, call);
+        break;
+    case OP_KEEP_OUTPUTS:
+        run_keep_outputs(pass->batch, call);
+        break;
+    case OP_DEVICE:
+        return devices_run(pass->runtime, op, pass->batch, error);
+    case OP_RECEIVE:
+        return ranks->receive(ranks, call->out, (uint64_t)rows * width, error);
+    case OP_SEND:
+        /* Values computed from a file that has changed must not reach another rank. */
+        TRY(weight_store_check_files(&pass->runtime->weights, error));
+        return ranks->send(ranks, in[0], (uint64_t)rows * width, error);
+    case OP_KIND_COUNT:
+        break;
+    }
+    return SNUG_OK;
+}
+
+/* The op reads in[0] from `first_input` and writes to `out`, at any addresses. */
+static snug_status run_op(Pass *pass, const Op *op, float *first_input, float *out,
+                          snug_error *error) {
+    const OpTraits *traits = op_traits(op->kind);
+    const GraphValue *values = pass->graph->values;
+    OpCall call = {.op = op,
+                   .cpu = pass->runtime->cpu,
+                   .out = out,
+                   .width = values[op->out].width,
+                   .rows = pass_rows(pass, op->out)};
+    for (uint32_t i = 0; i < OP_MAX_INPUTS; i++) {
+        call.in[i] = i == 0 ? first_input : pass_value(pass, op->in[i]);
+        call.in_width[i] = op->in[i] != NO_ID ? values[op->in[i]].width : 0;
+    }
+    for (uint32_t i = 0; i < OP_MAX_VECTORS; i++) {
+        const VectorId id = op_vector(op, i);
+        call.vectors[i] = id != NO_ID ? pass->runtime->weights.vectors[id] : NULL;
+    }
+    if (traits->scratch == OP_SCRATCH_NONE) {
+        /* A kernel that uses undeclared scratch then crashes in its first test, instead of
+         * overrunning what other ops declared. */
+        call.cpu = (CpuBackend){.kernels = call.cpu.kernels, .pool = call.cpu.pool};
+    } else if (traits->scratch != OP_SCRATCH_MATMUL) {
+        pass->prepared = NULL;
+    }
+    return call_kernel(pass, &call, error);
+}
+
+/* ---- Prefetching experts ---- */
 
 /* A layer's router, applied to the residual stream before the layer's attention, names most of the
  * experts that it will choose afterwards. The disk can start reading those while attention runs. */
@@ -69,7 +457,7 @@ static snug_status prefetch_experts(Pass *pass, const EarlyRoute *route, snug_er
     for (uint32_t i = route->step_count; i-- > 0;) {
         float *out = (float *)(weights->staging + i % 2 * route->value_bytes);
         pass->prepared = NULL;
-        TRY(op_run(pass, route->steps[i], in, out, error));
+        TRY(run_op(pass, route->steps[i], in, out, error));
         in = out;
     }
     pass->prepared = NULL;
@@ -77,6 +465,8 @@ static snug_status prefetch_experts(Pass *pass, const EarlyRoute *route, snug_er
                                   op_experts_used(pass->graph, route->experts));
     return SNUG_OK;
 }
+
+/* ---- The pass ---- */
 
 static snug_status run_pass(Pass *pass, snug_error *error) {
     const Graph *graph = pass->graph;
@@ -88,7 +478,7 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
     EarlyRoute route = next_early_route(pass, 0);
     for (uint32_t i = 0; i < op_count; i++) {
         const Op *op = &graph->ops[i];
-        TRY(op_run(pass, op, pass_value(pass, op->in[0]), pass_value(pass, op->out), error));
+        TRY(run_op(pass, op, pass_value(pass, op->in[0]), pass_value(pass, op->out), error));
         if (watcher != NULL) {
             TRY(watcher->see(watcher->user, op->out, pass_value(pass, op->out),
                              pass_rows(pass, op->out), error));

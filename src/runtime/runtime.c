@@ -3,22 +3,10 @@
 #include "runtime/devices.h"
 #include "weights/memory.h"
 
-static snug_status allocate_cache_and_scratch(Runtime *runtime, Ledger *ledger, snug_error *error) {
-    const Plan *plan = runtime->plan;
-    CpuBackend *cpu = &runtime->cpu;
-    TRY(kv_cache_init(&runtime->cache, ledger, plan, error));
-    if (!plan_uses_devices(plan)) {
-        TRY(region_alloc(ledger, plan, REGION_ACTIVATIONS, &runtime->activations, error));
-    }
-    TRY(region_alloc(ledger, plan, REGION_SHARED_SCRATCH, &cpu->shared_scratch, error));
-    return region_alloc(ledger, plan, REGION_THREAD_SCRATCH, &cpu->thread_scratch, error);
-}
-
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
                            Pool *pool, Reader *reader, const snug_progress *progress,
                            Runtime **created, snug_error *error) {
-    *created = NULL;
-    Runtime *runtime = ledger_alloc(ledger, sizeof *runtime);
+    Runtime *runtime = *created = ledger_alloc(ledger, sizeof *runtime);
     if (runtime == NULL) {
         return FAIL_MEMORY(ledger, "the runtime", error);
     }
@@ -27,17 +15,15 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
                                 .thread_bytes = plan->memory.regions[REGION_THREAD_SCRATCH] /
                                                 plan->request.threads};
     weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
+    CpuBackend *cpu = &runtime->cpu;
     /* The weights come first, since loading them may borrow the room of the cache and scratch. */
-    snug_status status = runtime_resize(runtime, plan, progress, error);
-    if (status == SNUG_OK) {
-        status = allocate_cache_and_scratch(runtime, ledger, error);
+    TRY(runtime_resize(runtime, plan, progress, error));
+    TRY(kv_cache_init(&runtime->cache, ledger, plan, error));
+    if (!plan_uses_devices(plan)) {
+        TRY(region_alloc(ledger, plan, REGION_ACTIVATIONS, &runtime->activations, error));
     }
-    if (status != SNUG_OK) {
-        runtime_destroy(runtime);
-        return status;
-    }
-    *created = runtime;
-    return SNUG_OK;
+    TRY(region_alloc(ledger, plan, REGION_SHARED_SCRATCH, &cpu->shared_scratch, error));
+    return region_alloc(ledger, plan, REGION_THREAD_SCRATCH, &cpu->thread_scratch, error);
 }
 
 snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progress *progress,

@@ -62,7 +62,8 @@ typedef struct Runtime {
     const PassWatcher *watcher; /* or NULL */
 } Runtime;
 
-/* Borrows all of its arguments. A plan that uses devices needs devices_start as well. */
+/* Borrows all of its arguments. Destroy `*created` whether or not this succeeds. A plan that uses
+ * devices needs devices_start as well. */
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
                            Pool *pool, Reader *reader, const snug_progress *progress,
                            Runtime **created, snug_error *error);
