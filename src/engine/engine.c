@@ -74,6 +74,88 @@ void snug_engine_free(snug_engine *engine) {
     }
 }
 
+/* ---- Fitting a tenant to its lease ---- */
+
+static snug_status create_runtime(const snug_engine *engine, Tenant *tenant, const Plan *plan,
+                                  const snug_progress *progress, snug_error *error) {
+    Ledger *ledger = &tenant->lease.ledger;
+    TRY(runtime_create(ledger, tenant->model->checkpoint, plan, engine->pool, engine->reader,
+                       progress, &tenant->runtime, error));
+    if (plan_uses_devices(plan)) {
+        TRY(devices_start(tenant->runtime, progress, &tenant->shortage, error));
+    }
+    return prefix_cache_init(&tenant->prefixes, ledger, &tenant->runtime->cache, plan->context,
+                             error);
+}
+
+/* Frees the weights and keeps the KV cache, unless the tenant uses devices and must unload. */
+static void tenant_release_weights(Tenant *tenant) {
+    if (plan_uses_devices(tenant->plan)) {
+        tenant_unload(tenant);
+        return;
+    }
+    weight_store_unload(&tenant->runtime->weights);
+    tenant->has_weights = false;
+    (void)lease_resize(&tenant->lease, atomic_load(&tenant->lease.ledger.used), 0);
+}
+
+/* Loads or resizes a tenant for a lease between its floor and its full size, which the root ledger
+ * must have room for. The KV cache survives. After a failure the tenant holds no weights. */
+static snug_status tenant_load(const snug_engine *engine, Tenant *tenant, uint64_t lease_bytes,
+                               const snug_progress *progress, snug_error *error) {
+    /* Freed heap, as from tokenizing a long prompt, stays resident but is in no plan. */
+    os_trim_heap();
+    Plan *resized = NULL;
+    snug_status status = SNUG_OK;
+    if (tenant->floor_bytes < tenant->full_bytes) {
+        status = plan_for_lease(tenant->plan_ledger, tenant->plan, lease_bytes, &resized, error);
+    }
+    /* A lease that shrinks does so only after the weights have. */
+    if (status == SNUG_OK &&
+        !lease_resize(&tenant->lease, size_max(lease_bytes, tenant->lease.bytes),
+                      tenant->device_host_bytes)) {
+        status = FAIL_MEMORY(tenant->lease.root, "the model", error);
+    }
+    const bool is_new = tenant->runtime == NULL;
+    if (status == SNUG_OK) {
+        const Plan *plan = resized != NULL ? resized : tenant->plan;
+        status = is_new ? create_runtime(engine, tenant, plan, progress, error)
+                        : runtime_resize(tenant->runtime, plan, progress, error);
+    }
+    if (status != SNUG_OK) {
+        (is_new ? tenant_unload : tenant_release_weights)(tenant);
+        plan_free(resized);
+        return status;
+    }
+    plan_free(tenant->resized);
+    tenant->resized = resized;
+    tenant->has_weights = true;
+    (void)lease_resize(&tenant->lease, lease_bytes, tenant->device_host_bytes);
+    return SNUG_OK;
+}
+
+void tenant_unload(Tenant *tenant) {
+    tenant->earlier_use = tenant_weight_use(tenant);
+    prefix_cache_free(&tenant->prefixes);
+    runtime_destroy(tenant->runtime);
+    plan_free(tenant->resized);
+    tenant->runtime = NULL;
+    tenant->resized = NULL;
+    tenant->has_weights = false;
+    (void)lease_resize(&tenant->lease, 0, 0);
+}
+
+WeightUse tenant_weight_use(const Tenant *tenant) {
+    WeightUse use = tenant->earlier_use;
+    if (tenant->runtime != NULL) {
+        const WeightUse *now = &tenant->runtime->weights.use;
+        use.read_bytes += now->read_bytes;
+        use.expert_hits += now->expert_hits;
+        use.expert_misses += now->expert_misses;
+    }
+    return use;
+}
+
 /* ---- Eviction ---- */
 
 typedef enum Eviction { EVICT_IDLE_WEIGHTS, EVICT_IDLE_CACHES, EVICT_RUNNING_WEIGHTS } Eviction;
@@ -126,7 +208,8 @@ static Tenant *least_recently_used(const snug_engine *engine, Eviction kind) {
     return oldest;
 }
 
-static void give_way(Tenant *tenant, Eviction kind, uint64_t missing_bytes) {
+static void give_way(const snug_engine *engine, Tenant *tenant, Eviction kind,
+                     uint64_t missing_bytes) {
     const uint64_t lease = tenant->lease.bytes;
     const uint64_t smaller = size_sub(lease, size_max(missing_bytes, lease / RESIZE_STEP_DIVISOR));
     if (kind == EVICT_IDLE_CACHES) {
@@ -134,11 +217,12 @@ static void give_way(Tenant *tenant, Eviction kind, uint64_t missing_bytes) {
     } else if (kind == EVICT_RUNNING_WEIGHTS) {
         /* If the weights cannot be read again, the tenant's next pass fails with the cause. */
         snug_error cause;
-        if (tenant_load(tenant, size_max(smaller, tenant->floor_bytes), NULL, &cause) != SNUG_OK) {
+        if (tenant_load(engine, tenant, size_max(smaller, tenant->floor_bytes), NULL, &cause) !=
+            SNUG_OK) {
             tenant->runtime->fault = cause;
         }
     } else if (lease < tenant->full_bytes && smaller >= tenant->floor_bytes) {
-        (void)tenant_load(tenant, smaller, NULL, NULL);
+        (void)tenant_load(engine, tenant, smaller, NULL, NULL);
     } else {
         /* Weights that were all resident come back from the page cache, which is cheaper than
          * reading a part of them into the buffers of a plan that streams. */
@@ -157,7 +241,7 @@ bool engine_make_room(snug_engine *engine, uint64_t bytes) {
     for (Eviction kind = EVICT_IDLE_WEIGHTS; kind <= EVICT_RUNNING_WEIGHTS; kind++) {
         for (Tenant *tenant;
              free_bytes(engine) < bytes && (tenant = least_recently_used(engine, kind)) != NULL;) {
-            give_way(tenant, kind, bytes - free_bytes(engine));
+            give_way(engine, tenant, kind, bytes - free_bytes(engine));
             os_trim_heap();
         }
     }
@@ -216,12 +300,10 @@ void engine_remove_model(snug_engine *engine, snug_model *model) {
     (void)lease_resize(&model->lease, 0, 0);
 }
 
-/* ---- Tenants ---- */
+/* ---- Running tenants ---- */
 
 void engine_add_tenant(snug_engine *engine, Tenant *tenant) {
     lease_init(&tenant->lease, &engine->ledger);
-    tenant->pool = engine->pool;
-    tenant->reader = engine->reader;
     tenant->next = engine->tenants;
     engine->tenants = tenant;
 }
@@ -260,7 +342,7 @@ static snug_status grant_lease(snug_engine *engine, Tenant *tenant, const snug_p
                             lease + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS), error);
     }
     engine->is_resizing = true;
-    const snug_status status = tenant_load(tenant, bytes, progress, error);
+    const snug_status status = tenant_load(engine, tenant, bytes, progress, error);
     engine->is_resizing = false;
     return status;
 }

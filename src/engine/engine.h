@@ -8,7 +8,36 @@
 #ifndef SNUG_ENGINE_ENGINE_H
 #define SNUG_ENGINE_ENGINE_H
 
-#include "engine/tenant.h"
+#include "engine/file_watch.h"
+#include "engine/lease.h"
+#include "kv/prefix_cache.h"
+#include "runtime/devices.h"
+
+/* One model running in an engine: its runtime and its prefix cache, held under a lease whose size
+ * the engine decides. A session's target model is a tenant, and so is its draft model. */
+typedef struct Tenant {
+    const snug_model *model;
+    const Plan *plan;    /* fixes the shape; `runtime->plan` has the residency that is in force */
+    Ledger *plan_ledger; /* for `resized`, which is made while the lease has no room to spare */
+
+    Lease lease;
+    /* The smallest lease that runs the model, and the largest that is of any use. They are equal
+     * for a tenant that cannot be resized. */
+    uint64_t floor_bytes, full_bytes;
+    uint64_t device_host_bytes; /* the part of the lease that device drivers take */
+
+    Runtime *runtime; /* NULL while the tenant is unloaded */
+    bool has_weights;
+    Plan *resized; /* the plan for the present lease, or NULL if that is `plan` */
+    PrefixCache prefixes;
+    WeightUse earlier_use; /* the totals of the runtimes that have been unloaded */
+    Shortage shortage;     /* set when a device ran out of memory while loading */
+    FileWatch files;
+
+    struct Tenant *next; /* in the engine's list */
+    uint32_t users;      /* running jobs and calls; a tenant with none is idle */
+    uint64_t last_used;
+} Tenant;
 
 struct snug_engine {
     Ledger ledger; /* the root ledger: the budget, less what the process holds outside any lease */
@@ -37,6 +66,9 @@ void engine_remove_model(snug_engine *engine, snug_model *model);
 /* Adds an unloaded tenant, whose model, plan and sizes the caller sets. */
 void engine_add_tenant(snug_engine *engine, Tenant *tenant);
 void engine_remove_tenant(snug_engine *engine, Tenant *tenant);
+/* Frees everything, cached prefixes included, and gives back the whole lease. */
+void tenant_unload(Tenant *tenant);
+WeightUse tenant_weight_use(const Tenant *tenant);
 
 /* Has tenants give way until the root ledger has `bytes` free. If that cannot be reached, this
  * returns false and takes nothing. */

@@ -18,22 +18,22 @@ typedef struct LayoutReader {
 
 static bool add_range(LayoutReader *reader, File *file, uint64_t start, uint64_t end) {
     reader->bytes = size_add(reader->bytes, end - start);
-    uint8_t piece[16 * KIB];
+    uint8_t chunk[16 * KIB];
     for (uint64_t count; start < end; start += count) {
-        count = size_min(end - start, sizeof piece);
+        count = size_min(end - start, sizeof chunk);
         if (reader->bytes > MOST_LAYOUT_BYTES ||
-            file_read(file, start, piece, count, NULL) != SNUG_OK) {
+            file_read(file, start, chunk, count, NULL) != SNUG_OK) {
             return false;
         }
-        hash_add(&reader->hash, piece, count);
+        hash_add(&reader->hash, chunk, count);
     }
     return true;
 }
 
 /* Hashes all that lies before a file's first tensor and after its last. */
 static bool add_headers(LayoutReader *reader, const Checkpoint *checkpoint, uint32_t index) {
-    File *holder = checkpoint->files[index];
-    uint64_t first = holder->size, last = 0;
+    File *file = checkpoint->files[index];
+    uint64_t first = file->size, last = 0;
     for (const Tensor *at = checkpoint->tensors;
          at < checkpoint->tensors + checkpoint->tensor_count; at++) {
         if (at->file == index) {
@@ -42,9 +42,9 @@ static bool add_headers(LayoutReader *reader, const Checkpoint *checkpoint, uint
         }
     }
     OsFileInfo now;
-    return os_file_describe(holder->handle, &now) == 0 && now.size == holder->size &&
-           add_range(reader, holder, 0, first) &&
-           add_range(reader, holder, size_max(first, last), holder->size);
+    return os_file_describe(file->handle, &now) == 0 && now.size == file->size &&
+           add_range(reader, file, 0, first) &&
+           add_range(reader, file, size_max(first, last), file->size);
 }
 
 static bool holds_settings(const char *name) {
@@ -115,7 +115,10 @@ static bool differ(FileStamps a, FileStamps b) {
 
 /* If the files have changed since the model opened, their original layout cannot be read any more.
  * The watch then reports them as another model. */
-static void begin(FileWatch *watch, const snug_model *model) {
+static void begin_once(FileWatch *watch, const snug_model *model) {
+    if (watch->begun) {
+        return;
+    }
     const Checkpoint *checkpoint = model->checkpoint;
     watch->begun = true;
     watch->seen = read_stamps(checkpoint);
@@ -188,9 +191,7 @@ static void follow_names(FileWatch *watch, const Checkpoint *checkpoint, FileSta
 }
 
 void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_health *health) {
-    if (!watch->begun) {
-        begin(watch, model);
-    }
+    begin_once(watch, model);
     const FileStamps now = read_stamps(model->checkpoint);
     if (differ(now, watch->loaded)) {
         follow_names(watch, model->checkpoint, now);
@@ -215,9 +216,7 @@ void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_he
 }
 
 snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_error *error) {
-    if (!watch->begun) {
-        begin(watch, model);
-    }
+    begin_once(watch, model);
     const Checkpoint *checkpoint = model->checkpoint;
     const FileStamps now = read_stamps(checkpoint);
     if (differ(now, watch->loaded) &&

@@ -7,8 +7,7 @@
 #include "os/pages.h"
 
 /* The default budget leaves a margin for page tables and other kernel memory, which limits count
- * too. Without a limit it leaves more, since "available" is an estimate that other programs move.
- */
+ * too. Without a limit it leaves more, since other programs change what is available. */
 #define LIMIT_MARGIN_PERCENT 1
 #define MACHINE_MARGIN_PERCENT 3
 #define LEAST_MARGIN_BYTES (8 * MIB)

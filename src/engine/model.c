@@ -50,8 +50,12 @@ static snug_status load_tokenizer(snug_model *model, snug_error *error) {
     return special_tokens_read(model->checkpoint, model->tokenizer, &model->special, error);
 }
 
-static uint64_t values_in(const Weight *weight) {
-    return (uint64_t)weight->rows * weight->format.columns;
+static uint64_t values_in(const Weight *weights, size_t count) {
+    uint64_t values = 0;
+    for (size_t i = 0; i < count; i++) {
+        values += (uint64_t)weights[i].rows * weights[i].format.columns;
+    }
+    return values;
 }
 
 static void describe(snug_model *model) {
@@ -87,22 +91,16 @@ static void describe(snug_model *model) {
     info->head_size = graph->head_size;
     info->vocabulary = graph->vocabulary;
     info->trained_context = graph->trained_context;
-    for (uint32_t i = 0; i < graph->matrix_count; i++) {
-        info->parameters += values_in(&graph->matrices[i]);
-    }
+    info->parameters = values_in(graph->matrices, graph->matrix_count);
     for (uint32_t i = 0; i < graph->vector_count; i++) {
         const GraphVector *vector = &graph->vectors[i];
-        info->parameters += vector->inverse_row_norms ? 0 : values_in(&vector->source);
+        info->parameters += vector->inverse_row_norms ? 0 : values_in(&vector->source, 1);
     }
     for (uint32_t i = 0; graph->neurons != NULL && i < graph->layers; i++) {
-        for (size_t k = 0; k < NEURON_MATRICES; k++) {
-            info->parameters += values_in(&graph->neurons[i].matrices[k]);
-        }
+        info->parameters += values_in(graph->neurons[i].matrices, NEURON_MATRICES);
     }
     for (uint32_t i = 0; i < graph->expert_count; i++) {
-        for (size_t k = 0; k < EXPERT_MATRICES; k++) {
-            info->parameters += values_in(&graph->experts[i].matrices[k]);
-        }
+        info->parameters += values_in(graph->experts[i].matrices, EXPERT_MATRICES);
     }
 }
 

@@ -1,9 +1,11 @@
 #include "engine/planning.h"
 
+#include "backend/device/facts.h"
+#include "backend/device/link.h"
+#include "backend/device/weights.h"
 #include "engine/engine.h"
 #include "engine/generation/job.h"
 #include "engine/machine.h"
-#include "engine/plan_devices.h"
 #include "os/limits.h"
 #include "plan/host/footprint.h"
 #include "plan/host/state.h"
@@ -13,10 +15,94 @@
 #include <strings.h>
 
 #define DEFAULT_DRAFT_TOKENS 8
+#define MAX_DRAFT_TOKENS 64
 /* Related models pad the same vocabulary differently, by up to this many tokens. */
 #define VOCABULARY_PADDING 512
 /* Like CALLER_BYTES, for each token of the context. */
 #define CALLER_BYTES_PER_TOKEN 32
+/* Merely asking a driver about its devices can take hundreds of MiB. */
+#define LEAST_PROBING_BYTES (512 * MIB)
+
+/* ---- Devices ---- */
+
+static snug_status list_devices(snug_plan *plan, const snug_plan_options *options,
+                                DeviceList *found, snug_error *error) {
+    if (options->device_record != NULL) {
+        return device_record_read(plan->model->ledger, options->device_record, found, error);
+    }
+    /* The processes that ask the drivers count against an engine's budget too. */
+    snug_engine *engine = plan->model->engine;
+    const bool is_ample =
+        size_min(plan->info.budget_bytes, plan->inputs.machine.budget_bytes) >= LEAST_PROBING_BYTES;
+    const bool has_room =
+        is_ample && (engine == NULL || engine_make_room(engine, LEAST_PROBING_BYTES / 2));
+    if (device_options_ask(options)) {
+        return link_is_possible()
+                   ? devices_probe(options->devices != NULL, found, error)
+                   : FAIL(error, SNUG_BAD_USAGE,
+                          "a device was asked for, but there is no device module. " MODULE_ADVICE);
+    }
+    snug_error *note = &plan->device_note;
+    if (!is_ample) {
+        error_set(note, SNUG_OK, "with a budget under %s, devices are tried only if asked for",
+                  size_format(LEAST_PROBING_BYTES).text);
+    } else if (!has_room) {
+        error_set(note, SNUG_OK,
+                  "running jobs and open models leave the engine under %s, so devices are tried "
+                  "only if asked for",
+                  size_format(LEAST_PROBING_BYTES / 2).text);
+    } else if (devices_probe(false, found, note) == SNUG_OK) {
+        error_set(note, SNUG_OK, "%s", found->failures);
+    }
+    return SNUG_OK;
+}
+
+/* PowerInfer's command lines carry --vram-budget on any machine. So for its files, that flag alone
+ * limits a device that is there, and does not demand one. */
+static bool device_is_optional(const snug_plan *plan, const snug_plan_options *options) {
+    snug_plan_options others = *options;
+    others.device_budget_count = 0;
+    return plan->model->checkpoint->has_predictors && options->device_budget_count > 0 &&
+           !device_options_ask(&others);
+}
+
+static void note_no_accelerator(snug_plan *plan, const char *detail) {
+    error_set(&plan->device_note, SNUG_OK,
+              "no accelerator was found, so --vram-budget is unused and the CPU runs the model%s%s",
+              detail[0] != '\0' ? ": " : "", detail);
+}
+
+/* Sets `plan->inputs.devices`, or leaves it NULL. Trouble with devices that the caller did not ask
+ * for is no failure, and goes into the plan's `device_note`. */
+static snug_status find_devices(snug_plan *plan, const snug_plan_options *options,
+                                snug_error *error) {
+    const bool has_record = options->device_record != NULL;
+    const bool can_list = has_record || link_is_possible();
+    plan->is_replayed = has_record || options->rank_count > 1;
+    /* Without a record, nothing is known of the devices in a cluster that is only described. */
+    if ((plan->is_replayed && !has_record) || device_options_forbid(options) ||
+        (!can_list && !device_options_ask(options))) {
+        return SNUG_OK;
+    }
+    if (!can_list && device_is_optional(plan, options)) {
+        note_no_accelerator(plan, "there is no device module. " MODULE_ADVICE);
+        return SNUG_OK;
+    }
+    Ledger *ledger = plan->model->ledger;
+    DeviceList *found = ledger_alloc(ledger, sizeof *found);
+    plan->inputs.devices = ledger_alloc(ledger, sizeof *plan->inputs.devices);
+    snug_status status = found != NULL && plan->inputs.devices != NULL
+                             ? list_devices(plan, options, found, error)
+                             : FAIL_MEMORY(ledger, "the devices", error);
+    if (status == SNUG_OK && device_is_optional(plan, options) && !device_list_offers_any(found)) {
+        note_no_accelerator(plan, found->failures);
+    } else if (status == SNUG_OK) {
+        status = device_choose(found, options, plan->inputs.devices, error);
+        plan->inputs.devices->symmetric = recode_is_symmetric(plan->model->checkpoint);
+    }
+    ledger_free(found);
+    return status;
+}
 
 /* ---- The request ---- */
 
@@ -187,9 +273,7 @@ static snug_status fill_inputs(snug_plan *plan, const snug_plan_options *options
     }
     request_held_bytes(plan);
     request->held_bytes = size_add(request->held_bytes, rank != NULL ? rank->held_bytes : 0);
-    /* Nothing is known of the devices in a cluster that is only described. */
-    plan->is_replayed = options->rank_count > 1 && options->device_record == NULL;
-    return plan->is_replayed ? SNUG_OK : plan_find_devices(plan, options, error);
+    return find_devices(plan, options, error);
 }
 
 snug_status planning_prepare(const snug_model *model, const snug_plan_options *options,
@@ -229,6 +313,49 @@ void planning_free(snug_plan *plan) {
 }
 
 /* ---- The answer ---- */
+
+static snug_device_plan describe_device(const DevicePlacement *stages, uint32_t index) {
+    const ChosenDevice *device = &stages->choice->devices[index];
+    const uint8_t *first = memchr(stages->layer_devices, (int)index, stages->workload.view->layers);
+    DeviceUse use;
+    placement_use(stages, index, &use);
+    return (snug_device_plan){.name = device->facts.name,
+                              .description = device->facts.description,
+                              .budget_bound_by = device->bound_by,
+                              .in_host_memory = device->facts.kind != DEVICE_DISCRETE,
+                              .has_output = stages->loads[index].has_output,
+                              .layers = stages->loads[index].layers,
+                              .first_layer =
+                                  first != NULL ? (uint32_t)(first - stages->layer_devices) : 0,
+                              .budget_bytes = device->budget_bytes,
+                              .planned_bytes = use.total,
+                              .weight_bytes = use.weights,
+                              .cache_bytes = use.cache,
+                              .scratch_bytes = use.scratch,
+                              .mask_bytes = use.masks,
+                              .headroom_bytes = use.headroom,
+                              .neurons = stages->loads[index].neurons,
+                              .neuron_bytes = stages->loads[index].neuron_bytes};
+}
+
+static void describe_devices(snug_plan *plan) {
+    const DevicePlan *device_plan = plan->plan->device_plan;
+    snug_error *note = &plan->device_note;
+    if (device_plan != NULL && device_plan->note[0] != '\0') {
+        const snug_error earlier = *note;
+        error_set(note, SNUG_OK, "%s%s%s", earlier.message, earlier.message[0] != '\0' ? "; " : "",
+                  device_plan->note);
+    }
+    plan->info.device_note = note->message[0] != '\0' ? note->message : NULL;
+    plan->info.device_count = device_plan != NULL ? device_plan->choice.count : 0;
+    plan->info.device_host_bytes =
+        plan_uses_devices(plan->plan)
+            ? size_min(device_plan_host_bytes(device_plan), plan->plan->memory.use.overhead)
+            : 0;
+    for (uint32_t i = 0; i < plan->info.device_count; i++) {
+        plan->device_plans[i] = describe_device(&device_plan->placement, i);
+    }
+}
 
 static void describe_neurons(snug_plan *described) {
     const Plan *plan = described->plan;
@@ -277,7 +404,7 @@ static void describe(snug_plan *described) {
     info->largest_resident_context = plan->largest_resident_context;
     info->kernels = cpu_kernels_name(plan->request.kernels);
     describe_neurons(described);
-    plan_describe_devices(described);
+    describe_devices(described);
 }
 
 /* Describes the planner's answer, and plans the cotenant for the shape that it chose. */
@@ -327,24 +454,6 @@ snug_status planning_decide(snug_plan *plan, snug_error *error) {
     return complete(plan, error);
 }
 
-static snug_status fill_second_plan(snug_plan *plan, const snug_plan *first,
-                                    const Shortage *shortage, snug_error *error) {
-    *plan = *first;
-    plan->plan = NULL;
-    plan->cotenant = NULL;
-    plan->inputs.devices = NULL;
-    plan->share_arena = (Arena){0};
-    if (first->cotenant != NULL) {
-        TRY(add_cotenant(plan, first->cotenant->model, error));
-    }
-    error_set(&plan->device_note, SNUG_OK, "planned again with less, because %s",
-              shortage->cause.message);
-    TRY(plan_after_shortage(plan->model->ledger, &first->inputs, first->plan, shortage->device,
-                            shortage->budget_bytes, shortage->extra_host_bytes, &plan->plan,
-                            error));
-    return complete(plan, error);
-}
-
 snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snug_plan **second,
                            snug_error *error) {
     *second = NULL;
@@ -355,7 +464,20 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
     if (plan == NULL) {
         return FAIL_MEMORY(first->model->ledger, "the plan", error);
     }
-    const snug_status status = fill_second_plan(plan, first, shortage, error);
+    *plan = *first;
+    plan->plan = NULL;
+    plan->cotenant = NULL;
+    plan->inputs.devices = NULL;
+    plan->share_arena = (Arena){0};
+    error_set(&plan->device_note, SNUG_OK, "planned again with less, because %s",
+              shortage->cause.message);
+    snug_status status =
+        plan_after_shortage(plan->model->ledger, &first->inputs, first->plan, shortage->device,
+                            shortage->budget_bytes, shortage->extra_host_bytes, &plan->plan, error);
+    if (status == SNUG_OK && first->cotenant != NULL) {
+        status = add_cotenant(plan, first->cotenant->model, error);
+    }
+    status = status == SNUG_OK ? complete(plan, error) : status;
     if (status == SNUG_OK && plan->info.fits && plan->info.fits_this_machine) {
         *second = plan;
     } else {

@@ -1,5 +1,5 @@
 /* A public plan: gathers what the planner needs to know of this process, this machine and the
- * caller's options, and describes the planner's answer in the shared of snug.h. */
+ * caller's options, and describes the planner's answer in the structs of snug.h. */
 #ifndef SNUG_ENGINE_PLANNING_H
 #define SNUG_ENGINE_PLANNING_H
 
@@ -7,7 +7,6 @@
 #include "plan/replan.h"
 #include "runtime/devices.h"
 
-#define MAX_DRAFT_TOKENS 64
 /* The planner never picks a larger batch by itself. */
 #define MOST_CHOSEN_BATCH 8192
 
@@ -15,9 +14,7 @@ struct snug_plan {
     const snug_model *model;
     PlanInputs inputs;
     Plan *plan;
-    /* The plan of a model that runs beside this one, which is its draft model; or NULL. Only the
-     * three fields above are set in it. */
-    snug_plan *cotenant;
+    snug_plan *cotenant; /* the draft model's plan, with only the three fields above; or NULL */
 
     uint32_t draft_tokens;
     bool all_logits, snapshots;

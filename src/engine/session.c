@@ -112,7 +112,7 @@ void session_free(snug_session *session) {
     EACH_TENANT(session, tenant) {
         engine_remove_tenant(session->engine, tenant);
     }
-    job_buffers_free(&session->buffers);
+    ledger_free(session->buffers.jobs);
     if (session->engine != NULL) {
         (void)lease_resize(&session->lease, 0, 0);
     }

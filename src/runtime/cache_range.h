@@ -1,7 +1,6 @@
 /* Checks that attention stays within the range of f16, which the KV cache has whatever its type. A
  * token that leaves the range is turned into NaN, which reaches only its own sequence's logits,
- * from that token on. So one request fails, and other requests and its cached prefix are unharmed.
- */
+ * from that token on. So one request fails, and its cached prefix and all others are unharmed. */
 #ifndef SNUG_RUNTIME_CACHE_RANGE_H
 #define SNUG_RUNTIME_CACHE_RANGE_H
 

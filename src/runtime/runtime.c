@@ -10,12 +10,12 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
     if (runtime == NULL) {
         return FAIL_MEMORY(ledger, "the runtime", error);
     }
-    runtime->cpu = (CpuBackend){.kernels = plan->request.kernels,
-                                .pool = pool,
-                                .thread_bytes = plan->memory.regions[REGION_THREAD_SCRATCH] /
-                                                plan->request.threads};
-    weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
     CpuBackend *cpu = &runtime->cpu;
+    *cpu = (CpuBackend){.kernels = plan->request.kernels,
+                        .pool = pool,
+                        .thread_bytes =
+                            plan->memory.regions[REGION_THREAD_SCRATCH] / plan->request.threads};
+    weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
     /* The weights come first, since loading them may borrow the room of the cache and scratch. */
     TRY(runtime_resize(runtime, plan, progress, error));
     TRY(kv_cache_init(&runtime->cache, ledger, plan, error));

@@ -58,8 +58,7 @@ typedef struct RingEntry {
 } RingEntry;
 
 /* A first-in, first-out queue of reads, each with a slot of one buffer to arrive in. Streamed row
- * groups, experts and rows that are being loaded all pass through one. All zeros is a closed ring.
- */
+ * groups, experts and rows that are being loaded pass through one. All zeros is a closed ring. */
 typedef struct ReadRing {
     ReadSource *source;
     Ring shape;

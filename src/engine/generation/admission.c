@@ -5,8 +5,7 @@
 /* A job without a token limit reserves room for at least this long an answer. */
 #define LEAST_ANSWER_TOKENS 256
 
-/* The full pages of `sequence` that some job before `end` holds too. NULL is the end of all jobs.
- */
+/* The full pages of `sequence` that a job before `end` holds too, or any job if `end` is NULL. */
 static uint32_t pages_shared_with_jobs(const snug_session *session, const Sequence *sequence,
                                        const snug_job *end) {
     /* When LongRoPE switches its angles, a job recomputes everything in pages of its own. */

@@ -26,22 +26,18 @@ uint64_t job_buffers_bytes(const snug_model *model, const PlanRequest *request) 
 snug_status job_buffers_init(JobBuffers *buffers, Ledger *ledger, const snug_model *model,
                              const Plan *plan, snug_error *error) {
     const uint32_t vocabulary = model->graph->vocabulary, sequences = plan->request.sequences;
-    buffers->jobs = ledger_alloc(ledger, sequences * sizeof *buffers->jobs);
-    buffers->batch_tokens = ledger_alloc(ledger, plan->batch * sizeof *buffers->batch_tokens);
-    buffers->sampler_scratch = ledger_alloc(ledger, sampler_scratch_bytes(vocabulary));
-    buffers->adjusted_logits = ledger_alloc(ledger, vocabulary * sizeof(float));
-    const bool has_all = output_buffers_init(&buffers->output, ledger, model, sequences) &&
-                         buffers->jobs != NULL && buffers->batch_tokens != NULL &&
-                         buffers->sampler_scratch != NULL && buffers->adjusted_logits != NULL;
-    return has_all ? SNUG_OK : FAIL_MEMORY(ledger, "sampling", error);
-}
-
-void job_buffers_free(JobBuffers *buffers) {
-    ledger_free(buffers->jobs);
-    ledger_free(buffers->batch_tokens);
-    ledger_free(buffers->sampler_scratch);
-    ledger_free(buffers->adjusted_logits);
-    output_buffers_free(&buffers->output);
+    const uint64_t sampler_bytes = sampler_scratch_bytes(vocabulary);
+    buffers->jobs = ledger_alloc(
+        ledger, sequences * sizeof(snug_job) + sampler_bytes + vocabulary * sizeof(float) +
+                    plan->batch * sizeof(int32_t) + output_buffers_bytes(model, sequences));
+    if (buffers->jobs == NULL) {
+        return FAIL_MEMORY(ledger, "sampling", error);
+    }
+    buffers->sampler_scratch = buffers->jobs + sequences;
+    buffers->adjusted_logits = (float *)((char *)buffers->sampler_scratch + sampler_bytes);
+    buffers->batch_tokens = (int32_t *)(buffers->adjusted_logits + vocabulary);
+    buffers->output = output_buffers_at((char *)(buffers->batch_tokens + plan->batch), model);
+    return SNUG_OK;
 }
 
 void job_finish(snug_job *job, snug_finish reason) {

@@ -10,13 +10,10 @@
 
 struct snug_job {
     snug_session *session;
-    /* Holds the prompt and then the new tokens. NULL while the job's place in the session is free.
-     */
-    Sequence *sequence;
+    Sequence *sequence; /* holds the prompt and then the new tokens; NULL if the job is unused */
     uint64_t started_at, decoded_at; /* the session's clock at admission and at the last decode */
     bool done;
-    bool
-        abandoned; /* the caller has ended the job, but a pass with its tokens is still in flight */
+    bool abandoned; /* the caller has ended the job, but a pass with its tokens is in flight */
 
     snug_generate_options options;
     uint32_t prompt_length;
@@ -52,10 +49,9 @@ typedef struct JobBuffers {
 } JobBuffers;
 
 uint64_t job_buffers_bytes(const snug_model *model, const PlanRequest *request);
-/* Free `buffers` whether or not this succeeds. */
+/* All the buffers are one allocation, which starts at `jobs`. */
 snug_status job_buffers_init(JobBuffers *buffers, Ledger *ledger, const snug_model *model,
                              const Plan *plan, snug_error *error);
-void job_buffers_free(JobBuffers *buffers);
 
 static inline bool job_is_running(const snug_job *job) {
     return job->sequence != NULL && !job->done;

@@ -27,21 +27,12 @@ uint64_t output_buffers_bytes(const snug_model *model, uint32_t streams) {
     return chunk + text_bytes(chunk) + (uint64_t)streams * held_back_bytes(chunk);
 }
 
-bool output_buffers_init(OutputBuffers *buffers, Ledger *ledger, const snug_model *model,
-                         uint32_t streams) {
+OutputBuffers output_buffers_at(char *memory, const snug_model *model) {
     const size_t chunk = chunk_bytes(model);
-    char *memory = ledger_alloc(ledger, output_buffers_bytes(model, streams));
-    if (memory != NULL) {
-        *buffers = (OutputBuffers){.chunk_bytes = chunk,
-                                   .chunk = memory,
-                                   .text = memory + chunk,
-                                   .held_back = memory + chunk + text_bytes(chunk)};
-    }
-    return memory != NULL;
-}
-
-void output_buffers_free(OutputBuffers *buffers) {
-    ledger_free(buffers->chunk);
+    return (OutputBuffers){.chunk_bytes = chunk,
+                           .chunk = memory,
+                           .text = memory + chunk,
+                           .held_back = memory + chunk + text_bytes(chunk)};
 }
 
 snug_status output_stream_check_options(const snug_model *model,

@@ -33,10 +33,8 @@ typedef struct OutputStream {
 } OutputStream;
 
 uint64_t output_buffers_bytes(const snug_model *model, uint32_t streams);
-/* Returns false past the ledger's limit. */
-bool output_buffers_init(OutputBuffers *buffers, Ledger *ledger, const snug_model *model,
-                         uint32_t streams);
-void output_buffers_free(OutputBuffers *buffers);
+/* Divides output_buffers_bytes of `memory` among the buffers. */
+OutputBuffers output_buffers_at(char *memory, const snug_model *model);
 
 snug_status output_stream_check_options(const snug_model *model,
                                         const snug_generate_options *options, snug_error *error);

@@ -153,8 +153,7 @@ static bool decode(snug_session *session, uint32_t *decoding) {
 
 /* ---- Prefill ---- */
 
-/* A job that recomputes takes each token through the path that it took before, for the same bits.
- */
+/* A job that recomputes sends each token down the same matmul path again, for the same bits. */
 static MatmulPath next_path(const snug_job *job) {
     return job->sequence->length < job->prefill_path_end ? job->prefill_path : MATMUL_FUSED;
 }

@@ -4,7 +4,7 @@
 #ifndef SNUG_ENGINE_GENERATION_SPECULATION_H
 #define SNUG_ENGINE_GENERATION_SPECULATION_H
 
-#include "engine/tenant.h"
+#include "engine/engine.h"
 
 typedef struct Drafter {
     Tenant *model;       /* a draft model, or NULL to guess from the text's own n-grams */
