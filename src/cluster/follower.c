@@ -70,6 +70,9 @@ static snug_status follow_orders(Follower *follower, snug_status *outcome, snug_
             return SNUG_OK;
         }
         if (order->kind == ORDER_PASS) {
+            if (follower->session == NULL) {
+                return FAIL(error, SNUG_FAILED, "rank 0 sent a pass before a model was loaded");
+            }
             TRY(relay_follow(session_runtime(follower->session), order, error));
         } else if (order->kind == ORDER_UNLOAD) {
             unload(follower);

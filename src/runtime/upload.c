@@ -344,7 +344,7 @@ static snug_status send_hot_matrix(Uploader *uploader, const OpWalk *walk, const
 
 static snug_status send_neurons(Uploader *uploader, const OpWalk *walk) {
     const NeuronsOp *neurons = &walk->op->neurons;
-    const HotNeurons hot = {uploader->checkpoint, op_neurons(uploader->graph, walk->op),
+    const HotNeurons hot = {uploader->checkpoint, &uploader->graph->neurons[walk->op->layer],
                             workload_hot_count(&walk->plan->placement.workload, walk->op)};
     for (int which = 0; which < NEURON_MATRICES; which++) {
         TRY(send_hot_matrix(uploader, walk, &hot, which));
