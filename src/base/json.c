@@ -199,7 +199,7 @@ static snug_status parse(TreeBuilder *builder, JsonParser *parser, TextReader *r
         const snug_status status =
             text_reader_next(reader, builder->chunk + waiting, &added, builder->error);
         if (reader->bad_byte.text[0] != '\0') {
-            return FAIL(builder->error, status,
+            return FAIL(builder->error, SNUG_BAD_MODEL,
                         "%s is not valid JSON near byte %" PRIu64 ", where it is not UTF-8: %s",
                         builder->name, offset + waiting, reader->bad_byte.text);
         }
