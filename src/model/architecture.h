@@ -30,7 +30,7 @@ typedef struct Architecture {
         bool windows;        /* llama.cpp applies the sliding window */
         bool factors;        /* the scales of embeddings, residuals, scores and logits have keys */
         bool predictors;     /* PowerInfer's files can hold this architecture */
-        const TensorNames *names; /* NULL for gguf_names */
+        const TensorNames *names; /* a table whose base is gguf_names, or NULL */
     } gguf;
 
     /* Reads the architecture's own settings, after config_read. May be NULL. */

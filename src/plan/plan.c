@@ -66,9 +66,9 @@ static void keep_hot_neurons(const Sizer *sizer, Plan *plan, Footprint *weights)
         size_min(neurons->best_read_bytes, neurons->least_read_bytes + share);
     const uint64_t spare = size_sub(spare_bytes(sizer, plan, weights), 2 * ROUNDING_BYTES);
     const uint64_t for_ring = size_min(spare / RING_SHARE_DIVISOR, AMPLE_RING_BYTES);
-    const uint64_t unwanted = size_sub(spare, size_add(sizer->mapped_bytes, sizer->owned_bytes));
+    const uint64_t surplus = size_sub(spare, size_add(sizer->mapped_bytes, sizer->owned_bytes));
     weights->regions[REGION_NEURONS] = neurons_keep_hottest(
-        plan, size_min(size_max(neurons->hot_bytes, unwanted), spare - for_ring));
+        plan, size_min(size_max(neurons->hot_bytes, surplus), spare - for_ring));
 }
 
 /* Every token reads every dense matrix but only a few experts, so no expert gets a slot here. */

@@ -35,13 +35,14 @@ PlanShape plan_shape(const PlanRequest *request, uint32_t context, uint32_t batc
 }
 
 ContextTargets search_context_targets(const PlanRequest *request) {
+    const Graph *graph = request->graph;
     uint64_t hard = PLAN_MAX_CONTEXT;
     for (const PlanRequest *tenant = request; tenant != NULL; tenant = tenant->cotenant) {
         if (tenant->graph->context_is_hard_limit) {
             hard = size_min(hard, tenant->graph->trained_context);
         }
     }
-    const uint64_t trained = size_min(request->graph->trained_context, hard);
+    const uint64_t trained = size_min(graph->trained_context, hard);
     const uint64_t limit = request->context != 0 ? request->context : trained;
     const uint64_t prompt = size_max(request->prompt_tokens, request->context);
     const uint64_t answered = prompt + search_answer_tokens(request);
