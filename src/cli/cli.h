@@ -5,7 +5,6 @@
 #include "base/json_writer.h"
 #include "base/ledger.h"
 #include "cli/args/options.h"
-#include "cli/error.h"
 #include "cli/terminal/terminal.h"
 
 /* A command fills this in as it goes, and main releases it. */
@@ -25,6 +24,24 @@ struct Cli {
     snug_plan *plan;
     snug_session *session;
 };
+
+/* Like FAIL, for a message that quotes what the user typed. The message keeps control characters
+ * and broken UTF-8, which cli_note and --json then spell out exactly. */
+#define FAIL_VERBATIM(error, status, ...)                                                          \
+    (error_set_verbatim((error), (status), __VA_ARGS__), (status))
+void error_set_verbatim(snug_error *error, snug_status status, const char *format, ...)
+    PRINTF_LIKE(3);
+
+/* For an allocation on Cli's ledger, which has no limit, so that only the system can refuse it. */
+#define FAIL_OUT_OF_MEMORY(error) FAIL((error), SNUG_FAILED, "out of memory")
+
+typedef struct ErrorText {
+    char text[sizeof((snug_error *)0)->message];
+} ErrorText;
+
+/* Every error reaches the user through this call, whether on standard error or in JSON. Nothing
+ * else in the program shows an error's `message`. */
+ErrorText error_for_user(const snug_error *error);
 
 /* Writes a line to standard error, after erasing the progress bar. */
 void cli_note(Cli *cli, const char *format, ...) PRINTF_LIKE(2);

@@ -1,7 +1,6 @@
 #include "server/answer.h"
 
 #include "base/size.h"
-#include "base/text_view.h"
 
 #include <math.h>
 #include <string.h>
@@ -142,9 +141,9 @@ bool answer_read(const Answer *answer, size_t *offset, AnswerDelta *delta) {
     const size_t logprob_bytes = header.logprob_count * sizeof(TokenLogprob);
     memcpy(delta->logprobs, record + sizeof header, logprob_bytes);
     delta->logprob_count = header.logprob_count;
-    delta->part =
-        (snug_part){(snug_part_kind)header.kind,
-                    (const char *)record + sizeof header + logprob_bytes, header.text_length};
+    delta->kind = (snug_part_kind)header.kind;
+    delta->text =
+        (TextView){(const char *)record + sizeof header + logprob_bytes, header.text_length};
     *offset += sizeof header + logprob_bytes + header.text_length;
     return true;
 }

@@ -4,6 +4,7 @@
 #define SNUG_SERVER_ANSWER_H
 
 #include "base/ledger.h"
+#include "base/text_view.h"
 
 #define MAX_TOP_LOGPROBS 20
 
@@ -22,7 +23,8 @@ typedef struct Answer {
 
 /* One record of the log: a part of the answer. A token's first part carries its logprobs. */
 typedef struct AnswerDelta {
-    snug_part part;
+    snug_part_kind kind;
+    TextView text;
     uint32_t logprob_count;
     TokenLogprob logprobs[1 + MAX_TOP_LOGPROBS]; /* the sampled token, then the likeliest tokens */
 } AnswerDelta;

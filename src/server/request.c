@@ -10,17 +10,6 @@ void *request_alloc(Ledger *ledger, uint64_t bytes, Rejection *rejection) {
     return memory;
 }
 
-static void release_prompt(Choice *choice) {
-    if (choice->options.turn == NULL) {
-        ledger_free((void *)choice->prompt);
-    }
-    snug_turn_free(choice->options.turn);
-    ledger_refund(choice->request->ledger, choice->turn_bytes);
-    choice->options.turn = NULL;
-    choice->prompt = NULL;
-    choice->turn_bytes = 0;
-}
-
 static void release_options(Request *request) {
     ledger_free((void *)request->options.stops);
     ledger_free((void *)request->options.biases);
@@ -29,7 +18,14 @@ static void release_options(Request *request) {
 }
 
 void request_release_inputs(Choice *choice) {
-    release_prompt(choice);
+    if (choice->options.turn == NULL) {
+        ledger_free((void *)choice->prompt);
+    }
+    snug_turn_free(choice->options.turn);
+    ledger_refund(choice->request->ledger, choice->turn_bytes);
+    choice->options.turn = NULL;
+    choice->prompt = NULL;
+    choice->turn_bytes = 0;
     if (request_is_finished(choice->request)) {
         release_options(choice->request);
     }
@@ -37,7 +33,7 @@ void request_release_inputs(Choice *choice) {
 
 void request_free(Request *request) {
     for (uint32_t i = 0; i < request->choice_count; i++) {
-        release_prompt(&request->choices[i]);
+        request_release_inputs(&request->choices[i]);
         answer_release(&request->choices[i].answer);
     }
     release_options(request);

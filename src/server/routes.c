@@ -116,8 +116,7 @@ static bool check_headers(Client *client) {
     const Route *route = client->route;
     const bool has_body = route != NULL && !takes_method(route, "GET");
     Rejection *rejection = &connection->rejection;
-    if (!access_check_host(rules, &headers, rejection) ||
-        !access_check_origin(rules, &headers, has_body, rejection)) {
+    if (!access_check_site(rules, &headers, has_body, rejection)) {
         return false;
     }
     if (client->server->http.draining) {

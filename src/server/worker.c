@@ -59,32 +59,26 @@ static void fail_choice(Choice *choice, const snug_error *cause) {
     rejection_set(&choice->failure, kind, NULL, "%s", cause->message);
 }
 
-/* Returns false if the choice has to wait for room in the KV cache. */
-static bool start_job(Worker *worker, Choice *choice) {
-    choice->options.on_token = on_token;
-    choice->options.user = choice;
-    choice->worker = worker;
-    snug_error error;
-    if (snug_job_start(worker->session, choice->prompt, choice->prompt_tokens, &choice->options,
-                       &choice->job, &error) != SNUG_OK) {
-        fail_choice(choice, &error);
-        return true;
-    }
-    atomic_store(&choice->running, choice->job != NULL);
-    return choice->job != NULL;
-}
-
 /* Starts jobs in order, and returns whether any started. No choice overtakes one that waits for
  * room in the KV cache, so a large one cannot starve. */
 static bool start_jobs(Worker *worker) {
     bool any = false;
     for (Choice *choice = worker->active; choice != NULL; choice = choice->next_active) {
-        if (choice->job == NULL && !atomic_load(&choice->request->abandoned)) {
-            if (!start_job(worker, choice)) {
-                break;
-            }
-            any = true;
+        if (choice->job != NULL || atomic_load(&choice->request->abandoned)) {
+            continue;
         }
+        choice->options.on_token = on_token;
+        choice->options.user = choice;
+        choice->worker = worker;
+        snug_error error;
+        if (snug_job_start(worker->session, choice->prompt, choice->prompt_tokens, &choice->options,
+                           &choice->job, &error) != SNUG_OK) {
+            fail_choice(choice, &error);
+        } else if (choice->job == NULL) {
+            break;
+        }
+        atomic_store(&choice->running, choice->job != NULL);
+        any = true;
     }
     return any;
 }
@@ -312,25 +306,18 @@ snug_status worker_start(Worker *worker, const ServedModel *served, ServerLog lo
                      : FAIL(error, SNUG_FAILED, "cannot start a thread: %s", strerror(code));
 }
 
-/* The caller holds `worker->lock`. */
-static void wake(Worker *worker) {
-    worker->is_idle = false;
-    os_condition_wake(&worker->changed);
-}
-
-void worker_stop(Worker *worker) {
-    os_mutex_lock(&worker->lock);
-    atomic_store(&worker->stopping, true);
-    wake(worker);
-    os_mutex_unlock(&worker->lock);
-    os_thread_join(worker->thread);
-}
-
 void worker_submit(Worker *worker, Choice *choice) {
     os_mutex_lock(&worker->lock);
     append(&worker->arrivals, choice);
-    wake(worker);
+    worker->is_idle = false;
+    os_condition_wake(&worker->changed);
     os_mutex_unlock(&worker->lock);
+}
+
+void worker_stop(Worker *worker) {
+    atomic_store(&worker->stopping, true);
+    worker_submit(worker, NULL); /* wakes an idle worker */
+    os_thread_join(worker->thread);
 }
 
 WorkerState worker_check(Worker *worker) {
@@ -340,7 +327,8 @@ WorkerState worker_check(Worker *worker) {
                                          : SNUG_SESSION_USABLE;
     if (state != SNUG_SESSION_USABLE) {
         set_state(worker, files_are_complete(state) ? WORKER_READY : WORKER_FILES_CHANGING);
-        wake(worker);
+        worker->is_idle = false;
+        os_condition_wake(&worker->changed);
     }
     os_mutex_unlock(&worker->lock);
     return atomic_load(&worker->state);

@@ -1,7 +1,7 @@
 /* Matches the arguments against the tables, and explains what does not match. */
 #include "base/size.h"
 #include "cli/args/args.h"
-#include "cli/error.h"
+#include "cli/cli.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -220,9 +220,8 @@ static void print_gauge(const Chat *chat, size_t prompt_tokens, const snug_resul
     }
     fprintf(stderr, "] %zu of %zu tokens; read %zu, wrote %u", used, context,
             prompt_tokens - result->reused_tokens, result->new_tokens);
-    if (result->new_tokens > 1 && result->decode_seconds > 0) {
-        fprintf(stderr, " at %s",
-                figure_speed((result->new_tokens - 1) / result->decode_seconds).text);
+    if (report_decode_rate(result) > 0) {
+        fprintf(stderr, " at %s", figure_speed(report_decode_rate(result)).text);
     }
     fputs(is_dim ? PLAIN "\n\n" : "\n\n", stderr);
 }

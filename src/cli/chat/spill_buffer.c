@@ -1,7 +1,7 @@
 #include "cli/chat/spill_buffer.h"
 
 #include "base/size.h"
-#include "cli/error.h"
+#include "cli/cli.h"
 #include "os/output_file.h"
 
 #include <errno.h>
@@ -43,8 +43,10 @@ snug_status spill_buffer_append(SpillBuffer *buffer, const void *bytes, size_t c
         return FAIL_OUT_OF_MEMORY(error);
     }
     for (size_t done = 0, step; done < count; done += step) {
-        if (buffer->size - buffer->spilled == SPILL_BUFFER_BYTES) {
-            TRY(spill(buffer, error));
+        if (buffer->size - buffer->spilled == SPILL_BUFFER_BYTES &&
+            spill(buffer, error) != SNUG_OK) {
+            spill_buffer_truncate(buffer, buffer->size - done);
+            return SNUG_FAILED;
         }
         const size_t held = buffer->size - buffer->spilled;
         step = size_min(count - done, SPILL_BUFFER_BYTES - held);

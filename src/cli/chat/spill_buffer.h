@@ -17,7 +17,7 @@ typedef struct SpillBuffer {
     OsFile file;
 } SpillBuffer;
 
-/* After a failure, the buffer may hold a part of `bytes`. */
+/* A failure leaves the buffer's contents as they were. */
 snug_status spill_buffer_append(SpillBuffer *buffer, const void *bytes, size_t count,
                                 snug_error *error);
 snug_status spill_buffer_read(const SpillBuffer *buffer, uint64_t offset, void *out, size_t count,

@@ -41,13 +41,7 @@ snug_status transcript_get(const Transcript *transcript, size_t index, Exchange 
 }
 
 snug_status transcript_add(Transcript *transcript, const Exchange *exchange, snug_error *error) {
-    const uint64_t size = transcript->turns.size;
-    const snug_status status =
-        spill_buffer_append(&transcript->turns, exchange, sizeof *exchange, error);
-    if (status != SNUG_OK) {
-        spill_buffer_truncate(&transcript->turns, size);
-    }
-    return status;
+    return spill_buffer_append(&transcript->turns, exchange, sizeof *exchange, error);
 }
 
 void transcript_undo(Transcript *transcript) {

@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 #include "cli/chat/transcript.h"
-#include "cli/error.h"
+#include "cli/cli.h"
 #include "cli/input/text.h"
 #include "os/interrupt.h"
 
@@ -65,15 +65,6 @@ static void copy_word(char word[WORD_BYTES], TextView text) {
              text.data);
 }
 
-static void on_key(Loader *loader, TextView text) {
-    if (loader->depth == FILE_DEPTH) {
-        copy_word(loader->member, text);
-        loader->member_offset = loader->string.offset;
-    } else if (loader->depth == MESSAGE_DEPTH) {
-        copy_word(loader->key, text);
-    }
-}
-
 static void on_string(Loader *loader, TextView text) {
     if (loader->depth == FILE_DEPTH && is(loader->member, "format")) {
         loader->has_format = text_equals(text, text_of(TRANSCRIPT_FORMAT));
@@ -86,14 +77,6 @@ static void on_string(Loader *loader, TextView text) {
             loader->message.reasoning = loader->string;
         }
     }
-}
-
-static bool on_number(Loader *loader, TextView text) {
-    char digits[WORD_BYTES];
-    copy_word(digits, text);
-    return loader->depth != FILE_DEPTH || !is(loader->member, "version") ||
-           strtod(digits, NULL) == strtod(TRANSCRIPT_VERSION, NULL) ||
-           reject(loader, "it is of a version that this Snug does not know; update Snug");
 }
 
 /* Structured content and tool calls are refused, since the chat would hide them from the model. Any
@@ -139,15 +122,24 @@ static bool on_token(void *user, JsonToken token, TextView text) {
         loader->message = (StoredMessage){.object.offset = loader->offset};
         loader->role[0] = '\0';
     }
+    char digits[WORD_BYTES];
     switch (token) {
     case JSON_KEY:
-        on_key(loader, text);
+        if (loader->depth == FILE_DEPTH) {
+            copy_word(loader->member, text);
+            loader->member_offset = loader->string.offset;
+        } else if (loader->depth == MESSAGE_DEPTH) {
+            copy_word(loader->key, text);
+        }
         return true;
     case JSON_STRING:
         on_string(loader, text);
         return true;
     case JSON_NUMBER:
-        return on_number(loader, text);
+        copy_word(digits, text);
+        return loader->depth != FILE_DEPTH || !is(loader->member, "version") ||
+               strtod(digits, NULL) == strtod(TRANSCRIPT_VERSION, NULL) ||
+               reject(loader, "it is of a version that this Snug does not know; update Snug");
     case JSON_OBJECT_START:
         return open_container(loader);
     case JSON_OBJECT_END:

@@ -2,7 +2,7 @@
 #include "base/json_writer.h"
 #include "base/size.h"
 #include "cli/chat/transcript.h"
-#include "cli/error.h"
+#include "cli/cli.h"
 #include "os/output_file.h"
 
 #include <string.h>

@@ -1,19 +1,8 @@
 /* snug convert: writes a checkpoint as a GGUF file. */
 #include "cli/commands/commands.h"
-#include "cli/terminal/terminal.h"
+#include "cli/output/report.h"
 
 #include <string.h>
-
-static void report_conversion(JsonWriter *json, const char *path, const snug_conversion *result) {
-    json_write_string(json, "path", path);
-    json_write_string(json, "type", result->type);
-    json_write_count(json, "file_bytes", result->file_bytes);
-    json_write_count(json, "tensor_count", result->tensor_count);
-    json_write_bool(json, "quantized_twice", result->quantized_twice);
-    json_write_string(json, "model_caveat", result->model_caveat);
-    json_write_string(json, "tokenizer_caveat", result->tokenizer_caveat);
-    json_write_count(json, "measured_peak_bytes", snug_peak_resident_bytes());
-}
 
 snug_status command_convert(Cli *cli, snug_error *error) {
     const CliOptions *flags = &cli->options;
@@ -43,10 +32,13 @@ snug_status command_convert(Cli *cli, snug_error *error) {
     if (result.tokenizer_caveat) {
         cli_note(cli, "warning: %s", result.tokenizer_caveat);
     }
-    cli_note(cli, "wrote %.800s: %s, %s, peak memory %s", flags->output_path, result.type,
-             figure_bytes(result.file_bytes).text, figure_bytes(snug_peak_resident_bytes()).text);
+    report_written(cli, flags->output_path, result.type, result.file_bytes);
     if (cli->json) {
-        report_conversion(cli->json, flags->output_path, &result);
+        json_write_count(cli->json, "tensor_count", result.tensor_count);
+        json_write_bool(cli->json, "quantized_twice", result.quantized_twice);
+        json_write_string(cli->json, "model_caveat", result.model_caveat);
+        json_write_string(cli->json, "tokenizer_caveat", result.tokenizer_caveat);
+        json_write_count(cli->json, "measured_peak_bytes", snug_peak_resident_bytes());
     }
     return SNUG_OK;
 }

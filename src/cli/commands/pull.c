@@ -5,7 +5,6 @@
 
 snug_status command_pull(Cli *cli, snug_error *error) {
     char path[OS_PATH_BYTES];
-
     TRY(snug_pull(cli->options.model, &cli->progress, path, sizeof path, error));
     progress_clear(&cli->bar);
     if (cli->json) {

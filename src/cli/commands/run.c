@@ -69,36 +69,9 @@ static bool on_token(void *user, const snug_token *token) {
     return should_continue(generation) && !os_interrupt_signal();
 }
 
-static snug_status generate(Generation *generation, snug_error *error) {
-    Cli *cli = generation->cli;
-    snug_generate_options options = setup_generate_options(cli);
-    generation->seed = options.seed;
-    options.on_token = on_token;
-    options.user = generation;
-    options.progress = cli->progress;
-    const snug_status status = snug_generate(cli->session, cli->tokens, cli->token_count, &options,
-                                             &generation->result, error);
-    progress_clear(&cli->bar);
-    if (cli->json) {
-        json_close_string(cli->json);
-    } else if (generation->line_open) { /* a pipe gets the text without an added newline */
-        fputc('\n',
-              terminal_is_attached(generation->text_stream) ? generation->text_stream : stderr);
-    }
-    return status;
-}
-
-static double rate(double tokens, double seconds) {
-    return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
-}
-
 static double prefill_rate(const Generation *generation) {
-    return rate((double)generation->cli->token_count, generation->result.prompt_seconds);
-}
-
-/* The first new token does not count, because prefill produces it. */
-static double decode_rate(const Generation *generation) {
-    return rate((double)generation->result.new_tokens - 1, generation->result.decode_seconds);
+    const double seconds = generation->result.prompt_seconds;
+    return seconds > 0 ? (double)generation->cli->token_count / seconds : 0;
 }
 
 static void report_run(const Generation *generation) {
@@ -115,7 +88,7 @@ static void report_run(const Generation *generation) {
     json_write_count(json, "disk_read_bytes", generation->result.disk_read_bytes);
     report_real(json, "load_seconds", generation->load_seconds);
     report_real(json, "prompt_tokens_per_second", prefill_rate(generation));
-    report_real(json, "tokens_per_second", decode_rate(generation));
+    report_real(json, "tokens_per_second", report_decode_rate(&generation->result));
 }
 
 static void print_summary(const Generation *generation) {
@@ -131,10 +104,10 @@ static void print_summary(const Generation *generation) {
         cli_note(cli, "%u of %u guessed tokens were right", generation->result.accepted_tokens,
                  generation->result.drafted_tokens);
     }
-    const bool has_rate = decode_rate(generation) > 0;
+    const double rate = report_decode_rate(&generation->result);
     cli_note(cli, "prompt %zu at %s, generated %u%s%s, peak memory %s", cli->token_count,
              figure_speed(prefill_rate(generation)).text, generation->result.new_tokens,
-             has_rate ? " at " : "", has_rate ? figure_speed(decode_rate(generation)).text : "",
+             rate > 0 ? " at " : "", rate > 0 ? figure_speed(rate).text : "",
              figure_bytes(snug_session_peak_bytes(cli->session)).text);
 }
 
@@ -155,7 +128,21 @@ static snug_status load_and_generate(Generation *generation, double started, snu
     } else if (!snug_model_describe(cli->model)->tokenizer) {
         cli_note(cli, "this checkpoint has no tokenizer, so the output is token ids");
     }
-    return generate(generation, error);
+    snug_generate_options options = setup_generate_options(cli);
+    generation->seed = options.seed;
+    options.on_token = on_token;
+    options.user = generation;
+    options.progress = cli->progress;
+    const snug_status status = snug_generate(cli->session, cli->tokens, cli->token_count, &options,
+                                             &generation->result, error);
+    progress_clear(&cli->bar);
+    if (cli->json) {
+        json_close_string(cli->json);
+    } else if (generation->line_open) { /* a pipe gets the text without an added newline */
+        fputc('\n',
+              terminal_is_attached(generation->text_stream) ? generation->text_stream : stderr);
+    }
+    return status;
 }
 
 /* Only `plan` may go without a prompt. */

@@ -43,20 +43,6 @@ static bool log_step(void *user, const char *step, uint64_t done, uint64_t total
     return progress_update(&steps->cli->bar, step, done, total);
 }
 
-static snug_sparsify_options read_options(const Cli *cli) {
-    const CliOptions *flags = &cli->options;
-    snug_sparsify_options options = SNUG_SPARSIFY_OPTIONS_INIT;
-    options.type = flags->output_type;
-    options.memory_bytes = flags->memory_bytes;
-    options.threads = options_threads(flags);
-    options.rank = (uint32_t)flags->predictor_rank;
-    options.epochs = (uint32_t)flags->epochs;
-    options.chunks = flags->chunks > 0 ? (uint32_t)flags->chunks : options.chunks;
-    options.recall = flags->recall;
-    options.perplexity_change = flags->perplexity_change;
-    return options;
-}
-
 static double perplexity_change(double baseline, const snug_sparsification *result) {
     return result->perplexity / baseline - 1;
 }
@@ -104,10 +90,7 @@ static void print_result(const snug_sparsification *result) {
                  result->source_perplexity);
 }
 
-static void report_result(JsonWriter *json, const char *path, const snug_sparsification *result) {
-    json_write_string(json, "path", path);
-    json_write_string(json, "type", result->type);
-    json_write_count(json, "file_bytes", result->file_bytes);
+static void report_result(JsonWriter *json, const snug_sparsification *result) {
     json_write_bool(json, "wrote_statistics", result->wrote_statistics);
     json_write_count(json, "fitted_tokens", result->fitted_tokens);
     json_write_count(json, "held_out_tokens", result->held_out_tokens);
@@ -128,10 +111,11 @@ static void report_result(JsonWriter *json, const char *path, const snug_sparsif
 }
 
 snug_status command_sparsify(Cli *cli, snug_error *error) {
-    const char *path = cli->options.output_path;
+    const CliOptions *flags = &cli->options;
+    const char *path = flags->output_path;
     char default_path[OS_PATH_BYTES];
     if (!path) {
-        name_output(cli->options.model, default_path);
+        name_output(flags->model, default_path);
         path = default_path;
     }
     if (!*path || strcmp(path, "-") == 0) {
@@ -139,16 +123,23 @@ snug_status command_sparsify(Cli *cli, snug_error *error) {
                     "sparsify does not write to standard output; name a file");
     }
     TRY(prompt_load(cli, error));
-    snug_sparsify_options options = read_options(cli);
+    snug_sparsify_options options = SNUG_SPARSIFY_OPTIONS_INIT;
+    options.type = flags->output_type;
+    options.memory_bytes = flags->memory_bytes;
+    options.threads = options_threads(flags);
+    options.rank = (uint32_t)flags->predictor_rank;
+    options.epochs = (uint32_t)flags->epochs;
+    options.chunks = flags->chunks > 0 ? (uint32_t)flags->chunks : options.chunks;
+    options.recall = flags->recall;
+    options.perplexity_change = flags->perplexity_change;
     StepLog steps = {.cli = cli};
     options.progress = (snug_progress){log_step, &steps};
     snug_sparsification result = SNUG_SPARSIFICATION_INIT;
     TRY(snug_sparsify(cli->model, cli->tokens, cli->token_count, path, &options, &result, error));
     warn(cli, &result);
-    cli_note(cli, "wrote %.800s: %s, %s, peak memory %s", path, result.type,
-             figure_bytes(result.file_bytes).text, figure_bytes(snug_peak_resident_bytes()).text);
+    report_written(cli, path, result.type, result.file_bytes);
     if (cli->json) {
-        report_result(cli->json, path, &result);
+        report_result(cli->json, &result);
     } else {
         print_result(&result);
     }

@@ -1,7 +1,7 @@
 #include "cli/input/text.h"
 
 #include "base/utf8.h"
-#include "cli/error.h"
+#include "cli/cli.h"
 #include "os/interrupt.h"
 #include "os/terminal.h"
 

@@ -3,6 +3,7 @@
 #define SNUG_CLI_OUTPUT_REPORT_H
 
 #include "cli/cli.h"
+#include "cli/terminal/terminal.h"
 #include "server/plan_json.h"
 
 /* Sums up the plan in force on standard error: one line, and one more for each rank. */
@@ -32,6 +33,23 @@ static inline void report_finish_reason(JsonWriter *json, snug_finish finish) {
     const bool hit_limit = finish == SNUG_FINISH_MAX_TOKENS || finish == SNUG_FINISH_CONTEXT_FULL;
     json_write_string(json, "finish_reason", hit_limit ? "length" : "stop");
     json_write_string(json, "finish_detail", details[finish]);
+}
+
+/* Tells the user about the model file that `convert` or `sparsify` has written. */
+static inline void report_written(Cli *cli, const char *path, const char *type, uint64_t bytes) {
+    cli_note(cli, "wrote %.800s: %s, %s, peak memory %s", path, type, figure_bytes(bytes).text,
+             figure_bytes(snug_peak_resident_bytes()).text);
+    if (cli->json) {
+        json_write_string(cli->json, "path", path);
+        json_write_string(cli->json, "type", type);
+        json_write_count(cli->json, "file_bytes", bytes);
+    }
+}
+
+/* Tokens a second in decode. The first new token does not count, because prefill produces it. */
+static inline double report_decode_rate(const snug_result *result) {
+    const bool has_rate = result->new_tokens > 1 && result->decode_seconds > 0;
+    return has_rate ? (result->new_tokens - 1) / result->decode_seconds : 0;
 }
 
 #endif

@@ -49,11 +49,8 @@ TextView setup_base_name(const char *path) {
     while (end > 1 && path[end - 1] == '/') {
         end--;
     }
-    size_t start = end > 0 ? end - 1 : 0;
-    while (start > 0 && path[start - 1] != '/') {
-        start--;
-    }
-    return text_slice(text_of(path), start, end);
+    const char *slash = end > 0 ? memrchr(path, '/', end - 1) : NULL;
+    return text_slice(text_of(path), slash ? (size_t)(slash - path) + 1 : 0, end);
 }
 
 /* The seed has only 32 bits, so that every reader of JSON keeps it exact. */

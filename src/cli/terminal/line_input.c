@@ -17,7 +17,7 @@
 enum { HISTORY_LINES = 100, LONGEST_REMEMBERED_LINE = 2048 };
 
 /* libedit is loaded at run time, so that other commands do not pay for its memory. */
-typedef struct Libedit {
+static struct Libedit {
     __typeof__(el_init) *el_init;
     __typeof__(el_end) *el_end;
     __typeof__(el_set) *el_set;
@@ -27,10 +27,9 @@ typedef struct Libedit {
     __typeof__(history_init) *history_init;
     __typeof__(history_end) *history_end;
     __typeof__(history) *history;
-} Libedit;
+} libedit;
 
 struct LineInput {
-    Libedit library;
     EditLine *editor; /* NULL if lines are read without editing */
     History *recent_lines;
     uint64_t edited_lines;
@@ -68,44 +67,43 @@ static unsigned char end_paste(EditLine *editor, int key) {
     return CC_NORM;
 }
 
-static bool load_libedit(Libedit *library) {
+static bool load_libedit(void) {
 #define FUNCTION(name)                                                                             \
-    { #name, offsetof(Libedit, name) }
+    { #name, offsetof(struct Libedit, name) }
     static const char *const names[] = {"libedit.so.2", "libedit.so.0", NULL};
     static const OsSymbol functions[] = {
         FUNCTION(el_init),      FUNCTION(el_end),      FUNCTION(el_set),
         FUNCTION(el_gets),      FUNCTION(el_resize),   FUNCTION(el_source),
         FUNCTION(history_init), FUNCTION(history_end), FUNCTION(history)};
-    return !os_library_load(names, functions, COUNT_OF(functions), library);
+    return !os_library_load(names, functions, COUNT_OF(functions), &libedit);
 }
 
 static void start_editor(LineInput *input) {
-    const Libedit *library = &input->library;
     os_use_utf8_locale(); /* in another locale, libedit would drop all but ASCII */
-    input->recent_lines = library->history_init();
-    EditLine *editor = input->recent_lines ? library->el_init("snug", stdin, stderr, stderr) : NULL;
+    input->recent_lines = libedit.history_init();
+    EditLine *editor = input->recent_lines ? libedit.el_init("snug", stdin, stderr, stderr) : NULL;
     if (!editor) {
         return;
     }
     HistEvent event;
-    library->history(input->recent_lines, &event, H_SETSIZE, HISTORY_LINES);
-    library->history(input->recent_lines, &event, H_SETUNIQUE, 1);
-    library->el_set(editor, EL_EDITOR, "emacs");
+    libedit.history(input->recent_lines, &event, H_SETSIZE, HISTORY_LINES);
+    libedit.history(input->recent_lines, &event, H_SETUNIQUE, 1);
+    libedit.el_set(editor, EL_EDITOR, "emacs");
     key_stream = &input->source;
-    library->el_set(editor, EL_GETCFN, read_key);
-    library->el_set(editor, EL_PROMPT, prompt_text);
-    library->el_set(editor, EL_HIST, library->history, input->recent_lines);
-    library->el_set(editor, EL_ADDFN, "start-paste", "A paste starts", start_paste);
-    library->el_set(editor, EL_ADDFN, "end-paste", "A paste ends", end_paste);
+    libedit.el_set(editor, EL_GETCFN, read_key);
+    libedit.el_set(editor, EL_PROMPT, prompt_text);
+    libedit.el_set(editor, EL_HIST, libedit.history, input->recent_lines);
+    libedit.el_set(editor, EL_ADDFN, "start-paste", "A paste starts", start_paste);
+    libedit.el_set(editor, EL_ADDFN, "end-paste", "A paste ends", end_paste);
     static const char *const bindings[][2] = {
         {"\033[200~", "start-paste"},       {"\033[201~", "end-paste"},
         {"\033[3~", "ed-delete-next-char"}, {"\033[1;5C", "em-next-word"},
         {"\033[1;5D", "ed-prev-word"},      {"^I", "ed-insert"},
         {"^R", "em-inc-search-prev"},       {"^W", "ed-delete-prev-word"}};
     for (size_t i = 0; i < COUNT_OF(bindings); i++) {
-        library->el_set(editor, EL_BIND, bindings[i][0], bindings[i][1], NULL);
+        libedit.el_set(editor, EL_BIND, bindings[i][0], bindings[i][1], NULL);
     }
-    library->el_source(editor, NULL);
+    libedit.el_source(editor, NULL);
     input->editor = editor;
 }
 
@@ -116,8 +114,7 @@ LineInput *line_input_open(Ledger *ledger, size_t limit) {
     }
     input->limit = limit;
     text_stream_start(&input->source, os_stdio_file(stdin), "standard input");
-    if (input->source.is_terminal && terminal_is_interactive(stderr) &&
-        load_libedit(&input->library)) {
+    if (input->source.is_terminal && terminal_is_interactive(stderr) && load_libedit()) {
         start_editor(input);
     }
     return input;
@@ -125,10 +122,10 @@ LineInput *line_input_open(Ledger *ledger, size_t limit) {
 
 void line_input_close(LineInput *input) {
     if (input->editor) {
-        input->library.el_end(input->editor);
+        libedit.el_end(input->editor);
     }
     if (input->recent_lines) {
-        input->library.history_end(input->recent_lines);
+        libedit.history_end(input->recent_lines);
     }
     ledger_free(input);
 }
@@ -141,18 +138,16 @@ static void append(LineInput *input, char byte) {
 }
 
 static bool read_edited_line(LineInput *input) {
-    const Libedit *library = &input->library;
     snug_error *error = &input->source.error;
     const bool was_valid = error->status == SNUG_OK;
     int count;
-    library->el_resize(input->editor);
+    libedit.el_resize(input->editor);
     fputs("\033[?2004h", stderr); /* turns bracketed paste on */
-    const char *line = library->el_gets(input->editor, &count);
+    const char *line = libedit.el_gets(input->editor, &count);
     fputs("\033[?2004l", stderr);
     fflush(stderr);
-    const bool has_invalid_key = line && strstr(line, UTF8_REPLACEMENT);
-    if (was_valid && error->status == SNUG_BAD_USAGE &&
-        !has_invalid_key) { /* the user erased the invalid key */
+    const bool erased_invalid_key = !line || !strstr(line, UTF8_REPLACEMENT);
+    if (was_valid && error->status == SNUG_BAD_USAGE && erased_invalid_key) {
         error->status = SNUG_OK;
     }
     if (!line || count <= 0) {
@@ -168,7 +163,7 @@ static bool read_edited_line(LineInput *input) {
         error->status == SNUG_OK) {
         HistEvent event;
         input->text[input->length] = '\0';
-        library->history(input->recent_lines, &event, H_ENTER, input->text + start);
+        libedit.history(input->recent_lines, &event, H_ENTER, input->text + start);
     }
     return true;
 }

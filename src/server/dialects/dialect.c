@@ -39,7 +39,7 @@ static bool write_unit(const Dialect *dialect, const Choice *choice, ChoiceCurso
         step->once(&context);
     } else if (answer_read(&choice->answer, &cursor->offset, &delta)) {
         step->each(&context, &delta);
-        cursor->calls += delta.part.kind == SNUG_PART_CALL;
+        cursor->calls += delta.kind == SNUG_PART_CALL;
         if (delta.logprob_count > 0) {
             TokenSpelling spelling;
             cursor->characters +=

@@ -60,10 +60,6 @@ static bool has_part(const StepContext *context, snug_part_kind kind) {
     return (context->choice->answer.part_kinds >> kind & 1) != 0;
 }
 
-static TextView text_of_delta(const AnswerDelta *delta) {
-    return (TextView){delta->part.text, delta->part.text_length};
-}
-
 /* Opens a whole response or one event of a stream, up to the start of its array of choices. */
 static void open_envelope(const StepContext *context, const Labels *labels) {
     const Request *request = context->request;
@@ -199,8 +195,8 @@ static void end_streamed_choice(const StepContext *context, const Labels *labels
 
 /* Appends the delta's text to the open JSON string, if its kind of part is the step's `variant`. */
 static void append_text(const StepContext *context, const AnswerDelta *delta) {
-    if ((int)delta->part.kind == context->variant) {
-        json_append_string(context->out, text_of_delta(delta));
+    if ((int)delta->kind == context->variant) {
+        json_append_string(context->out, delta->text);
     }
 }
 
@@ -243,7 +239,7 @@ static void write_chat_logprob(const StepContext *context, const AnswerDelta *de
  * arguments gives an item without id or name, which continues the previous call. */
 static void open_tool_call(const StepContext *context, const AnswerDelta *delta) {
     JsonWriter *out = context->out;
-    const bool is_new = delta->part.kind == SNUG_PART_CALL;
+    const bool is_new = delta->kind == SNUG_PART_CALL;
     json_open_object(out, NULL);
     if (context->request->stream) {
         json_write_count(out, "index", context->cursor->calls - !is_new);
@@ -256,9 +252,10 @@ static void open_tool_call(const StepContext *context, const AnswerDelta *delta)
     }
     json_open_object(out, "function");
     if (is_new) {
-        json_write_text(out, "name", text_of_delta(delta));
+        json_write_text(out, "name", delta->text);
     }
     json_open_string(out, "arguments");
+    json_append_string(out, is_new ? TEXT_LITERAL("") : delta->text);
 }
 
 static void close_tool_call(JsonWriter *out) {
@@ -276,19 +273,16 @@ static void stream_role(const StepContext *context) {
 
 static void stream_chat_delta(const StepContext *context, const AnswerDelta *delta) {
     JsonWriter *out = context->out;
-    const snug_part_kind kind = delta->part.kind;
     open_choice(context, &chat_labels);
     json_open_object(out, "delta");
-    if (kind == SNUG_PART_CALL || kind == SNUG_PART_ARGUMENTS) {
+    if (delta->kind == SNUG_PART_CALL || delta->kind == SNUG_PART_ARGUMENTS) {
         json_open_array(out, "tool_calls");
         open_tool_call(context, delta);
-        json_append_string(out,
-                           kind == SNUG_PART_ARGUMENTS ? text_of_delta(delta) : TEXT_LITERAL(""));
         close_tool_call(out);
         json_close_array(out);
     } else {
-        json_write_text(out, kind == SNUG_PART_REASONING ? "reasoning_content" : "content",
-                        text_of_delta(delta));
+        json_write_text(out, delta->kind == SNUG_PART_REASONING ? "reasoning_content" : "content",
+                        delta->text);
     }
     json_close_object(out);
     if (delta->logprob_count > 0) {
@@ -338,13 +332,13 @@ static void open_tool_calls(const StepContext *context) {
 }
 
 static void append_tool_call(const StepContext *context, const AnswerDelta *delta) {
-    if (delta->part.kind == SNUG_PART_CALL) {
+    if (delta->kind == SNUG_PART_CALL) {
         if (context->cursor->calls > 0) {
             close_tool_call(context->out);
         }
         open_tool_call(context, delta);
-    } else if (delta->part.kind == SNUG_PART_ARGUMENTS) {
-        json_append_string(context->out, text_of_delta(delta));
+    } else if (delta->kind == SNUG_PART_ARGUMENTS) {
+        json_append_string(context->out, delta->text);
     }
 }
 
@@ -403,39 +397,41 @@ static void write_legacy_member(const StepContext *context, TokenLogprob entry) 
     json_write_real(context->out, NULL, entry.logprob, LOGPROB_DIGITS);
 }
 
-/* The legacy API lists the sampled token even when it is not among the likeliest. */
-static void write_legacy_top_logprobs(const StepContext *context, const AnswerDelta *delta) {
-    bool has_sampled = false;
-    json_open_object(context->out, NULL);
-    for (uint32_t i = 1; i < delta->logprob_count; i++) {
-        write_legacy_member(context, delta->logprobs[i]);
-        has_sampled |= delta->logprobs[i].token == delta->logprobs[0].token;
+/* Writes a token's item in the column that is the step's `variant`. */
+static void append_to_column(const StepContext *context, const AnswerDelta *delta) {
+    if (delta->logprob_count == 0) {
+        return;
     }
-    if (!has_sampled) {
-        write_legacy_member(context, delta->logprobs[0]);
-    }
-    json_close_object(context->out);
-}
-
-static void write_column_item(const StepContext *context, int column, const AnswerDelta *delta) {
-    if (column == COLUMN_TOKENS) {
-        write_legacy_token(context, delta->logprobs[0].token);
-    } else if (column == COLUMN_LOGPROBS) {
-        json_write_real(context->out, NULL, delta->logprobs[0].logprob, LOGPROB_DIGITS);
-    } else if (column == COLUMN_TOP_LOGPROBS) {
-        write_legacy_top_logprobs(context, delta);
-    } else {
-        json_write_count(context->out, NULL,
+    const TokenLogprob sampled = delta->logprobs[0];
+    JsonWriter *out = context->out;
+    if (context->variant == COLUMN_TOKENS) {
+        write_legacy_token(context, sampled.token);
+    } else if (context->variant == COLUMN_LOGPROBS) {
+        json_write_real(out, NULL, sampled.logprob, LOGPROB_DIGITS);
+    } else if (context->variant == COLUMN_OFFSETS) {
+        json_write_count(out, NULL,
                          context->choice->prompt_characters + context->cursor->characters);
+    } else {
+        bool has_sampled = false;
+        json_open_object(out, NULL);
+        for (uint32_t i = 1; i < delta->logprob_count; i++) {
+            write_legacy_member(context, delta->logprobs[i]);
+            has_sampled |= delta->logprobs[i].token == sampled.token;
+        }
+        if (!has_sampled) { /* the legacy API lists the sampled token even if it is unlikely */
+            write_legacy_member(context, sampled);
+        }
+        json_close_object(out);
     }
 }
 
 static void stream_completion_delta(const StepContext *context, const AnswerDelta *delta) {
     open_choice(context, &completion_labels);
-    json_write_text(context->out, "text", text_of_delta(delta));
-    for (int column = 0; delta->logprob_count > 0 && column < COLUMN_COUNT; column++) {
-        open_column(context->out, column);
-        write_column_item(context, column, delta);
+    json_write_text(context->out, "text", delta->text);
+    StepContext column = *context;
+    for (; delta->logprob_count > 0 && column.variant < COLUMN_COUNT; column.variant++) {
+        open_column(context->out, column.variant);
+        append_to_column(&column, delta);
     }
     close_chunk(context, delta->logprob_count > 0);
 }
@@ -455,12 +451,6 @@ static void begin_column(const StepContext *context) {
     }
     if (context->request->top_logprobs >= 0) {
         open_column(context->out, context->variant);
-    }
-}
-
-static void append_to_column(const StepContext *context, const AnswerDelta *delta) {
-    if (delta->logprob_count > 0) {
-        write_column_item(context, context->variant, delta);
     }
 }
 

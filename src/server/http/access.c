@@ -162,12 +162,11 @@ static bool is_address(TextView name) {
     return name.length > 0 && strspn(name.data, "0123456789.") >= name.length;
 }
 
-bool access_check_host(const AccessRules *rules, const AccessHeaders *headers,
-                       Rejection *rejection) {
-    if (headers->host == NULL) {
+static bool check_host(const AccessRules *rules, const char *host, Rejection *rejection) {
+    if (host == NULL) {
         return true; /* the client is no browser, since every browser sends a Host header */
     }
-    const TextView name = without_port(trimmed(headers->host, strlen(headers->host)));
+    const TextView name = without_port(trimmed(host, strlen(host)));
     return is_address(name) || is_listed("localhost", without_port, name) ||
            equals_caseless(name, text_of(rules->own_host)) ||
            is_listed(rules->hosts, without_port, name) ||
@@ -194,13 +193,14 @@ static bool is_same_origin(const AccessHeaders *headers) {
            strcasecmp(authority + 3, headers->host) == 0;
 }
 
-bool access_check_origin(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
-                         Rejection *rejection) {
+bool access_check_site(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
+                       Rejection *rejection) {
     const bool is_link = headers->origin == NULL && !starts_work;
-    return is_link || is_same_origin(headers) || access_allows_origin(rules, headers->origin) ||
-           REJECT(rejection, REJECTED_ORIGIN, NULL,
-                  "pages from '%.200s' may not use this server. Start it with --cors-origins",
-                  headers->origin != NULL ? headers->origin : "other sites");
+    return check_host(rules, headers->host, rejection) &&
+           (is_link || is_same_origin(headers) || access_allows_origin(rules, headers->origin) ||
+            REJECT(rejection, REJECTED_ORIGIN, NULL,
+                   "pages from '%.200s' may not use this server. Start it with --cors-origins",
+                   headers->origin != NULL ? headers->origin : "other sites"));
 }
 
 bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint32_t *key,

@@ -31,13 +31,10 @@ snug_status access_generate_key(AccessRules *rules, char key[GENERATED_KEY_LENGT
 /* Checks the syntax of `rules->hosts` and `rules->origins`. */
 snug_status access_check_lists(const AccessRules *rules, snug_error *error);
 
-/* Rejects unknown host names, under which a web page could reach the server by DNS rebinding. */
-bool access_check_host(const AccessRules *rules, const AccessHeaders *headers,
+/* Rejects unknown host names, under which a web page could reach the server by DNS rebinding, and
+ * requests from other sites' pages. A plain link passes, unless the request `starts_work`. */
+bool access_check_site(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
                        Rejection *rejection);
-/* Rejects requests from other sites' pages. A plain link to the server passes, unless the request
- * `starts_work`. */
-bool access_check_origin(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
-                         Rejection *rejection);
 /* Sets `*key` to the number of the key that matched, counted from 1, if the server has keys. */
 bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint32_t *key,
                       Rejection *rejection);

@@ -1,6 +1,6 @@
 // The message box, with its buttons and the context gauge.
 
-import { byId, fitHeight, hasTouchOnly, setText, submitOnEnter } from "./dom.js";
+import { byId, fitHeight, hasTouchOnly, makeMessageBox, setText } from "./dom.js";
 import { count } from "./format.js";
 
 const NEARLY_FULL = 0.85;
@@ -12,7 +12,7 @@ export class Composer {
 
   // `send(text)` returns false if it cannot take the message now, and the box then keeps the text.
   constructor({ send, stop }) {
-    submitOnEnter(this.#prompt);
+    makeMessageBox(this.#prompt);
     this.#prompt.oninput = () => this.#edited();
     byId("stop").onclick = stop;
     byId("composer").onsubmit = (event) => {

@@ -70,10 +70,15 @@ export function announce(text) {
 // Safari ends an input method's composition before its last keydown, which has key code 229.
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
+export const isEscape = (event) => event.key === "Escape" && !isComposing(event);
+
 export const hasTouchOnly = () => matchMedia("(pointer: coarse)").matches;
 
-// A phone's keyboard has no Shift+Enter, so there Enter adds a line.
-export function submitOnEnter(textarea) {
+// Makes `textarea` grow with its text, and submit its form on Enter. A phone's keyboard has no
+// Shift+Enter, so there Enter adds a line.
+export function makeMessageBox(textarea) {
+  fitHeight(textarea);
+  textarea.addEventListener("input", () => fitHeight(textarea));
   textarea.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
     if (hasTouchOnly() && !event.ctrlKey && !event.metaKey) return;

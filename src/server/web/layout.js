@@ -1,6 +1,6 @@
 // The frame around the conversation: the notices above it and the two side panels.
 
-import { button, byId, iconButton, isComposing, make } from "./dom.js";
+import { button, byId, iconButton, isEscape, make } from "./dom.js";
 
 // Holds the notices by name. A dismissed warning stays in the map, so that it does not return.
 const notices = new Map();
@@ -40,7 +40,7 @@ export class Panel {
     this.element.querySelector(".close").onclick = () => this.close();
     byId("scrim").addEventListener("click", () => this.closeDrawer());
     this.element.addEventListener("keydown", (event) => {
-      if (event.key !== "Escape" || isComposing(event) || this.wide.matches) return;
+      if (!isEscape(event) || this.wide.matches) return;
       event.stopPropagation();
       this.close();
     });

@@ -2,7 +2,7 @@
 
 import { Completion } from "./api.js";
 import { Composer } from "./composer.js";
-import { announce, byId, isComposing } from "./dom.js";
+import { announce, byId, isEscape } from "./dom.js";
 import { notify, Panel, withdraw } from "./layout.js";
 import { Settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
@@ -158,7 +158,7 @@ document.querySelector(".skip").onclick = (event) => {
 };
 addEventListener("hashchange", () => open(conversationInAddress()));
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !isComposing(event) && !byId("settings").open) stop();
+  if (isEscape(event) && !byId("settings").open) stop();
 });
 addEventListener("beforeunload", (event) => {
   if (completion) store.save(completion.conversation);

@@ -70,60 +70,42 @@ function rankView({ host, layers, peak_bytes, budget_bytes }, rank) {
 
 // Draws the budget as a bar, and the planned peak as a grid of squares.
 class MemoryView {
-  #resident = make("strong", { id: "resident" });
-  #strip = make("div", { className: "strip" });
-  #budget = make("dl", { className: "legend", id: "budget" });
-  #scale = make("span");
-  #squares = make("div", { id: "squares" }, ...Array.from({ length: SQUARES }, () => make("i")));
-  #parts = make("dl", { className: "legend", id: "parts" });
-  #devices = make("div");
-  #activity = make("dl", { id: "activity" });
-  #stale = make("p", { className: "stale-note" });
-  #figures = make("div", { className: "memory-figures", hidden: true });
   #shownDevices = "";
   #lastRead = null;
 
   constructor() {
-    const headline = make("p", { className: "headline" }, this.#resident, " resident now");
-    this.#squares.setAttribute("aria-hidden", true);
-    this.#figures.append(
-      make("section", {}, headline, this.#strip, this.#budget),
-      make("section", {}, make("h3", {}, "The plan ", this.#scale), this.#squares, this.#parts),
-      this.#devices,
-      make("section", {}, make("h3", {}, "Now"), this.#activity),
-    );
-    byId("memory-body").append(this.#stale, this.#figures);
+    byId("squares").append(...Array.from({ length: SQUARES }, () => make("i")));
   }
 
   show(report) {
     document.body.classList.remove("stale");
-    setText(this.#stale, "");
-    this.#figures.hidden = false;
+    setText(byId("stale-note"), "");
+    byId("memory-figures").hidden = false;
     this.#showBudget(report);
     this.#showPlan(report);
     this.#showActivity(report);
     const { devices, ranks = [] } = report.plan;
     const shown = JSON.stringify([devices, ranks]);
     if (shown !== this.#shownDevices)
-      this.#devices.replaceChildren(...devices.map(deviceView), ...ranks.map(rankView));
+      byId("devices").replaceChildren(...devices.map(deviceView), ...ranks.map(rankView));
     this.#shownDevices = shown;
   }
 
   showStale(state) {
     document.body.classList.add("stale");
     setText(byId("memory-brief"), state);
-    const detail = this.#figures.hidden ? "No figures yet" : "These figures are old";
-    setText(this.#stale, `${state}. ${detail}.`);
+    const detail = byId("memory-figures").hidden ? "No figures yet" : "These figures are old";
+    setText(byId("stale-note"), `${state}. ${detail}.`);
   }
 
   #showBudget({ plan, use }) {
-    for (const strip of [this.#strip, byId("memory-strip")]) {
+    for (const strip of [byId("budget-strip"), byId("memory-strip")]) {
       setShare(strip, "--resident", use.resident_bytes, plan.budget_bytes);
       setShare(strip, "--planned", plan.peak_bytes, plan.budget_bytes);
     }
-    setText(this.#resident, size(use.resident_bytes));
+    setText(byId("resident"), size(use.resident_bytes));
     setText(byId("memory-brief"), `${size(use.resident_bytes)} of ${size(plan.budget_bytes)}`);
-    showRows(this.#budget, [
+    showRows(byId("budget"), [
       ["Resident", `at most ${size(use.peak_resident_bytes)} so far`, "highest"],
       ["Planned peak", size(plan.peak_bytes), "planned"],
       [`Budget (${plan.budget_bound_by})`, size(plan.budget_bytes), "budget"],
@@ -132,11 +114,11 @@ class MemoryView {
 
   #showPlan(report) {
     const parts = partsOf(report);
-    squaresOf(parts).forEach((name, i) => (this.#squares.children[i].className = name));
-    setText(this.#scale, `${size(report.plan.peak_bytes / SQUARES)} a square`);
+    squaresOf(parts).forEach((name, i) => (byId("squares").children[i].className = name));
+    setText(byId("scale"), `${size(report.plan.peak_bytes / SQUARES)} a square`);
     const listed = parts.filter((part) => part.bytes > 0 || part.live);
     const rows = listed.map((part) => [part.label, size(part.bytes), part.name]);
-    showRows(this.#parts, rows);
+    showRows(byId("parts"), rows);
   }
 
   #showActivity({ plan, use }) {
@@ -144,7 +126,7 @@ class MemoryView {
     const lookups = use.expert_hits_total + use.expert_misses_total;
     const cached = use.cache_reserved_tokens + use.cache_reusable_tokens;
     const rate = this.#diskRate(use.disk_read_bytes_total);
-    showRows(this.#activity, [
+    showRows(byId("activity"), [
       ["Requests", `${use.requests_running} running, ${use.requests_waiting} waiting`],
       ["Cache", `${count(cached)} of ${count(plan.cache_tokens)} tokens`],
       ["Streamed from disk", streamed > 0 ? `${size(streamed)} a token` : "nothing"],

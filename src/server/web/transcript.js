@@ -1,16 +1,6 @@
 // The turns of the open conversation. The view follows a streaming answer until the reader scrolls.
 
-import {
-  button,
-  byId,
-  copy,
-  fitHeight,
-  iconButton,
-  isComposing,
-  make,
-  setText,
-  submitOnEnter,
-} from "./dom.js";
+import { button, byId, copy, iconButton, isEscape, make, makeMessageBox, setText } from "./dom.js";
 import { plural, threeDigits } from "./format.js";
 import { MarkdownView } from "./markdown.js";
 
@@ -133,7 +123,7 @@ class TurnView {
   #edit() {
     if (this.userMessage.hidden) return;
     const textarea = make("textarea", { value: this.turn.prompt, dir: "auto", rows: 1 });
-    textarea.setAttribute("aria-label", "Edited message");
+    textarea.ariaLabel = "Edited message";
     const close = () => {
       form.remove();
       this.userMessage.hidden = false;
@@ -153,13 +143,11 @@ class TurnView {
       if (textarea.value.trim() && this.actions.resend(this.index, textarea.value)) close();
     };
     form.onkeydown = (event) => {
-      if (event.key === "Escape" && !isComposing(event)) close();
+      if (isEscape(event)) close();
     };
-    textarea.oninput = () => fitHeight(textarea);
-    submitOnEnter(textarea);
     this.userMessage.hidden = true;
     this.userMessage.after(form);
-    fitHeight(textarea);
+    makeMessageBox(textarea);
     textarea.focus();
   }
 }
