@@ -65,7 +65,7 @@ static snug_status prepare(Cli *cli, snug_error *error) {
     }
     snug_cluster_options options = SNUG_CLUSTER_OPTIONS_INIT;
     options.memory_bytes = flags->memory_bytes;
-    options.patience_seconds = (uint32_t)flags->rank_timeout;
+    options.patience_seconds = flags->rank_timeout;
     options.compare_all_weights =
         flags->rank_verify || (flags->command->bit != FOR_PLAN && !flags->no_rank_verify);
     options.on_lost = on_rank_lost;

@@ -20,10 +20,11 @@ struct CliFlag {
     double low, high; /* the range of a numeric value */
 };
 
-/* values.c has these parsers. Each accepts the whole text or none of it. */
-FlagParser flag_parse_switch, flag_parse_text, flag_parse_integer, flag_parse_real, flag_parse_size,
-    flag_parse_choice, flag_parse_stop, flag_parse_sizes, flag_parse_budgets, flag_parse_split,
-    flag_parse_layers;
+/* values.c has these parsers. Each accepts the whole text or none of it. An integer's field is an
+ * int64_t, and a count's a uint32_t. */
+FlagParser flag_parse_switch, flag_parse_text, flag_parse_integer, flag_parse_count,
+    flag_parse_real, flag_parse_size, flag_parse_choice, flag_parse_stop, flag_parse_sizes,
+    flag_parse_budgets, flag_parse_split, flag_parse_layers;
 
 /* Part of a string. Its length is an int, to suit printf's "%.*s". */
 typedef struct Word {

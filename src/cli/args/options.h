@@ -62,17 +62,17 @@ typedef struct CliOptions {
     bool escape, no_bos, no_parse_special;
 
     uint64_t memory_bytes;
-    int64_t context, batch, micro_batch, threads, sequences;
-    const char *cache_type_k, *cache_type_v, *kernels;
+    int64_t threads;
+    snug_plan_options plan; /* setup_plan_options adds the flags that need translating */
+    uint32_t micro_batch;
 
-    const char *devices, *split_mode, *device_record;
+    const char *split_mode;
     BudgetList device_budgets;
     SplitList device_split;
-    int64_t host_expert_layers;
     bool all_experts_on_host;
     SizeList rank_budgets;
     SplitList rank_split;
-    int64_t rank_timeout;
+    uint32_t rank_timeout;
     bool rank_verify, no_rank_verify;
     int64_t device_layers; /* -1 lets the planner place the layers */
 
@@ -93,17 +93,16 @@ typedef struct CliOptions {
     const char *planned_command;
 
     const char *host, *alias, *api_key, *api_key_file, *allowed_origins, *allowed_hosts;
-    int64_t port, cache_tokens, connections, timeout;
+    uint32_t port, cache_tokens, connections, timeout;
     int64_t queue; /* -1 lets the server choose the length of its queue */
     uint64_t body_bytes;
     bool no_api_key, log_requests;
 
     int64_t chunks;
-    int64_t bench_prompt, bench_decode, bench_depth, repetitions;
+    uint32_t bench_prompt, bench_decode, bench_depth, repetitions;
 
     const char *output_path, *output_type;
-    int64_t predictor_rank, epochs;
-    float recall, perplexity_change;
+    snug_sparsify_options sparsify;
 
     const char *logits_path, *emit;
     bool tensors, record, json, help, version;

@@ -241,8 +241,9 @@ static snug_status check_combination(const CliOptions *options, snug_error *erro
 
 /* Applies the flags that change the meaning of other flags. */
 static void normalise(CliOptions *options) {
-    if (options->micro_batch && (!options->batch || options->micro_batch < options->batch)) {
-        options->batch = options->micro_batch;
+    if (options->micro_batch &&
+        (!options->plan.batch || options->micro_batch < options->plan.batch)) {
+        options->plan.batch = options->micro_batch;
     }
     if (options->draft_tokens < 0) {
         options->draft_tokens = 0; /* with a draft model, 0 selects the library's default */

@@ -43,6 +43,13 @@ const char *flag_parse_integer(const CliFlag *flag, const char *text, void *fiel
     return NULL;
 }
 
+const char *flag_parse_count(const CliFlag *flag, const char *text, void *field) {
+    int64_t value = 0;
+    const char *expected = flag_parse_integer(flag, text, &value);
+    *(uint32_t *)field = (uint32_t)value;
+    return expected;
+}
+
 const char *flag_parse_real(const CliFlag *flag, const char *text, void *field) {
     char *end;
     const double value = strtod(text, &end);

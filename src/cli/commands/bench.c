@@ -16,16 +16,16 @@ typedef struct BenchTest {
 } BenchTest;
 
 static void define_test(BenchTest *test, const CliOptions *flags, bool is_decode) {
-    const uint32_t tokens = (uint32_t)(is_decode ? flags->bench_decode : flags->bench_prompt);
+    const uint32_t tokens = is_decode ? flags->bench_decode : flags->bench_prompt;
     *test = (BenchTest){.request = SNUG_BENCH_INIT};
     test->json_key = is_decode ? "tokens_per_second" : "prompt_tokens_per_second";
     test->request.progress = progress_silent;
-    test->request.depth = (uint32_t)flags->bench_depth;
+    test->request.depth = flags->bench_depth;
     *(is_decode ? &test->request.new_tokens : &test->request.prompt_tokens) = tokens;
 
     char sequences[16] = "", depth[16] = "";
-    if (flags->sequences > 1) {
-        snprintf(sequences, sizeof sequences, " x %u", (uint32_t)flags->sequences);
+    if (flags->plan.sequences > 1) {
+        snprintf(sequences, sizeof sequences, " x %u", flags->plan.sequences);
     }
     if (test->request.depth > 0) {
         snprintf(depth, sizeof depth, " @ d%u", test->request.depth);
@@ -48,14 +48,14 @@ static snug_status load_and_warm_up(Cli *cli, snug_error *error) {
     TRY(setup_start_session(cli, error));
 
     snug_bench warm_up = SNUG_BENCH_INIT;
-    warm_up.depth = (uint32_t)flags->bench_depth;
+    warm_up.depth = flags->bench_depth;
     warm_up.progress = cli->progress;
     warm_up.new_tokens = 1;
     return snug_bench_run(cli->session, &warm_up, error);
 }
 
 static snug_status measure(Cli *cli, BenchTest *test, snug_error *error) {
-    const uint64_t repetitions = (uint64_t)cli->options.repetitions;
+    const uint64_t repetitions = cli->options.repetitions;
     for (uint64_t i = 0; i < repetitions; i++) {
         TRY(progress_report(&cli->progress, test->name, i, repetitions, error));
         snug_bench run = test->request;

@@ -29,8 +29,8 @@ static uint64_t text_limit_of(uint64_t context) {
 }
 
 static uint32_t longest_context(const Cli *cli) {
-    return cli->options.context > 0 ? (uint32_t)cli->options.context
-                                    : snug_model_describe(cli->model)->trained_context;
+    return cli->options.plan.context > 0 ? cli->options.plan.context
+                                         : snug_model_describe(cli->model)->trained_context;
 }
 
 /* Stores `argument`, or else the file at `path`. An empty text leaves `*stored` as it was. */

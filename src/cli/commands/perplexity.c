@@ -36,7 +36,7 @@ static snug_status find_start_token(Cli *cli, int32_t *start_token, snug_error *
 static snug_status plan_scoring(Cli *cli, Scoring *scoring, snug_error *error) {
     const CliOptions *flags = &cli->options;
     const uint32_t trained = snug_model_describe(cli->model)->trained_context;
-    scoring->chunk_tokens = (size_t)flags->context;
+    scoring->chunk_tokens = flags->plan.context;
     if (scoring->chunk_tokens == 0) {
         scoring->chunk_tokens =
             trained >= 4 && trained < DEFAULT_CHUNK_TOKENS ? trained : DEFAULT_CHUNK_TOKENS;

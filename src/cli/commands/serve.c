@@ -30,7 +30,7 @@ static snug_status plan_for(Cli *cli, const ServerOptions *server_options, snug_
     snug_plan_options options = setup_plan_options(cli);
     options.sequences = server_options->slots;
     options.shared_cache = options.snapshots = true;
-    options.cache_tokens = (uint32_t)cli->options.cache_tokens;
+    options.cache_tokens = cli->options.cache_tokens;
     options.host_bytes = server_sizes_for(server_options, 0).total_bytes;
     options.host_token_bytes =
         (uint32_t)(server_sizes_for(server_options, 1).total_bytes - options.host_bytes);
@@ -62,15 +62,15 @@ static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
  * affordable one, trying leaner limits first, and then fewer slots unless -np has set them. */
 static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *error) {
     const CliOptions *flags = &cli->options;
-    *chosen = (ServerOptions){.slots = flags->sequences ? (uint32_t)flags->sequences : 1,
+    *chosen = (ServerOptions){.slots = flags->plan.sequences ? flags->plan.sequences : 1,
                               .lean = true,
                               .queue = (int32_t)flags->queue,
-                              .connections = (uint32_t)flags->connections,
+                              .connections = flags->connections,
                               .body_bytes = flags->body_bytes};
     TRY(plan_for(cli, chosen, &cli->plan, error));
     ServerOptions options = *chosen;
     options.lean = false;
-    options.slots = flags->sequences ? chosen->slots : DEFAULT_SLOTS;
+    options.slots = flags->plan.sequences ? chosen->slots : DEFAULT_SLOTS;
     while (snug_plan_describe(cli->plan)->fits &&
            (!options.lean || options.slots > chosen->slots)) {
         snug_plan *larger;
@@ -253,7 +253,7 @@ snug_status command_serve(Cli *cli, snug_error *error) {
     if (cli_only_plans(cli)) {
         return prepare(cli, &service, error);
     }
-    service.server = (Server){.http.timeout_seconds = (uint32_t)flags->timeout,
+    service.server = (Server){.http.timeout_seconds = flags->timeout,
                               .http.log = {note, cli},
                               .registry = {&service.served},
                               .logs_requests = flags->log_requests,
@@ -269,7 +269,7 @@ snug_status command_serve(Cli *cli, snug_error *error) {
     if (cause) {
         return FAIL_VERBATIM(error, SNUG_FAILED,
                              "cannot listen on %s, port %u: %s. Choose another --host or --port",
-                             flags->host, (unsigned)flags->port, cause);
+                             flags->host, flags->port, cause);
     }
     const snug_status status = load_and_serve(cli, &service, error);
     os_socket_close(service.server.http.listener.socket);

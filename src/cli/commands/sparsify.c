@@ -54,8 +54,9 @@ static void warn(Cli *cli, const snug_sparsification *result) {
                  "may not suit other text; about 300 KB of text is best",
                  result->fitted_tokens);
     }
-    if (result->recall < cli->options.recall ||
-        perplexity_change(result->dense_perplexity, result) > cli->options.perplexity_change) {
+    const snug_sparsify_options *targets = &cli->options.sparsify;
+    if (result->recall < targets->recall ||
+        perplexity_change(result->dense_perplexity, result) > targets->perplexity_change) {
         cli_note(cli, "warning: the held-out text misses a target; give more text, or a higher "
                       "--recall");
     }
@@ -123,15 +124,11 @@ snug_status command_sparsify(Cli *cli, snug_error *error) {
                     "sparsify does not write to standard output; name a file");
     }
     TRY(prompt_load(cli, error));
-    snug_sparsify_options options = SNUG_SPARSIFY_OPTIONS_INIT;
+    snug_sparsify_options options = flags->sparsify;
     options.type = flags->output_type;
     options.memory_bytes = flags->memory_bytes;
     options.threads = options_threads(flags);
-    options.rank = (uint32_t)flags->predictor_rank;
-    options.epochs = (uint32_t)flags->epochs;
     options.chunks = flags->chunks > 0 ? (uint32_t)flags->chunks : options.chunks;
-    options.recall = flags->recall;
-    options.perplexity_change = flags->perplexity_change;
     StepLog steps = {.cli = cli};
     options.progress = (snug_progress){log_step, &steps};
     snug_sparsification result = SNUG_SPARSIFICATION_INIT;

@@ -87,29 +87,21 @@ snug_generate_options setup_generate_options(const Cli *cli) {
 
 snug_plan_options setup_plan_options(const Cli *cli) {
     const CliOptions *flags = &cli->options;
-    snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
+    snug_plan_options options = flags->plan;
     options.memory_bytes = flags->memory_bytes;
-    options.context = (uint32_t)flags->context;
-    options.batch = (uint32_t)flags->batch;
     options.threads = options_threads(flags);
-    options.sequences = (uint32_t)flags->sequences;
-    options.cache_type_k = flags->cache_type_k;
-    options.cache_type_v = flags->cache_type_v;
-    options.kernels = flags->kernels;
     options.draft_tokens = (uint32_t)flags->draft_tokens;
     options.draft_model = cli->draft_model;
-    const bool cpu_only =
-        flags->device_layers == 0 || (flags->devices && strcasecmp(flags->devices, "cpu") == 0);
-    options.devices = cpu_only ? "none" : flags->devices;
+    const bool names_cpu = options.devices && strcasecmp(options.devices, "cpu") == 0;
+    options.devices = names_cpu || flags->device_layers == 0 ? "none" : options.devices;
     options.device_budgets = flags->device_budgets.items;
     options.device_budget_count = flags->device_budgets.count;
     options.device_split = flags->device_split.items;
     options.device_split_count = flags->device_split.count;
     options.device_layers = flags->device_layers > 0 ? (uint32_t)flags->device_layers : 0;
     options.host_expert_layers =
-        flags->all_experts_on_host ? UINT32_MAX : (uint32_t)flags->host_expert_layers;
+        flags->all_experts_on_host ? UINT32_MAX : options.host_expert_layers;
     options.single_device = flags->split_mode && strcasecmp(flags->split_mode, "none") == 0;
-    options.device_record = flags->device_record;
     options.cluster = cli->cluster;
     options.rank_budgets = flags->rank_budgets.items;
     options.rank_count = flags->rank_budgets.count;
