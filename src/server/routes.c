@@ -14,13 +14,15 @@
  * so a response that is not streamed holds its headers back for nearly that long. */
 #define MAX_WAIT_FOR_HEADERS_SECONDS 240.0
 
+/* Writes a response of up to STATUS_TEXT_BYTES, or fills in the connection's rejection. */
+typedef void Handler(Client *client, JsonWriter *out);
+
 typedef struct Route {
     const char *method; /* "GET" also accepts HEAD */
     const char *path;   /* a path that ends in a slash, other than "/", is a prefix */
     bool needs_key;
     const Dialect *dialect; /* parses and answers if there is no handler; always writes errors */
-    /* Writes a response of up to STATUS_TEXT_BYTES, or fills in the connection's rejection. */
-    void (*handler)(Client *client, JsonWriter *out);
+    Handler *handler;
     const char *content_type; /* the Content-Type of the handler's response */
 } Route;
 
@@ -160,22 +162,24 @@ static int seconds_to_retry(const Server *server) {
     return (int)fmin(floor(seconds) + 1, MAX_RETRY_SECONDS);
 }
 
-/* Sends the connection's rejection if it has one, and otherwise what the route's handler writes. */
-static bool send_text(Client *client) {
+/* Sends what `handler` writes, or else the connection's rejection. For a request that is rejected
+ * already, `handler` is NULL. */
+static bool send_text(Client *client, Handler *handler) {
     const Route *route = client->route;
     const Rejection *rejection = &client->connection->rejection;
     char text[STATUS_TEXT_BYTES];
     Window window = {.data = text, .capacity = sizeof text};
     JsonWriter out = window_writer(&window);
-    if (rejection->kind == NOT_REJECTED) {
-        route->handler(client, &out);
+    if (handler != NULL) {
+        handler(client, &out);
     }
     client->sent_error = rejection->kind != NOT_REJECTED;
     const unsigned status = client->sent_error ? rejection->http_status : 200;
     if (client->sent_error) {
         /* A path that belongs to no dialect reports its errors in OpenAI's shape. */
         (route && route->dialect ? route->dialect : &openai_chat)->write_error(&out, rejection);
-        *(status == 429 ? &client->server->turned_away : &client->server->refused) += 1;
+        client->server->turned_away += status == 429;
+        client->server->refused += status != 429;
     }
     char retry[16];
     (void)snprintf(retry, sizeof retry, "%d", seconds_to_retry(client->server));
@@ -196,7 +200,7 @@ static bool send_answer_when_ready(Client *client) {
     const Rejection *failure = request_failure(response->request);
     if (failure != NULL) {
         client->connection->rejection = *failure;
-        return send_text(client);
+        return send_text(client, NULL);
     }
     if (!response_is_ready(response) && !client->owes_keep_alive) {
         http_suspend(client->connection);
@@ -239,7 +243,7 @@ static bool generate(Client *client) {
     }
     http_drop_body(connection);
     if (request == NULL) {
-        return send_text(client);
+        return send_text(client, NULL);
     }
     client->response = (Response){.dialect = client->route->dialect, .request = request};
     connection->request_id = request->choices->id;
@@ -253,7 +257,7 @@ static bool on_respond(void *server, HttpConnection *connection) {
         return send_answer_when_ready(client);
     }
     if (connection->rejection.kind != NOT_REJECTED) {
-        return send_text(client);
+        return send_text(client, NULL);
     }
     if (is_preflight(connection)) {
         return http_send_preflight(connection);
@@ -263,9 +267,10 @@ static bool on_respond(void *server, HttpConnection *connection) {
     }
     if (!client->server->queue.is_open) {
         rejection_set_unavailable(&connection->rejection);
+        return send_text(client, NULL);
     }
-    if (connection->rejection.kind != NOT_REJECTED || client->route->handler != NULL) {
-        return send_text(client);
+    if (client->route->handler != NULL) {
+        return send_text(client, client->route->handler);
     }
     const Asset *asset = find_asset(connection->path);
     return http_send_page_file(connection, asset->type,
