@@ -2,7 +2,7 @@
  *
  * An op reads values and writes one. A value is a matrix of f32 with a row for each token of the
  * batch. To add an op, add its kind and parameters here, its row to the table in op.c, and its case
- * to op_run in runtime/ops.c. A lowering to ggml is optional: see backend/device/ggml/lower.c. */
+ * to call_kernel in runtime/forward.c. A lowering in backend/device/ggml/lower.c is optional. */
 #ifndef SNUG_GRAPH_OP_H
 #define SNUG_GRAPH_OP_H
 

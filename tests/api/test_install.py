@@ -5,11 +5,13 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import synthetic
 from support.program import BUILD, ROOT, SANITIZED, snug
 
+RELEASE = "1d9b8d7"
 pytestmark = pytest.mark.skipif(SANITIZED, reason="only a sanitized program can load this library")
 
 
@@ -53,6 +55,17 @@ def test_the_example_builds_with_pkg_config(prefix, model, answer, tmp_path):
     flags = shlex.split(call(*query, PKG_CONFIG_PATH=prefix / "lib/pkgconfig"))
     call("cc", prefix / "share/doc/snug/examples/generate.c", *flags, "-o", tmp_path / "generate")
     assert call(tmp_path / "generate", model, "Hi", LD_LIBRARY_PATH=prefix / "lib") == answer + "\n"
+
+
+def test_a_program_built_with_the_released_header_runs(prefix, model, answer, tmp_path):
+    for path in ("include/snug.h", "examples/generate.c"):
+        shown = subprocess.run(["git", "show", f"{RELEASE}:{path}"], cwd=ROOT, capture_output=True)
+        if shown.returncode != 0:
+            pytest.skip("this checkout lacks the history of the last release")
+        (tmp_path / Path(path).name).write_bytes(shown.stdout)
+    program = tmp_path / "generate"
+    call("cc", f"{program}.c", f"-I{tmp_path}", f"-L{prefix}/lib", "-lsnug", "-o", program)
+    assert call(program, model, "Hi", LD_LIBRARY_PATH=prefix / "lib") == answer + "\n"
 
 
 def test_the_example_builds_with_cmake(prefix, model, answer, tmp_path):

@@ -271,6 +271,27 @@ def test_a_job_waits_for_the_memory_of_another_models_job(pair, least):
 
 
 @needs_exact_budget
+def test_a_job_that_must_wait_takes_nothing_for_its_draft_model(models, pair):
+    paths = [pair[0], models("small"), pair[1]]
+    plans = {0: {"draft": 1}}
+    with engine(budget_for(*paths, share=0.05, plans=plans), *paths, plans=plans) as running:
+        running.start(2, **JOB)
+        held = running.leased(2)
+        assert not running.start(0, **JOB)["admitted"]
+        assert running.leased(2) == held
+        running.finish(2)
+        check(running, 0, paths[0])
+
+
+@needs_module
+def test_a_plan_says_that_jobs_leave_no_room_to_look_for_devices(pair):
+    with engine(600 * MIB, *pair, plans={0: {"context": 100_000}}) as running:
+        running.start(0, **JOB)
+        running.free(1)
+        assert "running jobs" in running.plan(1, probe=1, **PLAN)["note"]
+
+
+@needs_exact_budget
 def test_a_reload_that_finds_no_room_can_be_repeated(pair, least):
     with engine(least, *pair) as running:
         running.start(0, **JOB)
