@@ -1,6 +1,6 @@
 /* Scoring: the log-probability of each token of a text, given the tokens before it. */
 #include "engine/session.h"
-#include "runtime/cache_range.h"
+#include "runtime/runtime.h"
 
 #include <math.h>
 

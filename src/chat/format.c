@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "base/size.h"
 #include "base/whole_file.h"
-#include "chat/prompt/adapt.h"
+#include "chat/prompt/request.h"
 #include "tokenizer/internal.h"
 
 #define PROBE_BYTES MIB

@@ -52,4 +52,9 @@ ReplyParts reply_push(Reply *reply, int32_t token);
 /* Ends a reply that was cut short, and returns the deltas that were held back. */
 ReplyParts reply_finish(Reply *reply);
 
+/* NULL for a turn that is `prompt_only`. */
+Reply *turn_reply(snug_turn *turn);
+/* The number of prompt tokens before the user's last message, or 0 if unknown. */
+size_t turn_opening_count(const snug_turn *turn);
+
 #endif

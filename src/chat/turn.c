@@ -1,11 +1,11 @@
 /* Builds a turn from a request: its prompt as text and tokens, and the parser of its reply. */
-#include "chat/turn.h"
+#include "chat/reply.h"
 
 #include "base/json.h"
 #include "base/sized_struct.h"
 #include "chat/parser/syntax.h"
-#include "chat/prompt/adapt.h"
 #include "chat/prompt/conversation.h"
+#include "chat/prompt/request.h"
 #include "os/pages.h"
 #include "tokenizer/internal.h"
 

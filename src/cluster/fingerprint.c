@@ -1,4 +1,5 @@
-#include "cluster/fingerprint.h"
+/* Hashes a checkpoint, so that ranks can check that they all have the same one. */
+#include "cluster/rank_plan.h"
 
 #include "base/hash.h"
 #include "base/size.h"

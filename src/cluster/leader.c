@@ -1,6 +1,5 @@
 #include "cluster/leader.h"
 
-#include "cluster/fingerprint.h"
 #include "cluster/membership.h"
 #include "cluster/rank_plan.h"
 #include "cluster/relay.h"

@@ -6,7 +6,6 @@
 #include "os/limits.h"
 #include "os/pages.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #define DEFAULT_PATIENCE_SECONDS 20

@@ -1,7 +1,6 @@
 #include "cluster/peers.h"
 
 #include "base/size.h"
-#include "os/child.h"
 #include "os/launcher.h"
 #include "os/library.h"
 

@@ -1,10 +1,9 @@
 #include "cluster/rank_plan.h"
 
-#include "cluster/fingerprint.h"
 #include "cluster/membership.h"
 #include "cluster/relay.h"
 #include "engine/machine.h"
-#include "plan/cluster/share.h"
+#include "plan/cluster/division.h"
 #include "quant/half.h"
 
 #include <stdio.h>

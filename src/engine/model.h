@@ -43,4 +43,8 @@ bool model_is_local(const snug_model *model);
 /* An upper bound on the size of a plan's tables for this model. */
 uint64_t model_plan_bytes(const snug_model *model);
 
+/* Fails with SNUG_BAD_MODEL if samples of the files show zeros where no valid model has them. */
+snug_status unfinished_download_check(const Checkpoint *checkpoint, const Graph *graph,
+                                      snug_error *error);
+
 #endif

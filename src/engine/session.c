@@ -1,9 +1,8 @@
 #include "engine/session.h"
 
 #include "base/sized_struct.h"
-#include "engine/unfinished_download.h"
+#include "engine/model.h"
 #include "os/limits.h"
-#include "os/pages.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* Valid models have zeros too, in biases, padding, pruned neurons and whole matrices. But such
  * zeros fill whole rows, and never cover the norms, most of the vocabulary or the second half of a
  * file. The gaps of an unfinished download break one of these rules. */
-#include "engine/unfinished_download.h"
+#include "engine/model.h"
 
 #include "base/size.h"
 #include "hub/hub.h"

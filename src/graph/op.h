@@ -218,7 +218,7 @@ typedef enum OpWeights {
 /* What an op remembers of each sequence between passes. */
 typedef enum OpState { OP_STATE_NONE, OP_STATE_KV_CACHE, OP_STATE_RECURRENT } OpState;
 
-/* Names the formula in backend/op_scratch.c that sizes an op's scratch on the CPU. No formula is 0,
+/* Names the formula in backend/cpu/op_scratch.c that sizes an op's scratch. No formula is 0,
  * so a row that leaves its scratch out fails the table's test. */
 typedef enum OpScratch {
     OP_SCRATCH_NONE = 1, /* the kernel gets NULL for its scratch */

@@ -1,5 +1,5 @@
 /* Quantisers from f32 to the stored types that Snug can write. */
-#include "quant/quantize.h"
+#include "quant/types.h"
 
 #include "quant/blocks.h"
 

@@ -1,4 +1,4 @@
-/* The table of stored types: block geometry and the scalar unpacker of each. */
+/* The table of stored types: block geometry and the scalar unpackers and quantisers. */
 #ifndef SNUG_QUANT_TYPES_H
 #define SNUG_QUANT_TYPES_H
 
@@ -102,5 +102,13 @@ bool row_format_is_regular(const RowFormat *format);
 void row_unpack(const RowFormat *format, const void *row, float *out);
 /* Returns the Euclidean norm of a stored row. */
 double row_l2_norm(const RowFormat *format, const void *row);
+
+/* Turns a row of f32 into F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K and Q6_K.
+ * Writes format->bytes to `row`, at any alignment. Thread-safe. False if a quantised type was given
+ * a value that is not finite or too large for its f16 scales; `row` is then unspecified. */
+bool row_quantize(const RowFormat *format, const float *values, void *row);
+
+/* Whether all the values stay finite as F16. */
+bool fits_f16(const float *values, uint32_t count);
 
 #endif

@@ -1,4 +1,7 @@
-#include "runtime/cache_range.h"
+/* Checks that attention stays within the range of f16, which the KV cache has whatever its type. A
+ * token that leaves the range is turned into NaN, which reaches only its own sequence's logits,
+ * from that token on. So one request fails, and its cached prefix and all others are unharmed. */
+#include "runtime/runtime.h"
 
 #include "quant/half.h"
 
@@ -17,7 +20,7 @@ static void fill_with_nan(float *row, uint32_t count) {
 }
 
 /* Records an overflow. NaN fails without a record: it comes from damage or an earlier failure. */
-static bool fits_f16(Runtime *runtime, const char *what, float largest) {
+static bool check_f16_range(Runtime *runtime, const char *what, float largest) {
     if (largest > F16_LARGEST) {
         error_set(&runtime->out_of_range, SNUG_BAD_MODEL,
                   "its attention has a %s of %.3g, and the 16-bit KV cache ends at %.0f", what,
@@ -34,7 +37,7 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
     for (uint64_t token = 0; token < tokens; token++) {
         /* Queries are not cached, but a huge one would magnify the error of keys that underflow. */
         float *query = queries + token * width;
-        if (!fits_f16(runtime, "query", cpu_max_abs(cpu, query, width))) {
+        if (!check_f16_range(runtime, "query", cpu_max_abs(cpu, query, width))) {
             fill_with_nan(query, width);
         }
         if (keys == NULL) {
@@ -43,8 +46,8 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
         float *key = keys + token * kv_width;
         float *row = values + token * kv_width;
         const float largest = cpu_max_abs(cpu, row, kv_width);
-        if (!fits_f16(runtime, "key", cpu_max_abs(cpu, key, kv_width)) ||
-            !fits_f16(runtime, "value", largest)) {
+        if (!check_f16_range(runtime, "key", cpu_max_abs(cpu, key, kv_width)) ||
+            !check_f16_range(runtime, "value", largest)) {
             fill_with_nan(key, kv_width);
             memset(row, 0, kv_width * sizeof *row);
         } else if (largest > 0 && largest < F16_SMALLEST) {

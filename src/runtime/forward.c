@@ -2,9 +2,8 @@
  * calls the CPU's kernel. */
 #include "runtime/runtime.h"
 
-#include "backend/op_scratch.h"
+#include "backend/cpu/cpu.h"
 #include "base/size.h"
-#include "runtime/cache_range.h"
 #include "runtime/devices.h"
 
 #include <math.h>

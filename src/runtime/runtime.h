@@ -91,4 +91,17 @@ static inline uint32_t runtime_depth(const Runtime *runtime) {
     return runtime->ranks != NULL ? runtime->ranks->count : 1;
 }
 
+/* ---- Guards for the f16 range of the KV cache. See cache_range.c. ---- */
+
+/* Call this before an attention op. `keys` and `values` are NULL if the op shares a KV cache. */
+void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, float *queries,
+                              float *keys, float *values, uint32_t tokens);
+
+/* Detects values that underflowed. Call this after attention's output matmul, before its bias. */
+void cache_range_check_projection(Runtime *runtime, const Weight *matrix, const float *in,
+                                  float *out, uint32_t tokens);
+
+/* Returns SNUG_BAD_MODEL, with the likely cause of logits that are not finite at `position`. */
+snug_status cache_range_explain_logits(const Runtime *runtime, size_t position, snug_error *error);
+
 #endif

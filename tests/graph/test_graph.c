@@ -1,6 +1,6 @@
 /* The table of op traits, and the analyses of a graph, on a small graph that is built by hand. */
 #include "base/size.h"
-#include "plan/cluster/share.h"
+#include "plan/cluster/division.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,7 +1,7 @@
 /* rows unpack|quantize TYPE_NAME COLUMNS: converts rows between a stored type and f32, from
  * standard input to standard output. Stored rows lie at an odd address. Exits with 1 if a row is
  * refused. */
-#include "quant/quantize.h"
+#include "quant/types.h"
 
 #include <stdio.h>
 #include <stdlib.h>

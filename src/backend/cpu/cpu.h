@@ -285,4 +285,10 @@ void cpu_scale_and_bias(const CpuBackend *cpu, const float *scale, const float *
 /* Drops memory from the CPU's caches where it can, so that a timing sees main memory. */
 void cpu_flush_caches(const void *memory, uint64_t bytes);
 
+/* The scratch that an op needs for up to `tokens` rows, in sequences of up to `context` tokens. */
+CpuScratchSize op_scratch_size(const Graph *graph, const Op *op, const CpuKernels *kernels,
+                               uint32_t tokens, uint32_t context);
+
+ExpertsShape op_experts_shape(const Graph *graph, const Op *op);
+
 #endif

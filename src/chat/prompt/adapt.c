@@ -1,12 +1,12 @@
 /* A template reports what it refuses by failing, but drops unsupported content silently. So each
  * set of repairs is also tried on a skeleton of the conversation, in which every text that must be
  * shown is a numbered tag. A tag that is missing from the output is a lost text. */
-#include "chat/prompt/adapt.h"
+#include "chat/prompt/request.h"
 
 #include <string.h>
 
+#include "chat/prompt/compose.h"
 #include "chat/prompt/past_calls.h"
-#include "chat/prompt/variables.h"
 
 #define END_MESSAGES 16 /* messages kept at each end, where templates have special rules */
 #define MAX_PAIRS 256

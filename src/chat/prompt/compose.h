@@ -56,4 +56,6 @@ void compose_paragraph(Composer *composer, JinjaInput *text, JinjaInput more);
 /* Appends `text`, whose parts must all be strings, to `bytes` as valid UTF-8. */
 bool compose_flatten(const JinjaInput *text, Buffer *bytes);
 
+JinjaInput variables_compose(Composer *composer);
+
 #endif

@@ -1,4 +1,4 @@
-/* Validates an OpenAI chat request, and reads its messages. */
+/* An OpenAI chat request: validating it, reading its messages, and rendering it as a prompt. */
 #ifndef SNUG_CHAT_PROMPT_REQUEST_H
 #define SNUG_CHAT_PROMPT_REQUEST_H
 
@@ -93,5 +93,11 @@ const Value *request_part_text(const Value *part);
 bool request_has_parts(const Value *message);
 /* Appends a message's string, or the texts of its parts. False if memory runs out. */
 bool request_append_text(const Value *message, Buffer *out);
+
+/* Renders a request with the fewest repairs that its template accepts, and stores them in it. */
+snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
+                             snug_error *error);
+/* Renders with the repairs that `request` already has, without a search. False on failure. */
+bool adapt_render_again(const ChatRequest *request, Ledger *ledger, JinjaOutput *output);
 
 #endif

@@ -1,4 +1,5 @@
-#include "chat/prompt/variables.h"
+/* Turns a request into the variables that its chat template sees: messages, tools and flags. */
+#include "chat/prompt/compose.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "engine/generation/admission.h"
 
-#include "chat/turn.h"
+#include "chat/reply.h"
 
 /* A job without a token limit reserves room for at least this long an answer. */
 #define LEAST_ANSWER_TOKENS 256

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "engine/session.h"
 #include "os/thread.h"
-#include "runtime/cache_range.h"
+#include "runtime/runtime.h"
 #include "sampling/sampling_settings.h"
 
 /* Covers the session's own struct, its thread pool and the rounding of small allocations. */

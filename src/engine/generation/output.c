@@ -2,7 +2,7 @@
 
 #include "base/size.h"
 #include "base/utf8.h"
-#include "chat/turn.h"
+#include "chat/reply.h"
 
 #include <string.h>
 

@@ -3,7 +3,6 @@
 #ifndef SNUG_PLAN_CLUSTER_DIVISION_H
 #define SNUG_PLAN_CLUSTER_DIVISION_H
 
-#include "plan/cluster/share.h"
 #include "plan/plan.h"
 
 typedef struct RankCapacity {
@@ -16,5 +15,10 @@ typedef struct RankCapacity {
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
                             const RankCapacity *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);
+
+/* Makes a range of layers a graph of its own. The model's first layer brings the embedding along,
+ * and its last the output matrix. Returns false past the ledger's limit. */
+bool share_make(Arena *arena, const LayerCuts *cuts, uint32_t first_layer, uint32_t end_layer,
+                Graph *share);
 
 #endif

@@ -1,4 +1,6 @@
-#include "plan/cluster/share.h"
+/* A rank's share of a model is a range of layers as a graph of its own, planned and run like any
+ * model. It receives the values alive where it starts, and sends those alive where it ends. */
+#include "plan/cluster/division.h"
 
 #include "base/size.h"
 

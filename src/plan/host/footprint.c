@@ -1,6 +1,6 @@
 #include "plan/host/footprint.h"
 
-#include "backend/op_scratch.h"
+#include "backend/cpu/cpu.h"
 #include "plan/host/state.h"
 #include "plan/sizes.h"
 

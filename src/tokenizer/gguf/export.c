@@ -242,7 +242,7 @@ static const char *find_caveat(const Tokenizer *tokenizer, GgufPipeline named) {
 static snug_status put_tokenizer(Exporter *exporter, const SpecialTokens *special,
                                  const char **caveat, snug_error *error) {
     PairList *list = &exporter->list;
-    GgufPipeline named;
+    GgufPipeline named = {0};
     Buffer words = {.ledger = list->arena->ledger};
     snug_status status = cut_sample(&exporter->tokenizer->pipeline, &words, error);
     if (status == SNUG_OK) {

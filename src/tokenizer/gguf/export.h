@@ -1,4 +1,4 @@
-/* A tokenizer from a Hugging Face folder, as the values of GGUF's tokenizer.* keys. */
+/* The values of GGUF's tokenizer.* keys, for converting a folder or completing a GGUF file. */
 #ifndef SNUG_TOKENIZER_GGUF_EXPORT_H
 #define SNUG_TOKENIZER_GGUF_EXPORT_H
 
@@ -15,5 +15,9 @@
 snug_status tokenizer_export(Arena *arena, const Checkpoint *checkpoint, const Tokenizer *tokenizer,
                              uint32_t rows, const Value **metadata, const char **caveat,
                              snug_error *error);
+
+/* Sets `*pre` to the tokenizer.ggml.pre entry that the metadata should have. Its key is NULL if the
+ * file already names a pre-tokenizer, needs none, or is of no known family. */
+snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_error *error);
 
 #endif

@@ -1,4 +1,6 @@
-#include "tokenizer/gguf/split_inference.h"
+/* Infers a GGUF file's pre-tokenizer from a well-known vocabulary, each of which was trained with
+ * only one. Old converters, and Ollama's, omit tokenizer.ggml.pre or write "default". */
+#include "tokenizer/gguf/export.h"
 
 #include <string.h>
 

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "format/gguf/gguf.h"
+#include "tokenizer/gguf/export.h"
 #include "tokenizer/gguf/metadata.h"
-#include "tokenizer/gguf/split_inference.h"
 #include "tokenizer/load/loader.h"
 #include "tokenizer/pipeline/pipeline.h"
 

@@ -4,14 +4,12 @@
 #include "base/sized_struct.h"
 #include "base/text_view.h"
 #include "engine/model.h"
-#include "engine/unfinished_download.h"
 #include "format/gguf/gguf.h"
 #include "hub/hub.h"
 #include "os/limits.h"
 #include "os/pages.h"
 #include "sampling/sampling_settings.h"
 #include "tokenizer/gguf/export.h"
-#include "tokenizer/gguf/split_inference.h"
 
 #include <inttypes.h>
 

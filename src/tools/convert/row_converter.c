@@ -2,7 +2,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
-#include "quant/quantize.h"
+#include "quant/types.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Fits each layer's predictor in turn, quantises and judges it, and saves it in the sample store.
  */
 #include "base/size.h"
-#include "quant/quantize.h"
+#include "quant/types.h"
 #include "tools/sparsify/predictor.h"
 
 #include <string.h>

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "format/diagnosis.h"
-#include "quant/quantize.h"
+#include "quant/types.h"
 #include "tools/convert/convert.h"
 
 #include <stdio.h>

@@ -7,7 +7,6 @@
 #include "engine/generation/prefill.h"
 #include "engine/model.h"
 #include "engine/session.h"
-#include "engine/unfinished_download.h"
 #include "format/torch/firing_counts.h"
 #include "os/pages.h"
 #include "tools/sparsify/powerinfer_file.h"

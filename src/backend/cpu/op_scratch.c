@@ -1,4 +1,5 @@
-#include "backend/op_scratch.h"
+/* Sizes the scratch that an op's kernel needs on the CPU, by the formula that its traits name. */
+#include "backend/cpu/cpu.h"
 
 ExpertsShape op_experts_shape(const Graph *graph, const Op *op) {
     ExpertsShape shape = {.count = op->experts.count,
