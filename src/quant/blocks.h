@@ -1,5 +1,5 @@
-/* The blocks of GGUF's quantised types. Every field is made of bytes, so a block may lie at any
- * address. `scale` and `offset` fields of two bytes are f16: read them with load_f16. */
+/* The blocks of GGUF's quantised types, each under the formula of its values. Fields are made of
+ * bytes, so a block may lie at any address. `scale`, `min_scale` and `offset` are f16. */
 #ifndef SNUG_QUANT_BLOCKS_H
 #define SNUG_QUANT_BLOCKS_H
 
@@ -135,7 +135,7 @@ static inline int iq4_xs_group_scale(const block_iq4_xs *block, unsigned group) 
     return (low | high << 4) - 32;
 }
 
-/* The 6-bit scales and minimums of a Q4_K or Q5_K block. */
+/* Unpacks the 6-bit scales and minimums of the eight groups of a Q4_K or Q5_K block. */
 static inline void q4_k_groups(const uint8_t groups[12], uint8_t scales[8], uint8_t mins[8]) {
     const uint32_t first_scales = load_u32(groups);
     const uint32_t first_mins = load_u32(groups + 4);

@@ -16,11 +16,11 @@
 
 #define GROUP_ZERO_MASK 0xFFU
 #define WIDE_RECORD_BYTES 8
-/* The SIMD kernels decode two blocks at once, so they need a row length that divides by this. */
+/* The SIMD kernels decode two blocks at once, so they need rows of whole pairs of blocks. */
 #define GROUPED_PAIR_VALUES 64
 
 typedef struct GroupedLayout {
-    uint32_t bits; /* of a code */
+    uint32_t bits; /* the width of one code */
     uint32_t groups;
     uint32_t record_bytes;
     uint64_t codes_offset;

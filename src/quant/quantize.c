@@ -101,8 +101,8 @@ static bool quantize_q5_0(const float *values, void *block) {
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Masks __attribute__((vector_size(4 * LANES)));
 
-/* A type's search parameters. Each try maps a group's range onto STRETCH_STEP more codes than the
- * last, starting from `highest_code` + `first_stretch`. Q6_K's tries are centred on no stretch. */
+/* A type's search parameters. The first try maps a group's range onto `highest_code` +
+ * `first_stretch` codes, and each later try onto STRETCH_STEP more. Q6_K stretches both ways. */
 typedef struct KSearch {
     size_t group;
     float lowest_code, highest_code;
@@ -110,17 +110,17 @@ typedef struct KSearch {
     int tries;
 } KSearch;
 
-/* Four groups, one in each lane. */
+/* A batch holds four groups of values, one in each lane. */
 typedef struct GroupBatch {
     Floats values[MAX_GROUP], weights[MAX_GROUP];
-    Floats codes[MAX_GROUP]; /* of the latest rounding */
+    Floats codes[MAX_GROUP]; /* set by round_from */
 } GroupBatch;
 
 typedef struct Line {
     Floats scale, offset;
 } Line;
 
-/* A block before its bits are packed. Codes count up from the lowest. */
+/* A K-quant block before its bits are packed. Each code is stored less KSearch.lowest_code. */
 typedef struct KBlock {
     uint16_t scale, min_scale;
     int8_t scales[MAX_GROUPS], mins[MAX_GROUPS];
@@ -173,7 +173,7 @@ static void batch_load(GroupBatch *groups, size_t group, const float *values) {
 
 /* ---- Lines with an offset: Q4_K and Q5_K ---- */
 
-/* Σw and Σwx, then Σwq, Σwq² and Σwqx over the codes q of one rounding. */
+/* The sums Σw, Σwx, Σwq, Σwq² and Σwqx, over values x, their weights w and their codes q. */
 typedef struct Sums {
     Floats weights, values;
     Floats codes, squares, products;
@@ -331,7 +331,7 @@ static uint16_t quantize_scales(const float *amounts, int8_t *multiples) {
     return f16_from_float(maximum / 63);
 }
 
-/* No f16 scale can represent values of 2^29, and below that the search's sums cannot overflow. */
+/* Refuses magnitudes from 2^29 on: no f16 scale fits them, and the search's sums could overflow. */
 static bool is_searchable(const float *values) {
     return largest_magnitude(values, SUPER_BLOCK_VALUES) < 0x1p29F;
 }
@@ -380,7 +380,7 @@ static inline void put_field(const uint8_t *restrict codes, unsigned position, u
     }
 }
 
-/* Quantises Q4_K, or Q5_K if `high` is set: their first three fields match. The block must be 0. */
+/* Quantises a zeroed block as Q4_K, or as Q5_K if `high` is set. Their first three fields match. */
 static bool quantize_nibble_runs(const float *values, block_q4_k *head, uint8_t *nibbles,
                                  uint8_t *high) {
     static const KSearch four_bits = {32, 0, 15, -1, 21}, five_bits = {32, 0, 31, -0.5F, 16};

@@ -78,14 +78,14 @@ typedef struct TypeTraits {
     uint32_t group_bytes; /* bytes of each group's scale record in a grouped type; else 0 */
 } TypeTraits;
 
-/* NULL for an id that is not in the table. */
+/* Returns a type's traits, or NULL if `id` is no WeightType. */
 const TypeTraits *type_find(uint32_t id);
 
-/* For messages: the name of a GGUF type id that is known but not in the table, or else NULL. */
+/* Returns the name of a GGUF type that Snug knows of but cannot read, or else NULL. */
 const char *type_foreign_name(uint32_t id);
 
-/* False if `columns` is not a whole number of blocks. A grouped type takes any `columns`, but
- * needs a `group`. */
+/* Fills in `*format`. Returns false for an unknown type, for a grouped type without a `group`, and
+ * for any other type if `columns` is not a whole number of blocks. */
 bool row_format_make(WeightType type, uint32_t columns, uint32_t group, RowFormat *format);
 
 /* The format of a row that is known to be whole blocks of a type that is not grouped. */
@@ -95,17 +95,16 @@ static inline RowFormat row_format_of(WeightType type, uint32_t columns) {
     return format;
 }
 
-/* False for rows that only `unpack` may read: those with `float_input`, and those of a grouped type
- * whose groups are not whole blocks, or whose length is not whole pairs of blocks. */
+/* Returns false for rows that only `unpack` may read: quantised blocks with `float_input`, and
+ * grouped rows whose groups are not whole blocks or whose length is not whole pairs of blocks. */
 bool row_format_is_regular(const RowFormat *format);
 
 void row_unpack(const RowFormat *format, const void *row, float *out);
-/* Returns the Euclidean norm of a stored row. */
 double row_l2_norm(const RowFormat *format, const void *row);
 
-/* Turns a row of f32 into F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K and Q6_K.
- * Writes format->bytes to `row`, at any alignment. Thread-safe. False if a quantised type was given
- * a value that is not finite or too large for its f16 scales; `row` is then unspecified. */
+/* Converts a row of f32 to F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K or Q6_K, at any alignment.
+ * It is thread-safe. Returns false, leaving `row` unspecified, if a quantised type was given a
+ * value that is not finite or is too large for its f16 scales. */
 bool row_quantize(const RowFormat *format, const float *values, void *row);
 
 /* Whether all the values stay finite as F16. */

@@ -427,7 +427,7 @@ static inline uint64_t spread_pairs(uint64_t levels) {
     return (levels | levels << 6) & 3 * EACH_BYTE;
 }
 
-/* Negates byte i, which is not zero, where bit i of `signs` is set. */
+/* Negates byte i where bit i of `signs` is set. No byte of `magnitudes` may be zero. */
 static inline uint64_t apply_signs(uint64_t magnitudes, unsigned signs) {
     const uint64_t own_bit = signs * EACH_BYTE & UINT64_C(0x8040201008040201);
     const uint64_t negative = (own_bit + 0x7F * EACH_BYTE) >> 7 & EACH_BYTE;

@@ -18,13 +18,13 @@
 #define TASKS_PER_THREAD 4
 /* The tasks of up to this many sequences share one run of the thread pool. */
 #define MAX_BATCH_SPANS 16
-/* Below these counts of values stored and of query-key multiplications, one thread is faster. */
+/* One thread is faster below this many stored values, or this many query-key multiplications. */
 #define MIN_SHARED_VALUES 16384
 #define MIN_SHARED_PRODUCTS 65536
 /* Fetching a page of transposed keys costs about as much as storing this many tokens in it. */
 #define PAGE_VISIT_TOKENS 8
 
-/* Attention for one span. The query rows of a KV head are numbered [tokens][group]. */
+/* The arguments of one span's tasks. A KV head's query rows are numbered as [tokens][group]. */
 typedef struct AttentionArgs {
     const CpuBackend *cpu;
     const AttentionOp *attention;
@@ -275,7 +275,7 @@ static void segment_task(void *argument, uint32_t task, uint32_t thread) {
                    shared_state(args, 1 + task / blocks, head_index(args, &tile, 0)));
 }
 
-/* Flash-decoding: splits one token's context among threads, since its heads are too few tasks. */
+/* Flash-decoding: splits one token's context among threads, as its heads give too few tasks. */
 static void attend_by_segments(AttentionArgs *args, uint32_t first, uint32_t end) {
     const AttentionOp *attention = args->attention;
     for (uint64_t head = 0; head < attention->heads; head++) {

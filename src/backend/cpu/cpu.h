@@ -40,13 +40,13 @@ typedef struct Bump {
 
 void *bump_alloc(Bump *bump, uint64_t bytes);
 
-/* Cuts the items below `count` into ranges of `step`, and shares those among the pool's threads. */
+/* Cuts [0, count) into ranges of `step` items, and runs `task` on each, on the pool's threads. */
 typedef void RangeTask(void *context, uint64_t first, uint64_t end, uint32_t thread);
 void cpu_run_ranges(Pool *pool, uint64_t count, uint64_t step, RangeTask *task, void *context);
 
 /* ---- Matrix products ---- */
 
-/* The two paths round differently. The caller chooses by phase (prefill or decode) and never by
+/* The two paths round differently. The caller chooses one by phase (prefill or decode) and never by
  * batch size, so that logits do not depend on the memory budget. */
 typedef enum MatmulPath {
     MATMUL_FUSED, /* GEMV that decodes weights in registers: decode and small batches */
@@ -87,16 +87,15 @@ static inline bool cpu_prefers_column_major(const RowFormat *format) {
     return format->type == TYPE_F32 || format->type == TYPE_F16 || format->type == TYPE_BF16;
 }
 
-/* Transposes `count` rows into rows `first` onward of `held`, a column-major
- * [columns][all_rows]. */
+/* Stores `count` rows, from row `first` on, in `transposed`, which is [columns][all_rows]. */
 void cpu_store_column_major(Pool *pool, const RowFormat *format, const void *rows, uint32_t first,
-                            uint32_t count, uint32_t all_rows, void *held);
+                            uint32_t count, uint32_t all_rows, void *transposed);
 
 /* Multiplies by a column-major matrix, skipping columns whose input is 0. For finite weights the
  * result equals MATMUL_PANEL's bit for bit. It needs no prepared input and no scratch. */
 void cpu_matmul_column_major(const CpuBackend *cpu, const RowFormat *format,
-                             const MatmulInput *input, const void *held, uint32_t count, float *out,
-                             uint64_t out_stride);
+                             const MatmulInput *input, const void *transposed, uint32_t count,
+                             float *out, uint64_t out_stride);
 
 CpuScratchSize cpu_matmul_gated_scratch(const CpuKernels *kernels, const RowFormat *format,
                                         uint32_t tokens);
@@ -188,21 +187,21 @@ typedef struct ExpertsRun {
 CpuScratchSize cpu_experts_scratch(const CpuKernels *kernels, const ExpertsShape *shape,
                                    uint32_t tokens);
 void cpu_experts_begin(ExpertsRun *run);
-/* Ends a wave and opens the next. Returns false when `out` is complete. */
+/* Adds the finished wave's outputs to `out` and opens the next. Returns false if none is left. */
 bool cpu_experts_next_wave(ExpertsRun *run);
 /* Computes experts of the current wave, whose weights may be released once it returns. Passing more
  * experts in one call keeps more threads busy. */
 void cpu_experts_compute(const ExpertsRun *run, const ExpertRows *experts, uint32_t count);
 
-/* Routes top-k: writes, for each token, `used` expert ids and then their softmax weights. The ids
- * are distinct and below `count` even for NaN scores. `scales` may be NULL. Uses no scratch. */
+/* Writes to `out`, for each token, the ids of its `used` best experts and then their softmax
+ * weights. Ids are distinct and below `count` even for NaN scores. `scales` may be NULL. */
 void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
                const float *scores, float *out, uint32_t tokens, uint32_t count, uint32_t used);
 
 /* ---- Recurrent ops, for one sequence's tokens ----
  *
- * `state` has op_recurrent_floats() values in the back end's own layout, and is brought up to date.
- * `out` is none of the inputs. */
+ * `state` has op_recurrent_floats() values in the back end's own layout, and each op updates it.
+ * `out` must not alias an input. */
 
 #define CPU_MAX_TAPS 16
 
@@ -211,7 +210,7 @@ void cpu_convolve(const CpuBackend *cpu, const ConvolveOp *convolve, const float
                   float *state, const float *in, float *out, uint32_t tokens);
 
 typedef struct DeltaNetInput {
-    const float *mixed, *decays, *rates;  /* the op's three inputs, in order */
+    const float *mixed, *decays, *rates;  /* Op.in[0], in[1] and in[2] */
     const float *decay_rate, *decay_bias; /* [value_heads] each */
     uint32_t tokens;
 } DeltaNetInput;
@@ -224,7 +223,7 @@ void cpu_delta_net(const CpuBackend *cpu, const DeltaNetOp *net, const DeltaNetI
 
 #define CACHE_PAGE_TOKENS 64
 
-/* The KV cache's types: TYPE_F16, or TYPE_Q8_0 or TYPE_Q4_0 if the head size divides by 32. */
+/* Keys and values are each TYPE_F16 or, if the head size divides by 32, TYPE_Q8_0 or TYPE_Q4_0. */
 typedef struct CacheTypes {
     WeightType key, value;
 } CacheTypes;
@@ -246,8 +245,8 @@ typedef struct AttentionInput {
     const AttentionSpan *spans;
     uint32_t span_count;
     const float *queries;
-    /* These are NULL if the KV cache already has the tokens. They must be finite as f16, because a
-     * masked value is still multiplied by 0. Only a key may instead be NaN as a whole. */
+    /* Keys and values are NULL if the KV cache already has the tokens. Both must be finite as f16,
+     * as a masked value is still multiplied by 0. The one exception is a key that is all NaN. */
     const float *keys, *values;
     const float *sinks; /* [heads] attention sink logits; or NULL */
 } AttentionInput;
@@ -278,7 +277,7 @@ void cpu_scale(const CpuBackend *cpu, const ScaleOp *scale, const float *vector,
                uint32_t vector_count, const float *in, float *out, uint32_t tokens, uint32_t width);
 void cpu_add(const CpuBackend *cpu, const float *a, const float *b, float *out, uint32_t tokens,
              uint32_t width);
-/* rows = rows × scale + bias, for each column; either may be NULL. */
+/* Computes rows = rows × scale + bias. Each vector has a value per column, or is NULL. */
 void cpu_scale_and_bias(const CpuBackend *cpu, const float *scale, const float *bias, float *rows,
                         uint32_t tokens, uint32_t width);
 

@@ -1,4 +1,4 @@
-/* What all CPU ops stand on: the choice of a kernel set, scratch layouts and ranges of tasks. */
+/* What the CPU ops share: choosing a kernel set, laying out scratch and splitting work. */
 #include "backend/cpu/kernels.h"
 
 #include "os/host.h"
@@ -106,8 +106,6 @@ void cpu_run_ranges(Pool *pool, uint64_t count, uint64_t step, RangeTask *task, 
     Ranges ranges = {count, step, task, context};
     pool_run(pool, (uint32_t)size_div_up(count, step), range_task, &ranges);
 }
-
-/* ---- Flushing the caches ---- */
 
 void cpu_flush_caches(const void *memory, uint64_t bytes) {
 #if defined(__x86_64__)

@@ -34,7 +34,7 @@ static void route_token(const RouteArgs *args, const float *scores, float *out) 
     uint32_t ids[CPU_MAX_EXPERTS_USED + 1] = {0};
     top_k(scores, args->count, args->used, ids);
     float maximum = scores[ids[0]];
-    /* Comparisons pass over a NaN score, so the NaN is put into the weights to reach the logits. */
+    /* top_k may skip a NaN score. A NaN maximum makes every weight NaN, so the logits show it. */
     for (uint32_t id = 0; id < args->count; id++) {
         maximum = isnan(scores[id]) ? NAN : maximum;
     }
@@ -66,7 +66,7 @@ void cpu_route(const CpuBackend *cpu, const RouteOp *route, const float *scales,
 
 /* ---- Expert FFNs ---- */
 
-/* A wave holds this many pairs, or as many as the batch has tokens if that is more. */
+/* A wave holds up to this many pairs, or as many as the batch has tokens if that is more. */
 #define WAVE_PAIRS 256
 /* In prefill the experts get unequal numbers of tokens, so smaller tasks balance the load. */
 #define PROMPT_TASKS_PER_THREAD 4
@@ -134,7 +134,8 @@ typedef struct ExpertsArgs {
     const ExpertRows *experts;
     uint32_t count;
     uint32_t parts; /* tasks among which an expert's tokens, or the batch's, are split */
-    /* Gate and up, or down: their rows in all experts are scheduled as one tall matrix. */
+    /* The matrices to multiply now: gate and up, or down. Their rows in all the experts are
+     * scheduled as one tall matrix, in which each matrix takes `padded_rows`. */
     uint32_t first_matrix, matrices;
     uint64_t padded_rows;
 } ExpertsArgs;

@@ -3,8 +3,7 @@
  * A matmul multiplies activations [tokens][columns] by weights [rows][columns]. A "code" is a
  * quantised integer, a "group" is 32 columns, and a "slice" is PANEL_COLUMNS columns of one row or
  * token. A "panel" is PANEL_ROWS × PANEL_COLUMNS weights, packed for the GEMM micro-kernel. A
- * "fused" kernel is a GEMV for a few tokens, which decodes weights in registers and packs
- * nothing. */
+ * "fused" kernel is a GEMV for a few tokens, which decodes weights in registers without packing. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_H
 #define SNUG_BACKEND_CPU_KERNELS_H
 
@@ -21,7 +20,7 @@
 
 #define PANEL_ROWS 64
 #define PANEL_COLUMNS 256
-/* The most tokens of one call of a fused kernel. */
+/* One call of a fused kernel takes at most this many tokens. */
 #define FUSED_TOKENS 16
 /* This token count is a multiple of every set's tile height, so it leaves no partial tile. */
 #define WHOLE_TILE_TOKENS 24
@@ -54,7 +53,7 @@ typedef struct RowList {
     uint32_t count;
 } RowList;
 
-/* Clamps `index` to the last row, so that kernels can read and prefetch whole tiles. */
+/* Returns row `index`, or the last row past the end, so that kernels can read whole tiles. */
 static inline const uint8_t *row_list_at(const RowList *list, uint32_t index) {
     /* NOLINTNEXTLINE(*.UndefReturn): the first `count` rows are always set. */
     return list->rows[size_min(index, list->count - 1)];
@@ -83,16 +82,15 @@ typedef struct MatmulKernel {
 
 /* ---- Attention ---- */
 
-/* The keys or the values of one KV head in one page, which is [kv_heads][keys, values]. A plane is
- * [slots][head_size], except that f16 keys are transposed to [head_size][slots]. */
+/* A plane is the keys or the values of one KV head in one page, and a page is [kv_heads][2] planes.
+ * A plane is [slots][head_size], except that f16 keys are transposed to [head_size][slots]. */
 typedef struct CachePlane {
     WeightType type;
     uint8_t *bytes;
     const uint8_t *ahead; /* the same plane of the next page, to prefetch */
 } CachePlane;
 
-/* One query head of one token. It attends to positions `first` to `position`, with ALiBi
- * `slope`. */
+/* One head of one token, which attends to positions `first` to `position` with ALiBi `slope`. */
 typedef struct QueryRow {
     uint32_t first, position;
     float slope;
@@ -143,12 +141,12 @@ typedef struct DeltaChunk {
     const float *queries, *keys, *values;
     float *out;
     uint64_t in_stride, out_stride;
-    float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* the gates α and β, from 0 to 1 */
+    float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* α and β of delta.h, from 0 to 1 */
     float *state;
     float *scratch; /* [tokens][2][key_size]: normalised keys and queries */
 } DeltaChunk;
 
-/* ---- The table ---- */
+/* ---- A kernel set ---- */
 
 struct CpuKernels {
     const char *name;
@@ -176,7 +174,7 @@ struct CpuKernels {
     void (*rotate)(bool adjacent, const float *angles, uint32_t pairs, float *head);
     void (*activate)(Activation function, const float *in, const float *gate, float *out,
                      uint32_t count);
-    /* out = in × scale + bias; either may be NULL. */
+    /* Computes out = in × scale + bias. `scale` and `bias` may each be NULL. */
     void (*affine)(const float *in, const float *scale, const float *bias, float *out,
                    uint32_t count);
     /* out = soft_cap(in × factor × scale). `scale` may be NULL, and a `cap` of 0 means none. */

@@ -15,12 +15,11 @@
 #define HALVINGS 4
 /* fuse_sets buffers the outputs of this many RowSets. It must be at least `fused_rows`. */
 #define RUN_SETS MAX_LANES
-/* Rows whose distance is a multiple of this compete for the same few cache sets. */
+/* Rows that lie a multiple of this many bytes apart compete for the same few cache sets. */
 #define ALIASING_BYTES 1024
 /* A task with fewer bytes of weights costs more to hand to a thread than to compute. */
 #define MIN_TASK_BYTES 32768
 
-/* One product, shared out among the threads. */
 typedef struct ParallelMatmul {
     Matmul matmul;
     const CpuBackend *cpu;
@@ -202,7 +201,7 @@ typedef struct PanelPass {
     float *out;
 } PanelPass;
 
-/* This must be inlined, or the compiler sees a function without effects and drops the calls. */
+/* prefetch_rows must be inlined, or the compiler sees no effects in it and drops the calls. */
 static inline __attribute__((always_inline)) void prefetch_rows(const void *first, uint64_t stride,
                                                                 uint64_t rows, uint64_t bytes) {
     for (uint64_t row = 0; row < rows; row++) {

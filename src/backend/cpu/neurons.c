@@ -52,7 +52,7 @@ static Matmul matmul_of(const NeuronsRun *run, size_t matrix) {
                        run->inputs[matrix]);
 }
 
-/* Returns whether a score selects its neuron. A NaN does, so that it shows in the logits. */
+/* Returns whether a score selects its neuron. A NaN score does, so that the logits show it. */
 static bool score_keeps(const NeuronsRun *run, float score) {
     return has_matrix(run->layer, NEURON_GATE) ? !(score < run->neurons->threshold) : !(score <= 0);
 }

@@ -16,7 +16,7 @@ typedef struct ConvolveArgs {
     uint32_t tokens;
 } ConvolveArgs;
 
-/* Returns row `row` of the state and the input concatenated. */
+/* Returns row `row` of the history, which is the state's rows followed by the input's. */
 static const float *history_row(const ConvolveArgs *args, uint64_t row) {
     const uint32_t kept = args->convolve->taps - 1;
     return row < kept ? args->state + row * args->convolve->columns

@@ -33,8 +33,7 @@ void sparse_matvec(const CpuBackend *cpu, uint32_t thread, const Matmul *matmul,
         kernel->indexed(&list, &input, sums);
         return;
     }
-    /* Without an indexed kernel, rows are copied to the scratch: `fused` needs a constant
-     * stride. */
+    /* The `fused` kernel needs evenly spaced rows, so they are copied to the scratch first. */
     uint8_t *scratch = cpu_thread_scratch(cpu, thread);
     const uint64_t bytes = matmul->format->bytes;
     for (uint32_t first = 0; first < count; first += kernel->fused_rows) {

@@ -10,8 +10,8 @@
 #define DEVICE_CACHE_TYPES 3
 /* Flash attention is probed for the first 64 head sizes that are multiples of this. */
 #define DEVICE_HEAD_STEP 8
-/* Routing is probed with this many experts, and delta nets with head sizes that are powers of two
- * in this range. Larger or other sizes are never used: CUDA claims them too, and then aborts. */
+/* Routing is probed with DEVICE_MAX_EXPERTS, and delta nets with head sizes that are powers of two
+ * in the range below. Snug never exceeds what was probed: CUDA would accept that, then abort. */
 #define DEVICE_MAX_EXPERTS 512
 #define DEVICE_MIN_DELTA_HEAD 32
 #define DEVICE_MAX_DELTA_HEAD 128
@@ -64,11 +64,11 @@ typedef struct DeviceFacts {
     uint64_t row_padding; /* a quantised tensor is padded to a multiple of this many columns */
     uint64_t max_tensor_bytes;
     uint64_t matrix_types, expert_types, cache_types; /* a bit for each supported WeightType */
-    /* A bit for each KV type for which flash attention puts working copies after its result. */
+    /* A KV type's bit is set if flash attention needs room after its result to copy that cache. */
     uint64_t flash_copy_types;
     uint64_t abilities; /* a bit for each DeviceAbility */
-    /* For each type of keys, and within it of values, bit i is set if flash attention supports a
-     * head size of (i + 1) × DEVICE_HEAD_STEP. */
+    /* The index is [type of keys][type of values]. Bit i is set if flash attention supports a head
+     * size of (i + 1) × DEVICE_HEAD_STEP. */
     uint64_t flash_heads[DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES];
 } DeviceFacts;
 
@@ -86,11 +86,11 @@ static inline WeightType device_cache_type(uint32_t index) {
     return index == 0 ? TYPE_F16 : index == 1 ? TYPE_Q8_0 : TYPE_Q4_0;
 }
 
-/* The abilities from ABILITY_SILU on are in the order of the activations. */
+/* ABILITY_SILU to ABILITY_CLAMPED_SWIGLU are in the same order as the Activation enum. */
 static inline DeviceAbility device_activation_ability(Activation function) {
     return (DeviceAbility)(ABILITY_SILU + function);
 }
-_Static_assert(ABILITY_CLAMPED_SWIGLU - ABILITY_SILU == ACTIVATION_CLAMPED_SWIGLU, "see above");
+_Static_assert(ABILITY_CLAMPED_SWIGLU - ABILITY_SILU == ACTIVATION_CLAMPED_SWIGLU, "same order");
 
 const char *device_kind_name(uint32_t kind);
 const char *device_ability_name(uint32_t ability);
@@ -105,7 +105,7 @@ uint64_t device_tensor_bytes(const DeviceFacts *device, WeightType type, uint64_
 /* Appends the devices' facts as JSON, and a NUL. Returns false past the ledger's limit. */
 bool device_record_write(const DeviceList *devices, Buffer *text);
 
-/* Reads such a record. A file that is missing or malformed gives SNUG_BAD_USAGE. */
+/* Reads what device_record_write wrote. A missing or malformed file gives SNUG_BAD_USAGE. */
 snug_status device_record_read(Ledger *ledger, const char *path, DeviceList *devices,
                                snug_error *error);
 

@@ -29,11 +29,11 @@ typedef struct LinkRequest {
     uint64_t head_bytes, item_bytes;
 } LinkRequest;
 
-/* Each request needs a link_receive before the next. That call reports a failure to send. */
+/* Call link_receive after each link_send. If the sending failed, link_receive reports it. */
 void link_send(DeviceLink *link, const LinkRequest *request);
 
-/* `*bytes` is the capacity of `out`, and becomes the size of the reply. Both may be NULL. Returns
- * SNUG_NO_FIT if the device was short of memory, and SNUG_FAILED for any other fault. */
+/* `*bytes` is the capacity of `out`, and becomes the reply's size. Both may be NULL for an empty
+ * reply. Returns SNUG_NO_FIT if the device was short of memory, or SNUG_FAILED on other faults. */
 snug_status link_receive(DeviceLink *link, void *out, size_t *bytes, snug_error *error);
 
 /* Lists this machine's devices. Each back end is probed in its own process, so one that crashes

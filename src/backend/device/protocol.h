@@ -6,7 +6,7 @@
 
 #include "backend/device/facts.h"
 
-/* Raise this with any change to the meaning of the structs below, or of an op. */
+/* Raise the version with any change to the meaning of the structs below, or of an op. */
 #define PROTOCOL_VERSION 6
 
 #define WIRE_MAX_BACKENDS 8
@@ -17,13 +17,13 @@
 /* A KV cache has a cell for each token. It is allocated and read in multiples of this many. */
 #define WIRE_CELL_STEP 256
 
-/* These bound the host memory that the module takes, apart from ggml and the drivers. */
+/* The MODULE_ constants bound the module's own host memory, apart from ggml's and the drivers'. */
 #define MODULE_COPY_BYTES (UINT64_C(4) << 20) /* the largest single copy to or from a device */
 #define MODULE_GRAPHS 4                       /* ggml graphs cached for each subgraph */
 #define MODULE_TENSORS_PER_GRAPH 48           /* tensors that a graph has besides its ops' */
-#define MODULE_TENSOR_BYTES 512
+#define MODULE_TENSOR_BYTES 512 /* the host memory of one ggml tensor, without its data */
 
-/* The number of ggml tensors to make room for, for one op. */
+/* Returns the most ggml tensors that lowering one op creates. */
 static inline uint32_t module_op_tensors(OpKind kind, uint32_t experts_used) {
     return op_traits(kind)->ggml_tensors + 2 * experts_used;
 }
@@ -40,7 +40,7 @@ typedef enum RequestKind {
 
 typedef struct WireRequest {
     RequestKind kind;
-    /* A device's index, or for REQUEST_RUN a subgraph's, in the order of sending. */
+    /* The index of a device or, for REQUEST_RUN, of a subgraph in the order that they were sent. */
     uint32_t target;
     uint64_t bytes; /* the size of the body that follows */
 } WireRequest;
@@ -129,7 +129,7 @@ typedef struct WireValue {
  * in the order of its traits' vector_fields. The matrices of experts and neurons come first. */
 enum { HELD_VECTORS = WIRE_MAX_HELD - OP_MAX_VECTORS };
 
-enum { HELD_MATRIX, HELD_ORDER, HELD_SCALE = HELD_VECTORS, HELD_BIAS }; /* also norm, scale */
+enum { HELD_MATRIX, HELD_ORDER, HELD_SCALE = HELD_VECTORS, HELD_BIAS }; /* matmul, norm, scale */
 enum { HELD_USUAL, HELD_EXTENDED }; /* RoPE's periods, in positions per radian */
 enum { HELD_KEYS, HELD_VALUES, HELD_SINKS = HELD_VECTORS };
 enum { HELD_STATE, HELD_KERNEL = HELD_VECTORS };
@@ -144,11 +144,11 @@ typedef struct WireOp {
     WireValue out;
     bool is_exported;            /* the result is copied back to the host */
     int32_t held[WIRE_MAX_HELD]; /* indices of the device's tensors, or NO_ID */
-    bool repeats; /* an earlier op has the same shapes, so a warm-up may skip this one */
-    uint32_t rotated_width;
-    float magnitudes[2];
+    bool repeats;           /* an earlier op has the same shapes, so a warm-up may skip this one */
+    uint32_t rotated_width; /* the columns of a head that RoPE rotates */
+    float magnitudes[2];    /* RoPE's output scales, for HELD_USUAL and HELD_EXTENDED */
     bool flash;
-    uint32_t mask;
+    uint32_t mask;  /* an index into WireScratch.masks */
     float max_bias; /* ALiBi's parameter, as ggml takes it */
     uint32_t experts_used;
     bool renormalised;
@@ -160,11 +160,11 @@ typedef struct WireSubgraph {
     WireValue in[OP_MAX_INPUTS];
 } WireSubgraph;
 
-/* All that determines a ggml graph, except the KV length. A stream is one sequence's tokens. */
+/* A PassShape and the KV length determine a ggml graph. A stream is one sequence's tokens. */
 typedef struct PassShape {
     uint32_t first_sequence, streams;
     uint32_t tokens, outputs; /* the counts for each stream */
-    uint32_t extended;
+    uint32_t extended;        /* RoPE uses the periods of HELD_EXTENDED */
     uint32_t warm_up; /* a trial pass that moves no data, attends to all cells and skips repeats */
 } PassShape;
 

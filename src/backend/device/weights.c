@@ -88,7 +88,7 @@ static uint32_t read_codes(const uint8_t *packed, uint32_t bits, int32_t shift,
     return seen;
 }
 
-/* Writes the part of a block that follows its scale. `codes` are unsigned. */
+/* Writes a block's codes, which follow its scale and any offset. `codes` are unsigned. */
 static void write_codes(const uint32_t codes[BLOCK_VALUES], WeightType to, uint8_t *out) {
     if (to == TYPE_Q8_0) {
         for (size_t i = 0; i < BLOCK_VALUES; i++) {
@@ -143,7 +143,7 @@ bool recode_row(const RowFormat *from, const uint8_t *row, WeightType to, uint8_
 #define F16_EXPONENT 0x7C00
 #define BF16_EXPONENT 0x7F80
 #define MXFP4_EXPONENT 0x00FF
-/* For normalised inputs, a row's product has the row's length as its standard deviation. Products
+/* A row's product with a normalised input has the row's L2 norm as its standard deviation. Products
  * of four deviations do occur, and must stay within f16. */
 #define LONGEST_ROW (F16_LARGEST / 4)
 

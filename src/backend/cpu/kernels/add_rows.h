@@ -42,8 +42,8 @@ INLINE void add_float_tile(WeightType type, const RowTile *tile, uint32_t height
     }
 }
 
-/* XOR with 0x88 turns both Q4_0 codes of a byte into signed nibbles. The low one is shifted to bit
- * 28 of its lane and the high one is masked in place. These factors undo those positions. */
+/* XOR with 0x88 turns both Q4_0 codes of a byte into signed nibbles. The low one is then shifted to
+ * bit 28 of its lane and the high one is left at bit 4. These factors scale them back down. */
 #define LOW_CODE_UNIT 0x1p-28F
 #define HIGH_CODE_UNIT 0x1p-4F
 
@@ -64,8 +64,7 @@ INLINE void add_q8_0_block(const uint8_t *block, float scale, vf *sums) {
     }
 }
 
-/* Adds blocks [first, first + count) of a tile. Q4_0 and Q8_0 blocks both start with their
- * scale. */
+/* Adds blocks [first, first + count) of a Q4_0 or Q8_0 tile. A block starts with its scale. */
 INLINE void add_block_span(WeightType type, const RowTile *tile, uint32_t height, uint64_t first,
                            uint64_t count, float *out) {
     const uint64_t bytes = type == TYPE_Q4_0 ? sizeof(block_q4_0) : sizeof(block_q8_0);

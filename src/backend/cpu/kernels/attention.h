@@ -29,8 +29,7 @@ static void cache_quantise(const float *values, float extreme, uint8_t scale[2],
     const float above = vf_reduce_max(maximum);
     const float below = vf_reduce_max(-lowest);
     float step = (above >= below ? above : -below) / extreme;
-    /* A subnormal f16 scale is coarse, so it is rounded up before the codes are computed from
-     * it. */
+    /* A subnormal f16 scale is coarse, so it is rounded up before the codes are computed. */
     if (fabsf(step) < F16_SMALLEST_NORMAL) {
         step = copysignf(ceilf(fabsf(step) / F16_SMALLEST) * F16_SMALLEST, step);
     }
@@ -145,7 +144,7 @@ static void cache_widen_values(const CachePlane *plane, uint64_t size, uint32_t 
 
 /* ---- One step of the online softmax: a block of queries against one page ---- */
 
-/* A small tile converts f16 inside the GEMM. A larger one widens the plane once. The bits agree. */
+/* A small tile converts f16 inside the GEMM, and a larger one beforehand. Results are equal. */
 INLINE bool attend_reads_directly(const QueryBlock *block, const CachePlane *plane) {
     return plane->type == TYPE_F16 && block->count <= 2 * GEMM_ROWS;
 }

@@ -26,7 +26,6 @@ QGEMM_FORM(FORM_HALVES)
 QGEMM_FORM(FORM_CENTRED_HALVES)
 QGEMM_FORM(FORM_WIDE)
 
-/* Repeats a byte in all four bytes of a word. */
 #define EACH_BYTE(byte) ((uint32_t)(byte)*0x01010101U)
 
 /* The byte offset in a row of `field` of block number `block`. */
@@ -319,8 +318,8 @@ QGEMM_KERNEL(iq4_xs, FORM_WIDE, SUPER_BLOCK_VALUES);
  * One mask and shift extracts every second 4-bit code of a word, or every fourth 2-bit code. The
  * codes stay in that order, and the activations are permuted to match. */
 
-/* Up to 4 bits, the decoder subtracts each group's zero point from its codes, which saves an offset
- * term per token. It adds the form's fixed zero point, to keep the codes unsigned. */
+/* For INT2 to INT4, the decoder subtracts each group's zero point from its codes, which saves an
+ * offset term per token. It adds the form's fixed zero point, to keep the codes unsigned. */
 /* clang-format off */
 #define FORM_INT2      ((InputForm){.zero = 3})
 #define FORM_INT4      ((InputForm){.zero = 15})
@@ -369,8 +368,7 @@ INLINE vu spread_triples(const vu words[3], uint32_t bit) {
 INLINE void read_grouped_codes(const RowSet *rows, uint32_t bits, uint64_t at, uint64_t half,
                                WeightGroup *group) {
     vu words[GROUP_WORDS];
-    /* Loads take 16 bytes, so a shorter second block is read from earlier on, to stay in the
-     * pair. */
+    /* A load takes 16 bytes, so a short second block is loaded from earlier, inside the pair. */
     const uint64_t skipped = bits < 4 ? half * (4 - bits) : 0;
     read_words(rows, at + 4 * (half * bits - skipped), bits < 4 ? 4 : bits, words);
     UNROLLED for (uint32_t i = 0; i < GROUP_WORDS; i++) {

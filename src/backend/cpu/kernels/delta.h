@@ -12,7 +12,7 @@
 #else
 #define DELTA_VECTORS GEMM_VECTORS
 #endif
-/* This constant is the addend of FMAs that need none, so it is free. A state that only decays
+/* DELTA_FLOOR replaces 0 as the addend of FMAs, which costs nothing. A state that only decays then
  * levels off near it: too small to affect results, but far above the slow subnormals. */
 #define DELTA_FLOOR 0x1p-60F
 #define DELTA_EPSILON 1e-6F

@@ -55,8 +55,7 @@ INLINE void gemm_micro_kernel(const Gemm *gemm, bool f16, uint64_t row, uint32_t
     }
 }
 
-/* Computes as many whole tiles of height `rows` as fit from `row` on. Returns the first row
- * left. */
+/* Computes all whole tiles of height `rows` from `row` on. Returns the first row left over. */
 INLINE uint32_t gemm_band(const Gemm *gemm, bool f16, uint32_t row, uint32_t rows) {
     for (; gemm->rows - row >= rows; row += rows) {
         uint32_t column = 0;

@@ -12,9 +12,9 @@
 #define SLICE_GROUPS (PANEL_COLUMNS / BLOCK_VALUES)
 #define PANEL_VECTORS (PANEL_ROWS / LANES)
 
-/* 32 columns of LANES rows: weight = scale × (code − form.zero) + offset. With form.halves, the
- * second scale and offset cover the last 16 columns. Unless the form is wide, the sum of abs(code −
- * zero) under one scale must be at most 512, as AVX2 accumulates in two int16 halves. */
+/* A group is 32 columns of LANES rows: weight = scale × (code − form.zero) + offset. With
+ * form.halves, index 1 covers the last 16 columns. Unless the form is wide, the sum of |code −
+ * zero| under one scale must be at most 512, as AVX2 accumulates in two int16 halves. */
 typedef struct WeightGroup {
     vu codes[GROUP_WORDS]; /* four columns in each lane */
     vf scales[2], offsets[2];
@@ -276,8 +276,6 @@ INLINE void qgemm_multiply(InputForm form, const vf *panel, uint32_t columns,
     token = qgemm_band(form, panel, columns, slices, token, tokens, 2, sums);
     qgemm_band(form, panel, columns, slices, token, tokens, 1, sums);
 }
-
-/* ---- Definitions ---- */
 
 /* Defines `prepare` and `multiply`, which depend on the form alone and not on the stored type. */
 #define QGEMM_FORM(name)                                                                           \

@@ -20,8 +20,8 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
-/* 1.5 × 2^23, whose last place is 1: adding it to a float rounds that to an integer, and adding a
- * small integer to its bits converts that to a float. */
+/* ROUNDER is 1.5 × 2^23, whose last place is worth 1. Adding ROUNDER to a float rounds it to an
+ * integer, and ROUNDER_BITS plus a small integer n are the bits of the float ROUNDER + n. */
 #define ROUNDER 12582912.0F
 #define ROUNDER_BITS 0x4B400000
 
@@ -56,7 +56,7 @@ INLINE void row_list_prefetch(const RowList *list, uint32_t row, uint32_t count)
     }
 }
 
-/* `mask` is the result of a comparison. */
+/* Chooses lane by lane. Each lane of `mask` is all ones or all zeros, as a comparison gives. */
 INLINE vf vf_select(vi mask, vf if_true, vf if_false) {
     return (vf)((mask & (vi)if_true) | (~mask & (vi)if_false));
 }

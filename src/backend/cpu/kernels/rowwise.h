@@ -1,5 +1,4 @@
-/* Kernels on one row of activations: norms, RoPE, activation functions and elementwise
- * arithmetic. */
+/* Kernels on one row of activations: norms, RoPE, activation functions and arithmetic. */
 #ifndef SNUG_BACKEND_CPU_KERNELS_ROWWISE_H
 #define SNUG_BACKEND_CPU_KERNELS_ROWWISE_H
 
@@ -103,7 +102,6 @@ static void row_rotate(bool adjacent, const float *angles, uint32_t pairs, float
     }
 }
 
-/* x × sigmoid(gate) */
 INLINE vf vf_sigmoid_gated(vf x, vf gate) {
     return x / (1.0F + vf_exp(vf_min(-gate, vf_splat(64))));
 }

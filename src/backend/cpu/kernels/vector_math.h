@@ -26,7 +26,6 @@ INLINE void vf_store_some(float *to, vf stored, uint32_t count) {
     memcpy(to, padded, count * sizeof *to);
 }
 
-/* Returns the vector {0, 1, 2, ...}. */
 INLINE vf vf_lane_numbers(void) {
     static const float numbers[MAX_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return vf_load(numbers);
@@ -49,8 +48,8 @@ INLINE vf vf_polynomial(vf x, const float *highest_first, int terms) {
     return sum;
 }
 
-/* e^x for x up to 88, within 3e-7 of it, and exactly 1 at 0. Below -64 it is 0, which keeps slow
- * subnormals out of the products that follow. */
+/* Returns e^x for x up to 88, with a relative error within 3e-7, and exactly 1 at 0. Below -64 it
+ * returns 0, which keeps slow subnormals out of the products that follow. */
 INLINE vf vf_exp(vf x) {
     static const float taylor[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
     const vf shifted = vf_fma(x, vf_splat(1.44269504F), vf_splat(ROUNDER));

@@ -7,7 +7,7 @@
 
 #include "backend/cpu/x86/lanes_512.h"
 
-/* Accumulators start at ROUNDER_BITS, so their bits are the float ROUNDER + dot, unconverted. */
+/* An accumulator starts at ROUNDER_BITS, so read as a float it is ROUNDER + the dot product. */
 INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     __m128i sums = _mm_setzero_si128();
     UNROLLED for (uint32_t i = 0; i < count; i += 16) {

@@ -18,7 +18,7 @@
 
 /* ---- Floats ---- */
 
-/* a × b + c, which a set may round once or twice. */
+/* Returns a × b + c, which a set may round once or twice. */
 INLINE vf vf_fma(vf a, vf b, vf c) {
     return (vf){a[0] * b[0] + c[0]};
 }
@@ -32,7 +32,7 @@ INLINE vf vf_max(vf a, vf b) {
     return (vf){a[0] > b[0] ? a[0] : b[0]};
 }
 
-/* Horizontal reductions over all lanes. */
+/* The vf_reduce functions combine all the lanes into one float. */
 INLINE float vf_reduce_add(vf x) {
     return x[0];
 }

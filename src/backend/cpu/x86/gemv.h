@@ -23,7 +23,7 @@ typedef struct GemvForm {
 typedef __m256i ChunkSet[4];
 
 /* A decoded slice: weight = scale × factor × (code − zero) + offset. Wide forms have no factors. In
- * a crossed form, lanes 0 to 3 of all but `codes` are for set 0, and lanes 4 to 7 for set 1. */
+ * a crossed form, lanes 0 to 3 of each factor, scale and offset serve set 0, and the rest set 1. */
 typedef struct WeightSlice {
     ChunkSet codes[2];
     __m256i factors[2]; /* integer group scales, repeated in both int16 halves of each lane */
@@ -171,12 +171,11 @@ INLINE vf add_slice_pair(const GemvForm *form, vf sum, const SlicePair *pair,
 
 /* ---- Whole rows ---- */
 
-/* The GEMV reads this many distant rows at once: a core gets more bandwidth from several
- * streams. */
+/* The GEMV reads this many distant rows at once, as several streams get more bandwidth. */
 #define STREAMED_ROWS 4
 #define PREFETCH_BYTES 768
 
-/* Decodes the slice from `column` on, whose blocks, if it has any, start at `blocks`. */
+/* Decodes the slice of `row` that starts at `column`. `blocks` points to its blocks or codes. */
 typedef void SliceDecoder(const RowFormat *format, const uint8_t *row, uint32_t column,
                           const uint8_t *blocks, WeightSlice *slice);
 
@@ -198,8 +197,7 @@ INLINE __m128i input_chunk(const GemvForm *form, const InputGroup *groups, uint3
 }
 
 /* Quantises and permutes a slice of activations. A short last slice is padded with zeros at the
- * front, because the kernel then reads the last 256 columns of the row, overlapping the slice
- * before. */
+ * front, because the kernel then reads the row's last 256 columns, some for the second time. */
 INLINE void gemv_prepare(const GemvForm *form, const float *values, uint32_t columns,
                          InputSlice *slice) {
     const uint32_t skipped = SLICE_GROUPS - columns / BLOCK_VALUES;

@@ -269,11 +269,9 @@ SLICE_DECODER(q6_k) {
 
 /* ---- GPTQ and AWQ ---- */
 
-/* Sets `*first` to the slice's first scale record, and returns each lane's record relative to
- * it. */
+/* Sets `*first` to the slice's first scale record. Returns each lane's record, counted from it. */
 INLINE __m256i find_records(const RowFormat *format, uint32_t column, uint64_t *first) {
-    /* A float division is exact enough here, since a block's middle is far from any group
-     * boundary. */
+    /* Float division is exact enough, since a block's middle is far from any group boundary. */
     const __m256 middles = (float)column + 32 * (0.5F + _mm256_cvtepi32_ps((__m256i)EVEN_THEN_ODD));
     const __v8si records = (__v8si)_mm256_cvttps_epi32(middles * (1 / (float)format->group));
     *first = (uint32_t)records[0];

@@ -28,7 +28,7 @@ _Static_assert(COUNT_OF(known_backends) <= WIRE_MAX_BACKENDS, "a greeting lists 
 /* Builds and distributions put back ends in these folders, relative to that of libggml-base. */
 static const char *const folders[] = {".", "ggml", "ggml/backends0", "../bin"};
 
-/* A back end may come in several files, one for each instruction set. */
+/* A search for a back end's best library file. There may be one for each instruction set. */
 typedef struct FileSearch {
     const char *backend;
     snug_error *error; /* if NULL, the search only checks that a file exists, and loads none */
@@ -39,7 +39,7 @@ typedef struct FileSearch {
     char best_name[256];
 } FileSearch;
 
-/* Returns 0 for a file that this machine cannot run, and more for a better one. */
+/* Returns a library's score: 0 if this machine cannot run it, and higher for a faster one. */
 static int score_of(OsLibrary *library) {
     int (*score)(void);
     void *symbol = os_library_find(library, "ggml_backend_score");

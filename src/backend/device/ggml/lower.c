@@ -45,7 +45,7 @@ static Node *in_temporary(Lowering *lowering, Node *node) {
     return in_slot(lowering, node, rest);
 }
 
-/* Places the node in the slot of the current op's result, perhaps over an earlier step. */
+/* Places the node in the current op's result slot, which the op's earlier nodes may share. */
 static Node *in_result(Lowering *lowering, Node *node) {
     const WireSlot slot = lowering->current->out.slot;
     if (node_bytes(lowering, node) > slot.bytes) {
@@ -405,7 +405,7 @@ static Node *lower_neurons(Lowering *lowering, const NeuronsOp *neurons) {
 
 /* ---- Recurrent ops ---- */
 
-/* This is added to the squared length of a query or a key before it is normalised. */
+/* LENGTH_EPSILON is added to the squared length of a query or a key before it is normalised. */
 #define LENGTH_EPSILON 1e-6F
 
 /* Returns a view of the op's recurrent states, with a row for each sequence of the pass. */
@@ -532,7 +532,7 @@ static Node *lower_op(Lowering *lowering) {
     }
 }
 
-/* The plan relies on probes of sample shapes. This checks the real nodes with the device. */
+/* Checks that each node fits its slot and runs on the device, as probes saw only sample shapes. */
 static snug_status finish_nodes(const Lowering *lowering, snug_error *error) {
     if (lowering->misplaced != NULL) {
         return FAIL(error, SNUG_FAILED,

@@ -67,7 +67,7 @@ snug_status device_open(OpenDevice *device, Ledger *ledger, const WireDevice *co
 /* Places a tensor at `offset` in the scratch. Returns false if the tensor would pass `end`. */
 bool device_place(const OpenDevice *device, Node *tensor, uint64_t offset, uint64_t end);
 
-/* These wait for the copy. They copy in chunks, to keep the driver's staging buffer small. */
+/* Both functions block, and copy in chunks to keep the driver's staging buffer small. */
 void device_write(Node *tensor, const void *data, uint64_t offset, uint64_t bytes);
 void device_read(const Node *tensor, void *out);
 
@@ -77,7 +77,7 @@ snug_status device_upload(OpenDevice *device, Ledger *ledger, const WireUpload *
 
 snug_status device_copy(const OpenDevice *device, const WireCopy *copy, snug_error *error);
 
-/* Returns when the device has finished. */
+/* Runs the graph, and waits until the device has finished. */
 snug_status device_compute(const OpenDevice *device, struct ggml_cgraph *nodes, snug_error *error);
 
 WireUsage device_usage(const OpenDevice *device);
@@ -124,12 +124,12 @@ static inline uint32_t rows_in_stream(const PassShape *shape, bool outputs_only)
 /* Runs the subgraph for one pass. `staging` must hold MODULE_COPY_BYTES. */
 snug_status pass_run(LoadedSubgraph *subgraph, const WirePass *pass, uint8_t *shared, void *staging,
                      snug_error *error);
-/* Rebuilds `result` for its key, reusing its memory. */
+/* Builds the ggml graph for `result->key` in `result`, reusing the memory of its earlier graph. */
 snug_status lower_subgraph(const LoadedSubgraph *subgraph, LoweredGraph *result, snug_error *error);
 
 /* ---- Nodes that probing and lowering share ---- */
 
-/* `gate` may be NULL, and must be for a sigmoid. */
+/* `gate` must be NULL for a sigmoid and set for a clamped SwiGLU. Otherwise it is optional. */
 Node *lower_activation(struct ggml_context *context, Activation function, Node *x, Node *gate);
 Node *lower_rotation(struct ggml_context *context, Node *heads, Node *positions, Node *periods,
                      int rotated, bool adjacent, float magnitude);

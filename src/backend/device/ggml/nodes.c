@@ -1,11 +1,10 @@
 /* The nodes that probing and lowering both make, so that a probe asks about the real ones. */
 #include "backend/device/ggml/module.h"
 
-/* These are the constants of ACTIVATION_CLAMPED_SWIGLU. */
 #define CLAMPED_SLOPE 1.702F
 #define CLAMPED_LIMIT 7.0F
 
-/* With a base of 1, pair i rotates by position / periods[i], which covers all RoPE scalings. */
+/* RoPE's base is 1 here, so pair i rotates by position / periods[i], which covers all scalings. */
 Node *lower_rotation(struct ggml_context *context, Node *heads, Node *positions, Node *periods,
                      int rotated, bool adjacent, float magnitude) {
     return ggml_rope_ext(context, heads, positions, periods, rotated,

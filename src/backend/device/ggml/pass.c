@@ -95,7 +95,7 @@ static void write_mask(Node *mask, const WireMask *layout, const WirePass *pass,
     }
 }
 
-/* A sequence's recurrent state starts as zeros. */
+/* Zeroes the recurrent states of a sequence that starts in this pass. */
 static void clear_states(const LoadedSubgraph *subgraph, uint32_t sequence, void *staging) {
     for (const WireOp *at = subgraph->ops; at < subgraph->ops + subgraph->op_count; at++) {
         const uint64_t bytes = op_recurrent_floats(&at->op) * sizeof(float);
@@ -143,8 +143,7 @@ snug_status pass_run(LoadedSubgraph *subgraph, const WirePass *pass, uint8_t *sh
     } else {
         write_inputs(subgraph, graph, pass, shared, staging);
     }
-    /* With experts on the host a device runs a subgraph for each layer, and all share these inputs.
-     */
+    /* With experts on the host, a pass has a subgraph per layer. All share these inputs. */
     for (uint32_t i = 0; i < INPUT_COUNT; i++) {
         if (graph->inputs[i] == NULL || bit_is_set(device->inputs_written, i)) {
             continue;

@@ -76,8 +76,7 @@ static bool make_flash(const OpProbe *probe, WeightType key, WeightType value_ty
     return copies;
 }
 
-/* A clamped SwiGLU always has a gate, a sigmoid never has one, and the others come in both forms.
- */
+/* A clamped SwiGLU always has a gate and a sigmoid never does. The rest are probed both ways. */
 static Node *make_activation(const OpProbe *probe, Activation function, Node *x) {
     Node *gate = floats(probe, WIDTH, TOKENS);
     if (function != ACTIVATION_CLAMPED_SWIGLU) {
