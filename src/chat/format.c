@@ -83,7 +83,6 @@ static ptrdiff_t offset_in(Prober *prober, const char *json, const char *text) {
     return offset;
 }
 
-/* Sets the variant's flags by rendering a few small conversations with its template. */
 static void probe_template(const snug_chat *chat, ChatVariant *variant) {
     Prober prober = {.chat = chat, .variant = variant};
     ledger_init(&prober.ledger, PROBE_BYTES);
@@ -131,13 +130,12 @@ static snug_status add_token_variables(snug_chat *chat, const ChatModel *model, 
                                        snug_error *error) {
     const Tokenizer *tokenizer = model->tokenizer;
     const bool is_configured = value_get(config, "eos_token") != NULL;
-    const int32_t first_end = model->special->end_count > 0 ? model->special->ends[0] : -1;
     const struct {
         const char *name;
         int32_t id;
     } roles[] = {
         {"bos_token", is_configured ? tokenizer->bos : model->special->bos},
-        {"eos_token", first_end},
+        {"eos_token", model->special->end_count > 0 ? model->special->ends[0] : -1},
         {"pad_token", tokenizer->padding},
         {"unk_token", tokenizer->model.unknown},
     };
@@ -151,7 +149,6 @@ static snug_status add_token_variables(snug_chat *chat, const ChatModel *model, 
     return add_named_tokens(chat, value_get(config, "extra_special_tokens"), error);
 }
 
-/* `text` is empty for a format of role ids. */
 static snug_status open_variant(snug_chat *chat, const ChatModel *model, TextView text,
                                 ChatVariant *variant, snug_error *error) {
     Ledger *ledger = chat->arena.ledger;
@@ -197,8 +194,8 @@ static snug_status open_template_file(snug_chat *chat, const ChatModel *model, c
     return status;
 }
 
-/* Opens the format of a model that has no template, but marks each role with one token. GGUF files
- * from other converters lack Baichuan's role ids, but all Baichuans use the same. */
+/* Opens the format of a model that has no template, but starts each role with one token. GGUF files
+ * from other converters lack Baichuan's role ids, but all Baichuans use the same ids. */
 static snug_status open_role_ids(snug_chat *chat, const ChatModel *model, snug_error *error) {
     const Checkpoint *checkpoint = model->checkpoint;
     int64_t user = BAICHUAN_USER_ID, assistant = BAICHUAN_ASSISTANT_ID;

@@ -11,7 +11,7 @@
 
 /* One chat template. A checkpoint may have a second one for requests with tools. */
 typedef struct ChatVariant {
-    const char *text; /* the template; this and `compiled` are NULL for a format of role ids */
+    const char *text; /* NULL, like `compiled`, if the format has role tokens and no template */
     JinjaTemplate *compiled;
     MarkerGuard guard;
     ReplyFormat *replies;            /* NULL if the model has no such variant */

@@ -40,7 +40,7 @@ static void resolve(ReplyReadings *readings, bool alternative_wins) {
         Reading *loser = readings->main;
         readings->main = readings->alternative;
         readings->alternative = loser;
-        readings->main->parser.is_draft = false;
+        readings->main->parser.calls_only = false;
         readings->main->parser.reader.ambiguity.overridden = AMBIGUITY_NONE;
     }
     readings->ambiguity = AMBIGUITY_NONE;
@@ -71,7 +71,7 @@ static void start_alternative(ReplyReadings *readings, const ReplyParser *next, 
     output_copy(&alternative->out, &main->out);
     alternative->parser.reader.ambiguity.overridden = ambiguity;
     if (push_to_alternative(readings, byte)) {
-        alternative->parser.is_draft =
+        alternative->parser.calls_only =
             is_about_a_call(ambiguity) || ambiguity == AMBIGUITY_LAST_END;
         readings->ambiguity = ambiguity;
         readings->phase = next->phase;
@@ -90,18 +90,20 @@ static bool is_confirmed(const ReplyReadings *readings, const ReplyParser *next)
     if (readings->ambiguity == AMBIGUITY_INNER_END) {
         return !arguments_are_in_value(&next->reader);
     }
-    if (readings->ambiguity == AMBIGUITY_LAST_END) { /* the weakest gives way to any new one */
+    /* The main parser read a closing marker as the arguments' end, which is nearly always right.
+     * Only one alternative can run, so this one is dropped as soon as another ambiguity arises. */
+    if (readings->ambiguity == AMBIGUITY_LAST_END) {
         return next->reader.ambiguity.kind != AMBIGUITY_NONE;
     }
     return readings->ambiguity == AMBIGUITY_MENTIONED_END && next->phase != readings->phase;
 }
 
-/* Feeds the byte to the alternative parser. Returns true if it wins and becomes the main one. */
+/* Feeds the byte to the alternative parser. Returns true if that parser becomes the main one. */
 static bool advance_alternative(ReplyReadings *readings, const ReplyParser *next, uint8_t byte) {
     const ReplyParser *alternative = &readings->alternative->parser;
     const uint8_t calls_before = alternative->call_count;
     const bool is_alive = push_to_alternative(readings, byte);
-    /* If an ambiguous call is followed directly by a sure one, both were meant as calls. */
+    /* If an ambiguous call is followed directly by an unambiguous one, both were meant as calls. */
     const bool both_call = is_about_a_call(readings->ambiguity) &&
                            alternative->call_count != calls_before &&
                            next->call_count != readings->call_count;
@@ -131,8 +133,8 @@ static void readings_push(ReplyReadings *readings, uint8_t byte) {
     reply_parser_compact(&main->parser);
 }
 
-/* Decides an ambiguity whose backlog is full. A call this long is unlikely to be a draft, and a
- * text this long is unlikely to be a quotation. */
+/* Decides an ambiguity whose held-back output has filled the backlog. A call that long is probably
+ * a real one, and an end marker with that much text after it was probably syntax. */
 static bool is_alternative_likelier(const ReplyReadings *readings) {
     if (readings->ambiguity == AMBIGUITY_INNER_END) {
         return readings->alternative->parser.phase == PHASE_ARGUMENTS;
@@ -286,7 +288,7 @@ void reply_restart(Reply *reply) {
 }
 
 bool reply_is_constrained(const Reply *reply) {
-    return reply_rules_constrain(&reply->rules);
+    return reply->rules.is_constrained;
 }
 
 static TextView spell(Reply *reply, int32_t token) {

@@ -1,6 +1,5 @@
 /* Follows a model's reply as it is generated. Constrained decoding holds it to a JSON schema or to
- * the offered tools, and the tool call parser splits it into streaming deltas of reasoning, content
- * and tool calls. */
+ * the offered tools, and a parser splits it into deltas of reasoning, content and tool calls. */
 #ifndef SNUG_CHAT_REPLY_H
 #define SNUG_CHAT_REPLY_H
 
@@ -17,7 +16,6 @@ typedef struct Reply Reply;
 snug_status reply_format_create(Ledger *ledger, const Tokenizer *tokenizer,
                                 const SpecialTokens *special, const char *template_text,
                                 ReplyFormat **created, snug_error *error);
-/* Accepts NULL. */
 void reply_format_free(ReplyFormat *format);
 
 typedef struct ReplyRequest {
@@ -31,11 +29,10 @@ typedef struct ReplyRequest {
  * request that cannot be honoured is SNUG_BAD_USAGE. Free `*created` after a failure too. */
 snug_status reply_create(Ledger *kept, Ledger *scratch, const ReplyFormat *format,
                          const ReplyRequest *request, Reply **created, snug_error *error);
-/* Accepts NULL. */
 void reply_free(Reply *reply);
 void reply_restart(Reply *reply);
 
-/* Whether any token is ruled out at this point. */
+/* Whether the request has tools or a response_format, without which reply_mask does nothing. */
 bool reply_is_constrained(const Reply *reply);
 /* Sets the logits of tokens that may not come next to -infinity, end tokens included. */
 void reply_mask(Reply *reply, float *logits, uint32_t count);
@@ -47,12 +44,12 @@ typedef struct ReplyParts {
     bool ended; /* this token ends the answer */
 } ReplyParts;
 
-/* Takes every new token, end tokens too. */
+/* Parses one generated token, and returns its deltas. Pass end tokens too. */
 ReplyParts reply_push(Reply *reply, int32_t token);
 /* Ends a reply that was cut short, and returns the deltas that were held back. */
 ReplyParts reply_finish(Reply *reply);
 
-/* NULL for a turn that is `prompt_only`. */
+/* The parser of the turn's reply, or NULL if the turn is `prompt_only`. */
 Reply *turn_reply(snug_turn *turn);
 /* The number of prompt tokens before the user's last message, or 0 if unknown. */
 size_t turn_opening_count(const snug_turn *turn);

@@ -115,7 +115,6 @@ static snug_status cut_at_open_answer(JinjaOutput *rendered, snug_error *error) 
     return SNUG_OK;
 }
 
-/* Stores in `request` the repairs that its template needed. */
 static snug_status prompt_build(ChatRequest *request, ChatPrompt *prompt, snug_error *error) {
     if (request->variant->compiled == NULL) {
         Arena arena = {.ledger = prompt->ids.ledger};
@@ -156,7 +155,7 @@ static size_t count_stable(const ChatRequest *request, const int32_t *ids, size_
     }
     buffer_release(&prompt.text);
     buffer_release(&prompt.ids);
-    /* Drop a final ordinary token, since it may merge with the text that follows it next time. */
+    /* A final token that is not an added token may merge with later text, so it is not counted. */
     const TokenTable *table = &request->chat->tokenizer->model.table;
     return shared - (shared > 0 && token_table_entry(table, ids[shared - 1])->match == 0);
 }
@@ -210,7 +209,8 @@ static snug_status keep_prompt(snug_turn *turn, TurnBuilder *build, snug_error *
     return info->tokens != NULL ? SNUG_OK : SNUG_NO_FIT;
 }
 
-/* The reply allocates on both ledgers at once, so it may keep half of the working memory left. */
+/* Creates the reply parser, whose tables may take up to half of the remaining working memory. The
+ * other half is scratch for compiling them. */
 static snug_status prepare_reply(snug_turn *turn, TurnBuilder *build, snug_error *error) {
     const uint64_t held = atomic_load(&turn->ledger.used);
     const uint64_t room = size_min((build->ledger.limit - atomic_load(&build->ledger.used)) / 2,
@@ -297,7 +297,7 @@ snug_status snug_turn_create(const snug_chat *chat, const char *request, size_t 
         status = status == SNUG_BAD_MODEL ? SNUG_BAD_USAGE : status;
         error_set(error, status, "%s", cause.message);
     } else {
-        /* The turn works in what the tree leaves. A ceiling of 0 would mean none. */
+        /* The turn gets what the parsed JSON leaves, but never 0, which means the default. */
         rest.working_bytes = size_max(ledger.limit - atomic_load(&ledger.used), 1);
         status = snug_turn_create_from_value(chat, body, &rest, turn, error);
     }

@@ -19,7 +19,7 @@ typedef struct DfaBuilder {
     Grammar *grammar;
     RegexProgram program;
     Buffer subsets, members;
-    uint32_t *marks, mark; /* an op is in `reached` if its entry of `marks` equals `mark` */
+    uint32_t *stamps, stamp; /* an op is in `reached` if its entry of `stamps` equals `stamp` */
     uint16_t *reached;
     uint32_t reached_count;
     uint64_t steps, step_limit;
@@ -47,8 +47,8 @@ static uint16_t member_of(const DfaBuilder *dfa, TableSpan members, uint32_t ind
 }
 
 static void reach(DfaBuilder *dfa, uint32_t op) {
-    if (dfa->marks[op] != dfa->mark) {
-        dfa->marks[op] = dfa->mark;
+    if (dfa->stamps[op] != dfa->stamp) {
+        dfa->stamps[op] = dfa->stamp;
         dfa->reached[dfa->reached_count++] = op;
     }
 }
@@ -79,7 +79,7 @@ static uint32_t live_conditions(const DfaBuilder *dfa, uint32_t *matched) {
     return present;
 }
 
-/* Finds or adds the state of the reached ops: GRAMMAR_ENDLESS if a condition has failed. */
+/* Finds or adds the state for the reached ops. Gives GRAMMAR_ENDLESS if no text can match now. */
 static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
     const uint32_t positive = dfa->program.positive, count = subset_count(dfa);
     uint32_t matched;
@@ -105,7 +105,7 @@ static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
         const Subset *known = subset_at(dfa, *state);
         bool is_same = known->hash == subset.hash && known->members.count == subset.members.count;
         for (uint32_t i = 0; is_same && i < subset.members.count; i++) {
-            is_same = dfa->marks[member_of(dfa, known->members, i)] == dfa->mark;
+            is_same = dfa->stamps[member_of(dfa, known->members, i)] == dfa->stamp;
         }
         if (is_same) {
             dfa->members.size = subset.members.first * sizeof(uint16_t);
@@ -136,7 +136,7 @@ static bool op_accepts(DfaBuilder *dfa, const RegexOp *op, uint32_t code, uint32
 /* Reaches the ops that `code` leads to. Returns the next code point that may lead elsewhere. */
 static uint32_t reach_by(DfaBuilder *dfa, TableSpan members, uint32_t code) {
     uint32_t end = code < FIRST_SURROGATE ? FIRST_SURROGATE : LAST_CODE_POINT + 1;
-    dfa->mark++; /* a new mark empties the set of reached ops */
+    dfa->stamp++; /* a new stamp empties the set of reached ops */
     dfa->reached_count = 0;
     for (uint32_t i = 0; i < members.count; i++) {
         const uint32_t index = member_of(dfa, members, i);
@@ -159,7 +159,6 @@ static snug_status check_size(DfaBuilder *dfa) {
 }
 
 static snug_status add_edges(DfaBuilder *dfa, uint32_t state) {
-    Buffer *tables = dfa->grammar->tables;
     TableSpan edges = {GRAMMAR_ROWS(dfa->grammar, TABLE_EDGES, GrammarEdge), 0};
     GrammarEdge *last = NULL;
     for (uint32_t code = 0, end; code <= LAST_CODE_POINT;
@@ -172,18 +171,17 @@ static snug_status add_edges(DfaBuilder *dfa, uint32_t state) {
             last->codes.high + 1 == (code == AFTER_SURROGATES ? FIRST_SURROGATE : code)) {
             last->codes.high = edge.codes.high;
         } else if (edge.target != GRAMMAR_ENDLESS) {
-            TRY(append(&tables[TABLE_EDGES], &edge, sizeof edge));
+            TRY(append(&dfa->grammar->tables[TABLE_EDGES], &edge, sizeof edge));
             last = GRAMMAR_ROW(dfa->grammar, TABLE_EDGES, GrammarEdge, edges.first + edges.count++);
         }
     }
-    return append(&tables[TABLE_STATES], &edges, sizeof edges);
+    return append(&dfa->grammar->tables[TABLE_STATES], &edges, sizeof edges);
 }
 
 static TableSpan edges_of(const Grammar *grammar, const GrammarShape *shape, uint32_t state) {
     return *GRAMMAR_ROW(grammar, TABLE_STATES, TableSpan, shape->text.states.first + state);
 }
 
-/* One more than the least entry of `lengths` among the state's successors. */
 static uint32_t length_through_edges(DfaBuilder *dfa, const GrammarShape *shape, uint32_t state,
                                      const uint32_t *lengths) {
     const TableSpan edges = edges_of(dfa->grammar, shape, state);
@@ -196,7 +194,7 @@ static uint32_t length_through_edges(DfaBuilder *dfa, const GrammarShape *shape,
     return shortest;
 }
 
-/* Row k of the table has the length of each state's shortest ending of at least k characters. */
+/* Adds a table whose row k has, for each state, the fewest characters (at least k) to a match. */
 static snug_status add_lengths(DfaBuilder *dfa, GrammarShape *shape) {
     const uint32_t count = shape->text.states.count;
     const uint64_t entries = ((uint64_t)shape->min + 1) * count;
@@ -263,9 +261,9 @@ static snug_status construct(DfaBuilder *dfa, const TextView *patterns, size_t c
         TRY(regex_add(&dfa->program, patterns[i], &dfa->reason));
     }
     const size_t ops = dfa->program.ops.size / sizeof(RegexOp);
-    dfa->marks = ledger_alloc(dfa->subsets.ledger, ops * sizeof *dfa->marks);
+    dfa->stamps = ledger_alloc(dfa->subsets.ledger, ops * sizeof *dfa->stamps);
     dfa->reached = ledger_alloc(dfa->subsets.ledger, ops * sizeof *dfa->reached);
-    if (dfa->marks == NULL || dfa->reached == NULL) {
+    if (dfa->stamps == NULL || dfa->reached == NULL) {
         return SNUG_NO_FIT;
     }
     for (uint32_t i = 0; i < dfa->program.condition_count; i++) {
@@ -290,7 +288,7 @@ snug_status automaton_build(Grammar *grammar, const TextView *patterns, size_t c
                       .program = {.ops = empty, .ranges = empty},
                       .subsets = empty,
                       .members = empty,
-                      .mark = 1,
+                      .stamp = 1,
                       .step_limit = size_min(*steps_left, MAX_STEPS)};
     const snug_status status = construct(&dfa, patterns, count, shape);
     if (status != SNUG_OK) {
@@ -304,7 +302,7 @@ snug_status automaton_build(Grammar *grammar, const TextView *patterns, size_t c
     buffer_release(&dfa.program.ranges);
     buffer_release(&dfa.subsets);
     buffer_release(&dfa.members);
-    ledger_free(dfa.marks);
+    ledger_free(dfa.stamps);
     ledger_free(dfa.reached);
     return status;
 }

@@ -11,14 +11,14 @@
 snug_status automaton_build(Grammar *grammar, const TextView *patterns, size_t count,
                             GrammarShape *shape, uint64_t *steps_left, const char **reason);
 
-/* Below, the string has reached `state` after `length` characters. The start state is 0. */
+/* These query a string that is in `state` after `length` characters. The start state is 0. */
 bool automaton_may_finish(const Grammar *grammar, const GrammarShape *shape, uint32_t state,
                           uint32_t length);
 bool automaton_accepts(const Grammar *grammar, const GrammarShape *shape, uint32_t state,
                        uint32_t length);
 FreeRun automaton_free_run(const Grammar *grammar, const GrammarShape *shape, uint32_t state,
                            uint32_t length);
-/* Advances `*state` by one of `codes`. False if the string cannot be finished after any. */
+/* Advances `*state` by a character in `codes`. False if none lets the string be finished. */
 bool automaton_step(const Grammar *grammar, const GrammarShape *shape, uint32_t *state,
                     uint32_t length, CodeRange codes);
 

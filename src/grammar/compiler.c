@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* One step takes about as long as comparing two keys. */
+/* These are costs in steps of the budget. One step takes about as long as comparing two keys. */
 #define STEPS_PER_KEYWORD 16
 #define STEPS_PER_BYTE 4
 
@@ -93,12 +93,9 @@ void compiler_require(SchemaCompiler *compiler, ConstraintList *list, const Valu
     }
 }
 
-static const Constraint *items_of(const SchemaCompiler *compiler, const KnownList *known) {
-    return (const Constraint *)compiler->known_items.data + known->items.first;
-}
-
 uint32_t compiler_intern(SchemaCompiler *compiler, const ConstraintList *list, uint32_t as,
                          uint32_t fresh) {
+    const Constraint *items = compiler->known_items.data;
     uint64_t hash = as;
     for (uint32_t i = 0; i < list->count; i++) {
         hash = (hash + (uintptr_t)list->items[i].source) * UINT64_C(0x9e3779b97f4a7c15);
@@ -108,7 +105,7 @@ uint32_t compiler_intern(SchemaCompiler *compiler, const ConstraintList *list, u
         const KnownList *known = (const KnownList *)compiler->known.data + link - 1;
         bool equal = known->as == as && known->items.count == list->count;
         for (uint32_t i = 0; equal && i < list->count; i++) {
-            equal = is_same(items_of(compiler, known)[i], list->items[i]);
+            equal = is_same(items[known->items.first + i], list->items[i]);
         }
         if (equal) {
             return known->index;
@@ -142,11 +139,12 @@ uint32_t compiler_node(SchemaCompiler *compiler, const ConstraintList *list) {
 
 bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, ConstraintList *list,
                         uint32_t *node) {
+    const Constraint *items = compiler->known_items.data;
     while (compiler_ok(compiler) && *cursor < compiler->known.size / sizeof(KnownList)) {
         const KnownList *known = (const KnownList *)compiler->known.data + (*cursor)++;
         if (known->as == KNOWN_AS_NODE) {
             list->count = known->items.count;
-            memcpy(list->items, items_of(compiler, known), list->count * sizeof(Constraint));
+            memcpy(list->items, items + known->items.first, list->count * sizeof(Constraint));
             *node = known->index;
             return true;
         }

@@ -33,7 +33,7 @@ typedef struct SchemaCompiler {
     Grammar *grammar;
     const Value *root;
     SchemaOptions options;
-    bool seeks_overlap; /* testing a oneOf: may accept too much, but never too little */
+    bool seeks_overlap; /* testing a oneOf for overlap: may accept too much, never too little */
     uint64_t *steps_left;
     snug_status status; /* the first failure, after which the compiler does nothing */
     snug_error *error;
@@ -68,7 +68,7 @@ bool compiler_append(SchemaCompiler *compiler, Buffer *array, const void *data, 
 bool compiler_add_rows(SchemaCompiler *compiler, GrammarTable table, const void *rows,
                        size_t bytes);
 
-/* `source` may be NULL, which adds nothing. */
+/* Adds a constraint to `list`, unless `source` is NULL or the list already has it. */
 void compiler_require(SchemaCompiler *compiler, ConstraintList *list, const Value *source,
                       ConstraintKind kind);
 /* Returns the index that `list` is interned with under `as`. A new list gets `fresh`. */
@@ -79,7 +79,6 @@ uint32_t compiler_node(SchemaCompiler *compiler, const ConstraintList *list);
 /* Iterates over the nodes and their lists, even those added meanwhile. `*cursor` starts at 0. */
 bool compiler_next_node(const SchemaCompiler *compiler, uint32_t *cursor, ConstraintList *list,
                         uint32_t *node);
-/* Appends a GrammarWord to `words`. */
 void compiler_add_word(SchemaCompiler *compiler, Buffer *words, TextView text, uint32_t value);
 /* Reads a schema's keywords, and refuses those that cannot be enforced. */
 void compiler_read(SchemaCompiler *compiler, const Value *schema, Keywords *keywords);

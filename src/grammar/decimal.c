@@ -12,7 +12,7 @@
 #define EXACT_IN_DOUBLE (ONE << 53)
 #define COARSEST_DOUBLE (ONE << 11) /* the gap between doubles below 2^64 */
 #define FINEST_STEP 1024            /* a step must be a multiple of 1 / FINEST_STEP */
-/* A number without bounds need not fit a Decimal, only a double or a 128-bit integer. */
+/* These limits keep a number that has no bounds within a double or a 128-bit integer. */
 #define MAX_DIGITS 39
 #define MAX_PLACES 24
 #define MAX_POWER 308
@@ -174,11 +174,6 @@ static uint8_t push_digit(NumberPrefix *prefix, uint8_t digit) {
     return prefix->exponent_digits++ < 3 && is_finite ? IN_EXPONENT : BROKEN;
 }
 
-static bool fits_decimal(const NumberPrefix *prefix) {
-    return prefix->digits <= DECIMAL_WHOLE_DIGITS && prefix->places <= DECIMAL_PLACES &&
-           prefix->exponent_digits <= 2;
-}
-
 void number_prefix_push(NumberPrefix *prefix, uint8_t byte) {
     const uint8_t stage = prefix->stage;
     if (byte >= '0' && byte <= '9' && stage != BROKEN) {
@@ -237,7 +232,9 @@ bool number_prefix_may_reach(const NumberPrefix *prefix, const NumberRange *rang
     if (prefix->stage == BROKEN || (range->is_integer && prefix->stage > IN_WHOLE)) {
         return false;
     }
-    if (!fits_decimal(prefix)) {
+    const bool fits_decimal = prefix->digits <= DECIMAL_WHOLE_DIGITS &&
+                              prefix->places <= DECIMAL_PLACES && prefix->exponent_digits <= 2;
+    if (!fits_decimal) {
         return !range->is_bounded;
     }
     if (prefix->stage == AFTER_SIGN) {

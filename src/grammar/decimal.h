@@ -20,7 +20,7 @@ typedef struct NumberRange {
 /* Each `number` below must be a finite VALUE_INTEGER or VALUE_REAL. */
 NumberRange number_range_all(bool is_integer);
 void number_range_bound(NumberRange *range, const Value *number, bool is_upper, bool exclusive);
-/* Applies multipleOf. False for a step that is inexact as a double, which validators use. */
+/* Applies multipleOf. Returns false for a step that validators, using doubles, could round. */
 bool number_range_step(NumberRange *range, const Value *number);
 bool number_range_is_empty(const NumberRange *range);
 bool number_range_holds(const NumberRange *range, const Value *number);

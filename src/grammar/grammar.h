@@ -13,9 +13,8 @@
 #define ALL_CLASSES 0xff
 #define PUNCTUATION_CLASS 64
 
-/* A guarantee that any `length` characters of these classes may follow. Most tokens are only plain
- * characters, and most strings accept any of those, so the mask can pass such tokens without
- * parsing them. */
+/* A free run is text that a parser is certain to accept next: up to `length` characters whose
+ * plain_class is in `classes`. The token mask allows such tokens without parsing them. */
 typedef struct FreeRun {
     uint32_t length;
     uint8_t classes;
@@ -70,7 +69,7 @@ typedef enum ShapeKind {
     SHAPE_WORDS /* a choice of literals: numbers, true, false and null */
 } ShapeKind;
 
-/* The kinds of value that their first byte tells apart. */
+/* The kinds of JSON value that differ in their first byte. CLASS_BARE is numbers and literals. */
 typedef enum ValueClass { CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING, CLASS_BARE } ValueClass;
 
 /* An automaton over code points. It has no states if any text is allowed. */
@@ -86,11 +85,11 @@ typedef struct GrammarShape {
     TableSpan words;   /* sorted: the choices, or the names of the properties */
     union {
         struct {
-            /* The first row in TABLE_PROPERTIES; how many are required. */
+            /* `properties` is the first row in TABLE_PROPERTIES, and `required` is a count. */
             uint32_t properties, required;
             uint32_t other_names, other_values;
             bool is_ordered;
-            /* Unlisted properties allowed after the required ones; 0 is no limit. */
+            /* How many unlisted properties may follow the required ones; 0 is no limit. */
             uint8_t max_others;
         } object;
         struct {

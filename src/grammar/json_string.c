@@ -24,7 +24,7 @@ static CodeRange completions(uint32_t bits, unsigned missing_bits) {
     return (CodeRange){bits << missing_bits, ((bits + 1) << missing_bits) - 1};
 }
 
-/* Trims surrogates from the top of a range. Those inside may stay: only its ends are used. */
+/* Trims surrogates from the top of a range. Any inside may stay, as only its ends are encoded. */
 static CodeRange without_surrogates(CodeRange range) {
     if (range.high >= HIGH_SURROGATES.low && range.high <= LOW_SURROGATES.high) {
         range.high = HIGH_SURROGATES.low - 1;

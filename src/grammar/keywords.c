@@ -225,7 +225,7 @@ bool schema_may_equal(const Value *a, const Value *b) {
         AROUND_GAP(3, 2) AROUND_GAP(4, 1) AROUND_GAP(5, 0) ")"
 #define UUID(version, variant)                                                                     \
     "^" HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}$"
-/* `more` lists the characters beyond ASCII that an IRI adds. */
+/* An IRI is a URI that also allows these letters. The macros below take them as `more`. */
 #define IRI_LETTERS "\\u00a1-\\ud7ff"
 #define URI_CHARACTER(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX "{2})"
 #define PATH(more) "(/" URI_CHARACTER(":@" more) "*)*"

@@ -4,8 +4,6 @@
 
 #include "grammar/automaton.h"
 
-/* ---- Frames: what one shape makes of the next part of a value ---- */
-
 /* Updates `frame` for the next part of the value, and returns whether its shape still matches. */
 typedef bool FrameStep(const JsonMatch *match, MatchFrame *frame, const void *argument);
 
@@ -21,7 +19,6 @@ static const MatchFrame *level_frame(const JsonMatch *match, uint32_t level, uin
     return &match->space->slots[level + 1 + index].frame;
 }
 
-/* Whether a value of this height stays within the limit on nesting. */
 static bool height_fits(const JsonMatch *match, uint32_t height) {
     return (uint64_t)match->depth + height <= GRAMMAR_MAX_DEPTH;
 }
@@ -92,7 +89,7 @@ static const MatchFrame *object_of_key(const JsonMatch *match, const MatchFrame 
                        __builtin_ctzll(key->parents));
 }
 
-/* `argument` is the CodeRange that the character lies in. A key's frame has its object's shape. */
+/* Takes a character in the CodeRange `argument`. A key's frame has the shape of its object. */
 static bool frame_take_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
     const CodeRange codes = *(const CodeRange *)argument;
     const GrammarShape *shape = frame_shape(match, frame);
@@ -192,8 +189,6 @@ static FreeRun frame_free_run(const JsonMatch *match, const MatchFrame *frame) {
     return is_free ? (FreeRun){GRAMMAR_ENDLESS, ALL_CLASSES} : (FreeRun){0};
 }
 
-/* ---- Levels ---- */
-
 #define INDENT_PER_LEVEL 4
 #define OPEN_LEVELS (GRAMMAR_MAX_DEPTH + 2) /* one for each depth, plus the root and a string */
 
@@ -263,7 +258,7 @@ static bool advance(JsonMatch *match, FrameStep *step, const void *argument) {
     return !changed || level_commit(match);
 }
 
-/* A shape that several parents allow gets one frame. */
+/* Adds a frame for shape `index` to the new level. Parents that allow one shape share a frame. */
 static void level_add_shape(const JsonMatch *match, uint32_t index, uint64_t parent) {
     const Grammar *grammar = grammar_of(match);
     const GrammarShape *shape = grammar_shape_at(grammar, index);

@@ -10,6 +10,7 @@
 /* How many bytes may be pushed between two calls of match_compact. More may be refused. */
 #define MATCH_MAX_RUN 56
 
+/* One shape that an open value may still have, and how far the value has got in it. */
 typedef struct MatchFrame {
     uint64_t parents; /* a bit for each frame of the enclosing level that allows this shape */
     union {

@@ -56,14 +56,13 @@ static const Value *discriminator_of(const Value *schema) {
     return value_as_string(name) != NULL ? name : NULL;
 }
 
-static bool are_distinct_constants(const Value *a, const Value *b) {
-    const Value *left = value_get(a, "const"), *right = value_get(b, "const");
-    return left != NULL && right != NULL && !schema_may_equal(left, right);
-}
-
 /* Whether some value meets both choices, found by compiling them together in a scratch grammar. */
 static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Value *a,
                         const Value *b) {
+    const Value *left = value_get(a, "const"), *right = value_get(b, "const");
+    if (left != NULL && right != NULL && !schema_may_equal(left, right)) {
+        return false;
+    }
     Grammar common;
     grammar_init(&common, compiler->known.ledger);
     SchemaCompiler *trial = compiler_create(&common, compiler->root, (SchemaOptions){0},
@@ -95,7 +94,7 @@ static void check_one_of(SchemaCompiler *compiler, const Value *schema, const Va
         const Value *b = &choices->items[i];
         for (uint32_t k = 0; k < i && compiler_spend(compiler, 1 + b->count); k++) {
             const Value *a = &choices->items[k];
-            if (!are_distinct_constants(a, b) && may_overlap(compiler, schema, a, b)) {
+            if (may_overlap(compiler, schema, a, b)) {
                 compiler_fail(
                     compiler,
                     "\"oneOf\" cannot be enforced, as one value may meet both its choices "
@@ -113,8 +112,7 @@ static bool negates_all(SchemaCompiler *compiler, const Value *negated) {
     if (list.count > 0 && list.items[0].source->kind != VALUE_BOOL) {
         COMPILER_REFUSE(compiler, "\"not\" cannot be enforced while decoding. Leave it out");
     }
-    return negated != NULL &&
-           (value_is_true(negated) || (negated->kind == VALUE_OBJECT && negated->count == 0));
+    return value_is_true(negated) || (negated->kind == VALUE_OBJECT && negated->count == 0);
 }
 
 static void expand_schema(SchemaCompiler *compiler, const Value *schema, const Task *next,
@@ -252,8 +250,7 @@ static void fill_node(SchemaCompiler *compiler, const ConstraintList *list, uint
     }
 }
 
-/* Compiles the node for `constraints` and all that it leads to. Returns whether a value meets it.
- */
+/* Compiles the node for `constraints` and its descendants. Returns whether any value meets it. */
 static bool compile_list(SchemaCompiler *compiler, const ConstraintList *constraints,
                          uint32_t *root) {
     *root = compiler_node(compiler, constraints);

@@ -20,8 +20,6 @@ static void merge_lengths(SchemaCompiler *compiler, Keyword min_key, Keyword max
     }
 }
 
-/* ---- Strings ---- */
-
 #define MAX_PATTERNS 8
 
 typedef struct PatternSet {
@@ -98,14 +96,12 @@ static bool merge_text(SchemaCompiler *compiler, bool with_formats, GrammarShape
     if (attach_automaton(compiler, &set, shape)) {
         return true;
     }
-    /* No string meets both the pattern and the format, so the format is dropped. zod states its own
-     * meaning of a format as a pattern, such as a time without a zone. */
+    /* If no string meets both the pattern and the format, the format is dropped: the zod library
+     * states its own meaning of a format as a pattern, such as a time without a zone. */
     const bool has_both = patterns > 0 && set.count > patterns;
     set.count = patterns;
     return has_both && attach_automaton(compiler, &set, shape);
 }
-
-/* ---- Objects ---- */
 
 #define MAX_PROPERTIES 2048
 
@@ -271,14 +267,12 @@ static void merge_object(SchemaCompiler *compiler, GrammarShape *shape) {
     grammar_sort_words(grammar, shape->words);
 }
 
-/* ---- Numbers, arrays and constants ---- */
-
 #define STEPS_PER_NUMBER 1500 /* the cost of finding a number's shortest spelling */
 #define MEASURING_PASSES 4    /* roughly how many passes grammar_measure makes */
 
 static void merge_bound(NumberRange *range, const Value *bound, const Value *exclusive,
                         bool is_upper) {
-    if (bound != NULL) { /* older drafts write `exclusive` as a flag on the bound */
+    if (bound != NULL) { /* old JSON Schema writes `exclusive` as a flag on the bound */
         number_range_bound(range, bound, is_upper, value_is_true(exclusive));
     }
     if (exclusive != NULL && exclusive->kind != VALUE_BOOL) {
@@ -302,7 +296,7 @@ static NumberRange merge_range(SchemaCompiler *compiler, unsigned types) {
     return range;
 }
 
-/* A tuple's schemas, or a constant array. Older drafts write a tuple as a list in "items". */
+/* A tuple's schemas, or a constant array. Old JSON Schema writes a tuple as a list in "items". */
 static const Value *tuple_of(const SchemaCompiler *compiler, uint32_t index) {
     const Constraint constraint = compiler->plain.items[index];
     const Value *items = compiler->keywords[index].of[KEY_ITEMS];

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-#define SHORT_TAIL 16 /* bytes copied for any tail, since a fixed size is faster */
+#define SHORT_TAIL 16 /* the mask copies at least this much of a tail: a fixed size is fast */
 
 typedef struct TrieEntry {
     uint32_t token;
@@ -36,7 +36,6 @@ static TrieEntry make_entry(uint32_t token, TextView text) {
     return entry;
 }
 
-/* The token's byte at `depth` plus one, or 0 if the token is shorter. */
 static unsigned sort_key(const Spellings *all, const TrieEntry *entry, size_t depth) {
     return depth < entry->length ? 1 + (uint8_t)spelling_of(all, entry).data[depth] : 0;
 }

@@ -21,7 +21,7 @@ Sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary
 
 /* Whether the settings have logit biases, or a presence or frequency penalty. */
 bool sampler_adjusts(const Sampler *sampler);
-/* Copies `logits` to `out` with those applied. The penalties count `new_tokens`. */
+/* Copies `logits` to `out`, with the biases and with the penalties for `new_tokens` applied. */
 void sampler_adjust(const Sampler *sampler, const float *logits, const int32_t *new_tokens,
                     size_t count, float *out);
 

@@ -19,9 +19,9 @@ void sampling_settings_apply(const SamplingSettings *settings, snug_generate_opt
 /* The array of ids that the checkpoint says never to generate, such as Gemma 4's placeholders for
  * images. NULL if it is absent or empty. */
 const Value *suppressed_tokens_find(const Checkpoint *checkpoint);
-/* The id in one item of that array, or -1 if it is not an id of the vocabulary. */
+/* The id in an item of the suppressed tokens, or -1 if it is not in the vocabulary. */
 int32_t suppressed_token_id(const Value *item, uint32_t vocabulary);
-/* Sets the logits of those ids to -infinity. Accepts a NULL list. */
+/* Sets the logits of the suppressed tokens in `list`, which may be NULL, to -infinity. */
 void suppressed_tokens_mask(const Value *list, float *logits, uint32_t vocabulary);
 
 #endif

@@ -1,5 +1,6 @@
 #include "sampling/stop_filter.h"
 
+#include "base/size.h"
 #include "base/utf8.h"
 
 #include <string.h>
@@ -34,7 +35,7 @@ static void drop_released(StopFilter *filter) {
 
 /* The offset of the longest suffix of `text` that is a prefix of `stop`. */
 static size_t find_unfinished(TextView text, TextView stop) {
-    size_t at = text.length > stop.length ? text.length - stop.length : 0;
+    size_t at = size_sub(text.length, stop.length);
     while (!text_starts_with(stop, text_slice(text, at, text.length))) {
         at++;
     }
@@ -54,8 +55,7 @@ FilteredText stop_filter_push(StopFilter *filter, const char *text, size_t lengt
         const TextView stop = text_of(filter->stops[i]);
         const char *found = memmem(held.data, held.length, stop.data, stop.length);
         if (found == NULL) {
-            const size_t start = find_unfinished(held, stop);
-            unfinished = start < unfinished ? start : unfinished;
+            unfinished = size_min(unfinished, find_unfinished(held, stop));
             continue;
         }
         const size_t start = (size_t)(found - held.data), end = start + stop.length;

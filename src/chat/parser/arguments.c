@@ -19,35 +19,35 @@ enum {
 
 typedef enum RawKind { XML_KEY, XML_VALUE, GEMMA_KEY, GEMMA_STRING } RawKind;
 
-/* A text that may follow a raw value's closing mark, and the JSON byte that it stands for. */
-typedef struct Sequel {
+/* A text that may follow a raw value's closing marker, and the JSON byte that it stands for. */
+typedef struct Follower {
     const char *text;
     char json;
-    bool is_common_text; /* where the schema forbids this sequel, it is read as text */
-} Sequel;
+    bool is_common_text; /* read as text, and not masked, where the schema forbids the byte */
+} Follower;
 
-static const Sequel xml_sequels[] = {
+static const Follower xml_followers[] = {
     {XML_OPENING "=", ',', false}, {"</function>", '}', false}, {"</tool_call>", '}', false}, {0}};
-static const Sequel gemma_sequels[] = {{",", ',', false},           {"}", '}', false},
-                                       {"]", ']', false},           {":", ':', true},
-                                       {"<tool_call|>", '}', true}, {0}};
+static const Follower gemma_followers[] = {{",", ',', false},           {"}", '}', false},
+                                           {"]", ']', false},           {":", ':', true},
+                                           {"<tool_call|>", '}', true}, {0}};
 
-/* Neither syntax can escape a closing mark, so a mark ends a value only if a sequel follows it. */
+/* XML and Gemma have no escapes, so a closing marker ends a value only before a Follower. */
 static const struct {
     const char *closing;
-    const Sequel *sequels;
+    const Follower *followers;
 } raw_kinds[] = {
     [XML_KEY] = {">", NULL},
-    [XML_VALUE] = {&XML_VALUE_END[1], xml_sequels},
+    [XML_VALUE] = {&XML_VALUE_END[1], xml_followers},
     [GEMMA_KEY] = {":", NULL},
-    [GEMMA_STRING] = {GEMMA_QUOTE, gemma_sequels},
+    [GEMMA_STRING] = {GEMMA_QUOTE, gemma_followers},
 };
 
 /* Whether the held bytes end the raw value. */
 typedef struct ValueEnd {
     enum { END_ABSENT, END_BEGUN, END_WHOLE, END_FORBIDDEN } state;
-    size_t mark_bytes; /* held bytes up to the end of the closing mark; 0 if it is incomplete */
-    const Sequel *next;
+    size_t marker_bytes; /* held bytes up to the end of the closing marker; 0 if it is incomplete */
+    const Follower *next;
 } ValueEnd;
 
 static bool emit(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
@@ -83,7 +83,7 @@ static bool would_accept(const ArgumentReader *reader, uint8_t byte) {
 static bool start_raw(ArgumentReader *reader, RawKind kind, ReplyOutput *out) {
     reader->mode = IN_RAW;
     reader->raw_kind = kind;
-    reader->held_count = reader->open_marks = reader->opening_size = 0;
+    reader->held_count = reader->open_markers = reader->opening_size = 0;
     return emit(reader, '"', out);
 }
 
@@ -102,7 +102,7 @@ static bool emit_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (reader->raw_kind == XML_VALUE) {
         const char expected = XML_OPENING[reader->opening_size];
         const bool opens = expected == '\0' && (byte == '=' || byte == ' ' || byte == '>');
-        reader->open_marks += opens && reader->open_marks < UINT8_MAX;
+        reader->open_markers += opens && reader->open_markers < UINT8_MAX;
         reader->opening_size =
             expected != '\0' && byte == (uint8_t)expected ? reader->opening_size + 1 : byte == '<';
     }
@@ -122,21 +122,21 @@ static bool agree_so_far(TextView held, const char *text) {
     return memcmp(held.data, text, size_min(held.length, strlen(text))) == 0;
 }
 
-static ValueEnd find_sequel(const ArgumentReader *reader, TextView rest, size_t mark_bytes) {
-    ValueEnd found = {END_ABSENT, mark_bytes, NULL};
-    for (const Sequel *next = raw_kinds[reader->raw_kind].sequels; next->text != NULL; next++) {
+static ValueEnd find_follower(const ArgumentReader *reader, TextView rest, size_t marker_bytes) {
+    ValueEnd found = {END_ABSENT, marker_bytes, NULL};
+    for (const Follower *next = raw_kinds[reader->raw_kind].followers; next->text != NULL; next++) {
         if (!agree_so_far(rest, next->text)) {
             continue;
         }
         JsonMatch trial = reader->match;
-        trial.wants_listed_key = mark_bytes == 0;
+        trial.wants_listed_key = marker_bytes == 0;
         if (match_push(&trial, '"') && match_push(&trial, next->json)) {
-            return (ValueEnd){rest.length < strlen(next->text) ? END_BEGUN : END_WHOLE, mark_bytes,
-                              next};
+            return (ValueEnd){rest.length < strlen(next->text) ? END_BEGUN : END_WHOLE,
+                              marker_bytes, next};
         }
-        /* The schema does not let the value end here. Reading the mark as text would leave the
-         * model inside a value that it believes is over, so the mark is masked. */
-        if (mark_bytes > 0 && reader->open_marks == 0 && !next->is_common_text) {
+        /* The schema does not let the value end here. Reading the marker as text would leave the
+         * model inside a value that it believes is over, so the marker is masked. */
+        if (marker_bytes > 0 && reader->open_markers == 0 && !next->is_common_text) {
             found.state = END_FORBIDDEN;
         }
     }
@@ -148,30 +148,30 @@ static ValueEnd find_end(const ArgumentReader *reader) {
     const TextView held = {(const char *)reader->held, reader->held_count};
     const bool starts_line = reader->raw_kind == XML_VALUE && held.data[0] == '\n';
     const TextView line = text_slice(held, starts_line, held.length);
-    if (!agree_so_far(line, closing)) { /* the model may have left out the closing mark */
-        return starts_line ? find_sequel(reader, line, 0) : (ValueEnd){0};
+    if (!agree_so_far(line, closing)) { /* the model may have left out the closing marker */
+        return starts_line ? find_follower(reader, line, 0) : (ValueEnd){0};
     }
-    const size_t mark_bytes = starts_line + strlen(closing);
-    if (held.length <= mark_bytes) {
-        return (ValueEnd){END_BEGUN, held.length == mark_bytes ? mark_bytes : 0, NULL};
+    const size_t marker_bytes = starts_line + strlen(closing);
+    if (held.length <= marker_bytes) {
+        return (ValueEnd){END_BEGUN, held.length == marker_bytes ? marker_bytes : 0, NULL};
     }
-    size_t at = mark_bytes;
+    size_t at = marker_bytes;
     while (at < held.length && is_blank(held.data[at])) {
         at++;
     }
     const bool is_within_line =
-        reader->has_own_line && !starts_line && held.data[mark_bytes] != '\n';
-    if (is_within_line || at - mark_bytes > MAX_BLANKS) {
-        return (ValueEnd){END_ABSENT, mark_bytes, NULL};
+        reader->has_own_line && !starts_line && held.data[marker_bytes] != '\n';
+    if (is_within_line || at - marker_bytes > MAX_BLANKS) {
+        return (ValueEnd){END_ABSENT, marker_bytes, NULL};
     }
-    return find_sequel(reader, text_slice(held, at, held.length), mark_bytes);
+    return find_follower(reader, text_slice(held, at, held.length), marker_bytes);
 }
 
 static bool take_as_text(ArgumentReader *reader, ValueEnd end, ReplyOutput *out) {
-    const size_t count = size_max(end.mark_bytes, 1);
-    if (end.mark_bytes > 0) { /* Gemma uses one mark both to open and to close */
-        reader->open_marks =
-            reader->open_marks > 0 ? reader->open_marks - 1 : reader->raw_kind == GEMMA_STRING;
+    const size_t count = size_max(end.marker_bytes, 1);
+    if (end.marker_bytes > 0) { /* Gemma uses one marker both to open and to close */
+        reader->open_markers =
+            reader->open_markers > 0 ? reader->open_markers - 1 : reader->raw_kind == GEMMA_STRING;
     }
     for (size_t i = 0; i < count; i++) {
         if (!emit_raw(reader, reader->held[i], out)) {
@@ -186,13 +186,14 @@ static bool is_meant_as_end(ArgumentReader *reader, ValueEnd end) {
     if (!take_as_text(&as_text, end, NULL)) {
         return true;
     }
-    if (reader->open_marks > 0 || end.mark_bytes == 0) {
+    if (reader->open_markers > 0 || end.marker_bytes == 0) {
         return ambiguity_record(&reader->ambiguity, AMBIGUITY_INNER_END);
     }
     const bool is_last = end.next->json == '}' && reader->match.depth == 1;
     const bool is_text = is_last && ambiguity_record(&reader->ambiguity, AMBIGUITY_LAST_END);
-    /* A mark read as text here closes something, and must not count as opening. */
-    reader->open_marks = is_text;
+    /* take_as_text counts a Gemma quote as opening when none is open. This quote is a closing one,
+     * so the count is set to 1, for take_as_text to bring back to 0. */
+    reader->open_markers = is_text;
     return !is_text;
 }
 
@@ -204,12 +205,12 @@ static bool take_as_end(ArgumentReader *reader, ValueEnd end, ReplyOutput *out) 
         (starts_key && !start_raw(reader, XML_KEY, out))) {
         return false;
     }
-    /* Without a closing mark, only a name that the schema lists shows that a value is over. */
-    reader->match.wants_listed_key = starts_key && end.mark_bytes == 0;
+    /* Without a closing marker, only a name that the schema lists shows that a value is over. */
+    reader->match.wants_listed_key = starts_key && end.marker_bytes == 0;
     return true;
 }
 
-/* A closing mark counts only where the string may end, so a string that must contain one can. */
+/* A closing marker counts only where the schema lets the string end. Elsewhere it is text. */
 static bool push_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (!arguments_are_in_value(reader)) {
         return push_key(reader, byte, out);
@@ -346,7 +347,7 @@ bool arguments_push(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
 }
 
 bool arguments_are_in_value(const ArgumentReader *reader) {
-    return reader->mode == IN_RAW && raw_kinds[reader->raw_kind].sequels != NULL;
+    return reader->mode == IN_RAW && raw_kinds[reader->raw_kind].followers != NULL;
 }
 
 bool arguments_are_complete(const ArgumentReader *reader) {
@@ -357,7 +358,7 @@ FreeRun arguments_free_run(const ArgumentReader *reader) {
     const bool is_idle = *reader->expected == '\0' && reader->held_count == 0;
     FreeRun run = is_idle ? match_free_run(&reader->match) : (FreeRun){0};
     if (reader->mode == IN_RAW && !arguments_are_in_value(reader)) {
-        /* A punctuation mark may end the key. */
+        /* Punctuation must be parsed, since the > or : that ends a raw key is in that class. */
         run.classes &= ~PUNCTUATION_CLASS;
     }
     return run;

@@ -1,5 +1,5 @@
-/* Converts a tool call's arguments to JSON as they stream, and checks it against the tool's schema.
- * Qwen's XML and Gemma's syntax write strings raw, unescaped, up to a closing mark. */
+/* Converts a tool call's arguments to JSON as they stream, and checks them against the tool's
+ * schema. Qwen's XML and Gemma's syntax write strings raw (unescaped) up to a closing marker. */
 #ifndef SNUG_CHAT_PARSER_ARGUMENTS_H
 #define SNUG_CHAT_PARSER_ARGUMENTS_H
 
@@ -9,22 +9,22 @@
 
 #define ARGUMENTS_MAX_HELD 40
 
-/* Copying the struct takes a snapshot, on the same terms as copying a JsonMatch. */
+/* A copy of the struct is a snapshot, which is valid until the original advances. */
 typedef struct ArgumentReader {
     JsonMatch match;
-    const char *expected; /* the remaining bytes of a mark that has begun, or "" */
+    const char *expected; /* the remaining bytes of a marker that has begun, or "" */
     uint8_t syntax, mode, raw_kind;
     uint8_t blanks;
     Ambiguity ambiguity;
     /* The rest describes the raw value being read. */
     bool has_own_line;
-    uint8_t open_marks;   /* marks in the value's text that opened something and are not closed */
-    uint8_t opening_size; /* how many bytes of an opening mark the text ends with */
+    uint8_t open_markers; /* opening markers in the value's text that are not yet closed */
+    uint8_t opening_size; /* how many bytes of an opening marker the text ends with */
     uint8_t held_count;
     uint8_t held[ARGUMENTS_MAX_HELD];
 } ArgumentReader;
 
-/* `reader->match` must be as match_start requires. */
+/* Starts on the arguments whose schema is `node`. Set `reader->match.space` first. */
 bool arguments_start(ArgumentReader *reader, ArgumentSyntax syntax, uint32_t node,
                      ReplyOutput *out);
 /* Returns false if the byte is not allowed, which leaves `reader` invalid. */

@@ -5,7 +5,7 @@
 #include "base/size.h"
 
 #define MAX_LOOSE_BYTES 160
-/* With more loose bytes before it, a word such as "final" is plain text. */
+/* A word such as "final" is plain text if more than this many unrecognised bytes precede it. */
 #define MAX_NOISE_BYTES 8
 
 static bool ends_with(const HeaderReader *header, const char *word) {

@@ -1,5 +1,5 @@
-/* Reads a message header of gpt-oss's Harmony format by looking for known words. A grammar would
- * not do: the model often repeats or omits words, or puts other text between them. */
+/* Reads a message header of gpt-oss's Harmony format by looking for known words, since the model
+ * often repeats, omits or adds words. The bytes since the last known word are called loose. */
 #ifndef SNUG_CHAT_PARSER_HARMONY_H
 #define SNUG_CHAT_PARSER_HARMONY_H
 
@@ -28,7 +28,7 @@ typedef enum HeaderRecipient {
 typedef struct HeaderReader {
     ToolName tool;
     char tail[HEADER_TAIL_BYTES]; /* the latest bytes */
-    uint8_t loose;                /* bytes since the last known word */
+    uint8_t loose;                /* the number of loose bytes */
     uint8_t spelled;              /* bytes of the recipient's prefix matched so far */
     uint8_t channel, recipient;
     bool has_words;

@@ -14,12 +14,8 @@ typedef struct CandidateStep {
     bool has_name; /* a candidate in `next` has read some of a tool's name */
 } CandidateStep;
 
-static const char *pattern_of(const CandidateStep *step, uint8_t transition) {
-    return step->rules->syntax->transitions[transition].pattern;
-}
-
 static void keep(CandidateStep *step, uint8_t transition, size_t position) {
-    const char *pattern = pattern_of(step, transition);
+    const char *pattern = step->rules->syntax->transitions[transition].pattern;
     MarkerCandidates *next = &step->next;
     const bool is_sure = candidates_are_sure(next, transition);
     for (; pattern[position] != '\0' && strchr(")^!", pattern[position]) != NULL; position++) {
@@ -54,7 +50,7 @@ static void follow_name(CandidateStep *step, uint8_t transition, size_t position
 
 /* Advances one candidate by the byte, and adds each way that still matches to `step->next`. */
 static void follow(CandidateStep *step, uint8_t transition, size_t position) {
-    const char *pattern = pattern_of(step, transition);
+    const char *pattern = step->rules->syntax->transitions[transition].pattern;
     const uint8_t expected = pattern[position], byte = step->byte;
     if (expected == '(') {
         follow(step, transition, position + 1);

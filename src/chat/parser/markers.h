@@ -18,14 +18,14 @@ typedef struct MarkerCandidates {
         uint8_t transition, position;
     } items[MAX_CANDIDATES];
     ToolName tool;
-    uint32_t sure; /* a bit for each transition whose pattern cannot be text at this place */
+    uint32_t sure; /* a bit for each transition that is certainly syntax here, and not text */
     uint8_t count;
     uint8_t complete;  /* 1 + the first transition whose whole pattern has matched, or 0 */
     uint8_t place;     /* the MarkerPlace of the first byte */
     uint8_t last;      /* the latest byte */
     uint8_t blanks;    /* bytes of white space in a row */
     bool is_long;      /* more than one byte has matched */
-    bool has_tag;      /* the match is past the opening tag of a sure call */
+    bool has_tag;      /* the match is past the opening tag of a call that is in `sure` */
     bool is_committed; /* the matched bytes can no longer be text */
 } MarkerCandidates;
 

@@ -40,7 +40,7 @@ bool output_is_full(const ReplyOutput *out);
 ReplyParts output_take(ReplyOutput *out);
 
 void output_byte(ReplyOutput *out, snug_part_kind kind, uint8_t byte);
-/* Borrows `name`. */
+/* Adds the start of a call of the tool `name`, which is not copied. */
 void output_call(ReplyOutput *out, TextView name);
 /* Holds back a byte that may be part of a marker. */
 void output_hold(ReplyOutput *out, uint8_t byte);

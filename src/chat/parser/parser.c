@@ -11,7 +11,7 @@ static bool may_call(const ReplyParser *parser) {
 }
 
 static bool may_write(const ReplyParser *parser) {
-    return parser->rules->allows_text && !parser->is_draft && may_continue(parser);
+    return parser->rules->allows_text && !parser->calls_only && may_continue(parser);
 }
 
 static bool may_write_document(const ReplyParser *parser) {
@@ -45,9 +45,9 @@ static snug_part_kind text_kind(const ReplyParser *parser) {
 
 /* Whether the transition's pattern cannot be meant as text at this place. */
 static bool is_sure(const ReplyParser *parser, const Transition *transition, MarkerPlace place) {
-    const bool may_be_drafted = transition->need == NEEDS_CALL && parser->phase == PHASE_REASONING;
+    const bool may_be_a_plan = transition->need == NEEDS_CALL && parser->phase == PHASE_REASONING;
     return !takes_text(parser) || parser->phase == PHASE_CLOSING_TAG ||
-           ((transition->sure & place) != 0 && !may_be_drafted);
+           ((transition->sure & place) != 0 && !may_be_a_plan);
 }
 
 static bool may_take_call(const ReplyParser *parser, const Transition *transition) {
@@ -285,8 +285,8 @@ bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     MarkerPlace place = is_in_prose(parser) || parser->candidates.count > 0
                             ? place_of_next(&parser->places)
                             : PLACE_OPENING;
-    /* The mask does not follow the alternative reading. So where only a call or a document is
-     * allowed, a marker in mid-sentence is taken at face value. */
+    /* The token mask follows only the main reading of an ambiguous marker. So where the request
+     * allows no free text, a marker in mid-sentence counts as syntax. */
     place = place == PLACE_IN_SENTENCE && !may_write(parser) ? PLACE_APART : place;
     place_push(&parser->places, byte);
     return parser->phase != PHASE_ENDED && push_in_prose_or_marker(parser, byte, place, out);

@@ -7,8 +7,8 @@
 #include "chat/parser/harmony.h"
 #include "chat/parser/markers.h"
 
-/* Start one with `rules`, `phase`, `drops_space` and `reader.match.space`. Copying the struct takes
- * a snapshot, on the same terms as copying a JsonMatch. */
+/* Start one with `rules`, `phase`, `drops_space` and `reader.match.space`. A copy of the struct is
+ * a snapshot, which is valid until the original advances. */
 typedef struct ReplyParser {
     const ReplyRules *rules;
     MarkerCandidates candidates;
@@ -19,7 +19,7 @@ typedef struct ReplyParser {
     uint8_t call_count; /* tool calls so far; wraps around, but never back to 0 */
     bool drops_space;   /* the tokenizer puts a space before the first word */
     bool has_reasoned;
-    bool is_draft;          /* an alternative reading that accepts only tool calls from here on */
+    bool calls_only;        /* refuse text from here on; set only in an alternative reading */
     bool needs_closing_tag; /* only its closing tag tells this call from other JSON */
     bool may_be_document;   /* the bytes of `candidates` may also start the JSON document */
     ArgumentReader reader;  /* reads arguments; the parser shares its `match` and `ambiguity` */
@@ -31,7 +31,7 @@ bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out);
 void reply_parser_become_text(ReplyParser *parser, ReplyOutput *out);
 /* Frees unused match slots. Call this after each byte that is kept. It invalidates snapshots. */
 void reply_parser_compact(ReplyParser *parser);
-/* Emits the held bytes, unless they are the start of a tool call. */
+/* Ends the reply. Held bytes are emitted, unless they start a tool call or a cut-off header. */
 void reply_parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out);
 bool reply_parser_may_end(const ReplyParser *parser);
 FreeRun reply_parser_free_run(const ReplyParser *parser);

@@ -9,7 +9,7 @@
 typedef struct RulesReader {
     const ReplyRequest *request;
     ReplyRules *rules;
-    Grammar draft;
+    Grammar grammar;
     Buffer names; /* a GrammarWord for each tool */
     uint64_t steps_left;
     const char *chosen; /* the tool that must be called, or NULL */
@@ -66,13 +66,13 @@ static snug_status compile_parameters(RulesReader *reader, const Value *function
         return FAIL(reader->error, SNUG_BAD_USAGE, "parameters must be a JSON schema");
     }
     const snug_status status =
-        schema_compile(&reader->draft, parameters != NULL ? parameters : &no_parameters, options,
+        schema_compile(&reader->grammar, parameters != NULL ? parameters : &no_parameters, options,
                        &reader->steps_left, node, reader->error);
     if (status != SNUG_BAD_USAGE || options.is_strict) {
         return status;
     }
-    /* A tool that is not strict takes any object instead, even if the budget of steps is spent. */
-    return schema_compile(&reader->draft, NULL, (SchemaOptions){.is_object = true},
+    /* If a non-strict schema fails to compile, the tool takes any object, on a new step budget. */
+    return schema_compile(&reader->grammar, NULL, (SchemaOptions){.is_object = true},
                           &(uint64_t){SCHEMA_MAX_STEPS}, node, reader->error);
 }
 
@@ -104,7 +104,7 @@ static snug_status read_tool(RulesReader *reader, const Value *tool) {
     if (!reader->must_not_call) {
         TRY(compile_parameters(reader, function, &word.value));
     }
-    Buffer *texts = &reader->draft.tables[TABLE_TEXT];
+    Buffer *texts = &reader->grammar.tables[TABLE_TEXT];
     word.text = (TableSpan){texts->size, name.length};
     if (!buffer_append(texts, name.data, name.length) ||
         !buffer_append(&reader->names, &word, sizeof word)) {
@@ -114,16 +114,16 @@ static snug_status read_tool(RulesReader *reader, const Value *tool) {
 }
 
 static snug_status list_names(RulesReader *reader) {
-    const TableSpan names = {GRAMMAR_ROWS(&reader->draft, TABLE_WORDS, GrammarWord),
+    const TableSpan names = {GRAMMAR_ROWS(&reader->grammar, TABLE_WORDS, GrammarWord),
                              reader->names.size / sizeof(GrammarWord)};
-    if (!buffer_append(&reader->draft.tables[TABLE_WORDS], reader->names.data,
+    if (!buffer_append(&reader->grammar.tables[TABLE_WORDS], reader->names.data,
                        reader->names.size)) {
         return FAIL_MEMORY(reader->names.ledger, "the tools", reader->error);
     }
-    grammar_sort_words(&reader->draft, names);
+    grammar_sort_words(&reader->grammar, names);
     for (uint32_t i = names.first + 1; i < names.first + names.count; i++) {
-        const TextView name = grammar_word_text(&reader->draft, i);
-        if (text_equals(name, grammar_word_text(&reader->draft, i - 1))) {
+        const TextView name = grammar_word_text(&reader->grammar, i);
+        if (text_equals(name, grammar_word_text(&reader->grammar, i - 1))) {
             return FAIL(reader->error, SNUG_BAD_USAGE, "two tools are named %.*s. Rename one",
                         (int)name.length, name.data);
         }
@@ -180,7 +180,7 @@ static snug_status read_format(RulesReader *reader, const Value *format) {
     }
     /* The prompt does not show this schema, so only the mask can lead the model to its keys. */
     const SchemaOptions options = {.is_strict = true, .is_ordered = true, .is_object = !has_schema};
-    return schema_compile(&reader->draft, schema, options, &reader->steps_left,
+    return schema_compile(&reader->grammar, schema, options, &reader->steps_left,
                           &reader->rules->document, reader->error);
 }
 
@@ -197,11 +197,12 @@ static snug_status read_request(RulesReader *reader, Ledger *kept) {
     rules->allows_calls = rules->tools.count > 0 && !reader->must_not_call;
     rules->document = reader->must_call ? GRAMMAR_NEVER : rules->document;
     rules->allows_text = !reader->must_call && rules->document == GRAMMAR_NEVER;
-    if (!reply_rules_constrain(rules)) {
+    rules->is_constrained = rules->tools.count > 0 || rules->document != GRAMMAR_NEVER;
+    if (!rules->is_constrained) {
         return SNUG_OK;
     }
-    rules->space.slot_count = match_slot_count(&reader->draft);
-    const bool is_kept = grammar_copy(&reader->draft, &rules->space.grammar);
+    rules->space.slot_count = match_slot_count(&reader->grammar);
+    const bool is_kept = grammar_copy(&reader->grammar, &rules->space.grammar);
     return is_kept ? SNUG_OK : FAIL_MEMORY(kept, "the request's schemas", reader->error);
 }
 
@@ -214,9 +215,9 @@ snug_status reply_rules_read(Ledger *kept, Ledger *scratch, const ReplySyntax *s
                           .steps_left = SCHEMA_MAX_STEPS,
                           .error = error};
     grammar_init(&rules->space.grammar, kept);
-    grammar_init(&reader.draft, scratch);
+    grammar_init(&reader.grammar, scratch);
     const snug_status status = read_request(&reader, kept);
-    grammar_release(&reader.draft);
+    grammar_release(&reader.grammar);
     buffer_release(&reader.names);
     return status;
 }

@@ -12,12 +12,13 @@
 typedef struct ReplyRules {
     const ReplySyntax *syntax;
     MatchSpace space;  /* the compiled schemas; each Reading supplies its own slots */
-    TableSpan tools;   /* the tools' names, as words whose values are their schemas' nodes */
+    TableSpan tools;   /* the tools' names, as GrammarWords whose `value` is the schema's node */
     uint32_t document; /* the node of the response_format, or GRAMMAR_NEVER */
     bool allows_text, allows_calls, allows_several_calls;
+    bool is_constrained; /* there are tools or a document, so tokens must be masked */
 } ReplyRules;
 
-/* Release `rules->space.grammar` afterwards, even after a failure. */
+/* Reads the rules from `request`. Release `rules->space.grammar` afterwards, even on failure. */
 snug_status reply_rules_read(Ledger *kept, Ledger *scratch, const ReplySyntax *syntax,
                              const ReplyRequest *request, ReplyRules *rules, snug_error *error);
 
@@ -30,9 +31,5 @@ typedef struct ToolName {
 /* Returns false, with `name` unchanged, if no tool's name continues with `byte`. */
 bool tool_name_push(ToolName *name, const ReplyRules *rules, uint8_t byte);
 bool tool_name_is_whole(const ToolName *name, const ReplyRules *rules);
-
-static inline bool reply_rules_constrain(const ReplyRules *rules) {
-    return rules->tools.count > 0 || rules->document != GRAMMAR_NEVER;
-}
 
 #endif

@@ -38,7 +38,7 @@
 
 typedef struct ReasoningMarkers {
     const char *open, *close;
-    const char *line;    /* `open` plus a line break, which a mere mention never has */
+    const char *line;    /* `open` plus a line break, which is syntax even mid-sentence; or NULL */
     const char *unnamed; /* opens a channel whose name is missing; NULL if there are no channels */
 } ReasoningMarkers;
 
@@ -146,7 +146,6 @@ static bool is_of_family(const char *text, const CallFamily *family) {
     return true;
 }
 
-/* Rows without a pattern are skipped. */
 static void add_transitions(ReplySyntax *syntax, const Transition *rows, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (rows[i].pattern != NULL) {

@@ -52,7 +52,9 @@ typedef enum TransitionNeed {
 typedef struct Transition {
     uint16_t from; /* a bit for each phase */
     uint8_t to, need;
-    uint8_t sure, ambiguous; /* sets of MarkerPlace; at any other place, the pattern is text */
+    /* These are sets of MarkerPlace. The pattern is syntax at a `sure` place, may be syntax or text
+     * at an `ambiguous` place, and is text anywhere else. */
+    uint8_t sure, ambiguous;
     const char *pattern;
 } Transition;
 
@@ -71,7 +73,7 @@ typedef struct ReplySyntax {
     ReplyPhase after_arguments;
 } ReplySyntax;
 
-/* `template_text` may be NULL. */
+/* Finds the syntax from the markers that a chat template contains. NULL gives plain text. */
 ReplySyntax reply_syntax_detect(const char *template_text);
 /* `prefix` is the start of a reply that the model must continue, and may be empty. */
 ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt, TextView prefix);
@@ -103,8 +105,8 @@ typedef struct Ambiguity {
     uint8_t overridden; /* the kind that this parser must read the other way, if any */
 } Ambiguity;
 
-/* Records an ambiguity, and returns whether to read it the other way. The override applies once,
- * except to the ends of values: a model that garbles one value's marks garbles more. */
+/* Records an ambiguity, and returns whether to read it the other way. An override applies once,
+ * except for AMBIGUITY_INNER_END: a model that garbles one value's markers garbles more. */
 static inline bool ambiguity_record(Ambiguity *ambiguity, AmbiguityKind kind) {
     const bool is_overridden = ambiguity->overridden == kind;
     ambiguity->kind = kind;

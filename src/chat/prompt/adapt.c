@@ -8,7 +8,7 @@
 #include "chat/prompt/compose.h"
 #include "chat/prompt/past_calls.h"
 
-#define END_MESSAGES 16 /* messages kept at each end, where templates have special rules */
+#define END_MESSAGES 16 /* the digest keeps this many first and last messages */
 #define MAX_PAIRS 256
 
 /* One message. If the message has tool calls, the exchange extends to their last result. */
@@ -64,9 +64,9 @@ static Exchange read_exchange(const Value *messages, const CallLinks *links, uin
     return exchange;
 }
 
-/* Fills `kept` and returns its length. A run of exchanges is dropped if it shows no new pair and
- * ends on the kind that came before it. So the digest has no pair of neighbouring kinds that the
- * conversation lacks. */
+/* Fills `kept` with the digest's exchanges, and returns their number. A run of exchanges is dropped
+ * if it has no new pair of neighbouring kinds, and ends on the kind that came before it. So the
+ * digest has no pair that the conversation lacks. */
 static uint32_t keep_exchanges(const Value *messages, const CallLinks *links, Exchange *kept) {
     uint64_t pairs[MAX_PAIRS]; /* once this is full, a pair that it lacks always counts as new */
     uint32_t pair_count = 0, count = 0, last_needed = 0;
@@ -139,12 +139,12 @@ typedef struct Search {
 } Search;
 
 static void remove_hidden_bytes(JinjaOutput *output) {
-    uint8_t *text = output->text.data, *marks = output->marks.data;
+    uint8_t *text = output->text.data, *writers = output->marks.data;
     size_t size = 0;
     for (size_t i = 0; i < output->text.size; i++) {
-        if (marks[i] != WRITER_HIDDEN) {
+        if (writers[i] != WRITER_HIDDEN) {
             text[size] = text[i];
-            marks[size++] = marks[i];
+            writers[size++] = writers[i];
         }
     }
     output->text.size = output->marks.size = size;
@@ -285,9 +285,9 @@ static void find_repairs(Search *search) {
     }
 }
 
-/* Removes repairs from the best set, last first. When one proves necessary, it is often enough
- * alone, so all earlier ones are dropped on trial. The loop repeats because a removed repair may
- * have been the reason for a later one. */
+/* Removes repairs from the best set, last first. A necessary repair is often enough alone, so the
+ * set is then tried without all earlier ones. The loop repeats because a removed repair may have
+ * been the reason for a later one. */
 static void drop_needless_repairs(Search *search) {
     for (RepairSet before = 0; before != search->best;) {
         before = search->best;
@@ -313,7 +313,7 @@ static snug_status report_failure(const Search *search, const snug_error *first,
                 search->error.message);
 }
 
-/* A text that no set of repairs makes visible is taken to be dropped by design, and is no error. */
+/* A text that no repair makes visible is no error: the template is taken to drop it by design. */
 static snug_status search_repairs(Search *search, snug_error *error) {
     keep_if_better(search, 0);
     const snug_error first = search->error;
@@ -326,8 +326,8 @@ static snug_status search_repairs(Search *search, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Searches on the short digest. The whole conversation is searched only if the template refuses it
- * under the repairs that suited the digest. */
+/* Searches for repairs on the digest (see digest_messages), and renders the whole conversation. The
+ * whole is searched only if the template refuses it under the digest's repairs. */
 static snug_status search_and_render(Search *whole, Arena *arena, JinjaOutput *output,
                                      snug_error *error) {
     TRY(past_calls_read(arena, &whole->request, error));

@@ -14,7 +14,7 @@ enum { WRITER_HIDDEN = WRITER_FOREIGN + 1 };
 /* In a skeleton (see adapt.c), this tag and a number replace each text that must be shown. */
 #define SKELETON_TAG "@#"
 
-/* Once memory has run out, further additions are ignored. Check `out_of_memory` at the end. */
+/* The state of building one set of variables. After `out_of_memory`, additions are ignored. */
 typedef struct Composer {
     Arena *arena;
     const ChatRequest *request;
@@ -42,7 +42,7 @@ JinjaInput compose_literal(const char *text);
 JinjaInput compose_flag(bool truth);
 
 JinjaInput compose_container(Composer *composer, ValueKind kind, size_t capacity);
-/* If two members have the same key, the template sees the later one. */
+/* Adds an item, for which `container` must have room. Of two equal keys, the later one wins. */
 void compose_add(JinjaInput *container, const char *key, JinjaInput item);
 /* A container of one item: an object, or an array if `key` is NULL. */
 JinjaInput compose_single(Composer *composer, const char *key, JinjaInput item);

@@ -27,8 +27,6 @@ static bool has_calls(const ChatMessage *message) {
     return message->calls.data.count > 0;
 }
 
-/* ---- Reading ---- */
-
 /* gpt-oss's template refuses an answer that quotes a special token such as <|channel|>. So
  * REPAIR_HIDE_MARKERS splits each "<|" with a hidden byte, where the template cannot find it. */
 static void append_text(Composer *composer, ChatMessage *message, JinjaInput *to, TextView text) {
@@ -70,9 +68,9 @@ static void read_content(Composer *composer, ChatMessage *message) {
     }
 }
 
-/* The assistant's messages need not be shown, since the model was trained without whatever its
- * template drops of them. Mistral's templates show the system message only if a user's message ends
- * the conversation. */
+/* Whether the prompt must contain the message's text. A template may drop the assistant's text,
+ * since the model was trained that way. Mistral's templates show the system message only if a
+ * user's message ends the conversation. */
 static bool must_be_shown(const Arrangement *list, const ChatMessage *message, uint32_t index) {
     const ChatRequest *request = list->request;
     if (message->role == ROLE_SYSTEM && index == 0 && request->variant->moves_system) {
@@ -214,8 +212,6 @@ static void read_messages(Arrangement *list) {
         insert(list, list->end, more);
     }
 }
-
-/* ---- Rearranging ---- */
 
 static void join_next(Composer *composer, ChatMessage *message) {
     const ChatMessage *next = message->next;

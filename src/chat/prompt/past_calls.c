@@ -146,7 +146,7 @@ static PastCall **find_id(Matcher *matcher, TextView id) {
     return link;
 }
 
-/* Some servers restart their ids in each answer, so a result goes to the latest batch. */
+/* Queues a call under its id. Some servers reuse ids, so the latest calls are answered first. */
 static void add_call(Matcher *matcher, PastCall *call) {
     PastCall **link = find_id(matcher, id_of(call));
     if (*link == NULL) {

@@ -6,20 +6,19 @@
 
 #define CALL_ID_LENGTH 9 /* Mistral's templates require this length, and the others accept it */
 
-typedef struct PastCall PastCall;
-struct PastCall {
+typedef struct PastCall {
     const Value *source;
     const Value *object; /* the arguments, or the nearest object to them */
     bool needs_object;   /* the arguments are not an object: truncated JSON, for instance */
     uint32_t message;
     uint32_t first_result, last_result; /* indices of messages; 0 if the call has no result */
-    /* Empty if the call's own id is unique and suits every template. */
+    /* A replacement id, or empty if the call's own id is unique and suits every template. */
     char new_id[CALL_ID_LENGTH + 1];
     /* Used to match results with calls. The first call with each id is a node of a search tree, and
      * heads the queue of all calls with that id. */
-    PastCall *children[2];
-    PastCall *next_with_id, *last_with_id, *waiting;
-};
+    struct PastCall *children[2];
+    struct PastCall *next_with_id, *last_with_id, *waiting;
+} PastCall;
 
 typedef struct CallLinks {
     PastCall *calls;      /* the first call that the message makes */

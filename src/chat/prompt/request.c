@@ -2,11 +2,11 @@
 
 #include <string.h>
 
-const char *const role_names[ROLE_NONE][2] = {
+const char *const role_names[ROLE_NONE][3] = {
     {"system", "developer"}, {"user"}, {"assistant"}, {"tool", "ipython"}};
 
-static bool is_one_of(const Value *item, const char *const *names, size_t count) {
-    for (size_t i = 0; i < count && names[i] != NULL; i++) {
+static bool is_one_of(const Value *item, const char *const *names) {
+    for (size_t i = 0; names[i] != NULL; i++) {
         if (value_is_string(item, names[i])) {
             return true;
         }
@@ -14,7 +14,6 @@ static bool is_one_of(const Value *item, const char *const *names, size_t count)
     return false;
 }
 
-/* Checks that the member `key` is of the given kind, unless it is absent. */
 static snug_status check_kind(const Value *object, const char *key, ValueKind kind,
                               snug_error *error) {
     static const char *const names[] = {[VALUE_BOOL] = "true or false",
@@ -43,9 +42,9 @@ static snug_status check_each(const Value *object, const char *key,
 }
 
 const Value *request_part_text(const Value *part) {
-    static const char *const text_types[] = {"text", "input_text", "output_text"};
     const Value *type = value_get(part, "type");
-    const Value *text = is_one_of(type, text_types, COUNT_OF(text_types)) ? value_get(part, "text")
+    const bool is_text = is_one_of(type, STRING_LIST("text", "input_text", "output_text"));
+    const Value *text = is_text                            ? value_get(part, "text")
                         : value_is_string(type, "refusal") ? value_get(part, "refusal")
                                                            : part;
     return value_as_string(text) != NULL ? text : NULL;
@@ -68,7 +67,7 @@ static snug_status check_part(const Value *part, snug_error *error) {
 
 MessageRole request_role(const Value *message) {
     MessageRole role = ROLE_SYSTEM;
-    while (role < ROLE_NONE && !is_one_of(value_get(message, "role"), role_names[role], 2)) {
+    while (role < ROLE_NONE && !is_one_of(value_get(message, "role"), role_names[role])) {
         role++;
     }
     return role;
@@ -158,11 +157,10 @@ static snug_status check_tool(const Value *tool, snug_error *error) {
 }
 
 static snug_status check_settings(const Value *body, snug_error *error) {
-    static const char *const efforts[] = {"none", "minimal", "low", "medium",
-                                          "high", "xhigh",   "max"};
     const Value *effort = value_get(body, "reasoning_effort");
     const Value *keywords = value_get(body, "chat_template_kwargs");
-    if (effort != NULL && !is_one_of(effort, efforts, COUNT_OF(efforts))) {
+    if (effort != NULL && !is_one_of(effort, STRING_LIST("none", "minimal", "low", "medium", "high",
+                                                         "xhigh", "max"))) {
         return FAIL(error, SNUG_BAD_USAGE,
                     "'reasoning_effort' must be none, minimal, low, medium, high, xhigh or max");
     }

@@ -25,7 +25,7 @@ typedef enum Repair {
     REPAIR_RESULTS_AFTER_CALLS,
     REPAIR_RESULT_NAMES,
     REPAIR_TEXT_RESULTS,
-    REPAIR_HIDE_MARKERS, /* hide special tokens that the assistant quotes from the template */
+    REPAIR_HIDE_MARKERS, /* keep the template from seeing special tokens in an answer */
     REPAIR_LATE_SYSTEM_AS_USER,
     REPAIR_JOIN_NEIGHBOURS,
     REPAIR_USER_FILLERS,
@@ -59,8 +59,8 @@ typedef enum MessageRole {
     ROLE_NONE
 } MessageRole;
 
-/* Each role's usual name, and a synonym or NULL. */
-extern const char *const role_names[ROLE_NONE][2];
+/* Each role's usual name and then any synonym, as a list that ends with NULL. */
+extern const char *const role_names[ROLE_NONE][3];
 
 typedef struct ChatRequest {
     const snug_chat *chat;
@@ -94,7 +94,7 @@ bool request_has_parts(const Value *message);
 /* Appends a message's string, or the texts of its parts. False if memory runs out. */
 bool request_append_text(const Value *message, Buffer *out);
 
-/* Renders a request with the fewest repairs that its template accepts, and stores them in it. */
+/* Renders a request with the fewest repairs that its template needs, and sets its `repairs`. */
 snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
                              snug_error *error);
 /* Renders with the repairs that `request` already has, without a search. False on failure. */

@@ -136,7 +136,6 @@ static JinjaInput schema_of(Composer *composer, const Value *schema, SchemaPlace
     return composed;
 }
 
-/* Composes a tool, and recursively the function inside it. */
 static JinjaInput tool_of(Composer *composer, const Value *tool) {
     const Value *function = value_get(tool, "function");
     const Value *parameters = value_get(tool, "parameters");
@@ -284,7 +283,7 @@ static void add_own_members(Composer *composer, const ChatMessage *message, Jinj
     }
 }
 
-/* Null members are dropped, as in transformers, and the others keep their order. */
+/* A message's null members are dropped, as in transformers, and the others keep their order. */
 static JinjaInput message_of(Composer *composer, const ChatMessage *message, uint32_t index) {
     JinjaInput members[MAX_OWN_MEMBERS + 1], own = {.parts = members};
     bool is_added[COUNT_OF(members)] = {false};
@@ -342,7 +341,7 @@ static void add_effort(const Composer *composer, JinjaInput *variables, const ch
     const bool is_below_low = !thinks || strcmp(effort, "minimal") == 0;
     const char *known = is_below_low && !template_quotes(composer, effort) ? "low" : effort;
     compose_add(variables, "reasoning_effort", compose_literal(known));
-    /* DeepSeek's templates call the switch `thinking`. */
+    /* DeepSeek's templates have a variable `thinking` in place of `enable_thinking`. */
     const bool is_usual = strstr(composer->request->variant->text, "enable_thinking") != NULL;
     compose_add(variables, is_usual ? "enable_thinking" : "thinking", compose_flag(thinks));
 }
