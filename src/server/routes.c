@@ -26,8 +26,6 @@ typedef struct Route {
     const char *content_type; /* the Content-Type of the handler's response */
 } Route;
 
-/* ---- The routes ---- */
-
 static WorkerState check_model(Server *server) {
     return server->queue.is_open ? worker_check(&server->queue.worker) : WORKER_FAILED;
 }
@@ -109,6 +107,16 @@ static bool is_preflight(const HttpConnection *connection) {
     return strcmp(connection->method, "OPTIONS") == 0;
 }
 
+static bool reject_unknown_path(HttpConnection *connection) {
+    char paths[512] = "";
+    for (size_t i = 0; i < COUNT_OF(routes); i++) {
+        const size_t used = strlen(paths);
+        (void)snprintf(paths + used, sizeof paths - used, "%s%s", i ? ", " : "", routes[i].path);
+    }
+    return REJECT(&connection->rejection, REJECTED_UNKNOWN_URL, NULL,
+                  "there is nothing at %.200s. This server has %s", connection->path, paths);
+}
+
 static bool check_headers(Client *client) {
     HttpConnection *connection = client->connection;
     const AccessRules *rules = &client->server->http.access;
@@ -128,10 +136,7 @@ static bool check_headers(Client *client) {
         return true;
     }
     if (route == NULL) {
-        return REJECT(rejection, REJECTED_UNKNOWN_URL, NULL,
-                      "there is nothing at %.200s. This server has /v1/chat/completions, "
-                      "/v1/completions, /v1/models, /health, /metrics and /plan",
-                      connection->path);
+        return reject_unknown_path(connection);
     }
     if (route->needs_key && !access_check_key(rules, &headers, &client->key, rejection)) {
         return false;

@@ -119,7 +119,8 @@ def test_a_body_past_the_limit_is_refused_however_it_comes(server):
 
 
 def test_wrong_paths_methods_and_types(server):
-    error_of(server.get("/v1/embeddings"), 404)
+    listed = error_of(server.get("/v1/embeddings"), 404)["message"].split(" has ")[1].split(", ")
+    assert {CHAT, TEXT, "/v1/models", "/health", "/v1/health", "/metrics", "/plan"} <= set(listed)
     error_of(server.get("/v1/models/other"), 404)
     error_of(server.get("/%ff%22%0a"), 404)
     error_of(server.post("/health", b"{}"), 405)
