@@ -1,4 +1,4 @@
-/* The state that every command works on, and its way to the user. */
+/* The state that every command works on, and the calls that show notes and errors to the user. */
 #ifndef SNUG_CLI_CLI_H
 #define SNUG_CLI_CLI_H
 
@@ -7,10 +7,10 @@
 #include "cli/args/options.h"
 #include "cli/terminal/terminal.h"
 
-/* A command fills this in as it goes, and main releases it. */
+/* A command fills in these fields as it runs, and main releases them. */
 struct Cli {
     CliOptions options;
-    Ledger ledger;    /* has no limit: each user checks its size against the budget, or plans it */
+    Ledger ledger;    /* has no limit: a caller plans its allocation, or checks the budget itself */
     JsonWriter *json; /* the open object of --json; NULL without that flag */
     ProgressBar bar;
     snug_progress progress; /* draws `bar`, and cancels the step after a signal */
@@ -39,8 +39,7 @@ typedef struct ErrorText {
     char text[sizeof((snug_error *)0)->message];
 } ErrorText;
 
-/* Every error reaches the user through this call, whether on standard error or in JSON. Nothing
- * else in the program shows an error's `message`. */
+/* Code in cli/ shows an error only through this call, whether on standard error or in JSON. */
 ErrorText error_for_user(const snug_error *error);
 
 /* Writes a line to standard error, after erasing the progress bar. */
@@ -56,7 +55,6 @@ static inline bool cli_only_plans(const Cli *cli) {
 /* The plan in force. A session makes a smaller one than `cli->plan` if a device runs short. */
 const snug_plan *cli_plan(const Cli *cli);
 const snug_plan_info *cli_plan_info(const Cli *cli);
-/* Releases the session, the plan, the chat template and the models, and clears their fields. */
 void cli_unload(Cli *cli);
 
 #endif

@@ -1,4 +1,4 @@
-/* The program's entry point. Only this file turns a status into a message and an exit status. */
+/* The program's entry point. It runs one command, reports a failure, and sets the exit status. */
 #include "base/size.h"
 #include "base/text_view.h"
 #include "cli/args/args.h"

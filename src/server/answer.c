@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Logprobs are clamped here, as in OpenAI's API, because JSON cannot spell minus infinity. */
+/* Logprobs never go below this, as in OpenAI's API, because JSON cannot spell minus infinity. */
 #define MIN_LOGPROB (-9999.0)
 
 /* In the log, this header is followed by the record's logprobs and then by its text. */

@@ -22,7 +22,7 @@ static bool parse_body(RequestParser *parser, TextView body) {
            REJECT(parser->rejection, REJECTED_INVALID_JSON, NULL, "the body must be a JSON object");
 }
 
-/* Returns the working memory that the parsed body leaves. The library takes 0 for no limit. */
+/* Returns the working memory that the parsed body leaves: at least 1, as 0 would mean no limit. */
 static uint64_t working_bytes_left(const RequestParser *parser) {
     const Ledger *ledger = parser->arena->ledger;
     return size_max(ledger->limit - atomic_load(&ledger->used), 1);
@@ -135,7 +135,7 @@ static bool add_choice(const Intake *intake, const RequestParser *parser) {
     *choice = (Choice){.request = request, .options = request->options};
     snug_generate_options *options = &choice->options;
     options->seed += index % per_prompt;
-    /* Logprobs would show the rounding of inexact prefix reuse, which sampling hides. */
+    /* Inexact prefix reuse rounds the logits differently, which a seed or logprobs would show. */
     options->exact_reuse = request->has_seed || request->top_logprobs >= 0;
     options->cache_scope = intake->cache_scope;
     options->no_prefix_cache = !request->cache_prompt;

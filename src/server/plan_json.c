@@ -73,7 +73,6 @@ static void write_ranks(JsonWriter *out, const snug_plan *plan, PlanDetail detai
     json_close_array(out);
 }
 
-/* Writes the members that a plan's report and a session's report share. */
 static void write_shared(JsonWriter *out, const snug_plan *plan, PlanDetail detail,
                          snug_session *session) {
     const snug_plan_info *info = snug_plan_describe(plan);

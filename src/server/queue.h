@@ -38,7 +38,7 @@ void queue_release(Queue *queue, Request *request);
 /* Takes back the choices that the worker has finished, and admits waiting ones. */
 void queue_advance(Queue *queue);
 
-/* Counts the choices that have a job. The rest of `length` are waiting. */
+/* Counts the choices that have a job in the session. The queue's other choices are waiting. */
 uint32_t queue_running(const Queue *queue);
 
 #endif

@@ -1,4 +1,4 @@
-/* The models that the server offers, found by the name in a request. The registry holds one. */
+/* Finds the served model by the name in a request. A server offers exactly one model. */
 #ifndef SNUG_SERVER_REGISTRY_H
 #define SNUG_SERVER_REGISTRY_H
 
@@ -23,7 +23,6 @@ typedef struct ModelRegistry {
     const ServedModel *served;
 } ModelRegistry;
 
-/* Returns the model that has exactly this name, or NULL. */
 static inline const ServedModel *registry_find(const ModelRegistry *registry, TextView name) {
     return text_equals(name, text_of(registry->served->name)) ? registry->served : NULL;
 }

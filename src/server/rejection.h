@@ -47,7 +47,6 @@ void rejection_set(Rejection *rejection, RejectionKind kind, const char *paramet
 /* Rejects a request because a resource that all requests share has run out. */
 #define REJECT_BUSY(rejection, reason)                                                             \
     REJECT(rejection, REJECTED_BUSY, NULL, "the server is busy: %s. Try again shortly", reason)
-/* Rejects a request because the model's files are changing or unreadable. */
 void rejection_set_unavailable(Rejection *rejection);
 /* Returns whether a library call that was preparing a prompt has succeeded, and otherwise rejects
  * the request with the call's `error`. */

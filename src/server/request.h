@@ -7,7 +7,7 @@
 #include "server/registry.h"
 #include "server/rejection.h"
 
-/* Each choice's prompt is built on the thread that serves every connection, so choices are few. */
+/* The limit is low because building each choice's prompt blocks every other connection. */
 #define MAX_CHOICES 32
 #define CHOICE_ID_LENGTH 24
 #define REQUESTS_MEMORY_FULL "waiting requests fill the memory planned for them"

@@ -1,4 +1,4 @@
-/* The table of routes, and each request's way from its headers to its response. */
+/* Routing: finds a request's route, checks its headers, and sends its response. */
 #ifndef SNUG_SERVER_ROUTES_H
 #define SNUG_SERVER_ROUTES_H
 

@@ -1,4 +1,3 @@
-/* The event loop: it runs the connections, advances the queue, and reopens a replaced model. */
 #include "server/server.h"
 
 #include "server/routes.h"

@@ -14,7 +14,7 @@
 /* The longest response that is written to a buffer at once: an error, a status or the metrics. */
 #define STATUS_TEXT_BYTES (16 * KIB)
 #define WORKER_STACK_BYTES MIB
-/* Bodies above SHORT_BODY_BYTES leave a reserve free, so that they cannot shut short bodies out. */
+/* Bodies above SHORT_BODY_BYTES must leave half of SHORT_BODIES_RESERVE free for short ones. */
 #define SHORT_BODY_BYTES (32 * KIB)
 #define SHORT_BODIES_RESERVE MIB
 

@@ -83,7 +83,6 @@ static bool start_jobs(Worker *worker) {
     return any;
 }
 
-/* Publishes the session's use for worker_read_use, which the HTTP thread calls. */
 static void publish_use(Worker *worker) {
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(worker->session, &use);
@@ -115,7 +114,9 @@ static void end_job(Worker *worker, Choice *choice) {
 }
 
 /* Returns finished choices to the HTTP thread, and wakes that thread once a step, not once a token.
- * With `may_idle`, a worker that has no choice left turns idle before any client has its answer. */
+ * With `may_idle`, a worker with no choice left turns idle first, because worker_check inspects the
+ * model's files for a client's next request only while the worker is idle. Recovery must not idle,
+ * since it has to keep polling the files. */
 static void return_finished(Worker *worker, bool may_idle) {
     Choice *finished = NULL;
     for (Choice **link = &worker->active; *link != NULL;) {
@@ -162,11 +163,10 @@ static snug_session_health check_session(Worker *worker) {
     snug_session_health health = SNUG_SESSION_HEALTH_INIT;
     (void)snug_session_check(worker->session, &health);
     if (health.moved_path != NULL && !worker->logged_move) {
-        server_log(
-            worker->log,
-            "the model stays as it was loaded, until a restart. This file was deleted, moved or "
-            "renamed over: %s",
-            health.moved_path);
+        server_log(worker->log,
+                   "the model stays as it was loaded, until a restart. This file was deleted, "
+                   "moved or renamed over: %s",
+                   health.moved_path);
     }
     worker->logged_move = health.moved_path != NULL;
     return health;

@@ -33,7 +33,7 @@ typedef struct Worker {
     bool is_idle; /* while the worker is idle, the holder of `lock` may use the session */
     snug_session_use use;
 
-    bool logged_move; /* belongs to the thread that may use the session */
+    bool logged_move; /* a moved file was logged; owned by the thread that may use the session */
 
     /* Only the worker's thread uses these fields. */
     Choice *active;
@@ -48,7 +48,7 @@ void worker_stop(Worker *worker);
 
 /* Hands a choice to the worker, which sets the choice's `returned` when it is done. */
 void worker_submit(Worker *worker, Choice *choice);
-/* Returns the worker's state. An idle worker notices no change, so this checks the files for it. */
+/* Returns the worker's state. If the worker is idle, this first checks the model's files. */
 WorkerState worker_check(Worker *worker);
 /* Returns the session's use as of a recent step, without waiting for the current step. */
 snug_session_use worker_read_use(Worker *worker);

@@ -1,4 +1,4 @@
-/* The command line. Parsing, help, the man page and completions all follow from two tables. */
+/* The command line. Parsing, help, the man page and completions read cli_commands and cli_flags. */
 #ifndef SNUG_CLI_ARGS_ARGS_H
 #define SNUG_CLI_ARGS_ARGS_H
 
@@ -11,11 +11,11 @@ typedef struct CliFlag CliFlag;
 typedef const char *FlagParser(const CliFlag *flag, const char *text, void *field);
 
 struct CliFlag {
-    const char *spellings; /* separated by spaces */
+    const char *spellings; /* the flag's names, separated by spaces */
     const char *value;     /* the value's name or choices in the help; NULL for a switch */
-    unsigned commands;     /* FOR_* bits */
+    unsigned commands;     /* the FOR_* bits of the commands that take the flag */
     FlagParser *parse;
-    size_t offset;    /* of the flag's field in CliOptions */
+    size_t offset;    /* where the flag's field lies in CliOptions */
     const char *help; /* NULL hides the flag */
     double low, high; /* the range of a numeric value */
 };
@@ -44,7 +44,7 @@ CliOptions options_defaults(void);
 /* Sets `options->json` even on failure, so that the failure can be reported as JSON. */
 snug_status args_parse(int argc, char **argv, CliOptions *options, snug_error *error);
 
-/* `command` is NULL for the list of commands. */
+/* Prints the help of `command`, or the list of commands if `command` is NULL. */
 void help_print(const CliCommand *command);
 void help_print_man_page(void);
 /* `shell` is bash, zsh or fish. */

@@ -63,7 +63,7 @@ typedef struct CliOptions {
 
     uint64_t memory_bytes;
     int64_t threads;
-    snug_plan_options plan; /* setup_plan_options adds the flags that need translating */
+    snug_plan_options plan; /* flags that the planner takes as they are; see setup_plan_options */
     uint32_t micro_batch;
 
     const char *split_mode;

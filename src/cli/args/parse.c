@@ -1,4 +1,4 @@
-/* Matches the arguments against the tables, and explains what does not match. */
+/* Matches the arguments against the commands and flags of tables.c, and explains any mistake. */
 #include "base/size.h"
 #include "cli/args/args.h"
 #include "cli/cli.h"
@@ -8,7 +8,7 @@
 
 enum { LONGEST_NAME = 40 };
 
-/* llama.cpp also takes --top_k for --top-k. */
+/* An underscore in `name` matches a dash, because llama.cpp takes --top_k for --top-k. */
 static bool is_spelled(Word name, Word spelling) {
     if (name.length != spelling.length) {
         return false;
@@ -131,7 +131,6 @@ static snug_status store_value(const CliFlag *flag, Word name, const char *value
                          name.start, expected, range, value);
 }
 
-/* Consumes the flag at `*cursor` and its value. */
 static snug_status take_flag(char ***cursor, CliOptions *options, snug_error *error) {
     const char *argument = *(*cursor)++;
     const Word name = {argument, (int)strcspn(argument, "=")};

@@ -1,4 +1,4 @@
-/* Every command and every flag. */
+/* The tables of the program's commands and flags, and the flags' default values. */
 #include "cli/args/args.h"
 #include "cli/commands/commands.h"
 #include "server/sizing.h"

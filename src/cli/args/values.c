@@ -66,9 +66,8 @@ static long double unit_bytes(const char *unit) {
     if (strcasecmp(unit, "B") == 0) {
         return 1;
     }
-    static const char prefixes[] = "KMGT";
     long double binary = 1, decimal = 1;
-    for (const char *prefix = prefixes; *prefix; prefix++) {
+    for (const char *prefix = "KMGT"; *prefix; prefix++) {
         binary *= 1024, decimal *= 1000;
         if (strncasecmp(unit, prefix, 1) != 0) {
             continue;
@@ -139,7 +138,6 @@ const char *flag_parse_stop(const CliFlag *flag, const char *text, void *field) 
     return NULL;
 }
 
-/* Parses up to OPTIONS_MAX_DEVICES items of `item_bytes` each into the array `items`. */
 static const char *parse_list(const char *text, const char *separators, FlagParser *parse_item,
                               void *items, size_t item_bytes, uint32_t *count) {
     const char *expected = NULL;
@@ -199,7 +197,7 @@ const char *flag_parse_split(const CliFlag *flag, const char *text, void *field)
     for (uint32_t i = 0; i < split->count; i++) {
         has_share |= split->items[i] > 0;
     }
-    /* To llama.cpp, all zeros mean the default. */
+    /* As in llama.cpp, a list of only zeros selects the default split. */
     split->count = has_share ? split->count : 0;
     return NULL;
 }

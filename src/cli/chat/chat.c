@@ -143,7 +143,7 @@ static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchang
                         "%zu; shorten it, or raise -c",
                         count, context);
         }
-        /* Any drop invalidates the cached prefix, so the prompt is cut to half the context. */
+        /* Each drop costs a new prefill, so the prompt is cut at once to half the context. */
         TRY(narrow_window(chat, earlier_turns, exchange, cost * (context / 2) / count, &cost,
                           error));
     }

@@ -22,7 +22,7 @@ snug_status chat_set_thinking(Chat *chat, const char *setting, snug_error *error
 
 /* The failure for a text that is far too long for a context of `context` tokens. */
 snug_status chat_refuse_length(uint32_t context, snug_error *error);
-/* Stores a message from the user, unless it is too long to join the conversation. */
+/* Stores a typed question or system prompt, unless it costs more than half of `text_limit`. */
 snug_status chat_store(Chat *chat, const char *role, TextView text, StoredMessage *stored,
                        snug_error *error);
 

@@ -23,7 +23,7 @@ snug_status spill_buffer_append(SpillBuffer *buffer, const void *bytes, size_t c
 snug_status spill_buffer_read(const SpillBuffer *buffer, uint64_t offset, void *out, size_t count,
                               snug_error *error);
 void spill_buffer_truncate(SpillBuffer *buffer, uint64_t size);
-/* Leaves the buffer empty and usable. */
+/* Frees the memory and closes the file. The buffer is then empty, and can be used again. */
 void spill_buffer_release(SpillBuffer *buffer);
 
 #endif

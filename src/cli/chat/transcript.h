@@ -6,7 +6,6 @@
 #include "base/buffer.h"
 #include "cli/chat/spill_buffer.h"
 
-/* The memory that one transcript takes. */
 #define TRANSCRIPT_BYTES (3 * SPILL_BUFFER_BYTES)
 
 /* A range of bytes in a transcript's `json`. */

@@ -1,5 +1,5 @@
 /* Copies a saved chat into a transcript, and records where its messages lie. The JSON parser holds
- * each string whole, so this file checks strings itself and passes on only the short ones. */
+ * each string whole, so the loader checks strings itself and passes on only the short ones. */
 #include "base/json.h"
 #include "base/json_parser.h"
 #include "base/size.h"
@@ -26,12 +26,12 @@ typedef struct Loader {
     snug_status status;  /* set by a failure of the system, such as a full disk */
     const char *problem; /* the first thing that is wrong with the file's contents */
 
-    uint64_t offset;         /* of the byte that is being read */
+    uint64_t offset;         /* the position of the byte that is being read */
     uint64_t last_token_end; /* the offset after the last byte that was not white space */
-    uint64_t line;           /* counted from 0 */
+    uint64_t line;           /* the current line of the file, counted from 0 */
     JsonSpan string;         /* the string that is being read, or else the last one */
     bool in_string, is_escaped;
-    int awaited_digits;                /* still to come in a \u escape */
+    int awaited_digits;                /* the hex digits still to come in a \u escape */
     int number_bytes;                  /* the length so far of a number or other bare word */
     char spelling[SHORT_STRING_BYTES]; /* the first bytes of `string`, with its quotes */
 
@@ -44,7 +44,7 @@ typedef struct Loader {
     Exchange exchange;
 } Loader;
 
-/* Like the other functions here that return a bool, this returns false to stop the loading. */
+/* Records the file's first problem. Returns false, which makes the callers stop loading. */
 static bool reject(Loader *loader, const char *problem) {
     loader->problem = loader->problem ? loader->problem : problem;
     return false;
@@ -237,7 +237,7 @@ static bool take_byte(Loader *loader, char byte) {
     return true;
 }
 
-/* Only strings are stored as respelled, since respelling can change the value of a number. */
+/* Stores json_respell's version only of strings, since it replaces numbers such as NaN. */
 static bool take_chunk(Loader *loader, const char *original, const char *respelled, size_t length) {
     for (size_t i = 0; i < length; i++, loader->offset++) {
         const char *kept = loader->in_string ? &respelled[i] : &original[i];

@@ -48,7 +48,6 @@ static void put_text(Output *out, const char *text) {
     put_bytes(out, text, strlen(text));
 }
 
-/* Writes `before`, and then a span of `source`. */
 static void put_span(Output *out, const char *before, const SpillBuffer *source, JsonSpan span) {
     put_text(out, before);
     char chunk[16 << 10];
@@ -152,22 +151,20 @@ static snug_status check_overwrite(Transcript *transcript, const char *path, con
         return SNUG_OK;
     }
     if (!existing.is_regular || !transcript_is_saved_at(transcript->json.ledger, resolved)) {
-        return FAIL_VERBATIM(
-            error, SNUG_BAD_USAGE,
-            "%.800s is not a saved conversation that this Snug can load, so it stays; "
-            "choose another name",
-            path);
+        return FAIL_VERBATIM(error, SNUG_BAD_USAGE,
+                             "%.800s is not a saved conversation that this Snug can load, so it "
+                             "stays; choose another name",
+                             path);
     }
     if (!confirms || is_same_version(&existing, &transcript->file) ||
         is_same_version(&existing, &transcript->refused_file)) {
         return SNUG_OK;
     }
     transcript->refused_file = existing;
-    return FAIL_VERBATIM(
-        error, SNUG_BAD_USAGE,
-        "%.800s holds another conversation, so nothing was saved; choose another name, "
-        "or repeat the command to replace it",
-        path);
+    return FAIL_VERBATIM(error, SNUG_BAD_USAGE,
+                         "%.800s holds another conversation, so nothing was saved; choose "
+                         "another name, or repeat the command to replace it",
+                         path);
 }
 
 snug_status transcript_save(Transcript *transcript, const char *path, bool confirms,

@@ -13,7 +13,7 @@
 
 enum {
     MIN_TEXT_BYTES = 32 << 10,
-    TEXT_BYTES_PER_TOKEN = 16, /* a few times what ordinary text takes */
+    TEXT_BYTES_PER_TOKEN = 16, /* ordinary text takes a few times less */
     TEXT_COPIES = 6, /* the input line, the request, and the answer's buffers as they grow */
     MIN_WORKING_BYTES = 2 << 20,
     WORKING_BYTES_PER_TEXT_BYTE = 12,

@@ -1,8 +1,7 @@
 /* snug plan: shows the plan that `run`, `chat` or `serve` would make, without loading weights. */
+#include "base/text_view.h"
 #include "cli/commands/commands.h"
 #include "cli/output/report.h"
-
-#include <strings.h>
 
 static void report_speed(JsonWriter *json, const snug_speed *speed) {
     report_real(json, "expected_tokens_per_second", speed->tokens_per_second);
@@ -12,10 +11,10 @@ static void report_speed(JsonWriter *json, const snug_speed *speed) {
 }
 
 snug_status command_plan(Cli *cli, snug_error *error) {
-    const char *command = cli->options.planned_command ? cli->options.planned_command : "run";
-    TRY(strcasecmp(command, "chat") == 0    ? command_chat(cli, error)
-        : strcasecmp(command, "serve") == 0 ? command_serve(cli, error)
-                                            : command_run(cli, error));
+    const char *command = cli->options.planned_command;
+    TRY(same_caseless(command, "chat")    ? command_chat(cli, error)
+        : same_caseless(command, "serve") ? command_serve(cli, error)
+                                          : command_run(cli, error));
     const snug_plan_info *plan = cli_plan_info(cli);
     snug_speed speed = SNUG_SPEED_INIT;
     snug_error cause;

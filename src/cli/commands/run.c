@@ -25,8 +25,8 @@ static void print_token(Generation *generation, const snug_token *token) {
     if (!snug_model_describe(generation->cli->model)->tokenizer) {
         if (token->id >= 0) {
             fprintf(generation->text_stream, "%s%d", generation->line_open ? "," : "", token->id);
+            generation->line_open = true;
         }
-        generation->line_open |= token->id >= 0;
     } else if (token->text_length > 0) {
         terminal_print_output(generation->text_stream, (TextView){token->text, token->text_length});
         generation->line_open = token->text[token->text_length - 1] != '\n';
@@ -145,7 +145,7 @@ static snug_status load_and_generate(Generation *generation, double started, snu
     return status;
 }
 
-/* Only `plan` may go without a prompt. */
+/* Loads the prompt and plans the run. Only `snug plan` may go without a prompt. */
 static snug_status make_plan(Cli *cli, snug_error *error) {
     if (!cli_only_plans(cli) || options_have_prompt(&cli->options)) {
         TRY(prompt_load(cli, error));

@@ -45,7 +45,7 @@ static uint32_t device_layers(const snug_plan *plan) {
     return layers;
 }
 
-/* A larger server may cost some context, but it must cost almost no speed. */
+/* More slots or larger limits may cost some context, but they must cost almost no speed. */
 static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
     const snug_plan_info *plan = snug_plan_describe(larger),
                          *baseline = snug_plan_describe(smallest);
@@ -89,7 +89,7 @@ static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *erro
 }
 
 static snug_status prepare(Cli *cli, Service *service, snug_error *error) {
-    /* libmicrohttpd loads first: a plan counts what the process held as its model was opened. */
+    /* A plan counts the memory resident when the model opens, so libmicrohttpd loads first. */
     TRY(http_load_library(error));
     TRY(setup_open_model(cli, error));
     size_t count;

@@ -15,7 +15,7 @@ enum {
     SMALLEST_TEXT_LIMIT = 256 << 10,
     LARGEST_TEXT_LIMIT = 256 << 20,
     BUDGET_PER_TEXT_BYTE = 16, /* room for the text, its conversion, its ids and the tokenizer */
-    ROOM_PER_SHORT_TEXT_BYTE = 32, /* a text with this much room can be tokenized uncounted */
+    ROOM_PER_SHORT_TEXT_BYTE = 32, /* with this much room per byte, ids need no counting pass */
     READ_BYTES = 64 << 10,
     /* An allowance for code and stack that are not resident yet. A text also gets this much room in
      * any budget, so that a short prompt reaches the planner, which says what the model needs. */
@@ -82,18 +82,11 @@ uint64_t prompt_working_bytes(const Cli *cli) {
     return size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES), UNCOUNTED_BYTES);
 }
 
-static size_t text_limit(const CliOptions *options) {
-    const uint64_t share = memory_budget(options->memory_bytes) / BUDGET_PER_TEXT_BYTE;
-    return size_min(size_max(share, SMALLEST_TEXT_LIMIT), LARGEST_TEXT_LIMIT);
-}
-
 static snug_status read_to_end(const Cli *cli, OsFile file, const char *source, Buffer *text,
                                snug_error *error) {
-    size_t limit = SMALLEST_TEXT_LIMIT;
+    const uint64_t share = memory_budget(cli->options.memory_bytes) / BUDGET_PER_TEXT_BYTE;
+    const size_t limit = size_min(size_max(share, SMALLEST_TEXT_LIMIT), LARGEST_TEXT_LIMIT);
     while (!os_interrupt_signal()) {
-        if (text->size > limit && limit == SMALLEST_TEXT_LIMIT) {
-            limit = text_limit(&cli->options);
-        }
         if (text->size > limit) {
             return FAIL_VERBATIM(error, SNUG_NO_FIT,
                                  "%s holds more than %s of text; the limit is 1/%d of the memory "

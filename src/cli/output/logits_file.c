@@ -11,7 +11,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "logits are written as they lie in memory");
 
-/* A checkpoint keeps its neuron statistics and extra templates one folder down. */
+/* The folder levels to search. A checkpoint has statistics and templates in subfolders. */
 enum { CHECKPOINT_DEPTH = 2 };
 enum { SAMPLED_VALUES = 256 };
 
@@ -46,17 +46,11 @@ static bool holds_logits(const FileStart *start, uint64_t file_bytes) {
 }
 
 static bool starts_like_model_file(const char *text) {
-    static const char *const magics[] = {"GGUF",     "PWRI",     "PK\3\4", "\x80\2", "\x80\3",
-                                         "\x80\4",   "\x80\5",   "lmgg",   "fmgg",   "tjgg",
-                                         "#version", "\n\x0e\n", "{"};
+    const char *const *magics =
+        STRING_LIST("GGUF", "PWRI", "PK\3\4", "\x80\2", "\x80\3", "\x80\4", "\x80\5", "lmgg",
+                    "fmgg", "tjgg", "#version", "\n\x0e\n", "{");
     const bool is_safetensors = text[7] == '\0' && text[8] == '{';
-    text += strspn(text, "\xef\xbb\xbf");
-    for (size_t i = 0; i < COUNT_OF(magics); i++) {
-        if (starts_with(text, magics[i])) {
-            return true;
-        }
-    }
-    return is_safetensors;
+    return is_safetensors || matches_any(text + strspn(text, "\xef\xbb\xbf"), starts_with, magics);
 }
 
 static void folder_of(const char *path, char folder[OS_PATH_BYTES]) {
@@ -139,11 +133,10 @@ static snug_status check_overwrite(const Cli *cli, const char *path, snug_error 
                              path);
     }
     if (is_model_file(cli, path, &facts)) {
-        return FAIL_VERBATIM(
-            error, SNUG_BAD_USAGE,
-            "--logits would overwrite %.800s, which holds no logits and looks like a "
-            "file of a model; choose another name",
-            path);
+        return FAIL_VERBATIM(error, SNUG_BAD_USAGE,
+                             "--logits would overwrite %.800s, which holds no logits and looks "
+                             "like a file of a model; choose another name",
+                             path);
     }
     return SNUG_OK;
 }

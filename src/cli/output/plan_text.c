@@ -1,4 +1,4 @@
-/* A plan as text for people. */
+/* Prints a plan as text: in full for `snug plan`, and as a summary before a model loads. */
 #include "base/size.h"
 #include "cli/output/report.h"
 #include "cli/terminal/terminal.h"
@@ -11,7 +11,7 @@ enum { PART_COUNT = 7, WIDEST_BAR = 72, NARROWEST_BAR = 2 * PART_COUNT };
 typedef struct Part {
     const char *name;
     char glyph;
-    const char *colour; /* SGR codes; equal colours hide the glyph until the bar is copied */
+    const char *colour; /* ANSI codes for text and background; equal colours draw a solid cell */
     uint64_t bytes;
     char detail[128];
 } Part;

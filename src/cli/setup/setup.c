@@ -5,7 +5,6 @@
 
 #include <math.h>
 #include <string.h>
-#include <strings.h>
 #include <time.h>
 
 static snug_status open_model(Cli *cli, const char *name, snug_model **model, snug_error *error) {
@@ -92,7 +91,7 @@ snug_plan_options setup_plan_options(const Cli *cli) {
     options.threads = options_threads(flags);
     options.draft_tokens = (uint32_t)flags->draft_tokens;
     options.draft_model = cli->draft_model;
-    const bool names_cpu = options.devices && strcasecmp(options.devices, "cpu") == 0;
+    const bool names_cpu = same_caseless(options.devices, "cpu");
     options.devices = names_cpu || flags->device_layers == 0 ? "none" : options.devices;
     options.device_budgets = flags->device_budgets.items;
     options.device_budget_count = flags->device_budgets.count;
@@ -101,7 +100,7 @@ snug_plan_options setup_plan_options(const Cli *cli) {
     options.device_layers = flags->device_layers > 0 ? (uint32_t)flags->device_layers : 0;
     options.host_expert_layers =
         flags->all_experts_on_host ? UINT32_MAX : options.host_expert_layers;
-    options.single_device = flags->split_mode && strcasecmp(flags->split_mode, "none") == 0;
+    options.single_device = same_caseless(flags->split_mode, "none");
     options.cluster = cli->cluster;
     options.rank_budgets = flags->rank_budgets.items;
     options.rank_count = flags->rank_budgets.count;

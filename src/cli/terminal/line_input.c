@@ -34,7 +34,7 @@ struct LineInput {
     History *recent_lines;
     uint64_t edited_lines;
     TextStream source;
-    size_t length, limit; /* of `text`; bytes past the limit are counted but not stored */
+    size_t length, limit; /* `length` counts every byte, but `text` stores at most `limit` */
     char text[];
 };
 

@@ -126,7 +126,7 @@ static void draw(const char *step, uint64_t done, uint64_t total) {
 bool progress_update(void *user, const char *step, uint64_t done, uint64_t total) {
     ProgressBar *bar = user;
     const double now = os_seconds();
-    if (now >= bar->next_draw) {
+    if (bar && now >= bar->next_draw) {
         if (bar->next_draw > 0 && terminal_is_interactive(stderr)) {
             draw(step, done, total);
             bar->visible = true;
@@ -136,12 +136,7 @@ bool progress_update(void *user, const char *step, uint64_t done, uint64_t total
     return !os_interrupt_signal();
 }
 
-static bool is_uninterrupted(void *user, const char *step, uint64_t done, uint64_t total) {
-    (void)user, (void)step, (void)done, (void)total;
-    return !os_interrupt_signal();
-}
-
-const snug_progress progress_silent = {is_uninterrupted, NULL};
+const snug_progress progress_silent = {progress_update, NULL};
 
 void progress_clear(ProgressBar *bar) {
     if (bar->visible) {

@@ -1,5 +1,4 @@
-/* What a terminal can do, text that is safe to show on one, readable figures, and a progress bar.
- */
+/* Terminal output: capabilities, escaping of unsafe text, readable figures and a progress bar. */
 #ifndef SNUG_CLI_TERMINAL_TERMINAL_H
 #define SNUG_CLI_TERMINAL_TERMINAL_H
 
@@ -13,7 +12,7 @@ bool terminal_is_attached(FILE *stream);
 /* Whether `stream` is a terminal that understands escape sequences. */
 bool terminal_is_interactive(FILE *stream);
 bool terminal_has_colour(FILE *stream);
-/* Gives 80 if the width is unknown. */
+/* Returns the terminal's width in characters, or 80 if the width is unknown. */
 int terminal_columns(FILE *stream);
 
 /* Spells out control characters and invalid UTF-8 as \xNN. */
@@ -37,11 +36,11 @@ Figure figure_speed(double tokens_per_second);
 
 /* A progress bar on standard error, drawn only in a terminal and only for steps that take time. */
 typedef struct ProgressBar {
-    double next_draw; /* a time by os_seconds; 0 before a step's first report */
+    double next_draw; /* the earliest os_seconds for a redraw; 0 before a step's first report */
     bool visible;
 } ProgressBar;
 
-/* The callback of an snug_progress whose `user` is a ProgressBar. Returns false after a signal. */
+/* A snug_progress callback that draws the ProgressBar `user`, if any. False after a signal. */
 bool progress_update(void *user, const char *step, uint64_t done, uint64_t total);
 void progress_clear(ProgressBar *bar);
 

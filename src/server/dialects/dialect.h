@@ -38,7 +38,7 @@ typedef struct Step {
     void (*once)(const StepContext *context);
     /* `each` sees every record of the answer's log, from the first, as they are generated. */
     void (*each)(const StepContext *context, const AnswerDelta *delta);
-    int variant; /* lets one function serve several steps */
+    int variant; /* an argument, so that one function can serve several steps */
 } Step;
 
 typedef struct Dialect {

@@ -92,7 +92,7 @@ static const Parameter shared_parameters[] = {
     {"logit_bias", .read = parameter_read_logit_bias},
     ONLY_DEFAULT("store", "false", "nothing is stored"),
 
-    /* These parameters label a request, and ask for nothing. */
+    /* These parameters only label a request, so the server accepts and ignores them. */
     {.name = "user"},
     {.name = "metadata"},
     {.name = "safety_identifier"},

@@ -23,7 +23,7 @@ typedef bool ParameterReader(const Argument *arg);
 struct Parameter {
     const char *name;
     ParameterReader *read; /* NULL for a parameter that is ignored or read elsewhere */
-    size_t offset;         /* the field of Request that receives the value */
+    size_t offset;         /* the offset of the Request field that receives the value */
     double low, high;      /* the range of a number, inclusive */
     const char *only;      /* for parameter_require_default: the one accepted value, as JSON */
     const char *advice;    /* for parameter_require_default: what to do instead */

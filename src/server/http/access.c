@@ -117,11 +117,7 @@ snug_status access_add_key_file(AccessRules *rules, const char *path, snug_error
                       read_key_file(rules, file, &text, error) == SNUG_OK;
     buffer_release(&text);
     file_close(file);
-    if (!read) {
-        error_prefix(error, "--api-key-file");
-        error->status = SNUG_BAD_USAGE;
-    }
-    return read ? SNUG_OK : SNUG_BAD_USAGE;
+    return read ? SNUG_OK : FAIL(error, SNUG_BAD_USAGE, "--api-key-file: %s", error->message);
 }
 
 snug_status access_generate_key(AccessRules *rules, char key[GENERATED_KEY_LENGTH + 1],

@@ -25,14 +25,12 @@ typedef struct AccessHeaders {
 snug_status access_add_keys(AccessRules *rules, const char *list, const char *source,
                             snug_error *error);
 snug_status access_add_key_file(AccessRules *rules, const char *path, snug_error *error);
-/* Adds a random key, and writes it to `key`. */
 snug_status access_generate_key(AccessRules *rules, char key[GENERATED_KEY_LENGTH + 1],
                                 snug_error *error);
-/* Checks the syntax of `rules->hosts` and `rules->origins`. */
 snug_status access_check_lists(const AccessRules *rules, snug_error *error);
 
 /* Rejects unknown host names, under which a web page could reach the server by DNS rebinding, and
- * requests from other sites' pages. A plain link passes, unless the request `starts_work`. */
+ * requests from other sites' pages. A request without Origin passes, unless it `starts_work`. */
 bool access_check_site(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
                        Rejection *rejection);
 /* Sets `*key` to the number of the key that matched, counted from 1, if the server has keys. */

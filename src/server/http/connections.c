@@ -349,8 +349,7 @@ static bool receive_upload(HttpConnection *connection, const char *bytes, size_t
     return connection->keeps_body || connection->received <= MAX_DISCARDED_BYTES;
 }
 
-/* libmicrohttpd calls this for the headers, for each chunk of the body, and then until a response
- * is queued. */
+/* This runs for the headers, for each chunk of the body, and then until a response is queued. */
 static enum MHD_Result on_request(void *user, struct MHD_Connection *handle, const char *path,
                                   const char *method, const char *version, const char *upload,
                                   size_t *upload_length, void **context) {
@@ -460,7 +459,7 @@ static bool daemon_has_work(const HttpServer *server) {
 }
 
 /* libmicrohttpd misses a hang-up on a suspended connection, and one that arrives with the last data
- * of an incomplete request, so this file watches for both. */
+ * of an incomplete request, so http_wait watches for both. */
 static bool needs_hangup_watch(const HttpConnection *connection) {
     return connection->phase != HTTP_UNUSED && !connection->shut_down &&
            (connection->suspended || connection->phase != HTTP_RESPONDING);
@@ -554,8 +553,7 @@ snug_status http_start(HttpServer *server, Ledger *tables, snug_error *error) {
     if (server->connections == NULL || server->watches == NULL) {
         return FAIL_MEMORY(tables, "the connections", error);
     }
-    /* The daemon uses epoll, because select takes no descriptor above 1023. on_connection overrides
-     * the daemon's timeout for every connection. */
+    /* The daemon uses epoll, because select takes no descriptor above 1023. */
     server->daemon = mhd.start_daemon(
         MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL,
         on_request, server, MHD_OPTION_CONNECTION_TIMEOUT, server->timeout_seconds,

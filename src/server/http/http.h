@@ -97,8 +97,8 @@ void http_run(HttpServer *server);
 /* Closes the listener and the idle connections. */
 void http_drain(HttpServer *server);
 void http_resume(HttpConnection *connection);
-/* Asks for the request's body, as JSON. Returns false with a rejection if the headers announce
- * another type or too many bytes. */
+/* Makes the connection keep the request's body as it arrives. Returns false with a rejection if
+ * the headers announce a text/plain, multipart, compressed or oversized body. */
 bool http_keep_body(HttpConnection *connection);
 void http_drop_body(HttpConnection *connection);
 
@@ -118,7 +118,6 @@ bool http_send_text(HttpConnection *connection, unsigned status, TextView body,
                     const HttpHeader *headers);
 /* Sends a built-in file of the web page, without copying it, under the page's security policy. */
 bool http_send_page_file(HttpConnection *connection, const char *type, TextView contents);
-/* Answers a browser's CORS preflight request. */
 bool http_send_preflight(HttpConnection *connection);
 /* Sends status 200, and a body of `length` bytes that the handler's `write_stream` produces. */
 bool http_send_stream(HttpConnection *connection, uint64_t length, const HttpHeader *headers);

@@ -91,7 +91,7 @@ class Tokenizer extends marked.Tokenizer {
     return super.paragraph(this.#paragraphSource(source));
   }
 
-  // Without this cut, marked lets an underline turn the lists and code above it into a heading.
+  // marked sees only one paragraph, or an underline would make lists and code above it a heading.
   lheading(source) {
     const nextLineEnd = source.indexOf("\n", this.#paragraphSource(source).length + 1);
     return super.lheading(nextLineEnd < 0 ? source : source.slice(0, nextLineEnd + 1));
@@ -103,7 +103,7 @@ class Tokenizer extends marked.Tokenizer {
     return super.emStrong(source, masked.replace(LETTER_AFTER_EMPHASIS, " "), previous);
   }
 
-  // A single tilde means "about".
+  // Only two tildes strike text out, because models write one for "about", as in "~5".
   del(source) {
     return source.startsWith("~~") ? super.del(source) : undefined;
   }
@@ -132,7 +132,7 @@ export function lexBlocks(text) {
   const positions = [];
   let previous = "";
   let line = 0;
-  // marked calls this before each block. Lines are counted because it rewrites tabs and `raw`.
+  // marked calls this before each block. Offsets would be wrong, since marked rewrites tabs.
   const countLines = (source, tokens) => {
     if (tokens !== blocks) return;
     const consumed = previous.slice(0, -source.length).split("\n");

@@ -147,7 +147,7 @@ function tableNode({ header, rows, align }, streaming) {
 function blockNode(token, streaming, sourceLines) {
   switch (token.type) {
     case "heading": {
-      // The page's own headings take the first two levels.
+      // An answer's headings start at <h3>, because the page itself uses <h1> and <h2>.
       const attributes = { class: `level-${token.depth}`, dir: "auto" };
       return node(`h${Math.min(token.depth + 2, 6)}`, inline(token.text, streaming), attributes);
     }

@@ -5,7 +5,7 @@ import { patchChildren } from "./dom.js";
 import { inStretches, node } from "./tree.js";
 
 const PARSE_TIMEOUT_MS = 2000;
-// More text can still change the last block, or join it to the block before.
+// This many last blocks are parsed again, since more text can change them or join them.
 const OPEN_BLOCKS = 2;
 
 // The content policy accepts a worker's address only from a Trusted Types policy.
@@ -51,7 +51,7 @@ export class MarkdownView {
   #rendering = null;
   #openBlocks = [];
   #lastFinalElement = null;
-  #parseFailed = false; // The rest of the text then stays plain, so that it times out only once.
+  #parseFailed = false; // After a failure the rest stays plain, so a text times out only once.
   finalLength = 0; // The blocks in this many leading characters are never parsed again.
 
   constructor(element) {

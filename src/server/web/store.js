@@ -10,7 +10,7 @@ const TURN_DEFAULTS = {
   prompt: "",
   answer: "",
   reasoning: "",
-  finish: "interrupted", // It can also be "stop", "length", "stopped" or "error".
+  finish: "interrupted", // `finish` can also be "stop", "length", "stopped" or "error".
   error: "",
   errorKind: "",
   promptTokens: 0,
@@ -81,7 +81,7 @@ export class Store extends EventTarget {
       const keys = Object.keys(localStorage).filter((key) => key.startsWith(PREFIX));
       for (const key of keys) this.#loadRecord(key.slice(PREFIX.length), localStorage.getItem(key));
     } catch {
-      // Storage is forbidden, which the first save reports.
+      // The browser forbids storage. The sidebar warns about that at the first save.
     }
     addEventListener("storage", ({ key, newValue }) => {
       if (key?.startsWith(PREFIX)) this.#changedElsewhere(key.slice(PREFIX.length), newValue);

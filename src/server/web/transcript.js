@@ -200,7 +200,6 @@ export class Transcript {
     if (this.#following) this.follow();
   }
 
-  // Schedules a render of the answer that is streaming.
   scheduleRender() {
     this.#timer ??= setTimeout(async () => {
       this.#timer = null;
