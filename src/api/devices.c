@@ -39,7 +39,7 @@ static snug_status list_devices(snug_devices *list, snug_error *error) {
 }
 
 snug_status snug_devices_find(snug_devices **found, snug_error *error) {
-    /* The list holds its own ledger, so no ledger can be charged for the struct itself. */
+    /* The list contains its ledger, so the list itself cannot be allocated on one. */
     snug_devices *list = *found = os_pages_alloc(sizeof *list);
     if (list == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left to list devices. Free some");

@@ -14,13 +14,13 @@
 
 #define SAMPLE_BYTES (16 * MIB)
 #define KERNEL_TIMINGS 11
-#define KERNEL_SECONDS 0.04 /* the time limit for one type, with the cache flushes */
-/* A pass takes about this much longer than its matrix products alone. */
+#define KERNEL_SECONDS 0.04 /* limits the timing of one weight type, flushes included */
+/* A pass takes about this many times as long as its matrix products alone. */
 #define PASS_FACTOR 1.1
 /* The byte that fills the sample. Every weight type reads it as ordinary numbers, without the NaNs
  * or subnormals that would distort a timing. */
 #define SAMPLE_FILL 0x31
-/* The fastest of the disk's samples counts, since one stall ruins a short sample. */
+/* The disk is timed this many times and the fastest counts, since a stall ruins a short timing. */
 #define DISK_SAMPLES 3
 #define FIRST_DISK_SAMPLE_BYTES (4 * MIB)
 #define MOST_DISK_SAMPLE_BYTES (128 * MIB)
@@ -38,7 +38,7 @@ typedef struct Estimator {
     uint8_t *sample;
     uint64_t sample_bytes;
     double multiply_rates[TYPE_COUNT], repack_rates[TYPE_COUNT]; /* seconds a byte; 0 until timed */
-    double compute_seconds; /* of the matrix products of one pass */
+    double compute_seconds; /* the time that one pass spends in matrix products */
     uint64_t compute_bytes; /* the weights that those products read */
     snug_error *error;
 } Estimator;
@@ -49,7 +49,7 @@ static int compare_seconds(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* Seconds for each byte of rows like this matrix's, multiplied from main memory. */
+/* Times a one-token matmul on rows in `weight`'s format that are not in the CPU's caches. */
 static snug_status time_multiply(Estimator *estimator, const Weight *weight,
                                  double *seconds_per_byte) {
     const PlanRequest *request = &estimator->plan->request;
@@ -85,7 +85,7 @@ static snug_status time_multiply(Estimator *estimator, const Weight *weight,
     return SNUG_OK;
 }
 
-/* Seconds for each row of this matrix that has to be repacked; 0 if the sample is too small. */
+/* Returns the seconds that repacking a row of `weight` takes, or 0 if `sample` is too small. */
 static double time_repack(const Estimator *estimator, const Weight *weight) {
     const uint64_t half = estimator->sample_bytes / 2;
     const uint32_t rows = rows_per_group(weight, half / 2);
@@ -101,8 +101,8 @@ static double time_repack(const Estimator *estimator, const Weight *weight) {
     return seconds / rows;
 }
 
-/* Adds `rows` rows like this matrix's to a pass, of which `streamed` come from the disk. One matrix
- * of each type is timed, and the others are taken to run at the same rate. */
+/* Adds the time for `rows` rows in `weight`'s format, of which `streamed` come from the disk. Only
+ * the first matrix of each type is timed, and the others are assumed to run at its rate. */
 static snug_status add_rows(Estimator *estimator, const Weight *weight, double rows,
                             double streamed) {
     double *multiply_rate = &estimator->multiply_rates[weight->format.type];
@@ -206,10 +206,11 @@ static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, ui
     return SNUG_OK;
 }
 
-/* Each sample starts at another part of the model. Samples grow as the disk proves to be quick. */
+/* Sets `*best` to the top byte rate of timings that start at different ops and grow if quick. */
 static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, snug_error *error) {
     const Graph *graph = plan->request.graph;
-    /* The samples of dense rows add up to one pass at most. A pass reads far fewer experts. */
+    /* All timings of dense rows together read at most what a pass does. A pass reads few experts,
+     * so each timing of experts may read a whole pass's bytes. */
     const uint64_t max_bytes =
         size_min(plan->streamed_bytes_per_token / (times_experts(plan) ? 1 : DISK_SAMPLES),
                  MOST_DISK_SAMPLE_BYTES);
@@ -316,7 +317,7 @@ snug_status snug_plan_estimate(const snug_plan *plan, snug_speed *speed, snug_er
         return FAIL(error, SNUG_BAD_USAGE, "a %s's speed shows only by running: see snug bench",
                     plan_uses_devices(plan->plan) ? "device" : "cluster");
     }
-    /* The timings borrow the room of the runtime, which does not exist yet. */
+    /* The timings use the memory that the plan gives to the runtime, which does not exist yet. */
     Estimator estimator = {.model = plan->model,
                            .plan = plan->plan,
                            .ledger = plan->model->ledger,

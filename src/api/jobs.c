@@ -3,7 +3,7 @@
 #include "engine/generation/admission.h"
 #include "os/thread.h"
 
-/* Clients that may not send a temperature or a top-p of 0 ask for greedy decoding with this. */
+/* Some clients cannot send a temperature or top-p of 0, so a value up to this counts as greedy. */
 #define NEARLY_GREEDY 0.01F
 
 static snug_status check_request(const snug_session *session, const int32_t *prompt, size_t count,
@@ -45,7 +45,7 @@ snug_status snug_job_start(snug_session *session, const int32_t *prompt, size_t 
     options.exact_reuse |= is_greedy(&options);
     const snug_status status = session_begin_use(session, &options.progress, error);
     if (status != SNUG_OK) {
-        /* Memory that other models' jobs hold comes back when those end. */
+        /* Other models' jobs free memory when they end, so SNUG_OK with no job says to retry. */
         const bool can_wait = status == SNUG_NO_FIT && engine_has_running_tenants(session->engine);
         return can_wait ? SNUG_OK : status;
     }

@@ -1,4 +1,4 @@
-/* The calls on plans and sessions that go to a cluster's leader or to this process's engine. */
+/* The public calls on plans and sessions. Each goes to the cluster's leader, if there is one. */
 #include "engine/session.h"
 
 #include "base/sized_struct.h"

@@ -49,7 +49,7 @@ snug_status snug_tokenize_within(const snug_model *model, const char *text, size
     if (*count > 0 && capacity > 0) {
         memcpy(tokens, ids.data, size_min(*count, capacity) * sizeof *tokens);
     }
-    /* A later plan has to cover this peak too. */
+    /* The model's ledger records this call's peak memory, which a later plan has to cover. */
     ledger_raise_peak(model->ledger, length + atomic_load(&ledger.peak));
     buffer_release(&ids);
     return status;

@@ -17,7 +17,7 @@ static void add_text(Hasher *hash, const char *text) {
     hash_add(hash, text, strlen(text) + 1);
 }
 
-/* Also starts the hash afresh. */
+/* Returns the first 64 bits of the hash, and resets the hasher. */
 static uint64_t digest(Hasher *hash) {
     uint64_t sum;
     const HashDigest whole = hash_finish(hash);

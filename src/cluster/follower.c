@@ -11,7 +11,7 @@ typedef struct Follower {
     snug_error no_model;
     snug_plan_options options;
     SharedOptions shared;
-    snug_plan *plan; /* prepared for `shared`, or NULL */
+    snug_plan *plan; /* made with the options in `shared`, or NULL */
     snug_session *session;
     Ledger ledger;
     Order *inbox;

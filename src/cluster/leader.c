@@ -16,9 +16,9 @@ typedef struct ClusterPlan {
     uint32_t count;
     SharedOptions shared;
     RankShare shares[CLUSTER_MAX_RANKS];
-    /* What callers see of each rank. Its least budgets are those for its own choice of context. */
+    /* What snug_plan_rank returns. `minimum_bytes` and `resident_bytes` are from round one. */
     snug_rank_plan ranks[CLUSTER_MAX_RANKS];
-    snug_error refusal; /* of a rank whose share does not fit, or whose host lacks the memory now */
+    snug_error refusal;   /* why some rank's share does not fit its budget or its host's memory */
     RankAnswer answers[]; /* each rank's latest */
 } ClusterPlan;
 
@@ -33,7 +33,8 @@ static snug_status fail_for_rank(const ClusterPlan *cluster, uint32_t rank, snug
                 host != NULL ? host : "", cause);
 }
 
-/* `plans` has the plans that are made here: rank 0's, or every rank's in a described cluster. */
+/* Gives every rank an order and collects the answers. A rank with an entry in `plans` is answered
+ * in this process: rank 0, or every rank of a cluster that is only described. */
 static snug_status ask_ranks(ClusterPlan *cluster, snug_plan *const *plans, OrderKind kind,
                              snug_error *error) {
     Order order = {.kind = kind, .shared = cluster->shared};
@@ -96,8 +97,8 @@ static snug_status divide_layers(ClusterPlan *cluster, const snug_plan *own, con
     return status;
 }
 
-/* Sets every share to the smallest context and batch that any rank has planned, and `with_cache`
- * the smallest KV cache too. Returns whether the ranks have to plan again. */
+/* Sets every share to the smallest context and batch that any rank has planned. With `with_cache`
+ * the KV cache's size is levelled too. Returns whether the ranks have to plan again. */
 static bool level_shares(ClusterPlan *cluster, bool with_cache) {
     RankShare least = cluster->answers->share;
     bool fits = true, differ = false;
@@ -117,8 +118,8 @@ static bool level_shares(ClusterPlan *cluster, bool with_cache) {
     return fits && differ;
 }
 
-/* Picks the rank whose refusal is shown: one that does not fit, and of those the one that needs
- * most. Ranks often get the same flags, so the advice has to be enough for all. */
+/* Whether to show `rank`'s refusal rather than `other`'s. Of two ranks that do not fit, the one
+ * that needs more memory wins: ranks often get the same flags, so the advice must cover all. */
 static bool fits_worse(const RankAnswer *rank, const RankAnswer *other) {
     const bool fits = rank->plan.fits;
     if (fits != other->plan.fits) {

@@ -150,7 +150,7 @@ snug_status cluster_receive(snug_cluster *cluster, uint32_t rank, RankAnswer *an
     return peers_receive(&cluster->peers, answer, sizeof *answer, rank, TAG_ANSWER, error);
 }
 
-/* Takes two rounds, so that no rank stops its heartbeat while another is still working. */
+/* Ranks first stop and then leave, so that no heartbeat ends while a rank is still working. */
 static snug_status stop_others(snug_cluster *cluster, snug_status outcome) {
     TRY(cluster_order(cluster, (Order){.kind = ORDER_STOP, .outcome = outcome}, NULL, NULL));
     for (uint32_t rank = 1; rank < cluster->peers.count; rank++) {

@@ -11,7 +11,7 @@
 struct snug_cluster {
     Peers peers;
     snug_cluster_info info;
-    snug_machine machine;      /* this rank's share of its host, read before any rank loads */
+    snug_machine machine;      /* this rank's share of its host, before any rank loads */
     bool takes_orders;         /* the greetings showed that all ranks speak one protocol */
     bool owes_full_comparison; /* the next plan compares every weight between the ranks */
     bool stopped, has_session;

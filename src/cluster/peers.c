@@ -8,13 +8,13 @@
 #include <stdlib.h>
 
 #define TICKS_PER_SECOND 2
-/* After an abort, mpirun waits for every host, and for many minutes if one is cut off. It is ended
- * if it takes longer than this. */
+/* After an abort, mpirun waits for every host, and for many minutes if one is cut off. Snug ends
+ * mpirun if the wait is longer than this. */
 #define LAUNCHER_GRACE_SECONDS 5
 /* Added to the timeout around MPI_Init and MPI_Finalize, which take a while by themselves. */
 #define COLLECTIVE_GRACE_SECONDS 10
-/* The watcher leaves the thread that met a fault this long to report it, as to a server's clients,
- * before it calls `on_lost`. */
+/* After another thread has recorded a fault, the watcher waits this long before it calls `on_lost`,
+ * so that the thread can report the fault first, for example to a server's clients. */
 #define REPORTING_SECONDS 2
 #define WATCHER_STACK_BYTES (256 * KIB)
 #define MOST_MESSAGE_BYTES GIB
@@ -23,7 +23,7 @@
 #define PAUSE_DIVISOR 100
 #define SHORTEST_PAUSE 30e-6
 #define LONGEST_PAUSE 20e-3
-/* A large message moves by about one fragment for each poll, so several come between two sleeps. */
+/* A poll moves about one fragment of a large message, so a rank polls this often between sleeps. */
 #define POLLS_PER_PAUSE 4
 
 bool peers_are_launched(void) {
@@ -53,7 +53,7 @@ static void report_loss(const Peers *peers) {
     }
 }
 
-/* Times a collective call, in which MPI would wait for ever for a missing rank. */
+/* Aborts the cluster if MPI_Init or MPI_Finalize, which have no timeout, waits for too long. */
 static void *time_collective(void *argument) {
     Peers *peers = argument;
     const uint32_t seconds = peers->patience_seconds + COLLECTIVE_GRACE_SECONDS;
@@ -121,7 +121,7 @@ snug_status peers_start(Peers *peers, snug_error *error) {
     return SNUG_OK;
 }
 
-/* The caller holds the lock. */
+/* Records a failed MPI call as the cluster's loss, unless it has one. The caller holds the lock. */
 static void note_broken_link(Peers *peers, uint32_t rank) {
     if (peers->loss.status == SNUG_OK) {
         error_set(&peers->loss, SNUG_FAILED,
@@ -130,8 +130,8 @@ static void note_broken_link(Peers *peers, uint32_t rank) {
     }
 }
 
-/* Sends a heartbeat and takes those that came, with the lock held. Silence is counted in ticks and
- * not in time, so that a job which was suspended as a whole loses no rank. */
+/* Sends `rank` a heartbeat and receives its heartbeats, with the lock held. Silence is counted in
+ * ticks and not in seconds, so that suspending all ranks together does not make one seem lost. */
 static void exchange_heartbeats(Peers *peers, uint32_t rank) {
     const Transport *mpi = peers->mpi;
     Peer *other = &peers->members[rank];

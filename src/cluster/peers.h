@@ -38,7 +38,7 @@ typedef struct Peers {
     snug_error loss; /* once this is set, every call fails with it */
     OsThread watcher;
     _Atomic uint32_t watching;
-    _Atomic uint32_t blocked; /* set during MPI_Init and MPI_Finalize, which wait for all ranks */
+    _Atomic uint32_t blocked; /* 1 in MPI_Init and MPI_Finalize, which wait for all ranks */
 } Peers;
 
 /* Whether a launcher started this process as one of several ranks. */
@@ -46,9 +46,9 @@ bool peers_are_launched(void);
 
 /* Starts MPI. `peers` must be all zeros but for `patience_seconds`, `on_lost` and `user`. */
 snug_status peers_start(Peers *peers, snug_error *error);
-/* Starts the thread that exchanges heartbeats. */
+/* Starts the watcher thread, which exchanges heartbeats and calls `on_lost` after a loss. */
 snug_status peers_watch(Peers *peers, snug_error *error);
-/* Every rank has to call peers_finish, unless one of them calls peers_abort. */
+/* Shuts MPI down. Every rank has to call peers_finish, unless one of them calls peers_abort. */
 void peers_finish(Peers *peers);
 void peers_abort(Peers *peers, snug_status status);
 
@@ -68,7 +68,7 @@ snug_status peers_wait(Peers *peers, Ticket *message, uint32_t rank, snug_error 
 
 snug_status peers_send(Peers *peers, const void *data, uint64_t bytes, uint32_t rank,
                        MessageTag tag, snug_error *error);
-/* A message may be shorter than `capacity`. */
+/* Waits for a message from `rank`, which may be shorter than `capacity`. */
 snug_status peers_receive(Peers *peers, void *data, uint64_t capacity, uint32_t rank,
                           MessageTag tag, snug_error *error);
 

@@ -7,7 +7,7 @@
 #include "os/host.h"
 #include "snug.h"
 
-/* Raise this with any change to what follows, or to the meaning of an op. */
+/* Raise this number with any change to the messages below, or to the meaning of a graph op. */
 #define CLUSTER_PROTOCOL 3
 
 /* The first message of each rank. Its layout never changes, so that any two versions can tell that
@@ -45,7 +45,7 @@ typedef struct RankShare {
 
 typedef struct Order {
     OrderKind kind;
-    snug_status outcome; /* of the whole job, with ORDER_STOP */
+    snug_status outcome; /* with ORDER_STOP: the status that every rank should end with */
     SharedOptions shared;
     RankShare share;
     uint32_t reads_all; /* with ORDER_SURVEY: the fingerprint is of every weight */

@@ -8,7 +8,7 @@
 
 #include <stdio.h>
 
-/* What starting MPI adds to a process. A real rank has measured that as a part of itself. */
+/* The memory that starting MPI takes. Only a described rank adds it: a real one measures it. */
 #define MPI_START_BYTES (16 * MIB)
 
 snug_status rank_plan_prepare(const snug_model *model, const snug_plan_options *options,
@@ -24,7 +24,7 @@ snug_status rank_plan_prepare(const snug_model *model, const snug_plan_options *
     }
     const Graph *graph = model->graph;
     if (graph != NULL) {
-        /* The graph of the rank's share, and as much again for the tables that it is made from. */
+        /* A rank holds the graph of its share, and as much again in tables while it builds that. */
         rank.held_bytes +=
             2 * (graph->op_count * sizeof(Op) + graph->matrix_count * sizeof(Weight) +
                  graph->vector_count * sizeof(GraphVector));

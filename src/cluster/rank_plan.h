@@ -5,7 +5,7 @@
 #include "cluster/protocol.h"
 #include "engine/planning.h"
 
-/* planning_prepare for a rank of the cluster that `options` names or describes. */
+/* Calls planning_prepare for one rank of the cluster that `options` names or describes. */
 snug_status rank_plan_prepare(const snug_model *model, const snug_plan_options *options,
                               snug_plan **plan, snug_error *error);
 
@@ -13,8 +13,7 @@ SharedOptions shared_options_of(const snug_plan *plan, const snug_plan_options *
 /* Makes another rank's options agree with rank 0's. Borrows strings from `shared`. */
 void shared_options_apply(const SharedOptions *shared, snug_plan_options *options);
 
-/* Surveys for ORDER_SURVEY, and otherwise plans the order's share. A failure goes into the answer.
- */
+/* Answers ORDER_SURVEY, or else plans the order's share. A failure goes into `answer->problem`. */
 void rank_answer_order(snug_plan *plan, const Order *order, RankAnswer *answer);
 
 /* Hashes a checkpoint for comparing ranks: only samples of its weights, unless `reads_all`. */

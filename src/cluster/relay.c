@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Twice as many KV cache edits as one step of the scheduler can make. */
+/* The room for waiting KV cache edits: twice what one scheduler step can make for a sequence. */
 #define EDITS_PER_SEQUENCE 32
 /* Up to about this size, MPI sends a message over TCP without waiting for the receiver. */
 #define EAGER_BYTES (60 * KIB)
@@ -14,10 +14,11 @@ typedef struct Relay {
     /* A ring with a slot for each pass in flight: a ticket for each rank, then the order. */
     uint8_t *slots;
     uint64_t slot_bytes;
-    uint32_t oldest, pending; /* the first slot in use, and how many are */
-    CacheEdit *edits;         /* made since the last order, and sent with the next */
+    uint32_t oldest, pending; /* the first slot in use, and the number of slots in use */
+    CacheEdit *edits;         /* KV cache edits that wait to be sent with the next order */
     uint32_t edit_count, edit_capacity;
-    void (*on_device_edit)(void *user, const CacheEdit *edit); /* this rank's devices, or NULL */
+    /* The KV cache's earlier `on_edit`, which tells this rank's devices; or NULL. */
+    void (*on_device_edit)(void *user, const CacheEdit *edit);
     void *device_user;
 } Relay;
 
@@ -56,7 +57,7 @@ static uint8_t *append(uint8_t *end, const void *data, size_t bytes) {
     return bytes > 0 ? (uint8_t *)memcpy(end, data, bytes) + bytes : end;
 }
 
-/* Where to report a failure to send, so that the next pass fails with it; NULL after a fault. */
+/* Returns where to record a failed send, which fails the next pass; NULL if a fault is recorded. */
 static snug_error *first_fault(const Relay *relay) {
     return relay->runtime->fault.status == SNUG_OK ? &relay->runtime->fault : NULL;
 }

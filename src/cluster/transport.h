@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #define TRANSPORT_MODULE "libsnug-mpi.so"
-/* Raise the number with any change to this file. */
+/* Raise the number in these two names with any change to the structs below. */
 #define TRANSPORT_SYMBOL snug_transport_1
 #define TRANSPORT_SYMBOL_NAME "snug_transport_1"
 

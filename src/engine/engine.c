@@ -6,7 +6,7 @@
 #include "plan/host/footprint.h"
 #include "plan/replan.h"
 
-/* Resizing reads from the disk, so a tenant moves by at least this fraction of its lease. */
+/* Resizing reads from the disk, so a lease changes by at least its size divided by this. */
 #define RESIZE_STEP_DIVISOR 16
 
 #define EACH_TENANT(engine, tenant)                                                                \
@@ -164,7 +164,7 @@ static uint64_t free_bytes(const snug_engine *engine) {
     return engine->ledger.limit - atomic_load(&engine->ledger.used);
 }
 
-/* Gives back what models have borrowed for a moment, as for tokenizing a long text. */
+/* Shrinks the leases of models that grew for a passing need, such as tokenizing a long text. */
 static void trim_model_leases(snug_engine *engine) {
     for (snug_model *model = engine->models; model != NULL; model = model->next) {
         const uint64_t bytes = size_max(atomic_load(&model->ledger->used), model->kept_bytes);
@@ -175,7 +175,7 @@ static void trim_model_leases(snug_engine *engine) {
     }
 }
 
-/* What the root ledger would have free after evictions of every kind up to `last`. */
+/* The root ledger's free bytes if idle tenants unload and, if `last` says so, others shrink. */
 static uint64_t reachable_bytes(const snug_engine *engine, Eviction last) {
     uint64_t bytes = free_bytes(engine);
     EACH_TENANT(engine, tenant) {
@@ -272,7 +272,7 @@ bool engine_extend_model_lease(snug_model *model, uint64_t bytes) {
     if (free_bytes(engine) < missing && !engine_make_room(engine, missing)) {
         return false;
     }
-    /* Some slack spares the next small allocations this detour. */
+    /* Up to 1 MiB of slack lets the next small allocations pass without extending the lease. */
     const uint64_t slack = size_min(free_bytes(engine) - missing, MIB);
     return lease_resize(&model->lease, model->lease.bytes + missing + slack, 0);
 }
@@ -356,12 +356,12 @@ snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t coun
         floors += tenants[i].floor_bytes;
         held += size_min(tenants[i].lease.bytes, tenants[i].floor_bytes);
     }
-    /* No other model gives way for one of the tenants unless all of them can then run. */
+    /* All floors are checked first, so that nothing is evicted for tenants that cannot all run. */
     trim_model_leases(engine);
     const uint64_t left = held + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS);
     snug_status status =
         was_idle && left < floors ? refuse_lease(tenants, floors, left, error) : SNUG_OK;
-    /* The first tenant comes last, since it takes whatever is left. */
+    /* Tenant 0 gets its lease last, since it takes whatever memory is left. */
     for (uint32_t i = count; was_idle && status == SNUG_OK && i-- > 0;) {
         status = grant_lease(engine, &tenants[i], progress, error);
     }

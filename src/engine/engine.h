@@ -17,8 +17,8 @@
  * the engine decides. A session's target model is a tenant, and so is its draft model. */
 typedef struct Tenant {
     const snug_model *model;
-    const Plan *plan;    /* fixes the shape; `runtime->plan` has the residency that is in force */
-    Ledger *plan_ledger; /* for `resized`, which is made while the lease has no room to spare */
+    const Plan *plan;    /* sets context and batch; `runtime->plan` says what is resident now */
+    Ledger *plan_ledger; /* pays for `resized`, since the lease may be full when that is made */
 
     Lease lease;
     /* The smallest lease that runs the model, and the largest that is of any use. They are equal
@@ -30,7 +30,7 @@ typedef struct Tenant {
     bool has_weights;
     Plan *resized; /* the plan for the present lease, or NULL if that is `plan` */
     PrefixCache prefixes;
-    WeightUse earlier_use; /* the totals of the runtimes that have been unloaded */
+    WeightUse earlier_use; /* the read counters of runtimes that have been unloaded */
     Shortage shortage;     /* set when a device ran out of memory while loading */
     FileWatch files;
 
@@ -43,13 +43,13 @@ struct snug_engine {
     Ledger ledger; /* the root ledger: the budget, less what the process holds outside any lease */
     uint64_t budget_bytes;
     const char *budget_bound_by;
-    snug_machine machine; /* as it was when a shared engine was made */
+    snug_machine machine; /* the machine as it was when a shared engine was created */
     Pool *pool;
     Reader *reader;
 
     snug_model *models; /* the open models of a shared engine, linked through `next` */
     Tenant *tenants;
-    uint64_t clock;   /* counts uses of tenants */
+    uint64_t clock;   /* ticks when a tenant's use ends, to set `last_used` */
     bool is_resizing; /* a tenant is loading, and its progress callback may call the library */
 };
 
@@ -57,7 +57,7 @@ struct snug_engine {
 snug_status engine_create_private(uint64_t budget_bytes, uint32_t threads, snug_engine **engine,
                                   snug_error *error);
 
-/* Makes an opening model's ledger a lease that grows on demand. */
+/* Adds a model that is being opened, whose ledger becomes a lease that grows on demand. */
 void engine_add_model(snug_engine *engine, snug_model *model);
 /* Grows a model's lease to at least `bytes`, or returns false. */
 bool engine_extend_model_lease(snug_model *model, uint64_t bytes);
@@ -70,16 +70,16 @@ void engine_remove_tenant(snug_engine *engine, Tenant *tenant);
 void tenant_unload(Tenant *tenant);
 WeightUse tenant_weight_use(const Tenant *tenant);
 
-/* Has tenants give way until the root ledger has `bytes` free. If that cannot be reached, this
- * returns false and takes nothing. */
+/* Evicts from tenants until the root ledger has `bytes` free. If evicting everything would not be
+ * enough, this returns false and evicts nothing. */
 bool engine_make_room(snug_engine *engine, uint64_t bytes);
 /* Takes up to `bytes` out of the budget for good, for a library that the process has loaded. */
 void engine_charge_process(snug_engine *engine, uint64_t bytes);
 /* The part of the budget that no tenant can have: the process, the models and sessions' buffers. */
 uint64_t engine_fixed_bytes(snug_engine *engine);
 
-/* Makes tenants that run together ready for passes, and keeps them so until engine_end_use. The
- * first gets as much as idle tenants can give up, and the others cannot be resized. */
+/* Loads tenants that run together, and keeps them loaded until engine_end_use. `tenants[0]` also
+ * gets whatever memory idle tenants can give up. The other tenants have leases of a fixed size. */
 snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t count,
                              const snug_progress *progress, snug_error *error);
 void engine_end_use(snug_engine *engine, Tenant *tenants, uint32_t count);

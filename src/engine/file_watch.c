@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Real headers and tokenizers are far smaller. Past this, any change counts as another model. */
+/* The most bytes hashed, far above real headers. Past this, any change counts as another model. */
 #define MOST_LAYOUT_BYTES (256 * MIB)
 
 typedef struct LayoutReader {
@@ -52,7 +52,7 @@ static bool holds_settings(const char *name) {
            ends_caseless(name, ".model") || strcmp(name, "merges.txt") == 0;
 }
 
-/* A folder lists its files in no order, so their digests are added up. */
+/* Hashes the settings and tokenizer files. They are listed in no order, so digests are summed. */
 static bool add_settings(LayoutReader *reader, const snug_model *model, HashDigest *sum) {
     Folder *folder = model->checkpoint->folder;
     Buffer names = {.ledger = model->ledger};
@@ -92,7 +92,7 @@ static bool has_same_layout(const FileWatch *watch, const snug_model *model) {
            memcmp(layout.bytes, watch->layout.bytes, sizeof layout.bytes) == 0;
 }
 
-/* A step of FNV-1a, over a whole word. */
+/* Mixes a 64-bit word into a stamp, as one step of the FNV-1a hash. */
 static uint64_t fold(uint64_t stamp, uint64_t word) {
     return (stamp ^ word) * UINT64_C(0x100000001b3);
 }

@@ -18,15 +18,15 @@ typedef struct FileStamps {
 typedef struct FileWatch {
     bool begun, knows_layout;
     HashDigest layout;       /* hashes everything in the files but the weights */
-    FileStamps loaded, seen; /* when the weights were loaded, and at the last change noticed */
+    FileStamps loaded, seen; /* as of loading, and as of the last change noticed */
     double seen_at;
-    uint32_t moved_count;   /* how many open files their paths no longer lead to */
-    const char *moved_path; /* one of those, or NULL */
+    uint32_t moved_count;   /* open files that were moved, deleted or replaced */
+    const char *moved_path; /* the path of one such file, or NULL */
 } FileWatch;
 
-/* Checks the files, and raises `health->state` if they are in a worse state than it says. */
+/* Checks the model's files, and overwrites `health->state` only with a worse state. */
 void file_watch_check(FileWatch *watch, const snug_model *model, snug_session_health *health);
-/* Accepts the files as they are now, before a reload. Fails if their layout has changed. */
+/* Accepts changed files for a reload. Fails if their layout differs or a writer has one open. */
 snug_status file_watch_accept(FileWatch *watch, const snug_model *model, snug_error *error);
 
 #endif

@@ -13,15 +13,15 @@
 #define LEAST_MARGIN_BYTES (8 * MIB)
 #define MOST_MARGIN_BYTES GIB
 
-/* A program starts at under half of this, and touches the rest of its code and stack as it runs. */
+/* The least that a plan sets aside for the program, which starts at under half of this. */
 #ifdef __SANITIZE_ADDRESS__
 #define LEAST_PROCESS_BYTES (20 * MIB)
 #else
 #define LEAST_PROCESS_BYTES (8 * MIB)
 #endif
 #define PROCESS_GROWTH_BYTES (4 * MIB)
-/* Under a budget that the program alone nearly fills, opening may still take this much, so that the
- * refusal can say what a small model needs. */
+/* Under a budget below TINY_BUDGET_BYTES, opening a model may still take this much, so that the
+ * refusal can say how much memory the model needs. */
 #define LEAST_OPENING_BYTES (4 * MIB)
 #define TINY_BUDGET_BYTES (2 * LEAST_PROCESS_BYTES)
 

@@ -8,11 +8,11 @@
  * and count as available. */
 snug_machine machine_read(uint64_t tmpfs_bytes);
 
-/* What a plan sets aside for the program itself: what it holds now, and the code and stack that it
- * has yet to touch. Rounded, so that the same command gives the same plan. */
+/* The memory that a plan sets aside for the program: what is resident now, and the code and stack
+ * that are yet to be touched. It is rounded, so that the same command gives the same plan. */
 uint64_t machine_process_bytes(void);
 
-/* The memory that opening a model may take under a budget, where 0 is what the machine has. */
+/* The memory that opening a model may take under a budget. A budget of 0 means all available. */
 uint64_t machine_opening_bytes(uint64_t budget_bytes);
 
 #endif

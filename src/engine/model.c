@@ -11,7 +11,7 @@
 #include <math.h>
 #include <stdio.h>
 
-/* An ordinary chat template fits in this much, which the estimate of the process allows for. */
+/* The least limit of `chat_ledger`. An ordinary template fits, and plans allow for this much. */
 #define LEAST_CHAT_BYTES (2 * MIB)
 /* A download loads libcurl and its TLS library, which take about half of this. */
 #define DOWNLOAD_BYTES (24 * MIB)
@@ -133,7 +133,8 @@ static snug_status check_supported(Ledger *ledger, Checkpoint *checkpoint, snug_
     return status;
 }
 
-static snug_status screen_headers(void *ledger, const Location *remote, snug_error *error) {
+/* Reads a remote model's headers, so that one that Snug cannot run is not downloaded. */
+static snug_status check_before_download(void *ledger, const Location *remote, snug_error *error) {
     Checkpoint *checkpoint;
     TRY(checkpoint_open(ledger, remote, false, &checkpoint, error));
     return check_supported(ledger, checkpoint, error);
@@ -144,7 +145,7 @@ static snug_status locate(snug_model *model, const char *name, const snug_model_
     const HubNeed need = options->tokenizer_only ? HUB_NEED_TOKENIZER
                          : options->headers_only ? HUB_NEED_HEADERS
                                                  : HUB_NEED_WEIGHTS;
-    const HubRequest request = {need, &model->progress, screen_headers, model->ledger};
+    const HubRequest request = {need, &model->progress, check_before_download, model->ledger};
     OsFileInfo facts;
     if (model->engine == NULL || os_path_describe(name, true, &facts) == 0) {
         return hub_locate(model->ledger, name, &request, where, error);
@@ -197,7 +198,7 @@ snug_status snug_model_open(const char *name, const snug_model_options *given, s
     }
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
     sized_struct_copy(&options, given);
-    /* The model holds its own ledger, so no ledger can be charged for the struct itself. */
+    /* The model contains its ledger, so the model itself cannot be allocated on one. */
     snug_model *opened = os_pages_alloc(sizeof *opened);
     if (opened == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left to open a model. Free some");
@@ -276,9 +277,9 @@ bool model_is_local(const snug_model *model) {
     return true;
 }
 
-/* Headers that are read by range requests cannot be checked against a hash. So headers that look
- * damaged do not stop a pull: only the whole download can tell. */
-static snug_status screen_for_pull(void *ledger, const Location *remote, snug_error *error) {
+/* Like check_before_download, but headers that look damaged do not stop a pull. Range requests
+ * cannot be checked against a hash, so only the whole download can show damage. */
+static snug_status check_before_pull(void *ledger, const Location *remote, snug_error *error) {
     Checkpoint *checkpoint;
     snug_error cause;
     const snug_status status = checkpoint_open(ledger, remote, false, &checkpoint, &cause);
@@ -293,7 +294,7 @@ snug_status snug_pull(const char *name, const snug_progress *progress, char *pat
     Ledger ledger;
     ledger_init(&ledger, machine_opening_bytes(0));
     Location where;
-    const HubRequest request = {HUB_NEED_LATEST, progress, screen_for_pull, &ledger};
+    const HubRequest request = {HUB_NEED_LATEST, progress, check_before_pull, &ledger};
     TRY(hub_locate(&ledger, name, &request, &where, error));
     const int length = format_path(&where, path, path_capacity);
     folder_close(where.folder);

@@ -6,7 +6,7 @@
 #include "model/model.h"
 #include "tokenizer/tokenizer.h"
 
-/* What a caller may hold without declaring it in a plan: a prompt's ids, output, buffers. */
+/* The memory that a caller may hold without declaring it in a plan, as for a prompt's ids. */
 #define CALLER_BYTES (UINT64_C(1) << 20)
 
 struct snug_model {
@@ -20,13 +20,14 @@ struct snug_model {
     snug_model_info info;
     snug_progress progress; /* the caller's, while the model opens; remote files point to it */
 
-    /* Pointers, so that a const model can allocate. The first pays for the model and for the tokens
-     * and plans made from it, the second for its chat templates. */
+    /* These are pointers so that a const model can allocate. `ledger` pays for the model and for
+     * the tokens and plans made from it, and `chat_ledger` for its chat templates. */
     Ledger *ledger, *chat_ledger;
-    Lease lease;            /* holds `ledger`; without an engine, only that part is used */
-    Ledger own_chat_ledger; /* unused in an engine, where the lease pays for both */
+    /* `ledger` points into the lease. Without an engine, the lease's other fields are unused. */
+    Lease lease;
+    Ledger own_chat_ledger; /* `chat_ledger` points here, unless there is an engine */
     uint64_t process_bytes; /* what the process held before the model opened */
-    uint64_t opened_bytes;  /* what `ledger` held once it had opened */
+    uint64_t opened_bytes;  /* what `ledger` held when the model finished opening */
 
     snug_engine *engine; /* the shared engine that it belongs to, or NULL */
     uint64_t kept_bytes; /* the engine never trims the lease below this */

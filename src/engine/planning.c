@@ -18,7 +18,7 @@
 #define MAX_DRAFT_TOKENS 64
 /* Related models pad the same vocabulary differently, by up to this many tokens. */
 #define VOCABULARY_PADDING 512
-/* Like CALLER_BYTES, for each token of the context. */
+/* The memory that a caller may hold for each token of the context without declaring it. */
 #define CALLER_BYTES_PER_TOKEN 32
 /* Merely asking a driver about its devices can take hundreds of MiB. */
 #define LEAST_PROBING_BYTES (512 * MIB)
@@ -104,7 +104,7 @@ static snug_status find_devices(snug_plan *plan, const snug_plan_options *option
     return status;
 }
 
-/* ---- The request ---- */
+/* ---- Building the planner's request ---- */
 
 static snug_status check_options(const snug_model *model, const snug_plan_options *options,
                                  snug_error *error) {
@@ -135,7 +135,7 @@ static snug_status check_options(const snug_model *model, const snug_plan_option
     return SNUG_OK;
 }
 
-/* Also replaces `*name` by its static, lower-case spelling. */
+/* Finds a KV cache type by name, f16 for NULL, and points `*name` to its static spelling. */
 static snug_status find_cache_type(const char **name, WeightType *type, snug_error *error) {
     static const struct {
         const char *name;
@@ -187,17 +187,17 @@ static snug_status request_kv_cache(snug_plan *plan, const snug_plan_options *op
 }
 
 uint64_t planning_resize_bytes(const snug_model *model) {
-    /* The plan in force, the new one, and the planner's own tables. */
+    /* This covers the current plan, its replacement, and the planner's own tables. */
     return 4 * model_plan_bytes(model) + 64 * KIB;
 }
 
-/* Counts all that the process holds beside the runtimes. */
+/* Sets the request's `held_bytes` to all memory that the process holds outside the runtimes. */
 static void request_held_bytes(snug_plan *plan) {
     PlanRequest *request = &plan->inputs.request;
     snug_engine *engine = plan->model->engine;
     uint64_t held = plan->host_bytes;
     if (engine != NULL) {
-        /* The planner counts the stacks itself. */
+        /* The threads' stacks are subtracted, because the planner adds them itself. */
         held = size_add(held, engine_fixed_bytes(engine) - footprint_stack_bytes(request->threads) +
                                   planning_resize_bytes(plan->model));
     } else {
@@ -312,7 +312,7 @@ void planning_free(snug_plan *plan) {
     }
 }
 
-/* ---- The answer ---- */
+/* ---- Running the planner and describing its result ---- */
 
 static snug_device_plan describe_device(const DevicePlacement *stages, uint32_t index) {
     const ChosenDevice *device = &stages->choice->devices[index];
@@ -407,7 +407,7 @@ static void describe(snug_plan *described) {
     describe_devices(described);
 }
 
-/* Describes the planner's answer, and plans the cotenant for the shape that it chose. */
+/* Fills in `plan->info`, and plans any draft model for the same context and batch. */
 static snug_status complete(snug_plan *plan, snug_error *error) {
     describe(plan);
     snug_plan *cotenant = plan->cotenant;
@@ -439,7 +439,7 @@ snug_status planning_decide(snug_plan *plan, snug_error *error) {
     Ledger *ledger = plan->model->ledger;
     plan_free(plan->plan);
     plan->plan = NULL;
-    /* A cluster and a shared engine have read the machine once and for all. */
+    /* A cluster or a shared engine reads the machine only when it starts, so tmpfs is ignored. */
     const bool reads_machine = plan->ranks == 1 && plan->model->engine == NULL;
     const TmpfsFiles files = reads_machine ? find_tmpfs_files(plan) : (TmpfsFiles){0};
     if (files.bytes_in_memory == 0) {

@@ -14,12 +14,12 @@ struct snug_plan {
     const snug_model *model;
     PlanInputs inputs;
     Plan *plan;
-    snug_plan *cotenant; /* the draft model's plan, with only the three fields above; or NULL */
+    snug_plan *cotenant; /* the draft model's `model`, `inputs` and `plan`; or NULL */
 
     uint32_t draft_tokens;
     bool all_logits, snapshots;
     bool follows_machine; /* the caller gave no budget */
-    uint64_t host_bytes;  /* what the caller has declared for itself */
+    uint64_t host_bytes;  /* memory that the caller declared for its own use */
     bool is_replayed;     /* the devices or ranks are only described, so the plan cannot run */
     snug_plan_info info;
     snug_error device_note;
@@ -27,22 +27,22 @@ struct snug_plan {
 
     uint32_t ranks;                   /* 1 without a cluster */
     Arena share_arena;                /* holds the graph of this rank's share of the layers */
-    struct ClusterPlan *cluster_plan; /* on rank 0 of a cluster, which owns it; otherwise NULL */
+    struct ClusterPlan *cluster_plan; /* set on rank 0 of a cluster, and otherwise NULL */
 };
 
 /* The circumstances of a process that is one rank of a cluster. */
 typedef struct RankSetting {
     uint32_t ranks;
     snug_machine machine; /* this rank's share of its host */
-    uint64_t held_bytes;  /* what being a rank costs */
+    uint64_t held_bytes;  /* the memory that MPI, the relay and the share's graph take */
 } RankSetting;
 
 /* Fills in all of a plan but the planner's answer. `rank` is NULL without a cluster. */
 snug_status planning_prepare(const snug_model *model, const snug_plan_options *options,
                              const RankSetting *rank, snug_plan **plan, snug_error *error);
-/* Asks the planner about `inputs`, and replaces any earlier answer. */
+/* Runs the planner on `plan->inputs`, and replaces any earlier result in `plan->plan`. */
 snug_status planning_decide(snug_plan *plan, snug_error *error);
-/* Accepts NULL. Leaves `cluster_plan` alone. */
+/* Accepts NULL. Does not free `cluster_plan`, which snug_plan_free does. */
 void planning_free(snug_plan *plan);
 
 /* Makes a second plan that asks less of the device that fell short, and borrows from the first.
@@ -53,7 +53,7 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
 /* Fails with the reason if this process cannot carry out its part of a plan. */
 snug_status planning_check_runnable(const snug_plan *plan, snug_error *error);
 
-/* What a session of a shared engine sets aside for planning its tenants' leases. */
+/* The memory that a session of a shared engine sets aside for replanning when a lease changes. */
 uint64_t planning_resize_bytes(const snug_model *model);
 
 #endif

@@ -11,9 +11,9 @@ enum { TENANT_TARGET, TENANT_DRAFT, MAX_TENANTS };
 
 struct snug_session {
     const snug_plan *plan;
-    snug_plan *second_plan; /* the same as `plan`, if the session made that after a shortage */
+    snug_plan *second_plan; /* owns `plan` if the session replanned after a device's shortage */
     snug_engine *engine;
-    Lease lease; /* for `buffers`, and for what the caller has declared */
+    Lease lease; /* pays for `buffers`, and for the memory that the caller declared */
     Tenant tenants[MAX_TENANTS];
     uint32_t tenant_count;
     bool reload_failed;
@@ -57,8 +57,8 @@ snug_status session_create(const snug_plan *plan, const snug_progress *progress,
 /* Accepts NULL. */
 void session_free(snug_session *session);
 
-/* Every run of passes lies between these two. In a shared engine, the first loads what other models
- * have evicted, and reports that to `progress`. */
+/* Call session_begin_use before running passes, and session_end_use after. In a shared engine,
+ * beginning reloads what other models have evicted, and reports that to `progress`. */
 snug_status session_begin_use(snug_session *session, const snug_progress *progress,
                               snug_error *error);
 void session_end_use(snug_session *session);

@@ -1,6 +1,6 @@
-/* Valid models have zeros too, in biases, padding, pruned neurons and whole matrices. But such
- * zeros fill whole rows, and never cover the norms, most of the vocabulary or the second half of a
- * file. The gaps of an unfinished download break one of these rules. */
+/* Detects the runs of zeros that an unfinished download leaves. Valid models have zeros too, in
+ * biases, padding, pruned neurons and whole matrices. But those fill whole rows, and never cover
+ * the norms, most of the vocabulary or the second half of a file. */
 #include "engine/model.h"
 
 #include "base/size.h"
@@ -16,7 +16,7 @@
 #define LEAST_GAP_BYTES (16 * KIB)
 /* A row may start or end with fewer zero bytes than this by chance. */
 #define LEAST_CUT_BYTES 8
-/* Enough of a matrix to show whether pruning has left zeros within its rows. */
+/* Reading this much of a matrix shows whether pruning has left zeros within its rows. */
 #define DENSE_BYTES (4 * KIB)
 
 typedef struct Scan {
@@ -27,7 +27,7 @@ typedef struct Scan {
     snug_error *error;
 } Scan;
 
-/* Also returns false for a range outside the file, such as one whose offset has wrapped below 0. */
+/* Returns false if a read has failed, or if the range is not inside the file. */
 static bool read_range(Scan *scan, uint32_t index, uint64_t offset, void *out, size_t bytes) {
     File *file = scan->checkpoint->files[index];
     if (scan->status != SNUG_OK || size_add(offset, bytes) > file->size) {
@@ -51,7 +51,7 @@ static bool is_zeros(Scan *scan, uint32_t index, uint64_t offset, uint64_t bytes
     return true;
 }
 
-/* Whether up to DENSE_BYTES, from `start` in the tensor, have as few zeros as trained weights. */
+/* Whether a range of a tensor, at most DENSE_BYTES long, has as few zeros as trained weights. */
 static bool is_dense(Scan *scan, const Tensor *tensor, uint64_t start, size_t bytes) {
     uint32_t words[DENSE_BYTES / sizeof(uint32_t)];
     if (size_add(start, bytes) > tensor->bytes ||
@@ -156,10 +156,10 @@ static void sample_holes(Scan *scan, uint32_t index) {
     }
 }
 
-/* ---- Zeros in what no model does without ---- */
+/* ---- Zeros in the norms and the vocabulary ---- */
 
 /* A valid model may switch a layer off by a norm of zeros, or by matrices of zeros, but hardly by
- * both. So a zero norm is refused if the bytes beside it are zeros too, or if it is the last. */
+ * both. So a zero norm is refused if the bytes beside it are zeros too, or it is the final norm. */
 static void check_norm(Scan *scan, const GraphVector *scale, bool is_last) {
     const Tensor *tensor = scale->source.parts[0];
     const uint64_t gap = least_gap(scan, tensor->file);

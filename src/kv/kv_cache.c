@@ -88,8 +88,8 @@ static uint32_t *partial_page(const KvCache *cache, uint32_t sequence) {
                : NULL;
 }
 
-/* Copy on write, for a page that another sequence holds or that a later prompt could find. If the
- * page itself is the only one available, it loses its key instead. */
+/* Copies a page before a write, if another sequence holds it or it has a key. If the pool has no
+ * other page available, the sequence gets the same page back, without its key. */
 static void make_writable(KvCache *cache, uint32_t *entry) {
     const uint32_t original = *entry;
     if (cache->pool.pages[original].holders == 1 && !cache->pool.pages[original].has_key) {
@@ -180,7 +180,7 @@ static void share(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t p
     cache->slots[sequence].length = position;
 }
 
-/* Leaves out the pages of a ring that were never written, so that they stay untouched. */
+/* The bytes of a layer's fixed state to copy. A ring's unwritten pages stay untouched. */
 static uint64_t written_fixed_bytes(const CacheLayer *layer, uint32_t furthest) {
     const uint32_t pages = layer->sizes.ring_pages;
     return pages > 0 ? layer->sizes.fixed_bytes / pages * size_min(pages, cache_pages_for(furthest))
@@ -229,7 +229,7 @@ static bool slot_serves(const KvCache *cache, CacheSlot slot, uint32_t position)
     return true;
 }
 
-/* Lowers `*position` to the sequence's reach, and returns the slot that serves it. */
+/* Lowers `*position` as kv_cache_reach does. Returns the slot with that state, or NO_SLOT. */
 static uint32_t find_slot(const KvCache *cache, uint32_t sequence, uint32_t *position) {
     uint32_t best = NO_SLOT;
     uint32_t reach = 0;

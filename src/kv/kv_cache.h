@@ -49,7 +49,7 @@ typedef struct KvCache {
     uint32_t *tables;     /* a page table for each sequence, then 0, 1, 2, … for the rings */
 
     bool can_copy; /* every layer, wherever it is, can carry out EDIT_SHARE and EDIT_COPY */
-    void (*on_edit)(void *user, const CacheEdit *edit); /* set if some layers are elsewhere */
+    void (*on_edit)(void *user, const CacheEdit *edit); /* tells devices or ranks; or NULL */
     void *user;
 } KvCache;
 
@@ -65,7 +65,7 @@ static inline uint32_t *kv_cache_page_table(const KvCache *cache, uint32_t seque
     return cache->tables + (size_t)sequence * cache->table_pages;
 }
 
-/* ---- During a pass. The pool must have the pages that kv_cache_pages_wanted counts. ---- */
+/* ---- During a pass. The pool must have kv_cache_pages_wanted pages available. ---- */
 
 /* Returns where one attention op stores tokens [position, position + count) of a sequence. */
 AttentionSpan kv_cache_open(KvCache *cache, uint32_t state, uint32_t sequence, uint32_t position,
@@ -91,7 +91,7 @@ void kv_cache_save(KvCache *cache, uint32_t sequence, uint32_t snapshot);
 void kv_cache_append_page(KvCache *cache, uint32_t sequence, uint32_t page);
 void kv_cache_apply(KvCache *cache, const CacheEdit *edit);
 
-/* The most available pages that lengthening a sequence to `end` tokens takes. */
+/* An upper bound on the pages that lengthening a sequence to `end` tokens takes from the pool. */
 uint32_t kv_cache_pages_wanted(const KvCache *cache, uint32_t sequence, uint32_t end);
 /* The number of full pages at their start that two sequences share. */
 uint32_t kv_cache_common_pages(const KvCache *cache, uint32_t first, uint32_t second);

@@ -58,7 +58,7 @@ uint32_t page_pool_find(const PagePool *pool, PageKey key) {
     return *find_link(pool, key);
 }
 
-/* The page must not be in the queue, whose order and count depend on which pages have keys. */
+/* Removes a page's key. The page must be held, since the queue's order depends on the keys. */
 static void clear_key(PagePool *pool, uint32_t page) {
     Page *entry = &pool->pages[page];
     if (entry->has_key) {

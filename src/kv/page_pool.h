@@ -44,7 +44,7 @@ uint32_t page_pool_allocate(PagePool *pool);
 void page_pool_hold(PagePool *pool, uint32_t page);
 void page_pool_release(PagePool *pool, uint32_t page);
 
-/* Names a full page that is held. If another page has the key already, an exact one keeps it. */
+/* Gives a full, held page a key. A page with the same key loses it, unless it alone is exact. */
 void page_pool_set_key(PagePool *pool, uint32_t page, PageKey key, bool is_exact);
 /* Returns NO_PAGE if no page has the key. */
 uint32_t page_pool_find(const PagePool *pool, PageKey key);

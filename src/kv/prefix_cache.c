@@ -74,14 +74,15 @@ void sequence_advance(Sequence *sequence, uint32_t count, bool is_exact) {
 
 /* ---- Pages by content ---- */
 
-/* Pages alone do not restore fixed state, and devices and ranks keep their layers by sequence. */
+/* Whether a sequence's pages may be found by key after it is reused. Not with fixed state, which
+ * pages do not restore, nor with devices or ranks, which keep their layers by sequence. */
 static bool pages_outlive(const Sequence *sequence) {
     const KvCache *cache = sequence->cache;
     return !cache->has_rings && !cache->is_recurrent && cache->on_edit == NULL &&
            sequence->owner.private_job == 0;
 }
 
-/* The parent of a sequence's first page: all but the tokens that decides who may reuse a page. */
+/* The key that the first page's key derives from. It separates owners and LongRoPE's angles. */
 static PageKey root_key(const Sequence *sequence) {
     return (PageKey){{sequence->owner.scope, sequence->extended}};
 }

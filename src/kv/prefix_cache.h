@@ -21,11 +21,11 @@ typedef struct Sequence {
     uint32_t index;
     int32_t *tokens; /* has room for the context and one more */
     uint32_t length; /* how many of the tokens have been evaluated */
-    /* How many of those have the bits that a long prefill from an empty cache gives. Decoding and
-     * short prefills round differently. */
+    /* How many tokens have, bit for bit, the keys and values that a long prefill from an empty
+     * cache gives. Decoding and short prefills round differently. */
     uint32_t exact_length;
-    uint32_t stable_length; /* how many the conversation's next prompt is expected to repeat */
-    bool extended;          /* they were evaluated with LongRoPE's angles for long texts */
+    uint32_t stable_length; /* the tokens that the conversation's next prompt should repeat */
+    bool extended;          /* the tokens were evaluated with LongRoPE's angles for long texts */
     CacheOwner owner;
     bool in_use;        /* a job has it; otherwise it is idle and may be evicted */
     uint64_t last_used; /* orders the idle sequences for eviction */
@@ -49,7 +49,7 @@ typedef struct PrefixQuery {
 
 typedef struct PrefixMatch {
     Sequence *source; /* NULL if nothing matches */
-    uint32_t length;  /* always leaves the prompt's last token, whose logits are needed */
+    uint32_t length;  /* never includes the prompt's last token, whose logits are needed */
     bool repeated;    /* the source holds the whole prompt */
 } PrefixMatch;
 
@@ -78,7 +78,7 @@ bool prefix_cache_evict_page(PrefixCache *prefixes);
 /* Empties every sequence. None may be in use. */
 void prefix_cache_clear(PrefixCache *prefixes);
 
-/* How many of `tokens` a sequence holds, for a text that is `extended` or not. */
+/* How many of the first `tokens` a sequence holds; 0 if its `extended` differs from this one. */
 uint32_t sequence_match(const Sequence *sequence, const int32_t *tokens, uint32_t count,
                         bool extended);
 /* Trims a sequence to `position`, or to an earlier one where its fixed state requires that. */
@@ -87,7 +87,7 @@ void sequence_trim(Sequence *sequence, uint32_t position);
 void sequence_take_prefix(Sequence *sequence, PrefixMatch match);
 /* Empties a sequence if it holds another owner's tokens. */
 void sequence_set_owner(Sequence *sequence, CacheOwner owner);
-/* Records that a pass has evaluated the next `count` tokens, as a long prefill does or not. */
+/* Records that a pass evaluated `count` more tokens. `is_exact`: it rounded as a long prefill. */
 void sequence_advance(Sequence *sequence, uint32_t count, bool is_exact);
 
 #endif

@@ -19,7 +19,7 @@ static void fill_with_nan(float *row, uint32_t count) {
     }
 }
 
-/* Records an overflow. NaN fails without a record: it comes from damage or an earlier failure. */
+/* Whether `largest` fits f16. An overflow is recorded; NaN is not, as it has an earlier cause. */
 static bool check_f16_range(Runtime *runtime, const char *what, float largest) {
     if (largest > F16_LARGEST) {
         error_set(&runtime->out_of_range, SNUG_BAD_MODEL,
@@ -51,7 +51,7 @@ void cache_range_check_inputs(Runtime *runtime, const AttentionOp *attention, fl
             fill_with_nan(key, kv_width);
             memset(row, 0, kv_width * sizeof *row);
         } else if (largest > 0 && largest < F16_SMALLEST) {
-            row[0] = F16_SMALLEST; /* all zeros would escape the check of the projection */
+            row[0] = F16_SMALLEST; /* zeros would evade cache_range_check_projection */
         }
     }
 }

@@ -9,7 +9,7 @@ _Static_assert(PLAN_MAX_SEQUENCES <= WIRE_MAX_STREAMS, "a pass has a position fo
 _Static_assert(CPU_MAX_EXPERTS_USED <= WIRE_MAX_EXPERTS_USED, "the module has room for a route");
 _Static_assert(PLAN_MAX_BATCH * sizeof(int64_t) <= MODULE_COPY_BYTES, "a list is staged whole");
 
-/* After a shortage of unknown size, the next plan allocates this share as much on the device. */
+/* After a shortage of unknown size, the next plan allocates this percentage as much on a device. */
 #define RETRY_PERCENT 70
 
 static snug_status call_device(Devices *devices, uint32_t device, const LinkRequest *request,

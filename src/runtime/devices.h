@@ -10,7 +10,7 @@ struct Devices {
     const DevicePlan *plan;
     DeviceLink link;
     uint64_t staging_offset; /* the upload buffer's place in shared memory, after the activations */
-    uint32_t current;        /* the target of the latest request, which a failure is reported for */
+    uint32_t current;        /* the device of the latest request, which errors name */
     WireUsage usage[DEVICE_MAX_COUNT];
 };
 

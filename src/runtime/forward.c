@@ -11,8 +11,8 @@
 
 /* The attention kernel is given at most this many sequences in one call. */
 #define SPANS_AT_ONCE 32
-/* With more tokens than this, most rows of a gated matmul are needed by one of them, and skipping
- * rows saves less than sharing the work of unpacking them. */
+/* A gated matmul skips the rows whose gate is zero, but only for up to this many tokens. With more,
+ * some token needs most rows, and unpacking each row once for all tokens saves more. */
 #define MAX_GATED_TOKENS 2
 #define EARLY_ROUTE_MAX_STEPS 6
 
@@ -66,7 +66,7 @@ static uint32_t table_row(const Pass *pass, const Op *op, uint32_t token) {
     return span->position + token + op->embed.position_offset;
 }
 
-/* A token needs one row of the table, so the table takes no memory: rows are read as needed. */
+/* Looks up each token's row of an embedding table. A row that is not resident is read now. */
 static snug_status run_embed(const Pass *pass, const OpCall *call, snug_error *error) {
     const WeightStore *store = &pass->runtime->weights;
     const MatrixId id = op_table(call->op);
@@ -361,7 +361,7 @@ static snug_status call_kernel(Pass *pass, const OpCall *call, snug_error *error
     return SNUG_OK;
 }
 
-/* The op reads in[0] from `first_input` and writes to `out`, at any addresses. */
+/* Runs an op. Its first input and its output are passed in, so prefetching can redirect them. */
 static snug_status run_op(Pass *pass, const Op *op, float *first_input, float *out,
                           snug_error *error) {
     const OpTraits *traits = op_traits(op->kind);

@@ -20,20 +20,20 @@ typedef struct TokenBatch {
     const int32_t *tokens; /* those of each span in turn, all inside the vocabulary */
     const Span *spans;
     uint32_t span_count;
-    MatmulPath path, output_path; /* the second is for the ops that see only the output rows */
+    MatmulPath path, output_path; /* `output_path` is for ops on the output rows only */
 } TokenBatch;
 
 /* The other ranks of a cluster, as a runtime sees them. cluster/relay.c implements this. */
 typedef struct RankLink RankLink;
 struct RankLink {
-    uint32_t count;    /* of all ranks, and so of the passes that can be in flight */
-    bool is_congested; /* KV cache edits for the others pile up, until a pass takes them along */
+    uint32_t count;    /* the number of ranks, which is also the most passes in flight */
+    bool is_congested; /* many KV cache edits wait to be sent with the next pass */
     /* Starts the other ranks on their layers, which come before this rank's. Copies `batch`. */
     void (*submit)(RankLink *link, const TokenBatch *batch);
     /* Runs this rank's layers for the oldest pass in flight. */
     snug_status (*complete)(RankLink *link, TokenBatch *batch, const float **logits,
                             snug_error *error);
-    /* OP_RECEIVE and OP_SEND. */
+    /* These carry out OP_RECEIVE, from the previous rank, and OP_SEND, to the next. */
     snug_status (*receive)(RankLink *link, float *values, uint64_t count, snug_error *error);
     snug_status (*send)(RankLink *link, const float *values, uint64_t count, snug_error *error);
 };

@@ -108,15 +108,13 @@ typedef struct RecodeTask {
     RowFormat to;
     const uint8_t *rows;
     uint8_t *out;
-    uint32_t count;
     atomic_bool out_of_range;
 } RecodeTask;
 
-static void recode_task(void *argument, uint32_t task, uint32_t thread) {
+static void recode_rows(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
     RecodeTask *recode = argument;
-    const uint64_t first = (uint64_t)task * RECODED_ROWS;
-    for (uint64_t row = first; row < size_min(first + RECODED_ROWS, recode->count); row++) {
+    for (uint64_t row = first; row < end; row++) {
         if (!recode_row(recode->from, recode->rows + row * recode->from->bytes, recode->to.type,
                         recode->out + row * recode->to.bytes)) {
             atomic_store(&recode->out_of_range, true);
@@ -133,9 +131,9 @@ static snug_status stage_rows(Uploader *uploader, const Weight *weight, const Ro
     uint8_t *rows = recoded ? out + count * to->bytes : out;
     TRY(rows_load(weights->checkpoint, weights->pool, weight, order, first, count, rows,
                   uploader->error));
-    RecodeTask task = {&weight->format, *to, rows, out, count, false};
+    RecodeTask task = {&weight->format, *to, rows, out, false};
     if (recoded) {
-        pool_run(weights->pool, (uint32_t)size_div_up(count, RECODED_ROWS), recode_task, &task);
+        cpu_run_ranges(weights->pool, count, RECODED_ROWS, recode_rows, &task);
     }
     if (atomic_load(&task.out_of_range)) {
         return FAIL(uploader->error, SNUG_BAD_MODEL,
@@ -270,8 +268,7 @@ static snug_status read_hot_row(const HotNeurons *hot, const Weight *weight, uin
     return file_read(hot->checkpoint->files[weight->parts[0]->file], row + skip, out, bytes, error);
 }
 
-/* Rows [first, first + count) of the dense down matrix, which is the transpose of the stored one.
- */
+/* A task that builds rows [first, first + count) of a down matrix from its stored transpose. */
 typedef struct Transpose {
     const HotNeurons *hot;
     WeightType type; /* F16 or F32 */

@@ -4,7 +4,7 @@
 #include "os/file.h"
 #include "weights/rows.h"
 
-/* While misses wait for room in the ring, a longer run of hits would leave the disk idle. */
+/* While misses wait for the ring, a call delivers only this many hits, to keep the disk busy. */
 #define HITS_BETWEEN_MISSES 2
 
 /* The bits of `expert_flags`. */
@@ -13,7 +13,7 @@ enum {
     EXPERT_LOADING = 2
 };
 
-/* A miss evicts the lowest score of the whole layer, if its own is higher. */
+/* A missed expert evicts the layer's lowest-scoring resident one, if its own score is higher. */
 static const EvictionRule EXPERT_EVICTION = {CPU_MAX_EXPERTS, 1};
 
 static const GraphExpert *expert_at(const WeightStore *store, const CachedLayer *layer,
@@ -35,8 +35,8 @@ static const uint8_t *find_mapped_matrix(const CachedLayer *layer, const Weight 
     return layer->buffers[i].data + (stored.offset - layer->ranges[i].offset);
 }
 
-/* Locates the matrices of an expert in the mapped file, in its slot, or else at `uncached`.
- * Matrices that need no repacking lie as the reader has left them. */
+/* Locates the matrices of an expert in the mapped file, in its slot, or else at `uncached`. A
+ * matrix that needs no repacking starts where direct I/O put it, just past an aligned address. */
 static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *layer, uint32_t id,
                                 const uint8_t *uncached) {
     const Weight *weights = expert_at(store, layer, id)->matrices;
@@ -59,7 +59,7 @@ static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *lay
     return rows;
 }
 
-/* Starts to read an expert, for a slot if the policy grants one. */
+/* Starts to read an expert, and gives it a slot if the frequency policy grants one. */
 static void start_load(WeightStore *store, CachedLayer *layer, uint32_t id) {
     const uint32_t slot = frequency_admit(&layer->policy, id, EXPERT_EVICTION, store->expert_flags);
     store->expert_flags[id] |= EXPERT_LOADING;
@@ -109,7 +109,7 @@ void weight_store_prefetch_experts(WeightStore *store, const Op *op, const float
     for (uint32_t i = 0; i < count; i++) {
         store->expert_flags[(uint32_t)ids[i]] |= EXPERT_NEEDED;
     }
-    /* One read fills the time that attention takes. More were measured to gain nothing. */
+    /* Only one expert is read, which lasts about as long as attention. More gained nothing. */
     for (uint32_t i = 0; i < count; i++) {
         const uint32_t id = (uint32_t)ids[i];
         if (!is_resident(layer, id)) {

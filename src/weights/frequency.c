@@ -1,11 +1,11 @@
 #include "weights/frequency.h"
 
 #include "base/size.h"
+#include "quant/half.h"
 
 #include <math.h>
-#include <string.h>
 
-/* A use counts half after this many tokens. */
+/* A use of a row group loses half of its weight in the score after this many tokens. */
 #define HALF_LIFE_TOKENS 32.0F
 /* A batch weighs as this many tokens at most, so that one prefill does not flush the slots. */
 #define MAX_BATCH_WEIGHT 32.0F
@@ -83,9 +83,7 @@ uint32_t frequency_admit(FrequencyPolicy *policy, uint32_t id, EvictionRule rule
 
 /* Scores are never negative, so their bit patterns sort as the scores do. */
 static uint32_t occupant_score_bits(const FrequencyPolicy *policy, uint32_t slot) {
-    uint32_t bits;
-    memcpy(&bits, &policy->scores[policy->occupants[slot]], sizeof bits);
-    return bits;
+    return float_to_bits(policy->scores[policy->occupants[slot]]);
 }
 
 static uint32_t count_scores_from(const FrequencyPolicy *policy, uint32_t bits) {

@@ -13,7 +13,7 @@ typedef struct EvictionRule {
 } EvictionRule;
 
 typedef struct FrequencyPolicy {
-    uint32_t count;            /* row groups */
+    uint32_t count;            /* the number of row groups */
     uint32_t capacity, filled; /* slots; the first `filled` of them have an occupant */
     uint32_t next_candidate;   /* the slot where the next search for a victim starts */
     float *scores;             /* for each group, its decayed number of uses */

@@ -9,7 +9,7 @@
 
 /* This entry in `slot_of` marks a neuron that a device computes. */
 #define ON_DEVICE (NO_SLOT - 1)
-/* The statistics weigh as much as this many passes, and the scores are halved after as many. */
+/* The model's firing statistics count as this many passes. Scores halve at the same interval. */
 #define REMEMBERED_PASSES 256
 #define LOADED_AT_ONCE 256
 
@@ -22,7 +22,7 @@ static uint64_t bytes_to_read(const WeightStore *store, const CachedLayer *layer
     return neuron_read_bytes(op_neurons(store->graph, layer->op), store->scatter.alignment);
 }
 
-/* Half of the scatter buffer is left for the gaps between rows. */
+/* The most neurons to read at once. Half of the scatter buffer is left for gaps between rows. */
 static uint32_t max_in_flight(const WeightStore *store, const CachedLayer *layer) {
     return (uint32_t)(store->scatter.buffer.bytes / 2 / bytes_to_read(store, layer));
 }

@@ -7,7 +7,7 @@
 #include <errno.h>
 #include <string.h>
 
-/* This holds all reads that one store can have pending at one urgency. */
+/* Each of a reader's two queues has room for all reads that one weight store can have pending. */
 #define QUEUE_CAPACITY 64
 #define SECTOR_BYTES 512
 /* Between two single rows, a gap shorter than this is quicker to read than to skip. */
@@ -150,7 +150,7 @@ static void read_row_group(RowRead *read) {
     }
 }
 
-/* Returns NULL if the queue is empty. */
+/* Takes the oldest read from a queue, or returns NULL if the queue is empty. */
 static RowRead *queue_claim(RequestQueue *queue) {
     uint64_t next = atomic_load(&queue->claimed);
     while (next != atomic_load(&queue->submitted)) {

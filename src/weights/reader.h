@@ -13,7 +13,7 @@
 
 typedef struct Reader Reader;
 
-/* Starts no thread. */
+/* Creates a reader without threads. The first ring_open that has slots starts them. */
 snug_status reader_create(Ledger *ledger, Reader **created, snug_error *error);
 /* No read may be pending. Accepts NULL. */
 void reader_destroy(Reader *reader);
@@ -51,7 +51,7 @@ typedef struct RowRead {
 
 /* One row group of a matrix, or all matrices of an expert. */
 typedef struct RingEntry {
-    uint32_t id; /* of the matrix or the expert */
+    uint32_t id; /* the matrix's or the expert's number */
     uint32_t read_count;
     uint8_t *ring_slot;
     RowRead reads[EXPERT_MATRICES];

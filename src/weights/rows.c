@@ -29,22 +29,30 @@ void rows_repack(Pool *pool, const Weight *weight, const StoredRows *stored,
     pool_run(pool, (uint32_t)size_div_up(count, repack.task_rows), repack_task, &repack);
 }
 
+snug_status rows_read_stored(const Checkpoint *checkpoint, const Weight *weight, StoredRows *stored,
+                             uint8_t *out, snug_error *error) {
+    Extent extents[WEIGHT_MAX_PARTS];
+    const uint32_t extent_count = weight_extents(weight, stored->first, stored->count, extents);
+    for (uint32_t i = 0; i < extent_count; i++) {
+        const Extent *extent = &extents[i];
+        const uint64_t runs_per_read = extent->run_bytes == extent->pitch ? extent->runs : 1;
+        stored->parts[i] = out;
+        for (uint64_t run = 0; run < extent->runs; run += runs_per_read) {
+            TRY(file_read(checkpoint->files[extent->file], extent->offset + run * extent->pitch,
+                          out, runs_per_read * extent->run_bytes, error));
+            out += runs_per_read * extent->run_bytes;
+        }
+    }
+    return SNUG_OK;
+}
+
 snug_status rows_load(const Checkpoint *checkpoint, Pool *pool, const Weight *weight,
                       const uint32_t *column_order, uint32_t first, uint32_t count,
                       uint8_t *staging, snug_error *error) {
-    Extent extents[WEIGHT_MAX_PARTS];
-    const uint32_t extent_count = weight_extents(weight, first, count, extents);
     StoredRows stored = {.first = first, .count = count};
-    /* Rows that need repacking are read to behind the room that their repacked form will take. */
+    /* Rows that need repacking are read in after the room that their repacked form will take. */
     uint8_t *out = weight->layout != NULL ? staging + count * weight->format.bytes : staging;
-    for (uint32_t i = 0; i < extent_count; i++) {
-        const Extent *extent = &extents[i];
-        stored.parts[i] = out;
-        for (uint64_t run = 0; run < extent->runs; run++, out += extent->run_bytes) {
-            TRY(file_read(checkpoint->files[extent->file], extent->offset + run * extent->pitch,
-                          out, extent->run_bytes, error));
-        }
-    }
+    TRY(rows_read_stored(checkpoint, weight, &stored, out, error));
     if (weight->layout != NULL) {
         rows_repack(pool, weight, &stored, column_order, first, count, staging);
     }

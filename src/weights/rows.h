@@ -1,11 +1,14 @@
 /* Reads rows of a weight through the page cache, and repacks them into the form that kernels take.
- * These calls serve vectors, embedding rows and uploads to devices, which need no Reader. */
+ * These calls serve vectors, embedding rows, uploads and conversion, which need no Reader. */
 #ifndef SNUG_WEIGHTS_ROWS_H
 #define SNUG_WEIGHTS_ROWS_H
 
 #include "base/pool.h"
 #include "graph/graph.h"
 
+/* Reads the rows that `stored` names to `out` in their stored form, and sets `stored->parts`. */
+snug_status rows_read_stored(const Checkpoint *checkpoint, const Weight *weight, StoredRows *stored,
+                             uint8_t *out, snug_error *error);
 /* Reads and repacks rows to the start of `staging`, which must also hold their stored form. */
 snug_status rows_load(const Checkpoint *checkpoint, Pool *pool, const Weight *weight,
                       const uint32_t *column_order, uint32_t first, uint32_t count,

@@ -1,4 +1,3 @@
-/* Loads, resizes and unloads a weight store. */
 #include "weights/store_parts.h"
 
 #include "plan/sizes.h"

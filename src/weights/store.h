@@ -59,14 +59,14 @@ typedef struct WeightStore {
     Ledger *ledger;
     Pool *pool;
     const Checkpoint *checkpoint;
-    uint64_t version; /* of the files that the store was made for */
+    uint64_t version; /* the files' checkpoint_version when the store was made */
     ReadSource source;
     WeightUse use;
 
     /* The fields from here on are all zeros while the store is unloaded. */
     const Plan *plan;
     const Graph *graph;
-    const snug_progress *progress; /* of the current resize */
+    const snug_progress *progress; /* where the current resize reports its progress */
     uint64_t loaded_bytes, bytes_to_load;
     const float **vectors;
     uint8_t *vector_memory;
@@ -82,7 +82,7 @@ typedef struct WeightStore {
     CachedLayer *layers;
     uint32_t layer_count;
     ReadRing transit;                      /* experts on their way from the disk */
-    uint8_t expert_flags[CPU_MAX_EXPERTS]; /* of the current layer; any flag pins the expert */
+    uint8_t expert_flags[CPU_MAX_EXPERTS]; /* for the current layer; any flag bars eviction */
     ScatterRead scatter;                   /* neurons on their way from the disk */
 
     OsMapping *mappings; /* for each buffer, its pages if it is mapped */

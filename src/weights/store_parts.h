@@ -26,11 +26,11 @@ static inline uint8_t *layer_slot(const CachedLayer *layer, size_t buffer, uint3
 }
 
 void matrices_shrink(WeightStore *store);
-/* Also counts the missing rows in `bytes_to_load`. */
+/* Grows the matrices' owned buffers, and adds the missing rows' size to `bytes_to_load`. */
 snug_status matrices_grow(WeightStore *store, snug_error *error);
 snug_status matrices_load(WeightStore *store, snug_error *error);
 
-/* Both fill all empty slots of a layer. */
+/* These two read experts or neurons into all empty slots of a layer. */
 snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *error);
 snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *error);
 

@@ -5,7 +5,7 @@
 /* A job without a token limit reserves room for at least this long an answer. */
 #define LEAST_ANSWER_TOKENS 256
 
-/* The full pages of `sequence` that a job before `end` holds too, or any job if `end` is NULL. */
+/* The most full pages that `sequence` shares with one job before `end`. NULL means any job. */
 static uint32_t pages_shared_with_jobs(const snug_session *session, const Sequence *sequence,
                                        const snug_job *end) {
     /* When LongRoPE switches its angles, a job recomputes everything in pages of its own. */
@@ -55,7 +55,7 @@ static uint32_t pages_to_reserve(const KvCache *cache, uint32_t count, int64_t m
 static PrefixQuery make_query(const snug_session *session, CacheOwner owner, const int32_t *prompt,
                               uint32_t count, bool exact_reuse) {
     const Plan *plan = session->plan->plan;
-    /* A cold run of a short prompt rounds unlike anything that the cache calls exact. */
+    /* A short prompt's prefill rounds unlike the cache's exact tokens, so it can reuse none. */
     const PrefixReuse reuse = !exact_reuse                                        ? REUSE_ANY
                               : prefill_is_exact(plan, prefill_path(plan, count)) ? REUSE_EXACT
                                                                                   : REUSE_NOTHING;
@@ -63,7 +63,7 @@ static PrefixQuery make_query(const snug_session *session, CacheOwner owner, con
                          reuse};
 }
 
-/* Grants pages to waiting jobs in order of age. Returns the first that must wait on, or NULL. */
+/* Grants pages to waiting jobs, oldest first. Returns the first that gets none, or NULL. */
 static snug_job *grant_in_order(snug_session *session) {
     for (;;) {
         snug_job *oldest = NULL;
@@ -151,7 +151,7 @@ void admission_refresh_prefix(snug_job *job) {
     }
 }
 
-/* Whether some job will end, and so free pages, without being granted any. */
+/* Whether some job can go on without new pages, and so may yet end and free its pages. */
 static bool has_progressing_jobs(const snug_session *session) {
     EACH_JOB(session, job) {
         if (job->in_flight > 0 || (job_is_running(job) && !job_waits_for_pages(job))) {

@@ -10,7 +10,7 @@
  * NULL if there is no room now. The session must be in use. */
 snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
                           const snug_generate_options *options);
-/* Frees a job's sequence and reservation. Its tokens stay in the prefix cache. */
+/* Frees a job's sequence and reservation. Unless the job is private, its tokens stay cached. */
 void admission_release(snug_job *job);
 
 /* Before a job's prefill begins, reuses what other jobs have evaluated since it was admitted. */

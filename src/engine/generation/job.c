@@ -54,9 +54,9 @@ void job_fail(snug_job *job, const snug_error *cause) {
 
 /* ---- Prefill ---- */
 
-/* Where the snapshot for the conversation's next turn goes, or 0. A recurrent state serves only the
- * very position that the next prompt will share. Rings can be trimmed a little, so their snapshot
- * waits for the end of the prompt and needs no pass that stops early. */
+/* The position of the snapshot for the conversation's next turn, or 0. A recurrent state cannot be
+ * trimmed, so it is saved exactly where the next prompt will branch off. A sliding window can be
+ * trimmed a little, so it is saved at the prompt's end, which needs no extra pass. */
 static uint32_t turn_snapshot_position(const snug_job *job) {
     const KvCache *cache = job->sequence->cache;
     if (!job->session->plan->snapshots || !cache->can_copy) {
@@ -67,9 +67,9 @@ static uint32_t turn_snapshot_position(const snug_job *job) {
                                : 0;
 }
 
-/* A recurrent model's second snapshot serves an edited question, another chat with the same system
- * prompt, and a turn that drops the reasoning from a round of tool calls. Stopping for it costs a
- * pass, so if the opening ends soon, the position at which this prefill starts is used instead. */
+/* The position of a recurrent model's second snapshot, or 0. It serves an edited question, another
+ * chat with the same system prompt, and a turn that drops the reasoning from tool calls. Stopping
+ * for it costs a pass, so if the opening ends soon, this prefill's start is used instead. */
 static uint32_t opening_snapshot_position(const snug_job *job) {
     const uint32_t start = job->sequence->length;
     if (!job->sequence->cache->is_recurrent || job->opening_length < start) {
@@ -154,7 +154,7 @@ void job_draft(snug_job *job) {
     }
 }
 
-/* Returns -1, and fails the job, if no token is possible. */
+/* Returns the sampled token. If no token is possible, fails the job and returns -1. */
 static int32_t sample_token(snug_job *job, const float *logits) {
     const snug_model *model = job->session->plan->model;
     const int32_t *tokens = job->sequence->tokens;

@@ -20,7 +20,7 @@ struct snug_job {
     uint32_t length; /* the prompt and the new tokens */
     /* The start of the prompt that other prompts are likely to share, such as a system prompt. */
     uint32_t opening_length;
-    uint32_t reserved_pages; /* of the KV cache */
+    uint32_t reserved_pages; /* KV cache pages that the job may fill */
     uint32_t snapshot_at;    /* the position of the next snapshot to take, or 0 */
     MatmulPath prefill_path;
     uint32_t prefill_path_end; /* tokens from this position on take the matmul path of decoding */
@@ -49,7 +49,7 @@ typedef struct JobBuffers {
 } JobBuffers;
 
 uint64_t job_buffers_bytes(const snug_model *model, const PlanRequest *request);
-/* All the buffers are one allocation, which starts at `jobs`. */
+/* Makes all the buffers in one allocation. Free it by passing `buffers->jobs` to ledger_free. */
 snug_status job_buffers_init(JobBuffers *buffers, Ledger *ledger, const snug_model *model,
                              const Plan *plan, snug_error *error);
 
@@ -62,10 +62,10 @@ static inline bool job_waits_for_pages(const snug_job *job) {
     return job_is_running(job) && cache_pages_for(job->length) > job->reserved_pages;
 }
 
-/* Plans the prefill of what the job's sequence lacks of its prompt. `repeated` says that the prefix
- * cache had the whole prompt. */
+/* Chooses the matmul path and the first snapshot for the uncached part of a job's prompt.
+ * `repeated` says that the prefix cache had the whole prompt. */
 void job_begin_prefill(snug_job *job, bool repeated);
-/* Empties a job's sequence. Its tokens will be evaluated again, to the bits of a cold run. */
+/* Empties a job's sequence. Its tokens are then evaluated again, as if none had been cached. */
 void job_recompute(snug_job *job);
 /* Takes the snapshot at `snapshot_at`, if the sequence has just come that far. */
 void job_snapshot_if_due(snug_job *job);
@@ -77,7 +77,7 @@ void job_draft(snug_job *job);
 /* Samples and emits a token from each row of logits, for as long as the samples match the draft. */
 void job_sample(snug_job *job, const float *logits);
 
-/* Leaves a job that is already done as it is. */
+/* Marks a job as done for `reason`. A job that is already done keeps its earlier reason. */
 void job_finish(snug_job *job, snug_finish reason);
 void job_fail(snug_job *job, const snug_error *cause);
 

@@ -33,7 +33,7 @@ typedef struct OutputStream {
 } OutputStream;
 
 uint64_t output_buffers_bytes(const snug_model *model, uint32_t streams);
-/* Divides output_buffers_bytes of `memory` among the buffers. */
+/* Lays the buffers out in `memory`, whose size output_buffers_bytes gives. */
 OutputBuffers output_buffers_at(char *memory, const snug_model *model);
 
 snug_status output_stream_check_options(const snug_model *model,

@@ -12,8 +12,8 @@
 #define CHUNK_DIVISOR 4
 /* Chunks of fewer tokens would waste the kernels' time. */
 #define LEAST_CHUNK 64
-/* Ranks idle while a pipeline fills and drains. A prompt is cut into this many chunks for each
- * further rank, which keeps that idle time to about one part in as many. */
+/* Ranks idle while a pipeline fills and drains. A prompt is cut into this many chunks for each rank
+ * beyond the first, which keeps the idle time to about 1/16 of the prefill. */
 #define CHUNKS_PER_STAGE 16
 
 /* A pass that is being filled. */
@@ -81,7 +81,7 @@ static void complete_pass(snug_session *session) {
     }
 }
 
-/* Returns false for an empty batch. */
+/* Submits a pass, and completes the oldest if the pipeline is full. False for an empty batch. */
 static bool submit_pass(BatchBuilder *batch) {
     snug_session *session = batch->session;
     Runtime *runtime = session_runtime(session);
@@ -120,7 +120,7 @@ static void keep_longest_waiting(snug_job **jobs, uint32_t count, uint32_t wante
     }
 }
 
-/* Returns whether it did anything. `*decoding` counts the jobs that are past their prefill. */
+/* Submits a decode pass if any job is ready, and says so. Counts decoding jobs in `*decoding`. */
 static bool decode(snug_session *session, uint32_t *decoding) {
     snug_job *ready[PLAN_MAX_SEQUENCES];
     uint32_t count = 0;

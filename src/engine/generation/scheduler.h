@@ -4,7 +4,7 @@
 
 #include "snug.h"
 
-/* The most tokens that one pass prefills of a prompt with `prompt_tokens` uncached ones.
+/* The most tokens that one pass prefills of a prompt that has `prompt_tokens` uncached tokens.
  * `others_decode` says that other jobs are waiting for their next token. */
 uint32_t scheduler_chunk_tokens(const snug_session *session, uint32_t prompt_tokens,
                                 bool others_decode);

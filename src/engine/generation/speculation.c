@@ -6,14 +6,14 @@
 /* The shortest and the longest n-gram that is matched. */
 #define LEAST_MATCH 2
 #define MOST_MATCH 32
-/* The pause doubles with each miss, up to 2 to this power of decode steps. */
+/* Drafting pauses for twice as long after each miss, up to 2^MOST_PAUSE_BITS - 1 decode steps. */
 #define MOST_PAUSE_BITS 6
 
 Drafter drafter_start(Tenant *model, uint32_t vocabulary) {
     return (Drafter){.model = model, .vocabulary = vocabulary, .length = FIRST_DRAFT_LENGTH};
 }
 
-/* A recurrent state cannot be trimmed, so its last snapshot is kept for undoing a draft. */
+/* A recurrent state cannot be trimmed, so the last snapshot slot saves it for undoing a draft. */
 static void save_before_draft(const Sequence *sequence) {
     if (sequence->cache->is_recurrent) {
         kv_cache_save(sequence->cache, sequence->index, sequence->cache->snapshots - 1);

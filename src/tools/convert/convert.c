@@ -120,7 +120,7 @@ snug_status convert_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
 
 typedef struct Conversion {
     Ledger ledger;
-    uint64_t budget; /* for the whole process, of which the ledger's limit is a part */
+    uint64_t budget; /* the process's memory budget, which includes the ledger's limit */
     uint32_t threads;
     snug_progress progress;
     const Mix *mix; /* NULL until the model is open, if the caller named no type */
@@ -276,8 +276,8 @@ static snug_status open_within_budget(Conversion *conversion, const Location *lo
     return model_open_checkpoint(&conversion->ledger, location, false, checkpoint, error);
 }
 
-/* Refuses a model that cannot be converted from its remote headers, before it is downloaded. */
-static snug_status screen_headers(void *user, const Location *remote, snug_error *error) {
+/* Reads a remote model's headers, so that one that cannot be converted is not downloaded. */
+static snug_status check_before_download(void *user, const Location *remote, snug_error *error) {
     Conversion *conversion = user;
     Checkpoint *checkpoint;
     TRY(open_within_budget(conversion, remote, &checkpoint, error));
@@ -292,7 +292,7 @@ static snug_status screen_headers(void *user, const Location *remote, snug_error
 
 static snug_status open_source(Conversion *conversion, const char *name, snug_error *error) {
     Ledger *ledger = &conversion->ledger;
-    const HubRequest request = {HUB_NEED_WEIGHTS, &conversion->progress, screen_headers,
+    const HubRequest request = {HUB_NEED_WEIGHTS, &conversion->progress, check_before_download,
                                 conversion};
     Location location;
     TRY(hub_locate(ledger, name, &request, &location, error));

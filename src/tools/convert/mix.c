@@ -43,7 +43,7 @@ bool export_is_architecture(const ModelExport *model, const char *name) {
     return value_is_string(value_get(model->metadata, "general.architecture"), name);
 }
 
-/* More bits go to the first and last eighths of the layers, and to every third layer between. */
+/* Whether a layer gets more bits: the first and last eighths do, and every third between. */
 static bool is_sensitive(uint32_t layer, uint32_t layers) {
     return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
@@ -53,7 +53,7 @@ static bool is_v_projection(const ExportTensor *entry) {
            (entry->role == ROLE_VALUE || entry->role == ROLE_QKV || entry->role == ROLE_DELTA_QKV);
 }
 
-/* Not every layer has a V projection, so this counts such tensors instead of layers. */
+/* Applies is_sensitive to a V projection's index among its kind, since layers may lack one. */
 static bool is_sensitive_v_projection(const ModelExport *model, const ExportTensor *entry) {
     uint32_t before = 0, count = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {

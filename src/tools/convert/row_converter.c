@@ -3,6 +3,7 @@
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
 #include "quant/types.h"
+#include "weights/rows.h"
 
 #include <math.h>
 #include <string.h>
@@ -12,8 +13,6 @@
 #define MIN_REORDERED_ROWS 256
 #define NO_ROW UINT32_MAX
 
-/* ---- Laying out the scratch ---- */
-
 /* A batch of one tensor's rows, with the regions of the scratch that it passes through. */
 typedef struct Batch {
     const ExportTensor *entry;
@@ -21,15 +20,15 @@ typedef struct Batch {
     uint8_t *values; /* two rows of f32 for each thread, `value_pitch` bytes apart */
     uint64_t value_pitch;
     uint8_t *column_groups;
-    uint32_t *column_order; /* from weight_order_columns, or NULL */
+    uint32_t *column_order; /* from rows_load_order, or NULL */
     uint8_t *raw, *repacked, *converted;
     uint32_t first, count; /* the batch's rows of the output tensor */
     StoredRows stored;     /* the rows of the source that the batch comes from */
     _Atomic uint32_t bad_row;
 } Batch;
 
-/* Scales and zeros count twice, since a range of rows that starts inside a block of scales can
- * touch one more block than the first range does. */
+/* An upper bound on the stored size of any `rows` consecutive rows. Scales and zeros count twice,
+ * since a range that starts inside a block of scales can touch one more block. */
 static uint64_t bound_stored_bytes(const Weight *weight, uint32_t rows) {
     Extent extents[WEIGHT_MAX_PARTS];
     const uint32_t extent_count = weight_extents(weight, 0, rows, extents);
@@ -83,8 +82,6 @@ static uint32_t lay_out_largest(const RowConverter *converter, Batch *batch) {
     return rows;
 }
 
-/* ---- One batch ---- */
-
 static uint32_t source_row(const ExportTensor *entry, uint32_t row) {
     return entry->order ? entry->order[row] : row;
 }
@@ -105,33 +102,6 @@ static void select_rows(Batch *batch, uint32_t capacity) {
         batch->stored.first = (uint32_t)low;
         batch->stored.count = (uint32_t)(high - low);
     }
-}
-
-static snug_status read_source_rows(const Checkpoint *checkpoint, Batch *batch, snug_error *error) {
-    Extent extents[WEIGHT_MAX_PARTS];
-    const uint32_t extent_count =
-        weight_extents(&batch->entry->source, batch->stored.first, batch->stored.count, extents);
-    uint8_t *next = batch->raw;
-    for (uint32_t part = 0; part < extent_count; part++) {
-        const Extent *runs = &extents[part];
-        const uint64_t joined = runs->run_bytes == runs->pitch ? runs->runs : 1;
-        batch->stored.parts[part] = next;
-        for (uint64_t run = 0; run < runs->runs; run += joined) {
-            TRY(file_read(checkpoint->files[runs->file], runs->offset + run * runs->pitch, next,
-                          joined * runs->run_bytes, error));
-            next += joined * runs->run_bytes;
-        }
-    }
-    return SNUG_OK;
-}
-
-static void repack_rows(void *user, uint64_t first, uint64_t end, uint32_t thread) {
-    (void)thread;
-    const Batch *batch = user;
-    const Weight *weight = &batch->entry->source;
-    weight_repack(weight, &batch->stored, batch->column_order,
-                  batch->stored.first + (uint32_t)first, (uint32_t)(end - first),
-                  batch->repacked + first * weight->format.bytes);
 }
 
 static void scale_to_unit(float *values, uint32_t count) {
@@ -193,21 +163,6 @@ static void convert_rows(void *user, uint64_t first, uint64_t end, uint32_t thre
     }
 }
 
-static snug_status order_columns(const RowConverter *converter, Batch *batch, snug_error *error) {
-    const Weight *weight = &batch->entry->source;
-    const Tensor *groups = weight->column_groups;
-    if (!groups) {
-        return SNUG_OK;
-    }
-    File *file = converter->checkpoint->files[groups->file];
-    bool reordered;
-    TRY(file_read(file, groups->offset, batch->column_groups, groups->bytes, error));
-    TRY(weight_order_columns(converter->ledger, weight, batch->column_groups, batch->column_order,
-                             &reordered, error));
-    batch->column_order = reordered ? batch->column_order : NULL;
-    return SNUG_OK;
-}
-
 snug_status row_converter_run(const RowConverter *converter, const ExportTensor *entry,
                               WeightType type, RowSink *sink, void *user, snug_error *error) {
     Batch batch = {entry, row_format_of(type, entry->columns), .bad_row = NO_ROW};
@@ -215,20 +170,24 @@ snug_status row_converter_run(const RowConverter *converter, const ExportTensor 
         return sink(user, entry->values, batch.target.bytes, error);
     }
     const uint32_t capacity = lay_out_largest(converter, &batch);
-    TRY(order_columns(converter, &batch, error));
+    const Weight *source = &entry->source;
+    if (source->column_groups) {
+        TRY(rows_load_order(converter->ledger, converter->checkpoint, source, batch.column_groups,
+                            &batch.column_order, error));
+    }
     for (; batch.first < entry->rows; batch.first += batch.count) {
         select_rows(&batch, capacity);
-        TRY(read_source_rows(converter->checkpoint, &batch, error));
-        if (entry->source.layout) {
-            cpu_run_ranges(converter->pool, batch.stored.count, WEIGHT_ROW_STEP, repack_rows,
-                           &batch);
+        TRY(rows_read_stored(converter->checkpoint, source, &batch.stored, batch.raw, error));
+        if (source->layout) {
+            rows_repack(converter->pool, source, &batch.stored, batch.column_order,
+                        batch.stored.first, batch.stored.count, batch.repacked);
         }
         cpu_run_ranges(converter->pool, batch.count, ROWS_PER_TASK, convert_rows, &batch);
         if (batch.bad_row != NO_ROW) {
             return FAIL(error, SNUG_BAD_MODEL,
                         "row %u of tensor %s has a value that is not finite or is too large for "
                         "%s; convert to BF16 or, if the checkpoint is damaged, download it again",
-                        batch.bad_row, entry->source.name, type_find(type)->name);
+                        batch.bad_row, source->name, type_find(type)->name);
         }
         TRY(sink(user, batch.converted, batch.count * batch.target.bytes, error));
     }

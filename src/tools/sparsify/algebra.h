@@ -45,7 +45,7 @@ float dot(const float *a, const float *b, uint32_t count);
 void add_scaled(float *restrict to, float factor, const float *restrict from, uint64_t count);
 void scale_values(float *values, float factor, uint64_t count);
 
-/* A deterministic generator, so that the same command always writes the same file. */
+/* Returns the next pseudo-random number. Seeds are fixed, so a command always writes one result. */
 uint32_t next_random(uint64_t *state);
 
 #endif

@@ -22,8 +22,6 @@ const ExportTensor *dense_model_tensor(const DenseModel *model, WeightRole role,
     return NULL;
 }
 
-/* ---- The FFNs in the graph ---- */
-
 /* Returns the op that computes a value, looking through the op that only selects output rows. */
 static const Op *producer(const Graph *graph, ValueId value) {
     for (uint32_t i = 0; i < graph->op_count; i++) {
@@ -88,8 +86,6 @@ static bool find_values(const Graph *graph, DenseModel *model) {
     return found == model->layer_count;
 }
 
-/* ---- The FFNs among the tensors ---- */
-
 static bool find_tensors(DenseModel *model) {
     const WeightRole gate_role =
         dense_model_tensor(model, ROLE_GATE, 0, false) ? ROLE_GATE : ROLE_UP;
@@ -110,8 +106,6 @@ static bool find_tensors(DenseModel *model) {
     }
     return true;
 }
-
-/* ---- The new file's types and sizes ---- */
 
 static snug_status choose_type(DenseModel *model, const char *type, snug_error *error) {
     if (!type || strcasecmp(type, "auto") == 0) {

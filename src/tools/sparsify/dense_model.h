@@ -16,7 +16,7 @@ typedef struct DenseModel {
     ModelExport *contents;
     const Mix *mix;
     uint32_t layer_count, width, neurons, context;
-    uint32_t matrices;        /* in each FFN: 2, or 3 with a separate gate */
+    uint32_t matrices;        /* matrices in each FFN: 2, or 3 with a separate gate */
     NormOp norm;              /* the FFN's norm; layers differ only in its vectors */
     uint32_t op_count;        /* the ops up to and including the last layer's ReLU */
     uint32_t rank;            /* the number of hidden units in a predictor */

@@ -1,5 +1,4 @@
-/* Fits each layer's predictor in turn, quantises and judges it, and saves it in the sample store.
- */
+/* Fits, quantises and judges each layer's predictor, and saves it in the sample store. */
 #include "base/size.h"
 #include "quant/types.h"
 #include "tools/sparsify/predictor.h"
@@ -24,7 +23,7 @@ static void fold_reduce(const Fitting *fitting, uint32_t unit, float *row) {
         row[i] = fitted[i] / predictor->deviation[i];
     }
     add_scaled(row, fitted[width] - dot(row, predictor->mean, width), predictor->unit, width);
-    /* A row that sums to zero ignores the mean of p, as LayerNorm does. */
+    /* For LayerNorm the row is shifted to sum to zero, so that it ignores its input's mean too. */
     float sum = 0;
     for (uint32_t i = 0; fitting->model->norm.centered && i < width; i++) {
         sum += row[i];
@@ -44,7 +43,7 @@ static void fold_expand(const Fitting *fitting, uint32_t neuron, float *row) {
     }
 }
 
-/* Folds and quantises the predictor into `stored`. Returns false if a value is out of range. */
+/* Folds the predictor into fc1 and fc2, quantised in `stored`. False if a value is too large. */
 static bool predictor_store(const Fitting *fitting) {
     const DenseModel *model = fitting->model;
     float *row = (float *)fitting->scratch.base;

@@ -13,7 +13,7 @@
 #define MIN_SHRINKAGE 0.003F
 #define SOLVER_STEPS 100
 #define POWER_STEPS 5
-/* If the variance of c = unit · p is above this, c cannot serve as a bias. */
+/* The bias is built from c = unit · input, which must be nearly constant: at most this variance. */
 #define MAX_UNIT_VARIANCE 0.04F
 /* Hidden units start this many standard deviations above zero, so ReLU passes nearly all values. */
 #define SHIFT 2.0F
@@ -29,9 +29,9 @@ typedef struct LowRank {
     Matrix block, mapped, spare;       /* each is [BLOCK_ROWS, width] */
     float *gain, *norm_bias;           /* the vectors of the FFN's norm */
     float *biases, *means, *variances; /* the bias, mean and variance of each ReLU's input */
-    uint32_t held, done;               /* the rows of W in `block`, and before `block` */
+    uint32_t held, done;               /* counts of W's rows in `block`, and before it */
     void (*use_block)(struct LowRank *, Matrix);
-    bool in_pairs; /* c is not steady, so each z passes as ReLU(z) − ReLU(−z) */
+    bool in_pairs; /* c varies too much, so each direction z takes two units: ReLU(z) − ReLU(−z) */
 } LowRank;
 
 static LowRank lay_out(Bump *scratch, const DenseModel *model) {
@@ -57,7 +57,7 @@ uint64_t low_rank_scratch(const DenseModel *model) {
     return scratch.bytes;
 }
 
-/* ---- The inputs ---- */
+/* ---- The statistics of the FFN's inputs ---- */
 
 /* Reads one of `blocks` blocks of inputs, which are spread evenly over the training split. */
 static snug_status read_block(const LowRank *fit, uint32_t index, uint32_t blocks, Matrix *inputs,
@@ -156,7 +156,7 @@ static void find_unit(LowRank *fit) {
     }
 }
 
-/* ---- The weights ---- */
+/* ---- The best directions for the gate matrix ---- */
 
 static snug_status copy_vector(void *user, const void *values, size_t bytes, snug_error *error) {
     (void)error;
@@ -257,7 +257,7 @@ static snug_status find_directions(LowRank *fit, snug_error *error) {
     return SNUG_OK;
 }
 
-/* ---- The predictor ---- */
+/* ---- Building the predictor from the directions ---- */
 
 /* Direction k becomes hidden unit k. With `in_pairs`, its negative becomes unit rank / 2 + k.
  * Otherwise the last hidden unit carries c. */

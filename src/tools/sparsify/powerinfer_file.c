@@ -12,7 +12,7 @@
 #define AMPLE_READING_BYTES (4 * MIB)
 /* This covers the ledger's bookkeeping, and the sorting of a weight's columns. */
 #define SPARE_BYTES (512 * KIB)
-/* A matrix is transposed in slabs, and read once for each. This is the most slabs. */
+/* A down matrix is transposed in at most this many slabs, and is read once for each slab. */
 #define MAX_PASSES 16
 /* PowerInfer's own loader assumes these numbers. */
 #define OPT_CONTEXT 2048

@@ -31,7 +31,7 @@ typedef struct Predictor {
     Matrix reduce, expand;
 } Predictor;
 
-/* The state that the steps of fitting share. The caller of fit_layers sets the first group. */
+/* The state that the steps of fitting share. The caller of fit_layers sets `model` to `recall`. */
 typedef struct Fitting {
     const DenseModel *model;
     const Corpus *corpus;
@@ -47,7 +47,7 @@ typedef struct Fitting {
     Predictor predictor;
     uint8_t *samples; /* room for BLOCK_ROWS samples */
     uint8_t *stored;  /* the predictor's rows as the file has them */
-    Bump scratch;     /* each step uses all of this in turn, and a fit finds it zeroed */
+    Bump scratch;     /* shared by the steps in turn, and zeroed before each fit */
 } Fitting;
 
 #define PROGRESS_STEPS_PER_LAYER 1000

@@ -80,7 +80,7 @@ uint64_t sample_bytes(const DenseModel *model) {
     return firing_offset(model) + size_div_up(model->neurons, 8);
 }
 
-/* Returns false if a value is not finite. */
+/* Stores an FFN's input and its RMS in a sample. Returns false if a value is not finite. */
 static bool sample_set_input(const DenseModel *model, const float *input, uint8_t *sample) {
     double mean = 0, squares = 0;
     for (uint32_t i = 0; model->norm.centered && i < model->width; i++) {
@@ -98,7 +98,7 @@ static bool sample_set_input(const DenseModel *model, const float *input, uint8_
     return isfinite(squares);
 }
 
-/* Also adds 1 to the count of each neuron that fired. */
+/* Sets a sample's bit for each neuron that fired, and adds 1 to that neuron's count. */
 static void sample_set_firing(const DenseModel *model, const float *activations, uint8_t *sample,
                               int32_t *counts) {
     uint8_t *firing = sample + firing_offset(model);

@@ -63,7 +63,7 @@ static inline bool has_fired(const uint8_t *firing, uint32_t neuron) {
     return firing[neuron / 8] >> neuron % 8 & 1;
 }
 
-/* Creates the file next to `beside`. Fails unless the disk also has room for `other_bytes`. */
+/* Creates the store's file next to `beside`. Fails unless `other_bytes` more fit on that disk. */
 snug_status sample_store_open(SampleStore *store, const char *beside, const DenseModel *model,
                               uint32_t tokens, uint64_t other_bytes, snug_error *error);
 /* Accepts a zeroed store. */

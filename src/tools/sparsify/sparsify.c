@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "base/sized_struct.h"
 #include "engine/generation/prefill.h"
+#include "engine/machine.h"
 #include "engine/model.h"
 #include "engine/session.h"
 #include "format/torch/firing_counts.h"
@@ -25,7 +26,7 @@
  * and say how much is needed. */
 #define MIN_HEADER_BYTES (4 * MIB)
 #define MAX_EPOCHS 1000
-/* Tuning aims at this share of the allowed misses, since other text differs a little. */
+/* Tuning aims to miss only this share of what the recall target allows, as other text differs. */
 #define MISS_MARGIN 0.8
 #define MAX_TRIALS 8
 /* This many chunks are enough to refuse a model that is not sparse, without running the rest. */
@@ -43,7 +44,7 @@ typedef struct Sparsifier {
     Fitting fit;
     SampleStore store;
     PowerinferFile file;
-    char draft_path[OS_PATH_BYTES]; /* opens the new file before it has a name */
+    char unnamed_path[OS_PATH_BYTES]; /* opens the new file before it has a name */
     FiringCountsDraft statistics;
 
     Profiler profiler;
@@ -75,11 +76,11 @@ static snug_status check_options(const snug_model *model, const char *output,
 static snug_status make_plan(const Sparsifier *sparsifier, const snug_model *model,
                              snug_plan **plan, snug_error *error) {
     /* The machine may have less free memory by now than when sparsifying began. */
-    snug_machine machine = SNUG_MACHINE_INIT;
-    snug_machine_read(&machine);
+    const snug_machine machine = machine_read(0);
     snug_plan_options options = SNUG_PLAN_OPTIONS_INIT;
     options.memory_bytes = size_min(sparsifier->memory_bytes, machine.budget_bytes);
-    /* The source was opened before this memory was taken. The new file counts it when opened. */
+    /* The source model was opened before this memory was taken, so its plan must be told. The
+     * output file is opened later, and measures this memory as a part of the process. */
     const uint64_t taken = sparsifier->caller_bytes + sparsifier->ledger.used + UNCOUNTED_BYTES;
     options.host_bytes = model == sparsifier->source ? taken : 0;
     options.context = sparsifier->corpus.chunk_tokens;
@@ -89,12 +90,13 @@ static snug_status make_plan(const Sparsifier *sparsifier, const snug_model *mod
     return snug_plan_create(model, &options, plan, error);
 }
 
-/* Opens the new file, which has no name yet. */
-static snug_status open_draft(const Sparsifier *sparsifier, snug_model **model, snug_error *error) {
+/* Opens the output file as a model, before it has been given its name. */
+static snug_status open_output(const Sparsifier *sparsifier, snug_model **model,
+                               snug_error *error) {
     snug_model_options options = SNUG_MODEL_OPTIONS_INIT;
     options.memory_bytes = sparsifier->memory_bytes;
     os_trim_heap(); /* opening a model charges all resident memory to its budget */
-    const snug_status status = snug_model_open(sparsifier->draft_path, &options, model, error);
+    const snug_status status = snug_model_open(sparsifier->unnamed_path, &options, model, error);
     if (status != SNUG_OK) {
         error_prefix(error, "the new file");
     }
@@ -227,10 +229,10 @@ static snug_status plan_steps(Sparsifier *sparsifier, snug_error *error) {
     const uint32_t threads = sparsifier->fit.threads;
     uint64_t profiling, scoring;
     TRY(plan_minimum_bytes(sparsifier, source, &profiling, error));
-    snug_model *draft;
-    TRY(open_draft(sparsifier, &draft, error));
-    const snug_status status = plan_minimum_bytes(sparsifier, draft, &scoring, error);
-    snug_model_close(draft);
+    snug_model *sparse;
+    TRY(open_output(sparsifier, &sparse, error));
+    const snug_status status = plan_minimum_bytes(sparsifier, sparse, &scoring, error);
+    snug_model_close(sparse);
     TRY(status);
     scoring += sparsifier->ledger.used + UNCOUNTED_BYTES;
     const uint64_t outside = source->process_bytes + source->ledger->used +
@@ -258,8 +260,7 @@ static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t
                            const char *output, snug_error *error) {
     const snug_model *source = sparsifier->source;
     const snug_sparsify_options *options = &sparsifier->options;
-    snug_machine machine = SNUG_MACHINE_INIT;
-    snug_machine_read(&machine);
+    const snug_machine machine = machine_read(0);
     const uint64_t budget =
         size_min(options->memory_bytes ? options->memory_bytes : SIZE_HUGE, machine.budget_bytes);
     const uint32_t threads =
@@ -284,7 +285,7 @@ static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t
                    &sparsifier->corpus, error));
     TRY(gguf_writer_open(&sparsifier->ledger, output, &sparsifier->file.writer, error));
     TRY(powerinfer_file_start(&sparsifier->ledger, &sparsifier->file, error));
-    os_output_draft_path(&sparsifier->file.writer->target, sparsifier->draft_path);
+    os_output_draft_path(&sparsifier->file.writer->target, sparsifier->unnamed_path);
     /* These buffers stay untouched until plan_steps has said whether they fit. */
     sparsifier->ledger.limit = SIZE_HUGE;
     TRY(allocate(sparsifier, error));
@@ -321,10 +322,10 @@ static snug_status score_at(const Sparsifier *sparsifier, uint32_t cut, CorpusSp
     const float threshold = histogram_threshold(cut);
     gguf_writer_overwrite(file->writer, file->threshold_offset, &threshold, sizeof threshold);
     TRY(file->writer->status);
-    snug_model *draft;
-    TRY(open_draft(sparsifier, &draft, error));
-    const snug_status status = run_model(sparsifier, draft, NULL, split, step, error);
-    snug_model_close(draft);
+    snug_model *sparse;
+    TRY(open_output(sparsifier, &sparse, error));
+    const snug_status status = run_model(sparsifier, sparse, NULL, split, step, error);
+    snug_model_close(sparse);
     return status;
 }
 
@@ -411,7 +412,9 @@ static snug_status publish(Sparsifier *sparsifier, snug_error *error) {
     return SNUG_OK;
 }
 
-static snug_status run_steps(Sparsifier *sparsifier, snug_error *error) {
+static snug_status run_steps(Sparsifier *sparsifier, const int32_t *tokens, size_t count,
+                             const char *output, snug_error *error) {
+    TRY(prepare(sparsifier, tokens, count, output, error));
     TRY(run_model(sparsifier, sparsifier->source, &sparsifier->profiler, SPLIT_TEST,
                   "scoring the original", error));
     sparsifier->result.source_perplexity = held_out_perplexity(sparsifier);
@@ -442,10 +445,7 @@ snug_status snug_sparsify(const snug_model *model, const int32_t *tokens, size_t
     sized_struct_copy(&sparsifier.options, options);
     TRY(check_options(model, output, &sparsifier.options, error));
     TRY(unfinished_download_check(model->checkpoint, model->graph, error));
-    snug_status status = prepare(&sparsifier, tokens, count, output, error);
-    if (status == SNUG_OK) {
-        status = run_steps(&sparsifier, error);
-    }
+    const snug_status status = run_steps(&sparsifier, tokens, count, output, error);
     release(&sparsifier);
     if (status == SNUG_OK) {
         sized_struct_copy(result, &sparsifier.result);

@@ -58,8 +58,6 @@ uint64_t training_scratch(const DenseModel *model, const Corpus *corpus) {
     return scratch.bytes;
 }
 
-/* ---- One token's part of a step ---- */
-
 static const uint8_t *sample_of(const Training *training, uint32_t token) {
     return training->fitting->samples + token * sample_bytes(training->fitting->model);
 }
@@ -117,8 +115,6 @@ static void backward_hidden(const Training *training, uint32_t token) {
         hidden[i] = hidden[i] > 0 ? gradient[i] + of_one * predictor->pooling[i] : 0;
     }
 }
-
-/* ---- A step ---- */
 
 static void adam_update_range(void *argument, uint64_t first, uint64_t end, uint32_t thread) {
     (void)thread;
