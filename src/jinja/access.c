@@ -76,8 +76,8 @@ Datum access_attribute(Renderer *renderer, Datum item, Datum name) {
     return found.kind != DATUM_ABSENT ? heap_pin(renderer, found) : datum_undefined(name);
 }
 
-/* Unlike access_attribute, this also finds methods that change their object. transformers' sandbox
- * fails on a call of one, so every template that works there still renders the same. */
+/* transformers' sandbox fails on a call of a method that changes its object, so allowing these
+ * methods alters no template that works there. */
 Datum access_callee(Renderer *renderer, Datum item, Datum name) {
     const Datum mutator = item.kind == DATUM_LIST ? find_method(renderer, item, name, list_mutators)
                           : item.kind == DATUM_DICT

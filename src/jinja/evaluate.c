@@ -39,8 +39,6 @@ static Datum scope_get(Renderer *renderer, Datum name) {
                           : datum_undefined(name);
 }
 
-/* ---- Expressions ---- */
-
 static Datum evaluate_list(Renderer *renderer, const Node *expression) {
     Datum list = {.kind = expression->kind == NODE_LIST ? DATUM_LIST : DATUM_TUPLE};
     for (const Node *item = expression->first; item != NULL; item = item->next) {
@@ -254,7 +252,7 @@ static Datum evaluate_kind(Renderer *renderer, const Node *expression) {
     }
 }
 
-/* Returns the value, pinned. A NULL expression gives NO_DATUM. */
+/* Returns the expression's value, pinned against garbage collection. NULL gives NO_DATUM. */
 static Datum evaluate(Renderer *renderer, const Node *expression) {
     if (expression == NULL) {
         return NO_DATUM;
@@ -269,8 +267,6 @@ static Datum evaluate(Renderer *renderer, const Node *expression) {
     heap_unpin(renderer, height);
     return heap_pin(renderer, result);
 }
-
-/* ---- Statements ---- */
 
 static void execute_assignment(Renderer *renderer, const Node *target, Datum item) {
     if (target->kind == NODE_NAME) {
@@ -307,7 +303,7 @@ static Flow execute_if(Renderer *renderer, const Node *branch) {
     return execute_all(renderer, branch->second);
 }
 
-/* The assigned expressions are evaluated in the outer scope. */
+/* Runs a `with` block. The values that it assigns are evaluated in the enclosing scope. */
 static Flow execute_with(Renderer *renderer, const Node *with) {
     Cell *outer = scope_open(renderer, renderer->scope), *inner = renderer->scope;
     for (const Node *set = with->first; set != NULL; set = set->next) {
@@ -361,7 +357,7 @@ static Flow execute_all(Renderer *renderer, const Node *statements) {
 /* Sends output to the empty string `text`, and returns where it went before. */
 static Datum *output_redirect(Renderer *renderer, Datum *text) {
     Datum *earlier = renderer->output;
-    /* Allocate its cell now, so that the statements cannot unpin it. */
+    /* Appending gives `text` a cell now. One allocated inside a statement would be unpinned. */
     str_append_text(renderer, text, "");
     renderer->output = text;
     return earlier;
@@ -439,7 +435,7 @@ static Flow run_loop(Renderer *renderer, const Node *statement, Cell *outer, Dat
     return ending;
 }
 
-/* The call `loop(items)` inside a recursive loop. */
+/* Runs a recursive loop over `iterable` for the call `loop(iterable)`, and returns its output. */
 static Datum loop_recurse(Renderer *renderer, Datum loop, Datum iterable) {
     if (!loop.owner->definition->is_recursive) {
         render_fail(renderer, "only a loop that is marked 'recursive' can be called");

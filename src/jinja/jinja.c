@@ -97,7 +97,7 @@ static Datum import_container(Renderer *renderer, const JinjaInput *input) {
     return heap_pin(renderer, container);
 }
 
-/* `text` must already have a pinned cell. */
+/* Appends the parts of a string input to `text`, which must already have a pinned cell. */
 static void append_parts(Renderer *renderer, Datum *text, const JinjaInput *input) {
     const JsonStyle style = {.indent = NO_DATUM, .comma = str_of(", "), .colon = str_of(": ")};
     const size_t height = heap_height(renderer);
@@ -152,7 +152,7 @@ static void hand_over(Renderer *renderer, Datum text, JinjaOutput *output) {
         const Datum unmixed = str_borrow(str_view(text), owner->mark);
         str_copy_marks(unmixed, heap_extend(renderer, &owner->marks, text.length));
     }
-    /* So that even an empty output has non-NULL data. */
+    /* Extending by 0 bytes allocates the buffer, so even an empty output has non-NULL data. */
     (void)heap_extend(renderer, &owner->contents, 0);
     output->text = owner->contents;
     output->marks = owner->marks;

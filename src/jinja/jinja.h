@@ -1,5 +1,5 @@
-/* The Jinja of chat templates, as transformers renders it. A compiled template is read-only, so
- * threads may share it. */
+/* Renders Jinja chat templates as transformers does. A compiled template is read-only, so threads
+ * may share it. */
 #ifndef SNUG_JINJA_JINJA_H
 #define SNUG_JINJA_JINJA_H
 
@@ -9,8 +9,8 @@
 #include "base/value.h"
 
 #define JINJA_MAX_SOURCE_BYTES MIB
-#define JINJA_MAX_NESTING 200 /* brackets and blocks in the source */
-#define JINJA_MAX_DEPTH 1000  /* nested blocks, expressions, calls and data while rendering */
+#define JINJA_MAX_NESTING 200 /* the deepest nesting of brackets and blocks in the source */
+#define JINJA_MAX_DEPTH 1000  /* the deepest nesting of blocks, calls and data in a render */
 #ifndef JINJA_MAX_STEPS
 #define JINJA_MAX_STEPS 50000000
 #endif

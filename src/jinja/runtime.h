@@ -8,16 +8,16 @@
 
 /* Executes the statements, and returns their output as a string. */
 Datum execute_captured(Renderer *renderer, const Node *statements);
-/* An attribute of the `loop` variable, or NO_DATUM. */
+/* Returns an attribute of a for loop's `loop` variable, such as loop.index, or NO_DATUM. */
 Datum loop_attribute(Renderer *renderer, Datum loop, Datum name);
 
 /* ---- access.c ---- */
 
-/* Python's getattr alone, without the fallback to items. NO_DATUM if there is no such attribute. */
+/* Looks up `item.name` without falling back on `item[name]`. Returns NO_DATUM if absent. */
 Datum access_own_attribute(Renderer *renderer, Datum item, Datum name);
-/* `item.name` in a call, which may also be a method that changes `item`. */
+/* Like access_attribute, but also finds methods that change `item`, such as list.append. */
 Datum access_callee(Renderer *renderer, Datum item, Datum name);
-/* `item.name` and `item[key]`. As in Jinja, each falls back on the other. */
+/* These evaluate `item.name` and `item[key]`. As in Jinja, each falls back on the other. */
 Datum access_attribute(Renderer *renderer, Datum item, Datum name);
 Datum access_item(Renderer *renderer, Datum item, Datum key);
 /* Like datum_length, but also takes the `loop` variable. */
@@ -28,13 +28,13 @@ int64_t access_length(Renderer *renderer, Datum item);
 #define MAX_PARAMETERS 4
 
 typedef struct Arguments {
-    Datum positional, named; /* a list and a dict */
+    Datum positional, named; /* `positional` is a list, and `named` is a dict */
 } Arguments;
 #define NO_ARGUMENTS ((Arguments){EMPTY_LIST, {.kind = DATUM_DICT}})
 
 typedef struct Invocation {
     Datum self;                 /* the value filtered or tested, or the method's object */
-    Datum args[MAX_PARAMETERS]; /* by parameter; NO_DATUM for one that is left out */
+    Datum args[MAX_PARAMETERS]; /* one for each parameter; NO_DATUM if it was not passed */
     Arguments rest;
     int variant;
 } Invocation;
@@ -43,9 +43,9 @@ typedef struct Invocation {
 typedef struct Builtin {
     const char *name;
     Datum (*call)(Renderer *renderer, const Invocation *call);
-    /* Names separated by spaces. A '?' follows an optional one, and a final '*' takes the rest. */
+    /* Parameter names, separated by spaces. '?' marks an optional one; '*' takes any others. */
     const char *parameters;
-    int variant; /* tells apart the rows that share a function */
+    int variant; /* passed to `call`, to tell apart the builtins that share that function */
 } Builtin;
 
 extern const Builtin builtin_tests[], builtin_globals[], value_filters[];
@@ -56,19 +56,19 @@ extern const Builtin list_mutators[], dict_mutators[]; /* the methods that chang
 /* Both return NULL if there is no such builtin. */
 const Builtin *builtin_find(const Builtin *table, TextView name);
 const Builtin *builtin_find_filter(TextView name);
-/* Fails if `function` is NULL. */
+/* Returns `function`. If that is NULL, fails because no filter or test is called `name`. */
 const Builtin *builtin_need(Renderer *renderer, const Builtin *function, Datum name);
 Datum builtin_bind(Renderer *renderer, const Builtin *method, Datum self);
 Datum builtin_call(Renderer *renderer, const Builtin *function, Datum self, Arguments arguments);
 
-/* Takes the arguments of one call, parameter by parameter. */
+/* The state of matching one call's arguments to the callee's parameters, in order. */
 typedef struct Matching {
     Datum callee_name;
     Arguments left;
     size_t named_count; /* how many named arguments have been taken */
 } Matching;
 
-/* The argument for the next parameter, which is called `name`, or NO_DATUM. */
+/* Takes the argument for the next parameter, `name`. Returns NO_DATUM if none was passed. */
 Datum matching_take(Renderer *renderer, Matching *match, Datum name);
 /* Fails if arguments are left, unless `allowed` has USES_VARARGS or USES_KWARGS for them. */
 void matching_finish(Renderer *renderer, const Matching *match, unsigned allowed);
@@ -85,7 +85,7 @@ typedef enum LetterCase {
     CASE_FOLDED
 } LetterCase;
 
-/* As Python's dict.update. */
+/* Updates `dict` from the arguments of a call, as Python's dict.update does. */
 void dict_update_from(Renderer *renderer, Datum dict, Arguments arguments);
 /* If `characters` is not given, white space is stripped. */
 Datum str_strip(Renderer *renderer, Datum string, Datum characters, int sides);
@@ -94,11 +94,11 @@ Datum str_replace(Renderer *renderer, Datum string, Datum old, Datum replacement
 Datum str_lines(Renderer *renderer, Datum string, bool keeps_ends);
 Datum str_center(Renderer *renderer, Datum string, int64_t width, Datum fill);
 Datum str_change_case(Renderer *renderer, Datum string, LetterCase target);
-/* Splits at most `limit` times, starting at one side, and lists the parts in that order. */
+/* Splits at most `limit` times (negative: no limit). The part nearest to `side` comes first. */
 Datum str_split(Renderer *renderer, Datum rest, Datum separator, int64_t limit, int side);
 bool char_is_alphanumeric(int32_t code);
 
-/* String methods that also serve as filters and tests. They take any value, as its text. */
+/* These string methods also serve as filters and tests, so they convert `self` with str(). */
 Datum method_strip(Renderer *renderer, const Invocation *call);
 Datum method_change_case(Renderer *renderer, const Invocation *call);
 Datum method_has_case(Renderer *renderer, const Invocation *call);

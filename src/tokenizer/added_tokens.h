@@ -5,7 +5,7 @@
 #include "tokenizer/token_table.h"
 
 typedef struct AddedToken {
-    TextView text; /* not empty, and valid UTF-8; it outlives the set */
+    TextView text; /* the spelling: valid UTF-8, not empty, and outliving the AddedSet */
     int32_t id;
     uint8_t match;
     bool special;
@@ -30,8 +30,8 @@ typedef struct AddedMatch {
 /* Decides which occurrences of added tokens are matched as tokens. */
 typedef struct AddedFilter {
     bool with_special;
-    /* For each id, the lowest mark that bars the token if any of its bytes has it, or 0 for no
-     * limit. May be NULL. Marks are the writers of marker_guard.h. */
+    /* A mark says who wrote a byte, as a WRITER_ value of marker_guard.h. Token `id` is not matched
+     * if a byte's mark is at least barred_marks[id]. An entry of 0, or NULL, bars nothing. */
     const uint8_t *barred_marks;
     const uint8_t *marks; /* a mark for each byte of the text; NULL means the highest mark */
 } AddedFilter;

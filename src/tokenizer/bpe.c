@@ -6,7 +6,7 @@
 #include <string.h>
 
 #define NO_RANK UINT32_MAX
-/* Symbols in each leaf of the tournament tree. Most words fit in one leaf. */
+/* The number of symbols in each leaf of Merger's tournament tree. Most words fit in one leaf. */
 #define LEAF_SYMBOLS 16
 
 typedef struct Symbol {

@@ -7,13 +7,13 @@
 
 typedef struct BpeModel {
     TokenTable table;
-    bool by_score;      /* as in SentencePiece: any token is a merge, best score first */
+    bool by_score;      /* merge the pair that forms the best-scoring token, as SentencePiece */
     bool ignore_merges; /* a word that is itself a token is not split */
     bool byte_fallback; /* an unknown character becomes <0xNN> tokens */
     bool fuse_unknown;
     int32_t unknown; /* the id for unknown characters; with -1, they are dropped */
 
-    /* Set by bpe_prepare. */
+    /* bpe_prepare fills in the lookup tables below. */
     int32_t byte_ids[256];
     int32_t character_ids[BYTE_ALPHABET_END];
     bool ends_word[256]; /* no token contains this byte followed by SPACE_MARK */

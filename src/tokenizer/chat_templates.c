@@ -5,7 +5,7 @@
 #include "base/text_view.h"
 #include "base/whole_file.h"
 
-/* An array of strings that alternates names, such as bos_token, with their spellings. */
+/* This GGUF key's array alternates names, such as bos_token, with those tokens' spellings. */
 #define NAMED_TOKENS_KEY OWN_KEY("named_tokens")
 #define MAX_NAMED_TOKENS 256
 

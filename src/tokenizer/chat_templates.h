@@ -14,7 +14,7 @@ typedef enum TemplateVariant {
 
 typedef struct ChatTemplates {
     TextView texts[TEMPLATE_VARIANTS]; /* empty where there is none */
-    const Value *config;               /* tokenizer_config.json or its named tokens; or NULL */
+    const Value *config;               /* spells bos_token and the like; may be NULL */
 } ChatTemplates;
 
 /* The results point into `arena` or `checkpoint`. */
@@ -24,7 +24,7 @@ snug_status chat_templates_find(Arena *arena, const Checkpoint *checkpoint,
 /* Finds the role tokens of a model without a template, such as Baichuan. False if it has none. */
 bool chat_role_ids_find(const Checkpoint *checkpoint, int64_t *user, int64_t *assistant);
 
-/* Adds the GGUF metadata from which the two functions above find the same results again. */
+/* Adds the GGUF metadata that chat_templates_find and chat_role_ids_find read back. */
 snug_status chat_templates_put(PairList *list, const Checkpoint *checkpoint, snug_error *error);
 
 #endif

@@ -17,10 +17,10 @@ typedef struct TokenAffix {
 struct Tokenizer {
     Ledger *ledger;
     BpeModel model;
-    /* The steps, in order: raw added tokens, normalisers, late added tokens, pre-tokenizers. */
+    /* The steps match `raw_tokens`, normalise, match `late_tokens`, and then pre-tokenize. */
     Pipeline pipeline;
-    size_t normalizers_end; /* the index of the step for late added tokens */
-    AddedSet raw_tokens, late_tokens;
+    size_t normalizers_end;           /* the index of the step that matches `late_tokens` */
+    AddedSet raw_tokens, late_tokens; /* the added tokens matched before and after normalising */
     PieceNormalizer piece_rules;
     TokenAffix before, after;
     bool has_post_processor;   /* tokenizer.json's post-processor set `before` and `after` */

@@ -1,21 +1,15 @@
 #include "tokenizer/marker_guard.h"
 
-#include "base/size.h"
 #include "tokenizer/internal.h"
 
 #include <string.h>
 
-/* The reply parser splits at these, so they are markers even if the template lacks them. */
-static const char *const known_markers[] = {"<think>",      "</think>",        "<tool_call>",
-                                            "</tool_call>", "<tool_response>", "</tool_response>"};
+/* The reply parser splits at these tags, so they are markers even if the template lacks them. */
+#define REPLY_TAGS "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
 
 static bool is_known_marker(TextView spelling) {
-    for (size_t i = 0; i < COUNT_OF(known_markers); i++) {
-        if (text_equals(spelling, text_of(known_markers[i]))) {
-            return true;
-        }
-    }
-    return text_starts_with(spelling, text_of("<|")) || text_starts_with(spelling, text_of("<｜"));
+    return names_include(REPLY_TAGS, spelling) || text_starts_with(spelling, text_of("<|")) ||
+           text_starts_with(spelling, text_of("<｜"));
 }
 
 /* A marker has both letters and symbols. Vocabularies also add plain words, white space and
@@ -103,9 +97,9 @@ static bool forges_late_marker(const MarkerGuard *guard, TextView text, const Ad
     return false;
 }
 
-/* Normalising loses track of the writers, so late markers are normally matched before it and barred
- * after it. With some normalisers, matching early changes a prompt's tokens. They get the early
- * match only if the prompt has a forged marker. */
+/* Normalising loses track of who wrote each byte, so `late_markers` are matched before it instead,
+ * and barred after it. If a normaliser strips or prefixes text, that changes the prompt's tokens,
+ * so it is then done only for a prompt in which a barred writer wrote a marker. */
 snug_status marker_guard_encode(const MarkerGuard *guard, TextView text, const uint8_t *writers,
                                 Buffer *ids, snug_error *error) {
     PipelineOutput output = {.ids = ids,

@@ -15,14 +15,14 @@ enum {
 
 typedef struct MarkerGuard {
     const Tokenizer *tokenizer;
-    uint8_t *barred_writers; /* for each id, the first writer who may not write it; 0 for none */
+    uint8_t *barred_writers; /* by id, the most trusted writer who is barred; 0 bars nobody */
     AddedSet late_markers;   /* markers that the tokenizer matches only after normalising */
     /* `late_markers` plus the raw added tokens; empty if there are no late markers. */
     AddedSet first_tokens;
 } MarkerGuard;
 
-/* The markers are the special tokens, and any added tokens that occur in the template or look like
- * special tokens. Release the guard even on failure. */
+/* Markers are the special tokens, added tokens like <|...|> or <think>, and added tokens in the
+ * template that mix letters and symbols. Release the guard even on failure. */
 snug_status marker_guard_init(MarkerGuard *guard, Ledger *ledger, const Tokenizer *tokenizer,
                               TextView template_text, snug_error *error);
 void marker_guard_release(MarkerGuard *guard);

@@ -46,7 +46,7 @@ static int32_t index_in(uint32_t slot) {
 void token_table_init(TokenTable *table, Ledger *ledger) {
     const Buffer empty = {.ledger = ledger};
     *table = (TokenTable){.texts = empty, .entries = empty, .merges = empty, .scores = empty};
-    /* A file's author cannot know the seed, and so cannot choose tokens that collide. */
+    /* A checkpoint's author cannot know the hash seed, and so cannot choose tokens that collide. */
     struct timespec now = {0};
     (void)timespec_get(&now, TIME_UTC);
     table->seed = hash_word((uintptr_t)table, (uint64_t)now.tv_sec << 30 ^ (uint64_t)now.tv_nsec);
@@ -169,18 +169,13 @@ float token_table_score(const TokenTable *table, int32_t id) {
 
 void token_merge_parse(TextView line, TextView *left, TextView *right) {
     const char *space = line.length > 1 ? memchr(line.data + 1, ' ', line.length - 1) : NULL;
-    *left = line;
-    *right = TEXT_LITERAL("");
-    if (space != NULL) {
-        *left = text_slice(line, 0, (size_t)(space - line.data));
-        *right = text_slice(line, left->length + 1, line.length);
-    }
+    *left = text_slice(line, 0, space != NULL ? (size_t)(space - line.data) : line.length);
+    *right = text_slice(line, size_min(left->length + 1, line.length), line.length);
 }
 
-snug_status token_table_add_merge(TokenTable *table, TextView left, TextView right, bool *known,
+snug_status token_table_add_merge(TokenTable *table, TextView left, TextView right,
                                   snug_error *error) {
     char joined[TOKEN_MAX_BYTES];
-    *known = false;
     if (left.length + right.length > sizeof joined) {
         return SNUG_OK;
     }
@@ -191,7 +186,6 @@ snug_status token_table_add_merge(TokenTable *table, TextView left, TextView rig
     if (first < 0 || second < 0 || merged < 0) {
         return SNUG_OK;
     }
-    *known = true;
     if (token_table_merge_count(table) == TOKEN_MAX_COUNT) {
         return FAIL(error, SNUG_BAD_MODEL, "there are more than %d merges", TOKEN_MAX_COUNT);
     }

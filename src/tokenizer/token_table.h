@@ -65,16 +65,15 @@ snug_status token_table_set(TokenTable *table, int64_t id, TextView text, TokenT
 snug_status token_table_index(TokenTable *table, snug_error *error);
 /* Scores must be added in the order of ids. */
 snug_status token_table_add_score(TokenTable *table, double score, snug_error *error);
-/* Merges must be added best first. If either half or their join is not a token, nothing is added
- * and `*known` is false. */
-snug_status token_table_add_merge(TokenTable *table, TextView left, TextView right, bool *known,
+/* Add merges best first. A merge is skipped if either half or their join is not a token. */
+snug_status token_table_add_merge(TokenTable *table, TextView left, TextView right,
                                   snug_error *error);
-/* Splits "left right". The right half is empty if there is no space. */
+/* Splits a merge written as "left right". `*right` is empty if the line has no space. */
 void token_merge_parse(TextView line, TextView *left, TextView *right);
 /* Indexes the merges, and frees spare capacity. */
 snug_status token_table_finish(TokenTable *table, snug_error *error);
 
-/* These return an id and a rank, or -1 if there is none. */
+/* The first returns a token's id, and the second a merge's rank. Both return -1 if not found. */
 int32_t token_table_find(const TokenTable *table, TextView text);
 int32_t token_table_find_merge(const TokenTable *table, int32_t left, int32_t right);
 

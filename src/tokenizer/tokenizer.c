@@ -25,8 +25,6 @@ uint32_t tokenizer_size(const Tokenizer *tokenizer) {
     return tokenizer->model.table.count;
 }
 
-/* ---- Encoding ---- */
-
 typedef struct WordEncoder {
     const BpeModel *model;
     BpeScratch scratch;
@@ -34,7 +32,7 @@ typedef struct WordEncoder {
     const uint8_t *barred_marks;
 } WordEncoder;
 
-/* Whether BPE produced a barred token: in a few vocabularies, merges can build an added token. */
+/* Whether BPE built a marker that marker_guard.h bars, as a few vocabularies' merges can. */
 static bool made_barred_token(const WordEncoder *encoder, size_t from_byte) {
     const int32_t *ids = encoder->ids->data;
     const size_t count = encoder->barred_marks != NULL ? encoder->ids->size / sizeof *ids : 0;
@@ -110,8 +108,6 @@ snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_
     return status == SNUG_OK ? append_affix(&tokenizer->after, flags, tokens, error) : status;
 }
 
-/* ---- Decoding ---- */
-
 /* Each byte of a token, and the unfinished character before it, may become a U+FFFD. */
 size_t detokenizer_max_bytes(const Tokenizer *tokenizer) {
     return ((size_t)tokenizer->model.table.longest + 1) * strlen(UTF8_REPLACEMENT);
@@ -140,15 +136,8 @@ static size_t push_byte(Detokenizer *stream, uint8_t byte, char *out) {
     return byte_is_left ? written + push_byte(stream, byte, out + written) : written;
 }
 
-static bool is_in_byte_alphabet(TextView text) {
-    for (size_t at = 0; at < text.length;) {
-        const Utf8Char next = utf8_read(text.data + at, text.length - at);
-        if (byte_alphabet_decode(next.code) < 0) {
-            return false;
-        }
-        at += next.length;
-    }
-    return true;
+static bool is_in_byte_alphabet(int32_t code) {
+    return byte_alphabet_decode(code) >= 0;
 }
 
 size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out) {
@@ -163,8 +152,8 @@ size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out) {
         *out = (char)strtol(digits, NULL, 16);
         return 1;
     }
-    const bool in_alphabet =
-        tokenizer->byte_level && entry->match == 0 && is_in_byte_alphabet(text);
+    const bool in_alphabet = tokenizer->byte_level && entry->match == 0 &&
+                             unicode_leading(text, is_in_byte_alphabet) == text.length;
     const bool has_marks = tokenizer->marks_spaces && !token_is_special(entry);
     size_t written = 0;
     for (size_t at = 0; at < text.length;) {

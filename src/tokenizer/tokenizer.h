@@ -23,7 +23,7 @@ void tokenizer_free(Tokenizer *tokenizer);
 const char *tokenizer_kind(const Tokenizer *tokenizer);
 uint32_t tokenizer_size(const Tokenizer *tokenizer);
 
-/* Every end-of-text id that the checkpoint declares anywhere. `tokenizer` may be NULL. */
+/* Finds the BOS id and every end-of-text id of the checkpoint. `tokenizer` may be NULL. */
 snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *tokenizer,
                                 SpecialTokens *found, snug_error *error);
 
@@ -31,8 +31,8 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
 snug_status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length,
                              unsigned flags, Buffer *tokens, snug_error *error);
 
-/* Writes a token's raw bytes, even a special token's, and returns how many: at most a third of
- * detokenizer_max_bytes, and 0 for an unused or unknown id. They may split a character. */
+/* Writes a token's bytes, which may be part of a character, even for a special token. Returns
+ * their number: at most detokenizer_max_bytes / 3, and 0 for an unused or out-of-range id. */
 size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out);
 
 /* Turns tokens into valid UTF-8, holding back the start of a character until it is whole. */

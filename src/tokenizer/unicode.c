@@ -81,7 +81,7 @@ size_t unicode_trailing(TextView text, bool (*is_member)(int32_t code)) {
     return text.length - end;
 }
 
-/* Bytes that do not print (to 0x20, 0x7f to 0xa0, and 0xad) take the codes from 0x100 in order. */
+/* Unprintable bytes (0 to 0x20, 0x7f to 0xa0, and 0xad) map in order to the codes from 0x100. */
 static int32_t byte_alphabet_encode(uint8_t byte) {
     if (byte <= 0x20) {
         return 0x100 + byte;
@@ -198,7 +198,7 @@ static bool flush_decomposed(Buffer *pending, unsigned form, Buffer *out) {
 }
 
 static bool decompose(int32_t code, unsigned form, Buffer *pending) {
-    int32_t parts[32]; /* the longest decomposition, of U+FDFA, has 18 */
+    int32_t parts[32]; /* the longest decomposition, of U+FDFA, has 18 characters */
     const utf8proc_ssize_t count = utf8proc_decompose_char(
         code, parts, COUNT_OF(parts),
         UTF8PROC_DECOMPOSE | (form & NORMAL_FORM_COMPATIBLE ? UTF8PROC_COMPAT : 0), NULL);

@@ -18,7 +18,7 @@ bool unicode_is_punctuation(int32_t code);
  * UTF-8 length. Otherwise returns 0. */
 int32_t unicode_stand_in(int32_t code);
 
-/* The length in bytes of the run of a class's characters at the start or the end of valid text. */
+/* These count the bytes at the start or the end of valid UTF-8 that `is_member` accepts. */
 size_t unicode_leading(TextView text, bool (*is_member)(int32_t code));
 size_t unicode_trailing(TextView text, bool (*is_member)(int32_t code));
 

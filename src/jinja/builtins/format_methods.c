@@ -78,7 +78,7 @@ static Datum format_brace_field(Scanner *scanner, BraceArguments *arguments) {
                : format_string(renderer, datum_need_string(renderer, item), &style);
 }
 
-/* With `is_nested`, formats a field's style, and stops before that field's closing brace. */
+/* Formats a pattern. With `is_nested`, formats only the spec after a field's ':', up to its '}'. */
 static Datum format_braces(Scanner *scanner, BraceArguments *arguments, bool is_nested) {
     Renderer *renderer = scanner->renderer;
     Datum out = EMPTY_STRING;

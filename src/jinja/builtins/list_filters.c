@@ -6,7 +6,7 @@ static Datum generator_of(Datum fresh_list) {
     return datum_as(fresh_list, DATUM_GENERATOR);
 }
 
-/* The keys that an `attribute` argument such as "function.arguments.0" stands for. */
+/* Splits an `attribute` argument such as "function.arguments.0" into the keys to look up. */
 static Datum path_of(Renderer *renderer, Datum attribute) {
     Datum path = EMPTY_LIST;
     if (attribute.kind != DATUM_STRING) {
@@ -50,7 +50,7 @@ static Datum keys_of(Renderer *renderer, Datum items, KeyRule rule) {
     return keys;
 }
 
-/* The keys to compare, for the filters whose arguments are `case_sensitive` and `attribute`. */
+/* Returns each item's key, for a filter whose arguments are `case_sensitive` and `attribute`. */
 static Datum compared_keys(Renderer *renderer, Datum items, const Invocation *call) {
     return keys_of(renderer, items,
                    (KeyRule){call->args[1], NO_DATUM, !datum_truth(call->args[0])});
@@ -142,7 +142,7 @@ static Datum filter_unique(Renderer *renderer, const Invocation *call) {
     return generator_of(kept);
 }
 
-/* The `attribute` argument may name several, separated by commas. */
+/* The sort filter's `attribute` argument may name several attributes, separated by commas. */
 static Datum filter_sort(Renderer *renderer, const Invocation *call) {
     const Datum items = datum_items(renderer, call->self);
     Datum attributes = EMPTY_LIST, columns = EMPTY_LIST, keys = EMPTY_LIST;

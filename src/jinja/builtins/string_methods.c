@@ -34,8 +34,8 @@ bool char_is_alphanumeric(int32_t code) {
     return is_letter(code) || unicode_is_digit(code);
 }
 
-/* Appends a character in upper, title or folded case. Some letters, such as the sharp s, become
- * several, which their case folding reveals. */
+/* Appends a character in upper, title or folded case. A letter that becomes several, as the sharp
+ * s becomes SS, is recognised by its case folding having several characters. */
 static void append_raised(Renderer *renderer, Datum *out, int32_t code, LetterCase target,
                           uint8_t mark) {
     int32_t folded[4];
@@ -142,8 +142,6 @@ static Datum method_is_of_class(Renderer *renderer, const Invocation *call) {
     return datum_bool(run == text.length && (run > 0 || call->variant >= CLASS_ASCII));
 }
 
-/* ---- Searching, splitting and joining ---- */
-
 static bool is_stripped(Renderer *renderer, Datum characters, Datum character) {
     render_spend(renderer, 1);
     return datum_is_given(characters)
@@ -151,8 +149,8 @@ static bool is_stripped(Renderer *renderer, Datum characters, Datum character) {
                : char_is_space(str_char_at(character, 0).code);
 }
 
-/* The length in bytes of the run at one side of the string whose characters are all in
- * `characters`, or with `inside` false, all not in it. */
+/* Returns how many bytes at `side` of the string consist of `characters` (by default, white
+ * space). With `inside` false, measures the run of all other characters instead. */
 static size_t span(Renderer *renderer, Datum string, Datum characters, bool inside, int side) {
     size_t length = 0;
     while (length < string.length) {
@@ -315,7 +313,7 @@ static Datum method_replace(Renderer *renderer, const Invocation *call) {
                        datum_integer_or(renderer, call->args[2], -1));
 }
 
-/* The slice that a method's `start` and `end` arguments select, or NO_DATUM if they cross. */
+/* Returns the slice that a method's `start` and `end` select, or NO_DATUM if start > end. */
 static Datum searched_part(Renderer *renderer, const Invocation *call, int64_t *first) {
     *first = datum_integer_or(renderer, call->args[1], 0);
     if (!datum_is_given(call->args[1]) && !datum_is_given(call->args[2])) {

@@ -24,7 +24,7 @@ static Datum filter_escape(Renderer *renderer, const Invocation *call) {
     return datum_escape(renderer, call->variant ? plain_str(renderer, call->self) : call->self);
 }
 
-/* Unlike str.title, this starts a word only after a space, a hyphen or an opening bracket. */
+/* Unlike str.title, the filter starts words only after a space, hyphen or opening bracket. */
 static Datum filter_title(Renderer *renderer, const Invocation *call) {
     const Datum text = datum_str(renderer, call->self);
     Datum out = EMPTY_STRING;
@@ -215,7 +215,7 @@ static bool copy_numeral(Renderer *renderer, Datum string, char numeral[NUMERAL_
     return true;
 }
 
-/* Python's float(), or NO_DATUM where that would fail. */
+/* Converts as Python's float() does. Returns NO_DATUM for a value that is no number. */
 static Datum to_real(Renderer *renderer, Datum item) {
     char numeral[NUMERAL_BYTES], *end;
     if (datum_is_number(item) || item.kind == DATUM_UNDEFINED) {
@@ -269,7 +269,7 @@ static Datum filter_int(Renderer *renderer, const Invocation *call) {
                : datum_or(call->args[0], datum_integer(0));
 }
 
-/* Rounds to the nearest, with ties to the even digit. */
+/* Rounds `real` to `decimals` places, with ties going to the even digit, as in Python. */
 static double round_to(double real, int decimals) {
     if (decimals < 0) {
         const double unit = pow(10, -decimals);

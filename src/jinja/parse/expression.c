@@ -54,7 +54,7 @@ Node *parse_list(Parser *parser, Node *(*parse_item)(Parser *), const char *clos
     return first;
 }
 
-/* Returns the key, with its value as `next`. */
+/* Parses `key: value` in a dict. Returns the key's node, whose `next` is the value's node. */
 static Node *parse_entry(Parser *parser) {
     Node *key = parse_expression(parser);
     parser_expect(parser, ":");
@@ -211,7 +211,7 @@ static Node *parse_filtered(Parser *parser) {
 
 enum { LEVEL_COMPARISON, LEVEL_SUM, LEVEL_JOIN, LEVEL_PRODUCT, LEVEL_POWER, LEVEL_OPERAND };
 
-/* Consumes the next operator and returns its node if it has this precedence, or else NULL. */
+/* Consumes the next operator and returns its node if its precedence is `level`; else NULL. */
 static Node *accept_operator(Parser *parser, int level) {
     static const struct {
         const char *spelling;

@@ -108,7 +108,7 @@ static bool take_real_tail(Lexer *lexer) {
 }
 
 static Datum read_number(Lexer *lexer) {
-    /* Then `rows.0.1` has two integers, not a float. */
+    /* A number after a dot is an index: `rows.0.1` has two integers, not a float. */
     const bool follows_dot = lexer->at[-1] == '.';
     const int prefix = lexer->at[0] == '0' ? lexer->at[1] | 0x20 : 0;
     const int base = prefix == 'x' ? 16 : prefix == 'o' ? 8 : prefix == 'b' ? 2 : 10;
@@ -269,7 +269,7 @@ static bool take_bare_tag(Lexer *lexer, const char *word) {
 }
 
 static void lex_raw(Lexer *lexer) {
-    /* trim_blocks does not apply to the opening tag. */
+    /* Give back the newline after {% raw %}, since trim_blocks does not apply to that tag. */
     lexer->at -= lexer->at[-1] == '\n' && lexer->at[-2] == '}' && lexer->at[-4] != '-';
     const uint32_t line = current_line(lexer);
     const char *start = lexer->at, *tag;

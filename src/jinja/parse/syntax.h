@@ -19,41 +19,41 @@ typedef enum LexemeKind {
 typedef struct Lexeme {
     LexemeKind kind;
     uint32_t line;
-    Datum content; /* a literal's value, or else its spelling */
+    Datum content; /* the value of a literal, or the text of any other lexeme */
 } Lexeme;
 
-/* Each comment shows how the kind uses the fields of Node. Lists are linked by `next`. */
+/* Names in backquotes are fields of Node. A field with several nodes links them by `next`. */
 typedef enum NodeKind {
-    NODE_CONSTANT,  /* constant; as a statement, it is literal text */
-    NODE_NAME,      /* constant */
-    NODE_LIST,      /* first: the items */
-    NODE_TUPLE,     /* first: the items */
-    NODE_DICT,      /* first: keys and values in turn */
-    NODE_ATTRIBUTE, /* first.constant */
-    NODE_ITEM,      /* first[second] */
-    NODE_SLICE,     /* first[second:third:fourth] */
-    NODE_CALL,      /* first(second), with third as the macro of a call block */
-    NODE_FILTER,    /* first|constant(second), or a test; function is NULL if unknown */
-    NODE_NOT,       /* first */
-    NODE_NEGATIVE,  /* first */
-    NODE_POSITIVE,  /* first */
-    NODE_AND,       /* first, second */
-    NODE_OR,        /* first, second */
-    NODE_BINARY,    /* first, operation, second */
-    NODE_COMPARE,   /* first, then second: a list of NODE_BINARY without their own first */
-    NODE_CHOICE,    /* second if first else third */
-    NODE_CAPTURE,   /* second: statements, whose output is the value */
-    NODE_MACRO,     /* constant(first: NODE_KEYWORD), second: the body, uses */
-    NODE_KEYWORD,   /* constant=first */
-    NODE_SPREAD,    /* *first */
-    NODE_SPREAD_KEYWORDS,
+    NODE_CONSTANT,        /* a literal, or text outside tags, whose value is `constant` */
+    NODE_NAME,            /* a variable whose name is `constant` */
+    NODE_LIST,            /* a list whose items start at `first` */
+    NODE_TUPLE,           /* a tuple whose items start at `first` */
+    NODE_DICT,            /* a dict whose keys and values alternate, starting at `first` */
+    NODE_ATTRIBUTE,       /* reads the attribute named `constant` from `first` */
+    NODE_ITEM,            /* reads the item with the key `second` from `first` */
+    NODE_SLICE,           /* slices `first` from `second` to `third`, in steps of `fourth` */
+    NODE_CALL,            /* calls `first` with the arguments `second` */
+    NODE_FILTER,          /* applies a filter or test to `first`, with the arguments `second` */
+    NODE_NOT,             /* is true if `first` is false */
+    NODE_NEGATIVE,        /* applies unary minus to `first` */
+    NODE_POSITIVE,        /* applies unary plus to `first` */
+    NODE_AND,             /* gives `first` if that is false, and otherwise `second` */
+    NODE_OR,              /* gives `first` if that is true, and otherwise `second` */
+    NODE_BINARY,          /* applies the operator `operation` to `first` and `second` */
+    NODE_COMPARE,         /* in a < b < c, `first` is a; `second` lists "< b" and "< c" */
+    NODE_CHOICE,          /* gives `second` if `first` is true, and otherwise `third` */
+    NODE_CAPTURE,         /* gives the output of the statements `second` as a string */
+    NODE_MACRO,           /* a macro named `constant`, with parameters `first`, body `second` */
+    NODE_KEYWORD,         /* an argument or parameter named `constant`, with the value `first` */
+    NODE_SPREAD,          /* passes the items of `first` as arguments, like Python's *args */
+    NODE_SPREAD_KEYWORDS, /* passes the dict `first` as keywords, like Python's **kwargs */
 
-    NODE_PRINT,  /* first */
-    NODE_IF,     /* first, second: the body, third: else; next_branch for elif */
-    NODE_FOR,    /* first in second if fourth; third: NODE_BODIES; is_recursive */
-    NODE_BODIES, /* first: a loop's body, second: else */
-    NODE_SET,    /* first = second */
-    NODE_WITH,   /* first: NODE_SET for each variable, second: the body */
+    NODE_PRINT,  /* outputs the value of `first` */
+    NODE_IF,     /* runs `second` if `first` is true, else `next_branch` (elif) or `third` (else) */
+    NODE_FOR,    /* runs `third` with `first` set to each item of `second` that passes `fourth` */
+    NODE_BODIES, /* holds a NODE_FOR's body in `first`, and its else block in `second` */
+    NODE_SET,    /* assigns the value of `second` to the target `first` */
+    NODE_WITH,   /* runs the assignments `first` and then the body `second` in a new scope */
     NODE_BREAK,
     NODE_CONTINUE
 } NodeKind;
@@ -67,10 +67,10 @@ struct Node {
     bool is_recursive;
     uint32_t line;
     Datum constant;
-    Node *first, *second, *third;
+    Node *first, *second, *third; /* the `third` of a NODE_CALL is its {% call %} block, if any */
     union {
         Node *fourth, *next_branch;
-        const struct Builtin *function;
+        const struct Builtin *function; /* a NODE_FILTER's builtin; NULL for an unknown name */
     };
     Node *next;
 };
@@ -85,7 +85,7 @@ typedef struct Parser {
     Buffer lexemes;
     size_t at;
     uint32_t nesting;
-    uint32_t loops; /* enclosing loops that a `break` here could leave */
+    uint32_t loops; /* the number of enclosing loops that a `break` could leave */
     uint8_t uses;
     jmp_buf failure;
     snug_status status;
@@ -110,7 +110,7 @@ void parser_enter(Parser *parser);
 void parser_leave(Parser *parser);
 
 const Lexeme *parser_peek(const Parser *parser, size_t ahead);
-/* `spelling` is a name or a symbol. */
+/* Whether the lexeme `ahead` places after the next one is the name or symbol `spelling`. */
 bool parser_sees(const Parser *parser, size_t ahead, const char *spelling);
 bool parser_accept(Parser *parser, const char *spelling);
 void parser_expect(Parser *parser, const char *spelling);
@@ -118,7 +118,7 @@ Datum parser_take_name(Parser *parser);
 
 /* ---- template.c ---- */
 
-/* Returns the statements of a template, whose source may have any bytes. */
+/* Lexes and parses a whole template, and returns its statements. Invalid UTF-8 is an error. */
 Node *parse_template(Parser *parser, TextView source);
 
 /* ---- expression.c ---- */
@@ -126,9 +126,9 @@ Node *parse_template(Parser *parser, TextView source);
 Node *parse_expression(Parser *parser);
 /* Parses items separated by commas, and consumes `close`. A trailing comma is allowed. */
 Node *parse_list(Parser *parser, Node *(*parse_item)(Parser *), const char *close);
-/* One expression, or a tuple of several. `with_choice` allows `a if b else c`. */
+/* Parses one expression, or a tuple of several. `with_choice` allows `a if b else c`. */
 Node *parse_tuple(Parser *parser, bool with_choice);
-/* The target of an assignment or of a for loop. */
+/* Parses what a `set`, `with` or `for` assigns to: a name, an attribute or a tuple of those. */
 Node *parse_target(Parser *parser);
 /* Parses a chain of filters, starting at the first filter's name. */
 Node *parse_filters(Parser *parser, Node *subject);

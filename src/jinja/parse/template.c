@@ -30,7 +30,7 @@ static Node *parse_closed_body(Parser *parser, const char *last_tag) {
     return body;
 }
 
-/* A body that 'break' and 'continue' cannot leave. */
+/* Parses a block's body that `break` and `continue` cannot leave, such as a macro's. */
 static Node *parse_sealed_body(Parser *parser, const char *last_tag) {
     const uint32_t loops = parser->loops;
     parser->loops = 0;
@@ -85,7 +85,7 @@ static Node *parse_filter_block(Parser *parser) {
     return parser_node(parser, NODE_PRINT, parse_capture(parser, true, "endfilter"), NULL);
 }
 
-/* transformers marks an assistant's text for training with this tag. It only renders its body. */
+/* {% generation %} marks an assistant's text for training. Here it only renders its body. */
 static Node *parse_generation(Parser *parser) {
     return parser_node(parser, NODE_WITH, NULL, parse_sealed_body(parser, "endgeneration"));
 }

@@ -250,10 +250,8 @@ Datum datum_items(Renderer *renderer, Datum iterable) {
     return list_slice(datum_as(iterable, DATUM_LIST), used, iterable.length);
 }
 
-/* ---- Lists, ranges and dicts ---- */
-
 #define KEYS_PER_STEP 4
-#define MAX_RANGE 100000 /* the limit of Jinja's sandbox */
+#define MAX_RANGE 100000 /* the most items that Jinja's sandbox allows in a range */
 
 Datum list_box(Renderer *renderer, Datum item) {
     if (item.kind != DATUM_LIST || item.is_boxed) {

@@ -62,7 +62,7 @@ const char *datum_type_name(Datum item);
 /* Fails with "a value of type T <complaint>", or with a message that `item` is undefined. */
 _Noreturn void datum_reject(Renderer *renderer, Datum item, const char *complaint);
 bool datum_truth(Datum item);
-/* The datum_need functions fail if the item is of another kind. */
+/* The datum_need functions fail unless the item can serve as that kind; a bool is a number. */
 double datum_need_real(Renderer *renderer, Datum item);
 int64_t datum_need_integer(Renderer *renderer, Datum item);
 Datum datum_need_string(Renderer *renderer, Datum item);
@@ -85,15 +85,15 @@ static inline Datum list_at(Datum list, size_t index) {
     return ((const Datum *)list.owner->contents.data)[list.start + index];
 }
 
-/* An unboxed list is an immutable slice of a cell. A list that a template holds is a box around
- * one, so that a method can change it under all its names. Both functions return other kinds
- * unchanged. */
+/* An unboxed list is an immutable slice of a cell. Templates hold boxed lists: a cell whose only
+ * item is such a slice, so that append() is seen by every variable that shares the list. Both
+ * functions return values that are not lists unchanged. */
 Datum list_box(Renderer *renderer, Datum item);
 static inline Datum list_unbox(Datum item) {
     return item.kind == DATUM_LIST && item.is_boxed ? list_at(item, 0) : item;
 }
 
-/* These take unboxed lists. */
+/* The functions from here to list_sorted take and return only unboxed lists. */
 Datum list_slice(Datum list, size_t start, size_t end);
 void list_append(Renderer *renderer, Datum *list, Datum item);
 void list_extend(Renderer *renderer, Datum *list, Datum more);
@@ -133,7 +133,7 @@ static inline TextView str_view(Datum string) {
                : (TextView){(const char *)owner->contents.data + string.start, string.length};
 }
 
-/* Both borrow the text. */
+/* These two make a string without copying, so `text` must outlive the result. */
 Datum str_of(const char *text);
 Datum str_borrow(TextView text, uint8_t mark);
 bool str_is(Datum item, const char *text);
@@ -147,7 +147,7 @@ void str_append(Renderer *renderer, Datum *string, Datum more);
 void str_append_text(Renderer *renderer, Datum *string, const char *text);
 void str_append_char(Renderer *renderer, Datum *string, int32_t code, uint8_t mark);
 void str_append_times(Renderer *renderer, Datum *string, Datum more, int64_t times);
-/* Appends at most 400 bytes. */
+/* Appends text formatted as by printf, cut to 400 bytes. */
 void str_append_format(Renderer *renderer, Datum *string, uint8_t mark, const char *format, ...)
     PRINTF_LIKE(4);
 
@@ -169,11 +169,11 @@ Datum datum_escape(Renderer *renderer, Datum item);
 
 typedef struct JsonStyle {
     bool only_ascii, sorts_keys;
-    Datum indent; /* a string, or NO_DATUM for one line */
+    Datum indent; /* one level's indentation, or NO_DATUM to write a single line */
     Datum comma, colon;
 } JsonStyle;
 
-/* `level` is how many times the item is indented. */
+/* Appends `item` as json.dumps would write it. `level` is the item's depth of indentation. */
 void datum_append_json(Renderer *renderer, Datum *out, Datum item, const JsonStyle *style,
                        int level);
 

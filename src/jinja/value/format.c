@@ -1,4 +1,4 @@
-/* Formats one field, and implements Python's `pattern % arguments`. */
+/* Formats strings and numbers to a width and precision, and implements Python's `%` formatting. */
 #include "jinja/value/format.h"
 
 #include <inttypes.h>

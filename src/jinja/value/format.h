@@ -23,11 +23,11 @@ Datum scan_until(Scanner *scanner, const char *ends);
 /* Returns -1 if no digit is next. */
 int64_t scan_number(Scanner *scanner);
 
-/* Python's str() if `conversion` is 's', and otherwise repr(). */
+/* Returns Python's str(item) if `conversion` is 's', and otherwise repr(item). */
 Datum format_convert(Renderer *renderer, Datum item, char conversion);
 Datum format_number(Renderer *renderer, Datum number, const FieldStyle *style);
 Datum format_string(Renderer *renderer, Datum string, const FieldStyle *style);
-/* `alignment` is '<', '>' or '^'. */
+/* Pads to `width` characters. `alignment` is '<' (left), '>' (right) or '^' (centred). */
 Datum format_pad(Renderer *renderer, Datum string, int64_t width, Datum fill, char alignment);
 Datum format_with_percent(Renderer *renderer, Datum pattern, Datum arguments);
 

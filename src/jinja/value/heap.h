@@ -8,7 +8,7 @@
 #include "jinja/jinja.h"
 
 typedef enum DatumKind {
-    DATUM_ABSENT, /* an argument that was not given */
+    DATUM_ABSENT, /* no value: an argument that was not passed, or a failed lookup */
     DATUM_UNDEFINED,
     DATUM_NONE,
     DATUM_BOOL,
@@ -35,7 +35,7 @@ typedef struct Cell Cell;
 struct Cell {
     Cell *older, *next_to_scan;
     Buffer contents;
-    Buffer marks;                  /* a mark for each byte; empty while all have `mark` */
+    Buffer marks;                  /* who wrote each byte; empty if all have the same `mark` */
     Cell *scope;                   /* the scope that encloses a scope, a macro or a loop */
     const struct Node *definition; /* the syntax node of a macro or a loop */
     uint32_t cursor;               /* the position in a generator, a cycler or a loop */
@@ -51,7 +51,7 @@ typedef struct Datum {
     union {
         bool is_safe;  /* the string is Markup, which needs no escaping */
         bool is_group; /* the tuple comes from groupby */
-        bool is_boxed; /* the list is the only item of its owner: see list_box */
+        bool is_boxed; /* the items are in the list that `owner` holds: see list_box */
     };
     uint32_t length;
     Cell *owner;
@@ -85,11 +85,11 @@ _Noreturn void render_exceed(Renderer *renderer, const char *format, ...) PRINTF
 void render_spend(Renderer *renderer, uint64_t steps);
 /* Spends the steps that copying or searching `bytes` costs. */
 void render_spend_bytes(Renderer *renderer, uint64_t bytes);
-/* Call these around anything that recurses, to enforce JINJA_MAX_DEPTH. */
+/* Call render_enter and render_leave around any recursion, to enforce JINJA_MAX_DEPTH. */
 void render_enter(Renderer *renderer);
 void render_leave(Renderer *renderer);
 
-/* The new cell is pinned. */
+/* Returns an empty cell that is pinned, which keeps the collector from freeing it. */
 Cell *heap_new(Renderer *renderer);
 /* Like buffer_extend, for a buffer of a reachable cell. It may collect garbage. */
 void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes);

@@ -178,8 +178,6 @@ Datum operator_negate(Renderer *renderer, Datum item) {
                                 : datum_real(-datum_need_real(renderer, item));
 }
 
-/* ---- Slices ---- */
-
 static int64_t clamp_bound(Renderer *renderer, Datum bound, int64_t length, int64_t step,
                            bool is_end) {
     const int64_t lowest = step > 0 ? 0 : -1, highest = length + lowest;

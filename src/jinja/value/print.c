@@ -202,7 +202,7 @@ static void write_container(Renderer *renderer, Datum *out, Datum container, con
                             int level) {
     const bool has_keys = container.kind == DATUM_DICT;
     str_append_text(renderer, out, has_keys ? "{" : "[");
-    /* The height is taken once `out` has its cell, so that the cell stays pinned. */
+    /* `out` has its cell by now, so unpinning to this height leaves that cell pinned. */
     const size_t height = heap_height(renderer);
     Datum items = has_keys ? dict_view(renderer, container, DATUM_ITEMS) : container;
     if (has_keys && style->sorts_keys) {

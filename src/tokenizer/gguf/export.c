@@ -16,9 +16,9 @@ typedef struct GgufPipeline {
     bool adds_space;
 } GgufPipeline;
 
-/* Every two presets split this sample differently, and every normaliser but NFC changes it. It
- * avoids the bytes that the byte alphabet writes as digits, since GGUF's Falcon preset does not
- * split at those. */
+/* Pipelines are compared by how they split this sample. Presets with different patterns split it
+ * differently, and every normaliser but NFC changes it. It avoids the bytes that the byte alphabet
+ * writes as digits, since GGUF's Falcon preset does not split at those. */
 static const char sample[] =
     "Hello,  wOrld! I'm HE'S we'll don'T camelCaseWord x=y+1; a_b `c` $5 ^~| <d/>\n/e (f) [g]?! "
     "7 42 123 1234 1234567 a1b22 3.14 -x\n\n  \n\t\tcafé naïve Ünï ﬁ Иди किती "
@@ -132,7 +132,7 @@ static void put_merges(PairList *list, const TokenTable *table) {
     }
 }
 
-/* Given merges instead of scores, a token scores minus the rank of the first merge to make it. */
+/* If the tokenizer has merges, a token's score is minus the rank of its earliest merge. */
 static void put_scores(PairList *list, const TokenTable *table, const TokenKeys *keys,
                        uint32_t first, uint32_t count) {
     const uint32_t merge_count = token_table_merge_count(table);

@@ -16,8 +16,8 @@ snug_status tokenizer_export(Arena *arena, const Checkpoint *checkpoint, const T
                              uint32_t rows, const Value **metadata, const char **caveat,
                              snug_error *error);
 
-/* Sets `*pre` to the tokenizer.ggml.pre entry that the metadata should have. Its key is NULL if the
- * file already names a pre-tokenizer, needs none, or is of no known family. */
+/* Infers the tokenizer.ggml.pre entry that GGUF metadata lacks. `pre->key` is NULL if the metadata
+ * already names a pre-tokenizer, needs none, or is of no known family. */
 snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_error *error);
 
 #endif

@@ -7,11 +7,11 @@
 #include "base/value.h"
 #include "tokenizer/tokenizer.h"
 
-/* The standard keys, and those that only Snug reads. */
+/* GGML_KEY spells a standard GGUF key, and OWN_KEY a key that only Snug reads. */
 #define GGML_KEY(name) "tokenizer.ggml." name
 #define OWN_KEY(name) "tokenizer.snug." name
 
-/* The standard list has a token for each row of the embedding. A second has any tokens beyond. */
+/* GGUF's token list has one token per embedding row. Snug keeps further ones in a second list. */
 #define TOKEN_LISTS 2
 typedef struct TokenKeys {
     const char *tokens, *types, *scores;
@@ -21,7 +21,7 @@ static const TokenKeys token_lists[TOKEN_LISTS] = {
     {OWN_KEY("extra_tokens"), OWN_KEY("extra_token_type"), OWN_KEY("extra_scores")},
 };
 
-/* llama.cpp's keys for one end token each, and Ollama's for a list. */
+/* llama.cpp stores up to three end tokens, one in each of these keys. Ollama stores a list. */
 static const char *const end_token_keys[] = {GGML_KEY("eos_token_id"), GGML_KEY("eot_token_id"),
                                              GGML_KEY("eom_token_id")};
 #define END_TOKEN_LIST_KEY GGML_KEY("eos_token_ids")
@@ -60,10 +60,10 @@ const Value *pair_list_finish(PairList *list);
 snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, const char *model,
                                 const char *pre, snug_error *error);
 
-/* False for other converters' files, and if `model` or `pre` was edited after conversion. */
+/* Whether the metadata has Snug's rules, and its model and pre-tokenizer are still unedited. */
 bool tokenizer_rules_apply_to(const Value *metadata);
 
-/* The tokens must already be in the table. */
+/* Reads what tokenizer_rules_put stored. The tokenizer's token table must be filled first. */
 snug_status tokenizer_rules_read(Tokenizer *tokenizer, const Value *metadata, snug_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* The keys and names here are a stored format: see docs/reference/tokenizers.md. */
+/* Writes and reads the tokenizer.snug.* keys, a format given in docs/reference/tokenizers.md. */
 #include "tokenizer/gguf/metadata.h"
 
 #include <stdio.h>
@@ -10,7 +10,7 @@
 /* An added token is stored as id << MATCH_BITS | its MATCH_ flags. */
 #define MATCH_BITS 8
 
-/* The key of a bool, and the bool's place in a Tokenizer or in a TextStep. */
+/* A bool field that is stored in GGUF: its key, and its offset in Tokenizer or in TextStep. */
 typedef struct StoredFlag {
     const char *name;
     size_t offset;
@@ -47,7 +47,7 @@ static const char *const kind_names[] = {
     NULL,
 };
 
-/* Indexed by NORMAL_FORM_ flags. */
+/* The names of Unicode's normal forms, indexed by a combination of NORMAL_FORM_ flags. */
 static const char *const form_names[] = {"NFD", "NFC", "NFKD", "NFKC", NULL};
 
 static const char *const class_names[] = {"space", "word", "digit", "punctuation", NULL};
@@ -63,8 +63,6 @@ static KeyText step_key(size_t index, const char *field) {
     (void)snprintf(key.text, sizeof key.text, OWN_KEY("step.%zu.%s"), index, field);
     return key;
 }
-
-/* ---- Writing ---- */
 
 /* Default values are not written: an absent field is empty, false, or the first of its choices. */
 static void put_field(PairList *list, size_t index, const char *field, TextView text) {
@@ -135,8 +133,6 @@ snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, cons
     put_added_tokens(list, &tokenizer->model.table);
     return SNUG_OK;
 }
-
-/* ---- Reading ---- */
 
 static bool says_the_same(const Value *metadata, const char *own_key, const char *key) {
     const char *expected = value_as_string(value_get(metadata, own_key));
@@ -218,7 +214,6 @@ snug_status tokenizer_rules_read(Tokenizer *tokenizer, const Value *metadata, sn
         *(bool *)((char *)tokenizer + options[i].offset) =
             value_flag(metadata, options[i].name, false);
     }
-    tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
     for (size_t i = 1; value_get(metadata, step_key(i, "kind").text) != NULL; i++) {
         TRY(read_step(tokenizer, metadata, i, error));
     }

@@ -20,15 +20,15 @@ static const struct {
     {"qwen2", "<|endoftext|>", 151643},
     {"qwen35", "<|endoftext|>", 248044},
     {"gpt-4o", "<|endoftext|>", 199999},
-    {"dbrx", "<|endoftext|>", 100257}, /* Phi-4 */
+    {"dbrx", "<|endoftext|>", 100257}, /* Phi-4 has this vocabulary */
     {"gpt-2", "<|endoftext|>", 50256},
     {"tekken", "[INST]", 3},
     {"smollm", "<repo_name>", 3},
-    {"smollm", "<fim_prefix>", 1},       /* StarCoder and Granite 3 */
-    {"llama-bpe", "<|eot_id|>", ANY_ID}, /* a pruned vocabulary */
+    {"smollm", "<fim_prefix>", 1},       /* StarCoder and Granite 3 have this vocabulary */
+    {"llama-bpe", "<|eot_id|>", ANY_ID}, /* Llama 3's vocabulary, pruned so that its ids moved */
 };
 
-/* The fallback, for architectures that were released with only one vocabulary. */
+/* If no landmark matches, these architectures imply a pre-tokenizer: each has one vocabulary. */
 static const struct {
     const char *pre, *architecture;
 } usual[] = {
@@ -49,15 +49,6 @@ static snug_status visit_token(void *user, uint32_t id, const Value *item, snug_
     return SNUG_OK;
 }
 
-static const char *find_usual(const Value *metadata) {
-    for (size_t i = 0; i < COUNT_OF(usual); i++) {
-        if (value_is_string(value_get(metadata, "general.architecture"), usual[i].architecture)) {
-            return usual[i].pre;
-        }
-    }
-    return NULL;
-}
-
 snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_error *error) {
     *pre = (Value){0};
     const Value *stated = value_get(metadata, GGML_KEY("pre"));
@@ -69,7 +60,12 @@ snug_status split_infer(Ledger *ledger, const Value *metadata, Value *pre, snug_
     }
     size_t best = COUNT_OF(landmarks);
     TRY(gguf_visit_array(ledger, tokens, visit_token, &best, error));
-    const char *name = best < COUNT_OF(landmarks) ? landmarks[best].pre : find_usual(metadata);
+    const char *name = best < COUNT_OF(landmarks) ? landmarks[best].pre : NULL;
+    for (size_t i = 0; name == NULL && i < COUNT_OF(usual); i++) {
+        if (value_is_string(value_get(metadata, "general.architecture"), usual[i].architecture)) {
+            name = usual[i].pre;
+        }
+    }
     if (name != NULL) {
         *pre = (Value){.key = GGML_KEY("pre"),
                        .kind = VALUE_STRING,

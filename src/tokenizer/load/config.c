@@ -78,7 +78,7 @@ static snug_status add_by_spelling(Tokenizer *tokenizer, const Value *tokens, sn
     return SNUG_OK;
 }
 
-/* Returns the token's id, or -1 if the spelling is empty or not in the vocabulary. */
+/* Makes the described token special. Returns its id, or -1 if it is not in the vocabulary. */
 static int32_t mark_special(Tokenizer *tokenizer, const Value *description) {
     const TokenTable *table = &tokenizer->model.table;
     const int32_t id = token_table_find(table, content_of(description));
@@ -125,7 +125,7 @@ static void choose_affixes(Tokenizer *tokenizer, const TokenizerFiles *files) {
         value_flag(files->config, "add_eos_token", false));
 }
 
-/* As in transformers, an added_tokens_decoder takes the place of the two other JSON files. */
+/* A config's added_tokens_decoder replaces added_tokens.json and special_tokens_map.json. */
 snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
     const Value *by_id = value_get(files->config, "added_tokens_decoder");
     const Value *by_spelling = NULL, *names = NULL;

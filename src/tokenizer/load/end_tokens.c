@@ -20,8 +20,8 @@ static const char *const end_spellings[] = {
     "<|eot|>",       "[e~[",
     "</s>",          "<eos>",
 };
-/* The last spellings are ordinary text in some vocabularies, so they end a text only where the file
- * itself makes them control tokens. */
+/* The last two of end_spellings are ordinary text in some vocabularies, so they end a text only
+ * where the GGUF file marks them as special tokens. */
 #define AMBIGUOUS_SPELLINGS 2
 
 static int32_t find_end_spelling(const TokenTable *table, const char *spelling) {
@@ -58,7 +58,7 @@ static snug_status add_end(SpecialTokens *found, int32_t id, snug_error *error) 
     return SNUG_OK;
 }
 
-/* Files write -1 or UINT32_MAX for "none", and both give -1. */
+/* Returns a token id, or -1 for none. Checkpoints write "none" as -1 or as UINT32_MAX. */
 static int32_t id_of(const Value *item) {
     int64_t id;
     return value_as_integer(item, &id) && id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
@@ -134,7 +134,7 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
     if (tokenizer == NULL) {
         return SNUG_OK;
     }
-    /* Gemma 4 writes this token after its tool calls, and would then invent their results. */
+    /* Gemma 4 writes <|tool_response> after its tool calls, and would then invent the results. */
     return add_end(found, token_table_find(&tokenizer->model.table, text_of("<|tool_response>")),
                    error);
 }

@@ -52,9 +52,8 @@ static snug_status visit_merge(void *user, uint32_t index, const Value *item, sn
         return FAIL(error, SNUG_BAD_MODEL, "merge %u is not a string", index);
     }
     TextView left, right;
-    bool known;
     token_merge_parse(value_text(item), &left, &right);
-    return token_table_add_merge(target->table, left, right, &known, error);
+    return token_table_add_merge(target->table, left, right, error);
 }
 
 static snug_status read_array(Tokenizer *tokenizer, const Value *metadata, const char *key,
@@ -76,7 +75,6 @@ static snug_status read_merges(Tokenizer *tokenizer, const Value *metadata, snug
     return read_array(tokenizer, metadata, GGML_KEY("merges"), 0, 0, visit_merge, error);
 }
 
-/* Appends the tokens of one of `token_lists` to the table. */
 static snug_status read_tokens(Tokenizer *tokenizer, const Value *metadata, const TokenKeys *keys,
                                bool with_scores, snug_error *error) {
     TokenTable *table = &tokenizer->model.table;
@@ -91,7 +89,7 @@ static snug_status read_tokens(Tokenizer *tokenizer, const Value *metadata, cons
                : SNUG_OK;
 }
 
-/* An id outside the vocabulary counts as absent. */
+/* Reads a token id. Returns `if_absent` if the key is missing or outside the vocabulary. */
 static int32_t read_id(const Tokenizer *tokenizer, const Value *metadata, const char *key,
                        int32_t if_absent) {
     const int64_t count = tokenizer->model.table.count;
@@ -158,11 +156,10 @@ static snug_status read_gemma4(Tokenizer *tokenizer, const Value *metadata, snug
     return SNUG_OK;
 }
 
-/* GGUF cannot say that a token strips white space, so, like llama.cpp, this goes by name. */
+/* GGUF cannot say that Phi-3's tokens strip spaces, so, like llama.cpp, check the model name. */
 static bool strips_right(const char *model_name, TextView token) {
     return (strcasestr(model_name, "phi-3") != NULL || strcasestr(model_name, "phi3") != NULL) &&
-           !text_equals(token, text_of("<unk>")) && !text_equals(token, text_of("<s>")) &&
-           !text_equals(token, text_of("<|endoftext|>"));
+           !names_include("<unk> <s> <|endoftext|>", token);
 }
 
 static void mark_added_tokens(TokenTable *table, const Value *metadata) {

@@ -155,7 +155,7 @@ static snug_status read_template(Tokenizer *tokenizer, const Value *settings, sn
 static snug_status read_post_processor(Tokenizer *tokenizer, const char *type,
                                        const Value *settings, snug_error *error) {
     if (is(type, "ByteLevel")) {
-        return SNUG_OK; /* this only adjusts offsets, which Snug does not report */
+        return SNUG_OK; /* this post-processor only adjusts offsets, which Snug does not report */
     }
     if (tokenizer->has_post_processor) {
         return FAIL(error, SNUG_BAD_MODEL, "only one post-processor may add tokens");
@@ -229,7 +229,7 @@ static snug_status read_component(Tokenizer *tokenizer, const ComponentFamily *f
         }
         return SNUG_OK;
     }
-    if (!names_include(family->types, type)) {
+    if (!names_include(family->types, text_of(type))) {
         return FAIL(error, SNUG_BAD_MODEL, "the %s \"%.80s\" is not supported", family->key, type);
     }
     const snug_status status = family->read(tokenizer, type, settings, error);
@@ -288,12 +288,12 @@ static snug_status ensure_indexed(ModelReader *reader, snug_error *error) {
 }
 
 static snug_status add_merge(TokenTable *table, TextView left, TextView right, snug_error *error) {
-    bool known;
-    TRY(token_table_add_merge(table, left, right, &known, error));
-    if (!known) {
+    const uint32_t rank = token_table_merge_count(table);
+    TRY(token_table_add_merge(table, left, right, error));
+    if (token_table_merge_count(table) == rank) {
         return FAIL(error, SNUG_BAD_MODEL,
                     "merge %u (\"%.*s\" + \"%.*s\") does not join two tokens into a third",
-                    token_table_merge_count(table) + 1, (int)size_min(left.length, 80), left.data,
+                    rank + 1, (int)size_min(left.length, 80), left.data,
                     (int)size_min(right.length, 80), right.data);
     }
     return SNUG_OK;
@@ -330,7 +330,6 @@ static snug_status visit_model(void *user, int tag, const Value *child, size_t k
     return blame_file(reader->files, reader->name, status, error);
 }
 
-/* `*root` is NULL if the file is absent. */
 static snug_status stream_file(ModelReader *reader, const Value **root, snug_error *error) {
     const JsonVisitor visitor = {claim_model, visit_model, reader};
     return json_read_named(&reader->files->arena, reader->files->folder, reader->name, &visitor,
@@ -402,17 +401,13 @@ snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snu
     return blame_file(files, reader.name, read_settings(tokenizer, root, error), error);
 }
 
-static bool is_blank(char byte) {
-    return byte == ' ' || byte == '\t' || byte == '\r';
-}
-
 static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error *error) {
     for (size_t at = 0, end; at < text.length; at = end + 1) {
         const char *newline = memchr(text.data + at, '\n', text.length - at);
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
         TextView line = text_slice(text, at, end);
-        /* Byte-level tokens have no literal white space, so any at the end is an editor's. */
-        while (line.length > 0 && is_blank(line.data[line.length - 1])) {
+        /* Byte-level tokens contain no white space, so any that ends a line can be dropped. */
+        while (line.length > 0 && memchr(" \t\r", line.data[line.length - 1], 3) != NULL) {
             line.length--;
         }
         if (line.length > 0) {

@@ -93,6 +93,7 @@ snug_status tokenizer_load(Ledger *ledger, const Checkpoint *checkpoint, Tokeniz
     tokenizer->ledger = tokenizer->pipeline.arena.ledger = ledger;
     tokenizer->raw_tokens.tokens.ledger = tokenizer->late_tokens.tokens.ledger = ledger;
     tokenizer->bos = tokenizer->eos = tokenizer->padding = tokenizer->model.unknown = -1;
+    tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
     token_table_init(&tokenizer->model.table, ledger);
     const snug_status status = read_any(tokenizer, checkpoint, error);
     if (status == SNUG_OK && tokenizer->model.table.count > 0) {

@@ -45,7 +45,6 @@ snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme schem
         true;
     tokenizer->marks_spaces = true;
     tokenizer->drops_first_space = scheme != PREFIX_NEVER;
-    tokenizer->piece_rules.exempt = &tokenizer->late_tokens;
     const TextStep step = {
         .kind = STEP_SENTENCEPIECE, .scheme = scheme, .rules = &tokenizer->piece_rules};
     TRY(pipeline_add(&tokenizer->pipeline, step, error));

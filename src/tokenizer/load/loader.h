@@ -12,7 +12,7 @@ typedef struct TokenizerFiles {
     const Value *config;       /* tokenizer_config.json, or NULL */
 } TokenizerFiles;
 
-/* Each of these four leaves the token table empty if its format is absent. */
+/* Each of these four readers leaves the token table empty if the checkpoint lacks its format. */
 snug_status tokenizer_read_gguf(Tokenizer *tokenizer, const Value *metadata, snug_error *error);
 snug_status tokenizer_read_json(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error);
 snug_status tokenizer_read_sentencepiece(Tokenizer *tokenizer, TokenizerFiles *files,
@@ -26,18 +26,16 @@ snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, s
 snug_status tokenizer_add_described(Tokenizer *tokenizer, int64_t id, const Value *description,
                                     snug_error *error);
 
-/* Makes control tokens of those spelled like end tokens, which older converters failed to do. */
+/* Marks tokens such as <|im_end|> as control tokens, which older GGUF converters failed to do. */
 void end_tokens_mark(TokenTable *table);
-
-/* ---- Shared helpers ---- */
 
 /* Reads a member of `settings` that must be valid UTF-8 of at most TOKEN_MAX_BYTES. */
 snug_status tokenizer_read_text(const Value *settings, const char *key, TextView *text,
                                 snug_error *error);
-/* Sets `*choice` to the index of a member in `names`, which ends in NULL, unless it is absent. */
+/* If `settings` has `key`, sets `*choice` to its value's index in `names`, which ends in NULL. */
 snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
                                   unsigned *choice, snug_error *error);
-/* Adds the step for late added tokens. Call it between the normalisers and the pre-tokenizers. */
+/* Adds the step that matches `late_tokens`. Call it between normalisers and pre-tokenizers. */
 snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error);
 /* Sets SentencePiece's BPE options, and adds its normaliser as the only one. */
 snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme scheme,

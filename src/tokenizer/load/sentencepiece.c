@@ -18,7 +18,7 @@ typedef struct Field {
     TextView bytes; /* the payload of any field but a varint */
 } Field;
 
-/* The settings of a model, as the fields of its messages, indexed by their numbers. */
+/* The settings in tokenizer.model. Each array holds one message's fields, by field number. */
 typedef struct ModelSettings {
     Field trainer[TRAINER_EOS + 1], rules[RULES_MARK_SPACES + 1], denormalizer[RULES_MAP + 1];
 } ModelSettings;
@@ -135,7 +135,7 @@ static snug_status read_model(Tokenizer *tokenizer, TextView message, ModelSetti
                                : FAIL(error, SNUG_BAD_MODEL, "%s is not supported", unsupported);
 }
 
-/* "legacy" also puts a space after each added token. It is the default except for Llama. */
+/* The "legacy" setting also adds a space after each added token. Only Llama defaults to off. */
 static PrefixScheme choose_scheme(const ModelSettings *model, const Value *config) {
     if (!model->rules[RULES_ADD_PREFIX].integer || !value_flag(config, "add_prefix_space", true)) {
         return PREFIX_NEVER;

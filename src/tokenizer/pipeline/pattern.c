@@ -167,8 +167,8 @@ static snug_status pattern_translate(TextView source, Buffer *out, snug_error *e
 
 /* ---- Compiling and searching ---- */
 
-/* In PCRE2's backtracking steps. Each match gets FREE_STEPS, and more come out of an allowance for
- * the whole search, so that a bad expression cannot spend a large limit at every match. */
+/* These limits count PCRE2's backtracking steps. Each match gets FREE_STEPS, and draws more from
+ * the whole search's allowance, so a bad expression cannot spend a large limit at every match. */
 #define FREE_STEPS 1024
 #define FIRST_ALLOWANCE (1 << 24)
 #define ALLOWANCE_PER_BYTE 256
@@ -253,7 +253,7 @@ static bool create_match_state(PatternSearch *search) {
     return search->match != NULL && search->limits != NULL;
 }
 
-/* Replaces characters by their stand-ins, in a copy made only if needed. Offsets do not change. */
+/* Swaps characters that PCRE2 misclassifies for stand-ins of the same length, in a copy. */
 static bool substitute_characters(PatternSearch *search) {
     const TextView text = search->text;
     search->substituted.size = 0;

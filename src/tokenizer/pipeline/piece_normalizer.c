@@ -5,7 +5,7 @@
 
 #include "tokenizer/unicode.h"
 
-/* Real rules replace a few characters. The limit also ends a walk through a trie that loops. */
+/* The longest match or replacement of a rule. The limit also ends a walk of a trie that loops. */
 #define MAX_RULE_BYTES 256
 
 static bool are_short(TextView texts) {
@@ -34,7 +34,7 @@ snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_
     return FAIL(error, SNUG_BAD_MODEL, "its normalisation table is damaged");
 }
 
-/* An index outside the array gives a unit that matches no byte and holds no valid value. */
+/* Reads a node of the trie. An index out of range gives one that matches no byte. */
 static uint32_t unit_at(TextView trie, size_t index) {
     uint32_t unit = UINT32_MAX;
     if (index < trie.length / sizeof unit) {

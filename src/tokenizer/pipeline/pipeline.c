@@ -107,7 +107,7 @@ static snug_status cut_added_tokens(PipelineState *state, size_t index, Fragment
     return SNUG_OK;
 }
 
-/* The part of a fragment that a split has gathered and not yet passed on. */
+/* A split step's current word: the byte range of the fragment that is not yet passed on. */
 typedef struct Gathered {
     size_t start, end;
     bool is_match; /* the part ends with a match */

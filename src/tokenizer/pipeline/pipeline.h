@@ -39,14 +39,14 @@ typedef struct PatternSearch {
     uint64_t allowance; /* backtracking steps left; grows with the text searched */
 } PatternSearch;
 
-/* `text` is valid UTF-8. */
+/* Starts a search for `pattern` in `text`, which must be valid UTF-8. */
 snug_status pattern_search_begin(PatternSearch *search, const Pattern *pattern, TextView text,
                                  snug_error *error);
 /* Moves to the next match, which may be empty, or clears `matched`. */
 snug_status pattern_search_next(PatternSearch *search, snug_error *error);
 void pattern_search_release(PatternSearch *search);
 
-/* ---- piece_normalizer.c: SentencePiece's table of replacements, and its rules for spaces ---- */
+/* ---- piece_normalizer.c ---- */
 
 typedef enum PrefixScheme { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } PrefixScheme;
 
@@ -59,7 +59,7 @@ typedef struct PieceNormalizer {
 /* `map` is the model's precompiled_charsmap, which must outlive the normaliser. */
 snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_error *error);
 
-/* Appends to an empty `out`. False if memory runs out. */
+/* Writes the normalised text to `out`, which must be empty. False if memory runs out. */
 bool piece_normalize(const PieceNormalizer *rules, TextView text, bool add_prefix, Buffer *out);
 
 /* ---- pipeline.c ---- */
@@ -104,7 +104,7 @@ typedef struct TextStep {
     const PieceNormalizer *rules;
 } TextStep;
 
-/* Start one zeroed, with `arena.ledger` set. */
+/* A tokenizer's steps, in the order they run. Start one zeroed, with `arena.ledger` set. */
 typedef struct Pipeline {
     Arena arena;
     TextStep steps[PIPELINE_MAX_STEPS];
@@ -120,7 +120,7 @@ snug_status pipeline_add_prefix(Pipeline *pipeline, TextView prefix, PrefixSchem
                                 snug_error *error);
 void pipeline_release(Pipeline *pipeline);
 
-/* Where the results go, in order. Words are not empty, and live only during the call. */
+/* Where a pipeline sends its words and ids. A word is not empty, and lives only during `word`. */
 typedef struct PipelineOutput {
     snug_status (*word)(void *user, TextView word, snug_error *error);
     void *user;
@@ -147,7 +147,7 @@ typedef struct SplitPreset {
 } SplitPreset;
 
 /* Whether `name` is one of `names`, which are separated by spaces. */
-bool names_include(const char *names, const char *name);
+bool names_include(const char *names, TextView name);
 
 extern const SplitPreset split_presets[]; /* ends in a row of zeros */
 /* Returns NULL if there is no such preset. */

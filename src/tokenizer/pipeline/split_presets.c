@@ -1,4 +1,4 @@
-/* The names are llama.cpp's, and the patterns are those of each model's tokenizer.json. */
+/* The pre-tokenizers that GGUF can name: llama.cpp's names, with tokenizer.json's patterns. */
 #include "tokenizer/pipeline/pipeline.h"
 
 #include <string.h>
@@ -70,10 +70,10 @@ const SplitPreset split_presets[] = {
     {0},
 };
 
-bool names_include(const char *names, const char *name) {
+bool names_include(const char *names, TextView name) {
     while (*names != '\0') {
         const size_t length = strcspn(names, " ");
-        if (text_equals((TextView){names, length}, text_of(name))) {
+        if (text_equals((TextView){names, length}, name)) {
             return true;
         }
         names += length + (names[length] == ' ');
@@ -83,7 +83,7 @@ bool names_include(const char *names, const char *name) {
 
 const SplitPreset *split_preset_find(const char *name) {
     for (const SplitPreset *preset = split_presets; preset->name != NULL; preset++) {
-        if (strcmp(preset->name, name) == 0 || names_include(preset->aliases, name)) {
+        if (strcmp(preset->name, name) == 0 || names_include(preset->aliases, text_of(name))) {
             return preset;
         }
     }
