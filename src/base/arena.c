@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A block and its headers fit in a whole number of pages. */
+/* The 128 bytes leave room for headers, so that a block fills a whole number of pages. */
 #define BLOCK_BYTES (64 * KIB - 128)
 
 struct ArenaBlock {

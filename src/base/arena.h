@@ -8,7 +8,7 @@ typedef struct Arena {
     Ledger *ledger;
     struct ArenaBlock *blocks;
     uint8_t *next; /* the unused part of the current block */
-    uint64_t left; /* in bytes */
+    uint64_t left; /* the size of that part, in bytes */
 } Arena;
 
 /* Memory is zeroed and 8-byte aligned. These three calls return NULL past the ledger's limit. */

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* UTF-32LE comes before UTF-16LE, whose mark is the start of its own. */
+/* UTF-32LE is tested first, because its byte order mark starts with that of UTF-16LE. */
 enum { UTF32_LITTLE, UTF32_BIG, UTF16_LITTLE, UTF16_BIG, UTF8, ENCODING_COUNT };
 
 static const struct {

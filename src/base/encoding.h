@@ -16,8 +16,8 @@ typedef struct TextEncoding {
 
 #define ENCODING_UTF8 ((TextEncoding){"UTF-8", 1, 0})
 
-/* Goes by the byte order mark. Without one, text is UTF-8 unless zero bytes show it to be UTF-16.
- * Those are counted over all of `text` if it `is_whole`, and else over its first two bytes. */
+/* Detects the encoding by the byte order mark. Without a mark, text is UTF-8 unless its zero bytes
+ * suggest UTF-16. All of `text` is examined if it `is_whole`, and else its first two bytes. */
 TextEncoding encoding_detect(TextView text, bool is_whole);
 
 typedef struct Decoded {
@@ -43,7 +43,7 @@ typedef struct ByteExplanation {
     char text[256];
 } ByteExplanation;
 
-/* For a message about a byte that is not UTF-8: gives its place, its value and the fix. */
+/* Words the place and value of a byte that is not UTF-8, and the fix, for an error message. */
 ByteExplanation text_explain_byte(TextPosition position, uint8_t byte);
 
 #endif

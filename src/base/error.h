@@ -1,4 +1,4 @@
-/* Statuses with messages. A message names the cause, the numbers and the fix. */
+/* Sets and passes on errors. An error's message names the cause, the numbers and the fix. */
 #ifndef SNUG_BASE_ERROR_H
 #define SNUG_BASE_ERROR_H
 
@@ -24,7 +24,7 @@ static inline snug_status error_mark_damaged(snug_error *error) {
     return SNUG_BAD_MODEL;
 }
 
-/* A SNUG_BAD_MODEL that blames this copy of a file, and not the model itself. */
+/* Like FAIL with SNUG_BAD_MODEL, but marks this copy of the file as damaged. */
 #define FAIL_CORRUPT(error, ...)                                                                   \
     (error_set((error), SNUG_BAD_MODEL, __VA_ARGS__), error_mark_damaged(error))
 

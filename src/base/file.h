@@ -10,7 +10,7 @@ struct File {
     const char *path; /* for a remote file, a name for messages */
     uint64_t size;
     OsFile handle;       /* OS_NO_FILE unless the file is local */
-    int64_t modified_ns; /* as of the opening, or of the last file_accept_changes */
+    int64_t modified_ns; /* the modification time at opening, or at the last file_accept_changes */
     /* Reads exactly `bytes`, which lie inside the file. */
     snug_status (*read)(File *file, uint64_t offset, void *out, size_t bytes, snug_error *error);
     void (*close)(File *file);

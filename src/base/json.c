@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The parser scans a string again for each chunk that it spans, so a huge one would take hours. */
+/* The parser rescans a string for each chunk that it spans, so a huge string would take hours. */
 #define MAX_STRING_BYTES (4 * MIB)
 #define MAX_NUMBER_BYTES 400
 
@@ -33,7 +33,7 @@ typedef struct TreeBuilder {
     size_t depth;
     size_t claimed_depth; /* the depth of the children that go to the visitor, or 0 */
     int claimed_tag;
-    const char *key; /* of the next value */
+    const char *key; /* the key of the next value, or NULL outside an object */
     size_t key_length;
     uint64_t events; /* how many keys and values have ended */
     snug_status status;
@@ -176,7 +176,7 @@ static bool on_token(void *user, JsonToken token, TextView text) {
     return builder->status == SNUG_OK;
 }
 
-/* `offset` is where `bytes` start in the document. Empty `bytes` end it. */
+/* `offset` is where `bytes` start in the document. Empty `bytes` end the document. */
 static snug_status feed(TreeBuilder *builder, JsonParser *parser, TextView bytes, uint64_t offset) {
     const JsonOutcome outcome = json_parser_feed(parser, bytes);
     if (outcome != JSON_INVALID) {

@@ -16,7 +16,7 @@ struct JsonParser {
      * YAJL's state broken, so its blocks are tracked here and freed without its help. */
     jmp_buf out_of_memory;
     void *blocks[MAX_YAJL_BLOCKS];
-    const char *reason; /* of a syntax error; one of the blocks */
+    const char *reason; /* the message for a syntax error, which lies in one of `blocks` */
 };
 
 static void **find_block(JsonParser *parser, const void *block) {
@@ -145,7 +145,7 @@ static Surrogate surrogate_at(const uint8_t *text, size_t left) {
                                             : NO_SURROGATE;
 }
 
-/* `text` starts at a backslash. Returns how many of its bytes are done. */
+/* `text` starts at a backslash. Returns the number of bytes consumed. */
 static size_t respell_escape(JsonRespelling *state, uint8_t *text, size_t left) {
     static const uint8_t replacement[ESCAPE_BYTES] = {'\\', 'u', 'F', 'F', 'F', 'D'};
     const Surrogate first = surrogate_at(text, left);

@@ -35,10 +35,10 @@ void json_parser_free(JsonParser *parser);
 /* Parses the next bytes of UTF-8, which may end anywhere. Empty `bytes` end the document. After any
  * outcome but JSON_PARSED, the parser must not be fed again. */
 JsonOutcome json_parser_feed(JsonParser *parser, TextView bytes);
-/* After JSON_INVALID: what was wrong, and in `*offset` how far into the last bytes it was. */
+/* Returns the cause of JSON_INVALID, and sets `*offset` to its place in the bytes last fed. */
 const char *json_parser_explain(const JsonParser *parser, size_t *offset);
 
-/* The length of the two escapes of a surrogate pair. */
+/* The length of a surrogate pair written as two \uXXXX escapes. */
 #define JSON_PAIR_BYTES 12
 
 /* The state of json_respell between chunks. It starts as zeros. */

@@ -12,7 +12,6 @@ static void put(const JsonWriter *writer, const char *text) {
     writer->write(writer->sink, text, strlen(text));
 }
 
-/* Writes the comma and the key that come before a value. */
 static void begin_value(JsonWriter *writer, const char *key) {
     if (writer->needs_comma) {
         put(writer, ",");

@@ -29,14 +29,14 @@ void json_write_count(JsonWriter *writer, const char *key, uint64_t value);
 void json_write_integer(JsonWriter *writer, const char *key, int64_t value);
 /* Writes `digits` significant digits, at most 17. Infinities and NaN become null. */
 void json_write_real(JsonWriter *writer, const char *key, double value, int digits);
-/* NULL becomes null. */
+/* A NULL `value` is written as JSON's null. */
 void json_write_string(JsonWriter *writer, const char *key, const char *value);
 void json_write_text(JsonWriter *writer, const char *key, TextView value);
 /* Writes a value of up to 255 bytes that the format spells as JSON, such as "%.3f" or "[]". */
 void json_write_formatted(JsonWriter *writer, const char *key, const char *format, ...)
     PRINTF_LIKE(3);
 
-/* A string that is written in parts. A part must not end inside a character. */
+/* These three calls write one string in parts. A part must not end inside a character. */
 void json_open_string(JsonWriter *writer, const char *key);
 void json_append_string(JsonWriter *writer, TextView part);
 void json_close_string(JsonWriter *writer);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* This lies just before the memory that the caller gets. */
+/* Every allocation has this header just before the memory that the caller gets. */
 typedef struct Header {
     Ledger *ledger;
     uint64_t bytes;
@@ -73,7 +73,7 @@ void ledger_refund(Ledger *ledger, uint64_t bytes) {
     atomic_fetch_sub(&ledger->used, bytes);
 }
 
-/* The memory is aligned to the size of its header. */
+/* Returns a zeroed block for a header and `bytes`, aligned to the header's size. */
 static uint8_t *heap_alloc(uint64_t bytes) {
     const uint64_t alignment = header_bytes(bytes);
     void *block = NULL;

@@ -12,8 +12,8 @@ typedef struct Ledger {
     _Atomic uint64_t used;
     _Atomic uint64_t peak;
     _Atomic uint64_t allocations; /* counts every successful charge, and never goes down */
-    /* If set, is asked to raise `limit` to `total` before a charge is refused. Such a ledger is for
-     * one thread at a time. */
+    /* If set, this hook may raise `limit` to `total` and return true, so that a charge is not
+     * refused. A ledger with a hook is for one thread at a time. */
     bool (*raise_limit)(struct Ledger *ledger, uint64_t total);
 } Ledger;
 

@@ -5,8 +5,8 @@
 
 #include <string.h>
 
-/* Ops follow each other within microseconds, and waking a sleeper takes tens of them. So a waiting
- * thread spins, then yields to whoever shares its core, and only then sleeps. */
+/* Calls of pool_run come microseconds apart, and waking a thread takes tens of microseconds. So a
+ * waiting thread spins, then yields its core, and only then sleeps. */
 #define SPINS 200
 #define SECONDS_BEFORE_SLEEP 300e-6
 
@@ -24,9 +24,8 @@ typedef struct Counter {
 } Counter;
 
 struct Pool {
-    /* A run ends when its tasks are done, with no barrier, so an idle thread that is descheduled
-     * delays nobody. `task`, `context` and `count` cannot change while a claimed task is running.
-     */
+    /* pool_run waits for tasks, not for threads, so a descheduled idle thread delays nobody.
+     * `task`, `context` and `count` cannot change while a claimed task is running. */
     Counter unclaimed;
     Counter unfinished;
     PoolTask *task;

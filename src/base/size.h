@@ -50,8 +50,7 @@ typedef struct SizeText {
     char text[24];
 } SizeText;
 
-/* Spells a size for a message, as in "1.50 GiB". The result's text lives to the end of the
- * statement. */
+/* Spells a size for a message, as in "1.50 GiB". The text lives to the end of the statement. */
 SizeText size_format(uint64_t bytes);
 
 #endif

@@ -46,6 +46,5 @@ bool value_is_true(const Value *item) {
 }
 
 bool value_is_string(const Value *item, const char *expected) {
-    const char *text = value_as_string(item);
-    return text != NULL && item->count == strlen(expected) && strcmp(text, expected) == 0;
+    return value_as_string(item) != NULL && text_equals(value_text(item), text_of(expected));
 }

@@ -16,7 +16,7 @@ typedef enum ValueKind {
     VALUE_STORED_ARRAY /* a long GGUF array left in its file; `stored` is a GgufStoredArray */
 } ValueKind;
 
-/* The node is public, so that a program can hand the library a request that it has parsed. */
+/* Value is a public type, so that a program can hand the library a request that it has parsed. */
 typedef snug_value Value;
 
 /* NULL if `object` is NULL or no object, or if the member is absent or null. The last of two equal
@@ -30,7 +30,7 @@ const char *value_as_string(const Value *item);
 bool value_is_true(const Value *item);
 bool value_is_string(const Value *item, const char *expected);
 
-/* A string's text, or else an empty one. */
+/* Returns the text of a string, and an empty text for any other value. */
 static inline TextView value_text(const Value *item) {
     return value_as_string(item) != NULL ? (TextView){item->string, item->count} : TEXT_LITERAL("");
 }
@@ -40,7 +40,7 @@ static inline bool value_flag(const Value *object, const char *key, bool if_abse
     return flag != NULL ? value_is_true(flag) : if_absent;
 }
 
-/* An array's length, or else 0. */
+/* Returns the length of an array, and 0 for any other value. */
 static inline uint32_t value_array_length(const Value *item) {
     return item != NULL && item->kind == VALUE_ARRAY ? item->count : 0;
 }

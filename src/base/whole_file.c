@@ -3,7 +3,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 
-/* Real tokenizers and templates have up to 5 MiB. */
+/* The limit for whole_file_read. The real tokenizers and templates that it reads reach 5 MiB. */
 #define MAX_FILE_BYTES (40 * MIB)
 #define STREAM_CHUNK_BYTES (16 * KIB)
 #define HEAD_BYTES 256
@@ -89,7 +89,7 @@ snug_status text_reader_next(TextReader *reader, uint8_t chunk[TEXT_CHUNK_BYTES]
     Decoded decoded;
     TRY(encoding_decode(reader->encoding, (TextView){in, bytes}, out, TEXT_CHUNK_BYTES, &decoded,
                         error));
-    /* An invalid sequence counts only at the start of a chunk, where it cannot be a cut-off one. */
+    /* A chunk's end may split a character, so a sequence is invalid only if it starts a chunk. */
     if (decoded.read == 0 && bytes > 0) {
         if (is_utf8) {
             reader->bad_byte = text_explain_byte(reader->position, chunk[0]);
@@ -117,7 +117,7 @@ MemoryFile memory_file(const char *name, TextView contents) {
                         contents.data};
 }
 
-/* What was read from a pipe. */
+/* A file that holds in memory everything that was read from a pipe. */
 typedef struct StreamFile {
     MemoryFile memory;
     Buffer contents;

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-/* AutoGPTQ writes the first of these files, and early AutoAWQ wrote the second. */
+/* AutoGPTQ writes quantize_config.json, and early AutoAWQ wrote quant_config.json. */
 static snug_status read_packing_file(Checkpoint *checkpoint, const Value **packing,
                                      snug_error *error) {
     Arena *arena = &checkpoint->arena;
@@ -36,7 +36,7 @@ static snug_status read_settings(Checkpoint *checkpoint, bool required, snug_err
     return gptq_detect_version(checkpoint, own_file, error);
 }
 
-/* transformers would apply the adapter, so running the weights alone would be another model. */
+/* transformers applies an adapter found beside the weights, so ignoring it runs another model. */
 static snug_status refuse_adapter(const Checkpoint *checkpoint, snug_error *error) {
     File *config;
     TRY(checkpoint->folder->open(checkpoint->folder, "adapter_config.json", &config, error));

@@ -47,9 +47,6 @@ snug_status checkpoint_open(Ledger *ledger, const Location *location, bool setti
 /* Accepts NULL. */
 void checkpoint_close(Checkpoint *checkpoint);
 
-/* ---- Tensors and their shapes ---- */
-
-/* Returns the tensor with this name, or NULL. */
 const Tensor *checkpoint_find(const Checkpoint *checkpoint, const char *name);
 bool checkpoint_has_prefix(const Checkpoint *checkpoint, const char *prefix);
 /* Returns the tensor named `module` followed by `suffix` (such as ".weight"), or NULL. */

@@ -17,7 +17,7 @@ void diagnose_damage(const File *file, snug_error *error, const char *format, ..
 #define FAIL_DAMAGED(file, error, ...)                                                             \
     (diagnose_damage((file), (error), __VA_ARGS__), SNUG_BAD_MODEL)
 
-/* Reports that the part of the file called `what` needs the file to be `needed` bytes long. */
+/* Reports that `file` is too short: its part called `what` ends at byte `needed`. */
 void diagnose_cut_off(const File *file, const char *what, uint64_t needed, snug_error *error);
 #define FAIL_CUT_OFF(file, what, needed, error)                                                    \
     (diagnose_cut_off((file), (what), (needed), (error)), SNUG_BAD_MODEL)

@@ -39,10 +39,9 @@ snug_status directory_finish(Directory *directory, snug_error *error);
 
 /* ---- Finding a checkpoint's files ---- */
 
-/* Writes the name of the weight file or index in the checkpoint's folder, or in that folder's
- * parent, which then becomes `weights`. With `settings_only`, `name` stays empty unless the model
- * is a GGUF. `base_name` is the file name, without an extension, that the settings prefer, or NULL.
- */
+/* Sets `name` to the weight file or index in the checkpoint's folder, or in its parent, which then
+ * becomes `weights`. With `settings_only`, `name` stays empty unless the model is a GGUF.
+ * `base_name` is the preferred file name without its extension, or NULL. */
 snug_status discover_weights(Directory *directory, const char *base_name,
                              char name[FILE_NAME_BYTES], snug_error *error);
 /* For weights such as llama-30b-4bit.pt, makes the llama-30b folder beside them the checkpoint's

@@ -49,8 +49,6 @@ static const char *listing_find(const Listing *listing, const char *name) {
     return NULL;
 }
 
-/* ---- What a name says ---- */
-
 static bool has_pytorch_extension(const char *name) {
     return ends_caseless(name, ".bin") || ends_caseless(name, ".pt") || ends_caseless(name, ".pth");
 }
@@ -91,7 +89,7 @@ static bool are_in_same_set(const char *a, const char *b) {
            strcmp(first.suffix, second.suffix) == 0;
 }
 
-/* A filter for match_names. Each filter gives `hint` its own meaning. */
+/* Whether match_names accepts `name`. `hint` is a prefix, an unwanted word or a folder's name. */
 typedef bool NameFilter(const char *name, const char *hint);
 
 static bool is_safetensors(const char *name, const char *prefix) {
@@ -119,8 +117,6 @@ static bool belongs_to_folder(const char *weights_name, const char *folder_name)
     return !rest[0] || strcasecmp(rest, "-hf") == 0 ||
            (strlen(folder_name) == stem_length && starts_caseless(weights_name, folder_name));
 }
-
-/* ---- Choosing ---- */
 
 typedef struct Matches {
     const char *first;
@@ -168,7 +164,6 @@ static const char *find_standard(const Listing *listing, const struct StandardNa
     return listing_find(listing, standard->index);
 }
 
-/* Applies a filter with `hint` and, if no name passes, with an empty hint. */
 static Matches match_preferred(const Listing *listing, NameFilter *accepts, const char *hint) {
     const Matches matches = match_names(listing, accepts, hint);
     return matches.count > 0 ? matches : match_names(listing, accepts, "");
@@ -197,7 +192,8 @@ static snug_status pick_only_match(const Folder *folder, const Matches *matches,
     return SNUG_OK;
 }
 
-/* Links are not resolved to find the parent, because a link's target has other files beside it. */
+/* Looks beside the folder llama-30b for weights such as llama-30b-4bit.pt. The parent comes from
+ * the path as given, because a link's target has other files beside it. */
 static snug_status find_in_parent(Directory *directory, char name[FILE_NAME_BYTES],
                                   snug_error *error) {
     const char *path = directory->weights->path;

@@ -8,7 +8,7 @@
 
 #define FILE_NAME_BYTES 512
 
-/* Whether a GGUF file holds only a draft head for speculative decoding. `name` has no folder. */
+/* Whether a GGUF's name, without its folder, marks a draft head for speculative decoding. */
 bool file_name_is_draft_head(const char *name);
 
 /* The parsed name of one shard of a numbered set, such as "model-00002-of-00005.safetensors". */

@@ -6,10 +6,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-/* ---- The cursor ---- */
-
-/* Each read is larger than the one before, because most headers are short and each read of a remote
- * file is an HTTP request. */
+/* A cursor's reads start small and grow to the local or the remote size, because most headers are
+ * short and each read of a remote file is an HTTP request. */
 #define FIRST_READ_BYTES (32 * KIB)
 #define LOCAL_READ_BYTES (128 * KIB)
 #define REMOTE_READ_BYTES (4 * MIB)
@@ -97,8 +95,6 @@ snug_status cursor_reject(Cursor *cursor, const char *format, ...) {
     }
     return cursor->status;
 }
-
-/* ---- The quota ---- */
 
 #define QUOTA_BYTES (40 * MIB)
 

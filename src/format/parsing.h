@@ -56,7 +56,7 @@ typedef struct Quota {
 
 void quota_open(Quota *quota, Ledger *parent);
 
-/* Takes the status of the parse, and returns the one to report. */
+/* Returns the parse's `status`, but reports a parse that exceeded the cap as a damaged file. */
 snug_status quota_close(Quota *quota, const File *file, snug_status status, snug_error *error);
 
 /* Runs json_read under a quota. The tree is discarded, so only the visitor sees the values. */

@@ -8,10 +8,10 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* This is the limit that the safetensors package sets. */
+/* The safetensors package refuses longer headers too. */
 #define MAX_HEADER_BYTES 100000000
 
-/* The format spells each of these types by the name in its traits. */
+/* A header's "dtype" names one of these types, spelled as in TypeTraits.name. */
 static const WeightType dtypes[] = {TYPE_BF16, TYPE_F16, TYPE_F32,     TYPE_F64,     TYPE_I8,
                                     TYPE_I16,  TYPE_I32, TYPE_I64,     TYPE_U8,      TYPE_U16,
                                     TYPE_U32,  TYPE_U64, TYPE_F8_E4M3, TYPE_F8_E5M2, TYPE_BOOL};

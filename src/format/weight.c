@@ -7,7 +7,7 @@
 
 /* ---- The layout of transposed matrices and strided views ---- */
 
-/* A tile's rows and columns both stay in the first-level cache. */
+/* A strided weight is copied in squares of this side, which fit the first-level cache. */
 #define TILE 32
 
 /* Indices into Weight.detail: the tensor's axes for rows and columns, and the step along each. */
@@ -159,7 +159,7 @@ static void strided_repack(const Weight *weight, const StoredRows *stored,
     }
 }
 
-/* Serves only types without blocks, and accepts any range of rows. */
+/* This layout handles only unquantised types, and accepts any range of rows. */
 static const struct WeightLayout strided_layout = {strided_extents, strided_repack};
 
 /* ---- Binding ---- */

@@ -18,7 +18,7 @@ typedef struct Weight {
     RowFormat format;
     const struct WeightLayout *layout;     /* NULL if parts[0] needs no repacking */
     const Tensor *parts[WEIGHT_MAX_PARTS]; /* values or codes, then scales and zeros, or NULL */
-    const Tensor *column_groups;           /* GPTQ's g_idx, or NULL */
+    const Tensor *column_groups;           /* each column's group (g_idx), or NULL */
     uint32_t detail[4];                    /* parameters that only the layout reads */
     uint64_t skip;                         /* bytes of parts[0] before the first row */
 } Weight;
@@ -105,8 +105,8 @@ uint32_t weight_extents(const Weight *weight, uint32_t first, uint32_t count,
 void weight_repack(const Weight *weight, const StoredRows *stored, const uint32_t *column_order,
                    uint32_t first, uint32_t count, void *out);
 
-/* Sorts the columns of an act-order weight by group. `column_groups` is the content of the weight's
- * tensor of that name. Column i of a repacked row is then the model's column order[i]. If
+/* Sorts the columns of an act-order weight by group. `column_groups` holds the bytes of the tensor
+ * Weight.column_groups. Column i of a repacked row is then the model's column order[i]. If
  * `*reordered` is false, pass NULL to weight_repack as the order. */
 snug_status weight_order_columns(Ledger *ledger, const Weight *weight, const void *column_groups,
                                  uint32_t *order, bool *reordered, snug_error *error);

@@ -54,7 +54,7 @@ LongText hub_cache_linked_hash(const HubCache *cache, const char *name) {
 void hub_cache_resolve(HubCache *cache, const char *revision) {
     LongText word = text_format("%s", revision);
     if (!text_is_hex(revision, COMMIT_DIGITS)) {
-        /* A damaged ref is as good as none: the hub is asked, and the ref is written again. */
+        /* An unreadable ref counts as absent: the hub is asked, and the ref is written again. */
         (void)hub_env_read_word(cache->ledger, ref_path(cache, revision).text, &word, NULL);
     }
     cache->commit[0] = '\0';

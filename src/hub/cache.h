@@ -14,14 +14,14 @@
 
 typedef struct HubCache {
     Ledger *ledger;
-    const snug_progress *progress; /* hears of checks and downloads; may be NULL */
+    const snug_progress *progress; /* is told of hash checks and downloads; may be NULL */
     LongText folder, locks;
     char commit[COMMIT_DIGITS + 1]; /* the selected revision; empty if none is known */
 } HubCache;
 
 /* Works out the repository's paths, without touching the disk. */
 snug_status hub_cache_init(HubCache *cache, Ledger *ledger, const HubName *name, snug_error *error);
-/* Sets `commit` from a commit, or from a branch or tag that was seen before. */
+/* Sets `commit` from `revision`, a commit or a cached branch or tag. An unknown one empties it. */
 void hub_cache_resolve(HubCache *cache, const char *revision);
 
 LongText hub_cache_snapshot(const HubCache *cache);
@@ -53,7 +53,7 @@ snug_status hub_cache_move_ref(const HubCache *cache, const char *revision, snug
 /* Turns the errno value `code` of a write to `path` into a status. */
 snug_status hub_cache_check_write(int code, const char *path, snug_error *error);
 
-/* Whether `path` is a repository's folder. If so, `cache` selects its main or only snapshot. */
+/* Whether `path` is a repository's folder. If so, selects its main or only snapshot, if any. */
 bool hub_cache_recognise(HubCache *cache, Ledger *ledger, const char *path);
 /* The hub name of the snapshot at `path`, or of a GGUF file in it. Empty for any other path. */
 LongText hub_cache_name_of(Ledger *ledger, const char *path);

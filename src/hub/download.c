@@ -16,7 +16,7 @@ typedef struct Download {
     const ListedFile *entry;
     LongText partial;
     OsFile file;
-    Hasher hash; /* of the bytes that are on the disk */
+    Hasher hash; /* covers the bytes of `partial` that are on the disk */
 } Download;
 
 static snug_status write_chunk(void *user, uint64_t offset, const void *data, size_t bytes,
@@ -67,7 +67,7 @@ static snug_status fetch_blob(Download *download, const char *blob, snug_error *
                 download->entry->name, download->hash.algorithm->name, download->entry->hash);
 }
 
-/* The lock only saves a second download, so a file system without locks is no error. */
+/* The lock only avoids downloading a file twice, so a file system without locks is no error. */
 static snug_status fetch_locked(Download *download, OsFile lock, snug_error *error) {
     const HubCache *cache = &download->repository->cache;
     const ListedFile *entry = download->entry;
@@ -103,8 +103,7 @@ static snug_status fetch(Repository *repository, ListedFile *entry, snug_error *
     return status;
 }
 
-/* Sets the CopyState of each file that has `role`, from its size and, if it `verifies`, its hash.
- */
+/* Sets the CopyState of each file that has `role`, by its size and, with `verifies`, its hash. */
 static snug_status survey(Repository *repository, FileRole role, bool verifies, snug_error *error) {
     for (size_t i = 0; i < repository->listing.count; i++) {
         ListedFile *entry = &repository->listing.files[i];
@@ -142,7 +141,7 @@ static uint64_t missing_bytes(const Repository *repository, FileRole role) {
     return bytes;
 }
 
-/* A damaged file stays until its replacement is whole, unless the disk cannot hold both. */
+/* Deletes damaged blobs early, for a disk that cannot hold both them and their replacements. */
 static void discard_damaged(const Repository *repository, FileRole role) {
     for (size_t i = 0; i < repository->listing.count; i++) {
         const ListedFile *entry = &repository->listing.files[i];

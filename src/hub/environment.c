@@ -8,7 +8,7 @@
 #include <string.h>
 
 #define BLANKS " \t\r\n"
-/* With the limits on names, these keep every path and address inside a LongText. */
+/* These limits and NAME_MAX_BYTES together keep every path and address inside a LongText. */
 #define FOLDER_MAX_BYTES 2048
 #define ENDPOINT_MAX_BYTES 512
 #define DEFAULT_STALL_SECONDS 30

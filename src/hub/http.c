@@ -11,7 +11,7 @@
 #include <string.h>
 
 #define MAX_REDIRECTS 10
-#define MAX_ATTEMPTS 5 /* consecutive requests that bring no new byte */
+#define MAX_ATTEMPTS 5 /* the most requests in a row that may bring no new byte */
 #define FIRST_PAUSE_MS 250
 /* The longest wait that a server may ask for. The hub's rate limit resets every five minutes. */
 #define LONGEST_WAIT_SECONDS 900
@@ -59,7 +59,7 @@ static void copy_unquoted(char *out, size_t capacity, const char *text) {
     (void)snprintf(out, capacity, "%.*s", (int)strcspn(text, "\" \r\n"), text);
 }
 
-/* Returns the number in the part ";NAME123" of a header's item, or SIZE_HUGE. */
+/* Returns the number after `name`, such as 55 for "t=" in "api;r=0;t=55", or else SIZE_HUGE. */
 static uint64_t parameter(const char *item, const char *name) {
     for (const char *at = item; (at = strchr(at, ';')) != NULL;) {
         at += 1 + strspn(at + 1, " \t");
@@ -269,8 +269,8 @@ static bool is_worth_retrying(const Transfer *transfer, CURLcode code) {
            code == CURLE_RECV_ERROR || code == CURLE_SEND_ERROR;
 }
 
-/* How long the server asks us to wait. The hub states its rate limit in every reply, so that counts
- * only with status 429. */
+/* Returns the wait that the server asks for. Every reply of the hub states a rate limit, so that
+ * limit counts only with status 429. */
 static uint64_t wait_seconds(const Transfer *transfer) {
     curl_off_t retry_after = 0;
     transfer->client->curl.easy_getinfo(transfer->client->handle, CURLINFO_RETRY_AFTER,
@@ -337,7 +337,7 @@ snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply
         transfer.next = request->method == HTTP_GET ? 0 : transfer.next;
         failures = transfer.next > start ? 0 : failures + 1;
         if (failures == 0 && code == CURLE_OK) {
-            continue; /* with the next range */
+            continue; /* the range arrived, so the next one needs no pause */
         }
         if (failures == MAX_ATTEMPTS || !is_worth_retrying(&transfer, code) ||
             wait_seconds(&transfer) > LONGEST_WAIT_SECONDS) {

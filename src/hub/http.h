@@ -10,7 +10,7 @@
 typedef enum HttpMethod {
     HTTP_HEAD,
     HTTP_GET,   /* a body of unknown size; a retry starts it again */
-    HTTP_REST,  /* a file from `offset` on, in ranges; a server may ignore them */
+    HTTP_REST,  /* a file from `offset` on; a server that ignores Range is accepted */
     HTTP_RANGE, /* a part of a file; a server that ignores Range is refused */
 } HttpMethod;
 
@@ -27,7 +27,7 @@ typedef struct HttpRequest {
 } HttpRequest;
 
 typedef struct HttpReply {
-    long code;           /* of the last response; 0 if there was none */
+    long code;           /* the HTTP status of the last response; 0 if there was none */
     char error_code[32]; /* the hub's X-Error-Code */
     char hash[80];       /* for HTTP_HEAD: the ETag without quotes, not yet validated */
     uint64_t size;       /* for HTTP_HEAD; SIZE_HUGE if the server gave none */
@@ -76,7 +76,7 @@ void http_close(Http *client);
 snug_status download_report(const snug_progress *progress, const char *step, uint64_t done,
                             uint64_t total, snug_error *error);
 
-/* Retries what may be a passing failure. `reply` is filled even if the request fails. */
+/* Sends a request, and retries transient failures. `reply` is filled even if the request fails. */
 snug_status http_send(Http *client, const HttpRequest *request, HttpReply *reply,
                       snug_error *error);
 

@@ -149,8 +149,7 @@ static snug_status open_path(Ledger *ledger, const char *path, HubNeed need, Loc
     return status;
 }
 
-/* "models/llama" and "out/model.gguf" are valid names on the hub too, but more likely mistyped
- * paths. */
+/* "models/llama" and "out/model.gguf" are valid hub names, but more likely mistyped paths. */
 static bool looks_like_path(const HubName *name) {
     if (name->has_host || name->tag[0]) {
         return false;
@@ -165,7 +164,7 @@ static bool looks_like_path(const HubName *name) {
             os_path_kind_of(cache.folder.text) == OS_PATH_ABSENT);
 }
 
-/* A folder in the path may be a link into a disk that is not mounted. */
+/* Fails if a folder in `path` is a dangling link, as to a disk that is not mounted. */
 static snug_status check_links(const char *path, snug_error *error) {
     for (const char *slash = path; (slash = strchr(slash, '/')) != NULL; slash++) {
         const LongText step = text_format("%.*s", (int)(slash - path), path);

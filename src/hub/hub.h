@@ -20,8 +20,8 @@ typedef struct HubRequest {
     void *user;
 } HubRequest;
 
-/* Using the network leaves about 11 MiB of libraries resident, outside the ledger, so measure the
- * process and read its limits afterwards. */
+/* Finds or downloads the model `name`. Using the network leaves about 11 MiB of libraries resident
+ * outside the ledger, so measure the process and read its limits after this call. */
 snug_status hub_locate(Ledger *ledger, const char *name, const HubRequest *request,
                        Location *location, snug_error *error);
 

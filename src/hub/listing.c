@@ -63,7 +63,6 @@ ListedFile *listing_find(const Listing *listing, const char *name) {
                : NULL;
 }
 
-/* Gives a file its role, unless it has one already. False if there is no such file. */
 static bool assign_role(Listing *listing, const char *name, FileRole role) {
     ListedFile *entry = listing_find(listing, name);
     if (entry && entry->role == ROLE_UNUSED) {
@@ -126,7 +125,7 @@ static bool is_no_model(const char *name, const char *base) {
            (strcasestr(base, "imatrix") && !names_quantization(base));
 }
 
-/* False unless the file is a candidate, and `is_add_on` equals what names_add_on says of it. */
+/* Fills `*model` for a GGUF model or its first part, if names_add_on(name) equals `is_add_on`. */
 static bool read_candidate(const char *name, bool is_add_on, Candidate *model) {
     const char *slash = strrchr(name, '/'), *base = slash ? slash + 1 : name;
     if (!ends_caseless(name, ".gguf") || is_no_model(name, base) ||
@@ -142,7 +141,7 @@ static bool read_candidate(const char *name, bool is_add_on, Candidate *model) {
     return model->split.number == 1;
 }
 
-/* Where a tag matches a name, from the weakest match to the strongest. */
+/* How well a tag matches a file's name. A later value is a better match. */
 typedef enum Match { MATCH_NONE, MATCH_INSIDE, MATCH_END, MATCH_BASE_NAME, MATCH_PATH } Match;
 
 /* A tag must be whole words. An underscore does not end a word, or Q4_K would match Q4_K_M. An
@@ -177,7 +176,7 @@ static size_t find_best(const Listing *listing, const char *tag, bool is_add_on,
         const Match found = read_candidate(listing->files[i].name, is_add_on, &model)
                                 ? match_tag(&model, tag)
                                 : MATCH_NONE;
-        /* Some repositories hold a model both whole and in parts. */
+        /* A split model is skipped if it is also there as one file, unless the tag is its path. */
         if (found < best_match ||
             (model.split.total > 0 && found != MATCH_PATH &&
              listing_find(listing,
@@ -224,7 +223,7 @@ static LongText list_tags(const Listing *listing, bool is_add_on) {
     return tags;
 }
 
-/* A PowerInfer file's neurons are placed by the statistics beside it. */
+/* Also selects the activation statistics beside a PowerInfer file, which place its neurons. */
 static void choose_statistics(Listing *listing, const Candidate *model) {
     const LongText start = text_format("%.*sactivation/activation_", (int)model->base, model->name);
     for (size_t i = 0; i < listing->count; i++) {

@@ -21,7 +21,6 @@ typedef struct ListedFile {
     char hash[SHA256_DIGITS + 1]; /* SHA-256 of the content, or git's SHA-1 of the blob */
 } ListedFile;
 
-/* Start one with listing_empty. */
 typedef struct Listing {
     Arena arena;
     Buffer storage;

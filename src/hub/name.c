@@ -66,8 +66,8 @@ static bool take_name(const char **cursor, const char *stops, char *out, size_t 
     return hub_path_is_safe(out);
 }
 
-/* The hub's rule for the name of an owner or a repository. "--" would make two names share a folder
- * of the cache. */
+/* Whether `word` may name an owner or a repository. "--" would make two names share a folder of the
+ * cache. */
 static bool is_hub_word(const char *word) {
     return word[strspn(word, WORD_CHARACTERS)] == '\0' && !strchr(".-", word[0]) &&
            !strstr(word, "--") && !strstr(word, "..");

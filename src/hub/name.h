@@ -33,7 +33,7 @@ bool names_in_folder(const char *path, Buffer *names);
 /* Returns the entry after `name`, or NULL after the last. A NULL `name` gives the first entry. */
 const char *names_next(const Buffer *names, const char *name);
 
-/* A path, address or list. One that a call returns lives to the end of the statement. */
+/* A path, address or list. A returned LongText lives to the end of the caller's statement. */
 typedef struct LongText {
     char text[4096];
 } LongText;

@@ -133,8 +133,7 @@ snug_status repository_list(Repository *repository, snug_error *error) {
     return status;
 }
 
-/* Files are requested by commit, so that a push in the middle of a download cannot mix two
- * revisions. */
+/* Files are requested by commit, so that a push during a download cannot mix two revisions. */
 static LongText file_path(const Repository *repository, const ListedFile *entry) {
     return text_format("/%s/%s/resolve/%s/%s", repository->name.owner, repository->name.repository,
                        repository->cache.commit, http_escape(entry->name, true).text);
@@ -257,7 +256,7 @@ static snug_status list_files(Folder *folder, Buffer *names, snug_error *error) 
     for (size_t i = 0; i < repository->listing.count; i++) {
         const ListedFile *entry = &repository->listing.files[i];
         if (entry->role != ROLE_UNUSED) {
-            /* All parts of a GGUF model lie in one folder. */
+            /* Every chosen file lies under `prefix`, the folder of the chosen GGUF file. */
             const char *name = entry->name + strlen(repository->prefix);
             if (!buffer_append(names, name, strlen(name) + 1)) {
                 return FAIL_MEMORY(names->ledger, "the list of files", error);

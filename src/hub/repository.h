@@ -23,7 +23,7 @@ typedef struct Repository {
     Http client; /* opened by repository_list */
 } Repository;
 
-/* Creates the object, without touching the network or the disk. */
+/* Touches neither the network nor the disk. */
 snug_status repository_create(Ledger *ledger, const HubName *name, const snug_progress *progress,
                               Repository **created, snug_error *error);
 void repository_release(Repository *repository);

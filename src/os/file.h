@@ -49,14 +49,14 @@ int os_file_open(const char *path, OsFile *file);
 int os_file_open_writable(const char *path, OsFile *file);
 /* Opens the same file again, for reads that bypass the page cache. Not every file system can. */
 int os_file_reopen_direct(OsFile file, OsFile *direct);
-/* Accepts OS_NO_FILE. The result matters only after writing. */
+/* Accepts OS_NO_FILE. The result needs checking only if the file was written to. */
 int os_file_close(OsFile file);
 int os_file_describe(OsFile file, OsFileInfo *facts);
 
 /* Reads up to `capacity` bytes, and stops once it has `needed` bytes or the file ends. */
 int os_file_read(OsFile file, uint64_t offset, void *out, size_t needed, size_t capacity,
                  size_t *got);
-/* Keeps few dirty pages in the page cache, since a cgroup counts them and cannot reclaim them. */
+/* Writes every byte, and flushes as it goes, since a cgroup cannot reclaim dirty pages. */
 int os_file_write(OsFile file, uint64_t offset, const void *data, size_t bytes);
 int os_file_sync(OsFile file);
 

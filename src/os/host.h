@@ -6,8 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Two processes with an equal id share that machine, memory cgroup or affinity mask. The last two
- * can be compared only between processes on one machine. */
+/* Two processes share a machine, a memory cgroup or an affinity mask if their `machine`,
+ * `memory_group` or `cpus` are equal. Compare the last two only within one machine. */
 typedef struct OsHost {
     char name[64];
     uint64_t machine, memory_group, cpus;

@@ -9,7 +9,7 @@ typedef struct OsOutputFile {
     const char *path;
     OsFile handle;
     char folder[OS_PATH_BYTES];
-    char draft[OS_PATH_BYTES]; /* the draft's name; empty where a file can exist without a name */
+    char draft[OS_PATH_BYTES]; /* the draft's path; empty if the draft is a nameless file */
 } OsOutputFile;
 
 /* Gives EEXIST if anything is at `path`. The string `path` must outlive the file. */

@@ -16,7 +16,7 @@ void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);
 /* Reads mapped pages from the disk now. Returns 0 or an errno value. */
 int os_pages_load(void *pages, uint64_t bytes);
-/* The range may also be the page-aligned tail of an allocation or of a mapping. */
+/* Frees a whole allocation or mapping, or its page-aligned tail. */
 void os_pages_free(void *pages, uint64_t bytes);
 
 /* Gives the C library's freed heap back to the system. */

@@ -15,7 +15,7 @@ void os_stdio_reserve(void);
 void os_stdio_lock(FILE *stream);
 void os_stdio_unlock(FILE *stream);
 
-/* Under mpirun, os_stream_reaches_terminal tells whether the user's own stream is a terminal. */
+/* Whether `file` itself is a terminal. Under mpirun, use os_stream_reaches_terminal instead. */
 bool os_file_is_terminal(OsFile file);
 /* The terminal's width in characters, or 0 if it is unknown. */
 unsigned os_terminal_columns(OsFile file);

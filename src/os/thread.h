@@ -51,7 +51,7 @@ static inline void os_pause(void) {
 #endif
 }
 
-/* The monotonic clock. */
+/* Reads the monotonic clock, whose zero is arbitrary. */
 double os_seconds(void);
 
 #endif

@@ -46,11 +46,11 @@ typedef snug_status GgufItemVisitor(void *user, uint32_t index, const Value *ite
 snug_status gguf_visit_array(Ledger *ledger, const Value *array, GgufItemVisitor *visit, void *user,
                              snug_error *error);
 
-/* This key is added to metadata that has been translated, and so differs from the file's. */
+/* ollama_translate adds this key to show that the settings differ from the GGUF's own metadata. */
 #define DIALECT_KEY "snug.translated_from"
 
 /* Translates a file from Ollama's converter to llama.cpp's keys and tensor names, and leaves other
  * files alone. Call this before the tensors are sorted. */
-snug_status ollama_dialect_translate(Checkpoint *checkpoint, snug_error *error);
+snug_status ollama_translate(Checkpoint *checkpoint, snug_error *error);
 
 #endif

@@ -1,4 +1,3 @@
-/* Parses GGUF's metadata within limits on its size and depth. */
 #include "format/gguf/gguf.h"
 
 #include <inttypes.h>
@@ -12,9 +11,9 @@
 #define MAX_VARIABLE_ITEMS (1 << 22)
 #define MAX_DEPTH 8
 #define MAX_HELD_BYTES (16 * MIB)
-/* An array with more items than this is not loaded, but read from the file on demand. */
+/* A longer array is read from the file on demand, unless `holds_any_length` is set. */
 #define MAX_HELD_ITEMS 1024
-/* A string longer than this, such as an embedded tokenizer.json, reads as null. */
+/* A setting that is a longer string, such as an embedded tokenizer.json, reads as null. */
 #define MAX_HELD_STRING MIB
 
 struct GgufStoredArray {

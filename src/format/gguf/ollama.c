@@ -1,5 +1,5 @@
-/* Ollama's own converter wrote Llama, Gemma 3, Gemma 4, Qwen3.5 and gpt-oss with other keys and
- * tensor names than llama.cpp's. This file translates them, so that no other code knows of them. */
+/* Ollama's converter wrote Llama, Gemma 3, Gemma 4, Qwen3.5 and gpt-oss with other keys and tensor
+ * names than llama.cpp's. This module translates them, so other code sees only llama.cpp's. */
 #include "base/size.h"
 #include "format/gguf/gguf.h"
 
@@ -13,7 +13,7 @@
 
 typedef struct Translation {
     Checkpoint *checkpoint;
-    const char *architecture; /* the prefix of every key in this file that starts with a dot */
+    const char *architecture; /* full_key puts this before a key that starts with a dot */
     Value *settings, *items;
     bool out_of_memory;
 } Translation;
@@ -101,8 +101,6 @@ static void rename_tensors(Translation *translation, const char *from, const cha
     }
 }
 
-/* ---- The families ---- */
-
 /* Ollama sets RoPE's dimension to width / heads, even where the model has another head size. */
 static bool is_llama(const Translation *translation) {
     const int64_t size = integer(get(translation, ".attention.head_dim"));
@@ -121,7 +119,7 @@ static bool is_gemma3(const Translation *translation) {
            get(translation, ".vision.block_count");
 }
 
-/* Like Ollama itself, this recognises the published model sizes by their numbers of layers. */
+/* Like Ollama, this tells Gemma 3's sizes by their layers: 34, 48 and 62 are 4B, 12B and 27B. */
 static void translate_gemma3(Translation *translation) {
     rename_key(translation, ".rope.global.freq_base", ".rope.freq_base");
     rename_key(translation, ".rope.local.freq_base", ".rope.freq_base_swa");
@@ -210,11 +208,11 @@ static void translate_gpt_oss(Translation *translation) {
     rename_tensors(translation, ".ffn_norm.weight", ".post_attention_norm.weight");
 }
 
-static const struct Dialect {
+static const struct FamilyRule {
     const char *architecture;
     bool (*detect)(const Translation *translation); /* NULL if the architecture's name suffices */
     void (*translate)(Translation *translation);
-} dialects[] = {
+} family_rules[] = {
     {"gemma3", is_gemma3, translate_gemma3},   {"gemma4", is_gemma4, translate_gemma4},
     {"qwen35", is_qwen3_5, translate_qwen3_5}, {"qwen35moe", is_qwen3_5, translate_qwen3_5},
     {"gptoss", NULL, translate_gpt_oss},       {"llama", is_llama, translate_llama},
@@ -235,7 +233,7 @@ static snug_status refuse_interleaved(const Checkpoint *checkpoint, snug_error *
     return SNUG_OK;
 }
 
-static void translate(Translation *translation, const struct Dialect *dialect) {
+static void translate(Translation *translation, const struct FamilyRule *rule) {
     Checkpoint *checkpoint = translation->checkpoint;
     const Value *stored = checkpoint->settings;
     const uint64_t capacity = (uint64_t)stored->count + MAX_ADDED_KEYS;
@@ -244,18 +242,18 @@ static void translate(Translation *translation, const struct Dialect *dialect) {
         translation->items = memcpy(root + 1, stored->items, stored->count * sizeof *root);
         *root = (Value){.kind = VALUE_OBJECT, .count = stored->count, .items = translation->items};
         checkpoint->settings = translation->settings = root;
-        dialect->translate(translation);
+        rule->translate(translation);
         set(translation, DIALECT_KEY, text("ollama"));
     }
 }
 
-snug_status ollama_dialect_translate(Checkpoint *checkpoint, snug_error *error) {
+snug_status ollama_translate(Checkpoint *checkpoint, snug_error *error) {
     const Value *name = value_get(checkpoint->settings, "general.architecture");
     Translation translation = {.checkpoint = checkpoint, .architecture = value_as_string(name)};
-    for (size_t i = 0; i < COUNT_OF(dialects); i++) {
-        if (value_is_string(name, dialects[i].architecture) &&
-            (dialects[i].detect == NULL || dialects[i].detect(&translation))) {
-            translate(&translation, &dialects[i]);
+    for (size_t i = 0; i < COUNT_OF(family_rules); i++) {
+        if (value_is_string(name, family_rules[i].architecture) &&
+            (family_rules[i].detect == NULL || family_rules[i].detect(&translation))) {
+            translate(&translation, &family_rules[i]);
         }
     }
     if (translation.out_of_memory) {

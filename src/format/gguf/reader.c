@@ -8,7 +8,7 @@
 #include <string.h>
 
 #define GGUF_MAX_RANK 4
-/* Values of WeightType from this one up are Snug's own, and not GGUF's type ids. */
+/* A WeightType below this number is a GGUF type id. The higher ones are Snug's own. */
 #define GGUF_TYPE_IDS 64
 
 /* Adds one tensor. Its offset is still relative to the start of the data section. */
@@ -164,5 +164,5 @@ snug_status gguf_read(Directory *directory, File *file, const char *name, snug_e
     if (value_is_string(value_get(checkpoint->settings, "general.type"), "adapter")) {
         return FAIL(error, SNUG_BAD_MODEL, "%s " ADAPTER_REFUSAL, checkpoint->files[0]->path);
     }
-    return ollama_dialect_translate(directory->checkpoint, error);
+    return ollama_translate(directory->checkpoint, error);
 }

@@ -72,7 +72,7 @@ static const Tensor *find(const Binding *binding, const char *suffix) {
     return checkpoint_find_part(binding->checkpoint, binding->module, suffix);
 }
 
-/* Finds a part, which must be contiguous and of `type`. TYPE_F32 also admits F16 and BF16. */
+/* Finds the tensor `suffix`, which must be dense and of `type`. TYPE_F32 admits F16 and BF16. */
 static snug_status bind_part(const Binding *binding, const char *suffix, WeightType type,
                              const Tensor **found) {
     const Tensor *part = find(binding, suffix);

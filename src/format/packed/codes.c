@@ -17,7 +17,7 @@ typedef uint32_t Lanes __attribute__((vector_size(16), may_alias));
 #define TILE_VECTORS 8
 #define TILE_ROWS (LANES * TILE_VECTORS)
 #define TILE_WORDS 32
-/* Tiles are visited down this many rows first, so that each cache line of AWQ's is fully used. */
+/* Rows are repacked in panels of this many, whose AWQ codes for one column fill a cache line. */
 #define PANEL_ROWS 128
 #define AWQ_LINES_AHEAD 32
 /* Reordering columns needs a strip of whole rows in memory. At most 64 KiB goes on the stack. */
@@ -64,7 +64,7 @@ ALWAYS_INLINE void transpose_fields(Lanes *square, size_t count) {
     }
 }
 
-/* Serves GPTQ and compressed-tensors, where each word holds consecutive codes of one row. */
+/* Locates a row's word in GPTQ or compressed-tensors, where a word holds codes of one row only. */
 static inline const uint8_t *word_address(const StoredCodes *codes, size_t row, size_t word) {
     return codes->kind == PACKING_COMPRESSED ? codes->start + row * codes->pitch + word * 4
                                              : codes->start + word * codes->pitch + row * 4;
@@ -204,8 +204,8 @@ typedef struct Reordering {
     uint64_t pitch;
 } Reordering;
 
-/* Where no code straddles a field, a strip's fields are transposed first. Then a vector holds few
- * columns of many rows, and one shift moves a column for all of them. */
+/* Transposes the bit fields of a strip of 4- or 8-bit codes. A vector then holds few columns of
+ * many rows, so one shift moves a column for all those rows. */
 ALWAYS_INLINE void transpose_strip(Lanes *strip, size_t words, size_t vectors) {
     for (size_t word = 0; word < words; word++) {
         transpose_fields(strip + word * vectors, vectors);
@@ -257,7 +257,7 @@ ALWAYS_INLINE void gather_any_word(const Lanes *strip, size_t vectors, const Sto
     memcpy(out, word, vectors * sizeof *out);
 }
 
-/* Reorders up to `vectors` × 4 rows from `row` on, and returns how many. */
+/* Reorders the columns of up to `vectors` × 4 rows from `row` on. Returns the number of rows. */
 ALWAYS_INLINE size_t move_strip(const Reordering *reordering, size_t row, size_t vectors,
                                 Lanes *strip) {
     const StoredCodes *codes = reordering->codes;

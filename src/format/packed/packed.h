@@ -47,7 +47,7 @@ snug_status gptq_detect_version(Checkpoint *checkpoint, const Value *own_file, s
 
 /* ---- How each packing stores a weight ---- */
 
-/* Shapes are for K columns, N rows, G groups and b bits. Codes and zeros are packed in int32. */
+/* The shapes below are for K columns, N rows, G groups and b bits. Integers are packed in int32. */
 typedef enum Packing {
     PACKING_GPTQ,       /* codes [Kb/32, N], scales [G, N], zeros less one [G, Nb/32] */
     PACKING_GPTQ_V2,    /* like PACKING_GPTQ, but the zeros are stored as they are */

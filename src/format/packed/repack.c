@@ -117,7 +117,7 @@ static inline void unpack_zeros(Packing kind, uint32_t bits, uint32_t words[8], 
     }
 }
 
-/* The sources of the scales and zero points of up to 32 rows. */
+/* Where the scales and zero points of up to 32 rows lie in the stored tensors. */
 typedef struct GroupSource {
     Packing kind;
     GroupedLayout layout;
@@ -242,7 +242,7 @@ static int64_t group_of_column(const Tensor *tensor, const uint8_t *bytes, size_
     return group;
 }
 
-/* compressed-tensors fills the tensor with −1 until the columns have been given an order. */
+/* compressed-tensors fills weight_g_idx with −1 until the columns have been given an order. */
 static bool order_is_unset(const Weight *weight, const void *column_groups) {
     for (size_t column = 0; column < weight->format.columns; column++) {
         if (group_of_column(weight->column_groups, column_groups, column) != -1) {

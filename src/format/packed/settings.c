@@ -49,10 +49,8 @@ static snug_status check_awq(const Value *settings, snug_error *error) {
     TRY(check_choice(settings, "version", STRING_LIST("gemm"), error));
     TRY(check_choice(settings, "format", STRING_LIST("gemm"), error));
     TRY(check_choice(settings, "checkpoint_format", STRING_LIST("gemm"), error));
-    if (same_caseless(text_setting(settings, "backend"), "llm-awq")) {
-        return check_unset(settings, "backend", "llm-awq", error);
-    }
-    return SNUG_OK;
+    const bool is_llm_awq = same_caseless(text_setting(settings, "backend"), "llm-awq");
+    return is_llm_awq ? check_unset(settings, "backend", "llm-awq", error) : SNUG_OK;
 }
 
 static snug_status check_gptq(const Value *settings, snug_error *error) {
@@ -61,7 +59,6 @@ static snug_status check_gptq(const Value *settings, snug_error *error) {
     return check_unset(settings, "is_marlin_format", "the Marlin layout", error);
 }
 
-/* Returns the object that the setting `key` holds, or else an empty object. */
 static Value object_setting(const Value *settings, const char *key) {
     const Value *item = value_get(settings, key);
     return item && item->kind == VALUE_OBJECT ? *item : (Value){.kind = VALUE_OBJECT};
@@ -114,8 +111,7 @@ static const char *stated_format(const Value *settings) {
 }
 
 static bool is_asymmetric(const Value *weights) {
-    const Value *symmetric = value_get(weights, "symmetric");
-    return symmetric && !value_is_true(symmetric);
+    return !value_flag(weights, "symmetric", true);
 }
 
 static bool is_reordered(const Value *weights) {
@@ -190,7 +186,7 @@ uint32_t packed_bits(uint64_t codes, uint64_t words) {
 /* ---- GPTQ's two conventions for zero points ---- */
 
 #define SAMPLE_BYTES 16384
-/* The sample covers more than one layer, since `dynamic` can make single modules asymmetric. */
+/* This many tensors span more than a layer, as the `dynamic` setting can make some asymmetric. */
 #define MAX_SAMPLED_TENSORS 12
 
 /* Returns the number of outputs of the module of `zeros`, or 0 if its scales do not show that. */
@@ -202,8 +198,8 @@ static uint64_t count_outputs(const Checkpoint *checkpoint, const Tensor *zeros)
     return scales && scales->rank == 2 && scales->shape[1] <= UINT32_MAX ? scales->shape[1] : 0;
 }
 
-/* Sets `*decided` and `*gptq_v2` if the tensor starts with nothing but the zero point of a
- * symmetric grid, in the form of either version. */
+/* Sets `*decided` and `*gptq_v2` if all sampled zero points are the middle of the codes' range
+ * (version 2), or all are one below it (version 1). */
 static snug_status sample_zeros(const Checkpoint *checkpoint, const Tensor *zeros, bool *decided,
                                 bool *gptq_v2, snug_error *error) {
     const uint64_t outputs = count_outputs(checkpoint, zeros);

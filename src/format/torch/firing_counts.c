@@ -12,12 +12,10 @@
 #include <stdio.h>
 #include <string.h>
 
-/* ---- Reading ---- */
-
 #define FOLDER "activation"
 #define COUNTS_AT_ONCE 1024
 
-/* Returns a negative number for a type that cannot hold counts. */
+/* Decodes one stored count. Returns -1 for a type that cannot hold counts. */
 static double count_at(WeightType type, const uint8_t *bytes) {
     union {
         int64_t whole;
@@ -97,12 +95,10 @@ snug_status firing_counts_read(Ledger *ledger, const Checkpoint *model, uint32_t
     return status;
 }
 
-/* ---- Writing ---- */
-
 #define ZIP_VERSION 20
 #define ZIP_FIRST_DATE 0x21 /* 1 January 1980 */
 
-/* A small buffer of little-endian fields. */
+/* Collects the bytes of a pickle or of zip records. Numbers are little-endian. */
 typedef struct Fields {
     uint8_t bytes[512];
     size_t size;

@@ -20,7 +20,7 @@ bool firing_counts_exist(const char *model_folder);
 /* `counts` has a row of `neurons` for each layer. Discard the draft after a failure too. */
 snug_status firing_counts_write(const char *model_folder, const int32_t *counts, uint32_t layers,
                                 uint32_t neurons, FiringCountsDraft *draft, snug_error *error);
-/* Renames the draft folder into place. Returns false if the name has been taken meanwhile. */
+/* Renames the draft folder into place. False if that fails, as when the name has been taken. */
 bool firing_counts_publish(const char *model_folder, FiringCountsDraft *draft);
 /* Removes an unpublished draft. Accepts a draft that is zeroed or published. */
 void firing_counts_discard(const FiringCountsDraft *draft);

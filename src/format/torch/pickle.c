@@ -21,7 +21,7 @@ typedef struct Unpickler {
     uint32_t depth;
     uint32_t marks[MAX_MARKS], mark_count;
     Buffer memo;      /* an array of PickleValue */
-    uint64_t operand; /* of the running opcode */
+    uint64_t operand; /* the argument of the running opcode; see OperandSource */
 } Unpickler;
 
 bool pickle_is(const PickleValue *item, PickleKind kind, const char *text) {
@@ -270,7 +270,7 @@ static void push_persistent(Unpickler *vm) {
     push(vm, id);
 }
 
-/* A dict's attributes never affect weights. A tensor's could, so those are refused. */
+/* BUILD sets attributes. A dict's never affect weights and are ignored; others are refused. */
 static void set_state(Unpickler *vm) {
     pop(vm, 1);
     if (peek(vm).kind != PICKLE_DICT) {

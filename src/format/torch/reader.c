@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A storage is a flat array of values in the file. Each tensor is a view of one. */
+/* A storage is a flat array of values in the file. */
 typedef struct Storage {
     const char *key; /* comes first, for compare_names */
     WeightType type; /* TYPE_U8 if it is untyped */
@@ -93,8 +93,6 @@ static bool read_size(const PickleValue *item, uint64_t *size) {
     return *size <= INT64_MAX;
 }
 
-/* ---- Storages ---- */
-
 /* An id is ("storage", class, key, device, count). The legacy form adds a view, which is None. */
 static bool read_storage(const PickleValue *id, Storage *found) {
     *found = (Storage){0};
@@ -135,7 +133,7 @@ static snug_status collect_storages(Arena *arena, Cursor *cursor, const PickleCh
     return SNUG_OK;
 }
 
-/* Reads a pickle that names only the globals from which PyTorch rebuilds tensors. */
+/* Reads a pickle and lists its storages. Only the globals that rebuild tensors are allowed. */
 static snug_status state_dict_read(Arena *arena, Cursor *cursor, StateDict *found) {
     const uint64_t start = cursor->position;
     Pickle whole;
@@ -149,15 +147,13 @@ static Storage *state_dict_storage(const StateDict *dict, const char *key) {
     return bsearch(&key, dict->storages, dict->storage_count, sizeof(Storage), compare_names);
 }
 
-/* ---- Tensors ---- */
-
 typedef struct Call {
     const char *function;
     const PickleValue *arguments;
     uint32_t count;
 } Call;
 
-/* A call of anything but a global with a tuple has "" as its function. */
+/* The result's `function` is "" unless `function` is a global and `arguments` is a tuple. */
 static Call make_call(const PickleValue *function, const PickleValue *arguments) {
     const bool is_valid = function->kind == PICKLE_GLOBAL && arguments->kind == PICKLE_TUPLE;
     return is_valid ? (Call){function->text, arguments->items, arguments->count}
@@ -205,7 +201,7 @@ static bool read_view(const Call *rebuild, Storage *storage, Tensor *tensor) {
     if (has_dtype && (rebuild->count < 7 || !read_type(&arguments[6], &tensor->type))) {
         return false;
     }
-    /* The flags mark a view as negated or conjugated. */
+    /* A view with any flag is refused, because the flags mark it as negated or conjugated. */
     const uint32_t flags = has_dtype ? 7 : 6;
     return rebuild->count <= flags || arguments[flags].kind != PICKLE_DICT ||
            !arguments[flags].chain->first;
@@ -257,7 +253,7 @@ static const PickleChain *find_inner(const PickleChain *outer) {
     return outer;
 }
 
-/* Adds the tensors to the directory. The storages must have their offsets by now. */
+/* Every storage must have its offset before this call. */
 static snug_status state_dict_add_tensors(const StateDict *dict, Directory *directory,
                                           snug_error *error) {
     Call rebuild;
@@ -396,7 +392,7 @@ static snug_status read_pickles(Arena *arena, Cursor *cursor, StateDict *dict) {
                     cursor->file->path);
     }
     TRY(state_dict_read(arena, cursor, &other)); /* the format's version */
-    TRY(state_dict_read(arena, cursor, &other)); /* facts about the machine that wrote it */
+    TRY(state_dict_read(arena, cursor, &other)); /* facts about the machine that wrote the file */
     TRY(state_dict_read(arena, cursor, dict));
     TRY(state_dict_read(arena, cursor, &other));
     if (other.root.kind != PICKLE_LIST) {

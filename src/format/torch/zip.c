@@ -15,7 +15,6 @@
 #define END_BYTES 22
 #define LOCATOR_BYTES 20
 #define END64_BYTES 56
-#define CENTRAL_SIGNATURE 0x02014b50
 #define ZIP64_FIELD 1
 #define FLAG_ENCRYPTED 1
 
@@ -85,7 +84,7 @@ static void read_zip64_field(Cursor *cursor, uint64_t extra_bytes, uint64_t *con
 static snug_status read_entry(Arena *arena, Cursor *cursor, ZipEntry *entry) {
     uint8_t record[46];
     cursor_read(cursor, record, sizeof record);
-    if (field(record, 0, 4) != CENTRAL_SIGNATURE) {
+    if (memcmp(record, "PK\1\2", 4) != 0) {
         return cursor_reject(cursor, "its zip directory has an entry without a signature");
     }
     const size_t name_length = field(record, 28, 2);

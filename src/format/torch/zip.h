@@ -20,7 +20,6 @@ typedef struct ZipArchive {
 
 snug_status zip_open(Arena *arena, File *file, ZipArchive *archive, snug_error *error);
 
-/* Returns the entry with this name, or NULL. */
 const ZipEntry *zip_find(const ZipArchive *archive, const char *name);
 
 /* Finds the offset of the entry's data. Without `exact` this reads nothing, and the offset may be

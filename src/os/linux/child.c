@@ -111,7 +111,6 @@ int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, b
     return code;
 }
 
-/* Reads what the child has printed, and keeps the end of it. */
 static void capture_output(OsChild *child) {
     char chunk[sizeof child->output_tail / 2];
     const ssize_t got = read(child->output, chunk, sizeof chunk);
@@ -138,7 +137,7 @@ static bool has_ended(const OsChild *child) {
 }
 
 static int receive(OsChild *child, void *out, size_t bytes, uint32_t timeout_seconds) {
-    /* A process that a driver has forked keeps the channel open after the child's death. */
+    /* The child's exit is checked too, as a process that it forked may keep the channel open. */
     bool ended = false;
     /* The timeout counts polls, not clock time, so time spent suspended by Ctrl-Z is left out. */
     for (uint32_t silent_seconds = 0; bytes > 0;) {

@@ -45,8 +45,8 @@ bool os_path_find_file(const char *path, OsFileId *id) {
     return S_ISREG(raw.stx_mode);
 }
 
-/* A search of /proc for a writer. A lease on the file would tell more, but would make the writer
- * wait, or fail if it opens the file without blocking. */
+/* The state of a search of /proc for a process that writes to a file. A lease on the file would
+ * tell more, but would make the writer wait, or fail if it opens the file without blocking. */
 typedef struct WriterSearch {
     bool (*matches)(void *user, OsFileId id);
     void *user;

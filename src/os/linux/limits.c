@@ -108,7 +108,7 @@ static uint64_t soft_limit(int resource) {
     return limited ? limit.rlim_cur : UNLIMITED;
 }
 
-/* These limits count address space, whether or not it is resident. */
+/* Applies the limits that count address space, whether or not it is resident. */
 static void apply_address_space(OsMemoryLimits *limits, const char *root, uint64_t own) {
     tighten(limits, "ulimit -v", soft_limit(RLIMIT_AS), own_status(root, "VmSize:"),
             own_status(root, "VmRSS:"));
@@ -126,7 +126,7 @@ static void apply_address_space(OsMemoryLimits *limits, const char *root, uint64
 OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
     /* Only anonymous pages count as ours: mapped files are page cache, which counts as free. */
     const uint64_t own = own_status(root, "RssAnon:");
-    /* Shmem caps the credit, because tmpfs pages that are in swap need memory to come back. */
+    /* At most Shmem of `tmpfs_bytes` counts as held: tmpfs pages in swap need memory to return. */
     const uint64_t shared = tmpfs_bytes > 0 ? meminfo(root, "Shmem:", 0) : 0;
     const uint64_t held = own + (tmpfs_bytes < shared ? tmpfs_bytes : shared);
     OsMemoryLimits limits = {.available_bytes = UNLIMITED};

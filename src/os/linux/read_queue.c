@@ -56,8 +56,7 @@ void os_read_queue_run(OsReadQueue *queue, OsRead *reads, uint32_t count) {
         const long ended =
             syscall(SYS_io_getevents, (aio_context_t)*queue, most, most, events, NULL);
         if (ended < 0 && errno != EINTR) {
-            /* Closing the queue waits for its reads, so none can write to the caller's memory
-             * later. */
+            /* Closing waits for the queue's reads, so none writes to the caller's memory later. */
             os_read_queue_close(*queue);
             *queue = 0;
             return;

@@ -11,7 +11,6 @@ static inline int errno_of(long result) {
     return result < 0 ? errno : 0;
 }
 
-/* Stores the result of an open call in `file`. Returns 0 or an errno value. */
 static inline int file_adopt(OsFile *file, int descriptor) {
     file->native = descriptor;
     return errno_of(descriptor);
