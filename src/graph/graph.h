@@ -1,7 +1,5 @@
-/* A graph: the list of ops, with their values and weights, that is all the planner and the back
- * ends know of a model. Also the analyses that they share: liveness, and cuts between layers.
- *
- * Ops after OP_KEEP_OUTPUTS see only the rows whose logits are wanted. */
+/* A graph is the list of a model's ops, values and weights: all that the planner and the back ends
+ * know of the model. They also share the analyses here: liveness, and cuts between layers. */
 #ifndef SNUG_GRAPH_GRAPH_H
 #define SNUG_GRAPH_GRAPH_H
 
@@ -10,7 +8,7 @@
 
 typedef struct GraphValue {
     uint32_t width;
-    bool outputs_only; /* it has a row for each token whose logits are wanted, not for all */
+    bool outputs_only; /* the value has rows only for the tokens whose logits are wanted */
 } GraphValue;
 
 /* A small weight, such as a norm's or a bias. It is held as f32, with its rows back to back. */
@@ -30,7 +28,7 @@ typedef struct GraphExpert {
 
 /* One layer's sparse FFN. */
 typedef struct GraphNeurons {
-    Weight matrices[NEURON_MATRICES]; /* a plain row for each neuron; an absent matrix has none */
+    Weight matrices[NEURON_MATRICES]; /* a row for each neuron; an absent matrix has 0 rows */
     const uint32_t *order; /* neuron ids, the most often firing first; NULL without statistics */
     const float *rates;    /* for each block of `order`, the share of tokens that fire a neuron */
 } GraphNeurons;
@@ -38,7 +36,7 @@ typedef struct GraphNeurons {
 typedef struct Graph {
     Arena arena;
     const char *architecture;
-    uint32_t layers, width, heads, kv_heads, head_size; /* of the model; ops carry their own */
+    uint32_t layers, width, heads, kv_heads, head_size; /* model-wide; each op has its own */
     uint32_t vocabulary;
     uint32_t trained_context;
     bool context_is_hard_limit; /* positions index a learned table, which has no further rows */
@@ -53,7 +51,7 @@ typedef struct Graph {
     uint32_t matrix_count;
     const GraphVector *vectors;
     uint32_t vector_count;
-    uint32_t state_count; /* KV caches and recurrent states */
+    uint32_t state_count; /* the number of KV caches and recurrent states */
     const GraphExpert *experts;
     uint32_t expert_count;
     GraphNeurons *neurons; /* one for each layer, or NULL */
@@ -68,7 +66,7 @@ ValueId graph_output(const Graph *graph, GraphOutput name);
 /* Returns the op that multiplies by the output matrix, or NULL if the graph has no logits. */
 const Op *graph_head(const Graph *graph);
 
-/* Returns the op that stores the KV cache which `attention` reads: itself, unless it shares one. */
+/* Returns the op that writes the KV cache which `attention` reads. That may be `attention`. */
 const Op *graph_kv_owner(const Graph *graph, const Op *attention);
 
 /* Returns NULL unless the op runs a layer's neurons. */

@@ -43,7 +43,6 @@ typedef enum OpKind {
     OP_KIND_COUNT
 } OpKind;
 
-/* The data that a pass feeds into a graph. */
 typedef enum GraphInput {
     GRAPH_INPUT_NONE,
     GRAPH_INPUT_TOKENS,
@@ -215,11 +214,11 @@ typedef enum OpWeights {
     OP_WEIGHTS_NEURONS
 } OpWeights;
 
-/* What an op remembers of each sequence between passes. */
+/* What an op remembers of each sequence between passes. A recurrent state starts as zeros. */
 typedef enum OpState { OP_STATE_NONE, OP_STATE_KV_CACHE, OP_STATE_RECURRENT } OpState;
 
-/* Names the formula in backend/cpu/op_scratch.c that sizes an op's scratch. No formula is 0,
- * so a row that leaves its scratch out fails the table's test. */
+/* Names the formula in backend/cpu/op_scratch.c that sizes an op's scratch. The numbers start at 1,
+ * so that a test can catch a row of traits that leaves its scratch out. */
 typedef enum OpScratch {
     OP_SCRATCH_NONE = 1, /* the kernel gets NULL for its scratch */
     OP_SCRATCH_MATMUL,
@@ -229,8 +228,8 @@ typedef enum OpScratch {
     OP_SCRATCH_DELTA_NET
 } OpScratch;
 
-/* What the planner, the runtime, the devices and the cluster need to know of a kind of op. A
- * "field" is the offset of a parameter within Op, and 0 means that the op has no such parameter. */
+/* What the planner, the runtime, the devices and the cluster need to know of a kind of op. Each
+ * `_field` is the byte offset of a parameter within Op, or 0 if the op has no such parameter. */
 typedef struct OpTraits {
     const char *name;
     uint32_t inputs; /* the most values that the op reads */
@@ -242,8 +241,8 @@ typedef struct OpTraits {
     OpState state;
     uint8_t state_field;                        /* the index that op_state returns */
     uint64_t (*recurrent_floats)(const Op *op); /* the size of one sequence's recurrent state */
-    /* The ggml tensors, views included, that the op's lowering makes: at most, or for the simple
-     * ops on average. 0 means that the op has no lowering, and stays on the CPU. */
+    /* The number of ggml tensors, views included, to reserve for the op's lowering: a maximum, or
+     * for simple ops an average. An op with 0 stays on the CPU, unless it is fused_on_device. */
     uint32_t ggml_tensors;
     bool fused_on_device; /* a device computes the result inside the ops that read it */
 } OpTraits;
@@ -274,7 +273,7 @@ static inline bool op_stores_state(const Op *op) {
     return op_stores_pages(op) || op_traits(op->kind)->state == OP_STATE_RECURRENT;
 }
 
-/* The size of the recurrent state that the op keeps for a sequence, or 0. It starts as zeros. */
+/* Returns the number of floats of recurrent state that the op keeps for a sequence, or 0. */
 uint64_t op_recurrent_floats(const Op *op);
 
 /* The index, below Graph.state_count, of the KV cache or recurrent state that the op uses. */

@@ -15,7 +15,7 @@ typedef struct Architecture {
     ModelConfig defaults; /* what transformers assumes for keys that config.json omits */
 
     const ConfigKeys *keys;
-    const char *own_keys; /* other keys that this family reads, though the rest must refuse them */
+    const char *own_keys; /* keys that this family reads and other families refuse; or NULL */
     const TensorNames *names;
     bool transposed;          /* the layers' matrices are stored [inputs, outputs] */
     bool grouped_qkv;         /* a fused QKV holds each KV head's queries, key and value together */
@@ -51,7 +51,7 @@ void llama_build(struct Builder *builder);
 #define EXPERT_KEYS                                                                                \
     .experts = "num_local_experts num_experts", .experts_used = "num_experts_per_tok"
 
-/* Falcon was derived from BLOOM. */
+/* Falcon reuses BLOOM's tensor names. */
 extern const TensorNames bloom_names;
 
 /* The older architectures inherit these defaults from GPT-2. */

@@ -261,18 +261,17 @@ static bool may_be_unused(const Builder *builder, const char *name) {
             return true;
         }
     }
+    /* GGUF may also hold vision and audio encoders, projectors, and multi-token prediction. */
+    if (builder_reads_gguf(builder) && builder->architecture->multimodal) {
+        return matches_any(name, starts_with,
+                           STRING_LIST("v.", "a.", "mm.", "model.vision_tower.", "mtp."));
+    }
     /* Tensors outside the model's prefix, such as a reward head, do not affect the logits. */
     return !starts_with(name, builder->names.prefix) &&
            !starts_with(name, spell(builder, ROLE_HEAD, ".").text);
 }
 
 void binding_refuse_unused(Builder *builder) {
-    /* A GGUF file may also hold towers, their projectors, and Ollama's multi-token prediction. */
-    static const char *const other_models[] = {"v.", "a.", "mm.", "model.vision_tower.", "mtp."};
-    const bool has_others = builder_reads_gguf(builder) && builder->architecture->multimodal;
-    for (size_t i = 0; has_others && i < COUNT_OF(other_models); i++) {
-        ignore_prefix(builder, other_models[i]);
-    }
     if (builder_ok(builder) && head_is_token_table(builder)) {
         binding_mark_tensor(builder, binding_find(builder, ROLE_HEAD, ".weight"));
     }

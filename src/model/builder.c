@@ -20,7 +20,7 @@ ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, Val
     return builder_append(builder, &builder->ops, &op, sizeof op) == NO_ID ? NO_ID : op.out;
 }
 
-/* Values have the numbers of their ops until the graph is narrowed to its output rows. */
+/* Until narrow_to_outputs has run, value i is the result of op i. */
 Op *builder_writer(const Builder *builder, ValueId x) {
     return builder_ok(builder) && x != NO_ID ? (Op *)builder->ops.data + x : NULL;
 }
@@ -29,10 +29,10 @@ uint32_t builder_width(const Builder *builder, ValueId x) {
     return x == NO_ID ? 0 : ((const GraphValue *)builder->values.data)[x].width;
 }
 
-const LayerConfig *builder_next_layer(Builder *builder) {
+bool builder_next_layer(Builder *builder) {
     const bool has_next = builder_ok(builder) && builder->next_layer < builder->config.layers;
     builder->layer = has_next ? builder->next_layer++ : NO_LAYER;
-    return has_next ? builder_layer(builder) : NULL;
+    return has_next;
 }
 
 static void rename_inputs(Op *ops, uint32_t count, ValueId from, ValueId to) {
@@ -43,9 +43,8 @@ static void rename_inputs(Op *ops, uint32_t count, ValueId from, ValueId to) {
     }
 }
 
-/* After the last op that stores state, no row affects another, so the remaining ops need to run
- * only for the rows whose logits are wanted. This inserts an OP_KEEP_OUTPUTS for each earlier value
- * that they read. Until then, value i is the result of op i. */
+/* After the last op that stores state, no row affects another, so later ops run only for the rows
+ * whose logits are wanted. Each earlier value that they read gets an OP_KEEP_OUTPUTS. */
 static void narrow_to_outputs(Builder *builder) {
     const uint32_t count = (uint32_t)(builder->ops.size / sizeof(Op));
     uint32_t first = count;

@@ -20,7 +20,7 @@ typedef struct Builder {
     uint32_t next_layer;
 
     MatrixId token_table;
-    /* The first layer that needs one of these makes it. Until then they are NO_ID or NULL. */
+    /* The first layer that needs the angles, slopes or experts makes them for all layers. */
     ValueId angles[2];    /* RoPE's angles for ModelConfig.rope, and for ModelConfig.local.rope */
     const float *slopes;  /* ALiBi's slope for each head */
     GraphExpert *experts; /* NULL until the first layer with experts */
@@ -58,10 +58,9 @@ ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, Val
 Op *builder_writer(const Builder *builder, ValueId x);
 uint32_t builder_width(const Builder *builder, ValueId x);
 
-/* Steps to the next layer, and returns its settings. Returns NULL after the last or an error. */
-const LayerConfig *builder_next_layer(Builder *builder);
+/* Steps to the next layer. Returns false after the last layer, or after an error. */
+bool builder_next_layer(Builder *builder);
 
-/* The settings of the layer that is being built. */
 static inline const LayerConfig *builder_layer(const Builder *builder) {
     return &builder->config.layer[builder->layer];
 }
@@ -95,7 +94,7 @@ TensorNames binding_gguf_names(const Architecture *architecture);
 bool binding_exists(const Builder *builder, WeightRole role);
 /* Returns the first of a role's spellings that the checkpoint has, or else the first of all. */
 NameChoice binding_choose(const Builder *builder, WeightRole role);
-/* Returns the tensor with that spelling and this suffix, or NULL. */
+/* Returns the tensor named by binding_choose's spelling of `role` plus `suffix`, or NULL. */
 const Tensor *binding_find(const Builder *builder, WeightRole role, const char *suffix);
 void binding_record(Builder *builder, const Binding *binding);
 /* These mark tensors as used, so that binding_refuse_unused accepts them. `part` may be NULL. */
@@ -110,13 +109,12 @@ MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t 
 uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t min, uint32_t max);
 /* Binds a matrix without adding it to Graph.matrices. */
 Weight bind_view(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
-/* Binds an embedding table, whose rows are looked up. */
 MatrixId bind_table(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
 /* Binds the output matrix. For tied embeddings, this returns the token table. */
 MatrixId bind_head(Builder *builder, uint32_t columns);
 VectorId bind_vector(Builder *builder, WeightRole role, uint32_t length);
-/* An `expected` bias must exist. Otherwise a bias is bound only if it is stored where config.json
- * cannot declare it, in GGUF or beside a quantised matrix, and else the result is NO_ID. */
+/* An `expected` bias must exist. Any other is bound only if it is stored in GGUF or beside a
+ * quantised matrix, where config.json cannot declare it. Returns NO_ID if none is bound. */
 VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expected);
 /* Binds a vector or bias from the tensor of `stored_as`. Without a `cut` it has just one row. */
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,

@@ -250,7 +250,7 @@ static void put_metadata(Exporter *exporter) {
     if (config->positions == POSITIONS_ROTARY) {
         put_rope(exporter);
     }
-    /* Even a zero is written, since only this key tells Baichuan's RoPE from its ALiBi. */
+    /* The ALiBi bias is written even if 0, as no other key tells Baichuan's RoPE from its ALiBi. */
     put_real(exporter, KEY_ALIBI_BIAS, config->alibi_bias);
     put_extras(exporter);
     *object = (Value){.kind = VALUE_OBJECT, .count = exporter->key_count, .items = exporter->keys};
@@ -318,7 +318,7 @@ static ExportTensor *add_outputs(Exporter *exporter, const Binding *binding, Wei
     return added;
 }
 
-/* Returns the order of `count` rows or columns that end with `head_lines` for each value head.
+/* Orders `count` rows or columns, of which the last belong to value heads, `head_lines` to each.
  * llama.cpp wants the first value head of every key head first, then all the second ones. */
 static const uint32_t *order_value_heads(Exporter *exporter, uint32_t count, uint32_t head_lines) {
     const DeltaNetConfig *delta = &exporter->config->delta;
@@ -349,7 +349,7 @@ static void add_delta_part(Exporter *exporter, const Binding *binding) {
                 order_value_heads(exporter, outputs, whole_heads ? size : 1));
 }
 
-/* Writes which outputs of `binding` become the queries, keys or values, and returns how many. */
+/* Fills `order` with the outputs of `binding` that form `part`, and returns their number. */
 static uint32_t order_part(const Builder *builder, const Binding *binding, WeightRole part,
                            uint32_t *order) {
     const LayerConfig *layer = &builder->config.layer[binding->layer];
@@ -486,8 +486,8 @@ static snug_status create(Ledger *ledger, const Checkpoint *checkpoint, bool hol
     Builder builder;
     snug_status status = model_build(&builder, ledger, checkpoint, (PredictionChoice){0}, error);
     if (status == SNUG_OK) {
-        /* PowerInfer's format implies ReLU. The activation is the first setting that can set
-         * beyond_gguf, so any other obstacle would have replaced it there. */
+        /* GGUF cannot record ReLU, but PowerInfer's format implies it. The activation is read
+         * first, so if beyond_gguf still names it, no other setting is beyond GGUF. */
         if (holds_relu && builder.config.activation == ACTIVATION_RELU &&
             builder.settings.beyond_gguf == builder.architecture->keys->activation) {
             builder.settings.beyond_gguf = NULL;

@@ -58,8 +58,7 @@ static const Architecture *find_by_class(SettingsReader *reader) {
     static const char *const endings[] = {"ForCausalLM", "ForConditionalGeneration", "LMHeadModel",
                                           "Model"};
     const Value *classes = settings_config(reader, "architectures");
-    const bool listed = classes && classes->kind == VALUE_ARRAY && classes->count > 0;
-    const char *class_name = listed ? value_as_string(&classes->items[0]) : NULL;
+    const char *class_name = value_array_length(classes) ? value_as_string(classes->items) : NULL;
     if (!class_name) {
         settings_refuse(reader, "config.json names no architecture: it lacks model_type");
         return NULL;

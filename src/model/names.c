@@ -20,8 +20,7 @@ TensorName names_spell(const TensorNames *names, NameChoice choice, const char *
     for (uint32_t i = 0; i < choice.spelling; i++) {
         module += strcspn(module, " ") + 1;
     }
-    TensorName name = {.bare = *module == '='};
-    if (name.bare) {
+    if (*module == '=') {
         module++;
         suffix = strcmp(suffix, ".weight") == 0 ? ""
                  : strcmp(suffix, ".bias") == 0 ? "_bias"
@@ -32,7 +31,7 @@ TensorName names_spell(const TensorNames *names, NameChoice choice, const char *
         snprintf(layer, sizeof layer, "%s.%" PRIu32 ".", names->layer, choice.layer);
     }
     const int before = (int)strcspn(module, "* ");
-    name.numbered = module[before] == '*';
+    TensorName name = {.numbered = module[before] == '*'};
     if (name.numbered) {
         snprintf(expert, sizeof expert, "%" PRIu32, choice.expert);
     }

@@ -75,8 +75,8 @@ typedef enum WeightRole { EACH_ROLE(ROLE_ID) ROLE_COUNT, ROLE_NONE = ROLE_COUNT 
 
 #define ROLE_FIRST_IN_LAYER ROLE_ATTENTION_NORM
 
-/* A module may have several spellings, separated by spaces. In one, `*` stands for an expert's
- * number. A leading `=` marks a bare parameter, which has no ".weight" and a bias in "_bias". */
+/* A module may have several spellings, separated by spaces. A `*` stands for an expert's number. A
+ * leading `=` marks a bare parameter, whose name lacks ".weight" and whose bias adds "_bias". */
 typedef struct TensorNames {
     const struct TensorNames *base; /* gives the names that are NULL here; or NULL */
     const char *prefix;             /* starts every name but the head's; a checkpoint may omit it */
@@ -88,7 +88,6 @@ extern const TensorNames gguf_names;
 
 typedef struct TensorName {
     char text[160];
-    bool bare;
     bool numbered; /* the name contains an expert's number */
 } TensorName;
 
@@ -102,7 +101,7 @@ uint32_t names_spellings(const TensorNames *names, WeightRole role);
 /* `suffix` is ".weight", ".bias", or "" for the module. */
 TensorName names_spell(const TensorNames *names, NameChoice choice, const char *suffix);
 
-/* Returns `names` with those of its bases filled in. */
+/* Returns a copy of `names` in which each NULL name is taken from its chain of bases. */
 TensorNames names_resolve(const TensorNames *names);
 
 #endif

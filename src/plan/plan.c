@@ -7,10 +7,10 @@
  * AMPLE_RING_BYTES, it may add at most 1/4 to what each token reads. */
 #define RING_SHARE_DIVISOR 3
 #define RING_READS_DIVISOR 4
-/* Before the ring is sized, the read buffers of experts and neurons may take 1/3 and 1/8. */
+/* The read buffers of experts and of neurons may grow by 1/3 and 1/8 of the spare memory. */
 #define TRANSIT_SHARE_DIVISOR 3
 #define NEURON_READS_SHARE_DIVISOR 8
-/* This covers rounding a region up to whole pages. */
+/* These bytes are held back for rounding a region up to whole pages. */
 #define ROUNDING_BYTES (2 * ledger_cost(LEDGER_PAGED_BYTES))
 
 static snug_status check_model(const PlanRequest *request, const Graph *graph, snug_error *error) {

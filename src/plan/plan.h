@@ -30,8 +30,8 @@ typedef struct PlanRequest {
     uint32_t output_rows; /* rows of logits that one pass may ask for; the batch caps it */
     uint32_t prompt_tokens, new_tokens;
     CacheTypes cache;
-    /* All sequences share KV cache pages for this many tokens, or for one context if that is more.
-     * With 0, there are pages for a whole context of each sequence. */
+    /* Sequences share KV cache pages for this many tokens, or for one context if that is more. With
+     * 0, each has pages for a whole context. With 1, plan_for_machine picks a size. */
     uint32_t shared_tokens;
     uint32_t snapshots; /* extra copies of each sequence's sliding windows and recurrent state */
     /* The plan is for an engine that several models share, so weights may be loaded while the KV
@@ -76,7 +76,7 @@ typedef struct SlotPlan {
     bool on_demand; /* if false, all are resident, and mapped where they can be */
     uint32_t layers;
     uint64_t count, slot_count; /* experts or neurons on the host, and slots, over all layers */
-    /* Read from the disk, if routing is even or if neurons fire at their recorded rates. */
+    /* The bytes read from disk, if routing is even or neurons fire at their recorded rates. */
     uint64_t bytes_per_token;
     uint32_t *slots; /* the number of slots, indexed by op */
 } SlotPlan;

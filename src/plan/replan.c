@@ -9,7 +9,7 @@
 #define AMPLE_SEQUENCE_TOKENS 8192
 /* The most that a plan with devices leaves to the sessions and models that join an engine later. */
 #define LATER_SESSIONS_BYTES (64 * MIB)
-/* After this many plans that map less of tmpfs than they counted on, none of it is counted on. */
+/* After this many plans that map less of tmpfs than they assumed, the next assumes none. */
 #define TMPFS_TRIES 3
 
 bool budget_is_within_reach(uint64_t budget_bytes, const snug_machine *machine) {
@@ -33,7 +33,7 @@ static snug_status widen_kv_cache(Ledger *ledger, const PlanInputs *inputs, Plan
         TRY(plan_make_with_devices(ledger, &request, inputs->devices, &wide, error));
         if (wide->fits && wide->memory.use.weights == narrow->memory.use.weights &&
             wide->memory.use.stream_buffer >= narrow->memory.use.stream_buffer) {
-            /* What other budgets would allow does not depend on this choice. */
+            /* The wider cache is optional, so the reported limits stay the narrow plan's. */
             wide->minimum_bytes = narrow->minimum_bytes;
             wide->resident_bytes = narrow->resident_bytes;
             wide->largest_context = narrow->largest_context;

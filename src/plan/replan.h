@@ -5,15 +5,14 @@
 
 #include "plan/plan.h"
 
-/* Everything that a plan depends on. */
 typedef struct PlanInputs {
     PlanRequest request;
     DeviceChoice *devices; /* NULL if no device is considered */
     snug_machine machine;
 } PlanInputs;
 
-/* Whether a machine can honour a budget. One that equals a container's limit is a little more than
- * is available inside it, and is taken to mean "all of it". */
+/* Whether a machine can honour a budget. A budget slightly above the available memory passes,
+ * because a container's limit is a little more than is available inside the container. */
 bool budget_is_within_reach(uint64_t budget_bytes, const snug_machine *machine);
 
 /* Plans within the budget and within what the machine has. Memory that is left over goes to a

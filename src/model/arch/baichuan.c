@@ -28,8 +28,8 @@ static bool uses_alibi(SettingsReader *reader, const ModelConfig *config) {
 
 static void baichuan_read(SettingsReader *reader, ModelConfig *config) {
     config->positions = uses_alibi(reader, config) ? POSITIONS_ALIBI : POSITIONS_ROTARY;
-    /* The vocabulary shows the version, and fine-tunes may add tokens. Some converters have
-     * normalised the rows already, but normalising twice does no harm. */
+    /* Version 2 has the larger vocabulary, to which fine-tunes may add tokens. Some converters have
+     * normalised the output matrix already, but normalising twice does no harm. */
     config->unit_head_rows = config->vocabulary >= VOCABULARY_VERSION_2;
     if (config->layers != (config->positions == POSITIONS_ALIBI ? LAYERS_13B : LAYERS_7B)) {
         config->llama_cpp_caveat =

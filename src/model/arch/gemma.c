@@ -241,7 +241,7 @@ static void gemma4_read(SettingsReader *reader, ModelConfig *config) {
     config->kv_shared_layers = settings_count(reader, shared, 0, 0, config->layers - 1);
     (reader->gguf_name ? read_gguf_sizes : read_config_sizes)(reader, config);
     read_layer_inputs(reader, config);
-    /* llama.cpp expects a window in only the first of the last two layers with a KV cache. */
+    /* llama.cpp assumes that the last two layers with a KV cache are windowed, then full. */
     const uint32_t own = config->layers - config->kv_shared_layers;
     if (config->kv_shared_layers > 0 &&
         (own < 2 || !config_has_window(config, own - 2) || config_has_window(config, own - 1))) {

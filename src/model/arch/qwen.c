@@ -1,6 +1,5 @@
 /* Qwen2 is Llama with biases on queries, keys and values. Qwen3 normalises query and key heads
- * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. Qwen3.5 is
- * further down. */
+ * instead. Both may give their upper layers a sliding window. Qwen3-MoE has experts. */
 #include "model/builder.h"
 
 #include <inttypes.h>
@@ -199,7 +198,7 @@ static bool was_saved_by_mlx(const Checkpoint *checkpoint) {
 }
 
 static void qwen3_5_build(Builder *builder) {
-    /* transformers stores each norm weight less one, and MLX's converter adds the one back. */
+    /* transformers stores each norm's weight w as w − 1, but MLX's converter stores w itself. */
     builder->config.offset_norms = !was_saved_by_mlx(builder->checkpoint);
     llama_build(builder);
 }

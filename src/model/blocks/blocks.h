@@ -5,7 +5,6 @@
 
 #include "model/builder.h"
 
-/* Looks up a row of a table for each token or position, as `input` says. */
 ValueId block_lookup(Builder *builder, GraphInput input, EmbedOp table, uint32_t width);
 ValueId block_tokens(Builder *builder, uint32_t width);
 /* Looks up learned position embeddings, in a table whose first `offset` rows are unused. */
@@ -15,10 +14,9 @@ ValueId block_add(Builder *builder, ValueId x, ValueId y);
 ValueId block_norm(Builder *builder, ValueId x, WeightRole role);
 /* Normalises each group of `run` columns alone. With ROLE_NONE the norm has no weight. */
 ValueId block_norm_groups(Builder *builder, ValueId x, WeightRole role, uint32_t run);
-/* A factor of 0 or 1 emits nothing. */
+/* Returns x × factor. A factor of 0 means that none is set, so like 1 it returns x unchanged. */
 ValueId block_scale(Builder *builder, ValueId x, float factor);
 ValueId block_scale_by(Builder *builder, ValueId x, VectorId vector, float factor);
-/* Returns x + norm(update). */
 ValueId block_add_normed(Builder *builder, ValueId x, ValueId update, WeightRole role);
 ValueId block_split(Builder *builder, ValueId x, SplitOp columns, uint32_t width);
 /* Returns f(x) × multiplier. The multiplier may be NO_ID. */
@@ -31,12 +29,12 @@ ValueId block_linear_gated(Builder *builder, ValueId x, ValueId gates, WeightRol
 
 /* The layer's attention or gated delta net, with its input and output projections. */
 ValueId block_mixer(Builder *builder, ValueId x);
-/* The layer's FFN, of whichever kind. `x` is normalised, and `residual` is the stream that it came
- * from, which PowerInfer's predictors read. */
+/* Emits the layer's FFN: dense, experts or neurons. `x` is the FFN's input, and `residual` is the
+ * stream before the norm, which PowerInfer's predictors read. */
 ValueId block_ffn(Builder *builder, ValueId x, ValueId residual);
 /* down(f(gate(x)) × up(x)), with the weights of the role `gate` and the two roles after it. */
 ValueId block_gated(Builder *builder, ValueId x, WeightRole gate, uint32_t width);
-/* Applies to `x` the experts that the router picks from `routed`. */
+/* Applies experts to `x`. The router picks them by scoring the value `routed`. */
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed);
 
 /* Multiplies by the output matrix, and names the result as the graph's logits. */

@@ -58,8 +58,8 @@ static ExpertMatrix describe_matrix(const Builder *builder, uint32_t which) {
     return (ExpertMatrix){role, ROLE_EXPERT_GATE_UP, inner, outer, {2, which, interleaved}};
 }
 
-/* No setting says whether expert stacks are transposed, so their shape must. The down stack or the
- * fused gate and up may be square, but never both. */
+/* No setting says whether expert stacks are transposed, so their shape decides. A square down
+ * matrix shows nothing, and then the fused gate and up, which has twice the rows, is used. */
 static bool stacks_are_transposed(const Builder *builder) {
     const bool by_down = builder->config.width != builder->config.experts.width;
     const ExpertMatrix matrix = describe_matrix(builder, by_down ? EXPERT_DOWN : EXPERT_GATE);
@@ -145,7 +145,7 @@ static ValueId route(Builder *builder, ValueId x) {
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
     const ModelConfig *config = &builder->config;
     const ValueId chosen = route(builder, routed);
-    /* A model may have tens of thousands of experts, so they are bound straight into the graph. */
+    /* Experts can number tens of thousands, so they go in the graph's arena and are not copied. */
     if (!builder->experts) {
         const uint64_t max = (uint64_t)(config->layers - builder->layer) * config->experts.count;
         builder->experts = settings_alloc(&builder->settings, max * sizeof *builder->experts);

@@ -51,7 +51,7 @@ static void project_qkv(Builder *builder, ValueId x, ValueId parts[PARTS]) {
     }
 }
 
-/* `computed` holds divisors derived from config.json. GGUF has a tensor of role `stored`. */
+/* The divisors are `computed` from config.json, or in GGUF are the tensor of role `stored`. */
 static RopeFrequencies frequencies(Builder *builder, const RopeSettings *rope,
                                    const float *computed, WeightRole stored) {
     return (RopeFrequencies){
@@ -109,7 +109,6 @@ static const float *alibi_slopes(Builder *builder) {
     return slopes;
 }
 
-/* Applies the per-head norms and the positions. */
 static void prepare_heads(Builder *builder, ValueId parts[PARTS]) {
     const LayerConfig *layer = builder_layer(builder);
     const ModelConfig *config = &builder->config;

@@ -150,7 +150,6 @@ void config_read_window(SettingsReader *reader, ModelConfig *config) {
         config_read_layer_types(reader, types, "sliding_attention", config->window_period, config);
 }
 
-/* Refuses a config.json that asks for a sliding window in an architecture that has none. */
 static void refuse_unsupported_window(SettingsReader *reader, const ModelConfig *config) {
     ModelConfig with_window = *config;
     config_read_window(reader, &with_window);
@@ -164,9 +163,7 @@ static void refuse_unsupported_window(SettingsReader *reader, const ModelConfig 
 }
 
 static void complete_heads(SettingsReader *reader, ModelConfig *config) {
-    if (config->kv_heads == 0) {
-        config->kv_heads = config->heads;
-    }
+    config->kv_heads = config->kv_heads ? config->kv_heads : config->heads;
     LocalAttentionConfig *local = &config->local;
     local->kv_heads = local->kv_heads ? local->kv_heads : config->kv_heads;
     const uint32_t uneven = config->heads % local->kv_heads ? local->kv_heads : config->kv_heads;
@@ -198,9 +195,7 @@ static void complete_heads(SettingsReader *reader, ModelConfig *config) {
 
 static void complete_experts(SettingsReader *reader, ModelConfig *config) {
     ExpertsConfig *experts = &config->experts;
-    if (experts->width == 0) {
-        experts->width = config->ffn_width;
-    }
+    experts->width = experts->width ? experts->width : config->ffn_width;
     if (experts->count > 0 && (experts->used == 0 || experts->used > experts->count)) {
         settings_refuse(reader,
                         "each token would use %" PRIu32 " of %" PRIu32
@@ -240,10 +235,9 @@ static LayerConfig describe_layer(const ModelConfig *config, uint32_t index) {
                          .ffn_width = shares_kv ? config->kv_shared_ffn_width : config->ffn_width};
 }
 
-/* The table is on the ledger, and config_read has held the count to MAX_LAYERS. */
 static void complete_layers(SettingsReader *reader, ModelConfig *config) {
     LayerConfig *layers = settings_alloc(reader, config->layers * sizeof *layers);
-    /* A layer shares the KV cache of the last one of its kind: without a window, or with one. */
+    /* The last layer with its own KV cache, among those without a window [0] and with one [1]. */
     uint32_t last_with_cache[2] = {NO_LAYER, NO_LAYER};
     for (uint32_t index = 0; layers && index < config->layers; index++) {
         LayerConfig *layer = &layers[index];
@@ -263,9 +257,7 @@ static void complete_layers(SettingsReader *reader, ModelConfig *config) {
 
 void config_complete(SettingsReader *reader, ModelConfig *config) {
     complete_heads(reader, config);
-    if (config->ffn_width == 0) {
-        config->ffn_width = 4 * config->width;
-    }
+    config->ffn_width = config->ffn_width ? config->ffn_width : 4 * config->width;
     complete_experts(reader, config);
     if (!reader->gguf_name && !config->window_layer && !config->delta.recurrent_layer) {
         refuse_unsupported_window(reader, config);

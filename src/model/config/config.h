@@ -78,7 +78,7 @@ typedef struct ModelConfig {
     bool gated_attention; /* each query head comes with a gate for its output */
     bool sinks;           /* attention sinks: each head's softmax has an extra learned score */
     bool value_norms;     /* each value head is normalised, without a weight */
-    bool keys_are_values; /* in layers without the window, one projection gives both */
+    bool keys_are_values; /* in full-attention layers, one projection gives keys and values */
     bool head_norms;      /* each query and key head is normalised before RoPE */
     bool layer_scales;    /* each layer's result is multiplied by a stored factor */
     bool rectified_up;    /* both inputs of the gated FFN pass a ReLU */
@@ -95,7 +95,7 @@ typedef struct ModelConfig {
     float alibi_bias;        /* ALiBi's smallest slope is 2 to the power of −alibi_bias */
     bool alibi_before_scale; /* ALiBi's bias is scaled along with the dot products */
     uint32_t window;         /* the sliding window in tokens; 0 is none */
-    uint32_t window_period;  /* by default, every nth layer has full attention; 0 is none */
+    uint32_t window_period;  /* every nth layer has full attention by default; 0 is no layer */
     bool *window_layer;      /* which layers have the window; NULL is all */
 
     float embedding_scale, residual_scale, logit_divisor; /* 0 is none */
@@ -114,7 +114,7 @@ typedef struct ModelConfig {
     const LayerConfig *layer;     /* one for each layer, from config_complete on */
 } ModelConfig;
 
-/* The three functions below expand the model-wide patterns, and work before `layer` is filled. */
+/* A LayerTest, such as the three below, works before ModelConfig.layer is filled. */
 typedef bool LayerTest(const ModelConfig *config, uint32_t layer);
 
 static inline bool config_has_window(const ModelConfig *config, uint32_t layer) {
@@ -139,21 +139,20 @@ typedef struct ConfigKeys {
 /* Reads the sizes that every architecture has into `config`, which comes in with the defaults. */
 void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *config);
 
-/* Reads config.json's sliding_window and layer_types. config_read has read GGUF's already. */
+/* Reads sliding_window and layer_types from config.json. For GGUF, config_read reads the window. */
 void config_read_window(SettingsReader *reader, ModelConfig *config);
 
 /* config_read calls this if `keys` names a key for the number of experts. */
 void config_read_experts(SettingsReader *reader, const ConfigKeys *keys, ExpertsConfig *experts);
 
-/* Refuses a model without experts. Architectures that cannot run without them call this. */
 void config_require_experts(SettingsReader *reader, const ModelConfig *config);
 
 /* Reads a size that GGUF must state. `*size` comes in as the default for config.json. */
 void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key, uint32_t max,
                       uint32_t *size);
 
-/* Flags the layers that are of the `special` type rather than full attention. `types` is
- * config.json's layer_types or GGUF's flags. Without it, all but every `period`th are special. */
+/* Returns a flag for each layer: whether it is of the `special` type rather than full attention.
+ * `types` lists the layers' types. If it is NULL, all but every `period`th layer are special. */
 bool *config_read_layer_types(SettingsReader *reader, const Value *types, const char *special,
                               uint32_t period, const ModelConfig *config);
 

@@ -12,7 +12,7 @@
 #define MIN_FACTOR 1e-6
 #define MAX_FACTOR 1e9
 #define MAX_MAGNITUDE 100
-/* Two magnitudes this close are the same one, as a file may give only three decimals. */
+/* Magnitudes that differ by less than this count as equal, as a file may give three decimals. */
 #define RESTATED_WITHIN 1e-3
 /* GGUF stops a pair from rotating by dividing its frequency by this number. */
 #define NO_ROTATION_DIVISOR 1e30F
@@ -167,7 +167,7 @@ static bool is_local(const RopeSettings *rope) {
     return rope->layer_type && strcmp(rope->layer_type, WINDOW_LAYER) == 0;
 }
 
-/* Returns NULL for an absent or empty object, and refuses any other type. */
+/* Returns `item` if it is an object with members, or else NULL. A non-object is refused. */
 static const Value *as_object(SettingsReader *reader, const Value *item) {
     if (item && item->kind != VALUE_OBJECT) {
         settings_reject(reader, item, "but must be an object");
@@ -258,7 +258,7 @@ static double read_gguf_yarn_magnitude(SettingsReader *reader, double factor) {
 static void read_gguf(SettingsReader *reader, uint32_t head_size, uint32_t context,
                       RopeSettings *rope) {
     if (rope->sectioned) {
-        settings_gguf(reader, KEY_ROPE_SECTIONS);
+        settings_gguf(reader, KEY_ROPE_SECTIONS); /* read only so that the key is not refused */
     }
     const bool local = is_local(rope);
     const Value *columns = settings_gguf(reader, local ? KEY_LOCAL_ROPE_COLUMNS : KEY_ROPE_COLUMNS);

@@ -34,7 +34,7 @@ typedef struct RopeSettings {
     bool fractional_ramp; /* YaRN's `truncate` is false */
 } RopeSettings;
 
-/* `rope` comes in with the architecture's defaults. */
+/* Reads the RoPE settings into `*rope`, which must hold the architecture's defaults. */
 void rope_read(SettingsReader *reader, uint32_t head_size, uint32_t context, RopeSettings *rope);
 
 /* Returns each pair's angle per position, in radians. `divisors` may be NULL. */

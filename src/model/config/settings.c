@@ -195,7 +195,7 @@ const Value *settings_list(SettingsReader *reader, const Value *item, uint32_t l
         settings_reject(reader, item, "but must be a list of %" PRIu32, length);
         return NULL;
     }
-    /* The copies take the list's key, so that a message about one of them names it. */
+    /* Each item is copied and given the list's key, so that a message about it names the list. */
     Value *items = item ? settings_alloc(reader, length * sizeof *items) : NULL;
     for (uint32_t i = 0; items && i < length; i++) {
         items[i] = item->items[i];

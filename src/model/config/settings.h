@@ -1,5 +1,5 @@
 /* Typed, range-checked access to config.json or GGUF metadata. The first error is kept, and later
- * calls return their fallback, so a caller checks `status` only once. */
+ * calls still return usable values, so a caller checks `status` only once. */
 #ifndef SNUG_MODEL_CONFIG_SETTINGS_H
 #define SNUG_MODEL_CONFIG_SETTINGS_H
 
@@ -110,7 +110,7 @@ const Value *settings_essential(SettingsReader *reader, const char *spellings, G
 /* Whether config.json says `null`, which for some keys is not the same as saying nothing. */
 bool settings_is_null(const SettingsReader *reader, const char *key);
 
-/* Conversions give `fallback` for a NULL item, and refuse another type or a value out of range. */
+/* These return `fallback` for a NULL item, and refuse one of the wrong type or out of range. */
 uint32_t settings_count(SettingsReader *reader, const Value *item, uint32_t fallback, uint32_t min,
                         uint32_t max);
 double settings_real(SettingsReader *reader, const Value *item, double fallback, double min,
@@ -134,9 +134,8 @@ bool word_listed(const char *words, const char *word);
  * is NULL or equals `neutral`. False counts as 0, and so does an empty list. */
 void settings_require_neutral(SettingsReader *reader, const Value *item, double neutral);
 
-/* In config.json, this refuses the keys known to be such settings, except the architecture's
- * `own_keys` and `expert_keys`. In GGUF it refuses every key of the architecture that is set and
- * has not been read, so call it after reading the whole config. */
+/* Refuses settings that Snug does not implement: in config.json a fixed list of keys, less
+ * `own_keys` and `expert_keys`, and in GGUF any key that is set but unread. Call it last. */
 void settings_refuse_unsupported(SettingsReader *reader, const char *own_keys,
                                  const char *expert_keys);
 

@@ -12,7 +12,7 @@ typedef struct LayerBytes {
 
 /* The cost of giving a range of layers to a stage. Costs are compared field by field, in order. */
 typedef struct StageCost {
-    double excess;   /* the shortfall of memory that streaming cannot fix; squared, to spread it */
+    double excess;   /* the shortfall that streaming cannot fix; squared, so ranks share it */
     double streamed; /* the bytes of weights that do not fit, and are streamed */
     double imbalance;
 } StageCost;
@@ -71,8 +71,7 @@ static StageCost stage_cost(const Divider *divider, uint32_t stage, uint32_t fir
 }
 
 static bool is_cheaper(StageCost a, StageCost b) {
-    /* Streamed bytes within 1% count as equal, so that a slightly larger layer does not outweigh
-     * the balance of the stages. */
+    /* Streamed bytes within 1% count as equal, so that the stages' balance decides such cases. */
     const double tolerance = fmin(a.streamed, b.streamed) / 100;
     if (a.excess != b.excess) {
         return a.excess < b.excess;

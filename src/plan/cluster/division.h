@@ -11,7 +11,7 @@ typedef struct RankCapacity {
     double speed;         /* relative to the other ranks; above 0 */
 } RankCapacity;
 
-/* `request` is for the whole model. Writes each stage's first layer, then the layer count. */
+/* `request` is for the whole model. Fills in each stage's first layer, then the layer count. */
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
                             const RankCapacity *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);

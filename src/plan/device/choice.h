@@ -9,7 +9,7 @@
 typedef struct ChosenDevice {
     DeviceFacts facts;
     uint64_t budget_bytes;
-    uint64_t ceiling_bytes; /* the limit on real use, which a retry with less does not lower */
+    uint64_t ceiling_bytes; /* caps measured use; a retry lowers only budget_bytes, not this */
     const char *bound_by;   /* a static phrase that names what set the budget */
     double share;           /* the device's proportion of the layers, if `split_given` */
 } ChosenDevice;
@@ -30,11 +30,11 @@ typedef struct DeviceChoice {
 bool device_options_forbid(const snug_plan_options *options);
 bool device_options_ask(const snug_plan_options *options);
 
-/* Whether a plan uses a device when the user names none. It must be a real accelerator, under the
- * first of its names, and may work in host memory only if no discrete one was found. */
+/* Whether a plan uses a device when the user names none: it is a real accelerator, is not a card
+ * that is listed earlier, and works in host memory only if no discrete device was found. */
 bool device_is_default(const DeviceList *found, uint32_t index);
 
-/* Whether options that ask for devices, but name none, would get one. */
+/* Whether a device would be chosen if the options asked for devices without naming any. */
 bool device_list_offers_any(const DeviceList *found);
 
 snug_status device_choose(const DeviceList *found, const snug_plan_options *options,

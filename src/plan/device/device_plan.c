@@ -41,7 +41,7 @@ void device_plan_free(DevicePlan *plan) {
     }
 }
 
-/* Adds the next op, unless the subgraph would then have more inputs than an OP_DEVICE can. */
+/* Adds the next op to a subgraph. Returns false if that would exceed OP_MAX_INPUTS inputs. */
 static bool extend(const DeviceView *view, Subgraph *subgraph) {
     Subgraph longer = *subgraph;
     const Op *op = &view->graph->ops[longer.end_op++];
@@ -271,7 +271,7 @@ void device_plan_update(DevicePlan *plan) {
 
 uint64_t device_plan_host_bytes(const DevicePlan *plan) {
     const Graph *graph = plan->view.graph;
-    /* This covers the plan's struct and its arena, which grows in blocks: hence the 2. */
+    /* The DevicePlan's own memory. Its lists count twice, because an arena grows in blocks. */
     const uint64_t own =
         128 * KIB + 2 * (graph->op_count * (sizeof(Op) + sizeof(LayerOps) + sizeof(Subgraph)) +
                          graph->matrix_count * sizeof(Weight));

@@ -65,7 +65,6 @@ typedef struct OpWalk {
 } OpWalk;
 
 OpWalk op_walk_start(const DevicePlan *plan, uint32_t device);
-/* Returns false after the last op. */
 bool op_walk_next(OpWalk *walk);
 
 /* The down matrix of hot neurons is transposed for a device, this many outputs at a time. */

@@ -44,7 +44,6 @@ bool alibi_as_series(const AttentionOp *attention, float *max_bias, float *facto
     return matches;
 }
 
-/* Adds up what ops need of one device. */
 typedef struct Tally {
     const Workload *workload;
     const Graph *graph;
@@ -85,17 +84,13 @@ static uint64_t working_bytes(Tally *tally, WeightType type, uint64_t columns, u
                         "a batch's scratch");
 }
 
-static void raise_to(uint64_t *peak, uint64_t bytes) {
-    *peak = size_max(*peak, bytes);
-}
-
 /* Counts `count` f32 temporaries of one shape. All of an op's temporaries are alive together. */
 static void add_temporaries(Tally *tally, uint64_t count, uint64_t columns, uint64_t rows) {
     const uint64_t bytes = size_mul(count, working_bytes(tally, TYPE_F32, columns, rows));
     tally->temporary_bytes = size_add(tally->temporary_bytes, bytes);
 }
 
-/* Counts the work of multiplying `inputs` rows by a matrix. */
+/* Checks that the device can multiply `inputs` rows by a matrix, and counts the copies it makes. */
 static void count_matrix(Tally *tally, const Weight *weight, const WireTensor *matrix,
                          uint64_t inputs) {
     if (matrix->type == RECODE_NO_TYPE) {
@@ -112,11 +107,11 @@ static void count_matrix(Tally *tally, const Weight *weight, const WireTensor *m
     uint64_t copied = inputs * (matrix->columns + weight->rows);
     if (type_find(matrix->type)->block_values > 1) {
         copied += inputs > FUSED_TOKENS ? matrix->columns * weight->rows : 0;
-        raise_to(&tally->load.largest_matrix_bytes, bytes);
+        tally->load.largest_matrix_bytes = size_max(tally->load.largest_matrix_bytes, bytes);
     }
     /* Where CUDA has no kernel for a stack of experts, it also sorts the rows into f32 copies. */
     const uint64_t each = matrix->rows > weight->rows ? HALF_BYTES + sizeof(float) : HALF_BYTES;
-    raise_to(&tally->load.pool_bytes, size_mul(copied, each));
+    tally->load.pool_bytes = size_max(tally->load.pool_bytes, size_mul(copied, each));
 }
 
 static void count_matmul(Tally *tally, const Op *op, const WireTensor *held) {
@@ -162,7 +157,7 @@ static void count_neurons(Tally *tally, const Op *op, const WireTensor *held) {
             count_matrix(tally, &weight, &held[i], tally->tokens);
         }
     }
-    /* The gates, the mask and the ups take a temporary each, and gathering scores three. */
+    /* The gates, the mask and the up values take a temporary each. Gathering scores takes three. */
     add_temporaries(tally, 3, hot, tally->tokens);
     if (held[HELD_NEURON_IDS].rows > 0) {
         require_ability(tally, ABILITY_GATHER);
@@ -262,7 +257,7 @@ static void count_attention(Tally *tally, const Op *op) {
     } else if (!flash || !plain) {
         const uint64_t copied =
             size_add(size_mul(2 * width, all_cells), flash ? 0 : cells * queries);
-        raise_to(&tally->load.pool_bytes, size_mul(copied, HALF_BYTES));
+        tally->load.pool_bytes = size_max(tally->load.pool_bytes, size_mul(copied, HALF_BYTES));
     }
 }
 
@@ -278,7 +273,7 @@ static void count_tensors(Tally *tally, const Op *op, const WireTensor *held) {
             load->slots |= UINT64_C(1) << view->slot_of[values[i]];
         }
     }
-    raise_to(&load->temporary_bytes, tally->temporary_bytes);
+    load->temporary_bytes = size_max(load->temporary_bytes, tally->temporary_bytes);
     for (size_t i = 0; i < WIRE_MAX_HELD && tally->obstacle->text[0] == '\0'; i++) {
         uint64_t *sum = held[i].role == TENSOR_WEIGHT ? &load->weight_bytes : &load->cache_bytes;
         *sum = size_add(*sum, tensor_bytes(tally, held[i], "a layer's cache"));
@@ -346,15 +341,15 @@ static void count_op(Tally *tally, const Op *op) {
     count_tensors(tally, op, held);
 }
 
-/* Takes over the tally's load, unless the device cannot run one of the ops. */
+/* Copies the tally's sums to `*load` and returns true, unless the device cannot run an op. */
 static bool commit_load(const Tally *tally, DeviceLoad *load) {
     const bool runs = tally->obstacle->text[0] == '\0';
     *load = runs ? tally->load : *load;
     return runs;
 }
 
-bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
-                    bool experts, DeviceLoad *load, Obstacle *obstacle) {
+bool needs_count_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
+                       bool experts, DeviceLoad *load, Obstacle *obstacle) {
     const DeviceView *view = workload->view;
     const LayerOps *layer = &view->layer_ops[index];
     Tally tally = {workload, view->graph, device, *load, .obstacle = obstacle};
@@ -371,8 +366,8 @@ bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_
     return commit_load(&tally, load);
 }
 
-bool load_add_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
-                      DeviceLoad *load, Obstacle *obstacle) {
+bool needs_count_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
+                         DeviceLoad *load, Obstacle *obstacle) {
     Tally tally = {workload, workload->view->graph, device, *load, .obstacle = obstacle};
     obstacle->text[0] = '\0';
     count_op(&tally, op);
@@ -388,13 +383,8 @@ static WireSlot reserve_slot(const DeviceFacts *device, WireScratch *layout, Wei
     return slot;
 }
 
-static uint64_t mask_rows(const Workload *workload, GraphValue shape) {
-    const bool scanned = workload->sequences > 1 || workload->batch >= SCANNED_BATCH;
-    return rows_of(workload, shape) + (scanned ? SCANNED_TILE_ROWS : 0);
-}
-
-void load_measure(const Workload *workload, const DeviceFacts *device, const DeviceLoad *load,
-                  DeviceUse *use) {
+void needs_lay_out_memory(const Workload *workload, const DeviceFacts *device,
+                          const DeviceLoad *load, DeviceUse *use) {
     *use = (DeviceUse){.weights = load->weight_bytes, .cache = load->cache_bytes};
     if (load->op_count == 0) {
         return;
@@ -412,6 +402,7 @@ void load_measure(const Workload *workload, const DeviceFacts *device, const Dev
     layout->output_ids = reserve_slot(device, layout, TYPE_I32, workload->output_rows, 1);
     layout->temporary = reserve_slot(device, layout, TYPE_I8, load->temporary_bytes, 1);
     use->scratch = layout->bytes;
+    const bool scanned = workload->sequences > 1 || workload->batch >= SCANNED_BATCH;
     for (uint32_t i = 0; i < view->mask_count; i++) {
         if (bit_is_set(load->masks, i)) {
             WireMask *mask = &layout->masks[i];
@@ -422,8 +413,8 @@ void load_measure(const Workload *workload, const DeviceFacts *device, const Dev
             mask->window = attention->window;
             mask->outputs_only = shape.outputs_only;
             mask->cells = device_cache_cells(workload, attention);
-            mask->entries =
-                reserve_slot(device, layout, TYPE_F16, mask->cells, mask_rows(workload, shape));
+            const uint64_t rows = rows_of(workload, shape) + (scanned ? SCANNED_TILE_ROWS : 0);
+            mask->entries = reserve_slot(device, layout, TYPE_F16, mask->cells, rows);
             mask->cell_ids = reserve_slot(device, layout, TYPE_I64, workload->batch, 1);
         }
     }

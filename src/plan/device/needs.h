@@ -1,4 +1,4 @@
-/* Counts the abilities and memory that ops need of a device. The runtime allocates the same. */
+/* Checks that a device can run ops, and counts the memory that the runtime will allocate there. */
 #ifndef SNUG_PLAN_DEVICE_NEEDS_H
 #define SNUG_PLAN_DEVICE_NEEDS_H
 
@@ -25,14 +25,14 @@ typedef struct Obstacle {
     char text[280]; /* why a device cannot run an op, such as "CANN0 cannot multiply Q4_K" */
 } Obstacle;
 
-/* Adds to `*load` a layer's experts, or without `experts` all of it but its experts and neurons. If
- * the device cannot run that, this fills `*obstacle` and returns false instead. */
-bool load_add_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
-                    bool experts, DeviceLoad *load, Obstacle *obstacle);
+/* Adds to `*load` the needs of a layer's experts or, without `experts`, of its other ops except
+ * neurons. If the device cannot run them, this fills `*obstacle` and returns false instead. */
+bool needs_count_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
+                       bool experts, DeviceLoad *load, Obstacle *obstacle);
 
-/* As load_add_layer, for the hot neurons of an op. */
-bool load_add_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
-                      DeviceLoad *load, Obstacle *obstacle);
+/* As needs_count_layer, for the hot neurons of an op. */
+bool needs_count_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
+                         DeviceLoad *load, Obstacle *obstacle);
 
 typedef struct DeviceUse {
     uint64_t weights, cache, scratch, masks, headroom;
@@ -42,7 +42,7 @@ typedef struct DeviceUse {
     WireSlot slots[MAX_SLOTS];
 } DeviceUse;
 
-void load_measure(const Workload *workload, const DeviceFacts *device, const DeviceLoad *load,
-                  DeviceUse *use);
+void needs_lay_out_memory(const Workload *workload, const DeviceFacts *device,
+                          const DeviceLoad *load, DeviceUse *use);
 
 #endif

@@ -22,15 +22,15 @@ typedef struct Assignment {
 } Assignment;
 
 void placement_use(const DevicePlacement *placement, uint32_t device, DeviceUse *use) {
-    load_measure(&placement->workload, &placement->choice->devices[device].facts,
-                 &placement->loads[device], use);
+    needs_lay_out_memory(&placement->workload, &placement->choice->devices[device].facts,
+                         &placement->loads[device], use);
 }
 
 static bool exceeds_budget(const DevicePlacement *placement, uint32_t device,
                            const DeviceLoad *load) {
     const ChosenDevice *chosen = &placement->choice->devices[device];
     DeviceUse use;
-    load_measure(&placement->workload, &chosen->facts, load, &use);
+    needs_lay_out_memory(&placement->workload, &chosen->facts, load, &use);
     return use.total > chosen->budget_bytes;
 }
 
@@ -56,7 +56,7 @@ static bool add_experts(const DevicePlacement *placement, uint32_t device, uint3
     const DeviceFacts *facts = &placement->choice->devices[device].facts;
     return placement->workload.view->layer_ops[index].has_experts &&
            index >= placement->choice->host_expert_layers &&
-           load_add_layer(&placement->workload, facts, index, true, load, obstacle);
+           needs_count_layer(&placement->workload, facts, index, true, load, obstacle);
 }
 
 static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_t index,
@@ -64,7 +64,7 @@ static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_
     const DeviceView *view = placement->workload.view;
     const DeviceFacts *facts = &placement->choice->devices[device].facts;
     for (uint32_t i = group_first(view, index), end = group_end(view, index); i < end; i++) {
-        if (!load_add_layer(&placement->workload, facts, i, false, load, obstacle)) {
+        if (!needs_count_layer(&placement->workload, facts, i, false, load, obstacle)) {
             return false;
         }
         if (with_experts) {
@@ -74,8 +74,8 @@ static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_
     return true;
 }
 
-/* Whether any device can run a layer's group. `*load` becomes the group's on the first that can. If
- * none can, `*obstacle` is the first device's. */
+/* Whether any device can run a layer's group. `*load` gets the group's needs on the first device
+ * that can. If none can, `*obstacle` says why device 0 cannot. */
 static bool is_runnable(const DevicePlacement *placement, uint32_t index, bool with_experts,
                         DeviceLoad *load, Obstacle *obstacle) {
     Obstacle other;
@@ -211,7 +211,7 @@ static uint32_t count_selected(const DeviceView *view, uint32_t index, Selection
     const GraphNeurons *layer = op_neurons(view->graph, view->layer_ops[index].neurons);
     const uint32_t sure = neurons_hotter_than(layer, selection.sure);
     const uint32_t most = neurons_hotter_than(layer, selection.least);
-    /* Each layer rounds up at another share, so the selection grows by one block at a time. */
+    /* The offset by layer staggers the rounding, so a rising share adds one block at a time. */
     const double blocks = selection.share * (double)size_div_up(most - sure, NEURON_BLOCK) +
                           (double)index / (view->layers + 1);
     return (uint32_t)size_min(sure + (uint64_t)blocks * NEURON_BLOCK, most);
@@ -231,7 +231,7 @@ static bool try_selection(DevicePlacement *placement, uint32_t device, Selection
         uint32_t *hot = &placement->workload.hot_counts[op->layer];
         Obstacle obstacle;
         *hot = count_selected(view, index, selection);
-        if (*hot > 0 && !load_add_neurons(&placement->workload, facts, op, load, &obstacle)) {
+        if (*hot > 0 && !needs_count_neurons(&placement->workload, facts, op, load, &obstacle)) {
             *hot = 0;
         }
     }
@@ -305,7 +305,6 @@ void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced) {
 
 #define ASKED_REASON "--cpu-moe or --n-cpu-moe says so"
 
-/* Appends a clause to the note. */
 static PRINTF_LIKE(2) void note_add(char *note, const char *format, ...) {
     size_t used = strlen(note);
     if (used > 0 && used + 2 < NOTE_BYTES) {
@@ -332,7 +331,7 @@ static void explain_neurons(const DevicePlacement *placement, char *note) {
         if (op != NULL && device != ON_CPU && workload_hot_count(workload, op) == 0) {
             const DeviceFacts *facts = &placement->choice->devices[device].facts;
             workload->hot_counts[op->layer] = 1;
-            (void)load_add_neurons(workload, facts, op, &(DeviceLoad){0}, &obstacle);
+            (void)needs_count_neurons(workload, facts, op, &(DeviceLoad){0}, &obstacle);
             workload->hot_counts[op->layer] = 0;
             break;
         }
@@ -407,7 +406,7 @@ void placement_explain(const DevicePlacement *placement, const char *no_room_rea
     const DeviceView *view = placement->workload.view;
     CpuRemainder without_room = {0};
     CpuRemainder blocked = {0};
-    /* The first is for the first layer that no device can run, and the second for the output. */
+    /* obstacle[0] is for the first layer that no device can run, and [1] for the output matrix. */
     Obstacle obstacle[2] = {{""}, {""}};
     for (uint32_t index = 0; index < view->layers + view->has_output; index++) {
         if (placement->layer_devices[index] != ON_CPU) {

@@ -18,8 +18,8 @@ typedef struct DevicePlacement {
     bool host_keeps_experts; /* no experts or neurons may go to devices */
     DeviceLoad loads[DEVICE_MAX_COUNT];
     uint32_t placed; /* the number of layers on devices */
-    /* Of the layers on devices, how many have their experts there, and how many lacked the room.
-     * For a model with neurons, these count neurons. */
+    /* Among the layers on devices, the number whose experts are there too, and the number whose
+     * experts lacked room. For a model with neurons, both count neurons instead of layers. */
     uint32_t experts_placed, experts_without_room;
     uint32_t runnable; /* the layers that some device could run, given room */
     bool overfull;     /* the layers that were forced onto a device exceed its budget */

@@ -9,7 +9,7 @@
 
 /* A device that works in host memory leaves this much for streaming the layers it does not take. */
 #define STREAMING_ROOM_BYTES (32 * MIB)
-/* If the devices cannot hold everything, a larger batch may evict one layer in this many. */
+/* If devices cannot hold everything, a larger batch may evict 1/8 of their layers or experts. */
 #define BATCH_SHARE_DIVISOR 8
 
 typedef struct Search {
@@ -22,10 +22,10 @@ typedef struct Search {
 typedef struct Evaluation {
     bool fits;       /* something is on a device, and every budget holds */
     bool complete;   /* everything that a device could run is on one */
-    bool has_layers; /* every such layer is on a device, though perhaps without its experts */
+    bool has_layers; /* every runnable layer is on a device, perhaps without its experts */
     bool host_fits, streams;
     uint32_t placed, experts_placed;
-    uint64_t minimum_bytes, resident_bytes; /* the host's memory: at least, and without streaming */
+    uint64_t minimum_bytes, resident_bytes; /* the host's minimum, with and without streaming */
 } Evaluation;
 
 static PlanRequest host_request(const Search *search) {
@@ -143,7 +143,7 @@ static Evaluation choose_shape(Search *search, uint32_t least) {
     const ContextTargets contexts = search_context_targets(search->request);
     uint32_t context = contexts.useful;
     Evaluation baseline = place_layers(search, context, MIN_BATCH);
-    /* Streaming shortens the context, unless only experts are left out: a token uses few. */
+    /* Streaming shortens the context, unless only experts are on the host: a token reads few. */
     if (baseline.streams && !(baseline.has_layers && search->request->graph->expert_count > 0)) {
         context = (uint32_t)size_max(contexts.lean, least);
         baseline = place_layers(search, context, MIN_BATCH);
@@ -262,8 +262,8 @@ static const char *no_room_reason(const Search *search) {
                                            : "the devices' budgets are full";
 }
 
-/* Replaces `*chosen`, the plan for the CPU alone, unless that does better. `*reason` says why
- * layers stay on the CPU. */
+/* `*chosen` comes in as the plan for the CPU alone, and is replaced by a plan with devices unless
+ * that is worse. `*reason` says why layers stay on the CPU. */
 static snug_status plan_on_devices(Search *search, Plan **chosen, const char **reason,
                                    snug_error *error) {
     const Plan *on_cpu = *chosen;

@@ -108,7 +108,7 @@ bool view_make(Arena *arena, const Graph *graph, DeviceView *view) {
 
 /* ---- The tensors that an op holds ---- */
 
-/* A device keeps at least the positions that the host would, so both can rewind equally far. */
+/* A device keeps at least as many positions as the host would, so both can rewind equally far. */
 uint32_t device_cache_cells(const Workload *workload, const AttentionOp *attention) {
     const uint64_t pages = cache_page_count(attention, workload->context, workload->batch);
     return (uint32_t)size_round_up(pages * CACHE_PAGE_TOKENS, WIRE_CELL_STEP);

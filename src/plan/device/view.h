@@ -22,7 +22,7 @@ typedef struct DeviceView {
     uint32_t layers;
     bool has_output; /* false for a rank's share that ends before the output matrix */
     Lifetime *lifetimes;
-    /* On a device, values take turns in a few slots, in the same way for every batch. */
+    /* On a device, values reuse a few scratch slots. `slot_of` gives each value's, at any batch. */
     uint8_t *slot_of;
     GraphValue slots[MAX_SLOTS];
     uint32_t slot_count;
@@ -56,7 +56,6 @@ static inline ValueId view_input(const DeviceView *view, const Op *op, size_t wh
     return op_experts(op) != NULL ? view_writer(view, id)->in[0] : NO_ID;
 }
 
-/* Whether the op is one that no device runs, because it has no lowering to ggml. */
 static inline bool view_lacks_lowering(const DeviceView *view, const Op *op) {
     return op_traits(op->kind)->ggml_tensors == 0 && !view_is_fused(view, op);
 }
@@ -71,7 +70,7 @@ typedef struct Workload {
     const DeviceView *view;
     uint32_t context, batch, output_rows, sequences, snapshots;
     CacheTypes cache;
-    bool symmetric;       /* see recode_is_symmetric */
+    bool symmetric;       /* the checkpoint's quantisation has centred zero points */
     uint32_t *hot_counts; /* for each layer, the number of its neurons that are on its device */
 } Workload;
 

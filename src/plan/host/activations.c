@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-/* One walk through the ops, at one batch size. */
 typedef struct ArenaWalk {
     const Sizer *sizer;
     uint32_t batch, output_rows;

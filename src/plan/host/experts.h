@@ -11,7 +11,7 @@ typedef struct ExpertLayerSize {
     uint64_t slot_bytes;    /* one expert, in the form that the kernels take */
     uint64_t transit_bytes; /* one expert as it is stored, plus its repacked form if it has one */
     uint64_t read_bytes;    /* what the disk delivers for one expert, on average */
-    /* The ranges to map so as to have all experts and little else. None if mapping will not do. */
+    /* File ranges that hold the op's experts and little else; none if they cannot be mapped. */
     FileRange ranges[EXPERT_MATRICES];
     uint32_t range_count;
 } ExpertLayerSize;
@@ -23,9 +23,8 @@ static inline uint64_t repacked_matrix_bytes(const Weight *weight) {
 
 ExpertLayerSize expert_layer_measure(const Graph *graph, const ExpertsOp *layer);
 
-/* The sizes of all experts of a model. */
 typedef struct ExpertSizes {
-    uint64_t mapped_bytes, owned_bytes; /* when all experts are resident */
+    uint64_t mapped_bytes, owned_bytes; /* mapped and allocated, with all experts resident */
     uint64_t loading_bytes;             /* the transit slot that loading all experts needs */
     uint64_t all_slot_bytes;            /* a slot for every expert */
     uint64_t transit_bytes;             /* a transit slot that is large enough for every layer */
@@ -34,7 +33,7 @@ typedef struct ExpertSizes {
 
 void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *layer);
 
-/* The transit slots that keep a disk busy, or as many as `room` holds, but at least one. */
+/* Returns a ring that keeps a disk busy, cut to fit `room` bytes but with at least one slot. */
 Ring transit_choose(const ExpertSizes *sizes, uint64_t room);
 
 /* Fills `plan->experts`, and returns the bytes that the slots take. Every layer gets slots for the

@@ -12,7 +12,7 @@
 #define CACHED_LAYER_ENTRIES 8
 /* Streamed rows that need repacking are repacked in parts of about this size. */
 #define REPACK_BYTES (4 * MIB)
-/* A loading ring that can borrow no room may take one part in this many of what it loads. */
+/* In a shared engine, the ring for loading weights may take 1/128 of the bytes that it loads. */
 #define LOADING_RING_DIVISOR 128
 
 static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
@@ -172,7 +172,7 @@ static uint64_t sum_of(const MemoryUse *use) {
                     size_add(size_add(use->cache, use->scratch), use->overhead));
 }
 
-/* The runtime's structs and tables, apart from those of the frequency policy. */
+/* Returns the bytes of the runtime's structs and tables, less NeuronSizes.table_bytes. */
 static uint64_t table_bytes(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
     const Graph *graph = sizer->graph;
     const uint64_t cached_layers = sizer->experts.layers + sizer->neurons.layers;

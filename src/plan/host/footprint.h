@@ -9,9 +9,9 @@
 /* The sizes of one model that depend on neither the context nor the batch. */
 typedef struct Sizer {
     const Graph *graph;
-    uint64_t mapped_bytes, owned_bytes; /* the dense matrices, when all are resident */
+    uint64_t mapped_bytes, owned_bytes; /* the dense matrices' bytes, when all are resident */
     uint64_t vector_bytes;
-    uint64_t lookup_bytes, repack_bytes; /* REGION_STAGING for reading, and for streaming */
+    uint64_t lookup_bytes, repack_bytes; /* REGION_STAGING for lookups, and for streaming */
     SlotRange slots;
     ExpertSizes experts;
     NeuronSizes neurons;
@@ -22,7 +22,7 @@ typedef struct Sizer {
     uint64_t *offsets; /* each value's place in the activation arena */
 } Sizer;
 
-/* The part of a plan that stays fixed when its residency changes. Both are in tokens. */
+/* The context and the batch, in tokens. They stay fixed when a plan's residency changes. */
 typedef struct PlanShape {
     uint32_t context, batch;
 } PlanShape;

@@ -147,7 +147,7 @@ uint64_t neurons_keep_hottest(Plan *plan, uint64_t room) {
         const double rate = (too_low + fitting) / 2;
         *(keep_above(plan, rate) <= room ? &fitting : &too_low) = rate;
     }
-    /* More neurons may have the next rate than fit, so the layers take turns at the rest. */
+    /* The neurons with the next lower rate may not all fit, so layers take turns adding blocks. */
     const Graph *graph = plan->request.graph;
     uint64_t left = room - keep_above(plan, fitting);
     for (bool added = true; added;) {

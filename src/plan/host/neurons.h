@@ -5,7 +5,7 @@
 
 #include "plan/plan.h"
 
-/* What the frequency policy keeps for each neuron or expert of a layer that is not mapped. */
+/* The bytes that the cache's eviction policy keeps for each neuron or expert that is not mapped. */
 #define POLICY_ENTRY_BYTES 12
 
 /* The most of REGION_NEURON_READS that one neuron's rows take at a time. */
@@ -15,8 +15,8 @@ uint64_t neuron_read_bytes(const GraphNeurons *layer, uint64_t alignment);
 typedef struct NeuronSizes {
     uint64_t mapped_bytes, owned_bytes; /* when all neurons are resident */
     uint64_t all_slot_bytes;            /* a slot for every neuron */
-    uint64_t hot_bytes;   /* the slots that save more time than pinned rows of their size would */
-    uint64_t table_bytes; /* the frequency policy's tables */
+    uint64_t hot_bytes;   /* slots for neurons that save more disk time than pinned rows */
+    uint64_t table_bytes; /* the tables of the cache's eviction policy */
     uint64_t least_read_bytes, best_read_bytes; /* for REGION_NEURON_READS */
     uint32_t layers;
 } NeuronSizes;
@@ -26,7 +26,7 @@ void neuron_sizes_add(NeuronSizes *sizes, const Graph *graph, const Op *op);
 /* How many of a layer's neurons fire on more than `rate` of the tokens, in whole blocks. */
 uint32_t neurons_hotter_than(const GraphNeurons *layer, double rate);
 
-/* How many of the neurons from `rank` on a token wants, on average. */
+/* Returns how many of the neurons ranked `rank` or later fire for a token, on average. */
 double neurons_expected_from(const GraphNeurons *layer, uint32_t rank);
 
 /* Fills `plan->neurons`, and returns the bytes that the slots take. The hottest neurons of all

@@ -1,4 +1,4 @@
-/* Says why a request does not fit, and which flags would. Each is checked by planning again. */
+/* Says why a request does not fit, and suggests flags that are checked to make it fit. */
 #include "base/size.h"
 #include "plan/host/search.h"
 #include "plan/host/state.h"
@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A machine's free memory drifts, so advice stays this far below it, to hold at the next start. */
+/* Free memory drifts, so advice stays 1/100 below it, to still hold at the next start. */
 #define DRIFT_DIVISOR 100
 #define LEAST_DRIFT_BYTES MIB
 
@@ -28,7 +28,7 @@ static PRINTF_LIKE(2) void append(const Advice *advice, const char *format, ...)
     va_end(arguments);
 }
 
-/* A plan in a shared engine cannot have a budget of its own, so there the engine must change. */
+/* Appends a budget: as --mem, or as the engine's budget where several models share an engine. */
 static void append_budget(const Advice *advice, uint64_t bytes, bool follows_flags) {
     if (advice->refused->request.shares_engine) {
         append(advice, "%san engine with a budget of %" PRIu64 " MiB", follows_flags ? " in " : "",

@@ -20,7 +20,7 @@ typedef struct FileRange {
     uint64_t offset, bytes;
 } FileRange;
 
-/* Where a weight that needs no repacking lies. */
+/* Returns the range of a file that holds a weight. The weight must need no repacking. */
 static inline FileRange plain_file_range(const Weight *weight) {
     return (FileRange){weight->parts[0]->file, weight_offset(weight),
                        size_mul(weight->rows, weight->format.bytes)};
@@ -56,14 +56,13 @@ void slot_range_add(SlotRange *range, const Weight *weight);
 
 /* The fastest ring within `room` bytes, or else the smallest one that works. */
 Ring ring_choose(SlotRange range, uint64_t room);
-/* The bytes that a plan counts for a ring. */
 uint64_t ring_cost(Ring ring);
 
 /* Makes every matrix resident: mapped if the file has its rows as kernels use them, else owned. */
 void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements);
 
-/* Pins up to `room` bytes of rows, and returns how many. They are spread evenly over the pass, so
- * that the disk is never idle. Eviction would do worse, because a pass is a cyclic scan. */
+/* Pins up to `room` bytes of rows, and returns the bytes pinned. They are spread evenly over the
+ * pass, so that the disk is never idle. Eviction would do worse, as a pass is a cyclic scan. */
 uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
 
 /* The bytes of matrices that each pass reads from the disk. */

@@ -136,7 +136,7 @@ static uint32_t context_beside_experts(const Sizer *sizer, const PlanRequest *re
                            search_context_targets(request).useful);
 }
 
-/* Reading weights from the disk is better than keeping them resident with a shorter context. */
+/* Returns the context below which the planner streams weights rather than shorten it further. */
 static uint32_t shortest_resident_context(const Sizer *sizer, const PlanRequest *request) {
     return context_beside_experts(sizer, request, search_context_targets(request).lean, SIZE_HUGE);
 }
@@ -194,7 +194,7 @@ PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request) {
         if (!choice.fits && context == targets.least) {
             return smallest_choice(sizer, request, context);
         }
-        /* Halving, unlike the longest context that fits, leaves room for a quick ring and batch. */
+        /* The context is halved, as the longest that fits would starve the ring and the batch. */
         most = context;
         context = (uint32_t)size_max(context / 2, targets.least);
     }

@@ -30,9 +30,9 @@ uint32_t search_best_batch(const Graph *graph);
 /* The tokens that a context should leave free after the prompt. */
 uint32_t search_answer_tokens(const PlanRequest *request);
 
-/* The contexts that matter to a request. If it names a context, all but the last two equal that. */
+/* Context lengths for a request. If it names a context, all but `largest` and `hard` equal that. */
 typedef struct ContextTargets {
-    uint32_t least, lean, useful; /* the aims at worst, when streaming, and with resident weights */
+    uint32_t least, lean, useful; /* the shortest, and the aims with and without streaming */
     uint32_t ample;               /* the aim when memory is ample */
     uint32_t limit;               /* the longest prompt that is allowed */
     uint32_t largest;             /* the most that a plan reports as its largest context */

@@ -40,7 +40,7 @@ uint32_t state_pool_tokens(const PlanRequest *request, uint32_t context) {
 }
 
 uint64_t state_page_table_bytes(const PlanRequest *request, uint32_t context) {
-    /* One table for each sequence, and one that all rings share. */
+    /* Each sequence has a page table, and the sliding windows' rings share one more. */
     return size_div_up(context, CACHE_PAGE_TOKENS) * (request->sequences + 1) * sizeof(uint32_t);
 }
 

@@ -9,7 +9,7 @@
 #define STATE_PAGE_ENTRY_BYTES 44
 #define STATE_SEQUENCE_ENTRY_BYTES 80
 
-/* What one op needs of the KV cache. Either of the first two is 0. */
+/* What one op needs of the KV cache. At most one of pool_page_bytes and fixed_bytes is above 0. */
 typedef struct OpMemory {
     uint64_t pool_page_bytes; /* for each page of the pool */
     uint64_t fixed_bytes;     /* for each sequence, and again for each of its snapshots */
@@ -30,7 +30,7 @@ uint64_t state_bytes(const Graph *graph, const PlanRequest *request, uint32_t co
 uint64_t state_page_table_bytes(const PlanRequest *request, uint32_t context);
 /* The prefix cache's record of each sequence, with its tokens. */
 uint64_t state_sequence_bytes(uint32_t sequences, uint32_t context);
-/* What a ledger is charged for all the bookkeeping. */
+/* Returns the ledger's charge for the page tables, the pool's entries and the sequence records. */
 uint64_t state_table_bytes(const PlanRequest *request, uint32_t context);
 
 #endif
