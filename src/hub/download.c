@@ -182,12 +182,12 @@ static snug_status download_files(Repository *repository, FileRole role, snug_er
 
 static snug_status check_headers(Repository *repository, const HubRequest *request,
                                  snug_error *error) {
-    if (!request->screen || missing_bytes(repository, ROLE_WEIGHTS) == 0) {
+    if (!request->check_headers || missing_bytes(repository, ROLE_WEIGHTS) == 0) {
         return SNUG_OK;
     }
     Location remote;
     TRY(repository_open_remote(repository, &remote, error));
-    const snug_status status = request->screen(request->user, &remote, error);
+    const snug_status status = request->check_headers(request->user, &remote, error);
     buffer_release(&repository->window.bytes);
     /* A mirror that ignores ranges cannot send headers alone, so its models are not screened. */
     return repository->client.ignores_ranges ? SNUG_OK : status;

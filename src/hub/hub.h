@@ -16,7 +16,7 @@ typedef struct HubRequest {
     const snug_progress *progress; /* or NULL; it must outlive the folder that is found */
     /* May refuse a model by its headers before its weights are downloaded. It takes over
      * `remote->folder`, and closes it before it returns. May be NULL. */
-    snug_status (*screen)(void *user, const Location *remote, snug_error *error);
+    snug_status (*check_headers)(void *user, const Location *remote, snug_error *error);
     void *user;
 } HubRequest;
 

@@ -19,7 +19,7 @@ int os_output_create_scratch(const char *path, OsOutputFile *out);
 /* Creates a draft for os_output_replace, with at most the permissions of `mode`. */
 int os_output_create_replacement(const char *path, unsigned mode, OsOutputFile *out);
 /* Writes a path by which the draft can be opened until it is published or closed. */
-void os_output_draft_path(const OsOutputFile *out, char path[OS_PATH_BYTES]);
+void os_output_temporary_path(const OsOutputFile *out, char path[OS_PATH_BYTES]);
 /* Flushes the draft to the disk and names it. Gives EEXIST if the name has been taken meanwhile. */
 int os_output_publish(OsOutputFile *out);
 /* Flushes the draft to the disk and puts it in place of whatever has its name. */

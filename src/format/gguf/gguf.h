@@ -47,7 +47,7 @@ snug_status gguf_visit_array(Ledger *ledger, const Value *array, GgufItemVisitor
                              snug_error *error);
 
 /* ollama_translate adds this key to show that the settings differ from the GGUF's own metadata. */
-#define DIALECT_KEY "snug.translated_from"
+#define TRANSLATED_FROM_KEY "snug.translated_from"
 
 /* Translates a file from Ollama's converter to llama.cpp's keys and tensor names, and leaves other
  * files alone. Call this before the tensors are sorted. */

@@ -243,7 +243,7 @@ static void translate(Translation *translation, const struct FamilyRule *rule) {
         *root = (Value){.kind = VALUE_OBJECT, .count = stored->count, .items = translation->items};
         checkpoint->settings = translation->settings = root;
         rule->translate(translation);
-        set(translation, DIALECT_KEY, text("ollama"));
+        set(translation, TRANSLATED_FROM_KEY, text("ollama"));
     }
 }
 

@@ -207,7 +207,7 @@ static int write_counts(const char *path, const int32_t *counts, uint32_t neuron
     return code;
 }
 
-static bool name_file(const FiringCountsDraft *draft, uint32_t layer, char path[OS_PATH_BYTES]) {
+static bool name_file(const PendingFiringCounts *draft, uint32_t layer, char path[OS_PATH_BYTES]) {
     return snprintf(path, OS_PATH_BYTES, "%s/activation_%u.pt", draft->folder, layer) <
            OS_PATH_BYTES;
 }
@@ -219,7 +219,7 @@ bool firing_counts_exist(const char *model_folder) {
 }
 
 snug_status firing_counts_write(const char *model_folder, const int32_t *counts, uint32_t layers,
-                                uint32_t neurons, FiringCountsDraft *draft, snug_error *error) {
+                                uint32_t neurons, PendingFiringCounts *draft, snug_error *error) {
     char unique[9] = "";
     int code = os_random_name(unique, sizeof unique - 1);
     snprintf(draft->folder, sizeof draft->folder, "%s/" FOLDER ".%s.partial", model_folder, unique);
@@ -239,7 +239,7 @@ snug_status firing_counts_write(const char *model_folder, const int32_t *counts,
     return SNUG_OK;
 }
 
-bool firing_counts_publish(const char *model_folder, FiringCountsDraft *draft) {
+bool firing_counts_publish(const char *model_folder, PendingFiringCounts *draft) {
     char path[OS_PATH_BYTES];
     snprintf(path, sizeof path, "%s/" FOLDER, model_folder);
     /* Renaming onto a folder that has files in it fails, so nothing is overwritten. */
@@ -248,7 +248,7 @@ bool firing_counts_publish(const char *model_folder, FiringCountsDraft *draft) {
     return renamed;
 }
 
-void firing_counts_discard(const FiringCountsDraft *draft) {
+void firing_counts_discard(const PendingFiringCounts *draft) {
     for (uint32_t layer = 0; layer < draft->layers; layer++) {
         char path[OS_PATH_BYTES];
         if (name_file(draft, layer, path)) {

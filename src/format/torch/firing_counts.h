@@ -9,20 +9,20 @@
 snug_status firing_counts_read(Ledger *ledger, const Checkpoint *model, uint32_t layer,
                                uint32_t neurons, float *counts, bool *found, snug_error *error);
 
-typedef struct FiringCountsDraft {
+typedef struct PendingFiringCounts {
     char folder[OS_PATH_BYTES]; /* the folder's temporary name */
     uint32_t layers;
-} FiringCountsDraft;
+} PendingFiringCounts;
 
 /* Whether `model_folder` has statistics already. They are never replaced. */
 bool firing_counts_exist(const char *model_folder);
 
 /* `counts` has a row of `neurons` for each layer. Discard the draft after a failure too. */
 snug_status firing_counts_write(const char *model_folder, const int32_t *counts, uint32_t layers,
-                                uint32_t neurons, FiringCountsDraft *draft, snug_error *error);
+                                uint32_t neurons, PendingFiringCounts *draft, snug_error *error);
 /* Renames the draft folder into place. False if that fails, as when the name has been taken. */
-bool firing_counts_publish(const char *model_folder, FiringCountsDraft *draft);
+bool firing_counts_publish(const char *model_folder, PendingFiringCounts *draft);
 /* Removes an unpublished draft. Accepts a draft that is zeroed or published. */
-void firing_counts_discard(const FiringCountsDraft *draft);
+void firing_counts_discard(const PendingFiringCounts *draft);
 
 #endif

@@ -52,7 +52,7 @@ int os_output_create(const char *path, OsOutputFile *out) {
     return code != 0 ? code : os_output_create_scratch(path, out);
 }
 
-void os_output_draft_path(const OsOutputFile *out, char path[OS_PATH_BYTES]) {
+void os_output_temporary_path(const OsOutputFile *out, char path[OS_PATH_BYTES]) {
     if (out->draft[0]) {
         memcpy(path, out->draft, OS_PATH_BYTES);
     } else {
@@ -73,7 +73,7 @@ static int rename_draft(OsOutputFile *out) {
 
 static int link_unnamed(const OsOutputFile *out, const char *name) {
     char self[OS_PATH_BYTES];
-    os_output_draft_path(out, self);
+    os_output_temporary_path(out, self);
     return errno_of(linkat(AT_FDCWD, self, AT_FDCWD, name, AT_SYMLINK_FOLLOW));
 }
 

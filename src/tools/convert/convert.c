@@ -97,7 +97,8 @@ snug_status convert_write_metadata(Ledger *ledger, const Checkpoint *checkpoint,
     *caveat = NULL;
     Arena scratch = {.ledger = ledger};
     const snug_status status =
-        checkpoint->format == FORMAT_GGUF && value_get(checkpoint->settings, DIALECT_KEY) == NULL
+        checkpoint->format == FORMAT_GGUF &&
+                value_get(checkpoint->settings, TRANSLATED_FROM_KEY) == NULL
             ? copy_metadata(&scratch, checkpoint->files[0], replacement, writer, error)
             : translate_metadata(&scratch, checkpoint, model, replacement, writer, caveat, error);
     arena_release(&scratch);

@@ -45,7 +45,7 @@ typedef struct Sparsifier {
     SampleStore store;
     PowerinferFile file;
     char unnamed_path[OS_PATH_BYTES]; /* opens the new file before it has a name */
-    FiringCountsDraft statistics;
+    PendingFiringCounts statistics;
 
     Profiler profiler;
     ScoreHistogram *histograms; /* one for each layer's test split, then `validation` */
@@ -285,7 +285,7 @@ static snug_status prepare(Sparsifier *sparsifier, const int32_t *tokens, size_t
                    &sparsifier->corpus, error));
     TRY(gguf_writer_open(&sparsifier->ledger, output, &sparsifier->file.writer, error));
     TRY(powerinfer_file_start(&sparsifier->ledger, &sparsifier->file, error));
-    os_output_draft_path(&sparsifier->file.writer->target, sparsifier->unnamed_path);
+    os_output_temporary_path(&sparsifier->file.writer->target, sparsifier->unnamed_path);
     /* These buffers stay untouched until plan_steps has said whether they fit. */
     sparsifier->ledger.limit = SIZE_HUGE;
     TRY(allocate(sparsifier, error));
