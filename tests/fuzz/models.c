@@ -2,10 +2,13 @@
  * which parse nothing here and would need the kernels. */
 #include "harness.h"
 
+#include "engine/engine.h"
+#include "engine/machine.h"
 #include "hub/hub.h"
 
 #include <sanitizer/lsan_interface.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define MAX_CHAT_MODELS 64
 
@@ -22,8 +25,34 @@ void hub_suggest_repair(Ledger *ledger, const char *path, snug_error *error) {
     (void)ledger, (void)path, (void)error;
 }
 
-void snug_machine_read(snug_machine *machine) {
-    machine->available_bytes = FUZZ_MEMORY_BYTES;
+uint64_t machine_opening_bytes(uint64_t budget_bytes) {
+    (void)budget_bytes;
+    return FUZZ_MEMORY_BYTES;
+}
+
+uint64_t machine_process_bytes(void) {
+    return 0;
+}
+
+/* No target opens a model in an engine. These keep the runtime and the kernels out of the link. */
+void engine_add_model(snug_engine *engine, snug_model *model) {
+    (void)engine, (void)model;
+    abort();
+}
+
+void engine_remove_model(snug_engine *engine, snug_model *model) {
+    (void)engine, (void)model;
+    abort();
+}
+
+bool engine_extend_model_lease(snug_model *model, uint64_t bytes) {
+    (void)model, (void)bytes;
+    abort();
+}
+
+void engine_charge_process(snug_engine *engine, uint64_t bytes) {
+    (void)engine, (void)bytes;
+    abort();
 }
 
 const snug_plan_info *snug_plan_describe(const snug_plan *plan) {
