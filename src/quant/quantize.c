@@ -18,7 +18,8 @@ static inline float largest_magnitude(const float *values, size_t count) {
 /* Values of this magnitude or more round to infinity in f16. */
 #define F16_LIMIT 65520.0F
 
-/* Stores `scale` as f16 and sets `*inverse` to its reciprocal. Returns false if f16 overflows. */
+/* Stores `scale` as f16 and sets `*inverse` to 1 / scale, or to 0 if that is not finite. Returns
+ * false if the stored scale is not finite. */
 static bool store_scale(float scale, uint8_t field[2], float *inverse) {
     store_f16(field, scale);
     *inverse = isfinite(1 / scale) ? 1 / scale : 0;
@@ -95,7 +96,7 @@ static bool quantize_q5_0(const float *values, void *block) {
 #define MAX_GROUP 32
 #define MAX_GROUPS 16
 #define STRETCH_STEP 0.1F
-/* Q6_K treats any smaller magnitude as zero. */
+/* In Q6_K, a group whose values are all smaller in magnitude than this gets a scale of 0. */
 #define NEGLIGIBLE 1e-15F
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -372,7 +373,7 @@ static bool search_without_offsets(const float *values, const KSearch *search, K
     return is_searchable(values) && choose_codes(values, search, out);
 }
 
-/* Puts bits [position, position + width) of a run of 32 codes into a field of 32 bytes. */
+/* ORs bits [position, position + width) of each of 32 codes into its byte, at bit `shift`. */
 static inline void put_field(const uint8_t *restrict codes, unsigned position, unsigned width,
                              size_t shift, uint8_t *restrict bytes) {
     for (size_t i = 0; i < 32; i++) {
@@ -380,7 +381,7 @@ static inline void put_field(const uint8_t *restrict codes, unsigned position, u
     }
 }
 
-/* Quantises a zeroed block as Q4_K, or as Q5_K if `high` is set. Their first three fields match. */
+/* Fills a zeroed Q4_K block, or a Q5_K one if `high` is set. Both start with the same fields. */
 static bool quantize_nibble_runs(const float *values, block_q4_k *head, uint8_t *nibbles,
                                  uint8_t *high) {
     static const KSearch four_bits = {32, 0, 15, -1, 21}, five_bits = {32, 0, 31, -0.5F, 16};

@@ -95,8 +95,9 @@ static inline RowFormat row_format_of(WeightType type, uint32_t columns) {
     return format;
 }
 
-/* Returns false for rows that only `unpack` may read: quantised blocks with `float_input`, and
- * grouped rows whose groups are not whole blocks or whose length is not whole pairs of blocks. */
+/* Returns false for rows that only TypeTraits.unpack may read: quantised blocks with
+ * `format->float_input`, and rows of TYPE_INT2 and the other grouped types unless `format->group`
+ * is a multiple of 32 and `format->columns` a multiple of 64. */
 bool row_format_is_regular(const RowFormat *format);
 
 void row_unpack(const RowFormat *format, const void *row, float *out);

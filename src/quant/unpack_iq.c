@@ -499,7 +499,7 @@ static void decode_iq1_m(const block_iq1_m *block, float *out) {
         grid.codes[i] = iq1_point(block->points[i] | (high & 7) << 8, high >> 3);
         grid.steps[i / 2] = load_u16(block->groups[i / 8]) >> (i / 2 % 4 * 3) & 7;
     }
-    /* The block's scale is spread over the top nibbles of the four groups. */
+    /* The block's f16 scale is spread over the top nibbles of the four 16-bit `block->groups`. */
     unsigned scale = 0;
     for (unsigned i = 0; i < 4; i++) {
         scale |= (unsigned)(block->groups[i][1] >> 4) << (4 * i);

@@ -18,13 +18,14 @@
 #define TASKS_PER_THREAD 4
 /* The tasks of up to this many sequences share one run of the thread pool. */
 #define MAX_BATCH_SPANS 16
-/* One thread is faster below this many stored values, or this many query-key multiplications. */
+/* One thread is faster below this many values to cache, or this many query-key multiplications. */
 #define MIN_SHARED_VALUES 16384
 #define MIN_SHARED_PRODUCTS 65536
 /* Fetching a page of transposed keys costs about as much as storing this many tokens in it. */
 #define PAGE_VISIT_TOKENS 8
 
-/* The arguments of one span's tasks. A KV head's query rows are numbered as [tokens][group]. */
+/* The arguments of the tasks for one span (one sequence's tokens in the batch). The queries of a KV
+ * head are numbered as [tokens][group]. */
 typedef struct AttentionArgs {
     const CpuBackend *cpu;
     const AttentionOp *attention;

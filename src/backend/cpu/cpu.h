@@ -210,7 +210,7 @@ void cpu_convolve(const CpuBackend *cpu, const ConvolveOp *convolve, const float
                   float *state, const float *in, float *out, uint32_t tokens);
 
 typedef struct DeltaNetInput {
-    const float *mixed, *decays, *rates;  /* Op.in[0], in[1] and in[2] */
+    const float *mixed, *decays, *rates;  /* per token: the Q, K and V; raw decays; raw betas */
     const float *decay_rate, *decay_bias; /* [value_heads] each */
     uint32_t tokens;
 } DeltaNetInput;
@@ -269,7 +269,7 @@ void cpu_rope(const CpuBackend *cpu, const RopeOp *rope, const float *angles, ui
 /* Computes out = function(in) × gate. `gate` may be NULL. */
 void cpu_activate(const CpuBackend *cpu, Activation function, const float *in, const float *gate,
                   float *out, uint32_t tokens, uint32_t width);
-/* Works as cpu_activate, but `in` has one value per token. `out` may alias `gate`. */
+/* Computes out = function(in) × gate, with one value of `in` per token. `out` may be `gate`. */
 void cpu_activate_broadcast(const CpuBackend *cpu, Activation function, const float *in,
                             const float *gate, float *out, uint32_t tokens, uint32_t width);
 /* Computes out = in × factor × vector, then the soft cap. `vector_count` is 0, 1 or `width`. */

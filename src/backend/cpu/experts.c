@@ -76,13 +76,14 @@ typedef struct ExpertPair {
     float weight;
 } ExpertPair;
 
-/* Offsets into the shared scratch, which starts with `starts` and `chosen`. */
+/* Byte offsets into the shared scratch, which starts with ExpertsRun's `starts` and `chosen`. */
 typedef struct ExpertsLayout {
     uint64_t pairs, inputs[EXPERT_DOWN], buffers, end;
     uint32_t wave_pairs;
     uint32_t input_count; /* prepared inputs: 1 if gate and up can share one, else 2 */
-    /* An expert's buffer has `pair_bytes` per token, and these offsets into it are also multiplied
-     * by its token count. The output of down overlays everything except the input of down. */
+    /* An expert with n tokens has a buffer of n × pair_bytes. A matrix's input is at n ×
+     * pair_inputs in it, and its output at n × pair_outputs. Down's output overlays gate's and up's
+     * data. */
     uint64_t pair_bytes, pair_inputs[EXPERT_MATRICES], pair_outputs[EXPERT_MATRICES];
 } ExpertsLayout;
 
@@ -150,7 +151,7 @@ static uint32_t tokens_of(const ExpertsRun *run, uint32_t id) {
     return run->starts[id + 1] - run->starts[id];
 }
 
-/* Returns the matmul of one projection over the prepared input of the whole batch. */
+/* Returns a projection's matmul for the whole batch. Only gate and up get a prepared input. */
 static Matmul batch_product(const ExpertsArgs *args, uint32_t matrix) {
     const ExpertsRun *run = args->run;
     uint8_t *slices =
@@ -161,7 +162,7 @@ static Matmul batch_product(const ExpertsArgs *args, uint32_t matrix) {
     return product;
 }
 
-/* Returns one expert's matmul. An expert that every token uses reads the batch's input in place. */
+/* Returns one expert's matmul. If all tokens use the expert, gate and up read the batch's input. */
 static Matmul expert_product(const ExpertsArgs *args, uint32_t id, uint32_t matrix) {
     const ExpertsRun *run = args->run;
     const uint64_t first_pair = run->starts[id] - run->starts[run->chosen[run->wave]];

@@ -141,7 +141,7 @@ typedef struct DeltaChunk {
     const float *queries, *keys, *values;
     float *out;
     uint64_t in_stride, out_stride;
-    float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* α and β of delta.h, from 0 to 1 */
+    float decays[DELTA_TOKENS], rates[DELTA_TOKENS]; /* each token's α and β, from 0 to 1 */
     float *state;
     float *scratch; /* [tokens][2][key_size]: normalised keys and queries */
 } DeltaChunk;
@@ -151,7 +151,7 @@ typedef struct DeltaChunk {
 struct CpuKernels {
     const char *name;
     const MatmulKernel *matmul[TYPE_COUNT]; /* NULL: the type's `unpack` feeds TYPE_F32's kernel */
-    /* Optional GEMV-only kernels, which MATMUL_FUSED prefers for rows of at least one slice. */
+    /* Optional kernels that MATMUL_FUSED prefers for rows of at least PANEL_COLUMNS columns. */
     const MatmulKernel *gemv[TYPE_COUNT];
 
     /* Computes out[c] += factors[i] × row i[c], by rising i, for c in [first, first + columns).

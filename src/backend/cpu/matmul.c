@@ -157,7 +157,7 @@ typedef struct RowSchedule {
     void *context;
 } RowSchedule;
 
-/* Each round of tasks takes half of the rows that are left; the last takes all. */
+/* Returns a task's first row. Each round of tasks takes half of the rows left; the last, all. */
 static uint64_t task_start(const RowSchedule *schedule, uint32_t task) {
     const uint32_t round = task / schedule->round_tasks;
     if (round == schedule->rounds) {

@@ -40,9 +40,9 @@ void matmul_prepare_token(const Matmul *matmul, uint32_t token, const float *val
 /* Computes rows [first, end) for every token, on the calling thread and in its `scratch`. */
 void matmul_rows(const Matmul *matmul, uint32_t first, uint32_t end, uint8_t *scratch);
 
-/* Guided scheduling of rows: tasks halve in size each round, so few tasks balance the threads. A
- * task starts at a multiple of `step`. `bytes` measures the work: the size of the weights times the
- * number of tokens. */
+/* Runs `task` over `count` rows, in rounds of up to `round_tasks` ranges that shrink to balance the
+ * threads. A range starts at a multiple of `step`. `bytes` measures the work: the size of the
+ * weights times the number of tokens. */
 void row_schedule_run(Pool *pool, uint64_t count, uint32_t step, uint32_t round_tasks,
                       uint64_t bytes, RangeTask *task, void *context);
 

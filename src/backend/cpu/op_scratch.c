@@ -1,4 +1,4 @@
-/* Sizes the scratch that an op's kernel needs on the CPU, by the formula that its traits name. */
+/* Sizes the CPU scratch that an op needs, by the formula that OpTraits.scratch selects. */
 #include "backend/cpu/cpu.h"
 
 ExpertsShape op_experts_shape(const Graph *graph, const Op *op) {

@@ -85,14 +85,14 @@ static const struct {
     const char *key;
     size_t offset;
     BitNamer *name;
-    bool optional; /* a record from an earlier release may lack the key */
+    bool optional; /* the JSON may lack the key */
 } sets[] = {{FIELD(matrix_types), type_name, false},
             {FIELD(expert_types), type_name, true},
             {FIELD(cache_types), type_name, false},
             {FIELD(flash_copy_types), type_name, true},
             {FIELD(abilities), device_ability_name, false}};
 
-/* The key of each entry of DeviceFacts.flash_heads. */
+/* The JSON key of each entry of DeviceFacts.flash_heads: the K cache's type, then the V's. */
 static const char *const flash_keys[DEVICE_CACHE_TYPES * DEVICE_CACHE_TYPES] = {
     "F16 F16",   "F16 Q8_0", "F16 Q4_0",  "Q8_0 F16", "Q8_0 Q8_0",
     "Q8_0 Q4_0", "Q4_0 F16", "Q4_0 Q8_0", "Q4_0 Q4_0"};

@@ -70,14 +70,14 @@ typedef struct WireSlot {
 /* Attention ops with the same window share a mask. Position p is stored in KV cell p % cells. */
 typedef struct WireMask {
     uint32_t window, cells;
-    bool outputs_only; /* the mask has only the output rows, for ops that share a KV cache */
-    float alibi;       /* an entry is this factor times (key position − query position) */
+    bool outputs_only; /* the mask has rows only for the tokens whose logits are wanted */
+    float alibi;       /* a visible entry is this × (key position − query position) */
     WireSlot entries, cell_ids;
 } WireMask;
 
 typedef struct WireScratch {
     uint64_t bytes;
-    WireSlot positions[2]; /* the positions of all tokens, and of the output rows */
+    WireSlot positions[2]; /* the positions of all tokens, and of those that get logits */
     WireSlot output_ids;
     WireSlot temporary; /* the intermediate results of whichever op is running */
     WireMask masks[WIRE_MAX_MASKS];
@@ -107,7 +107,7 @@ static inline uint64_t wire_row_bytes(const WireTensor *tensor) {
     return tensor->columns / traits->block_values * traits->block_bytes;
 }
 
-/* In every tensor with `role`, copies the first `tokens` rows of slot `from` to slot `to`. */
+/* In each tensor with `role`, copies up to `tokens` leading rows of slot `from` to slot `to`. */
 typedef struct WireCopy {
     TensorRole role;
     uint32_t to, from, tokens;
@@ -138,8 +138,8 @@ enum { HELD_EXPERT_SCALES = EXPERT_MATRICES, HELD_EXPERT_BIASES = HELD_VECTORS }
 enum { HELD_NEURON_IDS = NEURON_MATRICES, HELD_GATE_BIAS = HELD_VECTORS, HELD_DOWN_BIAS };
 
 typedef struct WireOp {
-    /* The op's pointers are invalid here. Its `in` ids count the subgraph's inputs first, so op i
-     * writes value OP_MAX_INPUTS + i. Experts get the router's scores as in[1], not a route. */
+    /* The op's pointers are invalid here. In `op.in`, ids below OP_MAX_INPUTS are subgraph inputs,
+     * and OP_MAX_INPUTS + i is op i's result. OP_EXPERTS gets the router's scores as in[1]. */
     Op op;
     WireValue out;
     bool is_exported;            /* the result is copied back to the host */
@@ -163,14 +163,14 @@ typedef struct WireSubgraph {
 /* A PassShape and the KV length determine a ggml graph. A stream is one sequence's tokens. */
 typedef struct PassShape {
     uint32_t first_sequence, streams;
-    uint32_t tokens, outputs; /* the counts for each stream */
+    uint32_t tokens, outputs; /* per stream: tokens, and how many of the last get logits */
     uint32_t extended;        /* RoPE uses the periods of HELD_EXTENDED */
-    uint32_t warm_up; /* a trial pass that moves no data, attends to all cells and skips repeats */
+    uint32_t warm_up; /* a trial on zeros, over all KV cells, without ops marked WireOp.repeats */
 } PassShape;
 
 typedef struct WirePass {
     PassShape shape;
-    uint32_t earlier_tokens, earlier_outputs; /* the batch's rows before this pass's rows */
+    uint32_t earlier_tokens, earlier_outputs; /* totals over the batch's earlier passes */
     uint32_t positions[WIRE_MAX_STREAMS];
 } WirePass;
 

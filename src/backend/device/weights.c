@@ -143,8 +143,8 @@ bool recode_row(const RowFormat *from, const uint8_t *row, WeightType to, uint8_
 #define F16_EXPONENT 0x7C00
 #define BF16_EXPONENT 0x7F80
 #define MXFP4_EXPONENT 0x00FF
-/* A row's product with a normalised input has the row's L2 norm as its standard deviation. Products
- * of four deviations do occur, and must stay within f16. */
+/* The limit on a weight row's L2 norm, which is the standard deviation of the row's product with a
+ * normalised input. Products of four deviations do occur, and must stay within f16. */
 #define LONGEST_ROW (F16_LARGEST / 4)
 
 /* A number is not finite if every bit of its exponent is set. */

@@ -144,7 +144,7 @@ static void cache_widen_values(const CachePlane *plane, uint64_t size, uint32_t 
 
 /* ---- One step of the online softmax: a block of queries against one page ---- */
 
-/* A small tile converts f16 inside the GEMM, and a larger one beforehand. Results are equal. */
+/* Whether the GEMM reads the f16 cache itself, not an f32 copy. The results are the same. */
 INLINE bool attend_reads_directly(const QueryBlock *block, const CachePlane *plane) {
     return plane->type == TYPE_F16 && block->count <= 2 * GEMM_ROWS;
 }

@@ -195,7 +195,7 @@ INLINE void decode_q2_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     }
 }
 
-/* Q3_K's codes are multiplied by 8 and its scale divided by 8, so it can share Q6_K's form. */
+/* Q3_K's codes are multiplied by 8 and its scale divided by 8, so its zero point is Q6_K's, 32. */
 INLINE void decode_q3_k(const RowSet *rows, uint64_t block, GroupSink *sink) {
     const vf scale =
         vf_from_f16(read_last_word(rows, (block + 1) * sizeof(block_q3_k)) >> 16) * 0.125F;
@@ -318,8 +318,9 @@ QGEMM_KERNEL(iq4_xs, FORM_WIDE, SUPER_BLOCK_VALUES);
  * One mask and shift extracts every second 4-bit code of a word, or every fourth 2-bit code. The
  * codes stay in that order, and the activations are permuted to match. */
 
-/* For INT2 to INT4, the decoder subtracts each group's zero point from its codes, which saves an
- * offset term per token. It adds the form's fixed zero point, to keep the codes unsigned. */
+/* The decoders of TYPE_INT2, TYPE_INT3 and TYPE_INT4 replace each code by code − the group's zero
+ * point + the form's `zero`. The result is never negative and needs no offset. TYPE_INT4_WIDE and
+ * TYPE_INT8 do use offsets, which cost one more term per token. */
 /* clang-format off */
 #define FORM_INT2      ((InputForm){.zero = 3})
 #define FORM_INT4      ((InputForm){.zero = 15})
@@ -349,7 +350,8 @@ INTERLEAVED_FORM(FORM_INT4, 4)
 INTERLEAVED_FORM(FORM_INT4_WIDE, 4)
 QGEMM_FORM(FORM_INT8)
 
-/* These forms reuse other micro-kernels, which ignore column order and the zero point's value. */
+/* Each of these forms reuses another's `multiply`, which depends neither on the column order nor on
+ * the exact value of a non-zero zero point. */
 #define FORM_INT2_multiply FORM_CENTRED_5_multiply
 #define FORM_INT4_multiply FORM_CENTRED_5_multiply
 #define FORM_INT4_WIDE_multiply FORM_5_BITS_multiply

@@ -17,7 +17,7 @@
 #define DELTA_FLOOR 0x1p-60F
 #define DELTA_EPSILON 1e-6F
 
-/* A tile of the state: all rows of a few columns of one strip. */
+/* A tile of the state matrix: all rows of up to DELTA_VECTORS × LANES adjacent columns. */
 typedef struct DeltaTile {
     float *state;
     uint64_t stride;

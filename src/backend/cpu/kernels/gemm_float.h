@@ -104,7 +104,7 @@ INLINE vf float_load(WeightType type, const uint8_t *values, uint64_t index) {
     return type == TYPE_F16 ? vf_load_f16(from) : (vf)(vu_load_u16(from) << 16);
 }
 
-/* Whether a slice can be loaded in whole vectors, without `unpack`. */
+/* Whether the weights are stored as `type` and `columns` of them fill whole vectors. */
 INLINE bool float_is_direct(WeightType type, const RowFormat *format, uint32_t columns) {
     return format->type == type && columns % LANES == 0;
 }

@@ -24,8 +24,8 @@ typedef struct WeightGroup {
 typedef struct InputGroup {
     int8_t codes[BLOCK_VALUES];
     float scale;
-    int32_t starts[2]; /* per part: the dot_start that cancels the weights' zero point */
-    float sums[2]; /* per part: the sum of the activations, to multiply by the weights' offset */
+    int32_t starts[2]; /* per weight scale: an initial sum that cancels the weights' zero point */
+    float sums[2];     /* per weight scale: the activations' sum, to multiply by the offset */
 } InputGroup;
 
 typedef InputGroup QuantisedSlice[SLICE_GROUPS];
@@ -287,7 +287,7 @@ INLINE void qgemm_multiply(InputForm form, const vf *panel, uint32_t columns,
         qgemm_multiply(name, panel, columns, slices, tokens, sums);                                \
     }
 
-/* Defines name_kernel from decode_name, which takes blocks of `values` columns. */
+/* Defines <name>_kernel from decode_<name>, which takes blocks of `values` columns. */
 #define QGEMM_KERNEL(name, form_name, values)                                                      \
     static void name##_fused(const RowSet *rows, const PreparedInput *input, float *sums) {        \
         qgemm_fused((QgemmType){form_name, values}, decode_##name, rows, input, sums);             \

@@ -90,7 +90,7 @@ INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     return -form.zero * sum;
 }
 
-/* vdotq_s32 takes signed codes. Wide codes are signed here, and all others are below 128. */
+/* vdotq_s32 takes signed bytes. 8-bit weight codes are signed here; the rest are below 128. */
 INLINE vi dot_step(InputForm form, vi dot, vu codes, vu values) {
     (void)form;
     return vdotq_s32(dot, (int8x16_t)codes, (int8x16_t)values);

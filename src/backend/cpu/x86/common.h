@@ -32,8 +32,8 @@ INLINE __m256i multiply_codes(InputForm form, __m256i codes, __m256i values) {
 }
 
 #ifndef HAS_VNNI
-/* Without VNNI, an accumulator lane is two int16 sums unless the codes are wide. They may wrap
- * midway, but this initial value subtracts the zero point, so the final sums are in range. */
+/* Without VNNI, an accumulator lane is two int16 sums unless `form.wide`. The sums may wrap midway,
+ * but this initial value subtracts the zero point, so the final sums are in range. */
 INLINE int32_t dot_start(InputForm form, const int8_t *values, uint32_t count) {
     __m128i sums = _mm_setzero_si128();
     UNROLLED for (uint32_t i = 0; i < count; i += 16) {

@@ -13,7 +13,7 @@
 #define CHUNK_VALUES 16
 
 typedef struct GemvForm {
-    InputForm input;  /* with `halves`, each set has its own scales */
+    InputForm input;  /* with `input.halves`, each of the two sets has its own scales */
     bool crossed;     /* a group is lanes i and i + 4 of one set, not lane i of both sets */
     bool interleaved; /* a group's two chunks are its even and its odd columns */
     uint8_t chunks[2][8];
@@ -48,7 +48,8 @@ INLINE __m256i set_dots(InputForm form, const ChunkSet codes, const ChunkSet val
     return dots;
 }
 
-/* Returns a dot product per lane for one part: two int16 sums, or an int32 if the form is wide. */
+/* Returns each lane's dot product over a group of 32 columns or, with `form->input.halves`, over
+ * its 16 columns of set `part`. A lane is two int16 sums, or an int32 with `form->input.wide`. */
 INLINE __m256i slice_dots(const GemvForm *form, const ChunkSet codes[2], const ChunkSet values[2],
                           uint32_t part) {
     const __m256i first = set_dots(form->input, codes[part], values[part]);
@@ -373,7 +374,7 @@ INLINE void gemv_indexed(GemvType type, RowList list, PreparedInput whole, float
         gemv_prepare(&(name), values, columns, slice);                                             \
     }
 
-/* Defines the MatmulKernel name_gemv from the decoder slice_of_name. */
+/* Defines the MatmulKernel <name>_gemv from the decoder slice_of_<name>. */
 #define GEMV_KERNEL(name, form_name, bytes)                                                        \
     static void name##_gemv_fused(const RowSet *rows, const PreparedInput *input, float *sums) {   \
         const GemvType type = {&(form_name), bytes, slice_of_##name};                              \

@@ -133,8 +133,8 @@ SLICE_DECODER(mxfp4) {
     slice->factors[0] = _mm256_set1_epi16(1);
 }
 
-/* Blends two Q8_0 blocks' scales into one vector. Blocks are 32 + 2 bytes apart, so scale i is f16
- * number i of the 16 bytes from 32i on. */
+/* Gathers two Q8_0 blocks' scales. Blocks are 32 + 2 bytes apart, so block i's scale is f16 number
+ * i of the 16 bytes from byte 32i on. The result's other six f16 values are junk. */
 INLINE __m128i q8_0_scale_pair(const uint8_t *from) {
     return _mm_blend_epi16(_mm_loadu_si128((const void *)from),
                            _mm_loadu_si128((const void *)(from + 32)), 0xAA);

@@ -90,7 +90,7 @@ INLINE __m512i add_pairs(__m512i shorts) {
     return _mm512_madd_epi16(shorts, _mm512_set1_epi16(1));
 }
 
-/* Multiplies without VNNI. Each lane gets two int16 sums, or one int32 if the codes are wide. */
+/* Multiplies without VNNI. Each lane gets two int16 sums, or one int32 if `form.wide`. */
 INLINE __m512i multiply_bytes(InputForm form, __m512i codes, __m512i values) {
     if (!form.wide) {
         return _mm512_maddubs_epi16(codes, values);

@@ -12,7 +12,8 @@
 #define PATH_BYTES 4096
 
 /* The vendors' back ends come before Vulkan, so a card that both see is used through its vendor's.
- * They need more headroom, as they keep a context and their maths library on each device. */
+ * All but Metal need more headroom than Vulkan, for a context and a maths library on each
+ * device. */
 static const BackendTraits known_backends[] = {
     {"cuda", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},
     {"hip", "ggml_backend_cuda_reg", 640 * MIB, 768 * MIB, 128 * MIB},

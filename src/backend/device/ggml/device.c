@@ -186,8 +186,8 @@ static snug_status allocate_tensors(OpenDevice *device, bool cache, snug_error *
     return SNUG_OK;
 }
 
-/* Values move between devices only by device_read and device_write, never by a peer copy. This
- * doubles a pattern on the device, to test both calls and that they wait for the computation. */
+/* Has the device double a test pattern, to check that device_write and device_read copy correctly
+ * and wait for the computation. Values move between devices only through those two calls. */
 static snug_status check_copies(const OpenDevice *device, struct ggml_context *context,
                                 snug_error *error) {
     const uint64_t half = size_round_down(device->layout.bytes / 2,

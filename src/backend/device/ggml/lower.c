@@ -81,7 +81,7 @@ static Node *input_value(Lowering *lowering, WireValue value) {
     return in_slot(lowering, node, value.slot);
 }
 
-/* Returns a pass input with `each` entries for each stream, and makes it on first use. */
+/* Returns the integer input `which`, with `each` entries per sequence. Makes it on first use. */
 static Node *list_input(Lowering *lowering, PassInput which, uint32_t each, WireSlot slot) {
     Node **input = &lowering->result->inputs[which];
     if (*input == NULL) {
@@ -454,7 +454,8 @@ static Node *unit_heads(Lowering *lowering, const DeltaNetOp *net) {
     if (net->tiled) {
         return heads;
     }
-    /* ggml can only tile key heads, so each value head gets a copy of its query and key. */
+    /* ggml pairs value head h with key head h % key_heads, but this model pairs consecutive value
+     * heads with one key head. Each value head therefore gets a copy of its query and key. */
     heads = ggml_reshape_3d(context, heads, net->key_size, 1, ggml_nrows(heads));
     return in_temporary(lowering,
                         ggml_repeat_4d(context, heads, net->key_size,

@@ -105,7 +105,7 @@ typedef struct LoweredGraph {
     uint64_t last_used;
     struct ggml_context *context; /* NULL until the graph is first built */
     struct ggml_cgraph *nodes;
-    Node **values;             /* numbered as WireOp.op numbers them */
+    Node **values;             /* the subgraph's inputs; op i's result is at OP_MAX_INPUTS + i */
     Node *inputs[INPUT_COUNT]; /* NULL where the graph does not need the input */
 } LoweredGraph;
 

@@ -44,7 +44,7 @@ static uint32_t position_of(const WirePass *pass, bool outputs_only, uint32_t ro
     return pass->positions[row / each] + pass->shape.tokens - each + row % each;
 }
 
-/* Fills an input that has an entry for each row: a position, an output's row or a KV cell. */
+/* Fills `list` with token positions, the indices of the tokens that get logits, or KV cell ids. */
 static void write_list(Node *list, PassInput input, const WireScratch *layout, const WirePass *pass,
                        void *staging) {
     const PassShape *shape = &pass->shape;
@@ -143,7 +143,7 @@ snug_status pass_run(LoadedSubgraph *subgraph, const WirePass *pass, uint8_t *sh
     } else {
         write_inputs(subgraph, graph, pass, shared, staging);
     }
-    /* With experts on the host, a pass has a subgraph per layer. All share these inputs. */
+    /* The subgraphs of one pass share positions, ids and masks, so each is written only once. */
     for (uint32_t i = 0; i < INPUT_COUNT; i++) {
         if (graph->inputs[i] == NULL || bit_is_set(device->inputs_written, i)) {
             continue;
