@@ -76,8 +76,8 @@ Datum access_attribute(Renderer *renderer, Datum item, Datum name) {
     return found.kind != DATUM_ABSENT ? heap_pin(renderer, found) : datum_undefined(name);
 }
 
-/* transformers' sandbox fails on a call of a method that changes its object, so allowing these
- * methods alters no template that works there. */
+/* Calling a method such as list.append fails in transformers' sandbox, so allowing such calls here
+ * changes no template that works there. */
 Datum access_callee(Renderer *renderer, Datum item, Datum name) {
     const Datum mutator = item.kind == DATUM_LIST ? find_method(renderer, item, name, list_mutators)
                           : item.kind == DATUM_DICT

@@ -354,10 +354,10 @@ static Flow execute_all(Renderer *renderer, const Node *statements) {
     return ending;
 }
 
-/* Sends output to the empty string `text`, and returns where it went before. */
+/* Redirects the renderer's output to the empty string `text`. Returns the previous destination. */
 static Datum *output_redirect(Renderer *renderer, Datum *text) {
     Datum *earlier = renderer->output;
-    /* Appending gives `text` a cell now. One allocated inside a statement would be unpinned. */
+    /* Allocate the storage of `text` now: if a statement did, it could be collected afterwards. */
     str_append_text(renderer, text, "");
     renderer->output = text;
     return earlier;
@@ -373,10 +373,10 @@ Datum execute_captured(Renderer *renderer, const Node *statements) {
 
 /* ---- For loops, and their variable `loop` ---- */
 
-/* The contents of a loop's cell. The cell's `cursor` is the index of the current item. */
+/* A running for loop. The index of its current item is kept separately, in Cell.cursor. */
 typedef struct LoopState {
-    Datum unseen;   /* items not yet tested by the loop's condition */
-    Datum accepted; /* items that passed the condition */
+    Datum unseen;   /* items not yet tested by the `if` of `for x in items if ...` */
+    Datum accepted; /* items that passed that test, or all items if there is no `if` */
     Datum depth;
     Datum last_changed;
 } LoopState;
@@ -385,8 +385,8 @@ static LoopState *state_of(Datum loop) {
     return loop.owner->contents.data;
 }
 
-/* Whether the loop has an item at `index`. As in Jinja, the condition is evaluated as late as
- * possible, since the body may change a namespace that it reads. */
+/* Whether the loop has an item at `index`. As in Jinja, the `if` of `for x in items if ...` is
+ * evaluated as late as possible, since the body may change a namespace that the `if` reads. */
 static bool has_item(Renderer *renderer, Datum loop, size_t index) {
     LoopState *state = state_of(loop);
     const Node *statement = loop.owner->definition;

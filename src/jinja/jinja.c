@@ -97,7 +97,7 @@ static Datum import_container(Renderer *renderer, const JinjaInput *input) {
     return heap_pin(renderer, container);
 }
 
-/* Appends the parts of a string input to `text`, which must already have a pinned cell. */
+/* Appends `input->parts` to `text`, whose heap cell must already exist and be safe from the GC. */
 static void append_parts(Renderer *renderer, Datum *text, const JinjaInput *input) {
     const JsonStyle style = {.indent = NO_DATUM, .comma = str_of(", "), .colon = str_of(": ")};
     const size_t height = heap_height(renderer);
@@ -145,7 +145,7 @@ static Datum import(Renderer *renderer, const JinjaInput *input) {
     }
 }
 
-/* Moves the buffers of the text's cell to `output`. */
+/* Gives `output` the bytes of `text`, without copying, and a mark (who wrote it) for each byte. */
 static void hand_over(Renderer *renderer, Datum text, JinjaOutput *output) {
     Cell *owner = text.owner;
     if (owner->marks.size == 0) {

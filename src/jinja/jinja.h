@@ -30,8 +30,8 @@ typedef struct JinjaInput JinjaInput;
 struct JinjaInput {
     Value data;
     uint8_t mark; /* the mark of all strings and keys in `data` */
-    /* If not NULL, these replace the items of `data`. For a string, the parts are joined, and those
-     * that are not strings are written as JSON. */
+    /* If not NULL, `data.count` inputs with their own marks, which replace the contents of `data`.
+     * If `data` is a string, they are concatenated, with non-strings written as JSON. */
     const JinjaInput *parts;
 };
 
@@ -41,8 +41,8 @@ typedef struct JinjaOutput {
     uint64_t steps;
 } JinjaOutput;
 
-/* `variables` is an object. A template that fails is SNUG_BAD_USAGE. Values that the template can
- * no longer reach are garbage-collected. */
+/* `variables->data` is an object with a member for each of the template's variables. An error in
+ * running the template is SNUG_BAD_USAGE. */
 snug_status jinja_render(const JinjaTemplate *compiled, Ledger *ledger, const JinjaInput *variables,
                          JinjaOutput *output, snug_error *error);
 void jinja_output_release(JinjaOutput *output);

@@ -15,12 +15,12 @@ Datum loop_attribute(Renderer *renderer, Datum loop, Datum name);
 
 /* Looks up `item.name` without falling back on `item[name]`. Returns NO_DATUM if absent. */
 Datum access_own_attribute(Renderer *renderer, Datum item, Datum name);
-/* Like access_attribute, but also finds methods that change `item`, such as list.append. */
+/* Looks up `item.name` for a call. It also finds methods that change `item`, like list.append. */
 Datum access_callee(Renderer *renderer, Datum item, Datum name);
-/* These evaluate `item.name` and `item[key]`. As in Jinja, each falls back on the other. */
+/* The next two evaluate `item.name` and `item[key]`. As in Jinja, each falls back on the other. */
 Datum access_attribute(Renderer *renderer, Datum item, Datum name);
 Datum access_item(Renderer *renderer, Datum item, Datum key);
-/* Like datum_length, but also takes the `loop` variable. */
+/* Python's len(), or -1 if `item` has no length. Also accepts a for loop's `loop` variable. */
 int64_t access_length(Renderer *renderer, Datum item);
 
 /* ---- builtins/ ---- */
@@ -51,7 +51,7 @@ typedef struct Builtin {
 extern const Builtin builtin_tests[], builtin_globals[], value_filters[];
 extern const Builtin string_methods[], format_methods[], list_methods[], dict_methods[],
     loop_methods[], cycler_methods[];
-extern const Builtin list_mutators[], dict_mutators[]; /* the methods that change `self` */
+extern const Builtin list_mutators[], dict_mutators[]; /* methods that change their object */
 
 /* Both return NULL if there is no such builtin. */
 const Builtin *builtin_find(const Builtin *table, TextView name);
@@ -70,7 +70,7 @@ typedef struct Matching {
 
 /* Takes the argument for the next parameter, `name`. Returns NO_DATUM if none was passed. */
 Datum matching_take(Renderer *renderer, Matching *match, Datum name);
-/* Fails if arguments are left, unless `allowed` has USES_VARARGS or USES_KWARGS for them. */
+/* Fails on unused arguments, unless `allowed` permits their kind: USES_VARARGS or USES_KWARGS. */
 void matching_finish(Renderer *renderer, const Matching *match, unsigned allowed);
 
 /* ---- What filters share with methods ---- */
@@ -98,7 +98,7 @@ Datum str_change_case(Renderer *renderer, Datum string, LetterCase target);
 Datum str_split(Renderer *renderer, Datum rest, Datum separator, int64_t limit, int side);
 bool char_is_alphanumeric(int32_t code);
 
-/* These string methods also serve as filters and tests, so they convert `self` with str(). */
+/* The next three also serve as filters or tests, so they convert `call->self` with str(). */
 Datum method_strip(Renderer *renderer, const Invocation *call);
 Datum method_change_case(Renderer *renderer, const Invocation *call);
 Datum method_has_case(Renderer *renderer, const Invocation *call);

@@ -11,7 +11,7 @@ typedef struct AddedToken {
     bool special;
 } AddedToken;
 
-/* Append AddedToken records to `tokens`, then call added_set_sort. */
+/* A searchable set of added tokens. Append AddedToken records to `tokens`, then added_set_sort. */
 typedef struct AddedSet {
     Buffer tokens;
     bool is_first_byte[256]; /* some token starts with this byte */
@@ -30,8 +30,8 @@ typedef struct AddedMatch {
 /* Decides which occurrences of added tokens are matched as tokens. */
 typedef struct AddedFilter {
     bool with_special;
-    /* A mark says who wrote a byte, as a WRITER_ value of marker_guard.h. Token `id` is not matched
-     * if a byte's mark is at least barred_marks[id]. An entry of 0, or NULL, bars nothing. */
+    /* A byte's mark says who wrote it; higher is less trusted. Token i is not matched where any of
+     * its bytes has a mark >= barred_marks[i]. NULL, or an entry of 0, bars nothing. */
     const uint8_t *barred_marks;
     const uint8_t *marks; /* a mark for each byte of the text; NULL means the highest mark */
 } AddedFilter;

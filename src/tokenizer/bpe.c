@@ -6,18 +6,18 @@
 #include <string.h>
 
 #define NO_RANK UINT32_MAX
-/* The number of symbols in each leaf of Merger's tournament tree. Most words fit in one leaf. */
+/* The best merge is found by a min-tree whose leaves each cover this many symbols of a word. */
 #define LEAF_SYMBOLS 16
 
 typedef struct Symbol {
     int32_t id;     /* -1 for a character that is not in the vocabulary */
     uint32_t rank;  /* the rank of the merge with the next symbol, or NO_RANK */
     uint32_t start; /* byte offset in the word */
-    /* Distances to the previous and next unmerged symbols. TOKEN_MAX_BYTES bounds them. */
+    /* Index distances to the previous and next live symbols; a token's length limit bounds them. */
     uint16_t back, forward;
 } Symbol;
 
-/* A tournament tree finds the best merge. Unlike a heap, it holds no stale entries. */
+/* The state of merging one word. `tree` is a tournament tree, whose root is the best merge. */
 typedef struct Merger {
     const BpeModel *model;
     TextView word;
@@ -27,7 +27,7 @@ typedef struct Merger {
     size_t leaves;
 } Merger;
 
-/* Finds a token that merging may produce, or -1. SentencePiece never merges to control tokens. */
+/* Returns the id of `text`, or -1. SentencePiece allows only normal and user-defined tokens. */
 static int32_t find_mergeable(const BpeModel *model, TextView text) {
     const int32_t id = token_table_find(&model->table, text);
     if (id < 0 || !model->by_score) {
@@ -232,8 +232,8 @@ bool bpe_encode(const BpeModel *model, TextView word, BpeScratch *scratch, Buffe
     if (whole >= 0 && !token_is_special(token_table_entry(&model->table, whole))) {
         return buffer_append(ids, &whole, sizeof whole);
     }
-    /* SentencePiece treats a whole text as one word. Cutting it at the spaces that no merge can
-     * cross keeps the scratch small. */
+    /* SentencePiece treats a whole text as one word. Encoding it in parts, cut at the spaces that
+     * no merge can cross, keeps the scratch buffers small. */
     size_t start = 0;
     for (size_t at = 1; at < word.length; at++) {
         if (word.data[at] == SPACE_MARK[0] && model->ends_word[(uint8_t)word.data[at - 1]] &&

@@ -7,7 +7,7 @@
 
 typedef struct BpeModel {
     TokenTable table;
-    bool by_score;      /* merge the pair that forms the best-scoring token, as SentencePiece */
+    bool by_score;      /* merge by the resulting token's score, as SentencePiece does */
     bool ignore_merges; /* a word that is itself a token is not split */
     bool byte_fallback; /* an unknown character becomes <0xNN> tokens */
     bool fuse_unknown;
@@ -16,7 +16,7 @@ typedef struct BpeModel {
     /* bpe_prepare fills in the lookup tables below. */
     int32_t byte_ids[256];
     int32_t character_ids[BYTE_ALPHABET_END];
-    bool ends_word[256]; /* no token contains this byte followed by SPACE_MARK */
+    bool ends_word[256]; /* by byte: SPACE_MARK is a token, but no token has it after the byte */
 } BpeModel;
 
 typedef struct BpeScratch {

@@ -14,14 +14,14 @@ typedef enum TemplateVariant {
 
 typedef struct ChatTemplates {
     TextView texts[TEMPLATE_VARIANTS]; /* empty where there is none */
-    const Value *config;               /* spells bos_token and the like; may be NULL */
+    const Value *config;               /* an object with bos_token and the like, or NULL */
 } ChatTemplates;
 
 /* The results point into `arena` or `checkpoint`. */
 snug_status chat_templates_find(Arena *arena, const Checkpoint *checkpoint,
                                 ChatTemplates *templates, snug_error *error);
 
-/* Finds the role tokens of a model without a template, such as Baichuan. False if it has none. */
+/* Reads the ids that start user and assistant turns, as in Baichuan. False if either is missing. */
 bool chat_role_ids_find(const Checkpoint *checkpoint, int64_t *user, int64_t *assistant);
 
 /* Adds the GGUF metadata that chat_templates_find and chat_role_ids_find read back. */

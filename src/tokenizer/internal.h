@@ -25,12 +25,13 @@ struct Tokenizer {
     TokenAffix before, after;
     bool has_post_processor;   /* tokenizer.json's post-processor set `before` and `after` */
     int32_t bos, eos, padding; /* -1 where there is none */
-    bool byte_level;           /* tokens are spelled in the byte alphabet */
-    bool marks_spaces;         /* tokens have SPACE_MARK for a space */
+    bool byte_level;           /* tokens are spelled in GPT-2's byte-to-character alphabet */
+    bool marks_spaces;         /* tokens have U+2581 for a space, as in SentencePiece */
     bool drops_first_space;    /* decoding drops the first space, which encoding added */
 };
 
-/* Encodes valid UTF-8 without BOS or EOS, using the `ids` and the filters of `output`. */
+/* Appends the ids of valid UTF-8 to `output.ids`, without BOS or EOS. The filters in `output`
+ * choose which added tokens are matched; `output.word` and `output.user` are ignored. */
 snug_status tokenizer_encode_filtered(const Tokenizer *tokenizer, TextView text,
                                       PipelineOutput output, snug_error *error);
 

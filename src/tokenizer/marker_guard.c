@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* The reply parser splits at these tags, so they are markers even if the template lacks them. */
+/* Replies are parsed at these tags, so they are guarded even if the chat template lacks them. */
 #define REPLY_TAGS "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
 
 static bool is_known_marker(TextView spelling) {
@@ -12,8 +12,8 @@ static bool is_known_marker(TextView spelling) {
            text_starts_with(spelling, text_of("<｜"));
 }
 
-/* A marker has both letters and symbols. Vocabularies also add plain words, white space and
- * punctuation, which anyone may write. */
+/* Whether a token looks like chat markup, as [INST] does: it has a word character and a symbol.
+ * Added tokens that are plain words, white space or punctuation need no guarding. */
 static bool may_be_marker(TextView spelling) {
     bool has_letter = false, has_symbol = false;
     for (size_t at = 0; at < spelling.length;) {
@@ -73,7 +73,7 @@ void marker_guard_release(MarkerGuard *guard) {
     buffer_release(&guard->first_tokens.tokens);
 }
 
-/* Whether a normaliser treats a text's ends specially, so that cutting it first would matter. */
+/* Whether a normaliser strips or prefixes text, so that splitting the text first would matter. */
 static bool normalizes_ends(const Tokenizer *tokenizer) {
     for (size_t i = 0; i < tokenizer->normalizers_end; i++) {
         const TextStep *step = &tokenizer->pipeline.steps[i];
@@ -97,9 +97,9 @@ static bool forges_late_marker(const MarkerGuard *guard, TextView text, const Ad
     return false;
 }
 
-/* Normalising loses track of who wrote each byte, so `late_markers` are matched before it instead,
- * and barred after it. If a normaliser strips or prefixes text, that changes the prompt's tokens,
- * so it is then done only for a prompt in which a barred writer wrote a marker. */
+/* Normalising loses track of who wrote each byte, so markers that are usually matched after it
+ * (`guard->late_markers`) are matched before it instead. With a normaliser that strips or prefixes
+ * text, that would change the tokens, so it is done only if the prompt has a forged late marker. */
 snug_status marker_guard_encode(const MarkerGuard *guard, TextView text, const uint8_t *writers,
                                 Buffer *ids, snug_error *error) {
     PipelineOutput output = {.ids = ids,

@@ -15,9 +15,9 @@ enum {
 
 typedef struct MarkerGuard {
     const Tokenizer *tokenizer;
-    uint8_t *barred_writers; /* by id, the most trusted writer who is barred; 0 bars nobody */
+    uint8_t *barred_writers; /* by token id: the lowest WRITER_ barred from it; 0 bars nobody */
     AddedSet late_markers;   /* markers that the tokenizer matches only after normalising */
-    /* `late_markers` plus the raw added tokens; empty if there are no late markers. */
+    /* `late_markers` plus the tokens matched before normalising; empty if `late_markers` is. */
     AddedSet first_tokens;
 } MarkerGuard;
 

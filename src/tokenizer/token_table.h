@@ -9,7 +9,7 @@
 #define TOKEN_MAX_COUNT 2000000
 #define TOKEN_MAX_BYTES 4096
 
-/* The values are those that GGUF and SentencePiece store. */
+/* The kinds of token, numbered as in GGUF's token_type array and in SentencePiece's model file. */
 typedef enum TokenType {
     TOKEN_ABSENT,
     TOKEN_NORMAL,

@@ -32,7 +32,8 @@ typedef struct WordEncoder {
     const uint8_t *barred_marks;
 } WordEncoder;
 
-/* Whether BPE built a marker that marker_guard.h bars, as a few vocabularies' merges can. */
+/* Whether the ids from byte offset `from_byte` on include a guarded chat marker, such as <think>. A
+ * few vocabularies' merges can build one out of ordinary text. */
 static bool made_barred_token(const WordEncoder *encoder, size_t from_byte) {
     const int32_t *ids = encoder->ids->data;
     const size_t count = encoder->barred_marks != NULL ? encoder->ids->size / sizeof *ids : 0;

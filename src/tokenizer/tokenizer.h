@@ -39,7 +39,7 @@ size_t tokenizer_spell(const Tokenizer *tokenizer, int32_t token, char *out);
 typedef struct Detokenizer {
     const Tokenizer *tokenizer;
     bool show_special; /* write special tokens instead of dropping them */
-    bool at_start;     /* no byte has come yet, so the space that encoding added is dropped */
+    bool at_start;     /* no byte has come yet; a leading space is dropped if encoding adds one */
     uint8_t pending[4];
     uint32_t pending_count;
 } Detokenizer;

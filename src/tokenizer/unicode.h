@@ -22,7 +22,8 @@ int32_t unicode_stand_in(int32_t code);
 size_t unicode_leading(TextView text, bool (*is_member)(int32_t code));
 size_t unicode_trailing(TextView text, bool (*is_member)(int32_t code));
 
-/* GPT-2's byte alphabet has a printable character for each byte. Other characters decode to -1. */
+/* GPT-2's byte alphabet spells each byte as a printable character below BYTE_ALPHABET_END.
+ * byte_alphabet_decode returns a character's byte, or -1 if it is not in the alphabet. */
 #define BYTE_ALPHABET_END 0x144
 int byte_alphabet_decode(int32_t code);
 

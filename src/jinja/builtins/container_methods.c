@@ -32,7 +32,7 @@ static Datum refill(Datum box, Datum items) {
     return NONE_DATUM;
 }
 
-/* Replaces the items [start, end) with `added`. Removing items at either end copies nothing. */
+/* Replaces the items [start, end) of the list `box` with the items of `added`, in place. */
 static Datum splice(Renderer *renderer, Datum box, size_t start, size_t end, Datum added) {
     const Datum old = list_unbox(box), tail = list_slice(old, end, old.length);
     Datum items = list_slice(old, 0, start);

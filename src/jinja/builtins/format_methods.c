@@ -1,4 +1,4 @@
-/* Python's str.format and str.format_map. A field may name attributes and items of its argument. */
+/* Python's str.format and str.format_map, including fields such as {0.name} and {0[key]}. */
 #include "jinja/runtime.h"
 #include "jinja/value/format.h"
 
@@ -78,7 +78,8 @@ static Datum format_brace_field(Scanner *scanner, BraceArguments *arguments) {
                : format_string(renderer, datum_need_string(renderer, item), &style);
 }
 
-/* Formats a pattern. With `is_nested`, formats only the spec after a field's ':', up to its '}'. */
+/* Fills in the {} fields of the scanner's text. With `is_nested`, that text is the format spec
+ * after a field's ':', and scanning stops before the field's closing '}'. */
 static Datum format_braces(Scanner *scanner, BraceArguments *arguments, bool is_nested) {
     Renderer *renderer = scanner->renderer;
     Datum out = EMPTY_STRING;

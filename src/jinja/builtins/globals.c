@@ -1,4 +1,4 @@
-/* The functions that every template has: Jinja's, and the two that transformers adds. */
+/* A template's global functions: Jinja's, and transformers' raise_exception and strftime_now. */
 #include <time.h>
 
 #include "jinja/runtime.h"
@@ -59,7 +59,7 @@ static Datum raise_exception(Renderer *renderer, const Invocation *call) {
     render_fail(renderer, "%.*s", SHOWN(message));
 }
 
-/* Python's strftime fills in %f, the microseconds, itself, and drops %z and %Z for local time. */
+/* Prepares a format for strftime as Python does: fills in %f (microseconds), drops %z and %Z. */
 static Datum prepare_date_format(Renderer *renderer, Datum format, long nanoseconds) {
     Datum out = EMPTY_STRING;
     for (size_t at = 0; at < format.length;) {

@@ -50,7 +50,7 @@ static Datum keys_of(Renderer *renderer, Datum items, KeyRule rule) {
     return keys;
 }
 
-/* Returns each item's key, for a filter whose arguments are `case_sensitive` and `attribute`. */
+/* Returns a comparison key for each item. `call->args` holds case_sensitive, then attribute. */
 static Datum compared_keys(Renderer *renderer, Datum items, const Invocation *call) {
     return keys_of(renderer, items,
                    (KeyRule){call->args[1], NO_DATUM, !datum_truth(call->args[0])});

@@ -54,7 +54,7 @@ static void append_raised(Renderer *renderer, Datum *out, int32_t code, LetterCa
     }
 }
 
-/* The case that `target` gives to one character: lower, upper, title or folded. */
+/* Returns the case for one character of a string that is being converted to the case `target`. */
 static LetterCase case_for(LetterCase target, int32_t code, bool is_first, bool follows_cased) {
     switch (target) {
     case CASE_CAPITALIZED:
@@ -189,7 +189,7 @@ Datum method_strip(Renderer *renderer, const Invocation *call) {
     return str_strip(renderer, datum_str(renderer, call->self), call->args[0], call->variant);
 }
 
-/* How many bytes lie between one side of the string and the nearest `part`, or -1. */
+/* Returns the bytes between the string's end at `side` and the nearest `part`, or -1 if absent. */
 static int64_t distance_to(Renderer *renderer, Datum string, Datum part, int side) {
     if (side == SIDE_LEFT) {
         return str_find(renderer, string, part, 0);
@@ -313,7 +313,7 @@ static Datum method_replace(Renderer *renderer, const Invocation *call) {
                        datum_integer_or(renderer, call->args[2], -1));
 }
 
-/* Returns the slice that a method's `start` and `end` select, or NO_DATUM if start > end. */
+/* Applies the start and end arguments of a method such as str.find. NO_DATUM if start > end. */
 static Datum searched_part(Renderer *renderer, const Invocation *call, int64_t *first) {
     *first = datum_integer_or(renderer, call->args[1], 0);
     if (!datum_is_given(call->args[1]) && !datum_is_given(call->args[2])) {
@@ -400,7 +400,7 @@ static Datum method_join(Renderer *renderer, const Invocation *call) {
 
 Datum str_center(Renderer *renderer, Datum string, int64_t width, Datum fill) {
     const int64_t length = datum_length(renderer, string);
-    /* As in Python, an odd width puts the spare character on the left. */
+    /* As in Python, uneven padding has its extra character on the left only if `width` is odd. */
     const int64_t extra = width > length ? (width - length) & width & 1 : 0;
     Datum centered = format_pad(renderer, format_pad(renderer, string, length + extra, fill, '>'),
                                 width, fill, '^');

@@ -24,7 +24,7 @@ static Datum filter_escape(Renderer *renderer, const Invocation *call) {
     return datum_escape(renderer, call->variant ? plain_str(renderer, call->self) : call->self);
 }
 
-/* Unlike str.title, the filter starts words only after a space, hyphen or opening bracket. */
+/* Unlike in str.title, a new word starts only after white space or one of - ( { [ <. */
 static Datum filter_title(Renderer *renderer, const Invocation *call) {
     const Datum text = datum_str(renderer, call->self);
     Datum out = EMPTY_STRING;
@@ -197,7 +197,8 @@ static Datum filter_abs(Renderer *renderer, const Invocation *call) {
     return real < 0 ? operator_negate(renderer, call->self) : datum_integer(call->self.integer);
 }
 
-/* Copies a numeral without outer spaces or inner underscores. False if it cannot be a number. */
+/* Copies a number's text without outer white space or underscores between letters or digits.
+ * Returns false if the text is empty, is too long or contains a NUL. */
 static bool copy_numeral(Renderer *renderer, Datum string, char numeral[NUMERAL_BYTES]) {
     const TextView text = str_view(str_strip(renderer, string, NO_DATUM, SIDE_BOTH));
     if (text.length == 0 || text.length >= NUMERAL_BYTES || memchr(text.data, 0, text.length)) {

@@ -42,7 +42,7 @@ static void skip_space(Lexer *lexer) {
     lexer->at += unicode_leading(str_view(between(lexer->at, lexer->end)), char_is_space);
 }
 
-/* Consumes the delimiter `close`, with its optional - or + and the white space that it strips. */
+/* Consumes `close`, such as "%}", with any - or + before it and the white space that it strips. */
 static bool take_tag_end(Lexer *lexer, const char *close) {
     const bool is_block = close[0] != '}';
     const char *before = lexer->at;
@@ -93,7 +93,7 @@ static bool take_digits(Lexer *lexer, int base) {
     return lexer->at > start;
 }
 
-/* Consumes a fraction and an exponent, and returns whether there was either. */
+/* Consumes a number's fraction and exponent, both optional. Returns whether there was either. */
 static bool take_real_tail(Lexer *lexer) {
     const char *whole_end = lexer->at;
     if (take(lexer, ".") && !take_digits(lexer, 10)) {

@@ -40,7 +40,7 @@ typedef enum NodeKind {
     NODE_AND,             /* gives `first` if that is false, and otherwise `second` */
     NODE_OR,              /* gives `first` if that is true, and otherwise `second` */
     NODE_BINARY,          /* applies the operator `operation` to `first` and `second` */
-    NODE_COMPARE,         /* in a < b < c, `first` is a; `second` lists "< b" and "< c" */
+    NODE_COMPARE,         /* a chain a < b < c: `first` is a; `second` lists "< b", "< c" */
     NODE_CHOICE,          /* gives `second` if `first` is true, and otherwise `third` */
     NODE_CAPTURE,         /* gives the output of the statements `second` as a string */
     NODE_MACRO,           /* a macro named `constant`, with parameters `first`, body `second` */
@@ -58,7 +58,7 @@ typedef enum NodeKind {
     NODE_CONTINUE
 } NodeKind;
 
-/* The special variables that a macro receives only if its body mentions them. */
+/* Flags for the variables caller, varargs and kwargs, which a macro gets only if it names them. */
 enum { USES_CALLER = 1, USES_VARARGS = 2, USES_KWARGS = 4 };
 
 typedef struct Node Node;

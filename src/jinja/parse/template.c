@@ -10,7 +10,7 @@ static void end_tag(Parser *parser) {
     parser->at++;
 }
 
-/* Parses from the end of an opening tag up to the name in the closing, `else` or `elif` tag. */
+/* Parses a block's body, from the opening tag's "%}" to just before `end...`, `else` or `elif`. */
 static Node *parse_body(Parser *parser, const char *last_tag) {
     const uint32_t line = parser_peek(parser, 0)->line;
     (void)parser_accept(parser, ":");

@@ -269,8 +269,8 @@ Datum list_slice(Datum list, size_t start, size_t end) {
     return list;
 }
 
-/* Adds `count` items to the list and returns them. The caller must set them before any allocation,
- * since the collector scans them. */
+/* Adds `count` uninitialised items to the list and returns the first. The caller must set them
+ * before any allocation, since the garbage collector scans them. */
 static Datum *lengthen(Renderer *renderer, Datum *list, size_t count) {
     const Datum old = *list;
     const bool ends_owner =
@@ -317,7 +317,7 @@ Datum list_reversed(Renderer *renderer, Datum list) {
     return reversed;
 }
 
-/* A range is stored as the list of its items, preceded in its cell by its start, stop and step. */
+/* A range is stored as a list of all its items. Its start, stop and step precede them in memory. */
 Datum range_new(Renderer *renderer, int64_t start, int64_t stop, int64_t step) {
     if (step == 0) {
         render_fail(renderer, "a range's step cannot be zero");

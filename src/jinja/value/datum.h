@@ -62,7 +62,7 @@ const char *datum_type_name(Datum item);
 /* Fails with "a value of type T <complaint>", or with a message that `item` is undefined. */
 _Noreturn void datum_reject(Renderer *renderer, Datum item, const char *complaint);
 bool datum_truth(Datum item);
-/* The datum_need functions fail unless the item can serve as that kind; a bool is a number. */
+/* Each datum_need function fails unless `item` can serve as the named type. A bool is a number. */
 double datum_need_real(Renderer *renderer, Datum item);
 int64_t datum_need_integer(Renderer *renderer, Datum item);
 Datum datum_need_string(Renderer *renderer, Datum item);
@@ -85,15 +85,15 @@ static inline Datum list_at(Datum list, size_t index) {
     return ((const Datum *)list.owner->contents.data)[list.start + index];
 }
 
-/* An unboxed list is an immutable slice of a cell. Templates hold boxed lists: a cell whose only
- * item is such a slice, so that append() is seen by every variable that shares the list. Both
- * functions return values that are not lists unchanged. */
+/* An unboxed list is an immutable view of items on the heap. Templates hold boxed lists, which
+ * point to a shared slot with such a view, so append() is seen by every variable that has the list.
+ * list_box and list_unbox return values that are not lists unchanged. */
 Datum list_box(Renderer *renderer, Datum item);
 static inline Datum list_unbox(Datum item) {
     return item.kind == DATUM_LIST && item.is_boxed ? list_at(item, 0) : item;
 }
 
-/* The functions from here to list_sorted take and return only unboxed lists. */
+/* Every list passed to or returned by the functions from here to list_sorted is unboxed. */
 Datum list_slice(Datum list, size_t start, size_t end);
 void list_append(Renderer *renderer, Datum *list, Datum item);
 void list_extend(Renderer *renderer, Datum *list, Datum more);
@@ -106,7 +106,7 @@ Datum range_new(Renderer *renderer, int64_t start, int64_t stop, int64_t step);
 /* The range's start, stop and step, as a tuple. */
 Datum range_arguments(Datum range);
 
-/* A dict without an owner is empty. Namespaces and scopes are dicts too. */
+/* Makes an empty dict. Jinja's namespaces and the scopes of variables are stored as dicts too. */
 Datum dict_new(Renderer *renderer);
 size_t dict_size(Datum dict);
 Datum dict_key(Datum dict, size_t index);
@@ -116,7 +116,7 @@ Datum dict_get(Renderer *renderer, Datum dict, Datum key);
 void dict_set(Renderer *renderer, Datum dict, Datum key, Datum item);
 /* Adds the entries of `source`, which is a dict or an iterable of pairs. */
 void dict_update(Renderer *renderer, Datum dict, Datum source);
-/* Returns the removed value, pinned, or NO_DATUM if the key is absent. */
+/* Returns the removed value, safe from garbage collection, or NO_DATUM if the key is absent. */
 Datum dict_remove(Renderer *renderer, Datum dict, Datum key);
 /* `kind` is DATUM_KEYS, DATUM_VALUES or DATUM_ITEMS. */
 Datum dict_view(Renderer *renderer, Datum dict, DatumKind kind);
@@ -140,7 +140,7 @@ bool str_is(Datum item, const char *text);
 Datum str_slice(Datum string, size_t start, size_t end);
 uint8_t str_mark_at(Datum string, size_t offset);
 Utf8Char str_char_at(Datum string, size_t offset);
-/* Writes the mark of each of the string's bytes to `marks`. */
+/* Fills `marks` with the mark of each byte of the string, which tells who wrote that byte. */
 void str_copy_marks(Datum string, uint8_t *marks);
 
 void str_append(Renderer *renderer, Datum *string, Datum more);
@@ -162,7 +162,7 @@ bool char_is_printable(int32_t code);
 
 /* ---- print.c ---- */
 
-/* Python's str() and repr(), and markupsafe's escape(). */
+/* The next three are Python's str(), Python's repr() and markupsafe's escape(). */
 Datum datum_str(Renderer *renderer, Datum item);
 void datum_append_repr(Renderer *renderer, Datum *out, Datum item);
 Datum datum_escape(Renderer *renderer, Datum item);

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-#define MAX_PRECISION 60 /* the most decimals of a number */
+#define MAX_PRECISION 60 /* the largest precision allowed in a number's format */
 
 static char peek(const Scanner *scanner) {
     return scanner->at < scanner->pattern.length ? str_view(scanner->pattern).data[scanner->at]
@@ -215,7 +215,7 @@ Datum format_with_percent(Renderer *renderer, Datum pattern, Datum arguments) {
         }
         str_append(renderer, &out, format_percent_field(&scanner, item));
     }
-    /* Python does not complain of an unused argument that supports subscripts. */
+    /* As in Python, a dict, list, range or undefined value on the right of % may go unused. */
     if (used < count && arguments.kind != DATUM_DICT && arguments.kind != DATUM_LIST &&
         arguments.kind != DATUM_RANGE && arguments.kind != DATUM_UNDEFINED) {
         render_fail(renderer, "'%.*s' is given too many values", SHOWN(pattern));

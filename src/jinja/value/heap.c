@@ -64,7 +64,7 @@ static void reach(Cell *found, Cell **to_scan) {
     }
 }
 
-/* Marks every cell that the pins reach, and returns how many references it followed. */
+/* The collector's mark phase, with `renderer->pins` as roots. Returns the references followed. */
 static uint64_t reach_all(const Renderer *renderer) {
     Cell *const *pins = renderer->pins.data;
     Cell *to_scan = NULL;
@@ -134,7 +134,7 @@ void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes) {
     return extend_or_collect(renderer, array, bytes);
 }
 
-/* There is always room for one more pin, so no collection can run before the cell is pinned. */
+/* Makes `cell` a GC root. A slot is always reserved in advance, so no collection can run first. */
 static void pin(Renderer *renderer, Cell *cell) {
     if (renderer->pins.data == NULL && buffer_extend(&renderer->pins, 0) == NULL) {
         fail_for_memory(renderer);

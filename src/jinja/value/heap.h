@@ -1,5 +1,5 @@
 /* The garbage-collected heap of a rendering, and its limits. Any function that takes a Renderer may
- * longjmp out with an error, so everything that it allocates must live in cells. */
+ * longjmp out with an error, so it must allocate only on this heap, whose objects are Cells. */
 #ifndef SNUG_JINJA_VALUE_HEAP_H
 #define SNUG_JINJA_VALUE_HEAP_H
 
@@ -43,15 +43,15 @@ struct Cell {
     bool is_text, is_reached;
 };
 
-/* Strings and lists are slices of a cell, so slicing copies nothing, and the slice that ends a cell
- * can grow in place. An undefined value stores its name as a string. */
+/* A template's value. Strings and lists are slices of `owner`, so slicing copies nothing, and a
+ * slice at its end can grow in place. An undefined value stores its name as a string. */
 typedef struct Datum {
     uint8_t kind;
-    uint8_t mark; /* the mark of all bytes, for a string without an owner */
+    uint8_t mark; /* who wrote the bytes of a string whose `owner` is NULL */
     union {
-        bool is_safe;  /* the string is Markup, which needs no escaping */
+        bool is_safe;  /* the string is marked HTML-safe, as by Jinja's safe filter */
         bool is_group; /* the tuple comes from groupby */
-        bool is_boxed; /* the items are in the list that `owner` holds: see list_box */
+        bool is_boxed; /* the list is mutable: `owner` holds one Datum with its items */
     };
     uint32_t length;
     Cell *owner;
@@ -83,7 +83,7 @@ _Noreturn void render_fail(Renderer *renderer, const char *format, ...) PRINTF_L
 /* The formatted text completes "the template passed its limit of". */
 _Noreturn void render_exceed(Renderer *renderer, const char *format, ...) PRINTF_LIKE(2);
 void render_spend(Renderer *renderer, uint64_t steps);
-/* Spends the steps that copying or searching `bytes` costs. */
+/* Counts the work of copying or searching `bytes` bytes towards the limit JINJA_MAX_STEPS. */
 void render_spend_bytes(Renderer *renderer, uint64_t bytes);
 /* Call render_enter and render_leave around any recursion, to enforce JINJA_MAX_DEPTH. */
 void render_enter(Renderer *renderer);
@@ -94,7 +94,7 @@ Cell *heap_new(Renderer *renderer);
 /* Like buffer_extend, for a buffer of a reachable cell. It may collect garbage. */
 void *heap_extend(Renderer *renderer, Buffer *array, size_t bytes);
 Datum heap_pin(Renderer *renderer, Datum item);
-/* The pins form a stack. Each statement ends by unpinning to the height at which it began. */
+/* Returns how many pins (GC roots) are stacked. heap_unpin pops the stack back to such a height. */
 size_t heap_height(const Renderer *renderer);
 void heap_unpin(Renderer *renderer, size_t height);
 void heap_release(Renderer *renderer);

@@ -95,7 +95,7 @@ static Datum concatenate(Renderer *renderer, Datum left, Datum right) {
         list_extend(renderer, &left, right);
         return left;
     }
-    /* Adding a string to Markup escapes that string, even with autoescape off. */
+    /* If one string is marked HTML-safe, the other is escaped, even with autoescape off. */
     if (left.is_safe || right.is_safe) {
         left = datum_escape(renderer, left);
         right = datum_escape(renderer, right);

@@ -202,7 +202,7 @@ static void write_container(Renderer *renderer, Datum *out, Datum container, con
                             int level) {
     const bool has_keys = container.kind == DATUM_DICT;
     str_append_text(renderer, out, has_keys ? "{" : "[");
-    /* `out` has its cell by now, so unpinning to this height leaves that cell pinned. */
+    /* `out` was allocated above, so dropping the GC roots added after this point cannot free it. */
     const size_t height = heap_height(renderer);
     Datum items = has_keys ? dict_view(renderer, container, DATUM_ITEMS) : container;
     if (has_keys && style->sorts_keys) {

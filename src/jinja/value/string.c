@@ -1,4 +1,4 @@
-/* Strings whose bytes carry marks, as described in jinja.h. */
+/* A template's strings. Each byte carries a mark, a number that tells who wrote that byte. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -53,7 +53,7 @@ void str_copy_marks(Datum string, uint8_t *marks) {
     }
 }
 
-/* `more` may lie in `owner` itself, so its bytes are read only after each buffer has grown. */
+/* `more` may be a slice of `owner`, whose buffers may move, so it is read after they have grown. */
 static void append_to_cell(Renderer *renderer, Cell *owner, Datum more) {
     if (more.length == 0) {
         return;

@@ -10,15 +10,15 @@
 #include "tokenizer/internal.h"
 #include "tokenizer/pipeline/pipeline.h"
 
-/* One of the fixed pipelines that GGUF can name. */
+/* One of the fixed ways of normalising and splitting text that standard GGUF keys can express. */
 typedef struct GgufPipeline {
     const SplitPreset *preset; /* NULL for SentencePiece's pipeline */
     bool adds_space;
 } GgufPipeline;
 
-/* Pipelines are compared by how they split this sample. Presets with different patterns split it
- * differently, and every normaliser but NFC changes it. It avoids the bytes that the byte alphabet
- * writes as digits, since GGUF's Falcon preset does not split at those. */
+/* Pipelines are compared by the words they make of this sample. Different GGUF split patterns cut
+ * it differently, and every normaliser but NFC changes it. It avoids non-ASCII bytes that GPT-2's
+ * byte alphabet writes as digits, since GGUF's Falcon pre-tokenizer does not split at those. */
 static const char sample[] =
     "Hello,  wOrld! I'm HE'S we'll don'T camelCaseWord x=y+1; a_b `c` $5 ^~| <d/>\n/e (f) [g]?! "
     "7 42 123 1234 1234567 a1b22 3.14 -x\n\n  \n\t\tcafé naïve Ünï ﬁ Иди किती "
@@ -63,7 +63,7 @@ static snug_status cuts_alike(GgufPipeline candidate, const Buffer *expected, bo
     return status;
 }
 
-/* Finds the GGUF pipeline that cuts the sample into `words`, or else fails. */
+/* Finds a pipeline that GGUF can express and that splits a fixed test text into `words`. */
 static snug_status find_alike(const BpeModel *model, const Buffer *words, GgufPipeline *found,
                               snug_error *error) {
     bool alike = false, any = false;
@@ -98,7 +98,7 @@ static void put_id(Exporter *exporter, const char *key, int32_t id) {
     }
 }
 
-/* llama.cpp needs a distinct spelling for every row, so unused ids are named [PAD<id>]. */
+/* llama.cpp needs a distinct spelling for every token id, so unused ids are named [PAD<id>]. */
 static void put_tokens(PairList *list, const TokenTable *table, const TokenKeys *keys,
                        uint32_t first, uint32_t count) {
     Value *tokens = pair_list_put_array(list, keys->tokens, count);
@@ -191,7 +191,7 @@ static snug_status put_special_ids(Exporter *exporter, const SpecialTokens *spec
                     "adds other tokens; run the folder as it is");
     }
     put_id(exporter, GGML_KEY("bos_token_id"), bos);
-    /* Qwen's config.json has a BOS that its tokenizer lacks, and the template must not see it. */
+    /* Keep the tokenizer's own BOS for the chat template: Qwen has one only in config.json. */
     if (bos != tokenizer->bos) {
         pair_list_put(&exporter->list, OWN_KEY("bos_token_id"),
                       value_of_integer((uint32_t)tokenizer->bos));

@@ -11,7 +11,7 @@
 #define GGML_KEY(name) "tokenizer.ggml." name
 #define OWN_KEY(name) "tokenizer.snug." name
 
-/* GGUF's token list has one token per embedding row. Snug keeps further ones in a second list. */
+/* GGUF's token list has one token per embedding row. Tokens with higher ids go in a second list. */
 #define TOKEN_LISTS 2
 typedef struct TokenKeys {
     const char *tokens, *types, *scores;
@@ -53,14 +53,14 @@ const Value *pair_list_finish(PairList *list);
 
 /* ---- rules.c ---- */
 
-/* Stores what the standard keys cannot say, in keys that other programs ignore: the steps, the
+/* Stores the tokenizer's "rules" in tokenizer.snug.* keys: its normalising and splitting steps, its
  * options and how each added token is matched. `model` and `pre` are the file's
- * tokenizer.ggml.model and tokenizer.ggml.pre. A tokenizer that the rules cannot describe is
+ * tokenizer.ggml.model and tokenizer.ggml.pre. A tokenizer that these keys cannot describe is
  * SNUG_BAD_MODEL. */
 snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, const char *model,
                                 const char *pre, snug_error *error);
 
-/* Whether the metadata has Snug's rules, and its model and pre-tokenizer are still unedited. */
+/* Whether tokenizer_rules_put's keys exist, and tokenizer.ggml.model and .pre are unedited. */
 bool tokenizer_rules_apply_to(const Value *metadata);
 
 /* Reads what tokenizer_rules_put stored. The tokenizer's token table must be filled first. */

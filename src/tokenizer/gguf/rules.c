@@ -64,7 +64,7 @@ static KeyText step_key(size_t index, const char *field) {
     return key;
 }
 
-/* Default values are not written: an absent field is empty, false, or the first of its choices. */
+/* Writes a text field of pipeline step `index`, unless it is empty, which is the default. */
 static void put_field(PairList *list, size_t index, const char *field, TextView text) {
     if (text.length > 0) {
         pair_list_put_text(list, step_key(index, field).text, text);
@@ -126,7 +126,7 @@ snug_status tokenizer_rules_put(PairList *list, const Tokenizer *tokenizer, cons
             pair_list_put_flag(list, options[i].name, true);
         }
     }
-    /* Step 0 always matches the raw added tokens, so it is not stored. */
+    /* Step 0 is the same in every tokenizer (it matches added tokens), so it is not stored. */
     for (size_t i = 1; i < tokenizer->pipeline.count; i++) {
         put_step(list, i, &tokenizer->pipeline.steps[i]);
     }

@@ -1,5 +1,5 @@
-/* Infers a GGUF file's pre-tokenizer from a well-known vocabulary, each of which was trained with
- * only one. Old converters, and Ollama's, omit tokenizer.ggml.pre or write "default". */
+/* Infers a GGUF file's pre-tokenizer from its vocabulary, as each well-known vocabulary has just
+ * one. Old converters, and Ollama's, omit tokenizer.ggml.pre or write "default". */
 #include "tokenizer/gguf/export.h"
 
 #include <string.h>
@@ -28,7 +28,7 @@ static const struct {
     {"llama-bpe", "<|eot_id|>", ANY_ID}, /* Llama 3's vocabulary, pruned so that its ids moved */
 };
 
-/* If no landmark matches, these architectures imply a pre-tokenizer: each has one vocabulary. */
+/* The pre-tokenizer to assume for each architecture if no token identifies the vocabulary. */
 static const struct {
     const char *pre, *architecture;
 } usual[] = {

@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "tokenizer/load/loader.h"
 
-/* A token is written as its spelling, or as an object that has it as "content". */
+/* Returns a token's spelling from its JSON, which is a string or an object with a "content". */
 static TextView content_of(const Value *description) {
     const Value *content = value_get(description, "content");
     return value_text(content != NULL ? content : description);
@@ -125,7 +125,7 @@ static void choose_affixes(Tokenizer *tokenizer, const TokenizerFiles *files) {
         value_flag(files->config, "add_eos_token", false));
 }
 
-/* A config's added_tokens_decoder replaces added_tokens.json and special_tokens_map.json. */
+/* If tokenizer_config.json has added_tokens_decoder, the other two JSON files are not read. */
 snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, snug_error *error) {
     const Value *by_id = value_get(files->config, "added_tokens_decoder");
     const Value *by_spelling = NULL, *names = NULL;

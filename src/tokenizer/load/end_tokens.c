@@ -64,7 +64,7 @@ static int32_t id_of(const Value *item) {
     return value_as_integer(item, &id) && id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
 }
 
-/* `ends` is an id, a list of them, or NULL. */
+/* Adds end-of-text ids to `found`. `ends` is an id, an array of ids, or NULL. */
 static snug_status add_listed(SpecialTokens *found, const Value *ends, const char *where,
                               snug_error *error) {
     const bool is_list = ends != NULL && ends->kind == VALUE_ARRAY;
@@ -134,7 +134,7 @@ snug_status special_tokens_read(const Checkpoint *checkpoint, const Tokenizer *t
     if (tokenizer == NULL) {
         return SNUG_OK;
     }
-    /* Gemma 4 writes <|tool_response> after its tool calls, and would then invent the results. */
+    /* Stop at <|tool_response>: Gemma 4 writes it after tool calls, then invents the results. */
     return add_end(found, token_table_find(&tokenizer->model.table, text_of("<|tool_response>")),
                    error);
 }

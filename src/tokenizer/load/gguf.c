@@ -142,7 +142,7 @@ static snug_status read_gpt2(Tokenizer *tokenizer, const Value *metadata, snug_e
     return SNUG_OK;
 }
 
-/* Gemma 4 has ranked merges, but SentencePiece's SPACE_MARK and byte fallback. */
+/* Gemma 4 has ranked merges but, like SentencePiece, uses U+2581 for spaces and byte fallback. */
 static snug_status read_gemma4(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     const TextStep spaces = {
         .kind = STEP_REPLACE, .pattern.literal = text_of(" "), .text = text_of(SPACE_MARK)};
@@ -174,7 +174,7 @@ static void mark_added_tokens(TokenTable *table, const Value *metadata) {
     }
 }
 
-/* A file from `snug convert` states every rule, so no default or guess is applied. */
+/* Reads a tokenizer that `snug convert` described fully in tokenizer.snug.* keys. */
 static snug_status read_with_rules(Tokenizer *tokenizer, const Value *metadata, snug_error *error) {
     const bool by_score = value_flag(metadata, OWN_KEY("by_score"), false);
     TRY(read_tokens(tokenizer, metadata, &token_lists[0], by_score, error));

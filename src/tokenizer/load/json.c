@@ -172,7 +172,7 @@ static snug_status read_post_processor(Tokenizer *tokenizer, const char *type,
                         value_array_length(sep) == 2 ? &sep->items[1] : NULL, error);
 }
 
-/* ByteFallback and Fuse set nothing, since decoding always does what they ask for. */
+/* Reads one decoder. ByteFallback and Fuse are ignored, since Snug's decoding always does both. */
 static snug_status read_decoder(Tokenizer *tokenizer, const char *type, const Value *settings,
                                 snug_error *error) {
     const bool has_space = value_is_string(value_get(settings, "content"), " ");
@@ -320,7 +320,7 @@ static snug_status add_listed_merge(ModelReader *reader, const Value *merge, snu
 static snug_status visit_model(void *user, int tag, const Value *child, size_t key_length,
                                snug_error *error) {
     ModelReader *reader = user;
-    /* A Unigram vocabulary, which has no keys, is skipped so that check_model can name it. */
+    /* Skip a Unigram vocabulary (an array), so a later error can name the unsupported model. */
     if (tag == SKIP || (tag == VISIT_TOKENS && child->key == NULL)) {
         return SNUG_OK;
     }

@@ -26,7 +26,7 @@ snug_status tokenizer_read_config(Tokenizer *tokenizer, TokenizerFiles *files, s
 snug_status tokenizer_add_described(Tokenizer *tokenizer, int64_t id, const Value *description,
                                     snug_error *error);
 
-/* Marks tokens such as <|im_end|> as control tokens, which older GGUF converters failed to do. */
+/* Marks end tokens such as <|im_end|> as control tokens, which older GGUF converters did not. */
 void end_tokens_mark(TokenTable *table);
 
 /* Reads a member of `settings` that must be valid UTF-8 of at most TOKEN_MAX_BYTES. */
@@ -35,7 +35,7 @@ snug_status tokenizer_read_text(const Value *settings, const char *key, TextView
 /* If `settings` has `key`, sets `*choice` to its value's index in `names`, which ends in NULL. */
 snug_status tokenizer_read_choice(const Value *settings, const char *key, const char *const *names,
                                   unsigned *choice, snug_error *error);
-/* Adds the step that matches `late_tokens`. Call it between normalisers and pre-tokenizers. */
+/* Adds the step that matches added tokens in normalised text. Call it after the last normaliser. */
 snug_status tokenizer_end_normalizers(Tokenizer *tokenizer, snug_error *error);
 /* Sets SentencePiece's BPE options, and adds its normaliser as the only one. */
 snug_status tokenizer_use_sentencepiece(Tokenizer *tokenizer, PrefixScheme scheme,

@@ -135,7 +135,8 @@ static snug_status read_model(Tokenizer *tokenizer, TextView message, ModelSetti
                                : FAIL(error, SNUG_BAD_MODEL, "%s is not supported", unsupported);
 }
 
-/* The "legacy" setting also adds a space after each added token. Only Llama defaults to off. */
+/* Chooses where a space is prefixed: nowhere, at the text's start or, with "legacy", also after
+ * each added token. "legacy" defaults to true, except for Llama's tokenizer classes. */
 static PrefixScheme choose_scheme(const ModelSettings *model, const Value *config) {
     if (!model->rules[RULES_ADD_PREFIX].integer || !value_flag(config, "add_prefix_space", true)) {
         return PREFIX_NEVER;

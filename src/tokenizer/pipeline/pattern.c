@@ -78,7 +78,7 @@ static void translate_escape(Translator *translator) {
         put(translator, take(translator, 3));
         put(translator, take(translator, is_next(translator, "^")));
         const TextView name = take_braces(translator);
-        /* Without "sc:", PCRE2 also matches characters that the script shares with others. */
+        /* A long name is a script. "sc:" keeps PCRE2 from using Script_Extensions. */
         put(translator, text_of(name.length > strlen("Lu}") ? "sc:" : ""));
         put(translator, name);
     } else {
@@ -104,8 +104,8 @@ static bool translate_bracket(Translator *translator) {
     return true;
 }
 
-/* Translates {n,m}. In Oniguruma, a following + repeats the count and {n}? is optional, while PCRE2
- * reads them as possessive and lazy. Returns false where the meaning would change. */
+/* Translates {n,m}. In Oniguruma, {n,m}+ repeats the counted group and {n}? makes it optional,
+ * while PCRE2 reads them as possessive and lazy. Returns false where the meaning would change. */
 static bool translate_count(Translator *translator) {
     size_t length = 1;
     while (length < translator->rest.length && translator->rest.data[length] != '\0' &&
@@ -300,7 +300,7 @@ static snug_status match_regex(PatternSearch *search, size_t from, snug_error *e
         result = pcre2_match(search->pattern->regex, (PCRE2_SPTR)search->text.data,
                              search->text.length, from, options, search->match, search->limits);
         if (result == PCRE2_ERROR_JIT_STACKLIMIT) {
-            /* The interpreter's stack is on the heap, charged to the ledger. */
+            /* Retry without JIT: PCRE2's interpreter keeps its stack on the heap. */
             options |= PCRE2_NO_JIT;
         } else if (result == PCRE2_ERROR_MATCHLIMIT && search->allowance >= 8 * steps) {
             steps *= 8;

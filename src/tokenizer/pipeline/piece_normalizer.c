@@ -5,7 +5,7 @@
 
 #include "tokenizer/unicode.h"
 
-/* The longest match or replacement of a rule. The limit also ends a walk of a trie that loops. */
+/* The most bytes that a normalisation rule matches or writes. This also bounds a cyclic trie. */
 #define MAX_RULE_BYTES 256
 
 static bool are_short(TextView texts) {
@@ -16,7 +16,7 @@ static bool are_short(TextView texts) {
     return length <= MAX_RULE_BYTES;
 }
 
-/* The map is a 32-bit size, a Darts-clone double array of that size, and NUL-terminated texts. */
+/* `map` holds a 32-bit byte count, a Darts-clone trie of that size, and NUL-ended replacements. */
 snug_status piece_normalizer_set_map(PieceNormalizer *rules, TextView map, snug_error *error) {
     uint32_t trie_bytes = 0;
     if (map.length > sizeof trie_bytes) {

@@ -3,8 +3,8 @@
 #include "base/size.h"
 #include "tokenizer/unicode.h"
 
-/* A chain of steps that each lengthen a text could multiply it without bound. Real tokenizers stay
- * under 25 times, the growth of NFKD's longest ligature in the byte alphabet. */
+/* No step may write more than MAX_GROWTH times the input's bytes, plus SPARE_BYTES. Real tokenizers
+ * stay under 25 times, which is NFKD's longest ligature spelled in GPT-2's byte alphabet. */
 #define MAX_GROWTH 64
 #define SPARE_BYTES 4096
 
@@ -110,7 +110,7 @@ static snug_status cut_added_tokens(PipelineState *state, size_t index, Fragment
 /* A split step's current word: the byte range of the fragment that is not yet passed on. */
 typedef struct Gathered {
     size_t start, end;
-    bool is_match; /* the part ends with a match */
+    bool is_match; /* the range ends with a match of the step's pattern (a gap, if inverted) */
 } Gathered;
 
 static bool stays_joined(SplitBehavior behavior, bool left_is_match, bool right_is_match) {

@@ -78,7 +78,7 @@ typedef enum StepKind {
     STEP_SPLIT
 } StepKind;
 
-/* What a split does with its matches. */
+/* What a split step does with the text that its pattern matches, as in tokenizer.json. */
 typedef enum SplitBehavior {
     SPLIT_ISOLATED,
     SPLIT_REMOVED,
@@ -87,7 +87,7 @@ typedef enum SplitBehavior {
     SPLIT_MERGED_WITH_NEXT
 } SplitBehavior;
 
-/* The names that tokenizer.json uses, in the order of the enums. Both lists end in NULL. */
+/* tokenizer.json's names for each SplitBehavior and each PrefixScheme. Both lists end in NULL. */
 extern const char *const split_behavior_names[], *const prefix_scheme_names[];
 
 typedef struct TextStep {
@@ -111,7 +111,7 @@ typedef struct Pipeline {
     size_t count;
 } Pipeline;
 
-/* Copies the step's texts, and takes over its pattern, also on failure. */
+/* Appends `step`, copying its strings. The pipeline owns `step.pattern` even if this fails. */
 snug_status pipeline_add(Pipeline *pipeline, TextStep step, snug_error *error);
 /* Adds a split that isolates the matches of a regular expression. */
 snug_status pipeline_add_split(Pipeline *pipeline, const char *expression, snug_error *error);
@@ -120,7 +120,7 @@ snug_status pipeline_add_prefix(Pipeline *pipeline, TextView prefix, PrefixSchem
                                 snug_error *error);
 void pipeline_release(Pipeline *pipeline);
 
-/* Where a pipeline sends its words and ids. A word is not empty, and lives only during `word`. */
+/* Where a pipeline sends its results. `word` gets each non-empty word, valid only in that call. */
 typedef struct PipelineOutput {
     snug_status (*word)(void *user, TextView word, snug_error *error);
     void *user;
@@ -153,7 +153,7 @@ extern const SplitPreset split_presets[]; /* ends in a row of zeros */
 /* Returns NULL if there is no such preset. */
 const SplitPreset *split_preset_find(const char *name);
 
-/* Adds the preset's splits and the byte alphabet. */
+/* Adds the preset's split steps, then a step that spells bytes in GPT-2's printable alphabet. */
 snug_status split_preset_apply(const SplitPreset *preset, Pipeline *pipeline, snug_error *error);
 
 #endif
