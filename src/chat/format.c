@@ -34,7 +34,7 @@ typedef struct Prober {
     const ChatVariant *variant;
     RepairSet repairs;
     Ledger ledger;
-    bool hit_limit; /* a probe hit a limit, so the remaining probes are skipped */
+    bool hit_limit; /* a test rendering hit a limit, so the remaining ones are skipped */
 } Prober;
 
 static const char *find(const JinjaOutput *output, const char *text) {

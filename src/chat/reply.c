@@ -8,9 +8,9 @@
 #include "grammar/token_trie.h"
 #include "tokenizer/internal.h"
 
-/* An ambiguous marker is resolved by what follows it. Meanwhile an alternative parser reads the
- * reply the other way, and the deltas of both readings are held back. The alternative wins if the
- * reply ends where that reading is complete. */
+/* One way to parse the reply. If a marker such as </think> may be either syntax or text, a main and
+ * an alternative reading run side by side, and their deltas are held back until later bytes decide.
+ * The alternative wins if, for instance, the reply ends where that reading is complete. */
 typedef struct Reading {
     ReplyParser parser;
     ReplyOutput out;
@@ -59,7 +59,8 @@ static bool is_about_a_call(AmbiguityKind ambiguity) {
     return ambiguity == AMBIGUITY_CALL || ambiguity == AMBIGUITY_MENTIONED_CALL;
 }
 
-/* Forks a parser that reads `byte` the other way. `next` is the main parser after that byte. */
+/* Forks a parser that takes the other reading of the ambiguous marker that `byte` completes. `next`
+ * is the main parser after that byte. */
 static void start_alternative(ReplyReadings *readings, const ReplyParser *next, uint8_t byte) {
     const Reading *main = readings->main;
     Reading *alternative = readings->alternative;
@@ -133,8 +134,8 @@ static void readings_push(ReplyReadings *readings, uint8_t byte) {
     reply_parser_compact(&main->parser);
 }
 
-/* Decides an ambiguity whose held-back output has filled the backlog. A call that long is probably
- * a real one, and an end marker with that much text after it was probably syntax. */
+/* Picks a reading once no more output can be held back. A tool call that long is probably a real
+ * one, and an end marker with that much text after it was probably syntax. */
 static bool is_alternative_likelier(const ReplyReadings *readings) {
     if (readings->ambiguity == AMBIGUITY_INNER_END) {
         return readings->alternative->parser.phase == PHASE_ARGUMENTS;
@@ -177,7 +178,7 @@ struct Reply {
     ReplyPhase first_phase;
     bool has_prefix; /* the prompt began the reply, so leading white space is kept */
     ReplyReadings readings;
-    char *memory; /* `reading_bytes` for each reading, then room for one token's bytes */
+    char *memory; /* `reading_bytes` for each of the parsers, then room for one token's bytes */
     size_t reading_bytes, reading_count;
 };
 

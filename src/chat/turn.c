@@ -160,9 +160,9 @@ static size_t count_stable(const ChatRequest *request, const int32_t *ids, size_
     return shared - (shared > 0 && token_table_entry(table, ids[shared - 1])->match == 0);
 }
 
-/* How many ids come before the last message if it is a user's, or else 0. The last special token is
- * taken to open every message, so its previous occurrence opens the user's. A wrong guess only
- * makes prefix caching less effective. */
+/* How many ids come before the last message if it is a user's, or else 0. The last special token in
+ * the first `stable_count` ids is taken to open every message, so its previous occurrence opens the
+ * user's. A wrong guess only makes prefix caching less effective. */
 static size_t count_opening(const ChatRequest *request, const int32_t *ids, size_t stable_count) {
     const TokenTable *table = &request->chat->tokenizer->model.table;
     size_t at = request_role(request_last_message(request)) == ROLE_USER ? stable_count : 0;

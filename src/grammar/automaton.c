@@ -68,7 +68,8 @@ static void follow_jumps(DfaBuilder *dfa, bool at_begin, bool at_end) {
     dfa->steps += dfa->reached_count;
 }
 
-/* Returns a bit for each condition with a reached op. `*matched` gets those that have matched. */
+/* Returns a bit for each condition (a pattern or a lookahead) that has an op in `dfa->reached`.
+ * `*matched` gets the bits of those that have reached REGEX_MATCH. */
 static uint32_t live_conditions(const DfaBuilder *dfa, uint32_t *matched) {
     uint32_t present = *matched = 0;
     for (uint32_t i = 0; i < dfa->reached_count; i++) {
@@ -79,7 +80,7 @@ static uint32_t live_conditions(const DfaBuilder *dfa, uint32_t *matched) {
     return present;
 }
 
-/* Finds or adds the state for the reached ops. Gives GRAMMAR_ENDLESS if no text can match now. */
+/* Sets `*state` to the DFA state for `dfa->reached`, or GRAMMAR_ENDLESS if nothing can match. */
 static snug_status find_state(DfaBuilder *dfa, uint32_t *state) {
     const uint32_t positive = dfa->program.positive, count = subset_count(dfa);
     uint32_t matched;
@@ -236,7 +237,7 @@ static uint8_t classes_among(uint32_t low, uint32_t end) {
     return classes;
 }
 
-/* Adds, for each state, the classes of plain characters that all loop back to it. */
+/* Adds, for each state, the plain_class bits whose characters all lead back to that state. */
 static snug_status add_loops(DfaBuilder *dfa, const GrammarShape *shape) {
     for (uint32_t state = 0; state < shape->text.states.count; state++) {
         const TableSpan edges = edges_of(dfa->grammar, shape, state);

@@ -6,7 +6,7 @@
 
 #define AUTOMATON_MAX_STATES 4096
 
-/* Gives a SHAPE_TEXT, whose `min` and `max` are set, the automaton that matches all `patterns`.
+/* Builds the automaton for all `patterns` in `shape`, a SHAPE_TEXT with its length bounds set.
  * Spends from `*steps_left`. SNUG_BAD_USAGE sets `*reason`; SNUG_NO_FIT is a lack of memory. */
 snug_status automaton_build(Grammar *grammar, const TextView *patterns, size_t count,
                             GrammarShape *shape, uint64_t *steps_left, const char **reason);

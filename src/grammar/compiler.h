@@ -13,10 +13,10 @@
 
 typedef enum ConstraintKind {
     CONSTRAINT_SCHEMA,
-    CONSTRAINT_KEYWORDS, /* a schema, ignoring KEY_REF and the keywords after it */
+    CONSTRAINT_KEYWORDS, /* a schema without KEY_REF and later keywords ($ref, allOf, etc.) */
     CONSTRAINT_CONST,
-    CONSTRAINT_KEY_PATTERN, /* a string must match the pattern in the source's key */
-    CONSTRAINT_PROPERTY     /* an object must have the property that the source names */
+    CONSTRAINT_KEY_PATTERN, /* a string must match the regex in `source->key` */
+    CONSTRAINT_PROPERTY     /* an object must have the property that `source` names */
 } ConstraintKind;
 
 typedef struct Constraint {
@@ -38,25 +38,25 @@ typedef struct SchemaCompiler {
     snug_status status; /* the first failure, after which the compiler does nothing */
     snug_error *error;
 
-    Buffer known, known_items; /* interned lists, each of which has a node or a shape */
+    Buffer known, known_items; /* the ConstraintLists seen so far, so equal ones are reused */
     uint32_t buckets[KNOWN_BUCKETS];
-    Buffer automata; /* the PatternSets built so far, for reuse */
+    Buffer automata; /* the automata built so far for string patterns, for reuse */
     uint32_t extra_width;
     bool has_reference, has_inner_id;
 
-    /* The current alternative, the keywords of each of its constraints, and what earlier
-     * alternatives have added to the current node. */
+    /* `plain` is the alternative being compiled, and `keywords` has an entry for each of its
+     * constraints. The three buffers collect what all alternatives add to the current node. */
     ConstraintList plain;
     Keywords keywords[MAX_CONSTRAINTS];
     Buffer shapes, strings, words;
 } SchemaCompiler;
 
-/* Lists are interned under a ShapeKind, as a node, or as a oneOf that was checked for overlap. */
+/* Values for compiler_intern's `as`, besides any ShapeKind: a node, or a checked oneOf. */
 enum { KNOWN_AS_NODE = 100, KNOWN_AS_ONE_OF };
 
 void compiler_fail(SchemaCompiler *compiler, const char *format, ...) PRINTF_LIKE(2);
-/* Reports a keyword that cannot be enforced. A strict schema fails. Any other allows no unlisted
- * properties from here on, since the ignored keyword may forbid them. */
+/* Handles a keyword that cannot be enforced. A strict schema fails. Otherwise objects that list
+ * properties allow no others by default from here on, as the ignored keyword may forbid them. */
 #define COMPILER_REFUSE(compiler, ...)                                                             \
     ((compiler)->options.is_strict ? compiler_fail((compiler), __VA_ARGS__)                        \
                                    : (void)((compiler)->options.max_unlisted = 0))
@@ -71,7 +71,7 @@ bool compiler_add_rows(SchemaCompiler *compiler, GrammarTable table, const void 
 /* Adds a constraint to `list`, unless `source` is NULL or the list already has it. */
 void compiler_require(SchemaCompiler *compiler, ConstraintList *list, const Value *source,
                       ConstraintKind kind);
-/* Returns the index that `list` is interned with under `as`. A new list gets `fresh`. */
+/* Returns the value stored for the key (`list`, `as`). A new key stores and returns `fresh`. */
 uint32_t compiler_intern(SchemaCompiler *compiler, const ConstraintList *list, uint32_t as,
                          uint32_t fresh);
 /* Returns the node for `list`. Its shapes are filled in later. */

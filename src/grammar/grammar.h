@@ -75,14 +75,14 @@ typedef enum ValueClass { CLASS_OBJECT, CLASS_ARRAY, CLASS_STRING, CLASS_BARE } 
 /* An automaton over code points. It has no states if any text is allowed. */
 typedef struct TextAutomaton {
     TableSpan states; /* in TABLE_STATES, the start first; each is a TableSpan of edges */
-    uint32_t lengths; /* where its tables start in TABLE_LISTS: shortest endings, then loops */
+    uint32_t lengths; /* index in TABLE_LISTS of the tables from add_lengths and add_loops */
 } TextAutomaton;
 
 typedef struct GrammarShape {
     ShapeKind kind;
     uint32_t height;
     uint32_t min, max; /* bounds on the number of characters, items or members */
-    TableSpan words;   /* sorted: the choices, or the names of the properties */
+    TableSpan words;   /* sorted: the allowed strings or literals, or an object's property names */
     union {
         struct {
             /* `properties` is the first row in TABLE_PROPERTIES, and `required` is a count. */
@@ -109,7 +109,7 @@ typedef struct GrammarProperty {
 
 typedef struct GrammarWord {
     TableSpan text;
-    uint32_t value; /* for a property's name, the property's position */
+    uint32_t value; /* a property's position in its object, or the node of a tool's schema */
 } GrammarWord;
 
 typedef struct GrammarEdge {

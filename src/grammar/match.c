@@ -89,7 +89,7 @@ static const MatchFrame *object_of_key(const JsonMatch *match, const MatchFrame 
                        __builtin_ctzll(key->parents));
 }
 
-/* Takes a character in the CodeRange `argument`. A key's frame has the shape of its object. */
+/* `argument` is the CodeRange of the next character. A key's frame may have its object's shape. */
 static bool frame_take_character(const JsonMatch *match, MatchFrame *frame, const void *argument) {
     const CodeRange codes = *(const CodeRange *)argument;
     const GrammarShape *shape = frame_shape(match, frame);
@@ -208,7 +208,7 @@ static uint32_t level_above(const JsonMatch *match, uint32_t level) {
     return slot_at(match, level)->head.above;
 }
 
-/* Starts a new level at `top`. It takes effect only when level_commit is called. */
+/* Starts a new level (one value's frames) at slot `match->top`. level_commit makes it current. */
 static bool level_begin(const JsonMatch *match, uint32_t above) {
     if (match->top + 1 + match->space->grammar.width > match->space->slot_count) {
         return false;
@@ -218,7 +218,7 @@ static bool level_begin(const JsonMatch *match, uint32_t above) {
     return true;
 }
 
-/* A frame beyond the grammar's width is dropped, which only narrows what is accepted. */
+/* Adds `frame` to the new level. A full level drops it, which only narrows what is accepted. */
 static void level_add(const JsonMatch *match, const MatchFrame *frame) {
     MatchSlot *head = slot_at(match, match->top);
     if (head->head.count < match->space->grammar.width) {
@@ -468,8 +468,8 @@ bool match_may_end(const JsonMatch *match) {
     return match_end_value(&trial) && trial.phase == MATCH_DONE;
 }
 
-/* Moves a level and its ancestors down to `top`, and returns its new slot. A level always lies
- * after its parent, so none is overwritten early. */
+/* Moves a level and those enclosing it down to `match->top`, and returns its new slot. A level
+ * always lies after the one that encloses it, so none is overwritten early. */
 static uint32_t compact_level(JsonMatch *match, uint32_t level, uint32_t levels_above) {
     const uint32_t above =
         levels_above > 0 ? compact_level(match, level_above(match, level), levels_above - 1) : 0;

@@ -14,8 +14,8 @@
 typedef struct MatchFrame {
     uint64_t parents; /* a bit for each frame of the enclosing level that allows this shape */
     union {
-        uint64_t seen;   /* a bit for each property written; if ordered, the next position */
-        TableSpan words; /* the words that still match */
+        uint64_t seen;   /* a bit per property written; in an ordered object, the next position */
+        TableSpan words; /* the listed strings, literals or keys that still match */
         uint32_t state;  /* the state of a string's automaton */
     };
     uint32_t shape;
@@ -64,15 +64,15 @@ typedef struct JsonMatch {
 } JsonMatch;
 
 uint32_t match_slot_count(const Grammar *grammar);
-/* `match` must have its `space`, and otherwise be zeroed or previously used. Its old levels are
- * kept for the snapshots that refer to them, so this returns false if there is no room. */
+/* Starts matching a value against `node`. Set `match->space`; the rest must be zero or left from an
+ * earlier match, whose slots stay in use for copies. Returns false if no slots are left. */
 bool match_start(JsonMatch *match, uint32_t node);
 /* Returns false if the byte is not allowed, which leaves `match` invalid. */
 bool match_push(JsonMatch *match, uint8_t byte);
 /* Ends a number or a literal, which has no closing byte. False if the value is incomplete. */
 bool match_end_value(JsonMatch *match);
 bool match_may_end(const JsonMatch *match);
-/* Frees the slots of old levels, which invalidates all snapshots. */
+/* Frees the slots that `match` no longer uses, which invalidates all copies of `match`. */
 void match_compact(JsonMatch *match);
 FreeRun match_free_run(const JsonMatch *match);
 

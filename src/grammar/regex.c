@@ -102,8 +102,8 @@ static size_t list_digits(CodeRange *out, size_t room, uint32_t last) {
     return count;
 }
 
-/* Adds \d, \w, \s or their negations. A class that is being excluded takes its Unicode meaning, and
- * any other its ASCII meaning. */
+/* Adds \d, \w, \s or their negations. A class whose characters are forbidden, as in \D or [^\d],
+ * takes a wide Unicode meaning. Otherwise it takes its ASCII meaning. */
 static void add_named_class(RegexParser *parser, char letter, bool is_ruled_out) {
     static const CodeRange word[] = {
         {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}, {0x80, LAST_CODE_POINT}};

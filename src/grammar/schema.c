@@ -56,7 +56,7 @@ static const Value *discriminator_of(const Value *schema) {
     return value_as_string(name) != NULL ? name : NULL;
 }
 
-/* Whether some value meets both choices, found by compiling them together in a scratch grammar. */
+/* Whether a value may meet both `a` and `b`, found by compiling them into a scratch grammar. */
 static bool may_overlap(SchemaCompiler *compiler, const Value *schema, const Value *a,
                         const Value *b) {
     const Value *left = value_get(a, "const"), *right = value_get(b, "const");
@@ -135,7 +135,7 @@ static void expand_schema(SchemaCompiler *compiler, const Value *schema, const T
     } else if (one_of != NULL) {
         compiler->options.max_unlisted = 0; /* an extra property could match two choices */
     }
-    /* The test for overlap must not require a discriminator that the schema leaves optional. */
+    /* A oneOf's discriminator property is made required, except when testing for overlap. */
     const bool is_tagged = one_of != NULL && !compiler->seeks_overlap;
     Task parts[] = {
         {.constraint = {keywords.own_count > 0 ? schema : NULL, CONSTRAINT_KEYWORDS}},

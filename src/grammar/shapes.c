@@ -272,7 +272,7 @@ static void merge_object(SchemaCompiler *compiler, GrammarShape *shape) {
 
 static void merge_bound(NumberRange *range, const Value *bound, const Value *exclusive,
                         bool is_upper) {
-    if (bound != NULL) { /* old JSON Schema writes `exclusive` as a flag on the bound */
+    if (bound != NULL) { /* in draft 4, exclusiveMinimum and exclusiveMaximum are booleans */
         number_range_bound(range, bound, is_upper, value_is_true(exclusive));
     }
     if (exclusive != NULL && exclusive->kind != VALUE_BOOL) {

@@ -6,13 +6,13 @@
 #include <math.h>
 #include <string.h>
 
-#define SHORT_TAIL 16 /* the mask copies at least this much of a tail: a fixed size is fast */
+#define SHORT_TAIL 16 /* token suffixes are copied at least this long, as a fixed size is fast */
 
 typedef struct TrieEntry {
     uint32_t token;
     uint8_t length, shared; /* `shared` bytes are the same as the previous entry's */
-    uint8_t plain_from;     /* the bytes from here on are whole, plain characters */
-    uint8_t classes;        /* the classes of those characters */
+    uint8_t plain_from; /* from this offset on, all characters are whole and have a plain_class */
+    uint8_t classes;    /* the plain_class bits of the characters from `plain_from` on */
 } TrieEntry;
 
 typedef struct Spellings {

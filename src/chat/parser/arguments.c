@@ -19,11 +19,11 @@ enum {
 
 typedef enum RawKind { XML_KEY, XML_VALUE, GEMMA_KEY, GEMMA_STRING } RawKind;
 
-/* A text that may follow a raw value's closing marker, and the JSON byte that it stands for. */
+/* A text that may follow an unescaped string's closing marker, and the JSON byte it stands for. */
 typedef struct Follower {
     const char *text;
     char json;
-    bool is_common_text; /* read as text, and not masked, where the schema forbids the byte */
+    bool is_common_text; /* if the schema forbids `json`, `text` is string content, not masked */
 } Follower;
 
 static const Follower xml_followers[] = {
@@ -32,7 +32,7 @@ static const Follower gemma_followers[] = {{",", ',', false},           {"}", '}
                                            {"]", ']', false},           {":", ':', true},
                                            {"<tool_call|>", '}', true}, {0}};
 
-/* XML and Gemma have no escapes, so a closing marker ends a value only before a Follower. */
+/* XML and Gemma have no escapes, so `closing` ends a value only before one of its `followers`. */
 static const struct {
     const char *closing;
     const Follower *followers;
@@ -43,7 +43,7 @@ static const struct {
     [GEMMA_STRING] = {GEMMA_QUOTE, gemma_followers},
 };
 
-/* Whether the held bytes end the raw value. */
+/* Whether the bytes that the reader is holding back end an unescaped string value. */
 typedef struct ValueEnd {
     enum { END_ABSENT, END_BEGUN, END_WHOLE, END_FORBIDDEN } state;
     size_t marker_bytes; /* held bytes up to the end of the closing marker; 0 if it is incomplete */
@@ -205,12 +205,12 @@ static bool take_as_end(ArgumentReader *reader, ValueEnd end, ReplyOutput *out) 
         (starts_key && !start_raw(reader, XML_KEY, out))) {
         return false;
     }
-    /* Without a closing marker, only a name that the schema lists shows that a value is over. */
+    /* If the last value had no closing marker, the next key must be one that the schema lists. */
     reader->match.wants_listed_key = starts_key && end.marker_bytes == 0;
     return true;
 }
 
-/* A closing marker counts only where the schema lets the string end. Elsewhere it is text. */
+/* Reads a byte of an unescaped key or string, which ends only where the schema lets it end. */
 static bool push_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     if (!arguments_are_in_value(reader)) {
         return push_key(reader, byte, out);
@@ -227,7 +227,7 @@ static bool push_raw(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
                                                                   : take_as_text(reader, end, out);
 }
 
-/* Chat templates print Python's True, False and None, so models write them. They become JSON's. */
+/* Emits a byte, turning Python's True, False and None, which models copy, into JSON literals. */
 static bool emit_python(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     const MatchPhase phase = reader->match.phase;
     const bool awaits_value = phase == MATCH_VALUE || phase == MATCH_FIRST_ITEM;
@@ -265,7 +265,7 @@ static bool push_xml_json(ArgumentReader *reader, uint8_t byte, ReplyOutput *out
            emit_python(reader, byte, out);
 }
 
-/* If the schema allows both strings and other types, a value is JSON when it parses as JSON. */
+/* Holds back an XML value's bytes until it is clear whether they are JSON or else a string. */
 static bool push_undecided(ArgumentReader *reader, uint8_t byte, ReplyOutput *out) {
     reader->held[reader->held_count++] = byte;
     const size_t count = reader->held_count;
@@ -358,7 +358,7 @@ FreeRun arguments_free_run(const ArgumentReader *reader) {
     const bool is_idle = *reader->expected == '\0' && reader->held_count == 0;
     FreeRun run = is_idle ? match_free_run(&reader->match) : (FreeRun){0};
     if (reader->mode == IN_RAW && !arguments_are_in_value(reader)) {
-        /* Punctuation must be parsed, since the > or : that ends a raw key is in that class. */
+        /* The mask must not skip over punctuation, since a > or : ends an unquoted key. */
         run.classes &= ~PUNCTUATION_CLASS;
     }
     return run;

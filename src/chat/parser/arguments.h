@@ -16,7 +16,7 @@ typedef struct ArgumentReader {
     uint8_t syntax, mode, raw_kind;
     uint8_t blanks;
     Ambiguity ambiguity;
-    /* The rest describes the raw value being read. */
+    /* The remaining fields describe the key or value being read. */
     bool has_own_line;
     uint8_t open_markers; /* opening markers in the value's text that are not yet closed */
     uint8_t opening_size; /* how many bytes of an opening marker the text ends with */

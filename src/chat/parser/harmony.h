@@ -21,15 +21,15 @@ typedef enum HeaderRecipient {
     TO_ASSISTANT,
     TO_FUNCTION, /* inside a function's name */
     TO_TOOL,
-    TO_UNKNOWN /* a recipient that the request does not offer */
+    TO_UNKNOWN /* a recipient is named, but the request offers no tools */
 } HeaderRecipient;
 
 /* The state of reading one header. Start one zeroed. */
 typedef struct HeaderReader {
     ToolName tool;
     char tail[HEADER_TAIL_BYTES]; /* the latest bytes */
-    uint8_t loose;                /* the number of loose bytes */
-    uint8_t spelled;              /* bytes of the recipient's prefix matched so far */
+    uint8_t loose;                /* the number of bytes since the last known word */
+    uint8_t spelled;              /* bytes of "assistant" or "functions." matched after "to=" */
     uint8_t channel, recipient;
     bool has_words;
 } HeaderReader;
@@ -37,19 +37,19 @@ typedef struct HeaderReader {
 typedef enum HeaderEvent {
     HEADER_REFUSED,
     HEADER_LOOSE,     /* the byte is not part of a known word so far */
-    HEADER_WORD,      /* the byte belongs to a known word; loose bytes before it are discarded */
+    HEADER_WORD,      /* the byte ends a known word, or is in a recipient; drop held bytes */
     HEADER_COMPLETE,  /* the byte completes <|message|> */
     HEADER_ABANDONED, /* the byte completes <|end|> */
-    HEADER_OVERRUN    /* <|message|> is missing: the loose bytes and this one are the message */
+    HEADER_OVERRUN    /* <|message|> is missing: the bytes since the last known word are the body */
 } HeaderEvent;
 
 HeaderEvent header_push(HeaderReader *header, const ReplyRules *rules, uint8_t byte);
 FreeRun header_free_run(const HeaderReader *header, const ReplyRules *rules);
-/* The phase that the message's body belongs to. With `is_loose`, the body is the header's loose
- * bytes, which are content only if the channel is final or absent. */
+/* The phase that the message's body belongs to. `is_loose` means that the body is the bytes since
+ * the header's last known word, which are content only if the channel is final or absent. */
 ReplyPhase header_phase(const HeaderReader *header, bool is_loose);
 
-/* Whether the loose bytes may be a header word that was cut short. */
+/* Whether the bytes since the last known word may be a header word that was cut short. */
 bool header_may_be_cut(const HeaderReader *header);
 
 static inline bool header_starts_call(const HeaderReader *header) {

@@ -48,7 +48,7 @@ static void follow_name(CandidateStep *step, uint8_t transition, size_t position
     }
 }
 
-/* Advances one candidate by the byte, and adds each way that still matches to `step->next`. */
+/* Matches `step->byte` at `position` in a pattern, and adds each way forward to `step->next`. */
 static void follow(CandidateStep *step, uint8_t transition, size_t position) {
     const char *pattern = step->rules->syntax->transitions[transition].pattern;
     const uint8_t expected = pattern[position], byte = step->byte;
@@ -130,7 +130,7 @@ void place_push(PlaceTracker *tracker, uint8_t byte) {
             tracker->run_starts_line = !tracker->has_text || tracker->last_visible == '\n';
         }
         tracker->run += tracker->run < UINT8_MAX;
-    } else if (byte == '\n') { /* a code span ends with its line, and a fence starts a block */
+    } else if (byte == '\n') { /* ends a code span, but turns an open fence into a block */
         tracker->is_block = tracker->code >= SHORTEST_FENCE;
         tracker->code *= tracker->is_block;
     }

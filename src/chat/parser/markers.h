@@ -25,7 +25,7 @@ typedef struct MarkerCandidates {
     uint8_t last;      /* the latest byte */
     uint8_t blanks;    /* bytes of white space in a row */
     bool is_long;      /* more than one byte has matched */
-    bool has_tag;      /* the match is past the opening tag of a call that is in `sure` */
+    bool has_tag;      /* the match is past a call's opening tag that is certainly syntax */
     bool is_committed; /* the matched bytes can no longer be text */
 } MarkerCandidates;
 
@@ -42,7 +42,7 @@ typedef struct PlaceTracker {
     uint8_t last;         /* the latest byte */
     uint8_t last_visible; /* the last byte that is no space or tab */
     uint8_t run;          /* backticks or tildes in a row; the next byte decides their meaning */
-    uint8_t code;         /* the length of the run that opened the current code, or 0 */
+    uint8_t code;         /* how many backticks or tildes opened the current code, or 0 */
     uint8_t inner_blocks; /* code blocks that are open inside the current one */
     uint8_t codes_closed; /* how many code spans and blocks have ended; wraps around */
     bool is_block, has_text, run_starts_line, after_opening_quote;

@@ -8,7 +8,7 @@
 #define SHORTEST_MARKER 4
 #define LONGEST_ESCAPE 6 /* the most output for one input byte, as in the JSON escape \u0000 */
 
-/* Room for the deltas of one token, after a full backlog. */
+/* Room for the deltas of one token, plus `backlog` for earlier deltas that are held back. */
 static OutputSize room_for(size_t token_bytes, OutputSize backlog) {
     const size_t text = LONGEST_ESCAPE * token_bytes + 2 * (size_t)OUTPUT_MAX_HELD + backlog.text;
     return (OutputSize){token_bytes / SHORTEST_MARKER + 4 + backlog.parts,

@@ -22,7 +22,7 @@ typedef struct ReplyOutput {
 
     bool trims_content;  /* hold back white space after content, since a marker may follow */
     bool after_marker;   /* only white space has come since the last marker */
-    uint8_t kinds_begun; /* a bit for each snug_part_kind */
+    uint8_t kinds_begun; /* a bit for each snug_part_kind that has had text */
     snug_part_kind kind; /* the kind of the bytes in `unfinished` and `blanks` */
     uint32_t held_count, unfinished_count, blank_count;
     char held[OUTPUT_MAX_HELD], unfinished[4], blanks[OUTPUT_MAX_BLANKS];
@@ -34,7 +34,7 @@ void output_start(ReplyOutput *out, void *memory, size_t token_bytes, OutputSize
                   bool trims_content);
 /* Both outputs must have been started with the same sizes. */
 void output_copy(ReplyOutput *to, const ReplyOutput *from);
-/* Whether the backlog is used up, so that the deltas must be taken before the next token. */
+/* Whether the untaken deltas exceed `out->backlog`, and so must be taken before the next token. */
 bool output_is_full(const ReplyOutput *out);
 /* The deltas since the last call. They stay valid until more is added. */
 ReplyParts output_take(ReplyOutput *out);

@@ -51,7 +51,7 @@ static bool is_sure(const ReplyParser *parser, const Transition *transition, Mar
 }
 
 static bool may_take_call(const ReplyParser *parser, const Transition *transition) {
-    /* A forbidden call is matched too, so that the mask can keep it out of the text. */
+    /* A tool call that is not allowed now is still matched, so that its tokens can be masked. */
     if (!may_call(parser)) {
         return parser->rules->tools.count > 0 && takes_text(parser);
     }
@@ -171,7 +171,7 @@ static bool push_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     return true;
 }
 
-/* The JSON document may start like a marker, so both are matched until one of them fails. */
+/* A response_format's JSON may start like a marker, so both are matched until one fails. */
 static void try_as_document(ReplyParser *parser, uint8_t byte, ReplyOutput *out) {
     if (parser->candidates.count == 0 && is_at_opening(parser) && may_write_document(parser)) {
         output_marker(out);

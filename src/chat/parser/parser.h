@@ -29,9 +29,10 @@ typedef struct ReplyParser {
 bool reply_parser_push(ReplyParser *parser, uint8_t byte, ReplyOutput *out);
 /* Emits the held bytes as text, and reads on in prose. */
 void reply_parser_become_text(ReplyParser *parser, ReplyOutput *out);
-/* Frees unused match slots. Call this after each byte that is kept. It invalidates snapshots. */
+/* Frees the JSON matcher's old states, and so invalidates copies. Call it after each real byte. */
 void reply_parser_compact(ReplyParser *parser);
-/* Ends the reply. Held bytes are emitted, unless they start a tool call or a cut-off header. */
+/* Ends the reply; `is_cut` means that the model did not end it. Held-back bytes are emitted if they
+ * can be text, but not if they start a tool call or a header that was cut off. */
 void reply_parser_finish(ReplyParser *parser, bool is_cut, ReplyOutput *out);
 bool reply_parser_may_end(const ReplyParser *parser);
 FreeRun reply_parser_free_run(const ReplyParser *parser);

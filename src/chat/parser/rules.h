@@ -11,9 +11,9 @@
 
 typedef struct ReplyRules {
     const ReplySyntax *syntax;
-    MatchSpace space;  /* the compiled schemas; each Reading supplies its own slots */
+    MatchSpace space;  /* the compiled schemas; `space.slots` is left to each parser */
     TableSpan tools;   /* the tools' names, as GrammarWords whose `value` is the schema's node */
-    uint32_t document; /* the node of the response_format, or GRAMMAR_NEVER */
+    uint32_t document; /* the grammar node of the response_format, or GRAMMAR_NEVER */
     bool allows_text, allows_calls, allows_several_calls;
     bool is_constrained; /* there are tools or a document, so tokens must be masked */
 } ReplyRules;

@@ -58,8 +58,8 @@ typedef struct CallFamily {
     Transition transitions[14];
 } CallFamily;
 
-/* The transitions out of PHASE_START constrain the header where text is forbidden. Where text is
- * allowed, a HeaderReader parses the header instead. */
+/* gpt-oss's format. The transitions out of PHASE_START constrain a message's header when the
+ * request allows no free text. Otherwise a HeaderReader parses the header. */
 static const CallFamily harmony = {
     .required = {"<|channel|>", "<|message|>"},
     .after_arguments = PHASE_COMPLETE,
@@ -100,7 +100,7 @@ static const CallFamily *const families[] = {
         .after_arguments = PHASE_CALL_END,
         .transitions =
             {CALL(FROM_TEXT, "<tool_call>^~{!" NAME_AND_ARGUMENTS),
-             /* The name must come first, so that the arguments can be held to a schema. */
+             /* Refuses "arguments" before "name": the name selects the arguments' schema. */
              MARKER_IF(TEXT, FROM(CONTENT), REFUSED, PLACE_APART | PLACE_AFTER_WORD,
                        "<tool_call>~{~\"arguments"),
              BARE_CALL(USED | PLACE_IN_SENTENCE, "{" NAME_AND_ARGUMENTS),

@@ -10,12 +10,13 @@
 
 #define MAX_TRANSITIONS 20
 
-/* Where in prose a marker stands. Each place is a bit, so that a transition can name several. */
+/* Where in prose a marker stands. Each place is a bit, so that a transition can name several. A
+ * marker has one place: OPENING, IN_QUOTES and IN_CODE take priority, in that order. */
 typedef enum MarkerPlace {
     PLACE_OPENING = 1,     /* only white space has come since the last marker */
-    PLACE_APART = 2,       /* at the start of a line, or after punctuation */
-    PLACE_AFTER_WORD = 4,  /* straight after a word, with no space between */
-    PLACE_IN_SENTENCE = 8, /* where a word would stand, or indented */
+    PLACE_APART = 2,       /* anywhere else: at a line's start, after ". ", straight after ":" */
+    PLACE_AFTER_WORD = 4,  /* straight after an ASCII letter or digit */
+    PLACE_IN_SENTENCE = 8, /* after "(", or after spaces or tabs that do not follow . ! or ? */
     PLACE_IN_CODE = 16,    /* in a Markdown code span or code block */
     PLACE_IN_QUOTES = 32   /* straight after an opening quotation mark */
 } MarkerPlace;
@@ -32,9 +33,9 @@ typedef enum ReplyPhase {
     PHASE_CLOSING_TAG, /* the call lacks only its closing tag, which is optional */
     PHASE_AFTER_CALL,
     PHASE_BETWEEN_MESSAGES,
-    PHASE_COMPLETE, /* only the end may follow */
+    PHASE_COMPLETE, /* only the end of the reply may follow */
     PHASE_ENDED,
-    PHASE_REFUSED /* a transition to this phase is masked before it completes */
+    PHASE_REFUSED /* a token that completes a transition to this phase is masked */
 } ReplyPhase;
 
 typedef enum TransitionNeed {
@@ -50,7 +51,7 @@ typedef enum TransitionNeed {
  * committed to the pattern once it is past both that tag and a name, or past a ! with no prose
  * before the pattern. Until then, the bytes may still turn out to be text. */
 typedef struct Transition {
-    uint16_t from; /* a bit for each phase */
+    uint16_t from; /* a bit for each ReplyPhase in which the transition applies */
     uint8_t to, need;
     /* These are sets of MarkerPlace. The pattern is syntax at a `sure` place, may be syntax or text
      * at an `ambiguous` place, and is text anywhere else. */
@@ -66,7 +67,7 @@ typedef struct ReplySyntax {
     Transition transitions[MAX_TRANSITIONS];
     uint32_t transition_count;
     const char *reasoning_opened, *reasoning_closed; /* markers that may end a prompt; or NULL */
-    const char *strays; /* special tokens that are dropped from content; or NULL */
+    const char *strays; /* special tokens to drop from content, concatenated; or NULL */
     bool has_calls;
     bool has_headers; /* every message starts with a Harmony header */
     ArgumentSyntax arguments;
@@ -75,7 +76,7 @@ typedef struct ReplySyntax {
 
 /* Finds the syntax from the markers that a chat template contains. NULL gives plain text. */
 ReplySyntax reply_syntax_detect(const char *template_text);
-/* `prefix` is the start of a reply that the model must continue, and may be empty. */
+/* The phase that a reply starts in. `prefix` is reply text already in the prompt, or empty. */
 ReplyPhase reply_syntax_first_phase(const ReplySyntax *syntax, TextView prompt, TextView prefix);
 /* Whether a special token with this spelling is part of the syntax. */
 bool reply_syntax_uses(const ReplySyntax *syntax, TextView spelling);

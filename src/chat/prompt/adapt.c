@@ -1,6 +1,6 @@
-/* A template reports what it refuses by failing, but drops unsupported content silently. So each
- * set of repairs is also tried on a skeleton of the conversation, in which every text that must be
- * shown is a numbered tag. A tag that is missing from the output is a lost text. */
+/* Finds the repairs (changes to a conversation) that a chat template needs. Templates drop
+ * unsupported content silently, so repairs are also tried on a skeleton: the conversation with a
+ * numbered tag for each text that must be shown. A tag missing from the output is a lost text. */
 #include "chat/prompt/request.h"
 
 #include <string.h>
@@ -8,10 +8,10 @@
 #include "chat/prompt/compose.h"
 #include "chat/prompt/past_calls.h"
 
-#define END_MESSAGES 16 /* the digest keeps this many first and last messages */
+#define END_MESSAGES 16 /* shortening a conversation keeps this many messages at each end */
 #define MAX_PAIRS 256
 
-/* One message. If the message has tool calls, the exchange extends to their last result. */
+/* An exchange is one message and, if it has tool calls, all messages up to their last result. */
 typedef struct Exchange {
     uint32_t start, end;
     uint64_t kind; /* a hash of every property of the exchange that a repair depends on */
@@ -64,9 +64,9 @@ static Exchange read_exchange(const Value *messages, const CallLinks *links, uin
     return exchange;
 }
 
-/* Fills `kept` with the digest's exchanges, and returns their number. A run of exchanges is dropped
- * if it has no new pair of neighbouring kinds, and ends on the kind that came before it. So the
- * digest has no pair that the conversation lacks. */
+/* Fills `kept` with the exchanges of the shortened conversation, and returns their number. A run of
+ * exchanges is dropped if it has no new pair of neighbouring kinds, and ends on the kind that came
+ * before it. So shortening creates no pair that the conversation lacks. */
 static uint32_t keep_exchanges(const Value *messages, const CallLinks *links, Exchange *kept) {
     uint64_t pairs[MAX_PAIRS]; /* once this is full, a pair that it lacks always counts as new */
     uint32_t pair_count = 0, count = 0, last_needed = 0;
@@ -124,7 +124,7 @@ static const Value *digest_messages(Arena *arena, const Value *messages, const C
 }
 
 #define MAX_SEARCH_STEPS (6 * (uint64_t)JINJA_MAX_STEPS)
-#define REFUSED UINT32_MAX /* the count of lost texts when the template fails */
+#define REFUSED UINT32_MAX /* replaces the count of dropped texts if the template fails */
 
 typedef struct Search {
     ChatRequest request;
@@ -199,9 +199,9 @@ static uint32_t count_lost(Search *search, TextView text, uint32_t tag_count) {
     return lost;
 }
 
-/* Returns how many tags the rendered skeleton lacks. If the skeleton fails with the error that the
- * real request gave last, the result is REFUSED. Any other failure counts as no loss, since the
- * template may inspect the texts that the tags replaced. */
+/* Renders the conversation with numbered tags in place of its texts, and returns how many tags are
+ * missing. A failure with the same message as `search->error` gives REFUSED. Any other failure
+ * gives 0, since the template may inspect the texts that the tags replaced. */
 static uint32_t try_skeleton(Search *search, RepairSet repairs) {
     Composer composer = {.repairs = repairs, .is_skeleton = true};
     JinjaOutput output;
@@ -223,8 +223,8 @@ static bool try_rendering(Search *search, RepairSet repairs, JinjaOutput *output
     return render(search, &(Composer){.repairs = repairs}, output, &search->error) == SNUG_OK;
 }
 
-/* Returns how many texts the prompt lacks under `repairs`, or REFUSED. The real request is rendered
- * only if the skeleton does no worse than the best set so far. */
+/* Returns how many texts the template drops under `repairs`, or REFUSED if it fails. The real
+ * request is rendered only if try_skeleton's count is no worse than the best so far. */
 static uint32_t try_repairs(Search *search, RepairSet repairs) {
     if (search->steps > MAX_SEARCH_STEPS) {
         search->is_stopped = true;
@@ -258,7 +258,7 @@ static void keep_if_better(Search *search, RepairSet repairs) {
 }
 
 /* A template stops at its first error, so one repair shows no gain while another is still missing.
- * This therefore adds repairs cumulatively until the template accepts the request. */
+ * Repairs are therefore added cumulatively, until the template accepts and shows every text. */
 static void add_repairs(Search *search, RepairSet style) {
     for (int next = 0; next < FIRST_STYLE_REPAIR && !is_over(search); next++) {
         if (search->applicable & REPAIR_BIT(next)) {
@@ -304,7 +304,7 @@ static void drop_needless_repairs(Search *search) {
     search->best &= search->best_applicable;
 }
 
-/* The template's first error may concern something repairable, so its last is reported too. */
+/* Reports the latest error, preceded by `first` (the error before any repair) if they differ. */
 static snug_status report_failure(const Search *search, const snug_error *first,
                                   snug_error *error) {
     const bool differs = first != NULL && strcmp(first->message, search->error.message) != 0;
@@ -326,8 +326,8 @@ static snug_status search_repairs(Search *search, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Searches for repairs on the digest (see digest_messages), and renders the whole conversation. The
- * whole is searched only if the template refuses it under the digest's repairs. */
+/* Searches for repairs on a digest (a shortened conversation), and renders the whole conversation.
+ * The whole one is searched only if the template refuses it under the digest's repairs. */
 static snug_status search_and_render(Search *whole, Arena *arena, JinjaOutput *output,
                                      snug_error *error) {
     TRY(past_calls_read(arena, &whole->request, error));

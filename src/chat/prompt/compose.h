@@ -1,5 +1,5 @@
-/* Builds a chat template's variables. Each string is marked with its writer, so that text from a
- * user or a tool cannot be tokenized as a special token. */
+/* Builds a chat template's variables. Each string is marked with its writer (who it came from), so
+ * that text from a user or a tool cannot be tokenized as a special token. */
 #ifndef SNUG_CHAT_PROMPT_COMPOSE_H
 #define SNUG_CHAT_PROMPT_COMPOSE_H
 
@@ -11,10 +11,11 @@
 /* The writer of bytes that pass through the template and are then removed from its output. */
 enum { WRITER_HIDDEN = WRITER_FOREIGN + 1 };
 
-/* In a skeleton (see adapt.c), this tag and a number replace each text that must be shown. */
+/* To find texts that a template drops, a "skeleton" of the conversation is rendered, in which each
+ * text that must reach the prompt is replaced by this tag, a number and "#". */
 #define SKELETON_TAG "@#"
 
-/* The state of building one set of variables. After `out_of_memory`, additions are ignored. */
+/* The state of building a template's variables. Once `out_of_memory` is set, nothing is added. */
 typedef struct Composer {
     Arena *arena;
     const ChatRequest *request;
@@ -25,8 +26,8 @@ typedef struct Composer {
     bool out_of_memory;
 } Composer;
 
-/* Returns whether the repair is enabled, and records it as applicable. Call this only where the
- * repair would change something. */
+/* Returns whether `repair` (a change to the conversation, to suit a template) is enabled, and
+ * records it as applicable. Call this only where the repair would change something. */
 static inline bool compose_use_repair(Composer *composer, Repair repair) {
     composer->applicable |= REPAIR_BIT(repair);
     return (composer->repairs & REPAIR_BIT(repair)) != 0;

@@ -28,7 +28,7 @@ static bool has_calls(const ChatMessage *message) {
 }
 
 /* gpt-oss's template refuses an answer that quotes a special token such as <|channel|>. So
- * REPAIR_HIDE_MARKERS splits each "<|" with a hidden byte, where the template cannot find it. */
+ * REPAIR_HIDE_MARKERS splits each "<|" in an answer with a byte that is removed after rendering. */
 static void append_text(Composer *composer, ChatMessage *message, JinjaInput *to, TextView text) {
     const bool is_trusted = message->role == ROLE_SYSTEM || message->role == ROLE_ASSISTANT;
     const uint8_t writer = is_trusted ? WRITER_TRUSTED : WRITER_FOREIGN;

@@ -72,9 +72,9 @@ static bool close_object(Arena *arena, TextView text, const Value **object) {
     return fits;
 }
 
-/* Returns a call's `arguments`, which may be NULL, as an object. Truncated JSON is completed, and
- * any other value becomes the member "arguments" of a new object; both set `is_repaired`. NULL if
- * memory runs out. */
+/* Returns a call's `arguments` as an object, or NULL if memory runs out. NULL, blank text and
+ * "null" give {}. Truncated JSON is completed, and any other non-object becomes the member
+ * "arguments" of a new object. `*is_repaired` is false only for an object, its JSON, NULL or "". */
 static const Value *arguments_read(Arena *arena, const Value *arguments, bool *is_repaired) {
     static const Value empty = {.kind = VALUE_OBJECT};
     const TextView text = value_text(arguments);
@@ -161,7 +161,7 @@ static void add_call(Matcher *matcher, PastCall *call) {
     first->last_with_id = call;
 }
 
-/* Returns the call that a result answers, or NULL. Without ids, they are matched in order. */
+/* The call that a tool result answers, or NULL. If ids are missing, calls are taken in order. */
 static PastCall *find_answered(Matcher *matcher, TextView id) {
     PastCall *first = id.length > 0 ? *find_id(matcher, id) : NULL;
     if (first != NULL) {

@@ -8,7 +8,7 @@
 
 typedef struct PastCall {
     const Value *source;
-    const Value *object; /* the arguments, or the nearest object to them */
+    const Value *object; /* the arguments, parsed, completed or wrapped to be an object */
     bool needs_object;   /* the arguments are not an object: truncated JSON, for instance */
     uint32_t message;
     uint32_t first_result, last_result; /* indices of messages; 0 if the call has no result */
@@ -26,11 +26,11 @@ typedef struct CallLinks {
     uint32_t next_result; /* index of the next result of the same call, or 0 */
 } CallLinks;
 
-/* Sets the `links` of a request that has passed request_check. They live in `arena`. */
+/* Sets `request->links`, allocated in `arena`. The request must have passed request_check. */
 snug_status past_calls_read(Arena *arena, ChatRequest *request, snug_error *error);
 
 const Value *past_call_name(const PastCall *call);
-/* These write a call as an item of `tool_calls`, or as JSON text for a template without calls. */
+/* The first gives an item of "tool_calls"; the second, JSON text for templates without calls. */
 JinjaInput past_call_compose(Composer *composer, const PastCall *call);
 JinjaInput past_call_as_text(Composer *composer, const PastCall *call);
 

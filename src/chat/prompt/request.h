@@ -94,7 +94,7 @@ bool request_has_parts(const Value *message);
 /* Appends a message's string, or the texts of its parts. False if memory runs out. */
 bool request_append_text(const Value *message, Buffer *out);
 
-/* Renders a request with the fewest repairs that its template needs, and sets its `repairs`. */
+/* Renders a request with only the repairs that its template needs, and sets `request->repairs`. */
 snug_status adapt_and_render(ChatRequest *request, Ledger *ledger, JinjaOutput *output,
                              snug_error *error);
 /* Renders with the repairs that `request` already has, without a search. False on failure. */

@@ -289,8 +289,8 @@ static JinjaInput message_of(Composer *composer, const ChatMessage *message, uin
     bool is_added[COUNT_OF(members)] = {false};
     add_own_members(composer, message, &own);
     if (message->is_filler) {
-        /* Mistral's templates repeat the tools before each message that equals the last question,
-         * so a number makes each filler unique. */
+        /* Mistral's templates repeat the tools before each message that equals the last user's
+         * message, so a number makes each filler (an inserted empty message) unique. */
         const Value number = {.kind = VALUE_INTEGER, .integer = index};
         compose_add(&own, "filler", (JinjaInput){number, WRITER_TEMPLATE, NULL});
     }
