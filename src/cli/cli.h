@@ -7,11 +7,11 @@
 #include "cli/args/options.h"
 #include "cli/terminal/terminal.h"
 
-/* A command fills in these fields as it runs, and main releases them. */
+/* The program's state. A command fills it in as it runs, and main releases it. */
 struct Cli {
     CliOptions options;
-    Ledger ledger;    /* has no limit: a caller plans its allocation, or checks the budget itself */
-    JsonWriter *json; /* the open object of --json; NULL without that flag */
+    Ledger ledger; /* counts allocations, but has no limit: callers keep to the budget themselves */
+    JsonWriter *json; /* writes members of the --json output object; NULL without --json */
     ProgressBar bar;
     snug_progress progress; /* draws `bar`, and cancels the step after a signal */
     int output_errno;       /* from the first failed write to standard output; 0 if none failed */
@@ -39,7 +39,7 @@ typedef struct ErrorText {
     char text[sizeof((snug_error *)0)->message];
 } ErrorText;
 
-/* Code in cli/ shows an error only through this call, whether on standard error or in JSON. */
+/* Returns a copy of the error's message, for showing on standard error or in JSON. */
 ErrorText error_for_user(const snug_error *error);
 
 /* Writes a line to standard error, after erasing the progress bar. */
@@ -47,12 +47,13 @@ void cli_note(Cli *cli, const char *format, ...) PRINTF_LIKE(2);
 /* Flushes standard output. Returns false once any write to it has failed. */
 bool cli_flush(Cli *cli);
 
-/* `snug plan` calls `run`, `chat` or `serve`, which then returns once it has set `cli->plan`. */
+/* Whether the command is `snug plan`. It reuses the code of run, chat or serve, which must then
+ * return as soon as `cli->plan` is set. */
 static inline bool cli_only_plans(const Cli *cli) {
     return cli->options.command->bit == FOR_PLAN;
 }
 
-/* The plan in force. A session makes a smaller one than `cli->plan` if a device runs short. */
+/* Returns the session's plan, or else `cli->plan`. They differ if a device ran short of memory. */
 const snug_plan *cli_plan(const Cli *cli);
 const snug_plan_info *cli_plan_info(const Cli *cli);
 void cli_unload(Cli *cli);

@@ -52,8 +52,8 @@ static bool cluster_is_follower(const Cli *cli) {
     return cli->cluster && snug_cluster_describe(cli->cluster)->rank != 0;
 }
 
-/* Checks the flags' texts, and sets `cli->cluster` if mpirun started several ranks for a command
- * that can share a model. A failure has an empty message where rank 0 reports the same mistake. */
+/* Checks that text arguments are UTF-8, and sets `cli->cluster` if mpirun started several ranks for
+ * a command that can split a model. A usage error in joining has a message only on rank 0. */
 static snug_status prepare(Cli *cli, snug_error *error) {
     const CliOptions *flags = &cli->options;
     TRY(prompt_check_arguments(flags, error));
@@ -82,7 +82,7 @@ static snug_status cluster_execute(Cli *cli, snug_error *error) {
     if (!cluster_is_follower(cli)) {
         return name_rank(cli, command->execute(cli, error), error);
     }
-    /* A rank that cannot open the model follows all the same, to pass `error` on to rank 0. */
+    /* A rank that cannot open the model still calls snug_cluster_follow, to tell rank 0 why. */
     (void)setup_open_model(cli, error);
     os_interrupt_enforce();
     const snug_plan_options options = setup_plan_options(cli);

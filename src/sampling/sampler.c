@@ -127,9 +127,9 @@ static void make_heap(Candidate *heap, size_t count) {
     }
 }
 
-/* Returns the logits with the repeat penalty applied, once to each token however often it recurs.
- * The copy lies in the upper half of the scratch. Candidates fill the scratch from its start, and
- * overwrite only logits that have been read. */
+/* Returns the logits with the repeat penalty applied once to each distinct recent token. A
+ * penalised copy lies in the upper half of `sampler->scratch`. The candidates that later fill the
+ * scratch from its start overwrite only logits that have already been read. */
 static const float *penalise(const Sampler *sampler, const float *logits, const int32_t *history,
                              size_t count) {
     const float penalty = sampler->settings.repeat_penalty;
@@ -195,7 +195,7 @@ static double total_weight(const Candidate *all, size_t count, double best, doub
     return total;
 }
 
-/* Top-p: keeps the fewest best candidates whose weights add up to `needed`. */
+/* Top-p: keeps the fewest top candidates whose weights, exp(logit - best), reach `needed`. */
 static size_t keep_weight(Candidate *all, size_t count, double best, double needed) {
     double left = total_weight(all, count, best, 1);
     make_heap(all, count);

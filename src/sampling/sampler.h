@@ -16,7 +16,7 @@ uint64_t sampler_scratch_bytes(uint32_t vocabulary);
 /* Settings out of range are SNUG_BAD_USAGE. */
 snug_status sampler_check(const snug_generate_options *settings, uint32_t vocabulary,
                           snug_error *error);
-/* `scratch` has sampler_scratch_bytes, is 8-byte aligned, and holds nothing between picks. */
+/* `scratch` needs sampler_scratch_bytes bytes, aligned to 8. It keeps no state between picks. */
 Sampler sampler_start(const snug_generate_options *settings, uint32_t vocabulary, void *scratch);
 
 /* Whether the settings have logit biases, or a presence or frequency penalty. */

@@ -8,7 +8,7 @@ enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, REPEAT_PENALTY, REPEAT_WINDOW, PRESENCE
 
 typedef struct Setting {
     const char *gguf_key;
-    const char *json_key; /* the GGUF key's last part works too, as in llama.cpp's converter */
+    const char *json_key; /* in generation_config.json, where `gguf_key`'s last part works too */
     size_t field;         /* the offset of an int32_t or a float in snug_generate_options */
     bool is_integer;
     double low, high;

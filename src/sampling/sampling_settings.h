@@ -8,7 +8,7 @@
 #define SAMPLING_SETTING_COUNT 8
 
 typedef struct SamplingSettings {
-    Value pairs[SAMPLING_SETTING_COUNT]; /* under their GGUF keys; VALUE_NULL where there is none */
+    Value pairs[SAMPLING_SETTING_COUNT]; /* each has its GGUF key; VALUE_NULL if not set */
     const char *unusable;                /* a key whose value is out of range, or NULL */
 } SamplingSettings;
 

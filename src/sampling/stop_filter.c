@@ -42,7 +42,7 @@ static size_t find_unfinished(TextView text, TextView stop) {
     return at;
 }
 
-/* The stop string that ends first wins, so the result does not depend on token boundaries. */
+/* Of several stop strings, the one that ends first wins, so token boundaries do not matter. */
 FilteredText stop_filter_push(StopFilter *filter, const char *text, size_t length) {
     drop_released(filter);
     if (length > 0) {

@@ -8,7 +8,7 @@
 /* Logprobs never go below this, as in OpenAI's API, because JSON cannot spell minus infinity. */
 #define MIN_LOGPROB (-9999.0)
 
-/* In the log, this header is followed by the record's logprobs and then by its text. */
+/* Starts a record in Answer's `records`. The record's logprobs follow, and then its text. */
 typedef struct RecordHeader {
     uint32_t kind : 3;
     uint32_t logprob_count : 5;

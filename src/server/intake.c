@@ -94,7 +94,7 @@ static bool tokenize_text(Choice *choice, TextView text, const RequestParser *pa
     return prompt != NULL;
 }
 
-/* Each choice needs a turn of its own, because a turn also holds the state of the answer. */
+/* Renders the prompt into a snug_turn, which also tracks the answer, so each choice needs one. */
 static bool create_turn(Choice *choice, const RequestParser *parser, uint64_t max_bytes) {
     const ServedModel *served = choice->request->served;
     Rejection *rejection = parser->rejection;
@@ -135,7 +135,7 @@ static bool add_choice(const Intake *intake, const RequestParser *parser) {
     *choice = (Choice){.request = request, .options = request->options};
     snug_generate_options *options = &choice->options;
     options->seed += index % per_prompt;
-    /* Inexact prefix reuse rounds the logits differently, which a seed or logprobs would show. */
+    /* A cached prefix can change the logits in their last bits, which a seed or logprobs expose. */
     options->exact_reuse = request->has_seed || request->top_logprobs >= 0;
     options->cache_scope = intake->cache_scope;
     options->no_prefix_cache = !request->cache_prompt;
@@ -176,7 +176,7 @@ static bool add_choices(const Intake *intake, const RequestParser *parser) {
     bool valid = request->choices != NULL;
     while (valid && request->choice_count < count) {
         valid = add_choice(intake, parser);
-        /* The heap would otherwise keep this choice's scratch while the next one maps its own. */
+        /* Returns this choice's freed scratch to the system, before the next takes its own. */
         os_trim_heap();
     }
     if (rejection->kind == REJECTED_BUSY && request->choice_count > 1 && intake->queued == 0) {

@@ -1,4 +1,4 @@
-/* The server's log. The front end decides where its lines go. */
+/* The server's log. The code that starts the server decides where the lines go. */
 #ifndef SNUG_SERVER_LOG_H
 #define SNUG_SERVER_LOG_H
 

@@ -77,8 +77,8 @@ static void free_if_unused(Request *request) {
     }
 }
 
-/* A request keeps all its answers until the last is written. If those answers hold the memory that
- * its next choice needs, that choice would wait for ever. */
+/* Whether a finished choice of `request` still holds memory meant for running answers. It holds
+ * that memory until the whole request ends, so a sibling that needs it would wait for ever. */
 static bool blocks_itself(const Request *request) {
     EACH_CHOICE(request, choice) {
         if (choice->finished && !choice->compacted) {

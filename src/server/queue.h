@@ -24,7 +24,7 @@ typedef struct Queue {
     QueueTotals totals;
 } Queue;
 
-/* Starts a worker for `served`. The worker sets `wakeup` whenever a choice has news. */
+/* Starts the thread that runs `served`. It sets `wakeup` whenever a choice has output or ends. */
 snug_status queue_open(Queue *queue, const ServedModel *served, const ServerSizes *sizes,
                        ServerLog log, OsEvent wakeup, snug_error *error);
 /* Stops the worker, if the queue is open. Every request must have been released. */
@@ -38,7 +38,7 @@ void queue_release(Queue *queue, Request *request);
 /* Takes back the choices that the worker has finished, and admits waiting ones. */
 void queue_advance(Queue *queue);
 
-/* Counts the choices that have a job in the session. The queue's other choices are waiting. */
+/* Counts the choices that the model is generating now. The queue's other choices are waiting. */
 uint32_t queue_running(const Queue *queue);
 
 #endif

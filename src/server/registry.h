@@ -5,7 +5,7 @@
 #include "base/text_view.h"
 #include "server/rejection.h"
 
-/* A loaded model. The front end replaces it only while no request refers to it. */
+/* A loaded model. `snug serve` replaces it only while no request refers to it. */
 typedef struct ServedModel {
     const snug_model *model;
     const snug_plan *plan;

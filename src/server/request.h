@@ -7,17 +7,17 @@
 #include "server/registry.h"
 #include "server/rejection.h"
 
-/* The limit is low because building each choice's prompt blocks every other connection. */
+/* The most answers per request. It is low, as building each one's prompt blocks all connections. */
 #define MAX_CHOICES 32
 #define CHOICE_ID_LENGTH 24
 #define REQUESTS_MEMORY_FULL "waiting requests fill the memory planned for them"
 
-/* How far a choice has been written to the client; see dialects/dialect.c. */
+/* How far a choice has been written to the client, by a script: a list of steps that write JSON. */
 typedef struct ChoiceCursor {
-    uint32_t step;     /* the current step of the dialect's script */
+    uint32_t step;     /* the index of the current step in the script */
     size_t offset;     /* the step's read position in the answer's log, in bytes */
     uint32_t calls;    /* the number of tool calls in the log before `offset` */
-    size_t characters; /* the text length of the tokens with logprobs before `offset` */
+    size_t characters; /* the characters of the tokens with logprobs before `offset` */
     bool ended;
 } ChoiceCursor;
 
@@ -25,7 +25,7 @@ typedef struct ChoiceCursor {
 typedef struct Choice {
     struct Request *request;
     char id[CHOICE_ID_LENGTH + 1]; /* random; the first choice's id is also the response's */
-    snug_generate_options options; /* the request's options with this choice's seed and turn */
+    snug_generate_options options; /* the request's, with this choice's seed and chat prompt */
     const int32_t *prompt;         /* owned by `options.turn` if that is set, else by the choice */
     size_t prompt_tokens;
     size_t prompt_characters; /* 0 unless the prompt was given as plain text */
@@ -37,7 +37,7 @@ typedef struct Choice {
     ChoiceCursor cursor;
     bool admitted;  /* the queue has given the choice to the worker */
     bool finished;  /* the choice has left the queue, so `result` and `failure` may be read */
-    bool compacted; /* the answer's log no longer takes memory that running answers need */
+    bool compacted; /* `answer` was trimmed and moved out of the memory for running answers */
 
     _Atomic bool running;  /* the choice has a job in the session */
     _Atomic bool returned; /* the worker will not touch the choice again */
@@ -52,14 +52,14 @@ typedef struct Choice {
 } Choice;
 
 typedef struct Request {
-    /* A dialect sets these fields from the body. */
+    /* The parser of the request's API sets the fields of this first group from the body. */
     const ServedModel *served;
-    snug_generate_options options; /* `stops` and `biases` come from request_alloc */
+    snug_generate_options options; /* its stop strings and biases come from request_alloc */
     int32_t answers_per_prompt;
     int32_t top_logprobs; /* alternatives beside each token's logprob; -1 asks for no logprobs */
     bool stream, stream_usage;
     bool has_seed, cache_prompt;
-    /* Rejections name the prompt and `answers_per_prompt` as the dialect's clients know them. */
+    /* The API's names for the prompt and for `answers_per_prompt`, for use in error messages. */
     const char *prompt_parameter, *answers_parameter;
 
     Ledger *ledger;  /* is charged for the request, its choices and their prompts */

@@ -10,8 +10,8 @@
 #define PROMETHEUS_TYPE "text/plain; version=0.0.4; charset=utf-8"
 #define MAX_RETRY_SECONDS 60
 #define KEEP_ALIVE_SECONDS 10.0
-/* Node's fetch waits 300 s for headers. Once they are sent, an error can no longer set the status,
- * so a response that is not streamed holds its headers back for nearly that long. */
+/* A response that is not streamed holds its headers back for up to this long, so that an error can
+ * still set the status. Node's fetch gives up after 300 s without headers. */
 #define MAX_WAIT_FOR_HEADERS_SECONDS 240.0
 
 /* Writes a response of up to STATUS_TEXT_BYTES, or fills in the connection's rejection. */
@@ -21,7 +21,7 @@ typedef struct Route {
     const char *method; /* "GET" also accepts HEAD */
     const char *path;   /* a path that ends in a slash, other than "/", is a prefix */
     bool needs_key;
-    const Dialect *dialect; /* parses and answers if there is no handler; always writes errors */
+    const Dialect *dialect; /* writes errors; if `handler` is NULL, also parses and answers */
     Handler *handler;
     const char *content_type; /* the Content-Type of the handler's response */
 } Route;
@@ -282,8 +282,8 @@ static bool on_respond(void *server, HttpConnection *connection) {
                                (TextView){(const char *)asset->bytes, asset->length});
 }
 
-/* A whole response may fail after keep-alives have sent its status 200. The error then becomes the
- * body, and the transfer is broken off so that the client does not take it for an answer. */
+/* Writes the next bytes of a response. If one that is not streamed fails after its status 200 went
+ * out, the error becomes the body, and the transfer is broken off so that the client notices. */
 static ssize_t on_write_stream(void *server, HttpConnection *connection, char *data,
                                size_t capacity) {
     Client *client = client_of(server, connection);
@@ -353,7 +353,7 @@ void routes_resume_clients(Server *server, double now) {
 
 /* ---- The end of a request ---- */
 
-/* The log must hold nothing that a client wrote, so the line shows the route's own path. */
+/* Logs one request. It shows the route's path, since the log must hold nothing a client wrote. */
 static void log_request(const Client *client, const Rejection *failure) {
     const Request *request = client->response.request;
     char outcome[128] = "the connection closed";

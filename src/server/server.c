@@ -20,8 +20,8 @@ static bool has_requests(const Server *server) {
     return server->queue.length > 0;
 }
 
-/* Connections stay open while the model is reopened. Files that do not open may be a copy that has
- * paused, so the loop tries again when a later request wakes it; no timer does. */
+/* Reopens the model while connections stay open. Files that do not open may still be being copied,
+ * so the event loop tries again when a later request wakes it; there is no timer. */
 static void reopen_model(Server *server) {
     bool may_recover = false;
     snug_error cause = {0};
@@ -53,7 +53,7 @@ static void run_once(Server *server) {
                http->polled_at >= server->reopen_after) {
         reopen_model(server);
     }
-    /* Reopening and exiting wait for the open requests, so no stalled client may delay them. */
+    /* A reopening of the model, or an exit, must not wait long for a stalled client. */
     http->closes_stalled = !queue->is_open || worker_has_ended(&queue->worker);
     routes_resume_clients(server, http->polled_at);
     http_run(http);

@@ -6,7 +6,7 @@
 #include "server/queue.h"
 
 typedef struct Server {
-    /* The front end sets these fields. In `http`, it sets the listener, access, timeout and log. */
+    /* The caller sets this first group; in `http`, only the listener, access, timeout and log. */
     HttpServer http;
     ModelRegistry registry;
     ServerSizes sizes; /* the limits that the model's plan has counted */

@@ -10,7 +10,8 @@
 #define QUIET_SECONDS 1.0
 /* Requests wait this long for changing files, and are then rejected. */
 #define MAX_WAIT_FOR_FILES_SECONDS 5.0
-/* A job restarts at most this often. If a disk or a device fails it once more, the server exits. */
+/* A job restarts at most this many times, and is then rejected. If a failure of a disk or a device
+ * caused the last interruption, the server also exits. */
 #define MAX_RESTARTS 2
 
 static bool is_end_token(const snug_model_info *model, int32_t id) {
@@ -113,10 +114,9 @@ static void end_job(Worker *worker, Choice *choice) {
     publish_use(worker);
 }
 
-/* Returns finished choices to the HTTP thread, and wakes that thread once a step, not once a token.
- * With `may_idle`, a worker with no choice left turns idle first, because worker_check inspects the
- * model's files for a client's next request only while the worker is idle. Recovery must not idle,
- * since it has to keep polling the files. */
+/* Hands finished choices back to the HTTP thread, and wakes that thread if there is any news. With
+ * `may_idle`, a worker with no choice left first marks itself idle, so that worker_check can
+ * inspect the model's files for the client's very next request. */
 static void return_finished(Worker *worker, bool may_idle) {
     Choice *finished = NULL;
     for (Choice **link = &worker->active; *link != NULL;) {
@@ -183,7 +183,7 @@ static void reject_active(Worker *worker) {
     }
 }
 
-/* Ends all jobs. They restart after the reload, so that no answer mixes two sets of weights. */
+/* Ends all jobs before a reload. They then start over, so no answer mixes two sets of weights. */
 static void interrupt_jobs(Worker *worker, const snug_session_health *health) {
     for (Choice *choice = worker->active; choice != NULL; choice = choice->next_active) {
         if (choice->job == NULL) {
@@ -208,7 +208,7 @@ static bool should_keep_loading(void *user, const char *step, uint64_t done, uin
     return !atomic_load(&worker->stopping);
 }
 
-/* Reloads the weights. Returns false if the files changed again meanwhile. */
+/* Reloads the weights, or marks the worker failed. Returns false if the files changed again. */
 static bool reload(Worker *worker) {
     snug_error error;
     set_state(worker, WORKER_READY);

@@ -20,7 +20,7 @@ typedef struct Worker {
     snug_session *session;
     const snug_model_info *model;
     ServerLog log;
-    OsEvent wakeup; /* is set when a choice has news or `state` changes */
+    OsEvent wakeup; /* is set when a choice has new output or ends, or `state` changes */
     OsThread thread;
     _Atomic uint64_t generated_tokens;
     _Atomic WorkerState state;
@@ -33,7 +33,7 @@ typedef struct Worker {
     bool is_idle; /* while the worker is idle, the holder of `lock` may use the session */
     snug_session_use use;
 
-    bool logged_move; /* a moved file was logged; owned by the thread that may use the session */
+    bool logged_move; /* the log has said that a model file moved; guarded like `session` */
 
     /* Only the worker's thread uses these fields. */
     Choice *active;
@@ -50,7 +50,7 @@ void worker_stop(Worker *worker);
 void worker_submit(Worker *worker, Choice *choice);
 /* Returns the worker's state. If the worker is idle, this first checks the model's files. */
 WorkerState worker_check(Worker *worker);
-/* Returns the session's use as of a recent step, without waiting for the current step. */
+/* Returns the session's usage figures as of a recent step, without waiting for the current step. */
 snug_session_use worker_read_use(Worker *worker);
 
 /* Returns whether the worker will run no more jobs. */

@@ -6,8 +6,8 @@
 
 typedef struct CliFlag CliFlag;
 
-/* Stores `text` in `field` and returns NULL. For a bad text, it returns the words that complete
- * "--flag takes ...". */
+/* Parses a flag's value `text` into `field` and returns NULL. For a bad value, it returns the words
+ * that complete the message "--flag takes ...". */
 typedef const char *FlagParser(const CliFlag *flag, const char *text, void *field);
 
 struct CliFlag {
@@ -20,8 +20,8 @@ struct CliFlag {
     double low, high; /* the range of a numeric value */
 };
 
-/* values.c has these parsers. Each accepts the whole text or none of it. An integer's field is an
- * int64_t, and a count's a uint32_t. */
+/* Each parser accepts the whole text or none of it. flag_parse_integer stores an int64_t, and
+ * flag_parse_count a uint32_t. */
 FlagParser flag_parse_switch, flag_parse_text, flag_parse_integer, flag_parse_count,
     flag_parse_real, flag_parse_size, flag_parse_choice, flag_parse_stop, flag_parse_sizes,
     flag_parse_budgets, flag_parse_split, flag_parse_layers;

@@ -14,7 +14,7 @@ static bool takes_path(const CliFlag *flag) {
     return flag->value && (strcmp(flag->value, "FILE") == 0 || strcmp(flag->value, "MODEL") == 0);
 }
 
-/* Prints only lower-case choices: in "N|all|auto", N is a placeholder. */
+/* Prints the flag's lower-case choices. Any other, such as N in "N|all|auto", is a placeholder. */
 static void print_choices(const CliFlag *flag) {
     const char *separator = "";
     for (Word choice = {flag->value, 0}; word_next(&choice);) {
@@ -79,7 +79,7 @@ static void print_bash(void) {
          "complete -F _snug snug");
 }
 
-/* Text is escaped twice: for the shell's double quotes, and for _arguments' brackets. */
+/* The help text is escaped twice: for the shell's double quotes, and for zsh's _arguments. */
 static void print_zsh_flag(const CliFlag *flag, Word spelling) {
     const bool joins = flag->value && spelling.start[1] == '-';
     printf(" \\\n            \"*%.*s%s[", spelling.length, spelling.start, joins ? "=" : "");

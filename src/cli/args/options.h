@@ -54,7 +54,7 @@ typedef struct SplitList {
     uint32_t count;
 } SplitList;
 
-/* Strings point into argv. A zero context, batch or the like leaves that choice to the planner. */
+/* The values of the flags and operands. Strings point into argv. */
 typedef struct CliOptions {
     const CliCommand *command; /* NULL for the program's own help and version */
     const char *model;
@@ -63,7 +63,7 @@ typedef struct CliOptions {
 
     uint64_t memory_bytes;
     int64_t threads;
-    snug_plan_options plan; /* flags that the planner takes as they are; see setup_plan_options */
+    snug_plan_options plan; /* the flags that are parsed straight into the planner's options */
     uint32_t micro_batch;
 
     const char *split_mode;

@@ -238,7 +238,7 @@ static snug_status check_combination(const CliOptions *options, snug_error *erro
     return SNUG_OK;
 }
 
-/* Applies the flags that change the meaning of other flags. */
+/* Caps the batch at -ub, clears a negative draft length, and unescapes the texts if -e is set. */
 static void normalise(CliOptions *options) {
     if (options->micro_batch &&
         (!options->plan.batch || options->micro_batch < options->plan.batch)) {

@@ -46,7 +46,7 @@ const CliCommand cli_commands[] = {
     {0},
 };
 
-/* Sets of commands. `plan` takes any command line of `run`, `chat` or `serve`. */
+/* Sets of commands that take the same flags. `snug plan` takes all flags of run, chat and serve. */
 enum {
     GENERATING = FOR_RUN | FOR_PLAN,
     PROMPTED = GENERATING | FOR_TOKENIZE | FOR_PERPLEXITY | FOR_SPARSIFY,

@@ -156,7 +156,7 @@ static const char *parse_list(const char *text, const char *separators, FlagPars
     return expected;
 }
 
-/* A number without a unit counts GiB, and a percentage is a share of the device. */
+/* Parses a device's memory budget: a size, in GiB if it has no unit, or a percentage. */
 static const char *parse_budget(const CliFlag *flag, const char *text, void *field) {
     snug_device_budget *out = field;
     char *end;

@@ -67,8 +67,8 @@ static snug_status note_dropped(Chat *chat, size_t first, size_t end, snug_error
     return SNUG_OK;
 }
 
-/* Drops the window's oldest turns until the rest cost at most `limit` bytes, or only the question
- * is left. Sets `*cost` to the cost of what is left. */
+/* Drops the oldest turns from `exchange->window` until the request takes at most `limit` bytes, or
+ * no earlier turn is left. Sets `*cost` to an upper bound on the bytes that remain. */
 static snug_status narrow_window(Chat *chat, size_t earlier_turns, Exchange *exchange,
                                  uint64_t limit, uint64_t *cost, snug_error *error) {
     ContextWindow *window = &exchange->window;
@@ -87,7 +87,8 @@ static snug_status narrow_window(Chat *chat, size_t earlier_turns, Exchange *exc
     return SNUG_OK;
 }
 
-/* Old reasoning is dropped before any turn is, since most templates leave it out anyway. */
+/* Shrinks `exchange->window` until its text fits `chat->text_limit`. The reasoning of earlier turns
+ * is dropped before any turn is, since most templates leave that reasoning out anyway. */
 static snug_status keep_within_text_limit(Chat *chat, size_t earlier_turns, Exchange *exchange,
                                           uint64_t *cost, snug_error *error) {
     const size_t first = exchange->window.first_turn;
@@ -143,7 +144,7 @@ static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchang
                         "%zu; shorten it, or raise -c",
                         count, context);
         }
-        /* Each drop costs a new prefill, so the prompt is cut at once to half the context. */
+        /* Any drop forces a new prefill, so the prompt is cut to about half the context. */
         TRY(narrow_window(chat, earlier_turns, exchange, cost * (context / 2) / count, &cost,
                           error));
     }
@@ -155,14 +156,14 @@ static snug_status create_fitting_turn(Chat *chat, size_t earlier_turns, Exchang
 #define DIM "\033[2m"
 #define PLAIN "\033[0m"
 
-/* While a buffer grows, it holds its old bytes and a new block of twice their size. */
+/* Growing an answer's buffer takes 3 times its size: the old block, and one twice as big. */
 enum { ANSWER_COPIES = 3 };
 enum { GAUGE_CELLS = 20 };
 
 typedef struct Answer {
     Chat *chat;
     Buffer content, reasoning;
-    size_t cost;     /* the transcript_text_cost of both buffers */
+    size_t cost;     /* an upper bound on the bytes of both buffers as JSON strings */
     FILE *open_line; /* the stream whose last line lacks its newline, or NULL */
     bool was_reasoning, hit_text_limit;
 } Answer;
@@ -175,7 +176,7 @@ static void end_line(Answer *answer) {
     answer->open_line = NULL;
 }
 
-/* Reasoning goes to standard error, so that a pipe gets only the content, and gets it unescaped. */
+/* Prints reasoning to standard error, so that a pipe on standard output gets only the content. */
 static void print_part(Answer *answer, const snug_part *part) {
     const bool is_reasoning = part->kind == SNUG_PART_REASONING;
     FILE *stream = is_reasoning ? stderr : stdout;
@@ -245,7 +246,7 @@ static void print_summary(const Answer *answer, size_t prompt_tokens, const snug
     json_close_object(cli->json);
 }
 
-/* Reloads the model if its files were rewritten in the same layout since the last answer. */
+/* Reloads a session that is unusable, or fails if its files are in flux or hold another model. */
 static snug_status reload_if_needed(Cli *cli, snug_error *error) {
     snug_session_health health = SNUG_SESSION_HEALTH_INIT;
     const snug_session_state state = snug_session_check(cli->session, &health);

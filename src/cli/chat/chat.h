@@ -8,10 +8,10 @@
 typedef struct Chat {
     Cli *cli;
     Transcript transcript;
-    StoredMessage first_question; /* from -p, -f or a pipe; its length is 0 if there is none */
+    StoredMessage first_question; /* from -p, -f or a pipe; all zeros if there is none */
     const char *effort;     /* the requests' reasoning_effort; NULL for the template's default */
     uint64_t text_limit;    /* the most bytes of text in the context, or in one answer */
-    uint64_t opening_bytes; /* added to `text_limit` for a first prompt of very long tokens */
+    uint64_t opening_bytes; /* the extra part of `text_limit` that a long first prompt needs */
     uint64_t working_bytes; /* the memory for rendering and tokenizing one prompt */
     uint64_t answer_count;
     bool is_interactive, has_ended;
@@ -22,14 +22,15 @@ snug_status chat_set_thinking(Chat *chat, const char *setting, snug_error *error
 
 /* The failure for a text that is far too long for a context of `context` tokens. */
 snug_status chat_refuse_length(uint32_t context, snug_error *error);
-/* Stores a typed question or system prompt, unless it costs more than half of `text_limit`. */
+/* Stores a typed question or system prompt, unless its JSON may exceed `chat->text_limit` / 2. */
 snug_status chat_store(Chat *chat, const char *role, TextView text, StoredMessage *stored,
                        snug_error *error);
 
 /* Renders and tokenizes the prompt for `exchange`, which comes after `earlier_turns` turns. */
 snug_status chat_create_turn(const Chat *chat, size_t earlier_turns, const Exchange *exchange,
                              snug_turn **turn, snug_error *error);
-/* Fills in the answer and the window of `exchange`, which comes after `earlier_turns` turns. */
+/* Generates and prints the answer to `exchange->question`, which follows `earlier_turns` turns, and
+ * fills in the rest of `exchange`. */
 snug_status chat_answer(Chat *chat, size_t earlier_turns, Exchange *exchange, snug_error *error);
 
 /* slash.c has the commands that start with a slash. A line that starts with a path, such as

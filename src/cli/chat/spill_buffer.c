@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Prefers folders on a disk, since /tmp is often in memory. A read-only container has only
- * /dev/shm. Returns 0 or an errno value. */
+/* Opens the buffer's temporary file, and returns 0 or an errno value. /var/tmp comes before /tmp,
+ * which is often in memory. /dev/shm is for a read-only container. */
 static int open_file(SpillBuffer *buffer) {
     const char *const folders[] = {getenv("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm"};
     int code = ENOENT;

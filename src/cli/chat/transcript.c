@@ -57,7 +57,7 @@ snug_status transcript_quote(const Transcript *transcript, const StoredMessage *
     ledger_init(&ledger, MIB);
     Arena arena = {.ledger = &ledger};
     const Value *start = NULL;
-    /* A cut may fall inside an escape or a character, so the loop shortens it until it parses. */
+    /* The JSON may be cut inside an escape or a character, so it is shortened until it parses. */
     for (; !start && length > 0; length--) {
         json[length] = '"';
         (void)json_parse(&arena, "a message", json, length + 1, &start, NULL);

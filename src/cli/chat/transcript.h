@@ -8,7 +8,7 @@
 
 #define TRANSCRIPT_BYTES (3 * SPILL_BUFFER_BYTES)
 
-/* A range of bytes in a transcript's `json`. */
+/* A range of bytes in the JSON text that a Transcript stores. */
 typedef struct JsonSpan {
     uint64_t offset, length;
 } JsonSpan;
@@ -72,11 +72,11 @@ snug_status transcript_write_request(const Transcript *transcript, size_t earlie
 #define TRANSCRIPT_FORMAT "snug-chat"
 #define TRANSCRIPT_VERSION "1"
 
-/* A failure leaves the file at `path` as it was. With `confirms`, a file that holds another chat is
- * replaced only by the second of two calls. */
+/* Saves the chat; a failure leaves the file at `path` as it was. With `confirms`, the first attempt
+ * to replace another saved chat fails, and a repeated attempt succeeds. */
 snug_status transcript_save(Transcript *transcript, const char *path, bool confirms,
                             snug_error *error);
-/* A failure leaves `transcript` as it was, so loading takes the memory of a second transcript. */
+/* Replaces `transcript` with the chat saved at `path`. A failure leaves `transcript` as it was. */
 snug_status transcript_load(Transcript *transcript, const char *path, snug_error *error);
 /* Whether the file's "format" says that it is a saved chat, and the file would load. */
 bool transcript_is_saved_at(Ledger *ledger, const char *path);

@@ -15,7 +15,7 @@
 
 #define NOT_JSON "it is not valid JSON"
 
-/* The number of open containers inside the top-level object, "messages" and one message. */
+/* The JSON nesting depth inside the top-level object, inside "messages", and inside a message. */
 enum { FILE_DEPTH = 1, LIST_DEPTH, MESSAGE_DEPTH };
 enum { SHORT_STRING_BYTES = 128, LONGEST_NUMBER = 400, WORD_BYTES = 32, CHUNK_BYTES = 4096 };
 
@@ -170,7 +170,7 @@ static snug_status copy_member(Transcript *transcript, uint64_t offset, uint64_t
     return SNUG_OK;
 }
 
-/* Keeps a finished top-level member for saving, unless saving writes that member itself. */
+/* Keeps the top-level member just read for a later save, unless a save writes that member anew. */
 static bool end_member(Loader *loader) {
     const uint64_t offset = loader->member_offset;
     loader->member_offset = 0;
@@ -237,7 +237,8 @@ static bool take_byte(Loader *loader, char byte) {
     return true;
 }
 
-/* Stores json_respell's version only of strings, since it replaces numbers such as NaN. */
+/* Parses a chunk and appends it to the transcript. `respelled` is `original` made acceptable to the
+ * JSON parser. Outside strings the original bytes are stored, so that a NaN is saved as it was. */
 static bool take_chunk(Loader *loader, const char *original, const char *respelled, size_t length) {
     for (size_t i = 0; i < length; i++, loader->offset++) {
         const char *kept = loader->in_string ? &respelled[i] : &original[i];

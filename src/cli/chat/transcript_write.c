@@ -141,8 +141,8 @@ static bool is_same_version(const OsFileInfo *a, const OsFileInfo *b) {
            a->modified_ns == b->modified_ns;
 }
 
-/* A mistyped name must not destroy a model, a document or a chat that failed to load. Nor must
- * /save in place of /load, or after /clear, destroy another chat without a confirmation. */
+/* Refuses to overwrite anything but an empty file or a saved chat that loads. With `confirms`, it
+ * also refuses, once, to overwrite a chat other than the one last loaded or saved. */
 static snug_status check_overwrite(Transcript *transcript, const char *path, const char *resolved,
                                    bool confirms, snug_error *error) {
     OsFileInfo existing;

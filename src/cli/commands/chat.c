@@ -13,12 +13,12 @@
 
 enum {
     MIN_TEXT_BYTES = 32 << 10,
-    TEXT_BYTES_PER_TOKEN = 16, /* ordinary text takes a few times less */
+    TEXT_BYTES_PER_TOKEN = 16, /* a few times more than ordinary text takes */
     TEXT_COPIES = 6, /* the input line, the request, and the answer's buffers as they grow */
     MIN_WORKING_BYTES = 2 << 20,
     WORKING_BYTES_PER_TEXT_BYTE = 12,
     BYTES_PER_TEXT_BYTE = TEXT_COPIES + WORKING_BYTES_PER_TEXT_BYTE,
-    TEXT_BYTES_PER_OPENING_BYTE = 3, /* enough to tokenize the worst case, a text without spaces */
+    TEXT_BYTES_PER_OPENING_BYTE = 3, /* sizes the text limit for tokenizing the first prompt */
     ANSWER_TOKENS = 512,             /* planned after the first prompt, unless -n is given */
     QUESTION_TOKENS = 256            /* planned for the user's next message */
 };
@@ -47,7 +47,7 @@ static snug_status store_text(Chat *chat, const char *role, const char *argument
     return status;
 }
 
-/* Reads the opening: the system prompt and the first message, as far as the flags give them. */
+/* Reads the system prompt and the first message, if the flags or a pipe give them. */
 static snug_status read_opening(Chat *chat, snug_error *error) {
     const CliOptions *flags = &chat->cli->options;
     TRY(store_text(chat, "system", flags->system_prompt, flags->system_file,
@@ -56,7 +56,7 @@ static snug_status read_opening(Chat *chat, snug_error *error) {
         return transcript_store(&chat->transcript, "user", text_of(flags->prompt), (TextView){0},
                                 &chat->first_question, error);
     }
-    /* A single turn reads all of a pipe, since lines after the first would otherwise be lost. */
+    /* With --single-turn, all of a pipe is the message, or lines after the first would be lost. */
     const bool reads_pipe =
         flags->single_turn && !terminal_is_attached(stdin) && !flags->prompt_file;
     TRY(store_text(chat, "user", NULL, reads_pipe ? "-" : flags->prompt_file, &chat->first_question,
@@ -67,7 +67,7 @@ static snug_status read_opening(Chat *chat, snug_error *error) {
                : FAIL(error, SNUG_BAD_USAGE, "the message is empty. Give the model some text");
 }
 
-/* Counts the tokens of an opening of `bytes` bytes, by rendering it in the budget that is free. */
+/* Counts the tokens of the first prompt, whose system prompt and question have `bytes` bytes. */
 static snug_status count_opening(Chat *chat, uint64_t bytes, size_t *count, snug_error *error) {
     Exchange exchange = {.question = chat->first_question};
     if (exchange.question.content.length == 0) { /* templates need a question */
@@ -109,7 +109,7 @@ static snug_status make_room_for_opening(Chat *chat, snug_plan_options *options,
     return SNUG_OK;
 }
 
-/* The opening is read first, so that a mistyped file name is reported before a download. */
+/* The first messages are read before the model opens, to report a bad path before a download. */
 static snug_status prepare(Chat *chat, snug_error *error) {
     Cli *cli = chat->cli;
     TRY(chat_set_thinking(chat, cli->options.reasoning ? cli->options.reasoning : "auto", error));

@@ -135,7 +135,7 @@ static void print_model(const snug_model_info *info, const TypeTotal *types, siz
 
 snug_status command_inspect(Cli *cli, snug_error *error) {
     TRY(setup_open_model(cli, error));
-    os_interrupt_enforce(); /* printing can block on a stalled reader */
+    os_interrupt_enforce(); /* lets a signal end the process even if printing blocks */
     const snug_model_info *info = snug_model_describe(cli->model);
     TypeTotal types[MAX_TYPES];
     const size_t type_count = total_by_type(cli->model, types);

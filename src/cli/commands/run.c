@@ -34,8 +34,8 @@ static void print_token(Generation *generation, const snug_token *token) {
     fflush(generation->text_stream);
 }
 
-/* When nobody reads the text, a run goes on only to finish a file with the logits of -n tokens.
- * Without -n, it might go on for hours and fill the disk. */
+/* Returns whether to keep generating. Once standard output is closed, a run goes on only to finish
+ * a regular --logits file, and only with -n, since an endless run would fill the disk. */
 static bool should_continue(Generation *generation) {
     Cli *cli = generation->cli;
     if (cli_flush(cli)) {
@@ -158,8 +158,8 @@ static snug_status make_plan(Cli *cli, snug_error *error) {
         TRY(setup_open_model(cli, error));
     }
     TRY(setup_open_draft_model(cli, error));
-    /* host_bytes stays 0. The ids of the prompt and the output take 8 bytes per context token,
-     * which every plan already allows its caller. */
+    /* The token ids of the prompt and the output need no `options.host_bytes`: every plan already
+     * leaves its caller 8 bytes per token of context. */
     snug_plan_options options = setup_plan_options(cli);
     options.prompt_tokens = (uint32_t)cli->token_count;
     options.new_tokens = cli->options.new_tokens > 0 ? (uint32_t)cli->options.new_tokens : 0;
@@ -186,7 +186,7 @@ snug_status command_run(Cli *cli, snug_error *error) {
                           generation.logits.path);
     }
     status = logits_file_close(&generation.logits, cli, status, is_complete, error);
-    /* --json gets no summary: on a terminal, that would appear in the middle of the object. */
+    /* With --json no summary is printed, since a terminal would show it inside the JSON object. */
     if (status == SNUG_OK && cli->json) {
         report_run(&generation);
     } else if (status == SNUG_OK && cli_flush(cli)) {

@@ -45,7 +45,8 @@ static uint32_t device_layers(const snug_plan *plan) {
     return layers;
 }
 
-/* More slots or larger limits may cost some context, but they must cost almost no speed. */
+/* Whether the plan for a server with more slots or larger limits fits, and is worth using: it may
+ * have less context than the smallest server's plan, but must be almost as fast. */
 static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
     const snug_plan_info *plan = snug_plan_describe(larger),
                          *baseline = snug_plan_describe(smallest);
@@ -58,8 +59,8 @@ static bool is_affordable(const snug_plan *larger, const snug_plan *smallest) {
            device_layers(larger) >= device_layers(smallest);
 }
 
-/* Plans the smallest server first, since its refusal is the one to report. Then takes the largest
- * affordable one, trying leaner limits first, and then fewer slots unless -np has set them. */
+/* Plans the smallest server first, since its failure to fit is the one to report. Then takes the
+ * first affordable of: the full limits, the lean limits, and (without -np) ever fewer slots. */
 static snug_status choose_plan(Cli *cli, ServerOptions *chosen, snug_error *error) {
     const CliOptions *flags = &cli->options;
     *chosen = (ServerOptions){.slots = flags->plan.sequences ? flags->plan.sequences : 1,
@@ -129,7 +130,7 @@ static snug_status read_access(Cli *cli, AccessRules *rules, snug_error *error) 
     return access_check_lists(rules, error);
 }
 
-/* A path is cut to its last component, so that clients learn nothing of this machine's folders. */
+/* Chooses the model's name in the API. A path is cut to its last component, to hide the folders. */
 static snug_status choose_name(Cli *cli, char name[MAX_NAME_BYTES + 1], snug_error *error) {
     const char *alias = cli->options.alias;
     if (alias && (!*alias || strlen(alias) > MAX_NAME_BYTES)) {

@@ -33,7 +33,7 @@ typedef struct StepLog {
     char last[64];
 } StepLog;
 
-/* Fitting can take hours, so each step gets a line of its own where no bar can be drawn. */
+/* Fitting predictors can take hours, so each step is logged if no progress bar can be drawn. */
 static bool log_step(void *user, const char *step, uint64_t done, uint64_t total) {
     StepLog *steps = user;
     if (strcmp(step, steps->last) != 0 && !terminal_is_interactive(stderr)) {

@@ -49,7 +49,7 @@ static snug_status read_and_convert(Cli *cli, Buffer *text, snug_error *error) {
     const char *request = cli->options.chat_request;
     TRY(request ? prompt_read_file(cli, request, text, error) : prompt_read(cli, text, error));
     TRY(setup_open_model(cli, error));
-    os_interrupt_enforce(); /* printing can block on a stalled reader */
+    os_interrupt_enforce(); /* lets a signal end the process even if printing blocks */
     if (request) {
         return render_chat(cli, buffer_text(text), error);
     }

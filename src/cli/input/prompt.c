@@ -14,8 +14,8 @@
 enum {
     SMALLEST_TEXT_LIMIT = 256 << 10,
     LARGEST_TEXT_LIMIT = 256 << 20,
-    BUDGET_PER_TEXT_BYTE = 16, /* room for the text, its conversion, its ids and the tokenizer */
-    ROOM_PER_SHORT_TEXT_BYTE = 32, /* with this much room per byte, ids need no counting pass */
+    BUDGET_PER_TEXT_BYTE = 16,     /* the budget must hold a text, its UTF-8, its ids and scratch */
+    ROOM_PER_SHORT_TEXT_BYTE = 32, /* free memory per text byte that skips the counting pass */
     READ_BYTES = 64 << 10,
     /* An allowance for code and stack that are not resident yet. A text also gets this much room in
      * any budget, so that a short prompt reaches the planner, which says what the model needs. */
@@ -77,7 +77,7 @@ static uint64_t memory_budget(uint64_t mem_flag_bytes) {
 }
 
 uint64_t prompt_working_bytes(const Cli *cli) {
-    /* The --mem of `plan` limits the command that is planned, and not `plan` itself. */
+    /* For `snug plan`, --mem limits the command that is being planned, and not this process. */
     const uint64_t budget = memory_budget(cli_only_plans(cli) ? 0 : cli->options.memory_bytes);
     return size_max(size_sub(budget, os_resident_bytes() + UNCOUNTED_BYTES), UNCOUNTED_BYTES);
 }
@@ -160,7 +160,7 @@ snug_status prompt_refuse_size(size_t text_bytes, uint64_t working_bytes, snug_e
                 figure_bytes(text_bytes).text, figure_bytes(working_bytes).text);
 }
 
-/* Counts all the ids, but keeps them only if there are at most `capacity`. */
+/* Sets `cli->token_count`, and fills `cli->tokens` if `text` has at most `capacity` tokens. */
 static snug_status tokenize_into(Cli *cli, TextView text, unsigned flags, size_t capacity,
                                  snug_error *error) {
     ledger_free(cli->tokens);
@@ -187,7 +187,7 @@ snug_status prompt_tokenize(Cli *cli, TextView text, snug_error *error) {
     if (cli->options.token_list) {
         return check_ids(cli, error);
     }
-    /* In a text to score or to fit predictors to, spellings of special tokens stay plain text. */
+    /* For perplexity and sparsify, the spelling of a special token is tokenized as plain text. */
     const bool is_plain = cli->options.no_parse_special ||
                           (cli->options.command->bit & (FOR_PERPLEXITY | FOR_SPARSIFY));
     const unsigned flags = (cli->options.no_bos ? SNUG_TOKENIZE_NO_BOS : 0) |
@@ -208,7 +208,7 @@ void prompt_drop_last_line_end(Buffer *text) {
     }
 }
 
-/* Turns CR and CRLF into LF, so that predictors do not depend on which system saved the text. */
+/* Turns CR and CRLF into LF, so that the result does not depend on which system saved the text. */
 static void unify_line_ends(Buffer *text) {
     char *bytes = text->data;
     size_t kept = 0;

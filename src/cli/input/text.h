@@ -15,11 +15,11 @@ snug_status text_convert_to_utf8(Buffer *text, const char *source, snug_error *e
 typedef struct TextStream {
     OsFile file;
     const char *source;
-    TextEncoding encoding; /* its `unit_bytes` is 0 until it is detected */
+    TextEncoding encoding; /* `encoding.unit_bytes` is 0 until the encoding is detected */
     bool is_terminal;
     TextPosition position;
-    snug_error error; /* the first failure since the caller last cleared its status */
-    size_t raw_start, raw_end, utf8_start, utf8_end; /* the unread parts of the two arrays */
+    snug_error error; /* the first failure since the caller last reset `error.status` */
+    size_t raw_start, raw_end, utf8_start, utf8_end; /* the unread parts of `raw` and `utf8` */
     char raw[4096], utf8[4096];
 } TextStream;
 

@@ -33,7 +33,7 @@ static bool path_names_stream(const char *path, FILE *stream) {
            path_names_file(path, facts.id);
 }
 
-/* Text and the integers of a header, when read as floats, are far smaller or larger than logits. */
+/* Guesses whether a file holds logits. Other data, read as floats, is far smaller or larger. */
 static bool holds_logits(const FileStart *start, uint64_t file_bytes) {
     for (size_t i = 0; i < SAMPLED_VALUES; i++) {
         const float value = start->values[i], magnitude = fabsf(value);
@@ -87,7 +87,7 @@ static bool search_entry(void *user, const char *name) {
     return !search->found;
 }
 
-/* Finds a model's file by any of its links. A GGUF file does not own the rest of its folder. */
+/* Whether `target` is the model's GGUF file or, for another format, is in the model's folder. */
 static bool model_has_file(const snug_model *model, OsFileId target) {
     if (!model) {
         return false;
@@ -104,7 +104,7 @@ static bool model_has_file(const snug_model *model, OsFileId target) {
     return search.found;
 }
 
-/* The logits of an earlier run never count as a model's file, wherever they are. */
+/* Whether the file seems to belong to any model. One that is empty or holds logits never does. */
 static bool is_model_file(const Cli *cli, const char *path, const OsFileInfo *facts) {
     FileStart start = {0};
     size_t got = 0;

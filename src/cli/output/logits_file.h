@@ -6,10 +6,10 @@
 #include "os/output_file.h"
 
 typedef struct LogitsFile {
-    const char *path; /* NULL without --logits, and then every call does nothing */
+    const char *path; /* NULL without --logits; the functions below then do nothing */
     OsFile handle;
     bool is_standard_output;
-    bool is_regular; /* false for a pipe, a device or an open descriptor, which has no draft */
+    bool is_regular; /* written through `draft`; false for a pipe, a device or a descriptor */
     char resolved[OS_PATH_BYTES];
     OsOutputFile draft;
     int write_errno;

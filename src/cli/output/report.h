@@ -6,7 +6,7 @@
 #include "cli/terminal/terminal.h"
 #include "server/plan_json.h"
 
-/* Sums up the plan in force on standard error: one line, and one more for each rank. */
+/* Sums up cli_plan(cli) on standard error: one line, and one more for each MPI rank. */
 void plan_announce(Cli *cli);
 /* Prints the whole of `cli->plan`, as `snug plan` shows it. `speed` may be NULL. */
 void plan_print(const Cli *cli, const snug_speed *speed);

@@ -12,7 +12,7 @@ static snug_status open_model(Cli *cli, const char *name, snug_model **model, sn
     const unsigned command = cli->options.command->bit;
     options.headers_only = command == FOR_PLAN || command == FOR_INSPECT;
     options.tokenizer_only = command == FOR_TOKENIZE;
-    /* `plan` opens the model with no limit, to be able to say how far --mem falls short. */
+    /* `snug plan` opens the model with no memory limit, so it can say how far --mem falls short. */
     options.memory_bytes = cli_only_plans(cli) ? 0 : cli->options.memory_bytes;
     options.progress = cli->progress;
     if (model == &cli->model) {

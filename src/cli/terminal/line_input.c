@@ -206,8 +206,8 @@ static bool drop_opening(LineInput *input, const char *opening) {
     return true;
 }
 
-/* Strips fences and a final backslash from the line at offset `start`. Returns whether the message
- * continues on the next line. */
+/* Strips the """ that opens or closes a block, or a final backslash, from the line at offset
+ * `start`. Returns whether the message continues on the next line. */
 static bool finish_line(LineInput *input, size_t start, bool *is_fenced) {
     drop_ending(input, start, "\r");
     if (!is_continuing) {

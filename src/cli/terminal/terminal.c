@@ -69,7 +69,7 @@ void terminal_row(const char *label, const char *format, ...) {
     putchar('\n');
 }
 
-/* Formats three significant digits, in the largest unit that leaves a figure of at least one. */
+/* Formats `amount` to about three digits, in the largest unit that leaves at least 1. */
 static Figure scaled(uint64_t amount, double step, const char *const *units) {
     Figure result;
     double value = (double)amount;

@@ -31,7 +31,7 @@ typedef struct Figure {
 
 Figure figure_bytes(uint64_t bytes);
 Figure figure_count(uint64_t count);
-/* Below one token a second, this gives the seconds per token instead. */
+/* Formats a speed as tokens per second or, below one token a second, as seconds per token. */
 Figure figure_speed(double tokens_per_second);
 
 /* A progress bar on standard error, drawn only in a terminal and only for steps that take time. */
@@ -40,7 +40,7 @@ typedef struct ProgressBar {
     bool visible;
 } ProgressBar;
 
-/* A snug_progress callback that draws the ProgressBar `user`, if any. False after a signal. */
+/* Draws the ProgressBar `user`, unless it is NULL. Returns false, to cancel, after a signal. */
 bool progress_update(void *user, const char *step, uint64_t done, uint64_t total);
 void progress_clear(ProgressBar *bar);
 

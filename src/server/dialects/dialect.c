@@ -27,7 +27,8 @@ void write_raw(JsonWriter *out, const char *text) {
     out->needs_comma = false;
 }
 
-/* Writes the unit at `cursor` and advances it. Returns false if the unit is not generated yet. */
+/* Makes the next call of the dialect's script for `choice`, and advances `cursor`. Returns false if
+ * that call has to wait for the model to generate more. */
 static bool write_unit(const Dialect *dialect, const Choice *choice, ChoiceCursor *cursor,
                        JsonWriter *out) {
     const Request *request = choice->request;
@@ -79,7 +80,7 @@ static size_t write_choice(Response *response, Choice *choice, char *data, size_
 }
 
 size_t response_write(Response *response, char *data, size_t capacity) {
-    /* The choices of a stream take turns, but a unit that has begun must be completed first. */
+    /* Text that did not fit the last buffer is completed before any other choice writes. */
     size_t written = response->partial_bytes > 0
                          ? write_choice(response, response->partial_choice, data, capacity)
                          : 0;

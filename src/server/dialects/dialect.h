@@ -12,7 +12,7 @@
 typedef struct RequestParser {
     const ModelRegistry *registry;
     const Value *body; /* the parsed body, which is always an object */
-    Arena *arena;      /* holds `body` and the values that a dialect builds, until prompts exist */
+    Arena *arena;      /* holds `body` and what the dialect builds, until tokenizing ends */
     Rejection *rejection;
     Request *request; /* outlives `arena`, so it must not point into `body` */
 
@@ -44,9 +44,9 @@ typedef struct Step {
 typedef struct Dialect {
     /* `parse` fills in the parser's request and prompts, or returns false with a rejection. */
     bool (*parse)(RequestParser *parser);
-    /* This script runs for one choice after another, once all have finished without a failure. */
+    /* Writes a response that is not streamed, choice by choice, once all choices have succeeded. */
     const Step *whole_script;
-    /* This script runs for all choices in turn while they are generated, and reports failures. */
+    /* Writes a stream's events for each choice as it is generated, including its failure. */
     const Step *stream_script;
     const char *stream_type;       /* the Content-Type of a stream */
     const char *stream_keep_alive; /* text between a stream's events that clients ignore */
@@ -77,7 +77,7 @@ typedef struct Response {
     Choice *partial_choice; /* the choice that the partly written unit belongs to */
 } Response;
 
-/* A response can begin once it has failed or finished, or once it has text if it is streamed. */
+/* Whether a choice has failed, all choices have finished, or a stream has output to send. */
 bool response_is_ready(const Response *response);
 /* Returns whether a stream that has begun has more to write now. */
 bool response_has_news(const Response *response);

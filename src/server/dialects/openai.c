@@ -46,7 +46,7 @@ void openai_write_models(JsonWriter *out, const ModelRegistry *registry) {
     json_close_object(out);
 }
 
-/* ---- The envelope around the choices, which both APIs share ---- */
+/* ---- The envelope around the choices, shared by chat and legacy completions ---- */
 
 /* The prefix of an API's response ids, and its "object" in whole and in streamed responses. */
 typedef struct Labels {
@@ -160,8 +160,8 @@ static void close_chunk(const StepContext *context, bool has_logprobs) {
     close_event(context);
 }
 
-/* Writes a choice's last event, in which the member `key` has the JSON value `empty`. After the
- * last choice to end, it also ends the stream. */
+/* Writes a choice's last event: its error, or else its finish reason and a member `key` whose JSON
+ * value is `empty`. If all choices have now ended without an error, it also writes [DONE]. */
 static void end_streamed_choice(const StepContext *context, const Labels *labels, const char *key,
                                 const char *empty) {
     JsonWriter *out = context->out;
@@ -193,7 +193,7 @@ static void end_streamed_choice(const StepContext *context, const Labels *labels
     write_raw(out, "data: [DONE]\n\n");
 }
 
-/* Appends the delta's text to the open JSON string, if its kind of part is the step's `variant`. */
+/* Appends the delta's text to the open JSON string, if the delta's kind is `context->variant`. */
 static void append_text(const StepContext *context, const AnswerDelta *delta) {
     if ((int)delta->kind == context->variant) {
         json_append_string(context->out, delta->text);
@@ -397,7 +397,7 @@ static void write_legacy_member(const StepContext *context, TokenLogprob entry) 
     json_write_real(context->out, NULL, entry.logprob, LOGPROB_DIGITS);
 }
 
-/* Writes a token's item in the column that is the step's `variant`. */
+/* Writes a token's item in the logprobs array whose COLUMN_* value is `context->variant`. */
 static void append_to_column(const StepContext *context, const AnswerDelta *delta) {
     if (delta->logprob_count == 0) {
         return;

@@ -11,7 +11,7 @@ static bool read_chat_max_tokens(const Argument *arg) {
            (arg->request->options.max_tokens != 0 || REJECT_ARGUMENT(arg, "%s", "at least 1"));
 }
 
-/* vLLM's clients switch top_k off with -1, and the library with 0. */
+/* vLLM's clients switch top_k off with -1, which becomes the 0 that Snug uses for that. */
 static bool read_top_k(const Argument *arg) {
     const bool valid = parameter_read_int32(arg);
     int32_t *top_k = &arg->request->options.top_k;
@@ -98,7 +98,7 @@ static const Parameter shared_parameters[] = {
     {.name = "safety_identifier"},
     {.name = "prompt_cache_key"},
 
-    /* Clients of llama.cpp and vLLM send these parameters even when they are switched off. */
+    /* Snug lacks these settings of other servers, and accepts only the value shown for each. */
     SAMPLER_OFF("typical_p", "1"),
     SAMPLER_OFF("tfs_z", "1"),
     SAMPLER_OFF("top_a", "0"),
@@ -128,7 +128,7 @@ static const Parameter chat_parameters[] = {
     ONLY_DEFAULT("functions", "[]", "use 'tools'"),
     ONLY_DEFAULT("function_call", "\"none\"", "use 'tool_choice'"),
 
-    /* The library reads these parameters when it builds the prompt. */
+    /* snug_turn_create_from_value reads these parameters when it builds the prompt. */
     {.name = "messages"},
     {.name = "tools"},
     {.name = "tool_choice"},
@@ -155,7 +155,7 @@ bool openai_parse_chat(RequestParser *parser) {
     static const Parameter *const tables[] = {shared_parameters, chat_parameters, NULL};
     parser->request->prompt_parameter = "messages";
     parser->request->answers_parameter = "n";
-    parser->conversation = parser->body; /* the library takes conversations in OpenAI's shape */
+    parser->conversation = parser->body; /* Snug's chat API takes OpenAI's shape as it is */
     return parameters_parse(parser, tables, -1);
 }
 

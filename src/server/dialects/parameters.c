@@ -182,7 +182,7 @@ static bool select_model(RequestParser *parser) {
     }
     request->has_seed = request->served->seeded;
     request->options = request->served->defaults;
-    request->options.stops = NULL; /* the request frees its stop strings, so it cannot share any */
+    request->options.stops = NULL; /* a request frees its stops, so it cannot use the defaults' */
     request->options.stop_count = 0;
     return true;
 }

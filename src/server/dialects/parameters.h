@@ -38,7 +38,7 @@ struct Parameter {
     REJECT((arg)->rejection, REJECTED_INVALID_VALUE, (arg)->parameter->name,                       \
            "'%s' must be " format, (arg)->parameter->name, __VA_ARGS__)
 
-/* These readers store a bool, a float, an int32_t and an int64_t at the row's `offset`. */
+/* These readers store a bool, a float, an int32_t and an int64_t at the Parameter's `offset`. */
 ParameterReader parameter_read_bool, parameter_read_float, parameter_read_int32,
     parameter_read_int64;
 /* These readers fill in the request's options: a seed, a stop string or an array of them, and an

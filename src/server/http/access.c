@@ -63,7 +63,7 @@ static HashDigest digest(TextView key) {
     return hash_finish(&hash);
 }
 
-/* As in a shell, a # inside a word starts no comment, so a key may have one. */
+/* Cuts a comment off a line of a key file. As in a shell, a # inside a word starts no comment. */
 static TextView without_comment(TextView line) {
     for (size_t i = 0; i < line.length; i++) {
         if (line.data[i] == '#' &&

@@ -29,8 +29,8 @@ snug_status access_generate_key(AccessRules *rules, char key[GENERATED_KEY_LENGT
                                 snug_error *error);
 snug_status access_check_lists(const AccessRules *rules, snug_error *error);
 
-/* Rejects unknown host names, under which a web page could reach the server by DNS rebinding, and
- * requests from other sites' pages. A request without Origin passes, unless it `starts_work`. */
+/* Rejects unknown host names, which DNS rebinding could use, and requests from pages of origins
+ * that are not allowed. Without Origin, only the host is checked, unless `starts_work`. */
 bool access_check_site(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
                        Rejection *rejection);
 /* Sets `*key` to the number of the key that matched, counted from 1, if the server has keys. */

@@ -14,7 +14,7 @@
 #define SLOWEST_UPLOAD_BYTES_PER_SECOND 16384.0
 /* A client that is idle or sending counts as stalled after this much silence. */
 #define SENDER_GRACE_SECONDS 1.0
-/* A client that is reading gets longer, because evicting it wastes the work on its response. */
+/* The same for a client that reads a response. It is longer, as eviction wastes that response. */
 #define READER_GRACE_SECONDS 5.0
 /* Most clients read nothing until they have sent their whole body, so the server reads and discards
  * this much of a rejected body before it responds. */
@@ -64,9 +64,9 @@ static double upload_allowance_seconds(size_t bytes) {
     return (double)bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND;
 }
 
-/* Returns when the client last sent anything. The kernel's figure includes the wait to be accepted,
- * so a long line of stalled clients does not cost a grace period each. That figure is wrong for a
- * long body, whose sender may have paused because the socket's buffer was full. */
+/* Returns when the client last sent anything, or INFINITY if data is unread. The kernel's time of
+ * silence includes the wait to be accepted, so queued stalled clients do not each get a new grace
+ * period. It is not used for a long body, whose sender may have been paused by a full buffer. */
 static double last_heard(const HttpConnection *connection) {
     if (os_socket_has_unread(connection->socket)) {
         return INFINITY;
@@ -320,9 +320,9 @@ static void on_connection(void *user, struct MHD_Connection *handle, void **cont
     reset_request(connection);
     server->connection_count++;
     *context = connection;
-    /* This switches the library's timeout off. With epoll, the library visits a connection in every
-     * run only if its timeout differs from the daemon's. Without those visits, it would never free
-     * a connection that closes while its response is being written. */
+    /* This switches libmicrohttpd's timeout off. With epoll, it visits a connection in every run
+     * only if that connection's timeout differs from the daemon's. Without those visits, it would
+     * never free a connection that closes while its response is being written. */
     (void)mhd.set_connection_option(handle, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
 }
 
@@ -338,7 +338,7 @@ static bool begin_request(HttpConnection *connection, const char *method, const 
             announced_bytes(connection) <= MAX_DISCARDED_BYTES);
 }
 
-/* Returns false once a rejected body has gone on for too long. */
+/* Takes a chunk of the body. Returns false once a discarded body exceeds MAX_DISCARDED_BYTES. */
 static bool receive_upload(HttpConnection *connection, const char *bytes, size_t *length) {
     if (connection->keeps_body && !append_to_body(connection, bytes, *length)) {
         http_drop_body(connection);
@@ -349,7 +349,7 @@ static bool receive_upload(HttpConnection *connection, const char *bytes, size_t
     return connection->keeps_body || connection->received <= MAX_DISCARDED_BYTES;
 }
 
-/* This runs for the headers, for each chunk of the body, and then until a response is queued. */
+/* libmicrohttpd calls this for the headers, for each chunk of the body, and then for a response. */
 static enum MHD_Result on_request(void *user, struct MHD_Connection *handle, const char *path,
                                   const char *method, const char *version, const char *upload,
                                   size_t *upload_length, void **context) {
@@ -495,14 +495,14 @@ void http_wait(HttpServer *server, OsEvent wakeup, double until, int (*is_interr
 }
 
 void http_run(HttpServer *server) {
-    /* The caller may have changed the sizes, and the bodies already held must still fit. */
+    /* `server->sizes` may have changed, but the bodies already held must still fit. */
     server->bodies.limit = size_max(server->sizes->bodies_bytes, atomic_load(&server->bodies.used));
     const bool lacks_room =
         os_watch_fired(server->watches[WATCH_LISTENER]) && !accept_connections(server);
     const uint32_t count_before = server->connection_count;
     server->must_run = false;
     (void)mhd.run(server->daemon);
-    /* Deadlines are checked after the run, so that data which had already arrived counts. */
+    /* Deadlines are checked after libmicrohttpd runs, so data that has arrived counts. */
     EACH_CONNECTION(server, connection) {
         if (deadline_of(connection) <= server->polled_at) {
             time_out(connection);

@@ -66,7 +66,7 @@ typedef struct HttpServer {
     ServerLog log;
     const HttpHandler *handler;
     void *user;
-    /* While the caller has this set, a stalled connection is closed without the full timeout. */
+    /* If set, a stalled connection is closed after a short grace period, not `timeout_seconds`. */
     bool closes_stalled;
 
     struct MHD_Daemon *daemon;
