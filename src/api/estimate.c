@@ -206,7 +206,8 @@ static snug_status request_op(ReadRing *ring, const Plan *plan, const Op *op, ui
     return SNUG_OK;
 }
 
-/* Sets `*best` to the top byte rate of timings that start at different ops and grow if quick. */
+/* Times the disk DISK_SAMPLES times, each from a different op's weights, and raises `*best` to the
+ * highest rate in bytes a second. After the first timing, a faster disk gets longer reads. */
 static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, snug_error *error) {
     const Graph *graph = plan->request.graph;
     /* All timings of dense rows together read at most what a pass does. A pass reads few experts,
@@ -242,7 +243,7 @@ static snug_status time_row_groups(ReadSource *source, const Plan *plan, double 
     return status;
 }
 
-/* Reads as many evenly spread neurons as a token would miss in one layer. */
+/* Times reading as many neurons, evenly spread, as one token would find uncached in a layer. */
 static snug_status time_neuron_layer(ScatterRead *scatter, const GraphNeurons *layer,
                                      uint32_t slots, double *best, snug_error *error) {
     const uint64_t count =
@@ -302,8 +303,8 @@ static snug_status estimate_speed(Estimator *estimator, ReadSource *source, snug
                                 : time_row_groups(source, plan, disk_rate, estimator->error));
         disk_seconds = (double)bulk_bytes / *disk_rate;
     }
-    /* Compute and bulk reads overlap, but share the memory bus and the cores, which matters most
-     * when they take about equally long. A layer waits for its neurons, so those reads add on. */
+    /* Compute and streaming overlap but compete for memory and cores, so their times combine as a
+     * hypotenuse. A layer has to wait for its uncached neurons, so that time is added whole. */
     speed->tokens_per_second =
         1 / (hypot(PASS_FACTOR * estimator->compute_seconds, disk_seconds) + neuron_seconds);
     return SNUG_OK;

@@ -82,7 +82,7 @@ snug_status snug_job_end(snug_job *job, snug_result *result, snug_error *error) 
     if (job->in_flight == 0) {
         admission_release(job);
     }
-    /* A caller without jobs takes no more steps, so the passes in flight have to complete here. */
+    /* If no live job is left, the caller will not step again, so drain the passes in flight. */
     while (runtime->in_flight > 0 && has_only_abandoned_jobs(session)) {
         (void)snug_session_step(session);
     }

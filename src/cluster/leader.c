@@ -7,8 +7,8 @@
 
 #include <math.h>
 
-/* Ranks first choose for themselves, then plan for the smallest context and batch that any chose,
- * then for the smallest KV cache. */
+/* In round 1 each rank plans alone. In round 2 all take the smallest context and batch that any
+ * rank chose, and in round 3 also the smallest KV cache. */
 #define PLANNING_ROUNDS 3
 
 typedef struct ClusterPlan {
@@ -16,7 +16,7 @@ typedef struct ClusterPlan {
     uint32_t count;
     SharedOptions shared;
     RankShare shares[CLUSTER_MAX_RANKS];
-    /* What snug_plan_rank returns. `minimum_bytes` and `resident_bytes` are from round one. */
+    /* What snug_plan_rank returns. Each rank's memory needs are from the first planning round. */
     snug_rank_plan ranks[CLUSTER_MAX_RANKS];
     snug_error refusal;   /* why some rank's share does not fit its budget or its host's memory */
     RankAnswer answers[]; /* each rank's latest */
@@ -203,7 +203,7 @@ static snug_status check_options(const snug_plan_options *options, uint32_t coun
                          "--rank-split needs a number above 0 for each of the %u ranks", count);
 }
 
-/* Brings the other ranks into the description of rank 0's plan. */
+/* Updates `plan->info`, which describes only rank 0, with totals and extremes over all ranks. */
 static void describe_ranks(snug_plan *plan) {
     const ClusterPlan *cluster = plan->cluster_plan;
     snug_plan_info *info = &plan->info;

@@ -121,7 +121,7 @@ snug_status peers_start(Peers *peers, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Records a failed MPI call as the cluster's loss, unless it has one. The caller holds the lock. */
+/* Records a failed MPI call in `peers->loss`, unless that is set. The caller holds the lock. */
 static void note_broken_link(Peers *peers, uint32_t rank) {
     if (peers->loss.status == SNUG_OK) {
         error_set(&peers->loss, SNUG_FAILED,
@@ -233,7 +233,7 @@ bool peers_are_lost(Peers *peers) {
     return lost;
 }
 
-/* Releases the lock after a call to MPI, and returns the cluster's loss if there is one. */
+/* Releases the lock after an MPI call. Fails if that call failed, or the cluster had already. */
 static snug_status unlock_after_call(Peers *peers, bool worked, uint32_t rank, snug_error *error) {
     if (!worked) {
         note_broken_link(peers, rank);
@@ -246,8 +246,8 @@ static snug_status unlock_after_call(Peers *peers, bool worked, uint32_t rank, s
     return status;
 }
 
-/* Takes the lock, and returns whether MPI may be called. After a loss it may not, since its open
- * requests may point to buffers that have been freed. */
+/* Takes the lock, and returns whether MPI may be called. Once the cluster has failed it may not,
+ * since MPI's open requests may point to buffers that have been freed. */
 static bool lock_for_call(Peers *peers) {
     os_mutex_lock(&peers->lock);
     return peers->loss.status == SNUG_OK;

@@ -46,7 +46,7 @@ bool peers_are_launched(void);
 
 /* Starts MPI. `peers` must be all zeros but for `patience_seconds`, `on_lost` and `user`. */
 snug_status peers_start(Peers *peers, snug_error *error);
-/* Starts the watcher thread, which exchanges heartbeats and calls `on_lost` after a loss. */
+/* Starts the thread that exchanges heartbeats, and calls `peers->on_lost` if the cluster fails. */
 snug_status peers_watch(Peers *peers, snug_error *error);
 /* Shuts MPI down. Every rank has to call peers_finish, unless one of them calls peers_abort. */
 void peers_finish(Peers *peers);

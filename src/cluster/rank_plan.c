@@ -8,7 +8,7 @@
 
 #include <stdio.h>
 
-/* The memory that starting MPI takes. Only a described rank adds it: a real one measures it. */
+/* The memory that starting MPI takes. It is added only when planning for an imagined cluster. */
 #define MPI_START_BYTES (16 * MIB)
 
 snug_status rank_plan_prepare(const snug_model *model, const snug_plan_options *options,

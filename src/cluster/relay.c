@@ -11,7 +11,7 @@ typedef struct Relay {
     RankLink link;
     Runtime *runtime;
     Peers *peers;
-    /* A ring with a slot for each pass in flight: a ticket for each rank, then the order. */
+    /* A ring with a slot for each pass in flight. A slot is a Ticket per rank, then the Order. */
     uint8_t *slots;
     uint64_t slot_bytes;
     uint32_t oldest, pending; /* the first slot in use, and the number of slots in use */
@@ -57,7 +57,7 @@ static uint8_t *append(uint8_t *end, const void *data, size_t bytes) {
     return bytes > 0 ? (uint8_t *)memcpy(end, data, bytes) + bytes : end;
 }
 
-/* Returns where to record a failed send, which fails the next pass; NULL if a fault is recorded. */
+/* Returns `runtime->fault` for a send to record its error in, or NULL if it holds one already. */
 static snug_error *first_fault(const Relay *relay) {
     return relay->runtime->fault.status == SNUG_OK ? &relay->runtime->fault : NULL;
 }

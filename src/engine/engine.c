@@ -6,7 +6,7 @@
 #include "plan/host/footprint.h"
 #include "plan/replan.h"
 
-/* Resizing reads from the disk, so a lease changes by at least its size divided by this. */
+/* Resizing a model reads from the disk, so a step below 1/16 of its memory lease is avoided. */
 #define RESIZE_STEP_DIVISOR 16
 
 #define EACH_TENANT(engine, tenant)                                                                \
@@ -99,18 +99,18 @@ static void tenant_release_weights(Tenant *tenant) {
     (void)lease_resize(&tenant->lease, atomic_load(&tenant->lease.ledger.used), 0);
 }
 
-/* Loads or resizes a tenant for a lease between its floor and its full size, which the root ledger
- * must have room for. The KV cache survives. After a failure the tenant holds no weights. */
+/* Loads or resizes a tenant to fit `lease_bytes`, for which the engine's root ledger must have
+ * room. The KV cache survives. After a failure the tenant holds no weights. */
 static snug_status tenant_load(const snug_engine *engine, Tenant *tenant, uint64_t lease_bytes,
                                const snug_progress *progress, snug_error *error) {
-    /* Freed heap, as from tokenizing a long prompt, stays resident but is in no plan. */
+    /* Freed heap, as from tokenizing a long prompt, would stay resident outside any budget. */
     os_trim_heap();
     Plan *resized = NULL;
     snug_status status = SNUG_OK;
     if (tenant->floor_bytes < tenant->full_bytes) {
         status = plan_for_lease(tenant->plan_ledger, tenant->plan, lease_bytes, &resized, error);
     }
-    /* A lease that shrinks does so only after the weights have. */
+    /* The lease can only grow here. A smaller lease is set once the weights have shrunk. */
     if (status == SNUG_OK &&
         !lease_resize(&tenant->lease, size_max(lease_bytes, tenant->lease.bytes),
                       tenant->device_host_bytes)) {
@@ -175,7 +175,8 @@ static void trim_model_leases(snug_engine *engine) {
     }
 }
 
-/* The root ledger's free bytes if idle tenants unload and, if `last` says so, others shrink. */
+/* The bytes that the root ledger would have free if every idle tenant unloaded. If `last` is
+ * EVICT_RUNNING_WEIGHTS, running tenants also count as shrunk to their `floor_bytes`. */
 static uint64_t reachable_bytes(const snug_engine *engine, Eviction last) {
     uint64_t bytes = free_bytes(engine);
     EACH_TENANT(engine, tenant) {
@@ -266,7 +267,7 @@ uint64_t engine_fixed_bytes(snug_engine *engine) {
 
 bool engine_extend_model_lease(snug_model *model, uint64_t bytes) {
     snug_engine *engine = model->engine;
-    /* Making room trims this lease too, so what is missing is known only after a trim. */
+    /* engine_make_room would trim this model's lease too, so trim before computing `missing`. */
     trim_model_leases(engine);
     const uint64_t missing = size_sub(bytes, model->lease.bytes);
     if (free_bytes(engine) < missing && !engine_make_room(engine, missing)) {
@@ -326,7 +327,8 @@ static snug_status refuse_lease(const Tenant *tenant, uint64_t needed_bytes, uin
                 size_format(left_bytes).text);
 }
 
-/* Gives a tenant that was idle its floor, and as much more as other idle tenants can spare. */
+/* Loads a tenant that was idle. Its lease is all the memory that is free or held by other idle
+ * tenants, but at least its `floor_bytes` and at most its `full_bytes`. */
 static snug_status grant_lease(snug_engine *engine, Tenant *tenant, const snug_progress *progress,
                                snug_error *error) {
     const uint64_t lease = tenant->lease.bytes;
@@ -356,7 +358,7 @@ snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t coun
         floors += tenants[i].floor_bytes;
         held += size_min(tenants[i].lease.bytes, tenants[i].floor_bytes);
     }
-    /* All floors are checked first, so that nothing is evicted for tenants that cannot all run. */
+    /* The tenants' minimum sizes are checked first, so that a refusal evicts nothing. */
     trim_model_leases(engine);
     const uint64_t left = held + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS);
     snug_status status =

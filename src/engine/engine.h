@@ -17,7 +17,7 @@
  * the engine decides. A session's target model is a tenant, and so is its draft model. */
 typedef struct Tenant {
     const snug_model *model;
-    const Plan *plan;    /* sets context and batch; `runtime->plan` says what is resident now */
+    const Plan *plan;    /* as first made; `runtime->plan` says what is resident now */
     Ledger *plan_ledger; /* pays for `resized`, since the lease may be full when that is made */
 
     Lease lease;
@@ -63,10 +63,10 @@ void engine_add_model(snug_engine *engine, snug_model *model);
 bool engine_extend_model_lease(snug_model *model, uint64_t bytes);
 void engine_remove_model(snug_engine *engine, snug_model *model);
 
-/* Adds an unloaded tenant, whose model, plan and sizes the caller sets. */
+/* Adds an unloaded tenant. The caller sets its model, plan, `floor_bytes` and `full_bytes`. */
 void engine_add_tenant(snug_engine *engine, Tenant *tenant);
 void engine_remove_tenant(snug_engine *engine, Tenant *tenant);
-/* Frees everything, cached prefixes included, and gives back the whole lease. */
+/* Frees a tenant's weights and KV cache, and gives its whole lease back to the engine. */
 void tenant_unload(Tenant *tenant);
 WeightUse tenant_weight_use(const Tenant *tenant);
 

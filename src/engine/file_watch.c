@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-/* The most bytes hashed, far above real headers. Past this, any change counts as another model. */
+/* A limit on the header bytes hashed. If it is exceeded, any change counts as another model. */
 #define MOST_LAYOUT_BYTES (256 * MIB)
 
 typedef struct LayoutReader {
@@ -113,8 +113,8 @@ static bool differ(FileStamps a, FileStamps b) {
     return a.contents != b.contents || a.status != b.status || a.links != b.links;
 }
 
-/* If the files have changed since the model opened, their original layout cannot be read any more.
- * The watch then reports them as another model. */
+/* Records the files' stamps and layout, on the first call only. If the files have changed since the
+ * model opened, the original layout is unknown, and a change counts as another model. */
 static void begin_once(FileWatch *watch, const snug_model *model) {
     if (watch->begun) {
         return;

@@ -1,6 +1,6 @@
-/* Notices that a model's files have changed under a session, and tells new weights in the same
- * layout, which the plan still suits, from another model. A file that was only touched counts as
- * new weights, since telling the two apart would take a second copy. */
+/* Notices that a model's files have changed under a session. If only the weights differ, the
+ * session can reload them; any other difference means another model. A file that was only touched
+ * counts as new weights, since comparing would take a second copy of them. */
 #ifndef SNUG_ENGINE_FILE_WATCH_H
 #define SNUG_ENGINE_FILE_WATCH_H
 
@@ -18,7 +18,7 @@ typedef struct FileStamps {
 typedef struct FileWatch {
     bool begun, knows_layout;
     HashDigest layout;       /* hashes everything in the files but the weights */
-    FileStamps loaded, seen; /* as of loading, and as of the last change noticed */
+    FileStamps loaded, seen; /* the stamps at loading, and at the last change noticed */
     double seen_at;
     uint32_t moved_count;   /* open files that were moved, deleted or replaced */
     const char *moved_path; /* the path of one such file, or NULL */

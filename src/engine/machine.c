@@ -13,7 +13,7 @@
 #define LEAST_MARGIN_BYTES (8 * MIB)
 #define MOST_MARGIN_BYTES GIB
 
-/* The least that a plan sets aside for the program, which starts at under half of this. */
+/* The least memory that a plan sets aside for the process itself: over twice its size at start. */
 #ifdef __SANITIZE_ADDRESS__
 #define LEAST_PROCESS_BYTES (20 * MIB)
 #else
@@ -52,7 +52,7 @@ snug_machine machine_read(uint64_t tmpfs_bytes) {
 }
 
 uint64_t machine_process_bytes(void) {
-    /* No rounding step lies near what the program usually starts at: 3 MiB, or 12 MiB with MPI. */
+    /* The usual sizes, 3 MiB or 12 MiB with MPI, are far from a rounding boundary. */
     const uint64_t resident = os_resident_bytes();
     const uint64_t rounded = size_round_up(resident, resident <= 4 * MIB ? 4 * MIB : 8 * MIB);
     return size_max(rounded + PROCESS_GROWTH_BYTES, LEAST_PROCESS_BYTES);

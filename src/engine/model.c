@@ -11,7 +11,7 @@
 #include <math.h>
 #include <stdio.h>
 
-/* The least limit of `chat_ledger`. An ordinary template fits, and plans allow for this much. */
+/* The least memory allowed for chat templates. An ordinary one fits, and plans count this much. */
 #define LEAST_CHAT_BYTES (2 * MIB)
 /* A download loads libcurl and its TLS library, which take about half of this. */
 #define DOWNLOAD_BYTES (24 * MIB)

@@ -16,7 +16,7 @@ struct snug_model {
     snug_error no_tokenizer;
     SpecialTokens special;
     PredictionChoice prediction;
-    snug_error no_statistics; /* why a sparse model's neurons are not ranked; or empty */
+    snug_error no_statistics; /* why a PowerInfer model's neurons are unranked; or empty */
     snug_model_info info;
     snug_progress progress; /* the caller's, while the model opens; remote files point to it */
 

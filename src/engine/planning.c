@@ -30,7 +30,7 @@ static snug_status list_devices(snug_plan *plan, const snug_plan_options *option
     if (options->device_record != NULL) {
         return device_record_read(plan->model->ledger, options->device_record, found, error);
     }
-    /* The processes that ask the drivers count against an engine's budget too. */
+    /* Devices are probed in child processes, whose memory counts against an engine's budget. */
     snug_engine *engine = plan->model->engine;
     const bool is_ample =
         size_min(plan->info.budget_bytes, plan->inputs.machine.budget_bytes) >= LEAST_PROBING_BYTES;
@@ -57,8 +57,8 @@ static snug_status list_devices(snug_plan *plan, const snug_plan_options *option
     return SNUG_OK;
 }
 
-/* PowerInfer's command lines carry --vram-budget on any machine. So for its files, that flag alone
- * limits a device that is there, and does not demand one. */
+/* Whether the plan may go on without a GPU: for a PowerInfer model whose only device option is
+ * --vram-budget, since PowerInfer's users pass that flag even on machines that have no GPU. */
 static bool device_is_optional(const snug_plan *plan, const snug_plan_options *options) {
     snug_plan_options others = *options;
     others.device_budget_count = 0;
@@ -79,7 +79,7 @@ static snug_status find_devices(snug_plan *plan, const snug_plan_options *option
     const bool has_record = options->device_record != NULL;
     const bool can_list = has_record || link_is_possible();
     plan->is_replayed = has_record || options->rank_count > 1;
-    /* Without a record, nothing is known of the devices in a cluster that is only described. */
+    /* A described cluster's devices are known only from `options->device_record`. */
     if ((plan->is_replayed && !has_record) || device_options_forbid(options) ||
         (!can_list && !device_options_ask(options))) {
         return SNUG_OK;
@@ -165,7 +165,7 @@ static snug_status refuse_kernels(const char *name, snug_error *error) {
 static snug_status request_kv_cache(snug_plan *plan, const snug_plan_options *options,
                                     snug_error *error) {
     PlanRequest *request = &plan->inputs.request;
-    /* A recurrent model has a second snapshot for a prompt's opening, and one to undo a draft. */
+    /* Recurrent models also snapshot the end of a system prompt, and the state before a draft. */
     request->snapshots = options->snapshots;
     if (state_is_recurrent(request->graph)) {
         request->snapshots += options->snapshots + (plan->draft_tokens > 0);

@@ -14,7 +14,7 @@ struct snug_plan {
     const snug_model *model;
     PlanInputs inputs;
     Plan *plan;
-    snug_plan *cotenant; /* the draft model's `model`, `inputs` and `plan`; or NULL */
+    snug_plan *cotenant; /* the draft model's plan, or NULL; has only the three fields above */
 
     uint32_t draft_tokens;
     bool all_logits, snapshots;
@@ -45,8 +45,8 @@ snug_status planning_decide(snug_plan *plan, snug_error *error);
 /* Accepts NULL. Does not free `cluster_plan`, which snug_plan_free does. */
 void planning_free(snug_plan *plan);
 
-/* Makes a second plan that asks less of the device that fell short, and borrows from the first.
- * `*second` is NULL if the caller chose the device's layers, or if the new plan does not fit. */
+/* Plans again with less memory on the device that `shortage` names. `*second` borrows from `first`,
+ * and is NULL if the caller chose the device's layers or the new plan does not fit. */
 snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snug_plan **second,
                            snug_error *error);
 

@@ -34,7 +34,7 @@ static snug_status add_tenant(snug_session *session, const snug_plan *planned, s
     engine_add_tenant(session->engine, tenant);
     tenant->floor_bytes = tenant->full_bytes =
         plan->memory.runtime_bytes + tenant->device_host_bytes;
-    /* A draft model is worth having only while all of it is resident. */
+    /* Only the target model can be resized: a draft model helps only while fully resident. */
     if (plan->request.shares_engine && planned == session->plan && !plan_uses_devices(plan)) {
         return plan_lease_range(tenant->plan_ledger, plan, &tenant->floor_bytes,
                                 &tenant->full_bytes, error);

@@ -11,7 +11,7 @@ enum { TENANT_TARGET, TENANT_DRAFT, MAX_TENANTS };
 
 struct snug_session {
     const snug_plan *plan;
-    snug_plan *second_plan; /* owns `plan` if the session replanned after a device's shortage */
+    snug_plan *second_plan; /* owns `plan` if a device ran out of memory and it was remade */
     snug_engine *engine;
     Lease lease; /* pays for `buffers`, and for the memory that the caller declared */
     Tenant tenants[MAX_TENANTS];
@@ -21,7 +21,7 @@ struct snug_session {
     JobBuffers buffers;
     uint64_t clock; /* orders the starts of jobs and their decode steps */
 
-    /* A benchmark fills the KV cache with random tokens, behind the back of the prefix cache. */
+    /* The KV cache holds a benchmark's random tokens, which the prefix cache knows nothing of. */
     bool holds_bench;
     uint32_t bench_depth;        /* how many of those tokens every sequence has */
     uint64_t bench_random_state; /* never reset: repeated tokens would flatter an expert cache */

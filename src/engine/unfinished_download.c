@@ -217,9 +217,8 @@ static uint64_t start_of_data(const Checkpoint *checkpoint, uint32_t index) {
     return start;
 }
 
-/* Refuses a file whose second half is zeros, since a shard may hold no norm that would show it. The
- * exception is a shard with a single zero matrix that writes to the residual stream, which is how a
- * newly added layer starts. */
+/* Refuses a file whose tensor data is all zeros in its second half. The exception is a shard with a
+ * single zero matrix that writes to the residual stream, as an untrained added layer has. */
 static void check_second_half(Scan *scan, const Graph *graph, uint32_t index) {
     const uint64_t start = start_of_data(scan->checkpoint, index),
                    end = scan->checkpoint->files[index]->size;

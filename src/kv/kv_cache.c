@@ -26,7 +26,7 @@ static uint8_t *slot_memory(const CacheLayer *layer, uint32_t slot) {
 }
 
 static void place_layers(KvCache *cache, const Plan *plan) {
-    /* A layer on a device or another rank limits trimming too, so all layers are described. */
+    /* Layers on a device or another rank limit trimming too, so the whole model is scanned. */
     const Graph *whole = plan_whole_model(plan);
     for (const Op *op = whole->ops; op < whole->ops + whole->op_count; op++) {
         if (op_stores_state(op)) {
@@ -88,8 +88,8 @@ static uint32_t *partial_page(const KvCache *cache, uint32_t sequence) {
                : NULL;
 }
 
-/* Copies a page before a write, if another sequence holds it or it has a key. If the pool has no
- * other page available, the sequence gets the same page back, without its key. */
+/* Copy on write: replaces `*entry` by a copy if another sequence holds that page, or it is cached
+ * under a key. If the pool has no other page, the same page comes back without its key. */
 static void make_writable(KvCache *cache, uint32_t *entry) {
     const uint32_t original = *entry;
     if (cache->pool.pages[original].holders == 1 && !cache->pool.pages[original].has_key) {
@@ -158,7 +158,7 @@ static void cut(KvCache *cache, uint32_t sequence, uint32_t position) {
     cache->slots[sequence].length = position;
     for (uint32_t i = sequence; i < slot_count(cache); i += cache->sequences) {
         CacheSlot *slot = &cache->slots[i];
-        /* A snapshot of rings still serves the tokens that stay. A recurrent one does not. */
+        /* A sliding-window snapshot can be cut back to `position`. A recurrent one cannot. */
         if (position == 0 || (slot->length > position && cache->is_recurrent)) {
             *slot = (CacheSlot){0};
         }
@@ -180,7 +180,8 @@ static void share(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t p
     cache->slots[sequence].length = position;
 }
 
-/* The bytes of a layer's fixed state to copy. A ring's unwritten pages stay untouched. */
+/* How many bytes to copy of a recurrent state, or of a sliding window's ring of pages. Of a ring,
+ * only the pages that `furthest` tokens have written count. */
 static uint64_t written_fixed_bytes(const CacheLayer *layer, uint32_t furthest) {
     const uint32_t pages = layer->sizes.ring_pages;
     return pages > 0 ? layer->sizes.fixed_bytes / pages * size_min(pages, cache_pages_for(furthest))
@@ -213,7 +214,7 @@ void kv_cache_apply(KvCache *cache, const CacheEdit *edit) {
     }
 }
 
-/* Whether a slot has the fixed state that the token at `position` needs. */
+/* Whether `slot` has the sliding-window or recurrent state to continue from `position`. */
 static bool slot_serves(const KvCache *cache, CacheSlot slot, uint32_t position) {
     if (cache->is_recurrent && position != slot.length) {
         return false;

@@ -83,7 +83,7 @@ void kv_cache_note(KvCache *cache, uint32_t sequence, uint32_t end);
 uint32_t kv_cache_reach(const KvCache *cache, uint32_t sequence, uint32_t position);
 /* Trims a sequence to kv_cache_reach, and returns that position. */
 uint32_t kv_cache_trim(KvCache *cache, uint32_t sequence, uint32_t position);
-/* Makes `sequence` what `source` would be after kv_cache_trim. Needs `can_copy`. */
+/* Makes `sequence` a copy of `source` as kv_cache_trim would leave it. Needs `cache->can_copy`. */
 uint32_t kv_cache_fork(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t position);
 /* Snapshots a sequence's fixed state, so that it can later be trimmed back to its present end. */
 void kv_cache_save(KvCache *cache, uint32_t sequence, uint32_t snapshot);

@@ -44,7 +44,8 @@ uint32_t page_pool_allocate(PagePool *pool);
 void page_pool_hold(PagePool *pool, uint32_t page);
 void page_pool_release(PagePool *pool, uint32_t page);
 
-/* Gives a full, held page a key. A page with the same key loses it, unless it alone is exact. */
+/* Gives a full, held page a key, taking it from any page that has it. Does nothing if that other
+ * page is exact (see Page.is_exact) and `is_exact` is false. */
 void page_pool_set_key(PagePool *pool, uint32_t page, PageKey key, bool is_exact);
 /* Returns NO_PAGE if no page has the key. */
 uint32_t page_pool_find(const PagePool *pool, PageKey key);

@@ -74,8 +74,8 @@ void sequence_advance(Sequence *sequence, uint32_t count, bool is_exact) {
 
 /* ---- Pages by content ---- */
 
-/* Whether a sequence's pages may be found by key after it is reused. Not with fixed state, which
- * pages do not restore, nor with devices or ranks, which keep their layers by sequence. */
+/* Whether a sequence's pages may stay cached by key once it holds another prompt. They may not for
+ * a private job, with sliding-window or recurrent state, or with devices or other ranks. */
 static bool pages_outlive(const Sequence *sequence) {
     const KvCache *cache = sequence->cache;
     return !cache->has_rings && !cache->is_recurrent && cache->on_edit == NULL &&

@@ -78,7 +78,8 @@ bool prefix_cache_evict_page(PrefixCache *prefixes);
 /* Empties every sequence. None may be in use. */
 void prefix_cache_clear(PrefixCache *prefixes);
 
-/* How many of the first `tokens` a sequence holds; 0 if its `extended` differs from this one. */
+/* The length of the prefix that a sequence shares with `tokens`. It is 0 if `extended` differs from
+ * `sequence->extended`, since the cached keys then have other RoPE angles. */
 uint32_t sequence_match(const Sequence *sequence, const int32_t *tokens, uint32_t count,
                         bool extended);
 /* Trims a sequence to `position`, or to an earlier one where its fixed state requires that. */

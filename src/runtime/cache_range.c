@@ -1,6 +1,6 @@
-/* Checks that attention stays within the range of f16, which the KV cache has whatever its type. A
- * token that leaves the range is turned into NaN, which reaches only its own sequence's logits,
- * from that token on. So one request fails, and its cached prefix and all others are unharmed. */
+/* Checks that attention stays within the range of f16, the limit of every KV cache type. A token
+ * that leaves the range is turned into NaN, which reaches only its own sequence's logits, from that
+ * token on. So one request fails, and its cached prefix and all others are unharmed. */
 #include "runtime/runtime.h"
 
 #include "quant/half.h"

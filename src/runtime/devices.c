@@ -9,7 +9,7 @@ _Static_assert(PLAN_MAX_SEQUENCES <= WIRE_MAX_STREAMS, "a pass has a position fo
 _Static_assert(CPU_MAX_EXPERTS_USED <= WIRE_MAX_EXPERTS_USED, "the module has room for a route");
 _Static_assert(PLAN_MAX_BATCH * sizeof(int64_t) <= MODULE_COPY_BYTES, "a list is staged whole");
 
-/* After a shortage of unknown size, the next plan allocates this percentage as much on a device. */
+/* If a device runs out of memory by an unknown amount, the retry allocates this percentage. */
 #define RETRY_PERCENT 70
 
 static snug_status call_device(Devices *devices, uint32_t device, const LinkRequest *request,
@@ -154,8 +154,8 @@ static snug_status report_failure(const Devices *devices, const char *when, cons
                 advice);
 }
 
-/* Mirrors an edit of the host's KV cache. A device has cells for each sequence, so it copies what
- * the host shares. Truncating needs no work there, as the masks hide later positions. */
+/* Repeats an edit of the host's KV cache on the devices. They keep each sequence apart, so they
+ * copy what the host shares. Truncating needs no work there, as masks hide later positions. */
 static void follow_edit(void *user, const CacheEdit *edit) {
     Runtime *runtime = user;
     Devices *devices = runtime->devices;

@@ -38,7 +38,7 @@ static uint32_t pass_rows(const Pass *pass, ValueId id) {
 
 /* ---- One op ---- */
 
-/* An op with the addresses of all that its traits list. An absent input or vector is NULL. */
+/* An op with the addresses of its inputs, output and vectors. One that is absent is NULL. */
 typedef struct OpCall {
     const Op *op;
     CpuBackend cpu;
@@ -121,7 +121,7 @@ static snug_status run_matmul(Pass *pass, const OpCall *call, snug_error *error)
     const MatrixId id = op_matrix(call->op);
     const Weight *weight = &pass->graph->matrices[id];
     const Placement *placement = &runtime->plan->placements[id];
-    /* Rows that are held by columns round as MATMUL_PANEL does, so the streamed rest must too. */
+    /* Transposed resident rows round as MATMUL_PANEL does, so the streamed rows take that path. */
     const MatmulInput input = {.values = call->in[0],
                                .tokens = call->rows,
                                .path = placement->by_columns ? MATMUL_PANEL
@@ -176,7 +176,7 @@ static void run_angles(const TokenBatch *batch, const OpCall *call) {
 
 static void run_attention(Pass *pass, const OpCall *call) {
     const AttentionOp *attention = &call->op->attention;
-    /* An op that shares an earlier KV cache may come after OP_KEEP_OUTPUTS. */
+    /* A layer that reuses an earlier layer's KV cache may run on only the rows that need logits. */
     const bool outputs_only = pass->graph->values[call->op->out].outputs_only;
     cache_range_check_inputs(pass->runtime, attention, call->in[0], call->in[1], call->in[2],
                              call->rows);
@@ -380,8 +380,8 @@ static snug_status run_op(Pass *pass, const Op *op, float *first_input, float *o
         call.vectors[i] = id != NO_ID ? pass->runtime->weights.vectors[id] : NULL;
     }
     if (traits->scratch == OP_SCRATCH_NONE) {
-        /* A kernel that uses undeclared scratch then crashes in its first test, instead of
-         * overrunning what other ops declared. */
+        /* The op gets no scratch pointer, so a kernel that uses scratch anyway crashes at once
+         * instead of corrupting memory. */
         call.cpu = (CpuBackend){.kernels = call.cpu.kernels, .pool = call.cpu.pool};
     } else if (traits->scratch != OP_SCRATCH_MATMUL) {
         pass->prepared = NULL;
@@ -420,8 +420,8 @@ static bool can_run_early(const Plan *plan, const Op *op) {
                : traits->inputs == 1 && traits->state == OP_STATE_NONE;
 }
 
-/* Finds the early route to the first experts from op `first` on. A pass of several tokens gets
- * none, since it misses enough experts to keep the disk busy without a guess. */
+/* Finds the EarlyRoute for the next experts op at or after op `first`. A pass of several tokens
+ * gets none, since it has enough uncached experts to keep the disk busy without a guess. */
 static EarlyRoute next_early_route(const Pass *pass, uint32_t first) {
     const Plan *plan = pass->runtime->plan;
     if (!plan->experts.on_demand || pass->tokens != 1 || pass->outputs != 1) {

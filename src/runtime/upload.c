@@ -145,7 +145,7 @@ static snug_status stage_rows(Uploader *uploader, const Weight *weight, const Ro
     return SNUG_OK;
 }
 
-/* Sends matrix `index` of those that op_held_matrix lists for the entry `which`. */
+/* Sends matrix `index` of those, such as experts, stacked in the tensor `walk->held[which]`. */
 static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, uint32_t index,
                              const uint32_t *order) {
     const Weight *weight = op_held_matrix(uploader->graph, walk->op, which, index);
@@ -171,7 +171,7 @@ static snug_status send_rows(Uploader *uploader, const OpWalk *walk, int which, 
     return SNUG_OK;
 }
 
-/* `order` has room for the matrix's column order, and after that for its stored column groups. */
+/* Sends a GPTQ matrix and its column order. `order` is scratch for that order and for g_idx. */
 static snug_status send_ordered_rows(Uploader *uploader, const OpWalk *walk, const Weight *weight,
                                      uint32_t *order, WireOp *wire) {
     TRY(rows_load_order(&uploader->devices->ledger, uploader->checkpoint, weight,

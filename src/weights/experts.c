@@ -4,7 +4,8 @@
 #include "os/file.h"
 #include "weights/rows.h"
 
-/* While misses wait for the ring, a call delivers only this many hits, to keep the disk busy. */
+/* While some reads of experts have yet to start, one call delivers at most this many resident
+ * experts, so that the caller returns soon and the disk stays busy. */
 #define HITS_BETWEEN_MISSES 2
 
 /* The bits of `expert_flags`. */
@@ -13,7 +14,7 @@ enum {
     EXPERT_LOADING = 2
 };
 
-/* A missed expert evicts the layer's lowest-scoring resident one, if its own score is higher. */
+/* An expert read from the disk evicts the layer's lowest-scoring one, if it scores higher. */
 static const EvictionRule EXPERT_EVICTION = {CPU_MAX_EXPERTS, 1};
 
 static const GraphExpert *expert_at(const WeightStore *store, const CachedLayer *layer,
@@ -109,7 +110,7 @@ void weight_store_prefetch_experts(WeightStore *store, const Op *op, const float
     for (uint32_t i = 0; i < count; i++) {
         store->expert_flags[(uint32_t)ids[i]] |= EXPERT_NEEDED;
     }
-    /* Only one expert is read, which lasts about as long as attention. More gained nothing. */
+    /* Only the likeliest uncached expert is read, as one read lasts about as long as attention. */
     for (uint32_t i = 0; i < count; i++) {
         const uint32_t id = (uint32_t)ids[i];
         if (!is_resident(layer, id)) {

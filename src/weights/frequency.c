@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-/* A use of a row group loses half of its weight in the score after this many tokens. */
+/* Each use of an expert counts half as much in its score after this many tokens. */
 #define HALF_LIFE_TOKENS 32.0F
 /* A batch weighs as this many tokens at most, so that one prefill does not flush the slots. */
 #define MAX_BATCH_WEIGHT 32.0F

@@ -27,7 +27,7 @@ bool frequency_allocate(FrequencyPolicy *policy, Ledger *ledger, uint32_t count)
 void frequency_release(FrequencyPolicy *policy);
 
 void frequency_decay(FrequencyPolicy *policy, float factor);
-/* Ages the scores by a batch of `tokens`, of which starts[id + 1] - starts[id] use group `id`. */
+/* Decays the scores by a batch of `tokens`, then credits starts[i + 1] - starts[i] uses to i. */
 void frequency_count_batch(FrequencyPolicy *policy, const uint32_t *starts, uint32_t tokens);
 
 /* Gives group `id` a slot, if one is empty or its occupant may be evicted, and returns the slot or

@@ -15,8 +15,8 @@ static uint64_t planned_bytes(const WeightStore *store, uint32_t id) {
     return store->plan->placements[id].resident_rows * store->graph->matrices[id].format.bytes;
 }
 
-/* A mapping stays a mapping under a plan that streams part of the matrix. That saves reading the
- * rows again, and the kernel can reclaim clean pages by itself. */
+/* A matrix that is mapped stays mapped even if the new plan streams part of it. That saves reading
+ * the rows again, and the kernel can reclaim clean pages by itself. */
 static bool will_be_mapped(const WeightStore *store, uint32_t id) {
     return store->plan->placements[id].mapped || store->buffers[id].mapped_file != NULL;
 }
@@ -25,7 +25,7 @@ void matrices_shrink(WeightStore *store) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         const Placement *placement = &store->plan->placements[id];
         ResidentMatrix *matrix = &store->matrices[id];
-        /* The layout of a matrix that is held by columns depends on its number of rows. */
+        /* A transposed matrix must be reloaded if its number of resident rows changes. */
         const bool changes_form = placement->by_columns
                                       ? placement->resident_rows != matrix->loaded_rows
                                       : placement->mapped && store->buffers[id].mapped_file == NULL;

@@ -17,7 +17,7 @@
  * about equally often from trading places by chance. */
 static const EvictionRule NEURON_EVICTION = {9, 1.25F};
 
-/* The most of the scatter buffer that one neuron takes. */
+/* The most bytes of the read buffer, `store->scatter`, that one neuron's rows take. */
 static uint64_t bytes_to_read(const WeightStore *store, const CachedLayer *layer) {
     return neuron_read_bytes(op_neurons(store->graph, layer->op), store->scatter.alignment);
 }
@@ -44,7 +44,7 @@ void neurons_seed_policy(const GraphNeurons *neurons, CachedLayer *layer) {
 /* Gives the empty slots to the hottest neurons that have none. The slots go by rising id, so that
  * the rows are read in the file's order. */
 static void assign_empty_slots(FrequencyPolicy *policy, const GraphNeurons *neurons) {
-    /* No neuron has this slot yet, so its number can mark the chosen ones. */
+    /* The first empty slot's number is unused, so in `slot_of` it can mark the chosen neurons. */
     const uint32_t chosen = policy->filled;
     for (uint32_t rank = 0, count = policy->filled; count < policy->capacity; rank++) {
         uint32_t *slot = &policy->slot_of[neurons_id_at(neurons, rank)];
@@ -91,7 +91,7 @@ snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *err
 
 /* ---- Passes ---- */
 
-/* Lists the next wanted neurons, until the wave or the scatter buffer is full. */
+/* Lists in `run->ids` the next selected neurons: up to NEURON_WAVE, or what can be read at once. */
 static void list_wave(const WeightStore *store, const CachedLayer *layer, NeuronScan *scan) {
     NeuronsRun *run = scan->run;
     const FrequencyPolicy *policy = &layer->policy;
@@ -113,7 +113,7 @@ static void list_wave(const WeightStore *store, const CachedLayer *layer, Neuron
     run->wave_count = count;
 }
 
-/* Points the run at one matrix's rows. Up and down rows are read only for neurons that fire. */
+/* Sets the run's row pointers for one matrix. Up and down rows are read only for firing neurons. */
 static void locate_rows(WeightStore *store, const CachedLayer *layer, const NeuronsRun *run,
                         size_t matrix) {
     const Weight *weight = &run->layer->matrices[matrix];

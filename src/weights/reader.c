@@ -101,7 +101,7 @@ static void read_aligned(RowRead *read, uint32_t file_index, uint64_t offset, ui
     result_add(&read->result, file, code, got, bytes);
 }
 
-/* Reads an extent with gaps through `window`, and packs its runs back to back in `out`. */
+/* Reads an extent's evenly spaced byte runs via the buffer `window`, and packs them into `out`. */
 static void gather_runs(RowRead *read, const Extent *extent, uint8_t *window, uint8_t *out) {
     const bool skips_gaps = size_sub(extent->pitch, extent->run_bytes) >= SKIPPED_GAP_BYTES;
     const uint64_t end = extent->offset + (extent->runs - 1) * extent->pitch + extent->run_bytes;

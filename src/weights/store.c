@@ -11,7 +11,7 @@
 _Static_assert(LAYER_BUFFERS == NEURON_MATRICES && LAYER_BUFFERS == EXPERT_MATRICES,
                "a mapped layer may need a buffer for each matrix");
 
-/* Returns a number that differs once a change to one of the files has been accepted. */
+/* Sums the files' recorded mtimes, which change when modified files are accepted for a reload. */
 static uint64_t checkpoint_version(const Checkpoint *checkpoint) {
     uint64_t version = 0;
     for (uint32_t i = 0; i < checkpoint->file_count; i++) {
@@ -309,7 +309,7 @@ static snug_status resize(WeightStore *store, const Plan *plan, const snug_progr
     }
     TRY(region_alloc(store->ledger, plan, REGION_STAGING, &store->staging, error));
     if (!was_loaded) {
-        /* Vectors come first, because sorting columns borrows the room of the matrices. */
+        /* Vectors load first: sorting GPTQ columns needs memory that the matrices later take. */
         TRY(load_vectors(store, error));
     }
     TRY(grow_and_load(store, error));

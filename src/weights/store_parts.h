@@ -30,7 +30,7 @@ void matrices_shrink(WeightStore *store);
 snug_status matrices_grow(WeightStore *store, snug_error *error);
 snug_status matrices_load(WeightStore *store, snug_error *error);
 
-/* These two read experts or neurons into all empty slots of a layer. */
+/* experts_load and neurons_load fill all empty slots of a layer from the disk. */
 snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *error);
 snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *error);
 

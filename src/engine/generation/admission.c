@@ -5,7 +5,8 @@
 /* A job without a token limit reserves room for at least this long an answer. */
 #define LEAST_ANSWER_TOKENS 256
 
-/* The most full pages that `sequence` shares with one job before `end`. NULL means any job. */
+/* The most full KV cache pages that `sequence` shares with any one job. Only the jobs that come
+ * before `end` in the session's array count, or all jobs if `end` is NULL. */
 static uint32_t pages_shared_with_jobs(const snug_session *session, const Sequence *sequence,
                                        const snug_job *end) {
     /* When LongRoPE switches its angles, a job recomputes everything in pages of its own. */
@@ -55,7 +56,8 @@ static uint32_t pages_to_reserve(const KvCache *cache, uint32_t count, int64_t m
 static PrefixQuery make_query(const snug_session *session, CacheOwner owner, const int32_t *prompt,
                               uint32_t count, bool exact_reuse) {
     const Plan *plan = session->plan->plan;
-    /* A short prompt's prefill rounds unlike the cache's exact tokens, so it can reuse none. */
+    /* Exact reuse takes only tokens computed as in a long prefill. A short prompt's prefill rounds
+     * differently, so with exact reuse it can take none. */
     const PrefixReuse reuse = !exact_reuse                                        ? REUSE_ANY
                               : prefill_is_exact(plan, prefill_path(plan, count)) ? REUSE_EXACT
                                                                                   : REUSE_NOTHING;
@@ -141,8 +143,8 @@ void admission_refresh_prefix(snug_job *job) {
     if (match.length <= sequence->length || !sequence->cache->can_copy) {
         return;
     }
-    /* The job's reservation may fit only because of the pages that it shares now. So it changes to
-     * a source without those pages only if there is room for them twice. */
+    /* Switching to `match.source` may stop the job sharing its `held` pages with other jobs. So it
+     * switches only if that source has the same pages, or `held` more can be reserved. */
     const uint32_t held = sequence->length / CACHE_PAGE_TOKENS;
     if (kv_cache_common_pages(sequence->cache, sequence->index, match.source->index) == held ||
         can_reserve(job->session, held)) {
@@ -175,7 +177,7 @@ void admission_grant_pages(snug_session *session) {
             job_recompute(victim);
             victim->reserved_pages = 0;
         } else {
-            /* The other pages belong to jobs that are done, and that their caller has not ended. */
+            /* No job is left to preempt: finished jobs hold the other pages until ended. */
             job_finish(oldest, SNUG_FINISH_CONTEXT_FULL);
             output_stream_finish(&oldest->output);
         }
@@ -191,8 +193,8 @@ static bool is_short_of_pages(const KvCache *cache, const Span *spans, uint32_t 
 }
 
 void admission_make_room(snug_session *session, const Span *spans, uint32_t count) {
-    /* The count of wanted pages is an upper bound. Once nothing is left to evict, the reservations
-     * guarantee that the pool has enough. */
+    /* is_short_of_pages may overestimate the need. If it is still true when nothing is left to
+     * evict, the jobs' reservations guarantee that the pool has enough pages. */
     PrefixCache *prefixes = session_prefixes(session);
     while (is_short_of_pages(prefixes->cache, spans, count) && prefix_cache_evict_page(prefixes)) {
     }

@@ -6,8 +6,8 @@
 
 #include "engine/session.h"
 
-/* Returns a job whose sequence holds the prompt, evaluated as far as the prefix cache had it; or
- * NULL if there is no room now. The session must be in use. */
+/* Starts a job for a prompt, reusing any cached prefix, or returns NULL if there is no room now.
+ * Call session_begin_use first. */
 snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
                           const snug_generate_options *options);
 /* Frees a job's sequence and reservation. Unless the job is private, its tokens stay cached. */

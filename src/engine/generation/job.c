@@ -8,8 +8,8 @@
 
 /* Covers the session's own struct, its thread pool and the rounding of small allocations. */
 #define SESSION_STRUCT_BYTES (128 * KIB)
-/* After a rejected guess, a recurrent model evaluates the accepted ones again. With more than this
- * many of them waiting, it catches up before it drafts again. */
+/* A recurrent model evaluates accepted draft tokens again after a rejection. No new draft is made
+ * while a job has more than this many tokens that are not evaluated. */
 #define MOST_TOKENS_BEHIND 8
 
 enum { TURN_SNAPSHOT, OPENING_SNAPSHOT };
@@ -67,9 +67,9 @@ static uint32_t turn_snapshot_position(const snug_job *job) {
                                : 0;
 }
 
-/* The position of a recurrent model's second snapshot, or 0. It serves an edited question, another
- * chat with the same system prompt, and a turn that drops the reasoning from tool calls. Stopping
- * for it costs a pass, so if the opening ends soon, this prefill's start is used instead. */
+/* Where to snapshot a recurrent model's state for later prompts that share only this prompt's
+ * opening, such as its system prompt; or 0. Stopping the prefill there costs an extra pass, so if
+ * few tokens of the opening are uncached, the snapshot is taken where the prefill starts. */
 static uint32_t opening_snapshot_position(const snug_job *job) {
     const uint32_t start = job->sequence->length;
     if (!job->sequence->cache->is_recurrent || job->opening_length < start) {
@@ -93,7 +93,7 @@ void job_snapshot_if_due(snug_job *job) {
 
 void job_begin_prefill(snug_job *job, bool repeated) {
     const Sequence *sequence = job->sequence;
-    /* A repeated prompt ends on the path that it took the first time, to get the same answer. */
+    /* A repeated prompt takes the same matmul path as the first time, to get the same answer. */
     const bool as_if_cold =
         job->options.exact_reuse || (repeated && sequence->exact_length == sequence->length);
     job->prefill_path = prefill_path(job->session->plan->plan,

@@ -17,8 +17,8 @@ struct snug_job {
 
     snug_generate_options options;
     uint32_t prompt_length;
-    uint32_t length; /* the prompt and the new tokens */
-    /* The start of the prompt that other prompts are likely to share, such as a system prompt. */
+    uint32_t length; /* the number of prompt tokens plus generated tokens */
+    /* How many leading tokens other prompts are likely to share, such as a system prompt. */
     uint32_t opening_length;
     uint32_t reserved_pages; /* KV cache pages that the job may fill */
     uint32_t snapshot_at;    /* the position of the next snapshot to take, or 0 */
@@ -27,7 +27,7 @@ struct snug_job {
     bool prefill_begun;
     bool recomputing;   /* the job lost its KV cache, and its tokens are being evaluated again */
     uint32_t in_flight; /* tokens in passes that were submitted and have not completed */
-    uint32_t drafted;   /* guesses after `length`, which the next pass verifies */
+    uint32_t drafted;   /* draft tokens after `length`, which the next pass verifies */
 
     Sampler sampler;
     Drafter drafter;
@@ -62,7 +62,7 @@ static inline bool job_waits_for_pages(const snug_job *job) {
     return job_is_running(job) && cache_pages_for(job->length) > job->reserved_pages;
 }
 
-/* Chooses the matmul path and the first snapshot for the uncached part of a job's prompt.
+/* Chooses the matmul path and the first snapshot position for the uncached part of a job's prompt.
  * `repeated` says that the prefix cache had the whole prompt. */
 void job_begin_prefill(snug_job *job, bool repeated);
 /* Empties a job's sequence. Its tokens are then evaluated again, as if none had been cached. */

@@ -10,7 +10,7 @@
  * prompt and not on the batch size that the budget allows. */
 MatmulPath prefill_path(const Plan *plan, uint32_t tokens);
 
-/* Whether `path` is the one that long prefills take, whose results the prefix cache calls exact. */
+/* Whether `path` is the matmul path of long prefills. Only their KV entries count as exact. */
 static inline bool prefill_is_exact(const Plan *plan, MatmulPath path) {
     return path == prefill_path(plan, UINT32_MAX);
 }
@@ -32,7 +32,7 @@ typedef struct PrefillRequest {
     const int32_t *tokens;
     uint32_t count;   /* at least `outputs`, and at most the context */
     uint32_t outputs; /* logits are wanted for this many last tokens: 1 to the plan's output_rows */
-    /* When a text is scored in several calls, its whole length and where to report progress. */
+    /* For a text that is scored in several calls: its total tokens, and the progress callback. */
     uint32_t scored_length;
     const snug_progress *progress;
 } PrefillRequest;

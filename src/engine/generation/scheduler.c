@@ -37,7 +37,7 @@ static uint32_t unsubmitted_tokens(const snug_job *job) {
     return job->length + job->drafted - job->sequence->length - job->in_flight;
 }
 
-/* Adds up to `most` of a job's tokens. The span asks for logits only if it has the last of them. */
+/* Adds up to `most` of a job's pending tokens, and asks for logits only if that is all of them. */
 static void add_span(BatchBuilder *batch, snug_job *job, uint32_t most) {
     const uint32_t left = unsubmitted_tokens(job);
     const uint32_t count = (uint32_t)size_min(size_min(most, left), batch->room);
@@ -120,7 +120,7 @@ static void keep_longest_waiting(snug_job **jobs, uint32_t count, uint32_t wante
     }
 }
 
-/* Submits a decode pass if any job is ready, and says so. Counts decoding jobs in `*decoding`. */
+/* Returns whether a decode pass was submitted. Adds the jobs past their prefill to `*decoding`. */
 static bool decode(snug_session *session, uint32_t *decoding) {
     snug_job *ready[PLAN_MAX_SEQUENCES];
     uint32_t count = 0;
@@ -167,7 +167,7 @@ static uint32_t prefill_tokens_ready(const snug_job *job) {
     return job_waits_for_pages(job) ? 0 : stop - done - job->in_flight;
 }
 
-/* The oldest job that can prefill and is younger than `after`, which may be NULL; or NULL. */
+/* The oldest job that can prefill, or NULL. If `after` is given, only younger jobs count. */
 static snug_job *next_prefill(const snug_session *session, const snug_job *after) {
     snug_job *oldest = NULL;
     EACH_JOB(session, job) {
@@ -207,8 +207,8 @@ uint32_t scheduler_chunk_tokens(const snug_session *session, uint32_t prompt_tok
     return (uint32_t)size_min(batch, size_max(most, LEAST_CHUNK));
 }
 
-/* The oldest prompt gets at least half of the pass. Younger prompts that fit whole into the rest
- * need not wait for it to end. Returns whether any job had something to prefill. */
+/* Submits a prefill pass, and returns whether any job had tokens to prefill. The oldest prompt gets
+ * at least half of the pass, and younger prompts join it if they fit whole into the rest. */
 static bool prefill(snug_session *session, bool others_decode) {
     snug_job *first = next_prefill(session, NULL);
     if (first == NULL) {

@@ -20,7 +20,8 @@ static void save_before_draft(const Sequence *sequence) {
     }
 }
 
-/* Finds the longest and latest earlier copy of the text's end, and guesses what followed it. */
+/* Finds the longest suffix of `text` that also occurs earlier, taking the latest occurrence.
+ * Appends up to `most` of the tokens that followed it there, and returns their number. */
 static uint32_t draft_from_ngrams(int32_t *text, uint32_t length, uint32_t most) {
     uint32_t best_match = LEAST_MATCH - 1;
     uint32_t best_end = 0;

@@ -8,16 +8,16 @@
 
 typedef struct Drafter {
     Tenant *model;       /* a draft model, or NULL to guess from the text's own n-grams */
-    uint32_t vocabulary; /* of the target model */
-    uint32_t length; /* of the next draft; it grows while guesses hit and shrinks as they miss */
+    uint32_t vocabulary; /* the target model's vocabulary size */
+    uint32_t length; /* tokens in the next draft; rises with accepted guesses, falls with misses */
     uint32_t pause;  /* how many decode steps to go without a draft */
     uint32_t misses; /* drafts in a row of which nothing was accepted */
 } Drafter;
 
 Drafter drafter_start(Tenant *model, uint32_t vocabulary);
 
-/* Writes up to `most` guesses after the first `length` tokens of `target`, and counts them in
- * `*drafted`. The target can afterwards be trimmed back to before them. */
+/* Writes up to `most` draft tokens at `target->tokens + length`, and counts them in `*drafted`.
+ * Also saves any recurrent state of `target`, so that rejected tokens can be undone. */
 snug_status drafter_draft(Drafter *drafter, const Sequence *target, uint32_t length, uint32_t most,
                           uint32_t *drafted, snug_error *error);
 

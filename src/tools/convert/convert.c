@@ -58,7 +58,7 @@ static snug_status copy_metadata(Arena *scratch, File *file, const Value *replac
     return SNUG_OK;
 }
 
-/* Writes the pairs that have a value, except one that has the key of `replacement`. */
+/* Writes the metadata pairs that have a value, skipping any with `replacement`'s key. */
 static void put_pairs(GgufWriter *writer, const Value *pairs, size_t count,
                       const Value *replacement) {
     for (const Value *pair = pairs; pair < pairs + count; pair++) {

@@ -53,7 +53,7 @@ static bool is_v_projection(const ExportTensor *entry) {
            (entry->role == ROLE_VALUE || entry->role == ROLE_QKV || entry->role == ROLE_DELTA_QKV);
 }
 
-/* Applies is_sensitive to a V projection's index among its kind, since layers may lack one. */
+/* Applies is_sensitive to an index among the V projections, since some layers may have none. */
 static bool is_sensitive_v_projection(const ModelExport *model, const ExportTensor *entry) {
     uint32_t before = 0, count = 0;
     for (uint32_t i = 0; i < model->tensor_count; i++) {

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #define ROWS_PER_TASK 4
-/* Rows are permuted only within a head, so a batch of two heads reads each row about once. */
+/* Reordered rows stay within their attention head, so this batch reads each row about once. */
 #define MIN_REORDERED_ROWS 256
 #define NO_ROW UINT32_MAX
 

@@ -125,8 +125,8 @@ static snug_status measure_inputs(const LowRank *fit, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Sets `unit` to the linear function of the input with the least variance. That lies along C⁻¹ ×
- * mean, which conjugate gradients find. */
+/* Sets `predictor->unit` to the linear function of the input that is closest to a constant. It lies
+ * along C⁻¹ × mean for the inputs' correlation C, and conjugate gradients find it. */
 static void find_unit(LowRank *fit) {
     Predictor *predictor = &fit->fitting->predictor;
     const uint32_t width = fit->correlation.rows;
@@ -170,7 +170,7 @@ static snug_status read_weight(const Fitting *fitting, const ExportTensor *entry
                  : SNUG_OK;
 }
 
-/* Gathers rows of W into blocks, scaled so that they apply to standardised inputs. */
+/* Gathers the gate matrix's rows into blocks for `use_block`, scaled for standardised inputs. */
 static snug_status take_rows(void *user, const void *rows, size_t bytes, snug_error *error) {
     LowRank *fit = user;
     const Predictor *predictor = &fit->fitting->predictor;
@@ -204,7 +204,7 @@ static snug_status visit_rows(LowRank *fit, void (*use_block)(LowRank *, Matrix)
     return read_weight(fitting, fitting->model->layers[fitting->layer].gate, take_rows, fit, error);
 }
 
-/* Adds rows to WᵀDW. A neuron that always or never fires is easy to predict, and counts little. */
+/* Adds gate rows to `fit->importance`. A neuron that always or never fires counts little. */
 static void add_importance(LowRank *fit, Matrix rows) {
     const Fitting *fitting = fit->fitting;
     const int32_t *counts = fitting->counts + (uint64_t)fitting->layer * fitting->model->neurons;
@@ -259,8 +259,8 @@ static snug_status find_directions(LowRank *fit, snug_error *error) {
 
 /* ---- Building the predictor from the directions ---- */
 
-/* Direction k becomes hidden unit k. With `in_pairs`, its negative becomes unit rank / 2 + k.
- * Otherwise the last hidden unit carries c. */
+/* Direction k becomes hidden unit k. With `fit->in_pairs`, its negative becomes unit rank / 2 + k.
+ * Otherwise the last hidden unit carries the near-constant input that serves as a bias. */
 static void set_hidden_units(const LowRank *fit) {
     const Predictor *predictor = &fit->fitting->predictor;
     const uint32_t rank = predictor->reduce.rows, width = fit->directions.columns;
@@ -322,7 +322,7 @@ snug_status low_rank_fit(Fitting *fitting, snug_error *error) {
     TRY(measure_inputs(&fit, error));
     find_unit(&fit);
     if (fit.in_pairs) {
-        /* The features keep their mean, so the neurons' means must not include it too. */
+        /* With paired hidden units the inputs are not centred, so their mean is set to zero. */
         memset(fitting->predictor.mean, 0, fitting->model->width * sizeof(float));
     }
     TRY(visit_rows(&fit, add_importance, error));

@@ -14,7 +14,7 @@
 #define SPARE_BYTES (512 * KIB)
 /* A down matrix is transposed in at most this many slabs, and is read once for each slab. */
 #define MAX_PASSES 16
-/* PowerInfer's own loader assumes these numbers. */
+/* PowerInfer itself assumes this shape of OPT's position table, and this least FFN size. */
 #define OPT_CONTEXT 2048
 #define OPT_EXTRA_POSITIONS 2
 #define POWERINFER_MIN_NEURONS 1001

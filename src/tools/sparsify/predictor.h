@@ -31,7 +31,7 @@ typedef struct Predictor {
     Matrix reduce, expand;
 } Predictor;
 
-/* The state that the steps of fitting share. The caller of fit_layers sets `model` to `recall`. */
+/* The state that fitting shares. The caller of fit_layers sets the fields up to `recall`. */
 typedef struct Fitting {
     const DenseModel *model;
     const Corpus *corpus;

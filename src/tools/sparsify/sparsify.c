@@ -26,7 +26,7 @@
  * and say how much is needed. */
 #define MIN_HEADER_BYTES (4 * MIB)
 #define MAX_EPOCHS 1000
-/* Tuning aims to miss only this share of what the recall target allows, as other text differs. */
+/* For safety on other text, tuning misses only this share of the firings that `recall` allows. */
 #define MISS_MARGIN 0.8
 #define MAX_TRIALS 8
 /* This many chunks are enough to refuse a model that is not sparse, without running the rest. */

@@ -131,7 +131,7 @@ static void adam_update_range(void *argument, uint64_t first, uint64_t end, uint
     }
 }
 
-/* The gradient of a matrix is its outputs' gradients, transposed, times its inputs. */
+/* Takes one Adam step. `outputs` holds the gradients of the matrix's outputs for `inputs`. */
 static void adam_update(const Training *training, Adam *adam, Matrix outputs, Matrix inputs,
                         float rate, uint64_t step) {
     const CpuBackend *cpu = &training->fitting->cpu;
