@@ -25,7 +25,7 @@ static void *add_block(Arena *arena, uint64_t bytes) {
 
 void *arena_alloc(Arena *arena, uint64_t bytes) {
 #ifdef SNUG_FUZZING
-    /* The sanitizer sees an overrun only if each allocation ends a block. */
+    /* AddressSanitizer sees an overrun only if each allocation has a block of its own. */
     return add_block(arena, bytes);
 #endif
     bytes = size_round_up(size_max(bytes, 1), 8);
@@ -69,7 +69,7 @@ char *arena_format(Arena *arena, const char *format, ...) {
 }
 
 void arena_release(Arena *arena) {
-    /* The arena may live inside one of its own blocks. */
+    /* The Arena struct may lie in one of its own blocks, so it is reset before they are freed. */
     struct ArenaBlock *block = arena->blocks;
     *arena = (Arena){.ledger = arena->ledger};
     while (block != NULL) {

@@ -11,9 +11,9 @@ typedef struct Arena {
     uint64_t left; /* the size of that part, in bytes */
 } Arena;
 
-/* Memory is zeroed and 8-byte aligned. These three calls return NULL past the ledger's limit. */
+/* Returns zeroed, 8-byte aligned memory, or NULL past the ledger's limit. */
 void *arena_alloc(Arena *arena, uint64_t bytes);
-/* The copy ends in an added NUL. */
+/* These two return a NUL-terminated string, or NULL past the ledger's limit. */
 char *arena_copy_text(Arena *arena, const char *text, size_t length);
 char *arena_format(Arena *arena, const char *format, ...) PRINTF_LIKE(2);
 

@@ -43,7 +43,7 @@ typedef struct ByteExplanation {
     char text[256];
 } ByteExplanation;
 
-/* Words the place and value of a byte that is not UTF-8, and the fix, for an error message. */
+/* Describes a byte that is not UTF-8 for an error message: its place, its value and the fix. */
 ByteExplanation text_explain_byte(TextPosition position, uint8_t byte);
 
 #endif

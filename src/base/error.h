@@ -6,8 +6,8 @@
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
-/* `error` may be NULL. Control characters and invalid UTF-8 become '?', because a message may quote
- * names from an untrusted file. */
+/* Sets `error`, which may be NULL. Control characters and invalid UTF-8 become '?', because a
+ * message may quote names from an untrusted file. */
 void error_set(snug_error *error, snug_status status, const char *format, ...) PRINTF_LIKE(3);
 
 /* Puts "<context>: " before the current message. */
@@ -24,7 +24,7 @@ static inline snug_status error_mark_damaged(snug_error *error) {
     return SNUG_BAD_MODEL;
 }
 
-/* Like FAIL with SNUG_BAD_MODEL, but marks this copy of the file as damaged. */
+/* Like FAIL with SNUG_BAD_MODEL, but also sets `error->is_damaged`. */
 #define FAIL_CORRUPT(error, ...)                                                                   \
     (error_set((error), SNUG_BAD_MODEL, __VA_ARGS__), error_mark_damaged(error))
 

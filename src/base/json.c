@@ -18,14 +18,14 @@
 typedef struct OpenContainer {
     Value self;
     size_t key_length;
-    size_t first_child; /* an index into `children` */
+    size_t first_child; /* an index into TreeBuilder.children */
 } OpenContainer;
 
 typedef struct TreeBuilder {
     const char *name;
     bool is_file;
     Arena *tree;
-    Arena visited; /* holds one child of a claimed container at a time */
+    Arena visited; /* holds one child at a time of a container that `visitor` claimed */
     const JsonVisitor *visitor;
     Buffer children; /* the finished Values of all open containers, outermost first */
     OpenContainer stack[JSON_MAX_DEPTH];

@@ -20,8 +20,8 @@ typedef struct JsonVisitor {
     void *user;
 } JsonVisitor;
 
-/* Parses a range of a file. Bad JSON is SNUG_BAD_MODEL. A claimed container stays in the tree with
- * its kind and no items. `visitor` may be NULL. */
+/* Parses a range of a file. Bad JSON is SNUG_BAD_MODEL. A container that `visitor` claims stays in
+ * the tree with its kind and no items. `visitor` may be NULL. */
 snug_status json_read(Arena *arena, File *file, uint64_t offset, uint64_t bytes,
                       const JsonVisitor *visitor, const Value **root, snug_error *error);
 

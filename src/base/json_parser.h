@@ -27,7 +27,7 @@ typedef struct JsonParser JsonParser;
 
 typedef enum JsonOutcome { JSON_PARSED, JSON_STOPPED, JSON_INVALID, JSON_NO_MEMORY } JsonOutcome;
 
-/* The parser holds its longest token on the ledger. Returns NULL past the ledger's limit. */
+/* The parser's memory grows with the longest token. Returns NULL past the ledger's limit. */
 JsonParser *json_parser_create(Ledger *ledger, JsonTokenHandler *handle, void *user);
 /* Accepts NULL. */
 void json_parser_free(JsonParser *parser);

@@ -17,7 +17,7 @@ typedef struct JsonWriter {
     bool needs_comma; /* a value has just ended; clear this to start another document */
 } JsonWriter;
 
-/* In all these calls, `key` names a member of an object. It is NULL in an array and at the top. */
+/* In every call below, `key` names a member of an object. It is NULL in an array and at the top. */
 void json_open_object(JsonWriter *writer, const char *key);
 void json_close_object(JsonWriter *writer);
 void json_open_array(JsonWriter *writer, const char *key);

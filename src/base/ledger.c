@@ -98,7 +98,7 @@ void *ledger_alloc(Ledger *ledger, uint64_t bytes) {
     return memory;
 }
 
-/* Moves pages instead of copying them, so that growing never holds both sizes. */
+/* Remaps pages instead of copying, so that the old and new blocks are never held at once. */
 static void *grow_pages(void *memory, uint64_t bytes) {
     const Header old = *header_of(memory);
     const uint64_t extra = ledger_cost(bytes) - ledger_cost(old.bytes);

@@ -32,7 +32,7 @@ void *ledger_resize(Ledger *ledger, void *memory, uint64_t bytes);
 /* Accepts NULL. */
 void ledger_free(void *memory);
 
-/* These account for memory that the ledger did not allocate, such as a mapped file. */
+/* These two account for memory that the ledger did not allocate, such as a mapped file. */
 bool ledger_charge(Ledger *ledger, uint64_t bytes);
 void ledger_refund(Ledger *ledger, uint64_t bytes);
 /* Raises the peak as if `bytes` had been charged and refunded. This records memory that was held

@@ -23,7 +23,7 @@ typedef snug_value Value;
  * keys wins, as in Python. The search is linear. */
 const Value *value_get(const Value *object, const char *key);
 
-/* These accept NULL, and return false or NULL for another kind. 4.0 counts as an integer. */
+/* These five accept NULL, and give false or NULL for the wrong kind. 4.0 counts as an integer. */
 bool value_as_integer(const Value *item, int64_t *out);
 bool value_as_real(const Value *item, double *out);
 const char *value_as_string(const Value *item);

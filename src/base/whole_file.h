@@ -44,9 +44,9 @@ MemoryFile memory_file(const char *name, TextView contents);
 snug_status whole_file_open(Ledger *ledger, const char *path, uint64_t max_bytes, File **opened,
                             snug_error *error);
 
-/* Both calls fill an empty buffer, and convert to UTF-8 if the file `is_text`. */
+/* Reads all of `file` into the empty buffer `contents`, converting to UTF-8 if `is_text`. */
 snug_status whole_file_read(File *file, bool is_text, Buffer *contents, snug_error *error);
-/* The buffer's `data` stays NULL if the folder has no such file. */
+/* Like whole_file_read, for the file `name` in `folder`. If absent, `contents->data` stays NULL. */
 snug_status whole_file_read_named(Folder *folder, const char *name, bool is_text, Buffer *contents,
                                   snug_error *error);
 

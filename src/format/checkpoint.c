@@ -36,7 +36,7 @@ static snug_status read_settings(Checkpoint *checkpoint, bool required, snug_err
     return gptq_detect_version(checkpoint, own_file, error);
 }
 
-/* transformers applies an adapter found beside the weights, so ignoring it runs another model. */
+/* transformers applies a LoRA adapter beside the weights, so ignoring one would change outputs. */
 static snug_status refuse_adapter(const Checkpoint *checkpoint, snug_error *error) {
     File *config;
     TRY(checkpoint->folder->open(checkpoint->folder, "adapter_config.json", &config, error));
@@ -65,7 +65,7 @@ static snug_status check_is_model(const Checkpoint *checkpoint, snug_error *erro
     return FAIL(error, SNUG_BAD_MODEL, "%s " ADAPTER_REFUSAL, checkpoint->path);
 }
 
-/* A path to config.json or to a tokenizer's file stands for the folder that holds the file. */
+/* False for an empty name, a .model file, and a .json file other than a shard index. */
 static bool names_weights(const char *name) {
     return name[0] && !ends_caseless(name, ".model") &&
            (!ends_caseless(name, ".json") || strstr(name, ".index."));

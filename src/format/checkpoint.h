@@ -53,7 +53,7 @@ bool checkpoint_has_prefix(const Checkpoint *checkpoint, const char *prefix);
 const Tensor *checkpoint_find_part(const Checkpoint *checkpoint, const char *module,
                                    const char *suffix);
 
-/* Sets row-major strides and `bytes`, which saturates. False if a row is not whole blocks. */
+/* Sets row-major strides and `tensor->bytes`. False if a row is not whole quantisation blocks. */
 bool tensor_make_dense(Tensor *tensor);
 /* Whether the values lie in row-major order without gaps, which a PyTorch view need not. */
 bool tensor_is_dense(const Tensor *tensor);

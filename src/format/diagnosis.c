@@ -95,7 +95,7 @@ snug_status diagnose_format(File *file, CheckpointFormat *format, snug_error *er
         return SNUG_OK;
     }
     TRY(file_check_not_placeholder(file, error));
-    /* A safetensors file starts with a length, which could spell any short signature. */
+    /* safetensors starts with an 8-byte length, which could look like another format's magic. */
     const bool opens_json = head[8] == '{';
     if (!opens_json || head[7] != 0) {
         TRY(check_not_foreign(file, head, error));

@@ -13,12 +13,12 @@ typedef struct Directory {
     Checkpoint *checkpoint; /* owns each file and tensor from the moment it is added */
     Folder *weights;        /* the folder that holds the weight files */
     bool settings_only;
-    bool bare_tensor; /* a PyTorch file holds one tensor rather than a state dict */
+    bool bare_tensor; /* expect a PyTorch file to hold one tensor, not a state dict */
     Buffer files, tensors;
 } Directory;
 
-/* Opens a file in `weights`, and appends it to the checkpoint. The first file sets the checkpoint's
- * format, which the others must have too. `*opened` is NULL if the file is absent. */
+/* Opens the file `name` in `directory->weights`, and appends it to the checkpoint. The first file
+ * sets the checkpoint's format, which the others must have too. If absent, `*opened` is NULL. */
 snug_status directory_add_file(Directory *directory, const char *name, File **opened,
                                snug_error *error);
 /* Like directory_add_file, but the file must exist. */
@@ -27,7 +27,7 @@ snug_status directory_add_shard(Directory *directory, const char *name, File **o
 /* Closes and removes the last file, which must have no tensors yet. */
 void directory_drop_file(Directory *directory);
 
-/* Copies `tensor` and its name as a tensor of the last file, without checking its range. */
+/* Adds a copy of `tensor` and its name to the last file, without checking its byte range. */
 snug_status directory_add_tensor(Directory *directory, const Tensor *tensor, size_t name_length,
                                  snug_error *error);
 
@@ -39,8 +39,8 @@ snug_status directory_finish(Directory *directory, snug_error *error);
 
 /* ---- Finding a checkpoint's files ---- */
 
-/* Sets `name` to the weight file or index in the checkpoint's folder, or in its parent, which then
- * becomes `weights`. With `settings_only`, `name` stays empty unless the model is a GGUF.
+/* Sets `name` to the weight file or shard index in the folder `directory->weights`, which moves to
+ * its parent if the file is there. With `directory->settings_only`, only a GGUF is looked for.
  * `base_name` is the preferred file name without its extension, or NULL. */
 snug_status discover_weights(Directory *directory, const char *base_name,
                              char name[FILE_NAME_BYTES], snug_error *error);
@@ -51,7 +51,7 @@ snug_status discover_config_folder(Directory *directory, const char *weights_nam
 
 /* ---- The readers that fill a directory ---- */
 
-/* Each reader adds the tensors of `file`, which is the directory's last file. gguf_read also sets
+/* These three add the tensors of `file`, which is the directory's last file. gguf_read also sets
  * the checkpoint's settings, and adds the other parts of a split GGUF. */
 snug_status gguf_read(Directory *directory, File *file, const char *name, snug_error *error);
 

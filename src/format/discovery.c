@@ -153,7 +153,7 @@ static const struct StandardNames {
 } standard_names[] = {{is_safetensors, "model.safetensors", "model.safetensors.index.json"},
                       {is_pytorch, "pytorch_model.bin", "pytorch_model.bin.index.json"}};
 
-/* Prefers a single file to an index, which is often left over from the model before conversion. */
+/* Prefers the single file to the shard index, which is often left over from a conversion. */
 static const char *find_standard(const Listing *listing, const struct StandardNames *standard) {
     const char *single = listing_find(listing, standard->single);
     const Matches all = match_names(listing, standard->accepts, "");
@@ -242,7 +242,7 @@ static snug_status search(Directory *directory, const Listing *listing, const ch
     const Folder *folder = directory->weights;
     const bool has_config = listing_find(listing, "config.json") != NULL;
     const Matches weights = find_transformers_weights(listing, base_name);
-    /* "imatrix" names calibration data, but also the models that were quantised with it. */
+    /* A name with "imatrix" is calibration data or a model quantised with it: prefer others. */
     const Matches ggufs = match_preferred(listing, is_gguf, "imatrix");
     if (ggufs.count > 0 && !(has_config && weights.count > 0)) {
         return pick_only_match(folder, &ggufs, name, error);
@@ -264,7 +264,7 @@ snug_status discover_weights(Directory *directory, const char *base_name,
     if (status == SNUG_OK) {
         status = search(directory, &listing, base_name, name, error);
     } else if (status == SNUG_BAD_MODEL && directory->settings_only) {
-        status = SNUG_OK; /* settings can be read from a folder that may not be listed */
+        status = SNUG_OK; /* config.json can be read without permission to list the folder */
     }
     listing_release(&listing);
     return status;

@@ -23,7 +23,7 @@ typedef struct Cursor {
     snug_error *error;
 } Cursor;
 
-/* The header starts at `offset` and may be `max_bytes` long. A failure is left in `status`. */
+/* The header starts at `offset`, and has at most `max_bytes`. Errors go to Cursor.status. */
 Cursor cursor_open(Ledger *ledger, File *file, uint64_t offset, uint64_t max_bytes,
                    snug_error *error);
 void cursor_close(Cursor *cursor);
@@ -43,7 +43,7 @@ static inline uint64_t cursor_integer(Cursor *cursor, size_t bytes) {
     return number;
 }
 
-/* Fails with "<file> is damaged: <cause>", unless an earlier failure stuck. Returns `status`. */
+/* Sets and returns `cursor->status`: "<file> is damaged: <cause>", unless it has failed before. */
 snug_status cursor_reject(Cursor *cursor, const char *format, ...) PRINTF_LIKE(2);
 
 /* Working memory for parsing one header. The cap is far below any budget, so an absurd header is
@@ -59,7 +59,7 @@ void quota_open(Quota *quota, Ledger *parent);
 /* Returns the parse's `status`, but reports a parse that exceeded the cap as a damaged file. */
 snug_status quota_close(Quota *quota, const File *file, snug_status status, snug_error *error);
 
-/* Runs json_read under a quota. The tree is discarded, so only the visitor sees the values. */
+/* Runs json_read with a Quota's memory cap. Only `visitor` sees the values; no tree is kept. */
 snug_status quota_visit_json(Ledger *ledger, File *file, uint64_t offset, uint64_t bytes,
                              const JsonVisitor *visitor, snug_error *error);
 

@@ -16,7 +16,7 @@ enum { STRIDED_ROW_AXIS, STRIDED_COLUMN_AXIS, STRIDED_ROW_STEP, STRIDED_COLUMN_S
 /* How a range of rows is read, and where its values then lie. All counts are in values. */
 typedef struct ReadPattern {
     uint64_t row_stride;            /* from one row to the next in the file */
-    uint64_t runs, run, pitch;      /* as in Extent */
+    uint64_t runs, run, pitch;      /* `runs` reads of `run` values, `pitch` apart */
     uint64_t row_step, column_step; /* from one row or column to the next in memory */
 } ReadPattern;
 
@@ -159,7 +159,7 @@ static void strided_repack(const Weight *weight, const StoredRows *stored,
     }
 }
 
-/* This layout handles only unquantised types, and accepts any range of rows. */
+/* The layout of strided views handles only unquantised types, and accepts any range of rows. */
 static const struct WeightLayout strided_layout = {strided_extents, strided_repack};
 
 /* ---- Binding ---- */
@@ -192,7 +192,7 @@ static Tensor enclosing_shape(uint32_t rows, uint32_t columns, const TensorCut *
     return expected;
 }
 
-/* Binds a tensor that is not packed. `found` must have the shape of `expected`. */
+/* Binds a weight that is stored as one tensor. `found` must have the shape of `expected`. */
 static snug_status bind_plain(const Checkpoint *checkpoint, const Tensor *found,
                               const Tensor *expected, const TensorCut *cut, Weight *bound,
                               snug_error *error) {

@@ -28,7 +28,7 @@ static inline uint64_t weight_offset(const Weight *weight) {
     return weight->parts[0]->offset + weight->skip;
 }
 
-/* Selects one of the matrices that are fused along an axis. All zeros selects the whole axis. */
+/* Selects matrix `part` of `parts` that are fused along an axis. Zeroed, it is the whole axis. */
 typedef struct AxisCut {
     uint32_t parts, part;
     bool interleaved; /* the matrices alternate index by index instead of following each other */
@@ -92,7 +92,7 @@ snug_status weight_bind(const Checkpoint *checkpoint, const char *module, uint32
 snug_status weight_bind_vector(const Checkpoint *checkpoint, const char *name, uint32_t length,
                                Weight *bound, snug_error *error);
 
-/* Binds a cut of the tensor `name`, or of the MXFP4 pair `name`_blocks and `name`_scales. */
+/* Binds the matrix that `cut` selects in tensor `name`, or in MXFP4's `name`_blocks and _scales. */
 snug_status weight_bind_cut(const Checkpoint *checkpoint, const char *name, uint32_t rows,
                             uint32_t columns, const TensorCut *cut, Weight *bound,
                             snug_error *error);
@@ -106,7 +106,7 @@ void weight_repack(const Weight *weight, const StoredRows *stored, const uint32_
                    uint32_t first, uint32_t count, void *out);
 
 /* Sorts the columns of an act-order weight by group. `column_groups` holds the bytes of the tensor
- * Weight.column_groups. Column i of a repacked row is then the model's column order[i]. If
+ * `weight->column_groups`. Column i of a repacked row is then the model's column order[i]. If
  * `*reordered` is false, pass NULL to weight_repack as the order. */
 snug_status weight_order_columns(Ledger *ledger, const Weight *weight, const void *column_groups,
                                  uint32_t *order, bool *reordered, snug_error *error);

@@ -63,7 +63,7 @@ void hub_cache_resolve(HubCache *cache, const char *revision) {
     }
 }
 
-/* `inside` is a folder of the snapshot, and is empty or ends in a slash. */
+/* Adds the files under the snapshot's subfolder `inside`, which is empty or ends in a slash. */
 static bool add_snapshot_files(const HubCache *cache, const char *inside, int depth,
                                Listing *listing) {
     Buffer names = {.ledger = cache->ledger};
@@ -109,7 +109,7 @@ bool hub_cache_choose(const HubCache *cache, const char *tag, bool needs_weights
         is_complete = entry->role == ROLE_UNUSED ||
                       os_path_kind_of(hub_cache_file(cache, entry->name).text) == OS_PATH_FILE;
     }
-    /* transformers downloads a model and its tokenizer separately, so its snapshot may lack one. */
+    /* transformers fetches tokenizers separately, so a snapshot that it made may lack one. */
     if (is_complete && (!strict || recorded || listing->gguf || listing_has_tokenizer(listing))) {
         return true;
     }

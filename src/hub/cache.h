@@ -21,7 +21,7 @@ typedef struct HubCache {
 
 /* Works out the repository's paths, without touching the disk. */
 snug_status hub_cache_init(HubCache *cache, Ledger *ledger, const HubName *name, snug_error *error);
-/* Sets `commit` from `revision`, a commit or a cached branch or tag. An unknown one empties it. */
+/* Sets `cache->commit` from `revision`: a commit, or a cached branch or tag. Empty if unknown. */
 void hub_cache_resolve(HubCache *cache, const char *revision);
 
 LongText hub_cache_snapshot(const HubCache *cache);
@@ -32,9 +32,9 @@ LongText hub_cache_blob(const HubCache *cache, const ListedFile *entry, const ch
 LongText hub_cache_linked_hash(const HubCache *cache, const char *name);
 
 /* Fills an empty listing, and chooses a model in it. If the snapshot lacks one of the model's
- * files, this returns false and leaves the listing empty. Unless `strict`, a tokenizer may be
- * missing, and the choice is among the cached files instead of among all the files that the hub
- * listed. */
+ * files, this returns false and leaves the listing empty. With `strict`, the choice is among the
+ * files that hub_cache_begin saved; if it saved none, the cached model must have a tokenizer.
+ * Without `strict`, the choice is among the cached files, and a tokenizer may be missing. */
 bool hub_cache_choose(const HubCache *cache, const char *tag, bool needs_weights, bool strict,
                       Listing *listing);
 /* Checks the chosen files against the hashes that name their blobs, without the hub. */
@@ -43,17 +43,17 @@ snug_status hub_cache_verify(const HubCache *cache, Listing *listing, snug_error
 snug_status hub_cache_open(const HubCache *cache, const Listing *listing, Location *location,
                            snug_error *error);
 
-/* Puts a finished blob in the snapshot. */
+/* Links `entry`'s downloaded blob into the snapshot, or moves it there if linking fails. */
 snug_status hub_cache_link(const HubCache *cache, const ListedFile *entry, snug_error *error);
-/* Creates the snapshot, and saves the listing for a later strict hub_cache_choose. */
+/* Creates the snapshot's folder, and saves the listing's file names for hub_cache_choose. */
 void hub_cache_begin(const HubCache *cache, const Listing *listing);
-/* Records that the branch or tag `revision` now means `commit`. */
+/* Records that the branch or tag `revision` now means `cache->commit`. */
 snug_status hub_cache_move_ref(const HubCache *cache, const char *revision, snug_error *error);
 
 /* Turns the errno value `code` of a write to `path` into a status. */
 snug_status hub_cache_check_write(int code, const char *path, snug_error *error);
 
-/* Whether `path` is a repository's folder. If so, selects its main or only snapshot, if any. */
+/* Whether `path` is a cached repository. If so, selects its "main" or only snapshot, if any. */
 bool hub_cache_recognise(HubCache *cache, Ledger *ledger, const char *path);
 /* The hub name of the snapshot at `path`, or of a GGUF file in it. Empty for any other path. */
 LongText hub_cache_name_of(Ledger *ledger, const char *path);

@@ -103,7 +103,7 @@ static snug_status fetch(Repository *repository, ListedFile *entry, snug_error *
     return status;
 }
 
-/* Sets the CopyState of each file that has `role`, by its size and, with `verifies`, its hash. */
+/* Marks each file of `role` trusted, missing or damaged, by size and, with `verifies`, by hash. */
 static snug_status survey(Repository *repository, FileRole role, bool verifies, snug_error *error) {
     for (size_t i = 0; i < repository->listing.count; i++) {
         ListedFile *entry = &repository->listing.files[i];
@@ -189,7 +189,7 @@ static snug_status check_headers(Repository *repository, const HubRequest *reque
     TRY(repository_open_remote(repository, &remote, error));
     const snug_status status = request->check_headers(request->user, &remote, error);
     buffer_release(&repository->window.bytes);
-    /* A mirror that ignores ranges cannot send headers alone, so its models are not screened. */
+    /* A mirror that ignores HTTP ranges cannot send a model's header alone: skip the check. */
     return repository->client.ignores_ranges ? SNUG_OK : status;
 }
 
@@ -242,7 +242,7 @@ static snug_status open_repository(Repository *repository, const HubRequest *req
     if (status == SNUG_OK) {
         return fetch_listed(repository, request, earlier.commit[0] != '\0', location, error);
     }
-    /* Without the hub, any model that the cache holds will do. */
+    /* The hub could not list the files, so fall back on a cached model that matches the tag. */
     listing_release(listing);
     if ((offline || !updates) && hub_cache_choose(&earlier, tag, needs_weights, false, listing)) {
         TRY(updates ? hub_cache_verify(&earlier, listing, error) : SNUG_OK);

@@ -11,15 +11,15 @@
 #include <string.h>
 
 #define MAX_REDIRECTS 10
-#define MAX_ATTEMPTS 5 /* the most requests in a row that may bring no new byte */
+#define MAX_ATTEMPTS 5 /* give up after this many requests in a row bring no new byte */
 #define FIRST_PAUSE_MS 250
 /* The longest wait that a server may ask for. The hub's rate limit resets every five minutes. */
 #define LONGEST_WAIT_SECONDS 900
 #define PAUSE_STEP_MS 50
 #define CONNECT_SECONDS 20L
 #define RECEIVE_BUFFER_BYTES 131072L
-/* The hub's store answers 400 when it is asked for some tens of GB at once. Ranges grow with what
- * has arrived, since each costs a redirect and counts towards the rate limit. */
+/* The hub's storage server answers 400 to a request for some tens of GB. Ranges grow with what has
+ * arrived, since each costs a redirect and counts towards the rate limit. */
 #define FIRST_RANGE_BYTES (32 * MIB)
 #define LARGEST_RANGE_BYTES (512 * MIB)
 
@@ -153,7 +153,7 @@ static bool should_continue(Transfer *transfer) {
     return transfer->status == SNUG_OK;
 }
 
-/* Returning less than `bytes` ends the transfer. */
+/* libcurl's callback for a response's body. Returning less than `bytes` ends the transfer. */
 static size_t on_body(char *data, size_t item_size, size_t bytes, void *user) {
     (void)item_size;
     Transfer *transfer = user;
@@ -264,7 +264,7 @@ static bool is_worth_retrying(const Transfer *transfer, CURLcode code) {
     if (http_status >= 300) {
         return http_status == 408 || http_status == 429 || http_status >= 500;
     }
-    /* If no connection has ever worked, the network or the certificates are wrong: fail at once. */
+    /* Until a connection has worked, only one that broke midway is retried. */
     return transfer->client->has_connected || code == CURLE_GOT_NOTHING ||
            code == CURLE_RECV_ERROR || code == CURLE_SEND_ERROR;
 }

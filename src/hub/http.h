@@ -65,8 +65,8 @@ typedef struct Http {
     char detail[CURL_ERROR_SIZE];
 } Http;
 
-/* `client` starts zeroed, and must not move. `progress` may be NULL. It is called often, even while
- * nothing arrives, and may cancel a request. */
+/* `client` starts zeroed, and must not move. `progress`, which may be NULL, is called often, even
+ * while nothing arrives, and may cancel a request. */
 snug_status http_open(Http *client, Ledger *ledger, const snug_progress *progress,
                       snug_error *error);
 /* Accepts a client that was never opened, or that failed to open. */

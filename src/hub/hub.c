@@ -13,7 +13,7 @@
 #define LAYER_TYPE "application/vnd.ollama.image."
 #define DIGEST_START "sha256:"
 
-/* Expands `name` to host/user/model/tag, its path under manifests/. Empty if it has more parts. */
+/* Expands an Ollama name to host/user/model/tag. The result is empty for 3 or more slashes. */
 static LongText manifest_name(const char *name) {
     const char *colon = strrchr(name, ':');
     const bool tagged = colon && !strchr(colon, '/');
@@ -30,8 +30,8 @@ static LongText manifest_name(const char *name) {
     return text_format("%s%.*s/%s", defaults[slashes], length, name, tagged ? colon + 1 : "latest");
 }
 
-/* Appends to `path` its entry named `part`, ignoring case as Ollama does. The folder's other
- * entries are listed in `others`, unless that is NULL. */
+/* Appends to the folder `path` the name of its entry `part`, ignoring case as Ollama does. The
+ * folder's other entries are listed in `others`, unless that is NULL. */
 static bool descend(Ledger *ledger, LongText *path, const char *part, LongText *others) {
     Buffer names = {.ledger = ledger};
     const char *match = NULL;

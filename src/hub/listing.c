@@ -83,14 +83,14 @@ typedef struct Candidate {
     const char *name;
     size_t base;     /* the offset of the file name, after any folders */
     size_t stem_end; /* the offset of the part number or, without one, of the extension */
-    PartName split;  /* `total` is 0 for a single file */
+    PartName split;  /* `split.total` is 0 for a single file */
 } Candidate;
 
 static bool starts_word(const char *name, const char *at) {
     return at == name || !isalnum((unsigned char)at[-1]);
 }
 
-/* Whether a file is named like a draft head or an adapter, which a full model can be too. */
+/* Whether `name` suggests a draft head or a LoRA adapter, which a full model's name may too. */
 static bool names_add_on(const char *name) {
     static const char *const words[] = {"mtp",  "eagle3", "dflash",  "dspark",
                                         "lora", "loras",  "adapter", "adapters"};
@@ -165,8 +165,9 @@ static Match match_tag(const Candidate *model, const char *tag) {
     return best;
 }
 
-/* Among the add-ons, or among the other models, finds those that match `tag` best and at least as
- * well as `least`. Returns their number, and lists their names in `ties`. */
+/* Finds the GGUFs that match `tag` best, and at least as well as `least`. `is_add_on` says whether
+ * to search names like a LoRA's or a draft head's, or the rest. Returns how many tie, and lists
+ * their names in `ties`. */
 static size_t find_best(const Listing *listing, const char *tag, bool is_add_on, Match least,
                         Candidate *best, LongText *ties) {
     size_t count = 0;
@@ -223,7 +224,7 @@ static LongText list_tags(const Listing *listing, bool is_add_on) {
     return tags;
 }
 
-/* Also selects the activation statistics beside a PowerInfer file, which place its neurons. */
+/* Selects the files activation/activation_* beside `model`: PowerInfer's neuron statistics. */
 static void choose_statistics(Listing *listing, const Candidate *model) {
     const LongText start = text_format("%.*sactivation/activation_", (int)model->base, model->name);
     for (size_t i = 0; i < listing->count; i++) {
@@ -247,7 +248,7 @@ static snug_status choose_parts(Listing *listing, const Candidate *model, snug_e
     return SNUG_OK;
 }
 
-/* Chooses one file, with all its parts. An empty tag means the only file, or else Q4_K_M. */
+/* Chooses one GGUF model, with all its parts. An empty tag means the only model, or else Q4_K_M. */
 static snug_status choose_gguf(Listing *listing, const char *tag, snug_error *error) {
     if (!has_gguf_model(listing)) {
         return FAIL(error, SNUG_BAD_USAGE,

@@ -38,10 +38,10 @@ snug_status listing_add(Listing *listing, const char *name, snug_error *error);
 /* Returns NULL if the file is absent. Call this only after listing_choose has sorted the files. */
 ListedFile *listing_find(const Listing *listing, const char *name);
 
-/* Gives a role to each file that the model needs, except for the shards that an index names. */
+/* Sets the FileRole of each file that the model needs, except for shards that an index names. */
 snug_status listing_choose(Listing *listing, const char *tag, bool needs_weights,
                            snug_error *error);
-/* Gives the shards their role, by reading the index from the local folder `snapshot`. */
+/* Marks as ROLE_WEIGHTS the shards named by `listing->index`, read from the folder `snapshot`. */
 snug_status listing_choose_shards(Listing *listing, const char *snapshot, snug_error *error);
 bool listing_has_tokenizer(const Listing *listing);
 

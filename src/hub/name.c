@@ -54,7 +54,7 @@ static bool skip_host(const char **cursor) {
     return true;
 }
 
-/* Copies a safe, non-empty name up to one of `stops`. */
+/* Copies text up to a character in `stops`. False if it is too long or fails hub_path_is_safe. */
 static bool take_name(const char **cursor, const char *stops, char *out, size_t capacity) {
     const size_t length = strcspn(*cursor, stops);
     if (length >= capacity) {
@@ -73,7 +73,7 @@ static bool is_hub_word(const char *word) {
            !strstr(word, "--") && !strstr(word, "..");
 }
 
-/* Parses what follows the repository in a page's address: /tree/REVISION or /blob/REVISION/FILE. */
+/* Parses the end of a hub URL: "tree", "blob" or "resolve", then /REVISION[/FILE]; or nothing. */
 static bool parse_page(const char *rest, HubName *name) {
     if (skip_prefix(&rest, "tree/") || skip_prefix(&rest, "blob/") ||
         skip_prefix(&rest, "resolve/")) {

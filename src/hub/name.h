@@ -30,7 +30,7 @@ bool text_is_hash(const char *text);
 
 /* Appends the entries of a local folder to `names`. False if the folder cannot be read. */
 bool names_in_folder(const char *path, Buffer *names);
-/* Returns the entry after `name`, or NULL after the last. A NULL `name` gives the first entry. */
+/* Returns the entry of `names` after `name` (the first if that is NULL), or NULL at the end. */
 const char *names_next(const Buffer *names, const char *name);
 
 /* A path, address or list. A returned LongText lives to the end of the caller's statement. */
@@ -38,7 +38,7 @@ typedef struct LongText {
     char text[4096];
 } LongText;
 
-/* Text that does not fit comes out empty, so that it never names the wrong file. */
+/* Formats like printf. A result that is too long is empty, so it never names the wrong file. */
 LongText text_format(const char *format, ...) PRINTF_LIKE(1);
 /* Adds to a list for a message, with commas between; a long one ends in "...". */
 void text_list_add(LongText *list, const char *item, size_t length);

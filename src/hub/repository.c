@@ -33,8 +33,8 @@ void repository_release(Repository *repository) {
     }
 }
 
-/* `file_name` is NULL for the listing. The hub answers 401 for a repository that does not exist,
- * so as not to reveal private ones. */
+/* `file_name` is NULL if the request was for the list of files. The hub answers 401 for a
+ * repository that does not exist, so as not to reveal private ones. */
 static snug_status explain_refusal(const Repository *repository, const char *file_name,
                                    const HttpReply *reply, snug_error *error) {
     const HubName *name = &repository->name;
@@ -256,7 +256,7 @@ static snug_status list_files(Folder *folder, Buffer *names, snug_error *error) 
     for (size_t i = 0; i < repository->listing.count; i++) {
         const ListedFile *entry = &repository->listing.files[i];
         if (entry->role != ROLE_UNUSED) {
-            /* Every chosen file lies under `prefix`, the folder of the chosen GGUF file. */
+            /* Every chosen file lies under `repository->prefix`, the chosen GGUF's folder or "". */
             const char *name = entry->name + strlen(repository->prefix);
             if (!buffer_append(names, name, strlen(name) + 1)) {
                 return FAIL_MEMORY(names->ledger, "the list of files", error);

@@ -23,7 +23,7 @@ typedef struct Repository {
     Http client; /* opened by repository_list */
 } Repository;
 
-/* Touches neither the network nor the disk. */
+/* Creates a repository with one reference, without touching the network or the disk. */
 snug_status repository_create(Ledger *ledger, const HubName *name, const snug_progress *progress,
                               Repository **created, snug_error *error);
 void repository_release(Repository *repository);
@@ -32,7 +32,7 @@ void repository_release(Repository *repository);
 snug_status repository_list(Repository *repository, snug_error *error);
 /* Asks for a file's size and hash. */
 snug_status repository_describe(Repository *repository, ListedFile *entry, snug_error *error);
-/* Sends `request` for a file after repository_describe, with its path and file_bytes filled in. */
+/* Fills in `request`'s path and file_bytes, and sends it. Call repository_describe first. */
 snug_status repository_read(Repository *repository, const ListedFile *entry, HttpRequest request,
                             snug_error *error);
 

@@ -14,8 +14,8 @@ typedef struct OsChild {
     int process, channel, output; /* private to os/ */
 } OsChild;
 
-/* With `verbose`, the child prints to our standard error instead of into `output_tail`. Release the
- * child whether or not this succeeds. */
+/* With `verbose`, the child prints to our standard error instead of into `child->output_tail`. Call
+ * os_child_release whether or not this succeeds. */
 int os_child_start(OsChild *child, const char *program, uint64_t shared_bytes, bool verbose);
 int os_child_send(OsChild *child, const void *data, size_t bytes);
 /* Gives EPIPE once the child has ended or been stopped, and ETIMEDOUT after `timeout_seconds` of

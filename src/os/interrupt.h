@@ -14,16 +14,16 @@ void os_interrupt_resume_calls(void);
 /* Like os_interrupt_resume_calls, for a command that carries on after Ctrl-C. A second Ctrl-C then
  * ends the process only if the first has gone unanswered for some seconds. */
 void os_interrupt_survive_ctrl_c(void);
-/* For a process that cannot poll the flag: a signal, even one that has already arrived, ends the
- * process unless it exits by itself within two seconds. */
+/* For a process that cannot poll os_interrupt_signal: a signal, even one that has already arrived,
+ * ends the process unless it exits by itself within two seconds. */
 void os_interrupt_enforce(void);
 
 /* The number of the signal that has arrived, or 0. */
 int os_interrupt_signal(void);
 bool os_interrupt_is_ctrl_c(void);
-/* Clears the flag, once the command has dealt with the signal. */
+/* Makes os_interrupt_signal return 0 again, once the command has dealt with the signal. */
 void os_interrupt_forget(void);
-/* Clears the flag only if Ctrl-C set it. */
+/* Like os_interrupt_forget, but only if the signal was Ctrl-C's SIGINT. */
 void os_interrupt_forget_ctrl_c(void);
 
 /* Reads once, and returns 0 or an errno value. `*got` is 0 at the end of the stream. A signal

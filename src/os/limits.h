@@ -16,8 +16,8 @@ typedef struct OsMemoryLimits {
 } OsMemoryLimits;
 
 OsMemoryLimits os_read_memory_limits(const char *root);
-/* For a process that will map `tmpfs_bytes` of files on tmpfs. Those are already in memory and cost
- * nothing more to map, so they count as memory that the process holds. */
+/* Like os_read_memory_limits, for a process that will map `tmpfs_bytes` of files on tmpfs. Those
+ * are in memory already, so they count as memory that the process holds. */
 OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes);
 
 /* Whether the folder is on tmpfs or ramfs. */

@@ -8,9 +8,9 @@ uint64_t os_page_bytes(void);
 
 /* Returns zeroed pages, or NULL. */
 void *os_pages_alloc(uint64_t bytes);
-/* Use this only on memory that will all be touched: one byte makes a whole huge page resident. */
+/* Asks for huge pages. Use it only if all will be touched: one byte makes a huge page resident. */
 void os_pages_prefer_huge(void *memory, uint64_t bytes);
-/* Keeps the contents, perhaps at a new address. Returns NULL on failure. */
+/* Resizes an allocation and keeps its contents, perhaps at a new address. NULL on failure. */
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 /* Maps a page-aligned range of a file for reading. Returns NULL on failure. */
 void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);

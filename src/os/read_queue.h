@@ -21,7 +21,7 @@ OsReadQueue os_read_queue_open(void);
 void os_read_queue_close(OsReadQueue queue);
 
 /* Runs up to OS_QUEUED_READS reads, and returns when all have ended. A read that could not start
- * has a result of 0, and any read may come up short. Only direct reads overlap in time. */
+ * has a result of 0, and any read may come up short. Only O_DIRECT reads overlap in time. */
 void os_read_queue_run(OsReadQueue *queue, OsRead *reads, uint32_t count);
 
 #endif

@@ -33,7 +33,7 @@ void os_condition_wait(OsCondition *condition, OsMutex *mutex);
 /* Wakes every thread that waits on the condition. */
 void os_condition_wake(OsCondition *condition);
 
-/* A futex: these sleep while `*word` equals `seen`, and may return early. */
+/* These two sleep while `*word` equals `seen`, and may return early. */
 void os_futex_wait(_Atomic uint32_t *word, uint32_t seen);
 void os_futex_wait_for(_Atomic uint32_t *word, uint32_t seen, double seconds);
 /* Wakes up to `sleepers` of the threads that sleep on `word`. */

@@ -37,7 +37,7 @@ typedef struct GgufMetadata {
 /* Reads from the start of a file, and leaves `cursor` at the first tensor's description. */
 snug_status gguf_metadata_read(Arena *arena, Cursor *cursor, GgufMetadata *metadata);
 
-/* `item` is valid only during the call. */
+/* A callback for each item of an array. `item` is valid only during the call. */
 typedef snug_status GgufItemVisitor(void *user, uint32_t index, const Value *item,
                                     snug_error *error);
 

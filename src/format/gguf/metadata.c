@@ -11,9 +11,9 @@
 #define MAX_VARIABLE_ITEMS (1 << 22)
 #define MAX_DEPTH 8
 #define MAX_HELD_BYTES (16 * MIB)
-/* A longer array is read from the file on demand, unless `holds_any_length` is set. */
+/* An array with more items stays in the file, unless Parser.holds_any_length is set. */
 #define MAX_HELD_ITEMS 1024
-/* A setting that is a longer string, such as an embedded tokenizer.json, reads as null. */
+/* A metadata string longer than this, such as an embedded tokenizer.json, reads as null. */
 #define MAX_HELD_STRING MIB
 
 struct GgufStoredArray {
@@ -217,7 +217,7 @@ snug_status gguf_metadata_read(Arena *arena, Cursor *cursor, GgufMetadata *metad
         if (key.count == 0 || strlen(key.string) != key.count) {
             return cursor_reject(cursor, "the key of setting %u is empty or holds a NUL", i);
         }
-        /* The sampler walks this list for every token, so the list must stay in memory. */
+        /* The sampler reads the suppressed tokens at every step, so they must stay in memory. */
         parser.holds_any_length = strcmp(key.string, SUPPRESSED_TOKENS_KEY) == 0;
         pairs[i] = read_value(&parser, read_type(cursor), 0);
         pairs[i].key = key.string;

@@ -101,7 +101,7 @@ static void rename_tensors(Translation *translation, const char *from, const cha
     }
 }
 
-/* Ollama sets RoPE's dimension to width / heads, even where the model has another head size. */
+/* Detects an Ollama file whose RoPE dimension is width / heads, but whose head size differs. */
 static bool is_llama(const Translation *translation) {
     const int64_t size = integer(get(translation, ".attention.head_dim"));
     const int64_t columns = integer(get(translation, ".rope.dimension_count"));
@@ -119,7 +119,7 @@ static bool is_gemma3(const Translation *translation) {
            get(translation, ".vision.block_count");
 }
 
-/* Like Ollama, this tells Gemma 3's sizes by their layers: 34, 48 and 62 are 4B, 12B and 27B. */
+/* As in Ollama, the layer count gives Gemma 3's size: 34, 48 and 62 mean 4B, 12B and 27B. */
 static void translate_gemma3(Translation *translation) {
     rename_key(translation, ".rope.global.freq_base", ".rope.freq_base");
     rename_key(translation, ".rope.local.freq_base", ".rope.freq_base_swa");

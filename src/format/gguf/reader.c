@@ -81,8 +81,8 @@ typedef struct SplitPlace {
     int64_t index, count;
 } SplitPlace;
 
-/* Reads one file's header, and sets `*place` to the file's position in its set. The tensors are
- * added only if that position is `index`. The metadata is kept only for index 0. */
+/* Reads one file's header, and sets `*place` to its position among the parts of a split GGUF. The
+ * tensors are added only if that position is `index`. The metadata is kept only for index 0. */
 static snug_status read_part(Directory *directory, File *file, int64_t index, SplitPlace *place,
                              snug_error *error) {
     Arena scratch = {.ledger = directory->ledger};

@@ -1,5 +1,5 @@
-/* Recognises a packing by its tensors and checks their shapes. The settings decide only what the
- * shapes cannot show, since settings may be overridden for single modules or be missing. */
+/* Recognises a packing (GPTQ, AWQ and the like) by its tensors, and checks their shapes. The
+ * settings decide only what shapes cannot show, as they may be missing or overridden per module. */
 #include "base/size.h"
 #include "format/packed/packed.h"
 
@@ -72,7 +72,7 @@ static const Tensor *find(const Binding *binding, const char *suffix) {
     return checkpoint_find_part(binding->checkpoint, binding->module, suffix);
 }
 
-/* Finds the tensor `suffix`, which must be dense and of `type`. TYPE_F32 admits F16 and BF16. */
+/* Finds the module's tensor with `suffix`: contiguous, and of `type`. F32 admits F16 and BF16. */
 static snug_status bind_part(const Binding *binding, const char *suffix, WeightType type,
                              const Tensor **found) {
     const Tensor *part = find(binding, suffix);

@@ -1,5 +1,5 @@
-/* Repacks stored codes into rows. A streamed model does this for every token, so the work is done
- * in tiles that stay in the CPU's cache. A vector holds the same word of four neighbouring rows. */
+/* Repacks quantised integers (codes) into rows. A model streamed from disk needs this per token, so
+ * it is done in tiles that stay in cache. A vector holds the same word of four adjacent rows. */
 #include "base/size.h"
 #include "format/packed/packed.h"
 #include "quant/grouped.h"
@@ -80,7 +80,7 @@ static void load_word_by_word(const StoredCodes *codes, Tile tile, Lanes *out) {
     }
 }
 
-/* Stored lines lie too far apart for the hardware prefetcher to predict the next one. */
+/* The lines of a stored matrix lie too far apart for the hardware prefetcher to predict. */
 static inline void prefetch_line(const uint8_t *line, uint64_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)line + distance), 0, 2); // NOLINT(*-int-to-ptr)
 }
@@ -204,8 +204,8 @@ typedef struct Reordering {
     uint64_t pitch;
 } Reordering;
 
-/* Transposes the bit fields of a strip of 4- or 8-bit codes. A vector then holds few columns of
- * many rows, so one shift moves a column for all those rows. */
+/* Transposes the bit fields of a strip (a few whole rows) of 4- or 8-bit codes. A vector then holds
+ * few columns of many rows, so one shift moves a column for all those rows. */
 ALWAYS_INLINE void transpose_strip(Lanes *strip, size_t words, size_t vectors) {
     for (size_t word = 0; word < words; word++) {
         transpose_fields(strip + word * vectors, vectors);
@@ -290,7 +290,7 @@ ALWAYS_INLINE size_t move_strip(const Reordering *reordering, size_t row, size_t
     return tile.rows;
 }
 
-/* The slow path, for rows so long that not even four fit in a strip. */
+/* Reorders one row's columns. This slow path is for rows too long for the stack buffer. */
 static void move_code_by_code(const StoredCodes *codes, const uint32_t *order, size_t row,
                               uint8_t *out) {
     const uint32_t bits = codes->bits;
@@ -325,7 +325,7 @@ __attribute__((noinline)) static void move_reordered(const Reordering *reorderin
         size_t room = stack_room;
         const size_t widest_rows = (size_t)4 * LANES;
         if (room < 4 && row + 2 * widest_rows <= reordering->rows) {
-            /* A strip too long for the stack borrows the output's space for later rows. */
+            /* Rows too long for the stack buffer are staged in the output's unwritten part. */
             uint8_t *unwritten = reordering->out + (row + widest_rows) * reordering->pitch;
             strip = (Lanes *)(unwritten + (0 - (uintptr_t)unwritten) % sizeof *strip);
             room = 4;

@@ -11,7 +11,7 @@
 enum { PART_BLOCKS, PART_EXPONENTS };
 enum { DETAIL_ROW_STEP };
 
-/* Interleaved rows are far smaller than a page, so an extent includes the rows in between. */
+/* If two matrices alternate row by row, the other's rows are read too: each is far below a page. */
 static uint32_t mxfp4_extents(const Weight *weight, uint32_t first, uint32_t count,
                               Extent out[WEIGHT_MAX_PARTS]) {
     const uint64_t blocks = weight->format.columns / BLOCK_VALUES;

@@ -26,7 +26,7 @@ snug_status packing_check(const Value *settings, snug_error *error);
 
 bool packing_is_awq(const Value *settings);
 
-/* Whether every compressed-tensors scheme calls for zero points, or for a column order. */
+/* Whether every compressed-tensors config group is asymmetric (zeros), or act-order (order). */
 bool packing_needs_zeros(const Value *settings);
 bool packing_needs_order(const Value *settings);
 
@@ -37,12 +37,12 @@ typedef enum GroupAxis { AXIS_ROWS, AXIS_COLUMNS } GroupAxis;
 uint32_t packing_group_size(const Value *settings, GroupAxis axis, uint32_t length,
                             uint64_t groups);
 
-/* Returns the bit width at which `codes` fill `words` of 32 bits, or 0 if no supported one does. */
+/* Returns the supported bit width at which `codes` values fill `words` 32-bit words, or 0. */
 uint32_t packed_bits(uint64_t codes, uint64_t words);
 
-/* Sets Checkpoint.gptq_v2. The label comes from the settings, or else from the quantiser's
- * `own_file`. Some published labels are wrong, so for a symmetric quantisation, whose zero points
- * are known, a few KiB of those are read and overrule the label. */
+/* Sets `checkpoint->gptq_v2` from the format named in `checkpoint->packing`, or else in `own_file`
+ * (the parsed quantize_config.json). Some published labels are wrong, so for a symmetric
+ * quantisation, whose zero points are known, a sample of those overrules the label. */
 snug_status gptq_detect_version(Checkpoint *checkpoint, const Value *own_file, snug_error *error);
 
 /* ---- How each packing stores a weight ---- */

@@ -10,7 +10,7 @@ static uint64_t value_bytes(const Tensor *part) {
     return type_find(part->type)->block_bytes;
 }
 
-/* Whether the weight's rows run along the part's last axis rather than its first. */
+/* Whether the tensor `part` (a PART_ constant) has the weight's rows on its last axis. */
 static bool rows_run_across(Packing kind, uint32_t part) {
     return kind == PACKING_GPTQ_EARLY ? part == PART_CODES
                                       : kind != PACKING_COMPRESSED && kind != PACKING_FP8;
@@ -30,7 +30,7 @@ static uint64_t index_of_row(const Weight *weight, uint32_t part, uint64_t row, 
     return round_up ? size_div_up(row, divisor) : row / divisor;
 }
 
-/* Returns the part's extent for a range of rows, with a run for each line of the stored matrix. */
+/* Returns the file region of tensor `part` for a range of rows, as one run per stored line. */
 static Extent part_lines(const Weight *weight, uint32_t part, uint32_t first, uint32_t count) {
     const Tensor *stored = weight->parts[part];
     const uint64_t width = value_bytes(stored);
@@ -56,7 +56,7 @@ static uint32_t packed_extents(const Weight *weight, uint32_t first, uint32_t co
     return part;
 }
 
-/* A stored part in memory, starting at the first row to be repacked. */
+/* One of a packed weight's tensors in memory, starting at the first row to be repacked. */
 typedef struct PartView {
     const uint8_t *start; /* NULL if the weight has no such part */
     uint64_t pitch, width;
@@ -198,7 +198,7 @@ static void repack_groups(const Weight *weight, const StoredRows *stored, uint32
                                 .scale_rows = weight->detail[DETAIL_SCALE_ROWS],
                                 .rows_into_scale = first % weight->detail[DETAIL_SCALE_ROWS]};
     const bool across = rows_run_across(source.kind, PART_SCALES);
-    assert(source.scales.start && (source.zeros.start || !across)); /* binding checked both */
+    assert(source.scales.start && (source.zeros.start || !across)); /* packed_bind checks */
     GroupValues values = {0};
     for (size_t group = 0; group < source.layout.groups; group++) {
         if (across) {

@@ -186,7 +186,7 @@ uint32_t packed_bits(uint64_t codes, uint64_t words) {
 /* ---- GPTQ's two conventions for zero points ---- */
 
 #define SAMPLE_BYTES 16384
-/* This many tensors span more than a layer, as the `dynamic` setting can make some asymmetric. */
+/* The sample covers more than a layer, as GPTQ's `dynamic` option can make modules asymmetric. */
 #define MAX_SAMPLED_TENSORS 12
 
 /* Returns the number of outputs of the module of `zeros`, or 0 if its scales do not show that. */
@@ -198,8 +198,8 @@ static uint64_t count_outputs(const Checkpoint *checkpoint, const Tensor *zeros)
     return scales && scales->rank == 2 && scales->shape[1] <= UINT32_MAX ? scales->shape[1] : 0;
 }
 
-/* Sets `*decided` and `*gptq_v2` if all sampled zero points are the middle of the codes' range
- * (version 2), or all are one below it (version 1). */
+/* If the sampled zero points all equal the middle of the codes' range (GPTQ version 2), or all are
+ * one below it (version 1), sets `*decided` to true and `*gptq_v2` to match. */
 static snug_status sample_zeros(const Checkpoint *checkpoint, const Tensor *zeros, bool *decided,
                                 bool *gptq_v2, snug_error *error) {
     const uint64_t outputs = count_outputs(checkpoint, zeros);

@@ -14,10 +14,10 @@ typedef struct PendingFiringCounts {
     uint32_t layers;
 } PendingFiringCounts;
 
-/* Whether `model_folder` has statistics already. They are never replaced. */
+/* Whether `model_folder` already has activation statistics, which are never replaced. */
 bool firing_counts_exist(const char *model_folder);
 
-/* `counts` has a row of `neurons` for each layer. Discard the draft after a failure too. */
+/* Writes `layers` rows of `neurons` counts to a draft folder. Discard `draft` on failure too. */
 snug_status firing_counts_write(const char *model_folder, const int32_t *counts, uint32_t layers,
                                 uint32_t neurons, PendingFiringCounts *draft, snug_error *error);
 /* Renames the draft folder into place. False if that fails, as when the name has been taken. */

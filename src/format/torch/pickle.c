@@ -109,7 +109,7 @@ static void push_text(Unpickler *vm) {
     }
 }
 
-/* The operand is the length of the integer in bytes. */
+/* Reads a signed integer of `vm->operand` bytes. One of more than 8 bytes is pushed as text. */
 static void push_signed(Unpickler *vm) {
     if (vm->operand > sizeof(int64_t)) {
         push_text(vm);
@@ -134,7 +134,7 @@ static void push_tuple(Unpickler *vm) {
     gather(vm, PICKLE_TUPLE, (uint32_t)vm->operand);
 }
 
-/* The operand is PICKLE_NONE, PICKLE_LIST or PICKLE_DICT. */
+/* Pushes None, an empty list or an empty dict: `vm->operand` is the PickleKind. */
 static void push_empty(Unpickler *vm) {
     PickleChain *chain = vm->operand != PICKLE_NONE ? allocate(vm, sizeof *chain) : NULL;
     push(vm, (PickleValue){.kind = chain ? (PickleKind)vm->operand : PICKLE_NONE, .chain = chain});
@@ -270,7 +270,7 @@ static void push_persistent(Unpickler *vm) {
     push(vm, id);
 }
 
-/* BUILD sets attributes. A dict's never affect weights and are ignored; others are refused. */
+/* BUILD sets an object's attributes. It is ignored for a dict, and refused for anything else. */
 static void set_state(Unpickler *vm) {
     pop(vm, 1);
     if (peek(vm).kind != PICKLE_DICT) {
@@ -288,7 +288,7 @@ static void skip_bytes(Unpickler *vm) {
 }
 
 typedef enum OperandSource {
-    FIXED,   /* the operand is the table's `number` */
+    FIXED,   /* the operand is the `number` in the opcode's table entry */
     INLINE,  /* it is an unsigned integer of `number` bytes, which follows the opcode */
     MARKED,  /* it is the number of items that were pushed after the latest MARK */
     MEMO_END /* it is the first unused index of the memo */

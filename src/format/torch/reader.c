@@ -93,7 +93,7 @@ static bool read_size(const PickleValue *item, uint64_t *size) {
     return *size <= INT64_MAX;
 }
 
-/* An id is ("storage", class, key, device, count). The legacy form adds a view, which is None. */
+/* A persistent id is ("storage", class, key, device, count). The legacy form appends a None. */
 static bool read_storage(const PickleValue *id, Storage *found) {
     *found = (Storage){0};
     if (id->kind != PICKLE_PERSISTENT || id->count < 5 ||
@@ -153,7 +153,7 @@ typedef struct Call {
     uint32_t count;
 } Call;
 
-/* The result's `function` is "" unless `function` is a global and `arguments` is a tuple. */
+/* Returns a Call with an empty name unless `function` is a global and `arguments` a tuple. */
 static Call make_call(const PickleValue *function, const PickleValue *arguments) {
     const bool is_valid = function->kind == PICKLE_GLOBAL && arguments->kind == PICKLE_TUPLE;
     return is_valid ? (Call){function->text, arguments->items, arguments->count}
@@ -346,7 +346,7 @@ static snug_status read_zipped(Arena *arena, File *file, StateDict *dict, snug_e
             return FAIL_DAMAGED(file, error, "its storage %s is missing or has the wrong size",
                                 storage->key);
         }
-        /* A remote file is only planned for, so exact offsets are not worth a request each. */
+        /* A remote file's weights are never read, so exact offsets are not worth a request each. */
         TRY(zip_locate(&archive, entry, file_is_local(file), &storage->offset, error));
     }
     return SNUG_OK;

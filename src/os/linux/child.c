@@ -40,7 +40,7 @@ static void close_if_open(int *descriptor) {
     *descriptor = -1;
 }
 
-/* Both processes populate every page, so the shared part of each one's peak is known exactly. */
+/* Parent and child both fault in every page, so all `bytes` count in each one's resident size. */
 static uint8_t *map_shared(int descriptor, uint64_t bytes) {
     void *pages =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
@@ -78,7 +78,7 @@ static int spawn(OsChild *child, const char *program, const ChildEnds *ends, boo
     if (code != 0) {
         return code;
     }
-    /* Drivers print to standard output too, which belongs to the generated text. */
+    /* GPU drivers print to standard output too, but ours is reserved for the generated text. */
     const int output = verbose ? STDERR_FILENO : ends->output;
     const int moves[][2] = {{output, STDOUT_FILENO},
                             {output, STDERR_FILENO},

@@ -126,7 +126,7 @@ static void apply_address_space(OsMemoryLimits *limits, const char *root, uint64
 OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_bytes) {
     /* Only anonymous pages count as ours: mapped files are page cache, which counts as free. */
     const uint64_t own = own_status(root, "RssAnon:");
-    /* At most Shmem of `tmpfs_bytes` counts as held: tmpfs pages in swap need memory to return. */
+    /* `tmpfs_bytes` is capped at meminfo's Shmem, as tmpfs pages in swap are not in memory. */
     const uint64_t shared = tmpfs_bytes > 0 ? meminfo(root, "Shmem:", 0) : 0;
     const uint64_t held = own + (tmpfs_bytes < shared ? tmpfs_bytes : shared);
     OsMemoryLimits limits = {.available_bytes = UNLIMITED};

@@ -60,8 +60,8 @@ void os_output_temporary_path(const OsOutputFile *out, char path[OS_PATH_BYTES])
     }
 }
 
-/* Names the draft without replacing a file. link and renameat2 do that atomically, but each fails
- * on some network or FUSE file system. The plain rename that follows them can lose a race. */
+/* Gives the finished file its final name, without replacing a file. link and renameat2 do that
+ * atomically, but fail on some file systems. The last resort, a plain rename, can lose a race. */
 static int rename_draft(OsOutputFile *out) {
     if (link(out->draft, out->path) == 0 ||
         renameat2(AT_FDCWD, out->draft, AT_FDCWD, out->path, RENAME_NOREPLACE) == 0) {
@@ -82,7 +82,7 @@ int os_output_publish(OsOutputFile *out) {
     return code != 0 ? code : out->draft[0] ? rename_draft(out) : link_unnamed(out, out->path);
 }
 
-/* A link cannot replace a file, so a nameless draft first gets a temporary name. */
+/* linkat cannot replace a file, so an O_TMPFILE file gets a temporary name and is then renamed. */
 int os_output_replace(OsOutputFile *out) {
     int code = os_file_sync(out->handle);
     if (code == 0 && !out->draft[0]) {
@@ -115,7 +115,7 @@ int os_path_write_file(const char *path, const void *data, size_t bytes) {
     return code;
 }
 
-/* False for the links in /proc, which lead to open descriptors. */
+/* Whether `path` is a symbolic link outside /proc, whose links lead to open descriptors. */
 static bool is_ordinary_link(const char *path) {
     struct stat entry;
     struct stat descriptors;

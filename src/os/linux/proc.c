@@ -162,9 +162,9 @@ bool cgroup_find(const char *root, const char *controller, Cgroup *cgroup) {
     if (!stream) {
         return false;
     }
-    /* The last mount that holds the group wins, since it may cover an earlier one. If none does,
-     * as when a container's namespace and mount disagree, the mount's own limits are the best
-     * evidence there is. */
+    /* The last mount that holds this process's cgroup wins, since it may cover an earlier one. If
+     * none holds it, as when a container's namespace and mount disagree, the top cgroup of the last
+     * mount is used. */
     bool found = false, exact = false;
     char line[LINE_BYTES];
     CgroupMount mount;

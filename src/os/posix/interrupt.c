@@ -25,7 +25,7 @@ static void on_signal(int number) {
     if (!received) {
         received_at_second = second;
     }
-    /* Ctrl-C must not hide an earlier SIGTERM or SIGHUP, because a chat survives Ctrl-C. */
+    /* Ctrl-C must not overwrite an earlier SIGTERM or SIGHUP: a chat carries on after Ctrl-C. */
     if (!received || number != SIGINT) {
         received = number;
     }
