@@ -1,5 +1,5 @@
-/* A graph is the list of a model's ops, values and weights: all that the planner and the back ends
- * know of the model. They also share the analyses here: liveness, and cuts between layers. */
+/* A graph lists a model's ops, values and weights, and is all that the planner and the back ends
+ * know of the model. This file also finds values' lifetimes, and the cuts between layers. */
 #ifndef SNUG_GRAPH_GRAPH_H
 #define SNUG_GRAPH_GRAPH_H
 
@@ -29,8 +29,8 @@ typedef struct GraphExpert {
 /* One layer's sparse FFN. */
 typedef struct GraphNeurons {
     Weight matrices[NEURON_MATRICES]; /* a row for each neuron; an absent matrix has 0 rows */
-    const uint32_t *order; /* neuron ids, the most often firing first; NULL without statistics */
-    const float *rates;    /* for each block of `order`, the share of tokens that fire a neuron */
+    const uint32_t *order; /* neuron ids, the most active first; NULL without statistics */
+    const float *rates;    /* mean firing rate of each NEURON_BLOCK neurons along `order` */
 } GraphNeurons;
 
 typedef struct Graph {
@@ -69,7 +69,7 @@ const Op *graph_head(const Graph *graph);
 /* Returns the op that writes the KV cache which `attention` reads. That may be `attention`. */
 const Op *graph_kv_owner(const Graph *graph, const Op *attention);
 
-/* Returns NULL unless the op runs a layer's neurons. */
+/* Returns the sparse FFN that the op runs, or NULL for any other kind of op. */
 static inline const GraphNeurons *op_neurons(const Graph *graph, const Op *op) {
     return op_traits(op->kind)->weights == OP_WEIGHTS_NEURONS ? &graph->neurons[op->layer] : NULL;
 }
@@ -106,7 +106,7 @@ typedef struct LayerCuts {
     Lifetime *lifetimes;
 } LayerCuts;
 
-/* Returns false past the ledger's limit. */
+/* Fills `cuts` for the graph. Returns false if the arena runs out of memory. */
 bool layer_cuts_find(Arena *arena, const Graph *graph, LayerCuts *cuts);
 
 #endif

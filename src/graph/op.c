@@ -12,7 +12,7 @@ static uint64_t delta_net_state_floats(const Op *op) {
     return (uint64_t)op->delta_net.value_heads * op->delta_net.key_size * op->delta_net.value_size;
 }
 
-/* Each row starts with the op's name, its number of inputs and its scratch. */
+/* Each row starts with the op's name, the most inputs that it reads, and its kind of scratch. */
 static const OpTraits traits[] = {
     [OP_EMBED] = {"embed", 0, OP_SCRATCH_NONE, .weights = OP_WEIGHTS_TABLE,
                   .matrix_field = FIELD(embed.table)},

@@ -67,9 +67,9 @@ typedef enum Activation {
     ACTIVATION_CLAMPED_SWIGLU
 } Activation;
 
-/* The op's `input` says whether token ids or positions select the rows. */
+/* A lookup in an embedding table. Op.input says whether token ids or positions select the rows. */
 typedef struct EmbedOp {
-    MatrixId table;           /* bound with BIND_PLAIN */
+    MatrixId table;           /* needs no repacking, so single rows can be looked up */
     uint32_t position_offset; /* the row of position 0 */
 } EmbedOp;
 
@@ -99,13 +99,13 @@ typedef struct RopeFrequencies {
     float magnitude;      /* multiplies cosines and sines */
 } RopeFrequencies;
 
-/* The output has two columns for each rotated pair. */
+/* OP_ANGLES writes a cosine and a sine for each pair of columns that RoPE rotates. */
 typedef struct AnglesOp {
     RopeFrequencies usual;
     RopeFrequencies extended; /* for sequences longer than Graph.extended_after, if that is set */
 } AnglesOp;
 
-/* Rotates the first columns of each head, as many as in[1] is wide. */
+/* Rotates the first n columns of each head, where n is the width of in[1], the angles. */
 typedef struct RopeOp {
     uint32_t head_size;
     bool adjacent; /* pairs are (2i, 2i + 1) rather than (i, i + pairs) */
@@ -130,8 +130,8 @@ typedef struct ScaleOp {
     float cap;       /* the result becomes cap × tanh(x / cap); 0 is off */
 } ScaleOp;
 
-/* The output has two columns for each expert that a token uses. The ids come best first, as whole
- * numbers, and the lower id wins a tie. */
+/* OP_ROUTE writes the ids of a token's experts, then their weights. The ids come best first, as
+ * whole numbers, and the lower id wins a tie. */
 typedef struct RouteOp {
     bool renormalised; /* the softmax is over the chosen experts, not over all */
     VectorId scales;   /* multiplies each expert's routing weight; or NO_ID */
@@ -157,8 +157,8 @@ typedef struct NeuronsOp {
     float threshold;
     bool rectified_up;             /* up[j]·x passes a ReLU too */
     VectorId gate_bias, down_bias; /* or NO_ID */
-    /* The planner sets this to the number of hottest neurons that a device has already run. Their
-     * sum, with the bias, is then in[2], which is also the op's `out`. */
+    /* The number of this layer's most active neurons that a device runs; set by the planner. If
+     * above 0, in[2] holds their sum with down_bias, and is also the op's `out`. */
     uint32_t on_device;
 } NeuronsOp;
 
@@ -205,7 +205,7 @@ typedef struct Op {
     };
 } Op;
 
-/* The large weights that an op uses. Each kind has an accessor below, or in graph.h. */
+/* The kind of large weight that an op uses: see op_matrix, op_table, op_experts and op_neurons. */
 typedef enum OpWeights {
     OP_WEIGHTS_NONE,
     OP_WEIGHTS_MATRIX, /* every pass multiplies by all of it */
@@ -241,7 +241,7 @@ typedef struct OpTraits {
     OpState state;
     uint8_t state_field;                        /* the index that op_state returns */
     uint64_t (*recurrent_floats)(const Op *op); /* the size of one sequence's recurrent state */
-    /* The number of ggml tensors, views included, to reserve for the op's lowering: a maximum, or
+    /* The ggml tensors, views included, to reserve for running the op on a device: a maximum, or
      * for simple ops an average. An op with 0 stays on the CPU, unless it is fused_on_device. */
     uint32_t ggml_tensors;
     bool fused_on_device; /* a device computes the result inside the ops that read it */
@@ -249,7 +249,7 @@ typedef struct OpTraits {
 
 const OpTraits *op_traits(OpKind kind);
 
-/* Each returns NO_ID for an op that has no such weight. */
+/* These three return the id of a weight of the op, or NO_ID if the op has no such weight. */
 MatrixId op_matrix(const Op *op);
 MatrixId op_table(const Op *op);
 VectorId op_vector(const Op *op, uint32_t index);

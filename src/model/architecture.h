@@ -30,7 +30,7 @@ typedef struct Architecture {
         bool windows;        /* llama.cpp applies the sliding window */
         bool factors;        /* the scales of embeddings, residuals, scores and logits have keys */
         bool predictors;     /* PowerInfer's files can hold this architecture */
-        const TensorNames *names; /* a table whose base is gguf_names, or NULL */
+        const TensorNames *names; /* overrides for the usual GGUF tensor names, or NULL */
     } gguf;
 
     /* Reads the architecture's own settings, after config_read. May be NULL. */
@@ -39,7 +39,7 @@ typedef struct Architecture {
     void (*build)(struct Builder *builder);
 } Architecture;
 
-/* Most other architectures reuse these parts of Llama. */
+/* Other architectures reuse Llama's config keys, tensor names, forward pass and sizes. */
 extern const ConfigKeys llama_keys, mixtral_keys;
 extern const TensorNames llama_names;
 void llama_build(struct Builder *builder);

@@ -221,7 +221,7 @@ VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRo
                                        : weight_bind_vector(builder->checkpoint, name.text, columns,
                                                             &binding.source, error);
     }
-    /* GGUF's converters have already applied plus_one and negative_exp. */
+    /* Adding 1 to a norm's weight, and −exp() of a decay rate, are already done in a GGUF file. */
     const bool is_raw = kind == BOUND_VECTOR && !builder_reads_gguf(builder);
     binding.plus_one = is_raw && builder->config.offset_norms && is_offset_norm(role);
     binding.negative_exp = is_raw && role == ROLE_DELTA_DECAY_RATE;

@@ -20,7 +20,7 @@ ValueId builder_emit(Builder *builder, Op op, ValueId first, ValueId second, Val
     return builder_append(builder, &builder->ops, &op, sizeof op) == NO_ID ? NO_ID : op.out;
 }
 
-/* Until narrow_to_outputs has run, value i is the result of op i. */
+/* Value i is the result of op i. That holds only until builder_finish inserts ops. */
 Op *builder_writer(const Builder *builder, ValueId x) {
     return builder_ok(builder) && x != NO_ID ? (Op *)builder->ops.data + x : NULL;
 }

@@ -1,5 +1,5 @@
-/* The builder makes a graph, one op at a time. The first error is kept in `settings`. From then on
- * every call does nothing and returns NO_ID, so an architecture need not check for errors. */
+/* The builder makes a graph, one op at a time. The first error is kept in Builder.settings. Later
+ * calls then do nothing and return NO_ID, so an architecture need not check for errors. */
 #ifndef SNUG_MODEL_BUILDER_H
 #define SNUG_MODEL_BUILDER_H
 
@@ -20,7 +20,7 @@ typedef struct Builder {
     uint32_t next_layer;
 
     MatrixId token_table;
-    /* The first layer that needs the angles, slopes or experts makes them for all layers. */
+    /* The next three fields are made by the first layer that needs each, and serve all layers. */
     ValueId angles[2];    /* RoPE's angles for ModelConfig.rope, and for ModelConfig.local.rope */
     const float *slopes;  /* ALiBi's slope for each head */
     GraphExpert *experts; /* NULL until the first layer with experts */
@@ -97,10 +97,10 @@ NameChoice binding_choose(const Builder *builder, WeightRole role);
 /* Returns the tensor named by binding_choose's spelling of `role` plus `suffix`, or NULL. */
 const Tensor *binding_find(const Builder *builder, WeightRole role, const char *suffix);
 void binding_record(Builder *builder, const Binding *binding);
-/* These mark tensors as used, so that binding_refuse_unused accepts them. `part` may be NULL. */
+/* Mark one tensor (or NULL), or all of a weight's, so that binding_refuse_unused accepts them. */
 void binding_mark_tensor(const Builder *builder, const Tensor *part);
 void binding_mark_used(const Builder *builder, const Weight *weight);
-/* Marks a module as used, for one that checkpoints may keep although no op reads it. */
+/* Lets a checkpoint keep the tensors of `role` although no op reads them. */
 void binding_ignore(const Builder *builder, WeightRole role);
 
 MatrixId bind_matrix(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
@@ -110,13 +110,14 @@ uint32_t binding_count_rows(const Builder *builder, WeightRole role, uint32_t mi
 /* Binds a matrix without adding it to Graph.matrices. */
 Weight bind_view(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
 MatrixId bind_table(Builder *builder, WeightRole role, uint32_t rows, uint32_t columns);
-/* Binds the output matrix. For tied embeddings, this returns the token table. */
+/* Binds the output matrix. Returns the token table if tied embeddings have no separate one. */
 MatrixId bind_head(Builder *builder, uint32_t columns);
 VectorId bind_vector(Builder *builder, WeightRole role, uint32_t length);
 /* An `expected` bias must exist. Any other is bound only if it is stored in GGUF or beside a
  * quantised matrix, where config.json cannot declare it. Returns NO_ID if none is bound. */
 VectorId bind_bias(Builder *builder, WeightRole role, uint32_t length, bool expected);
-/* Binds a vector or bias from the tensor of `stored_as`. Without a `cut` it has just one row. */
+/* Binds the vector or bias for `role` from the tensor of role `stored_as`. `cut` locates it in a
+ * tensor that holds several. If `cut` is NULL, it has just one row. */
 VectorId bind_rows(Builder *builder, BindingKind kind, WeightRole role, WeightRole stored_as,
                    uint32_t rows, uint32_t columns, const TensorCut *cut);
 VectorId bind_inverse_row_norms(Builder *builder, MatrixId matrix);

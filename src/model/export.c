@@ -318,8 +318,8 @@ static ExportTensor *add_outputs(Exporter *exporter, const Binding *binding, Wei
     return added;
 }
 
-/* Orders `count` rows or columns, of which the last belong to value heads, `head_lines` to each.
- * llama.cpp wants the first value head of every key head first, then all the second ones. */
+/* Returns llama.cpp's order for `count` rows or columns that end with the value heads, `head_lines`
+ * for each: the first value head of every key head, then all the second ones, and so on. */
 static const uint32_t *order_value_heads(Exporter *exporter, uint32_t count, uint32_t head_lines) {
     const DeltaNetConfig *delta = &exporter->config->delta;
     const uint32_t first = count - delta->value_heads * head_lines;
@@ -349,7 +349,7 @@ static void add_delta_part(Exporter *exporter, const Binding *binding) {
                 order_value_heads(exporter, outputs, whole_heads ? size : 1));
 }
 
-/* Fills `order` with the outputs of `binding` that form `part`, and returns their number. */
+/* Lists in `order` the outputs that form `part` (queries, keys or values). Returns how many. */
 static uint32_t order_part(const Builder *builder, const Binding *binding, WeightRole part,
                            uint32_t *order) {
     const LayerConfig *layer = &builder->config.layer[binding->layer];
@@ -421,7 +421,7 @@ static void describe_file(Builder *builder, ModelExport *out) {
     exporter.tensors = settings_alloc(
         reader, (binding_count * MAX_QKV_PARTS + MAX_COMPUTED_TENSORS) * sizeof *exporter.tensors);
     exporter.zero_vectors = settings_alloc(reader, binding_count * sizeof *exporter.zero_vectors);
-    /* A model that GGUF cannot hold may have tensors without GGUF names, so it is not described. */
+    /* Stop if GGUF cannot store a setting, as the model's tensors may then lack GGUF names. */
     if (!exporter.tensors || !exporter.zero_vectors || reader->beyond_gguf) {
         return;
     }

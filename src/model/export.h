@@ -53,11 +53,11 @@ static inline ExportTensor export_matrix(const ExportTensor *entry, uint32_t ind
     return one;
 }
 
-/* Reads no weight, and borrows from `checkpoint`, which may be a GGUF file too. A setting that GGUF
- * cannot hold is SNUG_BAD_MODEL. */
+/* Describes the GGUF file for `checkpoint`, borrowing from it and reading no weight. Fails with
+ * SNUG_BAD_MODEL for a setting that GGUF cannot hold. The checkpoint may itself be GGUF. */
 snug_status model_export_create(Ledger *ledger, const Checkpoint *checkpoint, ModelExport **created,
                                 snug_error *error);
-/* As model_export_create, for a PowerInfer file, whose format implies that the model uses ReLU. */
+/* As model_export_create, but accepts ReLU, for writing a PowerInfer file, which implies ReLU. */
 snug_status model_export_create_relu(Ledger *ledger, const Checkpoint *checkpoint,
                                      ModelExport **created, snug_error *error);
 /* Accepts NULL. */

@@ -11,7 +11,7 @@ typedef struct PredictionChoice {
     float threshold;
 } PredictionChoice;
 
-/* Binds every weight and reads none. The graph borrows from `checkpoint`. */
+/* Makes the model's graph, which borrows from `checkpoint`. No weight's data is read. */
 snug_status model_describe(Ledger *ledger, const Checkpoint *checkpoint, PredictionChoice choice,
                            Graph **described, snug_error *error);
 

@@ -5,8 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Each role, with its usual name in GGUF, in the syntax of TensorNames. Blocks rely on two orders:
- * query, key, value; and gate, up, down. */
+/* Each role, with its usual GGUF name, written as in TensorNames.modules. Code adds to role
+ * numbers, so query, key and value must stay consecutive, and so must gate, up and down. */
 #define EACH_ROLE(X)                                                                               \
     X(ROLE_TOKEN_TABLE, "token_embd")                                                              \
     X(ROLE_POSITION_TABLE, "position_embd")                                                        \
@@ -75,8 +75,8 @@ typedef enum WeightRole { EACH_ROLE(ROLE_ID) ROLE_COUNT, ROLE_NONE = ROLE_COUNT 
 
 #define ROLE_FIRST_IN_LAYER ROLE_ATTENTION_NORM
 
-/* A module may have several spellings, separated by spaces. A `*` stands for an expert's number. A
- * leading `=` marks a bare parameter, whose name lacks ".weight" and whose bias adds "_bias". */
+/* Each entry of `modules` lists spellings, separated by spaces. `*` stands for an expert's number.
+ * A leading `=` marks a bare parameter, whose name lacks ".weight" and whose bias adds "_bias". */
 typedef struct TensorNames {
     const struct TensorNames *base; /* gives the names that are NULL here; or NULL */
     const char *prefix;             /* starts every name but the head's; a checkpoint may omit it */
@@ -98,7 +98,7 @@ typedef struct NameChoice {
 
 uint32_t names_spellings(const TensorNames *names, WeightRole role);
 
-/* `suffix` is ".weight", ".bias", or "" for the module. */
+/* Returns the full name of the chosen module, with a `suffix` such as ".weight", ".bias" or "". */
 TensorName names_spell(const TensorNames *names, NameChoice choice, const char *suffix);
 
 /* Returns a copy of `names` in which each NULL name is taken from its chain of bases. */

@@ -38,7 +38,7 @@ typedef struct Ranking {
     float highest;
 } Ranking;
 
-/* Sorts a layer's neurons, and leaves each block's mean count in `rates` for set_rates. */
+/* Sorts a layer's neurons, and puts each block's mean firing count in `ranking->rates`. */
 static bool rank_layer(Ranking *ranking, uint32_t index) {
     GraphNeurons *layer = &ranking->graph->neurons[index];
     const uint32_t count = neurons_count(layer);
@@ -75,8 +75,8 @@ static snug_status rank_layers(Ranking *ranking, const Checkpoint *checkpoint, s
                                 : FAIL(error, SNUG_BAD_MODEL, "every count in activation/ is 0");
 }
 
-/* The files do not say how many tokens were counted. The highest count stands in for that number,
- * since some neuron fires on nearly every token. */
+/* Sets firing rates. The statistics do not say how many tokens were counted, so the highest count
+ * stands in for that number: some neuron fires on nearly every token. */
 static void set_rates(const Ranking *ranking, bool measured) {
     const uint32_t blocks = block_count(ranking->graph->neurons);
     for (uint32_t i = 0; i < ranking->graph->layers; i++) {

@@ -3,8 +3,8 @@
 #include "plan/host/search.h"
 #include "plan/host/state.h"
 
-/* When streaming, a larger ring may take at most 1/3 of the memory that is left for weights. Beyond
- * AMPLE_RING_BYTES, it may add at most 1/4 to what each token reads. */
+/* The ring buffer for streamed matrices may grow by at most 1/3 of the memory that is left for
+ * weights. Beyond AMPLE_RING_BYTES, it may add at most 1/4 to what each token reads. */
 #define RING_SHARE_DIVISOR 3
 #define RING_READS_DIVISOR 4
 /* The read buffers of experts and of neurons may grow by 1/3 and 1/8 of the spare memory. */
@@ -48,7 +48,7 @@ static snug_status check_request(const PlanRequest *request, snug_error *error) 
     return SNUG_OK;
 }
 
-/* The part of the budget that the plan's shape and these `weights` leave free. */
+/* The part of the budget that is free at the plan's context and batch, with these `weights`. */
 static uint64_t spare_bytes(const Sizer *sizer, const Plan *plan, const Footprint *weights) {
     /* The process's earlier peak is over, so it must not hide room that weights can use. */
     PlanRequest request = plan->request;
@@ -71,7 +71,7 @@ static void keep_hot_neurons(const Sizer *sizer, Plan *plan, Footprint *weights)
         plan, size_min(size_max(neurons->hot_bytes, surplus), spare - for_ring));
 }
 
-/* Every token reads every dense matrix but only a few experts, so no expert gets a slot here. */
+/* Places weights when matrices stream. No expert is cached, as a token reads only a few of them. */
 static void place_streamed(const Sizer *sizer, Plan *plan, Footprint *weights) {
     const ExpertSizes *experts = &sizer->experts;
     const uint64_t share = spare_bytes(sizer, plan, weights) / TRANSIT_SHARE_DIVISOR;
@@ -93,8 +93,8 @@ static void place_streamed(const Sizer *sizer, Plan *plan, Footprint *weights) {
 static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
     Footprint weights = footprint_start(sizer, choice.residency);
     const uint64_t room = size_sub(spare_bytes(sizer, plan, &weights), ROUNDING_BYTES);
-    /* Matrices that would fit are streamed too, if that gives hot neurons clearly more memory than
-     * the ring then takes. */
+    /* Matrices that would fit are streamed too, if that frees clearly more memory for the most
+     * active neurons than the ring buffer for streaming takes. */
     Footprint streamed = footprint_start(sizer, RESIDENCY_STREAMED);
     const uint64_t hot = size_min(sizer->neurons.hot_bytes, spare_bytes(sizer, plan, &streamed));
     if (choice.residency == RESIDENCY_STREAMED ||

@@ -71,7 +71,7 @@ typedef struct Ring {
     uint64_t slot_bytes;
 } Ring;
 
-/* The slots of a model's experts, or of its neurons. */
+/* The cache of a model's experts, or of its neurons. A slot holds one expert or one neuron. */
 typedef struct SlotPlan {
     bool on_demand; /* if false, all are resident, and mapped where they can be */
     uint32_t layers;
@@ -100,7 +100,7 @@ typedef struct Plan {
     PlanRequest request;
     bool fits; /* if false, this is the smallest plan, and it must not be run */
     uint32_t context, batch, output_rows;
-    Footprint memory;                  /* its totals count the cotenant too */
+    Footprint memory;                  /* its totals include `request.cotenant` */
     uint64_t streamed_bytes_per_token; /* of matrices, experts and neurons together */
     SlotPlan experts, neurons;
     /* The smallest budgets that run the request at all, and with nothing streamed. */
@@ -132,7 +132,7 @@ static inline bool plan_streams_matrices(const Plan *plan) {
            plan->experts.bytes_per_token + plan->neurons.bytes_per_token;
 }
 
-/* The request for the cotenant of `request`, which takes its context, batch and KV cache types. */
+/* Returns `*request->cotenant`, with this context and batch and the request's KV cache types. */
 static inline PlanRequest plan_cotenant_request(const PlanRequest *request, uint32_t context,
                                                 uint32_t batch) {
     PlanRequest cotenant = *request->cotenant;

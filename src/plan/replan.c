@@ -9,7 +9,7 @@
 #define AMPLE_SEQUENCE_TOKENS 8192
 /* The most that a plan with devices leaves to the sessions and models that join an engine later. */
 #define LATER_SESSIONS_BYTES (64 * MIB)
-/* After this many plans that map less of tmpfs than they assumed, the next assumes none. */
+/* After this many plans that map less of the files on tmpfs than assumed, assume none is mapped. */
 #define TMPFS_TRIES 3
 
 bool budget_is_within_reach(uint64_t budget_bytes, const snug_machine *machine) {
@@ -64,7 +64,7 @@ snug_status plan_for_machine(Ledger *ledger, const PlanInputs *inputs, Plan **pl
         TRY(plan_make_with_devices(ledger, &request, inputs->devices, plan, error));
     }
     if (request.shares_engine && (*plan)->fits && plan_uses_devices(*plan)) {
-        /* The lease of a model on a device cannot shrink, so it must not take the last byte. */
+        /* A model on a device cannot give memory back later, so leave some for other models. */
         request.budget_bytes -= size_min(size_sub(request.budget_bytes, (*plan)->minimum_bytes) / 2,
                                          LATER_SESSIONS_BYTES);
         if ((*plan)->memory.peak_bytes > request.budget_bytes) {

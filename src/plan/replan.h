@@ -1,5 +1,5 @@
 /* Every reason to plan more than once: fitting a request to the machine, a device that turns out
- * short of memory, and a lease that grows or shrinks. No other code changes a plan. */
+ * short of memory, and a change in a model's lease (its share of an engine's memory budget). */
 #ifndef SNUG_PLAN_REPLAN_H
 #define SNUG_PLAN_REPLAN_H
 
@@ -28,8 +28,8 @@ typedef struct TmpfsFiles {
     bool budget_follows_machine;
 } TmpfsFiles;
 
-/* Like plan_for_machine. The machine counts files on tmpfs as taken and a plan counts its mappings
- * of them again, so this raises `inputs->machine` by as much as the plan really maps. */
+/* Like plan_for_machine. The OS counts files on tmpfs as used memory, and a plan counts mappings of
+ * them again, so this raises the memory in `inputs->machine` by what the plan maps of them. */
 snug_status plan_for_tmpfs(Ledger *ledger, PlanInputs *inputs, const TmpfsFiles *files, Plan **plan,
                            snug_error *error);
 
@@ -43,12 +43,12 @@ snug_status plan_after_shortage(Ledger *ledger, const PlanInputs *inputs, const 
                                 uint32_t device, uint64_t budget_bytes, uint64_t extra_host_bytes,
                                 Plan **plan, snug_error *error);
 
-/* A plan's shape (its context, batch, KV cache and scratch) is fixed, and its residency (which
- * weights are in memory) is not. This plans the same shape anew, so that `memory.runtime_bytes` is
- * at most `lease_bytes`. The shape must use no device. */
+/* Plans anew which weights are in memory, so that the new plan's `memory.runtime_bytes` is at most
+ * `lease_bytes`. The context, the batch, the KV cache and the scratch stay as in the plan `shape`,
+ * which must use no device. */
 snug_status plan_for_lease(Ledger *ledger, const Plan *shape, uint64_t lease_bytes, Plan **plan,
                            snug_error *error);
-/* The smallest lease that runs a shape, and the lease that keeps all its weights in memory. */
+/* The least `lease_bytes` that plan_for_lease can fit, and the least that keeps all weights. */
 snug_status plan_lease_range(Ledger *ledger, const Plan *shape, uint64_t *floor_bytes,
                              uint64_t *full_bytes, snug_error *error);
 

@@ -1,4 +1,4 @@
-/* The sizes that the planner counts and the runtime then takes, so that the two cannot differ. */
+/* Size formulas that both the planner and the runtime use, so that the two cannot differ. */
 #ifndef SNUG_PLAN_SIZES_H
 #define SNUG_PLAN_SIZES_H
 
@@ -33,20 +33,20 @@ static inline uint64_t plain_mapped_bytes(const Weight *weight) {
     return mapped_bytes(weight_offset(weight), size_mul(weight->rows, weight->format.bytes));
 }
 
-/* The part of REGION_VECTORS that a vector takes, as f32. */
+/* The bytes that a small weight takes as f32, rounded up to 64. */
 static inline uint64_t unpacked_vector_bytes(const GraphVector *vector) {
     const Weight *source = &vector->source;
     const uint64_t columns = vector->inverse_row_norms ? 1 : source->format.columns;
     return size_round_up(size_mul(columns * source->rows, sizeof(float)), 64);
 }
 
-/* The part of REGION_VECTORS that a GPTQ matrix's order of columns takes. */
+/* The bytes of a GPTQ matrix's column permutation, rounded up to 64; 0 if it has none. */
 static inline uint64_t column_order_bytes(const Weight *weight) {
     const uint64_t length = weight->column_groups != NULL ? weight->format.columns : 0;
     return size_round_up(length * sizeof(uint32_t), 64);
 }
 
-/* The size to allocate for a region. Only paged allocations are aligned as the kernels need. */
+/* The size to allocate: at least LEDGER_PAGED_BYTES, from which blocks are 64-byte aligned. */
 static inline uint64_t region_allocation_bytes(uint64_t bytes) {
     return size_max(bytes, LEDGER_PAGED_BYTES);
 }

@@ -11,9 +11,9 @@
 static const TensorNames baichuan_names = {.base = &llama_names,
                                            .modules[ROLE_QKV] = "self_attn.W_pack"};
 
-/* vLLM assumes ALiBi for any width but the 7B model's, and llama.cpp for the 13B model's depth. The
- * rules agree on the published models. Where they differ, max_position_embeddings decides, because
- * only the 7B code has that key. */
+/* vLLM assumes ALiBi for any width but the 7B model's, and llama.cpp for the 13B model's depth. If
+ * the two rules disagree at a width other than 13B's, a GGUF file follows llama.cpp, and a
+ * config.json means ALiBi if it lacks max_position_embeddings, which only the 7B code has. */
 static bool uses_alibi(SettingsReader *reader, const ModelConfig *config) {
     const Value *stated = settings_gguf(reader, KEY_ALIBI_BIAS);
     if (stated) {

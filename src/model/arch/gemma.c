@@ -23,7 +23,7 @@ static const TensorNames gemma_names = {
     .modules[ROLE_AFTER_ATTENTION_NORM] = "post_attention_layernorm",
     .modules[ROLE_FFN_NORM] = "pre_feedforward_layernorm",
     .modules[ROLE_AFTER_FFN_NORM] = "post_feedforward_layernorm",
-    /* Only Gemma 4 has these: */
+    /* Only Gemma 4 has the weights from here to the end of the table. */
     .modules[ROLE_LAYER_SCALE] = "=layer_scalar",
     .modules[ROLE_LAYER_INPUT_TABLE] = "embed_tokens_per_layer",
     .modules[ROLE_LAYER_INPUT_PROJECTION] = "per_layer_model_projection",
@@ -104,7 +104,7 @@ static const ConfigKeys gemma4_keys = {LLAMA_KEYS,
                                            "moe_intermediate_size expert_intermediate_size",
                                        .listed_sizes = true};
 
-/* Layers of one type must agree on a size. `*size` is 0 until the first of them has stated it. */
+/* Stores `stated` in `*size`. Refuses it if `*size` already holds a different nonzero size. */
 static void require_same_size(SettingsReader *reader, const Value *source, uint32_t stated,
                               uint32_t *size) {
     if (*size != 0 && *size != stated) {

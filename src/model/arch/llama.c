@@ -18,7 +18,7 @@ const TensorNames llama_names = {
     .modules[ROLE_GATE] = "mlp.gate_proj",
     .modules[ROLE_UP] = "mlp.up_proj",
     .modules[ROLE_DOWN] = "mlp.down_proj",
-    /* Llama lacks these weights, but architectures that reuse its names have them: */
+    /* Llama lacks the weights from here on, but architectures that reuse its names have them. */
     .modules[ROLE_QUERY_NORM] = "self_attn.q_norm",
     .modules[ROLE_KEY_NORM] = "self_attn.k_norm",
     .modules[ROLE_ROUTER] = "mlp.gate",

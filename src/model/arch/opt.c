@@ -50,7 +50,7 @@ static void opt_build(Builder *builder) {
         reader->beyond_gguf = narrow->key;
         x = block_linear(builder, x, ROLE_PROJECT_IN, width, false);
     }
-    /* A PowerInfer file's context length includes the padding rows, so the table decides it. */
+    /* A PowerInfer file's context length counts the padding rows, so use the table's size. */
     if (builder->checkpoint->has_predictors) {
         builder->config.context =
             binding_count_rows(builder, ROLE_POSITION_TABLE, POSITION_OFFSET + 1, MAX_CONTEXT) -

@@ -1,5 +1,5 @@
-/* Blocks are the parts that architectures are made of. Each emits ops and returns their result. It
- * takes its sizes from the builder's config, and its weights from the current layer. */
+/* Blocks are the parts that architectures are made of. Each emits ops and returns their result,
+ * with sizes from the builder's config and weights from the current layer. */
 #ifndef SNUG_MODEL_BLOCKS_BLOCKS_H
 #define SNUG_MODEL_BLOCKS_BLOCKS_H
 
@@ -40,7 +40,7 @@ ValueId block_experts(Builder *builder, ValueId x, ValueId routed);
 /* Multiplies by the output matrix, and names the result as the graph's logits. */
 void block_head(Builder *builder, ValueId x);
 
-/* Returns the columns of a fused QKV's output that belong to ROLE_QUERY, ROLE_KEY or ROLE_VALUE. */
+/* Locates `part` (ROLE_QUERY, ROLE_KEY or ROLE_VALUE) among a fused QKV's output columns. */
 SplitOp block_qkv_columns(const Builder *builder, const LayerConfig *layer, WeightRole part,
                           uint32_t *width);
 

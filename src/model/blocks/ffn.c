@@ -58,8 +58,8 @@ static ExpertMatrix describe_matrix(const Builder *builder, uint32_t which) {
     return (ExpertMatrix){role, ROLE_EXPERT_GATE_UP, inner, outer, {2, which, interleaved}};
 }
 
-/* No setting says whether expert stacks are transposed, so their shape decides. A square down
- * matrix shows nothing, and then the fused gate and up, which has twice the rows, is used. */
+/* No setting says whether stacked experts are transposed, so the down matrix's shape decides. If
+ * that is square, the shape of the gate's tensor decides: fused with up, it has twice the rows. */
 static bool stacks_are_transposed(const Builder *builder) {
     const bool by_down = builder->config.width != builder->config.experts.width;
     const ExpertMatrix matrix = describe_matrix(builder, by_down ? EXPERT_DOWN : EXPERT_GATE);
@@ -93,7 +93,7 @@ static void drop_column_order(Builder *builder, Weight *weight) {
     weight->column_groups = NULL;
 }
 
-/* Binds the gate, up or down matrix of every expert, and returns the vector of their biases. */
+/* Binds matrix `which` (gate, up or down) of a layer's experts. Returns their biases' vector. */
 static VectorId bind_experts(Builder *builder, uint32_t first, uint32_t which) {
     const ExpertMatrix matrix = describe_matrix(builder, which);
     NameChoice choice = binding_choose(builder, matrix.stored_as);

@@ -51,7 +51,7 @@ static void project_qkv(Builder *builder, ValueId x, ValueId parts[PARTS]) {
     }
 }
 
-/* The divisors are `computed` from config.json, or in GGUF are the tensor of role `stored`. */
+/* RoPE's frequencies are divided by `computed`, if given, and by the tensor of role `stored`. */
 static RopeFrequencies frequencies(Builder *builder, const RopeSettings *rope,
                                    const float *computed, WeightRole stored) {
     return (RopeFrequencies){

@@ -95,7 +95,7 @@ typedef struct ModelConfig {
     float alibi_bias;        /* ALiBi's smallest slope is 2 to the power of −alibi_bias */
     bool alibi_before_scale; /* ALiBi's bias is scaled along with the dot products */
     uint32_t window;         /* the sliding window in tokens; 0 is none */
-    uint32_t window_period;  /* every nth layer has full attention by default; 0 is no layer */
+    uint32_t window_period;  /* every nth layer has full attention by default; 0: none has */
     bool *window_layer;      /* which layers have the window; NULL is all */
 
     float embedding_scale, residual_scale, logit_divisor; /* 0 is none */
@@ -114,7 +114,7 @@ typedef struct ModelConfig {
     const LayerConfig *layer;     /* one for each layer, from config_complete on */
 } ModelConfig;
 
-/* A LayerTest, such as the three below, works before ModelConfig.layer is filled. */
+/* Tests a layer by the model-wide settings, so it works before ModelConfig.layer is filled. */
 typedef bool LayerTest(const ModelConfig *config, uint32_t layer);
 
 static inline bool config_has_window(const ModelConfig *config, uint32_t layer) {
@@ -142,7 +142,7 @@ void config_read(SettingsReader *reader, const ConfigKeys *keys, ModelConfig *co
 /* Reads sliding_window and layer_types from config.json. For GGUF, config_read reads the window. */
 void config_read_window(SettingsReader *reader, ModelConfig *config);
 
-/* config_read calls this if `keys` names a key for the number of experts. */
+/* Reads the experts' counts and width. config_read calls it if `keys->experts` is set. */
 void config_read_experts(SettingsReader *reader, const ConfigKeys *keys, ExpertsConfig *experts);
 
 void config_require_experts(SettingsReader *reader, const ModelConfig *config);
@@ -156,8 +156,8 @@ void config_read_size(SettingsReader *reader, const char *spellings, GgufKey key
 bool *config_read_layer_types(SettingsReader *reader, const Value *types, const char *special,
                               uint32_t period, const ModelConfig *config);
 
-/* Call this after the architecture's own `read`. It derives the sizes that are still 0, checks that
- * they agree, reads the settings of RoPE or ALiBi, and fills `layer`. */
+/* Call this after Architecture.read. It derives the sizes that are still 0, checks that the sizes
+ * agree, reads the settings of RoPE or ALiBi, and fills `config->layer`. */
 void config_complete(SettingsReader *reader, ModelConfig *config);
 
 #endif

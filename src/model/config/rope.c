@@ -246,9 +246,9 @@ static void read_config(SettingsReader *reader, uint32_t head_size, uint32_t con
     }
 }
 
-/* llama.cpp's converter has one key for `attn_factor`, which multiplies the usual magnitude, and
- * for `attention_factor`, which replaces it. Published models use the latter only to restate the
- * usual magnitude, so a value close to that is taken as a replacement. */
+/* llama.cpp's converter writes one GGUF key for two of config.json's: attn_factor multiplies YaRN's
+ * usual magnitude, and attention_factor replaces it. Published models use attention_factor only to
+ * restate the usual magnitude, so a value close to that is taken as a replacement. */
 static double read_gguf_yarn_magnitude(SettingsReader *reader, double factor) {
     const double usual = yarn_magnitude(factor, 1);
     const double stated = read_magnitude(reader, settings_gguf(reader, KEY_YARN_MAGNITUDE), 1);

@@ -11,7 +11,7 @@
 #define FULL_LAYER "full_attention"
 #define WINDOW_LAYER "sliding_attention"
 
-/* ROPE_LONG is LongRoPE. The llama3 and proportional types are ROPE_UNSCALED with divisors. */
+/* ROPE_LONG is LongRoPE. The "llama3" and "proportional" rope_types count as ROPE_UNSCALED. */
 typedef enum RopeScaling { ROPE_UNSCALED, ROPE_LINEAR, ROPE_YARN, ROPE_LONG } RopeScaling;
 
 typedef struct RopeSettings {

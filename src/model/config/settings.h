@@ -100,17 +100,17 @@ void settings_out_of_memory(SettingsReader *reader);
 /* Returns zeroed memory from the arena, or NULL after any error. */
 void *settings_alloc(SettingsReader *reader, uint64_t bytes);
 
-/* Lookups give NULL for an absent or null item, and for the other format's keys. `spellings` are
- * separated by spaces, the first one present wins, and NULL finds nothing. */
+/* These lookups give NULL for an absent or null item, or a key of the format not being read.
+ * `spellings` lists config.json keys, separated by spaces, or is NULL. The first present wins. */
 const Value *settings_config(const SettingsReader *reader, const char *spellings);
 const Value *settings_gguf(SettingsReader *reader, GgufKey key);
 const Value *settings_either(SettingsReader *reader, const char *spellings, GgufKey key);
-/* Like settings_either, but GGUF, which has no defaults, must have the key. */
+/* Like settings_either, but refuses a GGUF file that lacks the key. */
 const Value *settings_essential(SettingsReader *reader, const char *spellings, GgufKey key);
 /* Whether config.json says `null`, which for some keys is not the same as saying nothing. */
 bool settings_is_null(const SettingsReader *reader, const char *key);
 
-/* These return `fallback` for a NULL item, and refuse one of the wrong type or out of range. */
+/* The next four return `fallback` for a NULL item, and refuse a wrong type or range. */
 uint32_t settings_count(SettingsReader *reader, const Value *item, uint32_t fallback, uint32_t min,
                         uint32_t max);
 double settings_real(SettingsReader *reader, const Value *item, double fallback, double min,
@@ -124,7 +124,7 @@ static inline bool settings_config_flag(SettingsReader *reader, const char *key,
     return settings_flag(reader, settings_config(reader, key), fallback);
 }
 
-/* Reads a flag of config.json that GGUF has no key for. Any value but `usual` sets beyond_gguf. */
+/* Reads a flag that only config.json has. Any value but `usual` sets `reader->beyond_gguf`. */
 bool settings_option(SettingsReader *reader, const char *key, bool usual);
 
 /* Whether `word`, in any letter case, is one of the space-separated `words`. */

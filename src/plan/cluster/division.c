@@ -6,19 +6,19 @@
 #include <math.h>
 
 typedef struct LayerBytes {
-    uint64_t weight_bytes, cache_bytes; /* the sums over all earlier layers */
+    uint64_t weight_bytes, cache_bytes; /* each is summed over the layers before this one */
     uint64_t working_bytes;             /* scratch and overhead, which a stage needs only once */
 } LayerBytes;
 
 /* The cost of giving a range of layers to a stage. Costs are compared field by field, in order. */
 typedef struct StageCost {
-    double excess;   /* the shortfall that streaming cannot fix; squared, so ranks share it */
+    double excess;   /* bytes lacking even with no weights; squared, to spread them */
     double streamed; /* the bytes of weights that do not fit, and are streamed */
     double imbalance;
 } StageCost;
 
 typedef struct BestStart {
-    StageCost total; /* the cost of the best stages up to a given layer */
+    StageCost total; /* summed over this stage and the earlier ones */
     uint32_t first_layer;
 } BestStart;
 
@@ -99,7 +99,7 @@ static void choose_start(const Divider *divider, uint32_t stage, uint32_t end) {
     *best_start_at(divider, stage, end) = best;
 }
 
-/* Returns false past the ledger's limit. */
+/* Fills `first_layers` with the cheapest division. Returns false if memory runs out. */
 static bool divide(const Divider *divider, const PlanRequest *request, uint32_t *first_layers) {
     const uint32_t layers = divider->cuts->layers;
     for (uint32_t layer = 0; layer < layers; layer++) {

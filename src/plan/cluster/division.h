@@ -11,13 +11,13 @@ typedef struct RankCapacity {
     double speed;         /* relative to the other ranks; above 0 */
 } RankCapacity;
 
-/* `request` is for the whole model. Fills in each stage's first layer, then the layer count. */
+/* Fills `first_layers` with each stage's first layer, then the whole model's layer count. */
 snug_status division_choose(Ledger *ledger, const LayerCuts *cuts, const PlanRequest *request,
                             const RankCapacity *capacities, uint32_t stages, uint32_t *first_layers,
                             snug_error *error);
 
 /* Makes a range of layers a graph of its own. The model's first layer brings the embedding along,
- * and its last the output matrix. Returns false past the ledger's limit. */
+ * and its last the output matrix. Returns false if the arena runs out of memory. */
 bool share_make(Arena *arena, const LayerCuts *cuts, uint32_t first_layer, uint32_t end_layer,
                 Graph *share);
 

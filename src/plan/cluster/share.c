@@ -24,7 +24,7 @@ static bool selection_init(Selection *table, Arena *arena, const void *all, uint
     return table->kept != NULL && table->new_ids != NULL;
 }
 
-/* Keeps the entry that a field of `op` refers to, and writes its new id into the field. */
+/* Keeps the weight whose id is at byte offset `field` of `op`, and writes its new id there. */
 static void select_entry(Selection *table, Op *op, uint8_t field) {
     int32_t *id = (int32_t *)((char *)op + field);
     if (field == 0 || *id == NO_ID) {

@@ -24,8 +24,8 @@ static bool is_same_card(const DeviceFacts *one, const DeviceFacts *other) {
     return one->bus_id[0] != '\0' && strcasecmp(one->bus_id, other->bus_id) == 0;
 }
 
-/* Whether a device is of the best kind found, and is not an earlier card under another back end.
- * ggml's CPU back end never qualifies: it is slower than Snug's, and is used only when named. */
+/* Whether a device is of the best DeviceKind found, and is not a card already listed under another
+ * back end. ggml's CPU back end never qualifies, as it is slower than Snug's own kernels. */
 static bool is_of_best_kind(const DeviceList *found, uint32_t index) {
     const DeviceFacts *device = &found->items[index];
     bool best = strcmp(device->backend, "cpu") != 0;

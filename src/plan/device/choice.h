@@ -9,7 +9,7 @@
 typedef struct ChosenDevice {
     DeviceFacts facts;
     uint64_t budget_bytes;
-    uint64_t ceiling_bytes; /* caps measured use; a retry lowers only budget_bytes, not this */
+    uint64_t ceiling_bytes; /* limit on measured use; stays if a retry lowers budget_bytes */
     const char *bound_by;   /* a static phrase that names what set the budget */
     double share;           /* the device's proportion of the layers, if `split_given` */
 } ChosenDevice;

@@ -41,7 +41,7 @@ void device_plan_free(DevicePlan *plan) {
     }
 }
 
-/* Adds the next op to a subgraph. Returns false if that would exceed OP_MAX_INPUTS inputs. */
+/* Adds the next op to a subgraph, unless the subgraph would get over OP_MAX_INPUTS inputs. */
 static bool extend(const DeviceView *view, Subgraph *subgraph) {
     Subgraph longer = *subgraph;
     const Op *op = &view->graph->ops[longer.end_op++];
@@ -76,7 +76,7 @@ static void find_subgraphs(DevicePlan *plan) {
         for (uint32_t i = view->layer_ops[index].first_op; i < view->layer_ops[index].end_op; i++) {
             const Op *op = &view->graph->ops[i];
             const uint8_t device = placement_owner(&plan->placement, index, op);
-            /* RoPE's angles alone would make a subgraph that has no result. */
+            /* Skip CPU ops, and RoPE's angles if the next op cannot run on a device to use them. */
             if (device == ON_CPU ||
                 (op->input == GRAPH_INPUT_POSITIONS && view_lacks_lowering(view, op + 1))) {
                 continue;
@@ -92,8 +92,8 @@ static void find_subgraphs(DevicePlan *plan) {
     }
 }
 
-/* Adds an OP_DEVICE for each value that leaves the subgraph. The last one runs the subgraph and
- * takes its inputs, so that those stay alive until every result has its place in the arena. */
+/* Adds an OP_DEVICE for each value that leaves the subgraph. The last of these ops runs the
+ * subgraph and takes its inputs, which so stay alive until every result has been given memory. */
 static void add_device_ops(DevicePlan *plan, const Subgraph *subgraph) {
     const Op *ops = plan->view.graph->ops;
     for (const Op *op = ops + subgraph->first_op; op < ops + subgraph->end_op; op++) {
@@ -166,7 +166,7 @@ static void size_module(DevicePlan *plan) {
                           strcmp(plan->choice.devices[other].facts.backend, device->backend) == 0;
         }
         plan->module_bytes += device->host_bytes + (has_driver ? 0 : device->driver_bytes);
-        /* For CANN the module gathers a whole quantised matrix, which CANN then copies. */
+        /* For CANN, the device process buffers a whole quantised matrix, and CANN copies it. */
         if (strcmp(device->backend, "cann") == 0) {
             transformed = size_max(transformed, 2 * load->largest_matrix_bytes);
         }

@@ -10,10 +10,10 @@ typedef struct Subgraph {
     uint32_t device, first_op, end_op;
     uint32_t input_count;
     ValueId in[OP_MAX_INPUTS];
-    const Op *shared; /* the last op, if the host runs the rest of that op's neurons; or NULL */
+    const Op *shared; /* the last op, if the host runs some of that op's neurons; or NULL */
 } Subgraph;
 
-/* The `subgraph` of an OP_DEVICE that runs nothing, and only reserves a place for its value. */
+/* Op.subgraph for an OP_DEVICE that runs nothing, and only reserves memory for its value. */
 #define NO_SUBGRAPH UINT32_MAX
 
 typedef struct DevicePlan {
@@ -27,13 +27,13 @@ typedef struct DevicePlan {
     Op *host_ops;
     Weight *host_matrices;
     uint64_t staging_bytes; /* the buffer for uploads, which is used in two halves */
-    uint64_t table_bytes;   /* the runtime's tables for its requests to the module */
-    uint64_t module_bytes;  /* the host memory of the module's process, drivers included */
-    uint64_t in_host_bytes; /* the use of devices that work in host memory */
+    uint64_t table_bytes;   /* the runtime's tables for requests to the device process */
+    uint64_t module_bytes;  /* the host memory of the device process, drivers included */
+    uint64_t in_host_bytes; /* the host memory used by devices that have none of their own */
     char note[NOTE_BYTES];  /* what stays on the CPU, and why */
 } DevicePlan;
 
-/* Returns NULL past the ledger's limit. Set the workload's shape next, and call placement_fill. */
+/* Returns NULL if out of memory. Next, set the sizes in its Workload and call placement_fill. */
 DevicePlan *device_plan_create(Ledger *ledger, const Graph *graph, const DeviceChoice *choice);
 /* Accepts NULL. */
 void device_plan_free(DevicePlan *plan);
@@ -67,7 +67,7 @@ typedef struct OpWalk {
 OpWalk op_walk_start(const DevicePlan *plan, uint32_t device);
 bool op_walk_next(OpWalk *walk);
 
-/* The down matrix of hot neurons is transposed for a device, this many outputs at a time. */
+/* Uploading a sparse FFN's down matrix transposes it, for this many outputs at a time. */
 #define TRANSPOSED_OUTPUTS 256
 
 /* Returns the staging bytes needed to read `rows` rows of a matrix and recode them as `type`. */

@@ -7,7 +7,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-/* Up to this many tokens, back ends multiply straight from the stored blocks. */
+/* Up to this many tokens, back ends multiply by a quantised matrix without dequantising it. */
 #define FUSED_TOKENS 8
 #define HALF_BYTES 2
 /* With several sequences, or a batch this large, CUDA's flash attention scans the mask in whole
@@ -288,7 +288,7 @@ static void count_op(Tally *tally, const Op *op) {
         return;
     }
     if (view_lacks_lowering(view, op)) {
-        /* The op runs on the CPU, which does not get the values that a device fuses away. */
+        /* The op runs on the CPU, so it cannot read a value that exists only inside device ops. */
         for (size_t i = 0; i < OP_MAX_INPUTS; i++) {
             require(tally, view_input(view, op, i) == op->in[i], "has no lowering for the op %s",
                     op_traits(op->kind)->name);

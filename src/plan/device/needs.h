@@ -11,10 +11,10 @@ bool alibi_as_series(const AttentionOp *attention, float *max_bias, float *facto
 /* The summed needs of the ops on one device. It starts as zeros. */
 typedef struct DeviceLoad {
     uint32_t layers, op_count;
-    uint64_t graph_tensors; /* the ggml tensors that the module makes for the ops */
+    uint64_t graph_tensors; /* the ggml tensors that the ops' graphs take */
     bool has_output;
     uint64_t weight_bytes, cache_bytes;
-    uint64_t neurons, neuron_bytes; /* the hot neurons, whose bytes are part of weight_bytes */
+    uint64_t neurons, neuron_bytes; /* sparse FFN neurons; weight_bytes includes their bytes */
     uint64_t slots, masks; /* a bit for each of the DeviceView's slots and masks that is used */
     uint64_t temporary_bytes;
     uint64_t pool_bytes;           /* what a back end may allocate by itself to run an op */
@@ -30,7 +30,7 @@ typedef struct Obstacle {
 bool needs_count_layer(const Workload *workload, const DeviceFacts *device, uint32_t index,
                        bool experts, DeviceLoad *load, Obstacle *obstacle);
 
-/* As needs_count_layer, for the hot neurons of an op. */
+/* As needs_count_layer, for those of a sparse FFN op's neurons that go to the device. */
 bool needs_count_neurons(const Workload *workload, const DeviceFacts *device, const Op *op,
                          DeviceLoad *load, Obstacle *obstacle);
 

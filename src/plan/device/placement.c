@@ -34,7 +34,7 @@ static bool exceeds_budget(const DevicePlacement *placement, uint32_t device,
     return use.total > chosen->budget_bytes;
 }
 
-/* Layers that share a KV cache go to one device. These two give the bounds of such a group. */
+/* Layers that share a KV cache go to one device, as a group. Returns the group's first layer. */
 static uint32_t group_first(const DeviceView *view, uint32_t index) {
     while (view->layer_ops[index].tied) {
         index--;
@@ -74,8 +74,8 @@ static bool add_group(const DevicePlacement *placement, uint32_t device, uint32_
     return true;
 }
 
-/* Whether any device can run a layer's group. `*load` gets the group's needs on the first device
- * that can. If none can, `*obstacle` says why device 0 cannot. */
+/* Whether any device can run layer `index` and the layers tied to it by a KV cache. `*load` gets
+ * their needs on the first device that can. If none can, `*obstacle` says why device 0 cannot. */
 static bool is_runnable(const DevicePlacement *placement, uint32_t index, bool with_experts,
                         DeviceLoad *load, Obstacle *obstacle) {
     Obstacle other;
@@ -97,7 +97,7 @@ static double proportion_of(const ChosenDevice *device, SplitRule rule) {
     return rule == SPLIT_BY_LAYERS ? device->share : (double)room + (device->budget_bytes > 0);
 }
 
-/* Gives a device the free layers, from the last one back, until it has about `quota` or is full. */
+/* Gives a device unplaced layers, last first, up to about `quota` or, if `limited`, its budget. */
 static void assign_to_device(const Assignment *assignment, uint32_t device, SplitRule rule,
                              double quota, bool limited) {
     DevicePlacement *placement = assignment->placement;
@@ -115,7 +115,7 @@ static void assign_to_device(const Assignment *assignment, uint32_t device, Spli
         if (full && is_output) {
             continue;
         }
-        /* A layer goes to the device whose quota covers most of it, or the earlier in a tie. */
+        /* Stop when the device is full, or when half or more of this layer is past the quota. */
         if (full || (amount_of(load, rule) + amount_of(&larger, rule)) / 2 >= quota) {
             return;
         }
@@ -198,11 +198,11 @@ static void place_experts(const Assignment *assignment) {
     }
 }
 
-/* ---- Hot neurons, which get the room that layers leave on a device ---- */
+/* ---- Hot (most often firing) neurons, which get the room that layers leave on a device ---- */
 
 #define BISECTION_STEPS 24
 
-/* Selects all neurons with a firing rate above `sure`, and `share` of the rest above `least`. */
+/* Selects all neurons firing at a rate above `sure`, and a `share` of those from `least` to it. */
 typedef struct Selection {
     double sure, least, share;
 } Selection;
@@ -217,7 +217,7 @@ static uint32_t count_selected(const DeviceView *view, uint32_t index, Selection
     return (uint32_t)size_min(sure + (uint64_t)blocks * NEURON_BLOCK, most);
 }
 
-/* Sets the hot counts for a selection. Returns false if they exceed the device's budget. */
+/* Sets how many neurons each layer puts on the device. Returns false if they do not fit. */
 static bool try_selection(DevicePlacement *placement, uint32_t device, Selection selection,
                           DeviceLoad *load) {
     const DeviceView *view = placement->workload.view;

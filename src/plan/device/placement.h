@@ -18,15 +18,15 @@ typedef struct DevicePlacement {
     bool host_keeps_experts; /* no experts or neurons may go to devices */
     DeviceLoad loads[DEVICE_MAX_COUNT];
     uint32_t placed; /* the number of layers on devices */
-    /* Among the layers on devices, the number whose experts are there too, and the number whose
-     * experts lacked room. For a model with neurons, both count neurons instead of layers. */
+    /* The next two count layers on devices: those whose experts are there too, and those whose
+     * experts lacked room. For a model with sparse FFNs, both count neurons instead of layers. */
     uint32_t experts_placed, experts_without_room;
     uint32_t runnable; /* the layers that some device could run, given room */
     bool overfull;     /* the layers that were forced onto a device exceed its budget */
 } DevicePlacement;
 
-/* Places the last `layers` layers, and the output matrix if that is more than the model has. With
- * `forced`, or a split from the user, they go to devices whether or not they fit. */
+/* Places the last `layers` layers, and the output matrix if `layers` exceeds the model's count.
+ * With `forced`, or a split from the user, they go to devices whether or not they fit. */
 void placement_fill(DevicePlacement *placement, uint32_t layers, bool forced);
 
 /* Returns the device that runs an op of layer `index`, or ON_CPU. */

@@ -25,7 +25,7 @@ typedef struct Evaluation {
     bool has_layers; /* every runnable layer is on a device, perhaps without its experts */
     bool host_fits, streams;
     uint32_t placed, experts_placed;
-    uint64_t minimum_bytes, resident_bytes; /* the host's minimum, with and without streaming */
+    uint64_t minimum_bytes, resident_bytes; /* least host budgets, with and without streaming */
 } Evaluation;
 
 static PlanRequest host_request(const Search *search) {
@@ -121,7 +121,7 @@ static bool is_as_good(Evaluation result, Evaluation baseline) {
            result.experts_placed >= baseline.experts_placed && result.streams <= baseline.streams;
 }
 
-/* Returns the longest context in (fitting, most] as good as `baseline`, or else `fitting`. */
+/* Returns the longest context in (fitting, most] that passes is_as_good, or else `fitting`. */
 static uint32_t longest_context(Search *search, uint32_t batch, Evaluation baseline,
                                 uint32_t fitting, uint32_t most) {
     if (most <= fitting || is_as_good(place_layers(search, most, batch), baseline)) {
@@ -143,7 +143,7 @@ static Evaluation choose_shape(Search *search, uint32_t least) {
     const ContextTargets contexts = search_context_targets(search->request);
     uint32_t context = contexts.useful;
     Evaluation baseline = place_layers(search, context, MIN_BATCH);
-    /* Streaming shortens the context, unless only experts are on the host: a token reads few. */
+    /* Shorten the context if the host streams, unless it has only experts: a token reads few. */
     if (baseline.streams && !(baseline.has_layers && search->request->graph->expert_count > 0)) {
         context = (uint32_t)size_max(contexts.lean, least);
         baseline = place_layers(search, context, MIN_BATCH);

@@ -6,7 +6,7 @@
 #include "plan/sizes.h"
 
 /* Back ends fuse neighbouring ops only if the last one does not overwrite the first one's input, so
- * a slot stays taken for this many ops after its last use. */
+ * a value keeps its slot in the device's scratch for this many ops after its last use. */
 #define LINGERING_OPS 2
 
 static bool share_mask(const Graph *graph, const Op *one, const Op *other) {
@@ -33,7 +33,7 @@ static void find_masks(DeviceView *view) {
     }
 }
 
-/* The last layer takes the final norm along, so the output matrix's entry starts at its matmul. */
+/* Finds each layer's ops. The final norm counts as the last layer's, not the output matrix's. */
 static void describe_layers(DeviceView *view, const LayerCuts *cuts) {
     const Graph *graph = view->graph;
     const Op *head = graph_head(graph);
@@ -74,8 +74,8 @@ static uint32_t choose_slot(DeviceView *view, const uint32_t *free_from, uint32_
     return oldest;
 }
 
-/* Gives each value a slot. A slot keeps the row count of its first value, which is safe because
- * values with only the output rows come last. */
+/* Gives each value a slot in the device's scratch. A slot keeps the row count of its first value,
+ * which is safe because the outputs_only values, which have fewer rows, come last. */
 static void find_slots(DeviceView *view) {
     uint32_t free_from[MAX_SLOTS] = {0};
     for (uint32_t i = 0; i < view->graph->op_count; i++) {
@@ -118,7 +118,7 @@ VectorId op_held_vector(const DeviceView *view, const Op *op, int which) {
     if (op_experts(op) != NULL && which == HELD_EXPERT_SCALES) {
         return view_writer(view, op->in[1])->route.scales;
     }
-    /* A device gets the gate biases of only its hot neurons, which hold_neurons describes. */
+    /* A device gets only its own neurons' gate biases, so the whole vector does not apply. */
     const bool is_gathered = op_neurons(view->graph, op) != NULL && which == HELD_GATE_BIAS;
     return which < HELD_VECTORS || is_gathered || view_is_fused(view, op)
                ? NO_ID

@@ -12,17 +12,17 @@ typedef struct LayerOps {
     uint32_t first_op, end_op;
     bool has_experts;
     const Op *neurons; /* the layer's OP_NEURONS, or NULL */
-    bool tied;         /* the layer must go with the one before: see LayerCuts */
+    bool tied;         /* the layer must go with the one before, to share a KV cache */
 } LayerOps;
 
 typedef struct DeviceView {
     const Graph *graph;
-    /* Each layer's ops, then the output matrix's. Earlier ops stay on the CPU. */
+    /* Each layer's ops, then the output matrix's. Ops before the first layer stay on the CPU. */
     LayerOps *layer_ops;
     uint32_t layers;
     bool has_output; /* false for a rank's share that ends before the output matrix */
     Lifetime *lifetimes;
-    /* On a device, values reuse a few scratch slots. `slot_of` gives each value's, at any batch. */
+    /* For each value, the index of the entry of `slots` that holds it in a device's scratch. */
     uint8_t *slot_of;
     GraphValue slots[MAX_SLOTS];
     uint32_t slot_count;
@@ -30,7 +30,7 @@ typedef struct DeviceView {
     uint32_t mask_count;
 } DeviceView;
 
-/* Returns false past the ledger's limit. */
+/* Fills `view` for the graph. Returns false if the arena runs out of memory. */
 bool view_make(Arena *arena, const Graph *graph, DeviceView *view);
 
 /* Returns the index of an attention op's mask, or WIRE_MAX_MASKS if there are too many. */
@@ -40,14 +40,14 @@ static inline const Op *view_writer(const DeviceView *view, ValueId id) {
     return &view->graph->ops[view->lifetimes[id].writer];
 }
 
-/* Whether a device computes the op inside its readers, as with RoPE's angles and routes. */
+/* Whether a device computes the op inside the ops that read it: RoPE's angles, expert routing. */
 static inline bool view_is_fused(const DeviceView *view, const Op *op) {
     const Op *origin = op->kind == OP_KEEP_OUTPUTS ? view_writer(view, op->in[0]) : op;
     return op_traits(origin->kind)->fused_on_device;
 }
 
-/* Returns the value that an op reads on a device. A fused input is NO_ID, except that experts read
- * the router's scores in place of their route. */
+/* Returns the value that a device reads for `op->in[which]`. If view_is_fused holds for its writer,
+ * that is NO_ID, except that experts read the router's scores in place of the chosen experts. */
 static inline ValueId view_input(const DeviceView *view, const Op *op, size_t which) {
     const ValueId id = op->in[which];
     if (id == NO_ID || !view_is_fused(view, view_writer(view, id))) {
@@ -60,7 +60,7 @@ static inline bool view_lacks_lowering(const DeviceView *view, const Op *op) {
     return op_traits(op->kind)->ggml_tensors == 0 && !view_is_fused(view, op);
 }
 
-/* A route runs wherever its experts run. */
+/* Whether the op chooses or runs experts. Both kinds run on the same device, or both on the CPU. */
 static inline bool op_is_for_experts(const Op *op) {
     return op->kind == OP_ROUTE || op->kind == OP_EXPERTS;
 }
@@ -81,14 +81,14 @@ static inline uint32_t workload_hot_count(const Workload *workload, const Op *op
 /* Returns the KV cells that an attention op keeps for one sequence. */
 uint32_t device_cache_cells(const Workload *workload, const AttentionOp *attention);
 
-/* Describes the tensors that an op holds, indexed like WireOp.held. Unused ones have no rows. */
+/* Fills `held` with the weights and state that an op keeps on a device. Unused ones have 0 rows. */
 void op_held_tensors(const Workload *workload, const DeviceFacts *device, const Op *op,
                      WireTensor held[WIRE_MAX_HELD]);
 
-/* Returns the vector that fills entry `which` of the op's tensors, or NO_ID. */
+/* Returns the vector that fills entry `which` of op_held_tensors' result, or NO_ID. */
 VectorId op_held_vector(const DeviceView *view, const Op *op, int which);
 
-/* Returns matrix `index` of those that are stacked in entry `which`, or NULL past the last. */
+/* Returns matrix `index` of those stacked in op_held_tensors' entry `which`; NULL past the last. */
 const Weight *op_held_matrix(const Graph *graph, const Op *op, int which, uint32_t index);
 
 #endif

@@ -36,8 +36,8 @@ static void put_in_first_gap(ArenaWalk *walk, ValueId id) {
     offsets[id] = offset;
 }
 
-/* Drops the values that are dead after op `index`. If its result has overwritten its input, the
- * result takes that entry. */
+/* Drops the values that are dead after op `index` from the list of live ones. If the op ran
+ * `in_place`, its result replaces its input in that list. */
 static void forget_dead_values(ArenaWalk *walk, uint32_t index, bool in_place) {
     const Op *op = &walk->sizer->graph->ops[index];
     ValueId *alive = walk->sizer->alive;

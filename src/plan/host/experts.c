@@ -3,7 +3,7 @@
 #include "os/file.h"
 #include "plan/sizes.h"
 
-/* A layer is mapped only if other data adds at most one part in this many to its ranges. */
+/* A layer's experts are mapped only if that maps at most 1/256 more bytes than their own. */
 #define STRAY_BYTES_DIVISOR 256
 
 static uint64_t range_end(const FileRange *range) {
@@ -16,8 +16,8 @@ static void range_widen(FileRange *range, const FileRange *other) {
     range->bytes = end - range->offset;
 }
 
-/* Finds a few ranges that cover a layer, and returns their number or 0. A mapping for each matrix
- * would exceed the kernel's limit on the number of mappings. */
+/* Finds a few file ranges to map that cover a layer's experts, as a mapping for each matrix would
+ * exceed the OS's limit. Returns their number, or 0 if the experts are too scattered. */
 static uint32_t find_ranges(const GraphExpert *experts, uint32_t count, FileRange *ranges) {
     uint32_t found = 0;
     uint64_t own_bytes = 0;

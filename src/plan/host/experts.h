@@ -1,5 +1,5 @@
-/* Plans the memory of experts. Each layer has slots of its own size. The plan fixes how many, and
- * the weight store picks their occupants. An uncached expert passes through the transit ring. */
+/* Plans how many cache slots, of one expert each, every layer gets. The runtime picks the experts
+ * to cache. Any other expert is read through a ring buffer, the transit ring. */
 #ifndef SNUG_PLAN_HOST_EXPERTS_H
 #define SNUG_PLAN_HOST_EXPERTS_H
 
@@ -33,7 +33,7 @@ typedef struct ExpertSizes {
 
 void expert_sizes_add(ExpertSizes *sizes, const Graph *graph, const ExpertsOp *layer);
 
-/* Returns a ring that keeps a disk busy, cut to fit `room` bytes but with at least one slot. */
+/* Returns a ring buffer for reading experts, cut to fit `room` bytes but with at least one slot. */
 Ring transit_choose(const ExpertSizes *sizes, uint64_t room);
 
 /* Fills `plan->experts`, and returns the bytes that the slots take. Every layer gets slots for the

@@ -12,7 +12,7 @@
 #define CACHED_LAYER_ENTRIES 8
 /* Streamed rows that need repacking are repacked in parts of about this size. */
 #define REPACK_BYTES (4 * MIB)
-/* In a shared engine, the ring for loading weights may take 1/128 of the bytes that it loads. */
+/* In an engine that models share, the buffer for loading weights may take 1/128 of their size. */
 #define LOADING_RING_DIVISOR 128
 
 static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
@@ -29,7 +29,7 @@ static void count_matrix(Sizer *sizer, const Weight *weight, bool by_columns) {
         sizer->mapped_bytes = size_add(sizer->mapped_bytes, plain_mapped_bytes(weight));
         return;
     }
-    /* An owned matrix has whole pages of its own, so that it can be resized alone. */
+    /* A matrix that is copied, not mapped, has its own pages, so it can be resized alone. */
     const uint64_t bytes = mapped_bytes(0, size_mul(weight->rows, weight->format.bytes));
     sizer->owned_bytes = size_add(sizer->owned_bytes, bytes);
     if (by_columns) {
@@ -212,8 +212,8 @@ static void add_ring(const Sizer *sizer, bool shares_engine, Footprint *footprin
     MemoryUse *use = &footprint->use;
     uint64_t borrowed = 0;
     if (footprint->ring.slots == 0 && sizer->owned_bytes > 0) {
-        /* The loading ring is freed before the KV cache and the scratch are made, so it borrows
-         * their room, unless a shared engine may load the weights again while those exist. */
+        /* The ring for loading is freed before the KV cache and the scratch are made, so it borrows
+         * their room. With `shares_engine` it cannot, as weights may be loaded again later. */
         borrowed = shares_engine ? 0 : size_add(use->cache, use->scratch);
         const uint64_t room = shares_engine ? sizer->owned_bytes / LOADING_RING_DIVISOR : borrowed;
         footprint->ring = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));

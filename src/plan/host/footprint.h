@@ -1,4 +1,4 @@
-/* Counts the memory that a model takes at a given context and batch, for each kind of residency. */
+/* Counts the memory that a model takes at a given context and batch, for each Residency. */
 #ifndef SNUG_PLAN_HOST_FOOTPRINT_H
 #define SNUG_PLAN_HOST_FOOTPRINT_H
 
@@ -9,25 +9,25 @@
 /* The sizes of one model that depend on neither the context nor the batch. */
 typedef struct Sizer {
     const Graph *graph;
-    uint64_t mapped_bytes, owned_bytes; /* the dense matrices' bytes, when all are resident */
+    uint64_t mapped_bytes, owned_bytes; /* dense matrices if resident: mapped, and copied */
     uint64_t vector_bytes;
     uint64_t lookup_bytes, repack_bytes; /* REGION_STAGING for lookups, and for streaming */
     SlotRange slots;
     ExpertSizes experts;
     NeuronSizes neurons;
-    struct Sizer *cotenant; /* for the request's cotenant, or NULL */
+    struct Sizer *cotenant; /* for a second resident model, such as a draft; or NULL */
     Lifetime *lifetimes;
-    /* activations_place works in these two, which have an entry for each value. */
+    /* activations_place fills the next two arrays, which have room for every value. */
     ValueId *alive;    /* the values that are alive at the current op, by rising offset */
     uint64_t *offsets; /* each value's place in the activation arena */
 } Sizer;
 
-/* The context and the batch, in tokens. They stay fixed when a plan's residency changes. */
+/* The context and the batch, in tokens. A replan that only moves weights keeps both. */
 typedef struct PlanShape {
     uint32_t context, batch;
 } PlanShape;
 
-/* Returns false past the ledger's limit. Release the sizer in either case. */
+/* Measures the request's model. Returns false if out of memory. Call sizer_release either way. */
 bool sizer_init(Sizer *sizer, Ledger *ledger, const PlanRequest *request);
 void sizer_release(Sizer *sizer);
 
@@ -44,7 +44,7 @@ typedef enum Residency {
 /* Starts a footprint with the rings, mappings and regions that weights need at least under this
  * residency. The caller may enlarge those before it completes the footprint. */
 Footprint footprint_start(const Sizer *sizer, Residency residency);
-/* Adds the KV cache, the scratch, the cotenant and all overhead, and sums the bytes. */
+/* Adds the KV cache, the scratch, any second model and all overhead, and sums the bytes. */
 Footprint footprint_complete(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
                              Footprint footprint);
 

@@ -24,7 +24,7 @@ static uint64_t neuron_slot_bytes(const GraphNeurons *layer) {
     return bytes;
 }
 
-/* The memory that a layer's slots take. Each matrix's rows have whole pages of their own. */
+/* The memory for caching `slots` of a layer's neurons, in whole pages for each matrix. */
 static uint64_t layer_bytes(const GraphNeurons *layer, uint32_t slots) {
     uint64_t bytes = 0;
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
@@ -105,7 +105,7 @@ static uint64_t keep_above(Plan *plan, double rate) {
     return bytes;
 }
 
-/* Adds up to a block of slots to a layer, within `room` bytes. Returns whether it added any. */
+/* Caches up to NEURON_BLOCK more neurons of an op, within `*room` bytes. Returns false if none. */
 static bool add_block(Plan *plan, uint32_t op_index, uint64_t *room) {
     const Graph *graph = plan->request.graph;
     const Op *op = &graph->ops[op_index];

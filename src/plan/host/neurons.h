@@ -8,16 +8,16 @@
 /* The bytes that the cache's eviction policy keeps for each neuron or expert that is not mapped. */
 #define POLICY_ENTRY_BYTES 12
 
-/* The most of REGION_NEURON_READS that one neuron's rows take at a time. */
+/* The most buffer space that reading one neuron's rows takes, with reads aligned to `alignment`. */
 uint64_t neuron_read_bytes(const GraphNeurons *layer, uint64_t alignment);
 
 /* The sizes of all neurons of a model that are not on a device. */
 typedef struct NeuronSizes {
     uint64_t mapped_bytes, owned_bytes; /* when all neurons are resident */
     uint64_t all_slot_bytes;            /* a slot for every neuron */
-    uint64_t hot_bytes;   /* slots for neurons that save more disk time than pinned rows */
+    uint64_t hot_bytes;   /* neurons that are more worth caching than dense matrix rows */
     uint64_t table_bytes; /* the tables of the cache's eviction policy */
-    uint64_t least_read_bytes, best_read_bytes; /* for REGION_NEURON_READS */
+    uint64_t least_read_bytes, best_read_bytes; /* sizes of the buffer for reading neurons */
     uint32_t layers;
 } NeuronSizes;
 

@@ -38,7 +38,7 @@ static void append_budget(const Advice *advice, uint64_t bytes, bool follows_fla
     }
 }
 
-/* Returns whether the `changed` request fits. If so, starts a suggestion for the caller to end. */
+/* Returns whether the `changed` request fits. If so, appends the words that open a suggestion. */
 static bool begin_suggestion(Advice *advice, const PlanRequest *changed) {
     if (changed->prompt_tokens > search_context_targets(changed).limit ||
         search_minimum_bytes(advice->sizer, changed) >

@@ -7,9 +7,9 @@
 #define BEST_SLOT_BYTES (8 * MIB)
 #define BEST_RING_BYTES (128 * MIB)
 #define MIN_READS_IN_FLIGHT 4
-/* A matrix stored by columns is scanned whole for each row group, so it gets only a few. */
+/* A matrix stored by columns is scanned whole for each read of rows, so it gets few such reads. */
 #define MAX_GROUPS_WITH_GAPS 4
-/* Priorities of row groups are fractions of 2^32. This one is 0.618. */
+/* 0.618 × 2^32: the step from one row group's priority to the next one's in pin_below. */
 #define GOLDEN_RATIO_FRACTION UINT32_C(0x9E3779B9)
 #define CUTOFF_RESOLUTION (UINT32_C(1) << 16)
 
@@ -113,14 +113,14 @@ void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements) {
     }
 }
 
-/* Pinned rows take whole pages. They may be what a resize has left of a mapping, which starts
- * part of the way into its first page. */
+/* Returns the memory for a matrix's first `rows` rows, in whole pages. The rows may be what is left
+ * of a shrunken file mapping, which starts part of the way into its first page. */
 static uint64_t pinned_bytes(const Weight *weight, uint32_t rows) {
     const uint64_t offset = weight->layout == NULL ? weight_offset(weight) : 0;
     return rows == 0 ? 0 : mapped_bytes(offset, size_mul(rows, weight->format.bytes));
 }
 
-/* Pins as many more row groups as `room` bytes hold. Returns the bytes that they take. */
+/* Makes as many more row groups resident as `room` bytes hold. Returns the bytes added. */
 static uint64_t pin_groups(const Weight *weight, uint64_t room, Placement *placement) {
     const uint64_t before = pinned_bytes(weight, placement->resident_rows);
     uint32_t rows = weight->rows;
@@ -166,7 +166,7 @@ uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Place
     for (uint32_t bit = UINT32_C(1) << 31; bit >= CUTOFF_RESOLUTION; bit >>= 1) {
         cutoff |= pin_below(graph, cutoff | bit, placements) <= room ? bit : 0;
     }
-    /* The room that is left may still hold smaller groups than the next one by priority. */
+    /* The next row group by priority did not fit, but smaller ones may fit the room left. */
     uint64_t kept = pin_below(graph, cutoff, placements);
     for (const Op *op = graph->ops; op < end; op++) {
         if (op_matrix(op) != NO_ID) {

@@ -10,9 +10,9 @@
 #define AMPLE_RING_BYTES (33 * MIB)
 #define READER_THREADS 8
 #define READER_STACK_BYTES (64 * KIB)
-/* An extent with gaps is read through a window of this size, which lies after the rows' data. */
+/* Rows that lie scattered in a file are read through a buffer of this size, placed after them. */
 #define WINDOW_BYTES (256 * KIB)
-/* Between two runs of an extent, a gap shorter than this is quicker to read than to skip. */
+/* A gap in a file that is shorter than this is quicker to read than to skip. */
 #define SKIPPED_GAP_BYTES (64 * KIB)
 
 typedef struct FileRange {
@@ -30,7 +30,7 @@ static inline bool extent_has_gaps(const Extent *extent) {
     return extent->runs > 1 && extent->pitch != extent->run_bytes;
 }
 
-/* The part of a slot that an extent takes, with room to align a direct read. */
+/* The bytes that a region of a file takes in a read buffer, with room to align a direct read. */
 uint64_t extent_slot_bytes(const Extent *extent);
 
 /* The sizes of a row group, in bytes. */
@@ -58,11 +58,11 @@ void slot_range_add(SlotRange *range, const Weight *weight);
 Ring ring_choose(SlotRange range, uint64_t room);
 uint64_t ring_cost(Ring ring);
 
-/* Makes every matrix resident: mapped if the file has its rows as kernels use them, else owned. */
+/* Makes every matrix resident: mapped if the file has its rows as kernels use them, else copied. */
 void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements);
 
-/* Pins up to `room` bytes of rows, and returns the bytes pinned. They are spread evenly over the
- * pass, so that the disk is never idle. Eviction would do worse, as a pass is a cyclic scan. */
+/* Makes up to `room` bytes of rows resident, and returns their size. They are spread evenly over
+ * the pass, so that the disk is never idle. An LRU cache would do worse, as passes are cyclic. */
 uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
 
 /* The bytes of matrices that each pass reads from the disk. */

@@ -11,7 +11,8 @@
 /* The prefill kernels take at most this many tokens at once, so a larger batch only saves reads. */
 #define RESIDENT_BATCH 256
 #define BEST_BATCH 512
-/* An expert sees only a few of a batch's tokens, and a batch reads nearly every expert. */
+/* Models with experts get a larger batch, since each expert sees only a few of a batch's tokens,
+ * and a batch reads nearly every expert. */
 #define EXPERT_BATCH 1024
 /* A larger batch may take at most 1/2 of the memory that is left for experts, and displace at most
  * 1/32 of all experts. */
@@ -64,7 +65,7 @@ static uint64_t on_demand_bytes(const Sizer *sizer) {
     return size_add(sizer->experts.all_slot_bytes, sizer->neurons.all_slot_bytes);
 }
 
-/* The lowest peak under a residency, which has no cached expert or neuron and no pinned row. */
+/* Returns the peak memory under `residency`, keeping no more weights resident than it requires. */
 static uint64_t peak_at(const Sizer *sizer, const PlanRequest *request, Residency residency,
                         uint32_t context, uint32_t batch) {
     const PlanShape shape = plan_shape(request, context, batch);
@@ -111,7 +112,7 @@ static PlanChoice try_resident(const Sizer *sizer, const PlanRequest *request, u
     return (PlanChoice){.fits = false};
 }
 
-/* Chooses the largest batch whose peak is at most `allowed`. */
+/* Halves the best batch until the peak memory is at most `allowed`, or MIN_BATCH is reached. */
 static PlanChoice choose_batch(const Sizer *sizer, const PlanRequest *request, Residency residency,
                                uint32_t context, uint64_t allowed) {
     uint32_t batch = search_best_batch(request->graph);
@@ -121,7 +122,7 @@ static PlanChoice choose_batch(const Sizer *sizer, const PlanRequest *request, R
     return (PlanChoice){true, residency, plan_shape(request, context, batch)};
 }
 
-/* Lengthens a context towards a useful one, with a share of the `room` that experts could have. */
+/* With experts, lengthens a context towards ContextTargets.useful, using up to 1/8 of `room`. */
 static uint32_t context_beside_experts(const Sizer *sizer, const PlanRequest *request,
                                        uint32_t context, uint64_t room) {
     if (!has_experts(sizer)) {

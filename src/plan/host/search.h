@@ -1,6 +1,6 @@
-/* Searches for the context, the batch and the residency with which a request fits its budget. It
- * tries resident weights first, then cached experts or neurons, and then streamed matrices. No
- * choice changes the model's answers. */
+/* Searches for a context, a batch and a Residency with which a request fits its budget. It tries
+ * keeping all weights in memory, then caching experts or neurons, and then streaming matrices from
+ * disk. No choice changes the model's answers. */
 #ifndef SNUG_PLAN_HOST_SEARCH_H
 #define SNUG_PLAN_HOST_SEARCH_H
 
@@ -41,7 +41,7 @@ typedef struct ContextTargets {
 
 ContextTargets search_context_targets(const PlanRequest *request);
 
-/* The request's own batch overrides `batch`. A batch holds at least a token of each sequence. */
+/* `request->batch`, if set, overrides `batch`. The result has at least a token per sequence. */
 PlanShape plan_shape(const PlanRequest *request, uint32_t context, uint32_t batch);
 
 /* Writes `refused->refusal`: why its request does not fit, and which flags would. */

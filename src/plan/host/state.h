@@ -1,5 +1,5 @@
 /* The sizes of the KV cache and of its tables. Attention over the whole context takes pages from a
- * pool. Sliding windows and recurrent ops keep a fixed amount for each sequence. */
+ * shared pool. Sliding windows and recurrent ops keep a fixed amount for each sequence. */
 #ifndef SNUG_PLAN_HOST_STATE_H
 #define SNUG_PLAN_HOST_STATE_H
 
@@ -18,19 +18,19 @@ typedef struct OpMemory {
 
 OpMemory state_of_op(const Op *op, CacheTypes types, uint32_t context, uint32_t batch);
 bool state_is_recurrent(const Graph *graph);
-/* Whether every attention op can keep its keys or values in this type. */
+/* Whether every attention op's head size is a whole number of this type's blocks. */
 bool state_type_works(const Graph *graph, WeightType type);
 
 uint64_t state_pool_pages(const PlanRequest *request, uint32_t context);
 uint32_t state_pool_tokens(const PlanRequest *request, uint32_t context);
-/* The size of REGION_CACHE for the ops of `graph`. */
+/* The bytes of KV cache and recurrent state for the ops of `graph`. */
 uint64_t state_bytes(const Graph *graph, const PlanRequest *request, uint32_t context,
                      uint32_t batch);
 
 uint64_t state_page_table_bytes(const PlanRequest *request, uint32_t context);
-/* The prefix cache's record of each sequence, with its tokens. */
+/* The bytes of the prefix cache's records of all sequences, with their token ids. */
 uint64_t state_sequence_bytes(uint32_t sequences, uint32_t context);
-/* Returns the ledger's charge for the page tables, the pool's entries and the sequence records. */
+/* Returns the memory for the page tables, the pages' bookkeeping and the sequence records. */
 uint64_t state_table_bytes(const PlanRequest *request, uint32_t context);
 
 #endif
