@@ -79,11 +79,11 @@ snug_status snug_job_end(snug_job *job, snug_result *result, snug_error *error) 
     const Runtime *runtime = session_runtime(session);
     job_finish(job, SNUG_FINISH_CANCELLED);
     job->abandoned = true;
-    if (job->in_flight == 0) {
+    if (job->in_flight == 0 && !session->is_stepping) {
         admission_release(job);
     }
     /* If no live job is left, the caller will not step again, so drain the passes in flight. */
-    while (runtime->in_flight > 0 && has_only_abandoned_jobs(session)) {
+    while (runtime->in_flight > 0 && !session->is_stepping && has_only_abandoned_jobs(session)) {
         (void)snug_session_step(session);
     }
     job->result.disk_read_bytes = runtime->weights.use.read_bytes - job->read_bytes_at_start;

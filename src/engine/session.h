@@ -17,6 +17,7 @@ struct snug_session {
     Tenant tenants[MAX_TENANTS];
     uint32_t tenant_count;
     bool reload_failed;
+    bool is_stepping; /* inside snug_session_step, whose callbacks may end jobs */
 
     JobBuffers buffers;
     uint64_t clock; /* orders the starts of jobs and their decode steps */

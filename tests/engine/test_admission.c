@@ -263,6 +263,29 @@ static void random_jobs_stay_within_the_pool_and_answer_as_if_alone(void **state
     }
 }
 
+static bool end_own_job(void *user, const snug_token *token) {
+    (void)token;
+    snug_job **job = user;
+    if (*job != NULL) {
+        assert_int_equal(snug_job_end(*job, NULL, NULL), SNUG_OK);
+        *job = NULL;
+    }
+    return true;
+}
+
+static void a_callback_may_end_its_own_job(void **state) {
+    (void)state;
+    snug_job *job;
+    snug_generate_options options = SNUG_GENERATE_OPTIONS_INIT;
+    options.on_token = end_own_job;
+    options.user = (void *)&job;
+    assert_int_equal(snug_job_start(session, (int32_t[]){1, 2}, 2, &options, &job, NULL), SNUG_OK);
+    assert_true(snug_session_step(session));
+    assert_null(job);
+    assert_int_equal(admission_reserved_pages(session), 0);
+    assert_false(snug_session_step(session));
+}
+
 #define SESSION_TEST(name) cmocka_unit_test_setup_teardown(name, open_session, close_session)
 
 int main(void) {
@@ -274,6 +297,7 @@ int main(void) {
         SESSION_TEST(a_reservation_evicts_cached_prefixes_only_as_its_job_grows),
         SESSION_TEST(the_youngest_is_preempted_and_waiting_jobs_come_before_new_ones),
         SESSION_TEST(a_job_ends_early_if_a_done_job_is_never_ended),
+        SESSION_TEST(a_callback_may_end_its_own_job),
         SESSION_TEST(random_jobs_stay_within_the_pool_and_answer_as_if_alone),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

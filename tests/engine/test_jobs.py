@@ -160,6 +160,14 @@ def test_pages_outlive_the_sequence_of_their_job(plain):
             assert (warm["reused"], warm["digest"]) == (128, alone.cold(longer)["digest"])
 
 
+def test_a_sampled_prompt_that_is_repeated_from_cached_pages_gets_the_same_logits(plain):
+    with Session(plain) as session:
+        first = session.generate(text(1, 131), temperature=1)
+        session.generate([201] * 20)
+        again = session.generate(text(1, 131), temperature=1)
+    assert (again["reused"], again["digest"]) == (128, first["digest"])
+
+
 def test_cached_pages_are_evicted_oldest_first_and_from_their_end(plain):
     old, newer = text(1, 257), text(2, 129)
     with Session(plain) as session:

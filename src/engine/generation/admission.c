@@ -125,7 +125,8 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
     prefix_cache_acquire(sequence, &query, match);
     sequence->stable_length = (uint32_t)size_min(
         count - 1, turn != NULL ? snug_turn_describe(turn)->stable_count : count);
-    job_begin_prefill(job, match.repeated);
+    /* Cached pages do not show whether the whole prompt was seen before, so assume that it was. */
+    job_begin_prefill(job, match.repeated || sequence->length > match.length);
     return job;
 }
 

@@ -74,9 +74,6 @@ static void complete_pass(snug_session *session) {
             job->recomputing = false;
             job_sample(job, logits);
         }
-        if (job->abandoned && job->in_flight == 0) {
-            admission_release(job);
-        }
         logits += (size_t)span->outputs * session->plan->model->graph->vocabulary;
     }
 }
@@ -238,15 +235,20 @@ bool snug_session_step(snug_session *session) {
     if (session->tenants[TENANT_TARGET].users == 0) {
         return false; /* without jobs, the session may be unloaded */
     }
+    session->is_stepping = true;
     admission_grant_pages(session);
     uint32_t decoding = 0;
     const bool decoded = decode(session, &decoding);
-    if (prefill(session, decoding > 0) || decoded) {
-        return true;
-    }
-    const bool has_pass_in_flight = session_runtime(session)->in_flight > 0;
-    if (has_pass_in_flight) {
+    bool worked = prefill(session, decoding > 0) || decoded;
+    if (!worked && session_runtime(session)->in_flight > 0) {
         complete_pass(session);
+        worked = true;
     }
-    return has_pass_in_flight;
+    session->is_stepping = false;
+    EACH_JOB(session, job) {
+        if (job->sequence != NULL && job->abandoned && job->in_flight == 0) {
+            admission_release(job);
+        }
+    }
+    return worked;
 }

@@ -407,7 +407,8 @@ static snug_status read_merge_lines(TokenTable *table, TextView text, snug_error
         end = newline != NULL ? (size_t)(newline - text.data) : text.length;
         TextView line = text_slice(text, at, end);
         /* Byte-level tokens contain no white space, so any that ends a line can be dropped. */
-        while (line.length > 0 && memchr(" \t\r", line.data[line.length - 1], 3) != NULL) {
+        static const char blanks[] = {' ', '\t', '\r'};
+        while (line.length > 0 && memchr(blanks, line.data[line.length - 1], sizeof blanks)) {
             line.length--;
         }
         if (line.length > 0) {
