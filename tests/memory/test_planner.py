@@ -1,4 +1,4 @@
-"""The ladder, on models of real shapes that are only planned."""
+"""The planner, on models of real shapes that are only planned."""
 
 import itertools
 
