@@ -29,7 +29,7 @@ typedef enum ReplyPhase {
     PHASE_DOCUMENT, /* the JSON of a response_format */
     PHASE_ARGUMENTS,
     PHASE_CALL_END,
-    PHASE_CALL_LIST,   /* in a JSON array of calls */
+    PHASE_CALL_LIST,   /* after a call in a list: a JSON array, or DeepSeek's block of calls */
     PHASE_CLOSING_TAG, /* the call lacks only its closing tag, which is optional */
     PHASE_AFTER_CALL,
     PHASE_BETWEEN_MESSAGES,

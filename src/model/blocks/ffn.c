@@ -145,7 +145,7 @@ static ValueId route(Builder *builder, ValueId x) {
 ValueId block_experts(Builder *builder, ValueId x, ValueId routed) {
     const ModelConfig *config = &builder->config;
     const ValueId chosen = route(builder, routed);
-    /* Experts can number tens of thousands, so they go in the graph's arena and are not copied. */
+    /* This list can be huge, so it is built in the graph's arena, not copied by builder_finish. */
     if (!builder->experts) {
         const uint64_t max = (uint64_t)(config->layers - builder->layer) * config->experts.count;
         builder->experts = settings_alloc(&builder->settings, max * sizeof *builder->experts);
