@@ -32,7 +32,9 @@ bool device_has_flash(const DeviceFacts *device, WeightType keys, WeightType val
     /* CUDA claims to soft-cap attention for any head size, but has kernels only for 128 and 256. */
     const bool caps =
         bit_is_set(device->abilities, ABILITY_FLASH_CAP) && (head_size == 128 || head_size == 256);
-    return (attention->cap == 0 || caps) &&
+    const bool grouped = attention->heads / attention->kv_heads % DEVICE_WIDE_HEAD_GROUP == 0 &&
+                         attention->slopes == NULL;
+    return (attention->cap == 0 || caps) && (head_size <= DEVICE_MAX_UNGROUPED_HEAD || grouped) &&
            (!attention->has_sinks || bit_is_set(device->abilities, ABILITY_FLASH_SINKS)) &&
            head_size % DEVICE_HEAD_STEP == 0 &&
            bit_is_set(device->flash_heads[pair], head_size / DEVICE_HEAD_STEP - 1);

@@ -10,6 +10,10 @@
 #define DEVICE_CACHE_TYPES 3
 /* Flash attention is probed for the first 64 head sizes that are multiples of this. */
 #define DEVICE_HEAD_STEP 8
+/* CUDA has flash attention for heads wider than DEVICE_MAX_UNGROUPED_HEAD only where a multiple of
+ * DEVICE_WIDE_HEAD_GROUP query heads share a KV head. It also accepts two, and then aborts. */
+#define DEVICE_MAX_UNGROUPED_HEAD 256
+#define DEVICE_WIDE_HEAD_GROUP 4
 /* Routing is probed with DEVICE_MAX_EXPERTS, and delta nets with head sizes that are powers of two
  * in the range below. Snug never exceeds what was probed: CUDA would accept that, then abort. */
 #define DEVICE_MAX_EXPERTS 512

@@ -177,12 +177,19 @@ EXPORTED void ggml_backend_dev_get_props(ggml_backend_dev_t device,
     }
 }
 
+/* The query heads for each KV head, in flash attention over heads that are wider than 256. CUDA
+ * refuses one, and accepts two but has no kernel for them. Returns 0 for any other node. */
+static int64_t wide_head_group(const struct ggml_tensor *node) {
+    const bool wide = node->op == GGML_OP_FLASH_ATTN_EXT && node->src[0]->ne[0] > 256;
+    return wide && has_fault("CUDA's wide heads") ? node->src[0]->ne[2] / node->src[1]->ne[2] : 0;
+}
+
 EXPORTED bool ggml_backend_dev_supports_op(ggml_backend_dev_t device,
                                            const struct ggml_tensor *op) {
     const char *lacking = getenv("SHIM_LACKS");
     const bool refused =
         (lacking != NULL && strcmp(lacking, ggml_op_name(op->op)) == 0) ||
-        (has_fault("no flash") && op->op == GGML_OP_FLASH_ATTN_EXT) ||
+        (has_fault("no flash") && op->op == GGML_OP_FLASH_ATTN_EXT) || wide_head_group(op) == 1 ||
         (has_fault("no Q6_K") && op->op == GGML_OP_MUL_MAT && op->src[0]->type == GGML_TYPE_Q6_K) ||
         (has_fault("no Q5_0") && op->op == GGML_OP_MUL_MAT && op->src[0]->type == GGML_TYPE_Q5_0);
     return !refused && REAL(ggml_backend_dev_supports_op)(behind(device), op);
@@ -288,6 +295,11 @@ EXPORTED enum ggml_status ggml_backend_graph_compute(ggml_backend_t backend,
                                                      struct ggml_cgraph *cgraph) {
     if (ggml_graph_n_nodes(cgraph) >= LEAST_MODEL_NODES) {
         take_pools();
+    }
+    for (int i = 0; i < ggml_graph_n_nodes(cgraph); i++) {
+        if (wide_head_group(ggml_graph_node(cgraph, i)) == 2) {
+            GGML_ABORT("fatal error");
+        }
     }
     if (has_fault("chatter")) {
         (void)printf("%100000s\n", "a driver's remark");

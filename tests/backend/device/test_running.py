@@ -146,6 +146,17 @@ def test_a_window_wraps_around_a_devices_cache(tmp_path, variables, fault):
     )
 
 
+@pytest.mark.parametrize(("group", "flash"), [(1, False), (2, False), (4, True)])
+def test_wide_heads_get_flash_attention_where_cuda_has_a_kernel(tmp_path, variables, group, flash):
+    shape = synthetic.Shape(layers=1, head=512, kv_heads=4 // group)
+    path, flags = synthetic.write_gguf(tmp_path / "wide.gguf", shape), ["--device", "Card0"]
+    variables(shim(fault="CUDA's wide heads"))
+    assert_like_cpu(path, flags, tolerance=FLOAT_TOLERANCE)
+    (device,) = snug("plan", path, *flags, "-c", 8192, "-b", 64, "--json").json()["devices"]
+    scores_bytes = 8192 * 64 * shape.heads * 4
+    assert (device["scratch_bytes"] < scores_bytes) == flash
+
+
 @pytest.mark.parametrize("kinds", [("q8_0", "q8_0"), ("q8_0", "f16"), ("q4_0", "q4_0")])
 def test_quantised_caches(model, kinds):
     tolerance = 0.25 if "q4_0" in kinds else CODED_TOLERANCE

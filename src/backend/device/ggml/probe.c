@@ -62,12 +62,14 @@ static bool make_flash(const OpProbe *probe, WeightType key, WeightType value_ty
                        float cap, bool sinks) {
     struct ggml_context *context = probe->context;
     ggml_backend_buffer_type_t memory = ggml_backend_dev_buffer_type(probe->device);
+    const int64_t kv_heads =
+        HEADS / (size > DEVICE_MAX_UNGROUPED_HEAD ? DEVICE_WIDE_HEAD_GROUP : 1);
     bool copies = false;
     for (int64_t tokens = 1; tokens <= TOKENS * TOKENS; tokens *= TOKENS) {
         Node *mixed = ggml_flash_attn_ext(
             context, ggml_new_tensor_3d(context, GGML_TYPE_F32, size, tokens, HEADS),
-            ggml_new_tensor_3d(context, (enum ggml_type)key, size, WIRE_CELL_STEP, HEADS),
-            ggml_new_tensor_3d(context, (enum ggml_type)value_type, size, WIRE_CELL_STEP, HEADS),
+            ggml_new_tensor_3d(context, (enum ggml_type)key, size, WIRE_CELL_STEP, kv_heads),
+            ggml_new_tensor_3d(context, (enum ggml_type)value_type, size, WIRE_CELL_STEP, kv_heads),
             ggml_new_tensor_2d(context, GGML_TYPE_F16, WIRE_CELL_STEP, tokens), 1, 0, cap);
         ggml_flash_attn_ext_add_sinks(mixed, sinks ? floats(probe, HEADS, 1) : NULL);
         copies |= ggml_backend_dev_supports_op(probe->device, mixed) &&
