@@ -7,7 +7,7 @@
 #include <errno.h>
 #include <string.h>
 
-/* Each of a reader's two queues has room for all reads that one weight store can have pending. */
+/* Each of a reader's two queues has room for all reads that one model can have pending. */
 #define QUEUE_CAPACITY 64
 #define SECTOR_BYTES 512
 /* Between two single rows, a gap shorter than this is quicker to read than to skip. */
@@ -22,7 +22,7 @@ typedef struct DirectFile {
 
 /* A lock-free queue with one producer, whose consumers are the reader threads. */
 typedef struct RequestQueue {
-    _Atomic(RowRead *) reads[QUEUE_CAPACITY];
+    _Atomic(ReaderTask *) tasks[QUEUE_CAPACITY];
     _Atomic uint64_t submitted, claimed; /* running totals */
 } RequestQueue;
 
@@ -127,7 +127,8 @@ static void gather_runs(RowRead *read, const Extent *extent, uint8_t *window, ui
     }
 }
 
-static void read_row_group(RowRead *read) {
+static void read_row_group(ReaderTask *task) {
+    RowRead *read = (RowRead *)task;
     Extent extents[WEIGHT_MAX_PARTS];
     const uint32_t count =
         weight_extents(read->weight, read->rows.first, read->rows.count, extents);
@@ -150,14 +151,16 @@ static void read_row_group(RowRead *read) {
     }
 }
 
-/* Takes the oldest read from a queue, or returns NULL if the queue is empty. */
-static RowRead *queue_claim(RequestQueue *queue) {
+/* ---- The threads ---- */
+
+/* Takes the oldest task from a queue, or returns NULL if the queue is empty. */
+static ReaderTask *queue_claim(RequestQueue *queue) {
     uint64_t next = atomic_load(&queue->claimed);
     while (next != atomic_load(&queue->submitted)) {
         /* The entry is loaded first, because the producer may reuse it once it is claimed. */
-        RowRead *read = atomic_load(&queue->reads[next % QUEUE_CAPACITY]);
+        ReaderTask *task = atomic_load(&queue->tasks[next % QUEUE_CAPACITY]);
         if (atomic_compare_exchange_strong(&queue->claimed, &next, next + 1)) {
-            return read;
+            return task;
         }
     }
     return NULL;
@@ -170,17 +173,17 @@ static void *run_reader_thread(void *argument) {
         if (atomic_load(&reader->closing)) {
             return NULL;
         }
-        RowRead *read = queue_claim(&reader->urgent);
-        read = read != NULL ? read : queue_claim(&reader->read_ahead);
-        if (read == NULL) {
+        ReaderTask *task = queue_claim(&reader->urgent);
+        task = task != NULL ? task : queue_claim(&reader->read_ahead);
+        if (task == NULL) {
             os_futex_wait(&reader->wakeups, wakeups);
             continue;
         }
-        if (!atomic_load(&read->cancelled)) {
-            read_row_group(read);
+        if (!atomic_load(&task->cancelled)) {
+            task->run(task);
         }
-        atomic_store(&read->done, 1);
-        os_futex_wake(&read->done, 1);
+        atomic_store(&task->done, 1);
+        os_futex_wake(&task->done, 1);
     }
 }
 
@@ -207,7 +210,7 @@ void reader_destroy(Reader *reader) {
     ledger_free(reader);
 }
 
-static snug_status start_threads(Reader *reader, snug_error *error) {
+snug_status reader_start(Reader *reader, snug_error *error) {
     for (; reader->thread_count < READER_THREADS; reader->thread_count++) {
         const int code = os_thread_start(&reader->threads[reader->thread_count], READER_STACK_BYTES,
                                          run_reader_thread, reader);
@@ -219,23 +222,23 @@ static snug_status start_threads(Reader *reader, snug_error *error) {
     return SNUG_OK;
 }
 
-static void await_read(RowRead *read) {
-    while (atomic_load(&read->done) == 0) {
-        os_futex_wait(&read->done, 0);
+void reader_await(ReaderTask *task) {
+    while (atomic_load(&task->done) == 0) {
+        os_futex_wait(&task->done, 0);
     }
 }
 
-/* The reads of one queue start in the order of these calls, and finish in any order. */
-static void queue_submit(RequestQueue *queue, RowRead *read) {
+void reader_submit(Reader *reader, ReaderTask *task, bool is_urgent) {
+    RequestQueue *queue = is_urgent ? &reader->urgent : &reader->read_ahead;
     const uint64_t submitted = atomic_load(&queue->submitted);
-    _Atomic(RowRead *) *entry = &queue->reads[submitted % QUEUE_CAPACITY];
+    _Atomic(ReaderTask *) *entry = &queue->tasks[submitted % QUEUE_CAPACITY];
     if (submitted - atomic_load(&queue->claimed) == QUEUE_CAPACITY) {
-        /* Several stores have filled the queue. The entry is free once its read has finished. */
-        await_read(atomic_load(entry));
+        /* Several models have filled the queue. The entry is free once its task has finished. */
+        reader_await(atomic_load(entry));
     }
-    atomic_store(entry, read);
+    atomic_store(entry, task);
     atomic_fetch_add(&queue->submitted, 1);
-    wake_threads(read->ring->source->reader, 1);
+    wake_threads(reader, 1);
 }
 
 /* ---- Rings ---- */
@@ -249,13 +252,13 @@ snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypas
         /* Touching the pages now keeps page faults out of the first reads and their timing. */
         memset(ring->buffer.data, 0, ring->buffer.bytes);
     }
-    TRY(shape.slots > 0 ? start_threads(source->reader, error) : SNUG_OK);
+    TRY(shape.slots > 0 ? reader_start(source->reader, error) : SNUG_OK);
     return shape.slots > 0 && bypass_cache ? open_direct_files(source, error) : SNUG_OK;
 }
 
 void ring_close(ReadRing *ring) {
     for (uint32_t i = 0; i < ring_pending(ring) * EXPERT_MATRICES; i++) {
-        atomic_store(&ring_at(ring, i / EXPERT_MATRICES)->reads[i % EXPERT_MATRICES].cancelled,
+        atomic_store(&ring_at(ring, i / EXPERT_MATRICES)->reads[i % EXPERT_MATRICES].task.cancelled,
                      true);
     }
     for (; ring_pending(ring) > 0; ring->popped++) {
@@ -279,8 +282,9 @@ uint32_t ring_push_rows(ReadRing *ring, uint32_t id, const Weight *weight, uint3
                         uint32_t count) {
     RingEntry *entry = push_entry(ring, id, 1);
     const StoredRows rows = {first, (uint32_t)size_min(count, weight->rows - first), {NULL}};
-    entry->reads[0] = (RowRead){ring, weight, rows, .memory = entry->ring_slot};
-    queue_submit(&ring->source->reader->read_ahead, entry->reads);
+    entry->reads[0] =
+        (RowRead){{.run = read_row_group}, ring, weight, rows, .memory = entry->ring_slot};
+    reader_submit(ring->source->reader, &entry->reads[0].task, false);
     return first + rows.count;
 }
 
@@ -290,8 +294,9 @@ void ring_push_expert(ReadRing *ring, uint32_t id, const GraphExpert *expert,
     uint8_t *memory = destination != NULL ? destination : entry->ring_slot;
     for (size_t i = 0; i < EXPERT_MATRICES; i++) {
         const Weight *weight = &expert->matrices[i];
-        entry->reads[i] = (RowRead){ring, weight, .rows.count = weight->rows, .memory = memory};
-        queue_submit(&ring->source->reader->urgent, &entry->reads[i]);
+        entry->reads[i] = (RowRead){
+            {.run = read_row_group}, ring, weight, .rows.count = weight->rows, .memory = memory};
+        reader_submit(ring->source->reader, &entry->reads[i].task, true);
         memory += row_group_measure(weight, 0, weight->rows).slot;
     }
 }
@@ -299,7 +304,7 @@ void ring_push_expert(ReadRing *ring, uint32_t id, const GraphExpert *expert,
 bool ring_entry_has_arrived(const RingEntry *entry) {
     bool arrived = true;
     for (uint32_t i = 0; i < entry->read_count; i++) {
-        arrived &= atomic_load(&entry->reads[i].done) != 0;
+        arrived &= atomic_load(&entry->reads[i].task.done) != 0;
     }
     return arrived;
 }
@@ -308,7 +313,7 @@ snug_status ring_entry_wait(RingEntry *entry, snug_error *error) {
     /* Every read is awaited even after a failure, so that none writes to the slot later. */
     snug_status status = SNUG_OK;
     for (uint32_t i = 0; i < entry->read_count; i++) {
-        await_read(&entry->reads[i]);
+        reader_await(&entry->reads[i].task);
         status = status == SNUG_OK ? result_check(&entry->reads[i].result, error) : status;
     }
     return status;

@@ -18,6 +18,19 @@ snug_status reader_create(Ledger *ledger, Reader **created, snug_error *error);
 /* No read may be pending. Accepts NULL. */
 void reader_destroy(Reader *reader);
 
+/* A job for the reader's threads, which belongs to them from its submission until it is awaited. */
+typedef struct ReaderTask {
+    void (*run)(struct ReaderTask *task);
+    atomic_bool cancelled; /* skips the task if it has not started; it must still be awaited */
+    _Atomic uint32_t done;
+} ReaderTask;
+
+/* Starts the threads, unless they run already. */
+snug_status reader_start(Reader *reader, snug_error *error);
+/* Tasks start in the order of these calls, the urgent ones first, and finish in any order. */
+void reader_submit(Reader *reader, ReaderTask *task, bool is_urgent);
+void reader_await(ReaderTask *task);
+
 /* One user's access to a checkpoint's files through a Reader. */
 typedef struct ReadSource {
     Ledger *ledger;
@@ -38,15 +51,14 @@ typedef struct ReadResult {
 
 /* ---- Row groups ---- */
 
-/* A read of consecutive rows, which belongs to a reader thread until `done` is set. */
+/* A read of consecutive rows. */
 typedef struct RowRead {
+    ReaderTask task;
     const struct ReadRing *ring;
     const Weight *weight;
     StoredRows rows; /* the reader thread sets its pointers */
     uint8_t *memory; /* aligned for direct I/O, and as large as row_group_measure's `slot` */
     ReadResult result;
-    atomic_bool cancelled; /* skips the read if it has not started; it must still be awaited */
-    _Atomic uint32_t done;
 } RowRead;
 
 /* One row group of a matrix, or all matrices of an expert. */
