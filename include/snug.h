@@ -413,6 +413,13 @@ typedef struct snug_device_budget {
     double share; /* of its total memory, from 0 to 1, where `bytes` is 0 */
 } snug_device_budget;
 
+/* Takes one line for a log, such as that a session gave memory back. It must not call the library.
+ */
+typedef struct snug_notices {
+    void (*say)(void *user, const char *message);
+    void *user;
+} snug_notices;
+
 /* Zero or NULL leaves a choice to the planner. */
 typedef struct snug_plan_options {
     size_t struct_size;
@@ -455,6 +462,16 @@ typedef struct snug_plan_options {
     const uint64_t *rank_budgets; /* describes a cluster instead; the plan cannot be run */
     const float *rank_split;      /* each rank's speed; by default, its threads */
     uint32_t rank_count, rank_split_count;
+
+    /* The folder whose disk takes the KV cache that memory cannot hold, in files without a name;
+     * or "none". By default it is the user's cache folder. */
+    const char *spill;
+    /* A folder that keeps evaluated prompts for later processes, and the most that it may hold. */
+    const char *prompt_cache;
+    uint64_t prompt_cache_bytes;
+    /* What snug_session_borrow must always be able to get, and the most that it will ask for. */
+    uint64_t least_loan_bytes, most_loan_bytes;
+    snug_notices notices;
 } snug_plan_options;
 #define SNUG_PLAN_OPTIONS_INIT                                                                     \
     { .struct_size = sizeof(snug_plan_options) }
@@ -491,7 +508,10 @@ typedef struct snug_plan_info {
      * predicted, and `neuron_bytes_per_token` is their part of `streamed_bytes_per_token`. */
     uint64_t neuron_count, neurons_on_devices, neurons_in_memory;
     uint64_t neuron_bytes_per_token;
-    const char *neuron_note; /* why they are placed without statistics, or NULL */
+    const char *neuron_note;  /* why they are placed without statistics, or NULL */
+    const char *spill_folder; /* NULL if the KV cache stays in memory */
+    const char *spill_note;   /* why it has to, though the options allow a disk; or NULL */
+    uint64_t loan_bytes;      /* of `overhead_bytes`: for snug_session_borrow */
 } snug_plan_info;
 
 typedef struct snug_rank_plan {
@@ -523,6 +543,21 @@ SNUG_API void snug_plan_free(snug_plan *plan);
 SNUG_API const snug_plan_info *snug_plan_describe(const snug_plan *plan);
 /* NULL past the last device. */
 SNUG_API const snug_device_plan *snug_plan_device(const snug_plan *plan, uint32_t index);
+
+/* Where the weights and the KV cache are while one sequence holds `tokens`. */
+typedef struct snug_residency {
+    size_t struct_size;
+    uint32_t tokens;
+    uint64_t weight_bytes, cache_bytes; /* in memory */
+    uint64_t streamed_bytes_per_token;  /* weights that each token reads from the disk */
+    uint64_t spilled_bytes;             /* KV cache that each token reads from the disk */
+} snug_residency;
+#define SNUG_RESIDENCY_INIT                                                                        \
+    { .struct_size = sizeof(snug_residency) }
+
+/* For a plan that fits, and at most its context. With a cluster, this describes rank 0. */
+SNUG_API snug_status snug_plan_residency(const snug_plan *plan, uint32_t tokens,
+                                         snug_residency *residency, snug_error *error);
 
 /* NULL past the last rank. */
 SNUG_API const snug_rank_plan *snug_plan_rank(const snug_plan *plan, uint32_t rank);
@@ -716,11 +751,30 @@ typedef struct snug_session_use {
     uint64_t disk_read_bytes;
     uint64_t expert_hits, expert_misses; /* of the expert cache, if there is one */
     uint64_t leased_bytes; /* the part of the budget that holds the weights, KV cache and scratch */
+
+    /* The plan's parts as they are now. Scratch and overhead do not change, but for the loan. */
+    uint64_t weight_bytes, stream_buffer_bytes, cache_bytes, loan_bytes;
+    uint64_t streamed_bytes_per_token;
+    uint64_t spilled_bytes; /* KV cache that is on the disk alone */
+    uint64_t spill_written_bytes, spill_read_bytes;
+    /* The plan's budget, which rises if none was given and the machine has more than at the start;
+     * and what the machine leaves of it now. */
+    uint64_t budget_bytes, allowed_bytes;
+    uint32_t shrinks, regrowths; /* how often the session has followed the machine */
+    uint32_t paused_jobs;        /* of `jobs`, those that wait for memory */
 } snug_session_use;
 #define SNUG_SESSION_USE_INIT                                                                      \
     { .struct_size = sizeof(snug_session_use) }
 
 SNUG_API void snug_session_read_use(const snug_session *session, snug_session_use *use);
+
+/* Sets how much of the budget the calling program holds beside its plan's `host_bytes`. Weights and
+ * the KV cache give way, and return when the loan shrinks. SNUG_NO_FIT means that they cannot now,
+ * and leaves the loan as it was. Do not call it from a job's callback. */
+SNUG_API snug_status snug_session_borrow(snug_session *session, uint64_t bytes, snug_error *error);
+/* A session follows the machine's free memory as it runs. While it has nothing to run, call this
+ * about twice a second, so that it gives memory back and loads weights again meanwhile. */
+SNUG_API void snug_session_tend(snug_session *session);
 
 /* From an empty context, writes ln P(tokens[i] | tokens[0..i)) to log_probabilities[i - first] for
  * each i from `first`, which is at least 1. Needs a plan with `all_logits`. `progress` may be NULL.
