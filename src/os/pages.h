@@ -16,6 +16,8 @@ void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);
 /* Reads mapped pages from the disk now. Returns 0 or an errno value. */
 int os_pages_load(void *pages, uint64_t bytes);
+/* Gives allocated pages back to the system. Their addresses stay valid, and read as zeros. */
+void os_pages_discard(void *pages, uint64_t bytes);
 /* Frees a whole allocation or mapping, or its page-aligned tail. */
 void os_pages_free(void *pages, uint64_t bytes);
 

@@ -473,7 +473,7 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
     const uint32_t op_count = watcher != NULL     ? watcher->op_count
                               : pass->outputs > 0 ? graph->op_count
                                                   : graph->first_output_op;
-    weight_store_begin_pass(&pass->runtime->weights, op_count);
+    weight_store_begin_pass(&pass->runtime->weights, 0, op_count);
     EarlyRoute route = next_early_route(pass, 0);
     for (uint32_t i = 0; i < op_count; i++) {
         const Op *op = &graph->ops[i];

@@ -4,6 +4,8 @@
 #include "os/file.h"
 #include "weights/rows.h"
 
+#include <string.h>
+
 /* While some reads of experts have yet to start, one call delivers at most this many resident
  * experts, so that the caller returns soon and the disk stays busy. */
 #define HITS_BETWEEN_MISSES 2
@@ -64,6 +66,7 @@ static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *lay
 static void start_load(WeightStore *store, CachedLayer *layer, uint32_t id) {
     const uint32_t slot = frequency_admit(&layer->policy, id, EXPERT_EVICTION, store->expert_flags);
     store->expert_flags[id] |= EXPERT_LOADING;
+    store->transit_layer = layer;
     ring_push_expert(&store->transit, id, expert_at(store, layer, id),
                      slot != NO_SLOT && !layer->repacks ? layer_slot(layer, 0, slot) : NULL);
 }
@@ -98,10 +101,17 @@ snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *err
     for (uint32_t id = 0; id < layer->policy.count; id++) {
         if (!is_resident(layer, id)) {
             TRY(drain_loads(store, layer, store->transit.shape.slots - 1, error));
+            TRY(store_check_shed(store, error));
             start_load(store, layer, id);
         }
     }
     return drain_loads(store, layer, 0, error);
+}
+
+snug_status experts_settle(WeightStore *store, snug_error *error) {
+    TRY(drain_loads(store, store->transit_layer, 0, error));
+    memset(store->expert_flags, 0, sizeof store->expert_flags);
+    return SNUG_OK;
 }
 
 void weight_store_prefetch_experts(WeightStore *store, const Op *op, const float *ids,

@@ -21,16 +21,17 @@ static bool will_be_mapped(const WeightStore *store, uint32_t id) {
     return store->plan->placements[id].mapped || store->buffers[id].mapped_file != NULL;
 }
 
-void matrices_shrink(WeightStore *store) {
+void matrices_shrink(WeightStore *store, bool was_shed) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         const Placement *placement = &store->plan->placements[id];
         ResidentMatrix *matrix = &store->matrices[id];
         /* A transposed matrix must be reloaded if its number of resident rows changes. */
         const bool changes_form = placement->by_columns
                                       ? placement->resident_rows != matrix->loaded_rows
-                                      : placement->mapped && store->buffers[id].mapped_file == NULL;
+                                      : placement->mapped;
+        const bool is_lost = store->buffers[id].mapped_file == NULL && (was_shed || changes_form);
         matrix->loaded_rows =
-            changes_form ? 0 : (uint32_t)size_min(matrix->loaded_rows, placement->resident_rows);
+            is_lost ? 0 : (uint32_t)size_min(matrix->loaded_rows, placement->resident_rows);
         row_buffer_shrink(&store->buffers[id],
                           matrix->loaded_rows * store->graph->matrices[id].format.bytes);
     }
@@ -90,7 +91,9 @@ static snug_status load_missing_rows(WeightStore *store, uint32_t id, snug_error
 
 snug_status matrices_load(WeightStore *store, snug_error *error) {
     const bool streams = plan_streams_matrices(store->plan);
-    TRY(ring_open(&store->stream, &store->source, store->plan->memory.ring, streams, error));
+    if (streams || store->bytes_to_load > 0) {
+        TRY(ring_open(&store->stream, &store->source, store->plan->memory.ring, streams, error));
+    }
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         TRY(load_missing_rows(store, id, error));
         store->matrices[id].loaded_rows = store->plan->placements[id].resident_rows;
@@ -134,7 +137,11 @@ static void read_ahead(WeightStore *store) {
     }
 }
 
-void weight_store_begin_pass(WeightStore *store, uint32_t op_count) {
+void weight_store_begin_pass(WeightStore *store, uint32_t first_op, uint32_t op_count) {
+    if (first_op > 0) {
+        ring_abandon(&store->stream);
+        store->read_ahead = (ReadCursor){.op = first_op};
+    }
     store->read_ahead.in_next_pass = false;
     store->read_ahead.pass_op_count = op_count;
     read_ahead(store);

@@ -73,6 +73,7 @@ static snug_status fill_slots(WeightStore *store, const CachedLayer *layer, size
             rows[i] = scatter_add(&store->scatter, weight, layer->policy.occupants[first + i]);
         }
         TRY(scatter_wait(&store->scatter, error));
+        TRY(store_check_shed(store, error));
         for (uint32_t i = 0; i < count; i++) {
             memcpy(layer_slot(layer, matrix, first + i), rows[i], weight->format.bytes);
         }

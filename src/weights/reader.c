@@ -245,18 +245,19 @@ void reader_submit(Reader *reader, ReaderTask *task, bool is_urgent) {
 
 snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
                       snug_error *error) {
-    *ring = (ReadRing){.source = source, .shape = shape, .bypass_cache = bypass_cache};
+    const RowBuffer kept = ring->buffer;
+    *ring = (ReadRing){source, shape, bypass_cache, .buffer = kept};
     TRY(row_buffer_grow(&ring->buffer, source->ledger, shape.slots * shape.slot_bytes,
                         REGION_TRANSIT, error));
-    if (ring->buffer.bytes > 0) {
+    if (ring->buffer.bytes > kept.bytes) {
         /* Touching the pages now keeps page faults out of the first reads and their timing. */
-        memset(ring->buffer.data, 0, ring->buffer.bytes);
+        memset(ring->buffer.data + kept.bytes, 0, ring->buffer.bytes - kept.bytes);
     }
     TRY(shape.slots > 0 ? reader_start(source->reader, error) : SNUG_OK);
     return shape.slots > 0 && bypass_cache ? open_direct_files(source, error) : SNUG_OK;
 }
 
-void ring_close(ReadRing *ring) {
+void ring_abandon(ReadRing *ring) {
     for (uint32_t i = 0; i < ring_pending(ring) * EXPERT_MATRICES; i++) {
         atomic_store(&ring_at(ring, i / EXPERT_MATRICES)->reads[i % EXPERT_MATRICES].task.cancelled,
                      true);
@@ -264,8 +265,16 @@ void ring_close(ReadRing *ring) {
     for (; ring_pending(ring) > 0; ring->popped++) {
         (void)ring_entry_wait(ring_at(ring, 0), NULL);
     }
-    row_buffer_shrink(&ring->buffer, 0);
+}
+
+void ring_shrink(ReadRing *ring, Ring next) {
+    ring_abandon(ring);
+    row_buffer_shrink(&ring->buffer, next.slots * next.slot_bytes);
     ring->shape = (Ring){0};
+}
+
+void ring_close(ReadRing *ring) {
+    ring_shrink(ring, (Ring){0});
 }
 
 static RingEntry *push_entry(ReadRing *ring, uint32_t id, uint32_t read_count) {
@@ -338,7 +347,8 @@ static bool accepts_alignment(const DirectFile *direct, uint8_t *memory, uint64_
 
 snug_status scatter_open(ScatterRead *scatter, ReadSource *source, uint64_t bytes,
                          snug_error *error) {
-    *scatter = (ScatterRead){.source = source, .alignment = SECTOR_BYTES};
+    *scatter =
+        (ScatterRead){.source = source, .buffer = scatter->buffer, .alignment = SECTOR_BYTES};
     if (bytes == 0) {
         return SNUG_OK;
     }

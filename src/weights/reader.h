@@ -83,7 +83,11 @@ typedef struct ReadRing {
 /* A shape without slots leaves the ring closed. Close the ring whether or not this succeeds. */
 snug_status ring_open(ReadRing *ring, ReadSource *source, Ring shape, bool bypass_cache,
                       snug_error *error);
-/* Waits for the reads that have started, abandons the others, and frees the buffer. */
+/* Empties the ring: waits for the reads that have started, and cancels the others. */
+void ring_abandon(ReadRing *ring);
+/* Empties and closes the ring, but keeps as much of its buffer as the `next` shape can use. */
+void ring_shrink(ReadRing *ring, Ring next);
+/* Empties and closes the ring, and frees its buffer. */
 void ring_close(ReadRing *ring);
 
 static inline uint32_t ring_pending(const ReadRing *ring) {
@@ -127,7 +131,7 @@ typedef struct ScatterRead {
     uint32_t files[OS_QUEUED_READS]; /* the file index of each read */
 } ScatterRead;
 
-/* Allocates a buffer of `bytes`, which the caller must free whether or not this succeeds. With 0
+/* Grows the buffer to `bytes`, which the caller must free whether or not this succeeds. With 0
  * bytes, no row may be added. */
 snug_status scatter_open(ScatterRead *scatter, ReadSource *source, uint64_t bytes,
                          snug_error *error);

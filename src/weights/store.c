@@ -27,6 +27,7 @@ void weight_store_init(WeightStore *store, Ledger *ledger, Reader *reader, Pool 
                            .checkpoint = checkpoint,
                            .version = checkpoint_version(checkpoint),
                            .source = {ledger, reader, checkpoint, &store->use.read_bytes, NULL}};
+    os_mutex_init(&store->shed_lock);
 }
 
 /* ---- Norms, biases and column orders ---- */
@@ -107,7 +108,7 @@ static CachedLayer layer_describe(const Graph *graph, const Op *op, RowBuffer *b
 }
 
 /* Frees what a new plan has no room for, and notes how much the layer will then have to load. */
-static void layer_shrink(const WeightStore *store, CachedLayer *layer) {
+static void layer_shrink(const WeightStore *store, CachedLayer *layer, bool was_shed) {
     const bool has_experts = op_experts(layer->op) != NULL;
     const SlotPlan *planned = has_experts ? &store->plan->experts : &store->plan->neurons;
     const uint32_t slots = planned->slots[layer->op - store->graph->ops];
@@ -120,6 +121,9 @@ static void layer_shrink(const WeightStore *store, CachedLayer *layer) {
     }
     if (mapped || layer->mapped) {
         frequency_release(policy);
+    }
+    if (was_shed) {
+        frequency_resize(policy, 0);
     }
     const uint32_t filled = policy->filled;
     frequency_resize(policy, slots);
@@ -234,20 +238,23 @@ static snug_status make_tables(WeightStore *store, snug_error *error) {
     return SNUG_OK;
 }
 
-/* Ends all reads, and frees the buffers that hold nothing between passes. */
-static void release_read_buffers(WeightStore *store) {
+/* Ends all reads, and cuts the buffers that hold nothing between ops to the `next` footprint. */
+static void shrink_read_buffers(WeightStore *store, const Footprint *next) {
     os_fault_guard_remove(&store->guard);
-    ring_close(&store->stream);
-    ring_close(&store->transit);
+    ring_shrink(&store->stream, next->ring);
+    ring_shrink(&store->transit, next->transit);
     store->read_ahead = (ReadCursor){0};
-    row_buffer_shrink(&store->scatter.buffer, 0);
-    ledger_free(store->staging);
-    store->staging = NULL;
-    read_source_close(&store->source);
+    row_buffer_shrink(&store->scatter.buffer, next->regions[REGION_NEURON_READS]);
+    if (store->staging_bytes != next->regions[REGION_STAGING]) {
+        ledger_free(store->staging);
+        store->staging = NULL;
+        store->staging_bytes = next->regions[REGION_STAGING];
+    }
 }
 
-void weight_store_unload(WeightStore *store) {
-    release_read_buffers(store);
+static void unload(WeightStore *store) {
+    shrink_read_buffers(store, &(Footprint){0});
+    read_source_close(&store->source);
     for (uint32_t i = 0; i < store->buffer_count; i++) {
         row_buffer_shrink(&store->buffers[i], 0);
     }
@@ -287,11 +294,11 @@ static snug_status grow_and_load(WeightStore *store, snug_error *error) {
     return SNUG_OK;
 }
 
-static snug_status resize(WeightStore *store, const Plan *plan, const snug_progress *progress,
-                          snug_error *error) {
-    /* An expert that is still in transit has a slot but no rows, as after a failed pass. */
-    if (store->graph != plan->request.graph || ring_pending(&store->transit) > 0) {
-        weight_store_unload(store);
+static snug_status resize(WeightStore *store, const Plan *plan, bool was_shed,
+                          const snug_progress *progress, snug_error *error) {
+    /* An expert whose read has failed has a slot but no rows. */
+    if (store->graph != plan->request.graph || experts_settle(store, NULL) != SNUG_OK) {
+        unload(store);
     }
     TRY(weight_store_check_files(store, error));
     const bool was_loaded = store->plan != NULL;
@@ -299,15 +306,18 @@ static snug_status resize(WeightStore *store, const Plan *plan, const snug_progr
     store->graph = plan->request.graph;
     store->progress = progress;
     store->loaded_bytes = store->bytes_to_load = 0;
-    release_read_buffers(store);
+    shrink_read_buffers(store, &plan->memory);
     if (!was_loaded) {
         TRY(make_tables(store, error));
     }
-    matrices_shrink(store);
+    matrices_shrink(store, was_shed);
     for (uint32_t i = 0; i < store->layer_count; i++) {
-        layer_shrink(store, &store->layers[i]);
+        layer_shrink(store, &store->layers[i], was_shed);
+        TRY(store_check_shed(store, error));
     }
-    TRY(region_alloc(store->ledger, plan, REGION_STAGING, &store->staging, error));
+    if (store->staging == NULL) {
+        TRY(region_alloc(store->ledger, plan, REGION_STAGING, &store->staging, error));
+    }
     if (!was_loaded) {
         /* Vectors load first: sorting GPTQ columns needs memory that the matrices later take. */
         TRY(load_vectors(store, error));
@@ -319,9 +329,46 @@ static snug_status resize(WeightStore *store, const Plan *plan, const snug_progr
 
 snug_status weight_store_resize(WeightStore *store, const Plan *plan, const snug_progress *progress,
                                 snug_error *error) {
-    const snug_status status = resize(store, plan, progress, error);
+    os_mutex_lock(&store->shed_lock);
+    store->resizing = true;
+    const bool was_shed = atomic_exchange(&store->shed, false);
+    os_mutex_unlock(&store->shed_lock);
+
+    snug_status status = resize(store, plan, was_shed, progress, error);
+
+    /* Under the lock, a call to shed either fails this resize or finds it finished. */
+    os_mutex_lock(&store->shed_lock);
+    status = status == SNUG_OK ? store_check_shed(store, error) : status;
     if (status != SNUG_OK) {
-        weight_store_unload(store);
+        unload(store);
     }
+    store->resizing = false;
+    os_mutex_unlock(&store->shed_lock);
     return status;
+}
+
+void weight_store_unload(WeightStore *store) {
+    if (store->plan != NULL) {
+        os_mutex_lock(&store->shed_lock);
+        unload(store);
+        os_mutex_unlock(&store->shed_lock);
+    }
+}
+
+/* ---- Shedding ---- */
+
+void weight_store_shed(WeightStore *store) {
+    os_mutex_lock(&store->shed_lock);
+    atomic_store(&store->shed, true);
+    for (uint32_t i = 0; !store->resizing && i < store->buffer_count; i++) {
+        const RowBuffer *buffer = &store->buffers[i];
+        if (buffer->mapped_file == NULL && buffer->bytes > 0) {
+            os_pages_discard(buffer->data, buffer->bytes);
+        }
+    }
+    os_mutex_unlock(&store->shed_lock);
+}
+
+bool weight_store_was_shed(const WeightStore *store) {
+    return atomic_load(&store->shed);
 }

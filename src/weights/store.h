@@ -12,6 +12,7 @@
 #define SNUG_WEIGHTS_STORE_H
 
 #include "os/fault_guard.h"
+#include "os/thread.h"
 #include "plan/host/experts.h"
 #include "weights/frequency.h"
 #include "weights/reader.h"
@@ -62,6 +63,9 @@ typedef struct WeightStore {
     uint64_t version; /* the files' checkpoint_version when the store was made */
     ReadSource source;
     WeightUse use;
+    OsMutex shed_lock; /* guards `resizing`, writes to `shed`, shedding and unloading */
+    bool resizing;     /* a resize is changing the buffers */
+    atomic_bool shed;
 
     /* The fields from here on are all zeros while the store is unloaded. */
     const Plan *plan;
@@ -71,6 +75,7 @@ typedef struct WeightStore {
     const float **vectors;
     uint8_t *vector_memory;
     uint8_t *staging; /* REGION_STAGING, which the executor may use between calls */
+    uint64_t staging_bytes;
 
     RowBuffer *buffers; /* one for each matrix, followed by those of the layers */
     uint32_t buffer_count;
@@ -82,6 +87,7 @@ typedef struct WeightStore {
     CachedLayer *layers;
     uint32_t layer_count;
     ReadRing transit;                      /* experts on their way from the disk */
+    CachedLayer *transit_layer;            /* the layer that those belong to */
     uint8_t expert_flags[CPU_MAX_EXPERTS]; /* for the current layer; any flag bars eviction */
     ScatterRead scatter;                   /* neurons on their way from the disk */
 
@@ -93,9 +99,9 @@ typedef struct WeightStore {
 void weight_store_init(WeightStore *store, Ledger *ledger, Reader *reader, Pool *pool,
                        const Checkpoint *checkpoint);
 
-/* Loads the weights for `plan`, or moves between passes to another plan for the same graph. Memory
- * is given back before more is taken, so the peak stays within the larger of the two plans. The old
- * plan is not read, and the new one is borrowed. On failure the store is unloaded.
+/* Loads the weights for `plan`, or moves to another plan for the same graph between passes or ops.
+ * Memory is given back before more is taken, so the peak stays within the larger of the two plans.
+ * The old plan is not read, and the new one is borrowed. On failure the store is unloaded.
  *
  * Rows that stay resident are kept, unless they must change form: owned rows that become mapped,
  * mapped experts or neurons that go into slots, and matrices held by columns are read again. */
@@ -106,14 +112,24 @@ snug_status weight_store_resize(WeightStore *store, const Plan *plan, const snug
  * loads the weights again. Accepts a store that is all zeros. */
 void weight_store_unload(WeightStore *store);
 
+/* Gives the pages of all owned rows, expert slots and neuron slots back to the system at once. Any
+ * thread may call this at any time. A running op reads zeros and ends normally, so the executor
+ * must check weight_store_was_shed after each op that reads weights, resize, and repeat the op. A
+ * resize that is under way soon fails with SNUG_NO_FIT instead, which unloads the store. */
+void weight_store_shed(WeightStore *store);
+/* True from before the first page is dropped until the next resize starts. That resize keeps the
+ * mapped rows and the frequency scores, and reads the owned rows again. */
+bool weight_store_was_shed(const WeightStore *store);
+
 /* Fails if a file has changed or could not be read, since a pass may then have used wrong bytes. */
 snug_status weight_store_check_files(const WeightStore *store, snug_error *error);
 
 /* ---- Dense matrices ---- */
 
-/* Starts the read-ahead for a pass over ops [0, op_count): all ops, or those before the first
- * output op. The pass must scan each streamed matrix once, in the order of the ops. */
-void weight_store_begin_pass(WeightStore *store, uint32_t op_count);
+/* Starts the read-ahead for a pass over ops [first_op, op_count). A pass ends with the last op or
+ * before the first output op, and starts at 0 unless it resumes after a resize. It must scan each
+ * streamed matrix once, in the order of the ops. */
+void weight_store_begin_pass(WeightStore *store, uint32_t first_op, uint32_t op_count);
 
 /* A scan of a matrix starts as {.matrix = id}, and ends when `done` reaches the number of rows.
  * Groups come in no fixed order. */

@@ -6,7 +6,10 @@
  *   r0.5  resizes
  *   u0.5  unloads the store first
  *   c0.5  first tries a resize that the progress callback cancels
- *   s0.5  first tries a resize with half of the memory that the plan needs */
+ *   s0.5  first tries a resize with half of the memory that the plan needs
+ *   d0.5  sheds first
+ *   l0.5  first tries a resize during which the store is shed
+ *   t0.5  first resizes and runs passes while another thread sheds again and again */
 #include "engine/session.h"
 #include "os/pages.h"
 #include "weights/store.h"
@@ -25,7 +28,8 @@ typedef struct Probe {
     Ledger plan_ledger, store_ledger;
     Plan *plan; /* the store's current plan, or NULL before the first step */
     uint64_t loaded_bytes;
-    bool cancels;
+    bool cancels, sheds;
+    atomic_bool racing;
     uint32_t positions[2];
     float *expected; /* a row of logits for each step */
 } Probe;
@@ -35,6 +39,9 @@ static bool note_progress(void *user, const char *step, uint64_t done, uint64_t 
     (void)total;
     Probe *probe = user;
     probe->loaded_bytes = done;
+    if (probe->sheds) {
+        weight_store_shed(&probe->runtime->weights);
+    }
     return !probe->cancels;
 }
 
@@ -75,6 +82,41 @@ static uint64_t store_bytes(const Plan *plan) {
                : plan->memory.runtime_bytes - plan->memory.use.cache - plan->memory.use.scratch;
 }
 
+static void *shed_repeatedly(void *argument) {
+    Probe *probe = argument;
+    uint32_t round = 0;
+    do {
+        os_sleep(0.001 * (1 << round++ % 7));
+        weight_store_shed(&probe->runtime->weights);
+    } while (atomic_load(&probe->racing));
+    return NULL;
+}
+
+/* The passes compute rubbish, on the sequence that gave the expected logits and is now spare. */
+static snug_status race_with_shedding(Probe *probe, const Plan *plan, snug_error *error) {
+    WeightStore *store = &probe->runtime->weights;
+    OsThread thread;
+    atomic_store(&probe->racing, true);
+    if (os_thread_start(&thread, MIB, shed_repeatedly, probe) != 0) {
+        return FAIL(error, SNUG_FAILED, "cannot start a thread");
+    }
+    snug_status status = SNUG_OK;
+    for (uint32_t round = 0; round < 8 && status == SNUG_OK; round++) {
+        const float *logits;
+        probe->positions[0] = 0;
+        status = runtime_resize(probe->runtime, plan, NULL, error);
+        if (status == SNUG_OK) {
+            status = run_pass(probe, 0, round, &logits, error);
+        } else if (status == SNUG_NO_FIT && weight_store_was_shed(store)) {
+            status = SNUG_OK;
+        }
+    }
+    atomic_store(&probe->racing, false);
+    os_thread_join(thread);
+    weight_store_shed(store);
+    return status;
+}
+
 static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_error *error) {
     WeightStore *store = &probe->runtime->weights;
     Ledger *ledger = &probe->store_ledger;
@@ -82,14 +124,22 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
     Plan *plan;
     TRY(make_plan(probe, strtod(text + 1, NULL), &plan, error));
     bool failed = false;
-    if (text[0] == 'u') {
+    const uint64_t process_at_start = os_resident_bytes();
+    if (text[0] == 'd') {
+        weight_store_shed(store);
+    } else if (text[0] == 't') {
+        ledger->limit = SIZE_HUGE;
+        TRY(race_with_shedding(probe, plan, error));
+    } else if (text[0] == 'u') {
         weight_store_unload(store);
     } else if (text[0] != 'r') {
         probe->cancels = text[0] == 'c';
+        probe->sheds = text[0] == 'l';
         ledger->limit = text[0] == 's' ? store_bytes(plan) / 2 : SIZE_HUGE;
         failed = weight_store_resize(store, plan, &progress, NULL) != SNUG_OK;
-        probe->cancels = false;
+        probe->cancels = probe->sheds = false;
     }
+    const bool was_shed = weight_store_was_shed(store);
     const uint64_t used_before = atomic_load(&ledger->used);
     const uint64_t process_before = os_resident_bytes();
     /* The ledger refuses any moment at which the store holds more than the larger plan allows. */
@@ -110,11 +160,13 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
         "{\"same\": %d, \"failed\": %d, \"used_before\": %" PRIu64 ", \"used\": %" PRIu64
         ", \"planned\": %" PRIu64 ", \"loaded\": %" PRIu64 ", \"streamed\": %" PRIu64
         ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
-        ", \"expert_hits\": %" PRIu64 "}\n",
+        ", \"expert_hits\": %" PRIu64
+        ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64 "}\n",
         memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0,
         failed, used_before, atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
         plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
-        atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits);
+        atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits,
+        was_shed, weight_store_was_shed(store), (int64_t)(process_at_start - process_before));
     return SNUG_OK;
 }
 

@@ -76,6 +76,7 @@ def resize(model, *steps):
     for step, report in zip(steps, reports, strict=True):
         assert report["same"] and report["pass_allocations"] == 0, step
         assert report["used"] <= report["planned"], step
+        assert not report["is_shed"], step
         if step[0] == "u" or report["failed"]:
             assert report["used_before"] == 0, step
     return reports
@@ -88,7 +89,7 @@ def test_any_sequence_of_budgets_keeps_the_logits_and_the_ceiling(models, kind, 
     shares = [
         rng.choice([0, 1, rng.random(), rng.random(), rng.uniform(0.7, 1)]) for _ in range(40)
     ]
-    reports = resize(models(kind), *(f"{rng.choice('rrrrrrrucs')}{share}" for share in shares))
+    reports = resize(models(kind), *(f"{rng.choice('rrrrrrrucsdl')}{share}" for share in shares))
     assert len({report["streamed"] for report in reports}) > 5
 
 
@@ -123,3 +124,26 @@ def test_cached_experts_survive_a_resize(models, kind):
 def test_shrinking_gives_memory_back_to_the_system(models, kind):
     full, smallest = resize(models(kind), "r1", "r0")
     assert smallest["process_growth"] < smallest["used"] - full["used"] + MIB < -4 * MIB
+
+
+@measures_memory
+@pytest.mark.parametrize("kind", ["repacked", "by columns", "repacked experts", "neurons"])
+def test_shedding_gives_owned_rows_back_and_a_resize_reads_them_again(models, kind):
+    _, shed = resize(models(kind), "r0.9", "d0.9")
+    assert shed["was_shed"] and shed["given_back"] > 2 * MIB
+
+
+def test_shedding_keeps_mapped_rows(models):
+    _, shed = resize(models("mapped"), "r1", "d1")
+    assert shed["was_shed"] and shed["loaded"] == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shedding_ends_a_resize_and_leaves_the_flag(models, kind):
+    _, shed = resize(models(kind), "r0", "l1")
+    assert shed["failed"] and shed["was_shed"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_thread_may_shed_during_passes_and_resizes(models, kind):
+    assert all(report["was_shed"] for report in resize(models(kind), "t0.9", "t0.4", "t1"))

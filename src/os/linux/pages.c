@@ -56,6 +56,10 @@ int os_pages_load(void *pages, uint64_t bytes) {
     return 0;
 }
 
+void os_pages_discard(void *pages, uint64_t bytes) {
+    (void)madvise(pages, bytes, MADV_DONTNEED);
+}
+
 void os_pages_free(void *pages, uint64_t bytes) {
     (void)munmap(pages, bytes);
 }
