@@ -5,6 +5,7 @@
 #include "base/json_writer.h"
 #include "base/ledger.h"
 #include "cli/args/options.h"
+#include "cli/terminal/line_input.h"
 #include "cli/terminal/terminal.h"
 
 /* The program's state. A command fills it in as it runs, and main releases it. */
@@ -15,6 +16,8 @@ struct Cli {
     ProgressBar bar;
     snug_progress progress; /* draws `bar`, and cancels the step after a signal */
     int output_errno;       /* from the first failed write to standard output; 0 if none failed */
+    FILE *open_line;        /* the stream whose last line lacks its newline, or NULL */
+    LineInput *line_input;  /* set while `snug chat` waits for a message */
 
     snug_cluster *cluster; /* NULL unless mpirun started several ranks */
     snug_model *model, *draft_model;
@@ -44,6 +47,9 @@ ErrorText error_for_user(const snug_error *error);
 
 /* Writes a line to standard error, after erasing the progress bar. */
 void cli_note(Cli *cli, const char *format, ...) PRINTF_LIKE(2);
+/* The callback of snug_notices, for the Cli `user`. It is cli_note for a line that may come at any
+ * moment: in the middle of an answer, or while the user types. */
+void cli_say_notice(void *user, const char *message);
 /* Flushes standard output. Returns false once any write to it has failed. */
 bool cli_flush(Cli *cli);
 

@@ -80,7 +80,6 @@ static void write_shared(JsonWriter *out, const snug_plan *plan, PlanDetail deta
     WRITE_COUNT(out, info, batch);
     WRITE_COUNT(out, info, threads);
     WRITE_STRING(out, info, kernels);
-    WRITE_COUNT(out, info, budget_bytes);
     WRITE_COUNT(out, info, streamed_bytes_per_token);
     if (detail == PLAN_JSON_FULL) {
         WRITE_COUNT(out, info, neuron_count);
@@ -112,6 +111,7 @@ void plan_json_write(JsonWriter *out, const snug_plan *plan, PlanDetail detail) 
     } else {
         WRITE_COUNT(out, info, cache_tokens);
     }
+    WRITE_COUNT(out, info, budget_bytes);
     WRITE_STRING(out, info, budget_bound_by);
     WRITE_COUNT(out, info, peak_bytes);
     WRITE_COUNT(out, info, weight_bytes);
@@ -129,8 +129,16 @@ void plan_json_write_session(JsonWriter *out, snug_session *session) {
     const snug_plan *plan = snug_session_plan(session);
     snug_session_use use = SNUG_SESSION_USE_INIT;
     snug_session_read_use(session, &use);
-    json_write_count(out, "planned_peak_bytes", snug_plan_describe(plan)->peak_bytes);
+    /* A default budget rises when the machine has more to give, and then it is the only ceiling. */
+    const snug_plan_info *info = snug_plan_describe(plan);
+    const bool has_risen = use.budget_bytes > info->budget_bytes;
+    json_write_count(out, "budget_bytes", has_risen ? use.budget_bytes : info->budget_bytes);
+    json_write_count(out, "planned_peak_bytes", has_risen ? use.budget_bytes : info->peak_bytes);
     json_write_count(out, "measured_peak_bytes", snug_session_peak_bytes(session));
+    WRITE_COUNT(out, &use, spill_written_bytes);
+    WRITE_COUNT(out, &use, spill_read_bytes);
+    WRITE_COUNT(out, &use, shrinks);
+    WRITE_COUNT(out, &use, regrowths);
     WRITE_COUNT(out, &use, expert_hits);
     WRITE_COUNT(out, &use, expert_misses);
     write_shared(out, plan, PLAN_JSON_FULL, session);

@@ -75,6 +75,10 @@ def test_version():
         ("run m -ngl 1.5", "a number of layers"),
         ("run m --device-record f", "does not apply"),
         ("run m --vram-budget 8X", "a size in"),
+        ("run m --spill=", "the path of a folder"),
+        ("run m --prompt-cache-size 1G", "needs a folder"),
+        ("run m --prompt-cache d --prompt-cache-size 5%", "a size with a unit"),
+        ("bench m --prompt-cache d", "does not apply"),
         ("bench m -p 0 -n 0", "nothing to time"),
     ],
 )

@@ -11,7 +11,8 @@ static bool is_offered(const CliFlag *flag, const CliCommand *command) {
 }
 
 static bool takes_path(const CliFlag *flag) {
-    return flag->value && (strcmp(flag->value, "FILE") == 0 || strcmp(flag->value, "MODEL") == 0);
+    return flag->value && (strcmp(flag->value, "FILE") == 0 || strcmp(flag->value, "MODEL") == 0 ||
+                           starts_with(flag->value, "DIR"));
 }
 
 /* Prints the flag's lower-case choices. Any other, such as N in "N|all|auto", is a placeholder. */

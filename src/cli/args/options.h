@@ -2,6 +2,7 @@
 #ifndef SNUG_CLI_ARGS_OPTIONS_H
 #define SNUG_CLI_ARGS_OPTIONS_H
 
+#include "os/file.h"
 #include "snug.h"
 
 typedef struct Cli Cli;
@@ -65,6 +66,7 @@ typedef struct CliOptions {
     int64_t threads;
     snug_plan_options plan; /* the flags that are parsed straight into the planner's options */
     uint32_t micro_batch;
+    char spill[OS_PATH_BYTES], prompt_cache[OS_PATH_BYTES]; /* empty without the flag */
 
     const char *split_mode;
     BudgetList device_budgets;

@@ -232,6 +232,10 @@ static snug_status check_combination(const CliOptions *options, snug_error *erro
     if (options->system_prompt && options->system_file) {
         return FAIL(error, SNUG_BAD_USAGE, "give only one of -sys and -sysf");
     }
+    if (options->plan.prompt_cache_bytes > 0 && !*options->prompt_cache) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "--prompt-cache-size needs a folder: --prompt-cache DIR");
+    }
     if (options->draft_model && options->draft_tokens == 0) {
         return FAIL(error, SNUG_BAD_USAGE, "--draft 0 leaves the model of -md unused");
     }

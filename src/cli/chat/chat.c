@@ -163,25 +163,25 @@ enum { GAUGE_CELLS = 20 };
 typedef struct Answer {
     Chat *chat;
     Buffer content, reasoning;
-    size_t cost;     /* an upper bound on the bytes of both buffers as JSON strings */
-    FILE *open_line; /* the stream whose last line lacks its newline, or NULL */
+    size_t cost; /* an upper bound on the bytes of both buffers as JSON strings */
     bool was_reasoning, hit_text_limit;
 } Answer;
 
-static void end_line(Answer *answer) {
-    if (answer->open_line) {
-        fputc('\n', answer->open_line);
-        fflush(answer->open_line);
+static void end_line(Cli *cli) {
+    if (cli->open_line) {
+        fputc('\n', cli->open_line);
+        fflush(cli->open_line);
     }
-    answer->open_line = NULL;
+    cli->open_line = NULL;
 }
 
 /* Prints reasoning to standard error, so that a pipe on standard output gets only the content. */
 static void print_part(Answer *answer, const snug_part *part) {
+    Cli *cli = answer->chat->cli;
     const bool is_reasoning = part->kind == SNUG_PART_REASONING;
     FILE *stream = is_reasoning ? stderr : stdout;
     if (answer->was_reasoning && !is_reasoning) {
-        end_line(answer);
+        end_line(cli);
         fputc('\n', stderr);
     }
     answer->was_reasoning = is_reasoning;
@@ -191,7 +191,7 @@ static void print_part(Answer *answer, const snug_part *part) {
     (is_reasoning ? terminal_print_prose : terminal_print_output)(stream, text);
     fputs(is_dim ? PLAIN : "", stream);
     fflush(stream);
-    answer->open_line = part->text[part->text_length - 1] != '\n' ? stream : NULL;
+    cli->open_line = part->text[part->text_length - 1] != '\n' ? stream : NULL;
 }
 
 static bool on_token(void *user, const snug_token *token) {
@@ -278,7 +278,7 @@ static snug_status generate(Answer *answer, snug_turn *turn, snug_error *error) 
     const snug_status status =
         snug_generate(cli->session, prompt->tokens, prompt->token_count, &options, &result, error);
     progress_clear(&cli->bar);
-    end_line(answer);
+    end_line(cli);
     if (os_interrupt_signal() && result.new_tokens == 0) {
         return FAIL(error, SNUG_FAILED, "stopped before the answer began");
     }

@@ -1,10 +1,10 @@
 /* The commands of `snug chat` that start with a slash. */
 #include "base/size.h"
 #include "base/text_view.h"
+#include "cli/args/args.h"
 #include "cli/chat/chat.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 static snug_status set_system(Chat *chat, const char *text, snug_error *error) {
@@ -58,17 +58,13 @@ static snug_status retry(Chat *chat, const char *unused, snug_error *error) {
 
 /* Does what a shell would: removes quotes around the path, and expands a leading ~/. */
 static snug_status expand_path(const char *typed, char path[OS_PATH_BYTES], snug_error *error) {
-    int length = (int)size_min(strlen(typed), 2 * OS_PATH_BYTES);
-    if (length >= 2 && (*typed == '"' || *typed == '\'') && typed[length - 1] == *typed) {
-        typed++;
-        length -= 2;
+    TextView name = text_of(typed);
+    if (name.length >= 2 && (*typed == '"' || *typed == '\'') && typed[name.length - 1] == *typed) {
+        name = text_slice(name, 1, name.length - 1);
     }
-    const char *home = starts_with(typed, "~/") ? getenv("HOME") : NULL;
-    if (length > 0 && snprintf(path, OS_PATH_BYTES, "%s%.*s", home ? home : "", length - !!home,
-                               typed + !!home) < OS_PATH_BYTES) {
-        return SNUG_OK;
-    }
-    return FAIL(error, SNUG_BAD_USAGE, "name a file, such as chat.json");
+    return path_expand_home(name, path)
+               ? SNUG_OK
+               : FAIL(error, SNUG_BAD_USAGE, "name a file, such as chat.json");
 }
 
 static void note_turns(Chat *chat, const char *verb, const char *preposition, const char *path) {

@@ -141,7 +141,9 @@ static snug_status ask(Chat *chat, StoredMessage question, snug_error *error) {
 
 static snug_status handle_message(Chat *chat, LineInput *input, snug_error *error) {
     InputMessage message;
+    chat->cli->line_input = input;
     const snug_status status = line_input_read(input, &message, error);
+    chat->cli->line_input = NULL;
     if (status != SNUG_OK) {
         chat->has_ended = status != SNUG_BAD_USAGE;
         return status;

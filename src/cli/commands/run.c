@@ -16,22 +16,23 @@ typedef struct Generation {
     int32_t *tokens;
     size_t token_count, token_capacity;
     FILE *text_stream;
-    bool line_open; /* the text so far does not end in a newline */
     double load_seconds;
     snug_result result;
 } Generation;
 
 static void print_token(Generation *generation, const snug_token *token) {
-    if (!snug_model_describe(generation->cli->model)->tokenizer) {
+    Cli *cli = generation->cli;
+    FILE *stream = generation->text_stream;
+    if (!snug_model_describe(cli->model)->tokenizer) {
         if (token->id >= 0) {
-            fprintf(generation->text_stream, "%s%d", generation->line_open ? "," : "", token->id);
-            generation->line_open = true;
+            fprintf(stream, "%s%d", generation->token_count > 1 ? "," : "", token->id);
+            cli->open_line = stream;
         }
     } else if (token->text_length > 0) {
-        terminal_print_output(generation->text_stream, (TextView){token->text, token->text_length});
-        generation->line_open = token->text[token->text_length - 1] != '\n';
+        terminal_print_output(stream, (TextView){token->text, token->text_length});
+        cli->open_line = token->text[token->text_length - 1] != '\n' ? stream : NULL;
     }
-    fflush(generation->text_stream);
+    fflush(stream);
 }
 
 /* Returns whether to keep generating. Once standard output is closed, a run goes on only to finish
@@ -69,9 +70,11 @@ static bool on_token(void *user, const snug_token *token) {
     return should_continue(generation) && !os_interrupt_signal();
 }
 
+/* Tokens that came from the prompt cache do not count, since they were not evaluated. */
 static double prefill_rate(const Generation *generation) {
     const double seconds = generation->result.prompt_seconds;
-    return seconds > 0 ? (double)generation->cli->token_count / seconds : 0;
+    const size_t evaluated = generation->cli->token_count - generation->result.reused_tokens;
+    return seconds > 0 ? (double)evaluated / seconds : 0;
 }
 
 static void report_run(const Generation *generation) {
@@ -80,6 +83,7 @@ static void report_run(const Generation *generation) {
     report_tokens(json, "tokens", generation->tokens, generation->token_count);
     report_finish_reason(json, generation->result.finish);
     json_write_count(json, "prompt_tokens", cli->token_count);
+    json_write_count(json, "cached_tokens", generation->result.reused_tokens);
     report_tokens(json, "prompt_token_ids", cli->tokens, cli->token_count);
     json_write_count(json, "seed", generation->seed);
     plan_json_write_session(cli->json, cli->session);
@@ -105,7 +109,12 @@ static void print_summary(const Generation *generation) {
                  generation->result.drafted_tokens);
     }
     const double rate = report_decode_rate(&generation->result);
-    cli_note(cli, "prompt %zu at %s, generated %u%s%s, peak memory %s", cli->token_count,
+    char cached[48] = "";
+    if (generation->result.reused_tokens > 0) {
+        snprintf(cached, sizeof cached, ", %u from the cache and the rest",
+                 generation->result.reused_tokens);
+    }
+    cli_note(cli, "prompt %zu%s at %s, generated %u%s%s, peak memory %s", cli->token_count, cached,
              figure_speed(prefill_rate(generation)).text, generation->result.new_tokens,
              rate > 0 ? " at " : "", rate > 0 ? figure_speed(rate).text : "",
              figure_bytes(snug_session_peak_bytes(cli->session)).text);
@@ -138,9 +147,9 @@ static snug_status load_and_generate(Generation *generation, double started, snu
     progress_clear(&cli->bar);
     if (cli->json) {
         json_close_string(cli->json);
-    } else if (generation->line_open) { /* a pipe gets the text without an added newline */
-        fputc('\n',
-              terminal_is_attached(generation->text_stream) ? generation->text_stream : stderr);
+    } else if (cli->open_line) { /* a pipe gets the text without an added newline */
+        fputc('\n', terminal_is_attached(cli->open_line) ? cli->open_line : stderr);
+        cli->open_line = NULL;
     }
     return status;
 }

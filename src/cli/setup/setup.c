@@ -84,7 +84,7 @@ snug_generate_options setup_generate_options(const Cli *cli) {
     return options;
 }
 
-snug_plan_options setup_plan_options(const Cli *cli) {
+snug_plan_options setup_plan_options(Cli *cli) {
     const CliOptions *flags = &cli->options;
     snug_plan_options options = flags->plan;
     options.memory_bytes = flags->memory_bytes;
@@ -101,6 +101,11 @@ snug_plan_options setup_plan_options(const Cli *cli) {
     options.host_expert_layers =
         flags->all_experts_on_host ? UINT32_MAX : options.host_expert_layers;
     options.single_device = same_caseless(flags->split_mode, "none");
+    options.spill = same_caseless(flags->spill, "none") ? "none"
+                    : *flags->spill                     ? flags->spill
+                                                        : NULL;
+    options.prompt_cache = *flags->prompt_cache ? flags->prompt_cache : NULL;
+    options.notices = (snug_notices){cli_say_notice, cli};
     options.cluster = cli->cluster;
     options.rank_budgets = flags->rank_budgets.items;
     options.rank_count = flags->rank_budgets.count;

@@ -16,7 +16,7 @@ TextView setup_base_name(const char *path);
 /* A flag overrides the model's sampling defaults, which override Snug's. Without --seed, each call
  * draws a new seed. */
 snug_generate_options setup_generate_options(const Cli *cli);
-snug_plan_options setup_plan_options(const Cli *cli);
+snug_plan_options setup_plan_options(Cli *cli);
 
 /* Fails with the planner's refusal if `cli->plan` does not fit. */
 snug_status setup_require_fit(const Cli *cli, snug_error *error);

@@ -168,11 +168,25 @@ static bool read_edited_line(LineInput *input) {
     return true;
 }
 
-static bool read_plain_line(LineInput *input) {
-    if (terminal_is_attached(stdin)) {
-        fputs(prompt_text(NULL), stderr);
-        fflush(stderr);
+void line_input_hide(const LineInput *input) {
+    if (input->editor) {
+        fputs("\r\033[J", stderr);
+    } else if (terminal_is_attached(stdin)) {
+        fputc('\n', stderr);
     }
+}
+
+void line_input_show(const LineInput *input) {
+    if (input->editor) {
+        libedit.el_set(input->editor, EL_REFRESH);
+    } else if (terminal_is_attached(stdin)) {
+        fputs(prompt_text(NULL), stderr);
+    }
+    fflush(stderr);
+}
+
+static bool read_plain_line(LineInput *input) {
+    line_input_show(input);
     const size_t start = input->length;
     for (int32_t code; (code = text_stream_read(&input->source)) != TEXT_STREAM_END;) {
         if (code == '\n') {

@@ -23,4 +23,9 @@ void line_input_close(LineInput *input);
  * paste. Invalid text is SNUG_BAD_USAGE, and the next message can still be read. */
 snug_status line_input_read(LineInput *input, InputMessage *message, snug_error *error);
 
+/* During a read, these two go around a line on standard error, which then stands above the prompt.
+ */
+void line_input_hide(const LineInput *input);
+void line_input_show(const LineInput *input);
+
 #endif
