@@ -1,6 +1,7 @@
 #include "base/hash.h"
 
 #include <nettle/version.h>
+#include <string.h>
 
 static Hasher start(const struct nettle_hash *algorithm) {
     Hasher hash = {.algorithm = algorithm};
@@ -18,6 +19,10 @@ Hasher hash_sha256(void) {
 
 void hash_add(Hasher *hash, const void *data, size_t bytes) {
     hash->algorithm->update(&hash->state, bytes, data);
+}
+
+void hash_add_text(Hasher *hash, const char *text) {
+    hash_add(hash, text, strlen(text) + 1);
 }
 
 HashDigest hash_finish(Hasher *hash) {

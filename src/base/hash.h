@@ -22,6 +22,8 @@ typedef struct HashDigest {
 Hasher hash_sha1(void);
 Hasher hash_sha256(void);
 void hash_add(Hasher *hash, const void *data, size_t bytes);
+/* Adds a string with its NUL, so that it cannot run into what follows. */
+void hash_add_text(Hasher *hash, const char *text);
 /* Returns the digest, and resets the hasher for new data. */
 HashDigest hash_finish(Hasher *hash);
 

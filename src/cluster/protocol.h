@@ -4,6 +4,7 @@
 #ifndef SNUG_CLUSTER_PROTOCOL_H
 #define SNUG_CLUSTER_PROTOCOL_H
 
+#include "format/fingerprint.h"
 #include "os/host.h"
 #include "snug.h"
 
@@ -52,11 +53,6 @@ typedef struct Order {
     uint32_t span_count, token_count, edit_count;
     uint32_t path, output_path;
 } Order;
-
-/* Three hashes of a checkpoint, kept separate so that a message can say which part differs. */
-typedef struct Fingerprint {
-    uint64_t settings, tensors, samples;
-} Fingerprint;
 
 typedef struct RankAnswer {
     snug_error problem; /* a failure; or, with SNUG_OK, why the plan does not fit or cannot run */

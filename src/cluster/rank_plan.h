@@ -16,11 +16,4 @@ void shared_options_apply(const SharedOptions *shared, snug_plan_options *option
 /* Answers ORDER_SURVEY, or else plans the order's share. A failure goes into `answer->problem`. */
 void rank_answer_order(snug_plan *plan, const Order *order, RankAnswer *answer);
 
-/* Hashes a checkpoint for comparing ranks: only samples of its weights, unless `reads_all`. */
-snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Fingerprint *taken,
-                             snug_error *error);
-
-/* Says in words how two checkpoints differ, or returns NULL if they do not. */
-const char *fingerprint_difference(const Fingerprint *first, const Fingerprint *second);
-
 #endif

@@ -47,6 +47,8 @@ typedef struct OsFileInfo {
 int os_file_open(const char *path, OsFile *file);
 /* Opens for reading and writing. The file is created if it is absent, and is not truncated. */
 int os_file_open_writable(const char *path, OsFile *file);
+/* Like os_file_open_writable, but only its owner may use a file that this creates. */
+int os_file_open_private(const char *path, OsFile *file);
 /* Opens the same file again, for reads that bypass the page cache. Not every file system can. */
 int os_file_reopen_direct(OsFile file, OsFile *direct);
 /* Accepts OS_NO_FILE. The result needs checking only if the file was written to. */
@@ -119,6 +121,10 @@ int os_path_free_bytes(const char *path, uint64_t *bytes);
 
 /* Creates every folder that leads to `path`. */
 int os_path_make_parents(const char *path);
+/* Creates a folder that only its owner may use, and those that lead to it, unless it exists. */
+int os_path_make_private_folder(const char *path);
+/* Sets the time of modification, and follows no link. */
+int os_path_set_modified(const char *path, int64_t modified_ns);
 /* Writes a whole file atomically, and creates its folders. */
 int os_path_write_file(const char *path, const void *data, size_t bytes);
 /* Makes `path` a symbolic link to `target`, in place of whatever is there. */

@@ -27,6 +27,9 @@ int os_output_replace(OsOutputFile *out);
 /* Discards the draft unless it was published. Call this only after a successful create. */
 void os_output_close(OsOutputFile *out);
 
+/* Whether a draft's path could be that of its file followed by `suffix`. */
+bool os_output_is_draft_suffix(const char *suffix);
+
 /* Finds the name that writing to `path` would reach, which need not exist yet. A link to an open
  * descriptor, such as /dev/fd/3, is not followed, because its file may have no name. */
 int os_output_follow_links(const char *path, char resolved[OS_PATH_BYTES]);

@@ -42,7 +42,7 @@ PRELUDE = """
     nettle_##name##_digest(ctx, NAME##_DIGEST_SIZE, dst); }
 """
 FINGERPRINT = """
-#include "cluster/rank_plan.h"
+#include "format/fingerprint.h"
 #include <stdio.h>
 int main(void) {
     Checkpoint source = {.tensors = &(Tensor){"name", .bytes = 0}, .tensor_count = 1,

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define DESCRIPTORS "/proc/self/fd"
+#define DRAFT_ENDING ".partial"
 #define MAX_LINKS 40
 
 static int require_absent(const char *path) {
@@ -21,8 +22,13 @@ static int require_absent(const char *path) {
 }
 
 static int name_draft(const OsOutputFile *out, char draft[OS_PATH_BYTES]) {
-    const int length = snprintf(draft, OS_PATH_BYTES, "%s.%d.partial", out->path, gettid());
+    const int length = snprintf(draft, OS_PATH_BYTES, "%s.%d" DRAFT_ENDING, out->path, gettid());
     return length < OS_PATH_BYTES ? 0 : ENAMETOOLONG;
+}
+
+bool os_output_is_draft_suffix(const char *suffix) {
+    const size_t digits = suffix[0] == '.' ? strspn(suffix + 1, "0123456789") : 0;
+    return digits > 0 && strcmp(suffix + 1 + digits, DRAFT_ENDING) == 0;
 }
 
 int os_output_create_replacement(const char *path, unsigned mode, OsOutputFile *out) {

@@ -22,8 +22,16 @@ int os_file_open(const char *path, OsFile *file) {
     return file_adopt(file, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
 }
 
+static int open_or_create(const char *path, mode_t mode, OsFile *file) {
+    return file_adopt(file, open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, mode));
+}
+
 int os_file_open_writable(const char *path, OsFile *file) {
-    return file_adopt(file, open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
+    return open_or_create(path, 0666, file);
+}
+
+int os_file_open_private(const char *path, OsFile *file) {
+    return open_or_create(path, 0600, file);
 }
 
 int os_file_close(OsFile file) {
@@ -194,6 +202,13 @@ int os_path_free_bytes(const char *path, uint64_t *bytes) {
     return disk.f_blocks ? 0 : ENOTSUP;
 }
 
+static int make_folder(const char *path, mode_t mode) {
+    const int code = errno_of(mkdir(path, mode));
+    return code == 0 || os_path_kind_of(path) == OS_PATH_FOLDER ? 0
+           : code == EEXIST                                     ? ENOTDIR
+                                                                : code;
+}
+
 int os_path_make_parents(const char *path) {
     char parent[OS_PATH_BYTES];
     if (snprintf(parent, sizeof parent, "%s", path) >= (int)sizeof parent) {
@@ -201,13 +216,28 @@ int os_path_make_parents(const char *path) {
     }
     for (char *slash = parent; *slash && (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
-        const int code = errno_of(mkdir(parent, 0777));
-        if (code != 0 && os_path_kind_of(parent) != OS_PATH_FOLDER) {
-            return code == EEXIST ? ENOTDIR : code;
+        const int code = make_folder(parent, 0777);
+        if (code != 0) {
+            return code;
         }
         *slash = '/';
     }
     return 0;
+}
+
+int os_path_make_private_folder(const char *path) {
+    const int code = make_folder(path, 0700);
+    if (code != ENOENT) {
+        return code;
+    }
+    const int above = os_path_make_parents(path);
+    return above != 0 ? above : make_folder(path, 0700);
+}
+
+int os_path_set_modified(const char *path, int64_t modified_ns) {
+    const struct timespec times[] = {{.tv_nsec = UTIME_OMIT},
+                                     {modified_ns / 1000000000, modified_ns % 1000000000}};
+    return errno_of(utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW));
 }
 
 int os_path_link(const char *target, const char *path) {

@@ -1,7 +1,5 @@
-/* Hashes a checkpoint, so that ranks can check that they all have the same one. */
-#include "cluster/rank_plan.h"
+#include "format/fingerprint.h"
 
-#include "base/hash.h"
 #include "base/size.h"
 
 #include <string.h>
@@ -12,10 +10,6 @@
 #define SAMPLE_BYTES KIB
 #define CHUNK_BYTES (64 * KIB)
 #define MOST_SAMPLED_TENSORS 2048
-
-static void add_text(Hasher *hash, const char *text) {
-    hash_add(hash, text, strlen(text) + 1);
-}
 
 /* Returns the first 64 bits of the hash, and resets the hasher. */
 static uint64_t digest(Hasher *hash) {
@@ -29,14 +23,14 @@ static void add_value(Hasher *hash, const Value *item) {
     if (item == NULL) {
         return;
     }
-    add_text(hash, item->key != NULL ? item->key : "");
+    hash_add_text(hash, item->key != NULL ? item->key : "");
     hash_add(hash, &item->kind, sizeof item->kind);
     if (item->kind == VALUE_BOOL) {
         hash_add(hash, &item->boolean, sizeof item->boolean);
     } else if (item->kind == VALUE_INTEGER || item->kind == VALUE_REAL) {
         hash_add(hash, &item->integer, sizeof item->integer);
     } else if (item->kind == VALUE_STRING) {
-        add_text(hash, item->string);
+        hash_add_text(hash, item->string);
     } else if (item->kind == VALUE_STORED_ARRAY) {
         hash_add(hash, &item->count, sizeof item->count);
     } else if (item->kind == VALUE_ARRAY || item->kind == VALUE_OBJECT) {
@@ -90,13 +84,24 @@ snug_status fingerprint_take(const Checkpoint *checkpoint, bool reads_all, Finge
     taken->settings = digest(&hash);
     for (const Tensor *at = checkpoint->tensors;
          at < checkpoint->tensors + checkpoint->tensor_count; at++) {
-        add_text(&hash, at->name);
+        hash_add_text(&hash, at->name);
         hash_add(&hash, &at->type, sizeof at->type);
         hash_add(&hash, at->shape, at->rank * sizeof *at->shape);
     }
     taken->tensors = digest(&hash);
     taken->samples = 0;
     return hash_weights(checkpoint, reads_all, &taken->samples, error);
+}
+
+void fingerprint_add_files(Hasher *hash, const Checkpoint *checkpoint) {
+    for (uint32_t i = 0; i < checkpoint->file_count; i++) {
+        OsFileInfo facts = {0};
+        (void)os_file_describe(checkpoint->files[i]->handle, &facts);
+        /* The device's number is left out, because it may change when the machine restarts. */
+        const uint64_t words[] = {facts.id.inode, facts.size, (uint64_t)facts.modified_ns,
+                                  (uint64_t)facts.changed_ns};
+        hash_add(hash, words, sizeof words);
+    }
 }
 
 const char *fingerprint_difference(const Fingerprint *first, const Fingerprint *second) {
