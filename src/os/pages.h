@@ -10,12 +10,14 @@ uint64_t os_page_bytes(void);
 void *os_pages_alloc(uint64_t bytes);
 /* Asks for huge pages. Use it only if all will be touched: one byte makes a huge page resident. */
 void os_pages_prefer_huge(void *memory, uint64_t bytes);
-/* Resizes an allocation and keeps its contents, perhaps at a new address. NULL on failure. */
+/* Resizes an allocation or a mapping and keeps its pages, perhaps elsewhere. NULL on failure. */
 void *os_pages_resize(void *pages, uint64_t old_bytes, uint64_t new_bytes);
 /* Maps a page-aligned range of a file for reading. Returns NULL on failure. */
 void *os_pages_map(OsFile file, uint64_t offset, uint64_t bytes);
 /* Reads mapped pages from the disk now. Returns 0 or an errno value. */
 int os_pages_load(void *pages, uint64_t bytes);
+/* Makes mapped pages the first that the kernel reclaims, unless another process maps them too. */
+void os_pages_mark_cold(void *pages, uint64_t bytes);
 /* Gives allocated pages back to the system. Their addresses stay valid, and read as zeros. */
 void os_pages_discard(void *pages, uint64_t bytes);
 /* Frees a whole allocation or mapping, or its page-aligned tail. */

@@ -86,8 +86,9 @@ static void place_streamed(const Sizer *sizer, Plan *plan, Footprint *weights) {
     weights->ring = ring_choose(sizer->slots, size_min(least + spare / RING_SHARE_DIVISOR,
                                                        size_max(ring_limit, AMPLE_RING_BYTES)));
     const uint64_t room = size_sub(spare, ring_cost(weights->ring) - least + ROUNDING_BYTES);
-    weights->regions[REGION_OWNED] =
-        matrices_keep_share(sizer->graph, weights->ring, room, plan->placements);
+    const uint64_t kept = matrices_keep_share(sizer->graph, weights->ring, room, plan->placements);
+    weights->mapped_bytes = matrices_mapped_bytes(sizer->graph, plan->placements);
+    weights->regions[REGION_OWNED] = kept - weights->mapped_bytes;
 }
 
 static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {

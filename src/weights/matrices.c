@@ -15,25 +15,18 @@ static uint64_t planned_bytes(const WeightStore *store, uint32_t id) {
     return store->plan->placements[id].resident_rows * store->graph->matrices[id].format.bytes;
 }
 
-/* A matrix that is mapped stays mapped even if the new plan streams part of it. That saves reading
- * the rows again, and the kernel can reclaim clean pages by itself. */
-static bool will_be_mapped(const WeightStore *store, uint32_t id) {
-    return store->plan->placements[id].mapped || store->buffers[id].mapped_file != NULL;
-}
-
 void matrices_shrink(WeightStore *store, bool was_shed) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         const Placement *placement = &store->plan->placements[id];
         ResidentMatrix *matrix = &store->matrices[id];
         /* A transposed matrix must be reloaded if its number of resident rows changes. */
-        const bool changes_form = placement->by_columns
-                                      ? placement->resident_rows != matrix->loaded_rows
-                                      : placement->mapped;
-        const bool is_lost = store->buffers[id].mapped_file == NULL && (was_shed || changes_form);
+        const bool changes_form =
+            placement->by_columns && placement->resident_rows != matrix->loaded_rows;
+        const bool is_lost = changes_form || (was_shed && !placement->mapped);
         matrix->loaded_rows =
             is_lost ? 0 : (uint32_t)size_min(matrix->loaded_rows, placement->resident_rows);
-        row_buffer_shrink(&store->buffers[id],
-                          matrix->loaded_rows * store->graph->matrices[id].format.bytes);
+        row_buffer_evict(&store->buffers[id],
+                         matrix->loaded_rows * store->graph->matrices[id].format.bytes);
     }
 }
 
@@ -41,7 +34,7 @@ snug_status matrices_grow(WeightStore *store, snug_error *error) {
     for (uint32_t id = 0; id < store->graph->matrix_count; id++) {
         RowBuffer *buffer = &store->buffers[id];
         store->bytes_to_load += planned_bytes(store, id) - buffer->bytes;
-        if (!will_be_mapped(store, id)) {
+        if (!store->plan->placements[id].mapped) {
             TRY(row_buffer_grow(buffer, store->ledger, planned_bytes(store, id), REGION_OWNED,
                                 error));
         }
@@ -73,10 +66,10 @@ static snug_status load_missing_rows(WeightStore *store, uint32_t id, snug_error
     const Placement *placement = &store->plan->placements[id];
     const Weight *weight = &store->graph->matrices[id];
     const uint64_t unmapped = planned_bytes(store, id) - store->buffers[id].bytes;
-    if (will_be_mapped(store, id) && unmapped > 0) {
-        TRY(row_buffer_map(&store->buffers[id], store->ledger,
-                           store->checkpoint->files[weight->parts[0]->file], weight_offset(weight),
-                           planned_bytes(store, id), error));
+    if (placement->mapped && unmapped > 0) {
+        FileRange range = plain_file_range(weight);
+        range.bytes = planned_bytes(store, id);
+        TRY(store_map_range(store, &store->buffers[id], range, error));
         return store_report_loaded(store, unmapped, error);
     }
     for (uint32_t row = store->matrices[id].loaded_rows; row < placement->resident_rows;) {

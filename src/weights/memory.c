@@ -1,5 +1,6 @@
 #include "weights/memory.h"
 
+#include "os/fault_guard.h"
 #include "plan/sizes.h"
 
 static snug_status explain_refusal(Region region, uint64_t bytes, snug_error *error) {
@@ -38,18 +39,32 @@ static uint64_t bytes_in_pages(const RowBuffer *buffer, uint64_t bytes) {
     return bytes == 0 ? 0 : mapped_bytes((uintptr_t)buffer->data, bytes);
 }
 
+/* The pages that a buffer no longer needs when it is cut to `bytes`. */
+static OsMapping pages_after(const RowBuffer *buffer, uint64_t bytes) {
+    const uint64_t kept = bytes_in_pages(buffer, bytes);
+    return (OsMapping){buffer->data - (uintptr_t)buffer->data % os_page_bytes() + kept,
+                       bytes_in_pages(buffer, buffer->bytes) - kept};
+}
+
 void row_buffer_shrink(RowBuffer *buffer, uint64_t bytes) {
     if (bytes >= buffer->bytes) {
         return;
     }
-    const uint64_t kept = bytes_in_pages(buffer, bytes);
-    const uint64_t freed = bytes_in_pages(buffer, buffer->bytes) - kept;
-    if (freed > 0) {
-        os_pages_free(buffer->data - (uintptr_t)buffer->data % os_page_bytes() + kept, freed);
-        ledger_refund(buffer->ledger, freed);
+    const OsMapping tail = pages_after(buffer, bytes);
+    if (tail.bytes > 0) {
+        os_pages_free(tail.pages, tail.bytes);
+        ledger_refund(buffer->ledger, tail.bytes);
     }
     *buffer = bytes > 0 ? (RowBuffer){buffer->data, bytes, buffer->mapped_file, buffer->ledger}
                         : (RowBuffer){0};
+}
+
+void row_buffer_evict(RowBuffer *buffer, uint64_t bytes) {
+    if (buffer->mapped_file != NULL && bytes < buffer->bytes) {
+        const OsMapping tail = pages_after(buffer, bytes);
+        os_pages_mark_cold(tail.pages, tail.bytes);
+    }
+    row_buffer_shrink(buffer, bytes);
 }
 
 snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, Region region,
@@ -75,20 +90,28 @@ snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, R
 
 snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, uint64_t offset,
                            uint64_t bytes, snug_error *error) {
-    row_buffer_shrink(buffer, 0);
     const uint64_t lead = offset % os_page_bytes();
-    const uint64_t length = mapped_bytes(offset, bytes);
-    if (!ledger_charge(ledger, length)) {
+    const uint64_t before = bytes_in_pages(buffer, buffer->bytes);
+    const uint64_t after = mapped_bytes(offset, bytes);
+    if (!ledger_charge(ledger, after - before)) {
         return FAIL_MEMORY(ledger, "the weights", error);
     }
-    uint8_t *pages = os_pages_map(file->handle, offset - lead, length);
+    uint8_t *pages = before > 0 ? os_pages_resize(buffer->data - lead, before, after)
+                                : os_pages_map(file->handle, offset - lead, after);
     if (pages == NULL) {
-        ledger_refund(ledger, length);
+        ledger_refund(ledger, after - before);
         return FAIL(error, SNUG_FAILED,
                     "cannot map %s into memory. Copy it to a local disk, or raise ulimit -v",
                     file->path);
     }
     *buffer = (RowBuffer){pages + lead, bytes, file, ledger};
-    const int code = os_pages_load(pages, length);
-    return code != 0 ? file_explain_read(file, code, error) : SNUG_OK;
+    return SNUG_OK;
+}
+
+snug_status row_buffer_load(const RowBuffer *buffer, uint64_t from, uint64_t bytes,
+                            snug_error *error) {
+    uint8_t *start = buffer->data + from;
+    const uint64_t lead = (uintptr_t)start % os_page_bytes();
+    const int code = os_pages_load(start - lead, lead + bytes);
+    return code != 0 ? file_explain_read(buffer->mapped_file, code, error) : SNUG_OK;
 }

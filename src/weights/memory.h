@@ -19,13 +19,20 @@ typedef struct RowBuffer {
 
 /* Gives the pages after the first `bytes` back to the system. With 0 it frees the buffer. */
 void row_buffer_shrink(RowBuffer *buffer, uint64_t bytes);
+/* Shrinks a buffer to make room. Rows that were mapped stay in the page cache, but the kernel takes
+ * them before any that are still in use. */
+void row_buffer_evict(RowBuffer *buffer, uint64_t bytes);
 /* Makes an owned buffer at least `bytes` long. Its contents stay, but its address may change. The
  * region names the buffer in an error. */
 snug_status row_buffer_grow(RowBuffer *buffer, Ledger *ledger, uint64_t bytes, Region region,
                             snug_error *error);
-/* Replaces the buffer with a range of a file, and reads the range in. Each buffer is a mapping of
- * its own, so that the kernel cannot map neighbouring pages that the plan has not counted. */
+/* Maps a range of a file into an empty buffer, or extends a mapping from the same offset. Each
+ * buffer is a mapping of its own, so that the kernel cannot map pages that the plan has not
+ * counted. */
 snug_status row_buffer_map(RowBuffer *buffer, Ledger *ledger, const File *file, uint64_t offset,
                            uint64_t bytes, snug_error *error);
+/* Reads a part of a mapped buffer in from its file. */
+snug_status row_buffer_load(const RowBuffer *buffer, uint64_t from, uint64_t bytes,
+                            snug_error *error);
 
 #endif

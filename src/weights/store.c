@@ -8,6 +8,12 @@
 #include <stddef.h>
 #include <string.h>
 
+/* A mapping is read in steps of this size, with one more step on its way from the disk. */
+#define MAPPING_STEP_BYTES (8 * MIB)
+/* Linux cuts one piece of advice short at the disk's read-ahead size, 128 KiB by default. A
+ * piece of this size stays within that wherever it starts. */
+#define ADVICE_BYTES (124 * KIB)
+
 _Static_assert(LAYER_BUFFERS == NEURON_MATRICES && LAYER_BUFFERS == EXPERT_MATRICES,
                "a mapped layer may need a buffer for each matrix");
 
@@ -84,6 +90,29 @@ static snug_status load_vectors(WeightStore *store, snug_error *error) {
     return SNUG_OK;
 }
 
+/* ---- Mappings ---- */
+
+snug_status store_map_range(WeightStore *store, RowBuffer *buffer, FileRange range,
+                            snug_error *error) {
+    const File *file = store->checkpoint->files[range.file];
+    uint64_t loaded = buffer->bytes;
+    /* A page fault also reads the pages around it. Those would be streamed rows, and would take the
+     * page cache from pinned ones, so a plan that streams asks for exactly its own pages first. */
+    uint64_t requested = plan_streams_matrices(store->plan) ? loaded : range.bytes;
+    TRY(row_buffer_map(buffer, store->ledger, file, range.offset, range.bytes, error));
+    for (; loaded < range.bytes; loaded += MAPPING_STEP_BYTES) {
+        const uint64_t horizon = size_min(loaded + 2 * MAPPING_STEP_BYTES, range.bytes);
+        for (; requested < horizon; requested += ADVICE_BYTES) {
+            os_file_advise(file->handle, range.offset + requested,
+                           size_min(ADVICE_BYTES, range.bytes - requested), OS_ADVICE_NEEDED_SOON);
+        }
+        TRY(row_buffer_load(buffer, loaded, size_min(MAPPING_STEP_BYTES, range.bytes - loaded),
+                            error));
+        TRY(store_check_shed(store, error));
+    }
+    return SNUG_OK;
+}
+
 /* ---- Layers of experts or neurons ---- */
 
 static CachedLayer layer_describe(const Graph *graph, const Op *op, RowBuffer *buffers) {
@@ -134,7 +163,7 @@ static void layer_shrink(const WeightStore *store, CachedLayer *layer, bool was_
                 memcpy(layer_slot(layer, i, to), layer_slot(layer, i, from), layer->slot_bytes[i]);
             }
         }
-        row_buffer_shrink(&layer->buffers[i], policy->filled * layer->slot_bytes[i]);
+        row_buffer_evict(&layer->buffers[i], policy->filled * layer->slot_bytes[i]);
         /* The slots of experts that are read on demand start empty. */
         if (!has_experts || !planned->on_demand) {
             layer->missing_bytes += (slots - policy->filled) * layer->slot_bytes[i];
@@ -168,11 +197,8 @@ static snug_status layer_load(WeightStore *store, CachedLayer *layer, snug_error
                                              : neurons_load(store, layer, error);
     }
     for (size_t i = 0; i < LAYER_BUFFERS; i++) {
-        const FileRange *range = &layer->ranges[i];
-        if (range->bytes > 0) {
-            TRY(row_buffer_map(&layer->buffers[i], store->ledger,
-                               store->checkpoint->files[range->file], range->offset, range->bytes,
-                               error));
+        if (layer->ranges[i].bytes > 0) {
+            TRY(store_map_range(store, &layer->buffers[i], layer->ranges[i], error));
         }
     }
     return SNUG_OK;

@@ -103,8 +103,8 @@ void weight_store_init(WeightStore *store, Ledger *ledger, Reader *reader, Pool 
  * Memory is given back before more is taken, so the peak stays within the larger of the two plans.
  * The old plan is not read, and the new one is borrowed. On failure the store is unloaded.
  *
- * Rows that stay resident are kept, unless they must change form: owned rows that become mapped,
- * mapped experts or neurons that go into slots, and matrices held by columns are read again. */
+ * Rows that stay resident are kept, unless they must change form: experts or neurons that move
+ * between slots and a mapping, and matrices held by columns, are read again. */
 snug_status weight_store_resize(WeightStore *store, const Plan *plan, const snug_progress *progress,
                                 snug_error *error);
 

@@ -35,6 +35,10 @@ static inline uint8_t *layer_slot(const CachedLayer *layer, size_t buffer, uint3
     return layer->buffers[buffer].data + slot * layer->slot_bytes[buffer];
 }
 
+/* Extends a buffer's mapping to `range`, and reads in the part that is new. */
+snug_status store_map_range(WeightStore *store, RowBuffer *buffer, FileRange range,
+                            snug_error *error);
+
 /* Frees the rows that the plan has no room for, and all owned rows if they were shed. */
 void matrices_shrink(WeightStore *store, bool was_shed);
 /* Grows the matrices' owned buffers, and adds the missing rows' size to `bytes_to_load`. */

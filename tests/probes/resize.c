@@ -82,6 +82,14 @@ static uint64_t store_bytes(const Plan *plan) {
                : plan->memory.runtime_bytes - plan->memory.use.cache - plan->memory.use.scratch;
 }
 
+static uint64_t mapped_by_store(const WeightStore *store) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < store->buffer_count; i++) {
+        bytes += store->mappings[i].bytes;
+    }
+    return bytes;
+}
+
 static void *shed_repeatedly(void *argument) {
     Probe *probe = argument;
     uint32_t round = 0;
@@ -161,12 +169,14 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
         ", \"planned\": %" PRIu64 ", \"loaded\": %" PRIu64 ", \"streamed\": %" PRIu64
         ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
         ", \"expert_hits\": %" PRIu64
-        ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64 "}\n",
+        ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64 ", \"mapped\": %" PRIu64
+        ", \"planned_mapped\": %" PRIu64 "}\n",
         memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0,
         failed, used_before, atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
         plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
         atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits,
-        was_shed, weight_store_was_shed(store), (int64_t)(process_at_start - process_before));
+        was_shed, weight_store_was_shed(store), (int64_t)(process_at_start - process_before),
+        mapped_by_store(store), plan->memory.mapped_bytes);
     return SNUG_OK;
 }
 

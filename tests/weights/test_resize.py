@@ -112,6 +112,12 @@ def test_a_mapped_model_shrinks_without_reading(models):
     assert smaller["streamed"] > 0 and smaller["loaded"] == 0
 
 
+def test_pinned_rows_are_mapped_and_planned_as_mapped(models):
+    for report in resize(models("large"), "r0.3", "r0.7", "r0.5"):
+        assert report["streamed"] > 0
+        assert report["mapped"] == report["planned_mapped"] > 0.5 * report["used"]
+
+
 @pytest.mark.parametrize("kind", ["experts", "repacked experts"])
 def test_cached_experts_survive_a_resize(models, kind):
     warm_up = ["r0.95"] * 8
@@ -133,8 +139,10 @@ def test_shedding_gives_owned_rows_back_and_a_resize_reads_them_again(models, ki
     assert shed["was_shed"] and shed["given_back"] > 2 * MIB
 
 
-def test_shedding_keeps_mapped_rows(models):
-    _, shed = resize(models("mapped"), "r1", "d1")
+@pytest.mark.parametrize("share", [0.6, 1])
+def test_shedding_keeps_mapped_rows(models, share):
+    first, shed = resize(models("mapped"), f"r{share}", f"d{share}")
+    assert first["loaded"] > 0
     assert shed["was_shed"] and shed["loaded"] == 0
 
 

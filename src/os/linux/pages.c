@@ -8,6 +8,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifndef MADV_COLD
+#define MADV_COLD 20
+#endif
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22
 #endif
@@ -54,6 +57,10 @@ int os_pages_load(void *pages, uint64_t bytes) {
         }
     }
     return 0;
+}
+
+void os_pages_mark_cold(void *pages, uint64_t bytes) {
+    (void)madvise(pages, bytes, MADV_COLD);
 }
 
 void os_pages_discard(void *pages, uint64_t bytes) {

@@ -100,21 +100,30 @@ Ring ring_choose(SlotRange range, uint64_t room) {
     return ring;
 }
 
+/* The placement of an op's matrix before any row is resident. */
+static Placement placement_start(const Graph *graph, const Op *op, Ring ring) {
+    const Weight *weight = &graph->matrices[op_matrix(op)];
+    const bool by_columns = is_held_by_columns(graph, op);
+    return (Placement){.mapped = weight->layout == NULL && !by_columns,
+                       .by_columns = by_columns,
+                       .rows_per_group = rows_per_group(weight, ring.slot_bytes)};
+}
+
 void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements) {
     for (const Op *op = graph->ops; op < graph->ops + graph->op_count; op++) {
         if (op_matrix(op) != NO_ID) {
-            const Weight *weight = &graph->matrices[op_matrix(op)];
-            const bool by_columns = is_held_by_columns(graph, op);
-            const bool mapped = weight->layout == NULL && !by_columns;
-            placements[op_matrix(op)] =
-                (Placement){mapped, by_columns, weight->rows,
-                            mapped ? weight->rows : rows_per_group(weight, ring.slot_bytes)};
+            Placement *placement = &placements[op_matrix(op)];
+            *placement = placement_start(graph, op, ring);
+            placement->resident_rows = graph->matrices[op_matrix(op)].rows;
+            if (placement->mapped) {
+                placement->rows_per_group = placement->resident_rows;
+            }
         }
     }
 }
 
-/* Returns the memory for a matrix's first `rows` rows, in whole pages. The rows may be what is left
- * of a shrunken file mapping, which starts part of the way into its first page. */
+/* Returns the memory for a matrix's first `rows` rows, in whole pages. Mapped rows start part of
+ * the way into their first page. */
 static uint64_t pinned_bytes(const Weight *weight, uint32_t rows) {
     const uint64_t offset = weight->layout == NULL ? weight_offset(weight) : 0;
     return rows == 0 ? 0 : mapped_bytes(offset, size_mul(rows, weight->format.bytes));
@@ -157,9 +166,7 @@ uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Place
     const Op *const end = graph->ops + graph->op_count;
     for (const Op *op = graph->ops; op < end; op++) {
         if (op_matrix(op) != NO_ID) {
-            placements[op_matrix(op)] = (Placement){
-                .by_columns = is_held_by_columns(graph, op),
-                .rows_per_group = rows_per_group(&graph->matrices[op_matrix(op)], ring.slot_bytes)};
+            placements[op_matrix(op)] = placement_start(graph, op, ring);
         }
     }
     uint32_t cutoff = 0;
@@ -175,6 +182,16 @@ uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Place
         }
     }
     return kept;
+}
+
+uint64_t matrices_mapped_bytes(const Graph *graph, const Placement *placements) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < graph->matrix_count; i++) {
+        if (placements[i].mapped) {
+            bytes += pinned_bytes(&graph->matrices[i], placements[i].resident_rows);
+        }
+    }
+    return bytes;
 }
 
 uint64_t matrices_streamed_bytes(const Graph *graph, const Placement *placements) {

@@ -65,6 +65,9 @@ void matrices_keep_all(const Graph *graph, Ring ring, Placement *placements);
  * the pass, so that the disk is never idle. An LRU cache would do worse, as passes are cyclic. */
 uint64_t matrices_keep_share(const Graph *graph, Ring ring, uint64_t room, Placement *placements);
 
+/* The part of the resident rows that is mapped, which the kernel can take back by itself. */
+uint64_t matrices_mapped_bytes(const Graph *graph, const Placement *placements);
+
 /* The bytes of matrices that each pass reads from the disk. */
 uint64_t matrices_streamed_bytes(const Graph *graph, const Placement *placements);
 
