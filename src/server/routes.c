@@ -138,7 +138,7 @@ static bool check_headers(Client *client) {
     if (route == NULL) {
         return reject_unknown_path(connection);
     }
-    if (route->needs_key && !access_check_key(rules, &headers, &client->key, rejection)) {
+    if (route->needs_key && !access_check_key(rules, &headers, &client->scope, rejection)) {
         return false;
     }
     if (!takes_method(route, connection->method)) {
@@ -240,7 +240,7 @@ static bool generate(Client *client) {
     if (state == WORKER_READY) {
         queue_advance(&server->queue);
         const Intake intake = {client->route->dialect,  &server->registry,    &server->sizes,
-                               &server->queue.requests, server->queue.length, client->key};
+                               &server->queue.requests, server->queue.length, client->scope};
         const TextView body = {connection->body ? connection->body : "", connection->received};
         request = intake_read(&intake, body, &connection->rejection);
     } else {

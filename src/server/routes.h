@@ -10,7 +10,7 @@ typedef struct Client {
     Server *server;
     HttpConnection *connection;
     const struct Route *route; /* NULL for an unknown path */
-    uint32_t key;              /* the number of the client's API key, or 0 */
+    uint64_t scope;            /* a hash of the client's API key, or 0 */
     Response response;         /* `response.request` is NULL until the request is queued */
     double began_at;
     double silent_since; /* when the request was complete, or the client was last sent any bytes */

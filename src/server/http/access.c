@@ -199,7 +199,7 @@ bool access_check_site(const AccessRules *rules, const AccessHeaders *headers, b
                    headers->origin != NULL ? headers->origin : "other sites"));
 }
 
-bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint32_t *key,
+bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint64_t *scope,
                       Rejection *rejection) {
     static const char scheme[] = "Bearer ";
     const char *header = headers->authorization;
@@ -213,10 +213,10 @@ bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, ui
     /* Digests all have one length, so the comparison's time reveals nothing about any key. */
     header += sizeof scheme - 1;
     const HashDigest offered = digest(trimmed(header, strlen(header)));
-    *key = 0;
+    int matches = 0;
     for (uint32_t i = 0; i < rules->key_count; i++) {
-        const int matches = memeql_sec(&offered, &rules->key_digests[i], sizeof offered);
-        *key = matches ? i + 1 : *key;
+        matches |= memeql_sec(&offered, &rules->key_digests[i], sizeof offered);
     }
-    return *key != 0 || REJECT(rejection, REJECTED_API_KEY, NULL, "the API key is wrong");
+    memcpy(scope, offered.bytes, sizeof *scope);
+    return matches != 0 || REJECT(rejection, REJECTED_API_KEY, NULL, "the API key is wrong");
 }

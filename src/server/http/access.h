@@ -33,8 +33,9 @@ snug_status access_check_lists(const AccessRules *rules, snug_error *error);
  * that are not allowed. Without Origin, only the host is checked, unless `starts_work`. */
 bool access_check_site(const AccessRules *rules, const AccessHeaders *headers, bool starts_work,
                        Rejection *rejection);
-/* Sets `*key` to the number of the key that matched, counted from 1, if the server has keys. */
-bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint32_t *key,
+/* If the server has keys, sets `*scope` to a hash of the client's. The prompt cache outlives the
+ * server, so the key's place in the list would not do. */
+bool access_check_key(const AccessRules *rules, const AccessHeaders *headers, uint64_t *scope,
                       Rejection *rejection);
 /* Returns whether `rules->origins` lets pages from `origin` read responses. Accepts NULL. */
 bool access_allows_origin(const AccessRules *rules, const char *origin);
