@@ -62,13 +62,18 @@ static ExpertRows locate_expert(const WeightStore *store, const CachedLayer *lay
     return rows;
 }
 
-/* Starts to read an expert, and gives it a slot if the frequency policy grants one. */
-static void start_load(WeightStore *store, CachedLayer *layer, uint32_t id) {
-    const uint32_t slot = frequency_admit(&layer->policy, id, EXPERT_EVICTION, store->expert_flags);
+/* Starts to read an expert that has this slot, or NO_SLOT. */
+static void start_read(WeightStore *store, CachedLayer *layer, uint32_t id, uint32_t slot) {
     store->expert_flags[id] |= EXPERT_LOADING;
     store->transit_layer = layer;
     ring_push_expert(&store->transit, id, expert_at(store, layer, id),
                      slot != NO_SLOT && !layer->repacks ? layer_slot(layer, 0, slot) : NULL);
+}
+
+/* Starts to read a missing expert, and gives it a slot if the frequency policy grants one. */
+static void start_load(WeightStore *store, CachedLayer *layer, uint32_t id) {
+    start_read(store, layer, id,
+               frequency_admit(&layer->policy, id, EXPERT_EVICTION, store->expert_flags));
 }
 
 /* Waits for an expert, and repacks it if its layout needs that. */
@@ -98,12 +103,12 @@ static snug_status drain_loads(WeightStore *store, const CachedLayer *layer, uin
 }
 
 snug_status experts_load(WeightStore *store, CachedLayer *layer, snug_error *error) {
-    for (uint32_t id = 0; id < layer->policy.count; id++) {
-        if (!is_resident(layer, id)) {
-            TRY(drain_loads(store, layer, store->transit.shape.slots - 1, error));
-            TRY(store_check_shed(store, error));
-            start_load(store, layer, id);
-        }
+    uint32_t slot = layer->policy.filled;
+    frequency_fill(&layer->policy, NULL);
+    for (; slot < layer->policy.filled; slot++) {
+        TRY(drain_loads(store, layer, store->transit.shape.slots - 1, error));
+        TRY(store_check_shed(store, error));
+        start_read(store, layer, layer->policy.occupants[slot], slot);
     }
     return drain_loads(store, layer, 0, error);
 }

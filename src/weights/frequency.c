@@ -81,17 +81,64 @@ uint32_t frequency_admit(FrequencyPolicy *policy, uint32_t id, EvictionRule rule
     return slot;
 }
 
+/* Picks the highest scores from a list of groups. A tie goes to the group that is offered first. */
+typedef struct Selection {
+    uint32_t lowest_bits; /* the lowest score that is picked */
+    uint32_t ties;        /* how many more groups with that score are picked */
+} Selection;
+
 /* Scores are never negative, so their bit patterns sort as the scores do. */
-static uint32_t occupant_score_bits(const FrequencyPolicy *policy, uint32_t slot) {
-    return float_to_bits(policy->scores[policy->occupants[slot]]);
+static uint32_t count_scores_from(const FrequencyPolicy *policy, const uint32_t *ids,
+                                  uint32_t count, uint32_t bits) {
+    uint32_t found = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        found += float_to_bits(policy->scores[ids[i]]) >= bits;
+    }
+    return found;
 }
 
-static uint32_t count_scores_from(const FrequencyPolicy *policy, uint32_t bits) {
-    uint32_t count = 0;
-    for (uint32_t slot = 0; slot < policy->filled; slot++) {
-        count += occupant_score_bits(policy, slot) >= bits;
+/* Bisection finds the lowest of the `wanted` best scores. Unlike sorting, it needs no memory. */
+static Selection selection_start(const FrequencyPolicy *policy, const uint32_t *ids, uint32_t count,
+                                 uint32_t wanted) {
+    uint32_t lowest = 0;
+    for (uint32_t bit = UINT32_C(1) << 30; bit > 0; bit >>= 1) {
+        lowest |= count_scores_from(policy, ids, count, lowest | bit) >= wanted ? bit : 0;
     }
-    return count;
+    return (Selection){lowest, wanted - count_scores_from(policy, ids, count, lowest + 1)};
+}
+
+static bool selection_picks(Selection *selection, float score) {
+    const uint32_t bits = float_to_bits(score);
+    const bool wins_tie = bits == selection->lowest_bits && selection->ties > 0;
+    selection->ties -= wins_tie;
+    return wins_tie || bits > selection->lowest_bits;
+}
+
+void frequency_fill(FrequencyPolicy *policy, const uint32_t *order) {
+    const uint32_t first = policy->filled;
+    /* The table of occupants has an entry for every group, so its end can list those without a
+     * slot. */
+    uint32_t *absent = policy->occupants + first;
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < policy->count; rank++) {
+        const uint32_t id = order != NULL ? order[rank] : rank;
+        if (policy->slot_of[id] == NO_SLOT) {
+            absent[count++] = id;
+        }
+    }
+    /* The first empty slot's number is unused, so in `slot_of` it can mark the picked groups. */
+    Selection best = selection_start(policy, absent, count, policy->capacity - first);
+    for (uint32_t i = 0; i < count; i++) {
+        if (selection_picks(&best, policy->scores[absent[i]])) {
+            policy->slot_of[absent[i]] = first;
+        }
+    }
+    for (uint32_t id = 0; id < policy->count; id++) {
+        if (policy->slot_of[id] == first) {
+            policy->slot_of[id] = policy->filled;
+            policy->occupants[policy->filled++] = id;
+        }
+    }
 }
 
 void frequency_resize(FrequencyPolicy *policy, uint32_t capacity) {
@@ -99,19 +146,11 @@ void frequency_resize(FrequencyPolicy *policy, uint32_t capacity) {
     if (policy->filled <= capacity) {
         return;
     }
-    /* Bisection finds the lowest score that survives. Unlike sorting, it needs no memory. */
-    uint32_t cutoff = 0;
-    for (uint32_t bit = UINT32_C(1) << 30; bit > 0; bit >>= 1) {
-        cutoff |= count_scores_from(policy, cutoff | bit) >= capacity ? bit : 0;
-    }
-    uint32_t surviving_ties = capacity - count_scores_from(policy, cutoff + 1);
+    Selection survivors = selection_start(policy, policy->occupants, policy->filled, capacity);
     uint32_t hole = 0;
     for (uint32_t slot = 0; slot < policy->filled; slot++) {
         const uint32_t id = policy->occupants[slot];
-        const uint32_t bits = occupant_score_bits(policy, slot);
-        const bool wins_tie = bits == cutoff && surviving_ties > 0;
-        surviving_ties -= wins_tie;
-        if (bits <= cutoff && !wins_tie) {
+        if (!selection_picks(&survivors, policy->scores[id])) {
             policy->slot_of[id] = NO_SLOT;
         } else if (slot >= capacity) {
             while (policy->slot_of[policy->occupants[hole]] != NO_SLOT) {

@@ -35,6 +35,11 @@ void frequency_count_batch(FrequencyPolicy *policy, const uint32_t *starts, uint
 uint32_t frequency_admit(FrequencyPolicy *policy, uint32_t id, EvictionRule rule,
                          const uint8_t *pinned);
 
+/* Gives the empty slots to the highest scores that have none. `order` lists all groups and breaks
+ * ties; with NULL, lower ids win. The slots go by rising id, so that rows load in the file's order.
+ */
+void frequency_fill(FrequencyPolicy *policy, const uint32_t *order);
+
 /* Sets the number of slots, and evicts the lowest scores until the rest fit. Survivors from slots
  * that are gone get the freed ones. The slots that are gone keep their entry in `occupants`, so
  * that the caller can tell which rows to move. */

@@ -41,25 +41,6 @@ void neurons_seed_policy(const GraphNeurons *neurons, CachedLayer *layer) {
     }
 }
 
-/* Gives the empty slots to the hottest neurons that have none. The slots go by rising id, so that
- * the rows are read in the file's order. */
-static void assign_empty_slots(FrequencyPolicy *policy, const GraphNeurons *neurons) {
-    /* The first empty slot's number is unused, so in `slot_of` it can mark the chosen neurons. */
-    const uint32_t chosen = policy->filled;
-    for (uint32_t rank = 0, count = policy->filled; count < policy->capacity; rank++) {
-        uint32_t *slot = &policy->slot_of[neurons_id_at(neurons, rank)];
-        if (*slot == NO_SLOT) {
-            *slot = chosen;
-            count++;
-        }
-    }
-    for (uint32_t id = 0; id < policy->count; id++) {
-        if (policy->slot_of[id] == chosen) {
-            (void)frequency_admit(policy, id, NEURON_EVICTION, NULL);
-        }
-    }
-}
-
 /* Reads one matrix's rows for the slots from `first` on. */
 static snug_status fill_slots(WeightStore *store, const CachedLayer *layer, size_t matrix,
                               uint32_t first, snug_error *error) {
@@ -83,7 +64,7 @@ static snug_status fill_slots(WeightStore *store, const CachedLayer *layer, size
 
 snug_status neurons_load(WeightStore *store, CachedLayer *layer, snug_error *error) {
     const uint32_t first = layer->policy.filled;
-    assign_empty_slots(&layer->policy, op_neurons(store->graph, layer->op));
+    frequency_fill(&layer->policy, op_neurons(store->graph, layer->op)->order);
     for (size_t matrix = 0; matrix < NEURON_MATRICES; matrix++) {
         TRY(fill_slots(store, layer, matrix, first, error));
     }

@@ -148,10 +148,10 @@ static void layer_shrink(const WeightStore *store, CachedLayer *layer, bool was_
     if (mapped && layer->mapped) {
         return;
     }
-    if (mapped || layer->mapped) {
+    if (mapped && !has_experts) {
         frequency_release(policy);
     }
-    if (was_shed) {
+    if (mapped || was_shed) {
         frequency_resize(policy, 0);
     }
     const uint32_t filled = policy->filled;
@@ -164,17 +164,15 @@ static void layer_shrink(const WeightStore *store, CachedLayer *layer, bool was_
             }
         }
         row_buffer_evict(&layer->buffers[i], policy->filled * layer->slot_bytes[i]);
-        /* The slots of experts that are read on demand start empty. */
-        if (!has_experts || !planned->on_demand) {
-            layer->missing_bytes += (slots - policy->filled) * layer->slot_bytes[i];
-        }
+        layer->missing_bytes += (slots - policy->filled) * layer->slot_bytes[i];
     }
     layer->mapped = mapped;
 }
 
 static snug_status layer_grow(const WeightStore *store, CachedLayer *layer, snug_error *error) {
     const GraphNeurons *neurons = op_neurons(store->graph, layer->op);
-    if (layer->policy.scores == NULL) {
+    /* Mapped experts are scored too, so that the most used ones get the slots of a smaller plan. */
+    if (layer->policy.scores == NULL && (neurons == NULL || !layer->mapped)) {
         const uint32_t count = neurons != NULL ? neurons_count(neurons) : layer->op->experts.count;
         if (!frequency_allocate(&layer->policy, store->ledger, count)) {
             return FAIL_MEMORY(store->ledger, "the table of weights", error);
@@ -183,7 +181,7 @@ static snug_status layer_grow(const WeightStore *store, CachedLayer *layer, snug
             neurons_seed_policy(neurons, layer);
         }
     }
-    for (size_t i = 0; i < LAYER_BUFFERS; i++) {
+    for (size_t i = 0; !layer->mapped && i < LAYER_BUFFERS; i++) {
         TRY(row_buffer_grow(&layer->buffers[i], store->ledger,
                             layer->policy.capacity * layer->slot_bytes[i],
                             neurons != NULL ? REGION_NEURONS : REGION_EXPERTS, error));
@@ -303,7 +301,7 @@ static snug_status grow_and_load(WeightStore *store, snug_error *error) {
     /* All buffers are allocated before any is touched, so that huge pages can span neighbours. */
     TRY(matrices_grow(store, error));
     for (CachedLayer *layer = store->layers; layer < end; layer++) {
-        TRY(layer->mapped ? SNUG_OK : layer_grow(store, layer, error));
+        TRY(layer_grow(store, layer, error));
         store->bytes_to_load += layer->missing_bytes;
     }
     TRY(matrices_load(store, error));

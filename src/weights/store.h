@@ -5,7 +5,8 @@
  * - Pinning (matrices.c). A pass scans the dense matrices cyclically, so the plan pins the first
  *   rows of each, and the other rows are read ahead of the compute on every pass.
  * - Frequency (frequency.c, for experts.c and neurons.c). The plan gives each layer a number of
- *   slots, the most used experts or neurons occupy them, and the others are read on demand.
+ *   slots, a resize fills them with the most used experts or neurons, and the others are read on
+ *   demand.
  *
  * A pass allocates nothing. After a pass has failed, the store must be resized or unloaded. */
 #ifndef SNUG_WEIGHTS_STORE_H
@@ -36,7 +37,7 @@ typedef struct CachedLayer {
     bool mapped;
     bool repacks;           /* experts arrive in the ring, and are repacked from there */
     uint64_t repack_offset; /* where in its ring slot an uncached expert is repacked to */
-    FrequencyPolicy policy; /* has no tables in a mapped layer */
+    FrequencyPolicy policy; /* has no tables in a mapped layer of neurons */
     uint64_t missing_bytes; /* what the current resize has to load */
     uint32_t passes;
 } CachedLayer;

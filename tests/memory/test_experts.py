@@ -119,10 +119,12 @@ def test_a_batch_reads_every_expert_once(mixture):
     flags = (*prompt(300), "-b", 300, "-c", 320, "-n", 1)
     report = run(mixture, *flags, *budget_between(mixture, 0.5, *flags)).json()
     sizes = [int(tensor.n_bytes) for tensor in expert_tensors(mixture)]
-    # The last layer sees only the last token. Each read is widened to whole blocks.
-    used = sum(sizes[:-3]) + sum(sizes[-3:]) * SHAPE.experts_used // SHAPE.experts
-    reads = 3 * (SHAPE.experts * (SHAPE.layers - 1) + SHAPE.experts_used)
-    assert used <= report["disk_read_bytes"] <= used + reads * 2 * 4096
+    # The last layer sees only the last token. An expert that was loaded into a slot is a hit.
+    hits, misses = report["expert_hits"], report["expert_misses"]
+    assert hits > 0 and hits + misses == SHAPE.experts * (SHAPE.layers - 1) + SHAPE.experts_used
+    each = [sum(sizes[i : i + 3]) // SHAPE.experts for i in range(0, len(sizes), 3)]
+    # Each read is widened to whole blocks.
+    assert misses * min(each) <= report["disk_read_bytes"] <= misses * (max(each) + 3 * 2 * 4096)
 
 
 @measures_memory

@@ -15,6 +15,7 @@
 #include "weights/store.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -90,6 +91,24 @@ static uint64_t mapped_by_store(const WeightStore *store) {
     return bytes;
 }
 
+/* Whether the first layer's slots are full, and hold used experts that outscore all the others. */
+static bool holds_hottest(const WeightStore *store) {
+    if (store->layer_count == 0) {
+        return false;
+    }
+    const FrequencyPolicy *policy = &store->layers[0].policy;
+    float best_kept = 0, worst_kept = INFINITY, best_absent = 0;
+    for (uint32_t id = 0; id < policy->count; id++) {
+        if (policy->slot_of[id] == NO_SLOT) {
+            best_absent = fmaxf(best_absent, policy->scores[id]);
+        } else {
+            best_kept = fmaxf(best_kept, policy->scores[id]);
+            worst_kept = fminf(worst_kept, policy->scores[id]);
+        }
+    }
+    return policy->filled == policy->capacity && best_kept > 1 && worst_kept >= best_absent;
+}
+
 static void *shed_repeatedly(void *argument) {
     Probe *probe = argument;
     uint32_t round = 0;
@@ -157,6 +176,7 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
     probe->loaded_bytes = 0;
     TRY(weight_store_resize(store, plan, &progress, error));
     const uint64_t process_after = os_resident_bytes();
+    const bool is_hot = holds_hottest(store);
 
     const uint64_t allocations = atomic_load(&ledger->allocations);
     const WeightUse use = store->use;
@@ -170,13 +190,13 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
         ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
         ", \"expert_hits\": %" PRIu64
         ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64 ", \"mapped\": %" PRIu64
-        ", \"planned_mapped\": %" PRIu64 "}\n",
+        ", \"planned_mapped\": %" PRIu64 ", \"holds_hottest\": %d}\n",
         memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0,
         failed, used_before, atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
         plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
         atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits,
         was_shed, weight_store_was_shed(store), (int64_t)(process_at_start - process_before),
-        mapped_by_store(store), plan->memory.mapped_bytes);
+        mapped_by_store(store), plan->memory.mapped_bytes, is_hot);
     return SNUG_OK;
 }
 

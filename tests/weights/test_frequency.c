@@ -120,12 +120,43 @@ static void shrinking_keeps_the_highest_scores(void **state) {
     }
 }
 
+static void filling_takes_the_highest_scores_and_breaks_ties_by_order(void **state) {
+    FrequencyPolicy *policy = *state;
+    uint32_t falling[GROUPS];
+    for (uint32_t i = 0; i < GROUPS; i++) {
+        falling[i] = GROUPS - 1 - i;
+    }
+    policy->scores[9] = 3;
+    policy->scores[4] = 2;
+    policy->scores[6] = 1;
+    frequency_fill(policy, NULL);
+    frequency_resize(policy, 5);
+    frequency_fill(policy, falling);
+    const uint32_t expected[] = {4, 9, 6, 14, 15};
+    assert_int_equal(policy->filled, 5);
+    assert_memory_equal(policy->occupants, expected, sizeof expected);
+    for (uint32_t slot = 0; slot < policy->filled; slot++) {
+        assert_int_equal(policy->slot_of[expected[slot]], slot);
+    }
+}
+
+static void a_group_that_was_never_used_yields_to_the_first_miss(void **state) {
+    FrequencyPolicy *policy = *state;
+    frequency_fill(policy, NULL);
+    assert_int_equal(count_misses(policy, 8, 10, 1, 1), 2);
+    assert_int_equal(count_misses(policy, 8, 10, 1, 1), 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_prefill_does_not_flush_the_slots), TEST(slots_follow_a_lasting_change),
-        TEST(a_pinned_group_keeps_its_slot), TEST(a_margin_protects_a_similar_score),
-        TEST(shrinking_keeps_the_highest_scores)};
+        TEST(a_prefill_does_not_flush_the_slots),
+        TEST(slots_follow_a_lasting_change),
+        TEST(a_pinned_group_keeps_its_slot),
+        TEST(a_margin_protects_a_similar_score),
+        TEST(shrinking_keeps_the_highest_scores),
+        TEST(filling_takes_the_highest_scores_and_breaks_ties_by_order),
+        TEST(a_group_that_was_never_used_yields_to_the_first_miss)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

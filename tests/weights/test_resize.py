@@ -119,10 +119,17 @@ def test_pinned_rows_are_mapped_and_planned_as_mapped(models):
 
 
 @pytest.mark.parametrize("kind", ["experts", "repacked experts"])
-def test_cached_experts_survive_a_resize(models, kind):
-    warm_up = ["r0.95"] * 8
-    assert resize(models(kind), *warm_up, "r0.8")[-1]["expert_hits"] > 10
-    assert resize(models(kind), *warm_up, "u0.8")[-1]["expert_hits"] == 0
+def test_slots_start_full_and_survive_a_resize(models, kind):
+    first, smaller, larger = resize(models(kind), "r0.9", "r0.8", "r0.9")
+    assert first["expert_hits"] > 10
+    assert smaller["loaded"] == 0
+    assert 0 < larger["loaded"] < 0.3 * first["loaded"]
+
+
+@pytest.mark.parametrize("kind", ["experts", "repacked experts"])
+@pytest.mark.parametrize(("before", "step"), [("r0.8", "d0.8"), ("r1", "r0.8")])
+def test_the_most_used_experts_fill_the_slots(models, kind, before, step):
+    assert resize(models(kind), *[before] * 8, step)[-1]["holds_hottest"]
 
 
 @measures_memory
