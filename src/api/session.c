@@ -5,6 +5,7 @@
 #include "cluster/leader.h"
 #include "cluster/rank_plan.h"
 #include "engine/generation/admission.h"
+#include "engine/generation/trouble.h"
 #include "os/pages.h"
 
 snug_status snug_plan_create(const snug_model *model, const snug_plan_options *given,
@@ -32,6 +33,18 @@ const snug_plan_info *snug_plan_describe(const snug_plan *plan) {
     return &plan->info;
 }
 
+snug_status snug_plan_residency(const snug_plan *plan, uint32_t tokens, snug_residency *residency,
+                                snug_error *error) {
+    if (!plan->plan->fits || tokens > plan->info.context) {
+        return FAIL(error, SNUG_BAD_USAGE,
+                    "residency is known only for a plan that fits, and for at most its context");
+    }
+    snug_residency found = {.struct_size = sizeof found, .tokens = tokens};
+    TRY(planning_residency(plan, &found, error));
+    sized_struct_copy(residency, &found);
+    return SNUG_OK;
+}
+
 const snug_device_plan *snug_plan_device(const snug_plan *plan, uint32_t index) {
     return index < plan->info.device_count ? &plan->device_plans[index] : NULL;
 }
@@ -53,13 +66,13 @@ const snug_plan *snug_session_plan(const snug_session *session) {
 }
 
 static void read_cache_use(const snug_session *session, snug_session_use *use) {
-    const PagePool *pool = &session_runtime(session)->cache.pool;
+    const PagePool *pool = kv_cache_pool(&session_runtime(session)->cache);
     uint32_t unwritten = 0; /* pages that are reserved, and that no job holds yet */
     EACH_JOB(session, job) {
         if (job->sequence != NULL) {
             use->jobs++;
-            unwritten +=
-                job->reserved_pages - cache_pages_for(job->sequence->length + job->in_flight);
+            unwritten += (uint32_t)size_sub(
+                job->reserved_pages, cache_pages_for(job->sequence->length + job->in_flight));
         }
     }
     /* A reservation may count on pages that still hold a cached prefix. */
@@ -69,15 +82,47 @@ static void read_cache_use(const snug_session *session, snug_session_use *use) {
     use->cached_tokens = (uint32_t)size_sub(pool->count - unused, reserved) * CACHE_PAGE_TOKENS;
 }
 
+static void add_residency(const Tenant *tenant, snug_session_use *use) {
+    const PageStore *pages = tenant_pages(tenant);
+    if (tenant->weight_room > 0) {
+        const Plan *plan = tenant->runtime->plan;
+        use->weight_bytes += plan->memory.use.weights;
+        use->stream_buffer_bytes += plan->memory.use.stream_buffer;
+        use->streamed_bytes_per_token += plan->streamed_bytes_per_token;
+    }
+    if (pages != NULL) {
+        use->cache_bytes += pages->resident_bytes;
+        use->spilled_bytes += pages->spilled_bytes;
+        use->spill_written_bytes += pages->written_bytes;
+        use->spill_read_bytes += pages->read_bytes;
+    }
+}
+
 void snug_session_read_use(const snug_session *session, snug_session_use *use) {
     const WeightUse weights = tenant_weight_use(&session->tenants[TENANT_TARGET]);
+    const Governor *governor = &session->engine->governor;
     snug_session_use now = {.struct_size = sizeof now,
                             .resident_bytes = os_resident_bytes(),
                             .disk_read_bytes = weights.read_bytes,
                             .expert_hits = weights.expert_hits,
-                            .expert_misses = weights.expert_misses};
+                            .expert_misses = weights.expert_misses,
+                            .loan_bytes = session->loan_bytes,
+                            .shrinks = governor->shrinks,
+                            .regrowths = governor->regrowths,
+                            .paused_jobs = trouble_paused_jobs(session)};
+    /* The governor starts from the plan's peak, which may lie below the budget. */
+    now.budget_bytes = size_max(session->plan->info.budget_bytes, governor->highest_bytes);
+    now.allowed_bytes = governor->allowed_bytes < governor->highest_bytes ? governor->allowed_bytes
+                                                                          : now.budget_bytes;
     for (uint32_t i = 0; i < session->tenant_count; i++) {
         now.leased_bytes += session->tenants[i].lease.bytes;
+        add_residency(&session->tenants[i], &now);
+    }
+    if (session->tenants[TENANT_TARGET].weight_room > 0 &&
+        session->tenants[TENANT_TARGET].resized == NULL) {
+        /* The first plan counts the draft model already. */
+        now.weight_bytes = session->plan->info.weight_bytes;
+        now.stream_buffer_bytes = session->plan->info.stream_buffer_bytes;
     }
     if (session_runtime(session) != NULL) {
         read_cache_use(session, &now);

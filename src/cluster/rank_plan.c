@@ -68,6 +68,7 @@ void shared_options_apply(const SharedOptions *shared, snug_plan_options *option
     options->draft_model = NULL;
     options->host_bytes = 0;
     options->host_token_bytes = 0;
+    options->least_loan_bytes = options->most_loan_bytes = 0;
 }
 
 static void survey(const snug_plan *plan, bool reads_all, RankAnswer *answer) {

@@ -116,7 +116,8 @@ static void submit_pass(RankLink *link, const TokenBatch *batch) {
     /* Pages are taken now and not when the pass completes, so that every rank takes and frees them
      * in the same order. */
     for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        kv_cache_note(&relay->runtime->cache, span->sequence, span->position + span->count);
+        (void)kv_pass_lengthen(&relay->runtime->cache, span->sequence, span->position + span->count,
+                               first_fault(relay));
     }
     post_order(relay, batch);
     relay->pending++;

@@ -12,14 +12,14 @@
 #define EACH_TENANT(engine, tenant)                                                                \
     for (Tenant * (tenant) = (engine)->tenants; (tenant) != NULL; (tenant) = (tenant)->next)
 
-snug_status engine_create_private(uint64_t budget_bytes, uint32_t threads, snug_engine **created,
+snug_status engine_create_private(uint64_t peak_bytes, uint32_t threads, snug_engine **created,
                                   snug_error *error) {
     /* The engine holds the root ledger, so no ledger can be charged for it. */
     snug_engine *engine = *created = os_pages_alloc(sizeof *engine);
     if (engine == NULL) {
         return FAIL(error, SNUG_NO_FIT, "there is no memory left for an engine. Free some");
     }
-    ledger_init(&engine->ledger, budget_bytes);
+    ledger_init(&engine->ledger, peak_bytes);
     snug_status status = pool_create(&engine->ledger, threads, &engine->pool, error);
     if (status == SNUG_OK) {
         status = reader_create(&engine->ledger, &engine->reader, error);
@@ -29,6 +29,19 @@ snug_status engine_create_private(uint64_t budget_bytes, uint32_t threads, snug_
         *created = NULL;
     }
     return status;
+}
+
+void engine_set_budget(snug_engine *engine, EngineBudget budget) {
+    /* A thread that reads files gets a heap of its own, for which such a limit has no room. */
+    engine->may_shed = !os_read_memory_limits("").limits_addresses;
+    engine->outside_bytes = budget.outside_bytes;
+    engine->ledger.limit = budget.bytes - budget.outside_bytes;
+    engine->governor =
+        governor_start(budget.bytes, budget.may_rise && engine->may_shed ? SIZE_HUGE : budget.bytes,
+                       governor_sample(budget.tmpfs_bytes));
+    engine->governor.tmpfs_bytes = budget.tmpfs_bytes;
+    /* Other processes may have started since the plan was made, so the first load looks again. */
+    engine->governor.last.seconds -= GOVERNOR_SAMPLE_SECONDS;
 }
 
 snug_status snug_engine_create(const snug_engine_options *given, snug_engine **created,
@@ -59,6 +72,8 @@ snug_status snug_engine_create(const snug_engine_options *given, snug_engine **c
                     size_format(budget).text, size_format(outside).text);
     }
     TRY(engine_create_private(budget - outside, threads, created, error));
+    engine_set_budget(*created, (EngineBudget){budget, outside, false, 0});
+    (*created)->is_shared = true;
     (*created)->budget_bytes = budget;
     (*created)->budget_bound_by = is_given ? "the engine's budget" : machine.bound_by;
     (*created)->machine = machine;
@@ -74,95 +89,91 @@ void snug_engine_free(snug_engine *engine) {
     }
 }
 
-/* ---- Fitting a tenant to its lease ---- */
+/* ---- Room ---- */
 
-static snug_status create_runtime(const snug_engine *engine, Tenant *tenant, const Plan *plan,
-                                  const snug_progress *progress, snug_error *error) {
-    Ledger *ledger = &tenant->lease.ledger;
-    TRY(runtime_create(ledger, tenant->model->checkpoint, plan, engine->pool, engine->reader,
-                       progress, &tenant->runtime, error));
-    if (plan_uses_devices(plan)) {
-        TRY(devices_start(tenant->runtime, progress, &tenant->shortage, error));
-    }
-    return prefix_cache_init(&tenant->prefixes, ledger, &tenant->runtime->cache, plan->context,
-                             error);
+static uint64_t used_bytes(const snug_engine *engine) {
+    return atomic_load(&engine->ledger.used);
 }
 
-/* Frees the weights and keeps the KV cache, unless the tenant uses devices and must unload. */
-static void tenant_release_weights(Tenant *tenant) {
-    if (plan_uses_devices(tenant->plan)) {
-        tenant_unload(tenant);
-        return;
-    }
-    weight_store_unload(&tenant->runtime->weights);
-    tenant->has_weights = false;
-    (void)lease_resize(&tenant->lease, atomic_load(&tenant->lease.ledger.used), 0);
+static uint64_t free_bytes(const snug_engine *engine) {
+    return engine->ledger.limit - used_bytes(engine);
 }
 
-/* Loads or resizes a tenant to fit `lease_bytes`, for which the engine's root ledger must have
- * room. The KV cache survives. After a failure the tenant holds no weights. */
-static snug_status tenant_load(const snug_engine *engine, Tenant *tenant, uint64_t lease_bytes,
-                               const snug_progress *progress, snug_error *error) {
-    /* Freed heap, as from tokenizing a long prompt, would stay resident outside any budget. */
-    os_trim_heap();
-    Plan *resized = NULL;
-    snug_status status = SNUG_OK;
-    if (tenant->floor_bytes < tenant->full_bytes) {
-        status = plan_for_lease(tenant->plan_ledger, tenant->plan, lease_bytes, &resized, error);
-    }
-    /* The lease can only grow here. A smaller lease is set once the weights have shrunk. */
-    if (status == SNUG_OK &&
-        !lease_resize(&tenant->lease, size_max(lease_bytes, tenant->lease.bytes),
-                      tenant->device_host_bytes)) {
-        status = FAIL_MEMORY(tenant->lease.root, "the model", error);
-    }
-    const bool is_new = tenant->runtime == NULL;
-    if (status == SNUG_OK) {
-        const Plan *plan = resized != NULL ? resized : tenant->plan;
-        status = is_new ? create_runtime(engine, tenant, plan, progress, error)
-                        : runtime_resize(tenant->runtime, plan, progress, error);
-    }
-    if (status != SNUG_OK) {
-        (is_new ? tenant_unload : tenant_release_weights)(tenant);
-        plan_free(resized);
-        return status;
-    }
-    plan_free(tenant->resized);
-    tenant->resized = resized;
-    tenant->has_weights = true;
-    (void)lease_resize(&tenant->lease, lease_bytes, tenant->device_host_bytes);
-    return SNUG_OK;
+/* The part of the root ledger's limit that the machine allows now. */
+static uint64_t allowed_bytes(const snug_engine *engine) {
+    return size_min(engine->ledger.limit,
+                    size_sub(engine->governor.allowed_bytes, engine->outside_bytes));
 }
 
-void tenant_unload(Tenant *tenant) {
-    tenant->earlier_use = tenant_weight_use(tenant);
-    prefix_cache_free(&tenant->prefixes);
-    runtime_destroy(tenant->runtime);
-    plan_free(tenant->resized);
-    tenant->runtime = NULL;
-    tenant->resized = NULL;
-    tenant->has_weights = false;
-    (void)lease_resize(&tenant->lease, 0, 0);
+/* What has to be freed before `bytes` more are allowed. */
+static uint64_t missing_bytes(const snug_engine *engine, uint64_t bytes) {
+    return size_sub(size_add(used_bytes(engine), bytes), allowed_bytes(engine));
 }
 
-WeightUse tenant_weight_use(const Tenant *tenant) {
-    WeightUse use = tenant->earlier_use;
-    if (tenant->runtime != NULL) {
-        const WeightUse *now = &tenant->runtime->weights.use;
-        use.read_bytes += now->read_bytes;
-        use.expert_hits += now->expert_hits;
-        use.expert_misses += now->expert_misses;
+bool engine_is_allowed(const snug_engine *engine, uint64_t bytes) {
+    return missing_bytes(engine, bytes) == 0;
+}
+
+/* A private engine has nobody to lend memory to, so its tenants never count as idle. */
+static bool is_idle(const Tenant *tenant) {
+    return tenant->users == 0 && tenant->engine->is_shared;
+}
+
+static Holding measure_holding(const snug_engine *engine) {
+    Holding holding = {.bytes = engine->outside_bytes + used_bytes(engine)};
+    EACH_TENANT(engine, tenant) {
+        holding.bytes -=
+            size_sub(tenant->lease.ledger.limit, atomic_load(&tenant->lease.ledger.used));
+        if (tenant->weight_room > 0) {
+            const Plan *plan = tenant->runtime->plan;
+            holding.mapped_bytes += tenant_mapped_bytes(tenant);
+            holding.needs_cushion |= atomic_load(&tenant->lookout.is_armed);
+            holding.is_short |= !tenant->has_fixed_weights && (plan->streamed_bytes_per_token > 0);
+        }
     }
-    return use;
+    return holding;
+}
+
+static TenantLimits limits_for(const Tenant *tenant) {
+    const snug_engine *engine = tenant->engine;
+    const uint64_t available =
+        size_sub(engine->governor.last.available_bytes, engine->governor.tmpfs_bytes);
+    uint64_t others = engine->outside_bytes + used_bytes(engine) - tenant->lease.bytes;
+    EACH_TENANT(engine, other) {
+        others -= other != tenant ? size_min(tenant_mapped_bytes(other), other->lease.bytes) : 0;
+    }
+    return (TenantLimits){
+        .machine_bytes = engine->governor.last.budget_bytes,
+        .cache_bytes = lease_cache_limit(available, others + tenant->range.least_weights),
+        .unmapped_bytes = size_sub(available - lease_cushion_bytes(available), others),
+        .may_shed = engine->may_shed};
+}
+
+/* Fits a tenant into `bytes`. Whatever the machine says, it keeps enough to go on. */
+static snug_status fit_within(Tenant *tenant, uint64_t bytes, const snug_progress *progress,
+                              snug_error *error) {
+    snug_engine *engine = tenant->engine;
+    const LeaseRange *range = &tenant->range;
+    const bool can_wait = tenant->plan->request.spill_folder == NULL &&
+                          tenant->plan->request.whole == NULL && !tenant->has_fixed_weights;
+    const uint64_t least = range->least_weights +
+                           size_min(range->least_cache, can_wait ? range->step_bytes : SIZE_HUGE);
+    bytes = size_min(size_max(bytes, least), tenant->lease.bytes + free_bytes(engine));
+    engine->is_resizing = true;
+    const snug_status status = tenant_fit(tenant, bytes, limits_for(tenant), progress, error);
+    engine->is_resizing = false;
+    return status;
 }
 
 /* ---- Eviction ---- */
 
-typedef enum Eviction { EVICT_IDLE_WEIGHTS, EVICT_IDLE_CACHES, EVICT_RUNNING_WEIGHTS } Eviction;
-
-static uint64_t free_bytes(const snug_engine *engine) {
-    return engine->ledger.limit - atomic_load(&engine->ledger.used);
-}
+typedef enum Eviction {
+    EVICT_IDLE_WEIGHTS,
+    EVICT_IDLE_PAGES,
+    EVICT_IDLE_TENANTS,
+    EVICT_RUNNING_WEIGHTS,
+    EVICT_RUNNING_PAGES
+} Eviction;
 
 /* Shrinks the leases of models that grew for a passing need, such as tokenizing a long text. */
 static void trim_model_leases(snug_engine *engine) {
@@ -175,27 +186,21 @@ static void trim_model_leases(snug_engine *engine) {
     }
 }
 
-/* The bytes that the root ledger would have free if every idle tenant unloaded. If `last` is
- * EVICT_RUNNING_WEIGHTS, running tenants also count as shrunk to their `floor_bytes`. */
-static uint64_t reachable_bytes(const snug_engine *engine, Eviction last) {
-    uint64_t bytes = free_bytes(engine);
+/* What the root ledger would have free with idle tenants unloaded and the others at their floors.
+ */
+static uint64_t reachable_bytes(const snug_engine *engine) {
+    uint64_t bytes = free_bytes(engine), floors = 0;
     EACH_TENANT(engine, tenant) {
-        if (tenant->users == 0) {
-            bytes += tenant->lease.bytes;
-        } else if (last == EVICT_RUNNING_WEIGHTS && tenant->has_weights) {
-            bytes += tenant->lease.bytes - tenant->floor_bytes;
-        }
+        bytes += tenant->lease.bytes;
+        floors += is_idle(tenant) ? 0 : tenant_floor_bytes(tenant);
     }
-    return bytes;
+    return size_sub(bytes, floors);
 }
 
 static bool can_give_way(const Tenant *tenant, Eviction kind) {
-    if (kind == EVICT_RUNNING_WEIGHTS) {
-        return tenant->users > 0 && tenant->has_weights &&
-               tenant->lease.bytes > tenant->floor_bytes;
-    }
-    return tenant->users == 0 &&
-           (kind == EVICT_IDLE_WEIGHTS ? tenant->has_weights : tenant->runtime != NULL);
+    const bool needs_weights = kind != EVICT_IDLE_PAGES && kind != EVICT_IDLE_TENANTS;
+    return !tenant->has_given_way && is_idle(tenant) == (kind < EVICT_RUNNING_WEIGHTS) &&
+           (needs_weights ? tenant->weight_room > 0 : tenant->runtime != NULL);
 }
 
 static Tenant *least_recently_used(const snug_engine *engine, Eviction kind) {
@@ -209,25 +214,44 @@ static Tenant *least_recently_used(const snug_engine *engine, Eviction kind) {
     return oldest;
 }
 
-static void give_way(const snug_engine *engine, Tenant *tenant, Eviction kind,
-                     uint64_t missing_bytes) {
+static void give_way(Tenant *tenant, Eviction kind, uint64_t missing) {
     const uint64_t lease = tenant->lease.bytes;
-    const uint64_t smaller = size_sub(lease, size_max(missing_bytes, lease / RESIZE_STEP_DIVISOR));
-    if (kind == EVICT_IDLE_CACHES) {
+    const uint64_t smaller = size_sub(lease, size_max(missing, lease / RESIZE_STEP_DIVISOR));
+    const uint64_t with_pages = kind == EVICT_RUNNING_PAGES ? 0
+                                                            : tenant->range.least_weights +
+                                                                  tenant_wanted_cache_bytes(tenant);
+    snug_error cause;
+    if (kind == EVICT_IDLE_PAGES) {
+        tenant_spill_cache(tenant);
+    } else if (kind == EVICT_IDLE_TENANTS) {
         tenant_unload(tenant);
-    } else if (kind == EVICT_RUNNING_WEIGHTS) {
-        /* If the weights cannot be read again, the tenant's next pass fails with the cause. */
-        snug_error cause;
-        if (tenant_load(engine, tenant, size_max(smaller, tenant->floor_bytes), NULL, &cause) !=
-            SNUG_OK) {
-            tenant->runtime->fault = cause;
+    } else if (kind != EVICT_IDLE_WEIGHTS) {
+        /* If the weights cannot be read again, the tenant's next pass tries that itself. */
+        if (with_pages < lease) {
+            (void)fit_within(tenant, size_max(smaller, with_pages), NULL, &cause);
         }
-    } else if (lease < tenant->full_bytes && smaller >= tenant->floor_bytes) {
-        (void)tenant_load(engine, tenant, smaller, NULL, NULL);
+    } else if (tenant->weight_room < tenant->range.full_weights &&
+               smaller >= size_max(with_pages, tenant_floor_bytes(tenant))) {
+        (void)fit_within(tenant, smaller, NULL, &cause);
     } else {
         /* Weights that were all resident come back from the page cache, which is cheaper than
          * reading a part of them into the buffers of a plan that streams. */
         tenant_release_weights(tenant);
+    }
+}
+
+/* Makes tenants other than `asker` give way, up to the kind `last`, until `bytes` more are allowed.
+ */
+static void evict(snug_engine *engine, const Tenant *asker, Eviction last, uint64_t bytes) {
+    for (Eviction kind = EVICT_IDLE_WEIGHTS; kind <= last; kind++) {
+        EACH_TENANT(engine, tenant) {
+            tenant->has_given_way = tenant == asker;
+        }
+        for (Tenant *tenant; missing_bytes(engine, bytes) > 0 &&
+                             (tenant = least_recently_used(engine, kind)) != NULL;) {
+            tenant->has_given_way = true;
+            give_way(tenant, kind, missing_bytes(engine, bytes));
+        }
     }
 }
 
@@ -236,17 +260,126 @@ bool engine_make_room(snug_engine *engine, uint64_t bytes) {
         return false;
     }
     trim_model_leases(engine);
-    if (reachable_bytes(engine, EVICT_RUNNING_WEIGHTS) < bytes) {
+    if (reachable_bytes(engine) < bytes) {
         return false;
     }
-    for (Eviction kind = EVICT_IDLE_WEIGHTS; kind <= EVICT_RUNNING_WEIGHTS; kind++) {
-        for (Tenant *tenant;
-             free_bytes(engine) < bytes && (tenant = least_recently_used(engine, kind)) != NULL;) {
-            give_way(engine, tenant, kind, bytes - free_bytes(engine));
-            os_trim_heap();
-        }
+    if (missing_bytes(engine, bytes) > 0) {
+        evict(engine, NULL, EVICT_RUNNING_PAGES, bytes);
+        os_trim_heap();
     }
     return free_bytes(engine) >= bytes;
+}
+
+/* ---- Following the machine ---- */
+
+static GovernorChange follow_machine(snug_engine *engine) {
+    Governor *governor = &engine->governor;
+    uint64_t at_alarm = SIZE_HUGE;
+    EACH_TENANT(engine, tenant) {
+        uint64_t available;
+        if (lookout_take_alarm(&tenant->lookout, &available)) {
+            at_alarm = size_min(at_alarm, available + governor->tmpfs_bytes);
+        }
+    }
+    if (at_alarm == SIZE_HUGE && os_seconds() - governor->last.seconds < GOVERNOR_SAMPLE_SECONDS) {
+        return GOVERNOR_STEADY;
+    }
+    MachineSample sample = governor_sample(governor->tmpfs_bytes);
+    /* Other engines may have shed at the same moment, and will want their share again. */
+    sample.is_alarm = at_alarm != SIZE_HUGE;
+    sample.available_bytes = size_min(sample.available_bytes, at_alarm);
+    sample.budget_bytes = size_min(sample.budget_bytes, at_alarm);
+    const GovernorChange change = governor_update(governor, sample, measure_holding(engine));
+    engine->ledger.limit = governor->highest_bytes - engine->outside_bytes;
+    return change;
+}
+
+static void announce(const Tenant *tenant, GovernorChange change) {
+    const snug_engine *engine = tenant->engine;
+    if (change == GOVERNOR_STEADY || tenant->notices.say == NULL || tenant->weight_room == 0) {
+        return;
+    }
+    const PageStore *pages = tenant_pages(tenant);
+    const uint64_t from_disk = tenant->runtime->plan->streamed_bytes_per_token +
+                               size_sub(pages->demand.wanted_bytes, pages->room_bytes);
+    snug_error cause = {.message = "memory is free again, so Snug grows"}, notice;
+    if (change == GOVERNOR_SHRANK) {
+        error_set(&cause, SNUG_OK, "memory is short (%s), so Snug shrinks",
+                  engine->governor.is_crowded ? "other programs' files crowd out the weights"
+                                              : engine->governor.last.bound_by);
+    }
+    error_set(&notice, SNUG_OK, "%.200s to %s and reads %s from disk for each token", cause.message,
+              size_format(measure_holding(engine).bytes).text,
+              from_disk > 0 ? size_format(from_disk).text : "nothing");
+    tenant->notices.say(tenant->notices.user, notice.message);
+}
+
+static void announce_to_all(const snug_engine *engine, GovernorChange change) {
+    EACH_TENANT(engine, tenant) {
+        announce(tenant, change);
+    }
+}
+
+/* Makes other tenants give way for this one, as far as its need comes before theirs. */
+static void claim_room(Tenant *tenant) {
+    const LeaseRange *range = &tenant->range;
+    const PageStore *pages = tenant_pages(tenant);
+    const uint64_t lease = tenant->lease.bytes, wanted = tenant_wanted_cache_bytes(tenant);
+    const uint64_t least =
+        size_max(pages != NULL ? pages->demand.least_bytes : 0,
+                 size_min(range->least_cache, size_max(wanted, range->step_bytes)));
+    const struct {
+        Eviction last;
+        uint64_t bytes;
+    } claims[] = {{EVICT_IDLE_TENANTS, range->full_weights + size_max(wanted, least)},
+                  {EVICT_RUNNING_WEIGHTS, range->least_weights + wanted},
+                  {EVICT_RUNNING_PAGES, range->least_weights + least}};
+    for (size_t i = 0; i < COUNT_OF(claims); i++) {
+        if (claims[i].bytes > lease) {
+            evict(tenant->engine, tenant, claims[i].last, claims[i].bytes - lease);
+        }
+    }
+}
+
+static snug_status fit_to_allowed(Tenant *tenant, const snug_progress *progress,
+                                  snug_error *error) {
+    const snug_engine *engine = tenant->engine;
+    return fit_within(tenant,
+                      size_sub(allowed_bytes(engine) + tenant->lease.bytes, used_bytes(engine)),
+                      progress, error);
+}
+
+snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error *error) {
+    snug_engine *engine = tenant->engine;
+    GovernorChange change = GOVERNOR_STEADY;
+    snug_status status;
+    /* Each alarm lowers what is allowed, so a load that keeps being shed ends at the floor. */
+    do {
+        const GovernorChange latest = follow_machine(engine);
+        change = latest != GOVERNOR_STEADY ? latest : change;
+        evict(engine, tenant, latest == GOVERNOR_SHRANK ? EVICT_IDLE_PAGES : EVICT_IDLE_WEIGHTS, 0);
+        claim_room(tenant);
+        status = fit_to_allowed(tenant, progress, error);
+    } while (status != SNUG_OK && tenant->runtime != NULL &&
+             atomic_load(&tenant->lookout.alarm_bytes) != 0);
+    if (status == SNUG_OK && change == GOVERNOR_SHRANK) {
+        evict(engine, tenant, EVICT_RUNNING_PAGES, 0);
+    }
+    announce_to_all(engine, change);
+    return status;
+}
+
+void engine_tend(snug_engine *engine) {
+    const GovernorChange change = follow_machine(engine);
+    evict(engine, NULL, EVICT_IDLE_PAGES, 0);
+    EACH_TENANT(engine, tenant) {
+        /* After a failure here, the tenant's next pass tries again and reports the cause. */
+        if (!is_idle(tenant) && tenant->weight_room > 0 &&
+            tenant->runtime->fault.status == SNUG_OK) {
+            (void)fit_to_allowed(tenant, NULL, NULL);
+        }
+    }
+    announce_to_all(engine, change);
 }
 
 void engine_charge_process(snug_engine *engine, uint64_t bytes) {
@@ -256,7 +389,7 @@ void engine_charge_process(snug_engine *engine, uint64_t bytes) {
 
 uint64_t engine_fixed_bytes(snug_engine *engine) {
     trim_model_leases(engine);
-    uint64_t bytes = engine->budget_bytes - free_bytes(engine);
+    uint64_t bytes = engine->outside_bytes + used_bytes(engine);
     EACH_TENANT(engine, tenant) {
         bytes -= tenant->lease.bytes;
     }
@@ -305,6 +438,7 @@ void engine_remove_model(snug_engine *engine, snug_model *model) {
 
 void engine_add_tenant(snug_engine *engine, Tenant *tenant) {
     lease_init(&tenant->lease, &engine->ledger);
+    tenant->engine = engine;
     tenant->next = engine->tenants;
     engine->tenants = tenant;
 }
@@ -327,45 +461,26 @@ static snug_status refuse_lease(const Tenant *tenant, uint64_t needed_bytes, uin
                 size_format(left_bytes).text);
 }
 
-/* Loads a tenant that was idle. Its lease is all the memory that is free or held by other idle
- * tenants, but at least its `floor_bytes` and at most its `full_bytes`. */
-static snug_status grant_lease(snug_engine *engine, Tenant *tenant, const snug_progress *progress,
-                               snug_error *error) {
-    const uint64_t lease = tenant->lease.bytes;
-    const uint64_t reachable = lease + reachable_bytes(engine, EVICT_IDLE_CACHES);
-    const uint64_t bytes = size_max(size_min(reachable, tenant->full_bytes), tenant->floor_bytes);
-    const bool is_worth_growing =
-        bytes == tenant->full_bytes ? bytes > lease : bytes > lease + lease / RESIZE_STEP_DIVISOR;
-    if (tenant->has_weights && !is_worth_growing) {
-        return SNUG_OK;
-    }
-    if (!engine_make_room(engine, size_sub(bytes, lease))) {
-        return refuse_lease(tenant, tenant->floor_bytes,
-                            lease + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS), error);
-    }
-    engine->is_resizing = true;
-    const snug_status status = tenant_load(engine, tenant, bytes, progress, error);
-    engine->is_resizing = false;
-    return status;
-}
-
 snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t count,
                              const snug_progress *progress, snug_error *error) {
+    /* The tenants' floors are checked first, so that a refusal evicts nothing. */
+    trim_model_leases(engine);
+    uint64_t floors = 0;
+    const uint64_t left = reachable_bytes(engine);
+    for (uint32_t i = 0; i < count; i++) {
+        floors += is_idle(&tenants[i]) ? tenant_floor_bytes(&tenants[i]) : 0;
+    }
     const bool was_idle = tenants->users == 0;
-    uint64_t floors = 0, held = 0;
     for (uint32_t i = 0; i < count; i++) {
         tenants[i].users++;
-        floors += tenants[i].floor_bytes;
-        held += size_min(tenants[i].lease.bytes, tenants[i].floor_bytes);
     }
-    /* The tenants' minimum sizes are checked first, so that a refusal evicts nothing. */
-    trim_model_leases(engine);
-    const uint64_t left = held + reachable_bytes(engine, EVICT_RUNNING_WEIGHTS);
-    snug_status status =
-        was_idle && left < floors ? refuse_lease(tenants, floors, left, error) : SNUG_OK;
+    snug_status status = left < floors ? refuse_lease(tenants, floors, left, error) : SNUG_OK;
     /* Tenant 0 gets its lease last, since it takes whatever memory is left. */
     for (uint32_t i = count; was_idle && status == SNUG_OK && i-- > 0;) {
-        status = grant_lease(engine, &tenants[i], progress, error);
+        const bool is_whole = tenants[i].weight_room == tenants[i].range.full_weights;
+        if (tenants[i].weight_room == 0 || (engine->is_shared && !is_whole)) {
+            status = engine_fit(&tenants[i], progress, error);
+        }
     }
     if (status != SNUG_OK) {
         engine_end_use(engine, tenants, count);

@@ -1,51 +1,28 @@
 /* An engine owns a memory budget, the compute threads and the reader threads, and lends them to
  * models. It is shared if a program made it with snug_engine_create. Otherwise a session made it
- * for itself, and its leases never change.
+ * for itself.
  *
- * When a lease has to grow, others give way in this order, the least recently used first: the
- * weights of idle tenants, then the KV caches of idle tenants, then the resident weights of running
- * tenants. This happens only between forward passes, and never changes a logit. */
+ * A lease grows with its KV cache, and the engine's part of the budget shrinks when the machine's
+ * free memory does. Tenants then give way in this order, the least recently used first: the weights
+ * of idle ones, their KV caches, the weights of running ones, and their pages. This happens between
+ * forward passes, or between two ops after weights were shed, and never changes a logit. */
 #ifndef SNUG_ENGINE_ENGINE_H
 #define SNUG_ENGINE_ENGINE_H
 
-#include "engine/file_watch.h"
-#include "engine/lease.h"
-#include "kv/prefix_cache.h"
-#include "runtime/devices.h"
-
-/* One model running in an engine: its runtime and its prefix cache, held under a lease whose size
- * the engine decides. A session's target model is a tenant, and so is its draft model. */
-typedef struct Tenant {
-    const snug_model *model;
-    const Plan *plan;    /* as first made; `runtime->plan` says what is resident now */
-    Ledger *plan_ledger; /* pays for `resized`, since the lease may be full when that is made */
-
-    Lease lease;
-    /* The smallest lease that runs the model, and the largest that is of any use. They are equal
-     * for a tenant that cannot be resized. */
-    uint64_t floor_bytes, full_bytes;
-    uint64_t device_host_bytes; /* the part of the lease that device drivers take */
-
-    Runtime *runtime; /* NULL while the tenant is unloaded */
-    bool has_weights;
-    Plan *resized; /* the plan for the present lease, or NULL if that is `plan` */
-    PrefixCache prefixes;
-    WeightUse earlier_use; /* the read counters of runtimes that have been unloaded */
-    Shortage shortage;     /* set when a device ran out of memory while loading */
-    FileWatch files;
-
-    struct Tenant *next; /* in the engine's list */
-    uint32_t users;      /* running jobs and calls; a tenant with none is idle */
-    uint64_t last_used;
-} Tenant;
+#include "engine/governor.h"
+#include "engine/tenant.h"
 
 struct snug_engine {
     Ledger ledger; /* the root ledger: the budget, less what the process holds outside any lease */
+    uint64_t outside_bytes;
     uint64_t budget_bytes;
     const char *budget_bound_by;
     snug_machine machine; /* the machine as it was when a shared engine was created */
     Pool *pool;
     Reader *reader;
+    Governor governor;
+    bool is_shared;
+    bool may_shed;
 
     snug_model *models; /* the open models of a shared engine, linked through `next` */
     Tenant *tenants;
@@ -53,9 +30,19 @@ struct snug_engine {
     bool is_resizing; /* a tenant is loading, and its progress callback may call the library */
 };
 
-/* An engine for one session, whose leases may add up to `budget_bytes`. */
-snug_status engine_create_private(uint64_t budget_bytes, uint32_t threads, snug_engine **engine,
+/* An engine for one session. Its leases may add up to `peak_bytes`, until engine_set_budget. */
+snug_status engine_create_private(uint64_t peak_bytes, uint32_t threads, snug_engine **engine,
                                   snug_error *error);
+
+typedef struct EngineBudget {
+    uint64_t bytes;         /* for the process */
+    uint64_t outside_bytes; /* of those, what is on none of the engine's ledgers */
+    bool may_rise;          /* take more, if the machine has more later and the models can use it */
+    uint64_t tmpfs_bytes;   /* files in memory that the models map */
+} EngineBudget;
+
+/* Starts to follow the machine from this budget on. */
+void engine_set_budget(snug_engine *engine, EngineBudget budget);
 
 /* Adds a model that is being opened, whose ledger becomes a lease that grows on demand. */
 void engine_add_model(snug_engine *engine, snug_model *model);
@@ -63,12 +50,17 @@ void engine_add_model(snug_engine *engine, snug_model *model);
 bool engine_extend_model_lease(snug_model *model, uint64_t bytes);
 void engine_remove_model(snug_engine *engine, snug_model *model);
 
-/* Adds an unloaded tenant. The caller sets its model, plan, `floor_bytes` and `full_bytes`. */
+/* Adds an unloaded tenant. The caller sets its model, plan and range. */
 void engine_add_tenant(snug_engine *engine, Tenant *tenant);
 void engine_remove_tenant(snug_engine *engine, Tenant *tenant);
-/* Frees a tenant's weights and KV cache, and gives its whole lease back to the engine. */
-void tenant_unload(Tenant *tenant);
-WeightUse tenant_weight_use(const Tenant *tenant);
+
+/* Looks at the machine if that is due, takes what other tenants can spare of what this one wants,
+ * and fits it to that. It is loaded afterwards, with room for its KV cache's demand if there is. */
+snug_status engine_fit(Tenant *tenant, const snug_progress *progress, snug_error *error);
+/* Follows the machine while no pass runs. */
+void engine_tend(snug_engine *engine);
+/* Whether the machine allows the root ledger `bytes` more than it has now. */
+bool engine_is_allowed(const snug_engine *engine, uint64_t bytes);
 
 /* Evicts from tenants until the root ledger has `bytes` free. If evicting everything would not be
  * enough, this returns false and evicts nothing. */
@@ -78,8 +70,7 @@ void engine_charge_process(snug_engine *engine, uint64_t bytes);
 /* The part of the budget that no tenant can have: the process, the models and sessions' buffers. */
 uint64_t engine_fixed_bytes(snug_engine *engine);
 
-/* Loads tenants that run together, and keeps them loaded until engine_end_use. `tenants[0]` also
- * gets whatever memory idle tenants can give up. The other tenants have leases of a fixed size. */
+/* Loads tenants that run together, and keeps them loaded until engine_end_use. */
 snug_status engine_begin_use(snug_engine *engine, Tenant *tenants, uint32_t count,
                              const snug_progress *progress, snug_error *error);
 void engine_end_use(snug_engine *engine, Tenant *tenants, uint32_t count);

@@ -38,14 +38,18 @@ static uint64_t less_margin(uint64_t bytes, uint64_t percent) {
     return size_round_down(size_sub(bytes, size_min(margin, MOST_MARGIN_BYTES)), MIB);
 }
 
+uint64_t machine_default_budget(uint64_t available_bytes, uint64_t machine_bytes) {
+    return size_min(less_margin(available_bytes, LIMIT_MARGIN_PERCENT),
+                    less_margin(machine_bytes, MACHINE_MARGIN_PERCENT));
+}
+
 snug_machine machine_read(uint64_t tmpfs_bytes) {
     const OsMemoryLimits limits = os_read_memory_limits_mapping("", tmpfs_bytes);
     return (snug_machine){.struct_size = sizeof(snug_machine),
                           .total_bytes = limits.total_bytes,
                           .available_bytes = limits.available_bytes,
                           .budget_bytes =
-                              size_min(less_margin(limits.available_bytes, LIMIT_MARGIN_PERCENT),
-                                       less_margin(limits.machine_bytes, MACHINE_MARGIN_PERCENT)),
+                              machine_default_budget(limits.available_bytes, limits.machine_bytes),
                           .bound_by = limits.bound_by,
                           .threads = (uint32_t)size_min(os_usable_threads(""), POOL_MAX_THREADS),
                           .kernels = cpu_kernels_name(cpu_kernels_find(NULL))};

@@ -8,6 +8,9 @@
  * and count as available. */
 snug_machine machine_read(uint64_t tmpfs_bytes);
 
+/* Takes a margin off the figures of the same names in OsMemoryLimits. */
+uint64_t machine_default_budget(uint64_t available_bytes, uint64_t machine_bytes);
+
 /* The memory that a plan sets aside for the program: what is resident now, and the code and stack
  * that are yet to be touched. It is rounded, so that the same command gives the same plan. */
 uint64_t machine_process_bytes(void);

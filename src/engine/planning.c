@@ -182,6 +182,8 @@ static snug_status request_kv_cache(snug_plan *plan, const snug_plan_options *op
         request->context =
             (uint32_t)size_min(options->cache_tokens, request->graph->trained_context);
     }
+    TRY(spill_folder_choose(options->spill, &plan->spill, error));
+    request->spill_folder = plan->spill.folder.text[0] != '\0' ? plan->spill.folder.text : NULL;
     TRY(find_cache_type(&plan->info.cache_type_k, &request->cache.key, error));
     return find_cache_type(&plan->info.cache_type_v, &request->cache.value, error);
 }
@@ -198,8 +200,7 @@ static void request_held_bytes(snug_plan *plan) {
     uint64_t held = plan->host_bytes;
     if (engine != NULL) {
         /* The threads' stacks are subtracted, because the planner adds them itself. */
-        held = size_add(held, engine_fixed_bytes(engine) - footprint_stack_bytes(request->threads) +
-                                  planning_resize_bytes(plan->model));
+        held = size_add(held, engine_fixed_bytes(engine) - footprint_stack_bytes(request->threads));
     } else {
         request->earlier_peak = held = size_add(held, plan->model->process_bytes);
         held = size_add(held, CALLER_BYTES);
@@ -212,7 +213,8 @@ static void request_held_bytes(snug_plan *plan) {
                                                     atomic_load(&model->chat_ledger->peak));
         }
     }
-    request->held_bytes = size_add(held, job_buffers_bytes(plan->model, request));
+    request->held_bytes = size_add(held, job_buffers_bytes(plan->model, request) +
+                                             planning_resize_bytes(plan->model));
 }
 
 static snug_status add_cotenant(snug_plan *plan, const snug_model *model, snug_error *error) {
@@ -263,6 +265,8 @@ static snug_status fill_inputs(snug_plan *plan, const snug_plan_options *options
                                            : (uint32_t)size_max(sequences, plan->draft_tokens + 1),
         .prompt_tokens = options->prompt_tokens,
         .new_tokens = options->new_tokens,
+        .least_loan_bytes = options->least_loan_bytes,
+        .most_loan_bytes = options->most_loan_bytes,
         .shares_engine = plan->model->engine != NULL};
     if (request->kernels == NULL) {
         return refuse_kernels(options->kernels, error);
@@ -291,6 +295,7 @@ snug_status planning_prepare(const snug_model *model, const snug_plan_options *o
         .all_logits = options->all_logits,
         .snapshots = options->snapshots,
         .host_bytes = options->host_bytes,
+        .notices = options->notices,
         .info = {.cache_type_k = options->cache_type_k, .cache_type_v = options->cache_type_v},
         .ranks = rank != NULL ? rank->ranks : 1};
     const snug_status status = fill_inputs(plan, options, rank, error);
@@ -403,6 +408,10 @@ static void describe(snug_plan *described) {
     info->largest_context = plan->largest_context;
     info->largest_resident_context = plan->largest_resident_context;
     info->kernels = cpu_kernels_name(plan->request.kernels);
+    info->spill_folder = plan->request.spill_folder;
+    info->spill_note =
+        described->spill.note.message[0] != '\0' ? described->spill.note.message : NULL;
+    info->loan_bytes = plan->memory.loan_bytes;
     describe_neurons(described);
     describe_devices(described);
 }
@@ -415,7 +424,7 @@ static snug_status complete(snug_plan *plan, snug_error *error) {
         return SNUG_OK;
     }
     const PlanRequest request =
-        plan_cotenant_request(&plan->inputs.request, plan->plan->context, plan->plan->batch);
+        plan_cotenant_request(&plan->plan->request, plan->plan->context, plan->plan->batch);
     plan_free(cotenant->plan);
     return plan_make(plan->model->ledger, &request, &cotenant->plan, error);
 }
@@ -439,7 +448,7 @@ snug_status planning_decide(snug_plan *plan, snug_error *error) {
     Ledger *ledger = plan->model->ledger;
     plan_free(plan->plan);
     plan->plan = NULL;
-    /* A cluster or a shared engine reads the machine only when it starts, so tmpfs is ignored. */
+    /* A cluster or a shared engine sets its budget only when it starts, so tmpfs is ignored. */
     const bool reads_machine = plan->ranks == 1 && plan->model->engine == NULL;
     const TmpfsFiles files = reads_machine ? find_tmpfs_files(plan) : (TmpfsFiles){0};
     if (files.bytes_in_memory == 0) {
@@ -447,6 +456,7 @@ snug_status planning_decide(snug_plan *plan, snug_error *error) {
         return complete(plan, error);
     }
     TRY(plan_for_tmpfs(ledger, &plan->inputs, &files, &plan->plan, error));
+    plan->tmpfs_bytes = size_min(files.bytes_in_memory, plan->plan->memory.mapped_bytes);
     if (files.budget_follows_machine) {
         plan->info.budget_bytes = plan->inputs.machine.budget_bytes;
         plan->info.budget_bound_by = plan->inputs.machine.bound_by;
@@ -484,6 +494,46 @@ snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snu
         planning_free(plan);
     }
     return status;
+}
+
+snug_status planning_residency(const snug_plan *plan, snug_residency *residency,
+                               snug_error *error) {
+    const Plan *first = plan->plan;
+    const Footprint *memory = &first->memory;
+    const StateLayout layout = state_layout(&first->request, first->context, first->batch);
+    const uint64_t wanted = state_sequence_cache_bytes(&layout, residency->tokens);
+    residency->weight_bytes = memory->use.weights;
+    residency->streamed_bytes_per_token = first->streamed_bytes_per_token;
+    residency->cache_bytes = wanted;
+    if (plan_uses_devices(first) || wanted <= memory->regions[REGION_CACHE]) {
+        return SNUG_OK;
+    }
+    LeaseRange range;
+    TRY(plan_lease_range(plan->model->ledger, first, &range, error));
+    const uint64_t bytes = memory->runtime_bytes + memory->spare_cache_bytes + memory->loan_bytes;
+    const uint64_t weights_first = memory->runtime_bytes - memory->regions[REGION_CACHE];
+    const uint64_t fixed = memory->peak_bytes - bytes + range.least_weights;
+    const uint64_t limit = plan->info.fits_this_machine
+                               ? lease_cache_limit(plan->inputs.machine.available_bytes, fixed)
+                               : SIZE_HUGE;
+    const LeaseSplit split =
+        lease_divide(&range, bytes, limit, (CacheDemand){0, wanted, wanted}, weights_first);
+    if (split.cache < wanted) {
+        residency->cache_bytes = split.cache;
+        residency->spilled_bytes =
+            wanted - (split.cache - state_stream_bytes(&layout, split.cache));
+    }
+    if (split.weights < weights_first) {
+        Plan *later;
+        TRY(plan_for_lease(plan->model->ledger, first, split.weights, first->request.machine_bytes,
+                           &later, error));
+        residency->weight_bytes =
+            later->memory.use.weights +
+            (plan->cotenant != NULL ? plan->cotenant->plan->memory.use.weights : 0);
+        residency->streamed_bytes_per_token = later->streamed_bytes_per_token;
+        plan_free(later);
+    }
+    return SNUG_OK;
 }
 
 snug_status planning_check_runnable(const snug_plan *plan, snug_error *error) {

@@ -4,6 +4,7 @@
 #define SNUG_ENGINE_PLANNING_H
 
 #include "engine/model.h"
+#include "engine/spill_folder.h"
 #include "plan/replan.h"
 #include "runtime/devices.h"
 
@@ -21,6 +22,9 @@ struct snug_plan {
     bool follows_machine; /* the caller gave no budget */
     uint64_t host_bytes;  /* memory that the caller declared for its own use */
     bool is_replayed;     /* the devices or ranks are only described, so the plan cannot run */
+    uint64_t tmpfs_bytes; /* what the plan maps of files that lie in memory */
+    snug_notices notices;
+    SpillChoice spill;
     snug_plan_info info;
     snug_error device_note;
     snug_device_plan device_plans[DEVICE_MAX_COUNT];
@@ -50,10 +54,14 @@ void planning_free(snug_plan *plan);
 snug_status planning_retry(const snug_plan *first, const Shortage *shortage, snug_plan **second,
                            snug_error *error);
 
+/* Fills in where weights and KV cache are at `residency->tokens`, as the engine would divide them.
+ */
+snug_status planning_residency(const snug_plan *plan, snug_residency *residency, snug_error *error);
+
 /* Fails with the reason if this process cannot carry out its part of a plan. */
 snug_status planning_check_runnable(const snug_plan *plan, snug_error *error);
 
-/* The memory that a session of a shared engine sets aside for replanning when a lease changes. */
+/* The memory that a session sets aside for replanning when a lease changes. */
 uint64_t planning_resize_bytes(const snug_model *model);
 
 #endif

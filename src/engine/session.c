@@ -3,6 +3,7 @@
 #include "base/sized_struct.h"
 #include "engine/model.h"
 #include "os/limits.h"
+#include "os/pages.h"
 
 #include <math.h>
 
@@ -14,9 +15,9 @@ static snug_status lease_buffers(snug_session *session, snug_error *error) {
     const snug_plan *plan = session->plan;
     const PlanRequest *request = &plan->plan->request;
     const uint64_t callers = plan->host_bytes + request->token_bytes * plan->plan->context;
-    const uint64_t bytes = callers + job_buffers_bytes(plan->model, request) +
-                           (request->shares_engine ? planning_resize_bytes(plan->model) : 0);
-    if (!engine_make_room(session->engine, bytes) ||
+    const uint64_t bytes =
+        callers + job_buffers_bytes(plan->model, request) + planning_resize_bytes(plan->model);
+    if ((request->shares_engine && !engine_make_room(session->engine, bytes)) ||
         !lease_resize(&session->lease, bytes, callers)) {
         return FAIL_MEMORY(&session->engine->ledger, "the session", error);
     }
@@ -30,16 +31,29 @@ static snug_status add_tenant(snug_session *session, const snug_plan *planned, s
     *tenant = (Tenant){.model = planned->model,
                        .plan = plan,
                        .plan_ledger = &session->lease.ledger,
+                       .notices = planned->notices,
                        .device_host_bytes = planned->info.device_host_bytes};
     engine_add_tenant(session->engine, tenant);
-    tenant->floor_bytes = tenant->full_bytes =
-        plan->memory.runtime_bytes + tenant->device_host_bytes;
-    /* Only the target model can be resized: a draft model helps only while fully resident. */
-    if (plan->request.shares_engine && planned == session->plan && !plan_uses_devices(plan)) {
-        return plan_lease_range(tenant->plan_ledger, plan, &tenant->floor_bytes,
-                                &tenant->full_bytes, error);
+    /* A draft model helps only while fully resident. */
+    tenant->has_fixed_weights = planned != session->plan || plan_uses_devices(plan);
+    if (!tenant->has_fixed_weights) {
+        return plan_lease_range(tenant->plan_ledger, plan, &tenant->range, error);
     }
+    tenant->range = plan_fixed_range(plan, tenant->device_host_bytes);
     return SNUG_OK;
+}
+
+/* Gives a private engine what the plan has for its tenants and its loan, beyond what it holds. */
+static void set_private_budget(snug_session *session) {
+    const snug_plan *plan = session->plan;
+    const uint64_t inside = atomic_load(&session->engine->ledger.used) +
+                            plan->plan->memory.elastic_bytes + plan->info.device_host_bytes;
+    const uint64_t peak = size_max(plan->info.peak_bytes, inside);
+    engine_set_budget(session->engine,
+                      (EngineBudget){.bytes = peak,
+                                     .outside_bytes = peak - inside,
+                                     .may_rise = plan->follows_machine && plan->ranks == 1,
+                                     .tmpfs_bytes = plan->tmpfs_bytes});
 }
 
 static snug_status load(snug_session *session, const snug_progress *progress, snug_error *error) {
@@ -61,6 +75,9 @@ static snug_status start(snug_session *session, const snug_progress *progress, s
     }
     lease_init(&session->lease, &session->engine->ledger);
     TRY(lease_buffers(session, error));
+    if (!session->engine->is_shared) {
+        set_private_budget(session);
+    }
     for (; plan != NULL; plan = plan->cotenant) {
         TRY(add_tenant(session, plan, error));
     }
@@ -114,6 +131,7 @@ void session_free(snug_session *session) {
     ledger_free(session->buffers.jobs);
     if (session->engine != NULL) {
         (void)lease_resize(&session->lease, 0, 0);
+        ledger_refund(&session->engine->ledger, session->loan_bytes);
     }
     if (session->plan->model->engine == NULL) {
         snug_engine_free(session->engine);
@@ -155,6 +173,49 @@ snug_status session_check_length(const snug_session *session, const char *what, 
                     what, tokens, context);
     }
     return SNUG_OK;
+}
+
+snug_status snug_session_borrow(snug_session *session, uint64_t bytes, snug_error *error) {
+    snug_engine *engine = session->engine;
+    const uint64_t more = size_sub(bytes, session->loan_bytes);
+    if (more == 0) {
+        ledger_refund(&engine->ledger, session->loan_bytes - bytes);
+        session->loan_bytes = bytes;
+        os_trim_heap();
+        return SNUG_OK;
+    }
+    /* The caller is about to use the session, so its own tenants must not be unloaded for this. */
+    EACH_TENANT(session, tenant) {
+        tenant->users++;
+    }
+    bool is_granted = engine_make_room(engine, more);
+    /* Idle sequences that cannot go to a disk are worth less than a request that cannot run. */
+    while (!is_granted && session_runtime(session) != NULL &&
+           session->plan->info.spill_folder == NULL &&
+           bytes <= session->plan->inputs.request.least_loan_bytes &&
+           prefix_cache_retire(session_prefixes(session), false)) {
+        is_granted = engine_make_room(engine, more);
+    }
+    is_granted = is_granted &&
+                 (bytes <= session->plan->inputs.request.least_loan_bytes ||
+                  engine_is_allowed(engine, more)) &&
+                 ledger_charge(&engine->ledger, more);
+    EACH_TENANT(session, tenant) {
+        tenant->users--;
+    }
+    if (!is_granted) {
+        return FAIL(error, SNUG_NO_FIT,
+                    "the model cannot spare %s of its memory now. Free some, or raise --mem",
+                    size_format(bytes).text);
+    }
+    session->loan_bytes = bytes;
+    return SNUG_OK;
+}
+
+void snug_session_tend(snug_session *session) {
+    if (!session->is_stepping && !session->engine->is_resizing) {
+        engine_tend(session->engine);
+    }
 }
 
 uint64_t snug_session_peak_bytes(snug_session *session) {

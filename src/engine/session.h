@@ -16,11 +16,15 @@ struct snug_session {
     Lease lease; /* pays for `buffers`, and for the memory that the caller declared */
     Tenant tenants[MAX_TENANTS];
     uint32_t tenant_count;
+    uint64_t loan_bytes; /* charged to the engine for snug_session_borrow */
     bool reload_failed;
     bool is_stepping; /* inside snug_session_step, whose callbacks may end jobs */
 
     JobBuffers buffers;
-    uint64_t clock; /* orders the starts of jobs and their decode steps */
+    MatmulPath last_prefill_path;
+    double paused_at;   /* when a job was last paused for lack of memory */
+    double short_since; /* when the only job that is not paused began to wait for memory; or 0 */
+    uint64_t clock;     /* orders the starts of jobs and their decode steps */
 
     /* The KV cache holds a benchmark's random tokens, which the prefix cache knows nothing of. */
     bool holds_bench;

@@ -1,28 +1,28 @@
 #include "kv/kv_cache.h"
 
-#include "weights/memory.h"
-
 #include <string.h>
-
-#define NO_SLOT UINT32_MAX
 
 #define EACH_LAYER(cache, layer)                                                                   \
     for (const CacheLayer *(layer) = (cache)->layers;                                              \
          (layer) < (cache)->layers + (cache)->layer_count; (layer)++)
-#define EACH_LOCAL_LAYER(cache, layer) EACH_LAYER(cache, layer) if ((layer)->memory != NULL)
 
-_Static_assert(sizeof(Page) + sizeof(uint32_t) <= STATE_PAGE_ENTRY_BYTES, "the plan counts pages");
+_Static_assert(sizeof(CacheSlot) + sizeof(SequenceUse) <= STATE_SLOT_ENTRY_BYTES,
+               "the plan counts slots");
 
 static uint32_t slot_count(const KvCache *cache) {
     return cache->sequences * (1 + cache->snapshots);
 }
 
-static uint8_t *page_memory(const CacheLayer *layer, uint32_t page) {
-    return layer->memory + page * layer->sizes.pool_page_bytes;
+static uint32_t fixed_entries(const KvCache *cache) {
+    return cache->layout.ring_pages + 1;
 }
 
-static uint8_t *slot_memory(const CacheLayer *layer, uint32_t slot) {
-    return layer->memory + slot * layer->sizes.fixed_bytes;
+static uint32_t *fixed_table(const KvCache *cache, uint32_t slot) {
+    return cache->fixed_tables + (size_t)slot * fixed_entries(cache);
+}
+
+static PageKind fixed_kind(const KvCache *cache, uint32_t entry) {
+    return entry < cache->layout.ring_pages ? PAGES_WINDOW : PAGES_RECURRENT;
 }
 
 static void place_layers(KvCache *cache, const Plan *plan) {
@@ -31,176 +31,185 @@ static void place_layers(KvCache *cache, const Plan *plan) {
     for (const Op *op = whole->ops; op < whole->ops + whole->op_count; op++) {
         if (op_stores_state(op)) {
             const OpMemory sizes = state_of_op(op, cache->types, plan->context, plan->batch);
-            cache->layers[op_state(op)] = (CacheLayer){
-                .sizes = sizes, .window = sizes.ring_pages > 0 ? op->attention.window : 0};
+            cache->layers[op_state(op)] =
+                (CacheLayer){.kind = state_kind(sizes),
+                             .window = sizes.ring_pages > 0 ? op->attention.window : 0,
+                             .ring_pages = sizes.ring_pages};
             cache->has_rings |= sizes.ring_pages > 0;
             cache->is_recurrent |= !op_stores_pages(op);
         }
     }
     const Graph *local = plan->request.graph;
-    uint8_t *next = cache->memory;
-    for (const Op *op = local->ops; op < local->ops + local->op_count; op++) {
-        if (op_stores_state(op)) {
-            CacheLayer *layer = &cache->layers[op_state(op)];
-            layer->memory = next;
-            next += layer->sizes.pool_page_bytes * cache->pool.count +
-                    layer->sizes.fixed_bytes * slot_count(cache);
+    PagePart *next = cache->parts;
+    for (PageKind kind = 0; kind < PAGE_KINDS; kind++) {
+        SpillFile *file = &cache->store.files[kind];
+        *file = (SpillFile){.parts = next, .page_bytes = cache->layout.page_bytes[kind]};
+        uint64_t offset = 0;
+        for (const Op *op = local->ops; op < local->ops + local->op_count; op++) {
+            if (op_stores_state(op) && cache->layers[op_state(op)].kind == kind) {
+                const OpMemory sizes = state_of_op(op, cache->types, plan->context, plan->batch);
+                *next = cache->layers[op_state(op)].part =
+                    (PagePart){offset, state_part_bytes(sizes)};
+                offset += next++->bytes;
+                file->part_count++;
+            }
         }
     }
 }
 
-snug_status kv_cache_init(KvCache *cache, Ledger *ledger, const Plan *plan, snug_error *error) {
+snug_status kv_cache_init(KvCache *cache, Ledger *ledger, const Plan *plan, Reader *reader,
+                          snug_error *error) {
     const PlanRequest *request = &plan->request;
-    *cache = (KvCache){.layer_count = request->graph->state_count,
+    *cache = (KvCache){.store = {.ledger = ledger, .spill_folder = request->spill_folder},
+                       .layout = state_layout(request, plan->context, plan->batch),
+                       .layer_count = request->graph->state_count,
                        .types = request->cache,
                        .sequences = request->sequences,
                        .snapshots = request->snapshots,
                        .table_pages = cache_pages_for(plan->context),
                        .can_copy = !plan_uses_devices(plan)};
+    const uint64_t entries = (uint64_t)cache->sequences * cache->table_pages;
+    const uint64_t fixed_bytes =
+        (uint64_t)slot_count(cache) * fixed_entries(cache) * sizeof(uint32_t);
     cache->layers = ledger_alloc(ledger, cache->layer_count * sizeof *cache->layers);
+    cache->parts = ledger_alloc(ledger, cache->layer_count * sizeof *cache->parts);
     cache->slots = ledger_alloc(ledger, slot_count(cache) * sizeof *cache->slots);
-    cache->tables = ledger_alloc(ledger, state_page_table_bytes(request, plan->context));
-    if (cache->layers == NULL || cache->slots == NULL || cache->tables == NULL ||
-        !page_pool_init(&cache->pool, ledger, (uint32_t)state_pool_pages(request, plan->context))) {
+    cache->uses = ledger_alloc(ledger, cache->sequences * sizeof *cache->uses);
+    cache->tables = ledger_alloc(ledger, entries * sizeof *cache->tables);
+    cache->addresses = (uint8_t **)ledger_alloc(ledger, entries * sizeof *cache->addresses);
+    cache->fixed_tables = ledger_alloc(ledger, fixed_bytes);
+    if (cache->layers == NULL || cache->parts == NULL || cache->slots == NULL ||
+        cache->uses == NULL || cache->tables == NULL || cache->addresses == NULL ||
+        cache->fixed_tables == NULL) {
         return FAIL_MEMORY(ledger, "the KV cache's tables", error);
     }
-    TRY(region_alloc(ledger, plan, REGION_CACHE, &cache->memory, error));
-    for (uint32_t i = 0; i < cache->table_pages; i++) {
-        kv_cache_page_table(cache, cache->sequences)[i] = i;
-    }
+    memset(cache->fixed_tables, UINT8_MAX, fixed_bytes); /* makes every entry NO_PAGE */
+    cache->store.room_bytes = cache->layout.most_bytes;
     place_layers(cache, plan);
-    return SNUG_OK;
+    return page_store_init(&cache->store, reader, cache->layout.page_counts)
+               ? SNUG_OK
+               : FAIL_MEMORY(ledger, "the KV cache's tables", error);
 }
 
 void kv_cache_release(KvCache *cache) {
-    page_pool_free(&cache->pool);
-    ledger_free(cache->memory);
+    page_store_release(&cache->store);
     ledger_free(cache->layers);
+    ledger_free(cache->parts);
     ledger_free(cache->slots);
+    ledger_free(cache->uses);
     ledger_free(cache->tables);
+    ledger_free((void *)cache->addresses);
+    ledger_free(cache->fixed_tables);
 }
 
-/* Returns the table's entry for the page that a sequence ends inside, or NULL at a boundary. */
-static uint32_t *partial_page(const KvCache *cache, uint32_t sequence) {
-    const uint32_t length = cache->slots[sequence].length;
-    return length % CACHE_PAGE_TOKENS != 0
-               ? &kv_cache_page_table(cache, sequence)[length / CACHE_PAGE_TOKENS]
-               : NULL;
+PageRange kv_cache_range(const KvCache *cache, PageKind kind, uint32_t position, uint32_t end) {
+    const uint32_t pages = cache_pages_for(end);
+    if (kind == PAGES_CONTEXT || pages == 0) {
+        return (PageRange){0, pages};
+    }
+    if (cache->layout.page_bytes[kind] == 0) {
+        return (PageRange){pages, pages};
+    }
+    const uint64_t first = size_sub(position + 1, cache->layout.window) / CACHE_PAGE_TOKENS;
+    return (PageRange){kind == PAGES_WINDOW ? (uint32_t)size_min(first, pages) : pages - 1, pages};
 }
 
-/* Copy on write: replaces `*entry` by a copy if another sequence holds that page, or it is cached
- * under a key. If the pool has no other page, the same page comes back without its key. */
-static void make_writable(KvCache *cache, uint32_t *entry) {
-    const uint32_t original = *entry;
-    if (cache->pool.pages[original].holders == 1 && !cache->pool.pages[original].has_key) {
-        return;
-    }
-    page_pool_release(&cache->pool, original);
-    *entry = page_pool_allocate(&cache->pool);
-    EACH_LOCAL_LAYER(cache, layer) {
-        memmove(page_memory(layer, *entry), page_memory(layer, original),
-                layer->sizes.pool_page_bytes);
-    }
+uint32_t *kv_cache_entry(const KvCache *cache, PageKind kind, uint32_t slot, uint32_t index) {
+    const uint32_t ring_pages = cache->layout.ring_pages;
+    return kind == PAGES_CONTEXT
+               ? &kv_cache_page_table(cache, slot % cache->sequences)[index]
+               : &fixed_table(cache, slot)[kind == PAGES_WINDOW ? index % ring_pages : ring_pages];
 }
 
 uint32_t kv_cache_pages_wanted(const KvCache *cache, uint32_t sequence, uint32_t end) {
-    const uint32_t *last = partial_page(cache, sequence);
-    return cache_pages_for(end) - cache_pages_for(cache->slots[sequence].length) +
-           (last != NULL && cache->pool.pages[*last].holders > 1);
+    const uint32_t length = cache->slots[sequence].length;
+    const uint32_t *last = &kv_cache_page_table(cache, sequence)[length / CACHE_PAGE_TOKENS];
+    return cache_pages_for(end) - cache_pages_for(length) +
+           (length % CACHE_PAGE_TOKENS != 0 && kv_cache_pool(cache)->pages[*last].holders > 1);
 }
 
-void kv_cache_note(KvCache *cache, uint32_t sequence, uint32_t end) {
-    CacheSlot *slot = &cache->slots[sequence];
-    if (end <= slot->length) {
-        return;
+bool kv_cache_has_lost_page(const KvCache *cache, uint32_t sequence) {
+    bool any = false;
+    for (uint32_t i = 0; i < cache_pages_for(cache->slots[sequence].length); i++) {
+        any |= kv_cache_pool(cache)->pages[kv_cache_page_table(cache, sequence)[i]].is_lost;
     }
-    uint32_t *last = partial_page(cache, sequence);
-    if (last != NULL) {
-        make_writable(cache, last);
+    for (uint32_t slot = sequence; slot < slot_count(cache); slot += cache->sequences) {
+        for (uint32_t i = 0; i < fixed_entries(cache); i++) {
+            const uint32_t page = fixed_table(cache, slot)[i];
+            any |= page != NO_PAGE && cache->store.pools[fixed_kind(cache, i)].pages[page].is_lost;
+        }
     }
-    for (uint32_t i = cache_pages_for(slot->length); i < cache_pages_for(end); i++) {
-        kv_cache_page_table(cache, sequence)[i] = page_pool_allocate(&cache->pool);
-    }
-    *slot = (CacheSlot){end, (uint32_t)size_max(slot->furthest, end)};
+    return any;
 }
 
-AttentionSpan kv_cache_open(KvCache *cache, uint32_t state, uint32_t sequence, uint32_t position,
-                            uint32_t count) {
-    const CacheLayer *layer = &cache->layers[state];
-    const bool is_ring = layer->sizes.ring_pages > 0;
-    kv_cache_note(cache, sequence, position + count);
-    return (AttentionSpan){.position = position,
-                           .tokens = count,
-                           .cache = slot_memory(layer, sequence),
-                           .pages =
-                               kv_cache_page_table(cache, is_ring ? cache->sequences : sequence),
-                           .page_count = is_ring ? layer->sizes.ring_pages : cache->table_pages,
-                           .types = cache->types};
-}
+/* ---- Edits ---- */
 
-float *kv_cache_open_recurrent(KvCache *cache, uint32_t state, uint32_t sequence, uint32_t position,
-                               uint32_t count) {
-    const CacheLayer *layer = &cache->layers[state];
-    uint8_t *memory = slot_memory(layer, sequence);
-    kv_cache_note(cache, sequence, position + count);
-    if (position == 0) {
-        memset(memory, 0, layer->sizes.fixed_bytes);
+static void clear_slot(KvCache *cache, uint32_t slot) {
+    uint32_t *table = fixed_table(cache, slot);
+    for (uint32_t i = 0; i < fixed_entries(cache); i++) {
+        if (table[i] != NO_PAGE) {
+            page_pool_release(&cache->store.pools[fixed_kind(cache, i)], table[i]);
+            table[i] = NO_PAGE;
+        }
     }
-    return (float *)memory;
+    cache->slots[slot] = (CacheSlot){0};
 }
 
-static void cut(KvCache *cache, uint32_t sequence, uint32_t position) {
+static void release_pages_from(KvCache *cache, uint32_t sequence, uint32_t first) {
     /* The last page is released first, so that a cached prefix is evicted from its end. */
-    for (uint32_t i = cache_pages_for(cache->slots[sequence].length);
-         i-- > cache_pages_for(position);) {
-        page_pool_release(&cache->pool, kv_cache_page_table(cache, sequence)[i]);
+    for (uint32_t i = cache_pages_for(cache->slots[sequence].length); i-- > first;) {
+        page_pool_release(&cache->store.pools[PAGES_CONTEXT],
+                          kv_cache_page_table(cache, sequence)[i]);
     }
+}
+
+void kv_cache_cut(KvCache *cache, uint32_t sequence, uint32_t position) {
+    release_pages_from(cache, sequence, cache_pages_for(position));
     cache->slots[sequence].length = position;
     for (uint32_t i = sequence; i < slot_count(cache); i += cache->sequences) {
         CacheSlot *slot = &cache->slots[i];
         /* A sliding-window snapshot can be cut back to `position`. A recurrent one cannot. */
         if (position == 0 || (slot->length > position && cache->is_recurrent)) {
-            *slot = (CacheSlot){0};
+            clear_slot(cache, i);
         }
         slot->length = (uint32_t)size_min(slot->length, position);
     }
 }
 
-void kv_cache_append_page(KvCache *cache, uint32_t sequence, uint32_t page) {
-    CacheSlot *slot = &cache->slots[sequence];
-    kv_cache_page_table(cache, sequence)[slot->length / CACHE_PAGE_TOKENS] = page;
-    page_pool_hold(&cache->pool, page);
-    slot->length += CACHE_PAGE_TOKENS;
+void kv_cache_restore(KvCache *cache, uint32_t sequence, uint32_t kept_pages, uint32_t length) {
+    release_pages_from(cache, sequence, kept_pages);
+    for (uint32_t i = sequence; i < slot_count(cache); i += cache->sequences) {
+        clear_slot(cache, i);
+    }
+    const PageRange ring = kv_cache_range(cache, PAGES_WINDOW, length, length);
+    cache->slots[sequence] = (CacheSlot){length, length, cache->has_rings ? ring.first : 0};
 }
 
 static void share(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t position) {
     for (uint32_t i = 0; i < cache_pages_for(position); i++) {
-        kv_cache_append_page(cache, sequence, kv_cache_page_table(cache, source)[i]);
+        const uint32_t page = kv_cache_page_table(cache, source)[i];
+        kv_cache_page_table(cache, sequence)[i] = page;
+        page_pool_hold(&cache->store.pools[PAGES_CONTEXT], page);
     }
     cache->slots[sequence].length = position;
 }
 
-/* How many bytes to copy of a recurrent state, or of a sliding window's ring of pages. Of a ring,
- * only the pages that `furthest` tokens have written count. */
-static uint64_t written_fixed_bytes(const CacheLayer *layer, uint32_t furthest) {
-    const uint32_t pages = layer->sizes.ring_pages;
-    return pages > 0 ? layer->sizes.fixed_bytes / pages * size_min(pages, cache_pages_for(furthest))
-                     : layer->sizes.fixed_bytes;
-}
-
 static void copy_slot(KvCache *cache, uint32_t to, uint32_t from, uint32_t position) {
-    const uint32_t furthest = cache->slots[from].furthest;
-    EACH_LOCAL_LAYER(cache, layer) {
-        memcpy(slot_memory(layer, to), slot_memory(layer, from),
-               written_fixed_bytes(layer, furthest));
+    clear_slot(cache, to);
+    for (uint32_t i = 0; i < fixed_entries(cache); i++) {
+        const uint32_t page = fixed_table(cache, to)[i] = fixed_table(cache, from)[i];
+        if (page != NO_PAGE) {
+            page_pool_hold(&cache->store.pools[fixed_kind(cache, i)], page);
+        }
     }
-    cache->slots[to] = (CacheSlot){position, furthest};
+    cache->slots[to] = cache->slots[from];
+    cache->slots[to].length = position;
 }
 
 void kv_cache_apply(KvCache *cache, const CacheEdit *edit) {
     switch (edit->kind) {
     case EDIT_CUT:
-        cut(cache, edit->to, edit->position);
+        kv_cache_cut(cache, edit->to, edit->position);
         break;
     case EDIT_SHARE:
         share(cache, edit->to, edit->from, edit->position);
@@ -221,7 +230,7 @@ static bool slot_serves(const KvCache *cache, CacheSlot slot, uint32_t position)
     }
     EACH_LAYER(cache, layer) {
         const uint64_t overwritten_pages =
-            size_sub(cache_pages_for(slot.furthest), layer->sizes.ring_pages);
+            size_max(size_sub(cache_pages_for(slot.furthest), layer->ring_pages), slot.first_page);
         if (layer->window != 0 &&
             size_sub(position + 1, layer->window) < overwritten_pages * CACHE_PAGE_TOKENS) {
             return false;
@@ -230,9 +239,8 @@ static bool slot_serves(const KvCache *cache, CacheSlot slot, uint32_t position)
     return true;
 }
 
-/* Lowers `*position` as kv_cache_reach does. Returns the slot with that state, or NO_SLOT. */
-static uint32_t find_slot(const KvCache *cache, uint32_t sequence, uint32_t *position) {
-    uint32_t best = NO_SLOT;
+uint32_t kv_cache_find_slot(const KvCache *cache, uint32_t sequence, uint32_t *position) {
+    uint32_t best = NO_CACHE_SLOT;
     uint32_t reach = 0;
     for (uint32_t i = sequence; i < slot_count(cache); i += cache->sequences) {
         const uint32_t offered = (uint32_t)size_min(*position, cache->slots[i].length);
@@ -246,18 +254,18 @@ static uint32_t find_slot(const KvCache *cache, uint32_t sequence, uint32_t *pos
 }
 
 uint32_t kv_cache_reach(const KvCache *cache, uint32_t sequence, uint32_t position) {
-    (void)find_slot(cache, sequence, &position);
+    (void)kv_cache_find_slot(cache, sequence, &position);
     return position;
 }
 
 static void copy_fixed_state(KvCache *cache, uint32_t to, uint32_t from, uint32_t position) {
-    if (from != NO_SLOT && from != to && (cache->has_rings || cache->is_recurrent)) {
+    if (from != NO_CACHE_SLOT && from != to && (cache->has_rings || cache->is_recurrent)) {
         kv_cache_apply(cache, &(CacheEdit){EDIT_COPY, to, from, position});
     }
 }
 
 uint32_t kv_cache_trim(KvCache *cache, uint32_t sequence, uint32_t position) {
-    const uint32_t slot = find_slot(cache, sequence, &position);
+    const uint32_t slot = kv_cache_find_slot(cache, sequence, &position);
     if (position < cache->slots[sequence].length) {
         kv_cache_apply(cache, &(CacheEdit){EDIT_CUT, sequence, sequence, position});
     }
@@ -266,7 +274,7 @@ uint32_t kv_cache_trim(KvCache *cache, uint32_t sequence, uint32_t position) {
 }
 
 uint32_t kv_cache_fork(KvCache *cache, uint32_t sequence, uint32_t source, uint32_t position) {
-    const uint32_t slot = find_slot(cache, source, &position);
+    const uint32_t slot = kv_cache_find_slot(cache, source, &position);
     (void)kv_cache_trim(cache, sequence, 0);
     kv_cache_apply(cache, &(CacheEdit){EDIT_SHARE, sequence, source, position});
     copy_fixed_state(cache, sequence, slot, position);
@@ -280,65 +288,13 @@ void kv_cache_save(KvCache *cache, uint32_t sequence, uint32_t snapshot) {
     }
 }
 
-/* Sequences come to share pages only by forking, so the shared ones are all at the start. */
 uint32_t kv_cache_common_pages(const KvCache *cache, uint32_t first, uint32_t second) {
-    uint32_t low = 0;
-    uint32_t high = (uint32_t)size_min(cache->slots[first].length, cache->slots[second].length) /
-                    CACHE_PAGE_TOKENS;
-    while (low < high) {
-        const uint32_t middle = (low + high) / 2;
-        if (kv_cache_page_table(cache, first)[middle] ==
-            kv_cache_page_table(cache, second)[middle]) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
+    const uint64_t most =
+        size_min(cache->slots[first].length, cache->slots[second].length) / CACHE_PAGE_TOKENS;
+    uint32_t common = 0;
+    while (common < most && kv_cache_page_table(cache, first)[common] ==
+                                kv_cache_page_table(cache, second)[common]) {
+        common++;
     }
-    return low;
-}
-
-uint64_t kv_cache_page_bytes(const KvCache *cache) {
-    uint64_t bytes = 0;
-    EACH_LOCAL_LAYER(cache, layer) {
-        bytes += layer->sizes.pool_page_bytes;
-    }
-    return bytes;
-}
-
-void kv_cache_export_page(const KvCache *cache, uint32_t page, uint8_t *out) {
-    EACH_LOCAL_LAYER(cache, layer) {
-        memcpy(out, page_memory(layer, page), layer->sizes.pool_page_bytes);
-        out += layer->sizes.pool_page_bytes;
-    }
-}
-
-void kv_cache_import_page(KvCache *cache, uint32_t page, const uint8_t *in) {
-    EACH_LOCAL_LAYER(cache, layer) {
-        memcpy(page_memory(layer, page), in, layer->sizes.pool_page_bytes);
-        in += layer->sizes.pool_page_bytes;
-    }
-}
-
-uint64_t kv_cache_fixed_state_bytes(const KvCache *cache) {
-    uint64_t bytes = sizeof(CacheSlot);
-    EACH_LOCAL_LAYER(cache, layer) {
-        bytes += layer->sizes.fixed_bytes;
-    }
-    return bytes;
-}
-
-void kv_cache_export_fixed_state(const KvCache *cache, uint32_t sequence, uint8_t *out) {
-    EACH_LOCAL_LAYER(cache, layer) {
-        memcpy(out, slot_memory(layer, sequence), layer->sizes.fixed_bytes);
-        out += layer->sizes.fixed_bytes;
-    }
-    memcpy(out, &cache->slots[sequence], sizeof(CacheSlot));
-}
-
-void kv_cache_import_fixed_state(KvCache *cache, uint32_t sequence, const uint8_t *in) {
-    EACH_LOCAL_LAYER(cache, layer) {
-        memcpy(slot_memory(layer, sequence), in, layer->sizes.fixed_bytes);
-        in += layer->sizes.fixed_bytes;
-    }
-    memcpy(&cache->slots[sequence], in, sizeof(CacheSlot));
+    return common;
 }

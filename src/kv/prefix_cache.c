@@ -1,6 +1,7 @@
 #include "kv/prefix_cache.h"
 
-#include "base/hash.h"
+#include "kv/kv_pass.h"
+#include "kv/page_names.h"
 
 #include <string.h>
 
@@ -43,6 +44,17 @@ uint32_t sequence_match(const Sequence *sequence, const int32_t *tokens, uint32_
     return shared;
 }
 
+bool sequence_will_offer(const Sequence *sequence, uint32_t count, const PrefixQuery *query,
+                         uint32_t least) {
+    const uint64_t end = size_max(least, sequence->length + 1);
+    /* The last token is compared first, since prompts are most alike at their start. */
+    return query->reuse != REUSE_NOTHING && sequence->cache->can_copy &&
+           is_same_owner(sequence->owner, query->owner) && sequence->extended == query->extended &&
+           end <= size_min(count, query->count - 1) &&
+           sequence->tokens[end - 1] == query->tokens[end - 1] &&
+           memcmp(sequence->tokens, query->tokens, end * sizeof *query->tokens) == 0;
+}
+
 void sequence_trim(Sequence *sequence, uint32_t position) {
     sequence->length = kv_cache_trim(sequence->cache, sequence->index, position);
     sequence->exact_length = (uint32_t)size_min(sequence->exact_length, sequence->length);
@@ -72,66 +84,7 @@ void sequence_advance(Sequence *sequence, uint32_t count, bool is_exact) {
     sequence->length += count;
 }
 
-/* ---- Pages by content ---- */
-
-/* Whether a sequence's pages may stay cached by key once it holds another prompt. They may not for
- * a private job, with sliding-window or recurrent state, or with devices or other ranks. */
-static bool pages_outlive(const Sequence *sequence) {
-    const KvCache *cache = sequence->cache;
-    return !cache->has_rings && !cache->is_recurrent && cache->on_edit == NULL &&
-           sequence->owner.private_job == 0;
-}
-
-/* The key that the first page's key derives from. It separates owners and LongRoPE's angles. */
-static PageKey root_key(const Sequence *sequence) {
-    return (PageKey){{sequence->owner.scope, sequence->extended}};
-}
-
-/* A page's key covers its parent's, and so every earlier token. The hash is cryptographic, because
- * a collision would hand one user's context to another. */
-static PageKey child_key(PageKey parent, const Sequence *sequence, uint32_t page_index) {
-    Hasher hasher = hash_sha256();
-    hash_add(&hasher, &parent, sizeof parent);
-    hash_add(&hasher, sequence->tokens + (size_t)page_index * CACHE_PAGE_TOKENS,
-             CACHE_PAGE_TOKENS * sizeof *sequence->tokens);
-    const HashDigest digest = hash_finish(&hasher);
-    PageKey key;
-    memcpy(&key, digest.bytes, sizeof key);
-    return key;
-}
-
-static void name_full_pages(const Sequence *sequence) {
-    KvCache *cache = sequence->cache;
-    PageKey key = root_key(sequence);
-    for (uint32_t i = 0; i < sequence->length / CACHE_PAGE_TOKENS; i++) {
-        key = child_key(key, sequence, i);
-        page_pool_set_key(&cache->pool, kv_cache_page_table(cache, sequence->index)[i], key,
-                          i < sequence->exact_length / CACHE_PAGE_TOKENS);
-    }
-}
-
-/* Lengthens a sequence by the cached pages that continue its prompt. A page that some sequence
- * holds is left alone: prefix_cache_match has considered that sequence. */
-static void append_cached_pages(Sequence *sequence, const PrefixQuery *query) {
-    const PagePool *pool = &sequence->cache->pool;
-    PageKey key = root_key(sequence);
-    for (uint32_t i = 0; pool->cached > 0 && i < (query->count - 1) / CACHE_PAGE_TOKENS; i++) {
-        key = child_key(key, sequence, i);
-        if (i < sequence->length / CACHE_PAGE_TOKENS) {
-            continue;
-        }
-        const uint32_t page = page_pool_find(pool, key);
-        if (page == NO_PAGE || pool->pages[page].holders > 0 ||
-            (query->reuse == REUSE_EXACT && !pool->pages[page].is_exact)) {
-            return;
-        }
-        sequence_trim(sequence, i * CACHE_PAGE_TOKENS);
-        kv_cache_append_page(sequence->cache, sequence->index, page);
-        sequence_advance(sequence, CACHE_PAGE_TOKENS, pool->pages[page].is_exact);
-    }
-}
-
-/* ---- Sequences ---- */
+/* ---- Choosing a sequence ---- */
 
 PrefixMatch prefix_cache_match(const PrefixCache *prefixes, const PrefixQuery *query) {
     const KvCache *cache = prefixes->cache;
@@ -180,12 +133,17 @@ static Sequence *least_recently_used(const PrefixCache *prefixes) {
     return oldest;
 }
 
+/* Whether a prompt is the next turn of the conversation that it matches. */
+static bool continues_source(PrefixMatch match) {
+    return match.length >= size_min(match.source->stable_length, match.source->length);
+}
+
 Sequence *prefix_cache_choose(const PrefixCache *prefixes, PrefixMatch match) {
     /* A conversation's next turn continues in place. A prompt that shares only its opening with a
      * conversation forks from it instead, if the cache can copy. */
     Sequence *source = match.source;
     if (source != NULL && !source->in_use &&
-        (match.length >= size_min(source->stable_length, source->length) ||
+        (continues_source(match) ||
          (!prefixes->cache->can_copy && match.length >= source->length / 2))) {
         return source;
     }
@@ -198,14 +156,15 @@ Sequence *prefix_cache_choose(const PrefixCache *prefixes, PrefixMatch match) {
 }
 
 void prefix_cache_acquire(Sequence *sequence, const PrefixQuery *query, PrefixMatch match) {
+    if (match.source != sequence || !continues_source(match)) {
+        page_names_give_ends(sequence);
+    }
     sequence_set_owner(sequence, query->owner);
     sequence_take_prefix(sequence, match);
     memcpy(sequence->tokens, query->tokens, query->count * sizeof *query->tokens);
     sequence->extended = query->extended;
     sequence->in_use = true;
-    if (pages_outlive(sequence) && query->reuse != REUSE_NOTHING) {
-        append_cached_pages(sequence, query);
-    }
+    page_names_extend(sequence, query);
 }
 
 void prefix_cache_release(PrefixCache *prefixes, Sequence *sequence) {
@@ -213,9 +172,9 @@ void prefix_cache_release(PrefixCache *prefixes, Sequence *sequence) {
     sequence->last_used = ++prefixes->clock;
     if (sequence->owner.private_job != 0) {
         sequence_trim(sequence, 0);
-    } else if (pages_outlive(sequence)) {
-        name_full_pages(sequence);
     }
+    page_names_give_full(sequence);
+    kv_pass_rest(sequence->cache, sequence->index);
 }
 
 bool prefix_cache_evict_page(PrefixCache *prefixes) {
@@ -224,6 +183,16 @@ bool prefix_cache_evict_page(PrefixCache *prefixes) {
         sequence_trim(victim, (cache_pages_for(victim->length) - 1) * CACHE_PAGE_TOKENS);
     }
     return victim != NULL;
+}
+
+bool prefix_cache_retire(PrefixCache *prefixes, bool if_stale) {
+    Sequence *victim = least_recently_used(prefixes);
+    if (victim == NULL || (if_stale && !kv_pass_is_stale(victim->cache, victim->index))) {
+        return false;
+    }
+    page_names_give_ends(victim);
+    sequence_trim(victim, 0);
+    return true;
 }
 
 void prefix_cache_clear(PrefixCache *prefixes) {

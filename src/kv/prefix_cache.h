@@ -2,8 +2,8 @@
  * prompt, and decides what is evicted.
  *
  * A prefix is found in two places. A sequence, in use or idle, can be matched to the token. When an
- * idle sequence is reused for another prompt, its full pages stay in the pool under their keys, and
- * are matched to the page. Eviction takes those pages first, then the ends of idle sequences. */
+ * idle sequence is reused for another prompt, its pages stay cached by name: see page_names.h.
+ * Eviction takes those pages first, then the ends of idle sequences. */
 #ifndef SNUG_KV_PREFIX_CACHE_H
 #define SNUG_KV_PREFIX_CACHE_H
 
@@ -75,6 +75,10 @@ void prefix_cache_release(PrefixCache *prefixes, Sequence *sequence);
 /* Evicts one page from the end of the least recently used idle sequence. Returns false if no idle
  * sequence holds any. */
 bool prefix_cache_evict_page(PrefixCache *prefixes);
+/* Empties the least recently used idle sequence, so that its pages need be kept neither in memory
+ * nor on the disk. With `if_stale` it must pass kv_pass_is_stale. Returns false if there is none.
+ */
+bool prefix_cache_retire(PrefixCache *prefixes, bool if_stale);
 /* Empties every sequence. None may be in use. */
 void prefix_cache_clear(PrefixCache *prefixes);
 
@@ -82,6 +86,10 @@ void prefix_cache_clear(PrefixCache *prefixes);
  * `sequence->extended`, since the cached keys then have other RoPE angles. */
 uint32_t sequence_match(const Sequence *sequence, const int32_t *tokens, uint32_t count,
                         bool extended);
+/* Whether a sequence that is evaluating a prompt of `count` tokens shares at least `least` of them
+ * with the query, and has not come to the end of those yet. */
+bool sequence_will_offer(const Sequence *sequence, uint32_t count, const PrefixQuery *query,
+                         uint32_t least);
 /* Trims a sequence to `position`, or to an earlier one where its fixed state requires that. */
 void sequence_trim(Sequence *sequence, uint32_t position);
 /* Replaces what a sequence has evaluated by the matched prefix. Leaves `tokens` as they are. */

@@ -7,6 +7,8 @@
  * weights. Beyond AMPLE_RING_BYTES, it may add at most 1/4 to what each token reads. */
 #define RING_SHARE_DIVISOR 3
 #define RING_READS_DIVISOR 4
+/* It may also take only 1/16 of what the machine has, as other processes may start at once. */
+#define RING_MACHINE_DIVISOR 16
 /* The read buffers of experts and of neurons may grow by 1/3 and 1/8 of the spare memory. */
 #define TRANSIT_SHARE_DIVISOR 3
 #define NEURON_READS_SHARE_DIVISOR 8
@@ -54,8 +56,9 @@ static uint64_t spare_bytes(const Sizer *sizer, const Plan *plan, const Footprin
     PlanRequest request = plan->request;
     request.earlier_peak = 0;
     const PlanShape shape = {plan->context, plan->batch};
-    const uint64_t taken = footprint_complete(sizer, &request, shape, *weights).peak_bytes;
-    return size_sub(request.budget_bytes, taken);
+    const uint64_t taken =
+        footprint_complete(sizer, &request, shape, FILL_OPENING, *weights).peak_bytes;
+    return plan->fits ? size_sub(request.budget_bytes, taken) : 0;
 }
 
 /* Small reads are slow, so the hottest neurons get their memory before the matrices do. */
@@ -83,12 +86,33 @@ static void place_streamed(const Sizer *sizer, Plan *plan, Footprint *weights) {
     const uint64_t missing = size_sub(size_add(sizer->mapped_bytes, sizer->owned_bytes), spare);
     /* Reading neurons also keeps the disk busy, so a longer ring would only take their memory. */
     const uint64_t ring_limit = sizer->neurons.layers > 0 ? 0 : missing / RING_READS_DIVISOR;
-    weights->ring = ring_choose(sizer->slots, size_min(least + spare / RING_SHARE_DIVISOR,
-                                                       size_max(ring_limit, AMPLE_RING_BYTES)));
+    const uint64_t machine = plan->request.machine_bytes;
+    const uint64_t growth = size_min(spare / RING_SHARE_DIVISOR,
+                                     machine != 0 ? machine / RING_MACHINE_DIVISOR : SIZE_HUGE);
+    weights->ring =
+        ring_choose(sizer->slots, size_min(least + growth, size_max(ring_limit, AMPLE_RING_BYTES)));
     const uint64_t room = size_sub(spare, ring_cost(weights->ring) - least + ROUNDING_BYTES);
     const uint64_t kept = matrices_keep_share(sizer->graph, weights->ring, room, plan->placements);
     weights->mapped_bytes = matrices_mapped_bytes(sizer->graph, plan->placements);
     weights->regions[REGION_OWNED] = kept - weights->mapped_bytes;
+}
+
+/* Completes a plan's memory. What the weights have left of the budget goes to the KV cache as far
+ * as it can ever use that, and then to the caller's loan. */
+static void add_spare_room(const Sizer *sizer, PlanChoice choice, Footprint weights, Plan *plan) {
+    const PlanRequest *request = &plan->request;
+    if (plan->fits) {
+        const Footprint opening =
+            footprint_complete(sizer, request, choice.shape, FILL_OPENING, weights);
+        const Footprint full = footprint_complete(sizer, request, choice.shape, FILL_MOST, weights);
+        const uint64_t spare = spare_bytes(sizer, plan, &weights);
+        weights.spare_cache_bytes = size_min(spare, full.use.cache - opening.use.cache);
+        weights.loan_bytes =
+            size_min(opening.loan_bytes + spare - weights.spare_cache_bytes,
+                     size_max(request->most_loan_bytes, request->least_loan_bytes));
+    }
+    plan->memory = footprint_complete(sizer, request, choice.shape,
+                                      plan->fits ? FILL_OPENING : FILL_FLOOR, weights);
 }
 
 static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
@@ -101,7 +125,7 @@ static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
     if (choice.residency == RESIDENCY_STREAMED ||
         (choice.residency == RESIDENCY_CACHED && hot > size_add(room, 2 * AMPLE_RING_BYTES))) {
         place_streamed(sizer, plan, &streamed);
-        plan->memory = footprint_complete(sizer, &plan->request, choice.shape, streamed);
+        add_spare_room(sizer, choice, streamed, plan);
         return;
     }
     if (choice.residency == RESIDENCY_CACHED) {
@@ -112,19 +136,21 @@ static void place_weights(const Sizer *sizer, PlanChoice choice, Plan *plan) {
         (void)experts_keep_share(plan, &sizer->experts, SIZE_HUGE);
         (void)neurons_keep_hottest(plan, SIZE_HUGE);
     }
-    plan->memory = footprint_complete(sizer, &plan->request, choice.shape, weights);
+    add_spare_room(sizer, choice, weights, plan);
     matrices_keep_all(sizer->graph, plan->memory.ring, plan->placements);
 }
 
 static void choose_layout(const Sizer *sizer, Plan *plan) {
     const PlanRequest *request = &plan->request;
     plan->minimum_bytes = search_minimum_bytes(sizer, request);
-    plan->resident_bytes = search_resident_bytes(sizer, request);
-    plan->largest_context = search_largest_context(sizer, request, RESIDENCY_ANY);
-    plan->largest_resident_context = search_largest_context(sizer, request, RESIDENCY_FULL);
+    if (!request->weights_only) {
+        plan->resident_bytes = search_resident_bytes(sizer, request);
+        plan->largest_context = search_largest_context(sizer, request, RESIDENCY_ANY);
+        plan->largest_resident_context = search_largest_context(sizer, request, RESIDENCY_FULL);
+    }
 
     const PlanChoice choice = search_choose(sizer, request);
-    plan->fits = choice.fits && request->prompt_tokens <= choice.shape.context;
+    plan->fits = choice.fits;
     plan->context = choice.shape.context;
     plan->batch = choice.shape.batch;
     plan->output_rows = (uint32_t)size_min(request->output_rows, plan->batch);
@@ -132,6 +158,7 @@ static void choose_layout(const Sizer *sizer, Plan *plan) {
     plan->streamed_bytes_per_token =
         size_add(matrices_streamed_bytes(request->graph, plan->placements),
                  size_add(plan->experts.bytes_per_token, plan->neurons.bytes_per_token));
+    plan->fits &= request->prompt_tokens <= plan->context;
     if (!plan->fits) {
         refusal_write(sizer, plan);
     }

@@ -31,16 +31,23 @@ typedef struct PlanRequest {
     uint32_t prompt_tokens, new_tokens;
     CacheTypes cache;
     /* Sequences share KV cache pages for this many tokens, or for one context if that is more. With
-     * 0, each has pages for a whole context. With 1, plan_for_machine picks a size. */
+     * 0, each has pages for a whole context. With 1, plan_for_machine picks a size. In one process
+     * with a spill folder, this limits only the pages in memory. */
     uint32_t shared_tokens;
     uint32_t snapshots; /* extra copies of each sequence's sliding windows and recurrent state */
-    /* The plan is for an engine that several models share, so weights may be loaded while the KV
-     * cache and the scratch exist, and memory that is left over does not lengthen the context. */
+    const char *spill_folder; /* where KV cache pages go when memory is short; or NULL */
+    /* What the caller can always borrow from the weights and the KV cache, and the most it may. */
+    uint64_t least_loan_bytes, most_loan_bytes;
+    bool has_fixed_cache; /* weights never use the KV cache's room, as with layers on devices */
+    bool weights_only;    /* the budget does not include the KV cache, whose room the engine sets */
+    /* The plan is for an engine that several models share, so memory that is left over does not
+     * lengthen a context that cannot spill. */
     bool shares_engine;
 } PlanRequest;
 
 /* The runtime's large uses of memory. The weight store divides the first five among buffers that it
- * can resize. Each of the others is one allocation of exactly the planned size. */
+ * can resize, and the KV cache takes a page at a time. Each of the others is one allocation of
+ * exactly the planned size. */
 typedef enum Region {
     REGION_OWNED,        /* resident rows that are not mapped */
     REGION_EXPERTS,      /* slots for experts that are not mapped */
@@ -49,7 +56,7 @@ typedef enum Region {
     REGION_NEURON_READS, /* neurons on their way from the disk */
     REGION_VECTORS,      /* norms, biases and column orders */
     REGION_STAGING,      /* rows read on demand, and streamed rows after repacking */
-    REGION_CACHE,        /* the KV cache and recurrent state */
+    REGION_CACHE,        /* the KV cache and recurrent state, for the first tokens */
     REGION_ACTIVATIONS,
     REGION_SHARED_SCRATCH,
     REGION_THREAD_SCRATCH,
@@ -90,9 +97,13 @@ typedef struct Footprint {
     uint64_t regions[REGION_COUNT];
     Ring ring;    /* for matrices; it outlasts loading only if some rows are streamed */
     Ring transit; /* for experts */
+    /* Of what the budget has left: room that the KV cache and the caller's loan can grow into
+     * before any weight gives way. They count in `use` as cache and as overhead. */
+    uint64_t spare_cache_bytes, loan_bytes;
     MemoryUse use;
     uint64_t peak_bytes;    /* the sum of `use` */
     uint64_t runtime_bytes; /* the part of the peak that this model's runtime allocates or maps */
+    uint64_t elastic_bytes; /* that of all models, the spare room and the loan */
     uint64_t mapped_bytes;  /* the part of the peak that is mapped from files */
 } Footprint;
 
@@ -132,6 +143,13 @@ static inline bool plan_streams_matrices(const Plan *plan) {
            plan->experts.bytes_per_token + plan->neurons.bytes_per_token;
 }
 
+/* The part of a plan's weights that is not mapped, and so is lost if memory has to be freed fast.
+ */
+static inline uint64_t plan_owned_weight_bytes(const Plan *plan) {
+    const uint64_t *regions = plan->memory.regions;
+    return regions[REGION_OWNED] + regions[REGION_EXPERTS] + regions[REGION_NEURONS];
+}
+
 /* Returns `*request->cotenant`, with this context and batch and the request's KV cache types. */
 static inline PlanRequest plan_cotenant_request(const PlanRequest *request, uint32_t context,
                                                 uint32_t batch) {
@@ -142,6 +160,7 @@ static inline PlanRequest plan_cotenant_request(const PlanRequest *request, uint
     cotenant.kernels = request->kernels;
     cotenant.threads = request->threads;
     cotenant.cache = request->cache;
+    cotenant.spill_folder = request->spill_folder;
     cotenant.shares_engine = request->shares_engine;
     return cotenant;
 }

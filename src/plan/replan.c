@@ -1,11 +1,12 @@
 #include "plan/replan.h"
 
-#include "plan/host/footprint.h"
 #include "plan/host/state.h"
+#include "plan/lease.h"
 
 #include <inttypes.h>
 
-/* Unless its size is given, a shared KV cache grows to at most this many tokens a sequence. */
+/* Unless its size is given, a shared KV cache that cannot spill grows to at most this many tokens a
+ * sequence. */
 #define AMPLE_SEQUENCE_TOKENS 8192
 /* The most that a plan with devices leaves to the sessions and models that join an engine later. */
 #define LATER_SESSIONS_BYTES (64 * MIB)
@@ -17,8 +18,8 @@ bool budget_is_within_reach(uint64_t budget_bytes, const snug_machine *machine) 
     return budget_bytes <= size_add(available, size_max(available / 32, 32 * MIB));
 }
 
-/* The planner has sized a shared KV cache for one context. This widens it for as long as that costs
- * no resident weights. */
+/* The planner has sized a shared KV cache for one context. This widens it for as long as that fits,
+ * and costs no resident weights if the cache is fixed. */
 static snug_status widen_kv_cache(Ledger *ledger, const PlanInputs *inputs, PlanRequest request,
                                   Plan **plan, snug_error *error) {
     Plan *narrow = *plan;
@@ -31,8 +32,11 @@ static snug_status widen_kv_cache(Ledger *ledger, const PlanInputs *inputs, Plan
         request.shared_tokens = (uint32_t)tokens;
         Plan *wide;
         TRY(plan_make_with_devices(ledger, &request, inputs->devices, &wide, error));
-        if (wide->fits && wide->memory.use.weights == narrow->memory.use.weights &&
-            wide->memory.use.stream_buffer >= narrow->memory.use.stream_buffer) {
+        const bool keeps_weights =
+            wide->memory.use.weights == narrow->memory.use.weights &&
+            wide->memory.use.stream_buffer >= narrow->memory.use.stream_buffer;
+        if (wide->fits &&
+            (keeps_weights || !(plan_uses_devices(wide) || plan_uses_devices(narrow)))) {
             /* The wider cache is optional, so the reported limits stay the narrow plan's. */
             wide->minimum_bytes = narrow->minimum_bytes;
             wide->resident_bytes = narrow->resident_bytes;
@@ -47,16 +51,29 @@ static snug_status widen_kv_cache(Ledger *ledger, const PlanInputs *inputs, Plan
     return SNUG_OK;
 }
 
+/* What the machine can give to a plan like this one. Owned weights leave it a cushion. */
+static uint64_t safe_peak_bytes(const snug_machine *machine, const Plan *plan) {
+    const Footprint *memory = &plan->memory;
+    const uint64_t cushioned =
+        size_add(machine->available_bytes - lease_cushion_bytes(machine->available_bytes),
+                 memory->mapped_bytes);
+    const bool eats_cushion =
+        plan_owned_weight_bytes(plan) > LEASE_LEAST_SHED_BYTES && !plan_uses_devices(plan) &&
+        plan->minimum_bytes <= cushioned &&
+        memory->peak_bytes - memory->spare_cache_bytes - memory->loan_bytes > cushioned;
+    return size_min(machine->budget_bytes, eats_cushion ? cushioned : SIZE_HUGE);
+}
+
 snug_status plan_for_machine(Ledger *ledger, const PlanInputs *inputs, Plan **plan,
                              snug_error *error) {
     PlanRequest request = inputs->request;
-    const uint64_t safe_bytes = inputs->machine.budget_bytes;
     const bool within_reach = budget_is_within_reach(request.budget_bytes, &inputs->machine);
     if (within_reach) {
-        request.machine_bytes = safe_bytes;
+        request.machine_bytes = inputs->machine.budget_bytes;
         request.machine_bound_by = inputs->machine.bound_by;
     }
     TRY(plan_make_with_devices(ledger, &request, inputs->devices, plan, error));
+    const uint64_t safe_bytes = safe_peak_bytes(&inputs->machine, *plan);
     if (within_reach && (*plan)->fits && (*plan)->memory.peak_bytes > safe_bytes &&
         (*plan)->minimum_bytes <= safe_bytes) {
         plan_free(*plan);
@@ -72,7 +89,7 @@ snug_status plan_for_machine(Ledger *ledger, const PlanInputs *inputs, Plan **pl
             TRY(plan_make_with_devices(ledger, &request, inputs->devices, plan, error));
         }
     }
-    const bool size_is_open = request.shared_tokens == 1;
+    const bool size_is_open = request.shared_tokens == 1 && (*plan)->request.spill_folder == NULL;
     return (*plan)->fits && size_is_open && !request.shares_engine
                ? widen_kv_cache(ledger, inputs, request, plan, error)
                : SNUG_OK;
@@ -146,25 +163,4 @@ snug_status plan_after_shortage(Ledger *ledger, const PlanInputs *inputs, const 
     const snug_status status = plan_for_machine(ledger, &smaller, plan, error);
     ledger_free(smaller.devices);
     return status;
-}
-
-snug_status plan_for_lease(Ledger *ledger, const Plan *shape, uint64_t lease_bytes, Plan **plan,
-                           snug_error *error) {
-    PlanRequest request = shape->request;
-    keep_shape(&request, shape);
-    /* The engine accounts for all that lies outside this one runtime. */
-    request.cotenant = NULL;
-    request.held_bytes = request.token_bytes = request.earlier_peak = 0;
-    request.budget_bytes = lease_bytes + footprint_stack_bytes(request.threads);
-    return plan_make(ledger, &request, plan, error);
-}
-
-snug_status plan_lease_range(Ledger *ledger, const Plan *shape, uint64_t *floor_bytes,
-                             uint64_t *full_bytes, snug_error *error) {
-    Plan *ample;
-    TRY(plan_for_lease(ledger, shape, SIZE_HUGE / 2, &ample, error));
-    *floor_bytes = ample->minimum_bytes - footprint_stack_bytes(shape->request.threads);
-    *full_bytes = ample->memory.runtime_bytes;
-    plan_free(ample);
-    return SNUG_OK;
 }

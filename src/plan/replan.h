@@ -1,5 +1,5 @@
-/* Every reason to plan more than once: fitting a request to the machine, a device that turns out
- * short of memory, and a change in a model's lease (its share of an engine's memory budget). */
+/* Planning more than once before a model runs: to fit a request to the machine, and after a device
+ * turns out short of memory. lease.h plans again while it runs. */
 #ifndef SNUG_PLAN_REPLAN_H
 #define SNUG_PLAN_REPLAN_H
 
@@ -42,14 +42,5 @@ snug_status plan_refuse_budget(Ledger *ledger, const PlanInputs *inputs, snug_er
 snug_status plan_after_shortage(Ledger *ledger, const PlanInputs *inputs, const Plan *first,
                                 uint32_t device, uint64_t budget_bytes, uint64_t extra_host_bytes,
                                 Plan **plan, snug_error *error);
-
-/* Plans anew which weights are in memory, so that the new plan's `memory.runtime_bytes` is at most
- * `lease_bytes`. The context, the batch, the KV cache and the scratch stay as in the plan `shape`,
- * which must use no device. */
-snug_status plan_for_lease(Ledger *ledger, const Plan *shape, uint64_t lease_bytes, Plan **plan,
-                           snug_error *error);
-/* The least `lease_bytes` that plan_for_lease can fit, and the least that keeps all weights. */
-snug_status plan_lease_range(Ledger *ledger, const Plan *shape, uint64_t *floor_bytes,
-                             uint64_t *full_bytes, snug_error *error);
 
 #endif

@@ -242,9 +242,6 @@ snug_status devices_run(Runtime *runtime, const Op *op, const TokenBatch *batch,
     const DevicePlan *device_plan = runtime->devices->plan;
     const bool outputs_only =
         device_plan->subgraphs[op->subgraph].first_op >= device_plan->view.graph->first_output_op;
-    for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        kv_cache_note(&runtime->cache, span->sequence, span->position + span->count);
-    }
     WirePass pass = {0};
     for (uint32_t done = 0; done < batch->span_count;) {
         done += group_spans(batch->spans + done, batch->span_count - done, &pass);

@@ -24,6 +24,7 @@ typedef struct Pass {
     uint32_t tokens, outputs; /* the rows of the batch, and those whose logits are wanted */
     const Op *prepared;       /* the matmul whose input the shared scratch holds, or NULL */
     bool attended;            /* the next matmul projects the result of attention */
+    PageStream pages;
 } Pass;
 
 /* The place of a value in the activation arena, or NULL for NO_ID. */
@@ -174,31 +175,46 @@ static void run_angles(const TokenBatch *batch, const OpCall *call) {
     }
 }
 
+/* The op's inputs from `row` on. */
+static AttentionInput attention_input(const OpCall *call, const AttentionSpan *spans, size_t row) {
+    return (AttentionInput){.spans = spans,
+                            .queries = input_row(call, 0, row),
+                            .keys = input_row(call, 1, row),
+                            .values = input_row(call, 2, row),
+                            .sinks = call->vectors[0]};
+}
+
+/* Attends for a span that has pages on the disk, as they arrive. */
+static void attend_in_parts(Pass *pass, const OpCall *call, LayerScan *scan, size_t row) {
+    AttentionInput input = attention_input(call, &scan->span, row);
+    input.span_count = 1;
+    while (page_stream_acquire(&pass->pages, scan)) {
+        cpu_attend_part(&call->cpu, &call->op->attention, &input, scan->first_segment,
+                        scan->end_segment, call->out + row * call->width);
+        input.keys = input.values = NULL;
+    }
+}
+
 static void run_attention(Pass *pass, const OpCall *call) {
     const AttentionOp *attention = &call->op->attention;
-    /* A layer that reuses an earlier layer's KV cache may run on only the rows that need logits. */
-    const bool outputs_only = pass->graph->values[call->op->out].outputs_only;
     cache_range_check_inputs(pass->runtime, attention, call->in[0], call->in[1], call->in[2],
                              call->rows);
     pass->attended = true;
     size_t row = 0;
     for (uint32_t next = 0; next < pass->batch->span_count;) {
         AttentionSpan spans[SPANS_AT_ONCE];
-        AttentionInput input = {.spans = spans,
-                                .queries = input_row(call, 0, row),
-                                .keys = input_row(call, 1, row),
-                                .values = input_row(call, 2, row),
-                                .sinks = call->vectors[0]};
+        AttentionInput input = attention_input(call, spans, row);
         float *out = call->out + row * call->width;
-        while (next < pass->batch->span_count && input.span_count < SPANS_AT_ONCE) {
-            const Span *span = &pass->batch->spans[next++];
-            const uint32_t count = outputs_only ? span->outputs : span->count;
-            if (count > 0) {
-                spans[input.span_count++] =
-                    kv_cache_open(&pass->runtime->cache, attention->state, span->sequence,
-                                  span->position + span->count - count, count);
+        for (bool is_cut = false;
+             !is_cut && next < pass->batch->span_count && input.span_count < SPANS_AT_ONCE;) {
+            LayerScan scan = page_stream_scan(&pass->pages, call->op, &pass->batch->spans[next++]);
+            is_cut = scan.has_spilled;
+            if (is_cut) {
+                attend_in_parts(pass, call, &scan, row);
+            } else if (scan.span.tokens > 0) {
+                spans[input.span_count++] = scan.span;
             }
-            row += count;
+            row += scan.span.tokens;
         }
         if (input.span_count > 0) {
             cpu_attend(&call->cpu, attention, &input, out);
@@ -212,8 +228,7 @@ static void run_recurrent(const Pass *pass, const OpCall *call) {
     size_t row = 0;
     for (uint32_t i = 0; i < pass->batch->span_count; i++) {
         const Span *span = &pass->batch->spans[i];
-        float *state = kv_cache_open_recurrent(&pass->runtime->cache, op_state(op), span->sequence,
-                                               span->position, span->count);
+        float *state = kv_pass_recurrent_state(&pass->runtime->cache, op_state(op), span);
         float *out = call->out + row * call->width;
         if (op->kind == OP_CONVOLVE) {
             cpu_convolve(&call->cpu, &op->convolve, call->vectors[0], state,
@@ -467,17 +482,37 @@ static snug_status prefetch_experts(Pass *pass, const EarlyRoute *route, snug_er
 
 /* ---- The pass ---- */
 
-static snug_status run_pass(Pass *pass, snug_error *error) {
-    const Graph *graph = pass->graph;
+static bool reads_weights(const Graph *graph, const Op *op) {
+    return op_matrix(op) != NO_ID || op_table(op) != NO_ID || op_experts(op) != NULL ||
+           op_neurons(graph, op) != NULL;
+}
+
+/* Runs op `index`. If its weights were shed meanwhile, loads what memory now allows and repeats the
+ * op, whose result never overwrites its inputs. */
+static snug_status run_op_whole(Pass *pass, uint32_t index, EarlyRoute *route, snug_error *error) {
+    Runtime *runtime = pass->runtime;
+    const Op *op = &pass->graph->ops[index];
+    const bool attended = pass->attended;
+    for (;;) {
+        TRY(run_op(pass, op, pass_value(pass, op->in[0]), pass_value(pass, op->out), error));
+        if (!weight_store_was_shed(&runtime->weights) || !reads_weights(pass->graph, op)) {
+            return SNUG_OK;
+        }
+        TRY(runtime->reload_weights(runtime->user, error));
+        weight_store_begin_pass(&runtime->weights, index, pass->pages.op_count);
+        pass->prepared = NULL;
+        pass->attended = attended;
+        *route = next_early_route(pass, index);
+    }
+}
+
+static snug_status run_ops(Pass *pass, uint32_t op_count, snug_error *error) {
     const PassWatcher *watcher = pass->runtime->watcher;
-    const uint32_t op_count = watcher != NULL     ? watcher->op_count
-                              : pass->outputs > 0 ? graph->op_count
-                                                  : graph->first_output_op;
     weight_store_begin_pass(&pass->runtime->weights, 0, op_count);
     EarlyRoute route = next_early_route(pass, 0);
     for (uint32_t i = 0; i < op_count; i++) {
-        const Op *op = &graph->ops[i];
-        TRY(run_op(pass, op, pass_value(pass, op->in[0]), pass_value(pass, op->out), error));
+        const Op *op = &pass->graph->ops[i];
+        TRY(run_op_whole(pass, i, &route, error));
         if (watcher != NULL) {
             TRY(watcher->see(watcher->user, op->out, pass_value(pass, op->out),
                              pass_rows(pass, op->out), error));
@@ -491,6 +526,30 @@ static snug_status run_pass(Pass *pass, snug_error *error) {
     return weight_store_check_files(&pass->runtime->weights, error);
 }
 
+static snug_status run_pass(Pass *pass, snug_error *error) {
+    Runtime *runtime = pass->runtime;
+    const TokenBatch *batch = pass->batch;
+    const Graph *graph = pass->graph;
+    const uint32_t op_count = runtime->watcher != NULL ? runtime->watcher->op_count
+                              : pass->outputs > 0      ? graph->op_count
+                                                       : graph->first_output_op;
+    TRY(kv_pass_begin(&runtime->cache, batch->spans, batch->span_count, error));
+    page_stream_begin(&pass->pages, &runtime->cache, graph, op_count, batch->spans,
+                      batch->span_count);
+    runtime->is_computing = true;
+    const snug_status status = run_ops(pass, op_count, error);
+    runtime->is_computing = false;
+    page_stream_end(&pass->pages);
+    kv_pass_end(&runtime->cache, batch->spans, batch->span_count);
+    if (status != SNUG_OK) {
+        runtime->cache.store.trouble = TROUBLE_NONE;
+        return status;
+    }
+    runtime->ran_last_pass = true;
+    *error = pass->pages.failure;
+    return error->status;
+}
+
 snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,
                             snug_error *error) {
     Pass pass = {.runtime = runtime, .graph = runtime->plan->request.graph, .batch = batch};
@@ -499,8 +558,14 @@ snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const flo
         pass.outputs += batch->spans[i].outputs;
     }
     *logits = pass_value(&pass, graph_output(pass.graph, GRAPH_OUTPUT_LOGITS));
-    if (runtime->fault.status != SNUG_OK || run_pass(&pass, &runtime->fault) != SNUG_OK) {
-        return FAIL(error, runtime->fault.status, "%s", runtime->fault.message);
+    runtime->ran_last_pass = false;
+    snug_error cause = runtime->fault;
+    if (cause.status == SNUG_OK && run_pass(&pass, &cause) == SNUG_OK) {
+        return SNUG_OK;
     }
-    return SNUG_OK;
+    /* The other ranks have gone on with the pass, so a cluster cannot take it back. */
+    if (runtime->cache.store.trouble == TROUBLE_NONE || runtime->ranks != NULL) {
+        runtime->fault = cause;
+    }
+    return FAIL(error, cause.status, "%s", cause.message);
 }

@@ -4,8 +4,7 @@
 #include "weights/memory.h"
 
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
-                           Pool *pool, Reader *reader, const snug_progress *progress,
-                           Runtime **created, snug_error *error) {
+                           Pool *pool, Reader *reader, Runtime **created, snug_error *error) {
     Runtime *runtime = *created = ledger_alloc(ledger, sizeof *runtime);
     if (runtime == NULL) {
         return FAIL_MEMORY(ledger, "the runtime", error);
@@ -16,9 +15,8 @@ snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const P
                         .thread_bytes =
                             plan->memory.regions[REGION_THREAD_SCRATCH] / plan->request.threads};
     weight_store_init(&runtime->weights, ledger, reader, pool, checkpoint);
-    /* The weights come first, since loading them may borrow the room of the cache and scratch. */
-    TRY(runtime_resize(runtime, plan, progress, error));
-    TRY(kv_cache_init(&runtime->cache, ledger, plan, error));
+    runtime->plan = plan;
+    TRY(kv_cache_init(&runtime->cache, ledger, plan, reader, error));
     if (!plan_uses_devices(plan)) {
         TRY(region_alloc(ledger, plan, REGION_ACTIVATIONS, &runtime->activations, error));
     }

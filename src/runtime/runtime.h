@@ -3,17 +3,10 @@
 #ifndef SNUG_RUNTIME_RUNTIME_H
 #define SNUG_RUNTIME_RUNTIME_H
 
-#include "kv/kv_cache.h"
+#include "kv/page_stream.h"
 #include "weights/store.h"
 
 typedef struct Devices Devices;
-
-/* Consecutive tokens of one sequence. */
-typedef struct Span {
-    uint32_t sequence, position, count;
-    uint32_t outputs; /* logits are wanted for this many of the last tokens */
-    bool extended;    /* the sequence is longer than the graph's `extended_after` */
-} Span;
 
 /* The input of a pass: at most the plan's `batch` tokens, and at most its `output_rows` outputs. */
 typedef struct TokenBatch {
@@ -57,16 +50,21 @@ typedef struct Runtime {
     uint32_t in_flight;   /* passes that were submitted and have not completed */
     TokenBatch submitted; /* the pass in flight, without a cluster */
 
+    /* Makes the engine load weights again that were shed, in the middle of a pass; or NULL. */
+    snug_status (*reload_weights)(void *user, snug_error *error);
+    void *user;
+    bool is_computing;  /* a pass is between its first op and its last, so no page may move */
+    bool ran_last_pass; /* if that pass failed, then only for sequences that have a lost page */
+
     snug_error fault;           /* why a pass failed; every later pass fails the same way */
     snug_error out_of_range;    /* the last number that was too large or small for the KV cache */
     const PassWatcher *watcher; /* or NULL */
 } Runtime;
 
-/* Borrows all of its arguments. Destroy `*created` whether or not this succeeds. A plan that uses
- * devices needs devices_start as well. */
+/* Borrows all of its arguments. Destroy `*created` whether or not this succeeds. It needs a
+ * runtime_resize to load the weights, and then devices_start if the plan uses devices. */
 snug_status runtime_create(Ledger *ledger, const Checkpoint *checkpoint, const Plan *plan,
-                           Pool *pool, Reader *reader, const snug_progress *progress,
-                           Runtime **created, snug_error *error);
+                           Pool *pool, Reader *reader, Runtime **created, snug_error *error);
 /* Moves to a plan of the same shape with other weights resident, and keeps the KV cache. After a
  * failure no weights are loaded, and no pass may run until a later call succeeds. */
 snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progress *progress,
@@ -75,7 +73,8 @@ snug_status runtime_resize(Runtime *runtime, const Plan *plan, const snug_progre
 void runtime_destroy(Runtime *runtime);
 
 /* Runs this process's ops on a batch. `*logits` has a row for each output, and is valid until the
- * next pass. Allocates nothing. */
+ * next pass. The KV cache gets its pages first, and then nothing is allocated. A failure that
+ * leaves `fault` unset is the cache's `trouble`, and the runtime stays usable. */
 snug_status runtime_forward(Runtime *runtime, const TokenBatch *batch, const float **logits,
                             snug_error *error);
 

@@ -31,6 +31,7 @@ typedef struct Trial {
     uint32_t rows;
     AttentionOp attention;
     AttentionSpan span;
+    uint8_t **pages;
     ExpertsRun experts;
     DeltaNetOp net;
 } Trial;
@@ -63,9 +64,10 @@ static void run_matmul(const Trial *test, uint8_t *copy) {
 }
 
 static void run_attention(const Trial *test, uint8_t *copy) {
-    AttentionSpan span = test->span;
-    span.cache = copy;
-    const AttentionInput input = {&span, 1, test->in, test->in, test->in, NULL};
+    for (uint32_t i = 0; i < test->span.page_count; i++) {
+        test->pages[i] = copy + i * (test->bytes / test->span.page_count);
+    }
+    const AttentionInput input = {&test->span, 1, test->in, test->in, test->in, NULL};
     cpu_attend(&test->cpu, &test->attention, &input, test->out);
 }
 
@@ -131,19 +133,16 @@ static void time_attention(Trial *test, WeightType type, const uint32_t *sizes) 
     const uint32_t depth = sizes[3];
     const uint32_t tokens = sizes[4];
     const uint32_t count = (uint32_t)size_div_up(depth + tokens, CACHE_PAGE_TOKENS);
-    uint32_t *pages = filled(count * sizeof *pages);
-    for (uint32_t i = 0; i < count; i++) {
-        pages[i] = i;
-    }
+    test->pages = (uint8_t **)filled(count * sizeof *test->pages);
     test->attention =
         (AttentionOp){.heads = sizes[0], .kv_heads = sizes[1], .head_size = sizes[2], .scale = 1};
-    test->span = (AttentionSpan){depth, tokens, NULL, pages, count, {type, type}};
+    test->span = (AttentionSpan){depth, tokens, test->pages, count, {type, type}};
     test->bytes = count * cpu_cache_page_bytes(&test->attention, test->span.types);
     test->operations = 4.0 * sizes[0] * sizes[2] * tokens * (depth + (tokens + 1) / 2.0);
     report(test, type,
            cpu_attention_scratch(test->cpu.kernels, &test->attention, tokens, depth + tokens),
            run_attention);
-    free(pages);
+    free((void *)test->pages);
 }
 
 /* The router's scores are random, so the tokens spread evenly. */

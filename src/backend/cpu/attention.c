@@ -3,14 +3,15 @@
  * A query reads one page at a time with an online softmax. It starts a new softmax for each segment
  * of 8 pages, and the segments are merged in order. Pages and segments lie at absolute positions,
  * and a fully masked one changes no bit. A result therefore does not depend on how queries are
- * tiled, and threads can split one query's segments during decode (flash-decoding). */
+ * tiled, threads can split one query's segments during decode (flash-decoding), and a cache on the
+ * disk can pass through a segment at a time. */
 #include "backend/cpu/kernels.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
-#define SEGMENT_TOKENS (8 * CACHE_PAGE_TOKENS)
+#define SEGMENT_TOKENS (CACHE_SEGMENT_PAGES * CACHE_PAGE_TOKENS)
 /* Flash-decoding computes this many segments at once, and holds them in the shared scratch. */
 #define WAVE_SEGMENTS 16
 #define BLOCK_ROWS 48
@@ -36,6 +37,8 @@ typedef struct AttentionArgs {
     uint32_t block_rows, blocks; /* queries per tile, and tiles per KV head */
     uint32_t wave;               /* the first segment being computed */
     uint64_t key_bytes, head_bytes;
+    uint32_t first_segment, end_segment; /* what this call covers of the span's segments */
+    bool begins, finishes;               /* it has the first of them, and the last */
 } AttentionArgs;
 
 /* Several spans whose tasks are numbered consecutively, for one run of the thread pool. */
@@ -83,14 +86,22 @@ CpuScratchSize cpu_attention_scratch(const CpuKernels *kernels, const AttentionO
                             size_round_up(2 * rows * state + floats * sizeof(float), CACHE_LINE)};
 }
 
+uint64_t cpu_attention_parts_bytes(const AttentionOp *attention, uint32_t tokens) {
+    return size_mul((uint64_t)tokens * attention->heads, softmax_bytes(attention->head_size));
+}
+
 static uint8_t *head_in_page(const AttentionArgs *args, uint32_t position, uint32_t kv_head) {
     const AttentionSpan *span = args->span;
-    const uint64_t page = span->pages[position / CACHE_PAGE_TOKENS % span->page_count];
-    return span->cache + (page * args->attention->kv_heads + kv_head) * args->head_bytes;
+    return span->pages[position / CACHE_PAGE_TOKENS % span->page_count] +
+           kv_head * args->head_bytes;
 }
 
 static uint32_t window_start(const AttentionOp *attention, uint32_t position) {
     return attention->window ? (uint32_t)size_sub(position + 1, attention->window) : 0;
+}
+
+uint32_t cpu_attention_first_page(const AttentionOp *attention, uint32_t position) {
+    return window_start(attention, position) / CACHE_PAGE_TOKENS;
 }
 
 static void span_batch_task(void *argument, uint32_t task, uint32_t thread) {
@@ -226,7 +237,8 @@ static void query_tile_load(const AttentionArgs *args, uint32_t task, uint32_t t
 static void attend_segment(const AttentionArgs *args, const QueryTile *tile, uint32_t segment,
                            SoftmaxState *states) {
     const QueryBlock *block = &tile->block;
-    const uint32_t last = block->rows[block->count - 1].position;
+    const uint64_t last = size_min(block->rows[block->count - 1].position,
+                                   (uint64_t)args->end_segment * SEGMENT_TOKENS - 1);
     const uint64_t start = (uint64_t)segment * SEGMENT_TOKENS;
     softmax_clear(states, block->head_size, block->count);
     for (uint64_t at = size_max(start, size_round_down(block->rows[0].first, CACHE_PAGE_TOKENS));
@@ -241,30 +253,38 @@ static void attend_segment(const AttentionArgs *args, const QueryTile *tile, uin
     }
 }
 
+/* The shared scratch is [1 + segments][heads] states. Set 0 holds the merged totals. A span that
+ * comes in parts keeps its totals there instead, as [kv_heads][tokens][group]. */
+static SoftmaxState *shared_state(const AttentionArgs *args, uint32_t set, uint64_t head) {
+    return softmax_at((SoftmaxState *)args->cpu->shared_scratch, args->attention->head_size,
+                      (uint64_t)set * args->attention->heads + head);
+}
+
 static void block_task(void *argument, uint32_t task, uint32_t thread) {
     const AttentionArgs *args = argument;
     QueryTile tile;
     query_tile_load(args, task, thread, &tile);
     const uint32_t size = tile.block.head_size;
     const uint32_t count = tile.block.count;
-    for (uint32_t i = 0; i < count; i++) {
+    if (!args->begins || !args->finishes) {
+        const uint64_t rows = (uint64_t)args->span->tokens * args->group;
+        tile.totals = shared_state(args, 0, tile.kv_head * rows + tile.first_row);
+    }
+    for (uint32_t i = 0; args->begins && i < count; i++) {
         softmax_begin(args, softmax_at(tile.totals, size, i), head_index(args, &tile, i));
     }
-    for (uint32_t segment = tile.block.rows[0].first / SEGMENT_TOKENS;
-         segment <= tile.block.rows[count - 1].position / SEGMENT_TOKENS; segment++) {
-        attend_segment(args, &tile, segment, tile.parts);
+    const uint64_t end =
+        size_min(tile.block.rows[count - 1].position / SEGMENT_TOKENS + 1, args->end_segment);
+    for (uint64_t segment =
+             size_max(tile.block.rows[0].first / SEGMENT_TOKENS, args->first_segment);
+         segment < end; segment++) {
+        attend_segment(args, &tile, (uint32_t)segment, tile.parts);
         softmax_merge(args, tile.totals, tile.parts, count);
     }
-    for (uint32_t i = 0; i < count; i++) {
+    for (uint32_t i = 0; args->finishes && i < count; i++) {
         softmax_finish(args, softmax_at(tile.totals, size, i),
                        args->out + head_index(args, &tile, i) * size);
     }
-}
-
-/* The shared scratch is [1 + segments][heads] states. Set 0 holds the merged totals. */
-static SoftmaxState *shared_state(const AttentionArgs *args, uint32_t set, uint64_t head) {
-    return softmax_at((SoftmaxState *)args->cpu->shared_scratch, args->attention->head_size,
-                      (uint64_t)set * args->attention->heads + head);
 }
 
 static void segment_task(void *argument, uint32_t task, uint32_t thread) {
@@ -277,12 +297,13 @@ static void segment_task(void *argument, uint32_t task, uint32_t thread) {
 }
 
 /* Flash-decoding: splits one token's context among threads, as its heads give too few tasks. */
-static void attend_by_segments(AttentionArgs *args, uint32_t first, uint32_t end) {
+static void attend_by_segments(AttentionArgs *args) {
     const AttentionOp *attention = args->attention;
-    for (uint64_t head = 0; head < attention->heads; head++) {
+    const uint32_t end = args->end_segment;
+    for (uint64_t head = 0; args->begins && head < attention->heads; head++) {
         softmax_begin(args, shared_state(args, 0, head), head);
     }
-    for (args->wave = first; args->wave < end; args->wave += WAVE_SEGMENTS) {
+    for (args->wave = args->first_segment; args->wave < end; args->wave += WAVE_SEGMENTS) {
         const uint32_t segments = (uint32_t)size_min(end - args->wave, WAVE_SEGMENTS);
         pool_run(args->cpu->pool, segments * args->blocks * attention->kv_heads, segment_task,
                  args);
@@ -291,7 +312,7 @@ static void attend_by_segments(AttentionArgs *args, uint32_t first, uint32_t end
                           attention->heads);
         }
     }
-    for (uint64_t head = 0; head < attention->heads; head++) {
+    for (uint64_t head = 0; args->finishes && head < attention->heads; head++) {
         softmax_finish(args, shared_state(args, 0, head), args->out + head * attention->head_size);
     }
 }
@@ -316,8 +337,8 @@ static void attend_spans(SpanBatch *run) {
         args->blocks = (uint32_t)size_div_up((uint64_t)span->tokens * args->group, block_rows);
         run->tasks[i] = args->blocks * attention->kv_heads;
         if (span->tokens == 1 && run->tasks[i] < all_tasks &&
-            first / SEGMENT_TOKENS < last / SEGMENT_TOKENS) {
-            attend_by_segments(args, first / SEGMENT_TOKENS, last / SEGMENT_TOKENS + 1);
+            args->end_segment - args->first_segment > 1) {
+            attend_by_segments(args);
             run->tasks[i] = 0;
         } else {
             const uint64_t width = (uint64_t)attention->heads * attention->head_size;
@@ -327,8 +348,9 @@ static void attend_spans(SpanBatch *run) {
     span_batch_run(run, products >= MIN_SHARED_PRODUCTS, block_task);
 }
 
-void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const AttentionInput *input,
-                float *out) {
+/* Attends to those of the spans' segments that lie in [first, end). */
+static void attend_within(const CpuBackend *cpu, const AttentionOp *attention,
+                          const AttentionInput *input, uint32_t first, uint32_t end, float *out) {
     const uint64_t width = (uint64_t)attention->heads * attention->head_size;
     const uint64_t kv_width = (uint64_t)attention->kv_heads * attention->head_size;
     SpanBatch run;
@@ -336,6 +358,8 @@ void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const Atten
     uint64_t row = 0;
     for (uint32_t i = 0; i < input->span_count; i++) {
         const AttentionSpan *span = &input->spans[i];
+        const uint32_t own_first = window_start(attention, span->position) / SEGMENT_TOKENS;
+        const uint64_t own_end = size_div_up(span->position + span->tokens, SEGMENT_TOKENS);
         AttentionArgs *args = &run.spans[run.count];
         *args = (AttentionArgs){.cpu = cpu,
                                 .attention = attention,
@@ -345,7 +369,11 @@ void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const Atten
                                 .values = input->keys ? input->values + row * kv_width : NULL,
                                 .sinks = input->sinks,
                                 .group = attention->heads / attention->kv_heads,
-                                .key_bytes = plane_bytes(attention, span->types.key)};
+                                .key_bytes = plane_bytes(attention, span->types.key),
+                                .first_segment = (uint32_t)size_max(first, own_first),
+                                .end_segment = (uint32_t)size_min(end, own_end),
+                                .begins = first <= own_first,
+                                .finishes = end >= own_end};
         args->out = out + row * width;
         args->head_bytes = args->key_bytes + plane_bytes(attention, span->types.value);
         row += span->tokens;
@@ -358,4 +386,14 @@ void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const Atten
             run.count = 0;
         }
     }
+}
+
+void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const AttentionInput *input,
+                float *out) {
+    attend_within(cpu, attention, input, 0, UINT32_MAX, out);
+}
+
+void cpu_attend_part(const CpuBackend *cpu, const AttentionOp *attention,
+                     const AttentionInput *input, uint32_t first, uint32_t end, float *out) {
+    attend_within(cpu, attention, input, first, end, out);
 }

@@ -233,8 +233,7 @@ typedef struct CacheTypes {
  * The layout of a page is private to the back end. Slots past the last token hold stale bytes. */
 typedef struct AttentionSpan {
     uint32_t position, tokens;
-    uint8_t *cache; /* page 0; 64-byte aligned */
-    const uint32_t *pages;
+    uint8_t *const *pages; /* each is 64-byte aligned */
     uint32_t page_count;
     CacheTypes types;
 } AttentionSpan;
@@ -257,6 +256,19 @@ CpuScratchSize cpu_attention_scratch(const CpuKernels *kernels, const AttentionO
                                      uint32_t tokens, uint32_t context);
 void cpu_attend(const CpuBackend *cpu, const AttentionOp *attention, const AttentionInput *input,
                 float *out);
+
+/* Attention takes a context in segments of this many pages, which lie at absolute positions. */
+#define CACHE_SEGMENT_PAGES 8
+
+/* The first page that a token at `position` attends to. */
+uint32_t cpu_attention_first_page(const AttentionOp *attention, uint32_t position);
+/* The shared scratch that cpu_attend_part needs, where that is more than cpu_attention_scratch. */
+uint64_t cpu_attention_parts_bytes(const AttentionOp *attention, uint32_t tokens);
+/* cpu_attend for one span whose pages are not all in memory at once, with the same bits. This reads
+ * only the pages of segments [first, end). The calls must cover the span's segments in order, and
+ * only the first gets the keys and values, which it stores. The last writes `out`. */
+void cpu_attend_part(const CpuBackend *cpu, const AttentionOp *attention,
+                     const AttentionInput *input, uint32_t first, uint32_t end, float *out);
 
 /* ---- Row by row. These use no scratch, and `out` may be the first input. ---- */
 

@@ -1,9 +1,10 @@
 #include "engine/generation/admission.h"
 
 #include "chat/reply.h"
+#include "engine/generation/trouble.h"
 
-/* A job without a token limit reserves room for at least this long an answer. */
-#define LEAST_ANSWER_TOKENS 256
+/* A job reserves room for at most this long an answer. */
+#define RESERVED_ANSWER_TOKENS 256
 
 /* The most full KV cache pages that `sequence` shares with any one job. Only the jobs that come
  * before `end` in the session's array count, or all jobs if `end` is NULL. */
@@ -38,19 +39,15 @@ uint32_t admission_reserved_pages(const snug_session *session) {
 
 static bool can_reserve(const snug_session *session, uint32_t pages) {
     const KvCache *cache = &session_runtime(session)->cache;
-    const bool each_has_a_whole_context =
-        cache->pool.count / cache->sequences == cache->table_pages;
-    return each_has_a_whole_context ||
-           admission_reserved_pages(session) + pages <= cache->pool.count;
+    return kv_cache_is_ample(cache) ||
+           admission_reserved_pages(session) + pages <= kv_cache_pool(cache)->count;
 }
 
 static uint32_t pages_to_reserve(const KvCache *cache, uint32_t count, int64_t max_tokens) {
-    const uint64_t share = (uint64_t)(cache->pool.count / cache->sequences) * CACHE_PAGE_TOKENS;
     /* The last new token is never evaluated. */
-    const uint64_t tokens = max_tokens >= 0
-                                ? size_add(count, size_sub((uint64_t)max_tokens, 1))
-                                : size_max(share, (uint64_t)count + LEAST_ANSWER_TOKENS);
-    return (uint32_t)size_min(cache_pages_for(size_min(tokens, UINT32_MAX)), cache->table_pages);
+    const uint64_t answer = max_tokens >= 0 ? size_sub((uint64_t)max_tokens, 1) : SIZE_HUGE;
+    const uint64_t tokens = count + size_min(answer, RESERVED_ANSWER_TOKENS);
+    return (uint32_t)size_min(cache_pages_for(tokens), cache->table_pages);
 }
 
 static PrefixQuery make_query(const snug_session *session, CacheOwner owner, const int32_t *prompt,
@@ -85,7 +82,7 @@ static snug_job *grant_in_order(snug_session *session) {
 
 snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t count,
                           const snug_generate_options *options) {
-    if (grant_in_order(session) != NULL) {
+    if (grant_in_order(session) != NULL || trouble_paused_jobs(session) > 0) {
         return NULL; /* running jobs come before new ones */
     }
     if (session->holds_bench) {
@@ -133,13 +130,24 @@ snug_job *admission_admit(snug_session *session, const int32_t *prompt, uint32_t
 void admission_release(snug_job *job) {
     prefix_cache_release(session_prefixes(job->session), job->sequence);
     job->sequence = NULL;
+    trouble_resume_all(job->session);
     session_end_use(job->session);
+}
+
+static PrefixQuery query_of(const snug_job *job) {
+    return make_query(job->session, job->sequence->owner, job->sequence->tokens, job->prompt_length,
+                      job->options.exact_reuse);
+}
+
+bool admission_gains_from(const snug_job *job, const snug_job *other) {
+    const PrefixQuery query = query_of(job);
+    return sequence_will_offer(other->sequence, other->prompt_length, &query,
+                               job->sequence->length + CACHE_PAGE_TOKENS);
 }
 
 void admission_refresh_prefix(snug_job *job) {
     Sequence *sequence = job->sequence;
-    const PrefixQuery query = make_query(job->session, sequence->owner, sequence->tokens,
-                                         job->prompt_length, job->options.exact_reuse);
+    const PrefixQuery query = query_of(job);
     const PrefixMatch match = prefix_cache_match(session_prefixes(job->session), &query);
     if (match.length <= sequence->length || !sequence->cache->can_copy) {
         return;
@@ -157,7 +165,7 @@ void admission_refresh_prefix(snug_job *job) {
 /* Whether some job can go on without new pages, and so may yet end and free its pages. */
 static bool has_progressing_jobs(const snug_session *session) {
     EACH_JOB(session, job) {
-        if (job->in_flight > 0 || (job_is_running(job) && !job_waits_for_pages(job))) {
+        if (job->in_flight > 0 || job_can_step(job)) {
             return true;
         }
     }
@@ -190,7 +198,7 @@ static bool is_short_of_pages(const KvCache *cache, const Span *spans, uint32_t 
     for (const Span *span = spans; span < spans + count; span++) {
         wanted += kv_cache_pages_wanted(cache, span->sequence, span->position + span->count);
     }
-    return wanted > cache->pool.available;
+    return wanted > kv_cache_pool(cache)->available;
 }
 
 void admission_make_room(snug_session *session, const Span *spans, uint32_t count) {
@@ -198,5 +206,8 @@ void admission_make_room(snug_session *session, const Span *spans, uint32_t coun
      * evict, the jobs' reservations guarantee that the pool has enough pages. */
     PrefixCache *prefixes = session_prefixes(session);
     while (is_short_of_pages(prefixes->cache, spans, count) && prefix_cache_evict_page(prefixes)) {
+    }
+    if (session_streams_weights(session) && !plan_uses_devices(session->plan->plan)) {
+        (void)prefix_cache_retire(prefixes, true);
     }
 }

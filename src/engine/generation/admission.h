@@ -1,6 +1,6 @@
-/* Admission and preemption: which jobs get the session's sequences and KV cache pages. A job with a
- * limit on its tokens reserves all its pages when it starts, so it never waits. A job without one
- * reserves a share, and asks for more as it goes. */
+/* Admission and preemption: which jobs get the session's sequences and KV cache pages. A cache that
+ * spills has pages for all. In one that cannot, a job reserves those of its prompt and of a short
+ * answer, whatever its limit on tokens, and asks for more as it goes. */
 #ifndef SNUG_ENGINE_GENERATION_ADMISSION_H
 #define SNUG_ENGINE_GENERATION_ADMISSION_H
 
@@ -15,6 +15,9 @@ void admission_release(snug_job *job);
 
 /* Before a job's prefill begins, reuses what other jobs have evaluated since it was admitted. */
 void admission_refresh_prefix(snug_job *job);
+
+/* Whether a job that has not begun could reuse a page more once `other` has got further. */
+bool admission_gains_from(const snug_job *job, const snug_job *other);
 
 /* Grants pages to jobs that have outgrown their reservations, the oldest first. If all jobs wait
  * for each other, the youngest is preempted, and recomputes its tokens when there is room. */

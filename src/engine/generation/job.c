@@ -134,7 +134,9 @@ static uint32_t longest_useful_draft(const snug_job *job) {
     uint64_t most = size_min(job->session->plan->draft_tokens, plan->output_rows - 1);
     most = size_min(most, size_sub(plan->batch, behind));
     most = size_min(most, plan->context - job->length - 1);
-    most = size_min(most, (uint64_t)job->reserved_pages * CACHE_PAGE_TOKENS - job->length);
+    if (!kv_cache_is_ample(cache)) {
+        most = size_min(most, (uint64_t)job->reserved_pages * CACHE_PAGE_TOKENS - job->length);
+    }
     if (job->options.max_tokens >= 0) {
         most = size_min(most, (uint64_t)job->options.max_tokens - job->result.new_tokens - 1);
     }

@@ -25,6 +25,8 @@ struct snug_job {
     MatmulPath prefill_path;
     uint32_t prefill_path_end; /* tokens from this position on take the matmul path of decoding */
     bool prefill_begun;
+    bool is_paused;     /* it waits for memory, and its pages may go to the disk meanwhile */
+    bool has_lost_page; /* the disk has failed it once already */
     bool recomputing;   /* the job lost its KV cache, and its tokens are being evaluated again */
     uint32_t in_flight; /* tokens in passes that were submitted and have not completed */
     uint32_t drafted;   /* draft tokens after `length`, which the next pass verifies */
@@ -60,6 +62,10 @@ static inline bool job_is_running(const snug_job *job) {
 /* Whether a job's next token needs a page that it has not been granted. */
 static inline bool job_waits_for_pages(const snug_job *job) {
     return job_is_running(job) && cache_pages_for(job->length) > job->reserved_pages;
+}
+
+static inline bool job_can_step(const snug_job *job) {
+    return job_is_running(job) && !job->is_paused && !job_waits_for_pages(job);
 }
 
 /* Chooses the matmul path and the first snapshot position for the uncached part of a job's prompt.

@@ -5,6 +5,7 @@
 #include "engine/generation/scheduler.h"
 
 #include "engine/generation/admission.h"
+#include "engine/generation/trouble.h"
 
 #include <string.h>
 
@@ -12,6 +13,8 @@
 #define CHUNK_DIVISOR 4
 /* Chunks of fewer tokens would waste the kernels' time. */
 #define LEAST_CHUNK 64
+/* Prompts that share a pass get at least this many of its tokens each. */
+#define LEAST_SHARE 8
 /* Ranks idle while a pipeline fills and drains. A prompt is cut into this many chunks for each rank
  * beyond the first, which keeps the idle time to about 1/16 of the prefill. */
 #define CHUNKS_PER_STAGE 16
@@ -55,26 +58,36 @@ static void add_span(BatchBuilder *batch, snug_job *job, uint32_t most) {
 }
 
 static void complete_pass(snug_session *session) {
+    Runtime *runtime = session_runtime(session);
     TokenBatch batch;
     const float *logits;
     snug_error cause;
-    const bool ran = runtime_complete(session_runtime(session), &batch, &logits, &cause) == SNUG_OK;
+    const bool is_clean = runtime_complete(runtime, &batch, &logits, &cause) == SNUG_OK;
+    const bool is_troubled = !is_clean && runtime->fault.status == SNUG_OK;
     for (const Span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
         snug_job *job = &session->buffers.jobs[span->sequence];
         job->in_flight -= span->count;
+        const bool ran = is_clean || (is_troubled && runtime->ran_last_pass &&
+                                      !kv_cache_has_lost_page(&runtime->cache, span->sequence));
         if (ran) {
             sequence_advance(job->sequence, span->count,
                              prefill_is_exact(session->plan->plan, batch.path));
             job_snapshot_if_due(job);
+            session->short_since = 0;
+        } else if (is_troubled) {
+            job->drafted = 0;
         } else {
             job_fail(job, &cause);
         }
-        if (!job->done && (!has_no_new_tokens(job) || job_report_prefill(job)) &&
+        if (!job->done && (!has_no_new_tokens(job) || job_report_prefill(job)) && ran &&
             span->outputs > 0) {
             job->recomputing = false;
             job_sample(job, logits);
         }
         logits += (size_t)span->outputs * session->plan->model->graph->vocabulary;
+    }
+    if (is_troubled) {
+        trouble_handle(session, &cause);
     }
 }
 
@@ -122,7 +135,7 @@ static bool decode(snug_session *session, uint32_t *decoding) {
     snug_job *ready[PLAN_MAX_SEQUENCES];
     uint32_t count = 0;
     EACH_JOB(session, job) {
-        if (job_is_running(job) && !job_waits_for_pages(job)) {
+        if (job_can_step(job)) {
             recompute_if_extended(job);
             ready[count] = job;
             count += !needs_prefill(job) && job->in_flight == 0;
@@ -161,14 +174,14 @@ static uint32_t prefill_tokens_ready(const snug_job *job) {
     const uint32_t stop = job->snapshot_at > done        ? job->snapshot_at
                           : job->prefill_path_end > done ? job->prefill_path_end
                                                          : job->length;
-    return job_waits_for_pages(job) ? 0 : stop - done - job->in_flight;
+    return stop - done - job->in_flight;
 }
 
 /* The oldest job that can prefill, or NULL. If `after` is given, only younger jobs count. */
 static snug_job *next_prefill(const snug_session *session, const snug_job *after) {
     snug_job *oldest = NULL;
     EACH_JOB(session, job) {
-        if (job_is_running(job) && needs_prefill(job) && prefill_tokens_ready(job) > 0 &&
+        if (job_can_step(job) && needs_prefill(job) && prefill_tokens_ready(job) > 0 &&
             (after == NULL || job->started_at > after->started_at) &&
             (oldest == NULL || job->started_at < oldest->started_at)) {
             oldest = job;
@@ -177,7 +190,7 @@ static snug_job *next_prefill(const snug_session *session, const snug_job *after
     return oldest;
 }
 
-static void add_prefill(BatchBuilder *batch, snug_job *job) {
+static void add_prefill(BatchBuilder *batch, snug_job *job, uint64_t most) {
     if (!job->prefill_begun) {
         job->prefill_begun = true;
         job_snapshot_if_due(job);
@@ -185,7 +198,7 @@ static void add_prefill(BatchBuilder *batch, snug_job *job) {
             return;
         }
     }
-    add_span(batch, job, prefill_tokens_ready(job));
+    add_span(batch, job, (uint32_t)size_min(prefill_tokens_ready(job), most));
 }
 
 uint32_t scheduler_chunk_tokens(const snug_session *session, uint32_t prompt_tokens,
@@ -204,29 +217,67 @@ uint32_t scheduler_chunk_tokens(const snug_session *session, uint32_t prompt_tok
     return (uint32_t)size_min(batch, size_max(most, LEAST_CHUNK));
 }
 
-/* Submits a prefill pass, and returns whether any job had tokens to prefill. The oldest prompt gets
- * at least half of the pass, and younger prompts join it if they fit whole into the rest. */
-static bool prefill(snug_session *session, bool others_decode) {
-    snug_job *first = next_prefill(session, NULL);
-    if (first == NULL) {
-        return false;
-    }
-    for (snug_job *job = first; job != NULL; job = next_prefill(session, job)) {
+/* Lists the jobs that can prefill, the oldest first. One that has not begun waits while an older
+ * one is evaluating a prefix that they share. */
+static uint32_t list_prefills(const snug_session *session, snug_job **jobs) {
+    uint32_t count = 0;
+    for (snug_job *job = NULL; (job = next_prefill(session, job)) != NULL;) {
+        bool waits = false;
         if (!job->prefill_begun) {
             admission_refresh_prefix(job);
+            for (uint32_t i = 0; i < count && !waits; i++) {
+                waits = admission_gains_from(job, jobs[i]);
+            }
         }
+        jobs[count] = job;
+        count += !waits;
     }
-    const uint32_t uncached = first->length - first->result.reused_tokens;
+    return count;
+}
+
+/* Keeps the jobs of one matmul path. The paths take turns, so neither kind of prompt starves. */
+static uint32_t keep_one_path(snug_session *session, snug_job **jobs, uint32_t count) {
+    MatmulPath path = session->last_prefill_path;
+    for (uint32_t i = 0; i < count && path == session->last_prefill_path; i++) {
+        path = next_path(jobs[i]);
+    }
+    session->last_prefill_path = path;
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        jobs[kept] = jobs[i];
+        kept += next_path(jobs[i]) == path;
+    }
+    return kept;
+}
+
+/* Submits a prefill pass, and returns whether any job had tokens to prefill. Younger prompts that
+ * fit whole into half of it go first, and all others share the rest evenly. */
+static bool prefill(snug_session *session, bool others_decode) {
+    snug_job *jobs[PLAN_MAX_SEQUENCES];
+    const uint32_t count = keep_one_path(session, jobs, list_prefills(session, jobs));
+    if (count == 0) {
+        return false;
+    }
+    const uint32_t uncached = jobs[0]->length - jobs[0]->result.reused_tokens;
     BatchBuilder batch = {.session = session,
                           .room = scheduler_chunk_tokens(session, uncached, others_decode),
-                          .path = next_path(first)};
-    const uint32_t kept = (uint32_t)size_min(unsubmitted_tokens(first), size_div_up(batch.room, 2));
-    for (snug_job *job = first; (job = next_prefill(session, job)) != NULL;) {
-        if (next_path(job) == batch.path && unsubmitted_tokens(job) <= batch.room - kept) {
-            add_prefill(&batch, job);
+                          .path = session->last_prefill_path};
+    const uint64_t kept = size_min(unsubmitted_tokens(jobs[0]), size_div_up(batch.room, 2));
+    uint64_t sharing = 1;
+    for (uint32_t i = 1; i < count; i++) {
+        if (unsubmitted_tokens(jobs[i]) <= batch.room - kept) {
+            add_prefill(&batch, jobs[i], batch.room);
+        } else {
+            jobs[sharing++] = jobs[i];
         }
     }
-    add_prefill(&batch, first);
+    /* An oldest prompt that is nearly done is not cut short by a share. */
+    const uint64_t least = unsubmitted_tokens(jobs[0]) == kept ? kept : 0;
+    sharing = size_min(sharing, size_max(batch.room / LEAST_SHARE, 1));
+    for (uint32_t i = 0; i < sharing; i++) {
+        add_prefill(&batch, jobs[i],
+                    size_max(size_div_up(batch.room, sharing - i), i == 0 ? least : 0));
+    }
     (void)submit_pass(&batch);
     return true;
 }
@@ -236,6 +287,7 @@ bool snug_session_step(snug_session *session) {
         return false; /* without jobs, the session may be unloaded */
     }
     session->is_stepping = true;
+    trouble_resume_if_due(session);
     admission_grant_pages(session);
     uint32_t decoding = 0;
     const bool decoded = decode(session, &decoding);

@@ -8,6 +8,8 @@
 #define MOST_MATCH 32
 /* Drafting pauses for twice as long after each miss, up to 2^MOST_PAUSE_BITS - 1 decode steps. */
 #define MOST_PAUSE_BITS 6
+/* It pauses this long if the draft model's cache is lost, as that must then be computed again. */
+#define TROUBLE_PAUSE 1024
 
 Drafter drafter_start(Tenant *model, uint32_t vocabulary) {
     return (Drafter){.model = model, .vocabulary = vocabulary, .length = FIRST_DRAFT_LENGTH};
@@ -44,7 +46,7 @@ static uint32_t draft_from_ngrams(int32_t *text, uint32_t length, uint32_t most)
     return count;
 }
 
-static snug_status draft_from_model(const Drafter *drafter, const Sequence *target, uint32_t length,
+static snug_status draft_from_model(Drafter *drafter, const Sequence *target, uint32_t length,
                                     uint32_t most, uint32_t *drafted, snug_error *error) {
     const Graph *graph = drafter->model->model->graph;
     if (check_token_ids(graph, target->tokens, length, NULL) != SNUG_OK) {
@@ -57,7 +59,14 @@ static snug_status draft_from_model(const Drafter *drafter, const Sequence *targ
         const PrefillRequest request = {
             .tokens = target->tokens, .count = length + *drafted, .outputs = 1};
         const float *logits;
-        TRY(prefill_sequence(drafter->model->runtime, sequence, &request, &logits, error));
+        Runtime *runtime = drafter->model->runtime;
+        const snug_status status = prefill_sequence(runtime, sequence, &request, &logits, error);
+        if (status != SNUG_OK) {
+            /* If only the draft's cache is in trouble, the job can do without this draft. */
+            sequence_trim(sequence, 0);
+            drafter->pause = TROUBLE_PAUSE;
+            return runtime->fault.status;
+        }
         if (*drafted == 0) {
             save_before_draft(sequence);
         }

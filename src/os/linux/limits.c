@@ -4,6 +4,7 @@
 
 #include <linux/magic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -134,12 +135,50 @@ OsMemoryLimits os_read_memory_limits_mapping(const char *root, uint64_t tmpfs_by
     limits.machine_bytes = limits.available_bytes;
     apply_cgroups(&limits, root, held);
     limits.tmpfs_room_bytes = subtract(limits.available_bytes, held);
+    limits.physical_bytes = limits.available_bytes;
+    limits.physical_bound_by = limits.bound_by;
+    limits.limits_addresses =
+        soft_limit(RLIMIT_AS) != UNLIMITED || soft_limit(RLIMIT_DATA) != UNLIMITED;
     apply_address_space(&limits, root, own);
     return limits;
 }
 
 OsMemoryLimits os_read_memory_limits(const char *root) {
     return os_read_memory_limits_mapping(root, 0);
+}
+
+uint64_t os_major_faults(void) {
+    struct rusage usage = {0};
+    getrusage(RUSAGE_SELF, &usage);
+    return (uint64_t)usage.ru_majflt;
+}
+
+/* The first line of a pressure file is "some avg10=… avg60=… avg300=… total=MICROSECONDS". */
+static void read_stalls(const char *folder, const char *name, double *seconds) {
+    char line[128];
+    const char *total = proc_line(folder, name, line, sizeof line) ? strrchr(line, '=') : NULL;
+    if (total != NULL) {
+        *seconds = (double)strtoull(total + 1, NULL, 10) / 1e6;
+    }
+}
+
+OsMemoryStrain os_read_memory_strain(const char *root) {
+    OsMemoryStrain strain = {.major_faults = os_major_faults()};
+    uint64_t mapped = meminfo(root, "Mapped:", 0);
+    uint64_t tightest = meminfo(root, "MemTotal:", UNLIMITED);
+    read_stalls(root, "proc/pressure/memory", &strain.stalled_seconds);
+    Cgroup cgroup;
+    for (bool more = cgroup_find(root, "memory", &cgroup); more; more = cgroup_ascend(&cgroup)) {
+        const uint64_t limit = cgroup_limit(&cgroup);
+        if (limit <= tightest) {
+            tightest = limit;
+            mapped =
+                cgroup_stat(&cgroup, cgroup.version == 1 ? "total_mapped_file " : "file_mapped ");
+            read_stalls(cgroup.folder, "memory.pressure", &strain.stalled_seconds);
+        }
+    }
+    strain.others_mapped_bytes = subtract(mapped, own_status(root, "RssFile:"));
+    return strain;
 }
 
 static bool is_in_memory(const struct statfs *system) {

@@ -39,12 +39,13 @@ static bool measure_layer(const Divider *divider, const PlanRequest *request, ui
     alone.graph = &share;
     alone.cotenant = NULL;
     alone.held_bytes = alone.token_bytes = alone.earlier_peak = 0;
+    alone.whole = request->graph;
     const bool ready = share_make(&arena, divider->cuts, layer, layer + 1, &share) &&
                        sizer_init(&sizer, divider->ledger, &alone);
     if (ready) {
         const PlanShape shape = plan_shape(request, divider->context, MIN_BATCH);
-        const Footprint footprint =
-            footprint_complete(&sizer, &alone, shape, footprint_start(&sizer, RESIDENCY_FULL));
+        const Footprint footprint = footprint_complete(&sizer, &alone, shape, shape.context,
+                                                       footprint_start(&sizer, RESIDENCY_FULL));
         LayerBytes *bytes = &divider->layer_bytes[layer];
         bytes->working_bytes = footprint.peak_bytes - footprint.use.weights - footprint.use.cache;
         bytes[1].weight_bytes = size_add(bytes->weight_bytes, footprint.use.weights);

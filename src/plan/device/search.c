@@ -32,6 +32,8 @@ static PlanRequest host_request(const Search *search) {
     const DevicePlan *device_plan = search->plan;
     PlanRequest request = *search->request;
     request.graph = &device_plan->host;
+    request.has_fixed_cache = true;
+    request.spill_folder = NULL;
     request.context = device_plan->placement.workload.context;
     request.batch = device_plan->placement.workload.batch;
     request.held_bytes = size_add(request.held_bytes, device_plan_host_bytes(device_plan));
@@ -271,8 +273,10 @@ static snug_status plan_on_devices(Search *search, Plan **chosen, const char **r
     const bool must_beat_cpu = !required && on_cpu->fits;
     const ContextTargets contexts = search_context_targets(search->request);
     const Limits limits = measure_limits(search, on_cpu);
+    const uint64_t on_cpu_context = size_max(on_cpu->largest_resident_context, contexts.lean);
     const uint64_t least =
-        must_beat_cpu ? size_min(contexts.useful, on_cpu->context) : contexts.least;
+        must_beat_cpu ? size_min(contexts.useful, size_min(on_cpu->context, on_cpu_context))
+                      : contexts.least;
     const Evaluation best = choose_shape(search, (uint32_t)least);
     const DevicePlacement *placement = &search->plan->placement;
     *reason = is_forced(search) || best.placed == 0

@@ -12,7 +12,7 @@
 #define CACHED_LAYER_ENTRIES 8
 /* Streamed rows that need repacking are repacked in parts of about this size. */
 #define REPACK_BYTES (4 * MIB)
-/* In an engine that models share, the buffer for loading weights may take 1/128 of their size. */
+/* The buffer for loading weights that are not mapped may take 1/128 of their size. */
 #define LOADING_RING_DIVISOR 128
 
 static void count_lookup(Sizer *sizer, const Weight *weight, uint32_t rows) {
@@ -139,8 +139,11 @@ static void size_working_regions(const Sizer *sizer, const PlanRequest *request,
             op_scratch_size(graph, op, request->kernels, tokens, shape.context);
         largest.shared_bytes = size_max(largest.shared_bytes, needed.shared_bytes);
         largest.thread_bytes = size_max(largest.thread_bytes, needed.thread_bytes);
+        if (op_attention(op) != NULL && request->spill_folder != NULL) {
+            largest.shared_bytes =
+                size_max(largest.shared_bytes, cpu_attention_parts_bytes(&op->attention, tokens));
+        }
     }
-    regions[REGION_CACHE] = state_bytes(graph, request, shape.context, shape.batch);
     regions[REGION_SHARED_SCRATCH] = largest.shared_bytes;
     regions[REGION_THREAD_SCRATCH] =
         size_mul(size_round_up(largest.thread_bytes, 128), request->threads);
@@ -152,9 +155,11 @@ uint64_t footprint_stack_bytes(uint32_t threads) {
 }
 
 static void add_cotenant(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                         Footprint *footprint) {
+                         uint32_t fill, Footprint *footprint) {
     const PlanRequest cotenant = plan_cotenant_request(request, shape.context, shape.batch);
-    const Footprint other = footprint_complete(sizer->cotenant, &cotenant, shape,
+    /* Beside a fixed cache nothing can give way later, so the cotenant's floor is set aside. */
+    fill = request->has_fixed_cache && fill == FILL_OPENING ? FILL_FLOOR : fill;
+    const Footprint other = footprint_complete(sizer->cotenant, &cotenant, shape, fill,
                                                footprint_start(sizer->cotenant, RESIDENCY_FULL));
     MemoryUse *use = &footprint->use;
     footprint->mapped_bytes = size_add(footprint->mapped_bytes, other.mapped_bytes);
@@ -172,14 +177,30 @@ static uint64_t sum_of(const MemoryUse *use) {
                     size_add(size_add(use->cache, use->scratch), use->overhead));
 }
 
-/* Returns the bytes of the runtime's structs and tables, less NeuronSizes.table_bytes. */
-static uint64_t table_bytes(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
+static uint64_t cache_bytes(const PlanRequest *request, const StateLayout *layout, uint32_t fill) {
+    if (request->weights_only || request->has_fixed_cache || fill == FILL_MOST) {
+        return request->weights_only ? 0 : layout->most_bytes;
+    }
+    if (fill == FILL_FLOOR) {
+        return layout->least_bytes;
+    }
+    if (fill == FILL_OPENING) {
+        return size_min(state_sequence_cache_bytes(layout, STATE_STEP_TOKENS), layout->least_bytes);
+    }
+    const uint32_t sequences = request->shared_tokens != 0 ? 1 : request->sequences;
+    return size_min(size_mul(state_sequence_cache_bytes(layout, fill), sequences),
+                    layout->most_bytes);
+}
+
+/* Returns the bytes of the runtime's structs and tables, less those of the neurons and the cache.
+ */
+static uint64_t table_bytes(const Sizer *sizer, const PlanRequest *request) {
     const Graph *graph = sizer->graph;
     const uint64_t cached_layers = sizer->experts.layers + sizer->neurons.layers;
     const uint64_t entries = cached_layers * CACHED_LAYER_ENTRIES + graph->op_count +
                              graph->matrix_count + graph->vector_count + graph->expert_count +
                              request->sequences;
-    return RUNTIME_STRUCT_BYTES + entries * TABLE_ENTRY_BYTES + state_table_bytes(request, context);
+    return RUNTIME_STRUCT_BYTES + LOOKOUT_STACK_BYTES + entries * TABLE_ENTRY_BYTES;
 }
 
 static void add_regions(const Sizer *sizer, Footprint *footprint) {
@@ -198,8 +219,9 @@ static void add_regions(const Sizer *sizer, Footprint *footprint) {
     footprint->regions[REGION_TRANSIT] = ring_cost(footprint->transit);
     for (size_t region = 0; region < REGION_COUNT; region++) {
         const uint64_t bytes = footprint->regions[region];
-        *purposes[region] = size_add(*purposes[region],
-                                     bytes > 0 ? ledger_cost(region_allocation_bytes(bytes)) : 0);
+        const bool is_exact = bytes == 0 || region == REGION_CACHE;
+        *purposes[region] = size_add(
+            *purposes[region], is_exact ? bytes : ledger_cost(region_allocation_bytes(bytes)));
     }
     use->weights = size_add(use->weights, footprint->mapped_bytes);
     if (footprint->regions[REGION_NEURON_READS] > 0) {
@@ -208,31 +230,35 @@ static void add_regions(const Sizer *sizer, Footprint *footprint) {
 }
 
 /* A plan that streams no matrix still needs a ring to load the matrices that it does not map. */
-static void add_ring(const Sizer *sizer, bool shares_engine, Footprint *footprint) {
-    MemoryUse *use = &footprint->use;
-    uint64_t borrowed = 0;
+static void add_ring(const Sizer *sizer, Footprint *footprint) {
     if (footprint->ring.slots == 0 && sizer->owned_bytes > 0) {
-        /* The ring for loading is freed before the KV cache and the scratch are made, so it borrows
-         * their room. With `shares_engine` it cannot, as weights may be loaded again later. */
-        borrowed = shares_engine ? 0 : size_add(use->cache, use->scratch);
-        const uint64_t room = shares_engine ? sizer->owned_bytes / LOADING_RING_DIVISOR : borrowed;
-        footprint->ring = ring_choose(sizer->slots, size_min(room, AMPLE_RING_BYTES));
+        footprint->ring = ring_choose(
+            sizer->slots, size_min(sizer->owned_bytes / LOADING_RING_DIVISOR, AMPLE_RING_BYTES));
     }
-    use->stream_buffer =
-        size_add(use->stream_buffer, size_sub(ring_cost(footprint->ring), borrowed));
+    footprint->use.stream_buffer =
+        size_add(footprint->use.stream_buffer, ring_cost(footprint->ring));
 }
 
 Footprint footprint_complete(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                             Footprint footprint) {
+                             uint32_t fill, Footprint footprint) {
     MemoryUse *use = &footprint.use;
-    use->overhead = table_bytes(sizer, request, shape.context);
+    const StateLayout layout = state_layout(request, shape.context, shape.batch);
+    use->overhead =
+        table_bytes(sizer, request) + state_table_bytes(request, &layout, shape.context);
+    footprint.regions[REGION_CACHE] = cache_bytes(request, &layout, fill);
     size_working_regions(sizer, request, shape, footprint.regions);
     add_regions(sizer, &footprint);
-    add_ring(sizer, request->shares_engine, &footprint);
+    add_ring(sizer, &footprint);
     footprint.runtime_bytes = sum_of(use);
     if (sizer->cotenant != NULL) {
-        add_cotenant(sizer, request, shape, &footprint);
+        add_cotenant(sizer, request, shape, fill, &footprint);
     }
+    if (fill == FILL_FLOOR || request->has_fixed_cache) {
+        footprint.loan_bytes = size_max(footprint.loan_bytes, request->least_loan_bytes);
+    }
+    use->cache = size_add(use->cache, footprint.spare_cache_bytes);
+    use->overhead = size_add(use->overhead, footprint.loan_bytes);
+    footprint.elastic_bytes = sum_of(use);
     const uint64_t held = size_add(request->held_bytes, footprint_stack_bytes(request->threads));
     const uint64_t outside = size_add(held, size_mul(request->token_bytes, shape.context));
     use->overhead = size_add(use->overhead, outside);

@@ -44,9 +44,20 @@ typedef enum Residency {
 /* Starts a footprint with the rings, mappings and regions that weights need at least under this
  * residency. The caller may enlarge those before it completes the footprint. */
 Footprint footprint_start(const Sizer *sizer, Residency residency);
+/* How much of the KV cache a footprint counts: a number of tokens in each sequence (or in one, if
+ * they share their pages), or one of these. A fixed cache always counts whole. */
+#define FILL_OPENING 0U /* the first tokens, beside which the weights are loaded */
+#define FILL_FLOOR                                                                                 \
+    (UINT32_MAX - 1) /* the least that runs the whole context, and the least loan                  \
+                      */
+#define FILL_MOST UINT32_MAX
+
 /* Adds the KV cache, the scratch, any second model and all overhead, and sums the bytes. */
 Footprint footprint_complete(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
-                             Footprint footprint);
+                             uint32_t fill, Footprint footprint);
+
+/* The stack of the thread that frees owned weights when memory runs out. Each model has one. */
+#define LOOKOUT_STACK_BYTES (128 * KIB)
 
 /* The stacks of the engine's compute and reader threads, which no ledger is charged for. */
 uint64_t footprint_stack_bytes(uint32_t threads);

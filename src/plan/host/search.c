@@ -1,7 +1,7 @@
 #include "plan/host/search.h"
 
 #define USEFUL_CONTEXT 4096
-/* Once weights are streamed, every byte of KV cache is a byte more to read for each token. */
+/* A smaller batch is worth it if that keeps all weights resident for this many tokens. */
 #define LEAN_CONTEXT 1024
 #define LEAST_CONTEXT 512
 /* When streaming, a larger batch may take at most 1/4 of the memory that is left for weights, and
@@ -18,8 +18,9 @@
  * 1/32 of all experts. */
 #define EXPERT_BATCH_SHARE_DIVISOR 2
 #define EXPERT_BATCH_READS_DIVISOR 32
-/* A longer context may take 1/8 of the experts' memory, as a token needs few of those experts. */
-#define EXPERT_CONTEXT_SHARE_DIVISOR 8
+/* Other processes may start at the same moment, and scratch cannot be given back. So a larger batch
+ * may take at most 1/16 of what the machine has. */
+#define BATCH_MACHINE_DIVISOR 16
 
 uint32_t search_best_batch(const Graph *graph) {
     return graph->expert_count > 0 ? EXPERT_BATCH : BEST_BATCH;
@@ -67,31 +68,50 @@ static uint64_t on_demand_bytes(const Sizer *sizer) {
 
 /* Returns the peak memory under `residency`, keeping no more weights resident than it requires. */
 static uint64_t peak_at(const Sizer *sizer, const PlanRequest *request, Residency residency,
-                        uint32_t context, uint32_t batch) {
-    const PlanShape shape = plan_shape(request, context, batch);
+                        PlanShape wanted, uint32_t fill) {
+    const PlanShape shape = plan_shape(request, wanted.context, wanted.batch);
     uint64_t peak = SIZE_HUGE;
     for (Residency each = 0; each < RESIDENCY_ANY; each++) {
         const bool possible = each != RESIDENCY_CACHED || on_demand_bytes(sizer) > 0;
         if (possible && (residency == each || residency == RESIDENCY_ANY)) {
             const Footprint weights = footprint_start(sizer, each);
-            peak = size_min(peak, footprint_complete(sizer, request, shape, weights).peak_bytes);
+            peak =
+                size_min(peak, footprint_complete(sizer, request, shape, fill, weights).peak_bytes);
         }
     }
     return peak;
+}
+
+/* The smallest budget that runs the whole context. */
+static uint64_t floor_at(const Sizer *sizer, const PlanRequest *request, PlanShape shape) {
+    return peak_at(sizer, request, RESIDENCY_ANY, shape, FILL_FLOOR);
+}
+
+/* The smallest budget that runs the whole context, and keeps all weights for `tokens` of it. */
+static uint64_t resident_at(const Sizer *sizer, const PlanRequest *request, PlanShape shape,
+                            uint32_t tokens) {
+    return size_max(peak_at(sizer, request, RESIDENCY_FULL, shape, tokens),
+                    floor_at(sizer, request, shape));
+}
+
+static bool context_fits(const Sizer *sizer, const PlanRequest *request, Residency residency,
+                         PlanShape shape) {
+    return (residency == RESIDENCY_FULL ? resident_at(sizer, request, shape, shape.context)
+                                        : floor_at(sizer, request, shape)) <= request->budget_bytes;
 }
 
 /* The longest context in (fitting, most] that fits the budget, or else `fitting`. Unless it is
  * `most`, it is a whole number of KV cache pages. */
 static uint32_t longest_context(const Sizer *sizer, const PlanRequest *request, Residency residency,
                                 uint32_t batch, uint32_t fitting, uint32_t most) {
-    const uint64_t budget = request->budget_bytes;
-    if (peak_at(sizer, request, residency, most, batch) <= budget) {
+    if (context_fits(sizer, request, residency, (PlanShape){most, batch})) {
         return most;
     }
     uint32_t low = fitting / CACHE_PAGE_TOKENS;
     for (uint32_t high = (most - 1) / CACHE_PAGE_TOKENS; low < high;) {
         const uint32_t pages = (low + high + 1) / 2;
-        if (peak_at(sizer, request, residency, pages * CACHE_PAGE_TOKENS, batch) <= budget) {
+        if (context_fits(sizer, request, residency,
+                         (PlanShape){pages * CACHE_PAGE_TOKENS, batch})) {
             low = pages;
         } else {
             high = pages - 1;
@@ -100,115 +120,112 @@ static uint32_t longest_context(const Sizer *sizer, const PlanRequest *request, 
     return (uint32_t)size_max(fitting, (uint64_t)low * CACHE_PAGE_TOKENS);
 }
 
-static PlanChoice try_resident(const Sizer *sizer, const PlanRequest *request, uint32_t context,
-                               uint32_t most) {
-    const uint32_t best = has_experts(sizer) ? EXPERT_BATCH : RESIDENT_BATCH;
-    for (uint32_t batch = best; batch >= MIN_BATCH; batch /= 2) {
-        if (peak_at(sizer, request, RESIDENCY_FULL, context, batch) <= request->budget_bytes) {
-            context = longest_context(sizer, request, RESIDENCY_FULL, batch, context, most);
-            return (PlanChoice){true, RESIDENCY_FULL, plan_shape(request, context, batch)};
-        }
-    }
-    return (PlanChoice){.fits = false};
-}
-
-/* Halves the best batch until the peak memory is at most `allowed`, or MIN_BATCH is reached. */
+/* Halves `batch` until it adds at most `extra` to the peak, and leaves room to run the whole
+ * context, or until MIN_BATCH is reached. */
 static PlanChoice choose_batch(const Sizer *sizer, const PlanRequest *request, Residency residency,
-                               uint32_t context, uint64_t allowed) {
-    uint32_t batch = search_best_batch(request->graph);
-    while (batch > MIN_BATCH && peak_at(sizer, request, residency, context, batch) > allowed) {
-        batch /= 2;
+                               PlanShape shape, uint32_t fill, uint64_t extra) {
+    const PlanShape smallest = {shape.context, MIN_BATCH};
+    if (request->machine_bytes != 0) {
+        extra = size_min(extra, request->machine_bytes / BATCH_MACHINE_DIVISOR);
     }
-    return (PlanChoice){true, residency, plan_shape(request, context, batch)};
-}
-
-/* With experts, lengthens a context towards ContextTargets.useful, using up to 1/8 of `room`. */
-static uint32_t context_beside_experts(const Sizer *sizer, const PlanRequest *request,
-                                       uint32_t context, uint64_t room) {
-    if (!has_experts(sizer)) {
-        return context;
+    const uint64_t allowed = size_add(peak_at(sizer, request, residency, smallest, fill), extra);
+    const uint64_t floor = floor_at(sizer, request, smallest);
+    const uint64_t spare = request->budget_bytes - floor;
+    const uint64_t allowed_floor = floor + (residency == RESIDENCY_STREAMED ? spare / 2 : spare);
+    while (shape.batch > MIN_BATCH && (peak_at(sizer, request, residency, shape, fill) > allowed ||
+                                       floor_at(sizer, request, shape) > allowed_floor)) {
+        shape.batch /= 2;
     }
-    PlanRequest sharing = *request;
-    sharing.earlier_peak = 0;
-    sharing.budget_bytes =
-        size_add(peak_at(sizer, &sharing, RESIDENCY_CACHED, context, MIN_BATCH),
-                 size_min(room, sizer->experts.all_slot_bytes) / EXPERT_CONTEXT_SHARE_DIVISOR);
-    return longest_context(sizer, &sharing, RESIDENCY_CACHED, MIN_BATCH, context,
-                           search_context_targets(request).useful);
+    return (PlanChoice){true, residency, plan_shape(request, shape.context, shape.batch)};
 }
 
-/* Returns the context below which the planner streams weights rather than shorten it further. */
-static uint32_t shortest_resident_context(const Sizer *sizer, const PlanRequest *request) {
-    return context_beside_experts(sizer, request, search_context_targets(request).lean, SIZE_HUGE);
-}
-
-static PlanChoice try_cached(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
-    const uint64_t budget = request->budget_bytes;
-    uint64_t floor = peak_at(sizer, request, RESIDENCY_CACHED, context, MIN_BATCH);
-    if (floor > budget) {
+static PlanChoice try_residency(const Sizer *sizer, const PlanRequest *request, Residency residency,
+                                uint32_t context, uint32_t fill) {
+    const PlanShape smallest = {context, MIN_BATCH};
+    const uint64_t least = peak_at(sizer, request, residency, smallest, fill);
+    if (least > request->budget_bytes) {
         return (PlanChoice){.fits = false};
     }
-    context = context_beside_experts(sizer, request, context, budget - floor);
-    floor = peak_at(sizer, request, RESIDENCY_CACHED, context, MIN_BATCH);
-    const uint64_t allowed = floor + size_min((budget - floor) / EXPERT_BATCH_SHARE_DIVISOR,
-                                              on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
-    return choose_batch(sizer, request, RESIDENCY_CACHED, context, allowed);
+    PlanShape best = {context, search_best_batch(request->graph)};
+    uint64_t extra = request->budget_bytes - least;
+    if (residency == RESIDENCY_FULL) {
+        best.batch = has_experts(sizer) ? EXPERT_BATCH : RESIDENT_BATCH;
+    } else if (residency == RESIDENCY_CACHED) {
+        extra = size_min(extra / EXPERT_BATCH_SHARE_DIVISOR,
+                         on_demand_bytes(sizer) / EXPERT_BATCH_READS_DIVISOR);
+    } else {
+        const uint64_t resident = peak_at(sizer, request, RESIDENCY_FULL, smallest, fill);
+        extra = size_min(extra / BATCH_SHARE_DIVISOR,
+                         size_sub(resident, request->budget_bytes) / BATCH_READS_DIVISOR);
+    }
+    return choose_batch(sizer, request, residency, best, fill, extra);
 }
 
-static PlanChoice try_streamed(const Sizer *sizer, const PlanRequest *request, uint32_t context) {
-    const uint64_t budget = request->budget_bytes;
-    const uint64_t floor = peak_at(sizer, request, RESIDENCY_STREAMED, context, MIN_BATCH);
-    if (floor > budget) {
-        return (PlanChoice){.fits = false};
+/* The floor for this context must fit the budget. */
+static PlanChoice choose_residency(const Sizer *sizer, const PlanRequest *request,
+                                   uint32_t context) {
+    const uint32_t lean = (uint32_t)size_min(search_context_targets(request).lean, context);
+    PlanChoice choice = try_residency(sizer, request, RESIDENCY_FULL, context, lean);
+    const Residency others[] = {RESIDENCY_CACHED, RESIDENCY_FULL, RESIDENCY_STREAMED};
+    for (size_t i = 0; i < COUNT_OF(others) && !choice.fits; i++) {
+        choice = try_residency(sizer, request, others[i], context, FILL_OPENING);
     }
-    const uint64_t resident = peak_at(sizer, request, RESIDENCY_FULL, context, MIN_BATCH);
-    const uint64_t allowed = floor + size_min((budget - floor) / BATCH_SHARE_DIVISOR,
-                                              (resident - budget) / BATCH_READS_DIVISOR);
-    return choose_batch(sizer, request, RESIDENCY_STREAMED, context, allowed);
+    return choice;
 }
 
 static PlanChoice smallest_choice(const Sizer *sizer, const PlanRequest *request,
                                   uint32_t context) {
-    const uint64_t least = peak_at(sizer, request, RESIDENCY_ANY, context, MIN_BATCH);
+    const PlanShape shape = {context, MIN_BATCH};
     Residency residency = RESIDENCY_FULL;
-    while (peak_at(sizer, request, residency, context, MIN_BATCH) != least) {
+    while (peak_at(sizer, request, residency, shape, FILL_FLOOR) !=
+           floor_at(sizer, request, shape)) {
         residency++;
     }
     return (PlanChoice){false, residency, plan_shape(request, context, MIN_BATCH)};
 }
 
-PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request) {
+/* A cache that cannot spill gets the longest context that fits once the weights have given way. */
+static PlanChoice lengthen_context(const Sizer *sizer, const PlanRequest *request,
+                                   PlanShape shape) {
+    PlanRequest longer = *request;
+    const uint64_t spare = request->budget_bytes - floor_at(sizer, request, shape);
+    longer.batch = shape.batch;
+    longer.budget_bytes -= size_min(spare / BATCH_SHARE_DIVISOR, AMPLE_RING_BYTES);
+    const uint32_t context = longest_context(sizer, &longer, RESIDENCY_ANY, shape.batch,
+                                             shape.context, search_context_targets(request).ample);
+    longer.budget_bytes = request->budget_bytes;
+    return choose_residency(sizer, &longer, context);
+}
+
+static uint32_t least_context(const PlanRequest *request) {
     const ContextTargets targets = search_context_targets(request);
-    uint32_t most = targets.useful;
-    PlanChoice choice = try_resident(sizer, request, most, targets.ample);
-    if (!choice.fits) {
-        choice = try_resident(sizer, request, shortest_resident_context(sizer, request), most);
-    }
-    for (uint32_t context = targets.lean; !choice.fits;) {
-        choice = try_cached(sizer, request, context);
-        if (!choice.fits) {
-            choice = try_resident(sizer, request, context, most);
-        }
-        if (!choice.fits) {
-            choice = try_streamed(sizer, request, context);
-        }
-        if (!choice.fits && context == targets.least) {
+    return request->spill_folder != NULL ? targets.limit : targets.least;
+}
+
+PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request) {
+    const uint32_t least = least_context(request);
+    uint32_t context = (uint32_t)size_max(search_context_targets(request).lean, least);
+    while (!context_fits(sizer, request, RESIDENCY_ANY, (PlanShape){context, MIN_BATCH})) {
+        if (context == least) {
             return smallest_choice(sizer, request, context);
         }
         /* The context is halved, as the longest that fits would starve the ring and the batch. */
-        most = context;
-        context = (uint32_t)size_max(context / 2, targets.least);
+        context = (uint32_t)size_max(context / 2, least);
     }
-    return choice;
+    const PlanChoice choice = choose_residency(sizer, request, context);
+    return context < search_context_targets(request).ample
+               ? lengthen_context(sizer, request, choice.shape)
+               : choice;
 }
 
 uint64_t search_minimum_bytes(const Sizer *sizer, const PlanRequest *request) {
-    return peak_at(sizer, request, RESIDENCY_ANY, search_context_targets(request).least, MIN_BATCH);
+    return floor_at(sizer, request, (PlanShape){least_context(request), MIN_BATCH});
 }
 
 uint64_t search_resident_bytes(const Sizer *sizer, const PlanRequest *request) {
-    const uint32_t context = shortest_resident_context(sizer, request);
-    return peak_at(sizer, request, RESIDENCY_FULL, context, MIN_BATCH);
+    const uint32_t lean = search_context_targets(request).lean;
+    const PlanShape shape = {(uint32_t)size_max(lean, least_context(request)), MIN_BATCH};
+    return resident_at(sizer, request, shape, lean);
 }
 
 uint32_t search_largest_context(const Sizer *sizer, const PlanRequest *request,

@@ -1,6 +1,7 @@
 /* Searches for a context, a batch and a Residency with which a request fits its budget. It tries
  * keeping all weights in memory, then caching experts or neurons, and then streaming matrices from
- * disk. No choice changes the model's answers. */
+ * disk. That is for an empty context: lease.h moves weights out as it fills. No choice changes the
+ * model's answers. */
 #ifndef SNUG_PLAN_HOST_SEARCH_H
 #define SNUG_PLAN_HOST_SEARCH_H
 
@@ -20,7 +21,8 @@ PlanChoice search_choose(const Sizer *sizer, const PlanRequest *request);
 uint64_t search_minimum_bytes(const Sizer *sizer, const PlanRequest *request);
 uint64_t search_resident_bytes(const Sizer *sizer, const PlanRequest *request);
 
-/* The largest -c that fits the budget under `residency`, or 0 if none does. */
+/* The largest -c that fits the budget, with RESIDENCY_ANY, or that keeps all weights in memory when
+ * it is full, with RESIDENCY_FULL. It is 0 if none does. */
 uint32_t search_largest_context(const Sizer *sizer, const PlanRequest *request,
                                 Residency residency);
 

@@ -27,16 +27,14 @@ static AttentionSpan empty_cache(Checker *test, const Problem *task, uint32_t ba
     const AttentionOp *attention = &task->attention;
     const uint32_t page_count = (uint32_t)size_div_up(
         attention->window ? attention->window + batch - 1 : task->tokens, CACHE_PAGE_TOKENS);
-    uint32_t *pages = guarded_bytes(test, page_count * sizeof *pages);
-    for (uint32_t i = 0; i < page_count; i++) {
-        pages[i] = page_count - 1 - i;
-    }
     const uint64_t page_bytes = cpu_cache_page_bytes(attention, task->types);
     CHECK(test, page_bytes % CACHE_LINE == 0);
-    return (AttentionSpan){.cache = guarded_bytes(test, page_count * page_bytes),
-                           .pages = pages,
-                           .page_count = page_count,
-                           .types = task->types};
+    uint8_t *memory = guarded_bytes(test, page_count * page_bytes);
+    uint8_t **pages = (uint8_t **)guarded_bytes(test, page_count * sizeof *pages);
+    for (uint32_t i = 0; i < page_count; i++) {
+        pages[i] = memory + (page_count - 1 - i) * page_bytes;
+    }
+    return (AttentionSpan){.pages = pages, .page_count = page_count, .types = task->types};
 }
 
 /* Attends in batches of `batch` tokens. With `borrows`, a second op that shares the KV cache gives

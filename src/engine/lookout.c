@@ -1,0 +1,70 @@
+#include "engine/lookout.h"
+
+#include "os/limits.h"
+#include "plan/host/footprint.h"
+#include "plan/lease.h"
+
+#include <math.h>
+
+/* About the fastest that a program can fill new memory. */
+#define NEIGHBOUR_BYTES_PER_SECOND 8e9
+#define LEAST_WAIT_SECONDS 0.002
+#define MOST_WAIT_SECONDS 0.25
+#define STOP UINT32_MAX
+
+/* Returns how long to wait before the next look. */
+static double look(Lookout *lookout) {
+    const OsMemoryLimits limits = os_read_memory_limits("");
+    const uint64_t cushion = lease_cushion_bytes(limits.physical_bytes);
+    const uint64_t free_bytes = limits.tmpfs_room_bytes;
+    if (free_bytes < cushion / 2 && atomic_exchange(&lookout->is_armed, false)) {
+        atomic_store(&lookout->alarm_bytes, 1 + limits.physical_bytes);
+        weight_store_shed(lookout->store);
+    }
+    return (double)size_sub(free_bytes, cushion / 4) / NEIGHBOUR_BYTES_PER_SECOND;
+}
+
+static void *keep_lookout(void *argument) {
+    Lookout *lookout = argument;
+    for (uint32_t seen; (seen = atomic_load(&lookout->wakeups)) != STOP;) {
+        if (atomic_load(&lookout->is_armed)) {
+            const double seconds = fmin(fmax(look(lookout), LEAST_WAIT_SECONDS), MOST_WAIT_SECONDS);
+            os_futex_wait_for(&lookout->wakeups, seen, seconds);
+        } else {
+            os_futex_wait(&lookout->wakeups, seen);
+        }
+    }
+    return NULL;
+}
+
+static void wake(Lookout *lookout, uint32_t value) {
+    atomic_store(&lookout->wakeups, value);
+    os_futex_wake(&lookout->wakeups, 1);
+}
+
+void lookout_arm(Lookout *lookout, WeightStore *store, bool is_armed) {
+    atomic_store(&lookout->is_armed, is_armed);
+    if (is_armed && lookout->store == NULL) {
+        lookout->store = store;
+        /* Without the thread, the engine still follows the machine between passes. */
+        if (os_thread_start(&lookout->thread, LOOKOUT_STACK_BYTES, keep_lookout, lookout) != 0) {
+            lookout->store = NULL;
+        }
+    } else if (is_armed) {
+        wake(lookout, (atomic_load(&lookout->wakeups) + 1) % STOP);
+    }
+}
+
+void lookout_stop(Lookout *lookout) {
+    if (lookout->store != NULL) {
+        wake(lookout, STOP);
+        os_thread_join(lookout->thread);
+    }
+    *lookout = (Lookout){0};
+}
+
+bool lookout_take_alarm(Lookout *lookout, uint64_t *available_bytes) {
+    const uint64_t alarm = atomic_exchange(&lookout->alarm_bytes, 0);
+    *available_bytes = size_sub(alarm, 1);
+    return alarm != 0;
+}
