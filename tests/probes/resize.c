@@ -7,6 +7,7 @@
  *   u0.5  unloads the store first
  *   c0.5  first tries a resize that the progress callback cancels
  *   s0.5  first tries a resize with half of the memory that the plan needs
+ *   m0.5  first resumes a pass in its middle, under the previous step's plan
  *   d0.5  sheds first
  *   l0.5  first tries a resize during which the store is shed
  *   t0.5  first resizes and runs passes while another thread sheds again and again */
@@ -144,6 +145,38 @@ static snug_status race_with_shedding(Probe *probe, const Plan *plan, snug_error
     return status;
 }
 
+/* Scans the matrices of the ops from `first_op` on, and sums a sample of each row with its number.
+ */
+static snug_status scan_matrices(WeightStore *store, uint32_t first_op, uint32_t summed_from,
+                                 uint64_t *sum, snug_error *error) {
+    const Graph *graph = store->graph;
+    weight_store_begin_pass(store, first_op, graph->op_count);
+    for (uint32_t i = first_op; i < graph->op_count; i++) {
+        const MatrixId id = op_matrix(&graph->ops[i]);
+        for (MatrixScan scan = {.matrix = id};
+             id != NO_ID && scan.done < graph->matrices[id].rows;) {
+            TRY(weight_store_acquire_rows(store, &scan, error));
+            for (uint64_t row = 0; i >= summed_from && row < scan.count; row++) {
+                *sum += (scan.first + row + i) * scan.rows[row * graph->matrices[id].format.bytes];
+            }
+            weight_store_release_rows(store, &scan);
+        }
+    }
+    return SNUG_OK;
+}
+
+/* A pass that resumes half way after a resize must get the rows that a whole pass gets there. */
+static snug_status check_resuming(WeightStore *store, snug_error *error) {
+    const uint32_t middle = store->graph->op_count / 2;
+    uint64_t whole = 0, resumed = 0;
+    TRY(scan_matrices(store, 0, middle, &whole, error));
+    TRY(weight_store_resize(store, store->plan, NULL, error));
+    TRY(scan_matrices(store, middle, middle, &resumed, error));
+    return whole == resumed && whole > 0
+               ? SNUG_OK
+               : FAIL(error, SNUG_FAILED, "a resumed pass got other rows");
+}
+
 static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_error *error) {
     WeightStore *store = &probe->runtime->weights;
     Ledger *ledger = &probe->store_ledger;
@@ -157,6 +190,8 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
     } else if (text[0] == 't') {
         ledger->limit = SIZE_HUGE;
         TRY(race_with_shedding(probe, plan, error));
+    } else if (text[0] == 'm') {
+        TRY(check_resuming(store, error));
     } else if (text[0] == 'u') {
         weight_store_unload(store);
     } else if (text[0] != 'r') {
@@ -174,6 +209,7 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
     plan_free(probe->plan);
     probe->runtime->plan = probe->plan = plan;
     probe->loaded_bytes = 0;
+    const uint64_t earlier_allocations = atomic_load(&ledger->allocations);
     TRY(weight_store_resize(store, plan, &progress, error));
     const uint64_t process_after = os_resident_bytes();
     const bool is_hot = holds_hottest(store);
@@ -190,13 +226,15 @@ static snug_status run_step(Probe *probe, uint32_t step, const char *text, snug_
         ", \"process_growth\": %" PRId64 ", \"pass_allocations\": %" PRIu64
         ", \"expert_hits\": %" PRIu64
         ", \"was_shed\": %d, \"is_shed\": %d, \"given_back\": %" PRId64 ", \"mapped\": %" PRIu64
-        ", \"planned_mapped\": %" PRIu64 ", \"holds_hottest\": %d}\n",
+        ", \"planned_mapped\": %" PRIu64 ", \"holds_hottest\": %d, \"resize_allocations\": %" PRIu64
+        "}\n",
         memcmp((const void *)logits, (const void *)expected, vocabulary * sizeof *logits) == 0,
         failed, used_before, atomic_load(&ledger->used), store_bytes(plan), probe->loaded_bytes,
         plan->streamed_bytes_per_token, (int64_t)(process_after - process_before),
         atomic_load(&ledger->allocations) - allocations, store->use.expert_hits - use.expert_hits,
         was_shed, weight_store_was_shed(store), (int64_t)(process_at_start - process_before),
-        mapped_by_store(store), plan->memory.mapped_bytes, is_hot);
+        mapped_by_store(store), plan->memory.mapped_bytes, is_hot,
+        allocations - earlier_allocations);
     return SNUG_OK;
 }
 

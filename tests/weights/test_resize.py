@@ -102,9 +102,14 @@ def test_a_failed_resize_leaves_a_store_that_loads_again(models, kind):
 @pytest.mark.parametrize("kind", ["large", "repacked", "neurons"])
 def test_rows_that_stay_resident_are_not_read_again(models, kind):
     first, same, smaller, larger = resize(models(kind), "r0.9", "r0.9", "r0.7", "r0.9")
-    assert same["loaded"] == 0
+    assert same["loaded"] == same["resize_allocations"] == 0
     assert smaller["loaded"] < 0.05 * first["loaded"]
     assert 0 < larger["loaded"] < 0.5 * first["loaded"]
+
+
+@pytest.mark.parametrize("kind", ["mapped", "repacked", "by columns"])
+def test_a_pass_resumes_at_any_op_after_a_resize(models, kind):
+    assert all(report["streamed"] > 0 for report in resize(models(kind), "r0", "m0.5", "m0.5"))
 
 
 def test_a_mapped_model_shrinks_without_reading(models):
