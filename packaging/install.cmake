@@ -45,8 +45,10 @@ else()
 endif()
 
 set(CPACK_COMPONENTS_ALL core)
+# Otherwise CMake pads a built file's RPATH with an empty entry, which means the working folder.
+set(final_rpath BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 if(TARGET snug-mpi)
-  set_target_properties(snug-mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(snug-mpi PROPERTIES ${final_rpath})
   install(TARGETS snug-mpi DESTINATION ${module_folder} COMPONENT mpi)
   list(APPEND CPACK_COMPONENTS_ALL mpi)
 endif()
@@ -54,7 +56,7 @@ endif()
 # It works with one build of ggml, at one path, so it is installed but never packaged.
 if(TARGET snug-ggml)
   get_filename_component(ggml_folder "${ggml_base}" DIRECTORY)
-  set_target_properties(snug-ggml PROPERTIES INSTALL_RPATH "${ggml_folder}")
+  set_target_properties(snug-ggml PROPERTIES ${final_rpath} INSTALL_RPATH "${ggml_folder}")
   install(TARGETS snug-ggml DESTINATION ${module_folder} COMPONENT ggml)
   install(CODE "message(STATUS [[The device module uses the ggml in ${ggml_folder}: keep it]])"
           COMPONENT ggml)

@@ -59,6 +59,14 @@ def test_a_module_that_cannot_be_killed_is_left_behind(model, tmp_path):
 
 
 @needs_module
+def test_the_module_loads_no_library_from_the_working_folder(model, tmp_path, monkeypatch):
+    (tmp_path / "libm.so.6").write_text("not a library")
+    (tmp_path / "libutf8proc.so.2").write_text("not a library")
+    monkeypatch.chdir(tmp_path)
+    assert run(model, *ON_GGML).json()["devices"][0]["layers"] == 6
+
+
+@needs_module
 def test_a_wrong_ggml_version(model):
     message = failure(model, *ON_GGML, env=shim(cards=(), fault="version"))
     assert "built for ggml" in message and "0ddba11" in message and "make ggml" in message
