@@ -234,7 +234,7 @@ static snug_status time_samples(ReadRing *ring, const Plan *plan, double *best, 
 
 static snug_status time_row_groups(ReadSource *source, const Plan *plan, double *best,
                                    snug_error *error) {
-    ReadRing ring;
+    ReadRing ring = {0};
     snug_status status = ring_open(&ring, source, timed_ring(plan), true, error);
     if (status == SNUG_OK) {
         status = time_samples(&ring, plan, best, error);
@@ -266,7 +266,7 @@ static snug_status time_neuron_layer(ScatterRead *scatter, const GraphNeurons *l
 static snug_status time_neurons(ReadSource *source, const Plan *plan, double *best,
                                 snug_error *error) {
     const Graph *graph = plan->request.graph;
-    ScatterRead scatter;
+    ScatterRead scatter = {0};
     snug_status status =
         scatter_open(&scatter, source, plan->memory.regions[REGION_NEURON_READS], error);
     for (uint32_t i = 0, timed = 0;

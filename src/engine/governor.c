@@ -19,8 +19,10 @@
  * after an alarm the true room is unknown, and 1/4 goes. */
 #define HEADROOM_DIVISOR 16
 #define RETREAT_DIVISOR 4
-/* Growth of less than 1/32 is not worth moving weights for. */
-#define GROWTH_DIVISOR 32
+/* Growth must gain more than that headroom, unless it returns to the first plan. */
+#define GROWTH_DIVISOR 10
+/* A figure within 1/32 of another counts as the same. */
+#define DRIFT_DIVISOR 32
 
 Governor governor_start(uint64_t allowed_bytes, uint64_t ceiling_bytes, MachineSample first) {
     return (Governor){.ceiling_bytes = ceiling_bytes,
@@ -83,7 +85,7 @@ static GovernorChange shrink(Governor *governor, uint64_t bytes) {
             is_soon ? fmin(2 * governor->calm_seconds, MOST_CALM_SECONDS) : CALM_SECONDS;
     }
     const bool is_lower =
-        bytes < governor->allowed_bytes - governor->allowed_bytes / GROWTH_DIVISOR;
+        bytes < governor->allowed_bytes - governor->allowed_bytes / DRIFT_DIVISOR;
     governor->allowed_bytes = size_min(governor->allowed_bytes, bytes);
     governor->strained_samples = 0;
     restart_calm(governor);
