@@ -3,6 +3,7 @@
 #include "engine/model.h"
 #include "plan/host/footprint.h"
 #include "plan/host/state.h"
+#include "plan/lease.h"
 #include "plan/replan.h"
 
 enum { DENSE, EXPERTS, SPARSE, SMALL, MODELS, REQUESTS = 48, STEPS = 12 };
@@ -80,7 +81,7 @@ static Plan plan_at(PlanRequest request, uint64_t budget_bytes) {
 
 static Plan plan_leased(const Plan *shape, uint64_t lease_bytes) {
     Plan *plan;
-    assert_int_equal(plan_for_lease(&ledger, shape, lease_bytes, &plan, NULL), SNUG_OK);
+    assert_int_equal(plan_for_lease(&ledger, shape, lease_bytes, 0, &plan, NULL), SNUG_OK);
     return summarise(plan);
 }
 
@@ -193,7 +194,9 @@ static void assert_same_shape(const Plan *plan, const Plan *shape) {
     assert_int_equal(plan->context, shape->context);
     assert_int_equal(plan->batch, shape->batch);
     assert_int_equal(plan->output_rows, shape->output_rows);
-    for (Region region = REGION_CACHE; region <= REGION_THREAD_SCRATCH; region++) {
+    assert_int_equal(state_layout(&plan->request, plan->context, plan->batch).most_bytes,
+                     state_layout(&shape->request, shape->context, shape->batch).most_bytes);
+    for (Region region = REGION_ACTIVATIONS; region <= REGION_THREAD_SCRATCH; region++) {
         assert_int_equal(plan->memory.regions[region], shape->memory.regions[region]);
     }
 }
@@ -206,9 +209,12 @@ static void a_lease_keeps_the_shape_and_a_larger_one_streams_no_more(void **stat
         const Plan ample = plan_at(request, SIZE_HUGE - 1);
         const Plan shape =
             plan_at(request, step_between(ample.minimum_bytes, ample.resident_bytes, seed % 17));
-        uint64_t floor, full, streamed = SIZE_HUGE, buffers = 0;
-        assert_int_equal(plan_lease_range(&ledger, &shape, &floor, &full, NULL), SNUG_OK);
-        assert_in_range(shape.memory.runtime_bytes, floor, full);
+        LeaseRange range;
+        assert_int_equal(plan_lease_range(&ledger, &shape, &range, NULL), SNUG_OK);
+        const uint64_t floor = range.least_weights, full = range.full_weights;
+        uint64_t streamed = SIZE_HUGE, buffers = 0;
+        assert_in_range(shape.memory.runtime_bytes - shape.memory.regions[REGION_CACHE], floor,
+                        full);
         assert_false(plan_leased(&shape, floor - 1).fits);
         for (uint32_t step = 0; step <= STEPS; step++) {
             const uint64_t lease = step_between(floor, full, step);
@@ -240,7 +246,8 @@ static void a_plan_leaves_room_for_all_of_its_cotenant(void **state) {
         assert_int_equal(other.streamed_bytes_per_token, 0);
         assert_int_equal(other.context, plan.context);
         const uint64_t both = plan.memory.runtime_bytes + other.memory.runtime_bytes +
-                              request.held_bytes + request.token_bytes * plan.context +
+                              plan.memory.spare_cache_bytes + request.held_bytes +
+                              request.token_bytes * plan.context +
                               footprint_stack_bytes(request.threads);
         /* The cotenant has one sequence, so its batch may come out smaller than was counted. */
         assert_in_range(both, other.batch == plan.batch ? plan.memory.peak_bytes : 0,
@@ -310,9 +317,15 @@ static void spare_memory_widens_a_shared_cache_except_in_an_engine(void **state)
 
     inputs.request.shares_engine = false;
     inputs.request.budget_bytes = wide.resident_bytes;
+    const Plan resident = plan_on_machine(&inputs);
+    /* The weights have the wider cache's room until tokens need it. */
+    assert_int_equal(resident.streamed_bytes_per_token, 0);
+    assert_int_equal(state_pool_tokens(&resident.request, resident.context), 4 * 1024);
+
+    inputs.request.budget_bytes = wide.minimum_bytes;
     const Plan tight = plan_on_machine(&inputs);
-    assert_int_equal(tight.streamed_bytes_per_token, 0);
-    assert_true(state_pool_tokens(&tight.request, tight.context) < 2 * 1024);
+    assert_true(tight.fits);
+    assert_int_equal(state_pool_tokens(&tight.request, tight.context), 1024);
 }
 
 static snug_machine machine_beside_tmpfs(uint64_t mapped_bytes) {

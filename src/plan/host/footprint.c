@@ -177,7 +177,8 @@ static uint64_t sum_of(const MemoryUse *use) {
                     size_add(size_add(use->cache, use->scratch), use->overhead));
 }
 
-static uint64_t cache_bytes(const PlanRequest *request, const StateLayout *layout, uint32_t fill) {
+static uint64_t cache_bytes(const PlanRequest *request, const StateLayout *layout, uint32_t context,
+                            uint32_t fill) {
     if (request->weights_only || request->has_fixed_cache || fill == FILL_MOST) {
         return request->weights_only ? 0 : layout->most_bytes;
     }
@@ -185,7 +186,8 @@ static uint64_t cache_bytes(const PlanRequest *request, const StateLayout *layou
         return layout->least_bytes;
     }
     if (fill == FILL_OPENING) {
-        return size_min(state_sequence_cache_bytes(layout, STATE_STEP_TOKENS), layout->least_bytes);
+        const uint32_t tokens = (uint32_t)size_min(STATE_STEP_TOKENS, context);
+        return size_min(state_sequence_cache_bytes(layout, tokens), layout->least_bytes);
     }
     const uint32_t sequences = request->shared_tokens != 0 ? 1 : request->sequences;
     return size_min(size_mul(state_sequence_cache_bytes(layout, fill), sequences),
@@ -245,7 +247,7 @@ Footprint footprint_complete(const Sizer *sizer, const PlanRequest *request, Pla
     const StateLayout layout = state_layout(request, shape.context, shape.batch);
     use->overhead =
         table_bytes(sizer, request) + state_table_bytes(request, &layout, shape.context);
-    footprint.regions[REGION_CACHE] = cache_bytes(request, &layout, fill);
+    footprint.regions[REGION_CACHE] = cache_bytes(request, &layout, shape.context, fill);
     size_working_regions(sizer, request, shape, footprint.regions);
     add_regions(sizer, &footprint);
     add_ring(sizer, &footprint);

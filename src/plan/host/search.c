@@ -170,6 +170,11 @@ static PlanChoice choose_residency(const Sizer *sizer, const PlanRequest *reques
     for (size_t i = 0; i < COUNT_OF(others) && !choice.fits; i++) {
         choice = try_residency(sizer, request, others[i], context, FILL_OPENING);
     }
+    /* The batch was chosen to stream beside a longer text, yet all weights may fit at first. */
+    if (peak_at(sizer, request, RESIDENCY_FULL, choice.shape, FILL_OPENING) <=
+        request->budget_bytes) {
+        choice.residency = RESIDENCY_FULL;
+    }
     return choice;
 }
 
