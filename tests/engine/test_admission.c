@@ -28,6 +28,7 @@ static int open_model(void **state) {
     options.batch = PAGE;
     options.threads = 1;
     options.devices = "none";
+    options.spill = "none";
     return snug_plan_create(model, &options, &plan, NULL) != SNUG_OK ||
            snug_session_create(plan, NULL, &reference, NULL) != SNUG_OK;
 }
@@ -129,13 +130,13 @@ static snug_result finish(Request *request) {
     return end(request);
 }
 
-static void a_job_reserves_its_prompt_and_its_limit_or_else_a_share(void **state) {
+static void a_job_reserves_its_prompt_and_at_most_a_short_answer(void **state) {
     (void)state;
     const struct {
         uint32_t count;
         int64_t max_tokens;
         uint32_t pages;
-    } cases[] = {{PAGE, 0, 1},      {PAGE, 1, 1},         {PAGE, 2, 2},        {1, INT64_MAX, 12},
+    } cases[] = {{PAGE, 0, 1},      {PAGE, 1, 1},         {PAGE, 2, 2},        {1, INT64_MAX, 5},
                  {1, UNLIMITED, 5}, {PAGE, UNLIMITED, 5}, {600, UNLIMITED, 12}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         Request request = {.count = cases[i].count, .max_tokens = cases[i].max_tokens};
@@ -252,7 +253,7 @@ static void random_jobs_stay_within_the_pool_and_answer_as_if_alone(void **state
             const bool worked = step();
             for (Request *each = requests; each < requests + SEQUENCES; each++) {
                 assert_true(worked || each->job == NULL);
-                /* A job with a limit has all its pages from the start. */
+                /* A job with a short limit has all its pages from the start. */
                 assert_false(each->job != NULL && each->max_tokens != UNLIMITED &&
                              job_waits_for_pages(each->job));
                 if (each->job != NULL && snug_job_done(each->job)) {
@@ -290,7 +291,7 @@ static void a_callback_may_end_its_own_job(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        SESSION_TEST(a_job_reserves_its_prompt_and_its_limit_or_else_a_share),
+        SESSION_TEST(a_job_reserves_its_prompt_and_at_most_a_short_answer),
         SESSION_TEST(a_job_needs_a_sequence_and_all_of_its_pages),
         SESSION_TEST(shared_pages_are_reserved_once_and_only_within_a_scope),
         SESSION_TEST(a_queued_prompt_reuses_what_an_older_one_has_evaluated_since),

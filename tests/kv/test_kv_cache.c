@@ -1,7 +1,5 @@
-/* The KV cache: copy on write, trimming, forking, snapshots, and export and import. */
+/* The KV cache: copy on write, trimming, forking, snapshots, and restoring. */
 #include "../support/unit_cache.h"
-
-#include <stdlib.h>
 
 enum { SEQUENCES = 3, SNAPSHOTS = 2 };
 
@@ -14,14 +12,14 @@ static void a_fork_shares_pages_until_either_side_writes(void **state) {
         const UnitText texts[] = {unit_text(0, 100), unit_text(1, 100)};
         unit_cache_evaluate(&unit, 0, texts[0].tokens, 100);
         assert_int_equal(kv_cache_fork(cache, 1, 0, 100), 100);
-        assert_int_equal(cache->pool.count - cache->pool.available, 2);
+        assert_int_equal(kv_cache_pool(cache)->count - kv_cache_pool(cache)->available, 2);
         assert_int_equal(kv_cache_common_pages(cache, 0, 1), 1);
 
         assert_int_equal(kv_cache_pages_wanted(cache, writer, 128), 1);
         unit_cache_evaluate(&unit, writer, texts[writer].tokens, 128);
         assert_int_equal(kv_cache_pages_wanted(cache, 1 - writer, 128), 0);
         unit_cache_evaluate(&unit, 1 - writer, texts[1 - writer].tokens, 128);
-        assert_int_equal(cache->pool.count - cache->pool.available, 3);
+        assert_int_equal(kv_cache_pool(cache)->count - kv_cache_pool(cache)->available, 3);
         assert_int_equal(kv_cache_common_pages(cache, 0, 1), 1);
         unit_cache_check(&unit, 0, texts[0].tokens, 128);
         unit_cache_check(&unit, 1, texts[1].tokens, 128);
@@ -29,25 +27,27 @@ static void a_fork_shares_pages_until_either_side_writes(void **state) {
     }
 }
 
-static void a_page_with_a_key_is_copied_before_a_write_or_else_loses_the_key(void **state) {
+static void a_named_page_is_copied_before_a_write_or_else_loses_its_name(void **state) {
     (void)state;
     for (uint32_t spare = 0; spare < 2; spare++) {
         KvCache *cache = unit_cache_init(&unit, PAGES_ONLY, 2, 0, CONTEXT / PAGE);
         const UnitText first = unit_text(0, 10), second = unit_text(1, 10);
         const PageKey key = {{1, 2}};
         unit_cache_evaluate(&unit, 0, first.tokens, PAGE);
-        page_pool_set_key(&cache->pool, kv_cache_page_table(cache, 0)[0], key, true);
-        kv_cache_note(cache, 1, CONTEXT - (1 + spare) * PAGE);
+        PagePool *pool = &cache->store.pools[PAGES_CONTEXT];
+        page_pool_name(pool, kv_cache_page_table(cache, 0)[0], key, true);
+        assert_int_equal(kv_pass_lengthen(cache, 1, CONTEXT - (1 + spare) * PAGE, NULL), SNUG_OK);
         assert_int_equal(kv_cache_trim(cache, 0, 10), 10);
         assert_int_equal(kv_cache_pages_wanted(cache, 0, 20), 0);
         unit_cache_evaluate(&unit, 0, second.tokens, 20);
         unit_cache_check(&unit, 0, second.tokens, 20);
 
-        const uint32_t page = page_pool_find(&cache->pool, key);
+        bool is_exact;
+        const uint32_t page = page_pool_find(pool, key, &is_exact);
         assert_int_equal(page != NO_PAGE, spare);
         if (page != NO_PAGE) {
-            (void)kv_cache_trim(cache, 1, 0);
-            kv_cache_append_page(cache, 1, page);
+            kv_cache_restore(cache, 1, 0, PAGE);
+            page_pool_hold(pool, kv_cache_page_table(cache, 1)[0] = page);
             unit_cache_check(&unit, 1, first.tokens, PAGE);
         }
         unit_cache_check_pool(cache);
@@ -101,39 +101,37 @@ static void recurrent_state_returns_only_to_its_snapshots(void **state) {
     unit_cache_free(&unit);
 }
 
-static void a_sequence_continues_in_the_cache_that_imports_it(void **state) {
+static void a_sequence_continues_from_the_pages_that_it_is_restored_with(void **state) {
     (void)state;
     for (unsigned kind = 0; kind < CACHE_KINDS; kind++) {
         const uint32_t length = 5 * PAGE + 7;
         const UnitText text = unit_text(0, 0), other = unit_text(1, 0);
-        KvCache *from = unit_cache_init(&unit, kind, 1, 0, 0);
-        KvCache *to = unit_cache_init(&replica, kind, SEQUENCES, SNAPSHOTS, 0);
-        /* After a trim, a ring has lost more of the text than its length tells. */
-        unit_cache_evaluate(&unit, 0, text.tokens, length + (kind & WITH_RECURRENCE ? 0 : PAGE));
-        assert_int_equal(kv_cache_trim(from, 0, length), length);
-        unit_cache_evaluate(&replica, 0, other.tokens, 100);
+        KvCache *cache = unit_cache_init(&unit, kind, SEQUENCES, SNAPSHOTS, 0);
+        unit_cache_evaluate(&unit, 0, text.tokens, length);
+        unit_cache_evaluate(&unit, 2, other.tokens, 100);
+        kv_cache_save(cache, 2, 0);
 
-        uint8_t *page = malloc(kv_cache_page_bytes(from));
-        uint8_t *fixed = malloc(kv_cache_fixed_state_bytes(from));
-        kv_cache_note(to, 2, length);
-        for (uint32_t i = 0; i < cache_pages_for(length); i++) {
-            kv_cache_export_page(from, kv_cache_page_table(from, 0)[i], page);
-            kv_cache_import_page(to, kv_cache_page_table(to, 2)[i], page);
+        kv_cache_restore(cache, 2, 0, length);
+        for (PageKind pages = 0; pages < PAGE_KINDS; pages++) {
+            const PageRange range = kv_cache_range(cache, pages, length, length);
+            for (uint32_t i = range.first; i < range.end; i++) {
+                *kv_cache_entry(cache, pages, 2, i) = *kv_cache_entry(cache, pages, 0, i);
+                page_pool_hold(&cache->store.pools[pages], *kv_cache_entry(cache, pages, 2, i));
+            }
         }
-        kv_cache_export_fixed_state(from, 0, fixed);
-        kv_cache_import_fixed_state(to, 2, fixed);
-        free(page);
-        free(fixed);
-
-        unit_cache_check(&replica, 2, text.tokens, length);
+        /* The ring got fewer pages than it has room for, and the old snapshot is of another text.
+         */
         for (uint32_t position = 0; position <= length; position++) {
-            assert_int_equal(kv_cache_reach(to, 2, position), kv_cache_reach(from, 0, position));
+            const uint32_t reach = kv_cache_fork(cache, 1, 2, position);
+            assert_in_range(reach, kind == PAGES_ONLY || position == length ? position : 0,
+                            position);
+            unit_cache_check(&unit, 1, text.tokens, reach);
         }
-        unit_cache_evaluate(&replica, 2, text.tokens, length + 20);
-        unit_cache_check(&replica, 2, text.tokens, length + 20);
-        unit_cache_check(&replica, 0, other.tokens, 100);
+        unit_cache_evaluate(&unit, 2, text.tokens, length + 20);
+        unit_cache_check(&unit, 2, text.tokens, length + 20);
+        unit_cache_check(&unit, 0, text.tokens, length);
+        unit_cache_check_pool(cache);
         unit_cache_free(&unit);
-        unit_cache_free(&replica);
     }
 }
 
@@ -151,7 +149,7 @@ static void repeat_on_replica(void *user, const CacheEdit *edit) {
 static void lengthen(Record *record, uint32_t sequence, uint64_t *random) {
     const uint32_t end = (uint32_t)size_min(CONTEXT, record->length + unit_random(random, 1, 150));
     const uint32_t wanted = kv_cache_pages_wanted(&unit.cache, sequence, end);
-    const uint32_t available = unit.cache.pool.available;
+    const uint32_t available = kv_cache_pool(&unit.cache)->available;
     if (end == record->length || wanted > available) {
         return;
     }
@@ -160,7 +158,7 @@ static void lengthen(Record *record, uint32_t sequence, uint64_t *random) {
     }
     unit_cache_evaluate(&unit, sequence, record->text.tokens, end);
     unit_cache_evaluate(&replica, sequence, record->text.tokens, end);
-    assert_int_equal(available - unit.cache.pool.available, wanted);
+    assert_int_equal(available - kv_cache_pool(&unit.cache)->available, wanted);
 }
 
 static void edit_at_random(Record *records, unsigned kind, uint64_t *random) {
@@ -214,10 +212,10 @@ static void random_edits_leave_each_sequence_with_its_own_text(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_fork_shares_pages_until_either_side_writes),
-        cmocka_unit_test(a_page_with_a_key_is_copied_before_a_write_or_else_loses_the_key),
+        cmocka_unit_test(a_named_page_is_copied_before_a_write_or_else_loses_its_name),
         cmocka_unit_test(a_window_reaches_back_only_as_far_as_its_ring_or_a_snapshot),
         cmocka_unit_test(recurrent_state_returns_only_to_its_snapshots),
-        cmocka_unit_test(a_sequence_continues_in_the_cache_that_imports_it),
+        cmocka_unit_test(a_sequence_continues_from_the_pages_that_it_is_restored_with),
         cmocka_unit_test(random_edits_leave_each_sequence_with_its_own_text),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,21 +1,34 @@
-/* The page pool's holders, keys and order of eviction. */
+/* The page pool's holders, names and order of eviction. */
 #include "../support/unit.h"
 #include "base/size.h"
 #include "kv/page_pool.h"
+
+#include <string.h>
 
 enum { PAGES = 4 };
 
 static Ledger ledger;
 static PagePool pool;
+static bool was_emptied[PAGES];
 
 /* All of these keys fall into one bucket. */
 static PageKey key(uint64_t number) {
     return (PageKey){{number / 2 * PAGES, number % 2}};
 }
 
+static uint32_t find(uint64_t number) {
+    bool is_exact;
+    return page_pool_find(&pool, key(number), &is_exact);
+}
+
+static void note_emptied(void *user, Page *page) {
+    (void)user;
+    was_emptied[page - pool.pages] = true;
+}
+
 static uint32_t cache_page(uint64_t number, bool is_exact) {
     const uint32_t page = page_pool_allocate(&pool);
-    page_pool_set_key(&pool, page, key(number), is_exact);
+    page_pool_name(&pool, page, key(number), is_exact);
     page_pool_release(&pool, page);
     return page;
 }
@@ -23,7 +36,10 @@ static uint32_t cache_page(uint64_t number, bool is_exact) {
 static int set_up(void **state) {
     (void)state;
     ledger_init(&ledger, MIB);
-    return !page_pool_init(&pool, &ledger, PAGES);
+    memset(was_emptied, 0, sizeof was_emptied);
+    assert_true(page_pool_init(&pool, &ledger, PAGES_CONTEXT, PAGES));
+    pool.on_emptied = note_emptied;
+    return 0;
 }
 
 static int tear_down(void **state) {
@@ -38,7 +54,9 @@ static void a_page_is_available_once_its_last_holder_has_released_it(void **stat
     page_pool_hold(&pool, page);
     page_pool_release(&pool, page);
     assert_int_equal(pool.available, PAGES - 1);
+    assert_false(was_emptied[page]);
     page_pool_release(&pool, page);
+    assert_true(was_emptied[page]);
     assert_int_equal(pool.available, PAGES);
     /* Memory that was touched is used again before new memory. */
     assert_int_equal(page_pool_allocate(&pool), page);
@@ -53,9 +71,11 @@ static void empty_pages_go_first_and_then_the_least_recently_released(void **sta
     (void)page_pool_allocate(&pool);
     assert_int_equal(pool.cached, 3);
     for (uint32_t i = 1; i <= 3; i++) {
-        assert_int_equal(page_pool_find(&pool, key(i % 3)), pages[i % 3]);
+        assert_int_equal(find(i % 3), pages[i % 3]);
+        assert_false(was_emptied[pages[i % 3]]);
         assert_int_equal(page_pool_allocate(&pool), pages[i % 3]);
-        assert_int_equal(page_pool_find(&pool, key(i % 3)), NO_PAGE);
+        assert_true(was_emptied[pages[i % 3]]);
+        assert_int_equal(find(i % 3), NO_PAGE);
     }
     assert_int_equal(pool.available + pool.cached, 0);
 }
@@ -66,28 +86,38 @@ static void a_key_goes_to_the_newer_page_unless_only_the_older_is_exact(void **s
     const uint32_t exact = cache_page(7, true);
     assert_int_not_equal(exact, inexact);
     assert_int_equal(cache_page(7, false), inexact);
-    assert_int_equal(page_pool_find(&pool, key(7)), exact);
+    assert_int_equal(find(7), exact);
     const uint32_t newer = cache_page(7, true);
-    assert_int_equal(page_pool_find(&pool, key(7)), newer);
+    assert_int_equal(find(7), newer);
     assert_int_equal(pool.cached, 1);
     assert_int_equal(pool.available, PAGES);
 }
 
-static void a_page_that_gets_a_new_key_loses_the_old(void **state) {
+static void a_page_keeps_its_first_name_and_its_latest(void **state) {
     (void)state;
     const uint32_t page = page_pool_allocate(&pool);
-    page_pool_set_key(&pool, page, key(1), true);
+    page_pool_name(&pool, page, key(0), true);
+    page_pool_name(&pool, page, key(1), true);
     const uint32_t neighbour = cache_page(2, true);
-    page_pool_set_key(&pool, page, key(3), true);
-    assert_int_equal(page_pool_find(&pool, key(1)), NO_PAGE);
-    assert_int_equal(page_pool_find(&pool, key(2)), neighbour);
-    assert_int_equal(page_pool_find(&pool, key(3)), page);
+    page_pool_name(&pool, page, key(3), false);
+    assert_int_equal(find(1), NO_PAGE);
+    assert_int_equal(find(2), neighbour);
+    bool is_exact;
+    assert_true(page_pool_find(&pool, key(0), &is_exact) == page && is_exact);
+    assert_true(page_pool_find(&pool, key(3), &is_exact) == page && !is_exact);
+
+    page_pool_release(&pool, page);
+    (void)cache_page(0, true);
+    assert_true(find(3) == page && !was_emptied[page]);
+    page_pool_forget(&pool, page);
+    assert_true(find(3) == NO_PAGE && was_emptied[page]);
+    assert_int_equal(pool.cached, 2);
 }
 
 static void a_pool_past_the_ledgers_limit_is_refused(void **state) {
     (void)state;
     PagePool huge;
-    assert_false(page_pool_init(&huge, &ledger, UINT32_MAX));
+    assert_false(page_pool_init(&huge, &ledger, PAGES_CONTEXT, UINT32_MAX));
     page_pool_free(&huge);
 }
 
@@ -98,7 +128,7 @@ int main(void) {
         POOL_TEST(a_page_is_available_once_its_last_holder_has_released_it),
         POOL_TEST(empty_pages_go_first_and_then_the_least_recently_released),
         POOL_TEST(a_key_goes_to_the_newer_page_unless_only_the_older_is_exact),
-        POOL_TEST(a_page_that_gets_a_new_key_loses_the_old),
+        POOL_TEST(a_page_keeps_its_first_name_and_its_latest),
         POOL_TEST(a_pool_past_the_ledgers_limit_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

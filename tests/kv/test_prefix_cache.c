@@ -27,8 +27,10 @@ static UnitText stored_text(const Sequence *sequence, uint32_t length) {
 }
 
 /* The word after a token's hash in the first layer records whether the token is exact. */
-static uint64_t *exactness_of(const Sequence *sequence, uint32_t position) {
-    return unit_cache_cell(&unit, unit.ops, sequence->index, position) + 1;
+static bool is_exact_at(const Sequence *sequence, uint32_t position) {
+    const CacheLayer *layer = unit.cache.layers;
+    return unit_cell(layer, unit_cache_peek(&unit, layer, sequence->index, position / PAGE),
+                     position)[1];
 }
 
 static void check_sequence(const Sequence *sequence) {
@@ -36,7 +38,7 @@ static void check_sequence(const Sequence *sequence) {
     unit_cache_check(&unit, sequence->index, text.tokens, sequence->length);
     assert_true(sequence->exact_length <= sequence->length);
     for (uint32_t at = 0; at < sequence->exact_length; at++) {
-        assert_true(*exactness_of(sequence, at));
+        assert_true(is_exact_at(sequence, at));
     }
 }
 
@@ -52,16 +54,15 @@ static Sequence *acquire(const PrefixQuery *query) {
 
 /* Returns false if sequences that are in use hold the pages that this needs. */
 static bool evaluate(Sequence *sequence, uint32_t end, bool is_exact) {
-    while (kv_cache_pages_wanted(&unit.cache, sequence->index, end) > unit.cache.pool.available) {
+    while (kv_cache_pages_wanted(&unit.cache, sequence->index, end) >
+           kv_cache_pool(&unit.cache)->available) {
         if (!prefix_cache_evict_page(&prefixes)) {
             return false;
         }
     }
     const UnitText text = stored_text(sequence, end);
+    unit.mark = is_exact && (sequence->length == 0 || is_exact_at(sequence, sequence->length - 1));
     unit_cache_evaluate(&unit, sequence->index, text.tokens, end);
-    for (uint32_t at = sequence->length; at < end; at++) {
-        *exactness_of(sequence, at) = is_exact && (at == 0 || *exactness_of(sequence, at - 1));
-    }
     sequence_advance(sequence, end - sequence->length, is_exact);
     return true;
 }
@@ -104,18 +105,37 @@ static void a_sequence_is_matched_to_the_token_but_for_the_last(void **state) {
     close_cache();
 }
 
-static void full_pages_outlive_their_sequence_unless_there_is_fixed_state(void **state) {
+static void a_conversation_outlives_its_sequence_to_the_token(void **state) {
     (void)state;
     for (unsigned kind = 0; kind < CACHE_KINDS; kind++) {
+        open_cache(kind | WITH_DISK, 1, 0);
+        for (uint32_t turn = 1; turn <= 5; turn++) {
+            for (uint32_t seed = 0; seed < 6; seed++) {
+                const uint32_t step = 2 * PAGE - 13 * seed;
+                assert_int_equal(run(seed, 0, turn * step), (turn - 1) * step);
+            }
+        }
+        assert_true(unit.cache.store.written_bytes > 0);
+        close_cache();
+    }
+}
+
+static void a_repeated_prompt_gets_all_but_its_last_token_unless_state_is_recurrent(void **state) {
+    (void)state;
+    for (unsigned kind = 0; kind < CACHE_KINDS; kind++) {
+        const bool is_recurrent = kind & WITH_RECURRENCE;
         open_cache(kind, 1, 0);
         assert_int_equal(run(0, 0, 3 * PAGE + 10), 0);
         assert_int_equal(run(1, 0, 10), 0);
-        assert_int_equal(run(0, 0, 3 * PAGE + 10), kind == PAGES_ONLY ? 3 * PAGE : 0);
-        assert_int_equal(run(1, 0, 10), 0);
-        /* The page with the prompt's last token is left out. */
-        assert_int_equal(run(0, 0, 3 * PAGE), kind == PAGES_ONLY ? 2 * PAGE : 0);
+        assert_int_equal(run(0, 0, 3 * PAGE + 10), is_recurrent ? 0 : 3 * PAGE + 9);
+        assert_int_equal(run(1, 0, 10), is_recurrent ? 0 : 9);
         close_cache();
     }
+    open_cache(PAGES_ONLY, 1, 0);
+    (void)run(0, 0, 3 * PAGE + 10);
+    (void)run(1, 0, 10);
+    assert_int_equal(run(0, 0, 3 * PAGE), 3 * PAGE - 1);
+    close_cache();
 }
 
 static void a_page_is_found_only_after_the_same_earlier_pages(void **state) {
@@ -138,12 +158,15 @@ static void nothing_is_reused_across_scopes_or_angles_or_from_a_private_job(void
     others[0].owner.scope = 1;
     others[1].extended = true;
     others[2].owner.private_job = 1;
-    for (size_t i = 0; i < COUNT_OF(others); i++) {
-        open_cache(PAGES_ONLY, 1, 0);
-        assert_int_equal(run_query(others[i], 150), 0);
-        assert_int_equal(run_query(usual, 150), 0);
-        assert_int_equal(run_query(others[i], 150), others[i].owner.private_job ? 0 : 2 * PAGE);
-        assert_int_equal(run_query(usual, 150), 2 * PAGE);
+    for (size_t i = 0; i < COUNT_OF(others) * CACHE_KINDS; i++) {
+        PrefixQuery mine = usual, other = others[i / CACHE_KINDS];
+        open_cache(i % CACHE_KINDS | WITH_DISK, 1, 0);
+        assert_int_equal(run_query(other, 150), 0);
+        mine.count = 170;
+        assert_int_equal(run_query(mine, 170), 0);
+        other.count = mine.count = 200;
+        assert_int_equal(run_query(other, 200), other.owner.private_job ? 0 : 150);
+        assert_int_equal(run_query(mine, 200), 170);
         close_cache();
     }
 }
@@ -159,8 +182,10 @@ static void exact_reuse_stops_where_the_exact_tokens_do(void **state) {
             if (is_displaced) {
                 (void)run(1, 0, 10);
             }
+            /* A name tells only whether all of its tokens are exact. */
+            const uint32_t step = is_displaced && reuse == REUSE_EXACT ? PAGE : 1;
             assert_int_equal(run_query(query_for(&text, 250, reuse), 250),
-                             size_round_down(in_sequence[reuse], is_displaced ? PAGE : 1));
+                             size_round_down(in_sequence[reuse], step));
             close_cache();
         }
     }
@@ -181,7 +206,7 @@ static void eviction_takes_loose_pages_and_then_the_oldest_sequence_from_their_e
     assert_int_equal(prefixes.sequences[1].length, 4 * PAGE);
     prefix_cache_clear(&prefixes);
     assert_false(prefix_cache_evict_page(&prefixes));
-    assert_int_equal(unit.cache.pool.available, 10);
+    assert_int_equal(kv_cache_pool(&unit.cache)->available, 10);
     close_cache();
 }
 
@@ -262,7 +287,8 @@ static void random_prompts_reuse_only_what_they_would_have_computed(void **state
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_sequence_is_matched_to_the_token_but_for_the_last),
-        cmocka_unit_test(full_pages_outlive_their_sequence_unless_there_is_fixed_state),
+        cmocka_unit_test(a_conversation_outlives_its_sequence_to_the_token),
+        cmocka_unit_test(a_repeated_prompt_gets_all_but_its_last_token_unless_state_is_recurrent),
         cmocka_unit_test(a_page_is_found_only_after_the_same_earlier_pages),
         cmocka_unit_test(nothing_is_reused_across_scopes_or_angles_or_from_a_private_job),
         cmocka_unit_test(exact_reuse_stops_where_the_exact_tokens_do),
